@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+
+.PHONY: demo test lint bench
+
+demo: .venv/.engine
+	exec $(BIN)/lorakeet up $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/serving.py $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Lorakeet needs Python 3.11 or newer: name one, as in make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.engine: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[engine]'
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[engine,dev]'
+	@touch $@ .venv/.engine

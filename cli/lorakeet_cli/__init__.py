@@ -1,0 +1,1 @@
+"""The `lorakeet` command. Internal: not a public API."""

@@ -1,0 +1,1 @@
+"""What every Lorakeet service agrees on. Internal: not a public API."""

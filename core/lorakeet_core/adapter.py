@@ -1,0 +1,84 @@
+"""The Adapter resource: what a tenant writes, and the status that the operator reports."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from lorakeet_core.names import (
+    DEFAULT_NAMESPACE,
+    DEFAULT_POOL,
+    adapter_name,
+    check_label,
+    check_object_name,
+)
+from lorakeet_core.schema import Schema
+
+GROUP = "lorakeet.dev"
+
+Label = Annotated[str, AfterValidator(check_label)]
+
+
+class Source(Schema):
+    uri: str = Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f]*$")
+    """Where the adapter's files are."""
+    version: str = Field(default="", max_length=256)
+    """Free text. Change it to read the uri again."""
+
+
+class AdapterSpec(Schema):
+    pool: Label = DEFAULT_POOL
+    """The pool whose base model this adapter was trained on."""
+    source: Source
+    pinned: bool = False
+    """Keep the adapter in a device slot."""
+    priority: int = Field(default=0, ge=-1000, le=1000)
+    """Higher wins a pin, and is evicted later."""
+    replicas: int = Field(default=1, ge=1, le=10_000)
+    """Agents that have it checked on disk and, if it is pinned, in a device slot."""
+    tokenizer: Literal["adapter", "base"] = "adapter"
+    """`base` ignores the tokenizer and chat template in the adapter's folder."""
+
+
+class Metadata(BaseModel):
+    # Labels, annotations and the fields that an API server adds are none of our business.
+    model_config = ConfigDict(extra="ignore", frozen=True, strict=True)
+
+    name: Annotated[str, AfterValidator(check_object_name)]
+    namespace: Label = DEFAULT_NAMESPACE
+
+    @property
+    def full_name(self) -> str:
+        return adapter_name(self.namespace, self.name)
+
+
+class Adapter(Schema):
+    api_version: Literal["lorakeet.dev/v1alpha1"]
+    kind: Literal["Adapter"]
+    metadata: Metadata
+    spec: AdapterSpec
+    status: Any = None
+    """Present in an exported object, and never read: the operator writes its own."""
+
+
+@dataclass(frozen=True)
+class Condition:
+    holds: bool
+    reason: str
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class AdapterStatus:
+    ready: Condition
+    """The current spec answers."""
+    serving: Condition
+    """Some revision answers."""
+    pinned: Condition
+    observed_generation: int = 0
+    revision: str | None = None
+    agents: tuple[str, ...] = ()
+    """The agents that have the revision checked on disk."""
+    pinned_replicas: int = 0
+    settled: bool = True
+    """Ready or refused: waiting will change nothing."""

@@ -1,0 +1,39 @@
+"""A copy of one agent's state, kept by applying its state stream."""
+
+from dataclasses import dataclass, field
+
+from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.errors import ProtocolError
+from lorakeet_core.wire import AgentInfo, Gauges, Holding, Resolution, StateUpdate
+
+
+@dataclass
+class AgentState:
+    info: AgentInfo
+    epoch: str = ""
+    sequence: int = 0
+    gauges: Gauges = field(default_factory=Gauges)
+    holdings: dict[RevisionId, Holding] = field(default_factory=dict)
+    resolutions: dict[str, Resolution] = field(default_factory=dict)
+    blocks: set[bytes] = field(default_factory=set)
+
+    def holding(self, revision: RevisionId) -> Holding:
+        return self.holdings.get(revision) or Holding(revision)
+
+
+def apply_update(state: AgentState | None, update: StateUpdate) -> AgentState:
+    """Raises ProtocolError if an update was missed: only a new snapshot mends that."""
+    if update.info is not None:
+        state = AgentState(update.info, update.epoch)
+    elif state is None or (update.epoch, update.sequence) != (state.epoch, state.sequence + 1):
+        raise ProtocolError(f"the state stream has a gap before update {update.sequence}")
+    state.sequence = update.sequence
+    state.gauges = update.gauges
+    for revision in update.dropped_holdings:
+        state.holdings.pop(revision, None)
+    state.holdings.update((holding.id, holding) for holding in update.holdings)
+    if update.resolutions is not None:
+        state.resolutions = {resolution.order: resolution for resolution in update.resolutions}
+    state.blocks.difference_update(update.dropped_blocks)
+    state.blocks.update(update.blocks)
+    return state

@@ -1,0 +1,52 @@
+"""The identity of a KV block, the same in every tier, process and machine."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+
+from lorakeet_core.digests import hash_fields
+
+BLOCK_TOKENS = 16
+KEY_VERSION = 1
+_BLOCK_BYTES = 4 * BLOCK_TOKENS
+
+
+@dataclass(frozen=True, order=True)
+class RevisionId:
+    """One immutable set of weights under one adapter's `namespace/name`."""
+
+    name: str
+    digest: str
+
+    def __post_init__(self) -> None:
+        if not self.name or not self.digest:
+            raise ValueError("a revision needs an adapter name and a digest")
+
+
+def root_key(
+    model_identity: str, revision: RevisionId | None, tenant: str, salt: str | None = None
+) -> bytes:
+    """The parent of a sequence's first block. `revision` is None for the base model."""
+    fields = [("lorakeet-block-key", str(KEY_VERSION)), ("model", model_identity)]
+    if revision is None:
+        fields.append(("no-adapter", ""))
+    else:
+        fields += [("adapter", revision.name), ("revision", revision.digest)]
+    fields.append(("tenant", tenant))
+    fields.append(("no-salt", "") if salt is None else ("salt", salt))
+    return hash_fields((label, value.encode()) for label, value in fields)
+
+
+def block_keys(parent: bytes, tokens: Sequence[int]) -> list[bytes]:
+    """One key for each whole block of `tokens`, chained from a root or from the last key."""
+    packed = struct.Struct(f"<{len(tokens)}I").pack(*tokens)
+    return [
+        parent := sha256(parent + packed[start : start + _BLOCK_BYTES]).digest()
+        for start in range(0, len(packed) - _BLOCK_BYTES + 1, _BLOCK_BYTES)
+    ]
+
+
+def reusable_blocks(tokens: int) -> int:
+    """How many blocks may come from a cache: the last token must be run, to get its logits."""
+    return (tokens - 1) // BLOCK_TOKENS

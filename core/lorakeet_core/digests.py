@@ -1,0 +1,59 @@
+"""Content digests. Stored data is filed under them, so their definition must not change."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+TOKENIZER_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+REVISION_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES)
+
+
+def hash_fields(fields: Iterable[tuple[str, bytes]]) -> bytes:
+    """SHA-256 of labelled values. Length prefixes keep two different lists from colliding."""
+    digest = hashlib.sha256()
+    for label, value in fields:
+        for part in (label.encode(), value):
+            digest.update(len(part).to_bytes(8, "little"))
+            digest.update(part)
+    return digest.digest()
+
+
+def digest_fields(fields: Iterable[tuple[str, bytes]]) -> str:
+    return "sha256:" + hash_fields(fields).hex()
+
+
+def hash_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def revision_files(folder: Path) -> list[Path]:
+    """The files of an adapter folder that affect inference."""
+    return [folder / name for name in sorted(REVISION_FILES) if (folder / name).is_file()]
+
+
+def revision_digest(folder: Path) -> str:
+    files = [(path.name, hash_file(path)) for path in revision_files(folder)]
+    return digest_fields([("lorakeet-revision", b"1"), *files])
+
+
+def is_digest(text: str) -> bool:
+    return re.fullmatch(r"sha256:[0-9a-f]{64}", text) is not None
+
+
+def short_digest(digest: str) -> str:
+    return digest.removeprefix("sha256:")[:12]

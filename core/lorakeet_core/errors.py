@@ -1,0 +1,113 @@
+"""Every error that Lorakeet raises on purpose. The message is written for the user.
+
+LorakeetError
+├── SetupError          bad settings, a busy port, a model that cannot be served
+├── AdapterRefused      an adapter that cannot be served as it is
+├── ProtocolError       a peer's message that cannot be read
+└── RequestError        ends one request, with an HTTP status
+    ├── BadRequest
+    │   └── ContextTooLong
+    ├── Unauthorized
+    ├── NotFound
+    │   └── ModelNotFound
+    ├── StaleOrder
+    ├── BodyTooLarge
+    ├── Overloaded
+    └── Unavailable
+        └── ModelNotReady
+"""
+
+
+class LorakeetError(Exception):
+    pass
+
+
+class SetupError(LorakeetError):
+    pass
+
+
+class AdapterRefused(LorakeetError):
+    def __init__(self, reason: str, message: str) -> None:
+        """`reason` is a stable CamelCase word, as in a Kubernetes condition."""
+        super().__init__(message)
+        self.reason = reason
+
+
+class ProtocolError(LorakeetError):
+    pass
+
+
+class RequestError(LorakeetError):
+    status = 500
+    code = "internal_error"
+    # Another agent, or the same one later, may well succeed.
+    retryable = False
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class BadRequest(RequestError):
+    status = 400
+    code = "invalid_request"
+
+
+class ContextTooLong(BadRequest):
+    code = "context_length_exceeded"
+
+
+class Unauthorized(RequestError):
+    status = 401
+    code = "unauthorized"
+
+
+class NotFound(RequestError):
+    status = 404
+    code = "not_found"
+
+
+class ModelNotFound(NotFound):
+    code = "model_not_found"
+
+
+class StaleOrder(RequestError):
+    status = 409
+    code = "stale_order"
+
+
+class BodyTooLarge(RequestError):
+    status = 413
+    code = "body_too_large"
+
+
+class Overloaded(RequestError):
+    status = 429
+    code = "overloaded"
+    retryable = True
+
+
+class Unavailable(RequestError):
+    status = 503
+    code = "unavailable"
+    retryable = True
+
+
+class ModelNotReady(Unavailable):
+    code = "model_not_ready"
+
+
+def error_from_code(code: str, message: str) -> RequestError:
+    """Rebuild an error that crossed the wire. A newer peer's unknown code is a plain failure."""
+    kinds = [RequestError]
+    for kind in kinds:
+        if kind.code == code:
+            return kind(message)
+        kinds.extend(kind.__subclasses__())
+    return RequestError(message)
+
+
+def quoted(text: object, limit: int = 120) -> str:
+    """A user's value, fit for a message: quoted, on one line, and short."""
+    shown = repr(text)
+    return shown if len(shown) <= limit else shown[:limit] + "…"

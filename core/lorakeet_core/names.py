@@ -1,0 +1,35 @@
+"""Names of adapters, namespaces and pools. They follow Kubernetes' rules everywhere."""
+
+import re
+
+from lorakeet_core.errors import quoted
+
+DEFAULT_NAMESPACE = "default"
+DEFAULT_POOL = "default"
+BASE_MODEL_PREFIX = "base:"
+
+_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
+_SUBDOMAIN = rf"{_LABEL}(?:\.{_LABEL})*"
+
+
+def check_label(text: str) -> str:
+    """A namespace or a pool."""
+    return _check(text, _LABEL, 63, "lower-case letters, digits and '-'")
+
+
+def check_object_name(text: str) -> str:
+    return _check(text, _SUBDOMAIN, 253, "lower-case letters, digits, '-' and '.'")
+
+
+def adapter_name(namespace: str, name: str) -> str:
+    """The one name that an adapter has in keys, catalogs and reports."""
+    return f"{check_label(namespace)}/{check_object_name(name)}"
+
+
+def _check(text: str, pattern: str, limit: int, alphabet: str) -> str:
+    if len(text) > limit or not re.fullmatch(pattern, text):
+        raise ValueError(
+            f"{quoted(text)} is not a valid name: use 1 to {limit} {alphabet}, "
+            "with a letter or digit at each end"
+        )
+    return text

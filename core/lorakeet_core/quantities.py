@@ -1,0 +1,46 @@
+"""Sizes as Kubernetes writes them (`512Mi`), and durations as Go does (`1h30m`)."""
+
+import re
+from decimal import Decimal
+
+from lorakeet_core.errors import quoted
+
+_NUMBER = r"(?:\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})"
+_SIZE_UNITS = {
+    "": 1,
+    **{unit: 1000**power for power, unit in enumerate("kMGTPE", 1)},
+    **{f"{unit}i": 1024**power for power, unit in enumerate("KMGTPE", 1)},
+}
+_DURATION_UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
+
+
+def parse_size(value: object) -> int:
+    found = re.fullmatch(rf"({_NUMBER}(?:[eE]\+?\d\d?)?)([A-Za-z]*)", _scalar_text(value))
+    if not found or found[2] not in _SIZE_UNITS:
+        raise ValueError(f"{quoted(value)} is not a size such as 512Mi, 2Gi or 10G")
+    return int(Decimal(found[1]) * _SIZE_UNITS[found[2]])
+
+
+def parse_duration(value: object) -> float:
+    """Seconds. A bare number is seconds already."""
+    text = _scalar_text(value)
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    part = rf"({_NUMBER})(ms|s|m|h)"
+    if not re.fullmatch(rf"(?:{part})+", text):
+        raise ValueError(f"{quoted(value)} is not a duration such as 30s, 5m or 1h30m")
+    return sum(float(number) * _DURATION_UNITS[unit] for number, unit in re.findall(part, text))
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"
+
+
+def _scalar_text(value: object) -> str:
+    if not isinstance(value, str | int | float):
+        raise ValueError(f"expected a single value, not {type(value).__name__}")
+    return str(value).strip()

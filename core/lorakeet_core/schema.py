@@ -1,0 +1,49 @@
+"""The base of the schemas that users write, and their errors in plain words."""
+
+import difflib
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic.alias_generators import to_camel
+
+from lorakeet_core.errors import quoted
+
+_MOST_FAULTS_SHOWN = 3
+
+
+class Schema(BaseModel):
+    """camelCase outside, snake_case inside. An unknown key is an error."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        frozen=True,
+        strict=True,
+        use_attribute_docstrings=True,
+        validate_default=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in data:
+            if key not in known:
+                nearest = difflib.get_close_matches(str(key)[:100], known, n=1, cutoff=0.5)
+                hint = f"did you mean {nearest[0]!r}?" if nearest else f"known: {', '.join(known)}"
+                raise ValueError(f"unknown key {quoted(key)} ({hint})")
+        # As in Kubernetes, a key left empty takes its default.
+        return {key: value for key, value in data.items() if value is not None}
+
+
+def explain(error: ValidationError) -> str:
+    """One line that names each faulty field."""
+    faults = []
+    for fault in error.errors(include_input=False, include_url=False)[:_MOST_FAULTS_SHOWN]:
+        where = ".".join(str(part)[:80] for part in fault["loc"])
+        what = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "model_type":
+            what = "should be a mapping"
+        faults.append(f"{where}: {what}" if where else what)
+    return "; ".join(faults)

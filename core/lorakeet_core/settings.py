@@ -1,0 +1,141 @@
+"""The settings schema, and how a file and `--set` flags combine into it."""
+
+import copy
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
+
+from lorakeet_core.adapter import Label
+from lorakeet_core.errors import SetupError, quoted
+from lorakeet_core.names import BASE_MODEL_PREFIX, DEFAULT_POOL
+from lorakeet_core.quantities import parse_duration, parse_size
+from lorakeet_core.schema import Schema, explain
+from lorakeet_core.yaml_files import YamlError, load_document
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Seconds = Annotated[float, BeforeValidator(parse_duration)]
+ModelName = Annotated[str, Field(min_length=1, max_length=4096)]
+GIB = 1024**3
+
+
+class AdapterCacheSettings(Schema):
+    ram_size: Size = 1 * GIB
+    """Host RAM for adapters, so that loading one into a slot reads no file."""
+    disk_size: Size = 20 * GIB
+    """Disk for the agent's own copies of adapter files."""
+
+
+class DeviceTierSettings(Schema):
+    size: Size = 2 * GIB
+    """Device memory for KV blocks."""
+
+
+class KvSettings(Schema):
+    device: DeviceTierSettings = DeviceTierSettings()
+
+
+class PoolSettings(Schema):
+    """One base model on a set of agents. Sizes and counts are per agent."""
+
+    model: ModelName
+    """A Hugging Face model name, or a folder."""
+    served_names: list[ModelName] = Field(default_factory=list)
+    """What clients call the base model. By default, `model`."""
+    engine: Literal["torch"] = "torch"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is float32 on a CPU and bfloat16 on CUDA."""
+    slots: int = Field(default=8, ge=1, le=4096)
+    """Adapters that fit on the device at once. The base model takes no slot."""
+    max_pinned: int | None = Field(default=None, ge=0)
+    """Slots that pins may take: by default half, and at most all but one."""
+    idle_after: Seconds = 300.0
+    """An adapter unused for this long is evicted first, whatever its priority."""
+    max_rank: int = Field(default=64, ge=1, le=1024)
+    """The highest LoRA rank that a slot holds."""
+    max_seqs: int = Field(default=32, ge=1, le=4096)
+    """Requests in the running batch."""
+    max_model_len: int | None = Field(default=None, ge=2)
+    """Prompt plus reply, in tokens. By default, what both the model and the KV cache allow."""
+    adapters: AdapterCacheSettings = AdapterCacheSettings()
+    kv: KvSettings = KvSettings()
+
+    @model_validator(mode="after")
+    def _leave_a_slot_unpinned(self) -> Self:
+        if self.pin_limit >= self.slots:
+            raise ValueError(
+                f"maxPinned ({self.max_pinned}) must be below slots ({self.slots}), "
+                "so that unpinned adapters can be served"
+            )
+        return self
+
+    @property
+    def pin_limit(self) -> int:
+        return self.slots // 2 if self.max_pinned is None else self.max_pinned
+
+    @property
+    def base_names(self) -> tuple[str, ...]:
+        return tuple(self.served_names or [self.model])
+
+
+class Settings(Schema):
+    pools: dict[Label, PoolSettings] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _each_name_means_one_pool(self) -> Self:
+        owners = {BASE_MODEL_PREFIX + pool: pool for pool in self.pools}
+        for pool, settings in self.pools.items():
+            for name in settings.base_names:
+                if owners.setdefault(name, pool) != pool:
+                    raise ValueError(
+                        f"pools {owners[name]} and {pool} both answer to {quoted(name)}: "
+                        "give them different servedNames"
+                    )
+        return self
+
+
+def build_settings(
+    document: object, assignments: Iterable[str], *, model: str | None, default_model: str
+) -> Settings:
+    """Settings from a config file's content, then `KEY=VALUE` flags, then `model`."""
+    if document is not None and not isinstance(document, dict):
+        raise SetupError("the config file should be a mapping, with a key such as `pools`")
+    tree: dict[str, Any] = copy.deepcopy(document) or {}
+    for assignment in assignments:
+        _assign(tree, *_parse_assignment(assignment))
+    model_path = ["pools", DEFAULT_POOL, "model"]
+    if model is not None:
+        _assign(tree, model_path, model)
+    pools = tree.get("pools") or {DEFAULT_POOL: None}
+    if isinstance(pools, dict) and DEFAULT_POOL in pools:
+        pool = pools[DEFAULT_POOL] or {}
+        if isinstance(pool, dict) and "model" not in pool:
+            _assign(tree, model_path, default_model)
+    try:
+        return Settings.model_validate(tree)
+    except ValidationError as error:
+        raise SetupError(f"bad settings: {explain(error)}") from None
+
+
+def _parse_assignment(assignment: str) -> tuple[list[str], object]:
+    key, equals, text = assignment.partition("=")
+    if not key or not equals:
+        raise SetupError(f"--set takes KEY=VALUE, not {quoted(assignment)}")
+    path = key.strip().split(".")
+    if path[0] not in Settings.model_fields:
+        path = ["pools", DEFAULT_POOL, *path]
+    try:
+        return path, load_document(text)
+    except YamlError as error:
+        raise SetupError(f"--set {quoted(assignment)}: {error}") from None
+
+
+def _assign(tree: dict[str, Any], path: list[str], value: object) -> None:
+    for key in path[:-1]:
+        branch = tree.get(key) or {}
+        if not isinstance(branch, dict):
+            raise SetupError(f"cannot set {quoted('.'.join(path))}: {key} is not a mapping")
+        # Copied, since a YAML anchor may share this branch with another pool.
+        tree[key] = dict(branch)
+        tree = tree[key]
+    tree[path[-1]] = value

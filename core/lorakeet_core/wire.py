@@ -1,0 +1,222 @@
+"""The messages between operator, agents and routers.
+
+They are plain dataclasses, so that the engine can use them without pydantic; `codec` checks and
+versions them. To tolerate one release of skew, give a new field a default and never change what
+an old one means.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from lorakeet_core.block_keys import RevisionId
+
+DESIRED_PATH = "/v1/desired"
+GENERATE_PATH = "/v1/generate"
+STATE_PATH = "/v1/state"
+TOKENIZERS_PATH = "/v1/tokenizers"
+REVISIONS_PATH = "/v1/revisions"
+
+# An agent writes to each open stream this often, so a longer silence means that it is gone.
+HEARTBEAT_SECONDS = 2.0
+SILENCE_SECONDS = 15.0
+
+
+@dataclass(frozen=True, order=True)
+class Stamp:
+    """Orders what operators publish: the leader's term, then its own count."""
+
+    term: int = 0
+    sequence: int = 0
+
+
+@dataclass(frozen=True)
+class Failure:
+    code: str
+    message: str
+
+
+# Operator to agent.
+
+
+@dataclass(frozen=True)
+class ResolveOrder:
+    """Read a source, check it, and report its digest or a refusal."""
+
+    id: str
+    uri: str
+
+
+@dataclass(frozen=True)
+class KnownRevision:
+    """A revision that any agent of the pool may load on demand."""
+
+    id: RevisionId
+    uri: str
+    priority: int = 0
+    holders: tuple[str, ...] = ()
+    """The agents that keep its files."""
+
+
+@dataclass(frozen=True)
+class DesiredState:
+    stamp: Stamp = Stamp()
+    revisions: tuple[KnownRevision, ...] = ()
+    pin: tuple[RevisionId, ...] = ()
+    warm: tuple[RevisionId, ...] = ()
+    """Load these once, unpinned: each is about to take over a pin."""
+    resolve: tuple[ResolveOrder, ...] = ()
+    peers: dict[str, str] = field(default_factory=dict)
+    """The URL of each other agent of the pool."""
+
+
+# Router to agent, and back.
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    stop_tokens: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class GenerateRequest:
+    id: str
+    router: str
+    model_identity: str
+    revision: RevisionId | None
+    tenant: str
+    salt: str | None
+    prompt: list[int]
+    sampling: Sampling
+
+
+@dataclass(frozen=True)
+class Output:
+    """A piece of a reply. One with no tokens, finish or failure is a heartbeat."""
+
+    tokens: tuple[int, ...] = ()
+    cached_tokens: int = 0
+    finish: Literal["stop", "length", "abort"] | None = None
+    failure: Failure | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.finish is not None or self.failure is not None
+
+
+@dataclass(frozen=True)
+class TokenizerBundle:
+    """All that a router needs to turn text into a model's tokens, and back."""
+
+    tokenizer_json: str
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    stop_tokens: tuple[int, ...]
+
+
+# The state stream, from an agent to routers and the operator.
+
+
+@dataclass(frozen=True)
+class AgentInfo:
+    """What stays the same for as long as an agent's process lives."""
+
+    pid: int
+    model_identity: str
+    tokenizer: str
+    vocab_size: int
+    max_model_len: int
+    max_seqs: int
+    slots: int
+    max_pinned: int
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Where one agent has a revision."""
+
+    id: RevisionId
+    level: Literal["absent", "disk", "ram", "slot"] = "absent"
+    pinned: bool = False
+    warmed: bool = False
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """The answer to a `ResolveOrder`."""
+
+    order: str
+    digest: str | None = None
+    own_tokenizer: str | None = None
+    """How the adapter's tokenizer differs from the base model's, if it does."""
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Load:
+    """Work accepted and not yet done."""
+
+    requests: int = 0
+    prefill_tokens: int = 0
+    decode_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Measured seconds."""
+
+    step: float = 0.0
+    """A decoding step of one sequence."""
+    decode_token: float = 0.0
+    """What each further sequence adds to a step."""
+    prefill_token: float = 0.0
+    fetch: float = 0.0
+    """An adapter's way from a peer or its source to the disk store."""
+    read: float = 0.0
+    """From the store to host RAM."""
+    copy: float = 0.0
+    """From host RAM to a slot."""
+
+
+@dataclass(frozen=True)
+class TierStats:
+    bytes: int = 0
+    hit_tokens: int = 0
+    written_bytes: int = 0
+    dropped: int = 0
+
+
+@dataclass(frozen=True)
+class Gauges:
+    """The small part of an agent's state, sent whole with every update."""
+
+    applied: Stamp = Stamp()
+    running: int = 0
+    waiting: int = 0
+    spare_slots: int = 0
+    """Slots that are empty, or that could be emptied at once."""
+    load: dict[str, Load] = field(default_factory=dict)
+    """By the router that sent the work, since each knows its own share sooner than we say it."""
+    rates: Rates = Rates()
+    tiers: dict[str, TierStats] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StateUpdate:
+    """A snapshot if it has `info`; otherwise what changed since update `sequence - 1`."""
+
+    epoch: str
+    sequence: int
+    gauges: Gauges
+    info: AgentInfo | None = None
+    holdings: tuple[Holding, ...] = ()
+    dropped_holdings: tuple[RevisionId, ...] = ()
+    resolutions: tuple[Resolution, ...] | None = None
+    """All of them, or None if none changed."""
+    blocks: tuple[bytes, ...] = ()
+    dropped_blocks: tuple[bytes, ...] = ()

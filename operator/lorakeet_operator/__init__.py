@@ -1,0 +1,1 @@
+"""Decides where adapters live. Internal: not a public API."""
