@@ -8,7 +8,7 @@ import aiohttp
 
 from lorakeet_core import wire
 from lorakeet_core.codec import decode, decode_stream, encode
-from lorakeet_core.errors import ProtocolError, Unavailable, error_from_code
+from lorakeet_core.errors import Failure, ProtocolError, Unavailable, error_from
 
 CONNECT_SECONDS = 5.0
 
@@ -22,7 +22,7 @@ class AgentClient:
             timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=wire.SILENCE_SECONDS),
         )
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._session.close()
 
     async def put_desired(self, url: str, desired: wire.DesiredState) -> None:
@@ -57,7 +57,7 @@ class AgentClient:
         async with self._call("POST", url + wire.GENERATE_PATH, data=encode(request)) as response:
             async for output in decode_stream(wire.Output, response.content.iter_any()):
                 if output.failure:
-                    raise error_from_code(output.failure.code, output.failure.message)
+                    raise error_from(output.failure)
                 if output.finish:
                     # Reading to the end lets the connection be used again.
                     await response.content.read()
@@ -76,8 +76,7 @@ class AgentClient:
                 method, url, allow_redirects=False, **options
             ) as response:
                 if response.status >= 300:
-                    failure = decode(wire.Failure, await response.read())
-                    raise error_from_code(failure.code, failure.message)
+                    raise error_from(decode(Failure, await response.read()))
                 yield response
         except TimeoutError:
             raise Unavailable("the agent stopped answering") from None

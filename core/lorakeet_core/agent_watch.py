@@ -9,6 +9,7 @@ from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.agent_state import AgentState, apply_update
 from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.errors import LorakeetError
+from lorakeet_core.tasks import TaskSet
 
 RECONNECT_SECONDS = 0.25
 
@@ -24,24 +25,24 @@ class AgentWatch:
         self._client = client
         self._on_change = on_change
         self._serving = serving
-        self._followers: dict[AgentAddress, asyncio.Task[None]] = {}
+        self._followers = TaskSet(self._follow)
 
     def follow(self, agents: Iterable[AgentAddress]) -> None:
         """Follow exactly these from now on."""
-        urls = {agent: agent.url for agent in agents if agent.url}
-        for agent in self._followers.keys() - urls.keys():
-            self._followers.pop(agent).cancel()
-            self.live.pop(agent, None)
-        for agent in urls.keys() - self._followers.keys():
-            self._followers[agent] = asyncio.create_task(self._follow(agent, urls[agent]))
+        started = {agent for agent in agents if agent.url}
+        self._followers.want(started)
+        for agent in self.live.keys() - started:
+            del self.live[agent]
 
-    async def _follow(self, agent: AgentAddress, url: str) -> None:
+    async def _follow(self, agent: AgentAddress) -> None:
         while True:
             try:
-                async with aclosing(self._client.state(url, serving=self._serving)) as updates:
+                updates = self._client.state(agent.url, serving=self._serving)
+                async with aclosing(updates):
                     async for update in updates:
                         self.live[agent] = apply_update(self.live.get(agent), update)
-                        self._on_change()
+                        if self._serving or update.concerns_adapters:
+                            self._on_change()
             except LorakeetError as error:
                 log.debug("state stream of %s: %s", agent.name, error)
             if self.live.pop(agent, None):

@@ -1,11 +1,8 @@
-"""The catalog: what the operator tells routers, and the store that carries it."""
+"""The catalog: what the operator tells routers."""
 
-from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from lorakeet_core.adapter import AdapterStatus
-from lorakeet_core.signals import Signal
 from lorakeet_core.wire import Stamp
 
 
@@ -13,8 +10,8 @@ from lorakeet_core.wire import Stamp
 class AgentAddress:
     name: str
     pool: str
-    url: str | None = None
-    """None while the agent is starting."""
+    url: str = ""
+    """Empty while the agent is starting."""
 
 
 @dataclass(frozen=True)
@@ -41,34 +38,3 @@ class Catalog:
     agents: tuple[AgentAddress, ...] = ()
     adapters: dict[str, CatalogEntry] = field(default_factory=dict)
     problems: tuple[Problem, ...] = ()
-
-
-class CatalogStore(Protocol):
-    async def publish(self, catalog: Catalog) -> bool:
-        """False, and no change, if the store holds one as new already."""
-
-    def watch(self) -> AsyncIterator[Catalog]:
-        """The newest catalog, then each newer one. A slow reader skips those in between."""
-
-
-class LocalCatalogStore:
-    """The store for an operator and a router that share a process."""
-
-    def __init__(self) -> None:
-        self._catalog: Catalog | None = None
-        self._changed = Signal()
-
-    async def publish(self, catalog: Catalog) -> bool:
-        if self._catalog is not None and catalog.stamp <= self._catalog.stamp:
-            return False
-        self._catalog = catalog
-        self._changed.notify()
-        return True
-
-    async def watch(self) -> AsyncIterator[Catalog]:
-        seen = None
-        while True:
-            while self._catalog is None or self._catalog is seen:
-                await self._changed.wait()
-            seen = self._catalog
-            yield seen

@@ -1,7 +1,6 @@
 """Wire messages as versioned MessagePack: each is the pair [protocol version, fields]."""
 
 from collections.abc import AsyncIterable, AsyncIterator
-from functools import cache
 from typing import Any, TypeVar
 
 import msgpack
@@ -14,6 +13,7 @@ PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 256 * 1024**2
 
 T = TypeVar("T")
+_validators: dict[type, TypeAdapter[Any]] = {}
 
 
 def encode(message: object) -> bytes:
@@ -45,10 +45,9 @@ def _check(kind: type[T], frame: object) -> T:
     match frame:
         case [int(version), fields] if abs(version - PROTOCOL_VERSION) <= 1:
             try:
-                message: T = validator(kind).validate_python(fields)
+                return validator(kind).validate_python(fields)
             except ValidationError as error:
                 raise ProtocolError(f"bad {kind.__name__}: {explain(error)}") from None
-            return message
         case [version, _]:
             raise ProtocolError(
                 f"the peer speaks protocol {quoted(version)} and this release {PROTOCOL_VERSION}: "
@@ -57,6 +56,7 @@ def _check(kind: type[T], frame: object) -> T:
     raise ProtocolError(f"unreadable {kind.__name__}: not a versioned message")
 
 
-@cache
-def validator(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+def validator(kind: type[T]) -> TypeAdapter[T]:
+    if kind not in _validators:
+        _validators[kind] = TypeAdapter(kind)
+    return _validators[kind]

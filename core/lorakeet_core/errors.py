@@ -17,6 +17,16 @@ LorakeetError
         └── ModelNotReady
 """
 
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error as it crosses the wire."""
+
+    code: str
+    message: str
+
 
 class LorakeetError(Exception):
     pass
@@ -32,6 +42,10 @@ class AdapterRefused(LorakeetError):
         super().__init__(message)
         self.reason = reason
 
+    @property
+    def failure(self) -> Failure:
+        return Failure(self.reason, str(self))
+
 
 class ProtocolError(LorakeetError):
     pass
@@ -46,6 +60,10 @@ class RequestError(LorakeetError):
     def __init__(self, message: str, *, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+    @property
+    def failure(self) -> Failure:
+        return Failure(self.code, str(self))
 
 
 class BadRequest(RequestError):
@@ -97,14 +115,14 @@ class ModelNotReady(Unavailable):
     code = "model_not_ready"
 
 
-def error_from_code(code: str, message: str) -> RequestError:
-    """Rebuild an error that crossed the wire. A newer peer's unknown code is a plain failure."""
+def error_from(failure: Failure) -> RequestError:
+    """A newer peer's unknown code becomes a plain RequestError."""
     kinds = [RequestError]
     for kind in kinds:
-        if kind.code == code:
-            return kind(message)
+        if kind.code == failure.code:
+            return kind(failure.message)
         kinds.extend(kind.__subclasses__())
-    return RequestError(message)
+    return RequestError(failure.message)
 
 
 def quoted(text: object, limit: int = 120) -> str:

@@ -7,6 +7,7 @@ from lorakeet_core.errors import quoted
 DEFAULT_NAMESPACE = "default"
 DEFAULT_POOL = "default"
 BASE_MODEL_PREFIX = "base:"
+LOOPBACK = "127.0.0.1"
 
 _LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = rf"{_LABEL}(?:\.{_LABEL})*"

@@ -1,6 +1,5 @@
 """The settings schema, and how a file and `--set` flags combine into it."""
 
-import copy
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
@@ -100,7 +99,7 @@ def build_settings(
     """Settings from a config file's content, then `KEY=VALUE` flags, then `model`."""
     if document is not None and not isinstance(document, dict):
         raise SetupError("the config file should be a mapping, with a key such as `pools`")
-    tree: dict[str, Any] = copy.deepcopy(document) or {}
+    tree: dict[str, Any] = dict(document or {})
     for assignment in assignments:
         _assign(tree, *_parse_assignment(assignment))
     model_path = ["pools", DEFAULT_POOL, "model"]

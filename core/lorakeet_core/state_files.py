@@ -17,8 +17,7 @@ log = logging.getLogger(__name__)
 
 def save_state(path: Path, state: object) -> None:
     """A full disk must not stop the service, so a failure is only logged."""
-    kind: type = type(state)
-    fields = validator(kind).dump_json(state)
+    fields = validator(type(state)).dump_json(state, by_alias=True)
     draft = path.with_suffix(".draft")
     try:
         with draft.open("wb") as file:
@@ -36,10 +35,9 @@ def load_state(path: Path, kind: type[T]) -> T | None:
         document = json.loads(path.read_bytes())
         if document["version"] > FORMAT_VERSION:
             raise SetupError(f"{path} was written by a newer Lorakeet")
-        state: T = validator(kind).validate_python(document["state"])
+        return validator(kind).validate_python(document["state"])
     except FileNotFoundError:
         return None
     except (OSError, ValueError, LookupError, TypeError) as error:
         cause = str(error).splitlines()[0]
         raise SetupError(f"{path} is damaged ({cause}): delete it to start afresh") from None
-    return state

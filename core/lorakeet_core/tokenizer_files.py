@@ -22,7 +22,7 @@ def bundle_digest(bundle: TokenizerBundle) -> str:
 
 def read_bundle(folder: Path) -> TokenizerBundle:
     """Raises ValueError, naming the file at fault."""
-    tokenizer = read_json_object(folder / "tokenizer.json", MAX_TOKENIZER_BYTES)
+    tokenizer = read_tokenizer(folder)
     special_tokens = read_special_tokens(folder)
     stop_tokens = read_stop_tokens(folder) | {
         added["id"]
@@ -35,6 +35,28 @@ def read_bundle(folder: Path) -> TokenizerBundle:
         special_tokens,
         tuple(sorted(stop_tokens)),
     )
+
+
+def read_tokenizer(folder: Path) -> dict[str, Any]:
+    """tokenizer.json as transformers 5 runs it, which is how adapters saw text in training.
+
+    For two classes it keeps the file's vocabulary and replaces the way text is split.
+    """
+    tokenizer = read_json_object(folder / "tokenizer.json", MAX_TOKENIZER_BYTES)
+    tokenizer |= {"padding": None, "truncation": None}
+    config = _optional(folder / "tokenizer_config.json")
+    kind = str(config.get("tokenizer_class")).removesuffix("Fast")
+    prefix_space = config.get("add_prefix_space")
+    if kind == "GPT2Tokenizer":
+        splitter = {"type": "ByteLevel", "add_prefix_space": bool(prefix_space)}
+        splitter |= {"trim_offsets": True, "use_regex": True}
+    elif kind == "LlamaTokenizer" and '"ByteLevel"' not in json.dumps(tokenizer.get("decoder")):
+        scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
+        splitter = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme}
+        splitter |= {"split": False}
+    else:
+        return tokenizer
+    return tokenizer | {"normalizer": None, "pre_tokenizer": splitter}
 
 
 def read_chat_template(folder: Path) -> str | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.errors import Failure
 
 DESIRED_PATH = "/v1/desired"
 GENERATE_PATH = "/v1/generate"
@@ -27,12 +28,6 @@ class Stamp:
 
     term: int = 0
     sequence: int = 0
-
-
-@dataclass(frozen=True)
-class Failure:
-    code: str
-    message: str
 
 
 # Operator to agent.
@@ -92,6 +87,7 @@ class GenerateRequest:
     salt: str | None
     prompt: list[int]
     sampling: Sampling
+    expected_hit_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -195,7 +191,6 @@ class TierStats:
 class Gauges:
     """The small part of an agent's state, sent whole with every update."""
 
-    applied: Stamp = Stamp()
     running: int = 0
     waiting: int = 0
     spare_slots: int = 0
@@ -220,3 +215,8 @@ class StateUpdate:
     """All of them, or None if none changed."""
     blocks: tuple[bytes, ...] = ()
     dropped_blocks: tuple[bytes, ...] = ()
+
+    @property
+    def concerns_adapters(self) -> bool:
+        changed = self.info or self.holdings or self.dropped_holdings
+        return bool(changed) or self.resolutions is not None

@@ -1,0 +1,63 @@
+"""Background tasks, each known by what it is for."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Hashable, Iterable
+from typing import Any, Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class TaskSet(Generic[K]):
+    """One task for each wanted key. A task that has ended is not started again."""
+
+    def __init__(self, work: Callable[[K], Coroutine[Any, Any, None]]) -> None:
+        self._work = work
+        self._tasks: dict[K, asyncio.Task[None]] = {}
+
+    def want(self, keys: Iterable[K]) -> None:
+        wanted = dict.fromkeys(keys)
+        for key in self._tasks.keys() - wanted.keys():
+            self._tasks.pop(key).cancel()
+        for key in wanted:
+            if key not in self._tasks:
+                self._tasks[key] = spawn(self._work(key))
+
+
+class SingleFlight(Generic[K, T]):
+    """Callers that ask for one key share one piece of work, which outlives any that give up."""
+
+    def __init__(self) -> None:
+        self.flights: dict[K, asyncio.Task[T]] = {}
+
+    async def run(self, key: K, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if key not in self.flights:
+            self.flights[key] = asyncio.create_task(work())
+            self.flights[key].add_done_callback(lambda _: self._land(key))
+        flight = self.flights[key]
+        await asyncio.wait([flight])
+        return flight.result()
+
+    def _land(self, key: K) -> None:
+        flight = self.flights.pop(key)
+        if not flight.cancelled():
+            flight.exception()  # Marks it as seen, in case every caller has left.
+
+
+_spawned: set[asyncio.Task[None]] = set()
+
+
+def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A task that is kept alive until it ends, and whose failure is logged at once."""
+    task = asyncio.create_task(work)
+    _spawned.add(task)
+    task.add_done_callback(_reap)
+    return task
+
+
+def _reap(task: asyncio.Task[None]) -> None:
+    _spawned.discard(task)
+    if not task.cancelled() and task.exception():
+        log.error("a background task failed", exc_info=task.exception())
