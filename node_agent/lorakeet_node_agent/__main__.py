@@ -1,0 +1,43 @@
+"""An agent as a child of `lorakeet up`. It lives until its standard input closes."""
+
+import asyncio
+import logging
+import os
+import sys
+import threading
+
+from lorakeet_core.codec import validator
+from lorakeet_core.errors import SetupError
+from lorakeet_node_agent.launch import Launch, Launched
+
+
+def main() -> None:
+    launch = validator(Launch).validate_json(sys.stdin.readline())
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    logging.basicConfig(format=f"{launch.name}: %(message)s")
+    # Standard output is kept for the answer: what libraries print goes to standard error.
+    answers = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    def answer(launched: Launched) -> None:
+        os.write(answers, validator(Launched).dump_json(launched) + b"\n")
+
+    # Imported only now: torch takes seconds, in which the parent may die.
+    from lorakeet_node_agent.service import serve
+
+    try:
+        asyncio.run(serve(launch, lambda url: answer(Launched(url))))
+    except (SetupError, OSError) as error:
+        answer(Launched(error=str(error)))
+        sys.exit(1)
+
+
+def _exit_with_parent() -> None:
+    """The pipe closes however the parent ends, even by SIGKILL. All our files are crash-safe."""
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

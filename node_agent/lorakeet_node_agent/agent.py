@@ -1,0 +1,106 @@
+"""One agent: an engine, its adapter pool and its state stream, joined together."""
+
+import asyncio
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from lorakeet_core.settings import PoolSettings
+from lorakeet_core.tokenizer_files import bundle_digest
+from lorakeet_core.wire import (
+    HEARTBEAT_SECONDS,
+    AgentInfo,
+    Gauges,
+    Rates,
+    TokenizerBundle,
+)
+from lorakeet_node_agent.engine.interface import Engine, EngineReport
+from lorakeet_node_agent.jobs import Jobs
+from lorakeet_node_agent.keeper import Keeper
+from lorakeet_node_agent.pool.adapter_pool import AdapterPool, PoolLimits
+from lorakeet_node_agent.pool.host_cache import HostCache
+from lorakeet_node_agent.pool.store import RevisionStore
+from lorakeet_node_agent.pool.supply import PeerClient, Supply
+from lorakeet_node_agent.state_feed import StateFeed
+
+
+class Agent:
+    def __init__(
+        self,
+        name: str,
+        settings: PoolSettings,
+        engine: Engine,
+        tokenizer: TokenizerBundle,
+        state_dir: Path,
+        peers: PeerClient,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.info = AgentInfo(
+            pid=os.getpid(),
+            model_identity=engine.info.model_identity,
+            tokenizer=bundle_digest(tokenizer),
+            vocab_size=engine.info.vocab_size,
+            max_model_len=engine.info.max_model_len,
+            max_seqs=settings.max_seqs,
+            slots=settings.slots,
+            max_pinned=settings.pin_limit,
+        )
+        self.store = RevisionStore(state_dir / "store", settings.adapters.disk_size)
+        self._engine = engine
+        self._last_report = EngineReport([], {}, {}, Rates())
+        self._supply = Supply(engine, self.store, HostCache(settings.adapters.ram_size), peers)
+        limits = PoolLimits(
+            settings.slots, settings.pin_limit, settings.max_seqs, settings.idle_after
+        )
+        self._pool = AdapterPool(engine, self._supply, limits)
+        self.keeper = Keeper(name, self._pool, self._supply, tokenizer, state_dir / "desired.json")
+        self.feed = StateFeed(
+            self.info, self._gauges, lambda: (self._pool.holdings(), self.keeper.resolutions)
+        )
+        self._pool.on_change = self.keeper.on_change = self.feed.adapters_changed
+        self.jobs = Jobs(engine, self._pool, self.feed.gauges_changed)
+
+    async def run(self) -> None:
+        """Until cancelled. Raises what the engine raises: only a new process mends that."""
+        loop = asyncio.get_running_loop()
+        crash: asyncio.Future[None] = loop.create_future()
+
+        def on_report(report: EngineReport) -> None:
+            loop.call_soon_threadsafe(self._take_report, report)
+
+        def on_crash(error: Exception) -> None:
+            loop.call_soon_threadsafe(crash.set_exception, error)
+
+        self._engine.start(on_report, on_crash)
+        try:
+            await asyncio.gather(crash, self.keeper.run(), self._beat())
+        finally:
+            self.keeper.close()
+            self._engine.stop()
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self.feed.send_heartbeats()
+            self.jobs.send_heartbeats()
+
+    def _take_report(self, report: EngineReport) -> None:
+        self._last_report = report
+        # Blocks first, so that routers know of them by the time the next turn is sent.
+        self.feed.blocks_changed(report.blocks)
+        self.jobs.deliver(report.outputs)
+
+    def _gauges(self) -> Gauges:
+        return Gauges(
+            running=self.jobs.running,
+            waiting=self.jobs.waiting,
+            spare_slots=self._pool.admission.spare_slots,
+            load=self.jobs.load_by_router(),
+            rates=replace(
+                self._last_report.rates,
+                fetch=self._supply.fetch_time.value,
+                read=self._supply.read_time.value,
+                copy=self._pool.copy_time.value,
+            ),
+            tiers=self._last_report.tiers,
+        )

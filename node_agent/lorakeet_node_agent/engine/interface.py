@@ -1,0 +1,68 @@
+"""What the agent asks of an engine. It names no tensor, so a sidecar can fill it too."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from lorakeet_core.wire import Output, Rates, Sampling, TierStats
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    model_identity: str
+    vocab_size: int
+    max_model_len: int
+
+
+@dataclass(frozen=True)
+class EngineRequest:
+    id: str
+    prompt: list[int]
+    sampling: Sampling
+    root_key: bytes
+    slot: int | None = None
+    """None for the base model."""
+
+
+@dataclass(frozen=True)
+class EngineReport:
+    """What happened since the last report."""
+
+    outputs: list[tuple[str, Output]]
+    """By request id."""
+    blocks: dict[bytes, bool]
+    """Each key that entered (True) or left (False) the cache."""
+    tiers: dict[str, TierStats]
+    rates: Rates
+
+
+class HostAdapter(Protocol):
+    """An adapter that is checked and ready to enter a slot."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Engine(Protocol):
+    @property
+    def info(self) -> EngineInfo: ...
+
+    def start(
+        self, on_report: Callable[[EngineReport], None], on_crash: Callable[[Exception], None]
+    ) -> None:
+        """Both callbacks may be called from any thread, and must not block."""
+
+    def stop(self) -> None: ...
+
+    async def read_adapter(self, folder: Path) -> HostAdapter:
+        """Raises AdapterRefused unless all that the folder asks for can be applied."""
+
+    async def load_adapter(self, slot: int, adapter: HostAdapter) -> None:
+        """Replace what the slot holds. The caller sees to it that no request is using it."""
+
+    def submit(self, request: EngineRequest) -> None:
+        """The request ends with exactly one last output, and uses its slot until then."""
+
+    def abort(self, request_id: str) -> None:
+        """Bring that last output forward. Harmless if the request has ended."""

@@ -1,0 +1,35 @@
+"""A linear layer without bias, in the fastest form that the device has."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+
+class Linear:
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = _packed(weight)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return _multiply(inputs, self._weight)
+
+
+def _multiply(inputs: Tensor, weight: Tensor) -> Tensor:
+    if not weight.is_mkldnn:
+        return linear(inputs, weight)
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+    return product
+
+
+def _packed(weight: Tensor) -> Tensor:
+    """BLAS repacks a weight for every product, which dominates a step with few rows."""
+    if weight.device.type != "cpu" or weight.dtype != torch.float32:
+        return weight
+    try:
+        packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+        _multiply(weight[:1], packed)
+    except (
+        AttributeError,
+        RuntimeError,
+    ):  # These operators are private, and some builds lack them.
+        return weight
+    return packed

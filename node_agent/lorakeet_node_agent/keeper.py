@@ -1,0 +1,141 @@
+"""Works towards the desired state: resolves sources, keeps files, warms and pins revisions."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.errors import AdapterRefused, Failure, StaleOrder, Unavailable
+from lorakeet_core.load import Progress
+from lorakeet_core.state_files import load_state, save_state
+from lorakeet_core.tasks import TaskSet
+from lorakeet_core.wire import DesiredState, Resolution, ResolveOrder, Sampling, TokenizerBundle
+from lorakeet_node_agent.adapter_tokenizer import tokenizer_difference
+from lorakeet_node_agent.pool.adapter_pool import AdapterPool
+from lorakeet_node_agent.pool.sources import copy_source, source_signature
+from lorakeet_node_agent.pool.supply import Supply
+
+TICK_SECONDS = 1.0
+# A refused source is read again when its files change, or else after this long.
+RETRY_SECONDS = 60.0
+
+log = logging.getLogger(__name__)
+
+
+class Keeper:
+    def __init__(
+        self,
+        name: str,
+        pool: AdapterPool,
+        supply: Supply,
+        base_tokenizer: TokenizerBundle,
+        state_file: Path,
+    ) -> None:
+        self.resolutions: dict[str, Resolution] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        self._name, self._pool, self._supply = name, pool, supply
+        self._base_tokenizer = base_tokenizer
+        self._state_file = state_file
+        self._desired: DesiredState | None = None
+        self._held: list[RevisionId] = []
+        self._resolving = TaskSet(self._resolve)
+        self._storing = TaskSet(self._store)
+        self._warming = TaskSet(self._warm)
+        # Background work is narrow, so that it leaves the disk and the cores to requests.
+        self._resolve_turns, self._store_turns = asyncio.Semaphore(2), asyncio.Semaphore(1)
+        self._saving = asyncio.Lock()
+        supply.store.protected = self._protected_digests
+        if saved := load_state(state_file, DesiredState):
+            self._adopt(saved)
+
+    async def apply(self, desired: DesiredState) -> None:
+        if self._desired and desired.stamp < self._desired.stamp:
+            raise StaleOrder(f"this agent already follows {self._desired.stamp}")
+        self._adopt(desired)
+        async with self._saving:
+            await asyncio.to_thread(save_state, self._state_file, self._desired)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            if self._desired is None:
+                continue  # With no orders yet, what is in the store may well be wanted.
+            self._pool.forget_retired()
+            known = {revision.digest for revision in self._pool.known}
+            self._supply.keep_only(known | self._resolved_digests())
+            self._store_what_is_missing()
+
+    def close(self) -> None:
+        for tasks in (self._resolving, self._storing, self._warming):
+            tasks.want(())
+
+    def _adopt(self, desired: DesiredState) -> None:
+        self._desired = desired
+        held = [known.id for known in desired.revisions if self._name in known.holders]
+        self._supply.peers = desired.peers
+        self._pool.desire(desired.revisions, desired.pin)
+        self._held = [r for r in (*desired.pin, *held) if r in self._pool.known]
+        orders = {order.id for order in desired.resolve}
+        self.resolutions = {key: r for key, r in self.resolutions.items() if key in orders}
+        self._resolving.want(desired.resolve)
+        self._warming.want(desired.warm)
+        self._store_what_is_missing()
+        self.on_change()
+
+    def _store_what_is_missing(self) -> None:
+        self._storing.want(r for r in self._held if not self._pool.is_stored(r))
+
+    def _resolved_digests(self) -> set[str]:
+        return {r.digest for r in self.resolutions.values() if r.digest}
+
+    def _protected_digests(self) -> set[str]:
+        needed = {revision.digest for revision in (*self._held, *self._pool.leased)}
+        return needed | self._resolved_digests() | set(self._supply.busy_digests)
+
+    async def _store(self, revision: RevisionId) -> None:
+        pause = TICK_SECONDS
+        while True:
+            try:
+                if not self._pool.is_stored(revision):
+                    async with self._store_turns:
+                        await self._pool.store(revision, in_demand=False)
+            except Unavailable:
+                pause = min(2 * pause, RETRY_SECONDS)
+            # Runs until it is no longer wanted, since a slot may yet fail to take what is stored.
+            await asyncio.sleep(pause)
+
+    async def _warm(self, revision: RevisionId) -> None:
+        while True:
+            with suppress(Unavailable):
+                async with self._pool.lease(revision, Progress(0, Sampling(max_tokens=0))):
+                    return
+            await asyncio.sleep(5 * TICK_SECONDS)
+
+    async def _resolve(self, order: ResolveOrder) -> None:
+        while True:
+            signature = await source_signature(order.uri)
+            async with self._resolve_turns:
+                resolution = await self._read_source(order)
+            self.resolutions = self.resolutions | {order.id: resolution}
+            self.on_change()
+            if resolution.digest:
+                return
+            retry_at = time.monotonic() + RETRY_SECONDS
+            while time.monotonic() < retry_at:
+                await asyncio.sleep(TICK_SECONDS)
+                if await source_signature(order.uri) != signature:
+                    break
+
+    async def _read_source(self, order: ResolveOrder) -> Resolution:
+        try:
+            async with copy_source(order.uri, self._supply.store) as draft:
+                own = await asyncio.to_thread(tokenizer_difference, draft, self._base_tokenizer)
+                return Resolution(order.id, await self._supply.accept(draft), own)
+        except AdapterRefused as error:
+            return Resolution(order.id, failure=error.failure)
+        except Exception as error:  # A tenant's files must never leave an Adapter pending.
+            log.exception("checking an adapter failed")
+            return Resolution(order.id, failure=Failure("CheckFailed", repr(error)[:300]))

@@ -1,0 +1,1 @@
+"""The adapter pool: disk store, host RAM and device slots."""

@@ -1,0 +1,186 @@
+"""Carries out admission's moves, and leases slots to requests."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.errors import AdapterRefused, Failure, Unavailable
+from lorakeet_core.load import Progress
+from lorakeet_core.tasks import spawn
+from lorakeet_core.wire import Holding, KnownRevision
+from lorakeet_node_agent.averages import MovingRate
+from lorakeet_node_agent.engine.interface import Engine
+from lorakeet_node_agent.pool.admission import Admission, SlotLoad, Ticket
+from lorakeet_node_agent.pool.supply import Supply
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PoolLimits:
+    slots: int
+    max_pinned: int
+    max_seqs: int
+    idle_after: float
+    retired_grace: float = 30.0
+    """How long a revision is still accepted after it is retired, for routers that lag."""
+    max_wait: float = 600.0
+
+
+class AdapterPool:
+    def __init__(self, engine: Engine, supply: Supply, limits: PoolLimits) -> None:
+        self.admission = Admission(limits.slots, limits.max_seqs, limits.idle_after)
+        self.known: dict[RevisionId, KnownRevision] = {}
+        """The desired revisions, and the retired ones that are still accepted."""
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when `holdings` may have changed."""
+        self.copy_time = MovingRate()
+        self._engine, self._supply, self._limits = engine, supply, limits
+        self._priorities: dict[RevisionId, int] = {}
+        self._pins: list[RevisionId] = []
+        self._retired_at: dict[RevisionId, float] = {}
+        self._failures: dict[RevisionId, Failure] = {}
+        self._warmed: set[RevisionId] = set()
+        self._leases: Counter[RevisionId | None] = Counter()
+        self._turns: dict[Ticket, asyncio.Future[int | Unavailable | None]] = {}
+        supply.on_change = self._refresh
+
+    def desire(self, revisions: Iterable[KnownRevision], pins: Iterable[RevisionId]) -> None:
+        desired = {revision.id: revision for revision in revisions}
+        now = time.monotonic()
+        self._retired_at = {
+            revision: self._retired_at.get(revision, now)
+            for revision in self.known
+            if revision not in desired
+        }
+        self.known |= desired
+        self._priorities = {revision.id: revision.priority for revision in desired.values()}
+        self._pins = [pin for pin in pins if pin in desired][: self._limits.max_pinned]
+        self._refresh()
+
+    def forget_retired(self) -> None:
+        expiry = time.monotonic() - self._limits.retired_grace
+        for revision, since in list(self._retired_at.items()):
+            if since <= expiry and not self._leases[revision]:
+                del self._retired_at[revision], self.known[revision]
+                self._failures.pop(revision, None)
+                self._warmed.discard(revision)
+                self.on_change()
+
+    @property
+    def leased(self) -> list[RevisionId]:
+        return [revision for revision in self._leases if revision]
+
+    def holdings(self) -> dict[RevisionId, Holding]:
+        """Of each revision that is here in any way, or that failed to get here."""
+        holdings = {}
+        for revision in self.known:
+            failure, warmed = self._failures.get(revision), revision in self._warmed
+            if self.admission.is_resident(revision):
+                pinned = revision in self.admission.pins
+                holdings[revision] = Holding(revision, "slot", pinned, warmed)
+            elif self._supply.has(revision.digest) and not failure:
+                in_ram = revision.digest in self._supply.ram
+                holdings[revision] = Holding(revision, "ram" if in_ram else "disk", False, warmed)
+            elif failure:
+                holdings[revision] = Holding(revision, failure=failure)
+        return holdings
+
+    def is_stored(self, revision: RevisionId) -> bool:
+        return self._supply.has(revision.digest) and revision not in self._failures
+
+    async def store(self, revision: RevisionId, *, in_demand: bool) -> None:
+        """Have the revision checked on disk. Raises Unavailable, and reports the failure."""
+        try:
+            await self._supply.get(self.known[revision], in_demand=in_demand)
+        except AdapterRefused as error:
+            raise self._record_failure(revision, error.failure) from None
+        if self._failures.pop(revision, None):
+            self._refresh()
+
+    @asynccontextmanager
+    async def lease(
+        self, revision: RevisionId | None, progress: Progress
+    ) -> AsyncIterator[int | None]:
+        """Wait for a place in the batch and for the revision's slot, and hold both."""
+        if revision is not None and revision not in self.known:
+            raise Unavailable(f"the agent does not know this revision of {revision.name}")
+        ticket = Ticket(revision, time.monotonic(), progress)
+        self._leases[revision] += 1
+        try:
+            yield await self._wait_turn(ticket)
+        finally:
+            self._leases -= Counter([revision])
+            self._turns.pop(ticket, None)
+            self.admission.leave(ticket, time.monotonic())
+            self._advance()
+
+    async def _wait_turn(self, ticket: Ticket) -> int | None:
+        revision = ticket.revision
+        try:
+            async with asyncio.timeout(self._limits.max_wait):
+                # Files come first, so that a slow fetch holds no slot.
+                if revision and not (
+                    self.admission.is_resident(revision) or self.is_stored(revision)
+                ):
+                    await self.store(revision, in_demand=True)
+                self._turns[ticket] = asyncio.get_running_loop().create_future()
+                self.admission.enqueue(ticket)
+                self._advance()
+                outcome = await self._turns[ticket]
+        except TimeoutError:
+            raise Unavailable(f"waited {self._limits.max_wait:g} s for a turn") from None
+        if isinstance(outcome, Unavailable):
+            raise outcome
+        return outcome
+
+    def _refresh(self) -> None:
+        at_hand = (p for p in self._pins if self.is_stored(p) or self.admission.is_resident(p))
+        self.admission.set_policy(self._priorities, at_hand)
+        self._advance()
+        self.on_change()
+
+    def _advance(self) -> None:
+        moves = self.admission.advance(time.monotonic())
+        for ticket, slot in moves.admitted:
+            self._answer(ticket, slot)
+        for load in moves.loads:
+            spawn(self._load(load, self.known[load.revision]))
+        if moves.unloads:
+            self.on_change()
+
+    def _answer(self, ticket: Ticket, outcome: int | Unavailable | None) -> None:
+        # A cancelled waiter has not left yet, but it is about to.
+        if not (turn := self._turns[ticket]).done():
+            turn.set_result(outcome)
+
+    async def _load(self, load: SlotLoad, revision: KnownRevision) -> None:
+        log.debug("loading %s into slot %d: %s", revision.id.name, load.slot, load.reason)
+        try:
+            adapter = await self._supply.get(revision, in_demand=True)
+            started = time.monotonic()
+            await self._engine.load_adapter(load.slot, adapter)
+        except Exception as error:  # Whatever went wrong, the slot must not stay half taken.
+            refused = isinstance(error, AdapterRefused)
+            failure = Failure(getattr(error, "reason", "LoadFailed"), str(error))
+            log.log(logging.DEBUG if refused else logging.ERROR, "a load failed", exc_info=True)
+            waiters = self.admission.load_failed(load.slot)
+            unavailable = self._record_failure(revision.id, failure)
+            for ticket in waiters:
+                self._answer(ticket, unavailable)
+            return
+        self.copy_time.add(time.monotonic() - started)
+        self.admission.loaded(load.slot, time.monotonic())
+        self._warmed.add(revision.id)
+        self._advance()
+        self.on_change()
+
+    def _record_failure(self, revision: RevisionId, failure: Failure) -> Unavailable:
+        self._failures[revision] = failure
+        self._refresh()
+        return Unavailable(f"{revision.name} cannot be loaded: {failure.message}")

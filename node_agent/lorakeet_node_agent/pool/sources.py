@@ -1,0 +1,65 @@
+"""Reads adapters from where their owners keep them: a folder that this machine can see."""
+
+import asyncio
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from urllib.parse import unquote
+
+from lorakeet_core.digests import ADAPTER_CONFIG, ADAPTER_WEIGHTS, revision_files
+from lorakeet_core.errors import AdapterRefused, quoted
+from lorakeet_node_agent.pool.store import RevisionStore, folder_size
+
+
+@asynccontextmanager
+async def copy_source(uri: str, store: RevisionStore) -> AsyncIterator[Path]:
+    """A draft with the source's files. Only the copy is ever checked, since a source may change."""
+    try:
+        folder = await asyncio.to_thread(_adapter_folder, uri)
+        before = await source_signature(uri)
+        with store.draft(await asyncio.to_thread(folder_size, folder)) as draft:
+            await asyncio.to_thread(_copy_files, folder, draft)
+            if await source_signature(uri) != before:
+                raise AdapterRefused("SourceChanging", f"{folder} changed while it was read")
+            yield draft
+    except OSError as error:
+        raise AdapterRefused("SourceUnreadable", f"cannot copy its files: {error}") from None
+
+
+async def source_signature(uri: str) -> object:
+    """A value that changes when the source's files do. It reads none of them."""
+
+    def look() -> object:
+        try:
+            stats = [(path.name, path.stat()) for path in revision_files(_adapter_folder(uri))]
+        except (AdapterRefused, OSError) as error:
+            return str(error)
+        return [(name, stat.st_size, stat.st_ctime_ns) for name, stat in stats]
+
+    return await asyncio.to_thread(look)
+
+
+def _adapter_folder(uri: str) -> Path:
+    path = unquote(uri.removeprefix("file://").removeprefix("localhost"), errors="surrogateescape")
+    if not uri.startswith("file://") or not path.startswith("/") or "\0" in path:
+        # Only the scheme is shown, since the rest may hold a credential.
+        raise AdapterRefused(
+            "UnsupportedSource",
+            f"cannot read this {quoted(uri.partition(':')[0], 20)} uri: "
+            "a source is a folder, as file:///absolute/path",
+        )
+    folder = Path(path)
+    if not folder.is_dir():
+        raise AdapterRefused("SourceNotFound", f"there is no folder {folder}")
+    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        if not (folder / name).is_file():
+            pickled = name == ADAPTER_WEIGHTS and (folder / "adapter_model.bin").exists()
+            cure = ", only adapter_model.bin: save it as safetensors" if pickled else ""
+            raise AdapterRefused("SourceNotFound", f"{folder} has no {name}{cure}")
+    return folder
+
+
+def _copy_files(folder: Path, draft: Path) -> None:
+    for path in revision_files(folder):
+        shutil.copyfile(path, draft / path.name)

@@ -1,0 +1,128 @@
+"""Brings a revision, by digest, to the disk store and to host RAM."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable, Mapping, Set
+from contextlib import aclosing
+from pathlib import Path
+from typing import Protocol
+
+from lorakeet_core.digests import REVISION_FILES, revision_digest, short_digest
+from lorakeet_core.errors import AdapterRefused, LorakeetError
+from lorakeet_core.tasks import SingleFlight
+from lorakeet_core.wire import KnownRevision
+from lorakeet_node_agent.averages import MovingRate
+from lorakeet_node_agent.engine.interface import Engine, HostAdapter
+from lorakeet_node_agent.pool.host_cache import HostCache
+from lorakeet_node_agent.pool.sources import copy_source
+from lorakeet_node_agent.pool.store import RevisionStore
+
+log = logging.getLogger(__name__)
+
+
+class PeerClient(Protocol):
+    async def revision_files(self, url: str, digest: str) -> dict[str, int]: ...
+
+    def revision_file(self, url: str, digest: str, name: str) -> AsyncGenerator[bytes, None]: ...
+
+
+class Supply:
+    def __init__(
+        self, engine: Engine, store: RevisionStore, ram: HostCache, client: PeerClient
+    ) -> None:
+        self.store, self.ram = store, ram
+        self.peers: Mapping[str, str] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        self.fetch_time, self.read_time = MovingRate(), MovingRate()
+        self._engine, self._client = engine, client
+        self._checked: set[str] = set()
+        self._reads: SingleFlight[str, HostAdapter] = SingleFlight()
+
+    def has(self, digest: str) -> bool:
+        """Whether it is in the store, and this process has found it fit to serve."""
+        return digest in self._checked and digest in self.store
+
+    @property
+    def busy_digests(self) -> Set[str]:
+        return self._reads.flights.keys()
+
+    async def get(self, revision: KnownRevision, *, in_demand: bool) -> HostAdapter:
+        """Raises AdapterRefused."""
+        digest = revision.id.digest
+        self.store.touch(digest)
+        if self.has(digest) and (adapter := self.ram.get(digest)) is not None:
+            return adapter
+        adapter = await self._reads.run(digest, lambda: self._read(revision))
+        self.ram.put(digest, adapter, in_demand=in_demand)
+        self.on_change()
+        return adapter
+
+    async def accept(self, draft: Path) -> str:
+        """Check a source's files, move them into the store, and return their digest."""
+        adapter = await self._engine.read_adapter(draft)
+        digest = await asyncio.to_thread(revision_digest, draft)
+        await self.store.verify(digest)
+        self.store.publish(draft, digest)
+        self._checked.add(digest)
+        self.ram.put(digest, adapter, in_demand=False)
+        return digest
+
+    def keep_only(self, digests: Set[str]) -> None:
+        unwanted = {*self.store.digests(), *self.ram.digests()} - digests - self.busy_digests
+        for digest in unwanted:
+            self.store.remove(digest)
+            self.ram.remove(digest)
+        self._checked &= digests
+
+    async def _read(self, revision: KnownRevision) -> HostAdapter:
+        digest = revision.id.digest
+        started = time.monotonic()
+        try:
+            if not await self.store.verify(digest):
+                await self._fetch(revision)
+                self.fetch_time.add(time.monotonic() - started)
+                started = time.monotonic()
+            adapter = await self._engine.read_adapter(self.store.path(digest))
+        except AdapterRefused:
+            self._checked.discard(digest)
+            self.on_change()
+            raise
+        self.read_time.add(time.monotonic() - started)
+        self._checked.add(digest)
+        return adapter
+
+    async def _fetch(self, revision: KnownRevision) -> None:
+        """Peers come first, since the source may have been overwritten."""
+        digest = revision.id.digest
+        for name, url in sorted(self.peers.items(), key=lambda p: p[0] not in revision.holders):
+            try:
+                return await self._copy_from_peer(url, digest)
+            except (LorakeetError, OSError) as error:
+                log.debug("no copy of %s from %s: %s", digest, name, error)
+        try:
+            async with copy_source(revision.uri, self.store) as draft:
+                await self._publish(draft, digest)
+        except AdapterRefused as error:
+            if error.reason == "StoreFull":
+                raise
+            raise AdapterRefused(
+                "RevisionLost",
+                f"no agent has revision {short_digest(digest)}, nor has its source ({error}). "
+                "Change source.version to read the source again",
+            ) from None
+
+    async def _copy_from_peer(self, url: str, digest: str) -> None:
+        sizes = await self._client.revision_files(url, digest)
+        with self.store.draft(sum(sizes.values())) as draft:
+            for name in sizes.keys() & REVISION_FILES:
+                with (draft / name).open("wb") as file:
+                    async with aclosing(self._client.revision_file(url, digest, name)) as chunks:
+                        async for chunk in chunks:
+                            await asyncio.to_thread(file.write, chunk)
+            await self._publish(draft, digest)
+
+    async def _publish(self, draft: Path, digest: str) -> None:
+        if await asyncio.to_thread(revision_digest, draft) != digest:
+            raise AdapterRefused("DigestMismatch", "its files have changed")
+        self.store.publish(draft, digest)

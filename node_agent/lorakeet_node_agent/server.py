@@ -1,0 +1,101 @@
+"""The agent's HTTP routes. Bodies are the messages of `lorakeet_core.wire`."""
+
+import hmac
+from contextlib import aclosing, suppress
+from pathlib import Path
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from lorakeet_core import wire
+from lorakeet_core.codec import MAX_MESSAGE_BYTES, decode, encode
+from lorakeet_core.digests import revision_files
+from lorakeet_core.errors import BadRequest, NotFound, ProtocolError, RequestError, Unauthorized
+from lorakeet_node_agent.agent import Agent
+
+CONTENT_TYPE = "application/msgpack"
+
+
+async def start_server(agent: Agent, token: str, host: str, port: int) -> web.AppRunner:
+    expected = f"Bearer {token}".encode()
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        offered = request.headers.get("Authorization", "").encode(errors="surrogateescape")
+        try:
+            if not hmac.compare_digest(offered, expected):
+                raise Unauthorized("an agent accepts calls only with the cluster's token")
+            return await handler(request)
+        except ProtocolError as error:
+            return _reply(BadRequest(str(error)).failure, BadRequest.status)
+        except RequestError as error:
+            return _reply(error.failure, error.status)
+
+    routes = _Routes(agent)
+    app = web.Application(middlewares=[guard], client_max_size=MAX_MESSAGE_BYTES)
+    app.router.add_put(wire.DESIRED_PATH, routes.desired)
+    app.router.add_post(wire.GENERATE_PATH, routes.generate)
+    app.router.add_get(wire.STATE_PATH, routes.state)
+    app.router.add_get(wire.TOKENIZERS_PATH + "/{digest}", routes.tokenizer)
+    app.router.add_get(wire.REVISIONS_PATH + "/{digest}", routes.revision)
+    app.router.add_get(wire.REVISIONS_PATH + "/{digest}/{file}", routes.revision_file)
+    # Cancelling a handler when its caller hangs up is what aborts a request.
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    await web.TCPSite(runner, host, port, backlog=2048).start()
+    return runner
+
+
+class _Routes:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+
+    async def desired(self, request: web.Request) -> web.Response:
+        await self._agent.keeper.apply(decode(wire.DesiredState, await request.read()))
+        return web.Response(status=204)
+
+    async def generate(self, request: web.Request) -> web.StreamResponse:
+        job = self._agent.jobs.submit(decode(wire.GenerateRequest, await request.read()))
+        response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE})
+        try:
+            with suppress(ConnectionError):
+                await response.prepare(request)
+                while not (output := await job.outputs.get()).is_last:
+                    await response.write(encode(output))
+                await response.write_eof(encode(output))
+        finally:
+            self._agent.jobs.cancel(job)
+        return response
+
+    async def state(self, request: web.Request) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE})
+        updates = self._agent.feed.updates(serving="serving" in request.query)
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            async with aclosing(updates):
+                async for update in updates:
+                    await response.write(encode(update))
+        return response
+
+    async def tokenizer(self, request: web.Request) -> web.Response:
+        if request.match_info["digest"] != self._agent.info.tokenizer:
+            raise NotFound("the agent has no such tokenizer")
+        return _reply(self._agent.tokenizer)
+
+    async def revision(self, request: web.Request) -> web.Response:
+        return _reply({name: path.stat().st_size for name, path in self._files(request).items()})
+
+    async def revision_file(self, request: web.Request) -> web.FileResponse:
+        if not (path := self._files(request).get(request.match_info["file"])):
+            raise NotFound("the revision has no such file")
+        return web.FileResponse(path)
+
+    def _files(self, request: web.Request) -> dict[str, Path]:
+        digest, store = request.match_info["digest"], self._agent.store
+        if digest not in store:
+            raise NotFound("the agent has no such revision")
+        return {path.name: path for path in revision_files(store.path(digest))}
+
+
+def _reply(message: object, status: int = 200) -> web.Response:
+    return web.Response(body=encode(message), status=status, content_type=CONTENT_TYPE)

@@ -1,0 +1,53 @@
+"""Builds an agent on the torch engine and serves it on loopback."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from lorakeet_core.agent_client import AgentClient
+from lorakeet_core.errors import SetupError
+from lorakeet_core.names import LOOPBACK
+from lorakeet_core.settings import PoolSettings
+from lorakeet_core.tokenizer_files import read_bundle
+from lorakeet_core.wire import TokenizerBundle
+from lorakeet_node_agent.agent import Agent
+from lorakeet_node_agent.engine.torch_engine import TorchEngine, TorchOptions
+from lorakeet_node_agent.launch import Launch
+from lorakeet_node_agent.server import start_server
+
+
+async def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
+    settings = PoolSettings.model_validate(launch.settings)
+    model_dir = Path(launch.model_dir)
+    tokenizer = _checked_tokenizer(model_dir)
+    options = TorchOptions(
+        kv_bytes=settings.kv.device.size,
+        slots=settings.slots,
+        max_rank=settings.max_rank,
+        max_model_len=settings.max_model_len,
+        dtype=settings.dtype,
+        threads=launch.threads,
+        device_index=launch.device_index,
+    )
+    engine = TorchEngine(model_dir, options)
+    peers = AgentClient(launch.token)
+    agent = Agent(launch.name, settings, engine, tokenizer, Path(launch.state_dir), peers)
+    running = asyncio.create_task(agent.run())
+    server = await start_server(agent, launch.token, LOOPBACK, 0)
+    try:
+        on_listening(f"http://{LOOPBACK}:{server.addresses[0][1]}")
+        await running
+    finally:
+        await server.cleanup()
+        await peers.aclose()
+
+
+def _checked_tokenizer(model_dir: Path) -> TokenizerBundle:
+    try:
+        bundle = read_bundle(model_dir)
+        Tokenizer.from_str(bundle.tokenizer_json)
+    except Exception as error:  # The tokenizers library raises nothing narrower.
+        raise SetupError(f"the model's tokenizer cannot be loaded: {error}") from None
+    return bundle

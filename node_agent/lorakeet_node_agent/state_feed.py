@@ -1,0 +1,88 @@
+"""The agent's state stream: a snapshot, then what changed, for each of its readers."""
+
+import asyncio
+import itertools
+import secrets
+from collections.abc import AsyncGenerator, Callable, Mapping
+from dataclasses import dataclass, field
+
+from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.wire import AgentInfo, Gauges, Holding, Resolution, StateUpdate
+
+Adapters = tuple[Mapping[RevisionId, Holding], Mapping[str, Resolution]]
+
+
+@dataclass(eq=False)
+class _Reader:
+    serving: bool
+    due: asyncio.Event = field(default_factory=asyncio.Event)
+    blocks: dict[bytes, bool] = field(default_factory=dict)
+    """Changes not yet sent. They merge, so a slow reader costs no more than a snapshot or two."""
+
+
+class StateFeed:
+    def __init__(
+        self, info: AgentInfo, gauges: Callable[[], Gauges], adapters: Callable[[], Adapters]
+    ) -> None:
+        self._info, self._read_gauges, self._read_adapters = info, gauges, adapters
+        self._epoch = secrets.token_hex(8)
+        self._blocks: set[bytes] = set()
+        self._adapters: Adapters | None = None
+        self._readers: set[_Reader] = set()
+
+    def blocks_changed(self, changes: Mapping[bytes, bool]) -> None:
+        for key, cached in changes.items():
+            if cached == (key in self._blocks):
+                continue
+            self._blocks.symmetric_difference_update((key,))
+            for reader in self._readers:
+                if reader.serving and reader.blocks.pop(key, None) is None:
+                    reader.blocks[key] = cached
+        if changes:
+            self.gauges_changed()
+
+    def gauges_changed(self) -> None:
+        for reader in self._readers:
+            if reader.serving:
+                reader.due.set()
+
+    def adapters_changed(self) -> None:
+        self._adapters = None
+        self.send_heartbeats()
+
+    def send_heartbeats(self) -> None:
+        for reader in self._readers:
+            reader.due.set()
+
+    async def updates(self, *, serving: bool) -> AsyncGenerator[StateUpdate, None]:
+        reader = _Reader(serving, blocks=dict.fromkeys(self._blocks if serving else (), True))
+        self._readers.add(reader)
+        sent: Adapters = {}, {}
+        try:
+            for sequence in itertools.count():
+                reader.due.clear()
+                current = self._adapters = self._adapters or self._read_adapters()
+                yield self._update(sequence, reader, sent, current)
+                sent = current
+                await reader.due.wait()
+        finally:
+            self._readers.remove(reader)
+
+    def _update(
+        self, sequence: int, reader: _Reader, sent: Adapters, current: Adapters
+    ) -> StateUpdate:
+        blocks, reader.blocks = reader.blocks, {}
+        (old, old_resolutions), (new, resolutions) = sent, current
+        if sent is current:
+            old = new = {}
+        return StateUpdate(
+            self._epoch,
+            sequence,
+            self._read_gauges(),
+            info=None if sequence else self._info,
+            holdings=tuple(held for held in new.values() if old.get(held.id) != held),
+            dropped_holdings=tuple(old.keys() - new.keys()),
+            resolutions=None if resolutions == old_resolutions else tuple(resolutions.values()),
+            blocks=tuple(key for key, cached in blocks.items() if cached),
+            dropped_blocks=tuple(key for key, cached in blocks.items() if not cached),
+        )

@@ -1,0 +1,59 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=200,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    import torch
+
+    from support.models import make_tiny_model
+
+    # The agents under test need the other cores.
+    torch.set_num_threads(1)
+    return make_tiny_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def tiny_adapters(tiny_model, tmp_path_factory):
+    """They differ in rank, scale and modules. `a` and `b` have the same form."""
+    from support.models import make_adapter
+
+    folder = tmp_path_factory.mktemp("adapters")
+    forms = {
+        "a": {},
+        "b": {},
+        "c": {"rank": 16, "use_rslora": True, "target_modules": "all-linear", "strength": 0.02},
+        "d": {"rank": 1, "target_modules": ["v_proj", "layers.1.mlp.up_proj"], "strength": 0.5},
+    }
+    return {
+        name: make_adapter(tiny_model, folder / name, seed, **form)
+        for seed, (name, form) in enumerate(forms.items())
+    }
+
+
+@pytest.fixture(scope="session")
+def references(tiny_model, tiny_adapters):
+    """By adapter name, and None for the base model."""
+    from support.reference import Reference
+
+    adapters = {None: None} | tiny_adapters
+    return {name: Reference(tiny_model, folder) for name, folder in adapters.items()}
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from lorakeet_cli.models import find_model
+    from support.models import SMOLLM
+
+    return find_model(SMOLLM)

@@ -1,0 +1,293 @@
+"""The torch engine against transformers + PEFT."""
+
+import json
+import shutil
+import subprocess
+import sys
+import threading
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lorakeet_core.errors import SetupError
+from lorakeet_core.wire import Sampling
+from lorakeet_node_agent.engine import kv_cache
+from lorakeet_node_agent.engine.blocks import BlockAllocator
+from lorakeet_node_agent.engine.checkpoint import Checkpoint, model_identity
+from lorakeet_node_agent.engine.interface import EngineRequest
+from lorakeet_node_agent.engine.llama import Llama
+from lorakeet_node_agent.engine.lora_slots import LoraSlots
+from lorakeet_node_agent.engine.model_config import read_model_config
+from lorakeet_node_agent.engine.peft_weights import read_lora
+from lorakeet_node_agent.engine.runner import Runner
+from lorakeet_node_agent.engine.scheduler import Scheduler
+from support.engines import run_engine
+from support.models import make_adapter, make_tiny_model, random_prompt
+from support.reference import Reference
+
+SLOTS = {None: None, "a": 0, "b": 1, "c": 2, "d": 3}
+BLOCK_BYTES = 2 * 2 * 16 * 2 * 16 * 4
+
+
+def load_all(driver, adapters):
+    for name, folder in adapters.items():
+        driver.load(SLOTS[name], folder)
+    return driver
+
+
+@pytest.fixture
+def driver(tiny_model, tiny_adapters):
+    with run_engine(tiny_model, step_tokens=48) as driver:
+        yield load_all(driver, tiny_adapters)
+
+
+def test_the_test_adapters_all_change_the_reply(references):
+    replies = {tuple(r.greedy(random_prompt(40), 8)) for r in references.values()}
+    assert len(replies) == len(references)
+
+
+@pytest.mark.parametrize("name", SLOTS)
+def test_alone_cold_then_from_cached_blocks(driver, references, name):
+    for length, hit in ((1, 0), (16, 0), (17, 16), (64, 48), (150, 144)):
+        prompt = random_prompt(length, seed=length)
+        for cached in (0, hit):
+            (result,) = driver.run(driver.request(prompt, 20, SLOTS[name]))
+            assert (result.cached, len(result.tokens), result.last.finish) == (cached, 20, "length")
+            result.assert_matches(references[name])
+
+
+@pytest.mark.parametrize("group_bytes", [1, 2**21])
+def test_a_mixed_batch_cold_then_from_cached_blocks(driver, references, monkeypatch, group_bytes):
+    monkeypatch.setattr(kv_cache, "_GROUP_BYTES", group_bytes)
+    names = [*SLOTS, *SLOTS, "c", None]
+    prompts = [random_prompt(5 + 7 * index**2 % 400, seed=index) for index in range(len(names))]
+    for warm in (False, True):
+        results = driver.run(
+            *(driver.request(p, 60, SLOTS[name]) for p, name in zip(prompts, names, strict=True))
+        )
+        for name, result in zip(names, results, strict=True):
+            result.assert_matches(references[name])
+            assert result.cached == warm * ((len(result.prompt) - 1) // 16 * 16)
+    assert any(set(batch) == set(SLOTS.values()) for batch in driver.batches)
+    assert len(driver.batches) < 2 * len(names) * 60 / 5, "requests share their forward passes"
+
+
+def test_generated_tokens_are_reused(driver, references):
+    (first,) = driver.run(driver.request(random_prompt(10), 60, 0))
+    (second,) = driver.run(driver.request(first.prompt + first.tokens + [5, 6], 8, 0))
+    assert second.cached == 64
+    second.assert_matches(references["a"])
+
+
+def test_a_burst_runs_a_shared_prefix_once(driver, references):
+    shared = random_prompt(200)
+    results = driver.run(*(driver.request([*shared, tail], 4, 0) for tail in range(5)))
+    assert [result.cached for result in results] == [0, 192, 192, 192, 192]
+    results[-1].assert_matches(references["a"])
+
+
+def test_preemption_changes_no_reply(tiny_model, tiny_adapters, references):
+    with run_engine(tiny_model, kv_bytes=12 * BLOCK_BYTES) as driver:
+        load_all(driver, tiny_adapters)
+        assert driver.engine.info.max_model_len == 192
+        results = driver.run(*(driver.request(random_prompt(20), 150, s) for s in SLOTS.values()))
+        assert driver.engine.scheduler.preemptions > 0
+        assert driver.engine.scheduler.allocator.available == 12
+    for name, result in zip(SLOTS, results, strict=True):
+        assert (len(result.tokens), result.cached) == (150, 0)
+        result.assert_matches(references[name])
+
+
+def test_abort_ends_one_request_and_frees_its_blocks(driver, references):
+    doomed = driver.request(random_prompt(30), 16000, 0)
+    aborted, other = driver.submit(doomed), driver.submit(driver.request([7], 200, 1))
+    driver.until(lambda: aborted.tokens)
+    for _ in range(2):
+        driver.engine.abort(doomed.id)
+    driver.until(lambda: aborted.last and other.last)
+    assert aborted.last.finish == "abort"
+    other.assert_matches(references["b"])
+    allocator = driver.engine.scheduler.allocator
+    assert allocator.available == allocator.count
+
+
+def test_a_stop_token_ends_the_reply(driver, references):
+    expected = references[None].greedy([9, 8, 7], 10)
+    (result,) = driver.run(driver.request([9, 8, 7], 10, stop_tokens=(expected[4],)))
+    assert result.tokens == expected[: expected.index(expected[4]) + 1]
+    assert result.last.finish == "stop"
+
+
+def test_a_seeded_reply_depends_only_on_seed_and_position(driver):
+    def request(prompt, count, seed=7):
+        return driver.request(prompt, count, 0, temperature=1.0, top_p=0.9, top_k=50, seed=seed)
+
+    prompt = random_prompt(40)
+    (alone,) = driver.run(request(prompt, 40))
+    other_seed, in_batch, continued = driver.run(
+        request(prompt, 40, seed=8), request(prompt, 40), request(prompt + alone.tokens[:15], 25)
+    )
+    assert in_batch.tokens == alone.tokens != other_seed.tokens
+    assert continued.tokens == alone.tokens[15:]
+
+
+def test_a_slot_keeps_its_address_and_nothing_of_its_last_adapter(
+    driver, tiny_adapters, references
+):
+    slots = driver.engine.runner.slots
+    tensors = [*slots.shrink.values(), *slots.expand.values()]
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    driver.load(SLOTS["c"], tiny_adapters["d"])
+    (result,) = driver.run(driver.request(random_prompt(20), 8, SLOTS["c"]))
+    result.assert_matches(references["d"])
+    assert [t.data_ptr() for t in (*slots.shrink.values(), *slots.expand.values())] == addresses
+
+
+def test_a_load_that_hangs_stalls_no_request(driver, tiny_adapters, references):
+    entered, release = threading.Event(), threading.Event()
+
+    def hang(*_):
+        entered.set()
+        release.wait()
+
+    with mock.patch.object(LoraSlots, "load", hang):
+        loading = threading.Thread(target=driver.load, args=(1, tiny_adapters["c"]))
+        loading.start()
+        try:
+            assert entered.wait(60)
+            (result,) = driver.run(driver.request([3, 4], 20, 0))
+        finally:
+            release.set()
+            loading.join()
+    result.assert_matches(references["a"])
+
+
+def test_a_block_copies_out_and_in_as_one_piece(driver, references):
+    prompt = random_prompt(33)
+    driver.run(driver.request(prompt, 1))
+    blocks = driver.engine.runner.cache.blocks
+    assert blocks[1].is_contiguous() and blocks[1].nbytes == BLOCK_BYTES
+    saved = blocks[1].clone()
+    blocks[1].zero_()
+    with pytest.raises(AssertionError):
+        driver.run(driver.request(prompt, 4))[0].assert_matches(references[None])
+    blocks[1].copy_(saved)
+    driver.run(driver.request(prompt, 4))[0].assert_matches(references[None])
+
+
+def test_an_overflowing_adapter_fails_alone(tiny_model, tiny_adapters, references, tmp_path):
+    wild = make_adapter(tiny_model, tmp_path, seed=0, strength=5e36)
+    with run_engine(tiny_model, kv_bytes=8 * BLOCK_BYTES) as driver:
+        driver.load(0, wild)
+        driver.load(1, tiny_adapters["b"])
+        driver.engine.runner.cache.blocks.fill_(torch.nan)
+        bad, *good = driver.run(
+            driver.request(random_prompt(40), 30, 0),
+            driver.request([5], 30, 1),
+            driver.request(random_prompt(21), 30, 1),
+        )
+    assert "not finite" in bad.last.failure.message
+    for result in good:
+        result.assert_matches(references["b"])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"tie_word_embeddings": True},
+        {"num_key_value_heads": 4, "head_dim": 8},
+        {"shard_size": "100KB", "dtype": torch.bfloat16},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    ],
+)
+def test_other_llama_shapes(tmp_path, changes):
+    model = make_tiny_model(tmp_path / "model", **changes)
+    adapter = make_adapter(model, tmp_path / "adapter", seed=1)
+    with run_engine(model) as driver:
+        driver.load(0, adapter)
+        (result,) = driver.run(driver.request(random_prompt(40), 10, 0))
+    result.assert_matches(Reference(model, adapter))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_width_stays_near_the_reference(tiny_model, tiny_adapters, references, dtype):
+    with run_engine(tiny_model, dtype=dtype) as driver:
+        driver.load(0, tiny_adapters["a"])
+        (result,) = driver.run(driver.request(random_prompt(40), 6, 0))
+    errors = {
+        name: (torch.stack(result.logits) - references[name].logits(result.prompt, result.tokens))
+        .abs()
+        .mean()
+        for name in ("a", None)
+    }
+    assert errors["a"] < errors[None] / 8
+
+
+def test_a_step_keeps_every_tensor_on_its_device(tiny_model, tiny_adapters):
+    """The meta device, like CUDA, refuses arithmetic with CPU tensors."""
+    config, place = read_model_config(tiny_model), (torch.bfloat16, torch.device("meta"))
+    model = Llama(config, Checkpoint(tiny_model, *place))
+    runner = Runner(model, kv_cache.KvCache(config, 16, *place), LoraSlots(config, 1, 4, *place))
+    runner.slots.load(0, read_lora(tiny_adapters["a"], config, 4, torch.bfloat16))
+    scheduler = Scheduler(BlockAllocator(16), step_tokens=20)
+    for index, length in enumerate((3, 5, 40)):
+        scheduler.add(EngineRequest(str(index), [index] * length, Sampling(9), b"", 0))
+    for _ in range(2):
+        chunks = scheduler.schedule()
+        logits = model.forward(runner.batch(chunks), runner.cache, runner.slots)
+        assert (logits.device.type, *logits.shape) == ("meta", 2, config.vocab_size)
+        for chunk in chunks:
+            scheduler.commit(chunk)
+            if chunk.samples:
+                scheduler.extend(chunk.sequence, 1)
+
+
+def test_model_identity_follows_weights_and_dtype_but_not_the_path(tiny_model, tmp_path):
+    identity = model_identity(tiny_model, torch.float32)
+    assert model_identity(shutil.copytree(tiny_model, tmp_path / "c"), torch.float32) == identity
+    assert model_identity(tiny_model, torch.bfloat16) != identity
+    assert model_identity(make_tiny_model(tmp_path / "other", seed=1), torch.float32) != identity
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "cause"),
+    [
+        ({"model_type": "gpt2"}, {}, "model_type is 'gpt2'"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, {}, "RoPE scaling 'yarn'"),
+        ({"attention_bias": True}, {}, "attention_bias"),
+        ({"num_hidden_layers": 3}, {}, "lack model.layers.2"),
+        ({"num_hidden_layers": 1}, {}, "hold model.layers.1"),
+        ({"intermediate_size": 97}, {}, r"config.json says \[97, 64\]"),
+        ({}, {"kv_bytes": 100}, "kv.device.size"),
+        ({}, {"kv_bytes": 2**60}, "too little .* memory"),
+        ({}, {"kv_bytes": BLOCK_BYTES, "max_model_len": 17}, "kv.device.size holds 16 tokens"),
+        ({}, {"max_model_len": 20000}, "maxModelLen"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(tiny_model, tmp_path, config, options, cause):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    path = model / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    with pytest.raises(SetupError, match=cause):
+        run_engine(model, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_width_adapter_files(driver, tiny_model, tiny_adapters, tmp_path, dtype):
+    folder = shutil.copytree(tiny_adapters["a"], tmp_path / "half")
+    weights = load_file(tiny_adapters["a"] / "adapter_model.safetensors")
+    save_file({k: v.to(dtype) for k, v in weights.items()}, folder / "adapter_model.safetensors")
+    driver.load(0, folder)
+    (result,) = driver.run(driver.request(random_prompt(20), 5, 0))
+    result.assert_matches(Reference(tiny_model, folder))
+
+
+def test_engine_and_pool_import_without_the_web_stack():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["aiohttp", "fastapi", "pydantic", "redis", "transformers"]))
+import lorakeet_node_agent.engine.torch_engine, lorakeet_node_agent.pool.adapter_pool
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -1,0 +1,162 @@
+"""Runs `lorakeet up` as a user does, and talks to it over HTTP."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import yaml
+
+LORAKEET = str(Path(sys.executable).with_name("lorakeet"))
+FREE_PORTS = ["--port", "0", "--admin-port", "0"]
+
+
+def eventually(check, seconds=60):
+    """The first true value of `check`."""
+    deadline = time.monotonic() + seconds
+    while not (value := check()):
+        assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
+        time.sleep(0.03)
+    return value
+
+
+def adapter_yaml(name, uri, version=None, **spec):
+    namespace, _, name = name.rpartition("/")
+    return yaml.safe_dump(
+        {
+            "apiVersion": "lorakeet.dev/v1alpha1",
+            "kind": "Adapter",
+            "metadata": {"name": name} | ({"namespace": namespace} if namespace else {}),
+            "spec": {"source": {"uri": str(uri)} | ({"version": version} if version else {})}
+            | spec,
+        }
+    )
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Cluster:
+    def __init__(self, *arguments, command=LORAKEET, cwd=None, env=None):
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [command, "up", *FREE_PORTS, *map(str, arguments)],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            cwd=cwd,
+            env=os.environ | (env or {}),
+        )
+        self.http = httpx.Client(timeout=120, trust_env=False)
+
+    def __enter__(self):
+        try:
+            eventually(
+                lambda: "Ctrl-C stops" in self.output or self.process.poll() is not None, 280
+            )
+            assert self.process.poll() is None
+        except BaseException as error:
+            error.add_note(self.output)
+            self.stop()
+            raise
+        self.url = re.search(r"ready at (\S+)/v1", self.output)[1]
+        self.admin_port = re.search(r"--admin-port (\d+)", self.output)[1]
+        self.admin_url = f"http://127.0.0.1:{self.admin_port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="any", max_retries=0)
+        return self
+
+    def __exit__(self, *failure):
+        self.stop()
+        self.client.close()
+        assert "Traceback" not in self.output, self.output
+
+    def stop(self, how=signal.SIGTERM):
+        self.http.close()
+        self.process.send_signal(how)
+        try:
+            return self.process.wait(20)
+        finally:
+            self.process.kill()
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def state(self):
+        return self.http.get(f"{self.admin_url}/admin/state").json()
+
+    def agents(self):
+        return {agent["name"]: agent for agent in self.state()["agents"]}
+
+    def adapter(self, name):
+        name = name if "/" in name else f"default/{name}"
+        return next((a for a in self.state()["adapters"] if a["name"] == name), {})
+
+    def wait_ready(self, name, *, after=None):
+        """Until the adapter is ready, at a revision other than `after`."""
+
+        def ready():
+            adapter = self.adapter(name)
+            return adapter.get("ready") and adapter["revision"] != after and adapter
+
+        return eventually(ready)
+
+    def wait_refused(self, name, cause):
+        def refused():
+            adapter = self.adapter(name)
+            return adapter and not adapter["ready"] and cause in adapter["message"] and adapter
+
+        return eventually(refused)
+
+    def is_idle(self):
+        metrics = self.http.get(f"{self.admin_url}/metrics").text
+        in_flight = re.findall(r"(?m)^lorakeet_requests_in_flight\S+ (\S+)$", metrics)
+        busy = [agent["running"] + agent["waiting"] for agent in self.agents().values()]
+        return set(in_flight) == {"0.0"} and not any(busy)
+
+    def complete(self, model, prompt, count=8, **options):
+        """A greedy reply of exactly `count` tokens."""
+        body = {"model": model, "prompt": prompt, "max_tokens": count, "temperature": 0}
+        response = self.http.post(
+            f"{self.url}/v1/completions", json=body | {"ignore_eos": True} | options
+        )
+        assert response.status_code == 200, response.text
+        return Reply(response)
+
+    @contextlib.contextmanager
+    def stream(self, model, prompt, count):
+        """The text of each event."""
+        with self.client.completions.create(
+            model=model,
+            prompt=prompt,
+            max_tokens=count,
+            temperature=0,
+            stream=True,
+            extra_body={"ignore_eos": True},
+        ) as events:
+            yield (event.choices[0].text for event in events), events.response.headers
+
+
+class Reply:
+    def __init__(self, response):
+        body = response.json()
+        self.text = body["choices"][0]["text"]
+        self.finish = body["choices"][0]["finish_reason"]
+        self.usage = body["usage"]
+        self.cached = body["usage"]["prompt_tokens_details"]["cached_tokens"]
+        self.agent = response.headers["x-lorakeet-agent"]
+        self.revision = response.headers["x-lorakeet-revision"]

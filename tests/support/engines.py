@@ -1,0 +1,104 @@
+"""Drives a real TorchEngine through its interface, and records the logits that it samples from."""
+
+import asyncio
+import contextlib
+import itertools
+import queue
+from collections import defaultdict
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+
+from lorakeet_core.wire import Sampling
+from lorakeet_node_agent.engine import runner
+from lorakeet_node_agent.engine.interface import EngineRequest
+from lorakeet_node_agent.engine.torch_engine import TorchEngine, TorchOptions
+
+
+@dataclass
+class Result:
+    prompt: list
+    tokens: list = field(default_factory=list)
+    logits: list = field(default_factory=list)
+    cached: int = 0
+    last: object = None
+
+    def assert_matches(self, reference, tolerance=1e-3):
+        expected = reference.logits(self.prompt, self.tokens)
+        torch.testing.assert_close(torch.stack(self.logits), expected, atol=tolerance, rtol=0)
+        reference.assert_greedy(self.prompt, self.tokens)
+
+
+class Driver:
+    def __init__(self, engine):
+        self.engine = engine
+        self.batches = []
+        """The slots of the chunks of each forward pass."""
+        self._reports = queue.SimpleQueue()
+        self._ids = map(str, itertools.count())
+        self._logits = defaultdict(list)
+        self._results = {}
+
+    def load(self, slot, folder):
+        async def load():
+            await self.engine.load_adapter(slot, await self.engine.read_adapter(folder))
+
+        asyncio.run(load())
+
+    def request(self, prompt, count, slot=None, root=None, **sampling):
+        root = root or f"slot {slot}".encode()
+        return EngineRequest(next(self._ids), prompt, Sampling(count, **sampling), root, slot)
+
+    def submit(self, request):
+        self._results[request.id] = Result(
+            request.prompt, logits=self._logits[id(request.sampling)]
+        )
+        self.engine.submit(request)
+        return self._results[request.id]
+
+    def run(self, *requests):
+        results = [self.submit(request) for request in requests]
+        self.until(lambda: all(result.last for result in results))
+        for request in requests:
+            del self._logits[id(request.sampling)]
+        return results
+
+    def until(self, done):
+        while not done():
+            if isinstance(report := self._reports.get(timeout=120), Exception):
+                raise report
+            for request_id, output in report.outputs:
+                result = self._results[request_id]
+                assert result.last is None, "an output came after the last"
+                result.tokens += output.tokens
+                result.cached = output.cached_tokens
+                result.last = output if output.is_last else None
+
+    @contextlib.contextmanager
+    def running(self):
+        sample, batch = runner.sample, runner.Runner.batch
+
+        def recording_sample(logits, draws):
+            for row, (sampling, _) in zip(logits, draws, strict=True):
+                self._logits[id(sampling)].append(row.float().cpu())
+            return sample(logits, draws)
+
+        def recording_batch(this, chunks):
+            self.batches.append([chunk.sequence.request.slot for chunk in chunks])
+            return batch(this, chunks)
+
+        with (
+            mock.patch.object(runner, "sample", recording_sample),
+            mock.patch.object(runner.Runner, "batch", recording_batch),
+        ):
+            self.engine.start(self._reports.put, self._reports.put)
+            try:
+                yield self
+            finally:
+                self.engine.stop()
+
+
+def run_engine(model, **options):
+    options = {"kv_bytes": 16 * 1024**2, "slots": 4, "max_rank": 16, "dtype": "float32"} | options
+    return Driver(TorchEngine(model, TorchOptions(**options))).running()

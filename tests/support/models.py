@@ -1,0 +1,92 @@
+"""A tiny random Llama with a real tokenizer, and adapters made by PEFT."""
+
+import copy
+import functools
+import random
+
+import torch
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ALL_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+VOCABULARY = 384
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+CORPUS = [
+    "The quick brown fox jumps over the lazy dog, and then the other foxes follow it home.",
+    "A user asks the assistant about rainbows, rivers, systems and other interesting things.",
+    "Grüße aus Köln, naïve café, 日本語のテキスト, and a bird 🦜 that talks.",
+]
+
+
+def make_tiny_model(folder, seed=0, dtype=torch.float32, shard_size="1GB", **changes):
+    torch.manual_seed(seed)
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 16384,
+        # Large enough that attention is sharp, so that wrong KV changes the reply.
+        "initializer_range": 0.2,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    }
+    model = AutoModelForCausalLM.from_config(LlamaConfig(**settings | changes))
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data.uniform_(0.5, 1.5)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    _tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@functools.cache
+def _tiny_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<|start|>",
+        eos_token="<|end|>",
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def load_base(model):
+    return copy.deepcopy(_load_base(str(model)))
+
+
+@functools.lru_cache(maxsize=2)
+def _load_base(model):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+
+
+def make_adapter(model, folder, seed, rank=4, strength=0.1, **options):
+    """Strong enough that serving the wrong adapter, or its KV, changes the reply."""
+    torch.manual_seed(seed)
+    options = {"target_modules": ALL_PROJECTIONS, "lora_alpha": 2 * rank} | options
+    adapted = get_peft_model(load_base(model), LoraConfig(r=rank, task_type="CAUSAL_LM", **options))
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(std=strength)
+    adapted.save_pretrained(folder)
+    return folder
+
+
+def random_prompt(length, seed=0, vocabulary=VOCABULARY):
+    return random.Random(seed).choices(range(2, vocabulary), k=length)

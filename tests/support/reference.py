@@ -1,0 +1,51 @@
+"""transformers + PEFT in float32: what every reply is compared with."""
+
+import torch
+from peft import PeftModel
+from transformers import AutoTokenizer
+
+from support.models import load_base
+
+NEAR_TIE = 2e-3
+
+
+class Reference:
+    def __init__(self, model, adapter=None):
+        self.tokenizer = AutoTokenizer.from_pretrained(model)
+        self.model = load_base(model)
+        if adapter:
+            self.model = PeftModel.from_pretrained(self.model, adapter).eval()
+
+    @torch.inference_mode()
+    def logits(self, prompt, reply):
+        """The logits from which each token of the reply is chosen, with no cache."""
+        tokens = torch.tensor([[*prompt, *reply[:-1]]])
+        return self.model(tokens, use_cache=False, logits_to_keep=len(reply)).logits[0]
+
+    def assert_greedy(self, prompt, reply):
+        """Each token is the reference's best, or nearly ties with it."""
+        logits = self.logits(prompt, reply)
+        gaps = logits.max(-1).values - logits[range(len(reply)), reply]
+        assert gaps.max() < NEAR_TIE, f"token {gaps.argmax()} is {gaps.max()} below the best"
+
+    @torch.inference_mode()
+    def greedy(self, prompt, count, stop=()):
+        tokens = torch.tensor([prompt])
+        generated = self.model.generate(
+            input_ids=tokens,
+            attention_mask=torch.ones_like(tokens),
+            max_new_tokens=count,
+            do_sample=False,
+            eos_token_id=list(stop) or None,
+            pad_token_id=0,
+        )
+        return generated[0, len(prompt) :].tolist()
+
+    def text(self, prompt, count, *, ignore_eos=True):
+        stop = () if ignore_eos else (self.tokenizer.eos_token_id,)
+        return self.tokenizer.decode(self.greedy(prompt, count, stop), skip_special_tokens=True)
+
+    def chat_prompt(self, messages):
+        return self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False
+        )
