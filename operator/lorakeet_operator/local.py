@@ -1,0 +1,53 @@
+"""The operator without Kubernetes: Adapters from YAML files, and its memory in a state file."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lorakeet_core.agent_client import AgentClient
+from lorakeet_core.catalog_store import CatalogStore
+from lorakeet_core.settings import Settings
+from lorakeet_core.state_files import load_state, save_state
+from lorakeet_operator.folder_input import FolderInput
+from lorakeet_operator.planner.model import Record
+from lorakeet_operator.reconciler import Reconciler
+
+
+@dataclass(frozen=True)
+class OperatorState:
+    term: int = 0
+    records: dict[str, Record] = field(default_factory=dict)
+
+
+class LocalOperator:
+    def __init__(
+        self,
+        settings: Settings,
+        paths: Sequence[Path],
+        state_file: Path,
+        client: AgentClient,
+        catalogs: CatalogStore,
+    ) -> None:
+        saved = load_state(state_file, OperatorState) or OperatorState()
+        # The clock keeps terms rising even if the state file is lost while the agents' is not.
+        self._term = max(saved.term + 1, time.time_ns() // 1_000_000)
+        self._state_file = state_file
+        self._input = FolderInput(paths, {name: r.file for name, r in saved.records.items()})
+        self.reconciler = Reconciler(
+            settings, client, catalogs, self._term, saved.records, self._save
+        )
+
+    async def run(self) -> None:
+        await asyncio.gather(self.reconciler.run(), self._follow_files())
+
+    async def _follow_files(self) -> None:
+        # Otherwise every pin would go to whichever agent starts first.
+        await self.reconciler.wait_for_agents()
+        async for wishes, problems in self._input.changes():
+            self.reconciler.set_wishes(wishes, problems)
+
+    async def _save(self, records: Mapping[str, Record]) -> None:
+        state = OperatorState(self._term, dict(records))
+        await asyncio.to_thread(save_state, self._state_file, state)

@@ -1,0 +1,99 @@
+"""Reads the Adapters that one YAML file holds."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from lorakeet_core.adapter import GROUP, Adapter, AdapterSpec, Metadata
+from lorakeet_core.schema import explain
+from lorakeet_core.yaml_files import YamlError, load_document, read_text, split_documents
+
+_RESOURCE_KEYS = ("apiVersion", "kind", "metadata", "spec")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str | None
+    """None if the document is too broken to tell."""
+    spec: AdapterSpec | None = None
+    problem: str = ""
+    parsed: bool = True
+    """If not, the text may hold more Adapters than the one it names."""
+
+
+def read_manifests(path: Path) -> list[Manifest]:
+    try:
+        text = read_text(path)
+    except YamlError as error:
+        return [Manifest(None, problem=str(error))]
+    manifests = []
+    for line, document in split_documents(text):
+        try:
+            content = load_document(document, line)
+        except YamlError as error:
+            problem = f"not valid YAML: {error}"
+            manifests.append(Manifest(_salvage_name(document), problem=problem, parsed=False))
+        else:
+            manifests += [_manifest(item, path.parent, line) for item in _resources(content)]
+    return manifests
+
+
+def _resources(content: object) -> Iterator[object]:
+    """What may be meant as an Adapter. Other resources, and other YAML, are passed over."""
+    items = content if isinstance(content, list) else [content]
+    if isinstance(content, dict) and content.get("kind") in ("List", "AdapterList"):
+        items = content["items"] if isinstance(content.get("items"), list) else []
+    for item in items:
+        if not isinstance(item, dict):
+            if item is not None and item is content:
+                yield item  # A bare word is most likely a file that was cut short.
+        elif _is_ours(item):
+            yield item
+
+
+def _is_ours(item: dict[Any, Any]) -> bool:
+    api_version, kind = item.get("apiVersion"), item.get("kind")
+    if isinstance(api_version, str) and isinstance(kind, str):
+        return api_version.startswith(GROUP) or kind == "Adapter"
+    return any(key in item for key in _RESOURCE_KEYS)
+
+
+def _manifest(item: object, folder: Path, line: int) -> Manifest:
+    try:
+        adapter = Adapter.model_validate(item)
+    except ValidationError as error:
+        name = _full_name(item.get("metadata")) if isinstance(item, dict) else None
+        return Manifest(name, problem=f"the document at line {line}: {explain(error)}")
+    source = adapter.spec.source
+    source = source.model_copy(update={"uri": _absolute(source.uri, folder)})
+    return Manifest(adapter.metadata.full_name, adapter.spec.model_copy(update={"source": source}))
+
+
+def _absolute(uri: str, folder: Path) -> str:
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", uri):
+        return uri
+    # Links stay as they are: pointing one elsewhere is like overwriting the files.
+    return (folder / os.path.expanduser(uri)).as_uri()  # noqa: PTH111 (Path's form may raise)
+
+
+def _full_name(metadata: object) -> str | None:
+    try:
+        return Metadata.model_validate(metadata).full_name
+    except ValidationError:
+        return None
+
+
+def _salvage_name(document: str) -> str | None:
+    """The name in a document that does not parse, if its `metadata` does on its own."""
+    block = re.search(r"(?m)^metadata:.*\n(?:[ #].*\n?|\n)*", document)
+    if not block or not re.search(rf"(?m)^(?:kind:.*Adapter|apiVersion:.*{GROUP})", document):
+        return None
+    try:
+        return _full_name(load_document(block[0])["metadata"])
+    except (YamlError, LookupError, TypeError):
+        return None

@@ -1,0 +1,1 @@
+"""The planner: pure functions from a snapshot and a clock to a plan."""

@@ -1,0 +1,79 @@
+"""From a changed source to a switch of revision. The old one serves until the new one can."""
+
+import zlib
+from dataclasses import replace
+
+from lorakeet_core.adapter import AdapterSpec
+from lorakeet_core.errors import Failure
+from lorakeet_operator.planner.model import (
+    Agents,
+    Origin,
+    Record,
+    Revision,
+    Rollout,
+    Wish,
+    revision_id,
+)
+
+
+def take_wish(name: str, wish: Wish, record: Record | None, now: float) -> Record:
+    """Start a rollout if the source has changed, or drop one if it has changed back."""
+    record = record or Record(created=now)
+    if wish.file != record.file:
+        record = replace(record, file=wish.file)
+    if wish.spec is None or wish.spec == record.spec:
+        return record
+    origin, rollout = Origin.of(wish.spec), record.rollout
+    if record.serving and record.serving.origin == origin:
+        rollout = None
+    elif not rollout or rollout.origin != origin:
+        # The time tells this order from one for a deleted adapter of the same name.
+        rollout = Rollout(origin, order=f"{name}@{record.generation + 1}@{now!r}")
+    return replace(record, spec=wish.spec, generation=record.generation + 1, rollout=rollout)
+
+
+def follow_resolution(name: str, record: Record, agents: Agents) -> Record:
+    """Have one agent read the source, and note what it found."""
+    rollout = record.rollout
+    if rollout is None or record.spec is None:
+        return record
+    if rollout.revision is None and agents:
+        resolver = rollout.resolver
+        if resolver is None or resolver not in agents:
+            resolver = sorted(agents)[zlib.crc32(name.encode()) % len(agents)]
+        rollout = replace(rollout, resolver=resolver)
+        found = agents[resolver].resolutions.get(rollout.order)
+        if found and found.digest:
+            revision = Revision(found.digest, rollout.origin, found.own_tokenizer)
+            rollout = replace(rollout, revision=revision)
+        elif found:
+            rollout = replace(rollout, refusal=found.failure)
+    if rollout.revision:
+        rollout = replace(rollout, refusal=tokenizer_refusal(rollout.revision, record.spec))
+    return replace(record, rollout=rollout)
+
+
+def switch_if_placed(name: str, record: Record, agents: Agents) -> Record:
+    """Switch once each holder has had its try, and each pin has the revision loaded."""
+    if (candidate := record.candidate) is None:
+        return record
+    placement = record.placement(candidate)
+    stored = False
+    for agent in placement.holders:
+        holding = agents[agent].holding(revision_id(name, candidate))
+        if holding.failure:
+            continue
+        if holding.level == "absent" or (agent in placement.pins and not holding.warmed):
+            return record
+        stored = True
+    return replace(record, serving=candidate, rollout=None) if stored else record
+
+
+def tokenizer_refusal(revision: Revision, spec: AdapterSpec) -> Failure | None:
+    if revision.own_tokenizer is None or spec.tokenizer == "base":
+        return None
+    return Failure(
+        "OwnTokenizer",
+        f"the adapter has {revision.own_tokenizer}, which Lorakeet does not apply: "
+        "set `tokenizer: base` to serve it with the base model's",
+    )
