@@ -1,0 +1,80 @@
+"""The admin port: what the fleet holds, and metrics."""
+
+from typing import Any
+
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from lorakeet_core.catalog import AgentAddress, Catalog, CatalogEntry
+from lorakeet_core.wire import Gauges, TierStats
+from lorakeet_router.fleet import Fleet
+from lorakeet_router.metrics import Metrics
+from lorakeet_router.web import new_app
+
+TIERS = ("device", "ram", "fast", "cold")
+
+
+def admin_app(fleet: Fleet, metrics: Metrics) -> FastAPI:
+    app = new_app()
+
+    @app.get("/admin/state", response_model=None)
+    async def state() -> dict[str, Any]:
+        catalog = fleet.catalog or Catalog()
+        return {
+            "ready": fleet.not_ready_because() is None,
+            "adapters": [_adapter(name, entry) for name, entry in catalog.adapters.items()],
+            "agents": [_agent(agent, fleet) for agent in catalog.agents],
+            "problems": [vars(problem) for problem in catalog.problems],
+        }
+
+    @app.get("/metrics")
+    async def prometheus() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def _adapter(name: str, entry: CatalogEntry) -> dict[str, Any]:
+    status = entry.status
+    conditions = {"Ready": status.ready, "Serving": status.serving, "Pinned": status.pinned}
+    return {
+        "name": name,
+        "pool": entry.pool,
+        "priority": entry.priority,
+        "revision": status.revision,
+        "ready": status.ready.holds,
+        "agents": status.agents,
+        "pinnedReplicas": status.pinned_replicas,
+        "message": status.ready.message or status.pinned.message,
+        "conditions": [
+            {"type": kind, "status": str(c.holds), "reason": c.reason, "message": c.message}
+            for kind, c in conditions.items()
+        ],
+    }
+
+
+def _agent(agent: AgentAddress, fleet: Fleet) -> dict[str, Any]:
+    state = fleet.live.get(agent)
+    gauges = state.gauges if state else Gauges()
+    resident = [h for h in state.holdings.values() if h.level == "slot"] if state else []
+    return {
+        "name": agent.name,
+        "pool": agent.pool,
+        "ready": state is not None,
+        "pid": state.info.pid if state else None,
+        "slots": state.info.slots if state else 0,
+        "resident": sorted(holding.id.name for holding in resident),
+        "pinned": sorted(holding.id.name for holding in resident if holding.pinned),
+        "running": gauges.running,
+        "waiting": gauges.waiting,
+        "tiers": {tier: _tier(gauges.tiers.get(tier, TierStats())) for tier in TIERS},
+    }
+
+
+def _tier(stats: TierStats) -> dict[str, int]:
+    return {
+        "bytes": stats.bytes,
+        "hitTokens": stats.hit_tokens,
+        "writtenBytes": stats.written_bytes,
+        "dropped": stats.dropped,
+    }

@@ -1,0 +1,158 @@
+"""Sends a tokenised request to the best agent, and to the next best if that one fails to start."""
+
+import asyncio
+import random
+import secrets
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+from lorakeet_core.agent_client import AgentClient
+from lorakeet_core.agent_state import AgentState
+from lorakeet_core.block_keys import BLOCK_TOKENS, block_keys, reusable_blocks, root_key
+from lorakeet_core.catalog import AgentAddress
+from lorakeet_core.errors import RequestError, Unavailable
+from lorakeet_core.load import Progress, total_load
+from lorakeet_core.wire import AgentInfo, GenerateRequest, Output, Sampling
+from lorakeet_router.cost import Candidate, rank
+from lorakeet_router.fleet import Fleet, Target
+from lorakeet_router.text.tokenizer import Tokenizer, Tokenizers
+
+# Bounded, so that a request which crashes agents cannot take a whole pool down.
+MAX_ATTEMPTS = 3
+# With no agent of a pool up, requests wait this long for one to restart.
+AGENT_WAIT_SECONDS = 30.0
+# Long enough for the state stream to tell that an agent which failed a call is gone.
+LOSS_NOTICE_SECONDS = 0.5
+
+
+@dataclass
+class Job:
+    id: str
+    target: Target
+    tenant: str
+    salt: str | None
+    tokenizer: str
+    prompt: list[int]
+    sampling: Sampling
+    agent: str = ""
+    """Set when it is sent, as is the next field."""
+    model_identity: str = ""
+    _keys: dict[str, list[bytes]] = field(default_factory=dict)
+
+    def keys(self, model_identity: str) -> list[bytes]:
+        if model_identity not in self._keys:
+            root = root_key(model_identity, self.target.revision, self.tenant, self.salt)
+            self._keys[model_identity] = block_keys(root, self.prompt)
+        return self._keys[model_identity]
+
+
+class Dispatcher:
+    def __init__(self, fleet: Fleet, client: AgentClient) -> None:
+        self._fleet, self._client = fleet, client
+        self._router_id = secrets.token_hex(8)
+        self._tokenizers = Tokenizers(client)
+
+    async def model_of(self, pool: str) -> tuple[AgentInfo, Tokenizer]:
+        """The limits and the tokenizer of a pool's base model."""
+        agents = await self._agents_of(pool)
+        try:
+            return await self._model_from(agents)
+        except Unavailable:
+            await asyncio.sleep(LOSS_NOTICE_SECONDS)
+            return await self._model_from(await self._agents_of(pool))
+
+    async def _model_from(
+        self, agents: Mapping[AgentAddress, AgentState]
+    ) -> tuple[AgentInfo, Tokenizer]:
+        info = next(iter(agents.values())).info
+        return info, await self._tokenizers.get(info.tokenizer, (agent.url for agent in agents))
+
+    async def _agents_of(self, pool: str) -> dict[AgentAddress, AgentState]:
+        """At least one."""
+        if agents := self._fleet.agents_of(pool):
+            return agents
+        try:
+            async with asyncio.timeout(AGENT_WAIT_SECONDS):
+                while not (agents := self._fleet.agents_of(pool)):
+                    await self._fleet.changed.wait()
+        except TimeoutError:
+            raise Unavailable(f"no agent of pool {pool} is up") from None
+        return agents
+
+    async def run(self, job: Job) -> AsyncGenerator[Output, None]:
+        """Closing the generator aborts the work."""
+        failed: dict[AgentAddress, RequestError] = {}
+        while True:
+            agents = await self._untried_agents(job, failed)
+            agent, candidate = self._choose(job, agents)
+            job.agent, job.model_identity = agent.name, agents[agent].info.model_identity
+            progress = Progress(len(job.prompt) - candidate.hit_tokens, job.sampling)
+            outputs = self._client.generate(agent.url, self._request(job, candidate))
+            keys = job.keys(job.model_identity)
+            try:
+                with self._fleet.dispatches[agent].track(progress, job.target.revision, keys):
+                    async with aclosing(outputs):
+                        async for output in outputs:
+                            progress.generated += len(output.tokens)
+                            yield output
+                return
+            except RequestError as error:
+                failed[agent] = error
+                if progress.generated or not error.retryable or len(failed) == MAX_ATTEMPTS:
+                    raise
+
+    async def _untried_agents(
+        self, job: Job, failed: Mapping[AgentAddress, RequestError]
+    ) -> dict[AgentAddress, AgentState]:
+        for pause in (0, LOSS_NOTICE_SECONDS):
+            if pause:
+                await asyncio.sleep(pause)
+            if agents := {
+                agent: state
+                for agent, state in (await self._agents_of(job.target.pool)).items()
+                if agent not in failed and state.info.tokenizer == job.tokenizer
+            }:
+                return agents
+        raise next(iter(failed.values()), Unavailable("the pool's tokenizer has changed"))
+
+    def _choose(
+        self, job: Job, agents: Mapping[AgentAddress, AgentState]
+    ) -> tuple[AgentAddress, Candidate]:
+        # Shuffled, so that ties spread new conversations over the agents' caches.
+        shuffled = {agent.name: agent for agent in random.sample(list(agents), len(agents))}
+        candidates = [self._candidate(job, agent, agents[agent]) for agent in shuffled.values()]
+        best = rank(candidates, len(job.prompt))[0].candidate
+        return shuffled[best.agent], best
+
+    def _candidate(self, job: Job, agent: AgentAddress, state: AgentState) -> Candidate:
+        ours, revision = self._fleet.dispatches[agent], job.target.revision
+        theirs = (load for router, load in state.gauges.load.items() if router != self._router_id)
+        cached = ours.cached_blocks(job.keys(state.info.model_identity), state.blocks)
+        # An adapter that we have just asked for there is as good as loaded.
+        level = (
+            state.holding(revision).level if revision and not ours.revisions[revision] else "slot"
+        )
+        unplaced = sum(1 for sent in ours.revisions if sent and state.holding(sent).level != "slot")
+        return Candidate(
+            agent.name,
+            state.gauges.rates,
+            total_load(ours.in_flight, theirs),
+            state.info.max_seqs,
+            hit_tokens=min(cached, reusable_blocks(len(job.prompt))) * BLOCK_TOKENS,
+            adapter_level=level,
+            has_spare_slot=state.gauges.spare_slots > unplaced,
+        )
+
+    def _request(self, job: Job, candidate: Candidate) -> GenerateRequest:
+        return GenerateRequest(
+            id=job.id,
+            router=self._router_id,
+            model_identity=job.model_identity,
+            revision=job.target.revision,
+            tenant=job.tenant,
+            salt=job.salt,
+            prompt=job.prompt,
+            sampling=job.sampling,
+            expected_hit_tokens=candidate.hit_tokens,
+        )

@@ -1,0 +1,78 @@
+"""The router's view of the world: the catalog, and each agent's state."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from lorakeet_core.agent_client import AgentClient
+from lorakeet_core.agent_state import AgentState
+from lorakeet_core.agent_watch import AgentWatch
+from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.catalog import AgentAddress, Catalog
+from lorakeet_core.catalog_store import CatalogStore
+from lorakeet_core.errors import ModelNotFound, ModelNotReady, Unavailable, quoted
+from lorakeet_core.signals import Signal
+from lorakeet_router.dispatches import Dispatches
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a model name means at one moment. A request keeps it to its last token."""
+
+    pool: str
+    revision: RevisionId | None
+
+
+class Fleet:
+    def __init__(self, client: AgentClient, catalogs: CatalogStore) -> None:
+        self.catalog: Catalog | None = None
+        self.changed = Signal()
+        self.dispatches: dict[AgentAddress, Dispatches] = defaultdict(Dispatches)
+        self._catalogs = catalogs
+        self._watch = AgentWatch(client, self.changed.notify, serving=True)
+
+    @property
+    def live(self) -> dict[AgentAddress, AgentState]:
+        return self._watch.live
+
+    def agents_of(self, pool: str) -> dict[AgentAddress, AgentState]:
+        return {agent: state for agent, state in self.live.items() if agent.pool == pool}
+
+    async def run(self) -> None:
+        try:
+            async for catalog in self._catalogs.watch():
+                self.catalog = catalog
+                self._watch.follow(catalog.agents)
+                for agent in self.dispatches.keys() - set(catalog.agents):
+                    del self.dispatches[agent]
+                self.changed.notify()
+        finally:
+            self._watch.follow(())
+
+    def not_ready_because(self) -> str | None:
+        if self.catalog is None:
+            return "the agents are starting"
+        for agent in self.catalog.agents:
+            if agent not in self.live:
+                return f"{agent.name} is not up"
+        for name, entry in self.catalog.adapters.items():
+            if not entry.status.settled:
+                return f"{name} is not ready: {entry.status.ready.message}"
+        return None
+
+    def current_catalog(self) -> Catalog:
+        if self.catalog is None:
+            raise Unavailable("Lorakeet is still starting")
+        return self.catalog
+
+    def resolve(self, model: str, tenant: str) -> Target:
+        catalog = self.current_catalog()
+        if model in catalog.base_models:
+            return Target(catalog.base_models[model], None)
+        name = model if "/" in model else f"{tenant}/{model}"
+        if (entry := catalog.adapters.get(name)) is None:
+            raise ModelNotFound(
+                f"there is no model {quoted(model)}; /v1/models lists them", param="model"
+            )
+        if entry.status.revision is None:
+            raise ModelNotReady(f"{name} is not ready: {entry.status.ready.message}", param="model")
+        return Target(entry.pool, RevisionId(name, entry.status.revision))

@@ -1,0 +1,1 @@
+"""The OpenAI API: its requests, its replies and its routes."""

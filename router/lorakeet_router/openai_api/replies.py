@@ -1,0 +1,70 @@
+"""Replies and errors, in OpenAI's shapes."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from lorakeet_core.errors import RequestError
+
+Json = dict[str, Any]
+RETRY_AFTER_SECONDS = 1
+
+
+@dataclass
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+    def as_json(self) -> Json:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+        }
+
+
+@dataclass(frozen=True)
+class ReplyShape:
+    request_id: str
+    model: str
+    is_chat: bool
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    def whole(self, text: str, finish: str | None, usage: Usage) -> Json:
+        message = {"role": "assistant", "content": text, "refusal": None}
+        choice = _choice({"message": message} if self.is_chat else {"text": text}, finish)
+        return self._envelope("chat.completion", [choice]) | {"usage": usage.as_json()}
+
+    def chunk(self, text: str, finish: str | None, *, first: bool) -> Json:
+        delta = {"role": "assistant", "content": text} if first else {"content": text}
+        choice = _choice({"delta": delta} if self.is_chat else {"text": text}, finish)
+        return self._envelope("chat.completion.chunk", [choice])
+
+    def usage_chunk(self, usage: Usage) -> Json:
+        return self._envelope("chat.completion.chunk", []) | {"usage": usage.as_json()}
+
+    def _envelope(self, chat_object: str, choices: list[Json]) -> Json:
+        return {
+            "id": ("chatcmpl-" if self.is_chat else "cmpl-") + self.request_id,
+            "object": chat_object if self.is_chat else "text_completion",
+            "created": self.created,
+            "model": self.model,
+            "choices": choices,
+        }
+
+
+def _choice(content: Json, finish: str | None) -> Json:
+    return {"index": 0, **content, "logprobs": None, "finish_reason": finish}
+
+
+def error_body(error: RequestError) -> Json:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    }
+
+
+def error_headers(error: RequestError) -> dict[str, str]:
+    return {"retry-after": str(RETRY_AFTER_SECONDS)} if error.retryable else {}

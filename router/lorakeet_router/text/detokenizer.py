@@ -1,0 +1,39 @@
+"""Turns a stream of tokens into the same text that decoding them all at once would give."""
+
+from collections.abc import Sequence
+
+from lorakeet_router.text.tokenizer import Tokenizer
+
+_UNFINISHED = "\ufffd"
+_CONTEXT_TOKENS = 8
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours, so each is decoded after the ones before it."""
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+        """`context` is what the text continues, which decides whether it starts with a space."""
+        self._tokenizer = tokenizer
+        self._window = [t for t in context[-_CONTEXT_TOKENS:] if t not in tokenizer.special_tokens]
+        # With byte fallback, one stray byte spoils the whole run of bytes that it starts.
+        while tokenizer.decode(self._window).startswith(_UNFINISHED):
+            del self._window[0]
+        self._settled_tokens = len(self._window)
+        self._sent = len(tokenizer.decode(self._window))
+
+    def add(self, token: int) -> str:
+        if token in self._tokenizer.special_tokens:
+            return ""
+        self._window.append(token)
+        text = self._tokenizer.decode(self._window)
+        fresh = text.rstrip(_UNFINISHED)[self._sent :]
+        self._sent += len(fresh)
+        if fresh and not text.endswith(_UNFINISHED):
+            del self._window[: self._settled_tokens]
+            self._settled_tokens = len(self._window)
+            self._sent = len(self._tokenizer.decode(self._window))
+        return fresh
+
+    def finish(self) -> str:
+        """A character that the last token left unfinished."""
+        return self._tokenizer.decode(self._window)[self._sent :]
