@@ -1,0 +1,40 @@
+"""What `lorakeet up` takes from the machine: two ports and a state folder."""
+
+import errno
+import fcntl
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from lorakeet_core.errors import SetupError
+from lorakeet_core.names import LOOPBACK
+
+
+def listen(port: int, flag: str) -> socket.socket:
+    try:
+        listener = socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        cause = "is already in use" if error.errno == errno.EADDRINUSE else "cannot be opened"
+        raise SetupError(f"port {port} {cause}: choose another with {flag}") from None
+    # Connections inherit it. Without it, small events wait for the client's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@contextmanager
+def state_folder(chosen: Path | None) -> Iterator[Path]:
+    with ExitStack() as stack:
+        try:
+            folder = chosen or Path(
+                stack.enter_context(tempfile.TemporaryDirectory("", "lorakeet-"))
+            )
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context((folder / "lock").open("a"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"another `lorakeet up` is using the state folder {chosen}") from None
+        except OSError as error:
+            raise SetupError(f"cannot use the state folder: {error}") from None
+        yield folder.absolute()

@@ -1,0 +1,83 @@
+"""Finds a base model's files: in a folder, or on the Hugging Face hub."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+)
+
+from lorakeet_cli.terminal import say
+from lorakeet_core.errors import SetupError, quoted
+from lorakeet_node_agent.engine.model_config import (
+    WEIGHTS_INDEX,
+    read_model_config,
+    weight_files,
+)
+
+_OPTIONAL_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    WEIGHTS_INDEX,
+)
+
+
+def find_model(model: str) -> Path:
+    """A folder with all that an agent needs. It blocks while it downloads."""
+    try:
+        folder = Path(model).expanduser()
+        folder = folder.absolute() if folder.is_dir() else _download(model)
+        read_model_config(folder)
+        for name in ("tokenizer.json", *weight_files(folder)):
+            if not (folder / name).is_file():
+                raise SetupError(f"it has no {name}")
+    except Exception as error:  # The hub client passes on the errors of whichever HTTP library.
+        raise SetupError(f"cannot serve the model {quoted(model, 300)}: {_cause(error)}") from None
+    return folder
+
+
+def _download(repository: str) -> Path:
+    # The config comes first, so that a model we cannot run is refused before its weights arrive.
+    folder = Path(hf_hub_download(repository, "config.json")).parent
+    read_model_config(folder)
+
+    def fetch(name: str) -> None:
+        # The folder is named after the commit. Asking for it keeps all the files of one piece.
+        with suppress(EntryNotFoundError):
+            try:
+                hf_hub_download(repository, name, revision=folder.name)
+            except LocalEntryNotFoundError:
+                if name not in _OPTIONAL_FILES:
+                    raise SetupError(f"the hub cannot be reached to download {name}") from None
+
+    for name in _OPTIONAL_FILES:
+        fetch(name)
+    for name in weight_files(folder):
+        if not (folder / name).is_file():
+            say(f"Downloading {name} of {repository}")
+            fetch(name)
+    return folder
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, HFValidationError):
+        return "there is no such folder, and it is not a Hugging Face model name"
+    if isinstance(error, GatedRepoError):
+        return "it is gated: accept its terms on the hub, and set HF_TOKEN"
+    if isinstance(error, HfHubHTTPError | LocalEntryNotFoundError):
+        refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__
+        if not isinstance(refusal, HfHubHTTPError):
+            return "there is no such folder, and the Hugging Face hub cannot be reached"
+        return (
+            "there is no such folder, and the Hugging Face hub answers "
+            f"{refusal.response.status_code} (check the name; a private model needs HF_TOKEN)"
+        )
+    return str(error) or type(error).__name__

@@ -1,0 +1,91 @@
+"""Runs agents as child processes, and starts again those that die."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from lorakeet_cli.terminal import say
+from lorakeet_core.catalog import AgentAddress
+from lorakeet_core.codec import validator
+from lorakeet_core.errors import SetupError
+from lorakeet_node_agent.launch import Launch, Launched
+
+MAX_RESTART_PAUSE = 30.0
+# An agent that lived this long was not in a crash loop.
+STABLE_SECONDS = 10.0
+
+
+class Supervisor:
+    def __init__(
+        self,
+        launches: Mapping[AgentAddress, Launch],
+        on_change: Callable[[list[AgentAddress]], None],
+    ) -> None:
+        self._launches, self._on_change = launches, on_change
+        self._urls = dict.fromkeys(launches, "")
+
+    async def run(self) -> None:
+        """Until cancelled. Raises SetupError if an agent's first start fails."""
+        async with asyncio.TaskGroup() as tasks:
+            for agent in self._launches:
+                tasks.create_task(self._keep_running(agent))
+
+    async def _keep_running(self, agent: AgentAddress) -> None:
+        pause, has_run = 0.0, False
+        while True:
+            started = time.monotonic()
+            try:
+                ending = await self._run_once(agent)
+                has_run = True
+            except SetupError as error:
+                if not has_run:
+                    raise SetupError(f"{agent.name} cannot start: {error}") from None
+                ending = f"cannot start: {error}"
+            self._announce(agent, "")
+            if time.monotonic() - started > STABLE_SECONDS:
+                pause = 0.0
+            say(f"{agent.name} {ending}; restarting it" + (f" in {pause:g} s" if pause else ""))
+            await asyncio.sleep(pause)
+            pause = min(2 * pause or 0.5, MAX_RESTART_PAUSE)
+
+    async def _run_once(self, agent: AgentAddress) -> str:
+        started = time.monotonic()
+        launch = self._launches[agent]
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "lorakeet_node_agent"),
+            # The token goes down a pipe, since arguments are there for all to see.
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            # Ctrl-C is for us alone: we end the agents.
+            start_new_session=True,
+        )
+        assert process.stdin and process.stdout
+        try:
+            process.stdin.write(validator(Launch).dump_json(launch) + b"\n")
+            if not (answer := await process.stdout.readline()):
+                raise SetupError(f"it {_ending(await process.wait())} while loading the model")
+            launched = validator(Launched).validate_json(answer)
+            if launched.error:
+                raise SetupError(launched.error)
+            say(
+                f"{agent.name} is up after {time.monotonic() - started:.1f} s "
+                f"(pid {process.pid}, {launch.threads} thread{'s' * (launch.threads > 1)})"
+            )
+            self._announce(agent, launched.url)
+            return _ending(await process.wait())
+        finally:
+            # An agent has nothing to save, and this works on one that hangs.
+            with suppress(ProcessLookupError):
+                process.kill()
+            process.stdin.close()
+            await process.wait()
+
+    def _announce(self, agent: AgentAddress, url: str) -> None:
+        self._urls[agent] = url
+        self._on_change([AgentAddress(a.name, a.pool, url) for a, url in self._urls.items()])
+
+
+def _ending(code: int) -> str:
+    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"

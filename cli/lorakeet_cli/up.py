@@ -1,0 +1,149 @@
+"""`lorakeet up`: the operator and the router in this process, and agents as its children."""
+
+import asyncio
+import importlib.util
+import logging
+import os
+import secrets
+import signal
+import socket
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import aclosing
+from pathlib import Path
+
+import uvloop
+
+import lorakeet_examples
+from lorakeet_cli.cores import share_cores, usable_cores
+from lorakeet_cli.host import listen, state_folder
+from lorakeet_cli.models import find_model
+from lorakeet_cli.narrator import announce_ready, narrate
+from lorakeet_cli.supervisor import Supervisor
+from lorakeet_cli.terminal import say
+from lorakeet_core.agent_client import AgentClient
+from lorakeet_core.catalog import AgentAddress
+from lorakeet_core.catalog_store import LocalCatalogStore
+from lorakeet_core.errors import LorakeetError, SetupError
+from lorakeet_core.names import LOOPBACK
+from lorakeet_core.settings import Settings, build_settings
+from lorakeet_core.yaml_files import YamlError, load_document, read_text
+from lorakeet_node_agent.launch import Launch
+from lorakeet_operator.local import LocalOperator
+from lorakeet_router.router import Router
+
+
+def read_settings(
+    config: Path | None, assignments: Sequence[str], model: str | None, default_model: str
+) -> Settings:
+    try:
+        document = load_document(read_text(config)) if config else None
+    except YamlError as error:
+        raise SetupError(f"{config}: {error}") from None
+    return build_settings(document, assignments, model=model, default_model=default_model)
+
+
+def run_up(
+    settings: Settings,
+    paths: Sequence[Path],
+    agents: int,
+    port: int,
+    admin_port: int,
+    state_dir: Path | None,
+) -> None:
+    for package in ("torch", "safetensors"):
+        if importlib.util.find_spec(package) is None:
+            raise SetupError(f"{package} is missing: install Lorakeet with its [engine] extra")
+    for path in paths:
+        if not os.path.exists(path):  # noqa: PTH110 (Path's form raises on a name that is too long)
+            raise SetupError(f"there is no file or folder {path}")
+    logging.basicConfig(format="%(name)s: %(message)s")
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    # One prompt at a time gains nothing from threads, and the cores belong to the agents.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    paths = paths or [Path(lorakeet_examples.__file__).parent]
+    with (
+        listen(port, "--port") as client_socket,
+        listen(admin_port, "--admin-port") as admin_socket,
+        state_folder(state_dir) as state,
+    ):
+        try:
+            uvloop.run(_run(settings, paths, agents, client_socket, admin_socket, state))
+        except* LorakeetError as errors:
+            first: BaseException = errors
+            while isinstance(first, BaseExceptionGroup):
+                first = first.exceptions[0]
+            raise SetupError(str(first)) from None
+
+
+async def _run(
+    settings: Settings,
+    paths: Sequence[Path],
+    agents: int,
+    client_socket: socket.socket,
+    admin_socket: socket.socket,
+    state: Path,
+) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # Under nohup, a hangup is to be ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    token, catalogs = secrets.token_urlsafe(32), LocalCatalogStore()
+    client_url = f"http://{LOOPBACK}:{client_socket.getsockname()[1]}"
+    async with aclosing(AgentClient(token)) as client, asyncio.TaskGroup() as group:
+        operator = LocalOperator(settings, paths, state / "operator.json", client, catalogs)
+        router = Router(client, catalogs)
+
+        async def run_agents() -> None:
+            launches = await _launches(settings, agents, state, token)
+            await Supervisor(launches, operator.reconciler.set_agents).run()
+
+        parts = [
+            router.run(client_socket, admin_socket),
+            operator.run(),
+            run_agents(),
+            narrate(catalogs),
+            announce_ready(router.fleet, client_url, admin_socket.getsockname()[1]),
+        ]
+        tasks = [group.create_task(part) for part in parts]
+        await stop.wait()
+        for task in tasks:
+            task.cancel()
+
+
+async def _launches(
+    settings: Settings, agents: int, state: Path, token: str
+) -> dict[AgentAddress, Launch]:
+    threads = share_cores(usable_cores(), agents * len(settings.pools))
+    folders = {name: await _find_model(pool.model) for name, pool in settings.pools.items()}
+    launches: dict[AgentAddress, Launch] = {}
+    for pool, pool_settings in settings.pools.items():
+        say(f"Loading {pool_settings.model} on {agents} agent{'s' * (agents > 1)}")
+        for name in (f"{pool}-{index}" for index in range(agents)):
+            launches[AgentAddress(name, pool)] = Launch(
+                name,
+                pool_settings.model_dump(by_alias=True),
+                str(folders[pool]),
+                str(state / "agents" / name),
+                token,
+                threads=threads[len(launches)],
+                device_index=len(launches),
+            )
+    return launches
+
+
+async def _find_model(model: str) -> Path:
+    """On a daemon thread, so that Ctrl-C need not wait for a download."""
+    found: Future[Path] = Future()
+
+    def find() -> None:
+        if found.set_running_or_notify_cancel():
+            try:
+                found.set_result(find_model(model))
+            except SetupError as error:
+                found.set_exception(error)
+
+    threading.Thread(target=find, daemon=True).start()
+    return await asyncio.wrap_future(found)
