@@ -54,8 +54,9 @@ class Supply:
         if self.has(digest) and (adapter := self.ram.get(digest)) is not None:
             return adapter
         adapter = await self._reads.run(digest, lambda: self._read(revision))
-        self.ram.put(digest, adapter, in_demand=in_demand)
-        self.on_change()
+        if in_demand:
+            self.ram.put(digest, adapter, in_demand=True)
+            self.on_change()
         return adapter
 
     async def accept(self, draft: Path) -> str:
@@ -64,8 +65,7 @@ class Supply:
         digest = await asyncio.to_thread(revision_digest, draft)
         await self.store.verify(digest)
         self.store.publish(draft, digest)
-        self._checked.add(digest)
-        self.ram.put(digest, adapter, in_demand=False)
+        self._note_checked(digest, adapter)
         return digest
 
     def keep_only(self, digests: Set[str]) -> None:
@@ -89,8 +89,14 @@ class Supply:
             self.on_change()
             raise
         self.read_time.add(time.monotonic() - started)
-        self._checked.add(digest)
+        self._note_checked(digest, adapter)
         return adapter
+
+    def _note_checked(self, digest: str, adapter: HostAdapter) -> None:
+        self._checked.add(digest)
+        if digest not in self.ram:
+            self.ram.put(digest, adapter, in_demand=False)
+        self.on_change()
 
     async def _fetch(self, revision: KnownRevision) -> None:
         """Peers come first, since the source may have been overwritten."""

@@ -1,0 +1,268 @@
+"""Real agents in this process, called over their own protocol."""
+
+import asyncio
+import contextlib
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from lorakeet_core.agent_client import AgentClient
+from lorakeet_core.agent_watch import AgentWatch
+from lorakeet_core.block_keys import RevisionId, block_keys, root_key
+from lorakeet_core.catalog import AgentAddress
+from lorakeet_core.digests import revision_digest
+from lorakeet_core.errors import (
+    BadRequest,
+    ContextTooLong,
+    Overloaded,
+    StaleOrder,
+    Unauthorized,
+    Unavailable,
+)
+from lorakeet_core.settings import PoolSettings
+from lorakeet_core.tokenizer_files import read_bundle
+from lorakeet_core.wire import DesiredState, GenerateRequest, KnownRevision, Sampling, Stamp
+from lorakeet_node_agent import jobs, keeper
+from lorakeet_node_agent.agent import Agent
+from lorakeet_node_agent.engine.torch_engine import TorchEngine, TorchOptions
+from lorakeet_node_agent.pool.store import folder_size
+from lorakeet_node_agent.server import start_server
+from support.models import random_prompt
+
+TOKEN = "secret"
+PROMPT = random_prompt(40)
+
+
+async def until(check):
+    async with asyncio.timeout(30):
+        while not check():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+class Running:
+    def __init__(self, agent, engine, client, url):
+        self.agent, self.engine, self.client, self.url = agent, engine, client, url
+        self.watch = AgentWatch(client, lambda: None, serving=True)
+
+    @property
+    def state(self):
+        return next(iter(self.watch.live.values()))
+
+    def request(self, known, count=8, **changes):
+        identity, revision = self.agent.info.model_identity, known and known.id
+        request = GenerateRequest("id", "r", identity, revision, "t", None, PROMPT, Sampling(count))
+        return replace(request, **changes)
+
+    async def generate(self, known, count=8, **changes):
+        outputs = self.client.generate(self.url, self.request(known, count, **changes))
+        async with contextlib.aclosing(outputs):
+            outputs = [output async for output in outputs]
+        return [token for output in outputs for token in output.tokens], outputs[-1].cached_tokens
+
+    async def desire(self, *revisions, **more):
+        await self.client.put_desired(self.url, DesiredState(revisions=revisions, **more))
+
+
+@pytest.fixture
+def start(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(keeper, "TICK_SECONDS", 0.02)
+
+    @contextlib.asynccontextmanager
+    async def start(name="one", kv_bytes=2**24, **options):
+        settings = PoolSettings.model_validate({"model": "tiny", "slots": 2} | options)
+        engine = TorchEngine(tiny_model, TorchOptions(kv_bytes, 2, 16, dtype="float32"))
+        async with contextlib.aclosing(AgentClient(TOKEN)) as client:
+            agent = Agent(name, settings, engine, read_bundle(tiny_model), tmp_path / name, client)
+            task = asyncio.create_task(agent.run())
+            server = await start_server(agent, TOKEN, "127.0.0.1", 0)
+            running = Running(agent, engine, client, f"http://127.0.0.1:{server.addresses[0][1]}")
+            running.watch.follow([AgentAddress(name, "default", running.url)])
+            try:
+                await until(lambda: running.watch.live)
+                yield running
+            finally:
+                running.watch.follow(())
+                await server.cleanup()
+                task.cancel()
+                await asyncio.wait([task])
+
+    return start
+
+
+@pytest.fixture
+def known(tiny_adapters, tmp_path):
+    """Each adapter as a revision, whose source is a copy that a test may spoil."""
+    revisions = {}
+    for name, original in tiny_adapters.items():
+        folder = shutil.copytree(original, tmp_path / "sources" / name)
+        revision = RevisionId(f"default/{name}", revision_digest(folder))
+        revisions[name] = KnownRevision(revision, folder.as_uri())
+    return revisions
+
+
+async def test_only_the_token_and_the_newest_orders_are_obeyed(start):
+    async with start() as one, contextlib.aclosing(AgentClient("wrong")) as stranger:
+        with pytest.raises(Unauthorized):
+            await stranger.put_desired(one.url, DesiredState())
+        await one.desire(stamp=Stamp(2, 1))
+        with pytest.raises(StaleOrder):
+            await one.desire(stamp=Stamp(1, 99))
+
+
+async def test_requests_that_would_break_the_engine_are_refused(start, known):
+    async with start() as one:
+        for changes, error in [
+            ({"prompt": []}, BadRequest),
+            ({"prompt": [384]}, BadRequest),
+            ({"prompt": [-1]}, BadRequest),
+            ({"sampling": Sampling(0)}, BadRequest),
+            ({"sampling": Sampling(20_000)}, ContextTooLong),
+            ({"model_identity": "other"}, Unavailable),
+            ({"revision": known["a"].id}, Unavailable),
+        ]:
+            with pytest.raises(error):
+                await one.generate(None, **changes)
+        assert len((await one.generate(None))[0]) == 8
+
+
+async def test_another_name_revision_tenant_or_salt_shares_no_block(start, known, references):
+    a = known["a"]
+    renamed = replace(a, id=RevisionId("other/a", a.id.digest))
+    retrained = replace(known["b"], id=RevisionId(a.id.name, known["b"].id.digest))
+    async with start() as one:
+        await one.desire(a, renamed, retrained)
+        for revision, weights, changes in [
+            (a, "a", {}),
+            (renamed, "a", {}),
+            (retrained, "b", {}),
+            (None, None, {}),
+            (a, "a", {"tenant": "other"}),
+            (a, "a", {"salt": "pepper"}),
+        ]:
+            expected = references[weights].greedy(PROMPT, 8)
+            assert await one.generate(revision, **changes) == (expected, 0)
+            assert await one.generate(revision, **changes) == (expected, 32)
+
+
+async def test_the_stream_mirrors_the_cache_through_evictions(start):
+    async with start(kv_bytes=10 * 8192) as one:
+        for seed in range(6):
+            prompt = random_prompt(50, seed)
+            reply, _ = await one.generate(None, 20, prompt=prompt)
+        allocator = one.engine.scheduler.allocator
+        await until(lambda: one.state.blocks == set(allocator._block_of))
+        root = root_key(one.agent.info.model_identity, None, "t")
+        assert one.state.blocks >= set(block_keys(root, prompt + reply))
+        assert allocator.evictions > 0
+        updates = one.client.state(one.url, serving=True)
+        async with contextlib.aclosing(updates):
+            assert set((await anext(updates)).blocks) == one.state.blocks
+
+
+async def test_requests_dropped_at_every_stage_leave_nothing_held(start, known, references):
+    async with start(maxSeqs=4) as one:
+        await one.desire(*known.values())
+        for pause in (0.0, 0.002, 0.005, 0.02, 0.2):
+            tasks = [
+                asyncio.create_task(one.generate(known[name], 5000, prompt=random_prompt(700, i)))
+                for i, name in enumerate("aaaaaaaabc")
+            ]
+            await asyncio.sleep(pause)
+            for task in tasks:
+                task.cancel()
+        for name in "bcd":
+            assert (await one.generate(known[name]))[0] == references[name].greedy(PROMPT, 8)
+        await one.desire()
+        await until(lambda: not one.state.gauges.load and one.state.gauges.spare_slots == 2)
+        await until(lambda: all(held.level != "slot" for held in one.state.holdings.values()))
+        assert (one.state.gauges.running, one.state.gauges.waiting) == (0, 0)
+        allocator = one.engine.scheduler.allocator
+        assert allocator.available == allocator.count
+
+
+async def test_a_full_queue_and_a_long_wait_both_end_in_an_error(start, monkeypatch):
+    monkeypatch.setattr(jobs, "MAX_WAITING", 1)
+    async with start(maxSeqs=1) as one:
+        pool = one.agent._pool
+        running = asyncio.create_task(one.generate(None, 16000))
+        await until(lambda: one.state.gauges.running)
+        waiting = asyncio.create_task(one.generate(None))
+        await until(lambda: one.state.gauges.waiting)
+        with pytest.raises(Overloaded):
+            await one.generate(None)
+        waiting.cancel()
+        await until(lambda: not one.state.gauges.waiting)
+        pool._limits = replace(pool._limits, max_wait=0.01)
+        with pytest.raises(Unavailable, match="for a turn"):
+            await one.generate(None)
+        running.cancel()
+
+
+async def test_a_revision_comes_from_a_peer_and_never_from_an_overwritten_source(
+    start, known, tiny_adapters, references, tmp_path
+):
+    a = replace(known["a"], holders=("one",))
+    async with start() as one, start("two") as two:
+        await one.desire(a)
+        await until(lambda: one.state.holding(a.id).level == "ram")
+        shutil.copytree(tiny_adapters["b"], tmp_path / "sources/a", dirs_exist_ok=True)
+        await two.desire(a)
+        with pytest.raises(Unavailable, match="no agent has revision"):
+            await two.generate(a)
+        await until(lambda: two.state.holding(a.id).failure)
+        await two.desire(a, peers={"one": one.url})
+        assert (await two.generate(a))[0] == references["a"].greedy(PROMPT, 8)
+
+
+async def test_a_damaged_copy_in_the_store_is_fetched_again(start, known, references):
+    async with start(adapters={"ramSize": 0}) as one:
+        await one.desire(*known.values())
+        for name in "abc":
+            await one.generate(known[name])
+        weights = one.agent.store.path(known["a"].id.digest) / "adapter_model.safetensors"
+        weights.write_bytes(weights.read_bytes()[:-4000] + bytes(4000))
+        reply, _ = await one.generate(known["a"], salt="cold")
+        assert reply == references["a"].greedy(PROMPT, 8)
+
+
+async def test_a_full_store_drops_spare_copies_but_not_those_it_must_keep(
+    start, known, tiny_adapters
+):
+    a = replace(known["a"], holders=("one",))
+    room = 2 * folder_size(tiny_adapters["a"]) + 100
+    async with start(adapters={"diskSize": room}) as one:
+        await one.desire(a, known["b"], known["c"], known["d"])
+        await until(lambda: a.id.digest in one.agent.store)
+        for name in "db":
+            await one.generate(known[name])
+        assert set(one.agent.store.digests()) == {a.id.digest, known["b"].id.digest}
+        with pytest.raises(Unavailable, match=r"adapters\.diskSize"):
+            await one.generate(known["c"])
+
+
+async def test_a_retired_revision_is_accepted_for_a_while_and_then_erased(start, known):
+    async with start() as one:
+        await one.desire(known["a"])
+        await one.desire()
+        assert len((await one.generate(known["a"]))[0]) == 8
+        folder, pool = one.agent.store.path(known["a"].id.digest), one.agent._pool
+        assert folder.exists()
+        pool._limits = replace(pool._limits, retired_grace=0)
+        await until(lambda: not folder.exists() and not one.state.holdings)
+        assert one.agent._supply.ram.bytes == 0
+        with pytest.raises(Unavailable, match="does not know"):
+            await one.generate(known["a"])
+
+
+async def test_pins_come_back_after_a_restart_with_no_operator_and_no_source(
+    start, known, tmp_path
+):
+    a = known["a"]
+    async with start() as one:
+        await one.desire(a, known["b"], pin=(a.id, known["b"].id))
+        await until(lambda: one.state.holding(a.id).pinned)
+        assert not one.state.holding(known["b"].id).pinned, "maxPinned is 1"
+    shutil.rmtree(tmp_path / "sources")
+    async with start() as one:
+        await until(lambda: one.state.holding(a.id).pinned)

@@ -1,0 +1,139 @@
+"""The KV allocator and the scheduler, under any order of arrivals, steps and aborts."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from lorakeet_core.block_keys import BLOCK_TOKENS
+from lorakeet_core.wire import Sampling
+from lorakeet_node_agent.engine.blocks import BlockAllocator
+from lorakeet_node_agent.engine.interface import EngineRequest
+from lorakeet_node_agent.engine.scheduler import Scheduler
+
+BLOCKS, STEP_TOKENS = 7, 24
+
+
+class SchedulerMachine(RuleBasedStateMachine):
+    """In place of KV, each cell of memory holds all that its KV would depend on."""
+
+    def __init__(self):
+        super().__init__()
+        self.allocator = BlockAllocator(BLOCKS)
+        self.scheduler = Scheduler(self.allocator, STEP_TOKENS)
+        self.memory = {}
+        self.owed = {}
+        self.reported = set()
+        self.chains = set()
+        self.count = 0
+
+    @rule(
+        root=st.sampled_from([b"a", b"b"]),
+        shared=st.integers(0, 50),
+        tail=st.lists(st.integers(0, 2), min_size=1, max_size=3),
+        max_tokens=st.integers(1, 55),
+    )
+    def arrive(self, root, shared, tail, max_tokens):
+        self.count += 1
+        name = str(self.count)
+        self.owed[name] = max_tokens
+        self.scheduler.add(EngineRequest(name, [0] * shared + tail, Sampling(max_tokens), root))
+
+    @precondition(lambda self: self.owed)
+    @rule(data=st.data())
+    def abort(self, data):
+        name = data.draw(st.sampled_from(sorted(self.owed)))
+        assert self.scheduler.remove(name)
+        assert not self.scheduler.remove(name)
+        del self.owed[name]
+
+    @rule(steps=st.integers(1, 25))
+    def run(self, steps):
+        for _ in range(steps):
+            if self.scheduler.has_work:
+                self.step()
+                self.blocks_are_conserved()
+                self.reports_are_exact_and_have_no_holes()
+
+    def step(self):
+        chunks = self.scheduler.schedule()
+        assert chunks, "there is work, so some of it runs"
+        assert sum(chunk.size for chunk in chunks if chunk.size > 1) <= STEP_TOKENS
+        for chunk in chunks:
+            for position in range(chunk.start, chunk.end):
+                cell, content = locate(chunk.sequence, position)
+                assert cell[0] not in self.allocator._key_of, "a cached block is never written"
+                self.memory[cell] = content
+        for chunk in chunks:
+            for position in range(chunk.end):
+                cell, content = locate(chunk.sequence, position)
+                assert self.memory[cell] == content
+            self.scheduler.commit(chunk)
+            self.chains.add(tuple(chunk.sequence.keys))
+        for chunk in [chunk for chunk in chunks if chunk.samples]:
+            name = chunk.sequence.request.id
+            output = self.scheduler.extend(chunk.sequence, 0)
+            self.owed[name] -= 1
+            assert output.is_last == (self.owed[name] == 0)
+            if output.is_last:
+                del self.owed[name]
+
+    @invariant()
+    def blocks_are_conserved(self):
+        allocator = self.allocator
+        used = Counter(block for sequence in self.scheduler.running for block in sequence.blocks)
+        assert allocator._users == [used[block] for block in range(BLOCKS)]
+        assert sorted([*used, *allocator._idle, *allocator._empty]) == list(range(BLOCKS))
+        assert not any(sequence.blocks for sequence in self.scheduler.waiting)
+
+    @invariant()
+    def reports_are_exact_and_have_no_holes(self):
+        for key, cached in self.allocator.take_changes().items():
+            (self.reported.add if cached else self.reported.discard)(key)
+        assert self.reported == set(self.allocator._block_of)
+        for chain in self.chains:
+            held = [key in self.reported for key in chain]
+            assert held == sorted(held, reverse=True)
+
+    def teardown(self):
+        for _ in range(60 * self.count):
+            if self.scheduler.has_work:
+                self.step()
+        assert not self.owed
+        assert self.allocator.available == BLOCKS
+
+
+def locate(sequence, position):
+    index, offset = divmod(position, BLOCK_TOKENS)
+    content = sequence.request.root_key, tuple(sequence.tokens[: position + 1])
+    return (sequence.blocks[index], offset), content
+
+
+TestScheduler = SchedulerMachine.TestCase
+TestScheduler.settings = settings(max_examples=80, stateful_step_count=25)
+
+
+def test_the_least_recently_used_chain_goes_first_from_its_leaf():
+    allocator = BlockAllocator(4)
+    for chain in ([b"old-root", b"old-leaf"], [b"new-root", b"new-leaf"]):
+        blocks = allocator.acquire([], 2)
+        allocator.release([allocator.publish(*pair) for pair in zip(blocks, chain, strict=True)])
+    allocator.take_changes()
+    allocator.acquire([], 3)
+    assert list(allocator.take_changes()) == [b"old-leaf", b"old-root", b"new-leaf"]
+
+
+def test_a_long_prompt_does_not_pause_a_running_reply():
+    scheduler = Scheduler(BlockAllocator(100), step_tokens=32)
+    scheduler.add(EngineRequest("short", [1], Sampling(50), b""))
+    scheduler.add(EngineRequest("long", [2] * 100, Sampling(1), b""))
+    sizes = []
+    for _ in range(4):
+        chunks = scheduler.schedule()
+        sizes.append([chunk.size for chunk in chunks])
+        for chunk in chunks:
+            scheduler.commit(chunk)
+            if chunk.samples:
+                scheduler.extend(chunk.sequence, 0)
+    assert sizes == [[1, 32], [1, 32], [1, 32], [1, 4]]
