@@ -17,7 +17,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	PYTHONPATH=tests $(BIN)/python benchmarks/serving.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/python benchmarks/serving.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Lorakeet needs Python 3.11 or newer: name one, as in make PYTHON=python3.12")'

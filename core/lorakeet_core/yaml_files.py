@@ -13,7 +13,6 @@ from lorakeet_core.quantities import format_size
 
 MAX_FILE_BYTES = 16 * 1024**2
 MAX_DEPTH = 64
-MAX_ALIASED_KEYS = 10_000
 # YAML would read `version: 1.10` as 1.1, and `name: no` as false.
 _TEXT_KEYS = {"name", "namespace", "pool", "uri", "version"}
 _NULL_TAG, _STR_TAG, _MERGE_TAG = (f"tag:yaml.org,2002:{tag}" for tag in ("null", "str", "merge"))
@@ -48,13 +47,6 @@ class _Loader(yaml.SafeLoader):
             if is_text and value.tag != _NULL_TAG:
                 value.tag = _STR_TAG
         return node
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        written = len(node.value)
-        super().flatten_mapping(node)
-        # Merges of merges grow exponentially.
-        if len(node.value) - written > MAX_ALIASED_KEYS:
-            raise YamlError(f"`<<` merges more than {MAX_ALIASED_KEYS} keys")
 
 
 def read_text(path: Path) -> str:

@@ -43,6 +43,7 @@ class FolderInput:
     def read(self, now: float) -> tuple[dict[str, Wish], list[Problem]]:
         self._parse_changed_files()
         wishes, problems, broken_files = self._collect()
+        being_written = {printable(p) for p in self._last_scan if not self._is_parsed(p)}
         delay = 0 if self._first_read else DELETE_DELAY_SECONDS
         for name, old in self._wishes.items():
             if name in wishes:
@@ -50,7 +51,9 @@ class FolderInput:
             if old.file in broken_files:
                 # It may be the document that cannot be read.
                 wishes[name] = Wish(None, broken_files[old.file], old.file)
-            elif now - self._missing_since.setdefault(name, now) < delay:
+            elif (
+                now - self._missing_since.setdefault(name, now) < delay or old.file in being_written
+            ):
                 wishes[name] = old
         self._missing_since = {
             name: since
@@ -95,6 +98,9 @@ class FolderInput:
             elif self._first_read or self._last_scan.get(path) == signature:
                 parsed[path] = signature, read_manifests(path)
         self._parsed, self._last_scan = parsed, signatures
+
+    def _is_parsed(self, path: Path) -> bool:
+        return path in self._parsed and self._parsed[path][0] == self._last_scan[path]
 
     def _signatures(self) -> dict[Path, Signature]:
         signatures = {}

@@ -18,6 +18,8 @@ class Detokenizer:
         # With byte fallback, one stray byte spoils the whole run of bytes that it starts.
         while tokenizer.decode(self._window).startswith(_UNFINISHED):
             del self._window[0]
+        if tokenizer.decode(self._window).endswith(_UNFINISHED):
+            self._window = []  # Half a character would swallow the reply's first bytes.
         self._settled_tokens = len(self._window)
         self._sent = len(tokenizer.decode(self._window))
 

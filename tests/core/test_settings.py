@@ -1,0 +1,89 @@
+import re
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from lorakeet_core.adapter import AdapterSpec
+from lorakeet_core.errors import SetupError
+from lorakeet_core.quantities import parse_duration, parse_size
+from lorakeet_core.settings import PoolSettings, build_settings
+from lorakeet_core.yaml_files import load_document
+
+
+def build(document="", *assignments, model=None):
+    return build_settings(load_document(document), assignments, model=model, default_model="usual")
+
+
+def test_defaults():
+    pool = build().pools["default"]
+    assert (pool.model, pool.base_names, pool.slots, pool.pin_limit) == ("usual", ("usual",), 8, 4)
+
+
+def test_flags_override_the_file_and_a_bare_key_means_the_default_pool():
+    settings = build(
+        "pools: {default: &p {model: a, slots: 2, maxRank: 8}, big: *p}",
+        *("slots=5", "kv.device.size=1.5Gi", "idleAfter=1h30m", "pools.big.servedNames=[x, y]"),
+        model="b",
+    )
+    default, big = settings.pools["default"], settings.pools["big"]
+    assert (default.model, default.slots, default.max_rank) == ("b", 5, 8)
+    assert (default.kv.device.size, default.idle_after) == (3 * 2**29, 5400)
+    assert (big.model, big.slots, big.base_names) == ("a", 2, ("x", "y"))
+    assert PoolSettings.model_validate(default.model_dump(by_alias=True)) == default
+
+
+def test_named_pools_bring_no_default_pool():
+    assert list(build("pools: {big: {model: a}}").pools) == ["big"]
+
+
+@pytest.mark.parametrize(
+    ("document", "assignment", "cause"),
+    [
+        ("", "slot=4", r"unknown key 'slot' \(did you mean 'slots'\?\)"),
+        ("", "max_rank=4", "did you mean 'maxRank'"),
+        ("", "kv.device.sise=1Gi", "pools.default.kv.device: .*did you mean 'size'"),
+        ("pool: {}", "slots=1", "did you mean 'pools'"),
+        ("", "slots=0", "pools.default.slots"),
+        ("", "slots=true", "pools.default.slots"),
+        ("", "maxPinned=8", r"maxPinned \(8\) must be below slots \(8\)"),
+        ("", "kv.device.size=2GB", "not a size"),
+        ("", "kv.device.size=-1", "not a size"),
+        ("", "idleAfter=soon", "not a duration"),
+        ("", "engine=vllm", "pools.default.engine"),
+        ("", "slots", "KEY=VALUE"),
+        ("", "slots=[", "--set 'slots=\\['"),
+        ("pools: 3", "slots=1", "pools is not a mapping"),
+        ("[1]", "slots=1", "should be a mapping"),
+        ("pools: {Big: {model: a}}", "slots=1", "not a valid name"),
+        ("pools: {big: {model: usual}}", "slots=1", "both answer to 'usual'"),
+    ],
+)
+def test_a_bad_setting_is_named(document, assignment, cause):
+    with pytest.raises(SetupError, match=cause):
+        build(document, assignment)
+
+
+def test_quantities():
+    sizes = {"1Ki": 1024, "2G": 2 * 10**9, ".5Mi": 2**19, "1e3": 1000, 7: 7, "1k": 1000}
+    assert {text: parse_size(text) for text in sizes} == sizes
+    durations = {"250ms": 0.25, "5m": 300, "1h1s": 3601, 2: 2}
+    assert {text: parse_duration(text) for text in durations} == durations
+
+
+def keys_of(schema, prefix=""):
+    for field in schema.model_fields.values():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from keys_of(field.annotation, f"{prefix}{field.alias}.")
+        else:
+            yield prefix + field.alias
+
+
+@pytest.mark.parametrize(
+    ("schema", "page", "section"),
+    [(PoolSettings, "running.md", "Settings"), (AdapterSpec, "adapters.md", "Fields")],
+)
+def test_the_docs_list_exactly_the_keys_there_are(schema, page, section):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    table = text.split(f"## {section}\n")[1].split("\n## ")[0]
+    assert set(re.findall(r"(?m)^\| `([\w.]+)`", table)) == set(keys_of(schema))

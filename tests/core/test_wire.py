@@ -1,0 +1,73 @@
+import msgpack
+import pytest
+
+from lorakeet_core import errors
+from lorakeet_core.agent_state import apply_update
+from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.catalog import Catalog
+from lorakeet_core.catalog_store import LocalCatalogStore
+from lorakeet_core.codec import PROTOCOL_VERSION, decode, decode_stream, encode
+from lorakeet_core.errors import ProtocolError, SetupError
+from lorakeet_core.state_files import load_state, save_state
+from lorakeet_core.wire import AgentInfo, Gauges, Holding, Output, Stamp, StateUpdate
+
+INFO = AgentInfo(1, "model", "tokenizer", 100, 100, 4, 2, 1)
+HELD = Holding(RevisionId("default/a", "digest"), "slot")
+SNAPSHOT = StateUpdate("first", 0, Gauges(), INFO, (HELD,), blocks=(b"\xff1", b"2"))
+
+
+async def test_messages_survive_any_split_of_their_bytes():
+    async def one_by_one():
+        for byte in encode(SNAPSHOT) * 2:
+            yield bytes([byte])
+
+    assert [m async for m in decode_stream(StateUpdate, one_by_one())] == [SNAPSHOT] * 2
+
+
+def test_one_release_of_skew_is_tolerated():
+    newer = msgpack.packb([PROTOCOL_VERSION + 1, {"tokens": [5], "added_later": 1}])
+    assert decode(Output, newer) == Output((5,))
+    with pytest.raises(ProtocolError, match="one release at a time"):
+        decode(Output, msgpack.packb([PROTOCOL_VERSION + 2, {}]))
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b"<html>", b"\x91" * 5000, msgpack.packb([1, {"tokens": "x"}]), b"\x01"]
+)
+def test_garbage_is_a_protocol_error(data):
+    with pytest.raises(ProtocolError):
+        decode(Output, data)
+
+
+def test_every_request_error_crosses_the_wire_as_itself():
+    kinds = [k for k in vars(errors).values() if hasattr(k, "retryable")]
+    assert len(kinds) > 5
+    assert [type(errors.error_from(kind("why").failure)) for kind in kinds] == kinds
+
+
+def test_deltas_apply_in_order_and_a_gap_is_noticed():
+    delta = StateUpdate("first", 1, Gauges(), dropped_holdings=(HELD.id,), dropped_blocks=(b"2",))
+    state = apply_update(apply_update(None, SNAPSHOT), delta)
+    assert (state.blocks, state.holdings) == ({b"\xff1"}, {})
+    for epoch, sequence in (("first", 1), ("first", 3), ("second", 2)):
+        with pytest.raises(ProtocolError, match="gap"):
+            apply_update(state, StateUpdate(epoch, sequence, Gauges()))
+    assert apply_update(state, StateUpdate("second", 0, Gauges(), INFO)).blocks == set()
+
+
+async def test_an_older_catalog_is_refused():
+    store = LocalCatalogStore()
+    assert await store.publish(Catalog(Stamp(2, 1)))
+    assert not await store.publish(Catalog(Stamp(1, 9)))
+    assert (await anext(store.watch())).stamp == Stamp(2, 1)
+
+
+def test_state_files_are_versioned_and_never_guessed_at(tmp_path):
+    path = tmp_path / "state.json"
+    assert load_state(path, Stamp) is None
+    save_state(path, Stamp(3, 4))
+    assert load_state(path, Stamp) == Stamp(3, 4)
+    for text, cause in (('{"version": 2}', "newer"), ('{"vers', "damaged"), ("[]", "damaged")):
+        path.write_text(text)
+        with pytest.raises(SetupError, match=cause):
+            load_state(path, Stamp)

@@ -1,0 +1,231 @@
+"""Adapters change, and agents die, under a running cluster."""
+
+import contextlib
+import os
+import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from lorakeet_core.digests import revision_digest
+from support.cluster import Cluster, adapter_yaml, eventually
+from support.models import make_adapter, random_prompt
+
+PROMPT = random_prompt(70)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("changes")
+
+
+@pytest.fixture(scope="module")
+def running(tiny_model, folder):
+    with Cluster(
+        folder, "--model", tiny_model, "--set", "slots=2", "--set", "maxRank=16"
+    ) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running, folder):
+    yield running
+    for path in folder.glob("*.yaml"):
+        path.unlink()
+    eventually(lambda: not running.state()["adapters"])
+    eventually(lambda: not any(agent["resident"] for agent in running.agents().values()))
+
+
+@pytest.fixture
+def write(folder):
+    def write(name, *source, **spec):
+        path = folder / f"{name.replace('/', '.')}.yaml"
+        path.write_text(adapter_yaml(name, *source, **spec))
+        return path
+
+    return write
+
+
+@contextlib.contextmanager
+def traffic(cluster, model):
+    """Overlapping requests until the block ends. Any failure fails the test."""
+    stop, replies = threading.Event(), []
+
+    def send():
+        while not stop.is_set():
+            replies.append(cluster.complete(model, PROMPT))
+
+    with ThreadPoolExecutor(3) as threads:
+        senders = [threads.submit(send) for _ in range(3)]
+        try:
+            eventually(lambda: replies or any(sender.done() for sender in senders))
+            yield replies
+        finally:
+            stop.set()
+        for sender in senders:
+            sender.result()
+
+
+def test_new_weights_under_an_old_name_and_path_never_reuse_old_kv(
+    cluster, write, tiny_adapters, references, tmp_path
+):
+    def assert_serves(name, hits):
+        replies = [cluster.complete("same", PROMPT) for _ in hits]
+        expected = references[name].text(PROMPT, 8)
+        assert [(reply.text, reply.cached) for reply in replies] == [(expected, h) for h in hits]
+
+    source = shutil.copytree(tiny_adapters["a"], tmp_path / "a b%20#é")
+    write("same", source)
+    first = cluster.wait_ready("same")["revision"]
+    assert_serves("a", [0, 64])
+
+    shutil.copytree(tiny_adapters["b"], source, dirs_exist_ok=True)
+    write("same", source, priority=1)
+    eventually(lambda: cluster.adapter("same")["priority"] == 1)
+    assert_serves("a", [64])
+
+    write("same", source, "nightly-2")
+    second = cluster.wait_ready("same", after=first)["revision"]
+    assert_serves("b", [0, 64])
+
+    write("same", tiny_adapters["c"].as_uri())
+    cluster.wait_ready("same", after=second)
+    assert_serves("c", [0, 64])
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_updates_under_traffic_fail_no_request_and_mix_no_revisions(
+    cluster, write, tiny_adapters, references, pinned
+):
+    texts = {revision_digest(tiny_adapters[n]): references[n].text(PROMPT, 8) for n in "abc"}
+    write("busy", tiny_adapters["a"], pinned=pinned)
+    revision = cluster.wait_ready("busy")["revision"]
+    with traffic(cluster, "busy") as replies:
+        for name in "bcab":
+            write("busy", tiny_adapters[name], pinned=pinned)
+            adapter = cluster.wait_ready("busy", after=revision)
+            revision = adapter["revision"]
+            assert adapter["pinnedReplicas"] == pinned
+            assert cluster.complete("busy", PROMPT).revision == revision
+    assert {(reply.revision, reply.text) for reply in replies} == set(texts.items())
+
+
+@pytest.mark.parametrize("change", ["update", "delete"])
+def test_a_running_stream_ends_on_the_revision_it_began_with(cluster, write, tiny_adapters, change):
+    path = write("long", tiny_adapters["a"])
+    first = cluster.wait_ready("long")["revision"]
+    expected = cluster.complete("long", PROMPT, 1000).text
+    with cluster.stream("long", PROMPT, 1000) as (pieces, headers):
+        # Pausing its agent keeps the stream open across the change, however fast it runs.
+        pid = cluster.agents()[headers["x-lorakeet-agent"]]["pid"]
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            write("long", tiny_adapters["b"]) if change == "update" else path.unlink()
+            eventually(lambda: not cluster.adapter("long").get("ready"))
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert "".join(pieces) == expected
+    if change == "update":
+        revision = cluster.wait_ready("long", after=first)["revision"]
+        assert cluster.complete("long", PROMPT).revision == revision
+    else:
+        with pytest.raises(openai.NotFoundError):
+            cluster.client.completions.create(model="long", prompt="x")
+
+
+def test_broken_edits_leave_the_last_good_revision_in_service(
+    cluster, write, tiny_model, tiny_adapters, references, tmp_path
+):
+    truncated = shutil.copytree(tiny_adapters["b"], tmp_path / "truncated")
+    os.truncate(truncated / "adapter_model.safetensors", 5000)
+    templated = shutil.copytree(tiny_adapters["b"], tmp_path / "templated")
+    (templated / "chat_template.jinja").write_text("mine")
+    sources = {
+        "there is no folder": tmp_path / "missing",
+        "has no adapter_config.json": tmp_path,
+        "truncated or damaged": truncated,
+        "maxRank of 16": make_adapter(tiny_model, tmp_path / "wide", 0, rank=32),
+        "use_dora": make_adapter(tiny_model, tmp_path / "dora", 0, use_dora=True),
+        "cannot read this 's3' uri": "s3://bucket/prefix",
+        "tokenizer: base": templated,
+    }
+    path = write("edited", tiny_adapters["a"])
+    good = cluster.wait_ready("edited")["revision"]
+    with traffic(cluster, "edited") as replies:
+        for cause, source in sources.items():
+            write("edited", source)
+            assert cluster.wait_refused("edited", cause)["revision"] == good
+        path.write_text("spec: [unclosed")
+        assert cluster.wait_refused("edited", "not valid YAML")["revision"] == good
+    assert {reply.text for reply in replies} == {references["a"].text(PROMPT, 8)}
+    write("edited", templated, tokenizer="base")
+    cluster.wait_ready("edited", after=good)
+    assert cluster.complete("edited", PROMPT).text == references["b"].text(PROMPT, 8)
+
+
+def test_a_refused_adapter_mends_itself_when_its_files_arrive(
+    cluster, write, tiny_adapters, references, tmp_path
+):
+    write("late", tmp_path / "late")
+    cluster.wait_refused("late", "there is no folder")
+    shutil.copytree(tiny_adapters["d"], tmp_path / "late")
+    cluster.wait_ready("late")
+    assert cluster.complete("late", PROMPT).text == references["d"].text(PROMPT, 8)
+
+
+def test_deleting_one_namespaces_adapter_leaves_its_namesake(
+    cluster, write, tiny_adapters, references
+):
+    doomed = write("team-a/sql", tiny_adapters["a"])
+    write("team-b/sql", tiny_adapters["b"])
+    for name, weights in (("team-a/sql", "a"), ("team-b/sql", "b")):
+        cluster.wait_ready(name)
+        assert cluster.complete(name, PROMPT).text == references[weights].text(PROMPT, 8)
+    doomed.unlink()
+    eventually(lambda: not cluster.adapter("team-a/sql"))
+    assert cluster.complete("team-b/sql", PROMPT).cached == 64
+
+
+def pinned_names(cluster):
+    return sorted(name for agent in cluster.agents().values() for name in agent["pinned"])
+
+
+def test_a_higher_priority_takes_a_pin_and_the_loser_still_answers(
+    cluster, write, tiny_adapters, references
+):
+    for name, priority in (("a", 10), ("b", 20)):
+        write(name, tiny_adapters[name], pinned=True, priority=priority)
+    eventually(lambda: pinned_names(cluster) == ["default/a", "default/b"])
+    winner = write("c", tiny_adapters["c"], pinned=True, priority=30)
+    eventually(lambda: pinned_names(cluster) == ["default/b", "default/c"])
+    loser = cluster.wait_ready("a")
+    assert "higher priority than 10" in loser["message"]
+    for model, name in (*zip("abc", "abc", strict=True), ("base:default", None)):
+        assert cluster.complete(model, PROMPT).text == references[name].text(PROMPT, 8)
+    winner.unlink()
+    eventually(lambda: pinned_names(cluster) == ["default/a", "default/b"])
+
+
+def test_a_killed_agent_costs_no_request_and_its_pins_come_back(
+    cluster, write, tiny_adapters, references, tmp_path
+):
+    source = shutil.copytree(tiny_adapters["a"], tmp_path / "source")
+    write("vip", source, pinned=True, replicas=2)
+    assert cluster.wait_ready("vip")["pinnedReplicas"] == 2
+    shutil.rmtree(source)
+    expected = references["a"].text(PROMPT, 8)
+    warm = cluster.complete("vip", PROMPT).agent
+    pid = cluster.agents()[warm]["pid"]
+    os.kill(pid, signal.SIGKILL)
+
+    def is_back():
+        assert cluster.complete("vip", PROMPT).text == expected
+        agent = cluster.agents()[warm]
+        return agent["pid"] != pid and agent["pinned"] == ["default/vip"]
+
+    eventually(is_back)
+    eventually(lambda: cluster.adapter("vip")["pinnedReplicas"] == 2)
+    assert f"{warm} was killed by signal 9; restarting it" in cluster.output

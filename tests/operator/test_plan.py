@@ -1,0 +1,269 @@
+"""The planner against simulated agents that act only when told to."""
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule
+
+from lorakeet_core.adapter import AdapterSpec
+from lorakeet_core.agent_state import AgentState
+from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.catalog import AgentAddress
+from lorakeet_core.errors import Failure
+from lorakeet_core.state_files import load_state
+from lorakeet_core.wire import AgentInfo, Holding, Resolution
+from lorakeet_operator.local import OperatorState
+from lorakeet_operator.planner.model import Snapshot, Wish
+from lorakeet_operator.planner.plan import make_plan
+
+NAME = "default/a"
+
+
+class World:
+    """A source's digest is its uri and version. The uris `bad` and `own` are special."""
+
+    def __init__(self, agents="xy"):
+        self.wishes, self.records, self.agents, self.now = {}, {}, {}, 0.0
+        self.cannot_store = set()
+        for name in agents:
+            self.start(name)
+
+    def start(self, name, pool="default"):
+        info = AgentInfo(1, "model", "tokenizer", 100, 100, 4, slots=2, max_pinned=1)
+        self.agents[AgentAddress(name, pool, f"http://{name}")] = AgentState(info)
+
+    def kill(self, name):
+        self.agents = {agent: state for agent, state in self.agents.items() if agent.name != name}
+
+    def write(self, uri, version="", name=NAME, **spec):
+        source = {"uri": uri, "version": version}
+        self.wishes[name] = Wish(AdapterSpec.model_validate({"source": source} | spec))
+
+    def plan(self):
+        self.now += 1
+        snapshot = Snapshot(self.wishes, self.records, ("default", "other"), self.agents)
+        self.last = make_plan(snapshot, self.now)
+        self.records = self.last.records
+        return self.last.statuses.get(NAME)
+
+    def obey(self, names=None):
+        for agent, desired in self.last.desired.items():
+            if agent not in self.agents or (names is not None and agent.name not in names):
+                continue
+            state = self.agents[agent]
+            state.resolutions = {order.id: resolve(order) for order in desired.resolve}
+            state.holdings = {
+                known.id: self._holding(agent, known.id, desired)
+                for known in desired.revisions
+                if agent.name in known.holders
+            }
+
+    def _holding(self, agent, revision, desired):
+        if agent.name in self.cannot_store:
+            return Holding(revision, failure=Failure("StoreFull", "no room"))
+        pinned = revision in desired.pin
+        loaded = pinned or revision in desired.warm
+        return Holding(revision, "slot" if loaded else "disk", pinned, loaded)
+
+    def settle(self):
+        for _ in range(5):
+            self.plan()
+            self.obey()
+        return self.plan()
+
+    def orders(self, field):
+        return [item for desired in self.last.desired.values() for item in getattr(desired, field)]
+
+
+def resolve(order):
+    if order.uri == "bad":
+        return Resolution(order.id, failure=Failure("WrongShape", "it does not fit"))
+    return Resolution(order.id, order.uri, "its own chat template" if order.uri == "own" else None)
+
+
+def test_a_new_revision_loads_unpinned_and_takes_the_pin_at_the_switch():
+    world = World()
+    world.write("v1", pinned=True)
+    assert world.settle().pinned.holds
+    v1, v2 = RevisionId(NAME, "v1"), RevisionId(NAME, "v2")
+    world.write("v2", pinned=True)
+    status = world.plan()
+    assert (status.revision, status.ready.reason, status.serving.holds) == ("v1", "Resolving", True)
+    assert len(world.orders("resolve")) == 1
+    world.obey()
+    assert world.plan().revision == "v1"
+    assert (world.orders("pin"), world.orders("warm")) == ([v1], [v2])
+    world.obey("x")
+    assert world.plan().revision == "v1", "y has yet to get the files"
+    world.obey("y")
+    status = world.plan()
+    assert (status.revision, status.ready.reason, status.pinned_replicas) == ("v2", "Pinning", 0)
+    assert (world.orders("pin"), world.orders("warm")) == ([v2], [])
+    assert world.settle().ready.holds
+    assert {known.id for known in world.orders("revisions")} == {v2}
+
+
+def test_only_a_change_of_source_reads_it_again():
+    world = World()
+    world.write("v1")
+    world.settle()
+    world.write("v1", priority=5, pinned=True, replicas=2, tokenizer="base")
+    world.plan()
+    assert not world.orders("resolve")
+    world.write("v1", version="nightly-2")
+    world.plan()
+    assert [order.uri for order in world.orders("resolve")] == ["v1"]
+    assert world.settle().ready.holds
+
+
+def test_a_recreated_adapter_does_not_take_its_namesakes_answer():
+    world = World()
+    orders = []
+    for _ in range(2):
+        world.write("v1")
+        world.plan()
+        orders += world.orders("resolve")
+        world.wishes.clear()
+        world.plan()
+    assert orders[0].id != orders[1].id
+
+
+def test_a_bad_edit_leaves_the_last_good_revision_and_its_pin():
+    world = World()
+    world.write("v1", pinned=True)
+    world.settle()
+    for edit, reason in [
+        (lambda: world.write("bad", pinned=True), "WrongShape"),
+        (lambda: world.write("own", pinned=True), "OwnTokenizer"),
+        (lambda: world.write("v2", pinned=True, pool="nowhere"), "UnknownPool"),
+        (lambda: world.wishes.update({NAME: Wish(None, "line 3")}), "InvalidSpec"),
+    ]:
+        edit()
+        status = world.settle()
+        assert (status.ready.holds, status.ready.reason, status.settled) == (False, reason, True)
+        assert (status.revision, status.serving.holds, status.pinned.holds) == ("v1", True, True)
+    world.write("v1", pinned=True)
+    assert world.plan().ready.holds and not world.orders("resolve")
+
+
+def test_tokenizer_base_cures_an_own_tokenizer():
+    world = World()
+    world.write("own")
+    assert world.settle().revision is None
+    world.write("own", tokenizer="base")
+    assert world.settle().ready.holds
+
+
+def test_a_load_that_fails_everywhere_is_never_ready_and_mends_itself():
+    world = World()
+    world.cannot_store = {"x", "y"}
+    world.write("v1")
+    status = world.settle()
+    assert (status.revision, status.ready.message, status.settled) == (None, "no room", True)
+    world.cannot_store = {"x"}
+    status = world.settle()
+    assert status.ready.holds and status.agents == ("y",)
+
+
+def test_a_refused_adapter_takes_no_pin_from_a_good_one():
+    world = World("x")
+    world.write("v1", pinned=True)
+    world.write("bad", name="default/b", pinned=True, priority=100)
+    assert world.settle().pinned.holds
+
+
+def test_status_shows_the_gap_while_a_pin_is_placed_again():
+    world = World()
+    world.write("v1", pinned=True)
+    world.settle()
+    world.kill("x")
+    status = world.plan()
+    assert (status.ready.holds, status.pinned.reason) == (True, "Pinning")
+    assert world.settle().pinned_replicas == 1
+
+
+def test_a_change_of_pool_switches_once_it_is_ready_there():
+    world = World()
+    world.write("v1")
+    world.settle()
+    world.write("v1", pool="other")
+    assert world.settle().agents == ("x", "y")
+    world.start("z", "other")
+    assert world.settle().agents == ("z",)
+
+
+def test_the_first_format_of_the_state_file_opens(tmp_path):
+    path = tmp_path / "operator.json"
+    path.write_text("""{"version": 1, "state": {"term": 7, "records": {"default/a": {
+        "created": 1.0, "generation": 1, "ready_generation": 1, "file": "/a.yaml", "rollout": null,
+        "spec": {"pool": "default", "source": {"uri": "v1", "version": ""}, "pinned": false,
+                 "priority": 0, "replicas": 1, "tokenizer": "adapter"},
+        "serving": {"digest": "kept", "own_tokenizer": null,
+                    "origin": {"pool": "default", "uri": "v1", "version": ""}},
+        "placements": {"default": {"holders": ["x", "y"], "pins": [], "shortfall": null}}}}}}""")
+    world = World()
+    world.records = load_state(path, OperatorState).records
+    world.write("v1")
+    assert world.settle().revision == "kept"
+
+
+class PlannerMachine(RuleBasedStateMachine):
+    names = st.sampled_from(["default/a", "default/b", "team/a"])
+    agents = st.sampled_from("xyz")
+
+    def __init__(self):
+        super().__init__()
+        self.world = World()
+        self.world.plan()
+
+    @rule(
+        name=names, uri=st.sampled_from(["v1", "v2", "bad"]), pin=st.booleans(), n=st.integers(1, 2)
+    )
+    def write(self, name, uri, pin, n):
+        self.world.write(uri, name=name, pinned=pin, replicas=n)
+
+    @rule(name=names)
+    def delete(self, name):
+        self.world.wishes.pop(name, None)
+
+    @rule(agent=agents, comes_back=st.booleans())
+    def lose(self, agent, comes_back):
+        self.world.kill(agent)
+        if comes_back:
+            self.world.start(agent)
+
+    @rule(rounds=st.lists(st.sets(agents), min_size=1, max_size=4))
+    def run(self, rounds):
+        for obeying in rounds:
+            self.plan()
+            self.world.obey(obeying)
+
+    def plan(self):
+        world, before = self.world, self.world.last.statuses
+        world.plan()
+        for name, status in world.last.statuses.items():
+            old = before[name].revision if name in before else None
+            assert status.revision or not old, "a revision is only ever replaced"
+            if status.revision:
+                revision = RevisionId(name, status.revision)
+                held = [state.holding(revision) for state in world.agents.values()]
+                assert status.revision == old or any(h.level != "absent" for h in held)
+                assert status.pinned_replicas <= sum(h.pinned for h in held)
+                for desired in world.last.desired.values():
+                    assert revision in [known.id for known in desired.revisions]
+            assert not status.ready.holds or status.revision == world.wishes[name].spec.source.uri
+        assert all(len(desired.pin) <= 1 for desired in world.last.desired.values())
+
+    def teardown(self):
+        world = self.world
+        world.start("x")
+        world.settle()
+        settled = world.last
+        for name, status in settled.statuses.items():
+            assert status.settled
+            assert status.ready.holds == (world.wishes[name].spec.source.uri != "bad")
+        world.settle()
+        assert world.last == settled
+
+
+TestPlanner = PlannerMachine.TestCase
+TestPlanner.settings = settings(max_examples=150, stateful_step_count=25)
