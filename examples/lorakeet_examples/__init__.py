@@ -1,0 +1,1 @@
+"""The example adapters that `lorakeet up` serves when it is given no path."""
