@@ -1,11 +1,12 @@
-"""What `lorakeet up` takes from the machine: two ports and a state folder."""
+"""What `lorakeet up` takes from the machine: ports, file descriptors and a state folder."""
 
 import errno
 import fcntl
+import resource
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from lorakeet_core.errors import SetupError
@@ -21,6 +22,13 @@ def listen(port: int, flag: str) -> socket.socket:
     # Connections inherit it. Without it, small events wait for the client's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def allow_many_connections() -> None:
+    """Each request takes two descriptors, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from lorakeet_cli.terminal import say
 from lorakeet_core.catalog import AgentAddress
@@ -15,6 +16,8 @@ from lorakeet_node_agent.launch import Launch, Launched
 MAX_RESTART_PAUSE = 30.0
 # An agent that lived this long was not in a crash loop.
 STABLE_SECONDS = 10.0
+# An agent that has stopped answering is killed after this long.
+HUNG_SECONDS = 30.0
 
 
 class Supervisor:
@@ -22,8 +25,9 @@ class Supervisor:
         self,
         launches: Mapping[AgentAddress, Launch],
         on_change: Callable[[list[AgentAddress]], None],
+        is_answering: Callable[[AgentAddress], bool],
     ) -> None:
-        self._launches, self._on_change = launches, on_change
+        self._launches, self._on_change, self._is_answering = launches, on_change, is_answering
         self._urls = dict.fromkeys(launches, "")
 
     async def run(self) -> None:
@@ -39,7 +43,7 @@ class Supervisor:
             try:
                 ending = await self._run_once(agent)
                 has_run = True
-            except SetupError as error:
+            except (SetupError, OSError) as error:
                 if not has_run:
                     raise SetupError(f"{agent.name} cannot start: {error}") from None
                 ending = f"cannot start: {error}"
@@ -74,13 +78,22 @@ class Supervisor:
                 f"(pid {process.pid}, {launch.threads} thread{'s' * (launch.threads > 1)})"
             )
             self._announce(agent, launched.url)
-            return _ending(await process.wait())
+            return await self._watch(process, replace(agent, url=launched.url))
         finally:
             # An agent has nothing to save, and this works on one that hangs.
             with suppress(ProcessLookupError):
                 process.kill()
             process.stdin.close()
             await process.wait()
+
+    async def _watch(self, process: asyncio.subprocess.Process, agent: AgentAddress) -> str:
+        heard = time.monotonic()
+        while time.monotonic() - heard < HUNG_SECONDS:
+            with suppress(TimeoutError):
+                return _ending(await asyncio.wait_for(process.wait(), HUNG_SECONDS / 10))
+            if self._is_answering(agent):
+                heard = time.monotonic()
+        return "has stopped answering"
 
     def _announce(self, agent: AgentAddress, url: str) -> None:
         self._urls[agent] = url

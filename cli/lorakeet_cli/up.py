@@ -17,7 +17,7 @@ import uvloop
 
 import lorakeet_examples
 from lorakeet_cli.cores import share_cores, usable_cores
-from lorakeet_cli.host import listen, state_folder
+from lorakeet_cli.host import allow_many_connections, listen, state_folder
 from lorakeet_cli.models import find_model
 from lorakeet_cli.narrator import announce_ready, narrate
 from lorakeet_cli.supervisor import Supervisor
@@ -41,6 +41,8 @@ def read_settings(
         document = load_document(read_text(config)) if config else None
     except YamlError as error:
         raise SetupError(f"{config}: {error}") from None
+    except OSError as error:
+        raise SetupError(f"{config} cannot be read: {error.strerror}") from None
     return build_settings(document, assignments, model=model, default_model=default_model)
 
 
@@ -58,6 +60,7 @@ def run_up(
     for path in paths:
         if not os.path.exists(path):  # noqa: PTH110 (Path's form raises on a name that is too long)
             raise SetupError(f"there is no file or folder {path}")
+    allow_many_connections()
     logging.basicConfig(format="%(name)s: %(message)s")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     # One prompt at a time gains nothing from threads, and the cores belong to the agents.
@@ -98,7 +101,8 @@ async def _run(
 
         async def run_agents() -> None:
             launches = await _launches(settings, agents, state, token)
-            await Supervisor(launches, operator.reconciler.set_agents).run()
+            reconciler = operator.reconciler
+            await Supervisor(launches, reconciler.set_agents, reconciler.is_up).run()
 
         parts = [
             router.run(client_socket, admin_socket),

@@ -17,7 +17,10 @@ _validators: dict[type, TypeAdapter[Any]] = {}
 
 
 def encode(message: object) -> bytes:
-    packed: bytes = msgpack.packb((PROTOCOL_VERSION, message), default=vars)
+    # A refusal may quote a file name that is not Unicode, and that must not break a stream.
+    packed: bytes = msgpack.packb(
+        (PROTOCOL_VERSION, message), default=vars, unicode_errors="backslashreplace"
+    )
     return packed
 
 

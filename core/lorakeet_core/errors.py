@@ -14,7 +14,8 @@ LorakeetError
     ├── BodyTooLarge
     ├── Overloaded
     └── Unavailable
-        └── ModelNotReady
+        ├── ModelNotReady
+        └── WaitedTooLong
 """
 
 from dataclasses import dataclass
@@ -54,7 +55,7 @@ class ProtocolError(LorakeetError):
 class RequestError(LorakeetError):
     status = 500
     code = "internal_error"
-    # Another agent, or the same one later, may well succeed.
+    # Whether to try another agent.
     retryable = False
 
     def __init__(self, message: str, *, param: str | None = None) -> None:
@@ -113,6 +114,11 @@ class Unavailable(RequestError):
 
 class ModelNotReady(Unavailable):
     code = "model_not_ready"
+
+
+class WaitedTooLong(Unavailable):
+    code = "waited_too_long"
+    retryable = False
 
 
 def error_from(failure: Failure) -> RequestError:

@@ -50,11 +50,9 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise YamlError(f"cannot be read: {error.strerror}") from None
+    """Raises YamlError for what the file holds, and OSError for what may pass."""
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise YamlError(f"is larger than {format_size(MAX_FILE_BYTES)}")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -82,6 +80,6 @@ def load_document(text: str, first_line: int = 1) -> Any:
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + first_line}: " if error.problem_mark else ""
         raise YamlError(where + ", ".join(filter(None, (error.context, error.problem)))) from None
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
+    except Exception as error:
         # PyYAML lets the failures of its scalar constructors (`2026-13-45`) through as they are.
         raise YamlError(" ".join(str(error).split())[:200]) from None

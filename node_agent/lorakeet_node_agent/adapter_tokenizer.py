@@ -3,23 +3,62 @@
 Trainers write a copy anew beside most adapters, so it compares meaning, not bytes.
 """
 
+import asyncio
 import json
-from functools import lru_cache
+import os
+import pickle
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from lorakeet_core import tokenizer_files
+from lorakeet_core.digests import TOKENIZER_FILES, digest_fields, hash_file
 from lorakeet_core.json_files import read_json_object
 from lorakeet_core.wire import TokenizerBundle
 
+COMPARE_SECONDS = 120.0
 
-def tokenizer_difference(folder: Path, base: TokenizerBundle) -> str | None:
-    """What differs, in words; None if serving with the base's tokenizer changes nothing."""
-    try:
-        return _difference(folder, base)
-    except Exception as error:  # The tokenizers library raises nothing narrower.
-        return f"tokenizer files that cannot be read ({str(error)[:200]})"
+
+class TokenizerCheck:
+    """Compares in a child process: parsing holds the GIL, which would stall the engine."""
+
+    def __init__(self, base: TokenizerBundle) -> None:
+        self._base = base
+        self._verdicts: dict[str, str | None] = {digest_fields([]): None}
+
+    async def difference(self, folder: Path) -> str | None:
+        """What differs, in words; None if serving with the base's tokenizer changes nothing."""
+        files = await asyncio.to_thread(_files_digest, folder)
+        if files not in self._verdicts:
+            verdict = await self._compare(folder)
+            if verdict is None:
+                return "tokenizer files that cannot be loaded"
+            self._verdicts[files] = verdict or None
+        return self._verdicts[files]
+
+    async def _compare(self, folder: Path) -> str | None:
+        child = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", __name__),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.DEVNULL,
+        )
+        try:
+            async with asyncio.timeout(COMPARE_SECONDS):
+                verdict, _ = await child.communicate(pickle.dumps((folder, self._base)))
+        except TimeoutError:
+            return None
+        finally:
+            with suppress(ProcessLookupError):
+                child.kill()
+        return None if child.returncode else verdict.decode()
+
+
+def _files_digest(folder: Path) -> str:
+    paths = (folder / name for name in TOKENIZER_FILES)
+    return digest_fields((path.name, hash_file(path)) for path in paths if path.is_file())
 
 
 def _difference(folder: Path, base: TokenizerBundle) -> str | None:
@@ -33,11 +72,11 @@ def _difference(folder: Path, base: TokenizerBundle) -> str | None:
         return "its own stop tokens"
     if (folder / "tokenizer.json").is_file():
         own = json.dumps(tokenizer_files.read_tokenizer(folder))
-        return None if _meaning(own) == _base_meaning(base.tokenizer_json) else "its own tokenizer"
-    vocabulary = _base_meaning(base.tokenizer_json)["vocabulary"]
+        return None if _meaning(own) == _meaning(base.tokenizer_json) else "its own tokenizer"
+    vocabulary = Tokenizer.from_str(base.tokenizer_json).get_vocab()
     for name in ("added_tokens.json", "vocab.json"):
         tokens = read_json_object(folder / name) if (folder / name).is_file() else {}
-        if not isinstance(vocabulary, dict) or not tokens.items() <= vocabulary.items():
+        if not tokens.items() <= vocabulary.items():
             return "its own vocabulary"
     if (folder / "tokenizer.model").is_file():
         return "a tokenizer.model with no tokenizer.json to compare"
@@ -56,4 +95,9 @@ def _meaning(tokenizer_json: str) -> dict[str, object]:
     }
 
 
-_base_meaning = lru_cache(maxsize=1)(_meaning)
+if __name__ == "__main__":
+    os.nice(5)
+    try:
+        print(_difference(*pickle.load(sys.stdin.buffer)) or "", end="")
+    except ValueError as error:
+        print(f"tokenizer files that cannot be loaded ({str(error)[:200]!a})", end="")

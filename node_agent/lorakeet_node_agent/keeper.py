@@ -1,28 +1,25 @@
 """Works towards the desired state: resolves sources, keeps files, warms and pins revisions."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from lorakeet_core.block_keys import RevisionId
-from lorakeet_core.errors import AdapterRefused, Failure, StaleOrder, Unavailable
+from lorakeet_core.errors import StaleOrder, Unavailable
 from lorakeet_core.load import Progress
 from lorakeet_core.state_files import load_state, save_state
 from lorakeet_core.tasks import TaskSet
 from lorakeet_core.wire import DesiredState, Resolution, ResolveOrder, Sampling, TokenizerBundle
-from lorakeet_node_agent.adapter_tokenizer import tokenizer_difference
+from lorakeet_node_agent.adapter_tokenizer import TokenizerCheck
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
 from lorakeet_node_agent.pool.sources import copy_source, source_signature
-from lorakeet_node_agent.pool.supply import Supply
+from lorakeet_node_agent.pool.supply import Supply, refusal_for
 
 TICK_SECONDS = 1.0
 # A refused source is read again when its files change, or else after this long.
 RETRY_SECONDS = 60.0
-
-log = logging.getLogger(__name__)
 
 
 class Keeper:
@@ -37,7 +34,7 @@ class Keeper:
         self.resolutions: dict[str, Resolution] = {}
         self.on_change: Callable[[], None] = lambda: None
         self._name, self._pool, self._supply = name, pool, supply
-        self._base_tokenizer = base_tokenizer
+        self._tokenizer_check = TokenizerCheck(base_tokenizer)
         self._state_file = state_file
         self._desired: DesiredState | None = None
         self._held: list[RevisionId] = []
@@ -121,7 +118,8 @@ class Keeper:
                 resolution = await self._read_source(order)
             self.resolutions = self.resolutions | {order.id: resolution}
             self.on_change()
-            if resolution.digest:
+            # With a tokenizer of its own it may be refused too. If not, the order is withdrawn.
+            if resolution.digest and not resolution.own_tokenizer:
                 return
             retry_at = time.monotonic() + RETRY_SECONDS
             while time.monotonic() < retry_at:
@@ -132,10 +130,7 @@ class Keeper:
     async def _read_source(self, order: ResolveOrder) -> Resolution:
         try:
             async with copy_source(order.uri, self._supply.store) as draft:
-                own = await asyncio.to_thread(tokenizer_difference, draft, self._base_tokenizer)
+                own = await self._tokenizer_check.difference(draft)
                 return Resolution(order.id, await self._supply.accept(draft), own)
-        except AdapterRefused as error:
-            return Resolution(order.id, failure=error.failure)
-        except Exception as error:  # A tenant's files must never leave an Adapter pending.
-            log.exception("checking an adapter failed")
-            return Resolution(order.id, failure=Failure("CheckFailed", repr(error)[:300]))
+        except Exception as error:
+            return Resolution(order.id, failure=refusal_for(error))

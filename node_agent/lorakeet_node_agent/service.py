@@ -48,6 +48,6 @@ def _checked_tokenizer(model_dir: Path) -> TokenizerBundle:
     try:
         bundle = read_bundle(model_dir)
         Tokenizer.from_str(bundle.tokenizer_json)
-    except Exception as error:  # The tokenizers library raises nothing narrower.
+    except BaseException as error:  # A panic in the tokenizers library is not an Exception.
         raise SetupError(f"the model's tokenizer cannot be loaded: {error}") from None
     return bundle

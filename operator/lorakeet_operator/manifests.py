@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lorakeet_core.adapter import GROUP, Adapter, AdapterSpec, Metadata
+from lorakeet_core.adapter import GROUP, Adapter, AdapterSpec, Metadata, Source
 from lorakeet_core.schema import explain
 from lorakeet_core.yaml_files import YamlError, load_document, read_text, split_documents
 
@@ -66,11 +66,11 @@ def _is_ours(item: dict[Any, Any]) -> bool:
 def _manifest(item: object, folder: Path, line: int) -> Manifest:
     try:
         adapter = Adapter.model_validate(item)
+        source = adapter.spec.source
+        source = Source(uri=_absolute(source.uri, folder), version=source.version)
     except ValidationError as error:
         name = _full_name(item.get("metadata")) if isinstance(item, dict) else None
         return Manifest(name, problem=f"the document at line {line}: {explain(error)}")
-    source = adapter.spec.source
-    source = source.model_copy(update={"uri": _absolute(source.uri, folder)})
     return Manifest(adapter.metadata.full_name, adapter.spec.model_copy(update={"source": source}))
 
 

@@ -58,8 +58,11 @@ class Reconciler:
         self._watch.follow(self._agents)
         self._due.set()
 
+    def is_up(self, agent: AgentAddress) -> bool:
+        return agent in self._watch.live
+
     async def wait_for_agents(self) -> None:
-        while not self._agents or not all(agent in self._watch.live for agent in self._agents):
+        while not self._agents or not all(map(self.is_up, self._agents)):
             await self._agents_changed.wait()
 
     async def run(self) -> None:

@@ -1,9 +1,9 @@
 """The OpenAI API of one running cluster, through the `openai` client."""
 
-import asyncio
 import json
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -55,14 +55,18 @@ def test_chat_equals_the_reference_whole_and_streamed(cluster, references, model
         type(reply).model_validate(reply.to_dict())
 
 
-async def test_a_mixed_batch_equals_the_reference_cold_and_cached(cluster, references):
+def test_a_mixed_batch_equals_the_reference_cold_and_cached(cluster, references):
     jobs = [(model, random_prompt(40 + 9 * n, n)) for n, model in enumerate([*MODELS] * 4)]
     expected = [references[MODELS[model]].text(prompt, 24) for model, prompt in jobs]
-    for _ in ("cold", "cached"):
-        calls = (asyncio.to_thread(cluster.complete, *job, 24) for job in jobs)
-        replies = await asyncio.gather(*calls)
-        assert [reply.text for reply in replies] == expected
-    assert any(reply.cached for reply in replies)
+    with ThreadPoolExecutor(len(jobs)) as threads:
+        cold, again = (
+            list(threads.map(lambda job: cluster.complete(*job, 24), jobs)) for _ in range(2)
+        )
+    for (_, prompt), text, first, second in zip(jobs, expected, cold, again, strict=True):
+        assert (first.text, second.text, first.cached) == (text, text, 0)
+        # Under load, a short prompt may be cheaper to run again on the other agent.
+        assert second.cached == (first.agent == second.agent) * ((len(prompt) - 1) // 16 * 16)
+    assert any(reply.cached for reply in again)
 
 
 def test_a_second_turn_reaches_the_agent_that_holds_the_first(cluster, references):

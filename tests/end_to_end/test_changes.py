@@ -1,6 +1,7 @@
 """Adapters change, and agents die, under a running cluster."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -116,21 +117,28 @@ def test_updates_under_traffic_fail_no_request_and_mix_no_revisions(
 @pytest.mark.parametrize("change", ["update", "delete"])
 def test_a_running_stream_ends_on_the_revision_it_began_with(cluster, write, tiny_adapters, change):
     path = write("long", tiny_adapters["a"])
+    write("twin", tiny_adapters["a"])
     first = cluster.wait_ready("long")["revision"]
-    expected = cluster.complete("long", PROMPT, 1000).text
-    with cluster.stream("long", PROMPT, 1000) as (pieces, headers):
-        # Pausing its agent keeps the stream open across the change, however fast it runs.
-        pid = cluster.agents()[headers["x-lorakeet-agent"]]["pid"]
-        os.kill(pid, signal.SIGSTOP)
-        try:
-            write("long", tiny_adapters["b"]) if change == "update" else path.unlink()
-            eventually(lambda: not cluster.adapter("long").get("ready"))
-        finally:
-            os.kill(pid, signal.SIGCONT)
-        assert "".join(pieces) == expected
+    cluster.wait_ready("twin")
+
+    def tokens_run():
+        return sum(a["tiers"]["device"]["writtenBytes"] for a in cluster.agents().values()) // 512
+
+    before, prompt = tokens_run(), [len(change)]
+    with cluster.stream("long", prompt, 16000) as (pieces, _):
+        if change == "update":
+            write("long", tiny_adapters["b"])
+            second = cluster.wait_ready("long", after=first)["revision"]
+        else:
+            path.unlink()
+            eventually(lambda: not cluster.adapter("long"))
+        assert not cluster.is_idle()
+        count = tokens_run() - before + 200
+        text = "".join(itertools.islice(pieces, count))
+    expected = cluster.complete("twin", prompt, count).text
+    assert text.startswith(expected.rstrip("\ufffd"))
     if change == "update":
-        revision = cluster.wait_ready("long", after=first)["revision"]
-        assert cluster.complete("long", PROMPT).revision == revision
+        assert cluster.complete("long", PROMPT).revision == second
     else:
         with pytest.raises(openai.NotFoundError):
             cluster.client.completions.create(model="long", prompt="x")
@@ -150,6 +158,7 @@ def test_broken_edits_leave_the_last_good_revision_in_service(
         "maxRank of 16": make_adapter(tiny_model, tmp_path / "wide", 0, rank=32),
         "use_dora": make_adapter(tiny_model, tmp_path / "dora", 0, use_dora=True),
         "cannot read this 's3' uri": "s3://bucket/prefix",
+        "no folder /top10": "file:///top10%data",
         "tokenizer: base": templated,
     }
     path = write("edited", tiny_adapters["a"])
@@ -171,7 +180,11 @@ def test_a_refused_adapter_mends_itself_when_its_files_arrive(
 ):
     write("late", tmp_path / "late")
     cluster.wait_refused("late", "there is no folder")
-    shutil.copytree(tiny_adapters["d"], tmp_path / "late")
+    draft = shutil.copytree(tiny_adapters["d"], tmp_path / "draft")
+    (draft / "chat_template.jinja").write_text("mine")
+    late = draft.rename(tmp_path / "late")
+    cluster.wait_refused("late", "its own chat template")
+    (late / "chat_template.jinja").unlink()
     cluster.wait_ready("late")
     assert cluster.complete("late", PROMPT).text == references["d"].text(PROMPT, 8)
 
@@ -209,23 +222,25 @@ def test_a_higher_priority_takes_a_pin_and_the_loser_still_answers(
     eventually(lambda: pinned_names(cluster) == ["default/a", "default/b"])
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
 def test_a_killed_agent_costs_no_request_and_its_pins_come_back(
-    cluster, write, tiny_adapters, references, tmp_path
+    cluster, write, tiny_adapters, references, tmp_path, replicas
 ):
     source = shutil.copytree(tiny_adapters["a"], tmp_path / "source")
-    write("vip", source, pinned=True, replicas=2)
-    assert cluster.wait_ready("vip")["pinnedReplicas"] == 2
+    write("vip", source, pinned=True, replicas=replicas)
+    assert cluster.wait_ready("vip")["pinnedReplicas"] == replicas
     shutil.rmtree(source)
     expected = references["a"].text(PROMPT, 8)
-    warm = cluster.complete("vip", PROMPT).agent
+    warm = eventually(lambda: [name for name, a in cluster.agents().items() if a["pinned"]])[0]
     pid = cluster.agents()[warm]["pid"]
     os.kill(pid, signal.SIGKILL)
 
     def is_back():
         assert cluster.complete("vip", PROMPT).text == expected
-        agent = cluster.agents()[warm]
-        return agent["pid"] != pid and agent["pinned"] == ["default/vip"]
+        return cluster.agents()[warm]["pid"] not in (pid, None)
 
     eventually(is_back)
-    eventually(lambda: cluster.adapter("vip")["pinnedReplicas"] == 2)
+    eventually(lambda: pinned_names(cluster) == ["default/vip"] * replicas)
+    eventually(lambda: cluster.adapter("vip")["pinnedReplicas"] == replicas)
+    assert bool(cluster.agents()[warm]["pinned"]) == (replicas == 2), "a lone pin has moved"
     assert f"{warm} was killed by signal 9; restarting it" in cluster.output

@@ -1,7 +1,9 @@
 """How `lorakeet up` starts, fails to start, and stops."""
 
+import asyncio
 import http.server
 import os
+import re
 import shutil
 import signal
 import socket
@@ -11,7 +13,11 @@ import threading
 import psutil
 import pytest
 
+from lorakeet_cli import supervisor
 from lorakeet_cli.cores import share_cores
+from lorakeet_cli.supervisor import Supervisor
+from lorakeet_core.catalog import AgentAddress
+from lorakeet_node_agent.launch import Launch
 from support.cluster import FREE_PORTS, LORAKEET, Cluster, adapter_yaml, eventually, has_ended
 from support.models import make_tiny_model, random_prompt
 from support.reference import Reference
@@ -137,6 +143,22 @@ def test_status_with_nothing_running():
         unused.bind(("127.0.0.1", 0))
         line = failure("status", "--admin-port", unused.getsockname()[1])
     assert "is `lorakeet up` running?" in line
+
+
+async def test_an_agent_that_stops_answering_is_replaced(tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(supervisor, "HUNG_SECONDS", 0.1)
+    launch = Launch("one", {"model": "tiny"}, str(tiny_model), str(tmp_path), "token", 1, 0)
+    news = asyncio.Queue()
+    launches = {AgentAddress("one", "default"): launch}
+    running = asyncio.create_task(Supervisor(launches, news.put_nowait, lambda _: False).run())
+    try:
+        assert [bool((await news.get())[0].url) for _ in range(3)] == [True, False, True]
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+    output = capsys.readouterr().out
+    assert "one has stopped answering; restarting it" in output
+    assert not any(psutil.pid_exists(int(pid)) for pid in re.findall(r"pid (\d+)", output))
 
 
 def test_cores_are_shared_out():

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.tokenizer_files import read_bundle
-from lorakeet_node_agent.adapter_tokenizer import tokenizer_difference
+from lorakeet_node_agent.adapter_tokenizer import TokenizerCheck
 from lorakeet_node_agent.engine.model_config import read_model_config
 from lorakeet_node_agent.engine.peft_weights import read_lora
 from support.models import make_adapter, make_tiny_model
@@ -135,14 +135,17 @@ def test_a_config_saved_on_windows(adapter, tiny_model, encoding):
         (lambda tokenizer: tokenizer.add_tokens(["<tool>"]), "its own tokenizer"),
     ],
 )
-def test_a_tokenizer_that_a_trainer_saved_beside_the_adapter(smollm, tmp_path, edit, difference):
+async def test_a_tokenizer_that_a_trainer_saved(smollm, tmp_path, edit, difference):
     tokenizer = AutoTokenizer.from_pretrained(smollm)
     tokenizer(["a", "b c"], padding=True, truncation=True, max_length=8)
     edit(tokenizer)
     tokenizer.save_pretrained(tmp_path)
-    assert tokenizer_difference(tmp_path, read_bundle(smollm)) == difference
+    assert await TokenizerCheck(read_bundle(smollm)).difference(tmp_path) == difference
 
 
-def test_a_damaged_tokenizer_is_a_difference(tiny_model, tmp_path):
-    (tmp_path / "tokenizer.json").write_text("{}")
-    assert "cannot be read" in tokenizer_difference(tmp_path, read_bundle(tiny_model))
+@pytest.mark.parametrize(
+    "text", ["{", "{}", '{"normalizer": {"type": "Precompiled", "precompiled_charsmap": null}}']
+)
+async def test_a_tokenizer_that_is_damaged_or_makes_the_library_panic(tiny_model, tmp_path, text):
+    (tmp_path / "tokenizer.json").write_text(text)
+    assert "cannot be loaded" in await TokenizerCheck(read_bundle(tiny_model)).difference(tmp_path)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -19,6 +20,7 @@ from lorakeet_core.errors import (
     StaleOrder,
     Unauthorized,
     Unavailable,
+    WaitedTooLong,
 )
 from lorakeet_core.settings import PoolSettings
 from lorakeet_core.tokenizer_files import read_bundle
@@ -194,7 +196,7 @@ async def test_a_full_queue_and_a_long_wait_both_end_in_an_error(start, monkeypa
         waiting.cancel()
         await until(lambda: not one.state.gauges.waiting)
         pool._limits = replace(pool._limits, max_wait=0.01)
-        with pytest.raises(Unavailable, match="for a turn"):
+        with pytest.raises(WaitedTooLong):
             await one.generate(None)
         running.cancel()
 
@@ -265,4 +267,14 @@ async def test_pins_come_back_after_a_restart_with_no_operator_and_no_source(
         assert not one.state.holding(known["b"].id).pinned, "maxPinned is 1"
     shutil.rmtree(tmp_path / "sources")
     async with start() as one:
+        await until(lambda: one.state.holding(a.id).pinned)
+
+
+@pytest.mark.parametrize("step", ["read_adapter", "load_adapter"])
+async def test_an_unforeseen_fault_is_reported_and_tried_again(start, known, step):
+    a = known["a"]
+    async with start() as one:
+        with mock.patch.object(one.engine, step, side_effect=MemoryError):
+            await one.desire(a, pin=(a.id,))
+            await until(lambda: one.state.holding(a.id).failure)
         await until(lambda: one.state.holding(a.id).pinned)

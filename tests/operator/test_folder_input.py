@@ -1,5 +1,7 @@
+import errno
 import itertools
 import textwrap
+from unittest import mock
 
 import pytest
 
@@ -74,6 +76,10 @@ def test_a_version_is_text_as_written(folder, version):
         ("pinned: true", "pinned: [true", "not valid YAML: line"),
         ("  pinned", "\tpinned", "not valid YAML: line 6"),
         ("pinned: true", "pinned: 2026-13-45", "month"),
+        ("pinned: true", r'pinned: "\UFFFFFFFF"', "not valid YAML"),
+        ("pinned: true", "pinned: !!timestamp {=: x}", "not valid YAML"),
+        ("./weights/a", r'"\ud800"', "spec.source.uri"),
+        ("./weights/a", "é" * 2000, "uri: String should have at most 4096"),
         ("pinned: true", "pinned: !!python/name:os.system", "not valid YAML"),
         ("pinned: true", "pinned: " + "[" * 500, "nested more than 64"),
         ("pinned: true", "pinned: true\n  pinned: false", "'pinned' appears twice"),
@@ -126,3 +132,14 @@ def test_subfolders_are_followed_but_not_hidden_ones(folder):
     for name in ("team", ".git"):
         (folder.path / name).mkdir()
     assert list(folder.write(A, "team/a.YML").write(B, ".git/b.yaml").poll()) == ["default/a"]
+
+
+@pytest.mark.parametrize("call", ["os.scandir", "pathlib.Path.stat", "pathlib.Path.open"])
+def test_a_passing_io_error_deletes_nothing_and_hides_no_edit(folder, call):
+    good = folder.write(BOTH).poll()
+    folder.write(BOTH.replace("v2", "v3"))
+    error = OSError(errno.EMFILE, "Too many open files", str(folder.path))
+    with mock.patch(call, side_effect=error):
+        during = folder.poll(20)
+    assert during == good and "Too many open files" in folder.problems[0].message
+    assert folder.poll()["team/b"].source.version == "v3" and not folder.problems

@@ -9,14 +9,14 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from lorakeet_core.block_keys import RevisionId
-from lorakeet_core.errors import AdapterRefused, Failure, Unavailable
+from lorakeet_core.errors import Failure, Unavailable, WaitedTooLong
 from lorakeet_core.load import Progress
 from lorakeet_core.tasks import spawn
 from lorakeet_core.wire import Holding, KnownRevision
 from lorakeet_node_agent.averages import MovingRate
 from lorakeet_node_agent.engine.interface import Engine
 from lorakeet_node_agent.pool.admission import Admission, SlotLoad, Ticket
-from lorakeet_node_agent.pool.supply import Supply
+from lorakeet_node_agent.pool.supply import Supply, refusal_for
 
 log = logging.getLogger(__name__)
 
@@ -98,8 +98,8 @@ class AdapterPool:
         """Have the revision checked on disk. Raises Unavailable, and reports the failure."""
         try:
             await self._supply.get(self.known[revision], in_demand=in_demand)
-        except AdapterRefused as error:
-            raise self._record_failure(revision, error.failure) from None
+        except Exception as error:
+            raise self._record_failure(revision, error) from None
         if self._failures.pop(revision, None):
             self._refresh()
 
@@ -134,7 +134,7 @@ class AdapterPool:
                 self._advance()
                 outcome = await self._turns[ticket]
         except TimeoutError:
-            raise Unavailable(f"waited {self._limits.max_wait:g} s for a turn") from None
+            raise WaitedTooLong(f"waited {self._limits.max_wait:g} s for a turn") from None
         if isinstance(outcome, Unavailable):
             raise outcome
         return outcome
@@ -166,11 +166,8 @@ class AdapterPool:
             started = time.monotonic()
             await self._engine.load_adapter(load.slot, adapter)
         except Exception as error:  # Whatever went wrong, the slot must not stay half taken.
-            refused = isinstance(error, AdapterRefused)
-            failure = Failure(getattr(error, "reason", "LoadFailed"), str(error))
-            log.log(logging.DEBUG if refused else logging.ERROR, "a load failed", exc_info=True)
             waiters = self.admission.load_failed(load.slot)
-            unavailable = self._record_failure(revision.id, failure)
+            unavailable = self._record_failure(revision.id, error)
             for ticket in waiters:
                 self._answer(ticket, unavailable)
             return
@@ -180,7 +177,7 @@ class AdapterPool:
         self._advance()
         self.on_change()
 
-    def _record_failure(self, revision: RevisionId, failure: Failure) -> Unavailable:
-        self._failures[revision] = failure
+    def _record_failure(self, revision: RevisionId, error: Exception) -> Unavailable:
+        failure = self._failures[revision] = refusal_for(error)
         self._refresh()
         return Unavailable(f"{revision.name} cannot be loaded: {failure.message}")

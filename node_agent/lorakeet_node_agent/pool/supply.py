@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from lorakeet_core.digests import REVISION_FILES, revision_digest, short_digest
-from lorakeet_core.errors import AdapterRefused, LorakeetError
+from lorakeet_core.errors import AdapterRefused, Failure, LorakeetError
 from lorakeet_core.tasks import SingleFlight
 from lorakeet_core.wire import KnownRevision
 from lorakeet_node_agent.averages import MovingRate
@@ -19,6 +19,14 @@ from lorakeet_node_agent.pool.sources import copy_source
 from lorakeet_node_agent.pool.store import RevisionStore
 
 log = logging.getLogger(__name__)
+
+
+def refusal_for(error: Exception) -> Failure:
+    """Even a fault of ours is reported, or the Adapter would be left pending for ever."""
+    if isinstance(error, AdapterRefused):
+        return error.failure
+    log.error("loading an adapter failed", exc_info=error)
+    return Failure("LoadFailed", repr(error)[:300])
 
 
 class PeerClient(Protocol):

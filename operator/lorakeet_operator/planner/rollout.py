@@ -37,7 +37,7 @@ def follow_resolution(name: str, record: Record, agents: Agents) -> Record:
     rollout = record.rollout
     if rollout is None or record.spec is None:
         return record
-    if rollout.revision is None and agents:
+    if record.candidate is None and agents:
         resolver = rollout.resolver
         if resolver is None or resolver not in agents:
             resolver = sorted(agents)[zlib.crc32(name.encode()) % len(agents)]
@@ -47,7 +47,7 @@ def follow_resolution(name: str, record: Record, agents: Agents) -> Record:
             revision = Revision(found.digest, rollout.origin, found.own_tokenizer)
             rollout = replace(rollout, revision=revision)
         elif found:
-            rollout = replace(rollout, refusal=found.failure)
+            rollout = replace(rollout, revision=None, refusal=found.failure)
     if rollout.revision:
         rollout = replace(rollout, refusal=tokenizer_refusal(rollout.revision, record.spec))
     return replace(record, rollout=rollout)

@@ -67,4 +67,4 @@ def error_body(error: RequestError) -> Json:
 
 
 def error_headers(error: RequestError) -> dict[str, str]:
-    return {"retry-after": str(RETRY_AFTER_SECONDS)} if error.retryable else {}
+    return {"retry-after": str(RETRY_AFTER_SECONDS)} if error.status in (429, 503) else {}
