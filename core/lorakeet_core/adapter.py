@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from lorakeet_core.names import (
     DEFAULT_NAMESPACE,
@@ -15,6 +15,21 @@ from lorakeet_core.names import (
 from lorakeet_core.schema import Schema
 
 GROUP = "lorakeet.dev"
+_OTHER_METADATA = {
+    "annotations",
+    "creationTimestamp",
+    "deletionGracePeriodSeconds",
+    "deletionTimestamp",
+    "finalizers",
+    "generateName",
+    "generation",
+    "labels",
+    "managedFields",
+    "ownerReferences",
+    "resourceVersion",
+    "selfLink",
+    "uid",
+}
 
 Label = Annotated[str, AfterValidator(check_label)]
 
@@ -40,12 +55,16 @@ class AdapterSpec(Schema):
     """`base` ignores the tokenizer and chat template in the adapter's folder."""
 
 
-class Metadata(BaseModel):
-    # Labels, annotations and the fields that an API server adds are none of our business.
-    model_config = ConfigDict(extra="ignore", frozen=True, strict=True)
-
+class Metadata(Schema):
     name: Annotated[str, AfterValidator(check_object_name)]
     namespace: Label = DEFAULT_NAMESPACE
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_kubernetes_owns(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if key not in _OTHER_METADATA}
 
     @property
     def full_name(self) -> str:

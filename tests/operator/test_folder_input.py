@@ -102,6 +102,11 @@ def test_a_file_too_broken_to_read_deletes_nothing(folder, text):
     assert all(folder.write(BOTH).poll().values())
 
 
+def test_a_misspelt_namespace_does_not_become_the_default_one(folder):
+    assert folder.write(B.replace("namespace", "namepsace")).poll() == {}
+    assert "did you mean 'namespace'" in folder.problems[0].message
+
+
 def test_a_broken_file_that_names_no_adapter_is_a_problem_of_its_own(folder):
     assert folder.write("{{{", "new.yml").poll() == {}
     assert [problem.where for problem in folder.problems] == [str(folder.path / "new.yml")]
