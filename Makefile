@@ -24,7 +24,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.engine: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.[engine]'
+	$(INSTALL) '.[engine]' openai
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip

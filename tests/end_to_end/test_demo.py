@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import venv
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
@@ -29,8 +30,11 @@ def demo(smollm, tmp_path_factory):
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, ROOT], check=True)
     venv.create(folder / "venv", symlinks=True)
     (wheel,), python = folder.glob("*.whl"), folder / "venv/bin/python"
-    subprocess.run([*pip, "--python", python, "install", "--no-deps", wheel], check=True)
-    # Lends it our libraries. Our own .pth files are not read, so the checkout stays out of reach.
+    # Resolved afresh, as for a user: the test libraries hold some dependencies back.
+    install = [*pip, "--python", python, "install", "--no-compile"]
+    engine = [r.split(";")[0] for r in requires("lorakeet") if "engine" in r and "torch" not in r]
+    subprocess.run([*install, wheel, *engine], check=True)
+    # It borrows torch, which is large. Our .pth files are not read, so the checkout stays hidden.
     (site,) = folder.glob("venv/lib/*/site-packages")
     (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     where = [python, "-c", "import lorakeet_examples; print(lorakeet_examples.__file__)"]
