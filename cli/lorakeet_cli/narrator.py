@@ -2,36 +2,43 @@
 
 import json
 import shlex
+import shutil
+import sys
 
 from lorakeet_cli.terminal import say
-from lorakeet_core.catalog import Catalog, CatalogEntry
+from lorakeet_core.catalog import Catalog, CatalogEntry, Problem
 from lorakeet_core.catalog_store import CatalogStore
 from lorakeet_core.digests import short_digest
 from lorakeet_router.fleet import Fleet
 
-# After this many adapters, routine good news is given as a count.
+# When more adapters than this arrive together, those that are ready are only counted.
 _MOST_LINES = 10
 
 
 async def narrate(catalogs: CatalogStore) -> None:
     told: dict[str, str] = {}
-    problems: set[str] = set()
+    problems: set[Problem] = set()
+    in_bulk = False
     async for catalog in catalogs.watch():
         for name in told.keys() - catalog.adapters.keys():
             del told[name]
             say(f"{name} is deleted")
+        in_bulk |= len(catalog.adapters) - len(told) > _MOST_LINES
+        checked_before = len(told)
         for name, entry in catalog.adapters.items():
             if entry.status.settled and (news := _news(entry)) != told.get(name):
-                is_routine = entry.status.ready.holds and name not in told
-                if not is_routine or len(told) < _MOST_LINES:
+                if not (in_bulk and entry.status.ready.holds and name not in told):
                     say(f"{name} {news}")
-                elif len(told) % 100 == 99:
-                    say(f"{len(told) + 1} of {len(catalog.adapters)} adapters are checked")
                 told[name] = news
-        current = {f"{problem.where}: {problem.message}" for problem in catalog.problems}
-        for problem in sorted(current - problems):
-            say(problem)
-        problems = current
+        is_done = len(told) == len(catalog.adapters)
+        if in_bulk and (is_done or len(told) // 100 > checked_before // 100):
+            say(f"{len(told)} of {len(catalog.adapters)} adapters are checked")
+            in_bulk = not is_done
+        for problem in catalog.problems:
+            line = f"{problem.where}: {problem.message}"
+            if problem not in problems and not any(line in news for news in told.values()):
+                say(line)
+        problems = set(catalog.problems)
 
 
 async def announce_ready(fleet: Fleet, client_url: str, admin_port: int) -> None:
@@ -39,6 +46,9 @@ async def announce_ready(fleet: Fleet, client_url: str, admin_port: int) -> None
         await fleet.changed.wait()
     catalog = fleet.current_catalog()
     ready = sum(entry.status.ready.holds for entry in catalog.adapters.values())
+    if not catalog.adapters:
+        say("Found no Adapter YAML. PATH holds Adapter resources, and each names a PEFT folder.")
+    command = "lorakeet" if shutil.which("lorakeet") == sys.argv[0] else shlex.quote(sys.argv[0])
     request = {
         "model": _model_to_try(catalog),
         "messages": [{"role": "user", "content": "What is a rainbow?"}],
@@ -49,7 +59,7 @@ async def announce_ready(fleet: Fleet, client_url: str, admin_port: int) -> None
         f"\nLorakeet is ready at {client_url}/v1, with {ready} of {len(catalog.adapters)} adapters."
         f" Try:\n\n  curl {client_url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
         f"    -d {shlex.quote(json.dumps(request))}\n\n"
-        f"`lorakeet status --admin-port {admin_port}` shows adapters and agents. Ctrl-C stops.\n",
+        f"`{command} status --admin-port {admin_port}` shows adapters and agents. Ctrl-C stops.\n",
         flush=True,
     )
 

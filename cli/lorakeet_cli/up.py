@@ -65,7 +65,9 @@ def run_up(
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     # One prompt at a time gains nothing from threads, and the cores belong to the agents.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    paths = paths or [Path(lorakeet_examples.__file__).parent]
+    if not paths:
+        say("No PATH given: serving the example adapters, which fit SmolLM2-135M-Instruct")
+        paths = [Path(lorakeet_examples.__file__).parent]
     with (
         listen(port, "--port") as client_socket,
         listen(admin_port, "--admin-port") as admin_socket,

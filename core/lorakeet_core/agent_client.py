@@ -81,6 +81,6 @@ class AgentClient:
         except TimeoutError:
             raise Unavailable("the agent stopped answering") from None
         except aiohttp.ClientError as error:
-            raise Unavailable(f"lost the agent ({type(error).__name__})") from None
+            raise Unavailable("the connection to the agent was lost") from error
         except ProtocolError as error:
             raise Unavailable(str(error)) from None

@@ -1,6 +1,7 @@
 """The base of the schemas that users write, and their errors in plain words."""
 
 import difflib
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -30,11 +31,15 @@ class Schema(BaseModel):
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in data:
             if key not in known:
-                nearest = difflib.get_close_matches(str(key)[:100], known, n=1, cutoff=0.5)
-                hint = f"did you mean {nearest[0]!r}?" if nearest else f"known: {', '.join(known)}"
+                hint = did_you_mean(key, known) or f"known here: {', '.join(known)}"
                 raise ValueError(f"unknown key {quoted(key)} ({hint})")
         # As in Kubernetes, a key left empty takes its default.
         return {key: value for key, value in data.items() if value is not None}
+
+
+def did_you_mean(key: object, known: Iterable[str]) -> str | None:
+    nearest = difflib.get_close_matches(str(key)[:100], known, n=1, cutoff=0.65)
+    return f"did you mean {nearest[0]!r}?" if nearest else None
 
 
 def explain(error: ValidationError) -> str:

@@ -14,6 +14,8 @@ from lorakeet_operator.planner.model import Wish
 POLL_SECONDS = 0.2
 # Editors and tools often save by emptying or removing a file first.
 DELETE_DELAY_SECONDS = 1.0
+# `generate > adapters.yaml` leaves the file empty for as long as it runs.
+EMPTY_FILE_DELAY_SECONDS = 10.0
 
 _UNREAD = "its file cannot be read"
 
@@ -24,7 +26,7 @@ class FolderInput:
         self._files = ManifestFiles(paths)
         self._wishes = {name: Wish(None, _UNREAD, file) for name, file in files_of.items()}
         self._missing_since: dict[str, float] = {}
-        self._delete_delay = 0.0
+        self._has_read = False
 
     async def changes(self) -> AsyncIterator[tuple[dict[str, Wish], list[Problem]]]:
         """What the files say now, then again whenever that changes."""
@@ -47,11 +49,17 @@ class FolderInput:
             if old.file in broken_files:
                 # It may be the document that cannot be read.
                 wishes[name] = Wish(None, broken_files[old.file], old.file)
-            elif now - since < self._delete_delay or self._files.is_in_doubt(Path(old.file)):
+            elif self._may_return(Path(old.file), now - since):
                 wishes[name], missing_since[name] = old, since
         self._wishes, self._missing_since = wishes, missing_since
-        self._delete_delay = DELETE_DELAY_SECONDS  # At the start, what is missing went long ago.
+        self._has_read = True
         return wishes, problems
+
+    def _may_return(self, file: Path, missing_for: float) -> bool:
+        is_empty = self._files.manifests.get(file) == []
+        delay = EMPTY_FILE_DELAY_SECONDS if is_empty else DELETE_DELAY_SECONDS
+        # At the start, what is missing went long ago.
+        return (self._has_read and missing_for < delay) or self._files.is_in_doubt(file)
 
     def _collect(self) -> tuple[dict[str, Wish], list[Problem], dict[str, str]]:
         definitions: dict[str, list[Wish]] = defaultdict(list)

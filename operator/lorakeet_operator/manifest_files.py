@@ -19,6 +19,7 @@ class ManifestFiles:
         """Files and folders that may well be there, with the error that hides them."""
         self.scan_seconds = 0.0
         self._roots = [path.absolute() for path in paths]
+        self._root_folders = {root for root in self._roots if root.is_dir()}
         self._parsed_at: dict[Path, Signature] = {}
         self._last_scan: dict[Path, Signature] | None = None
 
@@ -68,5 +69,8 @@ class ManifestFiles:
             yield path, (found.st_ino, found.st_size, found.st_ctime_ns)
 
     def _note(self, error: OSError, path: Path | None = None) -> None:
-        if not isinstance(error, FileNotFoundError | NotADirectoryError):
-            self.unreadable[path or Path(error.filename)] = f"cannot be read: {error.strerror}"
+        path = path or Path(error.filename)
+        # A whole folder that we were told to follow is more likely unmounted than deleted.
+        is_gone = isinstance(error, FileNotFoundError | NotADirectoryError)
+        if not is_gone or path in self._root_folders:
+            self.unreadable[path] = f"cannot be read: {error.strerror}"

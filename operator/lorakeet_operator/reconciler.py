@@ -12,7 +12,7 @@ from lorakeet_core.agent_watch import AgentWatch
 from lorakeet_core.catalog import AgentAddress, Catalog, CatalogEntry, Problem
 from lorakeet_core.catalog_store import CatalogStore
 from lorakeet_core.errors import RequestError
-from lorakeet_core.names import BASE_MODEL_PREFIX, DEFAULT_POOL
+from lorakeet_core.names import BASE_MODEL_PREFIX, DEFAULT_NAMESPACE, DEFAULT_POOL
 from lorakeet_core.settings import Settings
 from lorakeet_core.signals import Signal
 from lorakeet_core.tasks import TaskSet
@@ -129,4 +129,9 @@ class Reconciler:
             pool = record.serving.origin.pool if record.serving else wished_pool
             priority = record.spec.priority if record.spec else 0
             adapters[name] = CatalogEntry(pool, priority, record.created, plan.statuses[name])
-        return Catalog(Stamp(), base_models, self._agents, adapters, self._problems)
+        shadowed = tuple(
+            Problem(name, f"requests for the model {served!r} go to a base model, not to this")
+            for served in base_models
+            if (name := served if "/" in served else f"{DEFAULT_NAMESPACE}/{served}") in adapters
+        )
+        return Catalog(Stamp(), base_models, self._agents, adapters, self._problems + shadowed)

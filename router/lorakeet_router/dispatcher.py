@@ -16,7 +16,7 @@ from lorakeet_core.load import Progress, total_load
 from lorakeet_core.wire import AgentInfo, GenerateRequest, Output, Sampling
 from lorakeet_router.cost import Candidate, rank
 from lorakeet_router.fleet import Fleet, Target
-from lorakeet_router.text.tokenizer import Tokenizer, Tokenizers
+from lorakeet_router.text.tokenizer import Tokenizer
 
 # Bounded, so that a request which crashes agents cannot take a whole pool down.
 MAX_ATTEMPTS = 3
@@ -51,7 +51,6 @@ class Dispatcher:
     def __init__(self, fleet: Fleet, client: AgentClient) -> None:
         self._fleet, self._client = fleet, client
         self._router_id = secrets.token_hex(8)
-        self._tokenizers = Tokenizers(client)
 
     async def model_of(self, pool: str) -> tuple[AgentInfo, Tokenizer]:
         """The limits and the tokenizer of a pool's base model."""
@@ -66,7 +65,8 @@ class Dispatcher:
         self, agents: Mapping[AgentAddress, AgentState]
     ) -> tuple[AgentInfo, Tokenizer]:
         info = next(iter(agents.values())).info
-        return info, await self._tokenizers.get(info.tokenizer, (agent.url for agent in agents))
+        urls = (agent.url for agent in agents)
+        return info, await self._fleet.tokenizers.get(info.tokenizer, urls)
 
     async def _agents_of(self, pool: str) -> dict[AgentAddress, AgentState]:
         """At least one."""

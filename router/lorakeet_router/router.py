@@ -19,20 +19,24 @@ from lorakeet_router.openai_api.generation import Generation
 
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 75
+# At shutdown, time for each request to send its error. A client that reads slowly is cut off.
+LAST_WORDS_SECONDS = 0.2
 
 
 class Router:
     def __init__(self, client: AgentClient, catalogs: CatalogStore) -> None:
         self.fleet = Fleet(client, catalogs)
         metrics = Metrics(self.fleet)
-        generation = Generation(self.fleet, Dispatcher(self.fleet, client), metrics)
-        self._client_app = client_app(self.fleet, generation)
+        self._generation = Generation(self.fleet, Dispatcher(self.fleet, client), metrics)
+        self._client_app = client_app(self.fleet, self._generation)
         self._admin_app = admin_app(self.fleet, metrics)
 
     async def run(self, client_socket: socket.socket, admin_socket: socket.socket) -> None:
         """Until cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.fleet.run())
+            tasks.create_task(self.fleet.run()).add_done_callback(
+                lambda _: self._generation.shut_down()
+            )
             tasks.create_task(_serve(self._client_app, client_socket))
             tasks.create_task(_serve(self._admin_app, admin_socket))
 
@@ -58,7 +62,7 @@ async def _serve(app: ASGIApp, listener: socket.socket) -> None:
     try:
         await server.serve([listener])
     finally:
-        # Hanging up ends each request the way that a client's leaving does.
+        await asyncio.sleep(LAST_WORDS_SECONDS)
         for connection in list(server.server_state.connections):
             connection.transport.abort()
         if server.started:

@@ -21,6 +21,7 @@ MODELS = {"tiny": None, "a": "a", "default/c": "c", "team-a/sql": "b", "team-b/s
 def cluster(tiny_model, tiny_adapters, tmp_path_factory):
     folder = tmp_path_factory.mktemp("api")
     documents = [adapter_yaml(name, tiny_adapters[of]) for name, of in MODELS.items() if of]
+    documents.append(adapter_yaml("tiny", tiny_adapters["a"]))
     documents.append(adapter_yaml("lost", "./[bold]\u202enowhere"))
     (folder / "adapters.yaml").write_text("---\n".join(documents))
     settings = ["--set", "servedNames=[tiny]", "--set", "maxSeqs=8"]
@@ -30,7 +31,12 @@ def cluster(tiny_model, tiny_adapters, tmp_path_factory):
 
 def test_models_lists_what_can_be_called(cluster):
     listed = {model.id for model in cluster.client.models.list()}
-    assert listed == {"tiny", "base:default", "default/a", "default/c", "team-a/sql", "team-b/sql"}
+    adapters = {"default/a", "default/c", "default/tiny", "team-a/sql", "team-b/sql"}
+    assert listed == {"tiny", "base:default", *adapters}
+
+
+def test_an_adapter_named_like_the_base_model_is_pointed_out(cluster):
+    assert [problem["where"] for problem in cluster.state()["problems"]] == ["default/tiny"]
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -153,10 +159,10 @@ BAD_BODIES = [
     ({"seed": 2**64}, 400, "seed"),
     ({"stop": [""]}, 400, "stop"),
     ({"stream": "yes"}, 400, "stream"),
-    ({"n": 2}, 400, "'n' is not supported"),
+    ({"n": 2}, 400, "'n' is supported only as 1"),
     ({"frequency_penalty": 0.5}, 400, "frequency_penalty"),
     ({"tools": [{"type": "function"}]}, 400, "tools"),
-    ({"temprature": 0}, 400, "temprature"),
+    ({"temprature": 0}, 400, "did you mean 'temperature'"),
     ({"prompt": ""}, 400, "empty"),
     ({"prompt": [384]}, 400, "from 0 to 383"),
     ({"prompt": [-1]}, 400, "from 0 to 383"),

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import threading
 
+import openai
 import psutil
 import pytest
 
@@ -46,8 +47,11 @@ def test_no_process_outlives_it(tiny_model, tmp_path, how):
         assert len(agents) == 2
         for process in (*agents, psutil.Process(cluster.process.pid)):
             assert {c.laddr.ip for c in process.net_connections()} == {"127.0.0.1"}
-        with cluster.stream("base:default", PROMPT, 16000):
+        with cluster.stream("base:default", PROMPT, 16000) as (pieces, _):
             code = cluster.stop(how)
+            if how != signal.SIGKILL:
+                with pytest.raises(openai.APIError, match="shutting down"):
+                    list(pieces)
         if how != signal.SIGKILL:
             assert code == 0 and all(map(has_ended, agents))
             assert not list(tmp_path.glob("lorakeet-*")), "the temporary state folder is removed"

@@ -148,3 +148,15 @@ def test_a_passing_io_error_deletes_nothing_and_hides_no_edit(folder, call):
         during = folder.poll(20)
     assert during == good and "Too many open files" in folder.problems[0].message
     assert folder.poll()["team/b"].source.version == "v3" and not folder.problems
+
+
+def test_an_emptied_file_deletes_only_after_a_longer_wait(folder):
+    good = folder.write(BOTH).poll()
+    assert folder.write("").poll(40) == good
+    assert folder.poll(20) == {}
+
+
+def test_a_followed_folder_that_vanishes_deletes_nothing(folder):
+    good = folder.write(BOTH).poll()
+    folder.path.rename(f"{folder.path}-moved")
+    assert folder.poll(100) == good and "No such file" in folder.problems[0].message

@@ -65,7 +65,7 @@ def _refuse_unused(tensors: dict[str, Tensor], expected: set[str]) -> None:
             "UnusedTensor",
             f"{len(unused)} tensor(s) would go unused, such as {quoted(unused[0])}: Lorakeet "
             "applies LoRA to the base model's attention and MLP projections that target_modules "
-            "selects",
+            "selects. Was it trained on another base model?",
         )
 
 

@@ -50,6 +50,8 @@ def _adapter_folder(uri: str) -> Path:
             "a source is a folder, as file:///absolute/path",
         )
     folder = Path(path)
+    if folder.is_file():
+        raise AdapterRefused("SourceNotFound", f"{folder} is a file: name the adapter's folder")
     if not folder.is_dir():
         raise AdapterRefused("SourceNotFound", f"there is no folder {folder}")
     for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from lorakeet_core.errors import BadRequest, BodyTooLarge, RequestError
+from lorakeet_core.errors import BadRequest, BodyTooLarge, RequestError, Unavailable
 from lorakeet_core.quantities import format_size
 from lorakeet_router.openai_api.replies import Json, error_body, error_headers
 
@@ -48,17 +48,20 @@ class Exchange:
             raise BadRequest(f"the body did not arrive within {BODY_SECONDS:g} s") from None
         raise BodyTooLarge(f"the body is larger than {format_size(MAX_BODY_BYTES)}")
 
-    async def while_connected(self, work: Coroutine[Any, Any, Json | None]) -> Json | None:
-        """Cancels `work` if the client hangs up. Call it once the body is read."""
+    async def while_connected(
+        self, work: Coroutine[Any, Any, Json | None], shutdown: asyncio.Future[None]
+    ) -> Json | None:
+        """Cancels `work` if the client hangs up or the router stops. The body must be read."""
         working = asyncio.ensure_future(work)
         hangup = asyncio.ensure_future(self._receive())
         try:
-            await asyncio.wait([working, hangup], return_when=asyncio.FIRST_COMPLETED)
+            ends: list[asyncio.Future[Any]] = [working, hangup, shutdown]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         finally:
             hangup.cancel()
             abandoned = working.cancel()
         if abandoned:
-            raise ClientGone
+            raise Unavailable("Lorakeet is shutting down") if shutdown.done() else ClientGone
         return working.result()
 
     async def send_json(self, content: Json, status: int = 200) -> None:

@@ -1,5 +1,6 @@
 """The two generation routes. They are plain ASGI, since every token passes through them."""
 
+import asyncio
 import logging
 import secrets
 from collections.abc import AsyncGenerator
@@ -31,13 +32,19 @@ log = logging.getLogger(__name__)
 class Generation:
     def __init__(self, fleet: Fleet, dispatcher: Dispatcher, metrics: Metrics) -> None:
         self._fleet, self._dispatcher, self._metrics = fleet, dispatcher, metrics
+        self._shutdown: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def shut_down(self) -> None:
+        """End every request, now and from now on, with an error."""
+        self._shutdown.set_result(None)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, record = Exchange(scope, receive, send), RequestRecord(secrets.token_hex(16))
         exchange.headers["x-request-id"] = record.id
         try:
             body = parse_body(BODIES[scope["path"]], await exchange.read_body())
-            whole = await exchange.while_connected(self._answer(body, exchange, record))
+            answer = self._answer(body, exchange, record)
+            whole = await exchange.while_connected(answer, self._shutdown)
             await (exchange.end_events() if whole is None else exchange.send_json(whole))
             record.outcome = "ok"
         except ClientGone:

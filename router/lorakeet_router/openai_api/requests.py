@@ -1,5 +1,7 @@
 """Request bodies. A field that could change the output is applied, or refused by name."""
 
+import json
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -13,7 +15,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError, from_json
 
 from lorakeet_core.errors import BadRequest, quoted
-from lorakeet_core.schema import explain
+from lorakeet_core.schema import did_you_mean, explain
 
 MAX_MESSAGES = 10_000
 
@@ -48,6 +50,13 @@ def _asks_for_nothing(key: str, value: object) -> bool:
     return value is None or key in _NO_EFFECT or value in same_kind
 
 
+def _refusal(key: str, supported: Iterable[str]) -> str:
+    if key in _NEUTRAL_VALUES:
+        return f"{key!r} is supported only as {json.dumps(_NEUTRAL_VALUES[key][0])}"
+    hint = did_you_mean(key, supported)
+    return f"{quoted(key)} is not supported" + (f" ({hint})" if hint else "")
+
+
 class _Body(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
@@ -59,8 +68,8 @@ class _Body(BaseModel):
         fields = cls.model_fields
         for key, value in data.items():
             if key not in fields and not _asks_for_nothing(key, value):
-                context = {"key": key[:100], "shown": quoted(key)}
-                raise PydanticCustomError("unsupported", "{shown} is not supported", context)
+                context = {"key": key[:100], "refusal": _refusal(key, fields)}
+                raise PydanticCustomError("unsupported", "{refusal}", context)
         return {key: value for key, value in data.items() if value is not None}
 
 

@@ -57,6 +57,9 @@ class Tokenizers:
         self._loaded: dict[str, Tokenizer] = {}
         self._loading: SingleFlight[str, Tokenizer] = SingleFlight()
 
+    def __contains__(self, digest: str) -> bool:
+        return digest in self._loaded
+
     async def get(self, digest: str, urls: Iterable[str]) -> Tokenizer:
         """`urls` are agents that have it."""
         if digest not in self._loaded:
