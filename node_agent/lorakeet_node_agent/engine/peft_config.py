@@ -62,7 +62,7 @@ def read_peft_config(folder: Path, max_rank: int) -> PeftConfig:
         _refuse_unless_applied(key, value)
     rank, alpha = raw.get("r", 8), raw.get("lora_alpha", 8)
     if type(rank) is not int or rank < 1:
-        raise AdapterRefused("InvalidConfig", f"r should be 1 or more, not {quoted(rank)}")
+        raise AdapterRefused("InvalidConfig", f"r should be a positive integer, not {quoted(rank)}")
     if type(alpha) not in (int, float) or not abs(alpha) < 1e30:
         raise AdapterRefused("InvalidConfig", f"lora_alpha should be a number, not {quoted(alpha)}")
     if rank > max_rank:
