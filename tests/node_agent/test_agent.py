@@ -181,6 +181,7 @@ async def test_requests_dropped_at_every_stage_leave_nothing_held(start, known, 
         assert (one.state.gauges.running, one.state.gauges.waiting) == (0, 0)
         allocator = one.engine.scheduler.allocator
         assert allocator.available == allocator.count
+        assert allocator.stores < 4 * 5000 // 16, "one batch of whole replies would store more"
 
 
 async def test_a_full_queue_and_a_long_wait_both_end_in_an_error(start, monkeypatch):
