@@ -1,6 +1,5 @@
 """Finds a base model's files: in a folder, or on the Hugging Face hub."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -51,12 +50,13 @@ def _download(repository: str) -> Path:
 
     def fetch(name: str) -> None:
         # The folder is named after the commit. Asking for it keeps all the files of one piece.
-        with suppress(EntryNotFoundError):
-            try:
-                hf_hub_download(repository, name, revision=folder.name)
-            except LocalEntryNotFoundError:
-                if name not in _OPTIONAL_FILES:
-                    raise SetupError(f"the hub cannot be reached to download {name}") from None
+        try:
+            hf_hub_download(repository, name, revision=folder.name)
+        except LocalEntryNotFoundError:
+            if name not in _OPTIONAL_FILES:
+                raise SetupError(f"the hub cannot be reached to download {name}") from None
+        except EntryNotFoundError:
+            pass  # If it is needed, `find_model` names it.
 
     for name in _OPTIONAL_FILES:
         fetch(name)

@@ -32,10 +32,10 @@ class TokenizerCheck:
         """What differs, in words; None if serving with the base's tokenizer changes nothing."""
         files = await asyncio.to_thread(_files_digest, folder)
         if files not in self._verdicts:
-            verdict = await self._compare(folder)
-            if verdict is None:
-                return "tokenizer files that cannot be loaded"
-            self._verdicts[files] = verdict or None
+            try:
+                self._verdicts[files] = await self._compare(folder)
+            except (TimeoutError, ChildProcessError):
+                return "tokenizer files that cannot be loaded"  # Not kept: the fault may pass.
         return self._verdicts[files]
 
     async def _compare(self, folder: Path) -> str | None:
@@ -48,12 +48,12 @@ class TokenizerCheck:
         try:
             async with asyncio.timeout(COMPARE_SECONDS):
                 verdict, _ = await child.communicate(pickle.dumps((folder, self._base)))
-        except TimeoutError:
-            return None
         finally:
             with suppress(ProcessLookupError):
                 child.kill()
-        return None if child.returncode else verdict.decode()
+        if child.returncode:
+            raise ChildProcessError
+        return verdict.decode() or None
 
 
 def _files_digest(folder: Path) -> str:

@@ -125,9 +125,7 @@ class AdapterPool:
         try:
             async with asyncio.timeout(self._limits.max_wait):
                 # Files come first, so that a slow fetch holds no slot.
-                if revision and not (
-                    self.admission.is_resident(revision) or self.is_stored(revision)
-                ):
+                if revision and not self._is_at_hand(revision):
                     await self.store(revision, in_demand=True)
                 self._turns[ticket] = asyncio.get_running_loop().create_future()
                 self.admission.enqueue(ticket)
@@ -139,9 +137,11 @@ class AdapterPool:
             raise outcome
         return outcome
 
+    def _is_at_hand(self, revision: RevisionId) -> bool:
+        return self.admission.is_resident(revision) or self.is_stored(revision)
+
     def _refresh(self) -> None:
-        at_hand = (p for p in self._pins if self.is_stored(p) or self.admission.is_resident(p))
-        self.admission.set_policy(self._priorities, at_hand)
+        self.admission.set_policy(self._priorities, filter(self._is_at_hand, self._pins))
         self._advance()
         self.on_change()
 
