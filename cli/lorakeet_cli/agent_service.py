@@ -24,6 +24,7 @@ def run_agent(
     port: int,
     threads: int,
     drain_seconds: float,
+    kv_folder: str,
 ) -> None:
     service.prepare_process()
     require_engine()
@@ -43,6 +44,7 @@ def run_agent(
             host=host,
             port=port,
             drain_seconds=drain_seconds,
+            kv_folder=kv_folder,
         )
         from lorakeet_node_agent.service import serve
 

@@ -146,13 +146,16 @@ def agent(
     port: Port = AGENT_PORT,
     threads: Annotated[int, typer.Option(min=0, help="For the model. 0 takes every core.")] = 0,
     drain_seconds: DrainSeconds = 110,
+    kv_folder: Annotated[
+        str, typer.Option(help="Its own folder under each KV disk's path.", show_default="its name")
+    ] = "",
 ) -> None:
     """Run one pool's base model and its adapters."""
     from lorakeet_cli.agent_service import run_agent
     from lorakeet_cli.config import read_settings
 
     settings = read_settings(config, [], None, DEFAULT_MODEL)
-    run_agent(settings, pool, name, state_dir, host, port, threads, drain_seconds)
+    run_agent(settings, pool, name, state_dir, host, port, threads, drain_seconds, kv_folder)
 
 
 def main() -> None:

@@ -67,10 +67,15 @@ def _agent_row(agent: dict[str, Any]) -> Sequence[object]:
         "yes" if agent["ready"] else "no",
         agent["running"],
         agent["waiting"],
-        format_size(agent["tiers"]["device"]["bytes"]),
+        ", ".join(_tier(name, tier) for name, tier in agent["tiers"].items() if tier.get("size"))
+        or format_size(agent["tiers"]["device"]["bytes"]),
         f"{len(agent['resident'])}/{agent['slots']}",
         " ".join(name + "*" * (name in agent["pinned"]) for name in agent["resident"]),
     )
+
+
+def _tier(name: str, tier: dict[str, Any]) -> str:
+    return f"{name} {format_size(tier['bytes'])}" + (" (failing)" if tier["failing"] else "")
 
 
 def _table(headers: list[str], rows: Iterable[Sequence[object]]) -> Table:

@@ -11,7 +11,8 @@ from lorakeet_cli.terminal import say
 from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.codec import validator
 from lorakeet_core.errors import SetupError
-from lorakeet_node_agent.launch import Launch, Launched
+from lorakeet_core.settings import PoolSettings
+from lorakeet_node_agent.launch import FLUSH_SECONDS, Launch, Launched
 
 MAX_RESTART_PAUSE = 30.0
 # An agent that lived this long was not in a crash loop.
@@ -78,9 +79,14 @@ class Supervisor:
                 f"(pid {process.pid}, {launch.threads} thread{'s' * (launch.threads > 1)})"
             )
             self._announce(agent, launched.url)
-            return await self._watch(process, replace(agent, url=launched.url))
+            try:
+                return await self._watch(process, replace(agent, url=launched.url))
+            except asyncio.CancelledError:
+                if PoolSettings.model_validate(launch.settings).kv.disks:
+                    await _let_it_save(process)
+                raise
         finally:
-            # An agent has nothing to save, and this works on one that hangs.
+            # All its files are crash-safe, and this works on one that hangs.
             with suppress(ProcessLookupError):
                 process.kill()
             process.stdin.close()
@@ -99,6 +105,13 @@ class Supervisor:
     def _announce(self, agent: AgentAddress, url: str) -> None:
         self._urls[agent] = url
         self._on_change([AgentAddress(a.name, a.pool, url) for a, url in self._urls.items()])
+
+
+async def _let_it_save(process: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError, TimeoutError):
+        process.terminate()
+        async with asyncio.timeout(FLUSH_SECONDS + 1):
+            await process.wait()
 
 
 def _ending(code: int) -> str:

@@ -16,6 +16,7 @@ class AgentState:
     holdings: dict[RevisionId, Holding] = field(default_factory=dict)
     resolutions: dict[str, Resolution] = field(default_factory=dict)
     blocks: set[bytes] = field(default_factory=set)
+    landmarks: dict[str, set[bytes]] = field(default_factory=dict)
 
     def holding(self, revision: RevisionId) -> Holding:
         return self.holdings.get(revision) or Holding(revision)
@@ -36,4 +37,8 @@ def apply_update(state: AgentState | None, update: StateUpdate) -> AgentState:
         state.resolutions = {resolution.order: resolution for resolution in update.resolutions}
     state.blocks.difference_update(update.dropped_blocks)
     state.blocks.update(update.blocks)
+    for tier, keys in update.dropped_landmarks.items():
+        state.landmarks.setdefault(tier, set()).difference_update(keys)
+    for tier, keys in update.landmarks.items():
+        state.landmarks.setdefault(tier, set()).update(keys)
     return state

@@ -10,6 +10,7 @@ from lorakeet_core.digests import hash_fields
 BLOCK_TOKENS = 16
 KEY_VERSION = 1
 _BLOCK_BYTES = 4 * BLOCK_TOKENS
+_LANDMARK_SPACING, _EARLY_LANDMARKS = 16, (0, 1, 3, 7)
 
 
 @dataclass(frozen=True, order=True)
@@ -45,6 +46,20 @@ def block_keys(parent: bytes, tokens: Sequence[int]) -> list[bytes]:
         parent := sha256(parent + packed[start : start + _BLOCK_BYTES]).digest()
         for start in range(0, len(packed) - _BLOCK_BYTES + 1, _BLOCK_BYTES)
     ]
+
+
+def is_landmark(position: int) -> bool:
+    """Whether a level below the device announces the key at this position of a conversation.
+
+    Every 16th, since a disk holds millions; and the 1st, 2nd, 4th and 8th, for short ones.
+    """
+    return position in _EARLY_LANDMARKS or (position + 1) % _LANDMARK_SPACING == 0
+
+
+def landmarks(blocks: int) -> list[int]:
+    """The positions of the landmarks of a conversation of so many blocks."""
+    early = [position for position in _EARLY_LANDMARKS if position < blocks]
+    return [*early, *range(_LANDMARK_SPACING - 1, blocks, _LANDMARK_SPACING)]
 
 
 def reusable_blocks(tokens: int) -> int:

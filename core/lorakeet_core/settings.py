@@ -47,8 +47,55 @@ class DeviceTierSettings(Schema):
     """Device memory for KV blocks."""
 
 
+class RamTierSettings(Schema):
+    enabled: bool = True
+    """Whether conversations that the device evicts are kept in host RAM."""
+    size: Size = 4 * GIB
+    """The most host RAM that they take."""
+    slots: int = Field(default=4096, ge=1)
+    """The most conversations in RAM."""
+    min_tokens: int = Field(default=256, ge=0)
+    """A shorter conversation passes this tier by."""
+    free_floor: Size = 1 * GIB
+    """Memory to leave free, on the machine and in the container. Below it, blocks are dropped."""
+
+
+class DiskTierSettings(Schema):
+    enabled: bool | None = None
+    """Whether this disk is used. By default, if it has a path."""
+    path: str | None = Field(default=None, pattern=r"^[^\x00]+$", max_length=2048)
+    """A folder, in which each agent makes its own."""
+    size: Size = 20 * GIB
+    """The most that an agent's files take."""
+    min_tokens: int = Field(default=512, ge=0)
+    """A shorter conversation passes this tier by."""
+    daily_write_budget: Size | None = None
+    """The most that an agent writes in 24 hours. By default, there is no limit."""
+    ttl: Seconds = 168 * 3600.0
+    """A conversation unused for this long leaves the disk."""
+
+    @model_validator(mode="after")
+    def _can_keep_something(self) -> Self:
+        if self.enabled and self.path is None:
+            raise ValueError("it is enabled, and needs a path")
+        if not self.ttl:
+            raise ValueError("a ttl of 0 would keep nothing: set a longer one")
+        return self
+
+
 class KvSettings(Schema):
     device: DeviceTierSettings = DeviceTierSettings()
+    ram: RamTierSettings = RamTierSettings()
+    fast: DiskTierSettings = DiskTierSettings()
+    cold: DiskTierSettings = DiskTierSettings()
+    restore: Literal["auto", "always"] = "auto"
+    """`auto` recomputes a prefix when that is faster than reading it back."""
+
+    @property
+    def disks(self) -> dict[str, DiskTierSettings]:
+        """Those that are on, the faster first."""
+        disks = {"fast": self.fast, "cold": self.cold}
+        return {name: d for name, d in disks.items() if d.path and d.enabled is not False}
 
 
 class PoolSettings(Schema):

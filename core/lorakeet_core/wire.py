@@ -17,6 +17,9 @@ STATE_PATH = "/v1/state"
 TOKENIZERS_PATH = "/v1/tokenizers"
 REVISIONS_PATH = "/v1/revisions"
 
+DEVICE = "device"
+TIERS = (DEVICE, "ram", "fast", "cold")
+
 # An agent writes to each open stream this often, so a longer silence means that it is gone.
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 15.0
@@ -204,6 +207,16 @@ class TierStats:
     hit_tokens: int = 0
     written_bytes: int = 0
     dropped: int = 0
+    size: int = 0
+    spills: int = 0
+    """Conversations that it took from a level above."""
+    read_bytes: int = 0
+    drops: dict[str, int] = field(default_factory=dict)
+    """Blocks, by reason."""
+    faults: dict[str, int] = field(default_factory=dict)
+    failing: bool = False
+    restore_token: float | None = None
+    """Measured seconds, or 0 before the first restore. None if the agent would not read it now."""
 
 
 @dataclass(frozen=True)
@@ -238,6 +251,9 @@ class StateUpdate:
     """All of them, or None if none changed."""
     blocks: tuple[bytes, ...] = ()
     dropped_blocks: tuple[bytes, ...] = ()
+    """These two are the device's. The next two are by tier, for those below it."""
+    landmarks: dict[str, tuple[bytes, ...]] = field(default_factory=dict)
+    dropped_landmarks: dict[str, tuple[bytes, ...]] = field(default_factory=dict)
 
     @property
     def concerns_adapters(self) -> bool:

@@ -1,6 +1,7 @@
 """One agent: an engine, its adapter pool and its state stream, joined together."""
 
 import asyncio
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,8 @@ from lorakeet_node_agent.pool.host_cache import HostCache
 from lorakeet_node_agent.pool.store import RevisionStore
 from lorakeet_node_agent.pool.supply import PeerClient, Supply
 from lorakeet_node_agent.state_feed import StateFeed
+
+log = logging.getLogger(__name__)
 
 
 class Agent:
@@ -56,6 +59,7 @@ class Agent:
         )
         self._pool = AdapterPool(engine, self._supply, limits)
         self.keeper = Keeper(name, self._pool, self._supply, tokenizer, state_dir / "desired.json")
+        self.keeper.on_cache_policy = engine.set_cache_policy
         self.feed = StateFeed(
             self.info, self._gauges, lambda: (self._pool.holdings(), self.keeper.resolutions)
         )
@@ -98,6 +102,13 @@ class Agent:
         self._leaving, self._closed = True, closed
         self.feed.send_heartbeats()
 
+    async def flush(self, seconds: float) -> None:
+        try:
+            async with asyncio.timeout(seconds):
+                await self._engine.flush()
+        except TimeoutError:
+            log.warning("out of time, with KV blocks still to be saved")
+
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
@@ -105,9 +116,12 @@ class Agent:
             self.jobs.send_heartbeats()
 
     def _take_report(self, report: EngineReport) -> None:
+        if report.tiers != self._last_report.tiers:
+            self.feed.gauges_changed()
         self._last_report = report
         # Blocks first, so that routers know of them by the time the next turn is sent.
-        self.feed.blocks_changed(report.blocks)
+        for tier, changes in report.blocks.items():
+            self.feed.blocks_changed(tier, changes)
         self.jobs.deliver(report.outputs)
 
     def _gauges(self) -> Gauges:

@@ -1,10 +1,11 @@
-"""How an agent stops: others take its pins and files, then it finishes its requests."""
+"""How an agent stops: others take its pins and files, then it finishes requests and saves KV."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
 
+from lorakeet_core.tasks import spawn
 from lorakeet_node_agent.agent import Agent
 
 POLL_SECONDS = 0.05
@@ -28,10 +29,14 @@ async def drain(agent: Agent, seconds: float) -> None:
     if not await _until(is_released, start + seconds / 2):
         log.warning("the operator has not confirmed the handover")
     agent.announce_leaving(closed=True)
+    # Begun now, since a long reply may leave no time for it later.
+    first_flush = spawn(agent.flush(start + seconds - time.monotonic()))
     await asyncio.sleep(LINGER_SECONDS)
     if not await _until(lambda: not agent.jobs.running + agent.jobs.waiting, start + seconds):
         log.warning("out of time, with %d requests running", agent.jobs.running)
-    await asyncio.sleep(LINGER_SECONDS)
+    await first_flush
+    last_flush = agent.flush(max(start + seconds - time.monotonic(), LINGER_SECONDS))
+    await asyncio.gather(last_flush, asyncio.sleep(LINGER_SECONDS))
 
 
 async def _until(condition: Callable[[], bool], deadline: float) -> bool:

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lorakeet_core.block_keys import root_key
 from lorakeet_core.errors import BadRequest, ContextTooLong, Overloaded, RequestError, Unavailable
@@ -90,16 +90,19 @@ class Jobs:
     async def _run(self, job: Job) -> None:
         request = job.request
         root = root_key(request.model_identity, request.revision, request.tenant, request.salt)
+        work = EngineRequest(job.id, request.prompt, request.sampling, root, None, request.revision)
+        self._engine.expect(work)
         try:
             async with self._pool.lease(request.revision, job.progress) as slot:
                 job.in_engine = True
-                self._engine.submit(
-                    EngineRequest(job.id, request.prompt, request.sampling, root, slot)
-                )
+                self._engine.submit(replace(work, slot=slot))
                 self._on_change()
                 await job.ended.wait()
         except RequestError as error:
             job.outputs.put_nowait(Output(failure=error.failure))
+        finally:
+            if not job.in_engine:
+                self._engine.abort(job.id)
 
     def _forget(self, job: Job) -> None:
         del self._jobs[job.id]

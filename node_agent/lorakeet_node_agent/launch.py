@@ -5,6 +5,9 @@ from typing import Any
 
 from lorakeet_core.names import LOOPBACK
 
+# How long an agent that does not drain may take to save KV.
+FLUSH_SECONDS = 8.0
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -19,7 +22,9 @@ class Launch:
     host: str = LOOPBACK
     port: int = 0
     drain_seconds: float | None = None
-    """How long it may take to stop after SIGTERM. With None, the signal is left alone."""
+    """How long it may take to stop after SIGTERM. With None, it drops its requests at once."""
+    kv_folder: str = ""
+    """Its own, under each disk tier's path. By default, its name."""
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,9 @@ from lorakeet_core.wire import TokenizerBundle
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.drain import drain
 from lorakeet_node_agent.engine.torch_engine import TorchEngine, TorchOptions
-from lorakeet_node_agent.launch import Launch
+from lorakeet_node_agent.launch import FLUSH_SECONDS, Launch
 from lorakeet_node_agent.server import start_server
+from lorakeet_node_agent.tier_settings import tier_options
 
 
 async def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
@@ -33,6 +34,7 @@ async def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
         dtype=settings.dtype,
         threads=launch.threads,
         device_index=launch.device_index,
+        tiers=tier_options(settings, launch.kv_folder or launch.name),
     )
     engine = TorchEngine(model_dir, options)
     peers = AgentClient(launch.token)
@@ -47,14 +49,16 @@ async def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
             done.pop().result()
         finally:
             await server.cleanup()
+    if launch.drain_seconds is None:
+        await agent.flush(FLUSH_SECONDS)
 
 
 async def _until_stopped(agent: Agent, drain_seconds: float | None) -> None:
     told = asyncio.Event()
-    if drain_seconds is not None:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told.set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told.set)
     await told.wait()
-    await drain(agent, drain_seconds or 0)
+    if drain_seconds is not None:
+        await drain(agent, drain_seconds)
 
 
 def _checked_tokenizer(model_dir: Path) -> TokenizerBundle:

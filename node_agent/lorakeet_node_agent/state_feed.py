@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field
 
 from lorakeet_core.block_keys import RevisionId
-from lorakeet_core.wire import AgentInfo, Gauges, Holding, Resolution, StateUpdate
+from lorakeet_core.wire import DEVICE, AgentInfo, Gauges, Holding, Resolution, StateUpdate
 
 Adapters = tuple[Mapping[RevisionId, Holding], Mapping[str, Resolution]]
 
@@ -16,8 +16,8 @@ Adapters = tuple[Mapping[RevisionId, Holding], Mapping[str, Resolution]]
 class _Reader:
     serving: bool
     due: asyncio.Event = field(default_factory=asyncio.Event)
-    blocks: dict[bytes, bool] = field(default_factory=dict)
-    """Changes not yet sent. They merge, so a slow reader costs no more than a snapshot or two."""
+    blocks: dict[str, dict[bytes, bool]] = field(default_factory=dict)
+    """Unsent changes, by tier. They merge, so a slow reader costs only a snapshot or two."""
 
 
 class StateFeed:
@@ -26,7 +26,7 @@ class StateFeed:
     ) -> None:
         self._info, self._read_gauges, self._read_adapters = info, gauges, adapters
         self._epoch = secrets.token_hex(8)
-        self._blocks: set[bytes] = set()
+        self._blocks: dict[str, set[bytes]] = {}
         self._adapters: Adapters | None = None
         self._readers: set[_Reader] = set()
 
@@ -38,14 +38,16 @@ class StateFeed:
     def reaches_a_router(self) -> bool:
         return any(reader.serving for reader in self._readers)
 
-    def blocks_changed(self, changes: Mapping[bytes, bool]) -> None:
+    def blocks_changed(self, tier: str, changes: Mapping[bytes, bool]) -> None:
+        held = self._blocks.setdefault(tier, set())
+        unsent = [reader.blocks.setdefault(tier, {}) for reader in self._readers if reader.serving]
         for key, cached in changes.items():
-            if cached == (key in self._blocks):
+            if cached == (key in held):
                 continue
-            self._blocks.symmetric_difference_update((key,))
-            for reader in self._readers:
-                if reader.serving and reader.blocks.pop(key, None) is None:
-                    reader.blocks[key] = cached
+            held.symmetric_difference_update((key,))
+            for news in unsent:
+                if news.pop(key, None) is None:
+                    news[key] = cached
         if changes:
             self.gauges_changed()
 
@@ -63,7 +65,9 @@ class StateFeed:
             reader.due.set()
 
     async def updates(self, *, serving: bool) -> AsyncGenerator[StateUpdate, None]:
-        reader = _Reader(serving, blocks=dict.fromkeys(self._blocks if serving else (), True))
+        reader = _Reader(serving)
+        if serving:
+            reader.blocks = {tier: dict.fromkeys(keys, True) for tier, keys in self._blocks.items()}
         self._readers.add(reader)
         sent: Adapters = {}, {}
         try:
@@ -79,7 +83,8 @@ class StateFeed:
     def _update(
         self, sequence: int, reader: _Reader, sent: Adapters, current: Adapters
     ) -> StateUpdate:
-        blocks, reader.blocks = reader.blocks, {}
+        came, went = (_keys_by_tier(reader.blocks, cached) for cached in (True, False))
+        reader.blocks = {}
         (old, old_resolutions), (new, resolutions) = sent, current
         if sent is current:
             old = new = {}
@@ -91,6 +96,18 @@ class StateFeed:
             holdings=tuple(held for held in new.values() if old.get(held.id) != held),
             dropped_holdings=tuple(old.keys() - new.keys()),
             resolutions=None if resolutions == old_resolutions else tuple(resolutions.values()),
-            blocks=tuple(key for key, cached in blocks.items() if cached),
-            dropped_blocks=tuple(key for key, cached in blocks.items() if not cached),
+            blocks=came.pop(DEVICE, ()),
+            dropped_blocks=went.pop(DEVICE, ()),
+            landmarks=came,
+            dropped_landmarks=went,
         )
+
+
+def _keys_by_tier(
+    changes: Mapping[str, Mapping[bytes, bool]], cached: bool
+) -> dict[str, tuple[bytes, ...]]:
+    return {
+        tier: keys
+        for tier, news in changes.items()
+        if (keys := tuple(key for key, now in news.items() if now == cached))
+    }

@@ -7,12 +7,10 @@ from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from lorakeet_core.catalog import AgentAddress, Catalog, CatalogEntry
-from lorakeet_core.wire import Gauges, TierStats
+from lorakeet_core.wire import TIERS, Gauges, TierStats
 from lorakeet_router.fleet import Fleet
 from lorakeet_router.metrics import Metrics
 from lorakeet_router.web import new_app
-
-TIERS = ("device", "ram", "fast", "cold")
 
 
 def admin_app(
@@ -74,10 +72,16 @@ def _agent(agent: AgentAddress, fleet: Fleet) -> dict[str, Any]:
     }
 
 
-def _tier(stats: TierStats) -> dict[str, int]:
+def _tier(stats: TierStats) -> dict[str, Any]:
     return {
         "bytes": stats.bytes,
         "hitTokens": stats.hit_tokens,
         "writtenBytes": stats.written_bytes,
         "dropped": stats.dropped,
+        "size": stats.size,
+        "spills": stats.spills,
+        "readBytes": stats.read_bytes,
+        "drops": stats.drops,
+        "faults": stats.faults,
+        "failing": stats.failing,
     }

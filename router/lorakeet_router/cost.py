@@ -14,15 +14,24 @@ LOAD_CHARGE_LIMIT = 0.3
 
 
 @dataclass(frozen=True)
+class Restore:
+    tokens: int
+    seconds_per_token: float
+
+
+@dataclass(frozen=True)
 class Candidate:
     agent: str
     rates: Rates
     load: Load
     max_seqs: int
     hit_tokens: int
+    """In any tier."""
     adapter_level: str = "slot"
     """Where the adapter is: slot, ram, disk or absent. The base model counts as in a slot."""
     has_spare_slot: bool = True
+    restores: tuple[Restore, ...] = ()
+    """Those of the hits that lie below the device."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +40,12 @@ class Cost:
     queue: float
     slot_wait: float
     adapter_load: float
+    restore: float
     prefill: float
 
     @property
     def first_token(self) -> float:
-        return max(self.queue, self.slot_wait + self.adapter_load) + self.prefill
+        return max(self.queue, self.slot_wait + self.adapter_load, self.restore) + self.prefill
 
     @property
     def total(self) -> float:
@@ -71,6 +81,11 @@ def _cost(candidate: Candidate, prompt_tokens: int, typical: Rates) -> Cost:
         queue=queue,
         slot_wait=steps_left * own.step + decoding if needs_slot else 0.0,
         adapter_load=adapter_load,
+        # Capped, so that a pool which always restores sends a prompt to where it lies.
+        restore=sum(
+            restore.tokens * min(restore.seconds_per_token, typical.prefill_token)
+            for restore in candidate.restores
+        ),
         prefill=(prompt_tokens - candidate.hit_tokens) * typical.prefill_token,
     )
 

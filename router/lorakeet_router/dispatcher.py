@@ -16,6 +16,7 @@ from lorakeet_core.load import Progress, total_load
 from lorakeet_core.wire import AgentInfo, GenerateRequest, Output, Sampling
 from lorakeet_router.cost import Candidate, rank
 from lorakeet_router.fleet import Fleet, Target
+from lorakeet_router.reach import restores
 from lorakeet_router.text.tokenizer import Tokenizer
 
 # Bounded, so that a request which crashes agents cannot take a whole pool down.
@@ -141,7 +142,9 @@ class Dispatcher:
     def _candidate(self, job: Job, agent: AgentAddress, state: AgentState) -> Candidate:
         ours, revision = self._fleet.dispatches[agent], job.target.revision
         theirs = (load for router, load in state.gauges.load.items() if router != self._router_id)
-        cached = ours.cached_blocks(job.keys(state.info.model_identity), state.blocks)
+        keys = job.keys(state.info.model_identity)
+        cached = min(ours.cached_blocks(keys, state.blocks), reusable_blocks(len(job.prompt)))
+        below = restores(keys, len(job.prompt), cached, state)
         # An adapter that we have just asked for there is as good as loaded.
         level = (
             state.holding(revision).level if revision and not ours.revisions[revision] else "slot"
@@ -152,9 +155,10 @@ class Dispatcher:
             state.gauges.rates,
             total_load(ours.in_flight, theirs),
             state.info.max_seqs,
-            hit_tokens=min(cached, reusable_blocks(len(job.prompt))) * BLOCK_TOKENS,
+            hit_tokens=cached * BLOCK_TOKENS + sum(restore.tokens for restore in below),
             adapter_level=level,
             has_spare_slot=state.gauges.spare_slots > unplaced,
+            restores=below,
         )
 
     def _request(self, job: Job, candidate: Candidate) -> GenerateRequest:

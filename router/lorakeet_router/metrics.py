@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from lorakeet_core.catalog import Catalog
 from lorakeet_router.fleet import Fleet
 from lorakeet_router.openai_api.replies import Usage
+from lorakeet_router.tier_metrics import TierMetrics
 
 _LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
@@ -34,6 +35,7 @@ class Metrics:
     def __init__(self, fleet: Fleet) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(_FleetGauges(fleet))
+        registry.register(TierMetrics(fleet))
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"lorakeet_{name}", text, ["pool", *labels], registry=registry)

@@ -60,13 +60,14 @@ import asyncio, queue
 engine = TorchEngine(Path(sys.argv[1]), TorchOptions(2**20, slots=4, max_rank=16))
 reports = queue.SimpleQueue()
 engine.start(reports.put, reports.put)
-reports.get()
 for slot, folder in enumerate(map(Path, sys.argv[2:])):
     asyncio.run(engine.load_adapter(slot, asyncio.run(engine.read_adapter(folder))))
     revision = RevisionId("default/" + folder.name, revision_digest(folder))
     root = root_key(engine.info.model_identity, revision, "default")
     engine.submit(EngineRequest(folder.name, list(range(40)), Sampling(1), root, slot))
-    for key in reports.get().blocks:
+    while not (report := reports.get()).outputs:
+        pass
+    for key in report.blocks["device"]:
         print(folder.name, key.hex())
 engine.stop()
 """

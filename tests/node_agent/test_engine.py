@@ -14,7 +14,6 @@ from safetensors.torch import load_file, save_file
 from lorakeet_core.errors import SetupError
 from lorakeet_core.wire import Sampling
 from lorakeet_node_agent.engine import kv_cache
-from lorakeet_node_agent.engine.blocks import BlockAllocator
 from lorakeet_node_agent.engine.checkpoint import Checkpoint, model_identity
 from lorakeet_node_agent.engine.interface import EngineRequest
 from lorakeet_node_agent.engine.llama import Llama
@@ -22,13 +21,12 @@ from lorakeet_node_agent.engine.lora_slots import LoraSlots
 from lorakeet_node_agent.engine.model_config import read_model_config
 from lorakeet_node_agent.engine.peft_weights import read_lora
 from lorakeet_node_agent.engine.runner import Runner
-from lorakeet_node_agent.engine.scheduler import Scheduler
 from support.engines import run_engine
-from support.models import make_adapter, make_tiny_model, random_prompt
+from support.machines import device_only
+from support.models import BLOCK_BYTES, make_adapter, make_tiny_model, random_prompt
 from support.reference import Reference
 
 SLOTS = {None: None, "a": 0, "b": 1, "c": 2, "d": 3}
-BLOCK_BYTES = 2 * 2 * 16 * 2 * 16 * 4
 
 
 def load_all(driver, adapters):
@@ -231,7 +229,7 @@ def test_a_step_keeps_every_tensor_on_its_device(tiny_model, tiny_adapters):
     model = Llama(config, Checkpoint(tiny_model, *place))
     runner = Runner(model, kv_cache.KvCache(config, 16, *place), LoraSlots(config, 1, 4, *place))
     runner.slots.load(0, read_lora(tiny_adapters["a"], config, 4, torch.bfloat16))
-    scheduler = Scheduler(BlockAllocator(16), step_tokens=20)
+    scheduler = device_only(16, step_tokens=20)
     for index, length in enumerate((3, 5, 40)):
         scheduler.add(EngineRequest(str(index), [index] * length, Sampling(9), b"", 0))
     for _ in range(2):

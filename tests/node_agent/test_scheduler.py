@@ -8,9 +8,10 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from lorakeet_core.block_keys import BLOCK_TOKENS
 from lorakeet_core.wire import Sampling
-from lorakeet_node_agent.engine.blocks import BlockAllocator
 from lorakeet_node_agent.engine.interface import EngineRequest
-from lorakeet_node_agent.engine.scheduler import Scheduler
+from lorakeet_node_agent.kv.device import BlockAllocator
+from lorakeet_node_agent.kv.recency import Standing, Use
+from support.machines import device_only
 
 BLOCKS, STEP_TOKENS = 7, 24
 
@@ -20,8 +21,8 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.allocator = BlockAllocator(BLOCKS)
-        self.scheduler = Scheduler(self.allocator, STEP_TOKENS)
+        self.scheduler = device_only(BLOCKS, STEP_TOKENS)
+        self.allocator = self.scheduler.allocator
         self.memory = {}
         self.owed = {}
         self.reported = set()
@@ -115,17 +116,19 @@ TestScheduler.settings = settings(max_examples=80, stateful_step_count=25)
 
 
 def test_the_least_recently_used_chain_goes_first_from_its_leaf():
-    allocator = BlockAllocator(4)
+    allocator = BlockAllocator(4, Standing(idle_after=300))
     for chain in ([b"old-root", b"old-leaf"], [b"new-root", b"new-leaf"]):
         blocks = allocator.acquire([], 2)
-        allocator.release([allocator.publish(*pair) for pair in zip(blocks, chain, strict=True)])
+        allocator.release(
+            [allocator.publish(b, chain, i) for i, b in enumerate(blocks)], Use(None, 0)
+        )
     allocator.take_changes()
     allocator.acquire([], 3)
     assert list(allocator.take_changes()) == [b"old-leaf", b"old-root", b"new-leaf"]
 
 
 def test_a_long_prompt_does_not_pause_a_running_reply():
-    scheduler = Scheduler(BlockAllocator(100), step_tokens=32)
+    scheduler = device_only(100, step_tokens=32)
     scheduler.add(EngineRequest("short", [1], Sampling(50), b""))
     scheduler.add(EngineRequest("long", [2] * 100, Sampling(1), b""))
     sizes = []

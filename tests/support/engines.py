@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import queue
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from unittest import mock
@@ -35,6 +36,7 @@ class Driver:
         self.engine = engine
         self.batches = []
         """The slots of the chunks of each forward pass."""
+        self.tiers = {}
         self._reports = queue.SimpleQueue()
         self._ids = map(str, itertools.count())
         self._logits = defaultdict(list)
@@ -46,9 +48,12 @@ class Driver:
 
         asyncio.run(load())
 
-    def request(self, prompt, count, slot=None, root=None, **sampling):
-        root = root or f"slot {slot}".encode()
-        return EngineRequest(next(self._ids), prompt, Sampling(count, **sampling), root, slot)
+    def request(self, prompt, count, slot=None, root=None, revision=None, **sampling):
+        root, sampling = root or f"slot {slot}".encode(), Sampling(count, **sampling)
+        return EngineRequest(next(self._ids), prompt, sampling, root, slot, revision)
+
+    def flush(self):
+        asyncio.run(self.engine.flush())
 
     def submit(self, request):
         self._results[request.id] = Result(
@@ -65,9 +70,12 @@ class Driver:
         return results
 
     def until(self, done):
+        deadline = time.monotonic() + 120
         while not done():
+            assert time.monotonic() < deadline, self.tiers
             if isinstance(report := self._reports.get(timeout=120), Exception):
                 raise report
+            self.tiers = report.tiers
             for request_id, output in report.outputs:
                 result = self._results[request_id]
                 assert result.last is None, "an output came after the last"

@@ -1,10 +1,11 @@
 """What the agent asks of an engine. It names no tensor, so a sidecar can fill it too."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.wire import Output, Rates, Sampling, TierStats
 
 
@@ -22,7 +23,16 @@ class EngineRequest:
     sampling: Sampling
     root_key: bytes
     slot: int | None = None
-    """None for the base model."""
+    """None for the base model, as is the next field."""
+    revision: RevisionId | None = None
+
+
+@dataclass(frozen=True)
+class CachePolicy:
+    ranks: Mapping[RevisionId, int] = field(default_factory=dict)
+    """The blocks of a higher rank are evicted later. Any other revision has 0."""
+    known: frozenset[RevisionId] | None = None
+    """The blocks of any other revision are to be erased. None if it is too early to say."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +41,8 @@ class EngineReport:
 
     outputs: list[tuple[str, Output]]
     """By request id."""
-    blocks: dict[bytes, bool]
-    """Each key that entered (True) or left (False) the cache."""
+    blocks: dict[str, dict[bytes, bool]]
+    """By tier, each key that entered (True) or left (False). Below the device, only landmarks."""
     tiers: dict[str, TierStats]
     rates: Rates
 
@@ -61,8 +71,16 @@ class Engine(Protocol):
     async def load_adapter(self, slot: int, adapter: HostAdapter) -> None:
         """Replace what the slot holds. The caller sees to it that no request is using it."""
 
+    def expect(self, request: EngineRequest) -> None:
+        """It has no slot yet, but its prefix may be fetched. `submit` or `abort` follows."""
+
     def submit(self, request: EngineRequest) -> None:
         """The request ends with exactly one last output, and uses its slot until then."""
 
     def abort(self, request_id: str) -> None:
         """Bring that last output forward. Harmless if the request has ended."""
+
+    def set_cache_policy(self, policy: CachePolicy) -> None: ...
+
+    async def flush(self) -> None:
+        """Save what is worth keeping across a restart. The caller sets the deadline."""

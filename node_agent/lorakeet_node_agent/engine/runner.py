@@ -26,7 +26,11 @@ class Runner:
         logits = self.model.forward(self.batch(ordered), self.cache, self.slots)
         sampling = [chunk for chunk in ordered if chunk.samples]
         draws = [(chunk.sequence.request.sampling, chunk.end) for chunk in sampling]
-        return list(zip(sampling, sample(logits, draws), strict=True))
+        tokens = sample(logits, draws)
+        if logits.is_cuda:
+            # Other streams copy blocks between steps, and one that samples nothing may still run.
+            torch.cuda.current_stream(logits.device).synchronize()
+        return list(zip(sampling, tokens, strict=True))
 
     def batch(self, chunks: Sequence[Chunk]) -> Batch:
         def tensor(numbers: list[int]) -> torch.Tensor:

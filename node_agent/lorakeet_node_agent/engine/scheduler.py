@@ -2,11 +2,16 @@
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from lorakeet_core.block_keys import BLOCK_TOKENS, block_keys, reusable_blocks
 from lorakeet_core.wire import Output
-from lorakeet_node_agent.engine.blocks import BlockAllocator
 from lorakeet_node_agent.engine.interface import EngineRequest
+from lorakeet_node_agent.kv.cascade import Cascade
+from lorakeet_node_agent.kv.restores import Claim
+
+# How many of the waiting requests may have their prefixes restored ahead of their turn.
+LOOKAHEAD = 16
 
 
 def blocks_for(tokens: int) -> int:
@@ -22,6 +27,10 @@ class Sequence:
         self.computed = 0
         """The leading tokens whose KV is in `blocks`."""
         self.cached_tokens: int | None = None
+        self.claim = self.new_claim()
+
+    def new_claim(self) -> Claim:
+        return Claim(self.keys[: reusable_blocks(len(self.tokens))], self.request.revision)
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
@@ -46,25 +55,41 @@ class Chunk:
     def samples(self) -> bool:
         return self.end == len(self.sequence.tokens)
 
+    @property
+    def written_blocks(self) -> list[int]:
+        return self.sequence.blocks[self.start // BLOCK_TOKENS : blocks_for(self.end)]
+
 
 class Scheduler:
-    def __init__(self, allocator: BlockAllocator, step_tokens: int) -> None:
+    def __init__(self, cascade: Cascade, step_tokens: int) -> None:
         """`step_tokens` bounds the prompt tokens of a step, and so the pause in other replies."""
-        self.allocator = allocator
+        self.allocator = cascade.device
         self.hit_tokens = 0
+        """Those that were on the device without a restore."""
         self.preemptions = 0
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
+        self.expected: dict[str, Sequence] = {}
+        """Not yet added, since they wait for a slot or for a place in the batch."""
+        self._cascade, self._restorer = cascade, cascade.restorer
         self._step_tokens = step_tokens
 
     @property
     def has_work(self) -> bool:
         return bool(self.running or self.waiting)
 
+    def expect(self, request: EngineRequest) -> None:
+        self.expected[request.id] = Sequence(request)
+
     def add(self, request: EngineRequest) -> None:
-        self.waiting.append(Sequence(request))
+        sequence = self.expected.pop(request.id, None) or Sequence(request)
+        sequence.request = request
+        self.waiting.append(sequence)
 
     def remove(self, request_id: str) -> bool:
+        """Whether it had been added."""
+        if expected := self.expected.pop(request_id, None):
+            self._release(expected)
         for sequences in (self.running, self.waiting):
             for sequence in sequences:
                 if sequence.request.id == request_id:
@@ -74,7 +99,10 @@ class Scheduler:
         return False
 
     def schedule(self) -> list[Chunk]:
-        """Every decoding sequence, then as much prefill as fits, oldest first."""
+        """Every decoding sequence, then as much prefill as fits, oldest first.
+
+        It is empty if all that wait are waiting for a restore.
+        """
         self._grow_running()
         chunks: list[Chunk] = []
         budget = self._step_tokens
@@ -85,6 +113,8 @@ class Scheduler:
                 size = min(size, budget)
                 budget -= size
             chunks.append(Chunk(sequence, sequence.computed, sequence.computed + size))
+        self._restore_ahead()
+        self._cascade.work_ahead()
         return [chunk for chunk in chunks if chunk.size]
 
     def commit(self, chunk: Chunk) -> None:
@@ -93,7 +123,7 @@ class Scheduler:
         sequence.computed = chunk.end
         for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
             block = sequence.blocks[index]
-            sequence.blocks[index] = self.allocator.publish(block, sequence.keys[index])
+            sequence.blocks[index] = self.allocator.publish(block, sequence.keys, index)
 
     def extend(self, sequence: Sequence, token: int) -> Output:
         sequence.append(token)
@@ -113,33 +143,58 @@ class Scheduler:
             if (fresh := self.allocator.acquire((), missing)) is not None:
                 sequence.blocks += fresh
                 index += 1
-            else:
+            elif not self._revoke_claims():
                 # Its full blocks stay cached, so it may resume without running them again.
                 newest = self.running.pop()
                 self._release(newest)
+                newest.claim = newest.new_claim()
                 self.waiting.appendleft(newest)
                 self.preemptions += 1
 
     def _start_next(self, scheduled: list[Chunk]) -> bool:
-        if not self.waiting:
+        ready = (s for s in self.waiting if not self._restorer.pursue(s.claim))
+        if (sequence := next(ready, None)) is None:
             return False
-        sequence = self.waiting[0]
-        reusable = sequence.keys[: reusable_blocks(len(sequence.tokens))]
-        cached = self.allocator.match(reusable)
-        if len(cached) < len(reusable) and _fills(scheduled, len(cached), reusable[len(cached)]):
+        claim = sequence.claim
+        cached = self.allocator.match(claim.keys)
+        hits = len(cached)
+        if hits < len(claim.keys) and _fills(scheduled, hits, claim.keys[hits]):
             return False  # One step from now, that block is a hit.
-        blocks = self.allocator.acquire(cached, blocks_for(len(sequence.tokens)) - len(cached))
+        blocks = self.allocator.acquire(cached, blocks_for(len(sequence.tokens)) - hits)
         if blocks is None:
-            return False
-        sequence.blocks, sequence.computed = blocks, len(cached) * BLOCK_TOKENS
+            return self._revoke_claims(but=sequence) and self._start_next(scheduled)
+        self._restorer.let_go(claim)
+        sequence.blocks, sequence.computed = blocks, hits * BLOCK_TOKENS
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-            self.hit_tokens += sequence.computed
-        self.running.append(self.waiting.popleft())
+            self.hit_tokens += max(hits - claim.restored, 0) * BLOCK_TOKENS
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         return True
 
+    def _restore_ahead(self) -> None:
+        """In order, and only for as many as the device could hold together."""
+        room = self.allocator.available
+        for sequence in islice(chain(self.waiting, self.expected.values()), LOOKAHEAD):
+            room -= blocks_for(len(sequence.tokens)) - len(sequence.claim.blocks)
+            if room < 0:
+                return
+            self._restorer.pursue(sequence.claim)
+
+    def _revoke_claims(self, but: Sequence | None = None) -> bool:
+        """Whether any held blocks. Those stay cached, and are the last to be evicted."""
+        claims = (s.claim for s in chain(self.waiting, self.expected.values()) if s is not but)
+        holding = [claim for claim in claims if claim.blocks and not claim.pieces]
+        for claim in reversed(holding):
+            self._restorer.let_go(claim)
+        return bool(holding)
+
     def _release(self, sequence: Sequence) -> None:
-        self.allocator.release(sequence.blocks)
+        self._restorer.let_go(sequence.claim)
+        if sequence.blocks:
+            request, keys = sequence.request, sequence.keys[: sequence.computed // BLOCK_TOKENS]
+            prompt_blocks = len(request.prompt) // BLOCK_TOKENS
+            self._cascade.release(keys, sequence.blocks, prompt_blocks, request.revision)
         sequence.blocks, sequence.computed = [], 0
 
 

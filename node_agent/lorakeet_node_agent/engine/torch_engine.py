@@ -2,11 +2,11 @@
 
 import asyncio
 import queue
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -14,16 +14,17 @@ import torch
 from lorakeet_core.block_keys import BLOCK_TOKENS
 from lorakeet_core.errors import RequestError, SetupError
 from lorakeet_core.quantities import format_size
-from lorakeet_core.wire import Output, Sampling, TierStats
-from lorakeet_node_agent.engine.blocks import BlockAllocator
+from lorakeet_core.wire import DEVICE, Output, Sampling, TierStats
 from lorakeet_node_agent.engine.checkpoint import Checkpoint, model_identity
 from lorakeet_node_agent.engine.interface import (
+    CachePolicy,
     EngineInfo,
     EngineReport,
     EngineRequest,
     HostAdapter,
 )
 from lorakeet_node_agent.engine.kv_cache import KvCache, block_bytes
+from lorakeet_node_agent.engine.kv_copier import KvCopier
 from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.lora_slots import LoraSlots, LoraWeights
 from lorakeet_node_agent.engine.model_config import read_model_config
@@ -31,8 +32,16 @@ from lorakeet_node_agent.engine.peft_weights import read_lora
 from lorakeet_node_agent.engine.runner import Runner
 from lorakeet_node_agent.engine.scheduler import Chunk, Scheduler
 from lorakeet_node_agent.engine.step_timer import StepTimer
+from lorakeet_node_agent.engine.threads import torch_threads
+from lorakeet_node_agent.kv.cascade import Cascade
+from lorakeet_node_agent.kv.folder import FolderTaken
+from lorakeet_node_agent.kv.local_machine import LocalMachine
+from lorakeet_node_agent.kv.options import TierOptions
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 4096}
+_IDLE_TICK_SECONDS = 0.25
+_DISK_OPEN_SECONDS = 10.0
+_SETUP_MISTAKES = (FolderTaken, NotADirectoryError, FileExistsError)
 _NOT_FINITE = RequestError("the model's logits are not finite: its weights overflow").failure
 
 
@@ -47,6 +56,7 @@ class TorchOptions:
     device_index: int = 0
     """Which GPU to take, modulo how many there are."""
     step_tokens: int | None = None
+    tiers: TierOptions = field(default_factory=TierOptions)
 
 
 class TorchEngine:
@@ -63,20 +73,27 @@ class TorchEngine:
         blocks = options.kv_bytes // self._block_bytes
         max_model_len = self._context_limit(blocks)
 
-        # Each thread that calls torch gets an OpenMP team of its own, and idle teams spin. So all
-        # heavy work runs on one thread, and adapters load on threads that have no team.
-        self._compute = _threads(1, "engine", options.threads)
-        self._reader = _threads(2, "adapter-read", 1)
-        self._copier = _threads(1, "adapter-copy", 1)
-        self._commands: queue.SimpleQueue[EngineRequest | str | None] = queue.SimpleQueue()
+        # All heavy work runs on one thread, and adapters load on threads that have no team.
+        self._compute = torch_threads(1, "engine", options.threads)
+        self._reader = torch_threads(2, "adapter-read", 1)
+        self._copier = torch_threads(1, "adapter-copy", 1)
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._aborted: list[tuple[str, Output]] = []
         self._timer = StepTimer()
         self._step_tokens = options.step_tokens or _STEP_TOKENS[device.type]
         self.runner = self._compute.submit(self._build_runner, folder, blocks, device).result()
-        self.scheduler = Scheduler(BlockAllocator(blocks), self._step_tokens)
         self.info = EngineInfo(
             model_identity(folder, self._dtype), config.vocab_size, max_model_len
         )
+        self._machine = LocalMachine(
+            self.info.model_identity,
+            KvCopier(self.runner.cache.blocks),
+            on_done=lambda task: self._commands.put(task.settle),
+        )
+        self.cascade = Cascade(blocks, options.tiers, self._machine)
+        self.scheduler = Scheduler(self.cascade, self._step_tokens)
         self._compute.submit(self._calibrate).result()
+        self._open_disks()
 
     def start(
         self, on_report: Callable[[EngineReport], None], on_crash: Callable[[Exception], None]
@@ -93,6 +110,7 @@ class TorchEngine:
         self._commands.put(None)
         for threads in (self._compute, self._reader, self._copier):
             threads.shutdown(cancel_futures=True)
+        self._machine.close()
 
     async def read_adapter(self, folder: Path) -> LoraWeights:
         arguments = (folder, self._config, self._options.max_rank, self._dtype)
@@ -102,49 +120,87 @@ class TorchEngine:
         assert isinstance(adapter, LoraWeights)
         await asyncio.wrap_future(self._copier.submit(self.runner.slots.load, slot, adapter))
 
+    def expect(self, request: EngineRequest) -> None:
+        self._commands.put(lambda: self.scheduler.expect(request))
+
     def submit(self, request: EngineRequest) -> None:
-        self._commands.put(request)
+        self._commands.put(lambda: self.scheduler.add(request))
 
     def abort(self, request_id: str) -> None:
-        self._commands.put(request_id)
+        def abort() -> None:
+            if self.scheduler.remove(request_id):
+                self._aborted.append((request_id, Output(finish="abort")))
+
+        self._commands.put(abort)
+
+    def set_cache_policy(self, policy: CachePolicy) -> None:
+        self._commands.put(lambda: self.cascade.set_policy(policy.ranks, policy.known))
+
+    async def flush(self) -> None:
+        flushed: Future[None] = Future()
+        flushed.set_running_or_notify_cancel()
+        self._commands.put(lambda: self.cascade.flush(lambda: flushed.set_result(None)))
+        await asyncio.wrap_future(flushed)
 
     def _serve(self, on_report: Callable[[EngineReport], None]) -> None:
-        on_report(self._report([]))
-        while True:
-            aborted: list[tuple[str, Output]] = []
-            while not self._commands.empty() or not (self.scheduler.has_work or aborted):
-                match self._commands.get():
-                    case None:
-                        return
-                    case EngineRequest() as request:
-                        self.scheduler.add(request)
-                    case request_id if self.scheduler.remove(request_id):
-                        aborted.append((request_id, Output(finish="abort")))
-            if aborted:
+        is_busy = True
+        while self._obey(patience=0 if is_busy else _IDLE_TICK_SECONDS):
+            if aborted := self._aborted:
+                self._aborted = []
                 on_report(self._report(aborted))
-            if self.scheduler.has_work:
-                on_report(self._report(self._step(self.scheduler)))
+            self.cascade.tick()
+            chunks = self.scheduler.schedule()
+            is_busy = bool(chunks)
+            on_report(self._report(self._step(self.scheduler, chunks) if chunks else []))
 
-    def _step(self, scheduler: Scheduler) -> list[tuple[str, Output]]:
+    def _obey(self, patience: float) -> bool:
+        """Every command that is waiting, or the first to come. False once told to stop."""
+        with suppress(queue.Empty):
+            command = self._commands.get(timeout=patience)
+            while command is not None:
+                command()
+                command = self._commands.get_nowait()
+            return False
+        return True
+
+    def _step(self, scheduler: Scheduler, chunks: list[Chunk]) -> list[tuple[str, Output]]:
+        # Usually none: blocks are copied out well ahead of their eviction.
+        for copy in self.cascade.stager.copies_from(b for c in chunks for b in c.written_blocks):
+            copy.finished.wait()
         started = time.perf_counter()
-        chunks = scheduler.schedule()
         sampled = self.runner.run(chunks)
         for chunk in chunks:
             scheduler.commit(chunk)
         self._timer.record(chunks, time.perf_counter() - started)
+        self.cascade.restorer.prefill_seconds_per_token = self._timer.rates.prefill_token
         return [(c.sequence.request.id, _advance(scheduler, c, token)) for c, token in sampled]
 
     def _report(self, outputs: list[tuple[str, Output]]) -> EngineReport:
-        allocator = self.scheduler.allocator
+        cascade, allocator = self.cascade, self.cascade.device
         device = TierStats(
             bytes=allocator.occupied * self._block_bytes,
             hit_tokens=self.scheduler.hit_tokens,
             written_bytes=allocator.stores * self._block_bytes,
             dropped=allocator.evictions,
+            size=allocator.count * self._block_bytes,
+            drops={"full": allocator.evictions},
         )
-        return EngineReport(
-            outputs, allocator.take_changes(), {"device": device}, self._timer.rates
-        )
+        blocks = {DEVICE: allocator.take_changes()} | cascade.take_landmarks()
+        return EngineReport(outputs, blocks, {DEVICE: device} | cascade.stats(), self._timer.rates)
+
+    def _open_disks(self) -> None:
+        """One that is slow or failing does not hold up the start, and joins when it can."""
+        deadline = time.monotonic() + _DISK_OPEN_SECONDS
+        disks = self.cascade.disks
+        self.cascade.tick()
+        while time.monotonic() < deadline and not all(d.is_open or d.open_error for d in disks):
+            self._obey(patience=_IDLE_TICK_SECONDS)
+        for disk in disks:
+            if isinstance(error := disk.open_error, _SETUP_MISTAKES):
+                self._machine.close()
+                raise SetupError(
+                    f"kv.{disk.name}.path: cannot use {disk.options.folder}: {error.strerror}"
+                )
 
     def _context_limit(self, blocks: int) -> int:
         """A sequence must fit the cache alone, or preempting others could not make room for it."""
@@ -180,11 +236,12 @@ class TorchEngine:
 
     def _run_aside(self, prompts: list[list[int]]) -> None:
         """With a scheduler of its own, so that nothing of it stays in the cache."""
-        scheduler = Scheduler(BlockAllocator(self.scheduler.allocator.count), self._step_tokens)
+        cascade = Cascade(self.scheduler.allocator.count, TierOptions(), self._machine)
+        scheduler = Scheduler(cascade, self._step_tokens)
         for index, prompt in enumerate(prompts):
             scheduler.add(EngineRequest(str(index), prompt, Sampling(max_tokens=3), b""))
         while scheduler.has_work:
-            self._step(scheduler)
+            self._step(scheduler, scheduler.schedule())
 
 
 def _advance(scheduler: Scheduler, chunk: Chunk, token: int | None) -> Output:
@@ -192,15 +249,3 @@ def _advance(scheduler: Scheduler, chunk: Chunk, token: int | None) -> Output:
         return scheduler.extend(chunk.sequence, token)
     scheduler.remove(chunk.sequence.request.id)
     return Output(failure=_NOT_FINITE)
-
-
-_THREAD_COUNT_LOCK = threading.Lock()
-
-
-def _threads(workers: int, name: str, team: int) -> ThreadPoolExecutor:
-    def size_team() -> None:
-        with _THREAD_COUNT_LOCK:
-            torch.get_num_threads()  # A thread's first call copies the last count set anywhere.
-            torch.set_num_threads(team)
-
-    return ThreadPoolExecutor(workers, name, initializer=size_team)

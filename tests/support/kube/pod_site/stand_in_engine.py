@@ -21,6 +21,12 @@ class TorchEngine:
     def stop(self):
         pass
 
+    def set_cache_policy(self, policy):
+        pass
+
+    async def flush(self):
+        pass
+
     async def read_adapter(self, folder):
         return SimpleNamespace(nbytes=1)
 

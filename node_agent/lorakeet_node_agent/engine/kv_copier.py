@@ -1,0 +1,93 @@
+"""Copies KV blocks between the device and host memory, on any thread but the engine's."""
+
+import mmap
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from lorakeet_node_agent.engine.threads import size_team
+from lorakeet_node_agent.kv.host_pool import HostBlock
+from lorakeet_node_agent.kv.options import aligned
+
+
+class HostSlab:
+    """Mapped by us: torch's own pinned memory is rounded up to a power of two, and never freed."""
+
+    def __init__(self, blocks: int, block_bytes: int, *, pinned: bool) -> None:
+        self._stride, self._block_bytes = aligned(block_bytes), block_bytes
+        self._memory = mmap.mmap(-1, blocks * self._stride, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with suppress(AttributeError, OSError):
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        self._view = memoryview(self._memory)
+        self._bytes = torch.frombuffer(self._memory, dtype=torch.uint8)
+        self._rows: Sequence[Tensor] = ()
+        self._pinned = pinned
+        self._unpin: weakref.finalize[[Tensor], HostSlab] | None = None
+        self._lock = threading.Lock()
+
+    def view(self, index: int) -> memoryview:
+        return self._view[index * self._stride : (index + 1) * self._stride]
+
+    def row(self, index: int) -> Tensor:
+        # Pinning is slow, so it is left to the first worker that needs it.
+        with self._lock:
+            if not self._rows:
+                self._rows = self._bytes.view(-1, self._stride)[:, : self._block_bytes].unbind()
+                # If the driver refuses, copies are slower and still right.
+                if self._pinned and _pin(self._bytes):
+                    self._unpin = weakref.finalize(self, _unpin, self._bytes)
+                    self._unpin.atexit = False
+        return self._rows[index]
+
+    def close(self) -> None:
+        if self._unpin:
+            self._unpin()
+        self._memory.madvise(mmap.MADV_DONTNEED)
+
+
+class KvCopier:
+    def __init__(self, blocks: Tensor) -> None:
+        self._blocks = blocks.flatten(1).view(torch.uint8)
+        self.block_bytes = self._blocks.shape[1]
+
+    def prepare_thread(self) -> None:
+        size_team(1)
+        if self._blocks.is_cuda:
+            # A stream of its own, so that its copies run beside the batch.
+            torch.cuda.set_stream(torch.cuda.Stream(self._blocks.device))
+
+    def new_slab(self, blocks: int) -> HostSlab:
+        return HostSlab(blocks, self.block_bytes, pinned=self._blocks.is_cuda)
+
+    def copy_out(self, blocks: Sequence[int], hosts: Sequence[HostBlock]) -> None:
+        self._copy(_rows(hosts), [self._blocks[block] for block in blocks])
+
+    def copy_in(self, hosts: Sequence[HostBlock], blocks: Sequence[int]) -> None:
+        self._copy([self._blocks[block] for block in blocks], _rows(hosts))
+
+    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        if not targets:
+            return
+        # One call, so that the interpreter's lock changes hands once and not for every block.
+        torch._foreach_copy_(targets, sources, non_blocking=True)
+        if self._blocks.is_cuda:
+            done = torch.cuda.Event(blocking=True)
+            done.record()
+            done.synchronize()
+
+
+def _rows(hosts: Sequence[HostBlock]) -> list[Tensor]:
+    return [cast(HostSlab, host.slab).row(host.index) for host in hosts]
+
+
+def _pin(memory: Tensor) -> bool:
+    return int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)) == 0
+
+
+def _unpin(memory: Tensor) -> None:
+    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())

@@ -1,0 +1,81 @@
+"""A disk's daily write budget: spent on what is likely to be read, and paced to last the day."""
+
+import json
+import math
+from collections import Counter
+from contextlib import suppress
+
+DAY = 86_400.0
+PERIODS = 96
+LEDGER_VERSION = 1
+# Every hour to come keeps this share of an even pace, whatever is spent now.
+RESERVED_PACE = 0.8
+# For how much of a day an offer still speaks for the ones to come.
+MEMORY = 1 / 12
+BINS_PER_DOUBLING = 4
+
+
+def score(turn: int, new_blocks: int) -> float:
+    """Later turns come back more often, and a few blocks more keep a whole conversation."""
+    return turn / (1 + new_blocks)
+
+
+class WriteBudget:
+    """No 24 hours hold more than the budget, and most of it is reserved for the hours to come.
+
+    An offer is taken only if what is free would also cover all the better ones that came lately.
+    So the bar rises as the budget runs low, and settles where spending keeps the pace.
+    """
+
+    def __init__(self, daily: int, now: float) -> None:
+        self._daily, self._at = daily, now
+        self._spent: Counter[int] = Counter()
+        self._offered: dict[int, float] = {}
+
+    def allowance(self, merit: float, size: int, now: float) -> int:
+        """The most bytes that an offer may write. With infinite merit, nothing is better."""
+        self._pass_time(now)
+        better = 0.0
+        if math.isfinite(merit):
+            own = math.floor(math.log2(merit) * BINS_PER_DOUBLING)
+            better = sum(size for other, size in self._offered.items() if other > own)
+            self._offered[own] = self._offered.get(own, 0.0) + size
+        return self._daily - self._spent.total() if better < self._free(now) else 0
+
+    def charge(self, size: int, at: float) -> None:
+        """A negative size is a refund of what was charged at that time."""
+        if size > 0 or _period(at) in self._spent:
+            self._spent[_period(at)] += size
+
+    def ledger(self) -> bytes:
+        fields = {"version": LEDGER_VERSION, "spent": [*self._spent.items()]}
+        return json.dumps(fields, separators=(",", ":")).encode()
+
+    def resume(self, ledger: bytes, now: float) -> bool:
+        """False if the ledger is damaged."""
+        with suppress(ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            spent: Counter[int] = Counter()
+            for period, size in json.loads(ledger)["spent"]:
+                spent[min(int(period), _period(now))] += max(int(size), 0)
+            self._spent = spent
+            return True
+        return False
+
+    def _free(self, now: float) -> float:
+        """The least that any 24 hours around now have left, beyond what they reserve."""
+        free, spent = self._daily * (1 - RESERVED_PACE), 0
+        for period in sorted(self._spent, reverse=True):
+            spent += self._spent[period]
+            to_come = min(max(1 - now / DAY + period / PERIODS, 0), 1)
+            free = min(free, self._daily * (1 - RESERVED_PACE * to_come) - spent)
+        return free
+
+    def _pass_time(self, now: float) -> None:
+        fade, self._at = math.exp((self._at - now) / DAY / MEMORY), now
+        self._offered = {merit: size * fade for merit, size in self._offered.items()}
+        for period in [period for period in self._spent if period < _period(now) - PERIODS]:
+            del self._spent[period]
+
+
+def _period(at: float) -> int:
+    return int(at * PERIODS // DAY)

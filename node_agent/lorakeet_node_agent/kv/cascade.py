@@ -1,0 +1,171 @@
+"""The tiers as one whole. One thread calls all of it, and nothing in it blocks."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from lorakeet_core.block_keys import BLOCK_TOKENS, RevisionId
+from lorakeet_core.wire import TierStats
+from lorakeet_node_agent.kv.device import BlockAllocator
+from lorakeet_node_agent.kv.disk_level import DiskLevel
+from lorakeet_node_agent.kv.flush import Flush
+from lorakeet_node_agent.kv.history import History
+from lorakeet_node_agent.kv.host_pool import HostPool
+from lorakeet_node_agent.kv.level import Context, Level
+from lorakeet_node_agent.kv.machine import Machine, Slab
+from lorakeet_node_agent.kv.options import TierOptions, aligned
+from lorakeet_node_agent.kv.ram_level import RamLevel
+from lorakeet_node_agent.kv.recency import Standing
+from lorakeet_node_agent.kv.restores import Restorer
+from lorakeet_node_agent.kv.spills import HEADROOM, Spiller
+from lorakeet_node_agent.kv.staging import Stager
+from lorakeet_node_agent.kv.tasks import Task
+
+CHORES_SECONDS = 1.0
+
+
+class Cascade:
+    def __init__(self, blocks: int, options: TierOptions, machine: Machine) -> None:
+        self.standing = Standing(options.idle_after, machine.now())
+        self.pool = _host_pool(options, machine)
+        self._context = context = Context(options, machine, self.standing, self.pool)
+        self.device = BlockAllocator(blocks, self.standing)
+        self.ram = RamLevel(options.ram, context) if options.ram else None
+        self.disks = [DiskLevel(disk, context) for disk in options.disks]
+        self.levels: list[Level] = [self.ram, *self.disks] if self.ram else [*self.disks]
+        self.stager = Stager(self.device, self.levels, context)
+        self.restorer = Restorer(self.device, self.levels, self.stager, context)
+        self._spiller = Spiller(self.device, self.levels, self.stager, context)
+        self._history = History()
+        self._flushes: list[Flush] = []
+        self._chores_at = -math.inf
+        self._turnover = self._releases = 0
+        if self.levels:
+            self.device.before_evicting = self._spiller.leave_device
+
+    def release(
+        self, keys: Sequence[bytes], blocks: Sequence[int], prompt: int, owner: RevisionId | None
+    ) -> None:
+        """A request lets go of its blocks. `keys` are those of the full ones; `prompt`, a count."""
+        use = self._history.record(keys, prompt, owner, self.standing.now)
+        self.device.release(blocks, use)
+        self._releases += len(blocks)
+        for level in self.levels:
+            level.touch(keys, use)
+        if self.ram:
+            self._spiller.make_room(self.ram)
+
+    def set_policy(
+        self, ranks: Mapping[RevisionId, int], known: Collection[RevisionId] | None
+    ) -> None:
+        """The blocks of revisions that are not known leave RAM and the disks, and stay out."""
+        if ranks != self.standing.ranks:
+            self.standing.ranks = ranks
+        self._spiller.is_wanted = lambda owner: known is None or owner is None or owner in known
+        self._erase_unwanted()
+
+    def flush(self, on_done: Callable[[], None]) -> None:
+        self._flushes.append(
+            Flush(self.device, self.ram, self.disks, self._spiller, self._context, on_done)
+        )
+
+    def tick(self) -> None:
+        """Call it before each step, after tasks are settled, and at least every second."""
+        self.standing.now = now = self._context.machine.now()
+        if self.levels and now - self._chores_at >= CHORES_SECONDS:
+            self._chores_at = now
+            self._keep_memory_floor()
+            for disk in self.disks:
+                self._expire(disk)
+        self.restorer.tick()
+        for disk in self.disks:
+            disk.tick(self._erase_unwanted)
+            for run in reversed(disk.unwritten) if disk.writer.breaker.is_open else ():
+                self._spiller.evict(disk, run, "failing")
+            self._spiller.make_room(disk)
+        for level in self.levels:
+            self.stager.stage(level)
+        self._flushes = [flush for flush in self._flushes if not flush.advance()]
+
+    def work_ahead(self) -> None:
+        """Copy out what the device will evict next, so that no step has to wait for it."""
+        device = self.device
+        headroom = math.ceil(device.count * HEADROOM)
+        short = headroom - (device.count - device.occupied)
+        # Looking costs as much as the headroom is long, so it waits until some of it has changed.
+        turnover = device.occupied + device.evictions + self._releases
+        if self.levels and short > 0 and abs(turnover - self._turnover) > headroom // 8:
+            self._turnover = turnover
+            self._spiller.leave_device(short)
+
+    def stats(self) -> dict[str, TierStats]:
+        return {level.name: self._stats_of(level) for level in self.levels}
+
+    def take_landmarks(self) -> dict[str, dict[bytes, bool]]:
+        return {level.name: changes for level in self.levels if (changes := level.take_changes())}
+
+    def _stats_of(self, level: Level) -> TierStats:
+        tally, is_read = level.tally, self.restorer.is_worth_reading(level)
+        return TierStats(
+            bytes=level.stored_bytes,
+            hit_tokens=tally.hit_tokens,
+            written_bytes=tally.written_bytes,
+            dropped=tally.drops.total(),
+            size=level.size,
+            spills=tally.spills,
+            read_bytes=tally.read_bytes,
+            drops=dict(tally.drops),
+            faults=dict(tally.faults),
+            failing=level.is_failing,
+            restore_token=level.seconds_per_block / BLOCK_TOKENS if is_read else None,
+        )
+
+    def _keep_memory_floor(self) -> None:
+        context, pool = self._context, self.pool
+        spare = context.machine.free_memory() - context.options.free_floor
+        pool.headroom = spare // context.stride
+        while pool.headroom < 0:
+            if slabs := pool.give_up_empty_slabs():
+                self.stager.lane.submit(_closing(slabs))
+            elif self.ram and self.ram.runs:
+                # With no write, since what waits for a disk frees nothing.
+                self.ram.remove(next(iter(self.ram.runs)), "memory")
+            else:
+                break
+        while self.ram and self.ram.is_overfull:
+            self.ram.remove(next(iter(self.ram.runs)), "memory")
+
+    def _expire(self, disk: DiskLevel) -> None:
+        if not disk.has_expired(disk.oldest_use):
+            return
+        for file in [file for file in disk.leftovers.values() if disk.has_expired(file.last_used)]:
+            disk.remove_leftover(file, "expired")
+        for run in [run for run in disk.runs if disk.has_expired(run.use.at)]:
+            self._spiller.evict(disk, run, "expired")
+        times = [file.last_used for file in disk.leftovers.values()]
+        disk.oldest_use = min([*times, *(run.use.at for run in disk.runs)], default=math.inf)
+
+    def _erase_unwanted(self) -> None:
+        is_wanted = self._spiller.is_wanted
+        for level in self.levels:
+            for run in [run for run in level.runs if not is_wanted(run.use.owner)]:
+                level.remove(run, "deleted")
+        for disk in self.disks:
+            for file in list(disk.leftovers.values()):
+                if file.header and not is_wanted(file.header.owner):
+                    disk.remove_leftover(file, "deleted")
+
+
+def _closing(slabs: list[Slab]) -> Task:
+    def close(_: Task) -> None:
+        for slab in slabs:
+            slab.close()
+
+    return Task(close)
+
+
+def _host_pool(options: TierOptions, machine: Machine) -> HostPool:
+    stride = aligned(machine.block_bytes)
+    # One queue's worth more, for blocks that have left RAM and are still on their way up.
+    queues = (len(options.disks) + 1) * max(options.queue_bytes, stride)
+    capacity = ((options.ram.size if options.ram else 0) + queues) // stride
+    return HostPool(capacity, options.slab_bytes // stride, machine.new_slab)

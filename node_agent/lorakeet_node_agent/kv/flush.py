@@ -1,0 +1,71 @@
+"""Before a stop: writes out what the device and RAM hold, the most valuable first."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lorakeet_node_agent.kv.device import BlockAllocator
+from lorakeet_node_agent.kv.disk_level import DiskLevel
+from lorakeet_node_agent.kv.files import file_bytes
+from lorakeet_node_agent.kv.level import Context, Level
+from lorakeet_node_agent.kv.recency import Use
+from lorakeet_node_agent.kv.spills import Spiller
+
+
+@dataclass(frozen=True)
+class _Leaf:
+    holder: BlockAllocator | Level
+    key: bytes
+    use: Use
+
+
+class Flush:
+    def __init__(
+        self,
+        device: BlockAllocator,
+        ram: Level | None,
+        disks: Sequence[DiskLevel],
+        spiller: Spiller,
+        context: Context,
+        on_done: Callable[[], None],
+    ) -> None:
+        leaves = {
+            use: _Leaf(device, key, use)
+            for key, use in reversed([*device.idle_leaves(device.count)])
+        }
+        for run in ram.runs if ram else ():
+            assert ram is not None
+            leaves.setdefault(run.use, _Leaf(ram, run.keys[-1], run.use))
+        kept = [leaf for leaf in leaves.values() if disks and not leaf.use.superseded]
+        self._leaves = deque(
+            sorted(kept, key=lambda v: context.standing.worth(v.use), reverse=True)
+        )
+        self._disks, self._spiller, self._context, self._on_done = disks, spiller, context, on_done
+        self._room = sum(disk.limit for disk in disks)
+        self._offered: set[bytes] = set()
+        self._has_tidied = False
+
+    def advance(self) -> bool:
+        """Returns whether it has ended."""
+        while self._leaves and not any(disk.backlog for disk in self._disks):
+            self._offer(self._leaves.popleft())
+        working = [disk for disk in self._disks if not disk.is_failing]
+        if self._leaves or any(disk.backlog or not disk.writer.is_idle for disk in working):
+            return False
+        if working and not self._has_tidied:
+            self._has_tidied = True
+            for disk in working:
+                disk.tidy()
+            return False
+        self._on_done()
+        return True
+
+    def _offer(self, leaf: _Leaf) -> None:
+        if (chain := leaf.holder.chain(leaf.key, leaf.use)) is None:
+            return
+        size = file_bytes(len(set(chain.keys) - self._offered), self._context.stride)
+        # Or it would push out a better one that has just been written.
+        if size <= self._room or not self._offered:
+            self._room -= size
+            self._offered.update(chain.keys)
+            self._spiller.offer(chain, self._disks, urgent=True)

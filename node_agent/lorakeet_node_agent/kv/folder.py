@@ -1,0 +1,194 @@
+"""One agent's folder on one disk. Reads come from any thread, and all else from one."""
+
+import errno
+import fcntl
+import mmap
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from lorakeet_node_agent.kv.files import (
+    DRAFT_SUFFIX,
+    OWN_NAME,
+    Contents,
+    DamagedHeader,
+    FoundFile,
+    Header,
+    checksum,
+    pack_header,
+    read_header,
+)
+
+LOCK, LEDGER = "lorakeet.lock", "lorakeet-budget.json"
+# An agent that has just been killed may hold its lock a moment longer.
+LOCK_WAIT_SECONDS = 2.0
+_DIRECT = getattr(os, "O_DIRECT", 0)
+# Whatever has taken a file's name, opening it neither blocks nor leads out of the folder.
+_SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK
+
+
+class FolderTaken(OSError):
+    pass
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._direct = _DIRECT
+        self._lock: int | None = None
+        self._undeleted: set[str] = set()
+
+    def open(self) -> Contents:
+        self._claim()
+        contents = Contents()
+        with suppress(FileNotFoundError):
+            contents.ledger = (self._path / LEDGER).read_bytes()
+        for entry in own_files(self._path):
+            if not entry.name.endswith(DRAFT_SUFFIX):
+                with suppress(OSError, DamagedHeader):
+                    contents.files.append(self._inspect(entry))
+                    continue
+                contents.damaged += 1
+            self._undeleted.add(entry.name)
+        with suppress(OSError):  # A read-only disk is still worth reading.
+            self._finish_deleting()
+        return contents
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+        self._lock = None
+
+    def write(self, header: Header, blocks: Sequence[memoryview], ledger: bytes | None) -> Header:
+        self._claim()
+        self._finish_deleting()
+        if ledger is not None:
+            # First, so that a crash never leaves a write uncharged.
+            (draft := self._path / f"{LEDGER}-draft").write_bytes(ledger)
+            draft.replace(self._path / LEDGER)
+        header = replace(header, checksums=b"".join(map(checksum, header.keys, blocks)))
+        page = mmap.mmap(-1, header.offset(0))
+        page.write(pack_header(header))
+        draft = (self._path / header.name).with_suffix(DRAFT_SUFFIX)
+        try:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+            if self._move(os.pwritev, draft, flags, [memoryview(page), *blocks], 0) < header.size:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            # No fsync: what a power cut tears fails its checksum, and is a miss.
+            draft.replace(self._path / header.name)
+        except OSError:
+            self._undeleted.add(draft.name)
+            with suppress(OSError):
+                self._finish_deleting()
+            raise
+        return header
+
+    def read(self, header: Header, first: int, blocks: Sequence[memoryview]) -> int:
+        path = self._path / header.name
+        whole = self._move(os.preadv, path, os.O_RDONLY, blocks, header.offset(first))
+        whole //= header.stride
+        return next(
+            (i for i in range(whole) if not header.vouches_for(first + i, blocks[i])), whole
+        )
+
+    def delete(self, file: FoundFile | Header) -> None:
+        self._undeleted.add(file.name)
+        self._unlink(file.name)
+
+    def tidy(self, last_used: Mapping[str, float]) -> None:
+        """A file's modification time is its last use, so that the next start knows it."""
+        for name, at in last_used.items():
+            with suppress(FileNotFoundError):
+                os.utime(self._path / name, (at, at), follow_symlinks=False)
+        self._finish_deleting()
+
+    def _claim(self) -> None:
+        """Also mends a folder that was emptied or removed under us."""
+        path = self._path / LOCK
+        with suppress(FileNotFoundError):
+            if self._lock is not None and os.path.samestat(os.fstat(self._lock), path.stat()):
+                return
+        self.close()
+        self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        deadline = time.monotonic() + LOCK_WAIT_SECONDS
+        while (lock := try_lock(self._path)) is None:
+            if time.monotonic() > deadline:
+                raise FolderTaken(errno.EBUSY, "another agent is using it")
+            time.sleep(0.05)
+        self._lock = lock
+
+    def _inspect(self, entry: os.DirEntry[str]) -> FoundFile:
+        with _opened(Path(entry.path), os.O_RDONLY) as file:
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(
+                    file, 0, 0, os.POSIX_FADV_RANDOM
+                )  # Or it reads ahead into the data.
+            header, status = read_header(lambda size: os.read(file, size)), os.fstat(file)
+        if header and (header.name, header.size) != (entry.name, status.st_size):
+            raise DamagedHeader("it is another file's, or the file is cut short")
+        return FoundFile(entry.name, status.st_size, status.st_mtime, header)
+
+    def _finish_deleting(self) -> None:
+        for name in list(self._undeleted):
+            self._unlink(name)
+
+    def _unlink(self, name: str) -> None:
+        with suppress(FileNotFoundError, IsADirectoryError):
+            (self._path / name).unlink()
+        self._undeleted.remove(name)
+
+    def _move(
+        self,
+        call: Callable[[int, Sequence[memoryview], int], int],
+        path: Path,
+        flags: int,
+        buffers: Sequence[memoryview],
+        offset: int,
+    ) -> int:
+        if direct := self._direct:
+            try:
+                with _opened(path, flags | direct) as file:
+                    return call(file, buffers, offset)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+        with _opened(path, flags) as file:
+            moved = call(file, buffers, offset)
+        self._direct = 0  # It was the file system that refused, and not the file.
+        return moved
+
+
+def own_files(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        ours = (entry for entry in entries if OWN_NAME.fullmatch(entry.name))
+        return [entry for entry in ours if entry.is_file(follow_symlinks=False)]
+
+
+def try_lock(folder: Path) -> int | None:
+    """The descriptor that holds the folder's lock, or None if another does."""
+    try:
+        lock = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT | _SAFELY, 0o600)
+    except OSError:
+        if not (folder / LOCK).exists():
+            raise
+        lock = os.open(folder / LOCK, os.O_RDONLY | _SAFELY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        os.close(lock)
+        if isinstance(error, BlockingIOError):
+            return None
+        raise
+    return lock
+
+
+@contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    file = os.open(path, flags | _SAFELY, 0o600)
+    try:
+        yield file
+    finally:
+        os.close(file)

@@ -1,0 +1,82 @@
+"""Host memory, by the block. The RAM tier and the disks' queues share it, and share blocks."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lorakeet_node_agent.kv.machine import Slab
+
+if TYPE_CHECKING:
+    from lorakeet_node_agent.kv.tasks import Task
+
+
+@dataclass(eq=False, slots=True)
+class HostBlock:
+    slab: Slab
+    index: int
+    users: int = 0
+    filled_by: "Task | None" = None
+    """The copy from the device, until it has ended."""
+
+    @property
+    def view(self) -> memoryview:
+        return self.slab.view(self.index)
+
+
+def copies_into(hosts: Iterable[HostBlock]) -> set["Task"]:
+    return {host.filled_by for host in hosts if host.filled_by}
+
+
+class HostPool:
+    """Counts are in blocks."""
+
+    def __init__(self, capacity: int, slab_blocks: int, new_slab: Callable[[int], Slab]) -> None:
+        self.capacity = capacity
+        self.in_use = 0
+        self.committed = 0
+        self.headroom = 0
+        """How much more the machine can spare. Below 0, it wants that much back."""
+        self._slab_blocks = max(1, min(slab_blocks, capacity))
+        self._new_slab = new_slab
+        self._free: dict[Slab, list[HostBlock]] = {}
+
+    @property
+    def affordable(self) -> int:
+        return self.committed + self.headroom
+
+    def has_room(self, blocks: int) -> bool:
+        return self.in_use + blocks <= min(self.capacity, self.affordable)
+
+    def take(self) -> HostBlock:
+        if not self._free:
+            slab = self._new_slab(self._slab_blocks)
+            self._free[slab] = [HostBlock(slab, i) for i in reversed(range(self._slab_blocks))]
+            self.committed += self._slab_blocks
+            self.headroom -= self._slab_blocks
+        slab, free = next(iter(self._free.items()))
+        host = free.pop()
+        if not free:
+            del self._free[slab]
+        host.users = 1
+        self.in_use += 1
+        return host
+
+    def hold(self, hosts: Iterable[HostBlock]) -> None:
+        for host in hosts:
+            host.users += 1
+
+    def release(self, hosts: Iterable[HostBlock]) -> None:
+        for host in hosts:
+            host.users -= 1
+            if not host.users:
+                self._free.setdefault(host.slab, []).append(host)
+                self.in_use -= 1
+
+    def give_up_empty_slabs(self) -> list[Slab]:
+        """The caller closes them."""
+        empty = [slab for slab, free in self._free.items() if len(free) == self._slab_blocks]
+        for slab in empty:
+            del self._free[slab]
+            self.committed -= self._slab_blocks
+            self.headroom += self._slab_blocks
+        return empty

@@ -1,0 +1,49 @@
+"""The tiers' settings, as plain data."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+MIB = 1024**2
+# O_DIRECT wants offsets, lengths and addresses in multiples of this.
+ALIGNMENT = 4096
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class RamOptions:
+    size: int
+    min_tokens: int = 0
+    slots: float = math.inf
+
+
+@dataclass(frozen=True)
+class DiskOptions:
+    name: str
+    folder: Path
+    """This agent's own."""
+    size: int
+    min_tokens: int = 0
+    daily_write_budget: int | None = None
+    ttl: float = math.inf
+
+
+@dataclass(frozen=True)
+class TierOptions:
+    ram: RamOptions | None = None
+    disks: tuple[DiskOptions, ...] = ()
+    """The faster first."""
+    free_floor: int = 0
+    idle_after: float = 300.0
+    always_restore: bool = False
+    queue_bytes: int = 1024 * MIB
+    """The host memory that each disk may take for blocks that wait to be written."""
+    run_bytes: int = 64 * MIB
+    """The most in one file."""
+    read_bytes: int = 4 * MIB
+    """The most in one read."""
+    slab_bytes: int = 32 * MIB
+    """Host memory is taken, pinned and given back in pieces of this size."""

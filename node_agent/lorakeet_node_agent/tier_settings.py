@@ -1,0 +1,30 @@
+"""From a pool's settings to the tiers' options, which need no pydantic."""
+
+from pathlib import Path
+
+from lorakeet_core.errors import SetupError, quoted
+from lorakeet_core.settings import PoolSettings
+from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
+
+
+def tier_options(settings: PoolSettings, own_folder: str) -> TierOptions:
+    kv, ram = settings.kv, settings.kv.ram
+    if kv.disks and (own_folder in ("", "..") or Path(own_folder).name != own_folder):
+        raise SetupError(f"{quoted(own_folder)} cannot name a folder: set --kv-folder")
+    return TierOptions(
+        RamOptions(ram.size, ram.min_tokens, ram.slots) if ram.enabled else None,
+        tuple(
+            DiskOptions(
+                name,
+                Path(disk.path or "").expanduser().absolute() / own_folder / name,
+                disk.size,
+                disk.min_tokens,
+                disk.daily_write_budget,
+                disk.ttl,
+            )
+            for name, disk in kv.disks.items()
+        ),
+        free_floor=ram.free_floor,
+        idle_after=settings.idle_after,
+        always_restore=kv.restore == "always",
+    )

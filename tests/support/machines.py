@@ -1,0 +1,148 @@
+"""Machines for the KV tiers with a clock that the caller sets, and tasks that it runs."""
+
+from collections import deque
+
+from lorakeet_node_agent.engine.scheduler import Scheduler
+from lorakeet_node_agent.kv.cascade import Cascade
+from lorakeet_node_agent.kv.files import Contents
+from lorakeet_node_agent.kv.host_pool import HostBlock
+from lorakeet_node_agent.kv.options import TierOptions
+from lorakeet_node_agent.kv.restores import Claim
+
+START = 1_800_000_000.0
+
+
+def device_only(blocks, step_tokens):
+    return Scheduler(Cascade(blocks, TierOptions(), PaperMachine()), step_tokens)
+
+
+class PaperCascade:
+    """The tiers' own code, serving one conversation at a time. A conversation is a list of keys."""
+
+    def __init__(self, device_blocks, options, block_bytes=4096):
+        self.machine = PaperMachine(block_bytes)
+        self.cascade = Cascade(device_blocks, options, self.machine)
+        self.pass_time(0)
+
+    def pass_time(self, seconds):
+        self.machine.clock += seconds
+        self.machine.finish(self.cascade)
+
+    def serve(self, keys, prompt_blocks=None, owner=None):
+        """Returns how many blocks were cached."""
+        cascade, device, claim = self.cascade, self.cascade.device, Claim(keys, owner)
+        while cascade.restorer.pursue(claim):
+            self.pass_time(0)
+        cached = device.match(keys)
+        blocks = device.acquire(cached, len(keys) - len(cached))
+        cascade.restorer.let_go(claim)
+        for index in range(len(cached), len(keys)):
+            device.publish(blocks[index], keys, index)
+        cascade.release(keys, blocks, len(keys) if prompt_blocks is None else prompt_blocks, owner)
+        cascade.work_ahead()
+        self.pass_time(0)
+        return len(cached)
+
+    def evict_device(self):
+        device = self.cascade.device
+        self.cascade.release([], device.acquire([], device.count), 0, None)
+        self.pass_time(0)
+
+    def flush(self):
+        ended = []
+        self.cascade.flush(lambda: ended.append(True))
+        self.pass_time(0)
+        assert ended
+
+
+class PaperMachine:
+    """It moves no data, and every block that it is asked for is intact."""
+
+    model_identity = "model"
+
+    def __init__(self, block_bytes=4096):
+        self.block_bytes = block_bytes
+        self.clock, self.free = START, 2**62
+        self.read_seconds = 0
+        self.queues, self.widths = {}, {}
+        self.finished = deque()
+
+    def now(self):
+        return self.clock
+
+    def free_memory(self):
+        return self.free
+
+    def workers(self, name, count):
+        self.queues[name], self.widths[name] = deque(), count
+        return self.queues[name].append
+
+    def runnable(self):
+        """Each task that a thread could have got to, and that waits for no other."""
+        return [
+            (name, task)
+            for name, queue in self.queues.items()
+            for task in list(queue)[: self.widths[name]]
+            if all(earlier.finished.is_set() for earlier in task.after)
+        ]
+
+    def run(self, name, task):
+        self.queues[name].remove(task)
+        self.clock += self.read_seconds * name.endswith("-read")
+        task.run()
+        self.finished.append(task)
+
+    def settle(self):
+        while self.finished:
+            self.finished.popleft().settle()
+
+    def finish(self, cascade):
+        """Until nothing is left to do."""
+        while True:
+            self.settle()
+            cascade.tick()
+            if not (runnable := self.runnable()):
+                return
+            for name, task in runnable:
+                self.run(name, task)
+
+    def disk(self, options):
+        return _PaperDisk()
+
+    def new_slab(self, blocks):
+        return _PaperSlab()
+
+    def buffer(self, blocks):
+        slab = self.new_slab(blocks)
+        return [HostBlock(slab, index) for index in range(blocks)]
+
+    def copy_out(self, blocks, hosts):
+        pass
+
+    def copy_in(self, hosts, blocks):
+        pass
+
+
+class _PaperSlab:
+    def view(self, index):
+        return None
+
+    def close(self):
+        pass
+
+
+class _PaperDisk:
+    def open(self):
+        return Contents()
+
+    def write(self, header, blocks, ledger):
+        return header
+
+    def read(self, header, first, blocks):
+        return len(blocks)
+
+    def delete(self, file):
+        pass
+
+    def tidy(self, last_used):
+        pass

@@ -1,0 +1,69 @@
+"""A real engine whose device holds one prompt of the tiny model, over the tiers named."""
+
+import itertools
+
+from lorakeet_core.block_keys import block_keys
+from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
+from support.engines import run_engine
+from support.models import BLOCK_BYTES, random_prompt
+
+DEVICE_BLOCKS = 12
+PROMPT = random_prompt(165)
+CACHED = 160
+LARGE = 2**24
+_seeds = itertools.count(1000)
+
+
+def tiered(model, folder, names, dtype="float32", device_blocks=DEVICE_BLOCKS, **options):
+    """Options under a level's name are that level's."""
+    own = {name: {"size": LARGE} | options.pop(name, {}) for name in names}
+    tiers = TierOptions(
+        RamOptions(**own.pop("ram")) if "ram" in own else None,
+        tuple(DiskOptions(name, folder / name, **disk) for name, disk in own.items()),
+        **{"always_restore": True} | options,
+    )
+    size = device_blocks * BLOCK_BYTES // (1 if dtype == "float32" else 2)
+    return run_engine(model, kv_bytes=size, tiers=tiers, dtype=dtype)
+
+
+def ask(driver, prompt=PROMPT, count=8, slot=None, **options):
+    return driver.run(driver.request(prompt, count, slot, **options))[0]
+
+
+def crowd(driver, prompts=1):
+    """Each fills the device. Returns once what they pushed down has been written."""
+    for _ in range(prompts):
+        ask(driver, random_prompt(DEVICE_BLOCKS * 16 - 1, next(_seeds)), 1)
+        wait_for_writes(driver)
+
+
+def wait_for_writes(driver):
+    disks = [disk for disk in driver.engine.cascade.disks if not disk.is_failing]
+    driver.until(lambda: all(not disk.unwritten and disk.writer.is_idle for disk in disks))
+
+
+def keys_of(prompt=PROMPT, slot=None):
+    return block_keys(f"slot {slot}".encode(), prompt)
+
+
+def holders(driver, key):
+    cascade = driver.engine.cascade
+    on_device = ["device"] * (cascade.device.find(key) is not None)
+    return on_device + [level.name for level in cascade.levels if level.find(key)]
+
+
+def push_down_to(driver, name, prompt=PROMPT, slot=None):
+    """Until no nearer level has any of the prompt."""
+    for _ in range(30):
+        if holders(driver, keys_of(prompt, slot)[0])[:1] == [name]:
+            return
+        crowd(driver)
+    raise AssertionError(f"it never got to {name}: {driver.tiers}")
+
+
+def files_in(folder):
+    return sorted(folder.rglob("*.lkv"))
+
+
+def bytes_in(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
