@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test lint generate bench bench-operator
+.PHONY: demo test lint generate bench bench-kv bench-trace bench-cuda bench-operator
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
@@ -21,6 +21,15 @@ generate: .venv/.dev
 
 bench: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/serving.py
+
+bench-kv: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/kv_tiers.py $(ARGS)
+
+bench-trace: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/trace_replay.py $(TRACE)
+
+bench-cuda: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/cuda.py
 
 bench-operator: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/control_plane.py

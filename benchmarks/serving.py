@@ -1,16 +1,11 @@
 """`make bench`: Lorakeet beside its baselines, in one run. docs/benchmarks.md has the method."""
 
 import hashlib
-import platform
-import re
-import statistics
 import tempfile
 import time
 import timeit
 from array import array
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +13,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
 
+from figures import machine, ratios, report
 from lorakeet_cli.cores import usable_cores
 from lorakeet_core.block_keys import block_keys
 from support.cluster import Cluster, adapter_yaml
@@ -28,15 +24,6 @@ ADAPTERS, RANK, REQUESTS, TOKENS_IN, TOKENS_OUT = 8, 16, 16, 256, 64
 LONG_PROMPT, KEYED_TOKENS = 1024, 50_000
 VOCABULARY = 49_152
 NAMES = [f"adapter-{index}" for index in range(ADAPTERS)]
-
-
-def report(label: str, values: Sequence[float], unit: str) -> None:
-    median, low, high = statistics.median(values), min(values), max(values)
-    print(f"  {label:<24}{median:8.3g} {unit:<6} ({low:.3g} to {high:.3g})", flush=True)
-
-
-def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:
-    return [a / b for a, b in zip(numerators, denominators, strict=True)]
 
 
 def lorakeet_batch(cluster: Cluster, names: list[str], prompts: list[list[int]]) -> list[str]:
@@ -122,13 +109,6 @@ def keys() -> None:
     report("Lorakeet", ours, "ms")
     report("plain SHA-256 chain", plain, "ms")
     report("ratio", ratios(ours, plain), "x")
-
-
-def machine() -> str:
-    details = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", details.read_text() if details.exists() else "")
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
-    return f"{usable_cores()} cores of {model[1] if model else platform.machine()}; {libraries}"
 
 
 def main() -> None:

@@ -10,12 +10,14 @@ from pathlib import Path
 from unittest import mock
 
 from lorakeet_core.block_keys import BLOCK_TOKENS
+from lorakeet_node_agent.kv import history
 from lorakeet_node_agent.kv.budget import DAY, WriteBudget
 from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
 from support.machines import PaperCascade
 
 # One id of the trace is one block here, as large as its 512 tokens would be in Llama-3-8B.
 TRACE_BLOCK_TOKENS, BLOCK_BYTES = 512, 512 * 128 * 1024
+BLOCKS_IN_ONE = TRACE_BLOCK_TOKENS // BLOCK_TOKENS
 RAM_SHARE, BUDGET_SHARE = 0.02, 0.1
 
 
@@ -29,6 +31,7 @@ def read_trace(path):
         return [json.loads(line) for line in lines if line.strip()]
 
 
+@mock.patch.object(history, "LARGE_ADDITION_BLOCKS", history.LARGE_ADDITION_BLOCKS // BLOCKS_IN_ONE)
 def replay(requests, ram_blocks, budget):
     """The disk's hits and writes, in blocks. The requests are spread over one day."""
     disk = DiskOptions("fast", Path(), 2**62, daily_write_budget=budget)

@@ -1,6 +1,5 @@
 """What the tiers keep, pass on and drop, on a machine that moves no data."""
 
-import json
 import random
 
 import pytest
@@ -110,7 +109,7 @@ def test_off_the_end_a_conversation_is_dropped_from_its_leaf():
 @pytest.mark.parametrize("level", ["device", "ram", "fast"])
 @pytest.mark.parametrize(("idle", "survivor"), [(0, "favoured"), (301, "b")])
 def test_a_higher_rank_goes_later_until_it_is_idle(level, idle, survivor):
-    below = {"device": {}, "ram": {"ram": {"size": 20}}, "fast": {"fast": {"size": 28}}}[level]
+    below = {"device": {}, "ram": {"ram": {"size": 20}}, "fast": {"fast": {"size": 30}}}[level]
     paper = tiers(**below)
     paper.serve(conversation("favoured", 10), owner=FAVOURED)
     paper.cascade.set_policy({FAVOURED: 1}, None)
@@ -193,7 +192,7 @@ def test_a_level_slower_than_recomputing_is_read_only_if_told_to(always, restore
 
 
 def test_a_flush_saves_the_best_that_fit():
-    paper = tiers({}, device=40, fast={"size": 28})
+    paper = tiers({}, device=40, fast={"size": 30})
     paper.cascade.set_policy({FAVOURED: 1}, None)
     for name in ("favoured", "b", "c", "d", "e"):
         paper.pass_time(1)
@@ -215,7 +214,7 @@ def test_the_budget_prefers_later_turns_and_remembers_those_it_dropped():
     kept = [index for index in range(750, 1500) if "fast" in held(paper, f"{index}-")]
     stats = paper.cascade.stats()["fast"]
     assert set(range(760, 1500, 20)) <= set(kept) and len(kept) < 150
-    assert 3600 * BLOCK < stats.written_bytes <= 4000 * BLOCK and stats.drops["budget"]
+    assert 3500 * BLOCK < stats.written_bytes <= 4000 * BLOCK and stats.drops["budget"]
 
 
 def test_the_budget_lasts_every_day_and_no_24_hours_exceed_it():
@@ -239,9 +238,7 @@ def test_the_budget_lasts_every_day_and_no_24_hours_exceed_it():
     assert min(spent(start, 240) for start in range(0, 3 * 1440 - 240, 60)) > daily / 6 / 3
 
 
-@pytest.mark.parametrize(
-    "ledger", [b"{", b"[]", b"\xff", json.dumps({"at": 1e999, "savings": 0, "spent": []}).encode()]
-)
+@pytest.mark.parametrize("ledger", [b"{", b"[]", b"\xff", b'{"spent": [[1, Infinity]]}'])
 def test_a_damaged_ledger_is_no_crash(ledger):
     assert not WriteBudget(1, START).resume(ledger, START)
 
@@ -249,8 +246,17 @@ def test_a_damaged_ledger_is_no_crash(ledger):
 def test_history_is_bounded(monkeypatch):
     monkeypatch.setattr(history, "REMEMBERED_PROMPTS", 2)
     record = history.History().record
-    turns = [record(conversation(name, 3), 3, None, 0).turn for name in "aabcab"]
+    turns = [round(record(conversation(name, 3), None, 0).promise) for name in "aabcab"]
     assert turns == [1, 2, 1, 1, 1, 1]
+
+
+def test_a_shared_preamble_is_no_earlier_turn():
+    record, preamble = history.History().record, conversation("preamble", 3)
+    for index in range(50):
+        record(preamble, None, 0)
+        first = record(preamble + conversation(f"{index}-", 2), None, 0)
+    second = record(preamble + conversation("49-", 4), None, 0)
+    assert first.promise < 3 and second.promise == pytest.approx(first.promise + 1, abs=0.01)
 
 
 V2 = {

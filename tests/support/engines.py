@@ -84,7 +84,7 @@ class Driver:
                 result.last = output if output.is_last else None
 
     @contextlib.contextmanager
-    def running(self):
+    def running(self, *, recording=True):
         sample, batch = runner.sample, runner.Runner.batch
 
         def recording_sample(logits, draws):
@@ -96,10 +96,10 @@ class Driver:
             self.batches.append([chunk.sequence.request.slot for chunk in chunks])
             return batch(this, chunks)
 
-        with (
-            mock.patch.object(runner, "sample", recording_sample),
-            mock.patch.object(runner.Runner, "batch", recording_batch),
-        ):
+        with contextlib.ExitStack() as patches:
+            if recording:
+                patches.enter_context(mock.patch.object(runner, "sample", recording_sample))
+                patches.enter_context(mock.patch.object(runner.Runner, "batch", recording_batch))
             self.engine.start(self._reports.put, self._reports.put)
             try:
                 yield self

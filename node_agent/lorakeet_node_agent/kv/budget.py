@@ -11,13 +11,8 @@ LEDGER_VERSION = 1
 # Every hour to come keeps this share of an even pace, whatever is spent now.
 RESERVED_PACE = 0.8
 # For how much of a day an offer still speaks for the ones to come.
-MEMORY = 1 / 12
+MEMORY = 1 / 48
 BINS_PER_DOUBLING = 4
-
-
-def score(turn: int, new_blocks: int) -> float:
-    """Later turns come back more often, and a few blocks more keep a whole conversation."""
-    return turn / (1 + new_blocks)
 
 
 class WriteBudget:

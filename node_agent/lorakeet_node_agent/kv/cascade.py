@@ -46,7 +46,7 @@ class Cascade:
         self, keys: Sequence[bytes], blocks: Sequence[int], prompt: int, owner: RevisionId | None
     ) -> None:
         """A request lets go of its blocks. `keys` are those of the full ones; `prompt`, a count."""
-        use = self._history.record(keys, prompt, owner, self.standing.now)
+        use = self._history.record(keys[:prompt], owner, self.standing.now)
         self.device.release(blocks, use)
         self._releases += len(blocks)
         for level in self.levels:

@@ -103,7 +103,8 @@ class BlockAllocator:
         keys = [leaf]
         while (parent := self._parent_of[keys[-1]]) is not None:
             keys.append(parent)
-        return Chain(keys[::-1], use)
+        own = sum(self._use_of.get(self._block_of[key]) is use for key in keys)
+        return Chain(keys[::-1], use, own)
 
     def take_changes(self) -> dict[bytes, bool]:
         changes, self._changes = self._changes, {}

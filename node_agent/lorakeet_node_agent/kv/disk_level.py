@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 
-from lorakeet_node_agent.kv.budget import WriteBudget, score
+from lorakeet_node_agent.kv.budget import WriteBudget
 from lorakeet_node_agent.kv.disk_reader import DiskReader
 from lorakeet_node_agent.kv.disk_writer import DiskWriter
 from lorakeet_node_agent.kv.files import Contents, FoundFile, file_bytes, file_name
@@ -83,7 +83,7 @@ class DiskLevel(Level):
         if self._budget is None or not runs:
             return runs
         totals = list(accumulate(map(self.bytes_of, runs)))
-        merit = math.inf if urgent else score(runs[0].use.turn, sum(len(r.keys) for r in runs))
+        merit = math.inf if urgent else runs[0].use.promise
         allowed = self._budget.allowance(merit, totals[-1], self._context.standing.now)
         afforded = [run for run, total in zip(runs, totals, strict=True) if total <= allowed]
         return afforded if afforded and afforded[-1].end >= self._min_blocks else []
@@ -186,5 +186,5 @@ class DiskLevel(Level):
         elif any(map(self.find, header.keys)):
             self.writer.delete(file)  # A crash undid its deletion.
         else:
-            use = Use(header.owner, last_used, header.turn)
+            use = Use(header.owner, last_used, header.promise)
             self.add(Run(header.keys, header.start, header.parent, use, file=header))

@@ -66,7 +66,7 @@ class DiskWriter:
     def write(self, run: Run, ledger: bytes | None) -> None:
         model, use = self._context.machine.model_identity, run.use
         stride = self._context.stride
-        header = Header(model, use.owner, stride, run.start, run.parent, use.turn, run.keys)
+        header = Header(model, use.owner, stride, run.start, run.parent, use.promise, run.keys)
         self.writes[run] = write = _Write(run, header, ledger)
         self.queued_blocks += len(run.keys)
         self._waiting.append(write)

@@ -33,7 +33,7 @@ class Header:
     start: int
     """The first block's position in its conversation."""
     parent: bytes | None
-    turn: int
+    promise: float
     keys: list[bytes]
     checksums: bytes = b""
 
@@ -96,7 +96,7 @@ def pack_header(header: Header) -> bytes:
             "stride": header.stride,
             "start": header.start,
             "parent": header.parent,
-            "turn": header.turn,
+            "promise": float(header.promise),
             "keys": b"".join(header.keys),
             "checksums": header.checksums,
         }
@@ -127,11 +127,11 @@ def _header_from(fields: object) -> Header:
             "stride": int(stride),
             "start": int(start),
             "parent": None | bytes() as parent,
-            "turn": int(turn),
+            "promise": float(promise),
             "keys": bytes(keys),
             "checksums": bytes(checksums),
-        } if keys and len(keys) * _CHECKSUM_BYTES == len(checksums) * _KEY_BYTES:
+        } if promise > 0 and keys and len(keys) * _CHECKSUM_BYTES == len(checksums) * _KEY_BYTES:
             owner = RevisionId(*adapter) if isinstance(adapter, Sequence) else None
             split = [keys[at : at + _KEY_BYTES] for at in range(0, len(keys), _KEY_BYTES)]
-            return Header(model, owner, stride, start, parent, turn, split, checksums)
+            return Header(model, owner, stride, start, parent, promise, split, checksums)
     raise ValueError("a field is missing")

@@ -167,12 +167,14 @@ class Level:
         """None if a fault took the leaf or one of its parents."""
         parts: list[list[bytes]] = []
         key: bytes | None = leaf
+        own = 0
         while key is not None:
             if (run := self._run_of.get(key)) is None:
                 return None
             parts.append(run.keys[: run.keys.index(key) + 1])
+            own += len(parts[-1]) * (run.use is use)
             key = run.parent
-        return Chain([key for part in reversed(parts) for key in part], use)
+        return Chain([key for part in reversed(parts) for key in part], use, own)
 
     def refusal(self, chain: Chain) -> str | None:
         """Why the chain should pass this level by."""

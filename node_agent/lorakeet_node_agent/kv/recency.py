@@ -18,12 +18,10 @@ class Use:
 
     owner: RevisionId | None
     at: float
-    turn: int = 1
-    prompt_blocks: int = 0
+    promise: float = 1.0
+    """Higher if the conversation is more likely to come back. Above 0."""
     superseded: bool = False
     """The next turn has come. What still has this label is a reply that was not sent back."""
-    was_continued: bool = False
-    """Some request has gone on from this prompt, before this use of it or since."""
     left_device: bool = False
 
 
@@ -33,6 +31,8 @@ class Chain:
 
     keys: list[bytes]
     use: Use
+    own: int
+    """How many of its blocks no later conversation has used."""
 
 
 @dataclass

@@ -36,7 +36,7 @@ class Spiller:
             self._admit(taker, chain, urgent)
             return
         absent = sum(end - start for run, start, end in levels[0].stretches(chain.keys) if not run)
-        levels[0].tally.drop(reason or str(levels[0].refusal(chain)), absent)
+        levels[0].tally.drop(reason or str(levels[0].refusal(chain)), min(absent, chain.own))
 
     def make_room(self, level: Level) -> None:
         while level.is_overfull:

@@ -1,0 +1,26 @@
+"""How every benchmark prints its figures."""
+
+import platform
+import re
+import statistics
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from lorakeet_cli.cores import usable_cores
+
+
+def report(label: str, values: Sequence[float], unit: str) -> None:
+    median, low, high = statistics.median(values), min(values), max(values)
+    print(f"  {label:<24}{median:8.3g} {unit:<6} ({low:.3g} to {high:.3g})", flush=True)
+
+
+def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:
+    return [a / b for a, b in zip(numerators, denominators, strict=True)]
+
+
+def machine() -> str:
+    details = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", details.read_text() if details.exists() else "")
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
+    return f"{usable_cores()} cores of {model[1] if model else platform.machine()}; {libraries}"

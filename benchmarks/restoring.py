@@ -1,0 +1,52 @@
+"""Times one prompt's way back from a tier, inside the engine."""
+
+import time
+
+from figures import ratios, report
+from raw_read import RawReader
+
+
+def seconds_to_first_token(driver, prompt):
+    started = time.perf_counter()
+    (result,) = driver.run(driver.request(prompt, 1))
+    return time.perf_counter() - started, result
+
+
+def empty_the_device(driver):
+    """As a prompt that needs all of it would, without the wait for its prefill."""
+    cascade, emptied = driver.engine.cascade, []
+
+    def empty():
+        blocks = cascade.device.acquire([], cascade.device.count)
+        cascade.release([], blocks, 0, None)
+        emptied.append(True)
+
+    driver.engine._commands.put(empty)
+    driver.until(lambda: emptied and not cascade.stager.lane.tasks)
+    driver.flush()
+
+
+def seconds_to_restore(driver, prompt, tier):
+    """From the engine's hearing of the request to its having every block on the device."""
+    before, request = driver.tiers[tier], driver.request(prompt, 1)
+    started = time.perf_counter()
+    driver.engine.expect(request)
+    driver.until(lambda: driver.tiers[tier].hit_tokens > before.hit_tokens)
+    seconds = time.perf_counter() - started
+    driver.engine.abort(request.id)
+    assert driver.tiers[tier].hit_tokens - before.hit_tokens == (len(prompt) - 1) // 16 * 16
+    return seconds, driver.tiers[tier].read_bytes - before.read_bytes
+
+
+def disk_bandwidth(driver, prompt, folder, rounds):
+    """The folder has the prompt's files, and no others."""
+    ours, raw, reader, files = [], [], RawReader(), list(folder.rglob("*.lkv"))
+    for _ in range(rounds + 1):
+        empty_the_device(driver)
+        seconds, size = seconds_to_restore(driver, prompt, "fast")
+        ours.append(size / seconds / 1e9)
+        raw.append(sum(file.stat().st_size for file in files) / reader.seconds(files) / 1e9)
+    print(f"Restoring {len(prompt) - 1} tokens, {size / 1e6:.0f} MB, from disk")
+    report("Lorakeet", ours[1:], "GB/s")
+    report("raw read", raw[1:], "GB/s")
+    report("ratio", ratios(ours[1:], raw[1:]), "x")
