@@ -32,10 +32,11 @@ agent:
   gpus: 1  # nvidia.com/gpu, and a toleration for it. 0 runs on the CPU.
   runtimeClassName: ""
   startupSeconds: 1800  # Time to download and load the model.
-  terminationGracePeriodSeconds: 120  # Up to half goes to handing over pins and files.
+  terminationGracePeriodSeconds: 120  # Up to half hands over pins; the rest saves KV.
   maxUnavailable: 1  # The disruption budget of a StatefulSet.
   # Each is mounted at /mnt/NAME. `model` is the Hugging Face cache and `store` keeps adapter
-  # files; both are emptyDir unless named here. Others may hold a model folder or a disk tier.
+  # files. `fast` and `cold` are the KV disks, once kv.fast.enabled or kv.cold.enabled is set.
+  # All four are emptyDir unless named here. Others may hold a model folder.
   # An entry is any volume source, or {claim: {size: 100Gi, storageClassName: fast}} for a
   # claim of each agent's own, which in a DaemonSet lasts only as long as the pod.
   volumes: {}

@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+from pathlib import Path
 
 import pytest
 import yaml
@@ -30,6 +31,7 @@ EVERYTHING = {
             "image": {"tag": "cpu"},
             "resources": {"limits": {"cpu": 4}},
             "volumes": {"fast": {"claim": {"size": "1Ti"}}},
+            "kv": {"fast": {"path": "/mnt/fast", "ttl": "1h"}, "cold": {"path": "/kv: #cold"}},
         },
         "7": {"model": "org/third", "replicas": 0, "maxUnavailable": 0},
     },
@@ -139,6 +141,32 @@ def test_pools_get_their_gpus_volumes_and_replicas(render):
     assert mounts["/adapters"]["readOnly"] and "ephemeral" in volumes["fast"]
 
 
+@pytest.mark.parametrize(
+    ("kv", "mounts"),
+    [
+        ({"fast": {"enabled": False, "path": "/a"}, "ram": {"slots": 8}}, {}),
+        ({"fast": {"enabled": True}, "cold": {"enabled": True}}, {"fast": "fast", "cold": "cold"}),
+        (
+            {"fast": {"path": "/mnt/store/kv"}, "cold": {"path": "/mnt/cold/x/"}},
+            {"fast": "store", "cold": "cold"},
+        ),
+        ({"fast": {"path": "/kv"}, "cold": {"path": "/kv/"}}, {"fast": "fast", "cold": "fast"}),
+    ],
+)
+def test_each_kv_disk_that_is_on_lies_on_a_volume(render, kv, mounts):
+    text = render({"pools": {"default": {"kv": kv}}})
+    pod = pools_of(text)["default"]["spec"]["template"]["spec"]
+    at = {m["mountPath"]: m["name"] for m in pod["containers"][0]["volumeMounts"]}
+    assert len(at) == len(pod["containers"][0]["volumeMounts"])
+    assert set(at.values()) == {volume["name"] for volume in pod["volumes"]}
+    for config in objects_of(text, "ConfigMap"):
+        settings = Settings.model_validate(yaml.safe_load(config["data"]["settings.yaml"]))
+        assert mounts == {
+            tier: next(name for path, name in at.items() if Path(disk.path).is_relative_to(path))
+            for tier, disk in settings.pools["default"].kv.disks.items()
+        }
+
+
 def test_a_change_restarts_only_the_pools_that_it_concerns(render):
     values = {"pools": {"second": {"model": "org/second"}}}
     before = pools_of(render(values))
@@ -222,6 +250,8 @@ def test_routes_suit_long_streams_and_the_monitor_finds_the_admin_port(render):
         ("pools.default.slot=4", "slot"),
         ("pools.default.slots=0", "slots"),
         ("pools.default.kv.device.size=2GB", "size"),
+        ("pools.default.kv.cold.path=kv", "kv.cold.path must be an absolute path"),
+        ("pools.default.kv.fast.dailyBudget=1Ti", "dailyBudget"),
         ("pools.default.idleAfter=soon", "idleAfter"),
         ("pools.default.maxPinned=8", "maxPinned must be below slots (8)"),
         ("pools.default.kind=Deployment", "kind"),

@@ -26,7 +26,8 @@ def answer(reference):
 def test_install_apply_chat_update_delete_upgrade_uninstall(
     install, plane, tiny_adapters, references, tmp_path
 ):
-    with install({"pools": {"default": SMALL_POOL}}) as release:
+    disk = {"kv": {"cold": {"path": "/mnt/models/kv", "minTokens": 0}}}
+    with install({"pools": {"default": SMALL_POOL}}, {"pools": {"default": disk}}) as release:
         nodes = [pod.body["spec"]["nodeName"] for pod in release.kubelet.pods("agent")]
         assert len(set(nodes)) == 2, "each node has one GPU"
         assert all(pod.passes("liveness") for pod in release.kubelet.pods())
@@ -74,6 +75,7 @@ def test_install_apply_chat_update_delete_upgrade_uninstall(
             (chart / "Chart.yaml", "appVersion: ", "appVersion: 1"),
         ]:
             path.write_text(path.read_text().replace(old, new))
+        release.complete("team-a/sql", long_prompt := random_prompt(260, seed=1))
         before, token = release.kubelet.pods(), release.secret("token")
         with Traffic(
             release, {"team-a/sql": [references["c"]], "base:default": [references[None]]}
@@ -85,6 +87,7 @@ def test_install_apply_chat_update_delete_upgrade_uninstall(
         assert {pod.exit_code for pod in before if pod not in kept} == {0}
         assert [agent["slots"] for agent in release.agents().values()] == [4, 4]
         assert release.secret("token") == token
+        assert release.complete("team-a/sql", long_prompt).cached == 256, "KV outlives its pod"
         assert "An upgraded adapter" in str(plane.get(CRD))
         assert release.pinned_on("team-a/sql") == release.status("team-a/sql")["pinnedAgents"] != []
         assert [reason for reason, _ in release.events("team-a/sql")] == ["Pinned", "NewRevision"]

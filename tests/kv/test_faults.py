@@ -232,7 +232,7 @@ def test_a_read_that_hangs_delays_nobody_else_and_changes_nothing_when_it_return
             # It takes the whole device, and so the blocks that the read was meant for.
             whole = random_prompt(380, seed=3)
             ask(driver, whole, 1)
-        restores = driver.engine.cascade.disks[0].reader._restores
+        restores = driver.engine.cascade.disks[0].reader.restores
         driver.until(lambda: not restores.tasks and not driver.tiers["cold"].failing)
         later = [ask(driver, whole, 1), ask(driver)]
         assert [result.cached for result in later] == [368, CACHED]

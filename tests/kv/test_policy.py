@@ -202,6 +202,14 @@ def test_a_flush_saves_the_best_that_fit():
     assert {name: blocks for name, blocks in saved.items() if blocks} == {"favoured": 10, "e": 10}
 
 
+def test_a_flush_saves_all_of_a_conversation_that_is_half_evicted():
+    paper = tiers({}, fast={})
+    for name in "ab":
+        paper.serve(conversation(name, 15))
+    paper.flush()
+    assert held(paper, "a") == {"device": 5, "ram": 15, "fast": 15}
+
+
 def test_the_budget_prefers_later_turns_and_remembers_those_it_dropped():
     paper = tiers(fast={"daily_write_budget": 4000 * BLOCK, "size": 10**6})
     for index in range(1500):

@@ -17,6 +17,7 @@ from lorakeet_node_agent import keeper
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.engine.torch_engine import TorchEngine, TorchOptions
 from lorakeet_node_agent.server import start_server
+from lorakeet_node_agent.tier_settings import tier_options
 from support.agents import TOKEN, Running
 from support.waiting import until
 
@@ -28,7 +29,10 @@ def start(tiny_model, tmp_path, monkeypatch):
     @contextlib.asynccontextmanager
     async def start(name="one", kv_bytes=2**24, **options):
         settings = PoolSettings.model_validate({"model": "tiny", "slots": 2} | options)
-        engine = TorchEngine(tiny_model, TorchOptions(kv_bytes, 2, 16, dtype="float32"))
+        tiers = tier_options(settings, name)
+        engine = TorchEngine(
+            tiny_model, TorchOptions(kv_bytes, 2, 16, dtype="float32", tiers=tiers)
+        )
         async with contextlib.aclosing(AgentClient(TOKEN)) as client:
             agent = Agent(name, settings, engine, read_bundle(tiny_model), tmp_path / name, client)
             task = asyncio.create_task(agent.run())

@@ -4,11 +4,14 @@ from dataclasses import replace
 
 import pytest
 
+from lorakeet_core.agent_state import AgentState
+from lorakeet_core.block_keys import is_landmark
 from lorakeet_core.load import Progress, total_load
-from lorakeet_core.wire import Load, Rates, Sampling
+from lorakeet_core.wire import Gauges, Load, Rates, Sampling, TierStats
 from lorakeet_router import dispatches
-from lorakeet_router.cost import Candidate, rank
+from lorakeet_router.cost import Candidate, Restore, rank
 from lorakeet_router.dispatches import Dispatches
+from lorakeet_router.reach import restores
 
 RATES = Rates(step=0.03, decode_token=0.004, prefill_token=0.002, fetch=1.0, read=0.1, copy=0.01)
 IDLE = Candidate("idle", RATES, Load(), max_seqs=32, hit_tokens=0)
@@ -82,3 +85,46 @@ async def test_a_dispatch_counts_as_a_hit_until_the_agent_can_speak_for_itself(m
     await asyncio.sleep(0.01)
     assert sent.cached_blocks(keys, {b"1"}) == 1
     assert not (sent.in_flight or sent.revisions or sent._promised)
+
+
+def test_a_restore_runs_during_the_queue_and_never_costs_more_than_prefill():
+    def cost(seconds_per_token, **changes):
+        below = (Restore(800, seconds_per_token),)
+        return rank([replace(IDLE, hit_tokens=800, restores=below, **changes)], 1000)[0]
+
+    assert cost(0.0005).first_token == pytest.approx(0.4 + 0.4)
+    assert cost(0.0005, load=Load(1, prefill_tokens=500)).first_token == pytest.approx(1 + 0.4)
+    assert cost(1).first_token == pytest.approx(2.0)
+
+
+def test_the_faster_tier_wins():
+    agents = [
+        replace(IDLE, agent=name, hit_tokens=800, restores=(Restore(800, seconds),))
+        for name, seconds in [("cold", 1e-3), ("ram", 1e-5), ("fast", 1e-4)]
+    ]
+    assert [cost.candidate.agent for cost in rank(agents, 1000)] == ["ram", "fast", "cold"]
+
+
+@pytest.mark.parametrize(
+    ("on_device", "held", "expected"),
+    [
+        (0, {"ram": 5}, [(4, 1)]),
+        (0, {"cold": 100}, [(95, 3)]),
+        (20, {"ram": 40, "fast": 35, "cold": 70}, [(12, 1), (32, 3)]),
+        (50, {"ram": 40}, []),
+        (0, {"aside": 90, "cold": 16}, [(16, 3)]),
+    ],
+)
+def test_each_tier_adds_what_its_landmarks_show_beyond_the_nearer_ones(on_device, held, expected):
+    keys = [bytes([index]) for index in range(100)]
+    rates = {"ram": 1, "fast": None if "aside" in held else 2, "cold": 3}
+    state = AgentState(
+        None,
+        gauges=Gauges(tiers={tier: TierStats(restore_token=r) for tier, r in rates.items()}),
+        landmarks={
+            tier.replace("aside", "fast"): {keys[at] for at in range(count) if is_landmark(at)}
+            for tier, count in held.items()
+        },
+    )
+    found = restores(keys[:96], 96 * 16, on_device, state)
+    assert found == tuple(Restore(blocks * 16, rate) for blocks, rate in expected)

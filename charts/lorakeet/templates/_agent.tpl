@@ -10,7 +10,19 @@
   {{- range $key, $value := $layer.image }}{{ $_ := set $image $key $value }}{{ end -}}
   {{- range $key, $value := $layer.volumes }}{{ $_ := set $volumes $key $value }}{{ end -}}
 {{- end -}}
-{{- $_ := set $own "image" $image -}}
+{{- /* A KV disk whose path is on no volume gets the one that is named after it. */ -}}
+{{- $kvMounts := dict -}}
+{{- $disks := include "lorakeet.kvDisks" $pool | fromYaml -}}
+{{- range $tier := keys $disks | sortAlpha | reverse -}}
+  {{- $path := get $disks $tier -}}
+  {{- $under := regexFind "^/mnt/[^/]+" $path | trimPrefix "/mnt/" -}}
+  {{- if not (or (hasKey $volumes $under) (hasKey $kvMounts $path) (eq $path "/tmp")) -}}
+    {{- $_ := set $volumes $tier (get $volumes $tier | default (dict "emptyDir" dict)) -}}
+    {{- if ne $under $tier }}{{ $_ := set $kvMounts $path $tier }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+{{- $_ := set $own "kvMounts" $kvMounts -}}
+{{- $_ = set $own "image" $image -}}
 {{- $_ = set $own "volumes" $volumes -}}
 {{- if $own.gpus -}}
   {{- $gpu := dict "limits" (dict "nvidia.com/gpu" (int $own.gpus)) -}}
@@ -19,6 +31,22 @@
   {{- $_ = set $own "tolerations" (append ($own.tolerations | default list) $toleration) -}}
 {{- end -}}
 {{- toYaml $own -}}
+{{- end }}
+
+{{/* A pool's values: the path of each KV disk that is on. */}}
+{{- define "lorakeet.kvDisks" -}}
+{{- $paths := dict -}}
+{{- range $tier := list "fast" "cold" -}}
+  {{- $disk := get ($.kv | default dict) $tier | default dict -}}
+  {{- if or $disk.enabled (and $disk.path (not (kindIs "bool" $disk.enabled))) -}}
+    {{- $path := $disk.path | default (printf "/mnt/%s" $tier) | clean -}}
+    {{- if not (regexMatch "^/." $path) -}}
+      {{- fail (printf "kv.%s.path must be an absolute path to a folder below /" $tier) -}}
+    {{- end -}}
+    {{- $_ := set $paths $tier $path -}}
+  {{- end -}}
+{{- end -}}
+{{- toYaml $paths -}}
 {{- end }}
 
 {{- define "lorakeet.claimSpec" -}}

@@ -1,6 +1,10 @@
 {{/* A pool's values, less the keys that are for Kubernetes. */}}
 {{- define "lorakeet.poolSettings" -}}
-{{- omit . "image" "kind" "replicas" "autoscaled" "gpus" "runtimeClassName" "startupSeconds" "terminationGracePeriodSeconds" "maxUnavailable" "volumes" "resources" "env" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "podAnnotations" "podLabels" | toYaml -}}
+{{- $pool := deepCopy . -}}
+{{- range $tier, $path := include "lorakeet.kvDisks" . | fromYaml -}}
+{{- $_ := set (get $pool.kv $tier) "path" $path -}}
+{{- end -}}
+{{- omit $pool "image" "kind" "replicas" "autoscaled" "gpus" "runtimeClassName" "startupSeconds" "terminationGracePeriodSeconds" "maxUnavailable" "volumes" "resources" "env" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "podAnnotations" "podLabels" | toYaml -}}
 {{- end }}
 
 {{/* All that the operator reads. */}}

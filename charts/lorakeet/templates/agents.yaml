@@ -50,6 +50,9 @@ spec:
             - --host=$(POD_IP)
             {{- /* A folder that no other agent has, and that its successor finds again. */}}
             - --state-dir=/mnt/store/{{ $isSet | ternary "$(POD_NAME)" (printf "%s-$(NODE_NAME)" $pool) }}
+            {{- if not $isSet }}
+            - --kv-folder={{ $pool }}-$(NODE_NAME)
+            {{- end }}
             - --threads=$(CPUS)
             - --drain-seconds={{ sub $own.terminationGracePeriodSeconds 2 }}
           env:
@@ -89,6 +92,9 @@ spec:
             {{- end }}
             {{- range $volume, $_ := $own.volumes }}
             - {name: {{ $volume | quote }}, mountPath: {{ printf "/mnt/%s" $volume | quote }}}
+            {{- end }}
+            {{- range $path, $volume := $own.kvMounts }}
+            - {name: {{ $volume }}, mountPath: {{ $path | quote }}}
             {{- end }}
       volumes:
         - {name: lorakeet-settings, configMap: {name: {{ $name }}}}

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from lorakeet_core.block_keys import BLOCK_TOKENS
+from lorakeet_node_agent.engine.huge_pages import HugePages
 from lorakeet_node_agent.engine.model_config import ModelConfig
 from lorakeet_node_agent.engine.scheduler import Chunk, blocks_for
 
@@ -53,7 +54,12 @@ class KvCache:
         self, config: ModelConfig, count: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         # Left unwritten, so that a CPU commits the memory only as it is used.
-        self.blocks = torch.empty((count, *block_shape(config)), dtype=dtype, device=device)
+        size = count * block_bytes(config, dtype)
+        if device.type == "cpu":
+            memory = HugePages(size).bytes
+        else:
+            memory = torch.empty(size, dtype=torch.uint8, device=device)
+        self.blocks = memory.view(dtype).view(count, *block_shape(config))
         self._config = config
         self._pages_per_block = 2 * config.layers
         # A page is the keys, or the values, of one layer of one block.

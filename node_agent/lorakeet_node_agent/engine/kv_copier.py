@@ -1,15 +1,14 @@
 """Copies KV blocks between the device and host memory, on any thread but the engine's."""
 
-import mmap
 import threading
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import cast
 
 import torch
 from torch import Tensor
 
+from lorakeet_node_agent.engine.huge_pages import HugePages
 from lorakeet_node_agent.engine.threads import size_team
 from lorakeet_node_agent.kv.host_pool import HostBlock
 from lorakeet_node_agent.kv.options import aligned
@@ -20,34 +19,32 @@ class HostSlab:
 
     def __init__(self, blocks: int, block_bytes: int, *, pinned: bool) -> None:
         self._stride, self._block_bytes = aligned(block_bytes), block_bytes
-        self._memory = mmap.mmap(-1, blocks * self._stride, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with suppress(AttributeError, OSError):
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
-        self._view = memoryview(self._memory)
-        self._bytes = torch.frombuffer(self._memory, dtype=torch.uint8)
+        self._memory = HugePages(blocks * self._stride)
         self._rows: Sequence[Tensor] = ()
         self._pinned = pinned
         self._unpin: weakref.finalize[[Tensor], HostSlab] | None = None
         self._lock = threading.Lock()
 
     def view(self, index: int) -> memoryview:
-        return self._view[index * self._stride : (index + 1) * self._stride]
+        return self._memory.view[index * self._stride : (index + 1) * self._stride]
 
     def row(self, index: int) -> Tensor:
         # Pinning is slow, so it is left to the first worker that needs it.
         with self._lock:
             if not self._rows:
-                self._rows = self._bytes.view(-1, self._stride)[:, : self._block_bytes].unbind()
+                self._rows = self._memory.bytes.view(-1, self._stride)[
+                    :, : self._block_bytes
+                ].unbind()
                 # If the driver refuses, copies are slower and still right.
-                if self._pinned and _pin(self._bytes):
-                    self._unpin = weakref.finalize(self, _unpin, self._bytes)
+                if self._pinned and _pin(self._memory.bytes):
+                    self._unpin = weakref.finalize(self, _unpin, self._memory.bytes)
                     self._unpin.atexit = False
         return self._rows[index]
 
     def close(self) -> None:
         if self._unpin:
             self._unpin()
-        self._memory.madvise(mmap.MADV_DONTNEED)
+        self._memory.give_back()
 
 
 class KvCopier:

@@ -85,10 +85,10 @@ class TorchEngine:
         self.info = EngineInfo(
             model_identity(folder, self._dtype), config.vocab_size, max_model_len
         )
-        self._machine = LocalMachine(
+        self._machine: LocalMachine = LocalMachine(
             self.info.model_identity,
             KvCopier(self.runner.cache.blocks),
-            on_done=lambda task: self._commands.put(task.settle),
+            wake=lambda: self._commands.put(self._machine.settle),
         )
         self.cascade = Cascade(blocks, options.tiers, self._machine)
         self.scheduler = Scheduler(self.cascade, self._step_tokens)
@@ -148,6 +148,7 @@ class TorchEngine:
             if aborted := self._aborted:
                 self._aborted = []
                 on_report(self._report(aborted))
+            self._machine.settle()
             self.cascade.tick()
             chunks = self.scheduler.schedule()
             is_busy = bool(chunks)
@@ -220,7 +221,7 @@ class TorchEngine:
         try:
             cache = KvCache(config, blocks, dtype, device)
             slots = LoraSlots(config, options.slots, options.max_rank, dtype, device)
-        except RuntimeError:
+        except (RuntimeError, OSError, OverflowError):
             raise SetupError(
                 f"there is too little {device.type} memory: lower kv.device.size, slots or maxRank"
             ) from None

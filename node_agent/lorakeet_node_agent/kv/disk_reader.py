@@ -1,6 +1,6 @@
 """Reads a disk's files, and sets the disk aside when reads fail or hang."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from lorakeet_node_agent.kv.breaker import Breaker
 from lorakeet_node_agent.kv.host_pool import HostBlock
@@ -8,7 +8,7 @@ from lorakeet_node_agent.kv.level import Context, Level, Run
 from lorakeet_node_agent.kv.machine import Disk
 from lorakeet_node_agent.kv.tasks import Lane, Task
 
-READERS = 8
+READERS = 4
 READ_DEADLINE_SECONDS = 3.0
 # One file that cannot be read says little about the disk.
 FAILURES_IN_A_ROW = 3
@@ -21,14 +21,13 @@ class DiskReader:
     def __init__(self, level: Level, disk: Disk, context: Context) -> None:
         self.breaker = Breaker(f"reading the {level.name} KV disk", context.standing)
         self._level, self._disk, self._context = level, disk, context
-        self._restores = Lane(f"{level.name}-read", READERS, context.machine, context.pool)
+        self.restores = Lane(f"{level.name}-read", READERS, context.machine, context.pool)
         # Apart, so that no restore waits behind a spill.
         self._spills = Lane(f"{level.name}-spill", 1, context.machine, context.pool)
         self._failures = 0
 
-    def to_device(
-        self, run: Run, start: int, blocks: Sequence[int], after: Collection[Task], then: Then
-    ) -> Task:
+    def to_device(self, run: Run, start: int, blocks: Sequence[int], then: Then) -> Task:
+        """For the caller to complete, and to submit to `restores`."""
         machine, fetch = self._context.machine, self._fetcher(run, start)
 
         def work(task: Task) -> int:
@@ -43,7 +42,7 @@ class DiskReader:
                 self._level.time_restore(task, good)
             then(good)
 
-        return self._restores.submit(Task(work, done, after=after))
+        return Task(work, done)
 
     def to_hosts(self, run: Run, start: int, hosts: Sequence[HostBlock], then: Then) -> None:
         fetch = self._fetcher(run, start)
@@ -52,7 +51,7 @@ class DiskReader:
         )
 
     def tick(self) -> None:
-        lanes, now = (self._restores, self._spills), self._context.standing.now
+        lanes, now = (self.restores, self._spills), self._context.standing.now
         if not self.breaker.is_open and any(
             lane.is_stalled(now - READ_DEADLINE_SECONDS) for lane in lanes
         ):

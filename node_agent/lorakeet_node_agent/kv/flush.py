@@ -1,8 +1,9 @@
 """Before a stop: writes out what the device and RAM hold, the most valuable first."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from lorakeet_node_agent.kv.device import BlockAllocator
 from lorakeet_node_agent.kv.disk_level import DiskLevel
@@ -19,6 +20,11 @@ class _Leaf:
     use: Use
 
 
+def _leaves_in(level: Level) -> Iterator[_Leaf]:
+    for use, runs in groupby(level.runs, key=lambda run: run.use):
+        yield _Leaf(level, next(runs).keys[-1], use)
+
+
 class Flush:
     def __init__(
         self,
@@ -29,17 +35,12 @@ class Flush:
         context: Context,
         on_done: Callable[[], None],
     ) -> None:
-        leaves = {
-            use: _Leaf(device, key, use)
-            for key, use in reversed([*device.idle_leaves(device.count)])
-        }
-        for run in ram.runs if ram else ():
-            assert ram is not None
-            leaves.setdefault(run.use, _Leaf(ram, run.keys[-1], run.use))
-        kept = [leaf for leaf in leaves.values() if disks and not leaf.use.superseded]
-        self._leaves = deque(
-            sorted(kept, key=lambda v: context.standing.worth(v.use), reverse=True)
-        )
+        # RAM's come first, since the device may have only the start of the same conversation.
+        leaves = [*_leaves_in(ram)] if ram else []
+        leaves += (_Leaf(device, key, use) for key, use in device.idle_leaves(device.count))
+        kept = [leaf for leaf in leaves if disks and not leaf.use.superseded]
+        kept.sort(key=lambda leaf: context.standing.worth(leaf.use), reverse=True)
+        self._leaves = deque(kept)
         self._disks, self._spiller, self._context, self._on_done = disks, spiller, context, on_done
         self._room = sum(disk.limit for disk in disks)
         self._offered: set[bytes] = set()
@@ -62,6 +63,8 @@ class Flush:
 
     def _offer(self, leaf: _Leaf) -> None:
         if (chain := leaf.holder.chain(leaf.key, leaf.use)) is None:
+            return
+        if chain.keys[-1] in self._offered:
             return
         size = file_bytes(len(set(chain.keys) - self._offered), self._context.stride)
         # Or it would push out a better one that has just been written.

@@ -3,6 +3,7 @@
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -29,12 +30,11 @@ class Copier(Protocol):
 
 
 class LocalMachine:
-    def __init__(
-        self, model_identity: str, copier: Copier, on_done: Callable[[Task], None]
-    ) -> None:
-        """`on_done` is called on a worker, and has the task settled on the deciding thread."""
+    def __init__(self, model_identity: str, copier: Copier, wake: Callable[[], None]) -> None:
+        """`wake` is called on a worker, and has the deciding thread call `settle`."""
         self.model_identity, self.block_bytes = model_identity, copier.block_bytes
-        self._copier, self._on_done = copier, on_done
+        self._copier, self._wake = copier, wake
+        self._ended: deque[Task] = deque()
         self._epoch = time.time() - time.monotonic()
         self._threads: dict[threading.Thread, queue.SimpleQueue[Task | None]] = {}
         self._folders: list[Folder] = []
@@ -61,6 +61,10 @@ class LocalMachine:
                 self._threads[thread] = tasks
 
         return submit
+
+    def settle(self) -> None:
+        while self._ended:
+            self._ended.popleft().settle()
 
     def disk(self, options: DiskOptions) -> Folder:
         self._folders.append(Folder(options.folder))
@@ -97,4 +101,6 @@ class LocalMachine:
         self._copier.prepare_thread()
         while (task := tasks.get()) is not None:
             task.run()
-            self._on_done(task)
+            self._ended.append(task)
+            if task.is_last():
+                self._wake()

@@ -2,19 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from lorakeet_core.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_node_agent.kv.device import BlockAllocator
 from lorakeet_node_agent.kv.disk_level import DiskLevel
-from lorakeet_node_agent.kv.disk_reader import READ_DEADLINE_SECONDS
+from lorakeet_node_agent.kv.disk_reader import READ_DEADLINE_SECONDS, Then
 from lorakeet_node_agent.kv.host_pool import HostBlock, copies_into
 from lorakeet_node_agent.kv.level import Context, Level, Run
 from lorakeet_node_agent.kv.recency import Use
 from lorakeet_node_agent.kv.staging import Stager
-from lorakeet_node_agent.kv.tasks import Lane, Task
+from lorakeet_node_agent.kv.tasks import Lane, Task, last_of
 
 # After a fault, another level may have the same blocks.
 MAX_ATTEMPTS = 3
@@ -147,20 +147,27 @@ class Restorer:
         claim.deadline = self._context.standing.now + patience
         self._restoring[claim] = None
         self._arriving[claim.keys[len(cached)]] += 1
+        is_last = last_of(len(pieces))
         for piece in pieces:
             self._blocks_ahead[piece.level] += len(piece)
-            piece.task = self._submit(claim, piece)
+            piece.task = self._submit(claim, piece, is_last)
             pool.release(piece.hosts)
             piece.run.readers -= 1
         return True
 
-    def _submit(self, claim: Claim, piece: _Piece) -> Task:
+    def _submit(self, claim: Claim, piece: _Piece, is_last: Callable[[], bool]) -> Task:
         blocks, then = claim.blocks[piece.start : piece.end], partial(self._arrived, claim, piece)
-        after = self._stager.copies_from(blocks) | copies_into(piece.hosts)
-        if not piece.hosts:
+        if piece.hosts:
+            lane, task = self._lane, self._from_hosts(piece, blocks, then)
+        else:
             assert isinstance(piece.level, DiskLevel)
-            return piece.level.reader.to_device(piece.run, piece.start, blocks, after, then)
+            reader = piece.level.reader
+            lane, task = reader.restores, reader.to_device(piece.run, piece.start, blocks, then)
+        task.after = self._stager.copies_from(blocks) | copies_into(piece.hosts)
+        task.is_last = is_last
+        return lane.submit(task)
 
+    def _from_hosts(self, piece: _Piece, blocks: list[int], then: Then) -> Task:
         def work(task: Task) -> None:
             task.unless_cancelled(lambda: self._context.machine.copy_in(piece.hosts, blocks))
 
@@ -169,7 +176,7 @@ class Restorer:
                 piece.level.time_restore(task, len(blocks))
             then(0 if task.cancelled or task.error else len(blocks))
 
-        return self._lane.submit(Task(work, done, piece.hosts, after))
+        return Task(work, done, piece.hosts)
 
     def _arrived(self, claim: Claim, piece: _Piece, good: int) -> None:
         # Pieces after a bad one are still read, so that one restore finds every damaged file.

@@ -1,10 +1,10 @@
 """Work that blocks: handed to threads, and heard back from on the thread that decides."""
 
+import itertools
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ class Task:
     """Held until the work returns, however late that is."""
     after: Collection["Task"] = ()
     """Copies from the device that must end first. They never wait for a disk."""
+    is_last: Callable[[], bool] = lambda: True
+    """Asked once, when the work returns. Only the last of a set wakes the deciding thread."""
     result: Any = None
     error: Exception | None = None
     started: bool = False
@@ -83,6 +85,11 @@ class Task:
                 self.then(self)
 
 
+def last_of(count: int) -> Callable[[], bool]:
+    ended = itertools.count(1)
+    return lambda: next(ended) == count
+
+
 class Lane:
     """Threads that take tasks in order. Each disk has its own, so a hang holds up no other."""
 
@@ -105,6 +112,6 @@ class Lane:
 
     def is_stalled(self, since: float) -> bool:
         """Whether a disk call that began before then still holds up work that is wanted."""
-        running = takewhile(lambda task: task.started, self.tasks)
+        running = itertools.takewhile(lambda task: task.started, self.tasks)
         stuck = [t for t in running if (began := t.at_disk_since) is not None and began < since]
         return len(stuck) >= self._width or not all(task.cancelled for task in stuck)
