@@ -80,9 +80,10 @@ def pools_of(text):
         ({}, [], "lorakeet"),
         ({}, [f"--values={CHART / 'values-kind.yaml'}"], "trial"),
         (yaml.safe_load(yaml_blocks("install.md")[0]), [], "lorakeet"),
+        (yaml.safe_load(yaml_blocks("kv.md")[0]), [], "lorakeet"),
         (EVERYTHING, [], "9.a-release-with-the-longest-name-that-helm-will-take"),
     ],
-    ids=["defaults", "kind", "the manual's", "everything"],
+    ids=["defaults", "kind", "the manual's", "the tiers' page", "everything"],
 )
 def test_renders_are_identical_and_the_api_server_takes_them(
     plane, render, values, options, release

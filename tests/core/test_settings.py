@@ -113,10 +113,12 @@ def keys_of(schema, prefix=""):
 
 
 @pytest.mark.parametrize(
-    ("schema", "page", "section"),
-    [(PoolSettings, "running.md", "Settings"), (AdapterSpec, "adapters.md", "Fields")],
+    ("schema", "pages", "section"),
+    [(PoolSettings, ["running.md", "kv.md"], "Settings"), (AdapterSpec, ["adapters.md"], "Fields")],
 )
-def test_the_docs_list_exactly_the_keys_there_are(schema, page, section):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
-    table = text.split(f"## {section}\n")[1].split("\n## ")[0]
-    assert set(re.findall(r"(?m)^\| `([\w.]+)`", table)) == set(keys_of(schema))
+def test_the_docs_list_exactly_the_keys_there_are(schema, pages, section):
+    texts = [(Path(__file__).parents[2] / "docs" / page).read_text() for page in pages]
+    tables = "".join(text.split(f"## {section}\n")[1].split("\n## ")[0] for text in texts)
+    listed = re.findall(r"(?m)^\| `([\w.]+)`", tables)
+    keys = {key.replace("DISK", disk) for key in listed for disk in ("fast", "cold")}
+    assert keys == set(keys_of(schema))

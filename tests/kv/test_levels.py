@@ -208,6 +208,21 @@ def test_limits_hold_for_what_earlier_runs_left_and_only_for_that(tiny_model, sa
     assert all(path.exists() for path in (*theirs, link, folder))
 
 
+def test_the_files_of_an_agent_that_is_gone_expire_by_its_own_ttl(tiny_model, tmp_path):
+    def agent(name, ttl):
+        return tiered(tiny_model, tmp_path / name, ["cold"], cold={"ttl": ttl})
+
+    for name, ttl in [("gone", 3600), ("patient", 10_000), ("alive", 3600)]:
+        with agent(name, ttl) as driver:
+            ask(driver)
+            driver.flush()
+    with agent("alive", 3600), agent("me", 1) as driver:
+        for file in files_in(tmp_path):
+            os.utime(file, (0, file.stat().st_mtime - 7200))
+        driver.flush()
+    assert [file.parts[-3] for file in files_in(tmp_path)] == ["alive", "patient"]
+
+
 def test_a_files_time_is_its_last_use(tiny_model, saved):
     (file,) = files_in(saved)
     os.utime(file, (0, (written := file.stat().st_mtime) - 7200))
@@ -218,7 +233,7 @@ def test_a_files_time_is_its_last_use(tiny_model, saved):
 
 
 def test_two_agents_cannot_share_a_folder(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("lorakeet_node_agent.kv.folder.LOCK_WAIT_SECONDS", 0)
+    monkeypatch.setattr("lorakeet_node_agent.kv.locks.LOCK_WAIT_SECONDS", 0)
     with (
         tiered(tiny_model, tmp_path, ["cold"]),
         pytest.raises(SetupError, match=r"kv\.cold\.path: .*another agent is using it"),

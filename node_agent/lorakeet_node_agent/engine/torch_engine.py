@@ -34,8 +34,8 @@ from lorakeet_node_agent.engine.scheduler import Chunk, Scheduler
 from lorakeet_node_agent.engine.step_timer import StepTimer
 from lorakeet_node_agent.engine.threads import torch_threads
 from lorakeet_node_agent.kv.cascade import Cascade
-from lorakeet_node_agent.kv.folder import FolderTaken
 from lorakeet_node_agent.kv.local_machine import LocalMachine
+from lorakeet_node_agent.kv.locks import FolderTaken
 from lorakeet_node_agent.kv.options import TierOptions
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 4096}

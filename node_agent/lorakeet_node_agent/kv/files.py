@@ -1,9 +1,11 @@
 """The format of a KV file: a header, then a run of one conversation's blocks. See docs/kv.md."""
 
+import os
 import re
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import msgpack
 import xxhash
@@ -15,7 +17,9 @@ MAGIC = b"LORAKEET"
 FORMAT_VERSION = 1
 MAX_BLOCKS = 256
 SUFFIX, DRAFT_SUFFIX = ".lkv", ".lkv-draft"
-OWN_NAME = re.compile(rf"[0-9a-f]{{32}}({re.escape(SUFFIX)}|{re.escape(DRAFT_SUFFIX)})")
+# Whatever has taken a file's name, opening it neither blocks nor leads out of the folder.
+SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK
+_OWN_NAME = re.compile(rf"[0-9a-f]{{32}}({re.escape(SUFFIX)}|{re.escape(DRAFT_SUFFIX)})")
 _PREAMBLE = struct.Struct("<8sIIQ")  # Magic, version, then the fields' length and checksum.
 _KEY_BYTES, _CHECKSUM_BYTES, _OTHER_FIELDS_BYTES = 32, 8, 1024
 
@@ -67,6 +71,12 @@ class Contents:
     files: list[FoundFile] = field(default_factory=list)
     ledger: bytes = b""
     damaged: int = 0
+
+
+def own_files(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        ours = (entry for entry in entries if _OWN_NAME.fullmatch(entry.name))
+        return [entry for entry in ours if entry.is_file(follow_symlinks=False)]
 
 
 def file_name(first_key: bytes) -> str:

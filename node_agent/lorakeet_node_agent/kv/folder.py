@@ -1,7 +1,7 @@
 """One agent's folder on one disk. Reads come from any thread, and all else from one."""
 
 import errno
-import fcntl
+import math
 import mmap
 import os
 import time
@@ -10,33 +10,30 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from lorakeet_node_agent.kv.abandoned import expire_abandoned
 from lorakeet_node_agent.kv.files import (
     DRAFT_SUFFIX,
-    OWN_NAME,
+    SAFELY,
     Contents,
     DamagedHeader,
     FoundFile,
     Header,
     checksum,
+    own_files,
     pack_header,
     read_header,
 )
+from lorakeet_node_agent.kv.locks import still_holds, take_lock
 
-LOCK, LEDGER = "lorakeet.lock", "lorakeet-budget.json"
-# An agent that has just been killed may hold its lock a moment longer.
-LOCK_WAIT_SECONDS = 2.0
+LEDGER = "lorakeet-budget.json"
+SWEEP_SECONDS = 600.0
 _DIRECT = getattr(os, "O_DIRECT", 0)
-# Whatever has taken a file's name, opening it neither blocks nor leads out of the folder.
-_SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK
-
-
-class FolderTaken(OSError):
-    pass
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, ttl: float = math.inf) -> None:
+        self._path, self._ttl = path, ttl
+        self._swept_at = -math.inf
         self._direct = _DIRECT
         self._lock: int | None = None
         self._undeleted: set[str] = set()
@@ -104,21 +101,16 @@ class Folder:
             with suppress(FileNotFoundError):
                 os.utime(self._path / name, (at, at), follow_symlinks=False)
         self._finish_deleting()
+        if time.monotonic() - self._swept_at >= SWEEP_SECONDS:
+            self._swept_at = time.monotonic()
+            expire_abandoned(self._path)
 
     def _claim(self) -> None:
         """Also mends a folder that was emptied or removed under us."""
-        path = self._path / LOCK
-        with suppress(FileNotFoundError):
-            if self._lock is not None and os.path.samestat(os.fstat(self._lock), path.stat()):
-                return
-        self.close()
-        self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        deadline = time.monotonic() + LOCK_WAIT_SECONDS
-        while (lock := try_lock(self._path)) is None:
-            if time.monotonic() > deadline:
-                raise FolderTaken(errno.EBUSY, "another agent is using it")
-            time.sleep(0.05)
-        self._lock = lock
+        if self._lock is None or not still_holds(self._lock, self._path):
+            self.close()
+            self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = take_lock(self._path, self._ttl)
 
     def _inspect(self, entry: os.DirEntry[str]) -> FoundFile:
         with _opened(Path(entry.path), os.O_RDONLY) as file:
@@ -161,33 +153,9 @@ class Folder:
         return moved
 
 
-def own_files(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        ours = (entry for entry in entries if OWN_NAME.fullmatch(entry.name))
-        return [entry for entry in ours if entry.is_file(follow_symlinks=False)]
-
-
-def try_lock(folder: Path) -> int | None:
-    """The descriptor that holds the folder's lock, or None if another does."""
-    try:
-        lock = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT | _SAFELY, 0o600)
-    except OSError:
-        if not (folder / LOCK).exists():
-            raise
-        lock = os.open(folder / LOCK, os.O_RDONLY | _SAFELY)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        os.close(lock)
-        if isinstance(error, BlockingIOError):
-            return None
-        raise
-    return lock
-
-
 @contextmanager
 def _opened(path: Path, flags: int) -> Iterator[int]:
-    file = os.open(path, flags | _SAFELY, 0o600)
+    file = os.open(path, flags | SAFELY, 0o600)
     try:
         yield file
     finally:

@@ -67,7 +67,7 @@ class LocalMachine:
             self._ended.popleft().settle()
 
     def disk(self, options: DiskOptions) -> Folder:
-        self._folders.append(Folder(options.folder))
+        self._folders.append(Folder(options.folder, options.ttl))
         return self._folders[-1]
 
     def new_slab(self, blocks: int) -> Slab:

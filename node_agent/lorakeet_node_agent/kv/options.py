@@ -43,7 +43,7 @@ class TierOptions:
     """The host memory that each disk may take for blocks that wait to be written."""
     run_bytes: int = 64 * MIB
     """The most in one file."""
-    read_bytes: int = 4 * MIB
+    read_bytes: int = 3 * MIB
     """The most in one read."""
     slab_bytes: int = 32 * MIB
     """Host memory is taken, pinned and given back in pieces of this size."""

@@ -93,7 +93,7 @@ class Stager:
                 self._read(source, level, run, start, end)
             start = end
         pairs = [(s, host) for s, host in zip(sources, run.hosts, strict=True) if type(s) is int]
-        step = self._context.read_blocks
+        step = self._context.blocks_in(self._context.options.slab_bytes)
         return [self._copy(pairs[at : at + step]) for at in range(0, len(pairs), step)]
 
     def _copy(self, pairs: list[tuple[int, HostBlock]]) -> tuple[Task, list[int]]:
