@@ -50,7 +50,7 @@ spec:
             - --host=$(POD_IP)
             {{- /* A folder that no other agent has, and that its successor finds again. */}}
             - --state-dir=/mnt/store/{{ $isSet | ternary "$(POD_NAME)" (printf "%s-$(NODE_NAME)" $pool) }}
-            {{- if not $isSet }}
+            {{- if and (not $isSet) (include "lorakeet.kvDisks" $values | fromYaml) }}
             - --kv-folder={{ $pool }}-$(NODE_NAME)
             {{- end }}
             - --threads=$(CPUS)
