@@ -121,6 +121,7 @@ class Tiers(RuleBasedStateMachine):
             slab_bytes=4 * PAGE,
         )
         self.count, self.written = 0, Counter()
+        self.laggard, self.has_done_harm = None, False
         self.start("model", START)
 
     def start(self, identity, clock):
@@ -148,10 +149,29 @@ class Tiers(RuleBasedStateMachine):
         if how == "served":
             self.serve()
 
-    @rule(owner=st.sampled_from(OWNERS))
-    def cycle_through_conversations(self, owner):
-        for parts in ([0, 0, 1], [1, 0, 0], [1, 1], [0, 0, 1], [1, 0, 0]):
-            self.arrive(owner, parts, 1, "served")
+    @rule(
+        owner=st.sampled_from(OWNERS),
+        hows=st.lists(st.sampled_from(["served", "expected", "aborted"]), min_size=3, max_size=3),
+        laggard=st.sampled_from([None, "kv-copy-out", "fast-spill", "fast-write", "fast-read"]),
+    )
+    def cycle_through_conversations(self, owner, hows, laggard):
+        """The laggard's tasks run only when nothing else can go on."""
+        self.laggard = laggard
+        conversations = [
+            [0, 0, 1],
+            [1, 0, 0],
+            [1, 1, 1],
+            [0, 1, 0],
+            [1, 0, 0],
+            [0, 1, 0],
+            [0, 0, 1],
+        ]
+        for parts, how in zip(conversations, ["served"] * 4 + hows, strict=True):
+            self.arrive(owner, parts, 1, "served" if how == "served" else "expected")
+            self.serve()
+            if how == "aborted":
+                self.admit_or_abort(-1, aborted=True)
+        self.laggard = None
 
     @rule(which=st.integers(0, 9), aborted=st.booleans())
     def admit_or_abort(self, which, aborted):
@@ -177,6 +197,7 @@ class Tiers(RuleBasedStateMachine):
     def pass_time(self, seconds, hang):
         for name, task in self.machine.runnable() if hang else ():
             if name.startswith(("fast", "cold")) and not task.cancelled:
+                self.has_done_harm = True
                 task.started, task.at_disk_since = True, self.machine.clock
         self.machine.clock += seconds
         self.step()
@@ -185,6 +206,7 @@ class Tiers(RuleBasedStateMachine):
     def damage_a_file(self, which, how):
         if not (files := sorted(self.root.glob("*/*.lkv"))):
             return
+        self.has_done_harm = True
         file = files[which % len(files)]
         data = bytearray(file.read_bytes())
         if how == "flip" and len(data) > PAGE:
@@ -198,7 +220,7 @@ class Tiers(RuleBasedStateMachine):
     @rule(which=st.integers(0, 1), error=st.sampled_from([None, errno.EIO, errno.ENOSPC]))
     def break_or_mend_a_disk(self, which, error):
         for folder in self.machine.folders[which : which + 1]:
-            folder.error = error
+            folder.error, self.has_done_harm = error, True
 
     @rule(free=st.sampled_from([-6 * PAGE, 5 * PAGE, 2**40]))
     def change_free_memory(self, free):
@@ -230,9 +252,11 @@ class Tiers(RuleBasedStateMachine):
             folder.close()
 
     def serve(self):
-        for _ in range(60 * len(self.requests)):
-            self.step()
-            self.machine.finish(self.cascade)
+        for _ in range(60 * len(self.requests) + 1):
+            is_stuck = not self.step() and self.scheduler.has_work
+            has_worked = self.machine.finish(self.cascade, but=self.laggard)
+            if is_stuck and not has_worked:
+                self.machine.finish(self.cascade)
             if not self.scheduler.has_work:
                 return
         raise AssertionError("requests are stuck")
@@ -258,6 +282,12 @@ class Tiers(RuleBasedStateMachine):
         for chunk in [chunk for chunk in chunks if chunk.samples]:
             if scheduler.extend(chunk.sequence, 2).is_last:
                 del self.requests[chunk.sequence.request.id]
+        return chunks
+
+    @invariant()
+    def a_sound_disk_has_no_faults(self):
+        for disk in self.cascade.disks if not self.has_done_harm else ():
+            assert not (disk.tally.faults or disk.tally.drops["damaged"])
 
     @invariant()
     def every_cached_block_is_right(self):
@@ -314,8 +344,7 @@ class Tiers(RuleBasedStateMachine):
             for folder in self.machine.folders:
                 folder.error = None
             self.machine.clock += 400
-            if self.requests:
-                self.serve()
+            self.serve()
             self.machine.finish(self.cascade)
             self.nothing_has_leaked()
         finally:
@@ -337,3 +366,25 @@ def test_no_limit_is_exceeded_no_block_is_wrong_and_nothing_leaks():
     Tiers.TestCase().runTest()
     reached = {"ram hit", "fast hit", "cold hit", "queue", "budget", "damaged", "timeout", "memory"}
     assert reached <= set(SEEN)
+
+
+def test_a_file_is_not_deleted_before_the_next_disk_has_its_blocks():
+    tiers = Tiers()
+    tiers.configure(None, {"size": 20 * PAGE}, {"size": 200 * PAGE}, queue=50)
+    tiers.cycle_through_conversations(None, ["served"] * 3, laggard="fast-spill")
+    tiers.machine.finish(tiers.cascade)
+    tiers.a_sound_disk_has_no_faults()
+    assert tiers.cascade.stats()["cold"].hit_tokens
+    tiers.teardown()
+
+
+def test_a_restore_waits_for_blocks_that_are_still_on_their_way_to_ram():
+    tiers = Tiers()
+    tiers.configure(RamOptions(40 * PAGE), None, None, queue=50)
+    tiers.arrive(None, [0, 0, 1], 1, "served")
+    # Taken and given back unused, as by a request that is aborted before its first step.
+    tiers.cascade.release([], tiers.cascade.device.acquire([], BLOCKS), 0, None)
+    tiers.laggard = "kv-copy-out"
+    tiers.arrive(None, [0, 0, 1], 1, "served")
+    assert tiers.cascade.stats()["ram"].hit_tokens == 144
+    tiers.teardown()

@@ -180,6 +180,23 @@ def test_a_disk_that_takes_no_writes_is_passed_by_still_read_and_tried_again(
         result.assert_matches(references[None])
 
 
+def test_a_disk_that_fills_before_its_limit_makes_room(tiny_model, tmp_path):
+    real = os.pwritev
+
+    def small_disk(file, buffers, offset):
+        if bytes_in(tmp_path) + sum(map(len, buffers)) > 140 * BLOCK_BYTES:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(file, buffers, offset)
+
+    with mock.patch("os.pwritev", small_disk), tiered(tiny_model, tmp_path, ["fast"]) as driver:
+        crowd(driver, 14)
+        driver.until(lambda: not driver.tiers["fast"].failing)
+        ask(driver)
+        crowd(driver, 2)
+        assert ask(driver).cached == CACHED
+        assert driver.tiers["fast"].faults == {"no_space": 1}
+
+
 def test_a_disk_that_fails_at_the_start_joins_later(tiny_model, tmp_path):
     read_only = OSError(errno.EROFS, "Read-only file system")
     with mock.patch.object(Folder, "_claim", side_effect=read_only):

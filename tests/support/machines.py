@@ -96,13 +96,15 @@ class PaperMachine:
         while self.finished:
             self.finished.popleft().settle()
 
-    def finish(self, cascade):
-        """Until nothing is left to do."""
+    def finish(self, cascade, but=None):
+        """Until nothing is left to do. Returns whether anything was."""
+        has_worked = False
         while True:
             self.settle()
             cascade.tick()
-            if not (runnable := self.runnable()):
-                return
+            if not (runnable := [pair for pair in self.runnable() if pair[0] != but]):
+                return has_worked
+            has_worked = True
             for name, task in runnable:
                 self.run(name, task)
 
