@@ -18,7 +18,8 @@ def empty_the_device(driver):
 
     def empty():
         blocks = cascade.device.acquire([], cascade.device.count)
-        cascade.release([], blocks, 0, None)
+        cascade.stager.before_overwriting(blocks)
+        cascade.release([], blocks, [], None)
         emptied.append(True)
 
     driver.engine._commands.put(empty)

@@ -266,7 +266,8 @@ class Tiers(RuleBasedStateMachine):
         machine.settle()
         self.cascade.tick()
         chunks = scheduler.schedule()
-        for copy in self.cascade.stager.copies_from(b for c in chunks for b in c.written_blocks):
+        written = [block for chunk in chunks for block in chunk.written_blocks]
+        for copy in self.cascade.stager.before_overwriting(written):
             while not copy.finished.is_set():
                 machine.run("kv-copy-out", machine.queues["kv-copy-out"][0])
         for chunk in chunks:
@@ -383,8 +384,22 @@ def test_a_restore_waits_for_blocks_that_are_still_on_their_way_to_ram():
     tiers.configure(RamOptions(40 * PAGE), None, None, queue=50)
     tiers.arrive(None, [0, 0, 1], 1, "served")
     # Taken and given back unused, as by a request that is aborted before its first step.
-    tiers.cascade.release([], tiers.cascade.device.acquire([], BLOCKS), 0, None)
+    tiers.cascade.release([], tiers.cascade.device.acquire([], BLOCKS), [], None)
     tiers.laggard = "kv-copy-out"
     tiers.arrive(None, [0, 0, 1], 1, "served")
     assert tiers.cascade.stats()["ram"].hit_tokens == 144
+    tiers.teardown()
+
+
+def test_a_restore_ahead_of_its_turn_preempts_nobody():
+    tiers = Tiers()
+    tiers.configure(None, {"size": 200 * PAGE}, None, queue=50)
+    for parts in ([0, 0, 1], [1, 1, 1], [1, 0, 0]):
+        tiers.arrive(None, parts, 1, "served")
+    tiers.arrive(OWNERS[1], [0], 60, "added")
+    tiers.step()
+    tiers.arrive(None, [0, 0, 1], 1, "expected")
+    (waiting,) = tiers.scheduler.expected.values()
+    assert tiers.cascade.restorer.pursue(waiting.claim)
+    assert all(tiers.step() for _ in range(59)) and not tiers.scheduler.preemptions
     tiers.teardown()

@@ -163,9 +163,8 @@ def test_a_disk_that_takes_no_writes_is_passed_by_still_read_and_tried_again(
         crowd(driver, 8)
         ask(driver, OTHER)
         crowd(driver)
-        ask(driver, fresh := random_prompt(165, seed=2))
-        wait_for_writes(driver)
         with failing("pwritev", number, "/fast/"):
+            ask(driver, fresh := random_prompt(165, seed=2))
             crowd(driver)
             driver.until(lambda: driver.tiers["fast"].faults.get(fault))
             assert holders(driver, keys_of(fresh)[0]) == ["cold"]

@@ -49,5 +49,5 @@ def test_a_file_opens_and_is_written_back_the_same(tmp_path):
 
 def test_a_ledger_opens():
     budget = WriteBudget(1000, now := 900 * 2_000_000)
-    assert budget.resume(b'{"version":1,"spent":[[1999800,500],[1999910,100],[2000000,30]]}', now)
-    assert budget.allowance(1.0, 1, now) == 870
+    assert budget.resume(b'{"version":1,"spent":[[1999800,500],[1999910,600],[2000000,30]]}', now)
+    assert budget.allowance(1.0, 1, now) == 370

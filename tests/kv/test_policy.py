@@ -19,7 +19,7 @@ def conversation(name, blocks):
     return [f"{name}{index}".encode() for index in range(blocks)]
 
 
-def tiers(ram=None, device=20, free_floor=0, always_restore=False, **disks):
+def tiers(ram=None, device=20, free_floor=0, always_restore=False, queue_blocks=10_000, **disks):
     """Sizes are in blocks."""
 
     def sized(options):
@@ -30,6 +30,7 @@ def tiers(ram=None, device=20, free_floor=0, always_restore=False, **disks):
         tuple(DiskOptions(name, None, **sized(disk)) for name, disk in disks.items()),
         free_floor,
         always_restore=always_restore,
+        queue_bytes=queue_blocks * BLOCK,
         slab_bytes=4 * BLOCK,
     )
     return PaperCascade(device, options)
@@ -48,13 +49,42 @@ def held(paper, name, blocks=20):
     return counts
 
 
-def test_nothing_moves_until_the_device_is_nearly_full():
+def test_nothing_moves_until_the_device_has_no_room_for_another_long_conversation():
     paper = tiers({}, device=64, fast={})
-    paper.serve(conversation("a", 56))
-    assert held(paper, "a", 56) == {"device": 56}
-    paper.serve(conversation("b", 3))
-    assert held(paper, "a", 56) == {"device": 56, "ram": 56}
-    assert held(paper, "b") == {"device": 3}
+    for name in "abc":
+        paper.serve(conversation(name, 16))
+    assert not paper.cascade.ram.used
+    paper.serve(conversation("d", 3))
+    assert [held(paper, name) for name in "ab"] == [{"device": 16, "ram": 16}, {"device": 16}]
+
+
+def test_a_conversation_far_longer_than_the_queue_is_saved_while_its_blocks_wait_to_be_filled():
+    paper = tiers(device=400, queue_blocks=4, fast={})
+    paper.serve(conversation("a", 200))
+    paper.cascade.device.acquire([], 400)
+    paper.pass_time(0)
+    assert held(paper, "a", 200) == {"fast": 200}
+
+
+def test_an_offer_that_can_wait_outlasts_a_failing_disk():
+    paper = tiers(fast={})
+    paper.cascade.disks[0].writer.breaker.trip(OSError())
+    paper.serve(conversation("a", 20))
+    paper.pass_time(10)
+    paper.evict_device()
+    assert (held(paper, "a"), paper.cascade.stats()["fast"].drops) == ({"fast": 20}, {})
+
+
+def test_a_failed_write_empties_the_queue_even_if_a_long_step_follows():
+    paper = tiers(fast={})
+    paper.machine.widths["fast-write"] = 0
+    paper.serve(conversation("a", 20))
+    (write,) = paper.machine.queues["fast-write"]
+    paper.machine.run("fast-write", write)
+    write.error = OSError()
+    paper.machine.settle()
+    paper.pass_time(10)
+    assert (paper.cascade.pool.in_use, paper.cascade.stats()["fast"].drops) == (0, {"failing": 20})
 
 
 def test_a_short_conversation_passes_by_the_levels_that_do_not_want_it():
@@ -134,6 +164,7 @@ def test_under_the_floor_ram_is_given_back_with_no_write():
     paper.machine.free = 0
     paper.pass_time(1)
     paper.serve(conversation("d", 20))
+    paper.evict_device()
     stats = paper.cascade.stats()
     assert (paper.cascade.pool.committed, stats["fast"].written_bytes) == (0, 0)
     assert stats["ram"].drops == {"memory": 80}
@@ -149,6 +180,25 @@ def test_ram_grows_only_into_what_the_machine_can_spare():
     assert held(paper, "a") == {"fast": 20}
 
 
+def test_a_small_shortfall_of_memory_costs_ram_little():
+    paper, rng = tiers({"size": 400}, device=1, free_floor=BLOCK), random.Random(0)
+    for _ in range(3000):
+        paper.serve(conversation(rng.randrange(600), 1))
+    paper.machine.free, before = 0, paper.cascade.ram.used
+    paper.pass_time(1)
+    assert before - 8 * BLOCK <= paper.cascade.ram.used
+    assert paper.cascade.pool.headroom >= 0
+
+
+def test_memory_that_is_taken_and_not_yet_written_to_is_not_counted_as_free():
+    paper = tiers({})
+    paper.machine.widths["kv-copy-out"], paper.machine.free = 0, 50 * BLOCK
+    for name in "abcdef":
+        paper.pass_time(1)
+        paper.serve(conversation(name, 20))
+    assert 40 <= paper.cascade.pool.committed <= 52
+
+
 def test_a_slow_disks_queue_gives_way_to_ram():
     paper = tiers({"size": 40}, fast={})
     paper.cascade.pool.capacity = 60
@@ -160,12 +210,13 @@ def test_a_slow_disks_queue_gives_way_to_ram():
 
 
 def test_ttl_counts_from_the_last_use_and_hands_down():
-    paper = tiers(fast={"ttl": 100}, cold={"ttl": 1000})
+    paper = tiers(queue_blocks=4, fast={"ttl": 100}, cold={"ttl": 1000})
     for name in "ab":
         paper.serve(conversation(name, 20))
     paper.pass_time(90)
     paper.serve(conversation("a", 20))
     paper.pass_time(90)
+    paper.pass_time(2)
     assert (held(paper, "a"), held(paper, "b")) == ({"device": 20, "fast": 20}, {"cold": 20})
     paper.pass_time(850)
     assert (held(paper, "b"), paper.cascade.stats()["cold"].drops) == ({}, {"expired": 20})
@@ -191,8 +242,9 @@ def test_a_level_slower_than_recomputing_is_read_only_if_told_to(always, restore
     )
 
 
-def test_a_flush_saves_the_best_that_fit():
-    paper = tiers({}, device=40, fast={"size": 30})
+@pytest.mark.parametrize("cold", [{}, {"cold": {"min_tokens": 8192}}, {"cold": {}}])
+def test_a_flush_saves_the_best_that_fit_on_the_faster_disk_and_only_once(cold):
+    paper = tiers({}, device=40, fast={"size": 30}, **cold)
     paper.cascade.set_policy({FAVOURED: 1}, None)
     for name in ("favoured", "b", "c", "d", "e"):
         paper.pass_time(1)
@@ -200,6 +252,10 @@ def test_a_flush_saves_the_best_that_fit():
     paper.flush()
     saved = {name: held(paper, name).get("fast") for name in ("favoured", "b", "c", "d", "e")}
     assert {name: blocks for name, blocks in saved.items() if blocks} == {"favoured": 10, "e": 10}
+    before = paper.cascade.stats()
+    paper.flush()
+    assert paper.cascade.stats() == before
+    assert ("cold" in held(paper, "b")) == (cold == {"cold": {}})
 
 
 def test_a_flush_saves_all_of_a_conversation_that_is_half_evicted():
@@ -246,7 +302,9 @@ def test_the_budget_lasts_every_day_and_no_24_hours_exceed_it():
     assert min(spent(start, 240) for start in range(0, 3 * 1440 - 240, 60)) > daily / 6 / 3
 
 
-@pytest.mark.parametrize("ledger", [b"{", b"[]", b"\xff", b'{"spent": [[1, Infinity]]}'])
+@pytest.mark.parametrize(
+    "ledger", [b"{", b"[]", b"\xff", b'{"version": 1, "spent": [[1, Infinity]]}']
+)
 def test_a_damaged_ledger_is_no_crash(ledger):
     assert not WriteBudget(1, START).resume(ledger, START)
 
@@ -254,17 +312,23 @@ def test_a_damaged_ledger_is_no_crash(ledger):
 def test_history_is_bounded(monkeypatch):
     monkeypatch.setattr(history, "REMEMBERED_PROMPTS", 2)
     record = history.History().record
-    turns = [round(record(conversation(name, 3), None, 0).promise) for name in "aabcab"]
+    turns = [round(record(conversation(name, 3), bytes(48), None, 0).promise) for name in "aabcab"]
     assert turns == [1, 2, 1, 1, 1, 1]
 
 
 def test_a_shared_preamble_is_no_earlier_turn():
-    record, preamble = history.History().record, conversation("preamble", 3)
+    preamble, remembered = conversation("preamble", 3), history.History()
+
+    def record(keys, rest=b""):
+        return remembered.record(keys, bytes(16 * len(keys)) + rest, None, 0)
+
     for index in range(50):
-        record(preamble, None, 0)
-        first = record(preamble + conversation(f"{index}-", 2), None, 0)
-    second = record(preamble + conversation("49-", 4), None, 0)
+        short = record(preamble, b"why?")
+        first = record(preamble + conversation(f"{index}-", 2))
+    assert not (short.superseded or first.superseded)
+    second = record(preamble + conversation("49-", 4))
     assert first.promise < 3 and second.promise == pytest.approx(first.promise + 1, abs=0.01)
+    assert first.superseded
 
 
 V2 = {

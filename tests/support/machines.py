@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from lorakeet_core.block_keys import BLOCK_TOKENS
 from lorakeet_node_agent.engine.scheduler import Scheduler
 from lorakeet_node_agent.kv.cascade import Cascade
 from lorakeet_node_agent.kv.files import Contents
@@ -36,16 +37,18 @@ class PaperCascade:
         cached = device.match(keys)
         blocks = device.acquire(cached, len(keys) - len(cached))
         cascade.restorer.let_go(claim)
+        cascade.stager.before_overwriting(blocks[len(cached) :])
         for index in range(len(cached), len(keys)):
             device.publish(blocks[index], keys, index)
-        cascade.release(keys, blocks, len(keys) if prompt_blocks is None else prompt_blocks, owner)
+        prompt = bytes(BLOCK_TOKENS * (len(keys) if prompt_blocks is None else prompt_blocks))
+        cascade.release(keys, blocks, prompt, owner)
         cascade.work_ahead()
         self.pass_time(0)
         return len(cached)
 
     def evict_device(self):
         device = self.cascade.device
-        self.cascade.release([], device.acquire([], device.count), 0, None)
+        self.cascade.release([], device.acquire([], device.count), [], None)
         self.pass_time(0)
 
     def flush(self):

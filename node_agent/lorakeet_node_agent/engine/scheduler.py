@@ -174,7 +174,7 @@ class Scheduler:
 
     def _restore_ahead(self) -> None:
         """In order, and only for as many as the device could hold together."""
-        room = self.allocator.available
+        room = self.allocator.available - len(self.running)  # Each may soon need a block.
         for sequence in islice(chain(self.waiting, self.expected.values()), LOOKAHEAD):
             room -= blocks_for(len(sequence.tokens)) - len(sequence.claim.blocks)
             if room < 0:
@@ -182,9 +182,12 @@ class Scheduler:
             self._restorer.pursue(sequence.claim)
 
     def _revoke_claims(self, but: Sequence | None = None) -> bool:
-        """Whether any held blocks. Those stay cached, and are the last to be evicted."""
+        """Whether any held blocks. Those stay cached, and are the last to be evicted.
+
+        A restore under way is cut short for a running sequence, and not for a waiting one.
+        """
         claims = (s.claim for s in chain(self.waiting, self.expected.values()) if s is not but)
-        holding = [claim for claim in claims if claim.blocks and not claim.pieces]
+        holding = [claim for claim in claims if claim.blocks and not (but and claim.pieces)]
         for claim in reversed(holding):
             self._restorer.let_go(claim)
         return bool(holding)
@@ -193,8 +196,7 @@ class Scheduler:
         self._restorer.let_go(sequence.claim)
         if sequence.blocks:
             request, keys = sequence.request, sequence.keys[: sequence.computed // BLOCK_TOKENS]
-            prompt_blocks = len(request.prompt) // BLOCK_TOKENS
-            self._cascade.release(keys, sequence.blocks, prompt_blocks, request.revision)
+            self._cascade.release(keys, sequence.blocks, request.prompt, request.revision)
         sequence.blocks, sequence.computed = [], 0
 
 

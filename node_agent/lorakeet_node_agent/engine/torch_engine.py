@@ -165,8 +165,9 @@ class TorchEngine:
         return True
 
     def _step(self, scheduler: Scheduler, chunks: list[Chunk]) -> list[tuple[str, Output]]:
+        written = [block for chunk in chunks for block in chunk.written_blocks]
         # Usually none: blocks are copied out well ahead of their eviction.
-        for copy in self.cascade.stager.copies_from(b for c in chunks for b in c.written_blocks):
+        for copy in self.cascade.stager.before_overwriting(written):
             copy.finished.wait()
         started = time.perf_counter()
         sampled = self.runner.run(chunks)

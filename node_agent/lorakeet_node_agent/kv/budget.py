@@ -10,6 +10,8 @@ PERIODS = 96
 LEDGER_VERSION = 1
 # Every hour to come keeps this share of an even pace, whatever is spent now.
 RESERVED_PACE = 0.8
+# One conversation may borrow from those hours, up to this share of the budget.
+LARGEST_SHARE = 0.5
 # For how much of a day an offer still speaks for the ones to come.
 MEMORY = 1 / 48
 BINS_PER_DOUBLING = 4
@@ -35,7 +37,8 @@ class WriteBudget:
             own = math.floor(math.log2(merit) * BINS_PER_DOUBLING)
             better = sum(size for other, size in self._offered.items() if other > own)
             self._offered[own] = self._offered.get(own, 0.0) + size
-        return self._daily - self._spent.total() if better < self._free(now) else 0
+        most = min(self._daily - self._spent.total(), int(self._daily * LARGEST_SHARE))
+        return most if better < self._free(now) else 0
 
     def charge(self, size: int, at: float) -> None:
         """A negative size is a refund of what was charged at that time."""
@@ -47,10 +50,12 @@ class WriteBudget:
         return json.dumps(fields, separators=(",", ":")).encode()
 
     def resume(self, ledger: bytes, now: float) -> bool:
-        """False if the ledger is damaged."""
+        """False if the ledger is damaged, or a later release's."""
         with suppress(ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            if (fields := json.loads(ledger))["version"] != LEDGER_VERSION:
+                return False
             spent: Counter[int] = Counter()
-            for period, size in json.loads(ledger)["spent"]:
+            for period, size in fields["spent"]:
                 spent[min(int(period), _period(now))] += max(int(size), 0)
             self._spent = spent
             return True

@@ -21,6 +21,7 @@ from lorakeet_node_agent.kv.staging import Stager
 from lorakeet_node_agent.kv.tasks import Task
 
 CHORES_SECONDS = 1.0
+RUNS_CHECKED_A_SECOND = 1000
 
 
 class Cascade:
@@ -38,17 +39,22 @@ class Cascade:
         self._history = History()
         self._flushes: list[Flush] = []
         self._chores_at = -math.inf
-        self._turnover = self._releases = 0
+        self._turnover = self._releases = self._longest = 0
         if self.levels:
             self.device.before_evicting = self._spiller.leave_device
 
     def release(
-        self, keys: Sequence[bytes], blocks: Sequence[int], prompt: int, owner: RevisionId | None
+        self,
+        keys: Sequence[bytes],
+        blocks: Sequence[int],
+        prompt: Sequence[int],
+        owner: RevisionId | None,
     ) -> None:
-        """A request lets go of its blocks. `keys` are those of the full ones; `prompt`, a count."""
-        use = self._history.record(keys[:prompt], owner, self.standing.now)
+        """A request lets go of its blocks. `keys` are those of the full ones."""
+        use = self._history.record(keys, prompt, owner, self.standing.now)
         self.device.release(blocks, use)
         self._releases += len(blocks)
+        self._longest = max(self._longest, len(keys))
         for level in self.levels:
             level.touch(keys, use)
         if self.ram:
@@ -65,7 +71,7 @@ class Cascade:
 
     def flush(self, on_done: Callable[[], None]) -> None:
         self._flushes.append(
-            Flush(self.device, self.ram, self.disks, self._spiller, self._context, on_done)
+            Flush(self.device, self.ram, self.disks, self._spiller, self.standing, on_done)
         )
 
     def tick(self) -> None:
@@ -79,8 +85,10 @@ class Cascade:
         self.restorer.tick()
         for disk in self.disks:
             disk.tick(self._erase_unwanted)
-            for run in reversed(disk.unwritten) if disk.writer.breaker.is_open else ():
-                self._spiller.evict(disk, run, "failing")
+            if disk.writer.has_failed:
+                disk.writer.has_failed = False
+                for run in reversed(disk.unwritten):
+                    self._spiller.evict(disk, run, "failing")
             self._spiller.make_room(disk)
         for level in self.levels:
             self.stager.stage(level)
@@ -89,13 +97,14 @@ class Cascade:
     def work_ahead(self) -> None:
         """Copy out what the device will evict next, so that no step has to wait for it."""
         device = self.device
-        headroom = math.ceil(device.count * HEADROOM)
+        # Enough for one more conversation like the longest, which may all be restored at once.
+        headroom = max(math.ceil(device.count * HEADROOM), min(self._longest, device.count // 2))
         short = headroom - (device.count - device.occupied)
         # Looking costs as much as the headroom is long, so it waits until some of it has changed.
         turnover = device.occupied + device.evictions + self._releases
         if self.levels and short > 0 and abs(turnover - self._turnover) > headroom // 8:
             self._turnover = turnover
-            self._spiller.leave_device(short)
+            self._spiller.leave_device(short, ahead=True)
 
     def stats(self) -> dict[str, TierStats]:
         return {level.name: self._stats_of(level) for level in self.levels}
@@ -116,23 +125,24 @@ class Cascade:
             drops=dict(tally.drops),
             faults=dict(tally.faults),
             failing=level.is_failing,
-            restore_token=level.seconds_per_block / BLOCK_TOKENS if is_read else None,
+            restore_token=level.speed.seconds_per_block / BLOCK_TOKENS if is_read else None,
         )
 
     def _keep_memory_floor(self) -> None:
         context, pool = self._context, self.pool
         spare = context.machine.free_memory() - context.options.free_floor
-        pool.headroom = spare // context.stride
-        while pool.headroom < 0:
-            if slabs := pool.give_up_empty_slabs():
-                self.stager.lane.submit(_closing(slabs))
-            elif self.ram and self.ram.runs:
-                # With no write, since what waits for a disk frees nothing.
-                self.ram.remove(next(iter(self.ram.runs)), "memory")
-            else:
-                break
-        while self.ram and self.ram.is_overfull:
-            self.ram.remove(next(iter(self.ram.runs)), "memory")
+        pool.measure(spare // context.stride)
+        if pool.headroom >= 0:
+            return
+        slabs = pool.give_up_empty_slabs()
+        # With no write, since what waits for a disk frees nothing.
+        coldest_last = self.ram.runs_by_slab()[::-1] if self.ram else []
+        while self.ram and coldest_last and pool.headroom < 0:
+            for run in coldest_last.pop():
+                self.ram.remove_branch(run, "memory")
+            slabs += pool.give_up_empty_slabs()
+        if slabs:
+            self.stager.lane.submit(_closing(slabs))
 
     def _expire(self, disk: DiskLevel) -> None:
         if not disk.has_expired(disk.oldest_use):
@@ -140,9 +150,12 @@ class Cascade:
         for file in [file for file in disk.leftovers.values() if disk.has_expired(file.last_used)]:
             disk.remove_leftover(file, "expired")
         for run in [run for run in disk.runs if disk.has_expired(run.use.at)]:
-            self._spiller.evict(disk, run, "expired")
+            self._spiller.expire(disk, run)
         times = [file.last_used for file in disk.leftovers.values()]
-        disk.oldest_use = min([*times, *(run.use.at for run in disk.runs)], default=math.inf)
+        oldest = min([*times, *(run.use.at for run in disk.runs)], default=math.inf)
+        # A large disk is gone through less often, since the batch waits meanwhile.
+        pause = len(disk.runs) / RUNS_CHECKED_A_SECOND
+        disk.oldest_use = max(oldest, self.standing.now - disk.options.ttl + pause)
 
     def _erase_unwanted(self) -> None:
         is_wanted = self._spiller.is_wanted

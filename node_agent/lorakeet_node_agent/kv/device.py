@@ -1,7 +1,7 @@
 """Accounts for the device's KV blocks and finds them by key. It holds no tensors."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 from lorakeet_node_agent.kv.recency import Chain, EvictionOrder, Standing, Use
@@ -28,6 +28,9 @@ class BlockAllocator:
         self._key_of: dict[int, bytes] = {}
         self._parent_of: dict[bytes, bytes | None] = {}
         self._changes: dict[bytes, bool] = {}
+        # Evicted, but not yet overwritten: a long prompt takes its blocks before it fills them.
+        self._remains: dict[bytes, int] = {}
+        self._remains_in: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
@@ -39,6 +42,15 @@ class BlockAllocator:
 
     def find(self, key: bytes) -> int | None:
         return self._block_of.get(key)
+
+    def find_remains(self, key: bytes) -> int | None:
+        """A block that has this content, cached or not."""
+        return self._block_of.get(key, self._remains.get(key))
+
+    def overwrite(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if (key := self._remains_in.pop(block, None)) and self._remains.get(key) == block:
+                del self._remains[key]
 
     def count_cached(self, keys: Sequence[bytes]) -> int:
         return bisect_left(keys, True, key=lambda key: key not in self._block_of)
@@ -118,6 +130,7 @@ class BlockAllocator:
         self._idle.discard(block)
         key = self._key_of.pop(block)
         del self._block_of[key], self._parent_of[key], self._use_of[block]
+        self._remains[key], self._remains_in[block] = block, key
         self._changes[key] = False
         self.evictions += 1
         return block

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -36,7 +36,7 @@ class DiskLevel(Level):
         self.leftovers: dict[str, FoundFile] = {}
         """Files of another model or format, the oldest first."""
         self.oldest_use = math.inf
-        """No later than the truth."""
+        """Once this has expired, it is time to look for files that have."""
         daily = options.daily_write_budget
         self._budget = None if daily is None else WriteBudget(daily, now)
         self._planned_at: dict[Run, float] = {}
@@ -70,6 +70,14 @@ class DiskLevel(Level):
 
     def bytes_of(self, run: Run) -> int:
         return file_bytes(len(run.keys), self._context.stride)
+
+    def bytes_for(self, blocks: int) -> int:
+        whole, rest = divmod(blocks, self._run_blocks)
+        size, last = (file_bytes(n, self._context.stride) for n in (self._run_blocks, rest))
+        return whole * size + (last if rest else 0)
+
+    def has(self, keys: Sequence[bytes]) -> bool:
+        return all(stretch.run for stretch in self.stretches(keys))
 
     def has_expired(self, last_used: float) -> bool:
         return self._context.standing.now - last_used >= self.options.ttl

@@ -1,6 +1,7 @@
 """Reads a disk's files, and sets the disk aside when reads fail or hang."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from lorakeet_node_agent.kv.breaker import Breaker
 from lorakeet_node_agent.kv.host_pool import HostBlock
@@ -19,7 +20,7 @@ Then = Callable[[int], None]
 
 class DiskReader:
     def __init__(self, level: Level, disk: Disk, context: Context) -> None:
-        self.breaker = Breaker(f"reading the {level.name} KV disk", context.standing)
+        self.breaker = Breaker(f"reading the {level.name} KV disk", context.machine.now)
         self._level, self._disk, self._context = level, disk, context
         self.restores = Lane(f"{level.name}-read", READERS, context.machine, context.pool)
         # Apart, so that no restore waits behind a spill.
@@ -32,14 +33,20 @@ class DiskReader:
 
         def work(task: Task) -> int:
             # Through a buffer, so that a read which returns late has nothing to spoil.
-            hosts = machine.buffer(self._context.read_blocks)[: len(blocks)]
-            good = fetch(task, hosts)
-            task.unless_cancelled(lambda: machine.copy_in(hosts[:good], blocks[:good]))
+            buffer, good = machine.buffer(self._context.read_blocks), 0
+            while good < len(blocks) and not task.cancelled:
+                hosts = buffer[: len(blocks) - good]
+                intact = fetch(task, good, hosts)
+                targets = blocks[good : good + intact]
+                task.unless_cancelled(partial(machine.copy_in, hosts[:intact], targets))
+                good += intact
+                if intact < len(hosts):
+                    break
             return good
 
         def done(task: Task) -> None:
             if (good := self._judge(task, run, len(blocks))) == len(blocks):
-                self._level.time_restore(task, good)
+                self._level.speed.record(task, good)
             then(good)
 
         return Task(work, done)
@@ -47,7 +54,9 @@ class DiskReader:
     def to_hosts(self, run: Run, start: int, hosts: Sequence[HostBlock], then: Then) -> None:
         fetch = self._fetcher(run, start)
         self._spills.submit(
-            Task(lambda t: fetch(t, hosts), lambda t: then(self._judge(t, run, len(hosts))), hosts)
+            Task(
+                lambda t: fetch(t, 0, hosts), lambda t: then(self._judge(t, run, len(hosts))), hosts
+            )
         )
 
     def tick(self) -> None:
@@ -61,15 +70,15 @@ class DiskReader:
             for task in [task for lane in lanes for task in lane.tasks]:
                 task.cancel()
 
-    def _fetcher(self, run: Run, start: int) -> Callable[[Task, Sequence[HostBlock]], int]:
+    def _fetcher(self, run: Run, start: int) -> Callable[[Task, int, Sequence[HostBlock]], int]:
         header = run.file
         assert header is not None
         run.readers += 1
 
-        def fetch(task: Task, hosts: Sequence[HostBlock]) -> int:
+        def fetch(task: Task, skip: int, hosts: Sequence[HostBlock]) -> int:
             views = [host.view for host in hosts]
             with task.at_disk():
-                return self._disk.read(header, start - header.start, views)
+                return self._disk.read(header, start - header.start + skip, views)
 
         return fetch
 

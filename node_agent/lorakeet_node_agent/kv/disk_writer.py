@@ -42,7 +42,9 @@ class DiskWriter:
         on_written: Callable[[Run], None],
         on_no_space: Callable[[], None],
     ) -> None:
-        self.breaker = Breaker(f"writing to the {level.name} KV disk", context.standing)
+        self.breaker = Breaker(f"writing to the {level.name} KV disk", context.machine.now)
+        self.has_failed = False
+        """Until the caller has withdrawn what is queued, and reset this."""
         self.queued_blocks = 0
         self.writes: dict[Run, _Write] = {}
         self._level, self._disk, self._context = level, disk, context
@@ -106,7 +108,7 @@ class DiskWriter:
         since = self._context.standing.now - WRITE_DEADLINE_SECONDS
         if not self.breaker.is_open and self._lane.is_stalled(since):
             self._level.tally.faults["timeout"] += 1
-            self.breaker.trip(TimeoutError(f"a write took over {WRITE_DEADLINE_SECONDS:g} s"))
+            self._fail(TimeoutError(f"a write took over {WRITE_DEADLINE_SECONDS:g} s"))
         self.advance()
 
     def _start(self, write: _Write) -> None:
@@ -147,5 +149,9 @@ class DiskWriter:
         self._level.tally.faults[fault := _FAULTS.get(task.error.errno or 0, "write")] += 1
         if fault == "no_space" and not self.breaker.is_open:
             self._on_no_space()
-        self.breaker.trip(task.error)
+        self._fail(task.error)
         return False
+
+    def _fail(self, error: OSError) -> None:
+        self.has_failed = True
+        self.breaker.trip(error)

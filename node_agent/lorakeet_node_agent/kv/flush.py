@@ -7,9 +7,8 @@ from itertools import groupby
 
 from lorakeet_node_agent.kv.device import BlockAllocator
 from lorakeet_node_agent.kv.disk_level import DiskLevel
-from lorakeet_node_agent.kv.files import file_bytes
-from lorakeet_node_agent.kv.level import Context, Level
-from lorakeet_node_agent.kv.recency import Use
+from lorakeet_node_agent.kv.level import Level
+from lorakeet_node_agent.kv.recency import Standing, Use
 from lorakeet_node_agent.kv.spills import Spiller
 
 
@@ -32,18 +31,18 @@ class Flush:
         ram: Level | None,
         disks: Sequence[DiskLevel],
         spiller: Spiller,
-        context: Context,
+        standing: Standing,
         on_done: Callable[[], None],
     ) -> None:
         # RAM's come first, since the device may have only the start of the same conversation.
         leaves = [*_leaves_in(ram)] if ram else []
         leaves += (_Leaf(device, key, use) for key, use in device.idle_leaves(device.count))
         kept = [leaf for leaf in leaves if disks and not leaf.use.superseded]
-        kept.sort(key=lambda leaf: context.standing.worth(leaf.use), reverse=True)
+        kept.sort(key=lambda leaf: standing.worth(leaf.use), reverse=True)
         self._leaves = deque(kept)
-        self._disks, self._spiller, self._context, self._on_done = disks, spiller, context, on_done
-        self._room = sum(disk.limit for disk in disks)
-        self._offered: set[bytes] = set()
+        self._disks, self._spiller, self._on_done = disks, spiller, on_done
+        self._room = {disk: disk.limit for disk in disks}
+        self._kept: dict[DiskLevel, set[bytes]] = {disk: set() for disk in disks}
         self._has_tidied = False
 
     def advance(self) -> bool:
@@ -64,11 +63,14 @@ class Flush:
     def _offer(self, leaf: _Leaf) -> None:
         if (chain := leaf.holder.chain(leaf.key, leaf.use)) is None:
             return
-        if chain.keys[-1] in self._offered:
-            return
-        size = file_bytes(len(set(chain.keys) - self._offered), self._context.stride)
-        # Or it would push out a better one that has just been written.
-        if size <= self._room or not self._offered:
-            self._room -= size
-            self._offered.update(chain.keys)
-            self._spiller.offer(chain, self._disks, urgent=True)
+        holders = [disk for disk in self._disks if disk.has(chain.keys)]
+        takers = holders or [disk for disk in self._disks if not disk.refusal(chain)]
+        for disk in takers:
+            kept = self._kept[disk]
+            size = disk.bytes_for(sum(key not in kept for key in chain.keys))
+            # Or it would push out a better one that has just been written.
+            if size <= self._room[disk] or not kept:
+                self._room[disk] -= size
+                kept.update(chain.keys)
+                self._spiller.offer(chain, [disk], urgent=True)
+                return

@@ -15,6 +15,7 @@ class HostBlock:
     slab: Slab
     index: int
     users: int = 0
+    is_touched: bool = False
     filled_by: "Task | None" = None
     """The copy from the device, until it has ended."""
 
@@ -34,6 +35,7 @@ class HostPool:
         self.capacity = capacity
         self.in_use = 0
         self.committed = 0
+        self._untouched = 0
         self.headroom = 0
         """How much more the machine can spare. Below 0, it wants that much back."""
         self._slab_blocks = max(1, min(slab_blocks, capacity))
@@ -44,6 +46,15 @@ class HostPool:
     def affordable(self) -> int:
         return self.committed + self.headroom
 
+    def measure(self, spare: int) -> None:
+        """`spare` is the machine's word, and it does not yet miss what we have never written to."""
+        self.headroom = spare - self._untouched
+
+    def touch(self, hosts: Iterable[HostBlock]) -> None:
+        for host in hosts:
+            self._untouched -= not host.is_touched
+            host.is_touched = True
+
     def has_room(self, blocks: int) -> bool:
         return self.in_use + blocks <= min(self.capacity, self.affordable)
 
@@ -52,6 +63,7 @@ class HostPool:
             slab = self._new_slab(self._slab_blocks)
             self._free[slab] = [HostBlock(slab, i) for i in reversed(range(self._slab_blocks))]
             self.committed += self._slab_blocks
+            self._untouched += self._slab_blocks
             self.headroom -= self._slab_blocks
         slab, free = next(iter(self._free.items()))
         host = free.pop()
@@ -76,7 +88,7 @@ class HostPool:
         """The caller closes them."""
         empty = [slab for slab, free in self._free.items() if len(free) == self._slab_blocks]
         for slab in empty:
-            del self._free[slab]
+            self.touch(self._free.pop(slab))
             self.committed -= self._slab_blocks
             self.headroom += self._slab_blocks
         return empty

@@ -1,6 +1,5 @@
 """A level below the device: runs of blocks, found by key and kept in order of eviction."""
 
-import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,16 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lorakeet_core.block_keys import BLOCK_TOKENS, is_landmark
-from lorakeet_node_agent.averages import MovingRate
 from lorakeet_node_agent.kv.files import MAX_BLOCKS, Header
 from lorakeet_node_agent.kv.host_pool import HostBlock, HostPool
 from lorakeet_node_agent.kv.machine import Machine
 from lorakeet_node_agent.kv.options import TierOptions, aligned
 from lorakeet_node_agent.kv.recency import Chain, EvictionOrder, Standing, Use
-from lorakeet_node_agent.kv.tasks import Task
-
-# A level that was too slow to be read is measured again after this long.
-RATE_SECONDS = 300.0
+from lorakeet_node_agent.kv.speed import RestoreSpeed
 
 
 @dataclass(frozen=True)
@@ -98,6 +93,7 @@ class Level:
     def __init__(self, name: str, size: int, min_tokens: int, context: Context) -> None:
         self.name, self.size = name, size
         self.tally = Tally()
+        self.speed = RestoreSpeed()
         self.runs = EvictionOrder[Run](context.standing, lambda run: run.use)
         self.used = 0
         """Bytes of every run, planned ones too."""
@@ -107,7 +103,6 @@ class Level:
         self._min_blocks = min_tokens // BLOCK_TOKENS
         self._run_of: dict[bytes, Run] = {}
         self._changes: dict[bytes, bool] = {}
-        self._rate, self._rated_at = MovingRate(0.97), -math.inf
 
     @property
     def limit(self) -> int:
@@ -128,19 +123,6 @@ class Level:
     @property
     def is_overfull(self) -> bool:
         return self.used > self.limit
-
-    @property
-    def seconds_per_block(self) -> float:
-        """To restore. 0 if it has not been measured lately."""
-        is_fresh = self._context.standing.now - self._rated_at < RATE_SECONDS
-        return self._rate.value if is_fresh else 0.0
-
-    def time_restore(self, task: Task, blocks: int) -> None:
-        """Reads overlap, so each is charged only the time since the one before it ended."""
-        if task.finished_at - self._rated_at >= RATE_SECONDS:
-            self._rate = MovingRate(0.97)
-        self._rate.add(max(task.finished_at - max(task.submitted_at, self._rated_at), 0), blocks)
-        self._rated_at = max(self._rated_at, task.finished_at)
 
     def bytes_of(self, run: Run) -> int:
         return len(run.keys) * self._context.stride
@@ -232,7 +214,8 @@ class Level:
     @property
     def _run_blocks(self) -> int:
         """Runs are evicted whole, so a small level needs small ones."""
-        return self._context.blocks_in(min(self._context.options.run_bytes, self.size / 8))
+        options = self._context.options
+        return self._context.blocks_in(min(options.run_bytes, options.queue_bytes, self.size / 8))
 
     def _relabel(self, run: Run, use: Use) -> None:
         run.use, run.handed_down = use, False

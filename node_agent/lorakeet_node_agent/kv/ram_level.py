@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from lorakeet_node_agent.kv.level import Context, Level, Run
+from lorakeet_node_agent.kv.machine import Slab
 from lorakeet_node_agent.kv.options import RamOptions
 from lorakeet_node_agent.kv.recency import Chain, Use
 
-# When the machine has less to spare than the tier's size, the rest is left to the disks' queues.
-SHARE_OF_SCARCE_MEMORY = 3 / 4
+# The most that the disks' queues get when memory is scarce.
+QUEUES_SHARE = 1 / 4
 
 
 class RamLevel(Level):
@@ -23,8 +24,10 @@ class RamLevel(Level):
 
     @property
     def limit(self) -> int:
+        options = self._context.options
         affordable = self._context.pool.affordable * self._context.stride
-        return max(0, min(self.size, int(affordable * SHARE_OF_SCARCE_MEMORY)))
+        queues = min(len(options.disks) * options.queue_bytes, int(affordable * QUEUES_SHARE))
+        return max(0, min(self.size, affordable - queues))
 
     @property
     def is_overfull(self) -> bool:
@@ -39,8 +42,20 @@ class RamLevel(Level):
         super().touch(keys, use)
         # A reply that the next turn left out would take a slot, and never be asked for.
         for run in list(self._children.get(fork, ()) if fork else ()):
-            if run.use.superseded:
-                self._remove_branch(run)
+            if run.use.superseded and all(part.use.superseded for part in self._branch(run)):
+                self.remove_branch(run, "superseded")
+
+    def runs_by_slab(self) -> list[list[Run]]:
+        """Memory goes back by the slab. The first is the one that eviction would empty first."""
+        by_slab: dict[Slab, list[Run]] = {}
+        for run in self.runs:
+            for slab in {host.slab: None for host in run.hosts}:
+                by_slab[slab] = [*by_slab.pop(slab, ()), run]
+        return list(by_slab.values())
+
+    def remove_branch(self, root: Run, reason: str) -> None:
+        for run in reversed(self._branch(root)) if root in self.runs else ():
+            self.remove(run, reason)
 
     def add(self, run: Run) -> None:
         super().add(run)
@@ -80,13 +95,11 @@ class RamLevel(Level):
         self._link(head)
         self._link(tail)
 
-    def _remove_branch(self, root: Run) -> None:
+    def _branch(self, root: Run) -> list[Run]:
         branch = [root]
         for run in branch:
             branch += self._children.get(run.keys[-1], ())
-        if all(run.use.superseded for run in branch):
-            for run in reversed(branch):
-                self.remove(run, "superseded")
+        return branch
 
     def _link(self, run: Run) -> None:
         self._children.setdefault(run.parent, {})[run] = None

@@ -18,6 +18,8 @@ from lorakeet_node_agent.kv.tasks import Lane, Task, last_of
 
 # After a fault, another level may have the same blocks.
 MAX_ATTEMPTS = 3
+# Enough to keep every reader busy. Each is work for the deciding thread.
+PIECES = 32
 
 
 @dataclass(eq=False)
@@ -64,7 +66,7 @@ class Restorer:
     def is_worth_reading(self, level: Level) -> bool:
         recompute = self.prefill_seconds_per_token * BLOCK_TOKENS or math.inf
         always = self._context.options.always_restore
-        return level.is_readable and (always or level.seconds_per_block < recompute)
+        return level.is_readable and (always or self._block_seconds(level) < recompute)
 
     def pursue(self, claim: Claim) -> bool:
         """Start a restore if one would help. Returns whether the request should wait."""
@@ -75,6 +77,8 @@ class Restorer:
             return False
         if keys[start] in self._arriving:
             return True
+        if len(keys) - start > self._device.available:
+            return False
         if pieces := self._plan(keys, start):
             return self._start(claim, pieces)
         # The blocks may be between two disks for a moment.
@@ -99,13 +103,14 @@ class Restorer:
         """Each stretch from the nearest level that has it."""
         levels = [level for level in self._levels if self.is_worth_reading(level)]
         pieces: list[_Piece] = []
+        reads = max((len(keys) - start) // self._context.read_blocks // PIECES, 1)
         while start < len(keys):
             level = next((v for v in levels if (run := v.find(keys[start])) and run.is_whole), None)
             if level is None:
                 break
             run, _, end = level.stretch_at(keys, start)
             assert run is not None
-            step = len(run.keys) if run.hosts else self._context.read_blocks
+            step = len(run.keys) if run.hosts else reads * self._context.read_blocks
             for at in range(start, end, step):
                 last = min(at + step, end)
                 pieces.append(
@@ -118,8 +123,11 @@ class Restorer:
         blocks = Counter(self._blocks_ahead)
         for piece in pieces:
             blocks[piece.level] += len(piece)
-        seconds = max(blocks[piece.level] * piece.level.seconds_per_block for piece in pieces)
+        seconds = max(blocks[piece.level] * self._block_seconds(piece.level) for piece in pieces)
         return seconds < self._seconds_saved(pieces)
+
+    def _block_seconds(self, level: Level) -> float:
+        return level.speed.proven_seconds_per_block(self._context.standing.now)
 
     def _seconds_saved(self, pieces: list[_Piece]) -> float:
         if self._context.options.always_restore:
@@ -163,7 +171,7 @@ class Restorer:
             assert isinstance(piece.level, DiskLevel)
             reader = piece.level.reader
             lane, task = reader.restores, reader.to_device(piece.run, piece.start, blocks, then)
-        task.after = self._stager.copies_from(blocks) | copies_into(piece.hosts)
+        task.after = self._stager.before_overwriting(blocks) | copies_into(piece.hosts)
         task.is_last = is_last
         return lane.submit(task)
 
@@ -173,7 +181,7 @@ class Restorer:
 
         def done(task: Task) -> None:
             if not task.cancelled and not isinstance(piece.level, DiskLevel):
-                piece.level.time_restore(task, len(blocks))
+                piece.level.speed.record(task, len(blocks))
             then(0 if task.cancelled or task.error else len(blocks))
 
         return Task(work, done, piece.hosts)

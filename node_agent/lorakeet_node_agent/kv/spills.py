@@ -11,6 +11,7 @@ from lorakeet_node_agent.kv.staging import Stager
 
 # What lies in this last share of a level is copied down ahead of its eviction.
 HEADROOM = 1 / 8
+MOST_HEADROOM_BYTES = 64 * 1024**3
 
 
 class Spiller:
@@ -22,8 +23,10 @@ class Spiller:
         self.is_wanted: Callable[[RevisionId | None], bool] = lambda _: True
         self._device, self._levels, self._stager, self._context = device, levels, stager, context
 
-    def leave_device(self, blocks: int) -> None:
+    def leave_device(self, blocks: int, *, ahead: bool = False) -> None:
         """Offer every conversation that has some of the next `blocks` to be evicted."""
+        if ahead and not self._can_take(self._levels):
+            return
         for leaf, use in list(self._device.idle_leaves(blocks)):
             if not use.left_device and (chain := self._device.chain(leaf, use)):
                 use.left_device = True
@@ -55,6 +58,17 @@ class Spiller:
             self._stager.stage(lower)
         level.remove(run, None if handed_down else reason)
 
+    def expire(self, level: Level, run: Run) -> None:
+        """Unlike an eviction, it can wait until the next level has read the run."""
+        if not run.use.superseded:
+            self._hand_down(level, run)
+        if not any(lower.find(run.keys[-1]) in lower.backlog for lower in self._below(level)):
+            self.evict(level, run, "expired")
+
+    def _can_take(self, levels: Sequence[Level]) -> bool:
+        """A conversation is offered once, so an offer that can wait does, while trouble lasts."""
+        return bool(levels) and not levels[0].is_failing and self._context.pool.headroom >= 0
+
     def _objection(self, chain: Chain) -> str | None:
         if not self.is_wanted(chain.use.owner):
             return "deleted"
@@ -77,9 +91,9 @@ class Spiller:
             self._work_ahead(level)
 
     def _work_ahead(self, level: Level) -> None:
-        if not self._below(level):
+        if not self._can_take(self._below(level)):
             return
-        excess = level.used - level.limit * (1 - HEADROOM)
+        excess = level.used - level.limit + min(level.limit * HEADROOM, MOST_HEADROOM_BYTES)
         if isinstance(level, DiskLevel):
             excess -= sum(file.size for file in level.leftovers.values())
         next_to_go = []

@@ -1,6 +1,6 @@
 """Gets the data of a level's planned runs into host memory, from wherever it lies above."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -28,8 +28,9 @@ class Stager:
         self._disks = [level for level in levels if isinstance(level, DiskLevel)]
         self._copy_of: dict[int, Task] = {}
 
-    def copies_from(self, blocks: Iterable[int]) -> set[Task]:
-        """These must end before the device blocks are overwritten."""
+    def before_overwriting(self, blocks: Sequence[int]) -> set[Task]:
+        """No more is copied from these device blocks. Returns the copies that must end first."""
+        self._device.overwrite(blocks)
         return {self._copy_of[block] for block in blocks if block in self._copy_of}
 
     def stage(self, level: Level) -> None:
@@ -64,7 +65,7 @@ class Stager:
                 return run.hosts[position - run.start]
             if run.file and level.is_readable and isinstance(level, DiskLevel):
                 file = _File(level, run)
-        block = self._device.find(key)
+        block = self._device.find_remains(key)
         return file if block is None else block
 
     def _make_room(self, level: Level, blocks: int) -> bool:

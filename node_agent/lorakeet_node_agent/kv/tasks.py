@@ -108,6 +108,8 @@ class Lane:
 
     def retire(self, task: Task) -> None:
         del self.tasks[task]
+        if task.started:
+            self._pool.touch(task.hosts)
         self._pool.release(task.hosts)
 
     def is_stalled(self, since: float) -> bool:
