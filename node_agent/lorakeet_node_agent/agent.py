@@ -15,6 +15,7 @@ from lorakeet_core.wire import (
     Rates,
     TokenizerBundle,
 )
+from lorakeet_node_agent.cache_policy import CachePolicyFeed
 from lorakeet_node_agent.engine.interface import Engine, EngineReport
 from lorakeet_node_agent.jobs import Jobs
 from lorakeet_node_agent.keeper import Keeper
@@ -59,7 +60,7 @@ class Agent:
         )
         self._pool = AdapterPool(engine, self._supply, limits)
         self.keeper = Keeper(name, self._pool, self._supply, tokenizer, state_dir / "desired.json")
-        self.keeper.on_cache_policy = engine.set_cache_policy
+        self._cache_policy = CachePolicyFeed(engine, self._pool, self.keeper)
         self.feed = StateFeed(
             self.info, self._gauges, lambda: (self._pool.holdings(), self.keeper.resolutions)
         )
@@ -79,7 +80,7 @@ class Agent:
 
         self._engine.start(on_report, on_crash)
         try:
-            await asyncio.gather(crash, self.keeper.run(), self._beat())
+            await asyncio.gather(crash, self.keeper.run(), self._cache_policy.run(), self._beat())
         finally:
             self.keeper.close()
             self._engine.stop()
@@ -103,6 +104,7 @@ class Agent:
         self.feed.send_heartbeats()
 
     async def flush(self, seconds: float) -> None:
+        self._cache_policy.prepare_to_stop()
         try:
             async with asyncio.timeout(seconds):
                 await self._engine.flush()

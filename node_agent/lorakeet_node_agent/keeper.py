@@ -22,7 +22,6 @@ from lorakeet_core.wire import (
     TokenizerBundle,
 )
 from lorakeet_node_agent.adapter_tokenizer import TokenizerCheck
-from lorakeet_node_agent.engine.interface import CachePolicy
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
 from lorakeet_node_agent.pool.sources import copy_source, source_signature
 from lorakeet_node_agent.pool.supply import Supply, refusal_for
@@ -33,8 +32,6 @@ TICK_SECONDS = 1.0
 RETRY_SECONDS = 60.0
 # The operator keeps an adapter off an agent that reports a failure of it, so reports must lapse.
 FORGIVING_TICKS = 300
-# An operator that has just started may still be reading sources, and list too few revisions.
-TICKS_BEFORE_ERASING_KV = 60
 
 
 class Keeper:
@@ -50,9 +47,6 @@ class Keeper:
         self.orders: DesiredState | None = None
         """The last that this process was sent. Those on disk may be long out of date."""
         self.on_change: Callable[[], None] = lambda: None
-        self.on_cache_policy: Callable[[CachePolicy], None] = lambda _: None
-        self._cache_policy = CachePolicy()
-        self._ticks_with_orders = 0
         self._name, self._pool, self._supply = name, pool, supply
         self._tokenizer_check = TokenizerCheck(base_tokenizer)
         self._state_file = state_file
@@ -73,7 +67,6 @@ class Keeper:
             raise StaleOrder(f"this agent already follows {self._desired.stamp}")
         self.orders = desired
         self._adopt(desired)
-        self._update_cache_policy()
         async with self._saving:
             await asyncio.to_thread(save_state, self._state_file, self._desired)
 
@@ -109,8 +102,6 @@ class Keeper:
             known = {revision.digest for revision in self._pool.known}
             self._supply.keep_only(known | self._resolved_digests())
             self._store_what_is_missing()
-            self._ticks_with_orders += self.orders is not None
-            self._update_cache_policy()
 
     def close(self) -> None:
         for tasks in (self._resolving, self._storing, self._warming):
@@ -128,15 +119,6 @@ class Keeper:
         self._warming.want(desired.warm)
         self._store_what_is_missing()
         self.on_change()
-
-    def _update_cache_policy(self) -> None:
-        may_erase = self._ticks_with_orders >= TICKS_BEFORE_ERASING_KV
-        policy = CachePolicy(
-            self._pool.kv_ranks, frozenset(self._pool.known) if may_erase else None
-        )
-        if policy != self._cache_policy:
-            self._cache_policy = policy
-            self.on_cache_policy(policy)
 
     def _store_what_is_missing(self) -> None:
         self._storing.want(r for r in self._held if not self._pool.is_stored(r))

@@ -230,7 +230,7 @@ class Tiers(RuleBasedStateMachine):
 
     @rule(ranked=st.sampled_from(OWNERS[1:]), known=st.sampled_from([None, OWNERS[:2]]))
     def change_policy(self, ranked, known):
-        self.cascade.set_policy({ranked: 5}, known)
+        self.cascade.set_policy({ranked: 5}, lambda owner: owner in (known or OWNERS))
         for level in self.cascade.levels if known else ():
             assert all(run.use.owner in known for run in level.runs)
 

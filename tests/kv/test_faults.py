@@ -133,6 +133,17 @@ def test_a_folder_that_is_removed_is_made_again(tiny_model, tmp_path):
         assert ask(driver).cached == CACHED
 
 
+def test_a_spent_budget_outlives_its_folder(tiny_model, tmp_path):
+    budget = {"fast": {"daily_write_budget": 40 * BLOCK_BYTES}}
+    with tiered(tiny_model, tmp_path, ["fast"], **budget) as driver:
+        crowd(driver, 4)
+        shutil.rmtree(tmp_path / "fast")
+        driver.flush()
+    with tiered(tiny_model, tmp_path, ["fast"], **budget) as driver:
+        crowd(driver, 2)
+        assert files_in(tmp_path) == [] and driver.tiers["fast"].drops["budget"]
+
+
 def test_the_size_holds_with_ten_times_as_much_sent(tiny_model, tmp_path):
     size, peaks, real = 40 * BLOCK_BYTES, [], os.pwritev
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -241,10 +242,12 @@ def test_two_agents_cannot_share_a_folder(tiny_model, tmp_path, monkeypatch):
         tiered(tiny_model, tmp_path, ["cold"])
 
 
-def test_a_path_that_is_a_file_is_refused(tiny_model, tmp_path):
-    (file := tmp_path / "file").touch()
+@pytest.mark.parametrize("make", [Path.touch, lambda path: path.symlink_to("nowhere")])
+def test_a_path_that_is_no_folder_is_refused(tiny_model, tmp_path, caplog, make):
+    make(tmp_path / "kv")
     with pytest.raises(SetupError, match=r"kv\.fast\.path: .*Not a directory"):
-        tiered(tiny_model, file, ["fast"])
+        tiered(tiny_model, tmp_path / "kv", ["fast"])
+    assert "tried again" not in caplog.text
 
 
 def test_a_deleted_adapters_blocks_are_erased_and_stay_out(tiny_model, tmp_path):

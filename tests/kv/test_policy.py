@@ -142,7 +142,7 @@ def test_a_higher_rank_goes_later_until_it_is_idle(level, idle, survivor):
     below = {"device": {}, "ram": {"ram": {"size": 20}}, "fast": {"fast": {"size": 30}}}[level]
     paper = tiers(**below)
     paper.serve(conversation("favoured", 10), owner=FAVOURED)
-    paper.cascade.set_policy({FAVOURED: 1}, None)
+    paper.cascade.set_policy({FAVOURED: 1}, lambda _: True)
     for name, seconds in [("b", 1), ("c", idle)]:
         if below:
             paper.evict_device()
@@ -153,7 +153,7 @@ def test_a_higher_rank_goes_later_until_it_is_idle(level, idle, survivor):
     assert [name for name in ("favoured", "b") if held(paper, name).get(level) == 10] == [survivor]
 
 
-def test_under_the_floor_ram_is_given_back_with_no_write():
+def test_under_the_floor_ram_is_given_back_with_no_write(caplog):
     paper = tiers({}, free_floor=100 * BLOCK, fast={})
     for name in "abc":
         paper.serve(conversation(name, 20))
@@ -168,6 +168,7 @@ def test_under_the_floor_ram_is_given_back_with_no_write():
     stats = paper.cascade.stats()
     assert (paper.cascade.pool.committed, stats["fast"].written_bytes) == (0, 0)
     assert stats["ram"].drops == {"memory": 80}
+    assert ["freeFloor" in message for message in caplog.messages] == [True]
 
 
 def test_ram_grows_only_into_what_the_machine_can_spare():
@@ -245,7 +246,7 @@ def test_a_level_slower_than_recomputing_is_read_only_if_told_to(always, restore
 @pytest.mark.parametrize("cold", [{}, {"cold": {"min_tokens": 8192}}, {"cold": {}}])
 def test_a_flush_saves_the_best_that_fit_on_the_faster_disk_and_only_once(cold):
     paper = tiers({}, device=40, fast={"size": 30}, **cold)
-    paper.cascade.set_policy({FAVOURED: 1}, None)
+    paper.cascade.set_policy({FAVOURED: 1}, lambda _: True)
     for name in ("favoured", "b", "c", "d", "e"):
         paper.pass_time(1)
         paper.serve(conversation(name, 10), owner=FAVOURED if name == "favoured" else None)

@@ -7,13 +7,18 @@ import pytest
 from lorakeet_core.block_keys import block_keys, landmarks, root_key
 from lorakeet_core.errors import SetupError
 from lorakeet_core.settings import PoolSettings
-from lorakeet_node_agent import keeper
+from lorakeet_node_agent import cache_policy
 from lorakeet_node_agent.tier_settings import tier_options
 from support.models import BLOCK_BYTES, random_prompt
 from support.tiers import files_in
 from support.waiting import until
 
 PROMPT = random_prompt(600)
+
+
+@pytest.fixture(autouse=True)
+def quick_updates(monkeypatch):
+    monkeypatch.setattr(cache_policy, "UPDATE_SECONDS", 0.02)
 
 
 @pytest.fixture
@@ -48,14 +53,25 @@ async def test_a_deleted_adapters_files_go_but_not_on_an_operators_first_word(
         await running.agent.flush(30)
         everything = files_in(tmp_path)
     (tmp_path / "one/desired.json").unlink()
-    monkeypatch.setattr(keeper, "TICKS_BEFORE_ERASING_KV", 10**9)
     async with start(**disk) as running:
         await running.desire()
         await running.agent.flush(30)
         assert files_in(tmp_path) == everything != kept
+    monkeypatch.setattr(cache_policy, "SETTLING_SECONDS", 0)
+    async with start(**disk) as running:
         await running.desire(known["a"])
-        monkeypatch.setattr(keeper, "TICKS_BEFORE_ERASING_KV", 2)
         await until(lambda: files_in(tmp_path) == kept)
+
+
+async def test_a_stop_saves_nothing_of_an_adapter_that_was_just_deleted(
+    start, known, disk, tmp_path
+):
+    async with start(**disk) as running:
+        await running.desire(known["a"])
+        await running.generate(known["a"], prompt=PROMPT)
+        await running.desire()
+        await running.agent.flush(30)
+    assert files_in(tmp_path) == []
 
 
 async def test_a_pin_outranks_any_priority(start, known):
@@ -71,3 +87,10 @@ async def test_a_pin_outranks_any_priority(start, known):
 def test_an_agents_name_cannot_lead_out_of_the_path(disk, name):
     with pytest.raises(SetupError, match="cannot name a folder"):
         tier_options(PoolSettings.model_validate({"model": "m"} | disk), name)
+
+
+def test_a_size_of_0_is_off_and_a_disk_without_a_path_is_pointed_out(caplog):
+    kv = {"ram": {"size": 0}, "fast": {"path": "/a", "size": 0}, "cold": {"size": "5Gi"}}
+    options = tier_options(PoolSettings.model_validate({"model": "m", "kv": kv}), "one")
+    assert (options.ram, options.disks) == (None, ())
+    assert caplog.messages == ["kv.cold has settings but no path, so it is off"]

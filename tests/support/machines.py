@@ -149,5 +149,5 @@ class _PaperDisk:
     def delete(self, file):
         pass
 
-    def tidy(self, last_used):
+    def tidy(self, last_used, ledger):
         pass

@@ -32,7 +32,13 @@ class CachePolicy:
     ranks: Mapping[RevisionId, int] = field(default_factory=dict)
     """The blocks of a higher rank are evicted later. Any other revision has 0."""
     known: frozenset[RevisionId] | None = None
-    """The blocks of any other revision are to be erased. None if it is too early to say."""
+    """None if it is too early to say."""
+    retired: frozenset[RevisionId] = frozenset()
+
+    def wants(self, owner: RevisionId | None) -> bool:
+        """If not, its blocks are to be erased."""
+        is_known = self.known is None or owner in self.known
+        return owner is None or (is_known and owner not in self.retired)
 
 
 @dataclass(frozen=True)

@@ -34,14 +34,13 @@ from lorakeet_node_agent.engine.scheduler import Chunk, Scheduler
 from lorakeet_node_agent.engine.step_timer import StepTimer
 from lorakeet_node_agent.engine.threads import torch_threads
 from lorakeet_node_agent.kv.cascade import Cascade
+from lorakeet_node_agent.kv.disk_writer import SETUP_MISTAKES
 from lorakeet_node_agent.kv.local_machine import LocalMachine
-from lorakeet_node_agent.kv.locks import FolderTaken
 from lorakeet_node_agent.kv.options import TierOptions
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 _IDLE_TICK_SECONDS = 0.25
 _DISK_OPEN_SECONDS = 10.0
-_SETUP_MISTAKES = (FolderTaken, NotADirectoryError, FileExistsError)
 _NOT_FINITE = RequestError("the model's logits are not finite: its weights overflow").failure
 
 
@@ -134,7 +133,7 @@ class TorchEngine:
         self._commands.put(abort)
 
     def set_cache_policy(self, policy: CachePolicy) -> None:
-        self._commands.put(lambda: self.cascade.set_policy(policy.ranks, policy.known))
+        self._commands.put(lambda: self.cascade.set_policy(policy.ranks, policy.wants))
 
     async def flush(self) -> None:
         flushed: Future[None] = Future()
@@ -198,7 +197,7 @@ class TorchEngine:
         while time.monotonic() < deadline and not all(d.is_open or d.open_error for d in disks):
             self._obey(patience=_IDLE_TICK_SECONDS)
         for disk in disks:
-            if isinstance(error := disk.open_error, _SETUP_MISTAKES):
+            if isinstance(error := disk.open_error, SETUP_MISTAKES):
                 self._machine.close()
                 raise SetupError(
                     f"kv.{disk.name}.path: cannot use {disk.options.folder}: {error.strerror}"

@@ -1,9 +1,11 @@
 """The tiers as one whole. One thread calls all of it, and nothing in it blocks."""
 
+import logging
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from lorakeet_core.block_keys import BLOCK_TOKENS, RevisionId
+from lorakeet_core.quantities import format_size
 from lorakeet_core.wire import TierStats
 from lorakeet_node_agent.kv.device import BlockAllocator
 from lorakeet_node_agent.kv.disk_level import DiskLevel
@@ -22,6 +24,9 @@ from lorakeet_node_agent.kv.tasks import Task
 
 CHORES_SECONDS = 1.0
 RUNS_CHECKED_A_SECOND = 1000
+WARNING_SECONDS = 600.0
+
+log = logging.getLogger(__name__)
 
 
 class Cascade:
@@ -38,8 +43,12 @@ class Cascade:
         self._spiller = Spiller(self.device, self.levels, self.stager, context)
         self._history = History()
         self._flushes: list[Flush] = []
-        self._chores_at = -math.inf
+        self._chores_at = self._warned_at = -math.inf
         self._turnover = self._releases = self._longest = 0
+        for level in self.levels:
+            if level.size < context.stride:
+                block = format_size(context.stride)
+                log.warning("kv.%s.size is less than one block, which is %s", level.name, block)
         if self.levels:
             self.device.before_evicting = self._spiller.leave_device
 
@@ -61,12 +70,12 @@ class Cascade:
             self._spiller.make_room(self.ram)
 
     def set_policy(
-        self, ranks: Mapping[RevisionId, int], known: Collection[RevisionId] | None
+        self, ranks: Mapping[RevisionId, int], is_wanted: Callable[[RevisionId | None], bool]
     ) -> None:
-        """The blocks of revisions that are not known leave RAM and the disks, and stay out."""
+        """Blocks that are not wanted leave RAM and the disks, and stay out."""
         if ranks != self.standing.ranks:
             self.standing.ranks = ranks
-        self._spiller.is_wanted = lambda owner: known is None or owner is None or owner in known
+        self._spiller.is_wanted = is_wanted
         self._erase_unwanted()
 
     def flush(self, on_done: Callable[[], None]) -> None:
@@ -134,6 +143,9 @@ class Cascade:
         pool.measure(spare // context.stride)
         if pool.headroom >= 0:
             return
+        if self.standing.now - self._warned_at >= WARNING_SECONDS:
+            self._warned_at = self.standing.now
+            log.warning("free memory is below kv.ram.freeFloor, so evicted KV is dropped")
         slabs = pool.give_up_empty_slabs()
         # With no write, since what waits for a disk frees nothing.
         coldest_last = self.ram.runs_by_slab()[::-1] if self.ram else []

@@ -108,7 +108,7 @@ class DiskLevel(Level):
 
     def staged(self, run: Run) -> None:
         super().staged(run)
-        self.writer.write(run, self._budget.ledger() if self._budget else None)
+        self.writer.write(run, self._ledger())
 
     def remove(self, run: Run, reason: str | None) -> None:
         super().remove(run, reason)
@@ -132,19 +132,25 @@ class DiskLevel(Level):
         if not self.writer.is_idle or self.writer.breaker.is_open:
             return
         if not self.is_open:
-            self.writer.open(lambda found: self._opened(found, on_open))
+            self.writer.open(
+                lambda found: self._opened(found, on_open), is_first=not self.open_error
+            )
         elif self._context.standing.now - self._tidied_at >= TIDY_SECONDS:
             self.tidy()
 
     def tidy(self) -> None:
         self._tidied_at = self._context.standing.now
-        self.writer.tidy({run.file.name: run.use.at for run in self._touched if run.file})
+        last_used = {run.file.name: run.use.at for run in self._touched if run.file}
+        self.writer.tidy(last_used, self._ledger())
         self._touched = set()
 
     @property
     def _run_blocks(self) -> int:
         budget = self.options.daily_write_budget or math.inf
         return min(super()._run_blocks, self._context.blocks_in(min(budget, self.size) / 8))
+
+    def _ledger(self) -> bytes | None:
+        return self._budget.ledger() if self._budget else None
 
     def _relabel(self, run: Run, use: Use) -> None:
         super()._relabel(run, use)

@@ -10,10 +10,13 @@ from lorakeet_node_agent.kv.breaker import Breaker
 from lorakeet_node_agent.kv.files import Contents, FoundFile, Header
 from lorakeet_node_agent.kv.host_pool import copies_into
 from lorakeet_node_agent.kv.level import Context, Level, Run
+from lorakeet_node_agent.kv.locks import FolderTaken
 from lorakeet_node_agent.kv.machine import Disk
 from lorakeet_node_agent.kv.tasks import Lane, Task
 
 WRITE_DEADLINE_SECONDS = 30.0
+# At the start these stop the agent, so they are not logged as something to be tried again.
+SETUP_MISTAKES = (FolderTaken, NotADirectoryError)
 _FAULTS = {errno.ENOSPC: "no_space", errno.EDQUOT: "no_space", errno.EROFS: "read_only"}
 
 
@@ -56,11 +59,12 @@ class DiskWriter:
     def is_idle(self) -> bool:
         return not (self._waiting or self._lane.tasks)
 
-    def open(self, then: Callable[[Contents | Exception], None]) -> None:
+    def open(self, then: Callable[[Contents | Exception], None], *, is_first: bool) -> None:
         """It has no deadline: many files take long to list."""
 
         def done(task: Task) -> None:
-            self._judge(task)
+            if not (is_first and isinstance(task.error, SETUP_MISTAKES)):
+                self._judge(task)
             then(task.error or task.result)
 
         self._lane.submit(Task(lambda _: self._disk.open(), done))
@@ -88,8 +92,8 @@ class DiskWriter:
     def delete(self, file: FoundFile | Header, run: Run | None = None) -> None:
         self._waiting.append(_Deletion(file, run))
 
-    def tidy(self, last_used: Mapping[str, float]) -> None:
-        self._submit(lambda: self._disk.tidy(last_used))
+    def tidy(self, last_used: Mapping[str, float], ledger: bytes | None) -> None:
+        self._submit(lambda: self._disk.tidy(last_used, ledger))
 
     def advance(self) -> None:
         while self._waiting:

@@ -62,10 +62,7 @@ class Folder:
     def write(self, header: Header, blocks: Sequence[memoryview], ledger: bytes | None) -> Header:
         self._claim()
         self._finish_deleting()
-        if ledger is not None:
-            # First, so that a crash never leaves a write uncharged.
-            (draft := self._path / f"{LEDGER}-draft").write_bytes(ledger)
-            draft.replace(self._path / LEDGER)
+        self._save(ledger)  # First, so that a crash never leaves a write uncharged.
         header = replace(header, checksums=b"".join(map(checksum, header.keys, blocks)))
         page = mmap.mmap(-1, header.offset(0))
         page.write(pack_header(header))
@@ -95,8 +92,11 @@ class Folder:
         self._undeleted.add(file.name)
         self._unlink(file.name)
 
-    def tidy(self, last_used: Mapping[str, float]) -> None:
+    def tidy(self, last_used: Mapping[str, float], ledger: bytes | None) -> None:
         """A file's modification time is its last use, so that the next start knows it."""
+        self._claim()
+        if not (self._path / LEDGER).exists():
+            self._save(ledger)
         for name, at in last_used.items():
             with suppress(FileNotFoundError):
                 os.utime(self._path / name, (at, at), follow_symlinks=False)
@@ -109,8 +109,16 @@ class Folder:
         """Also mends a folder that was emptied or removed under us."""
         if self._lock is None or not still_holds(self._lock, self._path):
             self.close()
-            self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            try:
+                self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            except FileExistsError:  # A file, or a link to nowhere.
+                raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR)) from None
             self._lock = take_lock(self._path, self._ttl)
+
+    def _save(self, ledger: bytes | None) -> None:
+        if ledger is not None:
+            (draft := self._path / f"{LEDGER}-draft").write_bytes(ledger)
+            draft.replace(self._path / LEDGER)
 
     def _inspect(self, entry: os.DirEntry[str]) -> FoundFile:
         with _opened(Path(entry.path), os.O_RDONLY) as file:

@@ -33,7 +33,7 @@ class Disk(Protocol):
     def delete(self, file: FoundFile | Header) -> None:
         """If this fails, it is tried again, and no write succeeds until it has."""
 
-    def tidy(self, last_used: Mapping[str, float]) -> None: ...
+    def tidy(self, last_used: Mapping[str, float], ledger: bytes | None) -> None: ...
 
 
 class Machine(Protocol):

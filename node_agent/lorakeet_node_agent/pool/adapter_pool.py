@@ -18,9 +18,6 @@ from lorakeet_node_agent.engine.interface import Engine
 from lorakeet_node_agent.pool.admission import Admission, SlotLoad, Ticket
 from lorakeet_node_agent.pool.supply import Supply, refusal_for
 
-# Added to a priority, it is above any other.
-PIN_RANK = 10_000
-
 log = logging.getLogger(__name__)
 
 
@@ -42,8 +39,6 @@ class AdapterPool:
         """The desired revisions, and the retired ones that are still accepted."""
         self.on_change: Callable[[], None] = lambda: None
         """Called when `holdings` may have changed."""
-        self.kv_ranks: dict[RevisionId, int] = {}
-        """Whose prefixes are kept longer, or less long, than those of priority 0."""
         self.copy_time = MovingRate()
         self._engine, self._supply, self._limits = engine, supply, limits
         self._priorities: dict[RevisionId, int] = {}
@@ -66,8 +61,6 @@ class AdapterPool:
         self.known |= desired
         self._priorities = {revision.id: revision.priority for revision in desired.values()}
         self._pins = [pin for pin in pins if pin in desired][: self._limits.max_pinned]
-        self.kv_ranks = {r: priority for r, priority in self._priorities.items() if priority}
-        self.kv_ranks |= {pin: self._priorities[pin] + PIN_RANK for pin in self._pins}
         self._refresh()
 
     def reprieve_retired(self) -> None:

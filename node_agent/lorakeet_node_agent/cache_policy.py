@@ -1,0 +1,51 @@
+"""Tells the engine whose KV to keep longest, and whose to erase."""
+
+import asyncio
+import time
+
+from lorakeet_core.block_keys import RevisionId
+from lorakeet_node_agent.engine.interface import CachePolicy, Engine
+from lorakeet_node_agent.keeper import Keeper
+from lorakeet_node_agent.pool.adapter_pool import AdapterPool
+
+# Added to a priority, it is above any other.
+PIN_RANK = 10_000
+# An operator that has just started may still be reading sources, and list too few revisions.
+SETTLING_SECONDS = 60.0
+UPDATE_SECONDS = 1.0
+
+
+class CachePolicyFeed:
+    def __init__(self, engine: Engine, pool: AdapterPool, keeper: Keeper) -> None:
+        self._engine, self._pool, self._keeper = engine, pool, keeper
+        self._policy = CachePolicy()
+        self._settled_at: float | None = None
+        self._seen: set[RevisionId] = set()
+        self._is_stopping = False
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(UPDATE_SECONDS)
+            self._update()
+
+    def prepare_to_stop(self) -> None:
+        """A retired revision loses its grace, or its KV would lie on disk while no agent runs."""
+        self._is_stopping = True
+        self._update()
+
+    def _update(self) -> None:
+        if (orders := self._keeper.orders) is None:
+            return
+        self._settled_at = self._settled_at or time.monotonic() + SETTLING_SECONDS
+        priorities = {revision.id: revision.priority for revision in orders.revisions}
+        ranks = {revision: priority for revision, priority in priorities.items() if priority}
+        ranks |= {pin: priorities.get(pin, 0) + PIN_RANK for pin in orders.pin}
+        known = frozenset(priorities if self._is_stopping else self._pool.known)
+        if time.monotonic() >= self._settled_at:
+            policy = CachePolicy(ranks, known)
+        else:
+            self._seen.update(self._pool.known)
+            policy = CachePolicy(ranks, retired=frozenset(self._seen - known))
+        if policy != self._policy:
+            self._policy = policy
+            self._engine.set_cache_policy(policy)
