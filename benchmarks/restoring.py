@@ -1,5 +1,6 @@
 """Times one prompt's way back from a tier, inside the engine."""
 
+import gc
 import time
 
 from figures import ratios, report
@@ -42,6 +43,7 @@ def seconds_to_restore(driver, prompt, tier):
 def disk_bandwidth(driver, prompt, folder, rounds):
     """The folder has the prompt's files, and no others."""
     ours, raw, reader, files = [], [], RawReader(), list(folder.rglob("*.lkv"))
+    gc.freeze()  # As an agent does.
     for _ in range(rounds + 1):
         empty_the_device(driver)
         seconds, size = seconds_to_restore(driver, prompt, "fast")

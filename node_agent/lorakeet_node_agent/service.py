@@ -1,6 +1,7 @@
 """Builds an agent on the torch engine and serves it."""
 
 import asyncio
+import gc
 import signal
 from collections.abc import Callable
 from contextlib import aclosing
@@ -37,6 +38,8 @@ async def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
         tiers=tier_options(settings, launch.kv_folder or launch.name),
     )
     engine = TorchEngine(model_dir, options)
+    # Or each full collection goes through all that torch has loaded, and stalls the batch.
+    gc.freeze()
     peers = AgentClient(launch.token)
     agent = Agent(launch.name, settings, engine, tokenizer, Path(launch.state_dir), peers)
     running = asyncio.create_task(agent.run())

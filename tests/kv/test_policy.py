@@ -181,6 +181,15 @@ def test_ram_grows_only_into_what_the_machine_can_spare():
     assert held(paper, "a") == {"fast": 20}
 
 
+def test_ram_that_has_grown_to_the_floor_turns_over_quietly(caplog):
+    paper = tiers({})
+    for name in "abcdefgh":
+        paper.machine.free = (50 - paper.cascade.pool.committed) * BLOCK
+        paper.pass_time(1)
+        paper.serve(conversation(name, 20))
+    assert set(paper.cascade.stats()["ram"].drops) == {"full"} and not caplog.messages
+
+
 def test_a_small_shortfall_of_memory_costs_ram_little():
     paper, rng = tiers({"size": 400}, device=1, free_floor=BLOCK), random.Random(0)
     for _ in range(3000):

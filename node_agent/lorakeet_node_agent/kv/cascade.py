@@ -13,18 +13,14 @@ from lorakeet_node_agent.kv.flush import Flush
 from lorakeet_node_agent.kv.history import History
 from lorakeet_node_agent.kv.host_pool import HostPool
 from lorakeet_node_agent.kv.level import Context, Level
-from lorakeet_node_agent.kv.machine import Machine, Slab
+from lorakeet_node_agent.kv.machine import Machine
 from lorakeet_node_agent.kv.options import TierOptions, aligned
 from lorakeet_node_agent.kv.ram_level import RamLevel
 from lorakeet_node_agent.kv.recency import Standing
 from lorakeet_node_agent.kv.restores import Restorer
 from lorakeet_node_agent.kv.spills import HEADROOM, Spiller
 from lorakeet_node_agent.kv.staging import Stager
-from lorakeet_node_agent.kv.tasks import Task
-
-CHORES_SECONDS = 1.0
-RUNS_CHECKED_A_SECOND = 1000
-WARNING_SECONDS = 600.0
+from lorakeet_node_agent.kv.upkeep import Upkeep
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +37,9 @@ class Cascade:
         self.stager = Stager(self.device, self.levels, context)
         self.restorer = Restorer(self.device, self.levels, self.stager, context)
         self._spiller = Spiller(self.device, self.levels, self.stager, context)
+        self._upkeep = Upkeep(self.levels, self._spiller, context)
         self._history = History()
         self._flushes: list[Flush] = []
-        self._chores_at = self._warned_at = -math.inf
         self._turnover = self._releases = self._longest = 0
         for level in self.levels:
             if level.size < context.stride:
@@ -76,7 +72,7 @@ class Cascade:
         if ranks != self.standing.ranks:
             self.standing.ranks = ranks
         self._spiller.is_wanted = is_wanted
-        self._erase_unwanted()
+        self._upkeep.erase_unwanted()
 
     def flush(self, on_done: Callable[[], None]) -> None:
         self._flushes.append(
@@ -85,15 +81,11 @@ class Cascade:
 
     def tick(self) -> None:
         """Call it before each step, after tasks are settled, and at least every second."""
-        self.standing.now = now = self._context.machine.now()
-        if self.levels and now - self._chores_at >= CHORES_SECONDS:
-            self._chores_at = now
-            self._keep_memory_floor()
-            for disk in self.disks:
-                self._expire(disk)
+        self.standing.now = self._context.machine.now()
+        self._upkeep.tick()
         self.restorer.tick()
         for disk in self.disks:
-            disk.tick(self._erase_unwanted)
+            disk.tick(self._upkeep.erase_unwanted)
             if disk.writer.has_failed:
                 disk.writer.has_failed = False
                 for run in reversed(disk.unwritten):
@@ -136,56 +128,6 @@ class Cascade:
             failing=level.is_failing,
             restore_token=level.speed.seconds_per_block / BLOCK_TOKENS if is_read else None,
         )
-
-    def _keep_memory_floor(self) -> None:
-        context, pool = self._context, self.pool
-        spare = context.machine.free_memory() - context.options.free_floor
-        pool.measure(spare // context.stride)
-        if pool.headroom >= 0:
-            return
-        if self.standing.now - self._warned_at >= WARNING_SECONDS:
-            self._warned_at = self.standing.now
-            log.warning("free memory is below kv.ram.freeFloor, so evicted KV is dropped")
-        slabs = pool.give_up_empty_slabs()
-        # With no write, since what waits for a disk frees nothing.
-        coldest_last = self.ram.runs_by_slab()[::-1] if self.ram else []
-        while self.ram and coldest_last and pool.headroom < 0:
-            for run in coldest_last.pop():
-                self.ram.remove_branch(run, "memory")
-            slabs += pool.give_up_empty_slabs()
-        if slabs:
-            self.stager.lane.submit(_closing(slabs))
-
-    def _expire(self, disk: DiskLevel) -> None:
-        if not disk.has_expired(disk.oldest_use):
-            return
-        for file in [file for file in disk.leftovers.values() if disk.has_expired(file.last_used)]:
-            disk.remove_leftover(file, "expired")
-        for run in [run for run in disk.runs if disk.has_expired(run.use.at)]:
-            self._spiller.expire(disk, run)
-        times = [file.last_used for file in disk.leftovers.values()]
-        oldest = min([*times, *(run.use.at for run in disk.runs)], default=math.inf)
-        # A large disk is gone through less often, since the batch waits meanwhile.
-        pause = len(disk.runs) / RUNS_CHECKED_A_SECOND
-        disk.oldest_use = max(oldest, self.standing.now - disk.options.ttl + pause)
-
-    def _erase_unwanted(self) -> None:
-        is_wanted = self._spiller.is_wanted
-        for level in self.levels:
-            for run in [run for run in level.runs if not is_wanted(run.use.owner)]:
-                level.remove(run, "deleted")
-        for disk in self.disks:
-            for file in list(disk.leftovers.values()):
-                if file.header and not is_wanted(file.header.owner):
-                    disk.remove_leftover(file, "deleted")
-
-
-def _closing(slabs: list[Slab]) -> Task:
-    def close(_: Task) -> None:
-        for slab in slabs:
-            slab.close()
-
-    return Task(close)
 
 
 def _host_pool(options: TierOptions, machine: Machine) -> HostPool:

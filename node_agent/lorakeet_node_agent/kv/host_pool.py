@@ -44,7 +44,7 @@ class HostPool:
 
     @property
     def affordable(self) -> int:
-        return self.committed + self.headroom
+        return self.committed + self.headroom // self._slab_blocks * self._slab_blocks
 
     def measure(self, spare: int) -> None:
         """`spare` is the machine's word, and it does not yet miss what we have never written to."""
