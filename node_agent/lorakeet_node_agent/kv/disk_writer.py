@@ -10,8 +10,7 @@ from lorakeet_node_agent.kv.breaker import Breaker
 from lorakeet_node_agent.kv.files import Contents, FoundFile, Header
 from lorakeet_node_agent.kv.host_pool import copies_into
 from lorakeet_node_agent.kv.level import Context, Level, Run
-from lorakeet_node_agent.kv.locks import FolderTaken
-from lorakeet_node_agent.kv.machine import Disk
+from lorakeet_node_agent.kv.machine import Disk, FolderTaken
 from lorakeet_node_agent.kv.tasks import Lane, Task
 
 WRITE_DEADLINE_SECONDS = 30.0

@@ -8,14 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from lorakeet_node_agent.kv.files import SAFELY
+from lorakeet_node_agent.kv.machine import FolderTaken
 
 LOCK = "lorakeet.lock"
 # An agent that has just been killed may hold its lock a moment longer.
 LOCK_WAIT_SECONDS = 2.0
-
-
-class FolderTaken(OSError):
-    pass
 
 
 def take_lock(folder: Path, ttl: float) -> int:

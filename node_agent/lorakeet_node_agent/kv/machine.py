@@ -19,6 +19,10 @@ class Slab(Protocol):
     def close(self) -> None: ...
 
 
+class FolderTaken(OSError):
+    """Another agent is using it."""
+
+
 class Disk(Protocol):
     """One agent's folder on one disk. Every call may block, or raise OSError."""
 
