@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import sha256
 
 from lorakeet_core.digests import hash_fields
@@ -56,10 +57,11 @@ def is_landmark(position: int) -> bool:
     return position in _EARLY_LANDMARKS or (position + 1) % _LANDMARK_SPACING == 0
 
 
-def landmarks(blocks: int) -> list[int]:
+@lru_cache(maxsize=1)  # A router asks once for each agent that it considers.
+def landmarks(blocks: int) -> Sequence[int]:
     """The positions of the landmarks of a conversation of so many blocks."""
     early = [position for position in _EARLY_LANDMARKS if position < blocks]
-    return [*early, *range(_LANDMARK_SPACING - 1, blocks, _LANDMARK_SPACING)]
+    return (*early, *range(_LANDMARK_SPACING - 1, blocks, _LANDMARK_SPACING))
 
 
 def reusable_blocks(tokens: int) -> int:

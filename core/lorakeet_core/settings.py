@@ -95,7 +95,9 @@ class KvSettings(Schema):
     def disks(self) -> dict[str, DiskTierSettings]:
         """Those that are on, the faster first."""
         disks = {"fast": self.fast, "cold": self.cold}
-        return {name: d for name, d in disks.items() if d.path and d.enabled is not False}
+        return {
+            name: d for name, d in disks.items() if d.path and d.size and d.enabled is not False
+        }
 
 
 class PoolSettings(Schema):

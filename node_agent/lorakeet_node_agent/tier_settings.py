@@ -29,7 +29,6 @@ def tier_options(settings: PoolSettings, own_folder: str) -> TierOptions:
                 disk.ttl,
             )
             for name, disk in kv.disks.items()
-            if disk.size
         ),
         free_floor=ram.free_floor,
         idle_after=settings.idle_after,

@@ -26,7 +26,9 @@ def restores(
     return tuple(found)
 
 
-def _held_up_to(keys: Sequence[bytes], positions: list[int], start: int, held: Set[bytes]) -> int:
+def _held_up_to(
+    keys: Sequence[bytes], positions: Sequence[int], start: int, held: Set[bytes]
+) -> int:
     first = bisect_left(positions, start)
     end = bisect_left(positions, True, first, key=lambda at: keys[at] not in held)
     return positions[end - 1] + 1 if end > first else start

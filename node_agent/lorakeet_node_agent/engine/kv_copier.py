@@ -32,9 +32,8 @@ class HostSlab:
         # Pinning is slow, so it is left to the first worker that needs it.
         with self._lock:
             if not self._rows:
-                self._rows = self._memory.bytes.view(-1, self._stride)[
-                    :, : self._block_bytes
-                ].unbind()
+                padded = self._memory.bytes.view(-1, self._stride)
+                self._rows = padded[:, : self._block_bytes].unbind()
                 # If the driver refuses, copies are slower and still right.
                 if self._pinned and _pin(self._memory.bytes):
                     self._unpin = weakref.finalize(self, _unpin, self._memory.bytes)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 
@@ -76,9 +76,6 @@ class DiskLevel(Level):
         size, last = (file_bytes(n, self._context.stride) for n in (self._run_blocks, rest))
         return whole * size + (last if rest else 0)
 
-    def has(self, keys: Sequence[bytes]) -> bool:
-        return all(stretch.run for stretch in self.stretches(keys))
-
     def has_expired(self, last_used: float) -> bool:
         return self._context.standing.now - last_used >= self.options.ttl
 
@@ -146,8 +143,8 @@ class DiskLevel(Level):
 
     @property
     def _run_blocks(self) -> int:
-        budget = self.options.daily_write_budget or math.inf
-        return min(super()._run_blocks, self._context.blocks_in(min(budget, self.size) / 8))
+        budget = self.options.daily_write_budget or self.size
+        return min(super()._run_blocks, self._context.blocks_in(budget / 8))
 
     def _ledger(self) -> bytes | None:
         return self._budget.ledger() if self._budget else None

@@ -48,7 +48,7 @@ class DiskWriter:
         self.has_failed = False
         """Until the caller has withdrawn what is queued, and reset this."""
         self.queued_blocks = 0
-        self.writes: dict[Run, _Write] = {}
+        self._writes: dict[Run, _Write] = {}
         self._level, self._disk, self._context = level, disk, context
         self._on_written, self._on_no_space = on_written, on_no_space
         self._lane = Lane(f"{level.name}-write", 1, context.machine, context.pool)
@@ -72,13 +72,13 @@ class DiskWriter:
         model, use = self._context.machine.model_identity, run.use
         stride = self._context.stride
         header = Header(model, use.owner, stride, run.start, run.parent, use.promise, run.keys)
-        self.writes[run] = write = _Write(run, header, ledger)
+        self._writes[run] = write = _Write(run, header, ledger)
         self.queued_blocks += len(run.keys)
         self._waiting.append(write)
 
     def withdraw(self, run: Run) -> bool:
         """Whether it was in time to keep the run's bytes off the disk."""
-        if (write := self.writes.get(run)) is None:
+        if (write := self._writes.get(run)) is None:
             return True
         self._forget(write)
         if write.task is None:
@@ -101,7 +101,7 @@ class DiskWriter:
                     if run and run.readers:
                         return
                     self._submit(partial(self._disk.delete, file))
-                case write if self.writes.get(write.run) is write:
+                case write if self._writes.get(write.run) is write:
                     if write.run.unfilled:
                         return
                     self._start(write)
@@ -133,7 +133,7 @@ class DiskWriter:
         write.task = self._lane.submit(Task(work, done, hosts, copies_into(hosts)))
 
     def _forget(self, write: _Write) -> None:
-        del self.writes[write.run]
+        del self._writes[write.run]
         self.queued_blocks -= len(write.run.keys)
 
     def _submit(self, call: Callable[[], None]) -> None:

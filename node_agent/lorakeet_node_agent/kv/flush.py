@@ -63,7 +63,7 @@ class Flush:
     def _offer(self, leaf: _Leaf) -> None:
         if (chain := leaf.holder.chain(leaf.key, leaf.use)) is None:
             return
-        holders = [disk for disk in self._disks if disk.has(chain.keys)]
+        holders = [disk for disk in self._disks if not disk.count_absent(chain.keys)]
         takers = holders or [disk for disk in self._disks if not disk.refusal(chain)]
         for disk in takers:
             kept = self._kept[disk]

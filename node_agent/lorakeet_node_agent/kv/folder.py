@@ -123,9 +123,8 @@ class Folder:
     def _inspect(self, entry: os.DirEntry[str]) -> FoundFile:
         with _opened(Path(entry.path), os.O_RDONLY) as file:
             if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(
-                    file, 0, 0, os.POSIX_FADV_RANDOM
-                )  # Or it reads ahead into the data.
+                # Or it reads ahead into the data.
+                os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
             header, status = read_header(lambda size: os.read(file, size)), os.fstat(file)
         if header and (header.name, header.size) != (entry.name, status.st_size):
             raise DamagedHeader("it is another file's, or the file is cut short")

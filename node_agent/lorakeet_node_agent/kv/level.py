@@ -145,6 +145,9 @@ class Level:
             yield (stretch := self.stretch_at(keys, start))
             start = stretch.end
 
+    def count_absent(self, keys: Sequence[bytes]) -> int:
+        return sum(end - start for run, start, end in self.stretches(keys) if run is None)
+
     def chain(self, leaf: bytes, use: Use) -> Chain | None:
         """None if a fault took the leaf or one of its parents."""
         parts: list[list[bytes]] = []

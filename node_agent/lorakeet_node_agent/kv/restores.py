@@ -59,8 +59,8 @@ class Restorer:
         self.prefill_seconds_per_token = 0.0
         self._device, self._levels, self._stager, self._context = device, levels, stager, context
         self._lane = Lane("kv-copy-in", 2, context.machine, context.pool)
-        self._restoring: dict[Claim, None] = {}
-        self._arriving: Counter[bytes] = Counter()
+        self._restoring: dict[bytes, Claim] = {}
+        """By the first key that is on its way. Whoever else needs that one waits."""
         self._blocks_ahead: Counter[Level] = Counter()
 
     def is_worth_reading(self, level: Level) -> bool:
@@ -75,7 +75,7 @@ class Restorer:
         keys, now = claim.keys, self._context.standing.now
         if (start := self._device.count_cached(keys)) == len(keys):
             return False
-        if keys[start] in self._arriving:
+        if keys[start] in self._restoring:
             return True
         if len(keys) - start > self._device.available:
             return False
@@ -94,7 +94,8 @@ class Restorer:
         claim.blocks = []
 
     def tick(self) -> None:
-        for claim in [c for c in self._restoring if c.deadline < self._context.standing.now]:
+        now = self._context.standing.now
+        for claim in [claim for claim in self._restoring.values() if claim.deadline < now]:
             claim.attempts = MAX_ATTEMPTS
             next(p for p in claim.pieces if p.good < len(p)).level.tally.faults["slow"] += 1
             self._cancel(claim)
@@ -153,8 +154,7 @@ class Restorer:
         # A disk that has become slow costs at most this much more than recomputing would have.
         patience = READ_DEADLINE_SECONDS + self._seconds_saved(pieces)
         claim.deadline = self._context.standing.now + patience
-        self._restoring[claim] = None
-        self._arriving[claim.keys[len(cached)]] += 1
+        self._restoring[claim.keys[pieces[0].start]] = claim
         is_last = last_of(len(pieces))
         for piece in pieces:
             self._blocks_ahead[piece.level] += len(piece)
@@ -204,8 +204,7 @@ class Restorer:
         for index in range(start, end):
             claim.blocks[index] = self._device.publish(claim.blocks[index], claim.keys, index)
         self._device.release(claim.blocks[end:], Use(claim.owner, self._context.standing.now))
-        del claim.blocks[end:], self._restoring[claim]
-        self._arriving -= Counter([claim.keys[start]])
+        del claim.blocks[end:], self._restoring[claim.keys[start]]
         claim.restored += end - start
         claim.pieces = []
 

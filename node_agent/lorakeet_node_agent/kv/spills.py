@@ -38,7 +38,7 @@ class Spiller:
         if not reason and (taker := next((v for v in levels if not v.refusal(chain)), None)):
             self._admit(taker, chain, urgent)
             return
-        absent = sum(end - start for run, start, end in levels[0].stretches(chain.keys) if not run)
+        absent = levels[0].count_absent(chain.keys)
         levels[0].tally.drop(reason or str(levels[0].refusal(chain)), min(absent, chain.own))
 
     def make_room(self, level: Level) -> None:
