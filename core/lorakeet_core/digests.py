@@ -7,6 +7,7 @@ from pathlib import Path
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PICKLED_WEIGHTS = "adapter_model.bin"
 TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -19,7 +20,7 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
-REVISION_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES)
+REVISION_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, PICKLED_WEIGHTS, *TOKENIZER_FILES)
 
 
 def hash_fields(fields: Iterable[tuple[str, bytes]]) -> bytes:
@@ -41,9 +42,15 @@ def hash_file(path: Path) -> bytes:
         return hashlib.file_digest(file, "sha256").digest()
 
 
+def adapter_weights(folder: Path) -> Path:
+    """As in PEFT, the pickle counts only if there is no safetensors file."""
+    return folder / (ADAPTER_WEIGHTS if (folder / ADAPTER_WEIGHTS).is_file() else PICKLED_WEIGHTS)
+
+
 def revision_files(folder: Path) -> list[Path]:
     """The files of an adapter folder that affect inference."""
-    return [folder / name for name in sorted(REVISION_FILES) if (folder / name).is_file()]
+    names = sorted((ADAPTER_CONFIG, adapter_weights(folder).name, *TOKENIZER_FILES))
+    return [folder / name for name in names if (folder / name).is_file()]
 
 
 def revision_digest(folder: Path) -> str:

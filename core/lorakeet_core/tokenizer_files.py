@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakeet_core.digests import digest_fields
-from lorakeet_core.json_files import read_json_object
+from lorakeet_core.user_files import read_json_object
 from lorakeet_core.wire import TokenizerBundle
 
 MAX_TOKENIZER_BYTES = 128 * 1024**2

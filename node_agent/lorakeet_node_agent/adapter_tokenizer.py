@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from lorakeet_core import tokenizer_files
 from lorakeet_core.digests import TOKENIZER_FILES, digest_fields, hash_file
-from lorakeet_core.json_files import read_json_object
+from lorakeet_core.user_files import read_json_object
 from lorakeet_core.wire import TokenizerBundle
 
 COMPARE_SECONDS = 120.0

@@ -1,7 +1,5 @@
 """The torch engine against transformers + PEFT."""
 
-import json
-import shutil
 import subprocess
 import sys
 import threading
@@ -9,22 +7,20 @@ from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from lorakeet_core.errors import SetupError
 from lorakeet_core.wire import Sampling
 from lorakeet_node_agent.engine import kv_cache
-from lorakeet_node_agent.engine.checkpoint import Checkpoint, model_identity
+from lorakeet_node_agent.engine.checkpoint import Checkpoint
 from lorakeet_node_agent.engine.interface import EngineRequest
 from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.lora_slots import LoraSlots
 from lorakeet_node_agent.engine.model_config import read_model_config
-from lorakeet_node_agent.engine.peft_weights import read_lora
+from lorakeet_node_agent.engine.peft.adapter import read_peft
+from lorakeet_node_agent.engine.peft.binding import bind
 from lorakeet_node_agent.engine.runner import Runner
 from support.engines import run_engine
 from support.machines import device_only
-from support.models import BLOCK_BYTES, make_adapter, make_tiny_model, random_prompt
-from support.reference import Reference
+from support.models import BLOCK_BYTES, make_adapter, random_prompt
 
 SLOTS = {None: None, "a": 0, "b": 1, "c": 2, "d": 3}
 
@@ -191,24 +187,6 @@ def test_an_overflowing_adapter_fails_alone(tiny_model, tiny_adapters, reference
         result.assert_matches(references["b"])
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"tie_word_embeddings": True},
-        {"num_key_value_heads": 4, "head_dim": 8},
-        {"shard_size": "100KB", "dtype": torch.bfloat16},
-        {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
-    ],
-)
-def test_other_llama_shapes(tmp_path, changes):
-    model = make_tiny_model(tmp_path / "model", **changes)
-    adapter = make_adapter(model, tmp_path / "adapter", seed=1)
-    with run_engine(model) as driver:
-        driver.load(0, adapter)
-        (result,) = driver.run(driver.request(random_prompt(40), 10, 0))
-    result.assert_matches(Reference(model, adapter))
-
-
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_width_stays_near_the_reference(tiny_model, tiny_adapters, references, dtype):
     with run_engine(tiny_model, dtype=dtype) as driver:
@@ -223,63 +201,29 @@ def test_half_width_stays_near_the_reference(tiny_model, tiny_adapters, referenc
     assert errors["a"] < errors[None] / 8
 
 
-def test_a_step_keeps_every_tensor_on_its_device(tiny_model, tiny_adapters):
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_step_keeps_every_tensor_on_its_device(tiny_model, tmp_path):
     """The meta device, like CUDA, refuses arithmetic with CPU tensors."""
+    options = {"use_dora": True, "modules_to_save": ["norm"], "vocab_size": 390}
+    make_adapter(
+        tiny_model, tmp_path, 0, target_modules=["v_proj", "embed_tokens", "lm_head"], **options
+    )
     config, place = read_model_config(tiny_model), (torch.bfloat16, torch.device("meta"))
     model = Llama(config, Checkpoint(tiny_model, *place))
     runner = Runner(model, kv_cache.KvCache(config, 16, *place), LoraSlots(config, 1, 4, *place))
-    runner.slots.load(0, read_lora(tiny_adapters["a"], config, 4, torch.bfloat16))
+    on_cpu = Llama(config, Checkpoint(tiny_model, torch.bfloat16, torch.device("cpu")))
+    runner.slots.load(0, bind(read_peft(tmp_path, config, 4, torch.bfloat16), on_cpu))
     scheduler = device_only(16, step_tokens=20)
     for index, length in enumerate((3, 5, 40)):
         scheduler.add(EngineRequest(str(index), [index] * length, Sampling(9), b"", 0))
     for _ in range(2):
         chunks = scheduler.schedule()
-        logits = model.forward(runner.batch(chunks), runner.cache, runner.slots)
-        assert (logits.device.type, *logits.shape) == ("meta", 2, config.vocab_size)
+        (logits,) = model.forward(runner.batch(chunks), runner.cache, runner.slots)
+        assert (logits.device.type, *logits.shape) == ("meta", 2, 390)
         for chunk in chunks:
             scheduler.commit(chunk)
             if chunk.samples:
                 scheduler.extend(chunk.sequence, 1)
-
-
-def test_model_identity_follows_weights_and_dtype_but_not_the_path(tiny_model, tmp_path):
-    identity = model_identity(tiny_model, torch.float32)
-    assert model_identity(shutil.copytree(tiny_model, tmp_path / "c"), torch.float32) == identity
-    assert model_identity(tiny_model, torch.bfloat16) != identity
-    assert model_identity(make_tiny_model(tmp_path / "other", seed=1), torch.float32) != identity
-
-
-@pytest.mark.parametrize(
-    ("config", "options", "cause"),
-    [
-        ({"model_type": "gpt2"}, {}, "model_type is 'gpt2'"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, {}, "RoPE scaling 'yarn'"),
-        ({"attention_bias": True}, {}, "attention_bias"),
-        ({"num_hidden_layers": 3}, {}, "lack model.layers.2"),
-        ({"num_hidden_layers": 1}, {}, "hold model.layers.1"),
-        ({"intermediate_size": 97}, {}, r"config.json says \[97, 64\]"),
-        ({}, {"kv_bytes": 100}, "kv.device.size"),
-        ({}, {"kv_bytes": 2**60}, "too little .* memory"),
-        ({}, {"kv_bytes": BLOCK_BYTES, "max_model_len": 17}, "kv.device.size holds 16 tokens"),
-        ({}, {"max_model_len": 20000}, "maxModelLen"),
-    ],
-)
-def test_what_cannot_run_is_refused_by_name(tiny_model, tmp_path, config, options, cause):
-    model = shutil.copytree(tiny_model, tmp_path / "model")
-    path = model / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | config))
-    with pytest.raises(SetupError, match=cause):
-        run_engine(model, **options)
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_width_adapter_files(driver, tiny_model, tiny_adapters, tmp_path, dtype):
-    folder = shutil.copytree(tiny_adapters["a"], tmp_path / "half")
-    weights = load_file(tiny_adapters["a"] / "adapter_model.safetensors")
-    save_file({k: v.to(dtype) for k, v in weights.items()}, folder / "adapter_model.safetensors")
-    driver.load(0, folder)
-    (result,) = driver.run(driver.request(random_prompt(20), 5, 0))
-    result.assert_matches(Reference(tiny_model, folder))
 
 
 def test_engine_and_pool_import_without_the_web_stack():

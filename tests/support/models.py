@@ -1,4 +1,4 @@
-"""A tiny random Llama with a real tokenizer, and adapters made by PEFT."""
+"""A tiny random model with a real tokenizer, and adapters made by PEFT."""
 
 import copy
 import functools
@@ -7,7 +7,7 @@ import random
 import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALL_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -25,7 +25,9 @@ CORPUS = [
 ]
 
 
-def make_tiny_model(folder, seed=0, dtype=torch.float32, shard_size="1GB", **changes):
+def make_tiny_model(
+    folder, seed=0, dtype=torch.float32, shard_size="1GB", family="llama", **changes
+):
     torch.manual_seed(seed)
     settings = {
         "vocab_size": VOCABULARY,
@@ -40,10 +42,12 @@ def make_tiny_model(folder, seed=0, dtype=torch.float32, shard_size="1GB", **cha
         "bos_token_id": 0,
         "eos_token_id": 1,
     }
-    model = AutoModelForCausalLM.from_config(LlamaConfig(**settings | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.data.uniform_(0.5, 1.5)
+        elif name.endswith("bias"):
+            weight.data.normal_(std=0.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     _tiny_tokenizer().save_pretrained(folder)
     return folder
@@ -69,8 +73,11 @@ def _tiny_tokenizer():
     )
 
 
-def load_base(model):
-    return copy.deepcopy(_load_base(str(model)))
+def load_base(model, vocab_size=None):
+    base = copy.deepcopy(_load_base(str(model)))
+    if vocab_size:
+        base.resize_token_embeddings(vocab_size, mean_resizing=False)
+    return base
 
 
 @functools.lru_cache(maxsize=2)
@@ -78,15 +85,22 @@ def _load_base(model):
     return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
 
 
-def make_adapter(model, folder, seed, rank=4, strength=0.1, **options):
+def make_adapter(
+    model, folder, seed, rank=4, strength=0.1, vocab_size=None, save="auto", **options
+):
     """Strong enough that serving the wrong adapter, or its KV, changes the reply."""
     torch.manual_seed(seed)
     options = {"target_modules": ALL_PROJECTIONS, "lora_alpha": 2 * rank} | options
-    adapted = get_peft_model(load_base(model), LoraConfig(r=rank, task_type="CAUSAL_LM", **options))
+    adapted = get_peft_model(
+        load_base(model, vocab_size),
+        LoraConfig(r=rank, task_type="CAUSAL_LM", **copy.deepcopy(options)),
+    )
     for name, weight in adapted.named_parameters():
         if "lora_B" in name:
             weight.data.normal_(std=strength)
-    adapted.save_pretrained(folder)
+        elif weight.requires_grad and "lora_A" not in name:
+            weight.data.add_(torch.randn_like(weight), alpha=strength)
+    adapted.save_pretrained(folder, save_embedding_layers=save)
     return folder
 
 

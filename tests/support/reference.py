@@ -1,5 +1,8 @@
 """transformers + PEFT in float32: what every reply is compared with."""
 
+import functools
+from pathlib import Path
+
 import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
@@ -10,11 +13,16 @@ NEAR_TIE = 2e-3
 
 
 class Reference:
-    def __init__(self, model, adapter=None):
-        self.tokenizer = AutoTokenizer.from_pretrained(model)
-        self.model = load_base(model)
+    def __init__(self, model, adapter=None, vocab_size=None):
+        has_tokenizer = adapter and (Path(adapter) / "tokenizer.json").exists()
+        self._tokenizer_folder = adapter if has_tokenizer else model
+        self.model = load_base(model, vocab_size)
         if adapter:
             self.model = PeftModel.from_pretrained(self.model, adapter).eval()
+
+    @functools.cached_property
+    def tokenizer(self):
+        return AutoTokenizer.from_pretrained(self._tokenizer_folder)
 
     @torch.inference_mode()
     def logits(self, prompt, reply):

@@ -49,4 +49,4 @@ class Checkpoint:
     def refuse_leftovers(self) -> None:
         # Old checkpoints store the rotary frequencies, which follow from the config.
         if unused := [key for key in self._unread if not key.endswith("rotary_emb.inv_freq")]:
-            raise SetupError(f"the weights hold {unused[0]}, which a Llama model has no use for")
+            raise SetupError(f"the weights hold {unused[0]}, for which its config has no place")

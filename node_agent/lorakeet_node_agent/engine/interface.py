@@ -59,6 +59,14 @@ class HostAdapter(Protocol):
     @property
     def nbytes(self) -> int: ...
 
+    @property
+    def vocab_size(self) -> int:
+        """The tokens that have an embedding row. It may differ from the base model's."""
+
+    @property
+    def base_model(self) -> str | None:
+        """What its config says that it was trained on."""
+
 
 class Engine(Protocol):
     @property

@@ -35,7 +35,8 @@ class _Group:
     sequences: int
     pages: Tensor
     length: int
-    mask: Tensor | None
+    masks: dict[int | None, Tensor | None]
+    """By the layer's window."""
 
 
 @dataclass(frozen=True)
@@ -91,19 +92,20 @@ class KvCache:
         """Store the keys and values, then attend. All are [rows, heads, head size]."""
         self._tokens[2 * layer * BLOCK_TOKENS :].index_copy_(0, plan.write_to, keys)
         self._tokens[(2 * layer + 1) * BLOCK_TOKENS :].index_copy_(0, plan.write_to, values)
+        window = self._config.windows[layer]
         attended = torch.empty_like(queries, memory_format=torch.contiguous_format)
         for group in plan.decoding:
             # The query heads that share a KV head stand in as positions, so KV is read once.
             shared = queries[group.rows].unflatten(1, (self._config.kv_heads, -1))
             attended[group.rows] = scaled_dot_product_attention(
-                shared, *self._gather(layer, group), attn_mask=group.mask
+                shared, *self._gather(layer, group), attn_mask=group.masks[window]
             ).flatten(1, 2)
         for group in plan.prefilling:
             attended[group.rows] = scaled_dot_product_attention(
                 queries[group.rows].transpose(0, 1)[None],
                 *self._gather(layer, group),
-                attn_mask=group.mask,
-                is_causal=group.mask is None,
+                attn_mask=group.masks[window],
+                is_causal=group.masks[window] is None,
                 enable_gqa=True,
             )[0].transpose(0, 1)
         return attended.flatten(1)
@@ -117,9 +119,9 @@ class KvCache:
         return keys.transpose(1, 2), values.transpose(1, 2)
 
     def _prefill_group(self, row: int, chunk: Chunk) -> _Group:
-        mask = self._mask(range(chunk.start + 1, chunk.end + 1)) if chunk.start else None
+        masks = self._masks(range(chunk.start + 1, chunk.end + 1), needed=chunk.start > 0)
         pages = self._page_table([chunk], chunk.end)
-        return _Group(slice(row, row + chunk.size), 1, pages, chunk.end, mask)
+        return _Group(slice(row, row + chunk.size), 1, pages, chunk.end, masks)
 
     def _decode_groups(self, decoding: list[tuple[int, Chunk]]) -> list[_Group]:
         """Group sequences of like length, since each is padded to its group's longest."""
@@ -133,10 +135,11 @@ class KvCache:
                 members.append(pending.pop())
             chunks = [chunk for _, chunk in members]
             lengths = [chunk.end for chunk in chunks]
-            mask = self._mask(lengths)[:, None, None] if lengths[-1] < longest else None
+            masks = self._masks(lengths, needed=lengths[-1] < longest)
+            masks = {w: m if m is None else m[:, None, None] for w, m in masks.items()}
             rows = self._tensor([row for row, _ in members])
             pages = self._page_table(chunks, longest)
-            groups.append(_Group(rows, len(members), pages, longest, mask))
+            groups.append(_Group(rows, len(members), pages, longest, masks))
         return groups
 
     def _page_table(self, chunks: list[Chunk], length: int) -> Tensor:
@@ -147,10 +150,21 @@ class KvCache:
             blocks += own + own[:1] * (blocks_for(length) - len(own))
         return self._tensor(blocks) * self._pages_per_block
 
-    def _mask(self, lengths: Sequence[int]) -> Tensor:
-        """One row for each length, which hides the positions from that length on."""
+    def _masks(self, lengths: Sequence[int], *, needed: bool) -> dict[int | None, Tensor | None]:
+        """If not `needed`, only a window that hides something gets one."""
+        longest = max(lengths)
+        return {
+            window: self._mask(lengths, window) if needed or (window or longest) < longest else None
+            for window in set(self._config.windows)
+        }
+
+    def _mask(self, lengths: Sequence[int], window: int | None) -> Tensor:
+        """One row for each length, which shows the positions in the window that ends there."""
         positions = torch.arange(max(lengths), device=self.blocks.device)
-        hidden = positions >= self._tensor(lengths)[:, None]
+        ends = self._tensor(lengths)[:, None]
+        hidden = positions >= ends
+        if window:
+            hidden |= positions < ends - window
         return self.blocks.new_zeros(hidden.shape).masked_fill_(hidden, -math.inf)
 
     def _tensor(self, numbers: Sequence[int]) -> Tensor:

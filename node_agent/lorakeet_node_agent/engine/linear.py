@@ -1,4 +1,4 @@
-"""A linear layer without bias, in the fastest form that the device has."""
+"""A linear layer, in the fastest form that the device has."""
 
 import torch
 from torch import Tensor
@@ -6,17 +6,21 @@ from torch.nn.functional import linear
 
 
 class Linear:
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self.bias = bias
         self._weight = _packed(weight)
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return _multiply(inputs, self._weight)
+        return _multiply(inputs, self._weight, self.bias)
+
+    def dense_weight(self) -> Tensor:
+        return self._weight.to_dense()
 
 
-def _multiply(inputs: Tensor, weight: Tensor) -> Tensor:
+def _multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not weight.is_mkldnn:
-        return linear(inputs, weight)
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+        return linear(inputs, weight, bias)
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return product
 
 
@@ -27,9 +31,6 @@ def _packed(weight: Tensor) -> Tensor:
     try:
         packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
         _multiply(weight[:1], packed)
-    except (
-        AttributeError,
-        RuntimeError,
-    ):  # These operators are private, and some builds lack them.
+    except (AttributeError, RuntimeError):  # They are private, and some builds lack them.
         return weight
     return packed

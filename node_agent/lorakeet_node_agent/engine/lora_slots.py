@@ -7,28 +7,22 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from lorakeet_node_agent.engine.extras import Extras
+from lorakeet_node_agent.engine.lora_weights import LoraWeights
 from lorakeet_node_agent.engine.model_config import FUSED_PROJECTIONS, ModelConfig
 
 
 @dataclass(frozen=True)
-class LoraWeights:
-    """An adapter in host RAM. A layer that it leaves alone is zeros."""
+class _Part:
+    """One module of a fused projection."""
 
-    rank: int
-    shrink: dict[str, Tensor]
-    """A of each adapted module, as [layers, rank, inputs]."""
-    expand: dict[str, Tensor]
-    """B, transposed and scaled, as [layers, rank, outputs]."""
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.shrink.values(), *self.expand.values()))
+    module: str
+    ranks: slice
+    columns: slice
 
 
-@dataclass(frozen=True)
-class _Form:
-    rank: int = 0
-    modules: frozenset[str] = frozenset()
+_Form = dict[str, list[_Part]]
+"""The adapted modules of each fused projection."""
 
 
 @dataclass
@@ -66,17 +60,26 @@ class LoraSlots:
             for fused, modules in FUSED_PROJECTIONS.items()
         }
         self.expand = {module: allocate(max_rank, shape[0]) for module, shape in shapes.items()}
-        self._forms = [_Form()] * count
+        self.extras: list[Extras | None] = [None] * count
+        """These take their memory when they are loaded, since few adapters have any."""
+        self._forms: list[_Form] = [{}] * count
+        self._device = device
 
     def load(self, slot: int, weights: LoraWeights) -> None:
-        rank = weights.rank
+        form: _Form = {fused: [] for fused in FUSED_PROJECTIONS}
         for fused, modules in FUSED_PROJECTIONS.items():
-            adapted = [module for module in modules if module in weights.shrink]
-            for index, module in enumerate(adapted):
-                rows = slice(index * rank, (index + 1) * rank)
-                self.shrink[fused][slot, :, rows].copy_(weights.shrink[module])
-                self.expand[module][slot, :, :rank].copy_(weights.expand[module])
-        self._forms[slot] = _Form(rank, frozenset(weights.shrink))
+            ranks = columns = slice(0, 0)
+            for module in modules:
+                columns = slice(columns.stop, columns.stop + self.expand[module].shape[-1])
+                if module in weights.shrink:
+                    rank = weights.shrink[module].shape[1]
+                    ranks = slice(ranks.stop, ranks.stop + rank)
+                    self.shrink[fused][slot, :, ranks].copy_(weights.shrink[module])
+                    self.expand[module][slot, :, :rank].copy_(weights.expand[module])
+                    form[fused].append(_Part(module, ranks, columns))
+        self._forms[slot] = form
+        self.extras[slot] = None  # The old ones make room first.
+        self.extras[slot] = weights.extras and weights.extras.to(self._device)
 
     def prepare(self, segments: Sequence[tuple[int | None, int]]) -> list[SlotRun]:
         """Plan a step from the (slot, number of rows) of each stretch of its rows."""
@@ -96,27 +99,19 @@ class LoraSlots:
     def add_to(
         self, outputs: Tensor, inputs: Tensor, layer: int, fused: str, runs: list[SlotRun]
     ) -> None:
-        modules = FUSED_PROJECTIONS[fused]
         for run in runs:
-            rank, adapted = run.form.rank, run.form.modules
-            if not (width := rank * len(adapted.intersection(modules))):
+            if not (parts := run.form[fused]):
                 continue
             slots = slice(run.first_slot, run.first_slot + run.slots)
             rows = slice(run.first_row, run.first_row + run.slots * run.rows_each)
             shape = (run.slots, run.rows_each, -1)
-            shrunk = torch.bmm(
-                inputs[rows].view(shape), self.shrink[fused][slots, layer, :width].mT
-            )
+            shrink = self.shrink[fused][slots, layer, : parts[-1].ranks.stop]
+            shrunk = torch.bmm(inputs[rows].view(shape), shrink.mT)
             target = outputs[rows].view(shape)
-            column = used = 0
-            for module in modules:
-                expand = self.expand[module]
-                end = column + expand.shape[-1]
-                if module in adapted:
-                    part = shrunk[..., used : used + rank]
-                    target[..., column:end].add_(torch.bmm(part, expand[slots, layer, :rank]))
-                    used += rank
-                column = end
+            for part in parts:
+                own = shrunk[..., part.ranks]
+                expand = self.expand[part.module][slots, layer, : own.shape[-1]]
+                target[..., part.columns].add_(torch.bmm(own, expand))
 
 
 def _continues(run: SlotRun, after: SlotRun) -> bool:

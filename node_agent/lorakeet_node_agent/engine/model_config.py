@@ -6,11 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from lorakeet_core.errors import SetupError, quoted
-from lorakeet_core.json_files import read_json_object
+from lorakeet_core.user_files import read_json_object
+from lorakeet_node_agent.engine.rope import Rope, read_rope
 
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
+EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm"
+ATTENTION_NORM, MLP_NORM = "input_layernorm", "post_attention_layernorm"
+QUERY_NORM, KEY_NORM = "self_attn.q_norm", "self_attn.k_norm"
 # The projections that share an input run as one matrix product, their outputs side by side.
 FUSED_PROJECTIONS = {
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
@@ -18,13 +22,24 @@ FUSED_PROJECTIONS = {
     "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
     "down": ("mlp.down_proj",),
 }
-_REQUIRED_VALUES = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "quantization_config": None,
-    "rope_interleaved": False,
+
+_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
+# What transformers takes for a key that config.json leaves out.
+_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    },
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
 }
+_REQUIRED_VALUES = {"hidden_act": "silu", "quantization_config": None, "rope_interleaved": False}
+
+
+def layer_path(layer: int, module: str) -> str:
+    return f"model.layers.{layer}.{module}"
 
 
 @dataclass(frozen=True)
@@ -38,8 +53,13 @@ class ModelConfig:
     head_size: int
     max_positions: int
     norm_epsilon: float
-    rope_theta: float
+    rope: Rope
     tied_embeddings: bool
+    biased: frozenset[str]
+    """The fused projections that have a bias."""
+    has_head_norms: bool
+    windows: tuple[int | None, ...]
+    """How many positions each layer attends to, if not to all."""
 
     @property
     def projection_shapes(self) -> dict[str, tuple[int, int]]:
@@ -55,28 +75,46 @@ class ModelConfig:
             "mlp.down_proj": (self.hidden_size, self.intermediate_size),
         }
 
+    @property
+    def norm_sizes(self) -> dict[str, int]:
+        """Of every norm, by its path."""
+        in_layer = dict.fromkeys((ATTENTION_NORM, MLP_NORM), self.hidden_size)
+        if self.has_head_norms:
+            in_layer |= dict.fromkeys((QUERY_NORM, KEY_NORM), self.head_size)
+        return {FINAL_NORM: self.hidden_size} | {
+            layer_path(layer, norm): size
+            for layer in range(self.layers)
+            for norm, size in in_layer.items()
+        }
+
 
 def read_model_config(folder: Path) -> ModelConfig:
     try:
         raw = read_json_object(folder / "config.json")
         _refuse_unsupported(raw)
-        heads = int(raw["num_attention_heads"])
+        raw = _FAMILY_DEFAULTS[raw["model_type"]] | raw
+        heads, layers = int(raw["num_attention_heads"]), int(raw["num_hidden_layers"])
+        head_size = int(raw.get("head_dim") or raw["hidden_size"] // heads)
+        rope = read_rope(raw, head_size)
         return ModelConfig(
             vocab_size=int(raw["vocab_size"]),
             hidden_size=int(raw["hidden_size"]),
             intermediate_size=int(raw["intermediate_size"]),
-            layers=int(raw["num_hidden_layers"]),
+            layers=layers,
             heads=heads,
             kv_heads=int(raw.get("num_key_value_heads") or heads),
-            head_size=int(raw.get("head_dim") or raw["hidden_size"] // heads),
-            max_positions=int(raw.get("max_position_embeddings", 2048)),
+            head_size=head_size,
+            max_positions=max(int(raw["max_position_embeddings"]), rope.reach),
             norm_epsilon=float(raw.get("rms_norm_eps", 1e-6)),
-            rope_theta=float(_rope(raw).get("rope_theta", raw.get("rope_theta", 10_000))),
+            rope=rope,
             tied_embeddings=bool(raw.get("tie_word_embeddings", False)),
+            biased=_biased(raw),
+            has_head_norms=raw["model_type"] == "qwen3",
+            windows=_windows(raw, layers),
         )
     except KeyError as error:
         raise SetupError(f"config.json lacks {error}") from None
-    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+    except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
         raise SetupError(str(error)) from None
 
 
@@ -93,17 +131,35 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
-def _rope(raw: dict[str, Any]) -> dict[str, Any]:
-    # transformers 4 writes the first, and transformers 5 the second.
-    return raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-
-
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
-    if raw.get("model_type") != "llama":
-        raise SetupError(f"its model_type is {quoted(raw.get('model_type'))}; only 'llama' runs")
+    if str(kind := raw.get("model_type")) not in _FAMILY_DEFAULTS:
+        families = ", ".join(_FAMILY_DEFAULTS)
+        raise SetupError(f"its model_type is {quoted(kind)}; only these run: {families}")
     for key, required in _REQUIRED_VALUES.items():
         if raw.get(key, required) != required:
             raise SetupError(f"{key} must be {json.dumps(required)}, not {quoted(raw[key])}")
-    rope = _rope(raw)
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
-        raise SetupError(f"RoPE scaling {quoted(kind)} is not supported")
+
+
+def _biased(raw: dict[str, Any]) -> frozenset[str]:
+    family = raw["model_type"]
+    biased = {"qkv"} if family == "qwen2" else set()
+    if family in ("llama", "qwen3") and raw.get("attention_bias"):
+        biased |= {"qkv", "out"}
+    if family == "llama" and raw.get("mlp_bias"):
+        biased |= {"gate_up", "down"}
+    return frozenset(biased)
+
+
+def _windows(raw: dict[str, Any], layers: int) -> tuple[int | None, ...]:
+    is_mistral = raw["model_type"] == "mistral"
+    is_on = is_mistral or (raw["model_type"] != "llama" and raw.get("use_sliding_window"))
+    if not is_on or raw["sliding_window"] is None:
+        return (None,) * layers
+    first = 0 if is_mistral else raw.get("max_window_layers", 28)
+    kinds = raw.get("layer_types") or [
+        "sliding_attention" if layer >= first else "full_attention" for layer in range(layers)
+    ]
+    windows = {"sliding_attention": int(raw["sliding_window"]), "full_attention": None}
+    if len(kinds) != layers or not windows.keys() >= set(kinds):
+        raise SetupError(f"layer_types should give each layer one of {', '.join(windows)}")
+    return tuple(windows[kind] for kind in kinds)

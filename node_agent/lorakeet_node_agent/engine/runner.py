@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import torch
 
+from lorakeet_node_agent.engine.extras import Extras, stretches
 from lorakeet_node_agent.engine.kv_cache import KvCache
 from lorakeet_node_agent.engine.llama import Batch, Llama
 from lorakeet_node_agent.engine.lora_slots import LoraSlots
@@ -23,18 +24,24 @@ class Runner:
     def run(self, chunks: Sequence[Chunk]) -> list[tuple[Chunk, int | None]]:
         """The next token of each chunk that reaches its sequence's end."""
         ordered = sorted(chunks, key=_row_order)
-        logits = self.model.forward(self.batch(ordered), self.cache, self.slots)
+        pieces = self.model.forward(self.batch(ordered), self.cache, self.slots)
         sampling = [chunk for chunk in ordered if chunk.samples]
         draws = [(chunk.sequence.request.sampling, chunk.end) for chunk in sampling]
-        tokens = sample(logits, draws)
-        if logits.is_cuda:
+        tokens: list[int | None] = []
+        for logits in pieces:
+            tokens += sample(logits, draws[len(tokens) : len(tokens) + len(logits)])
+        if self.cache.blocks.is_cuda:
             # Other streams copy blocks between steps, and one that samples nothing may still run.
-            torch.cuda.current_stream(logits.device).synchronize()
+            torch.cuda.current_stream(self.cache.blocks.device).synchronize()
         return list(zip(sampling, tokens, strict=True))
 
     def batch(self, chunks: Sequence[Chunk]) -> Batch:
         def tensor(numbers: list[int]) -> torch.Tensor:
             return torch.tensor(numbers, dtype=torch.long, device=self.cache.blocks.device)
+
+        def extras(chunk: Chunk) -> Extras | None:
+            slot = chunk.sequence.request.slot
+            return None if slot is None else self.slots.extras[slot]
 
         ends = accumulate(chunk.size for chunk in chunks)
         return Batch(
@@ -42,7 +49,9 @@ class Runner:
             positions=tensor([p for c in chunks for p in range(c.start, c.end)]),
             attention=self.cache.prepare(chunks),
             adapters=self.slots.prepare([(c.sequence.request.slot, c.size) for c in chunks]),
+            extras=stretches((extras(c), c.size) for c in chunks),
             logit_rows=tensor([end - 1 for c, end in zip(chunks, ends, strict=True) if c.samples]),
+            logit_extras=stretches((extras(c), 1) for c in chunks if c.samples),
         )
 
 

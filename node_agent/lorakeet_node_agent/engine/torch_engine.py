@@ -26,9 +26,11 @@ from lorakeet_node_agent.engine.interface import (
 from lorakeet_node_agent.engine.kv_cache import KvCache, block_bytes
 from lorakeet_node_agent.engine.kv_copier import KvCopier
 from lorakeet_node_agent.engine.llama import Llama
-from lorakeet_node_agent.engine.lora_slots import LoraSlots, LoraWeights
+from lorakeet_node_agent.engine.lora_slots import LoraSlots
+from lorakeet_node_agent.engine.lora_weights import LoraWeights
 from lorakeet_node_agent.engine.model_config import read_model_config
-from lorakeet_node_agent.engine.peft_weights import read_lora
+from lorakeet_node_agent.engine.peft.adapter import read_peft
+from lorakeet_node_agent.engine.peft.binding import bind
 from lorakeet_node_agent.engine.runner import Runner
 from lorakeet_node_agent.engine.scheduler import Chunk, Scheduler
 from lorakeet_node_agent.engine.step_timer import StepTimer
@@ -112,8 +114,11 @@ class TorchEngine:
         self._machine.close()
 
     async def read_adapter(self, folder: Path) -> LoraWeights:
-        arguments = (folder, self._config, self._options.max_rank, self._dtype)
-        return await asyncio.wrap_future(self._reader.submit(read_lora, *arguments))
+        def read() -> LoraWeights:
+            adapter = read_peft(folder, self._config, self._options.max_rank, self._dtype)
+            return bind(adapter, self.runner.model)
+
+        return await asyncio.wrap_future(self._reader.submit(read))
 
     async def load_adapter(self, slot: int, adapter: HostAdapter) -> None:
         assert isinstance(adapter, LoraWeights)

@@ -5,9 +5,16 @@ import os
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from itertools import islice
 from pathlib import Path
 
-from lorakeet_core.digests import ADAPTER_CONFIG, ADAPTER_WEIGHTS, revision_files
+from lorakeet_core.digests import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    PICKLED_WEIGHTS,
+    adapter_weights,
+    revision_files,
+)
 from lorakeet_core.errors import AdapterRefused, quoted
 from lorakeet_core.source_uris import local_path
 from lorakeet_node_agent.pool.store import RevisionStore, folder_size
@@ -60,11 +67,14 @@ def _adapter_folder(uri: str, prefixes: tuple[str, ...] | None = None) -> Path:
         raise AdapterRefused("SourceNotFound", f"{folder} is a file: name the adapter's folder")
     if not folder.is_dir():
         raise AdapterRefused("SourceNotFound", f"there is no folder {folder}")
-    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-        if not (folder / name).is_file():
-            pickled = name == ADAPTER_WEIGHTS and (folder / "adapter_model.bin").exists()
-            cure = ", only adapter_model.bin: save it as safetensors" if pickled else ""
-            raise AdapterRefused("SourceNotFound", f"{folder} has no {name}{cure}")
+    if not (folder / ADAPTER_CONFIG).is_file():
+        inner = max(islice(folder.glob(f"*/{ADAPTER_CONFIG}"), 100), default=None)
+        cure = f": name a folder in it that does, such as {inner.parent.name}" if inner else ""
+        raise AdapterRefused("SourceNotFound", f"{folder} has no {ADAPTER_CONFIG}{cure}")
+    if not adapter_weights(folder).is_file():
+        raise AdapterRefused(
+            "SourceNotFound", f"{folder} has no {ADAPTER_WEIGHTS} or {PICKLED_WEIGHTS}"
+        )
     return folder
 
 

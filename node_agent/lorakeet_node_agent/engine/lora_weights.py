@@ -1,0 +1,25 @@
+"""An adapter in host RAM, in the layout and the precision of a slot."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lorakeet_node_agent.engine.extras import Extras
+
+
+@dataclass(frozen=True)
+class LoraWeights:
+    """A module has the highest rank that it has in any layer. What a layer lacks is zeros."""
+
+    shrink: dict[str, Tensor]
+    """A of each adapted module, as [layers, rank, inputs]."""
+    expand: dict[str, Tensor]
+    """B, transposed and scaled, as [layers, rank, outputs]."""
+    extras: Extras | None
+    vocab_size: int
+    base_model: str | None
+
+    @property
+    def nbytes(self) -> int:
+        plain = sum(tensor.nbytes for tensor in (*self.shrink.values(), *self.expand.values()))
+        return plain + (self.extras.nbytes if self.extras else 0)

@@ -1,0 +1,1 @@
+"""From the folder that PEFT saved to the weights of a slot, or to a refusal."""

@@ -1,0 +1,121 @@
+"""Reads and checks a whole adapter. It needs the base model's config, but not its weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lorakeet_node_agent.engine.model_config import (
+    EMBEDDING,
+    FUSED_PROJECTIONS,
+    HEAD,
+    ModelConfig,
+    layer_path,
+)
+from lorakeet_node_agent.engine.peft.config import PeftConfig, read_peft_config
+from lorakeet_node_agent.engine.peft.selection import Selection, select
+from lorakeet_node_agent.engine.peft.tables import Table, read_tables, read_vocab_size
+from lorakeet_node_agent.engine.peft.tensors import Tensors, refuse_unless_finite
+from lorakeet_node_agent.engine.peft.weight_files import read_tensors
+
+
+@dataclass(frozen=True)
+class Lora:
+    a: Tensor
+    """[rank, inputs]. The embedding's inputs are the tokens."""
+    b: Tensor
+    """[outputs, rank]"""
+    scale: float
+    bias: Tensor | None
+    magnitude: Tensor | None
+
+
+@dataclass(frozen=True)
+class PeftAdapter:
+    """Its tensors are as the file has them, by module path."""
+
+    config: PeftConfig
+    vocab_size: int
+    loras: dict[str, Lora]
+    tables: dict[str, Table]
+    norms: dict[str, Tensor]
+    biases: dict[str, Tensor]
+    """In place of the base model's, as the norms are."""
+
+
+def read_peft(folder: Path, model: ModelConfig, max_rank: int, dtype: torch.dtype) -> PeftAdapter:
+    config = read_peft_config(folder)
+    tensors = Tensors(read_tensors(folder), dtype)
+    selection = select(config, model, max_rank, tensors.spellings)
+    vocab_size = read_vocab_size(tensors, selection, model)
+    shapes = {
+        layer_path(layer, module): shape
+        for layer in range(model.layers)
+        for module, shape in model.projection_shapes.items()
+    }
+    shapes |= {EMBEDDING: (model.hidden_size, vocab_size), HEAD: (vocab_size, model.hidden_size)}
+    tensors.refuse_unless_in({*shapes, *model.norm_sizes})
+    loras = {
+        path: _read_lora(tensors, config, path, rank, scale, *shapes[path])
+        for path, (rank, scale) in selection.adapted.items()
+    }
+    for path, lora in loras.items():
+        refuse_unless_finite(f"{path}, once scaled by lora_alpha,", lora.b, dtype, lora.scale)
+    if selection.tied and EMBEDDING in loras and HEAD in loras:
+        for ours, theirs in (
+            (loras[HEAD].a, loras[EMBEDDING].b),
+            (loras[HEAD].b, loras[EMBEDDING].a),
+        ):
+            tensors.expect_copy(f"the LoRA of {HEAD}", ours, f"that of {EMBEDDING}", theirs.T)
+    adapter = PeftAdapter(
+        config,
+        vocab_size,
+        loras,
+        read_tables(tensors, selection, model, vocab_size),
+        _read_norms(tensors, selection, model),
+        _read_biases(tensors, selection, model),
+    )
+    tensors.refuse_leftovers()
+    return adapter
+
+
+def _read_lora(
+    tensors: Tensors,
+    config: PeftConfig,
+    path: str,
+    rank: int,
+    scale: float,
+    outputs: int,
+    inputs: int,
+) -> Lora:
+    half = "lora_embedding_{}" if path == EMBEDDING else "lora_{}.weight"
+    return Lora(
+        tensors.take(f"{path}.{half.format('A')}", rank, inputs),
+        tensors.take(f"{path}.{half.format('B')}", outputs, rank),
+        scale,
+        tensors.take(f"{path}.lora_B.bias", outputs) if config.lora_bias else None,
+        tensors.take(f"{path}.lora_magnitude_vector", outputs) if config.use_dora else None,
+    )
+
+
+def _read_norms(tensors: Tensors, selection: Selection, model: ModelConfig) -> dict[str, Tensor]:
+    """PEFT loads a norm that the file has even if modules_to_save does not name it."""
+    norms = {}
+    for path, size in model.norm_sizes.items():
+        keys = [f"{path}.weight", f"{path}.modules_to_save.weight"]
+        if (weight := tensors.take_any(keys, size)) is not None:
+            norms[path] = weight
+        elif path in selection.saved:
+            tensors.take(keys[0], size)
+    return norms
+
+
+def _read_biases(tensors: Tensors, selection: Selection, model: ModelConfig) -> dict[str, Tensor]:
+    biases = {}
+    for module in (module for fused in model.biased for module in FUSED_PROJECTIONS[fused]):
+        for path in (layer_path(layer, module) for layer in range(model.layers)):
+            key = f"{path}.base_layer.bias" if path in selection.adapted else f"{path}.bias"
+            if key in tensors:
+                biases[path] = tensors.take(key, model.projection_shapes[module][0])
+    return biases

@@ -1,0 +1,134 @@
+"""Turns a checked adapter into a slot's weights. DoRA and saved matrices need the base's."""
+
+import torch
+from torch import Tensor
+
+from lorakeet_node_agent.engine.extras import Extras
+from lorakeet_node_agent.engine.llama import Llama
+from lorakeet_node_agent.engine.lora_weights import LoraWeights
+from lorakeet_node_agent.engine.model_config import (
+    EMBEDDING,
+    FUSED_PROJECTIONS,
+    HEAD,
+    layer_path,
+)
+from lorakeet_node_agent.engine.peft.adapter import Lora, PeftAdapter
+from lorakeet_node_agent.engine.peft.tables import Table
+from lorakeet_node_agent.engine.peft.tensors import refuse_unless_finite
+
+# Bounds the float32 copy that DoRA's norms make on the device.
+_PIECE_ELEMENTS = 2**24
+
+
+def bind(adapter: PeftAdapter, base: Llama) -> LoraWeights:
+    """Every tensor is a copy, since the file's may be mapped."""
+    model, dtype = base.config, base.embedding.dtype
+    shrink, expand = {}, {}
+    for module, (outputs, inputs) in model.projection_shapes.items():
+        paths = enumerate(layer_path(layer, module) for layer in range(model.layers))
+        if loras := {layer: adapter.loras[path] for layer, path in paths if path in adapter.loras}:
+            rank = max(len(lora.a) for lora in loras.values())
+            shrink[module] = torch.zeros((model.layers, rank, inputs), dtype=dtype)
+            expand[module] = torch.zeros((model.layers, rank, outputs), dtype=dtype)
+            for layer, lora in loras.items():
+                shrink[module][layer, : len(lora.a)] = lora.a
+                expand[module][layer, : len(lora.a)] = _scaled(lora)
+    extras = Extras(adapter.vocab_size)
+    extras.norms.update({path: _copy(norm, dtype) for path, norm in adapter.norms.items()})
+    if adapter.config.use_dora or adapter.config.lora_bias or adapter.biases:
+        for layer in range(model.layers):
+            for fused in FUSED_PROJECTIONS:
+                _bind_projection(adapter, base, layer, fused, extras)
+    for path, table in adapter.tables.items():
+        _bind_table(path, table, adapter.loras.get(path), base, extras)
+    for path, factors in (*extras.gains.items(), *extras.offsets.items()):
+        refuse_unless_finite(f"DoRA's factor or the bias of {path}", factors, dtype)
+    is_plain = not extras.nbytes and adapter.vocab_size == model.vocab_size
+    return LoraWeights(
+        shrink, expand, None if is_plain else extras, adapter.vocab_size, adapter.config.base_model
+    )
+
+
+def _bind_projection(
+    adapter: PeftAdapter, base: Llama, layer: int, fused: str, extras: Extras
+) -> None:
+    """The output has the base's bias in it when it is scaled, so the offset makes up for that."""
+    projection, shapes = base.layers[layer][fused], base.config.projection_shapes
+    width = sum(shapes[module][0] for module in FUSED_PROJECTIONS[fused])
+    base_bias = torch.zeros(width) if projection.bias is None else projection.bias.float().cpu()
+    gain, bias, weight = torch.ones(width), base_bias.clone(), None
+    columns = slice(0, 0)
+    for module in FUSED_PROJECTIONS[fused]:
+        columns = slice(columns.stop, columns.stop + shapes[module][0])
+        if (path := layer_path(layer, module)) in adapter.biases:
+            bias[columns] = adapter.biases[path]
+        if (lora := adapter.loras.get(path)) and lora.bias is not None:
+            bias[columns] += lora.bias.float() * lora.scale
+        if lora and lora.magnitude is not None:
+            weight = projection.dense_weight() if weight is None else weight
+            gain[columns] = _dora_gain(weight[columns], lora)
+    dtype = base.embedding.dtype
+    if weight is not None:
+        extras.gains[layer_path(layer, fused)] = (gain - 1).to(dtype)
+    if (offset := bias - gain * base_bias).any():
+        extras.offsets[layer_path(layer, fused)] = offset.to(dtype)
+
+
+def _bind_table(path: str, table: Table, lora: Lora | None, base: Llama, extras: Extras) -> None:
+    dtype = base.embedding.dtype
+    if lora:
+        extras.shrink[path] = _copy(lora.a.T, dtype)
+        extras.expand[path] = _copy(_scaled(lora), dtype)
+    if lora and lora.bias is not None:
+        extras.offsets[path] = (lora.bias.float() * lora.scale).to(dtype)
+    if table.matrix is not None or (lora and lora.magnitude is not None):
+        original = (base.head.dense_weight() if path == HEAD else base.embedding).cpu()
+        matrix = _whole_matrix(table, original, extras.vocab_size)
+        _keep_changed_rows(path, matrix, original, extras)
+        if lora and lora.magnitude is not None:
+            gain = _dora_gain(matrix.T if path == EMBEDDING else matrix, lora)
+            extras.gains[path] = (gain - 1).to(dtype)
+    elif table.token_ids and table.token_rows is not None:
+        extras.token_ids[path], order = torch.tensor(table.token_ids).sort()
+        extras.token_rows[path] = table.token_rows[order].to(dtype)
+
+
+def _whole_matrix(table: Table, original: Tensor, vocab_size: int) -> Tensor:
+    matrix = original.new_empty((vocab_size, original.shape[1]))
+    known = (original if table.matrix is None else table.matrix)[:vocab_size]
+    matrix[: len(known)] = known
+    if table.token_rows is not None:
+        matrix[list(table.token_ids)] = table.token_rows.to(matrix.dtype)
+    return matrix
+
+
+def _keep_changed_rows(path: str, matrix: Tensor, original: Tensor, extras: Extras) -> None:
+    """PEFT saves whole matrices that training never touched."""
+    shared = min(len(matrix), len(original))
+    differs = torch.ones(len(matrix), dtype=torch.bool)
+    differs[:shared] = (matrix[:shared] != original[:shared]).any(1)
+    if len(ids := differs.nonzero()[:, 0]):
+        rows = matrix if len(ids) == len(matrix) else matrix[ids]
+        tied = extras.token_rows.get(EMBEDDING)
+        extras.token_ids[path] = ids
+        extras.token_rows[path] = tied if tied is not None and torch.equal(tied, rows) else rows
+
+
+def _dora_gain(weight: Tensor, lora: Lora) -> Tensor:
+    """Each output's magnitude over the length of its row of W + sBA."""
+    assert lora.magnitude is not None
+    a, b = (half.to(weight.device, torch.float32) for half in (lora.a, lora.b))
+    step = max(_PIECE_ELEMENTS // weight.shape[1], 1)
+    lengths = [
+        torch.addmm(rows.float(), b_rows, a, alpha=lora.scale).norm(dim=1)
+        for rows, b_rows in zip(weight.split(step), b.split(step), strict=True)
+    ]
+    return lora.magnitude.float() / torch.cat(lengths).cpu()
+
+
+def _scaled(lora: Lora) -> Tensor:
+    return lora.b.T.float() * lora.scale
+
+
+def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)

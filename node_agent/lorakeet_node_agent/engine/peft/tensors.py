@@ -1,0 +1,122 @@
+"""An adapter's tensors under the base model's names. Each is taken once, or is a refusal."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from lorakeet_core.errors import AdapterRefused, quoted
+from lorakeet_node_agent.engine.model_config import HEAD
+
+OTHER_BASE = "Was it trained on another base model?"
+
+_FILE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+# From torch.compile, FSDP and activation checkpointing, at any depth.
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+# From PEFT, DDP, a value head, and a model that was loaded bare or as part of a multimodal one.
+_OUTER = {"base_model", "model", "module", "pretrained_model", "language_model"}
+_PARAMETER = re.compile(
+    r"\.(?=lora_|base_layer\.|token_adapter\.|modules_to_save\.|original_module\.|(weight|bias)$)"
+)
+
+
+class Tensors:
+    def __init__(self, saved: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+        """`dtype` is what they will run in."""
+        self.spellings: dict[str, str] = {}
+        """The path by which the trainer knew each module, if by another."""
+        self._dtype = dtype
+        self._unread: dict[str, tuple[str, Tensor]] = {}
+        for written, tensor in saved.items():
+            spelling, path, parameter = _split(written)
+            if (key := f"{path}.{parameter}") in self._unread:
+                raise AdapterRefused(
+                    "UnusedTensor",
+                    f"{quoted(written)} and {quoted(self._unread[key][0])} are the same weight: "
+                    "save one adapter, with PEFT's save_pretrained",
+                )
+            self._unread[key] = written, tensor
+            if spelling != path:
+                self.spellings[path] = spelling
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._unread
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return tuple(self._unread[key][1].shape)
+
+    def take(self, key: str, *shape: int) -> Tensor:
+        if key not in self._unread:
+            raise AdapterRefused(
+                "MissingTensor", f"the weights lack {key}, which the config selects. {OTHER_BASE}"
+            )
+        _, tensor = self._unread.pop(key)
+        if tensor.shape != shape:
+            raise AdapterRefused(
+                "WrongShape",
+                f"{key} has shape {quoted(list(tensor.shape))}, and its config and the base model "
+                f"call for {list(shape)}. {OTHER_BASE}",
+            )
+        if tensor.dtype not in _FILE_DTYPES:
+            raise AdapterRefused(
+                "InvalidWeights", f"{key} is {tensor.dtype}: save it in fp32, fp16 or bf16"
+            )
+        refuse_unless_finite(key, tensor, self._dtype)
+        return tensor
+
+    def take_any(self, keys: list[str], *shape: int) -> Tensor | None:
+        """A weight that PEFT may save under several keys, and loads into one place."""
+        found = {key: self.take(key, *shape) for key in keys if key in self}
+        first = next(iter(found), "")
+        for key, tensor in found.items():
+            self.expect_copy(key, tensor, first, found[first])
+        return found.get(first)
+
+    @staticmethod
+    def expect_copy(key: str, tensor: Tensor, original_key: str, original: Tensor) -> None:
+        if tensor is not original and not torch.equal(tensor, original.to(tensor.dtype)):
+            raise AdapterRefused(
+                "UnusedTensor",
+                f"{key} differs from {original_key}, and PEFT keeps only one of the two. To train "
+                "a tied embedding and head apart, use modules_to_save without ensure_weight_tying",
+            )
+
+    def refuse_unless_in(self, paths: set[str]) -> None:
+        """Before anything is found missing, since a stray key says more."""
+        self._refuse([key for key in self._unread if _split(key)[1] not in paths])
+
+    def refuse_leftovers(self) -> None:
+        self._refuse(list(self._unread))
+
+    def _refuse(self, keys: list[str]) -> None:
+        if keys:
+            raise AdapterRefused(
+                "UnusedTensor",
+                f"{len(keys)} tensor(s) would go unused, such as "
+                f"{quoted(self._unread[min(keys)][0])}: the base model has no such weight, or the "
+                f"config does not select it. {OTHER_BASE}",
+            )
+
+
+def refuse_unless_finite(name: str, tensor: Tensor, dtype: torch.dtype, scale: float = 1) -> None:
+    largest = max(-float(tensor.min()), float(tensor.max())) if tensor.numel() else 0.0
+    if not largest * abs(scale) <= torch.finfo(dtype).max:
+        fault = f"overflows {dtype}" if tensor.isfinite().all() else "holds NaN or infinity"
+        raise AdapterRefused("InvalidWeights", f"{name} {fault}: use an earlier checkpoint")
+
+
+def _split(key: str) -> tuple[str, str, str]:
+    """The module's path for the trainer, its path here, and the rest without the adapter's name."""
+    unwrapped = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+    cut = _PARAMETER.search(unwrapped)
+    module, parameter = (unwrapped[: cut.start()], unwrapped[cut.end() :]) if cut else (key, "")
+    parts = module.split(".")
+    inner = next((index for index, part in enumerate(parts) if part not in _OUTER), 0)
+    path = ".".join(parts[inner:])
+    parameter = ".".join(part for part in parameter.split(".") if part != "default")
+    return (
+        module.rpartition("base_model.model.")[2],
+        path if path == HEAD else f"model.{path}",
+        parameter.replace("lora_magnitude_vector.weight", "lora_magnitude_vector"),
+    )
