@@ -159,7 +159,29 @@ spec:
                   ownTokenizer:
                     type: string
                     description: How its tokenizer differs from the base model's, if it does.
-                required: &id001
+                  tokenizerRefusal:
+                    properties:
+                      reason:
+                        description: Why, in one stable word.
+                        type: string
+                      message:
+                        description: Why, in full.
+                        type: string
+                    required: &id001
+                    - reason
+                    - message
+                    type: object
+                    description: Why its own tokenizer cannot be used, if it cannot.
+                  tokenizer:
+                    description: Whose tokenizer it is served with.
+                    enum: &id002
+                    - adapter
+                    - base
+                    type: string
+                  baseModel:
+                    type: string
+                    description: The base model that its config names.
+                required: &id003
                 - pool
                 - uri
                 type: object
@@ -183,7 +205,25 @@ spec:
                       ownTokenizer:
                         type: string
                         description: How its tokenizer differs from the base model's, if it does.
-                    required: *id001
+                      tokenizerRefusal:
+                        properties:
+                          reason:
+                            description: Why, in one stable word.
+                            type: string
+                          message:
+                            description: Why, in full.
+                            type: string
+                        required: *id001
+                        type: object
+                        description: Why its own tokenizer cannot be used, if it cannot.
+                      tokenizer:
+                        description: Whose tokenizer it is served with.
+                        enum: *id002
+                        type: string
+                      baseModel:
+                        type: string
+                        description: The base model that its config names.
+                    required: *id003
                     type: object
                     description: Where it came from.
                 required:

@@ -62,6 +62,27 @@ def smollm():
 
 
 @pytest.fixture(scope="session")
+def sentencepiece(tmp_path_factory):
+    from support.tokenizers import make_sentencepiece
+
+    return make_sentencepiece(tmp_path_factory.mktemp("sentencepiece"))
+
+
+@pytest.fixture(scope="session")
+def mistral(tmp_path_factory):
+    from support.tokenizers import make_sentencepiece
+
+    return make_sentencepiece(tmp_path_factory.mktemp("mistral"), "mistral")
+
+
+@pytest.fixture(scope="session")
+def qwen(tiny_model, tmp_path_factory):
+    from support.tokenizers import make_qwen
+
+    return make_qwen(tmp_path_factory.mktemp("qwen"), tiny_model)
+
+
+@pytest.fixture(scope="session")
 def stages(tmp_path_factory):
     """A folder for the Dockerfile's stages."""
     yield (folder := tmp_path_factory.mktemp("stages"))

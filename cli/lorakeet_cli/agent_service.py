@@ -8,7 +8,6 @@ from lorakeet_cli import service
 from lorakeet_cli.cores import usable_cores
 from lorakeet_cli.host import listen, require_engine, state_folder
 from lorakeet_cli.models import find_model
-from lorakeet_core.errors import SetupError, quoted
 from lorakeet_core.settings import Settings
 from lorakeet_node_agent.launch import Launch
 
@@ -29,8 +28,7 @@ def run_agent(
     service.prepare_process()
     require_engine()
     token = service.required(service.TOKEN)
-    if (own := settings.pools.get(pool)) is None:
-        raise SetupError(f"there is no pool {quoted(pool)}; pools: {', '.join(settings.pools)}")
+    own = settings.pool(pool)
     listen(port, "--port", host).close()  # Better to learn that it is busy before the model loads.
     with state_folder(state_dir) as state:
         log.info("loading %s", own.model)

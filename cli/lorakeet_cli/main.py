@@ -1,6 +1,7 @@
 """The `lorakeet` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
 import sys
+from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -15,10 +16,25 @@ CLIENT_PORT, ADMIN_PORT, OPERATOR_PORT = 8000, 8001, 8080
 SERVICES = "The services, as the Helm chart runs them"
 
 Config = Annotated[Path, typer.Option(help="A YAML file of settings.")]
+OptionalConfig = Annotated[Path | None, typer.Option(help="A YAML file of settings.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="One setting, such as slots=16."),
+]
+Model = Annotated[
+    str | None,
+    typer.Option(help="A Hugging Face model name, or a folder.", show_default=DEFAULT_MODEL),
+]
 Name = Annotated[str, typer.Option(help="Its pod's name.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535)]
 DrainSeconds = Annotated[float, typer.Option(min=0, help="How long it may go on after SIGTERM.")]
+
+
+class Whose(StrEnum):
+    ADAPTER = "adapter"
+    BASE = "base"
+
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -48,10 +64,7 @@ def up(
             show_default="the packaged examples",
         ),
     ] = None,
-    model: Annotated[
-        str | None,
-        typer.Option(help="A Hugging Face model name, or a folder.", show_default=DEFAULT_MODEL),
-    ] = None,
+    model: Model = None,
     agents: Annotated[int, typer.Option(min=1, max=64, help="Agents in each pool.")] = 2,
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="The OpenAI API. 0 takes a free port.")
@@ -63,11 +76,8 @@ def up(
         Path | None,
         typer.Option(help="Keeps revisions across runs.", show_default="a temporary folder"),
     ] = None,
-    config: Annotated[Path | None, typer.Option(help="A YAML file of settings.")] = None,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="One setting, such as slots=16."),
-    ] = None,
+    config: OptionalConfig = None,
+    assignments: Assignments = None,
 ) -> None:
     """Run the whole system on this machine, on loopback."""
     from lorakeet_cli.config import read_settings
@@ -75,6 +85,24 @@ def up(
 
     settings = read_settings(config, assignments or [], model, DEFAULT_MODEL)
     run_up(settings, paths or [], agents, port, admin_port, state_dir)
+
+
+@app.command()
+def check(
+    source: Annotated[str, typer.Argument(help="An adapter's folder, as a path or a file:// uri.")],
+    model: Model = None,
+    config: OptionalConfig = None,
+    assignments: Assignments = None,
+    pool: Annotated[str, typer.Option(help="Which pool of the settings it is for.")] = DEFAULT_POOL,
+    tokenizer: Annotated[Whose, typer.Option(help="As in the Adapter's spec.")] = Whose.ADAPTER,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say whether an adapter can be served, and what it uses. Exits 1 if it is refused."""
+    from lorakeet_cli.check import run_check
+    from lorakeet_cli.config import read_settings
+
+    settings = read_settings(config, assignments or [], model, DEFAULT_MODEL, pool)
+    run_check(source, settings.pool(pool), own_tokenizer=tokenizer == "adapter", as_json=as_json)
 
 
 @app.command()

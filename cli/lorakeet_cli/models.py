@@ -22,20 +22,22 @@ from lorakeet_node_agent.engine.model_config import (
 _OPTIONAL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
+    "tokenizer.model",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "generation_config.json",
     WEIGHTS_INDEX,
 )
 
 
-def find_model(model: str) -> Path:
-    """A folder with all that an agent needs. It blocks while it downloads."""
+def find_model(model: str, *, weights: bool = True) -> Path:
+    """A folder with all that an agent needs, or its small files. It blocks while it downloads."""
     try:
         folder = Path(model).expanduser()
-        folder = folder.absolute() if folder.is_dir() else _download(model)
+        folder = folder.absolute() if folder.is_dir() else _download(model, weights)
         read_model_config(folder)
-        for name in ("tokenizer.json", *weight_files(folder)):
+        for name in ("tokenizer.json", *weight_files(folder)) if weights else ():
             if not (folder / name).is_file():
                 raise SetupError(f"it has no {name}")
     except Exception as error:  # The hub client passes on the errors of whichever HTTP library.
@@ -43,7 +45,7 @@ def find_model(model: str) -> Path:
     return folder
 
 
-def _download(repository: str) -> Path:
+def _download(repository: str, weights: bool) -> Path:
     # The config comes first, so that a model we cannot run is refused before its weights arrive.
     folder = Path(hf_hub_download(repository, "config.json")).parent
     read_model_config(folder)
@@ -60,7 +62,7 @@ def _download(repository: str) -> Path:
 
     for name in _OPTIONAL_FILES:
         fetch(name)
-    for name in weight_files(folder):
+    for name in weight_files(folder) if weights else ():
         if not (folder / name).is_file():
             say(f"Downloading {name} of {repository}")
             fetch(name)

@@ -9,7 +9,7 @@ from lorakeet_cli.terminal import say
 from lorakeet_core.catalog import Catalog, CatalogEntry, Problem
 from lorakeet_core.catalog_store import CatalogFeed
 from lorakeet_core.digests import short_digest
-from lorakeet_router.fleet import Fleet
+from lorakeet_router.router import Router
 
 # When more adapters than this arrive together, those that are ready are only counted.
 _MOST_LINES = 10
@@ -41,10 +41,10 @@ async def narrate(catalogs: CatalogFeed) -> None:
         problems = set(catalog.problems)
 
 
-async def announce_ready(fleet: Fleet, client_url: str, admin_port: int) -> None:
-    while fleet.not_ready_because():
-        await fleet.changed.wait()
-    catalog = fleet.current_catalog()
+async def announce_ready(router: Router, client_url: str, admin_port: int) -> None:
+    while router.not_ready_because():
+        await router.fleet.changed.wait()
+    catalog = router.fleet.current_catalog()
     ready = sum(entry.status.ready.holds for entry in catalog.adapters.values())
     if not catalog.adapters:
         say("Found no Adapter YAML. PATH holds Adapter resources, and each names a PEFT folder.")
@@ -69,9 +69,9 @@ def _news(entry: CatalogEntry) -> str:
     if not status.ready.holds:
         return f"is not ready: {status.ready.message}"
     news = f"is ready at revision {short_digest(status.revision or '')}"
-    if status.pinned.holds:
-        return f"{news}, and pinned"
-    return f"{news}, but {status.pinned.message}" if status.pinned.message else news
+    news += ", and pinned" * status.pinned.holds
+    caveats = "; ".join(filter(None, (status.ready.message, status.pinned.message)))
+    return f"{news}, but {caveats}" if caveats else news
 
 
 def _model_to_try(catalog: Catalog) -> str:

@@ -89,7 +89,7 @@ async def _run(
             operator.run(),
             run_agents(),
             narrate(catalogs),
-            announce_ready(router.fleet, client_url, admin_socket.getsockname()[1]),
+            announce_ready(router, client_url, admin_socket.getsockname()[1]),
         ]
         tasks = [group.create_task(part) for part in parts]
         await stop.wait()

@@ -7,6 +7,7 @@ from typing import Any
 import aiohttp
 
 from lorakeet_core import wire
+from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.codec import decode, decode_stream, encode
 from lorakeet_core.errors import Failure, ProtocolError, Unavailable, error_from
 
@@ -36,6 +37,18 @@ class AgentClient:
     async def tokenizer(self, url: str, digest: str) -> wire.TokenizerBundle:
         async with self._call("GET", f"{url}{wire.TOKENIZERS_PATH}/{digest}") as response:
             return decode(wire.TokenizerBundle, await response.read())
+
+    async def tokenizer_of(self, url: str, revision: RevisionId) -> str:
+        """What a `Holding` would say. The agent gets the revision first, if it has to."""
+        async with self._call(
+            "POST", url + wire.TOKENIZERS_PATH, data=encode(revision)
+        ) as response:
+            return decode(str, await response.read())
+
+    async def tokenizer_part(self, url: str, digest: str) -> bytes:
+        """An `OwnTokenizer`, or the vocabulary that one names."""
+        async with self._call("GET", f"{url}{wire.TOKENIZERS_PATH}/{digest}") as response:
+            return await response.read()
 
     async def revision_files(self, url: str, digest: str) -> dict[str, int]:
         """The size of each file of a revision that the agent has."""

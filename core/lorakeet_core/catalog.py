@@ -1,6 +1,7 @@
 """The catalog: what the operator tells routers."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from lorakeet_core.adapter import AdapterStatus
 from lorakeet_core.wire import Stamp
@@ -20,6 +21,8 @@ class CatalogEntry:
     priority: int
     created: float
     status: AdapterStatus
+    tokenizer: Literal["adapter", "base"] = "base"
+    """Whose the served revision uses. An operator that does not say serves none with its own."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,10 @@ def digest_fields(fields: Iterable[tuple[str, bytes]]) -> str:
     return "sha256:" + hash_fields(fields).hex()
 
 
+def content_digest(data: bytes) -> str:
+    return "sha256:" + hashlib.sha256(data).hexdigest()
+
+
 def hash_file(path: Path) -> bytes:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
@@ -45,6 +49,10 @@ def hash_file(path: Path) -> bytes:
 def adapter_weights(folder: Path) -> Path:
     """As in PEFT, the pickle counts only if there is no safetensors file."""
     return folder / (ADAPTER_WEIGHTS if (folder / ADAPTER_WEIGHTS).is_file() else PICKLED_WEIGHTS)
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    return [folder / name for name in TOKENIZER_FILES if (folder / name).is_file()]
 
 
 def revision_files(folder: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 LorakeetError
 ├── SetupError          bad settings, a busy port, a model that cannot be served
 ├── AdapterRefused      an adapter that cannot be served as it is
+├── OverLimit           a tenant's template or tokenizer that used up its time or memory
 ├── Unreachable         Redis or the API server failed a call
 ├── ProtocolError       a peer's message that cannot be read
 └── RequestError        ends one request, with an HTTP status
@@ -48,6 +49,10 @@ class AdapterRefused(LorakeetError):
     @property
     def failure(self) -> Failure:
         return Failure(self.reason, str(self))
+
+
+class OverLimit(LorakeetError):
+    pass
 
 
 class Unreachable(LorakeetError):

@@ -18,6 +18,7 @@ from lorakeet_core.names import BASE_MODEL_PREFIX, DEFAULT_POOL, check_label
 from lorakeet_core.quantities import DURATION_PATTERN, SIZE_PATTERN, parse_duration, parse_size
 from lorakeet_core.schema import Schema, explain
 from lorakeet_core.source_uris import PREFIX_PATTERN, check_prefix
+from lorakeet_core.text.chat_template import syntax_fault
 from lorakeet_core.yaml_files import YamlError, load_document
 
 
@@ -100,6 +101,14 @@ class KvSettings(Schema):
         }
 
 
+def _check_template(source: str) -> str:
+    if "{{" not in source:
+        raise ValueError("it takes a Jinja template's text, not a name or a path")
+    if fault := syntax_fault(source):
+        raise ValueError(f"it {fault}")
+    return source
+
+
 class PoolSettings(Schema):
     """One base model on a set of agents. Sizes and counts are per agent."""
 
@@ -107,6 +116,12 @@ class PoolSettings(Schema):
     """A Hugging Face model name, or a folder."""
     served_names: list[ModelName] = Field(default_factory=list)
     """What clients call the base model. By default, `model`."""
+    accepted_base_models: list[ModelName] | None = None
+    """What else an adapter may name as its base, with `*` for any text. By default, anything."""
+    chat_template: (
+        Annotated[str, Field(max_length=256 * 1024), AfterValidator(_check_template)] | None
+    ) = None
+    """Jinja text, in place of the model's template. An adapter's own still wins."""
     engine: Literal["torch"] = "torch"
     """What runs the model."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -171,6 +186,11 @@ class Settings(Schema):
         default_factory=dict
     )
 
+    def pool(self, name: str) -> PoolSettings:
+        if name not in self.pools:
+            raise SetupError(f"there is no pool {quoted(name)}; pools: {', '.join(self.pools)}")
+        return self.pools[name]
+
     def tenant(self, namespace: str) -> TenantSettings:
         common, own = (self.tenants.get(key, TenantSettings()) for key in (EVERY_TENANT, namespace))
         return common.model_copy(update=own.model_dump(exclude_none=True))
@@ -197,35 +217,44 @@ class Settings(Schema):
 
 
 def build_settings(
-    document: object, assignments: Iterable[str], *, model: str | None, default_model: str
+    document: object,
+    assignments: Iterable[str],
+    *,
+    model: str | None,
+    default_model: str,
+    pool: str = DEFAULT_POOL,
 ) -> Settings:
-    """Settings from a config file's content, then `KEY=VALUE` flags, then `model`."""
+    """Settings from a config file's content, then `KEY=VALUE` flags, then `model`.
+
+    `model` and bare keys are for `pool`.
+    """
     if document is not None and not isinstance(document, dict):
         raise SetupError("the config file should be a mapping, with a key such as `pools`")
     tree: dict[str, Any] = dict(document or {})
     for assignment in assignments:
-        _assign(tree, *_parse_assignment(assignment))
-    model_path = ["pools", DEFAULT_POOL, "model"]
+        _assign(tree, *_parse_assignment(assignment, pool))
     if model is not None:
-        _assign(tree, model_path, model)
+        _assign(tree, ["pools", pool, "model"], model)
     pools = tree.get("pools") or {DEFAULT_POOL: None}
     if isinstance(pools, dict) and DEFAULT_POOL in pools:
-        pool = pools[DEFAULT_POOL] or {}
-        if isinstance(pool, dict) and "model" not in pool:
-            _assign(tree, model_path, default_model)
+        default = pools[DEFAULT_POOL] or {}
+        if isinstance(default, dict) and "model" not in default:
+            _assign(tree, ["pools", DEFAULT_POOL, "model"], default_model)
     try:
         return Settings.model_validate(tree)
     except ValidationError as error:
         raise SetupError(f"bad settings: {explain(error)}") from None
 
 
-def _parse_assignment(assignment: str) -> tuple[list[str], object]:
+def _parse_assignment(assignment: str, pool: str) -> tuple[list[str], object]:
     key, equals, text = assignment.partition("=")
     if not key or not equals:
         raise SetupError(f"--set takes KEY=VALUE, not {quoted(assignment)}")
     path = key.strip().split(".")
     if path[0] not in Settings.model_fields:
-        path = ["pools", DEFAULT_POOL, *path]
+        path = ["pools", pool, *path]
+    if path[-1] == "chatTemplate" and "{{" in text:
+        return path, text  # YAML would read its braces as a mapping.
     try:
         return path, load_document(text)
     except YamlError as error:

@@ -1,8 +1,10 @@
 """Source URIs, and the prefixes that confine a namespace's."""
 
 import functools
+import os
 import posixpath
 import re
+from pathlib import Path
 from urllib.parse import unquote
 
 from lorakeet_core.errors import quoted
@@ -40,3 +42,11 @@ def _folder_form(uri: str) -> str:
     elif uri.startswith("file:") or ".." in unquote(uri).split("/"):
         return "\0"
     return uri if uri.endswith("/") else uri + "/"
+
+
+def absolute_uri(uri: str, folder: Path) -> str:
+    """On one machine, a source may be a plain path, relative to `folder`."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", uri):
+        return uri
+    # Links stay as they are: pointing one elsewhere is like overwriting the files.
+    return (folder / os.path.expanduser(uri)).as_uri()  # noqa: PTH111 (Path's form may raise)

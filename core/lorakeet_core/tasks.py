@@ -46,6 +46,12 @@ class SingleFlight(Generic[K, T]):
             flight.exception()  # Marks it as seen, in case every caller has left.
 
 
+async def see_through(work: Coroutine[Any, Any, T]) -> T:
+    """The work goes on to its end, even if its caller gives up."""
+    return await _alone.run(object(), lambda: work)  # type: ignore[no-any-return]
+
+
+_alone: SingleFlight[object, Any] = SingleFlight()
 _spawned: set[asyncio.Task[None]] = set()
 
 

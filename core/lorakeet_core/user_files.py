@@ -1,6 +1,8 @@
 """Files that users bring, most of them JSON."""
 
+import codecs
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,19 @@ def read_user_file(path: Path, limit: int = MAX_CONFIG_BYTES) -> bytes:
     if len(data) > limit:
         raise ValueError(f"{path.name} is larger than {format_size(limit)}")
     return data
+
+
+def read_user_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
+    """In UTF-8 or UTF-16, with any line endings. Raises ValueError, naming the file."""
+    try:
+        return decode_text(read_user_file(path, limit))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path.name} is not UTF-8 or UTF-16 text (byte {error.start})") from None
+
+
+def decode_text(data: bytes) -> str:
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return re.sub(r"\r\n?", "\n", data.decode("utf-16" if is_utf16 else "utf-8-sig"))
 
 
 def refuse_lfs_pointer(path: Path) -> None:

@@ -17,6 +17,10 @@ STATE_PATH = "/v1/state"
 TOKENIZERS_PATH = "/v1/tokenizers"
 REVISIONS_PATH = "/v1/revisions"
 
+MAX_VOCAB_SIZE = 2**20
+BASE_TOKENIZER = ""
+"""In place of a digest, for an adapter whose tokenizer is as good as its base model's."""
+
 DEVICE = "device"
 TIERS = (DEVICE, "ram", "fast", "cold")
 
@@ -135,6 +139,41 @@ class TokenizerBundle:
     stop_tokens: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class NewToken:
+    """One of tokenizer.json's added tokens."""
+
+    content: str
+    special: bool = False
+    normalized: bool = False
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The tokens that go around a prompt that no template has made."""
+
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class OwnTokenizer:
+    """An adapter's, as changes to a `TokenizerBundle`. A field that is None is the bundle's."""
+
+    base: str
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    stop_tokens: tuple[int, ...]
+    frame: Frame
+    added_tokens: tuple[NewToken, ...] | None
+    """All of them, in the order of their ids."""
+    vocabulary: str | None
+    """The digest of a whole tokenizer.json."""
+
+
 # The state stream, from an agent to routers and the operator.
 
 
@@ -151,6 +190,7 @@ class AgentInfo:
     slots: int
     max_pinned: int
     name: str = ""
+    serves_own_tokenizers: bool = False
 
 
 @dataclass(frozen=True)
@@ -162,6 +202,9 @@ class Holding:
     pinned: bool = False
     warmed: bool = False
     failure: Failure | None = None
+    vocab_size: int | None = None
+    tokenizer: str | None = None
+    """The digest of its `OwnTokenizer`. Both fields are None until the agent knows."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +216,9 @@ class Resolution:
     own_tokenizer: str | None = None
     """How the adapter's tokenizer differs from the base model's, if it does."""
     failure: Failure | None = None
+    tokenizer_failure: Failure | None = None
+    """Why it can be served only with the base model's."""
+    base_model: str | None = None
 
 
 @dataclass(frozen=True)

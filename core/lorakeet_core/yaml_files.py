@@ -1,6 +1,5 @@
 """YAML as people save it: any Unicode encoding, any line ending, several documents."""
 
-import codecs
 import re
 from collections.abc import Hashable, Iterator
 from pathlib import Path
@@ -10,6 +9,7 @@ import yaml
 
 from lorakeet_core.errors import LorakeetError, quoted
 from lorakeet_core.quantities import format_size
+from lorakeet_core.user_files import decode_text
 
 MAX_FILE_BYTES = 16 * 1024**2
 MAX_DEPTH = 64
@@ -55,13 +55,12 @@ def read_text(path: Path) -> str:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise YamlError(f"is larger than {format_size(MAX_FILE_BYTES)}")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = decode_text(data)
     except UnicodeDecodeError as error:
         raise YamlError(f"is not UTF-8 or UTF-16 text (byte {error.start})") from None
     # Files joined with `cat` carry their byte order marks into the middle.
-    return re.sub(r"\r\n?", "\n", text).replace("\n\ufeff", "\n")
+    return text.replace("\n\ufeff", "\n")
 
 
 def split_documents(text: str) -> Iterator[tuple[int, str]]:

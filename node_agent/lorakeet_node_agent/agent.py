@@ -7,13 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from lorakeet_core.settings import PoolSettings
-from lorakeet_core.tokenizer_files import bundle_digest
+from lorakeet_core.text.vocabularies import bundle_digest
 from lorakeet_core.wire import (
     HEARTBEAT_SECONDS,
     AgentInfo,
     Gauges,
     Rates,
-    TokenizerBundle,
 )
 from lorakeet_node_agent.cache_policy import CachePolicyFeed
 from lorakeet_node_agent.engine.interface import Engine, EngineReport
@@ -24,6 +23,9 @@ from lorakeet_node_agent.pool.host_cache import HostCache
 from lorakeet_node_agent.pool.store import RevisionStore
 from lorakeet_node_agent.pool.supply import PeerClient, Supply
 from lorakeet_node_agent.state_feed import StateFeed
+from lorakeet_node_agent.text.base import BaseTokenizer
+from lorakeet_node_agent.text.checker import TokenizerChecker
+from lorakeet_node_agent.text.revision_tokenizers import RevisionTokenizers
 
 log = logging.getLogger(__name__)
 
@@ -34,21 +36,22 @@ class Agent:
         name: str,
         settings: PoolSettings,
         engine: Engine,
-        tokenizer: TokenizerBundle,
+        tokenizer: BaseTokenizer,
         state_dir: Path,
         peers: PeerClient,
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer = tokenizer.bundle
         self.info = AgentInfo(
             pid=os.getpid(),
             model_identity=engine.info.model_identity,
-            tokenizer=bundle_digest(tokenizer),
+            tokenizer=bundle_digest(tokenizer.bundle),
             vocab_size=engine.info.vocab_size,
             max_model_len=engine.info.max_model_len,
             max_seqs=settings.max_seqs,
             slots=settings.slots,
             max_pinned=settings.pin_limit,
             name=name,
+            serves_own_tokenizers=True,
         )
         self.store = RevisionStore(state_dir / "store", settings.adapters.disk_size)
         self._engine = engine
@@ -59,10 +62,16 @@ class Agent:
             settings.slots, settings.pin_limit, settings.max_seqs, settings.idle_after
         )
         self._pool = AdapterPool(engine, self._supply, limits)
-        self.keeper = Keeper(name, self._pool, self._supply, tokenizer, state_dir / "desired.json")
+        checker = TokenizerChecker(tokenizer, state_dir / "tokenizers")
+        self.tokenizers = RevisionTokenizers(checker, self._pool, self._supply)
+        self.keeper = Keeper(
+            name, self._pool, self._supply, self.tokenizers, state_dir / "desired.json"
+        )
         self._cache_policy = CachePolicyFeed(engine, self._pool, self.keeper)
         self.feed = StateFeed(
-            self.info, self._gauges, lambda: (self._pool.holdings(), self.keeper.resolutions)
+            self.info,
+            self._gauges,
+            lambda: (self._pool.holdings(self.tokenizers.digest_of), self.keeper.resolutions),
         )
         self._pool.on_change = self.keeper.on_change = self.feed.adapters_changed
         self.jobs = Jobs(engine, self._pool, self.feed.gauges_changed)

@@ -11,7 +11,7 @@ from lorakeet_core.block_keys import root_key
 from lorakeet_core.errors import BadRequest, ContextTooLong, Overloaded, RequestError, Unavailable
 from lorakeet_core.load import Progress, total_load
 from lorakeet_core.tasks import spawn
-from lorakeet_core.wire import GenerateRequest, Load, Output
+from lorakeet_core.wire import MAX_VOCAB_SIZE, GenerateRequest, Load, Output
 from lorakeet_node_agent.engine.interface import Engine, EngineInfo, EngineRequest
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
 
@@ -94,6 +94,8 @@ class Jobs:
         self._engine.expect(work)
         try:
             async with self._pool.lease(request.revision, job.progress) as slot:
+                if slot is not None:
+                    _check_tokens(request.prompt, self._pool.vocab_sizes[slot])
                 job.in_engine = True
                 self._engine.submit(replace(work, slot=slot))
                 self._on_change()
@@ -117,9 +119,14 @@ def _check(request: GenerateRequest, engine: EngineInfo) -> None:
     prompt, sampling = request.prompt, request.sampling
     if request.model_identity != engine.model_identity:
         raise Unavailable("the agent now runs another base model")
-    if not prompt or min(prompt) < 0 or max(prompt) >= engine.vocab_size:
-        raise BadRequest(f"a prompt is one or more token ids from 0 to {engine.vocab_size - 1}")
+    # An adapter may add tokens, and how many is known once it is in a slot.
+    _check_tokens(prompt, MAX_VOCAB_SIZE if request.revision else engine.vocab_size)
     if sampling.max_tokens < 1 or not math.isfinite(sampling.temperature + sampling.top_p):
         raise BadRequest("the sampling settings are out of range")
     if len(prompt) + sampling.max_tokens > engine.max_model_len:
         raise ContextTooLong(f"prompt and reply exceed the {engine.max_model_len}-token context")
+
+
+def _check_tokens(prompt: list[int], vocab_size: int) -> None:
+    if not prompt or min(prompt) < 0 or max(prompt) >= vocab_size:
+        raise BadRequest(f"a prompt is one or more token ids from 0 to {vocab_size - 1}")

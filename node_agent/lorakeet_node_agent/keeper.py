@@ -19,12 +19,11 @@ from lorakeet_core.wire import (
     Resolution,
     ResolveOrder,
     Sampling,
-    TokenizerBundle,
 )
-from lorakeet_node_agent.adapter_tokenizer import TokenizerCheck
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
 from lorakeet_node_agent.pool.sources import copy_source, source_signature
 from lorakeet_node_agent.pool.supply import Supply, refusal_for
+from lorakeet_node_agent.text.revision_tokenizers import RevisionTokenizers
 from lorakeet_node_agent.turns import Turns
 
 TICK_SECONDS = 1.0
@@ -40,7 +39,7 @@ class Keeper:
         name: str,
         pool: AdapterPool,
         supply: Supply,
-        base_tokenizer: TokenizerBundle,
+        tokenizers: RevisionTokenizers,
         state_file: Path,
     ) -> None:
         self.resolutions: dict[str, Resolution] = {}
@@ -48,7 +47,7 @@ class Keeper:
         """The last that this process was sent. Those on disk may be long out of date."""
         self.on_change: Callable[[], None] = lambda: None
         self._name, self._pool, self._supply = name, pool, supply
-        self._tokenizer_check = TokenizerCheck(base_tokenizer)
+        self._tokenizers = tokenizers
         self._state_file = state_file
         self._desired: DesiredState | None = None
         self._held: list[RevisionId] = []
@@ -101,11 +100,13 @@ class Keeper:
             self._pool.forget_retired()
             known = {revision.digest for revision in self._pool.known}
             self._supply.keep_only(known | self._resolved_digests())
+            self._tokenizers.keep_up(revision.digest for revision in self._held)
             self._store_what_is_missing()
 
     def close(self) -> None:
         for tasks in (self._resolving, self._storing, self._warming):
             tasks.want(())
+        self._tokenizers.close()
 
     def _adopt(self, desired: DesiredState) -> None:
         self._desired = desired
@@ -156,9 +157,7 @@ class Keeper:
                 resolution = await self._read_source(order)
             self.resolutions = self.resolutions | {order.id: resolution}
             self.on_change()
-            # With a tokenizer of its own it may be refused too. If not, the order is withdrawn.
-            if resolution.digest and not resolution.own_tokenizer:
-                return
+            # The operator may refuse what we accept. If it does not, it withdraws the order.
             retry_at = time.monotonic() + RETRY_SECONDS
             while time.monotonic() < retry_at:
                 await asyncio.sleep(TICK_SECONDS)
@@ -168,7 +167,15 @@ class Keeper:
     async def _read_source(self, order: ResolveOrder) -> Resolution:
         try:
             async with copy_source(order.uri, self._supply.store, order.prefixes) as draft:
-                own = await self._tokenizer_check.difference(draft)
-                return Resolution(order.id, await self._supply.accept(draft), own)
+                findings = await self._tokenizers.checker.read(draft)
+                digest, adapter = await self._supply.accept(draft)
+            self._tokenizers.note(digest, findings)
+            return Resolution(
+                order.id,
+                digest,
+                findings.summary,
+                tokenizer_failure=findings.refusal(adapter.vocab_size),
+                base_model=adapter.base_model,
+            )
         except Exception as error:
             return Resolution(order.id, failure=refusal_for(error))

@@ -8,6 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from lorakeet_core import wire
+from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.codec import MAX_MESSAGE_BYTES, decode, encode
 from lorakeet_core.digests import revision_files
 from lorakeet_core.errors import BadRequest, NotFound, ProtocolError, RequestError, Unauthorized
@@ -42,6 +43,7 @@ async def start_server(agent: Agent, token: str, host: str, port: int) -> web.Ap
     app.router.add_patch(wire.DESIRED_PATH, routes.desired_change)
     app.router.add_post(wire.GENERATE_PATH, routes.generate)
     app.router.add_get(wire.STATE_PATH, routes.state)
+    app.router.add_post(wire.TOKENIZERS_PATH, routes.tokenizer_of)
     app.router.add_get(wire.TOKENIZERS_PATH + "/{digest}", routes.tokenizer)
     app.router.add_get(wire.REVISIONS_PATH + "/{digest}", routes.revision)
     app.router.add_get(wire.REVISIONS_PATH + "/{digest}/{file}", routes.revision_file)
@@ -94,10 +96,15 @@ class _Routes:
                     await response.write(encode(update))
         return response
 
-    async def tokenizer(self, request: web.Request) -> web.Response:
-        if request.match_info["digest"] != self._agent.info.tokenizer:
+    async def tokenizer_of(self, request: web.Request) -> web.Response:
+        return _reply(await self._agent.tokenizers.find(decode(RevisionId, await request.read())))
+
+    async def tokenizer(self, request: web.Request) -> web.StreamResponse:
+        if (digest := request.match_info["digest"]) == self._agent.info.tokenizer:
+            return _reply(self._agent.tokenizer)
+        if not (path := self._agent.tokenizers.checker.file(digest)):
             raise NotFound("the agent has no such tokenizer")
-        return _reply(self._agent.tokenizer)
+        return web.FileResponse(path)
 
     async def revision(self, request: web.Request) -> web.Response:
         return _reply({name: path.stat().st_size for name, path in self._files(request).items()})

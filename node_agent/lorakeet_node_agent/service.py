@@ -7,26 +7,22 @@ from collections.abc import Callable
 from contextlib import aclosing
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
 from lorakeet_core.agent_client import AgentClient
-from lorakeet_core.errors import SetupError
 from lorakeet_core.names import http_url
 from lorakeet_core.settings import PoolSettings
-from lorakeet_core.tokenizer_files import read_bundle
-from lorakeet_core.wire import TokenizerBundle
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.drain import drain
 from lorakeet_node_agent.engine.torch_engine import TorchEngine, TorchOptions
 from lorakeet_node_agent.launch import FLUSH_SECONDS, Launch
 from lorakeet_node_agent.server import start_server
+from lorakeet_node_agent.text.base import read_base_tokenizer
 from lorakeet_node_agent.tier_settings import tier_options
 
 
 async def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
     settings = PoolSettings.model_validate(launch.settings)
     model_dir = Path(launch.model_dir)
-    tokenizer = _checked_tokenizer(model_dir)
+    tokenizer = read_base_tokenizer(model_dir, settings.chat_template)
     options = TorchOptions(
         kv_bytes=settings.kv.device.size,
         slots=settings.slots,
@@ -62,12 +58,3 @@ async def _until_stopped(agent: Agent, drain_seconds: float | None) -> None:
     await told.wait()
     if drain_seconds is not None:
         await drain(agent, drain_seconds)
-
-
-def _checked_tokenizer(model_dir: Path) -> TokenizerBundle:
-    try:
-        bundle = read_bundle(model_dir)
-        Tokenizer.from_str(bundle.tokenizer_json)
-    except BaseException as error:  # A panic in the tokenizers library is not an Exception.
-        raise SetupError(f"the model's tokenizer cannot be loaded: {error}") from None
-    return bundle

@@ -1,6 +1,5 @@
 """Reads the Adapters that one YAML file holds."""
 
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from pydantic import ValidationError
 
 from lorakeet_core.adapter import GROUP, Adapter, AdapterSpec, Metadata, Source
 from lorakeet_core.schema import explain
+from lorakeet_core.source_uris import absolute_uri
 from lorakeet_core.yaml_files import YamlError, load_document, read_text, split_documents
 
 _RESOURCE_KEYS = ("apiVersion", "kind", "metadata", "spec")
@@ -67,18 +67,11 @@ def _manifest(item: object, folder: Path, line: int) -> Manifest:
     try:
         adapter = Adapter.model_validate(item)
         source = adapter.spec.source
-        source = Source(uri=_absolute(source.uri, folder), version=source.version)
+        source = Source(uri=absolute_uri(source.uri, folder), version=source.version)
     except ValidationError as error:
         name = _full_name(item.get("metadata")) if isinstance(item, dict) else None
         return Manifest(name, problem=f"the document at line {line}: {explain(error)}")
     return Manifest(adapter.metadata.full_name, adapter.spec.model_copy(update={"source": source}))
-
-
-def _absolute(uri: str, folder: Path) -> str:
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", uri):
-        return uri
-    # Links stay as they are: pointing one elsewhere is like overwriting the files.
-    return (folder / os.path.expanduser(uri)).as_uri()  # noqa: PTH111 (Path's form may raise)
 
 
 def _full_name(metadata: object) -> str | None:

@@ -134,7 +134,8 @@ class Reconciler:
             wished_pool = record.spec.pool if record.spec else DEFAULT_POOL
             pool = record.serving.origin.pool if record.serving else wished_pool
             status = plan.statuses[name]
-            adapters[name] = CatalogEntry(pool, status.priority, record.created, status)
+            tokenizer = record.serving.tokenizer if record.serving else "base"
+            adapters[name] = CatalogEntry(pool, status.priority, record.created, status, tokenizer)
         shadowed = tuple(
             Problem(name, f"requests for the model {served!r} go to a base model, not to this")
             for served in base_models

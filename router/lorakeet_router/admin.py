@@ -46,7 +46,9 @@ def _adapter(name: str, entry: CatalogEntry) -> dict[str, Any]:
         "ready": status.ready.holds,
         "agents": status.agents,
         "pinnedReplicas": status.pinned_replicas,
-        "message": status.ready.message or status.pinned.message,
+        "message": "; ".join(filter(None, (status.ready.message, status.pinned.message)))
+        if status.ready.holds
+        else status.ready.message,
         "conditions": [
             {"type": kind, "status": str(c.holds), "reason": c.reason, "message": c.message}
             for kind, c in conditions.items()

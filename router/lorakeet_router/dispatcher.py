@@ -13,20 +13,16 @@ from lorakeet_core.block_keys import BLOCK_TOKENS, block_keys, reusable_blocks, 
 from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.errors import RequestError, Unavailable, UnknownRevision
 from lorakeet_core.load import Progress, total_load
-from lorakeet_core.wire import AgentInfo, GenerateRequest, Output, Sampling
+from lorakeet_core.wire import GenerateRequest, Output, Sampling
 from lorakeet_router.cost import Candidate, rank
-from lorakeet_router.fleet import Fleet, Target
+from lorakeet_router.fleet import (
+    LOSS_NOTICE_SECONDS,
+    MAX_ATTEMPTS,
+    MAX_WAITS_FOR_ORDERS,
+    Fleet,
+    Target,
+)
 from lorakeet_router.reach import restores
-from lorakeet_router.text.tokenizer import Tokenizer
-
-# Bounded, so that a request which crashes agents cannot take a whole pool down.
-MAX_ATTEMPTS = 3
-# With no agent of a pool up, requests wait this long for one to restart.
-AGENT_WAIT_SECONDS = 30.0
-# Long enough for the state stream to tell that an agent which failed a call is gone.
-LOSS_NOTICE_SECONDS = 0.5
-# When no other agent is left, one that has just started gets this many pauses to hear its orders.
-MAX_WAITS_FOR_ORDERS = 6
 
 
 @dataclass
@@ -36,6 +32,7 @@ class Job:
     tenant: str
     salt: str | None
     tokenizer: str
+    """The base model's, since an adapter's follows from it."""
     prompt: list[int]
     sampling: Sampling
     agent: str = ""
@@ -55,34 +52,6 @@ class Dispatcher:
     def __init__(self, fleet: Fleet, client: AgentClient) -> None:
         self._fleet, self._client = fleet, client
         self._router_id = secrets.token_hex(8)
-
-    async def model_of(self, pool: str) -> tuple[AgentInfo, Tokenizer]:
-        """The limits and the tokenizer of a pool's base model."""
-        agents = await self._agents_of(pool)
-        try:
-            return await self._model_from(agents)
-        except Unavailable:
-            await asyncio.sleep(LOSS_NOTICE_SECONDS)
-            return await self._model_from(await self._agents_of(pool))
-
-    async def _model_from(
-        self, agents: Mapping[AgentAddress, AgentState]
-    ) -> tuple[AgentInfo, Tokenizer]:
-        info = next(iter(agents.values())).info
-        urls = (agent.url for agent in agents)
-        return info, await self._fleet.tokenizers.get(info.tokenizer, urls)
-
-    async def _agents_of(self, pool: str) -> dict[AgentAddress, AgentState]:
-        """At least one."""
-        if agents := self._fleet.agents_of(pool):
-            return agents
-        try:
-            async with asyncio.timeout(AGENT_WAIT_SECONDS):
-                while not (agents := self._fleet.agents_of(pool)):
-                    await self._fleet.changed.wait()
-        except TimeoutError:
-            raise Unavailable(f"no agent of pool {pool} is up") from None
-        return agents
 
     async def run(self, job: Job) -> AsyncGenerator[Output, None]:
         """Closing the generator aborts the work."""
@@ -121,7 +90,7 @@ class Dispatcher:
                         del failed[agent]
             if agents := {
                 agent: state
-                for agent, state in (await self._agents_of(job.target.pool)).items()
+                for agent, state in (await self._fleet.wait_for_agents(job.target.pool)).items()
                 if agent not in failed and state.info.tokenizer == job.tokenizer
             }:
                 return agents

@@ -6,15 +6,22 @@ from dataclasses import dataclass
 
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.agent_state import AgentState
-from lorakeet_core.agent_watch import RECONNECT_SECONDS, AgentWatch
+from lorakeet_core.agent_watch import AgentWatch
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.catalog import AgentAddress, Catalog
 from lorakeet_core.catalog_store import CatalogFeed
 from lorakeet_core.errors import ModelNotFound, ModelNotReady, Unavailable, quoted
 from lorakeet_core.signals import Signal
-from lorakeet_core.tasks import TaskSet
 from lorakeet_router.dispatches import Dispatches
-from lorakeet_router.text.tokenizer import Tokenizers
+
+# Bounded, so that a request which crashes agents cannot take a whole pool down.
+MAX_ATTEMPTS = 3
+# With no agent of a pool up, requests wait this long for one to restart.
+AGENT_WAIT_SECONDS = 30.0
+# Long enough for the state stream to tell that an agent which failed a call is gone.
+LOSS_NOTICE_SECONDS = 0.5
+# When no other agent is left, one that has just started gets this many pauses to hear its orders.
+MAX_WAITS_FOR_ORDERS = 6
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,12 @@ class Target:
 
     pool: str
     revision: RevisionId | None
+    own_tokenizer: bool = False
+    """Whether to use the adapter's, if it has one."""
+
+    @property
+    def owner(self) -> str:
+        return self.revision.name.partition("/")[0] if self.revision else ""
 
 
 class Fleet:
@@ -32,8 +45,6 @@ class Fleet:
         self.dispatches: dict[AgentAddress, Dispatches] = defaultdict(Dispatches)
         self._catalogs = catalogs
         self._watch = AgentWatch(client, self.changed.notify, serving=True)
-        self.tokenizers = Tokenizers(client)
-        self._preloads = TaskSet(self._preload_tokenizer)
 
     @property
     def live(self) -> dict[AgentAddress, AgentState]:
@@ -47,30 +58,28 @@ class Fleet:
             if agent.pool == pool and not state.gauges.closed
         }
 
+    async def wait_for_agents(self, pool: str) -> dict[AgentAddress, AgentState]:
+        """At least one."""
+        if agents := self.agents_of(pool):
+            return agents
+        try:
+            async with asyncio.timeout(AGENT_WAIT_SECONDS):
+                while not (agents := self.agents_of(pool)):
+                    await self.changed.wait()
+        except TimeoutError:
+            raise Unavailable(f"no agent of pool {pool} is up") from None
+        return agents
+
     async def run(self) -> None:
         try:
             async for catalog in self._catalogs.watch():
                 self.catalog = catalog
                 self._watch.follow(catalog.agents)
-                self._preloads.want(catalog.agents)
                 for agent in self.dispatches.keys() - set(catalog.agents):
                     del self.dispatches[agent]
                 self.changed.notify()
         finally:
             self._watch.follow(())
-            self._preloads.want(())
-
-    async def _preload_tokenizer(self, agent: AgentAddress) -> None:
-        """So that the first request does not wait for it."""
-        while True:
-            while agent not in self.live:
-                await self.changed.wait()
-            try:
-                await self.tokenizers.get(self.live[agent].info.tokenizer, [agent.url])
-            except Unavailable:
-                await asyncio.sleep(RECONNECT_SECONDS)
-            else:
-                return self.changed.notify()
 
     def not_ready_because(self) -> str | None:
         if self.catalog is None:
@@ -78,8 +87,6 @@ class Fleet:
         for agent in self.catalog.agents:
             if agent not in self.live:
                 return f"{agent.name} is not up"
-            if self.live[agent].info.tokenizer not in self.tokenizers:
-                return f"the tokenizer of pool {agent.pool} is loading"
         for name, entry in self.catalog.adapters.items():
             if not entry.status.settled:
                 return f"{name} is not ready: {entry.status.ready.message}"
@@ -101,4 +108,5 @@ class Fleet:
             )
         if entry.status.revision is None:
             raise ModelNotReady(f"{name} is not ready: {entry.status.ready.message}", param="model")
-        return Target(entry.pool, RevisionId(name, entry.status.revision))
+        revision = RevisionId(name, entry.status.revision)
+        return Target(entry.pool, revision, own_tokenizer=entry.tokenizer == "adapter")

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from lorakeet_core.catalog import Catalog
 from lorakeet_router.fleet import Fleet
 from lorakeet_router.openai_api.replies import Usage
+from lorakeet_router.text.cache import TokenizerCache
 from lorakeet_router.tier_metrics import TierMetrics
 
 _LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
@@ -32,10 +33,11 @@ class RequestRecord:
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, tokenizers: TokenizerCache) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(_FleetGauges(fleet))
         registry.register(TierMetrics(fleet))
+        registry.register(_TokenizerMetrics(tokenizers))
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"lorakeet_{name}", text, ["pool", *labels], registry=registry)
@@ -81,3 +83,15 @@ class _FleetGauges(Collector):
         adapters.add_metric(["ready"], ready)
         adapters.add_metric(["not_ready"], len(catalog.adapters) - ready)
         yield from (up, in_flight, adapters)
+
+
+class _TokenizerMetrics(Collector):
+    def __init__(self, cache: TokenizerCache) -> None:
+        self._cache = cache
+
+    def collect(self) -> Iterator[Metric]:
+        cache, name = self._cache, "lorakeet_tokenizer"
+        yield GaugeMetricFamily(f"{name}s", "Adapters' tokenizers in the cache.", len(cache.own))
+        yield GaugeMetricFamily(f"{name}_capacity", "How many it may hold.", cache.capacity())
+        yield CounterMetricFamily(f"{name}_loads", "Tokenizers loaded.", cache.loads)
+        yield CounterMetricFamily(f"{name}_evictions", "Tokenizers evicted.", cache.evictions)

@@ -11,6 +11,7 @@ from lorakeet_router.admin import admin_app
 from lorakeet_router.dispatcher import Dispatcher
 from lorakeet_router.fleet import Fleet
 from lorakeet_router.metrics import Metrics
+from lorakeet_router.models import Models
 from lorakeet_router.openai_api.app import client_app
 from lorakeet_router.openai_api.generation import Generation
 from lorakeet_router.port import Port
@@ -26,10 +27,12 @@ class Router:
         """A replica is ready once it has a catalog. One alone speaks for the whole system."""
         self.fleet = Fleet(client, catalogs)
         self._is_replica, self._is_stopping = is_replica, False
-        metrics = Metrics(self.fleet)
-        self._generation = Generation(self.fleet, Dispatcher(self.fleet, client), metrics)
-        self._client_port = Port(client_app(self.fleet, self._generation, self._not_ready_because))
-        self._admin_port = Port(admin_app(self.fleet, metrics, self._not_ready_because))
+        self.models = Models(self.fleet, client)
+        metrics = Metrics(self.fleet, self.models.cache)
+        dispatcher = Dispatcher(self.fleet, client)
+        self._generation = Generation(self.fleet, self.models, dispatcher, metrics)
+        self._client_port = Port(client_app(self.fleet, self._generation, self.not_ready_because))
+        self._admin_port = Port(admin_app(self.fleet, metrics, self.not_ready_because))
 
     async def run(
         self, client_sockets: Sequence[socket.socket], admin_sockets: Sequence[socket.socket]
@@ -39,6 +42,7 @@ class Router:
             tasks.create_task(self.fleet.run()).add_done_callback(
                 lambda _: self._generation.shut_down()
             )
+            tasks.create_task(self.models.run())
             tasks.create_task(self._client_port.serve(client_sockets))
             tasks.create_task(self._admin_port.serve(admin_sockets))
 
@@ -51,10 +55,10 @@ class Router:
                 await asyncio.sleep(UNLISTING_SECONDS)
                 await self._client_port.close()
 
-    def _not_ready_because(self) -> str | None:
+    def not_ready_because(self) -> str | None:
         if self._is_stopping:
             return "this router is stopping"
         if not self._is_replica:
-            return self.fleet.not_ready_because()
+            return self.fleet.not_ready_because() or self.models.not_ready_because()
         # One lost agent or slow adapter must not take every router out of its Service.
         return None if self.fleet.catalog else "this router has no catalog yet"

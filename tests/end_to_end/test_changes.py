@@ -150,13 +150,14 @@ def test_broken_edits_leave_the_last_good_revision_in_service(
     truncated = shutil.copytree(tiny_adapters["b"], tmp_path / "truncated")
     os.truncate(truncated / "adapter_model.safetensors", 5000)
     templated = shutil.copytree(tiny_adapters["b"], tmp_path / "templated")
-    (templated / "chat_template.jinja").write_text("mine")
+    (templated / "chat_template.jinja").write_text("{{ cycler.__init__.__globals__ }}")
     sources = {
         "there is no folder": tmp_path / "missing",
         "has no adapter_config.json": tmp_path,
         "truncated or damaged": truncated,
         "maxRank of 16": make_adapter(tiny_model, tmp_path / "wide", 0, rank=32),
-        "use_dora": make_adapter(tiny_model, tmp_path / "dora", 0, use_dora=True),
+        "init_lora_weights": make_adapter(tiny_model, tmp_path / "p", 0, init_lora_weights="pissa"),
+        "holds NaN": make_adapter(tiny_model, tmp_path / "nan", 0, strength=float("inf")),
         "cannot read this 's3' uri": "s3://bucket/prefix",
         "no folder /top10": "file:///top10%data",
         "tokenizer: base": templated,
@@ -181,9 +182,9 @@ def test_a_refused_adapter_mends_itself_when_its_files_arrive(
     write("late", tmp_path / "late")
     cluster.wait_refused("late", "there is no folder")
     draft = shutil.copytree(tiny_adapters["d"], tmp_path / "draft")
-    (draft / "chat_template.jinja").write_text("mine")
+    (draft / "chat_template.jinja").write_text("{% if")
     late = draft.rename(tmp_path / "late")
-    cluster.wait_refused("late", "its own chat template")
+    cluster.wait_refused("late", "its chat template is not valid Jinja")
     (late / "chat_template.jinja").unlink()
     cluster.wait_ready("late")
     assert cluster.complete("late", PROMPT).text == references["d"].text(PROMPT, 8)

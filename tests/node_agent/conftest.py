@@ -9,7 +9,6 @@ from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.digests import revision_digest
 from lorakeet_core.settings import PoolSettings
-from lorakeet_core.tokenizer_files import read_bundle
 from lorakeet_core.wire import (
     KnownRevision,
 )
@@ -17,6 +16,7 @@ from lorakeet_node_agent import keeper
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.engine.torch_engine import TorchEngine, TorchOptions
 from lorakeet_node_agent.server import start_server
+from lorakeet_node_agent.text.base import read_base_tokenizer
 from lorakeet_node_agent.tier_settings import tier_options
 from support.agents import TOKEN, Running
 from support.waiting import until
@@ -34,7 +34,9 @@ def start(tiny_model, tmp_path, monkeypatch):
             tiny_model, TorchOptions(kv_bytes, 2, 16, dtype="float32", tiers=tiers)
         )
         async with contextlib.aclosing(AgentClient(TOKEN)) as client:
-            agent = Agent(name, settings, engine, read_bundle(tiny_model), tmp_path / name, client)
+            agent = Agent(
+                name, settings, engine, read_base_tokenizer(tiny_model), tmp_path / name, client
+            )
             task = asyncio.create_task(agent.run())
             server = await start_server(agent, TOKEN, "127.0.0.1", 0)
             running = Running(agent, engine, client, f"http://127.0.0.1:{server.addresses[0][1]}")

@@ -10,6 +10,8 @@ import pytest
 
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.block_keys import RevisionId, block_keys, root_key
+from lorakeet_core.codec import decode
+from lorakeet_core.digests import revision_digest
 from lorakeet_core.errors import (
     BadRequest,
     ContextTooLong,
@@ -21,6 +23,7 @@ from lorakeet_core.errors import (
 )
 from lorakeet_core.wire import (
     DesiredState,
+    OwnTokenizer,
     Sampling,
     Stamp,
 )
@@ -207,3 +210,31 @@ async def test_an_unforeseen_fault_is_reported_and_tried_again(start, known, ste
             await one.desire(a, pin=(a.id,))
             await until(lambda: one.state.holding(a.id).failure)
         await until(lambda: one.state.holding(a.id).pinned)
+
+
+async def test_an_agent_checks_token_ids_against_the_adapters_rows(start, known):
+    async with start() as running:
+        await running.desire(known["a"])
+        with pytest.raises(BadRequest, match="from 0 to 383"):
+            await running.generate(known["a"], prompt=[384])
+        assert len((await running.generate(known["a"], prompt=[383]))[0]) == 8
+
+
+async def test_an_agent_reads_a_tokenizer_ahead_if_it_is_a_holder_and_else_when_asked(
+    start, known, tmp_path
+):
+    revisions = []
+    for name, holders in (("a", ("one",)), ("b", ())):
+        (folder := tmp_path / "sources" / name).joinpath("chat_template.jinja").write_text(name)
+        revision = replace(known[name].id, digest=revision_digest(folder))
+        revisions.append(replace(known[name], id=revision, holders=holders))
+    held, other = revisions
+    async with start() as running:
+        await running.desire(held, other)
+        await running.generate(other)
+        await until(lambda: running.state.holding(held.id).tokenizer)
+        assert running.state.holding(other.id).tokenizer is None
+        digest = await running.client.tokenizer_of(running.url, other.id)
+        part = await running.client.tokenizer_part(running.url, digest)
+        assert decode(OwnTokenizer, part).chat_template == "b"
+        await until(lambda: running.state.holding(other.id).tokenizer == digest)

@@ -67,7 +67,7 @@ def test_a_bad_edit_leaves_the_last_good_revision_and_its_pin():
     world.settle()
     for edit, reason in [
         (lambda: world.write("bad", pinned=True), "WrongShape"),
-        (lambda: world.write("own", pinned=True), "OwnTokenizer"),
+        (lambda: world.write("loops", pinned=True), "InvalidTemplate"),
         (lambda: world.write("v2", pinned=True, pool="nowhere"), "UnknownPool"),
         (lambda: world.wishes.update({NAME: Wish(None, "line 3")}), "InvalidSpec"),
     ]:
@@ -77,14 +77,6 @@ def test_a_bad_edit_leaves_the_last_good_revision_and_its_pin():
         assert (status.revision, status.serving.holds, status.pinned.holds) == ("v1", True, True)
     world.write("v1", pinned=True)
     assert world.plan().ready.holds and not world.orders("resolve")
-
-
-def test_tokenizer_base_cures_an_own_tokenizer():
-    world = World()
-    world.write("own")
-    assert world.settle().revision is None
-    world.write("own", tokenizer="base")
-    assert world.settle().ready.holds
 
 
 def test_a_load_that_fails_everywhere_is_never_ready_and_mends_itself():

@@ -86,3 +86,15 @@ def test_a_spec_or_a_status_that_cannot_be_read_is_only_that_adapters_trouble():
     assert "priority" in status.ready.message and status.observed_generation == 2
     world.body["status"] = {"agents": 3}
     assert parse_adapter(world.body).status == StatusFields()
+
+
+def test_a_next_leader_knows_the_tokenizer_and_the_base_of_a_revision():
+    world = Stored()
+    for uri, spec in (("own", {}), ("loops", {"tokenizer": "base"}), ("for three", {})):
+        world.edit(uri, **spec)
+        for _ in range(2):
+            world.settle()
+            world.store_status()
+        serving = restore_record(parse_adapter(world.body)).serving
+        assert serving == world.records[NAME].serving and serving.digest == uri
+    assert "OtherBaseModel" in world.events

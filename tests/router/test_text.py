@@ -1,64 +1,29 @@
 """Tokenising, detokenising and stop strings."""
 
 import itertools
-import json
+from dataclasses import replace
 
 import pytest
-import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from lorakeet_core.errors import BadRequest, ContextTooLong
-from lorakeet_core.tokenizer_files import read_bundle
-from lorakeet_router.text.chat_template import ChatTemplate
+from lorakeet_core.text.chat_template import Templates
+from lorakeet_node_agent.text.base import read_base_tokenizer
 from lorakeet_router.text.detokenizer import Detokenizer
 from lorakeet_router.text.stop_strings import StopStrings
 from lorakeet_router.text.tokenizer import Tokenizer
-from support.models import CHAT_TEMPLATE, VOCABULARY
-
-TEXTS = ["Steps:\n\n1. mix  250 g", " the thing", "日本語 🦜 naïve", "<s>a</s> b", "x " * 3000]
-
-
-@pytest.fixture(scope="module")
-def sentencepiece(tmp_path_factory):
-    """In the form that Llama 2 ships: word marks from a normalizer, and byte fallback."""
-    folder = tmp_path_factory.mktemp("sentencepiece")
-    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "b")]
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abehtx"]
-    vocabulary = {piece: id_ for id_, piece in enumerate([*pieces, *map("".join, merges)])}
-    model = tokenizers.models.BPE(vocabulary, merges, byte_fallback=True, fuse_unk=True)
-    tokenizer, normalizers, decoders = (
-        tokenizers.Tokenizer(model),
-        tokenizers.normalizers,
-        tokenizers.decoders,
-    )
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    tokenizer.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", 1),
-        ]
-    )
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
-        single="<s> $A", special_tokens=[("<s>", 1)]
-    )
-    tokenizer.add_special_tokens(pieces[:3])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
-    config["chat_template"] = "{{ bos_token }}" + CHAT_TEMPLATE
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return folder
+from support.models import VOCABULARY
+from support.tokenizers import TEXTS
 
 
-@pytest.fixture(scope="module", params=["tiny_model", "smollm", "sentencepiece"])
+@pytest.fixture(scope="module", params=["tiny_model", "smollm", "sentencepiece", "mistral", "qwen"])
 def pair(request):
     folder = request.getfixturevalue(request.param)
-    return Tokenizer(read_bundle(folder)), AutoTokenizer.from_pretrained(folder)
+    return Tokenizer.of_base(read_base_tokenizer(folder).bundle), AutoTokenizer.from_pretrained(
+        folder
+    )
 
 
 @pytest.mark.parametrize("text", TEXTS, ids=range(len(TEXTS)))
@@ -93,7 +58,7 @@ def test_streamed_text_equals_whole_text(pair, text, data):
 
 @pytest.fixture(scope="module")
 def byte_level(tiny_model):
-    return Tokenizer(read_bundle(tiny_model))
+    return Tokenizer.of_base(read_base_tokenizer(tiny_model).bundle)
 
 
 ANY_TOKENS = st.lists(st.integers(0, VOCABULARY + 5), max_size=40)
@@ -134,18 +99,25 @@ def test_templates_get_what_transformers_gives_them(pair):
     )
     chat = [{"role": "user", "content": "<é> {{ 1 + 1 }}"}] * 2
     expected = pair[1].apply_chat_template(chat, chat_template=source, tokenize=False)
-    assert ChatTemplate(source, {}).render(chat) == expected
+    assert Templates().render(source, {}, chat, 1000) == expected
 
 
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        (None, "no chat template"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages['__class__'] }}", "unsafe"),
+        ("{{ 1 / 0 }}", "division by zero"),
+        ("{{ '%c' % 55296 }}", "surrogates"),
         ("{% if", "refused"),
     ],
 )
 def test_a_template_that_fails_is_a_bad_request(source, cause):
     with pytest.raises(BadRequest, match=cause):
-        ChatTemplate(source, {}).render([])
+        Templates().render(source, {}, [], 1000)
+
+
+async def test_a_model_with_no_template_takes_no_chat(byte_level):
+    with pytest.raises(BadRequest, match="no chat template"):
+        await replace(byte_level, template=None).encode_chat([], 10)

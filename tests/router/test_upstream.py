@@ -15,8 +15,9 @@ from lorakeet_core.catalog import AgentAddress, Catalog
 from lorakeet_core.catalog_store import LocalCatalogStore
 from lorakeet_core.codec import encode
 from lorakeet_core.errors import Overloaded, RequestError, UnknownRevision
-from lorakeet_core.tokenizer_files import bundle_digest, read_bundle
-from lorakeet_router import dispatcher
+from lorakeet_core.text.vocabularies import bundle_digest
+from lorakeet_node_agent.text.base import read_base_tokenizer
+from lorakeet_router import dispatcher, fleet
 from lorakeet_router.router import Router
 from lorakeet_router.text.tokenizer import Tokenizer
 
@@ -27,8 +28,8 @@ BODY = {"model": "base", "prompt": "hello", "stream": True}
 def route(tiny_model, monkeypatch):
     """Each call to any agent runs the next script, which gets a function that sends text."""
     monkeypatch.setattr(dispatcher, "LOSS_NOTICE_SECONDS", 0.01)
-    monkeypatch.setattr(dispatcher, "AGENT_WAIT_SECONDS", 0.01)
-    bundle = read_bundle(tiny_model)
+    monkeypatch.setattr(fleet, "AGENT_WAIT_SECONDS", 0.01)
+    bundle = read_base_tokenizer(tiny_model).bundle
     info = wire.AgentInfo(1, "model", bundle_digest(bundle), 384, 100, 4, 2, 1)
 
     async def state(request):
@@ -49,7 +50,7 @@ def route(tiny_model, monkeypatch):
             await response.prepare(request)
 
             async def send(text="", **fields):
-                tokens = await Tokenizer(bundle).encode_text(text, 100)
+                tokens = await Tokenizer.of_base(bundle).encode_text(text, 100)
                 await response.write(encode(wire.Output(tuple(tokens), **fields)))
 
             await scripts.pop(0)(send)
@@ -74,7 +75,7 @@ def route(tiny_model, monkeypatch):
         ):
             router = Router(client, catalogs)
             running = asyncio.create_task(router.run(sockets[:1], sockets[1:]))
-            while router.fleet.not_ready_because():
+            while router.not_ready_because():
                 await router.fleet.changed.wait()
             try:
                 yield http
@@ -172,7 +173,7 @@ async def test_an_agent_that_goes_silent_is_given_up_on(route, monkeypatch):
         await asyncio.Event().wait()
 
     async with route(hangs, answers, agents=2) as http:
-        monkeypatch.setattr(dispatcher, "AGENT_WAIT_SECONDS", 30)
+        monkeypatch.setattr(fleet, "AGENT_WAIT_SECONDS", 30)
         monkeypatch.setattr(dispatcher, "LOSS_NOTICE_SECONDS", 0.5)
         assert text_of(events(await http.post("/v1/completions", json=BODY))) == "fine"
 

@@ -13,7 +13,7 @@ NAME = "default/a"
 
 
 class World:
-    """A source's digest is its uri and version. The uris `bad` and `own` are special."""
+    """A source's digest is its uri and version. See `resolve` for the special ones."""
 
     def __init__(self, agents="xy"):
         self.wishes, self.records, self.agents, self.now = {}, {}, {}, 0.0
@@ -37,7 +37,17 @@ class World:
         return next(desired for agent, desired in self.last.desired.items() if agent.name == name)
 
     def start(self, name, pool="default", max_pinned=1):
-        info = AgentInfo(1, "model", "tokenizer", 100, 100, 4, slots=3, max_pinned=max_pinned)
+        info = AgentInfo(
+            1,
+            "model",
+            "tokenizer",
+            100,
+            100,
+            4,
+            slots=3,
+            max_pinned=max_pinned,
+            serves_own_tokenizers=True,
+        )
         self.agents[AgentAddress(name, pool, f"http://{name}")] = AgentState(info)
 
     def kill(self, name):
@@ -93,4 +103,7 @@ class World:
 def resolve(order):
     if order.uri == "bad":
         return Resolution(order.id, failure=Failure("WrongShape", "it does not fit"))
-    return Resolution(order.id, order.uri, "its own chat template" if order.uri == "own" else None)
+    if order.uri in ("own", "loops"):
+        failure = Failure("InvalidTemplate", "it loops") if order.uri == "loops" else None
+        return Resolution(order.id, order.uri, "its own chat template", tokenizer_failure=failure)
+    return Resolution(order.id, order.uri, base_model=order.uri.partition("for ")[2] or None)

@@ -40,6 +40,8 @@ class AdapterPool:
         self.on_change: Callable[[], None] = lambda: None
         """Called when `holdings` may have changed."""
         self.copy_time = MovingRate()
+        self.vocab_sizes: dict[int, int] = {}
+        """By slot."""
         self._engine, self._supply, self._limits = engine, supply, limits
         self._priorities: dict[RevisionId, int] = {}
         self._pins: list[RevisionId] = []
@@ -84,7 +86,9 @@ class AdapterPool:
     def leased(self) -> list[RevisionId]:
         return [revision for revision in self._leases if revision]
 
-    def holdings(self) -> dict[RevisionId, Holding]:
+    def holdings(
+        self, tokenizer_of: Callable[[str], str | None] = lambda _: None
+    ) -> dict[RevisionId, Holding]:
         """Of each revision that is here in any way, or that failed to get here."""
         holdings = {}
         in_slots = (slot.revision for slot in self.admission.slots if slot.revision)
@@ -92,15 +96,23 @@ class AdapterPool:
         here = {*self._supply.store.digests(), *(r.digest for r in (*in_slots, *self._failures))}
         for revision in (revision for revision in self.known if revision.digest in here):
             failure, warmed = self._failures.get(revision), revision in self._warmed
+            traits = self._supply.checked.get(revision.digest)
+            text = (traits.vocab_size, tokenizer_of(revision.digest)) if traits else (None, None)
             if self.admission.is_resident(revision):
                 pinned = revision in self.admission.pins
-                holdings[revision] = Holding(revision, "slot", pinned, warmed)
+                holdings[revision] = Holding(revision, "slot", pinned, warmed, None, *text)
             elif self._supply.has(revision.digest) and not failure:
                 in_ram = revision.digest in self._supply.ram
-                holdings[revision] = Holding(revision, "ram" if in_ram else "disk", False, warmed)
+                holdings[revision] = Holding(
+                    revision, "ram" if in_ram else "disk", False, warmed, None, *text
+                )
             elif failure:
                 holdings[revision] = Holding(revision, failure=failure)
         return holdings
+
+    def require_known(self, revision: RevisionId) -> None:
+        if revision not in self.known:
+            raise UnknownRevision(f"the agent does not know this revision of {revision.name}")
 
     def is_stored(self, revision: RevisionId) -> bool:
         return self._supply.has(revision.digest) and revision not in self._failures
@@ -119,8 +131,8 @@ class AdapterPool:
         self, revision: RevisionId | None, progress: Progress
     ) -> AsyncIterator[int | None]:
         """Wait for a place in the batch and for the revision's slot, and hold both."""
-        if revision is not None and revision not in self.known:
-            raise UnknownRevision(f"the agent does not know this revision of {revision.name}")
+        if revision is not None:
+            self.require_known(revision)
         ticket = Ticket(revision, time.monotonic(), progress)
         self._leases[revision] += 1
         try:
@@ -183,6 +195,7 @@ class AdapterPool:
                 self._answer(ticket, unavailable)
             return
         self.copy_time.add(time.monotonic() - started)
+        self.vocab_sizes[load.slot] = adapter.vocab_size
         self.admission.loaded(load.slot, time.monotonic())
         self._warmed.add(revision.id)
         self._advance()

@@ -5,10 +5,11 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping, Set
 from contextlib import aclosing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from lorakeet_core.digests import REVISION_FILES, revision_digest, short_digest
+from lorakeet_core.digests import REVISION_FILES, revision_digest, short_digest, tokenizer_files
 from lorakeet_core.errors import AdapterRefused, Failure, LorakeetError
 from lorakeet_core.tasks import SingleFlight
 from lorakeet_core.wire import KnownRevision
@@ -35,6 +36,14 @@ class PeerClient(Protocol):
     def revision_file(self, url: str, digest: str, name: str) -> AsyncGenerator[bytes, None]: ...
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What stays known of a checked revision when its weights leave RAM."""
+
+    vocab_size: int
+    has_tokenizer_files: bool
+
+
 class Supply:
     def __init__(
         self, engine: Engine, store: RevisionStore, ram: HostCache, client: PeerClient
@@ -44,12 +53,12 @@ class Supply:
         self.on_change: Callable[[], None] = lambda: None
         self.fetch_time, self.read_time = MovingRate(), MovingRate()
         self._engine, self._client = engine, client
-        self._checked: set[str] = set()
+        self.checked: dict[str, Traits] = {}
         self._reads: SingleFlight[str, HostAdapter] = SingleFlight()
 
     def has(self, digest: str) -> bool:
         """Whether it is in the store, and this process has found it fit to serve."""
-        return digest in self._checked and digest in self.store
+        return digest in self.checked and digest in self.store
 
     @property
     def busy_digests(self) -> Set[str]:
@@ -67,21 +76,21 @@ class Supply:
             self.on_change()
         return adapter
 
-    async def accept(self, draft: Path) -> str:
-        """Check a source's files, move them into the store, and return their digest."""
+    async def accept(self, draft: Path) -> tuple[str, HostAdapter]:
+        """Check a source's files and move them into the store, under the digest that it returns."""
         adapter = await self._engine.read_adapter(draft)
         digest = await asyncio.to_thread(revision_digest, draft)
         await self.store.verify(digest)
         self.store.publish(draft, digest)
         self._note_checked(digest, adapter)
-        return digest
+        return digest, adapter
 
     def keep_only(self, digests: Set[str]) -> None:
         unwanted = {*self.store.digests(), *self.ram.digests()} - digests - self.busy_digests
         for digest in unwanted:
             self.store.remove(digest)
             self.ram.remove(digest)
-        self._checked &= digests
+        self.checked = {d: traits for d, traits in self.checked.items() if d in digests}
 
     async def _read(self, revision: KnownRevision) -> HostAdapter:
         digest = revision.id.digest
@@ -93,7 +102,7 @@ class Supply:
                 started = time.monotonic()
             adapter = await self._engine.read_adapter(self.store.path(digest))
         except AdapterRefused:
-            self._checked.discard(digest)
+            self.checked.pop(digest, None)
             self.on_change()
             raise
         self.read_time.add(time.monotonic() - started)
@@ -101,7 +110,9 @@ class Supply:
         return adapter
 
     def _note_checked(self, digest: str, adapter: HostAdapter) -> None:
-        self._checked.add(digest)
+        self.checked[digest] = Traits(
+            adapter.vocab_size, bool(tokenizer_files(self.store.path(digest)))
+        )
         if digest not in self.ram:
             self.ram.put(digest, adapter, in_demand=False)
         self.on_change()

@@ -7,11 +7,13 @@ from pydantic import ValidationError
 
 from lorakeet_core.adapter import GROUP, VERSION, AdapterSpec, AdapterStatus, Condition
 from lorakeet_core.digests import short_digest
+from lorakeet_core.errors import Failure
 from lorakeet_core.schema import explain
 from lorakeet_operator.kube.api import Json, Kind
 from lorakeet_operator.kube.status_fields import (
     CandidateFields,
     ConditionFields,
+    RefusalFields,
     SourceFields,
     StatusFields,
 )
@@ -117,8 +119,25 @@ def _condition(
 
 
 def _source(revision: Revision) -> SourceFields:
-    return SourceFields(**vars(revision.origin), own_tokenizer=revision.own_tokenizer)
+    failure = revision.tokenizer_failure
+    return SourceFields(
+        **vars(revision.origin),
+        own_tokenizer=revision.own_tokenizer,
+        tokenizer_refusal=(
+            RefusalFields(reason=failure.code, message=failure.message) if failure else None
+        ),
+        tokenizer=revision.tokenizer,
+        base_model=revision.base_model,
+    )
 
 
 def _revision(digest: str, source: SourceFields) -> Revision:
-    return Revision(digest, Origin(source.pool, source.uri, source.version), source.own_tokenizer)
+    refusal = source.tokenizer_refusal
+    return Revision(
+        digest,
+        Origin(source.pool, source.uri, source.version),
+        source.own_tokenizer,
+        Failure(refusal.reason, refusal.message) if refusal else None,
+        source.base_model,
+        source.tokenizer,
+    )

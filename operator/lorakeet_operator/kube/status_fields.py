@@ -14,6 +14,13 @@ class Fields(BaseModel):
     )
 
 
+class RefusalFields(Fields):
+    reason: str
+    """Why, in one stable word."""
+    message: str
+    """Why, in full."""
+
+
 class SourceFields(Fields):
     pool: str
     """The pool that it was checked against."""
@@ -23,6 +30,12 @@ class SourceFields(Fields):
     """The source.version at the time."""
     own_tokenizer: str | None = None
     """How its tokenizer differs from the base model's, if it does."""
+    tokenizer_refusal: RefusalFields | None = None
+    """Why its own tokenizer cannot be used, if it cannot."""
+    tokenizer: Literal["adapter", "base"] = "base"
+    """Whose tokenizer it is served with."""
+    base_model: str | None = None
+    """The base model that its config names."""
 
 
 class CandidateFields(Fields):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from lorakeet_core.adapter import AdapterSpec
 from lorakeet_core.agent_state import AgentState
@@ -43,6 +44,10 @@ class Revision:
     digest: str
     origin: Origin
     own_tokenizer: str | None = None
+    tokenizer_failure: Failure | None = None
+    base_model: str | None = None
+    tokenizer: Literal["adapter", "base"] = "base"
+    """The spec's, for as long as that names this revision and can be met."""
 
 
 @dataclass(frozen=True)

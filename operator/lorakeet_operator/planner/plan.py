@@ -18,6 +18,7 @@ from lorakeet_operator.planner.orders import pool_orders
 from lorakeet_operator.planner.placement import place
 from lorakeet_operator.planner.rollout import (
     follow_resolution,
+    follow_tokenizer,
     halt_rollout,
     switch_if_placed,
     take_wish,
@@ -90,13 +91,15 @@ class _Pass:
         return self._rules(name.partition("/")[0])
 
     def _advance(self, name: str, wish: Wish) -> Record:
-        record = take_wish(name, wish, self._snapshot.records.get(name), self._now)
+        record = follow_tokenizer(
+            take_wish(name, wish, self._snapshot.records.get(name), self._now)
+        )
         if record.rollout is None:
             return record
         origin = record.rollout.origin
         if self._rules_of(name).bar(origin.pool, origin.uri):
             return halt_rollout(record)
-        return follow_resolution(name, record, self._staying[origin.pool])
+        return follow_resolution(name, record, self._staying[origin.pool], self._rules_of(name))
 
     def _switch(self, name: str, record: Record) -> Record:
         if (candidate := record.candidate) is None:
@@ -130,7 +133,7 @@ class _Pass:
             return Claim(name, 0, record.created, 1, False, previous)
         rules = self._rules_of(name)
         # A barred revision keeps its files, in case the bar was a mistake, but no slot.
-        pinned = spec.pinned and not all(rules.bar(pool, r.origin.uri) for r in revisions)
+        pinned = spec.pinned and not all(map(rules.bar_revision, revisions))
         unfit = self._failures.get((pool, name, revisions[0].digest), {})
         if unfit and not self._has_copy(pool, revision_id(name, revisions[0])):
             # The fault is the adapter's, not the agents'. It takes no slot from one that works.

@@ -14,6 +14,7 @@ from lorakeet_operator.planner.model import (
     Wish,
     revision_id,
 )
+from lorakeet_operator.planner.rules import Rules
 
 
 def take_wish(name: str, wish: Wish, record: Record | None, now: float) -> Record:
@@ -37,7 +38,7 @@ def take_wish(name: str, wish: Wish, record: Record | None, now: float) -> Recor
     return replace(record, spec=wish.spec, generation=generation, rollout=rollout)
 
 
-def follow_resolution(name: str, record: Record, agents: Agents) -> Record:
+def follow_resolution(name: str, record: Record, agents: Agents, rules: Rules) -> Record:
     """Have one agent read the source, and note what it found."""
     rollout = record.rollout
     if rollout is None or record.spec is None:
@@ -49,12 +50,19 @@ def follow_resolution(name: str, record: Record, agents: Agents) -> Record:
             rollout = replace(rollout, resolver=resolver)
         found = agents[resolver].resolutions.get(rollout.order)
         if found and found.digest:
-            revision = Revision(found.digest, rollout.origin, found.own_tokenizer)
+            failure = found.tokenizer_failure
+            if found.own_tokenizer and not agents[resolver].info.serves_own_tokenizers:
+                failure = Failure("OwnTokenizer", "its own tokenizer needs agents of this release")
+            revision = Revision(
+                found.digest, rollout.origin, found.own_tokenizer, failure, found.base_model
+            )
             rollout = Rollout(rollout.origin, rollout.order, resolver, revision)
         elif found and (rollout.revision or rollout.refusal != found.failure):
             rollout = replace(rollout, revision=None, refusal=found.failure)
     if rollout.revision:
-        refusal = tokenizer_refusal(rollout.revision, record.spec)
+        refusal = rules.bar_revision(rollout.revision) or tokenizer_refusal(
+            rollout.revision, record.spec
+        )
         rollout = rollout if refusal == rollout.refusal else replace(rollout, refusal=refusal)
     return record if rollout is record.rollout else replace(record, rollout=rollout)
 
@@ -79,14 +87,18 @@ def switch_if_placed(name: str, record: Record, agents: Agents) -> Record:
         if holding.level == "absent" or (agent in placement.pins and not holding.warmed):
             return record
         stored = True
-    return replace(record, serving=candidate, rollout=None) if stored else record
+    return follow_tokenizer(replace(record, serving=candidate, rollout=None)) if stored else record
+
+
+def follow_tokenizer(record: Record) -> Record:
+    """A spec for a new source leaves the old revision with the tokenizer that it had."""
+    serving, spec = record.serving, record.spec
+    if not serving or not spec or serving.tokenizer == spec.tokenizer:
+        return record
+    if serving.origin != Origin.of(spec) or tokenizer_refusal(serving, spec):
+        return record
+    return replace(record, serving=replace(serving, tokenizer=spec.tokenizer))
 
 
 def tokenizer_refusal(revision: Revision, spec: AdapterSpec) -> Failure | None:
-    if revision.own_tokenizer is None or spec.tokenizer == "base":
-        return None
-    return Failure(
-        "OwnTokenizer",
-        f"the adapter has {revision.own_tokenizer}, which Lorakeet does not apply: "
-        "set `tokenizer: base` to serve it with the base model's",
-    )
+    return revision.tokenizer_failure if spec.tokenizer == "adapter" else None

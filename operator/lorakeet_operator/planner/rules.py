@@ -1,9 +1,11 @@
 """What the settings allow one namespace."""
 
 from lorakeet_core.adapter import AdapterSpec
+from lorakeet_core.base_models import BaseVerdict, judge_base
 from lorakeet_core.errors import Failure
 from lorakeet_core.settings import Settings
 from lorakeet_core.source_uris import NAMESPACE_MARK, is_under
+from lorakeet_operator.planner.model import Revision
 
 
 class Rules:
@@ -23,6 +25,16 @@ class Rules:
             return 0
         wished = spec.priority
         return wished if self._max_priority is None else min(wished, self._max_priority)
+
+    def bar_revision(self, revision: Revision) -> Failure | None:
+        origin = revision.origin
+        return self.bar(origin.pool, origin.uri) or self._base(revision).refusal
+
+    def base_warning(self, revision: Revision) -> Failure | None:
+        return self._base(revision).warning
+
+    def _base(self, revision: Revision) -> BaseVerdict:
+        return judge_base(revision.base_model, self._all_pools[revision.origin.pool])
 
     def bar(self, pool: str, uri: str) -> Failure | None:
         """Why this source may not be served in this pool."""

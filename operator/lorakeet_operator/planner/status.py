@@ -23,7 +23,7 @@ def describe(
     holdings = _holdings(name, record, serving, pools) if serving else {}
     stored_on = tuple([agent for agent, holding in holdings.items() if holding.level != "absent"])
     pinned_on = tuple([agent for agent, holding in holdings.items() if holding.pinned])
-    barred = rules.bar(serving.origin.pool, serving.origin.uri) if serving else None
+    barred = rules.bar_revision(serving) if serving else None
     if barred:
         answers = Condition(False, barred.code, barred.message)
     elif stored_on and serving:
@@ -40,9 +40,8 @@ def describe(
     if obstacle:
         still = f"; {answers.message} meanwhile" if answers.holds else ""
         ready = Condition(False, obstacle.code, obstacle.message + still)
-    elif spec and priority < spec.priority:
-        capped = f"its priority of {spec.priority} counts as {priority}, the namespace's cap"
-        ready = Condition(True, "PriorityCapped", capped)
+    elif spec and serving and (caveats := _caveats(spec, serving, rules)):
+        ready = Condition(True, caveats[0].code, "; ".join(caveat.message for caveat in caveats))
     return AdapterStatus(
         ready=ready,
         serving=answers,
@@ -56,6 +55,16 @@ def describe(
         priority=priority,
         pinned_agents=pinned_on,
     )
+
+
+def _caveats(spec: AdapterSpec, serving: Revision, rules: Rules) -> list[Failure]:
+    caveats = []
+    if (priority := rules.priority(spec)) < spec.priority:
+        capped = f"its priority of {spec.priority} counts as {priority}, the namespace's cap"
+        caveats.append(Failure("PriorityCapped", capped))
+    if warning := rules.base_warning(serving):
+        caveats.append(warning)
+    return caveats
 
 
 def _holdings(

@@ -13,6 +13,7 @@ from lorakeet_core.names import DEFAULT_NAMESPACE
 from lorakeet_router.dispatcher import Dispatcher, Job
 from lorakeet_router.fleet import Fleet
 from lorakeet_router.metrics import Metrics, RequestRecord
+from lorakeet_router.models import Models
 from lorakeet_router.openai_api.exchange import ClientGone, Exchange
 from lorakeet_router.openai_api.prompts import sampling_for, tokenize
 from lorakeet_router.openai_api.replies import Json, ReplyShape
@@ -30,8 +31,11 @@ log = logging.getLogger(__name__)
 
 
 class Generation:
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, metrics: Metrics) -> None:
-        self._fleet, self._dispatcher, self._metrics = fleet, dispatcher, metrics
+    def __init__(
+        self, fleet: Fleet, models: Models, dispatcher: Dispatcher, metrics: Metrics
+    ) -> None:
+        self._fleet, self._models = fleet, models
+        self._dispatcher, self._metrics = dispatcher, metrics
         self._shutdown: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def shut_down(self) -> None:
@@ -92,11 +96,13 @@ class Generation:
         tenant = DEFAULT_NAMESPACE  # Without API keys, every caller is this tenant.
         target = self._fleet.resolve(body.model, tenant)
         record.pool = target.pool
-        model, tokenizer = await self._dispatcher.model_of(target.pool)
-        prompt = await tokenize(body, tokenizer, model)
-        sampling = sampling_for(body, len(prompt), tokenizer, model)
-        job = Job(record.id, target, tenant, body.cache_salt, model.tokenizer, prompt, sampling)
-        return job, tokenizer
+        model = await self._models.get(target)
+        prompt = await tokenize(body, model, target.owner)
+        sampling = sampling_for(body, len(prompt), model)
+        job = Job(
+            record.id, target, tenant, body.cache_salt, model.base.tokenizer, prompt, sampling
+        )
+        return job, model.tokenizer
 
     async def _text(
         self, job: Job, detokenizer: Detokenizer, stops: StopStrings, record: RequestRecord

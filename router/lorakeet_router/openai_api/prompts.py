@@ -3,31 +3,29 @@
 import secrets
 
 from lorakeet_core.errors import BadRequest, ContextTooLong
-from lorakeet_core.wire import AgentInfo, Sampling
+from lorakeet_core.wire import Sampling
+from lorakeet_router.models import Model
 from lorakeet_router.openai_api.requests import ChatBody, CompletionBody
-from lorakeet_router.text.tokenizer import Tokenizer
 
 # OpenAI's default on /v1/completions. A chat may fill the context.
 COMPLETION_MAX_TOKENS = 16
 
 
-async def tokenize(
-    body: ChatBody | CompletionBody, tokenizer: Tokenizer, model: AgentInfo
-) -> list[int]:
+async def tokenize(body: ChatBody | CompletionBody, model: Model, owner: str) -> list[int]:
     if isinstance(body, ChatBody):
         messages = [message.model_dump(exclude_none=True) for message in body.messages]
-        prompt = await tokenizer.encode_chat(messages, model.max_model_len)
+        prompt = await model.tokenizer.encode_chat(messages, model.base.max_model_len, owner)
     elif isinstance(body.prompt, str):
-        prompt = await tokenizer.encode_text(body.prompt, model.max_model_len)
+        prompt = await model.tokenizer.encode_text(body.prompt, model.base.max_model_len)
     else:
         prompt = body.prompt
     param = "messages" if isinstance(body, ChatBody) else "prompt"
     if not prompt:
         raise BadRequest("the prompt is empty", param=param)
-    if len(prompt) >= model.max_model_len:
+    if len(prompt) >= model.base.max_model_len:
         raise ContextTooLong(
             f"the prompt has {len(prompt)} tokens, which leaves no room for a reply in the "
-            f"{model.max_model_len}-token context",
+            f"{model.base.max_model_len}-token context",
             param=param,
         )
     if min(prompt) < 0 or max(prompt) >= model.vocab_size:
@@ -35,10 +33,8 @@ async def tokenize(
     return prompt
 
 
-def sampling_for(
-    body: ChatBody | CompletionBody, prompt_tokens: int, tokenizer: Tokenizer, model: AgentInfo
-) -> Sampling:
-    room = model.max_model_len - prompt_tokens
+def sampling_for(body: ChatBody | CompletionBody, prompt_tokens: int, model: Model) -> Sampling:
+    room = model.base.max_model_len - prompt_tokens
     if isinstance(body, ChatBody):
         max_tokens = body.max_completion_tokens or body.max_tokens or room
     else:
@@ -46,7 +42,7 @@ def sampling_for(
     if max_tokens > room:
         raise ContextTooLong(
             f"the prompt has {prompt_tokens} tokens, so max_tokens can be at most {room} in the "
-            f"{model.max_model_len}-token context",
+            f"{model.base.max_model_len}-token context",
             param="max_tokens",
         )
     return Sampling(
@@ -55,5 +51,5 @@ def sampling_for(
         top_p=body.top_p,
         top_k=body.top_k,
         seed=secrets.randbits(63) if body.seed is None else body.seed,
-        stop_tokens=() if body.ignore_eos else tokenizer.stop_tokens,
+        stop_tokens=() if body.ignore_eos else model.tokenizer.stop_tokens,
     )

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lorakeet_core.errors import AdapterRefused
+from lorakeet_core.wire import MAX_VOCAB_SIZE
 from lorakeet_node_agent.engine.model_config import EMBEDDING, HEAD, ModelConfig
 from lorakeet_node_agent.engine.peft.selection import TABLES, Selection
 from lorakeet_node_agent.engine.peft.tensors import OTHER_BASE, Tensors
-
-MAX_VOCAB_SIZE = 2**20
 
 _OWN_COPY = ("weight", "modules_to_save.weight")
 _WRAPPED = ("base_layer.weight", "original_module.weight", "token_adapter.base_layer.weight")
@@ -35,7 +34,7 @@ def read_vocab_size(tensors: Tensors, selection: Selection, model: ModelConfig) 
     size = next((shape[axis] for shape, axis in shapes if len(shape) == 2), None)
     size = max([model.vocab_size, *trained]) if size is None else size
     # Trimming a padded vocabulary to the tokenizer's size is common, and takes off little.
-    if not model.vocab_size // 2 <= size <= max(MAX_VOCAB_SIZE, model.vocab_size):
+    if not model.vocab_size // 2 <= size <= MAX_VOCAB_SIZE:
         raise AdapterRefused(
             "WrongShape",
             f"it has {size} embedding rows, and the base model {model.vocab_size}. {OTHER_BASE}",

@@ -1,0 +1,83 @@
+"""`lorakeet check`."""
+
+import asyncio
+import json
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lorakeet_cli.host import require_engine
+from lorakeet_cli.models import find_model
+from lorakeet_cli.terminal import one_line
+from lorakeet_core.errors import AdapterRefused, Failure
+from lorakeet_core.quantities import format_size
+from lorakeet_core.settings import PoolSettings
+from lorakeet_core.source_uris import absolute_uri
+
+if TYPE_CHECKING:
+    from lorakeet_node_agent.check import Report
+
+_TEMPLATE = "chat template"
+
+
+def run_check(source: str, pool: PoolSettings, *, own_tokenizer: bool, as_json: bool) -> None:
+    """Raises AdapterRefused, after it has printed what it found."""
+    require_engine()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    model_dir = find_model(pool.model, weights=False)
+    from lorakeet_node_agent.check import check_source
+
+    uri = absolute_uri(source, Path.cwd())
+    report = asyncio.run(check_source(uri, model_dir, pool, own_tokenizer=own_tokenizer))
+    if as_json:
+        print(json.dumps(_as_json(report), indent=2))
+    else:
+        for label, value in _lines(report, own_tokenizer=own_tokenizer):
+            print(f"{label:<15}{one_line(value)}")
+    if refusal := report.refusal:
+        raise AdapterRefused(refusal.code, f"refused ({refusal.code}): {refusal.message}")
+
+
+def _as_json(report: "Report") -> dict[str, Any]:
+    def failure(found: Failure) -> dict[str, str]:
+        return {"reason": found.code, "message": found.message}
+
+    differences = report.differences
+    return {
+        "ok": report.refusal is None,
+        "digest": report.digest,
+        "size": report.size,
+        "baseModel": report.base_model,
+        "rank": report.rank,
+        "alpha": report.alpha,
+        "modules": report.modules,
+        "uses": report.uses,
+        "vocabSize": report.vocab_size,
+        "tokenizerDiffers": None if differences is None else bool({*differences} - {_TEMPLATE}),
+        "templateDiffers": None if differences is None else _TEMPLATE in differences,
+        "differences": differences,
+        "warnings": list(map(failure, report.warnings)),
+        "refusal": report.refusal and failure(report.refusal),
+    }
+
+
+def _lines(report: "Report", *, own_tokenizer: bool) -> list[tuple[str, str]]:
+    lines = []
+    if report.digest:
+        lines += [("Digest", report.digest), ("Size", format_size(report.size or 0))]
+    if report.modules:
+        lines += [
+            ("Base model", report.base_model or "not named"),
+            ("LoRA", f"rank {report.rank}, alpha {report.alpha:g}, on {', '.join(report.modules)}"),
+            ("Also uses", ", ".join(report.uses or ["nothing"])),
+        ]
+    if report.differences is not None:
+        unused = "" if own_tokenizer else ", not used"
+        parts = ", ".join(part for part in report.differences if part != _TEMPLATE)
+        has_template = _TEMPLATE in report.differences
+        lines += [
+            ("Tokenizer", f"differs: its own {parts}{unused}" if parts else "the base model's"),
+            ("Chat template", f"differs: its own{unused}" if has_template else "the base model's"),
+        ]
+    lines += [("Warning", warning.message) for warning in report.warnings]
+    return lines if report.refusal else [*lines, ("Verdict", "it can be served")]

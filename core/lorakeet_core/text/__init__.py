@@ -1,0 +1,1 @@
+"""Templates and tokenizers, as routers run them and agents try them out."""

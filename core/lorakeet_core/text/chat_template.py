@@ -1,0 +1,130 @@
+"""Renders chat templates in Jinja's sandbox, with the names that transformers gives them."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension
+from jinja2.nodes import Getattr, Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from lorakeet_core.errors import BadRequest, quoted
+
+Messages = Sequence[Mapping[str, str]]
+
+_TRIAL_ROLES = (["user"], ["system", "user"], ["user", "assistant", "user"])
+_MOST_FOR_A_TRIAL = 1_000_000
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks replies for trainers. Its body renders as it is."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    # Jinja's own filter escapes HTML, which a model never saw in training.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def unsafe_undefined(self, obj: Any, attribute: str) -> jinja2.Undefined:
+        # Jinja would render it as nothing, and say so only if it were used further.
+        if attribute.startswith("_"):
+            raise SecurityError(f"access to attribute {attribute!r} is unsafe")
+        return super().unsafe_undefined(obj, attribute)
+
+
+_ENVIRONMENT = _Environment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
+)
+_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals["raise_exception"] = _refuse
+_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+
+class Templates:
+    """Trusts them with this process's time and memory. A tenant's get one in a worker."""
+
+    def __init__(self) -> None:
+        self._compiled = functools.lru_cache(maxsize=1024)(_ENVIRONMENT.from_string)
+
+    def prepare(self, source: str) -> None:
+        self._compiled(source)
+
+    def render(
+        self, source: str, special_tokens: Mapping[str, str], messages: Messages, most: int
+    ) -> str:
+        """Stops soon after `most` characters."""
+        try:
+            return self._render(source, special_tokens, messages, most)
+        except MemoryError:
+            raise
+        except Exception as error:
+            message = f"the model's chat template refused these messages: {quoted(str(error), 300)}"
+            raise BadRequest(message, param="messages") from None
+
+    def find_fault(self, source: str, special_tokens: Mapping[str, str]) -> str | None:
+        """What is wrong with it whatever the messages, as far as a few short chats show."""
+        if fault := syntax_fault(source):
+            return fault
+        for roles in _TRIAL_ROLES:
+            messages = [{"role": role, "content": "Hello."} for role in roles]
+            try:
+                text = self._render(source, special_tokens, messages, _MOST_FOR_A_TRIAL)
+            except SecurityError as error:
+                return f"reaches for Python objects ({quoted(str(error))})"
+            except (RecursionError, OverflowError):
+                return "loops or grows without end"
+            except MemoryError:
+                raise
+            except Exception:
+                continue  # It may well insist on other roles.
+            if len(text) > _MOST_FOR_A_TRIAL:
+                return f"grows past {_MOST_FOR_A_TRIAL} characters on a short chat"
+        return None
+
+    def _render(
+        self, source: str, special_tokens: Mapping[str, str], messages: Messages, most: int
+    ) -> str:
+        pieces, size = [], 0
+        for piece in self._compiled(source).generate(
+            special_tokens,
+            messages=messages,
+            add_generation_prompt=True,
+            tools=None,
+            documents=None,
+        ):
+            pieces.append(piece[: most + 1])
+            if (size := size + len(piece)) > most:
+                break
+        text = "".join(pieces)
+        text.encode()  # A template can write half a character, which no tokenizer takes.
+        return text
+
+
+def syntax_fault(source: str) -> str | None:
+    try:
+        tree = _ENVIRONMENT.parse(source)
+        for node in tree.find_all(Getattr):
+            if node.attr.startswith("__"):
+                return f"reaches for Python objects ({quoted(node.attr)}, on line {node.lineno})"
+        _ENVIRONMENT.compile(tree)
+    except jinja2.TemplateSyntaxError as error:
+        return f"is not valid Jinja (line {error.lineno}: {quoted(error.message)})"
+    except (RecursionError, SyntaxError):
+        return "is nested too deeply"
+    return None

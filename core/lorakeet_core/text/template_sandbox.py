@@ -1,0 +1,75 @@
+"""Tenants' chat templates, rendered in a few worker processes."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+from weakref import WeakValueDictionary
+
+from lorakeet_core.errors import BadRequest, LorakeetError, OverLimit
+from lorakeet_core.tasks import see_through
+from lorakeet_core.text.chat_template import Messages, Templates
+from lorakeet_core.workers import Worker
+
+WORKERS = 4
+CPU_SECONDS = 2.0
+MEMORY_BYTES = 512 * 1024**2
+
+
+class TemplateSandbox:
+    """An owner takes one worker at a time, so a slow template holds up nobody else's."""
+
+    def __init__(self) -> None:
+        # The last one used comes first, so that the others start only when they are needed.
+        self._idle: asyncio.LifoQueue[Worker] = asyncio.LifoQueue()
+        self._workers = [Worker(Templates, memory=MEMORY_BYTES) for _ in range(WORKERS)]
+        for worker in self._workers:
+            self._idle.put_nowait(worker)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def render(
+        self,
+        owner: str,
+        source: str,
+        special_tokens: Mapping[str, str],
+        messages: Messages,
+        most: int,
+    ) -> str:
+        try:
+            text: str = await self._call(owner, "render", source, special_tokens, messages, most)
+        except OverLimit as error:
+            raise BadRequest(
+                f"on these messages, the model's chat template {error}", param="messages"
+            ) from None
+        return text
+
+    async def prepare(self, owner: str, source: str) -> None:
+        """Compiles it ahead of its first use, which is when any fault is reported."""
+        with suppress(LorakeetError, ValueError):
+            await self._call(owner, "prepare", source)
+
+    async def find_fault(
+        self, owner: str, source: str, special_tokens: Mapping[str, str]
+    ) -> str | None:
+        try:
+            fault: str | None = await self._call(owner, "find_fault", source, special_tokens)
+        except OverLimit as error:
+            return f"loops or grows: on a short chat, it {error}"
+        return fault
+
+    def rest(self) -> None:
+        for worker in self._workers:
+            worker.rest()
+
+    async def _call(self, owner: str, method: str, *arguments: object) -> Any:
+        turn = self._turns.setdefault(owner, asyncio.Lock())
+
+        async def call() -> Any:
+            async with turn:
+                worker = await self._idle.get()
+                try:
+                    return await worker.call(method, *arguments, cpu_seconds=CPU_SECONDS)
+                finally:
+                    self._idle.put_nowait(worker)
+
+        return await see_through(call())

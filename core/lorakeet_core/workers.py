@@ -1,0 +1,126 @@
+"""Runs what tenants wrote in a child process, with limits on its CPU time and its memory."""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from lorakeet_core import worker_main
+from lorakeet_core.errors import OverLimit, Unavailable
+from lorakeet_core.quantities import format_size
+
+START_CPU_SECONDS = 120.0
+# A child that uses no CPU is stopped or swapped out, which is not the input's fault.
+_WAIT_FACTOR, _WAIT_SECONDS = 10, 30
+_KEPT_VARIABLES = ("PYTHON", "LD_", "LANG", "LC_", "TZ", "HOME")
+
+
+class Worker:
+    """Holds `service(*arguments)`. The process starts when needed, and ends with this object."""
+
+    def __init__(self, service: type, *arguments: object, memory: int) -> None:
+        self._start = START_CPU_SECONDS, service, arguments
+        self._memory = memory
+        self._child: _Child | None = None
+        self._turn = asyncio.Lock()
+
+    async def call(self, method: str, *arguments: object, cpu_seconds: float) -> Any:
+        """Raises OverLimit, Unavailable, the method's LorakeetError, or else ValueError."""
+        async with self._turn:
+            while True:
+                is_new = self._child is None
+                try:
+                    return await self._call(cpu_seconds, method, arguments)
+                except _Ended as ended:
+                    (code,) = ended.args
+                if code == -signal.SIGPROF:
+                    raise OverLimit(f"is still running after {cpu_seconds:.0f} s")
+                if not is_new:
+                    continue  # It may have died while idle, or of memory that earlier calls kept.
+                if code in (worker_main.OUT_OF_MEMORY, -signal.SIGABRT):
+                    raise OverLimit(f"grows past {format_size(self._memory)} of memory")
+                raise Unavailable(f"a worker process ended, with status {code}")
+
+    def rest(self) -> None:
+        """Frees the process's memory until the next call."""
+        if not self._turn.locked():
+            self._child = None
+
+    async def _call(self, cpu_seconds: float, method: str, arguments: tuple[object, ...]) -> Any:
+        # Put back only once it has answered: a caller that is cancelled leaves it in mid-call.
+        child, self._child = self._child, None
+        if child is None:
+            child = _Child(self._memory)
+            if (await child.exchange(*self._start))[1]:
+                raise Unavailable("a worker process could not set itself up")
+        result, failure = await child.exchange(cpu_seconds, method, arguments)
+        self._child = child
+        del child  # Or the failure's traceback would keep the process alive.
+        if failure:
+            raise failure
+        return result
+
+
+class _Ended(Exception):
+    pass
+
+
+class _Child:
+    def __init__(self, memory: int) -> None:
+        # It gets none of our credentials.
+        environment = {
+            key: os.environ[key] for key in os.environ if key.startswith(_KEPT_VARIABLES)
+        }
+        try:
+            self._socket, theirs = socket.socketpair()
+            with theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", worker_main.__name__, str(memory)],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    env=environment | {"TOKENIZERS_PARALLELISM": "false"},
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise Unavailable(f"a worker process cannot start: {error.strerror}") from None
+        self._socket.setblocking(False)
+        weakref.finalize(self, _end, self._process, self._socket)
+
+    async def exchange(self, cpu_seconds: float, *call: object) -> tuple[Any, Exception | None]:
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(_WAIT_SECONDS + _WAIT_FACTOR * cpu_seconds):
+                await loop.sock_sendall(self._socket, worker_main.frame((cpu_seconds, *call)))
+                size = int.from_bytes(await self._receive(worker_main.HEADER_BYTES))
+                reply: tuple[Any, Exception | None] = pickle.loads(await self._receive(size))
+                return reply
+        except OSError:
+            self._process.kill()
+            raise _Ended(await asyncio.to_thread(self._process.wait)) from None
+        except asyncio.CancelledError:
+            self._process.kill()
+            raise
+
+    async def _receive(self, size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            piece = await asyncio.get_running_loop().sock_recv(self._socket, size - len(data))
+            if not piece:
+                raise ConnectionResetError
+            data += piece
+        return data
+
+
+def _end(process: subprocess.Popen[bytes], connection: socket.socket) -> None:
+    process.kill()
+    connection.close()
+    with suppress(RuntimeError):  # No thread starts while Python shuts down.
+        threading.Thread(target=process.wait, daemon=True).start()

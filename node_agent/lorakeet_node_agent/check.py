@@ -1,0 +1,72 @@
+"""Checks a source as an agent and the operator would, with no base weights."""
+
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from lorakeet_core.base_models import judge_base
+from lorakeet_core.digests import revision_digest, tokenizer_files
+from lorakeet_core.errors import AdapterRefused, Failure
+from lorakeet_core.settings import PoolSettings
+from lorakeet_node_agent.engine.model_config import read_model_config
+from lorakeet_node_agent.engine.peft import summary
+from lorakeet_node_agent.engine.peft.adapter import read_peft
+from lorakeet_node_agent.pool.sources import copy_source
+from lorakeet_node_agent.pool.store import RevisionStore, folder_size
+from lorakeet_node_agent.text.base import read_base_tokenizer
+from lorakeet_node_agent.text.checker import TokenizerChecker
+
+
+@dataclass
+class Report:
+    """What a refusal kept from being found out stays None."""
+
+    digest: str | None = None
+    size: int | None = None
+    base_model: str | None = None
+    rank: int | None = None
+    alpha: float | None = None
+    modules: list[str] | None = None
+    uses: list[str] | None = None
+    vocab_size: int | None = None
+    differences: list[str] | None = None
+    warnings: list[Failure] = field(default_factory=list)
+    refusal: Failure | None = None
+
+
+async def check_source(
+    uri: str, model_dir: Path, pool: PoolSettings, *, own_tokenizer: bool
+) -> Report:
+    report = Report()
+    with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
+        store = RevisionStore(Path(scratch, "store"), pool.adapters.disk_size)
+        try:
+            async with copy_source(uri, store) as draft:
+                report.digest, report.size = revision_digest(draft), folder_size(draft)
+                vocab_size = _check_weights(report, draft, model_dir, pool)
+                report.differences, fault = [], None
+                if tokenizer_files(draft):
+                    base = read_base_tokenizer(model_dir, pool.chat_template)
+                    findings = await TokenizerChecker(base, Path(scratch, "text")).read(draft)
+                    report.differences = list(findings.differences)
+                    fault = findings.refusal(vocab_size) if own_tokenizer else None
+        except AdapterRefused as error:
+            report.refusal = error.failure
+            return report
+    verdict = judge_base(report.base_model, pool)
+    report.warnings += filter(None, [verdict.warning])
+    report.refusal = verdict.refusal or fault
+    return report
+
+
+def _check_weights(report: Report, folder: Path, model_dir: Path, pool: PoolSettings) -> int:
+    model = read_model_config(model_dir)
+    # Both choices of `auto` have the same range.
+    dtype = getattr(torch, pool.dtype.replace("auto", "float32"))
+    adapter = read_peft(folder, model, pool.max_rank, dtype)
+    report.base_model, report.alpha = adapter.config.base_model, adapter.config.alpha
+    report.rank, report.modules = summary.highest_rank(adapter), summary.adapted_modules(adapter)
+    report.uses, report.vocab_size = summary.features(adapter, model), adapter.vocab_size
+    return adapter.vocab_size

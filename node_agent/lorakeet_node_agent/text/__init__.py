@@ -1,0 +1,1 @@
+"""Reads tokenizer files, and finds what an adapter changes of its base model's."""

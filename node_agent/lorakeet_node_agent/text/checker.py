@@ -1,0 +1,143 @@
+"""Checks adapters' tokenizer files, and keeps what routers need of them under its digest."""
+
+import asyncio
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lorakeet_core.codec import encode
+from lorakeet_core.digests import (
+    content_digest,
+    digest_fields,
+    hash_file,
+    is_digest,
+    tokenizer_files,
+)
+from lorakeet_core.errors import Failure, OverLimit, Unavailable, quoted
+from lorakeet_core.tasks import SingleFlight
+from lorakeet_core.text.template_sandbox import TemplateSandbox
+from lorakeet_core.wire import BASE_TOKENIZER
+from lorakeet_core.workers import Worker
+from lorakeet_node_agent.text.base import BaseTokenizer
+from lorakeet_node_agent.text.comparison import Comparer, Comparison
+
+CPU_SECONDS, CPU_SECONDS_PER_MB = 3.0, 1.0
+MEMORY_BYTES = 4 * 1024**3
+IDLE_SECONDS = 30.0
+_CURE = "or set `tokenizer: base` to serve it with the base model's"
+
+
+@dataclass(frozen=True)
+class Findings:
+    source: str
+    """The digest of the files that they are about."""
+    differences: tuple[str, ...] = ()
+    digests: tuple[str, ...] = ()
+    """Of its `OwnTokenizer`, then of any vocabulary that this names."""
+    last_token: tuple[int, str | None] = (0, None)
+    fault: Failure | None = None
+
+    @property
+    def digest(self) -> str:
+        return self.digests[0] if self.digests else BASE_TOKENIZER
+
+    @property
+    def summary(self) -> str | None:
+        return f"its own {', '.join(self.differences)}" if self.differences else None
+
+    def refusal(self, vocab_size: int) -> Failure | None:
+        token, text = self.last_token
+        if self.fault or token < vocab_size:
+            return self.fault
+        return Failure(
+            "NoEmbeddingRow",
+            f"its tokenizer has token {token}{f' ({quoted(text)})' if text else ''}, and there are "
+            f"only {vocab_size} embedding rows: resize the embeddings before training and save "
+            f"them with the adapter, {_CURE}",
+        )
+
+
+class TokenizerChecker:
+    def __init__(self, base: BaseTokenizer, folder: Path) -> None:
+        """`folder` is only a cache, since what is in it depends on the base model."""
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        self._comparer = Worker(Comparer, base, memory=MEMORY_BYTES)
+        self._sandbox = TemplateSandbox()
+        self._by_source: dict[str, Findings] = {}
+        self._reads: SingleFlight[str, Findings] = SingleFlight()
+        self._last_read = time.monotonic()
+
+    def has(self, findings: Findings) -> bool:
+        return self._by_source.get(findings.source) is findings
+
+    def file(self, digest: str) -> Path | None:
+        return path if is_digest(digest) and (path := self._path(digest)).is_file() else None
+
+    async def read(self, folder: Path) -> Findings:
+        """Raises Unavailable or OSError for what may pass."""
+        source, size = await asyncio.to_thread(_identify, folder)
+        if not size:
+            return Findings(source)
+        self._last_read = time.monotonic()
+        if source in self._by_source:
+            return self._by_source[source]
+        return await self._reads.run(source, lambda: self._examine(source, folder, size))
+
+    def keep_only(self, wanted: Iterable[Findings]) -> None:
+        """Once reading has paused, it erases the rest and lets the workers go."""
+        if time.monotonic() - self._last_read < IDLE_SECONDS or self._reads.flights:
+            return
+        self._last_read = time.monotonic()
+        self._by_source = {findings.source: findings for findings in wanted}
+        kept = {self._path(d) for findings in self._by_source.values() for d in findings.digests}
+        for path in set(self._folder.glob("*")) - kept:
+            path.unlink(missing_ok=True)
+        self._comparer.rest()
+        self._sandbox.rest()
+
+    async def _examine(self, source: str, folder: Path, size: int) -> Findings:
+        seconds = CPU_SECONDS + CPU_SECONDS_PER_MB * size / 1e6
+        try:
+            comparison = await self._comparer.call("compare", folder, cpu_seconds=seconds)
+            findings = await self._accept(source, comparison)
+        except (ValueError, OverLimit) as error:
+            cause = f"trying it out {error}" if isinstance(error, OverLimit) else str(error)
+            message = f"its tokenizer cannot be used: {cause}. Save it again, {_CURE}"
+            findings = Findings(source, ("tokenizer",), fault=Failure("InvalidTokenizer", message))
+        # A source's copy is erased with its order, and would then look like the base's.
+        if await asyncio.to_thread(_identify, folder) != (source, size):
+            raise Unavailable("the tokenizer's files went away while they were read")
+        self._by_source[source] = findings
+        return findings
+
+    async def _accept(self, source: str, comparison: Comparison) -> Findings:
+        own = comparison.own
+        findings = Findings(source, comparison.differences, last_token=comparison.last_token)
+        template = own.chat_template
+        if template and (fault := await self._sandbox.find_fault("", template, own.special_tokens)):
+            message = f"its chat template {fault}. Mend it, {_CURE}"
+            return replace(findings, fault=Failure("InvalidTemplate", message))
+        contents = [encode(own), comparison.vocabulary] if comparison.differences else []
+        digests = [await asyncio.to_thread(self._write, data) for data in contents if data]
+        return replace(findings, digests=tuple(digests))
+
+    def _write(self, data: bytes) -> str:
+        digest = content_digest(data)
+        with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as draft:
+            draft.write(data)
+        Path(draft.name).replace(self._path(digest))
+        return digest
+
+    def _path(self, digest: str) -> Path:
+        return self._folder / digest.removeprefix("sha256:")
+
+
+def _identify(folder: Path) -> tuple[str, int]:
+    paths = tokenizer_files(folder)
+    size = sum(path.stat().st_size + 1 for path in paths)
+    return digest_fields((path.name, hash_file(path)) for path in paths), size

@@ -1,0 +1,99 @@
+"""Reads a folder's tokenizer files, by transformers' rules of precedence."""
+
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from lorakeet_core.user_files import read_json_object, read_user_text
+from lorakeet_core.wire import NewToken
+
+Json = dict[str, Any]
+
+TOKENIZER, OPTIONS, SENTENCEPIECE = "tokenizer.json", "tokenizer_config.json", "tokenizer.model"
+MAX_TOKENIZER_BYTES = 128 * 1024**2
+
+
+def read_options(folder: Path) -> Json:
+    options = _optional(folder / OPTIONS)
+    if "added_tokens_decoder" in options:
+        return options
+    return options | _optional(folder / "special_tokens_map.json")
+
+
+def read_chat_template(folder: Path) -> str | None:
+    if (file := folder / "chat_template.jinja").is_file():
+        return read_user_text(file)
+    template = _optional(folder / OPTIONS).get("chat_template")
+    template = template or _optional(folder / "chat_template.json").get("chat_template")
+    if isinstance(template, list):
+        template = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
+    if isinstance(template, dict):
+        if "default" not in template:
+            raise ValueError(f"none of the chat templates in {OPTIONS} is named default")
+        template = template["default"]
+    if template is not None and not isinstance(template, str):
+        raise ValueError(f"chat_template in {OPTIONS} is not text")
+    return template
+
+
+def read_stop_tokens(folder: Path) -> set[int] | None:
+    for file in ("generation_config.json", "config.json"):
+        if (named := _optional(folder / file).get("eos_token_id")) is not None:
+            ids = named if isinstance(named, list) else [named]
+            if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
+                raise ValueError(f"eos_token_id in {file} is not a token id or a list of them")
+            return set(ids)
+    return None
+
+
+def read_vocab_and_merges(folder: Path) -> Json:
+    """What a slow tokenizer saves in place of tokenizer.json's model."""
+    lines = read_user_text(folder / "merges.txt", MAX_TOKENIZER_BYTES).split("\n")
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    return {"vocab": read_json_object(folder / "vocab.json", MAX_TOKENIZER_BYTES), "merges": merges}
+
+
+def special_tokens(options: Json) -> dict[str, NewToken]:
+    """By the names that a template has for them."""
+    return {
+        name: new_token(token, special=True)
+        for name, token in options.items()
+        if name.endswith("_token") and token and isinstance(token, str | dict)
+    }
+
+
+def added_tokens(folder: Path, options: Json, in_file: list[Json], *, kept: bool) -> list[NewToken]:
+    """In the order that gives them their ids.
+
+    Unless `kept`, a list in the options replaces the one in tokenizer.json.
+    """
+    from_file = {token["id"]: new_token(token) for token in in_file}
+    if "added_tokens_decoder" in options:
+        listed = {int(id_): new_token(t) for id_, t in options["added_tokens_decoder"].items()}
+    else:
+        old_form = _optional(folder / "added_tokens.json").items()
+        listed = {id_: NewToken(content, normalized=True) for content, id_ in old_form} | from_file
+    groups = (from_file if kept else {}), listed
+    tokens = {group[id_].content: group[id_] for group in groups for id_ in sorted(group)}
+    extra = options.get("extra_special_tokens") or options.get("additional_special_tokens") or []
+    for special in (
+        *special_tokens(options).values(),
+        *(new_token(t, special=True) for t in extra),
+    ):
+        known = tokens.get(special.content, special)
+        tokens[special.content] = replace(known, special=True)
+    return list(tokens.values())
+
+
+def new_token(saved: str | Json, *, special: bool = False) -> NewToken:
+    saved = {"content": saved} if isinstance(saved, str) else saved
+    if not isinstance(saved["content"], str):
+        raise ValueError("the content of an added token is not text")
+    flags = {field.name: bool(saved.get(field.name)) for field in fields(NewToken)[1:]}
+    flags["special"] |= special
+    flags["normalized"] = bool(saved.get("normalized", not flags["special"]))
+    return NewToken(saved["content"], **flags)
+
+
+def _optional(path: Path) -> Json:
+    return read_json_object(path) if path.is_file() else {}

@@ -1,0 +1,88 @@
+"""The tokenizer of each stored revision. Finding it out holds up no adapter's load."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+
+from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.errors import ModelNotReady, Unavailable
+from lorakeet_core.tasks import TaskSet
+from lorakeet_core.wire import BASE_TOKENIZER
+from lorakeet_node_agent.pool.adapter_pool import AdapterPool
+from lorakeet_node_agent.pool.supply import Supply
+from lorakeet_node_agent.text.checker import Findings, TokenizerChecker
+
+RETRY_SECONDS = 10.0
+
+log = logging.getLogger(__name__)
+
+
+class RevisionTokenizers:
+    def __init__(self, checker: TokenizerChecker, pool: AdapterPool, supply: Supply) -> None:
+        self.checker = checker
+        self._pool, self._supply = pool, supply
+        self._found: dict[str, Findings] = {}
+        self._reading = TaskSet(self._read_in_turn)
+        # One at a time, so that a router's question waits behind only one.
+        self._turn = asyncio.Lock()
+
+    def digest_of(self, revision_digest: str) -> str | None:
+        """None if it is not known yet, or is refused."""
+        if (traits := self._supply.checked.get(revision_digest)) is None:
+            return None
+        if not traits.has_tokenizer_files:
+            return BASE_TOKENIZER
+        findings = self._found.get(revision_digest)
+        return findings.digest if findings and not findings.refusal(traits.vocab_size) else None
+
+    async def find(self, revision: RevisionId) -> str:
+        self._pool.require_known(revision)
+        if not self._pool.is_stored(revision):
+            await self._pool.store(revision, in_demand=True)
+        if (known := self.digest_of(revision.digest)) is not None:
+            return known
+        vocab_size = self._supply.checked[revision.digest].vocab_size
+        findings = self._found.get(revision.digest) or await self._read(revision.digest)
+        if refusal := findings.refusal(vocab_size):
+            raise ModelNotReady(f"{revision.name} cannot be served: {refusal.message}")
+        return findings.digest
+
+    def note(self, revision_digest: str, findings: Findings) -> None:
+        if self.checker.has(findings):
+            self._found[revision_digest] = findings
+            self._pool.on_change()
+
+    def keep_up(self, held: Iterable[str]) -> None:
+        """Reads those of the held revisions ahead of demand, and forgets those that have gone."""
+        checked = self._supply.checked
+        self._found = {digest: found for digest, found in self._found.items() if digest in checked}
+        self.checker.keep_only(self._found.values())
+        unread = (digest for digest in held if digest in checked and digest not in self._found)
+        self._reading.want(digest for digest in unread if checked[digest].has_tokenizer_files)
+
+    def close(self) -> None:
+        self._reading.want(())
+
+    async def _read(self, digest: str) -> Findings:
+        store = self._supply.store
+        try:
+            findings = await self.checker.read(store.path(digest))
+            # The files must be the revision's, or a lost one would pass for the base's tokenizer.
+            is_sound = await store.verify(digest)
+        except OSError as error:
+            raise Unavailable(f"the agent cannot read a tokenizer: {error.strerror}") from None
+        if not is_sound:
+            raise Unavailable("the agent has lost its copy of the revision")
+        self.note(digest, findings)
+        return findings
+
+    async def _read_in_turn(self, digest: str) -> None:
+        # Runs until it is no longer wanted, since a revision may be dropped and come back.
+        while True:
+            try:
+                async with self._turn:
+                    if digest not in self._found:
+                        await self._read(digest)
+            except Unavailable as error:
+                log.warning("%s", error)
+            await asyncio.sleep(RETRY_SECONDS)

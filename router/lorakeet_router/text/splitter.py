@@ -1,0 +1,54 @@
+"""A tenant's whole tokenizer, as its worker process runs it."""
+
+import json
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from lorakeet_core.errors import ContextTooLong
+
+
+@dataclass(frozen=True)
+class TokenTable:
+    """What decoding needs, in a form that the router takes in with two copies."""
+
+    texts: str
+    starts: Sequence[int]
+    special_tokens: set[int]
+    longest_token: int
+    decoder: dict[str, Any]
+
+    def text_of(self, token: int) -> str:
+        is_known = token + 1 < len(self.starts)
+        return self.texts[self.starts[token] : self.starts[token + 1]] if is_known else ""
+
+
+class Splitter:
+    def __init__(self, tokenizer_json: bytes) -> None:
+        self._tokenizer = Tokenizer.from_buffer(tokenizer_json)
+
+    def table(self) -> TokenTable:
+        tokenizer = self._tokenizer
+        ids = range(max(tokenizer.get_vocab().values()) + 1)
+        texts = [tokenizer.id_to_token(token) or "" for token in ids]
+        added = tokenizer.get_added_tokens_decoder()
+        return TokenTable(
+            "".join(texts),
+            array("I", accumulate(map(len, texts), initial=0)),
+            {token for token, details in added.items() if details.special},
+            max(map(len, texts)),
+            json.loads(tokenizer.decoder.__getstate__()),
+        )
+
+    def encode(self, text: str, limit: int) -> list[int]:
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        if len(encoding) > limit:
+            raise ContextTooLong(
+                f"a prompt of {len(encoding)} tokens cannot fit the {limit}-token context"
+            )
+        ids: list[int] = encoding.ids
+        return ids

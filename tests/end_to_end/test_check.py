@@ -1,0 +1,99 @@
+"""`lorakeet check`, on a base model's folder that has no weights."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+from typer.testing import CliRunner
+
+from lorakeet_cli.main import app
+from lorakeet_core.digests import revision_digest
+from support.cluster import LORAKEET
+from support.models import make_adapter
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model, tmp_path_factory):
+    weights = shutil.ignore_patterns("*.safetensors")
+    return shutil.copytree(tiny_model, tmp_path_factory.mktemp("check") / "model", ignore=weights)
+
+
+@pytest.fixture
+def adapter(tiny_model, tmp_path):
+    options = {"use_dora": True, "rank_pattern": {"v_proj": 8}, "vocab_size": 386}
+    folder = make_adapter(
+        tiny_model, tmp_path / "my adapter", 0, target_modules=["v_proj"], **options
+    )
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    return folder
+
+
+def check(*arguments):
+    result = CliRunner().invoke(app, ["check", *map(str, arguments), "--json"])
+    report = json.loads(result.stdout)
+    assert report["ok"] == (result.exit_code == 0)
+    return report
+
+
+def test_the_report(model, tiny_model, adapter):
+    size = sum(path.stat().st_size for path in adapter.iterdir() if path.name != "README.md")
+    assert check(adapter.as_uri(), "--model", model, "--set", f"servedNames=[{tiny_model}]") == {
+        "ok": True,
+        "digest": revision_digest(adapter),
+        "size": size,
+        "baseModel": str(tiny_model),
+        "rank": 8,
+        "alpha": 8,
+        "modules": ["v_proj"],
+        "uses": ["use_dora", "rank_pattern", "saved embeddings", "resized vocabulary"],
+        "vocabSize": 386,
+        "tokenizerDiffers": False,
+        "templateDiffers": True,
+        "differences": ["chat template"],
+        "warnings": [],
+        "refusal": None,
+    }
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        ("maxRank=4", "RankTooHigh"),
+        ("acceptedBaseModels=[other]", "WrongBaseModel"),
+        ("adapters.diskSize=1Ki", "StoreFull"),
+    ],
+)
+def test_it_takes_the_pools_settings(model, adapter, setting, reason):
+    assert check(adapter, "--model", model, "--set", setting)["refusal"]["reason"] == reason
+
+
+def test_a_pool_from_a_file_and_its_template(model, adapter, tmp_path):
+    pools = {"pools": {"big": {"model": str(model), "chatTemplate": "{{ messages }}"}}}
+    (config := tmp_path / "pools.yaml").write_text(json.dumps(pools))
+    report = check(adapter, "--config", config, "--pool", "big")
+    assert report["ok"] and not report["templateDiffers"]
+    assert [warning["reason"] for warning in report["warnings"]] == ["OtherBaseModel"]
+    assert not check(adapter, "--config", config, "--pool", "big", "--set", "maxRank=1")["ok"]
+
+
+def test_a_folder_of_checkpoints_names_one(model, adapter):
+    message = check(adapter.parent, "--model", model)["refusal"]["message"]
+    assert "has no adapter_config.json" in message and "such as my adapter" in message
+
+
+def test_the_command_exits_1_with_the_cause_and_0_with_the_cure(model, adapter):
+    (adapter / "added_tokens.json").write_text('{"a1": 384, "a2": 385, "\\u001b[2J": 386}')
+    command = [LORAKEET, "check", adapter.name, "--model", model]
+    refused, cured = (
+        subprocess.run([*command, *flags], capture_output=True, text=True, cwd=adapter.parent)
+        for flags in ([], ["--tokenizer", "base"])
+    )
+    assert refused.returncode == 1 and "\x1b" not in refused.stderr
+    assert refused.stderr.startswith(
+        "lorakeet: refused (NoEmbeddingRow): its tokenizer has token 386"
+    )
+    assert cured.returncode == 0 and revision_digest(adapter) in cured.stdout
+    assert "its own added tokens, not used" in cured.stdout

@@ -1,0 +1,129 @@
+"""Adapters with their own tokenizers, through the `openai` client."""
+
+import json
+import os
+import re
+import shutil
+import signal
+
+import openai
+import pytest
+from transformers import AutoTokenizer
+
+from support.cluster import Cluster, adapter_yaml, eventually
+from support.models import VOCABULARY, make_adapter
+from support.reference import Reference
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+OWN = "{% for m in messages %}<user>{{ m.content }}{{ eos_token }}{% endfor %}<bot>"
+POOLS = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}#"
+CHAT = [{"role": "user", "content": "The quick brown fox asks about <user> rainbows. " * 3}]
+GROWN = VOCABULARY + 3
+
+
+@pytest.fixture(scope="module")
+def folder(tiny_model, tiny_adapters, sentencepiece, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("own")
+    options = {"vocab_size": GROWN, "modules_to_save": ["embed_tokens", "lm_head"]}
+    make_adapter(tiny_model, folder / "grown", 0, use_dora=True, **options)
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model, chat_template=OWN)
+    tokenizer.add_special_tokens(
+        {"eos_token": "<eot>", "extra_special_tokens": ["<user>", "<bot>"]}
+    )
+    tokenizer.save_pretrained(folder / "grown")
+    shutil.copytree(tiny_adapters["a"], folder / "foreign")
+    AutoTokenizer.from_pretrained(sentencepiece).save_pretrained(folder / "foreign")
+    config = shutil.copytree(tiny_adapters["b"], folder / "plain") / "adapter_config.json"
+    config.write_text(config.read_text().replace(str(tiny_model), "someone/else"))
+    for name in ("grown", "foreign", "plain"):
+        (folder / f"{name}.yaml").write_text(adapter_yaml(name, name, pinned=name == "foreign"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny_model, folder):
+    settings = ["slots=2", "maxSeqs=3", "maxRank=16", f"chatTemplate={POOLS}"]
+    flags = [part for setting in settings for part in ("--set", setting)]
+    with Cluster(folder, "--model", tiny_model, "--agents", 1, *flags) as cluster:
+        yield cluster
+
+
+def metric(cluster, name):
+    metrics = cluster.http.get(f"{cluster.admin_url}/metrics").text
+    return float(re.search(rf"(?m)^lorakeet_{name} (\S+)$", metrics)[1])
+
+
+def ask(cluster, model, count=12):
+    return cluster.client.chat.completions.create(
+        model=model, messages=CHAT, temperature=0, max_tokens=count
+    )
+
+
+def assert_answers_as(cluster, model, reference, template=None):
+    prompt = reference.tokenizer.apply_chat_template(
+        CHAT, chat_template=template, add_generation_prompt=True, return_dict=False
+    )
+    reply = ask(cluster, model)
+    assert reply.usage.prompt_tokens == len(prompt)
+    assert reply.choices[0].message.content == reference.text(prompt, 12, ignore_eos=False)
+    return reply
+
+
+def test_a_pinned_adapters_tokenizer_is_loaded_before_its_first_request(cluster):
+    eventually(lambda: metric(cluster, "tokenizers") == 1)
+    assert metric(cluster, "tokenizer_capacity") == 3
+
+
+def test_each_model_has_its_own_template_and_tokens(cluster, folder, tiny_model, references):
+    models = {
+        "grown": (Reference(tiny_model, folder / "grown", GROWN), None),
+        "foreign": (Reference(tiny_model, folder / "foreign"), None),
+        "plain": (references["b"], POOLS),
+        "base:default": (references[None], POOLS),
+    }
+    for name, (reference, template) in models.items():
+        assert_answers_as(cluster, name, reference, template)
+    for name, (reference, template) in models.items():
+        usage = assert_answers_as(cluster, name, reference, template).usage
+        assert usage.prompt_tokens_details.cached_tokens == (usage.prompt_tokens - 1) // 16 * 16
+    assert metric(cluster, "tokenizer_loads_total") == 3
+
+
+def test_token_ids_are_checked_against_each_models_own_rows(cluster):
+    cluster.complete("grown", [GROWN - 1])
+    for model, token in (("grown", GROWN), ("plain", VOCABULARY), ("base:default", VOCABULARY)):
+        with pytest.raises(openai.BadRequestError, match=f"from 0 to {token - 1}"):
+            cluster.client.completions.create(model=model, prompt=[token])
+
+
+def test_another_base_is_served_with_a_warning(cluster):
+    adapter = cluster.adapter("plain")
+    assert adapter["ready"] and "names the base model 'someone/else'" in adapter["message"]
+    assert "someone/else" in cluster.output and not cluster.adapter("grown")["message"]
+
+
+def test_a_reply_ends_at_the_adapters_stop_token(cluster, folder, tiny_model, tmp_path):
+    reference = Reference(tiny_model, folder / "grown", GROWN)
+    reply = reference.greedy(reference.chat_prompt(CHAT), 4)
+    source = shutil.copytree(folder / "grown", tmp_path / "stops")
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": reply[-1]}))
+    (folder / "stops.yaml").write_text(adapter_yaml("stops", source))
+    cluster.wait_ready("stops")
+    answer = ask(cluster, "stops")
+    assert answer.choices[0].finish_reason == "stop"
+    assert answer.usage.completion_tokens == reply.index(reply[-1]) + 1
+
+
+def test_tokenizer_base_takes_effect_on_the_same_revision(cluster, folder, references):
+    revision, tokens = cluster.adapter("foreign")["revision"], ask(cluster, "foreign").usage
+    (folder / "foreign.yaml").write_text(adapter_yaml("foreign", "foreign", tokenizer="base"))
+    eventually(lambda: ask(cluster, "foreign").usage.prompt_tokens != tokens.prompt_tokens)
+    assert_answers_as(cluster, "foreign", references["a"], POOLS)
+    assert cluster.adapter("foreign")["revision"] == revision
+
+
+def test_a_restarted_agent_still_serves_it_with_its_own(cluster, folder, tiny_model):
+    reference = Reference(tiny_model, folder / "grown", GROWN)
+    os.kill(cluster.agents()["default-0"]["pid"], signal.SIGKILL)
+    assert_answers_as(cluster, "grown", reference)
