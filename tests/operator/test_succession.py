@@ -35,7 +35,9 @@ class Stored(World):
         self.records = {NAME: restore_record(parse_adapter(self.body))}
 
 
-@pytest.mark.parametrize("uris", [["v1"], ["bad"], ["own"], ["v1", "bad"], ["v1", "own"]])
+@pytest.mark.parametrize(
+    "uris", [["v1"], ["bad"], ["own"], ["loops"], ["v1", "bad"], ["v1", "loops"]]
+)
 def test_a_new_leader_changes_nothing_and_repeats_no_event(uris):
     world = Stored()
     for uri in uris:
