@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test lint generate bench bench-kv bench-trace bench-cuda bench-operator
+.PHONY: demo test lint generate bench bench-adapters bench-kv bench-trace bench-cuda bench-operator
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
@@ -21,6 +21,9 @@ generate: .venv/.dev
 
 bench: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/serving.py
+
+bench-adapters: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/adapters.py $(ARGS)
 
 bench-kv: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/kv_tiers.py $(ARGS)

@@ -46,12 +46,29 @@ class SingleFlight(Generic[K, T]):
             flight.exception()  # Marks it as seen, in case every caller has left.
 
 
-async def see_through(work: Coroutine[Any, Any, T]) -> T:
-    """The work goes on to its end, even if its caller gives up."""
-    return await _alone.run(object(), lambda: work)  # type: ignore[no-any-return]
+class OneAtATime:
+    """Work that has had its turn runs to its end, even if its caller gives up."""
+
+    def __init__(self) -> None:
+        self._turn = asyncio.Lock()
+        self._flights: SingleFlight[object, Any] = SingleFlight()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._turn.locked()
+
+    async def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        async def take_turn() -> T:
+            try:
+                return await work()
+            finally:
+                self._turn.release()
+
+        await self._turn.acquire()
+        result: T = await self._flights.run(object(), take_turn)
+        return result
 
 
-_alone: SingleFlight[object, Any] = SingleFlight()
 _spawned: set[asyncio.Task[None]] = set()
 
 

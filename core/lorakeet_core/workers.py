@@ -15,6 +15,7 @@ from typing import Any
 from lorakeet_core import worker_main
 from lorakeet_core.errors import OverLimit, Unavailable
 from lorakeet_core.quantities import format_size
+from lorakeet_core.tasks import OneAtATime
 
 START_CPU_SECONDS = 120.0
 # A child that uses no CPU is stopped or swapped out, which is not the input's fault.
@@ -29,43 +30,43 @@ class Worker:
         self._start = START_CPU_SECONDS, service, arguments
         self._memory = memory
         self._child: _Child | None = None
-        self._turn = asyncio.Lock()
+        self._calls = OneAtATime()
 
     async def call(self, method: str, *arguments: object, cpu_seconds: float) -> Any:
         """Raises OverLimit, Unavailable, the method's LorakeetError, or else ValueError."""
-        async with self._turn:
-            while True:
-                is_new = self._child is None
-                try:
-                    return await self._call(cpu_seconds, method, arguments)
-                except _Ended as ended:
-                    (code,) = ended.args
-                if code == -signal.SIGPROF:
-                    raise OverLimit(f"is still running after {cpu_seconds:.0f} s")
-                if not is_new:
-                    continue  # It may have died while idle, or of memory that earlier calls kept.
-                if code in (worker_main.OUT_OF_MEMORY, -signal.SIGABRT):
-                    raise OverLimit(f"grows past {format_size(self._memory)} of memory")
-                raise Unavailable(f"a worker process ended, with status {code}")
+        return await self._calls.run(lambda: self._call(cpu_seconds, method, arguments))
 
     def rest(self) -> None:
         """Frees the process's memory until the next call."""
-        if not self._turn.locked():
+        if not self._calls.is_busy:
             self._child = None
 
     async def _call(self, cpu_seconds: float, method: str, arguments: tuple[object, ...]) -> Any:
-        # Put back only once it has answered: a caller that is cancelled leaves it in mid-call.
-        child, self._child = self._child, None
-        if child is None:
-            child = _Child(self._memory)
-            if (await child.exchange(*self._start))[1]:
-                raise Unavailable("a worker process could not set itself up")
-        result, failure = await child.exchange(cpu_seconds, method, arguments)
-        self._child = child
-        del child  # Or the failure's traceback would keep the process alive.
+        while True:
+            is_new = self._child is None
+            try:
+                result, failure = await self._exchange(cpu_seconds, method, arguments)
+                break
+            except _Ended as ended:
+                self._child, (code,) = None, ended.args
+            if code == -signal.SIGPROF:
+                raise OverLimit(f"is still running after {cpu_seconds:.0f} s")
+            if not is_new:
+                continue  # It may have died while idle, or of memory that earlier calls kept.
+            if code in (worker_main.OUT_OF_MEMORY, -signal.SIGABRT):
+                raise OverLimit(f"grows past {format_size(self._memory)} of memory")
+            raise Unavailable(f"a worker process ended, with status {code}")
         if failure:
             raise failure
         return result
+
+    async def _exchange(self, cpu_seconds: float, *call: object) -> tuple[Any, Exception | None]:
+        if self._child is None:
+            child = _Child(self._memory)
+            if failure := (await child.exchange(*self._start))[1]:
+                raise Unavailable(f"a worker process could not set itself up: {failure}")
+            self._child = child
+        return await self._child.exchange(cpu_seconds, *call)
 
 
 class _Ended(Exception):
@@ -105,9 +106,6 @@ class _Child:
         except OSError:
             self._process.kill()
             raise _Ended(await asyncio.to_thread(self._process.wait)) from None
-        except asyncio.CancelledError:
-            self._process.kill()
-            raise
 
     async def _receive(self, size: int) -> bytearray:
         data = bytearray()

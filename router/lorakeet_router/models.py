@@ -1,6 +1,7 @@
 """The tokenizer and the limits of each model, from what agents report."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from lorakeet_router.text.tokenizer import Tokenizer
 PRELOAD_SECONDS = 0.25
 
 Agents = Mapping[AgentAddress, AgentState]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -103,9 +106,9 @@ class Models:
         residents = {}
         for (pool, _), agents in self._kinds().items():
             holdings = (held for state in agents.values() for held in state.holdings.values())
-            for held in (
-                h for h in holdings if h.level == "slot" and h.tokenizer != BASE_TOKENIZER
-            ):
+            for held in holdings:
+                if held.level != "slot" or held.tokenizer == BASE_TOKENIZER:
+                    continue
                 entry = entries.get(held.id.name)
                 # An agent that loaded it on demand has not read its tokenizer, but a holder has.
                 digest = held.tokenizer or (_reported(held.id, agents) or [None])[0]
@@ -131,7 +134,10 @@ class Models:
 
 async def _repeat(work: Callable[[], Awaitable[None]]) -> None:
     while True:
-        await work()
+        try:
+            await work()
+        except Exception:
+            log.exception("loading a tokenizer ahead of demand failed")
         await asyncio.sleep(PRELOAD_SECONDS)
 
 

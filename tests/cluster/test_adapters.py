@@ -1,6 +1,7 @@
 """Adapters as tenants meet them: the CRD, the roles, statuses and Events."""
 
 import json
+import shutil
 import time
 
 import httpx
@@ -142,6 +143,36 @@ def test_a_higher_priority_takes_the_lowest_pin_until_room_returns(
         ("Pinned", f"pinned on {low_on[0]}"),
     ]
     assert len(release.events("team-a/mid")) == 1
+
+
+def test_an_adapters_template_and_base_show_in_its_status(
+    release, tiny_model, tiny_adapters, tmp_path
+):
+    def prompt_tokens():
+        chat = [{"role": "user", "content": "the"}]
+        with release.client() as client:
+            reply = client.chat.completions.create(model="team-a/own", messages=chat, max_tokens=1)
+        return reply.usage.prompt_tokens
+
+    folder = shutil.copytree(tiny_adapters["a"], tmp_path / "own")
+    config = folder / "adapter_config.json"
+    config.write_text(config.read_text().replace(str(tiny_model), "someone/else"))
+    (folder / "chat_template.jinja").write_text("{{ bos_token * 3 }}")
+    release.apply("team-a/own", folder)
+    assert release.status("team-a/own")["Ready"]["reason"] == "OtherBaseModel"
+    assert prompt_tokens() == 3
+    (folder / "chat_template.jinja").write_text("{{ ''.__class__ }}")
+    uri = release.put_files("team-a/own-2", folder)
+    release.apply("team-a/own", uri=uri, wait=False)
+    release.wait_reason("team-a/own", "Ready", "InvalidTemplate")
+    assert prompt_tokens() == 3
+    release.apply("team-a/own", uri=uri, tokenizer="base")
+    source = release.status("team-a/own")["source"]
+    assert (source["tokenizer"], source["tokenizerRefusal"]["reason"]) == (
+        "base",
+        "InvalidTemplate",
+    )
+    assert prompt_tokens() > 3
 
 
 def test_a_namespaces_caps_and_pools_hold(release, tiny_adapters):

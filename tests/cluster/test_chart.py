@@ -19,6 +19,8 @@ EVERYTHING = {
             "maxPinned": 0,
             "maxModelLen": 2**20,
             "idleAfter": "90s",
+            "acceptedBaseModels": [],
+            "chatTemplate": "{% for m in messages %}\n  # {{ m['role'] }}: \n{% endfor %}\n\n",
             "kv": {"device": {"size": 4 * 10**9}},
             "autoscaled": True,
             "volumes": {"store": {"claim": {"size": "100Gi", "storageClassName": "fast"}}},

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 
@@ -49,11 +48,6 @@ def cluster(tiny_model, folder):
         yield cluster
 
 
-def metric(cluster, name):
-    metrics = cluster.http.get(f"{cluster.admin_url}/metrics").text
-    return float(re.search(rf"(?m)^lorakeet_{name} (\S+)$", metrics)[1])
-
-
 def ask(cluster, model, count=12):
     return cluster.client.chat.completions.create(
         model=model, messages=CHAT, temperature=0, max_tokens=count
@@ -71,8 +65,8 @@ def assert_answers_as(cluster, model, reference, template=None):
 
 
 def test_a_pinned_adapters_tokenizer_is_loaded_before_its_first_request(cluster):
-    eventually(lambda: metric(cluster, "tokenizers") == 1)
-    assert metric(cluster, "tokenizer_capacity") == 3
+    eventually(lambda: cluster.metric("tokenizers") == 1)
+    assert cluster.metric("tokenizer_capacity") == 3
 
 
 def test_each_model_has_its_own_template_and_tokens(cluster, folder, tiny_model, references):
@@ -87,7 +81,7 @@ def test_each_model_has_its_own_template_and_tokens(cluster, folder, tiny_model,
     for name, (reference, template) in models.items():
         usage = assert_answers_as(cluster, name, reference, template).usage
         assert usage.prompt_tokens_details.cached_tokens == (usage.prompt_tokens - 1) // 16 * 16
-    assert metric(cluster, "tokenizer_loads_total") == 3
+    assert cluster.metric("tokenizer_loads_total") == 3
 
 
 def test_token_ids_are_checked_against_each_models_own_rows(cluster):

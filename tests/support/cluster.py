@@ -66,7 +66,12 @@ class Cluster:
     def __init__(self, *arguments, command=LORAKEET, cwd=None, env=None):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [command, "up", *FREE_PORTS, *map(str, arguments)],
+            [
+                *(command if isinstance(command, list) else [command]),
+                "up",
+                *FREE_PORTS,
+                *map(str, arguments),
+            ],
             stdout=self._log,
             stderr=subprocess.STDOUT,
             cwd=cwd,
@@ -135,6 +140,11 @@ class Cluster:
             return adapter and not adapter["ready"] and cause in adapter["message"] and adapter
 
         return eventually(refused)
+
+    def metric(self, name):
+        """One that has no labels."""
+        metrics = self.http.get(f"{self.admin_url}/metrics").text
+        return float(re.search(rf"(?m)^lorakeet_{name} (\S+)$", metrics)[1])
 
     def is_idle(self):
         metrics = self.http.get(f"{self.admin_url}/metrics").text

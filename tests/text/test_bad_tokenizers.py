@@ -170,3 +170,12 @@ async def test_a_worker_has_no_credentials_and_ends_with_its_owner(monkeypatch):
     assert await worker.call("get", "key", cpu_seconds=5) == 1
     del worker
     await until(lambda: set(psutil.Process().children()) <= before)
+
+
+async def test_a_caller_that_gives_up_leaves_no_answer_for_the_next():
+    worker = Worker(list, memory=2**30)
+    started, waiting = (asyncio.create_task(worker.call("append", n, cpu_seconds=5)) for n in "ab")
+    await asyncio.sleep(0)
+    started.cancel()
+    waiting.cancel()
+    assert await worker.call("copy", cpu_seconds=5) == ["a"]

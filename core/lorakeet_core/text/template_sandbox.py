@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from lorakeet_core.errors import BadRequest, LorakeetError, OverLimit
-from lorakeet_core.tasks import see_through
+from lorakeet_core.tasks import OneAtATime
 from lorakeet_core.text.chat_template import Messages, Templates
 from lorakeet_core.workers import Worker
 
@@ -25,7 +25,7 @@ class TemplateSandbox:
         self._workers = [Worker(Templates, memory=MEMORY_BYTES) for _ in range(WORKERS)]
         for worker in self._workers:
             self._idle.put_nowait(worker)
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[str, OneAtATime] = WeakValueDictionary()
 
     async def render(
         self,
@@ -62,14 +62,11 @@ class TemplateSandbox:
             worker.rest()
 
     async def _call(self, owner: str, method: str, *arguments: object) -> Any:
-        turn = self._turns.setdefault(owner, asyncio.Lock())
-
         async def call() -> Any:
-            async with turn:
-                worker = await self._idle.get()
-                try:
-                    return await worker.call(method, *arguments, cpu_seconds=CPU_SECONDS)
-                finally:
-                    self._idle.put_nowait(worker)
+            worker = await self._idle.get()
+            try:
+                return await worker.call(method, *arguments, cpu_seconds=CPU_SECONDS)
+            finally:
+                self._idle.put_nowait(worker)
 
-        return await see_through(call())
+        return await self._turns.setdefault(owner, OneAtATime()).run(call)

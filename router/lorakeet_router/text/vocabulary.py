@@ -7,7 +7,6 @@ from typing import Protocol, Self
 import tokenizers
 
 from lorakeet_core.errors import BadRequest, OverLimit, Unavailable
-from lorakeet_core.tasks import see_through
 from lorakeet_core.text.vocabularies import with_other_tokens, without_vocabulary
 from lorakeet_core.wire import NewToken
 from lorakeet_core.workers import Worker
@@ -80,9 +79,7 @@ class OwnVocabulary:
     async def encode(self, text: str, limit: int) -> list[int]:
         seconds = _CPU_SECONDS + len(text) / _CHARACTERS_PER_SECOND
         try:
-            ids: list[int] = await see_through(
-                self._worker.call("encode", text, limit, cpu_seconds=seconds)
-            )
+            ids: list[int] = await self._worker.call("encode", text, limit, cpu_seconds=seconds)
         except OverLimit as error:
             raise _cannot_split(f"it {error}") from None
         except ValueError as error:

@@ -1,0 +1,189 @@
+"""`make bench-adapters`: what adapters and tokenizers cost. docs/benchmarks.md has the method."""
+
+import json
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+from transformers import AutoTokenizer
+
+import small_cache
+from figures import machine, ratios, report
+from support.cluster import Cluster, adapter_yaml
+from support.models import CORPUS, SMOLLM, load_base, make_adapter, random_prompt
+
+VOCABULARY, SPARE_ROWS = 49_152, 128
+DISTINCT, CLIENTS, TOKENS_OUT, ROUNDS, SMALL_ROUNDS = 100, 8, 4, 9, 3
+REGISTERED, IN_USE, BATCH, REGISTERED_ROUNDS = 2000, 5, 15, 31
+ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+WORDS = " ".join(CORPUS[:2]).split()
+
+
+def copies(model, folder, count):
+    """Each has another alpha, so that each is a revision of its own."""
+    original = make_adapter(
+        model, folder / "original", 0, 4, 0.02, target_modules=["q_proj", "v_proj"]
+    )
+    config = json.loads((original / "adapter_config.json").read_text())
+    for index in range(count):
+        (copy := folder / f"a{index}").mkdir()
+        (copy / "adapter_model.safetensors").hardlink_to(original / "adapter_model.safetensors")
+        changed = config | {"lora_alpha": 8 + index / count}
+        (copy / "adapter_config.json").write_text(json.dumps(changed))
+        yield copy
+
+
+def declare(file, sources, **spec):
+    file.write_text("---\n".join(adapter_yaml(path.name, path, **spec) for path in sources))
+    return file
+
+
+def give_tokenizer(model, folder, index, *, own_vocabulary):
+    """It splits the benchmark's prompts as the base's does, so the model's work is the same."""
+    spec = json.loads((model / "tokenizer.json").read_text())
+    token = spec["added_tokens"][0] | {"id": VOCABULARY, "content": f"<tenant-{index}>"}
+    spec["added_tokens"].append(token)
+    if own_vocabulary:
+        del spec["model"]["merges"][-1 - index]
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    template = (model / "chat_template.jinja").read_text() + f"{{# {index} #}}"
+    (folder / "chat_template.jinja").write_text(template)
+
+
+def first_token_p90(cluster, seed):
+    """Each adapter is called once, in an order and with prompts that follow from the seed."""
+    rng, salt = random.Random(seed), str(time.time_ns())
+    calls = [
+        (f"a{n}", " ".join(rng.choices(WORDS, k=8))) for n in rng.sample(range(DISTINCT), DISTINCT)
+    ]
+
+    def seconds(call):
+        started = time.perf_counter()
+        with cluster.client.chat.completions.create(
+            model=call[0],
+            messages=[{"role": "user", "content": call[1]}],
+            max_tokens=TOKENS_OUT,
+            stream=True,
+            extra_body={"ignore_eos": True, "cache_salt": salt},
+        ) as events:
+            first, *_ = (time.perf_counter() for _ in events)
+        return first - started
+
+    with ThreadPoolExecutor(CLIENTS) as threads:
+        return statistics.quantiles(threads.map(seconds, calls), n=10)[-1]
+
+
+def against_shared(cluster, file, sources, label, rounds):
+    def p90(whose, seed):
+        declare(file, sources, tokenizer=whose)
+        time.sleep(2)  # For the edit to reach the router.
+        return first_token_p90(cluster, seed)
+
+    p90("adapter", "warm-up")
+    loads, times = cluster.metric("tokenizer_loads_total"), {"adapter": [], "base": []}
+    for round_ in range(rounds):
+        for whose in list(times)[:: 1 if round_ % 2 else -1]:
+            times[whose].append(p90(whose, round_))
+    report(label, times["adapter"], "s")
+    report("one shared tokenizer", times["base"], "s")
+    report("ratio", ratios(*times.values()), "x")
+    loads = cluster.metric("tokenizer_loads_total") - loads
+    print(f"  {loads:.0f} loads in {rounds * DISTINCT} requests after the warm-up")
+
+
+def tokenizers(folder, *, own_vocabulary):
+    # Spare rows, as Qwen has, let an adapter add a token without saving an embedding.
+    load_base(SMOLLM, VOCABULARY + SPARE_ROWS).save_pretrained(model := folder / "model")
+    AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(model)
+    sources = list(copies(model, folder, DISTINCT))
+    for index, source in enumerate(sources):
+        give_tokenizer(model, source, index, own_vocabulary=own_vocabulary)
+    file = declare(folder / "adapters.yaml", sources)
+    settings = [
+        "--set=slots=50",
+        "--set=maxSeqs=32",
+        "--set=maxRank=4",
+        "--set=kv.ram.enabled=false",
+    ]
+    command = [sys.executable, small_cache.__file__]
+    own = "vocabulary" if own_vocabulary else "added token"
+    print(f"P90 of the first token: {DISTINCT} adapters, each with its own template and {own}")
+    with Cluster(file, "--model", model, *settings, command=command, env=ON_THE_CPU) as cluster:
+        against_shared(cluster, file, sources, "distinct tokenizers", ROUNDS)
+        assert cluster.metric("tokenizers") == DISTINCT
+        router = psutil.Process(cluster.process.pid)
+        workers = [p for p in router.children() if "worker_main" in " ".join(p.cmdline())]
+        memory = sum(worker.memory_full_info().uss for worker in workers) / 1e6
+        print(f"  the router has {len(workers)} workers, which take {memory:.0f} MB")
+        router.send_signal(signal.SIGUSR1)
+        against_shared(cluster, file, sources, f"a cache of {small_cache.SIZE}", SMALL_ROUNDS)
+
+
+@contextmanager
+def paused(cluster):
+    """Or what it does while idle would be charged to the other."""
+    processes = [psutil.Process(cluster.process.pid), *cluster.children()]
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.resume()
+
+
+def throughput(cluster, seed):
+    salt = str(time.time_ns())
+
+    def ask(index):
+        prompt = random_prompt(32, f"{seed} {index}", VOCABULARY)
+        cluster.complete(f"a{index % IN_USE}", prompt, 32, cache_salt=salt)
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(BATCH) as threads:
+        list(threads.map(ask, range(BATCH)))
+    return BATCH * 32 / (time.perf_counter() - started)
+
+
+def registered(folder):
+    sources = list(copies(SMOLLM, folder, REGISTERED))
+    files = [declare(folder / f"{n}.yaml", sources[:n]) for n in (REGISTERED, IN_USE)]
+    arguments = ["--model", SMOLLM, "--agents", 1]
+    print(f"Output tokens/s of {IN_USE} adapters")
+    with (
+        Cluster(files[0], *arguments, env=ON_THE_CPU) as many,
+        Cluster(files[1], *arguments, env=ON_THE_CPU) as few,
+    ):
+        assert sum(adapter["ready"] for adapter in many.state()["adapters"]) == REGISTERED
+        speeds = {many: [], few: []}
+        for round_ in range(REGISTERED_ROUNDS + 1):
+            # Strictly in turn, so that neither is paused until its agent counts as lost.
+            for cluster, other in ((many, few), (few, many)):
+                with paused(other):
+                    speeds[cluster].append(throughput(cluster, round_))
+    (_, *with_many), (_, *with_few) = speeds.values()
+    report(f"{REGISTERED} registered", with_many, "tok/s")
+    report(f"{IN_USE} registered", with_few, "tok/s")
+    report("ratio", ratios(with_many, with_few), "x")
+    overall = statistics.harmonic_mean(with_many) / statistics.harmonic_mean(with_few)
+    print(f"  {overall:.3f} x over all rounds")
+
+
+PARTS = {
+    "tokens": lambda folder: tokenizers(folder, own_vocabulary=False),
+    "vocabularies": lambda folder: tokenizers(folder, own_vocabulary=True),
+    "registered": registered,
+}
+
+if __name__ == "__main__":
+    print(f"{machine()}\nMedian (lowest to highest), in float32")
+    for name in sys.argv[1:] or PARTS:
+        with tempfile.TemporaryDirectory() as temporary:
+            PARTS[name](Path(temporary))

@@ -1,0 +1,21 @@
+"""`lorakeet`, but SIGUSR1 makes the router's tokenizer cache a plain LRU of 32."""
+
+import gc
+import signal
+
+from lorakeet_cli.main import main
+from lorakeet_router.models import Models
+
+SIZE = 32
+
+
+def shrink(*_):
+    (models,) = (found for found in gc.get_objects() if type(found) is Models)
+    models._residents = models.cache._resident = dict
+    models.cache.capacity = lambda: SIZE
+    models.cache.own.clear()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGUSR1, shrink)
+    main()
