@@ -23,6 +23,8 @@ class CatalogEntry:
     status: AdapterStatus
     tokenizer: Literal["adapter", "base"] = "base"
     """Whose the served revision uses. An operator that does not say serves none with its own."""
+    needs_own_tokenizer: bool = False
+    """It uses its own, which was found to differ from the base's."""
 
 
 @dataclass(frozen=True)

@@ -205,6 +205,7 @@ class Holding:
     vocab_size: int | None = None
     tokenizer: str | None = None
     """The digest of its `OwnTokenizer`. Both fields are None until the agent knows."""
+    tokenizer_failure: Failure | None = None
 
 
 @dataclass(frozen=True)

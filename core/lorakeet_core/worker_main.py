@@ -19,13 +19,17 @@ def frame(message: object) -> bytes:
     return len(data).to_bytes(HEADER_BYTES) + data
 
 
+def limit_cpu(seconds: float) -> None:
+    """From now on; 0 lifts it. The signal kills us, since no handler could run inside C code."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
 def _serve(parent: socket.socket) -> None:
     incoming = parent.makefile("rb")
     service: Any = None
     while size := int.from_bytes(incoming.read(HEADER_BYTES)):
         seconds, method, arguments = pickle.loads(incoming.read(size))
-        # The signal is left to kill us, since no handler could run inside a call into C.
-        signal.setitimer(signal.ITIMER_PROF, seconds)
+        limit_cpu(seconds)
         result = None
         failure: Exception | None = None
         try:
@@ -40,7 +44,7 @@ def _serve(parent: socket.socket) -> None:
         except BaseException as error:  # A panic in a Rust library is not an Exception.
             plain = type(error) in (ValueError, Exception)
             failure = ValueError((str(error) if plain else repr(error))[:400])
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        limit_cpu(0)
         parent.sendall(frame((result, failure)))
 
 

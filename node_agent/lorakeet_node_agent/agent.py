@@ -71,7 +71,7 @@ class Agent:
         self.feed = StateFeed(
             self.info,
             self._gauges,
-            lambda: (self._pool.holdings(self.tokenizers.digest_of), self.keeper.resolutions),
+            lambda: (self.tokenizers.holdings(), self.keeper.resolutions),
         )
         self._pool.on_change = self.keeper.on_change = self.feed.adapters_changed
         self.jobs = Jobs(engine, self._pool, self.feed.gauges_changed)

@@ -134,8 +134,12 @@ class Reconciler:
             wished_pool = record.spec.pool if record.spec else DEFAULT_POOL
             pool = record.serving.origin.pool if record.serving else wished_pool
             status = plan.statuses[name]
-            tokenizer = record.serving.tokenizer if record.serving else "base"
-            adapters[name] = CatalogEntry(pool, status.priority, record.created, status, tokenizer)
+            serving = record.serving
+            whose = serving.tokenizer if serving else "base"
+            needs_own = whose == "adapter" and bool(serving and serving.own_tokenizer)
+            adapters[name] = CatalogEntry(
+                pool, status.priority, record.created, status, whose, needs_own
+            )
         shadowed = tuple(
             Problem(name, f"requests for the model {served!r} go to a base model, not to this")
             for served in base_models

@@ -13,7 +13,7 @@ from lorakeet_core.block_keys import BLOCK_TOKENS, block_keys, reusable_blocks, 
 from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.errors import RequestError, Unavailable, UnknownRevision
 from lorakeet_core.load import Progress, total_load
-from lorakeet_core.wire import GenerateRequest, Output, Sampling
+from lorakeet_core.wire import AgentInfo, GenerateRequest, Output, Sampling
 from lorakeet_router.cost import Candidate, rank
 from lorakeet_router.fleet import (
     LOSS_NOTICE_SECONDS,
@@ -31,8 +31,8 @@ class Job:
     target: Target
     tenant: str
     salt: str | None
-    tokenizer: str
-    """The base model's, since an adapter's follows from it."""
+    base: AgentInfo
+    """That of an agent whose tokenizer made the prompt."""
     prompt: list[int]
     sampling: Sampling
     agent: str = ""
@@ -40,6 +40,11 @@ class Job:
     model_identity: str = ""
     pauses: int = 0
     _keys: dict[str, list[bytes]] = field(default_factory=dict)
+
+    def fits(self, agent: AgentInfo) -> bool:
+        """A new template or release changes a tokenizer's digest, but not what an id means."""
+        base = self.base
+        return agent.tokenizer == base.tokenizer or agent.model_identity == base.model_identity
 
     def keys(self, model_identity: str) -> list[bytes]:
         if model_identity not in self._keys:
@@ -91,7 +96,7 @@ class Dispatcher:
             if agents := {
                 agent: state
                 for agent, state in (await self._fleet.wait_for_agents(job.target.pool)).items()
-                if agent not in failed and state.info.tokenizer == job.tokenizer
+                if agent not in failed and job.fits(state.info)
             }:
                 return agents
         raise next(iter(failed.values()), Unavailable("the pool's tokenizer has changed"))

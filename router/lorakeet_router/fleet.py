@@ -32,6 +32,7 @@ class Target:
     revision: RevisionId | None
     own_tokenizer: bool = False
     """Whether to use the adapter's, if it has one."""
+    needs_own_tokenizer: bool = False
 
     @property
     def owner(self) -> str:
@@ -109,4 +110,4 @@ class Fleet:
         if entry.status.revision is None:
             raise ModelNotReady(f"{name} is not ready: {entry.status.ready.message}", param="model")
         revision = RevisionId(name, entry.status.revision)
-        return Target(entry.pool, revision, own_tokenizer=entry.tokenizer == "adapter")
+        return Target(entry.pool, revision, entry.tokenizer == "adapter", entry.needs_own_tokenizer)

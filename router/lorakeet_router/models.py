@@ -64,12 +64,14 @@ class Models:
         return None
 
     async def _model(self, target: Target, agents: Agents) -> Model:
-        # While a pool is upgraded, its agents may differ. A request stays among those of one kind.
+        # While a pool is upgraded, its agents may differ. The tokenizer comes from one kind.
         info = max((state.info for state in agents.values()), key=lambda i: i.serves_own_tokenizers)
         agents = {a: state for a, state in agents.items() if state.info.tokenizer == info.tokenizer}
         tokenizer = await self.cache.of_base(info.tokenizer, [agent.url for agent in agents])
         if (revision := target.revision) is None:
             return Model(info, tokenizer, info.vocab_size)
+        if target.needs_own_tokenizer and not info.serves_own_tokenizers:
+            raise Unavailable(f"no agent that is up is new enough for {revision.name}'s tokenizer")
         if target.own_tokenizer and info.serves_own_tokenizers:
             digest, urls = _reported(revision, agents) or await self._ask(revision, agents)
             if digest != BASE_TOKENIZER:

@@ -68,6 +68,12 @@ ANY_BASE = {
     "trimmed": {"vocab_size": VOCABULARY - 10},
     "tying LoRA": TYING | {"target_modules": ["lm_head", "v_proj"]},
     "tying LoRA by regex": TYING | {"target_modules": ".*(embed_tokens|q_proj)", "use_dora": True},
+    "tying over other options": TYING
+    | {
+        "target_modules": TABLES,
+        "rank_pattern": {"embed_tokens": 2},
+        "exclude_modules": ["lm_head"],
+    },
     "tying saved": TYING | {"modules_to_save": ["lm_head"]},
 }
 BASES = {
@@ -230,6 +236,15 @@ def test_a_trainers_checkpoint_with_pickled_weights(driver, rich, tmp_path):
     for name in ("optimizer.pt", "training_args.bin", "trainer_state.json", "config.json"):
         (folder / name).write_text("never read")
     assert_serves(driver, folder, rich[1])
+
+
+def test_keys_that_trainers_add_and_peft_passes_over(driver, rich, tmp_path):
+    path = shutil.copytree(rich[0], tmp_path / "a") / "adapter_config.json"
+    notes = {"unsloth_training_method": "qlora", "merge_weights": True, "enable_lora": None}
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | notes | {"init_lora_weights": "Gaussian"})
+    )
+    assert_serves(driver, path.parent, rich[1])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

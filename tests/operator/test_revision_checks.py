@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from lorakeet_core.base_models import judge_base
+from lorakeet_core.errors import Failure
 from lorakeet_core.settings import PoolSettings
 from support.planning import NAME, World
 
@@ -85,3 +86,17 @@ def test_another_base_is_a_warning_until_the_pool_lists_those_it_accepts():
 def test_names_of_the_same_base(named, is_ours):
     pool = PoolSettings.model_validate({"model": "org/Base", "servedNames": ["alias"]})
     assert (judge_base(named, pool).warning is None) == is_ours
+
+
+def test_a_tokenizer_that_agents_refuse_later_shows_in_the_status():
+    world = World()
+    world.write("own")
+    world.settle()
+    for state in world.agents.values():
+        failure = Failure("NoEmbeddingRow", "the base has changed")
+        state.holdings = {
+            r: replace(h, tokenizer_failure=failure) for r, h in state.holdings.items()
+        }
+    assert world.plan().ready.reason == "NoEmbeddingRow"
+    world.write("own", tokenizer="base")
+    assert world.plan().ready.holds

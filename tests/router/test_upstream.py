@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -10,8 +11,9 @@ from aiohttp import web
 
 from lorakeet_cli.host import listen
 from lorakeet_core import wire
+from lorakeet_core.adapter import AdapterStatus, Condition
 from lorakeet_core.agent_client import AgentClient
-from lorakeet_core.catalog import AgentAddress, Catalog
+from lorakeet_core.catalog import AgentAddress, Catalog, CatalogEntry
 from lorakeet_core.catalog_store import LocalCatalogStore
 from lorakeet_core.codec import encode
 from lorakeet_core.errors import Overloaded, RequestError, UnknownRevision
@@ -30,19 +32,22 @@ def route(tiny_model, monkeypatch):
     monkeypatch.setattr(dispatcher, "LOSS_NOTICE_SECONDS", 0.01)
     monkeypatch.setattr(fleet, "AGENT_WAIT_SECONDS", 0.01)
     bundle = read_base_tokenizer(tiny_model).bundle
-    info = wire.AgentInfo(1, "model", bundle_digest(bundle), 384, 100, 4, 2, 1)
+    # The second agent is of another release, or has another chatTemplate.
+    bundles = {"1": replace(bundle, chat_template="{{ messages }}")}
 
     async def state(request):
+        digest = bundle_digest(bundles.get(request.match_info["agent"], bundle))
+        info = wire.AgentInfo(1, "model", digest, 384, 100, 4, 2, 1)
         response = web.StreamResponse()
         await response.prepare(request)
         await response.write(encode(wire.StateUpdate("epoch", 0, wire.Gauges(), info)))
         await asyncio.Event().wait()
 
-    async def tokenizer(_):
-        return web.Response(body=encode(bundle))
+    async def tokenizer(request):
+        return web.Response(body=encode(bundles.get(request.match_info["agent"], bundle)))
 
     @contextlib.asynccontextmanager
-    async def route(*scripts, agents=1):
+    async def route(*scripts, agents=1, adapters=None):
         scripts = list(scripts)
 
         async def generate(request):
@@ -66,7 +71,9 @@ def route(tiny_model, monkeypatch):
         url = f"http://127.0.0.1:{server.addresses[0][1]}"
         catalogs = LocalCatalogStore()
         addresses = tuple(AgentAddress(str(n), "default", f"{url}/{n}") for n in range(agents))
-        await catalogs.publish(Catalog(base_models={"base": "default"}, agents=addresses))
+        await catalogs.publish(
+            Catalog(base_models={"base": "default"}, agents=addresses, adapters=adapters or {})
+        )
         sockets = listen(0, ""), listen(0, "")
         base_url = f"http://127.0.0.1:{sockets[0].getsockname()[1]}"
         async with (
@@ -202,3 +209,18 @@ async def test_a_stream_that_breaks_ends_in_an_error_and_never_in_a_finish(route
         first, last = events(await http.post("/v1/completions", json=BODY))
     assert first["choices"][0]["finish_reason"] is None
     assert last["error"]["code"] == "unavailable"
+
+
+async def test_agents_of_the_last_release_serve_all_but_adapters_with_their_own_tokenizer(route):
+    status = AdapterStatus(*[Condition(True, "Ready")] * 3, revision="sha256:1")
+    adapters = {
+        f"default/{name}": CatalogEntry("default", 0, 0, status, "adapter", name == "own")
+        for name in ("plain", "own")
+    }
+    async with route(hangs_up, answers, agents=2, adapters=adapters) as http:
+        plain, own = [
+            await http.post("/v1/completions", json=BODY | {"model": name})
+            for name in ("plain", "own")
+        ]
+    assert text_of(events(plain)) == "fine"
+    assert own.status_code == 503 and "new enough" in own.text

@@ -105,6 +105,7 @@ async def test_tokenizers_that_are_refused(pipeline, tiny_model, tmp_path, subte
     repeating = {"type": "TemplateProcessing", "single": twice, "pair": twice, "special_tokens": {}}
     for changes, cause in [
         (split_on("(a|aa)+$"), "cannot split plain text"),
+        (doubling("a", 40), "loops or grows on plain text"),
         (doubling("a", 6), "makes plain text grow"),
         ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": None}}, "Precompiled"),
         ({"decoder": {"type": "Strip", "content": " ", "start": 0, "stop": 9}}, "its decoder"),

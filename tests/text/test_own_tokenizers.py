@@ -79,13 +79,38 @@ async def test_another_vocabulary_or_way_to_split(request, pipeline, tmp_path, o
     assert (1 in ours.stop_tokens) == (other == "qwen")
 
 
-async def test_very_many_added_tokens(pipeline, tiny_model, tmp_path):
+@pytest.mark.parametrize(
+    "tokens",
+    [[f"<{index}>" for index in range(1100)], ["x" * 65], [AddedToken("\n", rstrip=True)]],
+    ids=["many", "long", "stripping its own kind"],
+)
+async def test_added_tokens_that_could_slow_a_router(pipeline, tiny_model, tmp_path, tokens):
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
-    tokenizer.add_tokens([*(f"<{index}>" for index in range(3000)), "<tool>"])
+    tokenizer.add_tokens([*tokens, "<tool>"])
     tokenizer.save_pretrained(tmp_path)
     ours = await pipeline.tokenizer(tmp_path)
     assert isinstance(ours.vocabulary, OwnVocabulary)
     await assert_equals_transformers(ours, tokenizer)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"extra_special_tokens": {"tool_token": "<tool>"}, "chat_template": "{{ tool_token }}"},
+        {
+            "added_tokens_decoder": {"384": {"content": "<tool>", "special": False}},
+            "additional_special_tokens": ["<tool>", "<call>"],
+        },
+        {"pad_token": "<tool>", "unk_token": "<call>", "eos_token": "<|stop|>"},
+    ],
+)
+async def test_special_tokens_as_transformers_4_saved_them(pipeline, tiny_model, tmp_path, options):
+    shutil.copy(tiny_model / "tokenizer.json", tmp_path)
+    usual = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>"}
+    config = usual | {"chat_template": TEMPLATE} | options
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    ours = await pipeline.tokenizer(tmp_path)
+    await assert_equals_transformers(ours, AutoTokenizer.from_pretrained(tmp_path))
 
 
 @pytest.mark.parametrize("listed_in", ["tokenizer_config.json", "added_tokens.json"])

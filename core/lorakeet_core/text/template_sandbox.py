@@ -44,9 +44,9 @@ class TemplateSandbox:
         return text
 
     async def prepare(self, owner: str, source: str) -> None:
-        """Compiles it ahead of its first use, which is when any fault is reported."""
-        with suppress(LorakeetError, ValueError):
-            await self._call(owner, "prepare", source)
+        """Compiles it ahead of its first use, in a turn apart from the owner's requests."""
+        with suppress(LorakeetError, ValueError):  # That use will say what is wrong.
+            await self._call(f"{owner}/loading", "prepare", source)
 
     async def find_fault(
         self, owner: str, source: str, special_tokens: Mapping[str, str]

@@ -86,9 +86,7 @@ class AdapterPool:
     def leased(self) -> list[RevisionId]:
         return [revision for revision in self._leases if revision]
 
-    def holdings(
-        self, tokenizer_of: Callable[[str], str | None] = lambda _: None
-    ) -> dict[RevisionId, Holding]:
+    def holdings(self) -> dict[RevisionId, Holding]:
         """Of each revision that is here in any way, or that failed to get here."""
         holdings = {}
         in_slots = (slot.revision for slot in self.admission.slots if slot.revision)
@@ -97,14 +95,14 @@ class AdapterPool:
         for revision in (revision for revision in self.known if revision.digest in here):
             failure, warmed = self._failures.get(revision), revision in self._warmed
             traits = self._supply.checked.get(revision.digest)
-            text = (traits.vocab_size, tokenizer_of(revision.digest)) if traits else (None, None)
+            vocab_size = traits.vocab_size if traits else None
             if self.admission.is_resident(revision):
                 pinned = revision in self.admission.pins
-                holdings[revision] = Holding(revision, "slot", pinned, warmed, None, *text)
+                holdings[revision] = Holding(revision, "slot", pinned, warmed, None, vocab_size)
             elif self._supply.has(revision.digest) and not failure:
                 in_ram = revision.digest in self._supply.ram
                 holdings[revision] = Holding(
-                    revision, "ram" if in_ram else "disk", False, warmed, None, *text
+                    revision, "ram" if in_ram else "disk", False, warmed, None, vocab_size
                 )
             elif failure:
                 holdings[revision] = Holding(revision, failure=failure)

@@ -24,7 +24,8 @@ from lorakeet_core.workers import Worker
 from lorakeet_node_agent.text.base import BaseTokenizer
 from lorakeet_node_agent.text.comparison import Comparer, Comparison
 
-CPU_SECONDS, CPU_SECONDS_PER_MB = 3.0, 1.0
+# For parsing the largest files. Trying a tokenizer out gets less.
+CPU_SECONDS = 30.0
 MEMORY_BYTES = 4 * 1024**3
 IDLE_SECONDS = 30.0
 _CURE = "or set `tokenizer: base` to serve it with the base model's"
@@ -60,6 +61,9 @@ class Findings:
         )
 
 
+NO_FILES = Findings(digest_fields([]))
+
+
 class TokenizerChecker:
     def __init__(self, base: BaseTokenizer, folder: Path) -> None:
         """`folder` is only a cache, since what is in it depends on the base model."""
@@ -80,13 +84,12 @@ class TokenizerChecker:
 
     async def read(self, folder: Path) -> Findings:
         """Raises Unavailable or OSError for what may pass."""
-        source, size = await asyncio.to_thread(_identify, folder)
-        if not size:
-            return Findings(source)
+        if (source := await asyncio.to_thread(_identify, folder)) == NO_FILES.source:
+            return NO_FILES
         self._last_read = time.monotonic()
         if source in self._by_source:
             return self._by_source[source]
-        return await self._reads.run(source, lambda: self._examine(source, folder, size))
+        return await self._reads.run(source, lambda: self._examine(source, folder))
 
     def keep_only(self, wanted: Iterable[Findings]) -> None:
         """Once reading has paused, it erases the rest and lets the workers go."""
@@ -100,17 +103,18 @@ class TokenizerChecker:
         self._comparer.rest()
         self._sandbox.rest()
 
-    async def _examine(self, source: str, folder: Path, size: int) -> Findings:
-        seconds = CPU_SECONDS + CPU_SECONDS_PER_MB * size / 1e6
+    async def _examine(self, source: str, folder: Path) -> Findings:
         try:
-            comparison = await self._comparer.call("compare", folder, cpu_seconds=seconds)
+            comparison = await self._comparer.call("compare", folder, cpu_seconds=CPU_SECONDS)
             findings = await self._accept(source, comparison)
         except (ValueError, OverLimit) as error:
-            cause = f"trying it out {error}" if isinstance(error, OverLimit) else str(error)
+            cause = (
+                str(error) if isinstance(error, ValueError) else "it loops or grows on plain text"
+            )
             message = f"its tokenizer cannot be used: {cause}. Save it again, {_CURE}"
             findings = Findings(source, ("tokenizer",), fault=Failure("InvalidTokenizer", message))
         # A source's copy is erased with its order, and would then look like the base's.
-        if await asyncio.to_thread(_identify, folder) != (source, size):
+        if await asyncio.to_thread(_identify, folder) != source:
             raise Unavailable("the tokenizer's files went away while they were read")
         self._by_source[source] = findings
         return findings
@@ -137,7 +141,5 @@ class TokenizerChecker:
         return self._folder / digest.removeprefix("sha256:")
 
 
-def _identify(folder: Path) -> tuple[str, int]:
-    paths = tokenizer_files(folder)
-    size = sum(path.stat().st_size + 1 for path in paths)
-    return digest_fields((path.name, hash_file(path)) for path in paths), size
+def _identify(folder: Path) -> str:
+    return digest_fields((path.name, hash_file(path)) for path in tokenizer_files(folder))

@@ -21,6 +21,7 @@ from lorakeet_core.text.vocabularies import (
 )
 from lorakeet_core.user_files import read_json_object, refuse_lfs_pointer
 from lorakeet_core.wire import Frame, NewToken, OwnTokenizer
+from lorakeet_core.worker_main import limit_cpu
 from lorakeet_node_agent.text import classes, files
 from lorakeet_node_agent.text.base import BaseTokenizer
 from lorakeet_node_agent.text.files import Json
@@ -28,8 +29,8 @@ from lorakeet_node_agent.text.files import Json
 MAX_TEMPLATE_CHARACTERS = 256 * 1024
 MAX_TOKEN_CHARACTERS = 1024
 MAX_NAMED_TOKENS = 256
-# A router adds so many to the base's vocabulary in a few milliseconds. More get a process.
-_FEW_TOKENS, _FEW_CHARACTERS = 2048, 64 * 1024
+_FEW_TOKENS, _SHORT_TOKEN = 1024, 64
+_TRIAL_SECONDS, _TOKENS_PER_SECOND = 3.0, 50_000
 _TRIALS = ["Hello, 世界! 12345\n\n", *(character * 4096 + "!" for character in "a 1\n")]
 
 
@@ -54,38 +55,29 @@ class Comparer:
     def compare(self, folder: Path) -> Comparison:
         """Raises ValueError, naming the file at fault if it can."""
         base = self._base.bundle
-        spec, added, options, is_slow = self._read(folder)
+        spec, listed, options, is_slow = self._read(folder)
         is_shared = _meaning(spec) == self._meaning
-        if is_shared:
-            tokenizer = with_other_tokens(self._tokenizer, added)
-            tokenizer.post_processor = without_vocabulary(spec).post_processor
-        else:
-            tokenizer = Tokenizer.from_str(json.dumps(spec))
-            add_tokens(tokenizer, added)
+        tokenizer = self._build(spec, listed, is_shared=is_shared)
+        added = _added(tokenizer)
         named = {name: token.content for name, token in files.special_tokens(options).items()}
         frame = _frame_from(options, named, tokenizer) if is_slow else frame_of(tokenizer)
         template = files.read_chat_template(folder)
         template = None if _is_same_template(template, base.chat_template) else template
-        used = _used_by(template or base.chat_template, named)
-        stop_tokens = self._stop_tokens(folder, named, tokenizer)
-        ours = _added(tokenizer)
-        is_few = len(ours) <= _FEW_TOKENS and sum(len(t.content) for t in ours) <= _FEW_CHARACTERS
-        is_light = is_shared and (is_few or ours == self._added)
-        tokens = (
-            tokenizer.get_vocab()
-            if not is_light
-            else {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items()}
+        used, used_by_base = (
+            _used_by(template or base.chat_template, names)
+            for names in (named, base.special_tokens)
         )
+        stop_tokens = self._stop_tokens(folder, named, tokenizer)
+        is_light = is_shared and self._are_harmless(added)
+        tokens = _added_ids(tokenizer) if is_light else tokenizer.get_vocab()
         _check_sizes(template, named, tokens, (*frame.before, *frame.after, *stop_tokens))
         vocabulary = None if is_light else self._tried_out(tokenizer)
         new = [id_ for text, id_ in tokens.items() if self._tokenizer.token_to_id(text) != id_]
-        new += {*stop_tokens}.difference(base.stop_tokens)
-        last = max([0, *new, *frame.before, *frame.after])
+        last = max([0, *new, *frame.before, *frame.after, *{*stop_tokens} - {*base.stop_tokens}])
         differences = {
             "vocabulary": not is_shared,
-            "added tokens": ours != self._added,
-            "special tokens": frame != self._frame
-            or used != _used_by(template or base.chat_template, base.special_tokens),
+            "added tokens": added != self._added,
+            "special tokens": frame != self._frame or used != used_by_base,
             "chat template": template is not None,
             "stop tokens": stop_tokens != base.stop_tokens,
         }
@@ -95,11 +87,33 @@ class Comparer:
             used,
             stop_tokens,
             frame,
-            ours if is_light and ours != self._added else None,
+            added if is_light and added != self._added else None,
             content_digest(vocabulary) if vocabulary else None,
         )
         found = tuple(name for name, differs in differences.items() if differs)
         return Comparison(own, vocabulary, found, (last, tokenizer.id_to_token(last)))
+
+    def _build(self, spec: Json, added: list[NewToken], *, is_shared: bool) -> Tokenizer:
+        if is_shared:
+            tokenizer = with_other_tokens(self._tokenizer, ())
+            tokenizer.post_processor = without_vocabulary(spec).post_processor
+        else:
+            tokenizer = Tokenizer.from_str(json.dumps(spec))
+        # Its patterns run from here on, and padding a file must not buy them time.
+        limit_cpu(
+            _TRIAL_SECONDS + tokenizer.get_vocab_size(with_added_tokens=False) / _TOKENS_PER_SECOND
+        )
+        add_tokens(tokenizer, added)
+        return tokenizer
+
+    def _are_harmless(self, added: tuple[NewToken, ...]) -> bool:
+        """Whether a router can add them in milliseconds, and then split any text in linear time."""
+        new = set(added).difference(self._added)
+        return len(new) <= _FEW_TOKENS and not any(
+            len(token.content) > _SHORT_TOKEN
+            or (token.content.isspace() and (token.lstrip or token.rstrip))
+            for token in new
+        )
 
     def _read(self, folder: Path) -> tuple[Json, list[NewToken], Json, bool]:
         """Its tokenizer.json, added tokens and options, and whether a slow tokenizer saved it."""
@@ -179,6 +193,10 @@ def _meaning(spec: Json) -> Json:
 def _added(tokenizer: Tokenizer) -> tuple[NewToken, ...]:
     by_id = tokenizer.get_added_tokens_decoder()
     return tuple(files.new_token(by_id[id_].__getstate__()) for id_ in sorted(by_id))
+
+
+def _added_ids(tokenizer: Tokenizer) -> dict[str, int]:
+    return {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items()}
 
 
 def _frame_from(options: Json, named: dict[str, str], tokenizer: Tokenizer) -> Frame:

@@ -11,6 +11,7 @@ Json = dict[str, Any]
 
 TOKENIZER, OPTIONS, SENTENCEPIECE = "tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 MAX_TOKENIZER_BYTES = 128 * 1024**2
+_USUAL_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
 
 def read_options(folder: Path) -> Json:
@@ -55,10 +56,14 @@ def read_vocab_and_merges(folder: Path) -> Json:
 
 def special_tokens(options: Json) -> dict[str, NewToken]:
     """By the names that a template has for them."""
+    # transformers adds them in this order, which gives a new one its id.
+    named = dict.fromkeys(_USUAL_NAMES) | {k: v for k, v in options.items() if k.endswith("_token")}
+    for key in ("model_specific_special_tokens", "extra_special_tokens"):
+        named |= options[key] if isinstance(options.get(key), dict) else {}
     return {
         name: new_token(token, special=True)
-        for name, token in options.items()
-        if name.endswith("_token") and token and isinstance(token, str | dict)
+        for name, token in named.items()
+        if token and isinstance(token, str | dict)
     }
 
 
@@ -67,21 +72,22 @@ def added_tokens(folder: Path, options: Json, in_file: list[Json], *, kept: bool
 
     Unless `kept`, a list in the options replaces the one in tokenizer.json.
     """
+    extra = options.get("extra_special_tokens") or options.get("additional_special_tokens") or []
+    unnamed = [] if isinstance(extra, dict) else [new_token(token, special=True) for token in extra]
     from_file = {token["id"]: new_token(token) for token in in_file}
     if "added_tokens_decoder" in options:
         listed = {int(id_): new_token(t) for id_, t in options["added_tokens_decoder"].items()}
     else:
+        special = {token.content for token in (*unnamed, *special_tokens(options).values())}
         old_form = _optional(folder / "added_tokens.json").items()
-        listed = {id_: NewToken(content, normalized=True) for content, id_ in old_form} | from_file
+        listed = {id_: new_token(text, special=text in special) for text, id_ in old_form}
+        listed |= from_file
     groups = (from_file if kept else {}), listed
     tokens = {group[id_].content: group[id_] for group in groups for id_ in sorted(group)}
-    extra = options.get("extra_special_tokens") or options.get("additional_special_tokens") or []
-    for special in (
-        *special_tokens(options).values(),
-        *(new_token(t, special=True) for t in extra),
-    ):
-        known = tokens.get(special.content, special)
-        tokens[special.content] = replace(known, special=True)
+    for token in special_tokens(options).values():
+        tokens[token.content] = replace(tokens.get(token.content, token), special=True)
+    for token in unnamed:
+        tokens.setdefault(token.content, token)
     return list(tokens.values())
 
 

@@ -3,14 +3,15 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.errors import ModelNotReady, Unavailable
 from lorakeet_core.tasks import TaskSet
-from lorakeet_core.wire import BASE_TOKENIZER
+from lorakeet_core.wire import Holding
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
 from lorakeet_node_agent.pool.supply import Supply
-from lorakeet_node_agent.text.checker import Findings, TokenizerChecker
+from lorakeet_node_agent.text.checker import NO_FILES, Findings, TokenizerChecker
 
 RETRY_SECONDS = 10.0
 
@@ -26,23 +27,16 @@ class RevisionTokenizers:
         # One at a time, so that a router's question waits behind only one.
         self._turn = asyncio.Lock()
 
-    def digest_of(self, revision_digest: str) -> str | None:
-        """None if it is not known yet, or is refused."""
-        if (traits := self._supply.checked.get(revision_digest)) is None:
-            return None
-        if not traits.has_tokenizer_files:
-            return BASE_TOKENIZER
-        findings = self._found.get(revision_digest)
-        return findings.digest if findings and not findings.refusal(traits.vocab_size) else None
+    def holdings(self) -> dict[RevisionId, Holding]:
+        """The pool's, with what is known of their tokenizers."""
+        return {id_: self._with_tokenizer(held) for id_, held in self._pool.holdings().items()}
 
     async def find(self, revision: RevisionId) -> str:
         self._pool.require_known(revision)
         if not self._pool.is_stored(revision):
             await self._pool.store(revision, in_demand=True)
-        if (known := self.digest_of(revision.digest)) is not None:
-            return known
         vocab_size = self._supply.checked[revision.digest].vocab_size
-        findings = self._found.get(revision.digest) or await self._read(revision.digest)
+        findings = self._known(revision.digest) or await self._read(revision.digest)
         if refusal := findings.refusal(vocab_size):
             raise ModelNotReady(f"{revision.name} cannot be served: {refusal.message}")
         return findings.digest
@@ -62,6 +56,17 @@ class RevisionTokenizers:
 
     def close(self) -> None:
         self._reading.want(())
+
+    def _known(self, digest: str) -> Findings | None:
+        has_files = self._supply.checked[digest].has_tokenizer_files
+        return self._found.get(digest) if has_files else NO_FILES
+
+    def _with_tokenizer(self, held: Holding) -> Holding:
+        if held.vocab_size is None or (findings := self._known(held.id.digest)) is None:
+            return held
+        if refusal := findings.refusal(held.vocab_size):
+            return replace(held, tokenizer_failure=refusal)
+        return replace(held, tokenizer=findings.digest)
 
     async def _read(self, digest: str) -> Findings:
         store = self._supply.store

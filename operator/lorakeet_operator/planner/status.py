@@ -95,6 +95,11 @@ def _obstacle(
     was_ready = record.ready_generation == record.generation
     if refusal := tokenizer_refusal(record.serving, spec):
         return refusal
+    if record.serving.tokenizer == "adapter":
+        # The pool's model may have changed since the source was read.
+        for holding in serving.values():
+            if holding.tokenizer_failure:
+                return holding.tokenizer_failure
     if was_ready and any(holding.level != "absent" for holding in serving.values()):
         return None
     if shortage := _shortage(serving, spec):

@@ -99,9 +99,7 @@ class Generation:
         model = await self._models.get(target)
         prompt = await tokenize(body, model, target.owner)
         sampling = sampling_for(body, len(prompt), model)
-        job = Job(
-            record.id, target, tenant, body.cache_salt, model.base.tokenizer, prompt, sampling
-        )
+        job = Job(record.id, target, tenant, body.cache_salt, model.base, prompt, sampling)
         return job, model.tokenizer
 
     async def _text(

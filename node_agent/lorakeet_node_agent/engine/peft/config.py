@@ -43,10 +43,12 @@ _NO_EFFECT_ON_INFERENCE = {
     "lora_dropout",
     "lora_ga_config",
     "megatron_core",
+    "merge_weights",  # From the first releases of PEFT.
     "peft_version",
     "qalora_group_size",
     "revision",
     "runtime_config",
+    "unsloth_training_method",
 }
 _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
@@ -56,7 +58,8 @@ _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
 _UNSET: tuple[object, ...] = (None, "", [], {})
-_USUAL_CURE = "train it again as a causal language model's LoRA, without that option"
+_OTHER_METHOD = "it serves LoRA adapters of causal language models"
+_OTHER_OPTION = "train without it or, if it is only a trainer's note, remove the key"
 _MERGE = "merge it into the base model, and serve that as a pool"
 
 Names = tuple[str, ...] | str
@@ -123,11 +126,11 @@ def _refuse_unless_applied(key: str, value: Any) -> None:
     if key in _APPLIED or key in _NO_EFFECT_ON_INFERENCE:
         return
     if key in _ALLOWED_VALUES:
-        if value in _ALLOWED_VALUES[key]:
+        if ("gaussian" if str(value).lower() == "gaussian" else value) in _ALLOWED_VALUES[key]:
             return
     elif value is False or value in _UNSET:
         return
-    cure = _USUAL_CURE
+    cure = _OTHER_METHOD if key in ("peft_type", "task_type") else _OTHER_OPTION
     if key == "init_lora_weights":
         convert = "save it as plain LoRA, with PEFT's path_initial_model_for_weight_conversion"
         cure = f"that changes the base weights, so {_MERGE if value == 'loftq' else convert}"

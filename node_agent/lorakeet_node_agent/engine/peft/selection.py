@@ -39,13 +39,14 @@ def select(
     modules = _Modules([*layer_of, *TABLES], spellings)
     saved = _saved(config, model, layer_of, spellings)
     targets = _targets(config, modules, layer_of)
-    tied = False
-    if config.ensure_weight_tying and model.tied_embeddings:
-        if tied := bool(saved.intersection(TABLES)):
-            saved.update(TABLES)
-        elif tied := _names_a_table(config.targets):
-            targets.update(TABLES)
+    is_tying = config.ensure_weight_tying and model.tied_embeddings
+    ties_copy = is_tying and bool(saved.intersection(TABLES))
+    ties_lora = is_tying and not ties_copy and _names_a_table(config.targets)
+    if ties_copy:
+        saved.update(TABLES)
     targets -= saved | modules.named("exclude_modules", config.excluded)
+    if ties_lora:
+        targets.update(TABLES)
     ranks = modules.first_matches("rank_pattern", config.rank_pattern)
     alphas = modules.first_matches("alpha_pattern", config.alpha_pattern)
     adapted = {}
@@ -58,12 +59,14 @@ def select(
                 "raise that, or train with a lower rank",
             )
         adapted[path] = rank, alpha / (math.sqrt(rank) if config.use_rslora else rank)
+    if ties_lora and EMBEDDING in adapted:
+        adapted[HEAD] = adapted[EMBEDDING][0], adapted[HEAD][1]
     if not adapted:
         raise AdapterRefused(
             "InvalidConfig",
             "target_modules names no module of the base model. Was it trained on another?",
         )
-    return Selection(adapted, saved, _trainable_tokens(config, spellings), tied)
+    return Selection(adapted, saved, _trainable_tokens(config, spellings), ties_copy or ties_lora)
 
 
 class _Modules:
