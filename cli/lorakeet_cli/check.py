@@ -32,7 +32,10 @@ def run_check(source: str, pool: PoolSettings, *, own_tokenizer: bool, as_json: 
     if as_json:
         print(json.dumps(_as_json(report), indent=2))
     else:
-        for label, value in _lines(report, own_tokenizer=own_tokenizer):
+        for label, value in [
+            ("Checked for", pool.model),
+            *_lines(report, own_tokenizer=own_tokenizer),
+        ]:
             print(f"{label:<15}{one_line(value)}")
     if refusal := report.refusal:
         raise AdapterRefused(refusal.code, f"refused ({refusal.code}): {refusal.message}")

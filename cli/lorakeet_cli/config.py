@@ -6,7 +6,7 @@ from pathlib import Path
 from lorakeet_core.errors import SetupError
 from lorakeet_core.names import DEFAULT_POOL
 from lorakeet_core.settings import Settings, build_settings
-from lorakeet_core.yaml_files import YamlError, load_document, read_text
+from lorakeet_core.yaml_files import YamlError, load_document, read_text, split_documents
 
 
 def read_settings(
@@ -17,7 +17,11 @@ def read_settings(
     pool: str = DEFAULT_POOL,
 ) -> Settings:
     try:
-        document = load_document(read_text(config)) if config else None
+        pieces = split_documents(read_text(config) if config else "")
+        loaded = (load_document(text, line) for line, text in pieces)
+        document, *others = [found for found in loaded if found is not None] or [None]
+        if others:
+            raise YamlError("it has several documents, and settings are one")
     except YamlError as error:
         raise SetupError(f"{config}: {error}") from None
     except OSError as error:

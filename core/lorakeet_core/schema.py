@@ -50,5 +50,7 @@ def explain(error: ValidationError) -> str:
         what = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "model_type":
             what = "should be a mapping"
+        elif fault["type"] == "list_type":
+            what = "should be a list, such as [one, two]"
         faults.append(f"{where}: {what}" if where else what)
     return "; ".join(faults)

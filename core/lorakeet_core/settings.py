@@ -18,7 +18,7 @@ from lorakeet_core.names import BASE_MODEL_PREFIX, DEFAULT_POOL, check_label
 from lorakeet_core.quantities import DURATION_PATTERN, SIZE_PATTERN, parse_duration, parse_size
 from lorakeet_core.schema import Schema, explain
 from lorakeet_core.source_uris import PREFIX_PATTERN, check_prefix
-from lorakeet_core.text.chat_template import syntax_fault
+from lorakeet_core.text.chat_template import is_jinja, syntax_fault
 from lorakeet_core.yaml_files import YamlError, load_document
 
 
@@ -102,8 +102,6 @@ class KvSettings(Schema):
 
 
 def _check_template(source: str) -> str:
-    if "{{" not in source:
-        raise ValueError("it takes a Jinja template's text, not a name or a path")
     if fault := syntax_fault(source):
         raise ValueError(f"it {fault}")
     return source
@@ -231,6 +229,8 @@ def build_settings(
     if document is not None and not isinstance(document, dict):
         raise SetupError("the config file should be a mapping, with a key such as `pools`")
     tree: dict[str, Any] = dict(document or {})
+    if pool != DEFAULT_POOL and not (isinstance(tree.get("pools"), dict) and pool in tree["pools"]):
+        raise SetupError(f"there is no pool {quoted(pool)} in the config file")
     for assignment in assignments:
         _assign(tree, *_parse_assignment(assignment, pool))
     if model is not None:
@@ -253,7 +253,7 @@ def _parse_assignment(assignment: str, pool: str) -> tuple[list[str], object]:
     path = key.strip().split(".")
     if path[0] not in Settings.model_fields:
         path = ["pools", pool, *path]
-    if path[-1] == "chatTemplate" and "{{" in text:
+    if path[-1] == "chatTemplate" and is_jinja(text):
         return path, text  # YAML would read its braces as a mapping.
     try:
         return path, load_document(text)

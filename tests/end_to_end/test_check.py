@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from lorakeet_cli.main import app
 from lorakeet_core.digests import revision_digest
-from support.cluster import LORAKEET
+from support.cluster import LORAKEET, failure
 from support.models import make_adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -72,11 +72,20 @@ def test_it_takes_the_pools_settings(model, adapter, setting, reason):
 
 def test_a_pool_from_a_file_and_its_template(model, adapter, tmp_path):
     pools = {"pools": {"big": {"model": str(model), "chatTemplate": "{{ messages }}"}}}
-    (config := tmp_path / "pools.yaml").write_text(json.dumps(pools))
+    (config := tmp_path / "pools.yaml").write_text(f"\ufeff---\r\n{json.dumps(pools)}\r\n---\r\n")
     report = check(adapter, "--config", config, "--pool", "big")
     assert report["ok"] and not report["templateDiffers"]
     assert [warning["reason"] for warning in report["warnings"]] == ["OtherBaseModel"]
     assert not check(adapter, "--config", config, "--pool", "big", "--set", "maxRank=1")["ok"]
+    typo = ["check", adapter, "--config", config, "--pool", "bug", "--model", model]
+    assert "there is no pool 'bug'" in failure(*typo)
+
+
+def test_a_broken_link_is_not_taken_for_a_missing_file(model, adapter):
+    (adapter / "tokenizer.json").symlink_to("../../blobs/gone")
+    assert (
+        "tokenizer.json is a broken link" in check(adapter, "--model", model)["refusal"]["message"]
+    )
 
 
 def test_a_folder_of_checkpoints_names_one(model, adapter):

@@ -225,7 +225,9 @@ async def test_an_agent_reads_a_tokenizer_ahead_if_it_is_a_holder_and_else_when_
 ):
     revisions = []
     for name, holders in (("a", ("one",)), ("b", ())):
-        (folder := tmp_path / "sources" / name).joinpath("chat_template.jinja").write_text(name)
+        (folder := tmp_path / "sources" / name).joinpath("chat_template.jinja").write_text(
+            "{{ 1 }}" + name
+        )
         revision = replace(known[name].id, digest=revision_digest(folder))
         revisions.append(replace(known[name], id=revision, holders=holders))
     held, other = revisions
@@ -236,5 +238,5 @@ async def test_an_agent_reads_a_tokenizer_ahead_if_it_is_a_holder_and_else_when_
         assert running.state.holding(other.id).tokenizer is None
         digest = await running.client.tokenizer_of(running.url, other.id)
         part = await running.client.tokenizer_part(running.url, digest)
-        assert decode(OwnTokenizer, part).chat_template == "b"
+        assert decode(OwnTokenizer, part).chat_template == "{{ 1 }}b"
         await until(lambda: running.state.holding(other.id).tokenizer == digest)

@@ -107,7 +107,8 @@ def test_edited_configs(adapter, refusal, changes, cause):
     [
         (lambda tensors: tensors.pop(KEY), "lack model.layers.1.self_attn.v_proj.lora_B.weight"),
         (lambda tensors: tensors[KEY][3].fill_(-torch.inf), "NaN or infinity"),
-        (lambda tensors: tensors[KEY].fill_(3e38), "once scaled by lora_alpha, overflows"),
+        (lambda tensors: tensors[KEY].fill_(3e38), "v_proj overflows"),
+        (lambda tensors: [t.mul_(1e25) for t in tensors.values()], "the update to model.layers.0"),
         (lambda tensors: tensors.update({"module." + KEY: tensors[KEY] + 1}), "the same weight"),
         (lambda tensors: tensors.update({KEY[:-6] + "bias": torch.ones(32)}), "lora_B.bias"),
         (lambda tensors: tensors.update({KEY[:-13] + "bias": torch.ones(32)}), "v_proj.bias"),

@@ -26,7 +26,9 @@ TEMPLATES = {
     "{{ range(10 ** 9) | list }}": "loops or grows without end",
     DOUBLING: "loops or grows",
     "{{ messages[0].content * 10 ** 8 }}": "grows past 512 MiB",
-    "{% for a in range(99999) %}{{ 'x' * 99999 }}{% endfor %}": "grows past 1000000 characters",
+    "{% for a in range(99999) %}{{ 'x' * 99999 }}{% endfor %}": "grows by over 100000 characters",
+    "{{ messages[0].content + eos_tokn }}": "fails on every plain chat (\"'eos_tokn' is undefined",
+    "chatml": "is 'chatml', not a Jinja template's text",
     "{% if false %}{{ messages.__class__ }}{% endif %}": "Python objects ('__class__', on line 1)",
     "{{ messages | attr('__class__') }}": "reaches for Python objects",
     "{{ lipsum['__glo' ~ 'bals__'] }}": "reaches for Python objects",
@@ -55,29 +57,38 @@ async def test_templates_that_are_refused(pipeline, tmp_path, subtests):
 
 
 async def test_a_template_that_insists_on_a_system_message_is_served(pipeline, tmp_path):
-    (tmp_path / "chat_template.jinja").write_text("{{ raise_exception('say who I am') }}")
+    (tmp_path / "chat_template.jinja").write_text(
+        "{{ messages[0].role == 'system' or raise_exception('say who I am') }}"
+    )
     with pytest.raises(BadRequest, match="say who I am"):
         await (await pipeline.tokenizer(tmp_path)).encode_chat(chat("hi"), 100)
 
 
-async def test_a_template_that_loops_on_some_messages_holds_up_no_other_tenant(pipeline, tmp_path):
-    source = "{% set m = messages[-1].content %}{% if m == 'loop' %}" + LOOP + "{% endif %}"
-    (tmp_path / "chat_template.jinja").write_text(source + "{{ m * (m | int(1)) }}")
-    tokenizer = await pipeline.tokenizer(tmp_path)
-    looping = [
-        asyncio.create_task(tokenizer.encode_chat(chat("loop"), 100, "a"))
-        for _ in range(template_sandbox.WORKERS)
-    ]
-    await asyncio.sleep(0)
+async def test_a_template_that_loops_on_some_messages_holds_up_no_other(
+    pipeline, tmp_path, monkeypatch
+):
+    async def load(mark):
+        source = "{% set m = messages[-1].content %}{% if m == 'loop' %}" + LOOP + "{% endif %}"
+        (tmp_path / "chat_template.jinja").write_text(source + "{{ m * (m | int(1)) }}" + mark)
+        return await pipeline.tokenizer(tmp_path)
+
+    def ask(tokenizer, content, owner):
+        return asyncio.create_task(tokenizer.encode_chat(chat(content), 100, owner))
+
+    first, second, *others = [await load("{# #}" * n) for n in range(template_sandbox.WORKERS)]
     expected = await pipeline.base.encode_text("hi", 100)
-    assert await tokenizer.encode_chat(chat("hi"), 100, "b") == expected
-    assert not looping[-1].done()
+    looping = [ask(first, "loop", "a") for _ in range(template_sandbox.WORKERS)]
+    assert await ask(second, "hi", "a") == expected and not looping[1].done()
+    looping += [ask(other, "loop", "a") for other in (second, *others)]
+    assert await ask(first, "hi", "b") == expected and not looping[-1].done()
+    monkeypatch.setattr(template_sandbox, "CPU_SECONDS", 0.05)
     for task in looping:
         with pytest.raises(BadRequest, match="chat template is still running"):
             await task
+    monkeypatch.undo()
     with pytest.raises(ContextTooLong):
-        await tokenizer.encode_chat(chat("1000000"), 100, "a")
-    assert await tokenizer.encode_chat(chat("hi"), 100, "a") == expected
+        await ask(first, "1000000", "a")
+    assert await ask(first, "hi", "a") == expected
 
 
 def split_on(pattern):
@@ -131,7 +142,7 @@ async def test_files_that_are_refused(pipeline, tmp_path, subtests):
         ("tokenizer_config.json", b'{"split_special_tokens": true}', "split_special_tokens"),
         ("tokenizer_config.json", b'{"pad_token": "[PAD]"}', "has token 384 ('[PAD]')"),
         ("generation_config.json", b'{"eos_token_id": "end"}', "eos_token_id"),
-        ("generation_config.json", b'{"eos_token_id": 999}', "NoEmbeddingRow"),
+        ("generation_config.json", b'{"eos_token_id": 999}', "mend eos_token_id"),
         ("vocab.json", b"{}", "merges.txt cannot be read"),
     ]:
         (tmp_path / name).write_bytes(content)

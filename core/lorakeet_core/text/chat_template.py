@@ -18,7 +18,7 @@ from lorakeet_core.errors import BadRequest, quoted
 Messages = Sequence[Mapping[str, str]]
 
 _TRIAL_ROLES = (["user"], ["system", "user"], ["user", "assistant", "user"])
-_MOST_FOR_A_TRIAL = 1_000_000
+_MOST_GROWTH = 100_000
 
 
 class _GenerationTag(Extension):
@@ -81,21 +81,24 @@ class Templates:
         """What is wrong with it whatever the messages, as far as a few short chats show."""
         if fault := syntax_fault(source):
             return fault
+        most, errors = len(source) + _MOST_GROWTH, []
         for roles in _TRIAL_ROLES:
             messages = [{"role": role, "content": "Hello."} for role in roles]
             try:
-                text = self._render(source, special_tokens, messages, _MOST_FOR_A_TRIAL)
+                text = self._render(source, special_tokens, messages, most)
             except SecurityError as error:
                 return f"reaches for Python objects ({quoted(str(error))})"
             except (RecursionError, OverflowError):
                 return "loops or grows without end"
             except MemoryError:
                 raise
-            except Exception:
-                continue  # It may well insist on other roles.
-            if len(text) > _MOST_FOR_A_TRIAL:
-                return f"grows past {_MOST_FOR_A_TRIAL} characters on a short chat"
-        return None
+            except Exception as error:
+                errors.append(error)  # It may well insist on other roles.
+                continue
+            if len(text) > most:
+                return f"grows by over {_MOST_GROWTH} characters on a short chat"
+        is_useless = len(errors) == len(_TRIAL_ROLES)
+        return f"fails on every plain chat ({quoted(str(errors[0]))})" if is_useless else None
 
     def _render(
         self, source: str, special_tokens: Mapping[str, str], messages: Messages, most: int
@@ -116,7 +119,13 @@ class Templates:
         return text
 
 
+def is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
 def syntax_fault(source: str) -> str | None:
+    if not is_jinja(source):
+        return f"is {quoted(source, 40)}, not a Jinja template's text"
     try:
         tree = _ENVIRONMENT.parse(source)
         for node in tree.find_all(Getattr):

@@ -11,13 +11,13 @@ from lorakeet_core.tasks import OneAtATime
 from lorakeet_core.text.chat_template import Messages, Templates
 from lorakeet_core.workers import Worker
 
-WORKERS = 4
+WORKERS, WORKERS_EACH = 8, 2
 CPU_SECONDS = 2.0
 MEMORY_BYTES = 512 * 1024**2
 
 
 class TemplateSandbox:
-    """An owner takes one worker at a time, so a slow template holds up nobody else's."""
+    """A template takes one worker at a time, and an owner two, so a slow one holds up no other."""
 
     def __init__(self) -> None:
         # The last one used comes first, so that the others start only when they are needed.
@@ -25,7 +25,8 @@ class TemplateSandbox:
         self._workers = [Worker(Templates, memory=MEMORY_BYTES) for _ in range(WORKERS)]
         for worker in self._workers:
             self._idle.put_nowait(worker)
-        self._turns: WeakValueDictionary[str, OneAtATime] = WeakValueDictionary()
+        self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[tuple[str, str], OneAtATime] = WeakValueDictionary()
 
     async def render(
         self,
@@ -44,15 +45,13 @@ class TemplateSandbox:
         return text
 
     async def prepare(self, owner: str, source: str) -> None:
-        """Compiles it ahead of its first use, in a turn apart from the owner's requests."""
+        """Compiles it ahead of its first use, apart from the owner's share."""
         with suppress(LorakeetError, ValueError):  # That use will say what is wrong.
             await self._call(f"{owner}/loading", "prepare", source)
 
-    async def find_fault(
-        self, owner: str, source: str, special_tokens: Mapping[str, str]
-    ) -> str | None:
+    async def find_fault(self, source: str, special_tokens: Mapping[str, str]) -> str | None:
         try:
-            fault: str | None = await self._call(owner, "find_fault", source, special_tokens)
+            fault: str | None = await self._call("", "find_fault", source, special_tokens)
         except OverLimit as error:
             return f"loops or grows: on a short chat, it {error}"
         return fault
@@ -61,12 +60,13 @@ class TemplateSandbox:
         for worker in self._workers:
             worker.rest()
 
-    async def _call(self, owner: str, method: str, *arguments: object) -> Any:
+    async def _call(self, owner: str, method: str, source: str, *arguments: object) -> Any:
         async def call() -> Any:
-            worker = await self._idle.get()
-            try:
-                return await worker.call(method, *arguments, cpu_seconds=CPU_SECONDS)
-            finally:
-                self._idle.put_nowait(worker)
+            async with self._shares.setdefault(owner, asyncio.Semaphore(WORKERS_EACH)):
+                worker = await self._idle.get()
+                try:
+                    return await worker.call(method, source, *arguments, cpu_seconds=CPU_SECONDS)
+                finally:
+                    self._idle.put_nowait(worker)
 
-        return await self._turns.setdefault(owner, OneAtATime()).run(call)
+        return await self._turns.setdefault((owner, source), OneAtATime()).run(call)

@@ -35,7 +35,7 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
-_REQUIRED_VALUES = {"hidden_act": "silu", "quantization_config": None, "rope_interleaved": False}
+_REQUIRED_VALUES = {"hidden_act": "silu", "rope_interleaved": False}
 
 
 def layer_path(layer: int, module: str) -> str:
@@ -135,6 +135,8 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
     if str(kind := raw.get("model_type")) not in _FAMILY_DEFAULTS:
         families = ", ".join(_FAMILY_DEFAULTS)
         raise SetupError(f"its model_type is {quoted(kind)}; only these run: {families}")
+    if raw.get("quantization_config"):
+        raise SetupError("it has a quantization_config: use the model that it was quantised from")
     for key, required in _REQUIRED_VALUES.items():
         if raw.get(key, required) != required:
             raise SetupError(f"{key} must be {json.dumps(required)}, not {quoted(raw[key])}")

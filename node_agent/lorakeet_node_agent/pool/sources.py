@@ -12,6 +12,7 @@ from lorakeet_core.digests import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     PICKLED_WEIGHTS,
+    TOKENIZER_FILES,
     adapter_weights,
     revision_files,
 )
@@ -67,10 +68,19 @@ def _adapter_folder(uri: str, prefixes: tuple[str, ...] | None = None) -> Path:
         raise AdapterRefused("SourceNotFound", f"{folder} is a file: name the adapter's folder")
     if not folder.is_dir():
         raise AdapterRefused("SourceNotFound", f"there is no folder {folder}")
+    for file in (folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES)):
+        if file.is_symlink() and not file.exists():
+            _confine(file, file, prefixes)
+            raise AdapterRefused(
+                "SourceNotFound", f"{file} is a broken link: copy the folder with `cp -rL`"
+            )
     if not (folder / ADAPTER_CONFIG).is_file():
         inner = max(islice(folder.glob(f"*/{ADAPTER_CONFIG}"), 100), default=None)
-        cure = f": name a folder in it that does, such as {inner.parent.name}" if inner else ""
-        raise AdapterRefused("SourceNotFound", f"{folder} has no {ADAPTER_CONFIG}{cure}")
+        such_as = f", such as {inner.parent.name} in it" if inner else ""
+        raise AdapterRefused(
+            "SourceNotFound",
+            f"{folder} has no {ADAPTER_CONFIG}: name a folder that PEFT saved{such_as}",
+        )
     if not adapter_weights(folder).is_file():
         raise AdapterRefused(
             "SourceNotFound", f"{folder} has no {ADAPTER_WEIGHTS} or {PICKLED_WEIGHTS}"

@@ -53,9 +53,14 @@ class Findings:
         token, text = self.last_token
         if self.fault or token < vocab_size:
             return self.fault
+        if text is None:
+            message = (
+                f"it names token {token}, which its tokenizer lacks: mend eos_token_id, {_CURE}"
+            )
+            return Failure("NoEmbeddingRow", message)
         return Failure(
             "NoEmbeddingRow",
-            f"its tokenizer has token {token}{f' ({quoted(text)})' if text else ''}, and there are "
+            f"its tokenizer has token {token} ({quoted(text)}), and there are "
             f"only {vocab_size} embedding rows: resize the embeddings before training and save "
             f"them with the adapter, {_CURE}",
         )
@@ -123,7 +128,7 @@ class TokenizerChecker:
         own = comparison.own
         findings = Findings(source, comparison.differences, last_token=comparison.last_token)
         template = own.chat_template
-        if template and (fault := await self._sandbox.find_fault("", template, own.special_tokens)):
+        if template and (fault := await self._sandbox.find_fault(template, own.special_tokens)):
             message = f"its chat template {fault}. Mend it, {_CURE}"
             return replace(findings, fault=Failure("InvalidTemplate", message))
         contents = [encode(own), comparison.vocabulary] if comparison.differences else []

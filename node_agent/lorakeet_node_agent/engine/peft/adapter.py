@@ -16,7 +16,7 @@ from lorakeet_node_agent.engine.model_config import (
 from lorakeet_node_agent.engine.peft.config import PeftConfig, read_peft_config
 from lorakeet_node_agent.engine.peft.selection import Selection, select
 from lorakeet_node_agent.engine.peft.tables import Table, read_tables, read_vocab_size
-from lorakeet_node_agent.engine.peft.tensors import Tensors, refuse_unless_finite
+from lorakeet_node_agent.engine.peft.tensors import Tensors, largest, refuse_unless_finite
 from lorakeet_node_agent.engine.peft.weight_files import read_tensors
 
 
@@ -61,7 +61,8 @@ def read_peft(folder: Path, model: ModelConfig, max_rank: int, dtype: torch.dtyp
         for path, (rank, scale) in selection.adapted.items()
     }
     for path, lora in loras.items():
-        refuse_unless_finite(f"{path}, once scaled by lora_alpha,", lora.b, dtype, lora.scale)
+        factor = lora.scale * max(largest(lora.a), 1)
+        refuse_unless_finite(f"the update to {path}", lora.b, dtype, factor)
     if selection.tied and EMBEDDING in loras and HEAD in loras:
         for ours, theirs in (
             (loras[HEAD].a, loras[EMBEDDING].b),

@@ -58,7 +58,7 @@ _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
 _UNSET: tuple[object, ...] = (None, "", [], {})
-_OTHER_METHOD = "it serves LoRA adapters of causal language models"
+_OTHER_METHOD = "it serves peft_type LORA, with task_type CAUSAL_LM"
 _OTHER_OPTION = "train without it or, if it is only a trainer's note, remove the key"
 _MERGE = "merge it into the base model, and serve that as a pool"
 
@@ -153,7 +153,7 @@ def _rank(key: str, value: object) -> int:
 
 def _alpha(key: str, value: Any) -> float:
     if type(value) not in (int, float) or not abs(value) < 1e30:
-        raise _invalid(key, "a number", value)
+        raise _invalid(key, "a number between -1e30 and 1e30", value)
     return float(value)
 
 

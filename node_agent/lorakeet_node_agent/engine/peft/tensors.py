@@ -95,13 +95,17 @@ class Tensors:
                 "UnusedTensor",
                 f"{len(keys)} tensor(s) would go unused, such as "
                 f"{quoted(self._unread[min(keys)][0])}: the base model has no such weight, or the "
-                f"config does not select it. {OTHER_BASE}",
+                f"config does not select it. Remove what is no part of the adapter. {OTHER_BASE}",
             )
 
 
+def largest(tensor: Tensor) -> float:
+    """NaN if it has one."""
+    return max(-float(tensor.min()), float(tensor.max())) if tensor.numel() else 0.0
+
+
 def refuse_unless_finite(name: str, tensor: Tensor, dtype: torch.dtype, scale: float = 1) -> None:
-    largest = max(-float(tensor.min()), float(tensor.max())) if tensor.numel() else 0.0
-    if not largest * abs(scale) <= torch.finfo(dtype).max:
+    if not largest(tensor) * abs(scale) <= torch.finfo(dtype).max:
         fault = f"overflows {dtype}" if tensor.isfinite().all() else "holds NaN or infinity"
         raise AdapterRefused("InvalidWeights", f"{name} {fault}: use an earlier checkpoint")
 
