@@ -20,7 +20,7 @@ from support.cluster import Cluster, adapter_yaml
 from support.models import CORPUS, SMOLLM, load_base, make_adapter, random_prompt
 
 VOCABULARY, SPARE_ROWS = 49_152, 128
-DISTINCT, CLIENTS, TOKENS_OUT, ROUNDS, SMALL_ROUNDS = 100, 8, 4, 9, 3
+DISTINCT, CLIENTS, TOKENS_OUT, ROUNDS, SMALL_ROUNDS = 100, 8, 4, 12, 3
 REGISTERED, IN_USE, BATCH, REGISTERED_ROUNDS = 2000, 5, 15, 31
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 WORDS = " ".join(CORPUS[:2]).split()
@@ -57,7 +57,7 @@ def give_tokenizer(model, folder, index, *, own_vocabulary):
     (folder / "chat_template.jinja").write_text(template)
 
 
-def first_token_p90(cluster, seed):
+def first_tokens(cluster, seed):
     """Each adapter is called once, in an order and with prompts that follow from the seed."""
     rng, salt = random.Random(seed), str(time.time_ns())
     calls = [
@@ -77,23 +77,31 @@ def first_token_p90(cluster, seed):
         return first - started
 
     with ThreadPoolExecutor(CLIENTS) as threads:
-        return statistics.quantiles(threads.map(seconds, calls), n=10)[-1]
+        return list(threads.map(seconds, calls))
+
+
+def p90(rounds):
+    return statistics.quantiles((seconds for round_ in rounds for seconds in round_), n=10)[-1]
 
 
 def against_shared(cluster, file, sources, label, rounds):
-    def p90(whose, seed):
+    def run(whose, seed):
         declare(file, sources, tokenizer=whose)
-        time.sleep(2)  # For the edit to reach the router.
-        return first_token_p90(cluster, seed)
+        time.sleep(1.5)  # For the edit to reach the router.
+        return first_tokens(cluster, seed)
 
-    p90("adapter", "warm-up")
+    run("adapter", "warm-up")
     loads, times = cluster.metric("tokenizer_loads_total"), {"adapter": [], "base": []}
     for round_ in range(rounds):
         for whose in list(times)[:: 1 if round_ % 2 else -1]:
-            times[whose].append(p90(whose, round_))
-    report(label, times["adapter"], "s")
-    report("one shared tokenizer", times["base"], "s")
-    report("ratio", ratios(*times.values()), "x")
+            times[whose].append(run(whose, round_))
+    own, shared = times.values()
+    # One round's P90 is too noisy to show 5%, so the spread is that of the P90 of them all.
+    draws = (random.Random(n).choices(range(rounds), k=rounds) for n in range(1000))
+    resampled = [p90(own[n] for n in draw) / p90(shared[n] for n in draw) for draw in draws]
+    low, *_, high = statistics.quantiles(resampled, n=40)
+    print(f"  {label}: {p90(own):.3f} s, and one shared tokenizer: {p90(shared):.3f} s")
+    print(f"  ratio {p90(own) / p90(shared):.3f} x (95% interval: {low:.3f} to {high:.3f})")
     loads = cluster.metric("tokenizer_loads_total") - loads
     print(f"  {loads:.0f} loads in {rounds * DISTINCT} requests after the warm-up")
 

@@ -14,6 +14,8 @@ class AgentState:
     sequence: int = 0
     gauges: Gauges = field(default_factory=Gauges)
     holdings: dict[RevisionId, Holding] = field(default_factory=dict)
+    resident: set[RevisionId] = field(default_factory=set)
+    """The holdings that are in a slot."""
     resolutions: dict[str, Resolution] = field(default_factory=dict)
     blocks: set[bytes] = field(default_factory=set)
     landmarks: dict[str, set[bytes]] = field(default_factory=dict)
@@ -33,6 +35,8 @@ def apply_update(state: AgentState | None, update: StateUpdate) -> AgentState:
     for revision in update.dropped_holdings:
         state.holdings.pop(revision, None)
     state.holdings.update((holding.id, holding) for holding in update.holdings)
+    state.resident.difference_update(update.dropped_holdings, (h.id for h in update.holdings))
+    state.resident.update(holding.id for holding in update.holdings if holding.level == "slot")
     if update.resolutions is not None:
         state.resolutions = {resolution.order: resolution for resolution in update.resolutions}
     state.blocks.difference_update(update.dropped_blocks)

@@ -193,12 +193,15 @@ class AgentInfo:
     serves_own_tokenizers: bool = False
 
 
+Level = Literal["absent", "disk", "ram", "slot"]
+
+
 @dataclass(frozen=True)
 class Holding:
     """Where one agent has a revision."""
 
     id: RevisionId
-    level: Literal["absent", "disk", "ram", "slot"] = "absent"
+    level: Level = "absent"
     pinned: bool = False
     warmed: bool = False
     failure: Failure | None = None

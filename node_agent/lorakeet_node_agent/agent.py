@@ -73,7 +73,7 @@ class Agent:
             self._gauges,
             lambda: (self.tokenizers.holdings(), self.keeper.resolutions),
         )
-        self._pool.on_change = self.keeper.on_change = self.feed.adapters_changed
+        self._pool.on_change = self.keeper.on_change = self._adapters_changed
         self.jobs = Jobs(engine, self._pool, self.feed.gauges_changed)
 
     async def run(self) -> None:
@@ -125,6 +125,10 @@ class Agent:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self.feed.send_heartbeats()
             self.jobs.send_heartbeats()
+
+    def _adapters_changed(self) -> None:
+        self.keeper.is_sweep_due = True
+        self.feed.adapters_changed()
 
     def _take_report(self, report: EngineReport) -> None:
         if report.tiers != self._last_report.tiers:

@@ -22,6 +22,7 @@ class CachePolicyFeed:
         self._settled_at: float | None = None
         self._seen: set[RevisionId] = set()
         self._is_stopping = False
+        self._basis: object = None
 
     async def run(self) -> None:
         while True:
@@ -37,11 +38,17 @@ class CachePolicyFeed:
         if (orders := self._keeper.orders) is None:
             return
         self._settled_at = self._settled_at or time.monotonic() + SETTLING_SECONDS
+        is_settled = time.monotonic() >= self._settled_at
+        # Between two orders, revisions are only forgotten.
+        basis = orders, len(self._pool.known), is_settled, self._is_stopping
+        if basis == self._basis:
+            return
+        self._basis = basis
         priorities = {revision.id: revision.priority for revision in orders.revisions}
         ranks = {revision: priority for revision, priority in priorities.items() if priority}
         ranks |= {pin: priorities.get(pin, 0) + PIN_RANK for pin in orders.pin}
         known = frozenset(priorities if self._is_stopping else self._pool.known)
-        if time.monotonic() >= self._settled_at:
+        if is_settled:
             policy = CachePolicy(ranks, known)
         else:
             self._seen.update(self._pool.known)

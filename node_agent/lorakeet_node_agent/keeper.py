@@ -31,6 +31,8 @@ TICK_SECONDS = 1.0
 RETRY_SECONDS = 60.0
 # The operator keeps an adapter off an agent that reports a failure of it, so reports must lapse.
 FORGIVING_TICKS = 300
+# Going through every revision takes the model's time, so it is rare unless something has changed.
+SWEEP_TICKS = 30
 
 
 class Keeper:
@@ -46,6 +48,7 @@ class Keeper:
         self.orders: DesiredState | None = None
         """The last that this process was sent. Those on disk may be long out of date."""
         self.on_change: Callable[[], None] = lambda: None
+        self.is_sweep_due = True
         self._name, self._pool, self._supply = name, pool, supply
         self._tokenizers = tokenizers
         self._state_file = state_file
@@ -98,6 +101,9 @@ class Keeper:
             if self._desired.keep_retired:
                 self._pool.reprieve_retired()
             self._pool.forget_retired()
+            if not self.is_sweep_due and tick % SWEEP_TICKS:
+                continue
+            self.is_sweep_due = False
             known = {revision.digest for revision in self._pool.known}
             self._supply.keep_only(known | self._resolved_digests())
             self._tokenizers.keep_up(revision.digest for revision in self._held)

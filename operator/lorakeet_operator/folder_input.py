@@ -25,6 +25,7 @@ class FolderInput:
         """`files_of` says which file each adapter was last seen in."""
         self._files = ManifestFiles(paths)
         self._wishes = {name: Wish(None, _UNREAD, file) for name, file in files_of.items()}
+        self._problems: list[Problem] = []
         self._missing_since: dict[str, float] = {}
         self._has_read = False
 
@@ -39,7 +40,8 @@ class FolderInput:
             await asyncio.sleep(max(POLL_SECONDS, 40 * self._files.scan_seconds))
 
     def read(self, now: float) -> tuple[dict[str, Wish], list[Problem]]:
-        self._files.refresh()
+        if not self._files.refresh() and self._has_read and not self._missing_since:
+            return self._wishes, self._problems
         wishes, problems, broken_files = self._collect()
         missing_since = {}
         for name, old in self._wishes.items():
@@ -51,7 +53,7 @@ class FolderInput:
                 wishes[name] = Wish(None, broken_files[old.file], old.file)
             elif self._may_return(Path(old.file), now - since):
                 wishes[name], missing_since[name] = old, since
-        self._wishes, self._missing_since = wishes, missing_since
+        self._wishes, self._problems, self._missing_since = wishes, problems, missing_since
         self._has_read = True
         return wishes, problems
 

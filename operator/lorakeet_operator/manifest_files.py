@@ -23,7 +23,9 @@ class ManifestFiles:
         self._parsed_at: dict[Path, Signature] = {}
         self._last_scan: dict[Path, Signature] | None = None
 
-    def refresh(self) -> None:
+    def refresh(self) -> bool:
+        """Whether `manifests` or `unreadable` has changed."""
+        before = dict(self._parsed_at), self.unreadable
         self.unreadable = {}
         started = time.thread_time()
         scan = dict(found for root in self._roots for found in self._scan(root))
@@ -40,6 +42,7 @@ class ManifestFiles:
             if not self._is_hidden(path):
                 del self.manifests[path], self._parsed_at[path]
         self._last_scan = scan
+        return (self._parsed_at, self.unreadable) != before
 
     def is_in_doubt(self, path: Path) -> bool:
         """Whether the file may hold more than `manifests` says."""

@@ -59,7 +59,7 @@ def _adapter(name: str, entry: CatalogEntry) -> dict[str, Any]:
 def _agent(agent: AgentAddress, fleet: Fleet) -> dict[str, Any]:
     state = fleet.live.get(agent)
     gauges = state.gauges if state else Gauges()
-    resident = [h for h in state.holdings.values() if h.level == "slot"] if state else []
+    resident = [state.holdings[revision] for revision in state.resident] if state else []
     return {
         "name": agent.name,
         "pool": agent.pool,

@@ -107,15 +107,11 @@ class Models:
         entries = self._fleet.catalog.adapters if self._fleet.catalog else {}
         residents = {}
         for (pool, _), agents in self._kinds().items():
-            holdings = (held for state in agents.values() for held in state.holdings.values())
-            for held in holdings:
-                if held.level != "slot" or held.tokenizer == BASE_TOKENIZER:
-                    continue
-                entry = entries.get(held.id.name)
-                # An agent that loaded it on demand has not read its tokenizer, but a holder has.
-                digest = held.tokenizer or (_reported(held.id, agents) or [None])[0]
-                if digest and entry and entry.tokenizer == "adapter":
-                    residents[digest] = Target(pool, held.id, own_tokenizer=True), agents
+            for revision in set().union(*(state.resident for state in agents.values())):
+                entry = entries.get(revision.name)
+                digest, _ = _reported(revision, agents) or (BASE_TOKENIZER, [])
+                if digest != BASE_TOKENIZER and entry and entry.tokenizer == "adapter":
+                    residents[digest] = Target(pool, revision, own_tokenizer=True), agents
         return residents
 
     async def _preload_bases(self) -> None:

@@ -12,7 +12,7 @@ from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.errors import Failure, Unavailable, UnknownRevision, WaitedTooLong
 from lorakeet_core.load import Progress
 from lorakeet_core.tasks import spawn
-from lorakeet_core.wire import Holding, KnownRevision
+from lorakeet_core.wire import BASE_TOKENIZER, Holding, KnownRevision, Level
 from lorakeet_node_agent.averages import MovingRate
 from lorakeet_node_agent.engine.interface import Engine
 from lorakeet_node_agent.pool.admission import Admission, SlotLoad, Ticket
@@ -93,18 +93,17 @@ class AdapterPool:
         # Most of a large pool's revisions are elsewhere, and a digest is the quickest to look up.
         here = {*self._supply.store.digests(), *(r.digest for r in (*in_slots, *self._failures))}
         for revision in (revision for revision in self.known if revision.digest in here):
-            failure, warmed = self._failures.get(revision), revision in self._warmed
-            traits = self._supply.checked.get(revision.digest)
-            vocab_size = traits.vocab_size if traits else None
-            if self.admission.is_resident(revision):
-                pinned = revision in self.admission.pins
-                holdings[revision] = Holding(revision, "slot", pinned, warmed, None, vocab_size)
-            elif self._supply.has(revision.digest) and not failure:
-                in_ram = revision.digest in self._supply.ram
+            if (level := self._level(revision)) != "absent":
+                traits = self._supply.checked.get(revision.digest)
                 holdings[revision] = Holding(
-                    revision, "ram" if in_ram else "disk", False, warmed, None, vocab_size
+                    revision,
+                    level,
+                    pinned=level == "slot" and revision in self.admission.pins,
+                    warmed=revision in self._warmed,
+                    vocab_size=traits.vocab_size if traits else None,
+                    tokenizer=BASE_TOKENIZER if traits and not traits.has_tokenizer_files else None,
                 )
-            elif failure:
+            elif failure := self._failures.get(revision):
                 holdings[revision] = Holding(revision, failure=failure)
         return holdings
 
@@ -157,6 +156,13 @@ class AdapterPool:
         if isinstance(outcome, Unavailable):
             raise outcome
         return outcome
+
+    def _level(self, revision: RevisionId) -> Level:
+        if self.admission.is_resident(revision):
+            return "slot"
+        if not self.is_stored(revision):
+            return "absent"
+        return "ram" if revision.digest in self._supply.ram else "disk"
 
     def _is_at_hand(self, revision: RevisionId) -> bool:
         return self.admission.is_resident(revision) or self.is_stored(revision)

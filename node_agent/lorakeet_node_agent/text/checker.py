@@ -66,9 +66,6 @@ class Findings:
         )
 
 
-NO_FILES = Findings(digest_fields([]))
-
-
 class TokenizerChecker:
     def __init__(self, base: BaseTokenizer, folder: Path) -> None:
         """`folder` is only a cache, since what is in it depends on the base model."""
@@ -89,8 +86,8 @@ class TokenizerChecker:
 
     async def read(self, folder: Path) -> Findings:
         """Raises Unavailable or OSError for what may pass."""
-        if (source := await asyncio.to_thread(_identify, folder)) == NO_FILES.source:
-            return NO_FILES
+        if (source := await asyncio.to_thread(_identify, folder)) == digest_fields([]):
+            return Findings(source)
         self._last_read = time.monotonic()
         if source in self._by_source:
             return self._by_source[source]

@@ -8,10 +8,10 @@ from dataclasses import replace
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.errors import ModelNotReady, Unavailable
 from lorakeet_core.tasks import TaskSet
-from lorakeet_core.wire import Holding
+from lorakeet_core.wire import BASE_TOKENIZER, Holding
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
 from lorakeet_node_agent.pool.supply import Supply
-from lorakeet_node_agent.text.checker import NO_FILES, Findings, TokenizerChecker
+from lorakeet_node_agent.text.checker import Findings, TokenizerChecker
 
 RETRY_SECONDS = 10.0
 
@@ -35,9 +35,10 @@ class RevisionTokenizers:
         self._pool.require_known(revision)
         if not self._pool.is_stored(revision):
             await self._pool.store(revision, in_demand=True)
-        vocab_size = self._supply.checked[revision.digest].vocab_size
-        findings = self._known(revision.digest) or await self._read(revision.digest)
-        if refusal := findings.refusal(vocab_size):
+        if not (traits := self._supply.checked[revision.digest]).has_tokenizer_files:
+            return BASE_TOKENIZER
+        findings = self._found.get(revision.digest) or await self._read(revision.digest)
+        if refusal := findings.refusal(traits.vocab_size):
             raise ModelNotReady(f"{revision.name} cannot be served: {refusal.message}")
         return findings.digest
 
@@ -57,12 +58,9 @@ class RevisionTokenizers:
     def close(self) -> None:
         self._reading.want(())
 
-    def _known(self, digest: str) -> Findings | None:
-        has_files = self._supply.checked[digest].has_tokenizer_files
-        return self._found.get(digest) if has_files else NO_FILES
-
     def _with_tokenizer(self, held: Holding) -> Holding:
-        if held.vocab_size is None or (findings := self._known(held.id.digest)) is None:
+        findings = self._found.get(held.id.digest)
+        if findings is None or held.vocab_size is None or held.tokenizer is not None:
             return held
         if refusal := findings.refusal(held.vocab_size):
             return replace(held, tokenizer_failure=refusal)
