@@ -155,11 +155,13 @@ def test_an_adapters_template_and_base_show_in_its_status(
         return reply.usage.prompt_tokens
 
     folder = shutil.copytree(tiny_adapters["a"], tmp_path / "own")
-    config = folder / "adapter_config.json"
+    config = shutil.copytree(folder, tmp_path / "other") / "adapter_config.json"
     config.write_text(config.read_text().replace(str(tiny_model), "someone/else"))
+    release.apply("team-a/other", config.parent, wait=False)
+    release.wait_reason("team-a/other", "Ready", "WrongBaseModel")
     (folder / "chat_template.jinja").write_text("{{ bos_token * 3 }}")
     release.apply("team-a/own", folder)
-    assert release.status("team-a/own")["Ready"]["reason"] == "OtherBaseModel"
+    assert release.status("team-a/own")["Ready"]["reason"] == "Ready"
     assert prompt_tokens() == 3
     (folder / "chat_template.jinja").write_text("{{ ''.__class__ }}")
     uri = release.put_files("team-a/own-2", folder)

@@ -19,6 +19,8 @@ NAME = NAMESPACE = "lorakeet"
 API = "/apis/lorakeet.dev/v1alpha1"
 MODEL = "/mnt/models/tiny"
 SMALL_POOL = {"model": MODEL, "slots": 3, "maxRank": 16, "kv": {"device": {"size": "16Mi"}}}
+# The test adapters name the folder that the model was made in, not where it is mounted.
+SMALL_POOL["acceptedBaseModels"] = ["*/tiny-model*"]
 
 
 def stand_in_agents(load_seconds=0):
