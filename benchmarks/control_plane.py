@@ -144,7 +144,7 @@ def cluster(folder: Path, model: Path) -> Iterator[Callable[[dict[str, Any]], Re
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        model = make_tiny_model(folder / "model")
+        model = make_tiny_model(folder / "tiny-model")
         adapter = make_adapter(model, folder / "adapter", seed=0)
         with cluster(folder, model) as install:
             with install({"pools": {"default": SMALL_POOL}}) as release:
