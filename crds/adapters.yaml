@@ -56,6 +56,10 @@ spec:
       type: date
       jsonPath: .metadata.creationTimestamp
       priority: 0
+    - name: Canary
+      type: integer
+      jsonPath: .status.canary.percent
+      priority: 1
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -82,7 +86,8 @@ spec:
               source:
                 properties:
                   uri:
-                    description: The folder that PEFT saved, such as file:///adapters/NAMESPACE/NAME.
+                    description: 'What PEFT saved: hf://ORG/REPO, s3://BUCKET/PREFIX, https://HOST/A.tar.gz
+                      or file:///PATH.'
                     maxLength: 4096
                     minLength: 1
                     pattern: ^[^\x00-\x1f]*$
@@ -95,7 +100,24 @@ spec:
                     description: Free text. Change it to read the uri again.
                     maxLength: 256
                     type: string
-                required:
+                  digest:
+                    maxLength: 71
+                    pattern: ^sha256:[0-9a-f]{64}$
+                    type: string
+                    description: 'Serve exactly this revision: one in status.history, or else the one
+                      that the uri has.'
+                  secretRef:
+                    properties:
+                      name:
+                        description: A Secret in the same namespace, with the label lorakeet.dev/secret=source.
+                        maxLength: 253
+                        pattern: ^[a-z0-9](?:[-a-z0-9]*[a-z0-9])?(?:\.[a-z0-9](?:[-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required: &id001
+                    - name
+                    type: object
+                    description: Credentials for the uri. Changing them makes no new revision.
+                required: &id002
                 - uri
                 type: object
                 description: The files to serve. Changing it makes a new revision, and nothing else does.
@@ -122,6 +144,59 @@ spec:
                 x-kubernetes-validations:
                 - rule: self >= 1 && self <= 10000
                   message: must be from 1 to 10000
+              canary:
+                properties:
+                  source:
+                    properties:
+                      uri:
+                        description: 'What PEFT saved: hf://ORG/REPO, s3://BUCKET/PREFIX, https://HOST/A.tar.gz
+                          or file:///PATH.'
+                        maxLength: 4096
+                        minLength: 1
+                        pattern: ^[^\x00-\x1f]*$
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: self.startsWith('hf://') || self.startsWith('s3://') || self.startsWith('https://')
+                            || self.startsWith('file:///')
+                          message: must start with one of hf://, s3://, https://, file:///
+                      version:
+                        description: Free text. Change it to read the uri again.
+                        maxLength: 256
+                        type: string
+                      digest:
+                        maxLength: 71
+                        pattern: ^sha256:[0-9a-f]{64}$
+                        type: string
+                        description: 'Serve exactly this revision: one in status.history, or else the
+                          one that the uri has.'
+                      secretRef:
+                        properties:
+                          name:
+                            description: A Secret in the same namespace, with the label lorakeet.dev/secret=source.
+                            maxLength: 253
+                            pattern: ^[a-z0-9](?:[-a-z0-9]*[a-z0-9])?(?:\.[a-z0-9](?:[-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                        required: *id001
+                        type: object
+                        description: Credentials for the uri. Changing them makes no new revision.
+                    required: *id002
+                    type: object
+                    description: The files to try. To promote them, copy this to spec.source and remove
+                      the canary.
+                  percent:
+                    default: 0
+                    description: 'Its share of conversations. The header x-lorakeet-side: canary always
+                      reaches it. From 0 to 100.'
+                    maximum: 100
+                    minimum: 0
+                    type: integer
+                    x-kubernetes-validations:
+                    - rule: self >= 0 && self <= 100
+                      message: must be from 0 to 100
+                required:
+                - source
+                type: object
+                description: A second revision, which takes a share of the traffic.
               tokenizer:
                 default: adapter
                 description: '`base` ignores the tokenizer and chat template in the adapter''s folder.'
@@ -151,7 +226,7 @@ spec:
                     description: The pool that it was checked against.
                     type: string
                   uri:
-                    description: The source.uri that it was read from.
+                    description: The source.uri that it was read from. A hash stands for any query.
                     type: string
                   version:
                     description: The source.version at the time.
@@ -167,21 +242,36 @@ spec:
                       message:
                         description: Why, in full.
                         type: string
-                    required: &id001
+                    required: &id003
                     - reason
                     - message
                     type: object
                     description: Why its own tokenizer cannot be used, if it cannot.
                   tokenizer:
                     description: Whose tokenizer it is served with.
-                    enum: &id002
+                    enum: &id004
                     - adapter
                     - base
                     type: string
                   baseModel:
                     type: string
                     description: The base model that its config names.
-                required: &id003
+                  secret:
+                    type: string
+                    description: The Secret for reading that uri.
+                  namedBy:
+                    properties:
+                      uri:
+                        description: The spec's source.uri.
+                        type: string
+                      version:
+                        description: The spec's source.version.
+                        type: string
+                    required: &id005
+                    - uri
+                    type: object
+                    description: The source whose digest names it, if one does.
+                required: &id006
                 - pool
                 - uri
                 type: object
@@ -197,7 +287,7 @@ spec:
                         description: The pool that it was checked against.
                         type: string
                       uri:
-                        description: The source.uri that it was read from.
+                        description: The source.uri that it was read from. A hash stands for any query.
                         type: string
                       version:
                         description: The source.version at the time.
@@ -213,24 +303,187 @@ spec:
                           message:
                             description: Why, in full.
                             type: string
-                        required: *id001
+                        required: *id003
                         type: object
                         description: Why its own tokenizer cannot be used, if it cannot.
                       tokenizer:
                         description: Whose tokenizer it is served with.
-                        enum: *id002
+                        enum: *id004
                         type: string
                       baseModel:
                         type: string
                         description: The base model that its config names.
-                    required: *id003
+                      secret:
+                        type: string
+                        description: The Secret for reading that uri.
+                      namedBy:
+                        properties:
+                          uri:
+                            description: The spec's source.uri.
+                            type: string
+                          version:
+                            description: The spec's source.version.
+                            type: string
+                        required: *id005
+                        type: object
+                        description: The source whose digest names it, if one does.
+                    required: *id006
                     type: object
                     description: Where it came from.
-                required:
+                required: &id007
                 - revision
                 - source
                 type: object
                 description: A new revision that is being placed, to take over from the served one.
+              canary:
+                properties:
+                  revision:
+                    description: The digest of its files.
+                    type: string
+                  source:
+                    properties:
+                      pool:
+                        description: The pool that it was checked against.
+                        type: string
+                      uri:
+                        description: The source.uri that it was read from. A hash stands for any query.
+                        type: string
+                      version:
+                        description: The source.version at the time.
+                        type: string
+                      ownTokenizer:
+                        type: string
+                        description: How its tokenizer differs from the base model's, if it does.
+                      tokenizerRefusal:
+                        properties:
+                          reason:
+                            description: Why, in one stable word.
+                            type: string
+                          message:
+                            description: Why, in full.
+                            type: string
+                        required: *id003
+                        type: object
+                        description: Why its own tokenizer cannot be used, if it cannot.
+                      tokenizer:
+                        description: Whose tokenizer it is served with.
+                        enum: *id004
+                        type: string
+                      baseModel:
+                        type: string
+                        description: The base model that its config names.
+                      secret:
+                        type: string
+                        description: The Secret for reading that uri.
+                      namedBy:
+                        properties:
+                          uri:
+                            description: The spec's source.uri.
+                            type: string
+                          version:
+                            description: The spec's source.version.
+                            type: string
+                        required: *id005
+                        type: object
+                        description: The source whose digest names it, if one does.
+                    required: *id006
+                    type: object
+                    description: Where it came from.
+                  percent:
+                    description: Its share of conversations.
+                    type: integer
+                  candidate:
+                    properties:
+                      revision:
+                        description: The digest of its files.
+                        type: string
+                      source:
+                        properties:
+                          pool:
+                            description: The pool that it was checked against.
+                            type: string
+                          uri:
+                            description: The source.uri that it was read from. A hash stands for any query.
+                            type: string
+                          version:
+                            description: The source.version at the time.
+                            type: string
+                          ownTokenizer:
+                            type: string
+                            description: How its tokenizer differs from the base model's, if it does.
+                          tokenizerRefusal:
+                            properties:
+                              reason:
+                                description: Why, in one stable word.
+                                type: string
+                              message:
+                                description: Why, in full.
+                                type: string
+                            required: *id003
+                            type: object
+                            description: Why its own tokenizer cannot be used, if it cannot.
+                          tokenizer:
+                            description: Whose tokenizer it is served with.
+                            enum: *id004
+                            type: string
+                          baseModel:
+                            type: string
+                            description: The base model that its config names.
+                          secret:
+                            type: string
+                            description: The Secret for reading that uri.
+                          namedBy:
+                            properties:
+                              uri:
+                                description: The spec's source.uri.
+                                type: string
+                              version:
+                                description: The spec's source.version.
+                                type: string
+                            required: *id005
+                            type: object
+                            description: The source whose digest names it, if one does.
+                        required: *id006
+                        type: object
+                        description: Where it came from.
+                    required: *id007
+                    type: object
+                    description: A new canary that is being placed, to take over from this one.
+                required:
+                - revision
+                - source
+                type: object
+                description: The revision that takes a share of the traffic.
+              history:
+                description: The revisions that it has served, the present one first.
+                items:
+                  properties:
+                    digest:
+                      description: Set source.digest to this to roll back.
+                      type: string
+                    uri:
+                      description: The source.uri that it was read from.
+                      type: string
+                    version:
+                      description: The source.version at the time.
+                      type: string
+                    secret:
+                      type: string
+                      description: The Secret for reading that uri.
+                    time:
+                      description: When it first began to serve.
+                      format: date-time
+                      type: string
+                    copies:
+                      description: How many of the adapter's agents have its files. The archive is not
+                        counted.
+                      type: integer
+                  required:
+                  - digest
+                  - uri
+                  - time
+                  type: object
+                type: array
               priority:
                 description: 'The priority in force: the spec''s, or the namespace''s cap.'
                 type: integer

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -13,6 +14,11 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
+# No test may find real AWS credentials, or ask a metadata service for some.
+for variable in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[variable]
+os.environ |= dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @pytest.fixture(scope="session")
@@ -87,3 +93,29 @@ def stages(tmp_path_factory):
     """A folder for the Dockerfile's stages."""
     yield (folder := tmp_path_factory.mktemp("stages"))
     shutil.rmtree(folder)  # torch is large.
+
+
+@pytest.fixture(scope="session")
+def programs():
+    from support.programs import MissingPrograms, find_programs
+
+    try:
+        return find_programs()
+    except MissingPrograms as missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+
+
+@pytest.fixture(scope="session")
+def s3(programs, tmp_path_factory):
+    from support.s3 import S3Server
+
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def authority():
+    """It signs the certificates of the tests' web servers."""
+    import trustme
+
+    return trustme.CA()

@@ -4,11 +4,12 @@ pools:
   default:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
 
-# allowedPrefixes: where Adapters may point, with {namespace} for their own.
-# By default, only file://<adapterVolume.mountPath>/{namespace}/.
+# allowedPrefixes: where Adapters may point, with {namespace} for their own. By default, only hf://
+# and file://<adapterVolume.mountPath>/{namespace}/.
+# Also s3Endpoints, maxSize, historyLimit, archiveUri and archiveSecretRef.
 sources: {}
 
-# Limits for a namespace, or for "*": pools, maxPins and maxPriority.
+# Limits for a namespace, or for "*": pools, maxPins, maxPriority and allowedPrefixes.
 tenants: {}
 
 # The adapters' files, mounted read-only in every agent.
@@ -65,6 +66,9 @@ router:
 operator:
   replicas: 2  # One leads.
   resyncSeconds: 60  # How often it lists everything, in case a watch has missed a change.
+  # For `secretRef`. It asks only for Secrets labelled lorakeet.dev/secret=source, but a role cannot
+  # name a label, so this lets it list every Secret.
+  readSecrets: true
   resources:
     requests: {cpu: 100m, memory: 256Mi}
 
@@ -93,6 +97,12 @@ imagePullSecrets: []
 # A Secret with the key `token`, which agents demand of every call. With none, the operator
 # generates one.
 existingSecret: ""
+
+# For ambient cloud credentials, such as {eks.amazonaws.com/role-arn: ...}. Agents read sources and
+# write the archive. The operator only lists the archive, and erases from it.
+serviceAccountAnnotations:
+  agent: {}
+  operator: {}
 
 podSecurityContext:
   runAsNonRoot: true

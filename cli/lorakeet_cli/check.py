@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 from lorakeet_cli.host import require_engine
 from lorakeet_cli.models import find_model
 from lorakeet_cli.terminal import one_line
-from lorakeet_core.errors import AdapterRefused, Failure
+from lorakeet_core.errors import AdapterRefused, Failure, SetupError
 from lorakeet_core.quantities import format_size
-from lorakeet_core.settings import PoolSettings
+from lorakeet_core.settings import Settings
+from lorakeet_core.source_secrets import SELECTOR, Secret
 from lorakeet_core.source_uris import absolute_uri
+from lorakeet_operator.manifests import read_manifests
 
 if TYPE_CHECKING:
     from lorakeet_node_agent.check import Report
@@ -20,15 +22,28 @@ if TYPE_CHECKING:
 _TEMPLATE = "chat template"
 
 
-def run_check(source: str, pool: PoolSettings, *, own_tokenizer: bool, as_json: bool) -> None:
+def run_check(
+    source: str,
+    secret_file: Path | None,
+    settings: Settings,
+    pool_name: str,
+    *,
+    own_tokenizer: bool,
+    as_json: bool,
+) -> None:
     """Raises AdapterRefused, after it has printed what it found."""
+    pool, secret = settings.pool(pool_name), _read_secret(secret_file) if secret_file else None
     require_engine()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     model_dir = find_model(pool.model, weights=False)
     from lorakeet_node_agent.check import check_source
 
     uri = absolute_uri(source, Path.cwd())
-    report = asyncio.run(check_source(uri, model_dir, pool, own_tokenizer=own_tokenizer))
+    report = asyncio.run(
+        check_source(
+            uri, secret, model_dir, pool, settings.sources.max_size, own_tokenizer=own_tokenizer
+        )
+    )
     if as_json:
         print(json.dumps(_as_json(report), indent=2))
     else:
@@ -39,6 +54,16 @@ def run_check(source: str, pool: PoolSettings, *, own_tokenizer: bool, as_json: 
             print(f"{label:<15}{one_line(value)}")
     if refusal := report.refusal:
         raise AdapterRefused(refusal.code, f"refused ({refusal.code}): {refusal.message}")
+
+
+def _read_secret(path: Path) -> Secret:
+    try:
+        secrets = [found.secret for found in read_manifests(path) if found.secret is not None]
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}") from None
+    if len(secrets) != 1:
+        raise SetupError(f"{path} should hold one Secret with the label {SELECTOR}, in valid YAML")
+    return secrets[0]
 
 
 def _as_json(report: "Report") -> dict[str, Any]:

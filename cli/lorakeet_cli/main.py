@@ -89,12 +89,18 @@ def up(
 
 @app.command()
 def check(
-    source: Annotated[str, typer.Argument(help="An adapter's folder, as a path or a file:// uri.")],
+    source: Annotated[
+        str, typer.Argument(help="A path, or an hf://, s3://, https:// or file:// uri.")
+    ],
     model: Model = None,
     config: OptionalConfig = None,
     assignments: Assignments = None,
     pool: Annotated[str, typer.Option(help="Which pool of the settings it is for.")] = DEFAULT_POOL,
     tokenizer: Annotated[Whose, typer.Option(help="As in the Adapter's spec.")] = Whose.ADAPTER,
+    secret: Annotated[
+        Path | None,
+        typer.Option(help="A Secret's YAML file.", show_default="your own credentials"),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say whether an adapter can be served, and what it uses. Exits 1 if it is refused."""
@@ -102,7 +108,7 @@ def check(
     from lorakeet_cli.config import read_settings
 
     settings = read_settings(config, assignments or [], model, DEFAULT_MODEL, pool)
-    run_check(source, settings.pool(pool), own_tokenizer=tokenizer == "adapter", as_json=as_json)
+    run_check(source, secret, settings, pool, own_tokenizer=tokenizer == "adapter", as_json=as_json)
 
 
 @app.command()
@@ -111,11 +117,14 @@ def status(
         int, typer.Option(min=1, max=65535, help="The admin port on this machine.")
     ] = ADMIN_PORT,
     as_json: Annotated[bool, typer.Option("--json", help="Print /admin/state.")] = False,
+    history: Annotated[
+        bool, typer.Option("--history", help="List the revisions that `lorakeet up` keeps.")
+    ] = False,
 ) -> None:
     """Show the adapters and agents of a running Lorakeet."""
     from lorakeet_cli.status import show_status
 
-    show_status(admin_port, as_json=as_json)
+    show_status(admin_port, as_json=as_json, history=history)
 
 
 @app.command(rich_help_panel=SERVICES)
@@ -134,6 +143,10 @@ def operator(
     resync_seconds: Annotated[
         float, typer.Option(min=1, help="How often to list everything, in case a watch missed it.")
     ] = 60,
+    read_secrets: Annotated[
+        bool,
+        typer.Option("--read-secrets", help="Follow the Secrets that are labelled for sources."),
+    ] = False,
     host: Host = LOOPBACK,
     port: Port = OPERATOR_PORT,
 ) -> None:
@@ -143,7 +156,9 @@ def operator(
     from lorakeet_operator.kube.installation import Installation
 
     settings = read_settings(config, [], None, DEFAULT_MODEL)
-    installation = Installation(name, namespace, selector, lease, secret, resync_seconds)
+    installation = Installation(
+        name, namespace, selector, lease, secret, resync_seconds, read_secrets
+    )
     run_operator(settings, installation, host, port)
 
 

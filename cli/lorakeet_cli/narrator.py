@@ -70,8 +70,9 @@ def _news(entry: CatalogEntry) -> str:
         return f"is not ready: {status.ready.message}"
     news = f"is ready at revision {short_digest(status.revision or '')}"
     news += ", and pinned" * status.pinned.holds
-    caveats = "; ".join(filter(None, (status.ready.message, status.pinned.message)))
-    return f"{news}, but {caveats}" if caveats else news
+    if canary := entry.canary:
+        news += f", with canary {short_digest(canary.revision)} at {canary.percent}%"
+    return f"{news}, but {status.notes}" if status.notes else news
 
 
 def _model_to_try(catalog: Catalog) -> str:

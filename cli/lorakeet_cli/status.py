@@ -1,7 +1,7 @@
 """`lorakeet status`: the router's /admin/state, as tables."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import httpx
@@ -19,7 +19,7 @@ from lorakeet_core.quantities import format_size
 _PIPE_WIDTH = 1000
 
 
-def show_status(admin_port: int, *, as_json: bool) -> None:
+def show_status(admin_port: int, *, as_json: bool, history: bool) -> None:
     state = _fetch_state(f"http://{LOOPBACK}:{admin_port}")
     if as_json:
         print(json.dumps(state, indent=2))
@@ -29,6 +29,11 @@ def show_status(admin_port: int, *, as_json: bool) -> None:
         console.width = _PIPE_WIDTH  # One line a row, for grep.
     if not state["agents"]:
         console.print("Lorakeet is starting.")
+        return
+    if history:
+        rows = (row for adapter in state["adapters"] for row in _history_rows(adapter))
+        console.width = _PIPE_WIDTH  # A digest is to be copied, and must stay whole.
+        console.print(_table(["Adapter", "Digest", "Since", "Copies", "Version", "Uri"], rows))
         return
     headers = ["Adapter", "Ready", "Pins", "Priority", "Revision", "Message"]
     console.print(_table(headers, map(_adapter_row, state["adapters"])))
@@ -51,14 +56,22 @@ def _fetch_state(url: str) -> dict[str, Any]:
 
 
 def _adapter_row(adapter: dict[str, Any]) -> Sequence[object]:
+    canary = adapter.get("canary")
+    tried = f", {canary['percent']}% {short_digest(canary['revision'])}" if canary else ""
     return (
         adapter["name"],
         "yes" if adapter["ready"] else "no",
         adapter["pinnedReplicas"],
         adapter["priority"],
-        short_digest(adapter["revision"] or "-"),
+        short_digest(adapter["revision"] or "-") + tried,
         adapter["message"],
     )
+
+
+def _history_rows(adapter: dict[str, Any]) -> Iterator[Sequence[object]]:
+    for past in adapter.get("history", ()):
+        since = f"{past['time'][:19]}Z"
+        yield adapter["name"], past["digest"], since, past["copies"], past["version"], past["uri"]
 
 
 def _agent_row(agent: dict[str, Any]) -> Sequence[object]:

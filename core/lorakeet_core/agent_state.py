@@ -17,6 +17,7 @@ class AgentState:
     resident: set[RevisionId] = field(default_factory=set)
     """The holdings that are in a slot."""
     resolutions: dict[str, Resolution] = field(default_factory=dict)
+    copies: dict[str, bool] = field(default_factory=dict)
     blocks: set[bytes] = field(default_factory=set)
     landmarks: dict[str, set[bytes]] = field(default_factory=dict)
 
@@ -39,6 +40,9 @@ def apply_update(state: AgentState | None, update: StateUpdate) -> AgentState:
     state.resident.update(holding.id for holding in update.holdings if holding.level == "slot")
     if update.resolutions is not None:
         state.resolutions = {resolution.order: resolution for resolution in update.resolutions}
+    for digest in update.dropped_copies:
+        state.copies.pop(digest, None)
+    state.copies |= update.copies
     state.blocks.difference_update(update.dropped_blocks)
     state.blocks.update(update.blocks)
     for tier, keys in update.dropped_landmarks.items():

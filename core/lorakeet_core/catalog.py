@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lorakeet_core.adapter import AdapterStatus
+from lorakeet_core.adapter import AdapterStatus, PastRevision
 from lorakeet_core.wire import Stamp
 
 
@@ -16,6 +16,15 @@ class AgentAddress:
 
 
 @dataclass(frozen=True)
+class CanaryEntry:
+    pool: str
+    revision: str
+    percent: int
+    tokenizer: Literal["adapter", "base"]
+    needs_own_tokenizer: bool
+
+
+@dataclass(frozen=True)
 class CatalogEntry:
     pool: str
     priority: int
@@ -25,6 +34,9 @@ class CatalogEntry:
     """Whose the served revision uses. An operator that does not say serves none with its own."""
     needs_own_tokenizer: bool = False
     """It uses its own, which was found to differ from the base's."""
+    canary: CanaryEntry | None = None
+    history: tuple[PastRevision, ...] = ()
+    """Only where there is no Adapter status to read it from: it would outweigh all the rest."""
 
 
 @dataclass(frozen=True)

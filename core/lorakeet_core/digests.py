@@ -2,12 +2,13 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PICKLED_WEIGHTS = "adapter_model.bin"
+DIGEST_PATTERN = "sha256:[0-9a-f]{64}"
 TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -61,13 +62,19 @@ def revision_files(folder: Path) -> list[Path]:
     return [folder / name for name in names if (folder / name).is_file()]
 
 
+def needed_names(names: Collection[str]) -> list[str]:
+    """What `revision_files` would take from a folder that has these."""
+    weights = ADAPTER_WEIGHTS if ADAPTER_WEIGHTS in names else PICKLED_WEIGHTS
+    return [name for name in (ADAPTER_CONFIG, weights, *TOKENIZER_FILES) if name in names]
+
+
 def revision_digest(folder: Path) -> str:
     files = [(path.name, hash_file(path)) for path in revision_files(folder)]
     return digest_fields([("lorakeet-revision", b"1"), *files])
 
 
 def is_digest(text: str) -> bool:
-    return re.fullmatch(r"sha256:[0-9a-f]{64}", text) is not None
+    return re.fullmatch(DIGEST_PATTERN, text) is not None
 
 
 def short_digest(digest: str) -> str:

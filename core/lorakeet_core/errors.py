@@ -3,6 +3,7 @@
 LorakeetError
 ├── SetupError          bad settings, a busy port, a model that cannot be served
 ├── AdapterRefused      an adapter that cannot be served as it is
+│   └── SourceFault     for a cause that may pass
 ├── OverLimit           a tenant's template or tokenizer that used up its time or memory
 ├── Unreachable         Redis or the API server failed a call
 ├── ProtocolError       a peer's message that cannot be read
@@ -49,6 +50,12 @@ class AdapterRefused(LorakeetError):
     @property
     def failure(self) -> Failure:
         return Failure(self.reason, str(self))
+
+
+class SourceFault(AdapterRefused):
+    def __init__(self, reason: str, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(reason, message)
+        self.retry_after = retry_after
 
 
 class OverLimit(LorakeetError):

@@ -11,7 +11,7 @@ LOOPBACK = "127.0.0.1"
 AGENT_PORT = 8100
 
 LABEL_PATTERN = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
-_SUBDOMAIN = rf"{LABEL_PATTERN}(?:\.{LABEL_PATTERN})*"
+SUBDOMAIN_PATTERN = rf"{LABEL_PATTERN}(?:\.{LABEL_PATTERN})*"
 
 
 def check_label(text: str) -> str:
@@ -20,7 +20,7 @@ def check_label(text: str) -> str:
 
 
 def check_object_name(text: str) -> str:
-    return _check(text, _SUBDOMAIN, 253, "lower-case letters, digits, '-' and '.'")
+    return _check(text, SUBDOMAIN_PATTERN, 253, "lower-case letters, digits, '-' and '.'")
 
 
 def adapter_name(namespace: str, name: str) -> str:

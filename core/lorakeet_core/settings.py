@@ -1,5 +1,6 @@
 """The settings schema, and how a file and `--set` flags combine into it."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
@@ -12,13 +13,19 @@ from pydantic import (
     model_validator,
 )
 
-from lorakeet_core.adapter import Label, Priority
+from lorakeet_core.adapter import Label, Priority, SecretRef
 from lorakeet_core.errors import SetupError, quoted
 from lorakeet_core.names import BASE_MODEL_PREFIX, DEFAULT_POOL, check_label
 from lorakeet_core.quantities import DURATION_PATTERN, SIZE_PATTERN, parse_duration, parse_size
 from lorakeet_core.schema import Schema, explain
-from lorakeet_core.source_uris import PREFIX_PATTERN, check_prefix
+from lorakeet_core.source_uris import (
+    ARCHIVE_URI_PATTERN,
+    ENDPOINT_PATTERN,
+    PREFIX_PATTERN,
+    check_prefix,
+)
 from lorakeet_core.text.chat_template import is_jinja, syntax_fault
+from lorakeet_core.wire import DEFAULT_MAX_SOURCE_BYTES
 from lorakeet_core.yaml_files import YamlError, load_document
 
 
@@ -26,6 +33,25 @@ def _number_or_text(pattern: str) -> WithJsonSchema:
     return WithJsonSchema({"type": ["number", "string"], "minimum": 0, "pattern": f"^{pattern}$"})
 
 
+def _text_like(pattern: str, example: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(f"should be like {example}")
+        return text
+
+    return AfterValidator(check)
+
+
+Endpoint = Annotated[
+    str,
+    _text_like(ENDPOINT_PATTERN, "https://HOST:PORT"),
+    WithJsonSchema({"type": "string", "pattern": f"^{ENDPOINT_PATTERN}$"}),
+]
+BucketUri = Annotated[
+    str,
+    _text_like(ARCHIVE_URI_PATTERN, "s3://BUCKET/PREFIX"),
+    WithJsonSchema({"type": "string", "pattern": f"^{ARCHIVE_URI_PATTERN}$"}),
+]
 Size = Annotated[int, BeforeValidator(parse_size), _number_or_text(SIZE_PATTERN)]
 Seconds = Annotated[float, BeforeValidator(parse_duration), _number_or_text(DURATION_PATTERN)]
 Prefix = Annotated[
@@ -160,6 +186,22 @@ class PoolSettings(Schema):
 class SourceSettings(Schema):
     allowed_prefixes: list[Prefix] | None = None
     """Where Adapters may point, with `{namespace}` for their own. By default, anywhere."""
+    s3_endpoints: list[Endpoint] | None = None
+    """The S3 servers that a tenant's Secret may name. By default, none if prefixes are set."""
+    max_size: Size = DEFAULT_MAX_SOURCE_BYTES
+    """The most that an adapter's files may take, and an https:// archive packed or unpacked."""
+    history_limit: int = Field(default=5, ge=0, le=50)
+    """The revisions that each Adapter can be rolled back to, with the served one."""
+    archive_uri: BucketUri | None = None
+    """s3://BUCKET/PREFIX, where each revision is written before it takes traffic."""
+    archive_secret_ref: SecretRef | None = None
+    """The archive's credentials, in Lorakeet's own namespace. By default, the ambient ones."""
+
+    @model_validator(mode="after")
+    def _secret_has_a_use(self) -> Self:
+        if self.archive_secret_ref and not self.archive_uri:
+            raise ValueError("archiveSecretRef needs an archiveUri")
+        return self
 
 
 class TenantSettings(Schema):
@@ -171,6 +213,8 @@ class TenantSettings(Schema):
     """The pinned replicas that it may hold in each pool."""
     max_priority: Priority | None = None
     """A higher priority counts as this one."""
+    allowed_prefixes: list[Prefix] | None = None
+    """In place of sources.allowedPrefixes."""
 
 
 def _check_tenant(name: str) -> str:

@@ -1,6 +1,7 @@
 """Source URIs, and the prefixes that confine a namespace's."""
 
 import functools
+import hashlib
 import os
 import posixpath
 import re
@@ -9,9 +10,21 @@ from urllib.parse import unquote
 
 from lorakeet_core.errors import quoted
 
-SCHEMES = ("hf://", "s3://", "https://", "file:///")
+HUB, S3, HTTPS = "hf://", "s3://", "https://"
+SCHEMES = (HUB, S3, HTTPS, "file:///")
 NAMESPACE_MARK = "{namespace}"
 PREFIX_PATTERN = rf"^({'|'.join(SCHEMES)})([^{{}}]|\{{namespace\}})*$"
+ARCHIVE_LAYOUT = "v1"
+ARCHIVE_URI_PATTERN = r"s3://[A-Za-z0-9][-.\w]*(?:/\.*[-=+\w][-.=+\w]*)*/?"
+ENDPOINT_PATTERN = r"https?://[A-Za-z0-9][-.\w]*(?::\d{1,5})?(?:/[-.\w/]*)?"
+# Git names a pull request's revision with slashes.
+HUB_URI = re.compile(
+    r"hf://(?:models/)?(?P<repo>\w[-.\w]*/\w[-.\w]*)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/\w+|[^/?#]+))?(?:/(?P<folder>[^?#]*))?",
+    re.ASCII,
+)
+_PRIVATE_PARTS = re.compile(r"(?s)([^:/]+://)([^/?#]*@)?([^?]*)(\?.*)?")
+_PUBLIC_FORM = re.compile(r"(?!file:)[^?]*\?hidden-[0-9a-f]{32}")
 
 
 def check_prefix(prefix: str) -> str:
@@ -29,19 +42,52 @@ def local_path(uri: str) -> str | None:
     return path if uri.startswith("file://") and path.startswith("/") and "\0" not in path else None
 
 
+def public_uri(uri: str) -> str:
+    """The form that may be stored and shown: a hash stands for a signed query or a password."""
+    parts = None if uri.startswith("file:") else _PRIVATE_PARTS.fullmatch(uri)
+    if parts is None or not (parts[2] or parts[4]) or (has_hidden_part(uri) and not parts[2]):
+        return uri
+    mark = hashlib.sha256(uri.encode(errors="replace")).hexdigest()[:32]
+    return f"{parts[1]}{parts[3]}?hidden-{mark}"
+
+
+def has_hidden_part(uri: str) -> bool:
+    return _PUBLIC_FORM.fullmatch(uri) is not None
+
+
 @functools.lru_cache(maxsize=2**15)  # The planner asks about every adapter in every pass.
 def is_under(uri: str, prefixes: tuple[str, ...]) -> bool:
     """By whole path segments, so that `team-a` does not cover `team-ab`. Links are not followed."""
-    place = _folder_form(uri)
-    return any(place.startswith(_folder_form(prefix)) for prefix in prefixes)
+    places = {_folder_form(uri), _folder_form(uri, with_revision=True)} - {None}
+    folders = tuple(filter(None, (_folder_form(p, with_revision=True) for p in prefixes)))
+    return any(place and place.startswith(folders) for place in places)
 
 
-def _folder_form(uri: str) -> str:
+def may_borrow_credentials(uri: str, prefixes: tuple[str, ...] | None) -> bool:
+    """A bare `hf://` or `s3://` opens what is public, and not what the agent itself may read."""
+    return prefixes is None or is_under(uri, tuple(p for p in prefixes if p not in SCHEMES))
+
+
+def _folder_form(uri: str, *, with_revision: bool = False) -> str | None:
+    """None if a server might take it to mean another place than it seems to."""
     if path := local_path(uri):
         uri = "file://" + posixpath.normpath("/" + path.lstrip("/"))
-    elif uri.startswith("file:") or ".." in unquote(uri).split("/"):
-        return "\0"
+    elif uri.startswith("file:") or re.match(r"https://[^/?#]*[@\\]", uri):
+        return None
+    else:
+        uri = re.split(r"[?#]" if uri.startswith(HTTPS) else r"\?", uri)[0]
+        if re.search(r"[/\\@]\.\.\s*(?:[/\\;]|$)", unquote(unquote(uri))):
+            return None
+        if hub := HUB_URI.fullmatch(uri):
+            revision = f"@{hub['revision']}" if with_revision and hub["revision"] else ""
+            uri = f"{HUB}{hub['repo'].lower()}{revision}/{hub['folder'] or ''}"
+        elif not uri.startswith(S3):
+            uri = re.sub(r"^\w+://[^/]*", lambda host: host[0].lower().removesuffix(":443"), uri)
     return uri if uri.endswith("/") else uri + "/"
+
+
+def archive_folder(archive_uri: str, *parts: str) -> str:
+    return "/".join((archive_uri.rstrip("/"), ARCHIVE_LAYOUT, *parts))
 
 
 def absolute_uri(uri: str, folder: Path) -> str:

@@ -18,6 +18,7 @@ TOKENIZERS_PATH = "/v1/tokenizers"
 REVISIONS_PATH = "/v1/revisions"
 
 MAX_VOCAB_SIZE = 2**20
+DEFAULT_MAX_SOURCE_BYTES = 10 * 1024**3
 BASE_TOKENIZER = ""
 """In place of a digest, for an adapter whose tokenizer is as good as its base model's."""
 
@@ -47,7 +48,15 @@ class ResolveOrder:
     id: str
     uri: str
     prefixes: tuple[str, ...] | None = None
-    """Where the source's links may lead. None is anywhere."""
+    """Where the source, its links and its redirects may lead. None is anywhere."""
+    name: str = ""
+    """The adapter's."""
+    secret: str | None = None
+    """A key of `Credentials.secrets`."""
+    digest: str | None = None
+    """What the files must have."""
+    recall: bool = False
+    """The digest is one of the adapter's own, so any copy of it will do."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,31 @@ class KnownRevision:
     holders: tuple[str, ...] = ()
     """The agents that keep its files."""
     prefixes: tuple[str, ...] | None = None
-    """As in `ResolveOrder`, for when the source must be read again."""
+    """As in `ResolveOrder`, like the next field, for when the source must be read again."""
+    secret: str | None = None
+    history: tuple[str, ...] = ()
+    """Former revisions, newest first. The holders keep their files while there is room."""
+    in_demand: bool = False
+    """Every agent with free room keeps a copy."""
+
+
+@dataclass(frozen=True)
+class SourcePolicy:
+    max_size: int = DEFAULT_MAX_SOURCE_BYTES
+    s3_endpoints: tuple[str, ...] | None = None
+    """Those that a tenant's Secret may name. None is any."""
+    archive_uri: str | None = None
+    archive_secret: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Credentials:
+    """Those that an agent needs just now. It keeps them only in memory."""
+
+    secrets: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By `namespace/name`."""
+    uris: dict[str, str] = field(default_factory=dict)
+    """Those that have a hidden part, by the adapter's name, a space and their public form."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +105,13 @@ class DesiredState:
     """Load these once, unpinned: each is about to take over a pin."""
     resolve: tuple[ResolveOrder, ...] = ()
     peers: dict[str, str] = field(default_factory=dict)
-    """The URL of each other agent of the pool."""
+    """The URL of each other agent, those of its own pool first."""
     keep_retired: bool = False
     """A router has an old catalog, and may ask for revisions that are no longer listed."""
     released: bool = False
     """To a leaving agent: others now have its pins and files."""
+    sources: SourcePolicy = SourcePolicy()
+    credentials: Credentials = field(default_factory=Credentials)
 
 
 @dataclass(frozen=True)
@@ -191,6 +226,8 @@ class AgentInfo:
     max_pinned: int
     name: str = ""
     serves_own_tokenizers: bool = False
+    keeps_history: bool = False
+    """It also reads remote sources, recalls revisions and writes the archive."""
 
 
 Level = Literal["absent", "disk", "ram", "slot"]
@@ -304,8 +341,11 @@ class StateUpdate:
     """These two are the device's. The next two are by tier, for those below it."""
     landmarks: dict[str, tuple[bytes, ...]] = field(default_factory=dict)
     dropped_landmarks: dict[str, tuple[bytes, ...]] = field(default_factory=dict)
+    copies: dict[str, bool] = field(default_factory=dict)
+    """Not for routers. By digest: true if it is in the store, false if it could not be kept."""
+    dropped_copies: tuple[str, ...] = ()
 
     @property
     def concerns_adapters(self) -> bool:
         changed = self.info or self.holdings or self.dropped_holdings or self.gauges.leaving
-        return bool(changed) or self.resolutions is not None
+        return bool(changed or self.copies or self.dropped_copies) or self.resolutions is not None

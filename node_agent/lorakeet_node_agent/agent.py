@@ -19,10 +19,12 @@ from lorakeet_node_agent.engine.interface import Engine, EngineReport
 from lorakeet_node_agent.jobs import Jobs
 from lorakeet_node_agent.keeper import Keeper
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool, PoolLimits
+from lorakeet_node_agent.pool.fetcher import Fetcher, PeerClient
 from lorakeet_node_agent.pool.host_cache import HostCache
 from lorakeet_node_agent.pool.store import RevisionStore
-from lorakeet_node_agent.pool.supply import PeerClient, Supply
-from lorakeet_node_agent.state_feed import StateFeed
+from lorakeet_node_agent.pool.supply import Supply
+from lorakeet_node_agent.sources.access import SourceAccess
+from lorakeet_node_agent.state_feed import Adapters, StateFeed
 from lorakeet_node_agent.text.base import BaseTokenizer
 from lorakeet_node_agent.text.checker import TokenizerChecker
 from lorakeet_node_agent.text.revision_tokenizers import RevisionTokenizers
@@ -52,12 +54,15 @@ class Agent:
             max_pinned=settings.pin_limit,
             name=name,
             serves_own_tokenizers=True,
+            keeps_history=True,
         )
         self.store = RevisionStore(state_dir / "store", settings.adapters.disk_size)
         self._engine = engine
         self._leaving = self._closed = self._has_been_ready = False
         self._last_report = EngineReport([], {}, {}, Rates())
-        self._supply = Supply(engine, self.store, HostCache(settings.adapters.ram_size), peers)
+        access = SourceAccess()
+        fetcher = Fetcher(self.store, peers, access)
+        self._supply = Supply(engine, self.store, HostCache(settings.adapters.ram_size), fetcher)
         limits = PoolLimits(
             settings.slots, settings.pin_limit, settings.max_seqs, settings.idle_after
         )
@@ -65,15 +70,17 @@ class Agent:
         checker = TokenizerChecker(tokenizer, state_dir / "tokenizers")
         self.tokenizers = RevisionTokenizers(checker, self._pool, self._supply)
         self.keeper = Keeper(
-            name, self._pool, self._supply, self.tokenizers, state_dir / "desired.json"
+            name, self._pool, self._supply, self.tokenizers, access, state_dir / "desired.json"
         )
         self._cache_policy = CachePolicyFeed(engine, self._pool, self.keeper)
+        resolver, reserves = self.keeper.resolver, self.keeper.reserves
         self.feed = StateFeed(
             self.info,
             self._gauges,
-            lambda: (self.tokenizers.holdings(), self.keeper.resolutions),
+            lambda: Adapters(self.tokenizers.holdings(), resolver.resolutions, reserves.copies()),
         )
-        self._pool.on_change = self.keeper.on_change = self._adapters_changed
+        for part in (self.store, self._pool, self.keeper, resolver, reserves):
+            part.on_change = self._adapters_changed
         self.jobs = Jobs(engine, self._pool, self.feed.gauges_changed)
 
     async def run(self) -> None:
@@ -89,7 +96,13 @@ class Agent:
 
         self._engine.start(on_report, on_crash)
         try:
-            await asyncio.gather(crash, self.keeper.run(), self._cache_policy.run(), self._beat())
+            await asyncio.gather(
+                crash,
+                self.keeper.run(),
+                self.keeper.reserves.fill_archive(),
+                self._cache_policy.run(),
+                self._beat(),
+            )
         finally:
             self.keeper.close()
             self._engine.stop()
@@ -127,7 +140,7 @@ class Agent:
             self.jobs.send_heartbeats()
 
     def _adapters_changed(self) -> None:
-        self.keeper.is_sweep_due = True
+        self.keeper.sweep_soon()
         self.feed.adapters_changed()
 
     def _take_report(self, report: EngineReport) -> None:

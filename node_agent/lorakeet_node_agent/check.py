@@ -10,13 +10,17 @@ from lorakeet_core.base_models import judge_base
 from lorakeet_core.digests import revision_digest, tokenizer_files
 from lorakeet_core.errors import AdapterRefused, Failure
 from lorakeet_core.settings import PoolSettings
+from lorakeet_core.source_secrets import Secret
+from lorakeet_core.wire import Credentials, SourcePolicy
 from lorakeet_node_agent.engine.model_config import read_model_config
 from lorakeet_node_agent.engine.peft import summary
 from lorakeet_node_agent.engine.peft.adapter import read_peft
-from lorakeet_node_agent.pool.sources import copy_source
-from lorakeet_node_agent.pool.store import RevisionStore, folder_size
+from lorakeet_node_agent.pool.store import Need, RevisionStore, folder_size
+from lorakeet_node_agent.sources.access import Place, SourceAccess
 from lorakeet_node_agent.text.base import read_base_tokenizer
 from lorakeet_node_agent.text.checker import TokenizerChecker
+
+GIVEN_SECRET = "in --secret"
 
 
 @dataclass
@@ -37,13 +41,24 @@ class Report:
 
 
 async def check_source(
-    uri: str, model_dir: Path, pool: PoolSettings, *, own_tokenizer: bool
+    uri: str,
+    secret: Secret | None,
+    model_dir: Path,
+    pool: PoolSettings,
+    max_size: int,
+    *,
+    own_tokenizer: bool,
 ) -> Report:
-    report = Report()
+    report, access = Report(), SourceAccess()
+    secrets = {} if secret is None else {GIVEN_SECRET: secret}
+    access.update(SourcePolicy(max_size), Credentials(secrets))
     with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
         store = RevisionStore(Path(scratch, "store"), pool.adapters.disk_size)
         try:
-            async with copy_source(uri, store) as draft:
+            with store.draft(Need.SERVED) as copy:
+                async with access.open(Place(uri, secret=next(iter(secrets), None))) as source:
+                    await source.copy(await source.look(), copy)
+                draft = copy.folder
                 report.digest, report.size = revision_digest(draft), folder_size(draft)
                 vocab_size = _check_weights(report, draft, model_dir, pool)
                 report.differences, fault = [], None

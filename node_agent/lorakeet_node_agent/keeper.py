@@ -1,8 +1,7 @@
-"""Works towards the desired state: resolves sources, keeps files, warms and pins revisions."""
+"""Works towards the desired state: keeps files, warms and pins revisions."""
 
 import asyncio
 import itertools
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,20 +13,20 @@ from lorakeet_core.load import Progress
 from lorakeet_core.state_files import load_state, save_state
 from lorakeet_core.tasks import TaskSet
 from lorakeet_core.wire import (
+    Credentials,
     DesiredChange,
     DesiredState,
-    Resolution,
-    ResolveOrder,
     Sampling,
 )
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
-from lorakeet_node_agent.pool.sources import copy_source, source_signature
-from lorakeet_node_agent.pool.supply import Supply, refusal_for
+from lorakeet_node_agent.pool.supply import Supply
+from lorakeet_node_agent.reserves import Reserves
+from lorakeet_node_agent.resolver import Resolver
+from lorakeet_node_agent.sources.access import Place, SourceAccess
 from lorakeet_node_agent.text.revision_tokenizers import RevisionTokenizers
 from lorakeet_node_agent.turns import Turns
 
 TICK_SECONDS = 1.0
-# A refused source is read again when its files change, or else after this long.
 RETRY_SECONDS = 60.0
 # The operator keeps an adapter off an agent that reports a failure of it, so reports must lapse.
 FORGIVING_TICKS = 300
@@ -42,25 +41,27 @@ class Keeper:
         pool: AdapterPool,
         supply: Supply,
         tokenizers: RevisionTokenizers,
+        access: SourceAccess,
         state_file: Path,
     ) -> None:
-        self.resolutions: dict[str, Resolution] = {}
         self.orders: DesiredState | None = None
         """The last that this process was sent. Those on disk may be long out of date."""
         self.on_change: Callable[[], None] = lambda: None
-        self.is_sweep_due = True
+        self._is_sweep_due = True
         self._name, self._pool, self._supply = name, pool, supply
-        self._tokenizers = tokenizers
+        self._tokenizers, self._access = tokenizers, access
         self._state_file = state_file
         self._desired: DesiredState | None = None
         self._held: list[RevisionId] = []
-        self._resolving = TaskSet(self._resolve)
         self._storing = TaskSet(self._store)
         self._warming = TaskSet(self._warm)
         # Background work is narrow, so that it leaves the disk and the cores to requests.
-        self._resolve_turns, self._store_turns = Turns(2), Turns(1)
+        self._store_turns = Turns(1)
+        self.resolver = Resolver(supply, access, tokenizers, Turns(2))
+        self.reserves = Reserves(name, supply, access, Turns(1))
         self._saving = asyncio.Lock()
         supply.store.protected = self._protected_digests
+        supply.store.history = self.reserves.history_by_age
         if saved := load_state(state_file, DesiredState):
             self._adopt(saved)
 
@@ -70,7 +71,10 @@ class Keeper:
         self.orders = desired
         self._adopt(desired)
         async with self._saving:
-            await asyncio.to_thread(save_state, self._state_file, self._desired)
+            assert self._desired
+            # Credentials stay in memory, and a source is not read without them.
+            lasting = replace(self._desired, credentials=Credentials(), resolve=())
+            await asyncio.to_thread(save_state, self._state_file, lasting)
 
     async def apply_change(self, change: DesiredChange) -> None:
         if self.orders is None or self.orders.stamp != change.base:
@@ -82,7 +86,7 @@ class Keeper:
 
     def has_caught_up(self) -> bool:
         """Whether each pin and file that it was told to hold is here, or has failed."""
-        if self.orders is None:
+        if self.orders is None or not self.reserves.has_caught_up:
             return False
         holdings, pins = self._pool.holdings(), self.orders.pin
         return all(
@@ -90,6 +94,9 @@ class Keeper:
             and (held.pinned or held.failure or revision not in pins)
             for revision in self._held
         )
+
+    def sweep_soon(self) -> None:
+        self._is_sweep_due = True
 
     async def run(self) -> None:
         for tick in itertools.count(1):
@@ -101,28 +108,34 @@ class Keeper:
             if self._desired.keep_retired:
                 self._pool.reprieve_retired()
             self._pool.forget_retired()
-            if not self.is_sweep_due and tick % SWEEP_TICKS:
+            if not self._is_sweep_due and tick % SWEEP_TICKS:
                 continue
-            self.is_sweep_due = False
+            self._is_sweep_due = False
             known = {revision.digest for revision in self._pool.known}
-            self._supply.keep_only(known | self._resolved_digests())
+            # Not only our own share: a copy here may be the last one.
+            history = {digest for each in self._pool.known.values() for digest in each.history}
+            self._supply.keep_only(known | self.resolver.digests, history)
+            self.reserves.refresh()
             self._tokenizers.keep_up(revision.digest for revision in self._held)
             self._store_what_is_missing()
 
     def close(self) -> None:
-        for tasks in (self._resolving, self._storing, self._warming):
+        for tasks in (self._storing, self._warming):
             tasks.want(())
+        self.resolver.follow(())
+        self.reserves.follow(())
         self._tokenizers.close()
 
     def _adopt(self, desired: DesiredState) -> None:
         self._desired = desired
         held = [known.id for known in desired.revisions if self._name in known.holders]
-        self._supply.peers = desired.peers
+        self._supply.fetcher.peers = desired.peers
+        self._access.update(desired.sources, desired.credentials)
+        self._pool.forget_warmed(but=desired.warm)
         self._pool.desire(desired.revisions, desired.pin)
         self._held = [r for r in (*desired.pin, *held) if r in self._pool.known]
-        orders = {order.id for order in desired.resolve}
-        self.resolutions = {key: r for key, r in self.resolutions.items() if key in orders}
-        self._resolving.want(desired.resolve)
+        self.resolver.follow(desired.resolve)
+        self.reserves.follow(desired.revisions)
         self._warming.want(desired.warm)
         self._store_what_is_missing()
         self.on_change()
@@ -130,58 +143,27 @@ class Keeper:
     def _store_what_is_missing(self) -> None:
         self._storing.want(r for r in self._held if not self._pool.is_stored(r))
 
-    def _resolved_digests(self) -> set[str]:
-        return {r.digest for r in self.resolutions.values() if r.digest}
-
     def _protected_digests(self) -> set[str]:
         needed = {revision.digest for revision in (*self._held, *self._pool.leased)}
-        return needed | self._resolved_digests() | set(self._supply.busy_digests)
+        return needed | self.resolver.digests | set(self._supply.busy_digests)
 
     async def _store(self, revision: RevisionId) -> None:
         pause = TICK_SECONDS
         while True:
+            place = Place.of(self._pool.known[revision])
+            terms = self._access.terms(place)
             try:
                 if not self._pool.is_stored(revision):
-                    async with self._store_turns.take():
+                    async with self._store_turns.take(revision.name):
                         await self._pool.store(revision, in_demand=False)
             except Unavailable:
                 pause = min(2 * pause, RETRY_SECONDS)
             # Runs until it is no longer wanted, since a slot may yet fail to take what is stored.
-            await asyncio.sleep(pause)
+            await self._access.pause(place, terms, pause)
 
     async def _warm(self, revision: RevisionId) -> None:
         while True:
             with suppress(Unavailable):
                 async with self._pool.lease(revision, Progress(0, Sampling(max_tokens=0))):
-                    return
+                    return self._pool.note_warmed(revision)
             await asyncio.sleep(5 * TICK_SECONDS)
-
-    async def _resolve(self, order: ResolveOrder) -> None:
-        while True:
-            signature = await source_signature(order.uri)
-            async with self._resolve_turns.take():
-                resolution = await self._read_source(order)
-            self.resolutions = self.resolutions | {order.id: resolution}
-            self.on_change()
-            # The operator may refuse what we accept. If it does not, it withdraws the order.
-            retry_at = time.monotonic() + RETRY_SECONDS
-            while time.monotonic() < retry_at:
-                await asyncio.sleep(TICK_SECONDS)
-                if await source_signature(order.uri) != signature:
-                    break
-
-    async def _read_source(self, order: ResolveOrder) -> Resolution:
-        try:
-            async with copy_source(order.uri, self._supply.store, order.prefixes) as draft:
-                findings = await self._tokenizers.checker.read(draft)
-                digest, adapter = await self._supply.accept(draft)
-            self._tokenizers.note(digest, findings)
-            return Resolution(
-                order.id,
-                digest,
-                findings.summary,
-                tokenizer_failure=findings.refusal(adapter.vocab_size),
-                base_model=adapter.base_model,
-            )
-        except Exception as error:
-            return Resolution(order.id, failure=refusal_for(error))

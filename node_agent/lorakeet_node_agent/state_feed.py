@@ -4,12 +4,20 @@ import asyncio
 import itertools
 import secrets
 from collections.abc import AsyncGenerator, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.wire import DEVICE, AgentInfo, Gauges, Holding, Resolution, StateUpdate
 
-Adapters = tuple[Mapping[RevisionId, Holding], Mapping[str, Resolution]]
+
+@dataclass(frozen=True)
+class Adapters:
+    holdings: Mapping[RevisionId, Holding]
+    resolutions: Mapping[str, Resolution]
+    copies: Mapping[str, bool]
+
+
+_NONE = Adapters({}, {}, {})
 
 
 @dataclass(eq=False)
@@ -69,7 +77,7 @@ class StateFeed:
         if serving:
             reader.blocks = {tier: dict.fromkeys(keys, True) for tier, keys in self._blocks.items()}
         self._readers.add(reader)
-        sent: Adapters = {}, {}
+        sent = _NONE
         try:
             for sequence in itertools.count():
                 reader.due.clear()
@@ -85,9 +93,11 @@ class StateFeed:
     ) -> StateUpdate:
         came, went = (_keys_by_tier(reader.blocks, cached) for cached in (True, False))
         reader.blocks = {}
-        (old, old_resolutions), (new, resolutions) = sent, current
         if sent is current:
-            old = new = {}
+            sent = current = _NONE
+        elif reader.serving:
+            sent, current = (replace(state, copies={}) for state in (sent, current))
+        old, new, resolutions = sent.holdings, current.holdings, current.resolutions
         return StateUpdate(
             self._epoch,
             sequence,
@@ -95,11 +105,13 @@ class StateFeed:
             info=None if sequence else self._info,
             holdings=tuple(held for held in new.values() if old.get(held.id) != held),
             dropped_holdings=tuple(old.keys() - new.keys()),
-            resolutions=None if resolutions == old_resolutions else tuple(resolutions.values()),
+            resolutions=None if resolutions == sent.resolutions else tuple(resolutions.values()),
             blocks=came.pop(DEVICE, ()),
             dropped_blocks=went.pop(DEVICE, ()),
             landmarks=came,
             dropped_landmarks=went,
+            copies=dict(current.copies.items() - sent.copies.items()),
+            dropped_copies=tuple(sent.copies.keys() - current.copies.keys()),
         )
 
 

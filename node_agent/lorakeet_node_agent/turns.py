@@ -3,9 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from weakref import WeakValueDictionary
 
 PATIENCE_SECONDS = 1.0
 SLOW_PLACES = 8
+# Fewer than there are in all, so that one tenant's hung sources leave places for the others.
+NAMESPACE_PLACES = 7
 
 
 class Turns:
@@ -14,9 +17,10 @@ class Turns:
     def __init__(self, count: int) -> None:
         self._turns = asyncio.Semaphore(count)
         self._slow_lane = asyncio.Semaphore(SLOW_PLACES)
+        self._namespaces: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     @asynccontextmanager
-    async def take(self) -> AsyncIterator[None]:
+    async def take(self, adapter: str) -> AsyncIterator[None]:
         held = self._turns
 
         async def step_aside() -> None:
@@ -26,10 +30,12 @@ class Turns:
             held = self._slow_lane
             self._turns.release()
 
-        await held.acquire()
-        stepping = asyncio.create_task(step_aside())
-        try:
-            yield
-        finally:
-            stepping.cancel()
-            held.release()
+        namespace = adapter.partition("/")[0]
+        async with self._namespaces.setdefault(namespace, asyncio.Semaphore(NAMESPACE_PLACES)):
+            await held.acquire()
+            stepping = asyncio.create_task(step_aside())
+            try:
+                yield
+            finally:
+                stepping.cancel()
+                held.release()

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
 from lorakeet_core.catalog import Problem
+from lorakeet_core.source_secrets import Secret
 from lorakeet_operator.manifest_files import ManifestFiles
 from lorakeet_operator.planner.model import Wish
 
@@ -23,6 +24,7 @@ _UNREAD = "its file cannot be read"
 class FolderInput:
     def __init__(self, paths: Sequence[Path], files_of: Mapping[str, str]) -> None:
         """`files_of` says which file each adapter was last seen in."""
+        self.secrets: dict[str, Secret] = {}
         self._files = ManifestFiles(paths)
         self._wishes = {name: Wish(None, _UNREAD, file) for name, file in files_of.items()}
         self._problems: list[Problem] = []
@@ -34,8 +36,9 @@ class FolderInput:
         last = None
         while True:
             current = await asyncio.to_thread(self.read, time.monotonic())
-            if current != last:
-                yield (last := current)
+            if (current, self.secrets) != last:
+                last = current, self.secrets
+                yield current
             # A large tree is looked at less often, so that looking stays a small share of a core.
             await asyncio.sleep(max(POLL_SECONDS, 40 * self._files.scan_seconds))
 
@@ -67,17 +70,20 @@ class FolderInput:
         definitions: dict[str, list[Wish]] = defaultdict(list)
         problems = [Problem(_printable(p), why) for p, why in self._files.unreadable.items()]
         broken_files: dict[str, str] = {}
+        secrets: dict[str, Secret] = {}
         for path, manifests in self._files.manifests.items():
             file = _printable(path)
             for manifest in manifests:
                 problem = f"{file}: {manifest.problem}" if manifest.problem else ""
                 if not (manifest.name and manifest.parsed):
                     broken_files.setdefault(file, problem)
-                if manifest.name:
+                if manifest.name and manifest.secret is not None:
+                    secrets.setdefault(manifest.name, manifest.secret)
+                elif manifest.name:
                     definitions[manifest.name].append(Wish(manifest.spec, problem, file))
                 else:
                     problems.append(Problem(file, manifest.problem))
-        wishes = {}
+        self.secrets, wishes = secrets, {}
         for name, candidates in definitions.items():
             # A stray copy of a file must not take an adapter over.
             home = self._wishes[name].file if name in self._wishes else None

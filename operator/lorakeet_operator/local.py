@@ -3,12 +3,14 @@
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from lorakeet_core.adapter import MAX_URI_LENGTH
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.catalog_store import LocalCatalogStore
 from lorakeet_core.settings import Settings
+from lorakeet_core.source_uris import public_uri
 from lorakeet_core.state_files import load_state, save_state
 from lorakeet_operator.folder_input import FolderInput
 from lorakeet_operator.planner.model import Record
@@ -45,8 +47,16 @@ class LocalOperator:
         # Otherwise every pin would go to whichever agent starts first.
         await self.reconciler.wait_for_agents()
         async for wishes, problems in self._input.changes():
+            self.reconciler.set_secrets(self._input.secrets)
             self.reconciler.set_wishes(wishes, problems)
 
     async def _save(self, records: Mapping[str, Record]) -> None:
-        state = OperatorState(self._term, dict(records))
+        state = OperatorState(self._term, {name: _public(each) for name, each in records.items()})
         await asyncio.to_thread(save_state, self._state_file, state)
+
+
+def _public(record: Record) -> Record:
+    spec = record.spec
+    if spec is None or all(public_uri(source.uri) == source.uri for source in spec.sources):
+        return record
+    return replace(record, spec=spec.with_uris(lambda uri: public_uri(uri)[:MAX_URI_LENGTH]))

@@ -1,15 +1,16 @@
-"""Reads the Adapters that one YAML file holds."""
+"""Reads the Adapters, and the Secrets for their sources, that one YAML file holds."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from lorakeet_core.adapter import GROUP, Adapter, AdapterSpec, Metadata, Source
+from lorakeet_core.adapter import GROUP, Adapter, AdapterSpec, Metadata
 from lorakeet_core.schema import explain
+from lorakeet_core.source_secrets import Secret, is_source_secret, read_secret
 from lorakeet_core.source_uris import absolute_uri
 from lorakeet_core.yaml_files import YamlError, load_document, read_text, split_documents
 
@@ -24,6 +25,8 @@ class Manifest:
     problem: str = ""
     parsed: bool = True
     """If not, the text may hold more Adapters than the one it names."""
+    secret: Secret | None = field(default=None, repr=False)
+    """If it is a Secret for sources, and no Adapter."""
 
 
 def read_manifests(path: Path) -> list[Manifest]:
@@ -36,7 +39,9 @@ def read_manifests(path: Path) -> list[Manifest]:
         try:
             content = load_document(document, line)
         except YamlError as error:
-            problem = f"not valid YAML: {error}"
+            # The parser quotes what it cannot read, which may be a credential.
+            is_secret = re.search(r"(?m)^kind:\W*Secret\b", document)
+            problem = f"not valid YAML: {f'the Secret at line {line}' if is_secret else error}"
             manifests.append(Manifest(_salvage_name(document), problem=problem, parsed=False))
         else:
             manifests += [_manifest(item, path.parent, line) for item in _resources(content)]
@@ -52,7 +57,7 @@ def _resources(content: object) -> Iterator[object]:
         if not isinstance(item, dict):
             if item is not None and item is content:
                 yield item  # A bare word is most likely a file that was cut short.
-        elif _is_ours(item):
+        elif _is_ours(item) or is_source_secret(item):
             yield item
 
 
@@ -64,14 +69,17 @@ def _is_ours(item: dict[Any, Any]) -> bool:
 
 
 def _manifest(item: object, folder: Path, line: int) -> Manifest:
+    if isinstance(item, dict) and is_source_secret(item):
+        if name := _full_name(item["metadata"]):
+            return Manifest(name, secret=read_secret(item))
+        return Manifest(None, problem=f"the Secret at line {line} has no valid name")
     try:
         adapter = Adapter.model_validate(item)
-        source = adapter.spec.source
-        source = Source(uri=absolute_uri(source.uri, folder), version=source.version)
+        spec = adapter.spec.with_uris(lambda uri: absolute_uri(uri, folder))
     except ValidationError as error:
         name = _full_name(item.get("metadata")) if isinstance(item, dict) else None
         return Manifest(name, problem=f"the document at line {line}: {explain(error)}")
-    return Manifest(adapter.metadata.full_name, adapter.spec.model_copy(update={"source": source}))
+    return Manifest(adapter.metadata.full_name, spec)
 
 
 def _full_name(metadata: object) -> str | None:

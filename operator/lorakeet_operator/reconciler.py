@@ -7,13 +7,19 @@ from dataclasses import replace
 
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.agent_watch import AgentWatch
-from lorakeet_core.catalog import AgentAddress, Catalog, CatalogEntry, Problem
-from lorakeet_core.names import BASE_MODEL_PREFIX, DEFAULT_NAMESPACE, DEFAULT_POOL
+from lorakeet_core.archive import Archive
+from lorakeet_core.catalog import AgentAddress, Catalog, Problem
+from lorakeet_core.names import DEFAULT_NAMESPACE
 from lorakeet_core.settings import Settings
 from lorakeet_core.signals import Signal, wait_for_event
+from lorakeet_core.source_secrets import Secrets
+from lorakeet_core.tasks import spawn
 from lorakeet_core.wire import Stamp
+from lorakeet_operator.archivist import Archivist
 from lorakeet_operator.couriers import Couriers
-from lorakeet_operator.planner.model import Record, Site, Snapshot, Wish
+from lorakeet_operator.planner.catalog import make_catalog
+from lorakeet_operator.planner.keyring import source_policy
+from lorakeet_operator.planner.model import Record, SavedCandidates, Site, Snapshot, Wish
 from lorakeet_operator.planner.plan import Plan, make_plan
 
 RESYNC_SECONDS = 10.0
@@ -27,7 +33,9 @@ class Reconciler:
         term: int,
         publish: Callable[[Catalog], Awaitable[object]],
         save: Callable[[Mapping[str, Record]], Awaitable[None]] | None = None,
+        home: str = DEFAULT_NAMESPACE,
     ) -> None:
+        """With `save`, there are no Adapter objects, so the catalog shows each one's history."""
         self.plan = Plan({}, {}, {})
         self.planned = Signal()
         self.planned_at = time.monotonic()
@@ -38,7 +46,10 @@ class Reconciler:
         self._stamp = Stamp(term, 0)
         self._published: Catalog | None = None
         self._wishes: Mapping[str, Wish] | None = None
-        self._saved_candidates: Mapping[str, str] | None = None
+        self._saved_candidates: SavedCandidates | None = None
+        self._secrets: Secrets = {}
+        self._home = home
+        self._archivist = Archivist(self._open_archive) if settings.sources.archive_uri else None
         self._problems: tuple[Problem, ...] = ()
         self._agents: tuple[AgentAddress, ...] = ()
         self._sites: Mapping[str, Site] = {}
@@ -55,11 +66,15 @@ class Reconciler:
         self,
         wishes: Mapping[str, Wish],
         problems: Iterable[Problem] = (),
-        saved_candidates: Mapping[str, str] | None = None,
+        saved_candidates: SavedCandidates | None = None,
     ) -> None:
         """Every Adapter there is. Nothing is planned before the first call."""
         self._wishes, self._problems = wishes, tuple(problems)
         self._saved_candidates = saved_candidates
+        self._due.set()
+
+    def set_secrets(self, secrets: Secrets) -> None:
+        self._secrets = secrets
         self._due.set()
 
     def set_agents(
@@ -86,6 +101,7 @@ class Reconciler:
             await self._agents_changed.wait()
 
     async def run(self) -> None:
+        tidying = spawn(self._archivist.run()) if self._archivist else None
         try:
             while True:
                 await wait_for_event(self._due, RESYNC_SECONDS)
@@ -95,6 +111,8 @@ class Reconciler:
                     # Resting lets a burst of reports share a pass, and others share the loop.
                     await asyncio.sleep(min(2 * (time.monotonic() - started), 1.0))
         finally:
+            if tidying:
+                tidying.cancel()
             self._watch.follow(())
             self.couriers.send({}, self._stamp)
 
@@ -105,44 +123,37 @@ class Reconciler:
     async def _reconcile(self, wishes: Mapping[str, Wish]) -> None:
         live = self._watch.live
         snapshot = Snapshot(
-            wishes, self.plan.records, self._settings, live, self._sites, self._saved_candidates
+            wishes,
+            self.plan.records,
+            self._settings,
+            live,
+            self._sites,
+            self._saved_candidates,
+            self._secrets,
+            self._home,
+            self.plan.demand,
         )
         plan = make_plan(snapshot, time.time())
         orders = {
             (agent, live[agent].epoch): replace(desired, keep_retired=self._routers_behind)
             for agent, desired in plan.desired.items()
         }
-        catalog = self._catalog(plan)
+        catalog = make_catalog(
+            plan, self._settings, self._agents, self._problems, with_history=bool(self._save)
+        )
         if self._save and plan.records != self.plan.records:
             await self._save(plan.records)
         stamp = replace(self._stamp, sequence=self._stamp.sequence + 1)
         if catalog != self._published:
             await self._publish(replace(catalog, stamp=stamp))
             self._published, self.catalog_stamp = catalog, stamp
+        if self._archivist:
+            self._archivist.note(self.plan.records, plan.records)
         self.plan, self._stamp, self.planned_at = plan, stamp, time.monotonic()
         self.couriers.send(orders, stamp)
         self.planned.notify()
 
-    def _catalog(self, plan: Plan) -> Catalog:
-        base_models = {
-            name: pool
-            for pool, settings in self._settings.pools.items()
-            for name in (*settings.base_names, BASE_MODEL_PREFIX + pool)
-        }
-        adapters = {}
-        for name, record in plan.records.items():
-            wished_pool = record.spec.pool if record.spec else DEFAULT_POOL
-            pool = record.serving.origin.pool if record.serving else wished_pool
-            status = plan.statuses[name]
-            serving = record.serving
-            whose = serving.tokenizer if serving else "base"
-            needs_own = whose == "adapter" and bool(serving and serving.own_tokenizer)
-            adapters[name] = CatalogEntry(
-                pool, status.priority, record.created, status, whose, needs_own
-            )
-        shadowed = tuple(
-            Problem(name, f"requests for the model {served!r} go to a base model, not to this")
-            for served in base_models
-            if (name := served if "/" in served else f"{DEFAULT_NAMESPACE}/{served}") in adapters
-        )
-        return Catalog(Stamp(), base_models, self._agents, adapters, self._problems + shadowed)
+    async def _open_archive(self) -> Archive:
+        policy = source_policy(self._settings, self._home)
+        assert policy.archive_uri
+        return await Archive.open(policy.archive_uri, policy.archive_secret, self._secrets)

@@ -1,11 +1,13 @@
 """The admin port: what the fleet holds, and metrics."""
 
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from lorakeet_core.adapter import PastRevision
 from lorakeet_core.catalog import AgentAddress, Catalog, CatalogEntry
 from lorakeet_core.wire import TIERS, Gauges, TierStats
 from lorakeet_router.fleet import Fleet
@@ -46,13 +48,24 @@ def _adapter(name: str, entry: CatalogEntry) -> dict[str, Any]:
         "ready": status.ready.holds,
         "agents": status.agents,
         "pinnedReplicas": status.pinned_replicas,
-        "message": "; ".join(filter(None, (status.ready.message, status.pinned.message)))
-        if status.ready.holds
-        else status.ready.message,
+        "message": status.notes,
+        "canary": entry.canary
+        and {"revision": entry.canary.revision, "percent": entry.canary.percent},
+        "history": list(map(_past, entry.history, status.history_copies)),
         "conditions": [
             {"type": kind, "status": str(c.holds), "reason": c.reason, "message": c.message}
             for kind, c in conditions.items()
         ],
+    }
+
+
+def _past(past: PastRevision, copies: int) -> dict[str, Any]:
+    return {
+        "digest": past.digest,
+        "uri": past.uri,
+        "version": past.version,
+        "time": datetime.fromtimestamp(past.time, UTC),
+        "copies": copies,
     }
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lorakeet_core.agent_client import AgentClient
@@ -13,6 +14,7 @@ from lorakeet_core.catalog_store import CatalogFeed
 from lorakeet_core.errors import ModelNotFound, ModelNotReady, Unavailable, quoted
 from lorakeet_core.signals import Signal
 from lorakeet_router.dispatches import Dispatches
+from lorakeet_router.sides import CANARY, STABLE, side_of
 
 # Bounded, so that a request which crashes agents cannot take a whole pool down.
 MAX_ATTEMPTS = 3
@@ -33,6 +35,7 @@ class Target:
     own_tokenizer: bool = False
     """Whether to use the adapter's, if it has one."""
     needs_own_tokenizer: bool = False
+    side: str = STABLE
 
     @property
     def owner(self) -> str:
@@ -98,7 +101,10 @@ class Fleet:
             raise Unavailable("Lorakeet is still starting")
         return self.catalog
 
-    def resolve(self, model: str, tenant: str) -> Target:
+    def resolve(
+        self, model: str, tenant: str, opening: Iterable[tuple[str, str]], side: str | None
+    ) -> Target:
+        """`side` is the one asked for, if any. With no canary, the stable revision answers."""
         catalog = self.current_catalog()
         if model in catalog.base_models:
             return Target(catalog.base_models[model], None)
@@ -109,5 +115,9 @@ class Fleet:
             )
         if entry.status.revision is None:
             raise ModelNotReady(f"{name} is not ready: {entry.status.ready.message}", param="model")
+        canary = entry.canary
+        if canary and (side or side_of(name, tenant, opening, canary.percent)) == CANARY:
+            revision, own = RevisionId(name, canary.revision), canary.tokenizer == "adapter"
+            return Target(canary.pool, revision, own, canary.needs_own_tokenizer, CANARY)
         revision = RevisionId(name, entry.status.revision)
         return Target(entry.pool, revision, entry.tokenizer == "adapter", entry.needs_own_tokenizer)

@@ -9,7 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from lorakeet_core.catalog import Catalog
-from lorakeet_router.fleet import Fleet
+from lorakeet_router.canary_metrics import CanaryMetrics
+from lorakeet_router.fleet import Fleet, Target
 from lorakeet_router.openai_api.replies import Usage
 from lorakeet_router.text.cache import TokenizerCache
 from lorakeet_router.tier_metrics import TierMetrics
@@ -20,7 +21,7 @@ _LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30,
 @dataclass
 class RequestRecord:
     id: str
-    pool: str = ""
+    target: Target | None = None
     outcome: str = "aborted"
     usage: Usage = field(default_factory=Usage)
     started: float = field(default_factory=time.monotonic)
@@ -36,6 +37,8 @@ class Metrics:
     def __init__(self, fleet: Fleet, tokenizers: TokenizerCache) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(_FleetGauges(fleet))
+        self._canaries = CanaryMetrics(fleet, _LATENCY_BUCKETS)
+        registry.register(self._canaries)
         registry.register(TierMetrics(fleet))
         registry.register(_TokenizerMetrics(tokenizers))
 
@@ -55,12 +58,18 @@ class Metrics:
         )
 
     def observe(self, record: RequestRecord) -> None:
-        self._requests.labels(record.pool, record.outcome).inc()
+        pool = record.target.pool if record.target else ""
+        if record.target:
+            tokens = record.usage.completion_tokens
+            self._canaries.observe(
+                record.target, record.outcome, record.first_token_seconds, tokens
+            )
+        self._requests.labels(pool, record.outcome).inc()
         if record.first_token_seconds is not None:
-            self._first_token.labels(record.pool).observe(record.first_token_seconds)
-            self._prompt_tokens.labels(record.pool).inc(record.usage.prompt_tokens)
-            self._cached_tokens.labels(record.pool).inc(record.usage.cached_tokens)
-            self._output_tokens.labels(record.pool).inc(record.usage.completion_tokens)
+            self._first_token.labels(pool).observe(record.first_token_seconds)
+            self._prompt_tokens.labels(pool).inc(record.usage.prompt_tokens)
+            self._cached_tokens.labels(pool).inc(record.usage.cached_tokens)
+            self._output_tokens.labels(pool).inc(record.usage.completion_tokens)
 
 
 class _FleetGauges(Collector):

@@ -1,19 +1,8 @@
-import os
-
 import pytest
 
 from support.kube.control_plane import ControlPlane
 from support.kube.kubelet import Kubelet
-from support.kube.programs import MissingPrograms, find_programs
 from support.kube.release import Release
-
-
-@pytest.fixture(scope="package")
-def programs():
-    try:
-        return find_programs()
-    except MissingPrograms as missing:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
 
 
 @pytest.fixture(scope="package")

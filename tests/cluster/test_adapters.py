@@ -105,7 +105,7 @@ def test_a_namespace_editor_manages_its_own_adapters_but_no_status(release, tiny
     ("account", "question"),
     [
         ("operator", "update adapters"),
-        ("operator", "list secrets"),
+        ("operator", "update secret/another"),
         ("operator", "create secrets"),
         ("operator", "get secret/another"),
         ("operator", "delete pods"),
@@ -202,7 +202,7 @@ def test_each_bad_adapter_says_why_and_mends_and_none_delays_a_good_one(
         "missing": ({}, "SourceNotFound", "there is no folder"),
         "cut": ({}, "InvalidWeights", "adapter_model.safetensors"),
         "pool": ({"pool": "big"}, "UnknownPool", "there is no pool big; pools: default"),
-        "remote": ({"uri": "s3://key:secret@bucket/a"}, "UnsupportedSource", "adapters/team-a/"),
+        "remote": ({"uri": "s3://key:secret@bucket/a"}, "SourceNotAllowed", "adapters/team-a/"),
         "theirs": ({"uri": theirs}, "SourceNotAllowed", "adapters/team-a/"),
         "dots": ({"uri": theirs.replace("team-b", "team-a/%2e%2e/team-b")}, "SourceNotAllowed", ""),
         "link": ({}, "SourceNotAllowed", "links to a place"),

@@ -115,7 +115,7 @@ def test_settings_reach_the_services_as_they_were_written(render):
         written = {key: value for key, value in pool.items() if key in setting_keys}
         assert written.items() <= settings["pools"][name].items()
     assert settings["tenants"] == EVERYTHING["tenants"]
-    assert settings["sources"] == {"allowedPrefixes": ["file:///adapters/{namespace}/"]}
+    assert settings["sources"] == {"allowedPrefixes": ["hf://", "file:///adapters/{namespace}/"]}
 
 
 def test_a_pool_takes_every_key_of_agent(render):

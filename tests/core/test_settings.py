@@ -1,5 +1,6 @@
 import re
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from pydantic import BaseModel
@@ -7,8 +8,8 @@ from pydantic import BaseModel
 from lorakeet_core.adapter import AdapterSpec
 from lorakeet_core.errors import SetupError
 from lorakeet_core.quantities import parse_duration, parse_size
-from lorakeet_core.settings import PoolSettings, build_settings
-from lorakeet_core.source_uris import is_under
+from lorakeet_core.settings import PoolSettings, SourceSettings, build_settings
+from lorakeet_core.source_uris import is_under, public_uri
 from lorakeet_core.yaml_files import load_document
 
 
@@ -100,6 +101,39 @@ def test_a_prefix_covers_whole_folders_and_nothing_above_them(uri, allowed):
     assert is_under(uri, ("file:///adapters/a", "s3://bucket/a/")) == allowed
 
 
+@pytest.mark.parametrize(
+    ("prefix", "inside", "outside"),
+    [
+        ("hf://", ["hf://org/a@v1/x"], ["hf://org/a/../b", "https://org/a"]),
+        ("hf://Org/", ["hf://org/a", "hf://models/ORG/a@v1"], ["hf://org2/a", "hf://x/org"]),
+        ("hf://org/a/x", ["hf://org/a@v1/x/y"], ["hf://org/a@x", "hf://org/a/xy", "hf://org/ab/x"]),
+        ("hf://org/a@v1", ["hf://org/a@v1/x"], ["hf://org/a@v10", "hf://org/a"]),
+        ("s3://b/a", ["s3://b/a/x#y"], ["s3://b/a#/x", "s3://B/a", "s3://k@b/a"]),
+        (
+            "https://h.example",
+            ["https://H.example:443/a?next=../b#c"],
+            ["https://h.example.org/a", "https://h.example:1/", "https://h.example@x/a"],
+        ),
+        (
+            "https://h/a/",
+            ["https://h/a/..x/b.tgz"],
+            ["https://h/a/..\\b", "https://h/a/%252e%252e/b", "https://h/b?/a/", "https://h/a/.."],
+        ),
+    ],
+)
+def test_remote_prefixes(prefix, inside, outside):
+    assert [uri for uri in (*inside, *outside) if is_under(uri, (prefix,))] == inside
+
+
+def test_a_public_uri_hides_a_query_and_a_password_but_tells_them_apart():
+    private = ["https://h/a?k=hush", "https://h/a?k=hush2#x", "https://me:hush@h/a"]
+    public = set(map(public_uri, private))
+    assert len(public) == 3 and public == set(map(public_uri, public))
+    assert all(re.fullmatch(r"https://h/a\?hidden-\w{32}", uri) for uri in public)
+    for uri in ("https://h/a@1#x", "hf://org/a@v1", "file:///a?b"):
+        assert public_uri(uri) == uri
+
+
 def test_quantities():
     sizes = {"1Ki": 1024, "2G": 2 * 10**9, ".5Mi": 2**19, "1e3": 1000, 7: 7, "1k": 1000}
     assert {text: parse_size(text) for text in sizes} == sizes
@@ -109,15 +143,21 @@ def test_quantities():
 
 def keys_of(schema, prefix=""):
     for field in schema.model_fields.values():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from keys_of(field.annotation, f"{prefix}{field.alias}.")
+        kind, *_ = get_args(field.annotation) or [field.annotation]
+        # The canary's source has the same fields as the spec's.
+        if isinstance(kind, type) and issubclass(kind, BaseModel) and prefix != "canary.":
+            yield from keys_of(kind, f"{prefix}{field.alias}.")
         else:
             yield prefix + field.alias
 
 
 @pytest.mark.parametrize(
     ("schema", "pages", "section"),
-    [(PoolSettings, ["running.md", "kv.md"], "Settings"), (AdapterSpec, ["adapters.md"], "Fields")],
+    [
+        (PoolSettings, ["running.md", "kv.md"], "Settings"),
+        (AdapterSpec, ["adapters.md"], "Fields"),
+        (SourceSettings, ["sources.md"], "Settings"),
+    ],
 )
 def test_the_docs_list_exactly_the_keys_there_are(schema, pages, section):
     texts = [(Path(__file__).parents[2] / "docs" / page).read_text() for page in pages]

@@ -158,7 +158,7 @@ def test_broken_edits_leave_the_last_good_revision_in_service(
         "maxRank of 16": make_adapter(tiny_model, tmp_path / "wide", 0, rank=32),
         "init_lora_weights": make_adapter(tiny_model, tmp_path / "p", 0, init_lora_weights="pissa"),
         "holds NaN": make_adapter(tiny_model, tmp_path / "nan", 0, strength=float("inf")),
-        "cannot read this 's3' uri": "s3://bucket/prefix",
+        "cannot read this 'gs' uri": "gs://bucket/prefix",
         "no folder /top10": "file:///top10%data",
         "tokenizer: base": templated,
     }

@@ -9,8 +9,9 @@ from typer.testing import CliRunner
 
 from lorakeet_cli.main import app
 from lorakeet_core.digests import revision_digest
-from support.cluster import LORAKEET, failure
+from support.cluster import LORAKEET, failure, secret_yaml
 from support.models import make_adapter
+from support.sites import Hub, Site, tar_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -90,7 +91,7 @@ def test_a_broken_link_is_not_taken_for_a_missing_file(model, adapter):
 
 def test_a_folder_of_checkpoints_names_one(model, adapter):
     message = check(adapter.parent, "--model", model)["refusal"]["message"]
-    assert "has no adapter_config.json" in message and "such as my adapter" in message
+    assert "has no adapter_config.json" in message and "such as 'my adapter'" in message
 
 
 def test_the_command_exits_1_with_the_cause_and_0_with_the_cure(model, adapter):
@@ -106,3 +107,26 @@ def test_the_command_exits_1_with_the_cause_and_0_with_the_cure(model, adapter):
     )
     assert cured.returncode == 0 and revision_digest(adapter) in cured.stdout
     assert "its own added tokens, not used" in cured.stdout
+
+
+def test_every_kind_of_source(model, tiny_adapters, s3, authority, tmp_path, monkeypatch):
+    folder = tiny_adapters["a"]
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    (secret := tmp_path / "secret.yaml").write_text(
+        secret_yaml("s", s3.secret() | {"token": "hush"})
+    )
+    with Site(authority) as site, Site() as storage, Hub(storage) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        site.authorization = hub.authorization = "Bearer hush"
+        hub.push("org/a", {"": folder})
+        for uri in ("hf://org/a", s3.upload("checked", folder)):
+            assert check(uri, "--model", model, "--secret", secret)["digest"] == revision_digest(
+                folder
+            )
+        assert check("hf://org/a", "--model", model)["refusal"]["reason"] == "SourceDenied"
+        monkeypatch.setenv("HF_TOKEN", "hush")
+        assert check("hf://org/a", "--model", model)["ok"]
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+        command = [LORAKEET, "check", site.put("/a?b", tar_of(folder)), "--model", model]
+        output = subprocess.check_output([*command, "--secret", secret], text=True)
+        assert revision_digest(folder) in output

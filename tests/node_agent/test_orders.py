@@ -1,7 +1,6 @@
 """An agent in a cluster: changes to its orders, readiness, draining and confined sources."""
 
 import asyncio
-import contextlib
 import shutil
 from dataclasses import replace
 from unittest import mock
@@ -17,6 +16,7 @@ from lorakeet_core.wire import (
 )
 from lorakeet_node_agent import keeper, turns
 from lorakeet_node_agent.drain import drain
+from lorakeet_node_agent.sources.folder import FolderSource
 from lorakeet_operator.couriers import Couriers
 from support.waiting import until
 
@@ -104,22 +104,21 @@ async def test_a_stopping_agent_closes_when_released_or_at_half_time(start, know
         await stopping
 
 
-async def test_sources_that_hang_do_not_hold_up_a_good_one(start, known, monkeypatch):
+@pytest.mark.parametrize(("name", "count"), [("own/x", 6), ("other/x", 50)])
+async def test_sources_that_hang_do_not_hold_up_a_good_one(start, known, monkeypatch, name, count):
     monkeypatch.setattr(turns, "PATIENCE_SECONDS", 0.01)
     async with start() as one:
-        copy = keeper.copy_source
+        look = FolderSource.look
 
-        @contextlib.asynccontextmanager
-        async def copy_or_hang(uri, *arguments):
-            if "hangs" in uri:
+        async def look_or_hang(source):
+            if "hangs" in str(source._folder):
                 await asyncio.Event().wait()
-            async with copy(uri, *arguments) as draft:
-                yield draft
+            return await look(source)
 
-        monkeypatch.setattr(keeper, "copy_source", copy_or_hang)
-        hanging = tuple(ResolveOrder(str(n), "file:///hangs") for n in range(6))
+        monkeypatch.setattr(FolderSource, "look", look_or_hang)
+        hanging = tuple(ResolveOrder(str(n), "file:///hangs", name=name) for n in range(count))
         await one.desire(resolve=hanging)
-        await one.desire(resolve=(*hanging, ResolveOrder("good", known["a"].uri)))
+        await one.desire(resolve=(*hanging, ResolveOrder("good", known["a"].uri, name="own/good")))
         await until(lambda: "good" in one.state.resolutions)
         assert one.state.resolutions["good"].digest == known["a"].id.digest
 

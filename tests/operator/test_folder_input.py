@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from lorakeet_operator.folder_input import FolderInput
-from support.cluster import adapter_yaml
+from support.cluster import adapter_yaml, secret_yaml
 
 A, B = adapter_yaml("a", "./weights/a", pinned=True), adapter_yaml("team/b", "/srv/b", "v2")
 BOTH = f"{A}---\n{B}"
@@ -70,7 +70,12 @@ def test_a_version_is_text_as_written(folder, version):
         ("pinned: true", "priority: 5000", "spec.priority"),
         ("pinned: true", "replicas: 0", "spec.replicas"),
         ("pinned: true", "pinned: maybe", "spec.pinned"),
-        ("pinned: true", "canary: {percent: 5}", "unknown key 'canary'"),
+        ("pinned: true", "canary: {percent: 5}", "spec.canary.source: Field required"),
+        (
+            "./weights/a",
+            "./a\n    digest: 7e35996c531f",
+            "spec.source.digest: should be a whole digest",
+        ),
         ("v1alpha1", "v9", "apiVersion"),
         ("kind: Adapter", "kind: Adaptor", "kind"),
         ("pinned: true", "pinned: [true", "not valid YAML: line"),
@@ -160,3 +165,21 @@ def test_a_followed_folder_that_vanishes_deletes_nothing(folder):
     good = folder.write(BOTH).poll()
     folder.path.rename(f"{folder.path}-moved")
     assert folder.poll(100) == good and "No such file" in folder.problems[0].message
+
+
+def test_labelled_secrets_are_read_and_no_problem_quotes_one(folder):
+    labelled = secret_yaml("team/s", {"token": "hush\n", "tls.key": "not for sources"})
+    encoded = labelled.replace("name: s", "name: encoded") + "data: {username: bWU=, password: _}"
+    broken = labelled.replace("name: s", "name: broken") + "data: {token: *hush}"
+    unlabelled = secret_yaml("team/other", {"token": "x"}, labels={})
+    assert list(folder.write("\n---\n".join([labelled, encoded, unlabelled, A])).poll()) == [
+        "default/a"
+    ]
+    assert folder.input.secrets == {
+        "team/s": {"token": "hush"},
+        "team/encoded": {"token": "hush", "username": "me", "password": "\0"},
+    }
+    folder.write(broken, "broken.yaml").poll()
+    assert [problem.message for problem in folder.problems] == [
+        "not valid YAML: the Secret at line 1"
+    ]

@@ -225,7 +225,7 @@ def test_a_switch_waits_until_a_next_operator_would_know_of_it():
     assert world.settle().revision == "v1"
     world.write("v2")
     assert world.settle().revision == "v1"
-    world.saved_candidates = {NAME: "v2"}
+    world.saved_candidates = {NAME: ("v2",)}
     assert world.settle().revision == "v2"
 
 

@@ -2,9 +2,11 @@
 
 import pytest
 
+from lorakeet_core.source_uris import public_uri
 from lorakeet_operator.kube.adapters import parse_adapter, restore_record, status_fields
 from lorakeet_operator.kube.events import transitions
 from lorakeet_operator.kube.status_fields import StatusFields
+from support.cluster import source
 from support.planning import NAME, World
 
 
@@ -18,16 +20,16 @@ class Stored(World):
         created = {"creationTimestamp": "2026-01-01T00:00:00Z", "generation": 0}
         self.body = {"metadata": metadata | created}
 
-    def edit(self, uri, **spec):
-        self.body["spec"] = {"source": {"uri": uri}} | spec
+    def edit(self, uri, digest=None, secret=None, **spec):
+        self.body["spec"] = {"source": source(uri, None, digest, secret)} | spec
         self.body["metadata"]["generation"] += 1
         self.wishes[NAME] = parse_adapter(self.body).wish
 
     def store_status(self):
         old = parse_adapter(self.body).status
         new = status_fields(self.records[NAME], self.last.statuses[NAME], old)
-        self.body["status"] = new.model_dump(by_alias=True, exclude_none=True)
-        self.saved_candidates = {NAME: new.candidate.revision} if new.candidate else {}
+        self.body["status"] = new.model_dump(mode="json", by_alias=True, exclude_none=True)
+        self.saved_candidates = {NAME: new.candidate_digests}
         self.events += [reason for _, reason, _ in transitions(old, new)]
         return new
 
@@ -100,3 +102,43 @@ def test_a_next_leader_knows_the_tokenizer_and_the_base_of_a_revision():
         serving = restore_record(parse_adapter(world.body)).serving
         assert serving == world.records[NAME].serving and serving.digest == uri
     assert "OtherBaseModel" in world.events
+
+
+D1, D2, D3 = (f"sha256:{n:064}" for n in (1, 2, 3))
+SIGNED = "https://files.example/a.tgz?signature=hush"
+EDITS = [
+    {"uri": SIGNED, "secret": "key"},
+    {"uri": SIGNED, "secret": "key", "canary": {"source": source(D2), "percent": 10}},
+    {"uri": SIGNED, "secret": "key", "canary": {"source": source(D3), "percent": 20}},
+    {"uri": D3},
+    {"uri": D3, "digest": D1},
+    {"uri": D3, "digest": D1, "pool": "other"},
+]
+
+
+@pytest.mark.parametrize("passes", range(6))
+def test_a_new_leader_at_any_point_of_a_rollout_ends_where_the_last_would_have(passes):
+    def run(changes_leader):
+        world, seen = Stored(), []
+        world.start("o", "other")
+        world.overwritten[public_uri(SIGNED)] = D1
+        for edit in EDITS:
+            world.edit(**edit, pinned=True)
+            for step in range(9):
+                if changes_leader and step == passes:
+                    world.change_leader()
+                world.plan()
+                status = world.store_status()
+                world.obey()
+                # Whatever has served must never be read from its source again.
+                for served in (status, status.canary):
+                    if served and served.source:
+                        world.overwritten[served.source.uri] = "bad"
+            history = [(past.digest, past.uri, past.secret, past.copies) for past in status.history]
+            ready = status.condition("Ready")
+            seen.append((status.source, status.canary, history, ready.reason, ready.message))
+            assert ready.status == "True" and "hush" not in str(world.body["status"])
+        return seen, world.events.count("NewCanary"), world.events.count("NewRevision")
+
+    assert run(changes_leader=True) == (expected := run(changes_leader=False))
+    assert [digest for digest, *_ in expected[0][-1][2]] == [D1, D3] and expected[1:] == (2, 2)

@@ -28,15 +28,28 @@ def eventually(check, seconds=60):
     return value
 
 
-def adapter_yaml(name, uri, version=None, **spec):
+def source(uri, version=None, digest=None, secret=None):
+    fields = {"version": version, "digest": digest, "secretRef": secret and {"name": secret}}
+    return {"uri": str(uri)} | {key: value for key, value in fields.items() if value}
+
+
+def secret_yaml(name, values, labels=None):
+    namespace, _, name = name.rpartition("/")
+    labels = {"lorakeet.dev/secret": "source"} if labels is None else labels
+    metadata = {"name": name, "namespace": namespace or "default", "labels": labels}
+    return yaml.safe_dump(
+        {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": values}
+    )
+
+
+def adapter_yaml(name, uri, version=None, digest=None, secret=None, **spec):
     namespace, _, name = name.rpartition("/")
     return yaml.safe_dump(
         {
             "apiVersion": "lorakeet.dev/v1alpha1",
             "kind": "Adapter",
             "metadata": {"name": name} | ({"namespace": namespace} if namespace else {}),
-            "spec": {"source": {"uri": str(uri)} | ({"version": version} if version else {})}
-            | spec,
+            "spec": {"source": source(uri, version, digest, secret)} | spec,
         }
     )
 
@@ -152,11 +165,13 @@ class Cluster:
         busy = [agent["running"] + agent["waiting"] for agent in self.agents().values()]
         return set(in_flight) == {"0.0"} and not any(busy)
 
-    def complete(self, model, prompt, count=8, **options):
+    def complete(self, model, prompt, count=8, headers=None, **options):
         """A greedy reply of exactly `count` tokens."""
         body = {"model": model, "prompt": prompt, "max_tokens": count, "temperature": 0}
         response = self.http.post(
-            f"{self.url}/v1/completions", json=body | {"ignore_eos": True} | options
+            f"{self.url}/v1/completions",
+            json=body | {"ignore_eos": True} | options,
+            headers=headers,
         )
         assert response.status_code == 200, response.text
         return Reply(response)
@@ -184,3 +199,4 @@ class Reply:
         self.cached = body["usage"]["prompt_tokens_details"]["cached_tokens"]
         self.agent = response.headers["x-lorakeet-agent"]
         self.revision = response.headers["x-lorakeet-revision"]
+        self.side = response.headers.get("x-lorakeet-side")

@@ -1,5 +1,7 @@
 """Simulated agents for the planner, which act only when told to."""
 
+from dataclasses import replace
+
 from lorakeet_core.adapter import AdapterSpec
 from lorakeet_core.agent_state import AgentState
 from lorakeet_core.catalog import AgentAddress
@@ -7,19 +9,22 @@ from lorakeet_core.errors import Failure
 from lorakeet_core.settings import Settings
 from lorakeet_core.wire import AgentInfo, Gauges, Holding, Resolution
 from lorakeet_operator.planner.model import Snapshot, Wish
-from lorakeet_operator.planner.plan import make_plan
+from lorakeet_operator.planner.plan import Plan, make_plan
+from support.cluster import source
 
 NAME = "default/a"
 
 
 class World:
-    """A source's digest is its uri and version. See `resolve` for the special ones."""
+    """A source's digest is its uri. See `resolve` for the special ones."""
 
     def __init__(self, agents="xy"):
         self.wishes, self.records, self.agents, self.now = {}, {}, {}, 0.0
         self.cannot_store = set()
         """Agents that can store nothing, and digests that none can."""
-        self.saved_candidates = None
+        self.saved_candidates, self.secrets, self.last = None, {}, Plan({}, {}, {})
+        self.overwritten = {}
+        """The digest that a uri has now, if not its own."""
         self.configure()
         for name in agents:
             self.start(name)
@@ -47,20 +52,29 @@ class World:
             slots=3,
             max_pinned=max_pinned,
             serves_own_tokenizers=True,
+            keeps_history=True,
         )
         self.agents[AgentAddress(name, pool, f"http://{name}")] = AgentState(info)
 
     def kill(self, name):
         self.agents = {agent: state for agent, state in self.agents.items() if agent.name != name}
 
-    def write(self, uri, version="", name=NAME, **spec):
-        source = {"uri": uri, "version": version}
-        self.wishes[name] = Wish(AdapterSpec.model_validate({"source": source} | spec))
+    def write(self, uri, version="", name=NAME, digest=None, secret=None, **spec):
+        spec["source"] = source(uri, version, digest, secret)
+        self.wishes[name] = Wish(AdapterSpec.model_validate(spec))
 
     def plan(self):
         self.now += 1
         snapshot = Snapshot(
-            self.wishes, self.records, self.settings, self.agents, {}, self.saved_candidates
+            self.wishes,
+            self.records,
+            self.settings,
+            self.agents,
+            {},
+            self.saved_candidates,
+            self.secrets,
+            "home",
+            self.last.demand,
         )
         self.last = make_plan(snapshot, self.now)
         self.records = self.last.records
@@ -71,7 +85,13 @@ class World:
             if agent not in self.agents or (names is not None and agent.name not in names):
                 continue
             state = self.agents[agent]
-            state.resolutions = {order.id: resolve(order) for order in desired.resolve}
+            state.resolutions = {order.id: self._resolve(order) for order in desired.resolve}
+            held = [known for known in desired.revisions if agent.name in known.holders]
+            state.copies = {
+                digest: not self.cannot_store & {agent.name, digest}
+                for known in held
+                for digest in (known.id.digest, *known.history)
+            }
             state.holdings = {
                 known.id: self._holding(agent, known.id, desired)
                 for known in desired.revisions
@@ -79,6 +99,12 @@ class World:
                 if agent.name in known.holders
                 or (self._fails(agent, known.id) and state.holding(known.id).failure)
             }
+
+    def _resolve(self, order):
+        found = order.digest if order.recall else self.overwritten.get(order.uri, order.uri)
+        if order.digest not in (None, found):
+            return Resolution(order.id, failure=Failure("DigestMismatch", f"its uri has {found}"))
+        return resolve(replace(order, uri=found))
 
     def _fails(self, agent, revision):
         return self.cannot_store & {agent.name, revision.digest}

@@ -15,6 +15,7 @@ _COLUMNS = [
     ("Revision", "string", ".status.shortRevision", 0),
     ("Reason", "string", '.status.conditions[?(@.type=="Ready")].reason', 0),
     ("Age", "date", ".metadata.creationTimestamp", 0),
+    ("Canary", "integer", ".status.canary.percent", 1),
     ("Message", "string", '.status.conditions[?(@.type=="Ready")].message', 1),
     ("Pin message", "string", '.status.conditions[?(@.type=="Pinned")].message', 1),
 ]
@@ -76,12 +77,14 @@ def _spec() -> Json:
         return node
 
     spec = plain_schema(AdapterSpec, state_ranges)
-    spec["properties"]["source"]["properties"]["uri"][_RULES] = [
-        {
-            "rule": " || ".join(f"self.startsWith('{scheme}')" for scheme in SCHEMES),
-            "message": f"must start with one of {', '.join(SCHEMES)}",
-        }
-    ]
+    fields = spec["properties"]
+    for source in (fields["source"], fields["canary"]["properties"]["source"]):
+        source["properties"]["uri"][_RULES] = [
+            {
+                "rule": " || ".join(f"self.startsWith('{scheme}')" for scheme in SCHEMES),
+                "message": f"must start with one of {', '.join(SCHEMES)}",
+            }
+        ]
     return spec | {"description": "What to serve, and how much it matters."}
 
 

@@ -39,6 +39,7 @@ class Workload(Schema):
 class Operator(Workload):
     replicas: Count
     resync_seconds: Annotated[int, Field(ge=1)]
+    read_secrets: bool
 
 
 class Service(Schema):
@@ -117,6 +118,11 @@ class HttpRoute(Schema):
     hostnames: list[str]
 
 
+class ServiceAccountAnnotations(Schema):
+    agent: Texts
+    operator: Texts
+
+
 class Values(Schema):
     pools: dict[str, Pool] = Field(min_length=1)
     sources: SourceSettings
@@ -129,6 +135,7 @@ class Values(Schema):
     image: Image
     image_pull_secrets: Objects
     existing_secret: str
+    service_account_annotations: ServiceAccountAnnotations
     pod_security_context: Object
     crd: Crd
     network_policy: NetworkPolicy

@@ -15,7 +15,7 @@
 {{- end -}}
 {{- $sources := deepCopy (.Values.sources | default dict) -}}
 {{- if not (hasKey $sources "allowedPrefixes") -}}
-{{- $_ := set $sources "allowedPrefixes" (list (printf "file://%s/{namespace}/" .Values.adapterVolume.mountPath)) -}}
+{{- $_ := set $sources "allowedPrefixes" (list "hf://" (printf "file://%s/{namespace}/" .Values.adapterVolume.mountPath)) -}}
 {{- end -}}
 {{- dict "pools" $pools "sources" $sources "tenants" (.Values.tenants | default dict) | toYaml -}}
 {{- end }}

@@ -19,6 +19,11 @@
     {{- end }}
   {{- end }}
 {{- end }}
+{{- if dig "archiveSecretRef" "" (.Values.sources | default dict) }}
+  {{- if not (and .Values.sources.archiveUri .Values.operator.readSecrets) }}
+    {{- fail "sources.archiveSecretRef needs sources.archiveUri and operator.readSecrets" }}
+  {{- end }}
+{{- end }}
 {{- with .Values.redis }}
   {{- if and .passwordSecret.name (not .url) }}
     {{- fail "redis.passwordSecret is for an external Redis: set redis.url" }}

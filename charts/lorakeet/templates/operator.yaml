@@ -37,6 +37,9 @@ spec:
             - --selector=app.kubernetes.io/name=lorakeet,app.kubernetes.io/instance={{ .Release.Name }}
             - --lease={{ $name }}
             - --resync-seconds={{ $own.resyncSeconds | int }}
+            {{- if $own.readSecrets }}
+            - --read-secrets
+            {{- end }}
             {{- if include "lorakeet.generates" . }}
             - --secret={{ include "lorakeet.secretName" . }}
             {{- end }}

@@ -4,6 +4,10 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "lorakeet.metadata" (list $ $component (printf "-%s" $component)) | nindent 2 }}
+  {{- with get ($.Values.serviceAccountAnnotations | default dict) $component }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 automountServiceAccountToken: {{ eq $component "operator" }}
 ---
 {{- end }}
@@ -19,6 +23,9 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # For an agent's zone.
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  {{- if .Values.operator.readSecrets }}
+  - {apiGroups: [""], resources: [secrets], verbs: [list, watch]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

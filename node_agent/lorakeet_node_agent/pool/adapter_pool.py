@@ -65,6 +65,14 @@ class AdapterPool:
         self._pins = [pin for pin in pins if pin in desired][: self._limits.max_pinned]
         self._refresh()
 
+    def note_warmed(self, revision: RevisionId) -> None:
+        self._warmed.add(revision)
+        self.on_change()
+
+    def forget_warmed(self, but: Iterable[RevisionId]) -> None:
+        """A canary or a former revision may have left its slot before it is next to take a pin."""
+        self._warmed.intersection_update(but)
+
     def reprieve_retired(self) -> None:
         self._retired_at = dict.fromkeys(self._retired_at, time.monotonic())
 
@@ -74,7 +82,6 @@ class AdapterPool:
             if since <= expiry and not self._leases[revision]:
                 del self._retired_at[revision], self.known[revision]
                 self._failures.pop(revision, None)
-                self._warmed.discard(revision)
                 self.on_change()
 
     def forget_failures(self, but: Container[RevisionId]) -> None:
@@ -201,7 +208,6 @@ class AdapterPool:
         self.copy_time.add(time.monotonic() - started)
         self.vocab_sizes[load.slot] = adapter.vocab_size
         self.admission.loaded(load.slot, time.monotonic())
-        self._warmed.add(revision.id)
         self._advance()
         self.on_change()
 

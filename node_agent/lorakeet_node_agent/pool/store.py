@@ -3,8 +3,9 @@
 import asyncio
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
+from enum import IntEnum
 from pathlib import Path
 
 from lorakeet_core.digests import is_digest, revision_digest, revision_files
@@ -14,12 +15,38 @@ from lorakeet_core.quantities import format_size
 LAYOUT = "v1"
 
 
+class Need(IntEnum):
+    """Files take room only from those that are needed less, and spare ones only free room."""
+
+    SPARE = 0
+    HISTORY = 1
+    SERVED = 2
+
+
+class Draft:
+    """A folder for files on their way in."""
+
+    def __init__(self, folder: Path, take_room: Callable[[int], None]) -> None:
+        self.folder, self.reserved = folder, 0
+        self._take_room = take_room
+
+    def reserve(self, size: int) -> None:
+        """Room for so many bytes in all. Raises AdapterRefused."""
+        if size > self.reserved:
+            self._take_room(size)
+            self.reserved = size
+
+
 class RevisionStore:
     def __init__(self, root: Path, limit: int) -> None:
         self.protected: Callable[[], Set[str]] = frozenset
         """The digests that may not give up their room."""
+        self.history: Callable[[], Sequence[str]] = tuple
+        """Those that give it up only after all the rest, in this order."""
+        self.on_change: Callable[[], None] = lambda: None
+        self._evicted: set[str] = set()
         self._limit = limit
-        self._reserved = 0
+        self._drafts: list[Draft] = []
         self._revisions, self._incoming = root / LAYOUT, root / "incoming"
         shutil.rmtree(self._incoming, ignore_errors=True)
         for folder in (self._revisions, self._incoming):
@@ -30,6 +57,7 @@ class RevisionStore:
             for folder in self._revisions.iterdir()
             if is_digest(digest := f"sha256:{folder.name}")
         }
+        self._stored = sum(self._sizes.values())
 
     def __contains__(self, digest: str) -> bool:
         return digest in self._sizes
@@ -59,42 +87,61 @@ class RevisionStore:
         return False
 
     @contextmanager
-    def draft(self, size: int) -> Iterator[Path]:
-        """An empty folder with room for `size` bytes. Unless it is published, it is erased."""
-        self._make_room(size)
+    def draft(self, need: Need) -> Iterator[Draft]:
+        """Unless it is published, it is erased."""
         folder = Path(tempfile.mkdtemp(dir=self._incoming))
-        self._reserved += size
+        draft = Draft(folder, lambda size: self._make_room(draft, size, need))
+        self._drafts.append(draft)
         try:
-            yield folder
+            yield draft
         finally:
-            self._reserved -= size
+            self._drafts.remove(draft)
             shutil.rmtree(folder, ignore_errors=True)
 
     def publish(self, draft: Path, digest: str) -> None:
         if digest not in self:
             draft.rename(self.path(digest))
             self._sizes[digest] = folder_size(self.path(digest))
+            self._stored += self._sizes[digest]
+            self.on_change()
 
     def remove(self, digest: str) -> None:
-        self._sizes.pop(digest, None)
         shutil.rmtree(self.path(digest), ignore_errors=True)
+        if digest in self:
+            self._stored -= self._sizes.pop(digest)
+            self.on_change()
 
-    def _make_room(self, size: int) -> None:
-        lacking = sum(self._sizes.values()) + self._reserved + size - self._limit
+    def take_evicted(self) -> set[str]:
+        """Those that have given up their room since the last call."""
+        evicted, self._evicted = self._evicted, set()
+        return evicted
+
+    def _make_room(self, draft: Draft, size: int, need: Need) -> None:
+        reserved = sum(other.reserved for other in self._drafts if other is not draft)
+        lacking = self._stored + reserved + size - self._limit
         if lacking <= 0:
             return
-        protected = self.protected()
-        spare = [digest for digest in self._sizes if digest not in protected]
-        if sum(self._sizes[digest] for digest in spare) < lacking:
+        victims = self._victims(need)
+        if sum(self._sizes[digest] for digest in victims) < lacking:
             raise AdapterRefused(
                 "StoreFull",
                 f"its {format_size(size)} do not fit in the agent's store "
                 f"(adapters.diskSize is {format_size(self._limit)})",
             )
-        for digest in spare:
+        for digest in victims:
             if lacking > 0:
                 lacking -= self._sizes[digest]
+                self._evicted.add(digest)
                 self.remove(digest)
+
+    def _victims(self, need: Need) -> list[str]:
+        if need == Need.SPARE:
+            return []
+        protected, history = self.protected(), dict.fromkeys(self.history())
+        spare = [digest for digest in self._sizes if digest not in history]
+        if need > Need.HISTORY:
+            spare += [digest for digest in history if digest in self]
+        return [digest for digest in spare if digest not in protected]
 
 
 def folder_size(folder: Path) -> int:

@@ -1,23 +1,20 @@
 """Brings a revision, by digest, to the disk store and to host RAM."""
 
-import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping, Set
-from contextlib import aclosing
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
-from lorakeet_core.digests import REVISION_FILES, revision_digest, short_digest, tokenizer_files
-from lorakeet_core.errors import AdapterRefused, Failure, LorakeetError
+from lorakeet_core.digests import tokenizer_files
+from lorakeet_core.errors import AdapterRefused, Failure
 from lorakeet_core.tasks import SingleFlight
 from lorakeet_core.wire import KnownRevision
 from lorakeet_node_agent.averages import MovingRate
 from lorakeet_node_agent.engine.interface import Engine, HostAdapter
+from lorakeet_node_agent.pool.fetcher import Fetcher
 from lorakeet_node_agent.pool.host_cache import HostCache
-from lorakeet_node_agent.pool.sources import copy_source
-from lorakeet_node_agent.pool.store import RevisionStore
+from lorakeet_node_agent.pool.store import Need, RevisionStore
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +27,6 @@ def refusal_for(error: Exception) -> Failure:
     return Failure("LoadFailed", repr(error)[:300])
 
 
-class PeerClient(Protocol):
-    async def revision_files(self, url: str, digest: str) -> dict[str, int]: ...
-
-    def revision_file(self, url: str, digest: str, name: str) -> AsyncGenerator[bytes, None]: ...
-
-
 @dataclass(frozen=True)
 class Traits:
     """What stays known of a checked revision when its weights leave RAM."""
@@ -46,13 +37,12 @@ class Traits:
 
 class Supply:
     def __init__(
-        self, engine: Engine, store: RevisionStore, ram: HostCache, client: PeerClient
+        self, engine: Engine, store: RevisionStore, ram: HostCache, fetcher: Fetcher
     ) -> None:
-        self.store, self.ram = store, ram
-        self.peers: Mapping[str, str] = {}
+        self.store, self.ram, self.fetcher = store, ram, fetcher
         self.on_change: Callable[[], None] = lambda: None
         self.fetch_time, self.read_time = MovingRate(), MovingRate()
-        self._engine, self._client = engine, client
+        self._engine = engine
         self.checked: dict[str, Traits] = {}
         self._reads: SingleFlight[str, HostAdapter] = SingleFlight()
 
@@ -76,20 +66,19 @@ class Supply:
             self.on_change()
         return adapter
 
-    async def accept(self, draft: Path) -> tuple[str, HostAdapter]:
-        """Check a source's files and move them into the store, under the digest that it returns."""
+    async def accept(self, draft: Path, digest: str) -> HostAdapter:
+        """Check a source's files and move them into the store."""
         adapter = await self._engine.read_adapter(draft)
-        digest = await asyncio.to_thread(revision_digest, draft)
         await self.store.verify(digest)
         self.store.publish(draft, digest)
         self._note_checked(digest, adapter)
-        return digest, adapter
+        return adapter
 
-    def keep_only(self, digests: Set[str]) -> None:
-        unwanted = {*self.store.digests(), *self.ram.digests()} - digests - self.busy_digests
-        for digest in unwanted:
-            self.store.remove(digest)
+    def keep_only(self, digests: Set[str], on_disk_only: Set[str]) -> None:
+        for digest in set(self.ram.digests()) - digests - self.busy_digests:
             self.ram.remove(digest)
+        for digest in set(self.store.digests()) - digests - on_disk_only - self.busy_digests:
+            self.store.remove(digest)
         self.checked = {d: traits for d, traits in self.checked.items() if d in digests}
 
     async def _read(self, revision: KnownRevision) -> HostAdapter:
@@ -97,7 +86,7 @@ class Supply:
         started = time.monotonic()
         try:
             if not await self.store.verify(digest):
-                await self._fetch(revision)
+                await self.fetcher.fetch(revision, Need.SERVED)
                 self.fetch_time.add(time.monotonic() - started)
                 started = time.monotonic()
             adapter = await self._engine.read_adapter(self.store.path(digest))
@@ -116,38 +105,3 @@ class Supply:
         if digest not in self.ram:
             self.ram.put(digest, adapter, in_demand=False)
         self.on_change()
-
-    async def _fetch(self, revision: KnownRevision) -> None:
-        """Peers come first, since the source may have been overwritten."""
-        digest = revision.id.digest
-        for name, url in sorted(self.peers.items(), key=lambda p: p[0] not in revision.holders):
-            try:
-                return await self._copy_from_peer(url, digest)
-            except (LorakeetError, OSError) as error:
-                log.debug("no copy of %s from %s: %s", digest, name, error)
-        try:
-            async with copy_source(revision.uri, self.store, revision.prefixes) as draft:
-                await self._publish(draft, digest)
-        except AdapterRefused as error:
-            if error.reason == "StoreFull":
-                raise
-            raise AdapterRefused(
-                "RevisionLost",
-                f"no agent has revision {short_digest(digest)}, nor has its source ({error}). "
-                "Change source.version to read the source again",
-            ) from None
-
-    async def _copy_from_peer(self, url: str, digest: str) -> None:
-        sizes = await self._client.revision_files(url, digest)
-        with self.store.draft(sum(sizes.values())) as draft:
-            for name in sizes.keys() & REVISION_FILES:
-                with (draft / name).open("wb") as file:
-                    async with aclosing(self._client.revision_file(url, digest, name)) as chunks:
-                        async for chunk in chunks:
-                            await asyncio.to_thread(file.write, chunk)
-            await self._publish(draft, digest)
-
-    async def _publish(self, draft: Path, digest: str) -> None:
-        if await asyncio.to_thread(revision_digest, draft) != digest:
-            raise AdapterRefused("DigestMismatch", "its files have changed")
-        self.store.publish(draft, digest)

@@ -5,19 +5,39 @@ from datetime import UTC, datetime
 
 from pydantic import ValidationError
 
-from lorakeet_core.adapter import GROUP, VERSION, AdapterSpec, AdapterStatus, Condition
+from lorakeet_core.adapter import (
+    GROUP,
+    VERSION,
+    AdapterSpec,
+    AdapterStatus,
+    Condition,
+    PastRevision,
+)
 from lorakeet_core.digests import short_digest
 from lorakeet_core.errors import Failure
 from lorakeet_core.schema import explain
 from lorakeet_operator.kube.api import Json, Kind
 from lorakeet_operator.kube.status_fields import (
+    CanaryFields,
     CandidateFields,
     ConditionFields,
+    HistoryFields,
+    NamedByFields,
     RefusalFields,
     SourceFields,
     StatusFields,
 )
-from lorakeet_operator.planner.model import Origin, Placement, Record, Revision, Rollout, Wish
+from lorakeet_operator.planner.history import as_past
+from lorakeet_operator.planner.model import (
+    NO_TRACK,
+    Origin,
+    Placement,
+    Record,
+    Revision,
+    Rollout,
+    Track,
+    Wish,
+)
 
 ADAPTERS = Kind(GROUP, VERSION, "adapters")
 API_VERSION = f"{GROUP}/{VERSION}"
@@ -53,40 +73,45 @@ def parse_adapter(body: Json) -> AdapterObject:
 def restore_record(adapter: AdapterObject) -> Record:
     """What the last leader knew. The planner fills in the spec."""
     status, wish = adapter.status, adapter.wish
-    serving = rollout = None
-    placements = {}
+    serving, placements, canary = None, {}, NO_TRACK
     if status.revision and status.source:
         serving = _revision(status.revision, status.source)
         placements[status.source.pool] = Placement(
             tuple(status.agents), tuple(status.pinned_agents), outranked_by=status.outranked_by
         )
-    if status.candidate:
-        candidate = _revision(status.candidate.revision, status.candidate.source)
-        rollout = Rollout(candidate.origin, f"restored@{wish.uid}", revision=candidate)
+    if tried := status.canary:
+        rollout = _rollout(tried.candidate, f"restored@{wish.uid}@canary")
+        canary = Track(_revision(tried.revision, tried.source), rollout)
     return Record(
         created=wish.created or 0.0,
         ready_generation=status.observed_generation if status.holds("Ready") else 0,
         serving=serving,
-        rollout=rollout,
+        rollout=_rollout(status.candidate, f"restored@{wish.uid}"),
         placements=placements,
         uid=wish.uid,
+        canary=canary,
+        canary_percent=tried.percent if tried else 0,
+        history=tuple(
+            PastRevision(past.digest, past.uri, past.version, past.secret, past.time.timestamp())
+            for past in status.history
+        ),
     )
 
 
 def status_fields(record: Record, status: AdapterStatus, old: StatusFields) -> StatusFields:
     serving = record.serving
-    candidate = record.candidate if serving else None
     conditions = {"Ready": status.ready, "Serving": status.serving, "Pinned": status.pinned}
     return StatusFields(
         observed_generation=status.observed_generation,
         revision=serving.digest if serving else None,
         short_revision=short_digest(serving.digest) if serving else None,
         source=_source(serving) if serving else None,
-        candidate=(
-            CandidateFields(revision=candidate.digest, source=_source(candidate))
-            if candidate
-            else None
-        ),
+        candidate=_candidate(record.stable),
+        canary=_canary(record),
+        history=[
+            HistoryFields(**vars(past) | {"time": datetime.fromtimestamp(past.time, UTC)}, copies=n)
+            for past, n in zip(record.history, status.history_copies, strict=True)
+        ],
         priority=status.priority,
         agents=sorted(status.agents),
         replicas=min(len(status.agents), record.spec.replicas if record.spec else 1),
@@ -118,10 +143,39 @@ def _condition(
     )
 
 
+def _candidate(track: Track) -> CandidateFields | None:
+    if not (track.serving and track.candidate):
+        return None
+    return CandidateFields(revision=track.candidate.digest, source=_source(track.candidate))
+
+
+def _canary(record: Record) -> CanaryFields | None:
+    if (tried := record.canary.serving) is None:
+        return None
+    return CanaryFields(
+        revision=tried.digest,
+        source=_source(tried),
+        percent=record.canary_percent,
+        candidate=_candidate(record.canary),
+    )
+
+
+def _rollout(stored: CandidateFields | None, order: str) -> Rollout | None:
+    if stored is None:
+        return None
+    revision = _revision(stored.revision, stored.source)
+    # If it is refused after all, it is these files that are checked again.
+    return Rollout(revision.wish, order, revision=revision, recall=as_past(revision))
+
+
 def _source(revision: Revision) -> SourceFields:
-    failure = revision.tokenizer_failure
+    failure, origin, wish = revision.tokenizer_failure, revision.origin, revision.named_by
     return SourceFields(
-        **vars(revision.origin),
+        pool=origin.pool,
+        uri=origin.uri,
+        version=origin.version,
+        secret=revision.secret,
+        named_by=NamedByFields(uri=wish.uri, version=wish.version) if wish else None,
         own_tokenizer=revision.own_tokenizer,
         tokenizer_refusal=(
             RefusalFields(reason=failure.code, message=failure.message) if failure else None
@@ -132,7 +186,7 @@ def _source(revision: Revision) -> SourceFields:
 
 
 def _revision(digest: str, source: SourceFields) -> Revision:
-    refusal = source.tokenizer_refusal
+    refusal, wish = source.tokenizer_refusal, source.named_by
     return Revision(
         digest,
         Origin(source.pool, source.uri, source.version),
@@ -140,4 +194,6 @@ def _revision(digest: str, source: SourceFields) -> Revision:
         Failure(refusal.reason, refusal.message) if refusal else None,
         source.base_model,
         source.tokenizer,
+        Origin(source.pool, wish.uri, wish.version, digest) if wish else None,
+        source.secret,
     )

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 
+from lorakeet_core.digests import short_digest
 from lorakeet_core.errors import Unreachable
 from lorakeet_operator.kube.adapters import API_VERSION, MAX_MESSAGE, AdapterObject, timestamp
 from lorakeet_operator.kube.api import Api, Json, Kind
@@ -34,6 +35,8 @@ def transitions(old: StatusFields, new: StatusFields) -> Iterator[tuple[str, str
         yield "Warning", "Refused", f"{ready.reason}: {ready.message}"
     if old.revision and new.revision not in (None, old.revision):
         yield "Normal", "NewRevision", f"{new.short_revision} replaces {old.short_revision}"
+    if new.canary and (not old.canary or old.canary.revision != new.canary.revision):
+        yield "Normal", "NewCanary", f"{short_digest(new.canary.revision)} is the canary"
     if not was_pinned or was_pinned.reason != pinned.reason:
         if pinned.status == "True":
             yield "Normal", "Pinned", f"pinned on {', '.join(new.pinned_agents)}"

@@ -12,3 +12,5 @@ class Installation:
     lease: str
     secret: str | None
     resync_seconds: float
+    reads_secrets: bool = False
+    """Whether it may list the Secrets that are labelled for sources, in every namespace."""

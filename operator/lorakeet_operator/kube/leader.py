@@ -3,14 +3,17 @@
 import asyncio
 import time
 from contextlib import suppress
+from typing import Any
 
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.redis_catalog import RedisCatalog
 from lorakeet_core.settings import Settings
 from lorakeet_core.signals import wait_for_event
+from lorakeet_core.source_secrets import SELECTOR, read_secret
 from lorakeet_operator.kube.adapters import ADAPTERS, parse_adapter, restore_record
 from lorakeet_operator.kube.announcer import Announcer
 from lorakeet_operator.kube.api import Api
+from lorakeet_operator.kube.credentials import SECRETS
 from lorakeet_operator.kube.events import Events
 from lorakeet_operator.kube.follower import Follower
 from lorakeet_operator.kube.installation import Installation
@@ -36,19 +39,24 @@ class Leader:
     ) -> None:
         self._pools, self._resync_seconds = settings.pools, installation.resync_seconds
         self._wishes: dict[str, Wish] = {}
-        self._saved_candidates: dict[str, str] = {}
+        self._saved_candidates: dict[str, tuple[str, ...]] = {}
         self._is_planning = False
         self._pods_changed = asyncio.Event()
         self._adapters = Mirror(parse_adapter, self._on_adapter)
         self._pods = Mirror(parse_pod, lambda _: self._pods_changed.set())
-        self._followers = (
+        self._followers: list[Follower[Any]] = [
             Follower(api, ADAPTERS, self._adapters, None),
             Follower(api, PODS, self._pods, installation.namespace, installation.selector),
-        )
+        ]
         self._zones = Zones(api)
         self._announcer = Announcer(store)
         self._events = Events(api, installation.identity)
-        self._reconciler = Reconciler(settings, client, term, self._announcer.publish)
+        self._reconciler = Reconciler(
+            settings, client, term, self._announcer.publish, home=installation.namespace
+        )
+        self._secrets = Mirror(read_secret, self._on_secret)
+        if installation.reads_secrets:
+            self._followers.append(Follower(api, SECRETS, self._secrets, None, SELECTOR))
         self._statuses = StatusWriter(
             api, self._adapters, self._reconciler, self._announcer, self._events
         )
@@ -89,14 +97,17 @@ class Leader:
         else:
             if adapter.wish != before[0]:
                 self._wishes[name] = adapter.wish
-            if adapter.status.candidate:
-                self._saved_candidates[name] = adapter.status.candidate.revision
+            if digests := adapter.status.candidate_digests:
+                self._saved_candidates[name] = digests
         self._statuses.check(name)
         if self._is_planning and before != (
             self._wishes.get(name),
             self._saved_candidates.get(name),
         ):
             self._pass_wishes_on()
+
+    def _on_secret(self, _: str) -> None:
+        self._reconciler.set_secrets(self._secrets.objects)
 
     def _pass_wishes_on(self) -> None:
         self._reconciler.set_wishes(self._wishes, saved_candidates=self._saved_candidates)

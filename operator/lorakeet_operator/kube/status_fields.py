@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 
@@ -21,11 +21,18 @@ class RefusalFields(Fields):
     """Why, in full."""
 
 
+class NamedByFields(Fields):
+    uri: str
+    """The spec's source.uri."""
+    version: str = ""
+    """The spec's source.version."""
+
+
 class SourceFields(Fields):
     pool: str
     """The pool that it was checked against."""
     uri: str
-    """The source.uri that it was read from."""
+    """The source.uri that it was read from. A hash stands for any query."""
     version: str = ""
     """The source.version at the time."""
     own_tokenizer: str | None = None
@@ -36,6 +43,10 @@ class SourceFields(Fields):
     """Whose tokenizer it is served with."""
     base_model: str | None = None
     """The base model that its config names."""
+    secret: str | None = None
+    """The Secret for reading that uri."""
+    named_by: NamedByFields | None = None
+    """The source whose digest names it, if one does."""
 
 
 class CandidateFields(Fields):
@@ -43,6 +54,28 @@ class CandidateFields(Fields):
     """The digest of its files."""
     source: SourceFields
     """Where it came from."""
+
+
+class CanaryFields(CandidateFields):
+    percent: int = 0
+    """Its share of conversations."""
+    candidate: CandidateFields | None = None
+    """A new canary that is being placed, to take over from this one."""
+
+
+class HistoryFields(Fields):
+    digest: str
+    """Set source.digest to this to roll back."""
+    uri: str
+    """The source.uri that it was read from."""
+    version: str = ""
+    """The source.version at the time."""
+    secret: str | None = None
+    """The Secret for reading that uri."""
+    time: AwareDatetime
+    """When it first began to serve."""
+    copies: int = 0
+    """How many of the adapter's agents have its files. The archive is not counted."""
 
 
 class ConditionFields(Fields):
@@ -73,6 +106,10 @@ class StatusFields(Fields):
     """Where the served revision came from."""
     candidate: CandidateFields | None = None
     """A new revision that is being placed, to take over from the served one."""
+    canary: CanaryFields | None = None
+    """The revision that takes a share of the traffic."""
+    history: list[HistoryFields] = Field(default_factory=list)
+    """The revisions that it has served, the present one first."""
     priority: int = 0
     """The priority in force: the spec's, or the namespace's cap."""
     agents: list[str] = Field(default_factory=list)
@@ -87,6 +124,11 @@ class StatusFields(Fields):
     """The Adapter, as namespace/name, that it lost a pin to."""
     conditions: list[ConditionFields] = Field(default_factory=list)
     """Ready, Serving and Pinned."""
+
+    @property
+    def candidate_digests(self) -> tuple[str, ...]:
+        candidates = self.candidate, self.canary and self.canary.candidate
+        return tuple(candidate.revision for candidate in candidates if candidate)
 
     def condition(self, kind: str) -> ConditionFields | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)

@@ -116,7 +116,7 @@ class StatusWriter:
         if wanted is None or stored is None:
             return True
         # The planner does not switch to a candidate until it is stored.
-        if wanted.record.serving and wanted.record.candidate:
+        if any(t.serving and t.candidate for t in (wanted.record.stable, wanted.record.canary)):
             return True
         return wanted.status.settled and not self._is_unheard(wanted, stored.status)
 
@@ -171,7 +171,7 @@ class StatusWriter:
             "kind": "Adapter",
             # With the version, a former leader cannot write over a later one's status.
             "metadata": {"name": stored.name, "resourceVersion": stored.resource_version},
-            "status": fields.model_dump(by_alias=True, exclude_none=True),
+            "status": fields.model_dump(mode="json", by_alias=True, exclude_none=True),
         }
         try:
             written = await self._api.call("PUT", f"{path}/status", body)
@@ -190,4 +190,5 @@ class StatusWriter:
 
 
 def _promise(record: Record, status: AdapterStatus) -> object:
-    return record.uid, status.observed_generation, status.revision, status.ready.holds
+    revisions = status.revision, status.canary_revision
+    return record.uid, status.observed_generation, revisions, status.ready.holds

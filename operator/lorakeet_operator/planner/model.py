@@ -1,15 +1,18 @@
 """What the planner reads and remembers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from lorakeet_core.adapter import AdapterSpec
+from lorakeet_core.adapter import AdapterSpec, PastRevision, Source
 from lorakeet_core.agent_state import AgentState
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.errors import Failure
+from lorakeet_core.names import DEFAULT_NAMESPACE
 from lorakeet_core.settings import Settings
+from lorakeet_core.source_secrets import Secrets
+from lorakeet_core.source_uris import public_uri
 
 
 @dataclass(frozen=True)
@@ -28,26 +31,40 @@ class Wish:
 
 @dataclass(frozen=True)
 class Origin:
-    """The part of a spec whose change makes a new revision."""
+    """The part of a spec whose change starts a rollout."""
 
     pool: str
     uri: str
+    """In its public form."""
     version: str
+    digest: str | None = None
 
     @classmethod
-    def of(cls, spec: AdapterSpec) -> "Origin":
-        return cls(spec.pool, spec.source.uri, spec.source.version)
+    def of(cls, pool: str, source: Source) -> "Origin":
+        return cls(pool, public_uri(source.uri), source.version, source.digest)
+
+
+def secret_name(source: Source) -> str | None:
+    return source.secret_ref.name if source.secret_ref else None
 
 
 @dataclass(frozen=True)
 class Revision:
     digest: str
     origin: Origin
+    """Its pool, and where its files were read."""
     own_tokenizer: str | None = None
     tokenizer_failure: Failure | None = None
     base_model: str | None = None
     tokenizer: Literal["adapter", "base"] = "base"
     """The spec's, for as long as that names this revision and can be met."""
+    named_by: Origin | None = None
+    """The spec's source, if that has a digest."""
+    secret: str | None = None
+
+    @property
+    def wish(self) -> Origin:
+        return self.named_by or self.origin
 
 
 @dataclass(frozen=True)
@@ -59,6 +76,34 @@ class Rollout:
     resolver: str | None = None
     revision: Revision | None = None
     refusal: Failure | None = None
+    recall: PastRevision | None = None
+    """Files that the adapter has had, and is to have again with no reading of the source."""
+    secret: str | None = None
+
+    @property
+    def wanted_digest(self) -> str | None:
+        known = self.revision or self.recall
+        return known.digest if known else None
+
+
+@dataclass(frozen=True)
+class Track:
+    """One side of an adapter: the stable one, or the canary."""
+
+    serving: Revision | None = None
+    rollout: Rollout | None = None
+
+    @property
+    def candidate(self) -> Revision | None:
+        """The revision that is being placed, to take over from the serving one."""
+        return self.rollout.revision if self.rollout and not self.rollout.refusal else None
+
+    @property
+    def revisions(self) -> list[Revision]:
+        return [revision for revision in (self.serving, self.candidate) if revision]
+
+
+NO_TRACK = Track()
 
 
 @dataclass(frozen=True)
@@ -95,18 +140,35 @@ class Record:
     """By pool. There are two only while an adapter moves between pools."""
     file: str = ""
     uid: str = ""
+    canary: Track = NO_TRACK
+    canary_percent: int = 0
+    history: tuple[PastRevision, ...] = ()
+
+    @property
+    def stable(self) -> Track:
+        return Track(self.serving, self.rollout)
+
+    def with_stable(self, track: Track) -> "Record":
+        if track.serving is self.serving and track.rollout is self.rollout:
+            return self
+        return replace(self, serving=track.serving, rollout=track.rollout)
 
     def placement(self, revision: Revision) -> Placement:
         return self.placements.get(revision.origin.pool, NOWHERE)
 
     @property
     def candidate(self) -> Revision | None:
-        """The revision that is being placed, to take over from the serving one."""
-        return self.rollout.revision if self.rollout and not self.rollout.refusal else None
+        return self.stable.candidate if self.rollout else None
+
+    @property
+    def has_canary(self) -> bool:
+        return bool(self.canary.serving or self.canary.rollout)
 
     @property
     def revisions(self) -> list[Revision]:
-        return [revision for revision in (self.serving, self.candidate) if revision]
+        """The stable side's come first."""
+        own = [revision for revision in (self.serving, self.candidate) if revision]
+        return own + self.canary.revisions if self.has_canary else own
 
 
 @dataclass(frozen=True)
@@ -117,6 +179,10 @@ class Site:
     zone: str = ""
 
 
+SavedCandidates = Mapping[str, tuple[str, ...]]
+"""By adapter, the digests of the candidates that a next operator would know of."""
+
+
 @dataclass(frozen=True)
 class Snapshot:
     wishes: Mapping[str, Wish]
@@ -125,8 +191,13 @@ class Snapshot:
     agents: Mapping[AgentAddress, AgentState]
     """Those that are up."""
     sites: Mapping[str, Site] = field(default_factory=dict)
-    saved_candidates: Mapping[str, str] | None = None
-    """The digest of each candidate that a next operator would know of. None if it knows all."""
+    saved_candidates: SavedCandidates | None = None
+    """None if a next operator would know of them all."""
+    secrets: Secrets = field(default_factory=dict, repr=False)
+    home: str = DEFAULT_NAMESPACE
+    """The operator's own namespace."""
+    demand: Mapping[str, float] = field(default_factory=dict)
+    """When each adapter was last seen in a slot."""
 
 
 Agents = Mapping[str, AgentState]

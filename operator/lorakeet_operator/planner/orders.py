@@ -1,7 +1,7 @@
 """Turns records into each agent's desired state."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 
 from lorakeet_core.agent_state import AgentState
 from lorakeet_core.block_keys import RevisionId
@@ -9,63 +9,120 @@ from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.wire import DesiredState, KnownRevision, ResolveOrder
 from lorakeet_operator.planner.claims import rank_of
 from lorakeet_operator.planner.handover import stopgap_pins
-from lorakeet_operator.planner.model import Record, revision_id
+from lorakeet_operator.planner.keyring import Keyring
+from lorakeet_operator.planner.model import Record, Revision, Snapshot, revision_id
 from lorakeet_operator.planner.rules import Rules
 
 
-def pool_orders(
-    pool: str,
-    records: Mapping[str, Record],
-    members: Mapping[AgentAddress, AgentState],
-    rules_of: Callable[[str], Rules],
-) -> dict[AgentAddress, DesiredState]:
-    agents = {address.name: state for address, state in members.items()}
-    known: list[KnownRevision] = []
-    pin: dict[str, list[RevisionId]] = defaultdict(list)
-    stopgaps: dict[str, list[RevisionId]] = defaultdict(list)
-    warm: dict[str, list[RevisionId]] = defaultdict(list)
-    resolve: dict[str | None, list[ResolveOrder]] = defaultdict(list)
-    needed: set[str] = set()
-    for name, record in records.items():
-        rules = rules_of(name)
-        priority = rules.priority(record.spec)
-        for revision in record.revisions:
-            if revision.origin.pool != pool:
+class PoolOrders:
+    def __init__(
+        self,
+        pool: str,
+        members: Mapping[AgentAddress, AgentState],
+        snapshot: Snapshot,
+        rules_of: Callable[[str], Rules],
+        in_demand: Container[str],
+    ) -> None:
+        self._pool, self._members, self._rules_of = pool, members, rules_of
+        self._agents = {address.name: state for address, state in members.items()}
+        self._in_demand, self._keyring = in_demand, Keyring(snapshot)
+        self._everyone = sorted(snapshot.agents, key=lambda a: (a.pool != pool, a.name))
+        self._known: list[KnownRevision] = []
+        self._pin: dict[str, list[RevisionId]] = defaultdict(list)
+        self._stopgaps: dict[str, list[RevisionId]] = defaultdict(list)
+        self._warm: dict[str, list[RevisionId]] = defaultdict(list)
+        self._resolve: dict[str, list[ResolveOrder]] = defaultdict(list)
+        self._needed: set[str] = set()
+
+    def write(self, records: Mapping[str, Record]) -> dict[AgentAddress, DesiredState]:
+        for name, record in records.items():
+            if here := [r for r in record.revisions if r.origin.pool == self._pool]:
+                self._list(name, record, here)
+                self._pin_or_warm(name, record, here)
+            if record.rollout or record.canary.rollout:
+                self._order_reads(name, record)
+        self._keep_stopgaps(records)
+        revisions = tuple(self._known)
+        return {
+            address: DesiredState(
+                revisions=revisions,
+                pin=tuple(self._pin[address.name]),
+                warm=tuple(self._warm[address.name]),
+                resolve=tuple(self._resolve[address.name]),
+                peers={peer.name: peer.url for peer in self._everyone if peer != address},
+                released=state.gauges.leaving and address.name not in self._needed,
+                sources=self._keyring.policy,
+                credentials=self._keyring.of(address.name),
+            )
+            for address, state in self._members.items()
+        }
+
+    def _list(self, name: str, record: Record, here: list[Revision]) -> None:
+        rules, placement = self._rules_of(name), record.placement(here[0])
+        priority, holders = rules.priority(record.spec), placement.agents
+        # The same files under two sources are one revision.
+        distinct = {revision.digest: revision for revision in here}
+        history = tuple([past.digest for past in record.history if past.digest not in distinct])
+        in_demand = len(holders) < len(self._agents) and name in self._in_demand
+        for revision in distinct.values():
+            key, uri = revision_id(name, revision), revision.origin.uri
+            secret = self._keyring.key(name, revision.secret)
+            self._known.append(
+                KnownRevision(
+                    key, uri, priority, holders, rules.prefixes, secret, history, in_demand
+                )
+            )
+            history = ()
+            if secret or "?" in uri:
+                for agent in self._lacking(key, holders):
+                    self._keyring.give(agent, name, record, uri, secret)
+        if placement.holders:
+            self._needed.update(placement.leaving)
+
+    def _lacking(self, revision: RevisionId, holders: Iterable[str]) -> list[str]:
+        return [a for a in holders if self._agents[a].holding(revision).level == "absent"]
+
+    def _pin_or_warm(self, name: str, record: Record, here: list[Revision]) -> None:
+        if not (placement := record.placement(here[0])).pins:
+            return
+        for revision in here:
+            key = revision_id(name, revision)
+            if revision is record.serving:
+                for agent in placement.pins:
+                    self._pin[agent].append(key)
+                for agent in stopgap_pins(placement, key, self._agents):
+                    self._stopgaps[agent].append(key)
+            elif revision is record.candidate:
+                for agent in placement.pins:
+                    self._warm[agent].append(key)
+
+    def _order_reads(self, name: str, record: Record) -> None:
+        for track in (record.stable, record.canary):
+            # A refused order stays, so that the agent keeps watching the source, or its files.
+            rollout = track.rollout
+            if not rollout or not rollout.resolver or track.candidate:
                 continue
-            key, placement = revision_id(name, revision), record.placement(revision)
-            # The same files under a new source are one revision, not two.
-            if not (known and known[-1].id == key):
-                uri = revision.origin.uri
-                known.append(KnownRevision(key, uri, priority, placement.agents, rules.prefixes))
-            for agent in placement.pins:
-                (pin if revision is record.serving else warm)[agent].append(key)
-            if placement.pins and revision is record.serving:
-                for agent in stopgap_pins(placement, key, agents):
-                    stopgaps[agent].append(key)
-            if placement.holders:
-                needed.update(placement.leaving)
-        # A refused order stays, so that the agent keeps watching the source, or keeps its files.
-        if (rollout := record.rollout) and rollout.origin.pool == pool and not record.candidate:
-            order = ResolveOrder(rollout.order, rollout.origin.uri, rules.prefixes)
-            resolve[rollout.resolver].append(order)
+            if rollout.origin.pool == self._pool:
+                uri = (rollout.recall or rollout.origin).uri
+                prefixes, secret = (
+                    self._rules_of(name).prefixes,
+                    self._keyring.key(name, rollout.secret),
+                )
+                digest = rollout.recall.digest if rollout.recall else rollout.origin.digest
+                self._resolve[rollout.resolver].append(
+                    ResolveOrder(
+                        rollout.order, uri, prefixes, name, secret, digest, bool(rollout.recall)
+                    )
+                )
+                self._keyring.give(rollout.resolver, name, record, uri, secret)
 
-    def rank(key: RevisionId) -> tuple[int, float, str]:
-        record = records[key.name]
-        return rank_of(key.name, rules_of(key.name).priority(record.spec), record.created)
+    def _keep_stopgaps(self, records: Mapping[str, Record]) -> None:
+        """A pin that is on its way out keeps its slot from a lower one on its way in."""
 
-    # A pin that is on its way out keeps its slot from a lower one on its way in.
-    for agent, lingering in stopgaps.items():
-        pin[agent] = sorted(pin[agent] + lingering, key=rank)[: agents[agent].info.max_pinned]
-    revisions = tuple(known)
-    urls = {address.name: address.url for address in members}
-    return {
-        address: DesiredState(
-            revisions=revisions,
-            pin=tuple(pin[address.name]),
-            warm=tuple(warm[address.name]),
-            resolve=tuple(resolve[address.name]),
-            peers={peer: url for peer, url in urls.items() if peer != address.name},
-            released=state.gauges.leaving and address.name not in needed,
-        )
-        for address, state in members.items()
-    }
+        def rank(key: RevisionId) -> tuple[int, float, str]:
+            record = records[key.name]
+            return rank_of(key.name, self._rules_of(key.name).priority(record.spec), record.created)
+
+        for agent, lingering in self._stopgaps.items():
+            limit = self._agents[agent].info.max_pinned
+            self._pin[agent] = sorted(self._pin[agent] + lingering, key=rank)[:limit]

@@ -4,27 +4,31 @@ import functools
 import gc
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from lorakeet_core.adapter import AdapterStatus
+from lorakeet_core.adapter import AdapterSpec, AdapterStatus, Source
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.errors import Failure
 from lorakeet_core.wire import DesiredState
 from lorakeet_operator.planner.claims import Claim
+from lorakeet_operator.planner.edits import follow_canary, take_wish
 from lorakeet_operator.planner.handover import with_leavers
-from lorakeet_operator.planner.model import Placement, Record, Snapshot, Wish, revision_id
-from lorakeet_operator.planner.orders import pool_orders
+from lorakeet_operator.planner.history import keep_history
+from lorakeet_operator.planner.model import Placement, Record, Snapshot, Track, Wish, revision_id
+from lorakeet_operator.planner.orders import PoolOrders
 from lorakeet_operator.planner.placement import place
 from lorakeet_operator.planner.rollout import (
     follow_resolution,
-    follow_tokenizer,
+    follow_spec,
     halt_rollout,
-    switch_if_placed,
-    take_wish,
+    is_placed,
 )
 from lorakeet_operator.planner.rules import Rules
 from lorakeet_operator.planner.status import describe
+
+# Long enough that an adapter which keeps losing its slot is not announced anew each time.
+DEMAND_SECONDS = 3600.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Plan:
     statuses: dict[str, AdapterStatus]
     desired: dict[AgentAddress, DesiredState]
     """Not yet stamped."""
+    demand: dict[str, float] = field(default_factory=dict)
 
 
 def make_plan(snapshot: Snapshot, now: float) -> Plan:
@@ -72,43 +77,77 @@ class _Pass:
         wishes = self._snapshot.wishes
         records = {name: self._advance(name, wishes[name]) for name in sorted(wishes)}
         placed = {pool: self._place(pool, records) for pool in self._agents}
-        statuses = {}
+        statuses, history_limit = {}, self._snapshot.settings.sources.history_limit
         for name, record in records.items():
             placements = {pool: found[name] for pool, found in placed.items() if name in found}
             if placements != record.placements:
                 record = replace(record, placements=placements)
-            record = self._switch(name, record)
+            if record.rollout or record.canary.rollout:
+                record = self._switch(name, record)
+            record = keep_history(record, history_limit, self._now)
             status = describe(name, wishes[name], record, self._agents, self._rules_of(name))
             if status.ready.holds and record.ready_generation != record.generation:
                 record = replace(record, ready_generation=record.generation)
             records[name], statuses[name] = record, status
         desired: dict[AgentAddress, DesiredState] = {}
+        demand = self._demand()
         for pool, members in self._members.items():
-            desired |= pool_orders(pool, records, members, self._rules_of)
-        return Plan(records, statuses, desired)
+            orders = PoolOrders(pool, members, self._snapshot, self._rules_of, demand)
+            desired |= orders.write(records)
+        return Plan(records, statuses, desired, demand)
+
+    def _demand(self) -> dict[str, float]:
+        since, states = self._now - DEMAND_SECONDS, self._snapshot.agents.values()
+        demand = {name: at for name, at in self._snapshot.demand.items() if at > since}
+        return demand | {
+            revision.name: self._now for state in states for revision in state.resident
+        }
 
     def _rules_of(self, name: str) -> Rules:
         return self._rules(name.partition("/")[0])
 
     def _advance(self, name: str, wish: Wish) -> Record:
-        record = follow_tokenizer(
-            take_wish(name, wish, self._snapshot.records.get(name), self._now)
-        )
-        if record.rollout is None:
+        record = take_wish(name, wish, self._snapshot.records.get(name), self._now)
+        if (spec := record.spec) is None:
             return record
-        origin = record.rollout.origin
-        if self._rules_of(name).bar(origin.pool, origin.uri):
-            return halt_rollout(record)
-        return follow_resolution(name, record, self._staying[origin.pool], self._rules_of(name))
+        record = record.with_stable(self._advance_track(name, record.stable, spec, spec.source))
+        if spec.canary:
+            canary = self._advance_track(name, record.canary, spec, spec.canary.source)
+            record = record if canary is record.canary else replace(record, canary=canary)
+        return follow_canary(record) if record.has_canary else record
+
+    def _advance_track(self, name: str, track: Track, spec: AdapterSpec, source: Source) -> Track:
+        track = follow_spec(track, spec, source)
+        if track.rollout is None:
+            return track
+        rules = self._rules_of(name)
+        if rules.bar(spec.pool, source.uri):
+            return halt_rollout(track)
+        return follow_resolution(name, track, spec, self._staying[spec.pool], rules)
 
     def _switch(self, name: str, record: Record) -> Record:
-        if (candidate := record.candidate) is None:
-            return record
-        saved = self._snapshot.saved_candidates
+        spec = record.spec
+        if self._may_switch(name, record, record.stable, is_stable=True):
+            stable = Track(record.candidate)
+            record = record.with_stable(follow_spec(stable, spec, spec.source) if spec else stable)
+        if spec and spec.canary and self._may_switch(name, record, record.canary, is_stable=False):
+            canary = follow_spec(Track(record.canary.candidate), spec, spec.canary.source)
+            record = replace(record, canary=canary)
+        return follow_canary(record) if record.has_canary else record
+
+    def _may_switch(self, name: str, record: Record, track: Track, *, is_stable: bool) -> bool:
+        if (candidate := track.candidate) is None:
+            return False
+        saved, pool = self._snapshot.saved_candidates, candidate.origin.pool
         # Else a next operator might go back to the old revision, whose files are gone by then.
-        if record.serving and saved is not None and saved.get(name) != candidate.digest:
-            return record
-        return switch_if_placed(name, record, self._agents[candidate.origin.pool])
+        if track.serving and saved is not None and candidate.digest not in saved.get(name, ()):
+            return False
+        placement, history = record.placement(candidate), []
+        if not is_stable:
+            placement = replace(placement, pins=())
+        elif track.serving and track.serving.origin.pool != pool:
+            history = [past.digest for past in record.history]
+        return is_placed(name, candidate, placement, self._agents[pool], history)
 
     def _place(self, pool: str, records: Mapping[str, Record]) -> dict[str, Placement]:
         claims = [claim for item in records.items() if (claim := self._claim(pool, *item))]
@@ -118,7 +157,10 @@ class _Pass:
             name, previous = claim.name, claim.previous
             if previous.agents != placed[name].holders:
                 revisions = [revision_id(name, revision) for revision in records[name].revisions]
-                placed[name] = with_leavers(placed[name], previous, revisions, self._agents[pool])
+                history = [past.digest for past in records[name].history]
+                placed[name] = with_leavers(
+                    placed[name], previous, revisions, history, self._agents[pool]
+                )
         return placed
 
     def _claim(self, pool: str, name: str, record: Record) -> Claim | None:
@@ -133,12 +175,15 @@ class _Pass:
             return Claim(name, 0, record.created, 1, False, previous)
         rules = self._rules_of(name)
         # A barred revision keeps its files, in case the bar was a mistake, but no slot.
-        pinned = spec.pinned and not all(map(rules.bar_revision, revisions))
+        pinned = spec.pinned and any(
+            revision.origin.pool == pool and not rules.bar_revision(revision)
+            for revision in record.stable.revisions
+        )
         unfit = self._failures.get((pool, name, revisions[0].digest), {})
         if unfit and not self._has_copy(pool, revision_id(name, revisions[0])):
             # The fault is the adapter's, not the agents'. It takes no slot from one that works.
             pinned, unfit = False, {}
-        in_flux = bool(record.rollout or previous.leaving)
+        in_flux = bool(record.rollout or record.canary.rollout or previous.leaving)
         priority = rules.priority(spec)
         return Claim(
             name,

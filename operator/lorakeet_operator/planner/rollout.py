@@ -1,103 +1,122 @@
 """From a changed source to a switch of revision. The old one serves until the new one can."""
 
 import zlib
+from collections.abc import Iterable
 from dataclasses import replace
 
-from lorakeet_core.adapter import AdapterSpec
+from lorakeet_core.adapter import AdapterSpec, Source
+from lorakeet_core.agent_state import AgentState
 from lorakeet_core.errors import Failure
+from lorakeet_core.wire import Resolution
+from lorakeet_operator.planner.handover import has_tried
 from lorakeet_operator.planner.model import (
     Agents,
     Origin,
-    Record,
+    Placement,
     Revision,
     Rollout,
-    Wish,
+    Track,
     revision_id,
+    secret_name,
 )
 from lorakeet_operator.planner.rules import Rules
 
 
-def take_wish(name: str, wish: Wish, record: Record | None, now: float) -> Record:
-    """Start a rollout if the source has changed, or drop one if it has changed back."""
-    if record is None or record.uid != wish.uid:
-        record = Record(created=wish.created or now, file=wish.file, uid=wish.uid)
-    if wish.file != record.file:
-        record = replace(record, file=wish.file)
-    if wish.spec is None:
-        return record
-    is_same = wish.spec is record.spec or wish.spec == record.spec
-    if is_same and wish.generation in (None, record.generation):
-        return record
-    generation = wish.generation or record.generation + 1
-    origin, rollout = Origin.of(wish.spec), record.rollout
-    if record.serving and record.serving.origin == origin:
-        rollout = None
-    elif not rollout or rollout.origin != origin:
-        # The last part tells this order from one for a deleted adapter of the same name.
-        rollout = Rollout(origin, order=f"{name}@{generation}@{wish.uid or repr(now)}")
-    return replace(record, spec=wish.spec, generation=generation, rollout=rollout)
-
-
-def follow_resolution(name: str, record: Record, agents: Agents, rules: Rules) -> Record:
-    """Have one agent read the source, and note what it found."""
-    rollout = record.rollout
-    if rollout is None or record.spec is None:
-        return record
-    if record.candidate is None and agents:
-        resolver = rollout.resolver
-        if resolver is None or resolver not in agents:
-            resolver = list(agents)[zlib.crc32(name.encode()) % len(agents)]
+def follow_resolution(
+    name: str, track: Track, spec: AdapterSpec, agents: Agents, rules: Rules
+) -> Track:
+    """Have one agent get and check the files, and note what it found."""
+    if (rollout := track.rollout) is None:
+        return track
+    if track.candidate is None and agents:
+        resolver = _resolver(name, rollout, agents)
+        if resolver != rollout.resolver:
             rollout = replace(rollout, resolver=resolver)
-        found = agents[resolver].resolutions.get(rollout.order)
-        if found and found.digest:
-            failure = found.tokenizer_failure
-            if found.own_tokenizer and not agents[resolver].info.serves_own_tokenizers:
-                failure = Failure("OwnTokenizer", "its own tokenizer needs agents of this release")
-            revision = Revision(
-                found.digest, rollout.origin, found.own_tokenizer, failure, found.base_model
-            )
-            rollout = Rollout(rollout.origin, rollout.order, resolver, revision)
-        elif found and (rollout.revision or rollout.refusal != found.failure):
-            rollout = replace(rollout, revision=None, refusal=found.failure)
+        if found := agents[resolver].resolutions.get(rollout.order):
+            rollout = _take_resolution(rollout, found, agents[resolver], rules)
     if rollout.revision:
-        refusal = rules.bar_revision(rollout.revision) or tokenizer_refusal(
-            rollout.revision, record.spec
-        )
+        refusal = rules.bar_revision(rollout.revision) or tokenizer_refusal(rollout.revision, spec)
         rollout = rollout if refusal == rollout.refusal else replace(rollout, refusal=refusal)
-    return record if rollout is record.rollout else replace(record, rollout=rollout)
+    return track if rollout == track.rollout else replace(track, rollout=rollout)
 
 
-def halt_rollout(record: Record) -> Record:
+def _resolver(name: str, rollout: Rollout, agents: Agents) -> str:
+    current = agents.get(rollout.resolver or "")
+    if rollout.resolver and current and current.info.keeps_history:
+        return rollout.resolver
+    able = [agent for agent, state in agents.items() if state.info.keeps_history]
+    if rollout.resolver and current and not able:
+        return rollout.resolver
+    digest = rollout.recall.digest if rollout.recall else ""
+    choice = [agent for agent in able if agents[agent].copies.get(digest)] or able or list(agents)
+    return choice[zlib.crc32(name.encode()) % len(choice)]
+
+
+def _take_resolution(
+    rollout: Rollout, found: Resolution, resolver: AgentState, rules: Rules
+) -> Rollout:
+    refusal = found.failure
+    # An agent of the last release only reads the uri, whatever else its order says.
+    if found.digest and not resolver.info.keeps_history:
+        wanted = rollout.recall.digest if rollout.recall else rollout.origin.digest
+        if rules.archives or wanted not in (None, found.digest):
+            refusal = Failure("OldAgents", "digests and the archive need agents of this release")
+    if refusal or not found.digest:
+        return replace(rollout, revision=None, refusal=refusal)
+    failure = found.tokenizer_failure
+    if found.own_tokenizer and not resolver.info.serves_own_tokenizers:
+        failure = Failure("OwnTokenizer", "its own tokenizer needs agents of this release")
+    wish, past = rollout.origin, rollout.recall
+    read = past or wish
+    revision = Revision(
+        found.digest,
+        Origin(wish.pool, read.uri, read.version),
+        found.own_tokenizer,
+        failure,
+        found.base_model,
+        named_by=wish if wish.digest else None,
+        secret=rollout.secret,
+    )
+    return replace(rollout, revision=revision, refusal=None)
+
+
+def halt_rollout(track: Track) -> Track:
     """Back to its start, where it stays for as long as the source may not be read."""
-    if (rollout := record.rollout) is None:
-        return record
-    return replace(record, rollout=Rollout(rollout.origin, rollout.order))
+    if (rollout := track.rollout) is None:
+        return track
+    return replace(track, rollout=replace(rollout, resolver=None, revision=None, refusal=None))
 
 
-def switch_if_placed(name: str, record: Record, agents: Agents) -> Record:
-    """Switch once each holder has had its try, and each pin has the revision loaded."""
-    if (candidate := record.candidate) is None:
-        return record
-    placement = record.placement(candidate)
+def is_placed(
+    name: str, candidate: Revision, placement: Placement, agents: Agents, history: Iterable[str]
+) -> bool:
+    """Each holder has had its try, at the history too, and each pin has the revision loaded."""
     stored = False
     for agent in placement.holders:
         holding = agents[agent].holding(revision_id(name, candidate))
         if holding.failure:
             continue
         if holding.level == "absent" or (agent in placement.pins and not holding.warmed):
-            return record
+            return False
+        if not all(has_tried(agents[agent], digest) for digest in history):
+            return False
         stored = True
-    return follow_tokenizer(replace(record, serving=candidate, rollout=None)) if stored else record
+    return stored
 
 
-def follow_tokenizer(record: Record) -> Record:
-    """A spec for a new source leaves the old revision with the tokenizer that it had."""
-    serving, spec = record.serving, record.spec
-    if not serving or not spec or serving.tokenizer == spec.tokenizer:
-        return record
-    if serving.origin != Origin.of(spec) or tokenizer_refusal(serving, spec):
-        return record
-    return replace(record, serving=replace(serving, tokenizer=spec.tokenizer))
+def follow_spec(track: Track, spec: AdapterSpec, source: Source) -> Track:
+    """A spec for a new source leaves the old revision with the tokenizer and Secret that it had."""
+    serving, secret = track.serving, secret_name(source)
+    if not serving or (serving.tokenizer, serving.secret) == (spec.tokenizer, secret):
+        return track
+    if serving.wish != (origin := Origin.of(spec.pool, source)):
+        return track
+    followed = replace(
+        serving,
+        tokenizer=serving.tokenizer if tokenizer_refusal(serving, spec) else spec.tokenizer,
+        secret=secret if origin.uri == serving.origin.uri else serving.secret,
+    )
+    return track if followed == serving else replace(track, serving=followed)
 
 
 def tokenizer_refusal(revision: Revision, spec: AdapterSpec) -> Failure | None:

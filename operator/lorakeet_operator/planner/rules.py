@@ -4,13 +4,17 @@ from lorakeet_core.adapter import AdapterSpec
 from lorakeet_core.base_models import BaseVerdict, judge_base
 from lorakeet_core.errors import Failure
 from lorakeet_core.settings import Settings
-from lorakeet_core.source_uris import NAMESPACE_MARK, is_under
+from lorakeet_core.source_uris import NAMESPACE_MARK, archive_folder, is_under
 from lorakeet_operator.planner.model import Revision
 
 
 class Rules:
     def __init__(self, settings: Settings, namespace: str) -> None:
-        tenant, prefixes = settings.tenant(namespace), settings.sources.allowed_prefixes
+        tenant, sources = settings.tenant(namespace), settings.sources
+        own = tenant.allowed_prefixes
+        prefixes = sources.allowed_prefixes if own is None else own
+        self.archives = sources.archive_uri is not None
+        self._archive = sources.archive_uri
         self.max_pins = tenant.max_pins
         self.prefixes = None
         if prefixes is not None:
@@ -46,11 +50,18 @@ class Rules:
                 "PoolNotAllowed",
                 f"namespace {self._namespace} may not use pool {pool}; its pools: {pools}",
             )
-        if self.prefixes is not None and not is_under(uri, self.prefixes):
-            # The uri is not shown, since it may hold a credential.
+        if self.prefixes is None:
+            return None
+        if not is_under(uri, self.prefixes):
             allowed = ", ".join(self.prefixes) or "it has none"
             rule = f"under a prefix that namespace {self._namespace} may read: {allowed}"
-            if not uri.startswith("file:"):
-                return Failure("UnsupportedSource", f"a source is a file:/// folder {rule}")
+            # The uri is not shown, since it may hold a credential.
             return Failure("SourceNotAllowed", f"source.uri is not {rule}")
+        if self._is_in_archive(uri) and not self._is_in_archive(uri, self._namespace):
+            return Failure("SourceNotAllowed", "source.uri is in another namespace's archive")
         return None
+
+    def _is_in_archive(self, uri: str, *folders: str) -> bool:
+        return self._archive is not None and is_under(
+            uri, (archive_folder(self._archive, *folders),)
+        )

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 
-from lorakeet_core.adapter import AdapterSpec, AdapterStatus, Condition
+from lorakeet_core.adapter import AdapterSpec, AdapterStatus, Condition, Source
 from lorakeet_core.digests import short_digest
 from lorakeet_core.errors import Failure
 from lorakeet_core.wire import Holding
-from lorakeet_operator.planner.model import Agents, Record, Revision, Wish, revision_id
+from lorakeet_operator.planner.history import override_notice
+from lorakeet_operator.planner.model import Agents, Record, Revision, Track, Wish, revision_id
 from lorakeet_operator.planner.rollout import tokenizer_refusal
 from lorakeet_operator.planner.rules import Rules
 
@@ -34,13 +35,15 @@ def describe(
         obstacle: Failure | None = Failure("InvalidSpec", wish.problem)
     else:
         obstacle = rules.bar(spec.pool, spec.source.uri) if record.rollout else barred
-        obstacle = obstacle or _obstacle(name, spec, record, pools, holdings)
+        obstacle = obstacle or _obstacle(name, spec, record, record.stable, pools, holdings)
+        if spec.canary and not obstacle:
+            obstacle = _canary_obstacle(name, spec, spec.canary.source, record, pools, rules)
     priority = rules.priority(spec)
     ready = _READY
     if obstacle:
         still = f"; {answers.message} meanwhile" if answers.holds else ""
         ready = Condition(False, obstacle.code, obstacle.message + still)
-    elif spec and serving and (caveats := _caveats(spec, serving, rules)):
+    elif spec and serving and (caveats := _caveats(spec, record, serving, rules)):
         ready = Condition(True, caveats[0].code, "; ".join(caveat.message for caveat in caveats))
     return AdapterStatus(
         ready=ready,
@@ -54,17 +57,67 @@ def describe(
         settled=ready.reason not in PENDING,
         priority=priority,
         pinned_agents=pinned_on,
+        canary_revision=_live_canary(name, record, pools, rules) if record.has_canary else None,
+        history_copies=_history_copies(record, pools),
     )
 
 
-def _caveats(spec: AdapterSpec, serving: Revision, rules: Rules) -> list[Failure]:
+def _caveats(spec: AdapterSpec, record: Record, serving: Revision, rules: Rules) -> list[Failure]:
     caveats = []
+    if serving.named_by and (notice := override_notice("source", serving, record.history)):
+        caveats.append(notice)
+    if canary := record.canary.serving:
+        if notice := override_notice("canary.source", canary, record.history):
+            caveats.append(notice)
+        if warning := rules.base_warning(canary):
+            caveats.append(_of_canary(warning))
     if (priority := rules.priority(spec)) < spec.priority:
         capped = f"its priority of {spec.priority} counts as {priority}, the namespace's cap"
         caveats.append(Failure("PriorityCapped", capped))
     if warning := rules.base_warning(serving):
         caveats.append(warning)
     return caveats
+
+
+def _history_copies(record: Record, pools: Mapping[str, Agents]) -> tuple[int, ...]:
+    stores = [
+        pools[pool][agent].copies
+        for pool, placement in record.placements.items()
+        for agent in placement.agents
+    ]
+    return tuple([sum([store.get(p.digest, 0) for store in stores]) for p in record.history])
+
+
+def _live_canary(
+    name: str, record: Record, pools: Mapping[str, Agents], rules: Rules
+) -> str | None:
+    """One that is barred or lost leaves its share to the stable revision."""
+    if not (canary := record.canary.serving) or not record.serving or rules.bar_revision(canary):
+        return None
+    holdings = _holdings(name, record, canary, pools).values()
+    return canary.digest if any(not holding.failure for holding in holdings) else None
+
+
+def _canary_obstacle(
+    name: str,
+    spec: AdapterSpec,
+    source: Source,
+    record: Record,
+    pools: Mapping[str, Agents],
+    rules: Rules,
+) -> Failure | None:
+    track = record.canary
+    holdings = _holdings(name, record, track.serving, pools) if track.serving else {}
+    if track.rollout or not track.serving:
+        obstacle = rules.bar(spec.pool, source.uri)
+    else:
+        obstacle = rules.bar_revision(track.serving)
+    obstacle = obstacle or _obstacle(name, spec, record, track, pools, holdings)
+    return obstacle and _of_canary(obstacle)
+
+
+def _of_canary(failure: Failure) -> Failure:
+    return Failure(failure.code, f"canary: {failure.message}")
 
 
 def _holdings(
@@ -78,24 +131,25 @@ def _obstacle(
     name: str,
     spec: AdapterSpec,
     record: Record,
+    track: Track,
     pools: Mapping[str, Agents],
     serving: Mapping[str, Holding],
 ) -> Failure | None:
     """What keeps an allowed spec from being Ready."""
-    if record.rollout and record.rollout.refusal:
-        return record.rollout.refusal
+    if track.rollout and track.rollout.refusal:
+        return track.rollout.refusal
     if not pools[spec.pool]:
         return Failure("NoAgents", f"no agent of pool {spec.pool} is up")
-    if record.candidate:
-        holdings = _holdings(name, record, record.candidate, pools)
+    if track.candidate:
+        holdings = _holdings(name, record, track.candidate, pools)
         return _shortage(holdings, spec) or Failure("Placing", "agents are loading it")
-    if record.rollout or not record.serving:
+    if track.rollout or not track.serving:
         return Failure("Resolving", "an agent is reading its source")
     # Once it has been Ready, an adapter stays so while replicas and pins move.
     was_ready = record.ready_generation == record.generation
-    if refusal := tokenizer_refusal(record.serving, spec):
+    if refusal := tokenizer_refusal(track.serving, spec):
         return refusal
-    if record.serving.tokenizer == "adapter":
+    if track.serving.tokenizer == "adapter":
         # The pool's model may have changed since the source was read.
         for holding in serving.values():
             if holding.tokenizer_failure:
@@ -104,7 +158,9 @@ def _obstacle(
         return None
     if shortage := _shortage(serving, spec):
         return shortage
-    pins = (serving[agent] for agent in record.placement(record.serving).pins)
+    if track is record.canary:
+        return None
+    pins = (serving[agent] for agent in record.placement(track.serving).pins)
     if not all(holding.pinned or holding.failure for holding in pins):
         return Failure("Pinning", "agents are loading it into a slot")
     return None

@@ -32,9 +32,13 @@ class Exchange:
         self.streaming = False
         self._scope, self._receive, self._send = scope, receive, send
 
+    def request_header(self, name: str) -> str | None:
+        value: bytes | None = dict(self._scope["headers"]).get(name.encode())
+        return None if value is None else value.decode("latin-1")
+
     async def read_body(self) -> bytes:
         body = bytearray()
-        declared = int(dict(self._scope["headers"]).get(b"content-length", 0))
+        declared = int(self.request_header("content-length") or 0)
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 while max(declared, len(body)) <= MAX_BODY_BYTES:

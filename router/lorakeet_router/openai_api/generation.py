@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from lorakeet_core.errors import RequestError
 from lorakeet_core.names import DEFAULT_NAMESPACE
+from lorakeet_router import sides
 from lorakeet_router.dispatcher import Dispatcher, Job
 from lorakeet_router.fleet import Fleet
 from lorakeet_router.metrics import Metrics, RequestRecord
@@ -66,7 +67,7 @@ class Generation:
         self, body: ChatBody | CompletionBody, exchange: Exchange, record: RequestRecord
     ) -> Json | None:
         """Streams the reply, or returns it whole."""
-        job, tokenizer = await self._prepare(body, record)
+        job, tokenizer = await self._prepare(body, exchange, record)
         shape = ReplyShape(record.id, body.model, is_chat=isinstance(body, ChatBody))
         detokenizer = Detokenizer(tokenizer, () if shape.is_chat else job.prompt)
         texts, finish = [], None
@@ -91,11 +92,13 @@ class Generation:
         return None
 
     async def _prepare(
-        self, body: ChatBody | CompletionBody, record: RequestRecord
+        self, body: ChatBody | CompletionBody, exchange: Exchange, record: RequestRecord
     ) -> tuple[Job, Tokenizer]:
         tenant = DEFAULT_NAMESPACE  # Without API keys, every caller is this tenant.
-        target = self._fleet.resolve(body.model, tenant)
-        record.pool = target.pool
+        side = sides.parse_side(exchange.request_header(sides.HEADER))
+        target = record.target = self._fleet.resolve(body.model, tenant, body.opening(), side)
+        if target.revision:
+            exchange.headers[sides.HEADER] = target.side
         model = await self._models.get(target)
         prompt = await tokenize(body, model, target.owner)
         sampling = sampling_for(body, len(prompt), model)

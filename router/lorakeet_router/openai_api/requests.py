@@ -1,7 +1,7 @@
 """Request bodies. A field that could change the output is applied, or refused by name."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -119,9 +119,19 @@ class ChatBody(GenerationBody):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = Field(default=None, ge=1)
 
+    def opening(self) -> Iterator[tuple[str, str]]:
+        """What all the requests of one conversation share: up to the first user turn."""
+        for message in self.messages:
+            yield message.role, message.content
+            if message.role == "user":
+                return
+
 
 class CompletionBody(GenerationBody):
     prompt: str | list[int]
+
+    def opening(self) -> Iterator[tuple[str, str]]:
+        yield "prompt", str(self.prompt)
 
     @field_validator("prompt", mode="plain")
     @classmethod

@@ -13,6 +13,7 @@ from kubernetes.utils import parse_quantity
 POD_SITE = Path(__file__).with_name("pod_site")
 # What the hub client needs to reach its server from this machine.
 INHERITED = ("HF_HUB_", "HF_ENDPOINT", "SSL_CERT_", "REQUESTS_CA_", "HTTPS_PROXY", "https_proxy")
+INHERITED += ("AWS_EC2_METADATA_DISABLED",)
 
 
 class NotYet(Exception):

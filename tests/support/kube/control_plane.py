@@ -11,7 +11,7 @@ import subprocess
 import httpx
 
 from support.cluster import eventually
-from support.kube.programs import find_programs
+from support.programs import find_programs
 
 ZONES = {"east-1": "east", "east-2": "east", "west-1": "west"}
 

@@ -1,5 +1,6 @@
-"""Finds the cluster's programs on PATH, or installs them from conda-forge."""
+"""Finds the programs that tests run on PATH, or installs them from conda-forge."""
 
+import fcntl
 import functools
 import os
 import shutil
@@ -16,6 +17,7 @@ PACKAGES = {
     "kubectl": "kubernetes-client=1.34",
     "openssl": "openssl",
     "redis-server": "redis-server",
+    "weed": "seaweedfs",
 }
 PREFIX = Path(sys.prefix) / "cluster-programs"
 
@@ -26,6 +28,13 @@ class MissingPrograms(Exception):
 
 @functools.cache
 def find_programs():
+    # Tests run in several processes, and one must not use what another has half installed.
+    with PREFIX.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return _find_or_install()
+
+
+def _find_or_install():
     def find():
         path = os.pathsep.join([os.environ.get("PATH", ""), str(PREFIX / "bin")])
         return {name: shutil.which(name, path=path) for name in PACKAGES}
@@ -34,10 +43,11 @@ def find_programs():
         installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
         if not installer:
             raise MissingPrograms(
-                f"the Kubernetes tests need {', '.join(missing)} on PATH, "
+                f"the Kubernetes and S3 tests need {', '.join(missing)} on PATH, "
                 "or micromamba or conda to install them"
             )
         options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
         packages = sorted(set(PACKAGES.values()))
-        subprocess.run([installer, "create", "--prefix", PREFIX, *options, *packages], check=True)
+        verb = "install" if (PREFIX / "conda-meta").exists() else "create"
+        subprocess.run([installer, verb, "--prefix", PREFIX, *options, *packages], check=True)
     return find()

@@ -1,0 +1,124 @@
+"""Copies that no request needs yet: of history, of what is in demand, and in the archive."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.errors import AdapterRefused
+from lorakeet_core.outage import Outage
+from lorakeet_core.tasks import TaskSet
+from lorakeet_core.wire import KnownRevision
+from lorakeet_node_agent.pool.store import Need
+from lorakeet_node_agent.pool.supply import Supply
+from lorakeet_node_agent.sources.access import SourceAccess
+from lorakeet_node_agent.turns import Turns
+
+FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 2.0, 300.0
+ARCHIVE_CHECK_SECONDS = 30.0
+
+log = logging.getLogger(__name__)
+
+
+class Reserves:
+    def __init__(self, name: str, supply: Supply, access: SourceAccess, turns: Turns) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self._name, self._supply, self._access, self._turns = name, supply, access, turns
+        self._store = supply.store
+        self._held: list[KnownRevision] = []
+        # Both are by digest. A former revision's is the revision that lists it.
+        self._history: dict[str, KnownRevision] = {}
+        self._in_demand: dict[str, KnownRevision] = {}
+        self._missed: set[str] = set()
+        self._keeping, self._spreading = TaskSet(self._keep), TaskSet(self._spread)
+
+    def follow(self, revisions: Iterable[KnownRevision]) -> None:
+        self._held, self._in_demand = [], {}
+        for known in revisions:
+            if self._name in known.holders:
+                self._held.append(known)
+            elif known.in_demand:
+                self._in_demand[known.id.digest] = known
+        self._history = {digest: known for known in self._held for digest in known.history}
+        self._missed.intersection_update(self._history)
+        self.refresh()
+
+    def refresh(self) -> None:
+        # Or history and the copy that took its room would go on replacing each other.
+        self._missed |= self._store.take_evicted() & self._history.keys()
+        self._keeping.want(digest for digest in self._history if digest not in self._store)
+        self._spreading.want(d for d in self._in_demand if not self._supply.has(d))
+
+    @property
+    def has_caught_up(self) -> bool:
+        return all(digest in self._store or digest in self._missed for digest in self._history)
+
+    def copies(self) -> dict[str, bool]:
+        return dict.fromkeys(self._missed, False) | dict.fromkeys(self._store.digests(), True)
+
+    def history_by_age(self) -> list[str]:
+        """The furthest back first."""
+        return sorted(self._history, key=lambda d: -self._history[d].history.index(d))
+
+    async def fill_archive(self) -> None:
+        """For revisions from before there was an archive. Each one's first holder sees to it."""
+        outage, archived = Outage(log, "filling the archive"), set[tuple[str, RevisionId]]()
+        while True:
+            await asyncio.sleep(ARCHIVE_CHECK_SECONDS)
+            if (uri := self._access.policy.archive_uri) is None:
+                continue
+            ours = {
+                (uri, RevisionId(known.id.name, digest))
+                for known in self._held
+                if known.holders[0] == self._name
+                for digest in (known.id.digest, *known.history)
+            }
+            archived &= ours
+            try:
+                for key in ours - archived:
+                    if await self._archive(key[1]):
+                        archived.add(key)
+                outage.ends()
+            except (AdapterRefused, OSError) as error:
+                outage.begins(error)
+
+    async def _archive(self, revision: RevisionId) -> bool:
+        async with self._turns.take(revision.name):
+            if revision.digest in self._store and (archive := await self._access.archive()):
+                await archive.write(revision, self._store.path(revision.digest))
+                return True
+        return False
+
+    async def _keep(self, digest: str) -> None:
+        pause = MAX_PAUSE_SECONDS if digest in self._missed else 0.0
+        # Runs until it is no longer wanted, since the copy may be evicted at once.
+        while True:
+            await asyncio.sleep(pause)
+            lister = self._history[digest]
+            past = replace(lister, id=RevisionId(lister.id.name, digest))
+            try:
+                async with self._turns.take(past.id.name):
+                    await self._supply.fetcher.fetch(past, Need.HISTORY)
+                self._missed.discard(digest)
+            except AdapterRefused as error:
+                log.debug("no copy of %s: %s", digest, error)
+                if digest not in self._missed:
+                    self._missed.add(digest)
+                    self.on_change()
+            pause = _longer(pause)
+
+    async def _spread(self, digest: str) -> None:
+        pause = 0.0
+        while True:
+            # Whatever fails here is reported when a request runs into it.
+            with suppress(Exception):
+                async with self._turns.take((known := self._in_demand[digest]).id.name):
+                    await self._supply.fetcher.fetch(known, Need.SPARE)
+                    await self._supply.get(known, in_demand=False)
+            await asyncio.sleep(pause := _longer(pause))
+
+
+def _longer(pause: float) -> float:
+    return min(max(2 * pause, FIRST_PAUSE_SECONDS), MAX_PAUSE_SECONDS)

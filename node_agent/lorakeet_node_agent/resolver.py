@@ -1,0 +1,173 @@
+"""Carries out resolve orders: gets the files, checks and archives them, and reports."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Iterator, Set
+
+from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.digests import revision_digest
+from lorakeet_core.errors import AdapterRefused, Failure
+from lorakeet_core.source_uris import local_path
+from lorakeet_core.tasks import TaskSet
+from lorakeet_core.wire import KnownRevision, Resolution, ResolveOrder
+from lorakeet_node_agent.engine.interface import HostAdapter
+from lorakeet_node_agent.pool.store import Need
+from lorakeet_node_agent.pool.supply import Supply, refusal_for
+from lorakeet_node_agent.sources.access import Place, SourceAccess
+from lorakeet_node_agent.sources.interface import Listing
+from lorakeet_node_agent.sources.retries import with_retries
+from lorakeet_node_agent.text.checker import Findings
+from lorakeet_node_agent.text.revision_tokenizers import RevisionTokenizers
+from lorakeet_node_agent.turns import Turns
+
+FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 1.0, 60.0
+# A refused source is read again when its files change, or else after this long.
+REREAD_FOLDER_SECONDS, REREAD_REMOTE_SECONDS = 60.0, 3600.0
+# These say nothing of the files, so the same files are tried again.
+_NOT_ABOUT_FILES = {
+    "LoadFailed",
+    "SourceChanging",
+    "SourceDenied",
+    "SourceNotAllowed",
+    "SourceNotFound",
+    "SourceUnavailable",
+    "SourceUnreadable",
+    "StoreFull",
+}
+
+
+class Resolver:
+    def __init__(
+        self, supply: Supply, access: SourceAccess, tokenizers: RevisionTokenizers, turns: Turns
+    ) -> None:
+        self.resolutions: dict[str, Resolution] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        self._supply, self._access, self._tokenizers = supply, access, tokenizers
+        self._turns, self._looking_turns = turns, Turns(2)
+        self._digests: dict[str, str] = {}
+        self._tasks = TaskSet(self._resolve)
+
+    @property
+    def digests(self) -> Set[str]:
+        """Of the files that orders have brought, which the operator may be about to place."""
+        return set(self._digests.values())
+
+    def follow(self, orders: Iterable[ResolveOrder]) -> None:
+        self._tasks.want(orders := list(orders))
+        ids = {order.id for order in orders}
+        self.resolutions = {key: found for key, found in self.resolutions.items() if key in ids}
+        self._digests = {key: digest for key, digest in self._digests.items() if key in ids}
+
+    async def _resolve(self, order: ResolveOrder) -> None:
+        """The operator may refuse what we accept. If it does not, it withdraws the order."""
+        place, pauses = Place(order.uri, order.prefixes, order.name, order.secret), _pauses()
+        while True:
+            terms = self._access.terms(place)
+            async with self._turns.take(order.name):
+                resolution, seen = await self._read(order, place)
+            if resolution.digest:
+                await self._archive(order, place, resolution.digest)
+            self._report(resolution)
+            if seen is None:
+                await self._access.pause(place, terms, next(pauses))
+            else:
+                await self._wait_for_change(place, terms, seen)
+
+    def _report(self, resolution: Resolution) -> None:
+        if self.resolutions.get(resolution.order) != resolution:
+            self.resolutions = self.resolutions | {resolution.order: resolution}
+            self.on_change()
+
+    async def _read(
+        self, order: ResolveOrder, place: Place
+    ) -> tuple[Resolution, Listing | Failure | None]:
+        """With what the source looked like, if only a change of that is worth another read."""
+        listing = None
+        try:
+            if order.recall and order.digest:
+                return await self._recall(order, order.digest), None
+            async with self._access.open(place) as source:
+                listing = await source.look()
+                with self._supply.store.draft(Need.SERVED) as draft:
+                    await source.copy(listing, draft)
+                    digest = await asyncio.to_thread(revision_digest, draft.folder)
+                    _check_digest(order, digest)
+                    findings = await self._tokenizers.checker.read(draft.folder)
+                    self._digests[order.id] = digest
+                    adapter = await self._supply.accept(draft.folder, digest)
+            return self._found(order, digest, findings, adapter), listing
+        except Exception as error:
+            failure = refusal_for(error)
+        self._digests.pop(order.id, None)
+        refused = Resolution(order.id, failure=failure)
+        if local_path(place.uri) and not order.recall:
+            return refused, listing or failure
+        return refused, None if failure.code in _NOT_ABOUT_FILES else listing
+
+    async def _recall(self, order: ResolveOrder, digest: str) -> Resolution:
+        """It is checked anew, since the pool or its settings may not be those of its first time."""
+        self._digests[order.id] = digest
+        known = KnownRevision(
+            RevisionId(order.name, digest), order.uri, prefixes=order.prefixes, secret=order.secret
+        )
+        adapter = await self._supply.get(known, in_demand=False)
+        findings = await self._tokenizers.checker.read(self._supply.store.path(digest))
+        return self._found(order, digest, findings, adapter)
+
+    def _found(
+        self, order: ResolveOrder, digest: str, findings: Findings, adapter: HostAdapter
+    ) -> Resolution:
+        self._tokenizers.note(digest, findings)
+        return Resolution(
+            order.id,
+            digest,
+            findings.summary,
+            tokenizer_failure=findings.refusal(adapter.vocab_size),
+            base_model=adapter.base_model,
+        )
+
+    async def _archive(self, order: ResolveOrder, place: Place, digest: str) -> None:
+        async def write() -> None:
+            if archive := await self._access.archive():
+                await archive.write(RevisionId(order.name, digest), self._supply.store.path(digest))
+
+        pauses = _pauses()
+        while self._access.has_archive:
+            terms = self._access.terms(place)
+            try:
+                async with self._turns.take(order.name):
+                    await with_retries(write)
+                return
+            except Exception as error:
+                message = f"it cannot be written to the archive: {refusal_for(error).message}"
+            self._report(Resolution(order.id, failure=Failure("ArchiveFailed", message)))
+            await self._access.pause(place, terms, next(pauses))
+
+    async def _wait_for_change(self, place: Place, terms: object, seen: Listing | Failure) -> None:
+        is_folder, pauses = local_path(place.uri) is not None, _pauses()
+        until = time.monotonic() + (REREAD_FOLDER_SECONDS if is_folder else REREAD_REMOTE_SECONDS)
+        while time.monotonic() < until:
+            pause = FIRST_PAUSE_SECONDS if is_folder else next(pauses)
+            if await self._access.pause(place, terms, pause) or await self._look(place) != seen:
+                return
+
+    async def _look(self, place: Place) -> Listing | Failure:
+        try:
+            async with self._looking_turns.take(place.adapter), self._access.open(place) as source:
+                return await source.look()
+        except Exception as error:
+            return refusal_for(error)
+
+
+def _check_digest(order: ResolveOrder, digest: str) -> None:
+    if order.digest not in (None, digest):
+        raise AdapterRefused(
+            "DigestMismatch",
+            f"its digest is not in this Adapter's history, and the files at its uri have {digest}",
+        )
+
+
+def _pauses() -> Iterator[float]:
+    pause = FIRST_PAUSE_SECONDS
+    while True:
+        yield (pause := min(2 * pause, MAX_PAUSE_SECONDS))

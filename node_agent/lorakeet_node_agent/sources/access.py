@@ -1,0 +1,166 @@
+"""Opens a source as one namespace may: within its prefixes, and with its own credentials."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+
+from lorakeet_core.archive import Archive
+from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.buckets import default_endpoint, open_bucket, split_bucket_uri
+from lorakeet_core.errors import AdapterRefused, quoted
+from lorakeet_core.signals import Signal
+from lorakeet_core.source_secrets import HTTPS_KEYS, HUB_KEYS, S3_KEYS, Secret, find_secret
+from lorakeet_core.source_uris import (
+    HTTPS,
+    HUB,
+    S3,
+    has_hidden_part,
+    is_under,
+    local_path,
+    may_borrow_credentials,
+)
+from lorakeet_core.wire import Credentials, KnownRevision, SourcePolicy
+from lorakeet_node_agent.pool.store import Draft
+from lorakeet_node_agent.sources.bucket import BucketSource
+from lorakeet_node_agent.sources.folder import FolderSource
+from lorakeet_node_agent.sources.hub import HubSource, ambient_token
+from lorakeet_node_agent.sources.interface import Source
+from lorakeet_node_agent.sources.packed import PackedSource
+from lorakeet_node_agent.sources.web import new_session
+
+# A server that sends a byte now and then is never silent.
+READ_SECONDS = 3600.0
+
+
+@dataclass(frozen=True)
+class Place:
+    uri: str
+    prefixes: tuple[str, ...] | None = None
+    adapter: str = ""
+    secret: str | None = None
+
+    @classmethod
+    def of(cls, revision: KnownRevision) -> "Place":
+        return cls(revision.uri, revision.prefixes, revision.id.name, revision.secret)
+
+
+class SourceAccess:
+    def __init__(self) -> None:
+        self.policy, self._credentials = SourcePolicy(), Credentials()
+        self._changed = Signal()
+
+    def update(self, policy: SourcePolicy, credentials: Credentials) -> None:
+        if (policy, credentials) != (self.policy, self._credentials):
+            self.policy, self._credentials = policy, credentials
+            self._changed.notify()
+
+    def terms(self, place: Place) -> object:
+        """A value that changes when a refusal of this place may no longer hold."""
+        secrets, policy = self._credentials.secrets, self.policy
+        own = secrets.get(place.secret or ""), self._whole_uri(place)
+        return own, policy, secrets.get(policy.archive_secret or "")
+
+    async def pause(self, place: Place, terms: object, seconds: float) -> bool:
+        """True, and at once, if the terms are no longer those given."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.terms(place) == terms:
+                    await self._changed.wait()
+                return True
+        return False
+
+    @asynccontextmanager
+    async def open(self, place: Place) -> AsyncIterator[Source]:
+        """Raises AdapterRefused, also for what fails inside the block."""
+        try:
+            async with asyncio.timeout(READ_SECONDS):
+                if place.uri.startswith((HUB, HTTPS)):
+                    async with new_session() as session:
+                        yield await self._web_source(session, place)
+                else:
+                    yield await self._file_source(place)
+        except TimeoutError:
+            message = f"its source was not read within {READ_SECONDS / 60:.0f} minutes"
+            raise AdapterRefused("SourceUnavailable", message) from None
+        except OSError as error:
+            message = f"the agent cannot keep its files: {error.strerror}"
+            raise AdapterRefused("SourceUnreadable", message) from None
+
+    async def archive(self) -> Archive | None:
+        if (uri := self.policy.archive_uri) is None:
+            return None
+        return await Archive.open(uri, self.policy.archive_secret, self._credentials.secrets)
+
+    async def copy_source(self, revision: KnownRevision, draft: Draft) -> None:
+        async with self.open(Place.of(revision)) as source:
+            await source.copy(await source.look(), draft)
+
+    @property
+    def has_archive(self) -> bool:
+        return self.policy.archive_uri is not None
+
+    async def copy_archived(self, revision: RevisionId, draft: Draft) -> None:
+        archive = await self.archive()
+        assert archive
+        source = BucketSource(archive.bucket, archive.uri_of(revision), self.policy.max_size)
+        await source.copy(await source.look(), draft)
+
+    async def _file_source(self, place: Place) -> Source:
+        if (path := local_path(place.uri)) is not None:
+            return FolderSource(Path(path), place.prefixes, self.policy.max_size)
+        if not place.uri.startswith(S3):
+            # Only the scheme is shown, since the rest may hold a credential.
+            raise AdapterRefused(
+                "UnsupportedSource",
+                f"cannot read this {quoted(place.uri.partition(':')[0], 20)} uri: "
+                f"a source starts with {HUB}, {S3}, {HTTPS} or file:///",
+            )
+        uri, secret = self._allowed_uri(place), self._secret(place, S3_KEYS)
+        self._check_endpoint(place, secret)
+        may_borrow = may_borrow_credentials(uri, place.prefixes)
+        bucket = await open_bucket(split_bucket_uri(uri)[0], secret, may_borrow=may_borrow)
+        return BucketSource(bucket, uri, self.policy.max_size)
+
+    async def _web_source(self, session: aiohttp.ClientSession, place: Place) -> Source:
+        uri, max_size = self._allowed_uri(place), self.policy.max_size
+        if uri.startswith(HTTPS):
+            secret = self._secret(place, HTTPS_KEYS)
+            return PackedSource(session, uri, secret, place.prefixes, max_size)
+        token, prefixes = next(iter(self._secret(place, HUB_KEYS).values()), None), place.prefixes
+        if token is None and may_borrow_credentials(uri, prefixes):
+            token = await asyncio.to_thread(ambient_token)
+            if token and prefixes is not None:
+                # Nor may a moved repository take our token to where only the public may read.
+                prefixes = tuple(prefix for prefix in prefixes if prefix != HUB)
+        return HubSource(session, uri, token, prefixes, max_size)
+
+    def _whole_uri(self, place: Place) -> str | None:
+        if not has_hidden_part(place.uri):
+            return place.uri
+        return self._credentials.uris.get(f"{place.adapter} {place.uri}")
+
+    def _allowed_uri(self, place: Place) -> str:
+        if (uri := self._whole_uri(place)) is None:
+            raise AdapterRefused("SourceDenied", "the signed part of its uri is no longer known")
+        if place.prefixes is not None and not is_under(uri, place.prefixes):
+            raise AdapterRefused("SourceNotAllowed", "this namespace may not read its source")
+        return uri
+
+    def _secret(self, place: Place, keys: tuple[str, ...]) -> Secret:
+        return find_secret(self._credentials.secrets, place.secret, keys) if place.secret else {}
+
+    def _check_endpoint(self, place: Place, secret: Secret) -> None:
+        """A prefix names no server, so a Secret could otherwise send the agent to any."""
+        endpoint, listed = secret.get("AWS_ENDPOINT_URL"), self.policy.s3_endpoints
+        if endpoint is None or (listed is None and place.prefixes is None):
+            return
+        allowed = filter(None, (*(listed or ()), default_endpoint()))
+        if endpoint.rstrip("/") not in {url.rstrip("/") for url in allowed}:
+            raise AdapterRefused(
+                "SourceNotAllowed",
+                f"AWS_ENDPOINT_URL in the Secret {place.secret} is not in sources.s3Endpoints",
+            )

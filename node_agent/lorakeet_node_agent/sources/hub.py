@@ -1,0 +1,144 @@
+"""A source on the Hugging Face hub. Its own client would follow a renamed repository anywhere."""
+
+import asyncio
+import os
+import re
+from functools import partial
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+import aiohttp
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from yarl import URL
+
+from lorakeet_core.digests import hash_file
+from lorakeet_core.errors import AdapterRefused, SourceFault
+from lorakeet_core.source_uris import HUB, HUB_URI, is_under
+from lorakeet_node_agent.pool.store import Draft
+from lorakeet_node_agent.sources.interface import (
+    Listed,
+    Listing,
+    choose_files,
+    refuse_long_listing,
+    reserve,
+    total_size,
+)
+from lorakeet_node_agent.sources.web import Web, parse_url
+
+DEFAULT_ENDPOINT = "https://huggingface.co"
+MAX_PAGES = 1000
+_REPO_IN_PATH = re.compile(r"/api/(?:resolve-cache/)?models/([^/]+/[^/]+)|/([^/]+/[^/]+)/resolve/")
+
+
+class _Commit(BaseModel):
+    sha: str = Field(pattern=r"^\w{1,64}$")
+
+
+class _LargeFile(BaseModel):
+    oid: str
+
+
+class _Entry(BaseModel):
+    type: str
+    path: str
+    size: int = Field(default=0, ge=0)
+    lfs: _LargeFile | None = None
+
+
+_Page = TypeAdapter(list[_Entry])
+
+
+def ambient_token() -> str | None:
+    from huggingface_hub import get_token
+
+    return get_token()
+
+
+class HubSource:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        uri: str,
+        token: str | None,
+        prefixes: tuple[str, ...] | None,
+        max_size: int,
+    ) -> None:
+        parts = HUB_URI.fullmatch(uri)
+        if not parts or {".", ".."} & set(re.split("[/@]", unquote(uri))):
+            raise AdapterRefused(
+                "InvalidSource", "a hub source is hf://ORG/REPO, then any @REVISION and /SUBFOLDER"
+            )
+        self._uri, self._prefixes, self._max_size = uri, prefixes, max_size
+        self._repo, self._revision = parts["repo"], unquote(parts["revision"] or "main")
+        self._after_repo = uri[parts.end("repo") :]
+        self._folder = (parts["folder"] or "").strip("/")
+        self._hub = parse_url((os.environ.get("HF_ENDPOINT") or DEFAULT_ENDPOINT).rstrip("/"))
+        self._web = Web(session, self._hub, token and f"Bearer {token}", self._may_follow)
+
+    async def look(self) -> Listing:
+        """Each tag holds the commit, so that a push meanwhile cannot mix two."""
+        api = f"api/models/{self._repo}"
+        try:
+            url = self._url(api, "revision", quote(self._revision, safe=""))
+            commit = _Commit.model_validate((await self._web.json(url, self._uri))[0]).sha
+            entries = await self._list(self._url(api, "tree", commit, quote(self._folder)))
+        except ValidationError:
+            raise SourceFault(
+                "SourceUnavailable", f"{self._uri} is not listed as on a hub"
+            ) from None
+        named = {entry.path.rpartition("/")[2]: entry for entry in entries}
+        listing = {
+            name: Listed(entry.size, f"{commit} {entry.lfs.oid if entry.lfs else ''}")
+            for name, entry in named.items()
+            if entry.type == "file"
+        }
+        return choose_files(self._uri, listing, named.keys() - listing.keys())
+
+    async def copy(self, listing: Listing, draft: Draft) -> None:
+        reserve(draft, total_size(listing), self._max_size)
+        for name, listed in listing.items():
+            await self._download(listed, draft.folder / name)
+
+    async def _list(self, first: URL) -> list[_Entry]:
+        entries: list[_Entry] = []
+        url: URL | None = first
+        for _ in range(MAX_PAGES):
+            if url is None:
+                return entries
+            page, url = await self._web.json(url, self._uri)
+            entries += _Page.validate_python(page)
+            refuse_long_listing(self._uri, len(entries))
+        raise AdapterRefused("SourceTooLarge", f"the listing of {self._uri} has no end")
+
+    async def _download(self, listed: Listed, target: Path) -> None:
+        commit, _, checksum = listed.tag.partition(" ")
+        place = f"{target.name} of {self._uri}"
+        url = self._url(self._repo, "resolve", commit, quote(self._folder), target.name)
+        damaged = AdapterRefused(
+            "SourceUnavailable", f"{place} came with the wrong checksum or size"
+        )
+        await self._web.download(url, place, target, partial(_raise_over, listed.size, damaged))
+        if (await asyncio.to_thread(target.stat)).st_size != listed.size:
+            raise damaged
+        # A gated repository's listing has stars in place of the checksum.
+        is_known = re.fullmatch(r"[0-9a-f]{64}", checksum)
+        if is_known and (await asyncio.to_thread(hash_file, target)).hex() != checksum:
+            raise damaged
+
+    def _url(self, *parts: str) -> URL:
+        return parse_url("/".join([str(self._hub).rstrip("/"), *filter(None, parts)]))
+
+    def _may_follow(self, url: URL) -> bool:
+        """The hub chooses where files are stored. A tenant chooses where a repository moves."""
+        path = url.raw_path.removeprefix(self._hub.raw_path.rstrip("/"))
+        if self._prefixes is None or not self._web.is_home(url):
+            return True
+        moved = _REPO_IN_PATH.match(path)
+        return not moved or is_under(
+            HUB + (moved[1] or moved[2]) + self._after_repo, self._prefixes
+        )
+
+
+def _raise_over(limit: int, error: Exception, size: int) -> None:
+    if size > limit:
+        raise error

@@ -1,0 +1,68 @@
+"""What every kind of source offers, and the checks that they share."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from lorakeet_core.digests import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PICKLED_WEIGHTS, needed_names
+from lorakeet_core.errors import AdapterRefused, quoted
+from lorakeet_core.quantities import format_size
+from lorakeet_node_agent.pool.store import Draft
+
+MAX_LISTED = 100_000
+
+
+@dataclass(frozen=True)
+class Listed:
+    size: int
+    tag: str
+    """It changes when the file does."""
+
+
+Listing = Mapping[str, Listed]
+
+
+class Source(Protocol):
+    """Both methods raise AdapterRefused."""
+
+    async def look(self) -> Listing:
+        """The files that a revision needs. It reads none of them."""
+
+    async def copy(self, listing: Listing, draft: Draft) -> None: ...
+
+
+def choose_files(place: str, listing: Listing, subfolders: Collection[str] = ()) -> Listing:
+    if ADAPTER_CONFIG not in listing:
+        such_as = f", such as {quoted(max(subfolders))} in it" if subfolders else ""
+        raise AdapterRefused(
+            "SourceNotFound",
+            f"{place} has no {ADAPTER_CONFIG}: name a folder that PEFT saved{such_as}",
+        )
+    if ADAPTER_WEIGHTS not in listing and PICKLED_WEIGHTS not in listing:
+        raise AdapterRefused(
+            "SourceNotFound", f"{place} has no {ADAPTER_WEIGHTS} or {PICKLED_WEIGHTS}"
+        )
+    return {name: listing[name] for name in needed_names(listing)}
+
+
+def reserve(draft: Draft, size: int, limit: int) -> None:
+    refuse_over_limit(size, limit)
+    draft.reserve(size)
+
+
+def refuse_over_limit(size: int, limit: int) -> None:
+    if size > limit:
+        raise AdapterRefused(
+            "SourceTooLarge", f"its source is larger than {format_size(limit)} (sources.maxSize)"
+        )
+
+
+def total_size(listing: Listing) -> int:
+    return sum(listed.size for listed in listing.values())
+
+
+def refuse_long_listing(place: str, count: int) -> None:
+    if count > MAX_LISTED:
+        raise AdapterRefused(
+            "SourceTooLarge", f"{place} has over {MAX_LISTED:,} entries: name the adapter's folder"
+        )

@@ -1,0 +1,97 @@
+"""A source that is a tar or zip file on the web."""
+
+import base64
+from contextlib import suppress
+from urllib.parse import unquote
+
+import aiohttp
+
+from lorakeet_core.errors import AdapterRefused, Failure, OverLimit, Unavailable
+from lorakeet_core.source_secrets import Secret
+from lorakeet_core.source_uris import is_under
+from lorakeet_core.workers import Worker
+from lorakeet_node_agent.pool.store import Draft
+from lorakeet_node_agent.sources.interface import Listed, Listing, refuse_over_limit, reserve
+from lorakeet_node_agent.sources.unpacker import Unpacker
+from lorakeet_node_agent.sources.web import Web, parse_url, shown
+
+MEMORY_BYTES = 1024**3
+# bzip2, the slowest, gives about 20 MB a second.
+CPU_SECONDS, CPU_SECONDS_PER_BYTE = 60.0, 2e-7
+
+
+class PackedSource:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        uri: str,
+        secret: Secret,
+        prefixes: tuple[str, ...] | None,
+        max_size: int,
+    ) -> None:
+        address, _, folder = uri.partition("#")
+        try:
+            self._url = parse_url(address)
+        except ValueError:
+            raise AdapterRefused("InvalidSource", "the uri has no valid host or port") from None
+        if "@" in self._url.raw_authority:
+            raise AdapterRefused(
+                "InvalidSource",
+                "a uri holds no password: put `username` and `password` in a Secret",
+            )
+        self._place, self._folder, self._max_size = shown(self._url), unquote(folder), max_size
+        self._web = Web(
+            session,
+            self._url,
+            _authorization(secret),
+            lambda url: prefixes is None or is_under(str(url), prefixes),
+        )
+
+    async def look(self) -> Listing:
+        headers = {}
+        # A signed uri is often good only for GET, which will name any real trouble.
+        with suppress(AdapterRefused):
+            headers = await self._web.headers(self._url, self._place)
+        marks = (headers.get(name, "") for name in ("etag", "last-modified", "content-length"))
+        return {"": Listed(0, " ".join(marks))}
+
+    async def copy(self, listing: Listing, draft: Draft) -> None:
+        packed, limit = draft.folder / "packed", self._max_size
+        await self._web.download(
+            self._url, self._place, packed, lambda size: reserve(draft, size, limit)
+        )
+        size = packed.stat().st_size
+        # In a process of its own, since a small archive can take any time and memory to read.
+        worker = Worker(Unpacker, packed, memory=MEMORY_BYTES)
+        seconds = CPU_SECONDS + size * CPU_SECONDS_PER_BYTE
+        whole, needed = await self._call(worker, seconds, "survey", self._folder, limit)
+        refuse_over_limit(max(whole, needed), limit)
+        draft.reserve(size + needed)
+        await self._call(worker, seconds, "extract", draft.folder)
+        packed.unlink()
+
+    async def _call(
+        self, worker: Worker, seconds: float, method: str, *arguments: object
+    ) -> tuple[int, int]:
+        try:
+            result: tuple[int, int] | Failure = await worker.call(
+                method, *arguments, cpu_seconds=seconds
+            )
+        except OverLimit as error:
+            result = Failure("InvalidArchive", f"cannot be unpacked: that {error}")
+        except ValueError as error:
+            result = Failure("InvalidArchive", f"is truncated or damaged: {error}")
+        except Unavailable as error:
+            result = Failure("SourceUnreadable", f"cannot be unpacked: {error}")
+        if isinstance(result, Failure):
+            raise AdapterRefused(result.code, f"{self._place} {result.message}")
+        return result
+
+
+def _authorization(secret: Secret) -> str | None:
+    if token := secret.get("token"):
+        return f"Bearer {token}"
+    if not secret:
+        return None
+    pair = f"{secret.get('username', '')}:{secret.get('password', '')}"
+    return f"Basic {base64.b64encode(pair.encode()).decode()}"

@@ -1,0 +1,86 @@
+"""What an edit of an Adapter asks for: to read a source, or to recall a revision it has had."""
+
+from dataclasses import replace
+
+from lorakeet_core.adapter import PastRevision, Source
+from lorakeet_operator.planner.history import as_past
+from lorakeet_operator.planner.model import (
+    NO_TRACK,
+    Origin,
+    Record,
+    Rollout,
+    Track,
+    Wish,
+    secret_name,
+)
+
+
+def take_wish(name: str, wish: Wish, record: Record | None, now: float) -> Record:
+    """Start a rollout if a source has changed, or drop one if it has changed back."""
+    if record is None or record.uid != wish.uid:
+        record = Record(created=wish.created or now, file=wish.file, uid=wish.uid)
+    if wish.file != record.file:
+        record = replace(record, file=wish.file)
+    if (spec := wish.spec) is None:
+        return record
+    is_same = spec is record.spec or spec == record.spec
+    if is_same and wish.generation in (None, record.generation):
+        return record
+    generation = wish.generation or record.generation + 1
+    # The last part tells this order from one for a deleted adapter of the same name.
+    order = f"{name}@{generation}@{wish.uid or repr(now)}"
+    stable, canary, history = record.stable, record.canary, record.history
+    new_stable = _aim(stable, spec.pool, spec.source, order, canary, history)
+    if spec.canary:
+        canary = _aim(canary, spec.pool, spec.canary.source, f"{order}@canary", stable, history)
+    return replace(record.with_stable(new_stable), spec=spec, generation=generation, canary=canary)
+
+
+def follow_canary(record: Record) -> Record:
+    """Set its share, or end it."""
+    canary, spec = record.canary, record.spec
+    if spec is None:
+        return record
+    if spec.canary:
+        percent = spec.canary.percent
+        if canary.rollout:  # A higher share is meant for the new canary, not for the last.
+            percent = min(percent, record.canary_percent)
+        return (
+            record if percent == record.canary_percent else replace(record, canary_percent=percent)
+        )
+    # One that is being promoted keeps its conversations until the switch.
+    rollout = record.rollout
+    promoted = rollout.wanted_digest if rollout and not rollout.refusal else None
+    if canary.serving and canary.serving.digest == promoted:
+        return replace(record, canary=Track(canary.serving)) if canary.rollout else record
+    return replace(record, canary=NO_TRACK, canary_percent=0)
+
+
+def _aim(
+    track: Track,
+    pool: str,
+    source: Source,
+    order: str,
+    other: Track,
+    history: tuple[PastRevision, ...],
+) -> Track:
+    origin, rollout = Origin.of(pool, source), track.rollout
+    if track.serving and track.serving.wish == origin:
+        return Track(track.serving)
+    if not rollout or rollout.origin != origin:
+        rollout = Rollout(origin, order, recall=_known_files(origin, track, other, history))
+    past = rollout.recall
+    secret = past.secret if past and past.uri != origin.uri else secret_name(source)
+    return Track(track.serving, replace(rollout, secret=secret))
+
+
+def _known_files(
+    origin: Origin, track: Track, other: Track, history: tuple[PastRevision, ...]
+) -> PastRevision | None:
+    """A rollback, a change of pool and a promotion all keep files whose source may have changed."""
+    if origin.digest:
+        known = (*map(as_past, (*track.revisions, *other.revisions)), *history)
+        return next((past for past in known if past.digest == origin.digest), None)
+    moving = (r for r in track.revisions if replace(r.wish, pool=origin.pool) == origin)
+    crossing = (r for r in other.revisions if replace(r.origin, pool=origin.pool) == origin)
+    return next(map(as_past, (*moving, *crossing)), None)

@@ -1,0 +1,199 @@
+"""An agent's copies: fetched once, of history, ahead of demand, and in the archive."""
+
+import asyncio
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from lorakeet_core.archive import Archive
+from lorakeet_core.digests import revision_digest
+from lorakeet_core.wire import Credentials, ResolveOrder, SourcePolicy
+from lorakeet_node_agent import reserves, resolver
+from lorakeet_node_agent.pool.store import folder_size
+from lorakeet_node_agent.sources import retries
+from support.agents import PROMPT
+from support.sites import HANG, Hub, S3Front, Site
+from support.waiting import until
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(retries, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(reserves, "ARCHIVE_CHECK_SECONDS", 0.02)
+
+
+@pytest.fixture
+def hub(monkeypatch, tiny_adapters):
+    with Site() as storage, Hub(storage) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        hub.push("team/a", {"": tiny_adapters["a"]})
+        yield hub
+
+
+def digests(*revisions):
+    return {known.id.digest for known in revisions}
+
+
+async def resolution(agent, order, **more):
+    await agent.desire(resolve=(order,), **more)
+    await until(lambda: order.id in agent.state.resolutions)
+    return agent.state.resolutions[order.id]
+
+
+async def test_a_download_cut_by_a_restart_is_never_used_and_many_requests_share_the_next(
+    start, known, hub, references, tmp_path
+):
+    a = replace(known["a"], uri="hf://team/a", holders=("one",))
+    hub.storage.fail("", HANG)
+    async with start() as one:
+        await one.desire(a)
+        await until(lambda: any(p.stat().st_size for p in tmp_path.glob("one/store/*/*/*tensors")))
+        killed = shutil.copytree(tmp_path / "one", tmp_path / "as a kill leaves it")
+        assert not one.agent.store.digests()
+    shutil.copytree(killed, tmp_path / "one", dirs_exist_ok=True)
+    async with start() as one:
+        replies = await asyncio.gather(*(one.generate(a) for _ in range(20)))
+    assert [reply for reply, _ in replies] == [references["a"].greedy(PROMPT, 8)] * 20
+    assert len(hub.storage.gets()) == 2 and not list(tmp_path.glob("one/store/incoming/*"))
+
+
+async def test_a_late_or_rotated_secret_takes_effect_at_once_and_is_not_stored(
+    start, known, hub, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(resolver, "FIRST_PAUSE_SECONDS", 600)
+    hub.authorization = "Bearer hush-2"
+    order = ResolveOrder("o", "hf://team/a", name="t/a", secret="t/hub")
+
+    async def give(token):
+        before = one.state.resolutions["o"]
+        await one.desire(resolve=(order,), credentials=Credentials({"t/hub": {"token": token}}))
+        await until(lambda: one.state.resolutions["o"] != before)
+        return one.state.resolutions["o"]
+
+    async with start() as one:
+        assert (await resolution(one, order)).failure.code == "SecretNotFound"
+        assert (await give("hush-1")).failure.code == "SourceDenied"
+        assert (await give("hush-2")).digest == known["a"].id.digest
+    assert not any(b"hush" in path.read_bytes() for path in tmp_path.glob("one/**/*.*"))
+
+
+async def test_refused_files_are_downloaded_again_only_when_they_change(
+    start, known, hub, tiny_adapters, monkeypatch
+):
+    monkeypatch.setattr(resolver, "MAX_PAUSE_SECONDS", 0.01)
+    order = ResolveOrder("o", "hf://team/a", digest=known["b"].id.digest)
+    async with start() as one:
+        # Having the files that the digest names gives no right to them.
+        await one.desire(replace(known["b"], holders=("one",)))
+        await until(lambda: known["b"].id.digest in one.agent.store)
+        failure = (await resolution(one, order)).failure
+        assert failure.code == "DigestMismatch" and known["a"].id.digest in failure.message
+        await until(lambda: len(hub.gets("/revision/")) > 3)
+        assert len(hub.storage.gets()) == 1 and known["a"].id.digest not in one.agent.store
+        hub.push("team/a", {"": tiny_adapters["b"]})
+        await until(lambda: one.state.resolutions["o"].digest == order.digest)
+
+
+async def test_a_full_store_drops_spare_copies_then_the_oldest_history(
+    start, known, tiny_adapters, tmp_path
+):
+    for name in "cd":  # As large as the others.
+        folder = shutil.copytree(
+            tiny_adapters["a"], tmp_path / "sources" / name, dirs_exist_ok=True
+        )
+        (folder / "vocab.json").write_text(name)
+        known[name] = replace(
+            known[name], id=replace(known[name].id, digest=revision_digest(folder))
+        )
+    a, b, c, d = (replace(revision, holders=("two",)) for revision in known.values())
+    room = {"diskSize": 3 * folder_size(tiny_adapters["a"]) + 100}
+    async with start(adapters=room) as one, start("two") as two:
+        store, peers = one.agent.store, {"two": two.url}
+        await two.desire(a, b, c, d)
+        await until(lambda: len(two.agent.store.digests()) == 4)
+        await one.desire(d, peers=peers)
+        await one.generate(d)
+        held = replace(a, holders=("one",), history=(b.id.digest, c.id.digest))
+        await one.desire(held, d, peers=peers)
+        await until(lambda: set(store.digests()) == digests(a, b, c))
+        await one.desire(held, replace(d, holders=("one",)), peers=peers)
+        await until(lambda: set(store.digests()) == digests(a, b, d))
+        await until(lambda: one.agent.keeper.reserves.copies().get(c.id.digest) is False)
+        assert one.agent.keeper.has_caught_up()
+
+
+async def test_what_is_in_demand_is_copied_ahead_into_free_room_only(start, known, tiny_adapters):
+    a, b, d = (replace(known[name], holders=("two",), uri="file:///gone") for name in "abd")
+    room = {"diskSize": folder_size(tiny_adapters["a"]) + folder_size(tiny_adapters["d"])}
+    async with start(adapters=room) as one, start("two") as two:
+        await two.desire(*(replace(known[name], holders=("two",)) for name in "abd"))
+        await until(lambda: len(two.agent.store.digests()) == 3)
+        await one.desire(replace(a, in_demand=True), b, d, peers={"two": two.url})
+        await until(lambda: one.state.holding(a.id).level == "ram")
+        assert set(one.agent.store.digests()) == digests(a)
+        await one.desire(a, *(replace(r, in_demand=True) for r in (b, d)), peers={"two": two.url})
+        await until(lambda: one.state.holding(d.id).level == "ram")
+        assert set(one.agent.store.digests()) == digests(a, d) and len(one.state.holdings) == 2
+
+
+async def test_an_agent_that_was_away_erases_a_deleted_adapters_history_too(start, known):
+    a, b = (replace(known[name], holders=("one",)) for name in "ab")
+    async with start() as one:
+        await one.desire(a, b)
+        await until(lambda: len(one.agent.store.digests()) == 2)
+        await one.desire(replace(a, history=(b.id.digest,)))
+    async with start() as one:
+        pool = one.agent._pool
+        pool._limits = replace(pool._limits, retired_grace=0)
+        await until(lambda: one.state.holding(a.id).level == "ram")
+        await asyncio.sleep(0.1)
+        assert set(one.agent.store.digests()) == digests(a, b)
+        await one.desire()
+        await until(lambda: not one.agent.store.digests())
+        assert not list(one.agent.store.path(a.id.digest).parent.iterdir())
+
+
+async def test_no_digest_is_reported_until_the_archive_has_it_and_then_it_can_be_recalled(
+    start, known, s3, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(resolver, "FIRST_PAUSE_SECONDS", 0.1)
+    a, policy = known["a"], SourcePolicy(archive_uri="s3://adapters/kept", archive_secret="home/s3")
+    order = ResolveOrder("o", a.uri, name=a.id.name)
+    with S3Front(s3) as front:
+        secret = s3.secret() | {"AWS_ENDPOINT_URL": front.url}
+        terms = {"sources": policy, "credentials": Credentials({"home/s3": secret})}
+        front.fail("adapter_config", 403, method="PUT")
+        async with start() as one:
+            assert (await resolution(one, order, **terms)).failure.code == "ArchiveFailed"
+            await until(lambda: one.state.resolutions["o"].digest)
+        assert sum(method == "PUT" for method, _, _ in front.requests) == 3
+        folder = f"kept/v1/default/a/{a.id.digest[7:]}"
+        assert s3.keys("kept") == [
+            f"{folder}/adapter_config.json",
+            f"{folder}/adapter_model.safetensors",
+        ]
+        shutil.rmtree(tmp_path / "sources")
+        recall = replace(order, digest=a.id.digest, recall=True)
+        async with start("two") as two:
+            assert (await resolution(two, recall, **terms)).digest == a.id.digest
+        s3.put(f"{folder}/adapter_config.json", b"{}")
+        async with start("three") as three:
+            failure = (await resolution(three, recall, **terms)).failure
+    assert (
+        failure.code == "RevisionLost" and "the archive (its files have changed)" in failure.message
+    )
+
+
+async def test_revisions_from_before_the_archive_are_written_to_it(start, known, s3):
+    a, b = (replace(known[name], holders=("one",)) for name in "ab")
+    policy = SourcePolicy(archive_uri="s3://adapters/late/", archive_secret="home/s3")
+    secrets = {"home/s3": s3.secret()}
+    async with start() as one:
+        await one.desire(a, b)
+        await until(lambda: len(one.agent.store.digests()) == 2)
+        with_history = replace(a, history=(b.id.digest,))
+        await one.desire(with_history, sources=policy, credentials=Credentials(secrets))
+        await until(lambda: len(s3.keys("late")) == 4)
+    archive = await Archive.open(policy.archive_uri, "home/s3", secrets)
+    assert await archive.revisions() == {a.id, replace(a.id, digest=b.id.digest)}
