@@ -81,7 +81,7 @@ class Agent:
         )
         for part in (self.store, self._pool, self.keeper, resolver, reserves):
             part.on_change = self._adapters_changed
-        self.jobs = Jobs(engine, self._pool, self.feed.gauges_changed)
+        self.jobs = Jobs(engine, self._pool, self._jobs_changed)
 
     async def run(self) -> None:
         """Until cancelled. Raises what the engine raises: only a new process mends that."""
@@ -142,6 +142,10 @@ class Agent:
     def _adapters_changed(self) -> None:
         self.keeper.sweep_soon()
         self.feed.adapters_changed()
+
+    def _jobs_changed(self) -> None:
+        self.keeper.pace.note_requests(len(self.jobs))
+        self.feed.gauges_changed()
 
     def _take_report(self, report: EngineReport) -> None:
         if report.tiers != self._last_report.tiers:

@@ -35,6 +35,9 @@ class Jobs:
         # Our own ids, since a router's retry may arrive while its first try is being aborted.
         self._ids = map(str, itertools.count())
 
+    def __len__(self) -> int:
+        return len(self._jobs)
+
     @property
     def running(self) -> int:
         return sum(job.in_engine for job, _ in self._jobs.values())

@@ -18,6 +18,7 @@ from lorakeet_core.wire import (
     DesiredState,
     Sampling,
 )
+from lorakeet_node_agent.pace import Pace
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
 from lorakeet_node_agent.pool.supply import Supply
 from lorakeet_node_agent.reserves import Reserves
@@ -56,9 +57,10 @@ class Keeper:
         self._storing = TaskSet(self._store)
         self._warming = TaskSet(self._warm)
         # Background work is narrow, so that it leaves the disk and the cores to requests.
-        self._store_turns = Turns(1)
-        self.resolver = Resolver(supply, access, tokenizers, Turns(2))
-        self.reserves = Reserves(name, supply, access, Turns(1))
+        self.pace = Pace()
+        self._store_turns = Turns(1, self.pace)
+        self.resolver = Resolver(supply, access, tokenizers, self.pace)
+        self.reserves = Reserves(name, supply, access, Turns(1, self.pace))
         self._saving = asyncio.Lock()
         supply.store.protected = self._protected_digests
         supply.store.history = self.reserves.history_by_age
@@ -103,6 +105,8 @@ class Keeper:
             await asyncio.sleep(TICK_SECONDS)
             if self._desired is None:
                 continue  # With no orders yet, what is in the store may well be wanted.
+            # A new agent hurries, since an upgrade waits for it.
+            self.pace.is_on = self.pace.is_on or self.has_caught_up()
             if tick % FORGIVING_TICKS == 0:
                 self._pool.forget_failures(but=set(self._held))
             if self._desired.keep_retired:

@@ -1,6 +1,7 @@
 """Copies that no request needs yet: of history, of what is in demand, and in the archive."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from lorakeet_node_agent.sources.access import SourceAccess
 from lorakeet_node_agent.turns import Turns
 
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 2.0, 300.0
+ATTEMPTS = 3
 ARCHIVE_CHECK_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
@@ -63,7 +65,7 @@ class Reserves:
         return sorted(self._history, key=lambda d: -self._history[d].history.index(d))
 
     async def fill_archive(self) -> None:
-        """For revisions from before there was an archive. Each one's first holder sees to it."""
+        """For revisions from before there was an archive."""
         outage, archived = Outage(log, "filling the archive"), set[tuple[str, RevisionId]]()
         while True:
             await asyncio.sleep(ARCHIVE_CHECK_SECONDS)
@@ -72,7 +74,6 @@ class Reserves:
             ours = {
                 (uri, RevisionId(known.id.name, digest))
                 for known in self._held
-                if known.holders[0] == self._name
                 for digest in (known.id.digest, *known.history)
             }
             archived &= ours
@@ -94,7 +95,7 @@ class Reserves:
     async def _keep(self, digest: str) -> None:
         pause = MAX_PAUSE_SECONDS if digest in self._missed else 0.0
         # Runs until it is no longer wanted, since the copy may be evicted at once.
-        while True:
+        for attempt in itertools.count(1):
             await asyncio.sleep(pause)
             lister = self._history[digest]
             past = replace(lister, id=RevisionId(lister.id.name, digest))
@@ -104,7 +105,9 @@ class Reserves:
                 self._missed.discard(digest)
             except AdapterRefused as error:
                 log.debug("no copy of %s: %s", digest, error)
-                if digest not in self._missed:
+                # Once it is reported, the agent that has the last copy may erase it.
+                is_final = error.reason == "StoreFull" or attempt >= ATTEMPTS
+                if is_final and digest not in self._missed:
                     self._missed.add(digest)
                     self.on_change()
             pause = _longer(pause)

@@ -11,9 +11,10 @@ from lorakeet_core.source_uris import local_path
 from lorakeet_core.tasks import TaskSet
 from lorakeet_core.wire import KnownRevision, Resolution, ResolveOrder
 from lorakeet_node_agent.engine.interface import HostAdapter
+from lorakeet_node_agent.pace import Pace
 from lorakeet_node_agent.pool.store import Need
 from lorakeet_node_agent.pool.supply import Supply, refusal_for
-from lorakeet_node_agent.sources.access import Place, SourceAccess
+from lorakeet_node_agent.sources.access import REREAD_REMOTE_SECONDS, Place, SourceAccess
 from lorakeet_node_agent.sources.interface import Listing
 from lorakeet_node_agent.sources.retries import with_retries
 from lorakeet_node_agent.text.checker import Findings
@@ -22,7 +23,7 @@ from lorakeet_node_agent.turns import Turns
 
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 1.0, 60.0
 # A refused source is read again when its files change, or else after this long.
-REREAD_FOLDER_SECONDS, REREAD_REMOTE_SECONDS = 60.0, 3600.0
+REREAD_FOLDER_SECONDS = 60.0
 # These say nothing of the files, so the same files are tried again.
 _NOT_ABOUT_FILES = {
     "LoadFailed",
@@ -38,12 +39,14 @@ _NOT_ABOUT_FILES = {
 
 class Resolver:
     def __init__(
-        self, supply: Supply, access: SourceAccess, tokenizers: RevisionTokenizers, turns: Turns
+        self, supply: Supply, access: SourceAccess, tokenizers: RevisionTokenizers, pace: Pace
     ) -> None:
         self.resolutions: dict[str, Resolution] = {}
         self.on_change: Callable[[], None] = lambda: None
         self._supply, self._access, self._tokenizers = supply, access, tokenizers
-        self._turns, self._looking_turns = turns, Turns(2)
+        self._turns, self._looking_turns = Turns(2, pace), Turns(2)
+        # A rollback waits for no source, and for no archive.
+        self._recall_turns = Turns(2, pace)
         self._digests: dict[str, str] = {}
         self._tasks = TaskSet(self._resolve)
 
@@ -61,17 +64,23 @@ class Resolver:
     async def _resolve(self, order: ResolveOrder) -> None:
         """The operator may refuse what we accept. If it does not, it withdraws the order."""
         place, pauses = Place(order.uri, order.prefixes, order.name, order.secret), _pauses()
+        turns = self._recall_turns if order.recall else self._turns
+        rereads = _pauses(REREAD_REMOTE_SECONDS)
         while True:
             terms = self._access.terms(place)
-            async with self._turns.take(order.name):
+            async with turns.take(order.name):
                 resolution, seen = await self._read(order, place)
-            if resolution.digest:
+            if resolution.digest and not order.recall:
                 await self._archive(order, place, resolution.digest)
+            is_news = self.resolutions.get(order.id) != resolution
             self._report(resolution)
             if seen is None:
                 await self._access.pause(place, terms, next(pauses))
-            else:
-                await self._wait_for_change(place, terms, seen)
+                continue
+            if not is_news and not local_path(place.uri):
+                # Some servers describe the same file differently each time.
+                await self._access.pause(place, terms, next(rereads))
+            await self._wait_for_change(place, terms, seen)
 
     def _report(self, resolution: Resolution) -> None:
         if self.resolutions.get(resolution.order) != resolution:
@@ -167,7 +176,7 @@ def _check_digest(order: ResolveOrder, digest: str) -> None:
         )
 
 
-def _pauses() -> Iterator[float]:
+def _pauses(longest: float | None = None) -> Iterator[float]:
     pause = FIRST_PAUSE_SECONDS
     while True:
-        yield (pause := min(2 * pause, MAX_PAUSE_SECONDS))
+        yield (pause := min(2 * pause, longest or MAX_PAUSE_SECONDS))

@@ -2,19 +2,22 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from weakref import WeakValueDictionary
 
+from lorakeet_node_agent.pace import Pace
+
 PATIENCE_SECONDS = 1.0
-SLOW_PLACES = 8
-# Fewer than there are in all, so that one tenant's hung sources leave places for the others.
+SLOW_PLACES = 32
+# Far fewer than there are in all, so that a few tenants' hung sources leave places for the others.
 NAMESPACE_PLACES = 7
 
 
 class Turns:
     """Work that outlasts our patience goes on in a slow lane, and gives up its turn."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, pace: Pace | None = None) -> None:
+        self._piece = pace.piece if pace else nullcontext
         self._turns = asyncio.Semaphore(count)
         self._slow_lane = asyncio.Semaphore(SLOW_PLACES)
         self._namespaces: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
@@ -33,9 +36,12 @@ class Turns:
         namespace = adapter.partition("/")[0]
         async with self._namespaces.setdefault(namespace, asyncio.Semaphore(NAMESPACE_PLACES)):
             await held.acquire()
-            stepping = asyncio.create_task(step_aside())
             try:
-                yield
+                async with self._piece():
+                    stepping = asyncio.create_task(step_aside())
+                    try:
+                        yield
+                    finally:
+                        stepping.cancel()
             finally:
-                stepping.cancel()
                 held.release()

@@ -8,6 +8,7 @@ import pytest
 
 from lorakeet_core.archive import Archive
 from lorakeet_core.digests import revision_digest
+from lorakeet_core.errors import Unavailable
 from lorakeet_core.wire import Credentials, ResolveOrder, SourcePolicy
 from lorakeet_node_agent import reserves, resolver
 from lorakeet_node_agent.pool.store import folder_size
@@ -95,6 +96,43 @@ async def test_refused_files_are_downloaded_again_only_when_they_change(
         await until(lambda: one.state.resolutions["o"].digest == order.digest)
 
 
+async def test_an_overwritten_source_is_not_downloaded_for_each_request(
+    start, known, hub, tiny_adapters, references
+):
+    b = replace(known["b"], uri="hf://team/a")
+    async with start() as one:
+        await one.desire(b)
+        for _ in range(3):
+            with pytest.raises(Unavailable, match="its files have changed"):
+                await one.generate(b)
+        assert len(hub.storage.gets()) == 1
+        hub.push("team/a", {"": tiny_adapters["b"]})
+        assert (await one.generate(b))[0] == references["b"].greedy(PROMPT, 8)
+
+
+async def test_history_is_reported_missing_only_after_several_tries(start, known, monkeypatch):
+    monkeypatch.setattr(reserves, "FIRST_PAUSE_SECONDS", 0.001)
+    held = replace(known["a"], holders=("one",), history=(known["b"].id.digest,))
+    with Site() as peer:
+        async with start() as one:
+            await one.desire(replace(held, history=()))
+            await until(lambda: one.agent.store.digests())
+            await one.desire(held, peers={"failing": peer.url})
+            await until(lambda: one.agent.keeper.reserves.copies().get(held.history[0]) is False)
+            assert len(peer.requests) >= 3
+
+
+async def test_a_rollback_does_not_wait_for_sources_that_hang(start, known, hub):
+    a = replace(known["a"], holders=("one",))
+    hub.storage.fail("", *[HANG] * 10)
+    reads = (ResolveOrder(str(n), "hf://team/a", name=a.id.name) for n in range(10))
+    recall = ResolveOrder("back", a.uri, name=a.id.name, digest=a.id.digest, recall=True)
+    async with start() as one:
+        await one.desire(a, resolve=(*reads, recall))
+        await until(lambda: "back" in one.state.resolutions)
+        assert one.state.resolutions["back"].digest == a.id.digest
+
+
 async def test_a_full_store_drops_spare_copies_then_the_oldest_history(
     start, known, tiny_adapters, tmp_path
 ):
@@ -177,6 +215,8 @@ async def test_no_digest_is_reported_until_the_archive_has_it_and_then_it_can_be
         recall = replace(order, digest=a.id.digest, recall=True)
         async with start("two") as two:
             assert (await resolution(two, recall, **terms)).digest == a.id.digest
+            without_archive = terms | {"credentials": Credentials()}
+            assert (await resolution(two, replace(recall, id="p"), **without_archive)).digest
         s3.put(f"{folder}/adapter_config.json", b"{}")
         async with start("three") as three:
             failure = (await resolution(three, recall, **terms)).failure

@@ -118,6 +118,11 @@ async def test_a_download_stops_at_the_size_limit_and_at_a_full_store(site, refu
     assert "StoreFull" in await refused(uri, room=2**20)
 
 
+async def test_a_size_that_is_only_announced_takes_no_room(site, refused):
+    uri = site.put("/a", Answer(body=b"little", headers={"Content-Length": 2**21}))
+    assert "cut short" in await refused(uri, room=2**20)
+
+
 async def test_prefixes_hold_across_redirects(site, authority, fetch, refused, a):
     with Site(authority) as storage, Site() as plain:
         prefixes = (f"{site.url}/team-a/", f"{storage.url}/team-a")

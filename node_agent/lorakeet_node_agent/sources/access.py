@@ -1,6 +1,7 @@
 """Opens a source as one namespace may: within its prefixes, and with its own credentials."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import aiohttp
 from lorakeet_core.archive import Archive
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.buckets import default_endpoint, open_bucket, split_bucket_uri
+from lorakeet_core.digests import revision_digest
 from lorakeet_core.errors import AdapterRefused, quoted
 from lorakeet_core.signals import Signal
 from lorakeet_core.source_secrets import HTTPS_KEYS, HUB_KEYS, S3_KEYS, Secret, find_secret
@@ -28,12 +30,14 @@ from lorakeet_node_agent.pool.store import Draft
 from lorakeet_node_agent.sources.bucket import BucketSource
 from lorakeet_node_agent.sources.folder import FolderSource
 from lorakeet_node_agent.sources.hub import HubSource, ambient_token
-from lorakeet_node_agent.sources.interface import Source
+from lorakeet_node_agent.sources.interface import Listing, Source
 from lorakeet_node_agent.sources.packed import PackedSource
 from lorakeet_node_agent.sources.web import new_session
 
 # A server that sends a byte now and then is never silent.
 READ_SECONDS = 3600.0
+# Some servers give no sign that a file has changed.
+REREAD_REMOTE_SECONDS = 3600.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class SourceAccess:
     def __init__(self) -> None:
         self.policy, self._credentials = SourcePolicy(), Credentials()
         self._changed = Signal()
+        self._overwritten: dict[RevisionId, tuple[Listing, float]] = {}
 
     def update(self, policy: SourcePolicy, credentials: Credentials) -> None:
         if (policy, credentials) != (self.policy, self._credentials):
@@ -96,8 +101,18 @@ class SourceAccess:
         return await Archive.open(uri, self.policy.archive_secret, self._credentials.secrets)
 
     async def copy_source(self, revision: KnownRevision, draft: Draft) -> None:
+        """Files that were found to be others are not downloaded for each request and retry."""
+        now = time.monotonic()
+        self._overwritten = {r: seen for r, seen in self._overwritten.items() if seen[1] > now}
         async with self.open(Place.of(revision)) as source:
-            await source.copy(await source.look(), draft)
+            listing, seen = await source.look(), self._overwritten.get(revision.id)
+            if not seen or seen[0] != listing:
+                await source.copy(listing, draft)
+                if await asyncio.to_thread(revision_digest, draft.folder) == revision.id.digest:
+                    return
+                if not local_path(revision.uri):
+                    self._overwritten[revision.id] = listing, now + REREAD_REMOTE_SECONDS
+        raise AdapterRefused("RevisionLost", "its files have changed")
 
     @property
     def has_archive(self) -> bool:

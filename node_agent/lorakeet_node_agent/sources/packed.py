@@ -11,7 +11,7 @@ from lorakeet_core.source_secrets import Secret
 from lorakeet_core.source_uris import is_under
 from lorakeet_core.workers import Worker
 from lorakeet_node_agent.pool.store import Draft
-from lorakeet_node_agent.sources.interface import Listed, Listing, refuse_over_limit, reserve
+from lorakeet_node_agent.sources.interface import Listed, Listing, refuse_over_limit
 from lorakeet_node_agent.sources.unpacker import Unpacker
 from lorakeet_node_agent.sources.web import Web, parse_url, shown
 
@@ -58,7 +58,11 @@ class PackedSource:
     async def copy(self, listing: Listing, draft: Draft) -> None:
         packed, limit = draft.folder / "packed", self._max_size
         await self._web.download(
-            self._url, self._place, packed, lambda size: reserve(draft, size, limit)
+            self._url,
+            self._place,
+            packed,
+            lambda size: refuse_over_limit(size, limit),
+            draft.reserve,
         )
         size = packed.stat().st_size
         # In a process of its own, since a small archive can take any time and memory to read.

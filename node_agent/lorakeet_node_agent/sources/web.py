@@ -84,9 +84,14 @@ class Web:
         return await with_retries(read)
 
     async def download(
-        self, url: URL, place: str, target: Path, make_room: Callable[[int], None]
+        self,
+        url: URL,
+        place: str,
+        target: Path,
+        allow: Callable[[int], None],
+        make_room: Callable[[int], None] = lambda size: None,
     ) -> None:
-        """`make_room` is told each size that the file is about to have. A cut one is resumed."""
+        """`allow` is also told the size that is only announced. A cut download is resumed."""
         etag = ""
 
         async def fetch_the_rest(file: BinaryIO) -> None:
@@ -104,9 +109,10 @@ class Web:
                         raise SourceFault("SourceUnavailable", f"{place} sent the wrong part")
                 else:
                     file.truncate(file.seek(0))
-                make_room(file.tell() + (response.content_length or 0))
+                allow(file.tell() + (response.content_length or 0))
                 async for chunk in response.content.iter_chunked(CHUNK_BYTES):
-                    make_room(file.tell() + len(chunk))
+                    allow(size := file.tell() + len(chunk))
+                    make_room(size)
                     await asyncio.to_thread(file.write, chunk)
 
         with target.open("wb") as file:
