@@ -13,7 +13,9 @@ from lorakeet_core.errors import quoted
 HUB, S3, HTTPS = "hf://", "s3://", "https://"
 SCHEMES = (HUB, S3, HTTPS, "file:///")
 NAMESPACE_MARK = "{namespace}"
-PREFIX_PATTERN = rf"^({'|'.join(SCHEMES)})([^{{}}]|\{{namespace\}})*$"
+PREFIX_PATTERN = (
+    rf"^(file:///([^{{}}]|\{{namespace\}})*|({HUB}|{S3}|{HTTPS})([^{{}}?#]|\{{namespace\}})*)$"
+)
 ARCHIVE_LAYOUT = "v1"
 ARCHIVE_URI_PATTERN = r"s3://[A-Za-z0-9][-.\w]*(?:/\.*[-=+\w][-.=+\w]*)*/?"
 ENDPOINT_PATTERN = r"https?://[A-Za-z0-9][-.\w]*(?::\d{1,5})?(?:/[-.\w/]*)?"
@@ -31,7 +33,7 @@ def check_prefix(prefix: str) -> str:
     if not re.fullmatch(PREFIX_PATTERN, prefix):
         raise ValueError(
             f"{quoted(prefix)} should start with one of {', '.join(SCHEMES)}, "
-            f"and have no placeholder but {NAMESPACE_MARK}"
+            f"and have no query, and no placeholder but {NAMESPACE_MARK}"
         )
     return prefix
 

@@ -40,7 +40,7 @@ def read_manifests(path: Path) -> list[Manifest]:
             content = load_document(document, line)
         except YamlError as error:
             # The parser quotes what it cannot read, which may be a credential.
-            is_secret = re.search(r"(?m)^kind:\W*Secret\b", document)
+            is_secret = re.search(r"kind\W+Secret\b|\bstringData\b", document)
             problem = f"not valid YAML: {f'the Secret at line {line}' if is_secret else error}"
             manifests.append(Manifest(_salvage_name(document), problem=problem, parsed=False))
         else:

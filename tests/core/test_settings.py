@@ -64,6 +64,7 @@ def test_named_pools_bring_no_default_pool():
         ("", "tenants.a.maxPin=1", "did you mean 'maxPins'"),
         ("", "tenants.Team.maxPins=1", "not a valid name"),
         ("", "tenants.*.pools=[big]", "names big, which is not a pool"),
+        ("", "sources.allowedPrefixes=['https://h/get?path={namespace}/']", "no query"),
         ("", "sources.allowedPrefixes=[/adapters]", "should start with one of"),
         ("", "sources.allowedPrefixes=['file:///{team}']", "no placeholder but {namespace}"),
         ("pools: {big: {model: usual}}", "slots=1", "both answer to 'usual'"),

@@ -179,7 +179,7 @@ def test_labelled_secrets_are_read_and_no_problem_quotes_one(folder):
         "team/s": {"token": "hush"},
         "team/encoded": {"token": "hush", "username": "me", "password": "\0"},
     }
-    folder.write(broken, "broken.yaml").poll()
-    assert [problem.message for problem in folder.problems] == [
-        "not valid YAML: the Secret at line 1"
-    ]
+    for text in (broken, "kind: List\nitems:\n- kind: Secret\n  data: {token: *hush}"):
+        folder.write(text, "broken.yaml").poll()
+        (problem,) = folder.problems
+        assert problem.message == "not valid YAML: the Secret at line 1"

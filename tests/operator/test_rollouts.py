@@ -171,6 +171,42 @@ def test_a_lost_canary_leaves_its_share_to_the_stable_revision():
     assert (status.ready.reason, status.revision, world.canary) == ("StoreFull", D[1], None)
 
 
+def test_a_canary_with_a_bare_uri_is_not_the_revision_that_a_digest_holds():
+    world = Nightly()
+    world.release(1, digest=D[1])
+    world.retrain(2)
+    world.write(URI, "1", digest=D[1], **canary(1, 0))
+    assert (world.settle().revision, world.canary) == (D[1], (2, 0))
+
+
+def test_a_holder_that_cannot_store_the_canary_is_replaced():
+    world = Nightly("xyz")
+    full = world.release(1).agents[1]
+    world._fails = lambda agent, revision: (agent.name, revision.digest) == (full, D[2])
+    world.write(URI, "1", **canary(2, 10, D[2]))
+    world.settle()
+    assert set(world.settle().agents) == set("xyz") - {full}
+
+
+@pytest.mark.parametrize("name", [f"default/{letter}" for letter in "abcdef"])
+def test_an_update_is_read_by_an_agent_that_will_keep_it(name):
+    world = World("uvwxyz")
+    for uri in ("one", "two"):
+        world.settle()
+        world.write(uri, name=name)
+    world.plan()
+    record = world.records[name]
+    assert record.rollout.resolver in record.placements["default"].holders
+
+
+def test_another_secret_reaches_a_revision_that_is_still_being_placed():
+    world = Nightly()
+    world.cannot_store = {D[1]}
+    for secret in ("old", "new"):
+        world.release(1, secret=secret)
+    assert [known.secret for known in world.told("x").revisions] == ["default/new"]
+
+
 def test_a_canary_has_its_own_tokenizer():
     world = Nightly()
     world.release(1)

@@ -2,7 +2,9 @@
 
 import pytest
 
+from lorakeet_core.errors import Failure
 from lorakeet_core.source_uris import public_uri
+from lorakeet_core.wire import Resolution
 from lorakeet_operator.kube.adapters import parse_adapter, restore_record, status_fields
 from lorakeet_operator.kube.events import transitions
 from lorakeet_operator.kube.status_fields import StatusFields
@@ -142,3 +144,26 @@ def test_a_new_leader_at_any_point_of_a_rollout_ends_where_the_last_would_have(p
 
     assert run(changes_leader=True) == (expected := run(changes_leader=False))
     assert [digest for digest, *_ in expected[0][-1][2]] == [D1, D3] and expected[1:] == (2, 2)
+
+
+@pytest.mark.parametrize("then", [{}, {"canary": {"source": source(D3)}}, {"pool": "other"}])
+def test_a_promotion_that_is_held_up_keeps_its_files_across_leaders(then):
+    def settle():
+        for _ in range(3):
+            world.settle()
+            status = world.store_status()
+        return status
+
+    world = Stored()
+    world.start("o", "other")
+    world.overwritten["nightly"] = D2
+    world.edit(D1, canary={"source": source("nightly"), "percent": 50})
+    settle()
+    world.overwritten["nightly"] = D3
+    world._resolve = lambda order: Resolution(order.id, failure=Failure("LoadFailed", "for now"))
+    world.edit("nightly")
+    assert settle().revision == D1 and world.told("x").revisions[0].history == (D2,)
+    world.change_leader()
+    del world._resolve
+    world.edit("nightly", **then)
+    assert (settle().revision, settle().recall) == (D2, None)

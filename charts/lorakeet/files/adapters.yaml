@@ -335,6 +335,46 @@ spec:
                 - source
                 type: object
                 description: A new revision that is being placed, to take over from the served one.
+              recall:
+                properties:
+                  revision:
+                    description: The digest of its files.
+                    type: string
+                  uri:
+                    description: The source.uri that it was read from.
+                    type: string
+                  version:
+                    description: The source.version at the time.
+                    type: string
+                  secret:
+                    type: string
+                    description: The Secret for reading that uri.
+                  wantedBy:
+                    properties:
+                      uri:
+                        description: The spec's source.uri.
+                        type: string
+                      version:
+                        description: The spec's source.version.
+                        type: string
+                      pool:
+                        description: The spec's pool.
+                        type: string
+                      digest:
+                        type: string
+                        description: The spec's source.digest.
+                    required:
+                    - uri
+                    - pool
+                    type: object
+                    description: The spec that asked for it.
+                required:
+                - revision
+                - uri
+                - wantedBy
+                type: object
+                description: A revision that is to take over once it is checked again, such as a promoted
+                  canary.
               canary:
                 properties:
                   revision:

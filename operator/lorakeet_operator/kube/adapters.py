@@ -23,9 +23,11 @@ from lorakeet_operator.kube.status_fields import (
     ConditionFields,
     HistoryFields,
     NamedByFields,
+    RecallFields,
     RefusalFields,
     SourceFields,
     StatusFields,
+    WantedByFields,
 )
 from lorakeet_operator.planner.history import as_past
 from lorakeet_operator.planner.model import (
@@ -86,7 +88,8 @@ def restore_record(adapter: AdapterObject) -> Record:
         created=wish.created or 0.0,
         ready_generation=status.observed_generation if status.holds("Ready") else 0,
         serving=serving,
-        rollout=_rollout(status.candidate, f"restored@{wish.uid}"),
+        rollout=_rollout(status.candidate, f"restored@{wish.uid}")
+        or _recalling(status.recall, wish),
         placements=placements,
         uid=wish.uid,
         canary=canary,
@@ -107,6 +110,7 @@ def status_fields(record: Record, status: AdapterStatus, old: StatusFields) -> S
         short_revision=short_digest(serving.digest) if serving else None,
         source=_source(serving) if serving else None,
         candidate=_candidate(record.stable),
+        recall=_recall(record.stable),
         canary=_canary(record),
         history=[
             HistoryFields(**vars(past) | {"time": datetime.fromtimestamp(past.time, UTC)}, copies=n)
@@ -147,6 +151,27 @@ def _candidate(track: Track) -> CandidateFields | None:
     if not (track.serving and track.candidate):
         return None
     return CandidateFields(revision=track.candidate.digest, source=_source(track.candidate))
+
+
+def _recall(track: Track) -> RecallFields | None:
+    """Once a promoted canary has ended, nothing else says which files it had."""
+    if not (track.rollout and (past := track.rollout.recall)) or _candidate(track):
+        return None
+    return RecallFields(
+        revision=past.digest,
+        uri=past.uri,
+        version=past.version,
+        secret=past.secret,
+        wanted_by=WantedByFields(**vars(track.rollout.origin)),
+    )
+
+
+def _recalling(stored: RecallFields | None, wish: Wish) -> Rollout | None:
+    if stored is None:
+        return None
+    past = PastRevision(stored.revision, stored.uri, stored.version, stored.secret)
+    order = f"restored@{wish.uid}@{wish.generation}"
+    return Rollout(Origin(**vars(stored.wanted_by)), order, recall=past)
 
 
 def _canary(record: Record) -> CanaryFields | None:

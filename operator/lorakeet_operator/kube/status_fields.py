@@ -63,6 +63,26 @@ class CanaryFields(CandidateFields):
     """A new canary that is being placed, to take over from this one."""
 
 
+class WantedByFields(NamedByFields):
+    pool: str
+    """The spec's pool."""
+    digest: str | None = None
+    """The spec's source.digest."""
+
+
+class RecallFields(Fields):
+    revision: str
+    """The digest of its files."""
+    uri: str
+    """The source.uri that it was read from."""
+    version: str = ""
+    """The source.version at the time."""
+    secret: str | None = None
+    """The Secret for reading that uri."""
+    wanted_by: WantedByFields
+    """The spec that asked for it."""
+
+
 class HistoryFields(Fields):
     digest: str
     """Set source.digest to this to roll back."""
@@ -106,6 +126,8 @@ class StatusFields(Fields):
     """Where the served revision came from."""
     candidate: CandidateFields | None = None
     """A new revision that is being placed, to take over from the served one."""
+    recall: RecallFields | None = None
+    """A revision that is to take over once it is checked again, such as a promoted canary."""
     canary: CanaryFields | None = None
     """The revision that takes a share of the traffic."""
     history: list[HistoryFields] = Field(default_factory=list)

@@ -32,7 +32,12 @@ def take_wish(name: str, wish: Wish, record: Record | None, now: float) -> Recor
     stable, canary, history = record.stable, record.canary, record.history
     new_stable = _aim(stable, spec.pool, spec.source, order, canary, history)
     if spec.canary:
-        canary = _aim(canary, spec.pool, spec.canary.source, f"{order}@canary", stable, history)
+        source = spec.canary.source
+        # Beside a stable side that a digest holds, the bare uri means what is there now.
+        other = (
+            NO_TRACK if any(r.named_by for r in stable.revisions) and not source.digest else stable
+        )
+        canary = _aim(canary, spec.pool, source, f"{order}@canary", other, history)
     return replace(record.with_stable(new_stable), spec=spec, generation=generation, canary=canary)
 
 
@@ -71,13 +76,16 @@ def _aim(
         rollout = Rollout(origin, order, recall=_known_files(origin, track, other, history))
     past = rollout.recall
     secret = past.secret if past and past.uri != origin.uri else secret_name(source)
-    return Track(track.serving, replace(rollout, secret=secret))
+    revision = rollout.revision and replace(rollout.revision, secret=secret)
+    return Track(track.serving, replace(rollout, secret=secret, revision=revision))
 
 
 def _known_files(
     origin: Origin, track: Track, other: Track, history: tuple[PastRevision, ...]
 ) -> PastRevision | None:
     """A rollback, a change of pool and a promotion all keep files whose source may have changed."""
+    if (last := track.rollout) and last.recall and replace(last.origin, pool=origin.pool) == origin:
+        return last.recall
     if origin.digest:
         known = (*map(as_past, (*track.revisions, *other.revisions)), *history)
         return next((past for past in known if past.digest == origin.digest), None)

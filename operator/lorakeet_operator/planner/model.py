@@ -161,6 +161,15 @@ class Record:
         return self.stable.candidate if self.rollout else None
 
     @property
+    def kept_digests(self) -> list[str]:
+        """The history's, after any that a rollout is to bring back."""
+        digests = [past.digest for past in self.history]
+        if not (self.rollout or self.canary.rollout):
+            return digests
+        recalls = (r.recall for r in (self.rollout, self.canary.rollout) if r)
+        return list(dict.fromkeys([past.digest for past in recalls if past] + digests))
+
+    @property
     def has_canary(self) -> bool:
         return bool(self.canary.serving or self.canary.rollout)
 

@@ -62,7 +62,7 @@ class PoolOrders:
         priority, holders = rules.priority(record.spec), placement.agents
         # The same files under two sources are one revision.
         distinct = {revision.digest: revision for revision in here}
-        history = tuple([past.digest for past in record.history if past.digest not in distinct])
+        history = tuple([digest for digest in record.kept_digests if digest not in distinct])
         in_demand = len(holders) < len(self._agents) and name in self._in_demand
         for revision in distinct.values():
             key, uri = revision_id(name, revision), revision.origin.uri

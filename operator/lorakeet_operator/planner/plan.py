@@ -15,7 +15,15 @@ from lorakeet_operator.planner.claims import Claim
 from lorakeet_operator.planner.edits import follow_canary, take_wish
 from lorakeet_operator.planner.handover import with_leavers
 from lorakeet_operator.planner.history import keep_history
-from lorakeet_operator.planner.model import Placement, Record, Snapshot, Track, Wish, revision_id
+from lorakeet_operator.planner.model import (
+    NOWHERE,
+    Placement,
+    Record,
+    Snapshot,
+    Track,
+    Wish,
+    revision_id,
+)
 from lorakeet_operator.planner.orders import PoolOrders
 from lorakeet_operator.planner.placement import place
 from lorakeet_operator.planner.rollout import (
@@ -110,20 +118,25 @@ class _Pass:
         record = take_wish(name, wish, self._snapshot.records.get(name), self._now)
         if (spec := record.spec) is None:
             return record
-        record = record.with_stable(self._advance_track(name, record.stable, spec, spec.source))
+        record = record.with_stable(
+            self._advance_track(name, record, record.stable, spec, spec.source)
+        )
         if spec.canary:
-            canary = self._advance_track(name, record.canary, spec, spec.canary.source)
+            canary = self._advance_track(name, record, record.canary, spec, spec.canary.source)
             record = record if canary is record.canary else replace(record, canary=canary)
         return follow_canary(record) if record.has_canary else record
 
-    def _advance_track(self, name: str, track: Track, spec: AdapterSpec, source: Source) -> Track:
+    def _advance_track(
+        self, name: str, record: Record, track: Track, spec: AdapterSpec, source: Source
+    ) -> Track:
         track = follow_spec(track, spec, source)
         if track.rollout is None:
             return track
         rules = self._rules_of(name)
         if rules.bar(spec.pool, source.uri):
             return halt_rollout(track)
-        return follow_resolution(name, track, spec, self._staying[spec.pool], rules)
+        holders = record.placements.get(spec.pool, NOWHERE).holders
+        return follow_resolution(name, track, spec, self._staying[spec.pool], holders, rules)
 
     def _switch(self, name: str, record: Record) -> Record:
         spec = record.spec
@@ -157,9 +170,12 @@ class _Pass:
             name, previous = claim.name, claim.previous
             if previous.agents != placed[name].holders:
                 revisions = [revision_id(name, revision) for revision in records[name].revisions]
-                history = [past.digest for past in records[name].history]
                 placed[name] = with_leavers(
-                    placed[name], previous, revisions, history, self._agents[pool]
+                    placed[name],
+                    previous,
+                    revisions,
+                    records[name].kept_digests,
+                    self._agents[pool],
                 )
         return placed
 
@@ -183,6 +199,8 @@ class _Pass:
         if unfit and not self._has_copy(pool, revision_id(name, revisions[0])):
             # The fault is the adapter's, not the agents'. It takes no slot from one that works.
             pinned, unfit = False, {}
+        if (tried := record.canary.serving) and self._has_copy(pool, revision_id(name, tried)):
+            unfit = self._failures.get((pool, name, tried.digest), {}) | unfit
         in_flux = bool(record.rollout or record.canary.rollout or previous.leaving)
         priority = rules.priority(spec)
         return Claim(

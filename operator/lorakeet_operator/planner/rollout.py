@@ -1,7 +1,7 @@
 """From a changed source to a switch of revision. The old one serves until the new one can."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from lorakeet_core.adapter import AdapterSpec, Source
@@ -23,13 +23,18 @@ from lorakeet_operator.planner.rules import Rules
 
 
 def follow_resolution(
-    name: str, track: Track, spec: AdapterSpec, agents: Agents, rules: Rules
+    name: str,
+    track: Track,
+    spec: AdapterSpec,
+    agents: Agents,
+    holders: Container[str],
+    rules: Rules,
 ) -> Track:
     """Have one agent get and check the files, and note what it found."""
     if (rollout := track.rollout) is None:
         return track
     if track.candidate is None and agents:
-        resolver = _resolver(name, rollout, agents)
+        resolver = _resolver(name, rollout, agents, holders)
         if resolver != rollout.resolver:
             rollout = replace(rollout, resolver=resolver)
         if found := agents[resolver].resolutions.get(rollout.order):
@@ -40,7 +45,7 @@ def follow_resolution(
     return track if rollout == track.rollout else replace(track, rollout=rollout)
 
 
-def _resolver(name: str, rollout: Rollout, agents: Agents) -> str:
+def _resolver(name: str, rollout: Rollout, agents: Agents, holders: Container[str]) -> str:
     current = agents.get(rollout.resolver or "")
     if rollout.resolver and current and current.info.keeps_history:
         return rollout.resolver
@@ -48,7 +53,9 @@ def _resolver(name: str, rollout: Rollout, agents: Agents) -> str:
     if rollout.resolver and current and not able:
         return rollout.resolver
     digest = rollout.recall.digest if rollout.recall else ""
-    choice = [agent for agent in able if agents[agent].copies.get(digest)] or able or list(agents)
+    able = [agent for agent in able if agents[agent].copies.get(digest)] or able
+    # On any other agent the first copy would be a spare one, which may go before it is passed on.
+    choice = [agent for agent in able if agent in holders] or able or list(agents)
     return choice[zlib.crc32(name.encode()) % len(choice)]
 
 
