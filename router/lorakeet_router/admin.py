@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import FastAPI, Response
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from lorakeet_core.adapter import PastRevision
@@ -20,15 +21,18 @@ def admin_app(
 ) -> FastAPI:
     app = new_app()
 
-    @app.get("/admin/state", response_model=None)
-    async def state() -> dict[str, Any]:
+    @app.get("/admin/state")
+    async def state() -> JSONResponse:
         catalog = fleet.catalog or Catalog()
-        return {
-            "ready": not_ready_because() is None,
-            "adapters": [_adapter(name, entry) for name, entry in catalog.adapters.items()],
-            "agents": [_agent(agent, fleet) for agent in catalog.agents],
-            "problems": [vars(problem) for problem in catalog.problems],
-        }
+        # FastAPI's own encoder takes ten times as long, and holds up every stream meanwhile.
+        return JSONResponse(
+            {
+                "ready": not_ready_because() is None,
+                "adapters": [_adapter(name, entry) for name, entry in catalog.adapters.items()],
+                "agents": [_agent(agent, fleet) for agent in catalog.agents],
+                "problems": [vars(problem) for problem in catalog.problems],
+            }
+        )
 
     @app.get("/metrics")
     async def prometheus() -> Response:
@@ -64,7 +68,7 @@ def _past(past: PastRevision, copies: int) -> dict[str, Any]:
         "digest": past.digest,
         "uri": past.uri,
         "version": past.version,
-        "time": datetime.fromtimestamp(past.time, UTC),
+        "time": datetime.fromtimestamp(past.time, UTC).isoformat(),
         "copies": copies,
     }
 

@@ -16,7 +16,7 @@ from lorakeet_node_agent.engine.model_config import (
 from lorakeet_node_agent.engine.peft.config import PeftConfig, read_peft_config
 from lorakeet_node_agent.engine.peft.selection import Selection, select
 from lorakeet_node_agent.engine.peft.tables import Table, read_tables, read_vocab_size
-from lorakeet_node_agent.engine.peft.tensors import Tensors, largest, refuse_unless_finite
+from lorakeet_node_agent.engine.peft.tensors import Tensors, refuse_unless_finite
 from lorakeet_node_agent.engine.peft.weight_files import read_tensors
 
 
@@ -61,8 +61,9 @@ def read_peft(folder: Path, model: ModelConfig, max_rank: int, dtype: torch.dtyp
         for path, (rank, scale) in selection.adapted.items()
     }
     for path, lora in loras.items():
-        factor = lora.scale * max(largest(lora.a), 1)
-        refuse_unless_finite(f"the update to {path}", lora.b, dtype, factor)
+        a, b = (tensors.peaks[_key(path, half)] for half in "AB")
+        if not b * abs(factor := lora.scale * max(a, 1)) <= torch.finfo(dtype).max:
+            refuse_unless_finite(f"the update to {path}", lora.b, dtype, factor)
     if selection.tied and EMBEDDING in loras and HEAD in loras:
         for ours, theirs in (
             (loras[HEAD].a, loras[EMBEDDING].b),
@@ -90,14 +91,17 @@ def _read_lora(
     outputs: int,
     inputs: int,
 ) -> Lora:
-    half = "lora_embedding_{}" if path == EMBEDDING else "lora_{}.weight"
     return Lora(
-        tensors.take(f"{path}.{half.format('A')}", rank, inputs),
-        tensors.take(f"{path}.{half.format('B')}", outputs, rank),
+        tensors.take(_key(path, "A"), rank, inputs),
+        tensors.take(_key(path, "B"), outputs, rank),
         scale,
         tensors.take(f"{path}.lora_B.bias", outputs) if config.lora_bias else None,
         tensors.take(f"{path}.lora_magnitude_vector", outputs) if config.use_dora else None,
     )
+
+
+def _key(path: str, half: str) -> str:
+    return f"{path}.lora_embedding_{half}" if path == EMBEDDING else f"{path}.lora_{half}.weight"
 
 
 def _read_norms(tensors: Tensors, selection: Selection, model: ModelConfig) -> dict[str, Tensor]:

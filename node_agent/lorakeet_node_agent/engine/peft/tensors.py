@@ -26,7 +26,10 @@ class Tensors:
         """`dtype` is what they will run in."""
         self.spellings: dict[str, str] = {}
         """The path by which the trainer knew each module, if by another."""
+        self.peaks: dict[str, float] = {}
+        """The largest magnitude in each that has been taken."""
         self._dtype = dtype
+        self._paths: dict[str, str] = {}
         self._unread: dict[str, tuple[str, Tensor]] = {}
         for written, tensor in saved.items():
             spelling, path, parameter = _split(written)
@@ -36,7 +39,7 @@ class Tensors:
                     f"{quoted(written)} and {quoted(self._unread[key][0])} are the same weight: "
                     "save one adapter, with PEFT's save_pretrained",
                 )
-            self._unread[key] = written, tensor
+            self._unread[key], self._paths[key] = (written, tensor), path
             if spelling != path:
                 self.spellings[path] = spelling
 
@@ -62,7 +65,7 @@ class Tensors:
             raise AdapterRefused(
                 "InvalidWeights", f"{key} is {tensor.dtype}: save it in fp32, fp16 or bf16"
             )
-        refuse_unless_finite(key, tensor, self._dtype)
+        self.peaks[key] = refuse_unless_finite(key, tensor, self._dtype)
         return tensor
 
     def take_any(self, keys: list[str], *shape: int) -> Tensor | None:
@@ -84,7 +87,7 @@ class Tensors:
 
     def refuse_unless_in(self, paths: set[str]) -> None:
         """Before anything is found missing, since a stray key says more."""
-        self._refuse([key for key in self._unread if _split(key)[1] not in paths])
+        self._refuse([key for key in self._unread if self._paths[key] not in paths])
 
     def refuse_leftovers(self) -> None:
         self._refuse(list(self._unread))
@@ -99,15 +102,13 @@ class Tensors:
             )
 
 
-def largest(tensor: Tensor) -> float:
-    """NaN if it has one."""
-    return max(-float(tensor.min()), float(tensor.max())) if tensor.numel() else 0.0
-
-
-def refuse_unless_finite(name: str, tensor: Tensor, dtype: torch.dtype, scale: float = 1) -> None:
-    if not largest(tensor) * abs(scale) <= torch.finfo(dtype).max:
+def refuse_unless_finite(name: str, tensor: Tensor, dtype: torch.dtype, scale: float = 1) -> float:
+    """Returns its largest magnitude."""
+    low, high = map(float, tensor.aminmax()) if tensor.numel() else (0.0, 0.0)
+    if not (peak := max(-low, high)) * abs(scale) <= torch.finfo(dtype).max:
         fault = f"overflows {dtype}" if tensor.isfinite().all() else "holds NaN or infinity"
         raise AdapterRefused("InvalidWeights", f"{name} {fault}: use an earlier checkpoint")
+    return peak
 
 
 def _split(key: str) -> tuple[str, str, str]:
