@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test lint generate bench bench-adapters bench-kv bench-trace bench-cuda bench-operator
+.PHONY: demo test lint generate bench bench-adapters bench-rollouts bench-kv bench-trace bench-cuda bench-operator
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -24,6 +24,9 @@ bench: .venv/.dev
 
 bench-adapters: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/adapters.py $(ARGS)
+
+bench-rollouts: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/rollouts.py $(ARGS)
 
 bench-kv: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/kv_tiers.py $(ARGS)

@@ -8,8 +8,9 @@ import pytest
 import redis
 
 from support.cluster import eventually
-from support.kube.control_plane import ZONES, free_port
+from support.kube.control_plane import ZONES
 from support.kube.release import MODEL, NAMESPACE, stand_in_agents
+from support.ports import free_port
 
 SET = "lorakeet-agent-default"
 PASSWORD = "p@ss/w:rd #1"

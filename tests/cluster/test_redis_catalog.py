@@ -13,7 +13,7 @@ from lorakeet_core.redis_catalog import RedisAccess, RedisCatalog
 from lorakeet_core.wire import Stamp
 from lorakeet_operator.kube import announcer as announcing
 from support.cluster import eventually
-from support.kube.control_plane import free_port
+from support.ports import free_port
 from support.waiting import until
 
 

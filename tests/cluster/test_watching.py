@@ -16,7 +16,7 @@ from lorakeet_operator.kube.api import Api, Kind, load_credentials
 from lorakeet_operator.kube.follower import Follower
 from lorakeet_operator.kube.installation import Installation
 from lorakeet_operator.kube.mirror import Mirror
-from support.kube.control_plane import free_port
+from support.ports import free_port
 from support.waiting import until
 
 MAPS = Kind("", "v1", "configmaps")

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import signal
 import subprocess
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from support.cluster import eventually
-from support.kube.control_plane import free_port
+from support.ports import free_port
 from support.programs import find_programs
 
 BUCKET = "adapters"
@@ -28,13 +27,14 @@ class S3Server:
     def __init__(self, folder):
         self._folder, self._port = folder, free_port()
         self.url = f"http://127.0.0.1:{self._port}"
-        self._reader, self._store = "nobody", functools.cache(self._connect)
+        self._reader, self._store = None, functools.cache(self._connect)
 
     def __enter__(self):
         self._write_users()
         ports = {"s3.port": self._port, "s3.port.iceberg": 0, "s3.port.grpc": free_port()}
         for part in ("master", "volume", "filer"):
             ports |= {f"{part}.port": free_port(), f"{part}.port.grpc": free_port()}
+        self._master = f"127.0.0.1:{ports['master.port']}.{ports['master.port.grpc']}"
         self._sockets = [f"seaweedfs-*-grpc-{port}.sock" for port in ports.values()]
         with (self._folder / "log").open("w") as log:
             self._process = subprocess.Popen(
@@ -67,10 +67,18 @@ class S3Server:
         return keys_of(user) | {"AWS_ENDPOINT_URL": self.url}
 
     def rotate(self, user):
-        """The read-only account gets this user's keys, and its last ones are revoked."""
+        """This user may read, and the last one's keys are revoked."""
         former, self._reader = self._reader, user
-        self._write_users()
-        self._process.send_signal(signal.SIGHUP)
+        access_key, secret_key = keys_of(user).values()
+        grant = f"-access_key={access_key} -secret_key={secret_key} -actions=Read,List"
+        changes = [f"-user={user} {grant}"] + [f"-user={former} -delete"] * bool(former)
+        subprocess.run(
+            [find_programs()["weed"], "shell", f"-master={self._master}"],
+            input="".join(f"s3.configure {change} -apply\n" for change in changes).encode(),
+            cwd=self._folder,
+            capture_output=True,
+            check=True,
+        )
         for keys, works in ((user, True), (former, False)):
             store = self._store(user=keys)
             eventually(lambda s=store, w=works: _succeeds(obstore.head, s, "first") == w)
@@ -98,17 +106,13 @@ class S3Server:
         return S3Store(bucket, config=config, **options)
 
     def _write_users(self):
-        def identity(name, user):
-            credentials = dict(zip(("accessKey", "secretKey"), keys_of(user).values(), strict=True))
-            actions = ["Read", "List"] + ["Write", "Admin"] * (user == "admin")
-            return {"name": name, "credentials": [credentials], "actions": actions}
-
+        keys = dict(zip(("accessKey", "secretKey"), keys_of("admin").values(), strict=True))
+        admin = {"name": "admin", "credentials": [keys], "actions": ["Admin"]}
         public = {
             "name": "anonymous",
             "actions": [f"{a}:{PUBLIC_BUCKET}" for a in ("Read", "List")],
         }
-        users = [public, identity("admin", "admin"), identity("reader", self._reader)]
-        (self._folder / "users.json").write_text(json.dumps({"identities": users}))
+        (self._folder / "users.json").write_text(json.dumps({"identities": [public, admin]}))
 
 
 def _succeeds(call, *arguments):

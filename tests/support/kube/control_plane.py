@@ -4,21 +4,16 @@ import contextlib
 import json
 import os
 import secrets
-import socket
 import ssl
 import subprocess
 
 import httpx
 
 from support.cluster import eventually
+from support.ports import free_port
 from support.programs import find_programs
 
 ZONES = {"east-1": "east", "east-2": "east", "west-1": "west"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class ControlPlane:
