@@ -337,8 +337,9 @@ spec:
                 description: A new revision that is being placed, to take over from the served one.
               recall:
                 properties:
-                  revision:
-                    description: The digest of its files.
+                  digest:
+                    description: The digest of its files. Set source.digest to one in the history to roll
+                      back.
                     type: string
                   uri:
                     description: The source.uri that it was read from.
@@ -369,7 +370,7 @@ spec:
                     type: object
                     description: The spec that asked for it.
                 required:
-                - revision
+                - digest
                 - uri
                 - wantedBy
                 type: object
@@ -499,7 +500,8 @@ spec:
                 items:
                   properties:
                     digest:
-                      description: Set source.digest to this to roll back.
+                      description: The digest of its files. Set source.digest to one in the history to
+                        roll back.
                       type: string
                     uri:
                       description: The source.uri that it was read from.

@@ -158,7 +158,7 @@ def _recall(track: Track) -> RecallFields | None:
     if not (track.rollout and (past := track.rollout.recall)) or _candidate(track):
         return None
     return RecallFields(
-        revision=past.digest,
+        digest=past.digest,
         uri=past.uri,
         version=past.version,
         secret=past.secret,
@@ -169,7 +169,7 @@ def _recall(track: Track) -> RecallFields | None:
 def _recalling(stored: RecallFields | None, wish: Wish) -> Rollout | None:
     if stored is None:
         return None
-    past = PastRevision(stored.revision, stored.uri, stored.version, stored.secret)
+    past = PastRevision(stored.digest, stored.uri, stored.version, stored.secret)
     order = f"restored@{wish.uid}@{wish.generation}"
     return Rollout(Origin(**vars(stored.wanted_by)), order, recall=past)
 

@@ -70,28 +70,23 @@ class WantedByFields(NamedByFields):
     """The spec's source.digest."""
 
 
-class RecallFields(Fields):
-    revision: str
-    """The digest of its files."""
+class PastFields(Fields):
+    digest: str
+    """The digest of its files. Set source.digest to one in the history to roll back."""
     uri: str
     """The source.uri that it was read from."""
     version: str = ""
     """The source.version at the time."""
     secret: str | None = None
     """The Secret for reading that uri."""
+
+
+class RecallFields(PastFields):
     wanted_by: WantedByFields
     """The spec that asked for it."""
 
 
-class HistoryFields(Fields):
-    digest: str
-    """Set source.digest to this to roll back."""
-    uri: str
-    """The source.uri that it was read from."""
-    version: str = ""
-    """The source.version at the time."""
-    secret: str | None = None
-    """The Secret for reading that uri."""
+class HistoryFields(PastFields):
     time: AwareDatetime
     """When it first began to serve."""
     copies: int = 0
