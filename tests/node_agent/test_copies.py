@@ -10,7 +10,7 @@ from lorakeet_core.archive import Archive
 from lorakeet_core.digests import revision_digest
 from lorakeet_core.errors import Unavailable
 from lorakeet_core.wire import Credentials, ResolveOrder, SourcePolicy
-from lorakeet_node_agent import reserves, resolver
+from lorakeet_node_agent import pace, reserves, resolver
 from lorakeet_node_agent.pool.store import folder_size
 from lorakeet_node_agent.sources import retries
 from support.agents import PROMPT
@@ -131,6 +131,20 @@ async def test_a_rollback_does_not_wait_for_sources_that_hang(start, known, hub)
         await one.desire(a, resolve=(*reads, recall))
         await until(lambda: "back" in one.state.resolutions)
         assert one.state.resolutions["back"].digest == a.id.digest
+
+
+async def test_requests_hold_back_copies_but_not_one_that_a_request_waits_for(
+    start, known, monkeypatch
+):
+    monkeypatch.setattr(pace, "SHORT_REST", 10**6)
+    a, b, d = (replace(known[name], holders=("one",)) for name in "abd")
+    async with start() as one:
+        await one.desire(a)
+        await until(lambda: one.agent.keeper.pace.is_on)
+        await one.generate(a)
+        await one.desire(a, b, d)
+        await one.generate(d)
+        assert set(one.agent.store.digests()) == digests(a, d)
 
 
 async def test_a_full_store_drops_spare_copies_then_the_oldest_history(

@@ -190,10 +190,13 @@ def test_a_holder_that_cannot_store_the_canary_is_replaced():
 
 @pytest.mark.parametrize("name", [f"default/{letter}" for letter in "abcdef"])
 def test_an_update_is_read_by_an_agent_that_will_keep_it(name):
-    world = World("uvwxyz")
-    for uri in ("one", "two"):
-        world.settle()
-        world.write(uri, name=name)
+    world = World("uv")
+    world.write("one", name=name)
+    world.settle()
+    for agent in "wxyz":
+        world.start(agent)
+    world.settle()
+    world.write("two", name=name)
     world.plan()
     record = world.records[name]
     assert record.rollout.resolver in record.placements["default"].holders
