@@ -46,7 +46,8 @@ def split_bucket_uri(uri: str) -> tuple[str, str]:
     folder = (parts[2] or "").rstrip("/") if parts else ""
     if not parts or (folder and {"", ".", ".."} & set(folder.split("/"))):
         raise AdapterRefused(
-            "InvalidSource", "an S3 source is s3://BUCKET/PREFIX, with no `?`, `..` or `//` in it"
+            "InvalidSource",
+            "an S3 source is s3://BUCKET/PREFIX, with no `?`, `..` or `//`. Keys go in a Secret",
         )
     return parts[1], folder
 

@@ -50,6 +50,8 @@ def explain(error: ValidationError) -> str:
         what = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "model_type":
             what = "should be a mapping"
+        elif fault["type"] == "string_pattern_mismatch" and fault["loc"][-1:] == ("uri",):
+            what = "should be one line, with no control character"
         elif fault["type"] == "list_type":
             what = "should be a list, such as [one, two]"
         faults.append(f"{where}: {what}" if where else what)

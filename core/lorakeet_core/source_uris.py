@@ -25,7 +25,11 @@ HUB_URI = re.compile(
     r"(?:@(?P<revision>refs/(?:pr|convert)/\w+|[^/?#]+))?(?:/(?P<folder>[^?#]*))?",
     re.ASCII,
 )
-_PRIVATE_PARTS = re.compile(r"(?s)([^:/]+://)([^/?#]*@)?([^?]*)(\?.*)?")
+# A password may hold a slash, and a mistyped uri may lack one, or its scheme.
+_PRIVATE_PARTS = re.compile(
+    r"(?s)([^:/]+:/+|)([^/?#:@\[]*:(?!\d*(?:[/?#]|$)).*@|[^/?#]*@)?([^?]*)(\?.*)?"
+)
+_MISTYPED = re.compile(r"(?i)\s*(?:hf|s3|https?|file):/|[^?]*\?[-\w]+=")
 _PUBLIC_FORM = re.compile(r"(?!file:)[^?]*\?hidden-[0-9a-f]{32}")
 
 
@@ -97,4 +101,5 @@ def absolute_uri(uri: str, folder: Path) -> str:
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", uri):
         return uri
     # Links stay as they are: pointing one elsewhere is like overwriting the files.
-    return (folder / os.path.expanduser(uri)).as_uri()  # noqa: PTH111 (Path's form may raise)
+    path = folder / os.path.expanduser(uri)  # noqa: PTH111 (Path's form may raise)
+    return uri if _MISTYPED.match(uri) and not os.path.lexists(path) else path.as_uri()

@@ -57,6 +57,8 @@ class ResolveOrder:
     """What the files must have."""
     recall: bool = False
     """The digest is one of the adapter's own, so any copy of it will do."""
+    once: bool = False
+    """Refused files are not read again, since the next upload would take traffic unasked."""
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ class Keeper:
         self.pace = Pace()
         self._store_turns = Turns(1, self.pace)
         self.resolver = Resolver(supply, access, tokenizers, self.pace)
+        self.resolver.on_found = pool.forget_loss
         self.reserves = Reserves(name, supply, access, Turns(1, self.pace))
         self._saving = asyncio.Lock()
         supply.store.protected = self._protected_digests

@@ -43,6 +43,7 @@ class Resolver:
     ) -> None:
         self.resolutions: dict[str, Resolution] = {}
         self.on_change: Callable[[], None] = lambda: None
+        self.on_found: Callable[[str], None] = lambda digest: None
         self._supply, self._access, self._tokenizers = supply, access, tokenizers
         self._turns, self._looking_turns = Turns(2, pace), Turns(2)
         # A rollback waits for no source, and for no archive.
@@ -77,6 +78,8 @@ class Resolver:
             if seen is None:
                 await self._access.pause(place, terms, next(pauses))
                 continue
+            if order.once:
+                await asyncio.Event().wait()
             if not is_news and not local_path(place.uri):
                 # Some servers describe the same file differently each time.
                 await self._access.pause(place, terms, next(rereads))
@@ -111,7 +114,12 @@ class Resolver:
         refused = Resolution(order.id, failure=failure)
         if local_path(place.uri) and not order.recall:
             return refused, listing or failure
-        return refused, None if failure.code in _NOT_ABOUT_FILES else listing
+        if failure.code in _NOT_ABOUT_FILES or listing is None:
+            return refused, None
+        if order.once:
+            message = f"{failure.message.rstrip('.')} (a new version reads the source again)"
+            refused = Resolution(order.id, failure=Failure(failure.code, message))
+        return refused, listing
 
     async def _recall(self, order: ResolveOrder, digest: str) -> Resolution:
         """It is checked anew, since the pool or its settings may not be those of its first time."""
@@ -127,6 +135,7 @@ class Resolver:
         self, order: ResolveOrder, digest: str, findings: Findings, adapter: HostAdapter
     ) -> Resolution:
         self._tokenizers.note(digest, findings)
+        self.on_found(digest)
         return Resolution(
             order.id,
             digest,

@@ -34,6 +34,8 @@ class Archivist:
             if (new := records.get(name)) is not old:
                 for digest in _digests(old) - _digests(new):
                     self._due[RevisionId(name, digest)] = due
+        if deleted := before.keys() - records.keys():
+            self._due |= {revision: due for revision in self._due if revision.name in deleted}
         self._records = records
 
     async def run(self) -> None:

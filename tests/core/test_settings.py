@@ -9,7 +9,7 @@ from lorakeet_core.adapter import AdapterSpec
 from lorakeet_core.errors import SetupError
 from lorakeet_core.quantities import parse_duration, parse_size
 from lorakeet_core.settings import PoolSettings, SourceSettings, build_settings
-from lorakeet_core.source_uris import is_under, public_uri
+from lorakeet_core.source_uris import absolute_uri, is_under, public_uri
 from lorakeet_core.yaml_files import load_document
 
 
@@ -131,7 +131,19 @@ def test_a_public_uri_hides_a_query_and_a_password_but_tells_them_apart():
     public = set(map(public_uri, private))
     assert len(public) == 3 and public == set(map(public_uri, public))
     assert all(re.fullmatch(r"https://h/a\?hidden-\w{32}", uri) for uri in public)
-    for uri in ("https://h/a@1#x", "hf://org/a@v1", "file:///a?b"):
+    mistyped = ["s3://id:hu/sh+x@b/a", "https://me:hu#sh@h:1/a", "https://me:hu?s@h@h/a"]
+    mistyped += [f"{start}h/a?sig=hush" for start in (" https://", "https:/", "")]
+    for uri in mistyped:
+        shown = public_uri(absolute_uri(uri, Path("/")))
+        assert re.fullmatch(r"[^@]*/a\?hidden-\w{32}", shown) and "hu" not in shown
+        assert public_uri(shown) == shown
+    for uri in (
+        "https://h:8443/a@1",
+        "https://[::1]/a@1",
+        "https://h/a@1#x",
+        "hf://org/a@v1",
+        "file:///a?b",
+    ):
         assert public_uri(uri) == uri
 
 

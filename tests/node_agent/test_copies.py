@@ -147,6 +147,37 @@ async def test_requests_hold_back_copies_but_not_one_that_a_request_waits_for(
         assert set(one.agent.store.digests()) == digests(a, d)
 
 
+async def test_a_refused_update_does_not_take_the_next_upload(
+    start, hub, tiny_adapters, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(resolver, "MAX_PAUSE_SECONDS", 0.01)
+    broken = shutil.copytree(tiny_adapters["a"], tmp_path / "broken")
+    (broken / "adapter_config.json").write_text("{")
+    hub.push("team/a", {"": broken})
+    update, first = (
+        ResolveOrder("update", "hf://team/a", once=True),
+        ResolveOrder("first", "hf://team/a"),
+    )
+    async with start() as one:
+        await one.desire(resolve=(update, first))
+        await until(lambda: len(one.state.resolutions) == 2)
+        hub.push("team/a", {"": tiny_adapters["b"]})
+        await until(lambda: one.state.resolutions["first"].digest)
+        looks = len(hub.gets("/revision/"))
+        await until(lambda: len(hub.gets("/revision/")) > looks + 10)
+        assert "a new version reads" in one.state.resolutions["update"].failure.message
+
+
+async def test_a_lost_revision_is_back_as_soon_as_an_order_finds_it(start, known):
+    a = replace(known["a"], holders=("one",), uri="file:///gone")
+    async with start() as one:
+        await one.desire(a)
+        await until(lambda: one.state.holding(a.id).failure)
+        await one.desire(a, resolve=(ResolveOrder("o", known["a"].uri),))
+        await until(lambda: one.state.resolutions)
+        assert one.state.holding(a.id).level == "ram"
+
+
 async def test_a_full_store_drops_spare_copies_then_the_oldest_history(
     start, known, tiny_adapters, tmp_path
 ):

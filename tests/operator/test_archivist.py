@@ -35,9 +35,10 @@ async def test_what_is_dropped_is_erased_soon_and_a_stray_only_late(s3, tiny_ada
     await until(lambda: archived() == {"0", "2", "3"})
     del world.wishes[NAME]
     settle()
-    await until(lambda: archived() == {"0"})
+    await until(lambda: not archived())
     running.cancel()
 
+    await archive.write(RevisionId(NAME, D[0]), tiny_adapters["d"])
     monkeypatch.setattr(archivist, "STRAY_SECONDS", 0)
     tidier = archivist.Archivist(lambda: asyncio.sleep(0, archive))
     running = asyncio.create_task(tidier.run())

@@ -6,7 +6,9 @@ from dataclasses import replace
 import pytest
 
 from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.errors import Failure
 from lorakeet_core.source_uris import public_uri
+from lorakeet_core.wire import Resolution
 from lorakeet_operator.planner.catalog import make_catalog
 from lorakeet_operator.planner.plan import DEMAND_SECONDS
 from support.cluster import source
@@ -208,6 +210,48 @@ def test_another_secret_reaches_a_revision_that_is_still_being_placed():
     for secret in ("old", "new"):
         world.release(1, secret=secret)
     assert [known.secret for known in world.told("x").revisions] == ["default/new"]
+
+
+def test_a_canary_with_the_stable_files_and_a_single_copy_are_pointed_out():
+    world = Nightly()
+    assert world.release(1, **canary(1, 10)).ready.reason == "CanaryIsStable"
+    world.cannot_store = {"y"}
+    ready = world.release(2).ready
+    assert (ready.reason, ready.message) == ("Ready", "only one agent keeps it: on y, no room")
+
+
+def test_a_lost_revision_is_restored_from_a_new_uri_only_if_that_has_its_digest():
+    world = Nightly()
+    for night in (1, 2):
+        world.release(night)
+    resolve, lost = world._resolve, Failure("RevisionLost", "gone")
+    world._resolve = lambda o: Resolution(o.id, failure=lost) if o.recall else resolve(o)
+    world.write("s3://backup/a", digest=D[1], secret="backup")
+    assert (world.settle().revision, world.settle().ready.reason) == (D[2], "RevisionLost")
+    world.overwritten["s3://backup/a"] = D[1]
+    assert (world.settle().revision, world.settle().ready.reason) == (D[1], "Ready")
+    assert (world.records[NAME].history[0].uri, world.records[NAME].history[0].secret) == (
+        "s3://backup/a",
+        "backup",
+    )
+
+
+@pytest.mark.parametrize(
+    ("serves", "uri", "digest", "once"),
+    [
+        (1, URI, None, True),
+        (0, URI, None, False),
+        (1, URI, D[2], False),
+        (1, "file:///a", None, False),
+    ],
+)
+def test_an_update_from_afar_is_read_once_unless_a_digest_guards_it(serves, uri, digest, once):
+    world = Nightly()
+    if serves:
+        world.release(1)
+    world.write(uri, "2", digest=digest)
+    world.plan()
+    assert [order.once for order in world.orders("resolve")] == [once]
 
 
 def test_a_canary_has_its_own_tokenizer():

@@ -112,6 +112,7 @@ async def test_each_refusal_names_its_cause(hub, refused, a, tmp_path, subtests)
         ("hf://team/sql?token=hush", (), "InvalidSource"),
         ("hf://team/sql@v9", (), "SourceNotFound: hf://team/sql@v9 answers 404 RevisionNotFound"),
         ("hf://team/sql/none", (), "SourceNotFound: hf://team/sql/none answers 404"),
+        ("hf://team/runs/tree/main", (), "write /tree/NAME as @NAME"),
         ("hf://team/runs", (), "name a folder that PEFT saved, such as 'checkpoint-9' in it"),
         ("hf://team/half", (), "has no adapter_model.safetensors"),
         (

@@ -79,6 +79,7 @@ async def test_bad_archives(site, refused, a, tmp_path, subtests):
     damaged[len(whole) // 2] ^= 1
     cases = [
         (b"<!DOCTYPE html><title>Sign in</title>", "is a web page, not a download"),
+        (bytes.fromhex("28b52ffd00"), "is packed with zstd"),
         (b"", "is not a tar or zip file"),
         (good[WEIGHTS], "is not a tar or zip file"),
         (whole[: len(whole) // 2], "is truncated or damaged"),

@@ -89,6 +89,13 @@ class AdapterPool:
             self._failures = {r: failure for r, failure in self._failures.items() if r in but}
             self._refresh()
 
+    def forget_loss(self, digest: str) -> None:
+        """Its files are here again, so there is no need to wait for the next try."""
+        for revision, failure in list(self._failures.items()):
+            if revision.digest == digest and failure.code == "RevisionLost":
+                del self._failures[revision]
+                self._refresh()
+
     @property
     def leased(self) -> list[RevisionId]:
         return [revision for revision in self._leases if revision]

@@ -24,6 +24,7 @@ from lorakeet_core.source_uris import (
     is_under,
     local_path,
     may_borrow_credentials,
+    public_uri,
 )
 from lorakeet_core.wire import Credentials, KnownRevision, SourcePolicy
 from lorakeet_node_agent.pool.store import Draft
@@ -129,9 +130,10 @@ class SourceAccess:
             return FolderSource(Path(path), place.prefixes, self.policy.max_size)
         if not place.uri.startswith(S3):
             # Only the scheme is shown, since the rest may hold a credential.
+            scheme = public_uri(place.uri).partition(":")[0]
             raise AdapterRefused(
                 "UnsupportedSource",
-                f"cannot read this {quoted(place.uri.partition(':')[0], 20)} uri: "
+                f"cannot read this {quoted(scheme, 20)} uri: "
                 f"a source starts with {HUB}, {S3}, {HTTPS} or file:///",
             )
         uri, secret = self._allowed_uri(place), self._secret(place, S3_KEYS)

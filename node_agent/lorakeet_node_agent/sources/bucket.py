@@ -55,7 +55,10 @@ class BucketSource:
         }
         subfolders = [prefix.rpartition("/")[2] for prefix in found["common_prefixes"]]
         if not listing and not subfolders:
-            raise AdapterRefused("SourceNotFound", f"there are no objects under {self._uri}/")
+            raise AdapterRefused(
+                "SourceNotFound",
+                f"there are no objects under {self._uri}/: name the adapter's folder, not a file",
+            )
         return choose_files(self._uri, listing, subfolders)
 
     async def _download(self, listed: Listed, target: Path) -> None:

@@ -82,6 +82,10 @@ class HubSource:
             url = self._url(api, "revision", quote(self._revision, safe=""))
             commit = _Commit.model_validate((await self._web.json(url, self._uri))[0]).sha
             entries = await self._list(self._url(api, "tree", commit, quote(self._folder)))
+        except AdapterRefused as error:
+            if error.reason == "SourceNotFound" and self._folder.startswith(("tree/", "blob/")):
+                raise AdapterRefused(error.reason, f"{error}: write /tree/NAME as @NAME") from None
+            raise
         except ValidationError:
             raise SourceFault(
                 "SourceUnavailable", f"{self._uri} is not listed as on a hub"

@@ -33,7 +33,8 @@ class Source(Protocol):
 
 def choose_files(place: str, listing: Listing, subfolders: Collection[str] = ()) -> Listing:
     if ADAPTER_CONFIG not in listing:
-        such_as = f", such as {quoted(max(subfolders))} in it" if subfolders else ""
+        likeliest = max(subfolders, key=lambda s: ("checkpoint" in s, len(s), s), default=None)
+        such_as = f", such as {quoted(likeliest)} in it" if likeliest else ""
         raise AdapterRefused(
             "SourceNotFound",
             f"{place} has no {ADAPTER_CONFIG}: name a folder that PEFT saved{such_as}",

@@ -17,6 +17,7 @@ from lorakeet_core.digests import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PICKLED_WEIGH
 from lorakeet_core.errors import AdapterRefused, Failure, quoted
 
 MAX_MEMBERS = 100_000
+_ZSTD = b"\x28\xb5\x2f\xfd"
 _MAX_LINK_DEPTH, _MAX_LINK_BYTES = 8, 4096
 
 
@@ -66,7 +67,12 @@ class Unpacker:
         with self._packed.open("rb") as file:
             start = file.read(512)
         if start.startswith(b"PK"):
-            return _zip_members(zipfile.ZipFile(self._packed))
+            try:
+                return _zip_members(zipfile.ZipFile(self._packed))
+            except zipfile.BadZipFile:
+                raise AdapterRefused("InvalidArchive", "is truncated or damaged") from None
+        if start.startswith(_ZSTD):
+            raise AdapterRefused("InvalidArchive", "is packed with zstd: use gzip, bzip2 or xz")
         try:
             return _tar_members(tarfile.open(self._packed))
         except tarfile.ReadError:
@@ -128,7 +134,7 @@ def _find_root(members: dict[str, _Member], folder: str) -> str:
     if not roots:
         raise AdapterRefused("InvalidArchive", f"has no {ADAPTER_CONFIG}")
     if folder:
-        found = [root for root in roots if root == folder.strip("/")]
+        found = [root for root in roots if (root or ".") == posixpath.normpath(folder.strip("/"))]
     else:
         top = min(len(Path(root).parts) for root in roots)
         found = [root for root in roots if len(Path(root).parts) == top]

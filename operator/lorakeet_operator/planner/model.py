@@ -85,6 +85,13 @@ class Rollout:
         known = self.revision or self.recall
         return known.digest if known else None
 
+    def fallback(self, source: Source) -> "Rollout | None":
+        """While a digest's files are lost, the spec's own uri is tried for them too."""
+        is_lost = self.refusal and self.refusal.code == "RevisionLost"
+        if is_lost and self.origin.digest and self.recall and self.recall.uri != self.origin.uri:
+            return replace(self, order=f"{self.order}@uri", recall=None, secret=secret_name(source))
+        return None
+
 
 @dataclass(frozen=True)
 class Track:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from lorakeet_core.agent_state import AgentState
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.catalog import AgentAddress
+from lorakeet_core.source_uris import local_path
 from lorakeet_core.wire import DesiredState, KnownRevision, ResolveOrder
 from lorakeet_operator.planner.claims import rank_of
 from lorakeet_operator.planner.handover import stopgap_pins
 from lorakeet_operator.planner.keyring import Keyring
-from lorakeet_operator.planner.model import Record, Revision, Snapshot, revision_id
+from lorakeet_operator.planner.model import Record, Revision, Rollout, Snapshot, revision_id
 from lorakeet_operator.planner.rules import Rules
 
 
@@ -97,24 +98,32 @@ class PoolOrders:
                     self._warm[agent].append(key)
 
     def _order_reads(self, name: str, record: Record) -> None:
-        for track in (record.stable, record.canary):
+        sources = record.spec.sources if record.spec else ()
+        for track, source in zip((record.stable, record.canary), sources, strict=False):
             # A refused order stays, so that the agent keeps watching the source, or its files.
             rollout = track.rollout
-            if not rollout or not rollout.resolver or track.candidate:
-                continue
-            if rollout.origin.pool == self._pool:
-                uri = (rollout.recall or rollout.origin).uri
-                prefixes, secret = (
-                    self._rules_of(name).prefixes,
-                    self._keyring.key(name, rollout.secret),
-                )
-                digest = rollout.recall.digest if rollout.recall else rollout.origin.digest
-                self._resolve[rollout.resolver].append(
-                    ResolveOrder(
-                        rollout.order, uri, prefixes, name, secret, digest, bool(rollout.recall)
-                    )
-                )
-                self._keyring.give(rollout.resolver, name, record, uri, secret)
+            if rollout and rollout.origin.pool == self._pool and not track.candidate:
+                self._order(name, record, rollout)
+                if fallback := rollout.fallback(source):
+                    self._order(name, record, fallback)
+
+    def _order(self, name: str, record: Record, rollout: Rollout) -> None:
+        if not rollout.resolver:
+            return
+        wanted, secret = rollout.recall or rollout.origin, self._keyring.key(name, rollout.secret)
+        self._resolve[rollout.resolver].append(
+            ResolveOrder(
+                rollout.order,
+                wanted.uri,
+                self._rules_of(name).prefixes,
+                name,
+                secret,
+                wanted.digest,
+                recall=bool(rollout.recall),
+                once=bool(record.serving) and not (wanted.digest or local_path(wanted.uri)),
+            )
+        )
+        self._keyring.give(rollout.resolver, name, record, wanted.uri, secret)
 
     def _keep_stopgaps(self, records: Mapping[str, Record]) -> None:
         """A pin that is on its way out keeps its slot from a lower one on its way in."""

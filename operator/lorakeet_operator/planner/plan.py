@@ -136,7 +136,9 @@ class _Pass:
         if rules.bar(spec.pool, source.uri):
             return halt_rollout(track)
         holders = record.placements.get(spec.pool, NOWHERE).holders
-        return follow_resolution(name, track, spec, self._staying[spec.pool], holders, rules)
+        return follow_resolution(
+            name, track, spec, source, self._staying[spec.pool], holders, rules
+        )
 
     def _switch(self, name: str, record: Record) -> Record:
         spec = record.spec

@@ -26,6 +26,7 @@ def follow_resolution(
     name: str,
     track: Track,
     spec: AdapterSpec,
+    source: Source,
     agents: Agents,
     holders: Container[str],
     rules: Rules,
@@ -37,7 +38,10 @@ def follow_resolution(
         resolver = _resolver(name, rollout, agents, holders)
         if resolver != rollout.resolver:
             rollout = replace(rollout, resolver=resolver)
-        if found := agents[resolver].resolutions.get(rollout.order):
+        reports, fallback = agents[resolver].resolutions, rollout.fallback(source)
+        if fallback and (found := reports.get(fallback.order)) and found.digest:
+            rollout = fallback
+        if found := reports.get(rollout.order):
             rollout = _take_resolution(rollout, found, agents[resolver], rules)
     if rollout.revision:
         refusal = rules.bar_revision(rollout.revision) or tokenizer_refusal(rollout.revision, spec)

@@ -43,7 +43,11 @@ def describe(
     if obstacle:
         still = f"; {answers.message} meanwhile" if answers.holds else ""
         ready = Condition(False, obstacle.code, obstacle.message + still)
-    elif spec and serving and (caveats := _caveats(spec, record, serving, rules)):
+    elif (
+        spec
+        and serving
+        and (caveats := _caveats(spec, record, serving, rules) + _lone_copy(holdings))
+    ):
         ready = Condition(True, caveats[0].code, "; ".join(caveat.message for caveat in caveats))
     return AdapterStatus(
         ready=ready,
@@ -69,7 +73,10 @@ def _caveats(spec: AdapterSpec, record: Record, serving: Revision, rules: Rules)
     if canary := record.canary.serving:
         if notice := override_notice("canary.source", canary, record.history):
             caveats.append(notice)
-        if warning := rules.base_warning(canary):
+        if canary.digest == serving.digest:
+            same = "the canary has the stable side's files: a new version reads its source again"
+            caveats.append(Failure("CanaryIsStable", same))
+        if (warning := rules.base_warning(canary)) and warning != rules.base_warning(serving):
             caveats.append(_of_canary(warning))
     if (priority := rules.priority(spec)) < spec.priority:
         capped = f"its priority of {spec.priority} counts as {priority}, the namespace's cap"
@@ -77,6 +84,14 @@ def _caveats(spec: AdapterSpec, record: Record, serving: Revision, rules: Rules)
     if warning := rules.base_warning(serving):
         caveats.append(warning)
     return caveats
+
+
+def _lone_copy(holdings: Mapping[str, Holding]) -> list[Failure]:
+    failed = [(agent, held.failure) for agent, held in holdings.items() if held.failure]
+    if not failed or len(holdings) - len(failed) > 1:
+        return []
+    agent, failure = failed[0]
+    return [Failure(_READY.reason, f"only one agent keeps it: on {agent}, {failure.message}")]
 
 
 def _history_copies(record: Record, pools: Mapping[str, Agents]) -> tuple[int, ...]:
