@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test lint generate bench bench-adapters bench-rollouts bench-kv bench-trace bench-cuda bench-operator
+.PHONY: demo test lint generate bench bench-adapters bench-rollouts bench-router bench-decisions bench-flood bench-kv bench-trace bench-cuda bench-operator
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
@@ -28,6 +28,15 @@ bench-adapters: .venv/.dev
 bench-rollouts: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/rollouts.py $(ARGS)
 
+bench-router: .venv/.dev .venv/peer/bin/vllm-router
+	PYTHONPATH=tests $(BIN)/python benchmarks/proxying.py .venv/peer/bin/vllm-router $(ARGS)
+
+bench-decisions: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/decisions.py
+
+bench-flood: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/flood.py $(ARGS)
+
 bench-kv: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/kv_tiers.py $(ARGS)
 
@@ -43,6 +52,10 @@ bench-operator: .venv/.dev
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Lorakeet needs Python 3.11 or newer: name one, as in make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
+
+.venv/peer/bin/vllm-router: | $(BIN)/pip
+	$(PYTHON) -m venv .venv/peer
+	.venv/peer/bin/pip install vllm-router
 
 .venv/.engine: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[engine]' openai

@@ -12,7 +12,9 @@ from lorakeet_cli.cores import usable_cores
 
 def report(label: str, values: Sequence[float], unit: str) -> None:
     median, low, high = statistics.median(values), min(values), max(values)
-    print(f"  {label:<24}{median:8.3g} {unit:<6} ({low:.3g} to {high:.3g})", flush=True)
+    print(
+        f"  {label:<24}{_short(median):>8} {unit:<6} ({_short(low)} to {_short(high)})", flush=True
+    )
 
 
 def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:
@@ -24,3 +26,7 @@ def machine() -> str:
     model = re.search(r"model name\s*: (.*)", details.read_text() if details.exists() else "")
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
     return f"{usable_cores()} cores of {model[1] if model else platform.machine()}; {libraries}"
+
+
+def _short(value: float) -> str:
+    return f"{value:.3g}" if value < 999 else f"{value:,.0f}"

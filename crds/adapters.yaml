@@ -204,6 +204,23 @@ spec:
                 - adapter
                 - base
                 type: string
+              aliases:
+                description: More model names for it, for callers of this namespace.
+                items:
+                  maxLength: 256
+                  minLength: 1
+                  pattern: ^[^\x00-\x1f]*$
+                  type: string
+                maxItems: 32
+                type: array
+              sharedWith:
+                description: Other namespaces that may call it, as NAMESPACE/NAME, or "*" for all.
+                items:
+                  maxLength: 63
+                  pattern: ^(\*|[a-z0-9](?:[-a-z0-9]*[a-z0-9])?)$
+                  type: string
+                maxItems: 256
+                type: array
             required:
             - source
             type: object

@@ -9,8 +9,19 @@ pools:
 # Also s3Endpoints, maxSize, historyLimit, archiveUri and archiveSecretRef.
 sources: {}
 
-# Limits for a namespace, or for "*": pools, maxPins, maxPriority and allowedPrefixes.
+# Limits for a namespace, or for "*": pools, maxPins, maxPriority, allowedPrefixes,
+# requestsPerMinute, tokensPerMinute, maxRequests and maxWait.
 tenants: {}
+
+# policy: lorakeet, or a baseline. Also addedWorkWeight, loadFactor and maxImbalance.
+routing: {}
+
+auth:
+  # Clients need a key from a Secret labelled lorakeet.dev/secret=api-key, whose namespace is then
+  # their tenant. With false, whoever can reach the router can call every adapter.
+  requireKeys: true
+  # The admin port's token. With no name, the operator generates one.
+  adminTokenSecret: {name: "", key: token}
 
 # The adapters' files, mounted read-only in every agent.
 adapterVolume:
@@ -66,8 +77,8 @@ router:
 operator:
   replicas: 2  # One leads.
   resyncSeconds: 60  # How often it lists everything, in case a watch has missed a change.
-  # For `secretRef`. It asks only for Secrets labelled lorakeet.dev/secret=source, but a role cannot
-  # name a label, so this lets it list every Secret.
+  # For API keys and `secretRef`. It asks only for Secrets labelled lorakeet.dev/secret, but a role
+  # cannot name a label, so this lets it list every Secret.
   readSecrets: true
   resources:
     requests: {cpu: 100m, memory: 256Mi}
@@ -125,7 +136,7 @@ serviceMonitor:
   labels: {}
   interval: 30s
 
-# Both publish /v1 only. Lorakeet checks no API keys, so put authentication in front of them.
+# Both publish /v1 only.
 ingress:
   enabled: false
   className: ""

@@ -28,6 +28,7 @@ Model = Annotated[
 Name = Annotated[str, typer.Option(help="Its pod's name.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535)]
+USAGE_HELP = "A file to which each request adds a JSON line, or - for standard output."
 DrainSeconds = Annotated[float, typer.Option(min=0, help="How long it may go on after SIGTERM.")]
 
 
@@ -78,13 +79,14 @@ def up(
     ] = None,
     config: OptionalConfig = None,
     assignments: Assignments = None,
+    usage_log: Annotated[Path | None, typer.Option(help=USAGE_HELP)] = None,
 ) -> None:
     """Run the whole system on this machine, on loopback."""
     from lorakeet_cli.config import read_settings
     from lorakeet_cli.up import run_up
 
     settings = read_settings(config, assignments or [], model, DEFAULT_MODEL)
-    run_up(settings, paths or [], agents, port, admin_port, state_dir)
+    run_up(settings, paths or [], agents, port, admin_port, state_dir, usage_log)
 
 
 @app.command()
@@ -145,7 +147,7 @@ def operator(
     ] = 60,
     read_secrets: Annotated[
         bool,
-        typer.Option("--read-secrets", help="Follow the Secrets that are labelled for sources."),
+        typer.Option("--read-secrets", help="Follow the Secrets that are labelled for Lorakeet."),
     ] = False,
     host: Host = LOOPBACK,
     port: Port = OPERATOR_PORT,
@@ -172,11 +174,12 @@ def router(
     port: Port = CLIENT_PORT,
     admin_port: Port = ADMIN_PORT,
     drain_seconds: DrainSeconds = 110,
+    usage_log: Annotated[Path, typer.Option(help=USAGE_HELP)] = Path("-"),
 ) -> None:
     """Serve the OpenAI API from the catalog in Redis."""
     from lorakeet_cli.router_service import run_router
 
-    run_router(name, hosts or [LOOPBACK], port, admin_port, drain_seconds)
+    run_router(name, hosts or [LOOPBACK], port, admin_port, drain_seconds, usage_log)
 
 
 @app.command(rich_help_panel=SERVICES)

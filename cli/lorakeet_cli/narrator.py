@@ -44,11 +44,15 @@ async def narrate(catalogs: CatalogFeed) -> None:
 async def announce_ready(router: Router, client_url: str, admin_port: int) -> None:
     while router.not_ready_because():
         await router.fleet.changed.wait()
-    catalog = router.fleet.current_catalog()
+    catalog = router.fleet.directory.catalog
     ready = sum(entry.status.ready.holds for entry in catalog.adapters.values())
     if not catalog.adapters:
         say("Found no Adapter YAML. PATH holds Adapter resources, and each names a PEFT folder.")
     command = "lorakeet" if shutil.which("lorakeet") == sys.argv[0] else shlex.quote(sys.argv[0])
+    key = ""
+    if catalog.access.requires_keys:
+        say(f"API keys are needed, and {len(catalog.access.keys)} are known.")
+        key = '-H "Authorization: Bearer $KEY" '
     request = {
         "model": _model_to_try(catalog),
         "messages": [{"role": "user", "content": "What is a rainbow?"}],
@@ -58,7 +62,7 @@ async def announce_ready(router: Router, client_url: str, admin_port: int) -> No
     print(
         f"\nLorakeet is ready at {client_url}/v1, with {ready} of {len(catalog.adapters)} adapters."
         f" Try:\n\n  curl {client_url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
-        f"    -d {shlex.quote(json.dumps(request))}\n\n"
+        f"    {key}-d {shlex.quote(json.dumps(request))}\n\n"
         f"`{command} status --admin-port {admin_port}` shows adapters and agents. Ctrl-C stops.\n",
         flush=True,
     )

@@ -1,7 +1,7 @@
 """How the operator and routers reach Redis. Apart from `service`, which agents import too."""
 
 from lorakeet_cli import service
-from lorakeet_core.redis_catalog import RedisAccess
+from lorakeet_core.redis_link import RedisAccess
 
 
 def redis_access() -> RedisAccess:

@@ -10,7 +10,7 @@ from lorakeet_cli.terminal import one_line
 from lorakeet_core.errors import SetupError
 
 # Not flags, since arguments are there for all to see.
-TOKEN = "LORAKEET_TOKEN"
+TOKEN, ADMIN_TOKEN = "LORAKEET_TOKEN", "LORAKEET_ADMIN_TOKEN"
 
 
 class _OneLine(logging.Formatter):
@@ -44,6 +44,11 @@ def required(variable: str) -> str:
     if not (value.isascii() and value.isprintable()):
         raise SetupError(f"{variable} should be one line of ASCII")
     return value
+
+
+def admin_token() -> str | None:
+    """One that is set but empty is an error, and does not leave the port open."""
+    return required(ADMIN_TOKEN) if ADMIN_TOKEN in os.environ else None
 
 
 def optional(variable: str) -> str | None:

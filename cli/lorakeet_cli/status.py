@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from lorakeet_cli.service import ADMIN_TOKEN, admin_token
 from lorakeet_cli.terminal import one_line
 from lorakeet_core.digests import short_digest
 from lorakeet_core.errors import SetupError
@@ -44,8 +45,12 @@ def show_status(admin_port: int, *, as_json: bool, history: bool) -> None:
 
 
 def _fetch_state(url: str) -> dict[str, Any]:
+    headers = {"Authorization": f"Bearer {token}"} if (token := admin_token()) else {}
     try:
-        state = httpx.get(f"{url}/admin/state", timeout=10, trust_env=False).json()
+        response = httpx.get(f"{url}/admin/state", headers=headers, timeout=10, trust_env=False)
+        if response.status_code == httpx.codes.UNAUTHORIZED:
+            raise SetupError(f"{url} needs its token: set {ADMIN_TOKEN} to it")
+        state = response.json()
     except httpx.HTTPError:
         raise SetupError(f"nothing answers at {url}: is `lorakeet up` running?") from None
     except ValueError:

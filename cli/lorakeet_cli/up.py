@@ -19,8 +19,10 @@ from lorakeet_cli.cores import share_cores, usable_cores
 from lorakeet_cli.host import allow_many_connections, listen, require_engine, state_folder
 from lorakeet_cli.models import find_model
 from lorakeet_cli.narrator import announce_ready, narrate
+from lorakeet_cli.service import admin_token
 from lorakeet_cli.supervisor import Supervisor
 from lorakeet_cli.terminal import say
+from lorakeet_cli.usage_file import usage_log
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.catalog_store import LocalCatalogStore
@@ -30,6 +32,7 @@ from lorakeet_core.settings import Settings
 from lorakeet_node_agent.launch import Launch
 from lorakeet_operator.local import LocalOperator
 from lorakeet_router.router import Router
+from lorakeet_router.tenants.usage_log import UsageLog
 
 
 def run_up(
@@ -39,6 +42,7 @@ def run_up(
     port: int,
     admin_port: int,
     state_dir: Path | None,
+    usage_path: Path | None,
 ) -> None:
     require_engine()
     for path in paths:
@@ -56,8 +60,9 @@ def run_up(
         listen(port, "--port") as client_socket,
         listen(admin_port, "--admin-port") as admin_socket,
         state_folder(state_dir) as state,
+        usage_log(usage_path) as usage,
     ):
-        uvloop.run(_run(settings, paths, agents, client_socket, admin_socket, state))
+        uvloop.run(_run(settings, paths, agents, client_socket, admin_socket, state, usage))
 
 
 async def _run(
@@ -67,6 +72,7 @@ async def _run(
     client_socket: socket.socket,
     admin_socket: socket.socket,
     state: Path,
+    usage: UsageLog | None,
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -77,7 +83,7 @@ async def _run(
     client_url = f"http://{LOOPBACK}:{client_socket.getsockname()[1]}"
     async with aclosing(AgentClient(token)) as client, asyncio.TaskGroup() as group:
         operator = LocalOperator(settings, paths, state / "operator.json", client, catalogs)
-        router = Router(client, catalogs)
+        router = Router(client, catalogs, admin_token=admin_token(), usage=usage)
 
         async def run_agents() -> None:
             launches = await _launches(settings, agents, state, token)

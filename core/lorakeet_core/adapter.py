@@ -15,6 +15,7 @@ from lorakeet_core.names import (
     adapter_name,
     check_label,
     check_object_name,
+    check_tenants,
 )
 from lorakeet_core.schema import Schema
 
@@ -42,6 +43,12 @@ Label = Annotated[
     AfterValidator(check_label),
     WithJsonSchema({"type": "string", "maxLength": 63, "pattern": f"^{LABEL_PATTERN}$"}),
 ]
+Tenants = Annotated[
+    str,
+    AfterValidator(check_tenants),
+    WithJsonSchema({"type": "string", "maxLength": 63, "pattern": f"^(\\*|{LABEL_PATTERN})$"}),
+]
+Alias = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]*$")]
 Priority = Annotated[int, Field(ge=-1000, le=1000)]
 ObjectName = Annotated[
     str,
@@ -101,6 +108,10 @@ class AdapterSpec(Schema):
     """A second revision, which takes a share of the traffic."""
     tokenizer: Literal["adapter", "base"] = "adapter"
     """`base` ignores the tokenizer and chat template in the adapter's folder."""
+    aliases: list[Alias] = Field(default_factory=list, max_length=32)
+    """More model names for it, for callers of this namespace."""
+    shared_with: list[Tenants] = Field(default_factory=list, max_length=256)
+    """Other namespaces that may call it, as NAMESPACE/NAME, or "*" for all."""
 
     @property
     def sources(self) -> tuple[Source, ...]:

@@ -7,15 +7,18 @@ from typing import Any
 import aiohttp
 
 from lorakeet_core import wire
+from lorakeet_core.agent_links import CONNECT_SECONDS, LOST, SILENT, Links
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.codec import decode, decode_stream, encode
 from lorakeet_core.errors import Failure, ProtocolError, Unavailable, error_from
 
-CONNECT_SECONDS = 5.0
+_ACCEPTED = wire.Output()
+_NO_CAUSE = Unavailable("the agent refused the call, and gave no cause").failure
 
 
 class AgentClient:
     def __init__(self, token: str) -> None:
+        self._links = Links(token)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers={"Authorization": f"Bearer {token}"},
@@ -24,6 +27,7 @@ class AgentClient:
         )
 
     async def aclose(self) -> None:
+        self._links.close()
         await self._session.close()
 
     async def put_desired(self, url: str, desired: wire.DesiredState) -> None:
@@ -68,21 +72,34 @@ class AgentClient:
                 yield update
 
     async def generate(
-        self, url: str, request: wire.GenerateRequest
+        self, url: str, request: wire.GenerateRequest, accept_seconds: float | None = None
     ) -> AsyncGenerator[wire.Output, None]:
-        """Outputs up to the one that finishes the reply. Closing this early aborts the work."""
-        async with self._call("POST", url + wire.GENERATE_PATH, data=encode(request)) as response:
-            async for output in decode_stream(wire.Output, response.content.iter_any()):
-                if output.failure:
+        """An empty output once the agent has taken it, then those up to the one that finishes it.
+
+        Closing this early aborts the work.
+        """
+        url += wire.GENERATE_PATH
+        link, is_read = await self._links.post(url, encode(request), accept_seconds), False
+        try:
+            while not link.status or (link.status >= 300 and not link.is_complete):
+                await link.news()
+            if link.status >= 300:
+                raise error_from(link.messages.take(Failure) or _NO_CAUSE)
+            yield _ACCEPTED
+            while not is_read:
+                if (output := link.messages.take(wire.Output)) is None:
+                    if link.is_complete:
+                        raise Unavailable("the agent ended a reply before its last token")
+                    await link.news()
+                elif output.failure:
                     raise error_from(output.failure)
-                if output.finish:
-                    # Reading to the end lets the connection be used again.
-                    await response.content.read()
+                elif output.tokens or output.finish:
+                    is_read = output.finish is not None
                     yield output
-                    return
-                if output.tokens:
-                    yield output
-        raise Unavailable("the agent ended a reply before its last token")
+        except ProtocolError as error:
+            raise Unavailable(str(error)) from None
+        finally:
+            self._links.release(url, link, is_read=is_read)
 
     @asynccontextmanager
     async def _call(
@@ -96,8 +113,8 @@ class AgentClient:
                     raise error_from(decode(Failure, await response.read()))
                 yield response
         except TimeoutError:
-            raise Unavailable("the agent stopped answering") from None
+            raise Unavailable(SILENT) from None
         except aiohttp.ClientError as error:
-            raise Unavailable("the connection to the agent was lost") from error
+            raise Unavailable(LOST) from error
         except ProtocolError as error:
             raise Unavailable(str(error)) from None

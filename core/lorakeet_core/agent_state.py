@@ -1,4 +1,4 @@
-"""A copy of one agent's state, kept by applying its state stream."""
+"""A copy of one agent's state, kept by applying its state stream. Routers index its blocks."""
 
 from dataclasses import dataclass, field
 
@@ -18,8 +18,6 @@ class AgentState:
     """The holdings that are in a slot."""
     resolutions: dict[str, Resolution] = field(default_factory=dict)
     copies: dict[str, bool] = field(default_factory=dict)
-    blocks: set[bytes] = field(default_factory=set)
-    landmarks: dict[str, set[bytes]] = field(default_factory=dict)
 
     def holding(self, revision: RevisionId) -> Holding:
         return self.holdings.get(revision) or Holding(revision)
@@ -43,10 +41,4 @@ def apply_update(state: AgentState | None, update: StateUpdate) -> AgentState:
     for digest in update.dropped_copies:
         state.copies.pop(digest, None)
     state.copies |= update.copies
-    state.blocks.difference_update(update.dropped_blocks)
-    state.blocks.update(update.blocks)
-    for tier, keys in update.dropped_landmarks.items():
-        state.landmarks.setdefault(tier, set()).difference_update(keys)
-    for tier, keys in update.landmarks.items():
-        state.landmarks.setdefault(tier, set()).update(keys)
     return state

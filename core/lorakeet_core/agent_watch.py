@@ -10,6 +10,7 @@ from lorakeet_core.agent_state import AgentState, apply_update
 from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.errors import LorakeetError
 from lorakeet_core.tasks import TaskSet
+from lorakeet_core.wire import StateUpdate
 
 RECONNECT_SECONDS = 0.25
 
@@ -18,12 +19,17 @@ log = logging.getLogger(__name__)
 
 class AgentWatch:
     def __init__(
-        self, client: AgentClient, on_change: Callable[[], None], *, serving: bool
+        self,
+        client: AgentClient,
+        on_news: Callable[[AgentAddress, StateUpdate | None], None],
+        *,
+        serving: bool,
     ) -> None:
+        """`on_news` gets each update once it is applied, and None when a stream has ended."""
         self.live: dict[AgentAddress, AgentState] = {}
         """The agents whose stream is open."""
         self._client = client
-        self._on_change = on_change
+        self._on_news = on_news
         self._serving = serving
         self._followers = TaskSet(self._follow)
 
@@ -33,6 +39,7 @@ class AgentWatch:
         self._followers.want(started)
         for agent in self.live.keys() - started:
             del self.live[agent]
+            self._on_news(agent, None)
 
     async def _follow(self, agent: AgentAddress) -> None:
         while True:
@@ -43,10 +50,9 @@ class AgentWatch:
                         if update.info and update.info.name not in ("", agent.name):
                             break  # Its pod is gone, and another agent has the address.
                         self.live[agent] = apply_update(self.live.get(agent), update)
-                        if self._serving or update.concerns_adapters:
-                            self._on_change()
+                        self._on_news(agent, update)
             except LorakeetError as error:
                 log.debug("state stream of %s: %s", agent.name, error)
             if self.live.pop(agent, None):
-                self._on_change()
+                self._on_news(agent, None)
             await asyncio.sleep(RECONNECT_SECONDS)

@@ -10,7 +10,8 @@ from lorakeet_core.digests import hash_fields
 
 BLOCK_TOKENS = 16
 KEY_VERSION = 1
-_BLOCK_BYTES = 4 * BLOCK_TOKENS
+TOKEN_BYTES = 4
+_BLOCK_BYTES = TOKEN_BYTES * BLOCK_TOKENS
 _LANDMARK_SPACING, _EARLY_LANDMARKS = 16, (0, 1, 3, 7)
 
 
@@ -40,9 +41,20 @@ def root_key(
     return hash_fields((label, value.encode()) for label, value in fields)
 
 
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(tokens)}I", *tokens)
+
+
+def unpack_tokens(packed: bytes) -> list[int]:
+    return list(struct.unpack_from(f"<{len(packed) // TOKEN_BYTES}I", packed))
+
+
 def block_keys(parent: bytes, tokens: Sequence[int]) -> list[bytes]:
     """One key for each whole block of `tokens`, chained from a root or from the last key."""
-    packed = struct.Struct(f"<{len(tokens)}I").pack(*tokens)
+    return packed_block_keys(parent, pack_tokens(tokens))
+
+
+def packed_block_keys(parent: bytes, packed: bytes) -> list[bytes]:
     return [
         parent := sha256(parent + packed[start : start + _BLOCK_BYTES]).digest()
         for start in range(0, len(packed) - _BLOCK_BYTES + 1, _BLOCK_BYTES)

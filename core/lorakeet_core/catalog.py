@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lorakeet_core.adapter import AdapterStatus, PastRevision
-from lorakeet_core.wire import Stamp
+from lorakeet_core.wire import DEFAULT_MAX_WAIT_SECONDS, Stamp
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,42 @@ class CatalogEntry:
     canary: CanaryEntry | None = None
     history: tuple[PastRevision, ...] = ()
     """Only where there is no Adapter status to read it from: it would outweigh all the rest."""
+    aliases: tuple[str, ...] = ()
+    """Those that it has won."""
+    shared_with: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ApiKey:
+    tenant: str
+    id: str
+    """Its Secret's name, a slash, and its entry's."""
+
+
+@dataclass(frozen=True)
+class TenantLimits:
+    pools: tuple[str, ...] | None = None
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    max_requests: int | None = None
+    max_wait: float = DEFAULT_MAX_WAIT_SECONDS
+
+
+@dataclass(frozen=True)
+class Access:
+    requires_keys: bool = False
+    keys: dict[str, ApiKey] = field(default_factory=dict)
+    """By their hash."""
+    limits: dict[str, TenantLimits] = field(default_factory=dict)
+    """By namespace, and `*` for the rest."""
+
+
+@dataclass(frozen=True)
+class Routing:
+    policy: str = "lorakeet"
+    added_work_weight: float = 1.0
+    load_factor: float = 1.25
+    max_imbalance: float = 2.0
 
 
 @dataclass(frozen=True)
@@ -55,3 +91,5 @@ class Catalog:
     agents: tuple[AgentAddress, ...] = ()
     adapters: dict[str, CatalogEntry] = field(default_factory=dict)
     problems: tuple[Problem, ...] = ()
+    access: Access = field(default_factory=Access)
+    routing: Routing = Routing()

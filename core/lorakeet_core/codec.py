@@ -13,6 +13,7 @@ PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 256 * 1024**2
 
 T = TypeVar("T")
+_NOTHING = object()
 _validators: dict[type, TypeAdapter[Any]] = {}
 
 
@@ -31,17 +32,32 @@ def decode(kind: type[T], data: bytes) -> T:
         raise ProtocolError(f"unreadable {kind.__name__}: {error}") from None
 
 
-async def decode_stream(kind: type[T], chunks: AsyncIterable[bytes]) -> AsyncIterator[T]:
+class StreamDecoder:
     """Each message as soon as its last byte is in, however the bytes are split."""
-    unpacker = msgpack.Unpacker(max_buffer_size=MAX_MESSAGE_BYTES, read_size=4096)
-    async for chunk in chunks:
+
+    def __init__(self) -> None:
+        self._unpacker = msgpack.Unpacker(max_buffer_size=MAX_MESSAGE_BYTES, read_size=4096)
+
+    def feed(self, data: bytes) -> None:
         try:
-            unpacker.feed(chunk)
-            frames = list(unpacker)
+            self._unpacker.feed(data)
+        except msgpack.BufferFull:
+            raise ProtocolError("a message is too large") from None
+
+    def take(self, kind: type[T]) -> T | None:
+        try:
+            frame = next(self._unpacker, _NOTHING)
         except (ValueError, msgpack.UnpackException) as error:
             raise ProtocolError(f"unreadable {kind.__name__}: {error}") from None
-        for frame in frames:
-            yield _check(kind, frame)
+        return None if frame is _NOTHING else _check(kind, frame)
+
+
+async def decode_stream(kind: type[T], chunks: AsyncIterable[bytes]) -> AsyncIterator[T]:
+    messages = StreamDecoder()
+    async for chunk in chunks:
+        messages.feed(chunk)
+        while (message := messages.take(kind)) is not None:
+            yield message
 
 
 def _check(kind: type[T], frame: object) -> T:

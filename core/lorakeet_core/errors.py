@@ -16,10 +16,13 @@ LorakeetError
     ├── StaleOrder
     ├── BodyTooLarge
     ├── Overloaded
+    │   ├── RateLimited
+    │   └── WaitedTooLong
     └── Unavailable
+        ├── AgentLost
         ├── ModelNotReady
-        ├── UnknownRevision
-        └── WaitedTooLong
+        ├── SuspectRequest
+        └── UnknownRevision
 """
 
 from dataclasses import dataclass
@@ -76,9 +79,9 @@ class RequestError(LorakeetError):
     # Whether to try another agent.
     retryable = False
 
-    def __init__(self, message: str, *, param: str | None = None) -> None:
+    def __init__(self, message: str, *, param: str | None = None, retry_after: float = 1) -> None:
         super().__init__(message)
-        self.param = param
+        self.param, self.retry_after = param, retry_after
 
     @property
     def failure(self) -> Failure:
@@ -124,6 +127,15 @@ class Overloaded(RequestError):
     retryable = True
 
 
+class RateLimited(Overloaded):
+    code = "rate_limit_exceeded"
+
+
+class WaitedTooLong(Overloaded):
+    code = "waited_too_long"
+    retryable = False
+
+
 class Unavailable(RequestError):
     status = 503
     code = "unavailable"
@@ -138,8 +150,14 @@ class UnknownRevision(Unavailable):
     code = "unknown_revision"
 
 
-class WaitedTooLong(Unavailable):
-    code = "waited_too_long"
+class AgentLost(Unavailable):
+    """The call broke or fell silent, with no word from the agent."""
+
+    code = "agent_lost"
+
+
+class SuspectRequest(Unavailable):
+    code = "suspect_request"
     retryable = False
 
 

@@ -6,6 +6,7 @@ from lorakeet_core.errors import quoted
 
 DEFAULT_NAMESPACE = "default"
 DEFAULT_POOL = "default"
+EVERY_TENANT = "*"
 BASE_MODEL_PREFIX = "base:"
 LOOPBACK = "127.0.0.1"
 AGENT_PORT = 8100
@@ -17,6 +18,10 @@ SUBDOMAIN_PATTERN = rf"{LABEL_PATTERN}(?:\.{LABEL_PATTERN})*"
 def check_label(text: str) -> str:
     """A namespace or a pool."""
     return _check(text, LABEL_PATTERN, 63, "lower-case letters, digits and '-'")
+
+
+def check_tenants(text: str) -> str:
+    return text if text == EVERY_TENANT else check_label(text)
 
 
 def check_object_name(text: str) -> str:

@@ -3,26 +3,19 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
-from typing import Any
-
-from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
+from dataclasses import dataclass
 
 from lorakeet_core.catalog import Catalog
 from lorakeet_core.catalog_packing import Unpacker, pack
-from lorakeet_core.errors import ProtocolError, SetupError, Unreachable
+from lorakeet_core.errors import ProtocolError, Unreachable
 from lorakeet_core.outage import Outage
+from lorakeet_core.redis_link import RedisAccess, connect, reaching
 from lorakeet_core.wire import Stamp
 
 CATALOG_KEY = NEWS_CHANNEL = "lorakeet:catalog"
 ROUTER_KEY = "lorakeet:router:{}"
 # A router also looks this often, since a lost message is never sent again.
 POLL_SECONDS = 1.0
-CALL_SECONDS = 5.0
 RECEIPT_SECONDS = 60
 
 _PUBLISH_IF_NEWER = """
@@ -36,33 +29,10 @@ return 1
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class RedisAccess:
-    url: str = field(repr=False)
-    password: str | None = field(default=None, repr=False)
-    ca_file: str | None = None
-
-
 class RedisCatalog:
     def __init__(self, access: RedisAccess) -> None:
         self._unpacker = Unpacker()
-        options: dict[str, Any] = {"password": access.password or None}
-        if access.ca_file:
-            if not access.url.startswith("rediss://"):
-                raise SetupError("a CA for Redis needs a rediss:// URL")
-            options["ssl_ca_certs"] = access.ca_file
-        try:
-            self._redis: Any = Redis.from_url(
-                access.url,
-                # This limit can swallow a cancellation on Python 3.11, so `_reaching` sets one.
-                socket_timeout=None,
-                socket_connect_timeout=CALL_SECONDS,
-                retry=Retry(NoBackoff(), 0),
-                **options,
-            )
-        except ValueError:
-            # Neither the URL nor the parser's quote of it is shown: it may hold a password.
-            raise SetupError("the Redis URL should be redis://HOST:PORT or rediss://…") from None
+        self._redis = connect(access)
 
     async def aclose(self) -> None:
         await self._redis.aclose()
@@ -70,16 +40,16 @@ class RedisCatalog:
     async def publish(self, catalog: Catalog) -> bool:
         """False, and no change, if Redis holds one as new already."""
         arguments = (CATALOG_KEY, _to_text(catalog.stamp), pack(catalog), NEWS_CHANNEL)
-        async with _reaching():
+        async with reaching():
             return bool(await self._redis.eval(_PUBLISH_IF_NEWER, 1, *arguments))
 
     async def stamp(self) -> Stamp:
-        async with _reaching():
+        async with reaching():
             return _from_text(await self._redis.hget(CATALOG_KEY, "stamp"))
 
     async def receipts(self, routers: Sequence[str]) -> list[Stamp]:
         """The stamp of each router's catalog."""
-        async with _reaching():
+        async with reaching():
             texts = await self._redis.mget(map(ROUTER_KEY.format, routers)) if routers else []
         return list(map(_from_text, texts))
 
@@ -90,13 +60,13 @@ class RedisCatalog:
         while True:
             try:
                 async with self._redis.pubsub(ignore_subscribe_messages=True) as news:
-                    async with _reaching():
+                    async with reaching():
                         await news.subscribe(NEWS_CHANNEL)
                     while True:
                         if catalog := await self._newer_than(known):
                             known = catalog.stamp
                             yield catalog
-                        async with _reaching():
+                        async with reaching():
                             await self._redis.set(key, _to_text(known), ex=RECEIPT_SECONDS)
                             outage.ends()
                             await news.get_message(timeout=POLL_SECONDS)
@@ -107,7 +77,7 @@ class RedisCatalog:
     async def _newer_than(self, known: Stamp) -> Catalog | None:
         if await self.stamp() <= known:
             return None
-        async with _reaching():
+        async with reaching():
             body = await self._redis.hget(CATALOG_KEY, "body")
         catalog = await self._unpacker.unpack(body) if body else None
         return catalog if catalog and catalog.stamp > known else None
@@ -120,15 +90,6 @@ class RouterFeed:
 
     def watch(self) -> AsyncIterator[Catalog]:
         return self.store.follow(self.router)
-
-
-@asynccontextmanager
-async def _reaching() -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(CALL_SECONDS):
-            yield
-    except (RedisError, OSError) as error:
-        raise Unreachable(f"Redis: {str(error) or 'no answer'}") from None
 
 
 def _to_text(stamp: Stamp) -> str:

@@ -13,9 +13,10 @@ from pydantic import (
     model_validator,
 )
 
-from lorakeet_core.adapter import Label, Priority, SecretRef
+from lorakeet_core.adapter import Label, Priority, SecretRef, Tenants
+from lorakeet_core.catalog import Routing
 from lorakeet_core.errors import SetupError, quoted
-from lorakeet_core.names import BASE_MODEL_PREFIX, DEFAULT_POOL, check_label
+from lorakeet_core.names import BASE_MODEL_PREFIX, DEFAULT_POOL, EVERY_TENANT
 from lorakeet_core.quantities import DURATION_PATTERN, SIZE_PATTERN, parse_duration, parse_size
 from lorakeet_core.schema import Schema, explain
 from lorakeet_core.source_uris import (
@@ -57,9 +58,9 @@ Seconds = Annotated[float, BeforeValidator(parse_duration), _number_or_text(DURA
 Prefix = Annotated[
     str, AfterValidator(check_prefix), WithJsonSchema({"type": "string", "pattern": PREFIX_PATTERN})
 ]
+Limit = Annotated[int, Field(ge=1, le=10**12)]
 ModelName = Annotated[str, Field(min_length=1, max_length=4096)]
 GIB = 1024**3
-EVERY_TENANT = "*"
 
 
 class AdapterCacheSettings(Schema):
@@ -208,30 +209,67 @@ class TenantSettings(Schema):
     """What a namespace may do. A key that is not set is taken from `*`, or else has no limit."""
 
     pools: list[Label] | None = None
-    """The pools that its Adapters may use."""
+    """The pools that its Adapters may use, and that its keys may call."""
     max_pins: int | None = Field(default=None, ge=0)
     """The pinned replicas that it may hold in each pool."""
     max_priority: Priority | None = None
     """A higher priority counts as this one."""
     allowed_prefixes: list[Prefix] | None = None
     """In place of sources.allowedPrefixes."""
+    requests_per_minute: Limit | None = None
+    """A minute's worth may come at once."""
+    tokens_per_minute: Limit | None = None
+    """Prompt tokens, cached or not, and output tokens."""
+    max_requests: Limit | None = None
+    """Requests at once, running or waiting."""
+    max_wait: Seconds | None = None
+    """How long a request waits for its turn on an agent. By default, 10m."""
+
+    @model_validator(mode="after")
+    def _can_wait(self) -> Self:
+        if self.max_wait == 0:
+            raise ValueError("a maxWait of 0 would let no adapter load: set a longer one")
+        return self
 
 
-def _check_tenant(name: str) -> str:
-    return name if name == EVERY_TENANT else check_label(name)
+class RoutingSettings(Schema):
+    policy: Literal[
+        "lorakeet", "round-robin", "least-loaded", "consistent-hash", "longest-prefix"
+    ] = "lorakeet"
+    """How an agent is chosen. The other four are baselines."""
+    added_work_weight: float = Field(default=Routing.added_work_weight, ge=0, le=100)
+    """For lorakeet: what a second of added work costs, in seconds of waiting."""
+    load_factor: float = Field(default=Routing.load_factor, ge=1, le=100)
+    """For consistent-hash: an agent with a longer queue than this many times the mean is passed."""
+    max_imbalance: Seconds = Routing.max_imbalance
+    """For longest-prefix: an agent whose queue is this much longer than the shortest is passed."""
+
+
+class AuthSettings(Schema):
+    require_keys: bool | None = None
+    """Whether clients need an API key. By default, from when a Secret of keys is first seen."""
 
 
 class Settings(Schema):
     pools: dict[Label, PoolSettings] = Field(min_length=1)
     sources: SourceSettings = SourceSettings()
-    tenants: dict[Annotated[str, AfterValidator(_check_tenant)], TenantSettings] = Field(
-        default_factory=dict
-    )
+    tenants: dict[Tenants, TenantSettings] = Field(default_factory=dict)
+    routing: RoutingSettings = RoutingSettings()
+    auth: AuthSettings = AuthSettings()
 
     def pool(self, name: str) -> PoolSettings:
         if name not in self.pools:
             raise SetupError(f"there is no pool {quoted(name)}; pools: {', '.join(self.pools)}")
         return self.pools[name]
+
+    @property
+    def base_models(self) -> dict[str, str]:
+        """The pool of each name that a base model has."""
+        return {
+            name: pool
+            for pool, own in self.pools.items()
+            for name in (*own.base_names, BASE_MODEL_PREFIX + pool)
+        }
 
     def tenant(self, namespace: str) -> TenantSettings:
         common, own = (self.tenants.get(key, TenantSettings()) for key in (EVERY_TENANT, namespace))

@@ -1,13 +1,13 @@
 """The Secrets that `secretRef` names. No message here holds one's value."""
 
-import base64
 from collections.abc import Mapping
 from typing import Any
 
 from lorakeet_core.errors import AdapterRefused
+from lorakeet_core.secret_objects import LABEL, entries_of
 
-LABEL, LABEL_VALUE = "lorakeet.dev/secret", "source"
-SELECTOR = f"{LABEL}={LABEL_VALUE}"
+SOURCE = "source"
+SELECTOR = f"{LABEL}={SOURCE}"
 S3_KEYS = (
     "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY",
@@ -26,21 +26,13 @@ Secrets = Mapping[str, Secret]
 """By `namespace/name`."""
 
 
-def is_source_secret(body: Any) -> bool:
-    labels = _mapping(_mapping(body, "metadata"), "labels")
-    return labels.get(LABEL) == LABEL_VALUE and body.get("kind") == "Secret"
-
-
 def read_secret(body: Mapping[str, Any]) -> Secret:
     """Only the keys that a source may use, so that no other value leaves the operator."""
-    encoded, plain, secret = _mapping(body, "data"), _mapping(body, "stringData"), {}
-    for key in {*S3_KEYS, *HUB_KEYS, *HTTPS_KEYS} & {*encoded, *plain}:
-        value = plain[key] if key in plain else _decode(encoded[key])
-        if not isinstance(value, str) or len(value) > MAX_VALUE_LENGTH:
-            value = _UNREADABLE
-        # A Secret made from a file or by `echo` ends in a newline.
-        secret[key] = value.strip()
-    return secret
+    return {
+        key: _UNREADABLE if value is None or len(value) > MAX_VALUE_LENGTH else value
+        for key, value in entries_of(body).items()
+        if key in (*S3_KEYS, *HUB_KEYS, *HTTPS_KEYS)
+    }
 
 
 def find_secret(secrets: Secrets, name: str, keys: tuple[str, ...]) -> Secret:
@@ -60,15 +52,3 @@ def find_secret(secrets: Secrets, name: str, keys: tuple[str, ...]) -> Secret:
                 "in base64 under `data`, or in quotes under `stringData`",
             )
     return found
-
-
-def _mapping(body: Any, key: str) -> Mapping[str, Any]:
-    value = body.get(key) if isinstance(body, Mapping) else None
-    return value if isinstance(value, Mapping) else {}
-
-
-def _decode(text: Any) -> str | None:
-    try:
-        return base64.b64decode("".join(text.split()), validate=True).decode()
-    except (AttributeError, ValueError):
-        return None

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Hashable, Iterable
 from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -67,6 +68,16 @@ class OneAtATime:
         await self._turn.acquire()
         result: T = await self._flights.run(object(), take_turn)
         return result
+
+
+class OneEach:
+    """With one call each in a shared queue, callers take turns however many they have."""
+
+    def __init__(self) -> None:
+        self._turns: WeakValueDictionary[Hashable, OneAtATime] = WeakValueDictionary()
+
+    async def run(self, caller: Hashable, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        return await self._turns.setdefault(caller, OneAtATime()).run(work)
 
 
 _spawned: set[asyncio.Task[None]] = set()

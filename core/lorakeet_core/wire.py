@@ -28,6 +28,7 @@ TIERS = (DEVICE, "ram", "fast", "cold")
 # An agent writes to each open stream this often, so a longer silence means that it is gone.
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 15.0
+DEFAULT_MAX_WAIT_SECONDS = 600.0
 
 
 @dataclass(frozen=True, order=True)
@@ -150,6 +151,10 @@ class GenerateRequest:
     prompt: list[int]
     sampling: Sampling
     expected_hit_tokens: int = 0
+    max_wait: float = DEFAULT_MAX_WAIT_SECONDS
+    """For its adapter and a place in the batch."""
+    packed_prompt: bytes = b""
+    """In place of `prompt`, for an agent that takes it: as `pack_tokens` makes it."""
 
 
 @dataclass(frozen=True)
@@ -230,6 +235,7 @@ class AgentInfo:
     serves_own_tokenizers: bool = False
     keeps_history: bool = False
     """It also reads remote sources, recalls revisions and writes the archive."""
+    takes_packed_prompts: bool = False
 
 
 Level = Literal["absent", "disk", "ram", "slot"]
@@ -306,6 +312,8 @@ class TierStats:
     failing: bool = False
     restore_token: float | None = None
     """Measured seconds, or 0 before the first restore. None if the agent would not read it now."""
+    held_bytes: int = 0
+    """Of the device: what requests are using, and cannot be evicted."""
 
 
 @dataclass(frozen=True)

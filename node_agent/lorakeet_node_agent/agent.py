@@ -28,6 +28,7 @@ from lorakeet_node_agent.state_feed import Adapters, StateFeed
 from lorakeet_node_agent.text.base import BaseTokenizer
 from lorakeet_node_agent.text.checker import TokenizerChecker
 from lorakeet_node_agent.text.revision_tokenizers import RevisionTokenizers
+from lorakeet_node_agent.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -55,11 +56,13 @@ class Agent:
             name=name,
             serves_own_tokenizers=True,
             keeps_history=True,
+            takes_packed_prompts=True,
         )
         self.store = RevisionStore(state_dir / "store", settings.adapters.disk_size)
         self._engine = engine
         self._leaving = self._closed = self._has_been_ready = False
         self._last_report = EngineReport([], {}, {}, Rates())
+        self._watchdog = Watchdog()
         access = SourceAccess()
         fetcher = Fetcher(self.store, peers, access)
         self._supply = Supply(engine, self.store, HostCache(settings.adapters.ram_size), fetcher)
@@ -138,6 +141,10 @@ class Agent:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self.feed.send_heartbeats()
             self.jobs.send_heartbeats()
+            self._watchdog.note_beat()
+            if self._watchdog.has_hung:
+                log.error("the engine has hung for %g s: exiting", self._watchdog.silent_seconds)
+                os._exit(1)  # An orderly exit would wait for its thread.
 
     def _adapters_changed(self) -> None:
         self.keeper.sweep_soon()
@@ -151,6 +158,7 @@ class Agent:
         if report.tiers != self._last_report.tiers:
             self.feed.gauges_changed()
         self._last_report = report
+        self._watchdog.note_report(report.rates)
         # Blocks first, so that routers know of them by the time the next turn is sent.
         for tier, changes in report.blocks.items():
             self.feed.blocks_changed(tier, changes)

@@ -3,17 +3,19 @@
 import asyncio
 import itertools
 import math
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from lorakeet_core.block_keys import root_key
+from lorakeet_core.block_keys import root_key, unpack_tokens
 from lorakeet_core.errors import BadRequest, ContextTooLong, Overloaded, RequestError, Unavailable
 from lorakeet_core.load import Progress, total_load
 from lorakeet_core.tasks import spawn
 from lorakeet_core.wire import MAX_VOCAB_SIZE, GenerateRequest, Load, Output
 from lorakeet_node_agent.engine.interface import Engine, EngineInfo, EngineRequest
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
+from lorakeet_node_agent.pool.fair_order import Ticket
 
 MAX_WAITING = 1024
 
@@ -53,9 +55,13 @@ class Jobs:
         return {router: total_load(share) for router, share in shares.items()}
 
     def submit(self, request: GenerateRequest) -> Job:
+        if request.packed_prompt:
+            request = replace(
+                request, prompt=unpack_tokens(request.packed_prompt), packed_prompt=b""
+            )
         _check(request, self._engine.info)
-        if len(self._jobs) >= MAX_WAITING and self.waiting >= MAX_WAITING:
-            raise Overloaded(f"{MAX_WAITING} requests are already waiting on this agent")
+        if len(self._jobs) >= MAX_WAITING:
+            self._require_room(request.tenant)
         prefill = len(request.prompt) - request.expected_hit_tokens
         job = Job(next(self._ids), request, Progress(prefill, request.sampling))
         task = spawn(self._run(job))
@@ -90,13 +96,22 @@ class Jobs:
             if job.outputs.empty():
                 job.outputs.put_nowait(Output())
 
+    def _require_room(self, tenant: str) -> None:
+        """A full queue still takes a tenant that has less than its share of it."""
+        waiting = Counter(job.request.tenant for job, _ in self._jobs.values() if not job.in_engine)
+        if waiting.total() >= MAX_WAITING and waiting[tenant] * len(waiting) >= MAX_WAITING:
+            raise Overloaded(f"{MAX_WAITING} requests are already waiting on this agent")
+
     async def _run(self, job: Job) -> None:
         request = job.request
         root = root_key(request.model_identity, request.revision, request.tenant, request.salt)
-        work = EngineRequest(job.id, request.prompt, request.sampling, root, None, request.revision)
+        work = EngineRequest(
+            job.id, request.prompt, request.sampling, root, None, request.revision, request.tenant
+        )
+        ticket = Ticket(request.revision, time.monotonic(), job.progress, request.tenant)
         self._engine.expect(work)
         try:
-            async with self._pool.lease(request.revision, job.progress) as slot:
+            async with self._pool.lease(ticket, request.max_wait) as slot:
                 if slot is not None:
                     _check_tokens(request.prompt, self._pool.vocab_sizes[slot])
                 job.in_engine = True

@@ -2,17 +2,19 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from lorakeet_core.block_keys import RevisionId
-from lorakeet_core.errors import StaleOrder, Unavailable
+from lorakeet_core.errors import StaleOrder, Unavailable, WaitedTooLong
 from lorakeet_core.load import Progress
 from lorakeet_core.state_files import load_state, save_state
 from lorakeet_core.tasks import TaskSet
 from lorakeet_core.wire import (
+    DEFAULT_MAX_WAIT_SECONDS,
     Credentials,
     DesiredChange,
     DesiredState,
@@ -20,6 +22,7 @@ from lorakeet_core.wire import (
 )
 from lorakeet_node_agent.pace import Pace
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
+from lorakeet_node_agent.pool.fair_order import Ticket
 from lorakeet_node_agent.pool.supply import Supply
 from lorakeet_node_agent.reserves import Reserves
 from lorakeet_node_agent.resolver import Resolver
@@ -168,7 +171,8 @@ class Keeper:
 
     async def _warm(self, revision: RevisionId) -> None:
         while True:
-            with suppress(Unavailable):
-                async with self._pool.lease(revision, Progress(0, Sampling(max_tokens=0))):
+            with suppress(Unavailable, WaitedTooLong):
+                ticket = Ticket(revision, time.monotonic(), Progress(0, Sampling(max_tokens=0)))
+                async with self._pool.lease(ticket, DEFAULT_MAX_WAIT_SECONDS):
                     return self._pool.note_warmed(revision)
             await asyncio.sleep(5 * TICK_SECONDS)

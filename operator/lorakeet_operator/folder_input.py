@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
+from lorakeet_core.api_keys import KeySecret
 from lorakeet_core.catalog import Problem
 from lorakeet_core.source_secrets import Secret
 from lorakeet_operator.manifest_files import ManifestFiles
@@ -25,6 +26,7 @@ class FolderInput:
     def __init__(self, paths: Sequence[Path], files_of: Mapping[str, str]) -> None:
         """`files_of` says which file each adapter was last seen in."""
         self.secrets: dict[str, Secret] = {}
+        self.keys: dict[str, KeySecret] = {}
         self._files = ManifestFiles(paths)
         self._wishes = {name: Wish(None, _UNREAD, file) for name, file in files_of.items()}
         self._problems: list[Problem] = []
@@ -36,8 +38,8 @@ class FolderInput:
         last = None
         while True:
             current = await asyncio.to_thread(self.read, time.monotonic())
-            if (current, self.secrets) != last:
-                last = current, self.secrets
+            if (current, self.secrets, self.keys) != last:
+                last = current, self.secrets, self.keys
                 yield current
             # A large tree is looked at less often, so that looking stays a small share of a core.
             await asyncio.sleep(max(POLL_SECONDS, 40 * self._files.scan_seconds))
@@ -71,19 +73,24 @@ class FolderInput:
         problems = [Problem(_printable(p), why) for p, why in self._files.unreadable.items()]
         broken_files: dict[str, str] = {}
         secrets: dict[str, Secret] = {}
+        keys: dict[str, KeySecret] = {}
         for path, manifests in self._files.manifests.items():
             file = _printable(path)
             for manifest in manifests:
                 problem = f"{file}: {manifest.problem}" if manifest.problem else ""
                 if not (manifest.name and manifest.parsed):
                     broken_files.setdefault(file, problem)
-                if manifest.name and manifest.secret is not None:
+                if manifest.keys is not None:
+                    # One that cannot be read has no keys, but still says that keys are wanted.
+                    keys.setdefault(manifest.name or "", manifest.keys)
+                    problems += [Problem(file, manifest.problem)] if manifest.problem else []
+                elif manifest.name and manifest.secret is not None:
                     secrets.setdefault(manifest.name, manifest.secret)
                 elif manifest.name:
                     definitions[manifest.name].append(Wish(manifest.spec, problem, file))
                 else:
                     problems.append(Problem(file, manifest.problem))
-        self.secrets, wishes = secrets, {}
+        self.secrets, self.keys, wishes = secrets, keys, {}
         for name, candidates in definitions.items():
             # A stray copy of a file must not take an adapter over.
             home = self._wishes[name].file if name in self._wishes else None

@@ -48,6 +48,7 @@ class LocalOperator:
         await self.reconciler.wait_for_agents()
         async for wishes, problems in self._input.changes():
             self.reconciler.set_secrets(self._input.secrets)
+            self.reconciler.set_keys(self._input.keys)
             self.reconciler.set_wishes(wishes, problems)
 
     async def _save(self, records: Mapping[str, Record]) -> None:

@@ -1,4 +1,4 @@
-"""Reads the Adapters, and the Secrets for their sources, that one YAML file holds."""
+"""Reads the Adapters, and the Secrets for sources and API keys, that one YAML file holds."""
 
 import re
 from collections.abc import Iterator
@@ -9,8 +9,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from lorakeet_core.adapter import GROUP, Adapter, AdapterSpec, Metadata
+from lorakeet_core.api_keys import API_KEY, KeySecret, read_keys
 from lorakeet_core.schema import explain
-from lorakeet_core.source_secrets import Secret, is_source_secret, read_secret
+from lorakeet_core.secret_objects import LABEL, use_of
+from lorakeet_core.source_secrets import SOURCE, Secret, read_secret
 from lorakeet_core.source_uris import absolute_uri
 from lorakeet_core.yaml_files import YamlError, load_document, read_text, split_documents
 
@@ -27,6 +29,8 @@ class Manifest:
     """If not, the text may hold more Adapters than the one it names."""
     secret: Secret | None = field(default=None, repr=False)
     """If it is a Secret for sources, and no Adapter."""
+    keys: KeySecret | None = None
+    """If it is a Secret of API keys."""
 
 
 def read_manifests(path: Path) -> list[Manifest]:
@@ -42,7 +46,9 @@ def read_manifests(path: Path) -> list[Manifest]:
             # The parser quotes what it cannot read, which may be a credential.
             is_secret = re.search(r"kind\W+Secret\b|\bstringData\b", document)
             problem = f"not valid YAML: {f'the Secret at line {line}' if is_secret else error}"
-            manifests.append(Manifest(_salvage_name(document), problem=problem, parsed=False))
+            keys: KeySecret | None = {} if re.search(rf"{LABEL}\W+{API_KEY}", document) else None
+            name = _salvage_name(document)
+            manifests.append(Manifest(name, problem=problem, parsed=False, keys=keys))
         else:
             manifests += [_manifest(item, path.parent, line) for item in _resources(content)]
     return manifests
@@ -57,7 +63,7 @@ def _resources(content: object) -> Iterator[object]:
         if not isinstance(item, dict):
             if item is not None and item is content:
                 yield item  # A bare word is most likely a file that was cut short.
-        elif _is_ours(item) or is_source_secret(item):
+        elif _is_ours(item) or use_of(item):
             yield item
 
 
@@ -69,10 +75,8 @@ def _is_ours(item: dict[Any, Any]) -> bool:
 
 
 def _manifest(item: object, folder: Path, line: int) -> Manifest:
-    if isinstance(item, dict) and is_source_secret(item):
-        if name := _full_name(item["metadata"]):
-            return Manifest(name, secret=read_secret(item))
-        return Manifest(None, problem=f"the Secret at line {line} has no valid name")
+    if isinstance(item, dict) and use_of(item):
+        return _secret(item, line)
     try:
         adapter = Adapter.model_validate(item)
         spec = adapter.spec.with_uris(lambda uri: absolute_uri(uri, folder))
@@ -80,6 +84,20 @@ def _manifest(item: object, folder: Path, line: int) -> Manifest:
         name = _full_name(item.get("metadata")) if isinstance(item, dict) else None
         return Manifest(name, problem=f"the document at line {line}: {explain(error)}")
     return Manifest(adapter.metadata.full_name, spec)
+
+
+def _secret(item: dict[Any, Any], line: int) -> Manifest:
+    use, name, where = use_of(item), _full_name(item["metadata"]), f"the Secret at line {line}"
+    lost: KeySecret | None = {} if "key" in str(use).lower() else None
+    if use not in (SOURCE, API_KEY):
+        return Manifest(
+            None, None, f"{where}: its label {LABEL} is {SOURCE} or {API_KEY}", keys=lost
+        )
+    if name is None:
+        return Manifest(None, problem=f"{where} has no valid name", keys=lost)
+    if use == API_KEY:
+        return Manifest(name, keys=read_keys(item))
+    return Manifest(name, secret=read_secret(item))
 
 
 def _full_name(metadata: object) -> str | None:

@@ -7,16 +7,18 @@ from dataclasses import replace
 
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.agent_watch import AgentWatch
+from lorakeet_core.api_keys import KeySecret
 from lorakeet_core.archive import Archive
-from lorakeet_core.catalog import AgentAddress, Catalog, Problem
+from lorakeet_core.catalog import Access, AgentAddress, Catalog, Problem
 from lorakeet_core.names import DEFAULT_NAMESPACE
 from lorakeet_core.settings import Settings
 from lorakeet_core.signals import Signal, wait_for_event
 from lorakeet_core.source_secrets import Secrets
 from lorakeet_core.tasks import spawn
-from lorakeet_core.wire import Stamp
+from lorakeet_core.wire import Stamp, StateUpdate
 from lorakeet_operator.archivist import Archivist
 from lorakeet_operator.couriers import Couriers
+from lorakeet_operator.planner.access import make_access
 from lorakeet_operator.planner.catalog import make_catalog
 from lorakeet_operator.planner.keyring import source_policy
 from lorakeet_operator.planner.model import Record, SavedCandidates, Site, Snapshot, Wish
@@ -48,6 +50,9 @@ class Reconciler:
         self._wishes: Mapping[str, Wish] | None = None
         self._saved_candidates: SavedCandidates | None = None
         self._secrets: Secrets = {}
+        self._new_keys: Mapping[str, KeySecret] | None = {}
+        self._access = Access()
+        self._key_problems: list[Problem] = []
         self._home = home
         self._archivist = Archivist(self._open_archive) if settings.sources.archive_uri else None
         self._problems: tuple[Problem, ...] = ()
@@ -75,6 +80,10 @@ class Reconciler:
 
     def set_secrets(self, secrets: Secrets) -> None:
         self._secrets = secrets
+        self._due.set()
+
+    def set_keys(self, secrets: Mapping[str, KeySecret]) -> None:
+        self._new_keys = secrets
         self._due.set()
 
     def set_agents(
@@ -116,9 +125,10 @@ class Reconciler:
             self._watch.follow(())
             self.couriers.send({}, self._stamp)
 
-    def _on_agent_report(self) -> None:
-        self._due.set()
-        self._agents_changed.notify()
+    def _on_agent_report(self, _: AgentAddress, update: StateUpdate | None) -> None:
+        if update is None or update.concerns_adapters:
+            self._due.set()
+            self._agents_changed.notify()
 
     async def _reconcile(self, wishes: Mapping[str, Wish]) -> None:
         live = self._watch.live
@@ -138,8 +148,17 @@ class Reconciler:
             (agent, live[agent].epoch): replace(desired, keep_retired=self._routers_behind)
             for agent, desired in plan.desired.items()
         }
+        if (keys := self._new_keys) is not None:
+            self._access, self._key_problems = make_access(self._settings, keys, self._access)
+            self._new_keys = None
+        problems = (*self._problems, *self._key_problems)
         catalog = make_catalog(
-            plan, self._settings, self._agents, self._problems, with_history=bool(self._save)
+            plan,
+            self._settings,
+            self._agents,
+            problems,
+            self._access,
+            with_history=bool(self._save),
         )
         if self._save and plan.records != self.plan.records:
             await self._save(plan.records)

@@ -1,25 +1,34 @@
 """The admin port: what the fleet holds, and metrics."""
 
+import hmac
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from lorakeet_core.adapter import PastRevision
 from lorakeet_core.catalog import AgentAddress, Catalog, CatalogEntry
+from lorakeet_core.errors import Unauthorized
 from lorakeet_core.wire import TIERS, Gauges, TierStats
 from lorakeet_router.fleet import Fleet
 from lorakeet_router.metrics import Metrics
+from lorakeet_router.tenants.callers import bearer_of
 from lorakeet_router.web import new_app
 
 
 def admin_app(
-    fleet: Fleet, metrics: Metrics, not_ready_because: Callable[[], str | None]
+    fleet: Fleet, metrics: Metrics, not_ready_because: Callable[[], str | None], token: str | None
 ) -> FastAPI:
+    async def guard(request: Request) -> None:
+        offered = bearer_of(dict(request.scope["headers"]).get(b"authorization"))
+        if token is not None and not hmac.compare_digest(offered, token.encode()):
+            raise Unauthorized("the admin port needs its token, as `Authorization: Bearer TOKEN`")
+
     app = new_app()
+    app.router.dependencies.append(Depends(guard))
 
     @app.get("/admin/state")
     async def state() -> JSONResponse:
@@ -85,6 +94,7 @@ def _agent(agent: AgentAddress, fleet: Fleet) -> dict[str, Any]:
         "slots": state.info.slots if state else 0,
         "resident": sorted(holding.id.name for holding in resident),
         "pinned": sorted(holding.id.name for holding in resident if holding.pinned),
+        "spareSlots": gauges.spare_slots,
         "running": gauges.running,
         "waiting": gauges.waiting,
         "tiers": {tier: _tier(gauges.tiers.get(tier, TierStats())) for tier in TIERS},
@@ -103,4 +113,5 @@ def _tier(stats: TierStats) -> dict[str, Any]:
         "drops": stats.drops,
         "faults": stats.faults,
         "failing": stats.failing,
+        "heldBytes": stats.held_bytes,
     }

@@ -7,8 +7,9 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from lorakeet_core.catalog import CanaryEntry
-from lorakeet_router.fleet import Fleet, Target
+from lorakeet_router.fleet import Fleet
 from lorakeet_router.sides import CANARY, STABLE
+from lorakeet_router.tenants.directory import Target
 
 MAX_CANARIES = 500
 

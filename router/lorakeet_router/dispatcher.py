@@ -1,91 +1,126 @@
-"""Sends a tokenised request to the best agent, and to the next best if that one fails to start."""
+"""Sends a tokenised request to the best agent. If that fails, another goes on where it stopped."""
 
 import asyncio
-import random
-import secrets
-from collections.abc import AsyncGenerator, Mapping
+import time
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lorakeet_core.agent_client import AgentClient
-from lorakeet_core.agent_state import AgentState
-from lorakeet_core.block_keys import BLOCK_TOKENS, block_keys, reusable_blocks, root_key
-from lorakeet_core.catalog import AgentAddress
-from lorakeet_core.errors import RequestError, Unavailable, UnknownRevision
-from lorakeet_core.load import Progress, total_load
-from lorakeet_core.wire import AgentInfo, GenerateRequest, Output, Sampling
-from lorakeet_router.cost import Candidate, rank
-from lorakeet_router.fleet import (
-    LOSS_NOTICE_SECONDS,
-    MAX_ATTEMPTS,
-    MAX_WAITS_FOR_ORDERS,
-    Fleet,
-    Target,
+from lorakeet_core.block_keys import pack_tokens, packed_block_keys, root_key, unpack_tokens
+from lorakeet_core.errors import (
+    AgentLost,
+    RequestError,
+    SuspectRequest,
+    Unavailable,
+    UnknownRevision,
 )
-from lorakeet_router.reach import restores
+from lorakeet_core.wire import (
+    DEFAULT_MAX_WAIT_SECONDS,
+    AgentInfo,
+    GenerateRequest,
+    Output,
+    Sampling,
+)
+from lorakeet_router.fleet import LOSS_NOTICE_SECONDS, MAX_ATTEMPTS, MAX_WAITS_FOR_ORDERS, Fleet
+from lorakeet_router.routing.agent_view import AgentView, healthy_of
+from lorakeet_router.routing.pool_view import Flight, PoolView, Work
+from lorakeet_router.tenants.callers import Caller
+from lorakeet_router.tenants.directory import Target
+from lorakeet_router.text.prompt_cache import Prompt
+
+# A request may be what kills agents, so it gets no third.
+MAX_AGENTS_LOST = 2
+# An agent takes a call at once, however long its queue.
+ACCEPT_SECONDS = 5.0
 
 
 @dataclass
 class Job:
     id: str
     target: Target
-    tenant: str
+    caller: Caller
     salt: str | None
     base: AgentInfo
-    """That of an agent whose tokenizer made the prompt."""
-    prompt: list[int]
+    """That of an agent whose tokenizer made the prompt, and whose identity its keys."""
+    prompt: Prompt
     sampling: Sampling
     agent: str = ""
     """Set when it is sent, as is the next field."""
     model_identity: str = ""
+    generated: list[int] = field(default_factory=list)
     pauses: int = 0
     _keys: dict[str, list[bytes]] = field(default_factory=dict)
 
     def fits(self, agent: AgentInfo) -> bool:
         """A new template or release changes a tokenizer's digest, but not what an id means."""
+        if self.generated:
+            return agent.model_identity == self.model_identity
         base = self.base
         return agent.tokenizer == base.tokenizer or agent.model_identity == base.model_identity
 
     def keys(self, model_identity: str) -> list[bytes]:
+        if model_identity == self.base.model_identity:
+            return self.prompt.keys
         if model_identity not in self._keys:
-            root = root_key(model_identity, self.target.revision, self.tenant, self.salt)
-            self._keys[model_identity] = block_keys(root, self.prompt)
+            root = root_key(model_identity, self.target.revision, self.caller.tenant, self.salt)
+            self._keys[model_identity] = packed_block_keys(root, self.prompt.packed)
         return self._keys[model_identity]
+
+    def rest(self) -> tuple[bytes, Sampling]:
+        """Sampling depends only on the seed and the position, so the reply goes on as it would."""
+        if not self.generated:
+            return self.prompt.packed, self.sampling
+        left = self.sampling.max_tokens - len(self.generated)
+        return self.prompt.packed + pack_tokens(self.generated), replace(
+            self.sampling, max_tokens=left
+        )
 
 
 class Dispatcher:
     def __init__(self, fleet: Fleet, client: AgentClient) -> None:
+        self.failovers = 0
         self._fleet, self._client = fleet, client
-        self._router_id = secrets.token_hex(8)
 
     async def run(self, job: Job) -> AsyncGenerator[Output, None]:
         """Closing the generator aborts the work."""
-        failed: dict[AgentAddress, RequestError] = {}
-        attempts = 0
+        failed: dict[AgentView, RequestError] = {}
+        attempts = losses = 0
         while True:
-            agents = await self._untried_agents(job, failed)
-            agent, candidate = self._choose(job, agents)
-            job.agent, job.model_identity = agent.name, agents[agent].info.model_identity
-            progress = Progress(len(job.prompt) - candidate.hit_tokens, job.sampling)
-            outputs = self._client.generate(agent.url, self._request(job, candidate))
-            keys = job.keys(job.model_identity)
+            pool, agents = await self._untried_agents(job, failed)
+            flight, outputs = self._send(job, pool, agents)
+            self.failovers += bool(failed)
+            is_accepted = False
             try:
-                with self._fleet.dispatches[agent].track(progress, job.target.revision, keys):
-                    async with aclosing(outputs):
-                        async for output in outputs:
-                            progress.generated += len(output.tokens)
+                async with aclosing(outputs):
+                    async for output in outputs:
+                        is_accepted = True
+                        if output.tokens or output.finish:
+                            pool.advance(flight, len(output.tokens))
+                            job.generated += output.tokens
                             yield output
                 return
             except RequestError as error:
-                failed[agent] = error
+                failed[flight.agent] = error
+                if isinstance(error, AgentLost):
+                    flight.agent.note_lost_call(time.monotonic())
+                    losses += is_accepted
+                    error = failed[flight.agent] = Unavailable(str(error))
+                if losses == MAX_AGENTS_LOST:
+                    raise SuspectRequest(
+                        f"{losses} agents were lost while they had this request, "
+                        "so it is sent to no other"
+                    ) from None
                 # An agent that has no orders yet is idle, so it is asked first, and does no work.
                 attempts += not isinstance(error, UnknownRevision)
-                if progress.generated or not error.retryable or attempts == MAX_ATTEMPTS:
-                    raise
+                if not error.retryable or attempts == MAX_ATTEMPTS:
+                    raise error from None
+            finally:
+                pool.land(flight, time.monotonic())
 
     async def _untried_agents(
-        self, job: Job, failed: dict[AgentAddress, RequestError]
-    ) -> dict[AgentAddress, AgentState]:
+        self, job: Job, failed: dict[AgentView, RequestError]
+    ) -> tuple[PoolView, list[AgentView]]:
         for pause in (0, LOSS_NOTICE_SECONDS):
             if pause:
                 await asyncio.sleep(pause)
@@ -93,57 +128,35 @@ class Dispatcher:
                 for agent, error in list(failed.items()):
                     if isinstance(error, UnknownRevision) and job.pauses <= MAX_WAITS_FOR_ORDERS:
                         del failed[agent]
-            if agents := {
-                agent: state
-                for agent, state in (await self._fleet.wait_for_agents(job.target.pool)).items()
-                if agent not in failed and job.fits(state.info)
-            }:
-                return agents
+            pool = await self._fleet.wait_for_agents(job.target.pool)
+            if agents := [a for a in pool.open if a not in failed and job.fits(a.state.info)]:
+                return pool, agents
         raise next(iter(failed.values()), Unavailable("the pool's tokenizer has changed"))
 
-    def _choose(
-        self, job: Job, agents: Mapping[AgentAddress, AgentState]
-    ) -> tuple[AgentAddress, Candidate]:
-        if revision := job.target.revision:
-            able = {a: state for a, state in agents.items() if not state.holding(revision).failure}
-            agents = able or agents
-        # Shuffled, so that ties spread new conversations over the agents' caches.
-        shuffled = {agent.name: agent for agent in random.sample(list(agents), len(agents))}
-        candidates = [self._candidate(job, agent, agents[agent]) for agent in shuffled.values()]
-        best = rank(candidates, len(job.prompt))[0].candidate
-        return shuffled[best.agent], best
-
-    def _candidate(self, job: Job, agent: AgentAddress, state: AgentState) -> Candidate:
-        ours, revision = self._fleet.dispatches[agent], job.target.revision
-        theirs = (load for router, load in state.gauges.load.items() if router != self._router_id)
-        keys = job.keys(state.info.model_identity)
-        cached = min(ours.cached_blocks(keys, state.blocks), reusable_blocks(len(job.prompt)))
-        below = restores(keys, len(job.prompt), cached, state)
-        # An adapter that we have just asked for there is as good as loaded.
-        level = (
-            state.holding(revision).level if revision and not ours.revisions[revision] else "slot"
-        )
-        unplaced = sum(1 for sent in ours.revisions if sent and state.holding(sent).level != "slot")
-        return Candidate(
-            agent.name,
-            state.gauges.rates,
-            total_load(ours.in_flight, theirs),
-            state.info.max_seqs,
-            hit_tokens=cached * BLOCK_TOKENS + sum(restore.tokens for restore in below),
-            adapter_level=level,
-            has_spare_slot=state.gauges.spare_slots > unplaced,
-            restores=below,
-        )
-
-    def _request(self, job: Job, candidate: Candidate) -> GenerateRequest:
-        return GenerateRequest(
+    def _send(
+        self, job: Job, pool: PoolView, agents: Sequence[AgentView]
+    ) -> tuple[Flight, AsyncGenerator[Output, None]]:
+        now, caller, revision = time.monotonic(), job.caller, job.target.revision
+        packed, sampling = job.rest()
+        healthy = healthy_of(agents, now)
+        work = Work(revision, caller.tenant, len(job.prompt), sampling, job.keys)
+        flight = pool.send(work, healthy or agents, self._fleet.directory.catalog.routing, now)
+        info = flight.agent.state.info
+        job.agent, job.model_identity = flight.agent.name, info.model_identity
+        request = GenerateRequest(
             id=job.id,
-            router=self._router_id,
+            router=self._fleet.router_id,
             model_identity=job.model_identity,
-            revision=job.target.revision,
-            tenant=job.tenant,
+            revision=revision,
+            tenant=caller.tenant,
             salt=job.salt,
-            prompt=job.prompt,
-            sampling=job.sampling,
-            expected_hit_tokens=candidate.hit_tokens,
+            prompt=[] if info.takes_packed_prompts else unpack_tokens(packed),
+            sampling=sampling,
+            expected_hit_tokens=flight.hit_tokens,
+            # Half a reply cannot be sent again as a refused request can.
+            max_wait=DEFAULT_MAX_WAIT_SECONDS if job.generated else caller.limits.max_wait,
+            packed_prompt=packed if info.takes_packed_prompts else b"",
         )
+        # With nowhere else to go, there is nothing to gain by giving up early.
+        patience = ACCEPT_SECONDS if len(healthy) > 1 else None
+        return flight, self._client.generate(flight.agent.address.url, request, patience)

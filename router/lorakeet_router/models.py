@@ -2,29 +2,23 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from lorakeet_core.agent_client import AgentClient
-from lorakeet_core.agent_state import AgentState
 from lorakeet_core.block_keys import RevisionId
-from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.errors import RequestError, Unavailable, UnknownRevision
-from lorakeet_core.wire import BASE_TOKENIZER, MAX_VOCAB_SIZE, AgentInfo
-from lorakeet_router.fleet import (
-    LOSS_NOTICE_SECONDS,
-    MAX_ATTEMPTS,
-    MAX_WAITS_FOR_ORDERS,
-    Fleet,
-    Target,
-)
+from lorakeet_core.wire import BASE_TOKENIZER, MAX_VOCAB_SIZE, AgentInfo, Holding
+from lorakeet_router.fleet import LOSS_NOTICE_SECONDS, MAX_ATTEMPTS, MAX_WAITS_FOR_ORDERS, Fleet
+from lorakeet_router.routing.agent_view import AgentView
+from lorakeet_router.tenants.directory import Target
 from lorakeet_router.text.cache import TokenizerCache
 from lorakeet_router.text.tokenizer import Tokenizer
 
 PRELOAD_SECONDS = 0.25
 
-Agents = Mapping[AgentAddress, AgentState]
+Agents = Sequence[AgentView]
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +38,7 @@ class Models:
     async def get(self, target: Target) -> Model:
         pauses = 0
         while True:
-            agents = await self._fleet.wait_for_agents(target.pool)
+            agents = (await self._fleet.wait_for_agents(target.pool)).open
             try:
                 return await self._model(target, agents)
             except Unavailable as error:
@@ -65,31 +59,39 @@ class Models:
 
     async def _model(self, target: Target, agents: Agents) -> Model:
         # While a pool is upgraded, its agents may differ. The tokenizer comes from one kind.
-        info = max((state.info for state in agents.values()), key=lambda i: i.serves_own_tokenizers)
-        agents = {a: state for a, state in agents.items() if state.info.tokenizer == info.tokenizer}
-        tokenizer = await self.cache.of_base(info.tokenizer, [agent.url for agent in agents])
+        info = next((a for a in agents if a.state.info.serves_own_tokenizers), agents[0]).state.info
+        tokenizer = self.cache.bases.get(info.tokenizer) or await self.cache.of_base(
+            info.tokenizer, [agent.address.url for agent in _of_kind(agents, info.tokenizer)]
+        )
         if (revision := target.revision) is None:
             return Model(info, tokenizer, info.vocab_size)
         if target.needs_own_tokenizer and not info.serves_own_tokenizers:
             raise Unavailable(f"no agent that is up is new enough for {revision.name}'s tokenizer")
         if target.own_tokenizer and info.serves_own_tokenizers:
-            digest, urls = _reported(revision, agents) or await self._ask(revision, agents)
+            reported = _reported(self._holdings(target.pool, revision, info.tokenizer))
+            digest, urls = reported or await self._ask(revision, _of_kind(agents, info.tokenizer))
             if digest != BASE_TOKENIZER:
                 tokenizer = await self.cache.of_adapter(digest, tokenizer, target.owner, urls)
-        sizes = (held.vocab_size for s in agents.values() if (held := s.holdings.get(revision)))
+        holdings = self._holdings(target.pool, revision, info.tokenizer)
+        sizes = (held.vocab_size for held in holdings.values())
         # If no agent has read the adapter yet, the one that does checks the prompt.
         return Model(info, tokenizer, next(filter(None, sizes), MAX_VOCAB_SIZE))
 
     async def _ask(self, revision: RevisionId, agents: Agents) -> tuple[str, list[str]]:
         errors = []
-        for agent in sorted(agents, key=lambda a: agents[a].holding(revision).level == "absent"):
+        for agent in sorted(agents, key=lambda a: a.state.holding(revision).level == "absent"):
             try:
-                return await self._client.tokenizer_of(agent.url, revision), [agent.url]
+                url = agent.address.url
+                return await self._client.tokenizer_of(url, revision), [url]
             except RequestError as error:
                 errors.append(error)
             if len(errors) == MAX_ATTEMPTS:
                 break
         raise errors[0]
+
+    def _holdings(self, pool: str, revision: RevisionId, kind: str) -> dict[AgentView, Holding]:
+        holders = self._fleet.pools[pool].holders(revision)
+        return {a: held for a, held in holders.items() if a.state.info.tokenizer == kind}
 
     def _capacity(self) -> int:
         """Every slot and every running request may have another."""
@@ -97,19 +99,20 @@ class Models:
 
     def _kinds(self) -> dict[tuple[str, str], Agents]:
         """The live agents, by pool and base tokenizer."""
-        kinds: dict[tuple[str, str], dict[AgentAddress, AgentState]] = {}
-        for agent, state in self._fleet.live.items():
-            kinds.setdefault((agent.pool, state.info.tokenizer), {})[agent] = state
+        kinds: dict[tuple[str, str], list[AgentView]] = {}
+        for name, pool in self._fleet.pools.items():
+            for agent in pool.agents.values():
+                kinds.setdefault((name, agent.state.info.tokenizer), []).append(agent)
         return dict(kinds)
 
     def _residents(self) -> dict[str, tuple[Target, Agents]]:
         """By its tokenizer's digest, an adapter in a slot that has one of its own."""
         entries = self._fleet.catalog.adapters if self._fleet.catalog else {}
         residents = {}
-        for (pool, _), agents in self._kinds().items():
-            for revision in set().union(*(state.resident for state in agents.values())):
+        for (pool, kind), agents in self._kinds().items():
+            for revision in set().union(*(agent.state.resident for agent in agents)):
                 entry = entries.get(revision.name)
-                digest, _ = _reported(revision, agents) or (BASE_TOKENIZER, [])
+                digest, _ = _reported(self._holdings(pool, revision, kind)) or (BASE_TOKENIZER, [])
                 if digest != BASE_TOKENIZER and entry and entry.tokenizer == "adapter":
                     residents[digest] = Target(pool, revision, own_tokenizer=True), agents
         return residents
@@ -139,10 +142,14 @@ async def _repeat(work: Callable[[], Awaitable[None]]) -> None:
         await asyncio.sleep(PRELOAD_SECONDS)
 
 
-def _reported(revision: RevisionId, agents: Agents) -> tuple[str, list[str]] | None:
-    """The digest of its tokenizer, and where to fetch it."""
+def _of_kind(agents: Agents, base_tokenizer: str) -> Agents:
+    return [agent for agent in agents if agent.state.info.tokenizer == base_tokenizer]
+
+
+def _reported(holdings: Mapping[AgentView, Holding]) -> tuple[str, list[str]] | None:
+    """The digest of a revision's tokenizer, and where to fetch it."""
     found: dict[str, list[str]] = {}
-    for agent, state in agents.items():
-        if (held := state.holdings.get(revision)) and held.tokenizer is not None:
-            found.setdefault(held.tokenizer, []).append(agent.url)
+    for agent, held in holdings.items():
+        if held.tokenizer is not None:
+            found.setdefault(held.tokenizer, []).append(agent.address.url)
     return next(iter(found.items()), None)

@@ -2,14 +2,20 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from lorakeet_core.tasks import spawn
+from lorakeet_router.connections import Connection
+
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 75
+# For a client that does not finish a request's head, or does not read its reply.
+STALL_SECONDS = KEEP_ALIVE_SECONDS + 5.0
 # At shutdown, time for each request to send its error. A client that reads slowly is cut off.
 LAST_WORDS_SECONDS = 0.2
 
@@ -22,6 +28,7 @@ class Port:
         config = uvicorn.Config(
             self._handle,
             interface="asgi3",
+            http=Connection,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -33,10 +40,11 @@ class Port:
         self._server = _Server(config)
 
     async def serve(self, listeners: Sequence[socket.socket]) -> None:
-        server = self._server
+        server, cutting = self._server, spawn(self._cut_stalled())
         try:
             await server.serve(list(listeners))
         finally:
+            cutting.cancel()
             await asyncio.sleep(LAST_WORDS_SECONDS)
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
@@ -52,6 +60,14 @@ class Port:
         """Stop listening, and wait for the requests that are running."""
         self._server.should_exit = True
         await self._closed.wait()
+
+    async def _cut_stalled(self) -> None:
+        while True:
+            await asyncio.sleep(STALL_SECONDS / 40)
+            now = time.monotonic()
+            for each in list(self._server.server_state.connections):
+                if isinstance(each, Connection) and each.seconds_stalled(now) > STALL_SECONDS:
+                    each.transport.abort()
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_and_close(message: Message) -> None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.catalog_store import CatalogFeed
+from lorakeet_core.redis_link import RedisAccess
 from lorakeet_router.admin import admin_app
 from lorakeet_router.dispatcher import Dispatcher
 from lorakeet_router.fleet import Fleet
@@ -15,6 +16,10 @@ from lorakeet_router.models import Models
 from lorakeet_router.openai_api.app import client_app
 from lorakeet_router.openai_api.generation import Generation
 from lorakeet_router.port import Port
+from lorakeet_router.tenants.limits import Limiter
+from lorakeet_router.tenants.shared_limits import SharedLimits
+from lorakeet_router.tenants.usage_log import UsageLog
+from lorakeet_router.text.prompt_cache import PromptCache
 
 # A Service goes on sending connections to a stopping pod until every node has heard.
 UNLISTING_SECONDS = 5.0
@@ -22,27 +27,45 @@ UNLISTING_SECONDS = 5.0
 
 class Router:
     def __init__(
-        self, client: AgentClient, catalogs: CatalogFeed, *, is_replica: bool = False
+        self,
+        client: AgentClient,
+        catalogs: CatalogFeed,
+        *,
+        redis: RedisAccess | None = None,
+        admin_token: str | None = None,
+        usage: UsageLog | None = None,
     ) -> None:
-        """A replica is ready once it has a catalog. One alone speaks for the whole system."""
-        self.fleet = Fleet(client, catalogs)
-        self._is_replica, self._is_stopping = is_replica, False
-        self.models = Models(self.fleet, client)
-        metrics = Metrics(self.fleet, self.models.cache)
-        dispatcher = Dispatcher(self.fleet, client)
-        self._generation = Generation(self.fleet, self.models, dispatcher, metrics)
-        self._client_port = Port(client_app(self.fleet, self._generation, self.not_ready_because))
-        self._admin_port = Port(admin_app(self.fleet, metrics, self.not_ready_because))
+        """With `redis` it is one of several. One alone speaks for the whole system."""
+        self.fleet = fleet = Fleet(client, catalogs)
+        self.models, self.limiter = Models(fleet, client), Limiter()
+        self._shared = SharedLimits(redis, fleet.router_id, self.limiter) if redis else None
+        self._is_stopping = False
+        dispatcher, prompts = Dispatcher(fleet, client), PromptCache()
+        metrics = Metrics(fleet, self.models.cache, self.limiter)
+        metrics.count("failovers", "Tries on a further agent.", lambda: dispatcher.failovers)
+        metrics.count(
+            "reused_prompt_tokens", "Those not tokenised again.", lambda: prompts.reused_tokens
+        )
+        observers = [metrics.observe]
+        if usage:
+            metrics.count("usage_lines_dropped", "For want of room.", lambda: usage.dropped)
+            observers.append(usage.add)
+        self._generation = Generation(
+            fleet, self.models, prompts, dispatcher, self.limiter, observers
+        )
+        self._client_port = Port(client_app(fleet, self._generation, self.not_ready_because))
+        self._admin_port = Port(admin_app(fleet, metrics, self.not_ready_because, admin_token))
 
     async def run(
         self, client_sockets: Sequence[socket.socket], admin_sockets: Sequence[socket.socket]
     ) -> None:
         """Until cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.fleet.run()).add_done_callback(
-                lambda _: self._generation.shut_down()
-            )
+            tasks.create_task(self.fleet.run())
             tasks.create_task(self.models.run())
+            tasks.create_task(self._generation.run())
+            if self._shared:
+                tasks.create_task(self._shared.run(self._has_limits))
             tasks.create_task(self._client_port.serve(client_sockets))
             tasks.create_task(self._admin_port.serve(admin_sockets))
 
@@ -58,7 +81,11 @@ class Router:
     def not_ready_because(self) -> str | None:
         if self._is_stopping:
             return "this router is stopping"
-        if not self._is_replica:
+        if not self._shared:
             return self.fleet.not_ready_because() or self.models.not_ready_because()
         # One lost agent or slow adapter must not take every router out of its Service.
         return None if self.fleet.catalog else "this router has no catalog yet"
+
+    def _has_limits(self) -> bool:
+        limits = self.fleet.catalog.access.limits.values() if self.fleet.catalog else ()
+        return any(t.requests_per_minute or t.tokens_per_minute or t.max_requests for t in limits)

@@ -9,8 +9,9 @@ HEADER = "x-lorakeet-side"
 STABLE, CANARY = "stable", "canary"
 
 
-def parse_side(header: str | None) -> str | None:
-    if (side := (header or "").strip().lower()) not in ("", STABLE, CANARY):
+def parse_side(value: bytes | None) -> str | None:
+    header = (value or b"").decode("latin-1")
+    if (side := header.strip().lower()) not in ("", STABLE, CANARY):
         raise BadRequest(f"the header {HEADER} is {CANARY} or {STABLE}, not {quoted(header)}")
     return side or None
 

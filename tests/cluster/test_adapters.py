@@ -187,7 +187,7 @@ def test_a_namespaces_caps_and_pools_hold(release, tiny_adapters):
     release.wait_reason("team-b/one", "Pinned", "Outranked")
     release.apply("default/barred", tiny_adapters["a"], wait=False)
     release.wait_reason("default/barred", "Ready", "PoolNotAllowed")
-    refusal = release.request("barred", PROMPT)
+    refusal = release.request("default/barred", PROMPT)
     assert refusal.status_code == 503 and "may not use pool default" in refusal.text
 
 

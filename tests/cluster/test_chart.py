@@ -245,6 +245,11 @@ def test_routes_suit_long_streams_and_the_monitor_finds_the_admin_port(render):
         monitor["spec"]["endpoints"][0]["port"]
     ]
     assert monitor["metadata"]["labels"]["release"] == "prometheus"
+    token = monitor["spec"]["endpoints"][0]["authorization"]["credentials"]
+    assert token == {
+        "name": objects_of(text, "Secret")[0]["metadata"]["name"],
+        "key": "admin-token",
+    }
 
 
 @pytest.mark.parametrize(
@@ -266,6 +271,10 @@ def test_routes_suit_long_streams_and_the_monitor_finds_the_admin_port(render):
         ("tenants.a.maxPriority=1001", "maxPriority"),
         ("sources.allowedPrefixes={/adapters}", "allowedPrefixes"),
         ("agent.volumes.store.claim.class=x", "not class"),
+        ("tenants.a.tokensPerMinute=0", "tokensPerMinute"),
+        ("tenants.a.maxWait=0s", "maxWait"),
+        ("routing.policy=random", "policy"),
+        ("operator.readSecrets=false", "auth.requireKeys=false"),
         ("routers.replicas=3", "routers"),
         ("redis.url=host:6379", "url"),
         ("redis.url=redis://:password@host", "url"),

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from support.cluster import eventually
-from support.kube.release import NAMESPACE, SMALL_POOL
+from support.cluster import eventually, key_yaml
+from support.kube.release import NAMESPACE, SMALL_POOL, key_of
 from support.kube.traffic import PROMPT, Traffic
 
 PINNED, OTHER = "team-a/pinned", "team-b/other"
@@ -15,7 +15,9 @@ PINNED, OTHER = "team-a/pinned", "team-b/other"
 
 @pytest.fixture(scope="module")
 def release(install, tiny_adapters):
-    with install({"pools": {"default": SMALL_POOL}}) as release:
+    with install(
+        {"pools": {"default": SMALL_POOL}, "tenants": {"team-c": {"maxRequests": 1}}}
+    ) as release:
         release.apply(PINNED, tiny_adapters["a"], pinned=True)
         release.apply(OTHER, tiny_adapters["b"])
         # So a revision that is forgotten or lost cannot be read again unnoticed.
@@ -170,3 +172,31 @@ def test_the_secret_is_emptied_as_a_new_operator_starts(release):
         time.sleep(1)
     eventually(lambda: "data" in release.plane.get(path))
     assert release.secret("token") == token
+
+
+def test_keys_and_limits_hold_on_every_router(release):
+    def statuses(key, model="base:default"):
+        return {release.request(model, PROMPT, 1, r, key).status_code for r in release.routers()}
+
+    assert statuses("hush-new") == {401}
+    release.plane.apply(key_yaml("team-b/more", new="hush-new"))
+    eventually(lambda: statuses("hush-new", "other") == {200})
+    assert statuses("hush-new", PINNED) == {404}
+    release.plane.kubectl("delete", "secret", "-n", "team-b", "more")
+    eventually(lambda: statuses("hush-new") == {401})
+    for router in release.routers():
+        assert release.http.get(f"http://{router.ip}:8001/metrics").status_code == 401
+
+    ask = {"model": "base:default", "prompt": "x", "max_tokens": 2000, "stream": True}
+    with (
+        release.client("team-c") as client,
+        client.completions.create(**ask, extra_body={"ignore_eos": True}) as events,
+    ):
+        eventually(lambda: statuses(key_of("team-c")) == {429})
+    eventually(lambda: 200 in statuses(key_of("team-c")))
+    with release.redis() as store:
+        assert b"hush" not in store.hget("lorakeet:catalog", "body")
+    assert "hush" not in release.logs()
+    assert events.response.headers["x-request-id"] in eventually(
+        lambda: '"caller":"team-c","keyId":"keys/ci"' in (logs := release.logs()) and logs
+    )

@@ -3,7 +3,7 @@
 import shutil
 
 from support.cluster import eventually
-from support.kube.release import CHART, NAME, NAMESPACE, SMALL_POOL
+from support.kube.release import CHART, NAME, NAMESPACE, SMALL_POOL, tenant_of
 from support.kube.traffic import Traffic
 from support.models import random_prompt
 
@@ -12,7 +12,7 @@ QUESTION = [{"role": "user", "content": "What is a rainbow?"}]
 
 
 def chat(release, model):
-    with release.client() as client:
+    with release.client(tenant_of(model)) as client:
         reply = client.chat.completions.create(
             model=model, messages=QUESTION, temperature=0, max_tokens=12
         )

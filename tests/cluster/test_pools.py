@@ -53,6 +53,7 @@ def installed(install, plane, own_redis):
     east = {"topology.kubernetes.io/zone": "east"}
     values = {
         "existingSecret": "own",
+        "auth": {"adminTokenSecret": {"name": "own", "key": "password"}},
         "redis": {"url": url, "passwordSecret": {"name": "own"}, "caSecret": {"name": "own"}},
         "agent": stand_in_agents(load_seconds=0.3),
         "operator": {"replicas": 1},

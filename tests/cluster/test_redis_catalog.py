@@ -1,17 +1,22 @@
-"""The catalog's way through a real Redis."""
+"""The catalog's way, and the tenants' counts', through a real Redis."""
 
 import asyncio
 import contextlib
 import subprocess
+import time
 
 import pytest
 import redis
 
-from lorakeet_core.catalog import Catalog
-from lorakeet_core.errors import SetupError
-from lorakeet_core.redis_catalog import RedisAccess, RedisCatalog
+from lorakeet_core.catalog import Catalog, TenantLimits
+from lorakeet_core.errors import RateLimited, SetupError
+from lorakeet_core.redis_catalog import RedisCatalog
+from lorakeet_core.redis_link import RedisAccess
 from lorakeet_core.wire import Stamp
 from lorakeet_operator.kube import announcer as announcing
+from lorakeet_router.tenants import shared_limits
+from lorakeet_router.tenants.callers import Caller
+from lorakeet_router.tenants.limits import Limiter
 from support.cluster import eventually
 from support.ports import free_port
 from support.waiting import until
@@ -106,6 +111,44 @@ async def test_a_call_is_cancelled_at_whatever_point_it_has_reached(store):
         await asyncio.wait([call])
         assert call.cancelled() == was_running
         await store.stamp()
+
+
+async def test_routers_share_rates_and_requests_at_once(raw, monkeypatch):
+    paced = Caller("paced", "key", TenantLimits(requests_per_minute=4))
+    narrow = Caller("narrow", "key", TenantLimits(max_requests=2))
+    one, two, late = limiters = Limiter(), Limiter(), Limiter()
+    links = [shared_limits.SharedLimits(RedisAccess(raw.url), str(id(x)), x) for x in limiters]
+
+    async def exchange(links):
+        for link in links * 2:
+            await link.exchange()
+
+    def admits(limiter, caller):
+        with contextlib.suppress(RateLimited):
+            limiter.enter(caller, time.monotonic())
+            return True
+        return False
+
+    assert admits(one, paced) and admits(one, paced) and admits(two, paced)
+    assert admits(one, narrow) and admits(two, narrow)
+    await exchange(links)
+    assert [admits(late, paced), admits(late, paced), admits(late, narrow)] == [True, False, False]
+    await exchange(links)
+    assert not any(admits(limiter, caller) for limiter in limiters for caller in (paced, narrow))
+    counted = Caller("counted", "key", TenantLimits(tokens_per_minute=10))
+    for tokens in (1000, -1000):
+        one.spend_tokens(counted, tokens, time.monotonic())
+        await exchange(links)
+        assert admits(two, counted) == (tokens < 0)
+    raw.flushall()
+    await exchange(links)
+    assert not admits(late, narrow)
+    monkeypatch.setattr(shared_limits, "STALE_SECONDS", 0.001)
+    await asyncio.sleep(0.01)
+    await exchange(links[2:])
+    assert admits(late, narrow), "the others have died"
+    for link in links:
+        await link._redis.aclose()
 
 
 @pytest.mark.parametrize("url", ["host:6379", "redis://:secret@host:secret", "http://:secret@host"])

@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from lorakeet_core.redis_catalog import RedisAccess
+from lorakeet_core.redis_link import RedisAccess
 from lorakeet_core.settings import Settings
 from lorakeet_operator.kube import process
 from lorakeet_operator.kube.api import Api, Kind, load_credentials

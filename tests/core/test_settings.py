@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from lorakeet_core.adapter import AdapterSpec
 from lorakeet_core.errors import SetupError
 from lorakeet_core.quantities import parse_duration, parse_size
-from lorakeet_core.settings import PoolSettings, SourceSettings, build_settings
+from lorakeet_core.settings import PoolSettings, SourceSettings, TenantSettings, build_settings
 from lorakeet_core.source_uris import absolute_uri, is_under, public_uri
 from lorakeet_core.yaml_files import load_document
 
@@ -170,6 +170,7 @@ def keys_of(schema, prefix=""):
         (PoolSettings, ["running.md", "kv.md"], "Settings"),
         (AdapterSpec, ["adapters.md"], "Fields"),
         (SourceSettings, ["sources.md"], "Settings"),
+        (TenantSettings, ["tenants.md"], "Limits"),
     ],
 )
 def test_the_docs_list_exactly_the_keys_there_are(schema, pages, section):

@@ -50,11 +50,13 @@ def test_every_request_error_crosses_the_wire_as_itself():
 def test_deltas_apply_in_order_and_a_gap_is_noticed():
     delta = StateUpdate("first", 1, Gauges(), dropped_holdings=(HELD.id,), dropped_blocks=(b"2",))
     state = apply_update(apply_update(None, SNAPSHOT), delta)
-    assert (state.blocks, state.holdings) == ({b"\xff1"}, {})
+    assert (state.sequence, state.holdings) == (1, {})
     for epoch, sequence in (("first", 1), ("first", 3), ("second", 2)):
         with pytest.raises(ProtocolError, match="gap"):
             apply_update(state, StateUpdate(epoch, sequence, Gauges()))
-    assert apply_update(state, StateUpdate("second", 0, Gauges(), INFO)).blocks == set()
+    assert not apply_update(
+        apply_update(None, SNAPSHOT), StateUpdate("new", 0, Gauges(), INFO)
+    ).holdings
 
 
 async def test_an_older_catalog_is_refused():

@@ -7,7 +7,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.load import Progress
 from lorakeet_core.wire import Sampling
-from lorakeet_node_agent.pool.admission import PATIENCE_SECONDS, Admission, Ticket
+from lorakeet_node_agent.pool.admission import PATIENCE_SECONDS, Admission
+from lorakeet_node_agent.pool.fair_order import Ticket
 
 REVISIONS = {name: RevisionId(f"default/{name}", name) for name in "abcdef"}
 
@@ -176,10 +177,11 @@ class AdmissionMachine(RuleBasedStateMachine):
         revision=st.sampled_from([None, *REVISIONS.values()]),
         pause=st.sampled_from([0.01, 1, 6]),
         tokens=st.integers(1, 3),
+        tenant=st.sampled_from("xxyz"),
     )
-    def arrive(self, revision, pause, tokens):
+    def arrive(self, revision, pause, tokens, tenant="x"):
         self.now += pause
-        self.waiting.append(Ticket(revision, self.now, Progress(1, Sampling(tokens))))
+        self.waiting.append(Ticket(revision, self.now, Progress(1, Sampling(tokens)), tenant))
         self.admission.enqueue(self.waiting[-1])
         self.advance()
 

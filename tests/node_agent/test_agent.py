@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import shutil
+import threading
 from dataclasses import replace
 from unittest import mock
 
@@ -27,7 +28,7 @@ from lorakeet_core.wire import (
     Sampling,
     Stamp,
 )
-from lorakeet_node_agent import jobs
+from lorakeet_node_agent import agent, jobs, watchdog
 from lorakeet_node_agent.pool.store import folder_size
 from support.agents import PROMPT
 from support.models import random_prompt
@@ -84,13 +85,13 @@ async def test_the_stream_mirrors_the_cache_through_evictions(start):
             prompt = random_prompt(50, seed)
             reply, _ = await one.generate(None, 20, prompt=prompt)
         allocator = one.engine.scheduler.allocator
-        await until(lambda: one.state.blocks == set(allocator._block_of))
+        await until(lambda: one.blocks == set(allocator._block_of))
         root = root_key(one.agent.info.model_identity, None, "t")
-        assert one.state.blocks >= set(block_keys(root, prompt + reply))
+        assert one.blocks >= set(block_keys(root, prompt + reply))
         assert allocator.evictions > 0
         updates = one.client.state(one.url, serving=True)
         async with contextlib.aclosing(updates):
-            assert set((await anext(updates)).blocks) == one.state.blocks
+            assert set((await anext(updates)).blocks) == one.blocks
 
 
 async def test_requests_dropped_at_every_stage_leave_nothing_held(start, known, references):
@@ -118,18 +119,15 @@ async def test_requests_dropped_at_every_stage_leave_nothing_held(start, known, 
 async def test_a_full_queue_and_a_long_wait_both_end_in_an_error(start, monkeypatch):
     monkeypatch.setattr(jobs, "MAX_WAITING", 1)
     async with start(maxSeqs=1) as one:
-        pool = one.agent._pool
         running = asyncio.create_task(one.generate(None, 16000))
         await until(lambda: one.state.gauges.running)
         waiting = asyncio.create_task(one.generate(None))
         await until(lambda: one.state.gauges.waiting)
         with pytest.raises(Overloaded):
             await one.generate(None)
-        waiting.cancel()
-        await until(lambda: not one.state.gauges.waiting)
-        pool._limits = replace(pool._limits, max_wait=0.01)
         with pytest.raises(WaitedTooLong):
-            await one.generate(None)
+            await one.generate(None, tenant="another, for whom there is room", max_wait=0.01)
+        waiting.cancel()
         running.cancel()
 
 
@@ -240,3 +238,18 @@ async def test_an_agent_reads_a_tokenizer_ahead_if_it_is_a_holder_and_else_when_
         part = await running.client.tokenizer_part(running.url, digest)
         assert decode(OwnTokenizer, part).chat_template == "{{ 1 }}b"
         await until(lambda: running.state.holding(other.id).tokenizer == digest)
+
+
+async def test_an_agent_whose_engine_hangs_exits_and_an_idle_one_does_not(start, monkeypatch):
+    exits, release = [], threading.Event()
+    monkeypatch.setattr(agent, "HEARTBEAT_SECONDS", 0.2)
+    monkeypatch.setattr(watchdog, "_STEP_TOKENS", 0)
+    monkeypatch.setattr(agent.os, "_exit", exits.append)
+    async with start() as one:
+        await asyncio.sleep(4)  # Twenty beats, of which sixteen are too many.
+        assert not exits
+        one.engine._commands.put(release.wait)
+        try:
+            await until(lambda: exits)
+        finally:
+            release.set()

@@ -35,8 +35,8 @@ async def test_the_stream_carries_landmarks_and_rates(start, known, disk):
         keys = block_keys(root_key(running.agent.info.model_identity, known["a"].id, "t"), PROMPT)
         expected = {keys[position] for position in landmarks(len(keys))}
         assert len(expected) == 6
-        await until(lambda: running.state.landmarks.get("fast") == expected)
-        assert expected <= running.state.landmarks["ram"]
+        await until(lambda: running.landmarks.get("fast") == expected)
+        assert expected <= running.landmarks["ram"]
         assert (await running.generate(known["a"], prompt=PROMPT))[1] == 592
         await until(lambda: running.state.gauges.tiers["ram"].restore_token)
 

@@ -39,7 +39,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.count += 1
         name = str(self.count)
         self.owed[name] = max_tokens
-        self.scheduler.add(EngineRequest(name, [0] * shared + tail, Sampling(max_tokens), root))
+        self.scheduler.add(
+            EngineRequest(name, [0] * shared + tail, Sampling(max_tokens), root, tenant=str(root))
+        )
 
     @precondition(lambda self: self.owed)
     @rule(data=st.data())

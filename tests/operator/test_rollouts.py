@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.catalog import Access
 from lorakeet_core.errors import Failure
 from lorakeet_core.source_uris import public_uri
 from lorakeet_core.wire import Resolution
@@ -35,7 +36,9 @@ class Nightly(World):
 
     @property
     def entry(self):
-        return make_catalog(self.last, self.settings, (), (), with_history=False).adapters[NAME]
+        return make_catalog(
+            self.last, self.settings, (), (), Access(), with_history=False
+        ).adapters[NAME]
 
     @property
     def canary(self):

@@ -7,9 +7,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.catalog import CanaryEntry
 from lorakeet_router import canary_metrics
-from lorakeet_router.fleet import Target
 from lorakeet_router.openai_api.requests import ChatBody
 from lorakeet_router.sides import side_of
+from lorakeet_router.tenants.directory import Target
 
 
 def on_canary(percent, tenant="t", turns=()):

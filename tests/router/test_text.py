@@ -15,6 +15,7 @@ from lorakeet_router.text.detokenizer import Detokenizer
 from lorakeet_router.text.stop_strings import StopStrings
 from lorakeet_router.text.tokenizer import Tokenizer
 from support.models import VOCABULARY
+from support.text import encode_chat, encode_text
 from support.tokenizers import TEXTS
 
 
@@ -29,16 +30,16 @@ def pair(request):
 @pytest.mark.parametrize("text", TEXTS, ids=range(len(TEXTS)))
 async def test_prompt_tokens_are_those_of_transformers(pair, text):
     ours, theirs = pair
-    assert await ours.encode_text(text, 8192) == theirs.encode(text)
+    assert await encode_text(ours, text, 8192) == theirs.encode(text)
     chat = [{"role": role, "content": text} for role in ("user", "assistant", "user")]
     expected = theirs.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    assert await ours.encode_chat(chat, 8192) == expected
+    assert await encode_chat(ours, chat, 20_000) == expected
     assert theirs.eos_token_id in ours.stop_tokens
 
 
 async def test_text_that_cannot_fit_is_refused_untokenised(pair):
     with pytest.raises(ContextTooLong):
-        await pair[0].encode_text("a" * 10_000_000, 8192)
+        await encode_text(pair[0], "a" * 10_000_000, 8192)
 
 
 def stream(tokenizer, tokens, context=()):
@@ -120,4 +121,4 @@ def test_a_template_that_fails_is_a_bad_request(source, cause):
 
 async def test_a_model_with_no_template_takes_no_chat(byte_level):
     with pytest.raises(BadRequest, match="no chat template"):
-        await replace(byte_level, template=None).encode_chat([], 10)
+        await encode_chat(replace(byte_level, template=None), [], 10)

@@ -1,98 +1,27 @@
-"""A real router in front of scripted agents, for orders of events that real ones rarely show."""
+"""Streaming and failover, in front of scripted agents."""
 
 import asyncio
 import contextlib
 import json
+import time
 from dataclasses import replace
 
-import httpx
+import openai
 import pytest
-from aiohttp import web
 
-from lorakeet_cli.host import listen
 from lorakeet_core import wire
 from lorakeet_core.adapter import AdapterStatus, Condition
-from lorakeet_core.agent_client import AgentClient
-from lorakeet_core.catalog import AgentAddress, Catalog, CatalogEntry
-from lorakeet_core.catalog_store import LocalCatalogStore
-from lorakeet_core.codec import encode
-from lorakeet_core.errors import Overloaded, RequestError, UnknownRevision
-from lorakeet_core.text.vocabularies import bundle_digest
-from lorakeet_node_agent.text.base import read_base_tokenizer
+from lorakeet_core.api_keys import hash_key
+from lorakeet_core.block_keys import block_keys, root_key
+from lorakeet_core.catalog import Access, ApiKey, CatalogEntry, TenantLimits
+from lorakeet_core.errors import Overloaded, RequestError, Unavailable, UnknownRevision
 from lorakeet_router import dispatcher, fleet
-from lorakeet_router.router import Router
-from lorakeet_router.text.tokenizer import Tokenizer
+from lorakeet_router.openai_api import exchange, generation
+from lorakeet_router.routing import agent_view
+from lorakeet_router.tenants.callers import Caller
+from support.waiting import until
 
 BODY = {"model": "base", "prompt": "hello", "stream": True}
-
-
-@pytest.fixture
-def route(tiny_model, monkeypatch):
-    """Each call to any agent runs the next script, which gets a function that sends text."""
-    monkeypatch.setattr(dispatcher, "LOSS_NOTICE_SECONDS", 0.01)
-    monkeypatch.setattr(fleet, "AGENT_WAIT_SECONDS", 0.01)
-    bundle = read_base_tokenizer(tiny_model).bundle
-    # The second agent is of another release, or has another chatTemplate.
-    bundles = {"1": replace(bundle, chat_template="{{ messages }}")}
-
-    async def state(request):
-        digest = bundle_digest(bundles.get(request.match_info["agent"], bundle))
-        info = wire.AgentInfo(1, "model", digest, 384, 100, 4, 2, 1)
-        response = web.StreamResponse()
-        await response.prepare(request)
-        await response.write(encode(wire.StateUpdate("epoch", 0, wire.Gauges(), info)))
-        await asyncio.Event().wait()
-
-    async def tokenizer(request):
-        return web.Response(body=encode(bundles.get(request.match_info["agent"], bundle)))
-
-    @contextlib.asynccontextmanager
-    async def route(*scripts, agents=1, adapters=None):
-        scripts = list(scripts)
-
-        async def generate(request):
-            response = web.StreamResponse()
-            await response.prepare(request)
-
-            async def send(text="", **fields):
-                tokens = await Tokenizer.of_base(bundle).encode_text(text, 100)
-                await response.write(encode(wire.Output(tuple(tokens), **fields)))
-
-            await scripts.pop(0)(send)
-            return response
-
-        app = web.Application()
-        app.router.add_get("/{agent}" + wire.STATE_PATH, state)
-        app.router.add_get("/{agent}" + wire.TOKENIZERS_PATH + "/{digest}", tokenizer)
-        app.router.add_post("/{agent}" + wire.GENERATE_PATH, generate)
-        server = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
-        await server.setup()
-        await web.TCPSite(server, "127.0.0.1", 0).start()
-        url = f"http://127.0.0.1:{server.addresses[0][1]}"
-        catalogs = LocalCatalogStore()
-        addresses = tuple(AgentAddress(str(n), "default", f"{url}/{n}") for n in range(agents))
-        await catalogs.publish(
-            Catalog(base_models={"base": "default"}, agents=addresses, adapters=adapters or {})
-        )
-        sockets = listen(0, ""), listen(0, "")
-        base_url = f"http://127.0.0.1:{sockets[0].getsockname()[1]}"
-        async with (
-            contextlib.aclosing(AgentClient("token")) as client,
-            httpx.AsyncClient(base_url=base_url, timeout=30, trust_env=False) as http,
-        ):
-            router = Router(client, catalogs)
-            running = asyncio.create_task(router.run(sockets[:1], sockets[1:]))
-            while router.not_ready_because():
-                await router.fleet.changed.wait()
-            try:
-                yield http
-            finally:
-                running.cancel()
-                await asyncio.wait([running])
-                await server.cleanup()
-        assert not scripts, "every script was called"
-
-    return route
 
 
 def events(response):
@@ -201,14 +130,128 @@ async def test_a_failure_of_the_request_itself_is_not_retried(route):
     assert (response.status_code, "not finite" in response.text) == (500, True)
 
 
-async def test_a_stream_that_breaks_ends_in_an_error_and_never_in_a_finish(route):
-    async def breaks(send):
-        await send("x")
+def dies_after(text, **fields):
+    async def script(send):
+        await send(text, **fields)
+        await asyncio.sleep(0.05)
+        send.die()
 
-    async with route(breaks, agents=2) as http:
+    return script
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_another_agent_goes_on_from_the_tokens_already_made(route, stream):
+    async def ends(send):
+        await send("D more", cached_tokens=64, finish="length")
+
+    body = BODY | {"stream": stream, "stop": "END", "stream_options": {"include_usage": True}}
+    async with route(dies_after("x EN"), ends, agents=2) as http:
+        response = await http.post("/v1/completions", json=body)
+    chunks = events(response) if stream else [response.json()] * 2
+    (one, first), (other, second) = http.seen.calls
+    made = len(second.prompt) - len(first.prompt)
+    assert one != other and made > 0 and second.prompt[:-made] == first.prompt
+    assert second.sampling == replace(first.sampling, max_tokens=16 - made)
+    assert text_of(chunks[:-1]) == "x ", "the stop string spans the two agents"
+    usage = chunks[-1]["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(first.prompt), made + 1)
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 0
+
+
+async def test_with_no_agent_left_a_stream_ends_in_an_error_and_never_in_a_finish(route):
+    async with route(dies_after("x"), agents=1) as http:
         first, last = events(await http.post("/v1/completions", json=BODY))
     assert first["choices"][0]["finish_reason"] is None
     assert last["error"]["code"] == "unavailable"
+
+
+async def test_a_request_that_two_agents_died_of_reaches_no_third_and_is_not_sent_again(route):
+    async with (
+        route(dies_after(""), dies_after(""), agents=5) as http,
+        openai.AsyncOpenAI(base_url=f"{http.base_url}/v1", api_key="any") as client,
+    ):
+        with pytest.raises(openai.InternalServerError, match="sent to no other"):
+            await client.completions.create(**BODY)
+    assert len(http.seen.calls) == 2
+
+
+async def test_an_agent_that_takes_no_calls_is_ejected_after_the_first(route, monkeypatch):
+    monkeypatch.setattr(dispatcher, "ACCEPT_SECONDS", 0.5)
+    monkeypatch.setattr(agent_view, "SUSPECT_SECONDS", 600)
+    monkeypatch.setattr(agent_view, "FIRST_EJECTION_SECONDS", 600)
+    async with route(*[answers] * 200, agents=2, deaf="0") as http:
+        for _ in range(200):
+            assert text_of(events(await http.post("/v1/completions", json=BODY))) == "fine"
+    assert [name for name, _ in http.seen.calls].count("0") == 1
+
+
+async def test_a_waiting_stream_gets_keep_alives_that_the_openai_client_passes_over(
+    route, monkeypatch
+):
+    monkeypatch.setattr(generation, "TICK_SECONDS", 0.01)
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.02)
+    heard = asyncio.Event()
+
+    async def waits(send):
+        await heard.wait()
+        heard.clear()
+        await answers(send)
+
+    async with (
+        route(waits, waits) as http,
+        openai.AsyncOpenAI(base_url=f"{http.base_url}/v1", api_key="any") as client,
+    ):
+        async with http.stream("POST", "/v1/completions", json=BODY) as response:
+            lines = response.aiter_lines()
+            assert [await anext(lines) for _ in range(4)] == [": keep-alive", ""] * 2
+            assert response.headers["x-lorakeet-agent"] == "0"
+            heard.set()
+            assert "fine" in "".join([line async for line in lines])
+        stream = await client.completions.create(**BODY)
+        heard.set()
+        assert [event.choices[0].text async for event in stream] == ["fine"]
+
+
+@pytest.mark.parametrize("sequence", [1, 3], ids=["repeated", "lost"])
+async def test_a_gap_in_a_state_stream_is_mended_by_one_snapshot(route, sequence):
+    p, q = (block_keys(root_key("model", None, "default"), [n] * 48) for n in (5, 6))
+    async with route(answers, answers, agents=2) as http:
+        seen, gauges = http.seen, wire.Gauges()
+        index = seen.router.fleet.pools["default"].reach.tiers["device"]
+        seen.news["0"].put_nowait(wire.StateUpdate("epoch", 1, gauges, blocks=tuple(p)))
+        await until(lambda: index.holders(p[0]))
+        seen.held["0"] = tuple(q)
+        seen.news["0"].put_nowait(wire.StateUpdate("epoch", sequence, gauges))
+        await until(lambda: index.holders(q[0]) and not index.holders(p[0]))
+        for token in (5, 6):
+            await http.post("/v1/completions", json=BODY | {"prompt": [token] * 49})
+    (_, for_p), (agent, for_q) = seen.calls
+    assert (for_p.expected_hit_tokens, agent, for_q.expected_hit_tokens) == (0, "0", 48)
+    assert sorted(seen.snapshots) == ["0", "0", "1"]
+
+
+async def test_a_refused_prompt_costs_no_tokens_and_tells_only_the_owner_why(route):
+    async def cannot_load(send):
+        await send(failure=Unavailable("a/x cannot be loaded: s3://private").failure)
+
+    status = AdapterStatus(*[Condition(True, "Ready")] * 3, revision="sha256:1")
+    adapters = {"a/x": CatalogEntry("default", 0, 0, status, shared_with=("*",))}
+    keys = {hash_key(tenant.encode()): ApiKey(tenant, "id") for tenant in "ab"}
+    access = Access(True, keys, {"*": TenantLimits(tokens_per_minute=1, max_wait=1)})
+    scripts = cannot_load, cannot_load, dies_after("x"), answers
+
+    def ask(tenant):
+        headers = {"Authorization": f"Bearer {tenant}"}
+        return http.post("/v1/completions", json=BODY | {"model": "a/x"}, headers=headers)
+
+    async with route(*scripts[:2], adapters=adapters, access=access) as http:
+        assert ["private" in (await ask(tenant)).text for tenant in "ab"] == [True, False]
+        http.seen.router.limiter.require_tokens(
+            Caller("a", "id", access.limits["*"]), time.monotonic()
+        )
+    async with route(*scripts[2:], agents=2, adapters=adapters, access=access) as http:
+        assert [(await ask("b")).status_code for _ in range(2)] == [200, 429]
+    assert [call.max_wait for _, call in http.seen.calls] == [1, wire.DEFAULT_MAX_WAIT_SECONDS]
 
 
 async def test_agents_of_the_last_release_serve_all_but_adapters_with_their_own_tokenizer(route):

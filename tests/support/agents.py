@@ -1,6 +1,7 @@
 """A real agent in this process, called over its own protocol."""
 
 import contextlib
+from collections import defaultdict
 from dataclasses import replace
 
 from lorakeet_core.agent_watch import AgentWatch
@@ -14,7 +15,18 @@ PROMPT = random_prompt(40)
 class Running:
     def __init__(self, agent, engine, client, url):
         self.agent, self.engine, self.client, self.url = agent, engine, client, url
-        self.watch = AgentWatch(client, lambda: None, serving=True)
+        self.watch = AgentWatch(client, self._note_blocks, serving=True)
+        self.blocks, self.landmarks = set(), defaultdict(set)
+
+    def _note_blocks(self, _, update):
+        if update is None:
+            self.blocks, self.landmarks = set(), defaultdict(set)
+            return
+        self.blocks = self.blocks.difference(update.dropped_blocks).union(update.blocks)
+        for tier, keys in update.dropped_landmarks.items():
+            self.landmarks[tier].difference_update(keys)
+        for tier, keys in update.landmarks.items():
+            self.landmarks[tier].update(keys)
 
     @property
     def state(self):

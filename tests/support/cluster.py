@@ -42,6 +42,10 @@ def secret_yaml(name, values, labels=None):
     )
 
 
+def key_yaml(name, **keys):
+    return secret_yaml(name, keys, {"lorakeet.dev/secret": "api-key"})
+
+
 def adapter_yaml(name, uri, version=None, digest=None, secret=None, **spec):
     namespace, _, name = name.rpartition("/")
     return yaml.safe_dump(
@@ -91,6 +95,7 @@ class Cluster:
             env=os.environ | (env or {}),
         )
         self.http = httpx.Client(timeout=120, trust_env=False)
+        self._admin = {"Authorization": f"Bearer {(env or {}).get('LORAKEET_ADMIN_TOKEN', 'none')}"}
 
     def __enter__(self):
         try:
@@ -129,7 +134,7 @@ class Cluster:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def state(self):
-        return self.http.get(f"{self.admin_url}/admin/state").json()
+        return self.http.get(f"{self.admin_url}/admin/state", headers=self._admin).json()
 
     def agents(self):
         return {agent["name"]: agent for agent in self.state()["agents"]}
@@ -154,14 +159,15 @@ class Cluster:
 
         return eventually(refused)
 
+    def metrics(self):
+        return self.http.get(f"{self.admin_url}/metrics", headers=self._admin).text
+
     def metric(self, name):
-        """One that has no labels."""
-        metrics = self.http.get(f"{self.admin_url}/metrics").text
-        return float(re.search(rf"(?m)^lorakeet_{name} (\S+)$", metrics)[1])
+        """With its labels, if it has any."""
+        return float(re.search(rf"(?m)^lorakeet_{re.escape(name)} (\S+)$", self.metrics())[1])
 
     def is_idle(self):
-        metrics = self.http.get(f"{self.admin_url}/metrics").text
-        in_flight = re.findall(r"(?m)^lorakeet_requests_in_flight\S+ (\S+)$", metrics)
+        in_flight = re.findall(r"(?m)^lorakeet_requests_in_flight\S+ (\S+)$", self.metrics())
         busy = [agent["running"] + agent["waiting"] for agent in self.agents().values()]
         return set(in_flight) == {"0.0"} and not any(busy)
 

@@ -13,6 +13,7 @@ from lorakeet_core.errors import BadRequest, ContextTooLong
 from lorakeet_core.text import template_sandbox
 from lorakeet_core.workers import Worker
 from lorakeet_router.text import vocabulary
+from support.text import encode_chat, encode_text
 from support.waiting import until
 
 LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
@@ -61,7 +62,7 @@ async def test_a_template_that_insists_on_a_system_message_is_served(pipeline, t
         "{{ messages[0].role == 'system' or raise_exception('say who I am') }}"
     )
     with pytest.raises(BadRequest, match="say who I am"):
-        await (await pipeline.tokenizer(tmp_path)).encode_chat(chat("hi"), 100)
+        await encode_chat((await pipeline.tokenizer(tmp_path)), chat("hi"), 100)
 
 
 async def test_a_template_that_loops_on_some_messages_holds_up_no_other(
@@ -73,10 +74,10 @@ async def test_a_template_that_loops_on_some_messages_holds_up_no_other(
         return await pipeline.tokenizer(tmp_path)
 
     def ask(tokenizer, content, owner):
-        return asyncio.create_task(tokenizer.encode_chat(chat(content), 100, owner))
+        return asyncio.create_task(encode_chat(tokenizer, chat(content), 100, owner))
 
     first, second, *others = [await load("{# #}" * n) for n in range(template_sandbox.WORKERS)]
-    expected = await pipeline.base.encode_text("hi", 100)
+    expected = await encode_text(pipeline.base, "hi", 100)
     looping = [ask(first, "loop", "a") for _ in range(template_sandbox.WORKERS)]
     assert await ask(second, "hi", "a") == expected and not looping[1].done()
     looping += [ask(other, "loop", "a") for other in (second, *others)]
@@ -165,10 +166,10 @@ async def test_an_added_token_needs_an_embedding_row(pipeline, tiny_model, tmp_p
 async def test_a_tokenizer_that_fails_on_some_text(pipeline, tiny_model, tmp_path, changes, text):
     write_tokenizer(tiny_model, tmp_path, changes)
     tokenizer = await pipeline.tokenizer(tmp_path)
-    expected = await tokenizer.encode_text("the", 100)
+    expected = await encode_text(tokenizer, "the", 100)
     with pytest.raises(BadRequest, match="cannot split this text"):
-        await tokenizer.encode_text(text, 100)
-    assert await tokenizer.encode_text("the", 100) == expected
+        await encode_text(tokenizer, text, 100)
+    assert await encode_text(tokenizer, "the", 100) == expected
 
 
 async def test_a_worker_has_no_credentials_and_ends_with_its_owner(monkeypatch):

@@ -9,6 +9,7 @@ from transformers import AddedToken, AutoTokenizer
 
 from lorakeet_router.text.detokenizer import Detokenizer
 from lorakeet_router.text.vocabulary import OwnVocabulary
+from support.text import encode_chat, encode_text
 from support.tokenizers import TEXTS
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}\n[{{ m.role }}] {{ m.content }}{{ eos_token }}\n"
@@ -18,14 +19,14 @@ PROMPTS = [*TEXTS, "a<tool> b <call>  the<|stop|>x"]
 
 async def assert_equals_transformers(ours, theirs):
     for text in PROMPTS:
-        tokens = await ours.encode_text(text, 8192)
+        tokens = await encode_text(ours, text, 8192)
         assert tokens == theirs.encode(text)
         detokenizer = Detokenizer(ours)
         streamed = "".join([*map(detokenizer.add, [*tokens, 10**6]), detokenizer.finish()])
         assert streamed == theirs.decode(tokens, skip_special_tokens=True)
         chat = [{"role": role, "content": text} for role in ("system", "user")]
         expected = theirs.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-        assert await ours.encode_chat(chat, 16384) == expected
+        assert await encode_chat(ours, chat, 16384) == expected
     assert theirs.eos_token_id in ours.stop_tokens
 
 
@@ -127,7 +128,7 @@ async def test_the_files_of_a_slow_tokenizer(pipeline_for, qwen, tmp_path, liste
         }
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(options))
     ours = await pipeline_for(qwen).tokenizer(tmp_path)
-    assert await ours.encode_text("<tool><call>", 10) == [384, 385]
+    assert await encode_text(ours, "<tool><call>", 10) == [384, 385]
     await assert_equals_transformers(ours, AutoTokenizer.from_pretrained(tmp_path))
 
 

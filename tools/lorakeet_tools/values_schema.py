@@ -6,7 +6,13 @@ from pydantic import Field
 
 from lorakeet_core.names import LABEL_PATTERN
 from lorakeet_core.schema import Schema
-from lorakeet_core.settings import PoolSettings, SourceSettings, TenantSettings
+from lorakeet_core.settings import (
+    AuthSettings,
+    PoolSettings,
+    RoutingSettings,
+    SourceSettings,
+    TenantSettings,
+)
 from lorakeet_tools.json_schema import Json, plain_schema
 
 # Passed to Kubernetes as they are, which checks them.
@@ -76,6 +82,10 @@ class SecretKey(Schema):
     key: str
 
 
+class Auth(AuthSettings):
+    admin_token_secret: SecretKey
+
+
 class Redis(Workload):
     url: Annotated[str, Field(pattern="^(rediss?://([^:@/]*@)?[^@]+)?$")]
     password_secret: SecretKey
@@ -127,6 +137,8 @@ class Values(Schema):
     pools: dict[str, Pool] = Field(min_length=1)
     sources: SourceSettings
     tenants: dict[str, TenantSettings]
+    routing: RoutingSettings
+    auth: Auth
     adapter_volume: AdapterVolume
     agent: Agent
     router: Router

@@ -120,7 +120,22 @@ securityContext:
 
 {{/* Not empty if the operator has a token or a Redis password to generate. */}}
 {{- define "lorakeet.generates" -}}
-{{- if not (and .Values.existingSecret .Values.redis.url) }}yes{{ end -}}
+{{- if not (and .Values.existingSecret .Values.redis.url (dig "adminTokenSecret" "name" "" (.Values.auth | default dict))) }}yes{{ end -}}
+{{- end }}
+
+{{/* Not empty unless keys are turned off. An upgrade with --reuse-values may have no `auth`. */}}
+{{- define "lorakeet.requiresKeys" -}}
+{{- if dig "requireKeys" true (.Values.auth | default dict) }}yes{{ end -}}
+{{- end }}
+
+{{/* The name and key of the admin token's Secret. */}}
+{{- define "lorakeet.adminToken" -}}
+{{- $own := dig "adminTokenSecret" dict (.Values.auth | default dict) -}}
+{{- if $own.name -}}
+{{- dict "name" $own.name "key" ($own.key | default "token") | toJson -}}
+{{- else -}}
+{{- dict "name" (include "lorakeet.secretName" .) "key" "admin-token" | toJson -}}
+{{- end -}}
 {{- end }}
 
 {{- define "lorakeet.bundledRedisPasswordEnv" -}}

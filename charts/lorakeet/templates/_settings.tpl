@@ -17,5 +17,6 @@
 {{- if not (hasKey $sources "allowedPrefixes") -}}
 {{- $_ := set $sources "allowedPrefixes" (list "hf://" (printf "file://%s/{namespace}/" .Values.adapterVolume.mountPath)) -}}
 {{- end -}}
-{{- dict "pools" $pools "sources" $sources "tenants" (.Values.tenants | default dict) | toYaml -}}
+{{- $auth := dict "requireKeys" (not (empty (include "lorakeet.requiresKeys" .))) -}}
+{{- dict "pools" $pools "sources" $sources "tenants" (.Values.tenants | default dict) "routing" (.Values.routing | default dict) "auth" $auth | toYaml -}}
 {{- end }}

@@ -13,6 +13,9 @@
   {{- end }}
 {{- end }}
 {{- range $name, $tenant := .Values.tenants }}
+  {{- if regexMatch "^[0.a-z]+$" (dig "maxWait" "1" ($tenant | default dict) | toString | replace "<nil>" "1") }}
+    {{- fail (printf "tenants.%s.maxWait of 0 would let no adapter load" $name) }}
+  {{- end }}
   {{- range $tenant.pools }}
     {{- if not (hasKey $.Values.pools .) }}
       {{- fail (printf "tenants.%s.pools names %s, which is not a pool" $name .) }}
@@ -23,6 +26,9 @@
   {{- if not (and .Values.sources.archiveUri .Values.operator.readSecrets) }}
     {{- fail "sources.archiveSecretRef needs sources.archiveUri and operator.readSecrets" }}
   {{- end }}
+{{- end }}
+{{- if and (include "lorakeet.requiresKeys" .) (not .Values.operator.readSecrets) }}
+  {{- fail "API keys are read from Secrets: set operator.readSecrets, or auth.requireKeys=false" }}
 {{- end }}
 {{- with .Values.redis }}
   {{- if and .passwordSecret.name (not .url) }}

@@ -33,6 +33,9 @@ spec:
           env:
             {{- include "lorakeet.podEnv" . | nindent 12 }}
             {{- include "lorakeet.tokenEnv" . | nindent 12 }}
+            - name: LORAKEET_ADMIN_TOKEN
+              valueFrom:
+                secretKeyRef: {{ include "lorakeet.adminToken" . }}
             {{- include "lorakeet.redisEnv" . | nindent 12 }}
             {{- if not .Values.redis.url }}
             {{- include "lorakeet.bundledRedisPasswordEnv" . | nindent 12 }}

@@ -11,5 +11,9 @@ spec:
     matchLabels:
       {{- include "lorakeet.selector" (list . "admin") | nindent 6 }}
   endpoints:
-    - {port: admin, path: /metrics, interval: {{ .Values.serviceMonitor.interval | quote }}}
+    - port: admin
+      path: /metrics
+      interval: {{ .Values.serviceMonitor.interval | quote }}
+      authorization:
+        credentials: {{ include "lorakeet.adminToken" . }}
 {{- end }}

@@ -11,6 +11,7 @@ from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.nodes import Getattr, Node
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lorakeet_core.errors import BadRequest, quoted
@@ -41,6 +42,14 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class _Environment(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """As in Jinja, but quick for what templates read most, which is known to be safe."""
+        if attribute in ("first", "last", "index", "index0") and type(obj) is LoopContext:
+            return getattr(obj, attribute)
+        if attribute in ("role", "content") and type(obj) is dict and attribute in obj:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
     def unsafe_undefined(self, obj: Any, attribute: str) -> jinja2.Undefined:
         # Jinja would render it as nothing, and say so only if it were used further.
         if attribute.startswith("_"):
@@ -56,11 +65,17 @@ _ENVIRONMENT.globals["raise_exception"] = _refuse
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
 
+def _compile(source: str) -> jinja2.Template:
+    template = _ENVIRONMENT.from_string(source)
+    template.globals = dict(template.globals)  # Each render copies them, and a ChainMap is slow.
+    return template
+
+
 class Templates:
     """Trusts them with this process's time and memory. A tenant's get one in a worker."""
 
     def __init__(self) -> None:
-        self._compiled = functools.lru_cache(maxsize=1024)(_ENVIRONMENT.from_string)
+        self._compiled = functools.lru_cache(maxsize=1024)(_compile)
 
     def prepare(self, source: str) -> None:
         self._compiled(source)

@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from lorakeet_core.errors import BadRequest, LorakeetError, OverLimit
-from lorakeet_core.tasks import OneAtATime
+from lorakeet_core.tasks import OneEach
 from lorakeet_core.text.chat_template import Messages, Templates
 from lorakeet_core.workers import Worker
 
@@ -26,7 +26,7 @@ class TemplateSandbox:
         for worker in self._workers:
             self._idle.put_nowait(worker)
         self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-        self._turns: WeakValueDictionary[tuple[str, str], OneAtATime] = WeakValueDictionary()
+        self._turns = OneEach()
 
     async def render(
         self,
@@ -69,4 +69,4 @@ class TemplateSandbox:
                 finally:
                     self._idle.put_nowait(worker)
 
-        return await self._turns.setdefault((owner, source), OneAtATime()).run(call)
+        return await self._turns.run((owner, source), call)

@@ -25,6 +25,7 @@ class EngineRequest:
     slot: int | None = None
     """None for the base model, as is the next field."""
     revision: RevisionId | None = None
+    tenant: str = ""
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Engine(Protocol):
     def start(
         self, on_report: Callable[[EngineReport], None], on_crash: Callable[[Exception], None]
     ) -> None:
-        """Both callbacks may be called from any thread, and must not block."""
+        """Both may be called from any thread, and must not block. Even an idle engine reports."""
 
     def stop(self) -> None: ...
 

@@ -9,9 +9,13 @@ from lorakeet_core.wire import Output
 from lorakeet_node_agent.engine.interface import EngineRequest
 from lorakeet_node_agent.kv.cascade import Cascade
 from lorakeet_node_agent.kv.restores import Claim
+from lorakeet_node_agent.shares import Shares
 
 # How many of the waiting requests may have their prefixes restored ahead of their turn.
 LOOKAHEAD = 16
+_MEMORY_STEPS = 32
+# A heavy tenant's steps are this much shorter, since another's new request waits for their end.
+_HEAVY_STEP_DIVISOR = 4
 
 
 def blocks_for(tokens: int) -> int:
@@ -28,6 +32,10 @@ class Sequence:
         """The leading tokens whose KV is in `blocks`."""
         self.cached_tokens: int | None = None
         self.claim = self.new_claim()
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
 
     def new_claim(self) -> Claim:
         return Claim(self.keys[: reusable_blocks(len(self.tokens))], self.request.revision)
@@ -73,6 +81,7 @@ class Scheduler:
         """Not yet added, since they wait for a slot or for a place in the batch."""
         self._cascade, self._restorer = cascade, cascade.restorer
         self._step_tokens = step_tokens
+        self._shares = Shares(_MEMORY_STEPS * step_tokens)
 
     @property
     def has_work(self) -> bool:
@@ -99,23 +108,17 @@ class Scheduler:
         return False
 
     def schedule(self) -> list[Chunk]:
-        """Every decoding sequence, then as much prefill as fits, oldest first.
+        """Every decoding sequence, then as much prefill as fits.
 
         It is empty if all that wait are waiting for a restore.
         """
         self._grow_running()
-        chunks: list[Chunk] = []
-        budget = self._step_tokens
-        while len(chunks) < len(self.running) or (budget and self._start_next(chunks)):
-            sequence = self.running[len(chunks)]
-            size = len(sequence.tokens) - sequence.computed
-            if size > 1:
-                size = min(size, budget)
-                budget -= size
-            chunks.append(Chunk(sequence, sequence.computed, sequence.computed + size))
+        chunks = [Chunk(s, s.computed, s.computed + 1) for s in self.running if s.uncomputed == 1]
+        for chunk in (prefill := self._prefill()):
+            self._shares.charge(chunk.sequence.request.tenant, chunk.size)
         self._restore_ahead()
         self._cascade.work_ahead()
-        return [chunk for chunk in chunks if chunk.size]
+        return chunks + prefill
 
     def commit(self, chunk: Chunk) -> None:
         """Record that a chunk has run, and offer the blocks that it filled for reuse."""
@@ -151,10 +154,36 @@ class Scheduler:
                 self.waiting.appendleft(newest)
                 self.preemptions += 1
 
-    def _start_next(self, scheduled: list[Chunk]) -> bool:
-        ready = (s for s in self.waiting if not self._restorer.pursue(s.claim))
-        if (sequence := next(ready, None)) is None:
-            return False
+    def _prefill(self) -> list[Chunk]:
+        """The tenant that has had the least goes first, and its oldest sequence."""
+        begun = [sequence for sequence in self.running if sequence.uncomputed > 1]
+        chunks: list[Chunk] = []
+        budget, is_full = self._step_tokens, False
+        for sequence in sorted(chain(begun, self.waiting), key=self._share_of):
+            if self._is_heavy(sequence):
+                if not chunks:
+                    budget = -(-self._step_tokens // _HEAVY_STEP_DIVISOR)
+                elif not self._is_heavy(chunks[0].sequence):
+                    break  # It would delay that one's first token.
+            if not sequence.blocks:
+                if is_full or self._restorer.pursue(sequence.claim):
+                    continue
+                # No later one may take the blocks that this one waits for.
+                if is_full := not self._start(sequence, chunks):
+                    continue
+            size = min(sequence.uncomputed, budget)
+            chunks.append(Chunk(sequence, sequence.computed, sequence.computed + size))
+            if not (budget := budget - size * (sequence.uncomputed > 1)):
+                break
+        return chunks
+
+    def _share_of(self, sequence: Sequence) -> float:
+        return self._shares.of(sequence.request.tenant)
+
+    def _is_heavy(self, sequence: Sequence) -> bool:
+        return self._shares.is_heavy(sequence.request.tenant)
+
+    def _start(self, sequence: Sequence, scheduled: list[Chunk]) -> bool:
         claim = sequence.claim
         cached = self.allocator.match(claim.keys)
         hits = len(cached)
@@ -162,7 +191,7 @@ class Scheduler:
             return False  # One step from now, that block is a hit.
         blocks = self.allocator.acquire(cached, blocks_for(len(sequence.tokens)) - hits)
         if blocks is None:
-            return self._revoke_claims(but=sequence) and self._start_next(scheduled)
+            return self._revoke_claims(but=sequence) and self._start(sequence, scheduled)
         self._restorer.let_go(claim)
         sequence.blocks, sequence.computed = blocks, hits * BLOCK_TOKENS
         if sequence.cached_tokens is None:

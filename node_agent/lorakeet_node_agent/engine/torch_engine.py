@@ -190,6 +190,7 @@ class TorchEngine:
             dropped=allocator.evictions,
             size=allocator.count * self._block_bytes,
             drops={"full": allocator.evictions},
+            held_bytes=(allocator.count - allocator.available) * self._block_bytes,
         )
         blocks = {DEVICE: allocator.take_changes()} | cascade.take_landmarks()
         return EngineReport(outputs, blocks, {DEVICE: device} | cascade.stats(), self._timer.rates)

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.errors import Failure, Unavailable, UnknownRevision, WaitedTooLong
-from lorakeet_core.load import Progress
 from lorakeet_core.tasks import spawn
 from lorakeet_core.wire import BASE_TOKENIZER, Holding, KnownRevision, Level
 from lorakeet_node_agent.averages import MovingRate
 from lorakeet_node_agent.engine.interface import Engine
-from lorakeet_node_agent.pool.admission import Admission, SlotLoad, Ticket
+from lorakeet_node_agent.pool.admission import Admission, SlotLoad
+from lorakeet_node_agent.pool.fair_order import Ticket
 from lorakeet_node_agent.pool.supply import Supply, refusal_for
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,6 @@ class PoolLimits:
     idle_after: float
     retired_grace: float = 30.0
     """How long a revision is still accepted after it is retired, for routers that lag."""
-    max_wait: float = 600.0
 
 
 class AdapterPool:
@@ -138,26 +137,23 @@ class AdapterPool:
             self._refresh()
 
     @asynccontextmanager
-    async def lease(
-        self, revision: RevisionId | None, progress: Progress
-    ) -> AsyncIterator[int | None]:
+    async def lease(self, ticket: Ticket, max_wait: float) -> AsyncIterator[int | None]:
         """Wait for a place in the batch and for the revision's slot, and hold both."""
-        if revision is not None:
+        if (revision := ticket.revision) is not None:
             self.require_known(revision)
-        ticket = Ticket(revision, time.monotonic(), progress)
         self._leases[revision] += 1
         try:
-            yield await self._wait_turn(ticket)
+            yield await self._wait_turn(ticket, max_wait)
         finally:
             self._leases -= Counter([revision])
             self._turns.pop(ticket, None)
             self.admission.leave(ticket, time.monotonic())
             self._advance()
 
-    async def _wait_turn(self, ticket: Ticket) -> int | None:
+    async def _wait_turn(self, ticket: Ticket, max_wait: float) -> int | None:
         revision = ticket.revision
         try:
-            async with asyncio.timeout(self._limits.max_wait):
+            async with asyncio.timeout(max_wait):
                 # Files come first, so that a slow fetch holds no slot.
                 if revision and not self._is_at_hand(revision):
                     await self.store(revision, in_demand=True)
@@ -166,7 +162,7 @@ class AdapterPool:
                 self._advance()
                 outcome = await self._turns[ticket]
         except TimeoutError:
-            raise WaitedTooLong(f"waited {self._limits.max_wait:g} s for a turn") from None
+            raise WaitedTooLong(f"waited {max_wait:g} s for a turn") from None
         if isinstance(outcome, Unavailable):
             raise outcome
         return outcome

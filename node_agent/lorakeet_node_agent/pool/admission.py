@@ -1,23 +1,18 @@
 """Who runs, and which adapter is in which slot. It does no I/O and is told the time."""
 
-import bisect
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from lorakeet_core.block_keys import RevisionId
-from lorakeet_core.load import Progress
+from lorakeet_node_agent.pool.fair_order import AGEING_SECONDS, Ticket, fair_order
+from lorakeet_node_agent.shares import Shares
 
 # How long a request lets later ones keep every slot busy, before one is drained for it.
 PATIENCE_SECONDS = 0.5
-
-
-@dataclass(eq=False)
-class Ticket:
-    revision: RevisionId | None
-    """None for the base model, which needs no slot."""
-    arrived: float
-    progress: Progress
+# A tenant that has had far more than the others leaves one seat in this many free for them.
+_SEATS_FOR_EACH_KEPT = 8
+_MEMORY_TOKENS_FOR_EACH_SEAT = 2048
 
 
 @dataclass(eq=False)
@@ -55,6 +50,8 @@ class Admission:
         self._slot_of: dict[RevisionId, Slot] = {}
         self._priorities: Mapping[RevisionId, int] = {}
         self._seats = seats
+        self._kept_seats = min(-(-seats // _SEATS_FOR_EACH_KEPT), seats - 1)
+        self._shares = Shares(seats * _MEMORY_TOKENS_FOR_EACH_SEAT)
         self._idle_after = idle_after
 
     def set_policy(self, priorities: Mapping[RevisionId, int], pins: Iterable[RevisionId]) -> None:
@@ -63,10 +60,11 @@ class Admission:
         self.pins = dict.fromkeys(pins)
 
     def enqueue(self, ticket: Ticket) -> None:
-        bisect.insort(self.waiting, ticket, key=lambda queued: queued.arrived)
+        self.waiting.append(ticket)
 
     def leave(self, ticket: Ticket, now: float) -> None:
         if ticket in self.running:
+            self._charge_output(ticket)
             self.running.remove(ticket)
             if ticket.revision is not None:
                 slot = self._slot_of[ticket.revision]
@@ -94,9 +92,11 @@ class Admission:
         return sum(map(self._is_spare, self.slots))
 
     def advance(self, now: float) -> Moves:
-        """Serve pins first, then requests in order of arrival."""
+        """Serve pins first, then requests in their fair order."""
         moves = Moves()
         self._unload_retired(moves)
+        for ticket in self.running:
+            self._charge_output(ticket)
         claimed: set[Slot] = set()
         starved: set[RevisionId] = set()
         closed: set[Slot] = set()
@@ -111,7 +111,10 @@ class Admission:
 
         for pin in self.pins:
             slot_for(pin, overdue=True)
-        for ticket in self.waiting:
+        # Or lighter tenants could keep every slot busy, and leave the seats empty.
+        if (aged := self._longest_waiting(now)) and not self._has_fresh_slot(but=aged):
+            claimed.update(filter(None, [slot_for(aged, overdue=True)]))
+        for ticket in fair_order(self.waiting, self._shares, self._priority, now):
             slot = None
             if ticket.revision is not None:
                 slot = slot_for(ticket.revision, now - ticket.arrived >= PATIENCE_SECONDS)
@@ -119,13 +122,45 @@ class Admission:
                 if slot is None or (slot in closed and ticket.arrived > slot.loaded_at):
                     continue
                 claimed.add(slot)
-            if len(self.running) < self._seats and not (slot and slot.loading):
+            if self._has_seat(ticket.tenant) and not (slot and slot.loading):
                 self.running.add(ticket)
+                ticket.charged_output = ticket.progress.likely_tokens_left
+                self._charge(ticket, ticket.tokens)
                 if slot:
                     slot.users.add(ticket)
                 moves.admitted.append((ticket, slot.index if slot else None))
         self.waiting = [ticket for ticket in self.waiting if ticket not in self.running]
         return moves
+
+    def _longest_waiting(self, now: float) -> RevisionId | None:
+        """Its revision, if it has aged."""
+        needing = (ticket for ticket in self.waiting if ticket.revision)
+        oldest = min(needing, key=lambda ticket: ticket.arrived, default=None)
+        return oldest.revision if oldest and now - oldest.arrived >= AGEING_SECONDS else None
+
+    def _has_fresh_slot(self, but: RevisionId) -> bool:
+        """One loaded for a request that has yet to start. Taking it could go back and forth."""
+        if but in self._slot_of:
+            return False
+        fresh = {s.revision for s in self.slots if not s.users and s.last_used == s.loaded_at}
+        return any(ticket.revision in fresh for ticket in self.waiting if ticket.revision)
+
+    def _charge_output(self, ticket: Ticket) -> None:
+        """What a reply has run beyond the estimate."""
+        if (more := ticket.progress.generated - ticket.charged_output) > 0:
+            ticket.charged_output += more
+            self._charge(ticket, more)
+
+    def _charge(self, ticket: Ticket, tokens: int) -> None:
+        if ticket.tenant:
+            self._shares.charge(ticket.tenant, tokens)
+
+    def _priority(self, ticket: Ticket) -> int:
+        return self._priorities.get(ticket.revision, 0) if ticket.revision else 0
+
+    def _has_seat(self, tenant: str) -> bool:
+        free = self._seats - len(self.running)
+        return free > self._kept_seats or (free > 0 and not self._shares.is_heavy(tenant))
 
     def _unload_retired(self, moves: Moves) -> None:
         for revision, slot in list(self._slot_of.items()):

@@ -12,7 +12,7 @@ from lorakeet_core.outage import Outage
 from lorakeet_operator.kube.api import Api, ApiRefusal, Kind
 
 SECRETS = Kind("", "v1", "secrets")
-TOKEN_KEY, REDIS_PASSWORD_KEY = "token", "redis-password"
+TOKEN_KEY, REDIS_PASSWORD_KEY, ADMIN_TOKEN_KEY = "token", "redis-password", "admin-token"
 RETRY_SECONDS = 1.0
 # A forced upgrade empties the Secret and starts a new operator, while the other pods go on with the
 # old values. So a running operator puts them back quickly, and a new one gives it time to.

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from lorakeet_core import api_keys
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.redis_catalog import RedisCatalog
 from lorakeet_core.settings import Settings
@@ -55,8 +56,11 @@ class Leader:
             settings, client, term, self._announcer.publish, home=installation.namespace
         )
         self._secrets = Mirror(read_secret, self._on_secret)
+        self._keys = Mirror(api_keys.read_keys, self._on_keys)
         if installation.reads_secrets:
             self._followers.append(Follower(api, SECRETS, self._secrets, None, SELECTOR))
+        if installation.reads_secrets and settings.auth.require_keys is not False:
+            self._followers.append(Follower(api, SECRETS, self._keys, None, api_keys.SELECTOR))
         self._statuses = StatusWriter(
             api, self._adapters, self._reconciler, self._announcer, self._events
         )
@@ -108,6 +112,9 @@ class Leader:
 
     def _on_secret(self, _: str) -> None:
         self._reconciler.set_secrets(self._secrets.objects)
+
+    def _on_keys(self, _: str) -> None:
+        self._reconciler.set_keys(self._keys.objects)
 
     def _pass_wishes_on(self) -> None:
         self._reconciler.set_wishes(self._wishes, saved_candidates=self._saved_candidates)

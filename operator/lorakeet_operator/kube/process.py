@@ -10,10 +10,16 @@ from dataclasses import replace
 from aiohttp import web
 
 from lorakeet_core.agent_client import AgentClient
-from lorakeet_core.redis_catalog import RedisAccess, RedisCatalog
+from lorakeet_core.redis_catalog import RedisCatalog
+from lorakeet_core.redis_link import RedisAccess
 from lorakeet_core.settings import Settings
 from lorakeet_operator.kube.api import Api, load_credentials
-from lorakeet_operator.kube.credentials import REDIS_PASSWORD_KEY, TOKEN_KEY, GeneratedSecret
+from lorakeet_operator.kube.credentials import (
+    ADMIN_TOKEN_KEY,
+    REDIS_PASSWORD_KEY,
+    TOKEN_KEY,
+    GeneratedSecret,
+)
 from lorakeet_operator.kube.installation import Installation
 from lorakeet_operator.kube.leader import Leader
 from lorakeet_operator.kube.lease import Lease
@@ -62,8 +68,8 @@ class KubeOperator:
 
     async def _generate_credentials(self, api: Api, lease: Lease) -> GeneratedSecret | None:
         given = {TOKEN_KEY: self._token, REDIS_PASSWORD_KEY: self._redis.password}
-        keys = [key for key, value in given.items() if value is None]
-        if not (keys and self._installation.secret):
+        keys = [key for key, value in given.items() if value is None] + [ADMIN_TOKEN_KEY]
+        if not self._installation.secret:
             return None
         secret = GeneratedSecret(api, self._installation.namespace, self._installation.secret, keys)
         await secret.adopt(lease.has_holder)

@@ -1,8 +1,18 @@
 """What routers are told of a plan."""
 
+from collections.abc import Sequence
+
 from lorakeet_core.adapter import AdapterStatus
-from lorakeet_core.catalog import AgentAddress, CanaryEntry, Catalog, CatalogEntry, Problem
-from lorakeet_core.names import BASE_MODEL_PREFIX, DEFAULT_NAMESPACE, DEFAULT_POOL
+from lorakeet_core.catalog import (
+    Access,
+    AgentAddress,
+    CanaryEntry,
+    Catalog,
+    CatalogEntry,
+    Problem,
+    Routing,
+)
+from lorakeet_core.names import DEFAULT_NAMESPACE, DEFAULT_POOL
 from lorakeet_core.settings import Settings
 from lorakeet_core.wire import Stamp
 from lorakeet_operator.planner.model import Record, Revision
@@ -14,16 +24,13 @@ def make_catalog(
     settings: Settings,
     agents: tuple[AgentAddress, ...],
     problems: tuple[Problem, ...],
+    access: Access,
     *,
     with_history: bool,
 ) -> Catalog:
-    base_models = {
-        name: pool
-        for pool, own in settings.pools.items()
-        for name in (*own.base_names, BASE_MODEL_PREFIX + pool)
-    }
+    base_models = settings.base_models
     adapters = {
-        name: _entry(record, plan.statuses[name], with_history)
+        name: _entry(record, plan.statuses[name], plan.aliases.get(name, ()), with_history)
         for name, record in plan.records.items()
     }
     shadowed = tuple(
@@ -31,13 +38,19 @@ def make_catalog(
         for served in base_models
         if (name := served if "/" in served else f"{DEFAULT_NAMESPACE}/{served}") in adapters
     )
-    return Catalog(Stamp(), base_models, agents, adapters, problems + shadowed)
+    routing = Routing(**settings.routing.model_dump())
+    return Catalog(Stamp(), base_models, agents, adapters, problems + shadowed, access, routing)
 
 
-def _entry(record: Record, status: AdapterStatus, with_history: bool) -> CatalogEntry:
+def _entry(
+    record: Record, status: AdapterStatus, aliases: Sequence[str], with_history: bool
+) -> CatalogEntry:
+    names, shared_with = tuple(aliases), tuple(record.spec.shared_with) if record.spec else ()
     if (serving := record.serving) is None:
         pool = record.spec.pool if record.spec else DEFAULT_POOL
-        return CatalogEntry(pool, status.priority, record.created, status)
+        return CatalogEntry(
+            pool, status.priority, record.created, status, aliases=names, shared_with=shared_with
+        )
     canary = None
     if status.canary_revision and (tried := record.canary.serving):
         canary = CanaryEntry(
@@ -56,6 +69,8 @@ def _entry(record: Record, status: AdapterStatus, with_history: bool) -> Catalog
         _needs_own(serving),
         canary,
         record.history if with_history else (),
+        names,
+        shared_with,
     )
 
 

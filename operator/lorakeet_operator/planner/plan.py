@@ -11,6 +11,7 @@ from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.errors import Failure
 from lorakeet_core.wire import DesiredState
+from lorakeet_operator.planner.aliases import grant_aliases
 from lorakeet_operator.planner.claims import Claim
 from lorakeet_operator.planner.edits import follow_canary, take_wish
 from lorakeet_operator.planner.handover import with_leavers
@@ -46,6 +47,7 @@ class Plan:
     desired: dict[AgentAddress, DesiredState]
     """Not yet stamped."""
     demand: dict[str, float] = field(default_factory=dict)
+    aliases: dict[str, list[str]] = field(default_factory=dict)
 
 
 def make_plan(snapshot: Snapshot, now: float) -> Plan:
@@ -86,6 +88,7 @@ class _Pass:
         records = {name: self._advance(name, wishes[name]) for name in sorted(wishes)}
         placed = {pool: self._place(pool, records) for pool in self._agents}
         statuses, history_limit = {}, self._snapshot.settings.sources.history_limit
+        aliases, lost = grant_aliases(records, self._snapshot.settings.base_models)
         for name, record in records.items():
             placements = {pool: found[name] for pool, found in placed.items() if name in found}
             if placements != record.placements:
@@ -93,7 +96,8 @@ class _Pass:
             if record.rollout or record.canary.rollout:
                 record = self._switch(name, record)
             record = keep_history(record, history_limit, self._now)
-            status = describe(name, wishes[name], record, self._agents, self._rules_of(name))
+            rules = self._rules_of(name)
+            status = describe(name, wishes[name], record, self._agents, rules, lost.get(name, []))
             if status.ready.holds and record.ready_generation != record.generation:
                 record = replace(record, ready_generation=record.generation)
             records[name], statuses[name] = record, status
@@ -102,7 +106,7 @@ class _Pass:
         for pool, members in self._members.items():
             orders = PoolOrders(pool, members, self._snapshot, self._rules_of, demand)
             desired |= orders.write(records)
-        return Plan(records, statuses, desired, demand)
+        return Plan(records, statuses, desired, demand, aliases)
 
     def _demand(self) -> dict[str, float]:
         since, states = self._now - DEMAND_SECONDS, self._snapshot.agents.values()

@@ -18,7 +18,12 @@ _NOT_REQUESTED = Condition(False, "NotRequested")
 
 
 def describe(
-    name: str, wish: Wish, record: Record, pools: Mapping[str, Agents], rules: Rules
+    name: str,
+    wish: Wish,
+    record: Record,
+    pools: Mapping[str, Agents],
+    rules: Rules,
+    lost_aliases: list[Failure],
 ) -> AdapterStatus:
     serving, spec = record.serving, record.spec
     holdings = _holdings(name, record, serving, pools) if serving else {}
@@ -46,7 +51,9 @@ def describe(
     elif (
         spec
         and serving
-        and (caveats := _caveats(spec, record, serving, rules) + _lone_copy(holdings))
+        and (
+            caveats := _caveats(spec, record, serving, rules) + lost_aliases + _lone_copy(holdings)
+        )
     ):
         ready = Condition(True, caveats[0].code, "; ".join(caveat.message for caveat in caveats))
     return AdapterStatus(

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 
+from fastapi import Request
+from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lorakeet_core.errors import Unavailable
 from lorakeet_router.fleet import Fleet
 from lorakeet_router.openai_api.generation import BODIES, Generation
 from lorakeet_router.openai_api.replies import Json
+from lorakeet_router.tenants.callers import identify
 from lorakeet_router.web import new_app
 
 
@@ -18,16 +21,12 @@ def client_app(
     for path in BODIES:
         app.add_route(path, generation, ["POST"])  # type: ignore[arg-type]
 
-    @app.get("/v1/models", response_model=None)
-    async def models() -> Json:
-        catalog = fleet.current_catalog()
-        bases = [_model(name, 0, "lorakeet") for name in catalog.base_models]
-        adapters = [
-            _model(name, int(entry.created), name.partition("/")[0])
-            for name, entry in catalog.adapters.items()
-            if entry.status.revision
-        ]
-        return {"object": "list", "data": bases + adapters}
+    @app.get("/v1/models")
+    async def models(request: Request) -> JSONResponse:
+        directory, headers = fleet.directory, dict(request.scope["headers"])
+        caller = identify(directory.catalog.access, headers.get(b"authorization"))
+        listed = [_model(*model) for model in directory.models(caller)]
+        return JSONResponse({"object": "list", "data": listed})
 
     @app.get("/healthz")
     async def health() -> dict[str, str]:
@@ -47,5 +46,5 @@ def client_app(
     return route
 
 
-def _model(name: str, created: int, owner: str) -> Json:
-    return {"id": name, "object": "model", "created": created, "owned_by": owner}
+def _model(name: str, created: float, owner: str) -> Json:
+    return {"id": name, "object": "model", "created": int(created), "owned_by": owner}

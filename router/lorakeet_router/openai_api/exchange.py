@@ -1,18 +1,21 @@
 """One HTTP exchange over plain ASGI: a bounded body in, JSON or server-sent events out."""
 
 import asyncio
-from collections.abc import Coroutine, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 from pydantic_core import to_json
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from lorakeet_core.errors import BadRequest, BodyTooLarge, RequestError, Unavailable
+from lorakeet_core.errors import BadRequest, BodyTooLarge, RequestError
 from lorakeet_core.quantities import format_size
+from lorakeet_core.tasks import spawn
 from lorakeet_router.openai_api.replies import Json, error_body, error_headers
 
 MAX_BODY_BYTES = 16 * 1024**2
 BODY_SECONDS = 60.0
+# Well within the 30 to 60 s after which proxies cut an idle connection.
+KEEP_ALIVE_SECONDS = 15.0
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     # Both ask proxies to pass each event on at once.
@@ -30,43 +33,65 @@ class Exchange:
         self.headers: dict[str, str] = {}
         """Sent with whatever reply comes."""
         self.streaming = False
-        self._scope, self._receive, self._send = scope, receive, send
+        self.request_headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.body_bytes = 0
+        self._receive, self._send = receive, send
+        self._task: asyncio.Task[object] | None = None
+        self._hangup: asyncio.Future[Message] | None = None
+        self._interruption: Exception | None = None
+        self._before_keep_alive: Callable[[], None] | None = None
+        self._keeping_alive: asyncio.Task[None] | None = None
+        self._quiet_seconds = 0.0
 
-    def request_header(self, name: str) -> str | None:
-        value: bytes | None = dict(self._scope["headers"]).get(name.encode())
-        return None if value is None else value.decode("latin-1")
-
-    async def read_body(self) -> bytes:
-        body = bytearray()
-        declared = int(self.request_header("content-length") or 0)
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Raises ClientGone if the client hangs up, or what `interrupt` is given."""
+        task = self._task = asyncio.current_task()
         try:
-            async with asyncio.timeout(BODY_SECONDS):
-                while max(declared, len(body)) <= MAX_BODY_BYTES:
-                    message = await self._receive()
-                    if message["type"] == "http.disconnect":
-                        raise ClientGone
-                    body += message.get("body", b"")
-                    if not message.get("more_body") and len(body) <= MAX_BODY_BYTES:
-                        return bytes(body)
-        except TimeoutError:
-            raise BadRequest(f"the body did not arrive within {BODY_SECONDS:g} s") from None
+            yield
+        except asyncio.CancelledError:
+            if self._interruption and task and not task.uncancel():
+                raise self._interruption from None
+            raise
+        finally:
+            self._task = self._before_keep_alive = None
+            for helper in (self._hangup, self._keeping_alive):
+                if helper:
+                    helper.cancel()
+
+    def interrupt(self, error: Exception) -> None:
+        if self._task and not self._interruption:
+            self._interruption = error
+            self._task.cancel()
+
+    async def read_body(self, on_bytes: Callable[[int], None]) -> bytes:
+        parts: list[bytes] = []
+        declared = int(self.request_headers.get(b"content-length", 0))
+        while max(declared, self.body_bytes) <= MAX_BODY_BYTES:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise ClientGone
+            parts.append(part := message.get("body", b""))
+            self.body_bytes += len(part)
+            on_bytes(len(part))
+            if not message.get("more_body") and self.body_bytes <= MAX_BODY_BYTES:
+                self._hangup = asyncio.ensure_future(self._receive())
+                self._hangup.add_done_callback(lambda _: self.interrupt(ClientGone()))
+                return b"".join(parts)
         raise BodyTooLarge(f"the body is larger than {format_size(MAX_BODY_BYTES)}")
 
-    async def while_connected(
-        self, work: Coroutine[Any, Any, Json | None], shutdown: asyncio.Future[None]
-    ) -> Json | None:
-        """Cancels `work` if the client hangs up or the router stops. The body must be read."""
-        working = asyncio.ensure_future(work)
-        hangup = asyncio.ensure_future(self._receive())
-        try:
-            ends: list[asyncio.Future[Any]] = [working, hangup, shutdown]
-            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            hangup.cancel()
-            abandoned = working.cancel()
-        if abandoned:
-            raise Unavailable("Lorakeet is shutting down") if shutdown.done() else ClientGone
-        return working.result()
+    def keep_alive(self, before: Callable[[], None]) -> None:
+        """From now on a long silence is broken by a comment, which may start the stream."""
+        self._before_keep_alive = before
+
+    def note_time(self, seconds: float) -> None:
+        self._quiet_seconds += seconds
+        if self._hangup is None and self._quiet_seconds > BODY_SECONDS:
+            self.interrupt(BadRequest(f"the body did not arrive within {BODY_SECONDS:g} s"))
+        is_sending = self._keeping_alive and not self._keeping_alive.done()
+        if self._before_keep_alive and self._quiet_seconds >= KEEP_ALIVE_SECONDS and not is_sending:
+            self._before_keep_alive()
+            self._keeping_alive = spawn(self._send_in_stream(b": keep-alive\n\n"))
 
     async def send_json(self, content: Json, status: int = 200) -> None:
         body = to_json(content)
@@ -76,10 +101,7 @@ class Exchange:
         await self._write(body, more=False)
 
     async def send_event(self, content: Json) -> None:
-        if not self.streaming:
-            self.streaming = True
-            await self._start(200, _STREAM_HEADERS)
-        await self._write(b"data: %s\n\n" % to_json(content), more=True)
+        await self._send_in_stream(b"data: %s\n\n" % to_json(content))
 
     async def end_events(self) -> None:
         await self._write(b"data: [DONE]\n\n", more=False)
@@ -91,6 +113,13 @@ class Exchange:
         else:
             self.headers |= error_headers(error)
             await self.send_json(error_body(error), error.status)
+
+    async def _send_in_stream(self, data: bytes) -> None:
+        self._quiet_seconds = 0.0
+        if not self.streaming:
+            self.streaming = True
+            await self._start(200, _STREAM_HEADERS)
+        await self._write(data, more=True)
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
         pairs = [

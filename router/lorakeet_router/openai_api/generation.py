@@ -2,54 +2,77 @@
 
 import asyncio
 import logging
-import secrets
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+import random
+import time
+from collections.abc import Callable, Sequence
 
 from starlette.types import Receive, Scope, Send
 
-from lorakeet_core.errors import RequestError
-from lorakeet_core.names import DEFAULT_NAMESPACE
+from lorakeet_core.errors import RequestError, Unavailable
 from lorakeet_router import sides
 from lorakeet_router.dispatcher import Dispatcher, Job
 from lorakeet_router.fleet import Fleet
-from lorakeet_router.metrics import Metrics, RequestRecord
 from lorakeet_router.models import Models
+from lorakeet_router.openai_api.answer import Answer
+from lorakeet_router.openai_api.bodies import Bodies
 from lorakeet_router.openai_api.exchange import ClientGone, Exchange
 from lorakeet_router.openai_api.prompts import sampling_for, tokenize
-from lorakeet_router.openai_api.replies import Json, ReplyShape
-from lorakeet_router.openai_api.requests import ChatBody, CompletionBody, parse_body
-from lorakeet_router.text.detokenizer import Detokenizer
-from lorakeet_router.text.stop_strings import StopStrings
-from lorakeet_router.text.tokenizer import Tokenizer
+from lorakeet_router.openai_api.replies import Json
+from lorakeet_router.openai_api.requests import ChatBody, CompletionBody
+from lorakeet_router.tenants.callers import Caller, identify
+from lorakeet_router.tenants.directory import as_shown_to
+from lorakeet_router.tenants.limits import Limiter
+from lorakeet_router.tenants.record import RequestRecord
+from lorakeet_router.text.prompt_cache import PromptCache
 
 BODIES: dict[str, type[ChatBody] | type[CompletionBody]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
 }
+TICK_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
 
 class Generation:
     def __init__(
-        self, fleet: Fleet, models: Models, dispatcher: Dispatcher, metrics: Metrics
+        self,
+        fleet: Fleet,
+        models: Models,
+        prompts: PromptCache,
+        dispatcher: Dispatcher,
+        limiter: Limiter,
+        observers: Sequence[Callable[[RequestRecord], None]],
     ) -> None:
-        self._fleet, self._models = fleet, models
-        self._dispatcher, self._metrics = dispatcher, metrics
-        self._shutdown: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """Each observer hears of each request once, as it ends."""
+        self._fleet, self._models, self._prompts = fleet, models, prompts
+        self._dispatcher, self._limiter, self._observers = dispatcher, limiter, observers
+        self._bodies = Bodies()
+        self._exchanges: set[Exchange] = set()
+        self._is_running = True
 
-    def shut_down(self) -> None:
-        """End every request, now and from now on, with an error."""
-        self._shutdown.set_result(None)
+    async def run(self) -> None:
+        """Keeps waiting streams alive. Once cancelled, every request ends with an error."""
+        try:
+            while True:
+                await asyncio.sleep(TICK_SECONDS)
+                for exchange in self._exchanges:
+                    exchange.note_time(TICK_SECONDS)
+        finally:
+            self._is_running = False
+            for exchange in self._exchanges:
+                exchange.interrupt(_shutting_down())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, record = Exchange(scope, receive, send), RequestRecord(secrets.token_hex(16))
+        exchange, record = (
+            Exchange(scope, receive, send),
+            RequestRecord(f"{random.getrandbits(128):032x}"),
+        )
         exchange.headers["x-request-id"] = record.id
+        self._exchanges.add(exchange)
         try:
-            body = parse_body(BODIES[scope["path"]], await exchange.read_body())
-            answer = self._answer(body, exchange, record)
-            whole = await exchange.while_connected(answer, self._shutdown)
+            with exchange.interruptible():
+                whole = await self._serve(BODIES[scope["path"]], exchange, record)
             await (exchange.end_events() if whole is None else exchange.send_json(whole))
             record.outcome = "ok"
         except ClientGone:
@@ -61,66 +84,60 @@ class Generation:
             record.outcome = error.code
             await exchange.send_error(error)
         finally:
-            self._metrics.observe(record)
+            self._exchanges.remove(exchange)
+            for observe in self._observers:
+                observe(record)
 
-    async def _answer(
-        self, body: ChatBody | CompletionBody, exchange: Exchange, record: RequestRecord
+    async def _serve(
+        self, kind: type[ChatBody] | type[CompletionBody], exchange: Exchange, record: RequestRecord
     ) -> Json | None:
         """Streams the reply, or returns it whole."""
-        job, tokenizer = await self._prepare(body, exchange, record)
-        shape = ReplyShape(record.id, body.model, is_chat=isinstance(body, ChatBody))
-        detokenizer = Detokenizer(tokenizer, () if shape.is_chat else job.prompt)
-        texts, finish = [], None
-        async with aclosing(self._text(job, detokenizer, StopStrings(body.stop), record)) as pieces:
-            async for text, finish in pieces:
-                # Headers wait for the first token: until then, another agent may take over.
-                first = "x-lorakeet-agent" not in exchange.headers
-                if first:
-                    revision = job.target.revision
-                    exchange.headers["x-lorakeet-agent"] = job.agent
-                    exchange.headers["x-lorakeet-revision"] = (
-                        revision.digest if revision else job.model_identity
-                    )
-                if not body.stream:
-                    texts.append(text)
-                elif text or finish or first:
-                    await exchange.send_event(shape.chunk(text, finish, first=first))
-        if not body.stream:
-            return shape.whole("".join(texts), finish, record.usage)
-        if body.stream_options.include_usage:
-            await exchange.send_event(shape.usage_chunk(record.usage))
-        return None
+        if not self._is_running:
+            raise _shutting_down()
+        access, limiter = self._fleet.directory.catalog.access, self._limiter
+        caller = record.caller = identify(access, exchange.request_headers.get(b"authorization"))
+        limiter.enter(caller, record.started)
+        try:
+            try:
+                job, answer = await self._prepare(kind, caller, exchange, record)
+            finally:
+                self._bodies.release(caller.tenant, exchange.body_bytes)
+            limiter.require_tokens(caller, time.monotonic())
+            limiter.spend_tokens(caller, len(job.prompt), time.monotonic())
+            record.usage.prompt_tokens = len(job.prompt)
+            return await answer.give(
+                self._dispatcher.run(job),
+                lambda tokens: limiter.spend_tokens(caller, tokens, time.monotonic()),
+            )
+        except RequestError as error:
+            if record.first_token_seconds is None:
+                limiter.spend_tokens(caller, -record.usage.prompt_tokens, time.monotonic())
+                record.usage.prompt_tokens = 0
+            raise as_shown_to(caller, record.target, error) from None
+        finally:
+            limiter.leave(caller)
 
     async def _prepare(
-        self, body: ChatBody | CompletionBody, exchange: Exchange, record: RequestRecord
-    ) -> tuple[Job, Tokenizer]:
-        tenant = DEFAULT_NAMESPACE  # Without API keys, every caller is this tenant.
-        side = sides.parse_side(exchange.request_header(sides.HEADER))
-        target = record.target = self._fleet.resolve(body.model, tenant, body.opening(), side)
+        self,
+        kind: type[ChatBody] | type[CompletionBody],
+        caller: Caller,
+        exchange: Exchange,
+        record: RequestRecord,
+    ) -> tuple[Job, Answer]:
+        tenant = caller.tenant
+        data = await exchange.read_body(lambda size: self._bodies.hold(tenant, size))
+        body: ChatBody | CompletionBody = await self._bodies.parse(kind, data, tenant)
+        side = sides.parse_side(exchange.request_headers.get(sides.HEADER.encode()))
+        target = self._fleet.directory.resolve(body.model, caller, body.opening(), side)
+        record.target = target
         if target.revision:
             exchange.headers[sides.HEADER] = target.side
         model = await self._models.get(target)
-        prompt = await tokenize(body, model, target.owner)
+        prompt = await tokenize(body, model, target, tenant, self._prompts)
         sampling = sampling_for(body, len(prompt), model)
-        job = Job(record.id, target, tenant, body.cache_salt, model.base, prompt, sampling)
-        return job, model.tokenizer
+        job = Job(record.id, target, caller, body.cache_salt, model.base, prompt, sampling)
+        return job, Answer(body, job, model.tokenizer, exchange, record)
 
-    async def _text(
-        self, job: Job, detokenizer: Detokenizer, stops: StopStrings, record: RequestRecord
-    ) -> AsyncGenerator[tuple[str, str | None], None]:
-        """The text that each output adds. The last comes with the finish reason."""
-        async with aclosing(self._dispatcher.run(job)) as outputs:
-            async for output in outputs:
-                record.note_output(len(job.prompt), output.cached_tokens)
-                text = ""
-                for token in output.tokens:
-                    record.usage.completion_tokens += 1
-                    if token not in job.sampling.stop_tokens:
-                        text += stops.add(detokenizer.add(token))
-                    if stops.stopped:
-                        break
-                if output.finish and not stops.stopped:
-                    text += stops.add(detokenizer.finish()) + stops.finish()
-                yield text, "stop" if stops.stopped else output.finish
-                if stops.stopped:
-                    return
+
+def _shutting_down() -> Unavailable:
+    return Unavailable("Lorakeet is shutting down")

@@ -1,28 +1,14 @@
 """Replies and errors, in OpenAI's shapes."""
 
+import math
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from lorakeet_core.errors import RequestError
+from lorakeet_core.errors import RequestError, SuspectRequest
+from lorakeet_router.tenants.record import Usage
 
 Json = dict[str, Any]
-RETRY_AFTER_SECONDS = 1
-
-
-@dataclass
-class Usage:
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    completion_tokens: int = 0
-
-    def as_json(self) -> Json:
-        return {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-        }
 
 
 @dataclass(frozen=True)
@@ -35,7 +21,7 @@ class ReplyShape:
     def whole(self, text: str, finish: str | None, usage: Usage) -> Json:
         message = {"role": "assistant", "content": text, "refusal": None}
         choice = _choice({"message": message} if self.is_chat else {"text": text}, finish)
-        return self._envelope("chat.completion", [choice]) | {"usage": usage.as_json()}
+        return self._envelope("chat.completion", [choice]) | {"usage": _usage(usage)}
 
     def chunk(self, text: str, finish: str | None, *, first: bool) -> Json:
         delta = {"role": "assistant", "content": text} if first else {"content": text}
@@ -43,7 +29,7 @@ class ReplyShape:
         return self._envelope("chat.completion.chunk", [choice])
 
     def usage_chunk(self, usage: Usage) -> Json:
-        return self._envelope("chat.completion.chunk", []) | {"usage": usage.as_json()}
+        return self._envelope("chat.completion.chunk", []) | {"usage": _usage(usage)}
 
     def _envelope(self, chat_object: str, choices: list[Json]) -> Json:
         return {
@@ -53,6 +39,15 @@ class ReplyShape:
             "model": self.model,
             "choices": choices,
         }
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
 
 
 def _choice(content: Json, finish: str | None) -> Json:
@@ -67,4 +62,8 @@ def error_body(error: RequestError) -> Json:
 
 
 def error_headers(error: RequestError) -> dict[str, str]:
-    return {"retry-after": str(RETRY_AFTER_SECONDS)} if error.status in (429, 503) else {}
+    if isinstance(error, SuspectRequest):
+        return {"x-should-retry": "false"}  # OpenAI's clients obey it.
+    if error.status in (429, 503):
+        return {"retry-after": str(max(math.ceil(error.retry_after), 1))}
+    return {"www-authenticate": "Bearer"} if error.status == 401 else {}

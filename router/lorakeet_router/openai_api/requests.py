@@ -8,6 +8,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    PlainValidator,
     ValidationError,
     field_validator,
     model_validator,
@@ -115,15 +116,29 @@ class Message(_Body):
         return "\n".join(part["text"] for part in content)
 
 
+def _as_template_sees_it(message: Any) -> Any:
+    """Nearly all are plain, and a model for each would take most of the time of parsing."""
+    if (
+        type(message) is dict
+        and len(message) == 2
+        and type(message.get("content")) is str
+        and (role := message.get("role")) in ("user", "assistant", "system")
+    ):
+        return {"role": role, "content": message["content"]}
+    return Message.model_validate(message).model_dump(exclude_none=True)
+
+
 class ChatBody(GenerationBody):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[Annotated[dict[str, str], PlainValidator(_as_template_sees_it)]] = Field(
+        min_length=1, max_length=MAX_MESSAGES, fail_fast=True
+    )
     max_completion_tokens: int | None = Field(default=None, ge=1)
 
     def opening(self) -> Iterator[tuple[str, str]]:
         """What all the requests of one conversation share: up to the first user turn."""
         for message in self.messages:
-            yield message.role, message.content
-            if message.role == "user":
+            yield message["role"], message["content"]
+            if message["role"] == "user":
                 return
 
 

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from lorakeet_router.text.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"
-_CONTEXT_TOKENS = 8
+CONTEXT_TOKENS = 8
+# Shortening it takes another decoding, which costs more than a few tokens in each.
+_LONGEST_WINDOW = 4
 
 
 class Detokenizer:
@@ -14,28 +16,31 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
         """`context` is what the text continues, which decides whether it starts with a space."""
         self._tokenizer = tokenizer
-        self._window = [t for t in context[-_CONTEXT_TOKENS:] if t not in tokenizer.special_tokens]
+        self._window = [t for t in context[-CONTEXT_TOKENS:] if t not in tokenizer.special_tokens]
         # With byte fallback, one stray byte spoils the whole run of bytes that it starts.
-        while tokenizer.decode(self._window).startswith(_UNFINISHED):
+        while (text := self._text()).startswith(_UNFINISHED):
             del self._window[0]
-        if tokenizer.decode(self._window).endswith(_UNFINISHED):
-            self._window = []  # Half a character would swallow the reply's first bytes.
-        self._settled_tokens = len(self._window)
-        self._sent = len(tokenizer.decode(self._window))
+        if text.endswith(_UNFINISHED):
+            self._window, text = [], ""  # Half a character would swallow the reply's first bytes.
+        self._settled_tokens, self._sent = len(self._window), len(text)
 
     def add(self, token: int) -> str:
         if token in self._tokenizer.special_tokens:
             return ""
         self._window.append(token)
-        text = self._tokenizer.decode(self._window)
+        text = self._text()
         fresh = text.rstrip(_UNFINISHED)[self._sent :]
         self._sent += len(fresh)
         if fresh and not text.endswith(_UNFINISHED):
-            del self._window[: self._settled_tokens]
+            if len(self._window) > _LONGEST_WINDOW:
+                del self._window[: self._settled_tokens]
+                self._sent = len(self._text())
             self._settled_tokens = len(self._window)
-            self._sent = len(self._tokenizer.decode(self._window))
         return fresh
 
     def finish(self) -> str:
         """A character that the last token left unfinished."""
-        return self._tokenizer.decode(self._window)[self._sent :]
+        return self._text()[self._sent :]
+
+    def _text(self) -> str:
+        return self._tokenizer.decode(self._window) if self._window else ""

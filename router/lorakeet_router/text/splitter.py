@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from lorakeet_core.errors import ContextTooLong
+from lorakeet_router.text.pieces import Markers, encode_pieces
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class TokenTable:
     special_tokens: set[int]
     longest_token: int
     decoder: dict[str, Any]
+    markers: Markers
 
     def text_of(self, token: int) -> str:
         is_known = token + 1 < len(self.starts)
@@ -42,13 +43,8 @@ class Splitter:
             {token for token, details in added.items() if details.special},
             max(map(len, texts)),
             json.loads(tokenizer.decoder.__getstate__()),
+            Markers(added.values()),
         )
 
-    def encode(self, text: str, limit: int) -> list[int]:
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
-        if len(encoding) > limit:
-            raise ContextTooLong(
-                f"a prompt of {len(encoding)} tokens cannot fit the {limit}-token context"
-            )
-        ids: list[int] = encoding.ids
-        return ids
+    def encode(self, pieces: Sequence[str], limit: int) -> list[list[int]]:
+        return encode_pieces(self._tokenizer, pieces, limit)

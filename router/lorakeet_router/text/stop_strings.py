@@ -11,6 +11,8 @@ class StopStrings:
 
     def add(self, text: str) -> str:
         """The text that is now certain to be part of the reply."""
+        if not self._stops:
+            return text
         text, self._held = self._held + text, ""
         if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
             self.stopped = True

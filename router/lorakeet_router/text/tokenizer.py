@@ -6,15 +6,29 @@ from dataclasses import dataclass
 import tokenizers
 
 from lorakeet_core.errors import BadRequest, ContextTooLong
+from lorakeet_core.tasks import OneEach
 from lorakeet_core.text.chat_template import Messages, Templates
 from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_core.text.vocabularies import frame_of
 from lorakeet_core.wire import Frame, TokenizerBundle
+from lorakeet_router.tenants.threads import off_loop
+from lorakeet_router.text.prompt_cache import Prompt, PromptCache
 from lorakeet_router.text.vocabulary import SharedVocabulary, Vocabulary
 
 # Bounds what a template can make of a request, whatever the context.
 MAX_PROMPT_CHARACTERS = 16 * 1024**2
-_TRUSTED = Templates()
+_INLINE_MESSAGES = 200
+_TRUSTED, _NO_FRAME, _RENDERS = Templates(), Frame(), OneEach()
+
+
+@dataclass(slots=True)
+class Scope:
+    """Whose prompt it is, and the most tokens that it may have."""
+
+    cache: PromptCache
+    root: bytes
+    tenant: str
+    limit: int
 
 
 @dataclass(frozen=True)
@@ -38,29 +52,34 @@ class Tokenizer:
     def special_tokens(self) -> set[int]:
         return self.vocabulary.special_tokens
 
-    async def encode_chat(self, messages: Messages, limit: int, owner: str = "") -> list[int]:
+    async def encode_chat(self, messages: Messages, scope: Scope, owner: str = "") -> Prompt:
         """`owner` is the namespace of the adapter."""
         if self.template is None:
             raise BadRequest("this model has no chat template: use /v1/completions", param="model")
-        arguments = self.template, self.template_tokens, messages, self._most_characters(limit)
-        if self.sandbox:
-            text = await self.sandbox.render(owner, *arguments)
+        arguments = self.template, self.template_tokens, messages, self._most_characters(scope)
+        if sandbox := self.sandbox:
+            caller = scope.tenant, owner, self.template
+            text = await _RENDERS.run(caller, lambda: sandbox.render(owner, *arguments))
+        elif len(messages) > _INLINE_MESSAGES:
+            text = await off_loop(scope.tenant, _TRUSTED.render, *arguments)
         else:
             text = _TRUSTED.render(*arguments)
-        return await self._encode(text, limit)  # The template writes the special tokens itself.
+        return await self._encode(text, _NO_FRAME, scope)  # The template writes those tokens.
 
-    async def encode_text(self, text: str, limit: int) -> list[int]:
-        return [*self.frame.before, *await self._encode(text, limit), *self.frame.after]
+    async def encode_text(self, text: str, scope: Scope) -> Prompt:
+        return await self._encode(text, self.frame, scope)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.vocabulary.decode(tokens)
 
-    def _most_characters(self, limit: int) -> int:
-        return min(limit * self.vocabulary.longest_token, MAX_PROMPT_CHARACTERS)
+    def _most_characters(self, scope: Scope) -> int:
+        return min(scope.limit * self.vocabulary.longest_token, MAX_PROMPT_CHARACTERS)
 
-    async def _encode(self, text: str, limit: int) -> list[int]:
-        if len(text) > (most := self._most_characters(limit)):
+    async def _encode(self, text: str, frame: Frame, scope: Scope) -> Prompt:
+        if len(text) > (most := self._most_characters(scope)):
             raise ContextTooLong(
-                f"a prompt of over {most} characters cannot fit the {limit}-token context"
+                f"a prompt of over {most} characters cannot fit the {scope.limit}-token context"
             )
-        return await self.vocabulary.encode(text, limit)
+        return await scope.cache.encode(
+            text, self.vocabulary, frame, scope.root, scope.tenant, scope.limit
+        )

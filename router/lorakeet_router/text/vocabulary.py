@@ -1,29 +1,38 @@
 """Between text and token ids, in this process or in one of the vocabulary's own."""
 
-import asyncio
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Protocol, Self
 
 import tokenizers
 
-from lorakeet_core.errors import BadRequest, OverLimit, Unavailable
+from lorakeet_core.errors import BadRequest, ContextTooLong, OverLimit, Unavailable
+from lorakeet_core.tasks import OneEach
 from lorakeet_core.text.vocabularies import with_other_tokens, without_vocabulary
 from lorakeet_core.wire import NewToken
 from lorakeet_core.workers import Worker
+from lorakeet_router.tenants.threads import off_loop
+from lorakeet_router.text.pieces import Markers, encode_pieces
 from lorakeet_router.text.splitter import Splitter, TokenTable
+from lorakeet_router.text.words import splits_into_words
 
 # About 2 ms of work. Longer text is tokenised on a thread, so that streams keep flowing.
 _INLINE_CHARACTERS = 4000
 WORKER_MEMORY_BYTES = 4 * 1024**3
 # A fifth of the usual speed.
 _CPU_SECONDS, _CHARACTERS_PER_SECOND = 2.0, 400_000
+_serials = itertools.count()
 
 
 class Vocabulary(Protocol):
     special_tokens: set[int]
     longest_token: int
+    markers: Markers
+    splits_into_words: bool
+    serial: int
+    """Stands for it in a cache, without keeping it alive."""
 
-    async def encode(self, text: str, limit: int) -> list[int]: ...
+    async def encode(self, pieces: Sequence[str], limit: int, tenant: str) -> list[list[int]]: ...
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Without the special tokens."""
@@ -36,28 +45,28 @@ class SharedVocabulary:
         added = backend.get_added_tokens_decoder()
         self.special_tokens = {token for token, details in added.items() if details.special}
         self.longest_token = max([longest_token, *(len(t.content) for t in added.values())])
-        self._backend = backend
+        self.markers, self.splits_into_words = Markers(added.values()), splits_into_words(backend)
+        self.serial, self._backend = next(_serials), backend
 
     def with_tokens(self, added: Iterable[NewToken]) -> "SharedVocabulary":
         return SharedVocabulary(with_other_tokens(self._backend, added), self.longest_token)
 
-    async def encode(self, text: str, limit: int) -> list[int]:
-        if len(text) <= _INLINE_CHARACTERS:
-            return self._encode(text)
-        return await asyncio.to_thread(self._encode, text)
+    async def encode(self, pieces: Sequence[str], limit: int, tenant: str) -> list[list[int]]:
+        if sum(map(len, pieces)) <= _INLINE_CHARACTERS:
+            return self._encode(pieces, limit)
+        return await off_loop(tenant, self._encode, pieces, limit)
 
     def decode(self, tokens: Sequence[int]) -> str:
         text: str = self._backend.decode(tokens, skip_special_tokens=True)
         return text
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, pieces: Sequence[str], limit: int) -> list[list[int]]:
         try:
-            # Unlike `encode`, the batch form releases the GIL.
-            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
+            return encode_pieces(self._backend, pieces, limit)
+        except ContextTooLong:
+            raise
         except BaseException as error:  # Added tokens that overlap can make the library panic.
             raise _cannot_split(error) from None
-        ids: list[int] = encoding.ids
-        return ids
 
 
 class OwnVocabulary:
@@ -65,7 +74,9 @@ class OwnVocabulary:
 
     def __init__(self, worker: Worker, table: TokenTable) -> None:
         self.special_tokens, self.longest_token = table.special_tokens, table.longest_token
-        self._worker, self._table = worker, table
+        self.markers, self.splits_into_words = table.markers, False
+        self.serial = next(_serials)
+        self._worker, self._table, self._turns = worker, table, OneEach()
         self._decoder = without_vocabulary({"decoder": table.decoder}).decoder
 
     @classmethod
@@ -76,10 +87,12 @@ class OwnVocabulary:
         except (OverLimit, ValueError) as error:
             raise Unavailable(f"the model's tokenizer cannot be loaded: {error}") from None
 
-    async def encode(self, text: str, limit: int) -> list[int]:
-        seconds = _CPU_SECONDS + len(text) / _CHARACTERS_PER_SECOND
+    async def encode(self, pieces: Sequence[str], limit: int, tenant: str) -> list[list[int]]:
+        seconds = _CPU_SECONDS + sum(map(len, pieces)) / _CHARACTERS_PER_SECOND
         try:
-            ids: list[int] = await self._worker.call("encode", text, limit, cpu_seconds=seconds)
+            ids: list[list[int]] = await self._turns.run(
+                tenant, lambda: self._worker.call("encode", pieces, limit, cpu_seconds=seconds)
+            )
         except OverLimit as error:
             raise _cannot_split(f"it {error}") from None
         except ValueError as error:

@@ -12,15 +12,25 @@ import httpx
 import openai
 import redis
 
-from support.cluster import Reply, adapter_yaml, eventually
+from support.cluster import Reply, adapter_yaml, eventually, key_yaml
 
 CHART = Path(__file__).parents[3] / "charts/lorakeet"
 NAME = NAMESPACE = "lorakeet"
+TENANTS = ("default", "team-a", "team-b", "team-c")
 API = "/apis/lorakeet.dev/v1alpha1"
 MODEL = "/mnt/models/tiny"
 SMALL_POOL = {"model": MODEL, "slots": 3, "maxRank": 16, "kv": {"device": {"size": "16Mi"}}}
 # The test adapters name the folder that the model was made in, not where it is mounted.
 SMALL_POOL["acceptedBaseModels"] = ["*/tiny-model*"]
+
+
+def key_of(tenant):
+    return f"hush-key-of-{tenant}"
+
+
+def tenant_of(model):
+    namespace = model.partition("/")[0]
+    return namespace if namespace in TENANTS else "team-a"
 
 
 def stand_in_agents(load_seconds=0):
@@ -38,8 +48,9 @@ class Release:
         self.adapters = folder / "adapters"
         self.http = httpx.Client(timeout=120, trust_env=False)
         self._first_pod = len(kubelet.history)
-        for namespace in (NAMESPACE, "team-a", "team-b"):
+        for namespace in (NAMESPACE, *TENANTS):
             self.plane.ensure_namespace(namespace)
+        self.plane.apply("---\n".join(key_yaml(f"{n}/keys", ci=key_of(n)) for n in TENANTS))
         shutil.copytree(model, folder / "models/tiny")
         self.adapters.mkdir()
         # Adapter objects name this path, and there are no mounts to put it anywhere else.
@@ -51,6 +62,7 @@ class Release:
         try:
             self.helm("install")
             self.wait_for_rollout()
+            self._admin_token = self._read_admin_token()
         except BaseException:
             self.__exit__()
             raise
@@ -98,9 +110,14 @@ class Release:
     def pod(self, name):
         return next(pod for pod in self.kubelet.pods() if pod.name == name)
 
-    def secret(self, key):
-        data = self.plane.get(f"/api/v1/namespaces/{NAMESPACE}/secrets/{NAME}-generated")["data"]
+    def secret(self, key, name=f"{NAME}-generated"):
+        data = self.plane.get(f"/api/v1/namespaces/{NAMESPACE}/secrets/{name}")["data"]
         return base64.b64decode(data[key]).decode()
+
+    def _read_admin_token(self):
+        variables = self.routers()[0].body["spec"]["containers"][0]["env"]
+        (variable,) = (each for each in variables if each["name"] == "LORAKEET_ADMIN_TOKEN")
+        return self.secret(**variable["valueFrom"]["secretKeyRef"])
 
     def redis(self):
         return redis.Redis(self.kubelet.pods("redis")[0].ip, password=self.secret("redis-password"))
@@ -165,14 +182,15 @@ class Release:
     def routers(self):
         return [pod for pod in self.kubelet.pods("router") if pod.ready]
 
-    def client(self):
+    def client(self, tenant="team-a"):
         url = f"http://{self.routers()[0].ip}:8000/v1"
-        return openai.OpenAI(base_url=url, api_key="any", max_retries=0)
+        return openai.OpenAI(base_url=url, api_key=key_of(tenant), max_retries=0)
 
-    def request(self, model, prompt, count=8, router=None):
+    def request(self, model, prompt, count=8, router=None, key=None):
         body = {"model": model, "prompt": prompt, "max_tokens": count, "temperature": 0}
         url = f"http://{(router or self.routers()[0]).ip}:8000/v1/completions"
-        return self.http.post(url, json=body | {"ignore_eos": True})
+        headers = {"Authorization": f"Bearer {key or key_of(tenant_of(model))}"}
+        return self.http.post(url, json=body | {"ignore_eos": True}, headers=headers)
 
     def complete(self, *arguments, **options):
         response = self.request(*arguments, **options)
@@ -195,13 +213,15 @@ class Release:
             is_wanted = agent in (None, events.response.headers["x-lorakeet-agent"])
             return events if is_wanted else events.close()
 
-        with self.client() as client, eventually(begin) as events:
+        with self.client(tenant_of(model)) as client, eventually(begin) as events:
             yield self.pod(events.response.headers["x-lorakeet-agent"])
             assert list(events)[-1].usage.completion_tokens == count
 
     def agents(self):
         """What the agents themselves report, as a router hears it."""
-        state = self.http.get(f"http://{self.routers()[0].ip}:8001/admin/state").json()
+        headers = {"Authorization": f"Bearer {self._admin_token}"}
+        url = f"http://{self.routers()[0].ip}:8001/admin/state"
+        state = self.http.get(url, headers=headers).json()
         return {agent["name"]: agent for agent in state["agents"]}
 
     def pinned_on(self, name):

@@ -1,0 +1,96 @@
+"""Closed-loop chat traffic that costs far less to send than to route."""
+
+import asyncio
+import itertools
+import json
+import random
+import time
+from pydoc_data.topics import topics
+
+import httptools
+
+KEY = "key"
+CONVERSATIONS, TURNS, TURN_CHARACTERS, ADDED_CHARACTERS = 256, 7, 480, 200
+_PROSE = " ".join(" ".join(topics.values()).split())
+
+
+class Chats:
+    """Each request is one of the conversations, with a reply and a question that are new."""
+
+    def __init__(self):
+        self._rng, self._numbers = random.Random(0), itertools.count()
+        roles = ("user", "assistant")
+        self._known = [
+            json.dumps(
+                [
+                    {"role": roles[n % 2], "content": self._text(TURN_CHARACTERS)}
+                    for n in range(TURNS)
+                ]
+            )[:-1]
+            for _ in range(CONVERSATIONS)
+        ]
+
+    def _text(self, length):
+        start = self._rng.randrange(len(_PROSE) - length)
+        return f"{next(self._numbers)} {_PROSE[start : start + length]}"
+
+    def request(self, tokens):
+        added = [
+            {"role": r, "content": self._text(ADDED_CHARACTERS)} for r in ("assistant", "user")
+        ]
+        options = f'"max_tokens":{tokens},"stream":{json.dumps(tokens > 1)}'
+        messages = f"{self._rng.choice(self._known)},{json.dumps(added)[1:]}"
+        body = f'{{"model":"chat",{options},"messages":{messages}}}'
+        return (
+            f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+        ).encode()
+
+
+class _Client(asyncio.Protocol):
+    def __init__(self, chats, tokens, until, times):
+        self.done = asyncio.get_running_loop().create_future()
+        self._chats, self._tokens, self._until, self._times = chats, tokens, until, times
+        self._parser = httptools.HttpResponseParser(self)
+
+    def connection_made(self, transport):
+        self._transport = transport
+        self._send()
+
+    def connection_lost(self, error):
+        if not self.done.done():
+            self.done.set_exception(error or ConnectionResetError())
+
+    def data_received(self, data):
+        self._parser.feed_data(data)
+
+    def on_body(self, body):
+        self._parts.append(body)
+
+    def on_message_complete(self):
+        self._times.append((now := time.perf_counter()) - self._sent)
+        if (body := b"".join(self._parts)).count(b'"content":') != self._tokens:
+            self.done.set_exception(ValueError(f"a wrong reply: {body[:300]}"))
+        elif now < self._until:
+            return self._send()
+        else:
+            self.done.set_result(None)
+        return self._transport.close()
+
+    def _send(self):
+        request, self._parts = self._chats.request(self._tokens), []
+        self._sent = time.perf_counter()
+        self._transport.write(request)
+
+
+async def run_load(port, chats, connections, tokens, seconds):
+    """The time of each request, and of them all."""
+    loop, started, times = asyncio.get_running_loop(), time.perf_counter(), []
+
+    async def connection():
+        client = _Client(chats, tokens, started + seconds, times)
+        await loop.create_connection(lambda: client, "127.0.0.1", port)
+        await client.done
+
+    await asyncio.gather(*(connection() for _ in range(connections)))
+    return times, time.perf_counter() - started

@@ -1,0 +1,81 @@
+"""Predicts, in seconds, what a request would cost on an agent."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import fmean
+
+from lorakeet_core.wire import Rates
+
+# A load serves later requests too, so only this much of it counts as added work.
+LOAD_CHARGE_LIMIT = 0.3
+
+
+@dataclass(slots=True)
+class Backlog:
+    """What an agent's present work would cost any newcomer."""
+
+    requests: int = 0
+    queue: float = 0.0
+    slot_wait: float = 0.0
+    """For one whose adapter is not in a slot."""
+
+
+@dataclass(slots=True)
+class Candidate:
+    agent: str
+    backlog: Backlog
+    hit_tokens: int = 0
+    """In any tier."""
+    restore: float = 0.0
+    """Seconds, for those of the hits that lie below the device."""
+    adapter_level: str = "slot"
+    """Where the adapter is: slot, ram, disk or absent. The base model counts as in a slot."""
+
+
+class Prices:
+    """New work is priced alike everywhere, so that noise in two timings never outweighs a hit."""
+
+    def __init__(self, measured: Iterable[Rates] = ()) -> None:
+        columns = zip(*(vars(rates).values() for rates in measured), strict=True)
+        mean = Rates(*(fmean([rate for rate in column if rate] or [0.0]) for column in columns))
+        self.prefill_token, self.decode_token = mean.prefill_token, mean.decode_token
+        self._load = {
+            "ram": mean.copy,
+            "disk": mean.copy + mean.read,
+            "absent": mean.copy + mean.read + mean.fetch,
+        }
+        self._load_charge = {at: min(load, LOAD_CHARGE_LIMIT) for at, load in self._load.items()}
+
+    def backlog(
+        self,
+        requests: int,
+        prefill_tokens: int,
+        decode_tokens: int,
+        own: Rates,
+        max_seqs: int,
+        *,
+        has_spare_slot: bool,
+    ) -> Backlog:
+        steps = decode_tokens / max(requests, 1) * own.step
+        # This rate is the small difference of two timings. Taken alone, its noise skews a burst.
+        decoding = decode_tokens * (own.decode_token + self.decode_token) / 2
+        # A batch with free seats delays a newcomer little; a full one, by all the work it holds.
+        queue = prefill_tokens * own.prefill_token + decoding * min(requests / max_seqs, 1.0)
+        queue += steps * (requests // max_seqs)
+        return Backlog(requests, queue, 0.0 if has_spare_slot else steps + decoding)
+
+    def cost(self, candidate: Candidate, prompt_tokens: int, added_work_weight: float) -> float:
+        """The first token's time, and a charge for the work that the choice adds.
+
+        Without that, hits are given up just when queues grow and prefill is dearest.
+        """
+        # Without `max`, since this runs for every agent, and a call would double its time.
+        backlog, wait = candidate.backlog, candidate.restore
+        added = prefill = (prompt_tokens - candidate.hit_tokens) * self.prefill_token
+        if (level := candidate.adapter_level) != "slot":
+            if (loaded := backlog.slot_wait + self._load[level]) > wait:
+                wait = loaded
+            added += self._load_charge[level]
+        if backlog.queue > wait:
+            wait = backlog.queue
+        return wait + prefill + added_work_weight * added

@@ -1,0 +1,76 @@
+"""The ways to choose among candidates. Of equals, each takes the first."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+
+from lorakeet_core.catalog import Routing
+from lorakeet_router.routing.cost import Candidate, Prices
+
+
+@dataclass(slots=True)
+class Question:
+    candidates: Sequence[Candidate]
+    prompt_tokens: int
+    model: str
+    """The adapter's name, or else one for a tenant's use of the base model."""
+    turn: int
+    """How many decisions the pool has had."""
+    prices: Prices
+    routing: Routing
+
+
+def choose(question: Question) -> Candidate:
+    # A newer operator may name one that this release lacks.
+    return _POLICIES.get(question.routing.policy, _least_cost)(question)
+
+
+def _least_cost(question: Question) -> Candidate:
+    cost, tokens = question.prices.cost, question.prompt_tokens
+    weight = question.routing.added_work_weight
+    best, least = question.candidates[0], math.inf
+    for candidate in question.candidates:
+        # No cost is below its queue.
+        if candidate.backlog.queue <= least and (own := cost(candidate, tokens, weight)) <= least:
+            is_better = own < least or candidate.backlog.requests < best.backlog.requests
+            best, least = candidate if is_better else best, own
+    return best
+
+
+def _round_robin(question: Question) -> Candidate:
+    by_name = sorted(question.candidates, key=lambda candidate: candidate.agent)
+    return by_name[question.turn % len(by_name)]
+
+
+def _least_loaded(question: Question) -> Candidate:
+    return min(question.candidates, key=_load)
+
+
+def _consistent_hash(question: Question) -> Candidate:
+    """Rendezvous hashing. The bound has room for this request, or an idle pool would allow none."""
+    candidates, model = question.candidates, question.model
+    mean = sum(candidate.backlog.queue for candidate in candidates) / len(candidates)
+    own = question.prompt_tokens * question.prices.prefill_token
+    bound = question.routing.load_factor * mean + own
+    within = [candidate for candidate in candidates if candidate.backlog.queue <= bound]
+    return min(within or candidates, key=lambda c: sha256(f"{model} {c.agent}".encode()).digest())
+
+
+def _longest_prefix(question: Question) -> Candidate:
+    bound = _least_loaded(question).backlog.queue + question.routing.max_imbalance
+    within = (candidate for candidate in question.candidates if candidate.backlog.queue <= bound)
+    return min(within, key=lambda candidate: (-candidate.hit_tokens, _load(candidate)))
+
+
+def _load(candidate: Candidate) -> tuple[float, int]:
+    return candidate.backlog.queue, candidate.backlog.requests
+
+
+_POLICIES: dict[str, Callable[[Question], Candidate]] = {
+    "lorakeet": _least_cost,
+    "round-robin": _round_robin,
+    "least-loaded": _least_loaded,
+    "consistent-hash": _consistent_hash,
+    "longest-prefix": _longest_prefix,
+}

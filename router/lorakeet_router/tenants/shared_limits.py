@@ -1,0 +1,72 @@
+"""Adds up all routers' counts in Redis, in the background. No request waits for it."""
+
+import asyncio
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from lorakeet_core.errors import Unreachable
+from lorakeet_core.outage import Outage
+from lorakeet_core.redis_link import RedisAccess, connect, reaching
+from lorakeet_router.tenants.limits import Limiter
+
+DEBTS_KEY, RUNNING_KEY = "lorakeet:v1:debts", "lorakeet:v1:running"
+PERIOD_SECONDS = 0.1
+# What a router had running counts for this long after its last word.
+STALE_SECONDS = 3.0
+
+# Only Redis's clock is used, so the routers' need not agree.
+_EXCHANGE = """
+local clock = redis.call('TIME')
+local now = clock[1] + clock[2] / 1e6
+for account, added in pairs(cjson.decode(ARGV[2])) do
+  local paid = tonumber(redis.call('ZSCORE', KEYS[1], account) or 0)
+  redis.call('ZADD', KEYS[1], string.format('%.6f', math.max(paid, now) + added), account)
+end
+redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', string.format('%.6f', now))
+redis.call('HSET', KEYS[2], ARGV[1], string.format('%.3f ', now) .. ARGV[3])
+local others, said = {}, redis.call('HGETALL', KEYS[2])
+for i = 1, #said, 2 do
+  local at, running = string.match(said[i + 1], '^(%S+) (.*)')
+  if now - at > tonumber(ARGV[4]) then redis.call('HDEL', KEYS[2], said[i])
+  elseif said[i] ~= ARGV[1] then table.insert(others, running) end
+end
+return {string.format('%.6f', now), redis.call('ZRANGE', KEYS[1], 0, -1, 'WITHSCORES'), others}
+"""
+
+log = logging.getLogger(__name__)
+
+
+class SharedLimits:
+    def __init__(self, access: RedisAccess, router: str, limiter: Limiter) -> None:
+        self._redis, self._router, self._limiter = connect(access), router, limiter
+
+    async def run(self, is_needed: Callable[[], bool]) -> None:
+        outage = Outage(log, "sharing the tenants' counts")
+        try:
+            while True:
+                await asyncio.sleep(PERIOD_SECONDS)
+                if is_needed():
+                    try:
+                        await self.exchange()
+                        outage.ends()
+                    except Unreachable as error:
+                        self._limiter.running_elsewhere = {}
+                        outage.begins(error)
+        finally:
+            await self._redis.aclose()
+
+    async def exchange(self) -> None:
+        """What a failed call carried is not sent again, since it may have been counted."""
+        limiter = self._limiter
+        news = json.dumps(limiter.take_unshared()), json.dumps(+limiter.running)
+        asked = time.monotonic()
+        async with reaching():
+            now, debts, others = await self._redis.eval(
+                _EXCHANGE, 2, DEBTS_KEY, RUNNING_KEY, self._router, *news, STALE_SECONDS
+            )
+        pairs = zip(debts[::2], debts[1::2], strict=True)
+        limiter.learn({account.decode(): float(at) - float(now) for account, at in pairs}, asked)
+        limiter.running_elsewhere = sum((Counter(json.loads(each)) for each in others), Counter())

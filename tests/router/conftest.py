@@ -1,0 +1,113 @@
+"""A real router in front of scripted agents, for orders of events that real ones rarely show."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from dataclasses import replace
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from aiohttp import web
+
+from lorakeet_cli.host import listen
+from lorakeet_core import wire
+from lorakeet_core.agent_client import AgentClient
+from lorakeet_core.catalog import Access, AgentAddress, Catalog
+from lorakeet_core.catalog_store import LocalCatalogStore
+from lorakeet_core.codec import decode, encode
+from lorakeet_core.text.vocabularies import bundle_digest
+from lorakeet_node_agent.text.base import read_base_tokenizer
+from lorakeet_router import dispatcher, fleet
+from lorakeet_router.router import Router
+from lorakeet_router.text.tokenizer import Tokenizer
+from support.text import encode_text
+
+GAUGES = wire.Gauges(rates=wire.Rates(prefill_token=0.001))
+
+
+@pytest.fixture
+def route(tiny_model, monkeypatch):
+    """Each call to any agent runs the next script, which gets a function that sends text."""
+    monkeypatch.setattr(dispatcher, "LOSS_NOTICE_SECONDS", 0.01)
+    monkeypatch.setattr(fleet, "AGENT_WAIT_SECONDS", 0.01)
+    bundle = read_base_tokenizer(tiny_model).bundle
+    # The second agent is of another release, or has another chatTemplate.
+    bundles = {"1": replace(bundle, chat_template="{{ messages }}")}
+
+    held, news, snapshots = defaultdict(tuple), defaultdict(asyncio.Queue), []
+
+    async def state(request):
+        digest = bundle_digest(bundles.get(request.match_info["agent"], bundle))
+        info = wire.AgentInfo(1, "model", digest, 384, 100, 4, 2, 1)
+        response = web.StreamResponse()
+        await response.prepare(request)
+        name = request.match_info["agent"]
+        snapshots.append(name)
+        await response.write(encode(wire.StateUpdate("epoch", 0, GAUGES, info, blocks=held[name])))
+        while True:
+            await response.write(encode(await news[name].get()))
+
+    async def tokenizer(request):
+        return web.Response(body=encode(bundles.get(request.match_info["agent"], bundle)))
+
+    @contextlib.asynccontextmanager
+    async def route(*scripts, agents=1, adapters=None, deaf=(), access=None):
+        scripts, calls = list(scripts), []
+
+        async def generate(request):
+            name = request.match_info["agent"]
+            calls.append((name, decode(wire.GenerateRequest, await request.read())))
+            if name in deaf:
+                await asyncio.Event().wait()
+            response = web.StreamResponse()
+            await response.prepare(request)
+
+            async def send(text="", **fields):
+                tokens = await encode_text(Tokenizer.of_base(bundle), text, 100)
+                await response.write(encode(wire.Output(tuple(tokens), **fields)))
+
+            send.die = request.transport.abort
+            await scripts.pop(0)(send)
+            return response
+
+        app = web.Application()
+        app.router.add_get("/{agent}" + wire.STATE_PATH, state)
+        app.router.add_get("/{agent}" + wire.TOKENIZERS_PATH + "/{digest}", tokenizer)
+        app.router.add_post("/{agent}" + wire.GENERATE_PATH, generate)
+        server = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        await server.setup()
+        await web.TCPSite(server, "127.0.0.1", 0).start()
+        url = f"http://127.0.0.1:{server.addresses[0][1]}"
+        catalogs = LocalCatalogStore()
+        addresses = tuple(AgentAddress(str(n), "default", f"{url}/{n}") for n in range(agents))
+        await catalogs.publish(
+            Catalog(
+                base_models={"base": "default"},
+                agents=addresses,
+                adapters=adapters or {},
+                access=access or Access(),
+            )
+        )
+        sockets = listen(0, ""), listen(0, "")
+        base_url = f"http://127.0.0.1:{sockets[0].getsockname()[1]}"
+        async with (
+            contextlib.aclosing(AgentClient("token")) as client,
+            httpx.AsyncClient(base_url=base_url, timeout=30, trust_env=False) as http,
+        ):
+            router = Router(client, catalogs)
+            running = asyncio.create_task(router.run(sockets[:1], sockets[1:]))
+            while router.not_ready_because():
+                await router.fleet.changed.wait()
+            http.seen = SimpleNamespace(
+                router=router, calls=calls, held=held, news=news, snapshots=snapshots
+            )
+            try:
+                yield http
+            finally:
+                running.cancel()
+                await asyncio.wait([running])
+                await server.cleanup()
+        assert not scripts, "every script was called"
+
+    return route

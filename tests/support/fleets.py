@@ -1,0 +1,56 @@
+"""A router's view of a pool, fed by hand."""
+
+import random
+
+from lorakeet_core.agent_state import apply_update
+from lorakeet_core.block_keys import BLOCK_TOKENS, is_landmark
+from lorakeet_core.catalog import AgentAddress, Routing
+from lorakeet_core.wire import AgentInfo, Gauges, Rates, Sampling, StateUpdate
+from lorakeet_router.routing.agent_view import healthy_of
+from lorakeet_router.routing.pool_view import PoolView, Work
+
+RATES = Rates(step=0.03, decode_token=0.004, prefill_token=0.002, fetch=1.0, read=0.1, copy=0.01)
+INFO = AgentInfo(1, "model", "tokenizer", 384, 100_000, 32, 8, 4)
+
+
+def chain(name, blocks, after=()):
+    return [*after, *(f"{name} {at}".encode() for at in range(len(after), blocks))]
+
+
+def landmarks_of(keys):
+    return tuple(key for at, key in enumerate(keys) if is_landmark(at))
+
+
+class FedPool:
+    def __init__(self, names, **routing):
+        self.view, self.routing = PoolView("us", random.Random(0)), Routing(**routing)
+        self.now, self._states = 0.0, {}
+        for name in names:
+            self.start(name)
+
+    def start(self, name, **fields):
+        self._apply(
+            name, StateUpdate("epoch", 0, Gauges(spare_slots=8, rates=RATES), INFO, **fields)
+        )
+
+    def report(self, name, gauges=None, **fields):
+        state = self._states[name]
+        gauges = Gauges(**vars(state.gauges) | (gauges or {}))
+        self._apply(name, StateUpdate("epoch", state.sequence + 1, gauges, **fields))
+
+    def _apply(self, name, update):
+        state = self._states[name] = apply_update(self._states.get(name), update)
+        self.view.apply(AgentAddress(name, "default"), state, update, self.now)
+
+    def send(self, keys, revision=None, reply=200, to=None):
+        work = Work(
+            revision, "tenant", len(keys) * BLOCK_TOKENS + 1, Sampling(reply), lambda _: keys
+        )
+        agents = [self.view.agents[to]] if to else healthy_of(self.view.open, self.now)
+        return self.view.send(work, agents, self.routing, self.now)
+
+    def ask(self, keys, revision=None, to=None):
+        """Where it would go, and the blocks that it would hit. It leaves no trace."""
+        flight = self.send(keys, revision, to=to)
+        self.view.land(flight, self.now)
+        return flight.agent.name, flight.hit_tokens // BLOCK_TOKENS

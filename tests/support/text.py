@@ -1,0 +1,16 @@
+"""Tokenises as a router does, with nothing cached."""
+
+from lorakeet_core.block_keys import unpack_tokens
+from lorakeet_router.text.prompt_cache import PromptCache
+from lorakeet_router.text.tokenizer import Scope
+
+
+async def encode_text(tokenizer, text, limit):
+    return unpack_tokens(
+        (await tokenizer.encode_text(text, Scope(PromptCache(), b"", "", limit))).packed
+    )
+
+
+async def encode_chat(tokenizer, messages, limit, owner=""):
+    scope = Scope(PromptCache(), b"", "", limit)
+    return unpack_tokens((await tokenizer.encode_chat(messages, scope, owner)).packed)
