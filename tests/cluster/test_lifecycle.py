@@ -3,7 +3,7 @@
 import shutil
 
 from support.cluster import eventually
-from support.kube.release import CHART, NAME, NAMESPACE, SMALL_POOL, tenant_of
+from support.kube.release import CHART, NAME, NAMESPACE, SMALL_POOL, key_of, tenant_of
 from support.kube.traffic import Traffic
 from support.models import random_prompt
 
@@ -38,7 +38,7 @@ def test_install_apply_chat_update_delete_upgrade_uninstall(
         release.apply("team-b/sql", tiny_adapters["b"], replicas=2)
         assert chat(release, "team-b/sql") == answer(references["b"]) != answer(references["a"])
         prompt = random_prompt(40)
-        assert release.request("sql", prompt).status_code == 404
+        assert release.request("sql", prompt, key=key_of("default")).status_code == 404
         first, other = (release.complete(f"{team}/sql", prompt) for team in ("team-a", "team-b"))
         assert (first.cached, other.cached, release.complete("team-b/sql", prompt).cached) == (
             0,
