@@ -17,8 +17,9 @@ from lorakeet_node_agent.launch import FLUSH_SECONDS, Launch, Launched
 MAX_RESTART_PAUSE = 30.0
 # An agent that lived this long was not in a crash loop.
 STABLE_SECONDS = 10.0
-# An agent that has stopped answering is killed after this long.
-HUNG_SECONDS = 30.0
+# An agent that has stopped answering is killed after this long: soon enough that its successor is
+# up while the router still waits for one.
+HUNG_SECONDS, HUNG_CHECKS = 10.0, 10
 
 
 class Supervisor:
@@ -93,13 +94,12 @@ class Supervisor:
             await process.wait()
 
     async def _watch(self, process: asyncio.subprocess.Process, agent: AgentAddress) -> str:
-        heard = time.monotonic()
-        while time.monotonic() - heard < HUNG_SECONDS:
+        missed = 0  # Counted, so that time in which we were suspended too is not held against it.
+        while missed < HUNG_CHECKS:
             with suppress(TimeoutError):
-                async with asyncio.timeout(HUNG_SECONDS / 10):
+                async with asyncio.timeout(HUNG_SECONDS / HUNG_CHECKS):
                     return _ending(await process.wait())
-            if self._is_answering(agent):
-                heard = time.monotonic()
+            missed = 0 if self._is_answering(agent) else missed + 1
         return "has stopped answering"
 
     def _announce(self, agent: AgentAddress, url: str) -> None:

@@ -91,7 +91,7 @@ def _secret(item: dict[Any, Any], line: int) -> Manifest:
     lost: KeySecret | None = {} if "key" in str(use).lower() else None
     if use not in (SOURCE, API_KEY):
         return Manifest(
-            None, None, f"{where}: its label {LABEL} is {SOURCE} or {API_KEY}", keys=lost
+            None, None, f"{where}: its label {LABEL} should be {SOURCE} or {API_KEY}", keys=lost
         )
     if name is None:
         return Manifest(None, problem=f"{where} has no valid name", keys=lost)

@@ -149,7 +149,7 @@ BAD_BODIES = [
     ({"messages": [{"role": "user", "content": 123}]}, 400, "messages.0.content"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
     ({"messages": [{"role": "wizard", "content": ""}]}, 400, "messages.0.role"),
-    ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "not valid JSON"),
+    ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "surrogate"),
     ({"messages": [{"role": "user", "content": "\x01" * 17_000}]}, 400, "16384-token context"),
     ({"max_tokens": 0}, 400, "max_tokens"),
     ({"max_tokens": 10**30}, 400, "max_tokens can be at most"),

@@ -179,7 +179,7 @@ async def test_waiting_is_bounded_and_so_are_requests_at_once(cluster):
 
     _, own = await begin(cluster, "hasty", "base:default", [5])
     eventually(lambda: count("running"))
-    assert "limit of 1 requests at once" in ask(cluster, "hasty").text
+    assert "requests at once: 1" in ask(cluster, "hasty").text
     own.close()
     await own.wait_closed()
     eventually(cluster.is_idle)

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from lorakeet_core.errors import RequestError, SuspectRequest
+from lorakeet_core.errors import RateLimited, RequestError, SuspectRequest
 from lorakeet_router.tenants.record import Usage
 
 Json = dict[str, Any]
@@ -56,6 +56,7 @@ def _choice(content: Json, finish: str | None) -> Json:
 
 def error_body(error: RequestError) -> Json:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
+    kind = "rate_limit_error" if isinstance(error, RateLimited) else kind
     return {
         "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
     }

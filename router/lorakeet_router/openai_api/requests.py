@@ -166,7 +166,8 @@ def parse_body(kind: type[B], data: bytes) -> B:
         # This parser bounds nesting, and refuses lone surrogates.
         content = from_json(data, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
-        raise BadRequest(f"the body is not valid JSON: {error}") from None
+        hint = " (is half a surrogate pair missing?)" * ("hex escape" in str(error))
+        raise BadRequest(f"the body is not valid JSON: {error}{hint}") from None
     if not isinstance(content, dict):
         raise BadRequest("the body should be a JSON object")
     try:

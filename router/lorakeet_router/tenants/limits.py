@@ -26,7 +26,7 @@ class Limiter:
         tenant, limits = caller.tenant, caller.limits
         most = limits.max_requests
         if most and self.running[tenant] + self.running_elsewhere.get(tenant, 0) >= most:
-            raise RateLimited(f"{tenant} is at its limit of {most} requests at once")
+            raise RateLimited(f"{tenant} is at its limit of requests at once: {most}")
         self.require_tokens(caller, now)
         if rate := limits.requests_per_minute:
             account, price = f"{tenant} requests {rate}", WINDOW_SECONDS / rate
