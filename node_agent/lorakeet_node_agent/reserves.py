@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -20,6 +21,8 @@ from lorakeet_node_agent.turns import Turns
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 2.0, 300.0
 ATTEMPTS = 3
 ARCHIVE_CHECK_SECONDS = 30.0
+# Spare copies wait for a lull in new revisions, whose own copies are needed, but not for ever.
+LULL_SECONDS, MOST_LULLS_MISSED = 3.0, 20
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +37,13 @@ class Reserves:
         self._history: dict[str, KnownRevision] = {}
         self._in_demand: dict[str, KnownRevision] = {}
         self._missed: set[str] = set()
+        self._listed, self._lull_at = 0, 0.0
         self._keeping, self._spreading = TaskSet(self._keep), TaskSet(self._spread)
 
-    def follow(self, revisions: Iterable[KnownRevision]) -> None:
+    def follow(self, revisions: Sequence[KnownRevision]) -> None:
+        if len(revisions) > self._listed > 0:
+            self._lull_at = time.monotonic() + LULL_SECONDS
+        self._listed = len(revisions)
         self._held, self._in_demand = [], {}
         for known in revisions:
             if self._name in known.holders:
@@ -113,6 +120,9 @@ class Reserves:
             pause = _longer(pause)
 
     async def _spread(self, digest: str) -> None:
+        for _ in range(MOST_LULLS_MISSED):
+            if time.monotonic() < self._lull_at:
+                await asyncio.sleep(LULL_SECONDS)
         pause = 0.0
         while True:
             # Whatever fails here is reported when a request runs into it.

@@ -3,11 +3,15 @@
 import asyncio
 import itertools
 import secrets
+import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.wire import DEVICE, AgentInfo, Gauges, Holding, Resolution, StateUpdate
+
+# Listing the adapters takes time in proportion to their number, so a burst of changes shares one.
+REST_FACTOR, LONGEST_REST_SECONDS = 100, 0.1
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class StateFeed:
         self._epoch = secrets.token_hex(8)
         self._blocks: dict[str, set[bytes]] = {}
         self._adapters: Adapters | None = None
+        self._rested_at = 0.0
         self._readers: set[_Reader] = set()
 
     @property
@@ -80,13 +85,22 @@ class StateFeed:
         sent = _NONE
         try:
             for sequence in itertools.count():
+                if self._adapters is None and (rest := self._rested_at - time.monotonic()) > 0:
+                    await asyncio.sleep(rest)
                 reader.due.clear()
-                current = self._adapters = self._adapters or self._read_adapters()
+                current = self._adapters or self._list_adapters()
                 yield self._update(sequence, reader, sent, current)
                 sent = current
                 await reader.due.wait()
         finally:
             self._readers.remove(reader)
+
+    def _list_adapters(self) -> Adapters:
+        started = time.thread_time()
+        self._adapters = self._read_adapters()
+        rest = min(REST_FACTOR * (time.thread_time() - started), LONGEST_REST_SECONDS)
+        self._rested_at = time.monotonic() + rest
+        return self._adapters
 
     def _update(
         self, sequence: int, reader: _Reader, sent: Adapters, current: Adapters
