@@ -88,7 +88,7 @@ async def measure(cluster, options):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--requests", type=int, default=40, help="the quiet tenant's, each round")
+    parser.add_argument("--requests", type=int, default=25, help="the quiet tenant's, each round")
     options = parser.parse_args()
     print(machine())
     model = find_model(SMOLLM)

@@ -21,8 +21,8 @@ from lorakeet_node_agent.turns import Turns
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 2.0, 300.0
 ATTEMPTS = 3
 ARCHIVE_CHECK_SECONDS = 30.0
-# Spare copies wait for a lull in new revisions, whose own copies are needed, but not for ever.
-LULL_SECONDS, MOST_LULLS_MISSED = 3.0, 20
+# New revisions' own copies are needed, so each puts the spare ones off a little.
+DELAY_SECONDS_EACH, MOST_DELAY_SECONDS, MOST_DELAYS = 0.1, 20.0, 6
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +41,10 @@ class Reserves:
         self._keeping, self._spreading = TaskSet(self._keep), TaskSet(self._spread)
 
     def follow(self, revisions: Sequence[KnownRevision]) -> None:
-        if len(revisions) > self._listed > 0:
-            self._lull_at = time.monotonic() + LULL_SECONDS
+        if (added := len(revisions) - self._listed) > 0:
+            now = time.monotonic()
+            delay = max(self._lull_at - now, 0) + added * DELAY_SECONDS_EACH
+            self._lull_at = now + min(delay, MOST_DELAY_SECONDS)
         self._listed = len(revisions)
         self._held, self._in_demand = [], {}
         for known in revisions:
@@ -120,9 +122,8 @@ class Reserves:
             pause = _longer(pause)
 
     async def _spread(self, digest: str) -> None:
-        for _ in range(MOST_LULLS_MISSED):
-            if time.monotonic() < self._lull_at:
-                await asyncio.sleep(LULL_SECONDS)
+        for _ in range(MOST_DELAYS):
+            await asyncio.sleep(max(self._lull_at - time.monotonic(), 0))
         pause = 0.0
         while True:
             # Whatever fails here is reported when a request runs into it.
