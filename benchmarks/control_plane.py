@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -30,6 +31,7 @@ IDLE_SECONDS = 70  # Longer than the operator's resync period.
 
 def spread(values: Sequence[float], unit: str) -> str:
     return f"{statistics.median(values):.3g} {unit} ({min(values):.3g} to {max(values):.3g})"
+AGENT_NICENESS = 15
 
 
 class Readiness:
@@ -86,6 +88,10 @@ def measure_apply(release: Release, adapter: Path) -> None:
 
 def measure_bursts(release: Release, adapter: Path) -> None:
     operator = psutil.Process(release.leader().process.pid)
+    # In a cluster they have nodes of their own. Here they would starve the API server.
+    for pod in release.kubelet.pods("agent"):
+        for thread in psutil.Process(pod.process.pid).threads():
+            os.setpriority(os.PRIO_PROCESS, thread.id, AGENT_NICENESS)
     watch, created, converged, writes = Readiness(release.plane), [], [], []
     for burst in range(BURSTS):
         release.delete_adapters()

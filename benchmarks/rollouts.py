@@ -92,7 +92,7 @@ def one_round(cluster, trainer, rate, seed):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--rates", type=float, nargs="+", default=[1, 3], help="requests a second")
+    parser.add_argument("--rates", type=float, nargs="+", default=[1], help="requests a second")
     options = parser.parse_args()
     print(machine())
     model = find_model(SMOLLM)

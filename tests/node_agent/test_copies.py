@@ -220,6 +220,18 @@ async def test_what_is_in_demand_is_copied_ahead_into_free_room_only(start, know
         assert set(one.agent.store.digests()) == digests(a, d) and len(one.state.holdings) == 2
 
 
+async def test_spare_copies_wait_while_new_revisions_are_coming(start, known, monkeypatch):
+    monkeypatch.setattr(reserves, "DELAY_SECONDS_EACH", 10)
+    a = replace(known["a"], holders=("two",), in_demand=True)
+    async with start() as one, start("two") as two:
+        await two.desire(a)
+        await until(lambda: two.agent.store.digests())
+        await one.desire(a, replace(known["b"], holders=("one",)), peers={"two": two.url})
+        await until(lambda: one.agent.store.digests())
+        await asyncio.sleep(0.5)
+        assert set(one.agent.store.digests()) == digests(known["b"])
+
+
 async def test_an_agent_that_was_away_erases_a_deleted_adapters_history_too(start, known):
     a, b = (replace(known[name], holders=("one",)) for name in "ab")
     async with start() as one:
