@@ -27,11 +27,11 @@ from support.models import make_adapter, make_tiny_model, random_prompt
 APPLIES, BURSTS = 20, 3
 ADAPTERS, AGENTS, PINNED_SHARE = 1000, 20, 10
 IDLE_SECONDS = 70  # Longer than the operator's resync period.
+AGENT_NICENESS = 15
 
 
 def spread(values: Sequence[float], unit: str) -> str:
     return f"{statistics.median(values):.3g} {unit} ({min(values):.3g} to {max(values):.3g})"
-AGENT_NICENESS = 15
 
 
 class Readiness:
