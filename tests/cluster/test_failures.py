@@ -197,6 +197,5 @@ def test_keys_and_limits_hold_on_every_router(release):
     with release.redis() as store:
         assert b"hush" not in store.hget("lorakeet:catalog", "body")
     assert "hush" not in release.logs()
-    assert events.response.headers["x-request-id"] in eventually(
-        lambda: '"caller":"team-c","keyId":"keys/ci"' in (logs := release.logs()) and logs
-    )
+    request_id = events.response.headers["x-request-id"]
+    eventually(lambda: f'"{request_id}","caller":"team-c","keyId":"keys/ci"' in release.logs())

@@ -206,6 +206,8 @@ async def test_a_thousand_aborted_requests_leave_nothing_held(cluster, folder, r
             reader, writer = await begin(cluster, "a", model, prompt, stream=number % 3 > 0)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(reader.read(1), rng.choice([0.001, 0.02, 0.3]))
+            if number % 99 == 1:
+                await reader.readuntil(b"data:")  # However slow the machine, some have begun.
             writer.close()
             await writer.wait_closed()
 
