@@ -191,7 +191,10 @@ class Scheduler:
             return False  # One step from now, that block is a hit.
         blocks = self.allocator.acquire(cached, blocks_for(len(sequence.tokens)) - hits)
         if blocks is None:
-            return self._revoke_claims(but=sequence) and self._start(sequence, scheduled)
+            if not self._revoke_claims(but=sequence):
+                return False
+            # The room that this has made may let its own restore go on.
+            return not self._restorer.pursue(claim) and self._start(sequence, scheduled)
         self._restorer.let_go(claim)
         sequence.blocks, sequence.computed = blocks, hits * BLOCK_TOKENS
         if sequence.cached_tokens is None:
