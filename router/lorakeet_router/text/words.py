@@ -1,4 +1,4 @@
-"""Each tenant's recent words. Looking one up takes a tenth of the time of tokenising it."""
+"""Each tenant's recent words, since looking one up is quicker than tokenising it."""
 
 import json
 import re
