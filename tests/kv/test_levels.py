@@ -36,7 +36,7 @@ TWO_PROMPTS = {"size": 36 * BLOCK_BYTES}
 def kv_bits(driver, slot):
     blocks = driver.engine.cascade.device.match(keys_of(slot=slot))
     assert len(blocks) * 16 == CACHED
-    return driver.engine.runner.cache.blocks[blocks].view(torch.uint8).cpu()
+    return driver.engine.runner.blocks[blocks].view(torch.uint8).cpu()
 
 
 @pytest.mark.parametrize(

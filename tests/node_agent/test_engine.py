@@ -9,14 +9,16 @@ import pytest
 import torch
 
 from lorakeet_core.wire import Sampling
-from lorakeet_node_agent.engine import kv_cache
 from lorakeet_node_agent.engine.checkpoint import Checkpoint
 from lorakeet_node_agent.engine.interface import EngineRequest
+from lorakeet_node_agent.engine.kv_cache import allocate_blocks
 from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.lora_slots import LoraSlots
 from lorakeet_node_agent.engine.model_config import read_model_config
 from lorakeet_node_agent.engine.peft.adapter import read_peft
 from lorakeet_node_agent.engine.peft.binding import bind
+from lorakeet_node_agent.engine.plain import attention
+from lorakeet_node_agent.engine.plain.layers import PlainLayers
 from lorakeet_node_agent.engine.runner import Runner
 from support.engines import run_engine
 from support.machines import device_only
@@ -54,7 +56,7 @@ def test_alone_cold_then_from_cached_blocks(driver, references, name):
 
 @pytest.mark.parametrize("group_bytes", [1, 2**21])
 def test_a_mixed_batch_cold_then_from_cached_blocks(driver, references, monkeypatch, group_bytes):
-    monkeypatch.setattr(kv_cache, "_GROUP_BYTES", group_bytes)
+    monkeypatch.setattr(attention, "_GROUP_BYTES", group_bytes)
     names = [*SLOTS, *SLOTS, "c", None]
     prompts = [random_prompt(5 + 7 * index**2 % 400, seed=index) for index in range(len(names))]
     for warm in (False, True):
@@ -161,7 +163,7 @@ def test_a_load_that_hangs_stalls_no_request(driver, tiny_adapters, references):
 def test_a_block_copies_out_and_in_as_one_piece(driver, references):
     prompt = random_prompt(33)
     driver.run(driver.request(prompt, 1))
-    blocks = driver.engine.runner.cache.blocks
+    blocks = driver.engine.runner.blocks
     assert blocks[1].is_contiguous() and blocks[1].nbytes == BLOCK_BYTES
     saved = blocks[1].clone()
     blocks[1].zero_()
@@ -176,7 +178,7 @@ def test_an_overflowing_adapter_fails_alone(tiny_model, tiny_adapters, reference
     with run_engine(tiny_model, kv_bytes=8 * BLOCK_BYTES) as driver:
         driver.load(0, wild)
         driver.load(1, tiny_adapters["b"])
-        driver.engine.runner.cache.blocks.fill_(torch.nan)
+        driver.engine.runner.blocks.fill_(torch.nan)
         bad, *good = driver.run(
             driver.request(random_prompt(40), 30, 0),
             driver.request([5], 30, 1),
@@ -210,7 +212,8 @@ def test_a_step_keeps_every_tensor_on_its_device(tiny_model, tmp_path):
     )
     config, place = read_model_config(tiny_model), (torch.bfloat16, torch.device("meta"))
     model = Llama(config, Checkpoint(tiny_model, *place))
-    runner = Runner(model, kv_cache.KvCache(config, 16, *place), LoraSlots(config, 1, 4, *place))
+    parts = model, allocate_blocks(config, 16, *place), LoraSlots(config, 1, 4, *place)
+    runner = Runner(*parts, PlainLayers(*parts))
     on_cpu = Llama(config, Checkpoint(tiny_model, torch.bfloat16, torch.device("cpu")))
     runner.slots.load(0, bind(read_peft(tmp_path, config, 4, torch.bfloat16), on_cpu))
     scheduler = device_only(16, step_tokens=20)
@@ -218,7 +221,8 @@ def test_a_step_keeps_every_tensor_on_its_device(tiny_model, tmp_path):
         scheduler.add(EngineRequest(str(index), [index] * length, Sampling(9), b"", 0))
     for _ in range(2):
         chunks = scheduler.schedule()
-        (logits,) = model.forward(runner.batch(chunks), runner.cache, runner.slots)
+        tokens = torch.zeros(sum(chunk.size for chunk in chunks), dtype=torch.long, device="meta")
+        (logits,) = runner.forward(tokens, chunks)
         assert (logits.device.type, *logits.shape) == ("meta", 2, 390)
         for chunk in chunks:
             scheduler.commit(chunk)

@@ -5,7 +5,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from lorakeet_core.wire import Sampling
-from lorakeet_node_agent.engine.sampler import sample
+from lorakeet_node_agent.engine.sampler import NO_TOKEN, sample
 
 LOGITS = torch.tensor([[0.5, 2.0, -1.0, 1.5, 0.0, 1.0]])
 DRAWS = 3000
@@ -25,18 +25,19 @@ def test_draws_follow_the_distribution_of_transformers(temperature, top_k, top_p
         scores = warper(None, scores)
     expected = scores.softmax(-1)[0].tolist()
     sampling = Sampling(1, temperature, top_p, top_k, seed=1)
-    counts = Counter(sample(LOGITS.expand(DRAWS, -1), [(sampling, at) for at in range(DRAWS)]))
+    draws = [(sampling, position) for position in range(DRAWS)]
+    counts = Counter(sample(LOGITS.expand(DRAWS, -1), draws).tolist())
     assert set(counts) == {token for token, share in enumerate(expected) if share}
     assert [counts[token] / DRAWS for token in range(6)] == pytest.approx(expected, abs=0.03)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1e-300])
 def test_no_temperature_is_greedy(temperature):
-    assert sample(LOGITS, [(Sampling(1, temperature), 0)]) == [1]
+    assert sample(LOGITS, [(Sampling(1, temperature), 0)]).tolist() == [1]
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_row_that_is_not_finite_gives_no_token(bad):
     logits = LOGITS.repeat(2, 1)
     logits[0, 3] = bad
-    assert sample(logits, [(Sampling(1, 1.0), 0), (Sampling(1), 0)]) == [None, 1]
+    assert sample(logits, [(Sampling(1, 1.0), 0), (Sampling(1), 0)]).tolist() == [NO_TOKEN, 1]

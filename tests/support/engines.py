@@ -85,21 +85,23 @@ class Driver:
 
     @contextlib.contextmanager
     def running(self, *, recording=True):
-        sample, batch = runner.sample, runner.Runner.batch
+        sample, forward = runner.sample, runner.Runner.forward
 
         def recording_sample(logits, draws):
             for row, (sampling, _) in zip(logits, draws, strict=True):
                 self._logits[id(sampling)].append(row.float().cpu())
             return sample(logits, draws)
 
-        def recording_batch(this, chunks):
+        def recording_forward(this, tokens, chunks):
             self.batches.append([chunk.sequence.request.slot for chunk in chunks])
-            return batch(this, chunks)
+            return forward(this, tokens, chunks)
 
         with contextlib.ExitStack() as patches:
             if recording:
                 patches.enter_context(mock.patch.object(runner, "sample", recording_sample))
-                patches.enter_context(mock.patch.object(runner.Runner, "batch", recording_batch))
+                patches.enter_context(
+                    mock.patch.object(runner.Runner, "forward", recording_forward)
+                )
             self.engine.start(self._reports.put, self._reports.put)
             try:
                 yield self

@@ -11,6 +11,8 @@ from lorakeet_core.errors import SetupError
 from lorakeet_node_agent.engine.kv_cache import KV_FORMAT
 from lorakeet_node_agent.engine.model_config import weight_files
 
+_HALF_WIDTH = {"BF16": torch.bfloat16, "F16": torch.float16}
+
 
 def model_identity(folder: Path, dtype: torch.dtype) -> str:
     """All that decides a KV block's content but the adapter and the tokens."""
@@ -25,28 +27,49 @@ def model_identity(folder: Path, dtype: torch.dtype) -> str:
 
 class Checkpoint:
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype, self._device = dtype, device
-        self._unread = {}
+        self.dtype, self.device = dtype, device
+        self._matrix_dtype = dtype
+        self._unread: dict[str, Path] = {}
+        self._stored_as: set[str] = set()
         for name in weight_files(folder):
-            try:
-                file = safe_open(folder / name, "pt")
-            except (OSError, SafetensorError) as error:
-                raise SetupError(f"{name} cannot be read: {error}") from None
-            self._unread.update(dict.fromkeys(file.keys(), file))
+            with _opened(folder / name) as file:
+                self._unread.update(dict.fromkeys(keys := file.keys(), folder / name))
+                tensors = map(file.get_slice, keys)
+                self._stored_as |= {t.get_dtype() for t in tensors if len(t.get_shape()) == 2}
 
     def __contains__(self, key: str) -> bool:
         return key in self._unread
 
+    @property
+    def exact_matrix_dtype(self) -> torch.dtype:
+        """The narrowest that holds every matrix as `dtype` would."""
+        if self.dtype == torch.float32 and len(self._stored_as) == 1:
+            return _HALF_WIDTH.get(min(self._stored_as), self.dtype)
+        return self.dtype
+
+    def keep_matrices_narrow(self) -> None:
+        self._matrix_dtype = self.exact_matrix_dtype
+
     def take(self, key: str, *shape: int) -> Tensor:
         if key not in self._unread:
             raise SetupError(f"the weights lack {key}")
-        tensor: Tensor = self._unread.pop(key).get_tensor(key)
+        # Opened anew each time, or all that has been read would stay resident until the end.
+        with _opened(self._unread.pop(key)) as file:
+            tensor: Tensor = file.get_tensor(key)
         if tensor.shape != shape:
             raise SetupError(f"{key} is {list(tensor.shape)}, and config.json says {list(shape)}")
+        dtype = self._matrix_dtype if len(shape) == 2 else self.dtype
         # Always a copy: the tensor maps a file that may be overwritten while we serve.
-        return tensor.to(self._device, self._dtype, copy=True)
+        return tensor.to(self.device, dtype, copy=True)
 
     def refuse_leftovers(self) -> None:
         # Old checkpoints store the rotary frequencies, which follow from the config.
         if unused := [key for key in self._unread if not key.endswith("rotary_emb.inv_freq")]:
             raise SetupError(f"the weights hold {unused[0]}, for which its config has no place")
+
+
+def _opened(path: Path) -> safe_open:
+    try:
+        return safe_open(path, "pt")
+    except (OSError, SafetensorError) as error:
+        raise SetupError(f"{path.name} cannot be read: {error}") from None

@@ -2,60 +2,74 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
+from torch import Tensor
 
-from lorakeet_node_agent.engine.extras import Extras, stretches
-from lorakeet_node_agent.engine.kv_cache import KvCache
-from lorakeet_node_agent.engine.llama import Batch, Llama
+from lorakeet_node_agent.engine.layers import Layers, row_order
+from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.lora_slots import LoraSlots
-from lorakeet_node_agent.engine.sampler import sample
+from lorakeet_node_agent.engine.sampler import NO_TOKEN, sample
 from lorakeet_node_agent.engine.scheduler import Chunk
+from lorakeet_node_agent.engine.uploads import upload
+
+
+class Step:
+    """A forward pass that a GPU may still be working on."""
+
+    def __init__(self, sampling: list[Chunk], tokens: Tensor) -> None:
+        self.sampling, self.tokens = sampling, tokens
+        self._on_host = tokens.to("cpu", non_blocking=True)
+        self._done = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+
+    def wait(self) -> list[tuple[Chunk, int | None]]:
+        """The next token of each chunk that samples, or None if its logits are not finite."""
+        if self._done:
+            self._done.synchronize()
+        tokens = (None if token == NO_TOKEN else token for token in self._on_host.tolist())
+        return list(zip(self.sampling, tokens, strict=True))
 
 
 @dataclass(frozen=True)
 class Runner:
     model: Llama
-    cache: KvCache
+    blocks: Tensor
     slots: LoraSlots
+    layers: Layers
 
     @torch.inference_mode()
-    def run(self, chunks: Sequence[Chunk]) -> list[tuple[Chunk, int | None]]:
-        """The next token of each chunk that reaches its sequence's end."""
-        ordered = sorted(chunks, key=_row_order)
-        pieces = self.model.forward(self.batch(ordered), self.cache, self.slots)
+    def launch(self, chunks: Sequence[Chunk], last: Step | None = None) -> Step:
+        """The tokens that `last` samples need not have reached the host."""
+        ordered = sorted(chunks, key=row_order)
         sampling = [chunk for chunk in ordered if chunk.samples]
         draws = [(chunk.sequence.request.sampling, chunk.end) for chunk in sampling]
-        tokens: list[int | None] = []
+        pieces = self.forward(self._tokens(ordered, last), ordered)
+        sampled, row = [torch.empty(0, dtype=torch.long, device=self.model.device)], 0
         for logits in pieces:
-            tokens += sample(logits, draws[len(tokens) : len(tokens) + len(logits)])
-        if self.cache.blocks.is_cuda:
-            # Other streams copy blocks between steps, and one that samples nothing may still run.
-            torch.cuda.current_stream(self.cache.blocks.device).synchronize()
-        return list(zip(sampling, tokens, strict=True))
+            sampled.append(sample(logits, draws[row : row + len(logits)]))
+            row += len(logits)
+        return Step(sampling, torch.cat(sampled))
 
-    def batch(self, chunks: Sequence[Chunk]) -> Batch:
-        def tensor(numbers: list[int]) -> torch.Tensor:
-            return torch.tensor(numbers, dtype=torch.long, device=self.cache.blocks.device)
+    def forward(self, tokens: Tensor, chunks: Sequence[Chunk]) -> list[Tensor]:
+        """The logits of the chunks that sample."""
+        changed = self.slots.extras_of((c.sequence.request.slot, c.size) for c in chunks)
+        hidden = self.layers.run(self.model.embed(tokens, changed), chunks)
+        if not len(hidden):
+            return []
+        changed = self.slots.extras_of((c.sequence.request.slot, 1) for c in chunks if c.samples)
+        return self.model.logits(hidden, changed)
 
-        def extras(chunk: Chunk) -> Extras | None:
-            slot = chunk.sequence.request.slot
-            return None if slot is None else self.slots.extras[slot]
-
-        ends = accumulate(chunk.size for chunk in chunks)
-        return Batch(
-            tokens=tensor([t for c in chunks for t in c.sequence.tokens[c.start : c.end]]),
-            positions=tensor([p for c in chunks for p in range(c.start, c.end)]),
-            attention=self.cache.prepare(chunks),
-            adapters=self.slots.prepare([(c.sequence.request.slot, c.size) for c in chunks]),
-            extras=stretches((extras(c), c.size) for c in chunks),
-            logit_rows=tensor([end - 1 for c, end in zip(chunks, ends, strict=True) if c.samples]),
-            logit_extras=stretches((extras(c), 1) for c in chunks if c.samples),
-        )
-
-
-def _row_order(chunk: Chunk) -> tuple[bool, int]:
-    """Decoding rows first, and each kind by slot, so that adapters apply to long runs of rows."""
-    slot = chunk.sequence.request.slot
-    return chunk.size > 1, -1 if slot is None else slot
+    def _tokens(self, chunks: Sequence[Chunk], last: Step | None) -> Tensor:
+        sampled_in = {
+            chunk.sequence: row for row, chunk in enumerate(last.sampling if last else ())
+        }
+        known: list[int] = []
+        for chunk in chunks:
+            known += chunk.sequence.tokens[chunk.start : chunk.end]
+            if chunk.samples and chunk.sequence in sampled_in:
+                known[-1] = ~sampled_in[chunk.sequence]
+        tokens = upload(known, self.model.device)
+        if last is None or not sampled_in:
+            return tokens
+        # NO_TOKEN becomes any token: that sequence ends as soon as the host sees it.
+        return torch.where(tokens < 0, last.tokens[(~tokens).clamp(min=0)], tokens).clamp(min=0)

@@ -1,49 +1,86 @@
-"""Picks each next token. The randomness depends on (seed, position) and on nothing else."""
+"""Picks each next token. The randomness depends on (seed, position) and on nothing else.
+
+Nothing here reads a result, so on a GPU the host never waits. On a CPU, numpy sorts and finds a
+maximum many times faster than torch.
+"""
 
 import math
 from collections.abc import Sequence
 from hashlib import blake2b
 
+import numpy
 import torch
 from torch import Tensor
 
 from lorakeet_core.wire import Sampling
+from lorakeet_node_agent.engine.uploads import upload
 
+NO_TOKEN = -1
 # Below this, dividing by the temperature overflows, and the result is greedy anyway.
 _GREEDY_BELOW = 1e-5
+# Scores in a group of rows. A CPU's stay in its cache, and a GPU's within its spare memory.
+_GROUP_SCORES = {"cpu": 2**17, "cuda": 2**23}
+
+Draw = tuple[Sampling, int]
 
 
-def sample(logits: Tensor, draws: Sequence[tuple[Sampling, int]]) -> list[int | None]:
-    """A token for each row and its (settings, position), or None if its logits are not finite."""
-    best, tokens = logits.max(-1)
-    finite: list[bool] = best.isfinite().tolist()
-    for row, (sampling, position) in enumerate(draws):
-        if finite[row] and sampling.temperature >= _GREEDY_BELOW:
-            scores = (logits[row].float() - best[row]) / sampling.temperature
-            noise = _gumbel_noise(scores, sampling.seed, position)
-            tokens[row] = (_truncate(scores, sampling) + noise).argmax()
-    return [token if ok else None for token, ok in zip(tokens.tolist(), finite, strict=True)]
+def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """A token for each row and its (settings, position). NO_TOKEN if its logits are not finite."""
+    tokens = _argmax(logits)
+    best = logits.gather(1, tokens[:, None])
+    random = [row for row, (how, _) in enumerate(draws) if how.temperature >= _GREEDY_BELOW]
+    size = max(_GROUP_SCORES[logits.device.type] // logits.shape[1], 1)
+    for group in (random[start : start + size] for start in range(0, len(random), size)):
+        rows = upload(group, logits.device)
+        scores = logits.index_select(0, rows).float().sub_(best[rows])
+        tokens.index_copy_(0, rows, _draw(scores, [draws[row] for row in group]))
+    return tokens.masked_fill_(~best[:, 0].isfinite(), NO_TOKEN)
 
 
-def _truncate(scores: Tensor, sampling: Sampling) -> Tensor:
+def _draw(scores: Tensor, draws: list[Draw]) -> Tensor:
+    settings = [how for how, _ in draws]
+    scores /= upload([how.temperature for how in settings], scores.device, torch.float32)[:, None]
+    if any(how.top_p < 1 or 0 < how.top_k < scores.shape[1] for how in settings):
+        scores.masked_fill_(scores < _lowest_kept(scores, settings), -math.inf)
+    return _argmax(scores.add_(_gumbel_noise(scores, draws)))
+
+
+def _lowest_kept(scores: Tensor, settings: list[Sampling]) -> Tensor:
     """Top-k, then top-p. Ties at the boundary stay in."""
-    top_k = sampling.top_k if 0 < sampling.top_k < len(scores) else None
-    if top_k is None and sampling.top_p >= 1:
-        return scores
-    ranked = scores.topk(top_k).values if top_k else scores.sort(descending=True).values
-    if sampling.top_p < 1:
-        mass = ranked.softmax(-1).cumsum(-1)
-        ranked = ranked[: int((mass < sampling.top_p).sum()) + 1]
-    return scores.masked_fill(scores < ranked[-1], -math.inf)
+    width, device = scores.shape[1], scores.device
+    top_ks = [how.top_k if 0 < how.top_k < width else width for how in settings]
+    ranked = _descending(scores)[:, : max(top_ks)]
+    last = upload(top_ks, device)[:, None] - 1
+    if any(how.top_p < 1 for how in settings):
+        # Rounding must cut nothing from a row that has no top-p.
+        top_ps = [how.top_p if how.top_p < 1 else math.inf for how in settings]
+        mass = ranked.exp().cumsum(-1)
+        wanted = mass.gather(1, last) * upload(top_ps, device, torch.float32)[:, None]
+        last = torch.minimum(last, torch.searchsorted(mass, wanted))
+    return ranked.gather(1, last)
 
 
-def _gumbel_noise(like: Tensor, seed: int, position: int) -> Tensor:
+def _gumbel_noise(like: Tensor, draws: list[Draw]) -> Tensor:
     """The argmax of score plus this noise is a fair draw.
 
     Unlike a search of the cumulative distribution, it moves only on a near tie, so the rounding
     that differs from batch to batch almost never changes a seeded reply.
     """
-    mixed = blake2b(f"{seed}:{position}".encode(), digest_size=8).digest()
-    generator = torch.Generator(like.device).manual_seed(int.from_bytes(mixed) >> 1)
-    uniform = torch.rand(like.shape, generator=generator, device=like.device)
-    return -(-uniform.clamp_(min=1e-20).log()).log()
+    uniform, generator = torch.empty_like(like), torch.Generator(like.device)
+    for row, (sampling, position) in zip(uniform, draws, strict=True):
+        mixed = blake2b(f"{sampling.seed}:{position}".encode(), digest_size=8).digest()
+        row.uniform_(generator=generator.manual_seed(int.from_bytes(mixed) >> 1))
+    return uniform.clamp_(min=1e-20).log_().neg_().log_().neg_()
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    """A NaN counts as the highest."""
+    if scores.is_cpu:
+        return torch.from_numpy(scores.float().numpy().argmax(-1))
+    return scores.argmax(-1)
+
+
+def _descending(scores: Tensor) -> Tensor:
+    if scores.is_cpu:
+        return torch.from_numpy(numpy.sort(-scores.numpy())).neg_()
+    return scores.sort(descending=True).values

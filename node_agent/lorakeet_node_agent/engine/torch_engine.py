@@ -23,7 +23,7 @@ from lorakeet_node_agent.engine.interface import (
     EngineRequest,
     HostAdapter,
 )
-from lorakeet_node_agent.engine.kv_cache import KvCache, block_bytes
+from lorakeet_node_agent.engine.kv_cache import allocate_blocks, block_bytes
 from lorakeet_node_agent.engine.kv_copier import KvCopier
 from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.lora_slots import LoraSlots
@@ -31,6 +31,7 @@ from lorakeet_node_agent.engine.lora_weights import LoraWeights
 from lorakeet_node_agent.engine.model_config import read_model_config
 from lorakeet_node_agent.engine.peft.adapter import read_peft
 from lorakeet_node_agent.engine.peft.binding import bind
+from lorakeet_node_agent.engine.plain.layers import PlainLayers
 from lorakeet_node_agent.engine.runner import Runner
 from lorakeet_node_agent.engine.scheduler import Chunk, Scheduler
 from lorakeet_node_agent.engine.step_timer import StepTimer
@@ -88,7 +89,7 @@ class TorchEngine:
         )
         self._machine: LocalMachine = LocalMachine(
             self.info.model_identity,
-            KvCopier(self.runner.cache.blocks),
+            KvCopier(self.runner.blocks),
             wake=lambda: self._commands.put(self._machine.settle),
         )
         self.cascade = Cascade(blocks, options.tiers, self._machine)
@@ -174,7 +175,7 @@ class TorchEngine:
         for copy in self.cascade.stager.before_overwriting(written):
             copy.finished.wait()
         started = time.perf_counter()
-        sampled = self.runner.run(chunks)
+        sampled = self.runner.launch(chunks).wait()
         for chunk in chunks:
             scheduler.commit(chunk)
         self._timer.record(chunks, time.perf_counter() - started)
@@ -223,15 +224,16 @@ class TorchEngine:
 
     def _build_runner(self, folder: Path, blocks: int, device: torch.device) -> Runner:
         config, options, dtype = self._config, self._options, self._dtype
-        model = Llama(config, Checkpoint(folder, dtype, device))
+        model = Llama(config, checkpoint := Checkpoint(folder, dtype, device))
+        checkpoint.refuse_leftovers()
         try:
-            cache = KvCache(config, blocks, dtype, device)
+            cache = allocate_blocks(config, blocks, dtype, device)
             slots = LoraSlots(config, options.slots, options.max_rank, dtype, device)
         except (RuntimeError, OSError, OverflowError):
             raise SetupError(
                 f"there is too little {device.type} memory: lower kv.device.size, slots or maxRank"
             ) from None
-        return Runner(model, cache, slots)
+        return Runner(model, cache, slots, PlainLayers(model, cache, slots))
 
     def _calibrate(self) -> None:
         """Time a little work, so that routers have rates from the first request on."""

@@ -22,7 +22,7 @@ _PIECE_ELEMENTS = 2**24
 
 def bind(adapter: PeftAdapter, base: Llama) -> LoraWeights:
     """Every tensor is a copy, since the file's may be mapped."""
-    model, dtype = base.config, base.embedding.dtype
+    model, dtype = base.config, base.dtype
     shrink, expand = {}, {}
     for module, (outputs, inputs) in model.projection_shapes.items():
         paths = enumerate(layer_path(layer, module) for layer in range(model.layers))
@@ -67,7 +67,7 @@ def _bind_projection(
         if lora and lora.magnitude is not None:
             weight = projection.dense_weight() if weight is None else weight
             gain[columns] = _dora_gain(weight[columns], lora)
-    dtype = base.embedding.dtype
+    dtype = base.dtype
     if weight is not None:
         extras.gains[layer_path(layer, fused)] = (gain - 1).to(dtype)
     if (offset := bias - gain * base_bias).any():
@@ -75,14 +75,14 @@ def _bind_projection(
 
 
 def _bind_table(path: str, table: Table, lora: Lora | None, base: Llama, extras: Extras) -> None:
-    dtype = base.embedding.dtype
+    dtype = base.dtype
     if lora:
         extras.shrink[path] = _copy(lora.a.T, dtype)
         extras.expand[path] = _copy(_scaled(lora), dtype)
     if lora and lora.bias is not None:
         extras.offsets[path] = (lora.bias.float() * lora.scale).to(dtype)
     if table.matrix is not None or (lora and lora.magnitude is not None):
-        original = (base.head.dense_weight() if path == HEAD else base.embedding).cpu()
+        original = (base.head.dense_weight() if path == HEAD else base.dense_embedding()).cpu()
         matrix = _whole_matrix(table, original, extras.vocab_size)
         _keep_changed_rows(path, matrix, original, extras)
         if lora and lora.magnitude is not None:

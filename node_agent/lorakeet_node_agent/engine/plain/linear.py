@@ -1,4 +1,4 @@
-"""A linear layer, in the fastest form that the device has."""
+"""A linear layer, in the fastest form that torch has for the device."""
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ class Linear:
 
     def dense_weight(self) -> Tensor:
         return self._weight.to_dense()
+
+    def as_table(self, weight: Tensor) -> Tensor:
+        return weight
 
 
 def _multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,0 +1,1 @@
+"""The layers as C++ kernels, compiled for the CPU at hand."""

@@ -1,0 +1,1 @@
+"""The layers as Triton kernels, with CUDA graphs for decoding."""

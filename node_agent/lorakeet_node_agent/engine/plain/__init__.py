@@ -1,0 +1,1 @@
+"""The layers in plain torch: the reference for the kernels, and what runs without them."""

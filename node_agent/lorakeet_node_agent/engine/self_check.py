@@ -1,0 +1,123 @@
+"""Compares a set of kernels with the plain path, on a small random model, before they serve."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lorakeet_core.wire import Sampling
+from lorakeet_node_agent.engine.interface import EngineRequest
+from lorakeet_node_agent.engine.kv_cache import allocate_blocks
+from lorakeet_node_agent.engine.layers import Layers, row_order
+from lorakeet_node_agent.engine.llama import Llama, MakeProjection
+from lorakeet_node_agent.engine.lora_slots import LoraSlots
+from lorakeet_node_agent.engine.lora_weights import LoraWeights
+from lorakeet_node_agent.engine.model_config import ModelConfig
+from lorakeet_node_agent.engine.plain.layers import PlainLayers
+from lorakeet_node_agent.engine.plain.linear import Linear
+from lorakeet_node_agent.engine.runner import Runner
+from lorakeet_node_agent.engine.scheduler import Chunk, Sequence, blocks_for
+
+MakeLayers = Callable[[Llama, Tensor, LoraSlots], Layers]
+
+# Each case adds one kernel to those before it. A chunk is (slot, start, end).
+_CASES: dict[str, list[tuple[int | None, int, int]]] = {
+    "attention over a prompt": [(None, 0, 37), (None, 21, 70)],
+    "attention when decoding": [(None, 0, 1), (None, 31, 32), (None, 80, 81)],
+    "LoRA when decoding": [(None, 5, 6), (0, 16, 17), (1, 40, 41), (1, 3, 4)],
+    "LoRA over a prompt": [(1, 9, 10), (0, 0, 35), (1, 16, 23), (None, 0, 5)],
+}
+_BLOCKS = 12
+_VOCABULARY = 200
+# Of the difference's length, as a share of the plain result's.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
+
+
+class KernelsUnusable(Exception):
+    """Its text says why the plain path must run instead."""
+
+
+class RandomWeights:
+    """The same on every call. Its values are exact in both `dtype` and `matrix_dtype`."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, matrix_dtype: torch.dtype) -> None:
+        self.dtype, self.device, self._matrix_dtype = dtype, device, matrix_dtype
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def __contains__(self, key: str) -> bool:
+        return False
+
+    def take(self, key: str, *shape: int) -> Tensor:
+        if len(shape) == 1:
+            return (self.values(*shape) / 4 + ("norm" in key)).to(self.dtype)
+        scale = 2.0 ** -(shape[1].bit_length() // 2)
+        return (self.values(*shape) * scale).to(self._matrix_dtype)
+
+    def values(self, *shape: int) -> Tensor:
+        steps = torch.randint(-112, 113, shape, generator=self._generator, device=self.device)
+        return steps.to(self.dtype) / 64
+
+
+@torch.inference_mode()
+def check_kernels(
+    config: ModelConfig,
+    max_rank: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    layers: MakeLayers,
+    projection: MakeProjection = Linear,
+    matrix_dtype: torch.dtype | None = None,
+) -> None:
+    """Raises KernelsUnusable, naming the first that differs."""
+    windows = tuple({window and 24: None for window in config.windows})
+    config = replace(config, layers=len(windows), windows=windows, vocab_size=_VOCABULARY)
+    model = Llama(config, weights := RandomWeights(dtype, device, dtype))
+    slots = LoraSlots(config, 2, max_rank, dtype, device)
+    for slot in range(2):
+        slots.load(slot, _random_adapter(config, weights, max_rank, slot))
+    blocks, own_blocks = (allocate_blocks(config, _BLOCKS, dtype, device) for _ in range(2))
+    plain = Runner(model, blocks, slots, PlainLayers(model, blocks, slots))
+    if projection is not Linear:
+        model = Llama(config, RandomWeights(dtype, device, matrix_dtype or dtype), projection)
+    tested = Runner(model, own_blocks, slots, layers(model, own_blocks, slots))
+    for name, spans in _CASES.items():
+        own_blocks.copy_(blocks.copy_(weights.values(*blocks.shape)))
+        chunks = _chunks(spans)
+        tokens = torch.arange(sum(chunk.size for chunk in chunks), device=device)
+        (expected,), (logits,) = plain.forward(tokens, chunks), tested.forward(tokens, chunks)
+        _compare(f"the KV that is written for {name}", _kv(own_blocks, chunks), _kv(blocks, chunks))
+        _compare(name, logits, expected)
+
+
+def _random_adapter(
+    config: ModelConfig, weights: RandomWeights, max_rank: int, slot: int
+) -> LoraWeights:
+    """Slot 0 has the highest rank everywhere. In slot 1 they vary, and some modules have none."""
+    shrink, expand = {}, {}
+    for index, (module, (outputs, inputs)) in enumerate(config.projection_shapes.items()):
+        if rank := min((3, 0, 17, 8, 0, 1, 5)[index], max_rank) if slot else max_rank:
+            shrink[module] = weights.values(config.layers, rank, inputs) / inputs**0.5
+            expand[module] = weights.values(config.layers, rank, outputs) / (2 * rank**0.5)
+    return LoraWeights(shrink, expand, None, config.vocab_size, None)
+
+
+def _chunks(spans: list[tuple[int | None, int, int]]) -> list[Chunk]:
+    free, chunks = [5 * index % _BLOCKS for index in range(_BLOCKS)], []
+    for slot, start, end in spans:
+        sequence = Sequence(EngineRequest("", [0] * end, Sampling(1), b"", slot))
+        sequence.blocks = [free.pop() for _ in range(blocks_for(end))]
+        chunks.append(Chunk(sequence, start, end))
+    return sorted(chunks, key=row_order)
+
+
+def _kv(blocks: Tensor, chunks: list[Chunk]) -> Tensor:
+    """A row for each token of each context."""
+    by_token = blocks.movedim(3, 1).flatten(2)
+    return torch.cat([by_token[c.sequence.blocks].flatten(0, 1)[: c.end] for c in chunks])
+
+
+def _compare(name: str, actual: Tensor, expected: Tensor) -> None:
+    errors = (actual.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)
+    if not (error := float(errors.max())) <= _TOLERANCE[expected.dtype]:
+        raise KernelsUnusable(f"{name} differs from plain torch by {error:.2%}")
