@@ -120,6 +120,7 @@ async def _launches(
                 token,
                 threads=threads[len(launches)],
                 device_index=len(launches),
+                agents=len(threads),
             )
     return launches
 

@@ -71,8 +71,8 @@ class AdapterCacheSettings(Schema):
 
 
 class DeviceTierSettings(Schema):
-    size: Size = 2 * GIB
-    """Device memory for KV blocks."""
+    size: Size | None = None
+    """Device memory for KV blocks: by default 2Gi on a CPU, and on a GPU most of what is free."""
 
 
 class RamTierSettings(Schema):
@@ -151,6 +151,8 @@ class PoolSettings(Schema):
     """What runs the model."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is float32 on a CPU and bfloat16 on CUDA."""
+    kernels: Literal["auto", "torch"] = "auto"
+    """`auto` is C++ on a CPU and Triton on CUDA, if they pass a check. `torch` is far slower."""
     slots: int = Field(default=8, ge=1, le=4096)
     """Adapters that fit on the device at once. The base model takes no slot."""
     max_pinned: int | None = Field(default=None, ge=0)

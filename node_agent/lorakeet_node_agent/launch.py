@@ -19,6 +19,8 @@ class Launch:
     token: str
     threads: int
     device_index: int = 0
+    agents: int = 1
+    """How many share the machine's GPUs."""
     host: str = LOOPBACK
     port: int = 0
     drain_seconds: float | None = None

@@ -12,7 +12,8 @@ from lorakeet_core.names import http_url
 from lorakeet_core.settings import PoolSettings
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.drain import drain
-from lorakeet_node_agent.engine.torch_engine import TorchEngine, TorchOptions
+from lorakeet_node_agent.engine.options import TorchOptions
+from lorakeet_node_agent.engine.torch_engine import TorchEngine
 from lorakeet_node_agent.launch import FLUSH_SECONDS, Launch
 from lorakeet_node_agent.server import start_server
 from lorakeet_node_agent.text.base import read_base_tokenizer
@@ -28,9 +29,12 @@ async def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
         slots=settings.slots,
         max_rank=settings.max_rank,
         max_model_len=settings.max_model_len,
+        max_seqs=settings.max_seqs,
         dtype=settings.dtype,
+        kernels=settings.kernels,
         threads=launch.threads,
         device_index=launch.device_index,
+        agents=launch.agents,
         tiers=tier_options(settings, launch.kv_folder or launch.name),
     )
     engine = TorchEngine(model_dir, options)

@@ -54,7 +54,8 @@ from lorakeet_core.block_keys import RevisionId, root_key
 from lorakeet_core.digests import revision_digest
 from lorakeet_core.wire import Sampling
 from lorakeet_node_agent.engine.interface import EngineRequest
-from lorakeet_node_agent.engine.torch_engine import TorchEngine, TorchOptions
+from lorakeet_node_agent.engine.options import TorchOptions
+from lorakeet_node_agent.engine.torch_engine import TorchEngine
 import asyncio, queue
 
 engine = TorchEngine(Path(sys.argv[1]), TorchOptions(2**20, slots=4, max_rank=16))

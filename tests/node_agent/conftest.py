@@ -14,7 +14,8 @@ from lorakeet_core.wire import (
 )
 from lorakeet_node_agent import keeper
 from lorakeet_node_agent.agent import Agent
-from lorakeet_node_agent.engine.torch_engine import TorchEngine, TorchOptions
+from lorakeet_node_agent.engine.options import TorchOptions
+from lorakeet_node_agent.engine.torch_engine import TorchEngine
 from lorakeet_node_agent.server import start_server
 from lorakeet_node_agent.text.base import read_base_tokenizer
 from lorakeet_node_agent.tier_settings import tier_options

@@ -14,7 +14,8 @@ import torch
 from lorakeet_core.wire import Sampling
 from lorakeet_node_agent.engine import runner
 from lorakeet_node_agent.engine.interface import EngineRequest
-from lorakeet_node_agent.engine.torch_engine import TorchEngine, TorchOptions
+from lorakeet_node_agent.engine.options import TorchOptions
+from lorakeet_node_agent.engine.torch_engine import TorchEngine
 
 
 @dataclass

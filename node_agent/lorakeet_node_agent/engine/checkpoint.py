@@ -28,7 +28,8 @@ def model_identity(folder: Path, dtype: torch.dtype) -> str:
 class Checkpoint:
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
-        self._matrix_dtype = dtype
+        self.matrix_dtype = dtype
+        """It may be set to `exact_matrix_dtype`."""
         self._unread: dict[str, Path] = {}
         self._stored_as: set[str] = set()
         for name in weight_files(folder):
@@ -47,9 +48,6 @@ class Checkpoint:
             return _HALF_WIDTH.get(min(self._stored_as), self.dtype)
         return self.dtype
 
-    def keep_matrices_narrow(self) -> None:
-        self._matrix_dtype = self.exact_matrix_dtype
-
     def take(self, key: str, *shape: int) -> Tensor:
         if key not in self._unread:
             raise SetupError(f"the weights lack {key}")
@@ -58,7 +56,7 @@ class Checkpoint:
             tensor: Tensor = file.get_tensor(key)
         if tensor.shape != shape:
             raise SetupError(f"{key} is {list(tensor.shape)}, and config.json says {list(shape)}")
-        dtype = self._matrix_dtype if len(shape) == 2 else self.dtype
+        dtype = self.matrix_dtype if len(shape) == 2 else self.dtype
         # Always a copy: the tensor maps a file that may be overwritten while we serve.
         return tensor.to(self.device, dtype, copy=True)
 

@@ -3,13 +3,17 @@
 import threading
 import weakref
 from collections.abc import Sequence
+from itertools import chain
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from lorakeet_node_agent.engine.huge_pages import HugePages
-from lorakeet_node_agent.engine.threads import size_team
+from lorakeet_node_agent.engine.runner import Step
+from lorakeet_node_agent.engine.scheduler import Chunk
+from lorakeet_node_agent.engine.streams import wait_for_own_stream
+from lorakeet_node_agent.engine.threads import prepare_side_thread
 from lorakeet_node_agent.kv.host_pool import HostBlock
 from lorakeet_node_agent.kv.options import aligned
 
@@ -50,31 +54,36 @@ class KvCopier:
     def __init__(self, blocks: Tensor) -> None:
         self._blocks = blocks.flatten(1).view(torch.uint8)
         self.block_bytes = self._blocks.shape[1]
+        self._steps: tuple[tuple[Step, list[list[int]]], ...] = ()
 
     def prepare_thread(self) -> None:
-        size_team(1)
-        if self._blocks.is_cuda:
-            # A stream of its own, so that its copies run beside the batch.
-            torch.cuda.set_stream(torch.cuda.Stream(self._blocks.device))
+        prepare_side_thread(self._blocks.device)
+
+    def note_step(self, chunks: list[Chunk], step: Step) -> None:
+        """A GPU may yet use its blocks, though the books give them to others. Two run at most."""
+        if step.done:
+            self._steps = (*self._steps[-1:], (step, [c.sequence.blocks.copy() for c in chunks]))
 
     def new_slab(self, blocks: int) -> HostSlab:
         return HostSlab(blocks, self.block_bytes, pinned=self._blocks.is_cuda)
 
     def copy_out(self, blocks: Sequence[int], hosts: Sequence[HostBlock]) -> None:
-        self._copy(_rows(hosts), [self._blocks[block] for block in blocks])
+        self._copy(_rows(hosts), self._when_idle(blocks))
 
     def copy_in(self, hosts: Sequence[HostBlock], blocks: Sequence[int]) -> None:
-        self._copy([self._blocks[block] for block in blocks], _rows(hosts))
+        self._copy(self._when_idle(blocks), _rows(hosts))
+
+    def _when_idle(self, blocks: Sequence[int]) -> list[Tensor]:
+        for step, tables in self._steps:
+            if step.done and not set(blocks).isdisjoint(chain.from_iterable(tables)):
+                step.done.synchronize()
+        return [self._blocks[block] for block in blocks]
 
     def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
-        if not targets:
-            return
-        # One call, so that the interpreter's lock changes hands once and not for every block.
-        torch._foreach_copy_(targets, sources, non_blocking=True)
-        if self._blocks.is_cuda:
-            done = torch.cuda.Event(blocking=True)
-            done.record()
-            done.synchronize()
+        if targets:
+            # One call, so that the interpreter's lock changes hands once and not for every block.
+            torch._foreach_copy_(targets, sources, non_blocking=True)
+            wait_for_own_stream(self._blocks.device)
 
 
 def _rows(hosts: Sequence[HostBlock]) -> list[Tensor]:

@@ -20,12 +20,12 @@ class Step:
     def __init__(self, sampling: list[Chunk], tokens: Tensor) -> None:
         self.sampling, self.tokens = sampling, tokens
         self._on_host = tokens.to("cpu", non_blocking=True)
-        self._done = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+        self.done = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
 
     def wait(self) -> list[tuple[Chunk, int | None]]:
         """The next token of each chunk that samples, or None if its logits are not finite."""
-        if self._done:
-            self._done.synchronize()
+        if self.done:
+            self.done.synchronize()
         tokens = (None if token == NO_TOKEN else token for token in self._on_host.tolist())
         return list(zip(self.sampling, tokens, strict=True))
 

@@ -32,6 +32,8 @@ class Sequence:
         """The leading tokens whose KV is in `blocks`."""
         self.cached_tokens: int | None = None
         self.claim = self.new_claim()
+        self.has_ended = False
+        self._awaits_token = False
 
     @property
     def uncomputed(self) -> int:
@@ -40,7 +42,16 @@ class Sequence:
     def new_claim(self) -> Claim:
         return Claim(self.keys[: reusable_blocks(len(self.tokens))], self.request.revision)
 
+    def await_token(self) -> None:
+        """Hold a place for the token that is being sampled, unless the reply ends with it."""
+        if len(self.tokens) + 1 < len(self.request.prompt) + self.request.sampling.max_tokens:
+            self.tokens.append(0)
+            self._awaits_token = True
+
     def append(self, token: int) -> None:
+        if self._awaits_token:
+            self.tokens.pop()
+            self._awaits_token = False
         self.tokens.append(token)
         if len(self.tokens) % BLOCK_TOKENS == 0:
             parent = self.keys[-1] if self.keys else self.request.root_key
@@ -103,6 +114,7 @@ class Scheduler:
             for sequence in sequences:
                 if sequence.request.id == request_id:
                     sequences.remove(sequence)
+                    sequence.has_ended = True
                     self._release(sequence)
                     return True
         return False

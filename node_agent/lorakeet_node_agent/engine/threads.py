@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from lorakeet_node_agent.engine.streams import take_side_stream
+
 _THREAD_COUNT_LOCK = threading.Lock()
 
 
@@ -14,5 +16,14 @@ def size_team(team: int) -> None:
         torch.set_num_threads(team)
 
 
-def torch_threads(workers: int, name: str, team: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(workers, name, initializer=size_team, initargs=(team,))
+def prepare_side_thread(device: torch.device) -> None:
+    size_team(1)
+    take_side_stream(device)
+
+
+def engine_thread(team: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "engine", initializer=size_team, initargs=(team,))
+
+
+def side_threads(workers: int, name: str, device: torch.device) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, name, initializer=prepare_side_thread, initargs=(device,))

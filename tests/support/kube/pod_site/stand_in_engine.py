@@ -6,8 +6,6 @@ from types import SimpleNamespace
 
 from lorakeet_node_agent.engine.interface import EngineInfo
 
-TorchOptions = SimpleNamespace
-
 
 class TorchEngine:
     info = EngineInfo("stand-in", vocab_size=1, max_model_len=2)

@@ -1,0 +1,160 @@
+// One step through every layer. Each product is followed by one pass over its rows, which adds
+// the adapters' share and does all else that comes before the next product.
+#pragma once
+
+#include "attention.h"
+#include "lora.h"
+#include "projection.h"
+#include "rowwise.h"
+
+class Forward {
+  static constexpr long PIECE_ROWS = 16;
+
+  // Neighbouring rows of one slot.
+  struct Piece {
+    long first, rows, slot;
+    const LayerExtras* extras;
+  };
+
+  // Where a row's KV goes.
+  struct Place {
+    long block, token;
+  };
+
+  Team& team;
+  const Model& model;
+  Attention attention;
+  std::vector<Piece> pieces;
+  std::vector<Place> places;
+  std::vector<Span> adapter_memory;
+  Scratch input_memory, output_memory;
+  Rows<float> hidden, inputs, outputs;
+  long rows;
+
+ public:
+  Forward(Team& team, const Model& model) : team(team), model(model) {}
+
+  // Leaves the last row of each chunk that samples at the start of `state`.
+  void run(const Chunk* chunks, long count, float* state, const float* cosines, const float* sines) {
+    plan(chunks, count);
+    hidden = {state, model.hidden};
+    const long widest = greater(greater(model.outputs(QKV), model.outputs(GATE_UP)), model.hidden);
+    inputs = input_memory.rows(rows, greater(greater(model.inputs(OUT), model.inputs(DOWN)), model.hidden));
+    outputs = output_memory.rows(rows, widest + PANEL);
+    team.run(pieces.size(), [&](long i) {
+      for (long row = pieces[i].first; row < pieces[i].first + pieces[i].rows; row++)
+        norm_input(pieces[i], row, 0, ATTENTION_NORM);
+    });
+    const long half = model.head_size / 2;
+    for (long layer = 0; layer < model.layer_count; layer++) {
+      const bool is_last = layer + 1 == model.layer_count;
+      project(layer, QKV, [&](const Piece& piece, long row) {
+        prepare_heads(piece, row, layer, cosines + row * half, sines + row * half);
+      });
+      if (is_last) keep_sampling_rows(chunks, count);
+      attention.attend(team, model, layer, outputs, inputs);
+      project(layer, OUT, [&](const Piece& piece, long row) {
+        add_row(hidden[row], outputs[row], model.hidden);
+        norm_input(piece, row, layer, MLP_NORM);
+      });
+      project(layer, GATE_UP, [&](const Piece&, long row) {
+        gate(inputs[row], outputs[row], outputs[row] + model.intermediate, model.intermediate);
+      });
+      project(layer, DOWN, [&](const Piece& piece, long row) {
+        add_row(hidden[row], outputs[row], model.hidden);
+        if (!is_last) norm_input(piece, row, layer + 1, ATTENTION_NORM);
+      });
+    }
+  }
+
+ private:
+  void plan(const Chunk* chunks, long count) {
+    attention.clear(), pieces.clear(), places.clear(), rows = 0;
+    for (const Chunk* chunk = chunks; chunk < chunks + count; chunk++) {
+      attention.add_chunk(model, *chunk, rows);
+      for (long position = chunk->start; position < chunk->end; position++) {
+        places.push_back({chunk->blocks[position / BLOCK_TOKENS], position % BLOCK_TOKENS});
+        add_to_pieces(*chunk);
+      }
+    }
+  }
+
+  // Of the last layer, the other rows need only their KV.
+  void keep_sampling_rows(const Chunk* chunks, long count) {
+    attention.clear(), pieces.clear(), rows = 0;
+    long row = -1;
+    for (const Chunk* chunk = chunks; chunk < chunks + count; chunk++) {
+      row += chunk->end - chunk->start;
+      if (!chunk->samples) continue;
+      attention.add_token(*chunk, chunk->end - 1, row, rows);
+      memmove(hidden[rows], hidden[row], model.hidden * sizeof(float));
+      add_to_pieces(*chunk);
+    }
+  }
+
+  void add_to_pieces(const Chunk& chunk) {
+    if (pieces.empty() || pieces.back().slot != chunk.slot || pieces.back().rows == PIECE_ROWS)
+      pieces.push_back({rows, 0, chunk.slot, chunk.extras});
+    pieces.back().rows++, rows++;
+  }
+
+  template <class Then> void project(long layer, Fused fused, const Then& then) {
+    multiply_by_base(layer, fused);
+    team.run(pieces.size(), [&](long i) {
+      const Piece& piece = pieces[i];
+      adapt(piece, layer, fused);
+      for (long row = piece.first; row < piece.first + piece.rows; row++) then(piece, row);
+    });
+  }
+
+  void multiply_by_base(long layer, Fused fused) {
+    adapter_memory.clear();
+    long last_slot = -1;
+    for (const Piece& piece : pieces) {
+      if (piece.slot >= 0 && piece.slot != last_slot)
+        Lora(model, piece.slot, layer, fused).list_memory(adapter_memory);
+      last_slot = piece.slot;
+    }
+    const Matrix matrix = {model.layers[layer].weights[fused], model.outputs(fused), model.inputs(fused)};
+    multiply(team, outputs, inputs, rows, matrix, adapter_memory);
+  }
+
+  void adapt(const Piece& piece, long layer, Fused fused) {
+    if (piece.slot >= 0)
+      Lora(model, piece.slot, layer, fused).add_to(outputs.from(piece.first), inputs.from(piece.first), piece.rows);
+    const long width = model.outputs(fused);
+    for (long row = piece.first; row < piece.first + piece.rows; row++) {
+      if (const Stored* bias = model.layers[layer].biases[fused]) add_row(outputs[row], bias, width);
+      if (!piece.extras) continue;
+      if (const Stored* gains = piece.extras[layer].gains[fused]) amplify_row(outputs[row], gains, width);
+      if (const Stored* offsets = piece.extras[layer].offsets[fused]) add_row(outputs[row], offsets, width);
+    }
+  }
+
+  const Stored* norm_weight(const Piece& piece, long layer, Norm norm) const {
+    const Stored* own = piece.extras ? piece.extras[layer].norms[norm] : nullptr;
+    return own ? own : model.layers[layer].norms[norm];
+  }
+
+  void norm_input(const Piece& piece, long row, long layer, Norm norm) {
+    normalise(inputs[row], hidden[row], norm_weight(piece, layer, norm), model.hidden, model.epsilon);
+  }
+
+  // Rotates the queries and keys, scales the queries, and stores the keys and values.
+  void prepare_heads(const Piece& piece, long row, long layer, const float* cosines, const float* sines) {
+    const long size = model.head_size, width = model.kv_width();
+    for (long head = 0; head < model.heads + model.kv_heads; head++) {
+      const bool is_query = head < model.heads;
+      float* own = outputs[row] + head * size;
+      if (const Stored* weight = norm_weight(piece, layer, is_query ? QUERY_NORM : KEY_NORM))
+        normalise(own, own, weight, size, model.epsilon);
+      rotate(own, cosines, sines, size / 2, is_query ? 1 / __builtin_sqrtf(size) : 1);
+    }
+    const Rows<Stored> page = model.page(places[row].block, layer).from(places[row].token);
+    const float* keys = outputs[row] + model.query_width();
+    for (long i = 0; i < width; i += LANES) {
+      store(page[0] + i, load(keys + i));
+      store(page[BLOCK_TOKENS] + i, load(keys + width + i));
+    }
+  }
+};

@@ -1,0 +1,27 @@
+// What Python calls, one thread at a time for each team.
+
+#include "forward.h"
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+long panel_outputs() { return PANEL; }
+
+Team* new_team(long size) { return new Team(size); }
+void delete_team(Team* team) { delete team; }
+
+Forward* new_forward(Team* team, const Model* model) { return new Forward(*team, *model); }
+void delete_forward(Forward* forward) { delete forward; }
+
+void run_layers(Forward* forward, const Chunk* chunks, long count, float* hidden,
+                const float* cosines, const float* sines) {
+  forward->run(chunks, count, hidden, cosines, sines);
+}
+
+// `outputs` is a whole number of panels.
+void run_projection(Team* team, float* out, float* in, long rows, const Weight* panels,
+                    long outputs, long inputs) {
+  multiply(*team, {out, outputs}, {in, inputs}, rows, {panels, outputs, inputs});
+}
+}
+#pragma GCC visibility pop

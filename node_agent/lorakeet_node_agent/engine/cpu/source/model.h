@@ -1,0 +1,61 @@
+// What Python describes. abi.py has the same structures, field for field.
+#pragma once
+
+#include "simd.h"
+
+constexpr int BLOCK_TOKENS = 16;
+enum Fused { QKV, OUT, GATE_UP, DOWN, PROJECTIONS };
+enum Norm { ATTENTION_NORM, MLP_NORM, QUERY_NORM, KEY_NORM, NORMS };
+constexpr int MODULES = 7, FIRST_MODULE[PROJECTIONS + 1] = {0, 3, 4, 6, MODULES};
+
+struct Layer {
+  const Weight* weights[PROJECTIONS];
+  const Stored* biases[PROJECTIONS];
+  const Stored* norms[NORMS];
+  long window;
+};
+
+// What an adapter changes in a layer besides LoRA. Any of it may be null.
+struct LayerExtras {
+  const Stored* gains[PROJECTIONS];
+  const Stored* offsets[PROJECTIONS];
+  const Stored* norms[NORMS];
+};
+
+struct Model {
+  long layer_count, hidden, intermediate, heads, kv_heads, head_size, max_rank;
+  double epsilon;
+  const Layer* layers;
+  Stored* blocks;
+  const Stored* shrink[PROJECTIONS];
+  const Stored* expand[MODULES];
+  const int32_t* ranks;
+
+  long query_width() const { return heads * head_size; }
+  long kv_width() const { return kv_heads * head_size; }
+
+  long inputs(Fused fused) const {
+    return fused == OUT ? query_width() : fused == DOWN ? intermediate : hidden;
+  }
+
+  long module_outputs(int module) const {
+    const long widths[] = {query_width(), kv_width(), kv_width(), hidden, intermediate, intermediate, hidden};
+    return widths[module];
+  }
+
+  long outputs(Fused fused) const {
+    return fused == QKV ? query_width() + 2 * kv_width() : fused == GATE_UP ? 2 * intermediate : hidden;
+  }
+
+  // A block's keys in one layer, with a row for each token. Its values are the next rows.
+  Rows<Stored> page(long block, long layer) const {
+    return {blocks + (block * layer_count + layer) * 2 * BLOCK_TOKENS * kv_width(), kv_width()};
+  }
+};
+
+// The positions from `start` up to `end` of one sequence.
+struct Chunk {
+  long start, end, slot, samples;
+  const int32_t* blocks;
+  const LayerExtras* extras;
+};

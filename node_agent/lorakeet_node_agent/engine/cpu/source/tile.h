@@ -1,0 +1,69 @@
+// The piece of a matrix product that stays in registers.
+#pragma once
+
+#include "simd.h"
+
+template <int VALUE> struct Constant { static constexpr int value = VALUE; };
+
+// Calls `body` with `count`, which is from 1 to MOST, as a constant.
+template <int MOST, class Body> INLINE void with_constant(long count, const Body& body) {
+  if constexpr (MOST > 1)
+    if (count < MOST) return with_constant<MOST - 1>(count, body);
+  body(Constant<MOST>{});
+}
+
+template <int ROWS, int VECTORS> struct Tile {
+  Vec sums[ROWS][VECTORS] = {};
+
+  // Adds the outer product of a column of scalars and a row of vectors.
+  INLINE void add(const float* column, long stride, const Vec (&row)[VECTORS]) {
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+      Vec scalar = splat(column[r * stride]);
+      UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += scalar * row[v];
+    }
+  }
+
+  template <class T> INLINE void add(const float* column, long stride, const T* row) {
+    Vec vectors[VECTORS];
+    UNROLLED for (int v = 0; v < VECTORS; v++) vectors[v] = load(row + v * LANES);
+    add(column, stride, vectors);
+  }
+
+  template <class Body> INLINE void each(const Body& body) {
+    UNROLLED for (int r = 0; r < ROWS; r++)
+      UNROLLED for (int v = 0; v < VECTORS; v++) body(r, v, sums[r][v]);
+  }
+
+  INLINE void load_from(Rows<float> rows) {
+    each([&](int r, int v, Vec& sum) { sum = load(rows[r] + v * LANES); });
+  }
+
+  INLINE void store_to(Rows<float> rows) {
+    each([&](int r, int v, Vec& sum) { store(rows[r] + v * LANES, sum); });
+  }
+};
+
+constexpr int SMALL_ROWS = 4, SMALL_VECTORS = REGISTERS / 8;
+
+template <int ROWS, int VECTORS>
+INLINE void add_tile(Rows<float> out, Rows<float> left, Rows<const Stored> right, long depth) {
+  Tile<ROWS, VECTORS> tile;
+  tile.load_from(out);
+  for (long k = 0; k < depth; k++) tile.add(left[0] + k, left.stride, right[k]);
+  tile.store_to(out);
+}
+
+// out[rows, width] += left[rows, depth] × right[depth, width], for a small depth.
+inline void add_product(
+    Rows<float> out, Rows<float> left, Rows<const Stored> right, long rows, long depth, long width) {
+  constexpr int WIDE = SMALL_VECTORS * LANES;
+  for (long row = 0; row < rows; row += SMALL_ROWS)
+    with_constant<SMALL_ROWS>(rows - row, [&](auto count) {
+      constexpr int ROWS = decltype(count)::value;
+      long at = 0;
+      for (; at + WIDE <= width; at += WIDE)
+        add_tile<ROWS, SMALL_VECTORS>(out.from(row, at), left.from(row), right.from(0, at), depth);
+      for (; at < width; at += LANES)
+        add_tile<ROWS, 1>(out.from(row, at), left.from(row), right.from(0, at), depth);
+    });
+}

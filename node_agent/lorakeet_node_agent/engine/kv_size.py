@@ -1,0 +1,44 @@
+"""How many KV blocks the device gets, and the longest sequence that they allow."""
+
+import torch
+
+from lorakeet_core.block_keys import BLOCK_TOKENS
+from lorakeet_core.errors import SetupError
+from lorakeet_core.quantities import format_size
+from lorakeet_node_agent.engine.model_config import ModelConfig
+from lorakeet_node_agent.engine.options import TorchOptions
+
+_DEFAULT_BYTES = 2 * 1024**3
+# For activations, logits, graphs and adapters' extras.
+_SPARE_SHARE, _LEAST_SPARE_BYTES = 0.1, 2 * 1024**3
+
+
+def kv_bytes(options: TorchOptions, device: torch.device) -> int:
+    """Once the weights and the slots are there."""
+    if options.kv_bytes is not None:
+        return options.kv_bytes
+    if device.type != "cuda":
+        return _DEFAULT_BYTES
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    sharers = len(range(device.index, options.agents, torch.cuda.device_count()))
+    return spare_bytes(free, total // max(sharers, 1), torch.cuda.memory_reserved(device))
+
+
+def spare_bytes(free: int, share: int, taken: int) -> int:
+    """Agents on one GPU start at once, so what is free may be another's `share`."""
+    spare = min(free, share - taken) - max(int(share * _SPARE_SHARE), _LEAST_SPARE_BYTES)
+    return max(spare, min(_DEFAULT_BYTES, free // 2))
+
+
+def context_limit(config: ModelConfig, wanted: int | None, size: int, block_bytes: int) -> int:
+    """A sequence must fit the cache alone, or preempting others could not make room for it."""
+    held, model_limit = size // block_bytes * BLOCK_TOKENS, config.max_positions
+    if wanted and wanted > model_limit:
+        raise SetupError(f"maxModelLen is {wanted}, above the model's own {model_limit}")
+    if held < (wanted or 1):
+        raise SetupError(
+            f"kv.device.size holds {held} tokens, fewer than one sequence of "
+            f"{wanted or BLOCK_TOKENS}: {BLOCK_TOKENS} take {format_size(block_bytes)}"
+        )
+    return wanted or min(model_limit, held)

@@ -1,0 +1,26 @@
+"""What the built-in engine is started with."""
+
+from dataclasses import dataclass, field
+
+from lorakeet_node_agent.kv.options import TierOptions
+
+
+@dataclass(frozen=True)
+class TorchOptions:
+    kv_bytes: int | None
+    """With None, a GPU's is sized from its free memory."""
+    slots: int
+    max_rank: int
+    max_model_len: int | None = None
+    max_seqs: int = 32
+    dtype: str = "auto"
+    kernels: str = "auto"
+    threads: int = 1
+    device_index: int = 0
+    """Which GPU to take, modulo how many there are."""
+    agents: int = 1
+    """How many share the machine's GPUs, by indices from 0."""
+    step_tokens: int | None = None
+    overlaps: bool | None = None
+    """Whether a step is launched before the last has ended. By default, only on a GPU."""
+    tiers: TierOptions = field(default_factory=TierOptions)
