@@ -1,0 +1,75 @@
+"""Compares each captured graph with the launches that it stands for, before it serves."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lorakeet_core.block_keys import BLOCK_TOKENS
+from lorakeet_core.wire import Sampling
+from lorakeet_node_agent.engine.gpu.layers import TritonLayers
+from lorakeet_node_agent.engine.interface import EngineRequest
+from lorakeet_node_agent.engine.llama import Llama
+from lorakeet_node_agent.engine.lora_weights import LoraWeights
+from lorakeet_node_agent.engine.scheduler import Chunk, Sequence
+from lorakeet_node_agent.engine.self_check import KernelsUnusable
+
+# Of the difference's length, as a share of the eager result's. Both run the same kernels on the
+# same shapes, so there is usually no difference at all.
+_TOLERANCE = 0.02
+
+
+def check_replays(
+    layers: TritonLayers,
+    replay: Callable[[Tensor, list[Chunk]], Tensor],
+    graphs: list[tuple[int, bool]],
+) -> None:
+    """A graph is (rows, with LoRA). Overwrites the first blocks, and leaves slot 0 empty."""
+    model, slots = layers.model, layers.slots
+    generator = torch.Generator(model.device).manual_seed(0)
+
+    def embed(rows: int) -> Tensor:
+        size = model.config.vocab_size
+        tokens = torch.randint(size, (rows,), generator=generator, device=model.device)
+        return model.embed(tokens, [])
+
+    # So that the first request does not wait for the prompts' kernel to compile.
+    layers.run(embed(2), [_chunk(0, None, 0, 2)])
+    if slots.ranks:
+        slots.load(0, _random_adapter(model))
+    try:
+        for rows, with_lora in graphs:
+            layers.blocks[:rows].normal_(generator=generator)
+            positions = [(row + 5) % BLOCK_TOKENS for row in range(rows)]
+            slot = 0 if with_lora else None
+            chunks = [_chunk(row, slot, at, at + 1) for row, at in enumerate(positions)]
+            hidden = embed(rows)
+            replayed, expected = replay(hidden, chunks).float(), layers.run(hidden, chunks).float()
+            errors = (replayed - expected).norm(dim=1) / expected.norm(dim=1)
+            if not (error := float(errors.max())) <= _TOLERANCE:
+                raise KernelsUnusable(
+                    f"the CUDA graph for a batch of {rows} {'with' if with_lora else 'without'} "
+                    f"LoRA differs from its kernels by {error:.2%}"
+                )
+    finally:
+        if slots.ranks:
+            slots.load(0, LoraWeights({}, {}, None, model.config.vocab_size, None))
+
+
+def _chunk(block: int, slot: int | None, start: int, end: int) -> Chunk:
+    sequence = Sequence(EngineRequest("", [0] * end, Sampling(1), b"", slot))
+    sequence.blocks = [block]
+    return Chunk(sequence, start, end)
+
+
+def _random_adapter(model: Llama) -> LoraWeights:
+    """Of rank 1, which fits any slot."""
+    config, generator = model.config, torch.Generator().manual_seed(0)
+
+    def matrices(width: int, scale: float) -> Tensor:
+        return (torch.randn((config.layers, 1, width), generator=generator) * scale).to(model.dtype)
+
+    shapes = config.projection_shapes.items()
+    shrink = {module: matrices(inputs, inputs**-0.5) for module, (_, inputs) in shapes}
+    expand = {module: matrices(outputs, 0.25) for module, (outputs, _) in shapes}
+    return LoraWeights(shrink, expand, None, config.vocab_size, None)
