@@ -1,14 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+# The GPU rules install nothing, so they run on an image with no network and no web packages.
+SOURCES := $(CURDIR)/cli:$(CURDIR)/core:$(CURDIR)/node_agent:$(CURDIR)/tests
+FROM_SOURCE := HF_HUB_OFFLINE=1 PYTHONPATH="$(SOURCES)$(if $(PYTHONPATH),:$(PYTHONPATH))" $(or $(wildcard $(BIN)/python),$(PYTHON))
+GPU_TESTS := tests/gpu tests/kv $(patsubst %,tests/node_agent/test_%.py,engine base_models peft_options sampler)
 
-.PHONY: demo test lint generate bench bench-adapters bench-rollouts bench-router bench-decisions bench-flood bench-kv bench-trace bench-cuda bench-operator
+.PHONY: demo test test-gpu lint generate bench bench-adapters bench-rollouts bench-router bench-decisions bench-flood bench-kv bench-trace bench-gpu bench-cuda bench-operator
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+# Only the top conftest.py is loaded: the one in tests/node_agent imports the web packages.
+test-gpu:
+	@$(FROM_SOURCE) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. Without one, make test checks the kernels in an interpreter.")'
+	$(FROM_SOURCE) -m pytest --noconftest -p conftest $(GPU_TESTS) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -43,8 +52,10 @@ bench-kv: .venv/.dev
 bench-trace: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/trace_replay.py $(TRACE)
 
-bench-cuda: .venv/.dev
-	PYTHONPATH=tests $(BIN)/python benchmarks/cuda.py
+bench-gpu:
+	$(FROM_SOURCE) benchmarks/on_gpu.py $(ARGS)
+
+bench-cuda: bench-gpu
 
 bench-operator: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/control_plane.py
@@ -85,4 +96,8 @@ $(BIN)/pip:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[engine,dev]'
+	@# The GPU kernels' tests need Triton, and a CPU build of torch brings none.
+	case "$$(uname -sm)" in "Linux x86_64" | "Linux aarch64") \
+		$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --no-deps triton==3.6.0;; \
+	esac
 	@touch $@ .venv/.engine
