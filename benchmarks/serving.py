@@ -1,130 +1,147 @@
-"""`make bench`: Lorakeet beside its baselines, in one run. docs/benchmarks.md has the method."""
+"""`make bench`: Lorakeet beside its peers, in one run. docs/benchmarks.md has the method."""
 
-import hashlib
+import argparse
+import signal
+import subprocess
+import sys
 import tempfile
-import time
-import timeit
-from array import array
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
-from peft import PeftModel
-from transformers import AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
 
-from figures import machine, ratios, report
+import distinct_adapters
+import keying
+from contestants import llama_cpp, lorakeet, vllm_cpu
+from contestants.contestant import Contestant
+from contestants.transformers_peft import TransformersPeft
+from figures import machine, report
+from limits import Gauge, Limits
 from lorakeet_cli.cores import usable_cores
-from lorakeet_core.block_keys import block_keys
-from support.cluster import Cluster, adapter_yaml
-from support.models import SMOLLM, load_base, make_adapter, random_prompt
+from lorakeet_cli.models import find_model
+from races import RACES, Race
+from roofline import Roofline
+from support.models import SMOLLM
+from workload import ADAPTERS, REQUESTS, make_adapters
 
-ROUNDS = 5
-ADAPTERS, RANK, REQUESTS, TOKENS_IN, TOKENS_OUT = 8, 16, 16, 256, 64
-LONG_PROMPT, KEYED_TOKENS = 1024, 50_000
-VOCABULARY = 49_152
-NAMES = [f"adapter-{index}" for index in range(ADAPTERS)]
-
-
-def lorakeet_batch(cluster: Cluster, names: list[str], prompts: list[list[int]]) -> list[str]:
-    def ask(name: str, prompt: list[int]) -> str:
-        with cluster.stream(name, prompt, TOKENS_OUT) as (pieces, _):
-            return "".join(pieces)
-
-    with ThreadPoolExecutor(REQUESTS) as threads:
-        return list(threads.map(ask, names, prompts))
+ROOT = Path(__file__).parents[1]
+VLLM, LLAMA_CPP = Path(".venv/vllm"), Path(".venv/llama.cpp")
+PEERS = ["vllm", "llama.cpp", "peft"]
+MEASURES = [*RACES, "adapters", "limits", "keys"]
+ROUNDS, ROUNDS_ALONE = 3, 7
 
 
-@torch.inference_mode()
-def peft_batch(model: Any, names: list[str], prompts: list[list[int]]) -> list[list[int]]:
-    tokens = torch.tensor(prompts)
-    generated = model.generate(
-        input_ids=tokens,
-        attention_mask=torch.ones_like(tokens),
-        adapter_names=names,
-        max_new_tokens=TOKENS_OUT,
-        do_sample=False,
-        eos_token_id=None,
+def parse_options() -> argparse.Namespace:
+    def some_of(choices: list[str]) -> dict:
+        def subset(text: str) -> list[str]:
+            chosen = [] if text == "none" else text.split(",")
+            if unknown := set(chosen) - set(choices):
+                raise argparse.ArgumentTypeError(f"{min(unknown)} is not one of {listed}")
+            return [choice for choice in choices if choice in chosen]
+
+        listed = ",".join(choices)
+        return {"type": subset, "default": choices, "help": f"some of {listed}, or none"}
+
+    parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
+    parser.add_argument(
+        "--rounds", type=int, help=f"by default {ROUNDS}, and {ROUNDS_ALONE} for adapters and keys"
     )
-    return generated[:, TOKENS_IN:].tolist()
+    parser.add_argument("--peers", **some_of(PEERS))
+    parser.add_argument("--measures", **some_of(MEASURES))
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="a setting for Lorakeet"
+    )
+    options = parser.parse_args()
+    if options.rounds is not None and options.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    return options
 
 
-def mixed_batch(cluster: Cluster, folder: Path) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    peer = PeftModel.from_pretrained(load_base(SMOLLM), folder / NAMES[0], NAMES[0]).eval()
-    for name in NAMES[1:]:
-        peer.load_adapter(folder / name, name)
-    names = NAMES * (REQUESTS // ADAPTERS)
-    ours, theirs, equal = [], [], 0
-    for round_ in range(ROUNDS + 1):
-        # New prompts each round, so that none is cached.
-        prompts = [random_prompt(TOKENS_IN, round_ * 100 + n, VOCABULARY) for n in range(REQUESTS)]
-        started = time.perf_counter()
-        texts = lorakeet_batch(cluster, names, prompts)
-        between = time.perf_counter()
-        replies = peft_batch(peer, names, prompts)
-        if round_:  # The first warms both up.
-            ours.append(REQUESTS * TOKENS_OUT / (between - started))
-            theirs.append(REQUESTS * TOKENS_OUT / (time.perf_counter() - between))
-            expected = tokenizer.batch_decode(replies, skip_special_tokens=True)
-            equal += sum(a == b for a, b in zip(texts, expected, strict=True))
-    print(f"{REQUESTS} requests over {ADAPTERS} adapters, {TOKENS_IN} in and {TOKENS_OUT} out")
-    report("Lorakeet", ours, "tok/s")
-    report("transformers + PEFT", theirs, "tok/s")
-    report("ratio", ratios(ours, theirs), "x")
-    print(f"  {equal} of {ROUNDS * REQUESTS} replies are identical")
+def progress(news: str) -> None:
+    print(f"({news})", file=sys.stderr, flush=True)
 
 
-def first_token(cluster: Cluster) -> None:
-    def seconds(prompt: list[int]) -> float:
-        started = time.perf_counter()
-        with cluster.stream(NAMES[0], prompt, 1) as (pieces, _):
-            next(pieces)
-            return time.perf_counter() - started
-
-    prompts = [random_prompt(LONG_PROMPT, 1000 + n, VOCABULARY) for n in range(ROUNDS + 1)]
-    _, *pairs = [(seconds(prompt), seconds(prompt)) for prompt in prompts]
-    cold, cached = zip(*pairs, strict=True)
-    print(f"First token of a {LONG_PROMPT}-token prompt")
-    report("cold", cold, "s")
-    report("cached", cached, "s")
-    report("ratio", ratios(cold, cached), "x")
+def installed(folder: Path) -> Path:
+    """Only the peers that are asked for are installed, since each takes minutes."""
+    subprocess.run(["make", "--silent", "-C", ROOT, folder / ".installed"], check=True)
+    return ROOT / folder
 
 
-def plain_chain(tokens: list[int]) -> list[bytes]:
-    data, key, keys = array("I", tokens).tobytes(), bytes(32), []
-    for start in range(0, len(data) - 63, 64):
-        key = hashlib.sha256(key + data[start : start + 64]).digest()
-        keys.append(key)
-    return keys
+def start_peer(name: str, stack: ExitStack, model: Path, adapters: dict[str, Path]) -> Contestant:
+    progress(f"starting {name}")
+    if name == "vllm":
+        return stack.enter_context(vllm_cpu.start(installed(VLLM), model, adapters))
+    if name == "llama.cpp":
+        return stack.enter_context(llama_cpp.start(installed(LLAMA_CPP), model, adapters))
+    return TransformersPeft(adapters)
 
 
-def keys() -> None:
-    tokens = random_prompt(KEYED_TOKENS, 0, VOCABULARY)
-    ours, plain = [], []
-    for _ in range(ROUNDS):
-        ours.append(timeit.timeit(lambda: block_keys(bytes(32), tokens), number=100) * 10)
-        plain.append(timeit.timeit(lambda: plain_chain(tokens), number=100) * 10)
-    print(f"Block keys for {KEYED_TOKENS} tokens")
-    report("Lorakeet", ours, "ms")
-    report("plain SHA-256 chain", plain, "ms")
-    report("ratio", ratios(ours, plain), "x")
+def run_rounds(
+    races: list[Race], contestants: list[Contestant], gauge: Gauge | None, rounds: int
+) -> list[Limits]:
+    for contestant in contestants:
+        for race in races:
+            with contestant.turn(race.name):
+                race.warm_up(contestant)
+    limits = []
+    for round_ in range(rounds):
+        progress(f"round {round_ + 1} of {rounds}")
+        # In each round, since a shared host's speed drifts.
+        if gauge:
+            limits.append(gauge.measure())
+        for race in races:
+            for contestant in contestants[:: -1 if round_ % 2 else 1]:
+                with contestant.turn(race.name):
+                    race.run(contestant, round_)
+    return limits
+
+
+def show_limits(rounds: list[Limits]) -> None:
+    print("The machine's float32 rate")
+    for way in rounds[0].operations:
+        report(way, [limits.operations[way] / 1e9 for limits in rounds], "GFLOP/s")
+    print("The machine's memory read bandwidth")
+    for way in rounds[0].bytes:
+        report(way, [limits.bytes[way] / 1e9 for limits in rounds], "GB/s")
+
+
+def compare(options: argparse.Namespace, model: Path, adapters: dict[str, Path]) -> None:
+    races = [RACES[name](list(adapters)) for name in options.measures if name in RACES]
+    with ExitStack() as stack:
+        contestants = [start_peer(name, stack, model, adapters) for name in options.peers if races]
+        if races:
+            contestants.insert(0, stack.enter_context(lorakeet.start(adapters, options.set)))
+        gauge = Gauge() if "limits" in options.measures else None
+        measured = run_rounds(races, contestants, gauge, options.rounds or ROUNDS)
+    if measured:
+        show_limits(measured)
+    roofline = Roofline(model)
+    for race in races:
+        for limits in measured:
+            race.derive_limits(roofline, limits)
+        for table in race.tables:
+            table.show()
 
 
 def main() -> None:
+    options = parse_options()
+    # A suspended server would outlive us, so these must unwind as Ctrl-C does.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
     torch.set_num_threads(usable_cores())
-    print(f"{machine()}\nMedian (lowest to highest) of {ROUNDS} rounds, in float32")
-    keys()
+    disable_progress_bar()
+    print(f"{machine()}\nMedian (lowest to highest). llama.cpp is in f16, and the rest in float32")
+    wanted, model = set(options.measures), find_model(SMOLLM)
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        for seed, name in enumerate(NAMES):
-            make_adapter(SMOLLM, folder / name, seed, RANK, strength=0.02)
-            (folder / f"{name}.yaml").write_text(adapter_yaml(name, name))
-        # The baseline runs on the CPU, so Lorakeet must too.
-        arguments = [folder, "--model", SMOLLM, "--agents", 1, "--set", "dtype=float32"]
-        with Cluster(*arguments, env={"CUDA_VISIBLE_DEVICES": ""}) as cluster:
-            first_token(cluster)
-            mixed_batch(cluster, folder)
+        count = REQUESTS if "adapters" in wanted else ADAPTERS if wanted & RACES.keys() else 0
+        adapters = make_adapters(Path(temporary), count)
+        if wanted & {*RACES, "limits"}:
+            compare(options, model, dict(list(adapters.items())[:ADAPTERS]))
+        if "adapters" in wanted:
+            distinct_adapters.measure(model, adapters, options.set, options.rounds or ROUNDS_ALONE)
+    if "keys" in wanted:
+        keying.measure(options.rounds or ROUNDS_ALONE)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""The engines that `make bench` runs in turn: Lorakeet and its peers."""

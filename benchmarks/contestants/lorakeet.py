@@ -1,0 +1,67 @@
+"""`lorakeet up --agents 1`, asked through its router."""
+
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from contestants.processes import ProcessTree
+from contestants.streaming import stream_all
+from lorakeet_core.agent_watch import RECONNECT_SECONDS
+from support.cluster import Cluster, adapter_yaml, eventually
+from support.models import SMOLLM
+from workload import Reply, Request
+
+
+class Lorakeet:
+    name, has_cache = "Lorakeet", True
+
+    def __init__(self, cluster: Cluster, tree: ProcessTree) -> None:
+        self._cluster, self._tree = cluster, tree
+
+    @contextmanager
+    def turn(self, race: str) -> Iterator[None]:
+        with self._tree.running():
+            # After a long suspension, the router takes its agent for lost and connects again.
+            time.sleep(2 * RECONNECT_SECONDS)
+            eventually(lambda: self._metric("agent_up"))
+            yield
+
+    def generate(self, requests: list[Request]) -> list[Reply]:
+        addresses = [{"model": request.adapter or SMOLLM} for request in requests]
+        return stream_all(self._cluster.url, requests, addresses)
+
+    def peak_memory(self) -> int:
+        """The agent's, in bytes."""
+        (pid,) = re.findall(r"is up after .*\(pid (\d+)", self._cluster.output)
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+    def kv_bytes(self) -> tuple[float, float]:
+        """What the device holds, and what it may hold."""
+        device = 'tier="device"'
+        return self._metric("kv_bytes", device), self._metric("kv_size_bytes", device)
+
+    def _metric(self, name: str, label: str = "") -> float:
+        found = re.search(rf"(?m)^lorakeet_{name}{{.*{label}.*}} (\S+)$", self._cluster.metrics())
+        return float(found[1]) if found else 0.0
+
+
+@contextmanager
+def start(adapters: dict[str, Path], settings: list[str]) -> Iterator[Lorakeet]:
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        file.write("---\n".join(adapter_yaml(name, path) for name, path in adapters.items()))
+        file.flush()
+        flags = [f"--set={setting}" for setting in ("dtype=float32", *settings)]
+        # The peers run on the CPU, so Lorakeet must too.
+        on_the_cpu = {"CUDA_VISIBLE_DEVICES": ""}
+        with Cluster(
+            file.name, "--model", SMOLLM, "--agents", 1, *flags, env=on_the_cpu
+        ) as cluster:
+            tree = ProcessTree(cluster.process.pid)
+            tree.suspend()
+            try:
+                yield Lorakeet(cluster, tree)
+            finally:
+                tree.resume()

@@ -1,0 +1,50 @@
+"""vLLM's CPU build in float32, from a virtual environment of its own."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from contestants.processes import HOST, ProcessTree, serve
+from contestants.streaming import stream_all
+from lorakeet_cli.cores import usable_cores
+from workload import LONG_PROMPT, RANK, REQUESTS, Reply, Request
+
+BASE = "base"
+FLAGS = ["--dtype=float32", "--enable-prefix-caching", "--disable-log-stats"]
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": HOST,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+}
+
+
+class Vllm:
+    name, has_cache = "vLLM", True
+
+    def __init__(self, url: str, tree: ProcessTree) -> None:
+        self._url, self._tree = url, tree
+
+    def turn(self, race: str) -> AbstractContextManager[None]:
+        return self._tree.running()
+
+    def generate(self, requests: list[Request]) -> list[Reply]:
+        return stream_all(self._url, requests, [{"model": r.adapter or BASE} for r in requests])
+
+
+@contextmanager
+def start(installed: Path, model: Path, adapters: dict[str, Path]) -> Iterator[Vllm]:
+    command = [
+        # `vllm serve` is broken in this build.
+        *(installed / "bin/python", "-m", "vllm.entrypoints.openai.api_server"),
+        *("--model", model, "--served-model-name", BASE, *FLAGS),
+        *("--max-model-len", 2 * LONG_PROMPT, "--max-num-seqs", REQUESTS),
+        *("--enable-lora", "--max-loras", len(adapters), "--max-lora-rank", RANK),
+        *("--lora-modules", *(f"{name}={folder}" for name, folder in adapters.items())),
+    ]
+    cores = sorted(os.sched_getaffinity(0))[: usable_cores()]
+    binding = {"VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores))}
+    with serve(command, binding | ENVIRONMENT) as (url, tree):
+        yield Vllm(url, tree)
