@@ -133,9 +133,11 @@ def test_the_host_runs_ahead_and_each_step_keeps_its_own_inputs(rig):
     steps = [(hidden[first:last], chunks[first:last]) for first, last in ((0, 3), (1, 2), (0, 1))]
     steps += [(hidden, chunks), (hidden[2:3], chunks[2:3])]
     expected = [rig.graphs.run(rows.clone(), some).cpu() for rows, some in steps]
-    torch.cuda._sleep(2 * 10**9)  # Clock cycles: about a second.
-    awake = torch.cuda.current_stream().record_event()
-    results = [rig.graphs.run(rows.clone(), some) for rows, some in steps]
+    for _ in range(2):  # The first round pins host memory, which may wait for the device.
+        torch.cuda.synchronize()
+        torch.cuda._sleep(2 * 10**9)  # Clock cycles: about a second.
+        awake = torch.cuda.current_stream().record_event()
+        results = [rig.graphs.run(rows.clone(), some) for rows, some in steps]
     assert not awake.query(), "a step waited for the device"
     for result, alone in zip(results, expected, strict=True):
         torch.testing.assert_close(result.cpu(), alone, atol=0.1, rtol=0.05)
