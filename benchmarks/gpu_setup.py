@@ -8,9 +8,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from lorakeet_core.block_keys import BLOCK_TOKENS
 from lorakeet_node_agent.engine.kv_cache import block_bytes
 from lorakeet_node_agent.engine.model_config import read_model_config
-from lorakeet_node_agent.engine.torch_engine import TorchEngine, TorchOptions
+from lorakeet_node_agent.engine.options import TorchOptions
+from lorakeet_node_agent.engine.torch_engine import TorchEngine
 from support.engines import Driver
 from support.models import ALL_PROJECTIONS, random_prompt
 
@@ -73,7 +75,7 @@ class Setup:
             model = AutoModelForCausalLM.from_config(shape.model, dtype=self.dtype)
         model.save_pretrained(folder / "model")
         self.config = read_model_config(folder / "model")
-        self.kv_bytes_per_token = block_bytes(self.config, self.dtype) // 16
+        self.kv_bytes_per_token = block_bytes(self.config, self.dtype) // BLOCK_TOKENS
         # In the model's precision, which is faster for PEFT than its default of float32.
         self.peer = get_peft_model(model, _lora_config(), autocast_adapter_dtype=False).eval()
 
