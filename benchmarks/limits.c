@@ -33,7 +33,8 @@ double multiply_add(size_t steps, float factor) {
 
 // Several streams at once keep more reads in flight than one. Returns the bytes read.
 double read_streams(const vector *data, size_t bytes, size_t streams) {
-    size_t length = bytes / sizeof(vector) / streams / 2 * 2;
+    // Streams a power of two apart would fight over the same cache sets and memory banks.
+    size_t length = bytes / sizeof(vector) / streams / 2 * 2 - 4682;
     vector even = {0}, odd = {0};
     for (size_t at = 0; at < length; at += 2)
         for (size_t stream = 0; stream < streams; stream++) {

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from ctypes.util import find_library
 from pathlib import Path
 
 from contestants.processes import HOST, ProcessTree, serve
@@ -18,6 +19,10 @@ ENVIRONMENT = {
     "VLLM_HOST_IP": HOST,
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_KVCACHE_SPACE": "2",
+    # Its LoRA path makes huge temporaries. Without tcmalloc, these keep glibc from handing each
+    # back to the kernel and faulting it in again.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**33),
 }
 
 
@@ -46,5 +51,10 @@ def start(installed: Path, model: Path, adapters: dict[str, Path]) -> Iterator[V
     ]
     cores = sorted(os.sched_getaffinity(0))[: usable_cores()]
     binding = {"VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores))}
-    with serve(command, binding | ENVIRONMENT) as (url, tree):
+    # Intel's OpenMP comes with this build, and tcmalloc is used where the system has it.
+    if not (allocator := find_library("tcmalloc_minimal")):
+        print("vLLM runs without tcmalloc, which is faster: install libtcmalloc-minimal4")
+    libraries = [allocator, *installed.glob("lib/libiomp5.so")]
+    preload = {"LD_PRELOAD": ":".join(str(library) for library in libraries if library)}
+    with serve(command, ENVIRONMENT | binding | preload) as (url, tree):
         yield Vllm(url, tree)
