@@ -129,16 +129,11 @@ def test_a_seeded_reply_depends_only_on_seed_and_position(driver):
     assert continued.tokens == alone.tokens[15:]
 
 
-def test_a_slot_keeps_its_address_and_nothing_of_its_last_adapter(
-    driver, tiny_adapters, references
-):
-    slots = driver.engine.runner.slots
-    tensors = [*slots.shrink.values(), *slots.expand.values()]
-    addresses = [tensor.data_ptr() for tensor in tensors]
+def test_a_slot_keeps_nothing_of_its_last_adapter(driver, tiny_adapters, references):
+    driver.run(driver.request(random_prompt(20), 2, SLOTS["c"], root=b"before"))
     driver.load(SLOTS["c"], tiny_adapters["d"])
     (result,) = driver.run(driver.request(random_prompt(20), 8, SLOTS["c"]))
     result.assert_matches(references["d"])
-    assert [t.data_ptr() for t in (*slots.shrink.values(), *slots.expand.values())] == addresses
 
 
 def test_a_load_that_hangs_stalls_no_request(driver, tiny_adapters, references):
@@ -148,7 +143,7 @@ def test_a_load_that_hangs_stalls_no_request(driver, tiny_adapters, references):
         entered.set()
         release.wait()
 
-    with mock.patch.object(LoraSlots, "load", hang):
+    with mock.patch.object(driver.engine.runner.slots, "load", hang):
         loading = threading.Thread(target=driver.load, args=(1, tiny_adapters["c"]))
         loading.start()
         try:

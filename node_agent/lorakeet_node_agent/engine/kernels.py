@@ -10,14 +10,21 @@ from lorakeet_node_agent.engine.checkpoint import Checkpoint
 from lorakeet_node_agent.engine.cpu.build import load_library
 from lorakeet_node_agent.engine.cpu.layers import CompiledLayers
 from lorakeet_node_agent.engine.cpu.packed import Packer
+from lorakeet_node_agent.engine.cpu.slots import SharedSlots
 from lorakeet_node_agent.engine.cpu.team import Team
 from lorakeet_node_agent.engine.layers import Layers
 from lorakeet_node_agent.engine.llama import MakeProjection
+from lorakeet_node_agent.engine.lora_slots import LoraSlots
 from lorakeet_node_agent.engine.model_config import ModelConfig
 from lorakeet_node_agent.engine.options import TorchOptions
 from lorakeet_node_agent.engine.plain.layers import PlainLayers
 from lorakeet_node_agent.engine.plain.linear import Linear
-from lorakeet_node_agent.engine.self_check import KernelsUnusable, MakeLayers, check_kernels
+from lorakeet_node_agent.engine.self_check import (
+    KernelsUnusable,
+    MakeLayers,
+    MakeSlots,
+    check_kernels,
+)
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +38,7 @@ class Kernels:
     layers: MakeLayers
     projection: MakeProjection = Linear
     matrix_dtype: torch.dtype | None = None
+    slots: MakeSlots = LoraSlots
 
 
 PLAIN = Kernels("torch", PlainLayers)
@@ -72,13 +80,15 @@ def _for_cpu(config: ModelConfig, checkpoint: Checkpoint, options: TorchOptions)
         if (size := getattr(config, name)) % _LANES:
             raise KernelsUnusable(f"the model's {name} is {size}, not a multiple of {_LANES}")
     dtype, matrix_dtype = checkpoint.dtype, checkpoint.exact_matrix_dtype
-    team = Team(load_library(matrix_dtype, dtype), options.threads)
+    team = Team(load_library(config, matrix_dtype, dtype), options.threads)
     layers = partial(CompiledLayers, team)
     # The code is the same at any size, and plain torch is slow at the real one.
     small = replace(config, hidden_size=80, intermediate_size=112)
     rank, device = min(options.max_rank, 20), checkpoint.device
-    check_kernels(small, rank, dtype, device, layers, Packer(team, dtype), matrix_dtype)
-    return Kernels("c++", layers, Packer(team, dtype), matrix_dtype)
+    check_kernels(
+        small, rank, dtype, device, layers, Packer(team, dtype), matrix_dtype, SharedSlots
+    )
+    return Kernels("c++", layers, Packer(team, dtype), matrix_dtype, SharedSlots)
 
 
 def _cause(error: Exception) -> str:

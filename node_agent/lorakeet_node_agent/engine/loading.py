@@ -13,7 +13,6 @@ from lorakeet_node_agent.engine.kernels import choose_kernels, with_graphs
 from lorakeet_node_agent.engine.kv_cache import allocate_blocks, block_bytes
 from lorakeet_node_agent.engine.kv_size import context_limit, kv_bytes
 from lorakeet_node_agent.engine.llama import Llama
-from lorakeet_node_agent.engine.lora_slots import LoraSlots
 from lorakeet_node_agent.engine.model_config import ModelConfig
 from lorakeet_node_agent.engine.options import TorchOptions
 from lorakeet_node_agent.engine.runner import Runner
@@ -46,7 +45,7 @@ def load(
     model = Llama(config, checkpoint, kernels.projection)
     checkpoint.refuse_leftovers()
     with _within_memory(device):
-        slots = LoraSlots(config, options.slots, options.max_rank, dtype, device)
+        slots = kernels.slots(config, options.slots, options.max_rank, dtype, device)
         size = kv_bytes(options, device)
         max_model_len = context_limit(config, options.max_model_len, size, each)
         blocks = allocate_blocks(config, size // each, dtype, device)

@@ -19,6 +19,9 @@ class LoraWeights:
     vocab_size: int
     base_model: str | None
 
+    def rank_of(self, module: str) -> int:
+        return self.shrink[module].shape[1] if module in self.shrink else 0
+
     @property
     def nbytes(self) -> int:
         plain = sum(tensor.nbytes for tensor in (*self.shrink.values(), *self.expand.values()))

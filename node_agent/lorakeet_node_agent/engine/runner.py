@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lorakeet_node_agent.engine.layers import Layers, row_order
 from lorakeet_node_agent.engine.llama import Llama
-from lorakeet_node_agent.engine.lora_slots import LoraSlots
+from lorakeet_node_agent.engine.lora_slots import Slots
 from lorakeet_node_agent.engine.sampler import NO_TOKEN, sample
 from lorakeet_node_agent.engine.scheduler import Chunk
 from lorakeet_node_agent.engine.uploads import upload
@@ -34,7 +34,7 @@ class Step:
 class Runner:
     model: Llama
     blocks: Tensor
-    slots: LoraSlots
+    slots: Slots
     layers: Layers
 
     @torch.inference_mode()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from lorakeet_node_agent.engine.interface import EngineRequest
 from lorakeet_node_agent.engine.kv_cache import allocate_blocks
 from lorakeet_node_agent.engine.layers import Layers, row_order
 from lorakeet_node_agent.engine.llama import Llama, MakeProjection
-from lorakeet_node_agent.engine.lora_slots import LoraSlots
+from lorakeet_node_agent.engine.lora_slots import LoraSlots, Slots
 from lorakeet_node_agent.engine.lora_weights import LoraWeights
 from lorakeet_node_agent.engine.model_config import ModelConfig
 from lorakeet_node_agent.engine.plain.layers import PlainLayers
@@ -19,7 +20,8 @@ from lorakeet_node_agent.engine.plain.linear import Linear
 from lorakeet_node_agent.engine.runner import Runner
 from lorakeet_node_agent.engine.scheduler import Chunk, Sequence, blocks_for
 
-MakeLayers = Callable[[Llama, Tensor, LoraSlots], Layers]
+MakeLayers = Callable[[Llama, Tensor, Any], Layers]
+MakeSlots = Callable[[ModelConfig, int, int, torch.dtype, torch.device], Slots]
 
 # Each case adds one kernel to those before it. A chunk is (slot, start, end).
 _CASES: dict[str, list[tuple[int | None, int, int]]] = {
@@ -68,19 +70,22 @@ def check_kernels(
     layers: MakeLayers,
     projection: MakeProjection = Linear,
     matrix_dtype: torch.dtype | None = None,
+    make_slots: MakeSlots = LoraSlots,
 ) -> None:
     """Raises KernelsUnusable, naming the first that differs."""
     windows = tuple({window and 24: None for window in config.windows})
     config = replace(config, layers=len(windows), windows=windows, vocab_size=_VOCABULARY)
     model = Llama(config, weights := RandomWeights(dtype, device, dtype))
     slots = LoraSlots(config, 2, max_rank, dtype, device)
+    own_slots = make_slots(config, 2, max_rank, dtype, device)
     for slot in range(2):
-        slots.load(slot, _random_adapter(config, weights, max_rank, slot))
+        slots.load(slot, adapter := _random_adapter(config, weights, max_rank, slot))
+        own_slots.load(slot, adapter)
     blocks, own_blocks = (allocate_blocks(config, _BLOCKS, dtype, device) for _ in range(2))
     plain = Runner(model, blocks, slots, PlainLayers(model, blocks, slots))
     if projection is not Linear:
         model = Llama(config, RandomWeights(dtype, device, matrix_dtype or dtype), projection)
-    tested = Runner(model, own_blocks, slots, layers(model, own_blocks, slots))
+    tested = Runner(model, own_blocks, own_slots, layers(model, own_blocks, own_slots))
     for name, spans in _CASES.items():
         own_blocks.copy_(blocks.copy_(weights.values(*blocks.shape)))
         chunks = _chunks(spans)

@@ -1,8 +1,19 @@
 """The library's structures and functions. source/model.h and source/library.cpp have the same."""
 
+from collections.abc import Iterable, Mapping
 from ctypes import CDLL, Structure, c_double, c_long, c_void_p
 
 from torch import Tensor
+
+from lorakeet_node_agent.engine.model_config import (
+    ATTENTION_NORM,
+    KEY_NORM,
+    MLP_NORM,
+    QUERY_NORM,
+    layer_path,
+)
+
+NORMS = (ATTENTION_NORM, MLP_NORM, QUERY_NORM, KEY_NORM)
 
 
 class Layer(Structure):
@@ -18,6 +29,15 @@ class LayerExtras(Structure):
     _fields_ = (("gains", c_void_p * 4), ("offsets", c_void_p * 4), ("norms", c_void_p * 4))
 
 
+class Adapter(Structure):
+    _fields_ = (
+        ("shrink", c_void_p * 7),
+        ("expand", c_void_p * 7),
+        ("ranks", c_long * 7),
+        ("extras", c_void_p),
+    )
+
+
 class Model(Structure):
     _fields_ = (
         ("layer_count", c_long),
@@ -25,14 +45,9 @@ class Model(Structure):
         ("intermediate", c_long),
         ("heads", c_long),
         ("kv_heads", c_long),
-        ("head_size", c_long),
-        ("max_rank", c_long),
         ("epsilon", c_double),
         ("layers", c_void_p),
         ("blocks", c_void_p),
-        ("shrink", c_void_p * 4),
-        ("expand", c_void_p * 7),
-        ("ranks", c_void_p),
     )
 
 
@@ -40,10 +55,9 @@ class Chunk(Structure):
     _fields_ = (
         ("start", c_long),
         ("end", c_long),
-        ("slot", c_long),
         ("samples", c_long),
         ("blocks", c_void_p),
-        ("extras", c_void_p),
+        ("adapter", c_void_p),
     )
 
 
@@ -63,6 +77,16 @@ def declare(library: CDLL) -> CDLL:
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     return library
+
+
+def addresses(tensors: Mapping[str, Tensor], keys: Iterable[str]) -> tuple[int | None, ...]:
+    return tuple(address(tensors.get(key)) for key in keys)
+
+
+def in_layer(
+    tensors: Mapping[str, Tensor], layer: int, modules: Iterable[str]
+) -> tuple[int | None, ...]:
+    return addresses(tensors, (layer_path(layer, module) for module in modules))
 
 
 def address(tensor: Tensor | None) -> int | None:

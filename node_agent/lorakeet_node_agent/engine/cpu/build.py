@@ -16,6 +16,7 @@ import torch
 import xxhash
 
 from lorakeet_core.digests import digest_fields
+from lorakeet_node_agent.engine.model_config import ModelConfig
 from lorakeet_node_agent.engine.self_check import KernelsUnusable
 
 SOURCE = Path(__file__).with_name("source")
@@ -24,12 +25,17 @@ _FLAGS = "-std=c++17 -O2 -ffp-contract=fast -fno-math-errno -fvisibility=hidden 
 _COMPILE_SECONDS = 120
 
 
-def load_library(weight_dtype: torch.dtype, stored_dtype: torch.dtype) -> ctypes.CDLL:
+def load_library(
+    config: ModelConfig, weight_dtype: torch.dtype, stored_dtype: torch.dtype
+) -> ctypes.CDLL:
     weight, stored = (str(dtype).removeprefix("torch.") for dtype in (weight_dtype, stored_dtype))
-    types = [f"-DWEIGHT_TYPE={weight}", f"-DSTORED_TYPE={stored}", f"-DUSES_{weight}"]
+    definitions = [
+        *(f"-DWEIGHT_TYPE={weight}", f"-DSTORED_TYPE={stored}", f"-DUSES_{weight}"),
+        *(f"-DHEAD_SIZE={config.head_size}", f"-DGROUP={config.heads // config.kv_heads}"),
+    ]
     try:
         own_flags = shlex.split(os.environ.get("LORAKEET_CXXFLAGS", "-march=native"))
-        return _load((*_compiler(), *_FLAGS.split(), *types, *own_flags), _cache_folder())
+        return _load((*_compiler(), *_FLAGS.split(), *definitions, *own_flags), _cache_folder())
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         raise KernelsUnusable(str(error)) from None
 

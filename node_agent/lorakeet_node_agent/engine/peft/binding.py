@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from lorakeet_node_agent.engine.extras import Extras
+from lorakeet_node_agent.engine.huge_pages import zeros_together
 from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.lora_weights import LoraWeights
 from lorakeet_node_agent.engine.model_config import (
     EMBEDDING,
     FUSED_PROJECTIONS,
     HEAD,
+    ModelConfig,
     layer_path,
 )
 from lorakeet_node_agent.engine.peft.adapter import Lora, PeftAdapter
@@ -23,16 +25,7 @@ _PIECE_ELEMENTS = 2**24
 def bind(adapter: PeftAdapter, base: Llama) -> LoraWeights:
     """Every tensor is a copy, since the file's may be mapped."""
     model, dtype = base.config, base.dtype
-    shrink, expand = {}, {}
-    for module, (outputs, inputs) in model.projection_shapes.items():
-        paths = enumerate(layer_path(layer, module) for layer in range(model.layers))
-        if loras := {layer: adapter.loras[path] for layer, path in paths if path in adapter.loras}:
-            rank = max(len(lora.a) for lora in loras.values())
-            shrink[module] = torch.zeros((model.layers, rank, inputs), dtype=dtype)
-            expand[module] = torch.zeros((model.layers, rank, outputs), dtype=dtype)
-            for layer, lora in loras.items():
-                shrink[module][layer, : len(lora.a)] = lora.a
-                expand[module][layer, : len(lora.a)] = _scaled(lora)
+    shrink, expand = _stack_layers(adapter, model, dtype)
     extras = Extras(adapter.vocab_size)
     extras.norms.update({path: _copy(norm, dtype) for path, norm in adapter.norms.items()})
     if adapter.config.use_dora or adapter.config.lora_bias or adapter.biases:
@@ -47,6 +40,25 @@ def bind(adapter: PeftAdapter, base: Llama) -> LoraWeights:
     return LoraWeights(
         shrink, expand, None if is_plain else extras, adapter.vocab_size, adapter.config.base_model
     )
+
+
+def _stack_layers(
+    adapter: PeftAdapter, model: ModelConfig, dtype: torch.dtype
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    adapted: dict[str, dict[int, Lora]] = {}
+    shapes: list[tuple[int, ...]] = []
+    for module, (outputs, inputs) in model.projection_shapes.items():
+        paths = enumerate(layer_path(layer, module) for layer in range(model.layers))
+        if loras := {layer: adapter.loras[path] for layer, path in paths if path in adapter.loras}:
+            adapted[module], rank = loras, max(len(lora.a) for lora in loras.values())
+            shapes += [(model.layers, rank, inputs), (model.layers, rank, outputs)]
+    halves = zeros_together(shapes, dtype) if shapes else []
+    shrink, expand = (dict(zip(adapted, halves[first::2], strict=True)) for first in (0, 1))
+    for module, loras in adapted.items():
+        for layer, lora in loras.items():
+            shrink[module][layer, : len(lora.a)] = lora.a
+            expand[module][layer, : len(lora.a)] = _scaled(lora)
+    return shrink, expand
 
 
 def _bind_projection(

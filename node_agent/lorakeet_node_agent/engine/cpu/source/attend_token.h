@@ -11,82 +11,106 @@ constexpr float HIDDEN_SCORE = -__builtin_inff();
 // After each head's weighted sum of values, a partial result has these.
 enum Tally { HIGHEST, TOTAL, TALLIES };
 
-// Over the positions from `start` up to `end`. `partial` gets a row for each head.
-inline void attend_span(const Model& model, long layer, const int32_t* blocks, long start, long end,
-                        const float* queries, Rows<float> partial) {
-  static thread_local Scratch scratch;
-  const long size = model.head_size, group = model.heads / model.kv_heads;
-  const long first = start / BLOCK_TOKENS, count = pieces_of(end, BLOCK_TOKENS) - first;
-  const long base = first * BLOCK_TOKENS, page_bytes = BLOCK_TOKENS * model.kv_width() * sizeof(Stored);
-  const Rows<float> scores = scratch.rows(model.heads, count * BLOCK_TOKENS);
-  // The keys of every block, and then the values.
-  auto page = [&](long index) {
-    return model.page(blocks[first + index % count], layer).from(index / count * BLOCK_TOKENS);
-  };
-  auto after = [&](long index) { return (const char*)page(lesser(index + 1, 2 * count - 1))[0]; };
+constexpr int HEAD_BYTES = HEAD_SIZE * sizeof(Stored);
 
-  for (long index = 0; index < count; index++) {
-    const Rows<Stored> keys = page(index);
-    const char* next = after(index);
-    const long share = page_bytes / model.heads;
+// One token's attention over part of its context, a block at a time.
+class TokenAttention {
+  const Model& model;
+  const float* queries;
+  const Rows<float> partial;
+  Rows<float> dots, weights;
+  const char* ahead;
+
+ public:
+  // `partial` gets a row for each head.
+  TokenAttention(const Model& model, const float* queries, Rows<float> partial)
+      : model(model), queries(queries), partial(partial) {
+    static thread_local Scratch for_dots, for_weights;
+    dots = for_dots.rows(model.heads, BLOCK_TOKENS * LANES);
+    weights = for_weights.rows(model.heads, BLOCK_TOKENS);
+  }
+
+  void attend(long layer, const int32_t* blocks, long start, long end) {
     for (long head = 0; head < model.heads; head++) {
-      prefetch(next + head * share, share);
-      for (long token = 0; token < BLOCK_TOKENS; token += LANES) {
-        const Stored* key = keys[token] + head / group * size;
-        Vec dots[LANES] = {};
-        for (long d = 0; d < size; d += LANES) {
-          Vec query = load(queries + head * size + d);
-          UNROLLED for (int t = 0; t < LANES; t++) dots[t] += query * load(key + t * keys.stride + d);
+      memset(partial[head], 0, (HEAD_SIZE + TALLIES) * sizeof(float));
+      partial[head][HEAD_SIZE + HIGHEST] = -__FLT_MAX__;
+    }
+    auto page_at = [&](long at) { return model.page(blocks[lesser(at, end - 1) / BLOCK_TOKENS], layer); };
+    for (long at = start / BLOCK_TOKENS * BLOCK_TOKENS; at < end; at += BLOCK_TOKENS) {
+      const Rows<Stored> page = page_at(at), far = page_at(at + 3 * BLOCK_TOKENS);
+      const long tokens = lesser<long>(end - at, BLOCK_TOKENS);
+      // Translating a new address takes longer than fetching from it.
+      for (const Stored* line = far[0]; line < far[2 * BLOCK_TOKENS]; line += 4096 / sizeof(Stored))
+        prefetch((const char*)line, CACHE_LINE);
+      ahead = (const char*)page_at(at + BLOCK_TOKENS)[0];
+      multiply_keys(page[0]);
+      for (long head = 0; head < model.heads; head++) weigh(head, greater(start - at, 0l), tokens);
+      for (long head = 0; head < model.kv_heads; head++)
+        add_values(head, {page[BLOCK_TOKENS] + head * HEAD_SIZE, page.stride}, tokens);
+    }
+  }
+
+ private:
+  // The three parts of a block's work each fetch some of the next. A CPU drops a burst.
+  INLINE void fetch(long bytes) { prefetch(ahead, bytes), ahead += bytes; }
+
+  void multiply_keys(const Stored* key) {
+    for (long token = 0; token < BLOCK_TOKENS; token++)
+      for (long head = 0; head < model.heads; head += GROUP, key += HEAD_SIZE) {
+        fetch(HEAD_BYTES * 3 / 4);
+        Vec sums[GROUP] = {};
+        UNROLLED for (int d = 0; d < HEAD_SIZE; d += LANES) {
+          const Vec part = load(key + d);
+          UNROLLED for (int i = 0; i < GROUP; i++) sums[i] += part * load(queries + (head + i) * HEAD_SIZE + d);
         }
-        store(scores[head] + index * BLOCK_TOKENS + token, sum_each(dots));
+        UNROLLED for (int i = 0; i < GROUP; i++) store(dots[head + i] + token * LANES, sums[i]);
       }
-    }
   }
 
-  for (long head = 0; head < model.heads; head++) {
-    float* own = scores[head];
-    for (long at = base; at < start; at++) own[at - base] = HIDDEN_SCORE;
-    for (long at = end - base; at < count * BLOCK_TOKENS; at++) own[at] = HIDDEN_SCORE;
-    Vec highs = splat(HIDDEN_SCORE), totals = {};
-    for (long at = 0; at < count * BLOCK_TOKENS; at += LANES) highs = greater(highs, load(own + at));
-    float highest = highs[0];
-    for (int lane = 1; lane < LANES; lane++) highest = greater(highest, highs[lane]);
-    for (long at = 0; at < count * BLOCK_TOKENS; at += LANES) {
-      Vec weights = exponential(load(own + at) - highest);
-      store(own + at, weights);
-      totals += weights;
+  void weigh(long head, int first, int end) {
+    constexpr int VECTORS = BLOCK_TOKENS / LANES;
+    fetch(BLOCK_TOKENS * HEAD_BYTES * 5 / 8 / GROUP);
+    float &highest = partial[head][HEAD_SIZE + HIGHEST], &total = partial[head][HEAD_SIZE + TOTAL];
+    Vec scores[VECTORS], highs = splat(highest), added = {};
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+      Vec own[LANES];
+      UNROLLED for (int i = 0; i < LANES; i++) own[i] = load(dots[head] + (v * LANES + i) * LANES);
+      const Ints token = LANE_NUMBERS + v * LANES;
+      scores[v] = ((token >= first) & (token < end)) ? sum_each(own) : splat(HIDDEN_SCORE);
+      highs = greater(highs, scores[v]);
     }
-    memset(partial[head], 0, size * sizeof(float));
-    partial[head][size + HIGHEST] = highest, partial[head][size + TOTAL] = sum(totals);
+    if (const float high = highest_of(highs); high > highest) {
+      const Vec fading = exponential(splat(highest - high));
+      for (int d = 0; d < HEAD_SIZE; d += LANES) store(partial[head] + d, load(partial[head] + d) * fading);
+      highest = high, total *= fading[0];
+    }
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+      const Vec weight = exponential(scores[v] - highest);
+      store(weights[head] + v * LANES, weight);
+      added += weight;
+    }
+    total += sum(added);
   }
 
-  for (long index = 0; index < count; index++) {
-    const Rows<Stored> values = page(count + index);
-    const char* next = after(count + index);
-    // A weight of 0 would not hide a NaN that the block's last owner left.
-    const long tokens = lesser<long>(end - base - index * BLOCK_TOKENS, BLOCK_TOKENS);
-    const long share = page_bytes / model.kv_heads;
-    for (long head = 0; head < model.kv_heads; head++) {
-      prefetch(next + head * share, share);
-      add_product(partial.from(head * group), scores.from(head * group, index * BLOCK_TOKENS),
-                  {values[0] + head * size, values.stride}, group, tokens, size);
-    }
+  // Only of `tokens`: a weight of 0 would not hide a NaN that the block's last owner left.
+  void add_values(long kv_head, Rows<const Stored> values, long tokens) {
+    fetch(BLOCK_TOKENS * HEAD_BYTES * 5 / 8);
+    add_product(partial.from(kv_head * GROUP), weights.from(kv_head * GROUP), values, GROUP, tokens, HEAD_SIZE);
   }
-}
+};
 
 // Joins the partial results of a token's spans, which follow each other in `partials`.
 inline void join_spans(const Model& model, Rows<float> partials, long spans, float* out) {
-  const long size = model.head_size;
-  for (long head = 0; head < model.heads; head++, out += size) {
+  for (long head = 0; head < model.heads; head++, out += HEAD_SIZE) {
     const Rows<float> own = {partials[head], model.heads * partials.stride};
     float highest = HIDDEN_SCORE, total = 0;
-    for (long span = 0; span < spans; span++) highest = greater(highest, own[span][size + HIGHEST]);
-    memset(out, 0, size * sizeof(float));
+    for (long span = 0; span < spans; span++) highest = greater(highest, own[span][HEAD_SIZE + HIGHEST]);
+    memset(out, 0, HEAD_SIZE * sizeof(float));
     for (long span = 0; span < spans; span++) {
-      Vec weight = exponential(splat(own[span][size + HIGHEST] - highest));
-      total += weight[0] * own[span][size + TOTAL];
-      for (long d = 0; d < size; d += LANES) store(out + d, load(out + d) + weight * load(own[span] + d));
+      Vec weight = exponential(splat(own[span][HEAD_SIZE + HIGHEST] - highest));
+      total += weight[0] * own[span][HEAD_SIZE + TOTAL];
+      for (long d = 0; d < HEAD_SIZE; d += LANES) store(out + d, load(out + d) + weight * load(own[span] + d));
     }
-    for (long d = 0; d < size; d += LANES) store(out + d, load(out + d) * (1 / total));
+    for (long d = 0; d < HEAD_SIZE; d += LANES) store(out + d, load(out + d) * (1 / total));
   }
 }

@@ -25,7 +25,7 @@ class Attention {
   }
 
   void add_chunk(const Model& model, const Chunk& chunk, long row) {
-    const long size = chunk.end - chunk.start, queries = size * model.heads / model.kv_heads;
+    const long size = chunk.end - chunk.start, queries = size * GROUP;
     if (size == 1 || queries < LEAST_QUERIES) {
       for (long i = 0; i < size; i++) add_token(chunk, chunk.start + i, row + i, row + i);
       return;
@@ -41,7 +41,7 @@ class Attention {
     if (tokens.empty()) return;
     const long most_spans = team.size() > 1 ? pieces_of(2 * team.size(), tokens.size()) : 1;
     const long rows_each = most_spans * model.heads;
-    const Rows<float> partials = scratch.rows(tokens.size() * rows_each, model.head_size + TALLIES);
+    const Rows<float> partials = scratch.rows(tokens.size() * rows_each, HEAD_SIZE + TALLIES);
     auto start_of = [&](const Token& token) { return greater(token.end - model.layers[layer].window, 0l); };
     auto blocks_of = [&](const Token& token) {
       return pieces_of(token.end, BLOCK_TOKENS) - start_of(token) / BLOCK_TOKENS;
@@ -54,8 +54,8 @@ class Attention {
       const long span = task % most_spans, spans = spans_of(token), start = start_of(token);
       auto edge = [&](long i) { return (start / BLOCK_TOKENS + blocks_of(token) * i / spans) * BLOCK_TOKENS; };
       if (span < spans)
-        attend_span(model, layer, token.blocks, greater(edge(span), start), lesser(edge(span + 1), token.end),
-                    queries[token.query_row], partials.from(task * model.heads));
+        TokenAttention(model, queries[token.query_row], partials.from(task * model.heads))
+            .attend(layer, token.blocks, greater(edge(span), start), lesser(edge(span + 1), token.end));
     });
     team.run(tokens.size(), [&](long i) {
       join_spans(model, partials.from(i * rows_each), spans_of(tokens[i]), out[tokens[i].out_row]);

@@ -10,10 +10,11 @@
 class Forward {
   static constexpr long PIECE_ROWS = 16;
 
-  // Neighbouring rows of one slot.
+  // Neighbouring rows of one adapter.
   struct Piece {
-    long first, rows, slot;
-    const LayerExtras* extras;
+    long first, rows;
+    const Adapter* adapter;
+    const LayerExtras* extras() const { return adapter ? adapter->extras : nullptr; }
   };
 
   // Where a row's KV goes.
@@ -45,7 +46,7 @@ class Forward {
       for (long row = pieces[i].first; row < pieces[i].first + pieces[i].rows; row++)
         norm_input(pieces[i], row, 0, ATTENTION_NORM);
     });
-    const long half = model.head_size / 2;
+    const long half = HEAD_SIZE / 2;
     for (long layer = 0; layer < model.layer_count; layer++) {
       const bool is_last = layer + 1 == model.layer_count;
       project(layer, QKV, [&](const Piece& piece, long row) {
@@ -93,8 +94,8 @@ class Forward {
   }
 
   void add_to_pieces(const Chunk& chunk) {
-    if (pieces.empty() || pieces.back().slot != chunk.slot || pieces.back().rows == PIECE_ROWS)
-      pieces.push_back({rows, 0, chunk.slot, chunk.extras});
+    if (pieces.empty() || pieces.back().adapter != chunk.adapter || pieces.back().rows == PIECE_ROWS)
+      pieces.push_back({rows, 0, chunk.adapter});
     pieces.back().rows++, rows++;
   }
 
@@ -109,30 +110,30 @@ class Forward {
 
   void multiply_by_base(long layer, Fused fused) {
     adapter_memory.clear();
-    long last_slot = -1;
+    const Adapter* last = nullptr;
     for (const Piece& piece : pieces) {
-      if (piece.slot >= 0 && piece.slot != last_slot)
-        Lora(model, piece.slot, layer, fused).list_memory(adapter_memory);
-      last_slot = piece.slot;
+      if (piece.adapter && piece.adapter != last)
+        list_lora_memory(model, *piece.adapter, layer, fused, adapter_memory);
+      last = piece.adapter;
     }
     const Matrix matrix = {model.layers[layer].weights[fused], model.outputs(fused), model.inputs(fused)};
     multiply(team, outputs, inputs, rows, matrix, adapter_memory);
   }
 
   void adapt(const Piece& piece, long layer, Fused fused) {
-    if (piece.slot >= 0)
-      Lora(model, piece.slot, layer, fused).add_to(outputs.from(piece.first), inputs.from(piece.first), piece.rows);
+    if (piece.adapter)
+      add_lora(model, *piece.adapter, layer, fused, outputs.from(piece.first), inputs.from(piece.first), piece.rows);
     const long width = model.outputs(fused);
     for (long row = piece.first; row < piece.first + piece.rows; row++) {
       if (const Stored* bias = model.layers[layer].biases[fused]) add_row(outputs[row], bias, width);
-      if (!piece.extras) continue;
-      if (const Stored* gains = piece.extras[layer].gains[fused]) amplify_row(outputs[row], gains, width);
-      if (const Stored* offsets = piece.extras[layer].offsets[fused]) add_row(outputs[row], offsets, width);
+      if (!piece.extras()) continue;
+      if (const Stored* gains = piece.extras()[layer].gains[fused]) amplify_row(outputs[row], gains, width);
+      if (const Stored* offsets = piece.extras()[layer].offsets[fused]) add_row(outputs[row], offsets, width);
     }
   }
 
   const Stored* norm_weight(const Piece& piece, long layer, Norm norm) const {
-    const Stored* own = piece.extras ? piece.extras[layer].norms[norm] : nullptr;
+    const Stored* own = piece.extras() ? piece.extras()[layer].norms[norm] : nullptr;
     return own ? own : model.layers[layer].norms[norm];
   }
 
@@ -142,13 +143,13 @@ class Forward {
 
   // Rotates the queries and keys, scales the queries, and stores the keys and values.
   void prepare_heads(const Piece& piece, long row, long layer, const float* cosines, const float* sines) {
-    const long size = model.head_size, width = model.kv_width();
+    const long width = model.kv_width();
     for (long head = 0; head < model.heads + model.kv_heads; head++) {
       const bool is_query = head < model.heads;
-      float* own = outputs[row] + head * size;
+      float* own = outputs[row] + head * HEAD_SIZE;
       if (const Stored* weight = norm_weight(piece, layer, is_query ? QUERY_NORM : KEY_NORM))
-        normalise(own, own, weight, size, model.epsilon);
-      rotate(own, cosines, sines, size / 2, is_query ? 1 / __builtin_sqrtf(size) : 1);
+        normalise(own, own, weight, HEAD_SIZE, model.epsilon);
+      rotate(own, cosines, sines, HEAD_SIZE / 2, is_query ? 1 / __builtin_sqrtf(HEAD_SIZE) : 1);
     }
     const Rows<Stored> page = model.page(places[row].block, layer).from(places[row].token);
     const float* keys = outputs[row] + model.query_width();

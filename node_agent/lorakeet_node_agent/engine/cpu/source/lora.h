@@ -5,65 +5,51 @@
 #include "model.h"
 #include "tile.h"
 
-class Lora {
-  const Model& model;
-  const Fused fused;
-  const int32_t* ranks;
-  const long place, inputs;
-  long total_rank = 0;
+struct LoraModule {
+  long rank;
+  Rows<const Stored> shrink, expand;
 
- public:
-  Lora(const Model& model, long slot, long layer, Fused fused)
-      : model(model), fused(fused), ranks(model.ranks + slot * MODULES),
-        place(slot * model.layer_count + layer), inputs(model.inputs(fused)) {
-    for (int module = FIRST_MODULE[fused]; module < FIRST_MODULE[fused + 1]; module++)
-      total_rank += ranks[module];
+  LoraModule(const Model& model, const Adapter& adapter, long layer, Fused fused, int module)
+      : rank(adapter.ranks[module]),
+        shrink(Rows<const Stored>{adapter.shrink[module], model.inputs(fused)}.from(layer * rank)),
+        expand(Rows<const Stored>{adapter.expand[module], model.module_outputs(module)}.from(layer * rank)) {}
+};
+
+inline void list_lora_memory(const Model& model, const Adapter& adapter, long layer, Fused fused,
+                             std::vector<Span>& spans) {
+  for (int module = FIRST_MODULE[fused]; module < FIRST_MODULE[fused + 1]; module++)
+    if (const LoraModule lora(model, adapter, layer, fused, module); lora.rank)
+      for (const Rows<const Stored>& half : {lora.shrink, lora.expand})
+        spans.push_back({(const char*)half[0], lora.rank * half.stride * long(sizeof(Stored))});
+}
+
+constexpr int DOT_ROWS = REGISTERS / 8, DOT_RANKS = 4;
+
+// Past the last rank it repeats that one, so `shrunk` needs room to spare.
+template <int ROWS> void shrink_tile(Rows<float> shrunk, Rows<float> in, const LoraModule& lora, long first) {
+  const Stored* weights[DOT_RANKS];
+  UNROLLED for (int i = 0; i < DOT_RANKS; i++) weights[i] = lora.shrink[lesser(first + i, lora.rank - 1)];
+  Tile<ROWS, DOT_RANKS> tile;
+  for (long k = 0; k < lora.shrink.stride; k += LANES) {
+    Vec parts[DOT_RANKS];
+    UNROLLED for (int i = 0; i < DOT_RANKS; i++) parts[i] = held(load(weights[i] + k));
+    UNROLLED for (int r = 0; r < ROWS; r++) tile.add(r, held(load(in[r] + k)), parts);
   }
+  tile.each([&](int r, int i, Vec& dot) { shrunk[r][first + i] = sum(dot); });
+}
 
-  void list_memory(std::vector<Span>& spans) const {
-    auto add = [&](Rows<const Stored> rows, long count) {
-      if (count) spans.push_back({(const char*)rows[0], count * rows.stride * long(sizeof(Stored))});
-    };
-    add(shrink(), total_rank);
-    for (int module = FIRST_MODULE[fused]; module < FIRST_MODULE[fused + 1]; module++)
-      add(expand(module), ranks[module]);
-  }
-
-  void add_to(Rows<float> out, Rows<float> in, long rows) const {
-    static thread_local Scratch scratch;
-    Rows<float> shrunk = scratch.rows(rows, total_rank + DOT_RANKS);
-    for (long rank = 0; rank < total_rank; rank += DOT_RANKS)
+inline void add_lora(const Model& model, const Adapter& adapter, long layer, Fused fused,
+                     Rows<float> out, Rows<float> in, long rows) {
+  static thread_local Scratch scratch;
+  for (int module = FIRST_MODULE[fused]; module < FIRST_MODULE[fused + 1]; module++) {
+    const LoraModule lora(model, adapter, layer, fused, module);
+    const Rows<float> shrunk = scratch.rows(rows, lora.rank + DOT_RANKS);
+    for (long rank = 0; rank < lora.rank; rank += DOT_RANKS)
       for (long row = 0; row < rows; row += DOT_ROWS)
         with_constant<DOT_ROWS>(rows - row, [&](auto count) {
-          shrink_tile<decltype(count)::value>(shrunk.from(row, rank), in.from(row), rank);
+          shrink_tile<decltype(count)::value>(shrunk.from(row), in.from(row), lora, rank);
         });
-    for (int module = FIRST_MODULE[fused]; module < FIRST_MODULE[fused + 1]; module++) {
-      const long width = model.module_outputs(module);
-      if (ranks[module]) add_product(out, shrunk, expand(module), rows, ranks[module], width);
-      out = out.from(0, width), shrunk = shrunk.from(0, ranks[module]);
-    }
+    if (lora.rank) add_product(out, shrunk, lora.expand, rows, lora.rank, lora.expand.stride);
+    out = out.from(0, lora.expand.stride);
   }
-
- private:
-  static constexpr int DOT_ROWS = REGISTERS / 8, DOT_RANKS = 4;
-
-  Rows<const Stored> shrink() const {
-    const long rows = (FIRST_MODULE[fused + 1] - FIRST_MODULE[fused]) * model.max_rank;
-    return {model.shrink[fused] + place * rows * inputs, inputs};
-  }
-
-  Rows<const Stored> expand(int module) const {
-    const long width = model.module_outputs(module);
-    return {model.expand[module] + place * model.max_rank * width, width};
-  }
-
-  template <int ROWS> void shrink_tile(Rows<float> shrunk, Rows<float> in, long first_rank) const {
-    const Stored* weights[DOT_RANKS];
-    UNROLLED for (int i = 0; i < DOT_RANKS; i++)
-      weights[i] = shrink()[lesser(first_rank + i, total_rank - 1)];
-    Tile<ROWS, DOT_RANKS> tile;
-    for (long k = 0; k < inputs; k += LANES)
-      tile.each([&](int r, int i, Vec& dot) { dot += load(in[r] + k) * load(weights[i] + k); });
-    tile.each([&](int r, int i, Vec& dot) { shrunk[r][i] = sum(dot); });
-  }
-};
+}

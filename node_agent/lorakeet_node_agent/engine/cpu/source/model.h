@@ -3,6 +3,7 @@
 
 #include "simd.h"
 
+// The command line defines HEAD_SIZE, and GROUP: the query heads for each KV head.
 constexpr int BLOCK_TOKENS = 16;
 enum Fused { QKV, OUT, GATE_UP, DOWN, PROJECTIONS };
 enum Norm { ATTENTION_NORM, MLP_NORM, QUERY_NORM, KEY_NORM, NORMS };
@@ -22,17 +23,22 @@ struct LayerExtras {
   const Stored* norms[NORMS];
 };
 
+// A module's halves are [layer, rank, inputs] and [layer, rank, outputs]. Its rank may be 0.
+struct Adapter {
+  const Stored* shrink[MODULES];
+  const Stored* expand[MODULES];
+  long ranks[MODULES];
+  const LayerExtras* extras;
+};
+
 struct Model {
-  long layer_count, hidden, intermediate, heads, kv_heads, head_size, max_rank;
+  long layer_count, hidden, intermediate, heads, kv_heads;
   double epsilon;
   const Layer* layers;
   Stored* blocks;
-  const Stored* shrink[PROJECTIONS];
-  const Stored* expand[MODULES];
-  const int32_t* ranks;
 
-  long query_width() const { return heads * head_size; }
-  long kv_width() const { return kv_heads * head_size; }
+  long query_width() const { return heads * HEAD_SIZE; }
+  long kv_width() const { return kv_heads * HEAD_SIZE; }
 
   long inputs(Fused fused) const {
     return fused == OUT ? query_width() : fused == DOWN ? intermediate : hidden;
@@ -55,7 +61,7 @@ struct Model {
 
 // The positions from `start` up to `end` of one sequence.
 struct Chunk {
-  long start, end, slot, samples;
+  long start, end, samples;
   const int32_t* blocks;
-  const LayerExtras* extras;
+  const Adapter* adapter;
 };

@@ -12,7 +12,14 @@
 
 constexpr int PANEL = 2 * LANES, TILE_ROWS = REGISTERS == 32 ? 8 : 6;
 // Inputs between two steps of a lookahead.
-constexpr int STRIDE = 64 / LANES;
+constexpr int STRIDE = lesser(128 / LANES, 16);
+
+// When bfloat16 is asked for and the CPU multiplies it, inputs are rounded for twice the speed.
+#if defined(__AVX512BF16__)
+constexpr bool ROUNDS_INPUTS = std::is_same_v<Stored, bfloat16>;
+#else
+constexpr bool ROUNDS_INPUTS = false;
+#endif
 
 struct Matrix {
   const Weight* panels;
@@ -30,6 +37,49 @@ template <class T> INLINE void load_pair(const T* from, Vec (&even)[2], Vec (&od
   }
 }
 
+// Three rows for each pointer suit x86's addresses. Left alone, the compiler keeps an offset for
+// every row and input, and runs out of registers.
+template <int ROWS> class RowCursor {
+  static constexpr int POINTERS = (ROWS + 2) / 3;
+  const float* pointers[POINTERS];
+  const long stride;
+
+ public:
+  INLINE explicit RowCursor(Rows<float> rows) : stride(rows.stride) {
+    UNROLLED for (int i = 0; i < POINTERS; i++) pointers[i] = rows[3 * i];
+  }
+
+  INLINE const float* operator[](int row) const { return pointers[row / 3] + row % 3 * stride; }
+
+  INLINE void advance(long inputs) {
+    UNROLLED for (int i = 0; i < POINTERS; i++) {
+      pointers[i] += inputs;
+      asm("" : "+r"(pointers[i]));
+    }
+  }
+};
+
+// Each float of the rows holds two bfloat16.
+template <int ROWS>
+INLINE void add_rounded_pair(Tile<ROWS, 2>& tile, const RowCursor<ROWS>& rows, const Weight* panel) {
+#if defined(__AVX512BF16__)
+  const Words weights[] = {read<Words>(panel), read<Words>(panel + PANEL)};
+  tile.each([&](int r, int v, Vec& sum) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(Words{} + read<uint32_t>(rows[r])), "v"(weights[v]));
+  });
+#endif
+}
+
+inline Rows<float> rounded(Team& team, Rows<float> in, long rows, long inputs) {
+  static thread_local Scratch scratch;
+  const Rows<float> narrow = scratch.rows(rows, inputs / 2);
+  team.run(pieces_of(rows, TILE_ROWS), [&](long tile) {
+    for (long row = tile * TILE_ROWS; row < lesser(rows, (tile + 1) * TILE_ROWS); row++)
+      for (long k = 0; k < inputs; k += LANES) store((bfloat16*)narrow[row] + k, load(in[row] + k));
+  });
+  return narrow;
+}
+
 template <int ROWS>
 void multiply_tile(Rows<float> out, Rows<float> in, const Weight* panel, long inputs,
                    const char*& next_panel, long pace, Lookahead& lookahead) {
@@ -38,15 +88,21 @@ void multiply_tile(Rows<float> out, Rows<float> in, const Weight* panel, long in
   Tile<ROWS, 2> tiles[CHAINS];
   Lookahead later = lookahead;
   const char* next = next_panel;
-  for (const float *x = in[0], *end = x + inputs; x < end; next += pace) {
+  RowCursor<ROWS> rows(in);
+  for (const Weight* end = panel + inputs * PANEL; panel < end; next += pace) {
     later.step();
     UNROLLED for (int line = 0; line < STRIDE * PANEL * int(sizeof(Weight)) / CACHE_LINE; line++)
       if (line * CACHE_LINE < pace) __builtin_prefetch(next + line * CACHE_LINE, 0, 2);
-    _Pragma("GCC unroll 1") for (int k = 0; k < STRIDE; k += 2, x += 2, panel += 2 * PANEL) {
-      Vec even[2], odd[2];
-      load_pair(panel, even, odd);
-      tiles[0].add(x, in.stride, even);
-      tiles[CHAINS - 1].add(x + 1, in.stride, odd);
+    UNROLLED for (int k = 0; k < STRIDE; k += 2) {
+      if constexpr (ROUNDS_INPUTS) {
+        add_rounded_pair(tiles[k / 2 % CHAINS], rows, panel);
+      } else {
+        Vec even[2], odd[2];
+        load_pair(panel, even, odd);
+        UNROLLED for (int r = 0; r < ROWS; r++) tiles[0].add(r, rows[r][0], even);
+        UNROLLED for (int r = 0; r < ROWS; r++) tiles[CHAINS - 1].add(r, rows[r][1], odd);
+      }
+      rows.advance(ROUNDS_INPUTS ? 1 : 2), panel += 2 * PANEL;
     }
   }
   if (CHAINS > 1) tiles[0].each([&](int r, int v, Vec& sum) { sum += tiles[CHAINS - 1].sums[r][v]; });
@@ -58,8 +114,9 @@ void multiply_tile(Rows<float> out, Rows<float> in, const Weight* panel, long in
 // batch's product is bound by arithmetic, and its adapters by memory, so together they take less.
 inline void multiply(Team& team, Rows<float> out, Rows<float> in, long rows, Matrix matrix,
                      const std::vector<Span>& wanted_next = {}) {
-  constexpr long BLOCK_BYTES = 256 * 1024, LEAST_BLOCK_ROWS = 64;
+  constexpr long BLOCK_BYTES = 128 * 1024, LEAST_BLOCK_ROWS = 64;
   if (!rows) return;
+  if (ROUNDS_INPUTS) in = rounded(team, in, rows, matrix.inputs);
   const long inputs = matrix.inputs, panels = pieces_of(matrix.outputs, PANEL);
   const long panel_bytes = inputs * PANEL * sizeof(Weight), tiles = pieces_of(rows, TILE_ROWS);
   // A block of rows stays in a core's cache while the panels pass.
@@ -72,14 +129,16 @@ inline void multiply(Team& team, Rows<float> out, Rows<float> in, long rows, Mat
     const long first = tiles * block / blocks, last = tiles * (block + 1) / blocks;
     const long steps = (last - first) * inputs / STRIDE;
     const Weight* panel = matrix.panels + column * inputs;
-    const char* next = reinterpret_cast<const char*>(panel) + (tiles > 1 ? panel_bytes : 2048);
+    const char* next = reinterpret_cast<const char*>(panel) + panel_bytes;
+    // A single tile reads in order at full speed, which the CPU foresees better by itself.
+    const long pace = tiles > 1 ? pieces_of(panel_bytes, steps) : 0;
     Lookahead lookahead;
     if (share) lookahead = {wanted_next.data(), long(wanted_next.size()), task * share, share, steps};
     for (long tile = first; tile < last; tile++) {
       const long row = rows * tile / tiles;
       with_constant<TILE_ROWS>(rows * (tile + 1) / tiles - row, [&](auto count) {
         multiply_tile<decltype(count)::value>(out.from(row, column), in.from(row), panel, inputs,
-                                              next, pieces_of(panel_bytes, steps), lookahead);
+                                              next, pace, lookahead);
       });
     }
   });

@@ -28,7 +28,7 @@ typedef float float32;
 struct bfloat16 { uint16_t bits; };
 struct float16 { uint16_t bits; };
 
-template <class T> INLINE T lesser(T a, T b) { return b < a ? b : a; }
+template <class T> INLINE constexpr T lesser(T a, T b) { return b < a ? b : a; }
 template <class T> INLINE T greater(T a, T b) { return b > a ? b : a; }
 INLINE long pieces_of(long count, long size) { return (count + size - 1) / size; }
 
@@ -41,8 +41,18 @@ template <class T> INLINE void write(void* to, T value) { memcpy(to, &value, siz
 
 INLINE Vec splat(float value) { return value - Vec{}; }
 
-INLINE Vec load(const float* from) { return read<Vec>(from); }
-INLINE void store(float* to, Vec value) { write(to, value); }
+// Keeps a value in a register, where the compiler might load it again for each use.
+INLINE Vec held(Vec value) {
+#if defined(__x86_64__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
+// Unlike memcpy, this tells the compiler that nothing but floats has changed.
+typedef float UnalignedVec __attribute__((vector_size(4 * LANES), aligned(4)));
+INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
 
 INLINE Vec load(const bfloat16* from) {
   return (Vec)(__builtin_convertvector(read<Shorts>(from), Words) << 16);
@@ -99,6 +109,12 @@ template <int SPAN> INLINE Vec fold(Vec a, Vec b) {
 template <int SPAN = LANES / 2> INLINE float sum(Vec value) {
   if constexpr (SPAN == 0) return value[0];
   else return sum<SPAN / 2>(fold<SPAN>(value, value));
+}
+
+template <int SPAN = LANES / 2> INLINE float highest_of(Vec value) {
+#define PARTNER(lane) (lane ^ SPAN)
+  if constexpr (SPAN == 0) return value[0];
+  else return highest_of<SPAN / 2>(greater<Vec>(value, SHUFFLE(value, value, PARTNER)));
 }
 
 // Lane i of the result is the sum of `values[i]`, at a third of the cost of separate sums.

@@ -15,18 +15,15 @@ template <int MOST, class Body> INLINE void with_constant(long count, const Body
 template <int ROWS, int VECTORS> struct Tile {
   Vec sums[ROWS][VECTORS] = {};
 
-  // Adds the outer product of a column of scalars and a row of vectors.
-  INLINE void add(const float* column, long stride, const Vec (&row)[VECTORS]) {
-    UNROLLED for (int r = 0; r < ROWS; r++) {
-      Vec scalar = splat(column[r * stride]);
-      UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += scalar * row[v];
-    }
+  template <class T> INLINE void add(int row, T factor, const Vec (&vectors)[VECTORS]) {
+    UNROLLED for (int v = 0; v < VECTORS; v++) sums[row][v] += factor * vectors[v];
   }
 
+  // Adds the outer product of a column of scalars and a row of vectors.
   template <class T> INLINE void add(const float* column, long stride, const T* row) {
     Vec vectors[VECTORS];
-    UNROLLED for (int v = 0; v < VECTORS; v++) vectors[v] = load(row + v * LANES);
-    add(column, stride, vectors);
+    UNROLLED for (int v = 0; v < VECTORS; v++) vectors[v] = held(load(row + v * LANES));
+    UNROLLED for (int r = 0; r < ROWS; r++) add(r, column[r * stride], vectors);
   }
 
   template <class Body> INLINE void each(const Body& body) {
