@@ -1,11 +1,13 @@
 """The GPU benchmark's random model and adapters, in our engine and in transformers + PEFT."""
 
+import copy
 import itertools
 import time
 from dataclasses import dataclass
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from lorakeet_core.block_keys import BLOCK_TOKENS
@@ -94,10 +96,13 @@ class Setup:
     def fill_peer(self):
         """Gives it as many adapters as the engine has, of the same form. Returns their names."""
         names = ["default", *(f"adapter-{index}" for index in range(1, self.shape.adapters))]
-        with DEVICE:
-            for name in names[1:]:
-                self.peer.add_adapter(name, _lora_config())
-        _randomise(self.peer.to(self.dtype).eval())
+        # add_adapter walks every module of every earlier adapter, which would take minutes.
+        layers = [module for module in self.peer.modules() if isinstance(module, LoraLayer)]
+        fields = [part for layer in layers for part in (*vars(layer).values(), *layer.children())]
+        for by_name in (self.peer.peft_config, *fields):
+            if isinstance(by_name, dict | torch.nn.ModuleDict) and "default" in by_name:
+                by_name.update({name: copy.deepcopy(by_name["default"]) for name in names[1:]})
+        _randomise(self.peer)
         return names
 
     def engine(self, slots=1, **options):
