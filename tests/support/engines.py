@@ -12,7 +12,6 @@ from unittest import mock
 import torch
 
 from lorakeet_core.wire import Sampling
-from lorakeet_node_agent.engine import runner
 from lorakeet_node_agent.engine.interface import EngineRequest
 from lorakeet_node_agent.engine.options import TorchOptions
 from lorakeet_node_agent.engine.torch_engine import TorchEngine
@@ -86,23 +85,22 @@ class Driver:
 
     @contextlib.contextmanager
     def running(self, *, recording=True):
-        sample, forward = runner.sample, runner.Runner.forward
+        runner = self.engine.runner
+        sample, forward = runner.sample, runner.forward
 
         def recording_sample(logits, draws):
             for row, (sampling, _) in zip(logits, draws, strict=True):
                 self._logits[id(sampling)].append(row.float().cpu())
             return sample(logits, draws)
 
-        def recording_forward(this, tokens, chunks):
+        def recording_forward(tokens, chunks):
             self.batches.append([chunk.sequence.request.slot for chunk in chunks])
-            return forward(this, tokens, chunks)
+            return forward(tokens, chunks)
 
         with contextlib.ExitStack() as patches:
             if recording:
                 patches.enter_context(mock.patch.object(runner, "sample", recording_sample))
-                patches.enter_context(
-                    mock.patch.object(runner.Runner, "forward", recording_forward)
-                )
+                patches.enter_context(mock.patch.object(runner, "forward", recording_forward))
             self.engine.start(self._reports.put, self._reports.put)
             try:
                 yield self

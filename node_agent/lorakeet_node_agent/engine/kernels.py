@@ -10,6 +10,7 @@ from lorakeet_node_agent.engine.checkpoint import Checkpoint
 from lorakeet_node_agent.engine.cpu.build import load_library
 from lorakeet_node_agent.engine.cpu.layers import CompiledLayers
 from lorakeet_node_agent.engine.cpu.packed import Packer
+from lorakeet_node_agent.engine.cpu.sampler import sample_on
 from lorakeet_node_agent.engine.cpu.slots import SharedSlots
 from lorakeet_node_agent.engine.cpu.team import Team
 from lorakeet_node_agent.engine.layers import Layers
@@ -19,11 +20,13 @@ from lorakeet_node_agent.engine.model_config import ModelConfig
 from lorakeet_node_agent.engine.options import TorchOptions
 from lorakeet_node_agent.engine.plain.layers import PlainLayers
 from lorakeet_node_agent.engine.plain.linear import Linear
+from lorakeet_node_agent.engine.sampler import Sampler, sample
 from lorakeet_node_agent.engine.self_check import (
     KernelsUnusable,
     MakeLayers,
     MakeSlots,
     check_kernels,
+    check_sampler,
 )
 
 log = logging.getLogger(__name__)
@@ -39,6 +42,7 @@ class Kernels:
     projection: MakeProjection = Linear
     matrix_dtype: torch.dtype | None = None
     slots: MakeSlots = LoraSlots
+    sample: Sampler = sample
 
 
 PLAIN = Kernels("torch", PlainLayers)
@@ -88,7 +92,17 @@ def _for_cpu(config: ModelConfig, checkpoint: Checkpoint, options: TorchOptions)
     check_kernels(
         small, rank, dtype, device, layers, Packer(team, dtype), matrix_dtype, SharedSlots
     )
-    return Kernels("c++", layers, Packer(team, dtype), matrix_dtype, SharedSlots)
+    return Kernels("c++", layers, Packer(team, dtype), matrix_dtype, SharedSlots, _sampler(team))
+
+
+def _sampler(team: Team) -> Sampler:
+    """Checked apart, since a later torch may draw other numbers from a seed."""
+    try:
+        check_sampler(compiled := partial(sample_on, team))
+    except KernelsUnusable as error:
+        log.warning("plain torch samples, which is slower: %s", error)
+        return sample
+    return compiled
 
 
 def _cause(error: Exception) -> str:

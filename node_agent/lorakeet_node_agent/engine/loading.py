@@ -55,7 +55,7 @@ def load(
     elif name == "triton":
         eager, layers = layers, with_graphs(layers, options.max_seqs, max_model_len)
         name += "+graphs" * (layers is not eager)
-    return Loaded(Runner(model, blocks, slots, layers), name, max_model_len)
+    return Loaded(Runner(model, blocks, slots, layers, kernels.sample), name, max_model_len)
 
 
 @contextmanager

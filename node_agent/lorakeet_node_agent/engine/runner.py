@@ -9,7 +9,7 @@ from torch import Tensor
 from lorakeet_node_agent.engine.layers import Layers, row_order
 from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.lora_slots import Slots
-from lorakeet_node_agent.engine.sampler import NO_TOKEN, sample
+from lorakeet_node_agent.engine.sampler import NO_TOKEN, Sampler, sample
 from lorakeet_node_agent.engine.scheduler import Chunk
 from lorakeet_node_agent.engine.uploads import upload
 
@@ -30,12 +30,13 @@ class Step:
         return list(zip(self.sampling, tokens, strict=True))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runner:
     model: Llama
     blocks: Tensor
     slots: Slots
     layers: Layers
+    sample: Sampler = sample
 
     @torch.inference_mode()
     def launch(self, chunks: Sequence[Chunk], last: Step | None = None) -> Step:
@@ -46,7 +47,7 @@ class Runner:
         pieces = self.forward(self._tokens(ordered, last), ordered)
         sampled, row = [torch.empty(0, dtype=torch.long, device=self.model.device)], 0
         for logits in pieces:
-            sampled.append(sample(logits, draws[row : row + len(logits)]))
+            sampled.append(self.sample(logits, draws[row : row + len(logits)]))
             row += len(logits)
         return Step(sampling, torch.cat(sampled))
 

@@ -5,7 +5,7 @@ maximum many times faster than torch.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import blake2b
 
 import numpy
@@ -22,13 +22,27 @@ _GREEDY_BELOW = 1e-5
 _GROUP_SCORES = {"cpu": 2**17, "cuda": 2**23}
 
 Draw = tuple[Sampling, int]
+Sampler = Callable[[Tensor, Sequence[Draw]], Tensor]
+
+
+def is_greedy(how: Sampling) -> bool:
+    return how.temperature < _GREEDY_BELOW
+
+
+def top_k_of(how: Sampling, width: int) -> int:
+    """0 if it cuts nothing."""
+    return how.top_k if 0 < how.top_k < width else 0
+
+
+def noise_seed(how: Sampling, position: int) -> int:
+    return int.from_bytes(blake2b(f"{how.seed}:{position}".encode(), digest_size=8).digest()) >> 1
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """A token for each row and its (settings, position). NO_TOKEN if its logits are not finite."""
     tokens = _argmax(logits)
     best = logits.gather(1, tokens[:, None])
-    random = [row for row, (how, _) in enumerate(draws) if how.temperature >= _GREEDY_BELOW]
+    random = [row for row, (how, _) in enumerate(draws) if not is_greedy(how)]
     size = max(_GROUP_SCORES[logits.device.type] // logits.shape[1], 1)
     for group in (random[start : start + size] for start in range(0, len(random), size)):
         rows = upload(group, logits.device)
@@ -40,7 +54,7 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 def _draw(scores: Tensor, draws: list[Draw]) -> Tensor:
     settings = [how for how, _ in draws]
     scores /= upload([how.temperature for how in settings], scores.device, torch.float32)[:, None]
-    if any(how.top_p < 1 or 0 < how.top_k < scores.shape[1] for how in settings):
+    if any(how.top_p < 1 or top_k_of(how, scores.shape[1]) for how in settings):
         scores.masked_fill_(scores < _lowest_kept(scores, settings), -math.inf)
     return _argmax(scores.add_(_gumbel_noise(scores, draws)))
 
@@ -48,7 +62,7 @@ def _draw(scores: Tensor, draws: list[Draw]) -> Tensor:
 def _lowest_kept(scores: Tensor, settings: list[Sampling]) -> Tensor:
     """Top-k, then top-p. Ties at the boundary stay in."""
     width, device = scores.shape[1], scores.device
-    top_ks = [how.top_k if 0 < how.top_k < width else width for how in settings]
+    top_ks = [top_k_of(how, width) or width for how in settings]
     ranked = _descending(scores)[:, : max(top_ks)]
     last = upload(top_ks, device)[:, None] - 1
     if any(how.top_p < 1 for how in settings):
@@ -67,9 +81,8 @@ def _gumbel_noise(like: Tensor, draws: list[Draw]) -> Tensor:
     that differs from batch to batch almost never changes a seeded reply.
     """
     uniform, generator = torch.empty_like(like), torch.Generator(like.device)
-    for row, (sampling, position) in zip(uniform, draws, strict=True):
-        mixed = blake2b(f"{sampling.seed}:{position}".encode(), digest_size=8).digest()
-        row.uniform_(generator=generator.manual_seed(int.from_bytes(mixed) >> 1))
+    for row, draw in zip(uniform, draws, strict=True):
+        row.uniform_(generator=generator.manual_seed(noise_seed(*draw)))
     return uniform.clamp_(min=1e-20).log_().neg_().log_().neg_()
 
 

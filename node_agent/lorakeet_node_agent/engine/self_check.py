@@ -18,6 +18,7 @@ from lorakeet_node_agent.engine.model_config import ModelConfig
 from lorakeet_node_agent.engine.plain.layers import PlainLayers
 from lorakeet_node_agent.engine.plain.linear import Linear
 from lorakeet_node_agent.engine.runner import Runner
+from lorakeet_node_agent.engine.sampler import Sampler, sample
 from lorakeet_node_agent.engine.scheduler import Chunk, Sequence, blocks_for
 
 MakeLayers = Callable[[Llama, Tensor, Any], Layers]
@@ -93,6 +94,13 @@ def check_kernels(
         (expected,), (logits,) = plain.forward(tokens, chunks), tested.forward(tokens, chunks)
         _compare(f"the KV that is written for {name}", _kv(own_blocks, chunks), _kv(blocks, chunks))
         _compare(name, logits, expected)
+
+
+def check_sampler(tested: Sampler) -> None:
+    logits = RandomWeights(torch.float32, torch.device("cpu"), torch.float32).values(24, 1001)
+    draws = [(Sampling(1, row % 3, (1, 0.7)[row % 2], row // 12 * 40), row) for row in range(24)]
+    if not torch.equal(tested(logits, draws), sample(logits, draws)):
+        raise KernelsUnusable("sampling differs from plain torch")
 
 
 def _random_adapter(

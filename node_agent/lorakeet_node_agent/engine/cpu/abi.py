@@ -1,4 +1,4 @@
-"""The library's structures and functions. source/model.h and source/library.cpp have the same."""
+"""The library's structures and functions. The files in source/ have the same."""
 
 from collections.abc import Iterable, Mapping
 from ctypes import CDLL, Structure, c_double, c_long, c_void_p
@@ -61,6 +61,15 @@ class Chunk(Structure):
     )
 
 
+class Draw(Structure):
+    _fields_ = (
+        ("temperature", c_double),
+        ("top_p", c_double),
+        ("top_k", c_long),
+        ("seed", c_long),
+    )
+
+
 _SIGNATURES = {
     "panel_outputs": (c_long, []),
     "new_team": (c_void_p, [c_long]),
@@ -69,6 +78,7 @@ _SIGNATURES = {
     "delete_forward": (None, [c_void_p]),
     "run_layers": (None, [c_void_p, c_void_p, c_long, c_void_p, c_void_p, c_void_p]),
     "run_projection": (None, [c_void_p, c_void_p, c_void_p, c_long, c_void_p, c_long, c_long]),
+    "run_sampler": (None, [c_void_p, c_void_p, c_void_p, c_long, c_long, c_void_p, c_long]),
 }
 
 

@@ -1,6 +1,7 @@
 // What Python calls, one thread at a time for each team.
 
 #include "forward.h"
+#include "sampler.h"
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -22,6 +23,11 @@ void run_layers(Forward* forward, const Chunk* chunks, long count, float* hidden
 void run_projection(Team* team, float* out, float* in, long rows, const Weight* panels,
                     long outputs, long inputs) {
   multiply(*team, {out, outputs}, {in, inputs}, rows, {panels, outputs, inputs});
+}
+
+void run_sampler(Team* team, long* tokens, const float* logits, long stride, long width,
+                 const Draw* draws, long rows) {
+  team->run(rows, [&](long row) { tokens[row] = Sampler(width).pick(logits + row * stride, draws[row]); });
 }
 }
 #pragma GCC visibility pop
