@@ -18,7 +18,11 @@ COPY --from=wheel /wheels /wheels
 RUN python -m pip install /wheels/lorakeet-*.whl
 USER 65532:65532
 
-FROM base AS agent
+FROM base AS compilers
+# The CPU kernels are compiled for the node's own CPU, and Triton compiles its launchers.
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists
+
+FROM compilers AS agent
 # By default torch comes with CUDA. PyTorch's CPU index gives an image a fraction of the size.
 ARG TORCH_INDEX=
 # torch has a layer of its own, so that a change to Lorakeet does not download it again.

@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # The GPU rules install nothing, so they run on an image with no network and no web packages.
 SOURCES := $(CURDIR)/cli:$(CURDIR)/core:$(CURDIR)/node_agent:$(CURDIR)/tests
 FROM_SOURCE := HF_HUB_OFFLINE=1 PYTHONPATH="$(SOURCES)$(if $(PYTHONPATH),:$(PYTHONPATH))" $(or $(wildcard $(BIN)/python),$(PYTHON))
-GPU_TESTS := tests/gpu tests/kv $(patsubst %,tests/node_agent/test_%.py,engine base_models peft_options sampler)
+GPU_TESTS := tests/gpu tests/kv $(patsubst %,tests/node_agent/test_%.py,engine base_models peft_options sampler overlap kv_size)
 
 .PHONY: demo test test-gpu lint generate bench bench-adapters bench-rollouts bench-router bench-decisions bench-flood bench-kv bench-trace bench-gpu bench-cuda bench-operator
 

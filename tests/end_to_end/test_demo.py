@@ -73,6 +73,11 @@ def test_a_second_turn_reaches_the_agent_that_holds_the_first(demo):
     assert cached == (usage.total_tokens - 1) // 16 * 16 > usage.prompt_tokens
 
 
+def test_the_installed_package_compiles_its_kernels(demo, image):
+    assert list(image.glob("venv/lib/*/site-packages/lorakeet_node_agent/engine/cpu/source/*.cpp"))
+    assert "plain torch" not in demo.output
+
+
 def test_the_ready_line_gives_a_request_that_works(demo):
     command = re.search(r"curl .*\\\n.*", demo.output)[0]
     reply = json.loads(subprocess.check_output(["sh", "-c", f"{command} -s --noproxy '*'"]))

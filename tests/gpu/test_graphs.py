@@ -19,8 +19,8 @@ from gpu.rigs import (
 )
 from lorakeet_node_agent.engine.extras import Extras
 from lorakeet_node_agent.engine.gpu.graphs import batch_sizes
+from lorakeet_node_agent.engine.kernels import KernelsUnusable
 from lorakeet_node_agent.engine.model_config import FINAL_NORM, HEAD, layer_path
-from lorakeet_node_agent.engine.self_check import KernelsUnusable
 
 MAX_SEQS, MAX_MODEL_LEN = (40, 256) if HAS_GPU else (4, 48)
 

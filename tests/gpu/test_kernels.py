@@ -14,7 +14,8 @@ from gpu.rigs import (
     running_kernels,
     shaped,
 )
-from lorakeet_node_agent.engine.self_check import KernelsUnusable, check_kernels
+from lorakeet_node_agent.engine.kernels import TRITON, Kernels, KernelsUnusable
+from lorakeet_node_agent.engine.self_check import check_kernels
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16] if HAS_GPU else [torch.float16]
 
@@ -28,13 +29,13 @@ def kernels():
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_self_check_passes_and_is_no_formality(dtype):
     config = LLAMA_3_8B_LAYERS if HAS_GPU else shaped()
-    check_kernels(config, 16, dtype, DEVICE, TritonLayers)
+    check_kernels(Kernels(TRITON, TritonLayers), config, 16, dtype, DEVICE)
 
     def with_other_blocks(model, blocks, slots):
         return TritonLayers(model, torch.zeros_like(blocks), slots)
 
     with pytest.raises(KernelsUnusable, match="differs from plain torch"):
-        check_kernels(config, 16, dtype, DEVICE, with_other_blocks)
+        check_kernels(Kernels(TRITON, with_other_blocks), config, 16, dtype, DEVICE)
 
 
 @pytest.mark.parametrize("windows", [(None, 70), (70, None)], ids=str)

@@ -31,6 +31,7 @@ MODELS = {
     "tied": {"tie_word_embeddings": True},
     "head size": {"num_key_value_heads": 4, "head_dim": 8},
     "sharded": {"shard_size": "100KB", "dtype": torch.bfloat16},
+    "float16 files": {"dtype": torch.float16},
     "biases": {"attention_bias": True, "mlp_bias": True},
     "theta": rope("default"),
     "linear": rope("linear", factor=4.0),
@@ -52,14 +53,19 @@ MODELS = {
 def assert_equals_transformers(model, adapter):
     """Prompts longer and shorter than a window, whole and in chunks, then from cached blocks."""
     references = {None: Reference(model), 0: Reference(model, adapter)}
-    with run_engine(model, step_tokens=48) as driver:
-        driver.load(0, adapter)
-        for _ in range(2):
-            asked = [(40, None), (5, 0), (100, 0), (15, None)]
-            results = driver.run(*(driver.request(random_prompt(n), 10, s) for n, s in asked))
-            for result, (_, slot) in zip(results, asked, strict=True):
-                result.assert_matches(references[slot], tolerance=2e-3)
-    assert results[2].cached == 96
+    asked = [(40, None), (5, 0), (100, 0), (15, None)]
+    for kernels in ("auto", "torch"):
+        with run_engine(model, step_tokens=48, kernels=kernels, threads=2) as driver:
+            is_odd = (
+                read_model_config(model).head_size % 16 and not driver.engine.runner.blocks.is_cuda
+            )
+            assert (driver.engine.kernels == "torch") == bool(kernels == "torch" or is_odd)
+            driver.load(0, adapter)
+            for _ in range(2):
+                results = driver.run(*(driver.request(random_prompt(n), 10, s) for n, s in asked))
+                for result, (_, slot) in zip(results, asked, strict=True):
+                    result.assert_matches(references[slot], tolerance=2e-3)
+        assert results[2].cached == 96
 
 
 @pytest.mark.parametrize("changes", MODELS.values(), ids=MODELS)

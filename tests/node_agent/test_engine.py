@@ -25,6 +25,11 @@ from support.machines import device_only
 from support.models import BLOCK_BYTES, make_adapter, random_prompt
 
 SLOTS = {None: None, "a": 0, "b": 1, "c": 2, "d": 3}
+WAYS = {
+    "kernels": {"threads": 2},
+    "overlapped": {"overlaps": True},
+    "plain": {"kernels": "torch"},
+}
 
 
 def load_all(driver, adapters):
@@ -33,9 +38,15 @@ def load_all(driver, adapters):
     return driver
 
 
+@pytest.fixture(params=WAYS)
+def way(request):
+    return WAYS[request.param]
+
+
 @pytest.fixture
-def driver(tiny_model, tiny_adapters):
-    with run_engine(tiny_model, step_tokens=48) as driver:
+def driver(tiny_model, tiny_adapters, way):
+    with run_engine(tiny_model, step_tokens=48, **way) as driver:
+        assert (driver.engine.kernels == "torch") == ("kernels" in way)
         yield load_all(driver, tiny_adapters)
 
 
@@ -54,9 +65,9 @@ def test_alone_cold_then_from_cached_blocks(driver, references, name):
             result.assert_matches(references[name])
 
 
-@pytest.mark.parametrize("group_bytes", [1, 2**21])
-def test_a_mixed_batch_cold_then_from_cached_blocks(driver, references, monkeypatch, group_bytes):
-    monkeypatch.setattr(attention, "_GROUP_BYTES", group_bytes)
+def test_a_mixed_batch_cold_then_from_cached_blocks(driver, references, monkeypatch):
+    # Plain torch then attends to the long sequences alone, and to the short ones in groups.
+    monkeypatch.setattr(attention, "_GROUP_BYTES", 2**16)
     names = [*SLOTS, *SLOTS, "c", None]
     prompts = [random_prompt(5 + 7 * index**2 % 400, seed=index) for index in range(len(names))]
     for warm in (False, True):
@@ -84,8 +95,8 @@ def test_a_burst_runs_a_shared_prefix_once(driver, references):
     results[-1].assert_matches(references["a"])
 
 
-def test_preemption_changes_no_reply(tiny_model, tiny_adapters, references):
-    with run_engine(tiny_model, kv_bytes=12 * BLOCK_BYTES) as driver:
+def test_preemption_changes_no_reply(tiny_model, tiny_adapters, references, way):
+    with run_engine(tiny_model, kv_bytes=12 * BLOCK_BYTES, **way) as driver:
         load_all(driver, tiny_adapters)
         assert driver.engine.info.max_model_len == 192
         results = driver.run(*(driver.request(random_prompt(20), 150, s) for s in SLOTS.values()))
@@ -168,9 +179,9 @@ def test_a_block_copies_out_and_in_as_one_piece(driver, references):
     driver.run(driver.request(prompt, 4))[0].assert_matches(references[None])
 
 
-def test_an_overflowing_adapter_fails_alone(tiny_model, tiny_adapters, references, tmp_path):
+def test_an_overflowing_adapter_fails_alone(tiny_model, tiny_adapters, references, tmp_path, way):
     wild = make_adapter(tiny_model, tmp_path, seed=0, strength=5e36)
-    with run_engine(tiny_model, kv_bytes=8 * BLOCK_BYTES) as driver:
+    with run_engine(tiny_model, kv_bytes=8 * BLOCK_BYTES, **way) as driver:
         driver.load(0, wild)
         driver.load(1, tiny_adapters["b"])
         driver.engine.runner.blocks.fill_(torch.nan)
@@ -185,8 +196,10 @@ def test_an_overflowing_adapter_fails_alone(tiny_model, tiny_adapters, reference
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_width_stays_near_the_reference(tiny_model, tiny_adapters, references, dtype):
-    with run_engine(tiny_model, dtype=dtype) as driver:
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_half_width_stays_near_the_reference(tiny_model, tiny_adapters, references, dtype, kernels):
+    with run_engine(tiny_model, dtype=dtype, kernels=kernels) as driver:
+        assert (driver.engine.kernels == "torch") == (kernels == "torch")
         driver.load(0, tiny_adapters["a"])
         (result,) = driver.run(driver.request(random_prompt(40), 6, 0))
     errors = {

@@ -99,22 +99,24 @@ def prompt_for(options, length):
 def test_logits_equal_pefts_alone_and_in_one_batch(tmp_path, changes, forms, subtests):
     model = make_tiny_model(tmp_path / "model", **changes)
     cases = [("base", None, {}, Reference(model))]
-    with run_engine(model, slots=len(forms), step_tokens=200) as driver:
-        for slot, (name, options) in enumerate(forms.items()):
-            with subtests.test(name):
-                folder = make_adapter(model, tmp_path / str(slot), slot, **options)
-                reference = Reference(model, folder, options.get("vocab_size"))
-                driver.load(slot, folder)
-                cases.append((name, slot, options, reference))
-                (alone,) = driver.run(driver.request(prompt_for(options, 14), 3, slot))
-                alone.assert_matches(reference)
-        # Two of each, with the base model between, and prompts that are cut between steps.
-        asked = [(*case, length) for length in (1, 17) for case in cases]
-        results = driver.run(*(driver.request(prompt_for(o, n), 12, s) for _, s, o, _, n in asked))
-    assert max(len(set(slots)) for slots in driver.batches) == len(cases)
-    for (name, _, _, reference, _), result in zip(asked, results, strict=True):
-        with subtests.test(f"{name}, batched"):
-            result.assert_matches(reference)
+    for slot, (name, options) in enumerate(forms.items()):
+        folder = make_adapter(model, tmp_path / str(slot), slot, **options)
+        cases.append((name, slot, options, Reference(model, folder, options.get("vocab_size"))))
+    # Two of each, with the base model between, and prompts that are cut between steps.
+    asked = [(*case, length) for length in (1, 17) for case in cases]
+    for kernels in ("auto", "torch"):
+        with run_engine(model, slots=len(forms), step_tokens=200, kernels=kernels) as driver:
+            for name, slot, options, reference in cases[1:]:
+                with subtests.test(f"{name}, {kernels}"):
+                    driver.load(slot, tmp_path / str(slot))
+                    (alone,) = driver.run(driver.request(prompt_for(options, 14), 3, slot))
+                    alone.assert_matches(reference)
+            requests = (driver.request(prompt_for(o, n), 12, s) for _, s, o, _, n in asked)
+            results = driver.run(*requests)
+        assert max(len(set(slots)) for slots in driver.batches) == len(cases)
+        for (name, _, _, reference, _), result in zip(asked, results, strict=True):
+            with subtests.test(f"{name}, {kernels}, batched"):
+                result.assert_matches(reference)
 
 
 def test_a_seeded_reply_is_the_same_beside_a_larger_vocabulary(tiny_model, tmp_path):

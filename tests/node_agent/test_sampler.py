@@ -41,3 +41,12 @@ def test_a_row_that_is_not_finite_gives_no_token(bad):
     logits = LOGITS.repeat(2, 1)
     logits[0, 3] = bad
     assert sample(logits, [(Sampling(1, 1.0), 0), (Sampling(1), 0)]).tolist() == [NO_TOKEN, 1]
+
+
+def test_a_seed_gives_the_tokens_that_it_always_has():
+    """A reply may be continued by an agent of the next release."""
+    limits = [(1, 0), (0.3, 0), (1, 50), (0.5, 900)]
+    draws = [(Sampling(1, 0.8, top_p, top_k, seed=11), 3) for top_p, top_k in limits]
+    draws += [(Sampling(1, 1.0, seed=2**40), position) for position in (1, 2)]
+    logits = torch.arange(5000.0).sin().expand(len(draws), -1)
+    assert sample(logits, draws).tolist() == [637, 1566, 3206, 1566, 4970, 1403]

@@ -9,7 +9,8 @@ import torch
 
 from lorakeet_core.errors import SetupError
 from lorakeet_node_agent.engine.checkpoint import Checkpoint
-from lorakeet_node_agent.engine.kernels import choose_kernels, with_graphs
+from lorakeet_node_agent.engine.kernel_choice import choose_kernels, with_graphs
+from lorakeet_node_agent.engine.kernels import CPP, TRITON
 from lorakeet_node_agent.engine.kv_cache import allocate_blocks, block_bytes
 from lorakeet_node_agent.engine.kv_size import context_limit, kv_bytes
 from lorakeet_node_agent.engine.llama import Llama
@@ -50,9 +51,9 @@ def load(
         max_model_len = context_limit(config, options.max_model_len, size, each)
         blocks = allocate_blocks(config, size // each, dtype, device)
     name, layers = kernels.name, kernels.layers(model, blocks, slots)
-    if name == "c++":
+    if name == CPP:
         size_team(1)  # The kernels have threads of their own, which torch's would spin against.
-    elif name == "triton":
+    elif name == TRITON:
         eager, layers = layers, with_graphs(layers, options.max_seqs, max_model_len)
         name += "+graphs" * (layers is not eager)
     return Loaded(Runner(model, blocks, slots, layers, kernels.sample), name, max_model_len)

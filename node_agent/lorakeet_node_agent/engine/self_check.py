@@ -1,28 +1,21 @@
 """Compares a set of kernels with the plain path, on a small random model, before they serve."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lorakeet_core.wire import Sampling
 from lorakeet_node_agent.engine.interface import EngineRequest
+from lorakeet_node_agent.engine.kernels import PLAIN, Kernels, KernelsUnusable
 from lorakeet_node_agent.engine.kv_cache import allocate_blocks
-from lorakeet_node_agent.engine.layers import Layers, row_order
-from lorakeet_node_agent.engine.llama import Llama, MakeProjection
-from lorakeet_node_agent.engine.lora_slots import LoraSlots, Slots
+from lorakeet_node_agent.engine.layers import row_order
+from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.lora_weights import LoraWeights
 from lorakeet_node_agent.engine.model_config import ModelConfig
-from lorakeet_node_agent.engine.plain.layers import PlainLayers
-from lorakeet_node_agent.engine.plain.linear import Linear
 from lorakeet_node_agent.engine.runner import Runner
 from lorakeet_node_agent.engine.sampler import Sampler, sample
 from lorakeet_node_agent.engine.scheduler import Chunk, Sequence, blocks_for
-
-MakeLayers = Callable[[Llama, Tensor, Any], Layers]
-MakeSlots = Callable[[ModelConfig, int, int, torch.dtype, torch.device], Slots]
 
 # Each case adds one kernel to those before it. A chunk is (slot, start, end).
 _CASES: dict[str, list[tuple[int | None, int, int]]] = {
@@ -31,14 +24,9 @@ _CASES: dict[str, list[tuple[int | None, int, int]]] = {
     "LoRA when decoding": [(None, 5, 6), (0, 16, 17), (1, 40, 41), (1, 3, 4)],
     "LoRA over a prompt": [(1, 9, 10), (0, 0, 35), (1, 16, 23), (None, 0, 5)],
 }
-_BLOCKS = 12
-_VOCABULARY = 200
+_BLOCKS, _VOCABULARY, _WINDOW = 12, 200, 24
 # Of the difference's length, as a share of the plain result's.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
-
-
-class KernelsUnusable(Exception):
-    """Its text says why the plain path must run instead."""
 
 
 class RandomWeights:
@@ -64,29 +52,14 @@ class RandomWeights:
 
 @torch.inference_mode()
 def check_kernels(
-    config: ModelConfig,
-    max_rank: int,
-    dtype: torch.dtype,
-    device: torch.device,
-    layers: MakeLayers,
-    projection: MakeProjection = Linear,
-    matrix_dtype: torch.dtype | None = None,
-    make_slots: MakeSlots = LoraSlots,
+    kernels: Kernels, config: ModelConfig, max_rank: int, dtype: torch.dtype, device: torch.device
 ) -> None:
     """Raises KernelsUnusable, naming the first that differs."""
-    windows = tuple({window and 24: None for window in config.windows})
+    windows = tuple({window and _WINDOW: None for window in config.windows})
     config = replace(config, layers=len(windows), windows=windows, vocab_size=_VOCABULARY)
-    model = Llama(config, weights := RandomWeights(dtype, device, dtype))
-    slots = LoraSlots(config, 2, max_rank, dtype, device)
-    own_slots = make_slots(config, 2, max_rank, dtype, device)
-    for slot in range(2):
-        slots.load(slot, adapter := _random_adapter(config, weights, max_rank, slot))
-        own_slots.load(slot, adapter)
-    blocks, own_blocks = (allocate_blocks(config, _BLOCKS, dtype, device) for _ in range(2))
-    plain = Runner(model, blocks, slots, PlainLayers(model, blocks, slots))
-    if projection is not Linear:
-        model = Llama(config, RandomWeights(dtype, device, matrix_dtype or dtype), projection)
-    tested = Runner(model, own_blocks, own_slots, layers(model, own_blocks, own_slots))
+    plain, tested = (random_runner(k, config, max_rank, dtype, device) for k in (PLAIN, kernels))
+    blocks, own_blocks = plain.blocks, tested.blocks
+    weights = RandomWeights(dtype, device, dtype)
     for name, spans in _CASES.items():
         own_blocks.copy_(blocks.copy_(weights.values(*blocks.shape)))
         chunks = _chunks(spans)
@@ -101,6 +74,24 @@ def check_sampler(tested: Sampler) -> None:
     draws = [(Sampling(1, row % 3, (1, 0.7)[row % 2], row // 12 * 40), row) for row in range(24)]
     if not torch.equal(tested(logits, draws), sample(logits, draws)):
         raise KernelsUnusable("sampling differs from plain torch")
+
+
+def random_runner(
+    kernels: Kernels,
+    config: ModelConfig,
+    max_rank: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    block_count: int = _BLOCKS,
+) -> Runner:
+    """With the same model and two adapters, whatever the kernels."""
+    weights = RandomWeights(dtype, device, kernels.matrix_dtype or dtype)
+    model = Llama(config, weights, kernels.projection)
+    slots = kernels.slots(config, 2, max_rank, dtype, device)
+    for slot in range(2):
+        slots.load(slot, _random_adapter(config, weights, max_rank, slot))
+    blocks = allocate_blocks(config, block_count, dtype, device)
+    return Runner(model, blocks, slots, kernels.layers(model, blocks, slots))
 
 
 def _random_adapter(

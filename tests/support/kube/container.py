@@ -35,12 +35,15 @@ class Container:
         mounts = {m["mountPath"]: volumes[m["name"]] for m in self._spec.get("volumeMounts", [])}
         folders = {path: self._folder_of(volume) for path, volume in mounts.items()}
         tmp = folders.pop("/tmp", self._folder)
+        # One compile of the kernels serves every pod of the tests.
+        (shared := self._plane.folder / "cache").mkdir(exist_ok=True)
         self._renames |= {path: str(folder) for path, folder in folders.items()}
         environment = {
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.defpath]),
             "PYTHONPATH": str(POD_SITE),
             "TMPDIR": str(tmp),
             "HOME": str(tmp),
+            "XDG_CACHE_HOME": str(shared),
         } | {key: value for key, value in os.environ.items() if key.startswith(INHERITED)}
         for path, folder in folders.items():
             for name, content in self._files_of(mounts[path]).items():

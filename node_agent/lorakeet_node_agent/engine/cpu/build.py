@@ -16,8 +16,8 @@ import torch
 import xxhash
 
 from lorakeet_core.digests import digest_fields
+from lorakeet_node_agent.engine.kernels import KernelsUnusable
 from lorakeet_node_agent.engine.model_config import ModelConfig
-from lorakeet_node_agent.engine.self_check import KernelsUnusable
 
 SOURCE = Path(__file__).with_name("source")
 _COMPILERS = ("g++", "clang++", "c++")

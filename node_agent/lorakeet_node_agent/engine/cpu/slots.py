@@ -28,7 +28,7 @@ class HeldAdapter:
 
 
 class SharedSlots(Slots):
-    def __init__(self, config: ModelConfig, count: int, *_: object) -> None:
+    def __init__(self, config: ModelConfig, count: int) -> None:
         super().__init__(count)
         self._layers = config.layers
         self._held: dict[int, HeldAdapter] = {}

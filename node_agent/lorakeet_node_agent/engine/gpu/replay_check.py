@@ -9,10 +9,10 @@ from lorakeet_core.block_keys import BLOCK_TOKENS
 from lorakeet_core.wire import Sampling
 from lorakeet_node_agent.engine.gpu.layers import TritonLayers
 from lorakeet_node_agent.engine.interface import EngineRequest
+from lorakeet_node_agent.engine.kernels import KernelsUnusable
 from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.lora_weights import LoraWeights
 from lorakeet_node_agent.engine.scheduler import Chunk, Sequence
-from lorakeet_node_agent.engine.self_check import KernelsUnusable
 
 # Of the difference's length, as a share of the eager result's. Both run the same kernels on the
 # same shapes, so there is usually no difference at all.

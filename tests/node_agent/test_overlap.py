@@ -1,0 +1,103 @@
+"""A step is launched before the last one's tokens are known, and no reply changes."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from lorakeet_core.wire import Sampling
+from lorakeet_node_agent.engine.interface import EngineRequest
+from lorakeet_node_agent.engine.kv_copier import KvCopier
+from lorakeet_node_agent.engine.pipeline import Pipeline
+from lorakeet_node_agent.engine.runner import Runner
+from lorakeet_node_agent.engine.step_timer import StepTimer
+from support.machines import device_only
+
+BLOCKS, VOCABULARY, OVERFLOWS = 9, 40, 39
+
+
+def next_token(context):
+    return hash(tuple(context)) % VOCABULARY
+
+
+class HashingRunner(Runner):
+    """Each block holds its tokens in place of KV, and the next token is a hash of all it reads."""
+
+    def __init__(self):
+        super().__init__(SimpleNamespace(device=torch.device("cpu")), None, None, None)
+        self.memory = {}
+
+    def forward(self, tokens, chunks):
+        given, chosen = iter(tokens.tolist()), []
+        for chunk in chunks:
+            cells = [(chunk.sequence.blocks[at // 16], at % 16) for at in range(chunk.end)]
+            self.memory.update((cell, next(given)) for cell in cells[chunk.start :])
+            chosen += [next_token([self.memory[cell] for cell in cells])] * chunk.samples
+        logits = torch.eye(VOCABULARY)[chosen]
+        logits[logits[:, OVERFLOWS] == 1] = torch.nan
+        return [logits] * bool(chosen)
+
+
+def expected_reply(request):
+    reply, how = [], request.sampling
+    while len(reply) < how.max_tokens:
+        if (token := next_token(request.prompt + reply)) == OVERFLOWS:
+            return reply, None
+        reply.append(token)
+        if token in how.stop_tokens:
+            return reply, "stop"
+    return reply, "length"
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_any_order_of_arrivals_stops_aborts_and_preemptions(overlaps):
+    rng, scheduler = random.Random(0), device_only(BLOCKS, step_tokens=24)
+    pipeline = Pipeline(HashingRunner(), scheduler, StepTimer(), overlaps)
+    open_requests, known, endings = {}, [[1] * 30], set()
+    for step in range(6000):
+        if step < 5000 and len(open_requests) < 6 and rng.random() < 0.3:
+            # Earlier replies come back as prompts, so a block with a wrong key would be read.
+            prompt = [*rng.choice(known[-9:])[: rng.randint(0, 70)], rng.randrange(2)]
+            how = Sampling(rng.choice([1, 2, 20, 60]), stop_tokens=(rng.randrange(80),))
+            scheduler.add(request := EngineRequest(str(step), prompt, how, b""))
+            open_requests[request.id] = request, []
+        if open_requests and rng.random() < 0.02:
+            del open_requests[aborted := rng.choice(sorted(open_requests))]
+            assert scheduler.remove(aborted)
+        for name, output in pipeline.advance(scheduler.schedule()):
+            request, reply = open_requests[name]
+            reply += output.tokens
+            if output.is_last:
+                assert (reply, output.finish) == expected_reply(request)
+                known.append(request.prompt + reply)
+                endings.add(output.finish)
+                del open_requests[name]
+    assert not open_requests and scheduler.allocator.available == BLOCKS
+    assert endings == {None, "stop", "length"} and scheduler.preemptions > 50 < scheduler.hit_tokens
+
+
+def test_the_next_step_is_launched_before_the_last_is_reported():
+    scheduler, launched = device_only(BLOCKS, step_tokens=24), []
+    pipeline = Pipeline(
+        HashingRunner(), scheduler, StepTimer(), True, lambda c, _: launched.append(c[0].end)
+    )
+    scheduler.add(EngineRequest("a", [1, 2], Sampling(3), b""))
+    reported = [len(pipeline.advance(scheduler.schedule())) for _ in range(5)]
+    assert (launched, reported) == ([2, 3, 4], [0, 1, 1, 1, 0])
+
+
+def test_a_copy_waits_only_for_the_running_steps_that_use_its_blocks():
+    copier, waited = KvCopier(torch.zeros((8, 4))), []
+    slab = copier.new_slab(1)
+    for number, blocks in enumerate(([0, 1], [1, 2], [2, 3])):
+        event = SimpleNamespace(synchronize=lambda number=number: waited.append(number))
+        chunk = SimpleNamespace(sequence=SimpleNamespace(blocks=blocks))
+        copier.note_step([chunk], SimpleNamespace(done=event))
+        blocks.clear()  # As when the sequence ends.
+    host = [SimpleNamespace(slab=slab, index=0)]
+    for block, steps in {0: [], 1: [1], 2: [1, 2], 7: []}.items():
+        copier.copy_out([block], host)
+        copier.copy_in(host, [block])
+        assert waited == 2 * steps
+        waited.clear()
