@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import signal
 from collections.abc import Callable
 from contextlib import aclosing
@@ -19,8 +18,6 @@ from lorakeet_node_agent.launch import FLUSH_SECONDS, Launch
 from lorakeet_node_agent.server import start_server
 from lorakeet_node_agent.text.base import read_base_tokenizer
 from lorakeet_node_agent.tier_settings import tier_options
-
-log = logging.getLogger(__name__)
 
 
 async def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
@@ -41,7 +38,6 @@ async def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
         tiers=tier_options(settings, launch.kv_folder or launch.name),
     )
     engine = TorchEngine(model_dir, options)
-    log.info("the %s kernels run the model", engine.kernels)
     # Or each full collection goes through all that torch has loaded, and stalls the batch.
     gc.freeze()
     peers = AgentClient(launch.token)

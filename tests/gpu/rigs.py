@@ -17,9 +17,10 @@ from lorakeet_node_agent.engine.lora_slots import MODULES, LoraSlots
 from lorakeet_node_agent.engine.lora_weights import LoraWeights
 from lorakeet_node_agent.engine.model_config import ModelConfig
 from lorakeet_node_agent.engine.plain.layers import PlainLayers
+from lorakeet_node_agent.engine.random_model import RandomWeights
 from lorakeet_node_agent.engine.rope import Rope
 from lorakeet_node_agent.engine.scheduler import Chunk, Sequence, blocks_for
-from lorakeet_node_agent.engine.self_check import RandomWeights
+from lorakeet_node_agent.engine.self_check import TOLERANCE
 
 pytest.importorskip("triton")
 
@@ -31,7 +32,6 @@ HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 HALF = torch.bfloat16 if HAS_GPU else torch.float16
 # Of a row's difference, as a share of its length.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
 
 

@@ -19,9 +19,9 @@ from lorakeet_node_agent.engine.kernels import PLAIN
 from lorakeet_node_agent.engine.layers import row_order
 from lorakeet_node_agent.engine.model_config import read_model_config
 from lorakeet_node_agent.engine.options import TorchOptions
+from lorakeet_node_agent.engine.random_model import random_runner
 from lorakeet_node_agent.engine.sampler import sample
 from lorakeet_node_agent.engine.scheduler import Chunk, Sequence, blocks_for
-from lorakeet_node_agent.engine.self_check import random_runner
 from support.engines import run_engine
 from support.models import make_adapter, make_tiny_model, random_prompt
 
@@ -55,7 +55,9 @@ def random_step(rng):
         start = rng.choice([0, 15, 16, rng.randrange(180)])
         end = start + rng.choice([1, 1, 1, 2, 7, rng.randrange(1, 140)])
         tokens = [0] * (end + (rng.random() < 0.2))
-        sequence = Sequence(EngineRequest("", tokens, Sampling(1), b"", rng.choice([None, 0, 1])))
+        sequence = Sequence(
+            EngineRequest("", tokens, Sampling(1), b"", rng.choice([None, 0, 1, 2]))
+        )
         sequence.blocks = [free.pop() for _ in range(blocks_for(end))]
         chunks.append(Chunk(sequence, start, end))
     return sorted(chunks, key=row_order)
@@ -158,9 +160,9 @@ def test_plain_torch_serves_if_nothing_compiles(
 
 
 def test_plain_torch_serves_if_a_kernel_errs(tiny_model, references, monkeypatch, caplog, tmp_path):
-    lora = shutil.copytree(build.SOURCE, tmp_path / "source") / "lora.h"
-    lora.write_text(lora.read_text().replace("= sum(dot)", "= 1.01f * sum(dot)"))
-    monkeypatch.setattr(build, "SOURCE", lora.parent)
+    tile = shutil.copytree(build.SOURCE, tmp_path / "source") / "tile.h"
+    tile.write_text(tile.read_text().replace("= sum(dot)", "= 1.01f * sum(dot)"))
+    monkeypatch.setattr(build, "SOURCE", tile.parent)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("LORAKEET_CXXFLAGS", "-O0")
     assert_falls_back(tiny_model, references, caplog, "LoRA when decoding differs")

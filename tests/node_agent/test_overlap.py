@@ -60,7 +60,9 @@ def test_any_order_of_arrivals_stops_aborts_and_preemptions(overlaps):
             # Earlier replies come back as prompts, so a block with a wrong key would be read.
             prompt = [*rng.choice(known[-9:])[: rng.randint(0, 70)], rng.randrange(2)]
             how = Sampling(rng.choice([1, 2, 20, 60]), stop_tokens=(rng.randrange(80),))
-            scheduler.add(request := EngineRequest(str(step), prompt, how, b""))
+            scheduler.add(
+                request := EngineRequest(str(step), prompt, how, b"", tenant=rng.choice("abc"))
+            )
             open_requests[request.id] = request, []
         if open_requests and rng.random() < 0.02:
             del open_requests[aborted := rng.choice(sorted(open_requests))]
@@ -77,10 +79,23 @@ def test_any_order_of_arrivals_stops_aborts_and_preemptions(overlaps):
     assert endings == {None, "stop", "length"} and scheduler.preemptions > 50 < scheduler.hit_tokens
 
 
+def test_a_sequence_is_preempted_and_restarted_while_it_awaits_a_blocks_last_token():
+    scheduler = device_only(3, step_tokens=512)
+    pipeline = Pipeline(HashingRunner(), scheduler, StepTimer(), overlaps=True)
+    prompts = {"a": [1] * 16, "b": [2] * 16, "c": [3] * 15}
+    requests = [EngineRequest(n, p, Sampling(8), b"", tenant=n) for n, p in prompts.items()]
+    for request in requests:
+        scheduler.add(request)
+    outputs = [output for _ in range(60) for output in pipeline.advance(scheduler.schedule())]
+    for request in requests:
+        reply = [token for name, output in outputs if name == request.id for token in output.tokens]
+        assert reply == expected_reply(request)[0]
+
+
 def test_the_next_step_is_launched_before_the_last_is_reported():
     scheduler, launched = device_only(BLOCKS, step_tokens=24), []
     pipeline = Pipeline(
-        HashingRunner(), scheduler, StepTimer(), True, lambda c, _: launched.append(c[0].end)
+        HashingRunner(), scheduler, StepTimer(), True, lambda s: launched.append(s.chunks[0].end)
     )
     scheduler.add(EngineRequest("a", [1, 2], Sampling(3), b""))
     reported = [len(pipeline.advance(scheduler.schedule())) for _ in range(5)]
@@ -91,9 +106,9 @@ def test_a_copy_waits_only_for_the_running_steps_that_use_its_blocks():
     copier, waited = KvCopier(torch.zeros((8, 4))), []
     slab = copier.new_slab(1)
     for number, blocks in enumerate(([0, 1], [1, 2], [2, 3])):
-        event = SimpleNamespace(synchronize=lambda number=number: waited.append(number))
+        event = SimpleNamespace(wait=lambda number=number: waited.append(number))
         chunk = SimpleNamespace(sequence=SimpleNamespace(blocks=blocks))
-        copier.note_step([chunk], SimpleNamespace(done=event))
+        copier.note_step(SimpleNamespace(chunks=[chunk], end=event))
         blocks.clear()  # As when the sequence ends.
     host = [SimpleNamespace(slab=slab, index=0)]
     for block, steps in {0: [], 1: [1], 2: [1, 2], 7: []}.items():

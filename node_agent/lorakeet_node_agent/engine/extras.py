@@ -1,14 +1,17 @@
 """What an adapter changes besides adding LoRA to projections. Most adapters have none of it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
 from lorakeet_node_agent.engine.model_config import EMBEDDING, HEAD
+
+Product = Callable[[Tensor, Tensor], Tensor]
+"""Inputs times a transposed matrix."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Extras:
             hidden.addmm_(self.shrink[EMBEDDING][tokens], self.expand[EMBEDDING])
         self.adjust(EMBEDDING, hidden)
 
-    def logits(self, base_logits: Tensor, hidden: Tensor) -> Tensor:
+    def logits(self, base_logits: Tensor, hidden: Tensor, linear: Product) -> Tensor:
         logits = pad(base_logits, (0, self.vocab_size - base_logits.shape[1]))
         if HEAD in self.token_ids:
             logits.index_copy_(1, self.token_ids[HEAD], linear(hidden, self.token_rows[HEAD]))
@@ -88,10 +91,13 @@ def stretches(segments: Iterable[tuple[Extras | None, int]]) -> list[Stretch]:
     return found
 
 
-def split_logits(base_logits: Tensor, hidden: Tensor, changed: list[Stretch]) -> list[Tensor]:
+def split_logits(
+    base_logits: Tensor, hidden: Tensor, changed: list[Stretch], linear: Product
+) -> list[Tensor]:
     """Each piece has its own vocabulary's width, so that a seeded draw is the same in any batch."""
     pieces, row = [], 0
     for extras, rows in changed:
-        pieces += [base_logits[row : rows.start], extras.logits(base_logits[rows], hidden[rows])]
+        own = extras.logits(base_logits[rows], hidden[rows], linear)
+        pieces += [base_logits[row : rows.start], own]
         row = rows.stop
     return [piece for piece in (*pieces, base_logits[row:]) if len(piece)]

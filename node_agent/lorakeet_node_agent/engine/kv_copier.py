@@ -11,8 +11,7 @@ from torch import Tensor
 
 from lorakeet_node_agent.engine.huge_pages import HugePages
 from lorakeet_node_agent.engine.runner import Step
-from lorakeet_node_agent.engine.scheduler import Chunk
-from lorakeet_node_agent.engine.streams import wait_for_own_stream
+from lorakeet_node_agent.engine.streams import Moment, wait_for_own_stream
 from lorakeet_node_agent.engine.threads import prepare_side_thread
 from lorakeet_node_agent.kv.host_pool import HostBlock
 from lorakeet_node_agent.kv.options import aligned
@@ -54,15 +53,15 @@ class KvCopier:
     def __init__(self, blocks: Tensor) -> None:
         self._blocks = blocks.flatten(1).view(torch.uint8)
         self.block_bytes = self._blocks.shape[1]
-        self._steps: tuple[tuple[Step, list[list[int]]], ...] = ()
+        self._steps: tuple[tuple[Moment, list[list[int]]], ...] = ()
 
     def prepare_thread(self) -> None:
         prepare_side_thread(self._blocks.device)
 
-    def note_step(self, chunks: list[Chunk], step: Step) -> None:
+    def note_step(self, step: Step) -> None:
         """A GPU may yet use its blocks, though the books give them to others. Two run at most."""
-        if step.done:
-            self._steps = (*self._steps[-1:], (step, [c.sequence.blocks.copy() for c in chunks]))
+        tables = [chunk.sequence.blocks.copy() for chunk in step.chunks]
+        self._steps = (*self._steps[-1:], (step.end, tables))
 
     def new_slab(self, blocks: int) -> HostSlab:
         return HostSlab(blocks, self.block_bytes, pinned=self._blocks.is_cuda)
@@ -74,9 +73,9 @@ class KvCopier:
         self._copy(self._when_idle(blocks), _rows(hosts))
 
     def _when_idle(self, blocks: Sequence[int]) -> list[Tensor]:
-        for step, tables in self._steps:
-            if step.done and not set(blocks).isdisjoint(chain.from_iterable(tables)):
-                step.done.synchronize()
+        for end, tables in self._steps:
+            if not set(blocks).isdisjoint(chain.from_iterable(tables)):
+                end.wait()
         return [self._blocks[block] for block in blocks]
 
     def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -9,20 +9,25 @@ from lorakeet_node_agent.engine.model_config import ModelConfig
 from lorakeet_node_agent.engine.options import TorchOptions
 
 _DEFAULT_BYTES = 2 * 1024**3
+# Each has its books in host memory, and a tiny model would get millions.
+_MOST_BLOCKS = 2**19
 # For activations, logits, graphs and adapters' extras.
 _SPARE_SHARE, _LEAST_SPARE_BYTES = 0.1, 2 * 1024**3
 
 
-def kv_bytes(options: TorchOptions, device: torch.device) -> int:
+def kv_bytes(
+    options: TorchOptions, device: torch.device, block_bytes: int, *, is_plain: bool
+) -> int:
     """Once the weights and the slots are there."""
     if options.kv_bytes is not None:
         return options.kv_bytes
-    if device.type != "cuda":
+    if device.type != "cuda" or is_plain:  # Its attention takes gigabytes over a long prompt.
         return _DEFAULT_BYTES
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     sharers = len(range(device.index, options.agents, torch.cuda.device_count()))
-    return spare_bytes(free, total // max(sharers, 1), torch.cuda.memory_reserved(device))
+    spare = spare_bytes(free, total // max(sharers, 1), torch.cuda.memory_reserved(device))
+    return min(spare, _MOST_BLOCKS * block_bytes)
 
 
 def spare_bytes(free: int, share: int, taken: int) -> int:

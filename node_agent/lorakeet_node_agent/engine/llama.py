@@ -39,6 +39,9 @@ class Projection(Protocol):
 
     def __call__(self, inputs: Tensor) -> Tensor: ...
 
+    def with_weight(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        """The product with another matrix, on the same threads."""
+
     def dense_weight(self) -> Tensor: ...
 
     def as_table(self, weight: Tensor) -> Table:
@@ -80,7 +83,7 @@ class Llama:
     def logits(self, hidden: Tensor, changed: list[Stretch]) -> list[Tensor]:
         """In pieces, since adapters may add tokens."""
         normed = self.norm(hidden, FINAL_NORM, changed)
-        return split_logits(self.head(normed), normed, changed)
+        return split_logits(self.head(normed), normed, changed, self.head.with_weight)
 
     def norm(self, inputs: Tensor, path: str, changed: list[Stretch]) -> Tensor:
         size, epsilon = [inputs.shape[-1]], self.config.norm_epsilon

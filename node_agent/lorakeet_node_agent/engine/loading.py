@@ -1,5 +1,6 @@
 """Puts the model, the adapter slots and the KV blocks on the device, with what runs them."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,10 +8,11 @@ from pathlib import Path
 
 import torch
 
+from lorakeet_core.block_keys import BLOCK_TOKENS
 from lorakeet_core.errors import SetupError
 from lorakeet_node_agent.engine.checkpoint import Checkpoint
 from lorakeet_node_agent.engine.kernel_choice import choose_kernels, with_graphs
-from lorakeet_node_agent.engine.kernels import CPP, TRITON
+from lorakeet_node_agent.engine.kernels import CPP, PLAIN, TRITON
 from lorakeet_node_agent.engine.kv_cache import allocate_blocks, block_bytes
 from lorakeet_node_agent.engine.kv_size import context_limit, kv_bytes
 from lorakeet_node_agent.engine.llama import Llama
@@ -18,6 +20,8 @@ from lorakeet_node_agent.engine.model_config import ModelConfig
 from lorakeet_node_agent.engine.options import TorchOptions
 from lorakeet_node_agent.engine.runner import Runner
 from lorakeet_node_agent.engine.threads import size_team
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ def load(
     checkpoint.refuse_leftovers()
     with _within_memory(device):
         slots = kernels.slots(config, options.slots, options.max_rank, dtype, device)
-        size = kv_bytes(options, device)
+        size = kv_bytes(options, device, each, is_plain=kernels is PLAIN)
         max_model_len = context_limit(config, options.max_model_len, size, each)
         blocks = allocate_blocks(config, size // each, dtype, device)
     name, layers = kernels.name, kernels.layers(model, blocks, slots)
@@ -56,6 +60,7 @@ def load(
     elif name == TRITON:
         eager, layers = layers, with_graphs(layers, options.max_seqs, max_model_len)
         name += "+graphs" * (layers is not eager)
+    log.info("kernels: %s; the KV cache holds %d tokens", name, len(blocks) * BLOCK_TOKENS)
     return Loaded(Runner(model, blocks, slots, layers, kernels.sample), name, max_model_len)
 
 

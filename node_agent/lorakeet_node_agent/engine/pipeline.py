@@ -4,7 +4,6 @@ When they overlap, the host treats a launched step as done, except that the toke
 are unknown. So a sequence that stops runs for one more step, whose result is dropped.
 """
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -19,53 +18,41 @@ _NOT_FINITE = RequestError("the model's logits are not finite: its weights overf
 Outputs = list[tuple[str, Output]]
 
 
-@dataclass(frozen=True)
-class _Launched:
-    chunks: list[Chunk]
-    step: Step
-    started: float
-
-
 @dataclass
 class Pipeline:
     runner: Runner
     scheduler: Scheduler
     timer: StepTimer
     overlaps: bool = False
-    on_launch: Callable[[list[Chunk], Step], None] | None = None
-    """Called before any of the step's blocks is offered or released."""
-    _running: _Launched | None = None
-    _last_end: float = 0.0
+    on_launch: Callable[[Step], None] = lambda _: None
+    """With overlap, called before any of the step's blocks is offered or released."""
+    _running: Step | None = None
 
     def advance(self, chunks: list[Chunk]) -> Outputs:
         """With no chunks, it only ends the step that is running."""
         last, self._running = self._running, None
-        launched = self._launch(chunks, last) if chunks else None
-        outputs = self._finish(last) if last else []
-        if launched is None:
-            return outputs
-        # Only now: a block's key may need the token that has just arrived.
-        for chunk in chunks:
-            if not chunk.sequence.has_ended:
-                self.scheduler.commit(chunk)
+        if not chunks:
+            return self._finish(last) if last else []
+        step = self.runner.launch(chunks, last)
         if not self.overlaps:
-            return self._finish(launched)
-        for chunk in launched.step.sampling:
+            self._commit(step)
+            return self._finish(step)
+        self.on_launch(step)
+        outputs = self._finish(last) if last else []
+        self._commit(step)  # Only now: a block's key may need the token that has just arrived.
+        for chunk in step.sampling:
             chunk.sequence.await_token()
-        self._running = launched
+        self._running = step
         return outputs
 
-    def _launch(self, chunks: list[Chunk], last: _Launched | None) -> _Launched:
-        started = time.perf_counter()
-        step = self.runner.launch(chunks, last.step if last else None)
-        if self.on_launch:
-            self.on_launch(chunks, step)
-        return _Launched(chunks, step, started)
+    def _commit(self, step: Step) -> None:
+        for chunk in step.chunks:
+            if not chunk.sequence.has_ended:
+                self.scheduler.commit(chunk)
 
-    def _finish(self, launched: _Launched) -> Outputs:
-        sampled = launched.step.wait()
-        started, self._last_end = max(launched.started, self._last_end), time.perf_counter()
-        self.timer.record(launched.chunks, self._last_end - started)
+    def _finish(self, step: Step) -> Outputs:
+        sampled = step.wait()
+        self.timer.record(step.chunks, step.seconds)
         return [
             (chunk.sequence.request.id, self._extend(chunk, token))
             for chunk, token in sampled

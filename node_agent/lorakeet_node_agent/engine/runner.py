@@ -11,23 +11,30 @@ from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.lora_slots import Slots
 from lorakeet_node_agent.engine.sampler import NO_TOKEN, Sampler, sample
 from lorakeet_node_agent.engine.scheduler import Chunk
+from lorakeet_node_agent.engine.streams import Moment
 from lorakeet_node_agent.engine.uploads import upload
 
 
 class Step:
     """A forward pass that a GPU may still be working on."""
 
-    def __init__(self, sampling: list[Chunk], tokens: Tensor) -> None:
-        self.sampling, self.tokens = sampling, tokens
+    def __init__(
+        self, chunks: list[Chunk], sampling: list[Chunk], tokens: Tensor, start: Moment
+    ) -> None:
+        self.chunks, self.sampling, self.tokens = chunks, sampling, tokens
         self._on_host = tokens.to("cpu", non_blocking=True)
-        self.done = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+        self._start, self.end = start, Moment(tokens.device)
 
     def wait(self) -> list[tuple[Chunk, int | None]]:
         """The next token of each chunk that samples, or None if its logits are not finite."""
-        if self.done:
-            self.done.synchronize()
+        self.end.wait()
         tokens = (None if token == NO_TOKEN else token for token in self._on_host.tolist())
         return list(zip(self.sampling, tokens, strict=True))
+
+    @property
+    def seconds(self) -> float:
+        """Once it has been waited for."""
+        return self.end.seconds_since(self._start)
 
 
 @dataclass
@@ -41,7 +48,7 @@ class Runner:
     @torch.inference_mode()
     def launch(self, chunks: Sequence[Chunk], last: Step | None = None) -> Step:
         """The tokens that `last` samples need not have reached the host."""
-        ordered = sorted(chunks, key=row_order)
+        start, ordered = Moment(self.model.device), sorted(chunks, key=row_order)
         sampling = [chunk for chunk in ordered if chunk.samples]
         draws = [(chunk.sequence.request.sampling, chunk.end) for chunk in sampling]
         pieces = self.forward(self._tokens(ordered, last), ordered)
@@ -49,7 +56,7 @@ class Runner:
         for logits in pieces:
             sampled.append(self.sample(logits, draws[row : row + len(logits)]))
             row += len(logits)
-        return Step(sampling, torch.cat(sampled))
+        return Step(ordered, sampling, torch.cat(sampled), start)
 
     def forward(self, tokens: Tensor, chunks: Sequence[Chunk]) -> list[Tensor]:
         """The logits of the chunks that sample."""

@@ -63,7 +63,7 @@ def _lowest_kept(scores: Tensor, settings: list[Sampling]) -> Tensor:
     """Top-k, then top-p. Ties at the boundary stay in."""
     width, device = scores.shape[1], scores.device
     top_ks = [top_k_of(how, width) or width for how in settings]
-    ranked = _descending(scores)[:, : max(top_ks)]
+    ranked = _highest(scores, max(top_ks))
     last = upload(top_ks, device)[:, None] - 1
     if any(how.top_p < 1 for how in settings):
         # Rounding must cut nothing from a row that has no top-p.
@@ -93,7 +93,10 @@ def _argmax(scores: Tensor) -> Tensor:
     return scores.argmax(-1)
 
 
-def _descending(scores: Tensor) -> Tensor:
+def _highest(scores: Tensor, count: int) -> Tensor:
+    """In order."""
+    if count < scores.shape[1]:
+        return scores.topk(count).values
     if scores.is_cpu:
         return torch.from_numpy(numpy.sort(-scores.numpy())).neg_()
     return scores.sort(descending=True).values

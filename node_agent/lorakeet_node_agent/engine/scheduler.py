@@ -245,6 +245,8 @@ class Scheduler:
 
 
 def _fills(chunks: list[Chunk], index: int, key: bytes) -> bool:
+    """A block that ends in an awaited token has no key yet."""
     return any(
-        index < chunk.end // BLOCK_TOKENS and chunk.sequence.keys[index] == key for chunk in chunks
+        index < chunk.end // BLOCK_TOKENS and key in chunk.sequence.keys[index : index + 1]
+        for chunk in chunks
     )

@@ -8,12 +8,9 @@ from torch import Tensor
 from lorakeet_core.wire import Sampling
 from lorakeet_node_agent.engine.interface import EngineRequest
 from lorakeet_node_agent.engine.kernels import PLAIN, Kernels, KernelsUnusable
-from lorakeet_node_agent.engine.kv_cache import allocate_blocks
 from lorakeet_node_agent.engine.layers import row_order
-from lorakeet_node_agent.engine.llama import Llama
-from lorakeet_node_agent.engine.lora_weights import LoraWeights
 from lorakeet_node_agent.engine.model_config import ModelConfig
-from lorakeet_node_agent.engine.runner import Runner
+from lorakeet_node_agent.engine.random_model import RandomWeights, random_runner
 from lorakeet_node_agent.engine.sampler import Sampler, sample
 from lorakeet_node_agent.engine.scheduler import Chunk, Sequence, blocks_for
 
@@ -23,31 +20,11 @@ _CASES: dict[str, list[tuple[int | None, int, int]]] = {
     "attention when decoding": [(None, 0, 1), (None, 31, 32), (None, 80, 81)],
     "LoRA when decoding": [(None, 5, 6), (0, 16, 17), (1, 40, 41), (1, 3, 4)],
     "LoRA over a prompt": [(1, 9, 10), (0, 0, 35), (1, 16, 23), (None, 0, 5)],
+    "an adapter's DoRA, biases, norms and head": [(2, 4, 5), (0, 2, 3), (2, 0, 9)],
 }
 _BLOCKS, _VOCABULARY, _WINDOW = 12, 200, 24
 # Of the difference's length, as a share of the plain result's.
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
-
-
-class RandomWeights:
-    """The same on every call. Its values are exact in both `dtype` and `matrix_dtype`."""
-
-    def __init__(self, dtype: torch.dtype, device: torch.device, matrix_dtype: torch.dtype) -> None:
-        self.dtype, self.device, self._matrix_dtype = dtype, device, matrix_dtype
-        self._generator = torch.Generator(device).manual_seed(0)
-
-    def __contains__(self, key: str) -> bool:
-        return False
-
-    def take(self, key: str, *shape: int) -> Tensor:
-        if len(shape) == 1:
-            return (self.values(*shape) / 4 + ("norm" in key)).to(self.dtype)
-        scale = 2.0 ** -(shape[1].bit_length() // 2)
-        return (self.values(*shape) * scale).to(self._matrix_dtype)
-
-    def values(self, *shape: int) -> Tensor:
-        steps = torch.randint(-112, 113, shape, generator=self._generator, device=self.device)
-        return steps.to(self.dtype) / 64
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
 
 
 @torch.inference_mode()
@@ -57,14 +34,16 @@ def check_kernels(
     """Raises KernelsUnusable, naming the first that differs."""
     windows = tuple({window and _WINDOW: None for window in config.windows})
     config = replace(config, layers=len(windows), windows=windows, vocab_size=_VOCABULARY)
-    plain, tested = (random_runner(k, config, max_rank, dtype, device) for k in (PLAIN, kernels))
+    plain, tested = (
+        random_runner(k, config, max_rank, dtype, device, _BLOCKS) for k in (PLAIN, kernels)
+    )
     blocks, own_blocks = plain.blocks, tested.blocks
     weights = RandomWeights(dtype, device, dtype)
     for name, spans in _CASES.items():
         own_blocks.copy_(blocks.copy_(weights.values(*blocks.shape)))
         chunks = _chunks(spans)
         tokens = torch.arange(sum(chunk.size for chunk in chunks), device=device)
-        (expected,), (logits,) = plain.forward(tokens, chunks), tested.forward(tokens, chunks)
+        expected, logits = (torch.cat(r.forward(tokens, chunks)) for r in (plain, tested))
         _compare(f"the KV that is written for {name}", _kv(own_blocks, chunks), _kv(blocks, chunks))
         _compare(name, logits, expected)
 
@@ -74,36 +53,6 @@ def check_sampler(tested: Sampler) -> None:
     draws = [(Sampling(1, row % 3, (1, 0.7)[row % 2], row // 12 * 40), row) for row in range(24)]
     if not torch.equal(tested(logits, draws), sample(logits, draws)):
         raise KernelsUnusable("sampling differs from plain torch")
-
-
-def random_runner(
-    kernels: Kernels,
-    config: ModelConfig,
-    max_rank: int,
-    dtype: torch.dtype,
-    device: torch.device,
-    block_count: int = _BLOCKS,
-) -> Runner:
-    """With the same model and two adapters, whatever the kernels."""
-    weights = RandomWeights(dtype, device, kernels.matrix_dtype or dtype)
-    model = Llama(config, weights, kernels.projection)
-    slots = kernels.slots(config, 2, max_rank, dtype, device)
-    for slot in range(2):
-        slots.load(slot, _random_adapter(config, weights, max_rank, slot))
-    blocks = allocate_blocks(config, block_count, dtype, device)
-    return Runner(model, blocks, slots, kernels.layers(model, blocks, slots))
-
-
-def _random_adapter(
-    config: ModelConfig, weights: RandomWeights, max_rank: int, slot: int
-) -> LoraWeights:
-    """Slot 0 has the highest rank everywhere. In slot 1 they vary, and some modules have none."""
-    shrink, expand = {}, {}
-    for index, (module, (outputs, inputs)) in enumerate(config.projection_shapes.items()):
-        if rank := min((3, 0, 17, 8, 0, 1, 5)[index], max_rank) if slot else max_rank:
-            shrink[module] = weights.values(config.layers, rank, inputs) / inputs**0.5
-            expand[module] = weights.values(config.layers, rank, outputs) / (2 * rank**0.5)
-    return LoraWeights(shrink, expand, None, config.vocab_size, None)
 
 
 def _chunks(spans: list[tuple[int | None, int, int]]) -> list[Chunk]:
@@ -123,5 +72,5 @@ def _kv(blocks: Tensor, chunks: list[Chunk]) -> Tensor:
 
 def _compare(name: str, actual: Tensor, expected: Tensor) -> None:
     errors = (actual.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)
-    if not (error := float(errors.max())) <= _TOLERANCE[expected.dtype]:
+    if not (error := float(errors.max())) <= TOLERANCE[expected.dtype]:
         raise KernelsUnusable(f"{name} differs from plain torch by {error:.2%}")

@@ -1,9 +1,29 @@
-"""Work on a GPU beside the batch, which has the default stream. On a CPU these do nothing."""
+"""Waiting for a GPU, whose default stream has the batch. A CPU's work is done when it returns."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+
+
+class Moment:
+    """When the device has done all that the calling thread has given it so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_host, self._event = time.perf_counter(), None
+        if device.type == "cuda":
+            self._event = torch.cuda.Event(enable_timing=True)
+            self._event.record(torch.cuda.current_stream(device))
+
+    def wait(self) -> None:
+        if self._event:
+            self._event.synchronize()
+
+    def seconds_since(self, earlier: "Moment") -> float:
+        if self._event and earlier._event:
+            return float(earlier._event.elapsed_time(self._event)) / 1000
+        return self._on_host - earlier._on_host
 
 
 def take_side_stream(device: torch.device) -> None:

@@ -32,7 +32,7 @@ from lorakeet_node_agent.engine.pipeline import Outputs, Pipeline
 from lorakeet_node_agent.engine.scheduler import Chunk, Scheduler
 from lorakeet_node_agent.engine.step_timer import StepTimer
 from lorakeet_node_agent.engine.streams import between_steps
-from lorakeet_node_agent.engine.threads import engine_thread, side_threads
+from lorakeet_node_agent.engine.threads import engine_thread, in_background, side_threads
 from lorakeet_node_agent.kv.cascade import Cascade
 from lorakeet_node_agent.kv.disk_writer import SETUP_MISTAKES
 from lorakeet_node_agent.kv.local_machine import LocalMachine
@@ -61,8 +61,8 @@ class TorchEngine:
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._aborted: Outputs = []
         self._step_tokens = options.step_tokens or _STEP_TOKENS[device.type]
-        # The files are hashed while the kernels compile.
-        identity = self._reader.submit(model_identity, folder, dtype)
+        # The files are hashed while the model loads.
+        identity = in_background(model_identity, folder, dtype)
         loaded = self._compute.submit(load, folder, config, options, dtype, device).result()
         self.runner, self.kernels = loaded.runner, loaded.kernels
         self.info = EngineInfo(identity.result(), config.vocab_size, loaded.max_model_len)
@@ -207,7 +207,7 @@ class TorchEngine:
 
     def _run_aside(self, prompts: list[list[int]], timer: StepTimer) -> None:
         """With a scheduler of its own, so that nothing of it stays in the cache."""
-        cascade = Cascade(self.scheduler.allocator.count, TierOptions(), self._machine)
+        cascade = Cascade(min(self.scheduler.allocator.count, 64), TierOptions(), self._machine)
         scheduler = Scheduler(cascade, self._step_tokens)
         for index, prompt in enumerate(prompts):
             scheduler.add(EngineRequest(str(index), prompt, Sampling(max_tokens=3), b""))

@@ -78,6 +78,7 @@ _SIGNATURES = {
     "delete_forward": (None, [c_void_p]),
     "run_layers": (None, [c_void_p, c_void_p, c_long, c_void_p, c_void_p, c_void_p]),
     "run_projection": (None, [c_void_p, c_void_p, c_void_p, c_long, c_void_p, c_long, c_long]),
+    "run_unpacked": (None, [c_void_p, c_void_p, c_void_p, c_long, c_void_p, c_long, c_long]),
     "run_sampler": (None, [c_void_p, c_void_p, c_void_p, c_long, c_long, c_void_p, c_long]),
 }
 

@@ -51,6 +51,15 @@ class PackedLinear:
         product = product[:, : self._outputs]
         return (product if self.bias is None else product + self.bias).to(self._dtype)
 
+    def with_weight(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        assert weight.dtype == self._dtype
+        team, wide, weight = self._team, inputs.float().contiguous(), weight.contiguous()
+        product = wide.new_empty((len(wide), len(weight)))
+        team.library.run_unpacked(
+            team.handle, address(product), address(wide), len(wide), address(weight), *weight.shape
+        )
+        return product.to(self._dtype)
+
     def __getitem__(self, rows: Tensor) -> Tensor:
         panel = self.panels.shape[2]
         return self._by_output[rows // panel, rows % panel].flatten(1)

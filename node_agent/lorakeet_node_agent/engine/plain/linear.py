@@ -13,6 +13,9 @@ class Linear:
     def __call__(self, inputs: Tensor) -> Tensor:
         return _multiply(inputs, self._weight, self.bias)
 
+    def with_weight(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        return linear(inputs, weight)
+
     def dense_weight(self) -> Tensor:
         return self._weight.to_dense()
 

@@ -10,10 +10,16 @@ class Attention {
 
   struct Token {
     const int32_t* blocks;
-    long end, query_row, out_row;
+    long end, query_row, out_row, first_span, spans;
+  };
+
+  struct ContextSpan {
+    const Token* token;
+    long start, end;
   };
 
   std::vector<Token> tokens;
+  std::vector<ContextSpan> spans;
   std::vector<QueryRun> runs;
   Scratch scratch;
 
@@ -21,7 +27,7 @@ class Attention {
   void clear() { tokens.clear(), runs.clear(); }
 
   void add_token(const Chunk& chunk, long position, long query_row, long out_row) {
-    tokens.push_back({chunk.blocks, position + 1, query_row, out_row});
+    tokens.push_back({chunk.blocks, position + 1, query_row, out_row, 0, 0});
   }
 
   void add_chunk(const Model& model, const Chunk& chunk, long row) {
@@ -38,27 +44,32 @@ class Attention {
   // The queries come scaled.
   void attend(Team& team, const Model& model, long layer, Rows<float> queries, Rows<float> out) {
     team.run(runs.size(), [&](long i) { PromptAttention(model, layer, runs[i]).attend(queries, out); });
-    if (tokens.empty()) return;
-    const long most_spans = team.size() > 1 ? pieces_of(2 * team.size(), tokens.size()) : 1;
-    const long rows_each = most_spans * model.heads;
-    const Rows<float> partials = scratch.rows(tokens.size() * rows_each, HEAD_SIZE + TALLIES);
-    auto start_of = [&](const Token& token) { return greater(token.end - model.layers[layer].window, 0l); };
-    auto blocks_of = [&](const Token& token) {
-      return pieces_of(token.end, BLOCK_TOKENS) - start_of(token) / BLOCK_TOKENS;
-    };
-    auto spans_of = [&](const Token& token) {
-      return lesser(pieces_of(blocks_of(token), LEAST_SPAN_BLOCKS), most_spans);
-    };
-    team.run(tokens.size() * most_spans, [&](long task) {
-      const Token& token = tokens[task / most_spans];
-      const long span = task % most_spans, spans = spans_of(token), start = start_of(token);
-      auto edge = [&](long i) { return (start / BLOCK_TOKENS + blocks_of(token) * i / spans) * BLOCK_TOKENS; };
-      if (span < spans)
-        TokenAttention(model, queries[token.query_row], partials.from(task * model.heads))
-            .attend(layer, token.blocks, greater(edge(span), start), lesser(edge(span + 1), token.end));
+    divide_contexts(team.size(), model.layers[layer].window);
+    const Rows<float> partials = scratch.rows(spans.size() * model.heads, HEAD_SIZE + TALLIES);
+    team.run(spans.size(), [&](long i) {
+      const auto& [token, start, end] = spans[i];
+      TokenAttention(model, queries[token->query_row], partials.from(i * model.heads))
+          .attend(layer, token->blocks, start, end);
     });
     team.run(tokens.size(), [&](long i) {
-      join_spans(model, partials.from(i * rows_each), spans_of(tokens[i]), out[tokens[i].out_row]);
+      const Token& token = tokens[i];
+      join_spans(model, partials.from(token.first_span * model.heads), token.spans, out[token.out_row]);
     });
+  }
+
+ private:
+  // Into spans of like length, a few for each thread.
+  void divide_contexts(long threads, long window) {
+    long total = 0;
+    for (const Token& token : tokens) total += lesser(token.end, window);
+    const long length = greater(pieces_of(total, 2 * threads * BLOCK_TOKENS), LEAST_SPAN_BLOCKS) * BLOCK_TOKENS;
+    spans.clear();
+    for (Token& token : tokens) {
+      const long start = greater(token.end - window, 0l);
+      token.first_span = spans.size();
+      for (long at = start - start % BLOCK_TOKENS; at < token.end; at += length)
+        spans.push_back({&token, greater(at, start), lesser(at + length, token.end)});
+      token.spans = spans.size() - token.first_span;
+    }
   }
 };

@@ -8,7 +8,7 @@
 #include "rowwise.h"
 
 class Forward {
-  static constexpr long PIECE_ROWS = 16;
+  static constexpr long PIECE_ROWS = 16, MOST_LORA_PARTS = 16;
 
   // Neighbouring rows of one adapter.
   struct Piece {
@@ -28,8 +28,8 @@ class Forward {
   std::vector<Piece> pieces;
   std::vector<Place> places;
   std::vector<Span> adapter_memory;
-  Scratch input_memory, output_memory;
-  Rows<float> hidden, inputs, outputs;
+  Scratch input_memory, output_memory, shrunk_memory;
+  Rows<float> hidden, inputs, outputs, shrunk;
   long rows;
 
  public:
@@ -100,36 +100,47 @@ class Forward {
   }
 
   template <class Then> void project(long layer, Fused fused, const Then& then) {
-    multiply_by_base(layer, fused);
-    team.run(pieces.size(), [&](long i) {
-      const Piece& piece = pieces[i];
-      adapt(piece, layer, fused);
-      for (long row = piece.first; row < piece.first + piece.rows; row++) then(piece, row);
-    });
-  }
-
-  void multiply_by_base(long layer, Fused fused) {
     adapter_memory.clear();
+    long adapted = 0, highest_rank = 0;
     const Adapter* last = nullptr;
     for (const Piece& piece : pieces) {
-      if (piece.adapter && piece.adapter != last)
-        list_lora_memory(model, *piece.adapter, layer, fused, adapter_memory);
-      last = piece.adapter;
+      if (!piece.adapter) continue;
+      const Lora lora(model, *piece.adapter, layer, fused);
+      if (piece.adapter != last) lora.list_memory(adapter_memory);
+      last = piece.adapter, adapted++, highest_rank = greater(highest_rank, lora.total_rank());
     }
     const Matrix matrix = {model.layers[layer].weights[fused], model.outputs(fused), model.inputs(fused)};
     multiply(team, outputs, inputs, rows, matrix, adapter_memory);
+    shrunk = shrunk_memory.rows(rows, highest_rank);
+    // With few pieces, threads divide each. With enough, a piece's rows stay in one core's cache.
+    const long parts = highest_rank ? lesser(team.size() / adapted, MOST_LORA_PARTS) : 0;
+    if (parts > 1)
+      for (bool expands : {false, true})
+        team.run(pieces.size() * parts, [&](long i) { run_lora(pieces[i / parts], layer, fused, expands, i % parts, parts); });
+    team.run(pieces.size(), [&](long i) {
+      const Piece& piece = pieces[i];
+      if (parts <= 1)
+        for (bool expands : {false, true}) run_lora(piece, layer, fused, expands, 0, 1);
+      for (long row = piece.first; row < piece.first + piece.rows; row++) {
+        adjust(piece, row, layer, fused);
+        then(piece, row);
+      }
+    });
   }
 
-  void adapt(const Piece& piece, long layer, Fused fused) {
-    if (piece.adapter)
-      add_lora(model, *piece.adapter, layer, fused, outputs.from(piece.first), inputs.from(piece.first), piece.rows);
+  void run_lora(const Piece& piece, long layer, Fused fused, bool expands, long part, long parts) {
+    if (!piece.adapter) return;
+    const Lora lora(model, *piece.adapter, layer, fused);
+    if (expands) lora.expand(outputs.from(piece.first), shrunk.from(piece.first), piece.rows, part, parts);
+    else lora.shrink(shrunk.from(piece.first), inputs.from(piece.first), piece.rows, part, parts);
+  }
+
+  void adjust(const Piece& piece, long row, long layer, Fused fused) {
     const long width = model.outputs(fused);
-    for (long row = piece.first; row < piece.first + piece.rows; row++) {
-      if (const Stored* bias = model.layers[layer].biases[fused]) add_row(outputs[row], bias, width);
-      if (!piece.extras()) continue;
-      if (const Stored* gains = piece.extras()[layer].gains[fused]) amplify_row(outputs[row], gains, width);
-      if (const Stored* offsets = piece.extras()[layer].offsets[fused]) add_row(outputs[row], offsets, width);
-    }
+    if (const Stored* bias = model.layers[layer].biases[fused]) add_row(outputs[row], bias, width);
+    if (!piece.extras()) return;
+    if (const Stored* gains = piece.extras()[layer].gains[fused]) amplify_row(outputs[row], gains, width);
+    if (const Stored* offsets = piece.extras()[layer].offsets[fused]) add_row(outputs[row], offsets, width);
   }
 
   const Stored* norm_weight(const Piece& piece, long layer, Norm norm) const {

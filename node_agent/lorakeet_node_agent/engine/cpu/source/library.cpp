@@ -25,6 +25,16 @@ void run_projection(Team* team, float* out, float* in, long rows, const Weight* 
   multiply(*team, {out, outputs}, {in, inputs}, rows, {panels, outputs, inputs});
 }
 
+void run_unpacked(Team* team, float* out, float* in, long rows, const Stored* matrix,
+                  long outputs, long inputs) {
+  constexpr long SHARE = 64;
+  team->run(pieces_of(outputs, SHARE), [&](long task) {
+    const long first = task * SHARE;
+    dot_each({out + first, outputs}, {in, inputs}, {matrix + first * inputs, inputs}, rows,
+             lesser(outputs - first, SHARE));
+  });
+}
+
 void run_sampler(Team* team, long* tokens, const float* logits, long stride, long width,
                  const Draw* draws, long rows) {
   team->run(rows, [&](long row) { tokens[row] = Sampler(width).pick(logits + row * stride, draws[row]); });

@@ -5,51 +5,60 @@
 #include "model.h"
 #include "tile.h"
 
-struct LoraModule {
-  long rank;
-  Rows<const Stored> shrink, expand;
+// The work can be done in `parts`, on as many threads: first all that shrink, then all that expand.
+class Lora {
+  const Model& model;
+  const Adapter& adapter;
+  const long layer;
+  const Fused fused;
 
-  LoraModule(const Model& model, const Adapter& adapter, long layer, Fused fused, int module)
-      : rank(adapter.ranks[module]),
-        shrink(Rows<const Stored>{adapter.shrink[module], model.inputs(fused)}.from(layer * rank)),
-        expand(Rows<const Stored>{adapter.expand[module], model.module_outputs(module)}.from(layer * rank)) {}
+  struct Module {
+    Rows<const Stored> shrink, expand;
+    long rank, first_rank, first_output;
+  };
+
+ public:
+  Lora(const Model& model, const Adapter& adapter, long layer, Fused fused)
+      : model(model), adapter(adapter), layer(layer), fused(fused) {}
+
+  long total_rank() const {
+    long total = 0;
+    each_module([&](const Module& module) { total += module.rank; });
+    return total;
+  }
+
+  void list_memory(std::vector<Span>& spans) const {
+    each_module([&](const Module& module) {
+      for (const Rows<const Stored>& half : {module.shrink, module.expand})
+        spans.push_back({(const char*)half[0], module.rank * half.stride * long(sizeof(Stored))});
+    });
+  }
+
+  void shrink(Rows<float> shrunk, Rows<float> in, long rows, long part, long parts) const {
+    each_module([&](const Module& module) {
+      const long first = module.rank * part / parts, end = module.rank * (part + 1) / parts;
+      dot_each(shrunk.from(0, module.first_rank + first), in, module.shrink.from(first), rows, end - first);
+    });
+  }
+
+  void expand(Rows<float> out, Rows<float> shrunk, long rows, long part, long parts) const {
+    each_module([&](const Module& module) {
+      const long vectors = module.expand.stride / LANES;
+      const long first = vectors * part / parts * LANES, end = vectors * (part + 1) / parts * LANES;
+      add_product(out.from(0, module.first_output + first), shrunk.from(0, module.first_rank),
+                  module.expand.from(0, first), rows, module.rank, end - first);
+    });
+  }
+
+ private:
+  template <class Body> INLINE void each_module(const Body& body) const {
+    long first_rank = 0, first_output = 0;
+    for (int index = FIRST_MODULE[fused]; index < FIRST_MODULE[fused + 1]; index++) {
+      const long rank = adapter.ranks[index], outputs = model.module_outputs(index);
+      const Rows<const Stored> shrink = {adapter.shrink[index], model.inputs(fused)};
+      const Rows<const Stored> expand = {adapter.expand[index], outputs};
+      if (rank) body(Module{shrink.from(layer * rank), expand.from(layer * rank), rank, first_rank, first_output});
+      first_rank += rank, first_output += outputs;
+    }
+  }
 };
-
-inline void list_lora_memory(const Model& model, const Adapter& adapter, long layer, Fused fused,
-                             std::vector<Span>& spans) {
-  for (int module = FIRST_MODULE[fused]; module < FIRST_MODULE[fused + 1]; module++)
-    if (const LoraModule lora(model, adapter, layer, fused, module); lora.rank)
-      for (const Rows<const Stored>& half : {lora.shrink, lora.expand})
-        spans.push_back({(const char*)half[0], lora.rank * half.stride * long(sizeof(Stored))});
-}
-
-constexpr int DOT_ROWS = REGISTERS / 8, DOT_RANKS = 4;
-
-// Past the last rank it repeats that one, so `shrunk` needs room to spare.
-template <int ROWS> void shrink_tile(Rows<float> shrunk, Rows<float> in, const LoraModule& lora, long first) {
-  const Stored* weights[DOT_RANKS];
-  UNROLLED for (int i = 0; i < DOT_RANKS; i++) weights[i] = lora.shrink[lesser(first + i, lora.rank - 1)];
-  Tile<ROWS, DOT_RANKS> tile;
-  for (long k = 0; k < lora.shrink.stride; k += LANES) {
-    Vec parts[DOT_RANKS];
-    UNROLLED for (int i = 0; i < DOT_RANKS; i++) parts[i] = held(load(weights[i] + k));
-    UNROLLED for (int r = 0; r < ROWS; r++) tile.add(r, held(load(in[r] + k)), parts);
-  }
-  tile.each([&](int r, int i, Vec& dot) { shrunk[r][first + i] = sum(dot); });
-}
-
-inline void add_lora(const Model& model, const Adapter& adapter, long layer, Fused fused,
-                     Rows<float> out, Rows<float> in, long rows) {
-  static thread_local Scratch scratch;
-  for (int module = FIRST_MODULE[fused]; module < FIRST_MODULE[fused + 1]; module++) {
-    const LoraModule lora(model, adapter, layer, fused, module);
-    const Rows<float> shrunk = scratch.rows(rows, lora.rank + DOT_RANKS);
-    for (long rank = 0; rank < lora.rank; rank += DOT_RANKS)
-      for (long row = 0; row < rows; row += DOT_ROWS)
-        with_constant<DOT_ROWS>(rows - row, [&](auto count) {
-          shrink_tile<decltype(count)::value>(shrunk.from(row), in.from(row), lora, rank);
-        });
-    if (lora.rank) add_product(out, shrunk, lora.expand, rows, lora.rank, lora.expand.stride);
-    out = out.from(0, lora.expand.stride);
-  }
-}

@@ -114,7 +114,7 @@ void multiply_tile(Rows<float> out, Rows<float> in, const Weight* panel, long in
 // batch's product is bound by arithmetic, and its adapters by memory, so together they take less.
 inline void multiply(Team& team, Rows<float> out, Rows<float> in, long rows, Matrix matrix,
                      const std::vector<Span>& wanted_next = {}) {
-  constexpr long BLOCK_BYTES = 128 * 1024, LEAST_BLOCK_ROWS = 64;
+  constexpr long BLOCK_BYTES = 128 * 1024, LEAST_BLOCK_ROWS = 64, MOST_FETCHED_BYTES = 16 << 20;
   if (!rows) return;
   if (ROUNDS_INPUTS) in = rounded(team, in, rows, matrix.inputs);
   const long inputs = matrix.inputs, panels = pieces_of(matrix.outputs, PANEL);
@@ -123,7 +123,8 @@ inline void multiply(Team& team, Rows<float> out, Rows<float> in, long rows, Mat
   const long blocks = pieces_of(rows, greater(BLOCK_BYTES / (4 * inputs), LEAST_BLOCK_ROWS));
   long wanted_bytes = 0;
   for (const Span& span : wanted_next) wanted_bytes += span.bytes;
-  const long share = pieces_of(wanted_bytes, blocks * panels);
+  // More would push the first of it out of the cache again.
+  const long share = pieces_of(lesser(wanted_bytes, MOST_FETCHED_BYTES), blocks * panels);
   team.run(blocks * panels, [&](long task) {
     const long block = task / panels, column = task % panels * PANEL;
     const long first = tiles * block / blocks, last = tiles * (block + 1) / blocks;

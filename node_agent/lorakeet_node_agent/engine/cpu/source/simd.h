@@ -73,9 +73,19 @@ INLINE void store(float16* to, Vec value) { write(to, _mm512_cvtps_ph(value, 0))
 INLINE Vec load(const float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE void store(float16* to, Vec value) { write(to, _mm256_cvtps_ph(value, 0)); }
 #else
-typedef _Float16 Halves __attribute__((vector_size(2 * LANES)));
-INLINE Vec load(const float16* from) { return __builtin_convertvector(read<Halves>(from), Vec); }
-INLINE void store(float16* to, Vec value) { write(to, __builtin_convertvector(value, Halves)); }
+#if defined(__aarch64__)
+typedef __fp16 Half;
+#else
+typedef _Float16 Half;
+#endif
+INLINE Vec load(const float16* from) {
+  Vec value;
+  UNROLLED for (int i = 0; i < LANES; i++) value[i] = reinterpret_cast<const Half*>(from)[i];
+  return value;
+}
+INLINE void store(float16* to, Vec value) {
+  UNROLLED for (int i = 0; i < LANES; i++) reinterpret_cast<Half*>(to)[i] = value[i];
+}
 #endif
 
 // The base model's matrices, and all else that lasts: KV, adapters, norms and biases.

@@ -64,3 +64,28 @@ inline void add_product(
         add_tile<ROWS, 1>(out.from(row, at), left.from(row), right.from(0, at), depth);
     });
 }
+
+constexpr int DOT_ROWS = REGISTERS / 8, DOT_COLUMNS = 4;
+
+template <int ROWS> void dot_tile(Rows<float> out, Rows<float> left, Rows<const Stored> right, long columns) {
+  const Stored* weights[DOT_COLUMNS];
+  UNROLLED for (long i = 0; i < DOT_COLUMNS; i++) weights[i] = right[lesser(i, columns - 1)];
+  Tile<ROWS, DOT_COLUMNS> tile;
+  for (long k = 0; k < right.stride; k += LANES) {
+    Vec parts[DOT_COLUMNS];
+    UNROLLED for (int i = 0; i < DOT_COLUMNS; i++) parts[i] = held(load(weights[i] + k));
+    UNROLLED for (int r = 0; r < ROWS; r++) tile.add(r, held(load(left[r] + k)), parts);
+  }
+  tile.each([&](int r, int i, Vec& dot) {
+    if (i < columns) out[r][i] = sum(dot);
+  });
+}
+
+// out[rows, columns] = left[rows, depth] × right[columns, depth] transposed, which has no gaps.
+inline void dot_each(Rows<float> out, Rows<float> left, Rows<const Stored> right, long rows, long columns) {
+  for (long column = 0; column < columns; column += DOT_COLUMNS)
+    for (long row = 0; row < rows; row += DOT_ROWS)
+      with_constant<DOT_ROWS>(rows - row, [&](auto count) {
+        dot_tile<decltype(count)::value>(out.from(row, column), left.from(row), right.from(column), columns - column);
+      });
+}
