@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from contestants.lorakeet import Lorakeet
 from contestants.transformers_peft import TransformersPeft
 from figures import ratios, report
-from workload import (
-    Reply,
-)
+from workload import Reply
 
 
 @dataclass

@@ -31,6 +31,8 @@ VLLM, LLAMA_CPP = Path(".venv/vllm"), Path(".venv/llama.cpp")
 PEERS = ["vllm", "llama.cpp", "peft"]
 MEASURES = [*RACES, "adapters", "precision", "limits", "keys"]
 ROUNDS, ROUNDS_ALONE = 3, 7
+# As for llama.cpp: a cache that just holds the batch, and so is soon all committed, and no tier.
+RACE_SETTINGS = ["kv.device.size=256Mi", "kv.ram.enabled=false"]
 
 
 def parse_options() -> argparse.Namespace:
@@ -112,7 +114,8 @@ def compare(options: argparse.Namespace, model: Path, adapters: dict[str, Path])
     with ExitStack() as stack:
         contestants = [start_peer(name, stack, model, adapters) for name in options.peers if races]
         if races:
-            contestants.insert(0, stack.enter_context(lorakeet.start(adapters, options.set)))
+            ours = lorakeet.start(adapters, [*RACE_SETTINGS, *options.set])
+            contestants.insert(0, stack.enter_context(ours))
         gauge = Gauge() if "limits" in options.measures else None
         measured = run_rounds(races, contestants, gauge, options.rounds or ROUNDS)
     if measured:

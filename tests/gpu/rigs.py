@@ -31,7 +31,6 @@ from lorakeet_node_agent.engine.gpu.layers import TritonLayers
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 HALF = torch.bfloat16 if HAS_GPU else torch.float16
-# Of a row's difference, as a share of its length.
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
 
 
