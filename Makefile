@@ -12,6 +12,8 @@ demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
 
 test: .venv/.dev
+	@# The tests start hundreds of processes, which may be forbidden to write bytecode.
+	@$(BIN)/python -m compileall -q cli core node_agent operator router
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 # Only the top conftest.py is loaded: the one in tests/node_agent imports the web packages.

@@ -1,5 +1,5 @@
-// Attention for the tokens of a prompt, a few blocks at a time. Each lane of a vector is one query, so
-// the softmax needs no sum across lanes, and keys and values need no transposing.
+// Attention for the tokens of a prompt, a few blocks at a time. Each lane of a vector is one query,
+// so the softmax needs no sum across lanes, and keys and values need no transposing.
 #pragma once
 
 #include "attend_token.h"
@@ -61,7 +61,9 @@ class PromptAttention {
   }
 
  private:
-  long position_of(long query) const { return run.chunk->start + (run.first_query + query) / GROUP; }
+  long position_of(long query) const {
+    return run.chunk->start + (run.first_query + query) / GROUP;
+  }
 
   float* head_of(Rows<float> rows, long query) const {
     query += run.first_query;
@@ -74,7 +76,8 @@ class PromptAttention {
       const long block = run.chunk->blocks[(first_position + first) / BLOCK_TOKENS];
       const Rows<Stored> page = model.page(block, layer).from(half, run.kv_head * HEAD_SIZE);
       for (long row = 0; row < BLOCK_TOKENS; row++) {
-        UNROLLED for (long d = 0; d < HEAD_SIZE; d += LANES) store(staged[first + row] + d, load(page[row] + d));
+        UNROLLED for (long d = 0; d < HEAD_SIZE; d += LANES)
+            store(staged[first + row] + d, load(page[row] + d));
       }
     }
   }
@@ -102,9 +105,9 @@ class PromptAttention {
     const long count = tokens;
     UNROLLED for (int v = 0; v < SMALL_VECTORS; v++) high[v] = highest[v];
     for (long token = 0; token < count; token++)
-      UNROLLED for (int v = 0; v < SMALL_VECTORS; v++) high[v] = greater(high[v], load(rows[token] + v * LANES));
-    for (long token = 0; token < count; token++)
-      UNROLLED for (int v = 0; v < SMALL_VECTORS; v++) {
+      UNROLLED for (int v = 0; v < SMALL_VECTORS; v++) high[v] =
+          greater(high[v], load(rows[token] + v * LANES));
+    for (long token = 0; token < count; token++) UNROLLED for (int v = 0; v < SMALL_VECTORS; v++) {
         const Vec weights = exponential(load(rows[token] + v * LANES) - high[v]);
         store(rows[token] + v * LANES, weights);
         added[v] += weights;
@@ -118,7 +121,8 @@ class PromptAttention {
   void add_values() {
     for (long d = 0; d < HEAD_SIZE; d += SMALL_ROWS) {
       QueryTile tile;
-      tile.each([&](int r, int v, Vec& sum) { sum = load(attended[d + r] + v * LANES) * fading[v]; });
+      tile.each(
+          [&](int r, int v, Vec& sum) { sum = load(attended[d + r] + v * LANES) * fading[v]; });
       for (long token = 0; token < tokens; token++) tile.add(staged[token] + d, 1, scores[token]);
       tile.store_to(attended.from(d));
     }

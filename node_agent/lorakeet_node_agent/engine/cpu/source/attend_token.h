@@ -35,7 +35,9 @@ class TokenAttention {
       memset(partial[head], 0, (HEAD_SIZE + TALLIES) * sizeof(float));
       partial[head][HEAD_SIZE + HIGHEST] = -__FLT_MAX__;
     }
-    auto page_at = [&](long at) { return model.page(blocks[lesser(at, end - 1) / BLOCK_TOKENS], layer); };
+    auto page_at = [&](long at) {
+      return model.page(blocks[lesser(at, end - 1) / BLOCK_TOKENS], layer);
+    };
     for (long at = start / BLOCK_TOKENS * BLOCK_TOKENS; at < end; at += BLOCK_TOKENS) {
       const Rows<Stored> page = page_at(at), far = page_at(at + 3 * BLOCK_TOKENS);
       const long tokens = lesser<long>(end - at, BLOCK_TOKENS);
@@ -61,7 +63,8 @@ class TokenAttention {
         Vec sums[GROUP] = {};
         UNROLLED for (int d = 0; d < HEAD_SIZE; d += LANES) {
           const Vec part = load(key + d);
-          UNROLLED for (int i = 0; i < GROUP; i++) sums[i] += part * load(queries + (head + i) * HEAD_SIZE + d);
+          UNROLLED for (int i = 0; i < GROUP; i++) sums[i] +=
+              part * load(queries + (head + i) * HEAD_SIZE + d);
         }
         UNROLLED for (int i = 0; i < GROUP; i++) store(dots[head + i] + token * LANES, sums[i]);
       }
@@ -81,7 +84,8 @@ class TokenAttention {
     }
     if (const float high = highest_of(highs); high > highest) {
       const Vec fading = exponential(splat(highest - high));
-      for (int d = 0; d < HEAD_SIZE; d += LANES) store(partial[head] + d, load(partial[head] + d) * fading);
+      for (int d = 0; d < HEAD_SIZE; d += LANES)
+        store(partial[head] + d, load(partial[head] + d) * fading);
       highest = high, total *= fading[0];
     }
     UNROLLED for (int v = 0; v < VECTORS; v++) {
@@ -95,7 +99,8 @@ class TokenAttention {
   // Only of `tokens`: a weight of 0 would not hide a NaN that the block's last owner left.
   void add_values(long kv_head, Rows<const Stored> values, long tokens) {
     fetch(BLOCK_TOKENS * HEAD_BYTES * 5 / 8);
-    add_product(partial.from(kv_head * GROUP), weights.from(kv_head * GROUP), values, GROUP, tokens, HEAD_SIZE);
+    add_product(partial.from(kv_head * GROUP), weights.from(kv_head * GROUP), values, GROUP, tokens,
+                HEAD_SIZE);
   }
 };
 
@@ -104,12 +109,14 @@ inline void join_spans(const Model& model, Rows<float> partials, long spans, flo
   for (long head = 0; head < model.heads; head++, out += HEAD_SIZE) {
     const Rows<float> own = {partials[head], model.heads * partials.stride};
     float highest = HIDDEN_SCORE, total = 0;
-    for (long span = 0; span < spans; span++) highest = greater(highest, own[span][HEAD_SIZE + HIGHEST]);
+    for (long span = 0; span < spans; span++)
+      highest = greater(highest, own[span][HEAD_SIZE + HIGHEST]);
     memset(out, 0, HEAD_SIZE * sizeof(float));
     for (long span = 0; span < spans; span++) {
       Vec weight = exponential(splat(own[span][HEAD_SIZE + HIGHEST] - highest));
       total += weight[0] * own[span][HEAD_SIZE + TOTAL];
-      for (long d = 0; d < HEAD_SIZE; d += LANES) store(out + d, load(out + d) + weight * load(own[span] + d));
+      for (long d = 0; d < HEAD_SIZE; d += LANES)
+        store(out + d, load(out + d) + weight * load(own[span] + d));
     }
     for (long d = 0; d < HEAD_SIZE; d += LANES) store(out + d, load(out + d) * (1 / total));
   }

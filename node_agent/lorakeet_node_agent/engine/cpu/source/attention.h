@@ -43,7 +43,8 @@ class Attention {
 
   // The queries come scaled.
   void attend(Team& team, const Model& model, long layer, Rows<float> queries, Rows<float> out) {
-    team.run(runs.size(), [&](long i) { PromptAttention(model, layer, runs[i]).attend(queries, out); });
+    team.run(runs.size(),
+             [&](long i) { PromptAttention(model, layer, runs[i]).attend(queries, out); });
     divide_contexts(team.size(), model.layers[layer].window);
     const Rows<float> partials = scratch.rows(spans.size() * model.heads, HEAD_SIZE + TALLIES);
     team.run(spans.size(), [&](long i) {
@@ -53,7 +54,8 @@ class Attention {
     });
     team.run(tokens.size(), [&](long i) {
       const Token& token = tokens[i];
-      join_spans(model, partials.from(token.first_span * model.heads), token.spans, out[token.out_row]);
+      join_spans(model, partials.from(token.first_span * model.heads), token.spans,
+                 out[token.out_row]);
     });
   }
 
@@ -62,7 +64,8 @@ class Attention {
   void divide_contexts(long threads, long window) {
     long total = 0;
     for (const Token& token : tokens) total += lesser(token.end, window);
-    const long length = greater(pieces_of(total, 2 * threads * BLOCK_TOKENS), LEAST_SPAN_BLOCKS) * BLOCK_TOKENS;
+    const long length =
+        greater(pieces_of(total, 2 * threads * BLOCK_TOKENS), LEAST_SPAN_BLOCKS) * BLOCK_TOKENS;
     spans.clear();
     for (Token& token : tokens) {
       const long start = greater(token.end - window, 0l);

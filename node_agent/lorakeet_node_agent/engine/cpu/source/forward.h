@@ -36,11 +36,13 @@ class Forward {
   Forward(Team& team, const Model& model) : team(team), model(model) {}
 
   // Leaves the last row of each chunk that samples at the start of `state`.
-  void run(const Chunk* chunks, long count, float* state, const float* cosines, const float* sines) {
+  void run(const Chunk* chunks, long count, float* state, const float* cosines,
+           const float* sines) {
     plan(chunks, count);
     hidden = {state, model.hidden};
     const long widest = greater(greater(model.outputs(QKV), model.outputs(GATE_UP)), model.hidden);
-    inputs = input_memory.rows(rows, greater(greater(model.inputs(OUT), model.inputs(DOWN)), model.hidden));
+    inputs = input_memory.rows(
+        rows, greater(greater(model.inputs(OUT), model.inputs(DOWN)), model.hidden));
     outputs = output_memory.rows(rows, widest + PANEL);
     team.run(pieces.size(), [&](long i) {
       for (long row = pieces[i].first; row < pieces[i].first + pieces[i].rows; row++)
@@ -94,12 +96,14 @@ class Forward {
   }
 
   void add_to_pieces(const Chunk& chunk) {
-    if (pieces.empty() || pieces.back().adapter != chunk.adapter || pieces.back().rows == PIECE_ROWS)
+    if (pieces.empty() || pieces.back().adapter != chunk.adapter ||
+        pieces.back().rows == PIECE_ROWS)
       pieces.push_back({rows, 0, chunk.adapter});
     pieces.back().rows++, rows++;
   }
 
-  template <class Then> void project(long layer, Fused fused, const Then& then) {
+  template <class Then>
+  void project(long layer, Fused fused, const Then& then) {
     adapter_memory.clear();
     long adapted = 0, highest_rank = 0;
     const Adapter* last = nullptr;
@@ -109,14 +113,17 @@ class Forward {
       if (piece.adapter != last) lora.list_memory(adapter_memory);
       last = piece.adapter, adapted++, highest_rank = greater(highest_rank, lora.total_rank());
     }
-    const Matrix matrix = {model.layers[layer].weights[fused], model.outputs(fused), model.inputs(fused)};
+    const Matrix matrix = {model.layers[layer].weights[fused], model.outputs(fused),
+                           model.inputs(fused)};
     multiply(team, outputs, inputs, rows, matrix, adapter_memory);
     shrunk = shrunk_memory.rows(rows, highest_rank);
     // With few pieces, threads divide each. With enough, a piece's rows stay in one core's cache.
     const long parts = highest_rank ? lesser(team.size() / adapted, MOST_LORA_PARTS) : 0;
     if (parts > 1)
       for (bool expands : {false, true})
-        team.run(pieces.size() * parts, [&](long i) { run_lora(pieces[i / parts], layer, fused, expands, i % parts, parts); });
+        team.run(pieces.size() * parts, [&](long i) {
+          run_lora(pieces[i / parts], layer, fused, expands, i % parts, parts);
+        });
     team.run(pieces.size(), [&](long i) {
       const Piece& piece = pieces[i];
       if (parts <= 1)
@@ -131,16 +138,20 @@ class Forward {
   void run_lora(const Piece& piece, long layer, Fused fused, bool expands, long part, long parts) {
     if (!piece.adapter) return;
     const Lora lora(model, *piece.adapter, layer, fused);
-    if (expands) lora.expand(outputs.from(piece.first), shrunk.from(piece.first), piece.rows, part, parts);
-    else lora.shrink(shrunk.from(piece.first), inputs.from(piece.first), piece.rows, part, parts);
+    if (expands)
+      lora.expand(outputs.from(piece.first), shrunk.from(piece.first), piece.rows, part, parts);
+    else
+      lora.shrink(shrunk.from(piece.first), inputs.from(piece.first), piece.rows, part, parts);
   }
 
   void adjust(const Piece& piece, long row, long layer, Fused fused) {
     const long width = model.outputs(fused);
     if (const Stored* bias = model.layers[layer].biases[fused]) add_row(outputs[row], bias, width);
     if (!piece.extras()) return;
-    if (const Stored* gains = piece.extras()[layer].gains[fused]) amplify_row(outputs[row], gains, width);
-    if (const Stored* offsets = piece.extras()[layer].offsets[fused]) add_row(outputs[row], offsets, width);
+    if (const Stored* gains = piece.extras()[layer].gains[fused])
+      amplify_row(outputs[row], gains, width);
+    if (const Stored* offsets = piece.extras()[layer].offsets[fused])
+      add_row(outputs[row], offsets, width);
   }
 
   const Stored* norm_weight(const Piece& piece, long layer, Norm norm) const {
@@ -149,11 +160,13 @@ class Forward {
   }
 
   void norm_input(const Piece& piece, long row, long layer, Norm norm) {
-    normalise(inputs[row], hidden[row], norm_weight(piece, layer, norm), model.hidden, model.epsilon);
+    normalise(inputs[row], hidden[row], norm_weight(piece, layer, norm), model.hidden,
+              model.epsilon);
   }
 
   // Rotates the queries and keys, scales the queries, and stores the keys and values.
-  void prepare_heads(const Piece& piece, long row, long layer, const float* cosines, const float* sines) {
+  void prepare_heads(const Piece& piece, long row, long layer, const float* cosines,
+                     const float* sines) {
     const long width = model.kv_width();
     for (long head = 0; head < model.heads + model.kv_heads; head++) {
       const bool is_query = head < model.heads;

@@ -25,8 +25,8 @@ void run_projection(Team* team, float* out, float* in, long rows, const Weight* 
   multiply(*team, {out, outputs}, {in, inputs}, rows, {panels, outputs, inputs});
 }
 
-void run_unpacked(Team* team, float* out, float* in, long rows, const Stored* matrix,
-                  long outputs, long inputs) {
+void run_unpacked(Team* team, float* out, float* in, long rows, const Stored* matrix, long outputs,
+                  long inputs) {
   constexpr long SHARE = 64;
   team->run(pieces_of(outputs, SHARE), [&](long task) {
     const long first = task * SHARE;
@@ -37,7 +37,9 @@ void run_unpacked(Team* team, float* out, float* in, long rows, const Stored* ma
 
 void run_sampler(Team* team, long* tokens, const float* logits, long stride, long width,
                  const Draw* draws, long rows) {
-  team->run(rows, [&](long row) { tokens[row] = Sampler(width).pick(logits + row * stride, draws[row]); });
+  team->run(rows, [&](long row) {
+    tokens[row] = Sampler(width).pick(logits + row * stride, draws[row]);
+  });
 }
 }
 #pragma GCC visibility pop

@@ -15,7 +15,7 @@ INLINE void prefetch(const char* start, long bytes) {
 class Lookahead {
   const char *at = nullptr, *end = nullptr;
   const Span *span = nullptr, *last = nullptr;
-  long credit = 0, pace = 0;
+  long lines_left = 0, lines_each = 0;
 
  public:
   Lookahead() = default;
@@ -25,13 +25,15 @@ class Lookahead {
     span = spans, last = spans + count - 1;
     for (; span < last && skipped >= span->bytes; span++) skipped -= span->bytes;
     at = span->start + skipped, end = span->start + span->bytes;
-    pace = pieces_of(bytes, steps);
+    lines_left = pieces_of(bytes, CACHE_LINE), lines_each = pieces_of(lines_left, steps);
   }
 
   INLINE void step() {
-    for (credit += pace; credit > 0; credit -= CACHE_LINE, at += CACHE_LINE) {
+    if (lines_left <= 0) return;
+    lines_left -= lines_each;
+    for (long line = 0; line < lines_each; line++, at += CACHE_LINE) {
       if (__builtin_expect(at >= end, 0)) {
-        if (span == last) return void(credit = pace = 0);
+        if (span == last) return void(lines_left = 0);
         span++, at = span->start, end = at + span->bytes;
       }
       __builtin_prefetch(at, 0, 2);

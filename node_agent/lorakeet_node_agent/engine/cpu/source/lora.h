@@ -37,7 +37,8 @@ class Lora {
   void shrink(Rows<float> shrunk, Rows<float> in, long rows, long part, long parts) const {
     each_module([&](const Module& module) {
       const long first = module.rank * part / parts, end = module.rank * (part + 1) / parts;
-      dot_each(shrunk.from(0, module.first_rank + first), in, module.shrink.from(first), rows, end - first);
+      dot_each(shrunk.from(0, module.first_rank + first), in, module.shrink.from(first), rows,
+               end - first);
     });
   }
 
@@ -51,13 +52,16 @@ class Lora {
   }
 
  private:
-  template <class Body> INLINE void each_module(const Body& body) const {
+  template <class Body>
+  INLINE void each_module(const Body& body) const {
     long first_rank = 0, first_output = 0;
     for (int index = FIRST_MODULE[fused]; index < FIRST_MODULE[fused + 1]; index++) {
       const long rank = adapter.ranks[index], outputs = model.module_outputs(index);
       const Rows<const Stored> shrink = {adapter.shrink[index], model.inputs(fused)};
       const Rows<const Stored> expand = {adapter.expand[index], outputs};
-      if (rank) body(Module{shrink.from(layer * rank), expand.from(layer * rank), rank, first_rank, first_output});
+      if (rank)
+        body(Module{shrink.from(layer * rank), expand.from(layer * rank), rank, first_rank,
+                    first_output});
       first_rank += rank, first_output += outputs;
     }
   }

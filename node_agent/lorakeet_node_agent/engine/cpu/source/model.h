@@ -45,12 +45,15 @@ struct Model {
   }
 
   long module_outputs(int module) const {
-    const long widths[] = {query_width(), kv_width(), kv_width(), hidden, intermediate, intermediate, hidden};
+    const long widths[] = {query_width(), kv_width(),   kv_width(), hidden,
+                           intermediate,  intermediate, hidden};
     return widths[module];
   }
 
   long outputs(Fused fused) const {
-    return fused == QKV ? query_width() + 2 * kv_width() : fused == GATE_UP ? 2 * intermediate : hidden;
+    return fused == QKV       ? query_width() + 2 * kv_width()
+           : fused == GATE_UP ? 2 * intermediate
+                              : hidden;
   }
 
   // A block's keys in one layer, with a row for each token. Its values are the next rows.

@@ -11,7 +11,7 @@
 #include "tile.h"
 
 constexpr int PANEL = 2 * LANES, TILE_ROWS = REGISTERS == 32 ? 8 : 6;
-// Inputs between two steps of a lookahead.
+// Inputs between two fetches of the next panel.
 constexpr int STRIDE = lesser(128 / LANES, 16);
 
 // When bfloat16 is asked for and the CPU multiplies it, inputs are rounded for twice the speed.
@@ -26,7 +26,8 @@ struct Matrix {
   long outputs, inputs;
 };
 
-template <class T> INLINE void load_pair(const T* from, Vec (&even)[2], Vec (&odd)[2]) {
+template <class T>
+INLINE void load_pair(const T* from, Vec (&even)[2], Vec (&odd)[2]) {
   UNROLLED for (int v = 0; v < 2; v++) {
     if constexpr (std::is_same_v<T, bfloat16>) {
       Words both = read<Words>(from + v * PANEL);
@@ -39,7 +40,8 @@ template <class T> INLINE void load_pair(const T* from, Vec (&even)[2], Vec (&od
 
 // Three rows for each pointer suit x86's addresses. Left alone, the compiler keeps an offset for
 // every row and input, and runs out of registers.
-template <int ROWS> class RowCursor {
+template <int ROWS>
+class RowCursor {
   static constexpr int POINTERS = (ROWS + 2) / 3;
   const float* pointers[POINTERS];
   const long stride;
@@ -61,11 +63,14 @@ template <int ROWS> class RowCursor {
 
 // Each float of the rows holds two bfloat16.
 template <int ROWS>
-INLINE void add_rounded_pair(Tile<ROWS, 2>& tile, const RowCursor<ROWS>& rows, const Weight* panel) {
+INLINE void add_rounded_pair(Tile<ROWS, 2>& tile, const RowCursor<ROWS>& rows,
+                             const Weight* panel) {
 #if defined(__AVX512BF16__)
   const Words weights[] = {read<Words>(panel), read<Words>(panel + PANEL)};
   tile.each([&](int r, int v, Vec& sum) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(Words{} + read<uint32_t>(rows[r])), "v"(weights[v]));
+    asm("vdpbf16ps %2, %1, %0"
+        : "+v"(sum)
+        : "v"(Words{} + read<uint32_t>(rows[r])), "v"(weights[v]));
   });
 #endif
 }
@@ -89,11 +94,13 @@ void multiply_tile(Rows<float> out, Rows<float> in, const Weight* panel, long in
   Lookahead later = lookahead;
   const char* next = next_panel;
   RowCursor<ROWS> rows(in);
+  tiles[0].each([&](int r, int v, Vec&) { __builtin_prefetch(out[r] + v * LANES, 1); });
   for (const Weight* end = panel + inputs * PANEL; panel < end; next += pace) {
-    later.step();
-    UNROLLED for (int line = 0; line < STRIDE * PANEL * int(sizeof(Weight)) / CACHE_LINE; line++)
-      if (line * CACHE_LINE < pace) __builtin_prefetch(next + line * CACHE_LINE, 0, 2);
+    UNROLLED for (int at = 0; at < STRIDE * PANEL * int(sizeof(Weight)); at += CACHE_LINE) {
+      if (at < pace) __builtin_prefetch(next + at, 0, 2);
+    }
     UNROLLED for (int k = 0; k < STRIDE; k += 2) {
+      later.step();
       if constexpr (ROUNDS_INPUTS) {
         add_rounded_pair(tiles[k / 2 % CHAINS], rows, panel);
       } else {
@@ -105,7 +112,8 @@ void multiply_tile(Rows<float> out, Rows<float> in, const Weight* panel, long in
       rows.advance(ROUNDS_INPUTS ? 1 : 2), panel += 2 * PANEL;
     }
   }
-  if (CHAINS > 1) tiles[0].each([&](int r, int v, Vec& sum) { sum += tiles[CHAINS - 1].sums[r][v]; });
+  if (CHAINS > 1)
+    tiles[0].each([&](int r, int v, Vec& sum) { sum += tiles[CHAINS - 1].sums[r][v]; });
   tiles[0].store_to(out);
   next_panel = next, lookahead = later;
 }
@@ -134,7 +142,9 @@ inline void multiply(Team& team, Rows<float> out, Rows<float> in, long rows, Mat
     // A single tile reads in order at full speed, which the CPU foresees better by itself.
     const long pace = tiles > 1 ? pieces_of(panel_bytes, steps) : 0;
     Lookahead lookahead;
-    if (share) lookahead = {wanted_next.data(), long(wanted_next.size()), task * share, share, steps};
+    if (share)
+      lookahead = {wanted_next.data(), long(wanted_next.size()), task * share, share,
+                   steps * STRIDE / 2};
     for (long tile = first; tile < last; tile++) {
       const long row = rows * tile / tiles;
       with_constant<TILE_ROWS>(rows * (tile + 1) / tiles - row, [&](auto count) {

@@ -3,16 +3,19 @@
 
 #include "simd.h"
 
-template <class T> INLINE void add_row(float* to, const T* from, long size) {
+template <class T>
+INLINE void add_row(float* to, const T* from, long size) {
   for (long i = 0; i < size; i += LANES) store(to + i, load(to + i) + load(from + i));
 }
 
 // The gains are each less one.
 INLINE void amplify_row(float* row, const Stored* gains, long size) {
-  for (long i = 0; i < size; i += LANES) store(row + i, load(row + i) + load(row + i) * load(gains + i));
+  for (long i = 0; i < size; i += LANES)
+    store(row + i, load(row + i) + load(row + i) * load(gains + i));
 }
 
-inline void normalise(float* to, const float* from, const Stored* weight, long size, float epsilon) {
+inline void normalise(float* to, const float* from, const Stored* weight, long size,
+                      float epsilon) {
   Vec squares = {};
   for (long i = 0; i < size; i += LANES) squares += load(from + i) * load(from + i);
   const float scale = 1 / __builtin_sqrtf(sum(squares) / size + epsilon);

@@ -49,10 +49,10 @@ class Sampler {
   }
 
   // How many tokens are within `gap`, or their odds.
-  template <bool BY_ODDS> float within(float gap) const {
+  template <bool BY_ODDS>
+  float within(float gap) const {
     Vec totals[2] = {};
-    for (long i = 0; i < padded;)
-      UNROLLED for (Vec& total : totals) {
+    for (long i = 0; i < padded;) UNROLLED for (Vec& total : totals) {
         total += load(gaps + i) <= gap ? (BY_ODDS ? load(odds + i) : splat(1)) : Vec{};
         i += LANES;
       }
@@ -60,12 +60,15 @@ class Sampler {
   }
 
   // Floats that are not negative are in the order of their bits.
-  template <bool BY_ODDS> float least_gap_for(float wanted, float widest) const {
+  template <bool BY_ODDS>
+  float least_gap_for(float wanted, float widest) const {
     uint32_t low = 0, high = read<uint32_t>(&widest);
     while (low < high) {
       const uint32_t middle = low + (high - low) / 2;
-      if (within<BY_ODDS>(read<float>(&middle)) >= wanted) high = middle;
-      else low = middle + 1;
+      if (within<BY_ODDS>(read<float>(&middle)) >= wanted)
+        high = middle;
+      else
+        low = middle + 1;
     }
     return read<float>(&low);
   }
@@ -85,7 +88,8 @@ class Sampler {
     long winner = NO_TOKEN;
     float lead = 0;
     for (long i = 0; i < padded; i += LANES) {
-      const Vec uniform = twister.uniform(), kept = load(gaps + i) <= widest_gap ? load(odds + i) : Vec{};
+      const Vec uniform = twister.uniform(),
+                kept = load(gaps + i) <= widest_gap ? load(odds + i) : Vec{};
       const Vec margins = kept - lead * (1 - uniform);
       if (highest_of(margins) <= 0) continue;
       for (int lane = 0; lane < LANES; lane++) {

@@ -25,19 +25,33 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
 
 typedef float float32;
-struct bfloat16 { uint16_t bits; };
-struct float16 { uint16_t bits; };
+struct bfloat16 {
+  uint16_t bits;
+};
+struct float16 {
+  uint16_t bits;
+};
 
-template <class T> INLINE constexpr T lesser(T a, T b) { return b < a ? b : a; }
-template <class T> INLINE T greater(T a, T b) { return b > a ? b : a; }
+template <class T>
+INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+INLINE T greater(T a, T b) {
+  return b > a ? b : a;
+}
 INLINE long pieces_of(long count, long size) { return (count + size - 1) / size; }
 
-template <class T> INLINE T read(const void* from) {
+template <class T>
+INLINE T read(const void* from) {
   T value;
   memcpy(&value, from, sizeof value);
   return value;
 }
-template <class T> INLINE void write(void* to, T value) { memcpy(to, &value, sizeof value); }
+template <class T>
+INLINE void write(void* to, T value) {
+  memcpy(to, &value, sizeof value);
+}
 
 INLINE Vec splat(float value) { return value - Vec{}; }
 
@@ -93,8 +107,9 @@ typedef WEIGHT_TYPE Weight;
 typedef STORED_TYPE Stored;
 
 #if defined(__AVX512F__)
-#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), \
-                     f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#define EACH_LANE(f)                                                                             \
+  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), \
+      f(15)
 #elif defined(__AVX__)
 #define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
 #else
@@ -110,25 +125,33 @@ typedef STORED_TYPE Stored;
 constexpr Ints LANE_NUMBERS = {EACH_LANE(SAME_LANE)};
 
 // Adds lanes that are SPAN apart: those of `a` end where that bit is clear, and of `b` where set.
-template <int SPAN> INLINE Vec fold(Vec a, Vec b) {
+template <int SPAN>
+INLINE Vec fold(Vec a, Vec b) {
 #define KEPT(lane) (lane & SPAN ? LANES + lane : lane)
 #define CROSSED(lane) (lane & SPAN ? LANES + lane - SPAN : lane + SPAN)
   return SHUFFLE(a, b, KEPT) + SHUFFLE(a, b, CROSSED);
 }
 
-template <int SPAN = LANES / 2> INLINE float sum(Vec value) {
-  if constexpr (SPAN == 0) return value[0];
-  else return sum<SPAN / 2>(fold<SPAN>(value, value));
+template <int SPAN = LANES / 2>
+INLINE float sum(Vec value) {
+  if constexpr (SPAN == 0)
+    return value[0];
+  else
+    return sum<SPAN / 2>(fold<SPAN>(value, value));
 }
 
-template <int SPAN = LANES / 2> INLINE float highest_of(Vec value) {
+template <int SPAN = LANES / 2>
+INLINE float highest_of(Vec value) {
 #define PARTNER(lane) (lane ^ SPAN)
-  if constexpr (SPAN == 0) return value[0];
-  else return highest_of<SPAN / 2>(greater<Vec>(value, SHUFFLE(value, value, PARTNER)));
+  if constexpr (SPAN == 0)
+    return value[0];
+  else
+    return highest_of<SPAN / 2>(greater<Vec>(value, SHUFFLE(value, value, PARTNER)));
 }
 
 // Lane i of the result is the sum of `values[i]`, at a third of the cost of separate sums.
-template <int SPAN = LANES / 2> INLINE Vec sum_each(Vec* values) {
+template <int SPAN = LANES / 2>
+INLINE Vec sum_each(Vec* values) {
   if constexpr (SPAN == 0) {
     return values[0];
   } else {
@@ -145,12 +168,13 @@ INLINE Vec exponential(Vec x) {
   Vec shifted = x * LOG2_E + ROUNDER, power = shifted - ROUNDER;
   Vec rest = x - power * LN2_HIGH - power * LN2_LOW, series = splat(1.0f / 5040);
   UNROLLED for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-    series = series * rest + term;
+      series = series * rest + term;
   return x < -60.0f ? Vec{} : series * (Vec)(((Words)shifted + 127) << 23);
 }
 
 // Rows of floats, or of a narrower type.
-template <class T> struct Rows {
+template <class T>
+struct Rows {
   T* first;
   long stride;
   INLINE T* operator[](long row) const { return first + row * stride; }
@@ -159,7 +183,9 @@ template <class T> struct Rows {
 
 // Memory that is kept from one use to the next.
 class Scratch {
-  struct alignas(CACHE_LINE) Line { float values[CACHE_LINE / 4]; };
+  struct alignas(CACHE_LINE) Line {
+    float values[CACHE_LINE / 4];
+  };
   std::vector<Line> lines;
 
  public:

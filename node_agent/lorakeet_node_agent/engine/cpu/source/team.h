@@ -18,7 +18,8 @@ class Team {
     for (Member& member : members) {
       member.team = this;
       // If one cannot start, the others take its tasks.
-      member.has_thread = &member != &members[0] && !pthread_create(&member.thread, 0, serve, &member);
+      member.has_thread =
+          &member != &members[0] && !pthread_create(&member.thread, 0, serve, &member);
     }
   }
 
@@ -32,7 +33,8 @@ class Team {
   long size() const { return members.size(); }
 
   // Each thread gets a run of neighbouring tasks, and then steals from the ends of the others'.
-  template <class Task> void run(long count, const Task& task) {
+  template <class Task>
+  void run(long count, const Task& task) {
     if (count <= 1 || size() == 1) {
       for (long index = 0; index < count; index++) task(index);
       return;
@@ -78,7 +80,8 @@ class Team {
     pthread_mutex_unlock(&lock);
   }
 
-  // A thread that is late may take a task of a newer phase, so it reads `call` only once it has one.
+  // A thread that is late may take a task of a newer phase, so it reads `call` only once it has
+  // one.
   void work(long me) {
     long done = 0;
     for (long distance = 0; distance < size(); distance++) {

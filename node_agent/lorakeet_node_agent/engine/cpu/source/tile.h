@@ -3,32 +3,40 @@
 
 #include "simd.h"
 
-template <int VALUE> struct Constant { static constexpr int value = VALUE; };
+template <int VALUE>
+struct Constant {
+  static constexpr int value = VALUE;
+};
 
 // Calls `body` with `count`, which is from 1 to MOST, as a constant.
-template <int MOST, class Body> INLINE void with_constant(long count, const Body& body) {
+template <int MOST, class Body>
+INLINE void with_constant(long count, const Body& body) {
   if constexpr (MOST > 1)
     if (count < MOST) return with_constant<MOST - 1>(count, body);
   body(Constant<MOST>{});
 }
 
-template <int ROWS, int VECTORS> struct Tile {
+template <int ROWS, int VECTORS>
+struct Tile {
   Vec sums[ROWS][VECTORS] = {};
 
-  template <class T> INLINE void add(int row, T factor, const Vec (&vectors)[VECTORS]) {
+  template <class T>
+  INLINE void add(int row, T factor, const Vec (&vectors)[VECTORS]) {
     UNROLLED for (int v = 0; v < VECTORS; v++) sums[row][v] += factor * vectors[v];
   }
 
   // Adds the outer product of a column of scalars and a row of vectors.
-  template <class T> INLINE void add(const float* column, long stride, const T* row) {
+  template <class T>
+  INLINE void add(const float* column, long stride, const T* row) {
     Vec vectors[VECTORS];
     UNROLLED for (int v = 0; v < VECTORS; v++) vectors[v] = held(load(row + v * LANES));
     UNROLLED for (int r = 0; r < ROWS; r++) add(r, column[r * stride], vectors);
   }
 
-  template <class Body> INLINE void each(const Body& body) {
-    UNROLLED for (int r = 0; r < ROWS; r++)
-      UNROLLED for (int v = 0; v < VECTORS; v++) body(r, v, sums[r][v]);
+  template <class Body>
+  INLINE void each(const Body& body) {
+    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < VECTORS; v++)
+        body(r, v, sums[r][v]);
   }
 
   INLINE void load_from(Rows<float> rows) {
@@ -51,8 +59,8 @@ INLINE void add_tile(Rows<float> out, Rows<float> left, Rows<const Stored> right
 }
 
 // out[rows, width] += left[rows, depth] × right[depth, width], for a small depth.
-inline void add_product(
-    Rows<float> out, Rows<float> left, Rows<const Stored> right, long rows, long depth, long width) {
+inline void add_product(Rows<float> out, Rows<float> left, Rows<const Stored> right, long rows,
+                        long depth, long width) {
   constexpr int WIDE = SMALL_VECTORS * LANES;
   for (long row = 0; row < rows; row += SMALL_ROWS)
     with_constant<SMALL_ROWS>(rows - row, [&](auto count) {
@@ -67,7 +75,8 @@ inline void add_product(
 
 constexpr int DOT_ROWS = REGISTERS / 8, DOT_COLUMNS = 4;
 
-template <int ROWS> void dot_tile(Rows<float> out, Rows<float> left, Rows<const Stored> right, long columns) {
+template <int ROWS>
+void dot_tile(Rows<float> out, Rows<float> left, Rows<const Stored> right, long columns) {
   const Stored* weights[DOT_COLUMNS];
   UNROLLED for (long i = 0; i < DOT_COLUMNS; i++) weights[i] = right[lesser(i, columns - 1)];
   Tile<ROWS, DOT_COLUMNS> tile;
@@ -82,10 +91,12 @@ template <int ROWS> void dot_tile(Rows<float> out, Rows<float> left, Rows<const 
 }
 
 // out[rows, columns] = left[rows, depth] × right[columns, depth] transposed, which has no gaps.
-inline void dot_each(Rows<float> out, Rows<float> left, Rows<const Stored> right, long rows, long columns) {
+inline void dot_each(Rows<float> out, Rows<float> left, Rows<const Stored> right, long rows,
+                     long columns) {
   for (long column = 0; column < columns; column += DOT_COLUMNS)
     for (long row = 0; row < rows; row += DOT_ROWS)
       with_constant<DOT_ROWS>(rows - row, [&](auto count) {
-        dot_tile<decltype(count)::value>(out.from(row, column), left.from(row), right.from(column), columns - column);
+        dot_tile<decltype(count)::value>(out.from(row, column), left.from(row), right.from(column),
+                                         columns - column);
       });
 }

@@ -10,13 +10,16 @@ class Twister {
 
  public:
   explicit Twister(uint32_t seed) {
-    for (uint32_t i = 0; i < SIZE; i++, seed = 1812433253 * (seed ^ seed >> 30) + i) state[i] = seed;
+    for (uint32_t i = 0; i < SIZE; i++, seed = 1812433253 * (seed ^ seed >> 30) + i)
+      state[i] = seed;
   }
 
   // Each in [0, 1).
   INLINE Vec uniform() {
-    const Words joined = (read<Words>(state + next) & 0x80000000) | (read<Words>(state + next + 1) & 0x7fffffff);
-    Words word = read<Words>(state + (next + OFFSET) % SIZE) ^ joined >> 1 ^ (-(joined & 1) & 0x9908b0df);
+    const Words joined =
+        (read<Words>(state + next) & 0x80000000) | (read<Words>(state + next + 1) & 0x7fffffff);
+    Words word =
+        read<Words>(state + (next + OFFSET) % SIZE) ^ joined >> 1 ^ (-(joined & 1) & 0x9908b0df);
     write(state + next, word);
     if (next == 0) write(state + SIZE, word);
     next = (next + LANES) % SIZE;
