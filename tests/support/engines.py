@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import queue
 import time
-from collections import defaultdict
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -39,7 +38,7 @@ class Driver:
         self.tiers = {}
         self._reports = queue.SimpleQueue()
         self._ids = map(str, itertools.count())
-        self._logits = defaultdict(list)
+        self._logits = {}
         self._results = {}
 
     def load(self, slot, folder):
@@ -56,9 +55,9 @@ class Driver:
         asyncio.run(self.engine.flush())
 
     def submit(self, request):
-        self._results[request.id] = Result(
-            request.prompt, logits=self._logits[id(request.sampling)]
-        )
+        self._results[request.id] = Result(request.prompt)
+        # A new list each time: the address may have been an ended request's.
+        self._logits[id(request.sampling)] = self._results[request.id].logits
         self.engine.submit(request)
         return self._results[request.id]
 

@@ -63,8 +63,9 @@ class TokenAttention {
         Vec sums[GROUP] = {};
         UNROLLED for (int d = 0; d < HEAD_SIZE; d += LANES) {
           const Vec part = load(key + d);
-          UNROLLED for (int i = 0; i < GROUP; i++) sums[i] +=
-              part * load(queries + (head + i) * HEAD_SIZE + d);
+          UNROLLED for (int i = 0; i < GROUP; i++) {
+            sums[i] += part * load(queries + (head + i) * HEAD_SIZE + d);
+          }
         }
         UNROLLED for (int i = 0; i < GROUP; i++) store(dots[head + i] + token * LANES, sums[i]);
       }

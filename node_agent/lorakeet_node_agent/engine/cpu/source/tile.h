@@ -35,8 +35,9 @@ struct Tile {
 
   template <class Body>
   INLINE void each(const Body& body) {
-    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < VECTORS; v++)
-        body(r, v, sums[r][v]);
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+      UNROLLED for (int v = 0; v < VECTORS; v++) body(r, v, sums[r][v]);
+    }
   }
 
   INLINE void load_from(Rows<float> rows) {
