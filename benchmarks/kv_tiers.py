@@ -115,11 +115,10 @@ def bandwidth(folder):
         disk = DiskOptions("fast", folder / f"bandwidth-{tokens}", 2**32)
         options = TorchOptions(
             512 * BLOCK_BYTES,
-            1,
-            1,
-            None,
-            "float32",
-            usable_cores(),
+            slots=1,
+            max_rank=1,
+            dtype="float32",
+            threads=usable_cores(),
             tiers=TierOptions(disks=(disk,)),
         )
         with Driver(TorchEngine(find_model(SMOLLM), options)).running(recording=False) as driver:

@@ -63,18 +63,23 @@ def serve(command: list, env: dict[str, str]) -> Iterator[tuple[str, ProcessTree
             yield url, tree
         except Exception as error:
             log.seek(0)
-            error.add_note(f"The log of {command[0]} ends:\n{log.read()[-3000:]}")
+            error.add_note(f"{command[0]} has exit status {process.poll()}. Its log ends:")
+            error.add_note(log.read()[-3000:])
             raise
         finally:
             tree.kill()
 
 
+def is_healthy(url: str) -> bool:
+    with suppress(httpx.TransportError):
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    return False
+
+
 def _wait_until_healthy(process: subprocess.Popen, url: str) -> None:
     deadline = time.monotonic() + START_SECONDS
-    with httpx.Client(trust_env=False) as http:
-        while process.poll() is None and time.monotonic() < deadline:
-            with suppress(httpx.TransportError):
-                if http.get(f"{url}/health").is_success:
-                    return
-            time.sleep(0.2)
+    while process.poll() is None and time.monotonic() < deadline:
+        if is_healthy(url):
+            return
+        time.sleep(0.2)
     raise RuntimeError("the server did not start")
