@@ -3,14 +3,14 @@
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from contestants.processes import ProcessTree, is_healthy, serve
+from contestants.processes import ProcessTree, serve
 from contestants.streaming import stream_all
 from lorakeet_cli.cores import usable_cores
-from workload import LONG_PROMPT, REQUESTS, TOKENS_IN, TOKENS_OUT, Reply, Request, new_request
+from workload import LONG_PROMPT, REQUESTS, TOKENS_IN, TOKENS_OUT, Reply, Request
 
 _ALONE = f"-np 1 -c {2 * LONG_PROMPT}"
 # No one set of flags is the fastest at everything, so each race has a server of its own.
@@ -24,23 +24,12 @@ FLAGS = {
 class LlamaCpp:
     name, has_cache = "llama.cpp", True
 
-    def __init__(
-        self, launch: Callable[[str], tuple[str, ProcessTree]], adapters: list[str]
-    ) -> None:
-        self._launch, self._adapters, self._url = launch, adapters, ""
-        self._servers = {race: launch(race) for race in FLAGS}
+    def __init__(self, servers: dict[str, tuple[str, ProcessTree]], adapters: list[str]) -> None:
+        self._servers, self._adapters, self._url = servers, adapters, ""
 
     @contextmanager
     def turn(self, race: str) -> Iterator[None]:
         self._url, tree = self._servers[race]
-        tree.resume()
-        # Now and then one does not survive being suspended.
-        if not is_healthy(self._url):
-            print("(llama.cpp has gone, and is started again)", file=sys.stderr)
-            tree.kill()
-            self._url, tree = self._servers[race] = self._launch(race)
-            tree.resume()
-            self.generate([new_request(self._adapters[0], "warm-up", LONG_PROMPT, 4)])
         with tree.running():
             yield
 
@@ -68,8 +57,8 @@ def start(installed: Path, model: Path, adapters: dict[str, Path]) -> Iterator[L
             # Copying each finished prompt's KV aside takes time, and no race has a use for it.
             *("--cache-ram", 0),
         ]
-
-        def launch(race: str) -> tuple[str, ProcessTree]:
-            return stack.enter_context(serve([*command, *FLAGS[race].split()], {}))
-
-        yield LlamaCpp(launch, list(adapters))
+        servers = {
+            race: stack.enter_context(serve([*command, *flags.split()], {}))
+            for race, flags in FLAGS.items()
+        }
+        yield LlamaCpp(servers, list(adapters))

@@ -70,16 +70,12 @@ def serve(command: list, env: dict[str, str]) -> Iterator[tuple[str, ProcessTree
             tree.kill()
 
 
-def is_healthy(url: str) -> bool:
-    with suppress(httpx.TransportError):
-        return httpx.get(f"{url}/health", trust_env=False).is_success
-    return False
-
-
 def _wait_until_healthy(process: subprocess.Popen, url: str) -> None:
     deadline = time.monotonic() + START_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
-        if is_healthy(url):
-            return
-        time.sleep(0.2)
+    with httpx.Client(trust_env=False) as http:
+        while process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                if http.get(f"{url}/health").is_success:
+                    return
+            time.sleep(0.2)
     raise RuntimeError("the server did not start")
