@@ -6,9 +6,7 @@ import os
 import secrets
 import signal
 import socket
-import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
 from contextlib import aclosing
 from pathlib import Path
 
@@ -24,6 +22,7 @@ from lorakeet_cli.supervisor import Supervisor
 from lorakeet_cli.terminal import say
 from lorakeet_cli.usage_file import usage_log
 from lorakeet_core.agent_client import AgentClient
+from lorakeet_core.background import in_background
 from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.catalog_store import LocalCatalogStore
 from lorakeet_core.errors import SetupError
@@ -127,14 +126,4 @@ async def _launches(
 
 async def _find_model(model: str) -> Path:
     """On a daemon thread, so that Ctrl-C need not wait for a download."""
-    found: Future[Path] = Future()
-
-    def find() -> None:
-        if found.set_running_or_notify_cancel():
-            try:
-                found.set_result(find_model(model))
-            except SetupError as error:
-                found.set_exception(error)
-
-    threading.Thread(target=find, daemon=True).start()
-    return await asyncio.wrap_future(found)
+    return await asyncio.wrap_future(in_background(find_model, model))

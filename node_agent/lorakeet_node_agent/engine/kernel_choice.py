@@ -16,10 +16,7 @@ from lorakeet_node_agent.engine.layers import Layers
 from lorakeet_node_agent.engine.model_config import ModelConfig
 from lorakeet_node_agent.engine.options import TorchOptions
 from lorakeet_node_agent.engine.sampler import Sampler, sample
-from lorakeet_node_agent.engine.self_check import (
-    check_kernels,
-    check_sampler,
-)
+from lorakeet_node_agent.engine.self_check import check_kernels, check_sampler
 
 log = logging.getLogger(__name__)
 

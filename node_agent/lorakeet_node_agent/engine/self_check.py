@@ -55,12 +55,22 @@ def check_sampler(tested: Sampler) -> None:
         raise KernelsUnusable("sampling differs from plain torch")
 
 
+def made_up_chunk(blocks: list[int], slot: int | None, start: int, end: int) -> Chunk:
+    sequence = Sequence(EngineRequest("", [0] * end, Sampling(1), b"", slot))
+    sequence.blocks = blocks
+    return Chunk(sequence, start, end)
+
+
+def worst_error(actual: Tensor, expected: Tensor) -> float:
+    """Over the rows, the length of the difference as a share of the expected one's."""
+    errors = (actual.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)
+    return float(errors.max())
+
+
 def _chunks(spans: list[tuple[int | None, int, int]]) -> list[Chunk]:
     free, chunks = [5 * index % _BLOCKS for index in range(_BLOCKS)], []
     for slot, start, end in spans:
-        sequence = Sequence(EngineRequest("", [0] * end, Sampling(1), b"", slot))
-        sequence.blocks = [free.pop() for _ in range(blocks_for(end))]
-        chunks.append(Chunk(sequence, start, end))
+        chunks.append(made_up_chunk([free.pop() for _ in range(blocks_for(end))], slot, start, end))
     return sorted(chunks, key=row_order)
 
 
@@ -71,6 +81,5 @@ def _kv(blocks: Tensor, chunks: list[Chunk]) -> Tensor:
 
 
 def _compare(name: str, actual: Tensor, expected: Tensor) -> None:
-    errors = (actual.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)
-    if not (error := float(errors.max())) <= TOLERANCE[expected.dtype]:
+    if not (error := worst_error(actual, expected)) <= TOLERANCE[expected.dtype]:
         raise KernelsUnusable(f"{name} differs from plain torch by {error:.2%}")

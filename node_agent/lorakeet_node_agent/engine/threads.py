@@ -1,15 +1,12 @@
 """Each thread that calls torch gets an OpenMP team of its own, and idle teams spin."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from lorakeet_node_agent.engine.streams import take_side_stream
 
-T = TypeVar("T")
 _THREAD_COUNT_LOCK = threading.Lock()
 
 
@@ -30,17 +27,3 @@ def engine_thread(team: int) -> ThreadPoolExecutor:
 
 def side_threads(workers: int, name: str, device: torch.device) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, name, initializer=prepare_side_thread, initargs=(device,))
-
-
-def in_background(work: Callable[..., T], *arguments: object) -> Future[T]:
-    """Unlike an executor's work, it does not hold up the exit of a process that has failed."""
-    result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work(*arguments))
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return result

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from lorakeet_core.background import in_background
 from lorakeet_core.block_keys import BLOCK_TOKENS
 from lorakeet_core.errors import SetupError
 from lorakeet_core.wire import DEVICE, Output, Sampling, TierStats
@@ -32,7 +33,7 @@ from lorakeet_node_agent.engine.pipeline import Outputs, Pipeline
 from lorakeet_node_agent.engine.scheduler import Chunk, Scheduler
 from lorakeet_node_agent.engine.step_timer import StepTimer
 from lorakeet_node_agent.engine.streams import between_steps
-from lorakeet_node_agent.engine.threads import engine_thread, in_background, side_threads
+from lorakeet_node_agent.engine.threads import engine_thread, side_threads
 from lorakeet_node_agent.kv.cascade import Cascade
 from lorakeet_node_agent.kv.disk_writer import SETUP_MISTAKES
 from lorakeet_node_agent.kv.local_machine import LocalMachine

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from lorakeet_core.block_keys import BLOCK_TOKENS
-from lorakeet_core.wire import Sampling
 from lorakeet_node_agent.engine.gpu.layers import TritonLayers
-from lorakeet_node_agent.engine.interface import EngineRequest
 from lorakeet_node_agent.engine.kernels import KernelsUnusable
 from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.lora_weights import LoraWeights
-from lorakeet_node_agent.engine.scheduler import Chunk, Sequence
+from lorakeet_node_agent.engine.scheduler import Chunk
+from lorakeet_node_agent.engine.self_check import made_up_chunk, worst_error
 
 # Of the difference's length, as a share of the eager result's. Both run the same kernels on the
 # same shapes, so there is usually no difference at all.
@@ -34,7 +33,7 @@ def check_replays(
         return model.embed(tokens, [])
 
     # So that the first request does not wait for the prompts' kernel to compile.
-    layers.run(embed(2), [_chunk(0, None, 0, 2)])
+    layers.run(embed(2), [made_up_chunk([0], None, 0, 2)])
     if slots.ranks:
         slots.load(0, _random_adapter(model))
     try:
@@ -42,11 +41,10 @@ def check_replays(
             layers.blocks[:rows].normal_(generator=generator)
             positions = [(row + 5) % BLOCK_TOKENS for row in range(rows)]
             slot = 0 if with_lora else None
-            chunks = [_chunk(row, slot, at, at + 1) for row, at in enumerate(positions)]
+            chunks = [made_up_chunk([row], slot, at, at + 1) for row, at in enumerate(positions)]
             hidden = embed(rows)
-            replayed, expected = replay(hidden, chunks).float(), layers.run(hidden, chunks).float()
-            errors = (replayed - expected).norm(dim=1) / expected.norm(dim=1)
-            if not (error := float(errors.max())) <= _TOLERANCE:
+            replayed, expected = replay(hidden, chunks), layers.run(hidden, chunks)
+            if not (error := worst_error(replayed, expected)) <= _TOLERANCE:
                 raise KernelsUnusable(
                     f"the CUDA graph for a batch of {rows} {'with' if with_lora else 'without'} "
                     f"LoRA differs from its kernels by {error:.2%}"
@@ -54,12 +52,6 @@ def check_replays(
     finally:
         if slots.ranks:
             slots.load(0, LoraWeights({}, {}, None, model.config.vocab_size, None))
-
-
-def _chunk(block: int, slot: int | None, start: int, end: int) -> Chunk:
-    sequence = Sequence(EngineRequest("", [0] * end, Sampling(1), b"", slot))
-    sequence.blocks = [block]
-    return Chunk(sequence, start, end)
 
 
 def _random_adapter(model: Llama) -> LoraWeights:
