@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.errors import ProtocolError
-from lorakeet_core.wire import AgentInfo, Gauges, Holding, Resolution, StateUpdate
+from lorakeet_core.wire import AgentInfo, Gauges, Holding, Resolution, StateUpdate, Tuning
 
 
 @dataclass
@@ -18,6 +18,7 @@ class AgentState:
     """The holdings that are in a slot."""
     resolutions: dict[str, Resolution] = field(default_factory=dict)
     copies: dict[str, bool] = field(default_factory=dict)
+    tuning: Tuning = field(default_factory=Tuning)
 
     def holding(self, revision: RevisionId) -> Holding:
         return self.holdings.get(revision) or Holding(revision)
@@ -41,4 +42,5 @@ def apply_update(state: AgentState | None, update: StateUpdate) -> AgentState:
     for digest in update.dropped_copies:
         state.copies.pop(digest, None)
     state.copies |= update.copies
+    state.tuning = update.tuning or state.tuning
     return state

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lorakeet_core.adapter import AdapterStatus, PastRevision
-from lorakeet_core.wire import DEFAULT_MAX_WAIT_SECONDS, Stamp
+from lorakeet_core.wire import DEFAULT_MAX_WAIT_SECONDS, Overrides, Stamp
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,14 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class PoolTiers:
+    configured: Overrides
+    """Each live setting, as the pool's settings have it."""
+    overrides: Overrides
+    """Those that differ from that."""
+
+
+@dataclass(frozen=True)
 class Catalog:
     stamp: Stamp = field(default_factory=Stamp)
     base_models: dict[str, str] = field(default_factory=dict)
@@ -93,3 +101,9 @@ class Catalog:
     problems: tuple[Problem, ...] = ()
     access: Access = field(default_factory=Access)
     routing: Routing = Routing()
+    tiers: dict[str, PoolTiers] = field(default_factory=dict)
+    """By pool."""
+    operator: str = ""
+    """The URL of the leader that made it."""
+    routers: dict[str, str] = field(default_factory=dict)
+    """The URL of each one's admin port, by its name."""

@@ -34,6 +34,21 @@ def parse_duration(value: object) -> float:
     return sum(float(number) * _DURATION_UNITS[unit] for number, unit in parts)
 
 
+def size_text(size: int) -> str:
+    """In the largest unit that `parse_size` reads back exactly."""
+    count, unit = min((size // each, unit) for unit, each in _SIZE_UNITS.items() if not size % each)
+    return f"{count}{unit}"
+
+
+def duration_text(seconds: float) -> str:
+    """To the millisecond."""
+    left, text = round(seconds * 1000), ""
+    for unit, each in reversed(_DURATION_UNITS.items()):
+        count, left = divmod(left, round(each * 1000))
+        text += f"{count}{unit}" * bool(count)
+    return text or "0s"
+
+
 def format_size(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1024:

@@ -16,6 +16,7 @@ GENERATE_PATH = "/v1/generate"
 STATE_PATH = "/v1/state"
 TOKENIZERS_PATH = "/v1/tokenizers"
 REVISIONS_PATH = "/v1/revisions"
+OVERRIDES_PATH = "/v1/overrides"
 
 MAX_VOCAB_SIZE = 2**20
 DEFAULT_MAX_SOURCE_BYTES = 10 * 1024**3
@@ -29,6 +30,11 @@ TIERS = (DEVICE, "ram", "fast", "cold")
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 15.0
 DEFAULT_MAX_WAIT_SECONDS = 600.0
+
+SettingValue = bool | int | str
+Overrides = dict[str, SettingValue]
+"""One pool's, by the keys of `overrides.LIVE_SETTINGS`."""
+Level = Literal["absent", "disk", "ram", "slot"]
 
 
 @dataclass(frozen=True, order=True)
@@ -115,6 +121,7 @@ class DesiredState:
     """To a leaving agent: others now have its pins and files."""
     sources: SourcePolicy = SourcePolicy()
     credentials: Credentials = field(default_factory=Credentials)
+    overrides: Overrides = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -125,6 +132,25 @@ class DesiredChange:
     state: DesiredState
     """Whole, but for the revisions that are as they were."""
     dropped: tuple[RevisionId, ...] = ()
+
+
+# Router to operator, and back.
+
+
+@dataclass(frozen=True)
+class OverrideOrder:
+    """Make all of these changes, or none."""
+
+    pool: str
+    changes: dict[str, SettingValue | None]
+    """None resets a setting."""
+
+
+@dataclass(frozen=True)
+class OverrideAnswer:
+    stamp: Stamp = Stamp()
+    """That of a catalog which shows the changes."""
+    refusals: dict[str, str] = field(default_factory=dict)
 
 
 # Router to agent, and back.
@@ -155,6 +181,24 @@ class GenerateRequest:
     """For its adapter and a place in the batch."""
     packed_prompt: bytes = b""
     """In place of `prompt`, for an agent that takes it: as `pack_tokens` makes it."""
+    traceparent: str = ""
+    """The W3C context of the router's span for this call, if it has one."""
+
+
+@dataclass(frozen=True)
+class Timings:
+    """What a request waited for on an agent. The seconds add up to its first token's time there."""
+
+    queue: float = 0.0
+    """A place in the batch, and its turn in the engine."""
+    slot_wait: float = 0.0
+    adapter_load: float = 0.0
+    restore: float = 0.0
+    prefill: float = 0.0
+    adapter_level: Level = "slot"
+    """Where its adapter was when it came."""
+    hit_tokens: dict[str, int] = field(default_factory=dict)
+    """By the tier that they came from."""
 
 
 @dataclass(frozen=True)
@@ -165,6 +209,8 @@ class Output:
     cached_tokens: int = 0
     finish: Literal["stop", "length", "abort"] | None = None
     failure: Failure | None = None
+    timings: Timings | None = None
+    """With the first token."""
 
     @property
     def is_last(self) -> bool:
@@ -236,9 +282,8 @@ class AgentInfo:
     keeps_history: bool = False
     """It also reads remote sources, recalls revisions and writes the archive."""
     takes_packed_prompts: bool = False
-
-
-Level = Literal["absent", "disk", "ram", "slot"]
+    device_bytes: int = 0
+    """What it has allocated for KV, which no override can exceed."""
 
 
 @dataclass(frozen=True)
@@ -314,6 +359,8 @@ class TierStats:
     """Measured seconds, or 0 before the first restore. None if the agent would not read it now."""
     held_bytes: int = 0
     """Of the device: what requests are using, and cannot be evicted."""
+    budget_left: int | None = None
+    """Of a disk with a daily write budget: the bytes that it may write now."""
 
 
 @dataclass(frozen=True)
@@ -332,6 +379,18 @@ class Gauges:
     """It is about to stop, and serves on while its pins and files are placed elsewhere."""
     closed: bool = False
     """It is finishing its requests, and wants no more."""
+    in_use: tuple[str, ...] = ()
+    """The adapters that running requests are using."""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What an agent has made of its pool's overrides."""
+
+    applied: Overrides = field(default_factory=dict)
+    needless: tuple[str, ...] = ()
+    """Of those, the ones that its own settings say as well."""
+    refusals: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -354,8 +413,11 @@ class StateUpdate:
     copies: dict[str, bool] = field(default_factory=dict)
     """Not for routers. By digest: true if it is in the store, false if it could not be kept."""
     dropped_copies: tuple[str, ...] = ()
+    tuning: Tuning | None = None
+    """None if it has not changed."""
 
     @property
-    def concerns_adapters(self) -> bool:
-        changed = self.info or self.holdings or self.dropped_holdings or self.gauges.leaving
-        return bool(changed or self.copies or self.dropped_copies) or self.resolutions is not None
+    def concerns_operator(self) -> bool:
+        holdings = self.holdings or self.dropped_holdings or self.copies or self.dropped_copies
+        has_news = self.info or holdings or self.tuning or self.gauges.leaving
+        return bool(has_news) or self.resolutions is not None

@@ -69,22 +69,22 @@ class Agent:
         limits = PoolLimits(
             settings.slots, settings.pin_limit, settings.max_seqs, settings.idle_after
         )
-        self._pool = AdapterPool(engine, self._supply, limits)
+        self.pool = AdapterPool(engine, self._supply, limits)
         checker = TokenizerChecker(tokenizer, state_dir / "tokenizers")
-        self.tokenizers = RevisionTokenizers(checker, self._pool, self._supply)
+        self.tokenizers = RevisionTokenizers(checker, self.pool, self._supply)
         self.keeper = Keeper(
-            name, self._pool, self._supply, self.tokenizers, access, state_dir / "desired.json"
+            name, self.pool, self._supply, self.tokenizers, access, state_dir / "desired.json"
         )
-        self._cache_policy = CachePolicyFeed(engine, self._pool, self.keeper)
+        self._cache_policy = CachePolicyFeed(engine, self.pool, self.keeper)
         resolver, reserves = self.keeper.resolver, self.keeper.reserves
         self.feed = StateFeed(
             self.info,
-            self._gauges,
+            self.gauges,
             lambda: Adapters(self.tokenizers.holdings(), resolver.resolutions, reserves.copies()),
         )
-        for part in (self.store, self._pool, self.keeper, resolver, reserves):
+        for part in (self.store, self.pool, self.keeper, resolver, reserves):
             part.on_change = self._adapters_changed
-        self.jobs = Jobs(engine, self._pool, self._jobs_changed)
+        self.jobs = Jobs(engine, self.pool, self._jobs_changed)
 
     async def run(self) -> None:
         """Until cancelled. Raises what the engine raises: only a new process mends that."""
@@ -164,19 +164,21 @@ class Agent:
             self.feed.blocks_changed(tier, changes)
         self.jobs.deliver(report.outputs)
 
-    def _gauges(self) -> Gauges:
+    def gauges(self) -> Gauges:
+        slots = self.pool.admission.slots
         return Gauges(
             running=self.jobs.running,
             waiting=self.jobs.waiting,
-            spare_slots=self._pool.admission.spare_slots,
+            spare_slots=self.pool.admission.spare_slots,
             load=self.jobs.load_by_router(),
             rates=replace(
                 self._last_report.rates,
                 fetch=self._supply.fetch_time.value,
                 read=self._supply.read_time.value,
-                copy=self._pool.copy_time.value,
+                copy=self.pool.copy_time.value,
             ),
             tiers=self._last_report.tiers,
             leaving=self._leaving,
             closed=self._closed,
+            in_use=tuple({s.revision.name for s in slots if s.users and s.revision}),
         )

@@ -126,7 +126,7 @@ class Reconciler:
             self.couriers.send({}, self._stamp)
 
     def _on_agent_report(self, _: AgentAddress, update: StateUpdate | None) -> None:
-        if update is None or update.concerns_adapters:
+        if update is None or update.concerns_operator:
             self._due.set()
             self._agents_changed.notify()
 

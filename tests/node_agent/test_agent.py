@@ -178,7 +178,7 @@ async def test_a_retired_revision_is_accepted_for_a_while_and_then_erased(start,
         await one.desire(known["a"])
         await one.desire()
         assert len((await one.generate(known["a"]))[0]) == 8
-        folder, pool = one.agent.store.path(known["a"].id.digest), one.agent._pool
+        folder, pool = one.agent.store.path(known["a"].id.digest), one.agent.pool
         assert folder.exists()
         pool._limits = replace(pool._limits, retired_grace=0)
         await until(lambda: not folder.exists() and not one.state.holdings)

@@ -239,7 +239,7 @@ async def test_an_agent_that_was_away_erases_a_deleted_adapters_history_too(star
         await until(lambda: len(one.agent.store.digests()) == 2)
         await one.desire(replace(a, history=(b.id.digest,)))
     async with start() as one:
-        pool = one.agent._pool
+        pool = one.agent.pool
         pool._limits = replace(pool._limits, retired_grace=0)
         await until(lambda: one.state.holding(a.id).level == "ram")
         await asyncio.sleep(0.1)

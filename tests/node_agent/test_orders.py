@@ -51,7 +51,7 @@ async def test_couriers_send_changes_and_fall_back_on_the_whole_state(start, kno
 
 async def test_retired_revisions_stay_while_a_router_is_behind(start, known):
     async with start() as one:
-        pool = one.agent._pool
+        pool = one.agent.pool
         pool._limits = replace(pool._limits, retired_grace=0.1)
         await one.desire(known["a"])
         await one.desire(keep_retired=True)
