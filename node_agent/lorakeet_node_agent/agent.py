@@ -42,6 +42,7 @@ class Agent:
         tokenizer: BaseTokenizer,
         state_dir: Path,
         peers: PeerClient,
+        kv_folder: str = "",
     ) -> None:
         self.tokenizer = tokenizer.bundle
         self.info = AgentInfo(

@@ -41,7 +41,8 @@ async def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
     # Or each full collection goes through all that torch has loaded, and stalls the batch.
     gc.freeze()
     peers = AgentClient(launch.token)
-    agent = Agent(launch.name, settings, engine, tokenizer, Path(launch.state_dir), peers)
+    state_dir = Path(launch.state_dir)
+    agent = Agent(launch.name, settings, engine, tokenizer, state_dir, peers, launch.kv_folder)
     running = asyncio.create_task(agent.run())
     stopped = asyncio.create_task(_until_stopped(agent, launch.drain_seconds))
     async with aclosing(peers):

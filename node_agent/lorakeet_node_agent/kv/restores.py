@@ -43,13 +43,18 @@ class Claim:
     keys: Sequence[bytes]
     owner: RevisionId | None
     blocks: list[int] = field(default_factory=list)
-    restored: int = 0
+    restored_by_tier: Counter[str] = field(default_factory=Counter)
+    """Blocks, by the name of the level that they came from."""
     attempts: int = 0
     pieces: list[_Piece] = field(default_factory=list)
     """Of the restore under way, if there is one."""
     pending: int = 0
     deadline: float = math.inf
     patient_until: float = math.inf
+
+    @property
+    def restored(self) -> int:
+        return self.restored_by_tier.total()
 
 
 class Restorer:
@@ -197,15 +202,15 @@ class Restorer:
     def _finish(self, claim: Claim) -> None:
         start = end = claim.pieces[0].start
         for piece in claim.pieces:
-            if piece.start == end:
+            if piece.start == end and piece.good:
                 end += piece.good
+                claim.restored_by_tier[piece.level.name] += piece.good
                 piece.level.tally.hit_tokens += piece.good * BLOCK_TOKENS
                 piece.level.tally.read_bytes += piece.good * self._context.stride
         for index in range(start, end):
             claim.blocks[index] = self._device.publish(claim.blocks[index], claim.keys, index)
         self._device.release(claim.blocks[end:], Use(claim.owner, self._context.standing.now))
         del claim.blocks[end:], self._restoring[claim.keys[start]]
-        claim.restored += end - start
         claim.pieces = []
 
     def _cancel(self, claim: Claim) -> None:
