@@ -43,6 +43,7 @@ def run_agent(
             port=port,
             drain_seconds=drain_seconds,
             kv_folder=kv_folder,
+            pool=pool,
         )
         from lorakeet_node_agent.service import serve
 

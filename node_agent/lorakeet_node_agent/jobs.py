@@ -7,15 +7,17 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from lorakeet_core.block_keys import root_key, unpack_tokens
 from lorakeet_core.errors import BadRequest, ContextTooLong, Overloaded, RequestError, Unavailable
 from lorakeet_core.load import Progress, total_load
 from lorakeet_core.tasks import spawn
-from lorakeet_core.wire import MAX_VOCAB_SIZE, GenerateRequest, Load, Output
+from lorakeet_core.wire import MAX_VOCAB_SIZE, GenerateRequest, Load, Output, Timings
 from lorakeet_node_agent.engine.interface import Engine, EngineInfo, EngineRequest
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
 from lorakeet_node_agent.pool.fair_order import Ticket
+from lorakeet_node_agent.timeline import EngineTimings, seconds_by_wait
 
 MAX_WAITING = 1024
 
@@ -24,14 +26,32 @@ MAX_WAITING = 1024
 class Job:
     id: str
     request: GenerateRequest
-    progress: Progress
+    ticket: Ticket
     outputs: asyncio.Queue[Output] = field(default_factory=asyncio.Queue)
     in_engine: bool = False
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+    timings: Timings | None = None
+    first_token_at: float | None = None
+    last: Output = field(default_factory=Output)
+    """How it ended, once it has."""
+
+    @property
+    def outcome(self) -> str:
+        if self.last.failure:
+            return self.last.failure.code
+        return "aborted" if self.last.finish == "abort" else "ok"
+
+
+class Observer(Protocol):
+    def note_tokens(self, job: Job, output: Output) -> None: ...
+
+    def note_end(self, job: Job) -> None:
+        """Once for every request, even one that was refused at once."""
 
 
 class Jobs:
     def __init__(self, engine: Engine, pool: AdapterPool, on_change: Callable[[], None]) -> None:
+        self.observers: list[Observer] = []
         self._engine, self._pool, self._on_change = engine, pool, on_change
         self._jobs: dict[str, tuple[Job, asyncio.Task[None]]] = {}
         # Our own ids, since a router's retry may arrive while its first try is being aborted.
@@ -51,21 +71,29 @@ class Jobs:
     def load_by_router(self) -> dict[str, Load]:
         shares = defaultdict(list)
         for job, _ in self._jobs.values():
-            shares[job.request.router].append(job.progress)
+            shares[job.request.router].append(job.ticket.progress)
         return {router: total_load(share) for router, share in shares.items()}
 
     def submit(self, request: GenerateRequest) -> Job:
+        arrived = time.monotonic()
         if request.packed_prompt:
             request = replace(
                 request, prompt=unpack_tokens(request.packed_prompt), packed_prompt=b""
             )
-        _check(request, self._engine.info)
-        if len(self._jobs) >= MAX_WAITING:
-            self._require_room(request.tenant)
-        prefill = len(request.prompt) - request.expected_hit_tokens
-        job = Job(next(self._ids), request, Progress(prefill, request.sampling))
+        progress = Progress(len(request.prompt) - request.expected_hit_tokens, request.sampling)
+        ticket = Ticket(request.revision, arrived, progress, request.tenant)
+        ticket.timeline.turn_to("queue", arrived)
+        job = Job(next(self._ids), request, ticket)
+        try:
+            _check(request, self._engine.info)
+            if len(self._jobs) >= MAX_WAITING:
+                self._require_room(request.tenant)
+        except RequestError as error:
+            _end(job, Output(failure=error.failure))
+            self._report_end(job)
+            raise
         task = spawn(self._run(job))
-        task.add_done_callback(lambda _: self._forget(job))
+        task.add_done_callback(lambda _: self._forget(job, task))
         self._jobs[job.id] = job, task
         self._on_change()
         return job
@@ -86,10 +114,16 @@ class Jobs:
             if job_id not in self._jobs:
                 continue  # Only while the agent shuts down.
             job, _ = self._jobs[job_id]
-            job.progress.generated += len(output.tokens)
-            job.outputs.put_nowait(output)
+            if output.tokens:
+                if job.timings is None:
+                    output = replace(output, timings=_time_first_token(job, output))
+                job.ticket.progress.generated += len(output.tokens)
+                for observer in self.observers:
+                    observer.note_tokens(job, output)
             if output.is_last:
-                job.ended.set()
+                _end(job, output)
+            else:
+                job.outputs.put_nowait(output)
 
     def send_heartbeats(self) -> None:
         for job, _ in self._jobs.values():
@@ -108,10 +142,9 @@ class Jobs:
         work = EngineRequest(
             job.id, request.prompt, request.sampling, root, None, request.revision, request.tenant
         )
-        ticket = Ticket(request.revision, time.monotonic(), job.progress, request.tenant)
         self._engine.expect(work)
         try:
-            async with self._pool.lease(ticket, request.max_wait) as slot:
+            async with self._pool.lease(job.ticket, request.max_wait) as slot:
                 if slot is not None:
                     _check_tokens(request.prompt, self._pool.vocab_sizes[slot])
                 job.in_engine = True
@@ -119,17 +152,42 @@ class Jobs:
                 self._on_change()
                 await job.ended.wait()
         except RequestError as error:
-            job.outputs.put_nowait(Output(failure=error.failure))
+            _end(job, Output(failure=error.failure))
         finally:
             if not job.in_engine:
                 self._engine.abort(job.id)
 
-    def _forget(self, job: Job) -> None:
+    def _forget(self, job: Job, task: asyncio.Task[None]) -> None:
         del self._jobs[job.id]
         if not job.ended.is_set():
             # However it ended, nobody may be left waiting for more.
-            job.outputs.put_nowait(Output(failure=Unavailable("the agent dropped it").failure))
+            dropped = Output(failure=Unavailable("the agent dropped it").failure)
+            job.outputs.put_nowait(dropped)
+            job.last = Output(finish="abort") if task.cancelled() else dropped
         self._on_change()
+        self._report_end(job)
+
+    def _report_end(self, job: Job) -> None:
+        for observer in self.observers:
+            observer.note_end(job)
+
+
+def _end(job: Job, last: Output) -> None:
+    job.last = last
+    job.outputs.put_nowait(last)
+    job.ended.set()
+
+
+def _time_first_token(job: Job, output: Output) -> Timings:
+    timeline, now = job.ticket.timeline, time.monotonic()
+    hit_tokens = {}
+    if isinstance(output.timings, EngineTimings):
+        timeline.end_with(output.timings.stretches, now)
+        hit_tokens = output.timings.hit_tokens
+    seconds = seconds_by_wait(timeline.until(now))
+    job.first_token_at = now
+    job.timings = Timings(**seconds, adapter_level=job.ticket.adapter_level, hit_tokens=hit_tokens)
+    return job.timings
 
 
 def _check(request: GenerateRequest, engine: EngineInfo) -> None:

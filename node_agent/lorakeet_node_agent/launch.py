@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lorakeet_core.names import LOOPBACK
+from lorakeet_core.names import DEFAULT_POOL, LOOPBACK
 
 # How long an agent that does not drain may take to save KV.
 FLUSH_SECONDS = 8.0
@@ -27,6 +27,7 @@ class Launch:
     """How long it may take to stop after SIGTERM. With None, it drops its requests at once."""
     kv_folder: str = ""
     """Its own, under each disk tier's path. By default, its name."""
+    pool: str = DEFAULT_POOL
 
 
 @dataclass(frozen=True)

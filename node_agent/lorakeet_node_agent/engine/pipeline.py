@@ -5,13 +5,14 @@ are unknown. So a sequence that stops runs for one more step, whose result is dr
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lorakeet_core.errors import RequestError
 from lorakeet_core.wire import Output
 from lorakeet_node_agent.engine.runner import Runner, Step
 from lorakeet_node_agent.engine.scheduler import Chunk, Scheduler
 from lorakeet_node_agent.engine.step_timer import StepTimer
+from lorakeet_node_agent.engine.stopwatch import Stopwatch
 
 _NOT_FINITE = RequestError("the model's logits are not finite: its weights overflow").failure
 
@@ -26,11 +27,13 @@ class Pipeline:
     overlaps: bool = False
     on_launch: Callable[[Step], None] = lambda _: None
     """With overlap, called before any of the step's blocks is offered or released."""
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
     _running: Step | None = None
 
     def advance(self, chunks: list[Chunk]) -> Outputs:
         """With no chunks, it only ends the step that is running."""
         last, self._running = self._running, None
+        self.stopwatch.note_schedule(self.scheduler, is_idle=last is None)
         if not chunks:
             return self._finish(last) if last else []
         step = self.runner.launch(chunks, last)
@@ -52,6 +55,7 @@ class Pipeline:
 
     def _finish(self, step: Step) -> Outputs:
         sampled = step.wait()
+        self.stopwatch.note_step(step.chunks)
         self.timer.record(step.chunks, step.seconds)
         return [
             (chunk.sequence.request.id, self._extend(chunk, token))
@@ -61,6 +65,7 @@ class Pipeline:
 
     def _extend(self, chunk: Chunk, token: int | None) -> Output:
         if token is not None:
-            return self.scheduler.extend(chunk.sequence, token)
+            output = self.scheduler.extend(chunk.sequence, token)
+            return self.stopwatch.stamp(chunk.sequence, output)
         self.scheduler.remove(chunk.sequence.request.id)
         return Output(failure=_NOT_FINITE)

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from lorakeet_core.block_keys import BLOCK_TOKENS, block_keys, reusable_blocks
-from lorakeet_core.wire import Output
+from lorakeet_core.wire import DEVICE, Output
 from lorakeet_node_agent.engine.interface import EngineRequest
 from lorakeet_node_agent.kv.cascade import Cascade
 from lorakeet_node_agent.kv.restores import Claim
 from lorakeet_node_agent.shares import Shares
+from lorakeet_node_agent.timeline import Timeline
 
 # How many of the waiting requests may have their prefixes restored ahead of their turn.
 LOOKAHEAD = 16
@@ -31,6 +32,10 @@ class Sequence:
         self.computed = 0
         """The leading tokens whose KV is in `blocks`."""
         self.cached_tokens: int | None = None
+        self.hit_tokens: dict[str, int] = {}
+        """The cached ones, by the tier that they came from."""
+        self.timeline: Timeline | None = Timeline()
+        """Until its first token."""
         self.claim = self.new_claim()
         self.has_ended = False
         self._awaits_token = False
@@ -90,6 +95,8 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.expected: dict[str, Sequence] = {}
         """Not yet added, since they wait for a slot or for a place in the batch."""
+        self.restoring: list[Sequence] = []
+        """Those that the last step passed over for a restore."""
         self._cascade, self._restorer = cascade, cascade.restorer
         self._step_tokens = step_tokens
         self._shares = Shares(_MEMORY_STEPS * step_tokens)
@@ -171,6 +178,7 @@ class Scheduler:
         begun = [sequence for sequence in self.running if sequence.uncomputed > 1]
         chunks: list[Chunk] = []
         budget, is_full = self._step_tokens, False
+        self.restoring = []
         for sequence in sorted(chain(begun, self.waiting), key=self._share_of):
             if self._is_heavy(sequence):
                 if not chunks:
@@ -178,7 +186,7 @@ class Scheduler:
                 elif not self._is_heavy(chunks[0].sequence):
                     break  # It would delay that one's first token.
             if not sequence.blocks:
-                if is_full or self._restorer.pursue(sequence.claim):
+                if is_full or self._awaits_restore(sequence):
                     continue
                 # No later one may take the blocks that this one waits for.
                 if is_full := not self._start(sequence, chunks):
@@ -195,6 +203,11 @@ class Scheduler:
     def _is_heavy(self, sequence: Sequence) -> bool:
         return self._shares.is_heavy(sequence.request.tenant)
 
+    def _awaits_restore(self, sequence: Sequence) -> bool:
+        if awaits := self._restorer.pursue(sequence.claim):
+            self.restoring.append(sequence)
+        return awaits
+
     def _start(self, sequence: Sequence, scheduled: list[Chunk]) -> bool:
         claim = sequence.claim
         cached = self.allocator.match(claim.keys)
@@ -206,12 +219,13 @@ class Scheduler:
             if not self._revoke_claims(but=sequence):
                 return False
             # The room that this has made may let its own restore go on.
-            return not self._restorer.pursue(claim) and self._start(sequence, scheduled)
+            return not self._awaits_restore(sequence) and self._start(sequence, scheduled)
         self._restorer.let_go(claim)
         sequence.blocks, sequence.computed = blocks, hits * BLOCK_TOKENS
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-            self.hit_tokens += max(hits - claim.restored, 0) * BLOCK_TOKENS
+            sequence.hit_tokens = _hit_tokens(claim, hits)
+            self.hit_tokens += sequence.hit_tokens.get(DEVICE, 0)
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True
@@ -242,6 +256,16 @@ class Scheduler:
             request, keys = sequence.request, sequence.keys[: sequence.computed // BLOCK_TOKENS]
             self._cascade.release(keys, sequence.blocks, request.prompt, request.revision)
         sequence.blocks, sequence.computed = [], 0
+
+
+def _hit_tokens(claim: Claim, hits: int) -> dict[str, int]:
+    """Blocks that were restored may have been evicted since, and even restored again."""
+    tokens = {}
+    for tier, restored in (*claim.restored_by_tier.items(), (DEVICE, hits)):
+        if blocks := min(restored, hits):
+            tokens[tier] = blocks * BLOCK_TOKENS
+            hits -= blocks
+    return tokens
 
 
 def _fills(chunks: list[Chunk], index: int, key: bytes) -> bool:

@@ -141,6 +141,7 @@ class AdapterPool:
         """Wait for a place in the batch and for the revision's slot, and hold both."""
         if (revision := ticket.revision) is not None:
             self.require_known(revision)
+            ticket.adapter_level = self._whereabouts(revision)
         self._leases[revision] += 1
         try:
             yield await self._wait_turn(ticket, max_wait)
@@ -156,6 +157,7 @@ class AdapterPool:
             async with asyncio.timeout(max_wait):
                 # Files come first, so that a slow fetch holds no slot.
                 if revision and not self._is_at_hand(revision):
+                    ticket.timeline.turn_to("adapter_load", time.monotonic())
                     await self.store(revision, in_demand=True)
                 self._turns[ticket] = asyncio.get_running_loop().create_future()
                 self.admission.enqueue(ticket)
@@ -173,6 +175,11 @@ class AdapterPool:
         if not self.is_stored(revision):
             return "absent"
         return "ram" if revision.digest in self._supply.ram else "disk"
+
+    def _whereabouts(self, revision: RevisionId) -> Level:
+        """Unlike `_level`, it counts files that have yet to be checked."""
+        level = self._level(revision)
+        return "disk" if level == "absent" and revision.digest in self._supply.store else level
 
     def _is_at_hand(self, revision: RevisionId) -> bool:
         return self.admission.is_resident(revision) or self.is_stored(revision)

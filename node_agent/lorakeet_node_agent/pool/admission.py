@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_node_agent.pool.fair_order import AGEING_SECONDS, Ticket, fair_order
 from lorakeet_node_agent.shares import Shares
+from lorakeet_node_agent.timeline import Wait
 
 # How long a request lets later ones keep every slot busy, before one is drained for it.
 PATIENCE_SECONDS = 0.5
@@ -116,13 +117,20 @@ class Admission:
             claimed.update(filter(None, [slot_for(aged, overdue=True)]))
         for ticket in fair_order(self.waiting, self._shares, self._priority, now):
             slot = None
+            wait: Wait | None = None
             if ticket.revision is not None:
                 slot = slot_for(ticket.revision, now - ticket.arrived >= PATIENCE_SECONDS)
                 # Those that waited for a load all ride on it, or each would need its own.
                 if slot is None or (slot in closed and ticket.arrived > slot.loaded_at):
-                    continue
-                claimed.add(slot)
-            if self._has_seat(ticket.tenant) and not (slot and slot.loading):
+                    wait = "slot_wait"
+                else:
+                    claimed.add(slot)
+                    wait = "adapter_load" if slot.loading else None
+            # With no seat, it would be waiting even if its adapter were ready.
+            if not self._has_seat(ticket.tenant):
+                wait = "queue"
+            ticket.timeline.turn_to(wait or "queue", now)
+            if wait is None:
                 self.running.add(ticket)
                 ticket.charged_output = ticket.progress.likely_tokens_left
                 self._charge(ticket, ticket.tokens)

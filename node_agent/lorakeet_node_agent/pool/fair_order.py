@@ -3,11 +3,13 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.load import Progress
+from lorakeet_core.wire import Level
 from lorakeet_node_agent.shares import Shares
+from lorakeet_node_agent.timeline import Timeline
 
 # After this long, no later request of the same tenant goes first, whatever its priority.
 AGEING_SECONDS = 10.0
@@ -23,6 +25,9 @@ class Ticket:
     """Empty for the agent's own loads, which count as nobody's share."""
 
     charged_output: int = 0
+    timeline: Timeline = field(default_factory=Timeline)
+    adapter_level: Level = "slot"
+    """Where its adapter was when it came."""
 
     @property
     def tokens(self) -> int:
