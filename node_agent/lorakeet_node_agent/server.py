@@ -6,28 +6,33 @@ from pathlib import Path
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from prometheus_client.exposition import choose_encoder
 
 from lorakeet_core import wire
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.codec import MAX_MESSAGE_BYTES, decode, encode
 from lorakeet_core.digests import revision_files
 from lorakeet_core.errors import BadRequest, NotFound, ProtocolError, RequestError, Unauthorized
+from lorakeet_core.names import DEFAULT_POOL
 from lorakeet_node_agent.agent import Agent
+from lorakeet_node_agent.metrics import AgentMetrics
 
 CONTENT_TYPE = "application/msgpack"
-# The kubelet has no token.
-LIVENESS_PATH, READINESS_PATH = "/healthz", "/readyz"
+LIVENESS_PATH, READINESS_PATH, METRICS_PATH = "/healthz", "/readyz", "/metrics"
+# The kubelet and Prometheus have no token.
+_OPEN_PATHS = (LIVENESS_PATH, READINESS_PATH, METRICS_PATH)
 
 
-async def start_server(agent: Agent, token: str, host: str, port: int) -> web.AppRunner:
+async def start_server(
+    agent: Agent, token: str, host: str, port: int, pool: str = DEFAULT_POOL
+) -> web.AppRunner:
     expected = f"Bearer {token}".encode()
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         offered = request.headers.get("Authorization", "").encode(errors="surrogateescape")
         try:
-            is_probe = request.path in (LIVENESS_PATH, READINESS_PATH)
-            if not is_probe and not hmac.compare_digest(offered, expected):
+            if request.path not in _OPEN_PATHS and not hmac.compare_digest(offered, expected):
                 raise Unauthorized("an agent accepts calls only with the cluster's token")
             return await handler(request)
         except ProtocolError as error:
@@ -35,10 +40,11 @@ async def start_server(agent: Agent, token: str, host: str, port: int) -> web.Ap
         except RequestError as error:
             return _reply(error.failure, error.status)
 
-    routes = _Routes(agent)
+    routes = _Routes(agent, AgentMetrics(agent, pool))
     app = web.Application(middlewares=[guard], client_max_size=MAX_MESSAGE_BYTES)
     app.router.add_get(LIVENESS_PATH, routes.liveness)
     app.router.add_get(READINESS_PATH, routes.readiness)
+    app.router.add_get(METRICS_PATH, routes.metrics)
     app.router.add_put(wire.DESIRED_PATH, routes.desired)
     app.router.add_patch(wire.DESIRED_PATH, routes.desired_change)
     app.router.add_post(wire.GENERATE_PATH, routes.generate)
@@ -55,8 +61,8 @@ async def start_server(agent: Agent, token: str, host: str, port: int) -> web.Ap
 
 
 class _Routes:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
+    def __init__(self, agent: Agent, metrics: AgentMetrics) -> None:
+        self._agent, self._metrics = agent, metrics
 
     async def liveness(self, _: web.Request) -> web.Response:
         return web.Response(text="ok")
@@ -64,6 +70,10 @@ class _Routes:
     async def readiness(self, _: web.Request) -> web.Response:
         cause = self._agent.not_ready_because()
         return web.Response(text=cause or "ready", status=503 if cause else 200)
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        render, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return web.Response(body=render(self._metrics), headers={"Content-Type": content_type})
 
     async def desired(self, request: web.Request) -> web.Response:
         await self._agent.keeper.apply(decode(wire.DesiredState, await request.read()))

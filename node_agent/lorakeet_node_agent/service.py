@@ -46,7 +46,7 @@ async def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
     running = asyncio.create_task(agent.run())
     stopped = asyncio.create_task(_until_stopped(agent, launch.drain_seconds))
     async with aclosing(peers):
-        server = await start_server(agent, launch.token, launch.host, launch.port)
+        server = await start_server(agent, launch.token, launch.host, launch.port, launch.pool)
         try:
             on_listening(http_url(launch.host, server.addresses[0][1]))
             done, _ = await asyncio.wait([running, stopped], return_when=asyncio.FIRST_COMPLETED)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Container, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import get_args
 
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.errors import Failure, Unavailable, UnknownRevision, WaitedTooLong
@@ -39,9 +40,12 @@ class AdapterPool:
         self.on_change: Callable[[], None] = lambda: None
         """Called when `holdings` may have changed."""
         self.copy_time = MovingRate()
+        self.loads: Counter[Level] = Counter()
+        """By where the adapter was when it was needed."""
+        self.load_failures = 0
         self.vocab_sizes: dict[int, int] = {}
         """By slot."""
-        self._engine, self._supply, self._limits = engine, supply, limits
+        self._engine, self.supply, self._limits = engine, supply, limits
         self._priorities: dict[RevisionId, int] = {}
         self._pins: list[RevisionId] = []
         self._retired_at: dict[RevisionId, float] = {}
@@ -104,10 +108,10 @@ class AdapterPool:
         holdings = {}
         in_slots = (slot.revision for slot in self.admission.slots if slot.revision)
         # Most of a large pool's revisions are elsewhere, and a digest is the quickest to look up.
-        here = {*self._supply.store.digests(), *(r.digest for r in (*in_slots, *self._failures))}
+        here = {*self.supply.store.digests(), *(r.digest for r in (*in_slots, *self._failures))}
         for revision in (revision for revision in self.known if revision.digest in here):
             if (level := self._level(revision)) != "absent":
-                traits = self._supply.checked.get(revision.digest)
+                traits = self.supply.checked.get(revision.digest)
                 holdings[revision] = Holding(
                     revision,
                     level,
@@ -125,12 +129,12 @@ class AdapterPool:
             raise UnknownRevision(f"the agent does not know this revision of {revision.name}")
 
     def is_stored(self, revision: RevisionId) -> bool:
-        return self._supply.has(revision.digest) and revision not in self._failures
+        return self.supply.has(revision.digest) and revision not in self._failures
 
     async def store(self, revision: RevisionId, *, in_demand: bool) -> None:
         """Have the revision checked on disk. Raises Unavailable, and reports the failure."""
         try:
-            await self._supply.get(self.known[revision], in_demand=in_demand)
+            await self.supply.get(self.known[revision], in_demand=in_demand)
         except Exception as error:
             raise self._record_failure(revision, error) from None
         if self._failures.pop(revision, None):
@@ -174,12 +178,12 @@ class AdapterPool:
             return "slot"
         if not self.is_stored(revision):
             return "absent"
-        return "ram" if revision.digest in self._supply.ram else "disk"
+        return "ram" if revision.digest in self.supply.ram else "disk"
 
     def _whereabouts(self, revision: RevisionId) -> Level:
         """Unlike `_level`, it counts files that have yet to be checked."""
         level = self._level(revision)
-        return "disk" if level == "absent" and revision.digest in self._supply.store else level
+        return "disk" if level == "absent" and revision.digest in self.supply.store else level
 
     def _is_at_hand(self, revision: RevisionId) -> bool:
         return self.admission.is_resident(revision) or self.is_stored(revision)
@@ -205,8 +209,9 @@ class AdapterPool:
 
     async def _load(self, load: SlotLoad, revision: KnownRevision) -> None:
         log.debug("loading %s into slot %d: %s", revision.id.name, load.slot, load.reason)
+        origin = self._origin(revision.id)
         try:
-            adapter = await self._supply.get(revision, in_demand=True)
+            adapter = await self.supply.get(revision, in_demand=True)
             started = time.monotonic()
             await self._engine.load_adapter(load.slot, adapter)
         except Exception as error:  # Whatever went wrong, the slot must not stay half taken.
@@ -216,12 +221,19 @@ class AdapterPool:
                 self._answer(ticket, unavailable)
             return
         self.copy_time.add(time.monotonic() - started)
+        self.loads[origin] += 1
         self.vocab_sizes[load.slot] = adapter.vocab_size
         self.admission.loaded(load.slot, time.monotonic())
         self._advance()
         self.on_change()
 
+    def _origin(self, revision: RevisionId) -> Level:
+        """A request brings the files to RAM before it asks for a slot."""
+        levels = [t.adapter_level for t in self.admission.waiting if t.revision == revision]
+        return min([*levels, self._whereabouts(revision)], key=get_args(Level).index)
+
     def _record_failure(self, revision: RevisionId, error: Exception) -> Unavailable:
+        self.load_failures += 1
         failure = self._failures[revision] = refusal_for(error)
         self._refresh()
         return Unavailable(f"{revision.name} cannot be loaded: {failure.message}")

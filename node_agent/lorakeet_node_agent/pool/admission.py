@@ -48,6 +48,7 @@ class Admission:
         self.waiting: list[Ticket] = []
         self.running: set[Ticket] = set()
         self.pins: dict[RevisionId, None] = {}
+        self.evictions = 0
         self._slot_of: dict[RevisionId, Slot] = {}
         self._priorities: Mapping[RevisionId, int] = {}
         self._seats = seats
@@ -186,6 +187,7 @@ class Admission:
         reason = "the slot was empty"
         if slot.revision is not None:
             reason = f"{slot.revision.name} had the lowest priority, then the oldest use"
+            self.evictions += 1
             moves.unloads.append(self._empty(slot))
         slot.revision, slot.loading = revision, True
         self._slot_of[revision] = slot

@@ -8,7 +8,7 @@ from lorakeet_node_agent.engine.interface import HostAdapter
 class HostCache:
     def __init__(self, limit: int) -> None:
         self.bytes = 0
-        self._limit = limit
+        self.limit = limit
         self._adapters: OrderedDict[str, HostAdapter] = OrderedDict()
 
     def __contains__(self, digest: str) -> bool:
@@ -25,12 +25,12 @@ class HostCache:
     def put(self, digest: str, adapter: HostAdapter, *, in_demand: bool) -> None:
         """One that nobody has asked for takes only free room."""
         self.remove(digest)
-        if adapter.nbytes > self._limit:
+        if adapter.nbytes > self.limit:
             return
         self._adapters[digest] = adapter
         self._adapters.move_to_end(digest, last=in_demand)
         self.bytes += adapter.nbytes
-        while self.bytes > self._limit:
+        while self.bytes > self.limit:
             self.remove(next(iter(self._adapters)))
 
     def remove(self, digest: str) -> None:

@@ -45,7 +45,7 @@ class RevisionStore:
         """Those that give it up only after all the rest, in this order."""
         self.on_change: Callable[[], None] = lambda: None
         self._evicted: set[str] = set()
-        self._limit = limit
+        self.limit = limit
         self._drafts: list[Draft] = []
         self._revisions, self._incoming = root / LAYOUT, root / "incoming"
         shutil.rmtree(self._incoming, ignore_errors=True)
@@ -57,7 +57,7 @@ class RevisionStore:
             for folder in self._revisions.iterdir()
             if is_digest(digest := f"sha256:{folder.name}")
         }
-        self._stored = sum(self._sizes.values())
+        self.bytes = sum(self._sizes.values())
 
     def __contains__(self, digest: str) -> bool:
         return digest in self._sizes
@@ -102,13 +102,13 @@ class RevisionStore:
         if digest not in self:
             draft.rename(self.path(digest))
             self._sizes[digest] = folder_size(self.path(digest))
-            self._stored += self._sizes[digest]
+            self.bytes += self._sizes[digest]
             self.on_change()
 
     def remove(self, digest: str) -> None:
         shutil.rmtree(self.path(digest), ignore_errors=True)
         if digest in self:
-            self._stored -= self._sizes.pop(digest)
+            self.bytes -= self._sizes.pop(digest)
             self.on_change()
 
     def take_evicted(self) -> set[str]:
@@ -118,7 +118,7 @@ class RevisionStore:
 
     def _make_room(self, draft: Draft, size: int, need: Need) -> None:
         reserved = sum(other.reserved for other in self._drafts if other is not draft)
-        lacking = self._stored + reserved + size - self._limit
+        lacking = self.bytes + reserved + size - self.limit
         if lacking <= 0:
             return
         victims = self._victims(need)
@@ -126,7 +126,7 @@ class RevisionStore:
             raise AdapterRefused(
                 "StoreFull",
                 f"its {format_size(size)} do not fit in the agent's store "
-                f"(adapters.diskSize is {format_size(self._limit)})",
+                f"(adapters.diskSize is {format_size(self.limit)})",
             )
         for digest in victims:
             if lacking > 0:

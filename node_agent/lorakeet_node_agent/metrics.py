@@ -1,0 +1,152 @@
+"""The agent's Prometheus metrics. Anyone may read them, so no label names a tenant or adapter."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from lorakeet_core import errors
+from lorakeet_core.tier_metrics import tier_families
+from lorakeet_core.wire import DEVICE, Level, Output, TierStats
+from lorakeet_node_agent.agent import Agent
+from lorakeet_node_agent.jobs import Job
+from lorakeet_node_agent.pool.admission import Admission
+from lorakeet_node_agent.timeline import WAITS
+
+PREFIX = "lorakeet_agent"
+_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+
+# These start at 0, since `rate` cannot see the rise with which a series appears.
+_FAILURES = (
+    errors.RequestError,
+    errors.BadRequest,
+    errors.ContextTooLong,
+    errors.Overloaded,
+    errors.WaitedTooLong,
+    errors.Unavailable,
+    errors.UnknownRevision,
+)
+_OUTCOMES = ("ok", "aborted", *(failure.code for failure in _FAILURES))
+_DROPS = (
+    *("full", "short", "budget", "queue", "memory", "expired"),
+    *("superseded", "deleted", "other_model", "damaged", "failing"),
+)
+_FAULTS = ("damaged", "missing", "read", "timeout", "slow", "no_space", "read_only", "write")
+_ORIGINS: dict[Level, str] = {"ram": "ram", "disk": "disk", "absent": "remote"}
+
+
+class AgentMetrics(Collector):
+    def __init__(self, agent: Agent, pool: str) -> None:
+        self._labels = {"pool": pool, "agent": agent.info.name}
+        self._registry = CollectorRegistry()
+        self._registry.register(_State(agent))
+        ProcessCollector(PREFIX, registry=self._registry)
+        agent.jobs.observers.append(_Requests(self._registry))
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            family.samples = [
+                sample._replace(labels=self._labels | sample.labels)
+                for sample in family.samples
+                if not sample.name.endswith("_created")
+            ]
+            yield family
+
+
+class _Requests:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, labels, PREFIX, registry=registry)
+
+        def histogram(name: str, text: str, *labels: str) -> Histogram:
+            return Histogram(name, text, labels, PREFIX, registry=registry, buckets=_BUCKETS)
+
+        self._ended = counter("requests", "Requests that have ended.", "outcome")
+        for outcome in _OUTCOMES:
+            self._ended.labels(outcome)
+        self._prompt = counter("prompt_tokens", "Prompt tokens, cached or not.")
+        self._cached = counter("cached_tokens", "Prompt tokens served from a cache.")
+        self._output = counter("output_tokens", "Tokens generated.")
+        self._first_token = histogram(
+            "time_to_first_token_seconds", "From a request's arrival here to its first token."
+        )
+        waits = histogram("wait_seconds", "Each request's time to first token, by cause.", "wait")
+        self._waits = {wait: waits.labels(wait) for wait in WAITS}
+
+    def note_tokens(self, job: Job, output: Output) -> None:
+        self._output.inc(len(output.tokens))
+        if timings := output.timings:
+            self._prompt.inc(len(job.request.prompt))
+            self._cached.inc(output.cached_tokens)
+            self._first_token.observe(sum(getattr(timings, wait) for wait in WAITS))
+            for wait, histogram in self._waits.items():
+                histogram.observe(getattr(timings, wait))
+
+    def note_end(self, job: Job) -> None:
+        self._ended.labels(job.outcome).inc()
+
+
+class _State(Collector):
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+
+    def collect(self) -> Iterator[Metric]:
+        agent, gauges = self._agent, self._agent.gauges()
+        pool, store, ram = agent.pool, agent.store, agent.pool.supply.ram
+        overrides = agent.keeper.orders.overrides if agent.keeper.orders else {}
+        for name, text, value in (
+            ("requests_running", "Requests that have a seat in the batch.", gauges.running),
+            ("requests_waiting", "Requests that wait for a seat or an adapter.", gauges.waiting),
+            ("seats", "The most requests that may run at once.", agent.info.max_seqs),
+            ("prefill_token_seconds", "To compute one prompt token.", gauges.rates.prefill_token),
+            ("adapter_store_bytes", "Adapters' files on its disk.", store.bytes),
+            ("adapter_store_size_bytes", "The most that its disk may hold.", store.limit),
+            ("adapter_ram_bytes", "Adapters' weights in host RAM.", ram.bytes),
+            ("adapter_ram_size_bytes", "The most that host RAM may hold.", ram.limit),
+            ("overrides", "Settings that are overridden live.", len(overrides)),
+        ):
+            yield GaugeMetricFamily(f"{PREFIX}_{name}", text, value)
+        for name, text, value in (
+            ("adapter_evictions", "Adapters put out of their slots.", pool.admission.evictions),
+            ("adapter_load_failures", "Failed tries to fetch, read or load.", pool.load_failures),
+        ):
+            yield CounterMetricFamily(f"{PREFIX}_{name}", text, value)
+        yield _filled(
+            GaugeMetricFamily(f"{PREFIX}_slots", "Adapter slots, by state.", labels=["state"]),
+            _slots_by_state(pool.admission),
+        )
+        loads = "Loads into a slot, by where the adapter was when it was needed."
+        yield _filled(
+            CounterMetricFamily(f"{PREFIX}_adapter_loads", loads, labels=["origin"]),
+            {origin: pool.loads[level] for level, origin in _ORIGINS.items()},
+        )
+        tiers = [([tier], _from_zero(tier, stats)) for tier, stats in gauges.tiers.items()]
+        yield from tier_families(f"{PREFIX}_kv", ["tier"], tiers)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, int]) -> Metric:
+    for label, value in values.items():
+        family.add_metric([label], value)
+    return family
+
+
+def _slots_by_state(admission: Admission) -> Mapping[str, int]:
+    """Each slot is in the first state that fits, so that they add up."""
+    states = dict.fromkeys(("pinned", "in_use", "idle", "empty"), 0)
+    for slot in admission.slots:
+        if slot.revision in admission.pins:
+            states["pinned"] += 1
+        elif slot.users or slot.loading:
+            states["in_use"] += 1
+        else:
+            states["idle" if slot.revision else "empty"] += 1
+    return states
+
+
+def _from_zero(tier: str, stats: TierStats) -> TierStats:
+    if tier == DEVICE:
+        return stats
+    drops, faults = dict.fromkeys(_DROPS, 0), dict.fromkeys(_FAULTS, 0)
+    return replace(stats, drops=drops | stats.drops, faults=faults | stats.faults)
