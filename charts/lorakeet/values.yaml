@@ -48,6 +48,7 @@ agent:
   maxUnavailable: 1  # The disruption budget of a StatefulSet.
   # Each is mounted at /mnt/NAME. `model` is the Hugging Face cache and `store` keeps adapter
   # files. `fast` and `cold` are the KV disks, once kv.fast.enabled or kv.cold.enabled is set.
+  # One that is named here while it is off can be switched on in the dashboard, with no restart.
   # All four are emptyDir unless named here. Others may hold a model folder.
   # An entry is any volume source, or {claim: {size: 100Gi, storageClassName: fast}} for a
   # claim of each agent's own, which in a DaemonSet lasts only as long as the pod.
@@ -129,7 +130,18 @@ crd:
 networkPolicy:
   enabled: true
   clients: []  # Peers that may call the OpenAI API. With none, all may.
-  admins: []  # Peers that may call the admin port, such as Prometheus, besides this namespace.
+  # Peers, such as Prometheus, that may call the admin port and scrape agents and operators.
+  # This namespace may call the admin port anyway, and with serviceMonitor it may scrape all three.
+  admins: []
+
+logs:
+  format: ""  # json, the default, or text.
+  level: ""  # debug, info, the default, warning or error.
+
+# OpenTelemetry spans from routers and agents.
+tracing:
+  endpoint: ""  # A collector's OTLP/HTTP port, as in http://collector.monitoring:4318.
+  sampleRatio: 1  # The share traced of requests that come with no traceparent.
 
 serviceMonitor:
   enabled: false

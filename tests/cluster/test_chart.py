@@ -71,6 +71,13 @@ def objects_of(text, *kinds):
     return [body for body in yaml.safe_load_all(text) if body and body["kind"] in kinds]
 
 
+def settings_of(text):
+    files = (
+        config.get("data", {}).get("settings.yaml") for config in objects_of(text, "ConfigMap")
+    )
+    return [Settings.model_validate(yaml.safe_load(file)) for file in files if file]
+
+
 def pools_of(text):
     workloads = objects_of(text, "StatefulSet", "DaemonSet")
     return {w["spec"]["selector"]["matchLabels"]["lorakeet.dev/pool"]: w for w in workloads}
@@ -94,8 +101,7 @@ def test_renders_are_identical_and_the_api_server_takes_them(
     assert text == render(values, *options, release=release)
     plane.ensure_namespace("dry-run")
     plane.apply(text, "--dry-run=server", "--server-side", "--force-conflicts")
-    for config in objects_of(text, "ConfigMap"):
-        Settings.model_validate(yaml.safe_load(config["data"]["settings.yaml"]))
+    assert settings_of(text)
 
 
 def test_nothing_depends_on_the_cluster_or_on_chance(plane):
@@ -145,29 +151,79 @@ def test_pools_get_their_gpus_volumes_and_replicas(render):
 
 
 @pytest.mark.parametrize(
-    ("kv", "mounts"),
+    ("kv", "named", "on", "off"),
     [
-        ({"fast": {"enabled": False, "path": "/a"}, "ram": {"slots": 8}}, {}),
-        ({"fast": {"enabled": True}, "cold": {"enabled": True}}, {"fast": "fast", "cold": "cold"}),
+        ({"ram": {"slots": 8}}, [], {}, {}),
+        ({"fast": {"enabled": False, "path": "/a"}}, [], {}, {"fast": "fast"}),
+        (None, ["cold"], {}, {"cold": "cold"}),
+        ({"fast": {"enabled": True}}, ["cold"], {"fast": "fast"}, {"cold": "cold"}),
+        (
+            {"fast": {"enabled": True}, "cold": {"enabled": True}},
+            [],
+            {"fast": "fast", "cold": "cold"},
+            {},
+        ),
         (
             {"fast": {"path": "/mnt/store/kv"}, "cold": {"path": "/mnt/cold/x/"}},
+            [],
             {"fast": "store", "cold": "cold"},
+            {},
         ),
-        ({"fast": {"path": "/kv"}, "cold": {"path": "/kv/"}}, {"fast": "fast", "cold": "fast"}),
+        (
+            {"fast": {"path": "/kv"}, "cold": {"path": "/kv/"}},
+            [],
+            {"fast": "fast", "cold": "fast"},
+            {},
+        ),
+        (
+            {"fast": {"enabled": False, "path": "/kv"}, "cold": {"path": "/kv"}},
+            [],
+            {"cold": "cold"},
+            {"fast": "cold"},
+        ),
     ],
 )
-def test_each_kv_disk_that_is_on_lies_on_a_volume(render, kv, mounts):
-    text = render({"pools": {"default": {"kv": kv}}})
+def test_each_kv_disk_that_is_on_or_could_be_lies_on_a_volume(render, kv, named, on, off):
+    volumes = {name: {"emptyDir": {}} for name in named}
+    text = render({"pools": {"default": {"kv": kv} if kv else {}}, "agent": {"volumes": volumes}})
     pod = pools_of(text)["default"]["spec"]["template"]["spec"]
     at = {m["mountPath"]: m["name"] for m in pod["containers"][0]["volumeMounts"]}
     assert len(at) == len(pod["containers"][0]["volumeMounts"])
     assert set(at.values()) == {volume["name"] for volume in pod["volumes"]}
-    for config in objects_of(text, "ConfigMap"):
-        settings = Settings.model_validate(yaml.safe_load(config["data"]["settings.yaml"]))
-        assert mounts == {
-            tier: next(name for path, name in at.items() if Path(disk.path).is_relative_to(path))
-            for tier, disk in settings.pools["default"].kv.disks.items()
+    of_agents, of_operator = (settings.pools["default"].kv for settings in settings_of(text))
+    assert of_agents == of_operator and set(of_agents.disks) == set(on)
+    assert on | off == {
+        tier: next(name for path, name in at.items() if Path(disk.path).is_relative_to(path))
+        for tier in ("fast", "cold")
+        if (disk := getattr(of_agents, tier)).path
+    }
+
+
+def test_logs_and_tracing_become_variables_only_when_they_are_set(render):
+    def variables(values):
+        workloads = objects_of(render(values), "Deployment", "StatefulSet")
+        return {
+            container["name"]: {
+                each["name"]: each["value"]
+                for each in container["env"]
+                if each["name"].startswith(("OTEL_", "LORAKEET_LOG_"))
+            }
+            for container in (w["spec"]["template"]["spec"]["containers"][0] for w in workloads)
         }
+
+    assert not any(variables({}).values())
+    logs = {"LORAKEET_LOG_FORMAT": "text", "LORAKEET_LOG_LEVEL": "debug"}
+    tracing = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": "http://collector:4318",
+        "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
+        "OTEL_TRACES_SAMPLER_ARG": "0",
+    }
+    assert variables(
+        {
+            "logs": {"format": "text", "level": "debug"},
+            "tracing": {"endpoint": "http://collector:4318", "sampleRatio": 0},
+        }
+    ) == {"router": logs | tracing, "agent": logs | tracing, "operator": logs, "redis": {}}
 
 
 def test_a_change_restarts_only_the_pools_that_it_concerns(render):
@@ -215,7 +271,7 @@ def test_network_policies_let_in_exactly_the_calls_that_are_made(render):
             for rule in policy["spec"].get("ingress", [])
         }
     assert allowed == {
-        "operator": {},
+        "operator": {8080: {"router"}},
         "agent": {8100: {"operator", "router", "agent"}},
         "redis": {6379: {"operator", "router"}},
         "router": {8000: "anyone", 8001: set(pods)},
@@ -276,6 +332,9 @@ def test_routes_suit_long_streams_and_the_monitor_finds_the_admin_port(render):
         ("routing.policy=random", "policy"),
         ("operator.readSecrets=false", "auth.requireKeys=false"),
         ("routers.replicas=3", "routers"),
+        ("logs.format=xml", "format"),
+        ("tracing.endpoint=collector:4318", "endpoint"),
+        ("tracing.sampleRatio=2", "sampleRatio"),
         ("redis.url=host:6379", "url"),
         ("redis.url=redis://:password@host", "url"),
         ("redis.caSecret.name=ca", "rediss://"),

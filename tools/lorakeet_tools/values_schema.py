@@ -108,6 +108,16 @@ class NetworkPolicy(Schema):
     admins: Objects
 
 
+class Logs(Schema):
+    format: Literal["", "json", "text"]
+    level: Literal["", "debug", "info", "warning", "error"]
+
+
+class Tracing(Schema):
+    endpoint: Annotated[str, Field(pattern="^(https?://\\S+)?$")]
+    sample_ratio: Annotated[float, Field(ge=0, le=1)]
+
+
 class ServiceMonitor(Schema):
     enabled: bool
     labels: Texts
@@ -151,6 +161,8 @@ class Values(Schema):
     pod_security_context: Object
     crd: Crd
     network_policy: NetworkPolicy
+    logs: Logs
+    tracing: Tracing
     service_monitor: ServiceMonitor
     ingress: Ingress
     http_route: HttpRoute

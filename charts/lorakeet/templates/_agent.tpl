@@ -12,9 +12,9 @@
 {{- end -}}
 {{- /* A KV disk whose path is on no volume gets the one that is named after it. */ -}}
 {{- $kvMounts := dict -}}
-{{- $disks := include "lorakeet.kvDisks" $pool | fromYaml -}}
-{{- range $tier := keys $disks | sortAlpha | reverse -}}
-  {{- $path := get $disks $tier -}}
+{{- range $disk := include "lorakeet.kvDisks" . | fromYamlArray -}}
+  {{- $tier := $disk.tier -}}
+  {{- $path := $disk.path -}}
   {{- $under := regexFind "^/mnt/[^/]+" $path | trimPrefix "/mnt/" -}}
   {{- if not (or (hasKey $volumes $under) (hasKey $kvMounts $path) (eq $path "/tmp")) -}}
     {{- $_ := set $volumes $tier (get $volumes $tier | default (dict "emptyDir" dict)) -}}
@@ -33,20 +33,29 @@
 {{- toYaml $own -}}
 {{- end }}
 
-{{/* A pool's values: the path of each KV disk that is on. */}}
+{{/*
+(root, a pool's values): the tier, path and switch of each KV disk that is on, or could be switched
+on live. Those that are on come first, so that one that is off never takes their path's volume.
+*/}}
 {{- define "lorakeet.kvDisks" -}}
-{{- $paths := dict -}}
+{{- $pool := index . 1 -}}
+{{- $volumes := keys ((index . 0).Values.agent.volumes | default dict) ($pool.volumes | default dict) -}}
+{{- $on := list -}}
+{{- $off := list -}}
 {{- range $tier := list "fast" "cold" -}}
-  {{- $disk := get ($.kv | default dict) $tier | default dict -}}
+  {{- $disk := get ($pool.kv | default dict) $tier | default dict -}}
+  {{- $path := $disk.path | default (printf "/mnt/%s" $tier) | clean -}}
+  {{- $isAbsolute := regexMatch "^/." $path -}}
   {{- if or $disk.enabled (and $disk.path (not (kindIs "bool" $disk.enabled))) -}}
-    {{- $path := $disk.path | default (printf "/mnt/%s" $tier) | clean -}}
-    {{- if not (regexMatch "^/." $path) -}}
+    {{- if not $isAbsolute -}}
       {{- fail (printf "kv.%s.path must be an absolute path to a folder below /" $tier) -}}
     {{- end -}}
-    {{- $_ := set $paths $tier $path -}}
+    {{- $on = append $on (dict "tier" $tier "path" $path "isOn" true) -}}
+  {{- else if and $isAbsolute (or $disk.path (has $tier $volumes)) -}}
+    {{- $off = append $off (dict "tier" $tier "path" $path "isOn" false) -}}
   {{- end -}}
 {{- end -}}
-{{- toYaml $paths -}}
+{{- concat $on $off | toYaml -}}
 {{- end }}
 
 {{- define "lorakeet.claimSpec" -}}

@@ -114,6 +114,24 @@ securityContext:
       key: token
 {{- end }}
 
+{{/* Empty for the services' defaults, so that a variable under `env` meets no second one. */}}
+{{- define "lorakeet.logEnv" -}}
+{{- range $key, $value := .Values.logs }}
+{{- if $value }}
+- {name: LORAKEET_LOG_{{ upper $key }}, value: {{ quote $value }}}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "lorakeet.tracingEnv" -}}
+{{- $tracing := .Values.tracing | default dict -}}
+{{- with $tracing.endpoint -}}
+- {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote . }}}
+- {name: OTEL_TRACES_SAMPLER, value: parentbased_traceidratio}
+- {name: OTEL_TRACES_SAMPLER_ARG, value: {{ dig "sampleRatio" 1 $tracing | quote }}}
+{{- end }}
+{{- end }}
+
 {{- define "lorakeet.secretName" -}}
 {{ include "lorakeet.name" . }}-generated
 {{- end }}

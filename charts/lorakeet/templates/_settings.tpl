@@ -1,8 +1,11 @@
-{{/* A pool's values, less the keys that are for Kubernetes. */}}
+{{/* (root, a pool's values): those values, less the keys that are for Kubernetes. */}}
 {{- define "lorakeet.poolSettings" -}}
-{{- $pool := deepCopy . -}}
-{{- range $tier, $path := include "lorakeet.kvDisks" . | fromYaml -}}
-{{- $_ := set (get $pool.kv $tier) "path" $path -}}
+{{- $pool := deepCopy (index . 1) -}}
+{{- range include "lorakeet.kvDisks" . | fromYamlArray -}}
+{{- $kv := $pool.kv | default dict -}}
+{{- $disk := set (get $kv .tier | default dict) "path" .path -}}
+{{- if not .isOn }}{{ $_ := set $disk "enabled" false }}{{ end -}}
+{{- $_ := set $pool "kv" (set $kv .tier $disk) -}}
 {{- end -}}
 {{- omit $pool "image" "kind" "replicas" "autoscaled" "gpus" "runtimeClassName" "startupSeconds" "terminationGracePeriodSeconds" "maxUnavailable" "volumes" "resources" "env" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "podAnnotations" "podLabels" | toYaml -}}
 {{- end }}
@@ -11,7 +14,7 @@
 {{- define "lorakeet.settings" -}}
 {{- $pools := dict -}}
 {{- range $name, $pool := .Values.pools -}}
-{{- $_ := set $pools $name (include "lorakeet.poolSettings" $pool | fromYaml) -}}
+{{- $_ := set $pools $name (include "lorakeet.poolSettings" (list $ $pool) | fromYaml) -}}
 {{- end -}}
 {{- $sources := deepCopy (.Values.sources | default dict) -}}
 {{- if not (hasKey $sources "allowedPrefixes") -}}

@@ -7,7 +7,7 @@
 {{- $suffix := trimPrefix $release $name }}
 {{- $selector := printf "%s\nlorakeet.dev/pool: %q" (include "lorakeet.selector" (list $ "agent")) $pool }}
 {{- /* Only its own pool's, so that a change to another restarts no agent here. */}}
-{{- $settings := dict "pools" (dict $pool (include "lorakeet.poolSettings" $values | fromYaml)) | toYaml }}
+{{- $settings := dict "pools" (dict $pool (include "lorakeet.poolSettings" (list $ $values) | fromYaml)) | toYaml }}
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -50,7 +50,7 @@ spec:
             - --host=$(POD_IP)
             {{- /* A folder that no other agent has, and that its successor finds again. */}}
             - --state-dir=/mnt/store/{{ $isSet | ternary "$(POD_NAME)" (printf "%s-$(NODE_NAME)" $pool) }}
-            {{- if and (not $isSet) (include "lorakeet.kvDisks" $values | fromYaml) }}
+            {{- if and (not $isSet) (include "lorakeet.kvDisks" (list $ $values) | fromYamlArray) }}
             - --kv-folder={{ $pool }}-$(NODE_NAME)
             {{- end }}
             - --threads=$(CPUS)
@@ -67,6 +67,8 @@ spec:
                   divisor: "1"
             {{- include "lorakeet.tokenEnv" $ | nindent 12 }}
             - {name: HF_HOME, value: /mnt/model}
+            {{- with include "lorakeet.logEnv" $ | trim }}{{ . | nindent 12 }}{{ end }}
+            {{- with include "lorakeet.tracingEnv" $ }}{{ . | nindent 12 }}{{ end }}
             {{- with $own.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}

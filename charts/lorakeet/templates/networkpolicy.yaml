@@ -1,5 +1,5 @@
 {{- if .Values.networkPolicy.enabled }}
-{{- $callers := dict "operator" list "agent" (list "operator" "router" "agent") }}
+{{- $callers := dict "operator" (list "router") "agent" (list "operator" "router" "agent") }}
 {{- if not .Values.redis.url }}{{ $_ := set $callers "redis" (list "operator" "router") }}{{ end }}
 {{- range $component, $peers := $callers }}
 apiVersion: networking.k8s.io/v1
@@ -11,16 +11,23 @@ spec:
     matchLabels:
       {{- include "lorakeet.selector" (list $ $component) | nindent 6 }}
   policyTypes: [Ingress]
-  {{- with $peers }}
   ingress:
-    - ports: [{port: {{ get (dict "agent" 8100 "redis" 6379) $component }}}]
+    - ports: [{port: {{ get (dict "operator" 8080 "agent" 8100 "redis" 6379) $component }}}]
       from:
-        {{- range . }}
+        {{- range $peers }}
         - podSelector:
             matchLabels:
               {{- include "lorakeet.selector" (list $ .) | nindent 14 }}
         {{- end }}
-  {{- end }}
+        {{- /* For /metrics. All else on these ports but the probes takes the cluster's token. */}}
+        {{- if ne $component "redis" }}
+        {{- if $.Values.serviceMonitor.enabled }}
+        - podSelector: {}
+        {{- end }}
+        {{- with $.Values.networkPolicy.admins }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+        {{- end }}
 ---
 {{- end }}
 apiVersion: networking.k8s.io/v1

@@ -10,6 +10,12 @@ data:
   settings.yaml: |
     {{- $settings | nindent 4 }}
 ---
+{{- /* The operator fills it in. It has no data here, so an upgrade leaves what was written. */}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "lorakeet.metadata" (list . "operator" "-overrides") | nindent 2 }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -36,6 +42,7 @@ spec:
             - --namespace={{ .Release.Namespace }}
             - --selector=app.kubernetes.io/name=lorakeet,app.kubernetes.io/instance={{ .Release.Name }}
             - --lease={{ $name }}
+            - --overrides={{ $name }}-overrides
             - --resync-seconds={{ $own.resyncSeconds | int }}
             {{- if $own.readSecrets }}
             - --read-secrets
@@ -49,6 +56,7 @@ spec:
             {{- if .Values.existingSecret }}
             {{- include "lorakeet.tokenEnv" . | nindent 12 }}
             {{- end }}
+            {{- with include "lorakeet.logEnv" . | trim }}{{ . | nindent 12 }}{{ end }}
             {{- with $own.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}

@@ -48,6 +48,10 @@ rules:
     resources: [leases]
     resourceNames: [{{ $name }}]
     verbs: [get, update]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ $name }}-overrides]
+    verbs: [get, update]
   {{- if include "lorakeet.generates" . }}
   - apiGroups: [""]
     resources: [secrets]

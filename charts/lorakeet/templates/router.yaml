@@ -40,6 +40,8 @@ spec:
             {{- if not .Values.redis.url }}
             {{- include "lorakeet.bundledRedisPasswordEnv" . | nindent 12 }}
             {{- end }}
+            {{- with include "lorakeet.logEnv" . | trim }}{{ . | nindent 12 }}{{ end }}
+            {{- with include "lorakeet.tracingEnv" . }}{{ . | nindent 12 }}{{ end }}
             {{- with $own.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
