@@ -9,10 +9,16 @@ from typing import Annotated
 import typer
 
 from lorakeet_core.errors import LorakeetError
-from lorakeet_core.names import AGENT_PORT, DEFAULT_POOL, LOOPBACK
+from lorakeet_core.names import (
+    ADMIN_PORT,
+    AGENT_PORT,
+    CLIENT_PORT,
+    DEFAULT_POOL,
+    LOOPBACK,
+    OPERATOR_PORT,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CLIENT_PORT, ADMIN_PORT, OPERATOR_PORT = 8000, 8001, 8080
 SERVICES = "The services, as the Helm chart runs them"
 
 Config = Annotated[Path, typer.Option(help="A YAML file of settings.")]
@@ -149,6 +155,9 @@ def operator(
         bool,
         typer.Option("--read-secrets", help="Follow the Secrets that are labelled for Lorakeet."),
     ] = False,
+    overrides: Annotated[
+        str | None, typer.Option(help="A ConfigMap in which to keep live changes of settings.")
+    ] = None,
     host: Host = LOOPBACK,
     port: Port = OPERATOR_PORT,
 ) -> None:
@@ -159,7 +168,7 @@ def operator(
 
     settings = read_settings(config, [], None, DEFAULT_MODEL)
     installation = Installation(
-        name, namespace, selector, lease, secret, resync_seconds, read_secrets
+        name, namespace, selector, lease, secret, resync_seconds, read_secrets, overrides
     )
     run_operator(settings, installation, host, port)
 

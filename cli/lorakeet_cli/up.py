@@ -81,7 +81,7 @@ async def _run(
     token, catalogs = secrets.token_urlsafe(32), LocalCatalogStore()
     client_url = f"http://{LOOPBACK}:{client_socket.getsockname()[1]}"
     async with aclosing(AgentClient(token)) as client, asyncio.TaskGroup() as group:
-        operator = LocalOperator(settings, paths, state / "operator.json", client, catalogs)
+        operator = LocalOperator(settings, paths, state, client, catalogs)
         router = Router(client, catalogs, admin_token=admin_token(), usage=usage)
 
         async def run_agents() -> None:

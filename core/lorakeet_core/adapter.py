@@ -197,6 +197,14 @@ class AdapterStatus:
     """For each entry of the history, how many of the adapter's agents have its files."""
 
     @property
+    def pin_state(self) -> Literal["none", "pinned", "pending", "unmet"]:
+        pin = self.pinned
+        if pin.holds or pin.reason == "NotRequested":
+            return "pinned" if pin.holds else "none"
+        is_under_way = pin.reason == "Pinning" or (pin.reason == "NoRevision" and not self.settled)
+        return "pending" if is_under_way else "unmet"
+
+    @property
     def notes(self) -> str:
         """Why it is not ready, or else what its owner should know."""
         pin = self.pinned.message if self.ready.holds else ""

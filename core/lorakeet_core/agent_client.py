@@ -1,4 +1,4 @@
-"""Calls to agents. Every failure is one of our errors, and every call has a time limit."""
+"""Calls with the cluster's token. Each has a time limit, and fails with one of our errors."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
@@ -37,6 +37,11 @@ class AgentClient:
     async def change_desired(self, url: str, change: wire.DesiredChange) -> None:
         async with self._call("PATCH", url + wire.DESIRED_PATH, data=encode(change)):
             pass
+
+    async def change_overrides(self, url: str, order: wire.OverrideOrder) -> wire.OverrideAnswer:
+        """The one call that is to the operator."""
+        async with self._call("POST", url + wire.OVERRIDES_PATH, data=encode(order)) as response:
+            return decode(wire.OverrideAnswer, await response.read())
 
     async def tokenizer(self, url: str, digest: str) -> wire.TokenizerBundle:
         async with self._call("GET", f"{url}{wire.TOKENIZERS_PATH}/{digest}") as response:

@@ -1,4 +1,4 @@
-"""Small state kept on disk as versioned JSON, written whole or not at all."""
+"""Small state as versioned JSON. A file is written whole or not at all."""
 
 import json
 import logging
@@ -15,29 +15,49 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
+def dump_state(state: object) -> bytes:
+    fields = validator(type(state)).dump_json(state, by_alias=True)
+    return b'{"version": %d, "state": %s}\n' % (FORMAT_VERSION, fields)
+
+
+def parse_state(data: bytes, kind: type[T], where: object) -> T:
+    """A damaged one is an error, since guessing could erase revisions."""
+    try:
+        document = json.loads(data)
+        if document["version"] > FORMAT_VERSION:
+            raise SetupError(f"{where} was written by a newer Lorakeet")
+        return validator(kind).validate_python(document["state"])
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise _damaged(where, error) from None
+
+
+def write_state(path: Path, state: object) -> None:
+    draft = path.with_suffix(".draft")
+    with draft.open("wb") as file:
+        file.write(dump_state(state))
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
 def save_state(path: Path, state: object) -> None:
     """A full disk must not stop the service, so a failure is only logged."""
-    fields = validator(type(state)).dump_json(state, by_alias=True)
-    draft = path.with_suffix(".draft")
     try:
-        with draft.open("wb") as file:
-            file.write(b'{"version": %d, "state": %s}\n' % (FORMAT_VERSION, fields))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        write_state(path, state)
     except OSError as error:
         log.warning("cannot save %s: %s", path, error.strerror)
 
 
 def load_state(path: Path, kind: type[T]) -> T | None:
-    """None if there is none. A damaged file is an error, since guessing could erase revisions."""
+    """None if there is none."""
     try:
-        document = json.loads(path.read_bytes())
-        if document["version"] > FORMAT_VERSION:
-            raise SetupError(f"{path} was written by a newer Lorakeet")
-        return validator(kind).validate_python(document["state"])
+        return parse_state(path.read_bytes(), kind, path)
     except FileNotFoundError:
         return None
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        cause = str(error).splitlines()[0]
-        raise SetupError(f"{path} is damaged ({cause}): delete it to start afresh") from None
+    except OSError as error:
+        raise _damaged(path, error) from None
+
+
+def _damaged(where: object, error: Exception) -> SetupError:
+    cause = str(error).splitlines()[0]
+    return SetupError(f"{where} is damaged ({cause}): delete it to start afresh")

@@ -151,6 +151,7 @@ class OverrideAnswer:
     stamp: Stamp = Stamp()
     """That of a catalog which shows the changes."""
     refusals: dict[str, str] = field(default_factory=dict)
+    failure: Failure | None = None
 
 
 # Router to agent, and back.

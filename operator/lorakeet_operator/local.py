@@ -1,4 +1,4 @@
-"""The operator without Kubernetes: Adapters from YAML files, and its memory in a state file."""
+"""The operator without Kubernetes: Adapters from YAML files, and its memory in a state folder."""
 
 import asyncio
 import time
@@ -13,6 +13,7 @@ from lorakeet_core.settings import Settings
 from lorakeet_core.source_uris import public_uri
 from lorakeet_core.state_files import load_state, save_state
 from lorakeet_operator.folder_input import FolderInput
+from lorakeet_operator.override_file import OverrideFile
 from lorakeet_operator.planner.model import Record
 from lorakeet_operator.reconciler import Reconciler
 
@@ -28,19 +29,23 @@ class LocalOperator:
         self,
         settings: Settings,
         paths: Sequence[Path],
-        state_file: Path,
+        state_dir: Path,
         client: AgentClient,
         catalogs: LocalCatalogStore,
     ) -> None:
-        saved = load_state(state_file, OperatorState) or OperatorState()
+        self._state_file = state_dir / "operator.json"
+        saved = load_state(self._state_file, OperatorState) or OperatorState()
         # The clock keeps terms rising even if the state file is lost while the agents' is not.
         self._term = max(saved.term + 1, time.time_ns() // 1_000_000)
-        self._state_file = state_file
         self._input = FolderInput(paths, {name: r.file for name, r in saved.records.items()})
-        self.reconciler = Reconciler(settings, client, self._term, catalogs.publish, self._save)
+        overrides = OverrideFile(state_dir / "overrides.json")
+        self.reconciler = Reconciler(
+            settings, client, self._term, catalogs.publish, overrides, self._save
+        )
         self.reconciler.restore(saved.records)
 
     async def run(self) -> None:
+        await self.reconciler.overrides.refresh()
         await asyncio.gather(self.reconciler.run(), self._follow_files())
 
     async def _follow_files(self) -> None:

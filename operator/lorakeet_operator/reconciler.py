@@ -10,14 +10,16 @@ from lorakeet_core.agent_watch import AgentWatch
 from lorakeet_core.api_keys import KeySecret
 from lorakeet_core.archive import Archive
 from lorakeet_core.catalog import Access, AgentAddress, Catalog, Problem
+from lorakeet_core.errors import NotFound, SetupError, Unavailable, Unreachable, quoted
 from lorakeet_core.names import DEFAULT_NAMESPACE
 from lorakeet_core.settings import Settings
 from lorakeet_core.signals import Signal, wait_for_event
 from lorakeet_core.source_secrets import Secrets
 from lorakeet_core.tasks import spawn
-from lorakeet_core.wire import Stamp, StateUpdate
+from lorakeet_core.wire import OverrideAnswer, OverrideOrder, Stamp, StateUpdate
 from lorakeet_operator.archivist import Archivist
 from lorakeet_operator.couriers import Couriers
+from lorakeet_operator.override_keeper import Agents, OverrideKeeper, OverrideStore
 from lorakeet_operator.planner.access import make_access
 from lorakeet_operator.planner.catalog import make_catalog
 from lorakeet_operator.planner.keyring import source_policy
@@ -34,6 +36,7 @@ class Reconciler:
         client: AgentClient,
         term: int,
         publish: Callable[[Catalog], Awaitable[object]],
+        overrides: OverrideStore,
         save: Callable[[Mapping[str, Record]], Awaitable[None]] | None = None,
         home: str = DEFAULT_NAMESPACE,
     ) -> None:
@@ -62,6 +65,11 @@ class Reconciler:
         self._due = asyncio.Event()
         self._agents_changed = Signal()
         self._watch = AgentWatch(client, self._on_agent_report, serving=False)
+        self._url = ""
+        self._routers: dict[str, str] = {}
+        self.overrides = OverrideKeeper(settings, overrides)
+        """Refresh it before `set_wishes`, or agents would be told to drop theirs."""
+        self.overrides.on_change = self._due.set
 
     def restore(self, records: Mapping[str, Record]) -> None:
         """What the last operator knew. Call it before `set_wishes`."""
@@ -98,6 +106,24 @@ class Reconciler:
             self._routers_behind = behind
             self._due.set()
 
+    def set_addresses(self, own: str, routers: Mapping[str, str]) -> None:
+        self._url, self._routers = own, dict(routers)
+        self._due.set()
+
+    async def change_overrides(self, order: OverrideOrder) -> OverrideAnswer:
+        if order.pool not in self._settings.pools:
+            return OverrideAnswer(
+                failure=NotFound(f"there is no pool {quoted(order.pool)}").failure
+            )
+        try:
+            if refusals := await self.overrides.change(order, self._agents_of(order.pool)):
+                return OverrideAnswer(refusals=refusals)
+        except (SetupError, Unreachable) as error:
+            return OverrideAnswer(failure=Unavailable(f"it cannot be saved: {error}").failure)
+        while self._published is None or self._published.tiers != self.overrides.tiers:
+            await self.planned.wait()
+        return OverrideAnswer(self.catalog_stamp)
+
     def is_up(self, agent: AgentAddress) -> bool:
         return agent in self._watch.live
 
@@ -110,7 +136,9 @@ class Reconciler:
             await self._agents_changed.wait()
 
     async def run(self) -> None:
-        tidying = spawn(self._archivist.run()) if self._archivist else None
+        chores = [spawn(self._tidy_overrides())]
+        if self._archivist:
+            chores.append(spawn(self._archivist.run()))
         try:
             while True:
                 await wait_for_event(self._due, RESYNC_SECONDS)
@@ -120,10 +148,21 @@ class Reconciler:
                     # Resting lets a burst of reports share a pass, and others share the loop.
                     await asyncio.sleep(min(2 * (time.monotonic() - started), 1.0))
         finally:
-            if tidying:
-                tidying.cancel()
+            for chore in chores:
+                chore.cancel()
             self._watch.follow(())
             self.couriers.send({}, self._stamp)
+
+    async def _tidy_overrides(self) -> None:
+        while True:
+            await asyncio.sleep(RESYNC_SECONDS)
+            await self.overrides.refresh()
+            await self.overrides.drop_needless(
+                {p: self._agents_of(p) for p in self._settings.pools}
+            )
+
+    def _agents_of(self, pool: str) -> Agents:
+        return [self._watch.live.get(agent) for agent in self._agents if agent.pool == pool]
 
     def _on_agent_report(self, _: AgentAddress, update: StateUpdate | None) -> None:
         if update is None or update.concerns_operator:
@@ -145,13 +184,17 @@ class Reconciler:
         )
         plan = make_plan(snapshot, time.time())
         orders = {
-            (agent, live[agent].epoch): replace(desired, keep_retired=self._routers_behind)
+            (agent, live[agent].epoch): replace(
+                desired,
+                keep_retired=self._routers_behind,
+                overrides=self.overrides.for_agents[agent.pool],
+            )
             for agent, desired in plan.desired.items()
         }
         if (keys := self._new_keys) is not None:
             self._access, self._key_problems = make_access(self._settings, keys, self._access)
             self._new_keys = None
-        problems = (*self._problems, *self._key_problems)
+        problems = (*self._problems, *self._key_problems, *self.overrides.problems)
         catalog = make_catalog(
             plan,
             self._settings,
@@ -159,6 +202,9 @@ class Reconciler:
             problems,
             self._access,
             with_history=bool(self._save),
+        )
+        catalog = replace(
+            catalog, tiers=self.overrides.tiers, operator=self._url, routers=self._routers
         )
         if self._save and plan.records != self.plan.records:
             await self._save(plan.records)

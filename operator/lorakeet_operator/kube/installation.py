@@ -14,3 +14,5 @@ class Installation:
     resync_seconds: float
     reads_secrets: bool = False
     """Whether it may list the Secrets that are labelled for sources, in every namespace."""
+    overrides: str | None = None
+    """The ConfigMap that keeps them."""

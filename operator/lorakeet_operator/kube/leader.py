@@ -7,6 +7,7 @@ from typing import Any
 
 from lorakeet_core import api_keys
 from lorakeet_core.agent_client import AgentClient
+from lorakeet_core.names import ADMIN_PORT, http_url
 from lorakeet_core.redis_catalog import RedisCatalog
 from lorakeet_core.settings import Settings
 from lorakeet_core.signals import wait_for_event
@@ -19,6 +20,7 @@ from lorakeet_operator.kube.events import Events
 from lorakeet_operator.kube.follower import Follower
 from lorakeet_operator.kube.installation import Installation
 from lorakeet_operator.kube.mirror import Mirror
+from lorakeet_operator.kube.override_map import OverrideMap
 from lorakeet_operator.kube.pods import PODS, Pod, Zones, parse_pod
 from lorakeet_operator.kube.status_writer import StatusWriter
 from lorakeet_operator.planner.model import Wish
@@ -26,6 +28,7 @@ from lorakeet_operator.reconciler import Reconciler
 
 # A first plan that missed a ready agent would move all its pins.
 AGENT_WAIT_SECONDS = 10.0
+RETRY_SECONDS = 1.0
 
 
 class Leader:
@@ -37,11 +40,13 @@ class Leader:
         api: Api,
         client: AgentClient,
         store: RedisCatalog,
+        port: int,
     ) -> None:
         self._pools, self._resync_seconds = settings.pools, installation.resync_seconds
+        self._identity, self._port = installation.identity, port
         self._wishes: dict[str, Wish] = {}
         self._saved_candidates: dict[str, tuple[str, ...]] = {}
-        self._is_planning = False
+        self.is_planning = False
         self._pods_changed = asyncio.Event()
         self._adapters = Mirror(parse_adapter, self._on_adapter)
         self._pods = Mirror(parse_pod, lambda _: self._pods_changed.set())
@@ -52,8 +57,9 @@ class Leader:
         self._zones = Zones(api)
         self._announcer = Announcer(store)
         self._events = Events(api, installation.identity)
-        self._reconciler = Reconciler(
-            settings, client, term, self._announcer.publish, home=installation.namespace
+        overrides = OverrideMap(api, installation.namespace, installation.overrides)
+        self.reconciler = Reconciler(
+            settings, client, term, self._announcer.publish, overrides, home=installation.namespace
         )
         self._secrets = Mirror(read_secret, self._on_secret)
         self._keys = Mirror(api_keys.read_keys, self._on_keys)
@@ -62,21 +68,23 @@ class Leader:
         if installation.reads_secrets and settings.auth.require_keys is not False:
             self._followers.append(Follower(api, SECRETS, self._keys, None, api_keys.SELECTOR))
         self._statuses = StatusWriter(
-            api, self._adapters, self._reconciler, self._announcer, self._events
+            api, self._adapters, self.reconciler, self._announcer, self._events
         )
 
     @property
     def stalled_seconds(self) -> float:
         """Since it last both listed everything and planned."""
         listed = (follower.listed_at for follower in self._followers)
-        return time.monotonic() - min(self._reconciler.planned_at, *listed)
+        return time.monotonic() - min(self.reconciler.planned_at, *listed)
 
     async def run(self) -> None:
-        reconciler = self._reconciler
+        reconciler = self.reconciler
         async with asyncio.TaskGroup() as tasks:
             for follower in self._followers:
                 await follower.resync()
                 tasks.create_task(follower.run(self._resync_seconds))
+            while not await reconciler.overrides.refresh():  # noqa: ASYNC110
+                await asyncio.sleep(RETRY_SECONDS)
             tasks.create_task(reconciler.run())
             await self._pass_pods_on()
             tasks.create_task(self._follow_pods())
@@ -86,7 +94,7 @@ class Leader:
                     await reconciler.wait_until_up(ready)
             stored = self._adapters.objects
             reconciler.restore({name: restore_record(stored[name]) for name in stored})
-            self._is_planning = True
+            self.is_planning = True
             self._pass_wishes_on()
             tasks.create_task(self._statuses.run())
             tasks.create_task(self._events.run())
@@ -104,20 +112,20 @@ class Leader:
             if digests := adapter.status.candidate_digests:
                 self._saved_candidates[name] = digests
         self._statuses.check(name)
-        if self._is_planning and before != (
+        if self.is_planning and before != (
             self._wishes.get(name),
             self._saved_candidates.get(name),
         ):
             self._pass_wishes_on()
 
     def _on_secret(self, _: str) -> None:
-        self._reconciler.set_secrets(self._secrets.objects)
+        self.reconciler.set_secrets(self._secrets.objects)
 
     def _on_keys(self, _: str) -> None:
-        self._reconciler.set_keys(self._keys.objects)
+        self.reconciler.set_keys(self._keys.objects)
 
     def _pass_wishes_on(self) -> None:
-        self._reconciler.set_wishes(self._wishes, saved_candidates=self._saved_candidates)
+        self.reconciler.set_wishes(self._wishes, saved_candidates=self._saved_candidates)
 
     def _agents(self) -> list[Pod]:
         pods = (pod for _, pod in sorted(self._pods.objects.items()))
@@ -129,11 +137,14 @@ class Leader:
             await self._pass_pods_on()
 
     async def _pass_pods_on(self) -> None:
-        self._announcer.set_routers(
-            pod.name
-            for pod in self._pods.objects.values()
-            if pod.component == "router" and pod.is_ready and not pod.is_stopping
+        pods = {pod.name: pod for pod in self._pods.objects.values()}
+        routers = [pod for pod in pods.values() if pod.component == "router" and pod.is_ready]
+        self._announcer.set_routers(pod.name for pod in routers if not pod.is_stopping)
+        own = pods.get(self._identity)
+        self.reconciler.set_addresses(
+            http_url(own.ip, self._port) if own and own.ip else "",
+            {pod.name: http_url(pod.ip, ADMIN_PORT) for pod in routers},
         )
         agents = self._agents()
         sites = await self._zones.sites_of(agents)
-        self._reconciler.set_agents((pod.address for pod in agents), sites)
+        self.reconciler.set_agents((pod.address for pod in agents), sites)

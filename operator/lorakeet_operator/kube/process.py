@@ -1,6 +1,7 @@
-"""One operator process: it stands by, leads while it holds the Lease, and answers probes."""
+"""One operator process: it stands by, leads while it holds the Lease, and serves its port."""
 
 import asyncio
+import hmac
 import logging
 import socket
 import time
@@ -10,9 +11,12 @@ from dataclasses import replace
 from aiohttp import web
 
 from lorakeet_core.agent_client import AgentClient
+from lorakeet_core.codec import decode, encode
+from lorakeet_core.errors import BadRequest, ProtocolError, RequestError, Unauthorized, Unavailable
 from lorakeet_core.redis_catalog import RedisCatalog
 from lorakeet_core.redis_link import RedisAccess
 from lorakeet_core.settings import Settings
+from lorakeet_core.wire import OVERRIDES_PATH, OverrideAnswer, OverrideOrder
 from lorakeet_operator.kube.api import Api, load_credentials
 from lorakeet_operator.kube.credentials import (
     ADMIN_TOKEN_KEY,
@@ -47,7 +51,10 @@ class KubeOperator:
         """Until cancelled."""
         app = web.Application()
         app.add_routes([web.get("/healthz", self._liveness), web.get("/readyz", self._readiness)])
-        probes = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+        app.router.add_post(OVERRIDES_PATH, self._change_overrides)
+        probes = web.AppRunner(
+            app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1
+        )
         await probes.setup()
         await web.SockSite(probes, probe_socket).start()
         try:
@@ -62,7 +69,7 @@ class KubeOperator:
                 ):
                     if secret:
                         tasks.create_task(secret.keep_filled())
-                    await self._campaign(lease, api, client, store)
+                    await self._campaign(lease, api, client, store, probe_socket.getsockname()[1])
         finally:
             await probes.cleanup()
 
@@ -79,14 +86,16 @@ class KubeOperator:
         return secret
 
     async def _campaign(
-        self, lease: Lease, api: Api, client: AgentClient, store: RedisCatalog
+        self, lease: Lease, api: Api, client: AgentClient, store: RedisCatalog, port: int
     ) -> None:
         try:
             while True:
                 log.info("standing by for the Lease")
                 term = await lease.acquire()
                 log.info("leading, in term %d", term)
-                self._leader = Leader(self._settings, self._installation, term, api, client, store)
+                self._leader = Leader(
+                    self._settings, self._installation, term, api, client, store, port
+                )
                 async with asyncio.TaskGroup() as tasks:
                     leading = tasks.create_task(self._leader.run())
                     log.warning("no longer leading: %s", await lease.hold())
@@ -94,6 +103,22 @@ class KubeOperator:
                 self._leader = None
         finally:
             await lease.release()
+
+    async def _change_overrides(self, request: web.Request) -> web.Response:
+        offered = request.headers.get("Authorization", "").encode(errors="surrogateescape")
+        try:
+            if not (self._token and hmac.compare_digest(offered, f"Bearer {self._token}".encode())):
+                raise Unauthorized("the operator accepts calls only with the cluster's token")
+            answer = await self._lead(decode(OverrideOrder, await request.read()))
+        except (ProtocolError, RequestError) as error:
+            refusal = error if isinstance(error, RequestError) else BadRequest(str(error))
+            return web.Response(body=encode(refusal.failure), status=refusal.status)
+        return web.Response(body=encode(answer))
+
+    async def _lead(self, order: OverrideOrder) -> OverrideAnswer:
+        if self._leader is None or not self._leader.is_planning:
+            return OverrideAnswer(failure=Unavailable("another operator is taking over").failure)
+        return await self._leader.reconciler.change_overrides(order)
 
     async def _liveness(self, _: web.Request) -> web.Response:
         contact = self._lease.contact if self._lease else None

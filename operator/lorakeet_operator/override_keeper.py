@@ -1,0 +1,135 @@
+"""Keeps the overrides of each pool's tier settings. One takes effect only once it is saved."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from lorakeet_core.agent_state import AgentState
+from lorakeet_core.catalog import PoolTiers, Problem
+from lorakeet_core.errors import SetupError, Unreachable, quoted
+from lorakeet_core.outage import Outage
+from lorakeet_core.overrides import LIVE_SETTINGS, configured, sift
+from lorakeet_core.quantities import format_size, parse_size
+from lorakeet_core.settings import Settings
+from lorakeet_core.wire import OverrideOrder, Overrides
+
+DEVICE_SIZE = "kv.device.size"
+
+Agents = Sequence[AgentState | None]
+"""A pool's, with None for one that is down."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SavedOverrides:
+    pools: dict[str, Overrides] = field(default_factory=dict)
+
+
+class OverrideStore(Protocol):
+    """Both calls raise Unreachable for a fault that may pass, and SetupError for any other."""
+
+    async def read(self) -> SavedOverrides: ...
+
+    async def write(self, saved: SavedOverrides) -> None: ...
+
+
+class OverrideKeeper:
+    def __init__(self, settings: Settings, store: OverrideStore) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self.for_agents: dict[str, Overrides] = {}
+        self.tiers: dict[str, PoolTiers] = {}
+        self.problems: list[Problem] = []
+        self._pools, self._store = settings.pools, store
+        self._saved = SavedOverrides()
+        self._turn = asyncio.Lock()
+        self._outage = Outage(log, "keeping the overrides")
+        self._adopt(self._saved)
+
+    async def refresh(self) -> bool:
+        """False if it is worth trying again. Those that cannot be read stay as they were."""
+        async with self._turn:
+            try:
+                self._adopt(await self._store.read())
+            except SetupError as error:
+                self._adopt(self._saved, Problem("overrides", str(error)))
+            except Unreachable as error:
+                self._outage.begins(error)
+                return False
+        self._outage.ends()
+        return True
+
+    async def change(self, order: OverrideOrder, agents: Agents) -> dict[str, str]:
+        """Returns the refusals. Raises what the store does. Either way, nothing has changed."""
+        wanted = {
+            key: value
+            for key, value in order.changes.items()
+            if value is not None or key not in LIVE_SETTINGS
+        }
+        usable, refusals = sift(self._pools[order.pool], wanted)
+        if refusals := refusals | _beyond_the_device(usable, agents):
+            return refusals
+        own = self.tiers[order.pool].configured
+        changed = {key: value for key, value in usable.items() if value != own[key]}
+        # What is saved must come into force, even if the caller has hung up.
+        await asyncio.shield(self._replace(order.pool, order.changes, changed))
+        return {}
+
+    async def drop_needless(self, agents: Mapping[str, Agents]) -> None:
+        """Those that have been made permanent, once no agent of the old settings is left."""
+        async with self._turn:
+            left = {pool: self._needed(pool, agents.get(pool, ())) for pool in self._pools}
+            changed = {pool: own for pool, own in left.items() if own != self.for_agents[pool]}
+            try:
+                if changed and await self._store.read() == self._saved:
+                    await self._save(changed)
+            except (SetupError, Unreachable) as error:
+                self._outage.begins(error)
+
+    async def _replace(self, pool: str, keys: Container[str], changed: Overrides) -> None:
+        async with self._turn:
+            self._adopt(await self._store.read())
+            kept = {key: value for key, value in self.for_agents[pool].items() if key not in keys}
+            await self._save({pool: kept | changed})
+        log.info("pool %s now overrides %s", pool, self.for_agents[pool] or "nothing")
+
+    def _needed(self, pool: str, agents: Agents) -> Overrides:
+        return {
+            key: value
+            for key, value in self.for_agents[pool].items()
+            if key in self.tiers[pool].overrides
+            or not (agents and all(agent and key in agent.tuning.needless for agent in agents))
+        }
+
+    async def _save(self, changed: Mapping[str, Overrides]) -> None:
+        pools = {**self._saved.pools, **changed}
+        saved = SavedOverrides({pool: pools[pool] for pool in self._pools if pools.get(pool)})
+        await self._store.write(saved)
+        self._adopt(saved)
+
+    def _adopt(self, saved: SavedOverrides, *problems: Problem) -> None:
+        before = self._saved, self.problems
+        self._saved, self.problems, self.tiers = saved, list(problems), {}
+        for pool, settings in self._pools.items():
+            own = configured(settings)
+            self.for_agents[pool], refusals = sift(settings, saved.pools.get(pool, {}))
+            active = {
+                key: value for key, value in self.for_agents[pool].items() if own[key] != value
+            }
+            self.tiers[pool] = PoolTiers(own, active)
+            self.problems += (
+                Problem(f"pool {pool}", f"the override of {quoted(key)} is ignored: {cause}")
+                for key, cause in refusals.items()
+            )
+        if before != (saved, self.problems):
+            self.on_change()
+
+
+def _beyond_the_device(overrides: Overrides, agents: Agents) -> dict[str, str]:
+    size, unset = overrides.get(DEVICE_SIZE), LIVE_SETTINGS[DEVICE_SIZE].unset
+    allocated = max((agent.info.device_bytes for agent in agents if agent), default=0)
+    if size in (None, unset) or not allocated or parse_size(size) <= allocated:
+        return {}
+    return {DEVICE_SIZE: f"agents allocated {format_size(allocated)}, and more takes a restart"}
