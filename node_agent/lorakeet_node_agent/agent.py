@@ -28,6 +28,7 @@ from lorakeet_node_agent.state_feed import Adapters, StateFeed
 from lorakeet_node_agent.text.base import BaseTokenizer
 from lorakeet_node_agent.text.checker import TokenizerChecker
 from lorakeet_node_agent.text.revision_tokenizers import RevisionTokenizers
+from lorakeet_node_agent.tuner import Tuner
 from lorakeet_node_agent.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ class Agent:
             serves_own_tokenizers=True,
             keeps_history=True,
             takes_packed_prompts=True,
+            device_bytes=engine.info.device_bytes,
         )
         self.store = RevisionStore(state_dir / "store", settings.adapters.disk_size)
         self._engine = engine
@@ -83,8 +85,12 @@ class Agent:
             self.gauges,
             lambda: Adapters(self.tokenizers.holdings(), resolver.resolutions, reserves.copies()),
         )
-        for part in (self.store, self.pool, self.keeper, resolver, reserves):
+        for part in (self.store, self.pool, resolver, reserves):
             part.on_change = self._adapters_changed
+        self.keeper.on_change = self._orders_changed
+        self._tuner = Tuner(engine, settings, kv_folder or name)
+        self._tuner.on_change = self.feed.tuning_changed
+        self._tuner.follow(self.keeper.overrides)
         self.jobs = Jobs(engine, self.pool, self._jobs_changed)
 
     async def run(self) -> None:
@@ -105,6 +111,7 @@ class Agent:
                 self.keeper.run(),
                 self.keeper.reserves.fill_archive(),
                 self._cache_policy.run(),
+                self._tuner.run(),
                 self._beat(),
             )
         finally:
@@ -146,6 +153,10 @@ class Agent:
             if self._watchdog.has_hung:
                 log.error("the engine has hung for %g s: exiting", self._watchdog.silent_seconds)
                 os._exit(1)  # An orderly exit would wait for its thread.
+
+    def _orders_changed(self) -> None:
+        self._tuner.follow(self.keeper.overrides)
+        self._adapters_changed()
 
     def _adapters_changed(self) -> None:
         self.keeper.sweep_soon()

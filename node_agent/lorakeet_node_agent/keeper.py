@@ -18,6 +18,7 @@ from lorakeet_core.wire import (
     Credentials,
     DesiredChange,
     DesiredState,
+    Overrides,
     Sampling,
 )
 from lorakeet_node_agent.pace import Pace
@@ -70,6 +71,11 @@ class Keeper:
         supply.store.history = self.reserves.history_by_age
         if saved := load_state(state_file, DesiredState):
             self._adopt(saved)
+
+    @property
+    def overrides(self) -> Overrides | None:
+        """None if it has no orders, not even on disk."""
+        return self._desired.overrides if self._desired else None
 
     async def apply(self, desired: DesiredState) -> None:
         if self._desired and desired.stamp < self._desired.stamp:

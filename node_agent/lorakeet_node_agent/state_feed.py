@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from lorakeet_core.block_keys import RevisionId
-from lorakeet_core.wire import DEVICE, AgentInfo, Gauges, Holding, Resolution, StateUpdate
+from lorakeet_core.wire import DEVICE, AgentInfo, Gauges, Holding, Resolution, StateUpdate, Tuning
 
 # Listing the adapters takes time in proportion to their number, so a burst of changes shares one.
 REST_FACTOR, LONGEST_REST_SECONDS = 100, 0.1
@@ -30,6 +30,8 @@ class _Reader:
     due: asyncio.Event = field(default_factory=asyncio.Event)
     blocks: dict[str, dict[bytes, bool]] = field(default_factory=dict)
     """Unsent changes, by tier. They merge, so a slow reader costs only a snapshot or two."""
+    tuning: Tuning | None = None
+    """The last that it was sent."""
 
 
 class StateFeed:
@@ -40,6 +42,7 @@ class StateFeed:
         self._epoch = secrets.token_hex(8)
         self._blocks: dict[str, set[bytes]] = {}
         self._adapters: Adapters | None = None
+        self._tuning = Tuning()
         self._rested_at = 0.0
         self._readers: set[_Reader] = set()
 
@@ -71,6 +74,10 @@ class StateFeed:
 
     def adapters_changed(self) -> None:
         self._adapters = None
+        self.send_heartbeats()
+
+    def tuning_changed(self, tuning: Tuning) -> None:
+        self._tuning = tuning
         self.send_heartbeats()
 
     def send_heartbeats(self) -> None:
@@ -107,6 +114,8 @@ class StateFeed:
     ) -> StateUpdate:
         came, went = (_keys_by_tier(reader.blocks, cached) for cached in (True, False))
         reader.blocks = {}
+        tuning = None if self._tuning == reader.tuning else self._tuning
+        reader.tuning = self._tuning
         if sent is current:
             sent = current = _NONE
         elif reader.serving:
@@ -126,6 +135,7 @@ class StateFeed:
             dropped_landmarks=went,
             copies=dict(current.copies.items() - sent.copies.items()),
             dropped_copies=tuple(sent.copies.keys() - current.copies.keys()),
+            tuning=tuning,
         )
 
 

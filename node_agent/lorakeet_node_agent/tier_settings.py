@@ -1,6 +1,7 @@
 """From a pool's settings to the tiers' options, which need no pydantic."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from lorakeet_core.errors import SetupError, quoted
@@ -11,25 +12,34 @@ log = logging.getLogger(__name__)
 
 
 def tier_options(settings: PoolSettings, own_folder: str) -> TierOptions:
-    kv, ram = settings.kv, settings.kv.ram
-    if kv.disks and (own_folder in ("", "..") or Path(own_folder).name != own_folder):
+    """Those to start with, until the agent knows its overrides."""
+    options = live_tier_options(settings, own_folder)
+    if options.disks and (own_folder in ("", "..") or Path(own_folder).name != own_folder):
         raise SetupError(f"{quoted(own_folder)} cannot name a folder: set --kv-folder")
-    for name, disk in (("fast", kv.fast), ("cold", kv.cold)):
+    for name, disk in (("fast", settings.kv.fast), ("cold", settings.kv.cold)):
         if disk.enabled is None and disk.path is None and vars(disk) != vars(DiskTierSettings()):
             log.warning("kv.%s has settings but no path, so it is off", name)
+    return replace(options, is_provisional=True)
+
+
+def live_tier_options(settings: PoolSettings, own_folder: str) -> TierOptions:
+    """A disk that is off is among them if it has a path, since it may be switched on."""
+    kv, ram = settings.kv, settings.kv.ram
     return TierOptions(
-        RamOptions(ram.size, ram.min_tokens, ram.slots) if ram.enabled and ram.size else None,
+        RamOptions(ram.size if ram.enabled else 0, ram.min_tokens, ram.slots),
         tuple(
             DiskOptions(
                 name,
-                Path(disk.path or "").expanduser().absolute() / own_folder / name,
-                disk.size,
+                Path(disk.path).expanduser().absolute() / own_folder / name,
+                disk.size if name in kv.disks else 0,
                 disk.min_tokens,
                 disk.daily_write_budget,
                 disk.ttl,
             )
-            for name, disk in kv.disks.items()
+            for name, disk in (("fast", kv.fast), ("cold", kv.cold))
+            if disk.path
         ),
+        device_size=kv.device.size,
         free_floor=ram.free_floor,
         idle_after=settings.idle_after,
         always_restore=kv.restore == "always",

@@ -1,10 +1,12 @@
-"""The scheduler and every tier, on real files, under any order of requests, I/O and faults."""
+"""The scheduler and every tier, on real files, under any order of work, faults and settings."""
 
 import errno
+import math
 import mmap
 import shutil
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from hypothesis import settings
@@ -16,12 +18,14 @@ from lorakeet_core.wire import Sampling
 from lorakeet_node_agent.engine.interface import EngineRequest
 from lorakeet_node_agent.engine.scheduler import Scheduler
 from lorakeet_node_agent.kv.cascade import Cascade
+from lorakeet_node_agent.kv.disk_level import LEDGER_BYTES
 from lorakeet_node_agent.kv.folder import Folder
 from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
 from support.machines import START, PaperMachine
 
 BLOCKS, BLOCK_BYTES, PAGE = 14, 96, 4096
 OWNERS = [None, RevisionId("a/a", "1"), RevisionId("a/b", "1")]
+TOTALS = ("hit_tokens", "written_bytes", "read_bytes", "spills", "dropped")
 SEEN = Counter()
 
 
@@ -72,6 +76,11 @@ class Machine(PaperMachine):
         for block, host in zip(blocks, hosts, strict=True):
             self.device[block] = bytes(host.view[:BLOCK_BYTES])
 
+    def copy_within(self, sources, targets):
+        SEEN["compacted"] += 1
+        for source, target in zip(sources, targets, strict=True):
+            target.view[:] = source.view
+
     def run(self, name, task):
         if not task.started:
             return super().run(name, task)
@@ -110,10 +119,9 @@ class Tiers(RuleBasedStateMachine):
     @initialize(ram=mostly(rams), fast=mostly(disks), cold=mostly(disks), queue=st.integers(2, 20))
     def configure(self, ram, fast, cold, queue):
         self.root = Path(tempfile.mkdtemp())
-        named = {"fast": fast, "cold": cold}.items()
         self.options = TierOptions(
-            ram,
-            tuple(DiskOptions(name, self.root / name, **disk) for name, disk in named if disk),
+            ram or RamOptions(),
+            (self.disk_options("fast", fast), self.disk_options("cold", cold)),
             always_restore=True,
             queue_bytes=queue * PAGE,
             run_bytes=4 * PAGE,
@@ -122,13 +130,19 @@ class Tiers(RuleBasedStateMachine):
         )
         self.count, self.written = 0, Counter()
         self.laggard, self.has_done_harm = None, False
+        self.room = {disk.name: disk.size for disk in self.options.disks}
+        self.budgets = {disk.name: 0 for disk in self.options.disks}
         self.start("model", START)
+
+    def disk_options(self, name, fields):
+        return DiskOptions(name, self.root / name, **fields or {"size": 0})
 
     def start(self, identity, clock):
         self.machine = Machine(identity, clock)
         self.cascade = Cascade(BLOCKS, self.options, self.machine)
         self.scheduler = Scheduler(self.cascade, step_tokens=80)
         self.requests, self.announced = {}, {level.name: set() for level in self.cascade.levels}
+        self.counts, self.memory = Counter(), self.cascade.pool.capacity
         self.machine.finish(self.cascade)
 
     @rule(
@@ -234,11 +248,48 @@ class Tiers(RuleBasedStateMachine):
         for level in self.cascade.levels if known else ():
             assert all(run.use.owner in known for run in level.runs)
 
-    @rule(graceful=st.booleans(), identity=st.sampled_from(["model", "model", "other"]))
-    def restart(self, graceful, identity):
+    @rule(ram=mostly(rams), waits=st.booleans())
+    def change_ram(self, ram, waits):
+        self.retune(waits, ram=ram or RamOptions())
+
+    @rule(owner=st.sampled_from(OWNERS), slots=st.sampled_from([1, 2]), waits=st.booleans())
+    def fill_ram_and_shrink_it(self, owner, slots, waits):
+        """Short conversations that grow in turn share slabs, which leaves memory to compact."""
+        self.retune(True, ram=RamOptions(40 * PAGE))
+        for parts in ([0], [1], [0, 0], [1, 1], [0, 0, 1]):
+            self.arrive(owner, parts, 1, "served")
+        self.retune(waits, ram=RamOptions(40 * PAGE, slots=slots))
+
+    @rule(which=st.integers(0, 1), disk=mostly(disks), waits=st.booleans())
+    def change_a_disk(self, which, disk, waits):
+        both = list(self.options.disks)
+        both[which] = self.disk_options(both[which].name, disk)
+        self.retune(waits, disks=tuple(both))
+
+    @rule(blocks=st.sampled_from([0, 5, BLOCKS]), waits=st.booleans())
+    def cap_the_device(self, blocks, waits):
+        self.retune(waits, device_size=blocks * BLOCK_BYTES)
+
+    def retune(self, waits, **changes):
+        self.options = replace(self.options, **changes)
+        for disk in self.options.disks:
+            self.room[disk.name] = max(self.room[disk.name], disk.size)
+        self.cascade.configure(self.options)
+        SEEN.update(f"{v.name} shrank" for v in self.cascade.levels if v.is_shrinking)
+        if waits:
+            self.machine.finish(self.cascade)
+
+    @rule(
+        graceful=st.booleans(),
+        identity=st.sampled_from(["model", "model", "other"]),
+        loses_a_disk=st.sampled_from([False, False, False, True]),
+    )
+    def restart(self, graceful, identity, loses_a_disk):
         if graceful:
             flushed = []
             self.cascade.flush(lambda: flushed.append(True))
+            if loses_a_disk:
+                self.retune(False, disks=(self.disk_options("fast", None), self.options.disks[1]))
             self.machine.finish(self.cascade)
             assert flushed == [True]
         self.stop()
@@ -297,23 +348,41 @@ class Tiers(RuleBasedStateMachine):
 
     @invariant()
     def disks_are_within_their_size(self):
-        for disk in self.options.disks:
-            assert sum(file.stat().st_size for file in disk.folder.iterdir()) <= disk.size
+        """One that is shrinking is within what it had."""
+        for disk, folder in zip(self.cascade.disks, self.machine.folders, strict=True):
+            is_at_rest = disk.is_open and disk.writer.is_idle and not folder._undeleted
+            if is_at_rest and not disk.is_shrinking:
+                self.room[disk.name] = disk.size
+            taken = sum(file.stat().st_size for file in disk.options.folder.glob("*"))
+            assert taken <= max(self.room[disk.name], LEDGER_BYTES)
 
     @invariant()
     def memory_and_budgets_are_within_their_limits(self):
-        cascade = self.cascade
-        assert cascade.pool.in_use <= cascade.pool.capacity
-        if ram := cascade.ram:
-            keys = {key for run in ram.runs for key in run.keys}
-            parents = {run.parent for run in ram.runs} - {None}
-            leaves = [run for run in ram.runs if run.keys[-1] not in parents]
-            assert parents <= keys and len(keys) * PAGE == ram.used <= self.options.ram.size
-            assert len(leaves) == ram.conversations <= self.options.ram.slots
+        cascade, ram = self.cascade, self.cascade.ram
+        # What is in flight when the capacity falls keeps its memory until it ends.
+        self.memory = max(cascade.pool.capacity, min(self.memory, cascade.pool.in_use))
+        assert cascade.pool.in_use <= self.memory
+        keys = {key for run in ram.runs for key in run.keys}
+        parents = {run.parent for run in ram.runs} - {None}
+        leaves = [run for run in ram.runs if run.keys[-1] not in parents]
+        assert parents <= keys and len(keys) * PAGE == ram.used
+        assert len(leaves) == ram.conversations
+        is_within = ram.used <= self.options.ram.size and len(leaves) <= self.options.ram.slots
+        assert is_within or ram.used <= ram.tolerated
         for disk in cascade.disks:
-            budget = disk.options.daily_write_budget
-            if budget and self.machine.clock - START < 86_400:
-                assert self.written[disk.name] + disk.tally.written_bytes <= budget
+            budget = disk.is_on and (disk.options.daily_write_budget or math.inf)
+            self.budgets[disk.name] = most = max(self.budgets[disk.name], budget)
+            if self.machine.clock - START < 86_400:
+                assert self.written[disk.name] + disk.tally.written_bytes <= most
+
+    @invariant()
+    def no_count_goes_back(self):
+        counts = Counter()
+        for name, stats in self.cascade.stats().items():
+            totals = {total: getattr(stats, total) for total in TOTALS}
+            counts.update({(name, k): n for k, n in (totals | stats.drops | stats.faults).items()})
+        assert counts >= self.counts
+        self.counts = counts
 
     @invariant()
     def landmarks_are_exact(self):
@@ -335,6 +404,8 @@ class Tiers(RuleBasedStateMachine):
         holders = [task for task in tasks if task in task.lane.tasks]
         holders += [run for level in cascade.levels for run in level.runs]
         held = Counter(host for holder in holders for host in holder.hosts)
+        for task in cascade._compactor._lane.tasks:  # It holds its targets for RAM as well.
+            held.update(task.hosts[len(task.hosts) // 2 :])
         assert len(held) == cascade.pool.in_use
         assert all(host.users == count for host, count in held.items())
 
@@ -355,8 +426,10 @@ class Tiers(RuleBasedStateMachine):
     def nothing_has_leaked(self):
         cascade = self.cascade
         assert cascade.device.available == BLOCKS and not self.requests
-        assert cascade.pool.in_use * PAGE == (cascade.ram.used if cascade.ram else 0)
-        for disk in cascade.disks:
+        assert cascade.pool.in_use * PAGE == cascade.ram.used
+        assert not (cascade.device.excess or cascade.pool.is_vacating)
+        assert not any(level.is_shrinking for level in cascade.levels)
+        for disk in [disk for disk in cascade.disks if disk.is_open]:
             indexed = {run.file.name for run in disk.runs} | set(disk.leftovers)
             assert {file.name for file in disk.options.folder.glob("*.lkv*")} <= indexed
             assert not disk.writer.queued_blocks and not any(run.readers for run in disk.runs)
@@ -366,6 +439,7 @@ def test_no_limit_is_exceeded_no_block_is_wrong_and_nothing_leaks():
     Tiers.TestCase.settings = settings(max_examples=150, stateful_step_count=30)
     Tiers.TestCase().runTest()
     reached = {"ram hit", "fast hit", "cold hit", "queue", "budget", "damaged", "timeout", "memory"}
+    reached |= {"ram shrank", "fast shrank", "cold shrank", "compacted"}
     assert reached <= set(SEEN)
 
 

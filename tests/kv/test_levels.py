@@ -1,5 +1,6 @@
 """A real engine, threads and files: prefixes go down and come back. With a GPU, these run on it."""
 
+import asyncio
 import itertools
 import os
 import shutil
@@ -19,6 +20,7 @@ from support.tiers import (
     PROMPT,
     ask,
     bytes_in,
+    changed,
     crowd,
     files_in,
     holders,
@@ -107,6 +109,36 @@ def test_a_crowd_of_conversations_swaps_through_small_levels(tiny_model, referen
                 assert result.cached == bool(turn) * ((len(prompt) - 6) // 16 * 16)
             prompts = [[*r.prompt, *r.tokens, 5, 6, 7, 8, 9] for r in results]
         assert driver.tiers["cold"].hit_tokens
+
+
+def test_tiers_that_shrink_under_load_change_no_reply_and_lose_no_prefix(
+    tiny_model, references, tmp_path
+):
+    prompts = [random_prompt(100, seed) for seed in range(6)]
+    sizes = {"cold": {"size": 0}, "slab_bytes": 4 * BLOCK_BYTES, "queue_bytes": 16 * BLOCK_BYTES}
+    steps = [
+        ("ram", {"device_size": 0}),
+        ("ram", {"ram": {"slots": 3}}),
+        ("fast", {"ram": {"size": 0}}),
+        ("cold", {"fast": {"size": 0}, "cold": {"size": 2**24}}),
+    ]
+    with tiered(tiny_model, tmp_path, LEVELS, device_blocks=80, **sizes) as driver:
+        engine, cascade = driver.engine, driver.engine.cascade
+        options = engine._options.tiers
+        replies = [r.tokens for r in driver.run(*(driver.request(p, 8) for p in prompts))]
+        for seed, (name, change) in enumerate(steps):
+            running = driver.submit(driver.request(random_prompt(10, seed), 40))
+            asyncio.run(engine.set_tiers(options := changed(options, **change)))
+            driver.until(lambda running=running: running.last)
+            running.assert_matches(references[None])
+            driver.until(lambda: not (cascade.device.occupied or cascade.pool.is_vacating))
+            driver.until(lambda: not any(level.is_shrinking for level in cascade.levels))
+            before = driver.tiers[name].hit_tokens
+            again = driver.run(*(driver.request(prompt, 8) for prompt in prompts))
+            assert [(r.tokens, r.cached) for r in again] == [(reply, 96) for reply in replies]
+            assert driver.tiers[name].hit_tokens > before
+        driver.until(lambda: not files_in(tmp_path / "fast"))
+        assert (driver.tiers["ram"].bytes, driver.tiers["device"].size) == (0, 0)
 
 
 def test_a_growing_conversation_writes_only_its_new_blocks(tiny_model, tmp_path):

@@ -8,45 +8,10 @@ from lorakeet_core.block_keys import RevisionId
 from lorakeet_node_agent.kv import history
 from lorakeet_node_agent.kv.budget import DAY, WriteBudget
 from lorakeet_node_agent.kv.free_memory import free_memory
-from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
-from support.machines import START, PaperCascade
+from support.machines import START
+from support.paper_tiers import BLOCK, conversation, held, tiers
 
-BLOCK = 4096
 FAVOURED = RevisionId("team/favoured", "1")
-
-
-def conversation(name, blocks):
-    return [f"{name}{index}".encode() for index in range(blocks)]
-
-
-def tiers(ram=None, device=20, free_floor=0, always_restore=False, queue_blocks=10_000, **disks):
-    """Sizes are in blocks."""
-
-    def sized(options):
-        return options | {"size": options.get("size", 10_000) * BLOCK}
-
-    options = TierOptions(
-        None if ram is None else RamOptions(**sized(ram)),
-        tuple(DiskOptions(name, None, **sized(disk)) for name, disk in disks.items()),
-        free_floor,
-        always_restore=always_restore,
-        queue_bytes=queue_blocks * BLOCK,
-        slab_bytes=4 * BLOCK,
-    )
-    return PaperCascade(device, options)
-
-
-def held(paper, name, blocks=20):
-    """How much of a conversation each level has. It is always a prefix."""
-    cascade, counts = paper.cascade, {}
-    for level, find in [
-        ("device", cascade.device.find),
-        *((v.name, v.find) for v in cascade.levels),
-    ]:
-        flags = [find(key) is not None for key in conversation(name, blocks)]
-        assert flags == sorted(flags, reverse=True)
-        counts |= {level: sum(flags)} if any(flags) else {}
-    return counts
 
 
 def test_nothing_moves_until_the_device_has_no_room_for_another_long_conversation():
@@ -210,8 +175,7 @@ def test_memory_that_is_taken_and_not_yet_written_to_is_not_counted_as_free():
 
 
 def test_a_slow_disks_queue_gives_way_to_ram():
-    paper = tiers({"size": 40}, fast={})
-    paper.cascade.pool.capacity = 60
+    paper = tiers({"size": 40}, queue_blocks=10, fast={})
     paper.machine.widths["fast-write"] = 0
     for name in "abcdef":
         paper.serve(conversation(name, 20))

@@ -21,7 +21,7 @@ class PaperCascade:
     """The tiers' own code, serving one conversation at a time. A conversation is a list of keys."""
 
     def __init__(self, device_blocks, options, block_bytes=4096):
-        self.machine = PaperMachine(block_bytes)
+        self.machine, self.options = PaperMachine(block_bytes), options
         self.cascade = Cascade(device_blocks, options, self.machine)
         self.pass_time(0)
 
@@ -105,7 +105,8 @@ class PaperMachine:
         while True:
             self.settle()
             cascade.tick()
-            if not (runnable := [pair for pair in self.runnable() if pair[0] != but]):
+            runnable = [pair for pair in self.runnable() if pair[0] != but]
+            if not (runnable or cascade.can_go_on):
                 return has_worked
             has_worked = True
             for name, task in runnable:
@@ -125,6 +126,9 @@ class PaperMachine:
         pass
 
     def copy_in(self, hosts, blocks):
+        pass
+
+    def copy_within(self, sources, targets):
         pass
 
 
@@ -150,4 +154,7 @@ class _PaperDisk:
         pass
 
     def tidy(self, last_used, ledger):
+        pass
+
+    def set_ttl(self, ttl):
         pass

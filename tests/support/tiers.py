@@ -1,6 +1,7 @@
 """A real engine whose device holds one prompt of the tiny model, over the tiers named."""
 
 import itertools
+from dataclasses import replace
 
 from lorakeet_core.block_keys import block_keys
 from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
@@ -18,12 +19,19 @@ def tiered(model, folder, names, dtype="float32", device_blocks=DEVICE_BLOCKS, *
     """Options under a level's name are that level's."""
     own = {name: {"size": LARGE} | options.pop(name, {}) for name in names}
     tiers = TierOptions(
-        RamOptions(**own.pop("ram")) if "ram" in own else None,
+        RamOptions(**own.pop("ram", {})),
         tuple(DiskOptions(name, folder / name, **disk) for name, disk in own.items()),
         **{"always_restore": True} | options,
     )
     size = device_blocks * BLOCK_BYTES // (1 if dtype == "float32" else 2)
     return run_engine(model, kv_bytes=size, tiers=tiers, dtype=dtype)
+
+
+def changed(options, **changes):
+    """As in `tiered`, options under a level's name are that level's."""
+    ram = replace(options.ram, **changes.pop("ram", {}))
+    disks = tuple(replace(disk, **changes.pop(disk.name, {})) for disk in options.disks)
+    return replace(options, ram=ram, disks=disks, **changes)
 
 
 def ask(driver, prompt=PROMPT, count=8, slot=None, **options):

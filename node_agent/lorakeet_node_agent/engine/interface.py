@@ -7,6 +7,7 @@ from typing import Protocol
 
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.wire import Output, Rates, Sampling, TierStats
+from lorakeet_node_agent.kv.options import TierOptions
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,8 @@ class EngineInfo:
     model_identity: str
     vocab_size: int
     max_model_len: int
+    device_bytes: int = 0
+    """What it has allocated for KV."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,9 @@ class Engine(Protocol):
         """Bring that last output forward. Harmless if the request has ended."""
 
     def set_cache_policy(self, policy: CachePolicy) -> None: ...
+
+    async def set_tiers(self, tiers: TierOptions) -> None:
+        """Returns once they are in force. What no longer fits moves down afterwards."""
 
     async def flush(self) -> None:
         """Save what is worth keeping across a restart. The caller sets the deadline."""

@@ -72,6 +72,9 @@ class KvCopier:
     def copy_in(self, hosts: Sequence[HostBlock], blocks: Sequence[int]) -> None:
         self._copy(self._when_idle(blocks), _rows(hosts))
 
+    def copy_within(self, sources: Sequence[HostBlock], targets: Sequence[HostBlock]) -> None:
+        self._copy(_rows(targets), _rows(sources))
+
     def _when_idle(self, blocks: Sequence[int]) -> list[Tensor]:
         for end, tables in self._steps:
             if not set(blocks).isdisjoint(chain.from_iterable(tables)):

@@ -66,9 +66,10 @@ class TorchEngine:
         identity = in_background(model_identity, folder, dtype)
         loaded = self._compute.submit(load, folder, config, options, dtype, device).result()
         self.runner, self.kernels = loaded.runner, loaded.kernels
-        self.info = EngineInfo(identity.result(), config.vocab_size, loaded.max_model_len)
         copier = KvCopier(self.runner.blocks)
         self._block_bytes = copier.block_bytes
+        size = options.kv_bytes or _round_size(len(self.runner.blocks), copier.block_bytes)
+        self.info = EngineInfo(identity.result(), config.vocab_size, loaded.max_model_len, size)
         self._machine: LocalMachine = LocalMachine(
             self.info.model_identity, copier, wake=lambda: self._commands.put(self._machine.settle)
         )
@@ -133,11 +134,21 @@ class TorchEngine:
     def set_cache_policy(self, policy: CachePolicy) -> None:
         self._commands.put(lambda: self.cascade.set_policy(policy.ranks, policy.wants))
 
+    async def set_tiers(self, tiers: TierOptions) -> None:
+        def configure(on_done: Callable[[], None]) -> None:
+            self.cascade.configure(tiers)
+            on_done()
+
+        await self._until_done(configure)
+
     async def flush(self) -> None:
-        flushed: Future[None] = Future()
-        flushed.set_running_or_notify_cancel()
-        self._commands.put(lambda: self.cascade.flush(lambda: flushed.set_result(None)))
-        await asyncio.wrap_future(flushed)
+        await self._until_done(self.cascade.flush)
+
+    async def _until_done(self, command: Callable[[Callable[[], None]], None]) -> None:
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+        self._commands.put(lambda: command(lambda: done.set_result(None)))
+        await asyncio.wrap_future(done)
 
     def _serve(self, on_report: Callable[[EngineReport], None]) -> None:
         is_busy = True
@@ -148,7 +159,7 @@ class TorchEngine:
             self._machine.settle()
             self.cascade.tick()
             outputs = self._step(chunks := self.scheduler.schedule())
-            is_busy = bool(chunks or outputs)
+            is_busy = bool(chunks or outputs) or self.cascade.can_go_on
             on_report(self._report(outputs))
 
     def _obey(self, patience: float) -> bool:
@@ -177,7 +188,7 @@ class TorchEngine:
             hit_tokens=self.scheduler.hit_tokens,
             written_bytes=allocator.stores * self._block_bytes,
             dropped=allocator.evictions,
-            size=allocator.count * self._block_bytes,
+            size=allocator.cap * self._block_bytes,
             drops={"full": allocator.evictions},
             held_bytes=(allocator.count - allocator.available) * self._block_bytes,
         )
@@ -187,7 +198,7 @@ class TorchEngine:
     def _open_disks(self) -> None:
         """One that is slow or failing does not hold up the start, and joins when it can."""
         deadline = time.monotonic() + _DISK_OPEN_SECONDS
-        disks = self.cascade.disks
+        disks = [disk for disk in self.cascade.disks if disk.is_on]
         self.cascade.tick()
         while time.monotonic() < deadline and not all(d.is_open or d.open_error for d in disks):
             self._obey(patience=_IDLE_TICK_SECONDS)
@@ -215,3 +226,10 @@ class TorchEngine:
         pipeline = Pipeline(self.runner, scheduler, timer)
         while scheduler.has_work:
             pipeline.advance(scheduler.schedule())
+
+
+def _round_size(blocks: int, block_bytes: int) -> int:
+    """The roundest that holds just this many, so that whoever types the default is not over it."""
+    too_little, most = blocks * block_bytes - 1, (blocks + 1) * block_bytes - 1
+    shift = (too_little ^ most).bit_length() - 1
+    return most >> shift << shift

@@ -24,21 +24,32 @@ class WriteBudget:
     So the bar rises as the budget runs low, and settles where spending keeps the pace.
     """
 
-    def __init__(self, daily: int, now: float) -> None:
-        self._daily, self._at = daily, now
+    def __init__(self, daily: int | None, now: float) -> None:
+        self.daily = daily
+        """With None, writes are only counted: a budget may be set later in the day."""
+        self._at = now
         self._spent: Counter[int] = Counter()
         self._offered: dict[int, float] = {}
 
     def allowance(self, merit: float, size: int, now: float) -> int:
         """The most bytes that an offer may write. With infinite merit, nothing is better."""
         self._pass_time(now)
+        if self.daily is None:
+            return size
         better = 0.0
         if math.isfinite(merit):
             own = math.floor(math.log2(merit) * BINS_PER_DOUBLING)
             better = sum(size for other, size in self._offered.items() if other > own)
             self._offered[own] = self._offered.get(own, 0.0) + size
-        most = min(self._daily - self._spent.total(), int(self._daily * LARGEST_SHARE))
-        return most if better < self._free(now) else 0
+        most = min(self.daily - self._spent.total(), int(self.daily * LARGEST_SHARE))
+        return most if better < self._free(self.daily, now) else 0
+
+    def left(self, now: float) -> int | None:
+        """What the last 24 hours have not spent, or 0 while the pace allows no write."""
+        if self.daily is None:
+            return None
+        self._pass_time(now)
+        return max(self.daily - self._spent.total(), 0) if self._free(self.daily, now) > 0 else 0
 
     def charge(self, size: int, at: float) -> None:
         """A negative size is a refund of what was charged at that time."""
@@ -61,13 +72,13 @@ class WriteBudget:
             return True
         return False
 
-    def _free(self, now: float) -> float:
+    def _free(self, daily: int, now: float) -> float:
         """The least that any 24 hours around now have left, beyond what they reserve."""
-        free, spent = self._daily * (1 - RESERVED_PACE), 0
+        free, spent = daily * (1 - RESERVED_PACE), 0
         for period in sorted(self._spent, reverse=True):
             spent += self._spent[period]
             to_come = min(max(1 - now / DAY + period / PERIODS, 0), 1)
-            free = min(free, self._daily * (1 - RESERVED_PACE * to_come) - spent)
+            free = min(free, daily * (1 - RESERVED_PACE * to_come) - spent)
         return free
 
     def _pass_time(self, now: float) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from lorakeet_core.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.quantities import format_size
 from lorakeet_core.wire import TierStats
+from lorakeet_node_agent.kv.compaction import Compactor
+from lorakeet_node_agent.kv.demotion import Demoter
 from lorakeet_node_agent.kv.device import BlockAllocator
 from lorakeet_node_agent.kv.disk_level import DiskLevel
 from lorakeet_node_agent.kv.flush import Flush
@@ -28,25 +30,50 @@ log = logging.getLogger(__name__)
 class Cascade:
     def __init__(self, blocks: int, options: TierOptions, machine: Machine) -> None:
         self.standing = Standing(options.idle_after, machine.now())
-        self.pool = _host_pool(options, machine)
+        self.can_go_on = False
+        """Whether the next tick has work that no task's end will announce."""
+        stride = aligned(machine.block_bytes)
+        capacity = _capacity(options.ram.size, len(options.disks), options, stride)
+        self.pool = HostPool(capacity, options.slab_bytes // stride, machine.new_slab)
         self._context = context = Context(options, machine, self.standing, self.pool)
         self.device = BlockAllocator(blocks, self.standing)
-        self.ram = RamLevel(options.ram, context) if options.ram else None
+        self.ram = RamLevel(options.ram, context)
         self.disks = [DiskLevel(disk, context) for disk in options.disks]
-        self.levels: list[Level] = [self.ram, *self.disks] if self.ram else [*self.disks]
+        self.levels: list[Level] = [self.ram, *self.disks]
         self.stager = Stager(self.device, self.levels, context)
         self.restorer = Restorer(self.device, self.levels, self.stager, context)
         self._spiller = Spiller(self.device, self.levels, self.stager, context)
-        self._upkeep = Upkeep(self.levels, self._spiller, context)
+        self._upkeep = Upkeep(self.ram, self.disks, self._spiller, context)
+        self._demoter = Demoter(self.device, self.levels, self._spiller, self.stager, context)
+        self._compactor = Compactor(self.ram, self.disks, context)
         self._history = History()
         self._flushes: list[Flush] = []
         self._turnover = self._releases = self._longest = 0
-        for level in self.levels:
-            if level.size < context.stride:
-                block = format_size(context.stride)
-                log.warning("kv.%s.size is less than one block, which is %s", level.name, block)
-        if self.levels:
-            self.device.before_evicting = self._spiller.leave_device
+        self.device.before_evicting = self._spiller.leave_device
+        self._cap_device()
+        self._warn_of_tiny(self.levels)
+
+    def configure(self, options: TierOptions) -> None:
+        """The limits hold for what comes from now on. What is over them leaves in later ticks."""
+        context, before = self._context, self._context.options
+        sizes = {level: level.size for level in self.levels}
+        context.options, self.standing.now = options, context.machine.now()
+        self._cap_device()
+        self.ram.configure(options.ram)
+        for disk, own in zip(self.disks, options.disks, strict=True):
+            disk.configure(own)
+        self._warn_of_tiny([level for level in self.levels if level.size != sizes[level]])
+        if options.ram.size < before.ram.size or options.ram.slots < before.ram.slots:
+            self._compactor.start()
+        if (options.ram, options.disks) != (before.ram, before.disks):
+            # A level may now take what it turned away, or lose what it was handed ahead of need.
+            self.device.forget_offers()
+            self._turnover = -self.device.count
+            for level in self.levels:
+                for run in level.runs:
+                    run.handed_down = False
+        self._upkeep.make_round()
+        self._fit_pool()
 
     def release(
         self,
@@ -62,8 +89,7 @@ class Cascade:
         self._longest = max(self._longest, len(keys))
         for level in self.levels:
             level.touch(keys, use)
-        if self.ram:
-            self._spiller.make_room(self.ram)
+        self._spiller.make_room(self.ram)
 
     def set_policy(
         self, ranks: Mapping[RevisionId, int], is_wanted: Callable[[RevisionId | None], bool]
@@ -94,16 +120,20 @@ class Cascade:
         for level in self.levels:
             self.stager.stage(level)
         self._flushes = [flush for flush in self._flushes if not flush.advance()]
+        # A stop has little time, and needs the disks for what would otherwise be lost.
+        self.can_go_on = not self._flushes and self._demoter.advance()
+        self._compactor.tick()
+        self._fit_pool()
 
     def work_ahead(self) -> None:
         """Copy out what the device will evict next, so that no step has to wait for it."""
         device = self.device
         # Enough for one more conversation like the longest, which may all be restored at once.
-        headroom = max(math.ceil(device.count * HEADROOM), min(self._longest, device.count // 2))
-        short = headroom - (device.count - device.occupied)
+        headroom = max(math.ceil(device.cap * HEADROOM), min(self._longest, device.cap // 2))
+        short = headroom - max(device.cap - device.occupied, 0)
         # Looking costs as much as the headroom is long, so it waits until some of it has changed.
         turnover = device.occupied + device.evictions + self._releases
-        if self.levels and short > 0 and abs(turnover - self._turnover) > headroom // 8:
+        if short > 0 and abs(turnover - self._turnover) > headroom // 8:
             self._turnover = turnover
             self._spiller.leave_device(short, ahead=True)
 
@@ -114,7 +144,8 @@ class Cascade:
         return {level.name: changes for level in self.levels if (changes := level.take_changes())}
 
     def _stats_of(self, level: Level) -> TierStats:
-        tally, is_read = level.tally, self.restorer.is_worth_reading(level)
+        tally, disk = level.tally, level if isinstance(level, DiskLevel) else None
+        is_read = (level.is_on or level.used) and self.restorer.is_worth_reading(level)
         return TierStats(
             bytes=level.stored_bytes,
             hit_tokens=tally.hit_tokens,
@@ -125,14 +156,29 @@ class Cascade:
             read_bytes=tally.read_bytes,
             drops=dict(tally.drops),
             faults=dict(tally.faults),
-            failing=level.is_failing,
+            failing=level.is_on and level.is_failing and not (disk and disk.is_opening),
             restore_token=level.speed.seconds_per_block / BLOCK_TOKENS if is_read else None,
+            budget_left=disk.budget_left if disk else None,
         )
 
+    def _cap_device(self) -> None:
+        size, device = self._context.options.device_size, self.device
+        blocks = device.count if size is None else size // self._context.machine.block_bytes
+        device.cap = min(blocks, device.count)
 
-def _host_pool(options: TierOptions, machine: Machine) -> HostPool:
-    stride = aligned(machine.block_bytes)
+    def _fit_pool(self) -> None:
+        ram_bytes = max(self.ram.size, self.ram.tolerated)
+        queues = sum(bool(disk.is_on or disk.used) for disk in self.disks)
+        context = self._context
+        self.pool.capacity = _capacity(ram_bytes, queues, context.options, context.stride)
+
+    def _warn_of_tiny(self, levels: Sequence[Level]) -> None:
+        for level in levels:
+            if 0 < level.size < self._context.stride:
+                block = format_size(self._context.stride)
+                log.warning("kv.%s.size is less than one block, which is %s", level.name, block)
+
+
+def _capacity(ram_bytes: int, queues: int, options: TierOptions, stride: int) -> int:
     # One queue's worth more, for blocks that have left RAM and are still on their way up.
-    queues = (len(options.disks) + 1) * max(options.queue_bytes, stride)
-    capacity = ((options.ram.size if options.ram else 0) + queues) // stride
-    return HostPool(capacity, options.slab_bytes // stride, machine.new_slab)
+    return (ram_bytes + (queues + 1) * max(options.queue_bytes, stride)) // stride

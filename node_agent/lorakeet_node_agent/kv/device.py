@@ -16,6 +16,8 @@ class BlockAllocator:
 
     def __init__(self, count: int, standing: Standing) -> None:
         self.count = count
+        self.cap = count
+        """Idle blocks are evicted to stay within it. Those in use may go beyond."""
         self.evictions = 0
         self.stores = 0
         self.before_evicting: Callable[[int], None] = lambda _: None
@@ -39,6 +41,11 @@ class BlockAllocator:
     @property
     def occupied(self) -> int:
         return self.count - len(self._empty)
+
+    @property
+    def excess(self) -> int:
+        """The idle blocks that are over the cap."""
+        return max(0, min(self.occupied - self.cap, len(self._idle)))
 
     def find(self, key: bytes) -> int | None:
         return self._block_of.get(key)
@@ -68,13 +75,19 @@ class BlockAllocator:
             return None
         for block in cached:
             self._use(block)
-        taken = [self._empty.pop() for _ in range(min(fresh, len(self._empty)))]
-        if short := fresh - len(taken):
-            self.before_evicting(short)
-            taken += map(self._evict, list(islice(self._idle, short)))
+        empty = min(fresh, max(self.cap - self.occupied, fresh - len(self._idle), 0))
+        taken = [self._empty.pop() for _ in range(empty)]
+        taken += self._evict_next(fresh - empty)
         for block in taken:
             self._users[block] = 1
         return [*cached, *taken]
+
+    def trim(self, blocks: int) -> None:
+        self._empty += self._evict_next(blocks)
+
+    def forget_offers(self) -> None:
+        for use in self._use_of.values():
+            use.left_device = False
 
     def publish(self, block: int, keys: Sequence[bytes], index: int) -> int:
         """Make a full block findable. Returns the block to use: an equal one may be there."""
@@ -125,6 +138,12 @@ class BlockAllocator:
     def _use(self, block: int) -> None:
         self._idle.discard(block)
         self._users[block] += 1
+
+    def _evict_next(self, blocks: int) -> list[int]:
+        if not blocks:
+            return []
+        self.before_evicting(blocks)
+        return [self._evict(block) for block in list(islice(self._idle, blocks))]
 
     def _evict(self, block: int) -> int:
         self._idle.discard(block)

@@ -29,7 +29,7 @@ class _Deletion:
 class _Write:
     run: Run
     header: Header
-    ledger: bytes | None
+    ledger: bytes
     task: Task | None = None
 
 
@@ -68,7 +68,7 @@ class DiskWriter:
 
         self._lane.submit(Task(lambda _: self._disk.open(), done))
 
-    def write(self, run: Run, ledger: bytes | None) -> None:
+    def write(self, run: Run, ledger: bytes) -> None:
         model, use = self._context.machine.model_identity, run.use
         stride = self._context.stride
         header = Header(model, use.owner, stride, run.start, run.parent, use.promise, run.keys)
@@ -91,8 +91,11 @@ class DiskWriter:
     def delete(self, file: FoundFile | Header, run: Run | None = None) -> None:
         self._waiting.append(_Deletion(file, run))
 
-    def tidy(self, last_used: Mapping[str, float], ledger: bytes | None) -> None:
+    def tidy(self, last_used: Mapping[str, float], ledger: bytes) -> None:
         self._submit(lambda: self._disk.tidy(last_used, ledger))
+
+    def set_ttl(self, ttl: float) -> None:
+        self._submit(partial(self._disk.set_ttl, ttl))
 
     def advance(self) -> None:
         while self._waiting:

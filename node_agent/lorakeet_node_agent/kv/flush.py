@@ -28,20 +28,21 @@ class Flush:
     def __init__(
         self,
         device: BlockAllocator,
-        ram: Level | None,
+        ram: Level,
         disks: Sequence[DiskLevel],
         spiller: Spiller,
         standing: Standing,
         on_done: Callable[[], None],
     ) -> None:
         # RAM's come first, since the device may have only the start of the same conversation.
-        leaves = [*_leaves_in(ram)] if ram else []
+        leaves = [*_leaves_in(ram)]
         leaves += (_Leaf(device, key, use) for key, use in device.idle_leaves(device.count))
-        kept = [leaf for leaf in leaves if disks and not leaf.use.superseded]
+        has_disk = any(disk.is_on for disk in disks)
+        kept = [leaf for leaf in leaves if has_disk and not leaf.use.superseded]
         kept.sort(key=lambda leaf: standing.worth(leaf.use), reverse=True)
         self._leaves = deque(kept)
         self._disks, self._spiller, self._on_done = disks, spiller, on_done
-        self._room = {disk: disk.limit for disk in disks}
+        self._taken = dict.fromkeys(disks, 0)
         self._kept: dict[DiskLevel, set[bytes]] = {disk: set() for disk in disks}
         self._has_tidied = False
 
@@ -49,7 +50,7 @@ class Flush:
         """Returns whether it has ended."""
         while self._leaves and not any(disk.backlog for disk in self._disks):
             self._offer(self._leaves.popleft())
-        working = [disk for disk in self._disks if not disk.is_failing]
+        working = [disk for disk in self._disks if disk.is_on and not disk.is_failing]
         if self._leaves or any(disk.backlog or not disk.writer.is_idle for disk in working):
             return False
         if working and not self._has_tidied:
@@ -63,14 +64,15 @@ class Flush:
     def _offer(self, leaf: _Leaf) -> None:
         if (chain := leaf.holder.chain(leaf.key, leaf.use)) is None:
             return
-        holders = [disk for disk in self._disks if not disk.count_absent(chain.keys)]
-        takers = holders or [disk for disk in self._disks if not disk.refusal(chain)]
+        disks = [disk for disk in self._disks if disk.is_on]
+        holders = [disk for disk in disks if not disk.count_absent(chain.keys)]
+        takers = holders or [disk for disk in disks if not disk.refusal(chain)]
         for disk in takers:
             kept = self._kept[disk]
             size = disk.bytes_for(sum(key not in kept for key in chain.keys))
             # Or it would push out a better one that has just been written.
-            if size <= self._room[disk] or not kept:
-                self._room[disk] -= size
+            if self._taken[disk] + size <= disk.limit or not kept:
+                self._taken[disk] += size
                 kept.update(chain.keys)
                 self._spiller.offer(chain, [disk], urgent=True)
                 return

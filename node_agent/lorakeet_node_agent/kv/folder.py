@@ -23,7 +23,7 @@ from lorakeet_node_agent.kv.files import (
     pack_header,
     read_header,
 )
-from lorakeet_node_agent.kv.locks import still_holds, take_lock
+from lorakeet_node_agent.kv.locks import record_ttl, still_holds, take_lock
 
 LEDGER = "lorakeet-budget.json"
 SWEEP_SECONDS = 600.0
@@ -59,7 +59,7 @@ class Folder:
             os.close(self._lock)
         self._lock = None
 
-    def write(self, header: Header, blocks: Sequence[memoryview], ledger: bytes | None) -> Header:
+    def write(self, header: Header, blocks: Sequence[memoryview], ledger: bytes) -> Header:
         self._claim()
         self._finish_deleting()
         self._save(ledger)  # First, so that a crash never leaves a write uncharged.
@@ -92,7 +92,7 @@ class Folder:
         self._undeleted.add(file.name)
         self._unlink(file.name)
 
-    def tidy(self, last_used: Mapping[str, float], ledger: bytes | None) -> None:
+    def tidy(self, last_used: Mapping[str, float], ledger: bytes) -> None:
         """A file's modification time is its last use, so that the next start knows it."""
         self._claim()
         if not (self._path / LEDGER).exists():
@@ -105,6 +105,11 @@ class Folder:
             self._swept_at = time.monotonic()
             expire_abandoned(self._path)
 
+    def set_ttl(self, ttl: float) -> None:
+        self._ttl = ttl
+        if self._lock is not None:
+            record_ttl(self._lock, ttl)
+
     def _claim(self) -> None:
         """Also mends a folder that was emptied or removed under us."""
         if self._lock is None or not still_holds(self._lock, self._path):
@@ -115,10 +120,9 @@ class Folder:
                 raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR)) from None
             self._lock = take_lock(self._path, self._ttl)
 
-    def _save(self, ledger: bytes | None) -> None:
-        if ledger is not None:
-            (draft := self._path / f"{LEDGER}-draft").write_bytes(ledger)
-            draft.replace(self._path / LEDGER)
+    def _save(self, ledger: bytes) -> None:
+        (draft := self._path / f"{LEDGER}-draft").write_bytes(ledger)
+        draft.replace(self._path / LEDGER)
 
     def _inspect(self, entry: os.DirEntry[str]) -> FoundFile:
         with _opened(Path(entry.path), os.O_RDONLY) as file:

@@ -15,7 +15,7 @@ from lorakeet_node_agent.kv.recency import Chain, EvictionOrder, Standing, Use
 from lorakeet_node_agent.kv.speed import RestoreSpeed
 
 
-@dataclass(frozen=True)
+@dataclass
 class Context:
     """What the levels share."""
 
@@ -97,12 +97,19 @@ class Level:
         self.runs = EvictionOrder[Run](context.standing, lambda run: run.use)
         self.used = 0
         """Bytes of every run, planned ones too."""
+        self.tolerated = 0
+        """What it may still use while it works down to a lowered limit."""
         self.backlog: dict[Run, None] = {}
         """The planned runs, parents first."""
         self._context = context
         self._min_blocks = min_tokens // BLOCK_TOKENS
         self._run_of: dict[bytes, Run] = {}
         self._changes: dict[bytes, bool] = {}
+
+    @property
+    def is_on(self) -> bool:
+        """One that is off takes nothing, and is read until it is empty."""
+        return self.size > 0
 
     @property
     def limit(self) -> int:
@@ -121,8 +128,16 @@ class Level:
         return False
 
     @property
-    def is_overfull(self) -> bool:
+    def is_over_limit(self) -> bool:
         return self.used > self.limit
+
+    @property
+    def is_overfull(self) -> bool:
+        return self.used > self.tolerated and self.is_over_limit
+
+    @property
+    def is_shrinking(self) -> bool:
+        return self.tolerated > 0 and self.is_over_limit
 
     def bytes_of(self, run: Run) -> int:
         return len(run.keys) * self._context.stride
@@ -201,6 +216,8 @@ class Level:
         self.runs.discard(run)
         self.backlog.pop(run, None)
         self.used -= self.bytes_of(run)
+        # Half, so that there is room for new runs, and yet no rush of them keeps it from shrinking.
+        self.tolerated = max(self.tolerated - self.bytes_of(run) // 2, 0)
         self._announce(run, False)
         self._release_hosts(run)
         if reason:
@@ -219,6 +236,13 @@ class Level:
         """Runs are evicted whole, so a small level needs small ones."""
         options = self._context.options
         return self._context.blocks_in(min(options.run_bytes, options.queue_bytes, self.size / 8))
+
+    def _resize(self, size: int, min_tokens: int) -> None:
+        self.size, self._min_blocks = size, min_tokens // BLOCK_TOKENS
+        self._tolerate_excess()
+
+    def _tolerate_excess(self) -> None:
+        self.tolerated = self.used if self.is_over_limit else 0
 
     def _relabel(self, run: Run, use: Use) -> None:
         run.use, run.handed_down = use, False

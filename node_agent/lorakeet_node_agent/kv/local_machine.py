@@ -28,6 +28,8 @@ class Copier(Protocol):
 
     def copy_in(self, hosts: Sequence[HostBlock], blocks: Sequence[int]) -> None: ...
 
+    def copy_within(self, sources: Sequence[HostBlock], targets: Sequence[HostBlock]) -> None: ...
+
 
 class LocalMachine:
     def __init__(self, model_identity: str, copier: Copier, wake: Callable[[], None]) -> None:
@@ -85,6 +87,9 @@ class LocalMachine:
 
     def copy_in(self, hosts: Sequence[HostBlock], blocks: Sequence[int]) -> None:
         self._copier.copy_in(hosts, blocks)
+
+    def copy_within(self, sources: Sequence[HostBlock], targets: Sequence[HostBlock]) -> None:
+        self._copier.copy_within(sources, targets)
 
     def close(self) -> None:
         deadline = time.monotonic() + CLOSE_SECONDS

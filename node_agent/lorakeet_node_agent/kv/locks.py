@@ -16,16 +16,20 @@ LOCK_WAIT_SECONDS = 2.0
 
 
 def take_lock(folder: Path, ttl: float) -> int:
-    """The file keeps the ttl, for whoever finds the folder abandoned."""
     deadline = time.monotonic() + LOCK_WAIT_SECONDS
     while (lock := try_lock(folder)) is None:
         if time.monotonic() > deadline:
             raise FolderTaken(errno.EBUSY, "another agent is using it")
         time.sleep(0.05)
+    record_ttl(lock, ttl)
+    return lock
+
+
+def record_ttl(lock: int, ttl: float) -> None:
+    """For whoever finds the folder abandoned."""
     with suppress(OSError):  # A full or read-only disk is still worth reading.
         os.ftruncate(lock, 0)
-        os.write(lock, b"%r\n" % ttl)
-    return lock
+        os.pwrite(lock, b"%r\n" % ttl, 0)
 
 
 def still_holds(lock: int, folder: Path) -> bool:

@@ -28,7 +28,7 @@ class Disk(Protocol):
 
     def open(self) -> Contents: ...
 
-    def write(self, header: Header, blocks: Sequence[memoryview], ledger: bytes | None) -> Header:
+    def write(self, header: Header, blocks: Sequence[memoryview], ledger: bytes) -> Header:
         """Returns the header with its checksums."""
 
     def read(self, header: Header, first: int, blocks: Sequence[memoryview]) -> int:
@@ -37,7 +37,9 @@ class Disk(Protocol):
     def delete(self, file: FoundFile | Header) -> None:
         """If this fails, it is tried again, and no write succeeds until it has."""
 
-    def tidy(self, last_used: Mapping[str, float], ledger: bytes | None) -> None: ...
+    def tidy(self, last_used: Mapping[str, float], ledger: bytes) -> None: ...
+
+    def set_ttl(self, ttl: float) -> None: ...
 
 
 class Machine(Protocol):
@@ -62,3 +64,7 @@ class Machine(Protocol):
     def copy_out(self, blocks: Sequence[int], hosts: Sequence["HostBlock"]) -> None: ...
 
     def copy_in(self, hosts: Sequence["HostBlock"], blocks: Sequence[int]) -> None: ...
+
+    def copy_within(
+        self, sources: Sequence["HostBlock"], targets: Sequence["HostBlock"]
+    ) -> None: ...

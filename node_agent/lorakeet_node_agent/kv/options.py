@@ -15,7 +15,8 @@ def aligned(size: int) -> int:
 
 @dataclass(frozen=True)
 class RamOptions:
-    size: int
+    size: int = 0
+    """0 is off."""
     min_tokens: int = 0
     slots: float = math.inf
 
@@ -26,6 +27,7 @@ class DiskOptions:
     folder: Path
     """This agent's own."""
     size: int
+    """0 is off."""
     min_tokens: int = 0
     daily_write_budget: int | None = None
     ttl: float = math.inf
@@ -33,12 +35,16 @@ class DiskOptions:
 
 @dataclass(frozen=True)
 class TierOptions:
-    ram: RamOptions | None = None
+    ram: RamOptions = RamOptions()
     disks: tuple[DiskOptions, ...] = ()
-    """The faster first."""
+    """The faster first. Their names and folders stay as they were at the start."""
     free_floor: int = 0
     idle_after: float = 300.0
     always_restore: bool = False
+    device_size: int | None = None
+    """The most that stays cached on the device, if that is less than it has."""
+    is_provisional: bool = False
+    """An override may yet raise a size or a ttl, so the disks keep what they are found with."""
     queue_bytes: int = 1024 * MIB
     """The host memory that each disk may take for blocks that wait to be written."""
     run_bytes: int = 64 * MIB

@@ -26,12 +26,17 @@ class RamLevel(Level):
     def limit(self) -> int:
         options = self._context.options
         affordable = self._context.pool.affordable * self._context.stride
-        queues = min(len(options.disks) * options.queue_bytes, int(affordable * QUEUES_SHARE))
+        disks = sum(disk.size > 0 for disk in options.disks)
+        queues = min(disks * options.queue_bytes, int(affordable * QUEUES_SHARE))
         return max(0, min(self.size, affordable - queues))
 
     @property
-    def is_overfull(self) -> bool:
-        return super().is_overfull or self.conversations > self._slots
+    def is_over_limit(self) -> bool:
+        return super().is_over_limit or self.conversations > self._slots
+
+    def configure(self, options: RamOptions) -> None:
+        self._slots = options.slots
+        self._resize(options.size, options.min_tokens)
 
     def plan(self, chain: Chain) -> list[Run]:
         self._split_at_fork(chain.keys)

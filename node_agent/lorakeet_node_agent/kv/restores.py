@@ -75,7 +75,7 @@ class Restorer:
 
     def pursue(self, claim: Claim) -> bool:
         """Start a restore if one would help. Returns whether the request should wait."""
-        if claim.pieces or not self._levels or claim.attempts >= MAX_ATTEMPTS:
+        if claim.pieces or claim.attempts >= MAX_ATTEMPTS:
             return bool(claim.pieces)
         keys, now = claim.keys, self._context.standing.now
         if (start := self._device.count_cached(keys)) == len(keys):

@@ -25,12 +25,12 @@ class Spiller:
 
     def leave_device(self, blocks: int, *, ahead: bool = False) -> None:
         """Offer every conversation that has some of the next `blocks` to be evicted."""
-        if ahead and not self._can_take(self._levels):
+        if not (levels := self.below(None)) or (ahead and not self._can_take(levels)):
             return
         for leaf, use in list(self._device.idle_leaves(blocks)):
             if not use.left_device and (chain := self._device.chain(leaf, use)):
                 use.left_device = True
-                self.offer(chain, self._levels)
+                self.offer(chain, levels)
 
     def offer(self, chain: Chain, levels: Sequence[Level], *, urgent: bool = False) -> None:
         """To the first of the levels that takes it."""
@@ -53,17 +53,24 @@ class Spiller:
         if run.use.superseded:
             level.remove(run, "superseded")
             return
-        handed_down = self._hand_down(level, run)
-        for lower in self._below(level):
+        handed_down = self.hand_down(level, run)
+        for lower in self.below(level):
             self._stager.stage(lower)
         level.remove(run, None if handed_down else reason)
 
-    def expire(self, level: Level, run: Run) -> None:
-        """Unlike an eviction, it can wait until the next level has read the run."""
-        if not run.use.superseded:
-            self._hand_down(level, run)
-        if not any(lower.find(run.keys[-1]) in lower.backlog for lower in self._below(level)):
-            self.evict(level, run, "expired")
+    def hand_down(self, level: Level, run: Run) -> bool:
+        below = self.below(level)
+        if below and not run.handed_down and (chain := level.chain(run.keys[-1], run.use)):
+            for part, _, _ in level.stretches(chain.keys):
+                if part and part.use is run.use:
+                    part.handed_down = True
+            self.offer(chain, below)
+        return run.handed_down
+
+    def below(self, level: Level | None) -> list[Level]:
+        """Those that are on. None is the device."""
+        first = self._levels.index(level) + 1 if level else 0
+        return [lower for lower in self._levels[first:] if lower.is_on]
 
     def _can_take(self, levels: Sequence[Level]) -> bool:
         """A conversation is offered once, so an offer that can wait does, while trouble lasts."""
@@ -91,7 +98,7 @@ class Spiller:
             self._work_ahead(level)
 
     def _work_ahead(self, level: Level) -> None:
-        if not self._can_take(self._below(level)):
+        if level.is_shrinking or not self._can_take(self.below(level)):
             return
         excess = level.used - level.limit + min(level.limit * HEADROOM, MOST_HEADROOM_BYTES)
         if isinstance(level, DiskLevel):
@@ -104,16 +111,4 @@ class Spiller:
             excess -= level.bytes_of(run)
         for run in next_to_go:
             if not run.use.superseded:
-                self._hand_down(level, run)
-
-    def _hand_down(self, level: Level, run: Run) -> bool:
-        below = self._below(level)
-        if below and not run.handed_down and (chain := level.chain(run.keys[-1], run.use)):
-            for part, _, _ in level.stretches(chain.keys):
-                if part and part.use is run.use:
-                    part.handed_down = True
-            self.offer(chain, below)
-        return run.handed_down
-
-    def _below(self, level: Level) -> Sequence[Level]:
-        return self._levels[self._levels.index(level) + 1 :]
+                self.hand_down(level, run)

@@ -8,7 +8,7 @@ from lorakeet_node_agent.engine.interface import EngineInfo
 
 
 class TorchEngine:
-    info = EngineInfo("stand-in", vocab_size=1, max_model_len=2)
+    info = EngineInfo("stand-in", vocab_size=1, max_model_len=2, device_bytes=2**31)
 
     def __init__(self, folder, options):
         self._load_seconds = float(os.environ["STAND_IN_ENGINE"])
@@ -20,6 +20,9 @@ class TorchEngine:
         pass
 
     def set_cache_policy(self, policy):
+        pass
+
+    async def set_tiers(self, tiers):
         pass
 
     async def flush(self):
