@@ -1,6 +1,5 @@
 """The `lorakeet` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
-import sys
 from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
@@ -222,6 +221,6 @@ def main() -> None:
     while isinstance(failure, BaseExceptionGroup):
         failure = failure.exceptions[0]
     if failure is not None:
-        from lorakeet_cli.terminal import one_line
+        from lorakeet_cli.service import exit_with
 
-        sys.exit(f"lorakeet: {one_line(str(failure))}")
+        exit_with(failure)

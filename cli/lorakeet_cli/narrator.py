@@ -9,6 +9,8 @@ from lorakeet_cli.terminal import say
 from lorakeet_core.catalog import Catalog, CatalogEntry, Problem
 from lorakeet_core.catalog_store import CatalogFeed
 from lorakeet_core.digests import short_digest
+from lorakeet_core.names import LOOPBACK
+from lorakeet_router.admin.guard import Guard
 from lorakeet_router.router import Router
 
 # When more adapters than this arrive together, those that are ready are only counted.
@@ -41,7 +43,7 @@ async def narrate(catalogs: CatalogFeed) -> None:
         problems = set(catalog.problems)
 
 
-async def announce_ready(router: Router, client_url: str, admin_port: int) -> None:
+async def announce_ready(router: Router, client_url: str, admin_port: int, guard: Guard) -> None:
     while router.not_ready_because():
         await router.fleet.changed.wait()
     catalog = router.fleet.directory.catalog
@@ -53,6 +55,10 @@ async def announce_ready(router: Router, client_url: str, admin_port: int) -> No
     if catalog.access.requires_keys:
         say(f"API keys are needed, and {len(catalog.access.keys)} are known.")
         key = '-H "Authorization: Bearer $KEY" '
+    # Only the token that was made up for this run, which there is no other way to learn.
+    dashboard = (
+        f"http://{LOOPBACK}:{admin_port}/ui" + f"#token={guard.token}" * guard.reads_are_open
+    )
     request = {
         "model": _model_to_try(catalog),
         "messages": [{"role": "user", "content": "What is a rainbow?"}],
@@ -63,6 +69,7 @@ async def announce_ready(router: Router, client_url: str, admin_port: int) -> No
         f"\nLorakeet is ready at {client_url}/v1, with {ready} of {len(catalog.adapters)} adapters."
         f" Try:\n\n  curl {client_url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
         f"    {key}-d {shlex.quote(json.dumps(request))}\n\n"
+        f"The dashboard is at {dashboard}\n"
         f"`{command} status --admin-port {admin_port}` shows adapters and agents. Ctrl-C stops.\n",
         flush=True,
     )

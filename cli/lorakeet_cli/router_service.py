@@ -16,8 +16,9 @@ from lorakeet_cli.redis_access import redis_access
 from lorakeet_cli.usage_file import usage_log
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.redis_catalog import RedisCatalog, RouterFeed
+from lorakeet_core.tracing import tracing
+from lorakeet_router.admin.guard import Guard
 from lorakeet_router.router import Router
-from lorakeet_router.tenants.usage_log import UsageLog
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def run_router(
     client_sockets = [listen(port, "--port", host) for host in hosts]
     admin_sockets = [listen(admin_port, "--admin-port", host) for host in hosts]
 
-    async def run(usage: UsageLog | None) -> None:
+    async def run() -> None:
         stop = service.stop_signal()
         async with (
             aclosing(store),
@@ -55,7 +56,15 @@ def run_router(
             asyncio.TaskGroup() as tasks,
         ):
             catalogs = RouterFeed(store, name)
-            router = Router(client, catalogs, redis=redis, admin_token=admin_token, usage=usage)
+            router = Router(
+                client,
+                catalogs,
+                name=name,
+                redis=redis,
+                guard=Guard(admin_token),
+                usage=usage,
+                tracer=tracer,
+            )
             running = tasks.create_task(router.run(client_sockets, admin_sockets))
             log.info("listening on ports %d and %d", port, admin_port)
             await stop.wait()
@@ -64,5 +73,5 @@ def run_router(
             running.cancel()
 
     collect_garbage_seldom()
-    with usage_log(usage_path) as usage:
-        uvloop.run(run(usage))
+    with usage_log(usage_path) as usage, tracing("lorakeet-router", name) as tracer:
+        uvloop.run(run())

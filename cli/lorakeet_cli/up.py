@@ -9,6 +9,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import aclosing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -26,12 +27,18 @@ from lorakeet_core.background import in_background
 from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.catalog_store import LocalCatalogStore
 from lorakeet_core.errors import SetupError
+from lorakeet_core.logs import log_to_terminal
 from lorakeet_core.names import LOOPBACK
 from lorakeet_core.settings import Settings
+from lorakeet_core.tracing import tracing
 from lorakeet_node_agent.launch import Launch
 from lorakeet_operator.local import LocalOperator
+from lorakeet_router.admin.guard import Guard
 from lorakeet_router.router import Router
 from lorakeet_router.tenants.usage_log import UsageLog
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
 
 
 def run_up(
@@ -48,7 +55,7 @@ def run_up(
         if not os.path.exists(path):  # noqa: PTH110 (Path's form raises on a name that is too long)
             raise SetupError(f"there is no file or folder {path}")
     allow_many_connections()
-    logging.basicConfig(format="%(name)s: %(message)s")
+    log_to_terminal("up")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     # One prompt at a time gains nothing from threads, and the cores belong to the agents.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -60,8 +67,9 @@ def run_up(
         listen(admin_port, "--admin-port") as admin_socket,
         state_folder(state_dir) as state,
         usage_log(usage_path) as usage,
+        tracing("lorakeet-router", "local") as tracer,
     ):
-        uvloop.run(_run(settings, paths, agents, client_socket, admin_socket, state, usage))
+        uvloop.run(_run(settings, paths, agents, client_socket, admin_socket, state, usage, tracer))
 
 
 async def _run(
@@ -72,6 +80,7 @@ async def _run(
     admin_socket: socket.socket,
     state: Path,
     usage: UsageLog | None,
+    tracer: "Tracer | None",
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -80,13 +89,23 @@ async def _run(
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     token, catalogs = secrets.token_urlsafe(32), LocalCatalogStore()
     client_url = f"http://{LOOPBACK}:{client_socket.getsockname()[1]}"
+    # It is open to read until it is given a token, but a change always needs one.
+    given = admin_token()
+    guard = Guard(given or secrets.token_urlsafe(24), reads_are_open=given is None)
     async with aclosing(AgentClient(token)) as client, asyncio.TaskGroup() as group:
         operator = LocalOperator(settings, paths, state, client, catalogs)
-        router = Router(client, catalogs, admin_token=admin_token(), usage=usage)
+        reconciler = operator.reconciler
+        router = Router(
+            client,
+            catalogs,
+            guard=guard,
+            usage=usage,
+            tracer=tracer,
+            operator=reconciler.change_overrides,
+        )
 
         async def run_agents() -> None:
             launches = await _launches(settings, agents, state, token)
-            reconciler = operator.reconciler
             await Supervisor(launches, reconciler.set_agents, reconciler.is_up).run()
 
         parts = [
@@ -94,7 +113,7 @@ async def _run(
             operator.run(),
             run_agents(),
             narrate(catalogs),
-            announce_ready(router, client_url, admin_socket.getsockname()[1]),
+            announce_ready(router, client_url, admin_socket.getsockname()[1], guard),
         ]
         tasks = [group.create_task(part) for part in parts]
         await stop.wait()
@@ -120,6 +139,7 @@ async def _launches(
                 threads=threads[len(launches)],
                 device_index=len(launches),
                 agents=len(threads),
+                pool=pool,
             )
     return launches
 

@@ -9,8 +9,10 @@ LorakeetError
 ├── ProtocolError       a peer's message that cannot be read
 └── RequestError        ends one request, with an HTTP status
     ├── BadRequest
+    │   ├── BadSettings
     │   └── ContextTooLong
     ├── Unauthorized
+    ├── Forbidden
     ├── NotFound
     │   └── ModelNotFound
     ├── StaleOrder
@@ -93,6 +95,14 @@ class BadRequest(RequestError):
     code = "invalid_request"
 
 
+class BadSettings(BadRequest):
+    def __init__(self, fields: dict[str, str]) -> None:
+        """What is wrong, by each setting's key."""
+        message = "; ".join(f"{key[:80]}: {cause}" for key, cause in fields.items())
+        super().__init__(message, param=next(iter(fields)))
+        self.fields = fields
+
+
 class ContextTooLong(BadRequest):
     code = "context_length_exceeded"
 
@@ -100,6 +110,11 @@ class ContextTooLong(BadRequest):
 class Unauthorized(RequestError):
     status = 401
     code = "unauthorized"
+
+
+class Forbidden(RequestError):
+    status = 403
+    code = "forbidden"
 
 
 class NotFound(RequestError):

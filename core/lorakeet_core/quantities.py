@@ -57,6 +57,12 @@ def format_size(size: float) -> str:
     return f"{size:.4g} TiB"
 
 
+def format_seconds(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{1000 * seconds:.{3 if seconds >= 0.01 else 2}g} ms" if seconds >= 5e-5 else "0 ms"
+    return f"{seconds:.3g} s" if seconds < 100 else f"{seconds:,.0f} s"
+
+
 def _scalar_text(value: object) -> str:
     if not isinstance(value, str | int | float):
         raise ValueError(f"expected a single value, not {type(value).__name__}")

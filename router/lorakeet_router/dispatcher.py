@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
@@ -27,6 +27,7 @@ from lorakeet_router.routing.agent_view import AgentView, healthy_of
 from lorakeet_router.routing.pool_view import Flight, PoolView, Work
 from lorakeet_router.tenants.callers import Caller
 from lorakeet_router.tenants.directory import Target
+from lorakeet_router.tenants.record import Attempt, RequestRecord
 from lorakeet_router.text.prompt_cache import Prompt
 
 # A request may be what kills agents, so it gets no third.
@@ -37,7 +38,7 @@ ACCEPT_SECONDS = 5.0
 
 @dataclass
 class Job:
-    id: str
+    record: RequestRecord
     target: Target
     caller: Caller
     salt: str | None
@@ -78,9 +79,15 @@ class Job:
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, client: AgentClient) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        client: AgentClient,
+        trace: Callable[[RequestRecord, Attempt], str] | None,
+    ) -> None:
+        """`trace` gives the `traceparent` of each call."""
         self.failovers = 0
-        self._fleet, self._client = fleet, client
+        self._fleet, self._client, self._trace = fleet, client, trace
 
     async def run(self, job: Job) -> AsyncGenerator[Output, None]:
         """Closing the generator aborts the work."""
@@ -90,7 +97,7 @@ class Dispatcher:
             pool, agents = await self._untried_agents(job, failed)
             flight, outputs = self._send(job, pool, agents)
             self.failovers += bool(failed)
-            is_accepted = False
+            attempt, is_accepted = job.record.attempts[-1], False
             try:
                 async with aclosing(outputs):
                     async for output in outputs:
@@ -101,7 +108,7 @@ class Dispatcher:
                             yield output
                 return
             except RequestError as error:
-                failed[flight.agent] = error
+                failed[flight.agent], attempt.failure = error, str(error)
                 if isinstance(error, AgentLost):
                     flight.agent.note_lost_call(time.monotonic())
                     losses += is_accepted
@@ -116,7 +123,8 @@ class Dispatcher:
                 if not error.retryable or attempts == MAX_ATTEMPTS:
                     raise error from None
             finally:
-                pool.land(flight, time.monotonic())
+                attempt.ended = time.monotonic()
+                pool.land(flight, attempt.ended)
 
     async def _untried_agents(
         self, job: Job, failed: dict[AgentView, RequestError]
@@ -141,10 +149,11 @@ class Dispatcher:
         healthy = healthy_of(agents, now)
         work = Work(revision, caller.tenant, len(job.prompt), sampling, job.keys)
         flight = pool.send(work, healthy or agents, self._fleet.directory.catalog.routing, now)
+        job.record.attempts.append(attempt := Attempt(flight.question, flight.chosen, now))
         info = flight.agent.state.info
         job.agent, job.model_identity = flight.agent.name, info.model_identity
         request = GenerateRequest(
-            id=job.id,
+            id=job.record.id,
             router=self._fleet.router_id,
             model_identity=job.model_identity,
             revision=revision,
@@ -156,6 +165,7 @@ class Dispatcher:
             # Half a reply cannot be sent again as a refused request can.
             max_wait=DEFAULT_MAX_WAIT_SECONDS if job.generated else caller.limits.max_wait,
             packed_prompt=packed if info.takes_packed_prompts else b"",
+            traceparent=self._trace(job.record, attempt) if self._trace else "",
         )
         # With nowhere else to go, there is nothing to gain by giving up early.
         patience = ACCEPT_SECONDS if len(healthy) > 1 else None

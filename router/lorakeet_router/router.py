@@ -4,22 +4,33 @@ import asyncio
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from prometheus_client.registry import Collector
 
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.catalog_store import CatalogFeed
 from lorakeet_core.redis_link import RedisAccess
-from lorakeet_router.admin import admin_app
+from lorakeet_core.wire import OverrideAnswer, OverrideOrder
+from lorakeet_router.admin.app import admin_app
+from lorakeet_router.admin.guard import Guard
+from lorakeet_router.admin.settings import Operator
 from lorakeet_router.dispatcher import Dispatcher
 from lorakeet_router.fleet import Fleet
+from lorakeet_router.journal.journal import Journal
 from lorakeet_router.metrics import Metrics
 from lorakeet_router.models import Models
 from lorakeet_router.openai_api.app import client_app
 from lorakeet_router.openai_api.generation import Generation
 from lorakeet_router.port import Port
+from lorakeet_router.request_logs import RequestLogs
 from lorakeet_router.tenants.limits import Limiter
 from lorakeet_router.tenants.shared_limits import SharedLimits
 from lorakeet_router.tenants.usage_log import UsageLog
 from lorakeet_router.text.prompt_cache import PromptCache
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
 
 # A Service goes on sending connections to a stopping pod until every node has heard.
 UNLISTING_SECONDS = 5.0
@@ -31,30 +42,57 @@ class Router:
         client: AgentClient,
         catalogs: CatalogFeed,
         *,
+        name: str = "local",
         redis: RedisAccess | None = None,
-        admin_token: str | None = None,
+        guard: Guard | None = None,
         usage: UsageLog | None = None,
+        tracer: "Tracer | None" = None,
+        operator: Operator | None = None,
+        collectors: Sequence[Collector] = (),
     ) -> None:
-        """With `redis` it is one of several. One alone speaks for the whole system."""
+        """With `redis` it is one of several. One alone speaks for the whole system.
+
+        `operator` and `collectors` are for an operator in the same process.
+        """
         self.fleet = fleet = Fleet(client, catalogs)
         self.models, self.limiter = Models(fleet, client), Limiter()
         self._shared = SharedLimits(redis, fleet.router_id, self.limiter) if redis else None
         self._is_stopping = False
-        dispatcher, prompts = Dispatcher(fleet, client), PromptCache()
+        self._client, journal, prompts = client, Journal(name), PromptCache()
         metrics = Metrics(fleet, self.models.cache, self.limiter)
+        for collector in collectors:
+            metrics.registry.register(collector)
+        greeters, trace = [journal.begin], None
+        observers = [journal.observe, metrics.observe, RequestLogs().observe]
+        if tracer:
+            from lorakeet_router.spans import Spans
+
+            spans = Spans(tracer)
+            greeters.append(spans.begin)
+            observers.append(spans.observe)
+            trace = spans.call
+        dispatcher = Dispatcher(fleet, client, trace)
         metrics.count("failovers", "Tries on a further agent.", lambda: dispatcher.failovers)
         metrics.count(
             "reused_prompt_tokens", "Those not tokenised again.", lambda: prompts.reused_tokens
         )
-        observers = [metrics.observe]
         if usage:
             metrics.count("usage_lines_dropped", "For want of room.", lambda: usage.dropped)
             observers.append(usage.add)
         self._generation = Generation(
-            fleet, self.models, prompts, dispatcher, self.limiter, observers
+            fleet, self.models, prompts, dispatcher, self.limiter, greeters, observers
         )
         self._client_port = Port(client_app(fleet, self._generation, self.not_ready_because))
-        self._admin_port = Port(admin_app(fleet, metrics, self.not_ready_because, admin_token))
+        admin = admin_app(
+            fleet,
+            journal,
+            metrics.registry,
+            self._generation,
+            operator or self._ask_operator,
+            self.not_ready_because,
+            guard or Guard(),
+        )
+        self._admin_port = Port(admin)
 
     async def run(
         self, client_sockets: Sequence[socket.socket], admin_sockets: Sequence[socket.socket]
@@ -85,6 +123,9 @@ class Router:
             return self.fleet.not_ready_because() or self.models.not_ready_because()
         # One lost agent or slow adapter must not take every router out of its Service.
         return None if self.fleet.catalog else "this router has no catalog yet"
+
+    async def _ask_operator(self, order: OverrideOrder) -> OverrideAnswer:
+        return await self._client.change_overrides(self.fleet.directory.catalog.operator, order)
 
     def _has_limits(self) -> bool:
         limits = self.fleet.catalog.access.limits.values() if self.fleet.catalog else ()

@@ -44,7 +44,7 @@ class Answer:
         async with aclosing(outputs):
             async for output in outputs:
                 if first := record.first_token_seconds is None:
-                    record.note_first_token(output.cached_tokens)
+                    record.note_first_token(output)
                     self._name_the_source()
                 on_tokens(len(output.tokens))
                 text = self._text(output)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from starlette.types import Receive, Scope, Send
 
@@ -19,6 +19,7 @@ from lorakeet_router.openai_api.exchange import ClientGone, Exchange
 from lorakeet_router.openai_api.prompts import sampling_for, tokenize
 from lorakeet_router.openai_api.replies import Json
 from lorakeet_router.openai_api.requests import ChatBody, CompletionBody
+from lorakeet_router.request_logs import log_fields
 from lorakeet_router.tenants.callers import Caller, identify
 from lorakeet_router.tenants.directory import as_shown_to
 from lorakeet_router.tenants.limits import Limiter
@@ -42,12 +43,13 @@ class Generation:
         prompts: PromptCache,
         dispatcher: Dispatcher,
         limiter: Limiter,
+        greeters: Sequence[Callable[[RequestRecord, Mapping[bytes, bytes]], None]],
         observers: Sequence[Callable[[RequestRecord], None]],
     ) -> None:
-        """Each observer hears of each request once, as it ends."""
+        """Greeters hear of each request as it comes, with its headers, and observers as it ends."""
         self._fleet, self._models, self._prompts = fleet, models, prompts
         self._dispatcher, self._limiter, self._observers = dispatcher, limiter, observers
-        self._bodies = Bodies()
+        self._greeters, self._bodies = greeters, Bodies()
         self._exchanges: set[Exchange] = set()
         self._is_running = True
 
@@ -64,10 +66,10 @@ class Generation:
                 exchange.interrupt(_shutting_down())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, record = (
-            Exchange(scope, receive, send),
-            RequestRecord(f"{random.getrandbits(128):032x}"),
-        )
+        exchange = Exchange(scope, receive, send)
+        record = RequestRecord(f"{random.getrandbits(128):032x}", scope["path"])
+        for greet in self._greeters:
+            greet(record, exchange.request_headers)
         exchange.headers["x-request-id"] = record.id
         self._exchanges.add(exchange)
         try:
@@ -79,12 +81,16 @@ class Generation:
             pass
         except Exception as error:
             if not isinstance(error, RequestError):
-                log.exception("request %s failed", record.id)
+                log.exception("request %s failed", record.id, extra=log_fields(record))
                 error = RequestError(f"an internal error; the log has it as request {record.id}")
-            record.outcome = error.code
+            record.note_error(error)
+            if record.caller:
+                error = as_shown_to(record.caller, record.target, error)
+                record.outcome = error.code
             await exchange.send_error(error)
         finally:
             self._exchanges.remove(exchange)
+            record.ended = time.monotonic()
             for observe in self._observers:
                 observe(record)
 
@@ -109,11 +115,11 @@ class Generation:
                 self._dispatcher.run(job),
                 lambda tokens: limiter.spend_tokens(caller, tokens, time.monotonic()),
             )
-        except RequestError as error:
+        except RequestError:
             if record.first_token_seconds is None:
                 limiter.spend_tokens(caller, -record.usage.prompt_tokens, time.monotonic())
                 record.usage.prompt_tokens = 0
-            raise as_shown_to(caller, record.target, error) from None
+            raise
         finally:
             limiter.leave(caller)
 
@@ -135,7 +141,7 @@ class Generation:
         model = await self._models.get(target)
         prompt = await tokenize(body, model, target, tenant, self._prompts)
         sampling = sampling_for(body, len(prompt), model)
-        job = Job(record.id, target, caller, body.cache_salt, model.base, prompt, sampling)
+        job = Job(record, target, caller, body.cache_salt, model.base, prompt, sampling)
         return job, Answer(body, job, model.tokenizer, exchange, record)
 
 

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from lorakeet_core.errors import RateLimited, RequestError, SuspectRequest
+from lorakeet_core.errors import BadSettings, RateLimited, RequestError, SuspectRequest
 from lorakeet_router.tenants.record import Usage
 
 Json = dict[str, Any]
@@ -57,9 +57,8 @@ def _choice(content: Json, finish: str | None) -> Json:
 def error_body(error: RequestError) -> Json:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     kind = "rate_limit_error" if isinstance(error, RateLimited) else kind
-    return {
-        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-    }
+    body: Json = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    return {"error": body | {"fields": error.fields} if isinstance(error, BadSettings) else body}
 
 
 def error_headers(error: RequestError) -> dict[str, str]:

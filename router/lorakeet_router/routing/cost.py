@@ -32,6 +32,22 @@ class Candidate:
     """Where the adapter is: slot, ram, disk or absent. The base model counts as in a slot."""
 
 
+@dataclass(slots=True)
+class Terms:
+    """A cost, taken apart."""
+
+    queue: float
+    slot_wait: float
+    adapter_load: float
+    restore: float
+    prefill: float
+    added_work: float
+
+    @property
+    def first_token(self) -> float:
+        return max(self.queue, self.slot_wait + self.adapter_load, self.restore) + self.prefill
+
+
 class Prices:
     """New work is priced alike everywhere, so that noise in two timings never outweighs a hit."""
 
@@ -79,3 +95,16 @@ class Prices:
         if backlog.queue > wait:
             wait = backlog.queue
         return wait + prefill + added_work_weight * added
+
+    def terms(self, candidate: Candidate, prompt_tokens: int, added_work_weight: float) -> Terms:
+        """Those of `cost`, which is too often called to build them."""
+        backlog, level = candidate.backlog, candidate.adapter_level
+        prefill = (prompt_tokens - candidate.hit_tokens) * self.prefill_token
+        return Terms(
+            backlog.queue,
+            0.0 if level == "slot" else backlog.slot_wait,
+            self._load.get(level, 0.0),
+            candidate.restore,
+            prefill,
+            added_work_weight * (prefill + self._load_charge.get(level, 0.0)),
+        )

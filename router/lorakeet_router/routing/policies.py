@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from lorakeet_core.catalog import Routing
-from lorakeet_router.routing.cost import Candidate, Prices
+from lorakeet_router.routing.cost import Candidate, Prices, Terms
 
 
 @dataclass(slots=True)
@@ -19,6 +19,9 @@ class Question:
     """How many decisions the pool has had."""
     prices: Prices
     routing: Routing
+
+    def terms(self, candidate: Candidate) -> Terms:
+        return self.prices.terms(candidate, self.prompt_tokens, self.routing.added_work_weight)
 
 
 def choose(question: Question) -> Candidate:

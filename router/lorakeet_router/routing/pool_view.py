@@ -34,9 +34,14 @@ class Work:
 class Flight:
     agent: AgentView
     revision: RevisionId | None
-    hit_tokens: int
+    question: Question
+    chosen: Candidate
     progress: Progress
     promised: Sequence[bytes]
+
+    @property
+    def hit_tokens(self) -> int:
+        return self.chosen.hit_tokens
 
 
 class PoolView:
@@ -105,7 +110,8 @@ class PoolView:
         revision = work.revision
         model = revision.name if revision else f"{work.tenant}:base"
         candidates, turn = self._candidates(work, agents), next(self._turns)
-        best = choose(Question(candidates, work.prompt_tokens, model, turn, self.prices, routing))
+        question = Question(candidates, work.prompt_tokens, model, turn, self.prices, routing)
+        best = choose(question)
         agent = self.agents[best.agent]
         promised = self.reach.promise(
             work.keys(agent.state.info.model_identity), agent, best.hit_tokens // BLOCK_TOKENS
@@ -118,7 +124,7 @@ class PoolView:
             agent.revisions[revision] = agent.revisions.get(revision, 0) + 1
             self._sent_to.setdefault(revision, set()).add(agent)
         agent.reprice(self.prices)
-        return Flight(agent, revision, best.hit_tokens, progress, promised)
+        return Flight(agent, revision, question, best, progress, promised)
 
     def advance(self, flight: Flight, tokens: int) -> None:
         agent, progress = flight.agent, flight.progress

@@ -1,0 +1,1 @@
+"""The admin port: state, explanations, settings and the dashboard."""

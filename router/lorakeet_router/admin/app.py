@@ -1,0 +1,163 @@
+"""The admin port's routes. docs/api.md says what each returns."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+from fastapi import Depends, FastAPI, Query, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from pydantic_core import to_json
+from starlette.types import ASGIApp
+
+from lorakeet_core.catalog import Catalog
+from lorakeet_core.codec import validator
+from lorakeet_core.errors import BadRequest, BodyTooLarge, NotFound, quoted
+from lorakeet_core.quantities import format_size
+from lorakeet_core.schema import did_you_mean
+from lorakeet_router.admin import adapters, traffic
+from lorakeet_router.admin.agents import describe_agent
+from lorakeet_router.admin.guard import Guard
+from lorakeet_router.admin.pages import add_pages
+from lorakeet_router.admin.peers import PEER_PATH, Peers
+from lorakeet_router.admin.playground import Playground
+from lorakeet_router.admin.settings import Operator, change_settings, describe_settings
+from lorakeet_router.fleet import Fleet
+from lorakeet_router.journal.journal import Findings, Inquiry, Journal, Listing
+from lorakeet_router.journal.recollection import Show
+from lorakeet_router.openai_api.replies import Json
+from lorakeet_router.web import new_app
+
+MAX_BODY_BYTES, MAX_LISTED = 64 * 1024, 200
+
+
+def admin_app(
+    fleet: Fleet,
+    journal: Journal,
+    registry: CollectorRegistry,
+    generation: ASGIApp,
+    operator: Operator,
+    not_ready_because: Callable[[], str | None],
+    guard: Guard,
+) -> FastAPI:
+    app, peers = new_app(), Peers(fleet, journal, guard.token)
+    app.router.dependencies.append(Depends(guard.for_reading))
+    add_pages(app)
+    app.add_route("/admin/chat", Playground(generation, guard), ["POST"])  # type: ignore[arg-type]
+    _add_state(app, fleet, peers, not_ready_because)
+    _add_requests(app, peers)
+
+    @app.get("/admin/settings")
+    async def settings() -> Response:
+        return _json(describe_settings(fleet))
+
+    @app.patch("/admin/settings/{pool}", dependencies=[Depends(guard.for_changing)])
+    async def change(pool: str, request: Request) -> Response:
+        await change_settings(pool, await _small_body(request), fleet, operator)
+        return _json(describe_settings(fleet))
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/admin/targets")
+    async def targets() -> Response:
+        agents = fleet.catalog.agents if fleet.catalog else ()
+        return _json([{"targets": [a.url.removeprefix("http://") for a in agents if a.url]}])
+
+    return app
+
+
+def _add_state(
+    app: FastAPI, fleet: Fleet, peers: Peers, not_ready_because: Callable[[], str | None]
+) -> None:
+    newest = adapters.AdapterList(Catalog())
+
+    def listing() -> adapters.AdapterList:
+        nonlocal newest
+        if fleet.catalog and fleet.catalog is not newest.catalog:
+            newest = adapters.AdapterList(fleet.catalog)
+        return newest
+
+    def common(catalog: Catalog) -> Json:
+        return {
+            "ready": not_ready_because() is None,
+            "agents": [describe_agent(agent, fleet.live.get(agent)) for agent in catalog.agents],
+            "problems": [vars(problem) for problem in catalog.problems],
+        }
+
+    @app.get("/admin/state")
+    async def state() -> Response:
+        catalog = listing().catalog
+        in_full = [adapters.in_full(name, entry) for name, entry in catalog.adapters.items()]
+        return _json(common(catalog) | {"adapters": in_full})
+
+    @app.get("/admin/fleet")
+    async def overview() -> Response:
+        catalog = listing().catalog
+        figures = {
+            "notReadyBecause": not_ready_because(),
+            "requiresKeys": catalog.access.requires_keys,
+            "baseModels": list(catalog.base_models),
+            "adapters": listing().counts,
+            "overrides": sum(len(tiers.overrides) for tiers in catalog.tiers.values()),
+        }
+        return _json(common(catalog) | figures)
+
+    @app.get("/admin/adapters")
+    async def every_adapter(request: Request) -> Response:
+        headers = {"etag": listing().etag, "cache-control": "no-store"}
+        if request.headers.get("if-none-match") == listing().etag:
+            return Response(status_code=304, headers=headers)
+        return Response(listing().body, headers=headers, media_type="application/json")
+
+    @app.get("/admin/adapters/{name:path}")
+    async def one_adapter(name: str) -> Response:
+        entries = listing().catalog.adapters
+        if (entry := entries.get(name)) is None:
+            hint = did_you_mean(name, entries) if len(entries) <= MAX_LISTED else None
+            raise NotFound(f"there is no adapter {quoted(name)}" + (f" ({hint})" if hint else ""))
+        sides = adapters.sides_of(name, entry)
+        held = {"holdings": adapters.holdings(sides, fleet)}
+        return _json(adapters.in_full(name, entry) | held | await traffic.by_side(peers, sides))
+
+
+def _add_requests(app: FastAPI, peers: Peers) -> None:
+    @app.get("/admin/traffic")
+    async def over_time(since: Annotated[float, Query(allow_inf_nan=False)] = 0) -> Response:
+        return _json(await traffic.over_time(peers, since))
+
+    @app.get("/admin/requests")
+    async def requests(
+        show: Show = "recent",
+        model: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=MAX_LISTED)] = 50,
+    ) -> Response:
+        return _json(await traffic.listed(peers, Listing(show, model or None, limit)))
+
+    @app.get("/admin/requests/{request_id:path}")
+    async def one_request(request_id: str) -> Response:
+        return _json(await traffic.explained(peers, request_id))
+
+    @app.post(PEER_PATH)
+    async def own_share(request: Request) -> Response:
+        try:
+            found = peers.journal.answer(
+                validator(Inquiry).validate_json(await _small_body(request))
+            )
+        except (ValueError, OverflowError):
+            raise BadRequest("this route is for other routers") from None
+        return Response(validator(Findings).dump_json(found), media_type="application/json")
+
+
+async def _small_body(request: Request) -> bytes:
+    body = b""
+    async for part in request.stream():
+        if len(body := body + part) > MAX_BODY_BYTES:
+            raise BodyTooLarge(f"the body is larger than {format_size(MAX_BODY_BYTES)}")
+    return body
+
+
+def _json(content: object) -> Response:
+    """FastAPI's own encoder takes ten times as long, and holds up every stream meanwhile."""
+    return Response(
+        to_json(content), media_type="application/json", headers={"cache-control": "no-store"}
+    )

@@ -1,0 +1,104 @@
+"""Shows the tier settings, and passes changes of them to the operator."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Annotated
+
+import yaml
+from pydantic import Field, JsonValue, TypeAdapter, ValidationError
+
+from lorakeet_core.agent_state import AgentState
+from lorakeet_core.catalog import Catalog, PoolTiers
+from lorakeet_core.errors import BadRequest, BadSettings, RequestError, Unavailable, error_from
+from lorakeet_core.overrides import LIVE_SETTINGS, as_settings
+from lorakeet_core.wire import OverrideAnswer, OverrideOrder, Overrides, SettingValue
+from lorakeet_router.fleet import Fleet
+from lorakeet_router.openai_api.replies import Json
+
+OPERATOR_SECONDS, CATALOG_SECONDS = 25.0, 5.0
+MAX_CHANGES = 100
+
+Operator = Callable[[OverrideOrder], Awaitable[OverrideAnswer]]
+_CHANGES: TypeAdapter[dict[str, JsonValue]] = TypeAdapter(
+    Annotated[dict[str, JsonValue], Field(max_length=MAX_CHANGES)]
+)
+
+
+def describe_settings(fleet: Fleet) -> Json:
+    catalog = fleet.catalog or Catalog()
+    pools = []
+    for pool, tiers in catalog.tiers.items():
+        states = {a.name: fleet.live.get(a) for a in catalog.agents if a.pool == pool}
+        agents = [_agent(name, state, tiers) for name, state in states.items()]
+        lines = _lines(pool, tiers.overrides)
+        pools.append({"name": pool, "settings": _settings(tiers), **lines, "agents": agents})
+    return {"pools": pools}
+
+
+async def change_settings(pool: str, body: bytes, fleet: Fleet, operator: Operator) -> None:
+    try:
+        changes = {key: _scalar(value) for key, value in _CHANGES.validate_json(body).items()}
+    except ValidationError:
+        example = '{"kv.ram.size": "8Gi"}'
+        raise BadRequest(f"the body is up to {MAX_CHANGES} settings, as in {example}") from None
+    try:
+        async with asyncio.timeout(OPERATOR_SECONDS):
+            answer = await operator(OverrideOrder(pool, changes))
+    except (RequestError, TimeoutError):
+        raise Unavailable(
+            "the operator does not answer, and settings cannot change without it"
+        ) from None
+    if answer.failure:
+        raise error_from(answer.failure)
+    if answer.refusals:
+        raise BadSettings(answer.refusals)
+    # With Redis down the change holds all the same, and shows later.
+    with suppress(TimeoutError):
+        async with asyncio.timeout(CATALOG_SECONDS):
+            while fleet.directory.catalog.stamp < answer.stamp:
+                await fleet.changed.wait()
+
+
+def _scalar(value: JsonValue) -> SettingValue | None:
+    """The operator reads numbers from text, and refuses all else beside its key."""
+    return value if value is None or isinstance(value, bool) else str(value)
+
+
+def _settings(tiers: PoolTiers) -> list[Json]:
+    return [
+        {
+            "key": key,
+            "tier": setting.tier,
+            "name": setting.name,
+            "kind": setting.kind,
+            "help": setting.help,
+            "unset": setting.unset,
+            "configured": tiers.configured[key],
+            "override": tiers.overrides.get(key),
+            "value": tiers.overrides.get(key, tiers.configured[key]),
+        }
+        for key, setting in LIVE_SETTINGS.items()
+        if key in tiers.configured
+    ]
+
+
+def _lines(pool: str, overrides: Overrides) -> Json:
+    kv = as_settings(overrides)
+    flags = (
+        f"--set pools.{pool}.kv.{tier}.{name}={yaml.safe_dump([value])[2:].strip()}"
+        for tier, values in kv.items()
+        for name, value in values.items()
+    )
+    values = yaml.safe_dump({"pools": {pool: {"kv": kv}}}, sort_keys=False) if kv else ""
+    return {"values": values, "flags": " ".join(flags)}
+
+
+def _agent(name: str, state: AgentState | None, tiers: PoolTiers) -> Json:
+    own = tiers.configured
+    return {
+        "name": name,
+        "ready": state is not None,
+        "applied": state is not None and own | state.tuning.applied == own | tiers.overrides,
+        "refusals": state.tuning.refusals if state else {},
+    }

@@ -1,0 +1,1 @@
+"""What a router remembers of its requests. It holds no prompt and no reply."""

@@ -1,0 +1,69 @@
+"""Counts of requests that can be added up, over time and over routers."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from lorakeet_router.openai_api.replies import Json
+from lorakeet_router.tenants.record import RequestRecord
+
+# So a percentile is within 2.2% of a real time.
+_BUCKETS_A_DOUBLING = 16
+_PERCENTILES = (50, 90, 99)
+
+
+@dataclass(slots=True)
+class Tally:
+    requests: int = 0
+    errors: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    first_tokens: dict[int, int] = field(default_factory=dict)
+    """How many came in each bucket of time."""
+
+    def count(self, record: RequestRecord) -> None:
+        self.requests += 1
+        self.errors += record.status == 429 or record.status >= 500
+        if seconds := record.first_token_seconds:
+            usage, bucket = record.usage, round(math.log2(seconds) * _BUCKETS_A_DOUBLING)
+            self.prompt_tokens += usage.prompt_tokens
+            self.cached_tokens += usage.cached_tokens
+            self.output_tokens += usage.completion_tokens
+            self.first_tokens[bucket] = self.first_tokens.get(bucket, 0) + 1
+
+    def to_json(self) -> Json:
+        return {
+            "requests": self.requests,
+            "errors": self.errors,
+            "promptTokens": self.prompt_tokens,
+            "cachedTokens": self.cached_tokens,
+            "outputTokens": self.output_tokens,
+            "hitRate": self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None,
+            "firstToken": self._percentiles() or None,
+        }
+
+    def _percentiles(self) -> dict[str, float]:
+        found: dict[str, float] = {}
+        seen, count = 0, sum(self.first_tokens.values())
+        for bucket in sorted(self.first_tokens):
+            seen += self.first_tokens[bucket]
+            while len(found) < len(_PERCENTILES) and 100 * seen >= _PERCENTILES[len(found)] * count:
+                found[f"p{_PERCENTILES[len(found)]}"] = round(
+                    2 ** (bucket / _BUCKETS_A_DOUBLING), 6
+                )
+        return found
+
+
+def total(tallies: Iterable[Tally]) -> Tally:
+    whole = Tally()
+    buckets = whole.first_tokens
+    for tally in tallies:
+        whole.requests += tally.requests
+        whole.errors += tally.errors
+        whole.prompt_tokens += tally.prompt_tokens
+        whole.cached_tokens += tally.cached_tokens
+        whole.output_tokens += tally.output_tokens
+        for bucket, count in tally.first_tokens.items():
+            buckets[bucket] = buckets.get(bucket, 0) + count
+    return whole

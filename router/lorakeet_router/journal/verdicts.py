@@ -1,0 +1,78 @@
+"""An explanation's gist, in plain sentences."""
+
+from lorakeet_core.quantities import format_seconds
+from lorakeet_core.wire import DEVICE
+from lorakeet_router.openai_api.replies import Json
+
+_SOURCES = {"absent": " from a peer or its source", "disk": " from disk", "ram": " from RAM"}
+
+
+def verdict(request: Json) -> str:
+    lasted, outcome, actual = (
+        format_seconds(request["seconds"]),
+        request["outcome"],
+        request["actual"],
+    )
+    where = f" on {request['agent']}" if request["agent"] else ", and has gone to no agent"
+    if outcome == "running":
+        ending = "It is still running." if actual else f"It has waited {lasted}{where}."
+    elif outcome == "aborted":
+        ending = f"Its client left after {lasted}" + ("." if actual else ", before any token.")
+    elif outcome != "ok":
+        ending = f"It ended with {outcome} after {lasted}: {request['error']}."
+    elif (more := request["outputTokens"] - 1) > 0 and actual:
+        rest = format_seconds(request["seconds"] - actual["firstToken"])
+        ending = f"The rest of the reply, {_tokens(more)}, took {rest}."
+    else:
+        ending = ""
+    return f"{_first_token(request)} {ending}".strip() if actual else ending
+
+
+def choice(attempt: Json) -> str:
+    (chosen,) = (each for each in attempt["candidates"] if each["chosen"])
+    name, policy = chosen["agent"], attempt["policy"]
+    if (rival := next((c for c in attempt["candidates"] if c is not chosen), None)) is None:
+        return f"{name} was the only agent that could take it."
+    costs = f"{format_seconds(chosen['cost'])} against {format_seconds(rival['cost'])}"
+    if policy != "lorakeet":
+        return f"The policy {policy} took {name}, at a cost of {costs} on {rival['agent']}."
+    if chosen["cost"] == rival["cost"]:
+        return f"{name} cost the same as {rival['agent']}, and had no more requests."
+    advantages = {
+        "queue": "its queue was shorter",
+        "slotWait": "it had a slot to spare sooner",
+        "adapterLoad": "it had the adapter "
+        + {"slot": "in a slot", "ram": "in RAM"}.get(chosen["adapterLevel"], "on its disk"),
+        "restore": "it had less KV to restore",
+        "prefill": f"it held {_tokens(chosen['hitTokens'])} of the prompt",
+    }
+    term = max(advantages, key=lambda term: rival[term] - chosen[term])
+    return f"{name} cost least, {costs} on {rival['agent']}: {advantages[term]}."
+
+
+def _first_token(request: Json) -> str:
+    actual = request["actual"]
+    took = (
+        f"The first token took {format_seconds(actual['firstToken'])}, against "
+        f"{format_seconds(request['predictedSeconds'])} predicted."
+    )
+    if actual["prefill"] is None:
+        return f"{took} Its agent is of an older release, and does not say why."
+    tiers = " and ".join(tier for tier in actual["hitsByTier"] if tier != DEVICE)
+    uncached = max(request["promptTokens"] - request["cachedTokens"], 1)
+    causes = {
+        "router": "the router, which reads and tokenises it, and waits if no agent is up",
+        "retries": "agents that failed it",
+        "network": "the way between router and agent",
+        "queue": "waiting behind other requests",
+        "slotWait": "waiting for an adapter slot, all being pinned or in use",
+        "adapterLoad": "loading its adapter" + _SOURCES.get(actual["adapterLevel"], ""),
+        "restore": "restoring its prefix" + (f" from {tiers}" if tiers else ""),
+        "prefill": f"the prefill of {_tokens(uncached)} that no cache gave",
+    }
+    term = max(causes, key=actual.__getitem__)
+    return f"{took} The largest part, {format_seconds(actual[term])}, went to {causes[term]}."
+
+
+def _tokens(count: int) -> str:
+    return f"{count:,} token{'s' * (count != 1)}"
