@@ -300,9 +300,9 @@ def half_then_die(file, buffers, offset, write=os.pwritev):
     os.kill(os.getpid(), 9)
 
 folder, block = Folder(pathlib.Path(sys.argv[1])), memoryview(mmap.mmap(-1, 4096))
-folder.write(Header("m", None, 4096, 0, None, 1, [b"a" * 32]), [block], b"")
+folder.write(Header("m", None, 4096, 0, None, 1, [b"a" * 32]), [block], None)
 os.pwritev = half_then_die
-folder.write(Header("m", None, 4096, 1, b"a" * 32, 1, [b"b" * 32, b"c" * 32]), [block] * 2, b"")
+folder.write(Header("m", None, 4096, 1, b"a" * 32, 1, [b"b" * 32, b"c" * 32]), [block] * 2, None)
 """
     assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == -9
     assert len(list(tmp_path.glob("*.lkv-draft"))) == 1

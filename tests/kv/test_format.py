@@ -42,7 +42,7 @@ def test_a_file_opens_and_is_written_back_the_same(tmp_path):
     assert (header.owner, header.start) == (RevisionId("team/sql", "sha256:revision"), 7)
     assert folder.read(header, 0, views) == 100 and list(map(bytes, views)) == BLOCKS
     folder.delete(header)
-    folder.write(header, views, b"")
+    folder.write(header, views, None)
     folder.close()
     assert (tmp_path / NAME).read_bytes() == version_1()
 

@@ -256,6 +256,12 @@ def test_the_files_of_an_agent_that_is_gone_expire_by_its_own_ttl(tiny_model, tm
     assert [file.parts[-3] for file in files_in(tmp_path)] == ["alive", "patient"]
 
 
+def test_what_an_earlier_run_wrote_with_no_budget_counts_against_one(tiny_model, saved):
+    left = 2**30 - sum(file.stat().st_size for file in files_in(saved))
+    with tiered(tiny_model, saved.parent, ["fast"], fast={"daily_write_budget": 2**30}) as driver:
+        driver.until(lambda: driver.tiers and driver.tiers["fast"].budget_left == left)
+
+
 def test_a_files_time_is_its_last_use(tiny_model, saved):
     (file,) = files_in(saved)
     os.utime(file, (0, (written := file.stat().st_mtime) - 7200))

@@ -144,7 +144,8 @@ class DiskLevel(Level):
 
     def staged(self, run: Run) -> None:
         super().staged(run)
-        self.writer.write(run, self.budget.ledger())
+        # With no budget to hold, it is enough that tidying saves the ledger.
+        self.writer.write(run, None if self.budget.daily is None else self.budget.ledger())
 
     def remove(self, run: Run, reason: str | None) -> None:
         super().remove(run, reason)

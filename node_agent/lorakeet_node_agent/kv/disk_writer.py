@@ -29,7 +29,7 @@ class _Deletion:
 class _Write:
     run: Run
     header: Header
-    ledger: bytes
+    ledger: bytes | None
     task: Task | None = None
 
 
@@ -68,7 +68,7 @@ class DiskWriter:
 
         self._lane.submit(Task(lambda _: self._disk.open(), done))
 
-    def write(self, run: Run, ledger: bytes) -> None:
+    def write(self, run: Run, ledger: bytes | None) -> None:
         model, use = self._context.machine.model_identity, run.use
         stride = self._context.stride
         header = Header(model, use.owner, stride, run.start, run.parent, use.promise, run.keys)

@@ -36,13 +36,14 @@ class Folder:
         self._swept_at = -math.inf
         self._direct = _DIRECT
         self._lock: int | None = None
+        self._ledger = b""
         self._undeleted: set[str] = set()
 
     def open(self) -> Contents:
         self._claim()
         contents = Contents()
         with suppress(FileNotFoundError):
-            contents.ledger = (self._path / LEDGER).read_bytes()
+            self._ledger = contents.ledger = (self._path / LEDGER).read_bytes()
         for entry in own_files(self._path):
             if not entry.name.endswith(DRAFT_SUFFIX):
                 with suppress(OSError, DamagedHeader):
@@ -59,10 +60,11 @@ class Folder:
             os.close(self._lock)
         self._lock = None
 
-    def write(self, header: Header, blocks: Sequence[memoryview], ledger: bytes) -> Header:
+    def write(self, header: Header, blocks: Sequence[memoryview], ledger: bytes | None) -> Header:
         self._claim()
         self._finish_deleting()
-        self._save(ledger)  # First, so that a crash never leaves a write uncharged.
+        if ledger is not None:
+            self._save(ledger)  # First, so that a crash never leaves a write uncharged.
         header = replace(header, checksums=b"".join(map(checksum, header.keys, blocks)))
         page = mmap.mmap(-1, header.offset(0))
         page.write(pack_header(header))
@@ -95,12 +97,12 @@ class Folder:
     def tidy(self, last_used: Mapping[str, float], ledger: bytes) -> None:
         """A file's modification time is its last use, so that the next start knows it."""
         self._claim()
-        if not (self._path / LEDGER).exists():
-            self._save(ledger)
         for name, at in last_used.items():
             with suppress(FileNotFoundError):
                 os.utime(self._path / name, (at, at), follow_symlinks=False)
         self._finish_deleting()
+        if ledger != self._ledger or not (self._path / LEDGER).exists():
+            self._save(ledger)
         if time.monotonic() - self._swept_at >= SWEEP_SECONDS:
             self._swept_at = time.monotonic()
             expire_abandoned(self._path)
@@ -123,6 +125,7 @@ class Folder:
     def _save(self, ledger: bytes) -> None:
         (draft := self._path / f"{LEDGER}-draft").write_bytes(ledger)
         draft.replace(self._path / LEDGER)
+        self._ledger = ledger
 
     def _inspect(self, entry: os.DirEntry[str]) -> FoundFile:
         with _opened(Path(entry.path), os.O_RDONLY) as file:

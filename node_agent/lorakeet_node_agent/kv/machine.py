@@ -28,7 +28,7 @@ class Disk(Protocol):
 
     def open(self) -> Contents: ...
 
-    def write(self, header: Header, blocks: Sequence[memoryview], ledger: bytes) -> Header:
+    def write(self, header: Header, blocks: Sequence[memoryview], ledger: bytes | None) -> Header:
         """Returns the header with its checksums."""
 
     def read(self, header: Header, first: int, blocks: Sequence[memoryview]) -> int:
