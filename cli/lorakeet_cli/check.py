@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from lorakeet_cli.host import require_engine
 from lorakeet_cli.models import find_model
-from lorakeet_cli.terminal import one_line
 from lorakeet_core.errors import AdapterRefused, Failure, SetupError
+from lorakeet_core.logs import one_line
 from lorakeet_core.quantities import format_size
 from lorakeet_core.settings import Settings
 from lorakeet_core.source_secrets import SELECTOR, Secret

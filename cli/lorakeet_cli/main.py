@@ -42,6 +42,12 @@ class Whose(StrEnum):
     BASE = "base"
 
 
+class Which(StrEnum):
+    RECENT = "recent"
+    SLOWEST = "slowest"
+    FAILED = "failed"
+
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
@@ -76,7 +82,7 @@ def up(
         int, typer.Option(min=0, max=65535, help="The OpenAI API. 0 takes a free port.")
     ] = CLIENT_PORT,
     admin_port: Annotated[
-        int, typer.Option(min=0, max=65535, help="State and metrics. 0 takes a free port.")
+        int, typer.Option(min=0, max=65535, help="Dashboard and metrics. 0 takes a free port.")
     ] = ADMIN_PORT,
     state_dir: Annotated[
         Path | None,
@@ -120,18 +126,27 @@ def check(
 
 @app.command()
 def status(
-    admin_port: Annotated[
-        int, typer.Option(min=1, max=65535, help="The admin port on this machine.")
-    ] = ADMIN_PORT,
-    as_json: Annotated[bool, typer.Option("--json", help="Print /admin/state.")] = False,
+    adapter: Annotated[
+        str | None, typer.Argument(help="Show one adapter, as NAME or NAMESPACE/NAME.")
+    ] = None,
+    request: Annotated[
+        str | None, typer.Option(metavar="ID", help="Explain one request, by its x-request-id.")
+    ] = None,
+    requests: Annotated[Which | None, typer.Option(help="List requests.")] = None,
     history: Annotated[
         bool, typer.Option("--history", help="List the revisions that `lorakeet up` keeps.")
     ] = False,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Look again every 2 s.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print what the router said.")] = False,
+    admin_port: Annotated[
+        int, typer.Option(min=1, max=65535, help="The admin port on this machine.")
+    ] = ADMIN_PORT,
 ) -> None:
-    """Show the adapters and agents of a running Lorakeet."""
-    from lorakeet_cli.status import show_status
+    """Show the adapters, agents and requests of a running Lorakeet."""
+    from lorakeet_cli.status.command import Subject, show_status
 
-    show_status(admin_port, as_json=as_json, history=history)
+    subject = Subject(adapter, request, requests and requests.value, history)
+    show_status(admin_port, subject, as_json=as_json, watch=watch)
 
 
 @app.command(rich_help_panel=SERVICES)

@@ -1,9 +1,6 @@
 """Text for a terminal."""
 
-
-def one_line(text: str) -> str:
-    """Messages quote users' files, whose control characters must not reach the terminal."""
-    return "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))
+from lorakeet_core.logs import one_line
 
 
 def say(text: str) -> None:

@@ -1,0 +1,1 @@
+"""`lorakeet status`: what the dashboard shows, in a terminal."""

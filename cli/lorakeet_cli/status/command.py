@@ -1,0 +1,97 @@
+"""Chooses what to show, and shows it once or again and again."""
+
+import json
+import time
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+
+from lorakeet_cli.status import adapters, requests
+from lorakeet_cli.status.admin_port import AdminPort, Json
+from lorakeet_cli.status.cells import line
+from lorakeet_cli.status.overview import overview
+from lorakeet_core.errors import LorakeetError, SetupError
+from lorakeet_core.names import DEFAULT_NAMESPACE
+
+WATCH_SECONDS = 2.0
+_PIPE_WIDTH = 1000
+
+
+@dataclass(frozen=True)
+class Subject:
+    adapter: str | None
+    request: str | None
+    requests: str | None
+    """Which of them to list."""
+    history: bool
+
+    def __post_init__(self) -> None:
+        if self.request is not None and (self.adapter or self.requests or self.history):
+            raise SetupError("--request goes with no ADAPTER, --requests or --history")
+        if self.requests and self.history:
+            raise SetupError("--requests and --history are two different lists: choose one")
+
+    def fetch(self, admin: AdminPort) -> Json:
+        if self.request is not None:
+            return admin.get("requests", self.request)
+        name = self.adapter
+        if name and "/" not in name and not name.startswith("base:"):
+            name = f"{DEFAULT_NAMESPACE}/{name}"
+        if self.requests:
+            return admin.get("requests", show=self.requests, model=name or "", limit=20)
+        return admin.get("adapters", name) if name else admin.state()
+
+    def show(self, admin: AdminPort, most_adapters: int | None = None) -> Iterable[RenderableType]:
+        if self.request is not None:
+            return requests.explanation(self.fetch(admin))
+        if self.requests:
+            return requests.listing(self.fetch(admin))
+        if self.history:
+            found = self.fetch(admin)
+            return [adapters.history([found] if self.adapter else found["adapters"])]
+        return (
+            adapters.detail(self.fetch(admin)) if self.adapter else overview(admin, most_adapters)
+        )
+
+
+def show_status(admin_port: int, subject: Subject, *, as_json: bool, watch: bool) -> None:
+    console = Console()
+    # One line a row, for grep. And a digest is to be copied, so it must stay whole.
+    if not console.is_terminal or (subject.history and not watch):
+        console.width = _PIPE_WIDTH
+    with closing(AdminPort(admin_port)) as admin:
+        if watch:
+            with suppress(KeyboardInterrupt):
+                _watch_json(admin, subject) if as_json else _watch(admin, subject, console)
+        elif as_json:
+            print(json.dumps(subject.fetch(admin), indent=2))
+        else:
+            console.print(Group(*subject.show(admin)))
+
+
+def _watch_json(admin: AdminPort, subject: Subject) -> None:
+    while True:
+        print(json.dumps(subject.fetch(admin)), flush=True)
+        time.sleep(WATCH_SECONDS)
+
+
+def _watch(admin: AdminPort, subject: Subject, console: Console) -> None:
+    def look() -> list[RenderableType]:
+        return list(subject.show(admin, console.height if console.is_terminal else None))
+
+    parts = look()  # A mistake is an error, but an outage later on is only shown.
+    with Live(console=console, screen=console.is_terminal, auto_refresh=False) as screen:
+        while True:
+            frame = Group(line(f"{time.strftime('%H:%M:%S')}, Ctrl-C stops", "dim"), *parts)
+            if console.is_terminal:
+                screen.update(frame, refresh=True)
+            else:
+                console.print(frame)
+            time.sleep(WATCH_SECONDS)
+            try:
+                parts = look()
+            except LorakeetError as error:
+                parts = [line(str(error), "yellow")]
