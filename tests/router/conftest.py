@@ -52,7 +52,7 @@ def route(tiny_model, monkeypatch):
         return web.Response(body=encode(bundles.get(request.match_info["agent"], bundle)))
 
     @contextlib.asynccontextmanager
-    async def route(*scripts, agents=1, adapters=None, deaf=(), access=None):
+    async def route(*scripts, agents=1, adapters=None, deaf=(), access=None, guard=None):
         scripts, calls = list(scripts), []
 
         async def generate(request):
@@ -90,12 +90,13 @@ def route(tiny_model, monkeypatch):
             )
         )
         sockets = listen(0, ""), listen(0, "")
-        base_url = f"http://127.0.0.1:{sockets[0].getsockname()[1]}"
+        base_url, admin_url = (f"http://127.0.0.1:{s.getsockname()[1]}" for s in sockets)
         async with (
             contextlib.aclosing(AgentClient("token")) as client,
             httpx.AsyncClient(base_url=base_url, timeout=30, trust_env=False) as http,
+            httpx.AsyncClient(base_url=admin_url, timeout=30, trust_env=False) as http.admin,
         ):
-            router = Router(client, catalogs)
+            router = Router(client, catalogs, guard=guard)
             running = asyncio.create_task(router.run(sockets[:1], sockets[1:]))
             while router.not_ready_because():
                 await router.fleet.changed.wait()

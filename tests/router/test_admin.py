@@ -1,0 +1,128 @@
+"""The admin port of a real router, in front of scripted agents."""
+
+import asyncio
+
+import pytest
+
+from lorakeet_core.api_keys import hash_key
+from lorakeet_core.catalog import Access, ApiKey
+from lorakeet_core.wire import Timings
+from lorakeet_router.admin.guard import Guard
+from support.waiting import until
+
+BODY = {"model": "base", "prompt": "hush", "max_tokens": 20}
+CHAT = {"model": "base", "messages": [{"role": "user", "content": "hush"}], "max_tokens": 9}
+TOKEN = {"Authorization": "Bearer admin"}
+
+
+async def answers(send):
+    await send("fine", finish="length", timings=Timings(prefill=1e-5))
+
+
+async def test_a_request_is_explained_as_it_waits_and_after_its_failovers(route):
+    go_on = asyncio.Event()
+
+    async def dies(send):
+        await go_on.wait()
+        send.die()
+
+    async def begins(send):
+        await send("fi", timings=Timings(prefill=1e-5))
+
+    async with route(dies, begins, answers, agents=3) as http:
+        asking = asyncio.create_task(http.post("/v1/completions", json=BODY))
+        await until(lambda: http.seen.calls)
+        (listed,) = (await http.admin.get("/admin/requests")).json()["requests"]
+        waiting = (await http.admin.get(f"/admin/requests/{listed['id']}")).json()
+        assert waiting["outcome"] == "running" and waiting["verdict"].startswith("It has waited")
+        go_on.set()
+        response = await http.admin.get(f"/admin/requests/{(await asking).json()['id']}")
+    told, agents = response.json(), [name for name, _ in http.seen.calls]
+    assert [(a["agent"], len(a["candidates"]), bool(a["failure"])) for a in told["attempts"]] == [
+        (agents[0], 3, True),
+        (agents[1], 2, True),
+        (agents[2], 1, False),
+    ]
+    assert told["agent"] == told["predicted"]["agent"] == agents[1] and told["outcome"] == "ok"
+    parts = [told["actual"][part] for part in ("router", "retries", "network", "prefill")]
+    assert min(parts) > 0 and sum(parts) == pytest.approx(told["firstTokenSeconds"])
+    assert "hush" not in response.text and "fine" not in response.text
+
+
+async def test_a_refusal_is_explained_without_the_body_that_it_quoted(route):
+    async with route() as http:
+        refused = await http.post("/v1/completions", json=BODY | {"hush": 1})
+        assert "hush" in refused.text
+        await http.post("/v1/completions", json=BODY | {"model": "nobody"})
+        listed = (await http.admin.get("/admin/requests?show=failed")).json()["requests"]
+        unknown, bad = [await http.admin.get(f"/admin/requests/{each['id']}") for each in listed]
+        total = (await http.admin.get("/admin/traffic")).json()["total"]
+    assert "there is no model 'nobody'" in unknown.json()["verdict"]
+    assert bad.json()["outcome"] == "invalid_request" and "hush" not in bad.text
+    assert (total["requests"], total["errors"], total["agents"]) == (2, 0, {})
+
+
+async def test_bad_input_is_named(route):
+    causes = {
+        "/admin/requests/abc": (404, "no router remembers a request 'abc'"),
+        "/admin/requests?show=all": (400, "show: "),
+        "/admin/requests?limit=201": (400, "limit: "),
+        "/admin/traffic?since=nan": (400, "since: "),
+        "/admin/adapters/team/sql": (404, "there is no adapter 'team/sql'"),
+        "/ui/..%2Frouter.py": (404, "Not Found"),
+        "/ui/%00": (404, "Not Found"),
+    }
+    bodies = {"[]": 400, "{": 400, "[" * 5000: 400, " " * 70_000: 413}
+    async with route(guard=Guard("admin", reads_are_open=True)) as http:
+        for path, (status, cause) in causes.items():
+            response = await http.admin.get(path)
+            assert response.status_code == status and cause in response.json()["error"]["message"]
+        for body, status in bodies.items():
+            response = await http.admin.patch(
+                "/admin/settings/default", content=body, headers=TOKEN
+            )
+            assert response.status_code == status
+
+
+async def test_every_route_but_the_pages_needs_the_token(route):
+    async with route(guard=Guard("admin")) as http:
+        routes = [r for r in http.seen.router._admin_port._app.routes if r.path[:3] not in "/ui"]
+        assert len(routes) > 10
+        for each in routes:
+            method = min(each.methods)
+            for headers in ({}, {"Authorization": "Bearer wrong"}, {"Cookie": "token=admin"}):
+                response = await http.admin.request(method, each.path, json={}, headers=headers)
+                assert response.status_code == 401, each.path
+        page = await http.admin.get("/", follow_redirects=True)
+    assert (
+        "<title>" in page.text
+        and "frame-ancestors 'none'" in page.headers["content-security-policy"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("guard", "headers", "status", "cause"),
+    [
+        (Guard(), TOKEN, 403, "set LORAKEET_ADMIN_TOKEN"),
+        (Guard("admin", reads_are_open=True), {}, 401, "needs its token"),
+        (Guard("admin"), TOKEN | {"Sec-Fetch-Site": "same-site"}, 403, "another site"),
+        (Guard("admin"), TOKEN, 503, "the operator does not answer"),
+    ],
+)
+async def test_who_may_change_a_setting(route, guard, headers, status, cause):
+    async with route(guard=guard) as http:
+        response = await http.admin.patch("/admin/settings/default", json={}, headers=headers)
+    assert response.status_code == status and cause in response.text
+
+
+async def test_the_admin_token_calls_no_model_without_a_key(route):
+    access = Access(True, {hash_key(b"key"): ApiKey("team", "keys/a")})
+    key = {"x-lorakeet-api-key": "key"}
+    async with route(answers, access=access, guard=Guard("admin")) as http:
+        for headers, code in ((TOKEN, "unauthorized"), (key, "admin_token_needed")):
+            response = await http.admin.post("/admin/chat", json=CHAT, headers=headers)
+            assert (response.status_code, response.json()["error"]["code"]) == (401, code)
+        assert (await http.admin.post("/admin/chat", data=CHAT, headers=TOKEN | key)).is_error
+        response = await http.admin.post("/admin/chat", json=CHAT, headers=TOKEN | key)
+    assert response.json()["choices"][0]["message"]["content"] == "fine"
+    assert http.seen.calls[0][1].tenant == "team"

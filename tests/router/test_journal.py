@@ -1,0 +1,140 @@
+"""What a router remembers of its requests, and what it says of them."""
+
+import itertools
+import math
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.errors import ModelNotFound, Unavailable
+from lorakeet_core.wire import Holding, Load, Output, Timings
+from lorakeet_router.journal import recollection
+from lorakeet_router.journal.explanation import explanation
+from lorakeet_router.journal.recollection import Recollection
+from lorakeet_router.journal.tally import Tally, total
+from lorakeet_router.journal.timeline import KEPT_SECONDS, Timeline
+from lorakeet_router.routing.cost import Backlog, Candidate, Prices
+from lorakeet_router.tenants.record import Attempt, RequestRecord, Usage
+from support.fleets import RATES, FedPool, chain
+
+SQL = RevisionId("team/sql", "sha256:1")
+IDS = map(str, itertools.count())
+
+
+def served(flight, seconds=1.0, timings=None):
+    record = RequestRecord(next(IDS), outcome="ok", usage=Usage(161, 0, 1))
+    record.attempts.append(Attempt(flight.question, flight.chosen, record.started))
+    record.note_first_token(Output(timings=timings))
+    record.first_token_seconds, record.ended = seconds, record.started + seconds
+    return record
+
+
+def pool_of(size, **routing):
+    return FedPool([f"agent-{number}" for number in range(size)], **routing)
+
+
+@given(
+    st.tuples(*[st.floats(0, 10)] * 4),
+    st.integers(0, 1000),
+    st.sampled_from(["slot", "ram", "disk", "absent"]),
+)
+def test_the_terms_shown_are_those_of_the_cost_that_decides(seconds, hits, level):
+    queue, slot_wait, restore, weight = seconds
+    prices, candidate = (
+        Prices([RATES]),
+        Candidate("", Backlog(1, queue, slot_wait), hits, restore, level),
+    )
+    terms = prices.terms(candidate, 1000, weight)
+    assert terms.first_token + terms.added_work == pytest.approx(
+        prices.cost(candidate, 1000, weight)
+    )
+
+
+def test_an_explanation_shows_the_fleet_as_it_was_then():
+    pool = pool_of(3)
+    pool.report("agent-1", blocks=tuple(chain("chat", 8)))
+    record = served(pool.send(chain("chat", 10)))
+    told = explanation(record, "r")
+    assert told["choice"].startswith("agent-1 cost least, 132 ms against 644 ms on agent-")
+    assert told["choice"].endswith("it held 128 tokens of the prompt.")
+    assert [c["chosen"] for c in told["attempts"][0]["candidates"]] == [True, False, False]
+    pool.report("agent-1", {"load": {"other": Load(30, 9000, 9000)}}, dropped_blocks=(b"chat 7",))
+    pool.view.tick(1.0)
+    assert explanation(record, "r") == told
+
+
+@pytest.mark.parametrize(
+    ("report", "routing", "reason"),
+    [
+        ({"holdings": (Holding(SQL, "ram"),)}, {}, "it had the adapter in RAM"),
+        ({"gauges": {"load": {"other": Load(1, 5000)}}}, {}, "its queue was shorter"),
+        ({}, {}, "cost the same as"),
+        ({}, {"policy": "round-robin"}, "The policy round-robin took agent-0"),
+    ],
+)
+def test_the_choice_names_its_reason(report, routing, reason):
+    pool = pool_of(2, **routing)
+    pool.report("agent-1", **report)
+    assert reason in explanation(served(pool.send(chain("chat", 10), SQL)), "r")["choice"]
+
+
+@pytest.mark.parametrize(
+    ("timings", "cause"),
+    [
+        (Timings(queue=0.7, prefill=0.2), "700 ms, went to waiting behind other requests"),
+        (Timings(slot_wait=0.9), "waiting for an adapter slot"),
+        (Timings(adapter_load=0.9, adapter_level="disk"), "loading its adapter from disk"),
+        (Timings(restore=0.9, hit_tokens={"device": 1, "cold": 9}), "its prefix from cold."),
+        (Timings(prefill=0.9), "the prefill of 161 tokens"),
+        (Timings(prefill=0.1), "900 ms, went to the way between router and agent"),
+        (None, "of an older release"),
+    ],
+)
+def test_the_verdict_names_the_longest_wait(timings, cause):
+    told = explanation(served(pool_of(1).send(chain("chat", 10)), 1.0, timings), "r")
+    assert told["verdict"].startswith("The first token took 1 s, against 322 ms predicted.")
+    assert cause in told["verdict"]
+
+
+def test_percentiles_of_several_routers_are_those_of_all_their_requests():
+    rng, flight, routers = random.Random(0), pool_of(1).send([]), [Tally(), Tally()]
+    times = sorted(rng.lognormvariate(-2, 1.5) for _ in range(1000))
+    for seconds in times:
+        routers[seconds > 0.5].count(served(flight, seconds))
+    for name, found in total(routers).to_json()["firstToken"].items():
+        assert found == pytest.approx(times[math.ceil(int(name[1:]) * 10) - 1], rel=0.022)
+
+
+def test_old_steps_go():
+    timeline = Timeline(5)
+    for now in range(1000, 5000):
+        timeline.tally("agent", now).requests += 1
+    steps = timeline.since(0, now)
+    assert sum(step["agent"].requests for step in steps.values()) == KEPT_SECONDS
+    assert len(timeline._steps) == len(steps) and list(timeline.since(4993, now)) == [4990, 4995]
+    assert not timeline.since(0, now + KEPT_SECONDS)
+
+
+@pytest.mark.parametrize("agents", [2, 64])
+def test_a_flood_evicts_neither_the_slow_nor_the_failed_and_takes_bounded_room(agents):
+    kept, flight = Recollection(), pool_of(agents).send([])
+
+    def add(record, error=None):
+        kept.begin(record)
+        if error:
+            record.note_error(error)
+        kept.end(record, 0)
+        return record
+
+    quick, slow = add(served(flight, 0.2)), add(served(flight, 9))
+    failed = add(served(flight), Unavailable("lost"))
+    for _ in range(recollection.MOST_SERVED + 1):
+        last = add(served(flight, 0.1))
+        add(RequestRecord(next(IDS), ended=1), ModelNotFound("none"))
+    assert [kept.find(r.id) for r in (quick, slow, failed, last)] == [None, slow, failed, last]
+    assert kept.pick("slowest", None, 2) == [slow, failed]
+    room = recollection.MOST_SERVED * 16 // max(agents, 16)
+    assert len(kept.pick("recent", None, 10**6)) == room + recollection.MOST_OF_EACH_OTHER + 2
