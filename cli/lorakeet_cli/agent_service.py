@@ -1,14 +1,17 @@
 """`lorakeet agent`."""
 
-import asyncio
 import logging
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from lorakeet_cli import service
 from lorakeet_cli.cores import usable_cores
 from lorakeet_cli.host import listen, require_engine, state_folder
 from lorakeet_cli.models import find_model
+from lorakeet_core.logs import LoggedStream
 from lorakeet_core.settings import Settings
+from lorakeet_core.tracing import is_tracing
 from lorakeet_node_agent.launch import Launch
 
 log = logging.getLogger(__name__)
@@ -30,7 +33,11 @@ def run_agent(
     token = service.required(service.TOKEN)
     own = settings.pool(pool)
     listen(port, "--port", host).close()  # Better to learn that it is busy before the model loads.
-    with state_folder(state_dir) as state:
+    is_tracing()  # Likewise, that spans cannot be sent.
+    with (
+        state_folder(state_dir) as state,
+        redirect_stdout(LoggedStream(sys.stdout, log, logging.INFO)),
+    ):
         log.info("loading %s", own.model)
         launch = Launch(
             name,
@@ -47,4 +54,4 @@ def run_agent(
         )
         from lorakeet_node_agent.service import serve
 
-        asyncio.run(serve(launch, lambda url: log.info("listening at %s", url)))
+        serve(launch, lambda url: log.info("listening at %s", url))

@@ -4,18 +4,19 @@ import asyncio
 import logging
 import os
 import signal
+import sys
+from contextlib import suppress
+from typing import NoReturn
 
 from lorakeet_cli.host import allow_many_connections
-from lorakeet_cli.terminal import one_line
 from lorakeet_core.errors import SetupError
+from lorakeet_core.logs import log_as_service, one_line
 
 # Not flags, since arguments are there for all to see.
 TOKEN, ADMIN_TOKEN = "LORAKEET_TOKEN", "LORAKEET_ADMIN_TOKEN"
+_SERVICES = ("operator", "router", "agent")
 
-
-class _OneLine(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return one_line(super().formatMessage(record))
+log = logging.getLogger(__name__)
 
 
 def prepare_process() -> None:
@@ -23,11 +24,21 @@ def prepare_process() -> None:
     # service has started, and puts its own in place.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     allow_many_connections()
-    handler = logging.StreamHandler()
-    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler])
-    for package in ("cli", "core", "node_agent", "operator", "router"):
-        logging.getLogger(f"lorakeet_{package}").setLevel(logging.INFO)
+    log_as_service(_subcommand())
+
+
+def exit_with(failure: BaseException) -> NoReturn:
+    """A service's last words belong in its log, even if it has yet to begin one."""
+    if _subcommand() in _SERVICES:
+        with suppress(SetupError):
+            log_as_service(_subcommand())
+            log.critical("%s", failure)
+            sys.exit(1)
+    sys.exit(f"lorakeet: {one_line(str(failure))}")
+
+
+def _subcommand() -> str:
+    return sys.argv[1] if sys.argv[1:] else ""
 
 
 def stop_signal() -> asyncio.Event:

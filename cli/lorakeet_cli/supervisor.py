@@ -12,6 +12,7 @@ from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.codec import validator
 from lorakeet_core.errors import SetupError
 from lorakeet_core.settings import PoolSettings
+from lorakeet_core.tracing import LAST_EXPORT_SECONDS, is_tracing
 from lorakeet_node_agent.launch import FLUSH_SECONDS, Launch, Launched
 
 MAX_RESTART_PAUSE = 30.0
@@ -83,8 +84,7 @@ class Supervisor:
             try:
                 return await self._watch(process, replace(agent, url=launched.url))
             except asyncio.CancelledError:
-                if PoolSettings.model_validate(launch.settings).kv.disks:
-                    await _let_it_save(process)
+                await _let_it_save(process, launch)
                 raise
         finally:
             # All its files are crash-safe, and this works on one that hangs.
@@ -107,10 +107,16 @@ class Supervisor:
         self._on_change([AgentAddress(a.name, a.pool, url) for a, url in self._urls.items()])
 
 
-async def _let_it_save(process: asyncio.subprocess.Process) -> None:
+async def _let_it_save(process: asyncio.subprocess.Process, launch: Launch) -> None:
+    """Its KV and its last spans. One that has neither need not be waited for."""
+    kv = PoolSettings.model_validate(launch.settings).kv
+    # A disk that is configured as off may have been switched on since.
+    has_disks = bool(kv.fast.path or kv.cold.path)
+    if not (seconds := has_disks * FLUSH_SECONDS + is_tracing() * LAST_EXPORT_SECONDS):
+        return
     with suppress(ProcessLookupError, TimeoutError):
         process.terminate()
-        async with asyncio.timeout(FLUSH_SECONDS + 1):
+        async with asyncio.timeout(seconds + 1):
             await process.wait()
 
 

@@ -1,20 +1,19 @@
 """An agent as a child of `lorakeet up`. It lives until its standard input closes."""
 
-import asyncio
-import logging
 import os
 import sys
 import threading
 
 from lorakeet_core.codec import validator
 from lorakeet_core.errors import SetupError
+from lorakeet_core.logs import log_to_terminal
 from lorakeet_node_agent.launch import Launch, Launched
 
 
 def main() -> None:
     launch = validator(Launch).validate_json(sys.stdin.readline())
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    logging.basicConfig(format=f"{launch.name}: %(message)s")
+    log_to_terminal("agent", launch.name)
     # Standard output is kept for the answer: what libraries print goes to standard error.
     answers = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -26,7 +25,7 @@ def main() -> None:
     from lorakeet_node_agent.service import serve
 
     try:
-        asyncio.run(serve(launch, lambda url: answer(Launched(url))))
+        serve(launch, lambda url: answer(Launched(url)))
     except (SetupError, OSError) as error:
         answer(Launched(error=str(error)))
         sys.exit(1)

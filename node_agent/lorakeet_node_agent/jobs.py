@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import math
 import time
 from collections import Counter, defaultdict
@@ -10,9 +11,17 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from lorakeet_core.block_keys import root_key, unpack_tokens
-from lorakeet_core.errors import BadRequest, ContextTooLong, Overloaded, RequestError, Unavailable
+from lorakeet_core.errors import (
+    BadRequest,
+    ContextTooLong,
+    Overloaded,
+    RequestError,
+    Unavailable,
+    error_from,
+)
 from lorakeet_core.load import Progress, total_load
 from lorakeet_core.tasks import spawn
+from lorakeet_core.tracing import trace_id_of
 from lorakeet_core.wire import MAX_VOCAB_SIZE, GenerateRequest, Load, Output, Timings
 from lorakeet_node_agent.engine.interface import Engine, EngineInfo, EngineRequest
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
@@ -21,6 +30,8 @@ from lorakeet_node_agent.timeline import EngineTimings, seconds_by_wait
 
 MAX_WAITING = 1024
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(eq=False)
 class Job:
@@ -28,12 +39,17 @@ class Job:
     request: GenerateRequest
     ticket: Ticket
     outputs: asyncio.Queue[Output] = field(default_factory=asyncio.Queue)
-    in_engine: bool = False
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     timings: Timings | None = None
+    submitted_at: float | None = None
     first_token_at: float | None = None
+    ended_at: float = math.inf
     last: Output = field(default_factory=Output)
     """How it ended, once it has."""
+
+    @property
+    def in_engine(self) -> bool:
+        return self.submitted_at is not None
 
     @property
     def outcome(self) -> str:
@@ -147,7 +163,7 @@ class Jobs:
             async with self._pool.lease(job.ticket, request.max_wait) as slot:
                 if slot is not None:
                     _check_tokens(request.prompt, self._pool.vocab_sizes[slot])
-                job.in_engine = True
+                job.submitted_at = time.monotonic()
                 self._engine.submit(replace(work, slot=slot))
                 self._on_change()
                 await job.ended.wait()
@@ -161,19 +177,27 @@ class Jobs:
         del self._jobs[job.id]
         if not job.ended.is_set():
             # However it ended, nobody may be left waiting for more.
-            dropped = Output(failure=Unavailable("the agent dropped it").failure)
-            job.outputs.put_nowait(dropped)
-            job.last = Output(finish="abort") if task.cancelled() else dropped
+            _end(job, Output(failure=Unavailable("the agent dropped it").failure))
+            if task.cancelled():
+                job.last = Output(finish="abort")
         self._on_change()
         self._report_end(job)
 
     def _report_end(self, job: Job) -> None:
+        request, failure = job.request, job.last.failure
+        ids = {"request_id": request.id, "trace_id": trace_id_of(request.traceparent)}
+        if failure is None:
+            log.debug("a request has ended: %s", job.outcome, extra=ids)
+        else:
+            is_callers = isinstance(error_from(failure), BadRequest)
+            level = logging.INFO if is_callers else logging.WARNING
+            log.log(level, "a request failed: %s: %s", failure.code, failure.message, extra=ids)
         for observer in self.observers:
             observer.note_end(job)
 
 
 def _end(job: Job, last: Output) -> None:
-    job.last = last
+    job.last, job.ended_at = last, time.monotonic()
     job.outputs.put_nowait(last)
     job.ended.set()
 

@@ -6,10 +6,12 @@ import signal
 from collections.abc import Callable
 from contextlib import aclosing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.names import http_url
 from lorakeet_core.settings import PoolSettings
+from lorakeet_core.tracing import tracing
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.drain import drain
 from lorakeet_node_agent.engine.options import TorchOptions
@@ -19,8 +21,19 @@ from lorakeet_node_agent.server import start_server
 from lorakeet_node_agent.text.base import read_base_tokenizer
 from lorakeet_node_agent.tier_settings import tier_options
 
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
 
-async def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
+
+def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
+    # Outside the loop, whose end is what ends the last requests and their spans.
+    with tracing("lorakeet-agent", launch.name) as tracer:
+        asyncio.run(_serve(launch, on_listening, tracer))
+
+
+async def _serve(
+    launch: Launch, on_listening: Callable[[str], None], tracer: "Tracer | None"
+) -> None:
     settings = PoolSettings.model_validate(launch.settings)
     model_dir = Path(launch.model_dir)
     tokenizer = read_base_tokenizer(model_dir, settings.chat_template)
@@ -43,6 +56,10 @@ async def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
     peers = AgentClient(launch.token)
     state_dir = Path(launch.state_dir)
     agent = Agent(launch.name, settings, engine, tokenizer, state_dir, peers, launch.kv_folder)
+    if tracer:
+        from lorakeet_node_agent.spans import JobSpans
+
+        agent.jobs.observers.append(JobSpans(tracer))
     running = asyncio.create_task(agent.run())
     stopped = asyncio.create_task(_until_stopped(agent, launch.drain_seconds))
     async with aclosing(peers):
