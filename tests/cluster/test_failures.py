@@ -174,6 +174,55 @@ def test_the_secret_is_emptied_as_a_new_operator_starts(release):
     assert release.secret("token") == token
 
 
+def admin(release, router, route, changes=None):
+    headers = {"Authorization": f"Bearer {release.secret('admin-token')}"}
+    method, url = "GET" if changes is None else "PATCH", f"http://{router.ip}:8001/admin/{route}"
+    return release.http.request(method, url, json=changes, headers=headers)
+
+
+def test_any_router_explains_the_requests_of_all(release):
+    first, second = release.routers()
+    request_id = release.request(PINNED, PROMPT, router=first).headers["x-request-id"]
+    assert admin(release, second, f"requests/{request_id}").json()["router"] == first.name
+    release.complete(PINNED, PROMPT, router=second)
+    listed = admin(release, first, f"requests?model={PINNED}&limit=200").json()
+    assert {each["router"] for each in listed["requests"]} == {first.name, second.name}
+    both = admin(release, second, "traffic").json()
+    with first.paused():
+        alone = admin(release, second, "traffic").json()
+    assert (both["missingRouters"], alone["missingRouters"]) == ([], [first.name])
+    assert both["points"][0]["requests"] >= alone["points"][0]["requests"] > 0
+
+
+def test_an_override_outlives_the_operator_and_an_upgrade(release):
+    def ram_sizes():
+        return {agent["tiers"]["ram"]["size"] for agent in release.agents().values()}
+
+    first, second = release.routers()
+    assert admin(release, first, "settings/default", {"kv.ram.size": "5Mi"}).is_success
+    eventually(lambda: ram_sizes() == {5 * 1024**2})
+    assert release.http.post(f"http://{release.leader().ip}:8080/v1/overrides").status_code == 401
+    release.helm("upgrade")
+    path = f"/api/v1/namespaces/{NAMESPACE}/configmaps/lorakeet-overrides"
+    saved = release.plane.get(path)["data"]
+    operators = release.kubelet.pods("operator")
+    for pod in operators:
+        pod.kill(hold_down=True)
+    refused = admin(release, second, "settings/default", {"kv.ram.size": "6Mi"})
+    assert refused.status_code == 503 and "operator does not answer" in refused.text
+    for pod in operators:
+        pod.is_held_down = False
+    eventually(lambda: admin(release, second, "settings/default", {"kv.ram.slots": 5}).is_success)
+    assert "size: 5Mi" in admin(release, second, "settings").json()["pools"][0]["values"]
+    assert ram_sizes() == {5 * 1024**2}
+
+    release.plane.patch(path, {"data": {"overrides.json": saved["overrides.json"][:30]}})
+    assert "is damaged" in admin(release, first, "settings/default", {"kv.ram.slots": 6}).text
+    release.plane.patch(path, {"data": None})
+    assert admin(release, first, "settings/default", {}).is_success
+    eventually(lambda: ram_sizes() == {4 * 1024**3})
+
+
 def test_keys_and_limits_hold_on_every_router(release):
     def statuses(key, model="base:default"):
         return {release.request(model, PROMPT, 1, r, key).status_code for r in release.routers()}
