@@ -141,6 +141,23 @@ def test_tiers_that_shrink_under_load_change_no_reply_and_lose_no_prefix(
         assert (driver.tiers["ram"].bytes, driver.tiers["device"].size) == (0, 0)
 
 
+def test_blocks_that_are_moved_together_in_ram_are_unchanged(tiny_model, references, tmp_path):
+    prompts = [random_prompt(33, seed) for seed in range(12)]
+    kept = prompts[::4]
+    with tiered(tiny_model, tmp_path, ["ram"], device_size=0, slab_bytes=8 * BLOCK_BYTES) as driver:
+        engine, cascade = driver.engine, driver.engine.cascade
+        for prompt in (*prompts, *kept):
+            ask(driver, prompt, 1)
+        driver.until(lambda: not cascade.device.occupied)
+        assert cascade.pool.committed == 24
+        asyncio.run(engine.set_tiers(changed(engine._options.tiers, ram={"slots": 3})))
+        driver.until(lambda: cascade.pool.committed == 8)
+        for prompt in kept:
+            result = ask(driver, prompt, 1)
+            assert result.cached == 32
+            result.assert_matches(references[None])
+
+
 def test_a_growing_conversation_writes_only_its_new_blocks(tiny_model, tmp_path):
     with tiered(tiny_model, tmp_path, ["fast"], fast={"min_tokens": 32}) as driver:
         for length in (65, 129, 161, 161):
