@@ -1,0 +1,107 @@
+import { pinBadge, readyBadge } from "./adapter-state.js";
+import { listAdapters } from "./api.js";
+import { h } from "./dom.js";
+import { count } from "./format.js";
+import { rememberQuery } from "./links.js";
+import { button, choice, digest, empty, heading, modelLink, searchBox, table } from "./parts.js";
+import { matching } from "./search.js";
+
+const PAGE_ROWS = 50;
+const FILTERS = new Map([
+  ["", ["All", () => true]],
+  ["unready", ["Not ready", (adapter) => !adapter.ready]],
+  ["unmet", ["Pin unmet", (adapter) => adapter.pin === "unmet"]],
+  ["pinned", ["Pinned", (adapter) => adapter.pin === "pinned"]],
+  ["canary", ["Canary", (adapter) => adapter.canary]],
+]);
+const COLUMNS = [
+  { title: "Adapter", class: "lead name", cell: (row) => modelLink(row.name) },
+  { title: "State", cell: readyBadge },
+  { title: "Pin", cell: pinBadge },
+  { title: "Why", class: "wide prose", cell: (row) => row.message },
+  { title: "Revision", cell: (row) => row.revision && digest(row.revision) },
+  {
+    title: "Canary",
+    class: "tight",
+    cell: ({ canary }) => canary && [digest(canary.revision), ` at ${canary.percent}%`],
+  },
+  { title: "Priority", class: "number", cell: (row) => row.priority },
+  { title: "Pool", class: "tight", cell: (row) => row.pool },
+];
+
+const byName = new Intl.Collator("en", { numeric: true }).compare;
+const urgency = (adapter) => (adapter.ready ? Number(adapter.pin === "unmet") : 2);
+const searchable = (row) =>
+  [row.name, row.pool, row.reason, row.message, row.revision, row.canary?.revision].join(" ");
+
+export function adaptersPage({ query, redraw }) {
+  const state = {
+    q: query.get("q") ?? "",
+    show: FILTERS.has(query.get("show")) ? query.get("show") : "",
+    page: Math.max(Number.parseInt(query.get("page")) || 1, 1),
+  };
+  let listed, sorted, found;
+
+  function change(changes) {
+    Object.assign(state, { page: 1 }, changes);
+    found = matching(sorted, state.q, searchable);
+    rememberQuery({ ...state, page: state.page > 1 && state.page });
+    redraw();
+  }
+
+  function pager(page, total) {
+    const last = Math.ceil(total / PAGE_ROWS);
+    // A button that is truly disabled would drop the keyboard's focus.
+    const turn = (text, to) => {
+      const exists = to >= 1 && to <= last;
+      return button(text, () => exists && change({ page: to }), { "aria-disabled": !exists });
+    };
+    const range = `${count((page - 1) * PAGE_ROWS + 1)}–${count(Math.min(page * PAGE_ROWS, total))}`;
+    return h(
+      "div.row.end",
+      h("span.muted", { role: "status" }, total ? `${range} of ${count(total)}` : "None"),
+      last > 1 && [turn("Previous", page - 1), turn("Next", page + 1)],
+    );
+  }
+
+  function nothing() {
+    if (sorted.length) return empty("No adapter matches", "Try fewer words, or another filter.");
+    return empty("No adapters yet", "Apply one with kubectl, or give its file to lorakeet up.");
+  }
+
+  return {
+    title: "Adapters",
+    async load() {
+      const latest = await listAdapters();
+      if (latest === listed) return;
+      listed = latest;
+      sorted = latest.toSorted((a, b) => urgency(b) - urgency(a) || byName(a.name, b.name));
+      found = matching(sorted, state.q, searchable);
+    },
+    shown() {
+      if (query.has("search")) document.querySelector("input[type=search]").focus();
+    },
+    view() {
+      const rows = found.filter(FILTERS.get(state.show)[1]);
+      const page = Math.max(Math.min(state.page, Math.ceil(rows.length / PAGE_ROWS)), 1);
+      const shown = rows.slice((page - 1) * PAGE_ROWS, page * PAGE_ROWS);
+      const option = ([value, [text, holds]]) => [
+        value,
+        [text, " ", h("small", count(found.filter(holds).length))],
+      ];
+      return [
+        heading("Adapters", h("span.muted", "Those that need attention come first")),
+        h(
+          "div.row",
+          searchBox("Search adapters", {
+            value: state.q,
+            oninput: (event) => change({ q: event.target.value }),
+          }),
+          choice("Show", [...FILTERS].map(option), state.show, (show) => change({ show })),
+          pager(page, rows.length),
+        ),
+        h("div.card", rows.length ? table(COLUMNS, shown, (row) => ({ key: row.name })) : nothing()),
+      ];
+    },
+  };
+}

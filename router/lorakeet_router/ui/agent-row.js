@@ -1,0 +1,45 @@
+// One agent at a glance.
+
+import { h } from "./dom.js";
+import { TIER_NAMES, bytes, count } from "./format.js";
+import { agentLink, badge, bar } from "./parts.js";
+import { slots } from "./slots.js";
+
+export function agentState({ ready, leaving }) {
+  if (!ready) return badge("bad", "Not ready");
+  return leaving ? badge("warn", "Leaving") : badge("good", "Ready");
+}
+
+export function isTroubled({ ready, leaving, tiers }) {
+  return !ready || leaving || Object.values(tiers).some((tier) => tier.failing);
+}
+
+function tierGauge(title, { bytes: used, size, failing }) {
+  const state = failing ? h("b.error", "failing") : h("b", size ? bytes(used) : "off");
+  return h(
+    "div.gauge",
+    { class: !size && !failing && "off" },
+    h("div.label", title, state),
+    bar(size, [failing ? "bad" : "tier", used]),
+    h("div.note", size > 0 && `of ${bytes(size)}`),
+  );
+}
+
+export function agentRow(agent, { showsPool, mostNamed, trends }) {
+  const load = `${count(agent.running)} running · ${count(agent.waiting)} waiting`;
+  const gauge = ([tier, title]) => tierGauge(title, agent.tiers[tier]);
+  return h(
+    "li.agent",
+    { key: agent.name },
+    h(
+      "div",
+      h("div.row", h("h3", agentLink(agent.name)), agentState(agent)),
+      h("div.note", showsPool && `${agent.pool} · `, agent.ready ? load : "Starting, or lost"),
+    ),
+    agent.ready && [
+      slots(agent, mostNamed),
+      h("div.gauges", Object.entries(TIER_NAMES).map(gauge)),
+      h("div.gauges", trends(agent.name)),
+    ],
+  );
+}

@@ -1,0 +1,61 @@
+// Calls to the router's admin port.
+
+import { askForToken, token } from "./token.js";
+
+const PATIENCE_MS = 10_000;
+
+/** The router answered, and said no. */
+export class Refusal extends Error {
+  constructor(response, error) {
+    super(error?.message ?? `The router answered with status ${response.status}.`);
+    this.status = response.status;
+    this.code = error?.code;
+    this.fields = error?.fields;
+    this.requestId = response.headers.get("x-request-id");
+  }
+}
+
+/** A call with a `signal` of its own has no deadline. */
+export async function call(path, { method = "GET", body, headers, signal } = {}) {
+  for (;;) {
+    const bearer = token();
+    const response = await fetch(`/admin/${path}`, {
+      method,
+      body: body && JSON.stringify(body),
+      cache: "no-store",
+      signal: signal ?? AbortSignal.timeout(PATIENCE_MS),
+      headers: {
+        ...headers,
+        ...(body && { "content-type": "application/json" }),
+        ...(bearer && { authorization: `Bearer ${bearer}` }),
+      },
+    });
+    if (response.ok || response.status === 304) return response;
+    const refusal = new Refusal(response, (await response.json().catch(() => null))?.error);
+    if (!needsToken(refusal)) throw refusal;
+    const hasNewToken = token() && token() !== bearer;
+    if (!hasNewToken && !(await askForToken())) throw refusal;
+  }
+}
+
+export const needsToken = (error) => error?.code === "admin_token_needed";
+
+export async function json(path, options) {
+  return (await call(path, options)).json();
+}
+
+let adapters = { tag: null, rows: null };
+
+/** The same array for as long as nothing changes. */
+export async function listAdapters() {
+  const headers = adapters.tag && { "if-none-match": adapters.tag };
+  const response = await call("adapters", { headers });
+  if (response.status !== 304) {
+    adapters = { tag: response.headers.get("etag"), rows: (await response.json()).adapters };
+  }
+  return adapters.rows;
+}
+
+export function describeFailure(error) {
+  return error instanceof Refusal ? error.message : "The router did not answer.";
+}

@@ -1,0 +1,52 @@
+// What an operator should see before anything else.
+
+import { h } from "./dom.js";
+import { TIER_NAMES, plural, sentence, some } from "./format.js";
+import { link, notice } from "./parts.js";
+
+const MOST_PROBLEMS = 3;
+const names = (agents) => some(agents.map((agent) => agent.name));
+
+export function agentNotices(agents) {
+  const down = agents.filter((agent) => !agent.ready);
+  const ofTier = ([tier, title]) => {
+    const failing = agents.filter((agent) => agent.tiers[tier].failing);
+    const spent = agents.filter((agent) => agent.tiers[tier].budgetLeft === 0);
+    return [
+      failing.length > 0 &&
+        notice("bad", `${title} is failing`, `on ${names(failing)}. Its hits are recomputed.`),
+      spent.length > 0 &&
+        notice("warn", `${title} has spent its write budget`, `on ${names(spent)}.`),
+    ];
+  };
+  return [
+    down.length > 0 && notice("bad", `${plural(down.length, "agent")} not ready:`, names(down)),
+    Object.entries(TIER_NAMES).map(ofTier),
+  ];
+}
+
+export function fleetNotices({ ready, notReadyBecause, adapters, overrides, problems, agents }) {
+  const problem = ({ where, message }) => notice("bad", `${where}:`, message);
+  const hidden = problems.slice(MOST_PROBLEMS);
+  const unready = adapters.total - adapters.ready;
+  const brief = (tone, amount, text, href) =>
+    amount > 0 && notice(tone, text, null, link(href, tone === "info" ? "Review" : "See why"));
+  return [
+    !ready && notice("warn", "Not ready.", sentence(notReadyBecause)),
+    agentNotices(agents),
+    problems.slice(0, MOST_PROBLEMS).map(problem),
+    hidden.length > 0 &&
+      h("details", h("summary", plural(hidden.length, "more problem")), hidden.map(problem)),
+    h(
+      "div.briefs",
+      brief("bad", unready, `${plural(unready, "adapter")} not ready`, "#/adapters?show=unready"),
+      brief(
+        "warn",
+        adapters.pinsUnmet,
+        `${plural(adapters.pinsUnmet, "pin")} unmet`,
+        "#/adapters?show=unmet",
+      ),
+      brief("info", overrides, `${plural(overrides, "setting")} overridden`, "#/settings"),
+    ),
+  ];
+}

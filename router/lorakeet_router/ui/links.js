@@ -1,0 +1,32 @@
+// Addresses inside the dashboard.
+
+export const escapePath = (name) => name.split("/").map(encodeURIComponent).join("/");
+
+export const toAdapter = (name) => `#/adapters/${escapePath(name)}`;
+export const toAgent = (name) => `#/agents/${encodeURIComponent(name)}`;
+export const toRequest = (id) => `#/requests/${encodeURIComponent(id)}`;
+
+/** Empty values are left out. */
+export function withQuery(path, values) {
+  const query = String(new URLSearchParams(Object.entries(values).filter(([, value]) => value)));
+  return query ? `${path}?${query}` : path;
+}
+
+/** Keeps a page's filters in its address, without adding a step for the back button. */
+export function rememberQuery(values) {
+  history.replaceState(history.state, "", withQuery(location.hash.split("?")[0], values));
+}
+
+/** `#/adapters/team/sql?a=b` is the section "adapters", with the name "team/sql". */
+export function parseAddress() {
+  const [, section, name, query] = location.hash.match(/^#?\/?([^/?]*)\/?([^?]*)(.*)$/);
+  return { section, name: unescaped(name), query: new URLSearchParams(query) };
+}
+
+function unescaped(text) {
+  try {
+    return decodeURIComponent(text);
+  } catch {
+    return text;
+  }
+}
