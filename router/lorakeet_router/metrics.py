@@ -1,124 +1,80 @@
-"""Prometheus metrics. No label holds text that a client chose, so their number is bounded."""
+"""Prometheus metrics. A label that holds a tenant's or an adapter's name has a cap."""
 
-import time
+import asyncio
+import copy
 from collections.abc import Callable, Iterator
-from functools import cache
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from lorakeet_core.catalog import Catalog
 from lorakeet_router.canary_metrics import CanaryMetrics
 from lorakeet_router.fleet import Fleet
+from lorakeet_router.fleet_metrics import FleetMetrics
+from lorakeet_router.pool_metrics import FIRST_TOKEN_BOUNDS, PoolMetrics
+from lorakeet_router.tenant_metrics import TenantMetrics
 from lorakeet_router.tenants.limits import Limiter
 from lorakeet_router.tenants.record import RequestRecord
 from lorakeet_router.text.cache import TokenizerCache
 from lorakeet_router.tier_metrics import TierMetrics
 
-_LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
-_TOKENS = {
-    "prompt_tokens": "Prompt tokens, cached or not.",
-    "cached_tokens": "Prompt tokens served from a cache.",
-    "output_tokens": "Tokens generated.",
-}
+SAMPLES_AT_A_TIME = 250
 
 
 class Metrics:
     def __init__(self, fleet: Fleet, tokenizers: TokenizerCache, limiter: Limiter) -> None:
-        self.registry = registry = CollectorRegistry()
-        registry.register(_FleetGauges(fleet))
-        registry.register(_TenantGauges(limiter))
-        self._canaries = CanaryMetrics(fleet, _LATENCY_BUCKETS)
-        registry.register(self._canaries)
-        registry.register(TierMetrics(fleet))
-        registry.register(_TokenizerMetrics(tokenizers))
-
-        def counter(name: str, text: str, *labels: str) -> Callable[..., Counter]:
-            return cache(Counter(f"lorakeet_{name}", text, labels, registry=registry).labels)
-
-        ended = "Generation requests that have ended."
-        self._requests = counter("requests", ended, "pool", "outcome")
-        self._tenant_requests = counter("tenant_requests", ended, "tenant", "outcome")
-        self._tokens = [
-            (counter(name, text, "pool"), counter(f"tenant_{name}", text, "tenant"))
-            for name, text in _TOKENS.items()
-        ]
-        first_token = Histogram(
-            "lorakeet_time_to_first_token_seconds",
-            "From a request's arrival to its first token.",
-            ["pool"],
-            buckets=_LATENCY_BUCKETS,
-            registry=registry,
-        )
-        self._first_token = cache(first_token.labels)
+        self.registry = CollectorRegistry()
+        self._pools, self._tenants = PoolMetrics(fleet), TenantMetrics(fleet, limiter)
+        self._canaries = CanaryMetrics(fleet, FIRST_TOKEN_BOUNDS)
+        for collector in (
+            self._pools,
+            self._tenants,
+            self._canaries,
+            FleetMetrics(fleet),
+            TierMetrics(fleet),
+            _TokenizerMetrics(tokenizers),
+        ):
+            self.registry.register(collector)
+        ProcessCollector("lorakeet_router", registry=self.registry)
 
     def count(self, name: str, text: str, read: Callable[[], float]) -> None:
         """Shows a count that is kept elsewhere."""
-        self.registry.register(_Count(f"lorakeet_{name}", text, read))
+        self.registry.register(
+            _Collected(lambda: CounterMetricFamily(f"lorakeet_{name}", text, read()))
+        )
 
     def observe(self, record: RequestRecord) -> None:
-        target, usage, seconds = record.target, record.usage, record.first_token_seconds
-        pool, tenant = target.pool if target else "", record.caller.tenant if record.caller else ""
-        if target:
-            self._canaries.observe(target, record.outcome, seconds, usage.completion_tokens)
-        self._requests(pool, record.outcome).inc()
-        self._tenant_requests(tenant, record.outcome).inc()
-        if seconds is not None:
-            self._first_token(pool).observe(seconds)
-        if usage.prompt_tokens:
-            counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
-            for (by_pool, by_tenant), tokens in zip(self._tokens, counts, strict=True):
-                by_pool(pool).inc(tokens)
-                by_tenant(tenant).inc(tokens)
+        self._pools.observe(record)
+        self._tenants.observe(record)
+        if target := record.target:
+            seconds, tokens = record.first_token_seconds, record.usage.completion_tokens
+            self._canaries.observe(target, record.outcome, seconds, tokens)
 
 
-class _Count(Collector):
-    def __init__(self, name: str, text: str, read: Callable[[], float]) -> None:
-        self._name, self._text, self._read = name, text, read
+async def render(registry: Collector) -> bytes:
+    """As `generate_latest` does, but a little at a time, so that streams go on meanwhile."""
+    pieces = []
+    for family in registry.collect():
+        for start in range(0, len(family.samples) or 1, SAMPLES_AT_A_TIME):
+            await asyncio.sleep(0)
+            text = _text_of(family, slice(start, start + SAMPLES_AT_A_TIME))
+            # Only the first piece keeps the lines HELP and TYPE.
+            pieces.append(text.split(b"\n", 2)[2] if start else text)
+    return b"".join(pieces)
+
+
+def _text_of(family: Metric, samples: slice) -> bytes:
+    part = copy.copy(family)
+    part.samples = family.samples[samples]
+    return generate_latest(_Collected(lambda: part))
+
+
+class _Collected(Collector):
+    def __init__(self, family: Callable[[], Metric]) -> None:
+        self._family = family
 
     def collect(self) -> Iterator[Metric]:
-        yield CounterMetricFamily(self._name, self._text, self._read())
-
-
-class _TenantGauges(Collector):
-    def __init__(self, limiter: Limiter) -> None:
-        self._limiter = limiter
-
-    def collect(self) -> Iterator[Metric]:
-        in_flight = GaugeMetricFamily(
-            "lorakeet_tenant_requests_in_flight", "Its requests on this router.", labels=["tenant"]
-        )
-        for tenant, count in self._limiter.running.items():
-            in_flight.add_metric([tenant], count)
-        yield in_flight
-
-
-class _FleetGauges(Collector):
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        fleet = self._fleet
-        catalog = fleet.catalog or Catalog()
-        labels = ["pool", "agent"]
-        up = GaugeMetricFamily("lorakeet_agent_up", "Whether its stream is open.", labels=labels)
-        in_flight = GaugeMetricFamily(
-            "lorakeet_requests_in_flight", "This router's requests on an agent.", labels=labels
-        )
-        ejected = GaugeMetricFamily(
-            "lorakeet_agent_ejected", "Whether it is up, but passed over as hung.", labels=labels
-        )
-        for agent in catalog.agents:
-            names, view = [agent.pool, agent.name], fleet.pools[agent.pool].agents.get(agent.name)
-            up.add_metric(names, view is not None)
-            in_flight.add_metric(names, view.requests if view else 0)
-            ejected.add_metric(names, view is not None and not view.is_healthy(time.monotonic()))
-        adapters = GaugeMetricFamily("lorakeet_adapters", "Adapters, by state.", labels=["state"])
-        ready = sum(entry.status.ready.holds for entry in catalog.adapters.values())
-        adapters.add_metric(["ready"], ready)
-        adapters.add_metric(["not_ready"], len(catalog.adapters) - ready)
-        yield from (up, in_flight, ejected, adapters)
+        yield self._family()
 
 
 class _TokenizerMetrics(Collector):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, Query, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry
 from pydantic_core import to_json
 from starlette.types import ASGIApp
 
@@ -23,6 +23,7 @@ from lorakeet_router.admin.settings import Operator, change_settings, describe_s
 from lorakeet_router.fleet import Fleet
 from lorakeet_router.journal.journal import Findings, Inquiry, Journal, Listing
 from lorakeet_router.journal.recollection import Show
+from lorakeet_router.metrics import render
 from lorakeet_router.openai_api.replies import Json
 from lorakeet_router.web import new_app
 
@@ -56,7 +57,7 @@ def admin_app(
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(await render(registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/admin/targets")
     async def targets() -> Response:
