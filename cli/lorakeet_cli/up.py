@@ -33,6 +33,7 @@ from lorakeet_core.settings import Settings
 from lorakeet_core.tracing import tracing
 from lorakeet_node_agent.launch import Launch
 from lorakeet_operator.local import LocalOperator
+from lorakeet_operator.metrics import ReconcilerMetrics
 from lorakeet_router.admin.guard import Guard
 from lorakeet_router.router import Router
 from lorakeet_router.tenants.usage_log import UsageLog
@@ -102,6 +103,7 @@ async def _run(
             usage=usage,
             tracer=tracer,
             operator=reconciler.change_overrides,
+            collectors=[ReconcilerMetrics(reconciler)],
         )
 
         async def run_agents() -> None:

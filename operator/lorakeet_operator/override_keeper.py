@@ -48,6 +48,10 @@ class OverrideKeeper:
         self._outage = Outage(log, "keeping the overrides")
         self._adopt(self._saved)
 
+    @property
+    def is_failing(self) -> bool:
+        return self._outage.is_on
+
     async def refresh(self) -> bool:
         """False if it is worth trying again. Those that cannot be read stay as they were."""
         async with self._turn:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from lorakeet_core.agent_client import AgentClient
+from lorakeet_core.agent_state import AgentState
 from lorakeet_core.agent_watch import AgentWatch
 from lorakeet_core.api_keys import KeySecret
 from lorakeet_core.archive import Archive
@@ -46,10 +47,11 @@ class Reconciler:
         self.planned_at = time.monotonic()
         self.catalog_stamp = Stamp(term, 0)
         """That of the catalog which has the plan's statuses."""
+        self.passes, self.pass_seconds = 0, 0.0
         self.couriers = Couriers(client)
-        self._settings, self._publish, self._save = settings, publish, save
+        self.settings, self._publish, self._save = settings, publish, save
         self._stamp = Stamp(term, 0)
-        self._published: Catalog | None = None
+        self.published: Catalog | None = None
         self._wishes: Mapping[str, Wish] | None = None
         self._saved_candidates: SavedCandidates | None = None
         self._secrets: Secrets = {}
@@ -61,7 +63,7 @@ class Reconciler:
         self._problems: tuple[Problem, ...] = ()
         self._agents: tuple[AgentAddress, ...] = ()
         self._sites: Mapping[str, Site] = {}
-        self._routers_behind = False
+        self.routers_behind = False
         self._due = asyncio.Event()
         self._agents_changed = Signal()
         self._watch = AgentWatch(client, self._on_agent_report, serving=False)
@@ -70,6 +72,14 @@ class Reconciler:
         self.overrides = OverrideKeeper(settings, overrides)
         """Refresh it before `set_wishes`, or agents would be told to drop theirs."""
         self.overrides.on_change = self._due.set
+        self.failing: dict[str, Callable[[], bool]] = {
+            "keep_overrides": lambda: self.overrides.is_failing
+        }
+        """Whether each task that is retried fails just now. Its owner may add more."""
+
+    @property
+    def live(self) -> Mapping[AgentAddress, AgentState]:
+        return self._watch.live
 
     def restore(self, records: Mapping[str, Record]) -> None:
         """What the last operator knew. Call it before `set_wishes`."""
@@ -102,8 +112,8 @@ class Reconciler:
         self._due.set()
 
     def set_routers_behind(self, behind: bool) -> None:
-        if behind != self._routers_behind:
-            self._routers_behind = behind
+        if behind != self.routers_behind:
+            self.routers_behind = behind
             self._due.set()
 
     def set_addresses(self, own: str, routers: Mapping[str, str]) -> None:
@@ -111,7 +121,7 @@ class Reconciler:
         self._due.set()
 
     async def change_overrides(self, order: OverrideOrder) -> OverrideAnswer:
-        if order.pool not in self._settings.pools:
+        if order.pool not in self.settings.pools:
             return OverrideAnswer(
                 failure=NotFound(f"there is no pool {quoted(order.pool)}").failure
             )
@@ -120,7 +130,7 @@ class Reconciler:
                 return OverrideAnswer(refusals=refusals)
         except (SetupError, Unreachable) as error:
             return OverrideAnswer(failure=Unavailable(f"it cannot be saved: {error}").failure)
-        while self._published is None or self._published.tiers != self.overrides.tiers:
+        while self.published is None or self.published.tiers != self.overrides.tiers:
             await self.planned.wait()
         return OverrideAnswer(self.catalog_stamp)
 
@@ -145,8 +155,10 @@ class Reconciler:
                 if self._wishes is not None:
                     started = time.monotonic()
                     await self._reconcile(self._wishes)
+                    seconds = time.monotonic() - started
+                    self.passes, self.pass_seconds = self.passes + 1, self.pass_seconds + seconds
                     # Resting lets a burst of reports share a pass, and others share the loop.
-                    await asyncio.sleep(min(2 * (time.monotonic() - started), 1.0))
+                    await asyncio.sleep(min(2 * seconds, 1.0))
         finally:
             for chore in chores:
                 chore.cancel()
@@ -157,9 +169,7 @@ class Reconciler:
         while True:
             await asyncio.sleep(RESYNC_SECONDS)
             await self.overrides.refresh()
-            await self.overrides.drop_needless(
-                {p: self._agents_of(p) for p in self._settings.pools}
-            )
+            await self.overrides.drop_needless({p: self._agents_of(p) for p in self.settings.pools})
 
     def _agents_of(self, pool: str) -> Agents:
         return [self._watch.live.get(agent) for agent in self._agents if agent.pool == pool]
@@ -174,7 +184,7 @@ class Reconciler:
         snapshot = Snapshot(
             wishes,
             self.plan.records,
-            self._settings,
+            self.settings,
             live,
             self._sites,
             self._saved_candidates,
@@ -186,18 +196,18 @@ class Reconciler:
         orders = {
             (agent, live[agent].epoch): replace(
                 desired,
-                keep_retired=self._routers_behind,
+                keep_retired=self.routers_behind,
                 overrides=self.overrides.for_agents[agent.pool],
             )
             for agent, desired in plan.desired.items()
         }
         if (keys := self._new_keys) is not None:
-            self._access, self._key_problems = make_access(self._settings, keys, self._access)
+            self._access, self._key_problems = make_access(self.settings, keys, self._access)
             self._new_keys = None
         problems = (*self._problems, *self._key_problems, *self.overrides.problems)
         catalog = make_catalog(
             plan,
-            self._settings,
+            self.settings,
             self._agents,
             problems,
             self._access,
@@ -209,9 +219,9 @@ class Reconciler:
         if self._save and plan.records != self.plan.records:
             await self._save(plan.records)
         stamp = replace(self._stamp, sequence=self._stamp.sequence + 1)
-        if catalog != self._published:
+        if catalog != self.published:
             await self._publish(replace(catalog, stamp=stamp))
-            self._published, self.catalog_stamp = catalog, stamp
+            self.published, self.catalog_stamp = catalog, stamp
         if self._archivist:
             self._archivist.note(self.plan.records, plan.records)
         self.plan, self._stamp, self.planned_at = plan, stamp, time.monotonic()
@@ -219,6 +229,6 @@ class Reconciler:
         self.planned.notify()
 
     async def _open_archive(self) -> Archive:
-        policy = source_policy(self._settings, self._home)
+        policy = source_policy(self.settings, self._home)
         assert policy.archive_uri
         return await Archive.open(policy.archive_uri, policy.archive_secret, self._secrets)

@@ -42,8 +42,12 @@ class Announcer:
         self._due.set()
 
     @property
+    def is_failing(self) -> bool:
+        return self._outage.is_on
+
+    @property
     def holdup(self) -> str:
-        if self._outage.is_on:
+        if self.is_failing:
             return "routers cannot be told of it, since the operator cannot write to Redis"
         return "routers have yet to hear of it" if self._routers else "no router is ready"
 

@@ -70,6 +70,11 @@ class Leader:
         self._statuses = StatusWriter(
             api, self._adapters, self.reconciler, self._announcer, self._events
         )
+        self.reconciler.failing |= {
+            "publish_catalog": lambda: self._announcer.is_failing,
+            "reach_routers": lambda: self.reconciler.routers_behind,
+            "write_status": lambda: self._statuses.is_failing,
+        }
 
     @property
     def stalled_seconds(self) -> float:

@@ -9,6 +9,12 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from aiohttp import web
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    ProcessCollector,
+    generate_latest,
+)
 
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.codec import decode, encode
@@ -27,6 +33,7 @@ from lorakeet_operator.kube.credentials import (
 from lorakeet_operator.kube.installation import Installation
 from lorakeet_operator.kube.leader import Leader
 from lorakeet_operator.kube.lease import Lease
+from lorakeet_operator.metrics import PREFIX, ReconcilerMetrics, StandbyMetrics
 from lorakeet_operator.reconciler import RESYNC_SECONDS
 
 # A restart does not mend the API server, and its back-off would delay the recovery. So be slow.
@@ -51,6 +58,7 @@ class KubeOperator:
         """Until cancelled."""
         app = web.Application()
         app.add_routes([web.get("/healthz", self._liveness), web.get("/readyz", self._readiness)])
+        app.router.add_get("/metrics", self._metrics)
         app.router.add_post(OVERRIDES_PATH, self._change_overrides)
         probes = web.AppRunner(
             app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1
@@ -119,6 +127,15 @@ class KubeOperator:
         if self._leader is None or not self._leader.is_planning:
             return OverrideAnswer(failure=Unavailable("another operator is taking over").failure)
         return await self._leader.reconciler.change_overrides(order)
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        """Only the leader speaks of the fleet, so that a sum over operators is right."""
+        registry = CollectorRegistry()
+        ProcessCollector(PREFIX, registry=registry)
+        leader = self._leader
+        registry.register(ReconcilerMetrics(leader.reconciler) if leader else StandbyMetrics())
+        headers = {"Content-Type": CONTENT_TYPE_LATEST}
+        return web.Response(body=generate_latest(registry), headers=headers)
 
     async def _liveness(self, _: web.Request) -> web.Response:
         contact = self._lease.contact if self._lease else None

@@ -66,6 +66,10 @@ class StatusWriter:
         self._owed, self._queued = asyncio.Event(), Signal()
         self._outage = Outage(log, "writing a status")
 
+    @property
+    def is_failing(self) -> bool:
+        return self._outage.is_on and any(debt.failures for debt in self._debts.values())
+
     def check(self, name: str) -> None:
         """Its stored status may differ from the wanted one."""
         if name not in self._debts:

@@ -1,0 +1,148 @@
+"""The operator's metrics. Anyone may read them, so no label names a tenant or adapter."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from prometheus_client.core import GaugeMetricFamily, Metric, SummaryMetricFamily
+from prometheus_client.registry import Collector
+
+from lorakeet_core.catalog import Catalog
+from lorakeet_core.metric_families import gauges
+from lorakeet_core.settings import Settings
+from lorakeet_operator.demand import Demand, demand_of, grantable
+from lorakeet_operator.planner.claims import rank_of
+from lorakeet_operator.reconciler import Reconciler
+
+PREFIX = "lorakeet_operator"
+_UNMET_REASONS = (
+    *("Pinning", "NoRevision", "PinFailed"),
+    *("Outranked", "NamespaceCap", "TooFewAgents", "PinsDisabled"),
+)
+
+
+def _leadership(*, leads: bool) -> Metric:
+    return GaugeMetricFamily(f"{PREFIX}_leader", "Whether this operator leads.", leads)
+
+
+class StandbyMetrics(Collector):
+    def collect(self) -> Iterator[Metric]:
+        yield _leadership(leads=False)
+
+
+class ReconcilerMetrics(Collector):
+    def __init__(self, reconciler: Reconciler) -> None:
+        self._reconciler = reconciler
+
+    def collect(self) -> Iterator[Metric]:
+        reconciler = self._reconciler
+        yield _leadership(leads=True)
+        yield SummaryMetricFamily(
+            f"{PREFIX}_reconcile_seconds",
+            "Passes over every adapter, since it began to lead.",
+            reconciler.passes,
+            reconciler.pass_seconds,
+        )
+        failing = (([task], is_failing()) for task, is_failing in reconciler.failing.items())
+        yield gauges(
+            f"{PREFIX}_failing", "Whether a task fails, and is retried.", ["task"], failing
+        )
+        # Before its first pass it would report an empty fleet, and an autoscaler would act on that.
+        if catalog := reconciler.published:
+            # All at once, since a pass may come between two of them.
+            yield from list(self._fleet(catalog))
+
+    def _fleet(self, catalog: Catalog) -> Iterator[Metric]:
+        reconciler, settings = self._reconciler, self._reconciler.settings
+        wanted = {
+            name: record.spec.replicas
+            for name, record in reconciler.plan.records.items()
+            if record.spec and record.spec.pinned and name in catalog.adapters
+        }
+        yield _adapters(catalog, settings)
+        yield from _pins(catalog, settings, wanted)
+        for name, text, agents in (
+            ("expected", "Agents that have a pod or a process.", catalog.agents),
+            ("up", "Agents whose stream is open.", reconciler.live),
+        ):
+            counts = Counter(agent.pool for agent in agents)
+            by_pool = (([pool], counts[pool]) for pool in settings.pools)
+            yield gauges(f"{PREFIX}_agents_{name}", text, ["pool"], by_pool)
+        overridden = (
+            ([pool, key], key in tiers.overrides)
+            for pool, tiers in reconciler.overrides.tiers.items()
+            for key in tiers.configured
+        )
+        yield gauges(
+            f"{PREFIX}_override_active",
+            "Whether a setting has been changed live.",
+            ["pool", "key"],
+            overridden,
+        )
+        yield GaugeMetricFamily(
+            f"{PREFIX}_problems", "Faults in its input, as in /admin/state.", len(catalog.problems)
+        )
+        demands = {pool: self._demand(pool, catalog, wanted) for pool in settings.pools}
+        yield gauges(
+            "lorakeet_pool_demand",
+            "How many agents the pool's work would fill.",
+            ["pool"],
+            (([pool], demand.agents) for pool, demand in demands.items()),
+        )
+        yield gauges(
+            f"{PREFIX}_demand",
+            "The terms of lorakeet_pool_demand, which is the largest.",
+            ["pool", "term"],
+            (([pool, term], n) for pool, own in demands.items() for term, n in vars(own).items()),
+        )
+
+    def _demand(self, pool: str, catalog: Catalog, wanted: Mapping[str, int]) -> Demand:
+        settings, live = self._reconciler.settings, self._reconciler.live
+        ranks = sorted(
+            rank_of(name, entry.priority, entry.created)
+            for name in wanted
+            if (entry := catalog.adapters[name]).pool == pool and entry.status.revision
+        )
+        own = {name: wanted[name] for *_, name in ranks}
+        namespaces = {name.partition("/")[0] for name in own}
+        caps = {namespace: settings.tenant(namespace).max_pins for namespace in namespaces}
+        agents = [state.gauges for agent, state in live.items() if agent.pool == pool]
+        return demand_of(settings.pools[pool], agents, grantable(own, caps))
+
+
+def _pool_label(pool: str, settings: Settings) -> str:
+    """A tenant may write any name there."""
+    return pool if pool in settings.pools else ""
+
+
+def _adapters(catalog: Catalog, settings: Settings) -> Metric:
+    counts = Counter({(pool, "ready", "Ready"): 0 for pool in settings.pools})
+    for entry in catalog.adapters.values():
+        status = entry.status
+        state = "ready" if status.ready.holds else "refused" if status.settled else "pending"
+        counts[_pool_label(entry.pool, settings), state, status.ready.reason] += 1
+    return gauges(
+        f"{PREFIX}_adapters",
+        "Adapters, by the reason of their condition Ready.",
+        ["pool", "state", "reason"],
+        counts.items(),
+    )
+
+
+def _pins(catalog: Catalog, settings: Settings, wanted: Mapping[str, int]) -> Iterator[Metric]:
+    asked, held = (Counter({(pool,): 0 for pool in settings.pools}) for _ in range(2))
+    unmet = Counter({(pool, reason): 0 for pool in settings.pools for reason in _UNMET_REASONS})
+    for name, replicas in wanted.items():
+        entry = catalog.adapters[name]
+        pool, status = _pool_label(entry.pool, settings), entry.status
+        asked[pool,] += replicas
+        held[pool,] += status.pinned_replicas
+        if replicas > status.pinned_replicas:
+            unmet[pool, status.pinned.reason] += replicas - status.pinned_replicas
+    yield gauges(f"{PREFIX}_pins_wanted", "Replicas of pinned adapters.", ["pool"], asked.items())
+    yield gauges(f"{PREFIX}_pins_held", "Those that agents hold.", ["pool"], held.items())
+    yield gauges(
+        f"{PREFIX}_pins_unmet",
+        "The rest, by the reason of their condition Pinned.",
+        ["pool", "reason"],
+        unmet.items(),
+    )
