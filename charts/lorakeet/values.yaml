@@ -143,10 +143,24 @@ tracing:
   endpoint: ""  # A collector's OTLP/HTTP port, as in http://collector.monitoring:4318.
   sampleRatio: 1  # The share traced of requests that come with no traceparent.
 
+# For prometheus-operator: scrapes routers, agents and operators.
 serviceMonitor:
   enabled: false
-  labels: {}
+  labels: {}  # Those that your Prometheus selects by, such as {release: kube-prometheus-stack}.
   interval: 30s
+  installation: ""  # This label of every series tells releases apart. By default, NAMESPACE/RELEASE.
+
+# For prometheus-operator: the alerts of files/alerts.yaml, for this release's series.
+prometheusRule:
+  enabled: false
+  labels: {}
+  without: []  # The names of alerts to leave out.
+
+# files/dashboard.json in a ConfigMap, for Grafana's sidecar.
+grafanaDashboard:
+  enabled: false
+  labels: {}  # By default, {grafana_dashboard: "1"}.
+  annotations: {}  # Such as the sidecar's folder.
 
 # Both publish /v1 only.
 ingress:

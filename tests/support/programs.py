@@ -16,6 +16,8 @@ PACKAGES = {
     "kube-scheduler": "kubernetes-server=1.34",
     "kubectl": "kubernetes-client=1.34",
     "openssl": "openssl",
+    "prometheus": "prometheus",
+    "promtool": "prometheus",
     "redis-server": "redis-server",
     "weed": "seaweedfs",
 }

@@ -122,6 +122,19 @@ class ServiceMonitor(Schema):
     enabled: bool
     labels: Texts
     interval: str
+    installation: Annotated[str, Field(pattern="^[-\\w./]*$")]
+
+
+class PrometheusRule(Schema):
+    enabled: bool
+    labels: Texts
+    without: list[str]
+
+
+class GrafanaDashboard(Schema):
+    enabled: bool
+    labels: Texts
+    annotations: Texts
 
 
 class Ingress(Schema):
@@ -164,6 +177,8 @@ class Values(Schema):
     logs: Logs
     tracing: Tracing
     service_monitor: ServiceMonitor
+    prometheus_rule: PrometheusRule
+    grafana_dashboard: GrafanaDashboard
     ingress: Ingress
     http_route: HttpRoute
     stream_timeout_seconds: Annotated[int, Field(ge=1, le=99_999)]

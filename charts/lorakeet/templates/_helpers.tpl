@@ -132,6 +132,11 @@ securityContext:
 {{- end }}
 {{- end }}
 
+{{/* The label that keeps this release's series apart from another's in one Prometheus. */}}
+{{- define "lorakeet.installation" -}}
+{{ .Values.serviceMonitor.installation | default (printf "%s/%s" .Release.Namespace .Release.Name) }}
+{{- end }}
+
 {{- define "lorakeet.secretName" -}}
 {{ include "lorakeet.name" . }}-generated
 {{- end }}
