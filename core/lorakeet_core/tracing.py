@@ -1,4 +1,4 @@
-"""OpenTelemetry, set up from its standard variables. With no endpoint, none of it is loaded."""
+"""OpenTelemetry, set up from its standard variables. With no endpoint, no tracer is loaded."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # How long a process that is stopping waits for the collector to take its last spans.
 LAST_EXPORT_SECONDS = 1.5
 _COMPLAINT_SECONDS = 600.0
-_TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+_TRACEPARENT = re.compile(r"00-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})")
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +67,9 @@ def tracing(service: str, instance: str) -> Iterator["Tracer | None"]:
 
 
 def trace_id_of(traceparent: str) -> str | None:
+    """None unless it is sampled, since nobody could look it up."""
     match = _TRACEPARENT.fullmatch(traceparent)
-    return match[1] if match else None
+    return match[1] if match and int(match[2], 16) & 1 else None
 
 
 def _otlp_setting(name: str) -> tuple[str, str]:
@@ -111,4 +112,4 @@ class _Complaints(logging.Handler):
         if record.name == "opentelemetry.util.re":  # It would quote the collector's credentials.
             log.warning("tracing: OTEL_EXPORTER_OTLP_HEADERS should be name=value,name=value")
         else:
-            log.warning("tracing: %s", record.getMessage())
+            log.warning("tracing: %.300s", record.getMessage())

@@ -17,6 +17,7 @@ from lorakeet_core.errors import (
     Overloaded,
     RequestError,
     Unavailable,
+    UnknownRevision,
     error_from,
 )
 from lorakeet_core.load import Progress, total_load
@@ -189,8 +190,8 @@ class Jobs:
         if failure is None:
             log.debug("a request has ended: %s", job.outcome, extra=ids)
         else:
-            is_callers = isinstance(error_from(failure), BadRequest)
-            level = logging.INFO if is_callers else logging.WARNING
+            is_routine = isinstance(error_from(failure), BadRequest | Overloaded | UnknownRevision)
+            level = logging.INFO if is_routine else logging.WARNING
             log.log(level, "a request failed: %s: %s", failure.code, failure.message, extra=ids)
         for observer in self.observers:
             observer.note_end(job)

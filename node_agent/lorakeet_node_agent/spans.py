@@ -26,7 +26,7 @@ class JobSpans:
 
     def note_end(self, job: Job) -> None:
         if not trace_id_of(job.request.traceparent):
-            return  # Routers begin traces. One of the agent's alone would lead nowhere.
+            return  # It is for routers to begin a trace, and to sample it.
         offset = time.time_ns() - time.monotonic_ns()
 
         def epoch_ns(moment: float) -> int:
