@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from lorakeet_core.errors import ProtocolError, quoted
 from lorakeet_core.schema import explain
+from lorakeet_core.wire import Output
 
 PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 256 * 1024**2
@@ -23,6 +24,11 @@ def encode(message: object) -> bytes:
         (PROTOCOL_VERSION, message), default=vars, unicode_errors="backslashreplace"
     )
     return packed
+
+
+def encode_output(output: Output) -> bytes:
+    """Without its empty fields, which a router would have to check for every token."""
+    return encode({name: value for name, value in vars(output).items() if value})
 
 
 def decode(kind: type[T], data: bytes) -> T:

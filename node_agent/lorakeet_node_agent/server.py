@@ -10,7 +10,7 @@ from prometheus_client.exposition import choose_encoder
 
 from lorakeet_core import wire
 from lorakeet_core.block_keys import RevisionId
-from lorakeet_core.codec import MAX_MESSAGE_BYTES, decode, encode
+from lorakeet_core.codec import MAX_MESSAGE_BYTES, decode, encode, encode_output
 from lorakeet_core.digests import revision_files
 from lorakeet_core.errors import BadRequest, NotFound, ProtocolError, RequestError, Unauthorized
 from lorakeet_core.names import DEFAULT_POOL
@@ -90,8 +90,8 @@ class _Routes:
             with suppress(ConnectionError):
                 await response.prepare(request)
                 while not (output := await job.outputs.get()).is_last:
-                    await response.write(encode(output))
-                await response.write_eof(encode(output))
+                    await response.write(encode_output(output))
+                await response.write_eof(encode_output(output))
         finally:
             self._agent.jobs.cancel(job)
         return response

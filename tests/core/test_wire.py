@@ -8,10 +8,10 @@ from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.catalog import Catalog, CatalogEntry
 from lorakeet_core.catalog_packing import Unpacker, pack
 from lorakeet_core.catalog_store import LocalCatalogStore
-from lorakeet_core.codec import PROTOCOL_VERSION, decode, decode_stream, encode
+from lorakeet_core.codec import PROTOCOL_VERSION, decode, decode_stream, encode, encode_output
 from lorakeet_core.errors import ProtocolError, SetupError
 from lorakeet_core.state_files import load_state, save_state
-from lorakeet_core.wire import AgentInfo, Gauges, Holding, Output, Stamp, StateUpdate
+from lorakeet_core.wire import AgentInfo, Gauges, Holding, Output, Stamp, StateUpdate, Timings
 
 INFO = AgentInfo(1, "model", "tokenizer", 100, 100, 4, 2, 1)
 HELD = Holding(RevisionId("default/a", "digest"), "slot")
@@ -24,6 +24,18 @@ async def test_messages_survive_any_split_of_their_bytes():
             yield bytes([byte])
 
     assert [m async for m in decode_stream(StateUpdate, one_by_one())] == [SNAPSHOT] * 2
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        Output(),
+        Output((0,)),
+        Output((1, 2), 16, "stop", errors.Unavailable("x").failure, Timings()),
+    ],
+)
+def test_an_output_is_the_same_without_its_empty_fields(output):
+    assert decode(Output, encode_output(output)) == output
 
 
 def test_one_release_of_skew_is_tolerated():
@@ -43,6 +55,7 @@ def test_garbage_is_a_protocol_error(data):
 
 def test_every_request_error_crosses_the_wire_as_itself():
     kinds = [k for k in vars(errors).values() if hasattr(k, "retryable")]
+    kinds.remove(errors.BadSettings)  # Its fields cross in an OverrideAnswer.
     assert len(kinds) > 5
     assert [type(errors.error_from(kind("why").failure)) for kind in kinds] == kinds
 

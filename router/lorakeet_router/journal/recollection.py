@@ -2,7 +2,8 @@
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Iterable
+from itertools import islice
+from operator import attrgetter
 from typing import Literal
 
 from lorakeet_router.tenants.record import RequestRecord
@@ -56,17 +57,14 @@ class Recollection:
         return next((held[request_id] for held in self._all if request_id in held), None)
 
     def pick(self, show: Show, model: str | None, limit: int) -> list[RequestRecord]:
-        records: Iterable[RequestRecord]
-        if show == "failed":
-            records = [*self._failed.records.values(), *self._refused.records.values()]
-        else:
+        shelves = (self._failed.records, self._refused.records) if show == "failed" else self._all
+        found: dict[str, RequestRecord] = {}
+        for held in shelves:
             # Newest first, so that the heap seldom changes.
-            records = {r.id: r for held in self._all for r in reversed(held.values())}.values()
-        if model is not None:
-            records = [record for record in records if record.model == model]
-        if show == "slowest":
-            return heapq.nlargest(limit, records, key=lambda record: record.waited_seconds)
-        return heapq.nlargest(limit, records, key=lambda record: record.time)
+            records = (r for r in reversed(held.values()) if model is None or r.model == model)
+            found |= {r.id: r for r in islice(records, None if show == "slowest" else limit)}
+        rank = attrgetter("waited_seconds" if show == "slowest" else "time")
+        return heapq.nlargest(limit, found.values(), key=rank)
 
     def _keep_if_slowest(self, record: RequestRecord, now: float) -> None:
         period = now // SLOWEST_OF_SECONDS
