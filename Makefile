@@ -6,7 +6,7 @@ SOURCES := $(CURDIR)/cli:$(CURDIR)/core:$(CURDIR)/node_agent:$(CURDIR)/tests
 FROM_SOURCE := HF_HUB_OFFLINE=1 PYTHONPATH="$(SOURCES)$(if $(PYTHONPATH),:$(PYTHONPATH))" $(or $(wildcard $(BIN)/python),$(PYTHON))
 GPU_TESTS := tests/gpu tests/kv $(patsubst %,tests/node_agent/test_%.py,engine base_models peft_options sampler overlap kv_size)
 
-.PHONY: demo test test-gpu lint generate bench bench-adapters bench-rollouts bench-router bench-decisions bench-flood bench-kv bench-trace bench-gpu bench-cuda bench-operator
+.PHONY: demo test test-gpu lint generate bench bench-adapters bench-rollouts bench-router bench-watching bench-decisions bench-flood bench-kv bench-trace bench-gpu bench-cuda bench-operator
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
@@ -41,6 +41,9 @@ bench-rollouts: .venv/.dev
 
 bench-router: .venv/.dev .venv/peer/bin/vllm-router
 	PYTHONPATH=tests $(BIN)/python benchmarks/proxying.py .venv/peer/bin/vllm-router $(ARGS)
+
+bench-watching: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/watching.py $(ARGS)
 
 bench-decisions: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/decisions.py

@@ -11,7 +11,7 @@ import msgpack
 
 from lorakeet_core import wire
 from lorakeet_core.block_keys import RevisionId, packed_block_keys, root_key
-from lorakeet_core.codec import encode
+from lorakeet_core.codec import encode, encode_output
 from lorakeet_core.text.vocabularies import bundle_digest
 
 REVISION = RevisionId("team/chat", "sha256:" + "0" * 64)
@@ -44,16 +44,28 @@ EVENTS = [
     chunk(b"data: %s\n\n" % openai_reply("chat.completion.chunk", {"delta": {"content": w}}, None))
     for w in WORDS.values()
 ]
-OUTPUTS = [chunk(encode(wire.Output((token,)))) for token in WORDS]
-LAST_OUTPUT = chunk(encode(wire.Output((260,), finish="length"))) + END
+TIMINGS = wire.Timings(1e-3, 0.0, 0.0, 0.0, 1e-2, "slot", {wire.DEVICE: 800})
 LAST_EVENT = EVENTS[0] + chunk(b"data: [DONE]\n\n") + END
+
+
+def outputs(tells_timings):
+    """The first, those in between, the last, and one that is both first and last."""
+
+    def output(token=260, timings=None, **fields):
+        message = wire.Output((token,), timings=timings, **fields)
+        if tells_timings:
+            return chunk(encode_output(message))
+        return chunk(encode({k: v for k, v in vars(message).items() if k != "timings"}))
+
+    last, only = (output(timings=timings, finish="length") + END for timings in (None, TIMINGS))
+    return output(timings=TIMINGS), list(map(output, WORDS)), last, only
 
 
 class Backend:
     """Like a real agent, it reports the blocks of what it is sent, once a step."""
 
-    def __init__(self, bundle):
-        self.bundle = bundle
+    def __init__(self, bundle, *, tells_timings=True):
+        self.bundle, self.outputs = bundle, outputs(tells_timings)
         info = wire.AgentInfo(0, "model", bundle_digest(bundle), 49152, 8192, 64, 8, 4)
         self.info = replace(info, serves_own_tokenizers=True, takes_packed_prompts=True)
         self.root = root_key("model", REVISION, "team")
@@ -72,7 +84,7 @@ class Backend:
             self.blocks.move_to_end(key)
 
     async def report(self, transport):
-        gauges = wire.Gauges(spare_slots=7, rates=RATES, tiers=TIERS)
+        gauges = wire.Gauges(spare_slots=7, rates=RATES, tiers=TIERS, in_use=(REVISION.name,))
         held = wire.Holding(REVISION, "slot", vocab_size=49152, tokenizer=wire.BASE_TOKENIZER)
         snapshot = wire.StateUpdate("epoch", 0, gauges, self.info, (held,))
         transport.write(head(b"application/msgpack") + chunk(encode(snapshot)))
@@ -112,12 +124,17 @@ class _Connection(asyncio.Protocol):
         if self._path == wire.GENERATE_PATH:
             _, request = msgpack.unpackb(self._body)
             count = request["sampling"]["max_tokens"]
-            self._stream(head(b"application/msgpack"), OUTPUTS, LAST_OUTPUT, count)
+            first, middle, last, only = self._backend.outputs
+            self._transport.write(head(b"application/msgpack") + (first if count > 1 else only))
+            if count > 1:
+                self._stream(b"", middle, last, count - 1)
             self._backend.take(request["packed_prompt"])
         elif self._path.startswith(wire.STATE_PATH):
             self._reporting = asyncio.create_task(self._backend.report(self._transport))
         elif self._path.startswith(wire.TOKENIZERS_PATH):
             self._whole(encode(self._backend.bundle))
+        elif self._path == "/v1/traces":
+            self._whole(b"")
         elif self._body and (request := json.loads(self._body)).get("stream"):
             self._stream(head(b"text/event-stream"), EVENTS, LAST_EVENT, request["max_tokens"])
         else:

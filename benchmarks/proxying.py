@@ -1,61 +1,26 @@
 """`make bench-router`: the router beside vllm-router. docs/benchmarks.md has the method."""
 
 import argparse
-import asyncio
 import os
 import statistics
-import subprocess
-import tempfile
 from collections import defaultdict
-from contextlib import ExitStack, aclosing, suppress
 
-import psutil
 import uvloop
 
-from chat_load import KEY, Chats, run_load
+from chat_load import Chats, run_load
 from figures import machine, ratios, report
-from instant_backend import REVISION, Backend
-from lorakeet_cli.models import find_model
-from lorakeet_core.adapter import AdapterStatus, Condition
-from lorakeet_core.api_keys import hash_key
-from lorakeet_core.catalog import Access, AgentAddress, ApiKey, Catalog, CatalogEntry, TenantLimits
-from lorakeet_core.errors import Unreachable
-from lorakeet_core.redis_catalog import RedisCatalog
-from lorakeet_core.redis_link import RedisAccess
-from lorakeet_core.wire import Stamp
-from lorakeet_node_agent.text.base import read_base_tokenizer
-from support.cluster import LORAKEET
+from instant_backend import Backend
+from router_rig import CONNECTIONS, STREAMED_TOKENS, Rig, cpu_seconds, once_it_works
 from support.ports import free_port
-from support.programs import find_programs
 
-BACKENDS, CONNECTIONS, STREAMED_TOKENS = 4, 64, 256
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def catalog_of(urls):
-    status = AdapterStatus(*[Condition(True, "Ready")] * 3, revision=REVISION.digest)
-    limits = TenantLimits(None, 10**9, 10**12, 10**6)
-    return Catalog(
-        Stamp(1, 1),
-        agents=tuple(AgentAddress(str(n), "default", url) for n, url in enumerate(urls)),
-        adapters={REVISION.name: CatalogEntry("default", 0, 0, status, "adapter")},
-        access=Access(True, {hash_key(KEY.encode()): ApiKey("team", "keys/a")}, {"*": limits}),
-    )
-
-
-async def once_it_works(attempt):
-    async with asyncio.timeout(60):
-        while True:
-            with suppress(OSError, ValueError, Unreachable):
-                return await attempt()
-            await asyncio.sleep(0.2)
+BACKENDS = 4
 
 
 async def measure(port, process, chats, seconds):
     async def load(*shape):
-        before = sum(process.cpu_times()[:2])
+        before = cpu_seconds(process)
         times, elapsed = await run_load(port, chats, *shape, seconds)
-        return times, elapsed, sum(process.cpu_times()[:2]) - before
+        return times, elapsed, cpu_seconds(process) - before
 
     many, elapsed, busy = await load(CONNECTIONS, 1)
     streams, _, streaming = await load(CONNECTIONS, STREAMED_TOKENS)
@@ -67,21 +32,14 @@ async def measure(port, process, chats, seconds):
     }
 
 
-async def compare(options, start, scratch):
-    bundle = read_base_tokenizer(find_model(MODEL)).bundle
-    urls = [await Backend(bundle).serve() for _ in range(BACKENDS)]
-    redis_port, ours, theirs = free_port(), free_port(), free_port()
-    redis = f"redis://127.0.0.1:{redis_port}"
-    start([find_programs()["redis-server"], "--bind", "127.0.0.1", "--port", redis_port], 1)
-    async with aclosing(RedisCatalog(RedisAccess(redis))) as store:
-        await once_it_works(lambda: store.publish(catalog_of(urls)))
-    own = [LORAKEET, "router", "--name=bench", f"--port={ours}", "--admin-port=0"]
+async def compare(options, rig):
+    urls = [await Backend(rig.bundle).serve() for _ in range(BACKENDS)]
+    ours, theirs = await rig.start_router(urls), free_port()
     peer = [options.peer, "--host=127.0.0.1", f"--port={theirs}", "--policy=cache_aware"]
     peer += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}", "--log-level=error"]
-    secrets = {"LORAKEET_TOKEN": "a", "LORAKEET_ADMIN_TOKEN": "b", "LORAKEET_REDIS_URL": redis}
     routers = {
-        "Lorakeet": (ours, start([*own, f"--usage-log={scratch}/usage"], 0, secrets)),
-        "vllm-router": (theirs, start([*peer, "--worker-urls", *urls], 0)),
+        "Lorakeet": (ours.port, ours),
+        "vllm-router": (theirs, rig.start([*peer, "--worker-urls", *urls])),
     }
     chats, found = Chats(), defaultdict(list)
     for port, _ in routers.values():
@@ -110,22 +68,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=4)
     options = parser.parse_args()
     print(machine())
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, cores[1:2])
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-
-        def start(command, core, env=None):
-            process = psutil.Popen(
-                ["taskset", "-c", *map(str, (cores[core], *command))],
-                cwd=scratch,
-                env=os.environ | (env or {}),
-                stdout=subprocess.DEVNULL,
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            return process
-
-        uvloop.run(compare(options, start, scratch))
+    with Rig() as rig:
+        uvloop.run(compare(options, rig))
 
 
 if __name__ == "__main__":
