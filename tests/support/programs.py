@@ -1,11 +1,13 @@
-"""Finds the programs that tests run on PATH, or installs them from conda-forge."""
+"""Finds the programs that tests run on PATH, or installs them from conda-forge or Debian."""
 
+import contextlib
 import fcntl
 import functools
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 PACKAGES = {
@@ -16,24 +18,54 @@ PACKAGES = {
     "kube-scheduler": "kubernetes-server=1.34",
     "kubectl": "kubernetes-client=1.34",
     "openssl": "openssl",
-    "prometheus": "prometheus",
-    "promtool": "prometheus",
     "redis-server": "redis-server",
     "weed": "seaweedfs",
 }
 PREFIX = Path(sys.prefix) / "cluster-programs"
+UNPACKED = Path(sys.prefix) / "debian-programs"
 
 
 class MissingPrograms(Exception):
     pass
 
 
+@contextlib.contextmanager
+def _alone_in(folder):
+    # Tests run in several processes, and one must not use what another has half installed.
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 @functools.cache
 def find_programs():
-    # Tests run in several processes, and one must not use what another has half installed.
-    with PREFIX.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _alone_in(PREFIX):
         return _find_or_install()
+
+
+@functools.cache
+def find_monitoring_program(name):
+    """`prometheus` or `promtool`. conda-forge has no promtool, so both come from apt."""
+    path = os.pathsep.join([os.environ.get("PATH", ""), str(UNPACKED / "usr/bin")])
+    with _alone_in(UNPACKED):
+        # Newer releases have promtool in a package of its own.
+        for package in dict.fromkeys(("prometheus", name)):
+            if not shutil.which(name, path=path) and shutil.which("apt-get"):
+                _unpack(package)
+    if not (program := shutil.which(name, path=path)):
+        raise MissingPrograms(f"the monitoring tests need {name} on PATH, or apt-get to fetch it")
+    return program
+
+
+def _unpack(package):
+    """With lists of its own, so that it needs no root, installs nothing and starts no service."""
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "partial").mkdir()
+        apt = ["apt-get", "-qq", f"-oDir::State::lists={folder}", f"-oDir::Cache={folder}"]
+        subprocess.run([*apt, "update"], cwd=folder, check=False)
+        subprocess.run([*apt, "download", package], cwd=folder, check=False)
+        for archive in Path(folder).glob("*.deb"):
+            subprocess.run(["dpkg-deb", "--extract", archive, UNPACKED], check=True)
 
 
 def _find_or_install():
