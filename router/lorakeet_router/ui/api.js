@@ -9,7 +9,9 @@ export class Refusal extends Error {
   constructor(response, error) {
     super(error?.message ?? `The router answered with status ${response.status}.`);
     this.status = response.status;
-    this.code = error?.code;
+    // A chat's 401 may be about its API key.
+    const isChat = response.url.endsWith("/admin/chat");
+    this.needsToken = isChat ? error?.code === "admin_token_needed" : this.status === 401;
     this.fields = error?.fields;
     this.requestId = response.headers.get("x-request-id");
   }
@@ -38,7 +40,7 @@ export async function call(path, { method = "GET", body, headers, signal } = {})
   }
 }
 
-export const needsToken = (error) => error?.code === "admin_token_needed";
+export const needsToken = (error) => Boolean(error?.needsToken);
 
 export async function json(path, options) {
   return (await call(path, options)).json();
