@@ -15,13 +15,12 @@ export function isTroubled({ ready, leaving, tiers }) {
 }
 
 function tierGauge(title, { bytes: used, size, failing }) {
-  const state = failing ? h("b.error", "failing") : h("b", size ? bytes(used) : "off");
+  const state = failing ? h("b.error", "failing") : size ? h("b", bytes(used)) : "off";
   return h(
     "div.gauge",
-    { class: !size && !failing && "off" },
-    h("div.label", title, state),
+    h("div.label", title),
     bar(size, [failing ? "bad" : "tier", used]),
-    h("div.note", size > 0 && `of ${bytes(size)}`),
+    h("div.note", state, size > 0 && [" ", h("span", `of ${bytes(size)}`)]),
   );
 }
 

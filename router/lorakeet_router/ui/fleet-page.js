@@ -2,7 +2,7 @@ import { agentRow, isTroubled } from "./agent-row.js";
 import { json } from "./api.js";
 import { h } from "./dom.js";
 import { fleetNotices } from "./fleet-notices.js";
-import { count, plural, some, sum } from "./format.js";
+import { count, plural, sum } from "./format.js";
 import { button, card, empty, figures, heading, link, missingRouters } from "./parts.js";
 import { tierTable } from "./tier-table.js";
 import { Traffic } from "./traffic.js";
@@ -66,7 +66,7 @@ export function fleetPage({ redraw }) {
     view() {
       const pools = [...Map.groupBy(fleet.agents, (agent) => agent.pool)];
       const hasSeveral = pools.length > 1;
-      const serves = hasSeveral ? plural(pools.length, "pool") : some(fleet.baseModels, 1);
+      const serves = hasSeveral ? plural(pools.length, "pool") : fleet.baseModels[0];
       const tiers = ([pool, agents]) =>
         tierTable(hasSeveral ? `KV tiers of ${pool}` : "KV tiers", agents);
       return [

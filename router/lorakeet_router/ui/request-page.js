@@ -23,6 +23,7 @@ function headlines(request) {
   const { actual, predictedSeconds: predicted } = request;
   const hits = Object.entries(actual?.hitsByTier ?? {}).filter(([, tokens]) => tokens > 0);
   const from = hits.map(([tier, tokens]) => `${TIER_NAMES[tier] ?? tier} ${count(tokens)}`);
+  const expected = request.predicted && `predicted ${count(request.predicted.hitTokens)}`;
   const level = LEVEL_NAMES[actual?.adapterLevel];
   return figures(
     ["First token", seconds(request.firstTokenSeconds), `predicted ${seconds(predicted)}`],
@@ -30,7 +31,7 @@ function headlines(request) {
     [
       "Cached",
       [cachedShare(request), h("small", ` of ${count(request.promptTokens)} tokens`)],
-      from.join(" · "),
+      [...from, expected].filter(Boolean).join(" · "),
     ],
     ["Agent", agentLink(request.agent), request.revision && level && `the adapter was ${level}`],
   );

@@ -12,7 +12,7 @@ const LABELS = {
   dailyWriteBudget: "Daily write budget",
   ttl: "TTL",
 };
-const EXAMPLES = { size: "512Mi, 4Gi", count: "a whole number", duration: "90m, 168h" };
+const EXAMPLES = { size: "4Gi", count: "256", duration: "168h" };
 
 /** A setting's value as its input holds it. */
 export const asInput = ({ kind, value }) => (kind === "switch" ? value : String(value ?? ""));

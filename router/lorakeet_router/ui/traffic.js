@@ -86,7 +86,11 @@ export class Traffic {
       card(label, aside, chart({ label, ...shared, ...options }));
     return h(
       "div.pair",
-      titled("Time to first token", null, { series: QUANTILES, top, format: seconds }),
+      titled("Time to first token", link("#/requests?show=slowest", "Slowest requests"), {
+        series: QUANTILES,
+        top,
+        format: seconds,
+      }),
       titled("Hit rate", "Share of prompt tokens that were not recomputed", {
         series: [HIT_RATE],
         top: 1,
