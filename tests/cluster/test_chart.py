@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -59,9 +60,9 @@ EVERYTHING = {
 
 @pytest.fixture
 def render(plane, tmp_path):
-    def render(values=None, *options, release="lorakeet", fails=False):
+    def render(values=None, *options, release="lorakeet", chart=CHART, fails=False):
         (path := tmp_path / "values.json").write_text(json.dumps(values or {}))
-        arguments = [release, CHART, "--namespace=dry-run", f"--values={path}", *options]
+        arguments = [release, chart, "--namespace=dry-run", f"--values={path}", *options]
         return plane.run("helm", "template", *arguments, fails=fails)
 
     return render
@@ -252,14 +253,16 @@ def test_the_crd_survives_helm_and_argo_cd(render):
     assert not objects_of(render({"crd": {"install": False}}), "CustomResourceDefinition")
 
 
-def test_network_policies_let_in_exactly_the_calls_that_are_made(render):
-    text = render()
+def allowed_calls(text):
+    """Who may reach each pod's ports. `prometheus` is any peer in another namespace."""
     pods = {
         w["spec"]["template"]["spec"]["containers"][0]["name"]: w["spec"]["template"]["metadata"]
         for w in objects_of(text, "Deployment", "StatefulSet")
     }
 
     def selected(selector):
+        if "namespaceSelector" in selector:
+            return {"prometheus"}
         wanted = selector["podSelector"].get("matchLabels", {}).items()
         return {name for name, pod in pods.items() if wanted <= pod["labels"].items()}
 
@@ -270,12 +273,84 @@ def test_network_policies_let_in_exactly_the_calls_that_are_made(render):
             rule["ports"][0]["port"]: set().union(*map(selected, rule.get("from", []))) or "anyone"
             for rule in policy["spec"].get("ingress", [])
         }
-    assert allowed == {
+    return allowed
+
+
+def test_network_policies_let_in_exactly_the_calls_that_are_made(render):
+    assert allowed_calls(render()) == {
         "operator": {8080: {"router"}},
         "agent": {8100: {"operator", "router", "agent"}},
         "redis": {6379: {"operator", "router"}},
-        "router": {8000: "anyone", 8001: set(pods)},
+        "router": {8000: "anyone", 8001: {"operator", "router", "agent", "redis"}},
     }
+
+
+def test_the_manuals_values_let_prometheus_reach_all_three_services_and_not_redis(render):
+    text = render(yaml.safe_load(yaml_blocks("monitoring.md")[0]))
+    reached = {
+        (pod, port)
+        for pod, ports in allowed_calls(text).items()
+        for port, callers in ports.items()
+        if "prometheus" in callers
+    }
+    assert reached == {("router", 8001), ("agent", 8100), ("operator", 8080)}
+    found = objects_of(text, "ServiceMonitor", "PrometheusRule")
+    assert [each["metadata"]["labels"]["release"] for each in found] == [
+        "kube-prometheus-stack"
+    ] * 4
+
+
+def dashboard_of(text):
+    (config,) = (c for c in objects_of(text, "ConfigMap") if "dashboard" in c["metadata"]["name"])
+    (dashboard,) = map(json.loads, config["data"].values())
+    return config["metadata"], dashboard
+
+
+def test_monitors_alerts_and_the_dashboard_agree_on_the_installation(render):
+    assert not objects_of(render(), "ServiceMonitor", "PrometheusRule")
+    grafana = {"enabled": True, "labels": {"board": "yes"}, "annotations": {"folder": "ML"}}
+    text = render(
+        {
+            "serviceMonitor": {"enabled": True, "installation": "eu.1"},
+            "prometheusRule": {"enabled": True, "without": ["LorakeetOverrideActive"]},
+            "grafanaDashboard": grafana,
+        }
+    )
+    endpoints = [m["spec"]["endpoints"][0] for m in objects_of(text, "ServiceMonitor")]
+    assert [each["relabelings"][0]["replacement"] for each in endpoints] == ["eu.1"] * 3
+    assert sum("authorization" in each for each in endpoints) == 1
+    rules = objects_of(text, "PrometheusRule")[0]["spec"]["groups"][0]["rules"]
+    assert len(rules) == 9 and "LorakeetOverrideActive" not in {rule["alert"] for rule in rules}
+    for matchers in re.findall(r"lorakeet_\w+({[^}]*})?", " ".join(r["expr"] for r in rules)):
+        assert 'installation="eu.1"' in matchers
+    metadata, dashboard = dashboard_of(text)
+    assert metadata["labels"]["board"] == "yes" and "grafana_dashboard" not in metadata["labels"]
+    assert metadata["annotations"] == grafana["annotations"]
+    assert dashboard["templating"]["list"][1]["current"]["value"] == "eu.1"
+    metadata, other = dashboard_of(render({"grafanaDashboard": {"enabled": True}}))
+    assert metadata["labels"]["grafana_dashboard"] == "1" and other["uid"] != dashboard["uid"]
+
+
+def test_values_that_are_reused_from_before_monitoring_render_the_same(render, tmp_path):
+    """`helm upgrade --reuse-values` takes the old chart's defaults in place of the new one's."""
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    del values["logs"], values["tracing"], values["prometheusRule"], values["grafanaDashboard"]
+    del values["serviceMonitor"]["installation"]
+    (chart / "values.yaml").write_text(yaml.safe_dump(values))
+    switches = ("serviceMonitor", "prometheusRule", "grafanaDashboard")
+    turned_on = {key: {"enabled": True} for key in switches}
+    for own in ({}, turned_on | {"tracing": {"endpoint": "http://collector:4318"}}):
+        assert render(own, chart=chart) == render(own)
+
+
+def test_the_notes_say_how_to_open_the_dashboard(plane):
+    own = "--set=auth.adminTokenSecret.name=mine,crd.install=false"
+    text = plane.run("helm", "install", "notes", CHART, "--dry-run=client", own)
+    notes = text.partition("\nNOTES:")[2]
+    assert "http://127.0.0.1:8001/ui" in notes
+    assert "port-forward service/lorakeet-notes-admin 8001" in notes
+    assert "get secret mine -o go-template='{{index .data \"token\" | base64decode}}'" in notes
 
 
 def test_routes_suit_long_streams_and_the_monitor_finds_the_admin_port(render):
@@ -287,7 +362,7 @@ def test_routes_suit_long_streams_and_the_monitor_finds_the_admin_port(render):
             "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
         }
     )
-    (ingress,), (route,), (monitor,) = (
+    (ingress,), (route,), (monitor, *_) = (
         objects_of(text, kind) for kind in ("Ingress", "HTTPRoute", "ServiceMonitor")
     )
     nginx = {key.split("/")[1]: value for key, value in ingress["metadata"]["annotations"].items()}
@@ -335,6 +410,9 @@ def test_routes_suit_long_streams_and_the_monitor_finds_the_admin_port(render):
         ("logs.format=xml", "format"),
         ("tracing.endpoint=collector:4318", "endpoint"),
         ("tracing.sampleRatio=2", "sampleRatio"),
+        ("serviceMonitor.installation=a b", "installation"),
+        ("prometheusRule.enabled=true,prometheusRule.without={Pin}", "Pin, which is not an alert"),
+        ("grafanaDashboard.folder=ML", "folder"),
         ("redis.url=host:6379", "url"),
         ("redis.url=redis://:password@host", "url"),
         ("redis.caSecret.name=ca", "rediss://"),

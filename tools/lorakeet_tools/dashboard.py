@@ -84,7 +84,7 @@ def overview() -> list[Line]:
 
 def requests() -> list[Line]:
     predicted = pooled("predicted_time_to_first_token_seconds_bucket")
-    waited = rate(pooled("agent_wait_seconds_sum"), "wait")
+    waited, waits = (rate(pooled(f"agent_wait_seconds_{n}"), "wait") for n in ("sum", "count"))
     return [
         [
             graph(
@@ -105,9 +105,7 @@ def requests() -> list[Line]:
                 "What first tokens waited for",
                 "The mean for a request, as agents measured it.",
                 "s",
-                {
-                    "{{wait}}": f"{waited} / ({rate(pooled('agent_wait_seconds_count'), 'wait')} > 0)"
-                },
+                {"{{wait}}": f"{waited} / ({waits} > 0)"},
                 stacked=True,
             ),
         ],
@@ -148,6 +146,7 @@ def disks() -> list[Line]:
     )
     writes, reads = (pooled(f"agent_kv_{way}_bytes_total", DISKS) for way in ("written", "read"))
     written, idle = f"({total(writes, 'tier')} > 0)", "No writes"
+    prompts, left = total(pooled("agent_prompt_tokens_total")), pooled("agent_kv_budget_left_bytes")
     return [
         [
             figure(
@@ -172,7 +171,7 @@ def disks() -> list[Line]:
                 "Prompt tokens served",
                 "Its share of all prompt tokens.",
                 "percentunit",
-                f"sum by (tier) ({hits}) / scalar({total(pooled('agent_prompt_tokens_total'))} > 0)",
+                f"sum by (tier) ({hits}) / scalar({prompts} > 0)",
                 by="tier",
             ),
             figure(
@@ -194,9 +193,7 @@ def disks() -> list[Line]:
                 "Write budget left",
                 "On the agent that has least. A disk with no dailyWriteBudget has no line.",
                 "bytes",
-                {
-                    "{{pool}} {{tier}}": f"min by (pool, tier) ({pooled('agent_kv_budget_left_bytes')})"
-                },
+                {"{{pool}} {{tier}}": f"min by (pool, tier) ({left})"},
             ),
             graph(
                 "Disk faults",
@@ -239,7 +236,8 @@ def tiers() -> list[Line]:
 
 
 def adapters() -> list[Line]:
-    canaries = whole("canary_time_to_first_token_seconds_bucket")
+    buckets = whole("canary_time_to_first_token_seconds_bucket")
+    canaries = quantile(0.9, buckets, "le, adapter, side")
     return [
         [
             graph(
@@ -284,15 +282,14 @@ def adapters() -> list[Line]:
                 "Canaries: first token, p90",
                 "The 20 slowest sides, of all pools.",
                 "s",
-                {
-                    "{{adapter}} {{side}}": f"topk(20, {quantile(0.9, canaries, 'le, adapter, side')})"
-                },
+                {"{{adapter}} {{side}}": f"topk(20, {canaries})"},
             ),
         ],
     ]
 
 
 def capacity() -> list[Line]:
+    by_tenant = rate(whole("tenant_output_tokens_total"), "tenant")
     return [
         [
             graph(
@@ -323,9 +320,7 @@ def capacity() -> list[Line]:
                 "Busiest tenants",
                 "Output tokens, in all pools.",
                 "cps",
-                {
-                    "{{tenant}}": f"topk(10, {rate(whole('tenant_output_tokens_total'), 'tenant')} > 0)"
-                },
+                {"{{tenant}}": f"topk(10, {by_tenant} > 0)"},
             ),
         ]
     ]
