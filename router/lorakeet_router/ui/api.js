@@ -1,5 +1,6 @@
 // Calls to the router's admin port.
 
+import { sentence } from "./format.js";
 import { askForToken, token } from "./token.js";
 
 const PATIENCE_MS = 10_000;
@@ -59,5 +60,5 @@ export async function listAdapters() {
 }
 
 export function describeFailure(error) {
-  return error instanceof Refusal ? error.message : "The router did not answer.";
+  return error instanceof Refusal ? sentence(error.message) : "The router did not answer.";
 }

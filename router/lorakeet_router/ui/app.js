@@ -85,7 +85,7 @@ function draw() {
   const isMissing = failure instanceof Refusal && failure.status === 404;
   const outage = failure && !isMissing;
   let content = [heading(page.title), !failure && h("p.loading", "Loading…")];
-  if (isMissing) content = [heading(page.title), empty("Not found", failure.message)];
+  if (isMissing) content = [heading(page.title), empty("Not found", describeFailure(failure))];
   else if (loadedAt) content = page.view();
   render(main, content);
 

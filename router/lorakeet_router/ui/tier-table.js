@@ -88,7 +88,7 @@ function budget({ isDisk, budgetLeft }) {
 
 const ifUsed = (cell) => (row) => (row.size || row.hitTokens || row.failing ? cell(row) : null);
 const COLUMNS = [
-  { title: "Tier", class: "lead", cell: (row) => h("b", TIER_NAMES[row.tier]) },
+  { title: "Tier", class: "lead tight", cell: (row) => h("b", TIER_NAMES[row.tier]) },
   { title: "Worth it?", cell: verdict },
   {
     title: "Holds",
