@@ -2,6 +2,9 @@
 
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from urllib.parse import quote
 
 import pytest
@@ -56,6 +59,23 @@ def fleet(cluster):
 
 def ram(cluster, figure):
     return [agent["tiers"]["ram"][figure] for agent in cluster.agents().values()]
+
+
+@contextmanager
+def requests_meanwhile(cluster):
+    replies, ended = [], threading.Event()
+
+    def ask():
+        while not (replies and ended.is_set()):
+            replies.append(cluster.complete("base:default", [1], 16).text)
+
+    with ThreadPoolExecutor() as threads:
+        asking = threads.submit(ask)
+        try:
+            yield replies
+        finally:
+            ended.set()
+        asking.result()
 
 
 def visit(page, cluster, address):
@@ -144,11 +164,11 @@ def test_agents_obey_a_smaller_ram_size_until_it_is_reset(page, cluster, referen
     expect(field).to_contain_text(LIVE_SETTINGS["kv.ram.size"].help)
 
     enter(page, "kv.ram.size", "80Ki")
-    with cluster.stream("base:default", [1], 64) as (texts, _):
+    with requests_meanwhile(cluster) as replies:
         press(page, "Apply")
-        assert "".join(texts) == references[None].text([1], 64)
-    expect(field).to_contain_text(re.compile("Overridden.*configured: 4Gi"))
-    eventually(lambda: ram(cluster, "size") == [size] * 2 and max(ram(cluster, "bytes")) <= size)
+        expect(field).to_contain_text(re.compile("Overridden.*configured: 4Gi"))
+        eventually(lambda: max(ram(cluster, "bytes") + ram(cluster, "size")) == size)
+    assert set(replies) == {references[None].text([1], 16)}
     expect(card(page, "RAM")).to_contain_text("of 80 KiB")
     expect(card(page, "Agents")).to_contain_text("Applied on 2 of 2")
     values, flags = card(page, "1 override").locator("pre").all_text_contents()
@@ -282,7 +302,7 @@ def test_every_page_loads_and_fits_a_phone(page, cluster):
     for address, text in {
         "": "Fast disk",
         "agents/default-0": "of which pins may take",
-        "adapters": "Pin unmet",
+        "adapters": "team/c",
         "adapters/default/a": "Canary against stable",
         "requests": reply.headers["x-request-id"],
         f"requests/{reply.headers['x-request-id']}": "Predicted against actual",
