@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from lorakeet_router.batches import Batches
 from lorakeet_router.canary_metrics import CanaryMetrics
 from lorakeet_router.fleet import Fleet
 from lorakeet_router.fleet_metrics import FleetMetrics
@@ -26,7 +27,9 @@ class Metrics:
         self.registry = CollectorRegistry()
         self._pools, self._tenants = PoolMetrics(fleet), TenantMetrics(fleet, limiter)
         self._canaries = CanaryMetrics(fleet, FIRST_TOKEN_BOUNDS)
+        self._ended = Batches(self._count)
         for collector in (
+            _Flusher(self._ended),
             self._pools,
             self._tenants,
             self._canaries,
@@ -44,11 +47,15 @@ class Metrics:
         )
 
     def observe(self, record: RequestRecord) -> None:
-        self._pools.observe(record)
-        self._tenants.observe(record)
+        self._ended.add(record)
+        # At once, since it counts only what ends while there is a canary.
         if target := record.target:
             seconds, tokens = record.first_token_seconds, record.usage.completion_tokens
             self._canaries.observe(target, record.outcome, seconds, tokens)
+
+    def _count(self, record: RequestRecord) -> None:
+        self._pools.observe(record)
+        self._tenants.observe(record)
 
 
 async def render(registry: Collector) -> bytes:
@@ -75,6 +82,17 @@ class _Collected(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield self._family()
+
+
+class _Flusher(Collector):
+    """It is registered first, so that the others have every request."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches = batches
+
+    def collect(self) -> list[Metric]:
+        self._batches.flush()
+        return []
 
 
 class _TokenizerMetrics(Collector):

@@ -9,14 +9,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.catalog import TenantLimits
 from lorakeet_core.errors import ModelNotFound, Unavailable
 from lorakeet_core.wire import Holding, Load, Output, Timings
 from lorakeet_router.journal import recollection
 from lorakeet_router.journal.explanation import explanation
+from lorakeet_router.journal.keepsake import Keepsake
 from lorakeet_router.journal.recollection import Recollection
 from lorakeet_router.journal.tally import Tally, total
 from lorakeet_router.journal.timeline import KEPT_SECONDS, Timeline
 from lorakeet_router.routing.cost import Backlog, Candidate, Prices
+from lorakeet_router.tenants.callers import Caller
+from lorakeet_router.tenants.directory import Target
 from lorakeet_router.tenants.record import Attempt, RequestRecord, Usage
 from support.fleets import RATES, FedPool, chain
 
@@ -51,6 +55,22 @@ def test_the_terms_shown_are_those_of_the_cost_that_decides(seconds, hits, level
     assert terms.first_token + terms.added_work == pytest.approx(
         prices.cost(candidate, 1000, weight)
     )
+
+
+@pytest.mark.parametrize("revision", [None, SQL])
+def test_a_packed_request_is_explained_as_it_was(revision):
+    pool = pool_of(3)
+    pool.report("agent-1", {"load": {"other": Load(3, 900, 90)}}, blocks=tuple(chain("chat", 8)))
+    timings = Timings(0.1, 0.2, 0.3, 0.4, 0.5, "disk", {"ram": 16})
+    record = served(pool.send(chain("chat", 10)), 2.0, timings)
+    record.attempts[0].failure, record.trace_id = "it was lost", "trace"
+    pool.view.tick(1.0)
+    flight = pool.send(chain("chat", 10))
+    record.attempts.append(Attempt(flight.question, flight.chosen, record.started + 1))
+    record.caller = Caller("team", "key", TenantLimits())
+    record.target = Target("pool", revision, side="canary")
+    record.note_error(Unavailable("none is left"))
+    assert explanation(Keepsake(record).unpack(), "r") == explanation(record, "r")
 
 
 def test_an_explanation_shows_the_fleet_as_it_was_then():
@@ -134,7 +154,9 @@ def test_a_flood_evicts_neither_the_slow_nor_the_failed_and_takes_bounded_room(a
     for _ in range(recollection.MOST_SERVED + 1):
         last = add(served(flight, 0.1))
         add(RequestRecord(next(IDS), ended=1), ModelNotFound("none"))
-    assert [kept.find(r.id) for r in (quick, slow, failed, last)] == [None, slow, failed, last]
-    assert kept.pick("slowest", None, 2) == [slow, failed]
+    assert kept.find(quick.id) is None
+    for record in (slow, failed, last):
+        assert explanation(kept.find(record.id), "r") == explanation(record, "r")
+    assert [r.id for r in kept.pick("slowest", None, 2)] == [slow.id, failed.id]
     room = recollection.MOST_SERVED * 16 // max(agents, 16)
     assert len(kept.pick("recent", None, 10**6)) == room + recollection.MOST_OF_EACH_OTHER + 2

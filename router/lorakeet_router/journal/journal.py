@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lorakeet_core.block_keys import RevisionId
+from lorakeet_router.batches import Batches
 from lorakeet_router.journal.explanation import explanation, summary
 from lorakeet_router.journal.recollection import Recollection, Show
 from lorakeet_router.journal.tally import Tally, total
@@ -48,6 +49,8 @@ class Journal:
         self.router = router
         self._requests = Recollection()
         self._by_agent, self._by_revision = Timeline(STEP_SECONDS), Timeline(REVISION_STEP_SECONDS)
+        self._ended = Batches(self._count)
+        self.observe = self._ended.add
 
     @property
     def sides_since(self) -> int:
@@ -56,14 +59,15 @@ class Journal:
     def begin(self, record: RequestRecord, headers: Mapping[bytes, bytes]) -> None:
         self._requests.begin(record)
 
-    def observe(self, record: RequestRecord) -> None:
-        now, attempt, target = time.time(), record.deciding_attempt, record.target
+    def _count(self, record: RequestRecord) -> None:
+        now, attempt, target = record.time + record.seconds, record.deciding_attempt, record.target
         self._requests.end(record, now)
         self._by_agent.tally(attempt.chosen.agent if attempt else "", now).count(record)
         if target and target.revision:
             self._by_revision.tally(_key(target.side, target.revision), now).count(record)
 
     def answer(self, inquiry: Inquiry) -> Findings:
+        self._ended.flush()
         now, found = time.time(), Findings()
         if inquiry.traffic_since is not None:
             found.traffic = self._by_agent.since(inquiry.traffic_since, now)

@@ -4,8 +4,9 @@ import heapq
 from collections import OrderedDict
 from itertools import islice
 from operator import attrgetter
-from typing import Literal
+from typing import Any, Literal
 
+from lorakeet_router.journal.keepsake import Keepsake
 from lorakeet_router.tenants.record import RequestRecord
 
 MOST_SERVED, MOST_OF_EACH_OTHER = 5000, 1000
@@ -18,18 +19,18 @@ Show = Literal["recent", "slowest", "failed"]
 
 class _Shelf:
     def __init__(self, size: int) -> None:
-        self.records: OrderedDict[str, RequestRecord] = OrderedDict()
+        self.kept: OrderedDict[str, Keepsake] = OrderedDict()
         self._room = size * CANDIDATES_EACH
 
-    def add(self, record: RequestRecord) -> None:
-        self.records[record.id] = record
-        self._room -= _weight(record)
+    def add(self, request: Keepsake) -> None:
+        self.kept[request.id] = request
+        self._room -= max(request.candidates, CANDIDATES_EACH)
         while self._room < 0:
-            self._room += _weight(self.records.popitem(last=False)[1])
+            self._room += max(self.kept.popitem(last=False)[1].candidates, CANDIDATES_EACH)
 
-    def discard(self, record: RequestRecord) -> None:
-        if self.records.pop(record.id, None):
-            self._room += _weight(record)
+    def discard(self, request: Keepsake) -> None:
+        if self.kept.pop(request.id, None):
+            self._room += max(request.candidates, CANDIDATES_EACH)
 
 
 class Recollection:
@@ -38,46 +39,44 @@ class Recollection:
         self._served = _Shelf(MOST_SERVED)
         self._refused, self._failed, self._slow = (_Shelf(MOST_OF_EACH_OTHER) for _ in range(3))
         shelves = self._served, self._refused, self._failed, self._slow
-        self._all = [self._running, *(shelf.records for shelf in shelves)]
-        self._slowest_now: tuple[float, RequestRecord] | None = None
+        self._all: list[dict[str, Any]] = [self._running, *(shelf.kept for shelf in shelves)]
+        self._slowest_now: tuple[float, Keepsake] | None = None
 
     def begin(self, record: RequestRecord) -> None:
         self._running[record.id] = record
 
     def end(self, record: RequestRecord, now: float) -> None:
         del self._running[record.id]
+        kept = Keepsake(record)
         if not record.status:
-            self._served.add(record)
+            self._served.add(kept)
         else:
-            (self._failed if record.attempts or record.status >= 500 else self._refused).add(record)
+            (self._failed if record.attempts or record.status >= 500 else self._refused).add(kept)
         if record.attempts:
-            self._keep_if_slowest(record, now)
+            self._keep_if_slowest(kept, now)
 
     def find(self, request_id: str) -> RequestRecord | None:
-        return next((held[request_id] for held in self._all if request_id in held), None)
+        return next((_whole(held[request_id]) for held in self._all if request_id in held), None)
 
     def pick(self, show: Show, model: str | None, limit: int) -> list[RequestRecord]:
-        shelves = (self._failed.records, self._refused.records) if show == "failed" else self._all
-        found: dict[str, RequestRecord] = {}
-        for held in shelves:
+        found: dict[str, RequestRecord | Keepsake] = {}
+        failed: list[dict[str, Any]] = [self._failed.kept, self._refused.kept]
+        for held in failed if show == "failed" else self._all:
             # Newest first, so that the heap seldom changes.
-            records = (r for r in reversed(held.values()) if model is None or r.model == model)
-            found |= {r.id: r for r in islice(records, None if show == "slowest" else limit)}
+            requests = (r for r in reversed(held.values()) if model is None or r.model == model)
+            found |= {r.id: r for r in islice(requests, None if show == "slowest" else limit)}
         rank = attrgetter("waited_seconds" if show == "slowest" else "time")
-        return heapq.nlargest(limit, found.values(), key=rank)
+        return list(map(_whole, heapq.nlargest(limit, found.values(), key=rank)))
 
-    def _keep_if_slowest(self, record: RequestRecord, now: float) -> None:
+    def _keep_if_slowest(self, request: Keepsake, now: float) -> None:
         period = now // SLOWEST_OF_SECONDS
         if self._slowest_now and self._slowest_now[0] == period:
-            if record.waited_seconds <= self._slowest_now[1].waited_seconds:
+            if request.waited_seconds <= self._slowest_now[1].waited_seconds:
                 return
             self._slow.discard(self._slowest_now[1])
-        self._slowest_now = period, record
-        self._slow.add(record)
+        self._slowest_now = period, request
+        self._slow.add(request)
 
 
-def _weight(record: RequestRecord) -> int:
-    candidates = 0
-    for attempt in record.attempts:
-        candidates += len(attempt.question.candidates)
-    return max(candidates, CANDIDATES_EACH)
+def _whole(request: RequestRecord | Keepsake) -> RequestRecord:
+    return request.unpack() if isinstance(request, Keepsake) else request

@@ -53,7 +53,7 @@ class RequestRecord:
     attempts: list[Attempt] = field(default_factory=list)
     timings: Timings | None = None
     trace_id: str | None = None
-    _answered: Attempt | None = None
+    answered: Attempt | None = None
 
     @property
     def model(self) -> str | None:
@@ -72,7 +72,7 @@ class RequestRecord:
     @property
     def deciding_attempt(self) -> Attempt | None:
         """The one that gave the first token, or else the last."""
-        return self._answered or (self.attempts[-1] if self.attempts else None)
+        return self.answered or (self.attempts[-1] if self.attempts else None)
 
     @property
     def predicted_seconds(self) -> float | None:
@@ -81,7 +81,7 @@ class RequestRecord:
     def note_first_token(self, output: Output) -> None:
         self.first_token_seconds = monotonic() - self.started
         self.usage.cached_tokens, self.timings = output.cached_tokens, output.timings
-        self._answered = self.deciding_attempt
+        self.answered = self.deciding_attempt
 
     def note_error(self, error: RequestError) -> None:
         self.outcome, self.status, self.error = error.code, error.status, str(error)
