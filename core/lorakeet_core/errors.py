@@ -9,6 +9,7 @@ LorakeetError
 ├── ProtocolError       a peer's message that cannot be read
 └── RequestError        ends one request, with an HTTP status
     ├── BadRequest
+    │   ├── BadSchema
     │   ├── BadSettings
     │   └── ContextTooLong
     ├── Unauthorized
@@ -93,6 +94,10 @@ class RequestError(LorakeetError):
 class BadRequest(RequestError):
     status = 400
     code = "invalid_request"
+
+
+class BadSchema(BadRequest):
+    code = "invalid_schema"
 
 
 class BadSettings(BadRequest):

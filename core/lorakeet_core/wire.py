@@ -158,6 +158,34 @@ class OverrideAnswer:
 
 
 @dataclass(frozen=True)
+class Grammar:
+    """What the reply's text must match."""
+
+    lark: str
+    """In llguidance's dialect."""
+    end_tokens: tuple[int, ...]
+    own_tokenizer: bool = False
+    """Whether the reply is decoded with the adapter's, if it has one."""
+
+
+@dataclass(frozen=True)
+class Steering:
+    """Only for an agent that `steers`: any other would ignore it."""
+
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    min_p: float = 0.0
+    min_tokens: int = 0
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report, beside the chosen one."""
+    grammar: Grammar | None = None
+    continued: int = 0
+    """So many of the prompt's last tokens are the reply's, from an agent that failed."""
+
+
+@dataclass(frozen=True)
 class Sampling:
     max_tokens: int
     temperature: float = 0.0
@@ -165,6 +193,7 @@ class Sampling:
     top_k: int = 0
     seed: int = 0
     stop_tokens: tuple[int, ...] = ()
+    steering: Steering | None = None
 
 
 @dataclass(frozen=True)
@@ -203,6 +232,14 @@ class Timings:
 
 
 @dataclass(frozen=True)
+class Logprobs:
+    """The model's own, before any steering or temperature."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
 class Output:
     """A piece of a reply. One with no tokens, finish or failure is a heartbeat."""
 
@@ -212,6 +249,8 @@ class Output:
     failure: Failure | None = None
     timings: Timings | None = None
     """With the first token."""
+    logprobs: tuple[Logprobs, ...] = ()
+    """For each token, if they were asked for."""
 
     @property
     def is_last(self) -> bool:
@@ -285,6 +324,7 @@ class AgentInfo:
     takes_packed_prompts: bool = False
     device_bytes: int = 0
     """What it has allocated for KV, which no override can exceed."""
+    steers: bool = False
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,8 @@ class Worker:
                 continue  # It may have died while idle, or of memory that earlier calls kept.
             if code in (worker_main.OUT_OF_MEMORY, -signal.SIGABRT):
                 raise OverLimit(f"grows past {format_size(self._memory)} of memory")
+            if code == -signal.SIGSEGV:
+                raise OverLimit("overflows the stack")
             raise Unavailable(f"a worker process ended, with status {code}")
         if failure:
             raise failure

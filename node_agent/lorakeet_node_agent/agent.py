@@ -16,6 +16,7 @@ from lorakeet_core.wire import (
 )
 from lorakeet_node_agent.cache_policy import CachePolicyFeed
 from lorakeet_node_agent.engine.interface import Engine, EngineReport
+from lorakeet_node_agent.grammar.guides import Guides
 from lorakeet_node_agent.jobs import Jobs
 from lorakeet_node_agent.keeper import Keeper
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool, PoolLimits
@@ -60,6 +61,7 @@ class Agent:
             keeps_history=True,
             takes_packed_prompts=True,
             device_bytes=engine.info.device_bytes,
+            steers=True,
         )
         self.store = RevisionStore(state_dir / "store", settings.adapters.disk_size)
         self._engine = engine
@@ -91,7 +93,8 @@ class Agent:
         self._tuner = Tuner(engine, settings, kv_folder or name)
         self._tuner.on_change = self.feed.tuning_changed
         self._tuner.follow(self.keeper.overrides)
-        self.jobs = Jobs(engine, self.pool, self._jobs_changed)
+        guides = Guides(tokenizer.bundle, self.tokenizers)
+        self.jobs = Jobs(engine, self.pool, guides, self._jobs_changed)
 
     async def run(self) -> None:
         """Until cancelled. Raises what the engine raises: only a new process mends that."""

@@ -8,12 +8,12 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 from lorakeet_core.block_keys import root_key, unpack_tokens
 from lorakeet_core.errors import (
     BadRequest,
-    ContextTooLong,
     Overloaded,
     RequestError,
     Unavailable,
@@ -23,10 +23,12 @@ from lorakeet_core.errors import (
 from lorakeet_core.load import Progress, total_load
 from lorakeet_core.tasks import spawn
 from lorakeet_core.tracing import trace_id_of
-from lorakeet_core.wire import MAX_VOCAB_SIZE, GenerateRequest, Load, Output, Timings
-from lorakeet_node_agent.engine.interface import Engine, EngineInfo, EngineRequest
+from lorakeet_core.wire import GenerateRequest, Load, Output, Timings
+from lorakeet_node_agent.engine.interface import Engine, EngineRequest
+from lorakeet_node_agent.grammar.guides import Guide, Guides
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
 from lorakeet_node_agent.pool.fair_order import Ticket
+from lorakeet_node_agent.request_checks import check_request, check_tokens
 from lorakeet_node_agent.timeline import EngineTimings, seconds_by_wait
 
 MAX_WAITING = 1024
@@ -47,6 +49,9 @@ class Job:
     ended_at: float = math.inf
     last: Output = field(default_factory=Output)
     """How it ended, once it has."""
+    guide: Guide | None = None
+    fault: RequestError | None = None
+    """Why we aborted it ourselves."""
 
     @property
     def in_engine(self) -> bool:
@@ -67,9 +72,12 @@ class Observer(Protocol):
 
 
 class Jobs:
-    def __init__(self, engine: Engine, pool: AdapterPool, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, engine: Engine, pool: AdapterPool, guides: Guides, on_change: Callable[[], None]
+    ) -> None:
         self.observers: list[Observer] = []
         self._engine, self._pool, self._on_change = engine, pool, on_change
+        self._guides = guides
         self._jobs: dict[str, tuple[Job, asyncio.Task[None]]] = {}
         # Our own ids, since a router's retry may arrive while its first try is being aborted.
         self._ids = map(str, itertools.count())
@@ -102,7 +110,7 @@ class Jobs:
         ticket.timeline.turn_to("queue", arrived)
         job = Job(next(self._ids), request, ticket)
         try:
-            _check(request, self._engine.info)
+            check_request(request, self._engine.info)
             if len(self._jobs) >= MAX_WAITING:
                 self._require_room(request.tenant)
         except RequestError as error:
@@ -138,8 +146,10 @@ class Jobs:
                 for observer in self.observers:
                     observer.note_tokens(job, output)
             if output.is_last:
-                _end(job, output)
+                _end(job, Output(failure=job.fault.failure) if job.fault else output)
             else:
+                if job.guide:
+                    job.guide.follow(output.tokens)
                 job.outputs.put_nowait(output)
 
     def send_heartbeats(self) -> None:
@@ -161,9 +171,13 @@ class Jobs:
         )
         self._engine.expect(work)
         try:
+            if request.sampling.steering and request.sampling.steering.grammar:
+                job.guide = self._guides.new(request, self._engine.wake, partial(self._fail, job))
+                await job.guide.begin()
+                work = replace(work, masks=job.guide.masks)
             async with self._pool.lease(job.ticket, request.max_wait) as slot:
                 if slot is not None:
-                    _check_tokens(request.prompt, self._pool.vocab_sizes[slot])
+                    check_tokens(request, self._pool.vocab_sizes[slot])
                 job.submitted_at = time.monotonic()
                 self._engine.submit(replace(work, slot=slot))
                 self._on_change()
@@ -171,8 +185,14 @@ class Jobs:
         except RequestError as error:
             _end(job, Output(failure=error.failure))
         finally:
+            if job.guide:
+                job.guide.close()
             if not job.in_engine:
                 self._engine.abort(job.id)
+
+    def _fail(self, job: Job, error: RequestError) -> None:
+        job.fault = error
+        self.cancel(job)
 
     def _forget(self, job: Job, task: asyncio.Task[None]) -> None:
         del self._jobs[job.id]
@@ -213,21 +233,3 @@ def _time_first_token(job: Job, output: Output) -> Timings:
     job.first_token_at = now
     job.timings = Timings(**seconds, adapter_level=job.ticket.adapter_level, hit_tokens=hit_tokens)
     return job.timings
-
-
-def _check(request: GenerateRequest, engine: EngineInfo) -> None:
-    """The engine trusts its input, and one bad request there would stop all the others."""
-    prompt, sampling = request.prompt, request.sampling
-    if request.model_identity != engine.model_identity:
-        raise Unavailable("the agent now runs another base model")
-    # An adapter may add tokens, and how many is known once it is in a slot.
-    _check_tokens(prompt, MAX_VOCAB_SIZE if request.revision else engine.vocab_size)
-    if sampling.max_tokens < 1 or not math.isfinite(sampling.temperature + sampling.top_p):
-        raise BadRequest("the sampling settings are out of range")
-    if len(prompt) + sampling.max_tokens > engine.max_model_len:
-        raise ContextTooLong(f"prompt and reply exceed the {engine.max_model_len}-token context")
-
-
-def _check_tokens(prompt: list[int], vocab_size: int) -> None:
-    if not prompt or min(prompt) < 0 or max(prompt) >= vocab_size:
-        raise BadRequest(f"a prompt is one or more token ids from 0 to {vocab_size - 1}")

@@ -46,6 +46,10 @@ class Job:
     """That of an agent whose tokenizer made the prompt, and whose identity its keys."""
     prompt: Prompt
     sampling: Sampling
+    is_recorded: bool = True
+    """Of a request's choices, only the first has its attempts in the record."""
+    preferred_agent: str = ""
+    traceparent: str = ""
     agent: str = ""
     """Set when it is sent, as is the next field."""
     model_identity: str = ""
@@ -53,8 +57,22 @@ class Job:
     pauses: int = 0
     _keys: dict[str, list[bytes]] = field(default_factory=dict)
 
+    def sibling(self, number: int) -> "Job":
+        """Another choice, for the agent that has this one's prompt."""
+        sampling = replace(self.sampling, seed=(self.sampling.seed + number) % 2**64)
+        return replace(
+            self,
+            sampling=sampling,
+            is_recorded=False,
+            preferred_agent=self.agent,
+            generated=[],
+            pauses=0,
+        )
+
     def fits(self, agent: AgentInfo) -> bool:
         """A new template or release changes a tokenizer's digest, but not what an id means."""
+        if self.sampling.steering and not agent.steers:
+            return False
         if self.generated:
             return agent.model_identity == self.model_identity
         base = self.base
@@ -72,10 +90,10 @@ class Job:
         """Sampling depends only on the seed and the position, so the reply goes on as it would."""
         if not self.generated:
             return self.prompt.packed, self.sampling
-        left = self.sampling.max_tokens - len(self.generated)
-        return self.prompt.packed + pack_tokens(self.generated), replace(
-            self.sampling, max_tokens=left
-        )
+        how, done = self.sampling, len(self.generated)
+        steering = how.steering and replace(how.steering, continued=done)
+        rest = replace(how, max_tokens=how.max_tokens - done, steering=steering)
+        return self.prompt.packed + pack_tokens(self.generated), rest
 
 
 class Dispatcher:
@@ -95,9 +113,9 @@ class Dispatcher:
         attempts = losses = 0
         while True:
             pool, agents = await self._untried_agents(job, failed)
-            flight, outputs = self._send(job, pool, agents)
+            flight, attempt, outputs = self._send(job, pool, agents)
             self.failovers += bool(failed)
-            attempt, is_accepted = job.record.attempts[-1], False
+            is_accepted = False
             try:
                 async with aclosing(outputs):
                     async for output in outputs:
@@ -139,17 +157,26 @@ class Dispatcher:
             pool = await self._fleet.wait_for_agents(job.target.pool)
             if agents := [a for a in pool.open if a not in failed and job.fits(a.state.info)]:
                 return pool, agents
-        raise next(iter(failed.values()), Unavailable("the pool's tokenizer has changed"))
+        cause = "the pool's tokenizer has changed"
+        if job.sampling.steering and not any(agent.state.info.steers for agent in pool.open):
+            cause = "no agent that is up is new enough for this request's sampling fields or schema"
+        raise next(iter(failed.values()), Unavailable(cause))
 
     def _send(
         self, job: Job, pool: PoolView, agents: Sequence[AgentView]
-    ) -> tuple[Flight, AsyncGenerator[Output, None]]:
+    ) -> tuple[Flight, Attempt, AsyncGenerator[Output, None]]:
         now, caller, revision = time.monotonic(), job.caller, job.target.revision
         packed, sampling = job.rest()
         healthy = healthy_of(agents, now)
         work = Work(revision, caller.tenant, len(job.prompt), sampling, job.keys)
-        flight = pool.send(work, healthy or agents, self._fleet.directory.catalog.routing, now)
-        job.record.attempts.append(attempt := Attempt(flight.question, flight.chosen, now))
+        among = healthy or agents
+        if job.preferred_agent:
+            among = [agent for agent in among if agent.name == job.preferred_agent] or among
+        flight = pool.send(work, among, self._fleet.directory.catalog.routing, now)
+        attempt = Attempt(flight.question, flight.chosen, now)
+        if job.is_recorded:
+            job.record.attempts.append(attempt)
+            job.traceparent = self._trace(job.record, attempt) if self._trace else ""
         info = flight.agent.state.info
         job.agent, job.model_identity = flight.agent.name, info.model_identity
         request = GenerateRequest(
@@ -165,8 +192,8 @@ class Dispatcher:
             # Half a reply cannot be sent again as a refused request can.
             max_wait=DEFAULT_MAX_WAIT_SECONDS if job.generated else caller.limits.max_wait,
             packed_prompt=packed if info.takes_packed_prompts else b"",
-            traceparent=self._trace(job.record, attempt) if self._trace else "",
+            traceparent=job.traceparent,
         )
         # With nowhere else to go, there is nothing to gain by giving up early.
         patience = ACCEPT_SECONDS if len(healthy) > 1 else None
-        return flight, self._client.generate(flight.agent.address.url, request, patience)
+        return flight, attempt, self._client.generate(flight.agent.address.url, request, patience)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.errors import RequestError, Unavailable, UnknownRevision
+from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_core.wire import BASE_TOKENIZER, MAX_VOCAB_SIZE, AgentInfo, Holding
 from lorakeet_router.fleet import LOSS_NOTICE_SECONDS, MAX_ATTEMPTS, MAX_WAITS_FOR_ORDERS, Fleet
 from lorakeet_router.routing.agent_view import AgentView
@@ -28,6 +29,7 @@ class Model:
     base: AgentInfo
     tokenizer: Tokenizer
     vocab_size: int
+    sandbox: TemplateSandbox
 
 
 class Models:
@@ -64,7 +66,7 @@ class Models:
             info.tokenizer, [agent.address.url for agent in _of_kind(agents, info.tokenizer)]
         )
         if (revision := target.revision) is None:
-            return Model(info, tokenizer, info.vocab_size)
+            return Model(info, tokenizer, info.vocab_size, self.cache.sandbox)
         if target.needs_own_tokenizer and not info.serves_own_tokenizers:
             raise Unavailable(f"no agent that is up is new enough for {revision.name}'s tokenizer")
         if target.own_tokenizer and info.serves_own_tokenizers:
@@ -75,7 +77,7 @@ class Models:
         holdings = self._holdings(target.pool, revision, info.tokenizer)
         sizes = (held.vocab_size for held in holdings.values())
         # If no agent has read the adapter yet, the one that does checks the prompt.
-        return Model(info, tokenizer, next(filter(None, sizes), MAX_VOCAB_SIZE))
+        return Model(info, tokenizer, next(filter(None, sizes), MAX_VOCAB_SIZE), self.cache.sandbox)
 
     async def _ask(self, revision: RevisionId, agents: Agents) -> tuple[str, list[str]]:
         errors = []

@@ -1,5 +1,6 @@
 """The OpenAI API of one running cluster, through the `openai` client."""
 
+import functools
 import json
 import socket
 import subprocess
@@ -140,6 +141,14 @@ def test_what_clients_send_out_of_habit_is_accepted(cluster):
     assert create(**ask, messages=[*CHAT, first.model_dump(), *CHAT], max_tokens=1).choices
 
 
+def tool(name, **function):
+    return {"type": "function", "function": {"name": name} | function}
+
+
+def fitting(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
 BAD_BODIES = [
     ({"model": "sql"}, 404, "no model 'sql'"),
     ({"model": "base:nowhere"}, 404, "no model"),
@@ -159,16 +168,45 @@ BAD_BODIES = [
     ({"seed": 2**64}, 400, "seed"),
     ({"stop": [""]}, 400, "stop"),
     ({"stream": "yes"}, 400, "stream"),
-    ({"n": 2}, 400, "'n' is supported only as 1"),
-    ({"frequency_penalty": 0.5}, 400, "frequency_penalty"),
-    ({"tools": [{"type": "function"}]}, 400, "tools"),
+    ({"n": 129}, 400, "n: "),
+    ({"frequency_penalty": 2.5}, 400, "frequency_penalty"),
+    ({"repetition_penalty": 0}, 400, "repetition_penalty"),
+    ({"min_tokens": 9, "max_tokens": 8}, 400, "min_tokens"),
+    ({"logit_bias": {"384": 1}}, 400, "logit_bias: token ids must be from 0 to 383"),
+    ({"logit_bias": {"-1": 1}}, 400, "logit_bias"),
+    ({"logit_bias": dict.fromkeys(range(20_000), "x")}, 400, "at most 16384 tokens"),
+    ({"stop_token_ids": [384]}, 400, "stop_token_ids: token ids"),
+    ({"top_logprobs": 3}, 400, "needs logprobs"),
+    ({"logprobs": True, "top_logprobs": 21}, 400, "top_logprobs"),
+    ({"modalities": ["audio"]}, 400, "'modalities' is supported here only as"),
+    ({"reasoning_effort": "low"}, 400, "'reasoning_effort' is not supported"),
+    ({"chat_template_kwargs": {"messages": []}}, 400, "messages cannot be set"),
+    ({"tools": [{"type": "function"}]}, 400, "tools.0.function"),
+    ({"tools": [{"type": "custom", "custom": {}}]}, 400, "tools.0"),
+    ({"tools": [tool("a"), tool("a")]}, 400, "two are named 'a'"),
+    ({"tools": [tool(f"a{n}") for n in range(513)]}, 400, "512"),
+    ({"tool_choice": "required"}, 400, "needs tools"),
+    ({"tools": [tool("a")], "tool_choice": tool("b")}, 400, "'b' is not among"),
+    ({"tools": [tool("a", parameters={"type": "array"}, strict=True)]}, 400, "of type object"),
+    ({"response_format": {"type": "yaml"}}, 400, "response_format"),
+    (fitting({"type": "wizard"}), 400, "wizard"),
+    (fitting({"type": "array", "uniqueItems": True}), 400, "uniqueItems"),
+    (fitting({"type": "integer", "minimum": 2, "maximum": 1}), 400, "minimum"),
+    (fitting({"$ref": "#/$defs/lost"}), 400, "lost"),
+    (fitting({"$ref": "#"}), 400, "schema"),
+    (fitting({"type": "string", "pattern": "("}), 400, "schema"),
+    (fitting({"enum": ["x" * 1000] * 1100}), 400, "at most 1 MiB"),
+    (fitting(functools.reduce(lambda s, _: {"items": s}, range(180), {})), 400, "schema"),
     ({"temprature": 0}, 400, "did you mean 'temperature'"),
     ({"prompt": ""}, 400, "empty"),
     ({"prompt": [384]}, 400, "from 0 to 383"),
     ({"prompt": [-1]}, 400, "from 0 to 383"),
     ({"prompt": [True]}, 400, "prompt"),
-    ({"prompt": ["one", "two"]}, 400, "one text"),
-    ({"prompt": "x", "logprobs": 0}, 400, "logprobs"),
+    ({"prompt": ["one", [384]]}, 400, "from 0 to 383"),
+    ({"prompt": ["one", ""]}, 400, "empty"),
+    ({"prompt": ["one"] * 1025}, 400, "at most 1024 prompts"),
+    ({"prompt": ["one"] * 9, "n": 128}, 400, "times the number of prompts"),
+    ({"prompt": "x", "echo": True}, 400, "'echo'"),
 ]
 
 
@@ -197,7 +235,7 @@ def test_bad_bodies_and_routes_have_the_same_shape(cluster):
     assert_error(post(f"{cluster.url}/v1/embeddings"), 404, "/v1/embeddings")
     assert_error(cluster.http.get(f"{cluster.url}/admin/state"), 404, "/admin/state")
     with pytest.raises(openai.BadRequestError) as caught:
-        cluster.client.chat.completions.create(model="a", messages=CHAT, n=3)
+        cluster.client.chat.completions.create(model="a", messages=CHAT, n=300)
     assert caught.value.param == "n"
 
 
@@ -250,7 +288,7 @@ def test_metrics_count_tokens_and_gain_no_series_from_unknown_models(cluster):
 def test_status_shows_adapters_and_agents_as_text(cluster):
     command = [LORAKEET, "status", "--admin-port", cluster.admin_port]
     lines = subprocess.check_output(command, text=True).splitlines()
-    rows = {line.split()[0]: line for line in lines if line.strip()}
+    rows = {line.split()[0]: line for line in reversed(lines) if line.strip()}
     assert rows["default/a"].split()[1] == rows["default-1"].split()[1] == "yes"
     assert "[bold]?nowhere" in rows["default/lost"]
     state = json.loads(subprocess.check_output([*command, "--json"]))

@@ -1,12 +1,13 @@
 """A step is launched before the last one's tokens are known, and no reply changes."""
 
 import random
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from lorakeet_core.wire import Sampling
+from lorakeet_core.wire import Sampling, Steering
 from lorakeet_node_agent.engine.interface import EngineRequest
 from lorakeet_node_agent.engine.kv_copier import KvCopier
 from lorakeet_node_agent.engine.pipeline import Pipeline
@@ -26,7 +27,7 @@ class HashingRunner(Runner):
 
     def __init__(self):
         super().__init__(SimpleNamespace(device=torch.device("cpu")), None, None, None)
-        self.memory = {}
+        self.memory, self.overflows = {}, OVERFLOWS
 
     def forward(self, tokens, chunks):
         given, chosen = iter(tokens.tolist()), []
@@ -35,7 +36,7 @@ class HashingRunner(Runner):
             self.memory.update((cell, next(given)) for cell in cells[chunk.start :])
             chosen += [next_token([self.memory[cell] for cell in cells])] * chunk.samples
         logits = torch.eye(VOCABULARY)[chosen]
-        logits[logits[:, OVERFLOWS] == 1] = torch.nan
+        logits[torch.tensor([token == self.overflows for token in chosen], dtype=bool)] = torch.nan
         return [logits] * bool(chosen)
 
 
@@ -77,6 +78,44 @@ def test_any_order_of_arrivals_stops_aborts_and_preemptions(overlaps):
                 del open_requests[name]
     assert not open_requests and scheduler.allocator.available == BLOCKS
     assert endings == {None, "stop", "length"} and scheduler.preemptions > 50 < scheduler.hit_tokens
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_masks_that_come_late_change_no_reply_and_hold_up_no_other(overlaps):
+    def allowed(context):
+        return (next_token(context) + 1) % OVERFLOWS
+
+    rng, scheduler, runner = random.Random(0), device_only(BLOCKS, step_tokens=24), HashingRunner()
+    pipeline = Pipeline(runner, scheduler, StepTimer(), overlaps)
+    open_requests, owed, known, ended = {}, [], [[1] * 30], 0
+    runner.overflows = None
+    for step in range(5000):
+        if step < 4000 and len(open_requests) < 5 and rng.random() < 0.3:
+            prompt = [*rng.choice(known[-9:])[: rng.randint(0, 60)], rng.randrange(2)]
+            masks = SimpleQueue() if rng.random() < 0.6 else None
+            how = Sampling(rng.choice([1, 2, 20]), steering=masks and Steering())
+            scheduler.add(request := EngineRequest(str(step), prompt, how, b"", masks=masks))
+            open_requests[request.id] = request, list(prompt)
+            owed += [request.id] * bool(masks)
+        for name in [name for name in owed if rng.random() < 0.5]:
+            owed.remove(name)
+            request, tokens = open_requests[name]
+            request.masks.put((1 << allowed(tokens)).to_bytes(VOCABULARY // 8, "little"))
+        chunks = scheduler.schedule()
+        free = [s for s in scheduler.running if not s.request.masks and s.uncomputed == 1]
+        assert set(free) <= {chunk.sequence for chunk in chunks}
+        for name, output in pipeline.advance(chunks):
+            request, tokens = open_requests[name]
+            assert output.tokens == ((allowed if request.masks else next_token)(tokens),)
+            tokens += output.tokens
+            if output.is_last:
+                assert len(tokens) == len(request.prompt) + request.sampling.max_tokens
+                known.append(open_requests.pop(name)[1])
+                ended += 1
+            elif request.masks:
+                owed.append(name)
+    assert not open_requests and scheduler.allocator.available == BLOCKS
+    assert ended > 300 and scheduler.preemptions > 10 < scheduler.hit_tokens
 
 
 def test_a_sequence_is_preempted_and_restarted_while_it_awaits_a_blocks_last_token():

@@ -12,6 +12,7 @@ from lorakeet_node_agent import jobs
 from lorakeet_node_agent.engine.interface import EngineRequest
 from lorakeet_node_agent.engine.pipeline import Pipeline
 from lorakeet_node_agent.engine.scheduler import Scheduler
+from lorakeet_node_agent.engine.steering import Notes
 from lorakeet_node_agent.engine.step_timer import StepTimer
 from lorakeet_node_agent.engine.stopwatch import Stopwatch
 from lorakeet_node_agent.kv.cascade import Cascade
@@ -136,7 +137,9 @@ class PaperEngine:
             return [(chunk, 0) for chunk in sampling]
 
         sampling = [chunk for chunk in chunks if chunk.samples]
-        return SimpleNamespace(chunks=chunks, sampling=sampling, wait=wait, seconds=1)
+        return SimpleNamespace(
+            chunks=chunks, sampling=sampling, wait=wait, seconds=1, notes=Notes()
+        )
 
     def add(self, name, prompt, count=1):
         self.scheduler.add(EngineRequest(name, prompt, Sampling(count), b""))

@@ -27,19 +27,25 @@ GAUGES = wire.Gauges(rates=wire.Rates(prefill_token=0.001))
 
 
 @pytest.fixture
-def route(tiny_model, monkeypatch):
+def chat_template():
+    return None
+
+
+@pytest.fixture
+def route(tiny_model, chat_template, monkeypatch):
     """Each call to any agent runs the next script, which gets a function that sends text."""
     monkeypatch.setattr(dispatcher, "LOSS_NOTICE_SECONDS", 0.01)
     monkeypatch.setattr(fleet, "AGENT_WAIT_SECONDS", 0.01)
-    bundle = read_base_tokenizer(tiny_model).bundle
+    bundle = read_base_tokenizer(tiny_model, chat_template).bundle
     # The second agent is of another release, or has another chatTemplate.
     bundles = {"1": replace(bundle, chat_template="{{ messages }}")}
 
     held, news, snapshots = defaultdict(tuple), defaultdict(asyncio.Queue), []
+    told = {}
 
     async def state(request):
         digest = bundle_digest(bundles.get(request.match_info["agent"], bundle))
-        info = wire.AgentInfo(1, "model", digest, 384, 100, 4, 2, 1)
+        info = replace(wire.AgentInfo(1, "model", digest, 384, 100, 4, 2, 1), **told)
         response = web.StreamResponse()
         await response.prepare(request)
         name = request.match_info["agent"]
@@ -52,8 +58,9 @@ def route(tiny_model, monkeypatch):
         return web.Response(body=encode(bundles.get(request.match_info["agent"], bundle)))
 
     @contextlib.asynccontextmanager
-    async def route(*scripts, agents=1, adapters=None, deaf=(), access=None, guard=None):
+    async def route(*scripts, agents=1, adapters=None, deaf=(), access=None, guard=None, **info):
         scripts, calls = list(scripts), []
+        told.update(info)
 
         async def generate(request):
             name = request.match_info["agent"]
@@ -64,7 +71,7 @@ def route(tiny_model, monkeypatch):
             await response.prepare(request)
 
             async def send(text="", **fields):
-                tokens = await encode_text(Tokenizer.of_base(bundle), text, 100)
+                tokens = await encode_text(Tokenizer.of_base(bundle), text, 1000)
                 await response.write(encode(wire.Output(tuple(tokens), **fields)))
 
             send.die = request.transport.abort

@@ -172,7 +172,7 @@ async def test_a_flood_evicts_only_its_own_prompts(tiny):
 
 async def test_text_far_beyond_the_context_is_not_tokenised_whole(tiny):
     class Counting:
-        characters, normalizer, pre_tokenizer = 0, None, None
+        characters, normalizer, pre_tokenizer, decoder = 0, None, None, None
 
         def encode_batch_fast(self, texts, **options):
             self.characters += sum(map(len, texts))

@@ -16,7 +16,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lorakeet_core.errors import BadRequest, quoted
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
+Variables = Mapping[str, object]
+"""The special tokens by their names, and whatever else a request sets."""
 
 _TRIAL_ROLES = (["user"], ["system", "user"], ["user", "assistant", "user"])
 _MOST_GROWTH = 100_000
@@ -63,6 +65,8 @@ _ENVIRONMENT = _Environment(
 _ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals["raise_exception"] = _refuse
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+_ENVIRONMENT.globals.update(add_generation_prompt=True, tools=None, documents=None)
+RESERVED_VARIABLES = frozenset(_ENVIRONMENT.globals) - {"documents"} | {"messages"}
 
 
 def _compile(source: str) -> jinja2.Template:
@@ -80,12 +84,10 @@ class Templates:
     def prepare(self, source: str) -> None:
         self._compiled(source)
 
-    def render(
-        self, source: str, special_tokens: Mapping[str, str], messages: Messages, most: int
-    ) -> str:
+    def render(self, source: str, variables: Variables, messages: Messages, most: int) -> str:
         """Stops soon after `most` characters."""
         try:
-            return self._render(source, special_tokens, messages, most)
+            return self._render(source, variables, messages, most)
         except MemoryError:
             raise
         except Exception as error:
@@ -115,17 +117,9 @@ class Templates:
         is_useless = len(errors) == len(_TRIAL_ROLES)
         return f"fails on every plain chat ({quoted(str(errors[0]))})" if is_useless else None
 
-    def _render(
-        self, source: str, special_tokens: Mapping[str, str], messages: Messages, most: int
-    ) -> str:
+    def _render(self, source: str, variables: Variables, messages: Messages, most: int) -> str:
         pieces, size = [], 0
-        for piece in self._compiled(source).generate(
-            special_tokens,
-            messages=messages,
-            add_generation_prompt=True,
-            tools=None,
-            documents=None,
-        ):
+        for piece in self._compiled(source).generate(variables, messages=messages):
             pieces.append(piece[: most + 1])
             if (size := size + len(piece)) > most:
                 break

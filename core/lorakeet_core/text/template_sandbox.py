@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from lorakeet_core.errors import BadRequest, LorakeetError, OverLimit
 from lorakeet_core.tasks import OneEach
-from lorakeet_core.text.chat_template import Messages, Templates
+from lorakeet_core.text.chat_template import Messages, Templates, Variables
 from lorakeet_core.workers import Worker
 
 WORKERS, WORKERS_EACH = 8, 2
@@ -32,12 +32,12 @@ class TemplateSandbox:
         self,
         owner: str,
         source: str,
-        special_tokens: Mapping[str, str],
+        variables: Variables,
         messages: Messages,
         most: int,
     ) -> str:
         try:
-            text: str = await self._call(owner, "render", source, special_tokens, messages, most)
+            text: str = await self._call(owner, "render", source, variables, messages, most)
         except OverLimit as error:
             raise BadRequest(
                 f"on these messages, the model's chat template {error}", param="messages"

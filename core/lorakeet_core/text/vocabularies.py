@@ -37,6 +37,11 @@ def with_other_tokens(base: Tokenizer, added: Iterable[NewToken]) -> Tokenizer:
     return tokenizer
 
 
+def decoder_of(tokenizer: Tokenizer) -> dict[str, Any] | None:
+    """As tokenizer.json has it."""
+    return json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else None
+
+
 def add_tokens(tokenizer: Tokenizer, added: Iterable[NewToken]) -> None:
     tokenizer.add_tokens([AddedToken(**vars(token)) for token in added])
 

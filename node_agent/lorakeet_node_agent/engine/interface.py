@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Protocol
 
 from lorakeet_core.block_keys import RevisionId
@@ -29,6 +30,8 @@ class EngineRequest:
     """None for the base model, as is the next field."""
     revision: RevisionId | None = None
     tenant: str = ""
+    masks: SimpleQueue[bytes] | None = None
+    """With a grammar: for each token in turn, a bit for each id that it may have, lowest first."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,9 @@ class Engine(Protocol):
 
     def abort(self, request_id: str) -> None:
         """Bring that last output forward. Harmless if the request has ended."""
+
+    def wake(self) -> None:
+        """A request has another of its `masks`."""
 
     def set_cache_policy(self, policy: CachePolicy) -> None: ...
 

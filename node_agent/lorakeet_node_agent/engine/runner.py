@@ -11,6 +11,7 @@ from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.lora_slots import Slots
 from lorakeet_node_agent.engine.sampler import NO_TOKEN, Sampler, sample
 from lorakeet_node_agent.engine.scheduler import Chunk
+from lorakeet_node_agent.engine.steering import Notes, steer
 from lorakeet_node_agent.engine.streams import Moment
 from lorakeet_node_agent.engine.uploads import upload
 
@@ -19,17 +20,23 @@ class Step:
     """A forward pass that a GPU may still be working on."""
 
     def __init__(
-        self, chunks: list[Chunk], sampling: list[Chunk], tokens: Tensor, start: Moment
+        self,
+        chunks: list[Chunk],
+        sampling: list[Chunk],
+        tokens: Tensor,
+        start: Moment,
+        notes: Notes,
     ) -> None:
-        self.chunks, self.sampling, self.tokens = chunks, sampling, tokens
+        self.chunks, self.sampling, self.tokens, self.notes = chunks, sampling, tokens, notes
         self._on_host = tokens.to("cpu", non_blocking=True)
         self._start, self.end = start, Moment(tokens.device)
 
     def wait(self) -> list[tuple[Chunk, int | None]]:
-        """The next token of each chunk that samples, or None if its logits are not finite."""
+        """The next token of each chunk that sampled, or None if its logits are not finite."""
         self.end.wait()
         tokens = (None if token == NO_TOKEN else token for token in self._on_host.tolist())
-        return list(zip(self.sampling, tokens, strict=True))
+        pairs = zip(self.sampling, tokens, strict=True)
+        return [(chunk, token) for chunk, token in pairs if chunk.sequence not in self.notes.late]
 
     @property
     def seconds(self) -> float:
@@ -50,13 +57,13 @@ class Runner:
         """The tokens that `last` samples need not have reached the host."""
         start, ordered = Moment(self.model.device), sorted(chunks, key=row_order)
         sampling = [chunk for chunk in ordered if chunk.samples]
-        draws = [(chunk.sequence.request.sampling, chunk.end) for chunk in sampling]
         pieces = self.forward(self._tokens(ordered, last), ordered)
         sampled, row = [torch.empty(0, dtype=torch.long, device=self.model.device)], 0
+        notes = Notes()
         for logits in pieces:
-            sampled.append(self.sample(logits, draws[row : row + len(logits)]))
+            sampled.append(steer(self.sample, logits, sampling[row : row + len(logits)], notes))
             row += len(logits)
-        return Step(ordered, sampling, torch.cat(sampled), start)
+        return Step(ordered, sampling, torch.cat(sampled), start, notes)
 
     def forward(self, tokens: Tensor, chunks: Sequence[Chunk]) -> list[Tensor]:
         """The logits of the chunks that sample."""

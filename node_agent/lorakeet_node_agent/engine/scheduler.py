@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import TYPE_CHECKING
 
 from lorakeet_core.block_keys import BLOCK_TOKENS, block_keys, reusable_blocks
 from lorakeet_core.wire import DEVICE, Output
@@ -11,6 +12,9 @@ from lorakeet_node_agent.kv.cascade import Cascade
 from lorakeet_node_agent.kv.restores import Claim
 from lorakeet_node_agent.shares import Shares
 from lorakeet_node_agent.timeline import Timeline
+
+if TYPE_CHECKING:
+    from lorakeet_node_agent.engine.steering import Steerer
 
 # How many of the waiting requests may have their prefixes restored ahead of their turn.
 LOOKAHEAD = 16
@@ -38,11 +42,18 @@ class Sequence:
         """Until its first token."""
         self.claim = self.new_claim()
         self.has_ended = False
+        self.steerer: Steerer | None = None
+        self.needs_mask = True
+        """If not, it may run while the mask for its next token is still being made."""
         self._awaits_token = False
 
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def is_held(self) -> bool:
+        return self.needs_mask and self.request.masks is not None and self.request.masks.empty()
 
     def new_claim(self) -> Claim:
         return Claim(self.keys[: reusable_blocks(len(self.tokens))], self.request.revision)
@@ -129,10 +140,11 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """Every decoding sequence, then as much prefill as fits.
 
-        It is empty if all that wait are waiting for a restore.
+        It is empty if all are waiting for a restore or a mask.
         """
         self._grow_running()
-        chunks = [Chunk(s, s.computed, s.computed + 1) for s in self.running if s.uncomputed == 1]
+        decoding = (s for s in self.running if s.uncomputed == 1 and not s.is_held)
+        chunks = [Chunk(s, s.computed, s.computed + 1) for s in decoding]
         for chunk in (prefill := self._prefill()):
             self._shares.charge(chunk.sequence.request.tenant, chunk.size)
         self._restore_ahead()
@@ -180,6 +192,8 @@ class Scheduler:
         budget, is_full = self._step_tokens, False
         self.restoring = []
         for sequence in sorted(chain(begun, self.waiting), key=self._share_of):
+            if sequence.is_held:
+                continue
             if self._is_heavy(sequence):
                 if not chunks:
                     budget = -(-self._step_tokens // _HEAVY_STEP_DIVISOR)

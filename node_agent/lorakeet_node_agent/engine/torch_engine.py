@@ -131,6 +131,9 @@ class TorchEngine:
 
         self._commands.put(abort)
 
+    def wake(self) -> None:
+        self._commands.put(lambda: None)
+
     def set_cache_policy(self, policy: CachePolicy) -> None:
         self._commands.put(lambda: self.cascade.set_policy(policy.ranks, policy.wants))
 
@@ -152,7 +155,7 @@ class TorchEngine:
 
     def _serve(self, on_report: Callable[[EngineReport], None]) -> None:
         is_busy = True
-        while self._obey(patience=0 if is_busy else _IDLE_TICK_SECONDS):
+        while self._obey(patience=self._pipeline.spare_seconds if is_busy else _IDLE_TICK_SECONDS):
             if aborted := self._aborted:
                 self._aborted = []
                 on_report(self._report(aborted))

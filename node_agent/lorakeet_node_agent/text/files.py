@@ -31,10 +31,19 @@ def read_chat_template(folder: Path) -> str | None:
     if isinstance(template, dict):
         if "default" not in template:
             raise ValueError(f"none of the chat templates in {OPTIONS} is named default")
-        template = template["default"]
+        template, for_tools = template["default"], template.get("tool_use")
+        if isinstance(template, str) and isinstance(for_tools, str):
+            return _either(for_tools, template)
     if template is not None and not isinstance(template, str):
         raise ValueError(f"chat_template in {OPTIONS} is not text")
     return template
+
+
+def _either(for_tools: str, default: str) -> str:
+    """One template that renders as transformers would with the one or the other."""
+    # Jinja drops a template's last line break, and `+` keeps it from trimming any more.
+    for_tools, default = (text.removesuffix("\n") for text in (for_tools, default))
+    return f"{{% if tools +%}}{for_tools}{{%+ else +%}}{default}{{%+ endif %}}"
 
 
 def read_stop_tokens(folder: Path) -> set[int] | None:

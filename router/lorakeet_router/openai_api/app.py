@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lorakeet_core.errors import Unavailable
 from lorakeet_router.fleet import Fleet
+from lorakeet_router.openai_api.document import document
 from lorakeet_router.openai_api.generation import BODIES, Generation
 from lorakeet_router.openai_api.replies import Json
 from lorakeet_router.tenants.callers import identify
@@ -28,6 +29,17 @@ def client_app(
         listed = [_model(*model) for model in directory.models(caller)]
         return JSONResponse({"object": "list", "data": listed})
 
+    @app.get("/v1/models/{name:path}")
+    async def model(request: Request, name: str) -> JSONResponse:
+        directory, headers = fleet.directory, dict(request.scope["headers"])
+        caller = identify(directory.catalog.access, headers.get(b"authorization"))
+        return JSONResponse(_model(name, *directory.describe(name, caller)))
+
+    @app.get("/openapi.json")
+    async def description() -> JSONResponse:
+        return JSONResponse(document())
+
+    @app.get("/health")  # As vLLM has it.
     @app.get("/healthz")
     async def health() -> dict[str, str]:
         return {"status": "ok"}

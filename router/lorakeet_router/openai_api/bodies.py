@@ -7,7 +7,7 @@ from lorakeet_core.quantities import format_size
 from lorakeet_core.tasks import OneEach
 from lorakeet_core.workers import Worker
 from lorakeet_router.openai_api.body_parser import BodyParser
-from lorakeet_router.openai_api.requests import B, parse_body
+from lorakeet_router.openai_api.fields import B, parse_body
 
 BUDGET_BYTES_EACH = 256 * 1024**2
 # A few milliseconds of work, during which Python's lock is held.

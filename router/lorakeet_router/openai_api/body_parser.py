@@ -3,7 +3,7 @@
 import re
 
 from lorakeet_core.errors import BadRequest
-from lorakeet_router.openai_api.requests import B, parse_body
+from lorakeet_router.openai_api.fields import B, parse_body
 
 MAX_CONTAINERS, MAX_VALUES = 200_000, 2_000_000
 # One that never closes runs to the end, so that no text is searched twice.

@@ -1,4 +1,4 @@
-"""The two generation routes. They are plain ASGI, since every token passes through them."""
+"""The generation routes and /tokenize, in plain ASGI, since every token passes through them."""
 
 import asyncio
 import logging
@@ -16,9 +16,11 @@ from lorakeet_router.models import Models
 from lorakeet_router.openai_api.answer import Answer
 from lorakeet_router.openai_api.bodies import Bodies
 from lorakeet_router.openai_api.exchange import ClientGone, Exchange
-from lorakeet_router.openai_api.prompts import sampling_for, tokenize
+from lorakeet_router.openai_api.prompts import scope_of, tokenize
 from lorakeet_router.openai_api.replies import Json
-from lorakeet_router.openai_api.requests import ChatBody, CompletionBody
+from lorakeet_router.openai_api.requests import ChatBody, CompletionBody, TokenizeBody
+from lorakeet_router.openai_api.sampling import grammar_of, offer_of, sampling_for
+from lorakeet_router.openai_api.tokenize import count_tokens
 from lorakeet_router.request_logs import log_fields
 from lorakeet_router.tenants.callers import Caller, identify
 from lorakeet_router.tenants.directory import as_shown_to
@@ -26,9 +28,11 @@ from lorakeet_router.tenants.limits import Limiter
 from lorakeet_router.tenants.record import RequestRecord
 from lorakeet_router.text.prompt_cache import PromptCache
 
-BODIES: dict[str, type[ChatBody] | type[CompletionBody]] = {
+AnyBody = ChatBody | CompletionBody | TokenizeBody
+BODIES: dict[str, type[AnyBody]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
+    "/tokenize": TokenizeBody,
 }
 TICK_SECONDS = 1.0
 
@@ -68,13 +72,15 @@ class Generation:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
         record = RequestRecord(f"{random.getrandbits(128):032x}", scope["path"])
-        for greet in self._greeters:
+        kind = BODIES[scope["path"]]
+        is_watched = kind is not TokenizeBody  # It would pass for a reply of no tokens.
+        for greet in self._greeters if is_watched else ():
             greet(record, exchange.request_headers)
         exchange.headers["x-request-id"] = record.id
         self._exchanges.add(exchange)
         try:
             with exchange.interruptible():
-                whole = await self._serve(BODIES[scope["path"]], exchange, record)
+                whole = await self._serve(kind, exchange, record)
             await (exchange.end_events() if whole is None else exchange.send_json(whole))
             record.outcome = "ok"
         except ClientGone:
@@ -91,11 +97,11 @@ class Generation:
         finally:
             self._exchanges.remove(exchange)
             record.ended = time.monotonic()
-            for observe in self._observers:
+            for observe in self._observers if is_watched else ():
                 observe(record)
 
     async def _serve(
-        self, kind: type[ChatBody] | type[CompletionBody], exchange: Exchange, record: RequestRecord
+        self, kind: type[AnyBody], exchange: Exchange, record: RequestRecord
     ) -> Json | None:
         """Streams the reply, or returns it whole."""
         if not self._is_running:
@@ -105,14 +111,16 @@ class Generation:
         limiter.enter(caller, record.started)
         try:
             try:
-                job, answer = await self._prepare(kind, caller, exchange, record)
+                answer = await self._prepare(kind, caller, exchange, record)
             finally:
                 self._bodies.release(caller.tenant, exchange.body_bytes)
+            if not isinstance(answer, Answer):
+                return answer
             limiter.require_tokens(caller, time.monotonic())
-            limiter.spend_tokens(caller, len(job.prompt), time.monotonic())
-            record.usage.prompt_tokens = len(job.prompt)
+            record.usage.prompt_tokens = answer.prompt_tokens
+            limiter.spend_tokens(caller, record.usage.prompt_tokens, time.monotonic())
             return await answer.give(
-                self._dispatcher.run(job),
+                self._dispatcher,
                 lambda tokens: limiter.spend_tokens(caller, tokens, time.monotonic()),
             )
         except RequestError:
@@ -125,24 +133,32 @@ class Generation:
 
     async def _prepare(
         self,
-        kind: type[ChatBody] | type[CompletionBody],
+        kind: type[AnyBody],
         caller: Caller,
         exchange: Exchange,
         record: RequestRecord,
-    ) -> tuple[Job, Answer]:
+    ) -> Answer | Json:
         tenant = caller.tenant
         data = await exchange.read_body(lambda size: self._bodies.hold(tenant, size))
-        body: ChatBody | CompletionBody = await self._bodies.parse(kind, data, tenant)
+        body: AnyBody = await self._bodies.parse(kind, data, tenant)
         side = sides.parse_side(exchange.request_headers.get(sides.HEADER.encode()))
         target = self._fleet.directory.resolve(body.model, caller, body.opening(), side)
         record.target = target
         if target.revision:
             exchange.headers[sides.HEADER] = target.side
         model = await self._models.get(target)
-        prompt = await tokenize(body, model, target, tenant, self._prompts)
-        sampling = sampling_for(body, len(prompt), model)
-        job = Job(record, target, caller, body.cache_salt, model.base, prompt, sampling)
-        return job, Answer(body, job, model.tokenizer, exchange, record)
+        scope = scope_of(model, target, tenant, body.cache_salt, self._prompts)
+        if isinstance(body, TokenizeBody):
+            return await count_tokens(body, target, model, scope)
+        prompts = await tokenize(body, model, target, scope)
+        offer = offer_of(body, model)
+        grammar, jobs = grammar_of(body, offer, model, target), list[Job]()
+        for prompt in prompts:
+            sampling = sampling_for(body, len(prompt), model, grammar)
+            jobs.append(
+                Job(record, target, caller, body.cache_salt, model.base, prompt, sampling, not jobs)
+            )
+        return Answer(body, jobs, model.tokenizer, offer, exchange)
 
 
 def _shutting_down() -> Unavailable:

@@ -1,73 +1,83 @@
-"""From a request body to token ids and sampling settings, checked against the model's limits."""
+"""From a request body to token ids, checked against the model's limits."""
 
-import random
+import asyncio
+from dataclasses import replace
 from functools import lru_cache
 
 from lorakeet_core.block_keys import pack_tokens, packed_block_keys, root_key
 from lorakeet_core.errors import BadRequest, ContextTooLong
-from lorakeet_core.wire import Sampling
 from lorakeet_router.models import Model
-from lorakeet_router.openai_api.requests import ChatBody, CompletionBody
+from lorakeet_router.openai_api.requests import ChatBody, CompletionBody, Conversation
+from lorakeet_router.openai_api.tool_fields import size_of
 from lorakeet_router.tenants.directory import Target
 from lorakeet_router.tenants.threads import off_loop
 from lorakeet_router.text.prompt_cache import Prompt, PromptCache
 from lorakeet_router.text.tokenizer import Scope
+from lorakeet_router.tools.dialects import traits_of
+from lorakeet_router.tools.transcript import is_plain, transcript
 
-# OpenAI's default on /v1/completions. A chat may fill the context.
-COMPLETION_MAX_TOKENS = 16
-_INLINE_IDS = 16_384
+_INLINE_IDS, _INLINE_VARIABLE_BYTES = 16_384, 4096
 _root_key = lru_cache(maxsize=4096)(root_key)
 
 
+def scope_of(
+    model: Model, target: Target, tenant: str, salt: str | None, cache: PromptCache
+) -> Scope:
+    root = _root_key(model.base.model_identity, target.revision, tenant, salt)
+    return Scope(cache, root, tenant, model.base.max_model_len)
+
+
 async def tokenize(
-    body: ChatBody | CompletionBody, model: Model, target: Target, tenant: str, cache: PromptCache
-) -> Prompt:
-    tokenizer, limit = model.tokenizer, model.base.max_model_len
-    root = _root_key(model.base.model_identity, target.revision, tenant, body.cache_salt)
-    scope = Scope(cache, root, tenant, limit)
+    body: ChatBody | CompletionBody, model: Model, target: Target, scope: Scope
+) -> list[Prompt]:
     param = "messages" if isinstance(body, ChatBody) else "prompt"
+    prompts = []
     try:
         if isinstance(body, ChatBody):
-            prompt = await tokenizer.encode_chat(body.messages, scope, target.owner)
-        elif isinstance(body.prompt, str):
-            prompt = await tokenizer.encode_text(body.prompt, scope)
+            prompts.append(await of_chat(body, model, target, scope))
         else:
-            return await _of_ids(body.prompt, scope, model.vocab_size)
+            for each in body.prompts:
+                if prompts:
+                    await asyncio.sleep(0)  # Tokens flow meanwhile.
+                if isinstance(each, str):
+                    encoding = model.tokenizer.encode_text(
+                        each, scope, framed=body.add_special_tokens
+                    )
+                else:
+                    encoding = _of_ids(each, scope, model.vocab_size)
+                prompts.append(await encoding)
     except ContextTooLong as error:
         error.param = param
         raise
-    _check_length(len(prompt), limit, param)
-    if prompt.highest_token >= model.vocab_size:
-        raise _out_of_range(model.vocab_size, param)
-    return prompt
+    for prompt in prompts:
+        _check_length(len(prompt), scope.limit, param)
+        if prompt.highest_token >= model.vocab_size:
+            raise out_of_range(model.vocab_size, param)
+    return prompts
 
 
-def sampling_for(body: ChatBody | CompletionBody, prompt_tokens: int, model: Model) -> Sampling:
-    room = model.base.max_model_len - prompt_tokens
-    if isinstance(body, ChatBody):
-        max_tokens = body.max_completion_tokens or body.max_tokens or room
-    else:
-        max_tokens = body.max_tokens or min(COMPLETION_MAX_TOKENS, room)
-    if max_tokens > room:
-        raise ContextTooLong(
-            f"the prompt has {prompt_tokens} tokens, so max_tokens can be at most {room} in the "
-            f"{model.base.max_model_len}-token context",
-            param="max_tokens",
-        )
-    return Sampling(
-        max_tokens=max_tokens,
-        temperature=body.temperature,
-        top_p=body.top_p,
-        top_k=body.top_k,
-        seed=random.getrandbits(63) if body.seed is None else body.seed,
-        stop_tokens=() if body.ignore_eos else model.tokenizer.stop_tokens,
-    )
+async def of_chat(body: Conversation, model: Model, target: Target, scope: Scope) -> Prompt:
+    tokenizer, owner, messages = model.tokenizer, target.owner, body.messages
+    variables = dict(body.chat_template_kwargs or ())
+    size = size_of(variables) if variables else 0
+    if tokenizer.template and (body.tools or not is_plain(messages)):
+        traits = traits_of(tokenizer.template)
+        messages = transcript(messages, body.tools or (), traits)
+        if body.tools and traits.knows_tools:
+            variables["tools"] = body.tools
+            size += size_of(body.tools)
+    if not body.add_generation_prompt:
+        variables["add_generation_prompt"] = False
+    if size > _INLINE_VARIABLE_BYTES and not tokenizer.sandbox:
+        # Even a template that we trust may take long over them, as when it indents them.
+        tokenizer, owner = replace(tokenizer, sandbox=model.sandbox), scope.tenant
+    return await tokenizer.encode_chat(messages, scope, owner, variables)
 
 
 async def _of_ids(ids: list[int], scope: Scope, vocab_size: int) -> Prompt:
     def hashed() -> Prompt:
         if min(ids) < 0 or (highest := max(ids)) >= vocab_size:
-            raise _out_of_range(vocab_size, "prompt")
+            raise out_of_range(vocab_size, "prompt")
         return Prompt(packed := pack_tokens(ids), packed_block_keys(scope.root, packed), highest)
 
     _check_length(len(ids), scope.limit, "prompt")
@@ -85,5 +95,5 @@ def _check_length(tokens: int, limit: int, param: str) -> None:
         )
 
 
-def _out_of_range(vocab_size: int, param: str) -> BadRequest:
-    return BadRequest(f"token ids must be from 0 to {vocab_size - 1}", param=param)
+def out_of_range(vocab_size: int, param: str) -> BadRequest:
+    return BadRequest(f"{param}: token ids must be from 0 to {vocab_size - 1}", param=param)

@@ -10,6 +10,8 @@ from lorakeet_core.names import EVERY_TENANT
 from lorakeet_router.sides import CANARY, STABLE, side_of
 from lorakeet_router.tenants.callers import Caller
 
+_BASE_MODEL = 0, "lorakeet"
+
 
 @dataclass(frozen=True)
 class Target:
@@ -61,11 +63,17 @@ class Directory:
         revision = RevisionId(name, entry.status.revision)
         return Target(entry.pool, revision, entry.tokenizer == "adapter", entry.needs_own_tokenizer)
 
+    def describe(self, model: str, caller: Caller) -> tuple[float, str]:
+        """Its time of creation and its owner. It raises what a call would."""
+        if revision := self.resolve(model, caller, (), STABLE).revision:
+            return self.catalog.adapters[revision.name].created, _owner(revision.name)
+        return _BASE_MODEL
+
     def models(self, caller: Caller) -> Iterator[tuple[str, float, str]]:
         """The name, time of creation and owner of each that it may call."""
         for name, pool in self.catalog.base_models.items():
             if _may_use(caller, pool):
-                yield name, 0, "lorakeet"
+                yield name, *_BASE_MODEL
         for name, entry in self.catalog.adapters.items():
             if entry.status.revision and _may_call(caller, name, entry):
                 owner = _owner(name)

@@ -35,7 +35,7 @@ class TokenizerCache:
         self.loads = self.evictions = 0
         self.capacity, self._resident = capacity, resident
         self._client = client
-        self._sandbox = TemplateSandbox()
+        self.sandbox = TemplateSandbox()
         self._vocabularies: WeakValueDictionary[str, OwnVocabulary] = WeakValueDictionary()
         self._loading: SingleFlight[str, Tokenizer] = SingleFlight()
         self._starting: SingleFlight[str, OwnVocabulary] = SingleFlight()
@@ -81,10 +81,10 @@ class TokenizerCache:
             own.stop_tokens,
             own.chat_template or base.template,
             own.special_tokens,
-            self._sandbox if own.chat_template else None,
+            self.sandbox if own.chat_template else None,
         )
         if own.chat_template:
-            await self._sandbox.prepare(owner, own.chat_template)
+            await self.sandbox.prepare(owner, own.chat_template)
         self.own[digest] = tokenizer
         self.loads += 1
         self._trim()

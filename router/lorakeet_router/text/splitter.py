@@ -1,6 +1,5 @@
 """A tenant's whole tokenizer, as its worker process runs it."""
 
-import json
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from lorakeet_core.text.vocabularies import decoder_of
 from lorakeet_router.text.pieces import Markers, encode_pieces
 
 
@@ -20,7 +20,7 @@ class TokenTable:
     starts: Sequence[int]
     special_tokens: set[int]
     longest_token: int
-    decoder: dict[str, Any]
+    decoder: dict[str, Any] | None
     markers: Markers
 
     def text_of(self, token: int) -> str:
@@ -42,7 +42,7 @@ class Splitter:
             array("I", accumulate(map(len, texts), initial=0)),
             {token for token, details in added.items() if details.special},
             max(map(len, texts)),
-            json.loads(tokenizer.decoder.__getstate__()),
+            decoder_of(tokenizer),
             Markers(added.values()),
         )
 

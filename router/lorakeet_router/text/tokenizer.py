@@ -7,7 +7,7 @@ import tokenizers
 
 from lorakeet_core.errors import BadRequest, ContextTooLong
 from lorakeet_core.tasks import OneEach
-from lorakeet_core.text.chat_template import Messages, Templates
+from lorakeet_core.text.chat_template import Messages, Templates, Variables
 from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_core.text.vocabularies import frame_of
 from lorakeet_core.wire import Frame, TokenizerBundle
@@ -52,11 +52,14 @@ class Tokenizer:
     def special_tokens(self) -> set[int]:
         return self.vocabulary.special_tokens
 
-    async def encode_chat(self, messages: Messages, scope: Scope, owner: str = "") -> Prompt:
-        """`owner` is the namespace of the adapter."""
+    async def encode_chat(
+        self, messages: Messages, scope: Scope, owner: str = "", variables: Variables | None = None
+    ) -> Prompt:
+        """`owner` is the namespace whose share of the sandbox it takes."""
         if self.template is None:
             raise BadRequest("this model has no chat template: use /v1/completions", param="model")
-        arguments = self.template, self.template_tokens, messages, self._most_characters(scope)
+        given = {**self.template_tokens, **variables} if variables else self.template_tokens
+        arguments = self.template, given, messages, self._most_characters(scope)
         if sandbox := self.sandbox:
             caller = scope.tenant, owner, self.template
             text = await _RENDERS.run(caller, lambda: sandbox.render(owner, *arguments))
@@ -66,8 +69,8 @@ class Tokenizer:
             text = _TRUSTED.render(*arguments)
         return await self._encode(text, _NO_FRAME, scope)  # The template writes those tokens.
 
-    async def encode_text(self, text: str, scope: Scope) -> Prompt:
-        return await self._encode(text, self.frame, scope)
+    async def encode_text(self, text: str, scope: Scope, *, framed: bool = True) -> Prompt:
+        return await self._encode(text, self.frame if framed else _NO_FRAME, scope)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.vocabulary.decode(tokens)

@@ -8,7 +8,8 @@ import tokenizers
 
 from lorakeet_core.errors import BadRequest, ContextTooLong, OverLimit, Unavailable
 from lorakeet_core.tasks import OneEach
-from lorakeet_core.text.vocabularies import with_other_tokens, without_vocabulary
+from lorakeet_core.text.token_bytes import MARKUP, speller_of
+from lorakeet_core.text.vocabularies import decoder_of, with_other_tokens, without_vocabulary
 from lorakeet_core.wire import NewToken
 from lorakeet_core.workers import Worker
 from lorakeet_router.tenants.threads import off_loop
@@ -28,6 +29,8 @@ class Vocabulary(Protocol):
     special_tokens: set[int]
     longest_token: int
     markers: Markers
+    markup: dict[int, str]
+    """The special tokens that are part of a tool call."""
     splits_into_words: bool
     serial: int
     """Stands for it in a cache, without keeping it alive."""
@@ -36,6 +39,11 @@ class Vocabulary(Protocol):
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Without the special tokens."""
+
+    def piece_of(self, token: int) -> str:
+        """As the vocabulary spells it."""
+
+    def bytes_of(self, token: int) -> bytes: ...
 
 
 class SharedVocabulary:
@@ -47,6 +55,10 @@ class SharedVocabulary:
         self.longest_token = max([longest_token, *(len(t.content) for t in added.values())])
         self.markers, self.splits_into_words = Markers(added.values()), splits_into_words(backend)
         self.serial, self._backend = next(_serials), backend
+        self.markup = {
+            t: added[t].content for t in self.special_tokens if added[t].content in MARKUP
+        }
+        self._spell = speller_of(decoder_of(backend)) or str.encode
 
     def with_tokens(self, added: Iterable[NewToken]) -> "SharedVocabulary":
         return SharedVocabulary(with_other_tokens(self._backend, added), self.longest_token)
@@ -59,6 +71,12 @@ class SharedVocabulary:
     def decode(self, tokens: Sequence[int]) -> str:
         text: str = self._backend.decode(tokens, skip_special_tokens=True)
         return text
+
+    def piece_of(self, token: int) -> str:
+        return self._backend.id_to_token(token) or ""
+
+    def bytes_of(self, token: int) -> bytes:
+        return self._spell(self.piece_of(token))
 
     def _encode(self, pieces: Sequence[str], limit: int) -> list[list[int]]:
         try:
@@ -78,6 +96,10 @@ class OwnVocabulary:
         self.serial = next(_serials)
         self._worker, self._table, self._turns = worker, table, OneEach()
         self._decoder = without_vocabulary({"decoder": table.decoder}).decoder
+        self.markup = {
+            t: text for t in table.special_tokens if (text := table.text_of(t)) in MARKUP
+        }
+        self._spell = speller_of(table.decoder) or str.encode
 
     @classmethod
     async def load(cls, tokenizer_json: bytes) -> Self:
@@ -103,6 +125,12 @@ class OwnVocabulary:
         pieces = (self._table.text_of(t) for t in tokens if t not in self.special_tokens)
         text: str = self._decoder.decode(list(filter(None, pieces)))
         return text
+
+    def piece_of(self, token: int) -> str:
+        return self._table.text_of(token)
+
+    def bytes_of(self, token: int) -> bytes:
+        return self._spell(self.piece_of(token))
 
 
 def _cannot_split(cause: object) -> BadRequest:

@@ -1,0 +1,1 @@
+"""Keeps a reply within its grammar."""

@@ -1,0 +1,74 @@
+"""Writes the grammar of a reply that must be JSON, or whose tool calls must fit their schemas."""
+
+import json
+from typing import Any
+
+from lorakeet_core.errors import BadSchema, quoted
+from lorakeet_router.tools.offer import Offer
+
+Json = dict[str, Any]
+
+# Enough to indent. With no bound, a model that is lost writes spaces to the end of its context.
+WHITESPACE = r"\x20|\n[\x20\t]{0,24}"
+# Forcing would pick each token of a fixed text for the model, by a tokenizer that it is not given.
+_OPTIONS = '%llguidance {"no_forcing": true}'
+_ANY_TEXT = "/(?s:.*)/"
+
+
+def grammar_for(schema: Json | None, offer: Offer | None) -> str | None:
+    """None if the reply is free."""
+    if offer is None:
+        return (
+            None
+            if schema is None
+            else f"{_OPTIONS}\nstart: {_json_rule(schema, 'response_format')}"
+        )
+    if schema is None and not offer.is_required and not offer.is_strict:
+        return None
+    dialect, rules = offer.dialect, [_OPTIONS]
+    opener = _literal(dialect.opener)
+    for number, (name, function) in enumerate(offer.functions.items()):
+        head = _literal(f'{{"name": "{name}", "{dialect.arguments_key}": ')
+        rules.append(f'tool{number}: {head} {_arguments_rule(name, function)} "}}"')
+    rules.append("call: " + " | ".join(f"tool{number}" for number in range(len(offer.functions))))
+    more = "*" if offer.allows_several else "{0,0}"
+    if dialect.is_opener_optional:
+        rules.append(f"rest: call ({_literal(dialect.separator)} call){more}")
+        # Text that starts like a call must be one.
+        free = f"/[ \\t\\r\\n]*([^{{ \\t\\r\\n](?s:.*))?/ & ~({_ANY_TEXT} {opener} {_ANY_TEXT})"
+        rules += [f"calls: {opener} rest | rest", f"TEXT: {free}"]
+    else:
+        rules.append(f'body: "\\n" call "\\n" {_literal(dialect.closer)}')
+        rules.append(f"rest: body ({_literal(dialect.separator + dialect.opener)} body){more}")
+        rules += [
+            f"calls: {opener} rest",
+            f"TEXT: {_ANY_TEXT} & ~({_ANY_TEXT} {opener} {_ANY_TEXT})",
+        ]
+    if offer.is_required:
+        rules.append("start: calls")
+    elif schema is not None:
+        rules += ["start: calls | answer", f"answer: {_json_rule(schema, 'response_format')}"]
+    else:
+        rules.append(f"lead[lazy]: TEXT {opener}")
+        rules.append("start: TEXT | lead rest" + " | rest" * dialect.is_opener_optional)
+    return "\n".join(rules)
+
+
+def _arguments_rule(name: str, function: Json) -> str:
+    schema = function.get("parameters") or {"additionalProperties": False}
+    if schema.get("type", "object") != "object":
+        raise BadSchema(f"the parameters of {quoted(name)} should be of type object", param="tools")
+    return _json_rule(schema | {"type": "object"}, "tools", lenient=not function.get("strict"))
+
+
+def _json_rule(schema: Json, param: str, *, lenient: bool = False) -> str:
+    """`lenient` passes over the keywords that cannot be enforced."""
+    options = {"whitespace_pattern": WHITESPACE, "lenient": lenient}
+    try:
+        return "%json " + json.dumps(schema | {"x-guidance": options}, allow_nan=False)
+    except ValueError:
+        raise BadSchema("the schema has a number that is too large", param=param) from None
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
