@@ -17,6 +17,7 @@ _PLAIN = {
     "spills": (CounterMetricFamily, "spills", "Conversations that it took from above."),
     "written_bytes": (CounterMetricFamily, "written_bytes", "KV written to it."),
     "read_bytes": (CounterMetricFamily, "read_bytes", "KV read back from it to the device."),
+    "restore_seconds": (CounterMetricFamily, "restore_seconds", "Time spent restoring from it."),
 }
 _BY_LABEL = {
     "drops": ("reason", "dropped_blocks", "Blocks that it turned away or let go."),

@@ -122,6 +122,8 @@ class DesiredState:
     sources: SourcePolicy = SourcePolicy()
     credentials: Credentials = field(default_factory=Credentials)
     overrides: Overrides = field(default_factory=dict)
+    overrides_unknown: bool = False
+    """The operator has yet to read them, so the agent keeps those that it has."""
 
 
 @dataclass(frozen=True)
@@ -402,6 +404,10 @@ class TierStats:
     """Of the device: what requests are using, and cannot be evicted."""
     budget_left: int | None = None
     """Of a disk with a daily write budget: the bytes that it may write now."""
+    restore_seconds: float | None = None
+    """Spent on restores, failed ones too. None for the device, and from an older agent."""
+    block_bytes: int = 0
+    """Below the device: what one of its blocks takes once it is back there."""
 
 
 @dataclass(frozen=True)

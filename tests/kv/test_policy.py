@@ -208,6 +208,8 @@ def test_a_level_slower_than_recomputing_is_read_only_if_told_to(always, restore
 
     assert [come_back() for _ in range(3)] == [0, 20, restored]
     assert (paper.cascade.stats()["fast"].restore_token is None) == (not always)
+    spent = paper.cascade.stats()["fast"].restore_seconds
+    assert spent == pytest.approx(2 if always else 1), "it is counted even with no rate"
     paper.machine.read_seconds = 0.01
     paper.pass_time(301)
     assert [come_back() for _ in range(2)] == [20, 20], "it is measured again"

@@ -138,12 +138,8 @@ def requests() -> list[Line]:
 def disks() -> list[Line]:
     hits = f"increase({pooled('agent_kv_hit_tokens_total', DISKS)}[$__range])"
     prefill = f"avg_over_time({pooled('agent_prefill_token_seconds')}[$__range])"
-    restore = f"avg_over_time({pooled('agent_kv_restore_token_seconds', DISKS)}[$__range])"
-    # A disk that its agent would not read has no rate.
-    saved = (
-        f"sum by (tier) ({hits} * ignoring (tier) group_left () {prefill}"
-        f" - ({hits} * {restore} or {hits} * 0))"
-    )
+    restores = f"increase({pooled('agent_kv_restore_seconds_total', DISKS)}[$__range])"
+    saved = f"sum by (tier) ({hits} * ignoring (tier) group_left () {prefill} - {restores})"
     writes, reads = (pooled(f"agent_kv_{way}_bytes_total", DISKS) for way in ("written", "read"))
     written, idle = f"({total(writes, 'tier')} > 0)", "No writes"
     prompts, left = total(pooled("agent_prompt_tokens_total")), pooled("agent_kv_budget_left_bytes")
@@ -160,8 +156,8 @@ def disks() -> list[Line]:
             ),
             figure(
                 "Prefill saved for each GiB written",
-                "The time to compute the tokens that it served, less the time to read them, "
-                "at each agent's own measured rates.",
+                "The time to compute the tokens that it served, at each agent's measured rate, "
+                "less the time spent restoring. Below 0, the disk costs time.",
                 "s",
                 f"{saved} / {written} * 2^30",
                 by="tier",

@@ -118,3 +118,4 @@ groups:
           description: >-
             The leader's log has the cause. For publish_catalog and reach_routers, see Redis and the
             routers. For write_status and keep_overrides, see the API server and the operator's role.
+            keep_overrides also fails while the overrides' ConfigMap is missing or damaged.

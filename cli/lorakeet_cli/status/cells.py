@@ -27,7 +27,7 @@ def line(text: str, style: str = "") -> Text:
 
 
 def seconds(value: float | None) -> str | None:
-    return None if value is None else format_seconds(value)
+    return None if value is None else "-" * (value < 0) + format_seconds(abs(value))
 
 
 def tally_cells(tally: Json) -> list[object]:

@@ -159,6 +159,8 @@ class Cascade:
             failing=level.is_on and level.is_failing and not (disk and disk.is_opening),
             restore_token=level.speed.seconds_per_block / BLOCK_TOKENS if is_read else None,
             budget_left=disk.budget_left if disk else None,
+            restore_seconds=tally.restore_seconds,
+            block_bytes=self._context.machine.block_bytes,
         )
 
     def _cap_device(self) -> None:

@@ -79,6 +79,7 @@ class Tally:
     spills: int = 0
     written_bytes: int = 0
     read_bytes: int = 0
+    restore_seconds: float = 0.0
     drops: Counter[str] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
 

@@ -67,6 +67,7 @@ class Restorer:
         self._restoring: dict[bytes, Claim] = {}
         """By the first key that is on its way. Whoever else needs that one waits."""
         self._blocks_ahead: Counter[Level] = Counter()
+        self._charged_until = dict.fromkeys(levels, -math.inf)
 
     def is_worth_reading(self, level: Level) -> bool:
         recompute = self.prefill_seconds_per_token * BLOCK_TOKENS or math.inf
@@ -195,9 +196,20 @@ class Restorer:
         # Pieces after a bad one are still read, so that one restore finds every damaged file.
         piece.good = good
         self._blocks_ahead[piece.level] -= len(piece)
+        self._charge(piece)
         claim.pending -= 1
         if not claim.pending:
             self._finish(claim)
+
+    def _charge(self, piece: _Piece) -> None:
+        """Whether or not it came to anything. Time in which reads overlap counts once."""
+        task, level = piece.task, piece.level
+        assert task is not None
+        end = task.finished_at if task.finished.is_set() else self._context.machine.now()
+        start = max(task.submitted_at, self._charged_until[level])
+        if end > start:
+            level.tally.restore_seconds += end - start
+            self._charged_until[level] = end
 
     def _finish(self, claim: Claim) -> None:
         start = end = claim.pieces[0].start

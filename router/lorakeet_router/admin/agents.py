@@ -30,12 +30,10 @@ def describe_agent(agent: AgentAddress, state: AgentState | None) -> Json:
 
 def _tier(name: str, gauges: Gauges) -> Json:
     stats = gauges.tiers.get(name, TierStats())
-    restore = 0.0 if name == DEVICE else stats.restore_token
-    saving = 0.0 if restore is None else gauges.rates.prefill_token - restore
     return {
         "bytes": stats.bytes,
         "hitTokens": stats.hit_tokens,
-        "savedSeconds": stats.hit_tokens * max(saving, 0.0),
+        "savedSeconds": _saved_seconds(name, stats, gauges.rates.prefill_token),
         "writtenBytes": stats.written_bytes,
         "budgetLeft": stats.budget_left,
         "dropped": stats.dropped,
@@ -47,3 +45,12 @@ def _tier(name: str, gauges: Gauges) -> Json:
         "failing": stats.failing,
         "heldBytes": stats.held_bytes,
     }
+
+
+def _saved_seconds(name: str, stats: TierStats, prefill_token: float) -> float:
+    """Below 0 for a tier that costs time."""
+    if name == DEVICE or stats.restore_seconds is not None:
+        return stats.hit_tokens * prefill_token - (stats.restore_seconds or 0.0)
+    # An older agent tells only its present rate, and only of a tier that it would read.
+    rate = stats.restore_token
+    return 0.0 if rate is None else stats.hit_tokens * (prefill_token - rate)

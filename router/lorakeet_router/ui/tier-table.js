@@ -40,8 +40,9 @@ export function tierTotal(agents, tier) {
 function verdict({ tier, failing, size, hitTokens, readBytes, writtenBytes, savedSeconds }) {
   if (failing) return badge("bad", "Failing");
   if (!size) return badge("plain", "Off");
+  if (savedSeconds < 0) return badge("warn", "Costs time");
   if (!hitTokens) return badge("plain", writtenBytes ? "No hits yet" : "Not used yet");
-  if (savedSeconds <= 0) return badge("warn", "Saves no time");
+  if (!savedSeconds) return badge("warn", "Saves no time");
   if (tier === "device" || tier === "ram") return badge("good", "Saves time");
   if (readBytes >= writtenBytes) return badge("good", "Earns its writes");
   return badge("warn", "Writes more than it reads");
