@@ -3,14 +3,22 @@
 A value has one spelling here, so that two can be compared as they are.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from pydantic import ValidationError
 
+from lorakeet_core.agent_state import AgentState
+from lorakeet_core.block_keys import BLOCK_TOKENS
 from lorakeet_core.errors import quoted
-from lorakeet_core.quantities import duration_text, parse_duration, parse_size, size_text
+from lorakeet_core.quantities import (
+    duration_text,
+    format_size,
+    parse_duration,
+    parse_size,
+    size_text,
+)
 from lorakeet_core.schema import did_you_mean, explain
 from lorakeet_core.settings import KvSettings, PoolSettings
 from lorakeet_core.wire import TIERS, Overrides, SettingValue
@@ -18,6 +26,8 @@ from lorakeet_core.wire import TIERS, Overrides, SettingValue
 N = TypeVar("N", int, float)
 Kind = Literal["switch", "size", "count", "duration"]
 MAX_SIZE, MAX_COUNT, MAX_SECONDS = 1024**6, 10**9, 100 * 365 * 86400
+DEVICE_SIZE = "kv.device.size"
+_MOST_DIGITS = 20
 
 _KINDS: dict[str, Kind] = {
     "enabled": "switch",
@@ -67,7 +77,9 @@ class LiveSetting:
                 return duration_text(_at_most(parse_duration(value), MAX_SECONDS, "100 years"))
         if not (text := str(value).strip()).isascii() or not text.isdigit():
             raise ValueError(f"{quoted(value)} is not a whole number such as 256")
-        return _at_most(int(text[:20]), MAX_COUNT, f"{MAX_COUNT:,}")
+        if len(text) > _MOST_DIGITS:
+            raise ValueError(f"should be at most {MAX_COUNT:,}, in at most {_MOST_DIGITS} digits")
+        return _at_most(int(text), MAX_COUNT, f"{MAX_COUNT:,}")
 
 
 def _live_settings() -> dict[str, LiveSetting]:
@@ -112,6 +124,28 @@ def as_settings(overrides: Overrides) -> dict[str, dict[str, SettingValue | None
                 None if value == setting.unset else value
             )
     return tiers
+
+
+def device_size_fault(size: SettingValue, agents: Iterable[AgentState | None]) -> str | None:
+    """Live it is a cap. Configured it is the allocation, which must hold a whole context."""
+    up = [agent for agent in agents if agent and agent.info.device_bytes and _context_bytes(agent)]
+    if not up:
+        return "no agent is up to say what fits"
+    if size == LIVE_SETTINGS[DEVICE_SIZE].unset:
+        return "agents would allocate their default, which may not hold a whole context"
+    allocated, longest = min(a.info.device_bytes for a in up), max(up, key=_context_bytes)
+    if parse_size(size) > allocated:
+        return f"agents allocated {format_size(allocated)}, and more takes a restart"
+    if parse_size(size) < (least := _context_bytes(longest)):
+        tokens = longest.info.max_model_len
+        return f"it should be at least {size_text(least)}, to hold one context of {tokens:,} tokens"
+    return None
+
+
+def _context_bytes(agent: AgentState) -> int:
+    """0 if it has not said."""
+    block_bytes = max((tier.block_bytes for tier in agent.gauges.tiers.values()), default=0)
+    return -(-agent.info.max_model_len // BLOCK_TOKENS) * block_bytes
 
 
 def _checked(pool: PoolSettings, key: str, value: object) -> SettingValue:

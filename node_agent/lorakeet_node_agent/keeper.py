@@ -74,12 +74,15 @@ class Keeper:
 
     @property
     def overrides(self) -> Overrides | None:
-        """None if it has no orders, not even on disk."""
-        return self._desired.overrides if self._desired else None
+        """None if no operator has told it any, not even in the orders on disk."""
+        desired = self._desired
+        return desired.overrides if desired and not desired.overrides_unknown else None
 
     async def apply(self, desired: DesiredState) -> None:
         if self._desired and desired.stamp < self._desired.stamp:
             raise StaleOrder(f"this agent already follows {self._desired.stamp}")
+        if desired.overrides_unknown and (own := self.overrides) is not None:
+            desired = replace(desired, overrides=own, overrides_unknown=False)
         self.orders = desired
         self._adopt(desired)
         async with self._saving:

@@ -4,14 +4,12 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from lorakeet_core.overrides import configured, overridden, sift
+from lorakeet_core.overrides import DEVICE_SIZE, configured, overridden, sift
 from lorakeet_core.quantities import parse_size, size_text
 from lorakeet_core.settings import PoolSettings
 from lorakeet_core.wire import Overrides, Tuning
 from lorakeet_node_agent.engine.interface import Engine
 from lorakeet_node_agent.tier_settings import live_tier_options
-
-DEVICE_SIZE = "kv.device.size"
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +24,7 @@ class Tuner:
         self._is_due = asyncio.Event()
 
     def follow(self, overrides: Overrides | None) -> None:
-        """None is no orders yet. Until there are, the engine keeps all that its disks hold."""
+        """None is not known yet. Until they are, the engine keeps all that its disks hold."""
         if overrides != self._wanted:
             self._wanted = overrides
             self._is_due.set()

@@ -10,12 +10,9 @@ from lorakeet_core.agent_state import AgentState
 from lorakeet_core.catalog import PoolTiers, Problem
 from lorakeet_core.errors import SetupError, Unreachable, quoted
 from lorakeet_core.outage import Outage
-from lorakeet_core.overrides import LIVE_SETTINGS, configured, sift
-from lorakeet_core.quantities import format_size, parse_size
+from lorakeet_core.overrides import DEVICE_SIZE, LIVE_SETTINGS, configured, device_size_fault, sift
 from lorakeet_core.settings import Settings
 from lorakeet_core.wire import OverrideOrder, Overrides
-
-DEVICE_SIZE = "kv.device.size"
 
 Agents = Sequence[AgentState | None]
 """A pool's, with None for one that is down."""
@@ -40,6 +37,8 @@ class OverrideKeeper:
     def __init__(self, settings: Settings, store: OverrideStore) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.for_agents: dict[str, Overrides] = {}
+        self.are_known = False
+        """Until the store has been read, `for_agents` is empty and must not be obeyed."""
         self.tiers: dict[str, PoolTiers] = {}
         self.problems: list[Problem] = []
         self._pools, self._store = settings.pools, store
@@ -56,13 +55,13 @@ class OverrideKeeper:
         """False if it is worth trying again. Those that cannot be read stay as they were."""
         async with self._turn:
             try:
-                self._adopt(await self._store.read())
+                await self._read()
             except SetupError as error:
+                self._outage.begins(error)
                 self._adopt(self._saved, Problem("overrides", str(error)))
             except Unreachable as error:
                 self._outage.begins(error)
                 return False
-        self._outage.ends()
         return True
 
     async def change(self, order: OverrideOrder, agents: Agents) -> dict[str, str]:
@@ -73,10 +72,14 @@ class OverrideKeeper:
             if value is not None or key not in LIVE_SETTINGS
         }
         usable, refusals = sift(self._pools[order.pool], wanted)
-        if refusals := refusals | _beyond_the_device(usable, agents):
-            return refusals
         own = self.tiers[order.pool].configured
         changed = {key: value for key, value in usable.items() if value != own[key]}
+        if changed.get(DEVICE_SIZE) == LIVE_SETTINGS[DEVICE_SIZE].unset:
+            del changed[DEVICE_SIZE]  # No cap is all that was allocated, just as after a reset.
+        if DEVICE_SIZE in changed and (fault := device_size_fault(changed[DEVICE_SIZE], agents)):
+            refusals[DEVICE_SIZE] = fault
+        if refusals:
+            return refusals
         # What is saved must come into force, even if the caller has hung up.
         await asyncio.shield(self._replace(order.pool, order.changes, changed))
         return {}
@@ -92,9 +95,16 @@ class OverrideKeeper:
             except (SetupError, Unreachable) as error:
                 self._outage.begins(error)
 
+    async def _read(self) -> None:
+        self._adopt(await self._store.read())
+        self._outage.ends()
+        if not self.are_known:
+            self.are_known = True
+            self.on_change()
+
     async def _replace(self, pool: str, keys: Container[str], changed: Overrides) -> None:
         async with self._turn:
-            self._adopt(await self._store.read())
+            await self._read()
             kept = {key: value for key, value in self.for_agents[pool].items() if key not in keys}
             await self._save({pool: kept | changed})
         log.info("pool %s now overrides %s", pool, self.for_agents[pool] or "nothing")
@@ -129,11 +139,3 @@ class OverrideKeeper:
             )
         if before != (saved, self.problems):
             self.on_change()
-
-
-def _beyond_the_device(overrides: Overrides, agents: Agents) -> dict[str, str]:
-    size, unset = overrides.get(DEVICE_SIZE), LIVE_SETTINGS[DEVICE_SIZE].unset
-    allocated = max((agent.info.device_bytes for agent in agents if agent), default=0)
-    if size in (None, unset) or not allocated or parse_size(size) <= allocated:
-        return {}
-    return {DEVICE_SIZE: f"agents allocated {format_size(allocated)}, and more takes a restart"}

@@ -70,7 +70,7 @@ class Reconciler:
         self._url = ""
         self._routers: dict[str, str] = {}
         self.overrides = OverrideKeeper(settings, overrides)
-        """Refresh it before `set_wishes`, or agents would be told to drop theirs."""
+        """Refresh it before `set_wishes`, so that new agents get them with their first orders."""
         self.overrides.on_change = self._due.set
         self.failing: dict[str, Callable[[], bool]] = {
             "keep_overrides": lambda: self.overrides.is_failing
@@ -198,6 +198,7 @@ class Reconciler:
                 desired,
                 keep_retired=self.routers_behind,
                 overrides=self.overrides.for_agents[agent.pool],
+                overrides_unknown=not self.overrides.are_known,
             )
             for agent, desired in plan.desired.items()
         }

@@ -59,6 +59,7 @@ def test_a_value_has_one_spelling(key, typed, spelled):
         ("kv.ram.slots", "²", "not a whole number"),
         ("kv.ram.slots", True, "not a whole number"),
         ("kv.ram.slots", "9" * 5000, "at most 1,000,000,000"),
+        ("kv.ram.slots", "0" * 19 + "12", "at most 20 digits"),
         ("kv.ram.enabled", "yes", "true or false"),
         ("kv.fast.ttl", "0.0001", "a ttl of 0 would keep nothing"),
         ("kv.fast.ttl", "7d", "is not a duration"),

@@ -141,9 +141,13 @@ async def test_a_restart_loses_nothing_that_an_override_made_room_for(start, tmp
         os.utime(file, (0, file.stat().st_mtime - 3600))
     async with start(**small) as running:
         await until(lambda: running.state.tuning.applied == larger)
+        await running.desire(overrides_unknown=True)
+        assert running.agent.keeper.overrides == larger
         await running.agent.flush(30)
     (tmp_path / "one/desired.json").unlink()
     async with start(**small) as running:
+        await running.desire(overrides_unknown=True)
+        assert running.agent.keeper.overrides is None
         await running.agent.flush(30)
         await obey(running, larger)
         await running.agent.flush(30)

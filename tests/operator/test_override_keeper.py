@@ -1,15 +1,18 @@
 import json
 from dataclasses import replace
+from unittest.mock import AsyncMock
 
 import pytest
 
 from lorakeet_core.agent_state import AgentState
 from lorakeet_core.errors import SetupError, Unreachable
 from lorakeet_core.settings import Settings
-from lorakeet_core.wire import OverrideOrder, Tuning
+from lorakeet_core.wire import Gauges, OverrideOrder, TierStats, Tuning
 from lorakeet_operator.override_file import OverrideFile
-from lorakeet_operator.override_keeper import OverrideKeeper
+from lorakeet_operator.override_keeper import OverrideKeeper, SavedOverrides
+from lorakeet_operator.reconciler import Reconciler
 from support.fleets import INFO
+from support.planning import World
 
 # As this format's first version wrote it.
 SAVED = '{"version": 1, "state": {"pools":{"a":{"kv.ram.size":"1Gi","kv.fast.enabled":true}}}}'
@@ -32,7 +35,10 @@ async def change(keeper, changes, agents=()):
 
 
 def agent(*needless, device_bytes=0):
-    return AgentState(replace(INFO, device_bytes=device_bytes), tuning=Tuning(needless=needless))
+    """A context takes 63 blocks of 1 KiB."""
+    info = replace(INFO, device_bytes=device_bytes, max_model_len=1000)
+    gauges = Gauges(tiers={"ram": TierStats(block_bytes=1024)})
+    return AgentState(info, gauges=gauges, tuning=Tuning(needless=needless))
 
 
 async def test_overrides_add_up_outlive_the_operator_and_are_reset(start):
@@ -53,6 +59,36 @@ async def test_one_bad_setting_stops_them_all(start, tmp_path):
     assert refusals.keys() == changes.keys() - {"kv.ram.size"}
     assert "allocated 2 GiB" in refusals["kv.device.size"]
     assert keeper.for_agents["a"] == {} and not list(tmp_path.iterdir())
+
+
+async def test_a_device_size_is_taken_only_if_agents_could_start_with_it(start):
+    keeper, key = await start(device={"size": "1Mi"}), "kv.device.size"
+    agents = [agent(device_bytes=2**20), agent(device_bytes=2**19)]
+    for size, up, cause in (
+        ("62Ki", agents, "at least 63Ki, to hold one context of 1,000 tokens"),
+        ("0", agents, "at least 63Ki"),
+        ("513Ki", agents, "allocated 512 KiB"),
+        ("63Ki", [None], "no agent is up"),
+    ):
+        assert cause in (await change(keeper, {key: size}, up))[key]
+    for no_cap in ("auto", "1Mi"):
+        assert not await change(keeper, {key: "63Ki"}, agents) and keeper.for_agents["a"]
+        assert not await change(keeper, {key: no_cap}) and not keeper.for_agents["a"]
+
+
+async def test_agents_keep_theirs_until_a_new_leader_has_read_them():
+    world, store, sent = World(), AsyncMock(), []
+    reconciler = Reconciler(world.settings, None, 1, AsyncMock(), store)
+    reconciler.live.update(world.agents)
+    reconciler.couriers.send = lambda orders, _: sent.extend(orders.values())
+    saved, broken = SavedOverrides({"default": {"kv.ram.slots": 2}}), SetupError("damaged")
+    for read, is_unknown in ((broken, True), (saved, False), (broken, False)):
+        store.read.side_effect = [read]
+        assert await reconciler.overrides.refresh()
+        await reconciler._reconcile({})
+        assert sent[-1].overrides_unknown == is_unknown
+        assert is_unknown or sent[-1].overrides == saved.pools["default"]
+        assert reconciler.failing["keep_overrides"]() == (read is broken)
 
 
 async def test_what_cannot_be_saved_does_not_take_effect(start, tmp_path):

@@ -1,7 +1,7 @@
 """Shows the tier settings, and passes changes of them to the operator."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Annotated
 
@@ -11,11 +11,12 @@ from pydantic import Field, JsonValue, TypeAdapter, ValidationError
 from lorakeet_core.agent_state import AgentState
 from lorakeet_core.catalog import Catalog, PoolTiers
 from lorakeet_core.errors import BadRequest, BadSettings, RequestError, Unavailable, error_from
-from lorakeet_core.overrides import LIVE_SETTINGS, as_settings
+from lorakeet_core.overrides import DEVICE_SIZE, LIVE_SETTINGS, as_settings, device_size_fault
 from lorakeet_core.wire import OverrideAnswer, OverrideOrder, Overrides, SettingValue
 from lorakeet_router.fleet import Fleet
 from lorakeet_router.openai_api.replies import Json
 
+# Together less than CHANGE_PATIENCE_MS in ui/api.js.
 OPERATOR_SECONDS, CATALOG_SECONDS = 25.0, 5.0
 MAX_CHANGES = 100
 
@@ -31,7 +32,7 @@ def describe_settings(fleet: Fleet) -> Json:
     for pool, tiers in catalog.tiers.items():
         states = {a.name: fleet.live.get(a) for a in catalog.agents if a.pool == pool}
         agents = [_agent(name, state, tiers) for name, state in states.items()]
-        lines = _lines(pool, tiers.overrides)
+        lines = _lines(pool, tiers.overrides, states.values())
         pools.append({"name": pool, "settings": _settings(tiers), **lines, "agents": agents})
     return {"pools": pools}
 
@@ -47,7 +48,8 @@ async def change_settings(pool: str, body: bytes, fleet: Fleet, operator: Operat
             answer = await operator(OverrideOrder(pool, changes))
     except (RequestError, TimeoutError):
         raise Unavailable(
-            "the operator does not answer, and settings cannot change without it"
+            "the operator does not answer, and settings cannot change without it. "
+            "If the change did reach it, it may yet be saved"
         ) from None
     if answer.failure:
         raise error_from(answer.failure)
@@ -83,7 +85,12 @@ def _settings(tiers: PoolTiers) -> list[Json]:
     ]
 
 
-def _lines(pool: str, overrides: Overrides) -> Json:
+def _lines(pool: str, overrides: Overrides, agents: Iterable[AgentState | None]) -> Json:
+    note = ""
+    # It was checked when it was set, but the model or its context may have changed since.
+    if DEVICE_SIZE in overrides and (fault := device_size_fault(overrides[DEVICE_SIZE], agents)):
+        overrides = {key: value for key, value in overrides.items() if key != DEVICE_SIZE}
+        note = f"# {DEVICE_SIZE} is left out: {fault}\n"
     kv = as_settings(overrides)
     flags = (
         f"--set pools.{pool}.kv.{tier}.{name}={yaml.safe_dump([value])[2:].strip()}"
@@ -91,7 +98,7 @@ def _lines(pool: str, overrides: Overrides) -> Json:
         for name, value in values.items()
     )
     values = yaml.safe_dump({"pools": {pool: {"kv": kv}}}, sort_keys=False) if kv else ""
-    return {"values": values, "flags": " ".join(flags)}
+    return {"values": note + values, "flags": " ".join(flags)}
 
 
 def _agent(name: str, state: AgentState | None, tiers: PoolTiers) -> Json:
