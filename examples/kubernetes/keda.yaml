@@ -24,13 +24,23 @@ spec:
         scaleDown:
           stabilizationWindowSeconds: 900
           policies: [{type: Pods, value: 1, periodSeconds: 300}]
+  # The trigger that asks for more agents wins.
   triggers:
     - type: prometheus
       # Agents = demand / threshold, rounded up.
       metricType: AverageValue
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
-        query: max(avg_over_time(lorakeet_pool_demand{installation="lorakeet/lorakeet", pool="default"}[2m]))
+        query: max(avg_over_time(lorakeet_operator_demand{installation="lorakeet/lorakeet", pool="default", term!="pins"}[2m]))
         threshold: "0.75"
         # With no leader there is no series. That must hold the agents as they are, not count as 0.
+        ignoreNullValues: "false"
+    - type: prometheus
+      # Pins take an exact number of agents, and need no headroom. Whoever may write an Adapter can
+      # ask for any number, so cap them with the tenants' maxPins.
+      metricType: AverageValue
+      metadata:
+        serverAddress: http://prometheus-operated.monitoring.svc:9090
+        query: max(lorakeet_operator_demand{installation="lorakeet/lorakeet", pool="default", term="pins"})
+        threshold: "1"
         ignoreNullValues: "false"

@@ -23,6 +23,7 @@ class Demand:
     prefill: float
     slots: float
     pins: float
+    """No load but an exact need, so an autoscaler should add no headroom to it."""
 
     @property
     def agents(self) -> float:

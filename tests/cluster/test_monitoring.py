@@ -122,9 +122,9 @@ def alerts(prometheus):
     return group["rules"]
 
 
-def keda_query():
+def keda_queries():
     scaler = yaml.safe_load((ROOT / "examples/kubernetes/keda.yaml").read_text())
-    return scaler["spec"]["triggers"][0]["metadata"]["query"]
+    return [trigger["metadata"]["query"] for trigger in scaler["spec"]["triggers"]]
 
 
 def test_every_pod_is_scraped_and_promtool_passes_its_metrics(prometheus, pages):
@@ -137,7 +137,8 @@ def test_every_pod_is_scraped_and_promtool_passes_its_metrics(prometheus, pages)
 
 
 def test_every_metric_label_and_value_that_a_query_names_exists(prometheus, panels):
-    for query in [*panels.values(), *(rule["query"] for rule in alerts(prometheus)), keda_query()]:
+    rules = [rule["query"] for rule in alerts(prometheus)]
+    for query in [*panels.values(), *rules, *keda_queries()]:
         selectors, labels = re.findall(r"(lorakeet_\w+)({[^}]*})?", query), set()
         assert selectors, query
         for name, matchers in selectors:
@@ -193,7 +194,8 @@ def test_figures_are_right_with_two_routers_and_two_operators(release, prometheu
         assert prometheus.values(panels[title, title]) == [wanted], title
     # The two replicas of the pin need an agent each.
     assert prometheus.values("lorakeet_pool_demand") == [2]
-    assert 0 < prometheus.values(keda_query())[0] <= 2
+    (load,), (pins,) = map(prometheus.values, keda_queries())
+    assert 0 < load < pins == 2
 
 
 def test_the_manual_lists_exactly_the_metrics_and_labels_that_exist(pages):

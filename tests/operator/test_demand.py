@@ -1,6 +1,11 @@
 """The figure that agents are scaled by."""
 
+import math
+import re
+from pathlib import Path
+
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -33,6 +38,19 @@ def agent(running=0, waiting=0, prefill=0, in_use=""):
 def test_demand_is_what_would_run_out_first(agents, pins, term, wanted):
     demand = demand_of(POOL, agents, pins)
     assert demand.agents == getattr(demand, term) == wanted
+
+
+@pytest.mark.parametrize(
+    ("agents", "pins", "wanted"), [([], {"a": 6}, 6), ([agent(10, 50)], {"a": 6}, 8)]
+)
+def test_the_example_autoscaler_adds_headroom_to_load_and_none_to_pins(agents, pins, wanted):
+    example = Path(__file__).parents[2] / "examples/kubernetes/keda.yaml"
+    terms, counts = vars(demand_of(POOL, agents, pins)), []
+    for trigger in yaml.safe_load(example.read_text())["spec"]["triggers"]:
+        negation, named = re.search(r'term(!?)="(\w+)"', trigger["metadata"]["query"]).groups()
+        value = max(n for term, n in terms.items() if (term == named) != bool(negation))
+        counts.append(math.ceil(value / float(trigger["metadata"]["threshold"])))
+    assert max(counts) == wanted
 
 
 def test_pins_that_no_number_of_agents_would_hold_ask_for_none():
