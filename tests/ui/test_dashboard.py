@@ -189,10 +189,13 @@ def test_agents_obey_a_smaller_ram_size_until_it_is_reset(page, cluster, referen
 
 
 def test_a_bad_setting_is_refused_beside_its_field_and_changes_nothing(page, cluster):
-    page.expected = ["status of 400"]
+    page.expected = ["status of 400", "ERR_TIMED_OUT"]
     page.goto(cluster.link)
     visit(page, cluster, "settings")
     enter(page, "kv.ram.size", "1Gi")
+    page.route("**/admin/settings/default", lambda route: route.abort("timedout"), times=1)
+    press(page, "Apply")
+    expect(page.get_by_text("the change may or may not be saved")).to_be_visible()
     enter(page, "kv.ram.slots", "many")
     press(page, "Apply")
     refused = setting(page, "kv.ram.slots")

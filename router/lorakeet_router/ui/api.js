@@ -4,6 +4,8 @@ import { sentence } from "./format.js";
 import { askForToken, token } from "./token.js";
 
 const PATIENCE_MS = 10_000;
+// The router may wait 30 s for the operator, and its answer says more than a timeout would.
+const CHANGE_PATIENCE_MS = 40_000;
 
 /** The router answered, and said no. */
 export class Refusal extends Error {
@@ -26,7 +28,7 @@ export async function call(path, { method = "GET", body, headers, signal } = {})
       method,
       body: body && JSON.stringify(body),
       cache: "no-store",
-      signal: signal ?? AbortSignal.timeout(PATIENCE_MS),
+      signal: signal ?? AbortSignal.timeout(method === "PATCH" ? CHANGE_PATIENCE_MS : PATIENCE_MS),
       headers: {
         ...headers,
         ...(body && { "content-type": "application/json" }),
@@ -61,4 +63,9 @@ export async function listAdapters() {
 
 export function describeFailure(error) {
   return error instanceof Refusal ? sentence(error.message) : "The router did not answer.";
+}
+
+export function describeFailedChange(error) {
+  if (error instanceof Refusal) return describeFailure(error);
+  return "No answer came, so the change may or may not be saved. If it is, it will show here.";
 }

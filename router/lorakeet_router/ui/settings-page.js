@@ -1,4 +1,4 @@
-import { describeFailure, json } from "./api.js";
+import { describeFailedChange, json } from "./api.js";
 import { announce, h } from "./dom.js";
 import { TIER_NAMES, bytes, plural, some } from "./format.js";
 import { agentLink, badge, button, card, empty, heading, notice, snippet } from "./parts.js";
@@ -63,7 +63,7 @@ export function settingsPage({ redraw }) {
     } catch (failure) {
       form.errors = failure.fields ?? {};
       const refused = pool.settings.find(({ key }) => key in form.errors);
-      form.failure = refused ? "Nothing was changed." : describeFailure(failure);
+      form.failure = refused ? "Nothing was changed." : describeFailedChange(failure);
       focusedAfter = refused?.key;
     }
     isSaving = false;
