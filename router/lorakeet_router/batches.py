@@ -1,10 +1,13 @@
 """Counts requests some at a time. Done between other work, it runs cold and takes twice as long."""
 
+import logging
 from collections.abc import Callable
 
 from lorakeet_router.tenants.record import RequestRecord
 
 SIZE = 64
+
+log = logging.getLogger(__name__)
 
 
 class Batches:
@@ -21,4 +24,7 @@ class Batches:
         """Before the counts are read."""
         waiting, self._waiting = self._waiting, []
         for record in waiting:
-            self._count(record)
+            try:
+                self._count(record)
+            except Exception:  # The others, and whoever happened to flush, are not to blame.
+                log.exception("the request %s could not be counted", record.id)

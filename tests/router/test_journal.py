@@ -14,6 +14,7 @@ from lorakeet_core.errors import ModelNotFound, Unavailable
 from lorakeet_core.wire import Holding, Load, Output, Timings
 from lorakeet_router.journal import recollection
 from lorakeet_router.journal.explanation import explanation
+from lorakeet_router.journal.journal import Inquiry, Journal
 from lorakeet_router.journal.keepsake import Keepsake
 from lorakeet_router.journal.recollection import Recollection
 from lorakeet_router.journal.tally import Tally, total
@@ -104,7 +105,7 @@ def test_the_choice_names_its_reason(report, routing, reason):
 @pytest.mark.parametrize(
     ("timings", "cause"),
     [
-        (Timings(queue=0.7, prefill=0.2), "700 ms, went to waiting behind other requests"),
+        (Timings(queue=0.7, prefill=0.2), "700 ms, went to getting started on its agent"),
         (Timings(slot_wait=0.9), "waiting for an adapter slot"),
         (Timings(adapter_load=0.9, adapter_level="disk"), "loading its adapter from disk"),
         (Timings(restore=0.9, hit_tokens={"device": 1, "cold": 9}), "its prefix from cold."),
@@ -117,6 +118,25 @@ def test_the_verdict_names_the_longest_wait(timings, cause):
     told = explanation(served(pool_of(1).send(chain("chat", 10)), 1.0, timings), "r")
     assert told["verdict"].startswith("The first token took 1 s, against 322 ms predicted.")
     assert cause in told["verdict"]
+
+
+def test_only_a_busy_agent_is_said_to_have_others_ahead():
+    pool = pool_of(1)
+    pool.send(chain("other", 10))
+    record = served(pool.send(chain("chat", 10)), 1.0, Timings(queue=0.9))
+    assert "waiting behind other requests" in explanation(record, "r")["verdict"]
+
+
+def test_a_record_that_cannot_be_counted_takes_no_other_with_it(caplog):
+    journal, flight = Journal("r"), pool_of(1).send([])
+    bad, good = served(flight), served(flight)
+    bad.usage = None
+    for record in (bad, good):
+        journal.begin(record, {})
+        journal.observe(record)
+    found = journal.answer(Inquiry(traffic_since=0, request_id=good.id))
+    assert found.explanation and found.traffic and not journal._requests._running
+    assert caplog.messages == [f"the request {bad.id} could not be counted"]
 
 
 def test_percentiles_of_several_routers_are_those_of_all_their_requests():

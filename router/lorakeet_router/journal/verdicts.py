@@ -60,11 +60,14 @@ def _first_token(request: Json) -> str:
         return f"{took} Its agent is of an older release, and does not say why."
     tiers = " and ".join(tier for tier in actual["hitsByTier"] if tier != DEVICE)
     uncached = max(request["promptTokens"] - request["cachedTokens"], 1)
+    # An agent counts as queue any time that has no other name, so an idle one has some too.
+    was_busy = request["predicted"]["requests"] > 0
+    idle = "getting started on its agent, which was idle when it was chosen"
     causes = {
         "router": "the router, which reads and tokenises it, and waits if no agent is up",
         "retries": "agents that failed it",
         "network": "the way between router and agent",
-        "queue": "waiting behind other requests",
+        "queue": "waiting behind other requests" if was_busy else idle,
         "slotWait": "waiting for an adapter slot, all being pinned or in use",
         "adapterLoad": "loading its adapter" + _SOURCES.get(actual["adapterLevel"], ""),
         "restore": "restoring its prefix" + (f" from {tiers}" if tiers else ""),

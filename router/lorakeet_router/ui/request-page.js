@@ -12,7 +12,7 @@ const STEPS = {
   router: ["Router", "Reading and tokenising"],
   retries: ["Retries", "Attempts that failed"],
   network: ["Network", "And all else between router and agent"],
-  queue: [TERM_NAMES.queue, "Behind other requests"],
+  queue: [TERM_NAMES.queue, "For a place in the batch, and its turn in the engine"],
   slotWait: [TERM_NAMES.slotWait, "For a device slot to come free"],
   adapterLoad: [TERM_NAMES.adapterLoad, "Bringing the adapter to its slot"],
   restore: [TERM_NAMES.restore, "Reading KV back from a lower tier"],
