@@ -93,6 +93,7 @@ def test_a_bad_change_is_refused_by_field_and_changes_nothing(cluster):
     response = change(cluster, changes)
     assert response.status_code == 400
     assert response.json()["error"]["fields"].keys() == changes.keys() - {"kv.ram.size"}
+    assert "to hold one context of 1,120 tokens" in change(cluster, {"kv.device.size": "1Ki"}).text
     assert change(cluster, {}, "other").status_code == 404
     assert admin(cluster, "fleet").json()["overrides"] == 0
 
@@ -115,6 +116,7 @@ def test_one_adapter_says_why_it_is_not_pinned_and_how_its_canary_does(cluster):
     ("arguments", "cause"),
     [
         (["team/cc"], "no adapter 'team/cc' (did you mean 'team/c'?)"),
+        (["--requests=recent", "cc"], "no adapter 'default/cc' (did you mean 'team/c'?)"),
         (["--request", "../state"], "no router remembers a request '../state'"),
         (["a", "--request=1"], "--request goes with no ADAPTER"),
     ],

@@ -1,13 +1,21 @@
 """The admin port of a real router, in front of scripted agents."""
 
 import asyncio
+import re
+from dataclasses import replace
+from importlib.resources import files
 
 import pytest
 
+from lorakeet_core.adapter import AdapterStatus, Condition
+from lorakeet_core.agent_state import AgentState
 from lorakeet_core.api_keys import hash_key
-from lorakeet_core.catalog import Access, ApiKey
-from lorakeet_core.wire import Timings
+from lorakeet_core.catalog import Access, AgentAddress, ApiKey, CatalogEntry
+from lorakeet_core.wire import Gauges, Rates, TierStats, Timings
+from lorakeet_router.admin import settings
+from lorakeet_router.admin.agents import describe_agent
 from lorakeet_router.admin.guard import Guard
+from support.fleets import INFO
 from support.waiting import until
 
 BODY = {"model": "base", "prompt": "hush", "max_tokens": 20}
@@ -126,3 +134,50 @@ async def test_the_admin_token_calls_no_model_without_a_key(route):
         response = await http.admin.post("/admin/chat", json=CHAT, headers=TOKEN | key)
     assert response.json()["choices"][0]["message"]["content"] == "fine"
     assert http.seen.calls[0][1].tenant == "team"
+
+
+async def test_an_alias_names_its_adapter_and_a_hint_ignores_the_namespace(route):
+    status = AdapterStatus(*[Condition(True, "Yes")] * 3, revision="sha256:1")
+    aliases = {"default/sql": ("nick", "org/model"), "default/b": (), "team/chat": ("talk",)}
+    adapters = {n: CatalogEntry("default", 0, 0, status, aliases=a) for n, a in aliases.items()}
+    async with route(answers, adapters=adapters) as http:
+
+        async def ask(name):
+            return (await http.admin.get(f"/admin/adapters/{name}")).json()
+
+        for name in ("nick", "default/nick", "org/model"):
+            assert (await ask(name))["name"] == "default/sql"
+        assert (await ask("team/talk"))["name"] == "team/chat"
+        hints = {"default/nik": "default/sql", "default/talk": "team/chat", "default/x": None}
+        for name, hint in hints.items():
+            message = (await ask(name))["error"]["message"]
+            assert message.endswith(f"(did you mean {hint!r}?)" if hint else f"{name!r}")
+        await http.post("/v1/completions", json=BODY | {"model": "nick"})
+        (listed,) = (await http.admin.get("/admin/requests?model=default/nick")).json()["requests"]
+    assert listed["model"] == "default/sql"
+
+
+@pytest.mark.parametrize(
+    ("stats", "saved"),
+    [({"restore_seconds": 1}, 3), ({"restore_seconds": 9}, -5), ({"restore_token": 0.25}, 2)],
+    ids=["off by now", "slow", "an older agent"],
+)
+def test_time_saved_is_less_what_restores_took(stats, saved):
+    gauges = Gauges(rates=Rates(prefill_token=0.5), tiers={"fast": TierStats(0, 8, **stats)})
+    told = describe_agent(AgentAddress("a", "default"), AgentState(INFO, gauges=gauges))
+    assert told["tiers"]["fast"]["savedSeconds"] == saved
+
+
+@pytest.mark.parametrize(("size", "is_safe"), [("2Ki", True), ("1Ki", False), ("auto", False)])
+def test_no_line_makes_permanent_what_would_cut_the_context(size, is_safe):
+    info = replace(INFO, max_model_len=32, device_bytes=4096)
+    agent = AgentState(info, gauges=Gauges(tiers={"ram": TierStats(block_bytes=1024)}))
+    lines = settings._lines("a", {"kv.device.size": size, "kv.ram.slots": 2}, [agent])
+    assert ("device" in lines["flags"]) == is_safe == ("left out" not in lines["values"])
+    assert "kv.ram.slots=2" in lines["flags"]
+
+
+def test_the_page_waits_for_a_change_longer_than_the_router_does():
+    script = (files("lorakeet_router") / "ui/api.js").read_text()
+    patience = int(re.search(r"CHANGE_PATIENCE_MS = ([\d_]+)", script)[1]) / 1000
+    assert patience > settings.OPERATOR_SECONDS + settings.CATALOG_SECONDS

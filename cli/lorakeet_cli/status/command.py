@@ -41,7 +41,10 @@ class Subject:
         if name and "/" not in name and not name.startswith("base:"):
             name = f"{DEFAULT_NAMESPACE}/{name}"
         if self.requests:
-            return admin.get("requests", show=self.requests, model=name or "", limit=20)
+            found = admin.get("requests", show=self.requests, model=name or "", limit=20)
+            if name and not found["requests"] and not name.startswith("base:"):
+                admin.get("adapters", name)  # A wrong name is an error, not an empty table.
+            return found
         return admin.get("adapters", name) if name else admin.state()
 
     def show(self, admin: AdminPort, most_adapters: int | None = None) -> Iterable[RenderableType]:

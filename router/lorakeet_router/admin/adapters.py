@@ -8,6 +8,7 @@ from pydantic_core import to_json
 from lorakeet_core.adapter import PastRevision
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.catalog import Catalog, CatalogEntry
+from lorakeet_router.admin.names import AdapterNames
 from lorakeet_router.fleet import Fleet
 from lorakeet_router.openai_api.replies import Json
 from lorakeet_router.sides import CANARY, STABLE
@@ -23,6 +24,10 @@ class AdapterList:
     @cached_property
     def body(self) -> bytes:
         return to_json({"adapters": [_row(*each) for each in self.catalog.adapters.items()]})
+
+    @cached_property
+    def names(self) -> AdapterNames:
+        return AdapterNames(self.catalog)
 
     @cached_property
     def counts(self) -> Json:

@@ -10,9 +10,8 @@ from starlette.types import ASGIApp
 
 from lorakeet_core.catalog import Catalog
 from lorakeet_core.codec import validator
-from lorakeet_core.errors import BadRequest, BodyTooLarge, NotFound, quoted
+from lorakeet_core.errors import BadRequest, BodyTooLarge
 from lorakeet_core.quantities import format_size
-from lorakeet_core.schema import did_you_mean
 from lorakeet_router.admin import adapters, traffic
 from lorakeet_router.admin.agents import describe_agent
 from lorakeet_router.admin.guard import Guard
@@ -43,8 +42,9 @@ def admin_app(
     app.router.dependencies.append(Depends(guard.for_reading))
     add_pages(app)
     app.add_route("/admin/chat", Playground(generation, guard), ["POST"])  # type: ignore[arg-type]
-    _add_state(app, fleet, peers, not_ready_because)
-    _add_requests(app, peers)
+    listing = _newest_listing(fleet)
+    _add_state(app, fleet, peers, listing, not_ready_because)
+    _add_requests(app, peers, listing)
 
     @app.get("/admin/settings")
     async def settings() -> Response:
@@ -67,9 +67,7 @@ def admin_app(
     return app
 
 
-def _add_state(
-    app: FastAPI, fleet: Fleet, peers: Peers, not_ready_because: Callable[[], str | None]
-) -> None:
+def _newest_listing(fleet: Fleet) -> Callable[[], adapters.AdapterList]:
     newest = adapters.AdapterList(Catalog())
 
     def listing() -> adapters.AdapterList:
@@ -78,6 +76,16 @@ def _add_state(
             newest = adapters.AdapterList(fleet.catalog)
         return newest
 
+    return listing
+
+
+def _add_state(
+    app: FastAPI,
+    fleet: Fleet,
+    peers: Peers,
+    listing: Callable[[], adapters.AdapterList],
+    not_ready_because: Callable[[], str | None],
+) -> None:
     def common(catalog: Catalog) -> Json:
         return {
             "ready": not_ready_because() is None,
@@ -112,16 +120,14 @@ def _add_state(
 
     @app.get("/admin/adapters/{name:path}")
     async def one_adapter(name: str) -> Response:
-        entries = listing().catalog.adapters
-        if (entry := entries.get(name)) is None:
-            hint = did_you_mean(name, entries) if len(entries) <= MAX_LISTED else None
-            raise NotFound(f"there is no adapter {quoted(name)}" + (f" ({hint})" if hint else ""))
+        name = listing().names.require(name)
+        entry = listing().catalog.adapters[name]
         sides = adapters.sides_of(name, entry)
         held = {"holdings": adapters.holdings(sides, fleet)}
         return _json(adapters.in_full(name, entry) | held | await traffic.by_side(peers, sides))
 
 
-def _add_requests(app: FastAPI, peers: Peers) -> None:
+def _add_requests(app: FastAPI, peers: Peers, listing: Callable[[], adapters.AdapterList]) -> None:
     @app.get("/admin/traffic")
     async def over_time(since: Annotated[float, Query(allow_inf_nan=False)] = 0) -> Response:
         return _json(await traffic.over_time(peers, since))
@@ -132,7 +138,9 @@ def _add_requests(app: FastAPI, peers: Peers) -> None:
         model: str | None = None,
         limit: Annotated[int, Query(ge=1, le=MAX_LISTED)] = 50,
     ) -> Response:
-        return _json(await traffic.listed(peers, Listing(show, model or None, limit)))
+        # An unknown name stands, since a deleted adapter's requests are still remembered.
+        name = (listing().names.resolve(model) or model) if model else None
+        return _json(await traffic.listed(peers, Listing(show, name, limit)))
 
     @app.get("/admin/requests/{request_id:path}")
     async def one_request(request_id: str) -> Response:
