@@ -6,7 +6,7 @@ SOURCES := $(CURDIR)/cli:$(CURDIR)/core:$(CURDIR)/node_agent:$(CURDIR)/tests
 FROM_SOURCE := HF_HUB_OFFLINE=1 PYTHONPATH="$(SOURCES)$(if $(PYTHONPATH),:$(PYTHONPATH))" $(or $(wildcard $(BIN)/python),$(PYTHON))
 GPU_TESTS := tests/gpu tests/kv $(patsubst %,tests/node_agent/test_%.py,engine base_models peft_options sampler overlap kv_size)
 
-.PHONY: demo test test-gpu lint generate bench bench-adapters bench-rollouts bench-router bench-watching bench-decisions bench-flood bench-kv bench-trace bench-gpu bench-cuda bench-operator
+.PHONY: demo test test-gpu lint generate bench bench-adapters bench-rollouts bench-router bench-watching bench-decisions bench-flood bench-schemas bench-kv bench-trace bench-gpu bench-cuda bench-operator
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
@@ -50,6 +50,9 @@ bench-decisions: .venv/.dev
 
 bench-flood: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/flood.py $(ARGS)
+
+bench-schemas: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/schemas.py $(ARGS)
 
 bench-kv: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/kv_tiers.py $(ARGS)

@@ -27,6 +27,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         is_heavy = item.path.parent.name == "cluster" or "stages" in item.fixturenames
         group = "cluster" if is_heavy else f"{item.path.parent.name}.{item.path.stem}"
+        group = "compatibility" if item.path.parent.name == "compatibility" else group
         item.add_marker(pytest.mark.xdist_group(group))
 
 

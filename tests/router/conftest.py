@@ -64,7 +64,7 @@ def route(tiny_model, chat_template, monkeypatch):
 
         async def generate(request):
             name = request.match_info["agent"]
-            calls.append((name, decode(wire.GenerateRequest, await request.read())))
+            calls.append((name, asked := decode(wire.GenerateRequest, await request.read())))
             if name in deaf:
                 await asyncio.Event().wait()
             response = web.StreamResponse()
@@ -74,7 +74,7 @@ def route(tiny_model, chat_template, monkeypatch):
                 tokens = await encode_text(Tokenizer.of_base(bundle), text, 1000)
                 await response.write(encode(wire.Output(tuple(tokens), **fields)))
 
-            send.die = request.transport.abort
+            send.die, send.request = request.transport.abort, asked
             await scripts.pop(0)(send)
             return response
 

@@ -67,21 +67,9 @@ def hermes(body):
 
 A, B = '{"name": "f", "arguments": {"x": "}🦜"}}', '{"parameters": {}, "name": "größe"}'
 CALL_A, CALL_B = Call("f", '{"x": "}🦜"}'), Call("größe", "{}")
+HALVES = ["<tool", "_call", "<|", A[:17], "EN"]
 FRAGMENTS = st.sampled_from(
-    [
-        *MARKUP,
-        "<tool",
-        "_call",
-        "<|",
-        A,
-        B,
-        A[:17],
-        hermes(A),
-        hermes(B),
-        "END OF",
-        "EN",
-        *list('{}"\\;\n xé語🦜'),
-    ]
+    [*MARKUP, *HALVES, A, B, hermes(A), hermes(B), "END OF", *'{}"\\;\n xé語🦜']
 )
 
 

@@ -10,6 +10,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from lorakeet_core.errors import RequestError, Unavailable
+from lorakeet_core.wire import Logprobs
 from support import tool_templates
 
 ROOMY = {"steers": True, "max_model_len": 4000}
@@ -172,6 +173,27 @@ async def test_the_agent_that_takes_over_is_told_how_much_is_reply(chat):
         )
     assert reply.choices[0].message.content == '{"a":1}'
     assert [call.sampling.steering.continued for _, call in calls] == [0, 2]
+
+
+async def test_the_stream_helper_copes_with_choices_that_begin_out_of_order(chat):
+    last_has_spoken = asyncio.Event()
+
+    async def by_seed(send):
+        number = send.request.sampling.seed
+        if number == 1:
+            await last_has_spoken.wait()
+            await asyncio.sleep(0.05)
+        await send(str(number), finish="stop", logprobs=(Logprobs(-number),))
+        if number == 2:
+            last_has_spoken.set()
+
+    ask = {"model": "base", "messages": ASKED, "n": 3, "seed": 0, "logprobs": True}
+    async with chat(*[by_seed] * 3) as (completions, _), completions.stream(**ask) as stream:
+        choices = (await stream.get_final_completion()).choices
+    assert [(c.message.role, c.message.content) for c in choices] == [
+        ("assistant", n) for n in "012"
+    ]
+    assert [[each.logprob for each in c.logprobs.content] for c in choices] == [[0], [-1], [-2]]
 
 
 async def test_one_choice_that_fails_ends_them_all(chat):

@@ -101,7 +101,8 @@ class Answer:
         async with aclosing(self._dispatcher.run(job)) as outputs:
             async for output in outputs:
                 if first := not (before := choice.tokens):
-                    self._note_first_token(index, output, begun)
+                    await self._note_first_token(index, output, begun)
+                    first = not self._opens_every_choice
                 self._on_tokens(len(output.tokens))
                 piece = choice.take(output)
                 usage.completion_tokens += choice.tokens - before
@@ -119,10 +120,21 @@ class Answer:
         if pieces:
             self._wholes[index] = joined(pieces)
 
-    def _note_first_token(self, index: int, output: Output, begun: asyncio.Event | None) -> None:
+    @property
+    def _opens_every_choice(self) -> bool:
+        """The stream helper of OpenAI's client fails unless it meets the choices in order."""
+        return self._is_chat and self._is_streamed and self._n > 1
+
+    async def _note_first_token(
+        self, index: int, output: Output, begun: asyncio.Event | None
+    ) -> None:
         if not index:
             self._record.note_first_token(output)
             self._name_the_source()
+            for each in range(self._n * self._opens_every_choice):
+                await self._exchange.send_event(
+                    self._shape.chunk(each, Piece("", None), first=True)
+                )
         elif begun:
             self._record.usage.cached_tokens += output.cached_tokens
         if begun:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PlainValidator, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, field_validator, model_validator
 
 from lorakeet_core.errors import quoted
 from lorakeet_router.openai_api.fields import NO_EFFECT, Fields
@@ -23,17 +23,34 @@ class PastToolCall(Fields):
     function: _PastFunction
 
 
-class TextPart(Fields):
+class TextPart(BaseModel):
+    """Any other key, such as a hint about caching, has no effect."""
+
     type: Literal["text"]
     text: str
 
 
-class RefusalPart(Fields):
+class RefusalPart(BaseModel):
     type: Literal["refusal"]
     refusal: str
 
 
+_NULL, _NO_CALLS = {"type": "null"}, {"maxItems": 0}
+# What `_fits_its_role` checks, for the OpenAPI document.
+_BY_ROLE: list[Any] = [
+    {"properties": {"role": {"const": "assistant"}, "tool_call_id": _NULL}},
+    *(
+        {
+            "properties": {"content": {"type": ["string", "array"]}, "tool_calls": _NO_CALLS} | own,
+            "required": ["content"],
+        }
+        for own in ({"role": {"const": "tool"}}, {"tool_call_id": _NULL})
+    ),
+]
+
+
 class Message(Fields):
+    model_config = ConfigDict(json_schema_extra={"anyOf": _BY_ROLE})
     ignored = (*NO_EFFECT, "parsed")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]

@@ -22,10 +22,12 @@ from lorakeet_router.openai_api.tool_fields import (
 
 MAX_MESSAGES, MAX_ARGUMENT_VALUES = 10_000, 200_000
 MAX_N, MAX_CHOICES = 128, 1024
-MAX_TOP_LOGPROBS, MAX_BIASES = 20, 16_384
+MAX_TOP_LOGPROBS, MAX_BIASES, MAX_STOPS = 20, 16_384, 64
 
 TokenId = Annotated[int, Field(ge=0, lt=MAX_VOCAB_SIZE)]
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+_Prompt = str | Annotated[list[TokenId], Field(min_length=1)]
+_Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 Messages = Annotated[
     list[MessageDict], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
 ]
@@ -52,9 +54,7 @@ class GenerationBody(Body):
         None, max_length=MAX_BIASES
     )
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
-    stop: tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...] = Field(
-        (), max_length=64, strict=False, fail_fast=True
-    )
+    stop: tuple[_Stop, ...] = Field((), max_length=MAX_STOPS, strict=False, fail_fast=True)
     stop_token_ids: list[TokenId] | None = Field(None, max_length=1024, fail_fast=True)
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
@@ -65,10 +65,7 @@ class GenerationBody(Body):
     @field_validator(
         "stop",
         mode="before",
-        json_schema_input_type=Annotated[str, Field(min_length=1, max_length=1024)]
-        | Annotated[
-            list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=64)
-        ],
+        json_schema_input_type=_Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS)],
     )
     @classmethod
     def _listed(cls, stop: object) -> object:
@@ -174,9 +171,8 @@ class CompletionBody(GenerationBody):
     @field_validator(
         "prompts",
         mode="plain",
-        json_schema_input_type=str
-        | list[TokenId]
-        | Annotated[list[str | list[TokenId]], Field(max_length=MAX_CHOICES)],
+        json_schema_input_type=_Prompt
+        | Annotated[list[_Prompt], Field(min_length=1, max_length=MAX_CHOICES)],
     )
     @classmethod
     def _listed_prompts(cls, prompt: object) -> object:

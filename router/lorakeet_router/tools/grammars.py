@@ -31,15 +31,16 @@ def grammar_for(schema: Json | None, offer: Offer | None) -> str | None:
         head = _literal(f'{{"name": "{name}", "{dialect.arguments_key}": ')
         rules.append(f'tool{number}: {head} {_arguments_rule(name, function)} "}}"')
     rules.append("call: " + " | ".join(f"tool{number}" for number in range(len(offer.functions))))
-    more = "*" if offer.allows_several else "{0,0}"
     if dialect.is_opener_optional:
-        rules.append(f"rest: call ({_literal(dialect.separator)} call){more}")
+        more = f" ({_literal(dialect.separator)} call)*"
+        rules.append("rest: call" + more * offer.allows_several)
         # Text that starts like a call must be one.
         free = f"/[ \\t\\r\\n]*([^{{ \\t\\r\\n](?s:.*))?/ & ~({_ANY_TEXT} {opener} {_ANY_TEXT})"
         rules += [f"calls: {opener} rest | rest", f"TEXT: {free}"]
     else:
         rules.append(f'body: "\\n" call "\\n" {_literal(dialect.closer)}')
-        rules.append(f"rest: body ({_literal(dialect.separator + dialect.opener)} body){more}")
+        more = f" ({_literal(dialect.separator + dialect.opener)} body)*"
+        rules.append("rest: body" + more * offer.allows_several)
         rules += [
             f"calls: {opener} rest",
             f"TEXT: {_ANY_TEXT} & ~({_ANY_TEXT} {opener} {_ANY_TEXT})",

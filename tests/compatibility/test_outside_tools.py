@@ -1,0 +1,107 @@
+"""Tools that were not written for us."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+BIN = Path(sys.executable).parent
+PARTS = ["status_code", "content_type", "response_headers", "response_schema"]
+# Left alone, it would guess no model's name, and so get no further than a 404.
+HOOKS = """
+import schemathesis
+
+@schemathesis.hook
+def before_call(context, case, kwargs):
+    if isinstance(body := case.body, dict) and isinstance(body.get("model"), str):
+        body["model"] = ["a", "tiny", "hermes", "llama"][len(body["model"]) % 4]
+        if body.get("prompt") == "":
+            body["prompt"] = "x"
+        if "completions" in case.path and body.get("max_tokens") is None:
+            body["max_tokens"] = 4
+
+@schemathesis.hook
+def after_call(context, case, response):
+    if response.status_code == 200:
+        with open("served", "a") as file:
+            print(case.path, file=file)
+"""
+
+
+def run(program, *arguments, cwd):
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(cwd), "NO_PROXY": "*"}
+    done = subprocess.run(
+        [BIN / program, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_guidellm_measures_every_request(cluster, tiny_model, tmp_path):
+    options = {
+        "backend": f"openai_http,target={cluster.url},model=a",
+        "profile": "concurrent,streams=3",
+        "constraint": "max_requests,count=12",
+        "tokenizer": f"hf_auto,model={tiny_model}",
+        "data": "synthetic_text,prompt_tokens=40,output_tokens=10",
+        "output": "json,path=found.json",
+    }
+    flags = [part for name, value in options.items() for part in (f"--{name}", f"kind={value}")]
+    run("guidellm", "run", *flags, "--disable-progress", cwd=tmp_path)
+    (found,) = json.loads((tmp_path / "found.json").read_text())["benchmarks"]
+    metrics = found["metrics"]
+    assert (metrics["request_totals"]["successful"], metrics["request_totals"]["total"]) == (12, 12)
+    assert metrics["output_token_count"]["successful"]["mean"] == 10
+
+
+def test_schemathesis_finds_no_500_and_no_reply_that_the_document_lacks(cluster, tmp_path):
+    (tmp_path / "hooks.py").write_text(HOOKS)
+    (tmp_path / "schemathesis.toml").write_text('hooks = "hooks"\n')
+    checks = [f"{part}_conformance" for part in PARTS]
+    run(
+        *("schemathesis", "run", f"{cluster.url}/openapi.json", "--seed", 1, "--max-examples", 80),
+        *("--checks", ",".join(["not_a_server_error", *checks]), "--generation-database", "none"),
+        *("--phases", "coverage,fuzzing", "--suppress-health-check", "all"),
+        cwd=tmp_path,
+    )
+    served = (tmp_path / "served").read_text().split()
+    assert min(map(served.count, ("/v1/completions", "/v1/chat/completions", "/tokenize"))) > 30
+
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 2}
+TOOL = {"function": {"name": "f"}}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", CHAT),
+        ("/v1/chat/completions", CHAT | {"tools": [TOOL], "tool_choice": TOOL}),
+        ("/v1/completions", {"prompt": ["a", [5]], "logprobs": 2}),
+    ],
+)
+def test_the_document_has_every_key_of_a_reply(cluster, path, body, stream):
+    def closed(schema):
+        is_ours = "properties" in schema and "title" in schema
+        return {"additionalProperties": False} | schema if is_ours else schema
+
+    document = json.loads(cluster.http.get(f"{cluster.url}/openapi.json").text, object_hook=closed)
+    body = body | {"model": "hermes", "max_tokens": 99, "n": 2, "seed": 0, "stream": stream}
+    body |= {"stream_options": {"include_usage": True}}
+    response = cluster.http.post(cluster.url + path, json=body)
+    operation, replies = document["paths"][path]["post"], [response.text]
+    described = operation["responses"]["200"]["content"]
+    schema = described[response.headers["content-type"].partition(";")[0]]["schema"]
+    if stream:
+        schema = schema["properties"]["data"]["anyOf"][1]["contentSchema"]
+        replies = re.findall(r"(?m)^data: (\{.*)", response.text)
+    assert replies and ("tools" in body) == ("tool_calls" in response.text)
+    sent = operation["requestBody"]["content"]["application/json"]["schema"]
+    for value, own in [(body, sent), *((json.loads(reply), schema) for reply in replies)]:
+        jsonschema.Draft202012Validator(document | own).validate(value)
