@@ -65,6 +65,7 @@ def test_a_completion_has_them_in_its_own_shape(client, references):
         (2, 0, 1, {}),
         (0, -1, 1, {}),
         (0, 0, 3, {}),
+        (0, 0, 0.6, {}),
         (0, 0, 1, {7: 4}),
         (-1, 0.5, 1.3, {9: 9, 7: -9}),
     ],

@@ -3,11 +3,11 @@
 As in the sampler, nothing here reads a result, so a sequence's counts are kept on the device.
 """
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import numpy
 import torch
 from torch import Tensor
 
@@ -95,14 +95,16 @@ class Steerer:
         if steering.logit_bias:
             logits.index_add_(0, self._biased, self._biases)
         if (divisors := self._divisors) is not None:
-            torch.where(logits > 0, logits / divisors, logits * divisors, out=logits)
+            # Positive ones are divided and the rest multiplied. `where` takes six times as long.
+            worse = torch.minimum if steering.repetition_penalty > 1 else torch.maximum
+            worse(logits / divisors, logits * divisors, out=logits)
         if (counts := self._counts) is not None:
             logits.sub_(counts, alpha=steering.frequency_penalty)
             logits.sub_(counts.sign(), alpha=steering.presence_penalty)
         if position < self._may_end_at:
             logits.index_fill_(0, self._stop_tokens, _LAST_RESORT)
         if mask is not None:
-            logits.masked_fill_(self._forbidden(mask), -math.inf)
+            _apply_mask(mask, logits)
         if steering.min_p and not is_greedy(self._how):
             lowest = logits.max() + self._how.temperature * math.log(steering.min_p)
             logits.masked_fill_(logits < lowest, -math.inf)
@@ -117,11 +119,18 @@ class Steerer:
         """An adapter may have more embeddings than logits."""
         return upload([token for token in tokens if 0 <= token < self._width], self._device)
 
-    def _forbidden(self, mask: bytes) -> Tensor:
-        packed = numpy.frombuffer(mask, numpy.uint8)
-        forbidden = torch.from_numpy(
-            numpy.unpackbits(packed, count=self._width, bitorder="little") == 0
-        )
-        if self._device.type == "cuda":
-            return forbidden.pin_memory().to(self._device, non_blocking=True)
-        return forbidden
+
+def _apply_mask(mask: bytes, logits: Tensor) -> None:
+    """Tokens beyond its end are forbidden too."""
+    packed = torch.frombuffer(bytearray(mask), dtype=torch.uint8)
+    if logits.is_cuda:
+        packed = packed.pin_memory().to(logits.device, non_blocking=True)
+    offsets = _offsets_by_byte(logits.device).index_select(0, packed.int()).flatten()[: len(logits)]
+    logits[: len(offsets)] += offsets
+    logits[len(offsets) :] = -math.inf
+
+
+@functools.cache
+def _offsets_by_byte(device: torch.device) -> Tensor:
+    rows = [[0.0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)]
+    return torch.tensor(rows, dtype=torch.float32, device=device)
