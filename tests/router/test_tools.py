@@ -207,3 +207,53 @@ async def test_one_choice_that_fails_ends_them_all(chat):
     async with chat(goes_on, fails) as (completions, _):
         with pytest.raises(openai.InternalServerError, match="not finite"):
             await completions.create(model="base", messages=ASKED, n=2)
+
+
+async def test_a_call_that_is_only_pondered_is_text(chat):
+    thought = f"\n<think>Maybe {REPLIES[None]}? Just one.</think>"
+    call = REPLIES[None].split("\n<tool_call>")[0]
+    async with chat(says(thought + call)) as (completions, _):
+        reply = await completions.create(model="base", messages=ASKED, tools=[WEATHER])
+    assert (reply.choices[0].message.content, cities(reply.choices[0].message)) == (
+        thought,
+        ["Köln"],
+    )
+
+
+@pytest.mark.parametrize(
+    "chat_template",
+    ["{% for t in tools %}<tool_call>{{ t.function.description + '!' }}{% endfor %}{{ messages }}"],
+)
+async def test_a_tool_needs_no_description_even_if_the_template_does(chat):
+    bare = {"type": "function", "function": {"name": "now"}}
+    async with chat(says("x")) as (completions, _):
+        reply = await completions.create(model="base", messages=ASKED, tools=[bare])
+    assert reply.choices[0].message.content == "x"
+
+
+@pytest.mark.parametrize("chat_template", ["{{ messages[0].reasoning_content }}"])
+async def test_what_gateways_and_vllm_clients_add_is_accepted(chat, tiny_model):
+    dumped = {"role": "assistant", "content": "Oslo", "refusal": "", "reasoning_content": "Hm."}
+    dumped |= {"provider_specific_fields": {"refusal": None}, "cache_control": {"type": "x"}}
+    defaults = {"use_beam_search": False, "length_penalty": 1.0, "bad_words": [], "priority": 0}
+    async with chat(says("x")) as (completions, calls):
+        await completions.create(model="base", messages=[dumped], stop="", extra_body=defaults)
+        with pytest.raises(openai.BadRequestError, match="use response_format"):
+            await completions.create(model="base", messages=ASKED, extra_body={"guided_json": {}})
+    assert AutoTokenizer.from_pretrained(tiny_model).decode(calls[0][1].prompt) == "Hm."
+
+
+async def test_past_calls_are_bounded(chat):
+    calls = [{"function": {"name": "f", "arguments": ""}}] * 10_001
+    async with chat() as (completions, _):
+        with pytest.raises(openai.BadRequestError, match="over 10000 tool calls"):
+            await completions.create(
+                model="base", messages=[{"role": "assistant", "tool_calls": calls}]
+            )
+
+
+async def test_stop_strings_count_when_only_the_end_of_a_schema_is_put_off(chat):
+    ask = {"model": "base", "messages": ASKED, "response_format": {"type": "json_object"}}
+    async with chat(says('{"a":1}')) as (completions, _):
+        reply = await completions.create(**ask, stop=":", extra_body={"ignore_eos": True})
+    assert reply.choices[0].message.content == '{"a"'

@@ -209,7 +209,9 @@ def _frame_from(options: Json, named: dict[str, str], tokenizer: Tokenizer) -> F
 
 def _is_same_template(own: str | None, base: str | None) -> bool:
     # Jinja reads every kind of line ending as one.
-    return not own or own.replace("\r\n", "\n") == (base or "").replace("\r\n", "\n")
+    own, base = ((text or "").replace("\r\n", "\n") for text in (own, base))
+    # A revision has no subfolder, so its copy of the base's templates lacks the one for tools.
+    return own in ("", base) or base.endswith(files.as_default_branch(own))
 
 
 def _used_by(template: str | None, named: dict[str, str]) -> dict[str, str]:

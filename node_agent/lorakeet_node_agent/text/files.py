@@ -10,6 +10,7 @@ from lorakeet_core.wire import NewToken
 Json = dict[str, Any]
 
 TOKENIZER, OPTIONS, SENTENCEPIECE = "tokenizer.json", "tokenizer_config.json", "tokenizer.model"
+TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 MAX_TOKENIZER_BYTES = 128 * 1024**2
 _USUAL_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
@@ -23,6 +24,8 @@ def read_options(folder: Path) -> Json:
 
 def read_chat_template(folder: Path) -> str | None:
     if (file := folder / "chat_template.jinja").is_file():
+        if (for_tools := folder / TOOLS_TEMPLATE).is_file():
+            return _either(read_user_text(for_tools), read_user_text(file))
         return read_user_text(file)
     template = _optional(folder / OPTIONS).get("chat_template")
     template = template or _optional(folder / "chat_template.json").get("chat_template")
@@ -42,8 +45,12 @@ def read_chat_template(folder: Path) -> str | None:
 def _either(for_tools: str, default: str) -> str:
     """One template that renders as transformers would with the one or the other."""
     # Jinja drops a template's last line break, and `+` keeps it from trimming any more.
-    for_tools, default = (text.removesuffix("\n") for text in (for_tools, default))
-    return f"{{% if tools +%}}{for_tools}{{%+ else +%}}{default}{{%+ endif %}}"
+    return "{% if tools +%}" + for_tools.removesuffix("\n") + as_default_branch(default)
+
+
+def as_default_branch(template: str) -> str:
+    """How a template ends that has this one for chats with no tools."""
+    return "{%+ else +%}" + template.removesuffix("\n") + "{%+ endif %}"
 
 
 def read_stop_tokens(folder: Path) -> set[int] | None:

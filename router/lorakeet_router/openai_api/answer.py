@@ -13,6 +13,7 @@ from lorakeet_router.openai_api.exchange import Exchange
 from lorakeet_router.openai_api.replies import Json
 from lorakeet_router.openai_api.requests import ChatBody, CompletionBody
 from lorakeet_router.openai_api.shapes import ReplyShape, with_usage
+from lorakeet_router.openai_api.tool_fields import schema_of
 from lorakeet_router.tenants.threads import off_loop
 from lorakeet_router.text.detokenizer import CONTEXT_TOKENS
 from lorakeet_router.text.tokenizer import Tokenizer
@@ -42,7 +43,10 @@ class Answer:
         self._repeats_usage = bool(
             options and options.include_usage and options.continuous_usage_stats
         )
-        self._schema_param = "response_format" if body.response_format or not offer else "tools"
+        self._min_tokens = body.min_tokens
+        self._schema_param = (
+            "tools" if schema_of(body.response_format) is None else "response_format"
+        )
         self._shape = ReplyShape(
             self._record.id, body.model, tokenizer.vocabulary, is_chat=self._is_chat
         )
@@ -96,7 +100,9 @@ class Answer:
 
     async def _run(self, index: int, job: Job, begun: asyncio.Event | None) -> None:
         context = () if self._is_chat else job.prompt.last_tokens(CONTEXT_TOKENS)
-        choice = Choice(self._tokenizer, context, job.sampling, self._stops, self._offer)
+        choice = Choice(
+            self._tokenizer, context, job.sampling, self._stops, self._offer, self._min_tokens
+        )
         usage, pieces = self._record.usage, []
         async with aclosing(self._dispatcher.run(job)) as outputs:
             async for output in outputs:

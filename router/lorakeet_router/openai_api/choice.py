@@ -38,13 +38,11 @@ class Choice:
         sampling: Sampling,
         stops: Sequence[str],
         offer: Offer | None,
+        min_tokens: int = 0,
     ) -> None:
         self.tokens = 0
         steering = sampling.steering
-        self._stop_tokens, self._min_tokens = (
-            sampling.stop_tokens,
-            steering.min_tokens if steering else 0,
-        )
+        self._stop_tokens, self._min_tokens = sampling.stop_tokens, min_tokens
         self._detokenizer, self._stops = Detokenizer(tokenizer, context), StopStrings(stops)
         self._reader = offer.new_reader() if offer else None
         self._markup = (

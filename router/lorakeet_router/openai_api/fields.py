@@ -13,17 +13,21 @@ from lorakeet_core.schema import did_you_mean, explain
 
 NO_EFFECT = (
     *("metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-    *("safety_identifier", "service_tier", "store", "user"),
+    *("request_id", "safety_identifier", "service_tier", "store", "user"),
 )
 # Clients often send these values, which ask for nothing, even where the field is not supported.
 _NEUTRAL_VALUES: dict[str, object] = {
     "add_special_tokens": False,
     "annotations": [],
+    "bad_words": [],
     "best_of": 1,
+    "continue_final_message": False,
     "echo": False,
     "frequency_penalty": 0,
+    "functions": [],
     "include_obfuscation": False,
     "include_stop_str_in_output": False,
+    "length_penalty": 1,
     "logit_bias": {},
     "logprobs": False,
     "min_p": 0,
@@ -31,15 +35,22 @@ _NEUTRAL_VALUES: dict[str, object] = {
     "modalities": ["text"],
     "n": 1,
     "presence_penalty": 0,
+    "priority": 0,
+    "refusal": "",
     "repetition_penalty": 1,
     "response_format": {"type": "text"},
+    "return_token_ids": False,
+    "return_tokens_as_token_ids": False,
     "skip_special_tokens": True,
+    "spaces_between_special_tokens": True,
     "suffix": "",
     "tool_calls": [],
     "tool_choice": "none",
     "tools": [],
     "top_logprobs": 0,
+    "use_beam_search": False,
 }
+_INSTEAD = dict.fromkeys(("guided_json", "structured_outputs"), "use response_format")
 
 
 class Fields(BaseModel):
@@ -69,7 +80,7 @@ class Fields(BaseModel):
     def _refusal(cls, key: str) -> str:
         if key in _NEUTRAL_VALUES:
             return f"{key!r} is supported here only as {json.dumps(_NEUTRAL_VALUES[key])}"
-        hint = did_you_mean(key, cls._names())
+        hint = _INSTEAD.get(key) or did_you_mean(key, cls._names())
         return f"{quoted(key)} is not supported" + (f" ({hint})" if hint else "")
 
     @classmethod

@@ -51,12 +51,15 @@ _BY_ROLE: list[Any] = [
 
 class Message(Fields):
     model_config = ConfigDict(json_schema_extra={"anyOf": _BY_ROLE})
-    ignored = (*NO_EFFECT, "parsed")
+    ignored = (*NO_EFFECT, "parsed", "cache_control", "provider_specific_fields")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     """Only an assistant's may be left out. Parts are joined with a line break."""
     name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    """As the two fields before it, it goes to the template."""
     tool_calls: list[PastToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
 

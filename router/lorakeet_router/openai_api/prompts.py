@@ -14,7 +14,7 @@ from lorakeet_router.tenants.threads import off_loop
 from lorakeet_router.text.prompt_cache import Prompt, PromptCache
 from lorakeet_router.text.tokenizer import Scope
 from lorakeet_router.tools.dialects import traits_of
-from lorakeet_router.tools.transcript import is_plain, transcript
+from lorakeet_router.tools.transcript import described_in_full, is_plain, transcript
 
 _INLINE_IDS, _INLINE_VARIABLE_BYTES = 16_384, 4096
 _root_key = lru_cache(maxsize=4096)(root_key)
@@ -71,7 +71,12 @@ async def of_chat(body: Conversation, model: Model, target: Target, scope: Scope
     if size > _INLINE_VARIABLE_BYTES and not tokenizer.sandbox:
         # Even a template that we trust may take long over them, as when it indents them.
         tokenizer, owner = replace(tokenizer, sandbox=model.sandbox), scope.tenant
-    return await tokenizer.encode_chat(messages, scope, owner, variables)
+    try:
+        return await tokenizer.encode_chat(messages, scope, owner, variables)
+    except BadRequest:
+        if (tools := described_in_full(given := variables.get("tools", []))) == given:
+            raise
+    return await tokenizer.encode_chat(messages, scope, owner, variables | {"tools": tools})
 
 
 async def _of_ids(ids: list[int], scope: Scope, vocab_size: int) -> Prompt:

@@ -20,7 +20,7 @@ from lorakeet_router.openai_api.tool_fields import (
     ToolDict,
 )
 
-MAX_MESSAGES, MAX_ARGUMENT_VALUES = 10_000, 200_000
+MAX_MESSAGES, MAX_PAST_CALLS, MAX_ARGUMENT_VALUES = 10_000, 10_000, 200_000
 MAX_N, MAX_CHOICES = 128, 1024
 MAX_TOP_LOGPROBS, MAX_BIASES, MAX_STOPS = 20, 16_384, 64
 
@@ -65,11 +65,13 @@ class GenerationBody(Body):
     @field_validator(
         "stop",
         mode="before",
-        json_schema_input_type=_Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS)],
+        json_schema_input_type=Literal[""]
+        | _Stop
+        | Annotated[list[_Stop], Field(max_length=MAX_STOPS)],
     )
     @classmethod
     def _listed(cls, stop: object) -> object:
-        return [stop] if isinstance(stop, str) else stop
+        return [stop] * bool(stop) if isinstance(stop, str) else stop
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -100,6 +102,8 @@ class Conversation(Body):
             if "tool_calls" in message
             for call in message["tool_calls"]
         ]
+        if len(calls) > MAX_PAST_CALLS:
+            raise ValueError(f"they have over {MAX_PAST_CALLS} tool calls")
         values = sum(call["function"]["arguments"].count(mark) for call in calls for mark in ",[{")
         if values + len(calls) > MAX_ARGUMENT_VALUES:
             raise ValueError(f"their tool calls have over {MAX_ARGUMENT_VALUES} values")

@@ -63,7 +63,7 @@ class Tokenizer:
         if sandbox := self.sandbox:
             caller = scope.tenant, owner, self.template
             text = await _RENDERS.run(caller, lambda: sandbox.render(owner, *arguments))
-        elif len(messages) > _INLINE_MESSAGES:
+        elif _turns_and_calls(messages) > _INLINE_MESSAGES:
             text = await off_loop(scope.tenant, _TRUSTED.render, *arguments)
         else:
             text = _TRUSTED.render(*arguments)
@@ -86,3 +86,7 @@ class Tokenizer:
         return await scope.cache.encode(
             text, self.vocabulary, frame, scope.root, scope.tenant, scope.limit
         )
+
+
+def _turns_and_calls(messages: Messages) -> int:
+    return len(messages) + sum([len(m["tool_calls"]) for m in messages if "tool_calls" in m])

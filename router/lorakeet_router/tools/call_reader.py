@@ -13,6 +13,7 @@ from pydantic_core import from_json
 from lorakeet_router.tools.dialects import Dialect
 
 _SPACE = " \t\r\n"
+_THINK, _THINK_END = "<think>", "</think>"
 _OUTSIDE_STRINGS = frozenset(_SPACE + '{}[]",:+-.0123456789Eaeflnrstu')
 _PUNCTUATION = re.compile(r"[ \t\r\n,:]*")
 
@@ -22,6 +23,24 @@ class Call:
     name: str
     arguments: str
     """A JSON object, as the model wrote it."""
+
+
+class _Thought:
+    """The one that a reply may open with. A call that the model only ponders there is text."""
+
+    def __init__(self) -> None:
+        self._seen, self._has_begun, self._is_over = "", False, False
+
+    def holds(self, character: str) -> bool:
+        if self._is_over:
+            return False
+        if self._has_begun:
+            self._seen = (self._seen + character)[-len(_THINK_END) :]
+            self._is_over = self._seen == _THINK_END
+            return True
+        self._seen = (self._seen + character).lstrip(_SPACE)
+        self._has_begun, self._is_over = self._seen == _THINK, not _THINK.startswith(self._seen)
+        return False
 
 
 class CallReader:
@@ -34,7 +53,7 @@ class CallReader:
         """What may yet turn out to be a call, or the space around one."""
         self._marker = ""
         """The end of what is held, if it may be the start of an opener or closer."""
-        self._follows_text = False
+        self._follows_text, self._thought = False, _Thought()
         self._object_start = self._depth = 0
         self._in_string = self._is_escaped = False
         self._call: Call | None = None
@@ -45,7 +64,9 @@ class CallReader:
 
     def add(self, text: str) -> list[str | Call]:
         for character in text:
-            if not self.is_done:
+            if self._thought.holds(character):
+                self._found.append(character)
+            elif not self.is_done:
                 self._read(character)
         found, self._found = self._found, []
         return found

@@ -33,6 +33,12 @@ def transcript(
     return list(_one_call_a_turn(turns)) if template.dialect is LLAMA else turns
 
 
+def described_in_full(tools: Sequence[Json]) -> list[Json]:
+    """Hermes's template insists on two keys that OpenAI's API leaves optional."""
+    nothing = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return [tool | {"function": nothing | tool["function"]} for tool in tools]
+
+
 def _turn(message: Json, template: TemplateTraits) -> Json:
     if message["role"] == "developer" and not template.knows_developer:
         return message | {"role": "system"}
@@ -81,7 +87,7 @@ def _in_words(turns: list[Json], tools: Sequence[Json]) -> list[Json]:
         else:
             calls = [_json(call["function"]) for call in turn.get("tool_calls", ())]
             lines = [turn["content"], *(f"{TOOL_CALL}\n{call}\n{TOOL_CALL_END}" for call in calls)]
-            runs.append(({key: turn[key] for key in ("role", "name") if key in turn}, lines))
+            runs.append(({k: v for k, v in turn.items() if k != "tool_calls"}, lines))
         follows_result = is_result
     if tools:
         if runs[0][0]["role"] != "system":
