@@ -241,10 +241,8 @@ def test_bad_bodies_and_routes_have_the_same_shape(cluster):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_hanging_up_aborts_requests_that_run_and_requests_that_wait(cluster, stream):
-    def blocks_written():
-        return sum(a["tiers"]["device"]["writtenBytes"] for a in cluster.agents().values()) // 8192
-
-    before, sockets = blocks_written(), []
+    aborted = functools.partial(cluster.agents_metric, "requests_total", outcome="aborted")
+    before, sockets = aborted(), []
     for index in range(20):
         body = {"model": "a", "prompt": [index], "max_tokens": 16000, "ignore_eos": True}
         content = json.dumps(body | {"stream": stream})
@@ -256,7 +254,7 @@ def test_hanging_up_aborts_requests_that_run_and_requests_that_wait(cluster, str
     for connection in sockets:
         connection.close()
     eventually(cluster.is_idle)
-    assert blocks_written() - before < 1000, "one whole reply would write that many"
+    assert aborted() - before == 20
 
 
 def test_metrics_count_tokens_and_gain_no_series_from_unknown_models(cluster):

@@ -14,6 +14,7 @@ import httpx
 import openai
 import psutil
 import yaml
+from prometheus_client.parser import text_string_to_metric_families as parse_metrics
 
 LORAKEET = str(Path(sys.executable).with_name("lorakeet"))
 FREE_PORTS = ["--port", "0", "--admin-port", "0"]
@@ -165,6 +166,17 @@ class Cluster:
     def metric(self, name):
         """With its labels, if it has any."""
         return float(re.search(rf"(?m)^lorakeet_{re.escape(name)} (\S+)$", self.metrics())[1])
+
+    def agents_metric(self, name, **labels):
+        """The sum, over all agents, of the samples that have these labels."""
+        groups = self.http.get(f"{self.admin_url}/admin/targets", headers=self._admin).json()
+        return sum(
+            sample.value
+            for address in (address for group in groups for address in group["targets"])
+            for family in parse_metrics(self.http.get(f"http://{address}/metrics").text)
+            for sample in family.samples
+            if sample.name == f"lorakeet_agent_{name}" and labels.items() <= sample.labels.items()
+        )
 
     def is_idle(self):
         in_flight = re.findall(r"(?m)^lorakeet_requests_in_flight\S+ (\S+)$", self.metrics())
