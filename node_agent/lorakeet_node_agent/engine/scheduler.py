@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import TYPE_CHECKING
+from typing import Any
 
 from lorakeet_core.block_keys import BLOCK_TOKENS, block_keys, reusable_blocks
 from lorakeet_core.wire import DEVICE, Output
@@ -12,9 +12,6 @@ from lorakeet_node_agent.kv.cascade import Cascade
 from lorakeet_node_agent.kv.restores import Claim
 from lorakeet_node_agent.shares import Shares
 from lorakeet_node_agent.timeline import Timeline
-
-if TYPE_CHECKING:
-    from lorakeet_node_agent.engine.steering import Steerer
 
 # How many of the waiting requests may have their prefixes restored ahead of their turn.
 LOOKAHEAD = 16
@@ -42,7 +39,8 @@ class Sequence:
         """Until its first token."""
         self.claim = self.new_claim()
         self.has_ended = False
-        self.steerer: Steerer | None = None
+        self.steerer: Any = None
+        """What `steering` keeps from step to step. Nothing here looks into it."""
         self.needs_mask = True
         """If not, it may run while the mask for its next token is still being made."""
         self._awaits_token = False
