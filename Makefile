@@ -5,6 +5,8 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 SOURCES := $(CURDIR)/cli:$(CURDIR)/core:$(CURDIR)/node_agent:$(CURDIR)/tests
 FROM_SOURCE := HF_HUB_OFFLINE=1 PYTHONPATH="$(SOURCES)$(if $(PYTHONPATH),:$(PYTHONPATH))" $(or $(wildcard $(BIN)/python),$(PYTHON))
 GPU_TESTS := tests/gpu tests/kv $(patsubst %,tests/node_agent/test_%.py,engine base_models peft_options sampler overlap kv_size)
+# The tests start hundreds of processes, and each would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-gpu lint generate bench bench-adapters bench-rollouts bench-router bench-watching bench-decisions bench-flood bench-schemas bench-kv bench-trace bench-gpu bench-cuda bench-operator
 
@@ -12,8 +14,6 @@ demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
 
 test: .venv/.dev
-	@# The tests start hundreds of processes, which may be forbidden to write bytecode.
-	@$(BIN)/python -m compileall -q cli core node_agent operator router
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 # Only the top conftest.py is loaded: the one in tests/node_agent imports the web packages.
@@ -103,9 +103,10 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.[engine,dev]'
+	@# Most of these modules are never imported, and compiling them is half of the install.
+	$(INSTALL) '.[engine,dev]' --no-compile
 	@# The GPU kernels' tests need Triton, and a CPU build of torch brings none.
 	case "$$(uname -sm)" in "Linux x86_64" | "Linux aarch64") \
-		$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --no-deps triton==3.6.0;; \
+		$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --no-deps --no-compile triton==3.6.0;; \
 	esac
 	@touch $@ .venv/.engine

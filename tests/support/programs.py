@@ -85,3 +85,9 @@ def _find_or_install():
         verb = "install" if (PREFIX / "conda-meta").exists() else "create"
         subprocess.run([installer, verb, "--prefix", PREFIX, *options, *packages], check=True)
     return find()
+
+
+if __name__ == "__main__":
+    find_programs()
+    for program in ("prometheus", "promtool"):
+        find_monitoring_program(program)
