@@ -2,15 +2,20 @@
 
 import yaml
 
-from support.cluster import Cluster, eventually
+from support.cluster import Cluster, adapter_yaml, eventually
 from support.kube.release import CHART, yaml_blocks
 from support.prometheus import Prometheus, promtool
 
 
-def test_prometheus_finds_the_agents_and_promtool_passes_all_three_services(tiny_model, tmp_path):
+def test_prometheus_finds_the_agents_and_promtool_passes_all_three_services(
+    tiny_model, tiny_adapters, tmp_path
+):
     promtool("--version")  # Skips before the costly part.
     (tmp_path / "charts").symlink_to(CHART.parent)
-    with Cluster("--model", tiny_model, "--agents=1") as cluster:
+    adapters = tmp_path / "adapters.yaml"
+    pins = {"held": tiny_adapters["a"], "lost": tmp_path / "nowhere"}
+    adapters.write_text("---\n".join(adapter_yaml(*each, pinned=True) for each in pins.items()))
+    with Cluster(adapters, "--model", tiny_model, "--agents=1") as cluster:
         text = yaml_blocks("monitoring.md")[1].replace(":8001", f":{cluster.admin_port}")
         often = {"scrape_interval": "1s", "evaluation_interval": "1s"}
         cluster.complete("base:default", [1, 2], 3)
@@ -22,8 +27,10 @@ def test_prometheus_finds_the_agents_and_promtool_passes_all_three_services(tiny
             for target in prometheus.api("targets")["activeTargets"]:
                 promtool("check", "metrics", text=cluster.http.get(target["scrapeUrl"]).text)
 
-            def states():
-                (group,) = prometheus.api("rules")["groups"]
-                return {(rule["health"], rule["state"]) for rule in group["rules"]}
+            def raised():
+                alerts = (alert["labels"] for alert in prometheus.api("alerts")["alerts"])
+                return [(alert["alertname"], alert.get("adapter")) for alert in alerts]
 
-            eventually(lambda: states() == {("ok", "inactive")})
+            eventually(lambda: raised() == [("LorakeetPinUnmet", "default/lost")])
+            (group,) = prometheus.api("rules")["groups"]
+            assert {rule["health"] for rule in group["rules"]} == {"ok"}
