@@ -191,9 +191,9 @@ def test_a_steered_reply_outlives_its_agent(cluster):
     }
     options = {"response_format": form, "frequency_penalty": 0.3, "temperature": 1, "seed": 1}
     expected = chat(cluster.client, 600, **options).choices[0].message.content
-    failovers = cluster.metric("failovers_total")
+    failovers, agents = cluster.metric("failovers_total"), cluster.agents()
     with chat(cluster.client, 600, stream=True, **options) as chunks:
-        pid = cluster.agents()[chunks.response.headers["x-lorakeet-agent"]]["pid"]
+        pid = agents[chunks.response.headers["x-lorakeet-agent"]]["pid"]
         os.kill(pid, signal.SIGKILL)
         assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected
     assert cluster.metric("failovers_total") > failovers

@@ -7,7 +7,8 @@ import os
 import random
 import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import openai
 import pytest
@@ -248,9 +249,15 @@ def test_twenty_streams_outlive_an_agent_with_the_text_of_an_undisturbed_run(clu
     with ThreadPoolExecutor(20) as threads:
         undisturbed = list(threads.map(lambda n: text_of(begin_stream(n)), range(20)))
         before = cluster.metric("failovers_total")
-        streams = list(threads.map(begin_stream, range(20)))
-        victim = max(cluster.agents().values(), key=lambda agent: agent["running"])
-        os.kill(victim["pid"], signal.SIGKILL)
+        agents, begun = cluster.agents(), Counter()
+        beginning = [threads.submit(begin_stream, number) for number in range(20)]
+        # The first replies may have ended by the time that the last begins.
+        for stream in as_completed(beginning):
+            begun[name := stream.result().response.headers["x-lorakeet-agent"]] += 1
+            if begun[name] == 5:
+                os.kill(agents[name]["pid"], signal.SIGKILL)
+                break
+        streams = [stream.result() for stream in beginning]
         assert list(threads.map(text_of, streams)) == undisturbed
     assert cluster.metric("failovers_total") - before >= 5
     for stream in streams:
