@@ -69,7 +69,12 @@ class Fields(BaseModel):
             if key not in known and value is not None and not _is_neutral(key, value):
                 context = {"key": key[:100], "refusal": cls._refusal(key)}
                 raise PydanticCustomError("unsupported", "{refusal}", context)
-        return {key: value for key, value in data.items() if value is not None}
+        # Some encoders write every number as a float, and `n: 1.0` asks for nothing.
+        return {
+            key: value
+            for key, value in data.items()
+            if value is not None and not (type(value) is float and _is_neutral(key, value))
+        }
 
     @classmethod
     @functools.cache
