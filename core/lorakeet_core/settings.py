@@ -1,7 +1,7 @@
 """The settings schema, and how a file and `--set` flags combine into it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -26,6 +26,7 @@ from lorakeet_core.source_uris import (
     check_prefix,
 )
 from lorakeet_core.text.chat_template import is_jinja, syntax_fault
+from lorakeet_core.vllm_arguments import LORA_RANKS, check_argument
 from lorakeet_core.wire import DEFAULT_MAX_SOURCE_BYTES
 from lorakeet_core.yaml_files import YamlError, load_document
 
@@ -58,9 +59,21 @@ Seconds = Annotated[float, BeforeValidator(parse_duration), _number_or_text(DURA
 Prefix = Annotated[
     str, AfterValidator(check_prefix), WithJsonSchema({"type": "string", "pattern": PREFIX_PATTERN})
 ]
+ServerUrl = Annotated[
+    str,
+    _text_like(r"https?://[-\w.:\[\]]+(/[-\w./]*)?", "http://127.0.0.1:8000"),
+    AfterValidator(lambda url: url.rstrip("/").removesuffix("/v1")),
+]
+SocketUrl = Annotated[
+    str, _text_like(r"tcp://[-\w.:*\[\]]+:\d{1,5}|ipc://[ -~]+", "tcp://127.0.0.1:5557")
+]
+VllmArgument = Annotated[
+    str, Field(pattern=r"^[^\x00]*$", max_length=65536), AfterValidator(check_argument)
+]
 Limit = Annotated[int, Field(ge=1, le=10**12)]
 ModelName = Annotated[str, Field(min_length=1, max_length=4096)]
 GIB = 1024**3
+_ALREADY_RUNNING = "the vLLM at vllm.url is running already, so set it there"
 
 
 class AdapterCacheSettings(Schema):
@@ -128,10 +141,35 @@ class KvSettings(Schema):
         }
 
 
+class VllmSettings(Schema):
+    url: ServerUrl | None = None
+    """A running vLLM to attach to. By default, each agent gets one of its own."""
+    events_url: SocketUrl | None = None
+    """With `url`: where its KV events are. By default, where /kv_event_sources says."""
+    replay_url: SocketUrl | None = None
+    """With `url`: where it replays them. By default, where /kv_event_sources says."""
+    python: str | None = Field(default=None, pattern=r"^[^\x00]+$", max_length=2048)
+    """The interpreter that has vLLM. By default Lorakeet's own, or else that of `vllm` on PATH."""
+    tensor_parallel_size: int = Field(default=1, ge=1, le=64)
+    """The GPUs that each vLLM splits the model over."""
+    extra_args: list[VllmArgument] = Field(default_factory=list, max_length=256)
+    """More arguments for its server, such as --quantization=fp8."""
+
+
 def _check_template(source: str) -> str:
     if fault := syntax_fault(source):
         raise ValueError(f"it {fault}")
     return source
+
+
+def _changed_keys(settings: Schema, prefix: str = "") -> Iterator[str]:
+    """By value, since an agent is sent its settings whole."""
+    for name, field in type(settings).model_fields.items():
+        key, value = prefix + (field.alias or name), getattr(settings, name)
+        if isinstance(value, Schema):
+            yield from _changed_keys(value, f"{key}.")
+        elif value != field.get_default(call_default_factory=True):
+            yield key
 
 
 class PoolSettings(Schema):
@@ -147,8 +185,9 @@ class PoolSettings(Schema):
         Annotated[str, Field(max_length=256 * 1024), AfterValidator(_check_template)] | None
     ) = None
     """Jinja text, in place of the model's template. An adapter's own still wins."""
-    engine: Literal["torch"] = "torch"
-    """What runs the model."""
+    engine: Literal["torch", "vllm"] = "torch"
+    """What runs the model: the built-in engine, or a vLLM server beside each agent."""
+    vllm: VllmSettings = VllmSettings()
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is float32 on a CPU and bfloat16 on CUDA."""
     kernels: Literal["auto", "torch"] = "auto"
@@ -167,6 +206,46 @@ class PoolSettings(Schema):
     """Prompt plus reply, in tokens. By default, what both the model and the KV cache allow."""
     adapters: AdapterCacheSettings = AdapterCacheSettings()
     kv: KvSettings = KvSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ram_is_off_on_vllm(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("engine") == "vllm":
+            kv = data.get("kv") or {}
+            ram = kv.get("ram") or {} if isinstance(kv, dict) else None
+            if isinstance(ram, dict) and ram.get("enabled") is None:
+                return data | {"kv": kv | {"ram": ram | {"enabled": False}}}
+        return data
+
+    @model_validator(mode="after")
+    def _engine_applies_them_all(self) -> Self:
+        changed = list(_changed_keys(self))
+        for keys, why in self._ignored_keys():
+            for key in changed:
+                if any(f"{key}.".startswith(f"{each}.") for each in keys):
+                    raise ValueError(f"{key} is refused: {why}")
+        if self.engine == "vllm" and self.max_rank > LORA_RANKS[-1]:
+            raise ValueError(f"maxRank is at most {LORA_RANKS[-1]} on vLLM")
+        return self
+
+    def _ignored_keys(self) -> Iterator[tuple[list[str], str]]:
+        if self.engine != "vllm":
+            yield ["vllm"], "it needs engine: vllm"
+            return
+        disks = {"fast": self.kv.fast, "cold": self.kv.cold}
+        not_off = [f"kv.{name}" for name, disk in disks.items() if disk.enabled is not False]
+        yield not_off, "vLLM's disk tiers never evict, so only engine: torch has disks"
+        torch_only = ["kernels", "kv.restore", "kv.ram.slots", "kv.ram.minTokens"]
+        yield [*torch_only, "kv.ram.freeFloor"], "vLLM has no such setting"
+        if self.vllm.url:
+            launch = ["vllm.python", "vllm.tensorParallelSize", "vllm.extraArgs", "dtype"]
+            yield [*launch, "kv.ram.size", "kv.device"], _ALREADY_RUNNING
+            if self.kv.ram.enabled:
+                raise ValueError(f"kv.ram.enabled is refused: {_ALREADY_RUNNING}")
+        else:
+            yield ["vllm.eventsUrl", "vllm.replayUrl"], "it needs vllm.url"
+            if not self.kv.ram.enabled:
+                yield ["kv.ram.size"], "on vLLM, it needs kv.ram.enabled"
 
     @model_validator(mode="after")
     def _leave_a_slot_unpinned(self) -> Self:

@@ -8,7 +8,7 @@ an old one means.
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.errors import Failure
 
 DESIRED_PATH = "/v1/desired"
@@ -196,6 +196,8 @@ class Sampling:
     seed: int = 0
     stop_tokens: tuple[int, ...] = ()
     steering: Steering | None = None
+    seed_is_given: bool = True
+    """If not, an engine for which seeds cost time may draw as it likes."""
 
 
 @dataclass(frozen=True)
@@ -247,6 +249,7 @@ class Output:
 
     tokens: tuple[int, ...] = ()
     cached_tokens: int = 0
+    """Until the output that finishes the reply, it may be an estimate."""
     finish: Literal["stop", "length", "abort"] | None = None
     failure: Failure | None = None
     timings: Timings | None = None
@@ -327,6 +330,8 @@ class AgentInfo:
     device_bytes: int = 0
     """What it has allocated for KV, which no override can exceed."""
     steers: bool = False
+    block_tokens: int = BLOCK_TOKENS
+    """Its engine reuses a prefix in multiples of this."""
 
 
 @dataclass(frozen=True)

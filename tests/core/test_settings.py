@@ -12,6 +12,9 @@ from lorakeet_core.settings import PoolSettings, SourceSettings, TenantSettings,
 from lorakeet_core.source_uris import absolute_uri, is_under, public_uri
 from lorakeet_core.yaml_files import load_document
 
+VLLM = "pools: {default: {engine: vllm}}"
+ATTACHED = "pools: {default: {engine: vllm, vllm: {url: 'http://127.0.0.1:8000/v1/'}}}"
+
 
 def build(document="", *assignments, model=None):
     return build_settings(load_document(document), assignments, model=model, default_model="usual")
@@ -52,7 +55,27 @@ def test_named_pools_bring_no_default_pool():
         ("", "kv.device.size=2GB", "not a size"),
         ("", "kv.device.size=-1", "not a size"),
         ("", "idleAfter=soon", "not a duration"),
-        ("", "engine=vllm", "pools.default.engine"),
+        ("", "engine=sglang", "pools.default.engine"),
+        ("", "vllm.tensorParallelSize=2", "vllm.tensorParallelSize is refused: it needs engine"),
+        (VLLM, "kv.fast.path=/kv", "kv.fast.path is refused: vLLM's disk tiers never evict"),
+        (VLLM, "kv.cold.size=1Gi", "kv.cold.size is refused"),
+        (VLLM, "kv.ram.size=1Gi", "it needs kv.ram.enabled"),
+        (VLLM, "kv.ram.minTokens=1", "vLLM has no such setting"),
+        (VLLM, "kv.restore=always", "vLLM has no such setting"),
+        (VLLM, "kernels=torch", "vLLM has no such setting"),
+        (VLLM, "kv=3", "kv: should be a mapping"),
+        (VLLM, "maxRank=513", "at most 512"),
+        (VLLM, "vllm.url=localhost:8000", "should be like http://"),
+        (VLLM, "vllm.eventsUrl=tcp://127.0.0.1:5557", "it needs vllm.url"),
+        (VLLM, "vllm.extraArgs=[--chat-template, a]", "'--chat-template' is refused.*chatTemplate"),
+        (VLLM, "vllm.extraArgs=[--tool_call_parser=hermes]", "would have no effect"),
+        (VLLM, "vllm.extraArgs=[--no-enable-prefix-caching]", "the agent depends on"),
+        (VLLM, "vllm.extraArgs=[--kv-events-config.topic, a]", "the agent depends on"),
+        (VLLM, "vllm.extraArgs=[-tp, '2']", "set vllm.tensorParallelSize"),
+        (ATTACHED, "dtype=float16", "dtype is refused: the vLLM at vllm.url is running already"),
+        (ATTACHED, "kv.device.size=1Gi", "running already"),
+        (ATTACHED, "kv.ram.enabled=true", "running already"),
+        (ATTACHED, "vllm.extraArgs=[--enforce-eager]", "running already"),
         ("", "chatTemplate=./chat.jinja", "not a Jinja template's text"),
         ("", "chatTemplate={{ messages }", "chatTemplate: it is not valid Jinja"),
         ("", "acceptedBaseModels=one", "acceptedBaseModels: should be a list"),
@@ -73,6 +96,16 @@ def test_named_pools_bring_no_default_pool():
 def test_a_bad_setting_is_named(document, assignment, cause):
     with pytest.raises(SetupError, match=cause):
         build(document, assignment)
+
+
+def test_ram_is_off_by_default_only_on_vllm_and_settings_survive_the_trip_to_an_agent():
+    pools = [
+        build(*arguments).pools["default"]
+        for arguments in [[""], [VLLM], [ATTACHED], [VLLM, "kv.ram.enabled=true"]]
+    ]
+    assert [pool.kv.ram.enabled for pool in pools] == [True, False, False, True]
+    assert [PoolSettings.model_validate(p.model_dump(by_alias=True)) for p in pools] == pools
+    assert pools[2].vllm.url == "http://127.0.0.1:8000"
 
 
 def test_a_tenant_takes_from_the_star_only_what_it_does_not_set():
@@ -167,7 +200,7 @@ def keys_of(schema, prefix=""):
 @pytest.mark.parametrize(
     ("schema", "pages", "section"),
     [
-        (PoolSettings, ["running.md", "kv.md"], "Settings"),
+        (PoolSettings, ["running.md", "kv.md", "vllm.md"], "Settings"),
         (AdapterSpec, ["adapters.md"], "Fields"),
         (SourceSettings, ["sources.md"], "Settings"),
         (TenantSettings, ["tenants.md"], "Limits"),

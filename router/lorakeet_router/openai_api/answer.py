@@ -104,11 +104,15 @@ class Answer:
             self._tokenizer, context, job.sampling, self._stops, self._offer, self._min_tokens
         )
         usage, pieces = self._record.usage, []
+        counts_cache, first_agent, first_cached = not index % self._n, "", 0
         async with aclosing(self._dispatcher.run(job)) as outputs:
             async for output in outputs:
                 if first := not (before := choice.tokens):
                     await self._note_first_token(index, output, begun)
                     first = not self._opens_every_choice
+                    first_agent, first_cached = job.agent, output.cached_tokens
+                elif output.finish and counts_cache and job.agent == first_agent:
+                    usage.cached_tokens += output.cached_tokens - first_cached
                 self._on_tokens(len(output.tokens))
                 piece = choice.take(output)
                 usage.completion_tokens += choice.tokens - before

@@ -65,9 +65,8 @@ def sampling_for(
     if grammar or not _STEERING_FIELDS.isdisjoint(body.model_fields_set):
         steering = _steering(body, max_tokens, model, grammar)
     seed = random.getrandbits(63) if body.seed is None else body.seed
-    return Sampling(
-        max_tokens, body.temperature, body.top_p, body.top_k, seed, stop_tokens, steering
-    )
+    how = body.temperature, body.top_p, body.top_k
+    return Sampling(max_tokens, *how, seed, stop_tokens, steering, body.seed is not None)
 
 
 def _max_tokens(body: ChatBody | CompletionBody, prompt_tokens: int, context: int) -> int:

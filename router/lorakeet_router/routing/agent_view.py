@@ -18,6 +18,7 @@ class AgentView:
     def __init__(self, address: AgentAddress, state: AgentState, number: int) -> None:
         self.address, self.state = address, state
         self.name, self.number, self.bit = address.name, number, 1 << number
+        self.block_tokens = state.info.block_tokens
         self.backlog = Backlog()
         self.restore_rates: dict[str, float] = {}
         """Seconds for a block, from each tier that it would read."""

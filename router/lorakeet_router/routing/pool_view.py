@@ -177,7 +177,7 @@ class PoolView:
             Candidate(
                 agent.name,
                 agent.backlog,
-                blocks.get(agent.number, 0) * BLOCK_TOKENS,
+                (hits := blocks.get(agent.number, 0) * BLOCK_TOKENS) - hits % agent.block_tokens,
                 restores.get(agent.number, 0.0),
                 levels.get(agent, otherwise),
             )

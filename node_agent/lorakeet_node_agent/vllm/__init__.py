@@ -1,0 +1,1 @@
+"""An engine that is a stock vLLM server beside the agent."""
