@@ -1,5 +1,6 @@
 # A pool is one base model on a set of agents. It takes the settings of `lorakeet up` (slots,
 # maxPinned, kv and so on), and any key of `agent` below. `default: null` removes this one.
+# With `engine: vllm`, each of its agents drives a vLLM server in its own pod.
 pools:
   default:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -30,8 +31,8 @@ adapterVolume:
   # With none, agents see the examples that their image has in /adapters/default.
   source: {}
 
-# For the agents of every pool. A pool's own key replaces the one here; `image` and `volumes`
-# are replaced entry by entry.
+# For the agents of every pool. A pool's own key replaces the one here; `image`, `volumes`,
+# `vllm` and `vllm.image` are replaced entry by entry.
 agent:
   image:
     repository: lorakeet-agent
@@ -41,7 +42,9 @@ agent:
   kind: StatefulSet  # Or DaemonSet: one agent on each node that nodeSelector matches.
   replicas: 2
   autoscaled: false  # Leaves `replicas` to an autoscaler.
-  gpus: 1  # nvidia.com/gpu, and a toleration for it. 0 runs on the CPU.
+  # nvidia.com/gpu, and a toleration for it. 0 runs on the CPU. Only vLLM can use more than one,
+  # and there 1 means as many as the pool's vllm.tensorParallelSize.
+  gpus: 1
   runtimeClassName: ""
   startupSeconds: 1800  # Time to download and load the model.
   terminationGracePeriodSeconds: 120  # Up to half hands over pins; the rest saves KV.
@@ -55,7 +58,7 @@ agent:
   volumes: {}
   resources:  # An agent runs as many threads as its CPU limit, or else its request.
     requests: {cpu: "1", memory: 4Gi}
-  env: []  # Such as HF_TOKEN.
+  env: []  # Such as HF_TOKEN. A vLLM container gets them too.
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -63,6 +66,17 @@ agent:
   priorityClassName: ""
   podAnnotations: {}
   podLabels: {}
+  # The vLLM container of a pool with `engine: vllm`. It gets the GPUs, and `volumes` at the same
+  # paths. A pool's own `vllm` also takes tensorParallelSize and extraArgs.
+  vllm:
+    image:
+      repository: vllm/vllm-openai  # With `gpus: 0`, use vllm/vllm-openai-cpu.
+      tag: v0.32.0
+      digest: ""
+      pullPolicy: IfNotPresent
+    resources:  # Its memory must also hold kv.ram.size, if kv.ram is on.
+      requests: {cpu: "2", memory: 8Gi}
+    env: []  # For vLLM alone. One replaces its namesake in `env` above.
 
 # `router`, `operator` and `redis` also take the keys from `resources` to `podLabels` above.
 router:

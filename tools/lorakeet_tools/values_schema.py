@@ -12,6 +12,7 @@ from lorakeet_core.settings import (
     RoutingSettings,
     SourceSettings,
     TenantSettings,
+    VllmSettings,
 )
 from lorakeet_tools.json_schema import Json, plain_schema
 
@@ -60,21 +61,32 @@ class Router(Workload):
     service: Service
 
 
+class VllmContainer(Schema):
+    image: Image
+    resources: Object
+    env: Objects
+
+
 class Agent(Workload):
     image: Image
     kind: Literal["StatefulSet", "DaemonSet"]
     replicas: Count
     autoscaled: bool
-    gpus: Annotated[int, Field(ge=0, le=1)]
+    gpus: Count
     runtime_class_name: str
     startup_seconds: Annotated[int, Field(ge=10)]
     termination_grace_period_seconds: GraceSeconds
     max_unavailable: Count
     volumes: dict[str, Object]
+    vllm: VllmContainer
+
+
+class PoolVllm(VllmContainer, VllmSettings):
+    pass
 
 
 class Pool(Agent, PoolSettings):
-    pass
+    vllm: PoolVllm
 
 
 class SecretKey(Schema):

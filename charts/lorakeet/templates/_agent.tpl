@@ -24,9 +24,21 @@
 {{- $_ := set $own "kvMounts" $kvMounts -}}
 {{- $_ = set $own "image" $image -}}
 {{- $_ = set $own "volumes" $volumes -}}
+{{- $gpuUser := $own -}}
+{{- if include "lorakeet.onVllm" $pool -}}
+  {{- $gpuUser = include "lorakeet.vllmValues" . | fromYaml -}}
+  {{- $_ = set $own "vllm" $gpuUser -}}
+  {{- if eq (int $own.gpus) 1 }}{{ $_ = set $own "gpus" (dig "vllm" "tensorParallelSize" 1 $pool) }}{{ end -}}
+  {{- $resources := deepCopy ($own.resources | default dict) -}}
+  {{- range pick $resources "requests" "limits" }}{{ $_ = unset (. | default dict) "nvidia.com/gpu" }}{{ end -}}
+  {{- $_ = set $own "resources" $resources -}}
+  {{- /* EKS would otherwise give the agent's cloud role to every container. */ -}}
+  {{- $skip := dict "eks.amazonaws.com/skip-containers" "vllm" -}}
+  {{- $_ = set $own "podAnnotations" (mergeOverwrite $skip ($own.podAnnotations | default dict)) -}}
+{{- end -}}
 {{- if $own.gpus -}}
   {{- $gpu := dict "limits" (dict "nvidia.com/gpu" (int $own.gpus)) -}}
-  {{- $_ = set $own "resources" (merge $gpu (deepCopy ($own.resources | default dict))) -}}
+  {{- $_ = set $gpuUser "resources" (merge $gpu (deepCopy ($gpuUser.resources | default dict))) -}}
   {{- $toleration := dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule" -}}
   {{- $_ = set $own "tolerations" (append ($own.tolerations | default list) $toleration) -}}
 {{- end -}}
@@ -36,13 +48,14 @@
 {{/*
 (root, a pool's values): the tier, path and switch of each KV disk that is on, or could be switched
 on live. Those that are on come first, so that one that is off never takes their path's volume.
+A pool on vLLM has none.
 */}}
 {{- define "lorakeet.kvDisks" -}}
 {{- $pool := index . 1 -}}
 {{- $volumes := keys ((index . 0).Values.agent.volumes | default dict) ($pool.volumes | default dict) -}}
 {{- $on := list -}}
 {{- $off := list -}}
-{{- range $tier := list "fast" "cold" -}}
+{{- range $tier := include "lorakeet.onVllm" $pool | empty | ternary (list "fast" "cold") list -}}
   {{- $disk := get ($pool.kv | default dict) $tier | default dict -}}
   {{- $path := $disk.path | default (printf "/mnt/%s" $tier) | clean -}}
   {{- $isAbsolute := regexMatch "^/." $path -}}

@@ -2,6 +2,7 @@
 {{- range $pool, $values := .Values.pools }}
 {{- $own := include "lorakeet.agentValues" (list $ $values) | fromYaml }}
 {{- $isSet := eq $own.kind "StatefulSet" }}
+{{- $onVllm := include "lorakeet.onVllm" $values }}
 {{- /* A StatefulSet's name, with a revision hash after it, must fit a label. */}}
 {{- $name := include "lorakeet.shorten" (list (printf "%s-agent-%s" $release $pool) 52) }}
 {{- $suffix := trimPrefix $release $name }}
@@ -39,6 +40,10 @@ spec:
       {{- include "lorakeet.pod" (list $ $own $selector) | nindent 6 }}
       serviceAccountName: {{ $release }}-agent
       terminationGracePeriodSeconds: {{ $own.terminationGracePeriodSeconds | int }}
+      {{- if $onVllm }}
+      initContainers:
+        {{- include "lorakeet.vllmContainer" (list $ $values $own) | nindent 8 }}
+      {{- end }}
       containers:
         - name: agent
           {{- include "lorakeet.container" (list $ $own.image $own.resources) | nindent 10 }}
@@ -55,6 +60,9 @@ spec:
             {{- end }}
             - --threads=$(CPUS)
             - --drain-seconds={{ sub $own.terminationGracePeriodSeconds 2 }}
+            {{- if $onVllm }}
+            - --vllm-url=http://127.0.0.1:8200
+            {{- end }}
           env:
             {{- include "lorakeet.podEnv" $ | nindent 12 }}
             - name: NODE_NAME
@@ -89,6 +97,9 @@ spec:
           volumeMounts:
             - {name: lorakeet-settings, mountPath: /etc/lorakeet, readOnly: true}
             - {name: lorakeet-tmp, mountPath: /tmp}
+            {{- if $onVllm }}
+            - {name: lorakeet-sockets, mountPath: /run/lorakeet}
+            {{- end }}
             {{- if $.Values.adapterVolume.source }}
             - {name: lorakeet-adapters, mountPath: {{ $.Values.adapterVolume.mountPath }}, readOnly: true}
             {{- end }}
@@ -101,6 +112,9 @@ spec:
       volumes:
         - {name: lorakeet-settings, configMap: {name: {{ $name }}}}
         - {name: lorakeet-tmp, emptyDir: {}}
+        {{- if $onVllm }}
+        {{- include "lorakeet.vllmVolumes" $ | nindent 8 }}
+        {{- end }}
         {{- with $.Values.adapterVolume.source }}
         - name: lorakeet-adapters
           {{- toYaml . | nindent 10 }}

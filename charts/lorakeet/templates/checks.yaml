@@ -1,6 +1,7 @@
 {{/* What the values schema cannot say. Otherwise it would show only as a pod that does not start. */}}
 {{- $owners := dict }}
 {{- range $name, $pool := .Values.pools }}
+  {{- include "lorakeet.checkEngine" (list $ $name $pool) }}
   {{- $slots := $pool.slots | default 8 | int }}
   {{- if ge ($pool.maxPinned | default 0 | int) $slots }}
     {{- fail (printf "pools.%s.maxPinned must be below slots (%d), so that unpinned adapters can be served" $name $slots) }}

@@ -1,0 +1,118 @@
+# Written by `make generate`. Do not edit.
+defaults:
+  dtype: auto
+  kernels: auto
+  kv:
+    cold:
+      minTokens: 512
+      size: 21474836480
+      ttl: 604800.0
+    device: {}
+    fast:
+      minTokens: 512
+      size: 21474836480
+      ttl: 604800.0
+    ram:
+      enabled: false
+      freeFloor: 1073741824
+      minTokens: 256
+      size: 4294967296
+      slots: 4096
+    restore: auto
+  maxRank: 64
+  maxSeqs: 32
+  slots: 8
+  vllm:
+    extraArgs: []
+    tensorParallelSize: 1
+environment:
+  GLOO_SOCKET_IFNAME: lo
+  NCCL_SOCKET_IFNAME: lo
+  VLLM_ALLOW_RUNTIME_LORA_UPDATING: '1'
+  VLLM_HOST_IP: 127.0.0.1
+  VLLM_NO_USAGE_STATS: '1'
+loraRanks:
+- 1
+- 8
+- 16
+- 32
+- 64
+- 128
+- 256
+- 320
+- 512
+refusedArguments:
+  allow-credentials: only the agent calls vLLM, over plain HTTP on loopback
+  allowed-headers: only the agent calls vLLM, over plain HTTP on loopback
+  allowed-methods: only the agent calls vLLM, over plain HTTP on loopback
+  allowed-origins: only the agent calls vLLM, over plain HTTP on loopback
+  api-key: only the agent calls vLLM, over plain HTTP on loopback
+  api-server-count: only the agent calls vLLM, over plain HTTP on loopback
+  asc: only the agent calls vLLM, over plain HTTP on loopback
+  chat-template: 'the router applies chat templates: set chatTemplate'
+  chat-template-content-format: the router makes prompts and reads replies, so it would have no effect
+  config: 'the arguments in a file cannot be checked: list them'
+  data-parallel-size: 'an agent drives one engine: add agents'
+  default-chat-template-kwargs: the router makes prompts and reads replies, so it would have no effect
+  default-mm-loras: adapters are Adapter resources
+  disable-log-stats: the agent depends on how it is set
+  dp: 'an agent drives one engine: add agents'
+  dtype: set dtype
+  enable-auto-tool-choice: the router makes prompts and reads replies, so it would have no effect
+  enable-force-include-usage: the router makes prompts and reads replies, so it would have no effect
+  enable-lora: the agent depends on how it is set
+  enable-prefix-caching: the agent depends on how it is set
+  enable-prompt-embeds: the router makes prompts and reads replies, so it would have no effect
+  enable-prompt-tokens-details: the agent depends on how it is set
+  exclude-tools-when-tool-choice-none: the router makes prompts and reads replies, so it would have no effect
+  generation-config: the router sends every sampling field, so it would have no effect
+  grpc: only the agent calls vLLM, over plain HTTP on loopback
+  headless: only the agent calls vLLM, over plain HTTP on loopback
+  hf-config-path: the router reads the tokenizer and the config from the pool's model
+  host: only the agent calls vLLM, over plain HTTP on loopback
+  https: only the agent calls vLLM, over plain HTTP on loopback
+  kv-cache-memory-bytes: set kv.device.size
+  kv-events-config: the agent depends on how it is set
+  kv-offloading-backend: set kv.ram
+  kv-offloading-size: set kv.ram
+  kv-transfer-config: set kv.ram
+  logprobs-mode: replies would not be what the API promises
+  lora-modules: adapters are Adapter resources
+  lora-target-modules: vLLM would ignore parts of adapters
+  max-cpu-loras: set slots
+  max-logprobs: replies would not be what the API promises
+  max-lora-rank: set maxRank
+  max-loras: set slots
+  max-model-len: set maxModelLen
+  max-num-queued-reqs: 'the agent owns the queue: use an Adapter''s priority, and tenants'' limits'
+  max-num-queued-tokens: 'the agent owns the queue: use an Adapter''s priority, and tenants'' limits'
+  max-num-seqs: set maxSeqs
+  model: the router reads the tokenizer and the config from the pool's model
+  override-generation-config: the router sends every sampling field, so it would have no effect
+  port: only the agent calls vLLM, over plain HTTP on loopback
+  reasoning-config: the router makes prompts and reads replies, so it would have no effect
+  reasoning-parser: the router makes prompts and reads replies, so it would have no effect
+  reasoning-parser-plugin: the router makes prompts and reads replies, so it would have no effect
+  response-role: the router makes prompts and reads replies, so it would have no effect
+  return-tokens-as-token-ids: the router makes prompts and reads replies, so it would have no effect
+  revision: the router reads the tokenizer and the config from the pool's model
+  root-path: only the agent calls vLLM, over plain HTTP on loopback
+  scheduling-policy: 'the agent owns the queue: use an Adapter''s priority, and tenants'' limits'
+  served-model-name: set servedNames
+  skip-tokenizer-init: the router reads the tokenizer and the config from the pool's model
+  ssl-ca-certs: only the agent calls vLLM, over plain HTTP on loopback
+  ssl-certfile: only the agent calls vLLM, over plain HTTP on loopback
+  ssl-keyfile: only the agent calls vLLM, over plain HTTP on loopback
+  structured-outputs-config: the agent depends on how it is set
+  tensor-parallel-size: set vllm.tensorParallelSize
+  tokenizer: the router reads the tokenizer and the config from the pool's model
+  tokenizer-revision: the router reads the tokenizer and the config from the pool's model
+  tokens-only: the router reads the tokenizer and the config from the pool's model
+  tool-call-parser: the router makes prompts and reads replies, so it would have no effect
+  tool-parser-plugin: the router makes prompts and reads replies, so it would have no effect
+  tool-server: the router makes prompts and reads replies, so it would have no effect
+  tool-strict-level: the router makes prompts and reads replies, so it would have no effect
+  tp: set vllm.tensorParallelSize
+  trust-request-chat-template: the router makes prompts and reads replies, so it would have no effect
+  uds: only the agent calls vLLM, over plain HTTP on loopback
+  watermark-config: replies would not be what the API promises

@@ -1,0 +1,230 @@
+{{/* A pool with `engine: vllm`. files/vllm.yaml holds what these take from the Python code. */}}
+
+{{/* (a pool's values): not empty if it is on vLLM. */}}
+{{- define "lorakeet.onVllm" -}}
+{{- if eq (toString .engine) "vllm" }}yes{{ end -}}
+{{- end }}
+
+{{/* (a pool's values): its `vllm`, less the keys that are for Kubernetes. */}}
+{{- define "lorakeet.vllmSettings" -}}
+{{- omit (.vllm | default dict) "image" "resources" "env" | toYaml -}}
+{{- end }}
+
+{{/* (root, a pool's values): the Kubernetes keys of its `vllm`, over those of `agent.vllm`. */}}
+{{- define "lorakeet.vllmValues" -}}
+{{- $image := dict "repository" "vllm/vllm-openai" "tag" "v0.32.0" "digest" "" "pullPolicy" "IfNotPresent" -}}
+{{- /* As in values.yaml, since an upgrade with --reuse-values may have no `agent.vllm`. */ -}}
+{{- $common := (index . 0).Values.agent.vllm | default (dict "resources" (dict "requests" (dict "cpu" "2" "memory" "8Gi"))) -}}
+{{- $own := dict -}}
+{{- range $layer := list $common ((index . 1).vllm | default dict) -}}
+  {{- range $key, $value := pick $layer "resources" "env" }}{{ $_ := set $own $key $value }}{{ end -}}
+  {{- range $key, $value := $layer.image }}{{ $_ := set $image $key $value }}{{ end -}}
+{{- end -}}
+{{- set $own "image" $image | toYaml -}}
+{{- end }}
+
+{{/* (a size): its bytes, as parse_size gives them. A float would round, so this uses integers. */}}
+{{- define "lorakeet.bytes" -}}
+{{- $text := kindIs "string" . | ternary . (toJson .) -}}
+{{- $units := dict "" 1 -}}
+{{- $decimal := 1 -}}
+{{- $binary := 1 -}}
+{{- range splitList "" "KMGTPE" -}}
+  {{- $decimal = mul $decimal 1000 -}}
+  {{- $binary = mul $binary 1024 -}}
+  {{- $_ := set (set $units (replace "K" "k" .) $decimal) (printf "%si" .) $binary -}}
+{{- end -}}
+{{- $suffix := regexFind "[a-zA-Z]*$" $text -}}
+{{- $unit := get $units $suffix -}}
+{{- $number := trimSuffix $suffix $text | lower -}}
+{{- if ge (mulf $number $unit) 9e18 }}{{ fail (printf "%s is too large a size" $text) }}{{ end -}}
+{{- $parts := split "e" $number -}}
+{{- $halves := split "." $parts._0 -}}
+{{- $shift := $parts._1 | default "0" | atoi -}}
+{{- $digits := printf "%s%s%s" $halves._0 ($halves._1 | default "") (repeat $shift "0") -}}
+{{- $point := add (len $halves._0) $shift | int -}}
+{{- $carry := 0 -}}
+{{- range substr $point (len $digits) $digits | splitList "" | reverse -}}
+  {{- /* (digit * unit + carry) / 10, in two parts so that Ei does not overflow. */ -}}
+  {{- $carry = add (mul . (div $unit 10)) (div (add (mul . (mod $unit 10)) $carry) 10) -}}
+{{- end -}}
+{{- add (mul (substr 0 $point $digits | atoi) $unit) $carry -}}
+{{- end }}
+
+{{/* (facts, a pool's values, whether it has no GPU): the model, then what server_arguments gives. */}}
+{{- define "lorakeet.vllmArguments" -}}
+{{- $facts := index . 0 -}}
+{{- $pool := mergeOverwrite (deepCopy $facts.defaults) (deepCopy (index . 1)) -}}
+{{- $onCpu := index . 2 -}}
+{{- $rank := 0 -}}
+{{- range reverse $facts.loraRanks }}{{ if ge (int .) (int $pool.maxRank) }}{{ $rank = int . }}{{ end }}{{ end -}}
+{{- $events := dict "enable_kv_cache_events" true "endpoint" "ipc:///run/lorakeet/events" "replay_endpoint" "ipc:///run/lorakeet/replay" -}}
+{{- $arguments := concat (list $pool.model) $pool.vllm.extraArgs (list
+  "--host=127.0.0.1"
+  "--port=8200"
+  (printf "--dtype=%s" ($onCpu | ternary (replace "auto" "float32" $pool.dtype) $pool.dtype))
+  (printf "--tensor-parallel-size=%d" (int $pool.vllm.tensorParallelSize))
+  (printf "--max-model-len=%v" (int $pool.maxModelLen | default "auto"))
+  (printf "--max-num-seqs=%d" (add $pool.maxSeqs $pool.slots))
+  "--enable-lora"
+  (printf "--max-loras=%d" (int $pool.slots))
+  (printf "--max-cpu-loras=%d" (int $pool.slots))
+  (printf "--max-lora-rank=%d" $rank)
+  "--enable-prefix-caching"
+  "--enable-prompt-tokens-details"
+  "--generation-config=vllm"
+  "--disable-uvicorn-access-log"
+  (printf "--structured-outputs-config=%s" (dict "backend" "guidance" | toJson))
+  (printf "--kv-events-config=%s" (toJson $events))
+) -}}
+{{- $device := include "lorakeet.bytes" ($pool.kv.device.size | default 0) | atoi -}}
+{{- with $device | default ($onCpu | ternary 2147483648 0) -}}
+  {{- $arguments = append $arguments (printf "--kv-cache-memory-bytes=%d" .) -}}
+{{- end -}}
+{{- with and $pool.kv.ram.enabled (include "lorakeet.bytes" $pool.kv.ram.size | atoi) -}}
+  {{- $extra := dict "cpu_bytes_to_use" . "offload_prompt_only" false -}}
+  {{- $offloading := dict "kv_connector" "OffloadingConnector" "kv_role" "kv_both" "kv_load_failure_policy" "recompute" "kv_connector_extra_config" $extra -}}
+  {{- $arguments = append $arguments (printf "--kv-transfer-config=%s" (toJson $offloading)) -}}
+{{- end -}}
+{{- /* Kubernetes expands $(NAME), and reads $$ as $. */ -}}
+{{- $escaped := list -}}
+{{- range $arguments }}{{ $escaped = append $escaped (replace "$" "$$" .) }}{{ end -}}
+{{- toYaml $escaped -}}
+{{- end }}
+
+{{/* (facts, agent values). The last of each name wins: a server-side apply refuses two. */}}
+{{- define "lorakeet.vllmEnv" -}}
+{{- $own := index . 1 -}}
+{{- /* These three are for a variable of the pool that refers to them. */ -}}
+{{- $all := include "lorakeet.podEnv" . | fromYamlArray -}}
+{{- $all = append $all (dict "name" "NODE_NAME" "valueFrom" (dict "fieldRef" (dict "fieldPath" "spec.nodeName"))) -}}
+{{- /* Every compiler's cache is below HOME or /tmp. The user id has no name in the image. */ -}}
+{{- range $name, $value := dict "HOME" "/tmp" "USER" "lorakeet" "HF_HOME" "/mnt/model" -}}
+  {{- $all = append $all (dict "name" $name "value" $value) -}}
+{{- end -}}
+{{- $all = concat $all ($own.env | default list) ($own.vllm.env | default list) -}}
+{{- range $name, $value := (index . 0).environment -}}
+  {{- $all = append $all (dict "name" $name "value" $value) -}}
+{{- end -}}
+{{- $seen := dict -}}
+{{- $kept := list -}}
+{{- range reverse $all -}}
+  {{- if not (hasKey $seen (toString .name)) }}{{ $kept = prepend $kept . }}{{ end -}}
+  {{- $_ := set $seen (toString .name) true -}}
+{{- end -}}
+{{- toYaml $kept -}}
+{{- end }}
+
+{{/* The kubelet's own HTTP probe cannot reach a pod's loopback. */}}
+{{- define "lorakeet.vllmProbe" -}}
+exec:
+  command:
+    - python3
+    - -ISc
+    - import urllib.request as r; r.build_opener(r.ProxyHandler({})).open("http://127.0.0.1:8200/health", timeout=5)
+timeoutSeconds: 10
+{{- end }}
+
+{{/* (root, a pool's values, agent values). As a sidecar, it stops only after the agent has drained. */}}
+{{- define "lorakeet.vllmContainer" -}}
+{{- $root := index . 0 -}}
+{{- $own := index . 2 -}}
+{{- $facts := $root.Files.Get "files/vllm.yaml" | fromYaml -}}
+- name: vllm
+  restartPolicy: Always
+  {{- include "lorakeet.container" (list $root $own.vllm.image $own.vllm.resources) | nindent 2 }}
+  workingDir: /tmp
+  command: [vllm, serve]
+  args:
+    {{- include "lorakeet.vllmArguments" (list $facts (index . 1) (not $own.gpus)) | nindent 4 }}
+  env:
+    {{- include "lorakeet.vllmEnv" (list $facts $own) | nindent 4 }}
+  startupProbe:
+    {{- include "lorakeet.vllmProbe" . | nindent 4 }}
+    periodSeconds: 5
+    failureThreshold: {{ div (add $own.startupSeconds 4) 5 }}
+  livenessProbe:
+    {{- include "lorakeet.vllmProbe" . | nindent 4 }}
+    failureThreshold: 6
+  volumeMounts:
+    - {name: lorakeet-sockets, mountPath: /run/lorakeet}
+    - {name: lorakeet-vllm-tmp, mountPath: /tmp}
+    - {name: lorakeet-vllm-shm, mountPath: /dev/shm}
+    {{- range $volume, $_ := $own.volumes }}
+    - {name: {{ $volume | quote }}, mountPath: {{ printf "/mnt/%s" $volume | quote }}{{ if eq $volume "store" }}, readOnly: true{{ end }}}
+    {{- end }}
+{{- end }}
+
+{{- define "lorakeet.vllmVolumes" -}}
+- {name: lorakeet-sockets, emptyDir: {}}
+- {name: lorakeet-vllm-tmp, emptyDir: {}}
+{{- /* With no sizeLimit, since kv.ram lies here too. */}}
+- {name: lorakeet-vllm-shm, emptyDir: {medium: Memory}}
+{{- end }}
+
+{{/* (where, values, their defaults, why): fails at the first value that is not its default. */}}
+{{- define "lorakeet.refuseChanges" -}}
+{{- range $key, $value := index . 1 -}}
+  {{- $default := get (index $ 2) $key -}}
+  {{- if has $key (list "size" "freeFloor") }}{{ $value = include "lorakeet.bytes" $value | atoi }}{{ end -}}
+  {{- if ne (toJson $value) (toJson $default) -}}
+    {{- fail (printf "%s.%s is refused: %s" (index $ 0) $key (index $ 3)) -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* (root, a pool's name, its values): fails at what its engine would refuse or ignore. */}}
+{{- define "lorakeet.checkEngine" -}}
+{{- $root := index . 0 -}}
+{{- $at := printf "pools.%s" (index . 1) -}}
+{{- $pool := index . 2 -}}
+{{- $facts := $root.Files.Get "files/vllm.yaml" | fromYaml -}}
+{{- $defaults := $facts.defaults -}}
+{{- $gpus := dig "gpus" $root.Values.agent.gpus $pool | int -}}
+{{- $vllm := include "lorakeet.vllmSettings" $pool | fromYaml -}}
+{{- $container := include "lorakeet.vllmValues" (list $root $pool) | fromYaml -}}
+{{- if not (include "lorakeet.onVllm" $pool) -}}
+  {{- $common := include "lorakeet.vllmValues" (list $root dict) | fromYaml -}}
+  {{- include "lorakeet.refuseChanges" (list (printf "%s.vllm" $at) (merge $vllm $container) (merge $common $defaults.vllm) "it needs engine: vllm") -}}
+  {{- if gt $gpus 1 -}}
+    {{- fail (printf "%s has gpus: %d, but an agent on torch uses one: add replicas, or set engine: vllm" $at $gpus) -}}
+  {{- end -}}
+{{- else -}}
+  {{- $kv := $pool.kv | default dict -}}
+  {{- range $tier, $disk := pick $kv "fast" "cold" -}}
+    {{- if ne (toString $disk.enabled) "false" -}}
+      {{- include "lorakeet.refuseChanges" (list (printf "%s.kv.%s" $at $tier) $disk (get $defaults.kv $tier) "vLLM's disk tiers never evict, so only engine: torch has disks") -}}
+    {{- end -}}
+  {{- end -}}
+  {{- $ram := $kv.ram | default dict -}}
+  {{- $why := "vLLM has no such setting" -}}
+  {{- include "lorakeet.refuseChanges" (list $at (pick $pool "kernels") $defaults $why) -}}
+  {{- include "lorakeet.refuseChanges" (list (printf "%s.kv" $at) (pick $kv "restore") $defaults.kv $why) -}}
+  {{- include "lorakeet.refuseChanges" (list (printf "%s.kv.ram" $at) (omit $ram "enabled" "size") $defaults.kv.ram $why) -}}
+  {{- if not $ram.enabled -}}
+    {{- include "lorakeet.refuseChanges" (list (printf "%s.kv.ram" $at) (pick $ram "size") $defaults.kv.ram "on vLLM, it needs kv.ram.enabled") -}}
+  {{- end -}}
+  {{- $highest := last $facts.loraRanks | int -}}
+  {{- if gt (int $pool.maxRank) $highest -}}
+    {{- fail (printf "%s.maxRank is at most %d on vLLM" $at $highest) -}}
+  {{- end -}}
+  {{- include "lorakeet.refuseChanges" (list (printf "%s.vllm" $at) (pick $vllm "url" "eventsUrl" "replayUrl" "python") dict "the chart runs vllm.image in each agent's pod") -}}
+  {{- range $vllm.extraArgs -}}
+    {{- /* As check_argument reads it. */ -}}
+    {{- $flag := regexFind "^-[^=. ]*" . -}}
+    {{- with get $facts.refusedArguments (regexReplaceAll "^-+(no-)?" (replace "_" "-" $flag) "") -}}
+      {{- fail (printf "%s.vllm.extraArgs: '%s' is refused: %s" $at $flag .) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- range $container.env -}}
+    {{- if hasKey $facts.environment (toString .name) -}}
+      {{- fail (printf "%s.vllm.env: %s is refused: the chart sets it" $at .name) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- if not $container.image.tag }}{{ fail (printf "%s.vllm.image needs a tag" $at) }}{{ end -}}
+  {{- $split := int $vllm.tensorParallelSize -}}
+  {{- if and (gt $gpus 1) (lt $gpus $split) -}}
+    {{- fail (printf "%s has gpus: %d, but vllm.tensorParallelSize needs %d" $at $gpus $split) -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}
