@@ -9,6 +9,7 @@ from lorakeet_cli import service
 from lorakeet_cli.cores import usable_cores
 from lorakeet_cli.host import listen, require_engine, state_folder
 from lorakeet_cli.models import find_model
+from lorakeet_core.errors import SetupError
 from lorakeet_core.logs import LoggedStream
 from lorakeet_core.settings import Settings
 from lorakeet_core.tracing import is_tracing
@@ -27,11 +28,14 @@ def run_agent(
     threads: int,
     drain_seconds: float,
     kv_folder: str,
+    vllm_url: str,
 ) -> None:
     service.prepare_process()
     require_engine()
     token = service.required(service.TOKEN)
     own = settings.pool(pool)
+    if vllm_url and (own.engine != "vllm" or own.vllm.url):
+        raise SetupError("--vllm-url is for a pool that has engine: vllm and no vllm.url")
     listen(port, "--port", host).close()  # Better to learn that it is busy before the model loads.
     is_tracing()  # Likewise, that spans cannot be sent.
     with (
@@ -42,7 +46,7 @@ def run_agent(
         launch = Launch(
             name,
             own.model_dump(by_alias=True),
-            str(find_model(own.model)),
+            str(find_model(own.model, own.engine)),
             str(state),
             token,
             min(threads or usable_cores(), usable_cores()),
@@ -51,6 +55,7 @@ def run_agent(
             drain_seconds=drain_seconds,
             kv_folder=kv_folder,
             pool=pool,
+            vllm_url=vllm_url.rstrip("/"),
         )
         from lorakeet_node_agent.service import serve
 

@@ -35,7 +35,7 @@ def run_check(
     pool, secret = settings.pool(pool_name), _read_secret(secret_file) if secret_file else None
     require_engine()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    model_dir = find_model(pool.model, weights=False)
+    model_dir = find_model(pool.model, pool.engine, weights=False)
     from lorakeet_node_agent.check import check_source
 
     uri = absolute_uri(source, Path.cwd())

@@ -77,7 +77,10 @@ def up(
         ),
     ] = None,
     model: Model = None,
-    agents: Annotated[int, typer.Option(min=1, max=64, help="Agents in each pool.")] = 2,
+    agents: Annotated[
+        int | None,
+        typer.Option(min=1, max=64, help="Agents in each pool.", show_default="2, or 1 on vLLM"),
+    ] = None,
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="The OpenAI API. 0 takes a free port.")
     ] = CLIENT_PORT,
@@ -218,13 +221,18 @@ def agent(
     kv_folder: Annotated[
         str, typer.Option(help="Its own folder under each KV disk's path.", show_default="its name")
     ] = "",
+    vllm_url: Annotated[
+        str, typer.Option(help="Its pod's vLLM, started with the pool's settings. It waits for it.")
+    ] = "",
 ) -> None:
     """Run one pool's base model and its adapters."""
     from lorakeet_cli.agent_service import run_agent
     from lorakeet_cli.config import read_settings
 
     settings = read_settings(config, [], None, DEFAULT_MODEL)
-    run_agent(settings, pool, name, state_dir, host, port, threads, drain_seconds, kv_folder)
+    run_agent(
+        settings, pool, name, state_dir, host, port, threads, drain_seconds, kv_folder, vllm_url
+    )
 
 
 def main() -> None:

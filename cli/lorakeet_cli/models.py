@@ -1,5 +1,6 @@
 """Finds a base model's files: in a folder, or on the Hugging Face hub."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -16,6 +17,7 @@ from lorakeet_core.errors import SetupError, quoted
 from lorakeet_node_agent.engine.model_config import (
     WEIGHTS_INDEX,
     read_model_config,
+    read_model_shapes,
     weight_files,
 )
 
@@ -32,13 +34,19 @@ _OPTIONAL_FILES = (
 )
 
 
-def find_model(model: str, *, weights: bool = True) -> Path:
+def find_model(model: str, engine: str = "torch", *, weights: bool = True) -> Path:
     """A folder with all that an agent needs, or its small files. It blocks while it downloads."""
+    # vLLM gets its weights itself, in whatever format they are.
+    is_ours = engine == "torch"
+    check = read_model_config if is_ours else read_model_shapes
     try:
         folder = Path(model).expanduser()
-        folder = folder.absolute() if folder.is_dir() else _download(model, weights)
-        read_model_config(folder)
-        for name in ("tokenizer.json", *weight_files(folder)) if weights else ():
+        folder = (
+            folder.absolute() if folder.is_dir() else _download(model, check, weights and is_ours)
+        )
+        check(folder)
+        needed = ["tokenizer.json", *(weight_files(folder) if is_ours else ())] if weights else []
+        for name in needed:
             if not (folder / name).is_file():
                 raise SetupError(f"it has no {name}")
     except Exception as error:  # The hub client passes on the errors of whichever HTTP library.
@@ -46,10 +54,10 @@ def find_model(model: str, *, weights: bool = True) -> Path:
     return folder
 
 
-def _download(repository: str, weights: bool) -> Path:
+def _download(repository: str, check: Callable[[Path], object], weights: bool) -> Path:
     # The config comes first, so that a model we cannot run is refused before its weights arrive.
     folder = Path(hf_hub_download(repository, "config.json")).parent
-    read_model_config(folder)
+    check(folder)
 
     def fetch(name: str) -> None:
         # The folder is named after the commit. Asking for it keeps all the files of one piece.

@@ -108,11 +108,12 @@ class Supervisor:
 
 
 async def _let_it_save(process: asyncio.subprocess.Process, launch: Launch) -> None:
-    """Its KV and its last spans. One that has neither need not be waited for."""
-    kv = PoolSettings.model_validate(launch.settings).kv
+    """Its KV and its last spans, and to end its vLLM. One with none need not be waited for."""
+    pool = PoolSettings.model_validate(launch.settings)
     # A disk that is configured as off may have been switched on since.
-    has_disks = bool(kv.fast.path or kv.cold.path)
-    if not (seconds := has_disks * FLUSH_SECONDS + is_tracing() * LAST_EXPORT_SECONDS):
+    has_disks = bool(pool.kv.fast.path or pool.kv.cold.path)
+    is_slow = has_disks or (pool.engine == "vllm" and not pool.vllm.url)
+    if not (seconds := is_slow * FLUSH_SECONDS + is_tracing() * LAST_EXPORT_SECONDS):
         return
     with suppress(ProcessLookupError, TimeoutError):
         process.terminate()

@@ -29,7 +29,7 @@ from lorakeet_core.catalog_store import LocalCatalogStore
 from lorakeet_core.errors import SetupError
 from lorakeet_core.logs import log_to_terminal
 from lorakeet_core.names import LOOPBACK
-from lorakeet_core.settings import Settings
+from lorakeet_core.settings import PoolSettings, Settings
 from lorakeet_core.tracing import tracing
 from lorakeet_node_agent.launch import Launch
 from lorakeet_operator.local import LocalOperator
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 def run_up(
     settings: Settings,
     paths: Sequence[Path],
-    agents: int,
+    agents: int | None,
     port: int,
     admin_port: int,
     state_dir: Path | None,
@@ -76,7 +76,7 @@ def run_up(
 async def _run(
     settings: Settings,
     paths: Sequence[Path],
-    agents: int,
+    agents: int | None,
     client_socket: socket.socket,
     admin_socket: socket.socket,
     state: Path,
@@ -124,28 +124,41 @@ async def _run(
 
 
 async def _launches(
-    settings: Settings, agents: int, state: Path, token: str
+    settings: Settings, agents: int | None, state: Path, token: str
 ) -> dict[AgentAddress, Launch]:
-    threads = share_cores(usable_cores(), agents * len(settings.pools))
-    folders = {name: await _find_model(pool.model) for name, pool in settings.pools.items()}
+    pools = settings.pools
+    counts = {name: _agents_in(name, pool, agents) for name, pool in pools.items()}
+    threads = share_cores(usable_cores(), sum(counts.values()))
+    folders = {name: await _find_model(pool) for name, pool in pools.items()}
+    devices = {
+        name: 0 if pool.vllm.url else pool.vllm.tensor_parallel_size for name, pool in pools.items()
+    }
     launches: dict[AgentAddress, Launch] = {}
-    for pool, pool_settings in settings.pools.items():
-        say(f"Loading {pool_settings.model} on {agents} agent{'s' * (agents > 1)}")
-        for name in (f"{pool}-{index}" for index in range(agents)):
+    for pool, count in counts.items():
+        say(f"Loading {pools[pool].model} on {count} agent{'s' * (count > 1)}")
+        for name in (f"{pool}-{index}" for index in range(count)):
             launches[AgentAddress(name, pool)] = Launch(
                 name,
-                pool_settings.model_dump(by_alias=True),
+                pools[pool].model_dump(by_alias=True),
                 str(folders[pool]),
                 str(state / "agents" / name),
                 token,
                 threads=threads[len(launches)],
-                device_index=len(launches),
-                agents=len(threads),
+                device_index=sum(devices[earlier.pool] for earlier in launches),
+                agents=sum(devices[each] * counts[each] for each in pools),
                 pool=pool,
             )
     return launches
 
 
-async def _find_model(model: str) -> Path:
+def _agents_in(name: str, pool: PoolSettings, asked: int | None) -> int:
+    if pool.vllm.url and asked not in (None, 1):
+        raise SetupError(
+            f"pool {name} has one vllm.url, and a vLLM serves one agent: drop --agents"
+        )
+    return asked or (1 if pool.engine == "vllm" else 2)
+
+
+async def _find_model(pool: PoolSettings) -> Path:
     """On a daemon thread, so that Ctrl-C need not wait for a download."""
-    return await asyncio.wrap_future(in_background(find_model, model))
+    return await asyncio.wrap_future(in_background(find_model, pool.model, pool.engine))

@@ -5,7 +5,8 @@ LorakeetError
 ├── AdapterRefused      an adapter that cannot be served as it is
 │   └── SourceFault     for a cause that may pass
 ├── OverLimit           a tenant's template or tokenizer that used up its time or memory
-├── Unreachable         Redis or the API server failed a call
+├── Unreachable         Redis, the API server or vLLM failed a call
+├── EngineLost          vLLM has died or restarted, and its agent must start again
 ├── ProtocolError       a peer's message that cannot be read
 └── RequestError        ends one request, with an HTTP status
     ├── BadRequest
@@ -69,6 +70,10 @@ class OverLimit(LorakeetError):
 
 
 class Unreachable(LorakeetError):
+    pass
+
+
+class EngineLost(LorakeetError):
     pass
 
 

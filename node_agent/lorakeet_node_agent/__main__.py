@@ -1,11 +1,12 @@
 """An agent as a child of `lorakeet up`. It lives until its standard input closes."""
 
+import logging
 import os
 import sys
 import threading
 
 from lorakeet_core.codec import validator
-from lorakeet_core.errors import SetupError
+from lorakeet_core.errors import EngineLost, SetupError
 from lorakeet_core.logs import log_to_terminal
 from lorakeet_node_agent.launch import Launch, Launched
 
@@ -28,6 +29,9 @@ def main() -> None:
         serve(launch, lambda url: answer(Launched(url)))
     except (SetupError, OSError) as error:
         answer(Launched(error=str(error)))
+        sys.exit(1)
+    except EngineLost as error:
+        logging.getLogger(__package__).error("%s", error)
         sys.exit(1)
 
 

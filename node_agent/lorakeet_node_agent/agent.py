@@ -62,6 +62,7 @@ class Agent:
             takes_packed_prompts=True,
             device_bytes=engine.info.device_bytes,
             steers=True,
+            block_tokens=engine.info.block_tokens,
         )
         self.store = RevisionStore(state_dir / "store", settings.adapters.disk_size)
         self._engine = engine

@@ -12,13 +12,14 @@ from lorakeet_core.errors import AdapterRefused, Failure
 from lorakeet_core.settings import PoolSettings
 from lorakeet_core.source_secrets import Secret
 from lorakeet_core.wire import Credentials, SourcePolicy
-from lorakeet_node_agent.engine.model_config import read_model_config
+from lorakeet_node_agent.engine.model_config import read_model_shapes
 from lorakeet_node_agent.engine.peft import summary
 from lorakeet_node_agent.engine.peft.adapter import read_peft
 from lorakeet_node_agent.pool.store import Need, RevisionStore, folder_size
 from lorakeet_node_agent.sources.access import Place, SourceAccess
 from lorakeet_node_agent.text.base import read_base_tokenizer
 from lorakeet_node_agent.text.checker import TokenizerChecker
+from lorakeet_node_agent.vllm.adapters import refuse_unless_plain
 
 GIVEN_SECRET = "in --secret"
 
@@ -77,11 +78,13 @@ async def check_source(
 
 
 def _check_weights(report: Report, folder: Path, model_dir: Path, pool: PoolSettings) -> int:
-    model = read_model_config(model_dir)
+    model = read_model_shapes(model_dir)
     # Both choices of `auto` have the same range.
     dtype = getattr(torch, pool.dtype.replace("auto", "float32"))
     adapter = read_peft(folder, model, pool.max_rank, dtype)
     report.base_model, report.alpha = adapter.config.base_model, adapter.config.alpha
     report.rank, report.modules = summary.highest_rank(adapter), summary.adapted_modules(adapter)
     report.uses, report.vocab_size = summary.features(adapter, model), adapter.vocab_size
+    if pool.engine == "vllm":
+        refuse_unless_plain(adapter, model)
     return adapter.vocab_size

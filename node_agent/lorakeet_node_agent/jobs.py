@@ -44,6 +44,7 @@ class Job:
     outputs: asyncio.Queue[Output] = field(default_factory=asyncio.Queue)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     timings: Timings | None = None
+    cached_tokens: int = 0
     submitted_at: float | None = None
     first_token_at: float | None = None
     ended_at: float = math.inf
@@ -142,6 +143,7 @@ class Jobs:
             if output.tokens:
                 if job.timings is None:
                     output = replace(output, timings=_time_first_token(job, output))
+                job.cached_tokens = output.cached_tokens
                 job.ticket.progress.generated += len(output.tokens)
                 for observer in self.observers:
                     observer.note_tokens(job, output)
@@ -169,12 +171,16 @@ class Jobs:
         work = EngineRequest(
             job.id, request.prompt, request.sampling, root, None, request.revision, request.tenant
         )
-        self._engine.expect(work)
         try:
+            self._engine.expect(work)
             if request.sampling.steering and request.sampling.steering.grammar:
                 job.guide = self._guides.new(request, self._engine.wake, partial(self._fail, job))
-                await job.guide.begin()
-                work = replace(work, masks=job.guide.masks)
+                if self._engine.info.takes_masks:
+                    await job.guide.begin()
+                    work = replace(work, masks=job.guide.masks)
+                else:
+                    await job.guide.check_only()
+                    job.guide = None
             async with self._pool.lease(job.ticket, request.max_wait) as slot:
                 if slot is not None:
                     check_tokens(request, self._pool.vocab_sizes[slot])

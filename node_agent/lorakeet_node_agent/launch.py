@@ -20,7 +20,7 @@ class Launch:
     threads: int
     device_index: int = 0
     agents: int = 1
-    """How many share the machine's GPUs."""
+    """How many share the machine's GPUs. A vLLM counts once for each that it takes."""
     host: str = LOOPBACK
     port: int = 0
     drain_seconds: float | None = None
@@ -28,6 +28,8 @@ class Launch:
     kv_folder: str = ""
     """Its own, under each disk tier's path. By default, its name."""
     pool: str = DEFAULT_POOL
+    vllm_url: str = ""
+    """That of a vLLM which is being started for it."""
 
 
 @dataclass(frozen=True)

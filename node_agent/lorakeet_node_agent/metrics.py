@@ -79,13 +79,13 @@ class _Requests:
         self._output.inc(len(output.tokens))
         if timings := output.timings:
             self._prompt.inc(len(job.request.prompt))
-            self._cached.inc(output.cached_tokens)
             self._first_token.observe(sum(getattr(timings, wait) for wait in WAITS))
             for wait, histogram in self._waits.items():
                 histogram.observe(getattr(timings, wait))
 
     def note_end(self, job: Job) -> None:
         self._ended.labels(job.outcome).inc()
+        self._cached.inc(job.cached_tokens)
 
 
 class _State(Collector):

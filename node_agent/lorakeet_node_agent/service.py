@@ -1,10 +1,10 @@
-"""Builds an agent on the torch engine and serves it."""
+"""Builds an agent on its pool's engine, and serves it."""
 
 import asyncio
 import gc
 import signal
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from lorakeet_core.settings import PoolSettings
 from lorakeet_core.tracing import tracing
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.drain import drain
+from lorakeet_node_agent.engine.interface import Engine
 from lorakeet_node_agent.engine.options import TorchOptions
 from lorakeet_node_agent.engine.torch_engine import TorchEngine
 from lorakeet_node_agent.launch import FLUSH_SECONDS, Launch
@@ -35,8 +36,34 @@ async def _serve(
     launch: Launch, on_listening: Callable[[str], None], tracer: "Tracer | None"
 ) -> None:
     settings = PoolSettings.model_validate(launch.settings)
-    model_dir = Path(launch.model_dir)
-    tokenizer = read_base_tokenizer(model_dir, settings.chat_template)
+    tokenizer = read_base_tokenizer(Path(launch.model_dir), settings.chat_template)
+    state_dir, peers = Path(launch.state_dir), AgentClient(launch.token)
+    async with aclosing(peers), _open_engine(settings, launch) as engine:
+        # Or each full collection goes through all that torch has loaded, and stalls the batch.
+        gc.freeze()
+        agent = Agent(launch.name, settings, engine, tokenizer, state_dir, peers, launch.kv_folder)
+        if tracer:
+            from lorakeet_node_agent.spans import JobSpans
+
+            agent.jobs.observers.append(JobSpans(tracer))
+        running = asyncio.create_task(agent.run())
+        stopped = asyncio.create_task(_until_stopped(agent, launch.drain_seconds))
+        server = await start_server(agent, launch.token, launch.host, launch.port, launch.pool)
+        try:
+            on_listening(http_url(launch.host, server.addresses[0][1]))
+            done, _ = await asyncio.wait([running, stopped], return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            await server.cleanup()
+        if launch.drain_seconds is None:
+            await agent.flush(FLUSH_SECONDS)
+
+
+def _open_engine(settings: PoolSettings, launch: Launch) -> AbstractAsyncContextManager[Engine]:
+    if settings.engine == "vllm":
+        from lorakeet_node_agent.vllm.opening import open_vllm
+
+        return open_vllm(settings, launch)
     options = TorchOptions(
         kv_bytes=settings.kv.device.size,
         slots=settings.slots,
@@ -50,28 +77,7 @@ async def _serve(
         agents=launch.agents,
         tiers=tier_options(settings, launch.kv_folder or launch.name),
     )
-    engine = TorchEngine(model_dir, options)
-    # Or each full collection goes through all that torch has loaded, and stalls the batch.
-    gc.freeze()
-    peers = AgentClient(launch.token)
-    state_dir = Path(launch.state_dir)
-    agent = Agent(launch.name, settings, engine, tokenizer, state_dir, peers, launch.kv_folder)
-    if tracer:
-        from lorakeet_node_agent.spans import JobSpans
-
-        agent.jobs.observers.append(JobSpans(tracer))
-    running = asyncio.create_task(agent.run())
-    stopped = asyncio.create_task(_until_stopped(agent, launch.drain_seconds))
-    async with aclosing(peers):
-        server = await start_server(agent, launch.token, launch.host, launch.port, launch.pool)
-        try:
-            on_listening(http_url(launch.host, server.addresses[0][1]))
-            done, _ = await asyncio.wait([running, stopped], return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
-        finally:
-            await server.cleanup()
-    if launch.drain_seconds is None:
-        await agent.flush(FLUSH_SECONDS)
+    return nullcontext(TorchEngine(Path(launch.model_dir), options))
 
 
 async def _until_stopped(agent: Agent, drain_seconds: float | None) -> None:

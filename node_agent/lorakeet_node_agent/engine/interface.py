@@ -6,7 +6,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Protocol
 
-from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.wire import Output, Rates, Sampling, TierStats
 from lorakeet_node_agent.kv.options import TierOptions
 
@@ -18,6 +18,9 @@ class EngineInfo:
     max_model_len: int
     device_bytes: int = 0
     """What it has allocated for KV."""
+    block_tokens: int = BLOCK_TOKENS
+    takes_masks: bool = True
+    """If not, it follows a grammar itself, with the base model's tokenizer."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,10 @@ class Engine(Protocol):
         """Replace what the slot holds. The caller sees to it that no request is using it."""
 
     def expect(self, request: EngineRequest) -> None:
-        """It has no slot yet, but its prefix may be fetched. `submit` or `abort` follows."""
+        """It has no slot yet, but its prefix may be fetched. `submit` or `abort` follows.
+
+        Raises RequestError if the engine cannot do all that it asks for.
+        """
 
     def submit(self, request: EngineRequest) -> None:
         """The request ends with exactly one last output, and uses its slot until then."""

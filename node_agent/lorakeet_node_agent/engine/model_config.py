@@ -1,6 +1,8 @@
 """The shape of a base model, read from its config.json. What we cannot run is refused."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,7 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": _QWEN | {"head_dim": 128},
 }
 _REQUIRED_VALUES = {"hidden_act": "silu", "rope_interleaved": False}
+_OR_VLLM = " (or try engine: vllm)"
 
 
 def layer_path(layer: int, module: str) -> str:
@@ -43,7 +46,9 @@ def layer_path(layer: int, module: str) -> str:
 
 
 @dataclass(frozen=True)
-class ModelConfig:
+class ModelShapes:
+    """All that it takes to check an adapter."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -51,15 +56,10 @@ class ModelConfig:
     heads: int
     kv_heads: int
     head_size: int
-    max_positions: int
-    norm_epsilon: float
-    rope: Rope
     tied_embeddings: bool
     biased: frozenset[str]
     """The fused projections that have a bias."""
     has_head_norms: bool
-    windows: tuple[int | None, ...]
-    """How many positions each layer attends to, if not to all."""
 
     @property
     def projection_shapes(self) -> dict[str, tuple[int, int]]:
@@ -88,34 +88,63 @@ class ModelConfig:
         }
 
 
+@dataclass(frozen=True)
+class ModelConfig(ModelShapes):
+    max_positions: int
+    norm_epsilon: float
+    rope: Rope
+    windows: tuple[int | None, ...]
+    """How many positions each layer attends to, if not to all."""
+
+
 def read_model_config(folder: Path) -> ModelConfig:
-    try:
-        raw = read_json_object(folder / "config.json")
+    with _config_json(folder) as raw:
         _refuse_unsupported(raw)
-        raw = _FAMILY_DEFAULTS[raw["model_type"]] | raw
-        heads, layers = int(raw["num_attention_heads"]), int(raw["num_hidden_layers"])
-        head_size = int(raw.get("head_dim") or raw["hidden_size"] // heads)
-        rope = read_rope(raw, head_size)
+        shapes = _shapes(raw)
+        rope = read_rope(raw, shapes.head_size)
         return ModelConfig(
-            vocab_size=int(raw["vocab_size"]),
-            hidden_size=int(raw["hidden_size"]),
-            intermediate_size=int(raw["intermediate_size"]),
-            layers=layers,
-            heads=heads,
-            kv_heads=int(raw.get("num_key_value_heads") or heads),
-            head_size=head_size,
+            **vars(shapes),
             max_positions=max(int(raw["max_position_embeddings"]), rope.reach),
             norm_epsilon=float(raw.get("rms_norm_eps", 1e-6)),
             rope=rope,
-            tied_embeddings=bool(raw.get("tie_word_embeddings", False)),
-            biased=_biased(raw),
-            has_head_norms=raw["model_type"] == "qwen3",
-            windows=_windows(raw, layers),
+            windows=_windows(raw, shapes.layers),
         )
+
+
+def read_model_shapes(folder: Path) -> ModelShapes:
+    """Of any text decoder, quantised or not, for an engine that is not ours."""
+    with _config_json(folder) as raw:
+        if parts := sorted(raw.keys() & {"text_config", "vision_config", "audio_config"}):
+            raise SetupError(f"it has a {parts[-1]}, and only text models are served")
+        # A mixture of experts may have no MLP of this kind.
+        return _shapes(raw | {"intermediate_size": raw.get("intermediate_size") or 1})
+
+
+@contextmanager
+def _config_json(folder: Path) -> Iterator[dict[str, Any]]:
+    try:
+        raw = read_json_object(folder / "config.json")
+        yield _FAMILY_DEFAULTS.get(str(raw.get("model_type")), {}) | raw
     except KeyError as error:
         raise SetupError(f"config.json lacks {error}") from None
     except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
         raise SetupError(str(error)) from None
+
+
+def _shapes(raw: dict[str, Any]) -> ModelShapes:
+    heads = int(raw["num_attention_heads"])
+    return ModelShapes(
+        vocab_size=int(raw["vocab_size"]),
+        hidden_size=int(raw["hidden_size"]),
+        intermediate_size=int(raw["intermediate_size"]),
+        layers=int(raw["num_hidden_layers"]),
+        heads=heads,
+        kv_heads=int(raw.get("num_key_value_heads") or heads),
+        head_size=int(raw.get("head_dim") or raw["hidden_size"] // heads),
+        tied_embeddings=bool(raw.get("tie_word_embeddings", False)),
+        biased=_biased(raw),
+        has_head_norms=raw["model_type"] == "qwen3",
+    )
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -134,9 +163,11 @@ def weight_files(folder: Path) -> list[str]:
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
     if str(kind := raw.get("model_type")) not in _FAMILY_DEFAULTS:
         families = ", ".join(_FAMILY_DEFAULTS)
-        raise SetupError(f"its model_type is {quoted(kind)}; only these run: {families}")
+        raise SetupError(f"its model_type is {quoted(kind)}; only these run: {families}{_OR_VLLM}")
     if raw.get("quantization_config"):
-        raise SetupError("it has a quantization_config: use the model that it was quantised from")
+        raise SetupError(
+            f"it has a quantization_config: use the model that it was quantised from{_OR_VLLM}"
+        )
     for key, required in _REQUIRED_VALUES.items():
         if raw.get(key, required) != required:
             raise SetupError(f"{key} must be {json.dumps(required)}, not {quoted(raw[key])}")

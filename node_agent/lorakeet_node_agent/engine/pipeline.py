@@ -67,7 +67,8 @@ class Pipeline:
     def _finish(self, step: Step) -> Outputs:
         sampled = step.wait()
         self.stopwatch.note_step(step.chunks)
-        self.timer.record(step.chunks, step.seconds)
+        sizes = [chunk.size for chunk in step.chunks]
+        self.timer.record(sum(sizes), sizes.count(1), step.seconds)
         return [
             (chunk.sequence.request.id, self._extend(chunk, token, step))
             for chunk, token in sampled

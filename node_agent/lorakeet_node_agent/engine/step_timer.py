@@ -1,10 +1,7 @@
 """Splits the time of steps into the rates that routers predict with."""
 
-from collections.abc import Sequence
-
 from lorakeet_core.wire import Rates
 from lorakeet_node_agent.averages import MovingRate
-from lorakeet_node_agent.engine.scheduler import Chunk
 
 
 class StepTimer:
@@ -13,9 +10,9 @@ class StepTimer:
         self._decode_token = MovingRate()
         self._prefill_token = MovingRate()
 
-    def record(self, chunks: Sequence[Chunk], seconds: float) -> None:
-        decoding = sum(chunk.size == 1 for chunk in chunks)
-        if prefill := sum(chunk.size for chunk in chunks) - decoding:
+    def record(self, tokens: int, decoding: int, seconds: float) -> None:
+        """A step of so many tokens, of which `decoding` are each a sequence's only one."""
+        if prefill := tokens - decoding:
             self._prefill_token.add(seconds * prefill / (prefill + decoding), prefill)
         elif decoding == 1:
             self._step.add(seconds)

@@ -68,6 +68,16 @@ class Guide:
         if mask := await self._desk.begin(self, rules, self._reply):
             self.take(mask)
 
+    async def check_only(self) -> None:
+        """For an engine that follows the grammar itself, and has no limits on compiling it."""
+        if await self._vocabulary() != Vocabulary():
+            raise BadSchema(
+                "this pool's engine keeps to a schema only with the base model's vocabulary, "
+                "and the adapter has its own"
+            )
+        await self.begin()
+        self.close()
+
     def follow(self, tokens: Sequence[int]) -> None:
         self._reply += tokens
         self._desk.ask(self, tokens)

@@ -10,7 +10,13 @@ from dataclasses import dataclass
 from typing import get_args
 
 from lorakeet_core.block_keys import RevisionId
-from lorakeet_core.errors import Failure, Unavailable, UnknownRevision, WaitedTooLong
+from lorakeet_core.errors import (
+    AdapterRefused,
+    Failure,
+    Unavailable,
+    UnknownRevision,
+    WaitedTooLong,
+)
 from lorakeet_core.tasks import spawn
 from lorakeet_core.wire import BASE_TOKENIZER, Holding, KnownRevision, Level
 from lorakeet_node_agent.averages import MovingRate
@@ -216,6 +222,8 @@ class AdapterPool:
             await self._engine.load_adapter(load.slot, adapter)
         except Exception as error:  # Whatever went wrong, the slot must not stay half taken.
             waiters = self.admission.load_failed(load.slot)
+            if isinstance(error, AdapterRefused):
+                self.supply.doubt(revision.id.digest)
             unavailable = self._record_failure(revision.id, error)
             for ticket in waiters:
                 self._answer(ticket, unavailable)

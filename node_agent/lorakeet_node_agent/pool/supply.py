@@ -74,6 +74,11 @@ class Supply:
         self._note_checked(digest, adapter)
         return adapter
 
+    def doubt(self, digest: str) -> None:
+        """It must pass the engine's check again before it counts as stored."""
+        self.checked.pop(digest, None)
+        self.ram.remove(digest)
+
     def keep_only(self, digests: Set[str], on_disk_only: Set[str]) -> None:
         for digest in set(self.ram.digests()) - digests - self.busy_digests:
             self.ram.remove(digest)

@@ -19,7 +19,7 @@ _CPU_KV_BYTES = 2 * 1024**3
 
 
 def server_arguments(pool: PoolSettings, port: int, sockets: Path, *, on_cpu: bool) -> list[str]:
-    """All but the model. Ours come last, so that they win over any abbreviation of them."""
+    """All but the model."""
     events = {
         "enable_kv_cache_events": True,
         "endpoint": f"ipc://{sockets}/events",

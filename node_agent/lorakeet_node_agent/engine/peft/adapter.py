@@ -10,7 +10,7 @@ from lorakeet_node_agent.engine.model_config import (
     EMBEDDING,
     FUSED_PROJECTIONS,
     HEAD,
-    ModelConfig,
+    ModelShapes,
     layer_path,
 )
 from lorakeet_node_agent.engine.peft.config import PeftConfig, read_peft_config
@@ -44,7 +44,7 @@ class PeftAdapter:
     """In place of the base model's, as the norms are."""
 
 
-def read_peft(folder: Path, model: ModelConfig, max_rank: int, dtype: torch.dtype) -> PeftAdapter:
+def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtype) -> PeftAdapter:
     config = read_peft_config(folder)
     tensors = Tensors(read_tensors(folder), dtype)
     selection = select(config, model, max_rank, tensors.spellings)
@@ -104,7 +104,7 @@ def _key(path: str, half: str) -> str:
     return f"{path}.lora_embedding_{half}" if path == EMBEDDING else f"{path}.lora_{half}.weight"
 
 
-def _read_norms(tensors: Tensors, selection: Selection, model: ModelConfig) -> dict[str, Tensor]:
+def _read_norms(tensors: Tensors, selection: Selection, model: ModelShapes) -> dict[str, Tensor]:
     """PEFT loads a norm that the file has even if modules_to_save does not name it."""
     norms = {}
     for path, size in model.norm_sizes.items():
@@ -116,7 +116,7 @@ def _read_norms(tensors: Tensors, selection: Selection, model: ModelConfig) -> d
     return norms
 
 
-def _read_biases(tensors: Tensors, selection: Selection, model: ModelConfig) -> dict[str, Tensor]:
+def _read_biases(tensors: Tensors, selection: Selection, model: ModelShapes) -> dict[str, Tensor]:
     biases = {}
     for module in (module for fused in model.biased for module in FUSED_PROJECTIONS[fused]):
         for path in (layer_path(layer, module) for layer in range(model.layers)):

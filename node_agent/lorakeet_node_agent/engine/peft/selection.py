@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from lorakeet_core.errors import AdapterRefused, quoted
-from lorakeet_node_agent.engine.model_config import EMBEDDING, HEAD, ModelConfig, layer_path
+from lorakeet_node_agent.engine.model_config import EMBEDDING, HEAD, ModelShapes, layer_path
 from lorakeet_node_agent.engine.peft.config import Names, PeftConfig
 from lorakeet_node_agent.engine.peft.patterns import match_paths
 
@@ -28,7 +28,7 @@ class Selection:
 
 
 def select(
-    config: PeftConfig, model: ModelConfig, max_rank: int, spellings: Mapping[str, str]
+    config: PeftConfig, model: ModelShapes, max_rank: int, spellings: Mapping[str, str]
 ) -> Selection:
     """`spellings` has the path of each module that the trainer knew by another."""
     layer_of = {
@@ -113,7 +113,7 @@ def _names_a_table(targets: Names) -> bool:
 
 
 def _saved(
-    config: PeftConfig, model: ModelConfig, projections: Iterable[str], spellings: Mapping[str, str]
+    config: PeftConfig, model: ModelShapes, projections: Iterable[str], spellings: Mapping[str, str]
 ) -> set[str]:
     if not (names := config.saved_modules):
         return set()

@@ -1,6 +1,6 @@
 """What an adapter uses, in the words of its config."""
 
-from lorakeet_node_agent.engine.model_config import ModelConfig
+from lorakeet_node_agent.engine.model_config import ModelShapes
 from lorakeet_node_agent.engine.peft.adapter import PeftAdapter
 
 
@@ -12,7 +12,7 @@ def highest_rank(adapter: PeftAdapter) -> int:
     return max(len(lora.a) for lora in adapter.loras.values())
 
 
-def features(adapter: PeftAdapter, model: ModelConfig) -> list[str]:
+def features(adapter: PeftAdapter, model: ModelShapes) -> list[str]:
     """Those beyond plain LoRA."""
     config, tables = adapter.config, adapter.tables.values()
     used = {

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.wire import MAX_VOCAB_SIZE
-from lorakeet_node_agent.engine.model_config import EMBEDDING, HEAD, ModelConfig
+from lorakeet_node_agent.engine.model_config import EMBEDDING, HEAD, ModelShapes
 from lorakeet_node_agent.engine.peft.selection import TABLES, Selection
 from lorakeet_node_agent.engine.peft.tensors import OTHER_BASE, Tensors
 
@@ -25,7 +25,7 @@ class Table:
     """In place of those tokens' rows."""
 
 
-def read_vocab_size(tensors: Tensors, selection: Selection, model: ModelConfig) -> int:
+def read_vocab_size(tensors: Tensors, selection: Selection, model: ModelShapes) -> int:
     """No option records that a vocabulary was resized: only the shapes do."""
     axes = {f"{path}.{name}": 0 for path in TABLES for name in (*_OWN_COPY, *_WRAPPED)}
     axes |= {f"{EMBEDDING}.lora_embedding_A": 1, f"{HEAD}.lora_B.weight": 0}
@@ -43,7 +43,7 @@ def read_vocab_size(tensors: Tensors, selection: Selection, model: ModelConfig) 
 
 
 def read_tables(
-    tensors: Tensors, selection: Selection, model: ModelConfig, vocab_size: int
+    tensors: Tensors, selection: Selection, model: ModelShapes, vocab_size: int
 ) -> dict[str, Table]:
     matrices = _matrices(tensors, selection, model, vocab_size)
     tokens = _trainable_tokens(tensors, selection, model)
@@ -62,7 +62,7 @@ def read_tables(
 
 
 def _matrices(
-    tensors: Tensors, selection: Selection, model: ModelConfig, vocab_size: int
+    tensors: Tensors, selection: Selection, model: ModelShapes, vocab_size: int
 ) -> dict[str, Tensor | None]:
     shape = vocab_size, model.hidden_size
 
@@ -83,7 +83,7 @@ def _matrices(
 
 
 def _trainable_tokens(
-    tensors: Tensors, selection: Selection, model: ModelConfig
+    tensors: Tensors, selection: Selection, model: ModelShapes
 ) -> dict[str, tuple[tuple[int, ...], Tensor]]:
     listed = selection.trainable_tokens
     # On a tied model the head follows the embedding, unless it lists other tokens.

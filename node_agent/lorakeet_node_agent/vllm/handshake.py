@@ -1,0 +1,287 @@
+"""Finds out whether a vLLM does all that the agent needs. Few of its flags can be read, so it is
+tried out.
+"""
+
+import asyncio
+import logging
+import re
+import secrets
+import shutil
+from collections.abc import AsyncIterator, Iterable
+from contextlib import ExitStack, aclosing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+from yarl import URL
+
+from lorakeet_core.block_keys import BLOCK_TOKENS
+from lorakeet_core.errors import SetupError, Unreachable, quoted
+from lorakeet_core.settings import PoolSettings
+from lorakeet_core.wire import Logprobs, Sampling, Steering
+from lorakeet_node_agent.engine.model_config import ModelShapes, layer_path
+from lorakeet_node_agent.engine.peft.adapter import Lora
+from lorakeet_node_agent.vllm.adapters import NAME_PREFIX, PlainLora, plain_lora
+from lorakeet_node_agent.vllm.client import Json, Refusal, VllmClient
+from lorakeet_node_agent.vllm.completions import completion_body, whole_reply
+from lorakeet_node_agent.vllm.events import KvEvents
+from lorakeet_node_agent.vllm.identity import is_same_model
+
+OLDEST, NEWEST_KNOWN = (0, 32), (0, 35)
+# Its first requests may compile kernels.
+PROBE_SECONDS = 600.0
+EVENT_TRIES, EVENT_SECONDS = 10, 0.5
+_EVENTS_FLAG = "--kv-events-config with enable_kv_cache_events and an endpoint"
+_TRIAL_PROMPT = list(range(8))
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Server:
+    base_model: str
+    """vLLM's name for it."""
+    max_model_len: int
+    max_rank: int
+    modules: frozenset[str]
+    """Those on which it applies LoRA."""
+    block_tokens: int
+    blocks: int
+    block_bytes: int
+    cache_group: int | None
+    events: KvEvents
+
+
+class Handshake:
+    def __init__(
+        self,
+        client: VllmClient,
+        pool: PoolSettings,
+        model_dir: Path,
+        shapes: ModelShapes,
+        folder: Path,
+    ) -> None:
+        """`folder` is for the adapters that vLLM reads."""
+        self._client, self._pool, self._model_dir = client, pool, model_dir
+        self._shapes, self._folder = shapes, folder
+        self._base = ""
+        self._lacks: list[str] = []
+
+    async def run(self) -> Server:
+        """Raises SetupError, which names all the flags that it found missing."""
+        try:
+            async with asyncio.timeout(PROBE_SECONDS):
+                return await self._run()
+        except (SetupError, Unreachable) as error:
+            cause = str(error)
+        except Refusal as refusal:
+            cause = f"it answered {refusal.status}: {refusal}"
+            if refusal.status == 401:
+                cause = "it has an API key: start it without one, on loopback"
+        except TimeoutError:
+            cause = f"it has not answered a few short requests in {PROBE_SECONDS:g} s"
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            cause = f"its answers are not those of vLLM ({error!r})"
+        raise SetupError(f"the vLLM at {self._client.url} cannot be used: {cause}")
+
+    async def _run(self) -> Server:
+        await self._check_version()
+        max_model_len = await self._read_models()
+        events_urls = await self._find_events()
+        max_rank = await self._try_rank()
+        modules = await self._try_modules() if max_rank else frozenset()
+        await self._try_usage()
+        cache = await self._read_metrics()
+        if self._lacks or not events_urls:
+            raise SetupError(f"start it with {'; '.join(self._lacks)}")
+        with ExitStack() as unless_all_is_well:
+            events = KvEvents(*events_urls, URL(self._client.url).host_subcomponent or "")
+            unless_all_is_well.callback(events.close)
+            stored = await self._try_events(events, int(cache["block_size"]), max_model_len)
+            if (block_tokens := stored["block_size"]) % BLOCK_TOKENS:
+                raise SetupError(f"start it with a --block-size that {BLOCK_TOKENS} divides")
+            blocks = int(cache["num_gpu_blocks"])
+            server = Server(
+                self._base,
+                max_model_len,
+                max_rank,
+                modules,
+                block_tokens,
+                blocks,
+                self._block_bytes(cache, blocks, block_tokens),
+                stored.get("group_idx"),
+                events,
+            )
+            unless_all_is_well.pop_all()
+        return server
+
+    async def _check_version(self) -> None:
+        try:
+            version = str((await self._client.json("/version"))["version"])
+        except Refusal as refusal:
+            if refusal.has_route:
+                raise
+            raise SetupError("it has no /version, so it is some other server") from None
+        found = re.match(r"(\d+)\.(\d+)", version)
+        if not found or (release := (int(found[1]), int(found[2]))) < OLDEST:
+            oldest = ".".join(map(str, OLDEST))
+            raise SetupError(f"it is version {quoted(version)}, and {oldest} or newer is needed")
+        if release > NEWEST_KNOWN:
+            log.warning("vLLM %s is newer than any that this release was written for", version)
+
+    async def _read_models(self) -> int:
+        cards = (await self._client.json("/v1/models"))["data"]
+        self._base, served, longest = cards[0]["id"], cards[0]["root"], cards[0]["max_model_len"]
+        if not await asyncio.to_thread(is_same_model, served, self._model_dir, self._pool):
+            raise SetupError(
+                f"it serves {quoted(served)}, and the pool's model is {quoted(self._pool.model)}: "
+                "name the same one, since prompts are made with its tokenizer"
+            )
+        for name in (card["id"] for card in cards if card["parent"]):
+            if name.startswith(NAME_PREFIX):
+                await self._client.unload(name)
+            else:
+                log.warning("vLLM has the adapter %r: a call to it could evict a pin", name)
+        await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
+        if (wanted := self._pool.max_model_len or longest) > longest:
+            self._lacks.append(f"--max-model-len={wanted} (or set maxModelLen={longest})")
+        return int(wanted)
+
+    async def _find_events(self) -> tuple[str, str | None] | None:
+        own = self._pool.vllm
+        try:
+            sources = list((await self._client.json("/kv_event_sources")).values())
+        except Refusal:
+            if not own.events_url:
+                raise SetupError("it has no /kv_event_sources: set vllm.eventsUrl") from None
+            sources = []
+        if len(sources) > 1:
+            raise SetupError("it is data parallel: run one vLLM for each agent")
+        source = sources[0] if sources and sources[0]["enable_kv_cache_events"] else {}
+        if url := own.events_url or source.get("endpoint"):
+            return url, own.replay_url or source.get("replay_endpoint")
+        self._lacks.append(_EVENTS_FLAG)
+        return None
+
+    async def _try_rank(self) -> int:
+        """The highest that is to be served, or 0 if no adapter can be loaded."""
+        rank = self._pool.max_rank
+        try:
+            await self._scores_with(self._trial_adapter("self_attn.q_proj", rank, layers=[0]))
+        except Refusal as refusal:
+            if limit := re.search(r"max_lora_rank (\d+)", str(refusal)):
+                return self._lower_rank(int(limit[1]))
+            if not refusal.has_route or re.search("(?i)not enabled|lora_manager", str(refusal)):
+                self._lacks.append("--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
+                return 0
+            if refusal.status == 404:
+                raise SetupError(
+                    f"it cannot read {self._folder}: run it where it has that path, "
+                    "or choose a --state-dir that it shares"
+                ) from None
+            raise SetupError(f"it takes no LoRA on this model's q_proj: {refusal}") from None
+        return rank
+
+    def _lower_rank(self, limit: int) -> int:
+        if (rank := self._pool.max_rank) == PoolSettings.model_fields["max_rank"].default:
+            log.warning("vLLM's --max-lora-rank is %d, so that is the pool's maxRank", limit)
+        else:
+            self._lacks.append(f"--max-lora-rank={rank} (or set maxRank={limit})")
+        return limit
+
+    async def _try_modules(self) -> frozenset[str]:
+        """vLLM loads, and then ignores, LoRA on a module that a flag or the model leaves out."""
+        unadapted, applied = await self._scores(self._base), set()
+        for module in self._shapes.projection_shapes:
+            adapter = self._trial_adapter(module, 1, range(self._shapes.layers))
+            with suppress(Refusal):
+                if await self._scores_with(adapter) != unadapted:
+                    applied.add(module.rpartition(".")[2])
+        return frozenset(applied)
+
+    async def _try_usage(self) -> None:
+        how = Sampling(max_tokens=2, temperature=1.0, top_p=0.9)
+        body = completion_body(self._base, _TRIAL_PROMPT, how, "lorakeet")
+        events = [event async for event in self._client.complete(body)]
+        if "prompt_tokens_details" not in events[-1]["usage"]:
+            self._lacks.append("--enable-prompt-tokens-details")
+
+    async def _read_metrics(self) -> dict[str, str]:
+        """Returns the cache's settings."""
+        lines = (await self._client.text("/metrics")).splitlines()
+        infos = "\n".join(line for line in lines if re.match(r"vllm:\w+_info{", line))
+        labels = {
+            sample.name: sample.labels
+            for family in text_string_to_metric_families(infos)
+            for sample in family.samples
+        }
+        if (cache := labels.get("vllm:cache_config_info")) is None:
+            self._lacks.append("its metrics on (no --disable-log-stats)")
+            return {}
+        if cache["enable_prefix_caching"] != "True":
+            self._lacks.append("--enable-prefix-caching")
+        slots = self._pool.slots
+        if (has := int(labels.get("vllm:lora_requests_info", {}).get("max_lora", slots))) < slots:
+            self._lacks.append(f"--max-loras={slots} (or set slots={has})")
+        return cache
+
+    async def _try_events(self, events: KvEvents, block_tokens: int, longest: int) -> Json:
+        """One that stores a block. Those before a subscription has arrived are never sent."""
+        if longest < block_tokens + 2:
+            raise SetupError(f"the context is shorter than its blocks of {block_tokens} tokens")
+        async with aclosing(events.batches()) as batches:
+            stored = asyncio.create_task(_first_stored(batches))
+            try:
+                for _ in range(EVENT_TRIES):
+                    prompt, salt = [0] * (block_tokens + 1), f"lorakeet.{secrets.token_hex(8)}"
+                    body = completion_body(self._base, prompt, Sampling(max_tokens=1), salt)
+                    await whole_reply(self._client, body)
+                    if (await asyncio.wait([stored], timeout=EVENT_SECONDS))[0]:
+                        return stored.result()
+            finally:
+                stored.cancel()
+                await asyncio.wait([stored])
+        raise SetupError(f"no KV events come: check vllm.eventsUrl, and its {_EVENTS_FLAG}")
+
+    def _block_bytes(self, cache: dict[str, str], blocks: int, block_tokens: int) -> int:
+        """Of one GPU if vLLM was told a size. If not, an estimate for all of them."""
+        if (size := cache.get("kv_cache_memory_bytes", "")).isdigit():
+            return int(size) // blocks
+        width = 4 if self._pool.dtype == "float32" else 2
+        width = 1 if "8" in cache.get("cache_dtype", "") else width
+        shapes = self._shapes
+        return 2 * shapes.layers * shapes.kv_heads * shapes.head_size * block_tokens * width
+
+    def _trial_adapter(self, module: str, rank: int, layers: Iterable[int]) -> PlainLora:
+        outputs, inputs = self._shapes.projection_shapes[module]
+        noise = torch.Generator().manual_seed(0)
+        a = torch.randn(rank, inputs, generator=noise) / inputs**0.5
+        b = torch.randn(outputs, rank, generator=noise) / 20 / rank**0.5
+        loras = {layer_path(layer, module): Lora(a, b, 1.0, None, None) for layer in layers}
+        return plain_lora(f"trial:{module}", loras, self._shapes.vocab_size)
+
+    async def _scores_with(self, adapter: PlainLora) -> tuple[Logprobs, ...]:
+        folder = self._folder / adapter.name
+        await asyncio.to_thread(adapter.write, folder)
+        try:
+            await self._client.load(adapter.name, folder)
+            try:
+                return await self._scores(adapter.name)
+            finally:
+                await self._client.unload(adapter.name)
+        finally:
+            await asyncio.to_thread(shutil.rmtree, folder)
+
+    async def _scores(self, model: str) -> tuple[Logprobs, ...]:
+        how = Sampling(max_tokens=1, steering=Steering(logprobs=5))
+        body = completion_body(model, _TRIAL_PROMPT, how, "lorakeet")
+        return (await whole_reply(self._client, body))[-1].logprobs
+
+
+async def _first_stored(batches: AsyncIterator[list[Json] | None]) -> Json:
+    async for batch in batches:
+        if stored := [e for e in batch or () if e["type"] == "BlockStored" and e["block_size"]]:
+            # A sliding window drops blocks that a hit does not need, so it is followed last.
+            return min(stored, key=lambda e: e.get("kv_cache_spec_kind") != "full_attention")
+    raise AssertionError("the stream has no end")
