@@ -332,6 +332,8 @@ class AgentInfo:
     steers: bool = False
     block_tokens: int = BLOCK_TOKENS
     """Its engine reuses a prefix in multiples of this."""
+    needs_tag_ids: bool = False
+    """Its engine matches an added token such as <tool_call> by id, and never as text."""
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,7 @@ class Agent:
             device_bytes=engine.info.device_bytes,
             steers=True,
             block_tokens=engine.info.block_tokens,
+            needs_tag_ids=not engine.info.takes_masks,
         )
         self.store = RevisionStore(state_dir / "store", settings.adapters.disk_size)
         self._engine = engine

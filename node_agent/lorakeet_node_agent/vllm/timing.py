@@ -38,7 +38,7 @@ class Timing:
         return running
 
     def note_first_token(self, running: Running, cached_tokens: int, now: float) -> Stretch:
-        """Returns its prefill. Beside others', that is an estimate, and the rest counts as queue."""
+        """Returns its prefill. Beside other prompts that is an estimate, and the rest is queue."""
         tokens, seconds = running.prompt_tokens - cached_tokens, now - running.heard_at
         if not running.prefills_alone:
             seconds = min(seconds, tokens * self.rates.prefill_token)

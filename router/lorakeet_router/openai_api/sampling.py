@@ -43,7 +43,8 @@ def offer_of(body: ChatBody | CompletionBody, model: Model) -> Offer | None:
 def grammar_of(
     body: ChatBody | CompletionBody, offer: Offer | None, model: Model, target: Target
 ) -> Grammar | None:
-    if (lark := grammar_for(schema_of(body.response_format), offer)) is None:
+    tags = model.tokenizer.vocabulary.tags if model.base.needs_tag_ids else None
+    if (lark := grammar_for(schema_of(body.response_format), offer, tags)) is None:
         return None
     if not model.tokenizer.stop_tokens:
         raise BadRequest(

@@ -31,6 +31,8 @@ class Vocabulary(Protocol):
     markers: Markers
     markup: dict[int, str]
     """The special tokens that are part of a tool call."""
+    tags: dict[str, int]
+    """The added tokens in angle brackets that may be part of a reply."""
     splits_into_words: bool
     serial: int
     """Stands for it in a cache, without keeping it alive."""
@@ -57,6 +59,12 @@ class SharedVocabulary:
         self.serial, self._backend = next(_serials), backend
         self.markup = {
             t: added[t].content for t in self.special_tokens if added[t].content in MARKUP
+        }
+        self.tags = {
+            each.content: t
+            for t, each in added.items()
+            if each.content[:1] + each.content[-1:] == "<>"
+            and (t in self.markup or not each.special)
         }
         self._spell = speller_of(decoder_of(backend)) or str.encode
 
@@ -99,6 +107,7 @@ class OwnVocabulary:
         self.markup = {
             t: text for t in table.special_tokens if (text := table.text_of(t)) in MARKUP
         }
+        self.tags: dict[str, int] = {}  # Only our own engine keeps to a schema with this one.
         self._spell = speller_of(table.decoder) or str.encode
 
     @classmethod

@@ -1,6 +1,7 @@
 """Writes the grammar of a reply that must be JSON, or whose tool calls must fit their schemas."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from lorakeet_core.errors import BadSchema, quoted
@@ -15,8 +16,10 @@ _OPTIONS = '%llguidance {"no_forcing": true}'
 _ANY_TEXT = "/(?s:.*)/"
 
 
-def grammar_for(schema: Json | None, offer: Offer | None) -> str | None:
-    """None if the reply is free."""
+def grammar_for(
+    schema: Json | None, offer: Offer | None, tags: Mapping[str, int] | None = None
+) -> str | None:
+    """None if the reply is free. `tags` are the tokens that the engine knows only by their ids."""
     if offer is None:
         return (
             None
@@ -26,7 +29,9 @@ def grammar_for(schema: Json | None, offer: Offer | None) -> str | None:
     if schema is None and not offer.is_required and not offer.is_strict:
         return None
     dialect, rules = offer.dialect, [_OPTIONS]
-    opener = _literal(dialect.opener)
+    tags = dict(tags or {})
+    opener_token, closer_token = tags.pop(dialect.opener, None), tags.pop(dialect.closer, None)
+    opener, opening = _literal(dialect.opener), _either(dialect.opener, opener_token)
     for number, (name, function) in enumerate(offer.functions.items()):
         head = _literal(f'{{"name": "{name}", "{dialect.arguments_key}": ')
         rules.append(f'tool{number}: {head} {_arguments_rule(name, function)} "}}"')
@@ -36,13 +41,13 @@ def grammar_for(schema: Json | None, offer: Offer | None) -> str | None:
         rules.append("rest: call" + more * offer.allows_several)
         # Text that starts like a call must be one.
         free = f"/[ \\t\\r\\n]*([^{{ \\t\\r\\n](?s:.*))?/ & ~({_ANY_TEXT} {opener} {_ANY_TEXT})"
-        rules += [f"calls: {opener} rest | rest", f"TEXT: {free}"]
+        rules += [f"calls: {opening} rest | rest", f"TEXT: {free}"]
     else:
-        rules.append(f'body: "\\n" call "\\n" {_literal(dialect.closer)}')
-        more = f" ({_literal(dialect.separator + dialect.opener)} body)*"
+        rules.append(f'body: "\\n" call "\\n" {_either(dialect.closer, closer_token)}')
+        more = f" ({_literal(dialect.separator)} {opening} body)*"
         rules.append("rest: body" + more * offer.allows_several)
         rules += [
-            f"calls: {opener} rest",
+            f"calls: {opening} rest",
             f"TEXT: {_ANY_TEXT} & ~({_ANY_TEXT} {opener} {_ANY_TEXT})",
         ]
     if offer.is_required:
@@ -51,7 +56,10 @@ def grammar_for(schema: Json | None, offer: Offer | None) -> str | None:
         rules += ["start: calls | answer", f"answer: {_json_rule(schema, 'response_format')}"]
     else:
         rules.append(f"lead[lazy]: TEXT {opener}")
-        rules.append("start: TEXT | lead rest" + " | rest" * dialect.is_opener_optional)
+        ends = "TEXT | lead rest" + f" | TEXT <[{opener_token}]> rest" * (opener_token is not None)
+        if tags:  # Such as <think>.
+            ends = f"(TEXT <[{','.join(map(str, tags.values()))}]>)* ({ends})"
+        rules.append(f"start: {ends}" + " | rest" * dialect.is_opener_optional)
     return "\n".join(rules)
 
 
@@ -69,6 +77,10 @@ def _json_rule(schema: Json, param: str, *, lenient: bool = False) -> str:
         return "%json " + json.dumps(schema | {"x-guidance": options}, allow_nan=False)
     except ValueError:
         raise BadSchema("the schema has a number that is too large", param=param) from None
+
+
+def _either(text: str, token: int | None) -> str:
+    return _literal(text) if token is None else f"({_literal(text)} | <[{token}]>)"
 
 
 def _literal(text: str) -> str:
