@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+VLLM_PYTHON ?= $(CURDIR)/.venv/vllm/bin/python
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # The GPU rules install nothing, so they run on an image with no network and no web packages.
 SOURCES := $(CURDIR)/cli:$(CURDIR)/core:$(CURDIR)/node_agent:$(CURDIR)/tests
@@ -8,13 +9,20 @@ GPU_TESTS := tests/gpu tests/kv $(patsubst %,tests/node_agent/test_%.py,engine b
 # The tests start hundreds of processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu lint generate bench bench-adapters bench-rollouts bench-router bench-watching bench-decisions bench-flood bench-schemas bench-kv bench-trace bench-gpu bench-cuda bench-operator
+.PHONY: demo test test-vllm record-vllm test-gpu lint generate bench bench-adapters bench-rollouts bench-router bench-watching bench-decisions bench-flood bench-schemas bench-kv bench-trace bench-gpu bench-cuda bench-operator bench-vllm
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+test-vllm: .venv/.dev .venv/vllm/.installed
+	LORAKEET_TEST_VLLM=$(VLLM_PYTHON) $(BIN)/pytest --timeout=900 $(or $(ARGS),tests/vllm)
+
+# Writes anew the tapes that stand for vLLM in `make test`.
+record-vllm:
+	LORAKEET_RECORD_VLLM=1 $(MAKE) test-vllm ARGS="tests/vllm -m taped"
 
 # Only the top conftest.py is loaded: the one in tests/node_agent imports the web packages.
 test-gpu:
@@ -65,6 +73,9 @@ bench-gpu:
 
 bench-cuda: bench-gpu
 
+bench-vllm: .venv/.dev .venv/vllm/.installed
+	LORAKEET_TEST_VLLM=$(VLLM_PYTHON) PYTHONPATH=tests $(BIN)/python benchmarks/through_vllm.py $(ARGS)
+
 bench-operator: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/control_plane.py
 
@@ -76,7 +87,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv/peer
 	.venv/peer/bin/pip install vllm-router
 
-# `make bench` asks for these two when it needs them.
+# The peers, which `make bench` asks for when it needs them.
 .venv/vllm/.installed: | $(BIN)/pip
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install torch==2.13.0

@@ -31,7 +31,7 @@ from lorakeet_core.logs import log_to_terminal
 from lorakeet_core.names import LOOPBACK
 from lorakeet_core.settings import PoolSettings, Settings
 from lorakeet_core.tracing import tracing
-from lorakeet_node_agent.launch import Launch
+from lorakeet_node_agent.launch import VLLM_LOG, Launch
 from lorakeet_operator.local import LocalOperator
 from lorakeet_operator.metrics import ReconcilerMetrics
 from lorakeet_router.admin.guard import Guard
@@ -148,6 +148,8 @@ async def _launches(
                 agents=sum(devices[each] * counts[each] for each in pools),
                 pool=pool,
             )
+            if pools[pool].engine == "vllm" and not pools[pool].vllm.url:
+                say(f"Starting vLLM, which logs to {state / 'agents' / name / VLLM_LOG}")
     return launches
 
 

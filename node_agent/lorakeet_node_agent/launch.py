@@ -7,6 +7,8 @@ from lorakeet_core.names import DEFAULT_POOL, LOOPBACK
 
 # How long an agent that does not drain may take to save KV.
 FLUSH_SECONDS = 8.0
+# In its state folder, if it starts a vLLM.
+VLLM_LOG = "vllm.log"
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ async def _serve(
     settings = PoolSettings.model_validate(launch.settings)
     tokenizer = read_base_tokenizer(Path(launch.model_dir), settings.chat_template)
     state_dir, peers = Path(launch.state_dir), AgentClient(launch.token)
-    async with aclosing(peers), _open_engine(settings, launch) as engine:
+    async with aclosing(peers), open_engine(settings, launch) as engine:
         # Or each full collection goes through all that torch has loaded, and stalls the batch.
         gc.freeze()
         agent = Agent(launch.name, settings, engine, tokenizer, state_dir, peers, launch.kv_folder)
@@ -59,7 +59,7 @@ async def _serve(
             await agent.flush(FLUSH_SECONDS)
 
 
-def _open_engine(settings: PoolSettings, launch: Launch) -> AbstractAsyncContextManager[Engine]:
+def open_engine(settings: PoolSettings, launch: Launch) -> AbstractAsyncContextManager[Engine]:
     if settings.engine == "vllm":
         from lorakeet_node_agent.vllm.opening import open_vllm
 

@@ -178,6 +178,11 @@ class Cluster:
             if sample.name == f"lorakeet_agent_{name}" and labels.items() <= sample.labels.items()
         )
 
+    def predicted_hits(self, reply):
+        """The cached tokens that the router expected on the agent that it chose."""
+        url = f"{self.admin_url}/admin/requests/{reply.id}"
+        return self.http.get(url, headers=self._admin).json()["predicted"]["hitTokens"]
+
     def is_idle(self):
         in_flight = re.findall(r"(?m)^lorakeet_requests_in_flight\S+ (\S+)$", self.metrics())
         busy = [agent["running"] + agent["waiting"] for agent in self.agents().values()]
@@ -215,6 +220,7 @@ class Reply:
         self.finish = body["choices"][0]["finish_reason"]
         self.usage = body["usage"]
         self.cached = body["usage"]["prompt_tokens_details"]["cached_tokens"]
+        self.id = response.headers["x-request-id"]
         self.agent = response.headers["x-lorakeet-agent"]
         self.revision = response.headers["x-lorakeet-revision"]
         self.side = response.headers.get("x-lorakeet-side")

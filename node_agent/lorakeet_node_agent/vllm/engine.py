@@ -42,7 +42,7 @@ from lorakeet_node_agent.vllm.client import Refusal, VllmClient
 from lorakeet_node_agent.vllm.completions import check_sampling, completion_body, generate
 from lorakeet_node_agent.vllm.handshake import Server
 from lorakeet_node_agent.vllm.index import RAM, BlockIndex
-from lorakeet_node_agent.vllm.residents import Residents
+from lorakeet_node_agent.vllm.residents import Residents, Use
 from lorakeet_node_agent.vllm.timing import Timing
 
 HEALTH_SECONDS = 0.5
@@ -73,7 +73,9 @@ class VllmEngine:
             takes_masks=False,
         )
         self._client, self._server, self._pool, self._shapes = client, server, pool, shapes
-        self._residents = Residents(client, server.base_model, pool.slots, folder)
+        self._residents = Residents(
+            client, server.base_model, pool.slots, folder, can_mix=server.can_mix
+        )
         self._index = BlockIndex(server.block_tokens, server.cache_group)
         self._reader = side_threads(2, "adapter-read", torch.device("cpu"))
         self._timing = Timing(server.block_tokens)
@@ -174,7 +176,8 @@ class VllmEngine:
     async def _run(self, request: EngineRequest) -> Output:
         """Returns the last output."""
         try:
-            return await self._generate(request)
+            async with self._residents.use(request.slot) as use:
+                return await self._generate(request, use)
         except Unreachable as error:
             return Output(failure=AgentLost(f"vLLM failed: {error}").failure)
         except Refusal as refusal:
@@ -188,30 +191,27 @@ class VllmEngine:
             log.exception("vLLM's answer cannot be read")
             return Output(failure=Unavailable("vLLM's answer cannot be read").failure)
 
-    async def _generate(self, request: EngineRequest) -> Output:
+    async def _generate(self, request: EngineRequest, use: Use) -> Output:
         hits = self._index.hit_tokens(request.root_key, request.prompt)
+        salt = self._index.salt(request.root_key)
+        body = completion_body(use.model, request.prompt, request.sampling, salt)
         running, cached = self._timing.begin(len(request.prompt), time.monotonic()), None
         self._tiers = None
         try:
-            with self._residents.use(request.slot) as use:
-                salt = self._index.salt(request.root_key)
-                body = completion_body(use.model, request.prompt, request.sampling, salt)
-                async with aclosing(generate(self._client, body, sum(hits.values()))) as outputs:
-                    async for output in outputs:
-                        now, self._stalled_checks = time.monotonic(), 0
-                        if cached is None:
-                            use.note_token()
-                            prefill = self._timing.note_first_token(
-                                running, output.cached_tokens, now
-                            )
-                            timings = EngineTimings(hit_tokens=hits, stretches=(prefill,))
-                            output = replace(output, timings=timings)
-                        else:
-                            self._timing.note_tokens(running, len(output.tokens), now)
-                        cached, use.has_finished = output.cached_tokens, output.is_last
-                        if not output.is_last:
-                            self._send(request.id, output)
-                return output
+            async with aclosing(generate(self._client, body, sum(hits.values()))) as outputs:
+                async for output in outputs:
+                    now, self._stalled_checks = time.monotonic(), 0
+                    if cached is None:
+                        use.note_token()
+                        prefill = self._timing.note_first_token(running, output.cached_tokens, now)
+                        timings = EngineTimings(hit_tokens=hits, stretches=(prefill,))
+                        output = replace(output, timings=timings)
+                    else:
+                        self._timing.note_tokens(running, len(output.tokens), now)
+                    cached, use.has_finished = output.cached_tokens, output.is_last
+                    if not output.is_last:
+                        self._send(request.id, output)
+            return output
         finally:
             self._timing.end(running)
             in_ram = min(hits.get(RAM, 0), cached or 0)

@@ -1,39 +1,30 @@
-"""Finds out whether a vLLM does all that the agent needs. Few of its flags can be read, so it is
-tried out.
-"""
+"""Finds out whether a vLLM does all that the agent needs."""
 
 import asyncio
 import logging
 import re
-import secrets
 import shutil
-from collections.abc import AsyncIterator, Iterable
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
 from lorakeet_core.block_keys import BLOCK_TOKENS
 from lorakeet_core.errors import SetupError, Unreachable, quoted
 from lorakeet_core.settings import PoolSettings
-from lorakeet_core.wire import Logprobs, Sampling, Steering
-from lorakeet_node_agent.engine.model_config import ModelShapes, layer_path
-from lorakeet_node_agent.engine.peft.adapter import Lora
-from lorakeet_node_agent.vllm.adapters import NAME_PREFIX, PlainLora, plain_lora
-from lorakeet_node_agent.vllm.client import Json, Refusal, VllmClient
-from lorakeet_node_agent.vllm.completions import completion_body, whole_reply
+from lorakeet_node_agent.engine.model_config import ModelShapes
+from lorakeet_node_agent.vllm.adapters import NAME_PREFIX
+from lorakeet_node_agent.vllm.client import Refusal, VllmClient
 from lorakeet_node_agent.vllm.events import KvEvents
 from lorakeet_node_agent.vllm.identity import is_same_model
+from lorakeet_node_agent.vllm.trials import Trials
 
 OLDEST, NEWEST_KNOWN = (0, 32), (0, 35)
 # Its first requests may compile kernels.
 PROBE_SECONDS = 600.0
-EVENT_TRIES, EVENT_SECONDS = 10, 0.5
 _EVENTS_FLAG = "--kv-events-config with enable_kv_cache_events and an endpoint"
-_TRIAL_PROMPT = list(range(8))
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +37,8 @@ class Server:
     max_rank: int
     modules: frozenset[str]
     """Those on which it applies LoRA."""
+    can_mix: bool
+    """Whether the base model may share a batch with adapters."""
     block_tokens: int
     blocks: int
     block_bytes: int
@@ -65,7 +58,6 @@ class Handshake:
         """`folder` is for the adapters that vLLM reads."""
         self._client, self._pool, self._model_dir = client, pool, model_dir
         self._shapes, self._folder = shapes, folder
-        self._base = ""
         self._lacks: list[str] = []
 
     async def run(self) -> Server:
@@ -87,31 +79,42 @@ class Handshake:
 
     async def _run(self) -> Server:
         await self._check_version()
-        max_model_len = await self._read_models()
+        base, longest = await self._read_models()
+        trials = Trials(self._client, base, self._shapes, self._folder)
         events_urls = await self._find_events()
-        max_rank = await self._try_rank()
-        modules = await self._try_modules() if max_rank else frozenset()
-        await self._try_usage()
-        cache = await self._read_metrics()
+        max_rank = await self._try_rank(trials)
+        if not await trials.reports_cached_tokens():
+            self._lacks.append("--enable-prompt-tokens-details")
+        cache, slots = await self._read_metrics()
         if self._lacks or not events_urls:
             raise SetupError(f"start it with {'; '.join(self._lacks)}")
+        if longest < (block_tokens := int(cache["block_size"])) + 2:
+            raise SetupError(f"the context is shorter than its blocks of {block_tokens} tokens")
+        modules = await trials.applied_modules()
+        if not (can_mix := await trials.can_mix(slots, longest)):
+            log.warning(
+                "this vLLM applies an adapter to the base model when they share a batch, "
+                "so their requests will take turns"
+            )
         with ExitStack() as unless_all_is_well:
             events = KvEvents(*events_urls, URL(self._client.url).host_subcomponent or "")
             unless_all_is_well.callback(events.close)
-            stored = await self._try_events(events, int(cache["block_size"]), max_model_len)
+            if (stored := await trials.stored_event(events, block_tokens)) is None:
+                raise SetupError(f"no KV events come: check vllm.eventsUrl, and its {_EVENTS_FLAG}")
             if (block_tokens := stored["block_size"]) % BLOCK_TOKENS:
                 raise SetupError(f"start it with a --block-size that {BLOCK_TOKENS} divides")
             blocks = int(cache["num_gpu_blocks"])
             server = Server(
-                self._base,
-                max_model_len,
-                max_rank,
-                modules,
-                block_tokens,
-                blocks,
-                self._block_bytes(cache, blocks, block_tokens),
-                stored.get("group_idx"),
-                events,
+                base_model=base,
+                max_model_len=longest,
+                max_rank=max_rank,
+                modules=modules,
+                can_mix=can_mix,
+                block_tokens=block_tokens,
+                blocks=blocks,
+                block_bytes=self._block_bytes(cache, blocks, block_tokens),
+                cache_group=stored.get("group_idx"),
+                events=events,
             )
             unless_all_is_well.pop_all()
         return server
@@ -130,9 +133,9 @@ class Handshake:
         if release > NEWEST_KNOWN:
             log.warning("vLLM %s is newer than any that this release was written for", version)
 
-    async def _read_models(self) -> int:
+    async def _read_models(self) -> tuple[str, int]:
         cards = (await self._client.json("/v1/models"))["data"]
-        self._base, served, longest = cards[0]["id"], cards[0]["root"], cards[0]["max_model_len"]
+        base, served, longest = cards[0]["id"], cards[0]["root"], cards[0]["max_model_len"]
         if not await asyncio.to_thread(is_same_model, served, self._model_dir, self._pool):
             raise SetupError(
                 f"it serves {quoted(served)}, and the pool's model is {quoted(self._pool.model)}: "
@@ -146,7 +149,7 @@ class Handshake:
         await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
         if (wanted := self._pool.max_model_len or longest) > longest:
             self._lacks.append(f"--max-model-len={wanted} (or set maxModelLen={longest})")
-        return int(wanted)
+        return base, wanted
 
     async def _find_events(self) -> tuple[str, str | None] | None:
         own = self._pool.vllm
@@ -164,11 +167,10 @@ class Handshake:
         self._lacks.append(_EVENTS_FLAG)
         return None
 
-    async def _try_rank(self) -> int:
+    async def _try_rank(self, trials: Trials) -> int:
         """The highest that is to be served, or 0 if no adapter can be loaded."""
-        rank = self._pool.max_rank
         try:
-            await self._scores_with(self._trial_adapter("self_attn.q_proj", rank, layers=[0]))
+            await trials.load_rank(self._pool.max_rank)
         except Refusal as refusal:
             if limit := re.search(r"max_lora_rank (\d+)", str(refusal)):
                 return self._lower_rank(int(limit[1]))
@@ -181,7 +183,7 @@ class Handshake:
                     "or choose a --state-dir that it shares"
                 ) from None
             raise SetupError(f"it takes no LoRA on this model's q_proj: {refusal}") from None
-        return rank
+        return self._pool.max_rank
 
     def _lower_rank(self, limit: int) -> int:
         if (rank := self._pool.max_rank) == PoolSettings.model_fields["max_rank"].default:
@@ -190,25 +192,8 @@ class Handshake:
             self._lacks.append(f"--max-lora-rank={rank} (or set maxRank={limit})")
         return limit
 
-    async def _try_modules(self) -> frozenset[str]:
-        """vLLM loads, and then ignores, LoRA on a module that a flag or the model leaves out."""
-        unadapted, applied = await self._scores(self._base), set()
-        for module in self._shapes.projection_shapes:
-            adapter = self._trial_adapter(module, 1, range(self._shapes.layers))
-            with suppress(Refusal):
-                if await self._scores_with(adapter) != unadapted:
-                    applied.add(module.rpartition(".")[2])
-        return frozenset(applied)
-
-    async def _try_usage(self) -> None:
-        how = Sampling(max_tokens=2, temperature=1.0, top_p=0.9)
-        body = completion_body(self._base, _TRIAL_PROMPT, how, "lorakeet")
-        events = [event async for event in self._client.complete(body)]
-        if "prompt_tokens_details" not in events[-1]["usage"]:
-            self._lacks.append("--enable-prompt-tokens-details")
-
-    async def _read_metrics(self) -> dict[str, str]:
-        """Returns the cache's settings."""
+    async def _read_metrics(self) -> tuple[dict[str, str], int]:
+        """Returns the cache's settings, and how many slots it has."""
         lines = (await self._client.text("/metrics")).splitlines()
         infos = "\n".join(line for line in lines if re.match(r"vllm:\w+_info{", line))
         labels = {
@@ -218,31 +203,13 @@ class Handshake:
         }
         if (cache := labels.get("vllm:cache_config_info")) is None:
             self._lacks.append("its metrics on (no --disable-log-stats)")
-            return {}
+            return {}, 0
         if cache["enable_prefix_caching"] != "True":
             self._lacks.append("--enable-prefix-caching")
         slots = self._pool.slots
         if (has := int(labels.get("vllm:lora_requests_info", {}).get("max_lora", slots))) < slots:
             self._lacks.append(f"--max-loras={slots} (or set slots={has})")
-        return cache
-
-    async def _try_events(self, events: KvEvents, block_tokens: int, longest: int) -> Json:
-        """One that stores a block. Those before a subscription has arrived are never sent."""
-        if longest < block_tokens + 2:
-            raise SetupError(f"the context is shorter than its blocks of {block_tokens} tokens")
-        async with aclosing(events.batches()) as batches:
-            stored = asyncio.create_task(_first_stored(batches))
-            try:
-                for _ in range(EVENT_TRIES):
-                    prompt, salt = [0] * (block_tokens + 1), f"lorakeet.{secrets.token_hex(8)}"
-                    body = completion_body(self._base, prompt, Sampling(max_tokens=1), salt)
-                    await whole_reply(self._client, body)
-                    if (await asyncio.wait([stored], timeout=EVENT_SECONDS))[0]:
-                        return stored.result()
-            finally:
-                stored.cancel()
-                await asyncio.wait([stored])
-        raise SetupError(f"no KV events come: check vllm.eventsUrl, and its {_EVENTS_FLAG}")
+        return cache, has
 
     def _block_bytes(self, cache: dict[str, str], blocks: int, block_tokens: int) -> int:
         """Of one GPU if vLLM was told a size. If not, an estimate for all of them."""
@@ -252,36 +219,3 @@ class Handshake:
         width = 1 if "8" in cache.get("cache_dtype", "") else width
         shapes = self._shapes
         return 2 * shapes.layers * shapes.kv_heads * shapes.head_size * block_tokens * width
-
-    def _trial_adapter(self, module: str, rank: int, layers: Iterable[int]) -> PlainLora:
-        outputs, inputs = self._shapes.projection_shapes[module]
-        noise = torch.Generator().manual_seed(0)
-        a = torch.randn(rank, inputs, generator=noise) / inputs**0.5
-        b = torch.randn(outputs, rank, generator=noise) / 20 / rank**0.5
-        loras = {layer_path(layer, module): Lora(a, b, 1.0, None, None) for layer in layers}
-        return plain_lora(f"trial:{module}", loras, self._shapes.vocab_size)
-
-    async def _scores_with(self, adapter: PlainLora) -> tuple[Logprobs, ...]:
-        folder = self._folder / adapter.name
-        await asyncio.to_thread(adapter.write, folder)
-        try:
-            await self._client.load(adapter.name, folder)
-            try:
-                return await self._scores(adapter.name)
-            finally:
-                await self._client.unload(adapter.name)
-        finally:
-            await asyncio.to_thread(shutil.rmtree, folder)
-
-    async def _scores(self, model: str) -> tuple[Logprobs, ...]:
-        how = Sampling(max_tokens=1, steering=Steering(logprobs=5))
-        body = completion_body(model, _TRIAL_PROMPT, how, "lorakeet")
-        return (await whole_reply(self._client, body))[-1].logprobs
-
-
-async def _first_stored(batches: AsyncIterator[list[Json] | None]) -> Json:
-    async for batch in batches:
-        if stored := [e for e in batch or () if e["type"] == "BlockStored" and e["block_size"]]:
-            # A sliding window drops blocks that a hit does not need, so it is followed last.
-            return min(stored, key=lambda e: e.get("kv_cache_spec_kind") != "full_attention")
-    raise AssertionError("the stream has no end")

@@ -36,7 +36,6 @@ async def open_vllm(pool: PoolSettings, launch: Launch) -> AsyncIterator[VllmEng
         else:
             process = await stack.enter_async_context(run_vllm(pool, launch))
             client = await stack.enter_async_context(aclosing(VllmClient(process.url)))
-            log.info("starting vLLM, which logs to %s", process.log_file)
             await _until_healthy(client, process.require_alive)
         folder = state_dir / "vllm"
         server = await Handshake(client, pool, model_dir, shapes, folder).run()

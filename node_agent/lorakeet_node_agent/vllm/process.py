@@ -18,7 +18,7 @@ import torch
 from lorakeet_core.errors import SetupError, quoted
 from lorakeet_core.names import LOOPBACK, http_url
 from lorakeet_core.settings import PoolSettings
-from lorakeet_node_agent.launch import Launch
+from lorakeet_node_agent.launch import VLLM_LOG, Launch
 from lorakeet_node_agent.vllm import guardian
 from lorakeet_node_agent.vllm.arguments import ENVIRONMENT, server_arguments
 
@@ -55,7 +55,7 @@ async def run_vllm(pool: PoolSettings, launch: Launch) -> AsyncIterator[Process]
     # Not in the state folder, since a socket's path may have only about 100 bytes.
     with tempfile.TemporaryDirectory(prefix="lorakeet-") as sockets:
         arguments = server_arguments(pool, port, Path(sockets), on_cpu=not gpus)
-        with (log_file := Path(launch.state_dir, "vllm.log")).open("w") as log:
+        with (log_file := Path(launch.state_dir, VLLM_LOG)).open("w") as log:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-I", guardian.__file__),
                 *(python, "-P", "-m", SERVER_MODULE, f"--model={model}", *arguments),
@@ -78,7 +78,7 @@ def find_python(pool: PoolSettings) -> str:
         if not (found := shutil.which(Path(chosen).expanduser())):
             raise SetupError(f"vllm.python: there is no program {quoted(chosen)}")
         return str(Path(found).absolute())
-    if importlib.util.find_spec("vllm"):
+    if (spec := importlib.util.find_spec("vllm")) and spec.origin:  # Not just a folder so named.
         return sys.executable
     command = shutil.which("vllm")
     if command and (beside := shutil.which("python", path=Path(command).resolve().parent)):

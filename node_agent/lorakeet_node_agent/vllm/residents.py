@@ -8,8 +8,8 @@ other that is not known to have run since then runs for one token.
 import asyncio
 import itertools
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,10 @@ from lorakeet_core.wire import Sampling
 from lorakeet_node_agent.vllm.adapters import PlainLora
 from lorakeet_node_agent.vllm.client import Refusal, VllmClient
 from lorakeet_node_agent.vllm.completions import completion_body, whole_reply
+from lorakeet_node_agent.vllm.phases import Phases
+
+# For vLLM to notice a closed connection, so that the abort goes before what we send next.
+ABORT_SECONDS = 0.25
 
 
 @dataclass(eq=False)
@@ -34,14 +38,16 @@ class _Resident:
 @dataclass
 class Use:
     model: str
-    note_token: Callable[[], None]
+    note_token: Callable[[], None] = lambda: None
     has_finished: bool = False
 
 
 class Residents:
-    def __init__(self, client: VllmClient, base_model: str, slots: int, folder: Path) -> None:
+    def __init__(
+        self, client: VllmClient, base_model: str, slots: int, folder: Path, *, can_mix: bool
+    ) -> None:
         self._client, self._base_model, self._capacity = client, base_model, slots
-        self._folder = folder
+        self._folder, self._can_mix, self._phases = folder, can_mix, Phases()
         self._residents: list[_Resident] = []
         self._slots: dict[int, _Resident] = {}
         """Two adapters of one digest share a resident."""
@@ -54,29 +60,30 @@ class Residents:
             resident = next((r for r in self._residents if r.name == adapter.name), None)
             self._slots[slot] = resident or await self._add(adapter)
 
-    @contextmanager
-    def use(self, slot: int | None) -> Iterator[Use]:
+    def use(self, slot: int | None) -> AbstractAsyncContextManager[Use]:
         """Around a request."""
-        with self._use(None if slot is None else self._slots[slot]) as use:
-            yield use
+        return self._use(None if slot is None else self._slots[slot])
 
-    @contextmanager
-    def _use(self, resident: _Resident | None) -> Iterator[Use]:
-        if resident is None:
-            yield Use(self._base_model, lambda: None)
-            return
-        assert resident.name
-        sent = self._tick()
+    @asynccontextmanager
+    async def _use(self, resident: _Resident | None) -> AsyncIterator[Use]:
+        await self._phases.enter(self._can_mix or resident is None)
+        use, sent = Use(resident.name or "" if resident else self._base_model), self._tick()
 
         def note_token() -> None:
-            resident.ran_after = max(resident.ran_after, sent)
+            if resident:
+                resident.ran_after = max(resident.ran_after, sent)
 
-        use = Use(resident.name, note_token)
+        use.note_token = note_token
         try:
             yield use
         finally:
-            resident.idle_since = self._tick()
-            resident.may_linger |= not use.has_finished
+            if resident:
+                resident.idle_since = self._tick()
+                resident.may_linger |= not use.has_finished
+            if use.has_finished:
+                self._phases.leave()
+            else:
+                asyncio.get_running_loop().call_later(ABORT_SECONDS, self._phases.leave)
 
     async def _add(self, adapter: PlainLora) -> _Resident:
         folder = self._folder / adapter.name
@@ -118,7 +125,7 @@ class Residents:
         self._residents.remove(leaver)
 
     async def _run(self, resident: _Resident | None) -> None:
-        with self._use(resident) as use:
+        async with self._use(resident) as use:
             body = completion_body(use.model, [0], Sampling(max_tokens=1), "lorakeet")
             await whole_reply(self._client, body)
             use.note_token()

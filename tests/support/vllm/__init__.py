@@ -1,0 +1,1 @@
+"""Real vLLM, and tapes of it."""

@@ -1,0 +1,51 @@
+"""Starts real vLLM as a user would. `make test-vllm` names its interpreter."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx
+
+from lorakeet_core.settings import PoolSettings
+from lorakeet_node_agent.vllm import guardian
+from lorakeet_node_agent.vllm.arguments import ENVIRONMENT, server_arguments
+from lorakeet_node_agent.vllm.process import SERVER_MODULE
+from support.cluster import eventually
+from support.ports import free_port
+
+PYTHON = os.environ.get("LORAKEET_TEST_VLLM")
+# It starts sooner with nothing to compile.
+QUICK_ARGUMENT, QUICK_ENVIRONMENT = "--enforce-eager", {"TORCHDYNAMO_DISABLE": "1"}
+ONE_THREAD = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+
+
+@contextlib.contextmanager
+def real_vllm(model, settings, *more, without=(), port=None, env=ONE_THREAD | QUICK_ENVIRONMENT):
+    """Yields its URL. `without` has the starts of the arguments and variables to leave out."""
+    pool = PoolSettings.model_validate({"model": str(model), "engine": "vllm"} | settings)
+    port = port or free_port()
+    with tempfile.TemporaryDirectory() as sockets, tempfile.TemporaryFile("a+") as log:
+        usual = server_arguments(pool, port, Path(sockets), on_cpu=True)
+        arguments = [each for each in usual if not each.startswith(without)]
+        variables = {name: v for name, v in ENVIRONMENT.items() if not name.startswith(without)}
+        command = [PYTHON, "-m", SERVER_MODULE, f"--model={model}", *arguments, *more]
+        with subprocess.Popen(
+            [sys.executable, "-I", guardian.__file__, *command],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env=os.environ | variables | env,
+        ) as process:
+            url = f"http://127.0.0.1:{port}"
+            eventually(lambda: process.poll() is not None or _is_healthy(url), 600)
+            log.seek(0)
+            assert process.poll() is None, log.read()[-5000:]
+            yield url
+
+
+def _is_healthy(url):
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"{url}/health", trust_env=False).is_success

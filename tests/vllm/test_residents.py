@@ -1,0 +1,103 @@
+"""Against a model of vLLM's slots. tests/vllm/test_real.py shows the same of the real ones."""
+
+import asyncio
+import random
+from collections import Counter
+
+import pytest
+
+from lorakeet_core.errors import AdapterRefused
+from lorakeet_node_agent.vllm import residents
+from lorakeet_node_agent.vllm.adapters import PlainLora
+from lorakeet_node_agent.vllm.client import Refusal
+from lorakeet_node_agent.vllm.residents import Residents
+
+SLOTS = 4
+
+
+class Lru:
+    """A load or a step makes an adapter the newest, an unload frees nothing, and calls overtake."""
+
+    def __init__(self, rng, size):
+        self.rng, self.size, self.order, self.ids = rng, size, [], {}
+        self.calls, self.running = Counter(), Counter()
+
+    async def dawdle(self):
+        for _ in range(self.rng.randrange(4)):
+            await asyncio.sleep(0)
+
+    def touch(self, adapter):
+        self.order = [*(each for each in self.order if each != adapter), adapter][-self.size :]
+
+    async def load(self, name, folder):
+        await self.dawdle()
+        assert name not in self.ids and (folder / "adapter_config.json").exists()
+        if "unreadable" not in name:
+            self.touch(adapter := object())
+        if "un" in name:
+            raise Refusal(500, b"no")
+        self.ids[name] = adapter
+
+    async def unload(self, name):
+        await self.dawdle()
+        del self.ids[name]
+
+    async def step(self, model):
+        await self.dawdle()
+        if model != "base":
+            assert self.ids[model] in self.order, f"{model} was pushed out"
+            self.touch(self.ids[model])
+
+    async def complete(self, body):
+        self.calls[body["model"]] += 1
+        await self.run(body["model"], 1, lambda: None)
+        yield {"choices": [{"token_ids": [0], "finish_reason": "length"}]}
+
+    async def run(self, model, steps, note_token):
+        self.running[model == "base"] += 1
+        for _ in range(steps):
+            await self.step(model)
+            self.calls["mixed"] += all(self.running[kind] for kind in (True, False))
+            await self.dawdle()
+            note_token()
+        self.running[model == "base"] -= 1
+
+
+def adapter(name):
+    return PlainLora(name, "{}", b"", 1)
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_vllm_never_pushes_out_what_a_slot_holds(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(residents, "ABORT_SECONDS", 0.0)
+    rng, can_mix = random.Random(seed), bool(seed % 2)
+    vllm = Lru(rng, SLOTS + seed % 3 // 2)
+    slots = Residents(vllm, "base", SLOTS, tmp_path, can_mix=can_mix)
+
+    async def request(slot):
+        async with slots.use(slot) as use:
+            await vllm.run(use.model, rng.randint(1, 3), use.note_token)
+            use.has_finished = rng.random() < 0.8
+
+    async def churn(slot):
+        for _ in range(25):
+            try:
+                await slots.load(slot, adapter(rng.choice([*"abcdefg", "unreadable", "unfit"])))
+            except AdapterRefused:
+                continue
+            await asyncio.gather(*(request(rng.choice([slot, slot, None])) for _ in range(2)))
+
+    await slots.load(0, adapter("pin"))
+    await asyncio.gather(*map(churn, range(1, SLOTS)))
+    await request(0)
+    assert bool(vllm.calls["mixed"]) == can_mix
+    assert {folder.name for folder in tmp_path.iterdir()} == vllm.ids.keys()
+
+
+async def test_only_an_adapter_that_would_be_pushed_out_is_run(tmp_path):
+    vllm = Lru(random.Random(0), SLOTS)
+    slots = Residents(vllm, "base", SLOTS, tmp_path, can_mix=True)
+    await slots.load(0, adapter("pin"))
+    for number in range(33):
+        await slots.load(1 + number % 3, adapter(str(number)))
+    assert +vllm.calls == {"lorakeet-pin": 10}
