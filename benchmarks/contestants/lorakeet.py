@@ -53,8 +53,8 @@ def start(adapters: dict[str, Path], settings: list[str]) -> Iterator[Lorakeet]:
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         file.write("---\n".join(adapter_yaml(name, path) for name, path in adapters.items()))
         file.flush()
-        flags = [f"--set={setting}" for setting in ("dtype=float32", *settings)]
-        # The peers run on the CPU, so Lorakeet must too.
+        flags = [f"--set={setting}" for setting in settings]
+        # The peers run on the CPU, so Lorakeet must too. It is in float32 there.
         on_the_cpu = {"CUDA_VISIBLE_DEVICES": ""}
         with Cluster(
             file.name, "--model", SMOLLM, "--agents", 1, *flags, env=on_the_cpu

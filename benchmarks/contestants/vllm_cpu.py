@@ -13,12 +13,12 @@ from workload import LONG_PROMPT, RANK, REQUESTS, Reply, Request
 
 BASE = "base"
 FLAGS = ["--dtype=float32", "--enable-prefix-caching", "--disable-log-stats"]
+CACHE_SIZE = {"VLLM_CPU_KVCACHE_SPACE": "2"}
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": HOST,
     "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_KVCACHE_SPACE": "2",
     # Its LoRA path makes huge temporaries. Without tcmalloc, these keep glibc from handing each
     # back to the kernel and faulting it in again.
     "MALLOC_MMAP_MAX_": "0",
@@ -49,6 +49,12 @@ def start(installed: Path, model: Path, adapters: dict[str, Path]) -> Iterator[V
         *("--enable-lora", "--max-loras", len(adapters), "--max-lora-rank", RANK),
         *("--lora-modules", *(f"{name}={folder}" for name, folder in adapters.items())),
     ]
+    with serve(command, environment(installed) | CACHE_SIZE) as (url, tree):
+        yield Vllm(url, tree)
+
+
+def environment(installed: Path) -> dict[str, str]:
+    """The one in which it is fastest."""
     cores = sorted(os.sched_getaffinity(0))[: usable_cores()]
     binding = {"VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores))}
     # Intel's OpenMP comes with this build, and tcmalloc is used where the system has it.
@@ -56,5 +62,4 @@ def start(installed: Path, model: Path, adapters: dict[str, Path]) -> Iterator[V
         print("vLLM runs without tcmalloc, which is faster: install libtcmalloc-minimal4")
     libraries = [allocator, *installed.glob("lib/libiomp5.so")]
     preload = {"LD_PRELOAD": ":".join(str(library) for library in libraries if library)}
-    with serve(command, ENVIRONMENT | binding | preload) as (url, tree):
-        yield Vllm(url, tree)
+    return ENVIRONMENT | binding | preload

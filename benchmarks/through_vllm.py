@@ -1,0 +1,113 @@
+"""`make bench-vllm`: one vLLM server, called directly and through router and agent."""
+
+import argparse
+import signal
+import tempfile
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httpx
+from transformers.utils.logging import disable_progress_bar
+
+from contestants import lorakeet, vllm_cpu
+from contestants.contestant import Contestant
+from contestants.streaming import stream_all
+from figures import machine, ratios, report
+from lorakeet_cli.models import find_model
+from support.models import SMOLLM
+from support.vllm.server import PYTHON, real_vllm
+from workload import LONG_PROMPT, RANK, REQUESTS, Reply, Request, make_adapters, new_request
+
+SLOTS = 8
+SIZES = {"slots": SLOTS, "maxRank": RANK, "maxSeqs": REQUESTS, "maxModelLen": LONG_PROMPT}
+
+
+@dataclass
+class Workload:
+    title: str
+    adapters: int
+    tokens_in: int
+    tokens_out: int
+    rates: dict[str, list[float]] = field(default_factory=dict)
+    texts: dict[str, list[str]] = field(default_factory=dict)
+
+    def run(self, contestant: Contestant, adapters: list[str], seed: int) -> None:
+        names = adapters[: self.adapters] or [None]
+        # The other way of calling has left its own names in vLLM's slots.
+        contestant.generate([new_request(name, "warm", 1, 1) for name in names[:SLOTS]])
+        sizes = self.tokens_in, self.tokens_out
+        replies = contestant.generate(
+            [
+                new_request(names[n % len(names)], f"{self.title} {seed} {n}", *sizes)
+                for n in range(REQUESTS)
+            ]
+        )
+        if seed >= 0:
+            seconds = max(reply.arrivals[-1] for reply in replies)
+            self.rates.setdefault(contestant.name, []).append(REQUESTS * self.tokens_out / seconds)
+            self.texts.setdefault(contestant.name, []).extend(reply.text for reply in replies)
+
+    def show(self) -> None:
+        print(f"{self.title}: {REQUESTS} at once, {self.tokens_in} in and {self.tokens_out} out")
+        for name, rates in self.rates.items():
+            report(name, rates, "tok/s")
+        report("ratio", ratios(self.rates[lorakeet.Lorakeet.name], self.rates[Direct.name]), "x")
+        same = [ours == theirs for ours, theirs in zip(*self.texts.values(), strict=True)]
+        print(f"  {sum(same)} of {len(same)} replies are the same")
+
+
+WORKLOADS = {
+    "mixed": Workload(f"{SLOTS} adapters in {SLOTS} slots", SLOTS, 256, 64),
+    "swapping": Workload(f"{REQUESTS} adapters through {SLOTS} slots", REQUESTS, 256, 64),
+    "decoding": Workload("The base model", 0, 16, 256),
+}
+
+
+class Direct:
+    name = "vLLM directly"
+
+    def __init__(self, url: str, model: Path, adapters: dict[str, Path]) -> None:
+        self._url, self._base = url, str(model)
+        for name, folder in adapters.items():
+            body = {"lora_name": name, "lora_path": str(folder)}
+            httpx.post(
+                f"{url}/v1/load_lora_adapter", json=body, timeout=60, trust_env=False
+            ).raise_for_status()
+
+    def turn(self, race: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def generate(self, requests: list[Request]) -> list[Reply]:
+        addresses = [{"model": request.adapter or self._base} for request in requests]
+        return stream_all(self._url, requests, addresses)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make bench-vllm ARGS=", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=WORKLOADS)
+    options = parser.parse_args()
+    workloads = [each for name, each in WORKLOADS.items() if options.only in (None, name)]
+    # A suspended server would outlive us, so these must unwind as Ctrl-C does.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
+    disable_progress_bar()
+    print(f"{machine()}\nMedian (lowest to highest) of {options.rounds} rounds")
+    model, environment = find_model(SMOLLM), vllm_cpu.environment(Path(PYTHON).parents[1])
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        adapters = make_adapters(Path(folder), REQUESTS)
+        url = stack.enter_context(real_vllm(model, SIZES, env=environment))
+        settings = ["engine=vllm", f"vllm.url={url}", *(f"{k}={v}" for k, v in SIZES.items())]
+        ours = stack.enter_context(lorakeet.start(adapters, settings))
+        contestants = [Direct(url, model, adapters), ours]
+        for workload in workloads:
+            for seed in range(-1, options.rounds):  # The first warms up.
+                for contestant in contestants[:: -1 if seed % 2 else 1]:
+                    with contestant.turn(workload.title):
+                        workload.run(contestant, list(adapters), seed)
+            workload.show()
+
+
+if __name__ == "__main__":
+    main()
