@@ -11,7 +11,6 @@ import httpx
 from transformers.utils.logging import disable_progress_bar
 
 from contestants import lorakeet, vllm_cpu
-from contestants.contestant import Contestant
 from contestants.streaming import stream_all
 from figures import machine, ratios, report
 from lorakeet_cli.models import find_model
@@ -31,28 +30,31 @@ class Workload:
     tokens_out: int
     rates: dict[str, list[float]] = field(default_factory=dict)
     texts: dict[str, list[str]] = field(default_factory=dict)
+    costs: list[float] = field(default_factory=list)
 
-    def run(self, contestant: Contestant, adapters: list[str], seed: int) -> None:
+    def run(self, caller: "Direct | lorakeet.Lorakeet", adapters: list[str], seed: int) -> None:
         names = adapters[: self.adapters] or [None]
-        # The other way of calling has left its own names in vLLM's slots.
-        contestant.generate([new_request(name, "warm", 1, 1) for name in names[:SLOTS]])
-        sizes = self.tokens_in, self.tokens_out
-        replies = contestant.generate(
-            [
-                new_request(names[n % len(names)], f"{self.title} {seed} {n}", *sizes)
-                for n in range(REQUESTS)
-            ]
-        )
+        # The other caller has left its own names in vLLM's slots.
+        caller.generate([new_request(name, "warm", 1, 1) for name in names[:SLOTS]])
+        sizes, tokens = (self.tokens_in, self.tokens_out), REQUESTS * self.tokens_out
+        requests = [
+            new_request(names[n % len(names)], f"{self.title} {seed} {n}", *sizes)
+            for n in range(REQUESTS)
+        ]
+        before, replies = caller.cpu_seconds(), caller.generate(requests)
         if seed >= 0:
             seconds = max(reply.arrivals[-1] for reply in replies)
-            self.rates.setdefault(contestant.name, []).append(REQUESTS * self.tokens_out / seconds)
-            self.texts.setdefault(contestant.name, []).extend(reply.text for reply in replies)
+            self.rates.setdefault(caller.name, []).append(tokens / seconds)
+            self.texts.setdefault(caller.name, []).extend(reply.text for reply in replies)
+            if spent := caller.cpu_seconds() - before:
+                self.costs.append(1000 * spent / tokens)
 
     def show(self) -> None:
         print(f"{self.title}: {REQUESTS} at once, {self.tokens_in} in and {self.tokens_out} out")
         for name, rates in self.rates.items():
             report(name, rates, "tok/s")
         report("ratio", ratios(self.rates[lorakeet.Lorakeet.name], self.rates[Direct.name]), "x")
+        report("router's and agent's CPU", self.costs, "ms/tok")
         same = [ours == theirs for ours, theirs in zip(*self.texts.values(), strict=True)]
         print(f"  {sum(same)} of {len(same)} replies are the same")
 
@@ -77,6 +79,10 @@ class Direct:
 
     def turn(self, race: str) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def cpu_seconds(self) -> float:
+        """Nothing stands before vLLM."""
+        return 0.0
 
     def generate(self, requests: list[Request]) -> list[Reply]:
         addresses = [{"model": request.adapter or self._base} for request in requests]

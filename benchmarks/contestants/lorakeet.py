@@ -33,6 +33,9 @@ class Lorakeet:
         addresses = [{"model": request.adapter or SMOLLM} for request in requests]
         return stream_all(self._cluster.url, requests, addresses)
 
+    def cpu_seconds(self) -> float:
+        return self._tree.cpu_seconds()
+
     def peak_memory(self) -> int:
         """The agent's, in bytes."""
         (pid,) = re.findall(r"is up after .*\(pid (\d+)", self._cluster.output)

@@ -29,6 +29,11 @@ class ProcessTree:
     def kill(self) -> None:
         self._each(psutil.Process.kill)
 
+    def cpu_seconds(self) -> float:
+        times: list[float] = []
+        self._each(lambda process: times.extend(process.cpu_times()[:2]))
+        return sum(times)
+
     @contextmanager
     def running(self) -> Iterator[None]:
         self.resume()
