@@ -1,0 +1,1 @@
+"""The requests that `lorakeet bench` sends and `lorakeet simulate` imagines."""

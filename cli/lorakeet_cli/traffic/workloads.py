@@ -1,0 +1,95 @@
+"""Synthetic traffic. Requests arrive at random, whether or not the earlier ones have ended."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from lorakeet_cli.traffic.popularity import DEFAULT_ZIPF, Popularity
+from lorakeet_cli.traffic.trace import Request, Trace
+from lorakeet_core.block_keys import BLOCK_TOKENS
+
+Blocks = tuple[int, ...]
+Prompts = Iterator[tuple[str | None, Blocks]]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Prompts are made of whole blocks, so their parts are rounded up to those."""
+
+    requests: int = 200
+    rate: float = 1.0
+    """Requests a second."""
+    adapters: Sequence[str] = ()
+    """The most popular first."""
+    zipf: float = DEFAULT_ZIPF
+    conversations: int = 32
+    """Chats that are open at a time, or documents."""
+    turns: int = 6
+    context_tokens: int = 512
+    """A chat's own opening, a document, or the body of a unique prompt."""
+    question_tokens: int = 32
+    reply_tokens: int = 32
+    seed: int = 0
+
+
+class _Writer:
+    def __init__(self, shape: Shape) -> None:
+        self.shape, self.rng = shape, random.Random(f"prompts {shape.seed}")
+        self._popularity = Popularity(shape.adapters, shape.zipf, self.rng)
+        self._ids = itertools.count()
+
+    def text(self, tokens: int) -> Blocks:
+        return tuple(itertools.islice(self._ids, -(-tokens // BLOCK_TOKENS)))
+
+    def opening(self) -> tuple[str | None, Blocks]:
+        return self._popularity.draw(), self.text(self.shape.context_tokens)
+
+    def question(self) -> Blocks:
+        return self.text(self.shape.question_tokens)
+
+
+def _chats(writer: _Writer) -> Prompts:
+    """A turn repeats the chat so far, with a scripted reply in place of the model's."""
+    shape, rng = writer.shape, writer.rng
+    # The first chats are cut short at random, so that they do not all end together.
+    chats = [(*writer.opening(), rng.randint(1, shape.turns)) for _ in range(shape.conversations)]
+    while True:
+        # Among the half that has waited longest, so that its last turn has had time to end.
+        adapter, blocks, turns = chats.pop(rng.randrange(-(-len(chats) // 2)))
+        yield adapter, (blocks := blocks + writer.question())
+        if turns > 1:
+            chats.append((adapter, blocks + writer.text(shape.reply_tokens), turns - 1))
+        else:
+            chats.append((*writer.opening(), shape.turns))
+
+
+def _documents(writer: _Writer) -> Prompts:
+    documents = [writer.opening() for _ in range(writer.shape.conversations)]
+    while True:
+        for adapter, blocks in documents:
+            yield adapter, blocks + writer.question()
+        writer.rng.shuffle(documents)
+
+
+def _unique(writer: _Writer) -> Prompts:
+    while True:
+        adapter, blocks = writer.opening()
+        yield adapter, blocks + writer.question()
+
+
+WORKLOADS: dict[str, Callable[[_Writer], Prompts]] = {
+    "chat": _chats,
+    "documents": _documents,
+    "unique": _unique,
+}
+
+
+def make_trace(workload: str, shape: Shape) -> Trace:
+    """Another rate gives the same requests in the same order."""
+    rng, at, requests = random.Random(f"arrivals {shape.seed}"), 0.0, []
+    for adapter, blocks in itertools.islice(WORKLOADS[workload](_Writer(shape)), shape.requests):
+        tokens = len(blocks) * BLOCK_TOKENS
+        requests.append(Request(at, tokens, shape.reply_tokens, blocks, adapter))
+        at += rng.expovariate(shape.rate)
+    return Trace(requests, BLOCK_TOKENS)
