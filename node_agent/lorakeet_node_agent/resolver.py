@@ -24,16 +24,16 @@ from lorakeet_node_agent.turns import Turns
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 1.0, 60.0
 # A refused source is read again when its files change, or else after this long.
 REREAD_FOLDER_SECONDS = 60.0
+# No look at the source shows that these have passed.
+_ABOUT_THE_AGENT = {"LoadFailed", "StoreFull"}
 # These say nothing of the files, so the same files are tried again.
-_NOT_ABOUT_FILES = {
-    "LoadFailed",
+_NOT_ABOUT_FILES = _ABOUT_THE_AGENT | {
     "SourceChanging",
     "SourceDenied",
     "SourceNotAllowed",
     "SourceNotFound",
     "SourceUnavailable",
     "SourceUnreadable",
-    "StoreFull",
 }
 
 
@@ -83,7 +83,10 @@ class Resolver:
             if not is_news and not local_path(place.uri):
                 # Some servers describe the same file differently each time.
                 await self._access.pause(place, terms, next(rereads))
-            await self._wait_for_change(place, terms, seen)
+            seconds = REREAD_FOLDER_SECONDS if local_path(place.uri) else REREAD_REMOTE_SECONDS
+            if resolution.failure and resolution.failure.code in _ABOUT_THE_AGENT:
+                seconds = next(pauses)
+            await self._wait_for_change(place, terms, seen, seconds)
 
     def _report(self, resolution: Resolution) -> None:
         if self.resolutions.get(resolution.order) != resolution:
@@ -161,9 +164,11 @@ class Resolver:
             self._report(Resolution(order.id, failure=Failure("ArchiveFailed", message)))
             await self._access.pause(place, terms, next(pauses))
 
-    async def _wait_for_change(self, place: Place, terms: object, seen: Listing | Failure) -> None:
+    async def _wait_for_change(
+        self, place: Place, terms: object, seen: Listing | Failure, seconds: float
+    ) -> None:
         is_folder, pauses = local_path(place.uri) is not None, _pauses()
-        until = time.monotonic() + (REREAD_FOLDER_SECONDS if is_folder else REREAD_REMOTE_SECONDS)
+        until = time.monotonic() + seconds
         while time.monotonic() < until:
             pause = FIRST_PAUSE_SECONDS if is_folder else next(pauses)
             if await self._access.pause(place, terms, pause) or await self._look(place) != seen:

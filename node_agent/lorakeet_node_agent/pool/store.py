@@ -1,6 +1,7 @@
 """The agent's own copies of adapter files: `v1/<digest>/`, published whole and never changed."""
 
 import asyncio
+import errno
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -89,14 +90,15 @@ class RevisionStore:
     @contextmanager
     def draft(self, need: Need) -> Iterator[Draft]:
         """Unless it is published, it is erased."""
-        folder = Path(tempfile.mkdtemp(dir=self._incoming))
-        draft = Draft(folder, lambda size: self._make_room(draft, size, need))
-        self._drafts.append(draft)
-        try:
-            yield draft
-        finally:
-            self._drafts.remove(draft)
-            shutil.rmtree(folder, ignore_errors=True)
+        with _full_disk_refused():
+            folder = Path(tempfile.mkdtemp(dir=self._incoming))
+            draft = Draft(folder, lambda size: self._make_room(draft, size, need))
+            self._drafts.append(draft)
+            try:
+                yield draft
+            finally:
+                self._drafts.remove(draft)
+                shutil.rmtree(folder, ignore_errors=True)
 
     def publish(self, draft: Path, digest: str) -> None:
         if digest not in self:
@@ -142,6 +144,21 @@ class RevisionStore:
         if need > Need.HISTORY:
             spare += [digest for digest in history if digest in self]
         return [digest for digest in spare if digest not in protected]
+
+
+@contextmanager
+def _full_disk_refused() -> Iterator[None]:
+    """Whoever was copying takes any failure for the fault of its source or peer."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause:
+            if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+                message = f"the disk of the agent's store is full ({cause.strerror})"
+                raise AdapterRefused("StoreFull", message) from None
+            cause = cause.__context__
+        raise
 
 
 def folder_size(folder: Path) -> int:
