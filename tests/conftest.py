@@ -25,7 +25,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 def pytest_collection_modifyitems(items):
     """Tests that share a costly fixture go to one worker."""
     for item in items:
-        is_heavy = item.path.parent.name == "cluster" or "stages" in item.fixturenames
+        is_heavy = item.path.parent.name == "cluster" or {"plane", "stages"} & {*item.fixturenames}
         group = "cluster" if is_heavy else f"{item.path.parent.name}.{item.path.stem}"
         group = "compatibility" if item.path.parent.name == "compatibility" else group
         item.add_marker(pytest.mark.xdist_group(group))
@@ -129,3 +129,23 @@ def authority():
     import trustme
 
     return trustme.CA()
+
+
+@pytest.fixture(scope="session")
+def plane(programs, tmp_path_factory):
+    from support.kube.control_plane import ControlPlane
+
+    with ControlPlane(tmp_path_factory.mktemp("control-plane")) as plane:
+        yield plane
+
+
+@pytest.fixture(scope="session")
+def install(plane, tiny_model, tmp_path_factory):
+    """Makes a release from layers of values. Each pod's log is in pytest's `pods` folder."""
+    from support.kube.kubelet import Kubelet
+    from support.kube.release import Release
+
+    with Kubelet(plane, tmp_path_factory.mktemp("pods")) as kubelet:
+        yield lambda *values: Release(
+            kubelet, tmp_path_factory.mktemp("release"), tiny_model, *values
+        )

@@ -40,7 +40,8 @@ class Container:
         self._renames |= {path: str(folder) for path, folder in folders.items()}
         environment = {
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.defpath]),
-            "PYTHONPATH": str(POD_SITE),
+            # With the tests' own, so that pods run the code that the tests import.
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(POD_SITE), os.getenv("PYTHONPATH")])),
             "TMPDIR": str(tmp),
             "HOME": str(tmp),
             "XDG_CACHE_HOME": str(shared),

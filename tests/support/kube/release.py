@@ -78,6 +78,11 @@ class Release:
         eventually(lambda: not self.kubelet.pods())
         assert "Traceback" not in self.logs(), self.logs()
 
+    def with_volume(self, name, folder):
+        """Before it is entered: every agent gets the folder as /mnt/NAME."""
+        self._values.append({"agent": {"volumes": {name: self._claim(folder)}}})
+        return self
+
     def logs(self):
         pods = self.kubelet.history[self._first_pod :]
         return "\n".join(f"--- {pod.name}\n{pod.output}" for pod in pods)

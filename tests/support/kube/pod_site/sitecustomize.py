@@ -13,3 +13,15 @@ if os.environ.get("STAND_IN_ENGINE"):
     import stand_in_engine
 
     sys.modules["lorakeet_node_agent.engine.torch_engine"] = stand_in_engine
+
+if os.environ.get("SMALL_ROUTER_CACHES"):
+    # No setting has these. At full size they take hours to fill, which looks like a leak.
+    from unittest.mock import patch
+
+    for name, size in {
+        "text.prompt_cache.PromptCache.__init__.__defaults__": (2**19,),
+        "text.words.CAPACITY_WORDS": 2000,
+        "journal.recollection.MOST_SERVED": 500,
+        "journal.recollection.MOST_OF_EACH_OTHER": 50,
+    }.items():
+        patch(f"lorakeet_router.{name}", size).start()

@@ -1,0 +1,158 @@
+"""Judges a history. docs/soak.md gives each rule in words."""
+
+import math
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+
+MIB = 2**20
+COMPONENTS, TIERS = ("agent", "router", "operator", "redis"), ("device", "ram", "fast", "cold")
+# The share of a run before memory is judged.
+WARM_UP = 0.4
+# A short run is all warm-up, so only a gross leak can show in it.
+GROWTH_BYTES, GROWTH_BYTES_IF_SHORT = 8 * MIB, 64 * MIB
+AGENT_OUTAGES = ("kill_agent", "pause_agent", "hang_agent")
+
+
+def is_long(seconds):
+    return seconds >= 300
+
+
+def wrong_replies(history):
+    return [request for request in history.requests if request.wrong]
+
+
+def _states_during(request, history):
+    """Each change whose result the request may have met, with the change before it."""
+    changes = [change for change in history.changes if change.model == request.model]
+    for before, change, after in zip([None, *changes], changes, [*changes[1:], None], strict=False):
+        if change.began <= request.ended and request.sent <= (after.done if after else math.inf):
+            yield before, change
+
+
+def stale_replies(history):
+    """Also those of a revision that was never the model's."""
+    return [
+        request
+        for request in history.requests
+        if request.status == 200
+        and request.revision not in {c.revision for _, c in _states_during(request, history)}
+    ]
+
+
+def excuse(request, history):
+    """Why its error is a right answer, or None."""
+    if request.error == "connection" and any(
+        fault.kind == "kill_router"
+        and fault.pid == request.router_pid
+        and fault.began <= request.ended
+        for fault in history.faults
+    ):
+        return "cut: its router was killed"
+    answer = request.status, request.error
+    for before, change in _states_during(request, history):
+        if answer == (404, "model_not_found") and change.revision is None:
+            return "404: its adapter was deleted"
+        is_new = before is not None and before.revision is None
+        if answer == (503, "model_not_ready") and is_new and request.sent <= change.done:
+            return "503: its adapter was created again, and not yet Ready"
+    return None
+
+
+def failed_requests(history):
+    return [r for r in history.requests if r.error and not excuse(r, history)]
+
+
+def _outages_during(sample, history):
+    return [
+        fault
+        for fault in history.faults
+        if fault.kind in AGENT_OUTAGES
+        and fault.began <= sample.answered
+        and sample.asked <= fault.ended
+    ]
+
+
+def judged_pin_samples(history):
+    """A router that has just started or woken may not hear a sound agent yet."""
+    return [
+        sample
+        for sample in history.pins
+        if {agent for agent, pins in sample.pins.items() if pins is None}
+        <= {fault.pod for fault in _outages_during(sample, history)}
+    ]
+
+
+def lost_pins(history, replicas):
+    lost = []
+    for sample in judged_pin_samples(history):
+        outages = _outages_during(sample, history)
+        for name, wanted in replicas.items():
+            held = sum(name in (pins or ()) for pins in sample.pins.values())
+            if held < wanted - any(name in fault.pins for fault in outages):
+                lost.append((name, sample))
+    return lost
+
+
+@dataclass
+class Life:
+    """A process's resident bytes in the first and last quarter of the time after warm-up."""
+
+    component: str
+    pod: str
+    first: float
+    last: float
+
+
+def lives(history):
+    """Of the processes that ran from the end of warm-up to the end."""
+    start = history.began + WARM_UP * (history.ended - history.began)
+    quarter = (history.ended - start) / 4
+    by_process = defaultdict(list)
+    for sample in history.memory:
+        by_process[sample.component, sample.pod, sample.pid].append(sample)
+    found = []
+    for (component, pod, _), samples in sorted(by_process.items()):
+        first = [s.bytes for s in samples if start <= s.time <= start + quarter]
+        last = [s.bytes for s in samples if s.time >= history.ended - quarter]
+        if samples[0].time <= start and first and last:
+            found.append(Life(component, pod, statistics.median(first), statistics.median(last)))
+    return found
+
+
+def memory_faults(history, seconds):
+    found = lives(history)
+    if not is_long(seconds):
+        # One that was killed in it may still be loading its libraries.
+        killed = {fault.pod for fault in history.faults if fault.kind.startswith("kill")}
+        spared = (life for life in found if life.pod not in killed)
+        return [life for life in spared if life.last - life.first > GROWTH_BYTES_IF_SHORT]
+    unjudged = set(COMPONENTS) - {life.component for life in found}
+    return [life for life in found if life.last - life.first > GROWTH_BYTES] + [
+        f"no {component} lived long enough to be judged" for component in sorted(unjudged)
+    ]
+
+
+def untested(history, kinds):
+    """What a run must have had for its silence to mean anything."""
+    requests, done = history.requests, {f.kind for f in history.faults if f.ended < math.inf}
+    had = {kind: kind in done for kind in kinds}
+    had |= {f"a hit in {tier}": history.hit_tokens[tier] for tier in TIERS}
+    had["a checked reply"] = any(request.tokens for request in requests)
+    had["a client that hung up"] = any(request.has_hung_up for request in requests)
+    had["pins in sight"] = len(judged_pin_samples(history)) > len(history.pins) / 2
+    return [what for what, happened in had.items() if not happened]
+
+
+def violations(history, replicas, kinds, seconds):
+    """Empty if the soak passes."""
+    found = {
+        "the test's own threads": history.crashes,
+        "wrong replies": wrong_replies(history),
+        "stale replies": stale_replies(history),
+        "failed requests": failed_requests(history),
+        "lost pins": lost_pins(history, replicas),
+        "memory": memory_faults(history, seconds),
+        "never happened": untested(history, kinds),
+    }
+    return {check: cases for check, cases in found.items() if cases}
