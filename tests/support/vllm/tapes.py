@@ -45,6 +45,8 @@ def taped_vllm(name, model, settings, *more, **options):
 class Site:
     """On a thread of its own, so that any test can call it."""
 
+    port = 0
+
     def __init__(self, name, model):
         self.tape, self.model = TAPES / f"{name}.jsonl", str(model)
         self.context = zmq.asyncio.Context()
@@ -71,7 +73,7 @@ class Site:
         app.router.add_route("*", "/{path:.*}", self.answer)
         self.server = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self.server.setup()
-        await web.TCPSite(self.server, "127.0.0.1", 0).start()
+        await web.TCPSite(self.server, "127.0.0.1", self.port).start()
         self.url = f"http://127.0.0.1:{self.server.addresses[0][1]}"
 
     async def close(self):
