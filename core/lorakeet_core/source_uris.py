@@ -27,7 +27,7 @@ HUB_URI = re.compile(
 )
 # A password may hold a slash, and a mistyped uri may lack one, or its scheme.
 _PRIVATE_PARTS = re.compile(
-    r"(?s)([^:/]+:/+|)([^/?#:@\[]*:(?!\d*(?:[/?#]|$)).*@|[^/?#]*@)?([^?]*)(\?.*)?"
+    r"(?s)([^:/?]+:/+|//|)([^/?#:@\[]*:(?!\d*(?:[/?#]|$)).*@|[^/?#]*@)?([^?]*)(\?.*)?"
 )
 _MISTYPED = re.compile(r"(?i)\s*(?:hf|s3|https?|file):/|[^?]*\?[-\w]+=")
 _PUBLIC_FORM = re.compile(r"(?!file:)[^?]*\?hidden-[0-9a-f]{32}")
@@ -54,6 +54,11 @@ def public_uri(uri: str) -> str:
     if parts is None or not (parts[2] or parts[4]) or (has_hidden_part(uri) and not parts[2]):
         return uri
     mark = hashlib.sha256(uri.encode(errors="replace")).hexdigest()[:32]
+    while parts[2]:  # What is left may look like a password in its turn.
+        # An `@` after a `?` may end a password, or lie in a query that goes on.
+        rest = "" if "?" in parts[2] else parts[3]
+        parts = _PRIVATE_PARTS.fullmatch(parts[1] + rest)
+        assert parts
     return f"{parts[1]}{parts[3]}?hidden-{mark}"
 
 
@@ -78,7 +83,11 @@ def _folder_form(uri: str, *, with_revision: bool = False) -> str | None:
     """None if a server might take it to mean another place than it seems to."""
     if path := local_path(uri):
         uri = "file://" + posixpath.normpath("/" + path.lstrip("/"))
-    elif uri.startswith("file:") or re.match(r"https://[^/?#]*[@\\]", uri):
+    elif (
+        uri.startswith("file:")
+        or re.match(r"https://[^/?#]*[@\\]", uri)
+        or re.search(r"[\t\n\r]", uri)
+    ):
         return None
     else:
         uri = re.split(r"[?#]" if uri.startswith(HTTPS) else r"\?", uri)[0]

@@ -5,8 +5,9 @@ versions them. To tolerate one release of skew, give a new field a default and n
 an old one means.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from lorakeet_core.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.errors import Failure
@@ -35,6 +36,24 @@ SettingValue = bool | int | str
 Overrides = dict[str, SettingValue]
 """One pool's, by the keys of `overrides.LIVE_SETTINGS`."""
 Level = Literal["absent", "disk", "ram", "slot"]
+
+
+@dataclass(frozen=True)
+class _Within:
+    """Bounds that `codec` has pydantic check natively, though this module never imports it."""
+
+    least: float
+    most: float
+
+    def __get_pydantic_core_schema__(self, kind: type, schema_of: Callable[[type], Any]) -> Any:
+        return schema_of(kind) | {"ge": self.least, "le": self.most}
+
+
+# Routers divide by these and average them over a pool, so one agent's could stop them all.
+Whole = Annotated[int, _Within(-(2**63), 2**64 - 1)]
+"""All that MessagePack has. Digits sent as text would be read as a number of any size."""
+Positive = Annotated[int, _Within(1, 2**64 - 1)]
+Seconds = Annotated[float, _Within(0, 1e12)]
 
 
 @dataclass(frozen=True, order=True)
@@ -231,7 +250,7 @@ class Timings:
     prefill: float = 0.0
     adapter_level: Level = "slot"
     """Where its adapter was when it came."""
-    hit_tokens: dict[str, int] = field(default_factory=dict)
+    hit_tokens: dict[str, Whole] = field(default_factory=dict)
     """By the tier that they came from."""
 
 
@@ -240,15 +259,15 @@ class Logprobs:
     """The model's own, before any steering or temperature."""
 
     chosen: float
-    top: tuple[tuple[int, float], ...] = ()
+    top: tuple[tuple[Whole, float], ...] = ()
 
 
 @dataclass(frozen=True)
 class Output:
     """A piece of a reply. One with no tokens, finish or failure is a heartbeat."""
 
-    tokens: tuple[int, ...] = ()
-    cached_tokens: int = 0
+    tokens: tuple[Whole, ...] = ()
+    cached_tokens: Whole = 0
     """Until the output that finishes the reply, it may be an estimate."""
     finish: Literal["stop", "length", "abort"] | None = None
     failure: Failure | None = None
@@ -314,26 +333,28 @@ class OwnTokenizer:
 class AgentInfo:
     """What stays the same for as long as an agent's process lives."""
 
-    pid: int
+    pid: Whole
     model_identity: str
     tokenizer: str
-    vocab_size: int
-    max_model_len: int
-    max_seqs: int
-    slots: int
-    max_pinned: int
+    vocab_size: Whole
+    max_model_len: Whole
+    max_seqs: Positive
+    slots: Whole
+    max_pinned: Whole
     name: str = ""
     serves_own_tokenizers: bool = False
     keeps_history: bool = False
     """It also reads remote sources, recalls revisions and writes the archive."""
     takes_packed_prompts: bool = False
-    device_bytes: int = 0
+    device_bytes: Whole = 0
     """What it has allocated for KV, which no override can exceed."""
     steers: bool = False
-    block_tokens: int = BLOCK_TOKENS
+    block_tokens: Positive = BLOCK_TOKENS
     """Its engine reuses a prefix in multiples of this."""
     needs_tag_ids: bool = False
     """Its engine matches an added token such as <tool_call> by id, and never as text."""
+    step_tokens: Whole = 0
+    """The most prompt tokens in one step, or 0 if its engine does not say."""
 
 
 @dataclass(frozen=True)
@@ -345,7 +366,7 @@ class Holding:
     pinned: bool = False
     warmed: bool = False
     failure: Failure | None = None
-    vocab_size: int | None = None
+    vocab_size: Whole | None = None
     tokenizer: str | None = None
     """The digest of its `OwnTokenizer`. Both fields are None until the agent knows."""
     tokenizer_failure: Failure | None = None
@@ -369,51 +390,51 @@ class Resolution:
 class Load:
     """Work accepted and not yet done."""
 
-    requests: int = 0
-    prefill_tokens: int = 0
-    decode_tokens: int = 0
+    requests: Whole = 0
+    prefill_tokens: Whole = 0
+    decode_tokens: Whole = 0
 
 
 @dataclass(frozen=True)
 class Rates:
     """Measured seconds."""
 
-    step: float = 0.0
+    step: Seconds = 0.0
     """A decoding step of one sequence."""
-    decode_token: float = 0.0
+    decode_token: Seconds = 0.0
     """What each further sequence adds to a step."""
-    prefill_token: float = 0.0
-    fetch: float = 0.0
+    prefill_token: Seconds = 0.0
+    fetch: Seconds = 0.0
     """An adapter's way from a peer or its source to the disk store."""
-    read: float = 0.0
+    read: Seconds = 0.0
     """From the store to host RAM."""
-    copy: float = 0.0
+    copy: Seconds = 0.0
     """From host RAM to a slot."""
 
 
 @dataclass(frozen=True)
 class TierStats:
-    bytes: int = 0
-    hit_tokens: int = 0
-    written_bytes: int = 0
-    dropped: int = 0
-    size: int = 0
-    spills: int = 0
+    bytes: Whole = 0
+    hit_tokens: Whole = 0
+    written_bytes: Whole = 0
+    dropped: Whole = 0
+    size: Whole = 0
+    spills: Whole = 0
     """Conversations that it took from a level above."""
-    read_bytes: int = 0
-    drops: dict[str, int] = field(default_factory=dict)
+    read_bytes: Whole = 0
+    drops: dict[str, Whole] = field(default_factory=dict)
     """Blocks, by reason."""
-    faults: dict[str, int] = field(default_factory=dict)
+    faults: dict[str, Whole] = field(default_factory=dict)
     failing: bool = False
-    restore_token: float | None = None
+    restore_token: Seconds | None = None
     """Measured seconds, or 0 before the first restore. None if the agent would not read it now."""
-    held_bytes: int = 0
+    held_bytes: Whole = 0
     """Of the device: what requests are using, and cannot be evicted."""
-    budget_left: int | None = None
+    budget_left: Whole | None = None
     """Of a disk with a daily write budget: the bytes that it may write now."""
-    restore_seconds: float | None = None
+    restore_seconds: Seconds | None = None
     """Spent on restores, failed ones too. None for the device, and from an older agent."""
-    block_bytes: int = 0
+    block_bytes: Whole = 0
     """Below the device: what one of its blocks takes once it is back there."""
 
 
@@ -421,9 +442,9 @@ class TierStats:
 class Gauges:
     """The small part of an agent's state, sent whole with every update."""
 
-    running: int = 0
-    waiting: int = 0
-    spare_slots: int = 0
+    running: Whole = 0
+    waiting: Whole = 0
+    spare_slots: Whole = 0
     """Slots that are empty, or that could be emptied at once."""
     load: dict[str, Load] = field(default_factory=dict)
     """By the router that sent the work, since each knows its own share sooner than we say it."""
@@ -452,7 +473,7 @@ class StateUpdate:
     """A snapshot if it has `info`; otherwise what changed since update `sequence - 1`."""
 
     epoch: str
-    sequence: int
+    sequence: Whole
     gauges: Gauges
     info: AgentInfo | None = None
     holdings: tuple[Holding, ...] = ()

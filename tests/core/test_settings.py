@@ -164,12 +164,15 @@ def test_a_public_uri_hides_a_query_and_a_password_but_tells_them_apart():
     public = set(map(public_uri, private))
     assert len(public) == 3 and public == set(map(public_uri, public))
     assert all(re.fullmatch(r"https://h/a\?hidden-\w{32}", uri) for uri in public)
-    mistyped = ["s3://id:hu/sh+x@b/a", "https://me:hu#sh@h:1/a", "https://me:hu?s@h@h/a"]
+    mistyped = ["s3://id:hu/sh+x@b/a", "https://me:hu#sh@h:1/a", "https://me:hus@h@h/a"]
     mistyped += [f"{start}h/a?sig=hush" for start in (" https://", "https:/", "")]
     for uri in mistyped:
         shown = public_uri(absolute_uri(uri, Path("/")))
         assert re.fullmatch(r"[^@]*/a\?hidden-\w{32}", shown) and "hu" not in shown
         assert public_uri(shown) == shown
+    # What follows this `@` may be the rest of a query, so it is hidden too.
+    shown = public_uri("https://me:hu?s@h@h/a")
+    assert re.fullmatch(r"https://\?hidden-\w{32}", shown) and public_uri(shown) == shown
     for uri in (
         "https://h:8443/a@1",
         "https://[::1]/a@1",

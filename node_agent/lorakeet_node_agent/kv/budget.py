@@ -8,6 +8,8 @@ from contextlib import suppress
 DAY = 86_400.0
 PERIODS = 96
 LEDGER_VERSION = 1
+# No disk writes this much in a day, and far more would overflow a float.
+MOST_SPENT = 2**64
 # Every hour to come keeps this share of an even pace, whatever is spent now.
 RESERVED_PACE = 0.8
 # One conversation may borrow from those hours, up to this share of the budget.
@@ -68,6 +70,8 @@ class WriteBudget:
             spent: Counter[int] = Counter()
             for period, size in fields["spent"]:
                 spent[min(int(period), _period(now))] += max(int(size), 0)
+            if spent.total() > MOST_SPENT:
+                return False
             self._spent = spent
             return True
         return False

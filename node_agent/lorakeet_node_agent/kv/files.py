@@ -1,5 +1,6 @@
 """The format of a KV file: a header, then a run of one conversation's blocks. See docs/kv.md."""
 
+import math
 import os
 import re
 import struct
@@ -124,7 +125,7 @@ def read_header(read: Callable[[int], bytes]) -> Header | None:
         packed = read(min(length, header_bytes(MAX_BLOCKS)))
         if magic != MAGIC or xxhash.xxh3_64_intdigest(packed) != expected:
             raise ValueError("wrong checksum")
-        return _header_from(msgpack.unpackb(packed))
+        return _header_from(msgpack.unpackb(packed, max_array_len=MAX_BLOCKS))
     except (ValueError, TypeError, struct.error, msgpack.UnpackException) as error:
         raise DamagedHeader(str(error)) from None
 
@@ -140,8 +141,25 @@ def _header_from(fields: object) -> Header:
             "promise": float(promise),
             "keys": bytes(keys),
             "checksums": bytes(checksums),
-        } if promise > 0 and keys and len(keys) * _CHECKSUM_BYTES == len(checksums) * _KEY_BYTES:
+        }:
             owner = RevisionId(*adapter) if isinstance(adapter, Sequence) else None
             split = [keys[at : at + _KEY_BYTES] for at in range(0, len(keys), _KEY_BYTES)]
-            return Header(model, owner, stride, start, parent, promise, split, checksums)
-    raise ValueError("a field is missing")
+            header = Header(model, owner, stride, start, parent, promise, split, checksums)
+            if _is_sound(header):
+                return header
+    raise ValueError("a field is missing or impossible")
+
+
+def _is_sound(header: Header) -> bool:
+    """A level deletes each key once, and follows parents until there is none."""
+    keys = header.keys
+    chain = keys if header.parent is None else [header.parent, *keys]
+    return (
+        0 < len(keys) <= MAX_BLOCKS
+        and len(header.checksums) == len(keys) * _CHECKSUM_BYTES
+        and len(keys[-1]) == len(chain[0]) == _KEY_BYTES
+        and len(set(chain)) == len(chain)
+        and (header.start == 0 if header.parent is None else header.start > 0)
+        and header.stride > 0
+        and 0 < header.promise < math.inf
+    )

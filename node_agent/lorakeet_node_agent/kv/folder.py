@@ -27,6 +27,8 @@ from lorakeet_node_agent.kv.locks import record_ttl, still_holds, take_lock
 
 LEDGER = "lorakeet-budget.json"
 SWEEP_SECONDS = 600.0
+# Ours take under 4 KiB.
+LONGEST_LEDGER = 1024**2
 _DIRECT = getattr(os, "O_DIRECT", 0)
 
 
@@ -42,8 +44,9 @@ class Folder:
     def open(self) -> Contents:
         self._claim()
         contents = Contents()
-        with suppress(FileNotFoundError):
-            self._ledger = contents.ledger = (self._path / LEDGER).read_bytes()
+        if (self._path / LEDGER).is_file():  # Opening a pipe would block for good.
+            with suppress(FileNotFoundError), (self._path / LEDGER).open("rb") as file:
+                self._ledger = contents.ledger = file.read(LONGEST_LEDGER)
         for entry in own_files(self._path):
             if not entry.name.endswith(DRAFT_SUFFIX):
                 with suppress(OSError, DamagedHeader):
@@ -123,7 +126,9 @@ class Folder:
             self._lock = take_lock(self._path, self._ttl)
 
     def _save(self, ledger: bytes) -> None:
-        (draft := self._path / f"{LEDGER}-draft").write_bytes(ledger)
+        # Whatever has taken the draft's name is neither waited for nor written through.
+        (draft := self._path / f"{LEDGER}-draft").unlink(missing_ok=True)
+        draft.write_bytes(ledger)
         draft.replace(self._path / LEDGER)
         self._ledger = ledger
 

@@ -5,7 +5,7 @@ import json
 import re
 import urllib.request
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -36,10 +36,11 @@ def new_session() -> aiohttp.ClientSession:
 
 def parse_url(text: str) -> URL:
     """Raises ValueError. What is already percent-encoded stays as it is."""
-    url = URL(text, encoded=re.fullmatch(r"[!-~]*", text) is not None)
-    if not (url.raw_host and url.port):
-        raise ValueError("no host")
-    return url
+    with suppress(IndexError):  # yarl's answer to brackets before an empty host.
+        url = URL(text, encoded=re.fullmatch(r"[!-~]*", text) is not None)
+        if url.raw_host and url.port:
+            return url
+    raise ValueError("no host")
 
 
 def shown(url: URL) -> str:
@@ -152,7 +153,7 @@ class Web:
     def _next(self, url: URL, location: str, place: str) -> URL:
         try:
             target = parse_url(str(url.join(URL(location, encoded=True))))
-        except ValueError:
+        except (ValueError, IndexError):
             raise AdapterRefused("SourceUnreadable", f"{place} redirects to no valid uri") from None
         is_as_safe = (
             target.scheme in ("https", self._home.scheme) and "@" not in target.raw_authority

@@ -1,0 +1,33 @@
+"""What the targets share."""
+
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from random import Random
+
+FIXED_BYTES, BYTES_PER_BYTE, CPU_SECONDS = 4 * 1024**2, 2048, 1.0
+
+
+@dataclass(frozen=True)
+class Target:
+    check: Callable[[bytes], object]
+    """Returns something true if the parser accepted the input, as it must each seed."""
+    seeds: Sequence[bytes]
+    mutate: Callable[[bytes, Random], bytes] | None = None
+    """For a format that is read by native code, where coverage cannot guide the fuzzer."""
+    words: Sequence[str] = ()
+
+
+@contextmanager
+def bounded(data: bytes) -> Iterator[None]:
+    tracemalloc.start()
+    started = time.thread_time()
+    try:
+        yield
+    finally:
+        seconds, (_, peak) = time.thread_time() - started, tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert peak <= FIXED_BYTES + BYTES_PER_BYTE * len(data), f"it took {peak} bytes"
+        assert seconds <= CPU_SECONDS, f"it took {seconds} s"
