@@ -94,6 +94,16 @@ def lost_pins(history, replicas):
     return lost
 
 
+def longest_pin_gap(history, names):
+    """The most seconds for which one of them was seen in no agent's slot, excused or not."""
+    longest, since = 0.0, {}
+    for sample in judged_pin_samples(history):
+        longest = max([longest, *(sample.answered - time for time in since.values())])
+        held = {name for pins in sample.pins.values() for name in pins or ()}
+        since = {name: since.get(name, sample.asked) for name in names if name not in held}
+    return longest
+
+
 @dataclass
 class Life:
     """A process's resident bytes in the first and last quarter of the time after warm-up."""
@@ -104,8 +114,11 @@ class Life:
     last: float
 
 
-def lives(history):
+def lives(history, seconds):
     """Of the processes that ran from the end of warm-up to the end."""
+    # In a short run, one that was started again may still be loading its libraries.
+    killed = {fault.pod for fault in history.faults if fault.kind.startswith("kill")}
+    too_young = () if is_long(seconds) else killed
     start = history.began + WARM_UP * (history.ended - history.began)
     quarter = (history.ended - start) / 4
     by_process = defaultdict(list)
@@ -115,20 +128,17 @@ def lives(history):
     for (component, pod, _), samples in sorted(by_process.items()):
         first = [s.bytes for s in samples if start <= s.time <= start + quarter]
         last = [s.bytes for s in samples if s.time >= history.ended - quarter]
-        if samples[0].time <= start and first and last:
+        if samples[0].time <= start and first and last and pod not in too_young:
             found.append(Life(component, pod, statistics.median(first), statistics.median(last)))
     return found
 
 
 def memory_faults(history, seconds):
-    found = lives(history)
-    if not is_long(seconds):
-        # One that was killed in it may still be loading its libraries.
-        killed = {fault.pod for fault in history.faults if fault.kind.startswith("kill")}
-        spared = (life for life in found if life.pod not in killed)
-        return [life for life in spared if life.last - life.first > GROWTH_BYTES_IF_SHORT]
-    unjudged = set(COMPONENTS) - {life.component for life in found}
-    return [life for life in found if life.last - life.first > GROWTH_BYTES] + [
+    found = lives(history, seconds)
+    most = GROWTH_BYTES if is_long(seconds) else GROWTH_BYTES_IF_SHORT
+    wanted = COMPONENTS if is_long(seconds) else ("agent", "router")
+    unjudged = set(wanted) - {life.component for life in found}
+    return [life for life in found if life.last - life.first > most] + [
         f"no {component} lived long enough to be judged" for component in sorted(unjudged)
     ]
 

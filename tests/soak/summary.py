@@ -3,9 +3,10 @@
 from collections import Counter
 
 from soak import checks
+from soak.adapters import PINS
 
 
-def summarise(history, seed, violations, *, has_mounts):
+def summarise(history, seconds, seed, violations, *, has_mounts):
     requests = history.requests
     excuses = Counter(filter(None, (checks.excuse(r, history) for r in requests if r.error)))
     lines = [
@@ -20,17 +21,18 @@ def summarise(history, seed, violations, *, has_mounts):
         f"Faults: {_listed(dict(sorted(Counter(f.kind for f in history.faults).items())))}",
         f"Disks were filled by {'a full tmpfs' if has_mounts else 'a limit on file size'}. "
         f"Agents counted: {_listed(history.disk_faults)}",
-        f"Pins: {len(checks.judged_pin_samples(history)):,} of {len(history.pins):,} samples",
+        f"Pins: {len(checks.judged_pin_samples(history)):,} of {len(history.pins):,} samples. "
+        f"The longest that one was on no agent: {checks.longest_pin_gap(history, PINS):.1f} s",
         "Errors excused:" if excuses else "Errors excused: none",
         *(f"  {count:5} {why}" for why, count in excuses.most_common()),
         "Memory after warm-up, MiB:",
     ]
-    for life in checks.lives(history):
+    for life in checks.lives(history, seconds):
         first, last = life.first / checks.MIB, life.last / checks.MIB
         lines.append(f"  {life.pod:42} {first:6.1f} to {last:6.1f} ({last - first:+.1f})")
     for check, cases in violations.items():
         lines += [f"FAILED, {check}: {len(cases)}", *(f"  {case}" for case in cases[:10])]
-    return "\n".join(lines if violations else [*lines, "Passed"])
+    return "\n".join(lines)
 
 
 def _listed(counts):

@@ -139,13 +139,19 @@ def test_only_a_struck_agents_own_pins_may_be_missing(time, x, y, lost):
     assert [name for name, _ in found] == lost
 
 
-def memory_faults(mib_at, pid_at=lambda time: 1):
-    history = History(ended=1200)
-    for time in range(0, 1200, 10):
+def test_a_pins_gap_runs_until_any_agent_has_it():
+    held = [{"a", "b"}, {"b"}, {"b"}, {"a"}, {"a", "b"}]
+    history = History(pins=[PinSample(t, t, {"x": pins}) for t, pins in enumerate(held)])
+    assert checks.longest_pin_gap(history, ["a", "b"]) == 2
+
+
+def memory_faults(mib_at, pid_at=lambda time: 1, seconds=1200, faults=()):
+    history = History(ended=seconds, faults=faults)
+    for time in range(0, seconds, 2):
         history.memory += [MemorySample(time, c, c, 1, 0) for c in checks.COMPONENTS[1:]]
         used = mib_at(time) * checks.MIB
         history.memory.append(MemorySample(time, "agent", "agent", pid_at(time), used))
-    return checks.memory_faults(history, 1200)
+    return checks.memory_faults(history, seconds)
 
 
 def test_memory_may_grow_only_in_warm_up_and_restarts_hide_no_leak():
@@ -156,8 +162,17 @@ def test_memory_may_grow_only_in_warm_up_and_restarts_hide_no_leak():
     ]
 
 
+def test_a_short_run_finds_a_gross_leak_in_a_process_that_was_never_killed():
+    assert memory_faults(lambda time: time, seconds=60) == []
+    assert [life.pod for life in memory_faults(lambda time: 3 * time, seconds=60)] == ["agent"]
+    faults = [Fault("kill_agent", 1, 2, "agent")]
+    assert memory_faults(lambda time: 3 * time, seconds=60, faults=faults) == [
+        "no agent lived long enough to be judged"
+    ]
+
+
 def test_a_run_in_which_nothing_happened_fails():
     history = History(ended=60, faults=[Fault("kill_redis", 1, 2), Fault("fill_disk", 1)])
-    (missing,) = checks.violations(history, {}, ["kill_redis", "fill_disk"], 60).values()
+    missing = checks.violations(history, {}, ["kill_redis", "fill_disk"], 60)["never happened"]
     assert {"fill_disk", "a hit in cold", "a checked reply", "pins in sight"} <= set(missing)
     assert "kill_redis" not in missing

@@ -61,7 +61,7 @@ def test_soak(install, tiny_model, tmp_path):
                     time.sleep(0.2)
             history.ended = time.monotonic()
         violations = checks.violations(history, PINS, kinds_for(SECONDS), SECONDS)
-        print("\n" + summarise(history, SEED, violations, has_mounts=disks.are_mounted))
+        print("\n" + summarise(history, SECONDS, SEED, violations, has_mounts=disks.are_mounted))
 
         (tmp_path / "history.json").write_text(json.dumps(vars(history), default=_plain))
         if violations:
