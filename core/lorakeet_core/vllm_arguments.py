@@ -47,13 +47,16 @@ _BY_REASON = {
     "set vllm.tensorParallelSize": "tensor-parallel-size tp",
 }
 REFUSED_ARGUMENTS = {name: why for why, names in _BY_REASON.items() for name in names.split()}
+# vLLM's own, though a refused name begins so.
+WHOLE_NAMES = ("r", "sc", "watermark")
 
 
 def check_argument(argument: str) -> str:
-    """vLLM also takes `_` for `-`, `--no-NAME`, and `--NAME.KEY` for a part of a JSON value."""
+    """vLLM also takes `_` for `-`, `--no-NAME`, `--NAME.KEY` for part of JSON, and `--NA`."""
     if argument.startswith("-"):
         flag = argument.replace("=", " ").replace(".", " ").split(" ")[0]
         name = flag.replace("_", "-").lstrip("-").removeprefix("no-")
-        if why := REFUSED_ARGUMENTS.get(name):
-            raise ValueError(f"{quoted(flag)} is refused: {why}")
+        meant = [whole for whole in REFUSED_ARGUMENTS if whole.startswith(name)]
+        if name and meant and name not in WHOLE_NAMES:
+            raise ValueError(f"{quoted(flag)} is refused: {REFUSED_ARGUMENTS[min(meant)]}")
     return argument

@@ -263,6 +263,8 @@ def test_values_that_are_reused_from_before_vllm_render_the_same(render, tmp_pat
         {"vllm": {"extraArgs": ["--no-enable-prefix-caching"]}},
         {"vllm": {"extraArgs": ["--kv-events-config.topic", "a"]}},
         {"vllm": {"extraArgs": ["-tp 2"]}},
+        {"vllm": {"extraArgs": ["--watermark=0.1", "-sc.method=ngram", "--chat-templ=a"]}},
+        {"vllm": {"extraArgs": ["--kv_events_conf.topic", "a"]}},
     ],
     ids=json.dumps,
 )

@@ -10,6 +10,7 @@ import pytest
 from lorakeet_cli.models import find_model
 from lorakeet_core.errors import SetupError
 from lorakeet_core.settings import PoolSettings
+from lorakeet_core.vllm_arguments import check_argument
 from lorakeet_node_agent.check import check_source
 from lorakeet_node_agent.launch import Launch
 from lorakeet_node_agent.service import open_engine
@@ -124,3 +125,36 @@ async def test_a_vllm_that_cannot_start_is_named(model, tmp_path, monkeypatch, p
     with pytest.raises(SetupError, match=cause):
         async with open_engine(PoolSettings.model_validate(settings), launch):
             pass
+
+
+async def test_variables_from_plain_vllm_do_not_undo_settings(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "key")
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "40")
+    (python := tmp_path / "python").write_text(
+        '#!/bin/sh\necho "Error: [$VLLM_API_KEY$VLLM_CPU_KVCACHE_SPACE]"\n'
+    )
+    python.chmod(0o755)
+    settings = {"model": str(model), "engine": "vllm", "vllm": {"python": str(python)}}
+    launch = Launch("one", {}, str(model), str(tmp_path), "token", threads=1)
+    with pytest.raises(SetupError, match=r"Error: \[\]"):
+        async with open_engine(PoolSettings.model_validate(settings | DEVICE_SIZE), launch):
+            pass
+
+
+@pytest.mark.parametrize(
+    ("argument", "cause"),
+    [
+        ("--chat-templ=a", "set chatTemplate"),
+        ("--kv_events_conf.topic", "the agent depends on"),
+        ("--no-enable-prefix", "the agent depends on"),
+        ("--kv-cache-memory=1", "set kv.device.size"),
+    ],
+)
+def test_an_abbreviation_is_refused_as_the_whole_argument_is(argument, cause):
+    with pytest.raises(ValueError, match=cause):
+        check_argument(argument)
+
+
+def test_an_argument_that_only_begins_like_a_refused_one_is_taken():
+    for argument in ("--watermark=0.1", "-sc.method=ngram", "--tokenizer-mode=hf", "-1", "-"):
+        assert check_argument(argument) == argument

@@ -1,7 +1,7 @@
 """What the chart's `_vllm.tpl` has to know of the Python code."""
 
 from lorakeet_core.settings import PoolSettings
-from lorakeet_core.vllm_arguments import LORA_RANKS, REFUSED_ARGUMENTS
+from lorakeet_core.vllm_arguments import LORA_RANKS, REFUSED_ARGUMENTS, WHOLE_NAMES
 from lorakeet_node_agent.vllm.arguments import ENVIRONMENT
 from lorakeet_tools.json_schema import Json
 
@@ -15,4 +15,5 @@ def vllm_facts() -> Json:
         "environment": ENVIRONMENT,
         "loraRanks": list(LORA_RANKS),
         "refusedArguments": REFUSED_ARGUMENTS,
+        "wholeNames": list(WHOLE_NAMES),
     }

@@ -29,6 +29,7 @@ environment:
   GLOO_SOCKET_IFNAME: lo
   NCCL_SOCKET_IFNAME: lo
   VLLM_ALLOW_RUNTIME_LORA_UPDATING: '1'
+  VLLM_API_KEY: ''
   VLLM_HOST_IP: 127.0.0.1
   VLLM_NO_USAGE_STATS: '1'
 loraRanks:
@@ -116,3 +117,7 @@ refusedArguments:
   trust-request-chat-template: the router makes prompts and reads replies, so it would have no effect
   uds: only the agent calls vLLM, over plain HTTP on loopback
   watermark-config: replies would not be what the API promises
+wholeNames:
+- r
+- sc
+- watermark

@@ -212,8 +212,11 @@ timeoutSeconds: 10
   {{- range $vllm.extraArgs -}}
     {{- /* As check_argument reads it. */ -}}
     {{- $flag := regexFind "^-[^=. ]*" . -}}
-    {{- with get $facts.refusedArguments (regexReplaceAll "^-+(no-)?" (replace "_" "-" $flag) "") -}}
-      {{- fail (printf "%s.vllm.extraArgs: '%s' is refused: %s" $at $flag .) -}}
+    {{- $name := regexReplaceAll "^-+(no-)?" (replace "_" "-" $flag) "" -}}
+    {{- range $whole, $why := $facts.refusedArguments -}}
+      {{- if and $name (hasPrefix $name $whole) (not (has $name $facts.wholeNames)) -}}
+        {{- fail (printf "%s.vllm.extraArgs: '%s' is refused: %s" $at $flag $why) -}}
+      {{- end -}}
     {{- end -}}
   {{- end -}}
   {{- range $container.env -}}

@@ -9,6 +9,8 @@ from lorakeet_core.vllm_arguments import LORA_RANKS
 
 ENVIRONMENT = {
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    # One that is left over from plain vLLM would lock the agent out.
+    "VLLM_API_KEY": "",
     "VLLM_NO_USAGE_STATS": "1",
     # Its processes talk to each other over TCP too.
     "VLLM_HOST_IP": LOOPBACK,

@@ -52,6 +52,8 @@ async def run_vllm(pool: PoolSettings, launch: Launch) -> AsyncIterator[Process]
     threads = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(launch.threads)}
     devices = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
     environment = ({} if gpus else threads) | os.environ | ENVIRONMENT | devices
+    if pool.kv.device.size:
+        environment.pop("VLLM_CPU_KVCACHE_SPACE", None)  # It would win over the argument.
     # Not in the state folder, since a socket's path may have only about 100 bytes.
     with tempfile.TemporaryDirectory(prefix="lorakeet-") as sockets:
         arguments = server_arguments(pool, port, Path(sockets), on_cpu=not gpus)
