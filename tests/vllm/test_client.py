@@ -1,6 +1,7 @@
 """What the agent makes of a vLLM that is set up wrongly, loses events or goes away."""
 
 import re
+import shutil
 
 import pytest
 
@@ -82,6 +83,13 @@ async def test_every_missing_flag_is_named_at_once(model, tmp_path):
 async def test_an_unfit_server_is_named_at_start(player, model, tmp_path, path, change, cause):
     player.overrides[path] = change
     assert cause in await refusal(model, tmp_path, attached_to(player.url))
+
+
+async def test_another_model_in_a_folder_of_the_same_name_is_named(player, model, tmp_path):
+    other = shutil.copytree(model, tmp_path / model.name)
+    (other / "tokenizer.json").write_text("{}")
+    player.overrides["/v1/models"] = replacing(re.escape(str(model)), str(other))
+    assert "it serves" in await refusal(model, tmp_path, attached_to(player.url))
 
 
 async def test_a_server_that_is_not_there_is_named_at_once(model, tmp_path):

@@ -23,10 +23,11 @@ def model_identity(folder: Path, pool: PoolSettings) -> str:
 def is_same_model(served: str, folder: Path, pool: PoolSettings) -> bool:
     """`served` is what vLLM was started with, perhaps in another container."""
     verdict = judge_base(served, pool.model_copy(update={"accepted_base_models": None}))
-    if not verdict.warning or Path(served).name.lower() == Path(pool.model).name.lower():
+    if not verdict.warning:
         return True
     try:
         names = "config.json", "tokenizer.json"
         return all(hash_file(Path(served, name)) == hash_file(folder / name) for name in names)
     except OSError:
-        return False
+        # The last resort, since many folders are called `model` or `checkpoint-500`.
+        return Path(served).name.lower() == Path(pool.model).name.lower()
