@@ -101,3 +101,14 @@ async def test_only_an_adapter_that_would_be_pushed_out_is_run(tmp_path):
     for number in range(33):
         await slots.load(1 + number % 3, adapter(str(number)))
     assert +vllm.calls == {"lorakeet-pin": 10}
+
+
+async def test_a_full_disk_keeps_no_part_of_an_adapter(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("pathlib.Path.write_text", fail)
+    slots = Residents(Lru(random.Random(0), SLOTS), "base", SLOTS, tmp_path, can_mix=True)
+    with pytest.raises(OSError, match="No space"):
+        await slots.load(0, adapter("a"))
+    assert not list(tmp_path.iterdir())

@@ -87,8 +87,8 @@ class Residents:
 
     async def _add(self, adapter: PlainLora) -> _Resident:
         folder = self._folder / adapter.name
-        await asyncio.to_thread(adapter.write, folder)
         try:
+            await asyncio.to_thread(adapter.write, folder)
             if len(self._residents) == self._capacity:
                 await self._make_room()
             self._residents.append(resident := _Resident(None, self._tick(), 0))
