@@ -33,6 +33,10 @@ def adapter_name(namespace: str, name: str) -> str:
     return f"{check_label(namespace)}/{check_object_name(name)}"
 
 
+def namespace_of(adapter: str) -> str:
+    return adapter.partition("/")[0]
+
+
 def http_url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from weakref import WeakValueDictionary
 
+from lorakeet_core.names import namespace_of
 from lorakeet_node_agent.pace import Pace
 
 PATIENCE_SECONDS = 1.0
@@ -33,7 +34,7 @@ class Turns:
             held = self._slow_lane
             self._turns.release()
 
-        namespace = adapter.partition("/")[0]
+        namespace = namespace_of(adapter)
         async with self._namespaces.setdefault(namespace, asyncio.Semaphore(NAMESPACE_PLACES)):
             await held.acquire()
             try:

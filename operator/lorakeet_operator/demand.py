@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from lorakeet_core.names import namespace_of
 from lorakeet_core.settings import PoolSettings
 from lorakeet_core.wire import Gauges
 
@@ -55,7 +56,7 @@ def grantable(wanted: Mapping[str, int], caps: Mapping[str, int | None]) -> dict
     """The pins that enough agents would hold. `wanted` is best first, and `caps` by namespace."""
     granted, used = {}, Counter[str]()
     for name, replicas in wanted.items():
-        namespace = name.partition("/")[0]
+        namespace = namespace_of(name)
         cap = caps[namespace]
         if count := replicas if cap is None else min(replicas, cap - used[namespace]):
             granted[name] = count

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from lorakeet_core.catalog import Catalog
 from lorakeet_core.metric_families import gauges
+from lorakeet_core.names import namespace_of
 from lorakeet_core.settings import Settings
 from lorakeet_operator.demand import Demand, demand_of, grantable
 from lorakeet_operator.planner.claims import rank_of
@@ -103,7 +104,7 @@ class ReconcilerMetrics(Collector):
             if (entry := catalog.adapters[name]).pool == pool and entry.status.revision
         )
         own = {name: wanted[name] for *_, name in ranks}
-        namespaces = {name.partition("/")[0] for name in own}
+        namespaces = {namespace_of(name) for name in own}
         caps = {namespace: settings.tenant(namespace).max_pins for namespace in namespaces}
         agents = [state.gauges for agent, state in live.items() if agent.pool == pool]
         return demand_of(settings.pools[pool], agents, grantable(own, caps))

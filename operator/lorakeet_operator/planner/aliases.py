@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping
 
 from lorakeet_core.errors import Failure, quoted
+from lorakeet_core.names import namespace_of
 from lorakeet_operator.planner.model import Record
 
 
@@ -18,7 +19,7 @@ def grant_aliases(
         (r.created, n, r.spec.aliases) for n, r in records.items() if r.spec and r.spec.aliases
     ]
     for _, name, aliases in sorted(wishes):
-        namespace = name.partition("/")[0]
+        namespace = namespace_of(name)
         for alias in dict.fromkeys(aliases):
             named = alias if alias.startswith(f"{namespace}/") else f"{namespace}/{alias}"
             if alias in base_models:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from operator import countOf
 
 from lorakeet_core.errors import Failure
+from lorakeet_core.names import namespace_of
 from lorakeet_operator.planner.model import Placement, Site
 
 
@@ -35,7 +36,7 @@ class Claim:
 
     @property
     def namespace(self) -> str:
-        return self.name.partition("/")[0]
+        return namespace_of(self.name)
 
 
 class Topology:

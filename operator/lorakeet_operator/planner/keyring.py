@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from lorakeet_core.names import namespace_of
 from lorakeet_core.settings import Settings
 from lorakeet_core.source_uris import public_uri
 from lorakeet_core.wire import Credentials, SourcePolicy
@@ -28,7 +29,7 @@ class Keyring:
     @staticmethod
     def key(adapter: str, secret: str | None) -> str | None:
         """An Adapter reaches only the Secrets of its own namespace."""
-        return secret and f"{adapter.partition('/')[0]}/{secret}"
+        return secret and f"{namespace_of(adapter)}/{secret}"
 
     def give(self, agent: str, adapter: str, record: Record, uri: str, key: str | None) -> None:
         self._give_secret(agent, key)

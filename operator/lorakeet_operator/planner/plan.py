@@ -10,6 +10,7 @@ from lorakeet_core.adapter import AdapterSpec, AdapterStatus, Source
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.errors import Failure
+from lorakeet_core.names import namespace_of
 from lorakeet_core.wire import DesiredState
 from lorakeet_operator.planner.aliases import grant_aliases
 from lorakeet_operator.planner.claims import Claim
@@ -116,7 +117,7 @@ class _Pass:
         }
 
     def _rules_of(self, name: str) -> Rules:
-        return self._rules(name.partition("/")[0])
+        return self._rules(namespace_of(name))
 
     def _advance(self, name: str, wish: Wish) -> Record:
         record = take_wish(name, wish, self._snapshot.records.get(name), self._now)

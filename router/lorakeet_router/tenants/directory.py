@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.catalog import Catalog, CatalogEntry
 from lorakeet_core.errors import ModelNotFound, ModelNotReady, RequestError, Unavailable, quoted
-from lorakeet_core.names import EVERY_TENANT
+from lorakeet_core.names import EVERY_TENANT, namespace_of
 from lorakeet_router.sides import CANARY, STABLE, side_of
 from lorakeet_router.tenants.callers import Caller
 
@@ -26,14 +26,14 @@ class Target:
 
     @property
     def owner(self) -> str:
-        return _owner(self.revision.name) if self.revision else ""
+        return namespace_of(self.revision.name) if self.revision else ""
 
 
 class Directory:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self._aliases = {
-            (_owner(name), alias): name
+            (namespace_of(name), alias): name
             for name, entry in catalog.adapters.items()
             for alias in entry.aliases
         }
@@ -66,7 +66,7 @@ class Directory:
     def describe(self, model: str, caller: Caller) -> tuple[float, str]:
         """Its time of creation and its owner. It raises what a call would."""
         if revision := self.resolve(model, caller, (), STABLE).revision:
-            return self.catalog.adapters[revision.name].created, _owner(revision.name)
+            return self.catalog.adapters[revision.name].created, namespace_of(revision.name)
         return _BASE_MODEL
 
     def models(self, caller: Caller) -> Iterator[tuple[str, float, str]]:
@@ -76,7 +76,7 @@ class Directory:
                 yield name, *_BASE_MODEL
         for name, entry in self.catalog.adapters.items():
             if entry.status.revision and _may_call(caller, name, entry):
-                owner = _owner(name)
+                owner = namespace_of(name)
                 for each in dict.fromkeys((name, *(entry.aliases * (owner == caller.tenant)))):
                     yield each, entry.created, owner
 
@@ -89,12 +89,8 @@ def as_shown_to(caller: Caller, target: Target | None, error: RequestError) -> R
     return error
 
 
-def _owner(name: str) -> str:
-    return name.partition("/")[0]
-
-
 def _owns(caller: Caller, name: str) -> bool:
-    return caller.key_id is None or _owner(name) == caller.tenant
+    return caller.key_id is None or namespace_of(name) == caller.tenant
 
 
 def _may_use(caller: Caller, pool: str) -> bool:
