@@ -197,6 +197,10 @@ class AdapterStatus:
     """For each entry of the history, how many of the adapter's agents have its files."""
 
     @property
+    def conditions(self) -> dict[str, Condition]:
+        return {"Ready": self.ready, "Serving": self.serving, "Pinned": self.pinned}
+
+    @property
     def pin_state(self) -> Literal["none", "pinned", "pending", "unmet"]:
         pin = self.pinned
         if pin.holds or pin.reason == "NotRequested":

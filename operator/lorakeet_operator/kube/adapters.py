@@ -103,7 +103,6 @@ def restore_record(adapter: AdapterObject) -> Record:
 
 def status_fields(record: Record, status: AdapterStatus, old: StatusFields) -> StatusFields:
     serving = record.serving
-    conditions = {"Ready": status.ready, "Serving": status.serving, "Pinned": status.pinned}
     return StatusFields(
         observed_generation=status.observed_generation,
         revision=serving.digest if serving else None,
@@ -124,7 +123,7 @@ def status_fields(record: Record, status: AdapterStatus, old: StatusFields) -> S
         outranked_by=record.placement(serving).outranked_by if serving else None,
         conditions=[
             _condition(kind, condition, status.observed_generation, old.condition(kind))
-            for kind, condition in conditions.items()
+            for kind, condition in status.conditions.items()
         ],
     )
 

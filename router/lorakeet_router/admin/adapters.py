@@ -42,7 +42,6 @@ class AdapterList:
 
 def in_full(name: str, entry: CatalogEntry) -> Json:
     status = entry.status
-    conditions = {"Ready": status.ready, "Serving": status.serving, "Pinned": status.pinned}
     return _row(name, entry) | {
         "agents": status.agents,
         "aliases": entry.aliases,
@@ -50,7 +49,7 @@ def in_full(name: str, entry: CatalogEntry) -> Json:
         "history": list(map(_past, entry.history, status.history_copies)),
         "conditions": [
             {"type": kind, "status": str(c.holds), "reason": c.reason, "message": c.message}
-            for kind, c in conditions.items()
+            for kind, c in status.conditions.items()
         ],
     }
 
