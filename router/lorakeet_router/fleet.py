@@ -30,7 +30,6 @@ TICK_SECONDS = 0.25
 class Fleet:
     def __init__(self, client: AgentClient, catalogs: CatalogFeed) -> None:
         self.router_id = secrets.token_hex(8)
-        self.catalog: Catalog | None = None
         self.changed = Signal()
         self.pools: dict[str, PoolView] = defaultdict(
             lambda: PoolView(self.router_id, random.Random())
@@ -42,6 +41,10 @@ class Fleet:
     @property
     def live(self) -> dict[AgentAddress, AgentState]:
         return self._watch.live
+
+    @property
+    def catalog(self) -> Catalog | None:
+        return self._directory.catalog if self._directory else None
 
     @property
     def directory(self) -> Directory:
@@ -80,7 +83,7 @@ class Fleet:
 
     async def _follow_catalogs(self) -> None:
         async for catalog in self._catalogs.watch():
-            self.catalog, self._directory = catalog, Directory(catalog)
+            self._directory = Directory(catalog)
             self._watch.follow(catalog.agents)
             self.changed.notify()
 

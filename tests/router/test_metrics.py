@@ -86,8 +86,7 @@ async def test_unknown_models_add_no_series_and_those_of_deleted_adapters_go(rou
         return Counter([await post(model) for model in models])
 
     def publish(adapters):
-        fleet.catalog = replace(fleet.catalog, adapters=adapters)
-        fleet._directory = Directory(fleet.catalog)
+        fleet._directory = Directory(replace(fleet.catalog, adapters=adapters))
 
     names, ids, made = [f"default/a{number}" for number in range(500)], set(), []
     monkeypatch.setattr(router, "Metrics", lambda *parts: made.append(Metrics(*parts)) or made[0])
