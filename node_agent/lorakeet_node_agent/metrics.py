@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from lorakeet_core import errors
+from lorakeet_core import errors, metric_families
 from lorakeet_core.tier_metrics import tier_families
 from lorakeet_core.wire import DEVICE, Level, Output, TierStats
 from lorakeet_node_agent.agent import Agent
@@ -113,23 +113,18 @@ class _State(Collector):
             ("adapter_load_failures", "Failed tries to fetch, read or load.", pool.load_failures),
         ):
             yield CounterMetricFamily(f"{PREFIX}_{name}", text, value)
-        yield _filled(
-            GaugeMetricFamily(f"{PREFIX}_slots", "Adapter slots, by state.", labels=["state"]),
-            _slots_by_state(pool.admission),
+        slots = (([state], count) for state, count in _slots_by_state(pool.admission).items())
+        yield metric_families.gauges(
+            f"{PREFIX}_slots", "Adapter slots, by state.", ["state"], slots
         )
-        loads = "Loads into a slot, by where the adapter was when it was needed."
-        yield _filled(
-            CounterMetricFamily(f"{PREFIX}_adapter_loads", loads, labels=["origin"]),
-            {origin: pool.loads[level] for level, origin in _ORIGINS.items()},
+        yield metric_families.counters(
+            f"{PREFIX}_adapter_loads",
+            "Loads into a slot, by where the adapter was when it was needed.",
+            ["origin"],
+            (([origin], pool.loads[level]) for level, origin in _ORIGINS.items()),
         )
         tiers = [([tier], _from_zero(tier, stats)) for tier, stats in gauges.tiers.items()]
         yield from tier_families(f"{PREFIX}_kv", ["tier"], tiers)
-
-
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, int]) -> Metric:
-    for label, value in values.items():
-        family.add_metric([label], value)
-    return family
 
 
 def _slots_by_state(admission: Admission) -> Mapping[str, int]:
