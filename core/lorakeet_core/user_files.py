@@ -3,6 +3,8 @@
 import codecs
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +14,19 @@ MAX_CONFIG_BYTES = 16 * 1024**2
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read_user_file(path: Path, limit: int = MAX_CONFIG_BYTES) -> bytes:
+def read_user_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
     """Raises ValueError, naming the file."""
     refuse_lfs_pointer(path)
-    data = _read_start(path, limit + 1)
-    if len(data) > limit:
-        raise ValueError(f"{path.name} is larger than {format_size(limit)}")
-    return data
+    with _naming(path):
+        return read_any_text(path, limit)
 
 
-def read_user_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
-    """In UTF-8 or UTF-16, with any line endings. Raises ValueError, naming the file."""
+def read_any_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
+    """In UTF-8 or UTF-16, with any line endings. Raises OSError, or ValueError with no subject."""
     try:
-        return decode_text(read_user_file(path, limit))
+        return decode_text(_read_whole(path, limit))
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path.name} is not UTF-8 or UTF-16 text (byte {error.start})") from None
+        raise ValueError(f"is not UTF-8 or UTF-16 text (byte {error.start})") from None
 
 
 def decode_text(data: bytes) -> str:
@@ -35,21 +35,16 @@ def decode_text(data: bytes) -> str:
 
 
 def refuse_lfs_pointer(path: Path) -> None:
-    if _read_start(path, len(_LFS_POINTER)) == _LFS_POINTER:
-        raise ValueError(f"{path.name} is a Git LFS pointer: run `git lfs pull`")
-
-
-def _read_start(path: Path, size: int) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(size)
-    except OSError as error:
-        raise ValueError(f"{path.name} cannot be read: {error.strerror}") from None
+    with _naming(path), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError("is a Git LFS pointer: run `git lfs pull`")
 
 
 def read_json_object(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
     """In any Unicode encoding, with or without a BOM. Raises ValueError, naming the file."""
-    data = read_user_file(path, limit)
+    refuse_lfs_pointer(path)
+    with _naming(path):
+        data = _read_whole(path, limit)
     try:
         content = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -57,3 +52,21 @@ def read_json_object(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any
     if not isinstance(content, dict):
         raise ValueError(f"{path.name} should hold a JSON object")
     return content
+
+
+def _read_whole(path: Path, limit: int) -> bytes:
+    with path.open("rb") as file:
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise ValueError(f"is larger than {format_size(limit)}")
+    return data
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(f"{path.name} cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"{path.name} {error}") from None

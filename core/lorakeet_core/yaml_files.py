@@ -8,10 +8,8 @@ from typing import Any
 import yaml
 
 from lorakeet_core.errors import LorakeetError, quoted
-from lorakeet_core.quantities import format_size
-from lorakeet_core.user_files import decode_text
+from lorakeet_core.user_files import read_any_text
 
-MAX_FILE_BYTES = 16 * 1024**2
 MAX_DEPTH = 64
 # YAML would read `version: 1.10` as 1.1, and `name: no` as false.
 _TEXT_KEYS = {"name", "namespace", "pool", "uri", "version"}
@@ -51,14 +49,10 @@ class _Loader(yaml.SafeLoader):
 
 def read_text(path: Path) -> str:
     """Raises YamlError for what the file holds, and OSError for what may pass."""
-    with path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise YamlError(f"is larger than {format_size(MAX_FILE_BYTES)}")
     try:
-        text = decode_text(data)
-    except UnicodeDecodeError as error:
-        raise YamlError(f"is not UTF-8 or UTF-16 text (byte {error.start})") from None
+        text = read_any_text(path)
+    except ValueError as error:
+        raise YamlError(str(error)) from None
     # Files joined with `cat` carry their byte order marks into the middle.
     return text.replace("\n\ufeff", "\n")
 
