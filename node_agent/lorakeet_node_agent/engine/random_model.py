@@ -48,12 +48,12 @@ def random_runner(
     model = Llama(config, weights, kernels.projection)
     slots = kernels.slots(config, 3, max_rank, dtype, device)
     for slot in range(3):
-        slots.load(slot, _random_adapter(config, weights, max_rank, slot))
+        slots.load(slot, random_adapter(config, weights, max_rank, slot))
     blocks = allocate_blocks(config, block_count, dtype, device)
     return Runner(model, blocks, slots, kernels.layers(model, blocks, slots))
 
 
-def _random_adapter(
+def random_adapter(
     config: ModelConfig, weights: RandomWeights, max_rank: int, slot: int
 ) -> LoraWeights:
     """Slot 0 has the highest rank everywhere. Slot 1 has uneven ranks, and 2 extras too."""

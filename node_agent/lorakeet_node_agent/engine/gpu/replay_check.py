@@ -8,8 +8,8 @@ from torch import Tensor
 from lorakeet_core.block_keys import BLOCK_TOKENS
 from lorakeet_node_agent.engine.gpu.layers import TritonLayers
 from lorakeet_node_agent.engine.kernels import KernelsUnusable
-from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.lora_weights import LoraWeights
+from lorakeet_node_agent.engine.random_model import RandomWeights, random_adapter
 from lorakeet_node_agent.engine.scheduler import Chunk
 from lorakeet_node_agent.engine.self_check import made_up_chunk, worst_error
 
@@ -35,7 +35,8 @@ def check_replays(
     # So that the first request does not wait for the prompts' kernel to compile.
     layers.run(embed(2), [made_up_chunk([0], None, 0, 2)])
     if slots.ranks:
-        slots.load(0, _random_adapter(model))
+        weights = RandomWeights(model.dtype, model.device, model.dtype)
+        slots.load(0, random_adapter(model.config, weights, max_rank=1, slot=0))
     try:
         for rows, with_lora in graphs:
             layers.blocks[:rows].normal_(generator=generator)
@@ -52,16 +53,3 @@ def check_replays(
     finally:
         if slots.ranks:
             slots.load(0, LoraWeights({}, {}, None, model.config.vocab_size, None))
-
-
-def _random_adapter(model: Llama) -> LoraWeights:
-    """Of rank 1, which fits any slot."""
-    config, generator = model.config, torch.Generator().manual_seed(0)
-
-    def matrices(width: int, scale: float) -> Tensor:
-        return (torch.randn((config.layers, 1, width), generator=generator) * scale).to(model.dtype)
-
-    shapes = config.projection_shapes.items()
-    shrink = {module: matrices(inputs, inputs**-0.5) for module, (_, inputs) in shapes}
-    expand = {module: matrices(outputs, 0.25) for module, (outputs, _) in shapes}
-    return LoraWeights(shrink, expand, None, config.vocab_size, None)
