@@ -51,7 +51,7 @@ def with_graphs(layers: Layers, max_seqs: int, max_model_len: int) -> Layers:
 def _for_gpu(config: ModelConfig, checkpoint: Checkpoint, options: TorchOptions) -> Kernels:
     from lorakeet_node_agent.engine.gpu.layers import TritonLayers
 
-    kernels = Kernels(TRITON, TritonLayers)
+    kernels = Kernels(TRITON, TritonLayers, takes_graphs=True)
     check_kernels(kernels, config, options.max_rank, checkpoint.dtype, checkpoint.device)
     return kernels
 
@@ -69,6 +69,7 @@ def _for_cpu(config: ModelConfig, checkpoint: Checkpoint, options: TorchOptions)
         projection=Packer(team, dtype),
         matrix_dtype=matrix_dtype,
         sample=_sampler(team),
+        has_own_threads=True,
     )
     # The code is the same at any size, and plain torch is slow at the real one.
     small = replace(config, hidden_size=80, intermediate_size=112)

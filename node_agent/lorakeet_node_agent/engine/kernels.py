@@ -32,6 +32,9 @@ class Kernels:
     matrix_dtype: torch.dtype | None = None
     """If the base model's matrices are kept narrower than the arithmetic."""
     sample: Sampler = sample
+    has_own_threads: bool = False
+    takes_graphs: bool = False
+    """Whether its decoding steps can be captured as CUDA graphs."""
 
 
 PLAIN = Kernels(TORCH, PlainLayers)

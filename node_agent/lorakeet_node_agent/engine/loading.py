@@ -12,7 +12,7 @@ from lorakeet_core.block_keys import BLOCK_TOKENS
 from lorakeet_core.errors import SetupError
 from lorakeet_node_agent.engine.checkpoint import Checkpoint
 from lorakeet_node_agent.engine.kernel_choice import choose_kernels, with_graphs
-from lorakeet_node_agent.engine.kernels import CPP, PLAIN, TRITON
+from lorakeet_node_agent.engine.kernels import PLAIN
 from lorakeet_node_agent.engine.kv_cache import allocate_blocks, block_bytes
 from lorakeet_node_agent.engine.kv_size import context_limit, kv_bytes
 from lorakeet_node_agent.engine.llama import Llama
@@ -55,9 +55,9 @@ def load(
         max_model_len = context_limit(config, options.max_model_len, size, each)
         blocks = allocate_blocks(config, size // each, dtype, device)
     name, layers = kernels.name, kernels.layers(model, blocks, slots)
-    if name == CPP:
-        size_team(1)  # The kernels have threads of their own, which torch's would spin against.
-    elif name == TRITON:
+    if kernels.has_own_threads:
+        size_team(1)  # Or torch's would spin against them.
+    if kernels.takes_graphs:
         eager, layers = layers, with_graphs(layers, options.max_seqs, max_model_len)
         name += "+graphs" * (layers is not eager)
     log.info("kernels: %s; the KV cache holds %d tokens", name, len(blocks) * BLOCK_TOKENS)
