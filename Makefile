@@ -9,13 +9,16 @@ GPU_TESTS := tests/gpu tests/kv $(patsubst %,tests/node_agent/test_%.py,engine b
 # The tests start hundreds of processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-vllm record-vllm test-gpu lint generate bench bench-adapters bench-rollouts bench-router bench-watching bench-decisions bench-flood bench-schemas bench-kv bench-trace bench-gpu bench-cuda bench-operator bench-vllm
+.PHONY: demo test soak test-vllm record-vllm test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-watching bench-decisions bench-flood bench-schemas bench-kv bench-trace bench-gpu bench-cuda bench-operator bench-vllm bench-headline bench-capacity
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+soak: .venv/.dev
+	LORAKEET_SOAK_SECONDS=$${LORAKEET_SOAK_SECONDS:-1200} $(BIN)/pytest -s tests/soak/test_soak.py $(ARGS)
 
 test-vllm: .venv/.dev .venv/vllm/.installed
 	LORAKEET_TEST_VLLM=$(VLLM_PYTHON) $(BIN)/pytest --timeout=900 $(or $(ARGS),tests/vllm)
@@ -28,6 +31,9 @@ record-vllm:
 test-gpu:
 	@$(FROM_SOURCE) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. Without one, make test checks the kernels in an interpreter.")'
 	$(FROM_SOURCE) -m pytest --noconftest -p conftest $(GPU_TESTS) $(ARGS)
+
+fuzz: .venv/.dev .venv/.atheris
+	PYTHONPATH=tests $(BIN)/python -m fuzz --seconds=60 --folder=.venv/fuzz $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -76,12 +82,23 @@ bench-cuda: bench-gpu
 bench-vllm: .venv/.dev .venv/vllm/.installed
 	LORAKEET_TEST_VLLM=$(VLLM_PYTHON) PYTHONPATH=tests $(BIN)/python benchmarks/through_vllm.py $(ARGS)
 
+bench-headline: .venv/.dev .venv/vllm/.installed .venv/peer/bin/vllm-router
+	PYTHONPATH=tests $(BIN)/python benchmarks/headline.py $(ARGS)
+
+bench-capacity: .venv/.dev
+	$(BIN)/python benchmarks/capacity.py $(TRACE) $(ARGS)
+
 bench-operator: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/control_plane.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Lorakeet needs Python 3.11 or newer: name one, as in make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
+
+# Not a dev extra: where it has no wheel, building it takes clang.
+.venv/.atheris: | $(BIN)/pip
+	$(BIN)/pip install atheris
+	@touch $@
 
 .venv/peer/bin/vllm-router: | $(BIN)/pip
 	$(PYTHON) -m venv .venv/peer
@@ -110,7 +127,7 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.engine: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.[engine]' openai
+	$(INSTALL) '.[engine,plot]' openai
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip

@@ -1,5 +1,6 @@
 """How every benchmark prints its figures."""
 
+import math
 import platform
 import re
 import statistics
@@ -15,6 +16,13 @@ def report(label: str, values: Sequence[float], unit: str) -> None:
     print(
         f"  {label:<24}{_short(median):>8} {unit:<6} ({_short(low)} to {_short(high)})", flush=True
     )
+
+
+def report_mean(ratios: Sequence[float]) -> None:
+    """Of many noisy rounds, where the range says little about the mean."""
+    if len(logs := list(map(math.log, ratios))) > 1:
+        mean, error = statistics.fmean(logs), statistics.stdev(logs) / math.sqrt(len(logs))
+        print(f"  {'geometric mean':<24}{math.exp(mean):8.3f} ± {error:.3f} (standard error)")
 
 
 def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:

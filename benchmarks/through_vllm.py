@@ -12,7 +12,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from contestants import lorakeet, vllm_cpu
 from contestants.streaming import stream_all
-from figures import machine, ratios, report
+from figures import machine, ratios, report, report_mean
 from lorakeet_cli.models import find_model
 from support.models import SMOLLM
 from support.vllm.server import PYTHON, real_vllm
@@ -26,6 +26,7 @@ SIZES = {"slots": SLOTS, "maxRank": RANK, "maxSeqs": REQUESTS, "maxModelLen": LO
 class Workload:
     title: str
     adapters: int
+    requests: int
     tokens_in: int
     tokens_out: int
     rates: dict[str, list[float]] = field(default_factory=dict)
@@ -36,10 +37,10 @@ class Workload:
         names = adapters[: self.adapters] or [None]
         # The other caller has left its own names in vLLM's slots.
         caller.generate([new_request(name, "warm", 1, 1) for name in names[:SLOTS]])
-        sizes, tokens = (self.tokens_in, self.tokens_out), REQUESTS * self.tokens_out
+        sizes, tokens = (self.tokens_in, self.tokens_out), self.requests * self.tokens_out
         requests = [
             new_request(names[n % len(names)], f"{self.title} {seed} {n}", *sizes)
-            for n in range(REQUESTS)
+            for n in range(self.requests)
         ]
         before, replies = caller.cpu_seconds(), caller.generate(requests)
         if seed >= 0:
@@ -50,19 +51,25 @@ class Workload:
                 self.costs.append(1000 * spent / tokens)
 
     def show(self) -> None:
-        print(f"{self.title}: {REQUESTS} at once, {self.tokens_in} in and {self.tokens_out} out")
+        print(
+            f"{self.title}: {self.requests} at once, {self.tokens_in} in and {self.tokens_out} out"
+        )
         for name, rates in self.rates.items():
             report(name, rates, "tok/s")
-        report("ratio", ratios(self.rates[lorakeet.Lorakeet.name], self.rates[Direct.name]), "x")
+        each = ratios(self.rates[lorakeet.Lorakeet.name], self.rates[Direct.name])
+        report("ratio", each, "x")
+        report_mean(each)
         report("router's and agent's CPU", self.costs, "ms/tok")
         same = [ours == theirs for ours, theirs in zip(*self.texts.values(), strict=True)]
         print(f"  {sum(same)} of {len(same)} replies are the same")
 
 
+# Many short rounds, since a shared host's speed drifts within a long one. Those are the harder
+# test too: what Lorakeet adds to a request is a larger share of it.
 WORKLOADS = {
-    "mixed": Workload(f"{SLOTS} adapters in {SLOTS} slots", SLOTS, 256, 64),
-    "swapping": Workload(f"{REQUESTS} adapters through {SLOTS} slots", REQUESTS, 256, 64),
-    "decoding": Workload("The base model", 0, 16, 256),
+    "decoding": Workload("The base model", 0, REQUESTS, 16, 48),
+    "mixed": Workload(f"{SLOTS} adapters in {SLOTS} slots", SLOTS, SLOTS, 128, 16),
+    "swapping": Workload(f"{REQUESTS} adapters through {SLOTS} slots", REQUESTS, REQUESTS, 32, 16),
 }
 
 
@@ -91,7 +98,7 @@ class Direct:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench-vllm ARGS=", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", choices=WORKLOADS)
     options = parser.parse_args()
     workloads = [each for name, each in WORKLOADS.items() if options.only in (None, name)]

@@ -3,12 +3,11 @@
 A simulation: the tiers' own code decides, and no data moves. docs/benchmarks.md has the method.
 """
 
-import gzip
-import json
 import sys
 from pathlib import Path
 from unittest import mock
 
+from lorakeet_cli.traffic.trace_files import read_trace
 from lorakeet_core.block_keys import BLOCK_TOKENS
 from lorakeet_node_agent.kv import history
 from lorakeet_node_agent.kv.budget import DAY, WriteBudget
@@ -26,11 +25,6 @@ class FirstComeFirstServed(WriteBudget):
         return self._daily - self._spent.total()
 
 
-def read_trace(path):
-    with (gzip.open if path.suffix == ".gz" else open)(path, "rt") as lines:
-        return [json.loads(line) for line in lines if line.strip()]
-
-
 @mock.patch.object(history, "LARGE_ADDITION_BLOCKS", history.LARGE_ADDITION_BLOCKS // BLOCKS_IN_ONE)
 def replay(requests, ram_blocks, budget):
     """The disk's hits and writes, in blocks. The requests are spread over one day."""
@@ -41,21 +35,21 @@ def replay(requests, ram_blocks, budget):
         queue_bytes=2**50,
         **dict.fromkeys(("run_bytes", "read_bytes", "slab_bytes"), 32 * BLOCK_BYTES),
     )
-    paper = PaperCascade(max(len(r["hash_ids"]) for r in requests), options, BLOCK_BYTES)
-    previous = requests[0]["timestamp"]
-    pace = (DAY - 1) / (requests[-1]["timestamp"] - previous)
+    paper = PaperCascade(max(len(r.blocks) for r in requests), options, BLOCK_BYTES)
+    previous = requests[0].at
+    pace = (DAY - 1) / (requests[-1].at - previous)
     for request in requests:
-        paper.pass_time((request["timestamp"] - previous) * pace)
-        previous = request["timestamp"]
-        keys = [number.to_bytes(32, "little") for number in request["hash_ids"]]
-        paper.serve(keys, request["input_length"] // TRACE_BLOCK_TOKENS)
+        paper.pass_time((request.at - previous) * pace)
+        previous = request.at
+        keys = [number.to_bytes(32, "little") for number in request.blocks]
+        paper.serve(keys, request.input_length // TRACE_BLOCK_TOKENS)
         paper.evict_device()  # The trace is to test RAM and the disk alone.
     stats = paper.cascade.stats()["fast"]
     return stats.hit_tokens // BLOCK_TOKENS, stats.written_bytes // BLOCK_BYTES
 
 
 def compare(label, requests):
-    distinct = len({number for request in requests for number in request["hash_ids"]})
+    distinct = len({number for request in requests for number in request.blocks})
     ram_blocks = int(distinct * RAM_SHARE)
     most_hits, everything = replay(requests, ram_blocks, None)
     budget = int(everything * BUDGET_SHARE) * BLOCK_BYTES
@@ -72,7 +66,7 @@ def compare(label, requests):
 def main():
     if len(sys.argv) != 2:
         sys.exit("name a trace in Mooncake's format: make bench-trace TRACE=FILE")
-    requests = read_trace(Path(sys.argv[1]))
+    requests = read_trace(Path(sys.argv[1])).requests
     half = len(requests) // 2
     print("Simulated")
     compare("The whole trace", requests)

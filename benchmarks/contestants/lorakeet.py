@@ -1,4 +1,4 @@
-"""`lorakeet up --agents 1`, asked through its router."""
+"""`lorakeet up`, asked through its router."""
 
 import re
 import tempfile
@@ -19,26 +19,26 @@ class Lorakeet:
     name, has_cache = "Lorakeet", True
 
     def __init__(self, cluster: Cluster, tree: ProcessTree) -> None:
-        self._cluster, self._tree = cluster, tree
+        self.cluster, self.tree = cluster, tree
 
     @contextmanager
     def turn(self, race: str) -> Iterator[None]:
-        with self._tree.running():
+        with self.tree.running():
             # After a long suspension, the router takes its agent for lost and connects again.
             time.sleep(2 * RECONNECT_SECONDS)
-            eventually(lambda: self._metric("agent_up"))
+            eventually(lambda: all(agent["ready"] for agent in self.cluster.agents().values()))
             yield
 
     def generate(self, requests: list[Request]) -> list[Reply]:
         addresses = [{"model": request.adapter or SMOLLM} for request in requests]
-        return stream_all(self._cluster.url, requests, addresses)
+        return stream_all(self.cluster.url, requests, addresses)
 
     def cpu_seconds(self) -> float:
-        return self._tree.cpu_seconds()
+        return self.tree.cpu_seconds()
 
     def peak_memory(self) -> int:
         """The agent's, in bytes."""
-        (pid,) = re.findall(r"is up after .*\(pid (\d+)", self._cluster.output)
+        (pid,) = re.findall(r"is up after .*\(pid (\d+)", self.cluster.output)
         return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
     def kv_bytes(self) -> tuple[float, float]:
@@ -47,12 +47,12 @@ class Lorakeet:
         return self._metric("kv_bytes", device), self._metric("kv_size_bytes", device)
 
     def _metric(self, name: str, label: str = "") -> float:
-        found = re.search(rf"(?m)^lorakeet_{name}{{.*{label}.*}} (\S+)$", self._cluster.metrics())
+        found = re.search(rf"(?m)^lorakeet_{name}{{.*{label}.*}} (\S+)$", self.cluster.metrics())
         return float(found[1]) if found else 0.0
 
 
 @contextmanager
-def start(adapters: dict[str, Path], settings: list[str]) -> Iterator[Lorakeet]:
+def start(adapters: dict[str, Path], settings: list[str], agents: int = 1) -> Iterator[Lorakeet]:
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         file.write("---\n".join(adapter_yaml(name, path) for name, path in adapters.items()))
         file.flush()
@@ -60,7 +60,7 @@ def start(adapters: dict[str, Path], settings: list[str]) -> Iterator[Lorakeet]:
         # The peers run on the CPU, so Lorakeet must too. It is in float32 there.
         on_the_cpu = {"CUDA_VISIBLE_DEVICES": ""}
         with Cluster(
-            file.name, "--model", SMOLLM, "--agents", 1, *flags, env=on_the_cpu
+            file.name, "--model", SMOLLM, "--agents", agents, *flags, env=on_the_cpu
         ) as cluster:
             tree = ProcessTree(cluster.process.pid)
             tree.suspend()

@@ -34,6 +34,12 @@ class ProcessTree:
         self._each(lambda process: times.extend(process.cpu_times()[:2]))
         return sum(times)
 
+    def memory(self) -> int:
+        """Resident bytes, with shared pages counted once."""
+        sizes: list[int] = []
+        self._each(lambda process: sizes.append(process.memory_full_info().pss))
+        return sum(sizes)
+
     @contextmanager
     def running(self) -> Iterator[None]:
         self.resume()

@@ -41,21 +41,25 @@ class Vllm:
 
 @contextmanager
 def start(installed: Path, model: Path, adapters: dict[str, Path]) -> Iterator[Vllm]:
-    command = [
-        # `vllm serve` is broken in this build.
-        *(installed / "bin/python", "-m", "vllm.entrypoints.openai.api_server"),
-        *("--model", model, "--served-model-name", BASE, *FLAGS),
-        *("--max-model-len", 2 * LONG_PROMPT, "--max-num-seqs", REQUESTS),
-        *("--enable-lora", "--max-loras", len(adapters), "--max-lora-rank", RANK),
-        *("--lora-modules", *(f"{name}={folder}" for name, folder in adapters.items())),
-    ]
-    with serve(command, environment(installed) | CACHE_SIZE) as (url, tree):
+    sizes = "--max-model-len", 2 * LONG_PROMPT, "--max-num-seqs", REQUESTS
+    arguments = [*command(installed, model, adapters, len(adapters)), *sizes]
+    with serve(arguments, environment(installed) | CACHE_SIZE) as (url, tree):
         yield Vllm(url, tree)
 
 
-def environment(installed: Path) -> dict[str, str]:
+def command(installed: Path, model: Path, adapters: dict[str, Path], slots: int) -> list:
+    return [
+        # `vllm serve` is broken in this build.
+        *(installed / "bin/python", "-m", "vllm.entrypoints.openai.api_server"),
+        *("--model", model, "--served-model-name", BASE, *FLAGS),
+        *("--enable-lora", "--max-loras", slots, "--max-lora-rank", RANK),
+        *("--lora-modules", *(f"{name}={folder}" for name, folder in adapters.items())),
+    ]
+
+
+def environment(installed: Path, cores: list[int] | None = None) -> dict[str, str]:
     """The one in which it is fastest."""
-    cores = sorted(os.sched_getaffinity(0))[: usable_cores()]
+    cores = cores or sorted(os.sched_getaffinity(0))[: usable_cores()]
     binding = {"VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores))}
     # Intel's OpenMP comes with this build, and tcmalloc is used where the system has it.
     if not (allocator := find_library("tcmalloc_minimal")):

@@ -15,7 +15,7 @@ from lorakeet_core.names import LOOPBACK
 
 
 def require_engine() -> None:
-    for package in ("torch", "safetensors", "xxhash", "zmq"):
+    for package in ("torch", "safetensors", "zmq"):
         if importlib.util.find_spec(package) is None:
             raise SetupError(f"{package} is missing: install Lorakeet with its [engine] extra")
 

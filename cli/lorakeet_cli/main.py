@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from lorakeet_cli import traffic_commands
+from lorakeet_cli.options import DEFAULT_MODEL, AsJson, Assignments, OptionalConfig
 from lorakeet_core.errors import LorakeetError
 from lorakeet_core.names import (
     ADMIN_PORT,
@@ -17,15 +19,9 @@ from lorakeet_core.names import (
     OPERATOR_PORT,
 )
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVICES = "The services, as the Helm chart runs them"
 
 Config = Annotated[Path, typer.Option(help="A YAML file of settings.")]
-OptionalConfig = Annotated[Path | None, typer.Option(help="A YAML file of settings.")]
-Assignments = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="One setting, such as slots=16."),
-]
 Model = Annotated[
     str | None,
     typer.Option(help="A Hugging Face model name, or a folder.", show_default=DEFAULT_MODEL),
@@ -117,7 +113,7 @@ def check(
         Path | None,
         typer.Option(help="A Secret's YAML file.", show_default="your own credentials"),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Say whether an adapter can be served, and what it uses. Exits 1 if it is refused."""
     from lorakeet_cli.check import run_check
@@ -150,6 +146,10 @@ def status(
 
     subject = Subject(adapter, request, requests and requests.value, history)
     show_status(admin_port, subject, as_json=as_json, watch=watch)
+
+
+app.command()(traffic_commands.bench)
+app.command()(traffic_commands.simulate)
 
 
 @app.command(rich_help_panel=SERVICES)

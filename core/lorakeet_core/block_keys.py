@@ -12,7 +12,7 @@ BLOCK_TOKENS = 16
 KEY_VERSION = 1
 TOKEN_BYTES = 4
 _BLOCK_BYTES = TOKEN_BYTES * BLOCK_TOKENS
-_LANDMARK_SPACING, _EARLY_LANDMARKS = 16, (0, 1, 3, 7)
+LANDMARK_SPACING, EARLY_LANDMARKS = 16, (0, 1, 3, 7)
 
 
 @dataclass(frozen=True, order=True)
@@ -66,14 +66,14 @@ def is_landmark(position: int) -> bool:
 
     Every 16th, since a disk holds millions; and the 1st, 2nd, 4th and 8th, for short ones.
     """
-    return position in _EARLY_LANDMARKS or (position + 1) % _LANDMARK_SPACING == 0
+    return position in EARLY_LANDMARKS or (position + 1) % LANDMARK_SPACING == 0
 
 
 @lru_cache(maxsize=1)  # A router asks once for each agent that it considers.
 def landmarks(blocks: int) -> Sequence[int]:
     """The positions of the landmarks of a conversation of so many blocks."""
-    early = [position for position in _EARLY_LANDMARKS if position < blocks]
-    return (*early, *range(_LANDMARK_SPACING - 1, blocks, _LANDMARK_SPACING))
+    early = [position for position in EARLY_LANDMARKS if position < blocks]
+    return (*early, *range(LANDMARK_SPACING - 1, blocks, LANDMARK_SPACING))
 
 
 def reusable_blocks(tokens: int) -> int:

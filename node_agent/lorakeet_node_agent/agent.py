@@ -64,6 +64,7 @@ class Agent:
             steers=True,
             block_tokens=engine.info.block_tokens,
             needs_tag_ids=not engine.info.takes_masks,
+            step_tokens=engine.info.step_tokens,
         )
         self.store = RevisionStore(state_dir / "store", settings.adapters.disk_size)
         self._engine = engine

@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.wire import DesiredState
 from lorakeet_node_agent.engine.interface import CachePolicy, Engine
 from lorakeet_node_agent.keeper import Keeper
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
@@ -13,6 +14,11 @@ PIN_RANK = 10_000
 # An operator that has just started may still be reading sources, and list too few revisions.
 SETTLING_SECONDS = 60.0
 UPDATE_SECONDS = 1.0
+
+
+def ranks_of(orders: DesiredState) -> dict[RevisionId, int]:
+    ranks = {revision.id: revision.priority for revision in orders.revisions if revision.priority}
+    return ranks | {pin: ranks.get(pin, 0) + PIN_RANK for pin in orders.pin}
 
 
 class CachePolicyFeed:
@@ -44,10 +50,8 @@ class CachePolicyFeed:
         if basis == self._basis:
             return
         self._basis = basis
-        priorities = {revision.id: revision.priority for revision in orders.revisions}
-        ranks = {revision: priority for revision, priority in priorities.items() if priority}
-        ranks |= {pin: priorities.get(pin, 0) + PIN_RANK for pin in orders.pin}
-        known = frozenset(priorities if self._is_stopping else self._pool.known)
+        ranks, listed = ranks_of(orders), (revision.id for revision in orders.revisions)
+        known = frozenset(listed if self._is_stopping else self._pool.known)
         if is_settled:
             policy = CachePolicy(ranks, known)
         else:

@@ -112,7 +112,7 @@ class StateFeed:
     def _update(
         self, sequence: int, reader: _Reader, sent: Adapters, current: Adapters
     ) -> StateUpdate:
-        came, went = (_keys_by_tier(reader.blocks, cached) for cached in (True, False))
+        came, went = (keys_by_tier(reader.blocks, cached) for cached in (True, False))
         reader.blocks = {}
         tuning = None if self._tuning == reader.tuning else self._tuning
         reader.tuning = self._tuning
@@ -139,7 +139,7 @@ class StateFeed:
         )
 
 
-def _keys_by_tier(
+def keys_by_tier(
     changes: Mapping[str, Mapping[bytes, bool]], cached: bool
 ) -> dict[str, tuple[bytes, ...]]:
     return {

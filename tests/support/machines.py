@@ -2,11 +2,10 @@
 
 from collections import deque
 
+from lorakeet_cli.simulator.paper import PaperHardware
 from lorakeet_core.block_keys import BLOCK_TOKENS
 from lorakeet_node_agent.engine.scheduler import Scheduler
 from lorakeet_node_agent.kv.cascade import Cascade
-from lorakeet_node_agent.kv.files import Contents
-from lorakeet_node_agent.kv.host_pool import HostBlock
 from lorakeet_node_agent.kv.options import TierOptions
 from lorakeet_node_agent.kv.restores import Claim
 
@@ -58,23 +57,16 @@ class PaperCascade:
         assert ended
 
 
-class PaperMachine:
-    """It moves no data, and every block that it is asked for is intact."""
-
-    model_identity = "model"
-
+class PaperMachine(PaperHardware):
     def __init__(self, block_bytes=4096):
-        self.block_bytes = block_bytes
-        self.clock, self.free = START, 2**62
+        super().__init__(block_bytes)
+        self.clock = START
         self.read_seconds = 0
         self.queues, self.widths = {}, {}
         self.finished = deque()
 
     def now(self):
         return self.clock
-
-    def free_memory(self):
-        return self.free
 
     def workers(self, name, count):
         self.queues[name], self.widths[name] = deque(), count
@@ -111,50 +103,3 @@ class PaperMachine:
             has_worked = True
             for name, task in runnable:
                 self.run(name, task)
-
-    def disk(self, options):
-        return _PaperDisk()
-
-    def new_slab(self, blocks):
-        return _PaperSlab()
-
-    def buffer(self, blocks):
-        slab = self.new_slab(blocks)
-        return [HostBlock(slab, index) for index in range(blocks)]
-
-    def copy_out(self, blocks, hosts):
-        pass
-
-    def copy_in(self, hosts, blocks):
-        pass
-
-    def copy_within(self, sources, targets):
-        pass
-
-
-class _PaperSlab:
-    def view(self, index):
-        return None
-
-    def close(self):
-        pass
-
-
-class _PaperDisk:
-    def open(self):
-        return Contents()
-
-    def write(self, header, blocks, ledger):
-        return header
-
-    def read(self, header, first, blocks):
-        return len(blocks)
-
-    def delete(self, file):
-        pass
-
-    def tidy(self, last_used, ledger):
-        pass
-
-    def set_ttl(self, ttl):
-        pass

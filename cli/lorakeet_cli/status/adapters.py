@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from rich.console import RenderableType
 
+from lorakeet_cli.cells import line, table
 from lorakeet_cli.status.admin_port import Json
-from lorakeet_cli.status.cells import TALLY_HEADERS, line, missing_routers, table, tally_cells
+from lorakeet_cli.status.tallies import TALLY_HEADERS, missing_routers, tally_cells
 from lorakeet_core.digests import short_digest
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 
+from lorakeet_cli.cells import line
 from lorakeet_cli.status import adapters, requests
 from lorakeet_cli.status.admin_port import AdminPort, Json
-from lorakeet_cli.status.cells import line
 from lorakeet_cli.status.overview import overview
 from lorakeet_core.errors import LorakeetError, SetupError
 from lorakeet_core.names import DEFAULT_NAMESPACE

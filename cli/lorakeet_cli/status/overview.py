@@ -4,15 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 
+from lorakeet_cli.cells import line, seconds, table
 from lorakeet_cli.status.admin_port import AdminPort, Json, OlderRouter
-from lorakeet_cli.status.cells import (
-    TALLY_HEADERS,
-    line,
-    missing_routers,
-    seconds,
-    table,
-    tally_cells,
-)
+from lorakeet_cli.status.tallies import TALLY_HEADERS, missing_routers, tally_cells
 from lorakeet_core.digests import short_digest
 from lorakeet_core.quantities import format_size
 

@@ -5,8 +5,9 @@ from datetime import datetime
 
 from rich.console import RenderableType
 
+from lorakeet_cli.cells import line, seconds, table
 from lorakeet_cli.status.admin_port import Json
-from lorakeet_cli.status.cells import line, missing_routers, seconds, table
+from lorakeet_cli.status.tallies import missing_routers
 
 _TERMS = {
     "router": "Router",

@@ -1,8 +1,11 @@
 """Traffic without its text, as in Mooncake's traces."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+
+MAX_REQUESTS, MAX_IDS, MAX_TOKENS = 2_000_000, 50_000_000, 2**24
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +31,9 @@ class Trace:
 
     @property
     def adapters(self) -> list[str]:
-        return list(dict.fromkeys(each.adapter for each in self.requests if each.adapter))
+        """The busiest first."""
+        uses = Counter(each.adapter for each in self.requests if each.adapter)
+        return [adapter for adapter, _ in uses.most_common()]
 
     def sped_up(self, factor: float) -> "Trace":
         return self.of(replace(each, at=each.at / factor) for each in self.requests)

@@ -12,10 +12,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, StrictInt, StrictStr, ValidationError
 
-from lorakeet_cli.traffic.trace import Request, Trace
+from lorakeet_cli.traffic.trace import MAX_IDS, MAX_REQUESTS, MAX_TOKENS, Request, Trace
 from lorakeet_core.errors import SetupError, quoted
 
-MAX_REQUESTS, MAX_IDS, MAX_TOKENS = 2_000_000, 50_000_000, 2**24
 MAX_LINE_CHARACTERS = 32 * 1024**2
 # Mooncake's comes first. The lengths and the number of ids show which one a trace has.
 BLOCK_SIZES = (512, 16, 32, 64, 128, 256, 1024, 2048, 4096)

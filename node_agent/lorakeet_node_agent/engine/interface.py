@@ -21,6 +21,7 @@ class EngineInfo:
     block_tokens: int = BLOCK_TOKENS
     takes_masks: bool = True
     """If not, it follows a grammar itself, with the base model's tokenizer."""
+    step_tokens: int = 0
 
 
 @dataclass(frozen=True)

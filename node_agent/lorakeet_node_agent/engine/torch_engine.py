@@ -69,7 +69,13 @@ class TorchEngine:
         copier = KvCopier(self.runner.blocks)
         self._block_bytes = copier.block_bytes
         size = options.kv_bytes or _round_size(len(self.runner.blocks), copier.block_bytes)
-        self.info = EngineInfo(identity.result(), config.vocab_size, loaded.max_model_len, size)
+        self.info = EngineInfo(
+            identity.result(),
+            config.vocab_size,
+            loaded.max_model_len,
+            size,
+            step_tokens=self._step_tokens,
+        )
         self._machine: LocalMachine = LocalMachine(
             self.info.model_identity, copier, wake=lambda: self._commands.put(self._machine.settle)
         )

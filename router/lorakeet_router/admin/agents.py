@@ -1,5 +1,7 @@
 """Agents, as the admin port shows them."""
 
+from pydantic.alias_generators import to_camel
+
 from lorakeet_core.agent_state import AgentState
 from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.wire import DEVICE, TIERS, Gauges, TierStats
@@ -24,6 +26,8 @@ def describe_agent(agent: AgentAddress, state: AgentState | None) -> Json:
         "spareSlots": gauges.spare_slots,
         "running": gauges.running,
         "waiting": gauges.waiting,
+        "stepTokens": state.info.step_tokens if state else 0,
+        "rates": {to_camel(name): seconds for name, seconds in vars(gauges.rates).items()},
         "tiers": {tier: _tier(tier, gauges) for tier in TIERS},
     }
 
@@ -44,6 +48,8 @@ def _tier(name: str, gauges: Gauges) -> Json:
         "faults": stats.faults,
         "failing": stats.failing,
         "heldBytes": stats.held_bytes,
+        "restoreToken": stats.restore_token,
+        "blockBytes": stats.block_bytes,
     }
 
 

@@ -1,0 +1,1 @@
+"""`lorakeet bench`: an open-loop load generator for any OpenAI endpoint."""

@@ -1,0 +1,181 @@
+"""Calls an OpenAI endpoint, and notes when each piece of a reply comes."""
+
+import json
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from lorakeet_core.errors import SetupError, quoted
+
+Json = dict[str, Any]
+KEY_VARIABLE = "OPENAI_API_KEY"
+CONNECT_SECONDS, LIST_SECONDS = 10.0, 30.0
+MAX_EVENT_BYTES = 16 * 1024**2
+_MESSAGE_BYTES, _MESSAGE_CHARACTERS = 64 * 1024, 200
+
+
+class _Failed(Exception):
+    def __init__(self, kind: str, message: str = "") -> None:
+        self.kind, self.message = kind, " ".join(message.split())[:_MESSAGE_CHARACTERS]
+
+
+@dataclass
+class Reply:
+    due: float
+    """When it was to be sent. Its times count from then, so a late client hides no wait."""
+    lateness: float = 0.0
+    arrivals: list[float] = field(default_factory=list)
+    prompt_tokens: int | None = None
+    reply_tokens: int | None = None
+    cached_tokens: int | None = None
+    failure: str | None = None
+    """Its kind, such as an HTTP status."""
+    message: str = ""
+
+
+def base_url(text: str) -> URL:
+    """As in OpenAI's clients. With no path, it is /v1."""
+    try:
+        url = URL(text if "://" in text else f"http://{text}")
+    except ValueError:
+        url = URL()
+    if url.scheme not in ("http", "https") or not url.host:
+        raise SetupError(f"--url should be like http://127.0.0.1:8000/v1, not {quoted(text)}")
+    if url.user or url.password:
+        raise SetupError(f"--url has a user name in it: put the key in {KEY_VARIABLE}")
+    path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+    return url.with_path(path or "/v1", keep_query=True)
+
+
+class Endpoint:
+    def __init__(self, url: URL, key: str | None, *, chat: bool, timeout: float) -> None:
+        self.url, self.holds_lengths = url, True
+        self._chat, self._timeout = chat, timeout
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def adapters_or_models(self) -> list[str]:
+        """vLLM gives each adapter a parent. Lorakeet owns its base models, and no adapter."""
+        try:
+            chunks = [chunk async for chunk in self._call("models", None, LIST_SECONDS)]
+            cards = json.loads(b"".join(chunks))["data"]
+            adapters = [c for c in cards if c.get("parent")] or [
+                c for c in cards if c.get("owned_by") != "lorakeet"
+            ]
+            if names := sorted(str(card["id"]) for card in adapters or cards[:1]):
+                return names
+            cause = "it lists none"
+        except _Failed as failed:
+            cause = f"{failed.kind}: {failed.message}"
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            cause = "its answer is not a list of them"
+        raise SetupError(f"the models at {self._shown} cannot be listed: {cause}")
+
+    async def try_out(self, model: str) -> None:
+        """`ignore_eos` is not OpenAI's, so an endpoint may refuse it."""
+        for self.holds_lengths in (True, False):
+            reply = await self.complete(self.body(model, "Hello", 1), time.monotonic())
+            if reply.failure not in ("HTTP 400", "HTTP 422"):
+                break
+        if reply.failure:
+            cause = f"{reply.failure}: {reply.message}"
+            raise SetupError(
+                f"a first request for {quoted(model)} at {self._shown} failed: {cause}"
+            )
+
+    def body(self, model: str, prompt: str, tokens: int) -> bytes:
+        body: Json = {"model": model, "temperature": 0, "stream": True}
+        body["stream_options"] = {"include_usage": True}
+        if self._chat:
+            body["messages"] = [{"role": "user", "content": prompt}]
+            body["max_completion_tokens"] = tokens
+        else:
+            body |= {"prompt": prompt, "max_tokens": tokens}
+        return json.dumps(body | {"ignore_eos": True} if self.holds_lengths else body).encode()
+
+    async def complete(self, body: bytes, due: float) -> Reply:
+        reply, rest, has_ended = Reply(due, time.monotonic() - due), b"", False
+        route = "chat/completions" if self._chat else "completions"
+        try:
+            async for chunk in self._call(route, body, self._timeout):
+                *lines, rest = (rest + chunk).split(b"\n")
+                if len(rest) > MAX_EVENT_BYTES:
+                    raise _Failed("bad stream", "a line of it does not end")
+                for line in lines:
+                    has_ended |= _take_line(line, reply)
+            if not (_take_line(rest, reply) or has_ended) or not reply.arrivals:
+                raise _Failed("bad stream", "it ended before the reply did")
+        except _Failed as failed:
+            reply.failure, reply.message = failed.kind, failed.message
+        return reply
+
+    @property
+    def _shown(self) -> URL:
+        return self.url.with_query(None)
+
+    async def _call(self, route: str, body: bytes | None, seconds: float) -> AsyncIterator[bytes]:
+        try:
+            async with self._session.request(
+                "POST" if body else "GET",
+                (self.url / route).with_query(self.url.query),
+                data=body,
+                headers={"Content-Type": "application/json"} if body else {},
+                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=CONNECT_SECONDS),
+                allow_redirects=False,
+            ) as response:
+                if response.status != 200:
+                    message = _message_of(await response.content.read(_MESSAGE_BYTES))
+                    hint = f"(is {KEY_VARIABLE} right?) " * (response.status == 401)
+                    raise _Failed(f"HTTP {response.status}", hint + message)
+                async for chunk in response.content.iter_any():
+                    yield chunk
+        except aiohttp.ClientConnectorError as error:
+            raise _Failed("no connection", error.strerror or str(error.os_error)) from None
+        except TimeoutError:
+            raise _Failed("timeout", f"it did not connect, or end within {seconds:g} s") from None
+        except aiohttp.ClientError as error:
+            raise _Failed("connection lost", type(error).__name__) from None
+
+
+def _take_line(line: bytes, reply: Reply) -> bool:
+    """Whether it says that the reply has ended."""
+    if not line.startswith(b"data:"):
+        return False
+    if (data := line[len(b"data:") :].strip()) == b"[DONE]":
+        return True
+    try:
+        event = json.loads(data)
+        if event.get("error"):
+            raise _Failed("error event", _message_of(data))
+        if usage := event.get("usage"):
+            reply.prompt_tokens = int(usage["prompt_tokens"])
+            reply.reply_tokens = int(usage["completion_tokens"])
+            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+            reply.cached_tokens = None if cached is None else int(cached)
+        choice = (event.get("choices") or [{}])[0]
+        # A chat opens with its role, and some servers close with an event that has no text.
+        parts = (choice.get("delta") or {}).items()
+        has_text = choice.get("text") or any(value for key, value in parts if key != "role")
+        has_ended = bool(choice.get("finish_reason"))
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise _Failed("bad stream", data[:_MESSAGE_BYTES].decode(errors="replace")) from None
+    if has_text or (has_ended and not reply.arrivals):
+        reply.arrivals.append(time.monotonic() - reply.due)
+    return has_ended
+
+
+def _message_of(body: bytes) -> str:
+    try:
+        error = json.loads(body)["error"]
+        return str(error["message"] if isinstance(error, dict) else error)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return body.decode(errors="replace")

@@ -1,0 +1,129 @@
+"""One run, from the choice of models to the figures."""
+
+import asyncio
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console, RenderableType
+
+from lorakeet_cli import service
+from lorakeet_cli.bench import plot
+from lorakeet_cli.bench.endpoint import KEY_VARIABLE, Endpoint, Json, Reply, base_url
+from lorakeet_cli.bench.load import send_all
+from lorakeet_cli.bench.summary import Targets, summarise
+from lorakeet_cli.cells import line, percentile_table
+from lorakeet_cli.host import allow_many_connections
+from lorakeet_cli.progress import progress
+from lorakeet_cli.traffic.trace import Trace
+from lorakeet_cli.traffic.trace_files import write_trace
+from lorakeet_core.errors import SetupError, quoted
+from lorakeet_core.quantities import format_seconds
+
+# A client that is later than this has become part of what is measured.
+LATE_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Outputs:
+    as_json: bool
+    plot: Path | None
+    trace: Path | None
+
+
+@dataclass(frozen=True)
+class Calls:
+    url: str
+    models: Sequence[str]
+    """If there are none, those that the endpoint lists."""
+    chat: bool
+    timeout: float
+
+
+def run_bench(
+    traffic: Trace | Callable[[Sequence[str]], Trace], calls: Calls, targets: Targets, to: Outputs
+) -> None:
+    """`traffic` names its models, or is made from them."""
+    if to.plot:
+        plot.require_plottable(to.plot)
+    for path in (to.plot, to.trace):
+        if path and (path.is_dir() or not os.access(path.parent, os.W_OK | os.X_OK)):
+            raise SetupError(f"{quoted(str(path))} cannot be written: is its folder there?")
+    allow_many_connections()
+    replies: list[Reply] = []
+    facts: Json = {"interrupted": True}
+    with suppress(KeyboardInterrupt):
+        asyncio.run(_send(traffic, calls, to.trace, replies, facts))
+        facts["interrupted"] = False
+    summary = summarise(replies, targets) | facts
+    if to.as_json:
+        print(json.dumps(summary, indent=2))
+    elif replies:
+        Console().print(*_report(summary, targets), sep="\n")
+    if to.plot and summary["failed"] < summary["requests"]:
+        plot.draw(replies, targets, to.plot)
+    if summary["interrupted"]:
+        sys.exit(130)
+    if summary["failed"] == summary["requests"]:
+        raise SetupError(f"every request failed, the first with {replies[0].message}")
+
+
+async def _send(
+    traffic: Trace | Callable[[Sequence[str]], Trace],
+    calls: Calls,
+    trace_file: Path | None,
+    replies: list[Reply],
+    facts: Json,
+) -> None:
+    key = service.required(KEY_VARIABLE) if os.environ.get(KEY_VARIABLE) else None
+    endpoint = Endpoint(base_url(calls.url), key, chat=calls.chat, timeout=calls.timeout)
+    async with aclosing(endpoint):
+        if isinstance(traffic, Trace):
+            trace = traffic
+        else:
+            trace = traffic(calls.models or await endpoint.adapters_or_models())
+        await endpoint.try_out(trace.adapters[0])
+        if trace_file:
+            write_trace(trace, trace_file)
+        facts |= {"models": len(trace.adapters), "bestHitRate": trace.best_hit_rate()}
+        facts["holdsLengths"] = endpoint.holds_lengths
+        title = f"Sending for {format_seconds(trace.seconds)}"
+        with progress(title, len(trace.requests)) as show:
+            failed = 0
+
+            def note(reply: Reply) -> None:
+                nonlocal failed
+                replies.append(reply)
+                failed += bool(reply.failure)
+                show(len(replies), f"{failed} failed" * bool(failed))
+
+            await send_all(trace, endpoint, note)
+
+
+def _report(summary: Json, targets: Targets) -> Iterator[RenderableType]:
+    yield line(
+        f"{summary['requests']:,} requests to {summary['models']:,} model(s) in "
+        f"{format_seconds(summary['seconds'])}: {summary['promptTokens']:,} tokens in, "
+        f"{summary['replyTokens']:,} out"
+    )
+    yield percentile_table({"First token": summary["ttft"], "Between tokens": summary["tbt"]})
+    first, between = map(format_seconds, (targets.first_token, targets.between_tokens))
+    yield line(
+        f"Goodput   {summary['goodput']:.3g} requests/s: {summary['goodRequests']:,} had a first "
+        f"token within {first}, then one every {between}"
+    )
+    rate = "not reported" if summary["hitRate"] is None else f"{summary['hitRate']:.1%}"
+    yield line(f"Hit rate  {rate}; a cache without a limit has {summary['bestHitRate']:.1%}")
+    for kind, failure in summary["failures"].items():
+        yield line(f"{failure['count']:,} failed with {kind}: {failure['first']}", "red")
+    if not summary["holdsLengths"]:
+        yield line("The endpoint refuses ignore_eos, so replies may have ended early.", "yellow")
+    if summary["lateness"] > LATE_SECONDS:
+        late = format_seconds(summary["lateness"])
+        yield line(f"This client sent up to {late} late, which counts in the times.", "yellow")
+    if summary["interrupted"]:
+        yield line("Interrupted: the requests that were still waiting are left out.", "yellow")

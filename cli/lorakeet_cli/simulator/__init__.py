@@ -1,0 +1,1 @@
+"""`lorakeet simulate`: the code that decides, on a virtual clock and with no data."""

@@ -1,0 +1,151 @@
+"""The built-in engine's scheduler and tiers. A step takes the profile's time, and runs nothing."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from lorakeet_cli.simulator.clock import Clock
+from lorakeet_cli.simulator.job import Job
+from lorakeet_cli.simulator.machine import TimedMachine
+from lorakeet_cli.simulator.scenario import Scenario
+from lorakeet_core.block_keys import BLOCK_TOKENS
+from lorakeet_core.wire import Rates
+from lorakeet_node_agent.engine.interface import EngineRequest
+from lorakeet_node_agent.engine.scheduler import Chunk, Scheduler, Sequence
+from lorakeet_node_agent.engine.step_timer import StepTimer
+from lorakeet_node_agent.kv.cascade import Cascade
+
+_RETRY_SECONDS = 0.25
+
+
+@dataclass(eq=False)
+class _Steps:
+    """Steps that only decode are all alike until a reply ends or needs a block, so they are one."""
+
+    prefill: list[Chunk]
+    decoding: list[tuple[Sequence, Job]]
+    start: float
+    seconds_each: float
+    count: int
+
+
+class SimulatedEngine:
+    def __init__(
+        self, clock: Clock, scenario: Scenario, on_report: Callable[[list[Job], list[Job]], None]
+    ) -> None:
+        """`on_report` is told which jobs have had their first token, and which their last."""
+        self._clock, self._profile, self._grain = clock, scenario.profile, scenario.grain
+        self._machine = TimedMachine(clock, scenario.profile, scenario.block_bytes, self._wake)
+        self.cascade = Cascade(scenario.device_blocks, scenario.tiers, self._machine)
+        self._scheduler = Scheduler(self.cascade, -(-self._profile.step_tokens // self._grain))
+        self._on_report, self._timer = on_report, StepTimer()
+        self._jobs: dict[str, Job] = {}
+        self._steps: _Steps | None = None
+        self._is_due = False
+        self._time(512, 512**2 / 2, 0, 0)
+        for decoding in (1, 8):
+            self._time(0, 0, decoding, 0)
+        self._wake()
+
+    @property
+    def rates(self) -> Rates:
+        """Prefill is by the simulated token, and decoding by the real one."""
+        rates = self._timer.rates
+        return replace(rates, prefill_token=rates.prefill_token * self._grain)
+
+    def expect(self, request: EngineRequest) -> None:
+        self._scheduler.expect(request)
+        self._wake()
+
+    def submit(self, request: EngineRequest, job: Job) -> None:
+        self._jobs[request.id] = job
+        self._scheduler.add(request)
+        self._wake()
+
+    def _wake(self) -> None:
+        """The next turn comes when the step that is running ends."""
+        if steps := self._steps:
+            begun = max(math.ceil((self._clock.now - steps.start) / steps.seconds_each), 1)
+            if begun < steps.count:
+                self._run(replace(steps, count=begun))
+        elif not self._is_due:
+            self._is_due = True
+            self._clock.after(0, self._turn)
+
+    def _turn(self) -> None:
+        self._is_due = True
+        self._machine.settle()
+        self.cascade.restorer.prefill_seconds_per_token = self.rates.prefill_token
+        self.cascade.tick()
+        chunks, self._is_due = self._scheduler.schedule(), False
+        if chunks:
+            self._begin(chunks)
+        else:
+            self._on_report([], [])
+            if self._scheduler.has_work:
+                self._clock.after(_RETRY_SECONDS, self._wake)
+
+    def _begin(self, chunks: list[Chunk]) -> None:
+        grain, prefill, decoding, context = self._grain, [], [], 0
+        for chunk in chunks:
+            job = self._jobs[chunk.sequence.request.id]
+            if job.generated and chunk.sequence.uncomputed == 1:
+                decoding.append((chunk.sequence, job))
+                context += chunk.end * grain
+            else:
+                prefill.append(chunk)
+        tokens = sum(chunk.size for chunk in prefill) * grain
+        pairs = sum(chunk.size * (chunk.start + chunk.end) / 2 for chunk in prefill) * grain**2
+        seconds = self._time(tokens, pairs, len(decoding), context)
+        written = [block for chunk in chunks for block in chunk.written_blocks]
+        copies = self.cascade.stager.before_overwriting(written)
+        start = max((self._clock.now, *(copy.finished_at for copy in copies)))
+        count = 1 if prefill else min(self._steps_alike(*each) for each in decoding)
+        self._run(_Steps(prefill, decoding, start, seconds, count))
+
+    def _time(self, prefill: int, pairs: float, decoding: int, context: int) -> float:
+        seconds = self._profile.step_seconds(prefill, pairs, decoding, context)
+        self._timer.record(prefill + decoding, decoding, seconds)
+        return seconds
+
+    def _steps_alike(self, sequence: Sequence, job: Job) -> int:
+        room = len(sequence.blocks) * BLOCK_TOKENS + 1 - len(sequence.request.prompt)
+        return min(job.request.output_length, room * self._grain) - job.generated
+
+    def _run(self, steps: _Steps) -> None:
+        self._steps = steps
+        self._clock.at(steps.start + steps.count * steps.seconds_each, partial(self._end, steps))
+
+    def _end(self, steps: _Steps) -> None:
+        if steps is not self._steps:
+            return  # They were cut short.
+        scheduler, begun, advanced = self._scheduler, [], list(steps.decoding)
+        for sequence, job in steps.decoding:
+            job.generated += steps.count
+            due = len(sequence.request.prompt) - (-job.generated // self._grain)
+            if len(sequence.tokens) < due:
+                start = sequence.computed
+                while len(sequence.tokens) < due:
+                    sequence.append(job.reply_token)
+                scheduler.commit(Chunk(sequence, start, due - 1))
+        for chunk in steps.prefill:
+            scheduler.commit(chunk)
+            if chunk.samples:
+                job = self._jobs[(sequence := chunk.sequence).request.id]
+                sequence.append(job.reply_token)
+                job.generated += 1
+                advanced.append((sequence, job))
+                if job.generated == 1:
+                    job.hit_tokens = {
+                        tier: n * self._grain for tier, n in sequence.hit_tokens.items()
+                    }
+                    begun.append(job)
+        ended = []
+        for sequence, job in advanced:
+            if job.generated >= job.request.output_length:
+                scheduler.remove(sequence.request.id)
+                ended.append(self._jobs.pop(sequence.request.id))
+        self._steps, self._is_due = None, True
+        self._on_report(begun, ended)
+        self._turn()

@@ -1,0 +1,158 @@
+"""One simulation, or a search over several, and its figures."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rich.console import Console, RenderableType
+
+from lorakeet_cli.cells import line, percentile_table
+from lorakeet_cli.progress import progress
+from lorakeet_cli.simulator.cluster import simulate
+from lorakeet_cli.simulator.outcome import Outcome
+from lorakeet_cli.simulator.scenario import Scenario
+from lorakeet_cli.simulator.search import Bound, least
+from lorakeet_cli.traffic.trace import Trace
+from lorakeet_core.errors import SetupError
+from lorakeet_core.quantities import format_seconds, format_size
+from lorakeet_core.settings import GIB, build_settings
+
+Json = dict[str, Any]
+MOST_AGENTS = 1024
+_WITHIN = 0.02
+_SPEEDUP_STEPS = 2**20
+
+
+@dataclass(frozen=True)
+class Trial:
+    trace: Trace
+    scenario: Scenario
+    speedup: float = 1.0
+
+
+@dataclass(frozen=True)
+class _Dimension:
+    """In whole steps, of which more never make a request slower."""
+
+    start: int
+    low: int
+    high: int
+    trial: Callable[[int], Trial]
+    value: Callable[[int], float]
+    shown: Callable[[float], str] = "{:,.4g}".format
+
+
+def run_once(trial: Trial, title: str = "Simulating", bound: Bound | None = None) -> Outcome:
+    with progress(title, len(trial.trace.requests)) as show:
+
+        def go_on(outcome: Outcome) -> bool:
+            show(len(outcome.first_tokens), "")
+            return bound is None or bound.may_hold(outcome)
+
+        return simulate(trial.trace.sped_up(trial.speedup), trial.scenario, go_on)
+
+
+def find(what: str, seconds: float, first: Trial) -> tuple[Trial, Outcome, float]:
+    """The least of `what` that keeps P90 within `seconds`, or the highest speed-up that does."""
+    dimension, outcomes = _dimension(what, first), {}
+
+    def holds(steps: int) -> bool:
+        title, bound = f"Trying {what} {dimension.shown(dimension.value(steps))}", Bound(seconds)
+        outcomes[steps] = run_once(dimension.trial(steps), title, bound)
+        return bound.holds(outcomes[steps])
+
+    if (steps := least(holds, dimension.start, dimension.low, dimension.high, _WITHIN)) is None:
+        most = dimension.shown(dimension.value(dimension.high))
+        raise SetupError(
+            f"even with {what} at {most}, over a tenth of the requests are too long "
+            f"or take more than {format_seconds(seconds)}"
+        )
+    return dimension.trial(steps), outcomes[steps], dimension.value(steps)
+
+
+def _dimension(what: str, first: Trial) -> _Dimension:
+    scenario = first.scenario
+
+    def changed(**fields: Any) -> Trial:
+        return replace(first, scenario=replace(scenario, **fields))
+
+    def setting(unit: int) -> Callable[[int], Trial]:
+        given = scenario.settings.model_dump(by_alias=True, exclude_unset=True)
+        return lambda steps: changed(
+            settings=build_settings(given, [f"{what}={steps * unit}"], model=None, default_model="")
+        )
+
+    if what == "agents":
+        return _Dimension(scenario.agents, 1, MOST_AGENTS, lambda n: changed(agents=n), int)
+    if what == "slots":
+        pool = scenario.pool
+        fewest = (pool.max_pinned or 0) + 1
+        return _Dimension(pool.slots, fewest, max(pool.slots, 256), setting(1), int)
+    if what == "kv.ram.size":
+        if not scenario.pool.kv.ram.enabled:
+            raise SetupError("--find kv.ram.size needs kv.ram.enabled")
+        unit = min(GIB, 1 << (4 * scenario.block_bytes).bit_length())
+        start, most = scenario.tiers.ram.size // unit, 2**14 * GIB // unit
+        return _Dimension(start, 0, most, setting(unit), lambda steps: steps * unit, format_size)
+
+    def speedup(steps: int) -> float:
+        return _SPEEDUP_STEPS / steps
+
+    def faster(steps: int) -> Trial:
+        return replace(first, speedup=speedup(steps))
+
+    start = round(_SPEEDUP_STEPS / first.speedup)
+    return _Dimension(start, _SPEEDUP_STEPS // 2**12, _SPEEDUP_STEPS * 2**8, faster, speedup)
+
+
+def describe(trial: Trial, outcome: Outcome) -> Json:
+    scenario, trace = trial.scenario, trial.trace
+    tiers, seconds = scenario.tiers, trace.seconds / trial.speedup
+    sizes = {"device": scenario.device_blocks * scenario.block_bytes, "ram": tiers.ram.size}
+    return outcome.as_json() | {
+        "simulated": True,
+        "bestHitRate": trace.best_hit_rate(),
+        "seconds": seconds,
+        "speedup": trial.speedup,
+        "policy": scenario.settings.routing.policy,
+        "agents": scenario.agents,
+        "adapters": len(trace.adapters),
+        "slots": scenario.pool.slots,
+        "kvBytes": sizes | {disk.name: disk.size for disk in tiers.disks},
+        "stateDelay": scenario.state_delay,
+        "profile": scenario.profile.model_dump(by_alias=True),
+    }
+
+
+def show(figures: Json, profile_name: str, *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(figures, indent=2))
+    else:
+        Console().print(*_report(figures, profile_name), sep="\n")
+
+
+def _report(figures: Json, profile_name: str) -> Iterator[RenderableType]:
+    if found := figures.get("found"):
+        value = found["value"]
+        value = format_size(value) if found["what"] == "kv.ram.size" else f"{value:.4g}"
+        most = "highest" if found["what"] == "speedup" else "least"
+        bound = format_seconds(found["p90"])
+        yield line(f"The {most} {found['what']} for a P90 within {bound}: {value}", "bold")
+    yield line(
+        f"Simulated: {figures['requests']:,} requests in {format_seconds(figures['seconds'])}, "
+        f"{figures['adapters']:,} adapters, policy {figures['policy']}"
+    )
+    sizes = ", ".join(f"{format_size(size)} {tier}" for tier, size in figures["kvBytes"].items())
+    yield line(
+        f"{figures['agents']} agent(s), each with {figures['slots']} slots and KV of {sizes}"
+    )
+    yield line(f"Rates: {profile_name}. State comes {format_seconds(figures['stateDelay'])} late")
+    yield percentile_table({"First token": figures["ttft"], "Each later one": figures["tpot"]})
+    shares = (f"{rate:.1%} {tier}" for tier, rate in figures["hitRateByTier"].items() if rate)
+    yield line(
+        f"Hit rate  {figures['hitRate']:.1%} ({', '.join(shares) or 'none'}); "
+        f"a cache without a limit has {figures['bestHitRate']:.1%}"
+    )
+    if count := figures["tooLong"]:
+        yield line(f"{count:,} requests are refused as too long for the context or device", "red")
