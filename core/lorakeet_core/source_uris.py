@@ -59,7 +59,9 @@ def public_uri(uri: str) -> str:
         rest = "" if "?" in parts[2] else parts[3]
         parts = _PRIVATE_PARTS.fullmatch(parts[1] + rest)
         assert parts
-    return f"{parts[1]}{parts[3]}?hidden-{mark}"
+    shown = parts[1] + parts[3]
+    # An agent would take it for a folder, whose name has no hidden part.
+    return f"{'' if shown.startswith('file:') else shown}?hidden-{mark}"
 
 
 def has_hidden_part(uri: str) -> bool:

@@ -5,6 +5,7 @@ import importlib
 import random
 import subprocess
 import sys
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,6 +34,14 @@ def fuzz(name: str, seconds: int, folder: Path) -> None:
     escaped = ("".join(f"\\x{byte:02x}" for byte in word.encode()) for word in target.words)
     (words := folder / f"{name}.words").write_text("".join(f'"{word}"\n' for word in escaped))
 
+    def check(data: bytes) -> None:
+        try:
+            target.check(data)
+        except Exception:  # atheris may exit on one before libFuzzer has saved the input.
+            (folder / f"{name}-failure-{zlib.crc32(data):08x}").write_bytes(data)
+            print(f"It fails on {data[:600]!r}", flush=True)
+            raise
+
     def mutate(data: bytes, most: int, seed: int) -> bytes:
         rng = random.Random(seed)
         if rng.random() < 0.7:
@@ -50,7 +59,7 @@ def fuzz(name: str, seconds: int, folder: Path) -> None:
         "-print_final_stats=1",
     ]
     mutator = {"custom_mutator": mutate} if target.mutate else {}
-    atheris.Setup([sys.argv[0], *options, str(corpus)], target.check, **mutator)
+    atheris.Setup([sys.argv[0], *options, str(corpus)], check, **mutator)
     atheris.Fuzz()
 
 

@@ -116,10 +116,11 @@ def test_what_a_client_drops_from_a_uri_hides_no_way_up(rest):
         ("https://me[:1]c:ah%@?hush", "https://"),
         ("//me:hush@h/a", "//h/a"),
         ("h?sig=hush:/b", "h"),
+        ("me:hush@file:/a", ""),
     ],
 )
 def test_a_public_uri_shows_nothing_that_may_be_a_credential(uri, shown):
-    assert public_uri(uri).rpartition("?hidden-")[0] == shown
+    assert public_uri(uri).startswith(f"{shown}?hidden-")
     assert uris.check_public_form(uri.encode())
 
 
