@@ -55,3 +55,11 @@ def test_another_has_it_after_its_first_call(cluster, apply):
     response = cluster.http.post(f"{cluster.url}/v1/completions", json=body)
     assert response.status_code == 503 and CAUSE in response.text
     assert cluster.wait_refused("loose", CAUSE)["reason"] == "EngineRefused"
+
+
+def test_a_refused_revision_does_not_replace_a_pinned_one(cluster, apply):
+    apply("rolling", "a", pinned=True)
+    old = cluster.wait_ready("rolling")
+    apply("rolling", "patterns", pinned=True)
+    new = cluster.wait_refused("rolling", CAUSE)
+    assert (new["revision"], new["pinnedReplicas"]) == (old["revision"], 1)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from lorakeet_core.adapter import AdapterSpec, Source
 from lorakeet_core.agent_state import AgentState
 from lorakeet_core.errors import Failure
-from lorakeet_core.wire import Resolution
+from lorakeet_core.wire import Holding, Resolution
 from lorakeet_operator.planner.handover import has_tried
 from lorakeet_operator.planner.model import (
     Agents,
@@ -105,6 +105,8 @@ def is_placed(
     stored = False
     for agent in placement.holders:
         holding = agents[agent].holding(revision_id(name, candidate))
+        if engine_refusal([holding]):
+            return False
         if holding.failure:
             continue
         if holding.level == "absent" or (agent in placement.pins and not holding.warmed):
@@ -113,6 +115,12 @@ def is_placed(
             return False
         stored = True
     return stored
+
+
+def engine_refusal(holdings: Iterable[Holding]) -> Failure | None:
+    """It shows only in a slot, so a copy on another agent's disk is no sign of a sound revision."""
+    failures = (holding.failure for holding in holdings if holding.failure)
+    return next((failure for failure in failures if failure.code == "EngineRefused"), None)
 
 
 def follow_spec(track: Track, spec: AdapterSpec, source: Source) -> Track:

@@ -8,7 +8,7 @@ from lorakeet_core.errors import Failure
 from lorakeet_core.wire import Holding
 from lorakeet_operator.planner.history import override_notice
 from lorakeet_operator.planner.model import Agents, Record, Revision, Track, Wish, revision_id
-from lorakeet_operator.planner.rollout import tokenizer_refusal
+from lorakeet_operator.planner.rollout import engine_refusal, tokenizer_refusal
 from lorakeet_operator.planner.rules import Rules
 
 # The reasons that pass by themselves.
@@ -164,7 +164,8 @@ def _obstacle(
         return Failure("NoAgents", f"no agent of pool {spec.pool} is up")
     if track.candidate:
         holdings = _holdings(name, record, track.candidate, pools)
-        return _shortage(holdings, spec) or Failure("Placing", "agents are loading it")
+        refusal = engine_refusal(holdings.values()) or _shortage(holdings, spec)
+        return refusal or Failure("Placing", "agents are loading it")
     if track.rollout or not track.serving:
         return Failure("Resolving", "an agent is reading its source")
     # Once it has been Ready, an adapter stays so while replicas and pins move.
