@@ -127,6 +127,9 @@ async def _launches(
     settings: Settings, agents: int | None, state: Path, token: str
 ) -> dict[AgentAddress, Launch]:
     pools = settings.pools
+    urls = [pool.vllm.url.rstrip("/") for pool in pools.values() if pool.vllm.url]
+    if len(set(urls)) < len(urls):
+        raise SetupError("two pools have the same vllm.url, and a vLLM serves one agent")
     counts = {name: _agents_in(name, pool, agents) for name, pool in pools.items()}
     threads = share_cores(usable_cores(), sum(counts.values()))
     folders = {name: await _find_model(pool) for name, pool in pools.items()}

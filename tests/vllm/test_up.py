@@ -8,8 +8,9 @@ import openai
 import pytest
 
 from lorakeet_cli.models import find_model
+from lorakeet_cli.up import _launches
 from lorakeet_core.errors import SetupError
-from lorakeet_core.settings import PoolSettings
+from lorakeet_core.settings import PoolSettings, Settings
 from lorakeet_core.vllm_arguments import check_argument
 from lorakeet_node_agent.check import check_source
 from lorakeet_node_agent.launch import Launch
@@ -158,3 +159,10 @@ def test_an_abbreviation_is_refused_as_the_whole_argument_is(argument, cause):
 def test_an_argument_that_only_begins_like_a_refused_one_is_taken():
     for argument in ("--watermark=0.1", "-sc.method=ngram", "--tokenizer-mode=hf", "-1", "-"):
         assert check_argument(argument) == argument
+
+
+async def test_two_pools_may_not_share_a_vllm(tmp_path):
+    pool = {"model": "m", "engine": "vllm", "vllm": {"url": "http://127.0.0.1:1"}}
+    settings = Settings.model_validate({"pools": {"a": pool, "b": pool}})
+    with pytest.raises(SetupError, match="two pools have the same"):
+        await _launches(settings, None, tmp_path, "token")
