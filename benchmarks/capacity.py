@@ -20,7 +20,7 @@ from lorakeet_cli.traffic.trace_files import read_trace
 
 ADAPTERS, P90_SECONDS = 1000, 2.0
 OURS, DEVICE_ALONE = "lorakeet", "longest-prefix, no tier"
-IMBALANCES = [f"routing.maxImbalance={seconds}" for seconds in (0.1, 0.25, 0.5, 1, 2, 4)]
+IMBALANCES = [f"routing.maxImbalance={seconds}" for seconds in (0.5, 1, 2, 4, 8)]
 # Each one's settings, and those of which it gets the best.
 CONTESTANTS = {
     OURS: (["routing.policy=lorakeet"], []),
@@ -98,7 +98,7 @@ def main() -> None:
     with ProcessPoolExecutor(usable_cores()) as workers:
         for agents in options.agents:
             settings = ("slots=32", *options.set)
-            compare(Case(options.trace, agents, settings, speedup=agents / 6), options, workers)
+            compare(Case(options.trace, agents, settings, speedup=agents / 3), options, workers)
 
 
 if __name__ == "__main__":

@@ -29,13 +29,15 @@ class Progress:
 
 
 def total_load(requests: Iterable[Progress], others: Iterable[Load] = ()) -> Load:
-    count = prefill = decode = 0
+    count = prefill = decode = prompts = 0
     for request in requests:
         count += 1
         prefill += 0 if request.generated else request.prefill_tokens
         decode += request.likely_tokens_left
+        prompts += not request.generated
     for load in others:
         count += load.requests
         prefill += load.prefill_tokens
         decode += load.decode_tokens
-    return Load(count, prefill, decode)
+        prompts += load.prompts
+    return Load(count, prefill, decode, prompts)

@@ -355,6 +355,8 @@ class AgentInfo:
     """Its engine matches an added token such as <tool_call> by id, and never as text."""
     step_tokens: Whole = 0
     """The most prompt tokens in one step, or 0 if its engine does not say."""
+    runs_short_first: bool = False
+    """Its engine lets a short prompt pass long ones."""
 
 
 @dataclass(frozen=True)
@@ -393,6 +395,8 @@ class Load:
     requests: Whole = 0
     prefill_tokens: Whole = 0
     decode_tokens: Whole = 0
+    prompts: Whole = 0
+    """The requests that have had no token yet."""
 
 
 @dataclass(frozen=True)

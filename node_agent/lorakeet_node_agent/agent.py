@@ -65,6 +65,7 @@ class Agent:
             block_tokens=engine.info.block_tokens,
             needs_tag_ids=not engine.info.takes_masks,
             step_tokens=engine.info.step_tokens,
+            runs_short_first=engine.info.runs_short_first,
         )
         self.store = RevisionStore(state_dir / "store", settings.adapters.disk_size)
         self._engine = engine

@@ -10,8 +10,9 @@ from support.fleets import RATES
 def cost(load=None, rates=RATES, max_seqs=32, has_spare_slot=True, weight=1, **fields):
     """Of a 1,000-token prompt."""
     prices = Prices([RATES, rates])
+    *work, prompts = vars(load or Load()).values()
     backlog = prices.backlog(
-        *vars(load or Load()).values(), rates, max_seqs, has_spare_slot=has_spare_slot
+        *work, rates, max_seqs, has_spare_slot=has_spare_slot, passable=prompts
     )
     return prices.cost(Candidate("it", backlog, **fields), 1000, weight)
 

@@ -50,7 +50,7 @@ def test_the_terms_shown_are_those_of_the_cost_that_decides(seconds, hits, level
     queue, slot_wait, restore, weight = seconds
     prices, candidate = (
         Prices([RATES]),
-        Candidate("", Backlog(1, queue, slot_wait), hits, restore, level),
+        Candidate("", Backlog(1, queue, slot_wait, 1, queue / 2), hits, restore, level),
     )
     terms = prices.terms(candidate, 1000, weight)
     assert terms.first_token + terms.added_work == pytest.approx(
@@ -61,7 +61,7 @@ def test_the_terms_shown_are_those_of_the_cost_that_decides(seconds, hits, level
 @pytest.mark.parametrize("revision", [None, SQL])
 def test_a_packed_request_is_explained_as_it_was(revision):
     pool = pool_of(3)
-    pool.report("agent-1", {"load": {"other": Load(3, 900, 90)}}, blocks=tuple(chain("chat", 8)))
+    pool.report("agent-1", {"load": {"other": Load(3, 900, 90, 1)}}, blocks=tuple(chain("chat", 8)))
     timings = Timings(0.1, 0.2, 0.3, 0.4, 0.5, "disk", {"ram": 16})
     record = served(pool.send(chain("chat", 10)), 2.0, timings)
     record.attempts[0].failure, record.trace_id = "it was lost", "trace"
@@ -79,7 +79,7 @@ def test_an_explanation_shows_the_fleet_as_it_was_then():
     pool.report("agent-1", blocks=tuple(chain("chat", 8)))
     record = served(pool.send(chain("chat", 10)))
     told = explanation(record, "r")
-    assert told["choice"].startswith("agent-1 cost least, 132 ms against 644 ms on agent-")
+    assert told["choice"].startswith("agent-1 cost least, 198 ms against 966 ms on agent-")
     assert told["choice"].endswith("it held 128 tokens of the prompt.")
     assert [c["chosen"] for c in told["attempts"][0]["candidates"]] == [True, False, False]
     pool.report("agent-1", {"load": {"other": Load(30, 9000, 9000)}}, dropped_blocks=(b"chat 7",))

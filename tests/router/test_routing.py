@@ -12,7 +12,7 @@ from lorakeet_core.errors import Failure
 from lorakeet_core.wire import Holding, Load, TierStats
 from lorakeet_router.routing.agent_view import FIRST_EJECTION_SECONDS, SUSPECT_SECONDS
 from lorakeet_router.routing.pool_view import PROMISE_SECONDS
-from support.fleets import RATES, FedPool, chain, landmarks_of
+from support.fleets import INFO, RATES, FedPool, chain, landmarks_of
 
 P, Q = chain("p", 62), chain("q", 62)
 ADAPTER = RevisionId("team/a", "digest")
@@ -52,6 +52,21 @@ def test_another_routers_load_counts_and_the_report_of_our_own_does_not():
     assert pool.ask(P)[0] == "x"
     pool.report("x", {"load": {"them": Load(9, 90_000, 0)}})
     assert pool.ask(P)[0] == "y"
+
+
+@pytest.mark.parametrize(("runs_short_first", "chosen"), [(True, "x"), (False, "y")])
+@pytest.mark.parametrize("sender", ["us", "them"])
+def test_a_short_turn_stays_behind_a_long_prompt_if_it_will_pass_it(
+    runs_short_first, chosen, sender
+):
+    pool = FedPool("y")
+    pool.start("x", replace(INFO, runs_short_first=runs_short_first), blocks=tuple(P))
+    if sender == "us":
+        pool.send(chain("long", 2000), to="x")
+    else:
+        pool.report("x", {"load": {"them": Load(1, 32_000, 200, prompts=1)}})
+    assert pool.ask(chain("next", 64, after=P))[0] == chosen
+    assert pool.ask(chain("next", 2000, after=P))[0] == "y"
 
 
 def test_a_restarted_agent_has_nothing_that_it_had():

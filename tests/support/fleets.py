@@ -28,9 +28,9 @@ class FedPool:
         for name in names:
             self.start(name)
 
-    def start(self, name, **fields):
+    def start(self, name, info=INFO, **fields):
         self._apply(
-            name, StateUpdate("epoch", 0, Gauges(spare_slots=8, rates=RATES), INFO, **fields)
+            name, StateUpdate("epoch", 0, Gauges(spare_slots=8, rates=RATES), info, **fields)
         )
 
     def report(self, name, gauges=None, **fields):

@@ -21,6 +21,7 @@ from lorakeet_node_agent.pool.host_cache import HostCache
 class _Weights:
     nbytes: int
     vocab_size: int = 0
+    base_model: str | None = None
 
 
 class SimulatedAdapters:

@@ -117,4 +117,5 @@ class SimulatedAgent:
     def _info(self) -> AgentInfo:
         pool, longest = self._scenario.pool, self._scenario.longest_request
         sizes = longest, pool.max_seqs, pool.slots, pool.pin_limit
-        return AgentInfo(0, MODEL_IDENTITY, "", 0, *sizes, self.address.name, True, True)
+        info = AgentInfo(0, MODEL_IDENTITY, "", 0, *sizes, self.address.name, True, True)
+        return replace(info, runs_short_first=True)

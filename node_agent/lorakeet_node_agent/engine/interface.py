@@ -22,6 +22,7 @@ class EngineInfo:
     takes_masks: bool = True
     """If not, it follows a grammar itself, with the base model's tokenizer."""
     step_tokens: int = 0
+    runs_short_first: bool = False
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ LOOKAHEAD = 16
 _MEMORY_STEPS = 32
 # A heavy tenant's steps are this much shorter, since another's new request waits for their end.
 _HEAVY_STEP_DIVISOR = 4
+# A prompt is passed only until the engine has run this many times its length since it came.
+PATIENCE = 16
 
 
 def blocks_for(tokens: int) -> int:
@@ -38,6 +40,8 @@ class Sequence:
         self.timeline: Timeline | None = Timeline()
         """Until its first token."""
         self.claim = self.new_claim()
+        self.came_at = 0
+        """How many prompt tokens the engine had run by then."""
         self.has_ended = False
         self.steerer: Any = None
         """What `steering` keeps from step to step. Nothing here looks into it."""
@@ -107,7 +111,7 @@ class Scheduler:
         self.restoring: list[Sequence] = []
         """Those that the last step passed over for a restore."""
         self._cascade, self._restorer = cascade, cascade.restorer
-        self._step_tokens = step_tokens
+        self._step_tokens, self._prefilled = step_tokens, 0
         self._shares = Shares(_MEMORY_STEPS * step_tokens)
 
     @property
@@ -119,7 +123,7 @@ class Scheduler:
 
     def add(self, request: EngineRequest) -> None:
         sequence = self.expected.pop(request.id, None) or Sequence(request)
-        sequence.request = request
+        sequence.request, sequence.came_at = request, self._prefilled
         self.waiting.append(sequence)
 
     def remove(self, request_id: str) -> bool:
@@ -145,6 +149,7 @@ class Scheduler:
         chunks = [Chunk(s, s.computed, s.computed + 1) for s in decoding]
         for chunk in (prefill := self._prefill()):
             self._shares.charge(chunk.sequence.request.tenant, chunk.size)
+            self._prefilled += chunk.size
         self._restore_ahead()
         self._cascade.work_ahead()
         return chunks + prefill
@@ -184,12 +189,11 @@ class Scheduler:
                 self.preemptions += 1
 
     def _prefill(self) -> list[Chunk]:
-        """The tenant that has had the least goes first, and its oldest sequence."""
         begun = [sequence for sequence in self.running if sequence.uncomputed > 1]
         chunks: list[Chunk] = []
         budget, is_full = self._step_tokens, False
         self.restoring = []
-        for sequence in sorted(chain(begun, self.waiting), key=self._share_of):
+        for sequence in self._in_turn([*begun, *self.waiting]):
             if sequence.is_held:
                 continue
             if self._is_heavy(sequence):
@@ -198,19 +202,40 @@ class Scheduler:
                 elif not self._is_heavy(chunks[0].sequence):
                     break  # It would delay that one's first token.
             if not sequence.blocks:
-                if is_full or self._awaits_restore(sequence):
+                if is_full or self._awaits_restore(sequence) or self._follows(sequence, begun):
                     continue
                 # No later one may take the blocks that this one waits for.
-                if is_full := not self._start(sequence, chunks):
+                if is_full := not self._start(sequence):
                     continue
+                begun.append(sequence)
             size = min(sequence.uncomputed, budget)
             chunks.append(Chunk(sequence, sequence.computed, sequence.computed + size))
             if not (budget := budget - size * (sequence.uncomputed > 1)):
                 break
         return chunks
 
-    def _share_of(self, sequence: Sequence) -> float:
-        return self._shares.of(sequence.request.tenant)
+    def _in_turn(self, sequences: list[Sequence]) -> list[Sequence]:
+        """The tenant that has had the least goes first, and its shortest prompt."""
+        ranks = {s: self._cascade.standing.rank(s.request.revision) for s in sequences}
+        lowest: dict[str, int] = {}
+        for sequence, rank in ranks.items():
+            lowest[sequence.request.tenant] = min(rank, lowest.get(sequence.request.tenant, rank))
+
+        def turn(sequence: Sequence) -> tuple[float, int]:
+            tenant, left = sequence.request.tenant, sequence.uncomputed
+            if ranks[sequence] > lowest[tenant]:
+                left = 0  # Or a later one of lower priority could pass it.
+            elif not sequence.blocks:
+                left -= self.allocator.count_cached(sequence.claim.keys) * BLOCK_TOKENS
+            return self._shares.of(tenant), sequence.came_at + PATIENCE * left
+
+        return sorted(sequences, key=turn)
+
+    def _follows(self, sequence: Sequence, begun: list[Sequence]) -> bool:
+        """Whether another is on its way to this one's next block, which will then be a hit."""
+        keys = sequence.claim.keys
+        hits = self.allocator.count_cached(keys)
+        return hits < len(keys) and any(keys[hits] in s.keys[hits : hits + 1] for s in begun)
 
     def _is_heavy(self, sequence: Sequence) -> bool:
         return self._shares.is_heavy(sequence.request.tenant)
@@ -220,18 +245,16 @@ class Scheduler:
             self.restoring.append(sequence)
         return awaits
 
-    def _start(self, sequence: Sequence, scheduled: list[Chunk]) -> bool:
+    def _start(self, sequence: Sequence) -> bool:
         claim = sequence.claim
         cached = self.allocator.match(claim.keys)
         hits = len(cached)
-        if hits < len(claim.keys) and _fills(scheduled, hits, claim.keys[hits]):
-            return False  # One step from now, that block is a hit.
         blocks = self.allocator.acquire(cached, blocks_for(len(sequence.tokens)) - hits)
         if blocks is None:
             if not self._revoke_claims(but=sequence):
                 return False
             # The room that this has made may let its own restore go on.
-            return not self._awaits_restore(sequence) and self._start(sequence, scheduled)
+            return not self._awaits_restore(sequence) and self._start(sequence)
         self._restorer.let_go(claim)
         sequence.blocks, sequence.computed = blocks, hits * BLOCK_TOKENS
         if sequence.cached_tokens is None:
@@ -278,11 +301,3 @@ def _hit_tokens(claim: Claim, hits: int) -> dict[str, int]:
             tokens[tier] = blocks * BLOCK_TOKENS
             hits -= blocks
     return tokens
-
-
-def _fills(chunks: list[Chunk], index: int, key: bytes) -> bool:
-    """A block that ends in an awaited token has no key yet."""
-    return any(
-        index < chunk.end // BLOCK_TOKENS and key in chunk.sequence.keys[index : index + 1]
-        for chunk in chunks
-    )

@@ -75,6 +75,7 @@ class TorchEngine:
             loaded.max_model_len,
             size,
             step_tokens=self._step_tokens,
+            runs_short_first=True,
         )
         self._machine: LocalMachine = LocalMachine(
             self.info.model_identity, copier, wake=lambda: self._commands.put(self._machine.settle)

@@ -39,6 +39,8 @@ class Keepsake:
                     b.requests,
                     b.queue,
                     b.slot_wait,
+                    b.passable,
+                    b.passable_seconds,
                 )
                 for c in question.candidates
                 if (b := c.backlog)

@@ -24,7 +24,7 @@ class AgentView:
         """Seconds for a block, from each tier that it would read."""
         self.trusted_until = self.ejected_until = 0.0
         # What this router has sent there. It knows that before the agent can report it.
-        self.requests = self.prefill_tokens = self.decode_tokens = 0
+        self.requests = self.prefill_tokens = self.decode_tokens = self.prompts = 0
         self.revisions: dict[RevisionId, int] = {}
         self.promises: dict[bytes, int] = {}
         self._others = Load()
@@ -63,6 +63,7 @@ class AgentView:
             state.gauges.rates,
             state.info.max_seqs,
             has_spare_slot=spare > len(sent) or spare > len(sent.keys() - state.resident),
+            passable=self.prompts + others.prompts if state.info.runs_short_first else 0,
         )
 
 

@@ -18,6 +18,15 @@ class Backlog:
     queue: float = 0.0
     slot_wait: float = 0.0
     """For one whose adapter is not in a slot."""
+    passable: int = 0
+    """The waiting prompts that a shorter one would pass."""
+    passable_seconds: float = 0.0
+    """Their part of `queue`."""
+
+    def queue_for(self, prefill: float) -> float:
+        """Of two prompts, one waits for the other: for as long as the shorter takes."""
+        passed = self.passable_seconds - self.passable * prefill
+        return self.queue - passed if passed > 0 else self.queue
 
 
 @dataclass(slots=True)
@@ -71,14 +80,17 @@ class Prices:
         max_seqs: int,
         *,
         has_spare_slot: bool,
+        passable: int = 0,
     ) -> Backlog:
         steps = decode_tokens / max(requests, 1) * own.step
         # This rate is the small difference of two timings. Taken alone, its noise skews a burst.
         decoding = decode_tokens * (own.decode_token + self.decode_token) / 2
         # A batch with free seats delays a newcomer little; a full one, by all the work it holds.
-        queue = prefill_tokens * own.prefill_token + decoding * min(requests / max_seqs, 1.0)
+        prefill = prefill_tokens * own.prefill_token
+        queue = prefill + decoding * min(requests / max_seqs, 1.0)
         queue += steps * (requests // max_seqs)
-        return Backlog(requests, queue, 0.0 if has_spare_slot else steps + decoding)
+        slot_wait = 0.0 if has_spare_slot else steps + decoding
+        return Backlog(requests, queue, slot_wait, passable, prefill if passable else 0.0)
 
     def cost(self, candidate: Candidate, prompt_tokens: int, added_work_weight: float) -> float:
         """The first token's time, and a charge for the work that the choice adds.
@@ -92,8 +104,8 @@ class Prices:
             if (loaded := backlog.slot_wait + self._load[level]) > wait:
                 wait = loaded
             added += self._load_charge[level]
-        if backlog.queue > wait:
-            wait = backlog.queue
+        if (queue := backlog.queue_for(prefill)) > wait:
+            wait = queue
         return wait + prefill + added_work_weight * added
 
     def terms(self, candidate: Candidate, prompt_tokens: int, added_work_weight: float) -> Terms:
@@ -101,7 +113,7 @@ class Prices:
         backlog, level = candidate.backlog, candidate.adapter_level
         prefill = (prompt_tokens - candidate.hit_tokens) * self.prefill_token
         return Terms(
-            backlog.queue,
+            backlog.queue_for(prefill),
             0.0 if level == "slot" else backlog.slot_wait,
             self._load.get(level, 0.0),
             candidate.restore,

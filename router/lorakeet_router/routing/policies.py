@@ -34,9 +34,10 @@ def _least_cost(question: Question) -> Candidate:
     weight = question.routing.added_work_weight
     best, least = question.candidates[0], math.inf
     for candidate in question.candidates:
-        # No cost is below its queue.
-        if candidate.backlog.queue <= least and (own := cost(candidate, tokens, weight)) <= least:
-            is_better = own < least or candidate.backlog.requests < best.backlog.requests
+        backlog = candidate.backlog
+        floor = backlog.queue - backlog.passable_seconds
+        if floor <= least and (own := cost(candidate, tokens, weight)) <= least:
+            is_better = own < least or backlog.requests < best.backlog.requests
             best, least = candidate if is_better else best, own
     return best
 

@@ -118,6 +118,7 @@ class PoolView:
         )
         progress = Progress(work.prompt_tokens - best.hit_tokens, work.sampling)
         agent.requests += 1
+        agent.prompts += 1
         agent.prefill_tokens += progress.prefill_tokens
         agent.decode_tokens += progress.likely_tokens_left
         if revision:
@@ -132,6 +133,7 @@ class PoolView:
         progress.generated += tokens
         agent.decode_tokens += progress.likely_tokens_left - left
         if is_first and tokens:
+            agent.prompts -= 1
             agent.prefill_tokens -= progress.prefill_tokens
             agent.note_answer()
             agent.reprice(self.prices)
@@ -143,6 +145,7 @@ class PoolView:
         if progress.generated:
             self._lapsing.append((now + PROMISE_SECONDS, flight))
         else:
+            agent.prompts -= 1
             agent.prefill_tokens -= progress.prefill_tokens
             self.reach.withdraw(flight.promised, agent)
         if revision and (others := agent.revisions.pop(revision) - 1):
