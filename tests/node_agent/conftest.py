@@ -32,7 +32,7 @@ def start(tiny_model, tmp_path, monkeypatch):
         settings = PoolSettings.model_validate({"model": "tiny", "slots": 2} | options)
         tiers = tier_options(settings, name)
         engine = TorchEngine(
-            tiny_model, TorchOptions(kv_bytes, 2, 16, dtype="float32", tiers=tiers)
+            tiny_model, TorchOptions(kv_bytes, settings.slots, 16, dtype="float32", tiers=tiers)
         )
         async with contextlib.aclosing(AgentClient(TOKEN)) as client:
             agent = Agent(

@@ -170,7 +170,8 @@ class AdmissionMachine(RuleBasedStateMachine):
         revisions = st.sampled_from(list(REVISIONS.values()))
         priorities = data.draw(st.dictionaries(revisions, st.integers(-1, 1)))
         self.pins = list(priorities)[: data.draw(st.integers(0, len(self.device) - 1))]
-        self.admission.set_policy(priorities, self.pins)
+        heirs = data.draw(st.permutations(list(priorities)))[:2]
+        self.admission.set_policy(priorities, self.pins, heirs)
         self.advance()
 
     @rule(

@@ -56,7 +56,7 @@ class AdapterPool:
         self._pins: list[RevisionId] = []
         self._retired_at: dict[RevisionId, float] = {}
         self._failures: dict[RevisionId, Failure] = {}
-        self._warmed: set[RevisionId] = set()
+        self._warmed: dict[RevisionId, None] = {}
         self._leases: Counter[RevisionId | None] = Counter()
         self._turns: dict[Ticket, asyncio.Future[int | Unavailable | None]] = {}
         supply.on_change = self._refresh
@@ -75,12 +75,12 @@ class AdapterPool:
         self._refresh()
 
     def note_warmed(self, revision: RevisionId) -> None:
-        self._warmed.add(revision)
-        self.on_change()
+        self._warmed[revision] = None
+        self._refresh()
 
-    def forget_warmed(self, but: Iterable[RevisionId]) -> None:
+    def forget_warmed(self, but: Container[RevisionId]) -> None:
         """A canary or a former revision may have left its slot before it is next to take a pin."""
-        self._warmed.intersection_update(but)
+        self._warmed = {revision: None for revision in self._warmed if revision in but}
 
     def reprieve_retired(self) -> None:
         self._retired_at = dict.fromkeys(self._retired_at, time.monotonic())
@@ -195,7 +195,8 @@ class AdapterPool:
         return self.admission.is_resident(revision) or self.is_stored(revision)
 
     def _refresh(self) -> None:
-        self.admission.set_policy(self._priorities, filter(self._is_at_hand, self._pins))
+        pins, heirs = filter(self._is_at_hand, self._pins), filter(self._is_at_hand, self._warmed)
+        self.admission.set_policy(self._priorities, pins, heirs)
         self._advance()
         self.on_change()
 

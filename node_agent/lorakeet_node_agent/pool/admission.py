@@ -49,6 +49,8 @@ class Admission:
         self.running: set[Ticket] = set()
         self.pins: dict[RevisionId, None] = {}
         self.evictions = 0
+        self._kept: dict[RevisionId, None] = {}
+        """The pins, then those that are about to take one."""
         self._slot_of: dict[RevisionId, Slot] = {}
         self._priorities: Mapping[RevisionId, int] = {}
         self._seats = seats
@@ -56,10 +58,20 @@ class Admission:
         self._shares = Shares(seats * _MEMORY_TOKENS_FOR_EACH_SEAT)
         self._idle_after = idle_after
 
-    def set_policy(self, priorities: Mapping[RevisionId, int], pins: Iterable[RevisionId]) -> None:
-        """A revision that has no priority is retired: it leaves its slot once nobody needs it."""
+    def set_policy(
+        self,
+        priorities: Mapping[RevisionId, int],
+        pins: Iterable[RevisionId],
+        heirs: Iterable[RevisionId] = (),
+    ) -> None:
+        """A revision that has no priority is retired: it leaves its slot once nobody needs it.
+
+        Heirs to a pin keep their slots until the switch, but never the last one that others have.
+        """
         self._priorities = priorities
         self.pins = dict.fromkeys(pins)
+        room = max(len(self.slots) - 1 - len(self.pins), 0)
+        self._kept = self.pins | dict.fromkeys([r for r in heirs if r not in self.pins][:room])
 
     def enqueue(self, ticket: Ticket) -> None:
         self.waiting.append(ticket)
@@ -111,8 +123,8 @@ class Admission:
                     closed.add(draining)
             return slot
 
-        for pin in self.pins:
-            slot_for(pin, overdue=True)
+        for kept in self._kept:
+            slot_for(kept, overdue=True)
         # Or lighter tenants could keep every slot busy, and leave the seats empty.
         if (aged := self._longest_waiting(now)) and not self._has_fresh_slot(but=aged):
             claimed.update(filter(None, [slot_for(aged, overdue=True)]))
@@ -206,11 +218,11 @@ class Admission:
             tokens = (ticket.progress.most_tokens_left for ticket in slot.users)
             return slot.loading or slot in claimed, max(tokens, default=0)
 
-        open_slots = (s for s in self.slots if s.revision not in self.pins and s not in closed)
+        open_slots = (s for s in self.slots if s.revision not in self._kept and s not in closed)
         return min(open_slots, key=wait, default=None)
 
     def _is_spare(self, slot: Slot) -> bool:
-        return not (slot.users or slot.loading or slot.revision in self.pins)
+        return not (slot.users or slot.loading or slot.revision in self._kept)
 
     def _empty(self, slot: Slot) -> RevisionId:
         assert slot.revision is not None
