@@ -59,6 +59,7 @@ class Link(asyncio.Protocol):
 
     def connection_lost(self, _: Exception | None) -> None:
         self.fault = self.fault or LOST
+        del self._parser  # It refers to this link, whose buffers would wait for a collection.
         self._wake()
 
     def data_received(self, data: bytes) -> None:

@@ -1,6 +1,7 @@
 """One router: its parts joined together, served on two ports."""
 
 import asyncio
+import gc
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 # A Service goes on sending connections to a stopping pod until every node has heard.
 UNLISTING_SECONDS = 5.0
+COLLECTION_SECONDS = 60.0
 
 
 class Router:
@@ -102,6 +104,7 @@ class Router:
             tasks.create_task(self.fleet.run())
             tasks.create_task(self.models.run())
             tasks.create_task(self._generation.run())
+            tasks.create_task(_collect_garbage())
             if self._shared:
                 tasks.create_task(self._shared.run(self._has_limits))
             tasks.create_task(self._client_port.serve(client_sockets))
@@ -130,3 +133,10 @@ class Router:
     def _has_limits(self) -> bool:
         limits = self.fleet.catalog.access.limits.values() if self.fleet.catalog else ()
         return any(t.requests_per_minute or t.tokens_per_minute or t.max_requests for t in limits)
+
+
+async def _collect_garbage() -> None:
+    """Failed calls leave cycles, and the collector counts objects, not bytes or time."""
+    while True:
+        await asyncio.sleep(COLLECTION_SECONDS)
+        gc.collect()

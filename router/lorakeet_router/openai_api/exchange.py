@@ -54,7 +54,8 @@ class Exchange:
                 raise self._interruption from None
             raise
         finally:
-            self._task = self._before_keep_alive = None
+            # The error's traceback refers to this, and would keep the whole request in a cycle.
+            self._task = self._before_keep_alive = self._interruption = None
             for helper in (self._hangup, self._keeping_alive):
                 if helper:
                     helper.cancel()

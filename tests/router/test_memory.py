@@ -1,0 +1,48 @@
+"""A router collects garbage seldom, so what a request leaves in a cycle stays for long."""
+
+import asyncio
+import gc
+import weakref
+
+import pytest
+
+from lorakeet_core.agent_links import Link
+from lorakeet_router import router
+from lorakeet_router.openai_api.exchange import Exchange
+from support.waiting import until
+
+
+@pytest.fixture(autouse=True)
+def no_collections():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+async def test_a_hang_up_frees_its_request_and_its_link_at_once(route):
+    async def endless(send):
+        await send("Hello there")
+        await asyncio.Event().wait()
+
+    def alive():
+        return {weakref.ref(each) for each in gc.get_objects() if type(each) in (Exchange, Link)}
+
+    body = {"model": "base", "prompt": "Hi", "stream": True}
+    async with route(endless) as http:
+        before = alive()
+        async with http.stream("POST", "/v1/completions", json=body):
+            made = alive() - before
+            assert {type(each()) for each in made} == {Exchange, Link}
+        await until(lambda: not any(each() for each in made))
+
+
+async def test_a_quiet_router_still_collects_cycles(route, monkeypatch):
+    monkeypatch.setattr(router, "COLLECTION_SECONDS", 0.01)
+
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    async with route():
+        cycle = weakref.ref(Cycle())
+        await until(lambda: cycle() is None)
