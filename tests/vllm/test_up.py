@@ -162,7 +162,7 @@ def test_an_argument_that_only_begins_like_a_refused_one_is_taken():
 
 
 async def test_two_pools_may_not_share_a_vllm(tmp_path):
-    pool = {"model": "m", "engine": "vllm", "vllm": {"url": "http://127.0.0.1:1"}}
-    settings = Settings.model_validate({"pools": {"a": pool, "b": pool}})
+    pool = {"engine": "vllm", "vllm": {"url": "http://127.0.0.1:1"}}
+    settings = Settings.model_validate({"pools": {name: pool | {"model": name} for name in "ab"}})
     with pytest.raises(SetupError, match="two pools have the same"):
         await _launches(settings, None, tmp_path, "token")
