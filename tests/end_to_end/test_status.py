@@ -134,6 +134,8 @@ def test_watching_in_a_terminal_shows_a_change_and_ends_at_ctrl_c(cluster):
         screen.extend(os.read(ours, 65536))
         return text.encode() in screen
 
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    command = ["env", "--default-signal=INT", *command]
     with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=env) as watching:
         try:
             eventually(lambda: shows("2 of 2 adapters are ready"))

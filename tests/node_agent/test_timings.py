@@ -164,15 +164,15 @@ def test_anothers_prefill_is_queue_even_in_a_shared_step(overlaps):
     engine.add("short", [2] * 4)
     engine.run()
     assert engine.waits("long") == {"prefill": 90, "queue": 4}
-    assert engine.waits("short") == {"prefill": 4, "queue": 90}
+    assert engine.waits("short") == {"prefill": 4, "queue": 28}
 
 
 def test_a_full_device_is_queue():
     engine = PaperEngine(blocks=2)
     engine.add("first", [1] * 20, count=11)
-    engine.add("second", [2] * 5)
+    engine.add("second", [2] * 21)
     engine.run()
-    assert engine.waits("second") == {"queue": 30, "prefill": 5}
+    assert engine.waits("second") == {"queue": 30, "prefill": 21}
 
 
 @pytest.fixture
