@@ -112,3 +112,19 @@ async def test_a_full_disk_keeps_no_part_of_an_adapter(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         await slots.load(0, adapter("a"))
     assert not list(tmp_path.iterdir())
+
+
+async def test_loads_that_come_together_run_the_others_once(tmp_path):
+    vllm = Lru(random.Random(0), SLOTS)
+    slots = Residents(vllm, "base", SLOTS, tmp_path, can_mix=True)
+    await slots.load(0, adapter("pin"))
+    for wave in ("abc", "def"):
+        async with asyncio.TaskGroup() as loads:
+            for slot, name in enumerate(wave, 1):
+                loads.create_task(slots.load(slot, adapter(name)))
+        for slot in (3, 2, 1):
+            async with slots.use(slot) as use:
+                await vllm.run(use.model, 1, use.note_token)
+                use.has_finished = True
+    assert +vllm.calls == {"lorakeet-pin": 1}
+    assert len(vllm.order) == len(vllm.ids) and set(vllm.order) == set(vllm.ids.values())

@@ -2,7 +2,8 @@
 
 vLLM has no route to pin or to evict. A load pushes out the adapter that ran longest ago, and an
 unload only forgets a name. So before each load, the one that is to go is made the oldest: every
-other that is not known to have run since then runs for one token.
+other that is not known to have run since then runs for one token. Each such call waits
+for a step of vLLM's, so loads that are asked for together are made together.
 """
 
 import asyncio
@@ -35,6 +36,13 @@ class _Resident:
     """A request was aborted, and vLLM does not say when it has dropped it."""
 
 
+@dataclass(eq=False)
+class _Order:
+    slot: int
+    adapter: PlainLora
+    failure: Exception | None = None
+
+
 @dataclass
 class Use:
     model: str
@@ -52,13 +60,20 @@ class Residents:
         self._slots: dict[int, _Resident] = {}
         """Two adapters of one digest share a resident."""
         self._tick = itertools.count().__next__
+        self._orders: list[_Order] = []
         self._loading = asyncio.Lock()
 
     async def load(self, slot: int, adapter: PlainLora) -> None:
         self._slots.pop(slot, None)
-        async with self._loading:
-            resident = next((r for r in self._residents if r.name == adapter.name), None)
-            self._slots[slot] = resident or await self._add(adapter)
+        self._orders.append(order := _Order(slot, adapter))
+        try:
+            async with self._loading:
+                if self._is_open(order):
+                    await self._fill_orders()
+        finally:
+            self._orders.remove(order)
+        if order.failure:
+            raise order.failure
 
     def use(self, slot: int | None) -> AbstractAsyncContextManager[Use]:
         """Around a request."""
@@ -85,44 +100,77 @@ class Residents:
             else:
                 asyncio.get_running_loop().call_later(ABORT_SECONDS, self._phases.leave)
 
-    async def _add(self, adapter: PlainLora) -> _Resident:
-        folder = self._folder / adapter.name
-        try:
-            await asyncio.to_thread(adapter.write, folder)
-            if len(self._residents) == self._capacity:
-                await self._make_room()
-            self._residents.append(resident := _Resident(None, self._tick(), 0))
-            try:
-                await self._client.load(adapter.name, folder)
-            except Refusal as refusal:
-                raise AdapterRefused("EngineRefused", f"vLLM refuses it: {refusal}") from None
-            finally:
-                resident.idle_since = self._tick()
-        except Exception:
-            await _remove(folder)
-            raise
-        resident.name = adapter.name
-        return resident
+    def _is_open(self, order: _Order) -> bool:
+        return not order.failure and order.slot not in self._slots
 
-    async def _make_room(self) -> None:
+    async def _fill_orders(self) -> None:
+        written: dict[str, None] = {}
+        # Replies that end in one step free their slots a moment apart, so this looks again.
+        while order := next((o for o in self._unmet() if o.adapter.name not in written), None):
+            name = order.adapter.name
+            try:
+                await asyncio.to_thread(order.adapter.write, self._folder / name)
+                written[name] = None
+            except Exception as error:
+                await self._fail(name, error)
+        try:
+            await self._make_room(len(self._residents) + len(written) - self._capacity)
+        except Exception as error:
+            await asyncio.gather(*(self._fail(name, error) for name in written))
+        else:
+            await asyncio.gather(*map(self._add, written))
+
+    def _unmet(self) -> list[_Order]:
+        """The open orders, after those for what vLLM has are given their slots."""
+        by_name = {resident.name: resident for resident in self._residents}
+        for order in filter(self._is_open, self._orders):
+            if resident := by_name.get(order.adapter.name):
+                self._slots[order.slot] = resident
+        return list(filter(self._is_open, self._orders))
+
+    async def _add(self, name: str) -> None:
+        self._residents.append(resident := _Resident(None, self._tick(), 0))
+        try:
+            await self._client.load(name, self._folder / name)
+            resident.name = name
+            self._unmet()
+        except Refusal as refusal:
+            await self._fail(name, AdapterRefused("EngineRefused", f"vLLM refuses it: {refusal}"))
+        except Exception as error:
+            await self._fail(name, error)
+        finally:
+            resident.idle_since = self._tick()
+
+    async def _fail(self, name: str, error: Exception) -> None:
+        for order in filter(self._is_open, self._orders):
+            if order.adapter.name == name:
+                order.failure = error
+        await _remove(self._folder / name)
+
+    async def _make_room(self, count: int) -> None:
+        if count <= 0:
+            return
         spare = (each for each in self._residents if each not in self._slots.values())
         # One without a name cannot be run, so it has to be the first to go.
-        leaver = min(spare, key=lambda each: (bool(each.name), each.idle_since))
-        if leaver.may_linger:
-            await self._run(None)  # vLLM takes calls in order, so the abort has gone before it.
-            leaver.idle_since, leaver.may_linger = self._tick(), False
+        leavers = sorted(spare, key=lambda each: (bool(each.name), each.idle_since))[:count]
+        if lingering := [leaver for leaver in leavers if leaver.may_linger]:
+            await self._run(None)  # vLLM takes calls in order, so the aborts have gone before it.
+            for leaver in lingering:
+                leaver.idle_since, leaver.may_linger = self._tick(), False
         # Several failed loads may have slots, and all of them must be older than the others.
-        since = max(r.idle_since for r in self._residents if r is leaver or not r.name)
-        older = [r for r in self._residents if r is not leaver and r.name and r.ran_after < since]
+        since = max(r.idle_since for r in self._residents if r in leavers or not r.name)
+        older = [r for r in self._residents if r not in leavers and r.name and r.ran_after < since]
         await asyncio.gather(*map(self._run, older))
-        if leaver.name:
-            try:
-                await self._client.unload(leaver.name)
-            except Refusal as refusal:
-                if refusal.status != 404:
-                    raise
-            await _remove(self._folder / leaver.name)
-        self._residents.remove(leaver)
+        for leaver in leavers:
+            if name := leaver.name:
+                try:
+                    await self._client.unload(name)
+                except Refusal as refusal:
+                    if refusal.status != 404:
+                        raise
+                leaver.name = None
+                await _remove(self._folder / name)
+        self._residents = [each for each in self._residents if each not in leavers]
 
     async def _run(self, resident: _Resident | None) -> None:
         async with self._use(resident) as use:
