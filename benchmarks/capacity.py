@@ -8,7 +8,6 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from unittest import mock
 
 from figures import ratios, report
 from lorakeet_cli.config import read_settings
@@ -18,11 +17,10 @@ from lorakeet_cli.simulator.run import Trial, find, run_once
 from lorakeet_cli.simulator.scenario import Scenario
 from lorakeet_cli.traffic.popularity import DEFAULT_ZIPF, with_adapters
 from lorakeet_cli.traffic.trace_files import read_trace
-from lorakeet_node_agent.engine import scheduler
 
 ADAPTERS, P90_SECONDS = 1000, 2.0
 OURS, DEVICE_ALONE = "lorakeet", "longest-prefix, no tier"
-IMBALANCES = [f"routing.maxImbalance={seconds}" for seconds in (0.5, 1, 2, 4, 8, 16)]
+IMBALANCES = [f"routing.maxImbalance={seconds}" for seconds in (0.5, 1, 2, 4, 8)]
 # Each one's settings, and those of which it gets the best.
 CONTESTANTS = {
     OURS: (["routing.policy=lorakeet"], []),
@@ -35,9 +33,6 @@ CONTESTANTS = {
     "round-robin": (["routing.policy=round-robin"], []),
     DEVICE_ALONE: (["routing.policy=longest-prefix", "kv.ram.enabled=false"], IMBALANCES),
 }
-# The others all have Lorakeet's engine. These run prompts as they come, as vLLM does by default.
-FIRST_COME = {f"{name}, first come": CONTESTANTS[name] for name in ("longest-prefix", DEVICE_ALONE)}
-CONTESTANTS |= FIRST_COME
 
 read_once = cache(read_trace)
 
@@ -50,7 +45,6 @@ class Case:
     speedup: float
     is_held_out: bool = False
     seed: int = 0
-    patience: int = scheduler.PATIENCE
 
     def given(self, *settings: str) -> "Case":
         return replace(self, settings=(*self.settings, *settings))
@@ -65,13 +59,11 @@ class Case:
         return Trial(part, scenario, self.speedup)
 
     def p90(self) -> float:
-        with mock.patch.object(scheduler, "PATIENCE", self.patience):
-            return run_once(self.trial()).as_json()["ttft"]["p90"]
+        return run_once(self.trial()).as_json()["ttft"]["p90"]
 
     def capacity(self) -> tuple[float, float, float]:
         """The speed-up, the requests a second, and the hit rate there."""
-        with mock.patch.object(scheduler, "PATIENCE", self.patience):
-            trial, outcome, speedup = find("speedup", P90_SECONDS, self.trial())
+        trial, outcome, speedup = find("speedup", P90_SECONDS, self.trial())
         rate = outcome.requests / trial.trace.seconds * speedup
         return speedup, rate, outcome.as_json()["hitRate"]
 
@@ -81,15 +73,13 @@ def compare(first: Case, options: argparse.Namespace, workers: ProcessPoolExecut
     for name in options.only or CONTESTANTS:
         settings, choices = CONTESTANTS[name]
         case = first.given(*settings)
-        if name in FIRST_COME:
-            case = replace(case, patience=0)
         if choices:
             case = replace(case, speedup=case.given(choices[len(choices) // 2]).capacity()[0])
             p90s = workers.map(Case.p90, [case.given(choice) for choice in choices])
             case = case.given(min(zip(p90s, choices, strict=True))[1])
         cases = [replace(case, is_held_out=True, seed=seed) for seed in range(options.seeds)]
         _, rates[name], hit_rates = zip(*workers.map(Case.capacity, cases), strict=True)
-        print(f"{first.agents} agents, {name}: {' '.join(case.settings)}")
+        print(f"{first.agents} agents, {' '.join(case.settings)}")
         report("load", rates[name], "req/s")
         report("hit rate", [100 * rate for rate in hit_rates], "%")
         if name != OURS and OURS in rates:
