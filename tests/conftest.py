@@ -23,7 +23,10 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a costly fixture go to one worker."""
+    """Tests that share a costly fixture go to one worker. Slow ones go first, to leave no tail."""
+    slow = ("cluster", "soak", "end_to_end", "compatibility", "ui", "vllm", "traffic", "node_agent")
+    ranks = {folder: rank for rank, folder in enumerate(slow)}
+    items.sort(key=lambda item: ranks.get(item.path.parent.name, len(slow)))
     for item in items:
         is_heavy = item.path.parent.name == "cluster" or {"plane", "stages"} & {*item.fixturenames}
         group = "cluster" if is_heavy else f"{item.path.parent.name}.{item.path.stem}"
