@@ -23,7 +23,7 @@ OURS, DEVICE_ALONE = "lorakeet", "longest-prefix, no tier"
 IMBALANCES = [f"routing.maxImbalance={seconds}" for seconds in (0.5, 1, 2, 4, 8)]
 # Each one's settings, and those of which it gets the best.
 CONTESTANTS = {
-    OURS: (["routing.policy=lorakeet"], []),
+    OURS: (["routing.policy=lorakeet", "routing.addedWorkWeight=2"], []),
     "longest-prefix": (["routing.policy=longest-prefix"], IMBALANCES),
     "consistent-hash": (
         ["routing.policy=consistent-hash"],

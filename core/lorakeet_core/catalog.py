@@ -70,7 +70,7 @@ class Access:
 @dataclass(frozen=True)
 class Routing:
     policy: str = "lorakeet"
-    added_work_weight: float = 2.0
+    added_work_weight: float = 1.0
     load_factor: float = 1.25
     max_imbalance: float = 2.0
 

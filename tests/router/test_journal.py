@@ -79,7 +79,7 @@ def test_an_explanation_shows_the_fleet_as_it_was_then():
     pool.report("agent-1", blocks=tuple(chain("chat", 8)))
     record = served(pool.send(chain("chat", 10)))
     told = explanation(record, "r")
-    assert told["choice"].startswith("agent-1 cost least, 198 ms against 966 ms on agent-")
+    assert told["choice"].startswith("agent-1 cost least, 132 ms against 644 ms on agent-")
     assert told["choice"].endswith("it held 128 tokens of the prompt.")
     assert [c["chosen"] for c in told["attempts"][0]["candidates"]] == [True, False, False]
     pool.report("agent-1", {"load": {"other": Load(30, 9000, 9000)}}, dropped_blocks=(b"chat 7",))
