@@ -10,7 +10,7 @@ from lorakeet_node_agent.pool.admission import Admission
 from lorakeet_node_agent.pool.fair_order import AGEING_SECONDS, Ticket, fair_order
 from lorakeet_node_agent.shares import Shares
 from lorakeet_node_agent.watchdog import PATIENCE_SECONDS, Watchdog
-from support.machines import device_only
+from support.machines import device_only, step
 
 
 def ticket(tenant, tokens=100, arrived=0.0, revision=None):
@@ -100,15 +100,6 @@ def test_priority_orders_a_tenants_own_requests_until_one_has_aged():
 
     assert order(4) == [0, 2, 3, 1]
     assert order(1 + AGEING_SECONDS) == [0, 1, 2, 3]
-
-
-def step(scheduler):
-    chunks = scheduler.schedule()
-    for chunk in chunks:
-        scheduler.commit(chunk)
-        if chunk.samples:
-            scheduler.extend(chunk.sequence, 0)
-    return {chunk.sequence.request.id: chunk.size for chunk in chunks}
 
 
 def add(scheduler, name, tokens):

@@ -12,7 +12,7 @@ from lorakeet_node_agent.engine.interface import EngineRequest
 from lorakeet_node_agent.engine.scheduler import PATIENCE
 from lorakeet_node_agent.kv.device import BlockAllocator
 from lorakeet_node_agent.kv.recency import Standing, Use
-from support.machines import device_only
+from support.machines import device_only, step
 
 BLOCKS, STEP_TOKENS = 7, 24
 
@@ -145,32 +145,22 @@ def test_a_long_prompt_does_not_pause_a_running_reply():
     assert sizes == [[1, 32], [1, 32], [1, 32], [1, 4]]
 
 
-def run_step(scheduler):
-    """The prompt tokens that each request got."""
-    chunks = scheduler.schedule()
-    for chunk in chunks:
-        scheduler.commit(chunk)
-        if chunk.samples:
-            scheduler.extend(chunk.sequence, 0)
-    return {chunk.sequence.request.id: chunk.size for chunk in chunks}
-
-
 def test_a_short_prompt_passes_a_long_one_that_has_begun():
     scheduler = device_only(100, step_tokens=32)
     scheduler.add(EngineRequest("long", [1] * 320, Sampling(1), b""))
-    run_step(scheduler)
+    step(scheduler)
     scheduler.add(EngineRequest("short", [2] * 20, Sampling(1), b""))
-    assert run_step(scheduler) == {"short": 20, "long": 12}
+    assert step(scheduler) == {"short": 20, "long": 12}
 
 
 def test_a_prompt_is_as_short_as_what_is_not_cached():
     scheduler = device_only(100, step_tokens=32)
     scheduler.add(EngineRequest("first turn", [1] * 320, Sampling(1), b""))
     while scheduler.has_work:
-        run_step(scheduler)
+        step(scheduler)
     scheduler.add(EngineRequest("cold", [2] * 100, Sampling(1), b""))
     scheduler.add(EngineRequest("second turn", [1] * 352, Sampling(1), b""))
-    assert run_step(scheduler) == {"second turn": 32}
+    assert step(scheduler) == {"second turn": 32}
 
 
 def test_short_prompts_without_end_delay_a_long_one_only_so_long():
@@ -179,17 +169,17 @@ def test_short_prompts_without_end_delay_a_long_one_only_so_long():
     served = []
     for number in range(1, 3 * PATIENCE + 4):
         scheduler.add(EngineRequest(str(number), [number] * 32, Sampling(1), b""))
-        served.append(run_step(scheduler).get("long", 0))
+        served.append(step(scheduler).get("long", 0))
     assert not any(served[:PATIENCE]) and sum(served) == 96
 
 
 def test_a_shorter_prompt_waits_for_the_prefix_that_another_is_computing():
     scheduler = device_only(100, step_tokens=32)
     scheduler.add(EngineRequest("long", [1] * 160 + [2] * 160, Sampling(1), b""))
-    computed = Counter(run_step(scheduler))
+    computed = Counter(step(scheduler))
     scheduler.add(EngineRequest("short", [1] * 160 + [3] * 8, Sampling(1), b""))
     while scheduler.has_work:
-        computed.update(run_step(scheduler))
+        computed.update(step(scheduler))
     assert computed == {"long": 320, "short": 8}
 
 
@@ -197,6 +187,6 @@ def test_a_short_prompt_does_not_pass_one_of_higher_priority():
     scheduler, urgent = device_only(100, step_tokens=32), RevisionId("team/urgent", "digest")
     scheduler._cascade.standing.ranks = {urgent: 5}
     scheduler.add(EngineRequest("long", [1] * 320, Sampling(1), b"", None, urgent))
-    run_step(scheduler)
+    step(scheduler)
     scheduler.add(EngineRequest("short", [2] * 20, Sampling(1), b""))
-    assert run_step(scheduler) == {"long": 32}
+    assert step(scheduler) == {"long": 32}

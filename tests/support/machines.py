@@ -16,6 +16,16 @@ def device_only(blocks, step_tokens):
     return Scheduler(Cascade(blocks, TierOptions(), PaperMachine()), step_tokens)
 
 
+def step(scheduler):
+    """The tokens that each request got."""
+    chunks = scheduler.schedule()
+    for chunk in chunks:
+        scheduler.commit(chunk)
+        if chunk.samples:
+            scheduler.extend(chunk.sequence, 0)
+    return {chunk.sequence.request.id: chunk.size for chunk in chunks}
+
+
 class PaperCascade:
     """The tiers' own code, serving one conversation at a time. A conversation is a list of keys."""
 
