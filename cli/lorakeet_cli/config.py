@@ -5,7 +5,8 @@ from pathlib import Path
 
 from lorakeet_core.errors import SetupError
 from lorakeet_core.names import DEFAULT_POOL
-from lorakeet_core.settings import Settings, build_settings
+from lorakeet_core.settings import Settings
+from lorakeet_core.settings_input import build_settings
 from lorakeet_core.yaml_files import YamlError, load_document, read_text, split_documents
 
 

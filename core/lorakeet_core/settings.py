@@ -1,14 +1,13 @@
-"""The settings schema, and how a file and `--set` flags combine into it."""
+"""The settings schema."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    ValidationError,
     WithJsonSchema,
     model_validator,
 )
@@ -16,19 +15,18 @@ from pydantic import (
 from lorakeet_core.adapter import Label, Priority, SecretRef, Tenants
 from lorakeet_core.catalog import Routing
 from lorakeet_core.errors import SetupError, quoted
-from lorakeet_core.names import BASE_MODEL_PREFIX, DEFAULT_POOL, EVERY_TENANT
+from lorakeet_core.names import BASE_MODEL_PREFIX, EVERY_TENANT
 from lorakeet_core.quantities import DURATION_PATTERN, SIZE_PATTERN, parse_duration, parse_size
-from lorakeet_core.schema import Schema, explain
+from lorakeet_core.schema import Schema
 from lorakeet_core.source_uris import (
     ARCHIVE_URI_PATTERN,
     ENDPOINT_PATTERN,
     PREFIX_PATTERN,
     check_prefix,
 )
-from lorakeet_core.text.chat_template import is_jinja, syntax_fault
+from lorakeet_core.text.chat_template import syntax_fault
 from lorakeet_core.vllm_arguments import LORA_RANKS, check_argument
 from lorakeet_core.wire import DEFAULT_MAX_SOURCE_BYTES
-from lorakeet_core.yaml_files import YamlError, load_document
 
 
 def _number_or_text(pattern: str) -> WithJsonSchema:
@@ -375,61 +373,3 @@ class Settings(Schema):
                         "give them different servedNames"
                     )
         return self
-
-
-def build_settings(
-    document: object,
-    assignments: Iterable[str],
-    *,
-    model: str | None,
-    default_model: str,
-    pool: str = DEFAULT_POOL,
-) -> Settings:
-    """Settings from a config file's content, then `KEY=VALUE` flags, then `model`.
-
-    `model` and bare keys are for `pool`.
-    """
-    if document is not None and not isinstance(document, dict):
-        raise SetupError("the config file should be a mapping, with a key such as `pools`")
-    tree: dict[str, Any] = dict(document or {})
-    if pool != DEFAULT_POOL and not (isinstance(tree.get("pools"), dict) and pool in tree["pools"]):
-        raise SetupError(f"there is no pool {quoted(pool)} in the config file")
-    for assignment in assignments:
-        _assign(tree, *_parse_assignment(assignment, pool))
-    if model is not None:
-        _assign(tree, ["pools", pool, "model"], model)
-    pools = tree.get("pools") or {DEFAULT_POOL: None}
-    if isinstance(pools, dict) and DEFAULT_POOL in pools:
-        default = pools[DEFAULT_POOL] or {}
-        if isinstance(default, dict) and "model" not in default:
-            _assign(tree, ["pools", DEFAULT_POOL, "model"], default_model)
-    try:
-        return Settings.model_validate(tree)
-    except ValidationError as error:
-        raise SetupError(f"bad settings: {explain(error)}") from None
-
-
-def _parse_assignment(assignment: str, pool: str) -> tuple[list[str], object]:
-    key, equals, text = assignment.partition("=")
-    if not key or not equals:
-        raise SetupError(f"--set takes KEY=VALUE, not {quoted(assignment)}")
-    path = key.strip().split(".")
-    if path[0] not in Settings.model_fields:
-        path = ["pools", pool, *path]
-    if path[-1] == "chatTemplate" and is_jinja(text):
-        return path, text  # YAML would read its braces as a mapping.
-    try:
-        return path, load_document(text)
-    except YamlError as error:
-        raise SetupError(f"--set {quoted(assignment)}: {error}") from None
-
-
-def _assign(tree: dict[str, Any], path: list[str], value: object) -> None:
-    for key in path[:-1]:
-        branch = tree.get(key) or {}
-        if not isinstance(branch, dict):
-            raise SetupError(f"cannot set {quoted('.'.join(path))}: {key} is not a mapping")
-        # Copied, since a YAML anchor may share this branch with another pool.
-        tree[key] = dict(branch)
-        tree = tree[key]
-    tree[path[-1]] = value

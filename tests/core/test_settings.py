@@ -8,7 +8,8 @@ from pydantic import BaseModel
 from lorakeet_core.adapter import AdapterSpec
 from lorakeet_core.errors import SetupError
 from lorakeet_core.quantities import parse_duration, parse_size
-from lorakeet_core.settings import PoolSettings, SourceSettings, TenantSettings, build_settings
+from lorakeet_core.settings import PoolSettings, SourceSettings, TenantSettings
+from lorakeet_core.settings_input import build_settings
 from lorakeet_core.source_uris import absolute_uri, is_under, public_uri
 from lorakeet_core.yaml_files import load_document
 

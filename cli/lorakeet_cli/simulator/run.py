@@ -16,7 +16,8 @@ from lorakeet_cli.simulator.search import Bound, least
 from lorakeet_cli.traffic.trace import Trace
 from lorakeet_core.errors import SetupError
 from lorakeet_core.quantities import format_seconds, format_size
-from lorakeet_core.settings import GIB, build_settings
+from lorakeet_core.settings import GIB
+from lorakeet_core.settings_input import build_settings
 
 Json = dict[str, Any]
 MOST_AGENTS = 1024
