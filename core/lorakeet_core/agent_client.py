@@ -9,6 +9,7 @@ import aiohttp
 from lorakeet_core import wire
 from lorakeet_core.agent_links import CONNECT_SECONDS, LOST, SILENT, Links
 from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.cluster_token import authorization
 from lorakeet_core.codec import decode, decode_stream, encode
 from lorakeet_core.errors import Failure, ProtocolError, Unavailable, error_from
 
@@ -21,7 +22,7 @@ class AgentClient:
         self._links = Links(token)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
-            headers={"Authorization": f"Bearer {token}"},
+            headers={"Authorization": authorization(token)},
             # No total: a reply may stream for as long as the agent keeps talking.
             timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=wire.SILENCE_SECONDS),
         )

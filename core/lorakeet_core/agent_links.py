@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import httptools
 
 from lorakeet_core import wire
+from lorakeet_core.cluster_token import authorization
 from lorakeet_core.codec import StreamDecoder
 from lorakeet_core.errors import AgentLost
 
@@ -87,7 +88,7 @@ class Link(asyncio.Protocol):
 
 class Links:
     def __init__(self, token: str) -> None:
-        self._head = f" HTTP/1.1\r\nHost: agent\r\nAuthorization: Bearer {token}\r\n"
+        self._head = f" HTTP/1.1\r\nHost: agent\r\nAuthorization: {authorization(token)}\r\n"
         self._idle: dict[str, list[Link]] = defaultdict(list)
         self._open: set[Link] = set()
         self._checking: asyncio.TimerHandle | None = None

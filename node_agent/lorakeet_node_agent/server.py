@@ -1,6 +1,5 @@
 """The agent's HTTP routes. Bodies are the messages of `lorakeet_core.wire`."""
 
-import hmac
 from contextlib import aclosing, suppress
 from pathlib import Path
 
@@ -10,9 +9,10 @@ from prometheus_client.exposition import choose_encoder
 
 from lorakeet_core import wire
 from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.cluster_token import require_token
 from lorakeet_core.codec import MAX_MESSAGE_BYTES, decode, encode, encode_output
 from lorakeet_core.digests import revision_files
-from lorakeet_core.errors import BadRequest, NotFound, ProtocolError, RequestError, Unauthorized
+from lorakeet_core.errors import BadRequest, NotFound, ProtocolError, RequestError
 from lorakeet_core.names import DEFAULT_POOL
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.metrics import AgentMetrics
@@ -26,14 +26,11 @@ _OPEN_PATHS = (LIVENESS_PATH, READINESS_PATH, METRICS_PATH)
 async def start_server(
     agent: Agent, token: str, host: str, port: int, pool: str = DEFAULT_POOL
 ) -> web.AppRunner:
-    expected = f"Bearer {token}".encode()
-
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        offered = request.headers.get("Authorization", "").encode(errors="surrogateescape")
         try:
-            if request.path not in _OPEN_PATHS and not hmac.compare_digest(offered, expected):
-                raise Unauthorized("an agent accepts calls only with the cluster's token")
+            if request.path not in _OPEN_PATHS:
+                require_token(request.headers, token, "an agent")
             return await handler(request)
         except ProtocolError as error:
             return _reply(BadRequest(str(error)).failure, BadRequest.status)

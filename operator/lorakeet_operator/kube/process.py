@@ -1,7 +1,6 @@
 """One operator process: it stands by, leads while it holds the Lease, and serves its port."""
 
 import asyncio
-import hmac
 import logging
 import socket
 import time
@@ -17,8 +16,9 @@ from prometheus_client import (
 )
 
 from lorakeet_core.agent_client import AgentClient
+from lorakeet_core.cluster_token import require_token
 from lorakeet_core.codec import decode, encode
-from lorakeet_core.errors import BadRequest, ProtocolError, RequestError, Unauthorized, Unavailable
+from lorakeet_core.errors import BadRequest, ProtocolError, RequestError, Unavailable
 from lorakeet_core.redis_catalog import RedisCatalog
 from lorakeet_core.redis_link import RedisAccess
 from lorakeet_core.settings import Settings
@@ -113,10 +113,8 @@ class KubeOperator:
             await lease.release()
 
     async def _change_overrides(self, request: web.Request) -> web.Response:
-        offered = request.headers.get("Authorization", "").encode(errors="surrogateescape")
         try:
-            if not (self._token and hmac.compare_digest(offered, f"Bearer {self._token}".encode())):
-                raise Unauthorized("the operator accepts calls only with the cluster's token")
+            require_token(request.headers, self._token, "the operator")
             answer = await self._lead(decode(OverrideOrder, await request.read()))
         except (ProtocolError, RequestError) as error:
             refusal = error if isinstance(error, RequestError) else BadRequest(str(error))
