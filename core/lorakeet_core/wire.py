@@ -31,6 +31,8 @@ TIERS = (DEVICE, "ram", "fast", "cold")
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 15.0
 DEFAULT_MAX_WAIT_SECONDS = 600.0
+# Below this, dividing by the temperature overflows, and the result is greedy anyway.
+_GREEDY_BELOW = 1e-5
 
 SettingValue = bool | int | str
 Overrides = dict[str, SettingValue]
@@ -217,6 +219,10 @@ class Sampling:
     steering: Steering | None = None
     seed_is_given: bool = True
     """If not, an engine for which seeds cost time may draw as it likes."""
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from lorakeet_core.errors import SetupError
 from lorakeet_core.quantities import format_size
 from lorakeet_node_agent.engine.model_config import ModelConfig
 from lorakeet_node_agent.engine.options import TorchOptions
+from lorakeet_node_agent.kv.options import DEFAULT_DEVICE_BYTES
 
-_DEFAULT_BYTES = 2 * 1024**3
 # Each has its books in host memory, and a tiny model would get millions.
 _MOST_BLOCKS = 2**19
 # For activations, logits, graphs and adapters' extras.
@@ -22,7 +22,7 @@ def kv_bytes(
     if options.kv_bytes is not None:
         return options.kv_bytes
     if device.type != "cuda" or is_plain:  # Its attention takes gigabytes over a long prompt.
-        return _DEFAULT_BYTES
+        return DEFAULT_DEVICE_BYTES
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     sharers = len(range(device.index, options.agents, torch.cuda.device_count()))
@@ -33,7 +33,7 @@ def kv_bytes(
 def spare_bytes(free: int, share: int, taken: int) -> int:
     """Agents on one GPU start at once, so what is free may be another's `share`."""
     spare = min(free, share - taken) - max(int(share * _SPARE_SHARE), _LEAST_SPARE_BYTES)
-    return max(spare, min(_DEFAULT_BYTES, free // 2))
+    return max(spare, min(DEFAULT_DEVICE_BYTES, free // 2))
 
 
 def context_limit(config: ModelConfig, wanted: int | None, size: int, block_bytes: int) -> int:

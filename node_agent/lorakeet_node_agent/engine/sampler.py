@@ -16,17 +16,11 @@ from lorakeet_core.wire import Sampling
 from lorakeet_node_agent.engine.uploads import upload
 
 NO_TOKEN = -1
-# Below this, dividing by the temperature overflows, and the result is greedy anyway.
-_GREEDY_BELOW = 1e-5
 # Scores in a group of rows. A CPU's stay in its cache, and a GPU's within its spare memory.
 _GROUP_SCORES = {"cpu": 2**17, "cuda": 2**23}
 
 Draw = tuple[Sampling, int]
 Sampler = Callable[[Tensor, Sequence[Draw]], Tensor]
-
-
-def is_greedy(how: Sampling) -> bool:
-    return how.temperature < _GREEDY_BELOW
 
 
 def top_k_of(how: Sampling, width: int) -> int:
@@ -42,7 +36,7 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """A token for each row and its (settings, position). NO_TOKEN if its logits are not finite."""
     tokens = _argmax(logits)
     best = logits.gather(1, tokens[:, None])
-    random = [row for row, (how, _) in enumerate(draws) if not is_greedy(how)]
+    random = [row for row, (how, _) in enumerate(draws) if not how.is_greedy]
     size = max(_GROUP_SCORES[logits.device.type] // logits.shape[1], 1)
     for group in (random[start : start + size] for start in range(0, len(random), size)):
         rows = upload(group, logits.device)

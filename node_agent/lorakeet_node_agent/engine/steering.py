@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lorakeet_core.wire import Logprobs, Steering
-from lorakeet_node_agent.engine.sampler import Sampler, is_greedy
+from lorakeet_node_agent.engine.sampler import Sampler
 from lorakeet_node_agent.engine.scheduler import Chunk, Sequence
 from lorakeet_node_agent.engine.uploads import upload
 
@@ -105,7 +105,7 @@ class Steerer:
             logits.index_fill_(0, self._stop_tokens, _LAST_RESORT)
         if mask is not None:
             _apply_mask(mask, logits)
-        if steering.min_p and not is_greedy(self._how):
+        if steering.min_p and not self._how.is_greedy:
             lowest = logits.max() + self._how.temperature * math.log(steering.min_p)
             logits.masked_fill_(logits < lowest, -math.inf)
 

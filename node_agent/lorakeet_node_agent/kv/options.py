@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MIB = 1024**2
+# For an engine that does not size its KV cache from a GPU's free memory.
+DEFAULT_DEVICE_BYTES = 2048 * MIB
 # O_DIRECT wants offsets, lengths and addresses in multiples of this.
 ALIGNMENT = 4096
 

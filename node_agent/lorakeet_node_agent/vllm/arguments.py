@@ -6,6 +6,7 @@ from pathlib import Path
 from lorakeet_core.names import LOOPBACK
 from lorakeet_core.settings import PoolSettings
 from lorakeet_core.vllm_arguments import LORA_RANKS
+from lorakeet_node_agent.kv.options import DEFAULT_DEVICE_BYTES
 
 ENVIRONMENT = {
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
@@ -17,7 +18,6 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
-_CPU_KV_BYTES = 2 * 1024**3
 
 
 def server_arguments(pool: PoolSettings, port: int, sockets: Path, *, on_cpu: bool) -> list[str]:
@@ -47,7 +47,7 @@ def server_arguments(pool: PoolSettings, port: int, sockets: Path, *, on_cpu: bo
         f"--structured-outputs-config={_json({'backend': 'guidance'})}",
         f"--kv-events-config={_json(events)}",
     ]
-    if size := pool.kv.device.size or _CPU_KV_BYTES * on_cpu:
+    if size := pool.kv.device.size or DEFAULT_DEVICE_BYTES * on_cpu:
         arguments.append(f"--kv-cache-memory-bytes={size}")
     if pool.kv.ram.enabled and pool.kv.ram.size:
         offloading = {

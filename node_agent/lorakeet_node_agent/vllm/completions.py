@@ -10,7 +10,6 @@ from lorakeet_node_agent.vllm.client import Json, Refusal, VllmClient
 
 # Above these, vLLM's GPU runner raises inside a step, which ends the engine. It adds stop tokens.
 MAX_BIASES, MAX_STOP_TOKENS = 1024, 100
-_GREEDY_BELOW = 1e-5
 
 
 def check_sampling(how: Sampling) -> None:
@@ -35,7 +34,7 @@ def check_sampling(how: Sampling) -> None:
 def completion_body(model: str, prompt: list[int], how: Sampling, salt: str) -> Json:
     """With every sampling field, or vLLM would take the model's own defaults."""
     steering = how.steering or Steering()
-    is_greedy = how.temperature < _GREEDY_BELOW or not how.top_p
+    is_greedy = how.is_greedy or not how.top_p
     body: Json = {
         "model": model,
         "prompt": prompt,
