@@ -131,12 +131,15 @@ class KvSettings(Schema):
     """`auto` recomputes a prefix when that is faster than reading it back."""
 
     @property
+    def all_disks(self) -> dict[str, DiskTierSettings]:
+        """On or off, the faster first."""
+        return {"fast": self.fast, "cold": self.cold}
+
+    @property
     def disks(self) -> dict[str, DiskTierSettings]:
         """Those that are on, the faster first."""
-        disks = {"fast": self.fast, "cold": self.cold}
-        return {
-            name: d for name, d in disks.items() if d.path and d.size and d.enabled is not False
-        }
+        disks = self.all_disks.items()
+        return {name: d for name, d in disks if d.path and d.size and d.enabled is not False}
 
 
 class VllmSettings(Schema):
@@ -230,8 +233,8 @@ class PoolSettings(Schema):
         if self.engine != "vllm":
             yield ["vllm"], "it needs engine: vllm"
             return
-        disks = {"fast": self.kv.fast, "cold": self.kv.cold}
-        not_off = [f"kv.{name}" for name, disk in disks.items() if disk.enabled is not False]
+        disks = self.kv.all_disks.items()
+        not_off = [f"kv.{name}" for name, disk in disks if disk.enabled is not False]
         yield not_off, "vLLM's disk tiers never evict, so only engine: torch has disks"
         torch_only = ["kernels", "kv.restore", "kv.ram.slots", "kv.ram.minTokens"]
         yield [*torch_only, "kv.ram.freeFloor"], "vLLM has no such setting"

@@ -16,7 +16,7 @@ def tier_options(settings: PoolSettings, own_folder: str) -> TierOptions:
     options = live_tier_options(settings, own_folder)
     if options.disks and (own_folder in ("", "..") or Path(own_folder).name != own_folder):
         raise SetupError(f"{quoted(own_folder)} cannot name a folder: set --kv-folder")
-    for name, disk in (("fast", settings.kv.fast), ("cold", settings.kv.cold)):
+    for name, disk in settings.kv.all_disks.items():
         if disk.enabled is None and disk.path is None and vars(disk) != vars(DiskTierSettings()):
             log.warning("kv.%s has settings but no path, so it is off", name)
     return replace(options, is_provisional=True)
@@ -36,7 +36,7 @@ def live_tier_options(settings: PoolSettings, own_folder: str) -> TierOptions:
                 disk.daily_write_budget,
                 disk.ttl,
             )
-            for name, disk in (("fast", kv.fast), ("cold", kv.cold))
+            for name, disk in kv.all_disks.items()
             if disk.path
         ),
         device_size=kv.device.size,

@@ -50,7 +50,7 @@ class Demoter:
             level.tolerated = 0
             return False
         if isinstance(level, DiskLevel) and level.leftovers:
-            level.remove_leftover(next(iter(level.leftovers.values())), "other_model")
+            level.remove_oldest_leftover()
             return True
         return self._let_down(level, next(iter(level.runs)), "full")
 

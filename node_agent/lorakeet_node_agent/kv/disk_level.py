@@ -163,6 +163,9 @@ class DiskLevel(Level):
         self.tally.drop(reason, len(file.header.keys) if file.header else 1)
         self.writer.delete(file)
 
+    def remove_oldest_leftover(self) -> None:
+        self.remove_leftover(next(iter(self.leftovers.values())), "other_model")
+
     def tick(self, on_open: Callable[[], None]) -> None:
         self.reader.tick()
         self.writer.tick()

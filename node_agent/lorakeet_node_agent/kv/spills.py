@@ -44,7 +44,7 @@ class Spiller:
     def make_room(self, level: Level) -> None:
         while level.is_overfull:
             if isinstance(level, DiskLevel) and level.leftovers:
-                level.remove_leftover(next(iter(level.leftovers.values())), "other_model")
+                level.remove_oldest_leftover()
             else:
                 self.evict(level, next(iter(level.runs)), "full")
 
