@@ -9,7 +9,14 @@ from obstore.store import S3Store
 
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.buckets import bucket_errors, open_bucket, split_bucket_uri
-from lorakeet_core.digests import ADAPTER_CONFIG, REVISION_FILES, is_digest, revision_files
+from lorakeet_core.digests import (
+    ADAPTER_CONFIG,
+    REVISION_FILES,
+    digest_from_hex,
+    hex_of,
+    is_digest,
+    revision_files,
+)
 from lorakeet_core.source_secrets import S3_KEYS, Secrets, find_secret
 from lorakeet_core.source_uris import S3, archive_folder
 
@@ -27,7 +34,7 @@ class Archive:
         return cls(uri, await open_bucket(split_bucket_uri(uri)[0], secret, may_borrow=True))
 
     def uri_of(self, revision: RevisionId) -> str:
-        return archive_folder(self.uri, revision.name, revision.digest.removeprefix("sha256:"))
+        return archive_folder(self.uri, revision.name, hex_of(revision.digest))
 
     async def write(self, revision: RevisionId, folder: Path) -> None:
         """Only the files that are not there. The config is last, so it marks a whole copy."""
@@ -51,8 +58,8 @@ class Archive:
             async for page in obstore.list(self.bucket, root, chunk_size=1000):
                 for stored in page:
                     match stored["path"].removeprefix(f"{root}/").split("/"):
-                        case [namespace, name, digest, _] if is_digest(f"sha256:{digest}"):
-                            found.add(RevisionId(f"{namespace}/{name}", f"sha256:{digest}"))
+                        case [namespace, name, folder, _] if is_digest(digest_from_hex(folder)):
+                            found.add(RevisionId(f"{namespace}/{name}", digest_from_hex(folder)))
         return found
 
     def _key(self, revision: RevisionId) -> str:

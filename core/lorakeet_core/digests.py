@@ -35,11 +35,11 @@ def hash_fields(fields: Iterable[tuple[str, bytes]]) -> bytes:
 
 
 def digest_fields(fields: Iterable[tuple[str, bytes]]) -> str:
-    return "sha256:" + hash_fields(fields).hex()
+    return digest_from_hex(hash_fields(fields).hex())
 
 
 def content_digest(data: bytes) -> str:
-    return "sha256:" + hashlib.sha256(data).hexdigest()
+    return digest_from_hex(hashlib.sha256(data).hexdigest())
 
 
 def hash_file(path: Path) -> bytes:
@@ -77,5 +77,14 @@ def is_digest(text: str) -> bool:
     return re.fullmatch(DIGEST_PATTERN, text) is not None
 
 
+def hex_of(digest: str) -> str:
+    """The name under which files are kept."""
+    return digest.removeprefix("sha256:")
+
+
+def digest_from_hex(text: str) -> str:
+    return f"sha256:{text}"
+
+
 def short_digest(digest: str) -> str:
-    return digest.removeprefix("sha256:")[:12]
+    return hex_of(digest)[:12]

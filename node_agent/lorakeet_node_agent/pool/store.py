@@ -9,7 +9,13 @@ from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
 
-from lorakeet_core.digests import is_digest, revision_digest, revision_files
+from lorakeet_core.digests import (
+    digest_from_hex,
+    hex_of,
+    is_digest,
+    revision_digest,
+    revision_files,
+)
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.quantities import format_size
 
@@ -56,7 +62,7 @@ class RevisionStore:
         self._sizes = {
             digest: folder_size(folder)
             for folder in self._revisions.iterdir()
-            if is_digest(digest := f"sha256:{folder.name}")
+            if is_digest(digest := digest_from_hex(folder.name))
         }
         self.bytes = sum(self._sizes.values())
 
@@ -69,7 +75,7 @@ class RevisionStore:
     def path(self, digest: str) -> Path:
         if not is_digest(digest):
             raise AdapterRefused("InvalidDigest", "a revision's digest is malformed")
-        return self._revisions / digest.removeprefix("sha256:")
+        return self._revisions / hex_of(digest)
 
     def touch(self, digest: str) -> None:
         if digest in self._sizes:

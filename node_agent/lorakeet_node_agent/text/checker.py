@@ -13,6 +13,7 @@ from lorakeet_core.digests import (
     content_digest,
     digest_fields,
     hash_file,
+    hex_of,
     is_digest,
     tokenizer_files,
 )
@@ -140,7 +141,7 @@ class TokenizerChecker:
         return digest
 
     def _path(self, digest: str) -> Path:
-        return self._folder / digest.removeprefix("sha256:")
+        return self._folder / hex_of(digest)
 
 
 def _identify(folder: Path) -> str:
