@@ -13,9 +13,9 @@ from lorakeet_node_agent.engine.interface import EngineRequest
 from lorakeet_node_agent.engine.kv_cache import allocate_blocks
 from lorakeet_node_agent.engine.layers import row_order
 from lorakeet_node_agent.engine.llama import Llama
-from lorakeet_node_agent.engine.lora_slots import MODULES, LoraSlots
+from lorakeet_node_agent.engine.lora_slots import LoraSlots
 from lorakeet_node_agent.engine.lora_weights import LoraWeights
-from lorakeet_node_agent.engine.model_config import ModelConfig
+from lorakeet_node_agent.engine.model_config import MODULES, ModelConfig
 from lorakeet_node_agent.engine.plain.layers import PlainLayers
 from lorakeet_node_agent.engine.random_model import RandomWeights
 from lorakeet_node_agent.engine.rope import Rope

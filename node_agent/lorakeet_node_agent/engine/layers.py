@@ -24,6 +24,10 @@ def row_order(chunk: Chunk) -> tuple[bool, int]:
     return chunk.size > 1, -1 if slot is None else slot
 
 
+def row_positions(chunks: Sequence[Chunk]) -> list[int]:
+    return [position for chunk in chunks for position in range(chunk.start, chunk.end)]
+
+
 def sampling_rows(chunks: Sequence[Chunk]) -> list[int]:
     ends = accumulate(chunk.size for chunk in chunks)
     return [end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.samples]

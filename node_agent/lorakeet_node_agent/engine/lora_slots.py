@@ -8,9 +8,7 @@ from torch import Tensor
 
 from lorakeet_node_agent.engine.extras import Extras, Stretch, stretches
 from lorakeet_node_agent.engine.lora_weights import LoraWeights
-from lorakeet_node_agent.engine.model_config import FUSED_PROJECTIONS, ModelConfig
-
-MODULES = [module for modules in FUSED_PROJECTIONS.values() for module in modules]
+from lorakeet_node_agent.engine.model_config import FUSED_PROJECTIONS, MODULES, ModelConfig
 
 
 class Slots(ABC):

@@ -24,6 +24,7 @@ FUSED_PROJECTIONS = {
     "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
     "down": ("mlp.down_proj",),
 }
+MODULES = [module for modules in FUSED_PROJECTIONS.values() for module in modules]
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 # What transformers takes for a key that config.json leaves out.
@@ -43,6 +44,10 @@ _OR_VLLM = " (or try engine: vllm)"
 
 def layer_path(layer: int, module: str) -> str:
     return f"model.layers.{layer}.{module}"
+
+
+def module_name(path: str) -> str:
+    return path.rpartition(".")[2]
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,9 @@ class ModelShapes:
             "mlp.up_proj": (self.intermediate_size, self.hidden_size),
             "mlp.down_proj": (self.hidden_size, self.intermediate_size),
         }
+
+    def fused_outputs(self, fused: str) -> int:
+        return sum(self.projection_shapes[module][0] for module in FUSED_PROJECTIONS[fused])
 
     @property
     def norm_sizes(self) -> dict[str, int]:

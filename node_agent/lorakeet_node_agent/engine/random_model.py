@@ -67,9 +67,9 @@ def random_adapter(
 
 
 def _random_extras(config: ModelConfig, weights: RandomWeights) -> Extras:
-    extras, shapes = Extras(config.vocab_size), config.projection_shapes
-    for layer, (fused, modules) in product(range(config.layers), FUSED_PROJECTIONS.items()):
-        width = sum(shapes[module][0] for module in modules)
+    extras = Extras(config.vocab_size)
+    for layer, fused in product(range(config.layers), FUSED_PROJECTIONS):
+        width = config.fused_outputs(fused)
         for group in (extras.gains, extras.offsets):
             group[layer_path(layer, fused)] = weights.values(width) / 8
     extras.norms.update(

@@ -15,12 +15,12 @@ from torch.nn.functional import pad
 
 from lorakeet_core.digests import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lorakeet_core.errors import AdapterRefused
-from lorakeet_node_agent.engine.model_config import FUSED_PROJECTIONS, ModelShapes
+from lorakeet_node_agent.engine.model_config import MODULES, ModelShapes, module_name
 from lorakeet_node_agent.engine.peft import summary
 from lorakeet_node_agent.engine.peft.adapter import Lora, PeftAdapter
 
 NAME_PREFIX = "lorakeet-"
-PROJECTIONS = tuple(path.split(".")[1] for fused in FUSED_PROJECTIONS.values() for path in fused)
+PROJECTIONS = tuple(map(module_name, MODULES))
 # These only choose modules, ranks and scales, which the rewritten files spell out.
 _APPLIED_FEATURES = {
     *("use_rslora", "rank_pattern", "alpha_pattern", "exclude_modules", "layers_to_transform"),
@@ -84,6 +84,6 @@ def plain_lora(
         "peft_type": "LORA",
         "r": rank,
         "lora_alpha": scale * rank,
-        "target_modules": sorted({path.rpartition(".")[2] for path in loras}),
+        "target_modules": sorted(set(map(module_name, loras))),
     }
     return PlainLora(digest, json.dumps(config), save(tensors), vocab_size, base_model)

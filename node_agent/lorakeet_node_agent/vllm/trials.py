@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from lorakeet_core.wire import Sampling, Steering
-from lorakeet_node_agent.engine.model_config import ModelShapes, layer_path
+from lorakeet_node_agent.engine.model_config import ModelShapes, layer_path, module_name
 from lorakeet_node_agent.engine.peft.adapter import Lora
 from lorakeet_node_agent.vllm.adapters import plain_lora
 from lorakeet_node_agent.vllm.client import Json, Refusal, VllmClient
@@ -37,7 +37,7 @@ class Trials:
         unadapted, applied = await self._scores(self._base), set()
         for path in self._shapes.projection_shapes:
             with suppress(Refusal):
-                async with self._adapter(module := path.rpartition(".")[2], path) as name:
+                async with self._adapter(module := module_name(path), path) as name:
                     if await self._scores(name) != unadapted:
                         applied.add(module)
         return frozenset(applied)

@@ -13,6 +13,7 @@ from lorakeet_node_agent.engine.cpu.abi import address
 from lorakeet_node_agent.engine.cpu.packed import PackedLinear
 from lorakeet_node_agent.engine.cpu.slots import HeldAdapter, SharedSlots
 from lorakeet_node_agent.engine.cpu.team import Team
+from lorakeet_node_agent.engine.layers import row_positions
 from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.model_config import FUSED_PROJECTIONS
 from lorakeet_node_agent.engine.scheduler import Chunk
@@ -44,8 +45,7 @@ class CompiledLayers:
         tables = [array("i", chunk.sequence.blocks) for chunk in chunks]
         adapters = [self._slots.held(chunk.sequence.request.slot) for chunk in chunks]
         described = (abi.Chunk * len(chunks))(*map(_describe_chunk, chunks, tables, adapters))
-        positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
-        waves = self._model.rotation(upload(positions, hidden.device))
+        waves = self._model.rotation(upload(row_positions(chunks), hidden.device))
         state, cos, sin = (tensor.float().contiguous() for tensor in (hidden, *waves))
         self._team.library.run_layers(
             self._forward, described, len(chunks), address(state), address(cos), address(sin)

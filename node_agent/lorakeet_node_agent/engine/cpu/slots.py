@@ -3,9 +3,9 @@
 from ctypes import addressof
 
 from lorakeet_node_agent.engine.cpu import abi
-from lorakeet_node_agent.engine.lora_slots import MODULES, Slots
+from lorakeet_node_agent.engine.lora_slots import Slots
 from lorakeet_node_agent.engine.lora_weights import LoraWeights
-from lorakeet_node_agent.engine.model_config import FUSED_PROJECTIONS, ModelConfig
+from lorakeet_node_agent.engine.model_config import FUSED_PROJECTIONS, MODULES, ModelConfig
 
 
 class HeldAdapter:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lorakeet_node_agent.engine.gpu.plan import LORA_TILE_ROWS
 from lorakeet_node_agent.engine.gpu.sizes import tiles_for
-from lorakeet_node_agent.engine.lora_slots import MODULES, LoraSlots
-from lorakeet_node_agent.engine.model_config import FUSED_PROJECTIONS
+from lorakeet_node_agent.engine.lora_slots import LoraSlots
+from lorakeet_node_agent.engine.model_config import FUSED_PROJECTIONS, MODULES
 
 # Shrink splits its inputs so that one row has enough programs. Expand sums the parts, in order.
 _MAX_SPLITS = 8

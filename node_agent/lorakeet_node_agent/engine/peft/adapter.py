@@ -109,10 +109,9 @@ def _read_norms(tensors: Tensors, selection: Selection, model: ModelShapes) -> d
     norms = {}
     for path, size in model.norm_sizes.items():
         keys = [f"{path}.weight", f"{path}.modules_to_save.weight"]
-        if (weight := tensors.take_any(keys, size)) is not None:
+        take = tensors.take_one_of if path in selection.saved else tensors.take_any
+        if (weight := take(keys, size)) is not None:
             norms[path] = weight
-        elif path in selection.saved:
-            tensors.take(keys[0], size)
     return norms
 
 

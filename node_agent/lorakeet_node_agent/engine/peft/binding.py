@@ -66,7 +66,7 @@ def _bind_projection(
 ) -> None:
     """The output has the base's bias in it when it is scaled, so the offset makes up for that."""
     projection, shapes = base.layers[layer][fused], base.config.projection_shapes
-    width = sum(shapes[module][0] for module in FUSED_PROJECTIONS[fused])
+    width = base.config.fused_outputs(fused)
     base_bias = torch.zeros(width) if projection.bias is None else projection.bias.float().cpu()
     gain, bias, weight = torch.ones(width), base_bias.clone(), None
     columns = slice(0, 0)

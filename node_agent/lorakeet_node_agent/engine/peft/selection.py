@@ -6,7 +6,13 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from lorakeet_core.errors import AdapterRefused, quoted
-from lorakeet_node_agent.engine.model_config import EMBEDDING, HEAD, ModelShapes, layer_path
+from lorakeet_node_agent.engine.model_config import (
+    EMBEDDING,
+    HEAD,
+    ModelShapes,
+    layer_path,
+    module_name,
+)
 from lorakeet_node_agent.engine.peft.config import Names, PeftConfig
 from lorakeet_node_agent.engine.peft.patterns import match_paths
 
@@ -109,7 +115,7 @@ def _targets(config: PeftConfig, modules: _Modules, layer_of: Mapping[str, int])
 def _names_a_table(targets: Names) -> bool:
     if isinstance(targets, str):
         return any(match_paths("target_modules", {targets: targets}, _TABLE_NAMES))
-    return any(target.rpartition(".")[2] in _TABLE_NAMES for target in targets)
+    return any(module_name(target) in _TABLE_NAMES for target in targets)
 
 
 def _saved(

@@ -1,11 +1,11 @@
 """What an adapter uses, in the words of its config."""
 
-from lorakeet_node_agent.engine.model_config import ModelShapes
+from lorakeet_node_agent.engine.model_config import ModelShapes, module_name
 from lorakeet_node_agent.engine.peft.adapter import PeftAdapter
 
 
 def adapted_modules(adapter: PeftAdapter) -> list[str]:
-    return list(dict.fromkeys(path.rpartition(".")[2] for path in adapter.loras))
+    return list(dict.fromkeys(map(module_name, adapter.loras)))
 
 
 def highest_rank(adapter: PeftAdapter) -> int:

@@ -77,8 +77,7 @@ def _matrices(
     saved = [path for path in TABLES if path in selection.saved]
     for paths in _sharing(saved, bool(saved) and selection.tied):
         keys = [f"{path}.{name}" for path in paths for name in _OWN_COPY]
-        own = tensors.take_any(keys, *shape)
-        matrices |= dict.fromkeys(paths, tensors.take(keys[0], *shape) if own is None else own)
+        matrices |= dict.fromkeys(paths, tensors.take_one_of(keys, *shape))
     return matrices
 
 
@@ -93,8 +92,8 @@ def _trainable_tokens(
         ids, keys = listed[paths[0]], [f"{path}.{_TOKEN_ROWS}" for path in paths]
         if len(set(ids)) < len(ids):
             raise AdapterRefused("InvalidConfig", "trainable_token_indices lists a token twice")
-        rows = tensors.take_any(keys, len(ids), model.hidden_size)
-        tokens |= dict.fromkeys(paths, (ids, tensors.take(keys[0]) if rows is None else rows))
+        rows = tensors.take_one_of(keys, len(ids), model.hidden_size)
+        tokens |= dict.fromkeys(paths, (ids, rows))
     return tokens
 
 

@@ -76,6 +76,11 @@ class Tensors:
             self.expect_copy(key, tensor, first, found[first])
         return found.get(first)
 
+    def take_one_of(self, keys: list[str], *shape: int) -> Tensor:
+        """As `take_any`, but with none of them it is refused for the lack of the first."""
+        found = self.take_any(keys, *shape)
+        return self.take(keys[0], *shape) if found is None else found
+
     @staticmethod
     def expect_copy(key: str, tensor: Tensor, original_key: str, original: Tensor) -> None:
         if tensor is not original and not torch.equal(tensor, original.to(tensor.dtype)):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from lorakeet_node_agent.engine.layers import sampling_rows
+from lorakeet_node_agent.engine.layers import row_positions, sampling_rows
 from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.lora_slots import LoraSlots
 from lorakeet_node_agent.engine.model_config import (
@@ -44,8 +44,7 @@ class PlainLayers:
         def norm(inputs: Tensor, index: int, module: str) -> Tensor:
             return model.norm(inputs, layer_path(index, module), changed)
 
-        positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
-        cos, sin = model.rotation(upload(positions, model.device)[:, None])
+        cos, sin = model.rotation(upload(row_positions(chunks), model.device)[:, None])
         cos, signed_sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         for index in range(config.layers):
             qkv = project(norm(hidden, index, ATTENTION_NORM), index, "qkv")
