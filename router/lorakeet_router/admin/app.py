@@ -1,4 +1,4 @@
-"""The admin port's routes. docs/api.md says what each returns."""
+"""The admin port's routes. docs/dashboard.md says what each returns."""
 
 from collections.abc import Callable
 from typing import Annotated
