@@ -40,7 +40,7 @@ class Port:
         self._server = _Server(config)
 
     async def serve(self, listeners: Sequence[socket.socket]) -> None:
-        server, cutting = self._server, spawn(self._cut_stalled())
+        server, cutting = self._server, spawn(self._watch())
         try:
             await server.serve(list(listeners))
         finally:
@@ -61,13 +61,15 @@ class Port:
         self._server.should_exit = True
         await self._closed.wait()
 
-    async def _cut_stalled(self) -> None:
+    async def _watch(self) -> None:
         while True:
             await asyncio.sleep(STALL_SECONDS / 40)
-            now = time.monotonic()
-            for each in list(self._server.server_state.connections):
-                if isinstance(each, Connection) and each.seconds_stalled(now) > STALL_SECONDS:
-                    each.transport.abort()
+            self._cut_stalled(time.monotonic())
+
+    def _cut_stalled(self, now: float) -> None:
+        for each in list(self._server.server_state.connections):
+            if isinstance(each, Connection) and each.seconds_stalled(now) > STALL_SECONDS:
+                each.transport.abort()
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_and_close(message: Message) -> None:

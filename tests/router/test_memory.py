@@ -8,6 +8,7 @@ import pytest
 
 from lorakeet_core.agent_links import Link
 from lorakeet_router import router
+from lorakeet_router.openai_api import generation
 from lorakeet_router.openai_api.exchange import Exchange
 from support.waiting import until
 
@@ -19,7 +20,10 @@ def no_collections():
     gc.enable()
 
 
-async def test_a_hang_up_frees_its_request_and_its_link_at_once(route):
+@pytest.mark.parametrize("seconds", [0, 0.05], ids=["before a tick", "after a tick"])
+async def test_a_hang_up_frees_its_request_and_its_link_at_once(route, monkeypatch, seconds):
+    monkeypatch.setattr(generation, "TICK_SECONDS", 0.01 if seconds else 60)
+
     async def endless(send):
         await send("Hello there")
         await asyncio.Event().wait()
@@ -33,6 +37,7 @@ async def test_a_hang_up_frees_its_request_and_its_link_at_once(route):
         async with http.stream("POST", "/v1/completions", json=body):
             made = alive() - before
             assert {type(each()) for each in made} == {Exchange, Link}
+            await asyncio.sleep(seconds)
         await until(lambda: not any(each() for each in made))
 
 

@@ -62,12 +62,16 @@ class Generation:
         try:
             while True:
                 await asyncio.sleep(TICK_SECONDS)
-                for exchange in self._exchanges:
-                    exchange.note_time(TICK_SECONDS)
+                self._tick()
         finally:
             self._is_running = False
             for exchange in self._exchanges:
                 exchange.interrupt(_shutting_down())
+
+    def _tick(self) -> None:
+        """Not in `run`, where the loop's variable would keep its last request alive."""
+        for exchange in self._exchanges:
+            exchange.note_time(TICK_SECONDS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
