@@ -3,9 +3,11 @@
 import json
 import shutil
 import time
+from collections import Counter
 
 import pytest
 
+from lorakeet_router.journal.journal import STEP_SECONDS
 from support.cluster import eventually, key_yaml
 from support.kube.release import NAMESPACE, SMALL_POOL, key_of
 from support.kube.traffic import PROMPT, Traffic
@@ -187,11 +189,18 @@ def test_any_router_explains_the_requests_of_all(release):
     release.complete(PINNED, PROMPT, router=second)
     listed = admin(release, first, f"requests?model={PINNED}&limit=200").json()
     assert {each["router"] for each in listed["requests"]} == {first.name, second.name}
+    # Requests go on, so only steps that have ended can be compared.
+    time.sleep(STEP_SECONDS - time.time() % STEP_SECONDS + 0.1)
+    ended = time.time() - STEP_SECONDS
     both = admin(release, second, "traffic").json()
     with first.paused():
         alone = admin(release, second, "traffic").json()
     assert (both["missingRouters"], alone["missingRouters"]) == ([], [first.name])
-    assert both["points"][0]["requests"] >= alone["points"][0]["requests"] > 0
+    of_both, of_one = (
+        Counter({p["time"]: p["requests"] for p in each["points"] if p["time"] <= ended})
+        for each in (both, alone)
+    )
+    assert of_both > of_one > Counter()
 
 
 def test_an_override_outlives_the_operator_and_an_upgrade(release):
