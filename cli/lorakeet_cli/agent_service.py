@@ -12,6 +12,7 @@ from lorakeet_cli.models import find_model
 from lorakeet_core.errors import SetupError
 from lorakeet_core.logs import LoggedStream
 from lorakeet_core.settings import Settings
+from lorakeet_core.startup import importing
 from lorakeet_core.tracing import is_tracing
 from lorakeet_node_agent.launch import Launch
 
@@ -57,6 +58,7 @@ def run_agent(
             pool=pool,
             vllm_url=vllm_url.rstrip("/"),
         )
-        from lorakeet_node_agent.service import serve
+        with importing():
+            from lorakeet_node_agent.service import serve
 
         serve(launch, lambda url: log.info("listening at %s", url))

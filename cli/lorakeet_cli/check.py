@@ -14,6 +14,7 @@ from lorakeet_core.quantities import format_size
 from lorakeet_core.settings import Settings
 from lorakeet_core.source_secrets import SELECTOR, Secret
 from lorakeet_core.source_uris import absolute_uri
+from lorakeet_core.startup import importing
 from lorakeet_operator.manifests import read_manifests
 
 if TYPE_CHECKING:
@@ -36,7 +37,8 @@ def run_check(
     require_engine()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     model_dir = find_model(pool.model, pool.engine, weights=False)
-    from lorakeet_node_agent.check import check_source
+    with importing():
+        from lorakeet_node_agent.check import check_source
 
     uri = absolute_uri(source, Path.cwd())
     report = asyncio.run(

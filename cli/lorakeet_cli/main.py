@@ -18,6 +18,7 @@ from lorakeet_core.names import (
     LOOPBACK,
     OPERATOR_PORT,
 )
+from lorakeet_core.startup import importing
 
 SERVICES = "The services, as the Helm chart runs them"
 
@@ -92,10 +93,12 @@ def up(
     usage_log: Annotated[Path | None, typer.Option(help=USAGE_HELP)] = None,
 ) -> None:
     """Run the whole system on this machine, on loopback."""
-    from lorakeet_cli.config import read_settings
-    from lorakeet_cli.up import run_up
+    with importing():
+        from lorakeet_cli.config import read_settings
 
-    settings = read_settings(config, assignments or [], model, DEFAULT_MODEL)
+        settings = read_settings(config, assignments or [], model, DEFAULT_MODEL)
+        from lorakeet_cli.up import run_up
+
     run_up(settings, paths or [], agents, port, admin_port, state_dir, usage_log)
 
 
@@ -116,8 +119,9 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Say whether an adapter can be served, and what it uses. Exits 1 if it is refused."""
-    from lorakeet_cli.check import run_check
-    from lorakeet_cli.config import read_settings
+    with importing():
+        from lorakeet_cli.check import run_check
+        from lorakeet_cli.config import read_settings
 
     settings = read_settings(config, assignments or [], model, DEFAULT_MODEL, pool)
     run_check(source, secret, settings, pool, own_tokenizer=tokenizer == "adapter", as_json=as_json)
@@ -179,9 +183,10 @@ def operator(
     port: Port = OPERATOR_PORT,
 ) -> None:
     """Place the cluster's Adapters on agents, and report their status."""
-    from lorakeet_cli.config import read_settings
-    from lorakeet_cli.operator_service import run_operator
-    from lorakeet_operator.kube.installation import Installation
+    with importing():
+        from lorakeet_cli.config import read_settings
+        from lorakeet_cli.operator_service import run_operator
+        from lorakeet_operator.kube.installation import Installation
 
     settings = read_settings(config, [], None, DEFAULT_MODEL)
     installation = Installation(
@@ -203,7 +208,8 @@ def router(
     usage_log: Annotated[Path, typer.Option(help=USAGE_HELP)] = Path("-"),
 ) -> None:
     """Serve the OpenAI API from the catalog in Redis."""
-    from lorakeet_cli.router_service import run_router
+    with importing():
+        from lorakeet_cli.router_service import run_router
 
     run_router(name, hosts or [LOOPBACK], port, admin_port, drain_seconds, usage_log)
 
@@ -226,8 +232,9 @@ def agent(
     ] = "",
 ) -> None:
     """Run one pool's base model and its adapters."""
-    from lorakeet_cli.agent_service import run_agent
-    from lorakeet_cli.config import read_settings
+    with importing():
+        from lorakeet_cli.agent_service import run_agent
+        from lorakeet_cli.config import read_settings
 
     settings = read_settings(config, [], None, DEFAULT_MODEL)
     run_agent(

@@ -8,6 +8,7 @@ import threading
 from lorakeet_core.codec import validator
 from lorakeet_core.errors import EngineLost, SetupError
 from lorakeet_core.logs import log_to_terminal
+from lorakeet_core.startup import importing
 from lorakeet_node_agent.launch import Launch, Launched
 
 
@@ -23,7 +24,8 @@ def main() -> None:
         os.write(answers, validator(Launched).dump_json(launched) + b"\n")
 
     # Imported only now: torch takes seconds, in which the parent may die.
-    from lorakeet_node_agent.service import serve
+    with importing():
+        from lorakeet_node_agent.service import serve
 
     try:
         serve(launch, lambda url: answer(Launched(url)))

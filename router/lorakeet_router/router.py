@@ -11,7 +11,6 @@ from prometheus_client.registry import Collector
 
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.catalog_store import CatalogFeed
-from lorakeet_core.redis_link import RedisAccess
 from lorakeet_core.wire import OverrideAnswer, OverrideOrder
 from lorakeet_router.admin.app import admin_app
 from lorakeet_router.admin.guard import Guard
@@ -26,12 +25,13 @@ from lorakeet_router.openai_api.generation import Generation
 from lorakeet_router.port import Port
 from lorakeet_router.request_logs import RequestLogs
 from lorakeet_router.tenants.limits import Limiter
-from lorakeet_router.tenants.shared_limits import SharedLimits
 from lorakeet_router.tenants.usage_log import UsageLog
 from lorakeet_router.text.prompt_cache import PromptCache
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
+
+    from lorakeet_core.redis_link import RedisAccess
 
 # A Service goes on sending connections to a stopping pod until every node has heard.
 UNLISTING_SECONDS = 5.0
@@ -45,7 +45,7 @@ class Router:
         catalogs: CatalogFeed,
         *,
         name: str = "local",
-        redis: RedisAccess | None = None,
+        redis: "RedisAccess | None" = None,
         guard: Guard | None = None,
         usage: UsageLog | None = None,
         tracer: "Tracer | None" = None,
@@ -58,7 +58,11 @@ class Router:
         """
         self.fleet = fleet = Fleet(client, catalogs)
         self.models, self.limiter = Models(fleet, client), Limiter()
-        self._shared = SharedLimits(redis, fleet.router_id, self.limiter) if redis else None
+        self._shared = None
+        if redis:
+            from lorakeet_router.tenants.shared_limits import SharedLimits
+
+            self._shared = SharedLimits(redis, fleet.router_id, self.limiter)
         self._is_stopping = False
         self._client, journal, prompts = client, Journal(name), PromptCache()
         metrics = Metrics(fleet, self.models.cache, self.limiter)
