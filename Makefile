@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VLLM_PYTHON ?= $(CURDIR)/.venv/vllm/bin/python
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+PIP := $(BIN)/python -m pip
+INSTALL := $(PIP) install --constraint constraints.txt --editable
 # The GPU rules install nothing, so they run on an image with no network and no web packages.
 SOURCES := $(CURDIR)/cli:$(CURDIR)/core:$(CURDIR)/node_agent:$(CURDIR)/tests
 FROM_SOURCE := HF_HUB_OFFLINE=1 PYTHONPATH="$(SOURCES)$(if $(PYTHONPATH),:$(PYTHONPATH))" $(or $(wildcard $(BIN)/python),$(PYTHON))
@@ -135,6 +136,6 @@ $(BIN)/pip:
 	$(INSTALL) '.[engine,dev]' --no-compile
 	@# The GPU kernels' tests need Triton, and a CPU build of torch brings none.
 	case "$$(uname -sm)" in "Linux x86_64" | "Linux aarch64") \
-		$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --no-deps --no-compile triton==3.6.0;; \
+		$(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) install --no-deps --no-compile triton==3.6.0;; \
 	esac
 	@touch $@ .venv/.engine
