@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -21,6 +22,17 @@ os.environ |= dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Or each full collection of garbage goes through all of torch and transformers."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share a costly fixture go to one worker. Slow ones go first, to leave no tail."""
@@ -28,10 +40,15 @@ def pytest_collection_modifyitems(items):
     ranks = {folder: rank for rank, folder in enumerate(slow)}
     items.sort(key=lambda item: ranks.get(item.path.parent.name, len(slow)))
     for item in items:
-        is_heavy = item.path.parent.name == "cluster" or {"plane", "stages"} & {*item.fixturenames}
-        group = "cluster" if is_heavy else f"{item.path.parent.name}.{item.path.stem}"
-        group = "compatibility" if item.path.parent.name == "compatibility" else group
-        item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+
+
+def _group_of(item):
+    folder = item.path.parent.name
+    for fixture, group in {"plane": "cluster", "s3": "cluster", "stages": "images"}.items():
+        if fixture in item.fixturenames:
+            return group
+    return folder if folder in ("cluster", "compatibility") else f"{folder}.{item.path.stem}"
 
 
 @pytest.fixture(scope="session")

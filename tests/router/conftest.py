@@ -18,12 +18,14 @@ from lorakeet_core.catalog_store import LocalCatalogStore
 from lorakeet_core.codec import decode, encode
 from lorakeet_core.text.vocabularies import bundle_digest
 from lorakeet_node_agent.text.base import read_base_tokenizer
-from lorakeet_router import dispatcher, fleet
+from lorakeet_router import dispatcher, fleet, port
 from lorakeet_router.router import Router
 from lorakeet_router.text.tokenizer import Tokenizer
 from support.text import encode_text
 
 GAUGES = wire.Gauges(rates=wire.Rates(prefill_token=0.001))
+# With `verify`, each client would read every CA's certificate.
+PLAIN_HTTP = {"timeout": 30, "trust_env": False, "verify": False}
 
 
 @pytest.fixture
@@ -100,8 +102,8 @@ def route(tiny_model, chat_template, monkeypatch):
         base_url, admin_url = (f"http://127.0.0.1:{s.getsockname()[1]}" for s in sockets)
         async with (
             contextlib.aclosing(AgentClient("token")) as client,
-            httpx.AsyncClient(base_url=base_url, timeout=30, trust_env=False) as http,
-            httpx.AsyncClient(base_url=admin_url, timeout=30, trust_env=False) as http.admin,
+            httpx.AsyncClient(base_url=base_url, **PLAIN_HTTP) as http,
+            httpx.AsyncClient(base_url=admin_url, **PLAIN_HTTP) as http.admin,
         ):
             router = Router(client, catalogs, guard=guard)
             running = asyncio.create_task(router.run(sockets[:1], sockets[1:]))
@@ -113,8 +115,10 @@ def route(tiny_model, chat_template, monkeypatch):
             try:
                 yield http
             finally:
-                running.cancel()
-                await asyncio.wait([running])
+                with monkeypatch.context() as patch:
+                    patch.setattr(port, "LAST_WORDS_SECONDS", 0.01)
+                    running.cancel()
+                    await asyncio.wait([running])
                 await server.cleanup()
         assert not scripts, "every script was called"
 

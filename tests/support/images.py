@@ -1,5 +1,6 @@
 """Follows the Dockerfile's COPY and RUN lines, with a clean venv and a folder for each stage."""
 
+import importlib.util
 import os
 import re
 import shutil
@@ -14,7 +15,9 @@ def build_stage(target, folder):
     """Returns the stage's root. Its programs are in `venv/bin`."""
     if (root := folder / target).exists():
         return root
-    venv.create(root / "venv", symlinks=True, with_pip=True)
+    venv.create(root / "venv", symlinks=True)
+    (packages,) = root.glob("venv/lib/*/site-packages")
+    (packages / "pip").symlink_to(importlib.util.find_spec("pip").submodule_search_locations[0])
     path = os.pathsep.join([str(root / "venv/bin"), os.environ["PATH"]])
     # pip reads this backwards: it turns `--no-compile` on.
     environment = os.environ | {"PATH": path, "PIP_NO_COMPILE": "0"}
