@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 from figures import ratios, report
 from lorakeet_cli.config import read_settings
@@ -17,13 +18,14 @@ from lorakeet_cli.simulator.run import Trial, find, run_once
 from lorakeet_cli.simulator.scenario import Scenario
 from lorakeet_cli.traffic.popularity import DEFAULT_ZIPF, with_adapters
 from lorakeet_cli.traffic.trace_files import read_trace
+from lorakeet_node_agent.engine import scheduler
 
 ADAPTERS, P90_SECONDS = 1000, 2.0
-OURS, DEVICE_ALONE = "lorakeet", "longest-prefix, no tier"
-IMBALANCES = [f"routing.maxImbalance={seconds}" for seconds in (0.5, 1, 2, 4, 8)]
+OURS, IN_ORDER = "lorakeet", ", in order"
+IMBALANCES = [f"routing.maxImbalance={seconds}" for seconds in (0.5, 1, 2, 4, 8, 16)]
 # Each one's settings, and those of which it gets the best.
 CONTESTANTS = {
-    OURS: (["routing.policy=lorakeet", "routing.addedWorkWeight=2"], []),
+    OURS: (["routing.policy=lorakeet"], []),
     "longest-prefix": (["routing.policy=longest-prefix"], IMBALANCES),
     "consistent-hash": (
         ["routing.policy=consistent-hash"],
@@ -31,8 +33,10 @@ CONTESTANTS = {
     ),
     "least-loaded": (["routing.policy=least-loaded"], []),
     "round-robin": (["routing.policy=round-robin"], []),
-    DEVICE_ALONE: (["routing.policy=longest-prefix", "kv.ram.enabled=false"], IMBALANCES),
+    "no tier": (["routing.policy=longest-prefix", "kv.ram.enabled=false"], IMBALANCES),
 }
+# The same on an engine that runs prompts as they came, to show the share of short ones going first.
+CONTESTANTS |= {name + IN_ORDER: CONTESTANTS[name] for name in ("longest-prefix", "no tier")}
 
 read_once = cache(read_trace)
 
@@ -45,6 +49,7 @@ class Case:
     speedup: float
     is_held_out: bool = False
     seed: int = 0
+    patience: int = scheduler.PATIENCE
 
     def given(self, *settings: str) -> "Case":
         return replace(self, settings=(*self.settings, *settings))
@@ -59,11 +64,13 @@ class Case:
         return Trial(part, scenario, self.speedup)
 
     def p90(self) -> float:
-        return run_once(self.trial()).as_json()["ttft"]["p90"]
+        with patch.object(scheduler, "PATIENCE", self.patience):
+            return run_once(self.trial()).as_json()["ttft"]["p90"]
 
     def capacity(self) -> tuple[float, float, float]:
         """The speed-up, the requests a second, and the hit rate there."""
-        trial, outcome, speedup = find("speedup", P90_SECONDS, self.trial())
+        with patch.object(scheduler, "PATIENCE", self.patience):
+            trial, outcome, speedup = find("speedup", P90_SECONDS, self.trial(), within=0.01)
         rate = outcome.requests / trial.trace.seconds * speedup
         return speedup, rate, outcome.as_json()["hitRate"]
 
@@ -73,13 +80,15 @@ def compare(first: Case, options: argparse.Namespace, workers: ProcessPoolExecut
     for name in options.only or CONTESTANTS:
         settings, choices = CONTESTANTS[name]
         case = first.given(*settings)
+        if name.endswith(IN_ORDER):
+            case = replace(case, patience=0)
         if choices:
             case = replace(case, speedup=case.given(choices[len(choices) // 2]).capacity()[0])
             p90s = workers.map(Case.p90, [case.given(choice) for choice in choices])
             case = case.given(min(zip(p90s, choices, strict=True))[1])
         cases = [replace(case, is_held_out=True, seed=seed) for seed in range(options.seeds)]
         _, rates[name], hit_rates = zip(*workers.map(Case.capacity, cases), strict=True)
-        print(f"{first.agents} agents, {' '.join(case.settings)}")
+        print(f"{first.agents} agents, {name}: {' '.join(case.settings)}")
         report("load", rates[name], "req/s")
         report("hit rate", [100 * rate for rate in hit_rates], "%")
         if name != OURS and OURS in rates:

@@ -33,9 +33,9 @@ OURS, PEER, PLAIN = "Lorakeet", "vllm-router", "tiers off, least-loaded"
 NO_TIERS = [f"kv.device.size={KV_BYTES}", "kv.ram.enabled=false"]
 DISK = [*NO_TIERS, "kv.fast.path={folder}", "kv.fast.size=2Gi", "kv.fast.minTokens=256"]
 SETTINGS = {
-    OURS: [*DISK, "routing.addedWorkWeight=2"],
+    OURS: DISK,
     "longest-prefix": [*DISK, "routing.policy=longest-prefix"],
-    "tiers off": [*NO_TIERS, "routing.addedWorkWeight=2"],
+    "tiers off": NO_TIERS,
     PLAIN: [*NO_TIERS, "routing.policy=least-loaded"],
 }
 

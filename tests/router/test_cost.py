@@ -25,7 +25,7 @@ def wins(**changes):
 def test_the_terms_add_up_in_seconds():
     busy = {"load": Load(16, 500, 1600), "hit_tokens": 800, "adapter_level": "absent"}
     assert cost(**busy, weight=0) == pytest.approx(1 + 3.2 + 0.4)
-    assert cost(**busy) == pytest.approx(4.6 + 0.4 + 0.3)
+    assert cost(**busy) == pytest.approx(4.6 + (0.4 + 0.3) * (1 + 0.5 * 16))
     assert cost(adapter_level="absent", weight=0) == pytest.approx(1.11 + 2)
 
 
@@ -62,3 +62,12 @@ def test_a_restore_runs_during_the_queue():
     below = {"hit_tokens": 800, "restore": 0.4, "weight": 0}
     assert cost(**below) == pytest.approx(0.4 + 0.4)
     assert cost(**below, load=Load(1, prefill_tokens=500)) == pytest.approx(1 + 0.4)
+
+
+def test_a_reply_is_charged_for_the_prompts_it_passes_as_the_batch_fills():
+    def behind(requests, prompt_tokens):
+        return cost(Load(requests, prompt_tokens, prompts=1), hit_tokens=900)
+
+    for requests, weight in [(1, 1 / 32), (8, 1 / 4), (16, 1 / 2), (30, 1 / 2)]:
+        more = behind(requests, 9000) - behind(requests, 8000)
+        assert more == pytest.approx(weight * 1000 * RATES.prefill_token)

@@ -50,7 +50,7 @@ def test_the_terms_shown_are_those_of_the_cost_that_decides(seconds, hits, level
     queue, slot_wait, restore, weight = seconds
     prices, candidate = (
         Prices([RATES]),
-        Candidate("", Backlog(1, queue, slot_wait, 1, queue / 2), hits, restore, level),
+        Candidate("", Backlog(1, queue, slot_wait, 1, queue / 2, 0.25), hits, restore, level),
     )
     terms = prices.terms(candidate, 1000, weight)
     assert terms.first_token + terms.added_work == pytest.approx(

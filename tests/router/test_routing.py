@@ -69,6 +69,15 @@ def test_a_short_turn_stays_behind_a_long_prompt_if_it_will_pass_it(
     assert pool.ask(chain("next", 2000, after=P))[0] == "y"
 
 
+def test_in_a_busy_pool_long_prompts_stall_few_replies_and_short_ones_avoid_them():
+    pool = FedPool("")
+    for name, load in [("few", Load(8, 64_000, 0, prompts=1)), ("many", Load(20, 0, 0))]:
+        pool.start(name, replace(INFO, runs_short_first=True))
+        pool.report(name, {"load": {"them": load}})
+    assert pool.ask(chain("long", 2000))[0] == "few"
+    assert pool.ask(chain("short", 20))[0] == "many"
+
+
 def test_a_restarted_agent_has_nothing_that_it_had():
     pool = FedPool("ab")
     pool.report("a", blocks=tuple(P), holdings=(Holding(ADAPTER, "slot"),))

@@ -21,7 +21,6 @@ from lorakeet_core.settings_input import build_settings
 
 Json = dict[str, Any]
 MOST_AGENTS = 1024
-_WITHIN = 0.02
 _SPEEDUP_STEPS = 2**20
 
 
@@ -54,7 +53,9 @@ def run_once(trial: Trial, title: str = "Simulating", bound: Bound | None = None
         return simulate(trial.trace.sped_up(trial.speedup), trial.scenario, go_on)
 
 
-def find(what: str, seconds: float, first: Trial) -> tuple[Trial, Outcome, float]:
+def find(
+    what: str, seconds: float, first: Trial, within: float = 0.02
+) -> tuple[Trial, Outcome, float]:
     """The least of `what` that keeps P90 within `seconds`, or the highest speed-up that does."""
     dimension, outcomes = _dimension(what, first), {}
 
@@ -63,7 +64,7 @@ def find(what: str, seconds: float, first: Trial) -> tuple[Trial, Outcome, float
         outcomes[steps] = run_once(dimension.trial(steps), title, bound)
         return bound.holds(outcomes[steps])
 
-    if (steps := least(holds, dimension.start, dimension.low, dimension.high, _WITHIN)) is None:
+    if (steps := least(holds, dimension.start, dimension.low, dimension.high, within)) is None:
         most = dimension.shown(dimension.value(dimension.high))
         raise SetupError(
             f"even with {what} at {most}, over a tenth of the requests are too long "

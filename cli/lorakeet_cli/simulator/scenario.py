@@ -81,7 +81,7 @@ class Scenario:
             DiskOptions(
                 name, Path(), d.size, d.min_tokens // self.grain, d.daily_write_budget, d.ttl
             )
-            for name, d in (("fast", kv.fast), ("cold", kv.cold))
+            for name, d in kv.all_disks.items()
             if d.enabled is not False and (d.path or d.model_fields_set)
         )
         piece = _LEAST_PIECE_BLOCKS * self.block_bytes

@@ -41,6 +41,7 @@ class Keepsake:
                     b.slot_wait,
                     b.passable,
                     b.passable_seconds,
+                    b.stall_weight,
                 )
                 for c in question.candidates
                 if (b := c.backlog)

@@ -47,7 +47,10 @@ def choice(attempt: Json) -> str:
         "prefill": f"it held {_tokens(chosen['hitTokens'])} of the prompt",
     }
     term = max(advantages, key=lambda term: rival[term] - chosen[term])
-    return f"{name} cost least, {costs} on {rival['agent']}: {advantages[term]}."
+    # Added work follows the other terms, so it is the cause only if they do not explain the choice.
+    is_sooner = chosen["firstToken"] < rival["firstToken"]
+    cause = advantages[term] if is_sooner else "it added less to the time of other requests"
+    return f"{name} cost least, {costs} on {rival['agent']}: {cause}."
 
 
 def _first_token(request: Json) -> str:

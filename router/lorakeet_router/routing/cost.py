@@ -8,6 +8,8 @@ from lorakeet_core.wire import Rates
 
 # A load serves later requests too, so only this much of it counts as added work.
 LOAD_CHARGE_LIMIT = 0.3
+# More keeps long prompts further from short ones, which gains no capacity and raises P99.
+STALL_WEIGHT_LIMIT = 0.5
 
 
 @dataclass(slots=True)
@@ -22,6 +24,8 @@ class Backlog:
     """The waiting prompts that a shorter one would pass."""
     passable_seconds: float = 0.0
     """Their part of `queue`."""
+    stall_weight: float = 0.0
+    """A stalled reply keeps its seat and blocks longer, which matters as the batch fills."""
 
     def queue_for(self, prefill: float) -> float:
         """Of two prompts, one waits for the other: for as long as the shorter takes."""
@@ -87,15 +91,18 @@ class Prices:
         decoding = decode_tokens * (own.decode_token + self.decode_token) / 2
         # A batch with free seats delays a newcomer little; a full one, by all the work it holds.
         prefill = prefill_tokens * own.prefill_token
-        queue = prefill + decoding * min(requests / max_seqs, 1.0)
+        fullness = requests / max_seqs
+        queue = prefill + decoding * min(fullness, 1.0)
         queue += steps * (requests // max_seqs)
         slot_wait = 0.0 if has_spare_slot else steps + decoding
-        return Backlog(requests, queue, slot_wait, passable, prefill if passable else 0.0)
+        stall_weight = min(fullness, STALL_WEIGHT_LIMIT)
+        return Backlog(requests, queue, slot_wait, passable, prefill * bool(passable), stall_weight)
 
     def cost(self, candidate: Candidate, prompt_tokens: int, added_work_weight: float) -> float:
         """The first token's time, and a charge for the work that the choice adds.
 
-        Without that, hits are given up just when queues grow and prefill is dearest.
+        Without that, hits are given up just when queues grow and prefill is dearest. The charge
+        includes stalls: the work holds up every reply there, and the prompts it passes its own.
         """
         # Without `max`, since this runs for every agent, and a call would double its time.
         backlog, wait = candidate.backlog, candidate.restore
@@ -106,17 +113,20 @@ class Prices:
             added += self._load_charge[level]
         if (queue := backlog.queue_for(prefill)) > wait:
             wait = queue
-        return wait + prefill + added_work_weight * added
+        stalls = added * backlog.requests + backlog.queue - queue
+        return wait + prefill + added_work_weight * (added + backlog.stall_weight * stalls)
 
     def terms(self, candidate: Candidate, prompt_tokens: int, added_work_weight: float) -> Terms:
         """Those of `cost`, which is too often called to build them."""
         backlog, level = candidate.backlog, candidate.adapter_level
         prefill = (prompt_tokens - candidate.hit_tokens) * self.prefill_token
+        queue, added = backlog.queue_for(prefill), prefill + self._load_charge.get(level, 0.0)
+        stalls = added * backlog.requests + backlog.queue - queue
         return Terms(
-            backlog.queue_for(prefill),
+            queue,
             0.0 if level == "slot" else backlog.slot_wait,
             self._load.get(level, 0.0),
             candidate.restore,
             prefill,
-            added_work_weight * (prefill + self._load_charge.get(level, 0.0)),
+            added_work_weight * (added + backlog.stall_weight * stalls),
         )
