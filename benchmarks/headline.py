@@ -28,6 +28,7 @@ from workload import make_adapters
 ADAPTERS, KV_BYTES = 50, 96 * 1024**2
 CHATS = {"conversations": 16, "turns": 8, "context_tokens": 256, "reply_tokens": 16}
 UNIQUE = {"requests": 12, "rate": 1.0, "context_tokens": 256, "reply_tokens": 8}
+NO_REUSE_FIGURES = [("ttft", "p50"), ("ttft", "p90"), ("tbt", "p50"), ("tpot", "p50")]
 OURS, PEER, PLAIN = "Lorakeet", "vllm-router", "tiers off, least-loaded"
 # On a CPU the device is RAM, so a RAM tier would be more memory than the peer has.
 NO_TIERS = [f"kv.device.size={KV_BYTES}", "kv.ram.enabled=false"]
@@ -85,9 +86,11 @@ class Run:
             for seed in range(-1, self._options.short_rounds):  # The first fills the devices.
                 trace = self._trace("unique", seed, **UNIQUE)
                 for name, fleet in both[:: -1 if seed % 2 else 1]:
-                    figures = play(fleet, trace)
-                    for key in ("ttft p50", "ttft p90", "tpot p50") if seed >= 0 else ():
-                        found[key, name].append(figures[key[:4]][key[5:]])
+                    before, figures = fleet.cpu_seconds(), play(fleet, trace)
+                    if seed >= 0:
+                        found["CPU time", name].append(fleet.cpu_seconds() - before)
+                        for kind, rank in NO_REUSE_FIGURES:
+                            found[f"{kind} {rank}", name].append(figures[kind][rank])
             with both[0][1].running():
                 written = sum(
                     a["tiers"]["fast"]["writtenBytes"] for a in both[0][1].state()["agents"]

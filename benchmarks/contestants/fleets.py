@@ -26,6 +26,9 @@ class Fleet:
     def memory(self) -> int:
         return sum(tree.memory() for tree in self.trees)
 
+    def cpu_seconds(self) -> float:
+        return sum(tree.cpu_seconds() for tree in self.trees)
+
 
 @contextmanager
 def lorakeet(adapters: dict[str, Path], settings: list[str]) -> Iterator[Fleet]:

@@ -92,6 +92,7 @@ def test_an_explanation_shows_the_fleet_as_it_was_then():
     [
         ({"holdings": (Holding(SQL, "ram"),)}, {}, "it had the adapter in RAM"),
         ({"gauges": {"load": {"other": Load(1, 5000)}}}, {}, "its queue was shorter"),
+        ({"gauges": {"load": {"other": Load(9, 0, 0)}}}, {}, "added less to the time of other"),
         ({}, {}, "cost the same as"),
         ({}, {"policy": "round-robin"}, "The policy round-robin took agent-0"),
     ],
