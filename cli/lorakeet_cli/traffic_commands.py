@@ -1,5 +1,6 @@
 """The options of `lorakeet bench` and `lorakeet simulate`."""
 
+import os
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
@@ -100,6 +101,9 @@ def bench(
     if model and not all(model):
         raise SetupError("--model is empty")
     recorded = trace and _read_part(trace, skip, requests).sped_up(speedup)
+    files = [os.path.realpath(path) for path in (trace, save_trace, plot) if path]
+    if len(set(files)) < len(files):
+        raise SetupError("--trace, --save-trace and --plot each need a file of their own")
     for name in ("workload", *_SHAPES) if trace else ():
         if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
             raise SetupError(f"--{name.replace('_', '-')} is for synthetic traffic, not a --trace")

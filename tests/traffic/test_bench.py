@@ -114,13 +114,13 @@ def test_the_figures_of_known_replies():
 
 @pytest.fixture
 async def serve():
-    async def start(handler):
+    async def start(handler, host="127.0.0.1"):
         site = web.Application()
         site.router.add_route("*", "/{path:.*}", handler)
         await (server := web.AppRunner(site, shutdown_timeout=0.01)).setup()
         await web.TCPSite(server, "127.0.0.1", 0).start()
         servers.append(server)
-        url = base_url(f"127.0.0.1:{server.addresses[0][1]}")
+        url = base_url(f"{host}:{server.addresses[0][1]}")
         return aclosing(Endpoint(url, None, chat=True, timeout=30))
 
     servers = []
@@ -147,8 +147,15 @@ STOP = {"delta": {}, "finish_reason": "stop"}
         (events(WORD) + 'data: {"error": {"message": "gone"}}\n\n', 1, "error event"),
         ("data: [1]\n\n", 0, "bad stream"),
         ("<html>", 0, "bad stream"),
+        ("data: [DONE]\n\n", 0, "bad stream"),
+        ("\ufeff" + events(WORD, WORD, STOP), 2, None),
+        ("data:\n\nevent: ping\ndata: ping\n\n" + events(WORD, STOP), 1, None),
+        ("event: completion\n" + events(WORD, STOP), 1, None),
+        (events(WORD) + 'event: error\ndata: {"message": "x"}\n\ndata: [DONE]', 1, "error event"),
+        (events(WORD) + 'data: {"object": "error"}\n\ndata: [DONE]', 1, "error event"),
+        (events(WORD, {"finish_reason": "abort"}) + "data: [DONE]", 1, "error event"),
     ],
-    ids=range(7),
+    ids=range(14),
 )
 async def test_a_stream_counts_only_if_it_is_whole(serve, stream, arrivals, failure):
     async def answer(request):
@@ -175,3 +182,65 @@ async def test_it_does_not_wait_for_replies_and_does_without_ignore_eos(serve):
         await send_all(trace, endpoint, replies.append)
     assert [reply.failure for reply in replies] == [None] * 150 and not endpoint.holds_lengths
     assert min(replies, key=lambda reply: reply.due).arrivals[0] >= 0.149
+
+
+async def test_counts_may_come_apart_and_a_reply_of_another_length_is_noted(serve):
+    counts = {"prompt_tokens": 16, "completion_tokens": None}, {"completion_tokens": 2}
+    usage = "".join(f"data: {json.dumps({'usage': each})}\n\n" for each in counts)
+
+    async def answer(request):
+        return web.Response(text=events(WORD, WORD, STOP) + usage)
+
+    replies, trace = [], Trace([Request(0, 16, n, (n,), "m") for n in (1, 2, 3)], 16)
+    async with await serve(answer) as endpoint:
+        await send_all(trace, endpoint, replies.append)
+    figures = summarise(replies, Targets(2, 0.2))
+    assert (figures["promptTokens"], figures["replyTokens"], figures["otherLengths"]) == (48, 6, 2)
+    unknown = summarise([Reply(0, 0, [1.0], asked_tokens=5)], Targets(2, 0.2))
+    assert (unknown["promptTokens"], unknown["otherLengths"]) == (None, 0)
+
+
+@pytest.mark.parametrize("refused", ["ignore_eos", "stream_options", "max_completion_tokens"])
+async def test_it_drops_only_the_field_that_is_refused_and_keeps_no_cookie(serve, refused):
+    async def answer(request):
+        assert not request.cookies
+        status = 422 if refused in await request.json() else 200
+        return web.Response(text=events(WORD, STOP), status=status, headers={"Set-Cookie": "to=1"})
+
+    async with await serve(answer, "localhost") as endpoint:
+        await endpoint.try_out("m")
+    body = json.loads(endpoint.body("m", "Hi", 7))
+    assert {"ignore_eos", "stream_options", "max_completion_tokens"} - body.keys() == {refused}
+    assert body.get("max_completion_tokens", body.get("max_tokens")) == 7
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+async def test_a_reply_is_whole_at_done_whatever_its_connection_does(serve, monkeypatch, hangs_up):
+    async def answer(request):
+        await (response := web.StreamResponse()).prepare(request)
+        await response.write(f"{events(WORD, STOP)}data: [DONE]\n\n".encode())
+        if hangs_up:
+            await asyncio.sleep(0.05)
+            request.transport.close()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr("lorakeet_cli.bench.endpoint.LINGER_SECONDS", 60 if hangs_up else 0.01)
+    async with await serve(answer) as endpoint, asyncio.timeout(20):
+        reply = await endpoint.complete(b"{}", time.monotonic())
+    assert (len(reply.arrivals), reply.failure) == (1, None)
+
+
+def test_outputs_are_tried_before_the_run_and_left_as_they_were(tmp_path):
+    def refused(*flags):
+        with pytest.raises(SetupError) as error:
+            lorakeet("bench", f"--url=127.0.0.1:{free_port()}", *flags)
+        return str(error.value)
+
+    line = '{"timestamp": 0, "input_length": 9, "output_length": 1, "hash_ids": [1]}'
+    (trace := tmp_path / "trace").write_text(line)
+    trace.chmod(0o755)
+    for plot in (tmp_path / f"{'x' * 300}.png", trace / "run.png"):
+        assert "cannot be written" in refused(f"--plot={plot}")
+    assert "a file of their own" in refused(f"--trace={trace}", f"--save-trace={trace}")
+    assert "no connection" in refused(f"--save-trace={trace}", f"--plot={tmp_path}/run.png")
+    assert list(tmp_path.iterdir()) == [trace] and trace.read_text() == line

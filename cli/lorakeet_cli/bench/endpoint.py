@@ -1,8 +1,12 @@
 """Calls an OpenAI endpoint, and notes when each piece of a reply comes."""
 
+import asyncio
+import codecs
+import itertools
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +18,11 @@ from lorakeet_core.errors import SetupError, quoted
 Json = dict[str, Any]
 KEY_VARIABLE = "OPENAI_API_KEY"
 CONNECT_SECONDS, LIST_SECONDS = 10.0, 30.0
+# For a response to end after its [DONE], so that its connection can be used again.
+LINGER_SECONDS = 1.0
 MAX_EVENT_BYTES = 16 * 1024**2
 _MESSAGE_BYTES, _MESSAGE_CHARACTERS = 64 * 1024, 200
+_LIMIT_KEYS = {True: ("max_completion_tokens", "max_tokens"), False: ("max_tokens",)}
 
 
 class _Failed(Exception):
@@ -35,6 +42,11 @@ class Reply:
     failure: str | None = None
     """Its kind, such as an HTTP status."""
     message: str = ""
+    asked_tokens: int | None = None
+
+
+def described(failure: str, message: str) -> str:
+    return f"{failure}: {message}" if message else failure
 
 
 def base_url(text: str) -> URL:
@@ -55,9 +67,12 @@ class Endpoint:
     def __init__(self, url: URL, key: str | None, *, chat: bool, timeout: float) -> None:
         self.url, self.holds_lengths = url, True
         self._chat, self._timeout = chat, timeout
+        self._asks_usage, self._limit_key = True, _LIMIT_KEYS[chat][0]
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             headers={"Authorization": f"Bearer {key}"} if key else {},
+            # A balancer's sticky cookie would send every request to one backend.
+            cookie_jar=aiohttp.DummyCookieJar(),
         )
 
     async def aclose(self) -> None:
@@ -75,54 +90,63 @@ class Endpoint:
                 return names
             cause = "it lists none"
         except _Failed as failed:
-            cause = f"{failed.kind}: {failed.message}"
+            cause = described(failed.kind, failed.message)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             cause = "its answer is not a list of them"
         raise SetupError(f"the models at {self._shown} cannot be listed: {cause}")
 
     async def try_out(self, model: str) -> None:
-        """`ignore_eos` is not OpenAI's, so an endpoint may refuse it."""
-        for self.holds_lengths in (True, False):
+        """`ignore_eos` is not OpenAI's, and older servers refuse OpenAI's newer fields."""
+        forms = itertools.product((True, False), _LIMIT_KEYS[self._chat], (True, False))
+        for self._asks_usage, self._limit_key, self.holds_lengths in forms:
             reply = await self.complete(self.body(model, "Hello", 1), time.monotonic())
             if reply.failure not in ("HTTP 400", "HTTP 422"):
                 break
         if reply.failure:
-            cause = f"{reply.failure}: {reply.message}"
+            cause = described(reply.failure, reply.message)
             raise SetupError(
                 f"a first request for {quoted(model)} at {self._shown} failed: {cause}"
             )
 
     def body(self, model: str, prompt: str, tokens: int) -> bytes:
-        body: Json = {"model": model, "temperature": 0, "stream": True}
-        body["stream_options"] = {"include_usage": True}
+        body: Json = {"model": model, "temperature": 0, "stream": True, self._limit_key: tokens}
+        if self._asks_usage:
+            body["stream_options"] = {"include_usage": True}
         if self._chat:
             body["messages"] = [{"role": "user", "content": prompt}]
-            body["max_completion_tokens"] = tokens
         else:
-            body |= {"prompt": prompt, "max_tokens": tokens}
+            body["prompt"] = prompt
         return json.dumps(body | {"ignore_eos": True} if self.holds_lengths else body).encode()
 
     async def complete(self, body: bytes, due: float) -> Reply:
-        reply, rest, has_ended = Reply(due, time.monotonic() - due), b"", False
-        route = "chat/completions" if self._chat else "completions"
+        reply = Reply(due, time.monotonic() - due)
+        stream, route = _Stream(reply), "chat/completions" if self._chat else "completions"
         try:
-            async for chunk in self._call(route, body, self._timeout):
-                *lines, rest = (rest + chunk).split(b"\n")
-                if len(rest) > MAX_EVENT_BYTES:
-                    raise _Failed("bad stream", "a line of it does not end")
-                for line in lines:
-                    has_ended |= _take_line(line, reply)
-            if not (_take_line(rest, reply) or has_ended) or not reply.arrivals:
-                raise _Failed("bad stream", "it ended before the reply did")
+            async with (
+                asyncio.timeout(None) as linger,
+                aclosing(self._call(route, body, self._timeout)) as chunks,
+            ):
+                async for chunk in chunks:
+                    stream.take(chunk)
+                    if stream.is_done and linger.when() is None:
+                        linger.reschedule(asyncio.get_running_loop().time() + LINGER_SECONDS)
+            stream.take(b"\n")
+        except TimeoutError:
+            pass
         except _Failed as failed:
-            reply.failure, reply.message = failed.kind, failed.message
+            if not stream.is_done:
+                reply.failure, reply.message = failed.kind, failed.message
+        if not (reply.failure or (stream.has_ended and reply.arrivals)):
+            reply.failure, reply.message = "bad stream", "it ended before the reply did"
         return reply
 
     @property
     def _shown(self) -> URL:
         return self.url.with_query(None)
 
-    async def _call(self, route: str, body: bytes | None, seconds: float) -> AsyncIterator[bytes]:
+    async def _call(
+        self, route: str, body: bytes | None, seconds: float
+    ) -> AsyncGenerator[bytes, None]:
         try:
             async with self._session.request(
                 "POST" if body else "GET",
@@ -146,31 +170,64 @@ class Endpoint:
             raise _Failed("connection lost", type(error).__name__) from None
 
 
-def _take_line(line: bytes, reply: Reply) -> bool:
+class _Stream:
+    """Server-sent events, each with its data on one line."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.has_ended = self.is_done = False
+        self._reply, self._rest, self._event = reply, b"", b""
+
+    def take(self, chunk: bytes) -> None:
+        *lines, self._rest = (self._rest + chunk).split(b"\n")
+        if len(self._rest) > MAX_EVENT_BYTES:
+            raise _Failed("bad stream", "a line of it does not end")
+        for line in lines:
+            if not self.is_done:
+                self._take_line(line.removeprefix(codecs.BOM_UTF8).strip())
+
+    def _take_line(self, line: bytes) -> None:
+        name, _, value = line.partition(b":")
+        value = value.strip()
+        if not line or name == b"event":
+            self._event = value
+        elif name != b"data" or not value or self._event in (b"ping", b"keepalive", b"heartbeat"):
+            return
+        elif self._event == b"error":
+            raise _Failed("error event", _message_of(value))
+        elif value == b"[DONE]":
+            self.has_ended = self.is_done = True
+        else:
+            self.has_ended |= _take_event(value, self._reply)
+
+
+def _take_event(data: bytes, reply: Reply) -> bool:
     """Whether it says that the reply has ended."""
-    if not line.startswith(b"data:"):
-        return False
-    if (data := line[len(b"data:") :].strip()) == b"[DONE]":
-        return True
     try:
         event = json.loads(data)
-        if event.get("error"):
+        if event.get("error") or event.get("object") == "error":
             raise _Failed("error event", _message_of(data))
         if usage := event.get("usage"):
-            reply.prompt_tokens = int(usage["prompt_tokens"])
-            reply.reply_tokens = int(usage["completion_tokens"])
-            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-            reply.cached_tokens = None if cached is None else int(cached)
+            details = usage.get("prompt_tokens_details") or {}
+            reply.prompt_tokens = _count(usage.get("prompt_tokens"), reply.prompt_tokens)
+            reply.reply_tokens = _count(usage.get("completion_tokens"), reply.reply_tokens)
+            reply.cached_tokens = _count(details.get("cached_tokens"), reply.cached_tokens)
         choice = (event.get("choices") or [{}])[0]
         # A chat opens with its role, and some servers close with an event that has no text.
         parts = (choice.get("delta") or {}).items()
         has_text = choice.get("text") or any(value for key, value in parts if key != "role")
-        has_ended = bool(choice.get("finish_reason"))
+        if (reason := choice.get("finish_reason")) in ("abort", "error"):
+            raise _Failed("error event", f"its finish_reason is {reason}")
+        has_ended = bool(reason)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         raise _Failed("bad stream", data[:_MESSAGE_BYTES].decode(errors="replace")) from None
     if has_text or (has_ended and not reply.arrivals):
         reply.arrivals.append(time.monotonic() - reply.due)
     return has_ended
+
+
+def _count(given: Any, earlier: int | None) -> int | None:
+    """Some servers give each count in an event of its own."""
+    return earlier if given is None else int(given)
 
 
 def _message_of(body: bytes) -> str:

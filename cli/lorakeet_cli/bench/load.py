@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 from lorakeet_cli.bench.endpoint import Endpoint, Reply
 from lorakeet_cli.bench.prompts import Prompts
-from lorakeet_cli.traffic.trace import Trace
+from lorakeet_cli.traffic.trace import Request, Trace
 
 
 async def send_all(trace: Trace, endpoint: Endpoint, on_reply: Callable[[Reply], None]) -> None:
     """Each request has its model as its `adapter`. A reply is `due` in the trace's seconds."""
 
-    async def send(body: bytes, at: float) -> None:
-        reply = await endpoint.complete(body, start + at)
-        reply.due = at
+    async def send(body: bytes, request: Request) -> None:
+        reply = await endpoint.complete(body, start + request.at)
+        reply.due, reply.asked_tokens = request.at, request.output_length
         on_reply(reply)
 
     prompts, start = Prompts(trace.block_tokens), time.monotonic()
@@ -22,5 +22,5 @@ async def send_all(trace: Trace, endpoint: Endpoint, on_reply: Callable[[Reply],
         for each in trace.requests:
             body = endpoint.body(each.adapter or "", prompts.text_of(each), each.output_length)
             await asyncio.sleep(start + each.at - time.monotonic())
-            sending.create_task(send(body, each.at))
+            sending.create_task(send(body, each))
             await asyncio.sleep(0)  # It sets off before the next prompt is made.

@@ -13,7 +13,7 @@ from rich.console import Console, RenderableType
 
 from lorakeet_cli import service
 from lorakeet_cli.bench import plot
-from lorakeet_cli.bench.endpoint import KEY_VARIABLE, Endpoint, Json, Reply, base_url
+from lorakeet_cli.bench.endpoint import KEY_VARIABLE, Endpoint, Json, Reply, base_url, described
 from lorakeet_cli.bench.load import send_all
 from lorakeet_cli.bench.summary import Targets, summarise
 from lorakeet_cli.cells import line, percentile_table
@@ -50,9 +50,8 @@ def run_bench(
     """`traffic` names its models, or is made from them."""
     if to.plot:
         plot.require_plottable(to.plot)
-    for path in (to.plot, to.trace):
-        if path and (path.is_dir() or not os.access(path.parent, os.W_OK | os.X_OK)):
-            raise SetupError(f"{quoted(str(path))} cannot be written: is its folder there?")
+    for path in filter(None, (to.plot, to.trace)):
+        _require_writable(path)
     allow_many_connections()
     replies: list[Reply] = []
     facts: Json = {"interrupted": True}
@@ -69,7 +68,20 @@ def run_bench(
     if summary["interrupted"]:
         sys.exit(130)
     if summary["failed"] == summary["requests"]:
-        raise SetupError(f"every request failed, the first with {replies[0].message}")
+        cause = described(replies[0].failure or "", replies[0].message)
+        raise SetupError(f"every request failed, the first with {cause}")
+
+
+def _require_writable(path: Path) -> None:
+    """By trying, and it leaves the file as it was."""
+    try:
+        is_new = not os.path.lexists(path)
+        if not path.is_fifo():
+            path.open("ab").close()
+        if is_new:
+            path.unlink()
+    except OSError as error:
+        raise SetupError(f"{quoted(str(path))} cannot be written: {error.strerror}") from None
 
 
 async def _send(
@@ -105,9 +117,10 @@ async def _send(
 
 
 def _report(summary: Json, targets: Targets) -> Iterator[RenderableType]:
+    tokens_in = f"{summary['promptTokens']:,}" if summary["promptTokens"] else "uncounted"
     yield line(
         f"{summary['requests']:,} requests to {summary['models']:,} model(s) in "
-        f"{format_seconds(summary['seconds'])}: {summary['promptTokens']:,} tokens in, "
+        f"{format_seconds(summary['seconds'])}: {tokens_in} tokens in, "
         f"{summary['replyTokens']:,} out"
     )
     yield percentile_table({"First token": summary["ttft"], "Between tokens": summary["tbt"]})
@@ -119,7 +132,9 @@ def _report(summary: Json, targets: Targets) -> Iterator[RenderableType]:
     rate = "not reported" if summary["hitRate"] is None else f"{summary['hitRate']:.1%}"
     yield line(f"Hit rate  {rate}; a cache without a limit has {summary['bestHitRate']:.1%}")
     for kind, failure in summary["failures"].items():
-        yield line(f"{failure['count']:,} failed with {kind}: {failure['first']}", "red")
+        yield line(f"{failure['count']:,} failed with {described(kind, failure['first'])}", "red")
+    if count := summary["otherLengths"]:
+        yield line(f"{count:,} replies were not of the length that was asked for.", "yellow")
     if not summary["holdsLengths"]:
         yield line("The endpoint refuses ignore_eos, so replies may have ended early.", "yellow")
     if summary["lateness"] > LATE_SECONDS:

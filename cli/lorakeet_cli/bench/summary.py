@@ -39,8 +39,9 @@ def summarise(replies: Sequence[Reply], targets: Targets) -> Json:
         "failed": len(replies) - len(answered),
         "failures": failures,
         "seconds": seconds,
-        "promptTokens": prompt_tokens,
+        "promptTokens": prompt_tokens or None,
         "replyTokens": reply_tokens,
+        "otherLengths": sum(map(_has_other_length, answered)),
         "hitRate": sum(cached) / prompt_tokens if cached and prompt_tokens else None,
         "ttft": percentiles(each.arrivals[0] for each in answered),
         "tbt": percentiles(b - a for each in answered for a, b in pairwise(each.arrivals)),
@@ -53,6 +54,12 @@ def summarise(replies: Sequence[Reply], targets: Targets) -> Json:
 
 def _tokens(reply: Reply) -> int:
     return reply.reply_tokens or len(reply.arrivals)
+
+
+def _has_other_length(reply: Reply) -> bool:
+    """Many servers accept `ignore_eos`, or the limit itself, and then ignore it."""
+    counts = reply.reply_tokens, reply.asked_tokens
+    return None not in counts and counts[0] != counts[1]
 
 
 def _mean_gap(reply: Reply) -> float | None:
