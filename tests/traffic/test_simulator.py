@@ -132,6 +132,22 @@ def test_it_finds_the_fewest_agents_and_the_highest_load(simulate):
         simulate(steady, "--find=slots", "--p90=0.1")
 
 
+def test_a_search_for_agents_passes_those_too_few_to_hold_the_adapters(simulate):
+    requests = [ask(10 * n, n, adapter=f"a{n}") for n in range(6)]
+    flags = "--set=adapters.diskSize=400Mi", "--p90=1m"
+    agents = simulate(requests, *flags, "--find=agents")["agents"]
+    assert agents > 2
+    for more in ([f"--agents={agents - 1}"], ["--find=slots"]):
+        with pytest.raises(SetupError, match="diskSize is too small"):
+            simulate(requests, *flags, *more)
+
+
+def test_pins_that_have_no_slot_are_reported(simulate):
+    requests = [ask(10 * n, n, adapter=f"a{n}") for n in range(4)]
+    assert simulate(requests, "--pinned=3", "--agents=2")["pinsWithoutSlot"] == 0
+    assert "2 pins have no slot" in simulate(requests, "--pinned=3", "--set=slots=2", as_json=False)
+
+
 @pytest.mark.parametrize("answer", [0, 1, 5, 64, 100, 101])
 def test_the_search_ends_at_the_least_that_holds(answer):
     assert least(lambda n: n >= answer, 8, 0, 100, 0) == (answer if answer <= 100 else None)

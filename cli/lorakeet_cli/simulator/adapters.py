@@ -17,6 +17,10 @@ from lorakeet_node_agent.pool.fair_order import Ticket
 from lorakeet_node_agent.pool.host_cache import HostCache
 
 
+class DiskTooSmall(SetupError):
+    """For an agent's share of the adapters, which more agents would shrink."""
+
+
 @dataclass(frozen=True)
 class _Weights:
     nbytes: int
@@ -59,7 +63,7 @@ class SimulatedAdapters:
                 self._remember(known.id, in_demand=False)
         if len(self._held) > self._disk_copies:
             needed = format_size(len(self._held) * self._weights.nbytes)
-            raise SetupError(f"adapters.diskSize is too small: an agent's share is {needed}")
+            raise DiskTooSmall(f"adapters.diskSize is too small: an agent's share is {needed}")
         self._warmed.update(desired.warm)
         self._changed |= dict.fromkeys((*desired.warm, *desired.pin))
         priorities = {known.id: known.priority for known in desired.revisions}

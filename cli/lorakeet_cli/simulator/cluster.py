@@ -43,6 +43,7 @@ class _Cluster:
 
     def run(self) -> Outcome:
         self._planning.place()
+        self._outcome.pins_without_slot = self._planning.pins_without_slot
         self._await_next(enumerate(self._trace.requests), self._clock.now)
         self._clock.run(until=lambda: self._is_given_up)
         assert self._is_given_up or not self._flights, "the simulation has left requests waiting"

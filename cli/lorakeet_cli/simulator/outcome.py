@@ -13,6 +13,7 @@ from lorakeet_core.wire import TIERS
 class Outcome:
     requests: int
     too_long: int = 0
+    pins_without_slot: int = 0
     prompt_tokens: int = 0
     hit_tokens: Counter[str] = field(default_factory=Counter)
     first_tokens: list[float] = field(default_factory=list)
@@ -33,6 +34,7 @@ class Outcome:
         return {
             "requests": self.requests,
             "tooLong": self.too_long,
+            "pinsWithoutSlot": self.pins_without_slot,
             "hitRate": self.hit_tokens.total() / tokens,
             "hitRateByTier": {tier: self.hit_tokens[tier] / tokens for tier in TIERS},
             "ttft": percentiles(self.first_tokens),

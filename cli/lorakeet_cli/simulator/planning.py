@@ -37,6 +37,11 @@ class Planning:
         self._plan, self._planned_at = Plan({}, {}, {}), 0.0
         self._used: set[str] = set()
 
+    @property
+    def pins_without_slot(self) -> int:
+        placed = {revision for desired in self._plan.desired.values() for revision in desired.pin}
+        return len(self._scenario.pinned) - len(placed)
+
     def place(self) -> None:
         """Until every adapter is ready."""
         for _ in range(_MOST_FIRST_PASSES):

@@ -9,6 +9,7 @@ from rich.console import Console, RenderableType
 
 from lorakeet_cli.cells import line, percentile_table
 from lorakeet_cli.progress import progress
+from lorakeet_cli.simulator.adapters import DiskTooSmall
 from lorakeet_cli.simulator.cluster import simulate
 from lorakeet_cli.simulator.outcome import Outcome
 from lorakeet_cli.simulator.scenario import Scenario
@@ -61,7 +62,12 @@ def find(
 
     def holds(steps: int) -> bool:
         title, bound = f"Trying {what} {dimension.shown(dimension.value(steps))}", Bound(seconds)
-        outcomes[steps] = run_once(dimension.trial(steps), title, bound)
+        try:
+            outcomes[steps] = run_once(dimension.trial(steps), title, bound)
+        except DiskTooSmall:
+            if what != "agents" or steps == dimension.high:
+                raise
+            return False
         return bound.holds(outcomes[steps])
 
     if (steps := least(holds, dimension.start, dimension.low, dimension.high, within)) is None:
@@ -156,5 +162,7 @@ def _report(figures: Json, profile_name: str) -> Iterator[RenderableType]:
         f"Hit rate  {figures['hitRate']:.1%} ({', '.join(shares) or 'none'}); "
         f"a cache without a limit has {figures['bestHitRate']:.1%}"
     )
+    if count := figures["pinsWithoutSlot"]:
+        yield line(f"{count:,} pins have no slot: add slots or agents, or raise maxPinned", "red")
     if count := figures["tooLong"]:
         yield line(f"{count:,} requests are refused as too long for the context or device", "red")
