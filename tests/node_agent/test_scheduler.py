@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -171,6 +172,20 @@ def test_short_prompts_without_end_delay_a_long_one_only_so_long():
         scheduler.add(EngineRequest(str(number), [number] * 32, Sampling(1), b""))
         served.append(step(scheduler).get("long", 0))
     assert not any(served[:PATIENCE]) and sum(served) == 96
+
+
+def test_short_prompts_with_long_replies_do_not_keep_a_long_prompt_from_its_blocks():
+    scheduler, long, reply = device_only(20, step_tokens=512), 315, 100
+    for number in range(PATIENCE * long * 32 // 512 + 3 * reply):
+        if number % (reply // 2) == 0:
+            scheduler.add(EngineRequest(str(number), [number] * 2, Sampling(reply), b""))
+        if number == 1:
+            scheduler.add(EngineRequest("long", [1] * long, Sampling(1), b""))
+        if "long" in step(scheduler):
+            break
+    else:
+        pytest.fail("the long prompt never started")
+    assert number > 2 * reply, "shorter ones should have passed it"
 
 
 def test_a_shorter_prompt_waits_for_the_prefix_that_another_is_computing():

@@ -121,6 +121,7 @@ class SimulatedEngine:
         if steps is not self._steps:
             return  # They were cut short.
         scheduler, begun, advanced = self._scheduler, [], list(steps.decoding)
+        scheduler.count_decoding(steps.count - 1)  # It has counted the one that it scheduled.
         for sequence, job in steps.decoding:
             job.generated += steps.count
             due = len(sequence.request.prompt) - (-job.generated // self._grain)

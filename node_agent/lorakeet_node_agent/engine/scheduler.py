@@ -20,6 +20,8 @@ _MEMORY_STEPS = 32
 _HEAVY_STEP_DIVISOR = 4
 # A prompt is passed only until the engine has run this many times its length since it came.
 PATIENCE = 16
+# Decoding counts as this share of a full step, or later replies could take its blocks for hours.
+_DECODING_SHARE = 1 / 32
 
 
 def blocks_for(tokens: int) -> int:
@@ -40,8 +42,8 @@ class Sequence:
         self.timeline: Timeline | None = Timeline()
         """Until its first token."""
         self.claim = self.new_claim()
-        self.came_at = 0
-        """How many prompt tokens the engine had run by then."""
+        self.came_at = 0.0
+        """How much the engine had run by then, in prompt tokens."""
         self.has_ended = False
         self.steerer: Any = None
         """What `steering` keeps from step to step. Nothing here looks into it."""
@@ -111,7 +113,7 @@ class Scheduler:
         self.restoring: list[Sequence] = []
         """Those that the last step passed over for a restore."""
         self._cascade, self._restorer = cascade, cascade.restorer
-        self._step_tokens, self._prefilled = step_tokens, 0
+        self._step_tokens, self._work_done = step_tokens, 0.0
         self._shares = Shares(_MEMORY_STEPS * step_tokens)
 
     @property
@@ -123,7 +125,7 @@ class Scheduler:
 
     def add(self, request: EngineRequest) -> None:
         sequence = self.expected.pop(request.id, None) or Sequence(request)
-        sequence.request, sequence.came_at = request, self._prefilled
+        sequence.request, sequence.came_at = request, self._work_done
         self.waiting.append(sequence)
 
     def remove(self, request_id: str) -> bool:
@@ -149,10 +151,14 @@ class Scheduler:
         chunks = [Chunk(s, s.computed, s.computed + 1) for s in decoding]
         for chunk in (prefill := self._prefill()):
             self._shares.charge(chunk.sequence.request.tenant, chunk.size)
-            self._prefilled += chunk.size
+            self._work_done += chunk.size
+        self.count_decoding(steps=bool(chunks))
         self._restore_ahead()
         self._cascade.work_ahead()
         return chunks + prefill
+
+    def count_decoding(self, steps: int) -> None:
+        self._work_done += steps * self._step_tokens * _DECODING_SHARE
 
     def commit(self, chunk: Chunk) -> None:
         """Record that a chunk has run, and offer the blocks that it filled for reuse."""
@@ -221,7 +227,7 @@ class Scheduler:
         for sequence, rank in ranks.items():
             lowest[sequence.request.tenant] = min(rank, lowest.get(sequence.request.tenant, rank))
 
-        def turn(sequence: Sequence) -> tuple[float, int]:
+        def turn(sequence: Sequence) -> tuple[float, float]:
             tenant, left = sequence.request.tenant, sequence.uncomputed
             if ranks[sequence] > lowest[tenant]:
                 left = 0  # Or a later one of lower priority could pass it.
