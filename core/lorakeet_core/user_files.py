@@ -16,9 +16,10 @@ _LFS_POINTER = b"version https://git-lfs"
 
 def read_user_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
     """Raises ValueError, naming the file."""
-    refuse_lfs_pointer(path)
     with _naming(path):
-        return read_any_text(path, limit)
+        text = read_any_text(path, limit)
+        _refuse_pointer(text[: len(_LFS_POINTER)].encode())
+    return text
 
 
 def read_any_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
@@ -36,15 +37,13 @@ def decode_text(data: bytes) -> str:
 
 def refuse_lfs_pointer(path: Path) -> None:
     with _naming(path), path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError("is a Git LFS pointer: run `git lfs pull`")
+        _refuse_pointer(file.read(len(_LFS_POINTER)))
 
 
 def read_json_object(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
     """In any Unicode encoding, with or without a BOM. Raises ValueError, naming the file."""
-    refuse_lfs_pointer(path)
     with _naming(path):
-        data = _read_whole(path, limit)
+        _refuse_pointer(data := _read_whole(path, limit))  # Once only, since it may be a pipe.
     try:
         content = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -52,6 +51,11 @@ def read_json_object(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any
     if not isinstance(content, dict):
         raise ValueError(f"{path.name} should hold a JSON object")
     return content
+
+
+def _refuse_pointer(start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise ValueError("is a Git LFS pointer: run `git lfs pull`")
 
 
 def _read_whole(path: Path, limit: int) -> bytes:
