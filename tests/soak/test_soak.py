@@ -40,12 +40,15 @@ POOL = SMALL_POOL | {
         "restore": "always",
     },
 }
-ROUTER = {"env": [{"name": "SMALL_ROUTER_CACHES", "value": "1"}]}
+SMALL_CACHES = {
+    part: {"env": [{"name": f"SMALL_{part.upper()}_CACHES", "value": "1"}]}
+    for part in ("router", "agent")
+}
 
 
 @pytest.mark.timeout(SECONDS + 5 * PATIENCE_SECONDS)
 def test_soak(install, tiny_model, tmp_path):
-    history, release = History(), install({"pools": {"default": POOL}, "router": ROUTER})
+    history, release = History(), install({"pools": {"default": POOL}}, SMALL_CACHES)
     with Disks(tmp_path / "disks", AGENTS) as disks, release.with_volume("store", disks.folder):
         adapters = Adapters(release, tiny_model, history, SEED)
         adapters.create_all()

@@ -25,3 +25,8 @@ if os.environ.get("SMALL_ROUTER_CACHES"):
         "journal.recollection.MOST_OF_EACH_OTHER": 50,
     }.items():
         patch(f"lorakeet_router.{name}", size).start()
+
+if os.environ.get("SMALL_AGENT_CACHES"):
+    from lorakeet_node_agent.kv import history
+
+    history.REMEMBERED_PROMPTS = 500
