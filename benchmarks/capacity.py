@@ -1,13 +1,16 @@
 """`make bench-capacity TRACE=FILE`: the highest load that keeps P90 under 2 s, by policy.
 
-A simulation. Parameters are chosen on the trace's first half, and figures come from its second.
+A simulation of the trace's second half. Lorakeet was tuned on the first, and has its defaults.
+A baseline gets whichever parameter does best on the second half itself.
 """
 
 import argparse
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import repeat
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 from figures import ratios, report
@@ -16,20 +19,21 @@ from lorakeet_cli.cores import usable_cores
 from lorakeet_cli.simulator.profile import Profile
 from lorakeet_cli.simulator.run import Trial, find, run_once
 from lorakeet_cli.simulator.scenario import Scenario
+from lorakeet_cli.simulator.search import Bound
 from lorakeet_cli.traffic.popularity import DEFAULT_ZIPF, with_adapters
 from lorakeet_cli.traffic.trace_files import read_trace
 from lorakeet_node_agent.engine import scheduler
 
-ADAPTERS, P90_SECONDS = 1000, 2.0
+ADAPTERS, P90_SECONDS, WITHIN = 1000, 2.0, 0.01
 OURS, IN_ORDER = "lorakeet", ", in order"
-IMBALANCES = [f"routing.maxImbalance={seconds}" for seconds in (0.5, 1, 2, 4, 8, 16)]
-# Each one's settings, and those of which it gets the best.
+IMBALANCES = [f"routing.maxImbalance={seconds}" for seconds in (8, 4, 16, 2, 1, 0.5)]
+# Each one's settings, and those of which it gets the best: the likeliest first saves time.
 CONTESTANTS = {
     OURS: (["routing.policy=lorakeet"], []),
     "longest-prefix": (["routing.policy=longest-prefix"], IMBALANCES),
     "consistent-hash": (
         ["routing.policy=consistent-hash"],
-        [f"routing.loadFactor={factor}" for factor in (1, 1.25, 2)],
+        [f"routing.loadFactor={factor}" for factor in (1.25, 1, 2)],
     ),
     "least-loaded": (["routing.policy=least-loaded"], []),
     "round-robin": (["routing.policy=round-robin"], []),
@@ -41,13 +45,19 @@ CONTESTANTS |= {name + IN_ORDER: CONTESTANTS[name] for name in ("longest-prefix"
 read_once = cache(read_trace)
 
 
+class Capacity(NamedTuple):
+    speedup: float
+    rate: float
+    hit_rate: float
+    choice: str
+
+
 @dataclass(frozen=True)
 class Case:
     path: Path
     agents: int
     settings: tuple[str, ...]
     speedup: float
-    is_held_out: bool = False
     seed: int = 0
     patience: int = scheduler.PATIENCE
 
@@ -57,22 +67,27 @@ class Case:
     def trial(self) -> Trial:
         names = [f"adapter-{number}" for number in range(ADAPTERS)]
         trace = with_adapters(read_once(self.path), names, DEFAULT_ZIPF, self.seed)
-        half = len(trace.requests) // 2
         settings = read_settings(None, self.settings, None, "model")
         scenario = Scenario(settings, Profile(), self.agents, trace.block_tokens, seed=self.seed)
-        part = trace.part(half, None) if self.is_held_out else trace.part(0, half)
-        return Trial(part, scenario, self.speedup)
+        return Trial(trace.part(len(trace.requests) // 2, None), scenario, self.speedup)
 
-    def p90(self) -> float:
-        with patch.object(scheduler, "PATIENCE", self.patience):
-            return run_once(self.trial()).as_json()["ttft"]["p90"]
+    def holds(self) -> bool:
+        bound = Bound(P90_SECONDS)
+        return bound.holds(run_once(self.trial(), bound=bound))
 
-    def capacity(self) -> tuple[float, float, float]:
-        """The speed-up, the requests a second, and the hit rate there."""
-        with patch.object(scheduler, "PATIENCE", self.patience):
-            trial, outcome, speedup = find("speedup", P90_SECONDS, self.trial(), within=0.01)
+    def capacity(self) -> Capacity:
+        trial, outcome, speedup = find("speedup", P90_SECONDS, self.trial(), WITHIN)
         rate = outcome.requests / trial.trace.seconds * speedup
-        return speedup, rate, outcome.as_json()["hitRate"]
+        return Capacity(speedup, rate, outcome.as_json()["hitRate"], self.settings[-1])
+
+    def best_capacity(self, choices: list[str]) -> Capacity:
+        with patch.object(scheduler, "PATIENCE", self.patience):
+            best = self.given(*choices[:1]).capacity()
+            for choice in choices[1:]:
+                rival = replace(self.given(choice), speedup=best.speedup * (1 + WITHIN))
+                if rival.holds():
+                    best = max(best, rival.capacity())
+            return best
 
 
 def compare(first: Case, options: argparse.Namespace, workers: ProcessPoolExecutor) -> None:
@@ -82,15 +97,12 @@ def compare(first: Case, options: argparse.Namespace, workers: ProcessPoolExecut
         case = first.given(*settings)
         if name.endswith(IN_ORDER):
             case = replace(case, patience=0)
-        if choices:
-            case = replace(case, speedup=case.given(choices[len(choices) // 2]).capacity()[0])
-            p90s = workers.map(Case.p90, [case.given(choice) for choice in choices])
-            case = case.given(min(zip(p90s, choices, strict=True))[1])
-        cases = [replace(case, is_held_out=True, seed=seed) for seed in range(options.seeds)]
-        _, rates[name], hit_rates = zip(*workers.map(Case.capacity, cases), strict=True)
-        print(f"{first.agents} agents, {name}: {' '.join(case.settings)}")
+        cases = [replace(case, seed=seed) for seed in range(options.seeds)]
+        found = list(workers.map(Case.best_capacity, cases, repeat(choices)))
+        rates[name] = [each.rate for each in found]
+        print(f"{first.agents} agents, {name}: {', '.join(each.choice for each in found)}")
         report("load", rates[name], "req/s")
-        report("hit rate", [100 * rate for rate in hit_rates], "%")
+        report("hit rate", [100 * each.hit_rate for each in found], "%")
         if name != OURS and OURS in rates:
             report("Lorakeet's lead", ratios(rates[OURS], rates[name]), "x")
 
