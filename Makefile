@@ -16,7 +16,7 @@ demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 soak: .venv/.dev
 	LORAKEET_SOAK_SECONDS=$${LORAKEET_SOAK_SECONDS:-1200} $(BIN)/pytest -s tests/soak/test_soak.py $(ARGS)

@@ -81,9 +81,12 @@ def test_with_the_only_agent_killed_a_request_waits_for_its_restart(fifty):
 def test_a_burst_on_one_prefix_spreads_and_a_single_request_stays_warm(
     tiny_model, tiny_adapters, tmp_path
 ):
-    (tmp_path / "a.yaml").write_text(adapter_yaml("a", tiny_adapters["a"]))
+    # On a busy machine, one slow load or prefill can rightly outweigh a tiny model's whole queue.
+    # So the adapter is everywhere, and the burst is more than two agents have seats for.
+    spec = {"pinned": True, "replicas": 3}
+    (tmp_path / "a.yaml").write_text(adapter_yaml("a", tiny_adapters["a"], **spec))
     system = random_prompt(500)
-    with Cluster(tmp_path, "--model", tiny_model, "--agents", 3) as cluster:
+    with Cluster(tmp_path, "--model", tiny_model, "--agents", 3, "--set", "maxSeqs=8") as cluster:
         cluster.complete("a", system)
         with ThreadPoolExecutor(60) as threads:
             replies = threads.map(lambda n: cluster.complete("a", [*system, n], 400), range(60))

@@ -254,7 +254,7 @@ def test_twenty_streams_outlive_an_agent_with_the_text_of_an_undisturbed_run(clu
         # The first replies may have ended by the time that the last begins.
         for stream in as_completed(beginning):
             begun[name := stream.result().response.headers["x-lorakeet-agent"]] += 1
-            if begun[name] == 5:
+            if begun[name] == 8:
                 os.kill(agents[name]["pid"], signal.SIGKILL)
                 break
         streams = [stream.result() for stream in beginning]
