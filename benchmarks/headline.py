@@ -25,7 +25,7 @@ from support.cluster import LORAKEET
 from support.models import SMOLLM
 from workload import make_adapters
 
-ADAPTERS, KV_BYTES = 50, 96 * 1024**2
+ADAPTERS, KV_BYTES, WARM_UP_TURNS = 50, 96 * 1024**2, 32
 CHATS = {"conversations": 16, "turns": 8, "context_tokens": 256, "reply_tokens": 16}
 UNIQUE = {"requests": 12, "rate": 1.0, "context_tokens": 256, "reply_tokens": 8}
 NO_REUSE_FIGURES = [("ttft", "p50"), ("ttft", "p90"), ("tbt", "p50"), ("tpot", "p50")]
@@ -66,11 +66,14 @@ class Run:
             self._trace("chat", seed, requests=options.requests, **shape)
             for seed in range(options.rounds)
         ]
+        # The simulator is told the rates that this leaves, so it has the same pace and reads disks.
+        warm_up = self._trace("chat", -1, requests=WARM_UP_TURNS, **shape)
         print(f"{options.requests} chat turns at {options.rate} a second")
         p90s = {}
         for name in (name for name in (*SETTINGS, PEER) if name != PLAIN):
             with ExitStack() as stack:
                 fleet = self._start(name, stack)
+                play(fleet, warm_up)
                 runs = [self._chat_round(name, fleet, trace) for trace in traces]
                 print(f"  {name}: {fleet.memory() / 2**30:.1f} GiB of memory in all", flush=True)
             p90s[name] = [run["ttft"]["p90"] for run in runs]
@@ -101,8 +104,6 @@ class Run:
             report_mean(each)
 
     def _chat_round(self, name: str, fleet: Fleet, trace: Path) -> dict:
-        # Other chats warm it up, and give its agents the rates that the simulator is told.
-        play(fleet, self._trace("chat", -1, **CHATS | {"requests": 12, "conversations": 6}))
         if name != PEER:
             with fleet.running():
                 (profile := self._folder / "profile.json").write_text(json.dumps(fleet.state()))
