@@ -5,12 +5,13 @@ import contextlib
 import json
 import os
 import random
-import signal
 import subprocess
+import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import psutil
 import pytest
 
 from support.cluster import LORAKEET, Cluster, adapter_yaml, eventually, failure, key_yaml
@@ -227,6 +228,18 @@ async def test_a_thousand_aborted_requests_leave_nothing_held(cluster, folder, r
     )
 
 
+@contextlib.contextmanager
+def suspended(processes):
+    try:
+        for process in processes:
+            process.suspend()
+        yield
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
 def test_twenty_streams_outlive_an_agent_with_the_text_of_an_undisturbed_run(cluster, folder):
     client, count = cluster.client.with_options(api_key=KEYS["a"]), 300
 
@@ -246,17 +259,25 @@ def test_twenty_streams_outlive_an_agent_with_the_text_of_an_undisturbed_run(clu
         assert choices[-1].finish_reason == "length"
         return "".join(choice.text for choice in choices)
 
+    def run_briefly_and_find_one_with_eight():
+        for agent in agents.values():
+            agent.resume()
+            time.sleep(0.01)
+            agent.suspend()
+        begun = [stream.result().response for stream in beginning if stream.done()]
+        counts = Counter(response.headers["x-lorakeet-agent"] for response in begun)
+        return next((name for name in counts if counts[name] >= 8), None)
+
+    eventually(lambda: all(agent["pid"] for agent in cluster.agents().values()))
     with ThreadPoolExecutor(20) as threads:
         undisturbed = list(threads.map(lambda n: text_of(begin_stream(n)), range(20)))
         before = cluster.metric("failovers_total")
-        agents, begun = cluster.agents(), Counter()
-        beginning = [threads.submit(begin_stream, number) for number in range(20)]
-        # The first replies may have ended by the time that the last begins.
-        for stream in as_completed(beginning):
-            begun[name := stream.result().response.headers["x-lorakeet-agent"]] += 1
-            if begun[name] == 8:
-                os.kill(agents[name]["pid"], signal.SIGKILL)
-                break
+        agents = {name: psutil.Process(agent["pid"]) for name, agent in cluster.agents().items()}
+        # Left to run, they could end most replies before the test has sent the rest.
+        with suspended(agents.values()):
+            beginning = [threads.submit(begin_stream, number) for number in range(20)]
+            eventually(lambda: cluster.metric('tenant_requests_in_flight{tenant="a"}') == 20)
+            agents[eventually(run_briefly_and_find_one_with_eight)].kill()
         streams = [stream.result() for stream in beginning]
         assert list(threads.map(text_of, streams)) == undisturbed
     assert cluster.metric("failovers_total") - before >= 5

@@ -200,11 +200,13 @@ def test_a_disk_that_fills_before_its_limit_makes_room(tiny_model, tmp_path):
 
     with mock.patch("os.pwritev", small_disk), tiered(tiny_model, tmp_path, ["fast"]) as driver:
         crowd(driver, 14)
-        driver.until(lambda: not driver.tiers["fast"].failing)
+        driver.until(lambda: driver.tiers["fast"].faults and not driver.tiers["fast"].failing)
+        # Each write that was already queued fails too.
+        refused = driver.tiers["fast"].faults["no_space"]
         ask(driver)
         crowd(driver, 2)
         assert ask(driver).cached == CACHED
-        assert driver.tiers["fast"].faults == {"no_space": 1}
+        assert driver.tiers["fast"].faults == {"no_space": refused}
 
 
 def test_a_disk_that_fails_at_the_start_joins_later(tiny_model, tmp_path):
