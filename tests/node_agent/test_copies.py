@@ -13,6 +13,7 @@ from lorakeet_core.wire import Credentials, ResolveOrder, SourcePolicy
 from lorakeet_node_agent import pace, reserves, resolver
 from lorakeet_node_agent.pool.store import folder_size
 from lorakeet_node_agent.sources import retries
+from lorakeet_node_agent.sources.access import SourceAccess
 from support.agents import PROMPT
 from support.sites import HANG, Hub, S3Front, Site
 from support.waiting import until
@@ -176,6 +177,28 @@ async def test_a_lost_revision_is_back_as_soon_as_an_order_finds_it(start, known
         await one.desire(a, resolve=(ResolveOrder("o", known["a"].uri),))
         await until(lambda: one.state.resolutions)
         assert one.state.holding(a.id).level == "ram"
+
+
+async def test_a_fetch_that_fails_does_not_lose_what_an_order_found_meanwhile(
+    start, known, monkeypatch
+):
+    a, found = replace(known["a"], holders=("one",), uri="file:///gone"), asyncio.Event()
+    copy_source = SourceAccess.copy_source
+
+    async def copy_late(*arguments):
+        await found.wait()
+        await copy_source(*arguments)
+
+    monkeypatch.setattr(SourceAccess, "copy_source", copy_late)
+    async with start() as one:
+        supply = one.agent.pool.supply
+        await one.desire(a)
+        await until(lambda: supply.busy_digests)
+        await one.desire(a, resolve=(ResolveOrder("o", known["a"].uri),))
+        await until(lambda: one.state.resolutions)
+        found.set()
+        await until(lambda: not supply.busy_digests)
+        assert one.agent.pool.is_stored(a.id)
 
 
 async def test_a_full_store_drops_spare_copies_then_the_oldest_history(

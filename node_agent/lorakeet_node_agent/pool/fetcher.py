@@ -60,6 +60,8 @@ class Fetcher:
                     if not (cause := await self._try(copy, digest, need)):
                         return
                 causes += f", nor has {what} ({cause})"
+        if digest in self._store:
+            return  # An order has brought it meanwhile.
         raise AdapterRefused(
             "RevisionLost",
             f"no agent has revision {short_digest(digest)}{causes}. "
