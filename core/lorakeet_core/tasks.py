@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Hashable, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable
+from contextlib import asynccontextmanager
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
@@ -78,6 +79,20 @@ class OneEach:
 
     async def run(self, caller: Hashable, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         return await self._turns.setdefault(caller, OneAtATime()).run(work)
+
+
+@asynccontextmanager
+async def ending_new_tasks() -> AsyncIterator[None]:
+    """On leaving, cancels and awaits each task that the loop has begun since entering."""
+    older = asyncio.all_tasks()
+    try:
+        yield
+    finally:
+        # One that ends may start another.
+        while tasks := asyncio.all_tasks() - older:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
 
 
 _spawned: set[asyncio.Task[None]] = set()

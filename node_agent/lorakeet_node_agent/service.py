@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.names import http_url
 from lorakeet_core.settings import PoolSettings
+from lorakeet_core.tasks import ending_new_tasks
 from lorakeet_core.tracing import tracing
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.drain import drain
@@ -38,7 +39,8 @@ async def _serve(
     settings = PoolSettings.model_validate(launch.settings)
     tokenizer = read_base_tokenizer(Path(launch.model_dir), settings.chat_template)
     state_dir, peers = Path(launch.state_dir), AgentClient(launch.token)
-    async with aclosing(peers), open_engine(settings, launch) as engine:
+    # A vLLM takes seconds to end, and no task of the agent may call it meanwhile.
+    async with aclosing(peers), open_engine(settings, launch) as engine, ending_new_tasks():
         # Or each full collection goes through all that torch has loaded, and stalls the batch.
         gc.freeze()
         agent = Agent(launch.name, settings, engine, tokenizer, state_dir, peers, launch.kv_folder)
