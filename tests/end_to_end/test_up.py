@@ -124,7 +124,7 @@ def test_an_unknown_model(empty_hub, tmp_path):
 
 
 def test_other_mistakes_are_one_line_too(tiny_model, tmp_path):
-    up = ["up", *FREE_PORTS, "--model", tiny_model]
+    up = ["up", *FREE_PORTS, "--model", tiny_model, "--agents", 1]
     assert "no file or folder" in failure(*up, tmp_path / "missing")
     assert "did you mean 'slots'" in failure(*up, "--set", "slotz=3")
     assert "cannot be read" in failure(*up, "--config", tmp_path / "missing.yaml")
