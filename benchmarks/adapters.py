@@ -8,7 +8,6 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -16,7 +15,7 @@ from transformers import AutoTokenizer
 
 import small_cache
 from figures import machine, ratios, report
-from support.cluster import Cluster, adapter_yaml
+from support.cluster import Cluster, adapter_yaml, suspended
 from support.models import CORPUS, SMOLLM, load_base, make_adapter, random_prompt
 
 VOCABULARY, SPARE_ROWS = 49_152, 128
@@ -134,17 +133,9 @@ def tokenizers(folder, *, own_vocabulary):
         against_shared(cluster, file, sources, f"a cache of {small_cache.SIZE}", SMALL_ROUNDS)
 
 
-@contextmanager
 def paused(cluster):
     """Or what it does while idle would be charged to the other."""
-    processes = [psutil.Process(cluster.process.pid), *cluster.children()]
-    for process in processes:
-        process.suspend()
-    try:
-        yield
-    finally:
-        for process in processes:
-            process.resume()
+    return suspended([psutil.Process(cluster.process.pid), *cluster.children()])
 
 
 def throughput(cluster, seed):

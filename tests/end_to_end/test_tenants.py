@@ -14,7 +14,15 @@ import openai
 import psutil
 import pytest
 
-from support.cluster import LORAKEET, Cluster, adapter_yaml, eventually, failure, key_yaml
+from support.cluster import (
+    LORAKEET,
+    Cluster,
+    adapter_yaml,
+    eventually,
+    failure,
+    key_yaml,
+    suspended,
+)
 from support.models import random_prompt
 
 ADMIN = {"LORAKEET_ADMIN_TOKEN": "hush-admin"}
@@ -226,18 +234,6 @@ async def test_a_thousand_aborted_requests_leave_nothing_held(cluster, folder, r
     assert cluster.complete("sql", prompt, headers=bearer("b")).text == references["b"].text(
         prompt, 8
     )
-
-
-@contextlib.contextmanager
-def suspended(processes):
-    try:
-        for process in processes:
-            process.suspend()
-        yield
-    finally:
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.resume()
 
 
 def test_twenty_streams_outlive_an_agent_with_the_text_of_an_undisturbed_run(cluster, folder):

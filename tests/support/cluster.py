@@ -80,6 +80,18 @@ def has_ended(process):
         return True
 
 
+@contextlib.contextmanager
+def suspended(processes):
+    try:
+        for process in processes:
+            process.suspend()
+        yield
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
 class Cluster:
     def __init__(self, *arguments, command=LORAKEET, cwd=None, env=None):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
