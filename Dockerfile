@@ -25,6 +25,10 @@ RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -r
 FROM compilers AS agent
 # By default torch comes with CUDA. PyTorch's CPU index gives an image a fraction of the size.
 ARG TORCH_INDEX=
+# GKE mounts the node's driver here, and leaves it to the image to look. Elsewhere, the NVIDIA
+# container toolkit mounts the parts of the driver that the image names.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # torch has a layer of its own, so that a change to Lorakeet does not download it again.
 COPY constraints.txt /src/constraints.txt
 RUN python -m pip install --constraint /src/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch

@@ -11,7 +11,7 @@ from lorakeet_cli.host import listen, require_engine, state_folder
 from lorakeet_cli.models import find_model
 from lorakeet_core.errors import SetupError
 from lorakeet_core.logs import LoggedStream
-from lorakeet_core.settings import Settings
+from lorakeet_core.settings import PoolSettings, Settings
 from lorakeet_core.startup import importing
 from lorakeet_core.tracing import is_tracing
 from lorakeet_node_agent.launch import Launch
@@ -30,6 +30,7 @@ def run_agent(
     drain_seconds: float,
     kv_folder: str,
     vllm_url: str,
+    require_gpu: bool = False,
 ) -> None:
     service.prepare_process()
     require_engine()
@@ -37,6 +38,8 @@ def run_agent(
     own = settings.pool(pool)
     if vllm_url and (own.engine != "vllm" or own.vllm.url):
         raise SetupError("--vllm-url is for a pool that has engine: vllm and no vllm.url")
+    if require_gpu:
+        _require_gpu(own)
     listen(port, "--port", host).close()  # Better to learn that it is busy before the model loads.
     is_tracing()  # Likewise, that spans cannot be sent.
     with (
@@ -62,3 +65,13 @@ def run_agent(
             from lorakeet_node_agent.service import serve
 
         serve(launch, lambda url: log.info("listening at %s", url))
+
+
+def _require_gpu(pool: PoolSettings) -> None:
+    """Before the model is fetched, which may take many minutes."""
+    if pool.engine == "vllm":
+        raise SetupError("--require-gpu is for engine: torch, since vLLM finds its own GPUs")
+    with importing():
+        from lorakeet_node_agent.engine.device import require_gpu
+
+    require_gpu()

@@ -1,5 +1,6 @@
 """A base model's safetensors files: their tensors, and their identity."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -30,12 +31,14 @@ class Checkpoint:
         self.dtype, self.device = dtype, device
         self.matrix_dtype = dtype
         """It may be set to `exact_matrix_dtype`."""
+        self.parameters = 0
         self._unread: dict[str, Path] = {}
         self._stored_as: set[str] = set()
         for name in weight_files(folder):
             with _opened(folder / name) as file:
                 self._unread.update(dict.fromkeys(keys := file.keys(), folder / name))
-                tensors = map(file.get_slice, keys)
+                tensors = [file.get_slice(key) for key in keys]
+                self.parameters += sum(math.prod(tensor.get_shape()) for tensor in tensors)
                 self._stored_as |= {t.get_dtype() for t in tensors if len(t.get_shape()) == 2}
 
     def __contains__(self, key: str) -> bool:

@@ -11,6 +11,7 @@ from lorakeet_node_agent.engine.cpu.packed import Packer
 from lorakeet_node_agent.engine.cpu.sampler import sample_on
 from lorakeet_node_agent.engine.cpu.slots import SharedSlots
 from lorakeet_node_agent.engine.cpu.team import Team
+from lorakeet_node_agent.engine.device import require_tensor_cores
 from lorakeet_node_agent.engine.kernels import CPP, PLAIN, TRITON, Kernels, KernelsUnusable
 from lorakeet_node_agent.engine.layers import Layers
 from lorakeet_node_agent.engine.model_config import ModelConfig
@@ -49,6 +50,7 @@ def with_graphs(layers: Layers, max_seqs: int, max_model_len: int) -> Layers:
 
 
 def _for_gpu(config: ModelConfig, checkpoint: Checkpoint, options: TorchOptions) -> Kernels:
+    require_tensor_cores(checkpoint.device)
     from lorakeet_node_agent.engine.gpu.layers import TritonLayers
 
     kernels = Kernels(TRITON, TritonLayers, takes_graphs=True)

@@ -15,6 +15,7 @@ from lorakeet_core.block_keys import BLOCK_TOKENS
 from lorakeet_core.errors import SetupError
 from lorakeet_core.wire import DEVICE, Output, Sampling, TierStats
 from lorakeet_node_agent.engine.checkpoint import model_identity
+from lorakeet_node_agent.engine.device import choose_device
 from lorakeet_node_agent.engine.interface import (
     CachePolicy,
     EngineInfo,
@@ -23,10 +24,11 @@ from lorakeet_node_agent.engine.interface import (
     HostAdapter,
 )
 from lorakeet_node_agent.engine.kv_copier import KvCopier
-from lorakeet_node_agent.engine.loading import load
+from lorakeet_node_agent.engine.loading import load, too_little_memory
 from lorakeet_node_agent.engine.lora_weights import LoraWeights
 from lorakeet_node_agent.engine.model_config import read_model_config
 from lorakeet_node_agent.engine.options import TorchOptions
+from lorakeet_node_agent.engine.out_of_memory import if_out_of_memory
 from lorakeet_node_agent.engine.peft.adapter import read_peft
 from lorakeet_node_agent.engine.peft.binding import bind
 from lorakeet_node_agent.engine.pipeline import Outputs, Pipeline
@@ -48,9 +50,7 @@ class TorchEngine:
     def __init__(self, folder: Path, options: TorchOptions) -> None:
         self._options = options
         self._config = config = read_model_config(folder)
-        device = torch.device("cpu")
-        if torch.cuda.is_available():
-            device = torch.device("cuda", options.device_index % torch.cuda.device_count())
+        device = choose_device(options.device_index)
         # Only float32 gives the reference's replies, and most CPUs multiply nothing faster.
         automatic = "bfloat16" if device.type == "cuda" else "float32"
         dtype: torch.dtype = getattr(torch, options.dtype.replace("auto", automatic))
@@ -82,7 +82,8 @@ class TorchEngine:
         )
         self.cascade = Cascade(len(self.runner.blocks), options.tiers, self._machine)
         self.scheduler = Scheduler(self.cascade, self._step_tokens)
-        self._timer = self._compute.submit(self._calibrate).result()
+        with if_out_of_memory(too_little_memory(device)):
+            self._timer = self._compute.submit(self._calibrate).result()
         self.cascade.restorer.prefill_seconds_per_token = self._timer.rates.prefill_token
         overlaps = device.type == "cuda" if options.overlaps is None else options.overlaps
         self._pipeline = Pipeline(
