@@ -40,16 +40,16 @@ class RedisCatalog:
     async def publish(self, catalog: Catalog) -> bool:
         """False, and no change, if Redis holds one as new already."""
         arguments = (CATALOG_KEY, _to_text(catalog.stamp), pack(catalog), NEWS_CHANNEL)
-        async with reaching():
+        async with reaching(self._redis):
             return bool(await self._redis.eval(_PUBLISH_IF_NEWER, 1, *arguments))
 
     async def stamp(self) -> Stamp:
-        async with reaching():
+        async with reaching(self._redis):
             return _from_text(await self._redis.hget(CATALOG_KEY, "stamp"))
 
     async def receipts(self, routers: Sequence[str]) -> list[Stamp]:
         """The stamp of each router's catalog."""
-        async with reaching():
+        async with reaching(self._redis):
             texts = await self._redis.mget(map(ROUTER_KEY.format, routers)) if routers else []
         return list(map(_from_text, texts))
 
@@ -60,13 +60,13 @@ class RedisCatalog:
         while True:
             try:
                 async with self._redis.pubsub(ignore_subscribe_messages=True) as news:
-                    async with reaching():
+                    async with reaching(self._redis):
                         await news.subscribe(NEWS_CHANNEL)
                     while True:
                         if catalog := await self._newer_than(known):
                             known = catalog.stamp
                             yield catalog
-                        async with reaching():
+                        async with reaching(self._redis):
                             await self._redis.set(key, _to_text(known), ex=RECEIPT_SECONDS)
                             outage.ends()
                             await news.get_message(timeout=POLL_SECONDS)
@@ -77,7 +77,7 @@ class RedisCatalog:
     async def _newer_than(self, known: Stamp) -> Catalog | None:
         if await self.stamp() <= known:
             return None
-        async with reaching():
+        async with reaching(self._redis):
             body = await self._redis.hget(CATALOG_KEY, "body")
         catalog = await self._unpacker.unpack(body) if body else None
         return catalog if catalog and catalog.stamp > known else None

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
+from redis.exceptions import RedisError, ResponseError
 
 from lorakeet_core.errors import SetupError, Unreachable
 
@@ -44,9 +44,13 @@ def connect(access: RedisAccess) -> Any:
 
 
 @asynccontextmanager
-async def reaching() -> AsyncIterator[None]:
+async def reaching(redis: Any) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(CALL_SECONDS):
             yield
     except (RedisError, OSError) as error:
+        if isinstance(error, ResponseError):
+            # After a failover, an open connection still leads to the old primary, now a replica.
+            with suppress(RedisError, OSError):
+                await redis.connection_pool.disconnect(inuse_connections=False)
         raise Unreachable(f"Redis: {str(error) or 'no answer'}") from None

@@ -8,7 +8,8 @@ import time
 import pytest
 import redis
 
-from lorakeet_core.catalog import Catalog, TenantLimits
+from lorakeet_core import redis_catalog
+from lorakeet_core.catalog import Access, ApiKey, Catalog, TenantLimits
 from lorakeet_core.errors import RateLimited, SetupError
 from lorakeet_core.redis_catalog import RedisCatalog
 from lorakeet_core.redis_link import RedisAccess
@@ -22,8 +23,8 @@ from support.ports import free_port
 from support.waiting import until
 
 
-@pytest.fixture
-def raw(programs, tmp_path):
+@contextlib.contextmanager
+def redis_server(programs, tmp_path):
     port = free_port()
     command = [programs["redis-server"], "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     with (
@@ -37,10 +38,17 @@ def raw(programs, tmp_path):
 
         try:
             eventually(is_up)
+            client.port = port
             client.url = f"redis://127.0.0.1:{port}"
             yield client
         finally:
             server.kill()
+
+
+@pytest.fixture
+def raw(programs, tmp_path):
+    with redis_server(programs, tmp_path) as client:
+        yield client
 
 
 @pytest.fixture
@@ -156,3 +164,47 @@ def test_a_bad_url_is_refused_and_not_shown(url):
     with pytest.raises(SetupError, match="Redis URL") as refusal:
         RedisCatalog(RedisAccess(url))
     assert "secret" not in str(refusal.value)
+
+
+@contextlib.asynccontextmanager
+async def endpoint(primary):
+    """As a managed Redis's address: new connections go to `primary()`, and open ones stay put."""
+
+    async def pipe(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            while data := await reader.read(65536):
+                writer.write(data)
+
+    async def forward(reader, writer):
+        from_redis, to_redis = await asyncio.open_connection("127.0.0.1", primary().port)
+        await asyncio.gather(pipe(reader, to_redis), pipe(from_redis, writer))
+
+    with contextlib.closing(await asyncio.start_server(forward, "127.0.0.1")) as server:
+        yield RedisAccess(f"redis://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+
+
+async def test_a_key_is_revoked_after_a_failover_that_leaves_the_old_primary_as_a_replica(
+    raw, programs, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(announcing, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(redis_catalog, "POLL_SECONDS", 0.02)
+    with_key = Catalog(Stamp(1, 1), access=Access(True, {"hash": ApiKey("a", "s/ci")}))
+    revoked = Catalog(Stamp(1, 2), access=Access(True))
+    primary = raw
+    with redis_server(programs, tmp_path) as successor:
+        async with (
+            asyncio.timeout(10),
+            endpoint(lambda: primary) as access,
+            contextlib.aclosing(RedisCatalog(access)) as operators,
+            contextlib.aclosing(RedisCatalog(access)) as routers,
+            contextlib.aclosing(routers.follow("router")) as catalogs,
+        ):
+            announcer = announcing.Announcer(operators)
+            running = asyncio.create_task(announcer.run(Stamp, lambda is_behind: None))
+            await announcer.publish(with_key)
+            assert await anext(catalogs) == with_key
+            primary = successor
+            raw.replicaof("127.0.0.1", successor.port)
+            await announcer.publish(revoked)
+            assert await anext(catalogs) == revoked
+            running.cancel()

@@ -63,7 +63,7 @@ class SharedLimits:
         limiter = self._limiter
         news = json.dumps(limiter.take_unshared()), json.dumps(+limiter.running)
         asked = time.monotonic()
-        async with reaching():
+        async with reaching(self._redis):
             now, debts, others = await self._redis.eval(
                 _EXCHANGE, 2, DEBTS_KEY, RUNNING_KEY, self._router, *news, STALE_SECONDS
             )
