@@ -145,6 +145,10 @@ class DesiredState:
     overrides: Overrides = field(default_factory=dict)
     overrides_unknown: bool = False
     """The operator has yet to read them, so the agent keeps those that it has."""
+    lingering: tuple[RevisionId, ...] = ()
+    """Retired revisions that replies still run on. Any agent may have to finish one of those."""
+    shelved: tuple[str, ...] = ()
+    """The digests of Adapters that have left and may return. Their files stay in free room."""
 
 
 @dataclass(frozen=True)
@@ -466,6 +470,8 @@ class Gauges:
     """It is finishing its requests, and wants no more."""
     in_use: tuple[str, ...] = ()
     """The adapters that running requests are using."""
+    retired_in_use: tuple[RevisionId, ...] = ()
+    """The revisions that requests hold, though the desired state no longer lists them."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,15 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from lorakeet_core.block_keys import RevisionId
-from lorakeet_core.errors import StaleOrder, Unavailable, WaitedTooLong
+from lorakeet_core.errors import SetupError, StaleOrder, Unavailable, WaitedTooLong
 from lorakeet_core.load import Progress
-from lorakeet_core.state_files import load_state, save_state
+from lorakeet_core.state_files import load_state, write_state
 from lorakeet_core.tasks import TaskSet
 from lorakeet_core.wire import (
     DEFAULT_MAX_WAIT_SECONDS,
     Credentials,
     DesiredChange,
     DesiredState,
+    KnownRevision,
     Overrides,
     Sampling,
 )
@@ -38,6 +40,8 @@ FORGIVING_TICKS = 300
 # Going through every revision takes the model's time, so it is rare unless something has changed.
 SWEEP_TICKS = 30
 
+log = logging.getLogger(__name__)
+
 
 class Keeper:
     def __init__(
@@ -57,6 +61,7 @@ class Keeper:
         self._tokenizers, self._access = tokenizers, access
         self._state_file = state_file
         self._desired: DesiredState | None = None
+        self._listed: set[RevisionId] = set()
         self._held: list[RevisionId] = []
         self._storing = TaskSet(self._store)
         self._warming = TaskSet(self._warm)
@@ -69,7 +74,7 @@ class Keeper:
         self._saving = asyncio.Lock()
         supply.store.protected = self._protected_digests
         supply.store.history = self.reserves.history_by_age
-        if saved := load_state(state_file, DesiredState):
+        if saved := _load_orders(state_file):
             self._adopt(saved)
 
     @property
@@ -77,6 +82,10 @@ class Keeper:
         """None if no operator has told it any, not even in the orders on disk."""
         desired = self._desired
         return desired.overrides if desired and not desired.overrides_unknown else None
+
+    @property
+    def retired_in_use(self) -> tuple[RevisionId, ...]:
+        return tuple(revision for revision in self._pool.leased if revision not in self._listed)
 
     async def apply(self, desired: DesiredState) -> None:
         if self._desired and desired.stamp < self._desired.stamp:
@@ -89,7 +98,7 @@ class Keeper:
             assert self._desired
             # Credentials stay in memory, and a source is not read without them.
             lasting = replace(self._desired, credentials=Credentials(), resolve=())
-            await asyncio.to_thread(save_state, self._state_file, lasting)
+            await asyncio.to_thread(_save_orders, self._state_file, lasting)
 
     async def apply_change(self, change: DesiredChange) -> None:
         if self.orders is None or self.orders.stamp != change.base:
@@ -128,10 +137,7 @@ class Keeper:
             if not self._is_sweep_due and tick % SWEEP_TICKS:
                 continue
             self._is_sweep_due = False
-            known = {revision.digest for revision in self._pool.known}
-            # Not only our own share: a copy here may be the last one.
-            history = {digest for each in self._pool.known.values() for digest in each.history}
-            self._supply.keep_only(known | self.resolver.digests, history)
+            self._erase_unwanted()
             self.reserves.refresh()
             self._tokenizers.keep_up(revision.digest for revision in self._held)
             self._store_what_is_missing()
@@ -143,13 +149,27 @@ class Keeper:
         self.reserves.follow(())
         self._tokenizers.close()
 
+    def _erase_unwanted(self) -> None:
+        if self.orders is None:
+            return  # The orders on disk may lack the newest revisions, if they could not be saved.
+        known = {revision.digest for revision in self._pool.known}
+        # Not only our own share: a copy here may be the last one.
+        history = {digest for each in self._pool.known.values() for digest in each.history}
+        self._supply.keep_only(known | self.resolver.digests, history.union(self.orders.shelved))
+
     def _adopt(self, desired: DesiredState) -> None:
         self._desired = desired
+        self._listed = {known.id for known in desired.revisions}
+        # One that this process never knew has no source, and comes from a peer or the archive.
+        lingering = [
+            self._pool.known.get(revision) or KnownRevision(revision, uri="")
+            for revision in desired.lingering
+        ]
         held = [known.id for known in desired.revisions if self._name in known.holders]
         self._supply.fetcher.peers = desired.peers
         self._access.update(desired.sources, desired.credentials)
         self._pool.forget_warmed(but=desired.warm)
-        self._pool.desire(desired.revisions, desired.pin)
+        self._pool.desire((*lingering, *desired.revisions), desired.pin)
         self._held = [r for r in (*desired.pin, *held) if r in self._pool.known]
         self.resolver.follow(desired.resolve)
         self.reserves.follow(desired.revisions)
@@ -161,7 +181,8 @@ class Keeper:
         self._storing.want(r for r in self._held if not self._pool.is_stored(r))
 
     def _protected_digests(self) -> set[str]:
-        needed = {revision.digest for revision in (*self._held, *self._pool.leased)}
+        lingering = self._desired.lingering if self._desired else ()
+        needed = {revision.digest for revision in (*self._held, *self._pool.leased, *lingering)}
         return needed | self.resolver.digests | set(self._supply.busy_digests)
 
     async def _store(self, revision: RevisionId) -> None:
@@ -185,3 +206,20 @@ class Keeper:
                 async with self._pool.lease(ticket, DEFAULT_MAX_WAIT_SECONDS):
                     return self._pool.note_warmed(revision)
             await asyncio.sleep(5 * TICK_SECONDS)
+
+
+def _load_orders(path: Path) -> DesiredState | None:
+    """The operator sends them again, so a file that cannot be read stops nothing."""
+    try:
+        return load_state(path, DesiredState)
+    except SetupError:
+        log.warning("%s cannot be read, so this agent waits for the operator's orders", path)
+        return None
+
+
+def _save_orders(path: Path, orders: DesiredState) -> None:
+    """A full disk must not stop the agent, so a failure is only logged."""
+    try:
+        write_state(path, orders)
+    except OSError as error:
+        log.warning("cannot save %s: %s", path, error.strerror)

@@ -1,6 +1,7 @@
 """An agent in a cluster: changes to its orders, readiness, draining and confined sources."""
 
 import asyncio
+import os
 import shutil
 from dataclasses import replace
 from unittest import mock
@@ -157,3 +158,45 @@ async def test_a_source_is_confined_when_it_is_read_again_too(start, known, tmp_
         await one.desire(replace(known["a"], prefixes=((tmp_path / "own").as_uri(),)))
         with pytest.raises(Unavailable, match="may not read"):
             await one.generate(known["a"])
+
+
+async def test_an_agent_whose_saved_orders_are_cut_short_starts_empty_and_keeps_its_files(
+    start, known, tmp_path
+):
+    a = replace(known["a"], holders=("one",))
+    async with start() as one:
+        await one.desire(a)
+        reply = await one.generate(a)
+    shutil.rmtree(tmp_path / "sources")
+    os.truncate(tmp_path / "one/desired.json", 40)
+    async with start() as one:
+        assert not one.agent.pool.known
+        await one.desire(a)
+        assert await one.generate(a) == reply
+
+
+async def test_saved_orders_that_are_out_of_date_erase_nothing(start, known, tmp_path):
+    a, b = (replace(known[name], holders=("one",)) for name in "ab")
+    async with start() as one:
+        await one.desire(a)
+        (tmp_path / "one/desired.draft").symlink_to("/dev/full")
+        await one.desire(a, b)
+        await until(lambda: b.id.digest in one.agent.store)
+    async with start() as one:
+        await until(lambda: one.state.holding(a.id).level == "ram")
+        await asyncio.sleep(0.1)
+        assert b.id.digest in one.agent.store
+
+
+async def test_shelved_files_stay_but_do_not_answer(start, known):
+    a = replace(known["a"], holders=("one",))
+    async with start() as one:
+        pool = one.agent.pool
+        pool._limits = replace(pool._limits, retired_grace=0)
+        await one.desire(a)
+        await one.generate(a)
+        await one.desire(shelved=(a.id.digest,))
+        await until(lambda: not pool.known and a.id.digest not in pool.supply.ram)
+        assert a.id.digest in one.agent.store
+        await one.desire()
+        await until(lambda: a.id.digest not in one.agent.store)

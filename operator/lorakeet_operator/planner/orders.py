@@ -44,6 +44,7 @@ class PoolOrders:
                 self._order_reads(name, record)
         self._keep_stopgaps(records)
         revisions = tuple(self._known)
+        lingering = self._lingering()
         return {
             address: DesiredState(
                 revisions=revisions,
@@ -54,9 +55,14 @@ class PoolOrders:
                 released=state.gauges.leaving and address.name not in self._needed,
                 sources=self._keyring.policy,
                 credentials=self._keyring.of(address.name),
+                lingering=lingering,
             )
             for address, state in self._members.items()
         }
+
+    def _lingering(self) -> tuple[RevisionId, ...]:
+        in_use = {r for state in self._agents.values() for r in state.gauges.retired_in_use}
+        return tuple(sorted(in_use, key=lambda revision: (revision.name, revision.digest)))
 
     def _list(self, name: str, record: Record, here: list[Revision]) -> None:
         rules, placement = self._rules_of(name), record.placement(here[0])
