@@ -6,6 +6,8 @@ import resource
 import signal
 import socket
 import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from lorakeet_core.errors import LorakeetError
@@ -53,4 +55,7 @@ if __name__ == "__main__":
     wanted = int(sys.argv[1])
     resource.setrlimit(resource.RLIMIT_AS, (wanted if most < 0 else min(wanted, most), most))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # If memory runs out all the same, Linux should kill us, and not the service.
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
     _serve(socket.socket(fileno=0))

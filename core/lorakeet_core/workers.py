@@ -1,6 +1,7 @@
 """Runs what tenants wrote in a child process, with limits on its CPU time and its memory."""
 
 import asyncio
+import functools
 import os
 import pickle
 import signal
@@ -9,8 +10,9 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from lorakeet_core import worker_main
 from lorakeet_core.errors import OverLimit, Unavailable
@@ -22,13 +24,16 @@ START_CPU_SECONDS = 120.0
 _WAIT_FACTOR, _WAIT_SECONDS = 10, 30
 _KEPT_VARIABLES = ("PYTHON", "LD_", "LANG", "LC_", "TZ", "HOME")
 
+T = TypeVar("T")
+
 
 class Worker:
     """Holds `service(*arguments)`. The process starts when needed, and ends with this object."""
 
     def __init__(self, service: type, *arguments: object, memory: int) -> None:
         self._start = START_CPU_SECONDS, service, arguments
-        self._memory = memory
+        self.memory = memory
+        """The most that the next process may take."""
         self._child: _Child | None = None
         self._calls = OneAtATime()
 
@@ -49,26 +54,41 @@ class Worker:
                 break
             except _Ended as ended:
                 self._child, (code,) = None, ended.args
-            if code == -signal.SIGPROF:
-                raise OverLimit(f"is still running after {cpu_seconds:.0f} s")
-            if not is_new:
-                continue  # It may have died while idle, or of memory that earlier calls kept.
-            if code in (worker_main.OUT_OF_MEMORY, -signal.SIGABRT):
-                raise OverLimit(f"grows past {format_size(self._memory)} of memory")
-            if code == -signal.SIGSEGV:
-                raise OverLimit("overflows the stack")
-            raise Unavailable(f"a worker process ended, with status {code}")
+            # An old one may have died while idle, or of memory that earlier calls kept.
+            if is_new or code == -signal.SIGPROF:
+                raise _cause_of_death(code, cpu_seconds, self.memory)
         if failure:
             raise failure
         return result
 
     async def _exchange(self, cpu_seconds: float, *call: object) -> tuple[Any, Exception | None]:
         if self._child is None:
-            child = _Child(self._memory)
+            child = _Child(self.memory)
             if failure := (await child.exchange(*self._start))[1]:
                 raise Unavailable(f"a worker process could not set itself up: {failure}")
             self._child = child
         return await self._child.exchange(cpu_seconds, *call)
+
+
+def run_apart(function: Callable[..., T], *arguments: object, memory: int, cpu_seconds: float) -> T:
+    """As `Worker.call`, for a thread that may block. The process ends with the call."""
+
+    async def call() -> T:
+        worker = Worker(functools.partial, function, memory=memory)
+        result: T = await worker.call("__call__", *arguments, cpu_seconds=cpu_seconds)
+        return result
+
+    return asyncio.run(call())
+
+
+def _cause_of_death(code: int, cpu_seconds: float, memory: int) -> OverLimit | Unavailable:
+    if code == -signal.SIGPROF:
+        return OverLimit(f"is still running after {cpu_seconds:.0f} s")
+    if code in (worker_main.OUT_OF_MEMORY, -signal.SIGABRT):
+        return OverLimit(f"grows past {format_size(memory)} of memory")
+    if code == -signal.SIGSEGV:
+        return OverLimit("overflows the stack")
+    return Unavailable(f"a worker process ended, with status {code}")
 
 
 class _Ended(Exception):

@@ -1,5 +1,6 @@
 """Checks a source as an agent and the operator would, with no base weights."""
 
+import asyncio
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,7 +62,7 @@ async def check_source(
                     await source.copy(await source.look(), copy)
                 draft = copy.folder
                 report.digest, report.size = revision_digest(draft), folder_size(draft)
-                vocab_size = _check_weights(report, draft, model_dir, pool)
+                vocab_size = await asyncio.to_thread(_check_weights, report, draft, model_dir, pool)
                 report.differences, fault = [], None
                 if tokenizer_files(draft):
                     base = read_base_tokenizer(model_dir, pool.chat_template)

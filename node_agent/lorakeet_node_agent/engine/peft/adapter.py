@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lorakeet_core.errors import AdapterRefused
 from lorakeet_node_agent.engine.model_config import (
     EMBEDDING,
     FUSED_PROJECTIONS,
@@ -48,6 +49,7 @@ def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtyp
     config = read_peft_config(folder)
     tensors = Tensors(read_tensors(folder), dtype)
     selection = select(config, model, max_rank, tensors.spellings)
+    _refuse_whole_model(tensors, model)
     vocab_size = read_vocab_size(tensors, selection, model)
     shapes = {
         layer_path(layer, module): shape
@@ -60,10 +62,6 @@ def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtyp
         path: _read_lora(tensors, config, path, rank, scale, *shapes[path])
         for path, (rank, scale) in selection.adapted.items()
     }
-    for path, lora in loras.items():
-        a, b = (tensors.peaks[_key(path, half)] for half in "AB")
-        if not b * abs(factor := lora.scale * max(a, 1)) <= torch.finfo(dtype).max:
-            refuse_unless_finite(f"the update to {path}", lora.b, dtype, factor)
     if selection.tied and EMBEDDING in loras and HEAD in loras:
         for ours, theirs in (
             (loras[HEAD].a, loras[EMBEDDING].b),
@@ -79,7 +77,23 @@ def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtyp
         _read_biases(tensors, selection, model),
     )
     tensors.refuse_leftovers()
+    tensors.check_values()
+    for path, lora in loras.items():
+        a, b = (tensors.peaks[_key(path, half)] for half in "AB")
+        if not b * abs(factor := lora.scale * max(a, 1)) <= torch.finfo(dtype).max:
+            refuse_unless_finite(f"the update to {path}", lora.b, dtype, factor)
     return adapter
+
+
+def _refuse_whole_model(tensors: Tensors, model: ModelShapes) -> None:
+    """It is a common slip, and would otherwise be reported as some tensor that is missing."""
+    paths = [layer_path(0, module) for module in model.projection_shapes]
+    if all(f"{path}.weight" in tensors or f"{path}.base_layer.weight" in tensors for path in paths):
+        raise AdapterRefused(
+            "UnusedTensor",
+            f"its weights file holds a whole model, with the base weights of {paths[0]}: "
+            "save only the adapter, with PEFT's save_pretrained",
+        )
 
 
 def _read_lora(

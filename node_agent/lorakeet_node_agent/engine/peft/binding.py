@@ -15,6 +15,7 @@ from lorakeet_node_agent.engine.model_config import (
     layer_path,
 )
 from lorakeet_node_agent.engine.peft.adapter import Lora, PeftAdapter
+from lorakeet_node_agent.engine.peft.table_rows import TableRows
 from lorakeet_node_agent.engine.peft.tables import Table
 from lorakeet_node_agent.engine.peft.tensors import refuse_unless_finite
 
@@ -32,8 +33,9 @@ def bind(adapter: PeftAdapter, base: Llama) -> LoraWeights:
         for layer in range(model.layers):
             for fused in FUSED_PROJECTIONS:
                 _bind_projection(adapter, base, layer, fused, extras)
-    for path, table in adapter.tables.items():
-        _bind_table(path, table, adapter.loras.get(path), base, extras)
+    # The base model's head may have to be unpacked, so it comes while the least is held.
+    for path in (HEAD, EMBEDDING):
+        _bind_table(path, adapter.tables[path], adapter.loras.get(path), base, extras)
     for path, factors in (*extras.gains.items(), *extras.offsets.items()):
         refuse_unless_finite(f"DoRA's factor or the bias of {path}", factors, dtype)
     is_plain = not extras.nbytes and adapter.vocab_size == model.vocab_size
@@ -93,37 +95,15 @@ def _bind_table(path: str, table: Table, lora: Lora | None, base: Llama, extras:
         extras.expand[path] = _copy(_scaled(lora), dtype)
     if lora and lora.bias is not None:
         extras.offsets[path] = (lora.bias.float() * lora.scale).to(dtype)
-    if table.matrix is not None or (lora and lora.magnitude is not None):
-        original = (base.head.dense_weight() if path == HEAD else base.dense_embedding()).cpu()
-        matrix = _whole_matrix(table, original, extras.vocab_size)
-        _keep_changed_rows(path, matrix, original, extras)
-        if lora and lora.magnitude is not None:
-            gain = _dora_gain(matrix.T if path == EMBEDDING else matrix, lora)
-            extras.gains[path] = (gain - 1).to(dtype)
-    elif table.token_ids and table.token_rows is not None:
-        extras.token_ids[path], order = torch.tensor(table.token_ids).sort()
-        extras.token_rows[path] = table.token_rows[order].to(dtype)
-
-
-def _whole_matrix(table: Table, original: Tensor, vocab_size: int) -> Tensor:
-    matrix = original.new_empty((vocab_size, original.shape[1]))
-    known = (original if table.matrix is None else table.matrix)[:vocab_size]
-    matrix[: len(known)] = known
-    if table.token_rows is not None:
-        matrix[list(table.token_ids)] = table.token_rows.to(matrix.dtype)
-    return matrix
-
-
-def _keep_changed_rows(path: str, matrix: Tensor, original: Tensor, extras: Extras) -> None:
-    """PEFT saves whole matrices that training never touched."""
-    shared = min(len(matrix), len(original))
-    differs = torch.ones(len(matrix), dtype=torch.bool)
-    differs[:shared] = (matrix[:shared] != original[:shared]).any(1)
-    if len(ids := differs.nonzero()[:, 0]):
-        rows = matrix if len(ids) == len(matrix) else matrix[ids]
-        tied = extras.token_rows.get(EMBEDDING)
+    uses_dora = lora is not None and lora.magnitude is not None
+    if table.matrix is None and not table.token_ids and not uses_dora:
+        return
+    rows = TableRows(path, table, base, extras.vocab_size)
+    if len(ids := rows.changed()):
         extras.token_ids[path] = ids
-        extras.token_rows[path] = tied if tied is not None and torch.equal(tied, rows) else rows
+        extras.token_rows[path] = rows.copy(ids, extras.token_rows.get(HEAD))
+    if lora and uses_dora:
+        extras.gains[path] = (rows.dora_gain(lora) - 1).to(dtype)
 
 
 def _dora_gain(weight: Tensor, lora: Lora) -> Tensor:

@@ -10,6 +10,7 @@ from lorakeet_core.errors import AdapterRefused, quoted
 from lorakeet_core.user_files import read_json_object
 from lorakeet_node_agent.engine.model_config import EMBEDDING
 
+MAX_CONFIG_BYTES = 2 * 1024**2
 MAX_NAMES = 4096
 MAX_BASE_MODEL_CHARACTERS = 1024
 
@@ -74,7 +75,7 @@ class PeftConfig:
     alpha_pattern: dict[str, float]
     targets: Names
     excluded: Names
-    layers: tuple[int, ...]
+    layers: frozenset[int]
     layers_patterns: tuple[str, ...]
     saved_modules: tuple[str, ...]
     trainable_tokens: dict[str, tuple[int, ...]]
@@ -87,7 +88,7 @@ class PeftConfig:
 
 def read_peft_config(folder: Path) -> PeftConfig:
     try:
-        raw = read_json_object(folder / ADAPTER_CONFIG)
+        raw = read_json_object(folder / ADAPTER_CONFIG, MAX_CONFIG_BYTES)
     except ValueError as error:
         raise AdapterRefused("InvalidConfig", str(error)) from None
     if "peft_type" not in raw:
@@ -106,7 +107,7 @@ def read_peft_config(folder: Path) -> PeftConfig:
         # PEFT's default, for every family that we run.
         targets=_names("target_modules", raw, default=["q_proj", "v_proj"]),
         excluded=_names("exclude_modules", raw, default=[]),
-        layers=_indices("layers_to_transform", _listed(raw.get("layers_to_transform"))),
+        layers=frozenset(_indices("layers_to_transform", _listed(raw.get("layers_to_transform")))),
         layers_patterns=_texts("layers_pattern", _listed(raw.get("layers_pattern") or None)),
         saved_modules=_texts("modules_to_save", raw.get("modules_to_save") or []),
         trainable_tokens=_mapping(

@@ -4,13 +4,17 @@ import functools
 import json
 import subprocess
 import sys
+from collections.abc import Iterator
 
 from lorakeet_core.errors import AdapterRefused, quoted
 
 CPU_SECONDS = 2
-MEMORY_BYTES = 512 * 1024**2
+MEMORY_BYTES = 128 * 1024**2
+# Longer questions are not cached, or the cache could hold hundreds of megabytes.
+_CACHED_CHARACTERS = 256 * 1024
 
 # With Python's own `re`, as in PEFT. A line for each pattern shows which one it was on.
+# It has a bit for each path, so that the answer is small whatever matches.
 _MATCHER = f"""
 import json, re, resource, signal, sys
 resource.setrlimit(resource.RLIMIT_AS, ({MEMORY_BYTES}, resource.getrlimit(resource.RLIMIT_AS)[1]))
@@ -18,36 +22,41 @@ signal.setitimer(signal.ITIMER_PROF, {CPU_SECONDS})
 patterns, paths = json.load(sys.stdin)
 for pattern in patterns:
     try:
-        found = list(filter(re.compile(pattern).fullmatch, paths))
+        matches = map(re.compile(pattern).fullmatch, paths)
+        found = sum(1 << index for index, match in enumerate(matches) if match)
     except Exception as error:
-        found = getattr(error, "msg", type(error).__name__)
+        found = getattr(error, "msg", type(error).__name__)[:100]
     print(json.dumps(found), flush=True)
 """
 
 
-def match_paths(option: str, patterns: dict[str, str], paths: tuple[str, ...]) -> list[list[str]]:
+def match_paths(
+    option: str, patterns: dict[str, str], paths: tuple[str, ...]
+) -> Iterator[list[str]]:
     """The paths that each matches. `patterns` maps what the user wrote to a whole expression."""
     if not patterns:
-        return []
+        return iter(())
+    question = json.dumps([list(patterns.values()), paths])
+    match = _cached_match if len(question) <= _CACHED_CHARACTERS else _match
     try:
-        return _match(tuple(patterns.values()), paths)
+        masks = match(question, len(patterns))
     except _BadPattern as error:
         index, fault = error.args
         pattern = quoted(list(patterns)[index])
         raise AdapterRefused(
             "InvalidConfig", f"the pattern {pattern} in {option} {fault}: list the modules by name"
         ) from None
+    return ([path for index, path in enumerate(paths) if mask >> index & 1] for mask in masks)
 
 
 class _BadPattern(Exception):
     pass
 
 
-@functools.lru_cache(maxsize=64)
-def _match(patterns: tuple[str, ...], paths: tuple[str, ...]) -> list[list[str]]:
+def _match(question: str, count: int) -> list[int]:
     child = subprocess.run(
         [sys.executable, "-I", "-S", "-c", _MATCHER],
-        input=json.dumps([patterns, paths]),
+        input=question,
         capture_output=True,
         text=True,
         check=False,
@@ -55,7 +64,10 @@ def _match(patterns: tuple[str, ...], paths: tuple[str, ...]) -> list[list[str]]
     results = [json.loads(line) for line in child.stdout.split("\n")[:-1]]
     for index, found in enumerate(results):
         if isinstance(found, str):
-            raise _BadPattern(index, f"is not a regular expression ({found[:100]})")
-    if len(results) < len(patterns):
+            raise _BadPattern(index, f"is not a regular expression ({found})")
+    if len(results) < count:
         raise _BadPattern(len(results), f"is still matching after {CPU_SECONDS} s")
     return results
+
+
+_cached_match = functools.lru_cache(maxsize=64)(_match)

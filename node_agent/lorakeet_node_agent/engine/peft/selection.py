@@ -1,7 +1,7 @@
 """Which modules a config selects, and the rank and scale of each, by PEFT's rules."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -82,20 +82,22 @@ class _Modules:
 
     def named(self, option: str, names: Names) -> set[str]:
         if isinstance(names, str):
-            return self.matching(option, {names: names})[0] if names else set()
+            return next(self.matching(option, {names: names})) if names else set()
         ends = tuple(f".{name}" for name in names)
         return {path for name, path in self._by_name.items() if f".{name}".endswith(ends)}
 
     def exactly(self, names: Iterable[str]) -> set[str]:
         return {self._by_name[name] for name in names if name in self._by_name}
 
-    def matching(self, option: str, patterns: dict[str, str]) -> list[set[str]]:
-        return list(map(self.exactly, match_paths(option, patterns, tuple(self._by_name))))
+    def matching(self, option: str, patterns: dict[str, str]) -> Iterator[set[str]]:
+        return map(self.exactly, match_paths(option, patterns, tuple(self._by_name)))
 
     def first_matches(self, option: str, values: Mapping[str, T]) -> dict[str, T]:
         matches = self.matching(option, {key: rf"(.*\.)?({key})" for key in values})
-        in_order = list(zip(matches, values.values(), strict=True))
-        return {path: value for paths, value in reversed(in_order) for path in paths}
+        first: dict[str, T] = {}
+        for paths, value in zip(matches, values.values(), strict=True):
+            first |= dict.fromkeys(paths - first.keys(), value)
+        return first
 
 
 def _targets(config: PeftConfig, modules: _Modules, layer_of: Mapping[str, int]) -> set[str]:
@@ -106,7 +108,9 @@ def _targets(config: PeftConfig, modules: _Modules, layer_of: Mapping[str, int])
         return targets
     if config.layers_patterns:
         patterns = {name: rf"(?:.*\.)?{name}\.\d+\..*" for name in config.layers_patterns}
-        targets &= set().union(*modules.matching("layers_pattern", patterns))
+        targets &= {
+            path for paths in modules.matching("layers_pattern", patterns) for path in paths
+        }
     # The choice of layers does not apply to a whole path.
     in_layers = {path for path in targets if layer_of.get(path) in config.layers}
     return in_layers | modules.exactly(config.targets)

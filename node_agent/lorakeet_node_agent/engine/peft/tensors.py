@@ -1,5 +1,9 @@
-"""An adapter's tensors under the base model's names. Each is taken once, or is a refusal."""
+"""An adapter's tensors under the base model's names. Each is taken once, or is a refusal.
 
+Taking one looks only at its name, shape and type. No value is read until `check_values`.
+"""
+
+import math
 import re
 from collections.abc import Mapping
 
@@ -10,6 +14,8 @@ from lorakeet_core.errors import AdapterRefused, quoted
 from lorakeet_node_agent.engine.model_config import HEAD
 
 OTHER_BASE = "Was it trained on another base model?"
+# Whatever goes through a large tensor does so in pieces, since each step may copy its input.
+PIECE_ELEMENTS = 2**20
 
 _FILE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 # From torch.compile, FSDP and activation checkpointing, at any depth.
@@ -27,8 +33,10 @@ class Tensors:
         self.spellings: dict[str, str] = {}
         """The path by which the trainer knew each module, if by another."""
         self.peaks: dict[str, float] = {}
-        """The largest magnitude in each that has been taken."""
+        """The largest magnitude in each, once the values are checked."""
         self._dtype = dtype
+        self._taken: dict[str, Tensor] = {}
+        self._copies: list[tuple[str, Tensor, str, Tensor]] = []
         self._paths: dict[str, str] = {}
         self._unread: dict[str, tuple[str, Tensor]] = {}
         for written, tensor in saved.items():
@@ -65,7 +73,7 @@ class Tensors:
             raise AdapterRefused(
                 "InvalidWeights", f"{key} is {tensor.dtype}: save it in fp32, fp16 or bf16"
             )
-        self.peaks[key] = refuse_unless_finite(key, tensor, self._dtype)
+        self._taken[key] = tensor
         return tensor
 
     def take_any(self, keys: list[str], *shape: int) -> Tensor | None:
@@ -81,14 +89,24 @@ class Tensors:
         found = self.take_any(keys, *shape)
         return self.take(keys[0], *shape) if found is None else found
 
-    @staticmethod
-    def expect_copy(key: str, tensor: Tensor, original_key: str, original: Tensor) -> None:
-        if tensor is not original and not torch.equal(tensor, original.to(tensor.dtype)):
-            raise AdapterRefused(
-                "UnusedTensor",
-                f"{key} differs from {original_key}, and PEFT keeps only one of the two. To train "
-                "a tied embedding and head apart, use modules_to_save without ensure_weight_tying",
-            )
+    def expect_copy(self, key: str, tensor: Tensor, original_key: str, original: Tensor) -> None:
+        if tensor is not original:
+            self._copies.append((key, tensor, original_key, original))
+
+    def check_values(self) -> None:
+        for key, tensor in self._taken.items():
+            self.peaks[key] = refuse_unless_finite(key, tensor, self._dtype)
+        for key, tensor, original_key, original in self._copies:
+            pairs = zip(pieces(tensor), pieces(original), strict=True)
+            if tensor.shape != original.shape or not all(
+                torch.equal(ours, theirs.to(ours.dtype)) for ours, theirs in pairs
+            ):
+                raise AdapterRefused(
+                    "UnusedTensor",
+                    f"{key} differs from {original_key}, and PEFT keeps only one of the two. To "
+                    "train a tied embedding and head apart, use modules_to_save without "
+                    "ensure_weight_tying",
+                )
 
     def refuse_unless_in(self, paths: set[str]) -> None:
         """Before anything is found missing, since a stray key says more."""
@@ -107,12 +125,23 @@ class Tensors:
             )
 
 
+def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Runs of whole rows."""
+    if tensor.numel() <= PIECE_ELEMENTS:
+        return (tensor,)
+    return tuple(tensor.split(max(PIECE_ELEMENTS // tensor[0].numel(), 1)))
+
+
 def refuse_unless_finite(name: str, tensor: Tensor, dtype: torch.dtype, scale: float = 1) -> float:
     """Returns its largest magnitude."""
-    low, high = map(float, tensor.aminmax()) if tensor.numel() else (0.0, 0.0)
-    if not (peak := max(-low, high)) * abs(scale) <= torch.finfo(dtype).max:
-        fault = f"overflows {dtype}" if tensor.isfinite().all() else "holds NaN or infinity"
-        raise AdapterRefused("InvalidWeights", f"{name} {fault}: use an earlier checkpoint")
+    peak = 0.0
+    for piece in pieces(tensor) if tensor.numel() else ():
+        low, high = map(float, piece.aminmax())
+        is_finite = math.isfinite(low) and math.isfinite(high)
+        peak = max(peak, -low, high)
+        if not (is_finite and peak * abs(scale) <= torch.finfo(dtype).max):
+            fault = f"overflows {dtype}" if is_finite else "holds NaN or infinity"
+            raise AdapterRefused("InvalidWeights", f"{name} {fault}: use an earlier checkpoint")
     return peak
 
 
