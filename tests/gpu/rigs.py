@@ -91,7 +91,7 @@ def spoil(slots, which):
 
 def sequence_of(tokens, slot, free_blocks):
     sequence = Sequence(EngineRequest("", tokens, Sampling(1), b"", slot))
-    sequence.blocks = [free_blocks.pop() for _ in range(blocks_for(len(tokens)))]
+    sequence.blocks.extend(free_blocks.pop() for _ in range(blocks_for(len(tokens))))
     return sequence
 
 

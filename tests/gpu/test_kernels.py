@@ -81,7 +81,7 @@ def test_a_block_beyond_two_billion_elements():
     hidden, chunks = rig.step([(None, 5, 6)])
     blocks = far_copy(rig.blocks, 2**31 // rig.blocks.numel() + 2)
     expected = rig.layers.run(hidden.clone(), chunks)
-    chunks[0].sequence.blocks = [len(blocks) - 1]
+    chunks[0].sequence.blocks[0] = len(blocks) - 1
     assert torch.equal(TritonLayers(rig.model, blocks, rig.slots).run(hidden, chunks), expected)
 
 

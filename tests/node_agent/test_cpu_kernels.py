@@ -58,7 +58,7 @@ def random_step(rng):
         sequence = Sequence(
             EngineRequest("", tokens, Sampling(1), b"", rng.choice([None, 0, 1, 2]))
         )
-        sequence.blocks = [free.pop() for _ in range(blocks_for(end))]
+        sequence.blocks.extend(free.pop() for _ in range(blocks_for(end)))
         chunks.append(Chunk(sequence, start, end))
     return sorted(chunks, key=row_order)
 

@@ -1,6 +1,7 @@
 """A step is launched before the last one's tokens are known, and no reply changes."""
 
 import random
+from array import array
 from queue import SimpleQueue
 from types import SimpleNamespace
 
@@ -144,11 +145,11 @@ def test_the_next_step_is_launched_before_the_last_is_reported():
 def test_a_copy_waits_only_for_the_running_steps_that_use_its_blocks():
     copier, waited = KvCopier(torch.zeros((8, 4))), []
     slab = copier.new_slab(1)
-    for number, blocks in enumerate(([0, 1], [1, 2], [2, 3])):
+    for number, blocks in enumerate(array("i", pair) for pair in ([0, 1], [1, 2], [2, 3])):
         event = SimpleNamespace(wait=lambda number=number: waited.append(number))
         chunk = SimpleNamespace(sequence=SimpleNamespace(blocks=blocks))
         copier.note_step(SimpleNamespace(chunks=[chunk], end=event))
-        blocks.clear()  # As when the sequence ends.
+        del blocks[:]  # As when the sequence ends.
     host = [SimpleNamespace(slab=slab, index=0)]
     for block, steps in {0: [], 1: [1], 2: [1, 2], 7: []}.items():
         copier.copy_out([block], host)

@@ -12,7 +12,7 @@ from lorakeet_node_agent import jobs
 from lorakeet_node_agent.engine.interface import EngineRequest
 from lorakeet_node_agent.engine.pipeline import Pipeline
 from lorakeet_node_agent.engine.scheduler import Scheduler
-from lorakeet_node_agent.engine.steering import Notes
+from lorakeet_node_agent.engine.steering import Notes, Steerer
 from lorakeet_node_agent.engine.step_timer import StepTimer
 from lorakeet_node_agent.engine.stopwatch import Stopwatch
 from lorakeet_node_agent.kv.cascade import Cascade
@@ -126,6 +126,7 @@ class PaperEngine:
         self.scheduler = Scheduler(self.cascade, step_tokens=32)
         stopwatch = Stopwatch(self.machine.now)
         self.pipeline = Pipeline(self, self.scheduler, StepTimer(), overlaps, stopwatch=stopwatch)
+        self.steerer = Steerer()
         self.timings = {}
         self.during_step = lambda: None
 
@@ -138,7 +139,7 @@ class PaperEngine:
 
         sampling = [chunk for chunk in chunks if chunk.samples]
         return SimpleNamespace(
-            chunks=chunks, sampling=sampling, wait=wait, seconds=1, notes=Notes()
+            chunks=chunks, sampling=sampling, wait=wait, seconds=1, notes=Notes(), logprobs=dict
         )
 
     def add(self, name, prompt, count=1):

@@ -33,10 +33,14 @@ class Extras:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors())
+        return sum(tensor.nbytes for tensor in self.tensors())
+
+    @property
+    def changes_head(self) -> bool:
+        return any(HEAD in group for group in self._groups().values())
 
     def to(self, device: torch.device) -> "Extras":
-        copies = {tensor: tensor.to(device) for tensor in self._tensors()}
+        copies = {tensor: tensor.to(device, non_blocking=True) for tensor in self.tensors()}
         moved = {
             name: {path: copies[tensor] for path, tensor in group.items()}
             for name, group in self._groups().items()
@@ -68,7 +72,7 @@ class Extras:
         self.adjust(HEAD, logits)
         return logits
 
-    def _tensors(self) -> set[Tensor]:
+    def tensors(self) -> set[Tensor]:
         """Each once: a tied embedding and head may share their rows."""
         return {tensor for group in self._groups().values() for tensor in group.values()}
 
@@ -94,10 +98,17 @@ def stretches(segments: Iterable[tuple[Extras | None, int]]) -> list[Stretch]:
 def split_logits(
     base_logits: Tensor, hidden: Tensor, changed: list[Stretch], linear: Product
 ) -> list[Tensor]:
-    """Each piece has its own vocabulary's width, so that a seeded draw is the same in any batch."""
-    pieces, row = [], 0
+    """Each piece has its own vocabulary's width, so that a seeded draw is the same in any batch.
+
+    Rows of the base model's width stay in `base_logits`, where they are sampled together.
+    """
+    pieces = []
+    row = 0
     for extras, rows in changed:
-        own = extras.logits(base_logits[rows], hidden[rows], linear)
-        pieces += [base_logits[row : rows.start], own]
-        row = rows.stop
+        if extras.vocab_size != base_logits.shape[1]:
+            own = extras.logits(base_logits[rows], hidden[rows], linear)
+            pieces += [base_logits[row : rows.start], own]
+            row = rows.stop
+        elif extras.changes_head:
+            base_logits[rows] = extras.logits(base_logits[rows], hidden[rows], linear)
     return [piece for piece in (*pieces, base_logits[row:]) if len(piece)]

@@ -17,7 +17,7 @@ from lorakeet_node_agent.engine.layers import Layers
 from lorakeet_node_agent.engine.model_config import ModelConfig
 from lorakeet_node_agent.engine.options import TorchOptions
 from lorakeet_node_agent.engine.sampler import Sampler, sample
-from lorakeet_node_agent.engine.self_check import check_kernels, check_sampler
+from lorakeet_node_agent.engine.self_check import check_kernels, check_noise, check_sampler
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +52,11 @@ def with_graphs(layers: Layers, max_seqs: int, max_model_len: int) -> Layers:
 def _for_gpu(config: ModelConfig, checkpoint: Checkpoint, options: TorchOptions) -> Kernels:
     require_tensor_cores(checkpoint.device)
     from lorakeet_node_agent.engine.gpu.layers import TritonLayers
+    from lorakeet_node_agent.engine.gpu.noise import add_noise
 
-    kernels = Kernels(TRITON, TritonLayers, takes_graphs=True)
+    check_noise(add_noise, checkpoint.device)
+    sampler = partial(sample, add_noise=add_noise)
+    kernels = Kernels(TRITON, TritonLayers, sample=sampler, takes_graphs=True)
     check_kernels(kernels, config, options.max_rank, checkpoint.dtype, checkpoint.device)
     return kernels
 

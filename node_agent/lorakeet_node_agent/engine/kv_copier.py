@@ -3,13 +3,15 @@
 import threading
 import weakref
 from collections.abc import Sequence
-from itertools import chain
 from typing import cast
 
+import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lorakeet_node_agent.engine.huge_pages import HugePages
+from lorakeet_node_agent.engine.pinning import pin, unpin
 from lorakeet_node_agent.engine.runner import Step
 from lorakeet_node_agent.engine.streams import Moment, wait_for_own_stream
 from lorakeet_node_agent.engine.threads import prepare_side_thread
@@ -18,8 +20,6 @@ from lorakeet_node_agent.kv.options import aligned
 
 
 class HostSlab:
-    """Mapped by us: torch's own pinned memory is rounded up to a power of two, and never freed."""
-
     def __init__(self, blocks: int, block_bytes: int, *, pinned: bool) -> None:
         self._stride, self._block_bytes = aligned(block_bytes), block_bytes
         self._memory = HugePages(blocks * self._stride)
@@ -37,9 +37,8 @@ class HostSlab:
             if not self._rows:
                 padded = self._memory.bytes.view(-1, self._stride)
                 self._rows = padded[:, : self._block_bytes].unbind()
-                # If the driver refuses, copies are slower and still right.
-                if self._pinned and _pin(self._memory.bytes):
-                    self._unpin = weakref.finalize(self, _unpin, self._memory.bytes)
+                if self._pinned and pin(self._memory.bytes):
+                    self._unpin = weakref.finalize(self, unpin, self._memory.bytes)
                     self._unpin.atexit = False
         return self._rows[index]
 
@@ -53,15 +52,15 @@ class KvCopier:
     def __init__(self, blocks: Tensor) -> None:
         self._blocks = blocks.flatten(1).view(torch.uint8)
         self.block_bytes = self._blocks.shape[1]
-        self._steps: tuple[tuple[Moment, list[list[int]]], ...] = ()
+        self._steps: tuple[tuple[Moment, NDArray[numpy.int32]], ...] = ()
 
     def prepare_thread(self) -> None:
         prepare_side_thread(self._blocks.device)
 
     def note_step(self, step: Step) -> None:
         """A GPU may yet use its blocks, though the books give them to others. Two run at most."""
-        tables = [chunk.sequence.blocks.copy() for chunk in step.chunks]
-        self._steps = (*self._steps[-1:], (step.end, tables))
+        tables = b"".join([chunk.sequence.blocks for chunk in step.chunks])
+        self._steps = (*self._steps[-1:], (step.end, numpy.frombuffer(tables, numpy.int32)))
 
     def new_slab(self, blocks: int) -> HostSlab:
         return HostSlab(blocks, self.block_bytes, pinned=self._blocks.is_cuda)
@@ -76,8 +75,10 @@ class KvCopier:
         self._copy(_rows(targets), _rows(sources))
 
     def _when_idle(self, blocks: Sequence[int]) -> list[Tensor]:
-        for end, tables in self._steps:
-            if not set(blocks).isdisjoint(chain.from_iterable(tables)):
+        is_copied = numpy.zeros(len(self._blocks), bool)
+        is_copied[list(blocks)] = True
+        for end, in_use in self._steps:
+            if is_copied[in_use].any():
                 end.wait()
         return [self._blocks[block] for block in blocks]
 
@@ -90,11 +91,3 @@ class KvCopier:
 
 def _rows(hosts: Sequence[HostBlock]) -> list[Tensor]:
     return [cast(HostSlab, host.slab).row(host.index) for host in hosts]
-
-
-def _pin(memory: Tensor) -> bool:
-    return int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)) == 0
-
-
-def _unpin(memory: Tensor) -> None:
-    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())

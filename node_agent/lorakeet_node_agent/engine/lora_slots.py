@@ -9,6 +9,9 @@ from torch import Tensor
 from lorakeet_node_agent.engine.extras import Extras, Stretch, stretches
 from lorakeet_node_agent.engine.lora_weights import LoraWeights
 from lorakeet_node_agent.engine.model_config import FUSED_PROJECTIONS, MODULES, ModelConfig
+from lorakeet_node_agent.engine.pinning import pin_while_alive
+from lorakeet_node_agent.engine.scheduler import Chunk
+from lorakeet_node_agent.engine.uploads import upload
 
 
 class Slots(ABC):
@@ -18,8 +21,17 @@ class Slots(ABC):
     @abstractmethod
     def load(self, slot: int, weights: LoraWeights) -> None: ...
 
-    def extras_of(self, segments: Iterable[tuple[int | None, int]]) -> list[Stretch]:
-        """From the slot and the number of rows of each sequence in turn."""
+    def extras_of(self, chunks: Iterable[Chunk]) -> list[Stretch]:
+        """Among the rows of the chunks' tokens."""
+        return self._stretches((chunk.sequence.request.slot, chunk.size) for chunk in chunks)
+
+    def extras_of_sampling(self, chunks: Iterable[Chunk]) -> list[Stretch]:
+        """Among the rows of the chunks' logits."""
+        return self._stretches((c.sequence.request.slot, 1) for c in chunks if c.samples)
+
+    def _stretches(self, segments: Iterable[tuple[int | None, int]]) -> list[Stretch]:
+        if not any(self.extras):
+            return []
         return stretches((None if s is None else self.extras[s], rows) for s, rows in segments)
 
 
@@ -56,15 +68,21 @@ class LoraSlots(Slots):
         """The same, for kernels."""
 
     def load(self, slot: int, weights: LoraWeights) -> None:
+        """On a GPU, the copies are only queued: keep `weights` until the stream has done them."""
+        device = self.rank_table.device
+        self.extras[slot] = None  # The old ones make room first.
+        if device.type == "cuda":
+            # They stay pinned while they are cached, so that only the first load pays for it.
+            pin_while_alive(weights, weights.tensors())
         ranks = {module: weights.rank_of(module) for module in MODULES}
         for fused, modules in FUSED_PROJECTIONS.items():
             row = 0
             for module in filter(ranks.get, modules):
                 rank = ranks[module]
-                self.shrink[fused][slot, :, row : row + rank].copy_(weights.shrink[module])
-                self.expand[module][slot, :, :rank].copy_(weights.expand[module])
+                shrink = self.shrink[fused][slot, :, row : row + rank]
+                shrink.copy_(weights.shrink[module], non_blocking=True)
+                self.expand[module][slot, :, :rank].copy_(weights.expand[module], non_blocking=True)
                 row += rank
         self.ranks[slot] = ranks
-        self.rank_table[slot].copy_(torch.tensor(list(ranks.values())))
-        self.extras[slot] = None  # The old ones make room first.
-        self.extras[slot] = weights.extras and weights.extras.to(self.rank_table.device)
+        self.rank_table[slot].copy_(upload(list(ranks.values()), device, torch.int32))
+        self.extras[slot] = weights.extras and weights.extras.to(device)

@@ -22,7 +22,10 @@ class LoraWeights:
     def rank_of(self, module: str) -> int:
         return self.shrink[module].shape[1] if module in self.shrink else 0
 
+    def tensors(self) -> list[Tensor]:
+        extras = self.extras.tensors() if self.extras else ()
+        return [*self.shrink.values(), *self.expand.values(), *extras]
+
     @property
     def nbytes(self) -> int:
-        plain = sum(tensor.nbytes for tensor in (*self.shrink.values(), *self.expand.values()))
-        return plain + (self.extras.nbytes if self.extras else 0)
+        return sum(tensor.nbytes for tensor in self.tensors())

@@ -7,17 +7,26 @@ No step waits for a grammar's mask. Without overlap, it is made during the forwa
 whose mask comes too late is run again. With overlap, a sequence sits out until it has its mask.
 """
 
+import logging
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from lorakeet_core.errors import RequestError
-from lorakeet_core.wire import Output
+from lorakeet_core.errors import RequestError, Unavailable
+from lorakeet_core.wire import Logprobs, Output
+from lorakeet_node_agent.engine.out_of_memory import is_out_of_memory
 from lorakeet_node_agent.engine.runner import Runner, Step
-from lorakeet_node_agent.engine.scheduler import Chunk, Scheduler
+from lorakeet_node_agent.engine.scheduler import Chunk, Scheduler, Sequence
 from lorakeet_node_agent.engine.step_timer import StepTimer
 from lorakeet_node_agent.engine.stopwatch import Stopwatch
+from lorakeet_node_agent.engine.streams import wait_for_own_stream
 
 _NOT_FINITE = RequestError("the model's logits are not finite: its weights overflow").failure
+_OUT_OF_MEMORY = Unavailable("the agent's device has run out of memory").failure
+_WARNING_SECONDS = 60.0
+
+log = logging.getLogger(__name__)
 
 Outputs = list[tuple[str, Output]]
 
@@ -31,6 +40,7 @@ class Pipeline:
     on_launch: Callable[[Step], None] = lambda _: None
     """With overlap, called before any of the step's blocks is offered or released."""
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    _warned_at: float = -math.inf
     _running: Step | None = None
 
     @property
@@ -43,9 +53,12 @@ class Pipeline:
         """With no chunks, it only ends the step that is running."""
         last, self._running = self._running, None
         self.stopwatch.note_schedule(self.scheduler, is_idle=last is None)
+        self.runner.steerer.forget_ended()
         if not chunks:
             return self._finish(last) if last else []
-        step = self.runner.launch(chunks, last)
+        if (step := self._launch(chunks, last)) is None:
+            outputs = self._finish(last) if last else []
+            return outputs + self._advance_in_halves(chunks)
         if not self.overlaps:
             self._commit(step)
             return self._finish(step)
@@ -57,29 +70,58 @@ class Pipeline:
         self._running = step
         return outputs
 
+    def _launch(self, chunks: list[Chunk], last: Step | None) -> Step | None:
+        """None if memory ran out."""
+        try:
+            return self.runner.launch(chunks, last)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        # What was launched may still write to blocks that are about to be given to others.
+        wait_for_own_stream(self.runner.model.device)
+        if time.monotonic() >= self._warned_at + _WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            log.warning("a step ran out of memory, and is split: lower kv.device.size or maxSeqs")
+        return None
+
+    def _advance_in_halves(self, chunks: list[Chunk]) -> Outputs:
+        """Only a request that has no room for a single token, alone, fails."""
+        chunks = [chunk for chunk in chunks if not chunk.sequence.has_ended]
+        if len(chunks) > 1:
+            # The prompts, which take most of the memory, come last.
+            middle = len(chunks) // 2
+            return self.advance(chunks[:middle]) + self.advance(chunks[middle:])
+        if not chunks:
+            return []
+        (chunk,) = chunks
+        if chunk.size > 1:
+            return self.advance([replace(chunk, end=chunk.start + chunk.size // 2)])
+        self.scheduler.remove(chunk.sequence.request.id)
+        return [(chunk.sequence.request.id, Output(failure=_OUT_OF_MEMORY))]
+
     def _commit(self, step: Step) -> None:
         for chunk in step.chunks:
-            sequence, is_late = chunk.sequence, chunk.sequence in step.notes.late
+            sequence = chunk.sequence
+            is_late = sequence in step.notes.late
             sequence.needs_mask = is_late or self.overlaps
             if not sequence.has_ended:
                 self.scheduler.commit(replace(chunk, end=chunk.end - 1) if is_late else chunk)
 
     def _finish(self, step: Step) -> Outputs:
         sampled = step.wait()
+        logprobs = step.logprobs()
         self.stopwatch.note_step(step.chunks)
         sizes = [chunk.size for chunk in step.chunks]
         self.timer.record(sum(sizes), sizes.count(1), step.seconds)
         return [
-            (chunk.sequence.request.id, self._extend(chunk, token, step))
+            (sequence.request.id, self._extend(sequence, token, logprobs.get(sequence)))
             for chunk, token in sampled
-            if not chunk.sequence.has_ended
+            if not (sequence := chunk.sequence).has_ended
         ]
 
-    def _extend(self, chunk: Chunk, token: int | None, step: Step) -> Output:
-        if token is not None:
-            output = self.scheduler.extend(chunk.sequence, token)
-            if scores := step.notes.scores.get(chunk.sequence):
-                output = replace(output, logprobs=(scores.read(),))
-            return self.stopwatch.stamp(chunk.sequence, output)
-        self.scheduler.remove(chunk.sequence.request.id)
-        return Output(failure=_NOT_FINITE)
+    def _extend(self, sequence: Sequence, token: int | None, logprobs: Logprobs | None) -> Output:
+        if token is None:
+            self.scheduler.remove(sequence.request.id)
+            return Output(failure=_NOT_FINITE)
+        output = self.scheduler.extend(sequence, token, (logprobs,) if logprobs else ())
+        return self.stopwatch.stamp(sequence, output) if sequence.timeline else output

@@ -1,17 +1,18 @@
 """Runs one scheduled step as one forward pass."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from lorakeet_node_agent.engine.layers import Layers, row_order
+from lorakeet_core.wire import Logprobs
+from lorakeet_node_agent.engine.layers import Layers, row_order, sampling_rows
 from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.lora_slots import Slots
 from lorakeet_node_agent.engine.sampler import NO_TOKEN, Sampler, sample
-from lorakeet_node_agent.engine.scheduler import Chunk
-from lorakeet_node_agent.engine.steering import Notes, steer
+from lorakeet_node_agent.engine.scheduler import Chunk, Sequence
+from lorakeet_node_agent.engine.steering import Notes, Steerer
 from lorakeet_node_agent.engine.streams import Moment
 from lorakeet_node_agent.engine.uploads import upload
 
@@ -34,9 +35,15 @@ class Step:
     def wait(self) -> list[tuple[Chunk, int | None]]:
         """The next token of each chunk that sampled, or None if its logits are not finite."""
         self.end.wait()
-        tokens = (None if token == NO_TOKEN else token for token in self._on_host.tolist())
-        pairs = zip(self.sampling, tokens, strict=True)
-        return [(chunk, token) for chunk, token in pairs if chunk.sequence not in self.notes.late]
+        return [
+            (chunk, None if token == NO_TOKEN else token)
+            for chunk, token in zip(self.sampling, self._on_host.tolist(), strict=True)
+            if chunk.sequence not in self.notes.late
+        ]
+
+    def logprobs(self) -> dict[Sequence, Logprobs]:
+        """Once it has been waited for."""
+        return dict(chain.from_iterable(each.read().items() for each in self.notes.logprobs))
 
     @property
     def seconds(self) -> float:
@@ -51,40 +58,59 @@ class Runner:
     slots: Slots
     layers: Layers
     sample: Sampler = sample
+    steerer: Steerer = field(default_factory=Steerer)
 
     @torch.inference_mode()
-    def launch(self, chunks: Sequence[Chunk], last: Step | None = None) -> Step:
-        """The tokens that `last` samples need not have reached the host."""
-        start, ordered = Moment(self.model.device), sorted(chunks, key=row_order)
-        sampling = [chunk for chunk in ordered if chunk.samples]
-        pieces = self.forward(self._tokens(ordered, last), ordered)
-        sampled, row = [torch.empty(0, dtype=torch.long, device=self.model.device)], 0
-        notes = Notes()
-        for logits in pieces:
-            sampled.append(steer(self.sample, logits, sampling[row : row + len(logits)], notes))
-            row += len(logits)
-        return Step(ordered, sampling, torch.cat(sampled), start, notes)
+    def launch(self, chunks: list[Chunk], last: Step | None = None) -> Step:
+        """The tokens that `last` samples need not have reached the host.
 
-    def forward(self, tokens: Tensor, chunks: Sequence[Chunk]) -> list[Tensor]:
+        If this fails, the same chunks can be launched again.
+        """
+        start = Moment(self.model.device)
+        ordered = sorted(chunks, key=row_order)
+        sampling = [chunk for chunk in ordered if chunk.samples]
+        tokens = self._tokens(ordered, last)
+        notes = Notes()
+        try:
+            sampled = self._sample(tokens, ordered, sampling, notes)
+            return Step(ordered, sampling, sampled, start, notes)
+        except Exception:
+            notes.return_masks()
+            raise
+
+    def forward(self, tokens: Tensor, chunks: list[Chunk]) -> list[Tensor]:
         """The logits of the chunks that sample."""
-        changed = self.slots.extras_of((c.sequence.request.slot, c.size) for c in chunks)
-        hidden = self.layers.run(self.model.embed(tokens, changed), chunks)
+        hidden = self.layers.run(self.model.embed(tokens, self.slots.extras_of(chunks)), chunks)
         if not len(hidden):
             return []
-        changed = self.slots.extras_of((c.sequence.request.slot, 1) for c in chunks if c.samples)
-        return self.model.logits(hidden, changed)
+        return self.model.logits(hidden, self.slots.extras_of_sampling(chunks))
 
-    def _tokens(self, chunks: Sequence[Chunk], last: Step | None) -> Tensor:
-        sampled_in = {
-            chunk.sequence: row for row, chunk in enumerate(last.sampling if last else ())
-        }
+    def _sample(
+        self, tokens: Tensor, chunks: list[Chunk], sampling: list[Chunk], notes: Notes
+    ) -> Tensor:
+        pieces = self.forward(tokens, chunks)
+        if len(tokens) > len(sampling):
+            tokens = tokens[upload(sampling_rows(chunks), tokens.device)]
+        sampled = [tokens[:0]]
+        first = 0
+        for logits in pieces:
+            rows = slice(first, first + len(logits))
+            sampled.append(
+                self.steerer.steer(self.sample, logits, sampling[rows], tokens[rows], notes)
+            )
+            first = rows.stop
+        return torch.cat(sampled)
+
+    def _tokens(self, chunks: list[Chunk], last: Step | None) -> Tensor:
+        """A token that is still on the device stands as the complement of its row there."""
+        pending = {chunk.sequence: ~row for row, chunk in enumerate(last.sampling if last else ())}
         known: list[int] = []
         for chunk in chunks:
             known += chunk.sequence.tokens[chunk.start : chunk.end]
-            if chunk.samples and chunk.sequence in sampled_in:
-                known[-1] = ~sampled_in[chunk.sequence]
+            if chunk.sequence in pending and chunk.samples:
+                known[-1] = pending[chunk.sequence]
         tokens = upload(known, self.model.device)
-        if last is None or not sampled_in:
+        if last is None or not pending:
             return tokens
         # NO_TOKEN becomes any token: that sequence ends as soon as the host sees it.
         return torch.where(tokens < 0, last.tokens[(~tokens).clamp(min=0)], tokens).clamp(min=0)

@@ -5,7 +5,8 @@ maximum many times faster than torch.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from hashlib import blake2b
 
 import numpy
@@ -17,10 +18,13 @@ from lorakeet_node_agent.engine.uploads import upload
 
 NO_TOKEN = -1
 # Scores in a group of rows. A CPU's stay in its cache, and a GPU's within its spare memory.
-_GROUP_SCORES = {"cpu": 2**17, "cuda": 2**23}
+_CPU_GROUP_SCORES = 2**17
+_GPU_GROUP_SCORES = 2**26
 
 Draw = tuple[Sampling, int]
 Sampler = Callable[[Tensor, Sequence[Draw]], Tensor]
+AddNoise = Callable[[Tensor, Sequence[int]], None]
+"""Adds Gumbel noise to contiguous scores, given each row's seed."""
 
 
 def top_k_of(how: Sampling, width: int) -> int:
@@ -32,25 +36,46 @@ def noise_seed(how: Sampling, position: int) -> int:
     return int.from_bytes(blake2b(f"{how.seed}:{position}".encode(), digest_size=8).digest()) >> 1
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """A token for each row and its (settings, position). NO_TOKEN if its logits are not finite."""
+def add_torch_noise(scores: Tensor, seeds: Sequence[int]) -> None:
+    uniform = torch.empty_like(scores)
+    generator = torch.Generator(scores.device)
+    for row, seed in zip(uniform, seeds, strict=True):
+        row.uniform_(generator=generator.manual_seed(seed))
+    scores.sub_(uniform.clamp_(min=1e-20).log_().neg_().log_())
+
+
+def sample(logits: Tensor, draws: Sequence[Draw], add_noise: AddNoise = add_torch_noise) -> Tensor:
+    """A token for each row and its (settings, position). NO_TOKEN if its logits are not finite.
+
+    The argmax of score plus Gumbel noise is a fair draw. Unlike a search of the cumulative
+    distribution, it moves only on a near tie, so the rounding that differs from batch to batch
+    almost never changes a seeded reply.
+    """
     tokens = _argmax(logits)
     best = logits.gather(1, tokens[:, None])
-    random = [row for row, (how, _) in enumerate(draws) if not how.is_greedy]
-    size = max(_GROUP_SCORES[logits.device.type] // logits.shape[1], 1)
-    for group in (random[start : start + size] for start in range(0, len(random), size)):
+    for group in _random_groups(logits, draws):
         rows = upload(group, logits.device)
-        scores = logits.index_select(0, rows).float().sub_(best[rows])
-        tokens.index_copy_(0, rows, _draw(scores, [draws[row] for row in group]))
+        settings = [draws[row][0] for row in group]
+        temperatures = upload([how.temperature for how in settings], logits.device, torch.float32)
+        scores = logits.index_select(0, rows).float().sub_(best[rows]).div_(temperatures[:, None])
+        if settings[0].top_p < 1 or top_k_of(settings[0], logits.shape[1]):
+            scores.masked_fill_(scores < _lowest_kept(scores, settings), -math.inf)
+        add_noise(scores, [noise_seed(*draws[row]) for row in group])
+        tokens.index_copy_(0, rows, _argmax(scores))
     return tokens.masked_fill_(~best[:, 0].isfinite(), NO_TOKEN)
 
 
-def _draw(scores: Tensor, draws: list[Draw]) -> Tensor:
-    settings = [how for how, _ in draws]
-    scores /= upload([how.temperature for how in settings], scores.device, torch.float32)[:, None]
-    if any(how.top_p < 1 or top_k_of(how, scores.shape[1]) for how in settings):
-        scores.masked_fill_(scores < _lowest_kept(scores, settings), -math.inf)
-    return _argmax(scores.add_(_gumbel_noise(scores, draws)))
+def _random_groups(logits: Tensor, draws: Sequence[Draw]) -> Iterator[list[int]]:
+    """Only top-p without top-k sorts a whole row, so the rows of each kind are drawn apart."""
+    width = logits.shape[1]
+    kinds = defaultdict(list)
+    for row, (how, _) in enumerate(draws):
+        if not how.is_greedy:
+            kinds["top-k" if top_k_of(how, width) else "top-p" if how.top_p < 1 else ""].append(row)
+    size = max((_CPU_GROUP_SCORES if logits.is_cpu else _GPU_GROUP_SCORES) // width, 1)
+    for rows in kinds.values():
+        for start in range(0, len(rows), size):
+            yield rows[start : start + size]
 
 
 def _lowest_kept(scores: Tensor, settings: list[Sampling]) -> Tensor:
@@ -66,18 +91,6 @@ def _lowest_kept(scores: Tensor, settings: list[Sampling]) -> Tensor:
         wanted = mass.gather(1, last) * upload(top_ps, device, torch.float32)[:, None]
         last = torch.minimum(last, torch.searchsorted(mass, wanted))
     return ranked.gather(1, last)
-
-
-def _gumbel_noise(like: Tensor, draws: list[Draw]) -> Tensor:
-    """The argmax of score plus this noise is a fair draw.
-
-    Unlike a search of the cumulative distribution, it moves only on a near tie, so the rounding
-    that differs from batch to batch almost never changes a seeded reply.
-    """
-    uniform, generator = torch.empty_like(like), torch.Generator(like.device)
-    for row, draw in zip(uniform, draws, strict=True):
-        row.uniform_(generator=generator.manual_seed(noise_seed(*draw)))
-    return uniform.clamp_(min=1e-20).log_().neg_().log_().neg_()
 
 
 def _argmax(scores: Tensor) -> Tensor:

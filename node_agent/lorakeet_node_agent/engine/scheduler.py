@@ -1,12 +1,13 @@
 """Continuous batching: which tokens of which sequences run in each step. It holds no tensors."""
 
+from array import array
 from collections import deque
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Literal
 
 from lorakeet_core.block_keys import BLOCK_TOKENS, block_keys, reusable_blocks
-from lorakeet_core.wire import DEVICE, Output
+from lorakeet_core.wire import DEVICE, Logprobs, Output
 from lorakeet_node_agent.engine.interface import EngineRequest
 from lorakeet_node_agent.kv.cascade import Cascade
 from lorakeet_node_agent.kv.restores import Claim
@@ -33,7 +34,8 @@ class Sequence:
         self.request = request
         self.tokens = list(request.prompt)
         self.keys = block_keys(request.root_key, self.tokens)
-        self.blocks: list[int] = []
+        self.blocks = array("i")
+        """An array, since each step copies it whole."""
         self.computed = 0
         """The leading tokens whose KV is in `blocks`."""
         self.cached_tokens: int | None = None
@@ -45,8 +47,6 @@ class Sequence:
         self.came_at = 0.0
         """How much the engine had run by then, in prompt tokens."""
         self.has_ended = False
-        self.steerer: Any = None
-        """What `steering` keeps from step to step. Nothing here looks into it."""
         self.needs_mask = True
         """If not, it may run while the mask for its next token is still being made."""
         self._awaits_token = False
@@ -54,6 +54,12 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def reply_start(self) -> int:
+        """The prompt may end with the start of a reply that is being continued."""
+        steering = self.request.sampling.steering
+        return len(self.request.prompt) - (steering.continued if steering else 0)
 
     @property
     def is_held(self) -> bool:
@@ -78,7 +84,7 @@ class Sequence:
             self.keys += block_keys(parent, self.tokens[-BLOCK_TOKENS:])
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Chunk:
     """The positions from `start` up to `end` of one sequence."""
 
@@ -95,7 +101,7 @@ class Chunk:
         return self.end == len(self.sequence.tokens)
 
     @property
-    def written_blocks(self) -> list[int]:
+    def written_blocks(self) -> "array[int]":
         return self.sequence.blocks[self.start // BLOCK_TOKENS : blocks_for(self.end)]
 
 
@@ -168,14 +174,17 @@ class Scheduler:
             block = sequence.blocks[index]
             sequence.blocks[index] = self.allocator.publish(block, sequence.keys, index)
 
-    def extend(self, sequence: Sequence, token: int) -> Output:
+    def extend(self, sequence: Sequence, token: int, logprobs: tuple[Logprobs, ...] = ()) -> Output:
         sequence.append(token)
-        request, cached = sequence.request, sequence.cached_tokens or 0
-        stopped = token in request.sampling.stop_tokens
-        if not stopped and len(sequence.tokens) - len(request.prompt) < request.sampling.max_tokens:
-            return Output((token,), cached)
-        self.remove(request.id)
-        return Output((token,), cached, "stop" if stopped else "length")
+        request = sequence.request
+        finish: Literal["stop", "length"] | None = None
+        if token in request.sampling.stop_tokens:
+            finish = "stop"
+        elif len(sequence.tokens) - len(request.prompt) >= request.sampling.max_tokens:
+            finish = "length"
+        if finish:
+            self.remove(request.id)
+        return Output((token,), sequence.cached_tokens or 0, finish, logprobs=logprobs)
 
     def _grow_running(self) -> None:
         """Give each sequence a block for its next token, preempting the newest if need be."""
@@ -183,9 +192,10 @@ class Scheduler:
         while index < len(self.running):
             sequence = self.running[index]
             missing = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
-            if (fresh := self.allocator.acquire((), missing)) is not None:
-                sequence.blocks += fresh
+            if not missing:
                 index += 1
+            elif (fresh := self.allocator.acquire((), missing)) is not None:
+                sequence.blocks.extend(fresh)
             elif not self._revoke_claims():
                 # Its full blocks stay cached, so it may resume without running them again.
                 newest = self.running.pop()
@@ -262,7 +272,8 @@ class Scheduler:
             # The room that this has made may let its own restore go on.
             return not self._awaits_restore(sequence) and self._start(sequence)
         self._restorer.let_go(claim)
-        sequence.blocks, sequence.computed = blocks, hits * BLOCK_TOKENS
+        sequence.blocks = array("i", blocks)
+        sequence.computed = hits * BLOCK_TOKENS
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             sequence.hit_tokens = _hit_tokens(claim, hits)
@@ -296,7 +307,8 @@ class Scheduler:
         if sequence.blocks:
             request, keys = sequence.request, sequence.keys[: sequence.computed // BLOCK_TOKENS]
             self._cascade.release(keys, sequence.blocks, request.prompt, request.revision)
-        sequence.blocks, sequence.computed = [], 0
+        sequence.blocks = array("i")
+        sequence.computed = 0
 
 
 def _hit_tokens(claim: Claim, hits: int) -> dict[str, int]:

@@ -11,7 +11,7 @@ from lorakeet_node_agent.engine.kernels import PLAIN, Kernels, KernelsUnusable
 from lorakeet_node_agent.engine.layers import row_order
 from lorakeet_node_agent.engine.model_config import ModelConfig
 from lorakeet_node_agent.engine.random_model import RandomWeights, random_runner
-from lorakeet_node_agent.engine.sampler import Sampler, sample
+from lorakeet_node_agent.engine.sampler import AddNoise, Sampler, sample
 from lorakeet_node_agent.engine.scheduler import Chunk, Sequence, blocks_for
 
 # Each case adds one kernel to those before it. A chunk is (slot, start, end).
@@ -55,9 +55,22 @@ def check_sampler(tested: Sampler) -> None:
         raise KernelsUnusable("sampling differs from plain torch")
 
 
+def check_noise(add_noise: AddNoise, device: torch.device) -> None:
+    """Other kernels draw other numbers from a seed, so only their distribution can be compared."""
+    noise = torch.zeros((3, 10_001), device=device)
+    add_noise(noise, [2**62, 2**62, 2**62 + 1])
+    first, same_seed, other_seed = noise.cpu()
+    # Gumbel's cumulative distribution function makes its noise uniform.
+    shares = first.neg().exp().neg().exp().sort().values
+    is_gumbel = (shares - torch.linspace(0, 1, len(shares))).abs().max() < 0.03
+    is_independent = torch.corrcoef(torch.stack([first, other_seed]))[0, 1].abs() < 0.05
+    if not (is_gumbel and is_independent and torch.equal(first, same_seed)):
+        raise KernelsUnusable("the sampler's noise is not Gumbel noise that follows its seed")
+
+
 def made_up_chunk(blocks: list[int], slot: int | None, start: int, end: int) -> Chunk:
     sequence = Sequence(EngineRequest("", [0] * end, Sampling(1), b"", slot))
-    sequence.blocks = blocks
+    sequence.blocks.extend(blocks)
     return Chunk(sequence, start, end)
 
 
@@ -77,7 +90,7 @@ def _chunks(spans: list[tuple[int | None, int, int]]) -> list[Chunk]:
 def _kv(blocks: Tensor, chunks: list[Chunk]) -> Tensor:
     """A row for each token of each context."""
     by_token = blocks.movedim(3, 1).flatten(2)
-    return torch.cat([by_token[c.sequence.blocks].flatten(0, 1)[: c.end] for c in chunks])
+    return torch.cat([by_token[list(c.sequence.blocks)].flatten(0, 1)[: c.end] for c in chunks])
 
 
 def _compare(name: str, actual: Tensor, expected: Tensor) -> None:

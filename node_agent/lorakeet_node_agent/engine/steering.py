@@ -1,133 +1,210 @@
 """Biases, penalties and masks before a token is drawn, and log-probabilities after.
 
-As in the sampler, nothing here reads a result, so a sequence's counts are kept on the device.
+Each takes a fixed number of tensor operations, however many rows use it. As in the sampler, nothing
+here reads a result, so on a GPU the host never waits.
 """
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from lorakeet_core.wire import Logprobs, Steering
+from lorakeet_core.wire import Steering
+from lorakeet_node_agent.engine.logprobs import PendingLogprobs
 from lorakeet_node_agent.engine.sampler import Sampler
 from lorakeet_node_agent.engine.scheduler import Chunk, Sequence
+from lorakeet_node_agent.engine.token_counts import TokenCounts
 from lorakeet_node_agent.engine.uploads import upload
 
 # Finite, so that a reply whose grammar allows nothing more can still end.
 _LAST_RESORT = -1e30
 
 
-class Scores:
-    """One token's log-probabilities, on their way to the host."""
-
-    def __init__(self, logprobs: Tensor, token: Tensor, count: int) -> None:
-        values, tokens = logprobs.topk(min(count, len(logprobs)))
-        self._values = torch.cat([logprobs[token], values]).to("cpu", non_blocking=True)
-        self._tokens = tokens.to("cpu", non_blocking=True)
-
-    def read(self) -> Logprobs:
-        """Once the step has ended."""
-        chosen, *top = self._values.tolist()
-        return Logprobs(chosen, tuple(zip(self._tokens.tolist(), top, strict=True)))
-
-
 @dataclass
 class Notes:
-    """What a step yields besides tokens."""
+    """What a step takes and yields besides tokens."""
 
+    masks: dict[Sequence, bytes] = field(default_factory=dict)
     late: set[Sequence] = field(default_factory=set)
     """Their masks had not come, so their tokens are void."""
-    scores: dict[Sequence, Scores] = field(default_factory=dict)
+    logprobs: list[PendingLogprobs] = field(default_factory=list)
+
+    def return_masks(self) -> None:
+        """For a step that has failed, and will be run again."""
+        for sequence, mask in self.masks.items():
+            assert sequence.request.masks
+            sequence.request.masks.put(mask)
 
 
-def steer(sample: Sampler, logits: Tensor, chunks: list[Chunk], notes: Notes) -> Tensor:
-    """A token for each chunk. It may overwrite `logits`."""
-    steered = []
-    for row, chunk in enumerate(chunks):
-        sequence, request = chunk.sequence, chunk.sequence.request
-        if not (steering := request.sampling.steering):
-            continue
-        if request.masks and request.masks.empty():
-            notes.late.add(sequence)
-            continue
-        logits = logits.float()
-        own = logits[row]
-        steerer = sequence.steerer = sequence.steerer or Steerer(sequence, steering, own)
-        logprobs = None if steering.logprobs is None else own.log_softmax(-1)
-        steerer.adjust(own, chunk.end, request.masks.get() if request.masks else None)
-        steered.append((row, sequence, steerer, logprobs, steering.logprobs or 0))
-    tokens = sample(logits, [(chunk.sequence.request.sampling, chunk.end) for chunk in chunks])
-    for row, sequence, steerer, logprobs, count in steered:
-        token = tokens[row : row + 1].clamp(min=0)
-        steerer.count(token)
-        if logprobs is not None:
-            notes.scores[sequence] = Scores(logprobs, token, count)
-    return tokens
+class _Row(NamedTuple):
+    number: int
+    chunk: Chunk
+    steering: Steering
 
 
 class Steerer:
-    """In vLLM's order: bias, repetition, frequency and presence, masks, then `min_p`."""
+    def __init__(self) -> None:
+        self._in_context = TokenCounts(with_prompt=True)
+        self._in_reply = TokenCounts(with_prompt=False)
+        self._biases: dict[Sequence, NDArray[numpy.float64]] = {}
 
-    def __init__(self, sequence: Sequence, steering: Steering, like: Tensor) -> None:
-        self._steering, self._how = steering, sequence.request.sampling
-        self._width, self._device = len(like), like.device
-        prompt = sequence.request.prompt
-        reply_start = len(prompt) - steering.continued
-        self._may_end_at = reply_start + steering.min_tokens
-        self._stop_tokens = self._ids(self._how.stop_tokens)
-        self._biased = self._ids(token for token, _ in steering.logit_bias)
-        biases = [bias for token, bias in steering.logit_bias if token < self._width]
-        self._biases = upload(biases, self._device, torch.float32)
-        self._divisors: Tensor | None = None
-        self._counts: Tensor | None = None
-        if steering.repetition_penalty != 1:
-            self._divisors = torch.ones_like(like)
-            self._divisors.index_fill_(0, self._ids(set(prompt)), steering.repetition_penalty)
-        if steering.presence_penalty or steering.frequency_penalty:
-            self._counts = torch.zeros_like(like)
-        self.count(self._ids(prompt[reply_start:]))
+    def forget_ended(self) -> None:
+        self._in_context.forget_ended()
+        self._in_reply.forget_ended()
+        self._biases = {s: pairs for s, pairs in self._biases.items() if s.blocks}
 
-    def adjust(self, logits: Tensor, position: int, mask: bytes | None) -> None:
-        steering = self._steering
-        if steering.logit_bias:
-            logits.index_add_(0, self._biased, self._biases)
-        if (divisors := self._divisors) is not None:
-            # Positive ones are divided and the rest multiplied. `where` takes six times as long.
-            worse = torch.minimum if steering.repetition_penalty > 1 else torch.maximum
-            worse(logits / divisors, logits * divisors, out=logits)
-        if (counts := self._counts) is not None:
-            logits.sub_(counts, alpha=steering.frequency_penalty)
-            logits.sub_(counts.sign(), alpha=steering.presence_penalty)
-        if position < self._may_end_at:
-            logits.index_fill_(0, self._stop_tokens, _LAST_RESORT)
-        if mask is not None:
-            _apply_mask(mask, logits)
-        if steering.min_p and not self._how.is_greedy:
-            lowest = logits.max() + self._how.temperature * math.log(steering.min_p)
-            logits.masked_fill_(logits < lowest, -math.inf)
+    def steer(
+        self,
+        sample: Sampler,
+        logits: Tensor,
+        chunks: list[Chunk],
+        last_tokens: Tensor,
+        notes: Notes,
+    ) -> Tensor:
+        """The token that follows each chunk's last. It may overwrite `logits`."""
+        draws = [(chunk.sequence.request.sampling, chunk.end) for chunk in chunks]
+        if not (rows := _steered_rows(chunks, notes)):
+            return sample(logits, draws)
+        logits = logits.float().contiguous()
+        if scored := [row for row in rows if row.steering.logprobs is not None]:
+            scored_numbers = _numbers(scored, logits)
+            logprobs = logits.index_select(0, scored_numbers).log_softmax(-1)
+        # This is vLLM's order.
+        self._add_biases(logits, rows)
+        self._penalise_repetition(logits, rows, last_tokens)
+        self._penalise_frequency(logits, rows, last_tokens)
+        _put_off_the_end(logits, rows)
+        _apply_masks(logits, rows, notes.masks)
+        _apply_min_p(logits, rows)
+        tokens = sample(logits, draws)
+        if scored:
+            wanted = {row.chunk.sequence: row.steering.logprobs or 0 for row in scored}
+            notes.logprobs.append(PendingLogprobs(logprobs, tokens[scored_numbers], wanted))
+        return tokens
 
-    def count(self, tokens: Tensor) -> None:
-        if self._divisors is not None:
-            self._divisors.index_fill_(0, tokens, self._steering.repetition_penalty)
-        if self._counts is not None:
-            self._counts.index_add_(0, tokens, torch.ones_like(tokens, dtype=torch.float32))
+    def _add_biases(self, logits: Tensor, rows: list[_Row]) -> None:
+        if not (rows := [row for row in rows if row.steering.logit_bias]):
+            return
+        width = logits.shape[1]
+        for _, chunk, steering in rows:
+            if chunk.sequence not in self._biases:
+                self._biases[chunk.sequence] = numpy.array(steering.logit_bias, numpy.float64)
+        pairs = [self._biases[row.chunk.sequence] for row in rows]
+        tokens, biases = numpy.concatenate(pairs).T
+        starts = numpy.repeat([row.number * width for row in rows], [len(each) for each in pairs])
+        # An adapter may have more embeddings than logits.
+        has_logit = tokens < width
+        cells = upload((starts + tokens)[has_logit], logits.device)
+        logits.view(-1).index_add_(
+            0, cells, upload(biases[has_logit], logits.device, torch.float32)
+        )
 
-    def _ids(self, tokens: Iterable[int]) -> Tensor:
-        """An adapter may have more embeddings than logits."""
-        return upload([token for token in tokens if 0 <= token < self._width], self._device)
+    def _penalise_repetition(self, logits: Tensor, rows: list[_Row], last_tokens: Tensor) -> None:
+        if not (rows := [row for row in rows if row.steering.repetition_penalty != 1]):
+            return
+        counts = _update(self._in_context, rows, last_tokens, logits)
+        penalties = _column([row.steering.repetition_penalty for row in rows], logits)
+        # On a CPU, `torch.where` would take six times as long as these.
+        factors = torch.lerp(torch.ones_like(penalties), penalties, counts.sign_())
+        with _editing(logits, rows) as own:
+            negative = own.clamp(max=0)
+            own.clamp_(min=0).div_(factors).addcmul_(negative, factors)
+
+    def _penalise_frequency(self, logits: Tensor, rows: list[_Row], last_tokens: Tensor) -> None:
+        rows = [r for r in rows if r.steering.frequency_penalty or r.steering.presence_penalty]
+        if not rows:
+            return
+        counts = _update(self._in_reply, rows, last_tokens, logits)
+        frequency = _column([row.steering.frequency_penalty for row in rows], logits)
+        presence = _column([row.steering.presence_penalty for row in rows], logits)
+        with _editing(logits, rows) as own:
+            own.addcmul_(counts, frequency, value=-1)
+            own.addcmul_(counts.sign_(), presence, value=-1)
 
 
-def _apply_mask(mask: bytes, logits: Tensor) -> None:
-    """Tokens beyond its end are forbidden too."""
-    packed = torch.frombuffer(bytearray(mask), dtype=torch.uint8)
-    if logits.is_cuda:
-        packed = packed.pin_memory().to(logits.device, non_blocking=True)
-    offsets = _offsets_by_byte(logits.device).index_select(0, packed.int()).flatten()[: len(logits)]
-    logits[: len(offsets)] += offsets
-    logits[len(offsets) :] = -math.inf
+def _steered_rows(chunks: list[Chunk], notes: Notes) -> list[_Row]:
+    rows = []
+    for number, chunk in enumerate(chunks):
+        request = chunk.sequence.request
+        if not (steering := request.sampling.steering):
+            continue
+        if request.masks:
+            if request.masks.empty():
+                notes.late.add(chunk.sequence)
+                continue
+            notes.masks[chunk.sequence] = request.masks.get()
+        rows.append(_Row(number, chunk, steering))
+    return rows
+
+
+def _put_off_the_end(logits: Tensor, rows: list[_Row]) -> None:
+    width = logits.shape[1]
+    cells = [
+        number * width + token
+        for number, chunk, steering in rows
+        if steering.min_tokens and chunk.end < chunk.sequence.reply_start + steering.min_tokens
+        for token in chunk.sequence.request.sampling.stop_tokens
+        if 0 <= token < width
+    ]
+    if cells:
+        logits.view(-1).index_fill_(0, upload(cells, logits.device), _LAST_RESORT)
+
+
+def _apply_masks(logits: Tensor, rows: list[_Row], masks: dict[Sequence, bytes]) -> None:
+    """Tokens beyond a mask's end are forbidden too."""
+    if not (rows := [row for row in rows if row.chunk.sequence in masks]):
+        return
+    width = logits.shape[1]
+    size = -(-width // 8)
+    joined = bytearray().join(masks[row.chunk.sequence][:size].ljust(size, b"\0") for row in rows)
+    packed = upload(joined, logits.device, torch.uint8)
+    offsets = _offsets_by_byte(logits.device).index_select(0, packed.int())
+    with _editing(logits, rows) as own:
+        own += offsets.view(len(rows), -1)[:, :width]
+
+
+def _apply_min_p(logits: Tensor, rows: list[_Row]) -> None:
+    rows = [r for r in rows if r.steering.min_p and not r.chunk.sequence.request.sampling.is_greedy]
+    if not rows:
+        return
+    gaps = [
+        chunk.sequence.request.sampling.temperature * math.log(steering.min_p)
+        for _, chunk, steering in rows
+    ]
+    with _editing(logits, rows) as own:
+        own.masked_fill_(own < own.amax(1, keepdim=True) + _column(gaps, logits), -math.inf)
+
+
+def _update(counts: TokenCounts, rows: list[_Row], last_tokens: Tensor, logits: Tensor) -> Tensor:
+    chunks = [row.chunk for row in rows]
+    return counts.update(chunks, last_tokens[_numbers(rows, logits)], logits.shape[1])
+
+
+@contextmanager
+def _editing(logits: Tensor, rows: list[_Row]) -> Iterator[Tensor]:
+    """Those rows as one matrix, whose changes reach `logits`."""
+    if len(rows) == len(logits):
+        yield logits
+        return
+    numbers = _numbers(rows, logits)
+    own = logits.index_select(0, numbers)
+    yield own
+    logits.index_copy_(0, numbers, own)
+
+
+def _numbers(rows: list[_Row], logits: Tensor) -> Tensor:
+    return upload([row.number for row in rows], logits.device)
+
+
+def _column(values: list[float], logits: Tensor) -> Tensor:
+    return upload(values, logits.device, torch.float32)[:, None]
 
 
 @functools.cache

@@ -13,7 +13,8 @@ class Moment:
     def __init__(self, device: torch.device) -> None:
         self._on_host, self._event = time.perf_counter(), None
         if device.type == "cuda":
-            self._event = torch.cuda.Event(enable_timing=True)
+            # Unless it blocks, a thread that waits for it spins on a whole core.
+            self._event = torch.cuda.Event(enable_timing=True, blocking=True)
             self._event.record(torch.cuda.current_stream(device))
 
     def wait(self) -> None:
@@ -33,10 +34,7 @@ def take_side_stream(device: torch.device) -> None:
 
 
 def wait_for_own_stream(device: torch.device) -> None:
-    if device.type == "cuda":
-        done = torch.cuda.Event(blocking=True)
-        done.record(torch.cuda.current_stream(device))
-        done.synchronize()
+    Moment(device).wait()
 
 
 @contextmanager
@@ -44,5 +42,7 @@ def between_steps(device: torch.device) -> Iterator[None]:
     """The work follows the steps launched so far, and is over before the caller goes on."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).wait_stream(torch.cuda.default_stream(device))
-    yield
-    wait_for_own_stream(device)
+    try:
+        yield
+    finally:
+        wait_for_own_stream(device)

@@ -12,7 +12,7 @@ import torch
 
 from lorakeet_core.background import in_background
 from lorakeet_core.block_keys import BLOCK_TOKENS
-from lorakeet_core.errors import SetupError
+from lorakeet_core.errors import SetupError, SourceFault
 from lorakeet_core.wire import DEVICE, Output, Sampling, TierStats
 from lorakeet_node_agent.engine.checkpoint import model_identity
 from lorakeet_node_agent.engine.device import choose_device
@@ -113,7 +113,8 @@ class TorchEngine:
             adapter = read_peft(
                 folder, self._config, self._options.max_rank, self.runner.model.dtype
             )
-            return bind(adapter, self.runner.model)
+            with if_out_of_memory(_no_room_for_adapter()):
+                return bind(adapter, self.runner.model)
 
         return await asyncio.wrap_future(self._reader.submit(read))
 
@@ -121,7 +122,7 @@ class TorchEngine:
         def copy() -> None:
             assert isinstance(adapter, LoraWeights)
             # The slot's last request may have ended with a step still on the GPU.
-            with between_steps(self.runner.model.device):
+            with if_out_of_memory(_no_room_for_adapter()), between_steps(self.runner.model.device):
                 self.runner.slots.load(slot, adapter)
 
         await asyncio.wrap_future(self._copier.submit(copy))
@@ -237,6 +238,11 @@ class TorchEngine:
         pipeline = Pipeline(self.runner, scheduler, timer)
         while scheduler.has_work:
             pipeline.advance(scheduler.schedule())
+
+
+def _no_room_for_adapter() -> SourceFault:
+    """Its files are not at fault, so it is tried again."""
+    return SourceFault("LoadFailed", "the agent ran out of memory while it loaded the adapter")
 
 
 def _round_size(blocks: int, block_bytes: int) -> int:

@@ -1,7 +1,6 @@
 """Hands a whole step to the kernels in one call, during which Python's lock is free."""
 
 import weakref
-from array import array
 from collections.abc import Sequence
 from ctypes import addressof
 from typing import cast
@@ -42,9 +41,8 @@ class CompiledLayers:
         weakref.finalize(self, team.library.delete_forward, self._forward).atexit = False
 
     def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
-        tables = [array("i", chunk.sequence.blocks) for chunk in chunks]
         adapters = [self._slots.held(chunk.sequence.request.slot) for chunk in chunks]
-        described = (abi.Chunk * len(chunks))(*map(_describe_chunk, chunks, tables, adapters))
+        described = (abi.Chunk * len(chunks))(*map(_describe_chunk, chunks, adapters))
         waves = self._model.rotation(upload(row_positions(chunks), hidden.device))
         state, cos, sin = (tensor.float().contiguous() for tensor in (hidden, *waves))
         self._team.library.run_layers(
@@ -53,12 +51,12 @@ class CompiledLayers:
         return state[: sum(chunk.samples for chunk in chunks)].to(hidden.dtype)
 
 
-def _describe_chunk(chunk: Chunk, table: "array[int]", adapter: HeldAdapter | None) -> abi.Chunk:
+def _describe_chunk(chunk: Chunk, adapter: HeldAdapter | None) -> abi.Chunk:
     return abi.Chunk(
         start=chunk.start,
         end=chunk.end,
         samples=chunk.samples,
-        blocks=table.buffer_info()[0],
+        blocks=chunk.sequence.blocks.buffer_info()[0],
         adapter=adapter and addressof(adapter.description),
     )
 

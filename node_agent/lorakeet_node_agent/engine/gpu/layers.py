@@ -33,7 +33,7 @@ class TritonLayers:
 
     def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
         packed = PackedPlan(chunks)
-        changed = self.slots.extras_of((c.sequence.request.slot, c.size) for c in chunks)
+        changed = self.slots.extras_of(chunks)
         # Triton launches on the thread's current device, wherever the tensors are.
         with torch.cuda.device_of(self.blocks):
             plan = packed.over(upload(packed.numbers, self.blocks.device, torch.int32))

@@ -1,5 +1,6 @@
 """A step's indices, packed so that they reach the device in one copy."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -39,17 +40,22 @@ class PackedPlan:
         positions: list[int] = []
         table_starts: list[int] = []
         prompt_tiles: list[int] = []
-        tables: list[int] = []
+        tables = array("i")
+        decoding_rows = 0
         for chunk in chunks:
-            if chunk.size > 1:
+            if (size := chunk.size) == 1:
+                decoding_rows += 1
+                positions.append(chunk.start)
+                table_starts.append(len(tables))
+            else:
                 # The last tiles have the most to attend to, so they start first.
-                for tile in reversed(_tiles(len(positions), chunk.size, PROMPT_TILE_ROWS)):
+                for tile in reversed(_tiles(len(positions), size, PROMPT_TILE_ROWS)):
                     prompt_tiles += tile
-            positions += range(chunk.start, chunk.end)
-            table_starts += [len(tables)] * chunk.size
+                positions += range(chunk.start, chunk.end)
+                table_starts += [len(tables)] * size
             tables += chunk.sequence.blocks[: blocks_for(chunk.end)]
-        self._decoding_rows = padded_rows or sum(chunk.size == 1 for chunk in chunks)
-        self.numbers: list[int] = []
+        self._decoding_rows = padded_rows or decoding_rows
+        self.numbers = array("i")
         self._parts = [
             self._append(positions, padded_rows, filler=-1),
             self._append(table_starts, padded_rows),
@@ -66,8 +72,7 @@ class PackedPlan:
 
     def _append(self, numbers: list[int], padded_size: int, filler: int = 0) -> slice:
         start, size = len(self.numbers), max(len(numbers), padded_size)
-        self.numbers += numbers
-        self.numbers += [filler] * (size - len(numbers) + -size % _ALIGNMENT)
+        self.numbers.fromlist(numbers + [filler] * (size - len(numbers) + -size % _ALIGNMENT))
         return slice(start, start + size)
 
 

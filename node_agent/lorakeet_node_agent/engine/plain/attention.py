@@ -124,7 +124,7 @@ class Attention:
         return groups
 
     def _page_table(self, chunks: list[Chunk], length: int) -> Tensor:
-        blocks = []
+        blocks: list[int] = []
         for chunk in chunks:
             own = chunk.sequence.blocks[: blocks_for(chunk.end)]
             # Padded with its own block, so that a sequence never reads another's memory.

@@ -30,7 +30,8 @@ class PlainLayers:
     def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
         model, config = self._model, self._model.config
         segments = [(chunk.sequence.request.slot, chunk.size) for chunk in chunks]
-        runs, changed = plan_runs(self._slots, segments), self._slots.extras_of(segments)
+        runs = plan_runs(self._slots, segments)
+        changed = self._slots.extras_of(chunks)
         plan = self._attention.prepare(chunks)
         rotated_heads = config.heads + config.kv_heads
 
