@@ -10,7 +10,7 @@ GPU_TESTS := tests/gpu tests/kv $(patsubst %,tests/node_agent/test_%.py,engine b
 # The tests start hundreds of processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test soak test-vllm record-vllm test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-watching bench-decisions bench-flood bench-schemas bench-kv bench-trace bench-gpu bench-cuda bench-operator bench-vllm bench-headline bench-capacity
+.PHONY: demo test soak test-vllm record-vllm test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-watching bench-decisions bench-flood bench-schemas bench-kv bench-trace bench-gpu bench-cuda bench-host bench-operator bench-vllm bench-headline bench-capacity
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
@@ -89,6 +89,9 @@ bench-headline: .venv/.dev .venv/vllm/.installed .venv/peer/bin/vllm-router
 bench-capacity: .venv/.dev
 	$(BIN)/python benchmarks/capacity.py $(TRACE) $(ARGS)
 
+bench-host: .venv/.dev
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=tests $(BIN)/python benchmarks/host_step.py
+
 bench-operator: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/control_plane.py
 
@@ -134,8 +137,10 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@# Most of these modules are never imported, and compiling them is half of the install.
 	$(INSTALL) '.[engine,dev]' --no-compile
-	@# The GPU kernels' tests need Triton, and a CPU build of torch brings none.
+	@# The GPU kernels' tests need the image's Triton, and a CPU build of torch brings none.
+	@# They also compile with that of torch 2.11, the oldest that the package accepts.
 	case "$$(uname -sm)" in "Linux x86_64" | "Linux aarch64") \
-		$(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) install --no-deps --no-compile triton==3.6.0;; \
+		$(PIP) install --no-deps --no-compile --constraint constraints.txt triton && \
+		$(PIP) install --no-deps --no-compile --upgrade --target .venv/oldest-triton triton==3.6.0;; \
 	esac
 	@touch $@ .venv/.engine

@@ -1,12 +1,18 @@
-"""Every kernel compiles for an A100 and an H100, from the launches of Llama-3-8B's layers."""
+"""Every kernel compiles for an A100, an L4 and an H100, as Llama-3-8B launches it."""
 
+import os
 import re
+import subprocess
+import sys
 from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import torch
 
 from gpu.rigs import HAS_GPU, LLAMA_3_8B_LAYERS, TritonLayers, sequence_of
+from lorakeet_node_agent.engine.gpu.noise import add_noise
 from lorakeet_node_agent.engine.kv_cache import allocate_blocks
 from lorakeet_node_agent.engine.layers import row_order
 from lorakeet_node_agent.engine.llama import Llama
@@ -16,7 +22,7 @@ from lorakeet_node_agent.engine.scheduler import Chunk
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the other tests compile for the GPU at hand")
 
 CPU = torch.device("cpu")
-SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 VARIANTS = {
     "_add_and_norm": 2,  # The first layer has nothing to add.
     "_silu_multiply": 1,
@@ -26,6 +32,7 @@ VARIANTS = {
     "_merge_splits": 1,
     "_shrink": 1,
     "_expand": 1,
+    "_add_noise": 1,
 }
 STEPS = [
     [(None, 0, 1)],
@@ -60,6 +67,8 @@ def launch_steps(config, dtype, max_rank):
         chunks = [Chunk(sequence_of([0] * e, slot, [0] * e), s, e) for slot, s, e in spans]
         hidden = torch.empty((sum(c.size for c in chunks), config.hidden_size), dtype=dtype)
         layers.run(hidden, sorted(chunks, key=row_order))
+    for width in (10_001, 128_256):
+        add_noise(torch.empty((2, width)), [0, 2**62])
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
@@ -84,3 +93,18 @@ def test_each_kernel_compiles_once_and_fits(capability):
             if name != "_rotate_and_store":
                 narrow_loads = re.findall(r"ld\.global\.b16", code)
                 assert not narrow_loads, f"{name} reads one element at a time"
+
+
+def test_that_was_with_the_triton_of_the_agents_image():
+    constraints = (Path(__file__).parents[2] / "constraints.txt").read_text().splitlines()
+    assert f"triton=={version('triton')}" in constraints
+
+
+def test_they_also_compile_with_the_oldest_triton():
+    folder = Path(sys.prefix) / "oldest-triton"
+    assert (folder / "triton").is_dir(), "`make test` installs it"
+    script = "from gpu.test_compiling import *; test_each_kernel_compiles_once_and_fits(90)"
+    path = os.pathsep.join([str(folder), str(Path(__file__).parents[1])])
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": path}, check=True
+    )
