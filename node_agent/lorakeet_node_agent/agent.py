@@ -200,4 +200,5 @@ class Agent:
             leaving=self._leaving,
             closed=self._closed,
             in_use=tuple({s.revision.name for s in slots if s.users and s.revision}),
+            retired_in_use=self.keeper.retired_in_use,
         )
