@@ -3,14 +3,13 @@ BIN := .venv/bin
 VLLM_PYTHON ?= $(CURDIR)/.venv/vllm/bin/python
 PIP := $(BIN)/python -m pip
 INSTALL := $(PIP) install --constraint constraints.txt --editable
-# The GPU rules install nothing, so they run on an image with no network and no web packages.
-SOURCES := $(CURDIR)/cli:$(CURDIR)/core:$(CURDIR)/node_agent:$(CURDIR)/tests
+# The GPU rules install nothing, so they run on an image with no network.
+SOURCES := $(subst $() ,:,$(addprefix $(CURDIR)/,cli core examples node_agent operator router tests benchmarks))
 FROM_SOURCE := HF_HUB_OFFLINE=1 PYTHONPATH="$(SOURCES)$(if $(PYTHONPATH),:$(PYTHONPATH))" $(or $(wildcard $(BIN)/python),$(PYTHON))
-GPU_TESTS := tests/gpu tests/kv $(patsubst %,tests/node_agent/test_%.py,engine base_models peft_options sampler overlap kv_size)
 # The tests start hundreds of processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test soak test-vllm record-vllm test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-watching bench-decisions bench-flood bench-schemas bench-kv bench-trace bench-gpu bench-cuda bench-host bench-operator bench-vllm bench-headline bench-capacity
+.PHONY: demo test soak test-vllm record-vllm check-gpu test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-watching bench-decisions bench-flood bench-schemas bench-kv bench-trace bench-gpu bench-host bench-operator bench-vllm bench-headline bench-capacity
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
@@ -28,10 +27,11 @@ test-vllm: .venv/.dev .venv/vllm/.installed
 record-vllm:
 	LORAKEET_RECORD_VLLM=1 $(MAKE) test-vllm ARGS="tests/vllm -m taped"
 
-# Only the top conftest.py is loaded: the one in tests/node_agent imports the web packages.
+check-gpu:
+	$(FROM_SOURCE) -m gpu_check $(ARGS)
+
 test-gpu:
-	@$(FROM_SOURCE) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. Without one, make test checks the kernels in an interpreter.")'
-	$(FROM_SOURCE) -m pytest --noconftest -p conftest $(GPU_TESTS) $(ARGS)
+	$(FROM_SOURCE) -m gpu_check tests $(ARGS)
 
 fuzz: .venv/.dev .venv/.atheris
 	PYTHONPATH=tests $(BIN)/python -m fuzz --seconds=60 --folder=.venv/fuzz $(ARGS)
@@ -76,9 +76,7 @@ bench-trace: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/trace_replay.py $(TRACE)
 
 bench-gpu:
-	$(FROM_SOURCE) benchmarks/on_gpu.py $(ARGS)
-
-bench-cuda: bench-gpu
+	$(FROM_SOURCE) -m gpu_check benchmarks $(ARGS)
 
 bench-vllm: .venv/.dev .venv/vllm/.installed
 	LORAKEET_TEST_VLLM=$(VLLM_PYTHON) PYTHONPATH=tests $(BIN)/python benchmarks/through_vllm.py $(ARGS)

@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +19,7 @@ from lorakeet_node_agent.kv.files import FORMAT_VERSION, MAGIC
 from support.models import BLOCK_BYTES, make_tiny_model, random_prompt
 from support.tiers import (
     CACHED,
+    DEVICE_BLOCKS,
     PROMPT,
     ask,
     bytes_in,
@@ -65,6 +68,42 @@ def test_from_every_level_kv_and_replies_are_those_of_a_device_hit(
             assert restored.tokens == hit.tokens
         assert driver.tiers["device"].hit_tokens == 2 * CACHED
         assert not any(tier.faults for tier in driver.tiers.values())
+
+
+@pytest.mark.parametrize("name", ["ram", "fast"])
+def test_kv_comes_back_bit_for_bit_while_others_decode_and_adapters_load(
+    tiny_model, tiny_adapters, references, tmp_path, name
+):
+    stop = threading.Event()
+
+    def keep_loading():
+        for folder in itertools.cycle(tiny_adapters.values()):
+            driver.load(2, folder)
+            if stop.is_set():
+                return
+
+    with (
+        tiered(tiny_model, tmp_path, [name], device_blocks=DEVICE_BLOCKS + 6) as driver,
+        ThreadPoolExecutor(1) as loader,
+    ):
+        driver.load(0, tiny_adapters["a"])
+        driver.load(1, tiny_adapters["b"])
+        ask(driver, slot=0)
+        bits = kv_bits(driver, 0)
+        loading = loader.submit(keep_loading)
+        try:
+            for seed in range(3):
+                push_down_to(driver, name, slot=0)
+                other = driver.submit(driver.request(random_prompt(5, seed), 85, 1))
+                restored = ask(driver, slot=0)
+                driver.until(lambda other=other: other.last)
+                assert restored.cached == CACHED and torch.equal(kv_bits(driver, 0), bits)
+                restored.assert_matches(references["a"])
+                other.assert_matches(references["b"])
+        finally:
+            stop.set()
+        loading.result()
+        assert driver.tiers[name].hit_tokens == 3 * CACHED
 
 
 @pytest.mark.parametrize("name", LEVELS)

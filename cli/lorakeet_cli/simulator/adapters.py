@@ -24,6 +24,7 @@ class DiskTooSmall(SetupError):
 @dataclass(frozen=True)
 class _Weights:
     nbytes: int
+    extras_bytes: int = 0
     vocab_size: int = 0
     base_model: str | None = None
 

@@ -27,5 +27,9 @@ class LoraWeights:
         return [*self.shrink.values(), *self.expand.values(), *extras]
 
     @property
+    def extras_bytes(self) -> int:
+        return self.extras.nbytes if self.extras else 0
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors())

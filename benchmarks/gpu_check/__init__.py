@@ -1,0 +1,1 @@
+"""`make check-gpu`: the tests and benchmarks that need a GPU, in parts of a few minutes."""

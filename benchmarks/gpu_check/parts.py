@@ -1,0 +1,72 @@
+"""The parts, and the processes that run them."""
+
+import sys
+from dataclasses import dataclass, field
+
+# Only the top conftest.py is loaded: the one in tests/node_agent imports the web packages.
+PYTEST = (sys.executable, "-m", "pytest", "--noconftest", "-p", "conftest", "-v", "--tb=short")
+ENGINE_TESTS = (
+    "engine",
+    "base_models",
+    "peft_options",
+    "sampler",
+    "overlap",
+    "out_of_memory",
+    "kv_size",
+)
+# A sanitizer is up to a hundred times slower, so it gets the small shapes.
+SANITIZED_TESTS = (
+    "tests/gpu/test_kernels.py::test_attention_over_many_tiles_and_splits",
+    "tests/gpu/test_kernels.py::test_more_heads_than_a_tile_holds",
+    "tests/gpu/test_kernels.py::test_mixed_ranks_over_many_tiles_and_splits",
+    "tests/gpu/test_kernels.py::test_other_head_sizes_at_the_highest_rank[80]",
+    "tests/gpu/test_noise.py",
+)
+OUR_KERNELS = "^_(add_|attend_|expand|merge_|rotate_|shrink|silu_)"
+
+TESTS = ("kernel-tests", "engine-tests")
+SANITIZERS = ("memcheck", "racecheck")
+# Those in one group share a process, since an engine takes long to start.
+BENCHMARK_GROUPS = (
+    ("decode", "adapters", "batch", "prefill", "profile"),
+    ("serving",),
+    ("ram", "disk"),
+    ("accuracy",),
+    ("first-token", "batch-peft", "mixed"),
+)
+BENCHMARKS = tuple(part for group in BENCHMARK_GROUPS for part in group)
+PARTS = (*TESTS, *BENCHMARKS, *SANITIZERS)
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    command: tuple[str, ...]
+    log: str = "tests.txt"
+    env: dict[str, str] = field(default_factory=dict)
+
+
+def runs_for(parts, measure_flags):
+    """In the order of `PARTS`."""
+    if "kernel-tests" in parts:
+        yield Run("kernel-tests", (*PYTEST, "tests/gpu", "--ignore=tests/gpu/test_compiling.py"))
+    if "engine-tests" in parts:
+        files = (f"tests/node_agent/test_{name}.py" for name in ENGINE_TESTS)
+        yield Run("engine-tests", (*PYTEST, "tests/kv", *files))
+    for group in BENCHMARK_GROUPS:
+        if chosen := [part for part in group if part in parts]:
+            command = (sys.executable, "-m", "gpu_check.measure", *measure_flags, *chosen)
+            yield Run(", ".join(chosen), command, "figures.txt")
+    for tool in SANITIZERS:
+        if tool in parts:
+            flags = (
+                "--tool",
+                tool,
+                "--error-exitcode",
+                "1",
+                "--kernel-name",
+                f"regex={OUR_KERNELS}",
+            )
+            # Inside one of torch's cached allocations, an overrun would pass unseen.
+            env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+            yield Run(tool, ("compute-sanitizer", *flags, *PYTEST, *SANITIZED_TESTS), env=env)

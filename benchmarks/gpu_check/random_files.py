@@ -1,0 +1,65 @@
+"""A model and adapters with random weights. They are written once, and later parts find them."""
+
+import shutil
+
+import torch
+from peft import LoraConfig
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from gpu_check.limits import DEVICE
+from lorakeet_node_agent.engine.model_config import layer_path
+from support.models import ALL_PROJECTIONS
+
+RANK = 16
+# This changes each matrix by about a sixth, so that wrong LoRA arithmetic shows in the logits.
+ADAPTER_DEVIATION = 0.04
+
+
+def model(scratch, config):
+    def write(folder):
+        torch.manual_seed(0)
+        with DEVICE:
+            AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        torch.cuda.empty_cache()
+        _tokenizer(config.vocab_size).save_pretrained(folder)
+
+    return _once(scratch / "model", write)
+
+
+def adapter(scratch, config, index):
+    def write(folder):
+        generator = torch.Generator(DEVICE).manual_seed(index)
+        tensors = {}
+        for layer in range(config.layers):
+            for module, (outputs, inputs) in config.projection_shapes.items():
+                for half, shape in {"A": (RANK, inputs), "B": (outputs, RANK)}.items():
+                    weight = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE)
+                    key = f"base_model.model.{layer_path(layer, module)}.lora_{half}.weight"
+                    tensors[key] = weight.normal_(std=ADAPTER_DEVIATION, generator=generator).cpu()
+        settings = LoraConfig(r=RANK, target_modules=ALL_PROJECTIONS, task_type="CAUSAL_LM")
+        settings.save_pretrained(folder)
+        save_file(tensors, folder / "adapter_model.safetensors")
+
+    return _once(scratch / f"adapter-{index}", write)
+
+
+def _once(folder, write):
+    """A part that is cut short leaves nothing half written."""
+    if not folder.exists():
+        draft = folder.with_suffix(".draft")
+        shutil.rmtree(draft, ignore_errors=True)
+        write(draft)
+        draft.rename(folder)
+    return folder
+
+
+def _tokenizer(size):
+    """Every id has text, so that a router streams an event for each token."""
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pieces += [f"Ġw{number}" for number in range(size - len(pieces))]
+    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
