@@ -97,7 +97,7 @@ spec:
                         || self.startsWith('file:///')
                       message: must start with one of hf://, s3://, https://, file:///
                   version:
-                    description: Free text. Change it to read the uri again.
+                    description: Free text. Set a new one to read the uri again.
                     maxLength: 256
                     type: string
                   digest:
@@ -160,7 +160,7 @@ spec:
                             || self.startsWith('file:///')
                           message: must start with one of hf://, s3://, https://, file:///
                       version:
-                        description: Free text. Change it to read the uri again.
+                        description: Free text. Set a new one to read the uri again.
                         maxLength: 256
                         type: string
                       digest:
@@ -347,11 +347,52 @@ spec:
                     required: *id006
                     type: object
                     description: Where it came from.
-                required: &id007
+                required: &id008
                 - revision
                 - source
                 type: object
-                description: A new revision that is being placed, to take over from the served one.
+                description: A new revision that is being placed, to take over from any served one.
+              firstRead:
+                properties:
+                  wantedBy:
+                    properties:
+                      uri:
+                        description: The spec's source.uri.
+                        type: string
+                      version:
+                        description: The spec's source.version.
+                        type: string
+                      pool:
+                        description: The spec's pool.
+                        type: string
+                      digest:
+                        type: string
+                        description: The spec's source.digest.
+                    required: &id007
+                    - uri
+                    - pool
+                    type: object
+                    description: The spec that asked for it.
+                  digest:
+                    type: string
+                    description: The digest of the files. Only these may take traffic under this uri and
+                      version.
+                  refusal:
+                    properties:
+                      reason:
+                        description: Why, in one stable word.
+                        type: string
+                      message:
+                        description: Why, in full.
+                        type: string
+                    required: *id003
+                    type: object
+                    description: Why the files are refused, if they are.
+                required: &id009
+                - wantedBy
+                type: object
+                description: What the spec's source held when it was first read, for as long as that cannot
+                  serve.
               recall:
                 properties:
                   digest:
@@ -381,9 +422,7 @@ spec:
                       digest:
                         type: string
                         description: The spec's source.digest.
-                    required:
-                    - uri
-                    - pool
+                    required: *id007
                     type: object
                     description: The spec that asked for it.
                 required:
@@ -504,7 +543,7 @@ spec:
                         required: *id006
                         type: object
                         description: Where it came from.
-                    required: *id007
+                    required: *id008
                     type: object
                     description: A new canary that is being placed, to take over from this one.
                 required:
@@ -512,6 +551,100 @@ spec:
                 - source
                 type: object
                 description: The revision that takes a share of the traffic.
+              canaryCandidate:
+                properties:
+                  revision:
+                    description: The digest of its files.
+                    type: string
+                  source:
+                    properties:
+                      pool:
+                        description: The pool that it was checked against.
+                        type: string
+                      uri:
+                        description: The source.uri that it was read from. A hash stands for any query.
+                        type: string
+                      version:
+                        description: The source.version at the time.
+                        type: string
+                      ownTokenizer:
+                        type: string
+                        description: How its tokenizer differs from the base model's, if it does.
+                      tokenizerRefusal:
+                        properties:
+                          reason:
+                            description: Why, in one stable word.
+                            type: string
+                          message:
+                            description: Why, in full.
+                            type: string
+                        required: *id003
+                        type: object
+                        description: Why its own tokenizer cannot be used, if it cannot.
+                      tokenizer:
+                        description: Whose tokenizer it is served with.
+                        enum: *id004
+                        type: string
+                      baseModel:
+                        type: string
+                        description: The base model that its config names.
+                      secret:
+                        type: string
+                        description: The Secret for reading that uri.
+                      namedBy:
+                        properties:
+                          uri:
+                            description: The spec's source.uri.
+                            type: string
+                          version:
+                            description: The spec's source.version.
+                            type: string
+                        required: *id005
+                        type: object
+                        description: The source whose digest names it, if one does.
+                    required: *id006
+                    type: object
+                    description: Where it came from.
+                required: *id008
+                type: object
+                description: A canary that is being placed, while there is no other.
+              canaryFirstRead:
+                properties:
+                  wantedBy:
+                    properties:
+                      uri:
+                        description: The spec's source.uri.
+                        type: string
+                      version:
+                        description: The spec's source.version.
+                        type: string
+                      pool:
+                        description: The spec's pool.
+                        type: string
+                      digest:
+                        type: string
+                        description: The spec's source.digest.
+                    required: *id007
+                    type: object
+                    description: The spec that asked for it.
+                  digest:
+                    type: string
+                    description: The digest of the files. Only these may take traffic under this uri and
+                      version.
+                  refusal:
+                    properties:
+                      reason:
+                        description: Why, in one stable word.
+                        type: string
+                      message:
+                        description: Why, in full.
+                        type: string
+                    required: *id003
+                    type: object
+                    description: Why the files are refused, if they are.
+                required: *id009
+                type: object
+                description: As firstRead, for the canary's source.
               history:
                 description: The revisions that it has served, the present one first.
                 items:

@@ -7,7 +7,7 @@ pools:
 
 # allowedPrefixes: where Adapters may point, with {namespace} for their own. By default, only hf://
 # and file://<adapterVolume.mountPath>/{namespace}/.
-# Also s3Endpoints, maxSize, historyLimit, archiveUri and archiveSecretRef.
+# Also s3Endpoints, maxSize, historyLimit, archiveUri, archiveSecretRef and adoptArchiveOf.
 sources: {}
 
 # Limits for a namespace, or for "*": pools, maxPins, maxPriority, allowedPrefixes,
@@ -52,7 +52,9 @@ agent:
   # Each is mounted at /mnt/NAME. `model` is the Hugging Face cache and `store` keeps adapter
   # files. `fast` and `cold` are the KV disks, once kv.fast.enabled or kv.cold.enabled is set.
   # One that is named here while it is off can be switched on in the dashboard, with no restart.
-  # All four are emptyDir unless named here. Others may hold a model folder.
+  # A StatefulSet's `store` is by default a claim of the default StorageClass: 25Gi, or a quarter
+  # more than adapters.diskSize if that is more. The rest are emptyDir unless named here, and so
+  # is a DaemonSet's `store`. Other volumes may hold a model folder.
   # An entry is any volume source, or {claim: {size: 100Gi, storageClassName: fast}} for a
   # claim of each agent's own, which in a DaemonSet lasts only as long as the pod.
   volumes: {}

@@ -230,6 +230,10 @@ def agent(
     vllm_url: Annotated[
         str, typer.Option(help="Its pod's vLLM, started with the pool's settings. It waits for it.")
     ] = "",
+    require_gpu: Annotated[
+        bool,
+        typer.Option("--require-gpu", help="Exit if there is no usable GPU."),
+    ] = False,
 ) -> None:
     """Run one pool's base model and its adapters."""
     with importing():
@@ -238,7 +242,17 @@ def agent(
 
     settings = read_settings(config, [], None, DEFAULT_MODEL)
     run_agent(
-        settings, pool, name, state_dir, host, port, threads, drain_seconds, kv_folder, vllm_url
+        settings,
+        pool,
+        name,
+        state_dir,
+        host,
+        port,
+        threads,
+        drain_seconds,
+        kv_folder,
+        vllm_url,
+        require_gpu=require_gpu,
     )
 
 

@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import socket
+import uuid
 from collections.abc import Sequence
 from contextlib import aclosing
 from pathlib import Path
@@ -70,7 +71,18 @@ def run_up(
         usage_log(usage_path) as usage,
         tracing("lorakeet-router", "local") as tracer,
     ):
-        uvloop.run(_run(settings, paths, agents, client_socket, admin_socket, state, usage, tracer))
+        new_id = _new_installation_id(paths, state_dir)
+        uvloop.run(
+            _run(settings, paths, agents, client_socket, admin_socket, state, new_id, usage, tracer)
+        )
+
+
+def _new_installation_id(paths: Sequence[Path], state_dir: Path | None) -> str:
+    """With no state folder to keep one, the same files on the same machine get the same id."""
+    if state_dir:
+        return str(uuid.uuid4())
+    place = socket.gethostname(), sorted(os.path.realpath(path) for path in paths)
+    return str(uuid.uuid5(uuid.NAMESPACE_URL, ascii(place)))
 
 
 async def _run(
@@ -80,6 +92,7 @@ async def _run(
     client_socket: socket.socket,
     admin_socket: socket.socket,
     state: Path,
+    new_installation: str,
     usage: UsageLog | None,
     tracer: "Tracer | None",
 ) -> None:
@@ -94,7 +107,7 @@ async def _run(
     given = admin_token()
     guard = Guard(given or secrets.token_urlsafe(24), reads_are_open=given is None)
     async with aclosing(AgentClient(token)) as client, asyncio.TaskGroup() as group:
-        operator = LocalOperator(settings, paths, state, client, catalogs)
+        operator = LocalOperator(settings, paths, state, new_installation, client, catalogs)
         reconciler = operator.reconciler
         router = Router(
             client,

@@ -79,7 +79,7 @@ class Source(Schema):
     uri: str = Field(min_length=1, max_length=MAX_URI_LENGTH, pattern=r"^[^\x00-\x1f]*$")
     """What PEFT saved: hf://ORG/REPO, s3://BUCKET/PREFIX, https://HOST/A.tar.gz or file:///PATH."""
     version: str = Field(default="", max_length=256)
-    """Free text. Change it to read the uri again."""
+    """Free text. Set a new one to read the uri again."""
     digest: Digest | None = None
     """Serve exactly this revision: one in status.history, or else the one that the uri has."""
     secret_ref: SecretRef | None = None

@@ -279,11 +279,15 @@ class SourceSettings(Schema):
     """s3://BUCKET/PREFIX, where each revision is written before it takes traffic."""
     archive_secret_ref: SecretRef | None = None
     """The archive's credentials, in Lorakeet's own namespace. By default, the ambient ones."""
+    adopt_archive_of: Label | None = None
+    """The id of a lost installation, whose archive this one takes over."""
 
     @model_validator(mode="after")
     def _secret_has_a_use(self) -> Self:
         if self.archive_secret_ref and not self.archive_uri:
             raise ValueError("archiveSecretRef needs an archiveUri")
+        if self.adopt_archive_of and not self.archive_uri:
+            raise ValueError("adoptArchiveOf needs an archiveUri")
         return self
 
 
@@ -329,7 +333,7 @@ class RoutingSettings(Schema):
 
 class AuthSettings(Schema):
     require_keys: bool | None = None
-    """Whether clients need an API key. By default, from when a Secret of keys is first seen."""
+    """Whether clients need an API key. By default, yes from the first sign of one onwards."""
 
 
 class Settings(Schema):

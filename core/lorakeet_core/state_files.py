@@ -1,7 +1,6 @@
 """Small state as versioned JSON. A file is written whole or not at all."""
 
 import json
-import logging
 import os
 from pathlib import Path
 from typing import TypeVar
@@ -12,7 +11,6 @@ from lorakeet_core.errors import SetupError
 FORMAT_VERSION = 1
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
 
 def dump_state(state: object) -> bytes:
@@ -38,14 +36,12 @@ def write_state(path: Path, state: object) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
-
-
-def save_state(path: Path, state: object) -> None:
-    """A full disk must not stop the service, so a failure is only logged."""
+    # Without this, a power cut may bring the old file back.
+    folder = os.open(path.parent, os.O_RDONLY)
     try:
-        write_state(path, state)
-    except OSError as error:
-        log.warning("cannot save %s: %s", path, error.strerror)
+        os.fsync(folder)
+    finally:
+        os.close(folder)
 
 
 def load_state(path: Path, kind: type[T]) -> T | None:

@@ -56,6 +56,8 @@ Whole = Annotated[int, _Within(-(2**63), 2**64 - 1)]
 """All that MessagePack has. Digits sent as text would be read as a number of any size."""
 Positive = Annotated[int, _Within(1, 2**64 - 1)]
 Seconds = Annotated[float, _Within(0, 1e12)]
+FatalFiles = tuple[tuple[str, Seconds], ...]
+"""Files that agents have died of reading, each with the Unix time until which it is refused."""
 
 
 @dataclass(frozen=True, order=True)
@@ -86,7 +88,12 @@ class ResolveOrder:
     recall: bool = False
     """The digest is one of the adapter's own, so any copy of it will do."""
     once: bool = False
-    """Refused files are not read again, since the next upload would take traffic unasked."""
+    """Only the first files that it finds will do, or the next upload would take traffic unasked."""
+    # These two tell an agent what an earlier one found, so learning them starts no new read.
+    first_digest: str | None = field(default=None, compare=False)
+    """That of the files which this uri and version stand for."""
+    is_awaited: bool = field(default=False, compare=False)
+    """The files were missing or changing, so they may yet be incomplete."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +121,9 @@ class SourcePolicy:
     """Those that a tenant's Secret may name. None is any."""
     archive_uri: str | None = None
     archive_secret: str | None = None
+    installation: str = ""
+    """The id by which the archive knows its owner. An operator of the last release sends none."""
+    adopts_archive_of: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -149,6 +159,8 @@ class DesiredState:
     """Retired revisions that replies still run on. Any agent may have to finish one of those."""
     shelved: tuple[str, ...] = ()
     """The digests of Adapters that have left and may return. Their files stay in free room."""
+    fatal_files: FatalFiles = ()
+    """Those that the agents of its pool report."""
 
 
 @dataclass(frozen=True)
@@ -367,6 +379,7 @@ class AgentInfo:
     """The most prompt tokens in one step, or 0 if its engine does not say."""
     runs_short_first: bool = False
     """Its engine lets a short prompt pass long ones."""
+    fatal_files: FatalFiles = ()
 
 
 @dataclass(frozen=True)
@@ -396,6 +409,10 @@ class Resolution:
     tokenizer_failure: Failure | None = None
     """Why it can be served only with the base model's."""
     base_model: str | None = None
+    first_digest: str | None = None
+    """As in the order, once the agent knows it."""
+    is_final: bool = False
+    """The files themselves are refused, and the agent will not read the source again."""
 
 
 @dataclass(frozen=True)
@@ -472,6 +489,8 @@ class Gauges:
     """The adapters that running requests are using."""
     retired_in_use: tuple[RevisionId, ...] = ()
     """The revisions that requests hold, though the desired state no longer lists them."""
+    checking: bool = False
+    """It is reading files that are new to it, so no request is blamed if it dies now."""
 
 
 @dataclass(frozen=True)

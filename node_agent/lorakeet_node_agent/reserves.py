@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from lorakeet_core.archive import Archive
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.outage import Outage
@@ -21,6 +22,8 @@ from lorakeet_node_agent.turns import Turns
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 2.0, 300.0
 ATTEMPTS = 3
 ARCHIVE_CHECK_SECONDS = 30.0
+# Each check looks again at this many copies, since a bucket charges for every listing.
+ARCHIVE_RECHECKS = 20
 # New revisions' own copies are needed, so each puts the spare ones off a little.
 DELAY_SECONDS_EACH, MOST_DELAY_SECONDS, MOST_DELAYS = 0.1, 20.0, 6
 
@@ -37,6 +40,8 @@ class Reserves:
         self._history: dict[str, KnownRevision] = {}
         self._in_demand: dict[str, KnownRevision] = {}
         self._missed: set[str] = set()
+        # Each is with its archive's uri. The one that was checked longest ago is first.
+        self._archived: dict[tuple[str, RevisionId], None] = {}
         self._listed, self._lull_at = 0, 0.0
         self._keeping, self._spreading = TaskSet(self._keep), TaskSet(self._spread)
 
@@ -74,32 +79,38 @@ class Reserves:
         return sorted(self._history, key=lambda d: -self._history[d].history.index(d))
 
     async def fill_archive(self) -> None:
-        """For revisions from before there was an archive."""
-        outage, archived = Outage(log, "filling the archive"), set[tuple[str, RevisionId]]()
+        """For revisions from before there was an archive, and for copies that it has lost."""
+        outage = Outage(log, "filling the archive")
         while True:
             await asyncio.sleep(ARCHIVE_CHECK_SECONDS)
-            if (uri := self._access.policy.archive_uri) is None:
-                continue
-            ours = {
-                (uri, RevisionId(known.id.name, digest))
-                for known in self._held
-                for digest in (known.id.digest, *known.history)
-            }
-            archived &= ours
             try:
-                for key in ours - archived:
-                    if await self._archive(key[1]):
-                        archived.add(key)
+                if archive := await self._access.archive():
+                    await archive.claim()
+                    await self._fill(archive)
                 outage.ends()
             except (AdapterRefused, OSError) as error:
                 outage.begins(error)
 
-    async def _archive(self, revision: RevisionId) -> bool:
-        async with self._turns.take(revision.name):
-            if revision.digest in self._store and (archive := await self._access.archive()):
-                await archive.write(revision, self._store.path(revision.digest))
-                return True
-        return False
+    async def _fill(self, archive: Archive) -> None:
+        ours = {
+            (archive.uri, RevisionId(known.id.name, digest))
+            for known in self._held
+            for digest in (known.id.digest, *known.history)
+        }
+        archived = [key for key in self._archived if key in ours]
+        doubted = archived[:ARCHIVE_RECHECKS]
+        self._archived = dict.fromkeys(archived)
+        for key in (*doubted, *ours.difference(archived)):
+            _, revision = key
+            async with self._turns.take(revision.name):
+                if revision.digest not in self._store:
+                    self._archived.pop(key, None)
+                    continue
+                was_missing = await archive.write(revision, self._store.path(revision.digest))
+            if was_missing and key in self._archived:
+                self._archived.clear()  # Others may have gone with it, so all are checked next.
+            self._archived.pop(key, None)
+            self._archived[key] = None
 
     async def _keep(self, digest: str) -> None:
         pause = MAX_PAUSE_SECONDS if digest in self._missed else 0.0

@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator, Set
+from dataclasses import replace
 
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.digests import revision_digest
 from lorakeet_core.errors import AdapterRefused, Failure
-from lorakeet_core.source_uris import local_path
+from lorakeet_core.source_uris import HTTPS, local_path
 from lorakeet_core.tasks import TaskSet
 from lorakeet_core.wire import KnownRevision, Resolution, ResolveOrder
 from lorakeet_node_agent.engine.interface import HostAdapter
@@ -17,6 +18,7 @@ from lorakeet_node_agent.pool.supply import Supply, refusal_for
 from lorakeet_node_agent.sources.access import REREAD_REMOTE_SECONDS, Place, SourceAccess
 from lorakeet_node_agent.sources.interface import Listing
 from lorakeet_node_agent.sources.retries import with_retries
+from lorakeet_node_agent.sources.settling import Settling
 from lorakeet_node_agent.text.checker import Findings
 from lorakeet_node_agent.text.revision_tokenizers import RevisionTokenizers
 from lorakeet_node_agent.turns import Turns
@@ -25,7 +27,7 @@ FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 1.0, 60.0
 # A refused source is read again when its files change, or else after this long.
 REREAD_FOLDER_SECONDS = 60.0
 # No look at the source shows that these have passed.
-_ABOUT_THE_AGENT = {"LoadFailed", "StoreFull"}
+_ABOUT_THE_AGENT = {"LoadFailed", "OutOfMemory", "StoreFull"}
 # These say nothing of the files, so the same files are tried again.
 _NOT_ABOUT_FILES = _ABOUT_THE_AGENT | {
     "SourceChanging",
@@ -49,6 +51,7 @@ class Resolver:
         # A rollback waits for no source, and for no archive.
         self._recall_turns = Turns(2, pace)
         self._digests: dict[str, str] = {}
+        self._first_digests: dict[str, str] = {}
         self._tasks = TaskSet(self._resolve)
 
     @property
@@ -61,25 +64,33 @@ class Resolver:
         ids = {order.id for order in orders}
         self.resolutions = {key: found for key, found in self.resolutions.items() if key in ids}
         self._digests = {key: digest for key, digest in self._digests.items() if key in ids}
+        self._first_digests = {
+            order.id: digest
+            for order in orders
+            if (digest := order.first_digest or self._first_digests.get(order.id))
+        }
 
     async def _resolve(self, order: ResolveOrder) -> None:
         """The operator may refuse what we accept. If it does not, it withdraws the order."""
         place, pauses = Place(order.uri, order.prefixes, order.name, order.secret), _pauses()
         turns = self._recall_turns if order.recall else self._turns
         rereads = _pauses(REREAD_REMOTE_SECONDS)
+        settling = Settling(is_awaited=order.is_awaited)
         while True:
             terms = self._access.terms(place)
             async with turns.take(order.name):
-                resolution, seen = await self._read(order, place)
+                resolution, seen = await self._read(order, place, settling)
             if resolution.digest and not order.recall:
                 await self._archive(order, place, resolution.digest)
-            is_news = self.resolutions.get(order.id) != resolution
-            self._report(resolution)
+            is_news = self._report(resolution)
+            if resolution.is_final or (order.once and resolution.digest):
+                return
+            if settling.seconds_left:
+                await asyncio.sleep(min(settling.seconds_left, FIRST_PAUSE_SECONDS))
+                continue
             if seen is None:
                 await self._access.pause(place, terms, next(pauses))
                 continue
-            if order.once:
-                await asyncio.Event().wait()
             if not is_news and not local_path(place.uri):
                 # Some servers describe the same file differently each time.
                 await self._access.pause(place, terms, next(rereads))
@@ -88,13 +99,17 @@ class Resolver:
                 seconds = next(pauses)
             await self._wait_for_change(place, terms, seen, seconds)
 
-    def _report(self, resolution: Resolution) -> None:
-        if self.resolutions.get(resolution.order) != resolution:
-            self.resolutions = self.resolutions | {resolution.order: resolution}
-            self.on_change()
+    def _report(self, resolution: Resolution) -> bool:
+        """Returns whether it is news."""
+        resolution = replace(resolution, first_digest=self._first_digests.get(resolution.order))
+        if self.resolutions.get(resolution.order) == resolution:
+            return False
+        self.resolutions = self.resolutions | {resolution.order: resolution}
+        self.on_change()
+        return True
 
     async def _read(
-        self, order: ResolveOrder, place: Place
+        self, order: ResolveOrder, place: Place, settling: Settling
     ) -> tuple[Resolution, Listing | Failure | None]:
         """With what the source looked like, if only a change of that is worth another read."""
         listing = None
@@ -103,10 +118,14 @@ class Resolver:
                 return await self._recall(order, order.digest), None
             async with self._access.open(place) as source:
                 listing = await source.look()
+                # A digest shows when the files are whole, and a packed file comes all at once.
+                if not (order.digest or place.uri.startswith(HTTPS)):
+                    settling.require_settled(listing)
                 with self._supply.store.draft(Need.SERVED) as draft:
                     await source.copy(listing, draft)
                     digest = await asyncio.to_thread(revision_digest, draft.folder)
                     _check_digest(order, digest)
+                    self._hold_to_first_files(order, digest)
                     findings = await self._tokenizers.checker.read(draft.folder)
                     self._digests[order.id] = digest
                     adapter = await self._supply.accept(draft.folder, digest)
@@ -114,15 +133,24 @@ class Resolver:
         except Exception as error:
             failure = refusal_for(error)
         self._digests.pop(order.id, None)
-        refused = Resolution(order.id, failure=failure)
-        if local_path(place.uri) and not order.recall:
-            return refused, listing or failure
-        if failure.code in _NOT_ABOUT_FILES or listing is None:
-            return refused, None
-        if order.once:
+        if failure.code == "SourceNotFound":
+            settling.note_missing()
+        is_about_files = listing is not None and failure.code not in _NOT_ABOUT_FILES
+        if is_about_files and order.once:
             message = f"{failure.message.rstrip('.')} (a new version reads the source again)"
-            refused = Resolution(order.id, failure=Failure(failure.code, message))
-        return refused, listing
+            return Resolution(order.id, failure=Failure(failure.code, message), is_final=True), None
+        refused = Resolution(order.id, failure=failure)
+        if local_path(place.uri) and not order.recall and failure.code != "SourceChanging":
+            return refused, listing or failure
+        return refused, listing if is_about_files else None
+
+    def _hold_to_first_files(self, order: ResolveOrder, digest: str) -> None:
+        if self._first_digests.get(order.id, digest) != digest:
+            raise AdapterRefused(
+                "SourceChanged", "its files have changed since this version was first read"
+            )
+        if order.once:
+            self._first_digests[order.id] = digest
 
     async def _recall(self, order: ResolveOrder, digest: str) -> Resolution:
         """It is checked anew, since the pool or its settings may not be those of its first time."""
@@ -150,6 +178,7 @@ class Resolver:
     async def _archive(self, order: ResolveOrder, place: Place, digest: str) -> None:
         async def write() -> None:
             if archive := await self._access.archive():
+                await archive.claim()
                 await archive.write(RevisionId(order.name, digest), self._supply.store.path(digest))
 
         pauses = _pauses()

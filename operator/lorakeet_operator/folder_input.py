@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from lorakeet_core.api_keys import KeySecret
@@ -23,11 +23,15 @@ _UNREAD = "its file cannot be read"
 
 
 class FolderInput:
-    def __init__(self, paths: Sequence[Path], files_of: Mapping[str, str]) -> None:
-        """`files_of` says which file each adapter was last seen in."""
+    def __init__(
+        self, paths: Sequence[Path], files_of: Mapping[str, str], former_files: Iterable[str] = ()
+    ) -> None:
+        """`files_of` says where each adapter was last seen. Those that left had `former_files`."""
         self.secrets: dict[str, Secret] = {}
         self.keys: dict[str, KeySecret] = {}
-        self._files = ManifestFiles(paths)
+        self.may_hide_keys = False
+        """A file or folder has never been readable."""
+        self._files = ManifestFiles(paths, [*files_of.values(), *former_files])
         self._wishes = {name: Wish(None, _UNREAD, file) for name, file in files_of.items()}
         self._problems: list[Problem] = []
         self._missing_since: dict[str, float] = {}
@@ -45,7 +49,7 @@ class FolderInput:
             await asyncio.sleep(max(POLL_SECONDS, 40 * self._files.scan_seconds))
 
     def read(self, now: float) -> tuple[dict[str, Wish], list[Problem]]:
-        if not self._files.refresh() and self._has_read and not self._missing_since:
+        if not self._files.refresh(now) and self._has_read and not self._missing_since:
             return self._wishes, self._problems
         wishes, problems, broken_files = self._collect()
         missing_since = {}
@@ -74,6 +78,7 @@ class FolderInput:
         broken_files: dict[str, str] = {}
         secrets: dict[str, Secret] = {}
         keys: dict[str, KeySecret] = {}
+        self.may_hide_keys = bool(self._files.never_read)
         for path, manifests in self._files.manifests.items():
             file = _printable(path)
             for manifest in manifests:
@@ -82,7 +87,7 @@ class FolderInput:
                     broken_files.setdefault(file, problem)
                 if manifest.keys is not None:
                     # One that cannot be read has no keys, but still says that keys are wanted.
-                    keys.setdefault(manifest.name or "", manifest.keys)
+                    problems += _add_keys(keys, manifest.name or "", manifest.keys, file)
                     problems += [Problem(file, manifest.problem)] if manifest.problem else []
                 elif manifest.name and manifest.secret is not None:
                     secrets.setdefault(manifest.name, manifest.secret)
@@ -98,6 +103,16 @@ class FolderInput:
             ignored = f"{name} is already defined in {wishes[name].file}; this one is ignored"
             problems += [Problem(extra.file, ignored) for extra in extras]
         return wishes, problems, broken_files
+
+
+def _add_keys(
+    keys: dict[str, KeySecret], name: str, entries: KeySecret, file: str
+) -> list[Problem]:
+    """A stray copy of a file must not keep a key alive that was revoked in the original."""
+    if (known := keys.setdefault(name, entries)) == entries:
+        return []
+    keys[name] = dict(known.items() & entries.items())
+    return [Problem(file, f"the Secret {name} is defined twice, so only keys that both have work")]
 
 
 def _printable(path: Path) -> str:

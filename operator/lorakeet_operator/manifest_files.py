@@ -3,27 +3,32 @@
 import os
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from lorakeet_core.digests import ADAPTER_CONFIG
-from lorakeet_operator.manifests import Manifest, read_manifests
+from lorakeet_operator.key_signs import may_be_misnamed_keys
+from lorakeet_operator.manifests import Manifest, read_manifests, read_misnamed
+
+# A file that ends halfway through an Adapter is most likely still being written.
+CUT_SHORT_SECONDS = 10.0
 
 Signature = tuple[int, int, int]
 
 
 class ManifestFiles:
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], former_files: Iterable[str]) -> None:
         self.manifests: dict[Path, list[Manifest]] = {}
         self.unreadable: dict[Path, str] = {}
         """Files and folders that may well be there, with the error that hides them."""
         self.scan_seconds = 0.0
-        self._roots = [path.absolute() for path in paths]
+        self._roots = _as_spelt_before(paths, former_files)
+        self._cut_short_at: dict[Path, tuple[Signature, float]] = {}
         self._root_folders = {root for root in self._roots if root.is_dir()}
         self._parsed_at: dict[Path, Signature] = {}
         self._last_scan: dict[Path, Signature] | None = None
 
-    def refresh(self) -> bool:
+    def refresh(self, now: float) -> bool:
         """Whether `manifests` or `unreadable` has changed."""
         before = dict(self._parsed_at), self.unreadable
         self.unreadable = {}
@@ -35,14 +40,37 @@ class ManifestFiles:
             is_still = self._last_scan is None or self._last_scan.get(path) == signature
             if is_still and self._parsed_at.get(path) != signature:
                 try:
-                    self.manifests[path], self._parsed_at[path] = read_manifests(path), signature
+                    self._parse(path, signature, now)
                 except OSError as error:
                     self._note(error, path)
         for path in self.manifests.keys() - scan.keys():
             if not self._is_hidden(path):
                 del self.manifests[path], self._parsed_at[path]
+                self._cut_short_at.pop(path, None)
         self._last_scan = scan
         return (self._parsed_at, self.unreadable) != before
+
+    @property
+    def never_read(self) -> list[Path]:
+        """The unreadable files and folders of which nothing is known."""
+        return [
+            place
+            for place in self.unreadable
+            if not any(path.is_relative_to(place) for path in self.manifests)
+        ]
+
+    def _parse(self, path: Path, signature: Signature, now: float) -> None:
+        seen, since = self._cut_short_at.get(path, (None, now))
+        if seen == signature and now - since < CUT_SHORT_SECONDS:
+            return
+        is_read = path in self._roots or _is_yaml(path.name)
+        manifests = read_manifests(path) if is_read else read_misnamed(path)
+        if seen != signature and _is_cut_short(manifests, self.manifests.get(path, [])):
+            self._cut_short_at[path] = signature, now
+            return
+        self._cut_short_at.pop(path, None)
+        self.manifests[path] = manifests
+        self._parsed_at[path] = signature
 
     def is_in_doubt(self, path: Path) -> bool:
         """Whether the file may hold more than `manifests` says."""
@@ -56,10 +84,10 @@ class ManifestFiles:
         yield from self._signature(root)
         for folder, subfolders, files in os.walk(root, onerror=self._note):
             # Hidden folders hold editors' and Git's copies, and an adapter's its trainer's files.
-            visible = sorted(name for name in subfolders if not name.startswith("."))
+            visible = sorted(name for name in subfolders if _is_visible(name))
             subfolders[:] = [] if ADAPTER_CONFIG in files else visible
             for name in sorted(files):
-                if name.lower().endswith((".yaml", ".yml")) and not name.startswith("."):
+                if _is_visible(name) and (_is_yaml(name) or may_be_misnamed_keys(name)):
                     yield from self._signature(Path(folder, name))
 
     def _signature(self, path: Path) -> Iterator[tuple[Path, Signature]]:
@@ -77,3 +105,42 @@ class ManifestFiles:
         is_gone = isinstance(error, FileNotFoundError | NotADirectoryError)
         if not is_gone or path in self._root_folders:
             self.unreadable[path] = f"cannot be read: {error.strerror}"
+
+
+def _is_yaml(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "lost+found"
+
+
+def _is_cut_short(manifests: list[Manifest], before: list[Manifest]) -> bool:
+    """Whether its last Adapter has a new source only because the end of its text is missing."""
+    if not manifests or (spec := manifests[-1].spec) is None:
+        return False
+    last = manifests[-1]
+    return any(
+        old.name == last.name
+        and old.spec
+        and old.spec.sources != spec.sources
+        and old.text.startswith(last.text)
+        for old in before
+    )
+
+
+def _as_spelt_before(paths: Sequence[Path], former_files: Iterable[str]) -> list[Path]:
+    """A relative source begins with its file's path, so a new spelling would look like an edit."""
+    files = {Path(file) for file in former_files if file}
+    places = files.union(*(file.parents for file in files))
+    # Of two spellings of one place, the longer is the one that a file's path goes through last.
+    by_length = sorted(places, key=lambda place: (len(place.parts), place))
+    spellings = {_identity(place): place for place in by_length}
+    return [spellings.get(_identity(path), path.absolute()) for path in paths]
+
+
+def _identity(path: Path) -> str:
+    """A link to a file is not followed, since sources are relative to where the link lies."""
+    if os.path.isdir(path):  # noqa: PTH112 (Path's form may raise)
+        return os.path.realpath(path)
+    return str(Path(os.path.realpath(path.parent), path.name))

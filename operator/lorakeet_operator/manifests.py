@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,11 @@ from lorakeet_core.secret_objects import LABEL, use_of
 from lorakeet_core.source_secrets import SOURCE, Secret, read_secret
 from lorakeet_core.source_uris import absolute_uri
 from lorakeet_core.yaml_files import YamlError, load_document, read_text, split_documents
+from lorakeet_operator.key_signs import (
+    file_looks_like_keys,
+    resource_looks_like_keys,
+    text_looks_like_keys,
+)
 
 _RESOURCE_KEYS = ("apiVersion", "kind", "metadata", "spec")
 
@@ -30,40 +35,54 @@ class Manifest:
     secret: Secret | None = field(default=None, repr=False)
     """If it is a Secret for sources, and no Adapter."""
     keys: KeySecret | None = None
-    """If it is a Secret of API keys."""
+    """If it is a Secret of API keys, or seems meant as one."""
+    text: str = field(default="", repr=False)
+    """That of its document."""
 
 
 def read_manifests(path: Path) -> list[Manifest]:
     try:
         text = read_text(path)
     except YamlError as error:
-        return [Manifest(None, problem=str(error))]
+        return [Manifest(None, problem=str(error), keys={} if file_looks_like_keys(path) else None)]
     manifests = []
     for line, document in split_documents(text):
         try:
             content = load_document(document, line)
         except YamlError as error:
-            # The parser quotes what it cannot read, which may be a credential.
-            is_secret = re.search(r"kind\W+Secret\b|\bstringData\b", document)
-            problem = f"not valid YAML: {f'the Secret at line {line}' if is_secret else error}"
-            keys: KeySecret | None = {} if re.search(rf"{LABEL}\W+{API_KEY}", document) else None
-            name = _salvage_name(document)
-            manifests.append(Manifest(name, problem=problem, parsed=False, keys=keys))
+            manifests.append(_unparsed(document, line, error))
         else:
-            manifests += [_manifest(item, path.parent, line) for item in _resources(content)]
+            found = (_manifest(item, path.parent, line) for item in _resources(content))
+            manifests += [replace(manifest, text=document) for manifest in found]
     return manifests
 
 
+def read_misnamed(path: Path) -> list[Manifest]:
+    """A file that is not named as YAML gives nothing, but it may show that keys are wanted."""
+    problem = "it seems to hold API keys, but only files named .yaml or .yml are read"
+    return [Manifest(None, problem=problem, keys={})] if file_looks_like_keys(path) else []
+
+
+def _unparsed(document: str, line: int, error: YamlError) -> Manifest:
+    document = document.replace("\0", "")  # UTF-16 with no byte order mark is full of them.
+    # The parser quotes what it cannot read, which may be a credential.
+    is_secret = re.search(r"kind\W+Secret\b|\bstringData\b", document)
+    problem = f"not valid YAML: {f'the Secret at line {line}' if is_secret else error}"
+    is_for_keys = (is_secret or LABEL in document) and text_looks_like_keys(document)
+    keys: KeySecret | None = {} if is_for_keys else None
+    return Manifest(_salvage_name(document), problem=problem, parsed=False, keys=keys)
+
+
 def _resources(content: object) -> Iterator[object]:
-    """What may be meant as an Adapter. Other resources, and other YAML, are passed over."""
+    """What may be meant for Lorakeet. Other resources, and other YAML, are passed over."""
     items = content if isinstance(content, list) else [content]
-    if isinstance(content, dict) and content.get("kind") in ("List", "AdapterList"):
+    if isinstance(content, dict) and content.get("kind") in ("List", "AdapterList", "SecretList"):
         items = content["items"] if isinstance(content.get("items"), list) else []
     for item in items:
         if not isinstance(item, dict):
             if item is not None and item is content:
                 yield item  # A bare word is most likely a file that was cut short.
-        elif _is_ours(item) or use_of(item):
+        elif _is_ours(item) or use_of(item) or resource_looks_like_keys(item):
             yield item
 
 
@@ -77,6 +96,12 @@ def _is_ours(item: dict[Any, Any]) -> bool:
 def _manifest(item: object, folder: Path, line: int) -> Manifest:
     if isinstance(item, dict) and use_of(item):
         return _secret(item, line)
+    if isinstance(item, dict) and resource_looks_like_keys(item):
+        problem = (
+            f"the Secret at line {line} seems meant for API keys, which need `kind: Secret` and "
+            f"the label `{LABEL}: {API_KEY}` under `metadata.labels`"
+        )
+        return Manifest(None, problem=problem, keys={})
     try:
         adapter = Adapter.model_validate(item)
         spec = adapter.spec.with_uris(lambda uri: absolute_uri(uri, folder))
@@ -88,7 +113,7 @@ def _manifest(item: object, folder: Path, line: int) -> Manifest:
 
 def _secret(item: dict[Any, Any], line: int) -> Manifest:
     use, name, where = use_of(item), _full_name(item["metadata"]), f"the Secret at line {line}"
-    lost: KeySecret | None = {} if "key" in str(use).lower() else None
+    lost: KeySecret | None = {} if resource_looks_like_keys(item) else None
     if use not in (SOURCE, API_KEY):
         return Manifest(
             None, None, f"{where}: its label {LABEL} should be {SOURCE} or {API_KEY}", keys=lost

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.agent_state import AgentState
@@ -11,23 +11,33 @@ from lorakeet_core.agent_watch import AgentWatch
 from lorakeet_core.api_keys import KeySecret
 from lorakeet_core.archive import Archive
 from lorakeet_core.catalog import Access, AgentAddress, Catalog, Problem
-from lorakeet_core.errors import NotFound, SetupError, Unavailable, Unreachable, quoted
+from lorakeet_core.errors import Failure, NotFound, SetupError, Unavailable, Unreachable, quoted
 from lorakeet_core.names import DEFAULT_NAMESPACE
 from lorakeet_core.settings import Settings
 from lorakeet_core.signals import Signal, wait_for_event
 from lorakeet_core.source_secrets import Secrets
 from lorakeet_core.tasks import spawn
-from lorakeet_core.wire import OverrideAnswer, OverrideOrder, Stamp, StateUpdate
+from lorakeet_core.wire import DesiredState, OverrideAnswer, OverrideOrder, Stamp, StateUpdate
 from lorakeet_operator.archivist import Archivist
-from lorakeet_operator.couriers import Couriers
+from lorakeet_operator.couriers import Couriers, Process
 from lorakeet_operator.override_keeper import Agents, OverrideKeeper, OverrideStore
 from lorakeet_operator.planner.access import make_access
 from lorakeet_operator.planner.catalog import make_catalog
 from lorakeet_operator.planner.keyring import source_policy
-from lorakeet_operator.planner.model import Record, SavedCandidates, Site, Snapshot, Wish
+from lorakeet_operator.planner.model import Record, SavedCandidates, Shelved, Site, Snapshot, Wish
 from lorakeet_operator.planner.plan import Plan, make_plan
 
 RESYNC_SECONDS = 10.0
+SAVE_RETRY_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What one operator leaves to the next."""
+
+    records: dict[str, Record] = field(default_factory=dict)
+    shelf: dict[str, Shelved] = field(default_factory=dict)
+    requires_keys: bool = False
 
 
 class Reconciler:
@@ -38,10 +48,12 @@ class Reconciler:
         term: int,
         publish: Callable[[Catalog], Awaitable[object]],
         overrides: OverrideStore,
-        save: Callable[[Mapping[str, Record]], Awaitable[None]] | None = None,
+        save: Callable[[Memory], Awaitable[None]] | None = None,
         home: str = DEFAULT_NAMESPACE,
     ) -> None:
-        """With `save`, there are no Adapter objects, so the catalog shows each one's history."""
+        """With `save`, which raises Unreachable, there are no Adapter objects to keep a status."""
+        self.installation = ""
+        """The id by which the archive knows its owner. Set it before `set_wishes`."""
         self.plan = Plan({}, {}, {})
         self.planned = Signal()
         self.planned_at = time.monotonic()
@@ -54,8 +66,11 @@ class Reconciler:
         self.published: Catalog | None = None
         self._wishes: Mapping[str, Wish] | None = None
         self._saved_candidates: SavedCandidates | None = None
+        self._saved: Memory | None = None
+        self._save_failure: Failure | None = None
         self._secrets: Secrets = {}
         self._new_keys: Mapping[str, KeySecret] | None = {}
+        self._may_be_more_keys = False
         self._access = Access()
         self._key_problems: list[Problem] = []
         self._home = home
@@ -76,14 +91,18 @@ class Reconciler:
             "keep_overrides": lambda: self.overrides.is_failing
         }
         """Whether each task that is retried fails just now. Its owner may add more."""
+        if save:
+            self.failing["save_state"] = lambda: self._save_failure is not None
 
     @property
     def live(self) -> Mapping[AgentAddress, AgentState]:
         return self._watch.live
 
-    def restore(self, records: Mapping[str, Record]) -> None:
-        """What the last operator knew. Call it before `set_wishes`."""
-        self.plan = Plan(dict(records), {}, {})
+    def restore(self, memory: Memory) -> None:
+        """Call it before `set_wishes`."""
+        self.plan = Plan(memory.records, {}, {}, shelf=memory.shelf)
+        self._access = Access(requires_keys=memory.requires_keys)
+        self._saved = memory
 
     def set_wishes(
         self,
@@ -100,8 +119,9 @@ class Reconciler:
         self._secrets = secrets
         self._due.set()
 
-    def set_keys(self, secrets: Mapping[str, KeySecret]) -> None:
+    def set_keys(self, secrets: Mapping[str, KeySecret], *, may_be_more: bool = False) -> None:
         self._new_keys = secrets
+        self._may_be_more_keys = may_be_more
         self._due.set()
 
     def set_agents(
@@ -151,7 +171,9 @@ class Reconciler:
             chores.append(spawn(self._archivist.run()))
         try:
             while True:
-                await wait_for_event(self._due, RESYNC_SECONDS)
+                await wait_for_event(
+                    self._due, SAVE_RETRY_SECONDS if self._save_failure else RESYNC_SECONDS
+                )
                 if self._wishes is not None:
                     started = time.monotonic()
                     await self._reconcile(self._wishes)
@@ -180,6 +202,28 @@ class Reconciler:
             self._agents_changed.notify()
 
     async def _reconcile(self, wishes: Mapping[str, Wish]) -> None:
+        if (keys := self._new_keys) is not None:
+            self._access, self._key_problems = make_access(self.settings, keys, self._access)
+            self._new_keys = None
+        plan, orders = self._make_plan(wishes, save_failure=None)
+        self._save_failure = await self._remember(plan)
+        if self._save_failure:
+            # Agents, keys and deletions are still followed, but no revision may take over.
+            plan, orders = self._make_plan(wishes, self._save_failure)
+        catalog = self._make_catalog(plan)
+        stamp = replace(self._stamp, sequence=self._stamp.sequence + 1)
+        if catalog != self.published:
+            await self._publish(replace(catalog, stamp=stamp))
+            self.published, self.catalog_stamp = catalog, stamp
+        if self._archivist:
+            self._archivist.note(self.plan.records_and_shelf, plan.records_and_shelf)
+        self.plan, self._stamp, self.planned_at = plan, stamp, time.monotonic()
+        self.couriers.send(orders, stamp)
+        self.planned.notify()
+
+    def _make_plan(
+        self, wishes: Mapping[str, Wish], save_failure: Failure | None
+    ) -> tuple[Plan, dict[Process, DesiredState]]:
         live = self._watch.live
         snapshot = Snapshot(
             wishes,
@@ -191,9 +235,12 @@ class Reconciler:
             self._secrets,
             self._home,
             self.plan.demand,
+            self.plan.shelf if self._save else None,
+            save_failure,
+            self.installation,
         )
         plan = make_plan(snapshot, time.time())
-        orders = {
+        return plan, {
             (agent, live[agent].epoch): replace(
                 desired,
                 keep_retired=self.routers_behind,
@@ -202,34 +249,40 @@ class Reconciler:
             )
             for agent, desired in plan.desired.items()
         }
-        if (keys := self._new_keys) is not None:
-            self._access, self._key_problems = make_access(self.settings, keys, self._access)
-            self._new_keys = None
-        problems = (*self._problems, *self._key_problems, *self.overrides.problems)
+
+    async def _remember(self, plan: Plan) -> Failure | None:
+        memory = Memory(plan.records, plan.shelf, self._access.requires_keys)
+        if self._save and memory != self._saved:
+            try:
+                await self._save(memory)
+            except Unreachable as error:
+                return Failure("NotSaved", f"no new revision serves until this is saved: {error}")
+            self._saved = memory
+        return None
+
+    def _make_catalog(self, plan: Plan) -> Catalog:
+        access = self._access
+        key_problems = self._key_problems
+        if self._may_be_more_keys and not access.requires_keys:
+            # This is not remembered, since it ends when the files turn out to hold none.
+            access, key_problems = make_access(self.settings, {}, Access(requires_keys=True))
+        problems = [*self._problems, *key_problems, *self.overrides.problems]
+        if self._save_failure:
+            problems.append(Problem("the state folder", self._save_failure.message))
+        if self._archivist and self._archivist.problem:
+            problems.append(self._archivist.problem)
         catalog = make_catalog(
             plan,
             self.settings,
             self._agents,
-            problems,
-            self._access,
+            tuple(problems),
+            access,
             with_history=bool(self._save),
         )
-        catalog = replace(
+        return replace(
             catalog, tiers=self.overrides.tiers, operator=self._url, routers=self._routers
         )
-        if self._save and plan.records != self.plan.records:
-            await self._save(plan.records)
-        stamp = replace(self._stamp, sequence=self._stamp.sequence + 1)
-        if catalog != self.published:
-            await self._publish(replace(catalog, stamp=stamp))
-            self.published, self.catalog_stamp = catalog, stamp
-        if self._archivist:
-            self._archivist.note(self.plan.records, plan.records)
-        self.plan, self._stamp, self.planned_at = plan, stamp, time.monotonic()
-        self.couriers.send(orders, stamp)
-        self.planned.notify()
 
     async def _open_archive(self) -> Archive:
-        policy = source_policy(self.settings, self._home)
-        assert policy.archive_uri
-        return await Archive.open(policy.archive_uri, policy.archive_secret, self._secrets)
+        policy = source_policy(self.settings, self._home, self.installation)
+        return await Archive.open(policy, self._secrets)

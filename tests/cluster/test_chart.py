@@ -149,6 +149,29 @@ def test_pools_get_their_gpus_volumes_and_replicas(render):
     volumes = {volume.pop("name"): volume for volume in cpu_pod["volumes"]}
     assert volumes[mounts["/adapters"]["name"]] == EVERYTHING["adapterVolume"]["source"]
     assert mounts["/adapters"]["readOnly"] and "ephemeral" in volumes["fast"]
+    assert volumes["store"] == {"emptyDir": {}}
+
+
+def test_a_store_is_a_claim_that_fits_it_and_an_agent_that_asks_for_a_gpu_needs_one(render):
+    mig = {"gpus": 0, "resources": {"limits": {"nvidia.com/mig-1g.10gb": 1}}}
+    pools = {
+        "default": {},
+        "mig": {"model": "a", "adapters": {"diskSize": "1Ti"}} | mig,
+        "cpu": {"model": "b", "adapters": {"diskSize": 10**9}, "gpus": 0},
+        "vllm": {"model": "c", "engine": "vllm", "volumes": {"store": {"emptyDir": {}}}},
+    }
+    found = {}
+    for name, pool in pools_of(render({"pools": pools})).items():
+        claims = pool["spec"].get("volumeClaimTemplates", [])
+        sizes = [claim["spec"]["resources"]["requests"]["storage"] for claim in claims]
+        (agent,) = pool["spec"]["template"]["spec"]["containers"]
+        found[name] = sizes, "--require-gpu" in agent["args"]
+    assert found == {
+        "default": (["25Gi"], True),
+        "mig": (["1280Gi"], True),
+        "cpu": (["25Gi"], False),
+        "vllm": ([], False),
+    }
 
 
 @pytest.mark.parametrize(
@@ -190,7 +213,7 @@ def test_each_kv_disk_that_is_on_or_could_be_lies_on_a_volume(render, kv, named,
     pod = pools_of(text)["default"]["spec"]["template"]["spec"]
     at = {m["mountPath"]: m["name"] for m in pod["containers"][0]["volumeMounts"]}
     assert len(at) == len(pod["containers"][0]["volumeMounts"])
-    assert set(at.values()) == {volume["name"] for volume in pod["volumes"]}
+    assert set(at.values()) == {"store", *(volume["name"] for volume in pod["volumes"])}
     of_agents, of_operator = (settings.pools["default"].kv for settings in settings_of(text))
     assert of_agents == of_operator and set(of_agents.disks) == set(on)
     assert on | off == {

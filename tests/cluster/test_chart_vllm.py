@@ -186,7 +186,7 @@ def test_the_containers_share_only_the_volumes_and_the_sockets(objects):
     assert set(of_vllm) == shared | {"/tmp", "/dev/shm"} and "/adapters" in of_agent
     assert [m["mountPath"] for m in vllm["volumeMounts"] if m.get("readOnly")] == ["/mnt/store"]
     volumes = named(pod["volumes"])
-    assert set(volumes) == {*of_vllm.values(), *of_agent.values()}
+    assert {"store", *volumes} == {*of_vllm.values(), *of_agent.values()}
     assert volumes[of_vllm["/dev/shm"]]["emptyDir"] == {"medium": "Memory"}
     assert volumes[of_vllm["/tmp"]]["emptyDir"] == {}
     assert volumes[of_vllm["/run/lorakeet"]]["emptyDir"] == {}

@@ -1,5 +1,6 @@
 """From `helm install` to `helm uninstall`."""
 
+import re
 import shutil
 
 from support.cluster import eventually
@@ -27,7 +28,9 @@ def test_install_apply_chat_update_delete_upgrade_uninstall(
     install, plane, tiny_adapters, references, tmp_path
 ):
     disk = {"kv": {"cold": {"path": "/mnt/models/kv", "minTokens": 0}}}
-    with install({"pools": {"default": SMALL_POOL}}, {"pools": {"default": disk}}) as release:
+    last_defaults = {"agent": {"volumes": {"store": {"emptyDir": {}}}}}
+    pools = {"pools": {"default": SMALL_POOL}}, {"pools": {"default": disk}}
+    with install(*pools, last_defaults) as release:
         nodes = [pod.body["spec"]["nodeName"] for pod in release.kubelet.pods("agent")]
         assert len(set(nodes)) == 2, "each node has one GPU"
         assert all(pod.passes("liveness") for pod in release.kubelet.pods())
@@ -80,8 +83,15 @@ def test_install_apply_chat_update_delete_upgrade_uninstall(
         with Traffic(
             release, {"team-a/sql": [references["c"]], "base:default": [references[None]]}
         ):
+            # The store becomes a claim, by the steps that the changelog gives.
+            last_defaults.clear()
+            changelog = (CHART.parents[1] / "CHANGELOG.md").read_text()
+            before_helm, after_helm = re.findall(r"(?s)```sh\n(.*?)```", changelog)[-2:]
+            plane.shell(before_helm)
             release.helm("upgrade", {"pools": {"default": {"slots": 4}}}, chart=chart)
+            plane.shell(after_helm)
             release.wait_for_rollout()
+        assert all(pod.store.name.startswith("pvc-") for pod in release.kubelet.pods("agent"))
         kept = [pod for pod in before if not pod.is_gone]
         assert kept == release.kubelet.pods("redis")
         assert {pod.exit_code for pod in before if pod not in kept} == {0}

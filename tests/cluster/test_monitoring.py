@@ -219,6 +219,6 @@ def test_the_manual_lists_exactly_the_metrics_and_labels_that_exist(pages):
 
 def test_a_disk_is_switched_on_live_if_it_has_a_volume_and_else_refused(release, prometheus):
     (agent,) = release.kubelet.pods("agent")
-    assert list(agent.store.with_name("fast").rglob("*.lkv")) and agent.restarts == 0
+    assert list(agent.mounts["/mnt/fast"].rglob("*.lkv")) and agent.restarts == 0
     refused = change(release, {"kv.cold.enabled": True})
     assert "set kv.cold.path" in refused.json()["error"]["fields"]["kv.cold.enabled"]

@@ -180,6 +180,25 @@ def test_scaling_in_loads_pins_and_files_elsewhere_first(release, tiny_adapters)
         assert release.status(name)["agents"] == [f"{SET}-0", f"{SET}-1"]
 
 
+def test_a_revision_outlives_its_source_and_a_scale_to_zero(release, tiny_adapters):
+    def scale(replicas):
+        release.plane.kubectl("scale", "sts", SET, "-n", NAMESPACE, f"--replicas={replicas}")
+
+    release.apply("team-a/kept", tiny_adapters["a"])
+    revision = release.status("team-a/kept")["revision"]
+    agents = [release.pod(f"{SET}-{number}") for number in range(4)]
+    for agent in agents:
+        agent.kill(hold_down=True)  # Or each would wait in vain for another to take its files.
+    scale(0)
+    eventually(lambda: all(agent.is_gone for agent in agents))
+    release.wait_reason("team-a/kept", "Ready", "NoAgents")
+    release.put_files("team-a/kept", tiny_adapters["b"])
+    scale(4)
+    release.wait("team-a/kept")
+    status = release.status("team-a/kept")
+    assert (status["revision"], status["Serving"]["status"]) == (revision, "True")
+
+
 def test_an_agent_that_was_away_drops_a_deleted_adapter(release, tiny_adapters):
     release.plane.ensure_namespace("brief")
     release.apply("brief/all", tiny_adapters["a"], pinned=True, replicas=4)

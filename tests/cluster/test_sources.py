@@ -1,9 +1,7 @@
 """S3 through the chart: tenants' Secrets, the archive, and a rollout as the guide has it."""
 
 import json
-import os
 import re
-import subprocess
 
 import pytest
 
@@ -83,12 +81,20 @@ def test_a_late_secret_a_rotated_key_and_a_rollback_on_empty_agents(
     assert_serves("a")
     assert release.status(NAME)["Ready"]["reason"] == "DigestOverrides"
 
+    # The nightly job sets only a new version, which the digest keeps from being deployed.
+    release.apply(
+        NAME, uri=first["uri"], version="c", digest=first["digest"], secret="s3", wait=False
+    )
+    eventually(lambda: "is not deployed" in release.status(NAME)["Ready"]["message"])
+    assert release.status(NAME)["Ready"]["status"] == "False"
+    assert_serves("a")
+    crd = plane.kubectl("get", "crd", "adapters.lorakeet.dev", "-ojsonpath={.metadata.uid}")
+    assert s3.keys("cluster-archive/owners") == [f"cluster-archive/owners/1-{crd}"]
+
 
 def test_the_guides_nightly_recipe(release, plane, s3, tiny_adapters):
     def run(step, **variables):
-        folders = [os.path.dirname(plane.programs["kubectl"]), os.environ["PATH"]]  # noqa: PTH120
-        env = {"PATH": os.pathsep.join(folders), "KUBECONFIG": plane.kubeconfig} | variables
-        subprocess.run(["bash", "-ec", steps[step]], env=env | {"HOME": plane.folder}, check=True)
+        plane.shell(steps[step], **variables)
         status = release.status(NAME)
         return status["revision"], status.get("canary", {}).get("percent")
 

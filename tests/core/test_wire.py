@@ -10,7 +10,7 @@ from lorakeet_core.catalog_packing import Unpacker, pack
 from lorakeet_core.catalog_store import LocalCatalogStore
 from lorakeet_core.codec import PROTOCOL_VERSION, decode, decode_stream, encode, encode_output
 from lorakeet_core.errors import ProtocolError, SetupError
-from lorakeet_core.state_files import load_state, save_state
+from lorakeet_core.state_files import load_state, write_state
 from lorakeet_core.wire import AgentInfo, Gauges, Holding, Output, Stamp, StateUpdate, Timings
 
 INFO = AgentInfo(1, "model", "tokenizer", 100, 100, 4, 2, 1)
@@ -82,7 +82,7 @@ async def test_an_older_catalog_is_refused():
 def test_state_files_are_versioned_and_never_guessed_at(tmp_path):
     path = tmp_path / "state.json"
     assert load_state(path, Stamp) is None
-    save_state(path, Stamp(3, 4))
+    write_state(path, Stamp(3, 4))
     assert load_state(path, Stamp) == Stamp(3, 4)
     for text, cause in (('{"version": 2}', "newer"), ('{"vers', "damaged"), ("[]", "damaged")):
         path.write_text(text)

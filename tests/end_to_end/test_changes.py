@@ -176,18 +176,16 @@ def test_broken_edits_leave_the_last_good_revision_in_service(
     assert cluster.complete("edited", PROMPT).text == references["b"].text(PROMPT, 8)
 
 
-def test_a_refused_adapter_mends_itself_when_its_files_arrive(
-    cluster, write, tiny_adapters, references, tmp_path
+def test_an_adapter_that_waits_for_its_folder_gets_the_files_that_are_saved_last(
+    cluster, write, tiny_adapters, tmp_path
 ):
-    write("late", tmp_path / "late")
+    late = tmp_path / "late"
+    write("late", late)
     cluster.wait_refused("late", "there is no folder")
-    draft = shutil.copytree(tiny_adapters["d"], tmp_path / "draft")
-    (draft / "chat_template.jinja").write_text("{% if")
-    late = draft.rename(tmp_path / "late")
-    cluster.wait_refused("late", "its chat template is not valid Jinja")
-    (late / "chat_template.jinja").unlink()
-    cluster.wait_ready("late")
-    assert cluster.complete("late", PROMPT).text == references["d"].text(PROMPT, 8)
+    shutil.copytree(tiny_adapters["d"], late)
+    cluster.wait_refused("late", "held still")
+    (late / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert cluster.wait_ready("late")["revision"] == revision_digest(late)
 
 
 def test_deleting_one_namespaces_adapter_leaves_its_namesake(

@@ -12,7 +12,7 @@ from lorakeet_core.errors import Unavailable
 from lorakeet_core.wire import Credentials, ResolveOrder, SourcePolicy
 from lorakeet_node_agent import pace, reserves, resolver
 from lorakeet_node_agent.pool.store import folder_size
-from lorakeet_node_agent.sources import retries
+from lorakeet_node_agent.sources import retries, settling
 from lorakeet_node_agent.sources.access import SourceAccess
 from support.agents import PROMPT
 from support.sites import HANG, Hub, S3Front, Site
@@ -22,6 +22,7 @@ from support.waiting import until
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(retries, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(settling, "SETTLE_SECONDS", 0.01)
     monkeypatch.setattr(reserves, "ARCHIVE_CHECK_SECONDS", 0.02)
 
 
@@ -305,7 +306,9 @@ async def test_no_digest_is_reported_until_the_archive_has_it_and_then_it_can_be
     )
 
 
-async def test_revisions_from_before_the_archive_are_written_to_it(start, known, s3):
+async def test_the_archive_gets_revisions_from_before_it_and_copies_that_it_has_lost(
+    start, known, s3
+):
     a, b = (replace(known[name], holders=("one",)) for name in "ab")
     policy = SourcePolicy(archive_uri="s3://adapters/late/", archive_secret="home/s3")
     secrets = {"home/s3": s3.secret()}
@@ -315,5 +318,70 @@ async def test_revisions_from_before_the_archive_are_written_to_it(start, known,
         with_history = replace(a, history=(b.id.digest,))
         await one.desire(with_history, sources=policy, credentials=Credentials(secrets))
         await until(lambda: len(s3.keys("late")) == 4)
-    archive = await Archive.open(policy.archive_uri, "home/s3", secrets)
+        s3.erase("late")
+        await until(lambda: len(s3.keys("late")) == 4)
+    archive = await Archive.open(policy, secrets)
     assert await archive.revisions() == {a.id, replace(a.id, digest=b.id.digest)}
+
+
+async def test_a_second_installation_may_not_write_to_an_archive_until_it_adopts_it(
+    start, known, s3
+):
+    order = ResolveOrder("o", known["a"].uri, name="default/a")
+    credentials = Credentials({"home/s3": s3.secret()})
+
+    async def resolve_as(installation, adopts=None):
+        policy = SourcePolicy(10**9, None, "s3://adapters/shared", "home/s3", installation, adopts)
+        own = replace(order, id=f"{installation} {adopts}")
+        return await resolution(one, own, sources=policy, credentials=credentials)
+
+    async with start() as one:
+        assert (await resolve_as("first")).digest
+        for adopts in (None, "third"):
+            failure = (await resolve_as("second", adopts)).failure
+            assert (
+                failure.code == "ArchiveFailed" and "another installation, first" in failure.message
+            )
+        assert (await resolve_as("second", "first")).digest
+        assert (await resolve_as("second")).digest
+        assert "another installation, second" in (await resolve_as("first")).failure.message
+
+
+@pytest.mark.parametrize("first", ["refused", "sound"])
+async def test_an_order_takes_only_the_files_that_an_earlier_agent_first_found(
+    start, known, tiny_adapters, tmp_path, first
+):
+    order = ResolveOrder("o", known["c"].uri, once=True)
+    async with start(maxRank=16) as one:
+        if first == "refused":
+            (tmp_path / "sources/c/adapter_config.json").write_text("{")
+        found = await resolution(one, order)
+    assert found.first_digest == revision_digest(tmp_path / "sources/c")
+    assert found.is_final == (first == "refused")
+    order = replace(order, first_digest=found.first_digest)
+    async with start() as one:
+        assert await resolution(one, order) == found
+    shutil.copytree(tiny_adapters["b"], tmp_path / "sources/c", dirs_exist_ok=True)
+    async with start() as one:
+        assert (await resolution(one, order)).failure.code == "SourceChanged"
+        assert known["b"].id.digest not in one.agent.store
+
+
+@pytest.mark.parametrize("has_restarted", [False, True])
+async def test_a_folder_that_was_awaited_is_read_only_when_it_has_settled(
+    start, tiny_adapters, tmp_path, monkeypatch, has_restarted
+):
+    monkeypatch.setattr(resolver, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(settling, "SETTLE_SECONDS", 600)
+    folder = tmp_path / "training"
+    order = ResolveOrder("o", folder.as_uri(), once=True, is_awaited=has_restarted)
+    async with start() as one:
+        if not has_restarted:
+            assert (await resolution(one, order)).failure.code == "SourceNotFound"
+        shutil.copytree(tiny_adapters["a"], folder)
+        await resolution(one, order)
+        await until(lambda: "held still" in str(one.state.resolutions["o"].failure))
+        (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+        monkeypatch.setattr(settling, "SETTLE_SECONDS", 0.05)
+        await until(lambda: one.state.resolutions["o"].digest)
+        assert one.state.resolutions["o"].digest == revision_digest(folder)

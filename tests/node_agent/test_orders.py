@@ -10,13 +10,16 @@ import pytest
 
 from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.errors import Unavailable, UnknownRevision
+from lorakeet_core.load import Progress
 from lorakeet_core.wire import (
     DesiredState,
     ResolveOrder,
+    Sampling,
     Stamp,
 )
 from lorakeet_node_agent import keeper, turns
 from lorakeet_node_agent.drain import drain
+from lorakeet_node_agent.pool.fair_order import Ticket
 from lorakeet_node_agent.sources.folder import FolderSource
 from lorakeet_operator.couriers import Couriers
 from support.waiting import until
@@ -200,3 +203,29 @@ async def test_shelved_files_stay_but_do_not_answer(start, known):
         assert a.id.digest in one.agent.store
         await one.desire()
         await until(lambda: a.id.digest not in one.agent.store)
+
+
+async def test_another_agent_can_finish_a_reply_whose_revision_was_retired_long_ago(
+    start, known, tmp_path
+):
+    old = replace(known["a"], holders=("one", "two"))
+    async with start() as one, start("two") as two:
+        for each in (one, two):
+            each.agent.pool._limits = replace(each.agent.pool._limits, retired_grace=0)
+            await each.desire(old)
+        expected, _ = await two.generate(old)
+        ticket = Ticket(old.id, 0, Progress(0, Sampling(1)))
+        async with one.agent.pool.lease(ticket, 10):
+            shutil.rmtree(tmp_path / "sources")
+            await one.desire(known["b"])
+            await until(lambda: one.state.gauges.retired_in_use)
+            lingering = one.state.gauges.retired_in_use
+            await two.desire(known["b"], lingering=lingering)
+            await asyncio.sleep(5 * keeper.TICK_SECONDS)
+            assert (await two.generate(old))[0] == expected
+        assert not one.agent.gauges().retired_in_use
+        async with start("new") as new:
+            await new.desire(known["b"], lingering=lingering, peers={"two": two.url})
+            assert (await new.generate(old))[0] == expected
+        await two.desire(known["b"])
+        await until(lambda: old.id.digest not in two.agent.store)

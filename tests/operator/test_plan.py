@@ -9,8 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.state_files import load_state
-from lorakeet_operator.local import OperatorState
 from lorakeet_operator.planner.model import Wish
+from lorakeet_operator.state_file import OperatorState
 from support.planning import NAME, World
 
 
@@ -221,12 +221,11 @@ def test_the_last_agent_is_released_at_once_and_serves_until_it_goes():
 def test_a_switch_waits_until_a_next_operator_would_know_of_it():
     world = World()
     world.saved_candidates = {}
-    world.write("v1")
-    assert world.settle().revision == "v1"
-    world.write("v2")
-    assert world.settle().revision == "v1"
-    world.saved_candidates = {NAME: ("v2",)}
-    assert world.settle().revision == "v2"
+    for old, new in ((None, "v1"), ("v1", "v2")):
+        world.write(new)
+        assert world.settle().revision == old
+        world.saved_candidates = {NAME: (new,)}
+        assert world.settle().revision == new
 
 
 def test_an_object_made_anew_between_two_passes_starts_with_no_revision():

@@ -77,9 +77,83 @@ def test_a_digest_rolls_back_without_the_source_and_says_what_it_overrides():
     status = world.settle()
     assert (status.revision, status.ready.holds, world.history) == (D[1], True, [1, 3, 2])
     assert status.ready.reason == "DigestOverrides" and "at version '1'" in status.ready.message
-    assert world.release(5, digest=D[1]).ready.reason == "DigestOverrides"
+    status = world.release(5, digest=D[1])
+    assert (status.ready.holds, status.ready.reason) == (False, "DigestOverrides")
+    assert status.revision == D[1] and "Remove the digest" in status.ready.message
+    world.write(URI, "1", digest=D[1])
+    assert world.settle().ready.holds, "that is the version which the digest was read as"
     assert world.release(3, digest=D[3]).ready.reason == "Ready"
     assert (world.release(6).revision, world.history) == (D[6], [6, 3, 1, 2])
+
+
+def test_a_new_version_under_an_old_digest_is_ready_only_if_it_has_those_files():
+    world = Nightly()
+    world.release(1, digest=D[1], **canary(1, 5, D[7], digest=D[7]))
+    world.write(URI, "2", digest=D[1], **canary(1, 5, D[7], digest=D[7]))
+    assert world.settle().ready.holds
+    world.write(URI, "2", digest=D[1], **canary(2, 5, D[8], digest=D[7]))
+    assert (world.settle().ready.holds, world.canary) == (False, (7, 5))
+    world.start("o", "other")
+    for pool in ("default", "other"):
+        status = world.release(3, digest=D[1], pool=pool)
+        assert (status.ready.holds, status.revision) == (False, D[1])
+
+
+def test_a_rollback_from_a_refused_version_is_ready():
+    world = Nightly()
+    world.release(1, digest=D[1])
+    world.write("bad", "2")
+    world.settle()
+    world.write("bad", "2", digest=D[1])
+    assert world.settle().ready.holds
+
+
+def test_going_back_to_a_version_never_serves_the_files_of_another():
+    world = Nightly()
+    for night in (1, 2):
+        world.release(night)
+    world.retrain(3)
+    world.write(URI, "1")
+    status = world.settle()
+    assert (status.ready.reason, status.revision) == ("VersionReused", D[2])
+    assert D[1] in status.ready.message
+    world.write(URI, "1", digest=D[1])
+    assert world.settle().revision == D[1]
+
+
+def test_a_lower_limit_shortens_a_history_only_with_the_next_revision():
+    world = Nightly()
+    for night in (1, 2, 3):
+        world.release(night)
+    world.configure(sources={"historyLimit": 2})
+    world.write(URI, "3", secret="new")
+    world.settle()
+    assert world.history == [3, 2, 1]
+    world.release(4)
+    assert world.history == [4, 3]
+
+
+@pytest.mark.parametrize("then", ["pool", "promotion"])
+def test_a_refused_version_does_not_take_a_later_upload_by_another_edit(then):
+    world = Nightly()
+    world.start("o", "other")
+    world.release(1)
+    world.overwritten[URI] = "bad"
+    world.write(URI, "1", **canary(2, 5)) if then == "promotion" else world.write(URI, "2")
+    world.settle()
+    status = world.release(2, pool="other" if then == "pool" else "default")
+    assert (status.ready.holds, status.revision) == (False, D[1])
+
+
+def test_a_revision_stays_known_to_every_agent_while_a_reply_runs_on_it():
+    world = Nightly()
+    world.release(1)
+    world.release(2)
+    running = next(iter(world.agents.values()))
+    for in_use in ((RevisionId(NAME, D[1]),), ()):
+        running.gauges = replace(running.gauges, retired_in_use=in_use)
+        world.plan()
+        assert world.told("y").lingering == in_use
 
 
 def test_a_digest_may_stand_in_for_a_version():
@@ -245,10 +319,10 @@ def test_a_lost_revision_is_restored_from_a_new_uri_only_if_that_has_its_digest(
         (1, URI, None, True),
         (0, URI, None, False),
         (1, URI, D[2], False),
-        (1, "file:///a", None, False),
+        (1, "file:///a", None, True),
     ],
 )
-def test_an_update_from_afar_is_read_once_unless_a_digest_guards_it(serves, uri, digest, once):
+def test_an_update_is_read_once_unless_a_digest_guards_it(serves, uri, digest, once):
     world = Nightly()
     if serves:
         world.release(1)
@@ -381,3 +455,12 @@ def test_whatever_the_edits_only_what_was_asked_for_is_served_and_it_settles(see
     world.settle()
     assert world.settle().ready.holds and not world.orders("resolve") + world.orders("warm")
     assert set(map(D.__getitem__, world.history)) <= served | {wanted[0]}
+
+
+def test_every_agent_of_a_pool_hears_of_files_that_have_killed_one():
+    world = Nightly()
+    world.start("o", "other")
+    survivor = next(iter(world.agents.values()))
+    survivor.info = replace(survivor.info, fatal_files=((D[1], 9.0),))
+    world.plan()
+    assert (world.told("y").fatal_files, world.told("o").fatal_files) == (((D[1], 9.0),), ())

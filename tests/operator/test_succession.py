@@ -35,6 +35,12 @@ class Stored(World):
         self.events += [reason for _, reason, _ in transitions(old, new)]
         return new
 
+    def settle_and_store(self):
+        for _ in range(3):
+            self.settle()
+            status = self.store_status()
+        return status
+
     def change_leader(self):
         self.records = {NAME: restore_record(parse_adapter(self.body))}
 
@@ -46,8 +52,7 @@ def test_a_new_leader_changes_nothing_and_repeats_no_event(uris):
     world = Stored()
     for uri in uris:
         world.edit(uri, pinned=True, replicas=2)
-        world.settle()
-        before = world.store_status()
+        before = world.settle_and_store()
     events, orders = list(world.events), world.last.desired
     world.change_leader()
     world.plan()
@@ -56,10 +61,11 @@ def test_a_new_leader_changes_nothing_and_repeats_no_event(uris):
 
 def test_a_leader_that_dies_just_after_a_switch_is_not_undone():
     world = Stored()
-    for uri in ("v1", "v2"):
-        world.edit(uri, pinned=True)
-        world.settle()
-        world.store_status()
+    world.edit("v1", pinned=True)
+    world.settle_and_store()
+    world.edit("v2", pinned=True)
+    world.settle()
+    world.store_status()
     assert world.settle().revision == "v2" and world.body["status"]["revision"] == "v1"
     world.change_leader()
     assert world.plan().revision == "v2" and not world.orders("resolve")
@@ -83,8 +89,7 @@ def test_the_first_format_of_the_status_opens():
 def test_a_spec_or_a_status_that_cannot_be_read_is_only_that_adapters_trouble():
     world = Stored()
     world.edit("v1")
-    world.settle()
-    world.store_status()
+    world.settle_and_store()
     world.edit("v2", priority="high")
     world.change_leader()
     status = world.settle()
@@ -98,9 +103,7 @@ def test_a_next_leader_knows_the_tokenizer_and_the_base_of_a_revision():
     world = Stored()
     for uri, spec in (("own", {}), ("loops", {"tokenizer": "base"}), ("for three", {})):
         world.edit(uri, **spec)
-        for _ in range(2):
-            world.settle()
-            world.store_status()
+        world.settle_and_store()
         serving = restore_record(parse_adapter(world.body)).serving
         assert serving == world.records[NAME].serving and serving.digest == uri
     assert "OtherBaseModel" in world.events
@@ -148,13 +151,8 @@ def test_a_new_leader_at_any_point_of_a_rollout_ends_where_the_last_would_have(p
 
 @pytest.mark.parametrize("then", [{}, {"canary": {"source": source(D3)}}, {"pool": "other"}])
 def test_a_promotion_that_is_held_up_keeps_its_files_across_leaders(then):
-    def settle():
-        for _ in range(3):
-            world.settle()
-            status = world.store_status()
-        return status
-
     world = Stored()
+    settle = world.settle_and_store
     world.start("o", "other")
     world.overwritten["nightly"] = D2
     world.edit(D1, canary={"source": source("nightly"), "percent": 50})
@@ -167,3 +165,45 @@ def test_a_promotion_that_is_held_up_keeps_its_files_across_leaders(then):
     del world._resolve
     world.edit("nightly", **then)
     assert (settle().revision, settle().recall) == (D2, None)
+
+
+@pytest.mark.parametrize("side", ["stable", "canary"])
+def test_a_first_revision_serves_only_once_a_next_leader_would_keep_it(side):
+    def served():
+        status = world.settle()
+        return status.revision if side == "stable" else status.canary_revision
+
+    world = Stored()
+    world.overwritten["nightly"] = D2
+    if side == "canary":
+        world.edit(D1)
+        world.settle_and_store()
+        world.edit(D1, canary={"source": source("nightly")})
+    else:
+        world.edit("nightly")
+    assert served() is None
+    world.store_status()
+    world.overwritten["nightly"] = D3
+    world.change_leader()
+    assert served() == D2
+
+
+@pytest.mark.parametrize("side", ["stable", "canary"])
+@pytest.mark.parametrize("files", ["bad", "loops", "no archive"])
+def test_no_restart_lets_a_later_upload_take_the_place_of_refused_files(files, side):
+    world = Stored()
+    world.edit(D1)
+    world.settle_and_store()
+    world.overwritten["https://ci/a.tgz"] = files
+    if side == "canary":
+        world.edit(D1, canary={"source": source("https://ci/a.tgz")})
+    else:
+        world.edit("https://ci/a.tgz")
+    refused = world.settle_and_store()
+    assert not refused.holds("Ready")
+    world.overwritten["https://ci/a.tgz"] = D2
+    for _ in range(2):
+        for agent in "xyz":
+            world.start(agent)
+        assert world.settle_and_store() == refused
+        world.change_leader()

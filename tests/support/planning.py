@@ -104,7 +104,15 @@ class World:
         found = order.digest if order.recall else self.overwritten.get(order.uri, order.uri)
         if order.digest not in (None, found):
             return Resolution(order.id, failure=Failure("DigestMismatch", f"its uri has {found}"))
-        return resolve(replace(order, uri=found))
+        if order.first_digest not in (None, found):
+            failure = Failure("SourceChanged", "its files have changed")
+            return Resolution(order.id, failure=failure, is_final=order.once)
+        resolution = resolve(replace(order, uri=found))
+        if not order.once:
+            return resolution
+        if found == "no archive":
+            return replace(resolution, is_final=True)
+        return replace(resolution, first_digest=found, is_final=bool(resolution.failure))
 
     def _fails(self, agent, revision):
         return self.cannot_store & {agent.name, revision.digest}
@@ -127,6 +135,8 @@ class World:
 
 
 def resolve(order):
+    if order.uri == "no archive":
+        return Resolution(order.id, failure=Failure("InvalidArchive", "it cannot be unpacked"))
     if order.uri == "bad":
         return Resolution(order.id, failure=Failure("WrongShape", "it does not fit"))
     if order.uri in ("own", "loops"):

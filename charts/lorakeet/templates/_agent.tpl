@@ -4,11 +4,14 @@
 {{- $pool := index . 1 -}}
 {{- $own := dict -}}
 {{- $image := dict -}}
-{{- $volumes := dict "model" (dict "emptyDir" dict) "store" (dict "emptyDir" dict) -}}
+{{- $volumes := dict "model" (dict "emptyDir" dict) -}}
 {{- range $layer := list $common $pool -}}
   {{- range $key, $value := $layer }}{{ $_ := set $own $key $value }}{{ end -}}
   {{- range $key, $value := $layer.image }}{{ $_ := set $image $key $value }}{{ end -}}
   {{- range $key, $value := $layer.volumes }}{{ $_ := set $volumes $key $value }}{{ end -}}
+{{- end -}}
+{{- if not (hasKey $volumes "store") -}}
+  {{- $_ := set $volumes "store" (include "lorakeet.defaultStore" (list $own.kind $pool) | fromYaml) -}}
 {{- end -}}
 {{- /* A KV disk whose path is on no volume gets the one that is named after it. */ -}}
 {{- $kvMounts := dict -}}
@@ -69,6 +72,27 @@ A pool on vLLM has none.
   {{- end -}}
 {{- end -}}
 {{- concat $on $off | toYaml -}}
+{{- end }}
+
+{{/*
+(a pool's kind, its values): the volume for a store that is not named. It may hold the only copy
+of a revision, so it outlives its pod where it can. It has a quarter more than adapters.diskSize.
+*/}}
+{{- define "lorakeet.defaultStore" -}}
+{{- if eq (index . 0) "StatefulSet" -}}
+  {{- $diskSize := get ((index . 1).adapters | default dict) "diskSize" | default "20Gi" -}}
+  {{- $gibibytes := divf (include "lorakeet.bytes" $diskSize) 1073741824 | mulf 1.25 | ceil | int -}}
+claim: {size: {{ max $gibibytes 25 }}Gi}
+{{- else -}}
+emptyDir: {}
+{{- end -}}
+{{- end }}
+
+{{/* (a pool's Kubernetes keys): not empty if its agent gets a GPU, or a MIG slice of one. */}}
+{{- define "lorakeet.asksForGpu" -}}
+{{- range $resource, $count := (.resources | default dict).limits -}}
+  {{- if and (hasPrefix "nvidia.com/" $resource) (ne (toString $count) "0") }}yes{{ end -}}
+{{- end -}}
 {{- end }}
 
 {{- define "lorakeet.claimSpec" -}}

@@ -62,6 +62,8 @@ spec:
             - --drain-seconds={{ sub $own.terminationGracePeriodSeconds 2 }}
             {{- if $onVllm }}
             - --vllm-url=http://127.0.0.1:8200
+            {{- else if include "lorakeet.asksForGpu" $own }}
+            - --require-gpu
             {{- end }}
           env:
             {{- include "lorakeet.podEnv" $ | nindent 12 }}

@@ -28,6 +28,9 @@
     {{- fail "sources.archiveSecretRef needs sources.archiveUri and operator.readSecrets" }}
   {{- end }}
 {{- end }}
+{{- if and (dig "adoptArchiveOf" "" (.Values.sources | default dict)) (not (.Values.sources | default dict).archiveUri) }}
+  {{- fail "sources.adoptArchiveOf needs sources.archiveUri" }}
+{{- end }}
 {{- if and (include "lorakeet.requiresKeys" .) (not .Values.operator.readSecrets) }}
   {{- fail "API keys are read from Secrets: set operator.readSecrets, or auth.requireKeys=false" }}
 {{- end }}

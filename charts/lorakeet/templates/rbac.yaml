@@ -21,6 +21,11 @@ rules:
   - {apiGroups: [lorakeet.dev], resources: [adapters], verbs: [get, list, watch]}
   - {apiGroups: [lorakeet.dev], resources: [adapters/status], verbs: [update]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  # Its uid tells this installation's archive from another's.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [adapters.lorakeet.dev]
+    verbs: [get]
   # For an agent's zone.
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
   {{- if .Values.operator.readSecrets }}

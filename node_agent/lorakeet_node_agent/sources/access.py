@@ -97,9 +97,9 @@ class SourceAccess:
             raise AdapterRefused("SourceUnreadable", message) from None
 
     async def archive(self) -> Archive | None:
-        if (uri := self.policy.archive_uri) is None:
+        if not self.has_archive:
             return None
-        return await Archive.open(uri, self.policy.archive_secret, self._credentials.secrets)
+        return await Archive.open(self.policy, self._credentials.secrets)
 
     async def copy_source(self, revision: KnownRevision, draft: Draft) -> None:
         """Files that were found to be others are not downloaded for each request and retry."""

@@ -15,12 +15,14 @@ from lorakeet_core.adapter import (
 )
 from lorakeet_core.digests import short_digest
 from lorakeet_core.errors import Failure
+from lorakeet_core.names import adapter_name
 from lorakeet_core.schema import explain
 from lorakeet_operator.kube.api import Json, Kind
 from lorakeet_operator.kube.status_fields import (
     CanaryFields,
     CandidateFields,
     ConditionFields,
+    FirstReadFields,
     HistoryFields,
     NamedByFields,
     RecallFields,
@@ -29,9 +31,9 @@ from lorakeet_operator.kube.status_fields import (
     StatusFields,
     WantedByFields,
 )
+from lorakeet_operator.planner.edits import order_id
 from lorakeet_operator.planner.history import as_past
 from lorakeet_operator.planner.model import (
-    NO_TRACK,
     Origin,
     Placement,
     Record,
@@ -75,21 +77,28 @@ def parse_adapter(body: Json) -> AdapterObject:
 def restore_record(adapter: AdapterObject) -> Record:
     """What the last leader knew. The planner fills in the spec."""
     status, wish = adapter.status, adapter.wish
-    serving, placements, canary = None, {}, NO_TRACK
+    serving, placements = None, {}
     if status.revision and status.source:
         serving = _revision(status.revision, status.source)
         placements[status.source.pool] = Placement(
             tuple(status.agents), tuple(status.pinned_agents), outranked_by=status.outranked_by
         )
-    if tried := status.canary:
-        rollout = _rollout(tried.candidate, f"restored@{wish.uid}@canary")
-        canary = Track(_revision(tried.revision, tried.source), rollout)
+    order = order_id(adapter_name(adapter.namespace, adapter.name), wish.generation or 0, wish.uid)
+    tried = status.canary
+    canary = Track(
+        _revision(tried.revision, tried.source) if tried else None,
+        _rollout(
+            tried.candidate if tried else status.canary_candidate, f"restored@{wish.uid}@canary"
+        )
+        or _reading(status.canary_first_read, f"{order}@canary"),
+    )
     return Record(
         created=wish.created or 0.0,
         ready_generation=status.observed_generation if status.holds("Ready") else 0,
         serving=serving,
         rollout=_rollout(status.candidate, f"restored@{wish.uid}")
-        or _recalling(status.recall, wish),
+        or _recalling(status.recall, wish)
+        or _reading(status.first_read, order),
         placements=placements,
         uid=wish.uid,
         canary=canary,
@@ -109,8 +118,11 @@ def status_fields(record: Record, status: AdapterStatus, old: StatusFields) -> S
         short_revision=short_digest(serving.digest) if serving else None,
         source=_source(serving) if serving else None,
         candidate=_candidate(record.stable),
+        first_read=_first_read(record.stable),
         recall=_recall(record.stable),
         canary=_canary(record),
+        canary_candidate=None if record.canary.serving else _candidate(record.canary),
+        canary_first_read=_first_read(record.canary),
         history=[
             HistoryFields(**vars(past) | {"time": datetime.fromtimestamp(past.time, UTC)}, copies=n)
             for past, n in zip(record.history, status.history_copies, strict=True)
@@ -147,9 +159,41 @@ def _condition(
 
 
 def _candidate(track: Track) -> CandidateFields | None:
-    if not (track.serving and track.candidate):
+    if not track.candidate:
         return None
     return CandidateFields(revision=track.candidate.digest, source=_source(track.candidate))
+
+
+def _first_read(track: Track) -> FirstReadFields | None:
+    rollout = track.rollout
+    if rollout is None or track.candidate or not (rollout.first_digest or rollout.is_final):
+        return None
+    refusal = rollout.refusal if rollout.is_final or rollout.revision else None
+    return FirstReadFields(
+        wanted_by=WantedByFields(**vars(rollout.origin)),
+        digest=rollout.first_digest,
+        refusal=_refusal(refusal),
+    )
+
+
+def _reading(stored: FirstReadFields | None, order: str) -> Rollout | None:
+    if stored is None:
+        return None
+    return Rollout(
+        Origin(**vars(stored.wanted_by)),
+        order,
+        refusal=_failure(stored.refusal),
+        first_digest=stored.digest,
+        is_final=stored.refusal is not None,
+    )
+
+
+def _refusal(failure: Failure | None) -> RefusalFields | None:
+    return RefusalFields(reason=failure.code, message=failure.message) if failure else None
+
+
+def _failure(refusal: RefusalFields | None) -> Failure | None:
+    return Failure(refusal.reason, refusal.message) if refusal else None
 
 
 def _recall(track: Track) -> RecallFields | None:
@@ -193,7 +237,8 @@ def _rollout(stored: CandidateFields | None, order: str) -> Rollout | None:
 
 
 def _source(revision: Revision) -> SourceFields:
-    failure, origin, wish = revision.tokenizer_failure, revision.origin, revision.named_by
+    origin = revision.origin
+    wish = revision.named_by
     return SourceFields(
         pool=origin.pool,
         uri=origin.uri,
@@ -201,21 +246,19 @@ def _source(revision: Revision) -> SourceFields:
         secret=revision.secret,
         named_by=NamedByFields(uri=wish.uri, version=wish.version) if wish else None,
         own_tokenizer=revision.own_tokenizer,
-        tokenizer_refusal=(
-            RefusalFields(reason=failure.code, message=failure.message) if failure else None
-        ),
+        tokenizer_refusal=_refusal(revision.tokenizer_failure),
         tokenizer=revision.tokenizer,
         base_model=revision.base_model,
     )
 
 
 def _revision(digest: str, source: SourceFields) -> Revision:
-    refusal, wish = source.tokenizer_refusal, source.named_by
+    wish = source.named_by
     return Revision(
         digest,
         Origin(source.pool, source.uri, source.version),
         source.own_tokenizer,
-        Failure(refusal.reason, refusal.message) if refusal else None,
+        _failure(source.tokenizer_refusal),
         source.base_model,
         source.tokenizer,
         Origin(source.pool, wish.uri, wish.version, digest) if wish else None,

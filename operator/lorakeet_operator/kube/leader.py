@@ -9,7 +9,7 @@ from lorakeet_core import api_keys
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.names import ADMIN_PORT, http_url
 from lorakeet_core.redis_catalog import RedisCatalog
-from lorakeet_core.settings import Settings
+from lorakeet_core.settings import AuthSettings, Settings
 from lorakeet_core.signals import wait_for_event
 from lorakeet_core.source_secrets import SELECTOR, read_secret
 from lorakeet_operator.kube.adapters import ADAPTERS, parse_adapter, restore_record
@@ -18,13 +18,13 @@ from lorakeet_operator.kube.api import Api
 from lorakeet_operator.kube.credentials import SECRETS
 from lorakeet_operator.kube.events import Events
 from lorakeet_operator.kube.follower import Follower
-from lorakeet_operator.kube.installation import Installation
+from lorakeet_operator.kube.installation import Installation, read_installation_id
 from lorakeet_operator.kube.mirror import Mirror
 from lorakeet_operator.kube.override_map import OverrideMap
 from lorakeet_operator.kube.pods import PODS, Pod, Zones, parse_pod
 from lorakeet_operator.kube.status_writer import StatusWriter
 from lorakeet_operator.planner.model import Wish
-from lorakeet_operator.reconciler import Reconciler
+from lorakeet_operator.reconciler import Memory, Reconciler
 
 # A first plan that missed a ready agent would move all its pins.
 AGENT_WAIT_SECONDS = 10.0
@@ -44,6 +44,7 @@ class Leader:
     ) -> None:
         self._pools, self._resync_seconds = settings.pools, installation.resync_seconds
         self._identity, self._port = installation.identity, port
+        self._api = api
         self._wishes: dict[str, Wish] = {}
         self._saved_candidates: dict[str, tuple[str, ...]] = {}
         self.is_planning = False
@@ -57,6 +58,9 @@ class Leader:
         self._zones = Zones(api)
         self._announcer = Announcer(store)
         self._events = Events(api, installation.identity)
+        if installation.reads_secrets and settings.auth.require_keys is None:
+            # A new leader cannot tell whether the last key was revoked or there never was one.
+            settings = settings.model_copy(update={"auth": AuthSettings(require_keys=True)})
         overrides = OverrideMap(api, installation.namespace, installation.overrides)
         self.reconciler = Reconciler(
             settings, client, term, self._announcer.publish, overrides, home=installation.namespace
@@ -90,6 +94,8 @@ class Leader:
                 tasks.create_task(follower.run(self._resync_seconds))
             while not await reconciler.overrides.refresh():  # noqa: ASYNC110
                 await asyncio.sleep(RETRY_SECONDS)
+            if reconciler.settings.sources.archive_uri:
+                reconciler.installation = await read_installation_id(self._api)
             tasks.create_task(reconciler.run())
             await self._pass_pods_on()
             tasks.create_task(self._follow_pods())
@@ -98,7 +104,7 @@ class Leader:
                     ready = [pod.address for pod in self._agents() if pod.is_ready]
                     await reconciler.wait_until_up(ready)
             stored = self._adapters.objects
-            reconciler.restore({name: restore_record(stored[name]) for name in stored})
+            reconciler.restore(Memory({name: restore_record(stored[name]) for name in stored}))
             self.is_planning = True
             self._pass_wishes_on()
             tasks.create_task(self._statuses.run())

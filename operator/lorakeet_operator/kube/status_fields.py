@@ -86,6 +86,15 @@ class RecallFields(PastFields):
     """The spec that asked for it."""
 
 
+class FirstReadFields(Fields):
+    wanted_by: WantedByFields
+    """The spec that asked for it."""
+    digest: str | None = None
+    """The digest of the files. Only these may take traffic under this uri and version."""
+    refusal: RefusalFields | None = None
+    """Why the files are refused, if they are."""
+
+
 class HistoryFields(PastFields):
     time: AwareDatetime
     """When it first began to serve."""
@@ -120,11 +129,17 @@ class StatusFields(Fields):
     source: SourceFields | None = None
     """Where the served revision came from."""
     candidate: CandidateFields | None = None
-    """A new revision that is being placed, to take over from the served one."""
+    """A new revision that is being placed, to take over from any served one."""
+    first_read: FirstReadFields | None = None
+    """What the spec's source held when it was first read, for as long as that cannot serve."""
     recall: RecallFields | None = None
     """A revision that is to take over once it is checked again, such as a promoted canary."""
     canary: CanaryFields | None = None
     """The revision that takes a share of the traffic."""
+    canary_candidate: CandidateFields | None = None
+    """A canary that is being placed, while there is no other."""
+    canary_first_read: FirstReadFields | None = None
+    """As firstRead, for the canary's source."""
     history: list[HistoryFields] = Field(default_factory=list)
     """The revisions that it has served, the present one first."""
     priority: int = 0
@@ -144,7 +159,7 @@ class StatusFields(Fields):
 
     @property
     def candidate_digests(self) -> tuple[str, ...]:
-        candidates = self.candidate, self.canary and self.canary.candidate
+        candidates = self.candidate, self.canary_candidate, self.canary and self.canary.candidate
         return tuple(candidate.revision for candidate in candidates if candidate)
 
     def condition(self, kind: str) -> ConditionFields | None:

@@ -120,7 +120,7 @@ class StatusWriter:
         if wanted is None or stored is None:
             return True
         # The planner does not switch to a candidate until it is stored.
-        if any(t.serving and t.candidate for t in (wanted.record.stable, wanted.record.canary)):
+        if wanted.record.candidate or wanted.record.canary.candidate:
             return True
         return wanted.status.settled and not self._is_unheard(wanted, stored.status)
 

@@ -15,6 +15,12 @@ def make_access(
         # Revoking the last key must not let everyone in.
         required = before.requires_keys or bool(secrets)
     keys, problems = gather_keys(secrets if required else {})
+    if required and not keys and settings.auth.require_keys is None:
+        message = (
+            "they are required, since some were given or a file may hold some, and none works. "
+            "Give one, or set auth.requireKeys=false to let everyone in"
+        )
+        problems.append(Problem("API keys", message))
     limits = {name: _limits(settings.tenant(name)) for name in settings.tenants}
     return Access(required, keys, limits), problems
 

@@ -9,7 +9,7 @@ from lorakeet_core.wire import Credentials, SourcePolicy
 from lorakeet_operator.planner.model import Record, Snapshot
 
 
-def source_policy(settings: Settings, home: str) -> SourcePolicy:
+def source_policy(settings: Settings, home: str, installation: str) -> SourcePolicy:
     sources = settings.sources
     archive_secret, endpoints = sources.archive_secret_ref, sources.s3_endpoints
     return SourcePolicy(
@@ -17,12 +17,14 @@ def source_policy(settings: Settings, home: str) -> SourcePolicy:
         None if endpoints is None else tuple(endpoints),
         sources.archive_uri,
         f"{home}/{archive_secret.name}" if archive_secret else None,
+        installation,
+        sources.adopt_archive_of,
     )
 
 
 class Keyring:
     def __init__(self, snapshot: Snapshot) -> None:
-        self.policy = source_policy(snapshot.settings, snapshot.home)
+        self.policy = source_policy(snapshot.settings, snapshot.home, snapshot.installation)
         self._secrets = snapshot.secrets
         self._given: dict[str, Credentials] = defaultdict(Credentials)
 

@@ -43,6 +43,12 @@ class Origin:
     def of(cls, pool: str, source: Source) -> "Origin":
         return cls(pool, public_uri(source.uri), source.version, source.digest)
 
+    def has_source_of(self, other: "Origin") -> bool:
+        return replace(self, pool=other.pool) == other
+
+    def has_version_of(self, other: "Origin | PastRevision") -> bool:
+        return (self.uri, self.version) == (other.uri, other.version)
+
 
 def secret_name(source: Source) -> str | None:
     return source.secret_ref.name if source.secret_ref else None
@@ -79,6 +85,10 @@ class Rollout:
     recall: PastRevision | None = None
     """Files that the adapter has had, and is to have again with no reading of the source."""
     secret: str | None = None
+    first_digest: str | None = None
+    """That of the files which its uri and version stand for. No others may take traffic."""
+    is_final: bool = False
+    """Those files are refused. With no digest to know them by, the source is not read again."""
 
     @property
     def wanted_digest(self) -> str | None:
@@ -108,6 +118,13 @@ class Track:
     @property
     def revisions(self) -> list[Revision]:
         return [revision for revision in (self.serving, self.candidate) if revision]
+
+    @property
+    def wish(self) -> Origin | None:
+        """What the spec last asked of this side."""
+        if self.rollout:
+            return self.rollout.origin
+        return self.serving.wish if self.serving else None
 
 
 NO_TRACK = Track()
@@ -188,6 +205,14 @@ class Record:
 
 
 @dataclass(frozen=True)
+class Shelved:
+    """An adapter that has left the YAML files, and may return."""
+
+    record: Record
+    since: float
+
+
+@dataclass(frozen=True)
 class Site:
     """Where an agent runs."""
 
@@ -214,6 +239,12 @@ class Snapshot:
     """The operator's own namespace."""
     demand: Mapping[str, float] = field(default_factory=dict)
     """When each adapter was last seen in a slot."""
+    shelf: Mapping[str, Shelved] | None = None
+    """None on Kubernetes, where an Adapter leaves only when somebody deletes it."""
+    save_failure: Failure | None = None
+    """Why the records cannot be saved just now. No revision takes traffic until they can."""
+    installation: str = ""
+    """The id by which the archive knows its owner."""
 
 
 Agents = Mapping[str, AgentState]

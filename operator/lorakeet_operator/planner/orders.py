@@ -6,13 +6,14 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from lorakeet_core.agent_state import AgentState
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.catalog import AgentAddress
-from lorakeet_core.source_uris import local_path
 from lorakeet_core.wire import DesiredState, KnownRevision, ResolveOrder
 from lorakeet_operator.planner.claims import rank_of
 from lorakeet_operator.planner.handover import stopgap_pins
 from lorakeet_operator.planner.keyring import Keyring
 from lorakeet_operator.planner.model import Record, Revision, Rollout, Snapshot, revision_id
 from lorakeet_operator.planner.rules import Rules
+
+_AWAITED = ("SourceNotFound", "SourceChanging")
 
 
 class PoolOrders:
@@ -35,7 +36,9 @@ class PoolOrders:
         self._resolve: dict[str, list[ResolveOrder]] = defaultdict(list)
         self._needed: set[str] = set()
 
-    def write(self, records: Mapping[str, Record]) -> dict[AgentAddress, DesiredState]:
+    def write(
+        self, records: Mapping[str, Record], shelved: tuple[str, ...]
+    ) -> dict[AgentAddress, DesiredState]:
         for name, record in records.items():
             if here := [r for r in record.revisions if r.origin.pool == self._pool]:
                 self._list(name, record, here)
@@ -45,6 +48,7 @@ class PoolOrders:
         self._keep_stopgaps(records)
         revisions = tuple(self._known)
         lingering = self._lingering()
+        fatal_files = {each for state in self._agents.values() for each in state.info.fatal_files}
         return {
             address: DesiredState(
                 revisions=revisions,
@@ -56,6 +60,8 @@ class PoolOrders:
                 sources=self._keyring.policy,
                 credentials=self._keyring.of(address.name),
                 lingering=lingering,
+                shelved=shelved,
+                fatal_files=tuple(sorted(fatal_files)),
             )
             for address, state in self._members.items()
         }
@@ -114,7 +120,7 @@ class PoolOrders:
                     self._order(name, record, fallback)
 
     def _order(self, name: str, record: Record, rollout: Rollout) -> None:
-        if not rollout.resolver:
+        if not rollout.resolver or (rollout.is_final and not rollout.first_digest):
             return
         wanted, secret = rollout.recall or rollout.origin, self._keyring.key(name, rollout.secret)
         self._resolve[rollout.resolver].append(
@@ -126,7 +132,9 @@ class PoolOrders:
                 secret,
                 wanted.digest,
                 recall=bool(rollout.recall),
-                once=bool(record.serving) and not (wanted.digest or local_path(wanted.uri)),
+                once=bool(record.serving) and not wanted.digest,
+                first_digest=rollout.first_digest,
+                is_awaited=rollout.refusal is not None and rollout.refusal.code in _AWAITED,
             )
         )
         self._keyring.give(rollout.resolver, name, record, wanted.uri, secret)

@@ -21,6 +21,7 @@ from lorakeet_operator.planner.model import (
     NOWHERE,
     Placement,
     Record,
+    Shelved,
     Snapshot,
     Track,
     Wish,
@@ -35,6 +36,7 @@ from lorakeet_operator.planner.rollout import (
     is_placed,
 )
 from lorakeet_operator.planner.rules import Rules
+from lorakeet_operator.planner.shelf import next_shelf, resume, shelved_digests
 from lorakeet_operator.planner.status import describe
 
 # Long enough that an adapter which keeps losing its slot is not announced anew each time.
@@ -49,6 +51,11 @@ class Plan:
     """Not yet stamped."""
     demand: dict[str, float] = field(default_factory=dict)
     aliases: dict[str, list[str]] = field(default_factory=dict)
+    shelf: dict[str, Shelved] = field(default_factory=dict)
+
+    @property
+    def records_and_shelf(self) -> dict[str, Record]:
+        return {name: shelved.record for name, shelved in self.shelf.items()} | self.records
 
 
 def make_plan(snapshot: Snapshot, now: float) -> Plan:
@@ -98,16 +105,31 @@ class _Pass:
                 record = self._switch(name, record)
             record = keep_history(record, history_limit, self._now)
             rules = self._rules_of(name)
-            status = describe(name, wishes[name], record, self._agents, rules, lost.get(name, []))
+            status = describe(
+                name,
+                wishes[name],
+                record,
+                self._agents,
+                rules,
+                lost.get(name, []),
+                self._snapshot.save_failure,
+            )
             if status.ready.holds and record.ready_generation != record.generation:
                 record = replace(record, ready_generation=record.generation)
             records[name], statuses[name] = record, status
         desired: dict[AgentAddress, DesiredState] = {}
         demand = self._demand()
+        shelf = self._shelf(records)
         for pool, members in self._members.items():
             orders = PoolOrders(pool, members, self._snapshot, self._rules_of, demand)
-            desired |= orders.write(records)
-        return Plan(records, statuses, desired, demand, aliases)
+            desired |= orders.write(records, shelved_digests(shelf))
+        return Plan(records, statuses, desired, demand, aliases, shelf)
+
+    def _shelf(self, records: Mapping[str, Record]) -> dict[str, Shelved]:
+        snapshot = self._snapshot
+        if snapshot.shelf is None:
+            return {}
+        return next_shelf(snapshot.shelf, snapshot.records, records, snapshot.wishes, self._now)
 
     def _demand(self) -> dict[str, float]:
         since, states = self._now - DEMAND_SECONDS, self._snapshot.agents.values()
@@ -120,7 +142,10 @@ class _Pass:
         return self._rules(namespace_of(name))
 
     def _advance(self, name: str, wish: Wish) -> Record:
-        record = take_wish(name, wish, self._snapshot.records.get(name), self._now)
+        known = self._snapshot.records.get(name)
+        if self._snapshot.shelf and (shelved := self._snapshot.shelf.get(name)):
+            known = resume(shelved, wish, known, self._now)
+        record = take_wish(name, wish, known, self._now)
         if (spec := record.spec) is None:
             return record
         record = record.with_stable(
@@ -156,11 +181,11 @@ class _Pass:
         return follow_canary(record) if record.has_canary else record
 
     def _may_switch(self, name: str, record: Record, track: Track, *, is_stable: bool) -> bool:
-        if (candidate := track.candidate) is None:
+        if (candidate := track.candidate) is None or self._snapshot.save_failure:
             return False
         saved, pool = self._snapshot.saved_candidates, candidate.origin.pool
-        # Else a next operator might go back to the old revision, whose files are gone by then.
-        if track.serving and saved is not None and candidate.digest not in saved.get(name, ()):
+        # Else a next operator would go back to the old revision, or read the source again.
+        if saved is not None and candidate.digest not in saved.get(name, ()):
             return False
         placement, history = record.placement(candidate), []
         if not is_stable:

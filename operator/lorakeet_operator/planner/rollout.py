@@ -21,6 +21,8 @@ from lorakeet_operator.planner.model import (
 )
 from lorakeet_operator.planner.rules import Rules
 
+_ENGINE_REFUSALS = ("EngineRefused", "KillsAgents")
+
 
 def follow_resolution(
     name: str,
@@ -67,6 +69,10 @@ def _take_resolution(
     rollout: Rollout, found: Resolution, resolver: AgentState, rules: Rules
 ) -> Rollout:
     refusal = found.failure
+    if refusal and refusal.code == "SourceChanged" and (rollout.is_final or rollout.revision):
+        return rollout  # What was wrong with the first files is still the cause.
+    first_digest = rollout.first_digest or found.first_digest
+    rollout = replace(rollout, first_digest=first_digest, is_final=found.is_final)
     # An agent of the last release only reads the uri, whatever else its order says.
     if found.digest and not resolver.info.keeps_history:
         wanted = rollout.recall.digest if rollout.recall else rollout.origin.digest
@@ -95,7 +101,8 @@ def halt_rollout(track: Track) -> Track:
     """Back to its start, where it stays for as long as the source may not be read."""
     if (rollout := track.rollout) is None:
         return track
-    return replace(track, rollout=replace(rollout, resolver=None, revision=None, refusal=None))
+    refusal = rollout.refusal if rollout.is_final else None
+    return replace(track, rollout=replace(rollout, resolver=None, revision=None, refusal=refusal))
 
 
 def is_placed(
@@ -120,7 +127,7 @@ def is_placed(
 def engine_refusal(holdings: Iterable[Holding]) -> Failure | None:
     """It shows only in a slot, so a copy on another agent's disk is no sign of a sound revision."""
     failures = (holding.failure for holding in holdings if holding.failure)
-    return next((failure for failure in failures if failure.code == "EngineRefused"), None)
+    return next((failure for failure in failures if failure.code in _ENGINE_REFUSALS), None)
 
 
 def follow_spec(track: Track, spec: AdapterSpec, source: Source) -> Track:

@@ -6,7 +6,7 @@ from lorakeet_core.adapter import AdapterSpec, AdapterStatus, Condition, Source
 from lorakeet_core.digests import short_digest
 from lorakeet_core.errors import Failure
 from lorakeet_core.wire import Holding
-from lorakeet_operator.planner.history import override_notice
+from lorakeet_operator.planner.history import explain_refusal, override_notice
 from lorakeet_operator.planner.model import Agents, Record, Revision, Track, Wish, revision_id
 from lorakeet_operator.planner.rollout import engine_refusal, tokenizer_refusal
 from lorakeet_operator.planner.rules import Rules
@@ -24,6 +24,7 @@ def describe(
     pools: Mapping[str, Agents],
     rules: Rules,
     lost_aliases: list[Failure],
+    save_failure: Failure | None,
 ) -> AdapterStatus:
     serving, spec = record.serving, record.spec
     holdings = _holdings(name, record, serving, pools) if serving else {}
@@ -43,6 +44,8 @@ def describe(
         obstacle = obstacle or _obstacle(name, spec, record, record.stable, pools, holdings)
         if spec.canary and not obstacle:
             obstacle = _canary_obstacle(name, spec, spec.canary.source, record, pools, rules)
+    if obstacle and obstacle.code == "Placing" and (record.candidate or record.canary.candidate):
+        obstacle = save_failure or obstacle
     priority = rules.priority(spec)
     ready = _READY
     if obstacle:
@@ -159,7 +162,7 @@ def _obstacle(
 ) -> Failure | None:
     """What keeps an allowed spec from being Ready."""
     if track.rollout and track.rollout.refusal:
-        return track.rollout.refusal
+        return explain_refusal(track.rollout.refusal, track.rollout, record)
     if not pools[spec.pool]:
         return Failure("NoAgents", f"no agent of pool {spec.pool} is up")
     if track.candidate:

@@ -34,6 +34,7 @@ class Container:
         volumes = {volume["name"]: volume for volume in self._pod["spec"].get("volumes", [])}
         mounts = {m["mountPath"]: volumes[m["name"]] for m in self._spec.get("volumeMounts", [])}
         folders = {path: self._folder_of(volume) for path, volume in mounts.items()}
+        self.mounts = dict(folders)
         tmp = folders.pop("/tmp", self._folder)
         # One compile of the kernels serves every pod of the tests.
         (shared := self._plane.folder / "cache").mkdir(exist_ok=True)
@@ -71,8 +72,10 @@ class Container:
         if claim := volume.get("persistentVolumeClaim"):
             claim = self._fetch(f"persistentvolumeclaims/{claim['claimName']}")
             volume = self._plane.get(f"/api/v1/persistentvolumes/{claim['spec']['volumeName']}")
-            return Path(volume["spec"]["hostPath"]["path"])
-        (folder := self._folder / volume["name"]).mkdir(parents=True, exist_ok=True)
+            folder = Path(volume["spec"]["hostPath"]["path"])
+        else:
+            folder = self._folder / volume["name"]
+        folder.mkdir(parents=True, exist_ok=True)
         return folder
 
     def _files_of(self, volume):

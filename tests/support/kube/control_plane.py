@@ -6,6 +6,7 @@ import os
 import secrets
 import ssl
 import subprocess
+from pathlib import Path
 
 import httpx
 
@@ -156,6 +157,12 @@ class ControlPlane:
         assert bool(done.returncode) == fails, done.stdout + done.stderr
         assert fails or "Warning:" not in done.stderr, done.stderr
         return done.stdout + done.stderr if fails else done.stdout
+
+    def shell(self, script, **variables):
+        """As a user runs a block of the docs."""
+        path = os.pathsep.join([str(Path(self.programs["kubectl"]).parent), os.environ["PATH"]])
+        own = {"PATH": path, "KUBECONFIG": str(self.kubeconfig), "HOME": str(self.folder)}
+        subprocess.run(["bash", "-ec", script], env=own | variables, check=True, timeout=150)
 
     def kubectl(self, *arguments, **options):
         return self.run("kubectl", *arguments, **options)

@@ -11,6 +11,7 @@ import time
 import httpx
 
 from support.kube.pod import Pod
+from support.kube.provisioner import Provisioner
 
 
 class Kubelet:
@@ -24,12 +25,15 @@ class Kubelet:
         self._services = collections.defaultdict(self._new_address)
         self._lock = threading.RLock()
         self._is_closed = False
+        self._provisioner = Provisioner(plane, folder)
 
     def __enter__(self):
         threading.Thread(target=self._follow, daemon=True).start()
+        self._provisioner.__enter__()
         return self
 
     def __exit__(self, *failure):
+        self._provisioner.__exit__()
         with self._lock:
             self._is_closed = True
         for pod in self.history:

@@ -30,6 +30,7 @@ class Pod:
         self._log.touch()
         (self._spec,) = body["spec"]["containers"]
         self._reported = None
+        self.mounts = {}
         self.thread = threading.Thread(target=self._live, daemon=True)
 
     @property
@@ -38,7 +39,7 @@ class Pod:
 
     @property
     def store(self):
-        return self._folder / "store"
+        return self.mounts["/mnt/store"]
 
     def kill(self, *, hold_down=False):
         self.is_held_down = hold_down
@@ -102,6 +103,7 @@ class Pod:
         services = self._kubelet.service_addresses(self.body["metadata"]["namespace"])
         container = Container(self._plane, self.body, self.ip, self._folder, services)
         command, environment = container.prepare()
+        self.mounts = container.mounts
         self.restarts += self.process is not None
         with self._log.open("a") as log:
             self.process = subprocess.Popen(

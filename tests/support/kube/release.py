@@ -76,6 +76,7 @@ class Release:
         while self.plane.get("/api/v1/pods")["items"]:
             self.plane.kubectl("delete", "pods", "-n", NAMESPACE, "--all", "--now", "--wait=false")
         eventually(lambda: not self.kubelet.pods())
+        self.plane.kubectl("delete", "pvc", "-n", NAMESPACE, "-l", "lorakeet.dev/pool")
         assert "Traceback" not in self.logs(), self.logs()
 
     def with_volume(self, name, folder):

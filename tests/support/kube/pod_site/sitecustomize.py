@@ -9,6 +9,15 @@ if folder := os.environ.get("SERVICE_ACCOUNT_FOLDER"):
     incluster_config.SERVICE_TOKEN_FILENAME = f"{folder}/token"
     incluster_config.SERVICE_CERT_FILENAME = f"{folder}/ca.crt"
 
+if "--require-gpu" in sys.orig_argv:
+    # The nodes' GPUs are only numbers.
+    sys.argv = [word for word in sys.argv if word != "--require-gpu"]
+
+if "agent" in sys.orig_argv:
+    from lorakeet_node_agent.sources import settling
+
+    settling.SETTLE_SECONDS = 1.0
+
 if os.environ.get("STAND_IN_ENGINE"):
     import stand_in_engine
 

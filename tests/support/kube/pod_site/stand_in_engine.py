@@ -29,7 +29,10 @@ class TorchEngine:
         pass
 
     async def read_adapter(self, folder):
-        return SimpleNamespace(nbytes=1, vocab_size=1, base_model=None)
+        return SimpleNamespace(nbytes=1, extras_bytes=0, vocab_size=1, base_model=None)
 
     async def load_adapter(self, slot, adapter):
         await asyncio.sleep(self._load_seconds)
+
+    def unload_adapter(self, slot):
+        pass
