@@ -72,6 +72,10 @@ class HostAdapter(Protocol):
     def nbytes(self) -> int: ...
 
     @property
+    def extras_bytes(self) -> int:
+        """What a slot must hold for it besides its LoRA matrices."""
+
+    @property
     def vocab_size(self) -> int:
         """The tokens that have an embedding row. It may differ from the base model's."""
 

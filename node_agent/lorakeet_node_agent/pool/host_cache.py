@@ -1,38 +1,49 @@
-"""Checked adapters in host RAM, by digest. The least recently used go first."""
+"""Checked adapters in host RAM, by digest. A tenant that is over its share gives way."""
 
-from collections import OrderedDict
-
+from lorakeet_core.fair_cache import FairLru
 from lorakeet_node_agent.engine.interface import HostAdapter
 
 
 class HostCache:
     def __init__(self, limit: int) -> None:
-        self.bytes = 0
         self.limit = limit
-        self._adapters: OrderedDict[str, HostAdapter] = OrderedDict()
+        self._reserved = 0
+        self._adapters: dict[str, HostAdapter] = {}
+        self._order: FairLru[str] = FairLru()
 
     def __contains__(self, digest: str) -> bool:
         return digest in self._adapters
 
+    @property
+    def bytes(self) -> int:
+        return self._order.size
+
     def digests(self) -> list[str]:
-        return list(self._adapters)
+        """The least recently used first."""
+        return list(self._order)
 
     def get(self, digest: str) -> HostAdapter | None:
-        if digest in self._adapters:
-            self._adapters.move_to_end(digest)
+        self._order.touch(digest)
         return self._adapters.get(digest)
 
-    def put(self, digest: str, adapter: HostAdapter, *, in_demand: bool) -> None:
+    def put(self, digest: str, adapter: HostAdapter, tenant: str = "", *, in_demand: bool) -> None:
         """One that nobody has asked for takes only free room."""
         self.remove(digest)
-        if adapter.nbytes > self.limit:
+        if adapter.nbytes > self.limit - self._reserved:
             return
         self._adapters[digest] = adapter
-        self._adapters.move_to_end(digest, last=in_demand)
-        self.bytes += adapter.nbytes
-        while self.bytes > self.limit:
-            self.remove(next(iter(self._adapters)))
+        self._order.put(digest, tenant, adapter.nbytes, is_used=in_demand)
+        self._trim()
+
+    def reserve(self, nbytes: int) -> None:
+        """Adapters in slots take so much of the limit, in place of what they took before."""
+        self._reserved = nbytes
+        self._trim()
 
     def remove(self, digest: str) -> None:
-        if (adapter := self._adapters.pop(digest, None)) is not None:
-            self.bytes -= adapter.nbytes
+        self._adapters.pop(digest, None)
+        self._order.discard(digest)
+
+    def _trim(self) -> None:
+        while victim := self._order.victim(self.limit - self._reserved):
+            self.remove(victim)

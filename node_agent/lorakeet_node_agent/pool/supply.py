@@ -33,6 +33,7 @@ class Traits:
 
     vocab_size: int
     has_tokenizer_files: bool
+    extras_bytes: int
 
 
 class Supply:
@@ -105,7 +106,7 @@ class Supply:
 
     def _note_checked(self, digest: str, adapter: HostAdapter) -> None:
         self.checked[digest] = Traits(
-            adapter.vocab_size, bool(tokenizer_files(self.store.path(digest)))
+            adapter.vocab_size, bool(tokenizer_files(self.store.path(digest))), adapter.extras_bytes
         )
         if digest not in self.ram:
             self.ram.put(digest, adapter, in_demand=False)

@@ -46,6 +46,10 @@ class PlainLora:
     def nbytes(self) -> int:
         return len(self.weights)
 
+    @property
+    def extras_bytes(self) -> int:
+        return 0
+
     def write(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)

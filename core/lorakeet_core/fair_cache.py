@@ -1,0 +1,60 @@
+"""Chooses what a cache that tenants share gives up."""
+
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Container, Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+K = TypeVar("K")
+
+# Or tenants that have gone quiet would keep their shares from the busy ones for ever.
+IDLE_SECONDS = 600.0
+
+
+class _Entry(NamedTuple):
+    tenant: str
+    size: int
+    used_at: float
+
+
+class FairLru(Generic[K]):
+    """It keeps only the accounts. Its keys are in order, the least recently used first."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._entries: OrderedDict[K, _Entry] = OrderedDict()
+        self._held: Counter[str] = Counter()
+
+    def __iter__(self) -> Iterator[K]:
+        return iter(self._entries)
+
+    def put(self, key: K, tenant: str, size: int = 1, *, is_used: bool = True) -> None:
+        self.discard(key)
+        self._entries[key] = _Entry(tenant, size, time.monotonic() if is_used else -IDLE_SECONDS)
+        self._entries.move_to_end(key, last=is_used)
+        self._held[tenant] += size
+        self.size += size
+
+    def touch(self, key: K) -> None:
+        if entry := self._entries.get(key):
+            self.put(key, entry.tenant, entry.size)
+
+    def discard(self, key: K) -> None:
+        if entry := self._entries.pop(key, None):
+            self.size -= entry.size
+            self._held[entry.tenant] -= entry.size
+            if not self._held[entry.tenant]:
+                del self._held[entry.tenant]
+
+    def is_idle(self, key: K) -> bool:
+        return self._entries[key].used_at <= time.monotonic() - IDLE_SECONDS
+
+    def victim(self, limit: int, kept: Container[K] = ()) -> K | None:
+        """The oldest that is idle, or whose tenant has over an equal share. None if all fit."""
+        if self.size <= limit:
+            return None
+        for key, entry in self._entries.items():
+            is_over = self._held[entry.tenant] * len(self._held) > limit
+            if (is_over or self.is_idle(key)) and key not in kept:
+                return key
+        return None
