@@ -8,13 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.block_keys import pack_tokens, packed_block_keys, root_key, unpack_tokens
-from lorakeet_core.errors import (
-    AgentLost,
-    RequestError,
-    SuspectRequest,
-    Unavailable,
-    UnknownRevision,
-)
+from lorakeet_core.digests import hash_fields
+from lorakeet_core.errors import AgentLost, RequestError, Unavailable, UnknownRevision
 from lorakeet_core.wire import (
     DEFAULT_MAX_WAIT_SECONDS,
     AgentInfo,
@@ -25,15 +20,16 @@ from lorakeet_core.wire import (
 from lorakeet_router.fleet import LOSS_NOTICE_SECONDS, MAX_ATTEMPTS, MAX_WAITS_FOR_ORDERS, Fleet
 from lorakeet_router.routing.agent_view import AgentView, healthy_of
 from lorakeet_router.routing.pool_view import Flight, PoolView, Work
+from lorakeet_router.suspects import PROOF_TOKENS, Case, Suspects
 from lorakeet_router.tenants.callers import Caller
 from lorakeet_router.tenants.directory import Target
 from lorakeet_router.tenants.record import Attempt, RequestRecord
 from lorakeet_router.text.prompt_cache import Prompt
 
-# A request may be what kills agents, so it gets no third.
-MAX_AGENTS_LOST = 2
 # An agent takes a call at once, however long its queue.
 ACCEPT_SECONDS = 5.0
+# A reply that ran this long on an agent has all its tries again, so it outlasts a rolling upgrade.
+STEADY_SECONDS = 30.0
 
 
 @dataclass
@@ -78,6 +74,11 @@ class Job:
         base = self.base
         return agent.tokenizer == base.tokenizer or agent.model_identity == base.model_identity
 
+    def fingerprint(self) -> bytes:
+        """The same when its client sends it again, though the router draws another seed."""
+        rest = (self.caller.tenant, self.target.revision, replace(self.sampling, seed=0))
+        return hash_fields([("prompt", self.prompt.packed), ("rest", repr(rest).encode())])
+
     def keys(self, model_identity: str) -> list[bytes]:
         if model_identity == self.base.model_identity:
             return self.prompt.keys
@@ -106,16 +107,25 @@ class Dispatcher:
         """`trace` gives the `traceparent` of each call."""
         self.failovers = 0
         self._fleet, self._client, self._trace = fleet, client, trace
+        self._suspects = Suspects(fleet.router_id)
 
     async def run(self, job: Job) -> AsyncGenerator[Output, None]:
         """Closing the generator aborts the work."""
         failed: dict[AgentView, RequestError] = {}
-        attempts = losses = 0
+        attempts = 0
+        suspects = self._suspects
+        case = Case(job.record, job.target.pool, job.fingerprint)
+        suspects.recall(case, len(self._fleet.pools[case.pool].open))
         while True:
+            if case.strikes:
+                await suspects.wait_turn(case)
             pool, agents = await self._untried_agents(job, failed)
             flight, attempt, outputs = self._send(job, pool, agents)
             self.failovers += bool(failed)
+            suspects.sent(case, flight.agent)
+            sent_at = time.monotonic()
             is_accepted = False
+            proof = len(job.generated) + PROOF_TOKENS
             try:
                 async with aclosing(outputs):
                     async for output in outputs:
@@ -123,24 +133,26 @@ class Dispatcher:
                         if output.tokens or output.finish:
                             pool.advance(flight, len(output.tokens))
                             job.generated += output.tokens
+                            if output.finish or len(job.generated) >= proof:
+                                suspects.cleared(case)
                             yield output
                 return
             except RequestError as error:
+                if len(job.generated) >= proof and time.monotonic() - sent_at >= STEADY_SECONDS:
+                    failed.clear()
+                    attempts = job.pauses = 0
                 failed[flight.agent], attempt.failure = error, str(error)
                 if isinstance(error, AgentLost):
                     flight.agent.note_lost_call(time.monotonic())
-                    losses += is_accepted
+                    if is_accepted and (verdict := suspects.lost(case, flight.agent)):
+                        raise verdict from None
                     error = failed[flight.agent] = Unavailable(str(error))
-                if losses == MAX_AGENTS_LOST:
-                    raise SuspectRequest(
-                        f"{losses} agents were lost while they had this request, "
-                        "so it is sent to no other"
-                    ) from None
                 # An agent that has no orders yet is idle, so it is asked first, and does no work.
                 attempts += not isinstance(error, UnknownRevision)
                 if not error.retryable or attempts == MAX_ATTEMPTS:
                     raise error from None
             finally:
+                suspects.left(case)
                 attempt.ended = time.monotonic()
                 pool.land(flight, attempt.ended)
 

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import json
 import time
+from collections import defaultdict
 from dataclasses import replace
+from unittest import mock
 
 import openai
 import pytest
@@ -15,7 +17,7 @@ from lorakeet_core.api_keys import hash_key
 from lorakeet_core.block_keys import block_keys, root_key
 from lorakeet_core.catalog import Access, ApiKey, CatalogEntry, TenantLimits
 from lorakeet_core.errors import Overloaded, RequestError, Unavailable, UnknownRevision
-from lorakeet_router import dispatcher, fleet
+from lorakeet_router import dispatcher, fleet, suspects
 from lorakeet_router.openai_api import exchange, generation
 from lorakeet_router.routing import agent_view
 from lorakeet_router.tenants.callers import Caller
@@ -172,7 +174,110 @@ async def test_a_request_that_two_agents_died_of_reaches_no_third_and_is_not_sen
     ):
         with pytest.raises(openai.InternalServerError, match="sent to no other"):
             await client.completions.create(**BODY)
+        with pytest.raises(openai.InternalServerError, match="this very request"):
+            await client.completions.create(**BODY)
     assert len(http.seen.calls) == 2
+
+
+def code_of(response):
+    last = events(response)[-1] if response.status_code == 200 else response.json()
+    return last.get("error", {}).get("code")
+
+
+async def test_a_reply_that_got_on_between_two_deaths_is_not_blamed(route):
+    scripts = dies_after("x"), dies_after("1 2 3 4"), answers
+    async with route(*scripts, agents=3) as http:
+        assert text_of(events(await http.post("/v1/completions", json=BODY))) == "x1 2 3 4fine"
+
+
+async def test_a_long_reply_moves_as_often_as_it_has_to(route, monkeypatch):
+    monkeypatch.setattr(dispatcher, "STEADY_SECONDS", 0)
+    async with route(*[dies_after("1 2 3 ")] * 4, answers, agents=2) as http:
+        response = await http.post("/v1/completions", json=BODY | {"max_tokens": 50})
+    assert text_of(events(response)) == "1 2 3 " * 4 + "fine"
+
+
+async def test_a_request_is_not_blamed_for_agents_that_died_while_checking_files(route):
+    async with route(dies_after(""), dies_after(""), answers, agents=3) as http:
+        for name in "012":
+            http.seen.news[name].put_nowait(
+                wire.StateUpdate("epoch", 1, wire.Gauges(checking=True))
+            )
+        await until(lambda: all(s.gauges.checking for s in http.seen.router.fleet.live.values()))
+        assert text_of(events(await http.post("/v1/completions", json=BODY))) == "fine"
+
+
+class Killer:
+    """Scripts an agent that dies with all its calls, a moment after it gets one prompt."""
+
+    BODY = BODY | {"prompt": [7]}
+
+    def __init__(self, http, calls_before_death):
+        self.deaths = 0
+        self._http = http
+        self._company = calls_before_death
+        self._running = defaultdict(list)
+
+    async def script(self, send):
+        agent = next(name for name, call in self._http.seen.calls if call is send.request)
+        await send()
+        self._running[agent].append(send)
+        if send.request.prompt == [7]:
+            await until(lambda: len(self._running[agent]) > self._company(self.deaths))
+            await asyncio.sleep(0.05)
+            self.deaths += 1
+            for call in self._running.pop(agent):
+                call.die()
+        elif self.deaths and not self._company(self.deaths):
+            await asyncio.sleep(0.1)
+            self._running[agent].remove(send)
+            await answers(send)
+        else:
+            await asyncio.Event().wait()
+
+
+@pytest.fixture
+def in_order(monkeypatch):
+    """Requests that fail together go on to the same agent, as those with one prefix do."""
+    monkeypatch.setattr(dispatcher, "healthy_of", lambda agents, _: [min(agents, key=by_name)])
+
+
+def by_name(agent):
+    return agent.name
+
+
+async def test_those_that_were_lost_with_a_killer_are_served_and_it_is_stopped(route, in_order):
+    async with route(*[lambda send: killer.script(send)] * 8, agents=4) as http:
+        killer = Killer(http, lambda deaths: 0 if deaths else 3)
+        bodies = [BODY, Killer.BODY, BODY, BODY]
+        replies = await asyncio.gather(*(http.post("/v1/completions", json=b) for b in bodies))
+    assert list(map(code_of, replies)) == [None, "suspect_request", None, None]
+    assert killer.deaths == 2
+
+
+async def test_two_that_cannot_be_told_apart_are_both_stopped_and_neither_is_blamed(
+    route, in_order, monkeypatch
+):
+    monkeypatch.setattr(suspects, "TURN_WAIT_SECONDS", 0)
+    async with route(*[lambda send: killer.script(send)] * 6, agents=4) as http:
+        killer = Killer(http, lambda deaths: 1 if deaths < 2 else 0)
+        bodies = [BODY, Killer.BODY]
+        replies = await asyncio.gather(*(http.post("/v1/completions", json=b) for b in bodies))
+        assert list(map(code_of, replies)) == ["unavailable"] * 2
+        replies = [await http.post("/v1/completions", json=body) for body in bodies]
+    assert list(map(code_of, replies)) == [None, "suspect_request"]
+    assert killer.deaths == 3
+
+
+def test_one_that_may_have_killed_two_agents_is_not_sent_to_the_last():
+    judge = suspects.Suspects("router")
+    agent = mock.Mock(state=mock.Mock(gauges=wire.Gauges(load={"other": wire.Load(prompts=1)})))
+    case = suspects.Case("request", "default", lambda: b"same")
+    judge.sent(case, agent)
+    assert [type(judge.lost(case, agent)) for _ in range(2)] == [type(None), Unavailable]
+    with pytest.raises(Unavailable, match="has lost agents"):
+        judge.recall(suspects.Case("again", "default", lambda: b"same"), agents_up=1)
+    judge.recall(suspects.Case("another", "default", lambda: b"other"), agents_up=1)
 
 
 async def test_an_agent_that_takes_no_calls_is_ejected_after_the_first(route, monkeypatch):
