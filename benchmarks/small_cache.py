@@ -13,7 +13,7 @@ def shrink(*_):
     (models,) = (found for found in gc.get_objects() if type(found) is Models)
     models._residents = models.cache._resident = dict
     models.cache.capacity = lambda: SIZE
-    models.cache.own.clear()
+    models.cache.keep_only(())
 
 
 if __name__ == "__main__":

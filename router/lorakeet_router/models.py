@@ -51,7 +51,8 @@ class Models:
 
     async def run(self) -> None:
         """Loads the tokenizers of base models and of resident adapters ahead of their requests."""
-        await asyncio.gather(_repeat(self._preload_bases), _repeat(self._preload_residents))
+        chores = (self._preload_bases, self._preload_residents, self._free_unwanted)
+        await asyncio.gather(*map(_repeat, chores))
 
     def not_ready_because(self) -> str | None:
         for agent, state in self._fleet.live.items():
@@ -73,7 +74,7 @@ class Models:
             reported = _reported(self._holdings(target.pool, revision, info.tokenizer))
             digest, urls = reported or await self._ask(revision, _of_kind(agents, info.tokenizer))
             if digest != BASE_TOKENIZER:
-                tokenizer = await self.cache.of_adapter(digest, tokenizer, target.owner, urls)
+                tokenizer = await self.cache.of_adapter(digest, tokenizer, revision.name, urls)
         holdings = self._holdings(target.pool, revision, info.tokenizer)
         sizes = (held.vocab_size for held in holdings.values())
         # If no agent has read the adapter yet, the one that does checks the prompt.
@@ -127,6 +128,10 @@ class Models:
                     self._fleet.changed.notify()
         if self._fleet.catalog and len(self._fleet.live) == len(self._fleet.catalog.agents):
             self.cache.keep_bases({state.info.tokenizer for state in self._fleet.live.values()})
+
+    async def _free_unwanted(self) -> None:
+        if self._fleet.catalog:
+            self.cache.keep_only(self._fleet.catalog.adapters)
 
     async def _preload_residents(self) -> None:
         for digest, (target, agents) in self._residents().items():

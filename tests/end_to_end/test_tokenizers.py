@@ -109,6 +109,19 @@ def test_a_reply_ends_at_the_adapters_stop_token(cluster, folder, tiny_model, tm
     assert answer.usage.completion_tokens == reply.index(reply[-1]) + 1
 
 
+def test_a_deleted_adapters_tokenizer_is_freed(cluster, folder, tiny_model, tmp_path):
+    source = shutil.copytree(folder / "plain", tmp_path / "brief")
+    spec = json.loads((tiny_model / "tokenizer.json").read_text())
+    spec["model"]["merges"].pop()
+    (source / "tokenizer.json").write_text(json.dumps(spec))
+    (folder / "brief.yaml").write_text(adapter_yaml("brief", source))
+    cluster.wait_ready("brief")
+    ask(cluster, "brief", 1)
+    with_it = cluster.metric("tokenizers")
+    (folder / "brief.yaml").unlink()
+    eventually(lambda: cluster.metric("tokenizers") == with_it - 1)
+
+
 def test_tokenizer_base_takes_effect_on_the_same_revision(cluster, folder, references):
     revision, tokens = cluster.adapter("foreign")["revision"], ask(cluster, "foreign").usage
     (folder / "foreign.yaml").write_text(adapter_yaml("foreign", "foreign", tokenizer="base"))

@@ -22,8 +22,10 @@ class Pipeline:
             raise NotFound("no such tokenizer")
         return path.read_bytes()
 
-    async def load(self, digest):
-        return await self.cache.of_adapter(digest, self.base, "", ["url"]) if digest else self.base
+    async def load(self, digest, adapter="default/a"):
+        if not digest:
+            return self.base
+        return await self.cache.of_adapter(digest, self.base, adapter, ["url"])
 
     async def tokenizer(self, folder):
         findings = await self.checker.read(folder)

@@ -1,21 +1,24 @@
 """Tokenizers by content, fetched from agents and loaded once."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Container, Sequence
 from typing import TypeVar
-from weakref import WeakValueDictionary
 
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.codec import decode
 from lorakeet_core.digests import content_digest
 from lorakeet_core.errors import RequestError, Unavailable
-from lorakeet_core.tasks import SingleFlight
+from lorakeet_core.fair_cache import FairLru
+from lorakeet_core.names import namespace_of
+from lorakeet_core.tasks import OneEach, SingleFlight
 from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_core.text.vocabularies import bundle_digest
 from lorakeet_core.wire import OwnTokenizer
 from lorakeet_router.text.tokenizer import Tokenizer
 from lorakeet_router.text.vocabulary import OwnVocabulary, SharedVocabulary, Vocabulary
+
+# For the vocabularies of adapters that are in no slot. The others are never evicted.
+SPARE_VOCABULARY_BYTES = 512 * 1024**2
 
 T = TypeVar("T")
 
@@ -30,13 +33,17 @@ class TokenizerCache:
         resident: Callable[[], Container[str]],
     ) -> None:
         self.bases: dict[str, Tokenizer] = {}
-        self.own: OrderedDict[str, Tokenizer] = OrderedDict()
-        """Adapters', the least recently used first."""
+        self.own: dict[str, Tokenizer] = {}
+        """Adapters'."""
+        self._order: FairLru[str] = FairLru()
+        # The names of the adapters that have asked for each.
+        self._users: dict[str, set[str]] = {}
         self.loads = self.evictions = 0
         self.capacity, self._resident = capacity, resident
         self._client = client
         self.sandbox = TemplateSandbox()
-        self._vocabularies: WeakValueDictionary[str, OwnVocabulary] = WeakValueDictionary()
+        self._vocabularies: dict[str, OwnVocabulary] = {}
+        self._starts = OneEach()
         self._loading: SingleFlight[str, Tokenizer] = SingleFlight()
         self._starting: SingleFlight[str, OwnVocabulary] = SingleFlight()
 
@@ -46,23 +53,69 @@ class TokenizerCache:
         )
 
     async def of_adapter(
-        self, digest: str, base: Tokenizer, owner: str, urls: Sequence[str]
+        self, digest: str, base: Tokenizer, adapter: str, urls: Sequence[str]
     ) -> Tokenizer:
+        tokenizer = self.own.get(digest) or await self._loading.run(
+            digest, lambda: self._load_own(digest, base, adapter, urls)
+        )
         if digest in self.own:
-            self.own.move_to_end(digest)
-            return self.own[digest]
-        return await self._loading.run(digest, lambda: self._load_own(digest, base, owner, urls))
+            self._order.touch(digest)
+            self._users[digest].add(adapter)
+        return tokenizer
+
+    def keep_only(self, adapters: Container[str]) -> None:
+        """Frees those of deleted adapters, and what no longer fits since it has left its slot."""
+        for digest, users in list(self._users.items()):
+            users -= {name for name in users if name not in adapters}
+            if not users:
+                self._drop(digest)
+        self._trim()
 
     def keep_bases(self, digests: Container[str]) -> None:
         self.bases = {digest: base for digest, base in self.bases.items() if digest in digests}
 
     def _trim(self) -> None:
         """A request keeps the one that it has, evicted or not."""
-        if (excess := len(self.own) - self.capacity()) > 0:
-            resident = self._resident()
-            for digest in [digest for digest in self.own if digest not in resident][:excess]:
-                del self.own[digest]
-                self.evictions += 1
+        if len(self.own) <= self.capacity() and not self._vocabularies:
+            return
+        resident = self._resident()
+        while victim := self._order.victim(self.capacity(), resident):
+            self._evict(victim)
+        spare = self._spare_vocabularies(resident)
+        # However large it is, the adapter of the last one used is probably on its way to a slot.
+        newest = list(spare)[-1:]
+        while vocabulary := spare.victim(SPARE_VOCABULARY_BYTES, newest):
+            spare.discard(vocabulary)
+            for digest in [d for d, each in self.own.items() if each.vocabulary is vocabulary]:
+                self._evict(digest)
+
+    def _spare_vocabularies(self, resident: Container[str]) -> FairLru[Vocabulary]:
+        spare: FairLru[Vocabulary] = FairLru()
+        for digest in self._order:
+            if isinstance(vocabulary := self.own[digest].vocabulary, OwnVocabulary):
+                owner = namespace_of(min(self._users[digest]))
+                spare.put(
+                    vocabulary, owner, vocabulary.nbytes, is_used=not self._order.is_idle(digest)
+                )
+        for digest, tokenizer in self.own.items():
+            if digest in resident:
+                spare.discard(tokenizer.vocabulary)
+        return spare
+
+    def _evict(self, digest: str) -> None:
+        self._drop(digest)
+        self.evictions += 1
+
+    def _drop(self, digest: str) -> None:
+        vocabulary = self.own.pop(digest).vocabulary
+        self._order.discard(digest)
+        del self._users[digest]
+        is_shared = any(other.vocabulary is vocabulary for other in self.own.values())
+        if isinstance(vocabulary, OwnVocabulary) and not is_shared:
+            vocabulary.retire()
+            self._vocabularies = {
+                d: v for d, v in self._vocabularies.items() if v is not vocabulary
+            }
 
     async def _load_base(self, digest: str, urls: Sequence[str]) -> Tokenizer:
         bundle = await _fetch(self._client.tokenizer, bundle_digest, digest, urls)
@@ -72,26 +125,29 @@ class TokenizerCache:
         return tokenizer
 
     async def _load_own(
-        self, digest: str, base: Tokenizer, owner: str, urls: Sequence[str]
+        self, digest: str, base: Tokenizer, adapter: str, urls: Sequence[str]
     ) -> Tokenizer:
+        owner = namespace_of(adapter)
         own = decode(OwnTokenizer, await self._fetch_part(digest, urls))
+        if own.chat_template:
+            await self.sandbox.prepare(owner, own.chat_template)
         tokenizer = Tokenizer(
-            await self._vocabulary(own, base, urls),
+            await self._vocabulary(own, base, owner, urls),
             own.frame,
             own.stop_tokens,
             own.chat_template or base.template,
             own.special_tokens,
             self.sandbox if own.chat_template else None,
         )
-        if own.chat_template:
-            await self.sandbox.prepare(owner, own.chat_template)
         self.own[digest] = tokenizer
+        self._order.put(digest, owner)
+        self._users[digest] = {adapter}
         self.loads += 1
         self._trim()
         return tokenizer
 
     async def _vocabulary(
-        self, own: OwnTokenizer, base: Tokenizer, urls: Sequence[str]
+        self, own: OwnTokenizer, base: Tokenizer, owner: str, urls: Sequence[str]
     ) -> Vocabulary:
         if (digest := own.vocabulary) is None:
             shared = base.vocabulary
@@ -99,10 +155,14 @@ class TokenizerCache:
             return shared if own.added_tokens is None else shared.with_tokens(own.added_tokens)
 
         async def start() -> OwnVocabulary:
-            vocabulary = await OwnVocabulary.load(await self._fetch_part(digest, urls))
-            return self._vocabularies.setdefault(digest, vocabulary)
+            return await OwnVocabulary.load(await self._fetch_part(digest, urls))
 
-        return self._vocabularies.get(digest) or await self._starting.run(digest, start)
+        # A tenant starts one at a time, so that a burst is evicted as fast as it is loaded.
+        vocabulary = self._vocabularies.get(digest) or await self._starting.run(
+            digest, lambda: self._starts.run(owner, start)
+        )
+        vocabulary.is_retired = False  # It may have been evicted before this caller woke.
+        return self._vocabularies.setdefault(digest, vocabulary)
 
     async def _fetch_part(self, digest: str, urls: Sequence[str]) -> bytes:
         return await _fetch(self._client.tokenizer_part, content_digest, digest, urls)

@@ -1,9 +1,12 @@
 """A tenant's whole tokenizer, as its worker process runs it."""
 
+import resource
+import sys
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -45,6 +48,13 @@ class Splitter:
             decoder_of(tokenizer),
             Markers(added.values()),
         )
+
+    def memory(self) -> int:
+        """The bytes of RAM that this process holds."""
+        if sys.platform != "linux":
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        # There the peak would be the router's, which a child inherits.
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
     def encode(self, pieces: Sequence[str], limit: int) -> list[list[int]]:
         return encode_pieces(self._tokenizer, pieces, limit)

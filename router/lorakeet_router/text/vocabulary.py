@@ -1,6 +1,7 @@
 """Between text and token ids, in this process or in one of the vocabulary's own."""
 
 import itertools
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Protocol, Self
 
@@ -98,7 +99,10 @@ class SharedVocabulary:
 class OwnVocabulary:
     """A tenant's. Loading one holds the GIL throughout, and its patterns may never finish."""
 
-    def __init__(self, worker: Worker, table: TokenTable) -> None:
+    def __init__(self, worker: Worker, table: TokenTable, nbytes: int) -> None:
+        self.nbytes = nbytes
+        """What it takes, in its process and in ours."""
+        self.is_retired = False
         self.special_tokens, self.longest_token = table.special_tokens, table.longest_token
         self.markers, self.splits_into_words = table.markers, False
         self.serial = next(_serials)
@@ -114,9 +118,17 @@ class OwnVocabulary:
     async def load(cls, tokenizer_json: bytes) -> Self:
         worker = Worker(Splitter, tokenizer_json, memory=WORKER_MEMORY_BYTES)
         try:
-            return cls(worker, await worker.call("table", cpu_seconds=60))
+            table: TokenTable = await worker.call("table", cpu_seconds=60)
+            apart: int = await worker.call("memory", cpu_seconds=_CPU_SECONDS)
         except (OverLimit, ValueError) as error:
             raise Unavailable(f"the model's tokenizer cannot be loaded: {error}") from None
+        here = len(tokenizer_json) + sys.getsizeof(table.texts) + sys.getsizeof(table.starts)
+        return cls(worker, table, apart + here)
+
+    def retire(self) -> None:
+        """Ends its process. Replies decode without one, and a prompt would start it briefly."""
+        self.is_retired = True
+        self._worker.rest()
 
     async def encode(self, pieces: Sequence[str], limit: int, tenant: str) -> list[list[int]]:
         seconds = _CPU_SECONDS + sum(map(len, pieces)) / _CHARACTERS_PER_SECOND
@@ -128,6 +140,9 @@ class OwnVocabulary:
             raise _cannot_split(f"it {error}") from None
         except ValueError as error:
             raise _cannot_split(error) from None
+        finally:
+            if self.is_retired:
+                self._worker.rest()
         return ids
 
     def decode(self, tokens: Sequence[int]) -> str:
