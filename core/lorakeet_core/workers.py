@@ -27,6 +27,10 @@ _KEPT_VARIABLES = ("PYTHON", "LD_", "LANG", "LC_", "TZ", "HOME")
 T = TypeVar("T")
 
 
+class OutOfMemory(OverLimit):
+    pass
+
+
 class Worker:
     """Holds `service(*arguments)`. The process starts when needed, and ends with this object."""
 
@@ -36,6 +40,10 @@ class Worker:
         """The most that the next process may take."""
         self._child: _Child | None = None
         self._calls = OneAtATime()
+
+    @property
+    def is_running(self) -> bool:
+        return self._child is not None
 
     async def call(self, method: str, *arguments: object, cpu_seconds: float) -> Any:
         """Raises OverLimit, Unavailable, the method's LorakeetError, or else ValueError."""
@@ -85,7 +93,7 @@ def _cause_of_death(code: int, cpu_seconds: float, memory: int) -> OverLimit | U
     if code == -signal.SIGPROF:
         return OverLimit(f"is still running after {cpu_seconds:.0f} s")
     if code in (worker_main.OUT_OF_MEMORY, -signal.SIGABRT):
-        return OverLimit(f"grows past {format_size(memory)} of memory")
+        return OutOfMemory(f"grows past {format_size(memory)} of memory")
     if code == -signal.SIGSEGV:
         return OverLimit("overflows the stack")
     return Unavailable(f"a worker process ended, with status {code}")

@@ -75,6 +75,7 @@ class Agent:
         access = SourceAccess()
         fetcher = Fetcher(self.store, peers, access)
         self._supply = Supply(engine, self.store, HostCache(settings.adapters.ram_size), fetcher)
+        self.info = replace(self.info, fatal_files=self._supply.readings.fatal_files)
         limits = PoolLimits(
             settings.slots, settings.pin_limit, settings.max_seqs, settings.idle_after
         )
@@ -93,6 +94,7 @@ class Agent:
         )
         for part in (self.store, self.pool, resolver, reserves):
             part.on_change = self._adapters_changed
+        self._supply.readings.on_change = self.feed.gauges_changed
         self.keeper.on_change = self._orders_changed
         self._tuner = Tuner(engine, settings, kv_folder or name)
         self._tuner.on_change = self.feed.tuning_changed
@@ -199,6 +201,7 @@ class Agent:
             tiers=self._last_report.tiers,
             leaving=self._leaving,
             closed=self._closed,
+            checking=self._supply.readings.is_checking,
             in_use=tuple({s.revision.name for s in slots if s.users and s.revision}),
             retired_in_use=self.keeper.retired_in_use,
         )

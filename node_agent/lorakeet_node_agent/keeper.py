@@ -10,8 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.digests import hex_of
 from lorakeet_core.errors import SetupError, StaleOrder, Unavailable, WaitedTooLong
 from lorakeet_core.load import Progress
+from lorakeet_core.names import namespace_of
 from lorakeet_core.state_files import load_state, write_state
 from lorakeet_core.tasks import TaskSet
 from lorakeet_core.wire import (
@@ -26,6 +28,7 @@ from lorakeet_core.wire import (
 from lorakeet_node_agent.pace import Pace
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
 from lorakeet_node_agent.pool.fair_order import Ticket
+from lorakeet_node_agent.pool.store import Needs
 from lorakeet_node_agent.pool.supply import Supply
 from lorakeet_node_agent.reserves import Reserves
 from lorakeet_node_agent.resolver import Resolver
@@ -72,8 +75,7 @@ class Keeper:
         self.resolver.on_found = pool.forget_loss
         self.reserves = Reserves(name, supply, access, Turns(1, self.pace))
         self._saving = asyncio.Lock()
-        supply.store.protected = self._protected_digests
-        supply.store.history = self.reserves.history_by_age
+        supply.store.needs = self._needs
         if saved := _load_orders(state_file):
             self._adopt(saved)
 
@@ -139,7 +141,7 @@ class Keeper:
             self._is_sweep_due = False
             self._erase_unwanted()
             self.reserves.refresh()
-            self._tokenizers.keep_up(revision.digest for revision in self._held)
+            self._tokenizers.keep_up(self._held)
             self._store_what_is_missing()
 
     def close(self) -> None:
@@ -167,6 +169,7 @@ class Keeper:
         ]
         held = [known.id for known in desired.revisions if self._name in known.holders]
         self._supply.fetcher.peers = desired.peers
+        self._supply.readings.adopt(desired.fatal_files)
         self._access.update(desired.sources, desired.credentials)
         self._pool.forget_warmed(but=desired.warm)
         self._pool.desire((*lingering, *desired.revisions), desired.pin)
@@ -180,10 +183,27 @@ class Keeper:
     def _store_what_is_missing(self) -> None:
         self._storing.want(r for r in self._held if not self._pool.is_stored(r))
 
-    def _protected_digests(self) -> set[str]:
-        lingering = self._desired.lingering if self._desired else ()
-        needed = {revision.digest for revision in (*self._held, *self._pool.leased, *lingering)}
-        return needed | self.resolver.digests | set(self._supply.busy_digests)
+    def _needs(self) -> Needs:
+        desired = self._desired or DesiredState()
+        tenants: dict[str, set[str]] = {}
+        for known in self._pool.known.values():
+            for digest in (known.id.digest, *known.history):
+                tenants.setdefault(digest, set()).add(namespace_of(known.id.name))
+        held = sorted(self._held, key=self._place_in_line)
+        in_use = (*desired.pin, *desired.lingering, *self._pool.leased)
+        return Needs(
+            served=[*self.resolver.digests, *(revision.digest for revision in (*held, *in_use))],
+            history=self.reserves.history_by_age(),
+            shelved=set(desired.shelved),
+            being_read=self._supply.busy_digests,
+            tenants=tenants,
+        )
+
+    def _place_in_line(self, revision: RevisionId) -> int:
+        """Two holders give up a tenant's files from opposite ends, so that each keeps a copy."""
+        number = int(hex_of(revision.digest), 16)
+        is_first = self._name == min(self._pool.known[revision].holders, default="")
+        return number if is_first else 2**256 - number
 
     async def _store(self, revision: RevisionId) -> None:
         pause = TICK_SECONDS

@@ -8,6 +8,7 @@ from dataclasses import replace
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.digests import revision_digest
 from lorakeet_core.errors import AdapterRefused, Failure
+from lorakeet_core.names import namespace_of
 from lorakeet_core.source_uris import HTTPS, local_path
 from lorakeet_core.tasks import TaskSet
 from lorakeet_core.wire import KnownRevision, Resolution, ResolveOrder
@@ -113,6 +114,7 @@ class Resolver:
     ) -> tuple[Resolution, Listing | Failure | None]:
         """With what the source looked like, if only a change of that is worth another read."""
         listing = None
+        tenant = namespace_of(order.name)
         try:
             if order.recall and order.digest:
                 return await self._recall(order, order.digest), None
@@ -121,12 +123,12 @@ class Resolver:
                 # A digest shows when the files are whole, and a packed file comes all at once.
                 if not (order.digest or place.uri.startswith(HTTPS)):
                     settling.require_settled(listing)
-                with self._supply.store.draft(Need.SERVED) as draft:
+                with self._supply.store.draft(Need.SERVED, tenant) as draft:
                     await source.copy(listing, draft)
                     digest = await asyncio.to_thread(revision_digest, draft.folder)
                     _check_digest(order, digest)
                     self._hold_to_first_files(order, digest)
-                    findings = await self._tokenizers.checker.read(draft.folder)
+                    findings = await self._tokenizers.checker.read(draft.folder, tenant)
                     self._digests[order.id] = digest
                     adapter = await self._supply.accept(draft.folder, digest)
             return self._found(order, digest, findings, adapter), listing
@@ -159,7 +161,8 @@ class Resolver:
             RevisionId(order.name, digest), order.uri, prefixes=order.prefixes, secret=order.secret
         )
         adapter = await self._supply.get(known, in_demand=False)
-        findings = await self._tokenizers.checker.read(self._supply.store.path(digest))
+        folder = self._supply.store.path(digest)
+        findings = await self._tokenizers.checker.read(folder, namespace_of(order.name))
         return self._found(order, digest, findings, adapter)
 
     def _found(

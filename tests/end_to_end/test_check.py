@@ -5,6 +5,8 @@ import shutil
 import subprocess
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from lorakeet_cli.main import app
@@ -130,3 +132,16 @@ def test_every_kind_of_source(model, tiny_adapters, s3, authority, tmp_path, mon
         command = [LORAKEET, "check", site.put("/a?b", tar_of(folder)), "--model", model]
         output = subprocess.check_output([*command, "--secret", secret], text=True)
         assert revision_digest(folder) in output
+
+
+@pytest.mark.parametrize("engine", ["torch", "vllm"])
+def test_a_pickle_passes_unless_it_holds_a_whole_model(
+    model, tiny_model, tiny_adapters, tmp_path, engine
+):
+    shutil.copy(tiny_adapters["a"] / "adapter_config.json", tmp_path)
+    arguments = tmp_path, "--model", model, "--set", f"engine={engine}"
+    pickled = tmp_path / "adapter_model.bin"
+    torch.save(load_file(tiny_adapters["a"] / "adapter_model.safetensors"), pickled)
+    assert check(*arguments)["ok"]
+    torch.save(load_file(tiny_model / "model.safetensors"), pickled)
+    assert "holds a whole model" in check(*arguments)["refusal"]["message"]

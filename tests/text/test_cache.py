@@ -3,12 +3,18 @@
 import asyncio
 import json
 import shutil
+import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from lorakeet_core.errors import Unavailable
+from lorakeet_core.workers import Worker
+from lorakeet_node_agent import worker_memory
 from lorakeet_node_agent.text import checker
+from lorakeet_router.text import cache
+from support.text import encode_text
 from support.waiting import until
 
 
@@ -53,6 +59,93 @@ async def test_a_vocabulary_has_one_process_until_it_is_evicted(pipeline, qwen, 
     pipeline.capacity = 1
     await pipeline.load(light.digest)
     await until(lambda: set(psutil.Process().children()) <= before)
+
+
+async def vocabularies(pipeline, model, folder, count):
+    """The digests of tokenizers that each lack one more of the base model's merges."""
+    spec = json.loads((model / "tokenizer.json").read_text())
+    digests = []
+    for _ in range(count):
+        spec["model"]["merges"].pop()
+        (folder / "tokenizer.json").write_text(json.dumps(spec))
+        digests.append((await pipeline.checker.read(folder)).digest)
+    return digests
+
+
+async def test_vocabularies_have_a_bound_and_fair_shares_and_go_with_their_adapters(
+    pipeline, tiny_model, tmp_path, monkeypatch
+):
+    resident, modest, *flood = await vocabularies(pipeline, tiny_model, tmp_path, 12)
+    before = set(psutil.Process().children())
+
+    def workers():
+        return set(psutil.Process().children()) - before
+
+    pipeline.resident = {resident}
+    size = (await pipeline.load(resident, "greedy/resident")).vocabulary.nbytes
+    assert 0.8 < size / workers().pop().memory_info().rss < 1.2
+    monkeypatch.setattr(cache, "SPARE_VOCABULARY_BYTES", int(3.5 * size))
+    # Requests go on holding the tokenizers that are evicted.
+    held = await asyncio.gather(*(pipeline.load(d, f"greedy/{d}") for d in flood[:5]))
+    assert set(pipeline.cache.own) == {resident, *flood[2:5]}, "alone, it has all the room"
+    await pipeline.load(modest, "modest/a")
+    for digest in flood[5:]:
+        held.append(await pipeline.load(digest, f"greedy/{digest}"))
+    assert set(pipeline.cache.own) == {resident, modest, *flood[-2:]}
+    assert held[0].decode(await encode_text(held[0], "the fox", 100)) == "the fox"
+    await until(lambda: len(workers()) == 4)
+    pipeline.cache.keep_only({"modest/a"})
+    assert list(pipeline.cache.own) == [modest]
+    await until(lambda: len(workers()) == 1)
+
+
+async def test_one_tenants_many_tokenizers_do_not_evict_anothers(pipeline, tmp_path):
+    modest, *flood = (found.digest for found in await distinct(pipeline, tmp_path, 6))
+    pipeline.capacity = 3
+    await pipeline.load(modest, "modest/a")
+    for digest in flood:
+        await pipeline.load(digest, "greedy/a")
+    assert list(pipeline.cache.own) == [modest, *flood[-2:]]
+
+
+async def test_a_tenants_check_does_not_wait_for_all_of_anothers(pipeline, tmp_path, monkeypatch):
+    order, call = [], Worker.call
+    is_queued = asyncio.Event()
+
+    async def noting(worker, method, folder, **limits):
+        order.append(folder.name)
+        await is_queued.wait()
+        return await call(worker, method, folder, **limits)
+
+    monkeypatch.setattr(Worker, "call", noting)
+    reads = []
+    for index, name in enumerate(["greedy-1", "greedy-2", "greedy-3", "modest-1"]):
+        (folder := tmp_path / name).mkdir()
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 10 + index}))
+        reads.append(asyncio.create_task(pipeline.checker.read(folder, name[:-2])))
+    await until(lambda: "modest-1" in order)
+    assert len(order) == 2
+    is_queued.set()
+    await asyncio.gather(*reads)
+
+
+async def test_a_check_takes_no_more_memory_than_the_agent_has_free(
+    pipeline, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(worker_memory, "free_memory", lambda: 400 * 1024**2)
+    (tmp_path / "tokenizer.json").write_text('{"model": [' + "{}," * 6_000_000 + "0]}")
+    with pytest.raises(Unavailable, match="takes over 300 MiB"):
+        await pipeline.checker.read(tmp_path)
+
+
+async def test_an_agent_that_never_stops_checking_still_erases(pipeline, tmp_path, monkeypatch):
+    (old,) = await distinct(pipeline, tmp_path, 1)
+    later = time.monotonic() + checker.IDLE_SECONDS
+    monkeypatch.setattr(checker, "time", SimpleNamespace(monotonic=lambda: later))
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 99}')
+    new = await pipeline.checker.read(tmp_path)
+    pipeline.checker.keep_only([])
+    assert pipeline.checker.file(new.digest) and not pipeline.checker.file(old.digest)
 
 
 async def test_a_load_that_hangs_holds_up_no_other(pipeline, tmp_path):

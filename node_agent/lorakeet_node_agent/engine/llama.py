@@ -98,9 +98,6 @@ class Llama:
         angles, amplitude = positions[..., None] * self._frequencies, self.config.rope.amplitude
         return (angles.cos() * amplitude).to(self.dtype), (angles.sin() * amplitude).to(self.dtype)
 
-    def dense_embedding(self) -> Tensor:
-        return self.embed(torch.arange(self.config.vocab_size, device=self.device), [])
-
 
 def _read_layer(
     config: ModelConfig, source: Weights, index: int, projection: MakeProjection

@@ -4,20 +4,25 @@ The work is done in other processes: a schema is a tenant's, and reading a vocab
 Python's lock, and so every other reply, for up to a second.
 """
 
+import asyncio
 import itertools
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 
 from lorakeet_core.codec import decode
 from lorakeet_core.errors import BadSchema, OverLimit, RequestError, Unavailable
+from lorakeet_core.names import namespace_of
 from lorakeet_core.tasks import OneEach, spawn
 from lorakeet_core.wire import BASE_TOKENIZER, GenerateRequest, OwnTokenizer, TokenizerBundle
 from lorakeet_core.workers import Worker
 from lorakeet_node_agent.grammar.matchers import COMPILE_SECONDS, Matchers, Rules, Vocabulary
 from lorakeet_node_agent.text.revision_tokenizers import RevisionTokenizers
+from lorakeet_node_agent.worker_memory import worker_memory
 
 WORKERS, MEMORY_BYTES = 4, 4 * 1024**3
 _VOCABULARY_SECONDS, _STEP_SECONDS = 60.0, 2.0
+# A worker that has read an adapter's vocabulary ends when it has been idle for this long.
+IDLE_SECONDS = 60.0
 _numbers = itertools.count()
 
 
@@ -104,10 +109,11 @@ class Guide:
             return Vocabulary()
         if path := checker.file(digest):
             own = decode(OwnTokenizer, path.read_bytes())
+            owner = namespace_of(revision.name)
             if own.vocabulary is None:
-                return Vocabulary(own.added_tokens)
+                return Vocabulary(own.added_tokens, owner=owner)
             if file := checker.file(own.vocabulary):
-                return Vocabulary(file=file)
+                return Vocabulary(file=file, owner=owner)
         raise Unavailable("the agent has lost its copy of the adapter's tokenizer")
 
 
@@ -121,6 +127,8 @@ class _Desk:
         self._news: dict[Guide, Sequence[int]] = {}
         self._ended: list[int] = []
         self._is_asking = False
+        self._has_own_vocabulary = False
+        self._rest: asyncio.TimerHandle | None = None
 
     async def begin(self, guide: Guide, rules: Rules, tokens: Sequence[int]) -> bytes | None:
         """None if the reply has ended meanwhile."""
@@ -128,6 +136,9 @@ class _Desk:
         async def call() -> bytes | None:
             if guide not in self.guides:
                 return None
+            self._has_own_vocabulary |= rules.vocabulary != Vocabulary()
+            if not self._worker.is_running:
+                self._worker.memory = worker_memory(MEMORY_BYTES)
             try:
                 mask: bytes = await self._worker.call(
                     "begin", guide.number, rules, tokens, cpu_seconds=_VOCABULARY_SECONDS
@@ -150,6 +161,15 @@ class _Desk:
         self._news.pop(guide, None)
         self._ended.append(guide.number)
         self._start_asking()
+        if self._has_own_vocabulary and not self.guides:
+            if self._rest:
+                self._rest.cancel()
+            self._rest = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._rest_if_idle)
+
+    def _rest_if_idle(self) -> None:
+        if not self.guides:
+            self._worker.rest()
+            self._has_own_vocabulary = self._worker.is_running
 
     def _start_asking(self) -> None:
         if not self._is_asking:

@@ -1,9 +1,8 @@
 """Works out which tokens a grammar allows next, in a worker process."""
 
-import functools
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
 from lorakeet_core.errors import BadSchema, Unavailable
+from lorakeet_core.fair_cache import FairLru
 from lorakeet_core.text.token_bytes import MARKUP, speller_of
 from lorakeet_core.text.vocabularies import decoder_of, with_other_tokens
 from lorakeet_core.wire import Grammar, NewToken
@@ -26,6 +26,11 @@ class Vocabulary:
 
     added_tokens: tuple[NewToken, ...] | None = None
     file: Path | None = None
+    owner: str = field(default="", compare=False)
+    """The namespace whose share of the worker it takes."""
+
+
+_Spelling = tuple[Vocabulary, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -35,19 +40,33 @@ class Rules:
     vocabulary: Vocabulary
     grammar: Grammar
 
+    @property
+    def spelling(self) -> _Spelling:
+        return self.vocabulary, self.grammar.end_tokens
+
 
 class Matchers:
     def __init__(self, base_tokenizer_json: str) -> None:
         self._base = Tokenizer.from_str(base_tokenizer_json)
-        self._tokens = functools.lru_cache(_VOCABULARIES_KEPT)(self._read_tokens)
-        self._compiled = functools.lru_cache(_GRAMMARS_KEPT)(self._compile)
+        self._tokens: dict[_Spelling, LLTokenizer] = {}
+        self._compiled: dict[Rules, LLMatcher] = {}
+        self._tokens_order: FairLru[_Spelling] = FairLru()
+        self._compiled_order: FairLru[Rules] = FairLru()
         self._replies: dict[int, tuple[LLMatcher, Grammar]] = {}
 
     def begin(self, reply: int, rules: Rules, tokens: Sequence[int]) -> bytes:
         """The mask after `tokens`."""
-        self._tokens(rules.vocabulary, rules.grammar.end_tokens)
+        if rules.spelling not in self._tokens:
+            self._tokens[rules.spelling] = self._read_tokens(*rules.spelling)
+        self._tokens_order.put(rules.spelling, rules.vocabulary.owner)
         limit_cpu(COMPILE_SECONDS)
-        self._replies[reply] = self._compiled(rules).deep_copy(), rules.grammar
+        try:
+            if rules not in self._compiled:
+                self._compiled[rules] = self._compile(rules)
+            self._compiled_order.put(rules, rules.tenant)
+            self._replies[reply] = self._compiled[rules].deep_copy(), rules.grammar
+        finally:
+            self._trim()
         return self._mask_after(reply, tokens)
 
     def advance(
@@ -64,6 +83,16 @@ class Matchers:
                 masks.append(None)
         return masks
 
+    def _trim(self) -> None:
+        while spelling := self._tokens_order.victim(_VOCABULARIES_KEPT):
+            self._tokens_order.discard(spelling)
+            del self._tokens[spelling]
+        # A compiled grammar would keep its vocabulary alive.
+        orphans = [rules for rules in self._compiled if rules.spelling not in self._tokens]
+        while rules := orphans.pop() if orphans else self._compiled_order.victim(_GRAMMARS_KEPT):
+            self._compiled_order.discard(rules)
+            del self._compiled[rules]
+
     def _mask_after(self, reply: int, tokens: Sequence[int]) -> bytes:
         matcher, grammar = self._replies[reply]
         matcher.consume_tokens(list(tokens))
@@ -78,7 +107,7 @@ class Matchers:
         return bytes(mask)
 
     def _compile(self, rules: Rules) -> LLMatcher:
-        tokens = self._tokens(rules.vocabulary, rules.grammar.end_tokens)
+        tokens = self._tokens[rules.spelling]
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(tokens, rules.grammar.lark, log_level=0, limits=limits)
         if matcher.is_error():

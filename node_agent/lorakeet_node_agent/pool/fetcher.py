@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.digests import REVISION_FILES, revision_digest, short_digest
 from lorakeet_core.errors import AdapterRefused, LorakeetError
+from lorakeet_core.names import namespace_of
 from lorakeet_core.wire import KnownRevision
 from lorakeet_node_agent.pool.store import Draft, Need, RevisionStore
 from lorakeet_node_agent.turns import Turns
@@ -57,7 +58,7 @@ class Fetcher:
             causes = ""
             for what, copy in remotes.items():
                 async with self._remote_turns.take(revision.id.name):
-                    if not (cause := await self._try(copy, digest, need)):
+                    if not (cause := await self._try(copy, revision.id, need)):
                         return
                 causes += f", nor has {what} ({cause})"
         if digest in self._store:
@@ -74,18 +75,20 @@ class Fetcher:
             if need == Need.SPARE and name not in revision.holders:
                 break
             async with self._peer_turns:
-                cause = await self._try(partial(self._copy_from_peer, url, digest), digest, need)
+                copy = partial(self._copy_from_peer, url, digest)
+                cause = await self._try(copy, revision.id, need)
             if not cause:
                 return True
             log.debug("no copy of %s from %s: %s", digest, name, cause)
         return False
 
     async def _try(
-        self, copy: Callable[[Draft], Awaitable[None]], digest: str, need: Need
+        self, copy: Callable[[Draft], Awaitable[None]], revision: RevisionId, need: Need
     ) -> str | None:
         """What went wrong, if another place may do better."""
+        digest = revision.digest
         try:
-            with self._store.draft(need) as draft:
+            with self._store.draft(need, namespace_of(revision.name)) as draft:
                 await copy(draft)
                 if await asyncio.to_thread(revision_digest, draft.folder) != digest:
                     return "its files have changed"

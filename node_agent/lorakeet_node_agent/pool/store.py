@@ -4,9 +4,9 @@ import asyncio
 import errno
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
-from enum import IntEnum
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lorakeet_core.digests import (
@@ -18,42 +18,64 @@ from lorakeet_core.digests import (
 )
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.quantities import format_size
+from lorakeet_node_agent.pool.store_shares import Claim, make_room
+from lorakeet_node_agent.pool.store_shares import Need as Need
 
 LAYOUT = "v1"
 
 
-class Need(IntEnum):
-    """Files take room only from those that are needed less, and spare ones only free room."""
+@dataclass(frozen=True)
+class Needs:
+    """What the agent wants of its files, by digest. Any other copy is a spare one."""
 
-    SPARE = 0
-    HISTORY = 1
-    SERVED = 2
+    served: Sequence[str] = ()
+    history: Sequence[str] = ()
+    """Both are in the order in which they give up their room."""
+    shelved: Set[str] = frozenset()
+    """These go even before the spare ones."""
+    being_read: Set[str] = frozenset()
+    tenants: Mapping[str, Collection[str]] = field(default_factory=dict)
 
 
 class Draft:
     """A folder for files on their way in."""
 
-    def __init__(self, folder: Path, take_room: Callable[[int], None]) -> None:
-        self.folder, self.reserved = folder, 0
+    def __init__(
+        self, folder: Path, need: Need, tenant: str, take_room: Callable[["Draft", int], None]
+    ) -> None:
+        self.folder = folder
+        self.need = need
+        self.tenant = tenant
+        self.reserved = 0
+        self.is_revoked = False
+        self.task = asyncio.current_task()
         self._take_room = take_room
 
     def reserve(self, size: int) -> None:
         """Room for so many bytes in all. Raises AdapterRefused."""
         if size > self.reserved:
-            self._take_room(size)
+            self._take_room(self, size)
             self.reserved = size
+
+    def revoke(self) -> None:
+        """Ends the copying, since its room has gone to another tenant."""
+        self.is_revoked = True
+        self.reserved = 0
+        shutil.rmtree(self.folder, ignore_errors=True)
+        if self.task:
+            self.task.cancel()
 
 
 class RevisionStore:
     def __init__(self, root: Path, limit: int) -> None:
-        self.protected: Callable[[], Set[str]] = frozenset
-        """The digests that may not give up their room."""
-        self.history: Callable[[], Sequence[str]] = tuple
-        """Those that give it up only after all the rest, in this order."""
+        self.root = root
+        self.needs: Callable[[], Needs] = Needs
         self.on_change: Callable[[], None] = lambda: None
         self._evicted: set[str] = set()
         self.limit = limit
         self._drafts: list[Draft] = []
+        # It pays for a revision until the desired state says whose that is.
+        self._bringers: dict[str, str] = {}
         self._revisions, self._incoming = root / LAYOUT, root / "incoming"
         shutil.rmtree(self._incoming, ignore_errors=True)
         for folder in (self._revisions, self._incoming):
@@ -94,21 +116,29 @@ class RevisionStore:
         return False
 
     @contextmanager
-    def draft(self, need: Need) -> Iterator[Draft]:
+    def draft(self, need: Need, tenant: str = "") -> Iterator[Draft]:
         """Unless it is published, it is erased."""
         with _full_disk_refused():
             folder = Path(tempfile.mkdtemp(dir=self._incoming))
-            draft = Draft(folder, lambda size: self._make_room(draft, size, need))
+            draft = Draft(folder, need, tenant, self._make_room)
             self._drafts.append(draft)
             try:
                 yield draft
+            except asyncio.CancelledError:
+                if draft.is_revoked and draft.task and not draft.task.uncancel():
+                    raise self._full("another tenant needed the room of its files") from None
+                raise
             finally:
                 self._drafts.remove(draft)
                 shutil.rmtree(folder, ignore_errors=True)
 
+    def tenant_of(self, draft: Path) -> str:
+        return next((each.tenant for each in self._drafts if each.folder == draft), "")
+
     def publish(self, draft: Path, digest: str) -> None:
         if digest not in self:
             draft.rename(self.path(digest))
+            self._bringers[digest] = self.tenant_of(draft)
             self._sizes[digest] = folder_size(self.path(digest))
             self.bytes += self._sizes[digest]
             self.on_change()
@@ -117,6 +147,7 @@ class RevisionStore:
         shutil.rmtree(self.path(digest), ignore_errors=True)
         if digest in self:
             self.bytes -= self._sizes.pop(digest)
+            self._bringers.pop(digest, None)
             self.on_change()
 
     def take_evicted(self) -> set[str]:
@@ -124,32 +155,45 @@ class RevisionStore:
         evicted, self._evicted = self._evicted, set()
         return evicted
 
-    def _make_room(self, draft: Draft, size: int, need: Need) -> None:
-        reserved = sum(other.reserved for other in self._drafts if other is not draft)
-        lacking = self.bytes + reserved + size - self.limit
-        if lacking <= 0:
+    def _make_room(self, draft: Draft, size: int) -> None:
+        others = [other for other in self._drafts if other is not draft and other.reserved]
+        if self.bytes + sum(other.reserved for other in others) + size <= self.limit:
             return
-        victims = self._victims(need)
-        if sum(self._sizes[digest] for digest in victims) < lacking:
-            raise AdapterRefused(
-                "StoreFull",
-                f"its {format_size(size)} do not fit in the agent's store "
-                f"(adapters.diskSize is {format_size(self.limit)})",
-            )
-        for digest in victims:
-            if lacking > 0:
-                lacking -= self._sizes[digest]
-                self._evicted.add(digest)
-                self.remove(digest)
+        # A download goes before a copy that is needed as much, since nothing is lost with it.
+        drafts = {Claim(other.reserved, other.need, [other.tenant]): other for other in others}
+        stored = self._claims()
+        victims = make_room([*drafts, *stored], Claim(size, draft.need, [draft.tenant]), self.limit)
+        if victims is None:
+            raise self._full(f"its {format_size(size)} do not fit")
+        for victim in victims:
+            if victim in drafts:
+                drafts[victim].revoke()
+            else:
+                self._evicted.add(stored[victim])
+                self.remove(stored[victim])
 
-    def _victims(self, need: Need) -> list[str]:
-        if need == Need.SPARE:
-            return []
-        protected, history = self.protected(), dict.fromkeys(self.history())
-        spare = [digest for digest in self._sizes if digest not in history]
-        if need > Need.HISTORY:
-            spare += [digest for digest in history if digest in self]
-        return [digest for digest in spare if digest not in protected]
+    def _claims(self) -> dict[Claim, str]:
+        needs = self.needs()
+        wanted = dict.fromkeys(needs.history, Need.HISTORY)
+        for digest in needs.served:
+            wanted.pop(digest, None)
+            wanted[digest] = Need.SERVED
+        spare = sorted(self._sizes, key=lambda digest: digest not in needs.shelved)
+        in_order = {digest: Need.SPARE for digest in spare if digest not in wanted} | wanted
+        claims = {}
+        for digest, need in in_order.items():
+            if digest in self:
+                tenants = needs.tenants.get(digest) or [self._bringers.get(digest, "")]
+                is_fixed = digest in needs.being_read
+                claims[Claim(self._sizes[digest], need, tenants, is_fixed)] = digest
+        return claims
+
+    def _full(self, cause: str) -> AdapterRefused:
+        return AdapterRefused(
+            "StoreFull",
+            f"{cause} in the agent's store (adapters.diskSize is {format_size(self.limit)}), "
+            "where its namespace would have more than its share",
+        )
 
 
 @contextmanager

@@ -1,20 +1,27 @@
 """Brings a revision, by digest, to the disk store and to host RAM."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakValueDictionary
 
-from lorakeet_core.digests import tokenizer_files
-from lorakeet_core.errors import AdapterRefused, Failure
+from lorakeet_core.digests import adapter_weights, tokenizer_files
+from lorakeet_core.errors import AdapterRefused, Failure, Unavailable
+from lorakeet_core.names import namespace_of
 from lorakeet_core.tasks import SingleFlight
 from lorakeet_core.wire import KnownRevision
 from lorakeet_node_agent.averages import MovingRate
 from lorakeet_node_agent.engine.interface import Engine, HostAdapter
 from lorakeet_node_agent.pool.fetcher import Fetcher
 from lorakeet_node_agent.pool.host_cache import HostCache
+from lorakeet_node_agent.pool.readings import Readings
 from lorakeet_node_agent.pool.store import Need, RevisionStore
+
+# As many as an engine has threads for. It bounds the memory that reading takes.
+READS_AT_ONCE = 2
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +30,8 @@ def refusal_for(error: Exception) -> Failure:
     """Even a fault of ours is reported, or the Adapter would be left pending for ever."""
     if isinstance(error, AdapterRefused):
         return error.failure
+    if isinstance(error, Unavailable):
+        return Failure("LoadFailed", str(error))
     log.error("loading an adapter failed", exc_info=error)
     return Failure("LoadFailed", repr(error)[:300])
 
@@ -46,6 +55,10 @@ class Supply:
         self._engine = engine
         self.checked: dict[str, Traits] = {}
         self._reads: SingleFlight[str, HostAdapter] = SingleFlight()
+        self.readings = Readings(store.root)
+        self._checks: SingleFlight[Path, HostAdapter] = SingleFlight()
+        self._turns = asyncio.Semaphore(READS_AT_ONCE)
+        self._tenants: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     def has(self, digest: str) -> bool:
         """Whether it is in the store, and this process has found it fit to serve."""
@@ -63,16 +76,18 @@ class Supply:
             return adapter
         adapter = await self._reads.run(digest, lambda: self._read(revision))
         if in_demand:
-            self.ram.put(digest, adapter, in_demand=True)
+            self.ram.put(digest, adapter, namespace_of(revision.id.name), in_demand=True)
             self.on_change()
         return adapter
 
     async def accept(self, draft: Path, digest: str) -> HostAdapter:
         """Check a source's files and move them into the store."""
-        adapter = await self._engine.read_adapter(draft)
+        tenant = self.store.tenant_of(draft)
+        # The engine's thread reads on if the order is withdrawn, so the check keeps its turn.
+        adapter = await self._checks.run(draft, lambda: self._check(draft, digest, tenant))
         await self.store.verify(digest)
         self.store.publish(draft, digest)
-        self._note_checked(digest, adapter)
+        self._note_checked(digest, adapter, tenant)
         return adapter
 
     def doubt(self, digest: str) -> None:
@@ -89,25 +104,34 @@ class Supply:
 
     async def _read(self, revision: KnownRevision) -> HostAdapter:
         digest = revision.id.digest
+        tenant = namespace_of(revision.id.name)
         started = time.monotonic()
         try:
             if not await self.store.verify(digest):
                 await self.fetcher.fetch(revision, Need.SERVED)
                 self.fetch_time.add(time.monotonic() - started)
                 started = time.monotonic()
-            adapter = await self._engine.read_adapter(self.store.path(digest))
+            adapter = await self._check(self.store.path(digest), digest, tenant)
         except AdapterRefused:
             self.checked.pop(digest, None)
             self.on_change()
             raise
         self.read_time.add(time.monotonic() - started)
-        self._note_checked(digest, adapter)
+        self._note_checked(digest, adapter, tenant)
         return adapter
 
-    def _note_checked(self, digest: str, adapter: HostAdapter) -> None:
+    async def _check(self, folder: Path, digest: str, tenant: str) -> HostAdapter:
+        """A tenant queues only a few at a time, so another's never waits behind all of them."""
+        own_turns = self._tenants.setdefault(tenant, asyncio.Semaphore(READS_AT_ONCE))
+        what = f"its {adapter_weights(folder).name}"
+        watch = self.readings.watch(digest, what, is_new=digest not in self.checked)
+        async with own_turns, self._turns, watch:
+            return await self._engine.read_adapter(folder)
+
+    def _note_checked(self, digest: str, adapter: HostAdapter, tenant: str) -> None:
         self.checked[digest] = Traits(
             adapter.vocab_size, bool(tokenizer_files(self.store.path(digest))), adapter.extras_bytes
         )
         if digest not in self.ram:
-            self.ram.put(digest, adapter, in_demand=False)
+            self.ram.put(digest, adapter, tenant, in_demand=False)
         self.on_change()

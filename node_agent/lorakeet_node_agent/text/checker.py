@@ -5,7 +5,9 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from lorakeet_core.codec import encode
@@ -17,17 +19,22 @@ from lorakeet_core.digests import (
     is_digest,
     tokenizer_files,
 )
-from lorakeet_core.errors import Failure, OverLimit, Unavailable, quoted
-from lorakeet_core.tasks import SingleFlight
+from lorakeet_core.errors import AdapterRefused, Failure, OverLimit, Unavailable, quoted
+from lorakeet_core.quantities import format_size
+from lorakeet_core.tasks import OneEach, SingleFlight
 from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_core.wire import BASE_TOKENIZER
-from lorakeet_core.workers import Worker
+from lorakeet_core.workers import OutOfMemory, Worker
+from lorakeet_node_agent.pool.readings import Readings
 from lorakeet_node_agent.text.base import BaseTokenizer
 from lorakeet_node_agent.text.comparison import Comparer, Comparison
+from lorakeet_node_agent.worker_memory import worker_memory
 
 # For parsing the largest files. Trying a tokenizer out gets less.
 CPU_SECONDS = 30.0
 MEMORY_BYTES = 4 * 1024**3
+# With less than this to spare, running out says more about the agent than about the files.
+_AMPLE_BYTES = 2 * 1024**3
 IDLE_SECONDS = 30.0
 _CURE = "or set `tokenizer: base` to serve it with the base model's"
 
@@ -77,7 +84,11 @@ class TokenizerChecker:
         self._sandbox = TemplateSandbox()
         self._by_source: dict[str, Findings] = {}
         self._reads: SingleFlight[str, Findings] = SingleFlight()
-        self._last_read = time.monotonic()
+        self._read_at: dict[str, float] = {}
+        self._turns = OneEach()
+        self._unlisted = 0
+        self.readings: Readings | None = None
+        """An agent's, so that files which kill it are found out."""
 
     def has(self, findings: Findings) -> bool:
         return self._by_source.get(findings.source) is findings
@@ -85,53 +96,77 @@ class TokenizerChecker:
     def file(self, digest: str) -> Path | None:
         return path if is_digest(digest) and (path := self._path(digest)).is_file() else None
 
-    async def read(self, folder: Path) -> Findings:
-        """Raises Unavailable or OSError for what may pass."""
+    async def read(self, folder: Path, tenant: str = "") -> Findings:
+        """Tenants take turns. Raises Unavailable or OSError for what may pass."""
         if (source := await asyncio.to_thread(_identify, folder)) == digest_fields([]):
             return Findings(source)
-        self._last_read = time.monotonic()
+        self._read_at[source] = time.monotonic()
         if source in self._by_source:
             return self._by_source[source]
-        return await self._reads.run(source, lambda: self._examine(source, folder))
+        examine = partial(self._examine, source, folder)
+        return await self._reads.run(source, lambda: self._turns.run(tenant, examine))
 
     def keep_only(self, wanted: Iterable[Findings]) -> None:
-        """Once reading has paused, it erases the rest and lets the workers go."""
-        if time.monotonic() - self._last_read < IDLE_SECONDS or self._reads.flights:
+        """Erases the rest unless it was read lately, and lets the workers go if none was."""
+        if self._unlisted:
             return
-        self._last_read = time.monotonic()
-        self._by_source = {findings.source: findings for findings in wanted}
+        idle_since = time.monotonic() - IDLE_SECONDS
+        self._read_at = {source: at for source, at in self._read_at.items() if at > idle_since}
+        recent = (found for source, found in self._by_source.items() if source in self._read_at)
+        self._by_source = {findings.source: findings for findings in (*recent, *wanted)}
         kept = {self._path(d) for findings in self._by_source.values() for d in findings.digests}
         for path in set(self._folder.glob("*")) - kept:
             path.unlink(missing_ok=True)
-        self._comparer.rest()
-        self._sandbox.rest()
+        if not self._read_at and not self._reads.flights:
+            self._comparer.rest()
+            self._sandbox.rest()
 
     async def _examine(self, source: str, folder: Path) -> Findings:
         try:
-            comparison = await self._comparer.call("compare", folder, cpu_seconds=CPU_SECONDS)
-            findings = await self._accept(source, comparison)
-        except (ValueError, OverLimit) as error:
-            cause = (
-                str(error) if isinstance(error, ValueError) else "it loops or grows on plain text"
-            )
+            findings, contents = await self._judge(source, await self._compare(source, folder))
+        except (AdapterRefused, ValueError, OverLimit) as error:
+            cause = "it loops or grows on plain text" if isinstance(error, OverLimit) else error
             message = f"its tokenizer cannot be used: {cause}. Save it again, {_CURE}"
             findings = Findings(source, ("tokenizer",), fault=Failure("InvalidTokenizer", message))
+            contents = []
         # A source's copy is erased with its order, and would then look like the base's.
         if await asyncio.to_thread(_identify, folder) != source:
             raise Unavailable("the tokenizer's files went away while they were read")
-        self._by_source[source] = findings
-        return findings
+        self._unlisted += 1
+        try:
+            digests = [await asyncio.to_thread(self._write, data) for data in contents]
+        finally:
+            self._unlisted -= 1
+        self._by_source[source] = replace(findings, digests=tuple(digests))
+        self._read_at[source] = time.monotonic()
+        return self._by_source[source]
 
-    async def _accept(self, source: str, comparison: Comparison) -> Findings:
+    async def _compare(self, source: str, folder: Path) -> Comparison:
+        async with self.readings.watch(source, "its files") if self.readings else nullcontext():
+            memory = self._comparer.memory = worker_memory(MEMORY_BYTES)
+            try:
+                found: Comparison = await self._comparer.call(
+                    "compare", folder, cpu_seconds=CPU_SECONDS
+                )
+            except OutOfMemory:
+                if memory >= _AMPLE_BYTES:
+                    raise
+                raise Unavailable(
+                    f"checking its tokenizer takes over {format_size(memory)}, "
+                    "which is all the memory that the agent can spare"
+                ) from None
+        return found
+
+    async def _judge(self, source: str, comparison: Comparison) -> tuple[Findings, list[bytes]]:
+        """With what routers will fetch."""
         own = comparison.own
         findings = Findings(source, comparison.differences, last_token=comparison.last_token)
         template = own.chat_template
         if template and (fault := await self._sandbox.find_fault(template, own.special_tokens)):
             message = f"its chat template {fault}. Mend it, {_CURE}"
-            return replace(findings, fault=Failure("InvalidTemplate", message))
+            return replace(findings, fault=Failure("InvalidTemplate", message)), []
         contents = [encode(own), comparison.vocabulary] if comparison.differences else []
-        digests = [await asyncio.to_thread(self._write, data) for data in contents if data]
-        return replace(findings, digests=tuple(digests))
+        return findings, [data for data in contents if data]
 
     def _write(self, data: bytes) -> str:
         digest = content_digest(data)

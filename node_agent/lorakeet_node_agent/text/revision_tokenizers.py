@@ -4,9 +4,11 @@ import asyncio
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
+from weakref import WeakValueDictionary
 
 from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.errors import ModelNotReady, Unavailable
+from lorakeet_core.names import namespace_of
 from lorakeet_core.tasks import TaskSet
 from lorakeet_core.wire import BASE_TOKENIZER, Holding
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
@@ -21,11 +23,12 @@ log = logging.getLogger(__name__)
 class RevisionTokenizers:
     def __init__(self, checker: TokenizerChecker, pool: AdapterPool, supply: Supply) -> None:
         self.checker = checker
+        checker.readings = supply.readings
         self._pool, self._supply = pool, supply
         self._found: dict[str, Findings] = {}
         self._reading = TaskSet(self._read_in_turn)
-        # One at a time, so that a router's question waits behind only one.
-        self._turn = asyncio.Lock()
+        # One for each tenant at a time, so that a router's question waits behind few.
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def holdings(self) -> dict[RevisionId, Holding]:
         """The pool's, with what is known of their tokenizers."""
@@ -37,7 +40,7 @@ class RevisionTokenizers:
             await self._pool.store(revision, in_demand=True)
         if not (traits := self._supply.checked[revision.digest]).has_tokenizer_files:
             return BASE_TOKENIZER
-        findings = self._found.get(revision.digest) or await self._read(revision.digest)
+        findings = self._found.get(revision.digest) or await self._read(revision)
         if refusal := findings.refusal(traits.vocab_size):
             raise ModelNotReady(f"{revision.name} cannot be served: {refusal.message}")
         return findings.digest
@@ -47,13 +50,13 @@ class RevisionTokenizers:
             self._found[revision_digest] = findings
             self._pool.on_change()
 
-    def keep_up(self, held: Iterable[str]) -> None:
+    def keep_up(self, held: Iterable[RevisionId]) -> None:
         """Reads those of the held revisions ahead of demand, and forgets those that have gone."""
         checked = self._supply.checked
         self._found = {digest: found for digest, found in self._found.items() if digest in checked}
         self.checker.keep_only(self._found.values())
-        unread = (digest for digest in held if digest in checked and digest not in self._found)
-        self._reading.want(digest for digest in unread if checked[digest].has_tokenizer_files)
+        unread = (r for r in held if r.digest in checked and r.digest not in self._found)
+        self._reading.want(r for r in unread if checked[r.digest].has_tokenizer_files)
 
     def close(self) -> None:
         self._reading.want(())
@@ -66,10 +69,11 @@ class RevisionTokenizers:
             return replace(held, tokenizer_failure=refusal)
         return replace(held, tokenizer=findings.digest)
 
-    async def _read(self, digest: str) -> Findings:
+    async def _read(self, revision: RevisionId) -> Findings:
+        digest = revision.digest
         store = self._supply.store
         try:
-            findings = await self.checker.read(store.path(digest))
+            findings = await self.checker.read(store.path(digest), namespace_of(revision.name))
             # The files must be the revision's, or a lost one would pass for the base's tokenizer.
             is_sound = await store.verify(digest)
         except OSError as error:
@@ -79,13 +83,13 @@ class RevisionTokenizers:
         self.note(digest, findings)
         return findings
 
-    async def _read_in_turn(self, digest: str) -> None:
+    async def _read_in_turn(self, revision: RevisionId) -> None:
         # Runs until it is no longer wanted, since a revision may be dropped and come back.
         while True:
             try:
-                async with self._turn:
-                    if digest not in self._found:
-                        await self._read(digest)
+                async with self._turns.setdefault(namespace_of(revision.name), asyncio.Lock()):
+                    if revision.digest not in self._found:
+                        await self._read(revision)
             except Unavailable as error:
                 log.warning("%s", error)
             await asyncio.sleep(RETRY_SECONDS)

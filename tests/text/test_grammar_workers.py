@@ -1,0 +1,56 @@
+"""What adapters' vocabularies leave behind in the workers that follow schemas."""
+
+from types import SimpleNamespace
+
+import psutil
+
+from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.wire import GenerateRequest, Grammar, NewToken, Sampling, Steering
+from lorakeet_node_agent.grammar import guides, matchers
+from lorakeet_node_agent.text.base import read_base_tokenizer
+from support.waiting import until
+
+GRAMMAR = Grammar('%llguidance {"no_forcing": true}\nstart: "a"', (1,), own_tokenizer=True)
+
+
+def test_one_tenants_vocabularies_do_not_evict_anothers(tiny_model, monkeypatch):
+    monkeypatch.setattr(matchers, "limit_cpu", lambda seconds: None)
+    worker = matchers.Matchers(read_base_tokenizer(tiny_model).bundle.tokenizer_json)
+    read, reads = worker._read_tokens, []
+    worker._read_tokens = lambda vocabulary, ends: (
+        reads.append(vocabulary) or read(vocabulary, ends)
+    )
+
+    def begin(tenant, number):
+        vocabulary = matchers.Vocabulary((NewToken(f"<{tenant}{number}>"),), owner=tenant)
+        worker.begin(0, matchers.Rules(tenant, vocabulary, GRAMMAR), [])
+
+    begin("modest", 0)
+    for number in range(12):
+        begin("greedy", number)
+    reads.clear()
+    begin("modest", 0)
+    begin("greedy", 0)
+    assert [vocabulary.owner for vocabulary in reads] == ["greedy"]
+
+
+async def test_an_idle_worker_gives_back_the_vocabularies_that_it_read(
+    pipeline, tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(guides, "IDLE_SECONDS", 0.2)
+    (tmp_path / "added_tokens.json").write_text('{"<new>": 384}')
+    digest = (await pipeline.checker.read(tmp_path)).digest
+
+    async def find(revision):
+        return digest
+
+    tokenizers = SimpleNamespace(checker=pipeline.checker, find=find)
+    office = guides.Guides(read_base_tokenizer(tiny_model).bundle, tokenizers)
+    sampling = Sampling(1, steering=Steering(grammar=GRAMMAR))
+    request = GenerateRequest("id", "r", "m", RevisionId("t/a", digest), "t", None, [2], sampling)
+    before = set(psutil.Process().children())
+    guide = office.new(request, lambda: None, lambda error: None)
+    await guide.begin()
+    (worker,) = set(psutil.Process().children()) - before
+    guide.close()
+    await until(lambda: not worker.is_running())
