@@ -14,6 +14,7 @@ _SECRET = re.compile(r"(?i)kind\W+secret|stringData")
 _LABEL_VALUE = re.compile(rf"{re.escape(LABEL)}\W+([-\w]*)")
 # Notepad adds .txt to a name, and kubectl also writes JSON.
 _MISNAMED = re.compile(r"(?i).*(\.ya?ml\.txt|(key|secret).*\.json)")
+_NAMED_FOR_KEYS = re.compile(r"(?i)(?<![a-z])(api)?keys(?![a-z])")
 
 
 def text_looks_like_keys(text: str) -> bool:
@@ -51,6 +52,10 @@ def file_looks_like_keys(path: Path) -> bool:
     with path.open("rb") as file:
         text = file.read(MAX_CONFIG_BYTES).replace(b"\0", b"").decode("latin-1")
     return bool(_SECRET.search(text)) and text_looks_like_keys(text)
+
+
+def is_named_for_keys(name: str) -> bool:
+    return _NAMED_FOR_KEYS.search(name) is not None
 
 
 def may_be_misnamed_keys(name: str) -> bool:

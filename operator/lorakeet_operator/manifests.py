@@ -17,6 +17,7 @@ from lorakeet_core.source_uris import absolute_uri
 from lorakeet_core.yaml_files import YamlError, load_document, read_text, split_documents
 from lorakeet_operator.key_signs import (
     file_looks_like_keys,
+    is_named_for_keys,
     resource_looks_like_keys,
     text_looks_like_keys,
 )
@@ -41,6 +42,15 @@ class Manifest:
 
 
 def read_manifests(path: Path) -> list[Manifest]:
+    manifests = _read_documents(path)
+    if is_named_for_keys(path.name) and not any(m.name or m.keys is not None for m in manifests):
+        # A failed export leaves an empty file, and some people list bare keys.
+        problem = f"it is named for keys, but has no Secret with the label `{LABEL}: {API_KEY}`"
+        return [Manifest(None, problem=problem, keys={})]
+    return manifests
+
+
+def _read_documents(path: Path) -> list[Manifest]:
     try:
         text = read_text(path)
     except YamlError as error:

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -182,6 +182,22 @@ def test_the_hub_and_the_web_with_secrets_from_files(
 
     apply("thief/web", tiny_adapters["a"], digest=digests["d"])
     assert cluster.wait_refused("thief/web", "not in this Adapter's history")["revision"] is None
+
+
+def test_a_revision_waits_for_a_state_file_that_cannot_be_written(
+    lab, apply, tiny_adapters, digests
+):
+    apply("saved", tiny_adapters["a"], serves="a")
+    draft = lab.state / "operator.draft"
+    while not draft.is_dir():
+        with suppress(FileExistsError):  # The operator is writing it just now.
+            draft.mkdir()
+    apply("saved", tiny_adapters["b"])
+    assert lab.cluster.wait_refused("saved", "operator.json")["revision"] == digests["a"]
+    assert "the state folder" in [problem["where"] for problem in lab.cluster.state()["problems"]]
+    draft.rmdir()
+    lab.cluster.wait_ready("saved", after=digests["a"])
+    assert digests["b"] in (lab.state / "operator.json").read_text()
 
 
 def test_with_an_archive_a_rollback_outlives_the_source_and_every_agent(

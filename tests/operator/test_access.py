@@ -11,6 +11,8 @@ from lorakeet_core.catalog import Access, ApiKey, Catalog, TenantLimits
 from lorakeet_core.catalog_packing import Unpacker, pack
 from lorakeet_core.settings import Settings
 from lorakeet_operator.folder_input import FolderInput
+from lorakeet_operator.kube.installation import Installation
+from lorakeet_operator.kube.leader import Leader
 from lorakeet_operator.planner.access import make_access
 from lorakeet_operator.planner.aliases import grant_aliases
 from lorakeet_operator.planner.model import Record
@@ -80,6 +82,14 @@ def test_a_file_of_keys_that_cannot_be_read_still_asks_for_keys(tmp_path, spoil)
     access, _ = make_access(settings(), folder.keys, Access())
     assert (access.requires_keys, access.keys) == (True, {})
     assert "Secret at line 1" in problem.message and "hush" not in problem.message
+
+
+@pytest.mark.parametrize(("setting", "expected"), [(None, True), (False, False)])
+def test_a_new_leader_that_finds_no_key_lets_nobody_in(setting, expected):
+    where = Installation("pod", "home", "", "lease", None, 60, reads_secrets=True)
+    leader = Leader(settings(auth={"requireKeys": setting}), where, 1, None, None, None, 0)
+    access, _ = make_access(leader.reconciler.settings, {}, Access())
+    assert access.requires_keys == expected
 
 
 def test_an_alias_gives_way_to_a_base_model_a_name_and_an_older_adapter():

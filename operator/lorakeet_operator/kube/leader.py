@@ -9,7 +9,7 @@ from lorakeet_core import api_keys
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.names import ADMIN_PORT, http_url
 from lorakeet_core.redis_catalog import RedisCatalog
-from lorakeet_core.settings import AuthSettings, Settings
+from lorakeet_core.settings import Settings
 from lorakeet_core.signals import wait_for_event
 from lorakeet_core.source_secrets import SELECTOR, read_secret
 from lorakeet_operator.kube.adapters import ADAPTERS, parse_adapter, restore_record
@@ -60,7 +60,8 @@ class Leader:
         self._events = Events(api, installation.identity)
         if installation.reads_secrets and settings.auth.require_keys is None:
             # A new leader cannot tell whether the last key was revoked or there never was one.
-            settings = settings.model_copy(update={"auth": AuthSettings(require_keys=True)})
+            auth = settings.auth.model_copy(update={"require_keys": True})
+            settings = settings.model_copy(update={"auth": auth})
         overrides = OverrideMap(api, installation.namespace, installation.overrides)
         self.reconciler = Reconciler(
             settings, client, term, self._announcer.publish, overrides, home=installation.namespace
