@@ -108,8 +108,12 @@ def test_a_rollback_from_a_refused_version_is_ready():
     assert world.settle().ready.holds
 
 
-def test_going_back_to_a_version_never_serves_the_files_of_another():
+@pytest.mark.parametrize("has_old_agents", [False, True])
+def test_going_back_to_a_version_never_serves_the_files_of_another(has_old_agents):
     world = Nightly()
+    if has_old_agents:
+        resolve = world._resolve
+        world._resolve = lambda order: resolve(replace(order, first_digest=None))
     for night in (1, 2):
         world.release(night)
     world.retrain(3)

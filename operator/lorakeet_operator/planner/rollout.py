@@ -69,6 +69,9 @@ def _take_resolution(
     rollout: Rollout, found: Resolution, resolver: AgentState, rules: Rules
 ) -> Rollout:
     refusal = found.failure
+    # An agent of the last release does not hold an order to its first files.
+    if found.digest and rollout.first_digest not in (None, found.digest):
+        refusal = Failure("SourceChanged", "its files are not those that this version first had")
     if refusal and refusal.code == "SourceChanged" and (rollout.is_final or rollout.revision):
         return rollout  # What was wrong with the first files is still the cause.
     first_digest = rollout.first_digest or found.first_digest
