@@ -190,7 +190,7 @@ class Agent:
         return Gauges(
             running=self.jobs.running,
             waiting=self.jobs.waiting,
-            spare_slots=self.pool.admission.spare_slots,
+            spare_slots=self.pool.admission.slots.spare_count,
             load=self.jobs.load_by_router(),
             rates=replace(
                 self._last_report.rates,

@@ -23,7 +23,7 @@ from lorakeet_core.errors import (
 from lorakeet_core.load import Progress, total_load
 from lorakeet_core.tasks import spawn
 from lorakeet_core.tracing import trace_id_of
-from lorakeet_core.wire import GenerateRequest, Load, Output, Timings
+from lorakeet_core.wire import GenerateRequest, Load, Output, Sampling, Timings
 from lorakeet_node_agent.engine.interface import Engine, EngineRequest
 from lorakeet_node_agent.grammar.guides import Guide, Guides
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
@@ -42,7 +42,6 @@ class Job:
     request: GenerateRequest
     ticket: Ticket
     outputs: asyncio.Queue[Output] = field(default_factory=asyncio.Queue)
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
     timings: Timings | None = None
     cached_tokens: int = 0
     submitted_at: float | None = None
@@ -53,10 +52,17 @@ class Job:
     guide: Guide | None = None
     fault: RequestError | None = None
     """Why we aborted it ourselves."""
+    reply: list[int] = field(default_factory=list)
+    in_engine: bool = False
+    left_engine: asyncio.Event = field(default_factory=asyncio.Event)
+    is_pausing: bool = False
+    is_cancelled: bool = False
+    is_resumed: bool = False
+    """The engine's prompt has the start of the reply at its end."""
 
     @property
-    def in_engine(self) -> bool:
-        return self.submitted_at is not None
+    def has_ended(self) -> bool:
+        return self.ended_at < math.inf
 
     @property
     def outcome(self) -> str:
@@ -88,7 +94,7 @@ class Jobs:
 
     @property
     def running(self) -> int:
-        return sum(job.in_engine for job, _ in self._jobs.values())
+        return sum(job.in_engine or job.has_ended for job, _ in self._jobs.values())
 
     @property
     def waiting(self) -> int:
@@ -107,7 +113,11 @@ class Jobs:
                 request, prompt=unpack_tokens(request.packed_prompt), packed_prompt=b""
             )
         progress = Progress(len(request.prompt) - request.expected_hit_tokens, request.sampling)
-        ticket = Ticket(request.revision, arrived, progress, request.tenant)
+        root = root_key(request.model_identity, request.revision, request.tenant, request.salt)
+        is_resumable = self._engine.can_resume(request.sampling)
+        ticket = Ticket(
+            request.revision, arrived, progress, request.tenant, request.prompt, root, is_resumable
+        )
         ticket.timeline.turn_to("queue", arrived)
         job = Job(next(self._ids), request, ticket)
         try:
@@ -118,6 +128,7 @@ class Jobs:
             _end(job, Output(failure=error.failure))
             self._report_end(job)
             raise
+        ticket.on_pause = partial(self._pause, job)
         task = spawn(self._run(job))
         task.add_done_callback(lambda _: self._forget(job, task))
         self._jobs[job.id] = job, task
@@ -126,8 +137,9 @@ class Jobs:
 
     def cancel(self, job: Job) -> None:
         """Harmless if the job has ended."""
-        if job.id not in self._jobs or job.ended.is_set():
+        if job.id not in self._jobs or job.has_ended:
             return
+        job.is_cancelled = True
         if job.in_engine:
             # The slot stays leased until the engine lets go. Loading another adapter into it
             # during a step would leave wrong KV in the cache, under this request's keys.
@@ -140,19 +152,14 @@ class Jobs:
             if job_id not in self._jobs:
                 continue  # Only while the agent shuts down.
             job, _ = self._jobs[job_id]
-            if output.tokens:
-                if job.timings is None:
-                    output = replace(output, timings=_time_first_token(job, output))
-                job.cached_tokens = output.cached_tokens
-                job.ticket.progress.generated += len(output.tokens)
-                for observer in self.observers:
-                    observer.note_tokens(job, output)
             if output.is_last:
-                _end(job, Output(failure=job.fault.failure) if job.fault else output)
-            else:
-                if job.guide:
-                    job.guide.follow(output.tokens)
-                job.outputs.put_nowait(output)
+                job.in_engine = False
+                job.left_engine.set()
+            # Tokens that the engine made after a pause are dropped, and are made again later.
+            if not job.is_pausing or output.failure:
+                self._pass_on(job, output)
+            elif output.is_last and job.is_cancelled:
+                self._pass_on(job, Output(finish="abort"))
 
     def send_heartbeats(self) -> None:
         for job, _ in self._jobs.values():
@@ -165,36 +172,92 @@ class Jobs:
         if waiting.total() >= MAX_WAITING and waiting[tenant] * len(waiting) >= MAX_WAITING:
             raise Overloaded(f"{MAX_WAITING} requests are already waiting on this agent")
 
+    def _pass_on(self, job: Job, output: Output) -> None:
+        if job.is_resumed:
+            output = replace(output, cached_tokens=job.cached_tokens, timings=None)
+        if output.tokens:
+            if job.timings is None:
+                output = replace(output, timings=_time_first_token(job, output))
+            job.cached_tokens = output.cached_tokens
+            job.reply += output.tokens
+            job.ticket.progress.generated += len(output.tokens)
+            for observer in self.observers:
+                observer.note_tokens(job, output)
+        if output.is_last:
+            _end(job, Output(failure=job.fault.failure) if job.fault else output)
+        else:
+            if job.guide:
+                job.guide.follow(output.tokens)
+            job.outputs.put_nowait(output)
+
     async def _run(self, job: Job) -> None:
-        request = job.request
-        root = root_key(request.model_identity, request.revision, request.tenant, request.salt)
-        work = EngineRequest(
-            job.id, request.prompt, request.sampling, root, None, request.revision, request.tenant
-        )
         try:
-            self._engine.expect(work)
-            if request.sampling.steering and request.sampling.steering.grammar:
-                job.guide = self._guides.new(request, self._engine.wake, partial(self._fail, job))
-                if self._engine.info.takes_masks:
-                    await job.guide.begin()
-                    work = replace(work, masks=job.guide.masks)
-                else:
-                    await job.guide.check_only()
-                    job.guide = None
-            async with self._pool.lease(job.ticket, request.max_wait) as slot:
+            work = await self._prepare(job)
+            async with self._pool.lease(job.ticket, job.request.max_wait) as slot:
                 if slot is not None:
-                    check_tokens(request, self._pool.vocab_sizes[slot])
-                job.submitted_at = time.monotonic()
-                self._engine.submit(replace(work, slot=slot))
-                self._on_change()
-                await job.ended.wait()
+                    check_tokens(job.request, self._pool.vocab_sizes[slot])
+                await self._generate(job, replace(work, slot=slot))
+                while not job.has_ended:
+                    slot = await self._pool.resume(job.ticket)
+                    await self._generate(job, replace(await self._prepare(job), slot=slot))
         except RequestError as error:
             _end(job, Output(failure=error.failure))
         finally:
-            if job.guide:
-                job.guide.close()
-            if not job.in_engine:
-                self._engine.abort(job.id)
+            self._withdraw(job)
+
+    async def _prepare(self, job: Job) -> EngineRequest:
+        """What is left of the request, with the first mask of its grammar."""
+        request = job.request
+        if job.reply:
+            job.is_resumed = True
+            rest = _rest_of(request.sampling, len(job.reply))
+            request = replace(request, prompt=request.prompt + job.reply, sampling=rest)
+        work = EngineRequest(
+            job.id,
+            request.prompt,
+            request.sampling,
+            job.ticket.root_key,
+            None,
+            request.revision,
+            request.tenant,
+        )
+        job.left_engine.clear()
+        self._engine.expect(work)
+        if not (request.sampling.steering and request.sampling.steering.grammar):
+            return work
+        job.guide = self._guides.new(request, self._engine.wake, partial(self._fail, job))
+        if self._engine.info.takes_masks:
+            await job.guide.begin()
+            return replace(work, masks=job.guide.masks)
+        await job.guide.check_only()
+        job.guide = None
+        return work
+
+    async def _generate(self, job: Job, work: EngineRequest) -> None:
+        """Until it has ended, or has been paused."""
+        if not job.is_pausing:
+            job.submitted_at = job.submitted_at or time.monotonic()
+            job.in_engine = True
+            self._engine.submit(work)
+            self._on_change()
+            await job.left_engine.wait()
+        if not job.has_ended:
+            self._withdraw(job)
+            job.is_pausing = False
+            self._on_change()
+
+    def _pause(self, job: Job) -> None:
+        job.is_pausing = True
+        if job.in_engine:
+            self._engine.abort(job.id)
+
+    def _withdraw(self, job: Job) -> None:
+        """The engine may be expecting it, and a worker following its grammar."""
+        if job.guide:
+            job.guide.close()
+            job.guide = None
+        if not job.left_engine.is_set():
+            self._engine.abort(job.id)
 
     def _fail(self, job: Job, error: RequestError) -> None:
         job.fault = error
@@ -202,7 +265,7 @@ class Jobs:
 
     def _forget(self, job: Job, task: asyncio.Task[None]) -> None:
         del self._jobs[job.id]
-        if not job.ended.is_set():
+        if not job.has_ended:
             # However it ended, nobody may be left waiting for more.
             _end(job, Output(failure=Unavailable("the agent dropped it").failure))
             if task.cancelled():
@@ -226,7 +289,11 @@ class Jobs:
 def _end(job: Job, last: Output) -> None:
     job.last, job.ended_at = last, time.monotonic()
     job.outputs.put_nowait(last)
-    job.ended.set()
+
+
+def _rest_of(how: Sampling, done: int) -> Sampling:
+    steering = how.steering and replace(how.steering, continued=how.steering.continued + done)
+    return replace(how, max_tokens=how.max_tokens - done, steering=steering)
 
 
 def _time_first_token(job: Job, output: Output) -> Timings:

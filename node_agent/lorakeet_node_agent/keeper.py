@@ -114,7 +114,8 @@ class Keeper:
         """Whether each pin and file that it was told to hold is here, or has failed."""
         if self.orders is None or not self.reserves.has_caught_up:
             return False
-        holdings, pins = self._pool.holdings(), self.orders.pin
+        holdings = self._pool.holdings()
+        pins = set(self.orders.pin) - self._pool.unpinnable
         return all(
             (held := holdings.get(revision))
             and (held.pinned or held.failure or revision not in pins)

@@ -95,6 +95,7 @@ class _State(Collector):
     def collect(self) -> Iterator[Metric]:
         agent, gauges = self._agent, self._agent.gauges()
         pool, store, ram = agent.pool, agent.store, agent.pool.supply.ram
+        slot_table = pool.admission.slots
         overrides = agent.keeper.orders.overrides if agent.keeper.orders else {}
         for name, text, value in (
             ("requests_running", "Requests that have a seat in the batch.", gauges.running),
@@ -109,7 +110,8 @@ class _State(Collector):
         ):
             yield GaugeMetricFamily(f"{PREFIX}_{name}", text, value)
         for name, text, value in (
-            ("adapter_evictions", "Adapters put out of their slots.", pool.admission.evictions),
+            ("adapter_evictions", "Adapters put out of their slots.", slot_table.evictions),
+            ("pauses", "Replies paused to make room for another tenant.", pool.admission.pauses),
             ("adapter_load_failures", "Failed tries to fetch, read or load.", pool.load_failures),
         ):
             yield CounterMetricFamily(f"{PREFIX}_{name}", text, value)
@@ -131,7 +133,7 @@ def _slots_by_state(admission: Admission) -> Mapping[str, int]:
     """Each slot is in the first state that fits, so that they add up."""
     states = dict.fromkeys(("pinned", "in_use", "idle", "empty"), 0)
     for slot in admission.slots:
-        if slot.revision in admission.pins:
+        if slot.revision in admission.slots.pins:
             states["pinned"] += 1
         elif slot.users or slot.loading:
             states["in_use"] += 1

@@ -72,6 +72,7 @@ def open_engine(settings: PoolSettings, launch: Launch) -> AbstractAsyncContextM
         max_rank=settings.max_rank,
         max_model_len=settings.max_model_len,
         max_seqs=settings.max_seqs,
+        adapter_ram_bytes=settings.adapters.ram_size,
         dtype=settings.dtype,
         kernels=settings.kernels,
         threads=launch.threads,

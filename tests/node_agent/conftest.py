@@ -31,8 +31,9 @@ def start(tiny_model, tmp_path, monkeypatch):
     async def start(name="one", kv_bytes=2**24, **options):
         settings = PoolSettings.model_validate({"model": "tiny", "slots": 2} | options)
         tiers = tier_options(settings, name)
+        sizes = {"adapter_ram_bytes": settings.adapters.ram_size, "tiers": tiers}
         engine = TorchEngine(
-            tiny_model, TorchOptions(kv_bytes, settings.slots, 16, dtype="float32", tiers=tiers)
+            tiny_model, TorchOptions(kv_bytes, settings.slots, 16, dtype="float32", **sizes)
         )
         async with contextlib.aclosing(AgentClient(TOKEN)) as client:
             agent = Agent(

@@ -9,8 +9,11 @@ from lorakeet_core.load import Progress
 from lorakeet_core.wire import Sampling
 from lorakeet_node_agent.pool.admission import PATIENCE_SECONDS, Admission
 from lorakeet_node_agent.pool.fair_order import Ticket
+from lorakeet_node_agent.pool.slot_table import ExtrasMemory
 
 REVISIONS = {name: RevisionId(f"default/{name}", name) for name in "abcdef"}
+EXTRAS = {"d": 30, "e": 45, "f": 50}
+EXTRAS_SIZE = 100
 
 
 class Pool:
@@ -23,13 +26,13 @@ class Pool:
 
     def set_policy(self, priorities, pins=""):
         by_revision = {REVISIONS[name]: value for name, value in priorities.items()}
-        self.admission.set_policy(by_revision, [REVISIONS[name] for name in pins])
+        self.admission.slots.set_policy(by_revision, [REVISIONS[name] for name in pins])
         self.settle()
 
     def settle(self):
         while loads := self.admission.advance(self.now).loads:
             for load in loads:
-                self.admission.loaded(load.slot, self.now)
+                self.admission.slots.loaded(load.slot, self.now)
 
     def start(self, name, tokens=10):
         self.now += 0.01
@@ -51,7 +54,7 @@ class Pool:
 
     @property
     def resident(self):
-        return "".join(name for name, r in REVISIONS.items() if self.admission.is_resident(r))
+        return "".join(name for name, r in REVISIONS.items() if self.admission.slots.is_resident(r))
 
 
 def test_the_least_recently_used_is_evicted():
@@ -144,19 +147,28 @@ def test_an_adapter_loads_while_its_request_waits_for_a_seat():
 class AdmissionMachine(RuleBasedStateMachine):
     """`device` is what each slot really holds: nothing, while a load is under way."""
 
-    @initialize(slots=st.integers(1, 4), seats=st.integers(1, 5))
-    def start(self, slots, seats):
-        self.admission, self.seats = Admission(slots, seats, idle_after=5), seats
+    @initialize(slots=st.integers(1, 4), seats=st.integers(1, 5), kv=st.sampled_from([700, 10**6]))
+    def start(self, slots, seats, kv):
+        extras = ExtrasMemory(EXTRAS_SIZE, lambda revision: EXTRAS.get(revision.digest, 0))
+        self.admission = Admission(slots, seats, idle_after=5, kv_tokens=kv, extras=extras)
+        self.seats = seats
         self.device = [None] * slots
-        self.loading, self.running, self.waiting = {}, {}, []
-        self.pins, self.now = [], 0.0
+        self.loading = {}
+        self.running = {}
+        self.pausing = {}
+        self.waiting = []
+        self.now = 0.0
+
+    @property
+    def pins(self):
+        return self.admission.slots.pins
 
     def advance(self):
         moves = self.admission.advance(self.now)
-        for revision in moves.unloads:
-            assert revision not in self.pins
-            assert all(ticket.revision != revision for ticket in self.running)
-            self.device[self.device.index(revision)] = None
+        for slot, revision in moves.unloads.items():
+            assert revision not in self.pins and self.device[slot] == revision
+            assert all(ticket.revision != revision for ticket in (*self.running, *self.pausing))
+            self.device[slot] = None
         for load in moves.loads:
             assert self.device[load.slot] is None and load.slot not in self.loading
             assert load.revision not in [*self.device, *self.loading.values()]
@@ -164,14 +176,26 @@ class AdmissionMachine(RuleBasedStateMachine):
         for ticket, slot in moves.admitted:
             self.waiting.remove(ticket)
             self.running[ticket] = slot
+        for ticket in moves.paused:
+            assert ticket.is_resumable or not ticket.progress.generated
+            self.pausing[ticket] = self.running.pop(ticket)
+
+    @precondition(lambda self: self.pausing)
+    @rule()
+    def engine_lets_go(self):
+        ticket = next(iter(self.pausing))
+        del self.pausing[ticket]
+        self.waiting.append(ticket)
+        self.admission.requeue(ticket, self.now)
+        self.advance()
 
     @rule(data=st.data())
     def change_policy(self, data):
         revisions = st.sampled_from(list(REVISIONS.values()))
         priorities = data.draw(st.dictionaries(revisions, st.integers(-1, 1)))
-        self.pins = list(priorities)[: data.draw(st.integers(0, len(self.device) - 1))]
+        pins = list(priorities)[: data.draw(st.integers(0, len(self.device) - 1))]
         heirs = data.draw(st.permutations(list(priorities)))[:2]
-        self.admission.set_policy(priorities, self.pins, heirs)
+        self.admission.slots.set_policy(priorities, pins, heirs)
         self.advance()
 
     @rule(
@@ -179,20 +203,26 @@ class AdmissionMachine(RuleBasedStateMachine):
         pause=st.sampled_from([0.01, 1, 6]),
         tokens=st.integers(1, 3),
         tenant=st.sampled_from("xxyz"),
+        length=st.sampled_from([1, 1, 300, 600]),
+        is_resumable=st.sampled_from([True, True, False]),
     )
-    def arrive(self, revision, pause, tokens, tenant="x"):
+    def arrive(self, revision, pause, tokens, tenant="x", length=1, is_resumable=True):
         self.now += pause
-        self.waiting.append(Ticket(revision, self.now, Progress(1, Sampling(tokens)), tenant))
-        self.admission.enqueue(self.waiting[-1])
+        progress = Progress(1, Sampling(tokens))
+        root = tenant.encode()
+        ticket = Ticket(revision, self.now, progress, tenant, [2] * length, root, is_resumable)
+        self.waiting.append(ticket)
+        self.admission.enqueue(ticket)
         self.advance()
 
     @precondition(lambda self: self.running or self.waiting)
     @rule(data=st.data())
     def finish_or_abort(self, data):
-        self.leave(data.draw(st.sampled_from([*self.running, *self.waiting])))
+        self.leave(data.draw(st.sampled_from([*self.running, *self.pausing, *self.waiting])))
 
     def leave(self, ticket):
         self.running.pop(ticket, None)
+        self.pausing.pop(ticket, None)
         self.waiting = [other for other in self.waiting if other is not ticket]
         self.admission.leave(ticket, self.now)
         self.advance()
@@ -210,39 +240,49 @@ class AdmissionMachine(RuleBasedStateMachine):
                 self.waiting.remove(ticket)
         else:
             self.device[slot] = revision
-            self.admission.loaded(slot, self.now)
+            self.admission.slots.loaded(slot, self.now)
         self.advance()
 
     @invariant()
     def each_request_runs_on_its_own_weights(self):
         assert len(self.running) <= self.seats
-        for ticket, slot in self.running.items():
+        for ticket, slot in (self.running | self.pausing).items():
             assert ticket.revision == (None if slot is None else self.device[slot])
 
     @invariant()
+    def extras_fit_their_memory(self):
+        held = filter(None, (*self.device, *self.loading.values()))
+        assert sum(EXTRAS.get(revision.digest, 0) for revision in held) <= EXTRAS_SIZE
+
+    @invariant()
     def nobody_waits_on_an_idle_agent(self):
-        assert not self.waiting or self.running or self.loading
+        assert not self.waiting or self.running or self.loading or self.pausing
 
     def teardown(self):
         """The oldest request starts although new ones keep every resident adapter busy."""
         if not hasattr(self, "admission"):
             return
         oldest = self.waiting[:1]
-        for _ in range(2 * len(self.waiting) + 10):
+        for _ in range(2 * len(self.waiting) + 30):
             for revision in filter(None, self.device):
                 self.arrive(revision, 1, 2)
             self.tick()
-        assert not set(oldest) & set(self.waiting)
+        assert all(ticket.is_charged for ticket in oldest)
         for _ in range(4 * len(self.waiting) + 10):
             self.tick()
         assert not (self.waiting or self.admission.waiting or self.admission.running)
         assert not any(slot.users for slot in self.admission.slots)
         assert set(self.pins) <= set(self.device)
 
+    @rule()
     def tick(self):
+        for _ in range(20):
+            if self.pausing:
+                self.engine_lets_go()
+        assert not self.pausing, "pauses go back and forth"
         for slot in list(self.loading):
             self.finish_load(slot)
-        for ticket in list(self.running):
+        for ticket in filter(self.running.__contains__, list(self.running)):
             ticket.progress.generated += 1
             if not ticket.progress.most_tokens_left:
                 self.leave(ticket)

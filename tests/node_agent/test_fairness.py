@@ -36,22 +36,6 @@ def test_tenants_get_equal_tokens_whatever_the_size_and_number_of_their_requests
     assert len(served) == 3 and max(served.values()) < 1.15 * min(served.values())
 
 
-def test_a_flood_fills_the_batch_when_alone_and_leaves_seats_once_another_has_come():
-    admission = Admission(1, 16, 300)
-    for _ in range(100):
-        admission.enqueue(ticket("flood"))
-    first = [each for each, _ in admission.advance(0).admitted]
-    assert len(first) == 16
-    admission.enqueue(quiet := ticket("quiet", arrived=1))
-    admission.leave(first.pop(), 1)
-    assert admission.advance(1).admitted == [(quiet, None)]
-    for each in (quiet, *first):
-        admission.leave(each, 2)
-    assert len(admission.advance(2).admitted) == 14
-    admission.enqueue(quiet := ticket("quiet", arrived=3))
-    assert admission.advance(3).admitted == [(quiet, None)]
-
-
 def test_replies_that_run_long_count_in_full():
     admission = Admission(1, 8, 300)
     admission.enqueue(ticket("quiet", 8000))
@@ -69,7 +53,7 @@ def test_replies_that_run_long_count_in_full():
 def test_a_lighter_tenant_cannot_keep_the_only_slot_from_a_heavier_one():
     x, y = RevisionId("a/x", "1"), RevisionId("b/y", "2")
     admission, last = Admission(1, 16, 300), None
-    admission.set_policy({x: 0, y: 0}, [])
+    admission.slots.set_policy({x: 0, y: 0}, [])
     admission.enqueue(ticket("a", 16_000))
     next(serve(admission, 1))
     heavy = ticket("a", arrived=1, revision=x)
@@ -81,7 +65,7 @@ def test_a_lighter_tenant_cannot_keep_the_only_slot_from_a_heavier_one():
         if last:
             admission.leave(last, now)
         while (slot := admission.advance(now) and admission.slots[0]).loading:
-            admission.loaded(slot.index, now)
+            admission.slots.loaded(slot.index, now)
         last = light
     assert heavy in admission.running
 

@@ -68,7 +68,7 @@ class SimulatedAdapters:
         self._warmed.update(desired.warm)
         self._changed |= dict.fromkeys((*desired.warm, *desired.pin))
         priorities = {known.id: known.priority for known in desired.revisions}
-        self.admission.set_policy(priorities, desired.pin)
+        self.admission.slots.set_policy(priorities, desired.pin)
         wanted = (known.id for known in desired.revisions if known.in_demand)
         self._to_spread = deque(each for each in wanted if not self._is_stored(each))
         if not self._is_spreading:
@@ -92,7 +92,7 @@ class SimulatedAdapters:
 
     def take_changes(self) -> tuple[Holding, ...]:
         changed, self._changed = self._changed, {}
-        pins = self.admission.pins
+        pins = self.admission.slots.pins
         return tuple(
             Holding(r, level := self._level(r), level == "slot" and r in pins, r in self._warmed)
             for r in changed
@@ -100,7 +100,7 @@ class SimulatedAdapters:
 
     def _advance(self) -> None:
         moves = self.admission.advance(self._clock.now)
-        self._changed |= dict.fromkeys(moves.unloads)
+        self._changed |= dict.fromkeys(moves.unloads.values())
         for load in moves.loads:
             seconds = self._profile.adapter_copy
             if self._ram.get(load.revision.digest) is None:
@@ -114,7 +114,7 @@ class SimulatedAdapters:
         self._on_change()
 
     def _loaded(self, slot: int, revision: RevisionId) -> None:
-        self.admission.loaded(slot, self._clock.now)
+        self.admission.slots.loaded(slot, self._clock.now)
         self._changed[revision] = None
         self._advance()
 
@@ -149,7 +149,7 @@ class SimulatedAdapters:
         return revision in self._held or revision in self._spare
 
     def _level(self, revision: RevisionId) -> Level:
-        if self.admission.is_resident(revision):
+        if self.admission.slots.is_resident(revision):
             return "slot"
         if not self._is_stored(revision):
             return "absent"

@@ -95,7 +95,7 @@ class SimulatedAgent:
         came, went = (keys_by_tier(changes, cached) for cached in (True, False))
         loads = {"fetch": profile.adapter_fetch, "read": profile.adapter_read}
         gauges = Gauges(
-            spare_slots=self._adapters.admission.spare_slots,
+            spare_slots=self._adapters.admission.slots.spare_count,
             rates=replace(self._engine.rates, copy=profile.adapter_copy, **loads),
             tiers=cascade.stats(),
         )

@@ -1,5 +1,6 @@
 """What the agent asks of an engine. It names no tensor, so a sidecar can fill it too."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,12 @@ class EngineInfo:
     """If not, it follows a grammar itself, with the base model's tokenizer."""
     step_tokens: int = 0
     runs_short_first: bool = False
+    kv_tokens: float = math.inf
+    """What the device's KV holds."""
+    extras_bytes: float = math.inf
+    """For the trained embeddings and other extras of the adapters in slots."""
+    has_extras_in_ram: bool = False
+    """Whether those come out of the adapters' host RAM, and not a GPU's memory."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,12 @@ class Engine(Protocol):
 
     async def load_adapter(self, slot: int, adapter: HostAdapter) -> None:
         """Replace what the slot holds. The caller sees to it that no request is using it."""
+
+    def unload_adapter(self, slot: int) -> None:
+        """Give back what memory it can. No request is using the slot, and a load may follow."""
+
+    def can_resume(self, sampling: Sampling) -> bool:
+        """Whether half of a reply, sent again as a prompt, goes on with the same tokens."""
 
     def expect(self, request: EngineRequest) -> None:
         """It has no slot yet, but its prefix may be fetched. `submit` or `abort` follows.

@@ -1,4 +1,4 @@
-"""How many KV blocks the device gets, and the longest sequence that they allow."""
+"""How much memory the KV blocks and adapters' extras get, and the longest sequence that fits."""
 
 import torch
 
@@ -13,6 +13,8 @@ from lorakeet_node_agent.kv.options import DEFAULT_DEVICE_BYTES
 _MOST_BLOCKS = 2**19
 # For activations, logits, graphs and adapters' extras.
 _SPARE_SHARE, _LEAST_SPARE_BYTES = 0.1, 2 * 1024**3
+# Enough for DoRA and biases in every slot, even where no memory is left for adapters to wait in.
+_LEAST_EXTRAS_BYTES = 64 * 1024**2
 
 
 def kv_bytes(
@@ -23,16 +25,32 @@ def kv_bytes(
         return options.kv_bytes
     if device.type != "cuda" or is_plain:  # Its attention takes gigabytes over a long prompt.
         return DEFAULT_DEVICE_BYTES
+    return min(spare_bytes(*_gpu_memory(options, device)), _MOST_BLOCKS * block_bytes)
+
+
+def extras_bytes(options: TorchOptions, device: torch.device) -> int:
+    """Once the KV blocks and the graphs are there too. Steps need the other half of the spare."""
+    if device.type != "cuda":
+        return max(options.adapter_ram_bytes, _LEAST_EXTRAS_BYTES)
+    free, share, taken = _gpu_memory(options, device)
+    return max(min(free, share - taken) - _set_aside(share) // 2, _LEAST_EXTRAS_BYTES)
+
+
+def _gpu_memory(options: TorchOptions, device: torch.device) -> tuple[int, int, int]:
+    """What is free, this agent's share of the whole, and what it has taken."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     sharers = len(range(device.index, options.agents, torch.cuda.device_count()))
-    spare = spare_bytes(free, total // max(sharers, 1), torch.cuda.memory_reserved(device))
-    return min(spare, _MOST_BLOCKS * block_bytes)
+    return free, total // max(sharers, 1), torch.cuda.memory_reserved(device)
+
+
+def _set_aside(share: int) -> int:
+    return max(int(share * _SPARE_SHARE), _LEAST_SPARE_BYTES)
 
 
 def spare_bytes(free: int, share: int, taken: int) -> int:
     """Agents on one GPU start at once, so what is free may be another's `share`."""
-    spare = min(free, share - taken) - max(int(share * _SPARE_SHARE), _LEAST_SPARE_BYTES)
+    spare = min(free, share - taken) - _set_aside(share)
     return max(spare, min(DEFAULT_DEVICE_BYTES, free // 2))
 
 

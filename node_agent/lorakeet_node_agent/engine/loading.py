@@ -14,7 +14,7 @@ from lorakeet_node_agent.engine.device import device_name
 from lorakeet_node_agent.engine.kernel_choice import choose_kernels, with_graphs
 from lorakeet_node_agent.engine.kernels import PLAIN
 from lorakeet_node_agent.engine.kv_cache import allocate_blocks, block_bytes
-from lorakeet_node_agent.engine.kv_size import context_limit, kv_bytes
+from lorakeet_node_agent.engine.kv_size import context_limit, extras_bytes, kv_bytes
 from lorakeet_node_agent.engine.llama import Llama
 from lorakeet_node_agent.engine.model_config import ModelConfig
 from lorakeet_node_agent.engine.options import TorchOptions
@@ -30,6 +30,7 @@ class Loaded:
     runner: Runner
     kernels: str
     max_model_len: int
+    extras_bytes: int
 
 
 def load(
@@ -65,7 +66,8 @@ def load(
         name += "+graphs" * (layers is not eager)
     tokens = len(blocks) * BLOCK_TOKENS
     log.info("kernels: %s on %s; the KV cache holds %d tokens", name, device_name(device), tokens)
-    return Loaded(Runner(model, blocks, slots, layers, kernels.sample), name, max_model_len)
+    runner = Runner(model, blocks, slots, layers, kernels.sample)
+    return Loaded(runner, name, max_model_len, extras_bytes(options, device))
 
 
 def too_little_memory(device: torch.device) -> SetupError:

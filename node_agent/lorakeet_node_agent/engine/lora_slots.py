@@ -21,6 +21,9 @@ class Slots(ABC):
     @abstractmethod
     def load(self, slot: int, weights: LoraWeights) -> None: ...
 
+    def unload(self, slot: int) -> None:
+        self.extras[slot] = None
+
     def extras_of(self, chunks: Iterable[Chunk]) -> list[Stretch]:
         """Among the rows of the chunks' tokens."""
         return self._stretches((chunk.sequence.request.slot, chunk.size) for chunk in chunks)

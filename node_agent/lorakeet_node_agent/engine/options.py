@@ -13,6 +13,7 @@ class TorchOptions:
     max_rank: int
     max_model_len: int | None = None
     max_seqs: int = 32
+    adapter_ram_bytes: int = 1024**3
     dtype: str = "auto"
     kernels: str = "auto"
     threads: int = 1

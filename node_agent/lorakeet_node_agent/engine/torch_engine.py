@@ -12,7 +12,8 @@ import torch
 
 from lorakeet_core.background import in_background
 from lorakeet_core.block_keys import BLOCK_TOKENS
-from lorakeet_core.errors import SetupError, SourceFault
+from lorakeet_core.errors import AdapterRefused, SetupError, SourceFault
+from lorakeet_core.quantities import format_size
 from lorakeet_core.wire import DEVICE, Output, Sampling, TierStats
 from lorakeet_node_agent.engine.checkpoint import model_identity
 from lorakeet_node_agent.engine.device import choose_device
@@ -76,6 +77,9 @@ class TorchEngine:
             size,
             step_tokens=self._step_tokens,
             runs_short_first=True,
+            kv_tokens=len(self.runner.blocks) * BLOCK_TOKENS,
+            extras_bytes=loaded.extras_bytes,
+            has_extras_in_ram=device.type == "cpu",
         )
         self._machine: LocalMachine = LocalMachine(
             self.info.model_identity, copier, wake=lambda: self._commands.put(self._machine.settle)
@@ -114,7 +118,9 @@ class TorchEngine:
                 folder, self._config, self._options.max_rank, self.runner.model.dtype
             )
             with if_out_of_memory(_no_room_for_adapter()):
-                return bind(adapter, self.runner.model)
+                weights = bind(adapter, self.runner.model)
+            self._refuse_unless_extras_fit(weights)
+            return weights
 
         return await asyncio.wrap_future(self._reader.submit(read))
 
@@ -126,6 +132,17 @@ class TorchEngine:
                 self.runner.slots.load(slot, adapter)
 
         await asyncio.wrap_future(self._copier.submit(copy))
+
+    def unload_adapter(self, slot: int) -> None:
+        def unload() -> None:
+            with between_steps(self.runner.model.device):
+                self.runner.slots.unload(slot)
+
+        with suppress(RuntimeError):  # The engine has stopped.
+            self._copier.submit(unload)
+
+    def can_resume(self, sampling: Sampling) -> bool:
+        return True
 
     def expect(self, request: EngineRequest) -> None:
         self._commands.put(lambda: self.scheduler.expect(request))
@@ -155,6 +172,16 @@ class TorchEngine:
 
     async def flush(self) -> None:
         await self._until_done(self.cascade.flush)
+
+    def _refuse_unless_extras_fit(self, weights: LoraWeights) -> None:
+        if weights.extras_bytes > self.info.extras_bytes:
+            on_cpu = self.info.has_extras_in_ram
+            raise AdapterRefused(
+                "TooLarge",
+                f"its trained embeddings and other extras take {format_size(weights.extras_bytes)}"
+                f", and an agent has {format_size(self.info.extras_bytes)} for those: the pool "
+                f"needs {'a larger adapters.ramSize' if on_cpu else 'a smaller kv.device.size'}",
+            )
 
     async def _until_done(self, command: Callable[[Callable[[], None]], None]) -> None:
         done: Future[None] = Future()

@@ -21,9 +21,13 @@ from lorakeet_core.tasks import spawn
 from lorakeet_core.wire import BASE_TOKENIZER, Holding, KnownRevision, Level
 from lorakeet_node_agent.averages import MovingRate
 from lorakeet_node_agent.engine.interface import Engine
-from lorakeet_node_agent.pool.admission import Admission, SlotLoad
+from lorakeet_node_agent.pool.admission import Admission
 from lorakeet_node_agent.pool.fair_order import Ticket
+from lorakeet_node_agent.pool.slot_table import ExtrasMemory, SlotLoad
 from lorakeet_node_agent.pool.supply import Supply, refusal_for
+
+# Turns end and replies grow with no event, so the queue is looked at this often among tenants.
+_CONTENDED_PASS_SECONDS = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +44,14 @@ class PoolLimits:
 
 class AdapterPool:
     def __init__(self, engine: Engine, supply: Supply, limits: PoolLimits) -> None:
-        self.admission = Admission(limits.slots, limits.max_seqs, limits.idle_after)
+        extras = ExtrasMemory(engine.info.extras_bytes, self._extras_bytes)
+        self.admission = Admission(
+            limits.slots, limits.max_seqs, limits.idle_after, engine.info.kv_tokens, extras
+        )
         self.known: dict[RevisionId, KnownRevision] = {}
         """The desired revisions, and the retired ones that are still accepted."""
+        self.unpinnable: set[RevisionId] = set()
+        """Pins whose extras do not fit beside those of the earlier pins. They load on demand."""
         self.on_change: Callable[[], None] = lambda: None
         """Called when `holdings` may have changed."""
         self.copy_time = MovingRate()
@@ -59,6 +68,7 @@ class AdapterPool:
         self._warmed: dict[RevisionId, None] = {}
         self._leases: Counter[RevisionId | None] = Counter()
         self._turns: dict[Ticket, asyncio.Future[int | Unavailable | None]] = {}
+        self._next_pass: asyncio.TimerHandle | None = None
         supply.on_change = self._refresh
 
     def desire(self, revisions: Iterable[KnownRevision], pins: Iterable[RevisionId]) -> None:
@@ -121,7 +131,7 @@ class AdapterPool:
                 holdings[revision] = Holding(
                     revision,
                     level,
-                    pinned=level == "slot" and revision in self.admission.pins,
+                    pinned=level == "slot" and revision in self.admission.slots.pins,
                     warmed=revision in self._warmed,
                     vocab_size=traits.vocab_size if traits else None,
                     tokenizer=BASE_TOKENIZER if traits and not traits.has_tokenizer_files else None,
@@ -161,6 +171,14 @@ class AdapterPool:
             self.admission.leave(ticket, time.monotonic())
             self._advance()
 
+    async def resume(self, ticket: Ticket) -> int | None:
+        """Within a lease, once the engine has let go of a paused request. Its slot may differ.
+
+        Half a reply cannot be refused as a new request can, so it waits as long as it takes.
+        """
+        self.admission.requeue(ticket, time.monotonic())
+        return await self._until_admitted(ticket)
+
     async def _wait_turn(self, ticket: Ticket, max_wait: float) -> int | None:
         revision = ticket.revision
         try:
@@ -169,18 +187,29 @@ class AdapterPool:
                 if revision and not self._is_at_hand(revision):
                     ticket.timeline.turn_to("adapter_load", time.monotonic())
                     await self.store(revision, in_demand=True)
-                self._turns[ticket] = asyncio.get_running_loop().create_future()
                 self.admission.enqueue(ticket)
-                self._advance()
-                outcome = await self._turns[ticket]
+                return await self._until_admitted(ticket)
         except TimeoutError:
             raise WaitedTooLong(f"waited {max_wait:g} s for a turn") from None
-        if isinstance(outcome, Unavailable):
+
+    async def _until_admitted(self, ticket: Ticket) -> int | None:
+        if ticket.revision and not self.admission.slots.could_ever_load(ticket.revision):
+            raise Unavailable(
+                f"the trained embeddings of {ticket.revision.name} do not fit in this agent's "
+                "memory beside those of its pinned adapters"
+            )
+        self._turns[ticket] = asyncio.get_running_loop().create_future()
+        self._advance()
+        if isinstance(outcome := await self._turns[ticket], Unavailable):
             raise outcome
         return outcome
 
+    def _extras_bytes(self, revision: RevisionId) -> int:
+        traits = self.supply.checked.get(revision.digest)
+        return traits.extras_bytes if traits else 0
+
     def _level(self, revision: RevisionId) -> Level:
-        if self.admission.is_resident(revision):
+        if self.admission.slots.is_resident(revision):
             return "slot"
         if not self.is_stored(revision):
             return "absent"
@@ -192,11 +221,16 @@ class AdapterPool:
         return "disk" if level == "absent" and revision.digest in self.supply.store else level
 
     def _is_at_hand(self, revision: RevisionId) -> bool:
-        return self.admission.is_resident(revision) or self.is_stored(revision)
+        return self.admission.slots.is_resident(revision) or self.is_stored(revision)
 
     def _refresh(self) -> None:
-        pins, heirs = filter(self._is_at_hand, self._pins), filter(self._is_at_hand, self._warmed)
-        self.admission.set_policy(self._priorities, pins, heirs)
+        pins = list(filter(self._is_at_hand, self._pins))
+        slots = self.admission.slots
+        slots.set_policy(self._priorities, pins, filter(self._is_at_hand, self._warmed))
+        unpinnable = {pin for pin in pins if pin not in slots.pins}
+        for pin in unpinnable - self.unpinnable:
+            log.warning("%s is not pinned: pins' trained embeddings fill their memory", pin.name)
+        self.unpinnable = unpinnable
         self._advance()
         self.on_change()
 
@@ -204,10 +238,24 @@ class AdapterPool:
         moves = self.admission.advance(time.monotonic())
         for ticket, slot in moves.admitted:
             self._answer(ticket, slot)
+        # The engine hears of these before it does of those that take their seats.
+        for ticket in moves.paused:
+            ticket.on_pause()
+        for slot in moves.unloads:
+            self._engine.unload_adapter(slot)
+        if self._engine.info.has_extras_in_ram and (moves.loads or moves.unloads):
+            self.supply.ram.reserve(self.admission.slots.extras_bytes)
         for load in moves.loads:
             spawn(self._load(load, self.known[load.revision]))
         if moves.unloads:
             self.on_change()
+        if self._next_pass is None and self.admission.is_contended:
+            loop = asyncio.get_running_loop()
+            self._next_pass = loop.call_later(_CONTENDED_PASS_SECONDS, self._pass_again)
+
+    def _pass_again(self) -> None:
+        self._next_pass = None
+        self._advance()
 
     def _answer(self, ticket: Ticket, outcome: int | Unavailable | None) -> None:
         # A cancelled waiter has not left yet, but it is about to.
@@ -232,7 +280,7 @@ class AdapterPool:
         self.copy_time.add(time.monotonic() - started)
         self.loads[origin] += 1
         self.vocab_sizes[load.slot] = adapter.vocab_size
-        self.admission.loaded(load.slot, time.monotonic())
+        self.admission.slots.loaded(load.slot, time.monotonic())
         self._advance()
         self.on_change()
 

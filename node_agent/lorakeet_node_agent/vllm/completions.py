@@ -23,12 +23,21 @@ def check_sampling(how: Sampling) -> None:
         )
     if steering.grammar and steering.min_tokens:
         raise BadRequest("this pool's engine takes no min_tokens or ignore_eos with a schema")
-    counts_reply = steering.grammar or steering.presence_penalty or steering.frequency_penalty
-    if steering.continued and counts_reply:
+    if steering.continued and _counts_reply(steering):
         raise Unavailable(
             "its agent was lost, and vLLM cannot take up half a reply that has a schema, "
             "a presence_penalty or a frequency_penalty"
         )
+
+
+def can_resume(how: Sampling) -> bool:
+    """vLLM's seed starts afresh with each call, so a seeded reply would go on differently."""
+    follows_seed = how.seed_is_given and not how.is_greedy
+    return not (follows_seed or (how.steering and _counts_reply(how.steering)))
+
+
+def _counts_reply(steering: Steering) -> bool:
+    return bool(steering.grammar or steering.presence_penalty or steering.frequency_penalty)
 
 
 def completion_body(model: str, prompt: list[int], how: Sampling, salt: str) -> Json:

@@ -39,7 +39,12 @@ from lorakeet_node_agent.kv.options import TierOptions
 from lorakeet_node_agent.timeline import EngineTimings
 from lorakeet_node_agent.vllm.adapters import PlainLora, plain_lora, refuse_unless_plain
 from lorakeet_node_agent.vllm.client import Refusal, VllmClient
-from lorakeet_node_agent.vllm.completions import check_sampling, completion_body, generate
+from lorakeet_node_agent.vllm.completions import (
+    can_resume,
+    check_sampling,
+    completion_body,
+    generate,
+)
 from lorakeet_node_agent.vllm.handshake import Server
 from lorakeet_node_agent.vllm.index import RAM, BlockIndex
 from lorakeet_node_agent.vllm.residents import Residents, Use
@@ -71,6 +76,7 @@ class VllmEngine:
             server.blocks * server.block_bytes,
             server.block_tokens,
             takes_masks=False,
+            kv_tokens=server.blocks * server.block_tokens,
         )
         self._client, self._server, self._pool, self._shapes = client, server, pool, shapes
         self._residents = Residents(
@@ -145,6 +151,12 @@ class VllmEngine:
         finally:
             self._loads -= 1
             self._stalled_checks = 0
+
+    def unload_adapter(self, slot: int) -> None:
+        """vLLM's slots have a fixed size, and it drops an adapter only for another."""
+
+    def can_resume(self, sampling: Sampling) -> bool:
+        return can_resume(sampling)
 
     def expect(self, request: EngineRequest) -> None:
         check_sampling(request.sampling)

@@ -36,5 +36,9 @@ class SharedSlots(Slots):
     def load(self, slot: int, weights: LoraWeights) -> None:
         self._held[slot], self.extras[slot] = HeldAdapter(weights, self._layers), weights.extras
 
+    def unload(self, slot: int) -> None:
+        super().unload(slot)
+        self._held.pop(slot, None)
+
     def held(self, slot: int | None) -> HeldAdapter | None:
         return None if slot is None else self._held[slot]

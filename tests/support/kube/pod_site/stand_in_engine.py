@@ -34,5 +34,8 @@ class TorchEngine:
     async def load_adapter(self, slot, adapter):
         await asyncio.sleep(self._load_seconds)
 
+    def can_resume(self, sampling):
+        return True
+
     def unload_adapter(self, slot):
         pass
