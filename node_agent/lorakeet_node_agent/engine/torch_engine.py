@@ -177,7 +177,7 @@ class TorchEngine:
         if weights.extras_bytes > self.info.extras_bytes:
             on_cpu = self.info.has_extras_in_ram
             raise AdapterRefused(
-                "TooLarge",
+                "OutOfMemory",
                 f"its trained embeddings and other extras take {format_size(weights.extras_bytes)}"
                 f", and an agent has {format_size(self.info.extras_bytes)} for those: the pool "
                 f"needs {'a larger adapters.ramSize' if on_cpu else 'a smaller kv.device.size'}",
@@ -269,7 +269,7 @@ class TorchEngine:
 
 def _no_room_for_adapter() -> SourceFault:
     """Its files are not at fault, so it is tried again."""
-    return SourceFault("LoadFailed", "the agent ran out of memory while it loaded the adapter")
+    return SourceFault("OutOfMemory", "the agent ran out of memory while it loaded the adapter")
 
 
 def _round_size(blocks: int, block_bytes: int) -> int:
