@@ -47,6 +47,10 @@ class RedisCatalog:
         async with reaching(self._redis):
             return _from_text(await self._redis.hget(CATALOG_KEY, "stamp"))
 
+    async def newest(self) -> Catalog | None:
+        """Raises Unreachable and ProtocolError."""
+        return await self._newer_than(Stamp())
+
     async def receipts(self, routers: Sequence[str]) -> list[Stamp]:
         """The stamp of each router's catalog."""
         async with reaching(self._redis):

@@ -2,12 +2,19 @@
 
 import pytest
 
+from lorakeet_core.catalog import Access
 from lorakeet_core.errors import Failure
 from lorakeet_core.source_uris import public_uri
 from lorakeet_core.wire import Resolution
-from lorakeet_operator.kube.adapters import parse_adapter, restore_record, status_fields
+from lorakeet_operator.kube.adapters import (
+    parse_adapter,
+    restore_record,
+    status_fields,
+    with_last_switch,
+)
 from lorakeet_operator.kube.events import transitions
 from lorakeet_operator.kube.status_fields import StatusFields
+from lorakeet_operator.planner.catalog import make_catalog
 from support.cluster import source
 from support.planning import NAME, World
 
@@ -69,6 +76,37 @@ def test_a_leader_that_dies_just_after_a_switch_is_not_undone():
     assert world.settle().revision == "v2" and world.body["status"]["revision"] == "v1"
     world.change_leader()
     assert world.plan().revision == "v2" and not world.orders("resolve")
+
+
+@pytest.mark.parametrize("has_switched", [True, False])
+@pytest.mark.parametrize("side", ["stable", "canary"])
+def test_an_edit_between_two_leaders_leaves_serving_what_the_catalog_named(side, has_switched):
+    def edit(uri):
+        if side == "stable":
+            world.edit(uri)
+        else:
+            world.edit("base", canary={"source": source(uri), "percent": 10})
+
+    world = Stored()
+    edit("v1")
+    world.settle_and_store()
+    edit("own")
+    world.settle()
+    world.store_status()
+    if has_switched:
+        world.settle()
+    catalog = make_catalog(world.last, world.settings, (), (), Access(), with_history=False)
+    edit("bad")
+    world.change_leader()
+    world.records[NAME] = with_last_switch(world.records[NAME], catalog.adapters[NAME])
+    status = world.settle_and_store()
+    served = status if side == "stable" else status.canary
+    assert (served.revision, served.source.tokenizer) == (
+        "own" if has_switched else "v1",
+        "adapter",
+    )
+    if side == "stable":
+        assert [past.digest for past in status.history] == ["own"] * has_switched + ["v1"]
 
 
 def test_the_first_format_of_the_status_opens():

@@ -1,6 +1,6 @@
 """Between Adapter objects and the planner's wishes, records and statuses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from pydantic import ValidationError
@@ -13,6 +13,7 @@ from lorakeet_core.adapter import (
     Condition,
     PastRevision,
 )
+from lorakeet_core.catalog import CatalogEntry
 from lorakeet_core.digests import short_digest
 from lorakeet_core.errors import Failure
 from lorakeet_core.names import adapter_name
@@ -108,6 +109,24 @@ def restore_record(adapter: AdapterObject) -> Record:
             for past in status.history
         ),
     )
+
+
+def with_last_switch(record: Record, published: CatalogEntry | None) -> Record:
+    """A leader may die after a switch, while the status still calls that revision a candidate."""
+    if published is None:
+        return record
+    stable = record.candidate
+    if stable and _is_named(stable, published.pool, published.status.revision):
+        record = record.with_stable(Track(replace(stable, tokenizer=published.tokenizer)))
+    canary = record.canary.candidate
+    if canary and (tried := published.canary) and _is_named(canary, tried.pool, tried.revision):
+        track = Track(replace(canary, tokenizer=tried.tokenizer))
+        record = replace(record, canary=track, canary_percent=tried.percent)
+    return record
+
+
+def _is_named(revision: Revision, pool: str, digest: str | None) -> bool:
+    return (revision.origin.pool, revision.digest) == (pool, digest)
 
 
 def status_fields(record: Record, status: AdapterStatus, old: StatusFields) -> StatusFields:

@@ -7,12 +7,19 @@ from typing import Any
 
 from lorakeet_core import api_keys
 from lorakeet_core.agent_client import AgentClient
+from lorakeet_core.catalog import CatalogEntry
+from lorakeet_core.errors import ProtocolError, Unreachable
 from lorakeet_core.names import ADMIN_PORT, http_url
 from lorakeet_core.redis_catalog import RedisCatalog
 from lorakeet_core.settings import Settings
 from lorakeet_core.signals import wait_for_event
 from lorakeet_core.source_secrets import SELECTOR, read_secret
-from lorakeet_operator.kube.adapters import ADAPTERS, parse_adapter, restore_record
+from lorakeet_operator.kube.adapters import (
+    ADAPTERS,
+    parse_adapter,
+    restore_record,
+    with_last_switch,
+)
 from lorakeet_operator.kube.announcer import Announcer
 from lorakeet_operator.kube.api import Api
 from lorakeet_operator.kube.credentials import SECRETS
@@ -45,6 +52,7 @@ class Leader:
         self._pools, self._resync_seconds = settings.pools, installation.resync_seconds
         self._identity, self._port = installation.identity, port
         self._api = api
+        self._store = store
         self._wishes: dict[str, Wish] = {}
         self._saved_candidates: dict[str, tuple[str, ...]] = {}
         self.is_planning = False
@@ -104,8 +112,12 @@ class Leader:
                 async with asyncio.timeout(AGENT_WAIT_SECONDS):
                     ready = [pod.address for pod in self._agents() if pod.is_ready]
                     await reconciler.wait_until_up(ready)
-            stored = self._adapters.objects
-            reconciler.restore(Memory({name: restore_record(stored[name]) for name in stored}))
+            published = await self._last_published()
+            records = {
+                name: with_last_switch(restore_record(adapter), published.get(name))
+                for name, adapter in self._adapters.objects.items()
+            }
+            reconciler.restore(Memory(records))
             self.is_planning = True
             self._pass_wishes_on()
             tasks.create_task(self._statuses.run())
@@ -113,6 +125,14 @@ class Leader:
             await self._announcer.run(
                 lambda: reconciler.couriers.delivered, reconciler.set_routers_behind
             )
+
+    async def _last_published(self) -> dict[str, CatalogEntry]:
+        """It is read only if a switch may be unsaved. Leading does not wait for Redis to return."""
+        if self._saved_candidates:
+            with suppress(Unreachable, ProtocolError):
+                if catalog := await self._store.newest():
+                    return catalog.adapters
+        return {}
 
     def _on_adapter(self, name: str) -> None:
         before = self._wishes.get(name), self._saved_candidates.pop(name, None)
