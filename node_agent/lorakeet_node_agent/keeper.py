@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -197,8 +198,22 @@ class Keeper:
             history=self.reserves.history_by_age(),
             shelved=set(desired.shelved),
             being_read=self._supply.busy_digests,
+            last_copies=self._last_copies(held),
             tenants=tenants,
         )
+
+    def _last_copies(self, in_line: list[RevisionId]) -> set[str]:
+        """With no copy in the archive, two holders each answer for half of a tenant's revisions."""
+        lines: dict[tuple[str, tuple[str, ...]], list[RevisionId]] = defaultdict(list)
+        for revision in dict.fromkeys(in_line):
+            holders = tuple(sorted(self._pool.known[revision].holders))
+            lines[namespace_of(revision.name), holders].append(revision)
+        kept: set[RevisionId] = set()
+        for (_, holders), line in lines.items():
+            is_first = holders[:1] == (self._name,)
+            may_go = (len(line) + is_first) // 2 if len(holders) > 1 else 0
+            kept.update(line[may_go:])
+        return {revision.digest for revision in kept - self.reserves.archived()}
 
     def _place_in_line(self, revision: RevisionId) -> int:
         """Two holders give up a tenant's files from opposite ends, so that each keeps a copy."""

@@ -74,6 +74,10 @@ class Reserves:
     def copies(self) -> dict[str, bool]:
         return dict.fromkeys(self._missed, False) | dict.fromkeys(self._store.digests(), True)
 
+    def archived(self) -> set[RevisionId]:
+        """Those that were in the archive when it was last checked."""
+        return {revision for _, revision in self._archived} if self._access.has_archive else set()
+
     def history_by_age(self) -> list[str]:
         """The furthest back first."""
         return sorted(self._history, key=lambda d: -self._history[d].history.index(d))

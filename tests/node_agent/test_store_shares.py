@@ -85,6 +85,30 @@ async def test_a_tenant_that_filled_the_stores_gives_way_and_keeps_a_copy_of_eac
         assert modest.id.digest in one.agent.store
 
 
+@pytest.mark.parametrize("is_archived", [False, True])
+async def test_the_last_copy_of_what_serves_never_gives_way(start, revision, is_archived):
+    greedy = [revision(f"greedy/{name}", MIB) for name in "ab"]
+    async with start(adapters={"diskSize": 2 * MIB}) as one:
+        await one.desire(*greedy)
+        await until(lambda: all(one.agent.pool.is_stored(each.id) for each in greedy))
+        if is_archived:
+            one.agent.keeper.reserves.archived = lambda: {each.id for each in greedy}
+        refusal = await release(one, revision("modest/a", MIB // 8), *greedy)
+        kept = sum(each.id.digest in one.agent.store for each in greedy)
+        assert (refusal and refusal.code, kept) == ((None, 1) if is_archived else ("StoreFull", 2))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+async def test_two_holders_never_both_give_up_a_revision(start, revision, count):
+    greedy = [revision(f"greedy/{number}", MIB // 8, ("one", "two")) for number in range(count)]
+    kept = []
+    for name in ("one", "two"):
+        async with start(name) as agent:
+            await agent.desire(*greedy)
+            kept += agent.agent.store.needs().last_copies
+    assert sorted(kept) == sorted(known.id.digest for known in greedy)
+
+
 async def test_the_files_of_an_adapter_that_left_go_before_spare_copies(start, revision):
     spare, left, new = (revision(f"t/{name}", MIB) for name in "abc")
     async with start(adapters={"diskSize": 2 * MIB}) as one:

@@ -34,6 +34,8 @@ class Needs:
     shelved: Set[str] = frozenset()
     """These go even before the spare ones."""
     being_read: Set[str] = frozenset()
+    last_copies: Set[str] = frozenset()
+    """These never go, since their source may have been overwritten."""
     tenants: Mapping[str, Collection[str]] = field(default_factory=dict)
 
 
@@ -184,7 +186,7 @@ class RevisionStore:
         for digest, need in in_order.items():
             if digest in self:
                 tenants = needs.tenants.get(digest) or [self._bringers.get(digest, "")]
-                is_fixed = digest in needs.being_read
+                is_fixed = digest in needs.being_read or digest in needs.last_copies
                 claims[Claim(self._sizes[digest], need, tenants, is_fixed)] = digest
         return claims
 
@@ -192,7 +194,7 @@ class RevisionStore:
         return AdapterRefused(
             "StoreFull",
             f"{cause} in the agent's store (adapters.diskSize is {format_size(self.limit)}), "
-            "where its namespace would have more than its share",
+            "where its namespace would have more than its share or displace a revision's last copy",
         )
 
 
