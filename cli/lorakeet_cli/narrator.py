@@ -5,6 +5,7 @@ import shlex
 import shutil
 import sys
 
+from lorakeet_cli.service import ADMIN_TOKEN
 from lorakeet_cli.terminal import say
 from lorakeet_core.catalog import Catalog, CatalogEntry, Problem
 from lorakeet_core.catalog_store import CatalogFeed
@@ -55,6 +56,8 @@ async def announce_ready(router: Router, client_url: str, admin_port: int, guard
     if catalog.access.requires_keys:
         say(f"API keys are needed, and {len(catalog.access.keys)} are known.")
         key = '-H "Authorization: Bearer $KEY" '
+        if guard.reads_are_open:
+            command = f"{ADMIN_TOKEN}={guard.token} {command}"
     # Only the token that was made up for this run, which there is no other way to learn.
     dashboard = (
         f"http://{LOOPBACK}:{admin_port}/ui" + f"#token={guard.token}" * guard.reads_are_open

@@ -103,7 +103,7 @@ async def _run(
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     token, catalogs = secrets.token_urlsafe(32), LocalCatalogStore()
     client_url = f"http://{LOOPBACK}:{client_socket.getsockname()[1]}"
-    # It is open to read until it is given a token, but a change always needs one.
+    # It is open to read until there is a given token or an API key, but a change always needs one.
     given = admin_token()
     guard = Guard(given or secrets.token_urlsafe(24), reads_are_open=given is None)
     async with aclosing(AgentClient(token)) as client, asyncio.TaskGroup() as group:

@@ -123,6 +123,13 @@ async def test_who_may_change_a_setting(route, guard, headers, status, cause):
     assert response.status_code == status and cause in response.text
 
 
+async def test_open_reads_need_the_token_once_clients_need_keys(route):
+    async with route(access=Access(True), guard=Guard("admin", reads_are_open=True)) as http:
+        for path in ("/admin/state", "/admin/requests", "/metrics"):
+            assert (await http.admin.get(path)).status_code == 401
+            assert (await http.admin.get(path, headers=TOKEN)).status_code == 200
+
+
 async def test_the_admin_token_calls_no_model_without_a_key(route):
     access = Access(True, {hash_key(b"key"): ApiKey("team", "keys/a")})
     key = {"x-lorakeet-api-key": "key"}

@@ -123,6 +123,8 @@ class Cluster:
         self.url = re.search(r"ready at (\S+)/v1", self.output)[1]
         self.admin_port = re.search(r"--admin-port (\d+)", self.output)[1]
         self.admin_url = f"http://127.0.0.1:{self.admin_port}"
+        if token := re.search(r"/ui#token=(.+)", self.output):
+            self._admin = {"Authorization": f"Bearer {token[1]}"}
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="any", max_retries=0)
         return self
 

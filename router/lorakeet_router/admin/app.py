@@ -1,6 +1,7 @@
 """The admin port's routes. docs/dashboard.md says what each returns."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, Query, Request, Response
@@ -38,6 +39,7 @@ def admin_app(
     not_ready_because: Callable[[], str | None],
     guard: Guard,
 ) -> FastAPI:
+    guard = replace(guard, requires_keys=lambda: fleet.directory.catalog.access.requires_keys)
     app, peers = new_app(), Peers(fleet, journal, guard.token)
     app.router.dependencies.append(Depends(guard.for_reading))
     add_pages(app)

@@ -1,7 +1,8 @@
 """Who may use the admin port. It takes no cookie, so a browser never vouches for another site."""
 
 import hmac
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from fastapi import Request
 
@@ -16,6 +17,8 @@ class Guard:
     token: str | None = None
     """With none, anyone may read, and nobody may change a setting."""
     reads_are_open: bool = False
+    """Even with a token, for as long as clients need no API key."""
+    requires_keys: Callable[[], bool] = field(default=lambda: False)
 
     async def for_reading(self, request: Request) -> None:
         if request.method != "GET" and request.headers.get("sec-fetch-site") not in _OWN_SITE:
@@ -24,7 +27,7 @@ class Guard:
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         if request.method == "POST" and media_type != "application/json":
             raise BadRequest("the body needs `Content-Type: application/json`")
-        if self.token is not None and not self.reads_are_open:
+        if self.token is not None and (not self.reads_are_open or self.requires_keys()):
             self._require(self.token, request)
 
     async def for_changing(self, request: Request) -> None:
