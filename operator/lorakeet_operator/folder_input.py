@@ -4,14 +4,16 @@ import asyncio
 import os
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
+from lorakeet_core.adapter import AdapterSpec
 from lorakeet_core.api_keys import KeySecret
 from lorakeet_core.catalog import Problem
 from lorakeet_core.source_secrets import Secret
 from lorakeet_operator.manifest_files import ManifestFiles
-from lorakeet_operator.planner.model import Wish
+from lorakeet_operator.planner.model import Record, Wish
+from lorakeet_operator.state_file import public_spec
 
 POLL_SECONDS = 0.2
 # Editors and tools often save by emptying or removing a file first.
@@ -24,15 +26,22 @@ _UNREAD = "its file cannot be read"
 
 class FolderInput:
     def __init__(
-        self, paths: Sequence[Path], files_of: Mapping[str, str], former_files: Iterable[str] = ()
+        self, paths: Sequence[Path], records: Mapping[str, Record], shelved: Mapping[str, Record]
     ) -> None:
-        """`files_of` says where each adapter was last seen. Those that left had `former_files`."""
+        """The records are the last run's, of the adapters that it had and of those that left."""
         self.secrets: dict[str, Secret] = {}
         self.keys: dict[str, KeySecret] = {}
         self.may_hide_keys = False
         """A file or folder has never been readable."""
-        self._files = ManifestFiles(paths, [*files_of.values(), *former_files])
-        self._wishes = {name: Wish(None, _UNREAD, file) for name, file in files_of.items()}
+        known = (*shelved.items(), *records.items())
+        self._files = ManifestFiles(paths, [record.file for _, record in known])
+        self._wishes = {name: Wish(None, _UNREAD, record.file) for name, record in records.items()}
+        self._elsewhere = {
+            name: record
+            for name, record in known
+            if record.serving and record.file and not self._files.follows(Path(record.file))
+        }
+        self._namesakes: dict[str, AdapterSpec | None] = {}
         self._problems: list[Problem] = []
         self._missing_since: dict[str, float] = {}
         self._has_read = False
@@ -102,7 +111,22 @@ class FolderInput:
             wishes[name], *extras = sorted(candidates, key=lambda wish: wish.file != home)
             ignored = f"{name} is already defined in {wishes[name].file}; this one is ignored"
             problems += [Problem(extra.file, ignored) for extra in extras]
+        for name in self._elsewhere.keys() & wishes.keys():
+            wishes[name] = self._unless_a_slip(name, wishes[name])
         return wishes, problems, broken_files
+
+    def _unless_a_slip(self, name: str, wish: Wish) -> Wish:
+        """A namesake under another PATH is no edit, so it counts only once it has been edited."""
+        record = self._elsewhere[name]
+        first_seen = self._namesakes.setdefault(name, wish.spec)
+        if wish.spec and (wish.spec != first_seen or public_spec(wish.spec) == record.spec):
+            del self._elsewhere[name]
+            return wish
+        problem = (
+            f"{wish.file} defines it otherwise than {record.file} did, which is under no PATH of "
+            "this run. Correct the PATH, or edit this Adapter now to use the new definition"
+        )
+        return Wish(None, wish.problem or problem, record.file)
 
 
 def _add_keys(

@@ -27,11 +27,8 @@ class LocalOperator:
     ) -> None:
         state = StateFile(state_dir, new_installation)
         memory = state.memory
-        self.input = FolderInput(
-            paths,
-            {name: record.file for name, record in memory.records.items()},
-            [shelved.record.file for shelved in memory.shelf.values()],
-        )
+        shelved = {name: each.record for name, each in memory.shelf.items()}
+        self.input = FolderInput(paths, memory.records, shelved)
         overrides = OverrideFile(state_dir / "overrides.json")
         self.reconciler = Reconciler(
             settings, client, state.term, catalogs.publish, overrides, state.save

@@ -24,6 +24,8 @@ class ManifestFiles:
         self.scan_seconds = 0.0
         self._roots = _as_spelt_before(paths, former_files)
         self._cut_short_at: dict[Path, tuple[Signature, float]] = {}
+        # A slow writer's earlier pauses must not make us forget what the whole file said.
+        self._last_defined: dict[Path, dict[str | None, Manifest]] = {}
         self._root_folders = {root for root in self._roots if root.is_dir()}
         self._parsed_at: dict[Path, Signature] = {}
         self._last_scan: dict[Path, Signature] | None = None
@@ -47,6 +49,7 @@ class ManifestFiles:
             if not self._is_hidden(path):
                 del self.manifests[path], self._parsed_at[path]
                 self._cut_short_at.pop(path, None)
+                self._last_defined.pop(path, None)
         self._last_scan = scan
         return (self._parsed_at, self.unreadable) != before
 
@@ -65,12 +68,17 @@ class ManifestFiles:
             return
         is_read = path in self._roots or _is_yaml(path.name)
         manifests = read_manifests(path) if is_read else read_misnamed(path)
-        if seen != signature and _is_cut_short(manifests, self.manifests.get(path, [])):
+        defined = self._last_defined.setdefault(path, {})
+        if seen != signature and _is_cut_short(manifests, defined.values()):
             self._cut_short_at[path] = signature, now
             return
         self._cut_short_at.pop(path, None)
+        defined.update({manifest.name: manifest for manifest in manifests if manifest.spec})
         self.manifests[path] = manifests
         self._parsed_at[path] = signature
+
+    def follows(self, path: Path) -> bool:
+        return any(path.is_relative_to(root) for root in self._roots)
 
     def is_in_doubt(self, path: Path) -> bool:
         """Whether the file may hold more than `manifests` says."""
@@ -115,7 +123,7 @@ def _is_visible(name: str) -> bool:
     return not name.startswith(".") and name != "lost+found"
 
 
-def _is_cut_short(manifests: list[Manifest], before: list[Manifest]) -> bool:
+def _is_cut_short(manifests: list[Manifest], before: Iterable[Manifest]) -> bool:
     """Whether its last Adapter has a new source only because the end of its text is missing."""
     if not manifests or (spec := manifests[-1].spec) is None:
         return False

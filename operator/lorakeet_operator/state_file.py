@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lorakeet_core.adapter import MAX_URI_LENGTH
+from lorakeet_core.adapter import MAX_URI_LENGTH, AdapterSpec
 from lorakeet_core.errors import SetupError, Unreachable
 from lorakeet_core.source_uris import public_uri
 from lorakeet_core.state_files import load_state, write_state
@@ -59,8 +59,13 @@ class StateFile:
             raise Unreachable(f"{self._path}: {error.strerror}") from None
 
 
+def public_spec(spec: AdapterSpec) -> AdapterSpec:
+    """As it is saved, with no credential in a uri."""
+    if all(public_uri(source.uri) == source.uri for source in spec.sources):
+        return spec
+    return spec.with_uris(lambda uri: public_uri(uri)[:MAX_URI_LENGTH])
+
+
 def _public(record: Record) -> Record:
-    spec = record.spec
-    if spec is None or all(public_uri(source.uri) == source.uri for source in spec.sources):
-        return record
-    return replace(record, spec=spec.with_uris(lambda uri: public_uri(uri)[:MAX_URI_LENGTH]))
+    spec = record.spec and public_spec(record.spec)
+    return record if spec is record.spec else replace(record, spec=spec)

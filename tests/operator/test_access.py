@@ -77,7 +77,7 @@ async def test_limits_fall_back_on_the_star_and_reach_a_router():
 )
 def test_a_file_of_keys_that_cannot_be_read_still_asks_for_keys(tmp_path, spoil):
     (tmp_path / "keys.yaml").write_text(spoil(key_yaml("a/s", x="hush")))
-    folder = FolderInput([tmp_path], {})
+    folder = FolderInput([tmp_path], {}, {})
     _, (problem,) = folder.read(0)
     access, _ = make_access(settings(), folder.keys, Access())
     assert (access.requires_keys, access.keys) == (True, {})

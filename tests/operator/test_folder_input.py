@@ -14,7 +14,11 @@ BOTH = f"{A}---\n{B}"
 
 class Folder:
     def __init__(self, path):
-        self.path, self.input, self.clock = path, FolderInput([path], {}), itertools.count(0, 0.2)
+        self.path, self.input, self.clock = (
+            path,
+            FolderInput([path], {}, {}),
+            itertools.count(0, 0.2),
+        )
 
     def write(self, text, name="adapters.yaml"):
         (self.path / name).write_bytes(text if isinstance(text, bytes) else text.encode())

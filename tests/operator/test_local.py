@@ -90,6 +90,15 @@ def test_a_file_that_pauses_at_any_byte_releases_nothing(up):
         assert_unchanged(up)
 
 
+def test_a_file_that_is_written_line_by_line_releases_nothing(up):
+    lines = both("v2").splitlines(keepends=True)
+    for count in range(len(lines) + 1):
+        up.put("".join(lines[:count]))
+        status = up.wait(1)
+        assert status is None or status.revision in ("second", None)
+    assert_unchanged(up)
+
+
 def test_removing_the_last_line_of_a_source_is_an_edit_after_a_while(up):
     up.put(both(None))
     assert up.wait(10).revision == "unreleased"
@@ -102,6 +111,37 @@ def test_a_run_on_the_wrong_folder_loses_nothing(up, tmp_path):
         up.restart()
         up.wait(60)
     assert_unchanged(up)
+
+
+def run_on(up, folder, text):
+    folder.mkdir(exist_ok=True)
+    up.paths = [folder]
+    up.put(text)
+    up.restart()
+    return up.wait(60)
+
+
+@pytest.mark.parametrize("has_left", [False, True])
+def test_a_namesake_under_a_wrong_path_releases_nothing(up, tmp_path, has_left):
+    if has_left:
+        assert run_on(up, tmp_path / "empty", "") is None
+    for _ in range(2):
+        status = run_on(up, tmp_path / "staging", both("v3"))
+        assert status.revision == (None if has_left else "second")
+        assert not status.ready.holds and "Correct the PATH" in status.ready.message
+    run_on(up, tmp_path / "adapters", both("v2"))
+    assert_unchanged(up)
+
+
+def test_an_adapter_moves_to_another_path_unchanged_or_by_an_edit_there(up, tmp_path):
+    run_on(up, tmp_path / "moved", both("v2"))
+    assert_unchanged(up)
+    up.overwritten[URI] = "third"
+    assert run_on(up, tmp_path / "moved", both("v3")).revision == "third"
+    up.overwritten[URI] = "fourth"
+    assert run_on(up, tmp_path / "moved again", both("v4")).revision == "third"
+    up.put(both("v5"))
+    assert up.wait(1).revision == "fourth"
 
 
 def test_another_spelling_of_the_path_is_no_edit_of_a_relative_source(up, tmp_path):
