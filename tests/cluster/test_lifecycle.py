@@ -88,8 +88,12 @@ def test_install_apply_chat_update_delete_upgrade_uninstall(
             changelog = (CHART.parents[1] / "CHANGELOG.md").read_text()
             before_helm, after_helm = re.findall(r"(?s)```sh\n(.*?)```", changelog)[-2:]
             plane.shell(before_helm)
-            release.helm("upgrade", {"pools": {"default": {"slots": 4}}}, chart=chart)
+            release.helm("upgrade", chart=chart)
             plane.shell(after_helm)
+            release.wait_for_rollout()
+            # The next upgrade is an ordinary one, in which the StatefulSet replaces its pods.
+            before += release.kubelet.pods("agent")
+            release.helm("upgrade", {"pools": {"default": {"slots": 4}}}, chart=chart)
             release.wait_for_rollout()
         assert all(pod.store.name.startswith("pvc-") for pod in release.kubelet.pods("agent"))
         kept = [pod for pod in before if not pod.is_gone]
