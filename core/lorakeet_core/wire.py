@@ -94,6 +94,8 @@ class ResolveOrder:
     """That of the files which this uri and version stand for."""
     is_awaited: bool = field(default=False, compare=False)
     """The files were missing or changing, so they may yet be incomplete."""
+    may_be_archived: bool = False
+    """The Adapter may have been restored with no status, so the digest may be in its archive."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import suppress
 from dataclasses import replace
 
 from lorakeet_core.block_keys import RevisionId
@@ -116,7 +117,7 @@ class Resolver:
         listing = None
         tenant = namespace_of(order.name)
         try:
-            if order.recall and order.digest:
+            if order.digest and (order.recall or await self._unarchive(order, order.digest)):
                 return await self._recall(order, order.digest), None
             async with self._access.open(place) as source:
                 listing = await source.look()
@@ -153,6 +154,20 @@ class Resolver:
             )
         if order.once:
             self._first_digests[order.id] = digest
+
+    async def _unarchive(self, order: ResolveOrder, digest: str) -> bool:
+        """Whether the files came from this Adapter's own folder of this installation's archive."""
+        if not (order.may_be_archived and self._access.has_archive):
+            return False
+        store = self._supply.store
+        with suppress(AdapterRefused), store.draft(Need.SERVED, namespace_of(order.name)) as draft:
+            if archive := await self._access.archive():
+                await archive.claim()
+                await self._access.copy_archived(RevisionId(order.name, digest), draft)
+            if await asyncio.to_thread(revision_digest, draft.folder) == digest:
+                store.publish(draft.folder, digest)
+                return True
+        return False
 
     async def _recall(self, order: ResolveOrder, digest: str) -> Resolution:
         """It is checked anew, since the pool or its settings may not be those of its first time."""

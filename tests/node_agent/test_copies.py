@@ -347,6 +347,32 @@ async def test_a_second_installation_may_not_write_to_an_archive_until_it_adopts
         assert "another installation, second" in (await resolve_as("first")).failure.message
 
 
+async def test_a_restored_adapter_gets_its_digest_only_from_its_own_part_of_its_own_archive(
+    start, known, s3
+):
+    credentials = Credentials({"home/s3": s3.secret()})
+    policy = SourcePolicy(10**9, None, "s3://adapters/restored", "home/s3", "lost")
+    digest = known["a"].id.digest
+    async with start() as one:
+        first = ResolveOrder("o", known["a"].uri, name="t/a")
+        await resolution(one, first, sources=policy, credentials=credentials)
+    foreign = replace(policy, installation="new")
+    adopted = replace(foreign, adopts_archive_of="lost")
+    order = ResolveOrder(
+        "restored", known["b"].uri, name="t/a", digest=digest, may_be_archived=True
+    )
+    async with start("two") as two:
+        for refused, sources in (
+            (replace(order, id="not adopted"), foreign),
+            (replace(order, id="another's", name="u/a"), adopted),
+            (replace(order, id="an update", may_be_archived=False), adopted),
+        ):
+            found = await resolution(two, refused, sources=sources, credentials=credentials)
+            assert found.failure.code == "DigestMismatch"
+        found = await resolution(two, order, sources=adopted, credentials=credentials)
+    assert found.digest == digest
+
+
 @pytest.mark.parametrize("first", ["refused", "sound"])
 async def test_an_order_takes_only_the_files_that_an_earlier_agent_first_found(
     start, known, tiny_adapters, tmp_path, first

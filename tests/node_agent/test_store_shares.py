@@ -86,7 +86,9 @@ async def test_a_tenant_that_filled_the_stores_gives_way_and_keeps_a_copy_of_eac
 
 
 @pytest.mark.parametrize("is_archived", [False, True])
-async def test_the_last_copy_of_what_serves_never_gives_way(start, revision, is_archived):
+async def test_the_last_copy_of_what_serves_gives_way_only_if_archived(
+    start, revision, is_archived
+):
     greedy = [revision(f"greedy/{name}", MIB) for name in "ab"]
     async with start(adapters={"diskSize": 2 * MIB}) as one:
         await one.desire(*greedy)

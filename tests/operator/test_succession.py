@@ -109,6 +109,15 @@ def test_an_edit_between_two_leaders_leaves_serving_what_the_catalog_named(side,
         assert [past.digest for past in status.history] == ["own"] * has_switched + ["v1"]
 
 
+def test_only_an_adapter_that_serves_nothing_may_find_its_digest_in_the_archive():
+    world = Stored()
+    for digest, may_be_archived in ((D1, True), (D2, False)):
+        world.edit(digest, digest)
+        world.plan()
+        assert [order.may_be_archived for order in world.orders("resolve")] == [may_be_archived]
+        world.settle_and_store()
+
+
 def test_the_first_format_of_the_status_opens():
     world = Stored()
     world.edit("v1")

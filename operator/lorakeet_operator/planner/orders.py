@@ -10,7 +10,7 @@ from lorakeet_core.wire import DesiredState, KnownRevision, ResolveOrder
 from lorakeet_operator.planner.claims import rank_of
 from lorakeet_operator.planner.handover import stopgap_pins
 from lorakeet_operator.planner.keyring import Keyring
-from lorakeet_operator.planner.model import Record, Revision, Rollout, Snapshot, revision_id
+from lorakeet_operator.planner.model import Record, Revision, Rollout, Snapshot, Track, revision_id
 from lorakeet_operator.planner.rules import Rules
 
 _AWAITED = ("SourceNotFound", "SourceChanging")
@@ -115,11 +115,11 @@ class PoolOrders:
             # A refused order stays, so that the agent keeps watching the source, or its files.
             rollout = track.rollout
             if rollout and rollout.origin.pool == self._pool and not track.candidate:
-                self._order(name, record, rollout)
+                self._order(name, record, track, rollout)
                 if fallback := rollout.fallback(source):
-                    self._order(name, record, fallback)
+                    self._order(name, record, track, fallback)
 
-    def _order(self, name: str, record: Record, rollout: Rollout) -> None:
+    def _order(self, name: str, record: Record, track: Track, rollout: Rollout) -> None:
         if not rollout.resolver or (rollout.is_final and not rollout.first_digest):
             return
         wanted, secret = rollout.recall or rollout.origin, self._keyring.key(name, rollout.secret)
@@ -135,6 +135,7 @@ class PoolOrders:
                 once=bool(record.serving) and not wanted.digest,
                 first_digest=rollout.first_digest,
                 is_awaited=rollout.refusal is not None and rollout.refusal.code in _AWAITED,
+                may_be_archived=bool(wanted.digest) and not track.serving,
             )
         )
         self._keyring.give(rollout.resolver, name, record, wanted.uri, secret)
