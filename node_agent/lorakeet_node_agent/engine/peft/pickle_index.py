@@ -137,8 +137,13 @@ def _stand_in(module: str, name: str) -> Any:
             return _STORAGES[name]
         case "torch._utils", "_rebuild_tensor_v2":
             return _view
-        case "torch._utils", "_rebuild_parameter":
+        case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
             return lambda view, *_: view
+        # Trainers hang attributes on tensors, which torch then saves together with their class.
+        case "torch._tensor", "_rebuild_from_type_v2":
+            return lambda rebuild, _, arguments, __: rebuild(*arguments)
+        case "torch", "Tensor":
+            return None
     raise _Refusal(
         f"holds code, not only tensors: it calls {quoted(f'{module}.{name}')}. "
         f"Nothing was run; {_CURE}"
