@@ -3,9 +3,13 @@
 from types import SimpleNamespace
 
 import psutil
+import pytest
 
 from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.errors import BadSchema, Unavailable
 from lorakeet_core.wire import GenerateRequest, Grammar, NewToken, Sampling, Steering
+from lorakeet_core.workers import OutOfMemory, Worker
+from lorakeet_node_agent import worker_memory
 from lorakeet_node_agent.grammar import guides, matchers
 from lorakeet_node_agent.text.base import read_base_tokenizer
 from support.waiting import until
@@ -54,3 +58,26 @@ async def test_an_idle_worker_gives_back_the_vocabularies_that_it_read(
     (worker,) = set(psutil.Process().children()) - before
     guide.close()
     await until(lambda: not worker.is_running())
+
+
+@pytest.mark.parametrize(("free_gib", "error"), [(1, Unavailable), (4, BadSchema)])
+async def test_a_schema_is_not_blamed_when_the_agent_is_short_of_memory(
+    monkeypatch, free_gib, error
+):
+    limits = {}
+
+    async def call(worker, method, *arguments, cpu_seconds):
+        limits[method] = worker.memory
+        raise OutOfMemory("grows")
+
+    monkeypatch.setattr(Worker, "call", call)
+    monkeypatch.setattr(worker_memory, "free_memory", lambda: free_gib * 1024**3)
+    office = guides.Guides(SimpleNamespace(tokenizer_json=""), SimpleNamespace(checker=None))
+    sampling = Sampling(1, steering=Steering(grammar=GRAMMAR))
+    request = GenerateRequest("id", "r", "m", None, "t", None, [2], sampling)
+    # Even a reply that ends before it has begun starts a worker.
+    office.new(request, lambda: None, lambda error: None).close()
+    await until(lambda: limits)
+    with pytest.raises(error):
+        await office.new(request, lambda: None, lambda error: None).begin()
+    assert limits == dict.fromkeys(("advance", "begin"), free_gib * 768 * 1024**2)

@@ -12,12 +12,13 @@ from queue import SimpleQueue
 from lorakeet_core.codec import decode
 from lorakeet_core.errors import BadSchema, OverLimit, RequestError, Unavailable
 from lorakeet_core.names import namespace_of
+from lorakeet_core.quantities import format_size
 from lorakeet_core.tasks import OneEach, spawn
 from lorakeet_core.wire import BASE_TOKENIZER, GenerateRequest, OwnTokenizer, TokenizerBundle
-from lorakeet_core.workers import Worker
+from lorakeet_core.workers import OutOfMemory, Worker
 from lorakeet_node_agent.grammar.matchers import COMPILE_SECONDS, Matchers, Rules, Vocabulary
 from lorakeet_node_agent.text.revision_tokenizers import RevisionTokenizers
-from lorakeet_node_agent.worker_memory import worker_memory
+from lorakeet_node_agent.worker_memory import AMPLE_BYTES, worker_memory
 
 WORKERS, MEMORY_BYTES = 4, 4 * 1024**3
 _VOCABULARY_SECONDS, _STEP_SECONDS = 60.0, 2.0
@@ -137,13 +138,19 @@ class _Desk:
             if guide not in self.guides:
                 return None
             self._has_own_vocabulary |= rules.vocabulary != Vocabulary()
-            if not self._worker.is_running:
-                self._worker.memory = worker_memory(MEMORY_BYTES)
+            # A running worker that fails is started again, with this limit.
+            memory = worker_memory(MEMORY_BYTES)
+            self._worker.memory = memory
             try:
                 mask: bytes = await self._worker.call(
                     "begin", guide.number, rules, tokens, cpu_seconds=_VOCABULARY_SECONDS
                 )
-            except (OverLimit, ValueError):
+            except (OverLimit, ValueError) as error:
+                if isinstance(error, OutOfMemory) and memory < min(MEMORY_BYTES, AMPLE_BYTES):
+                    raise Unavailable(
+                        f"following the schema takes over {format_size(memory)}, "
+                        "which is all the memory that the agent can spare"
+                    ) from None
                 raise BadSchema(
                     f"the schema is too intricate: it is nested too deeply, or takes over "
                     f"{COMPILE_SECONDS:g} s or too much memory to compile"
@@ -191,6 +198,8 @@ class _Desk:
     async def _advance(
         self, news: dict[Guide, Sequence[int]], ended: list[int]
     ) -> list[bytes | None]:
+        if not self._worker.is_running:
+            self._worker.memory = worker_memory(MEMORY_BYTES)
         numbered = [(guide.number, tokens) for guide, tokens in news.items()]
         try:
             masks: list[bytes | None] = await self._worker.call(
