@@ -8,11 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from lorakeet_core.errors import AdapterRefused
-from lorakeet_core.wire import ResolveOrder
+from lorakeet_core.digests import revision_digest
+from lorakeet_core.errors import AdapterRefused, ModelNotReady
+from lorakeet_core.wire import BASE_TOKENIZER, ResolveOrder
 from lorakeet_node_agent.engine.torch_engine import TorchEngine
 from lorakeet_node_agent.pool import readings
 from lorakeet_node_agent.pool.readings import Readings
+from lorakeet_node_agent.text import checker
 from support.waiting import until
 
 BAD, GOOD = "sha256:" + "b" * 64, "sha256:" + "a" * 64
@@ -93,3 +95,19 @@ async def test_a_refusal_lapses_and_spares_an_agent_that_has_read_the_files(tmp_
     monkeypatch.setattr(readings, "time", SimpleNamespace(time=lambda: time.time() + 60))
     async with agent.watch(BAD, "it"):
         assert agent.is_checking
+
+
+async def test_a_tokenizer_that_killed_agents_is_read_again_when_its_refusal_lapses(
+    start, known, tmp_path, monkeypatch
+):
+    folder = tmp_path / "sources" / "a"
+    (folder / "generation_config.json").write_text('{"eos_token_id": 10}')
+    revision = replace(known["a"], id=replace(known["a"].id, digest=revision_digest(folder)))
+    fatal_files = ((checker._identify(folder), time.time() + 60),)
+    async with start() as one:
+        await one.desire(revision, fatal_files=fatal_files)
+        with pytest.raises(ModelNotReady, match="died twice"):
+            await one.agent.tokenizers.find(revision.id)
+        monkeypatch.setattr(readings, "time", SimpleNamespace(time=lambda: time.time() + 60))
+        one.agent.tokenizers.keep_up([revision.id])
+        assert await one.agent.tokenizers.find(revision.id) != BASE_TOKENIZER

@@ -56,12 +56,15 @@ class Readings:
         known = self._elsewhere | dict(fatal_files)
         self._elsewhere = {digest: until for digest, until in known.items() if until > now}
 
+    def refused_until(self, digest: str) -> float | None:
+        _, until = self._deaths.get(digest, (0, 0.0))
+        until = max(until, self._elsewhere.get(digest, 0.0))
+        return until if until > time.time() else None
+
     @asynccontextmanager
     async def watch(self, digest: str, what: str, *, is_new: bool = True) -> AsyncIterator[None]:
         """Raises AdapterRefused, unless this process has already read the files and lived."""
-        _, until = self._deaths.get(digest, (0, 0.0))
-        until = max(until, self._elsewhere.get(digest, 0.0))
-        if is_new and until > time.time():
+        if is_new and (until := self.refused_until(digest)):
             when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(until))
             raise AdapterRefused(
                 "KillsAgents",

@@ -28,13 +28,11 @@ from lorakeet_core.workers import OutOfMemory, Worker
 from lorakeet_node_agent.pool.readings import Readings
 from lorakeet_node_agent.text.base import BaseTokenizer
 from lorakeet_node_agent.text.comparison import Comparer, Comparison
-from lorakeet_node_agent.worker_memory import worker_memory
+from lorakeet_node_agent.worker_memory import AMPLE_BYTES, worker_memory
 
 # For parsing the largest files. Trying a tokenizer out gets less.
 CPU_SECONDS = 30.0
 MEMORY_BYTES = 4 * 1024**3
-# With less than this to spare, running out says more about the agent than about the files.
-_AMPLE_BYTES = 2 * 1024**3
 IDLE_SECONDS = 30.0
 _CURE = "or set `tokenizer: base` to serve it with the base model's"
 
@@ -48,6 +46,8 @@ class Findings:
     """Of its `OwnTokenizer`, then of any vocabulary that this names."""
     last_token: tuple[int, str | None] = (0, None)
     fault: Failure | None = None
+    is_unread: bool = False
+    """The files have killed agents, so the fault stands only until their next try."""
 
     @property
     def digest(self) -> str:
@@ -93,6 +93,11 @@ class TokenizerChecker:
     def has(self, findings: Findings) -> bool:
         return self._by_source.get(findings.source) is findings
 
+    def has_lapsed(self, findings: Findings) -> bool:
+        if not (findings.is_unread and self.readings):
+            return False
+        return self.readings.refused_until(findings.source) is None
+
     def file(self, digest: str) -> Path | None:
         return path if is_digest(digest) and (path := self._path(digest)).is_file() else None
 
@@ -101,8 +106,8 @@ class TokenizerChecker:
         if (source := await asyncio.to_thread(_identify, folder)) == digest_fields([]):
             return Findings(source)
         self._read_at[source] = time.monotonic()
-        if source in self._by_source:
-            return self._by_source[source]
+        if (known := self._by_source.get(source)) and not self.has_lapsed(known):
+            return known
         examine = partial(self._examine, source, folder)
         return await self._reads.run(source, lambda: self._turns.run(tenant, examine))
 
@@ -127,7 +132,9 @@ class TokenizerChecker:
         except (AdapterRefused, ValueError, OverLimit) as error:
             cause = "it loops or grows on plain text" if isinstance(error, OverLimit) else error
             message = f"its tokenizer cannot be used: {cause}. Save it again, {_CURE}"
-            findings = Findings(source, ("tokenizer",), fault=Failure("InvalidTokenizer", message))
+            fault = Failure("InvalidTokenizer", message)
+            is_unread = isinstance(error, AdapterRefused) and error.reason == "KillsAgents"
+            findings = Findings(source, ("tokenizer",), fault=fault, is_unread=is_unread)
             contents = []
         # A source's copy is erased with its order, and would then look like the base's.
         if await asyncio.to_thread(_identify, folder) != source:
@@ -149,7 +156,7 @@ class TokenizerChecker:
                     "compare", folder, cpu_seconds=CPU_SECONDS
                 )
             except OutOfMemory:
-                if memory >= _AMPLE_BYTES:
+                if memory >= AMPLE_BYTES:
                     raise
                 raise Unavailable(
                     f"checking its tokenizer takes over {format_size(memory)}, "

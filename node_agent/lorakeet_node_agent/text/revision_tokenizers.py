@@ -53,7 +53,11 @@ class RevisionTokenizers:
     def keep_up(self, held: Iterable[RevisionId]) -> None:
         """Reads those of the held revisions ahead of demand, and forgets those that have gone."""
         checked = self._supply.checked
-        self._found = {digest: found for digest, found in self._found.items() if digest in checked}
+        self._found = {
+            digest: found
+            for digest, found in self._found.items()
+            if digest in checked and not self.checker.has_lapsed(found)
+        }
         self.checker.keep_only(self._found.values())
         unread = (r for r in held if r.digest in checked and r.digest not in self._found)
         self._reading.want(r for r in unread if checked[r.digest].has_tokenizer_files)
