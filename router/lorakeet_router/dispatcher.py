@@ -118,6 +118,8 @@ class Dispatcher:
         suspects.recall(case, len(self._fleet.pools[case.pool].open))
         while True:
             if case.strikes:
+                # Or all would have their turns while no agent is up, and then go together.
+                await self._untried_agents(job, failed)
                 await suspects.wait_turn(case)
             pool, agents = await self._untried_agents(job, failed)
             flight, attempt, outputs = self._send(job, pool, agents)

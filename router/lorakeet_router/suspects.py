@@ -31,6 +31,7 @@ _SILENCE_SPREAD_SECONDS = 3.0
 
 class _Past(NamedTuple):
     strikes: int
+    is_stopped: bool
     is_blamed: bool
     at: float
 
@@ -77,7 +78,7 @@ class Suspects:
                 "agents were lost each time that they had this very request, so it is refused for "
                 f"{REMEMBERED_SECONDS / 60:g} minutes"
             )
-        if agents_up < 2 and past.at > time.monotonic() - RECOVERY_SECONDS:
+        if past.is_stopped and agents_up < 2 and past.at > time.monotonic() - RECOVERY_SECONDS:
             raise Unavailable(
                 "the pool has lost agents, so send this request again when they are back"
             )
@@ -124,10 +125,13 @@ class Suspects:
         is_blamed = not is_excused and (
             case.strikes > 2 or (case.losses > 1 and self._was_alone(case, agent))
         )
-        if not is_blamed and case.strikes < 2 and case.strikes + case.excused < 3:
+        is_stopped = is_blamed or case.strikes >= 2 or case.strikes + case.excused >= 3
+        # A first strike is kept too: with no agent left to try, it is the client that tries again.
+        if is_stopped or case.strikes:
+            self._past.pop(case.fingerprint, None)
+            self._past[case.fingerprint] = _Past(case.strikes, is_stopped, is_blamed, now)
+        if not is_stopped:
             return None
-        self._past.pop(case.fingerprint, None)
-        self._past[case.fingerprint] = _Past(case.strikes, is_blamed, now)
         if is_blamed:
             return SuspectRequest(
                 f"{case.losses} agents were lost while they had this request, "

@@ -255,6 +255,33 @@ async def test_those_that_were_lost_with_a_killer_are_served_and_it_is_stopped(r
     assert killer.deaths == 2
 
 
+async def test_those_that_wait_for_an_agent_still_go_one_at_a_time(route, in_order, monkeypatch):
+    wait_for_agents = fleet.Fleet.wait_for_agents
+    waiting = set()
+
+    async def is_down_until_all_wait(self, name):
+        if killer.deaths:
+            waiting.add(asyncio.current_task())
+            if len(waiting) < 3:
+                await until(lambda: len(waiting) >= 3)
+        return await wait_for_agents(self, name)
+
+    async with route(*[lambda send: killer.script(send)] * 6, agents=4) as http:
+        killer = Killer(http, lambda deaths: 0 if deaths else 2)
+        monkeypatch.setattr(fleet.Fleet, "wait_for_agents", is_down_until_all_wait)
+        bodies = [BODY, Killer.BODY, BODY]
+        replies = await asyncio.gather(*(http.post("/v1/completions", json=b) for b in bodies))
+    assert list(map(code_of, replies)) == [None, "suspect_request", None]
+
+
+async def test_a_killer_that_its_client_sends_again_is_found_in_a_pool_of_one(route, monkeypatch):
+    monkeypatch.setattr(suspects, "_SILENCE_SPREAD_SECONDS", 0)
+    async with route(*[dies_after("")] * 2, agents=1) as http:
+        replies = [await http.post("/v1/completions", json=BODY) for _ in range(3)]
+    assert list(map(code_of, replies)) == ["unavailable", "suspect_request", "suspect_request"]
+    assert len(http.seen.calls) == 2
+
+
 async def test_two_that_cannot_be_told_apart_are_both_stopped_and_neither_is_blamed(
     route, in_order, monkeypatch
 ):
