@@ -26,13 +26,17 @@ from support.cluster import (
 from support.models import random_prompt
 
 ADMIN = {"LORAKEET_ADMIN_TOKEN": "hush-admin"}
-KEYS = {tenant: f"hush {tenant}" for tenant in ("a", "b", "c", "paced", "counted", "hasty")}
+KEYS = {
+    tenant: f"hush {tenant}" for tenant in ("a", "b", "c", "paced", "counted", "single", "hasty")
+}
+ENDLESS = {"max_tokens": 16_000, "stream": False}
 LIMITS = """
 tenants:
   c: {pools: []}
   paced: {requestsPerMinute: 2}
   counted: {tokensPerMinute: 30}
-  hasty: {maxRequests: 1, maxWait: 0.05}
+  single: {maxRequests: 1}
+  hasty: {maxWait: 0.05}
 pools: {default: {maxSeqs: 12, slots: 2}}
 """
 
@@ -48,7 +52,7 @@ def cluster(tiny_model, tiny_adapters, folder):
         adapter_yaml("a/sql", tiny_adapters["a"], aliases=["Org/Sql v2", "open"]),
         adapter_yaml("a/open", tiny_adapters["c"], sharedWith=["b", "c"]),
         adapter_yaml("a/broken", "./private-path", sharedWith=["*"]),
-        adapter_yaml("b/sql", tiny_adapters["b"], sharedWith=["hasty"]),
+        adapter_yaml("b/sql", tiny_adapters["b"]),
     ]
     (folder / "all.yaml").write_text("---\n".join(documents))
     (folder / "settings").write_text(LIMITS)
@@ -174,35 +178,61 @@ def test_usage_lines_and_counters_say_who_used_what(cluster, folder):
     assert (line["caller"], line["outcome"], line["promptTokens"]) == (None, "unauthorized", 0)
 
 
-async def begin(cluster, tenant, model, prompt, stream=True):
+async def begin(cluster, tenant, model, prompt, stream=True, **more):
     body = {"model": model, "prompt": prompt, "max_tokens": 9000, "ignore_eos": True}
-    content = json.dumps(body | {"stream": stream})
+    content = json.dumps(body | {"stream": stream} | more)
     reader, writer = await asyncio.open_connection("127.0.0.1", int(cluster.url.split(":")[2]))
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEYS[tenant]}\r\n"
     writer.write(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
     return reader, writer
 
 
-async def test_waiting_is_bounded_and_so_are_requests_at_once(cluster):
-    def count(state):
-        return sum(agent[state] for agent in cluster.agents().values())
+def running(cluster):
+    return sum(agent["running"] for agent in cluster.agents().values())
 
-    _, own = await begin(cluster, "hasty", "base:default", [5])
-    eventually(lambda: count("running"))
-    assert "requests at once: 1" in ask(cluster, "hasty").text
+
+async def test_waiting_is_bounded_and_so_are_requests_at_once(cluster):
+    _, own = await begin(cluster, "single", "base:default", [5])
+    eventually(lambda: running(cluster))
+    assert "requests at once: 1" in ask(cluster, "single").text
     own.close()
     await own.wait_closed()
     eventually(cluster.is_idle)
-    # Two adapters' long replies take both slots of both agents.
-    floods = [await begin(cluster, "a", m, [n]) for n in range(30) for m in ("sql", "a/open")]
+    floods = []
     try:
-        eventually(lambda: not any(agent["spareSlots"] for agent in cluster.agents().values()))
-        response = ask(cluster, "hasty", "b/sql", stream=True)
+        # Its own long replies take every seat of both agents.
+        while running(cluster) < 24:
+            floods += [
+                await begin(cluster, "hasty", "base:default", [n], **ENDLESS) for n in range(24)
+            ]
+        response = ask(cluster, "hasty", stream=True)
     finally:
         for _, writer in floods:
             writer.close()
     assert (response.status_code, response.headers["retry-after"]) == (429, "1")
     assert "waited 0.05 s" in response.text
+
+
+async def test_endless_replies_in_every_seat_and_slot_keep_no_other_tenant_waiting(
+    cluster, references
+):
+    await asyncio.to_thread(eventually, cluster.is_idle)
+    prompt = random_prompt(30, "beside a flood")
+    pauses = cluster.agents_metric("pauses_total")
+    floods = []
+    try:
+        while running(cluster) < 24 or any(a["spareSlots"] for a in cluster.agents().values()):
+            for number, model in enumerate(["sql", "a/open"] * 6, len(floods)):
+                floods.append(await begin(cluster, "a", model, [number], n=2, **ENDLESS))
+        ended = cluster.agents_metric("requests_total", outcome="ok")
+        reply = cluster.complete("sql", prompt, headers=bearer("b"))
+        assert cluster.agents_metric("requests_total", outcome="ok") <= ended + 1
+    finally:
+        for _, writer in floods:
+            writer.close()
+    assert reply.text == references["b"].text(prompt, 8)
+    assert cluster.agents_metric("pauses_total") > pauses
+    await asyncio.to_thread(eventually, cluster.is_idle)
 
 
 async def test_a_thousand_aborted_requests_leave_nothing_held(cluster, folder, references):

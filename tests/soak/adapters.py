@@ -13,6 +13,8 @@ BASE, SHARED = "base:default", "team-a/shared"
 # The replicas of each. One agent has room for all three, so room always exists.
 PINS = {"team-a/everywhere": 2, "team-a/pinned": 1, "team-b/pinned": 1}
 UNPINNED = [SHARED, "team-a/sql", "team-b/sql", "team-a/chat", "team-b/chat", "team-b/rare"]
+# More than an agent has unpinned slots for.
+GREEDY = [f"team-c/bulk-{number}" for number in range(5)]
 FORMS = [
     {},
     {"rank": 16, "use_rslora": True, "target_modules": "all-linear", "strength": 0.02},
@@ -28,7 +30,7 @@ class Adapters:
         self.base = Reference(model)
         self._release, self._model, self._history = release, model, history
         self._seeds = itertools.count(seed * 10_000)
-        self._folders = {name: [] for name in (*PINS, *UNPINNED)}
+        self._folders = {name: [] for name in (*PINS, *UNPINNED, *GREEDY)}
 
     def create_all(self):
         changes = [self._apply(name, self._train(name)) for name in self._folders]

@@ -150,6 +150,7 @@ def untested(history, kinds):
     had |= {f"a hit in {tier}": history.hit_tokens[tier] for tier in TIERS}
     had["a checked reply"] = any(request.tokens for request in requests)
     had["a client that hung up"] = any(request.has_hung_up for request in requests)
+    had["a paused reply"] = any(history.pauses.values())
     had["pins in sight"] = len(judged_pin_samples(history)) > len(history.pins) / 2
     return [what for what, happened in had.items() if not happened]
 

@@ -12,8 +12,8 @@ OPENINGS = [random_prompt(96, seed) for seed in range(2)]
 
 
 class Conversation:
-    def __init__(self, rng, base):
-        self.model = rng.choice(MODELS)
+    def __init__(self, rng, base, models=MODELS):
+        self.model = rng.choice(models)
         is_open_to_all = self.model in (BASE, SHARED)
         self.tenant = rng.choice(["team-a", "team-b"]) if is_open_to_all else tenant_of(self.model)
         self.is_chat = rng.random() < 0.3

@@ -76,5 +76,7 @@ class History:
     memory: list = field(default_factory=list)
     hit_tokens: Counter = field(default_factory=Counter)
     disk_faults: Counter = field(default_factory=Counter)
+    pauses: dict = field(default_factory=dict)
+    """By the agent's process, the replies that it has paused for another tenant."""
     crashes: list = field(default_factory=list)
     """Of the test's own threads, such as a wait for recovery that ran out."""

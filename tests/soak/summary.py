@@ -18,6 +18,7 @@ def summarise(history, seconds, seed, violations, *, has_mounts):
         f"{len({r.revision for r in requests if r.tokens})} revisions, "
         f"{sum(r.near_ties for r in requests)} tokens that differ at a near tie",
         f"Hit tokens: {_listed({tier: history.hit_tokens[tier] for tier in checks.TIERS})}",
+        f"Paused for another tenant: {sum(history.pauses.values()):,} times",
         f"Faults: {_listed(dict(sorted(Counter(f.kind for f in history.faults).items())))}",
         f"Disks were filled by {'a full tmpfs' if has_mounts else 'a limit on file size'}. "
         f"Agents counted: {_listed(history.disk_faults)}",

@@ -28,6 +28,7 @@ DISK = {"path": "/mnt/store", "minTokens": 0}
 POOL = SMALL_POOL | {
     "slots": 5,
     "maxPinned": len(PINS),
+    "maxSeqs": 5,
     "maxModelLen": CONTEXT,
     # Too little for all the adapters, so that the store is read again and again.
     "adapters": {"ramSize": "200Ki"},

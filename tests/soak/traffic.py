@@ -8,7 +8,7 @@ import time
 
 import httpx
 
-from soak.adapters import PATIENCE_SECONDS
+from soak.adapters import GREEDY, PATIENCE_SECONDS
 from soak.conversations import CONTEXT, LONGEST_PROMPT, Conversation
 from soak.history import Request
 from soak.tokens import Reply, WrongReply, check_reply
@@ -16,6 +16,8 @@ from support.cluster import eventually
 from support.kube.release import key_of
 
 CLIENTS, CONVERSATIONS_EACH = 6, 8
+GREEDY_CLIENTS = 10
+BURST_SECONDS = 5
 
 
 class Traffic:
@@ -25,6 +27,7 @@ class Traffic:
         self._release, self._adapters, self._history = release, adapters, history
         self._checking = threading.Lock()
         self.loops = [functools.partial(self._converse, n, seed) for n in range(CLIENTS)]
+        self.loops += [functools.partial(self._hog, n, seed) for n in range(GREEDY_CLIENTS)]
 
     def _converse(self, client, seed, stop):
         rng = random.Random(f"{seed} client {client}")
@@ -37,11 +40,20 @@ class Traffic:
                 self._take_turn(client, http, conversation, rng)
                 conversations.insert(0, begin() if conversation.is_over else conversation)
 
+    def _hog(self, client, seed, stop):
+        """Together, these ask for more seats, slots and KV than the agents have."""
+        rng = random.Random(f"{seed} greedy client {client}")
+        with httpx.Client(trust_env=False) as http:
+            while not stop.wait(-time.monotonic() % BURST_SECONDS):
+                self._take_turn(None, http, Conversation(rng, self._adapters.base, GREEDY), rng)
+
     def _take_turn(self, client, http, conversation, rng):
         # One client's replies are long, so that faults land in the middle of one.
-        is_long = client == 0
+        is_greedy = client is None
+        is_long = is_greedy or client == 0
         count = rng.randint(200, CONTEXT - LONGEST_PROMPT) if is_long else rng.randint(1, 24)
-        streams, hangs_up = is_long or rng.random() < 0.5, rng.random() < 0.1
+        streams = client == 0 or rng.random() < (0.2 if is_greedy else 0.5)
+        hangs_up = rng.random() < 0.1
         body = conversation.next_turn() | {"model": conversation.model, "max_tokens": count}
         body |= {"temperature": 0, "ignore_eos": True, "stream": streams}
         body |= {"stream_options": {"include_usage": True}} if streams else {}
@@ -63,7 +75,7 @@ class Traffic:
                 headers={"Authorization": f"Bearer {key_of(conversation.tenant)}"},
                 timeout=httpx.Timeout(PATIENCE_SECONDS, read=seconds),
             ) as response:
-                if is_long:
+                if client == 0:
                     self.streaming[client] = request
                 _read(response, request, reply, events)
         except httpx.ReadTimeout:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import time
 from collections import Counter
 
@@ -21,7 +22,7 @@ class Watch:
         self._headers = {"Authorization": f"Bearer {release.secret('admin-token')}"}
         # An agent counts from its start, so each process has its own.
         self._tiers = {}
-        self.loops = [self._follow_agents, self._follow_memory]
+        self.loops = [self._follow_agents, self._follow_memory, self._follow_pauses]
 
     def pins_on(self, agent):
         return frozenset(self.agents.get(agent.name, {}).get("pinned", ()))
@@ -53,6 +54,16 @@ class Watch:
             history.hit_tokens | hits,
             history.disk_faults | faults,
         )
+
+    def _follow_pauses(self, stop):
+        while not stop.wait(MEMORY_SECONDS):
+            for pod in self._release.kubelet.pods("agent"):
+                with contextlib.suppress(httpx.TransportError):
+                    pid = pod.process.pid
+                    metrics = self._release.http.get(f"http://{pod.ip}:8100/metrics", timeout=2)
+                    count = re.search(r"(?m)^lorakeet_agent_pauses_total\S* (\S+)$", metrics.text)
+                    pauses = self._history.pauses
+                    pauses[pid] = max(pauses.get(pid, 0), round(float(count[1])))
 
     def _follow_memory(self, stop):
         while not stop.wait(MEMORY_SECONDS):

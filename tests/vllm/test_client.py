@@ -9,7 +9,7 @@ from lorakeet_core.block_keys import block_keys
 from lorakeet_core.errors import BadRequest, EngineLost, SetupError, Unavailable
 from lorakeet_core.wire import DEVICE, Grammar, Sampling, Steering
 from lorakeet_node_agent.vllm import engine, trials
-from lorakeet_node_agent.vllm.completions import check_sampling
+from lorakeet_node_agent.vllm.completions import can_resume, check_sampling
 from support.ports import free_port
 from support.vllm.driver import DEVICE_SIZE, attached_to, driving, root_of
 from support.vllm.models import prompt_of
@@ -162,3 +162,18 @@ async def test_a_lost_vllm_ends_the_engine(player, model, tmp_path, monkeypatch,
 def test_what_vllm_would_get_wrong_is_refused(steering, stops, error, cause):
     with pytest.raises(error, match=cause):
         check_sampling(Sampling(9, stop_tokens=tuple(range(stops)), steering=steering))
+
+
+@pytest.mark.parametrize(
+    ("how", "is_resumable"),
+    [
+        (Sampling(9), True),
+        (Sampling(9, 0.7, seed_is_given=False, steering=Steering(repetition_penalty=1.1)), True),
+        (Sampling(9, 0.7), False),
+        (Sampling(9, steering=Steering(presence_penalty=1)), False),
+        (Sampling(9, steering=Steering(frequency_penalty=1)), False),
+        (Sampling(9, steering=Steering(grammar=Grammar("", (1,)))), False),
+    ],
+)
+def test_only_a_reply_that_vllm_would_go_on_with_unchanged_may_be_paused(how, is_resumable):
+    assert can_resume(how) == is_resumable

@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from support.cluster import Cluster, adapter_yaml, eventually, failure, has_ended
+from support.cluster import Cluster, adapter_yaml, eventually, failure, has_ended, key_yaml
 from support.ports import free_port
 from support.reference import Reference
 from support.vllm.driver import SETTINGS
@@ -132,6 +132,44 @@ def test_a_pin_survives_50_adapters_and_a_restart_of_vllm(model, adapters, refer
             server.enter_context(real_vllm(model, SIZES, QUICK_ARGUMENT, port=port))
             eventually(lambda: cluster.agents()["default-0"]["pinned"] == ["default/pin"], 120)
             assert cluster.complete("pin", prompt).text == pinned
+
+
+def test_a_tenant_that_fills_vllm_gives_way_and_its_replies_go_on(
+    model, adapters, reference, tmp_path
+):
+    manifests = [key_yaml(f"{tenant}/keys", key=tenant) for tenant in ("greedy", "other")]
+    manifests += [adapter_yaml(f"greedy/{name}", adapters[name]) for name in "ab"]
+    manifests.append(adapter_yaml("other/own", adapters["rslora"]))
+    (file := tmp_path / "all.yaml").write_text("---\n".join(manifests))
+    settings = flags(*LAUNCHED, "slots=2", "maxSeqs=4", f"vllm.extraArgs=[{QUICK_ARGUMENT}]")
+    prompt = prompt_of(30)
+
+    def ask(tenant, name, count, **options):
+        headers = {"Authorization": f"Bearer {tenant}"}
+        return cluster.complete(name, prompt, count, headers, **options)
+
+    def beside_four_long_replies(**options):
+        long = [threads.submit(ask, "greedy", name, 1500, **options) for name in "aabb"]
+        tokens = cluster.agents_metric("output_tokens_total")
+        eventually(lambda: cluster.agents_metric("output_tokens_total") > tokens + 200)
+        reply = ask("other", "own", 8)
+        assert not any(each.done() for each in long), cluster.output
+        assert reply.text == reference("rslora").text(prompt, 8)
+        return [each.result() for each in long]
+
+    with (
+        Cluster(file, "--model", model, *settings, env=QUICK_ENVIRONMENT) as cluster,
+        ThreadPoolExecutor(4) as threads,
+    ):
+        replies = beside_four_long_replies(logprobs=0, cache_salt="first")
+        pauses = cluster.agents_metric("pauses_total")
+        assert pauses >= 2
+        texts = {name: reference(name).text(prompt, 1500) for name in "ab"}
+        assert [reply.text for reply in replies] == [texts[name] for name in "aabb"]
+        assert {(r.cached, r.usage["completion_tokens"]) for r in replies} == {(0, 1500)}
+        # vLLM cannot take these up again, so they leave a slot and a seat free.
+        beside_four_long_replies(presence_penalty=0.5)
+        assert cluster.agents_metric("pauses_total") == pauses
 
 
 def test_vllms_own_reason_for_not_starting_is_shown(model):
