@@ -31,7 +31,10 @@ async def _read_all(url: str, bodies: list[str]) -> list[list[tuple[float, bytes
             return [(time.perf_counter() - started, line) async for line in response.content]
 
     headers, patience = {"Content-Type": "application/json"}, aiohttp.ClientTimeout(total=900)
-    async with aiohttp.ClientSession(headers=headers, timeout=patience) as session:
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(
+        connector=connector, headers=headers, timeout=patience
+    ) as session:
         started = time.perf_counter()
         return await asyncio.gather(*map(read, bodies))
 

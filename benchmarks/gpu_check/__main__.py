@@ -19,6 +19,8 @@ SCRATCH = Path(tempfile.gettempdir(), f"lorakeet-gpu-{os.getuid()}")
 
 def main():
     options = parse_arguments()
+    # So that the part which is running is ended too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     # Asked in another process, so that this one holds none of the GPU's memory.
     probe = [sys.executable, "-c", "import torch; torch.cuda.init()"]
     has_gpu = subprocess.run(probe, capture_output=True).returncode == 0

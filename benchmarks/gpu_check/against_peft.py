@@ -40,7 +40,9 @@ def decode_batch(setup, driver):
     names = adapter_names(setup)
     prompts = torch.tensor([setup.prompt(shape.context) for _ in names], device=DEVICE)
     # Only its decoding is timed, so one adapter may fill its cache.
-    cache = peer(input_ids=prompts, use_cache=True, logits_to_keep=1).past_key_values
+    cache = None
+    for piece in prompts.split(SHORT_PROMPT, dim=1):  # All at once, it would not fit the card.
+        cache = peer(input_ids=piece, past_key_values=cache, logits_to_keep=1).past_key_values
 
     def step():
         peer(input_ids=prompts[:, -1:], past_key_values=cache, adapter_names=names).logits.argmax(

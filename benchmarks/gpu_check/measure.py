@@ -17,6 +17,8 @@ ON_ONE_ENGINE = {
     "decode": speeds.decode_alone,
     "adapters": speeds.adapters_against_base,
     "batch": speeds.decode_batch,
+    "sampling": speeds.sampling_against_greedy,
+    "loading": speeds.decode_while_loading,
     "prefill": speeds.prefill,
     "profile": speeds.write_profile,
     "first-token": against_peft.cold_first_token,

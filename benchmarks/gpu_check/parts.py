@@ -28,7 +28,7 @@ TESTS = ("kernel-tests", "engine-tests")
 SANITIZERS = ("memcheck", "racecheck")
 # Those in one group share a process, since an engine takes long to start.
 BENCHMARK_GROUPS = (
-    ("decode", "adapters", "batch", "prefill", "profile"),
+    ("decode", "adapters", "batch", "sampling", "loading", "prefill", "profile"),
     ("serving",),
     ("ram", "disk"),
     ("accuracy",),

@@ -9,7 +9,7 @@ from figures import ratios, report
 from gpu_check.limits import report_against
 from gpu_check.random_files import RANK
 from gpu_check.speeds import SHORT_PROMPT, after_warming, tokens_made
-from support.cluster import Cluster, adapter_yaml
+from support.cluster import Cluster, adapter_yaml, eventually
 from workload import Request
 
 TEMPERATURE = 0.7
@@ -58,8 +58,9 @@ def served_rates(setup, reply, kv_tokens):
         file.flush()
         arguments = (file.name, "--model", setup.model, "--agents", 1, *flags)
         with Cluster(*arguments, command=LORAKEET) as cluster:
-            for name in names:
-                cluster.wait_ready(name)
+            eventually(
+                lambda: sum(a["ready"] for a in cluster.state()["adapters"]) == len(names), 300
+            )
             # An agent that does without its kernels or its graphs says so.
             print(*(line for line in cluster.output.splitlines() if "slower" in line), sep="\n")
             return after_warming(setup, measure)

@@ -3,14 +3,24 @@
 import asyncio
 import json
 import statistics
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from figures import ratios, report
 from gpu_check.limits import report_against, seconds_on_device
 from gpu_check.random_files import RANK
+from lorakeet_core.wire import Steering
 
 SHORT_PROMPT = 128
 DISTINCT_ADAPTERS = 16
+SAMPLINGS = {
+    "temperature": {},
+    "top-p": {"top_p": 0.9},
+    "penalties and logprobs": {
+        "steering": Steering(repetition_penalty=1.1, frequency_penalty=0.5, logprobs=5)
+    },
+}
 
 
 def decode_alone(setup, driver):
@@ -42,6 +52,36 @@ def decode_batch(setup, driver):
     report("Lorakeet", rates, "tok/s")
     shares = of_the_bandwidth(setup, rates, slots, shape.context)
     report_against("  of the limit", shares, "%", least=65)
+
+
+def sampling_against_greedy(setup, driver):
+    slots = range(setup.shape.adapters)
+    greedy = decode_rates(setup, driver, slots, SHORT_PROMPT)
+    print(f"Decoding {len(slots)} sequences, against greedy")
+    for label, settings in SAMPLINGS.items():
+        rates = decode_rates(setup, driver, slots, SHORT_PROMPT, temperature=0.7, **settings)
+        report(label, ratios(rates, greedy), "x")
+
+
+def decode_while_loading(setup, driver):
+    """Each load reads an adapter anew, so it pins memory, and unpins that of the last."""
+    *slots, spare = range(min(DISTINCT_ADAPTERS, setup.shape.adapters))
+    quiet = decode_rates(setup, driver, slots, SHORT_PROMPT)
+    stop = threading.Event()
+
+    def keep_loading():
+        while not stop.is_set():
+            driver.load(spare, setup.adapter(spare))
+
+    with ThreadPoolExecutor(1) as loader:
+        loading = loader.submit(keep_loading)
+        try:
+            disturbed = decode_rates(setup, driver, slots, SHORT_PROMPT)
+        finally:
+            stop.set()
+        loading.result()
+    print(f"Decoding {len(slots)} sequences while cold adapters load")
+    report("against quiet", ratios(disturbed, quiet), "x")
 
 
 def prefill(setup, driver):
@@ -101,13 +141,13 @@ def batch_rates(setup, driver):
     return decode_rates(setup, driver, range(shape.adapters), shape.context - shape.reply // 2)
 
 
-def decode_rates(setup, driver, slots, prompt_tokens):
+def decode_rates(setup, driver, slots, prompt_tokens, **sampling):
     """Tokens a second while every sequence is decoding, in each round."""
 
     def measure():
         prompts = [setup.prompt(prompt_tokens) for _ in slots]
         pairs = zip(prompts, slots, strict=True)
-        requests = [driver.request(prompt, setup.shape.reply, slot) for prompt, slot in pairs]
+        requests = [driver.request(p, setup.shape.reply, slot, **sampling) for p, slot in pairs]
         results = [driver.submit(request) for request in requests]
         driver.until(lambda: all(result.tokens or result.last for result in results))
         started = time.perf_counter()

@@ -198,8 +198,10 @@ class Jobs:
                     check_tokens(job.request, self._pool.vocab_sizes[slot])
                 await self._generate(job, replace(work, slot=slot))
                 while not job.has_ended:
+                    self._pool.step_aside(job.ticket)
+                    work = await self._prepare(job)
                     slot = await self._pool.resume(job.ticket)
-                    await self._generate(job, replace(await self._prepare(job), slot=slot))
+                    await self._generate(job, replace(work, slot=slot))
         except RequestError as error:
             _end(job, Output(failure=error.failure))
         finally:
@@ -267,8 +269,8 @@ class Jobs:
         del self._jobs[job.id]
         if not job.has_ended:
             # However it ended, nobody may be left waiting for more.
-            _end(job, Output(failure=Unavailable("the agent dropped it").failure))
-            if task.cancelled():
+            _end(job, Output(failure=(job.fault or Unavailable("the agent dropped it")).failure))
+            if task.cancelled() and not job.fault:
                 job.last = Output(finish="abort")
         self._on_change()
         self._report_end(job)

@@ -186,6 +186,7 @@ class AdmissionMachine(RuleBasedStateMachine):
         ticket = next(iter(self.pausing))
         del self.pausing[ticket]
         self.waiting.append(ticket)
+        self.admission.leave(ticket, self.now)
         self.admission.requeue(ticket, self.now)
         self.advance()
 

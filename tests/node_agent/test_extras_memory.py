@@ -81,3 +81,22 @@ async def test_a_pin_beyond_their_half_is_served_unpinned_and_holds_up_no_upgrad
         holdings = one.agent.pool.holdings()
         assert holdings[first.id].pinned and not holdings[second.id].pinned
         assert len((await one.generate(second))[0]) == 8
+
+
+async def test_a_waiting_request_is_sent_elsewhere_if_a_pin_takes_its_room(
+    start, trained, tiny_model, tmp_path
+):
+    head = {"modules_to_save": ["lm_head"], "target_modules": ["v_proj"]}
+    folder = make_adapter(tiny_model, tmp_path / "head", 0, **head)
+    pin = KnownRevision(RevisionId("t/head", revision_digest(folder)), folder.as_uri())
+    large = next(iter(trained))
+    async with start(maxSeqs=1, **with_room_for(1.2)) as one:
+        await one.desire(large, pin)
+        ahead = asyncio.create_task(one.generate(None, 16_000))
+        await until(lambda: one.agent.jobs.running)
+        waiting = asyncio.create_task(one.generate(large))
+        await until(lambda: one.agent.pool.admission.waiting)
+        await one.desire(large, pin, pin=(pin.id,))
+        with pytest.raises(Unavailable, match="beside those of its pinned adapters"):
+            await waiting
+        ahead.cancel()

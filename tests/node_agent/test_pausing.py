@@ -10,8 +10,7 @@ from lorakeet_core.block_keys import RevisionId
 from lorakeet_core.load import Progress
 from lorakeet_core.wire import Sampling
 from lorakeet_node_agent.pool.admission import Admission
-from lorakeet_node_agent.pool.fair_order import TURN_SECONDS, Ticket
-from lorakeet_node_agent.pool.pausing import OVERSIZE_WAIT_SECONDS
+from lorakeet_node_agent.pool.fair_order import OVERSIZE_WAIT_TURNS, TURN_SECONDS, Ticket
 from lorakeet_node_agent.pool.slot_table import ExtrasMemory
 
 STEP_SECONDS = 0.25
@@ -63,6 +62,7 @@ class Pool:
             for load in moves.loads:
                 self.admission.slots.loaded(load.slot, self.now)
             for ticket in moves.paused:
+                self.admission.leave(ticket, self.now)
                 self.admission.requeue(ticket, self.now)
             if not (moves.loads or moves.paused):
                 return
@@ -134,18 +134,32 @@ def test_replies_that_outgrow_the_kv_are_those_of_the_largest_holder():
     assert other.progress.generated == 400 and pool.seats["greedy"] == 6
 
 
-def test_a_request_larger_than_its_share_gets_turns_between_short_ones():
+@pytest.mark.parametrize("count", [1, 4])
+def test_requests_larger_than_a_share_get_turns_between_short_ones(count):
     pool = Pool(kv_tokens=10_000)
-    large = pool.start("large", prompt=9900, tokens=60)
+    pool.start("other", prompt=300, tokens=4)
+    large = [pool.start("large", prompt=9900, tokens=60) for _ in range(count)]
     waits = []
     for _ in range(200):
         waits.append(pool.start("other", prompt=300, tokens=4))
         pool.run(0.5)
     pool.run(TURN_SECONDS + 2)
-    assert not large.progress.most_tokens_left
+    assert sum(ticket.progress.generated for ticket in large) >= 60
     delays = [ticket.admitted_at - ticket.arrived for ticket in waits]
     assert max(delays) <= TURN_SECONDS + 1
-    assert sum(map(bool, delays)) / len(delays) < TURN_SECONDS / OVERSIZE_WAIT_SECONDS
+    assert sum(map(bool, delays)) / len(delays) < 1 / OVERSIZE_WAIT_TURNS
+
+
+def test_a_light_tenant_keeps_its_slot_between_its_requests():
+    pool = Pool()
+    for number in range(12):
+        pool.start("greedy", number)
+    for _ in range(30):
+        assert pool.runs(pool.start("other", "a", tokens=1))
+        pool.run(1)
+    assert pool.admission.pauses == 1 and pool.seats == {"greedy": 7}
+    pool.run(TURN_SECONDS)
+    assert pool.seats == {"greedy": 8}
 
 
 @pytest.mark.parametrize("limits", [{"slots": 2}, {"seats": 2}, {"kv_tokens": 9000}], ids=str)
@@ -177,11 +191,22 @@ def test_a_turn_that_yields_no_token_makes_the_next_one_longer():
 def test_replies_that_cannot_be_paused_leave_a_seat_a_slot_and_kv(adapters, prompt, running):
     pool = Pool(kv_tokens=40_000)
     for number in range(32):
-        pool.start("greedy", number % adapters, prompt=prompt, is_resumable=False)
+        pool.start("greedy", number % adapters, prompt=prompt, is_resumable=False, tokens=99)
     pool.run(2)
     assert pool.seats["greedy"] == running
     assert pool.runs(pool.start("other", "a", prompt=2000, is_resumable=False))
     assert not pool.admission.pauses
+
+
+@pytest.mark.parametrize(("is_shared", "running"), [(False, 28), (True, 8)])
+def test_among_tenants_such_replies_count_at_their_longest(is_shared, running):
+    pool = Pool(kv_tokens=10_000)
+    pool.admission.note_tenant("other" if is_shared else "greedy")
+    for _ in range(32):
+        pool.start("greedy", tokens=1000, is_resumable=False)
+    pool.run(240)
+    assert pool.seats == {"greedy": running}
+    assert pool.runs(pool.start("other", prompt=100))
 
 
 def test_trained_embeddings_wait_for_memory_and_give_way_too():

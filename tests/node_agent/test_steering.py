@@ -150,7 +150,7 @@ def test_any_mix_of_settings_preemptions_and_late_masks(overlaps, failing):
     assert endings["stop"] > 10 < endings["length"]
     assert endings["unavailable"] <= operations.failures / 3
     assert (operations.failures > 30) == failing
-    assert runner.steerer._in_context._table is runner.steerer._in_reply._table is None
+    assert not runner.steerer._counts
 
 
 def test_a_larger_batch_takes_no_more_tensor_operations():

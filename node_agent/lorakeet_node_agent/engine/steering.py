@@ -51,13 +51,14 @@ class _Row(NamedTuple):
 
 class Steerer:
     def __init__(self) -> None:
-        self._in_context = TokenCounts(with_prompt=True)
-        self._in_reply = TokenCounts(with_prompt=False)
+        self._counts: dict[tuple[int, bool], TokenCounts] = {}
+        """By the vocabulary's width, and by whether prompts count."""
         self._biases: dict[Sequence, NDArray[numpy.float64]] = {}
 
     def forget_ended(self) -> None:
-        self._in_context.forget_ended()
-        self._in_reply.forget_ended()
+        for counts in self._counts.values():
+            counts.forget_ended()
+        self._counts = {kind: counts for kind, counts in self._counts.items() if counts.is_in_use}
         self._biases = {s: pairs for s, pairs in self._biases.items() if s.blocks}
 
     def steer(
@@ -109,7 +110,7 @@ class Steerer:
     def _penalise_repetition(self, logits: Tensor, rows: list[_Row], last_tokens: Tensor) -> None:
         if not (rows := [row for row in rows if row.steering.repetition_penalty != 1]):
             return
-        counts = _update(self._in_context, rows, last_tokens, logits)
+        counts = self._count(rows, last_tokens, logits, with_prompt=True)
         penalties = _column([row.steering.repetition_penalty for row in rows], logits)
         # On a CPU, `torch.where` would take six times as long as these.
         factors = torch.lerp(torch.ones_like(penalties), penalties, counts.sign_())
@@ -121,12 +122,23 @@ class Steerer:
         rows = [r for r in rows if r.steering.frequency_penalty or r.steering.presence_penalty]
         if not rows:
             return
-        counts = _update(self._in_reply, rows, last_tokens, logits)
+        counts = self._count(rows, last_tokens, logits, with_prompt=False)
         frequency = _column([row.steering.frequency_penalty for row in rows], logits)
         presence = _column([row.steering.presence_penalty for row in rows], logits)
         with _editing(logits, rows) as own:
             own.addcmul_(counts, frequency, value=-1)
             own.addcmul_(counts.sign_(), presence, value=-1)
+
+    def _count(
+        self, rows: list[_Row], last_tokens: Tensor, logits: Tensor, *, with_prompt: bool
+    ) -> Tensor:
+        width = logits.shape[1]
+        if (width, with_prompt) not in self._counts:
+            self._counts[width, with_prompt] = TokenCounts(
+                width, logits.device, with_prompt=with_prompt
+            )
+        chunks = [row.chunk for row in rows]
+        return self._counts[width, with_prompt].update(chunks, last_tokens[_numbers(rows, logits)])
 
 
 def _steered_rows(chunks: list[Chunk], notes: Notes) -> list[_Row]:
@@ -180,11 +192,6 @@ def _apply_min_p(logits: Tensor, rows: list[_Row]) -> None:
     ]
     with _editing(logits, rows) as own:
         own.masked_fill_(own < own.amax(1, keepdim=True) + _column(gaps, logits), -math.inf)
-
-
-def _update(counts: TokenCounts, rows: list[_Row], last_tokens: Tensor, logits: Tensor) -> Tensor:
-    chunks = [row.chunk for row in rows]
-    return counts.update(chunks, last_tokens[_numbers(rows, logits)], logits.shape[1])
 
 
 @contextmanager

@@ -22,64 +22,61 @@ class _Entry:
 class TokenCounts:
     """It counts by position, so a step that is run again counts nothing twice."""
 
-    def __init__(self, *, with_prompt: bool) -> None:
+    def __init__(self, width: int, device: torch.device, *, with_prompt: bool) -> None:
         self._with_prompt = with_prompt
-        self._table: Tensor | None = None
+        self._table = torch.empty((0, width), device=device)
         self._entries: dict[Sequence, _Entry] = {}
 
-    def update(self, chunks: list[Chunk], last_tokens: Tensor, width: int) -> Tensor:
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._entries)
+
+    def update(self, chunks: list[Chunk], last_tokens: Tensor) -> Tensor:
         """Count up to each chunk's end, and return a copy of its row.
 
         `last_tokens` has each chunk's last token, which the host may not have seen yet.
         """
-        table = self._make_room(chunks, width, last_tokens.device)
+        self._make_room(chunks)
+        table = self._table
+        width = table.shape[1]
         entries = [self._entries[chunk.sequence] for chunk in chunks]
         rows = upload([entry.row for entry in entries], table.device)
         is_due = [entry.counted < chunk.end for entry, chunk in zip(entries, chunks, strict=True)]
         # An adapter may have more embeddings than logits.
         amounts = upload(is_due, table.device, torch.float32) * (last_tokens < width)
-        cells = rows * table.shape[1] + last_tokens.clamp(max=width - 1)
-        if backlog := _backlog(chunks, entries, width, table.shape[1]):
+        cells = rows * width + last_tokens.clamp(max=width - 1)
+        if backlog := _backlog(chunks, entries, width):
             earlier = upload(numpy.concatenate(backlog), table.device)
             cells = torch.cat([cells, earlier])
             amounts = pad(amounts, (0, len(earlier)), value=1)
         table.view(-1).index_add_(0, cells, amounts)
         for entry, chunk in zip(entries, chunks, strict=True):
             entry.counted = chunk.end
-        return table[:, :width].index_select(0, rows)
+        return table.index_select(0, rows)
 
     def forget_ended(self) -> None:
         """A preempted sequence loses its row too, and is counted anew when it resumes."""
         self._entries = {s: entry for s, entry in self._entries.items() if s.blocks}
-        if not self._entries:
-            self._table = None
 
-    def _make_room(self, chunks: list[Chunk], width: int, device: torch.device) -> Tensor:
-        if self._table is None:
-            self._table = torch.empty((0, width), device=device)
+    def _make_room(self, chunks: list[Chunk]) -> None:
         newcomers = [chunk.sequence for chunk in chunks if chunk.sequence not in self._entries]
         if not newcomers:
-            return self._table
+            return
         height = 1 << (len(self._entries) + len(newcomers) - 1).bit_length()
-        more_rows = max(height - self._table.shape[0], 0)
-        more_columns = max(width - self._table.shape[1], 0)
-        if more_rows or more_columns:
-            self._table = pad(self._table, (0, more_columns, 0, more_rows))
+        if height > len(self._table):
+            self._table = pad(self._table, (0, 0, 0, height - len(self._table)))
         taken = {entry.row for entry in self._entries.values()}
         free = [row for row in range(len(self._table)) if row not in taken][: len(newcomers)]
-        self._table.index_fill_(0, upload(free, device), 0)
+        self._table.index_fill_(0, upload(free, self._table.device), 0)
         for sequence, row in zip(newcomers, free, strict=True):
             self._entries[sequence] = _Entry(row, 0 if self._with_prompt else sequence.reply_start)
-        return self._table
 
 
-def _backlog(
-    chunks: list[Chunk], entries: list[_Entry], width: int, stride: int
-) -> list[NDArray[numpy.int64]]:
+def _backlog(chunks: list[Chunk], entries: list[_Entry], width: int) -> list[NDArray[numpy.int64]]:
     """The cells of the uncounted tokens before each chunk's last. Only newcomers have any."""
     cells = []
     for entry, chunk in zip(entries, chunks, strict=True):
         if entry.counted < chunk.end - 1:
             tokens = numpy.array(chunk.sequence.tokens[entry.counted : chunk.end - 1])
-            cells.append(tokens[tokens < width] + entry.row * stride)
+            cells.append(tokens[tokens < width] + entry.row * width)
     return cells

@@ -17,6 +17,7 @@ from lorakeet_core.errors import (
     UnknownRevision,
     WaitedTooLong,
 )
+from lorakeet_core.names import namespace_of
 from lorakeet_core.tasks import spawn
 from lorakeet_core.wire import BASE_TOKENIZER, Holding, KnownRevision, Level
 from lorakeet_node_agent.averages import MovingRate
@@ -26,8 +27,8 @@ from lorakeet_node_agent.pool.fair_order import Ticket
 from lorakeet_node_agent.pool.slot_table import ExtrasMemory, SlotLoad
 from lorakeet_node_agent.pool.supply import Supply, refusal_for
 
-# Turns end and replies grow with no event, so the queue is looked at this often among tenants.
-_CONTENDED_PASS_SECONDS = 0.25
+# Turns end and replies grow with no event, so the queue is also looked at this often.
+_PASS_SECONDS = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,8 @@ class AdapterPool:
             if revision not in desired
         }
         self.known |= desired
+        for namespace in {namespace_of(revision.name) for revision in desired}:
+            self.admission.note_tenant(namespace)
         self._priorities = {revision.id: revision.priority for revision in desired.values()}
         self._pins = [pin for pin in pins if pin in desired][: self._limits.max_pinned]
         self._refresh()
@@ -171,8 +174,13 @@ class AdapterPool:
             self.admission.leave(ticket, time.monotonic())
             self._advance()
 
+    def step_aside(self, ticket: Ticket) -> None:
+        """Within a lease, once the engine has let go of a paused request."""
+        self.admission.leave(ticket, time.monotonic())
+        self._advance()
+
     async def resume(self, ticket: Ticket) -> int | None:
-        """Within a lease, once the engine has let go of a paused request. Its slot may differ.
+        """After `step_aside`. Its slot may differ.
 
         Half a reply cannot be refused as a new request can, so it waits as long as it takes.
         """
@@ -193,16 +201,23 @@ class AdapterPool:
             raise WaitedTooLong(f"waited {max_wait:g} s for a turn") from None
 
     async def _until_admitted(self, ticket: Ticket) -> int | None:
-        if ticket.revision and not self.admission.slots.could_ever_load(ticket.revision):
-            raise Unavailable(
-                f"the trained embeddings of {ticket.revision.name} do not fit in this agent's "
-                "memory beside those of its pinned adapters"
-            )
         self._turns[ticket] = asyncio.get_running_loop().create_future()
+        self._refuse_hopeless([ticket])
         self._advance()
         if isinstance(outcome := await self._turns[ticket], Unavailable):
             raise outcome
         return outcome
+
+    def _refuse_hopeless(self, tickets: list[Ticket]) -> None:
+        """Another agent may have the room."""
+        for ticket in tickets:
+            if ticket.revision and not self.admission.slots.could_ever_load(ticket.revision):
+                self.admission.leave(ticket, time.monotonic())
+                cause = (
+                    f"the trained embeddings of {ticket.revision.name} do not fit in this agent's "
+                    "memory beside those of its pinned adapters"
+                )
+                self._answer(ticket, Unavailable(cause))
 
     def _extras_bytes(self, revision: RevisionId) -> int:
         traits = self.supply.checked.get(revision.digest)
@@ -231,6 +246,7 @@ class AdapterPool:
         for pin in unpinnable - self.unpinnable:
             log.warning("%s is not pinned: pins' trained embeddings fill their memory", pin.name)
         self.unpinnable = unpinnable
+        self._refuse_hopeless(list(self.admission.waiting))
         self._advance()
         self.on_change()
 
@@ -249,9 +265,9 @@ class AdapterPool:
             spawn(self._load(load, self.known[load.revision]))
         if moves.unloads:
             self.on_change()
-        if self._next_pass is None and self.admission.is_contended:
+        if self._next_pass is None and (self.admission.waiting or self.admission.is_contended):
             loop = asyncio.get_running_loop()
-            self._next_pass = loop.call_later(_CONTENDED_PASS_SECONDS, self._pass_again)
+            self._next_pass = loop.call_later(_PASS_SECONDS, self._pass_again)
 
     def _pass_again(self) -> None:
         self._next_pass = None

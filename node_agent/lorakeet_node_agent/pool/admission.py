@@ -21,7 +21,7 @@ _MEMORY_TOKENS_FOR_EACH_SEAT = 2048
 class Moves(SlotMoves):
     admitted: list[tuple[Ticket, int | None]] = field(default_factory=list)
     paused: list[Ticket] = field(default_factory=list)
-    """Each has lost its seat, and keeps its slot until it is requeued or leaves."""
+    """Each has lost its seat, and keeps its slot until it leaves."""
 
 
 class Admission:
@@ -39,21 +39,28 @@ class Admission:
         self.waiting: list[Ticket] = []
         self.running: dict[Ticket, None] = {}
         self.pauses = 0
+        self.is_shared = False
+        """Whether a second tenant has ever shown itself, by a request or by an adapter."""
+        self._first_owner: str | None = None
         self._seats = seats
         self._kv_tokens = kv_tokens
         self._shares = Shares(seats * _MEMORY_TOKENS_FOR_EACH_SEAT)
 
     @property
     def is_contended(self) -> bool:
-        """If so, time alone can change who should run, so `advance` is due every so often."""
+        """Whether more than one tenant has requests here."""
         return len({ticket.owner for ticket in (*self.running, *self.waiting)}) > 1
 
+    def note_tenant(self, owner: str) -> None:
+        self._first_owner = owner if self._first_owner is None else self._first_owner
+        self.is_shared |= owner != self._first_owner
+
     def enqueue(self, ticket: Ticket) -> None:
+        self.note_tenant(ticket.owner)
         self.waiting.append(ticket)
 
     def requeue(self, ticket: Ticket, now: float) -> None:
-        """A paused request that the engine has let go of."""
-        self.leave(ticket, now)
+        """A paused request, which has left meanwhile."""
         ticket.waiting_since = now
         self.enqueue(ticket)
 
@@ -67,6 +74,7 @@ class Admission:
         if slot and ticket in slot.users:
             slot.users.remove(ticket)
             slot.last_used = now
+            slot.last_owner = ticket.owner
 
     def load_failed(self, index: int) -> list[Ticket]:
         """Frees the slot, and returns the tickets that were waiting for it."""
@@ -83,7 +91,12 @@ class Admission:
             self._charge_output(ticket)
         is_contended = self.is_contended
         seating = Seating(
-            self.running, self._seats, self._kv_tokens, now, is_contended=is_contended
+            self.running,
+            self._seats,
+            self._kv_tokens,
+            now,
+            is_contended=is_contended,
+            is_shared=self.is_shared,
         )
         claims = SlotClaims(self.slots, self.running, now, moves)
         self._pause(seating.outgrown(), seating, now, moves)
@@ -156,6 +169,10 @@ class Admission:
             ticket.is_charged = True
             ticket.charged_output = ticket.progress.likely_tokens_left
             self._charge(ticket, ticket.tokens)
+        if ticket.is_oversize:
+            for other in self.waiting:
+                if other.owner == ticket.owner and other is not ticket:
+                    other.wait_behind(ticket, now)
         ticket.note_admitted(now)
         seating.seat(ticket)
         slot = ticket.revision and self.slots.find(ticket.revision)

@@ -19,6 +19,8 @@ from lorakeet_node_agent.timeline import Timeline
 AGEING_SECONDS = 10.0
 # How long tenants wait, and then run, when they cannot all have a share at once.
 TURN_SECONDS = 5.0
+# A request that is larger than its tenant's share waits this many times as long as its turn.
+OVERSIZE_WAIT_TURNS = 3
 PIECE_TOKENS = 256
 
 
@@ -49,6 +51,7 @@ class Ticket:
     is_oversize: bool = False
     """It is due a turn with more than its share, which must not be taken back at once."""
     protected_until: float = -math.inf
+    no_oversize_turn_before: float = -math.inf
     _turn_seconds: float = TURN_SECONDS
     _generated_when_admitted: int = 0
 
@@ -79,6 +82,18 @@ class Ticket:
 
     def has_had_turn(self, now: float) -> bool:
         return now - self.admitted_at >= self._turn_seconds
+
+    def is_due_a_turn(self, now: float, *, is_within_share: bool) -> bool:
+        waited = now - self.waiting_since
+        if is_within_share:
+            return waited >= TURN_SECONDS
+        is_tenants_turn = now >= self.no_oversize_turn_before
+        return is_tenants_turn and waited >= OVERSIZE_WAIT_TURNS * self._turn_seconds
+
+    def wait_behind(self, oversize: "Ticket", now: float) -> None:
+        """The wait for such a turn is the tenant's, or its requests could take one each."""
+        self.is_oversize = False
+        self.no_oversize_turn_before = now + (1 + OVERSIZE_WAIT_TURNS) * oversize._turn_seconds
 
     def note_admitted(self, now: float) -> None:
         self.admitted_at = now

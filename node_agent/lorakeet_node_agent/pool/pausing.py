@@ -9,10 +9,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from lorakeet_node_agent.pool.fair_order import TURN_SECONDS, Ticket
-
-# The wait for a turn, of a request that is larger than its tenant's share.
-OVERSIZE_WAIT_SECONDS = 15.0
+from lorakeet_node_agent.pool.fair_order import Ticket
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +44,14 @@ class Contest:
         # Seats and slots come whole, so no share is less than one.
         self._share = max(capacity / len({waiter.owner, *self._held}), 1)
         own = self._held[waiter.owner]
-        self._is_within_share = own + need <= self._share
-        patience = TURN_SECONDS if self._is_within_share else OVERSIZE_WAIT_SECONDS
-        self.is_turn_due = not own and now - waiter.waiting_since >= patience
+        self.is_within_share = own + need <= self._share
+        self.is_turn_due = not own and waiter.is_due_a_turn(
+            now, is_within_share=self.is_within_share
+        )
 
     @property
     def is_oversize_turn(self) -> bool:
-        return self.is_turn_due and not self._is_within_share
+        return self.is_turn_due and not self.is_within_share
 
     def victims(self, shortfall: float) -> list[Ticket]:
         """Empty unless pausing them would make up all of the shortfall."""
@@ -75,7 +73,7 @@ class Contest:
             return min(held[owner] for owner in hold.owners)
 
         over = [hold for hold in holds if weight(hold) > self._share]
-        if over and (self._is_within_share or self.is_turn_due):
+        if over and (self.is_within_share or self.is_turn_due):
             return max(over, key=lambda hold: (weight(hold), -len(hold.tickets), hold.since))
         served = [hold for hold in holds if any(t.has_had_turn(self._now) for t in hold.tickets)]
         if served and self.is_turn_due:

@@ -21,6 +21,7 @@ class Seating:
         now: float,
         *,
         is_contended: bool,
+        is_shared: bool,
     ) -> None:
         self._running = running
         self._seats = seats
@@ -28,12 +29,14 @@ class Seating:
         self._all_kv_tokens = kv_tokens
         # A tenant that is alone leaves the sharing of KV to its engine.
         self._kv_tokens = kv_tokens if is_contended else math.inf
+        self._is_shared = is_shared
         self._now = now
         self._undivided_kv = sum(ticket.kv_tokens for ticket in running)
         self._ledger: KvLedger | None = None
         self._seat_victims: dict[str, list[Ticket]] = {}
         self._out_of_kv: set[str] = set()
         self._closed_to: set[str] = set()
+        self._no_more_unpausable: set[str] = set()
         self._is_draining = False
 
     def seat(self, ticket: Ticket) -> None:
@@ -63,6 +66,7 @@ class Seating:
         if (for_seat := self._victims_for_seat(ticket)) is None:
             return None
         if not (ticket.is_resumable or self._leaves_room(ticket)):
+            self._no_more_unpausable.add(ticket.owner)
             return None
         for_kv = self._victims_for_kv(ticket)
         # Whoever is paused for its KV leaves a seat too.
@@ -92,9 +96,12 @@ class Seating:
             ticket.is_oversize |= contest.is_oversize_turn
             if victims := contest.victims(shortfall):
                 return victims
+            can_all_pause = all(each.is_resumable for each in self._running)
+            if contest.is_within_share and not can_all_pause:
+                return []  # The engine has a queue of its own, and may find room sooner.
             self._out_of_kv.add(ticket.owner)
             # Short requests never last a turn, so room is made by letting no more of them in.
-            self._is_draining = contest.is_turn_due and all(t.is_resumable for t in self._running)
+            self._is_draining = contest.is_turn_due and can_all_pause
         if self._now - ticket.waiting_since >= AGEING_SECONDS:
             # Or its tenant's smaller ones could pass it for ever.
             self._closed_to.add(ticket.owner)
@@ -102,6 +109,8 @@ class Seating:
 
     def _leaves_room(self, ticket: Ticket) -> bool:
         """Nothing can be taken back from such replies, so only a tenant's first may use it all."""
+        if ticket.owner in self._no_more_unpausable:
+            return False
         fixed = [each for each in self._running if not each.is_resumable]
         if all(each.owner != ticket.owner for each in fixed):
             return True
@@ -109,6 +118,9 @@ class Seating:
 
     def _leaves_kv(self, tickets: list[Ticket]) -> bool:
         room = self._all_kv_tokens * (1 - _KEPT_PART)
+        # Counting each at its longest costs throughput, so it waits until there is a need.
+        if self._is_shared:
+            room -= sum(each.progress.most_tokens_left for each in tickets)
         return sum(each.kv_tokens for each in tickets) <= room or KvLedger(tickets).tokens <= room
 
     def _books(self) -> KvLedger:

@@ -1,9 +1,10 @@
 """Which slot each waiting request gets or waits for, in one pass over the queue."""
 
+from collections import Counter, defaultdict
 from collections.abc import Container
 
 from lorakeet_core.block_keys import RevisionId
-from lorakeet_node_agent.pool.fair_order import Ticket
+from lorakeet_node_agent.pool.fair_order import TURN_SECONDS, Ticket
 from lorakeet_node_agent.pool.pausing import Contest, Hold
 from lorakeet_node_agent.pool.slot_table import Slot, SlotMoves, SlotTable
 from lorakeet_node_agent.timeline import Wait
@@ -21,35 +22,51 @@ class SlotClaims:
         """No later request may evict these."""
         self._closed: set[Slot] = set()
         """These are being drained, so no later request may join their users."""
+        self._drained_all: set[str] = set()
         self._starved: set[RevisionId] = set()
         self._saving_memory: set[str] = set()
         """Tenants with a request that lacks memory, which their later ones may not take."""
         self._have_contested: set[str] = set()
+        self._without_spare: set[str] = set()
+        """Tenants for which no slot can be emptied in this pass."""
+        self._unpausable: dict[Slot, set[str]] = defaultdict(set)
+        """By unpinned slot, the tenants whose replies on it cannot be paused."""
+        self._unpinned = table.unpinned
+        for slot in self._unpinned:
+            for user in slot.users:
+                self._note_user(slot, user)
 
     def find(self, revision: RevisionId, owner: str, *, is_overdue: bool) -> Slot | None:
         """Its slot, whose load may only just have begun. If it is overdue, one is drained."""
         slot = self._table.find(revision)
         needs_memory = slot is None and self._table.extras.needed_by(revision) > 0
-        if slot is None and not (needs_memory and owner in self._saving_memory):
-            slot = self._table.start_load(revision, self._claimed, self._now, self._moves)
+        is_hopeless = owner in self._without_spare or (
+            needs_memory and owner in self._saving_memory
+        )
+        if slot is None and not is_hopeless:
+            taken = {*self._claimed, *self._warm_for_others(owner)}
+            slot = self._table.start_load(revision, taken, self._now, self._moves)
+            self._unpinned = self._table.unpinned
+            if slot is None and not needs_memory:
+                self._without_spare.add(owner)
         if slot is None and is_overdue and revision not in self._starved:
             self._starved.add(revision)
             if needs_memory and self._table.extras_shortfall(revision, self._claimed):
                 self._saving_memory.add(owner)
-                in_the_way = [each for each in self._table.unpinned if each.extras_bytes]
+                in_the_way = [each for each in self._unpinned if each.extras_bytes]
                 self._closed.update(_own_if_any(in_the_way, owner))
             else:
-                self._drain_one(_own_if_any(self._table.unpinned, owner))
+                self._drain_one(self._unpinned, owner)
         return slot
 
     def take(self, ticket: Ticket, *, is_overdue: bool) -> Wait | None:
         """What it waits for, or None if its adapter is ready."""
         if (revision := ticket.revision) is None:
             return None
-        if not ticket.is_resumable and (fixed := self._all_but_one_fixed(ticket, revision)):
+        if not ticket.is_resumable and self._would_take_the_last(ticket, revision):
             if is_overdue and revision not in self._starved:
                 self._starved.add(revision)
-                self._drain_one(_own_if_any(fixed, ticket.owner))
+                self._drain_one(list(self._unpausable), ticket.owner)
             return "queue"
         slot = self.find(revision, ticket.owner, is_overdue=is_overdue)
         if slot is None or self._is_being_vacated(slot):
@@ -59,6 +76,7 @@ class SlotClaims:
             if slot in self._closed and ticket.waiting_since > slot.loaded_at:
                 return "slot_wait"
             self._claimed.setdefault(slot, set()).add(ticket)
+            self._note_user(slot, ticket)
         return "adapter_load" if slot.loading else None
 
     def may_make_room(self, ticket: Ticket) -> bool:
@@ -76,6 +94,7 @@ class SlotClaims:
             return []
         victims = self._contest(ticket, revision)
         ticket.has_made_room = bool(victims)
+        self._without_spare.discard(ticket.owner)
         # Those that were only waiting on a slot lose their claim to it.
         self._claimed = {slot: by for slot, by in self._claimed.items() if by.isdisjoint(victims)}
         return [victim for victim in victims if victim in self._running]
@@ -98,27 +117,44 @@ class SlotClaims:
         is_kept = slot.revision in self._table.kept
         return not is_kept and bool(slot.users) and not any(u in self._running for u in slot.users)
 
-    def _all_but_one_fixed(self, ticket: Ticket, revision: RevisionId) -> list[Slot]:
-        """The slots of replies that cannot be paused, if it would take the one that they leave."""
-        unpinned = self._table.unpinned
-        fixed = []
-        owners = set()
-        for slot in unpinned:
-            tickets = (*slot.users, *self._claimed.get(slot, ()))
-            if own := {each.owner for each in tickets if not each.is_resumable}:
-                fixed.append(slot)
-                owners |= own
-        needs_another = revision not in self._table.kept and self._table.find(revision) not in fixed
-        is_last = len(fixed) >= len(unpinned) - 1
-        return fixed if needs_another and is_last and ticket.owner in owners else []
+    def _warm_for_others(self, owner: str) -> list[Slot]:
+        """A tenant that has its share leaves others the idle slots that they have just used.
 
-    def _drain_one(self, slots: list[Slot]) -> None:
+        Or each of their requests would pay for a pause and a load.
+        """
+        since = self._now - TURN_SECONDS
+        warm = [s for s in self._unpinned if s.revision and not s.users and s.last_used > since]
+        if not (warm := [slot for slot in warm if slot.last_owner not in ("", owner)]):
+            return []
+        held = Counter(slot.last_owner for slot in warm)
+        for slot in self._unpinned:
+            held.update({user.owner for user in slot.users})
+        share = max(len(self._unpinned) / len({owner, *held}), 1)
+        return [slot for slot in warm if held[slot.last_owner] <= share <= held[owner]]
+
+    def _note_user(self, slot: Slot, ticket: Ticket) -> None:
+        if not ticket.is_resumable and slot.revision not in self._table.kept:
+            self._unpausable[slot].add(ticket.owner)
+
+    def _would_take_the_last(self, ticket: Ticket, revision: RevisionId) -> bool:
+        """Replies that cannot be paused leave one slot, unless it is for a tenant's first."""
+        fixed = self._unpausable
+        if revision in self._table.kept or self._table.find(revision) in fixed:
+            return False
+        is_last = len(fixed) >= len(self._unpinned) - 1
+        return is_last and any(ticket.owner in owners for owners in fixed.values())
+
+    def _drain_one(self, slots: list[Slot], owner: str) -> None:
         def wait(slot: Slot) -> tuple[bool, int]:
             tokens = (ticket.progress.most_tokens_left for ticket in slot.users)
             return slot.loading or slot in self._claimed, max(tokens, default=0)
 
-        if soonest := min((s for s in slots if s not in self._closed), key=wait, default=None):
-            self._closed.add(soonest)
+        if owner in self._drained_all:
+            return
+        if open_slots := [slot for slot in _own_if_any(slots, owner) if slot not in self._closed]:
+            self._closed.add(min(open_slots, key=wait))
+        else:
+            self._drained_all.add(owner)
 
 
 def _own_if_any(slots: list[Slot], owner: str) -> list[Slot]:

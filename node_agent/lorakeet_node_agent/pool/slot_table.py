@@ -15,6 +15,7 @@ class Slot:
     loading: bool = False
     loaded_at: float = math.inf
     last_used: float = 0.0
+    last_owner: str = ""
     extras_bytes: int = 0
     users: set[Ticket] = field(default_factory=set)
 
@@ -153,6 +154,7 @@ class SlotTable:
         slot.revision = None
         slot.loading = False
         slot.loaded_at = math.inf
+        slot.last_owner = ""
         slot.extras_bytes = 0
         del self._slot_of[revision]
         return revision
