@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.errors import Failure
 from lorakeet_core.state_files import load_state
+from lorakeet_core.wire import Holding
 from lorakeet_operator.planner.model import Wish
 from lorakeet_operator.state_file import OperatorState
 from support.planning import NAME, World
@@ -34,6 +36,51 @@ def test_a_new_revision_loads_unpinned_and_takes_the_pin_at_the_switch():
     assert (world.orders("pin"), world.orders("warm")) == ([v2], [])
     assert world.settle().ready.holds
     assert {known.id for known in world.orders("revisions")} == {v2}
+
+
+class OnVllm(World):
+    """Its engine refuses "unloadable", but only once it is told to load it."""
+
+    def __init__(self):
+        super().__init__()
+        self.configure(pools={"default": {"model": "one", "engine": "vllm"}})
+
+    def _holding(self, agent, revision, desired):
+        held = super()._holding(agent, revision, desired)
+        if revision.digest == "unloadable" and held.warmed:
+            return Holding(revision, failure=Failure("EngineRefused", "vLLM says no"))
+        return held
+
+
+@pytest.mark.parametrize("full", ["", "x", "y"])
+def test_on_vllm_an_unpinned_update_is_loaded_once_before_it_takes_over(full):
+    world = OnVllm()
+    world.cannot_store = set(full)
+    world.write("v1")
+    for _ in range(4):
+        status = world.plan()
+        assert not world.orders("warm"), "a first revision replaces nothing"
+        world.obey()
+    assert status.ready.holds
+    world.write("unloadable")
+    status = world.settle()
+    assert (status.revision, status.serving.holds) == ("v1", True)
+    assert (status.ready.reason, status.settled) == ("EngineRefused", True)
+    assert world.orders("warm") == [RevisionId(NAME, "unloadable")]
+    world.write("v2")
+    status = world.settle()
+    assert (status.revision, status.ready.holds, world.orders("warm")) == ("v2", True, [])
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_on_vllm_a_refused_canary_takes_no_traffic(pinned):
+    world = OnVllm()
+    world.write("v1", pinned=pinned)
+    world.settle()
+    for uri, reason in [("v2", "Ready"), ("unloadable", "EngineRefused")]:
+        world.write("v1", pinned=pinned, canary={"source": {"uri": uri}, "percent": 10})
+        status = world.settle()
+        assert (status.canary_revision, status.ready.reason) == ("v2", reason)
 
 
 def test_only_a_change_of_source_reads_it_again():

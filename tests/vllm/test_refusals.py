@@ -12,7 +12,7 @@ from support.vllm.refusing import CAUSE
 
 TESTS = Path(__file__).parents[1]
 # Each is refused in one test, since an agent remembers a refusal.
-REFUSED = "b", "rslora", "patterns"
+REFUSED = "b", "rslora", "patterns", "one-module"
 
 
 @pytest.fixture(scope="module", params=[1, 2])
@@ -63,3 +63,13 @@ def test_a_refused_revision_does_not_replace_a_pinned_one(cluster, apply):
     apply("rolling", "patterns", pinned=True)
     new = cluster.wait_refused("rolling", CAUSE)
     assert (new["revision"], new["pinnedReplicas"]) == (old["revision"], 1)
+
+
+# It has a cluster of its own: each refused load may hold a slot, and the tape cannot free one.
+@pytest.mark.parametrize("folder", [3], indirect=True)
+def test_a_refused_revision_does_not_replace_an_unpinned_one(cluster, apply):
+    apply("nightly", "a")
+    old = cluster.wait_ready("nightly")
+    apply("nightly", "one-module")
+    new = cluster.wait_refused("nightly", CAUSE)
+    assert (new["revision"], new["reason"]) == (old["revision"], "EngineRefused")

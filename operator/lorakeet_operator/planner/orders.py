@@ -11,6 +11,7 @@ from lorakeet_operator.planner.claims import rank_of
 from lorakeet_operator.planner.handover import stopgap_pins
 from lorakeet_operator.planner.keyring import Keyring
 from lorakeet_operator.planner.model import Record, Revision, Rollout, Snapshot, Track, revision_id
+from lorakeet_operator.planner.rollout import warmers
 from lorakeet_operator.planner.rules import Rules
 
 _AWAITED = ("SourceNotFound", "SourceChanging")
@@ -27,6 +28,7 @@ class PoolOrders:
     ) -> None:
         self._pool, self._members, self._rules_of = pool, members, rules_of
         self._agents = {address.name: state for address, state in members.items()}
+        self._engine = snapshot.settings.pools[pool].engine
         self._in_demand, self._keyring = in_demand, Keyring(snapshot)
         self._everyone = sorted(snapshot.agents, key=lambda a: (a.pool != pool, a.name))
         self._known: list[KnownRevision] = []
@@ -96,7 +98,8 @@ class PoolOrders:
         return [a for a in holders if self._agents[a].holding(revision).level == "absent"]
 
     def _pin_or_warm(self, name: str, record: Record, here: list[Revision]) -> None:
-        if not (placement := record.placement(here[0])).pins:
+        placement = record.placement(here[0])
+        if not (placement.pins or record.rollout or record.canary.rollout):
             return
         for revision in here:
             key = revision_id(name, revision)
@@ -105,8 +108,8 @@ class PoolOrders:
                     self._pin[agent].append(key)
                 for agent in stopgap_pins(placement, key, self._agents):
                     self._stopgaps[agent].append(key)
-            elif revision is record.candidate:
-                for agent in placement.pins:
+            elif revision is record.candidate or revision is record.canary.candidate:
+                for agent in warmers(name, record, revision, self._agents, self._engine):
                     self._warm[agent].append(key)
 
     def _order_reads(self, name: str, record: Record) -> None:

@@ -34,6 +34,7 @@ from lorakeet_operator.planner.rollout import (
     follow_spec,
     halt_rollout,
     is_placed,
+    warmers,
 )
 from lorakeet_operator.planner.rules import Rules
 from lorakeet_operator.planner.shelf import next_shelf, resume, shelved_digests
@@ -187,12 +188,13 @@ class _Pass:
         # Else a next operator would go back to the old revision, or read the source again.
         if saved is not None and candidate.digest not in saved.get(name, ()):
             return False
-        placement, history = record.placement(candidate), []
-        if not is_stable:
-            placement = replace(placement, pins=())
-        elif track.serving and track.serving.origin.pool != pool:
+        history = []
+        if is_stable and track.serving and track.serving.origin.pool != pool:
             history = [past.digest for past in record.history]
-        return is_placed(name, candidate, placement, self._agents[pool], history)
+        agents = self._agents[pool]
+        engine = self._snapshot.settings.pools[pool].engine
+        warming = warmers(name, record, candidate, agents, engine)
+        return is_placed(name, candidate, record.placement(candidate), agents, history, warming)
 
     def _place(self, pool: str, records: Mapping[str, Record]) -> dict[str, Placement]:
         claims = [claim for item in records.items() if (claim := self._claim(pool, *item))]

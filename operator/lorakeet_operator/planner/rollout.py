@@ -13,6 +13,7 @@ from lorakeet_operator.planner.model import (
     Agents,
     Origin,
     Placement,
+    Record,
     Revision,
     Rollout,
     Track,
@@ -108,10 +109,30 @@ def halt_rollout(track: Track) -> Track:
     return replace(track, rollout=replace(rollout, resolver=None, revision=None, refusal=refusal))
 
 
+def warmers(
+    name: str, record: Record, candidate: Revision, agents: Agents, engine: str
+) -> tuple[str, ...]:
+    """The agents that load a candidate into a slot before it takes traffic."""
+    placement = record.placement(candidate)
+    pins = placement.pins if candidate is record.candidate else ()
+    if engine != "vllm" or not record.serving:
+        return pins
+    # vLLM judges an adapter only when it loads it, so one agent must try before a switch.
+    key = revision_id(name, candidate)
+    holdings = {agent: agents[agent].holding(key) for agent in placement.holders}
+    able = [agent for agent, held in holdings.items() if not held.failure or engine_refusal([held])]
+    return pins if any(agent in able for agent in pins) else (*pins, *able[:1])
+
+
 def is_placed(
-    name: str, candidate: Revision, placement: Placement, agents: Agents, history: Iterable[str]
+    name: str,
+    candidate: Revision,
+    placement: Placement,
+    agents: Agents,
+    history: Iterable[str],
+    warming: Container[str],
 ) -> bool:
-    """Each holder has had its try, at the history too, and each pin has the revision loaded."""
+    """Each holder has had its try, at the history too, and each that is to load it has done so."""
     stored = False
     for agent in placement.holders:
         holding = agents[agent].holding(revision_id(name, candidate))
@@ -119,7 +140,7 @@ def is_placed(
             return False
         if holding.failure:
             continue
-        if holding.level == "absent" or (agent in placement.pins and not holding.warmed):
+        if holding.level == "absent" or (agent in warming and not holding.warmed):
             return False
         if not all(has_tried(agents[agent], digest) for digest in history):
             return False
