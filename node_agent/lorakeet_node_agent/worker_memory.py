@@ -1,6 +1,6 @@
 """A worker process shares the agent's container, so its limit must fit in what that has free."""
 
-from lorakeet_node_agent.kv.free_memory import free_memory
+from lorakeet_core.free_memory import free_memory
 
 # An interpreter and its libraries take about this much address space, most of it never touched.
 _LEAST_BYTES = 256 * 1024**2

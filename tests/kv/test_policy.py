@@ -5,9 +5,9 @@ import random
 import pytest
 
 from lorakeet_core.block_keys import RevisionId
+from lorakeet_core.free_memory import free_memory
 from lorakeet_node_agent.kv import history
 from lorakeet_node_agent.kv.budget import DAY, WriteBudget
-from lorakeet_node_agent.kv.free_memory import free_memory
 from support.machines import START
 from support.paper_tiers import BLOCK, conversation, held, tiers
 

@@ -141,7 +141,7 @@ async def test_words_are_each_tenants_own_and_bounded(monkeypatch):
 
 
 async def test_a_vocabulary_in_a_worker_and_a_long_prompt_take_the_same_way(tiny, tiny_model):
-    own = await OwnVocabulary.load((tiny_model / "tokenizer.json").read_bytes())
+    own = await OwnVocabulary.load((tiny_model / "tokenizer.json").read_bytes(), 1024**3)
     backend, cache = (
         tokenizers.Tokenizer.from_file(str(tiny_model / "tokenizer.json")),
         PromptCache(),

@@ -5,11 +5,12 @@ import json
 import shutil
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
 
-from lorakeet_core.errors import Unavailable
+from lorakeet_core.errors import ModelNotReady, Unavailable
 from lorakeet_core.workers import Worker
 from lorakeet_node_agent import worker_memory
 from lorakeet_node_agent.text import checker
@@ -97,6 +98,46 @@ async def test_vocabularies_have_a_bound_and_fair_shares_and_go_with_their_adapt
     pipeline.cache.keep_only({"modest/a"})
     assert list(pipeline.cache.own) == [modest]
     await until(lambda: len(workers()) == 1)
+
+
+async def test_a_tenant_over_its_share_of_memory_is_refused_one_more_vocabulary(
+    pipeline, tiny_model, tmp_path, monkeypatch
+):
+    first, second, third, fourth = await vocabularies(pipeline, tiny_model, tmp_path, 4)
+    pipeline.resident = {first, second, third, fourth}
+    size = (await pipeline.load(first, "greedy/first")).vocabulary.nbytes
+
+    def free_memory():
+        return int(5.5 * size) - sum(t.vocabulary.nbytes for t in pipeline.cache.own.values())
+
+    monkeypatch.setattr(cache, "free_memory", free_memory)
+    await pipeline.load(second, "greedy/second")
+    load = mock.AsyncMock(wraps=cache.OwnVocabulary.load)
+    monkeypatch.setattr(cache.OwnVocabulary, "load", load)
+    for _ in range(2):
+        with pytest.raises(ModelNotReady, match="namespace greedy past its share"):
+            await pipeline.load(third, "greedy/third")
+    assert load.call_count == 1, "its size is remembered"
+    refusal, served = await asyncio.gather(
+        pipeline.load(fourth, "greedy/fourth"),
+        pipeline.load(fourth, "modest/same-files"),
+        return_exceptions=True,
+    )
+    assert isinstance(refusal, ModelNotReady) and served is pipeline.cache.own[fourth]
+    assert set(pipeline.cache.own) == {first, second, fourth}
+    pipeline.cache.keep_only({"greedy/third", "modest/same-files"})
+    assert await pipeline.load(third, "greedy/third") is pipeline.cache.own[third]
+
+
+async def test_vocabularies_in_no_slot_give_way_when_memory_is_short(
+    pipeline, tiny_model, tmp_path, monkeypatch
+):
+    old, new = await vocabularies(pipeline, tiny_model, tmp_path, 2)
+    for digest in (old, new):
+        await pipeline.load(digest)
+    monkeypatch.setattr(cache, "free_memory", lambda: 0)
+    pipeline.cache.keep_only({"default/a"})
+    assert list(pipeline.cache.own) == [new]
 
 
 async def test_one_tenants_many_tokenizers_do_not_evict_anothers(pipeline, tmp_path):

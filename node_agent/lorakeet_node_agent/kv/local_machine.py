@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from lorakeet_core.free_memory import free_memory
 from lorakeet_node_agent.kv.folder import Folder
-from lorakeet_node_agent.kv.free_memory import free_memory
 from lorakeet_node_agent.kv.host_pool import HostBlock
 from lorakeet_node_agent.kv.machine import Slab
 from lorakeet_node_agent.kv.options import DiskOptions

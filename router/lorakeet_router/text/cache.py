@@ -2,23 +2,30 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Container, Sequence
+from functools import partial
 from typing import TypeVar
 
 from lorakeet_core.agent_client import AgentClient
 from lorakeet_core.codec import decode
 from lorakeet_core.digests import content_digest
-from lorakeet_core.errors import RequestError, Unavailable
+from lorakeet_core.errors import ModelNotReady, RequestError, Unavailable
 from lorakeet_core.fair_cache import FairLru
+from lorakeet_core.free_memory import free_memory
 from lorakeet_core.names import namespace_of
+from lorakeet_core.quantities import format_size
 from lorakeet_core.tasks import OneEach, SingleFlight
 from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_core.text.vocabularies import bundle_digest
 from lorakeet_core.wire import OwnTokenizer
+from lorakeet_core.workers import OutOfMemory
 from lorakeet_router.text.tokenizer import Tokenizer
 from lorakeet_router.text.vocabulary import OwnVocabulary, SharedVocabulary, Vocabulary
 
 # For the vocabularies of adapters that are in no slot. The others are never evicted.
 SPARE_VOCABULARY_BYTES = 512 * 1024**2
+WORKER_MEMORY_BYTES = 4 * 1024**3
+# An interpreter and its libraries take about this much address space, most of it never touched.
+_LEAST_WORKER_BYTES = 256 * 1024**2
 
 T = TypeVar("T")
 
@@ -44,19 +51,22 @@ class TokenizerCache:
         self.sandbox = TemplateSandbox()
         self._vocabularies: dict[str, OwnVocabulary] = {}
         self._starts = OneEach()
-        self._loading: SingleFlight[str, Tokenizer] = SingleFlight()
-        self._starting: SingleFlight[str, OwnVocabulary] = SingleFlight()
+        # By digest and namespace, so that one's refusal never reaches another with the same files.
+        self._loading: SingleFlight[tuple[str, str], Tokenizer] = SingleFlight()
+        self._starting: SingleFlight[tuple[str, str], OwnVocabulary] = SingleFlight()
+        # By adapter and vocabulary, so that one which does not fit is not started at every call.
+        self._refused_sizes: dict[tuple[str, str], int] = {}
 
     async def of_base(self, digest: str, urls: Sequence[str]) -> Tokenizer:
         return self.bases.get(digest) or await self._loading.run(
-            digest, lambda: self._load_base(digest, urls)
+            (digest, ""), lambda: self._load_base(digest, urls)
         )
 
     async def of_adapter(
         self, digest: str, base: Tokenizer, adapter: str, urls: Sequence[str]
     ) -> Tokenizer:
         tokenizer = self.own.get(digest) or await self._loading.run(
-            digest, lambda: self._load_own(digest, base, adapter, urls)
+            (digest, namespace_of(adapter)), lambda: self._load_own(digest, base, adapter, urls)
         )
         if digest in self.own:
             self._order.touch(digest)
@@ -69,6 +79,9 @@ class TokenizerCache:
             users -= {name for name in users if name not in adapters}
             if not users:
                 self._drop(digest)
+        self._refused_sizes = {
+            key: size for key, size in self._refused_sizes.items() if key[0] in adapters
+        }
         self._trim()
 
     def keep_bases(self, digests: Container[str]) -> None:
@@ -84,7 +97,8 @@ class TokenizerCache:
         spare = self._spare_vocabularies(resident)
         # However large it is, the adapter of the last one used is probably on its way to a slot.
         newest = list(spare)[-1:]
-        while vocabulary := spare.victim(SPARE_VOCABULARY_BYTES, newest):
+        room = min(SPARE_VOCABULARY_BYTES, (spare.size + free_memory()) // 2)
+        while vocabulary := spare.victim(room, newest):
             spare.discard(vocabulary)
             for digest in [d for d, each in self.own.items() if each.vocabulary is vocabulary]:
                 self._evict(digest)
@@ -132,13 +146,15 @@ class TokenizerCache:
         if own.chat_template:
             await self.sandbox.prepare(owner, own.chat_template)
         tokenizer = Tokenizer(
-            await self._vocabulary(own, base, owner, urls),
+            await self._vocabulary(own, base, adapter, urls),
             own.frame,
             own.stop_tokens,
             own.chat_template or base.template,
             own.special_tokens,
             self.sandbox if own.chat_template else None,
         )
+        if digest in self.own:  # Another namespace has loaded it meanwhile.
+            return self.own[digest]
         self.own[digest] = tokenizer
         self._order.put(digest, owner)
         self._users[digest] = {adapter}
@@ -147,22 +163,55 @@ class TokenizerCache:
         return tokenizer
 
     async def _vocabulary(
-        self, own: OwnTokenizer, base: Tokenizer, owner: str, urls: Sequence[str]
+        self, own: OwnTokenizer, base: Tokenizer, adapter: str, urls: Sequence[str]
     ) -> Vocabulary:
         if (digest := own.vocabulary) is None:
             shared = base.vocabulary
             assert isinstance(shared, SharedVocabulary)
             return shared if own.added_tokens is None else shared.with_tokens(own.added_tokens)
-
-        async def start() -> OwnVocabulary:
-            return await OwnVocabulary.load(await self._fetch_part(digest, urls))
-
+        owner = namespace_of(adapter)
+        start = partial(self._start, digest, adapter, urls)
         # A tenant starts one at a time, so that a burst is evicted as fast as it is loaded.
         vocabulary = self._vocabularies.get(digest) or await self._starting.run(
-            digest, lambda: self._starts.run(owner, start)
+            (digest, owner), lambda: self._starts.run(owner, start)
         )
         vocabulary.is_retired = False  # It may have been evicted before this caller woke.
         return self._vocabularies.setdefault(digest, vocabulary)
+
+    async def _start(self, digest: str, adapter: str, urls: Sequence[str]) -> OwnVocabulary:
+        """A resident's cannot be taken back, so a namespace must leave as much free as it holds."""
+        owner = namespace_of(adapter)
+        held = self._resident_bytes(owner)
+        free = free_memory()
+        room = (free - held) // 2
+        size = self._refused_sizes.get((adapter, digest), 0)
+        if size < room:
+            memory = min(WORKER_MEMORY_BYTES, max(free * 3 // 4, _LEAST_WORKER_BYTES))
+            try:
+                vocabulary = await OwnVocabulary.load(await self._fetch_part(digest, urls), memory)
+            except OutOfMemory as error:
+                if memory == WORKER_MEMORY_BYTES:
+                    raise Unavailable(f"the model's tokenizer cannot be loaded: {error}") from None
+                size = memory
+            else:
+                if (size := vocabulary.nbytes) < room:
+                    return vocabulary
+                vocabulary.retire()
+            self._refused_sizes[adapter, digest] = size
+        raise ModelNotReady(
+            f"the model's vocabulary would take namespace {owner} past its share of the router's "
+            f"memory, where its vocabularies in slots hold {format_size(held)}. Use fewer or "
+            "smaller vocabularies, set `tokenizer: base`, or give routers more memory"
+        )
+
+    def _resident_bytes(self, owner: str) -> int:
+        resident = self._resident()
+        vocabularies = {
+            tokenizer.vocabulary
+            for digest, tokenizer in self.own.items()
+            if digest in resident and owner in map(namespace_of, self._users[digest])
+        }
+        return sum(each.nbytes for each in vocabularies if isinstance(each, OwnVocabulary))
 
     async def _fetch_part(self, digest: str, urls: Sequence[str]) -> bytes:
         return await _fetch(self._client.tokenizer_part, content_digest, digest, urls)

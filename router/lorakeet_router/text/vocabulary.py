@@ -12,7 +12,7 @@ from lorakeet_core.tasks import OneEach
 from lorakeet_core.text.token_bytes import MARKUP, speller_of
 from lorakeet_core.text.vocabularies import decoder_of, with_other_tokens, without_vocabulary
 from lorakeet_core.wire import NewToken
-from lorakeet_core.workers import Worker
+from lorakeet_core.workers import OutOfMemory, Worker
 from lorakeet_router.tenants.threads import off_loop
 from lorakeet_router.text.pieces import Markers, encode_pieces
 from lorakeet_router.text.splitter import Splitter, TokenTable
@@ -20,7 +20,6 @@ from lorakeet_router.text.words import splits_into_words
 
 # About 2 ms of work. Longer text is tokenised on a thread, so that streams keep flowing.
 _INLINE_CHARACTERS = 4000
-WORKER_MEMORY_BYTES = 4 * 1024**3
 # A fifth of the usual speed.
 _CPU_SECONDS, _CHARACTERS_PER_SECOND = 2.0, 400_000
 _serials = itertools.count()
@@ -115,11 +114,14 @@ class OwnVocabulary:
         self._spell = speller_of(table.decoder) or str.encode
 
     @classmethod
-    async def load(cls, tokenizer_json: bytes) -> Self:
-        worker = Worker(Splitter, tokenizer_json, memory=WORKER_MEMORY_BYTES)
+    async def load(cls, tokenizer_json: bytes, memory: int) -> Self:
+        """Raises OutOfMemory if it needs over `memory` bytes."""
+        worker = Worker(Splitter, tokenizer_json, memory=memory)
         try:
             table: TokenTable = await worker.call("table", cpu_seconds=60)
             apart: int = await worker.call("memory", cpu_seconds=_CPU_SECONDS)
+        except OutOfMemory:
+            raise
         except (OverLimit, ValueError) as error:
             raise Unavailable(f"the model's tokenizer cannot be loaded: {error}") from None
         here = len(tokenizer_json) + sys.getsizeof(table.texts) + sys.getsizeof(table.starts)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lorakeet_core.errors import AdapterRefused
+from lorakeet_core.free_memory import free_memory
 from lorakeet_core.quantities import format_size
 from lorakeet_node_agent.engine.huge_pages import zeros_together
 from lorakeet_node_agent.engine.llama import Llama
@@ -13,7 +14,6 @@ from lorakeet_node_agent.engine.model_config import HEAD
 from lorakeet_node_agent.engine.peft.adapter import Lora
 from lorakeet_node_agent.engine.peft.tables import Table
 from lorakeet_node_agent.engine.peft.tensors import PIECE_ELEMENTS
-from lorakeet_node_agent.kv.free_memory import free_memory
 
 # Two adapters may be read at once, and running requests need memory too.
 _SHARE_OF_FREE_MEMORY = 0.4
