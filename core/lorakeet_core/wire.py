@@ -491,8 +491,8 @@ class Gauges:
     """The adapters that running requests are using."""
     retired_in_use: tuple[RevisionId, ...] = ()
     """The revisions that requests hold, though the desired state no longer lists them."""
-    checking: bool = False
-    """It is reading files that are new to it, so no request is blamed if it dies now."""
+    checking_for: tuple[str, ...] = ()
+    """The tenants whose new files it is reading, which are the likelier cause if it dies now."""
 
 
 @dataclass(frozen=True)

@@ -201,7 +201,7 @@ class Agent:
             tiers=self._last_report.tiers,
             leaving=self._leaving,
             closed=self._closed,
-            checking=self._supply.readings.is_checking,
+            checking_for=self._supply.readings.checking_for,
             in_use=tuple({s.revision.name for s in slots if s.users and s.revision}),
             retired_in_use=self.keeper.retired_in_use,
         )

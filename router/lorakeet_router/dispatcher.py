@@ -114,7 +114,7 @@ class Dispatcher:
         failed: dict[AgentView, RequestError] = {}
         attempts = 0
         suspects = self._suspects
-        case = Case(job.record, job.target.pool, job.fingerprint)
+        case = Case(job.record, job.target.pool, job.caller.tenant, job.fingerprint)
         suspects.recall(case, len(self._fleet.pools[case.pool].open))
         while True:
             if case.strikes:

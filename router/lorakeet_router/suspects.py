@@ -22,6 +22,8 @@ PROOF_TOKENS = 4
 TURN_WAIT_SECONDS = 5.0
 REMEMBERED_SECONDS = 600.0
 MOST_REMEMBERED = 4096
+# Files are refused after two deaths, so this many excuse a bystander of two bad uploads.
+MOST_EXCUSES = 4
 # About as long as a dead agent takes to come back.
 RECOVERY_SECONDS = 120.0
 # The calls to a dead agent do not all break at the same instant.
@@ -31,6 +33,7 @@ _SILENCE_SPREAD_SECONDS = 3.0
 
 class _Past(NamedTuple):
     strikes: int
+    excuses_used: int
     is_stopped: bool
     is_blamed: bool
     at: float
@@ -43,6 +46,7 @@ class Case:
     request: object
     """The same for all its choices."""
     pool: str
+    tenant: str
     identify: Callable[[], bytes]
     losses: int = 0
     """The agents that were lost with it, from the last one on which it made progress."""
@@ -50,6 +54,8 @@ class Case:
     """Those of them on which it made none."""
     excused: int = 0
     """Further ones on which it made none, and whose loss has a likelier cause."""
+    excuses_used: int = 0
+    """The deaths put down to another tenant's files, counting those of its earlier sendings."""
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -83,6 +89,7 @@ class Suspects:
                 "the pool has lost agents, so send this request again when they are back"
             )
         case.losses = case.strikes = past.strikes
+        case.excuses_used = past.excuses_used
 
     async def wait_turn(self, case: Case) -> None:
         """Until no other that has lost an agent is still to make progress."""
@@ -103,6 +110,7 @@ class Suspects:
         if case in self._unproven:
             self.left(case)
             case.losses = case.strikes = case.excused = 0
+            case.excuses_used = 0
             if self._past:
                 self._past.pop(case.fingerprint, None)
 
@@ -113,12 +121,19 @@ class Suspects:
     def lost(self, case: Case, agent: AgentView) -> RequestError | None:
         """Why it may go to no other agent, if so."""
         gauges = agent.state.gauges
-        is_excused = gauges.checking or gauges.closed
+        # Or a tenant could hide a request that kills agents behind a stream of new files.
+        blames_files = (
+            bool(gauges.checking_for)
+            and case.tenant not in gauges.checking_for
+            and case.excuses_used < MOST_EXCUSES
+        )
+        is_excused = blames_files or gauges.closed
         case.losses += not is_excused
         if case not in self._unproven:
             return None
         case.strikes += not is_excused
         case.excused += is_excused
+        case.excuses_used += blames_files
         now = time.monotonic()
         self._lately_lost = [x for x in self._lately_lost if x[0] > now - _SILENCE_SPREAD_SECONDS]
         self._lately_lost.append((now, case.request, agent))
@@ -127,9 +142,11 @@ class Suspects:
         )
         is_stopped = is_blamed or case.strikes >= 2 or case.strikes + case.excused >= 3
         # A first strike is kept too: with no agent left to try, it is the client that tries again.
-        if is_stopped or case.strikes:
+        if is_stopped or case.strikes or case.excuses_used:
             self._past.pop(case.fingerprint, None)
-            self._past[case.fingerprint] = _Past(case.strikes, is_stopped, is_blamed, now)
+            self._past[case.fingerprint] = _Past(
+                case.strikes, case.excuses_used, is_stopped, is_blamed, now
+            )
         if not is_stopped:
             return None
         if is_blamed:

@@ -43,7 +43,7 @@ async def test_a_source_that_kills_an_agent_twice_is_refused_there_and_elsewhere
         async with start() as one:
             await one.desire(resolve=(bad,))
             await until(lambda deaths=deaths: len(fatal_reads) == deaths)
-            await until(lambda: one.state.gauges.checking)
+            await until(lambda: one.state.gauges.checking_for == ("careless",))
             killed = as_a_kill_leaves(tmp_path / "one")
         shutil.rmtree(tmp_path / "one")
         killed.rename(tmp_path / "one")
@@ -91,10 +91,11 @@ async def test_a_refusal_lapses_and_spares_an_agent_that_has_read_the_files(tmp_
         async with agent.watch(BAD, "it"):
             pass
     async with agent.watch(BAD, "it", is_new=False):
-        assert not agent.is_checking
+        assert not agent.checking_for
     monkeypatch.setattr(readings, "time", SimpleNamespace(time=lambda: time.time() + 60))
-    async with agent.watch(BAD, "it"):
-        assert agent.is_checking
+    async with agent.watch(BAD, "it", "careless"):
+        assert agent.checking_for == ("careless",)
+    assert not agent.checking_for
 
 
 async def test_a_tokenizer_that_killed_agents_is_read_again_when_its_refusal_lapses(

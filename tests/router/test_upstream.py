@@ -197,14 +197,32 @@ async def test_a_long_reply_moves_as_often_as_it_has_to(route, monkeypatch):
     assert text_of(events(response)) == "1 2 3 " * 4 + "fine"
 
 
-async def test_a_request_is_not_blamed_for_agents_that_died_while_checking_files(route):
-    async with route(dies_after(""), dies_after(""), answers, agents=3) as http:
+@pytest.mark.parametrize(
+    ("tenants", "code"), [(("other",), None), (("default", "other"), "suspect_request")]
+)
+async def test_only_another_tenants_files_excuse_a_request(route, tenants, code):
+    third = [] if code else [answers]
+    async with route(dies_after(""), dies_after(""), *third, agents=3) as http:
         for name in "012":
             http.seen.news[name].put_nowait(
-                wire.StateUpdate("epoch", 1, wire.Gauges(checking=True))
+                wire.StateUpdate("epoch", 1, wire.Gauges(checking_for=tenants))
             )
-        await until(lambda: all(s.gauges.checking for s in http.seen.router.fleet.live.values()))
-        assert text_of(events(await http.post("/v1/completions", json=BODY))) == "fine"
+        fleet = http.seen.router.fleet
+        await until(lambda: all(state.gauges.checking_for for state in fleet.live.values()))
+        assert code_of(await http.post("/v1/completions", json=BODY)) == code
+
+
+def test_a_request_that_is_sent_again_and_again_runs_out_of_excuses():
+    judge = suspects.Suspects("router")
+    verdicts = []
+    for sending in range(suspects.MOST_EXCUSES + 2):
+        agent = mock.Mock(state=mock.Mock(gauges=wire.Gauges(checking_for=("other",))))
+        case = suspects.Case(sending, "default", "tenant", lambda: b"same")
+        judge.recall(case, agents_up=3)
+        judge.sent(case, agent)
+        verdicts.append(judge.lost(case, agent))
+        judge.left(case)
+    assert not any(verdicts[:-1]) and verdicts[-1].code == "suspect_request"
 
 
 class Killer:
@@ -299,12 +317,12 @@ async def test_two_that_cannot_be_told_apart_are_both_stopped_and_neither_is_bla
 def test_one_that_may_have_killed_two_agents_is_not_sent_to_the_last():
     judge = suspects.Suspects("router")
     agent = mock.Mock(state=mock.Mock(gauges=wire.Gauges(load={"other": wire.Load(prompts=1)})))
-    case = suspects.Case("request", "default", lambda: b"same")
+    case = suspects.Case("request", "default", "t", lambda: b"same")
     judge.sent(case, agent)
     assert [type(judge.lost(case, agent)) for _ in range(2)] == [type(None), Unavailable]
     with pytest.raises(Unavailable, match="has lost agents"):
-        judge.recall(suspects.Case("again", "default", lambda: b"same"), agents_up=1)
-    judge.recall(suspects.Case("another", "default", lambda: b"other"), agents_up=1)
+        judge.recall(suspects.Case("again", "default", "t", lambda: b"same"), agents_up=1)
+    judge.recall(suspects.Case("another", "default", "t", lambda: b"other"), agents_up=1)
 
 
 async def test_an_agent_that_takes_no_calls_is_ejected_after_the_first(route, monkeypatch):

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 class Readings:
     def __init__(self, folder: Path) -> None:
         self.on_change: Callable[[], None] = lambda: None
-        """Called when `is_checking` may have changed."""
+        """Called when `checking_for` may have changed."""
         self._notes = folder / "reading"
         self._file = folder / "deaths.json"
         self._notes.mkdir(parents=True, exist_ok=True)
@@ -34,7 +34,7 @@ class Readings:
         self._deaths = self._load()
         self._elsewhere: dict[str, float] = {}
         self._active: Counter[str] = Counter()
-        self._new = 0
+        self._new: Counter[str] = Counter()
         self._door = asyncio.Lock()
         self._quiet = asyncio.Event()
         self._quiet.set()
@@ -47,8 +47,9 @@ class Readings:
         return tuple((digest, until) for digest, (_, until) in self._deaths.items() if until > now)
 
     @property
-    def is_checking(self) -> bool:
-        return self._new > 0
+    def checking_for(self) -> tuple[str, ...]:
+        """The tenants whose files are being read for the first time."""
+        return tuple(sorted(self._new))
 
     def adopt(self, fatal_files: Iterable[tuple[str, float]]) -> None:
         """Another agent's verdict stands while that agent is away."""
@@ -62,7 +63,9 @@ class Readings:
         return until if until > time.time() else None
 
     @asynccontextmanager
-    async def watch(self, digest: str, what: str, *, is_new: bool = True) -> AsyncIterator[None]:
+    async def watch(
+        self, digest: str, what: str, tenant: str = "", *, is_new: bool = True
+    ) -> AsyncIterator[None]:
         """Raises AdapterRefused, unless this process has already read the files and lived."""
         if is_new and (until := self.refused_until(digest)):
             when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(until))
@@ -73,7 +76,7 @@ class Readings:
             )
         async with self._turn(is_alone=digest in self._deaths):
             try:
-                with self._noted(digest, is_new):
+                with self._noted(digest, tenant, is_new):
                     yield
             finally:
                 if self._deaths.pop(digest, None):
@@ -89,28 +92,28 @@ class Readings:
         yield
 
     @contextmanager
-    def _noted(self, digest: str, is_new: bool) -> Iterator[None]:
+    def _noted(self, digest: str, tenant: str, is_new: bool) -> Iterator[None]:
         note = self._notes / hex_of(digest)
         with suppress(OSError):  # A full disk must not stop what is stored from being served.
             note.touch()
         self._active[digest] += 1
         self._quiet.clear()
-        self._count_new(is_new)
+        self._count_new(tenant, is_new)
         try:
             yield
         finally:
             self._active -= Counter([digest])
-            self._count_new(-is_new)
+            self._count_new(tenant, -is_new)
             if not self._active:
                 self._quiet.set()
             if digest not in self._active:
                 with suppress(OSError):
                     note.unlink()
 
-    def _count_new(self, change: int) -> None:
-        was_checking = self.is_checking
-        self._new += change
-        if self.is_checking != was_checking:
+    def _count_new(self, tenant: str, change: int) -> None:
+        before = self.checking_for
+        self._new += Counter({tenant: change})
+        if self.checking_for != before:
             self.on_change()
 
     def _count_last_death(self) -> None:

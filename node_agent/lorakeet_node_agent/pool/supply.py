@@ -124,7 +124,7 @@ class Supply:
         """A tenant queues only a few at a time, so another's never waits behind all of them."""
         own_turns = self._tenants.setdefault(tenant, asyncio.Semaphore(READS_AT_ONCE))
         what = f"its {adapter_weights(folder).name}"
-        watch = self.readings.watch(digest, what, is_new=digest not in self.checked)
+        watch = self.readings.watch(digest, what, tenant, is_new=digest not in self.checked)
         async with own_turns, self._turns, watch:
             return await self._engine.read_adapter(folder)
 

@@ -108,7 +108,7 @@ class TokenizerChecker:
         self._read_at[source] = time.monotonic()
         if (known := self._by_source.get(source)) and not self.has_lapsed(known):
             return known
-        examine = partial(self._examine, source, folder)
+        examine = partial(self._examine, source, folder, tenant)
         return await self._reads.run(source, lambda: self._turns.run(tenant, examine))
 
     def keep_only(self, wanted: Iterable[Findings]) -> None:
@@ -126,9 +126,10 @@ class TokenizerChecker:
             self._comparer.rest()
             self._sandbox.rest()
 
-    async def _examine(self, source: str, folder: Path) -> Findings:
+    async def _examine(self, source: str, folder: Path, tenant: str) -> Findings:
         try:
-            findings, contents = await self._judge(source, await self._compare(source, folder))
+            comparison = await self._compare(source, folder, tenant)
+            findings, contents = await self._judge(source, comparison)
         except (AdapterRefused, ValueError, OverLimit) as error:
             cause = "it loops or grows on plain text" if isinstance(error, OverLimit) else error
             message = f"its tokenizer cannot be used: {cause}. Save it again, {_CURE}"
@@ -148,8 +149,9 @@ class TokenizerChecker:
         self._read_at[source] = time.monotonic()
         return self._by_source[source]
 
-    async def _compare(self, source: str, folder: Path) -> Comparison:
-        async with self.readings.watch(source, "its files") if self.readings else nullcontext():
+    async def _compare(self, source: str, folder: Path, tenant: str) -> Comparison:
+        readings = self.readings
+        async with readings.watch(source, "its files", tenant) if readings else nullcontext():
             memory = self._comparer.memory = worker_memory(MEMORY_BYTES)
             try:
                 found: Comparison = await self._comparer.call(
