@@ -109,6 +109,8 @@ async def test_a_tokenizer_that_killed_agents_is_read_again_when_its_refusal_lap
         await one.desire(revision, fatal_files=fatal_files)
         with pytest.raises(ModelNotReady, match="died twice"):
             await one.agent.tokenizers.find(revision.id)
+        held = one.agent.tokenizers.holdings()[revision.id]
+        assert held.tokenizer_failure.code == "KillsAgents"
         monkeypatch.setattr(readings, "time", SimpleNamespace(time=lambda: time.time() + 60))
         one.agent.tokenizers.keep_up([revision.id])
         assert await one.agent.tokenizers.find(revision.id) != BASE_TOKENIZER

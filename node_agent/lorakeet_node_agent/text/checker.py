@@ -133,8 +133,8 @@ class TokenizerChecker:
         except (AdapterRefused, ValueError, OverLimit) as error:
             cause = "it loops or grows on plain text" if isinstance(error, OverLimit) else error
             message = f"its tokenizer cannot be used: {cause}. Save it again, {_CURE}"
-            fault = Failure("InvalidTokenizer", message)
             is_unread = isinstance(error, AdapterRefused) and error.reason == "KillsAgents"
+            fault = Failure("KillsAgents" if is_unread else "InvalidTokenizer", message)
             findings = Findings(source, ("tokenizer",), fault=fault, is_unread=is_unread)
             contents = []
         # A source's copy is erased with its order, and would then look like the base's.
