@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,6 +24,7 @@ from lorakeet_core.load import Progress, total_load
 from lorakeet_core.tasks import spawn
 from lorakeet_core.tracing import trace_id_of
 from lorakeet_core.wire import GenerateRequest, Load, Output, Sampling, Timings
+from lorakeet_node_agent.backlog import Backlog
 from lorakeet_node_agent.engine.interface import Engine, EngineRequest
 from lorakeet_node_agent.grammar.guides import Guide, Guides
 from lorakeet_node_agent.pool.adapter_pool import AdapterPool
@@ -86,6 +87,9 @@ class Jobs:
         self._engine, self._pool, self._on_change = engine, pool, on_change
         self._guides = guides
         self._jobs: dict[str, tuple[Job, asyncio.Task[None]]] = {}
+        self._backlog = Backlog()
+        self._started: set[Job] = set()
+        """Those that have reached the engine, though they may be paused now."""
         # Our own ids, since a router's retry may arrive while its first try is being aborted.
         self._ids = map(str, itertools.count())
 
@@ -94,17 +98,20 @@ class Jobs:
 
     @property
     def running(self) -> int:
-        return sum(job.in_engine or job.has_ended for job, _ in self._jobs.values())
+        return sum(job.in_engine or job.has_ended for job in self._started)
 
     @property
     def waiting(self) -> int:
         return len(self._jobs) - self.running
 
     def load_by_router(self) -> dict[str, Load]:
-        shares = defaultdict(list)
-        for job, _ in self._jobs.values():
-            shares[job.request.router].append(job.ticket.progress)
-        return {router: total_load(share) for router, share in shares.items()}
+        started = defaultdict(list)
+        for job in self._started:
+            started[job.request.router].append(job.ticket.progress)
+        queued = self._backlog.by_router
+        return queued | {
+            router: total_load(own, [queued.get(router, Load())]) for router, own in started.items()
+        }
 
     def submit(self, request: GenerateRequest) -> Job:
         arrived = time.monotonic()
@@ -132,6 +139,7 @@ class Jobs:
         task = spawn(self._run(job))
         task.add_done_callback(lambda _: self._forget(job, task))
         self._jobs[job.id] = job, task
+        self._backlog.add(request, progress)
         self._on_change()
         return job
 
@@ -168,7 +176,7 @@ class Jobs:
 
     def _require_room(self, tenant: str) -> None:
         """A full queue still takes a tenant that has less than its share of it."""
-        waiting = Counter(job.request.tenant for job, _ in self._jobs.values() if not job.in_engine)
+        waiting = self._backlog.by_tenant
         if waiting.total() >= MAX_WAITING and waiting[tenant] * len(waiting) >= MAX_WAITING:
             raise Overloaded(f"{MAX_WAITING} requests are already waiting on this agent")
 
@@ -238,7 +246,10 @@ class Jobs:
     async def _generate(self, job: Job, work: EngineRequest) -> None:
         """Until it has ended, or has been paused."""
         if not job.is_pausing:
-            job.submitted_at = job.submitted_at or time.monotonic()
+            if job not in self._started:
+                self._started.add(job)
+                self._backlog.remove(job.request, job.ticket.progress)
+                job.submitted_at = time.monotonic()
             job.in_engine = True
             self._engine.submit(work)
             self._on_change()
@@ -267,6 +278,10 @@ class Jobs:
 
     def _forget(self, job: Job, task: asyncio.Task[None]) -> None:
         del self._jobs[job.id]
+        if job in self._started:
+            self._started.remove(job)
+        else:
+            self._backlog.remove(job.request, job.ticket.progress)
         if not job.has_ended:
             # However it ended, nobody may be left waiting for more.
             _end(job, Output(failure=(job.fault or Unavailable("the agent dropped it")).failure))

@@ -1,6 +1,7 @@
 """How much of the recent work each tenant has had. Work makes it fade, so it needs no clock."""
 
 import math
+from collections.abc import Mapping
 
 _HEAVY_OVER_MEAN = 1.25
 
@@ -19,8 +20,11 @@ class Shares:
         """Never true of a tenant that has had the agent to itself, or of equals."""
         return self.of(tenant) > self._heavy_above
 
-    def charge(self, tenant: str, tokens: int) -> None:
-        fade = math.exp(-min(tokens / self._memory, 1))
+    def charge(self, tokens: Mapping[str, int]) -> None:
+        """By tenant."""
+        fade = math.exp(-min(sum(tokens.values()) / self._memory, 1))
         kept = {name: left for name, had in self._tokens.items() if (left := had * fade) >= 1}
-        kept[tenant] = kept.get(tenant, 0.0) + tokens
-        self._tokens, self._heavy_above = kept, _HEAVY_OVER_MEAN * sum(kept.values()) / len(kept)
+        for tenant, count in tokens.items():
+            kept[tenant] = kept.get(tenant, 0.0) + count
+        self._tokens = kept
+        self._heavy_above = _HEAVY_OVER_MEAN * sum(kept.values()) / len(kept)

@@ -1,7 +1,7 @@
 """Continuous batching: which tokens of which sequences run in each step. It holds no tensors."""
 
 from array import array
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Literal
@@ -155,9 +155,12 @@ class Scheduler:
         self._grow_running()
         decoding = (s for s in self.running if s.uncomputed == 1 and not s.is_held)
         chunks = [Chunk(s, s.computed, s.computed + 1) for s in decoding]
+        tokens = Counter([chunk.sequence.request.tenant for chunk in chunks])
         for chunk in (prefill := self._prefill()):
-            self._shares.charge(chunk.sequence.request.tenant, chunk.size)
+            tokens[chunk.sequence.request.tenant] += chunk.size
             self._work_done += chunk.size
+        if tokens:
+            self._shares.charge(tokens)
         self.count_decoding(steps=bool(chunks))
         self._restore_ahead()
         self._cascade.work_ahead()

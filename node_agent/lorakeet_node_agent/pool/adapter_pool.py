@@ -172,7 +172,9 @@ class AdapterPool:
             self._leases -= Counter([revision])
             self._turns.pop(ticket, None)
             self.admission.leave(ticket, time.monotonic())
-            self._advance()
+            # One that never ran has freed nothing.
+            if ticket.is_charged or ticket.owner not in self.admission.backlogged:
+                self._advance()
 
     def step_aside(self, ticket: Ticket) -> None:
         """Within a lease, once the engine has let go of a paused request."""
@@ -203,7 +205,9 @@ class AdapterPool:
     async def _until_admitted(self, ticket: Ticket) -> int | None:
         self._turns[ticket] = asyncio.get_running_loop().create_future()
         self._refuse_hopeless([ticket])
-        self._advance()
+        # A pass costs as much as the queue is long, so a flood's arrivals leave it to the timer.
+        if ticket.owner not in self.admission.backlogged:
+            self._advance()
         if isinstance(outcome := await self._turns[ticket], Unavailable):
             raise outcome
         return outcome

@@ -1,6 +1,7 @@
 """Who runs, who waits and who is paused. It does no I/O and is told the time."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ from lorakeet_node_agent.timeline import Wait
 # How long a request lets later ones keep every slot busy, before one is drained for it.
 PATIENCE_SECONDS = 0.5
 _MEMORY_TOKENS_FOR_EACH_SEAT = 2048
+_BACKLOG = 64
 
 
 @dataclass
@@ -41,6 +43,8 @@ class Admission:
         self.pauses = 0
         self.is_shared = False
         """Whether a second tenant has ever shown itself, by a request or by an adapter."""
+        self.backlogged: set[str] = set()
+        """Tenants with so many requests left waiting that one more need not be looked at soon."""
         self._first_owner: str | None = None
         self._seats = seats
         self._kv_tokens = kv_tokens
@@ -108,6 +112,8 @@ class Admission:
             if not ticket.progress.generated:
                 ticket.timeline.turn_to(wait, now)
         self.waiting = [ticket for ticket in self.waiting if ticket not in self.running]
+        counts = Counter(ticket.owner for ticket in self.waiting)
+        self.backlogged = {owner for owner, count in counts.items() if count >= _BACKLOG}
         return moves
 
     def _claim_ahead(self, claims: SlotClaims, now: float) -> None:
@@ -208,7 +214,7 @@ class Admission:
 
     def _charge(self, ticket: Ticket, tokens: int) -> None:
         if ticket.tenant:
-            self._shares.charge(ticket.tenant, tokens)
+            self._shares.charge({ticket.tenant: tokens})
 
     def _priority(self, ticket: Ticket) -> int:
         return self.slots.priorities.get(ticket.revision, 0) if ticket.revision else 0
