@@ -10,6 +10,7 @@ import torch
 
 from lorakeet_core.wire import Grammar, Sampling, Steering
 from lorakeet_node_agent.engine.sampler import add_torch_noise, noise_seed
+from lorakeet_node_agent.pool import slot_claims
 from support.agents import PROMPT
 from support.models import BLOCK_BYTES, random_prompt
 from support.reference import NEAR_TIE
@@ -95,7 +96,8 @@ async def test_replies_in_every_seat(start, known, references):
         assert_as_if_never_paused(stream, references["a"])
 
 
-async def test_replies_in_every_slot(start, known, references):
+async def test_replies_in_every_slot(start, known, references, monkeypatch):
+    monkeypatch.setattr(slot_claims, "TURN_SECONDS", 0)  # Or the idle slot is kept for a while.
     async with start() as one:
         await one.desire(*known.values())
         names = ["a", "a", "c", "c"]

@@ -100,6 +100,18 @@ def test_long_replies_in_every_slot_give_up_one_and_no_more():
     assert len({ticket.revision for ticket in greedy if pool.runs(ticket)}) == 7
 
 
+def test_a_paused_reply_goes_before_its_tenants_backlog():
+    pool = Pool(slots=2, seats=4)
+    first = [pool.start("greedy", adapter, tokens=8) for adapter in "ab"]
+    pool.run(0.25)
+    pool.start("other", "a")
+    (paused,) = (ticket for ticket in first if not pool.runs(ticket))
+    for ticket in [pool.start("greedy", adapter, tokens=8) for adapter in "ab" * 50]:
+        ticket.waiting_since = 0  # As if it had waited for the load.
+    pool.run(6)
+    assert not paused.progress.most_tokens_left
+
+
 def test_many_adapters_that_wait_for_slots_do_not_close_anothers():
     pool = Pool(slots=4)
     pool.start("other", "a", prompt=100_000, tokens=400)

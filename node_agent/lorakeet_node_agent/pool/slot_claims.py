@@ -22,6 +22,8 @@ class SlotClaims:
         """No later request may evict these."""
         self._closed: set[Slot] = set()
         """These are being drained, so no later request may join their users."""
+        self._reserved: dict[RevisionId, Slot] = {}
+        """For paused replies. Not even those that waited for a slot's load may join its users."""
         self._drained_all: set[str] = set()
         self._starved: set[RevisionId] = set()
         self._saving_memory: set[str] = set()
@@ -69,7 +71,11 @@ class SlotClaims:
                 self._drain_one(list(self._unpausable), ticket.owner)
             return "queue"
         slot = self.find(revision, ticket.owner, is_overdue=is_overdue)
+        if slot is None and ticket.is_charged:
+            self._reserve_for_paused(revision, ticket.owner)
         if slot is None or self._is_being_vacated(slot):
+            return "slot_wait"
+        if slot in self._reserved.values() and not (ticket.is_charged or ticket.has_made_room):
             return "slot_wait"
         if ticket not in self._claimed.get(slot, ()):
             # Those that waited for a load all ride on it, or each would need its own.
@@ -144,15 +150,22 @@ class SlotClaims:
         is_last = len(fixed) >= len(self._unpinned) - 1
         return is_last and any(ticket.owner in owners for owners in fixed.values())
 
-    def _drain_one(self, slots: list[Slot], owner: str) -> None:
-        def wait(slot: Slot) -> tuple[bool, int]:
-            tokens = (ticket.progress.most_tokens_left for ticket in slot.users)
-            return slot.loading or slot in self._claimed, max(tokens, default=0)
+    def _reserve_for_paused(self, revision: RevisionId, owner: str) -> None:
+        """Half a reply goes before its tenant's requests that have not begun."""
+        if revision not in self._reserved:
+            own = (s for s in self._unpinned if s.users and all(u.owner == owner for u in s.users))
+            if slots := [slot for slot in own if slot not in self._reserved.values()]:
+                self._reserved[revision] = min(slots, key=self._time_to_drain)
 
+    def _time_to_drain(self, slot: Slot) -> tuple[bool, int]:
+        tokens = (ticket.progress.most_tokens_left for ticket in slot.users)
+        return slot.loading or slot in self._claimed, max(tokens, default=0)
+
+    def _drain_one(self, slots: list[Slot], owner: str) -> None:
         if owner in self._drained_all:
             return
         if open_slots := [slot for slot in _own_if_any(slots, owner) if slot not in self._closed]:
-            self._closed.add(min(open_slots, key=wait))
+            self._closed.add(min(open_slots, key=self._time_to_drain))
         else:
             self._drained_all.add(owner)
 
