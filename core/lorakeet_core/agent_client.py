@@ -90,6 +90,7 @@ class AgentClient:
             while not link.status or (link.status >= 300 and not link.is_complete):
                 await link.news()
             if link.status >= 300:
+                is_read = True  # A flood is mostly refusals, and each would cost a connection.
                 raise error_from(link.messages.take(Failure) or _NO_CAUSE)
             yield _ACCEPTED
             while not is_read:

@@ -107,8 +107,14 @@ class Admission:
         for kept in self.slots.kept:
             claims.find(kept, namespace_of(kept.name), is_overdue=True)
         self._claim_ahead(claims, now)
+        seatless: Counter[str] = Counter()
         for ticket in self._in_order(now):
+            # Adapters load ahead for the first of those that have no seat. The rest can wait.
+            if seatless[ticket.owner] >= _BACKLOG:
+                continue
             wait = self._admit(ticket, seating, claims, is_contended, now, moves)
+            if ticket not in self.running and not seating.has_seat_for(ticket):
+                seatless[ticket.owner] += 1
             if not ticket.progress.generated:
                 ticket.timeline.turn_to(wait, now)
         self.waiting = [ticket for ticket in self.waiting if ticket not in self.running]
@@ -122,7 +128,7 @@ class Admission:
             if ticket.has_made_room:
                 claims.take(ticket, is_overdue=True)
         unused = {s.revision for s in self.slots if s.is_unused}
-        loaded_for = [t for t in self.waiting if t.revision and t.revision in unused]
+        loaded_for = [t for t in self.waiting if t.revision in unused] if unused else []
         for ticket in loaded_for:
             if now - ticket.waiting_since >= TURN_SECONDS:
                 claims.take(ticket, is_overdue=True)
