@@ -78,6 +78,17 @@ def test_in_a_busy_pool_long_prompts_stall_few_replies_and_short_ones_avoid_them
     assert pool.ask(chain("short", 20))[0] == "many"
 
 
+def test_a_light_tenant_spreads_its_prompts_whatever_a_flood_has_queued():
+    pool = FedPool("xy")
+    floods = [pool.send(chain(n, 16), to="xy"[n % 5 // 3], tenant="flood") for n in range(500)]
+    light = [pool.send(chain(f"light {n}", 16), tenant="light") for n in range(6)]
+    assert shares(light) == {"x": 3, "y": 3}
+    assert pool.send(chain("more", 16), tenant="flood").agent.name == "y"
+    for flight in floods + light:
+        pool.view.land(flight, 0)
+    assert not pool.view.agents["x"].by_tenant
+
+
 def test_a_restarted_agent_has_nothing_that_it_had():
     pool = FedPool("ab")
     pool.report("a", blocks=tuple(P), holdings=(Holding(ADAPTER, "slot"),))

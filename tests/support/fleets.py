@@ -42,10 +42,8 @@ class FedPool:
         state = self._states[name] = apply_update(self._states.get(name), update)
         self.view.apply(AgentAddress(name, "default"), state, update, self.now)
 
-    def send(self, keys, revision=None, reply=200, to=None):
-        work = Work(
-            revision, "tenant", len(keys) * BLOCK_TOKENS + 1, Sampling(reply), lambda _: keys
-        )
+    def send(self, keys, revision=None, reply=200, to=None, tenant="tenant"):
+        work = Work(revision, tenant, len(keys) * BLOCK_TOKENS + 1, Sampling(reply), lambda _: keys)
         agents = [self.view.agents[to]] if to else healthy_of(self.view.open, self.now)
         return self.view.send(work, agents, self.routing, self.now)
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from lorakeet_core.agent_state import AgentState
 from lorakeet_core.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.catalog import AgentAddress
-from lorakeet_core.load import total_load
-from lorakeet_core.wire import HEARTBEAT_SECONDS, Load
+from lorakeet_core.load import TYPICAL_REPLY_TOKENS, Progress, total_load
+from lorakeet_core.wire import HEARTBEAT_SECONDS, Load, Rates
 from lorakeet_router.routing.cost import Backlog, Prices
 
 # An agent that has missed two heartbeats is passed over, well before it is given up on.
@@ -20,12 +20,15 @@ class AgentView:
         self.name, self.number, self.bit = address.name, number, 1 << number
         self.block_tokens = state.info.block_tokens
         self.backlog = Backlog()
+        self.has_seats = True
+        """If so, its backlog is the same for every tenant."""
         self.restore_rates: dict[str, float] = {}
         """Seconds for a block, from each tier that it would read."""
         self.trusted_until = self.ejected_until = 0.0
         # What this router has sent there. It knows that before the agent can report it.
         self.requests = self.prefill_tokens = self.decode_tokens = self.prompts = 0
         self.revisions: dict[RevisionId, int] = {}
+        self.by_tenant: dict[str, set[Progress]] = {}
         self.promises: dict[bytes, int] = {}
         self._others = Load()
         self._next_ejection = FIRST_EJECTION_SECONDS
@@ -52,9 +55,27 @@ class AgentView:
     def is_healthy(self, now: float) -> bool:
         return self.ejected_until <= now <= self.trusted_until
 
+    def backlog_for(self, tenant: str, prices: Prices) -> Backlog:
+        """A tenant within its share passes others' queue, and finds a full batch and its own."""
+        seats = self.state.info.max_seqs
+        own = self.by_tenant.get(tenant, ())
+        if self.requests - len(own) < seats or len(own) >= seats / (
+            len(self.by_tenant) + (not own)
+        ):
+            return self.backlog
+        return prices.backlog(
+            seats,
+            total_load(own).prefill_tokens,
+            seats * TYPICAL_REPLY_TOKENS,
+            Rates(prefill_token=prices.prefill_token, decode_token=prices.decode_token),
+            seats,
+            has_spare_slot=True,
+        )
+
     def reprice(self, prices: Prices) -> None:
         """Done as things change, so that a decision only reads the result."""
         state, others = self.state, self._others
+        self.has_seats = self.requests < state.info.max_seqs
         spare, sent = state.gauges.spare_slots, self.revisions
         self.backlog = prices.backlog(
             self.requests + others.requests,

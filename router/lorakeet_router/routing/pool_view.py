@@ -38,6 +38,7 @@ class Flight:
     chosen: Candidate
     progress: Progress
     promised: Sequence[bytes]
+    tenant: str
 
     @property
     def hit_tokens(self) -> int:
@@ -118,6 +119,7 @@ class PoolView:
         )
         progress = Progress(work.prompt_tokens - best.hit_tokens, work.sampling)
         agent.requests += 1
+        agent.by_tenant.setdefault(work.tenant, set()).add(progress)
         agent.prompts += 1
         agent.prefill_tokens += progress.prefill_tokens
         agent.decode_tokens += progress.likely_tokens_left
@@ -125,7 +127,7 @@ class PoolView:
             agent.revisions[revision] = agent.revisions.get(revision, 0) + 1
             self._sent_to.setdefault(revision, set()).add(agent)
         agent.reprice(self.prices)
-        return Flight(agent, revision, question, best, progress, promised)
+        return Flight(agent, revision, question, best, progress, promised, work.tenant)
 
     def advance(self, flight: Flight, tokens: int) -> None:
         agent, progress = flight.agent, flight.progress
@@ -141,6 +143,9 @@ class PoolView:
     def land(self, flight: Flight, now: float) -> None:
         agent, progress, revision = flight.agent, flight.progress, flight.revision
         agent.requests -= 1
+        agent.by_tenant[flight.tenant].remove(progress)
+        if not agent.by_tenant[flight.tenant]:
+            del agent.by_tenant[flight.tenant]
         agent.decode_tokens -= progress.likely_tokens_left
         if progress.generated:
             self._lapsing.append((now + PROMISE_SECONDS, flight))
@@ -179,7 +184,7 @@ class PoolView:
         return [
             Candidate(
                 agent.name,
-                agent.backlog,
+                agent.backlog if agent.has_seats else agent.backlog_for(work.tenant, self.prices),
                 (hits := blocks.get(agent.number, 0) * BLOCK_TOKENS) - hits % agent.block_tokens,
                 restores.get(agent.number, 0.0),
                 levels.get(agent, otherwise),
