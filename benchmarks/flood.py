@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import random
 import statistics
 import tempfile
@@ -100,6 +101,7 @@ class Round(NamedTuple):
 
 
 async def under_flood(cluster, client, traffic, capacity, work):
+    gc.collect()
     flood = asyncio.create_task(client.arrivals(traffic, FLOOD_FACTOR * capacity, "f", 10**9))
     await asyncio.sleep(WARM_UP_SECONDS)
     client.ended.clear()
@@ -174,6 +176,8 @@ def main():
             for tenant, count in ADAPTERS.items():
                 for n in range(count):
                     cluster.wait_ready(f"{tenant}/a{n}")
+            # With thousands of calls open, a collection stops this client for up to a second.
+            gc.disable()
             asyncio.run(measure(cluster, options))
 
 

@@ -100,6 +100,19 @@ def test_a_quiet_tenants_prompt_runs_alone_ahead_of_a_long_one_whose_steps_then_
     assert steps == [{"quiet": 32}, {"quiet": 8}, {"long": 8}, {"long": 8}]
 
 
+def test_a_full_batch_of_a_heavy_tenant_misses_at_most_every_second_step():
+    scheduler = device_only(200, step_tokens=32)
+    for number in range(8):
+        scheduler.add(EngineRequest(f"h{number}", [number], Sampling(99), b"", tenant="h"))
+    for _ in range(30):
+        step(scheduler)
+    sizes = []
+    for number in range(5):
+        add(scheduler, f"light {number}", 3)
+        sizes.append(len(step(scheduler)))
+    assert sizes == [9, 1, 9, 1, 9], "until the light tenant has had a token, nobody is heavy"
+
+
 def test_equal_tenants_share_a_step_and_none_starves():
     scheduler = device_only(400, step_tokens=32)
     for name in "abcd":

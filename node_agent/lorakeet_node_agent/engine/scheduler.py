@@ -19,6 +19,8 @@ LOOKAHEAD = 16
 _MEMORY_STEPS = 32
 # A heavy tenant's steps are this much shorter, since another's new request waits for their end.
 _HEAVY_STEP_DIVISOR = 4
+# So few add next to nothing to a step that has a prompt.
+_FEW_SEQUENCES = 4
 # A prompt is passed only until the engine has run this many times its length since it came.
 PATIENCE = 16
 # Decoding counts as this share of a full step, or later replies could take its blocks for hours.
@@ -120,6 +122,7 @@ class Scheduler:
         """Those that the last step passed over for a restore."""
         self._cascade, self._restorer = cascade, cascade.restorer
         self._step_tokens, self._work_done = step_tokens, 0.0
+        self._sitting_out: str | None = None
         self._shares = Shares(_MEMORY_STEPS * step_tokens)
 
     @property
@@ -156,7 +159,12 @@ class Scheduler:
         decoding = (s for s in self.running if s.uncomputed == 1 and not s.is_held)
         chunks = [Chunk(s, s.computed, s.computed + 1) for s in decoding]
         tokens = Counter([chunk.sequence.request.tenant for chunk in chunks])
-        for chunk in (prefill := self._prefill()):
+        prefill = self._prefill()
+        self._sitting_out = self._who_sits_out(tokens, prefill)
+        if self._sitting_out is not None:
+            del tokens[self._sitting_out]
+            chunks = [c for c in chunks if c.sequence.request.tenant != self._sitting_out]
+        for chunk in prefill:
             tokens[chunk.sequence.request.tenant] += chunk.size
             self._work_done += chunk.size
         if tokens:
@@ -232,6 +240,18 @@ class Scheduler:
             if not (budget := budget - size * (sequence.uncomputed > 1)):
                 break
         return chunks
+
+    def _who_sits_out(self, decoding: Counter[str], prefill: list[Chunk]) -> str | None:
+        """A heavy tenant with most of the batch misses the step of a light one's first token.
+
+        It never misses two in a row.
+        """
+        gives_first_token = any(c.samples and not self._is_heavy(c.sequence) for c in prefill)
+        if not (decoding and gives_first_token) or self._sitting_out is not None:
+            return None
+        ((tenant, count),) = decoding.most_common(1)
+        has_most = count > max(decoding.total() // 2, _FEW_SEQUENCES)
+        return tenant if has_most and self._shares.is_heavy(tenant) else None
 
     def _in_turn(self, sequences: list[Sequence]) -> list[Sequence]:
         """The tenant that has had the least goes first, and its shortest prompt."""
