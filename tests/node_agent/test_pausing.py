@@ -15,6 +15,7 @@ from lorakeet_node_agent.pool.slot_table import ExtrasMemory
 
 STEP_SECONDS = 0.25
 ENDLESS = 10**6
+SHARED = "third/shared"
 
 
 class Pool:
@@ -29,7 +30,7 @@ class Pool:
         self._prompts = itertools.count()
 
     def start(self, tenant, adapter=None, tokens=ENDLESS, prompt=1, **options):
-        name = f"{tenant}/{adapter}"
+        name = adapter if adapter == SHARED else f"{tenant}/{adapter}"
         revision = None if adapter is None else RevisionId(name, name)
         self._known[revision] = 0
         self.admission.slots.set_policy(self._known, self._pins)
@@ -119,6 +120,14 @@ def test_many_adapters_that_wait_for_slots_do_not_close_anothers():
         pool.start("greedy", number)
     pool.run(3)
     assert pool.runs(pool.start("other", "a"))
+
+
+def test_nor_do_they_close_a_shared_adapter_to_others():
+    pool = Pool(slots=2)
+    for adapter in (SHARED, *range(9)):
+        pool.start("greedy", adapter)
+    pool.run(30)
+    assert pool.runs(pool.start("other", SHARED))
 
 
 def test_a_prompt_that_fills_the_kv_gives_way_and_goes_on_later():

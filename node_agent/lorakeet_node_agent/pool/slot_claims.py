@@ -20,10 +20,10 @@ class SlotClaims:
         self._moves = moves
         self._claimed: dict[Slot, set[Ticket]] = {}
         """No later request may evict these."""
-        self._closed: set[Slot] = set()
-        """These are being drained, so no later request may join their users."""
-        self._reserved: dict[RevisionId, Slot] = {}
-        """For paused replies. Not even those that waited for a slot's load may join its users."""
+        self._closed: set[tuple[Slot, str | None]] = set()
+        """These are being drained, so no later request of that tenant, or of any, may join them."""
+        self._reserved: dict[RevisionId, tuple[Slot, str]] = {}
+        """For paused replies. Not even their tenant's requests that waited for a load may join."""
         self._drained_all: set[str] = set()
         self._starved: set[RevisionId] = set()
         self._saving_memory: set[str] = set()
@@ -56,7 +56,7 @@ class SlotClaims:
             if needs_memory and self._table.extras_shortfall(revision, self._claimed):
                 self._saving_memory.add(owner)
                 in_the_way = [each for each in self._unpinned if each.extras_bytes]
-                self._closed.update(_own_if_any(in_the_way, owner))
+                self._closed.update(_closures(in_the_way, owner))
             else:
                 self._drain_one(self._unpinned, owner)
         return slot
@@ -75,11 +75,13 @@ class SlotClaims:
             self._reserve_for_paused(revision, ticket.owner)
         if slot is None or self._is_being_vacated(slot):
             return "slot_wait"
-        if slot in self._reserved.values() and not (ticket.is_charged or ticket.has_made_room):
+        is_reserved = (slot, ticket.owner) in self._reserved.values()
+        if is_reserved and not (ticket.is_charged or ticket.has_made_room):
             return "slot_wait"
         if ticket not in self._claimed.get(slot, ()):
             # Those that waited for a load all ride on it, or each would need its own.
-            if slot in self._closed and ticket.waiting_since > slot.loaded_at:
+            is_closed = (slot, ticket.owner) in self._closed or (slot, None) in self._closed
+            if is_closed and ticket.waiting_since > slot.loaded_at:
                 return "slot_wait"
             self._claimed.setdefault(slot, set()).add(ticket)
             self._note_user(slot, ticket)
@@ -154,8 +156,8 @@ class SlotClaims:
         """Half a reply goes before its tenant's requests that have not begun."""
         if revision not in self._reserved:
             own = (s for s in self._unpinned if s.users and all(u.owner == owner for u in s.users))
-            if slots := [slot for slot in own if slot not in self._reserved.values()]:
-                self._reserved[revision] = min(slots, key=self._time_to_drain)
+            if slots := [slot for slot in own if (slot, owner) not in self._reserved.values()]:
+                self._reserved[revision] = min(slots, key=self._time_to_drain), owner
 
     def _time_to_drain(self, slot: Slot) -> tuple[bool, int]:
         tokens = (ticket.progress.most_tokens_left for ticket in slot.users)
@@ -164,12 +166,13 @@ class SlotClaims:
     def _drain_one(self, slots: list[Slot], owner: str) -> None:
         if owner in self._drained_all:
             return
-        if open_slots := [slot for slot in _own_if_any(slots, owner) if slot not in self._closed]:
-            self._closed.add(min(open_slots, key=self._time_to_drain))
+        if left := [each for each in _closures(slots, owner) if each not in self._closed]:
+            self._closed.add(min(left, key=lambda closure: self._time_to_drain(closure[0])))
         else:
             self._drained_all.add(owner)
 
 
-def _own_if_any(slots: list[Slot], owner: str) -> list[Slot]:
-    """A tenant that has slots drains those, so that its many adapters hold up nobody else."""
-    return [slot for slot in slots if any(user.owner == owner for user in slot.users)] or slots
+def _closures(slots: list[Slot], owner: str) -> list[tuple[Slot, str | None]]:
+    """A tenant that has slots closes only those, and only to itself: others may share them."""
+    own = [slot for slot in slots if any(user.owner == owner for user in slot.users)]
+    return [(slot, owner if own else None) for slot in own or slots]
