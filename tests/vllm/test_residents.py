@@ -128,3 +128,16 @@ async def test_loads_that_come_together_run_the_others_once(tmp_path):
                 use.has_finished = True
     assert +vllm.calls == {"lorakeet-pin": 1}
     assert len(vllm.order) == len(vllm.ids) and set(vllm.order) == set(vllm.ids.values())
+
+
+async def test_a_load_after_an_abort_waits_for_no_other_adapters_reply(tmp_path):
+    slots = Residents(Lru(random.Random(0), 2), "base", 2, tmp_path, can_mix=False)
+    for slot, name in enumerate("ab"):
+        await slots.load(slot, adapter(name))
+    async with slots.use(0):
+        async with slots.use(1):
+            pass  # It has not finished, so it counts as aborted.
+        async with asyncio.timeout(30):
+            await slots.load(1, adapter("c"))
+        async with slots.use(1) as use:
+            assert use.model == adapter("c").name

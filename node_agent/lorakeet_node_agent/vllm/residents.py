@@ -154,7 +154,9 @@ class Residents:
         # One without a name cannot be run, so it has to be the first to go.
         leavers = sorted(spare, key=lambda each: (bool(each.name), each.idle_since))[:count]
         if lingering := [leaver for leaver in leavers if leaver.may_linger]:
-            await self._run(None)  # vLLM takes calls in order, so the aborts have gone before it.
+            # vLLM takes calls in order, so the aborts have gone before this one. Where the base
+            # model takes turns with adapters, a call to it would wait for all of their replies.
+            await self._run(None if self._can_mix else lingering[0])
             for leaver in lingering:
                 leaver.idle_since, leaver.may_linger = self._tick(), False
         # Several failed loads may have slots, and all of them must be older than the others.
