@@ -15,6 +15,7 @@ from lorakeet_core.workers import Worker
 from lorakeet_node_agent import worker_memory
 from lorakeet_node_agent.text import checker
 from lorakeet_router.text import cache
+from support.memory_cap import memory_cap, resident_bytes
 from support.text import encode_text
 from support.waiting import until
 
@@ -90,8 +91,12 @@ async def test_vocabularies_have_a_bound_and_fair_shares_and_go_with_their_adapt
     held = await asyncio.gather(*(pipeline.load(d, f"greedy/{d}") for d in flood[:5]))
     assert set(pipeline.cache.own) == {resident, *flood[2:5]}, "alone, it has all the room"
     await pipeline.load(modest, "modest/a")
-    for digest in flood[5:]:
-        held.append(await pipeline.load(digest, f"greedy/{digest}"))
+    await until(lambda: len(workers()) == 4)
+    # A new one loads before the old one has gone. Five more would pass this.
+    with memory_cap(workers, 3 * resident_bytes(workers()) // 4):
+        for digest in flood[5:]:
+            held.append(await pipeline.load(digest, f"greedy/{digest}"))
+            await until(lambda: len(workers()) == 4)
     assert set(pipeline.cache.own) == {resident, modest, *flood[-2:]}
     assert held[0].decode(await encode_text(held[0], "the fox", 100)) == "the fox"
     await until(lambda: len(workers()) == 4)
