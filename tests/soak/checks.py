@@ -83,13 +83,28 @@ def judged_pin_samples(history):
     ]
 
 
+def _had_no_room_for(name, sample, history):
+    """Whether an agent lacks it during an update that met that agent's full disk."""
+    updates = [c for c in history.changes if c.model == name]
+    return any(
+        fault.kind == "fill_disk"
+        and name not in (sample.pins.get(fault.pod) or ())
+        and fault.began <= update.done
+        and update.began <= fault.ended
+        for update in updates
+        if update.began <= sample.answered and sample.asked <= update.done
+        for fault in history.faults
+    )
+
+
 def lost_pins(history, replicas):
     lost = []
     for sample in judged_pin_samples(history):
         outages = _outages_during(sample, history)
         for name, wanted in replicas.items():
             held = sum(name in (pins or ()) for pins in sample.pins.values())
-            if held < wanted - any(name in fault.pins for fault in outages):
+            is_struck = any(name in fault.pins for fault in outages)
+            if held < wanted - (is_struck or _had_no_room_for(name, sample, history)):
                 lost.append((name, sample))
     return lost
 

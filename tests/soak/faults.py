@@ -125,7 +125,7 @@ class Faults:
     def _fill_disk(self, kind, rng):
         agent, history = rng.choice(self._agents), self._history
         before, until = history.disk_faults["no_space"], time.monotonic() + rng.uniform(2, 5)
-        with self._noting(kind), self._disks.full(agent) as top_up:
+        with self._noting(kind, agent), self._disks.full(agent) as top_up:
 
             def has_failed_a_write():
                 top_up()

@@ -145,6 +145,25 @@ def test_a_pins_gap_runs_until_any_agent_has_it():
     assert checks.longest_pin_gap(history, ["a", "b"]) == 2
 
 
+@pytest.mark.parametrize(
+    ("time", "update", "x", "y", "is_lost"),
+    [
+        (41, (39, 42), {"both"}, set(), False),
+        (43, (39, 42), {"both"}, set(), True),
+        (41, (40.5, 42), {"both"}, set(), True),
+        (41, (39, 42), set(), {"both"}, True),
+        (41, (39, 42), set(), set(), True),
+    ],
+)
+def test_a_full_disk_excuses_only_its_agents_replica_of_an_update(time, update, x, y, is_lost):
+    history = History(
+        faults=[Fault("fill_disk", 30, 40, "y")],
+        changes=[Change("both", "v2", *update)],
+        pins=[PinSample(time, time, {"x": x, "y": y})],
+    )
+    assert bool(checks.lost_pins(history, {"both": 2})) == is_lost
+
+
 def memory_faults(mib_at, pid_at=lambda time: 1, seconds=1200, faults=()):
     history = History(ended=seconds, faults=faults)
     for time in range(0, seconds, 2):
