@@ -6,7 +6,7 @@ an old one means.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from lorakeet_core.block_keys import BLOCK_TOKENS, RevisionId
@@ -241,6 +241,13 @@ class Sampling:
     @property
     def is_greedy(self) -> bool:
         return self.temperature < _GREEDY_BELOW
+
+    def after(self, tokens: int) -> "Sampling":
+        """The settings for the rest of a reply, once so many tokens have joined its prompt."""
+        steering = self.steering
+        if steering:
+            steering = replace(steering, continued=steering.continued + tokens)
+        return replace(self, max_tokens=self.max_tokens - tokens, steering=steering)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from lorakeet_core.errors import (
 from lorakeet_core.load import Progress, total_load
 from lorakeet_core.tasks import spawn
 from lorakeet_core.tracing import trace_id_of
-from lorakeet_core.wire import GenerateRequest, Load, Output, Sampling, Timings
+from lorakeet_core.wire import GenerateRequest, Load, Output, Timings
 from lorakeet_node_agent.backlog import Backlog
 from lorakeet_node_agent.engine.interface import Engine, EngineRequest
 from lorakeet_node_agent.grammar.guides import Guide, Guides
@@ -220,7 +220,7 @@ class Jobs:
         request = job.request
         if job.reply:
             job.is_resumed = True
-            rest = _rest_of(request.sampling, len(job.reply))
+            rest = request.sampling.after(len(job.reply))
             request = replace(request, prompt=request.prompt + job.reply, sampling=rest)
         work = EngineRequest(
             job.id,
@@ -306,11 +306,6 @@ class Jobs:
 def _end(job: Job, last: Output) -> None:
     job.last, job.ended_at = last, time.monotonic()
     job.outputs.put_nowait(last)
-
-
-def _rest_of(how: Sampling, done: int) -> Sampling:
-    steering = how.steering and replace(how.steering, continued=how.steering.continued + done)
-    return replace(how, max_tokens=how.max_tokens - done, steering=steering)
 
 
 def _time_first_token(job: Job, output: Output) -> Timings:

@@ -91,9 +91,7 @@ class Job:
         """Sampling depends only on the seed and the position, so the reply goes on as it would."""
         if not self.generated:
             return self.prompt.packed, self.sampling
-        how, done = self.sampling, len(self.generated)
-        steering = how.steering and replace(how.steering, continued=done)
-        rest = replace(how, max_tokens=how.max_tokens - done, steering=steering)
+        rest = self.sampling.after(len(self.generated))
         return self.prompt.packed + pack_tokens(self.generated), rest
 
 

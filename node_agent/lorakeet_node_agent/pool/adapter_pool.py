@@ -177,7 +177,7 @@ class AdapterPool:
                 self._advance()
 
     def step_aside(self, ticket: Ticket) -> None:
-        """Within a lease, once the engine has let go of a paused request."""
+        """Free a paused request's slot, once the engine has let go of it. Its lease goes on."""
         self.admission.leave(ticket, time.monotonic())
         self._advance()
 
@@ -213,7 +213,7 @@ class AdapterPool:
         return outcome
 
     def _refuse_hopeless(self, tickets: list[Ticket]) -> None:
-        """Another agent may have the room."""
+        """Fail requests whose adapters cannot fit beside the pins, so that routers move them."""
         for ticket in tickets:
             if ticket.revision and not self.admission.slots.could_ever_load(ticket.revision):
                 self.admission.leave(ticket, time.monotonic())

@@ -91,7 +91,7 @@ class Ticket:
         return is_tenants_turn and waited >= OVERSIZE_WAIT_TURNS * self._turn_seconds
 
     def wait_behind(self, oversize: "Ticket", now: float) -> None:
-        """The wait for such a turn is the tenant's, or its requests could take one each."""
+        """Its tenant has begun a turn with more than its share, so it must wait for the next."""
         self.is_oversize = False
         self.no_oversize_turn_before = now + (1 + OVERSIZE_WAIT_TURNS) * oversize._turn_seconds
 
