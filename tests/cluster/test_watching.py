@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import json
 import socket
+import threading
 
 import aiohttp
 import pytest
 from aiohttp import web
+from kopf._cogs.aiokits.aiotasks import Scheduler
 
 from lorakeet_core.redis_link import RedisAccess
 from lorakeet_core.settings import Settings
@@ -16,6 +18,7 @@ from lorakeet_operator.kube.api import Api, Kind, load_credentials
 from lorakeet_operator.kube.follower import Follower
 from lorakeet_operator.kube.installation import Installation
 from lorakeet_operator.kube.mirror import Mirror
+from lorakeet_operator.kube.watcher import Watcher
 from support.ports import free_port
 from support.waiting import until
 
@@ -108,6 +111,35 @@ async def test_what_a_watch_misses_is_found(plane, proxy, monkeypatch, fault, re
             monkeypatch.setattr(follower, "resync", asyncio.Event().wait)
             create("by-the-new-watch")
             await until(lambda: "by-the-new-watch" in names())
+
+
+async def test_a_watch_that_is_stopped_amid_an_event_ends_quietly(
+    plane, proxy, monkeypatch, caplog
+):
+    plane.ensure_namespace("amid")
+    plane.post(MAPS.path("amid"), {"metadata": {"name": "any"}})
+    spawn = Scheduler.spawn
+    cancellations = []
+    stalled = []
+
+    async def stall(scheduler, coro, *, name):
+        await spawn(scheduler, coro, name=name)
+        if "configmaps" in name:
+            stalled.append(threading.current_thread())
+            try:
+                await asyncio.Event().wait()
+            except asyncio.CancelledError as error:
+                cancellations.append(error)  # Its traceback keeps kopf's stream open to the end.
+                raise
+
+    monkeypatch.setattr(Scheduler, "spawn", stall)
+    # The order in which asyncio closes generators is random, and only one order fails.
+    watchers = [Watcher(MAPS, "amid", "", lambda *_: None) for _ in range(8)]
+    await until(lambda: len(set(stalled)) == len(watchers))
+    for watcher in watchers:
+        watcher.stop()
+    await until(lambda: not any(thread.is_alive() for thread in stalled))
+    assert cancellations and "Traceback" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ class Watcher:
         self._loop.call_soon_threadsafe(self._stop.set)
 
     def _run(self) -> None:
+        self._loop.set_exception_handler(_report_unless_from_closing)
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._keep_watching())
 
@@ -82,6 +83,12 @@ class Watcher:
                 self._selector
             )
         return settings
+
+
+def _report_unless_from_closing(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """kopf may leave nested generators open, which fail if the loop closes the inner one first."""
+    if "asyncgen" not in context:
+        loop.default_exception_handler(context)
 
 
 async def _login(**_: Any) -> kopf.ConnectionInfo:
