@@ -55,6 +55,9 @@ async def test_they_wait_for_room_and_give_it_back_when_deleted(start, trained, 
 
         slots.load = watched_load
         await one.desire(*trained)
+        # A request whose files came late would overtake the others, and cost one more load.
+        for known in trained:
+            await one.agent.pool.store(known.id, in_demand=True)
         replies = await asyncio.gather(*(one.generate(known) for known in trained))
         assert max(in_slots) == 2 * EXTRAS_BYTES and len(in_slots) == 8
         assert not one.agent.pool.supply.ram.bytes

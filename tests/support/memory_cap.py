@@ -9,10 +9,13 @@ import psutil
 def resident_bytes(processes):
     """Without pages of files, which the kernel would reclaim before it killed anything."""
     total = 0
+    own_command = psutil.Process().cmdline()
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
-            memory = process.memory_info()
-            total += memory.rss - memory.shared
+            # Between fork and exec, a child shows all of this process's memory as its own.
+            if process.cmdline() not in ([], own_command):
+                memory = process.memory_info()
+                total += memory.rss - memory.shared
     return total
 
 
