@@ -18,14 +18,14 @@ test: .venv/.dev
 	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 soak: .venv/.dev
-	LORAKEET_SOAK_SECONDS=$${LORAKEET_SOAK_SECONDS:-1200} $(BIN)/pytest -s tests/soak/test_soak.py $(ARGS)
+	LORAKEET_SOAK_SECONDS=$${LORAKEET_SOAK_SECONDS:-1200} $(BIN)/pytest -s tests/e2e/soak/test_soak.py $(ARGS)
 
 test-vllm: .venv/.dev .venv/vllm/.installed
-	LORAKEET_TEST_VLLM=$(VLLM_PYTHON) $(BIN)/pytest --timeout=900 $(or $(ARGS),tests/vllm)
+	LORAKEET_TEST_VLLM=$(VLLM_PYTHON) $(BIN)/pytest --timeout=900 $(or $(ARGS),tests/integration/vllm)
 
 # Writes anew the tapes that stand for vLLM in `make test`.
 record-vllm:
-	LORAKEET_RECORD_VLLM=1 $(MAKE) test-vllm ARGS="tests/vllm -m taped"
+	LORAKEET_RECORD_VLLM=1 $(MAKE) test-vllm ARGS="tests/integration/vllm -m taped"
 
 check-gpu:
 	$(FROM_SOURCE) -m gpu_check $(ARGS)
@@ -34,7 +34,7 @@ test-gpu:
 	$(FROM_SOURCE) -m gpu_check tests $(ARGS)
 
 fuzz: .venv/.dev .venv/.atheris
-	PYTHONPATH=tests $(BIN)/python -m fuzz --seconds=60 --folder=.venv/fuzz $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m integration.fuzz --seconds=60 --folder=.venv/fuzz $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

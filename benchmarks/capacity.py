@@ -14,15 +14,13 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from figures import ratios, report
-from lorakeet_cli.config import read_settings
-from lorakeet_cli.cores import usable_cores
-from lorakeet_cli.simulator.profile import Profile
-from lorakeet_cli.simulator.run import Trial, find, run_once
-from lorakeet_cli.simulator.scenario import Scenario
-from lorakeet_cli.simulator.search import Bound
-from lorakeet_cli.traffic.popularity import DEFAULT_ZIPF, with_adapters
-from lorakeet_cli.traffic.trace_files import read_trace
-from lorakeet_node_agent.engine import scheduler
+from lorakeet_cli.host import usable_cores
+from lorakeet_cli.options import read_settings
+from lorakeet_cli.simulator.run import Bound, Trial, find, run_once
+from lorakeet_cli.simulator.scenario import Profile, Scenario
+from lorakeet_cli.traffic.traces import read_trace
+from lorakeet_cli.traffic.workloads import DEFAULT_ZIPF, with_adapters
+from lorakeet_node_agent.engines.native import scheduler
 
 ADAPTERS, P90_SECONDS, WITHIN = 1000, 2.0, 0.01
 OURS, IN_ORDER = "lorakeet", ", in order"

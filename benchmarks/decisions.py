@@ -10,9 +10,9 @@ from dataclasses import replace
 import psutil
 
 from figures import machine, ratios, report
-from lorakeet_cli.router_service import collect_garbage_seldom
-from lorakeet_core.block_keys import RevisionId
-from lorakeet_core.wire import Holding, Load, TierStats
+from lorakeet_cli.services.router import collect_garbage_seldom
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.state_stream import Holding, Load, TierStats
 from support.fleets import RATES, FedPool, landmarks_of
 
 AGENTS, ADAPTERS, SYSTEM_PROMPTS, IN_FLIGHT = 100, 1000, 10, 1000

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from lorakeet_cli.cores import usable_cores
+from lorakeet_cli.host import usable_cores
 
 
 def report(label: str, values: Sequence[float], unit: str) -> None:

@@ -19,7 +19,7 @@ from contestants import fleets
 from contestants.fleets import AGENTS, Fleet
 from figures import machine, ratios, report, report_mean
 from lorakeet_cli.models import find_model
-from lorakeet_cli.traffic.trace_files import write_trace
+from lorakeet_cli.traffic.traces import write_trace
 from lorakeet_cli.traffic.workloads import Shape, make_trace
 from support.cluster import LORAKEET
 from support.models import SMOLLM

@@ -16,21 +16,22 @@ from unittest import mock
 import torch
 
 from figures import machine, report
-from lorakeet_core import wire
-from lorakeet_core.agent_client import AgentClient
-from lorakeet_core.cluster_token import authorization
-from lorakeet_core.codec import encode
-from lorakeet_core.settings import PoolSettings
+from lorakeet_core.client.agent import AgentClient
+from lorakeet_core.config.settings import PoolSettings
+from lorakeet_core.protocol.auth import authorization
+from lorakeet_core.protocol.codec import encode
+from lorakeet_core.protocol.common import GENERATE_PATH
+from lorakeet_core.protocol.generate import GenerateRequest, Sampling, Steering
 from lorakeet_node_agent.agent import Agent
-from lorakeet_node_agent.engine import runner
-from lorakeet_node_agent.engine.gpu.plan import PackedPlan
-from lorakeet_node_agent.engine.interface import EngineRequest
-from lorakeet_node_agent.engine.options import TorchOptions
-from lorakeet_node_agent.engine.sampler import sample
-from lorakeet_node_agent.engine.torch_engine import TorchEngine
-from lorakeet_node_agent.engine.uploads import upload
+from lorakeet_node_agent.engines.base import EngineRequest
+from lorakeet_node_agent.engines.native import model_runner
+from lorakeet_node_agent.engines.native.device import upload
+from lorakeet_node_agent.engines.native.engine import TorchEngine
+from lorakeet_node_agent.engines.native.kernels.triton.plan import PackedPlan
+from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.engines.native.sampler import sample
 from lorakeet_node_agent.server import start_server
-from lorakeet_node_agent.text.base import read_base_tokenizer
+from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
 from support.cluster import eventually
 from support.models import make_tiny_model, random_prompt
 
@@ -54,7 +55,7 @@ SAMPLINGS = {
     "temperature": {"temperature": 0.7},
     "penalties and logprobs": {
         "temperature": 0.7,
-        "steering": wire.Steering(repetition_penalty=1.1, frequency_penalty=0.5, logprobs=5),
+        "steering": Steering(repetition_penalty=1.1, frequency_penalty=0.5, logprobs=5),
     },
 }
 
@@ -99,7 +100,7 @@ def engine_on(gpu, model):
     # As on a GPU, all rows get their noise in one launch.
     engine.runner.sample = partial(sample, add_noise=add_any_noise)
     gc.freeze()  # As an agent does.
-    with mock.patch.object(runner, "Moment", partial(SimulatedMoment, gpu)):
+    with mock.patch.object(model_runner, "Moment", partial(SimulatedMoment, gpu)):
         yield engine
 
 
@@ -119,7 +120,7 @@ def milliseconds_a_step(model, context, settings):
     with engine_on(SimulatedGpu(0), model) as engine:
         for number in range(SEQUENCES):
             prompt = random_prompt(context, number, VOCABULARY)
-            sampling = wire.Sampling(REPLY_TOKENS, seed=number, **settings)
+            sampling = Sampling(REPLY_TOKENS, seed=number, **settings)
             engine.submit(EngineRequest(str(number), prompt, sampling, b""))
         engine.start(note_report, reports.put)
         times = [reports.get(timeout=120) for _ in range(ROUNDS * STEPS + 1)]
@@ -135,7 +136,7 @@ def read_streams(port, bodies):
     for body in bodies:
         stream = socket.create_connection(("127.0.0.1", port))
         head = (
-            f"POST {wire.GENERATE_PATH} HTTP/1.1\r\nHost: agent\r\n"
+            f"POST {GENERATE_PATH} HTTP/1.1\r\nHost: agent\r\n"
             f"Authorization: {authorization('token')}\r\nContent-Length: {len(body)}\r\n\r\n"
         )
         stream.sendall(head.encode() + body)
@@ -172,9 +173,9 @@ async def behind_an_agent(model, state_dir, step_seconds):
 
 def request_body(agent, number):
     prompt = random_prompt(128, number, VOCABULARY)
-    sampling = wire.Sampling(REPLY_TOKENS, temperature=0.7, seed=number)
+    sampling = Sampling(REPLY_TOKENS, temperature=0.7, seed=number)
     identity = agent.info.model_identity
-    return encode(wire.GenerateRequest("id", "r", identity, None, "t", None, prompt, sampling))
+    return encode(GenerateRequest("id", "r", identity, None, "t", None, prompt, sampling))
 
 
 async def watch(gpu):

@@ -9,16 +9,26 @@ from dataclasses import replace
 import httptools
 import msgpack
 
-from lorakeet_core import wire
-from lorakeet_core.block_keys import RevisionId, packed_block_keys, root_key
-from lorakeet_core.codec import encode, encode_output
-from lorakeet_core.text.vocabularies import bundle_digest
+from lorakeet_core.protocol.block_keys import RevisionId, packed_block_keys, root_key
+from lorakeet_core.protocol.codec import encode, encode_output
+from lorakeet_core.protocol.common import DEVICE, GENERATE_PATH, STATE_PATH, TIERS, TOKENIZERS_PATH
+from lorakeet_core.protocol.generate import Output, Timings
+from lorakeet_core.protocol.state_stream import (
+    AgentInfo,
+    Gauges,
+    Holding,
+    Rates,
+    StateUpdate,
+    TierStats,
+)
+from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
+from lorakeet_core.text.vocabulary import bundle_digest
 
 REVISION = RevisionId("team/chat", "sha256:" + "0" * 64)
 STEP_SECONDS, BLOCKS_KEPT = 0.01, 50_000
 WORDS = {260: " the", 2365: " quick", 6354: " brown", 16438: " fox"}
-RATES = wire.Rates(step=STEP_SECONDS, decode_token=1e-4, prefill_token=1e-4)
-TIERS = {tier: wire.TierStats(restore_token=1e-5) for tier in wire.TIERS}
+RATES = Rates(step=STEP_SECONDS, decode_token=1e-4, prefill_token=1e-4)
+TIERS = {tier: TierStats(restore_token=1e-5) for tier in TIERS}
 
 
 def chunk(data):
@@ -44,7 +54,7 @@ EVENTS = [
     chunk(b"data: %s\n\n" % openai_reply("chat.completion.chunk", {"delta": {"content": w}}, None))
     for w in WORDS.values()
 ]
-TIMINGS = wire.Timings(1e-3, 0.0, 0.0, 0.0, 1e-2, "slot", {wire.DEVICE: 800})
+TIMINGS = Timings(1e-3, 0.0, 0.0, 0.0, 1e-2, "slot", {DEVICE: 800})
 LAST_EVENT = EVENTS[0] + chunk(b"data: [DONE]\n\n") + END
 
 
@@ -52,7 +62,7 @@ def outputs(tells_timings):
     """The first, those in between, the last, and one that is both first and last."""
 
     def output(token=260, timings=None, **fields):
-        message = wire.Output((token,), timings=timings, **fields)
+        message = Output((token,), timings=timings, **fields)
         if tells_timings:
             return chunk(encode_output(message))
         return chunk(encode({k: v for k, v in vars(message).items() if k != "timings"}))
@@ -66,7 +76,7 @@ class Backend:
 
     def __init__(self, bundle, *, tells_timings=True):
         self.bundle, self.outputs = bundle, outputs(tells_timings)
-        info = wire.AgentInfo(0, "model", bundle_digest(bundle), 49152, 8192, 64, 8, 4)
+        info = AgentInfo(0, "model", bundle_digest(bundle), 49152, 8192, 64, 8, 4)
         self.info = replace(info, serves_own_tokenizers=True, takes_packed_prompts=True)
         self.root = root_key("model", REVISION, "team")
         self.blocks, self.fresh = OrderedDict(), []
@@ -84,9 +94,9 @@ class Backend:
             self.blocks.move_to_end(key)
 
     async def report(self, transport):
-        gauges = wire.Gauges(spare_slots=7, rates=RATES, tiers=TIERS, in_use=(REVISION.name,))
-        held = wire.Holding(REVISION, "slot", vocab_size=49152, tokenizer=wire.BASE_TOKENIZER)
-        snapshot = wire.StateUpdate("epoch", 0, gauges, self.info, (held,))
+        gauges = Gauges(spare_slots=7, rates=RATES, tiers=TIERS, in_use=(REVISION.name,))
+        held = Holding(REVISION, "slot", vocab_size=49152, tokenizer=BASE_TOKENIZER)
+        snapshot = StateUpdate("epoch", 0, gauges, self.info, (held,))
         transport.write(head(b"application/msgpack") + chunk(encode(snapshot)))
         for sequence in itertools.count(1):
             for _ in range(100):
@@ -98,9 +108,7 @@ class Backend:
             excess = range(len(self.blocks) - BLOCKS_KEPT)
             dropped = [self.blocks.popitem(last=False)[0] for _ in excess]
             fresh, self.fresh = self.fresh, []
-            update = wire.StateUpdate(
-                "epoch", sequence, gauges, blocks=fresh, dropped_blocks=dropped
-            )
+            update = StateUpdate("epoch", sequence, gauges, blocks=fresh, dropped_blocks=dropped)
             transport.write(chunk(encode(update)))
 
 
@@ -121,7 +129,7 @@ class _Connection(asyncio.Protocol):
         self._body += body
 
     def on_message_complete(self):
-        if self._path == wire.GENERATE_PATH:
+        if self._path == GENERATE_PATH:
             _, request = msgpack.unpackb(self._body)
             count = request["sampling"]["max_tokens"]
             first, middle, last, only = self._backend.outputs
@@ -129,9 +137,9 @@ class _Connection(asyncio.Protocol):
             if count > 1:
                 self._stream(b"", middle, last, count - 1)
             self._backend.take(request["packed_prompt"])
-        elif self._path.startswith(wire.STATE_PATH):
+        elif self._path.startswith(STATE_PATH):
             self._reporting = asyncio.create_task(self._backend.report(self._transport))
-        elif self._path.startswith(wire.TOKENIZERS_PATH):
+        elif self._path.startswith(TOKENIZERS_PATH):
             self._whole(encode(self._backend.bundle))
         elif self._path == "/v1/traces":
             self._whole(b"")

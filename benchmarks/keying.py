@@ -5,7 +5,7 @@ import timeit
 from array import array
 
 from figures import ratios, report
-from lorakeet_core.block_keys import block_keys
+from lorakeet_core.protocol.block_keys import block_keys
 from support.models import random_prompt
 from workload import VOCABULARY
 

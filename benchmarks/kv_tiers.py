@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from figures import machine, ratios, report
-from lorakeet_cli.cores import usable_cores
+from lorakeet_cli.host import usable_cores
 from lorakeet_cli.models import find_model
-from lorakeet_node_agent.engine.options import TorchOptions
-from lorakeet_node_agent.engine.torch_engine import TorchEngine
+from lorakeet_node_agent.engines.native.engine import TorchEngine
+from lorakeet_node_agent.engines.native.options import TorchOptions
 from lorakeet_node_agent.kv.options import DiskOptions, TierOptions
 from restoring import disk_bandwidth, seconds_to_first_token
 from support.cluster import Cluster, adapter_yaml

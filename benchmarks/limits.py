@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from lorakeet_cli.cores import usable_cores
+from lorakeet_cli.host import usable_cores
 
 SIDE, BUFFER_BYTES, TRIES = 2048, 2 * 1024**3, 3
 

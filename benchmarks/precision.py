@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 import torch
 
 from figures import report
-from lorakeet_cli.cores import usable_cores
+from lorakeet_cli.host import usable_cores
 from support.engines import Driver, run_engine
 from support.reference import Reference
 from workload import TOKENS_IN, TOKENS_OUT

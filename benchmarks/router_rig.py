@@ -11,14 +11,20 @@ import psutil
 from chat_load import KEY
 from instant_backend import REVISION
 from lorakeet_cli.models import find_model
-from lorakeet_core.adapter import AdapterStatus, Condition
-from lorakeet_core.api_keys import hash_key
-from lorakeet_core.catalog import Access, AgentAddress, ApiKey, Catalog, CatalogEntry, TenantLimits
+from lorakeet_core.catalog.api_keys import hash_key
+from lorakeet_core.catalog.redis import RedisAccess, RedisCatalog
 from lorakeet_core.errors import Unreachable
-from lorakeet_core.redis_catalog import RedisCatalog
-from lorakeet_core.redis_link import RedisAccess
-from lorakeet_core.wire import Stamp
-from lorakeet_node_agent.text.base import read_base_tokenizer
+from lorakeet_core.protocol.adapter import AdapterStatus, Condition
+from lorakeet_core.protocol.catalog import (
+    Access,
+    AgentAddress,
+    ApiKey,
+    Catalog,
+    CatalogEntry,
+    TenantLimits,
+)
+from lorakeet_core.protocol.common import Stamp
+from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
 from support.cluster import LORAKEET
 from support.models import SMOLLM
 from support.ports import free_port

@@ -19,7 +19,7 @@ from contestants.contestant import Contestant
 from contestants.transformers_peft import TransformersPeft
 from figures import machine, report
 from limits import Gauge, Limits
-from lorakeet_cli.cores import usable_cores
+from lorakeet_cli.host import usable_cores
 from lorakeet_cli.models import find_model
 from races import RACES, Race
 from roofline import Roofline

@@ -4,7 +4,7 @@ import gc
 import signal
 
 from lorakeet_cli.main import main
-from lorakeet_router.models import Models
+from lorakeet_router.inference.models import Models
 
 SIZE = 32
 

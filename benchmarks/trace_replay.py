@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from lorakeet_cli.traffic.trace_files import read_trace
-from lorakeet_core.block_keys import BLOCK_TOKENS
-from lorakeet_node_agent.kv import history
-from lorakeet_node_agent.kv.budget import DAY, WriteBudget
+from lorakeet_cli.traffic.traces import read_trace
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
+from lorakeet_node_agent.kv import eviction
+from lorakeet_node_agent.kv.disk.write_budget import DAY, WriteBudget
 from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
 from support.machines import PaperCascade
 
@@ -25,7 +25,9 @@ class FirstComeFirstServed(WriteBudget):
         return self._daily - self._spent.total()
 
 
-@mock.patch.object(history, "LARGE_ADDITION_BLOCKS", history.LARGE_ADDITION_BLOCKS // BLOCKS_IN_ONE)
+@mock.patch.object(
+    eviction, "LARGE_ADDITION_BLOCKS", eviction.LARGE_ADDITION_BLOCKS // BLOCKS_IN_ONE
+)
 def replay(requests, ram_blocks, budget):
     """The disk's hits and writes, in blocks. The requests are spread over one day."""
     disk = DiskOptions("fast", Path(), 2**62, daily_write_budget=budget)
@@ -54,7 +56,7 @@ def compare(label, requests):
     most_hits, everything = replay(requests, ram_blocks, None)
     budget = int(everything * BUDGET_SHARE) * BLOCK_BYTES
     ours = replay(requests, ram_blocks, budget)
-    with mock.patch("lorakeet_node_agent.kv.disk_level.WriteBudget", FirstComeFirstServed):
+    with mock.patch("lorakeet_node_agent.kv.disk.tier.WriteBudget", FirstComeFirstServed):
         theirs = replay(requests, ram_blocks, budget)
     print(f"{label}: {len(requests)} requests, {distinct} distinct blocks, RAM for {ram_blocks}")
     rows = {"no budget": (most_hits, everything), "first come": theirs, "Lorakeet": ours}

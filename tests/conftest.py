@@ -36,7 +36,17 @@ def pytest_collection():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share a costly fixture go to one worker. Slow ones go first, to leave no tail."""
-    slow = ("cluster", "soak", "end_to_end", "compatibility", "ui", "vllm", "traffic", "node_agent")
+    slow = (
+        "kubernetes",
+        "chart",
+        "soak",
+        "up",
+        "clients",
+        "dashboard",
+        "vllm",
+        "node_agent",
+        "engine",
+    )
     ranks = {folder: rank for rank, folder in enumerate(slow)}
     items.sort(key=lambda item: ranks.get(item.path.parent.name, len(slow)))
     for item in items:
@@ -48,7 +58,9 @@ def _group_of(item):
     for fixture, group in {"plane": "cluster", "s3": "cluster", "stages": "images"}.items():
         if fixture in item.fixturenames:
             return group
-    return folder if folder in ("cluster", "compatibility") else f"{folder}.{item.path.stem}"
+    if folder == "chart":
+        return "cluster"
+    return folder if folder == "clients" else f"{folder}.{item.path.stem}"
 
 
 @pytest.fixture(scope="session")

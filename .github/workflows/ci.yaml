@@ -33,8 +33,8 @@ jobs:
     strategy:
       matrix:
         include:
-          - {target: slim, imports: "lorakeet_cli.operator_service, lorakeet_cli.router_service"}
-          - {target: agent, imports: "lorakeet_cli.agent_service, lorakeet_node_agent.service"}
+          - {target: slim, imports: "lorakeet_cli.services.operator, lorakeet_cli.services.router"}
+          - {target: agent, imports: "lorakeet_cli.services.agent, lorakeet_node_agent.main"}
     steps:
       - uses: actions/checkout@v5
       - name: Make room for torch

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from contestants.processes import ProcessTree, serve
 from contestants.streaming import stream_all
-from lorakeet_cli.cores import usable_cores
+from lorakeet_cli.host import usable_cores
 from workload import LONG_PROMPT, REQUESTS, TOKENS_IN, TOKENS_OUT, Reply, Request
 
 _ALONE = f"-np 1 -c {2 * LONG_PROMPT}"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from contestants.processes import ProcessTree
 from contestants.streaming import stream_all
-from lorakeet_core.agent_watch import RECONNECT_SECONDS
+from lorakeet_core.client.watch import RECONNECT_SECONDS
 from support.cluster import Cluster, adapter_yaml, eventually
 from support.models import SMOLLM
 from workload import Reply, Request

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from contestants.processes import HOST, ProcessTree, serve
 from contestants.streaming import stream_all
-from lorakeet_cli.cores import usable_cores
+from lorakeet_cli.host import usable_cores
 from workload import LONG_PROMPT, RANK, REQUESTS, Reply, Request
 
 BASE = "base"

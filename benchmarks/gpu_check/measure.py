@@ -11,7 +11,7 @@ from figures import machine
 from gpu_check import accuracy, against_peft, serving, speeds, tiers
 from gpu_check.limits import DEVICE
 from gpu_check.setup import LLAMA_3_8B, TINY, Setup
-from lorakeet_node_agent.engine.device import device_name
+from lorakeet_node_agent.engines.native.device import device_name
 
 ON_ONE_ENGINE = {
     "decode": speeds.decode_alone,

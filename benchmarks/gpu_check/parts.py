@@ -3,24 +3,25 @@
 import sys
 from dataclasses import dataclass, field
 
-# Only the top conftest.py is loaded: the one in tests/node_agent imports the web packages.
-PYTEST = (sys.executable, "-m", "pytest", "--noconftest", "-p", "conftest", "-v", "--tb=short")
+PYTEST = (sys.executable, "-m", "pytest", "-v", "--tb=short")
 ENGINE_TESTS = (
-    "engine",
-    "base_models",
-    "peft_options",
-    "sampler",
-    "overlap",
-    "out_of_memory",
-    "kv_size",
+    "tests/unit/node_agent/kv",
+    "tests/unit/node_agent/engines/test_sampler.py",
+    "tests/unit/node_agent/engines/test_kv_size.py",
+    "tests/integration/kv",
+    "tests/integration/engine/test_engine.py",
+    "tests/integration/engine/test_base_models.py",
+    "tests/integration/engine/test_peft_options.py",
+    "tests/integration/engine/test_overlap.py",
+    "tests/integration/engine/test_out_of_memory.py",
 )
 # A sanitizer is up to a hundred times slower, so it gets the small shapes.
 SANITIZED_TESTS = (
-    "tests/gpu/test_kernels.py::test_attention_over_many_tiles_and_splits",
-    "tests/gpu/test_kernels.py::test_more_heads_than_a_tile_holds",
-    "tests/gpu/test_kernels.py::test_mixed_ranks_over_many_tiles_and_splits",
-    "tests/gpu/test_kernels.py::test_other_head_sizes_at_the_highest_rank[80]",
-    "tests/gpu/test_noise.py",
+    "tests/integration/gpu/test_kernels.py::test_attention_over_many_tiles_and_splits",
+    "tests/integration/gpu/test_kernels.py::test_more_heads_than_a_tile_holds",
+    "tests/integration/gpu/test_kernels.py::test_mixed_ranks_over_many_tiles_and_splits",
+    "tests/integration/gpu/test_kernels.py::test_other_head_sizes_at_the_highest_rank[80]",
+    "tests/integration/gpu/test_noise.py",
 )
 OUR_KERNELS = "^_(add_|attend_|expand|merge_|rotate_|shrink|silu_)"
 
@@ -49,10 +50,12 @@ class Run:
 def runs_for(parts, measure_flags):
     """In the order of `PARTS`."""
     if "kernel-tests" in parts:
-        yield Run("kernel-tests", (*PYTEST, "tests/gpu", "--ignore=tests/gpu/test_compiling.py"))
+        yield Run(
+            "kernel-tests",
+            (*PYTEST, "tests/integration/gpu", "--ignore=tests/integration/gpu/test_compiling.py"),
+        )
     if "engine-tests" in parts:
-        files = (f"tests/node_agent/test_{name}.py" for name in ENGINE_TESTS)
-        yield Run("engine-tests", (*PYTEST, "tests/kv", *files))
+        yield Run("engine-tests", (*PYTEST, *ENGINE_TESTS))
     for group in BENCHMARK_GROUPS:
         if chosen := [part for part in group if part in parts]:
             command = (sys.executable, "-m", "gpu_check.measure", *measure_flags, *chosen)

@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from gpu_check import random_files
 from gpu_check.limits import DEVICE, measure_limits
-from lorakeet_core.block_keys import BLOCK_TOKENS
-from lorakeet_node_agent.engine.kv_cache import block_bytes
-from lorakeet_node_agent.engine.model_config import read_model_config
-from lorakeet_node_agent.engine.options import TorchOptions
-from lorakeet_node_agent.engine.torch_engine import TorchEngine
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
+from lorakeet_node_agent.engines.native.engine import TorchEngine
+from lorakeet_node_agent.engines.native.kv_cache import block_bytes
+from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.model.config import read_model_config
 from support.engines import Driver
 from support.models import random_prompt
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from figures import ratios, report
 from gpu_check.limits import report_against, seconds_on_device
 from gpu_check.random_files import RANK
-from lorakeet_core.wire import Steering
+from lorakeet_core.protocol.generate import Steering
 
 SHORT_PROMPT = 128
 DISTINCT_ADAPTERS = 16

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from lorakeet_cli.host import require_engine
 from lorakeet_cli.models import find_model
+from lorakeet_core.config.secrets import SELECTOR, Secret
+from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import AdapterRefused, Failure, SetupError
-from lorakeet_core.logs import one_line
 from lorakeet_core.quantities import format_size
-from lorakeet_core.settings import Settings
-from lorakeet_core.source_secrets import SELECTOR, Secret
+from lorakeet_core.runtime.gc import importing
 from lorakeet_core.source_uris import absolute_uri
-from lorakeet_core.startup import importing
-from lorakeet_operator.manifests import read_manifests
+from lorakeet_core.telemetry.logs import one_line
+from lorakeet_operator.local.manifests import read_manifests
 
 if TYPE_CHECKING:
     from lorakeet_node_agent.check import Report

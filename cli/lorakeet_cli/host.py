@@ -1,8 +1,12 @@
 """What the commands take from the machine: packages, ports, descriptors and a state folder."""
+# MERGED MERGED: write a docstring.
 
 import errno
 import fcntl
 import importlib.util
+
+# MERGED How many threads each agent may use.
+import os
 import resource
 import socket
 import tempfile
@@ -12,6 +16,8 @@ from pathlib import Path
 
 from lorakeet_core.errors import SetupError
 from lorakeet_core.names import LOOPBACK
+
+CGROUP_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def require_engine() -> None:
@@ -57,3 +63,18 @@ def state_folder(chosen: Path | None) -> Iterator[Path]:
         except OSError as error:
             raise SetupError(f"cannot use the state folder: {error}") from None
         yield folder.absolute()
+
+
+def usable_cores() -> int:
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # Outside a container, or with a quota of "max".
+        quota, period = map(int, CGROUP_QUOTA.read_text().split())
+        cores = min(cores, quota // period)
+    return max(cores, 1)
+
+
+def share_cores(cores: int, agents: int) -> list[int]:
+    """More threads than cores would slow every agent several times over."""
+    each, extra = divmod(cores, agents)
+    return [max(each + (index < extra), 1) for index in range(agents)]

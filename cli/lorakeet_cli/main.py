@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from lorakeet_cli import traffic_commands
+from lorakeet_cli import load_commands
 from lorakeet_cli.options import DEFAULT_MODEL, AsJson, Assignments, OptionalConfig
 from lorakeet_core.errors import LorakeetError
 from lorakeet_core.names import (
@@ -18,7 +18,7 @@ from lorakeet_core.names import (
     LOOPBACK,
     OPERATOR_PORT,
 )
-from lorakeet_core.startup import importing
+from lorakeet_core.runtime.gc import importing
 
 SERVICES = "The services, as the Helm chart runs them"
 
@@ -94,10 +94,10 @@ def up(
 ) -> None:
     """Run the whole system on this machine, on loopback."""
     with importing():
-        from lorakeet_cli.config import read_settings
+        from lorakeet_cli.options import read_settings
 
         settings = read_settings(config, assignments or [], model, DEFAULT_MODEL)
-        from lorakeet_cli.up import run_up
+        from lorakeet_cli.up.command import run_up
 
     run_up(settings, paths or [], agents, port, admin_port, state_dir, usage_log)
 
@@ -121,7 +121,7 @@ def check(
     """Say whether an adapter can be served, and what it uses. Exits 1 if it is refused."""
     with importing():
         from lorakeet_cli.check import run_check
-        from lorakeet_cli.config import read_settings
+        from lorakeet_cli.options import read_settings
 
     settings = read_settings(config, assignments or [], model, DEFAULT_MODEL, pool)
     run_check(source, secret, settings, pool, own_tokenizer=tokenizer == "adapter", as_json=as_json)
@@ -152,8 +152,8 @@ def status(
     show_status(admin_port, subject, as_json=as_json, watch=watch)
 
 
-app.command()(traffic_commands.bench)
-app.command()(traffic_commands.simulate)
+app.command()(load_commands.bench)
+app.command()(load_commands.simulate)
 
 
 @app.command(rich_help_panel=SERVICES)
@@ -184,9 +184,9 @@ def operator(
 ) -> None:
     """Place the cluster's Adapters on agents, and report their status."""
     with importing():
-        from lorakeet_cli.config import read_settings
-        from lorakeet_cli.operator_service import run_operator
-        from lorakeet_operator.kube.installation import Installation
+        from lorakeet_cli.options import read_settings
+        from lorakeet_cli.services.operator import run_operator
+        from lorakeet_operator.kube.leader import Installation
 
     settings = read_settings(config, [], None, DEFAULT_MODEL)
     installation = Installation(
@@ -209,7 +209,7 @@ def router(
 ) -> None:
     """Serve the OpenAI API from the catalog in Redis."""
     with importing():
-        from lorakeet_cli.router_service import run_router
+        from lorakeet_cli.services.router import run_router
 
     run_router(name, hosts or [LOOPBACK], port, admin_port, drain_seconds, usage_log)
 
@@ -237,8 +237,8 @@ def agent(
 ) -> None:
     """Run one pool's base model and its adapters."""
     with importing():
-        from lorakeet_cli.agent_service import run_agent
-        from lorakeet_cli.config import read_settings
+        from lorakeet_cli.options import read_settings
+        from lorakeet_cli.services.agent import run_agent
 
     settings = read_settings(config, [], None, DEFAULT_MODEL)
     run_agent(
@@ -265,6 +265,6 @@ def main() -> None:
     while isinstance(failure, BaseExceptionGroup):
         failure = failure.exceptions[0]
     if failure is not None:
-        from lorakeet_cli.service import exit_with
+        from lorakeet_cli.services.environment import exit_with
 
         exit_with(failure)

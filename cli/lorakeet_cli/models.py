@@ -12,9 +12,9 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
 )
 
-from lorakeet_cli.terminal import say
+from lorakeet_cli.console import say
 from lorakeet_core.errors import SetupError, quoted
-from lorakeet_node_agent.engine.model_config import (
+from lorakeet_node_agent.model.config import (
     WEIGHTS_INDEX,
     read_model_config,
     read_model_shapes,

@@ -5,10 +5,10 @@ import os
 import sys
 import threading
 
-from lorakeet_core.codec import validator
 from lorakeet_core.errors import EngineLost, SetupError
-from lorakeet_core.logs import log_to_terminal
-from lorakeet_core.startup import importing
+from lorakeet_core.protocol.codec import validator
+from lorakeet_core.runtime.gc import importing
+from lorakeet_core.telemetry.logs import log_to_terminal
 from lorakeet_node_agent.launch import Launch, Launched
 
 
@@ -25,7 +25,7 @@ def main() -> None:
 
     # Imported only now: torch takes seconds, in which the parent may die.
     with importing():
-        from lorakeet_node_agent.service import serve
+        from lorakeet_node_agent.main import serve
 
     try:
         serve(launch, lambda url: answer(Launched(url)))

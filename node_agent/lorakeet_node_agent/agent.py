@@ -1,4 +1,5 @@
 """One agent: an engine, its adapter pool and its state stream, joined together."""
+# MERGED Notices an engine that hangs. The agent's heartbeats would go on, and hide that from routers.
 
 import asyncio
 import logging
@@ -6,33 +7,49 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from lorakeet_core.settings import PoolSettings
-from lorakeet_core.text.vocabularies import bundle_digest
-from lorakeet_core.wire import (
-    HEARTBEAT_SECONDS,
-    AgentInfo,
-    Gauges,
-    Rates,
-)
-from lorakeet_node_agent.cache_policy import CachePolicyFeed
-from lorakeet_node_agent.engine.interface import Engine, EngineReport
-from lorakeet_node_agent.grammar.guides import Guides
-from lorakeet_node_agent.jobs import Jobs
-from lorakeet_node_agent.keeper import Keeper
-from lorakeet_node_agent.pool.adapter_pool import AdapterPool, PoolLimits
-from lorakeet_node_agent.pool.fetcher import Fetcher, PeerClient
-from lorakeet_node_agent.pool.host_cache import HostCache
-from lorakeet_node_agent.pool.store import RevisionStore
-from lorakeet_node_agent.pool.supply import Supply
+from lorakeet_core.config.settings import PoolSettings
+from lorakeet_core.protocol.common import HEARTBEAT_SECONDS
+from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Rates
+from lorakeet_core.text.vocabulary import bundle_digest
+from lorakeet_node_agent.adapters.fetcher import Fetcher, PeerClient
+from lorakeet_node_agent.adapters.loader import HostCache, Supply
+from lorakeet_node_agent.adapters.pool import AdapterPool, PoolLimits
+from lorakeet_node_agent.adapters.store import RevisionStore
+from lorakeet_node_agent.engines.base import Engine, EngineReport
+from lorakeet_node_agent.reconcile.kv_settings import CachePolicyFeed, Tuner
+from lorakeet_node_agent.reconcile.reconciler import Keeper
+from lorakeet_node_agent.reconcile.state_stream import Adapters, StateFeed
+from lorakeet_node_agent.requests.grammar import Guides
+from lorakeet_node_agent.requests.manager import Jobs
 from lorakeet_node_agent.sources.access import SourceAccess
-from lorakeet_node_agent.state_feed import Adapters, StateFeed
-from lorakeet_node_agent.text.base import BaseTokenizer
-from lorakeet_node_agent.text.checker import TokenizerChecker
-from lorakeet_node_agent.text.revision_tokenizers import RevisionTokenizers
-from lorakeet_node_agent.tuner import Tuner
-from lorakeet_node_agent.watchdog import Watchdog
+from lorakeet_node_agent.tokenizer.files import BaseTokenizer
+from lorakeet_node_agent.tokenizer.registry import RevisionTokenizers, TokenizerChecker
+
+PATIENCE_SECONDS = 30.0
+# Far more than any step holds, since a token late in a long prompt is slower than the mean.
+_STEP_TOKENS = 16_384
 
 log = logging.getLogger(__name__)
+
+
+class Watchdog:
+    """It counts beats, so that time in which the whole process was suspended does not count."""
+
+    def __init__(self) -> None:
+        self.silent_seconds = 0.0
+        self._rates: Rates | None = None
+
+    def note_report(self, rates: Rates) -> None:
+        self.silent_seconds, self._rates = 0.0, rates
+
+    def note_beat(self) -> None:
+        self.silent_seconds += HEARTBEAT_SECONDS
+
+    @property
+    def has_hung(self) -> bool:
+        if self._rates is None:
+            return False
+        return self.silent_seconds > PATIENCE_SECONDS + _STEP_TOKENS * self._rates.prefill_token
 
 
 class Agent:

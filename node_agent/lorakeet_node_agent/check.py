@@ -7,20 +7,20 @@ from pathlib import Path
 
 import torch
 
-from lorakeet_core.base_models import judge_base
-from lorakeet_core.digests import revision_digest, tokenizer_files
+from lorakeet_core.config.base_models import judge_base
+from lorakeet_core.config.secrets import Secret
+from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.errors import AdapterRefused, Failure
-from lorakeet_core.settings import PoolSettings
-from lorakeet_core.source_secrets import Secret
-from lorakeet_core.wire import Credentials, SourcePolicy
-from lorakeet_node_agent.engine.model_config import read_model_shapes
-from lorakeet_node_agent.engine.peft import summary
-from lorakeet_node_agent.engine.peft.adapter import read_peft
-from lorakeet_node_agent.pool.store import Need, RevisionStore, folder_size
+from lorakeet_core.protocol.desired_state import Credentials, SourcePolicy
+from lorakeet_core.protocol.digests import revision_digest, tokenizer_files
+from lorakeet_node_agent.adapters.store import Need, RevisionStore, folder_size
+from lorakeet_node_agent.engines.vllm.adapters import refuse_unless_plain
+from lorakeet_node_agent.model.config import read_model_shapes
+from lorakeet_node_agent.model.peft import adapter as summary
+from lorakeet_node_agent.model.peft.adapter import read_peft
 from lorakeet_node_agent.sources.access import Place, SourceAccess
-from lorakeet_node_agent.text.base import read_base_tokenizer
-from lorakeet_node_agent.text.checker import TokenizerChecker
-from lorakeet_node_agent.vllm.adapters import refuse_unless_plain
+from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
+from lorakeet_node_agent.tokenizer.registry import TokenizerChecker
 
 GIVEN_SECRET = "in --secret"
 

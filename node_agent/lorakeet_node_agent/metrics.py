@@ -7,13 +7,16 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from lorakeet_core import errors, metric_families
-from lorakeet_core.tier_metrics import tier_families
-from lorakeet_core.wire import DEVICE, Level, Output, TierStats
+from lorakeet_core import errors
+from lorakeet_core.protocol.common import DEVICE, Level
+from lorakeet_core.protocol.generate import Output
+from lorakeet_core.protocol.state_stream import TierStats
+from lorakeet_core.telemetry import metrics
+from lorakeet_core.telemetry.metrics import tier_families
+from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.agent import Agent
-from lorakeet_node_agent.jobs import Job
-from lorakeet_node_agent.pool.admission import Admission
-from lorakeet_node_agent.timeline import WAITS
+from lorakeet_node_agent.requests.manager import Job
+from lorakeet_node_agent.stats import WAITS
 
 PREFIX = "lorakeet_agent"
 _BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
@@ -116,10 +119,8 @@ class _State(Collector):
         ):
             yield CounterMetricFamily(f"{PREFIX}_{name}", text, value)
         slots = (([state], count) for state, count in _slots_by_state(pool.admission).items())
-        yield metric_families.gauges(
-            f"{PREFIX}_slots", "Adapter slots, by state.", ["state"], slots
-        )
-        yield metric_families.counters(
+        yield metrics.gauges(f"{PREFIX}_slots", "Adapter slots, by state.", ["state"], slots)
+        yield metrics.counters(
             f"{PREFIX}_adapter_loads",
             "Loads into a slot, by where the adapter was when it was needed.",
             ["origin"],

@@ -7,13 +7,21 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client.exposition import choose_encoder
 
-from lorakeet_core import wire
-from lorakeet_core.block_keys import RevisionId
-from lorakeet_core.cluster_token import require_token
-from lorakeet_core.codec import MAX_MESSAGE_BYTES, decode, encode, encode_output
-from lorakeet_core.digests import revision_files
 from lorakeet_core.errors import BadRequest, NotFound, ProtocolError, RequestError
 from lorakeet_core.names import DEFAULT_POOL
+from lorakeet_core.protocol.auth import require_token
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.codec import MAX_MESSAGE_BYTES, decode, encode, encode_output
+from lorakeet_core.protocol.common import (
+    DESIRED_PATH,
+    GENERATE_PATH,
+    REVISIONS_PATH,
+    STATE_PATH,
+    TOKENIZERS_PATH,
+)
+from lorakeet_core.protocol.desired_state import DesiredChange, DesiredState
+from lorakeet_core.protocol.digests import revision_files
+from lorakeet_core.protocol.generate import GenerateRequest
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.metrics import AgentMetrics
 
@@ -42,14 +50,14 @@ async def start_server(
     app.router.add_get(LIVENESS_PATH, routes.liveness)
     app.router.add_get(READINESS_PATH, routes.readiness)
     app.router.add_get(METRICS_PATH, routes.metrics)
-    app.router.add_put(wire.DESIRED_PATH, routes.desired)
-    app.router.add_patch(wire.DESIRED_PATH, routes.desired_change)
-    app.router.add_post(wire.GENERATE_PATH, routes.generate)
-    app.router.add_get(wire.STATE_PATH, routes.state)
-    app.router.add_post(wire.TOKENIZERS_PATH, routes.tokenizer_of)
-    app.router.add_get(wire.TOKENIZERS_PATH + "/{digest}", routes.tokenizer)
-    app.router.add_get(wire.REVISIONS_PATH + "/{digest}", routes.revision)
-    app.router.add_get(wire.REVISIONS_PATH + "/{digest}/{file}", routes.revision_file)
+    app.router.add_put(DESIRED_PATH, routes.desired)
+    app.router.add_patch(DESIRED_PATH, routes.desired_change)
+    app.router.add_post(GENERATE_PATH, routes.generate)
+    app.router.add_get(STATE_PATH, routes.state)
+    app.router.add_post(TOKENIZERS_PATH, routes.tokenizer_of)
+    app.router.add_get(TOKENIZERS_PATH + "/{digest}", routes.tokenizer)
+    app.router.add_get(REVISIONS_PATH + "/{digest}", routes.revision)
+    app.router.add_get(REVISIONS_PATH + "/{digest}/{file}", routes.revision_file)
     # Cancelling a handler when its caller hangs up is what aborts a request.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
@@ -73,15 +81,15 @@ class _Routes:
         return web.Response(body=render(self._metrics), headers={"Content-Type": content_type})
 
     async def desired(self, request: web.Request) -> web.Response:
-        await self._agent.keeper.apply(decode(wire.DesiredState, await request.read()))
+        await self._agent.keeper.apply(decode(DesiredState, await request.read()))
         return web.Response(status=204)
 
     async def desired_change(self, request: web.Request) -> web.Response:
-        await self._agent.keeper.apply_change(decode(wire.DesiredChange, await request.read()))
+        await self._agent.keeper.apply_change(decode(DesiredChange, await request.read()))
         return web.Response(status=204)
 
     async def generate(self, request: web.Request) -> web.StreamResponse:
-        job = self._agent.jobs.submit(decode(wire.GenerateRequest, await request.read()))
+        job = self._agent.jobs.submit(decode(GenerateRequest, await request.read()))
         response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE})
         try:
             with suppress(ConnectionError):

@@ -1,24 +1,79 @@
 """The operator's metrics. Anyone may read them, so no label names a tenant or adapter."""
+# MERGED How many agents a pool's work would fill. It does no I/O.
+# MERGED Each term is a total for the pool over what one agent can take. So it is the same whichever routers
+# MERGED sent the work, and however many agents it is spread over.
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 
 from prometheus_client.core import GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
-from lorakeet_core.catalog import Catalog
-from lorakeet_core.metric_families import gauges
+from lorakeet_core.config.settings import PoolSettings, Settings
 from lorakeet_core.names import namespace_of
-from lorakeet_core.settings import Settings
-from lorakeet_operator.demand import Demand, demand_of, grantable
+from lorakeet_core.protocol.catalog import Catalog
+from lorakeet_core.protocol.state_stream import Gauges
+from lorakeet_core.telemetry.metrics import gauges
 from lorakeet_operator.planner.claims import rank_of
 from lorakeet_operator.reconciler import Reconciler
+
+# An agent counts as full with this much prompt left to compute.
+PREFILL_SECONDS = 2.0
 
 PREFIX = "lorakeet_operator"
 _UNMET_REASONS = (
     *("Pinning", "NoRevision", "PinFailed"),
     *("Outranked", "NamespaceCap", "TooFewAgents", "PinsDisabled"),
 )
+
+
+@dataclass(frozen=True)
+class Demand:
+    """In agents, by what would run out."""
+
+    seats: float
+    prefill: float
+    slots: float
+    pins: float
+    """No load but an exact need, so an autoscaler should add no headroom to it."""
+
+    @property
+    def agents(self) -> float:
+        return max(self.seats, self.prefill, self.slots, self.pins)
+
+
+def demand_of(pool: PoolSettings, agents: Collection[Gauges], pins: Mapping[str, int]) -> Demand:
+    """`pins` is what `grantable` gives."""
+    requests = sum(agent.running + agent.waiting for agent in agents)
+    prefill = sum(
+        load.prefill_tokens * agent.rates.prefill_token
+        for agent in agents
+        for load in agent.load.values()
+    )
+    pins = pins if pool.pin_limit else {}
+    # Once each, since a busy adapter spreads over as many agents as there are.
+    unpinned = {name for agent in agents for name in agent.in_use} - pins.keys()
+    return Demand(
+        seats=requests / pool.max_seqs,
+        # No second agent can help with one long prompt.
+        prefill=min(prefill / PREFILL_SECONDS, requests),
+        slots=(sum(pins.values()) + len(unpinned)) / pool.slots,
+        # An adapter's replicas are each on an agent of their own.
+        pins=max(sum(pins.values()) / pool.pin_limit, *pins.values()) if pins else 0,
+    )
+
+
+def grantable(wanted: Mapping[str, int], caps: Mapping[str, int | None]) -> dict[str, int]:
+    """The pins that enough agents would hold. `wanted` is best first, and `caps` by namespace."""
+    granted, used = {}, Counter[str]()
+    for name, replicas in wanted.items():
+        namespace = namespace_of(name)
+        cap = caps[namespace]
+        if count := replicas if cap is None else min(replicas, cap - used[namespace]):
+            granted[name] = count
+            used[namespace] += count
+    return granted
 
 
 def _leadership(*, leads: bool) -> Metric:

@@ -5,27 +5,28 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from lorakeet_core.agent_client import AgentClient
-from lorakeet_core.agent_state import AgentState
-from lorakeet_core.agent_watch import AgentWatch
-from lorakeet_core.api_keys import KeySecret
-from lorakeet_core.archive import Archive
-from lorakeet_core.catalog import Access, AgentAddress, Catalog, Problem
+from lorakeet_core.catalog.api_keys import KeySecret
+from lorakeet_core.client.agent import AgentClient
+from lorakeet_core.client.watch import AgentWatch
+from lorakeet_core.config.secrets import Secrets
+from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import Failure, NotFound, SetupError, Unavailable, Unreachable, quoted
 from lorakeet_core.names import DEFAULT_NAMESPACE
-from lorakeet_core.settings import Settings
-from lorakeet_core.signals import Signal, wait_for_event
-from lorakeet_core.source_secrets import Secrets
-from lorakeet_core.tasks import spawn
-from lorakeet_core.wire import DesiredState, OverrideAnswer, OverrideOrder, Stamp, StateUpdate
-from lorakeet_operator.archivist import Archivist
-from lorakeet_operator.couriers import Couriers, Process
-from lorakeet_operator.override_keeper import Agents, OverrideKeeper, OverrideStore
-from lorakeet_operator.planner.access import make_access
+from lorakeet_core.protocol.agent_state import AgentState
+from lorakeet_core.protocol.catalog import Access, AgentAddress, Catalog, Problem
+from lorakeet_core.protocol.common import Stamp
+from lorakeet_core.protocol.desired_state import DesiredState, OverrideAnswer, OverrideOrder
+from lorakeet_core.protocol.state_stream import StateUpdate
+from lorakeet_core.runtime.tasks import Signal, spawn, wait_for_event
+from lorakeet_core.storage.archive import Archive
+from lorakeet_operator.agent_sync import Couriers, Process
+from lorakeet_operator.archive_gc import Archivist
+from lorakeet_operator.overrides import Agents, OverrideKeeper, OverrideStore
 from lorakeet_operator.planner.catalog import make_catalog
-from lorakeet_operator.planner.keyring import source_policy
+from lorakeet_operator.planner.desired_state import source_policy
 from lorakeet_operator.planner.model import Record, SavedCandidates, Shelved, Site, Snapshot, Wish
 from lorakeet_operator.planner.plan import Plan, make_plan
+from lorakeet_operator.planner.policy import make_access
 
 RESYNC_SECONDS = 10.0
 SAVE_RETRY_SECONDS = 0.5

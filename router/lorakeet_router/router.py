@@ -9,29 +9,28 @@ from typing import TYPE_CHECKING
 
 from prometheus_client.registry import Collector
 
-from lorakeet_core.agent_client import AgentClient
-from lorakeet_core.catalog_store import CatalogFeed
-from lorakeet_core.wire import OverrideAnswer, OverrideOrder
+from lorakeet_core.catalog.store import CatalogFeed
+from lorakeet_core.client.agent import AgentClient
+from lorakeet_core.protocol.desired_state import OverrideAnswer, OverrideOrder
 from lorakeet_router.admin.app import admin_app
-from lorakeet_router.admin.guard import Guard
+from lorakeet_router.admin.auth import Guard
 from lorakeet_router.admin.settings import Operator
-from lorakeet_router.dispatcher import Dispatcher
-from lorakeet_router.fleet import Fleet
-from lorakeet_router.journal.journal import Journal
-from lorakeet_router.metrics import Metrics
-from lorakeet_router.models import Models
-from lorakeet_router.openai_api.app import client_app
-from lorakeet_router.openai_api.generation import Generation
-from lorakeet_router.port import Port
-from lorakeet_router.request_logs import RequestLogs
+from lorakeet_router.api.app import client_app
+from lorakeet_router.api.openai.handler import Generation
+from lorakeet_router.fleet.fleet import Fleet
+from lorakeet_router.http.server import Port
+from lorakeet_router.inference.dispatcher import Dispatcher
+from lorakeet_router.inference.models import Models
+from lorakeet_router.telemetry.logs import RequestLogs, UsageLog
+from lorakeet_router.telemetry.request_history import Journal
+from lorakeet_router.telemetry.request_metrics import Metrics
 from lorakeet_router.tenants.limits import Limiter
-from lorakeet_router.tenants.usage_log import UsageLog
 from lorakeet_router.text.prompt_cache import PromptCache
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
 
-    from lorakeet_core.redis_link import RedisAccess
+    from lorakeet_core.catalog.redis import RedisAccess
 
 # A Service goes on sending connections to a stopping pod until every node has heard.
 UNLISTING_SECONDS = 5.0
@@ -71,7 +70,7 @@ class Router:
         greeters, trace = [journal.begin], None
         observers = [journal.observe, metrics.observe, RequestLogs().observe]
         if tracer:
-            from lorakeet_router.spans import Spans
+            from lorakeet_router.telemetry.tracing import Spans
 
             spans = Spans(tracer)
             greeters.append(spans.begin)

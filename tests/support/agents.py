@@ -4,8 +4,9 @@ import contextlib
 from collections import defaultdict
 from dataclasses import replace
 
-from lorakeet_core.agent_watch import AgentWatch
-from lorakeet_core.wire import DesiredState, GenerateRequest, Sampling
+from lorakeet_core.client.watch import AgentWatch
+from lorakeet_core.protocol.desired_state import DesiredState
+from lorakeet_core.protocol.generate import GenerateRequest, Sampling
 from support.models import random_prompt
 
 TOKEN = "secret"

@@ -10,10 +10,10 @@ from unittest import mock
 
 import torch
 
-from lorakeet_core.wire import Sampling
-from lorakeet_node_agent.engine.interface import EngineRequest
-from lorakeet_node_agent.engine.options import TorchOptions
-from lorakeet_node_agent.engine.torch_engine import TorchEngine
+from lorakeet_core.protocol.generate import Sampling
+from lorakeet_node_agent.engines.base import EngineRequest
+from lorakeet_node_agent.engines.native.engine import TorchEngine
+from lorakeet_node_agent.engines.native.options import TorchOptions
 
 
 @dataclass

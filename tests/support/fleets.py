@@ -2,12 +2,13 @@
 
 import random
 
-from lorakeet_core.agent_state import apply_update
-from lorakeet_core.block_keys import BLOCK_TOKENS, is_landmark
-from lorakeet_core.catalog import AgentAddress, Routing
-from lorakeet_core.wire import AgentInfo, Gauges, Rates, Sampling, StateUpdate
-from lorakeet_router.routing.agent_view import healthy_of
-from lorakeet_router.routing.pool_view import PoolView, Work
+from lorakeet_core.protocol.agent_state import apply_update
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, is_landmark
+from lorakeet_core.protocol.catalog import AgentAddress, Routing
+from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Rates, StateUpdate
+from lorakeet_router.routing.agent import healthy_of
+from lorakeet_router.routing.pool import PoolView, Work
 
 RATES = Rates(step=0.03, decode_token=0.004, prefill_token=0.002, fetch=1.0, read=0.1, copy=0.01)
 INFO = AgentInfo(1, "model", "tokenizer", 384, 100_000, 32, 8, 4)

@@ -6,9 +6,8 @@ import re
 import shutil
 import subprocess
 import venv
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from support.paths import ROOT
 
 
 def build_stage(target, folder):

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 from unittest import mock
 
 from lorakeet_core.errors import Failure
-from lorakeet_core.wire import Holding
+from lorakeet_core.protocol.state_stream import Holding
 from lorakeet_operator import reconciler
-from lorakeet_operator.local import LocalOperator
+from lorakeet_operator.local.operator import LocalOperator
 from lorakeet_operator.planner.plan import Plan
 from support.planning import NAME, World
 

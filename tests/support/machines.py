@@ -2,12 +2,12 @@
 
 from collections import deque
 
-from lorakeet_cli.simulator.paper import PaperHardware
-from lorakeet_core.block_keys import BLOCK_TOKENS
-from lorakeet_node_agent.engine.scheduler import Scheduler
-from lorakeet_node_agent.kv.cascade import Cascade
+from lorakeet_cli.simulator.fakes import PaperHardware
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
+from lorakeet_node_agent.engines.native.scheduler import Scheduler
+from lorakeet_node_agent.kv.cache import Cascade
 from lorakeet_node_agent.kv.options import TierOptions
-from lorakeet_node_agent.kv.restores import Claim
+from lorakeet_node_agent.kv.restore import Claim
 
 START = 1_800_000_000.0
 

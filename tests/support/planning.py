@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from lorakeet_core.adapter import AdapterSpec
-from lorakeet_core.agent_state import AgentState
-from lorakeet_core.catalog import AgentAddress
+from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import Failure
-from lorakeet_core.settings import Settings
-from lorakeet_core.wire import AgentInfo, Gauges, Holding, Resolution
+from lorakeet_core.protocol.adapter import AdapterSpec
+from lorakeet_core.protocol.agent_state import AgentState
+from lorakeet_core.protocol.catalog import AgentAddress
+from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Holding, Resolution
 from lorakeet_operator.planner.model import Snapshot, Wish
 from lorakeet_operator.planner.plan import Plan, make_plan
 from support.cluster import source

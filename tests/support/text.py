@@ -1,6 +1,6 @@
 """Tokenises as a router does, with nothing cached."""
 
-from lorakeet_core.block_keys import unpack_tokens
+from lorakeet_core.protocol.block_keys import unpack_tokens
 from lorakeet_router.text.prompt_cache import PromptCache
 from lorakeet_router.text.tokenizer import Scope
 

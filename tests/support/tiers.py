@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import replace
 
-from lorakeet_core.block_keys import block_keys
+from lorakeet_core.protocol.block_keys import block_keys
 from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
 from support.engines import run_engine
 from support.models import BLOCK_BYTES, random_prompt

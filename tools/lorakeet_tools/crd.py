@@ -1,8 +1,8 @@
 """The Adapter CRD, from the schemas that the operator reads and writes."""
 
-from lorakeet_core.adapter import GROUP, VERSION, AdapterSpec
+from lorakeet_core.protocol.adapter import GROUP, VERSION, AdapterSpec
 from lorakeet_core.source_uris import SCHEMES
-from lorakeet_operator.kube.status_fields import StatusFields
+from lorakeet_operator.kube.status_schema import StatusFields
 from lorakeet_tools.json_schema import Json, plain_schema
 
 _RULES = "x-kubernetes-validations"

@@ -4,9 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from lorakeet_core.names import LABEL_PATTERN
-from lorakeet_core.schema import Schema
-from lorakeet_core.settings import (
+from lorakeet_core.config.settings import (
     AuthSettings,
     PoolSettings,
     RoutingSettings,
@@ -14,6 +12,8 @@ from lorakeet_core.settings import (
     TenantSettings,
     VllmSettings,
 )
+from lorakeet_core.names import LABEL_PATTERN
+from lorakeet_core.validation import Schema
 from lorakeet_tools.json_schema import Json, plain_schema
 
 # Passed to Kubernetes as they are, which checks them.

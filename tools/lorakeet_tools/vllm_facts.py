@@ -1,8 +1,8 @@
 """What the chart's `_vllm.tpl` has to know of the Python code."""
 
-from lorakeet_core.settings import PoolSettings
-from lorakeet_core.vllm_arguments import LORA_RANKS, REFUSED_ARGUMENTS, WHOLE_NAMES
-from lorakeet_node_agent.vllm.arguments import ENVIRONMENT
+from lorakeet_core.config.settings import PoolSettings
+from lorakeet_core.config.vllm_arguments import LORA_RANKS, REFUSED_ARGUMENTS, WHOLE_NAMES
+from lorakeet_node_agent.engines.vllm.launch import ENVIRONMENT
 from lorakeet_tools.json_schema import Json
 
 _DEFAULTS_USED = {"vllm", "dtype", "kernels", "slots", "max_rank", "max_seqs", "kv"}

@@ -1,31 +1,71 @@
 """One run, from the choice of models to the figures."""
+# MERGED Sends each request at its time, whatever has become of the earlier ones.
+# MERGED Text for a trace's blocks, in which equal ids are equal text.
 
 import asyncio
 import json
 import os
+import secrets
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from hashlib import shake_128
 from pathlib import Path
 
 from rich.console import Console, RenderableType
 
-from lorakeet_cli import service
-from lorakeet_cli.bench import plot
-from lorakeet_cli.bench.endpoint import KEY_VARIABLE, Endpoint, Json, Reply, base_url, described
-from lorakeet_cli.bench.load import send_all
-from lorakeet_cli.bench.summary import Targets, summarise
-from lorakeet_cli.cells import line, percentile_table
+from lorakeet_cli.bench import report as plot
+from lorakeet_cli.bench.client import KEY_VARIABLE, Endpoint, Json, Reply, base_url, described
+from lorakeet_cli.bench.report import Targets, summarise
+from lorakeet_cli.console import line, percentile_table, progress
 from lorakeet_cli.host import allow_many_connections
-from lorakeet_cli.progress import progress
-from lorakeet_cli.traffic.trace import Trace
-from lorakeet_cli.traffic.trace_files import write_trace
+from lorakeet_cli.services import environment
+from lorakeet_cli.traffic.traces import Request, Trace, write_trace
 from lorakeet_core.errors import SetupError, quoted
 from lorakeet_core.quantities import format_seconds
 
+# Each is one token in the usual vocabularies, so no tokenizer is needed.
+_COMMON = """the of and to in is you that it he was for on are as with his they at be this have from
+or one had by word but not what all were we when your can said there use an each which she do how
+their if will up other about out many then them these so some her would make like him"""
+WORDS = [f" {word}" for word in _COMMON.split()]
+_BY_BYTE = [WORDS[byte % len(WORDS)] for byte in range(256)]
+
 # A client that is later than this has become part of what is measured.
 LATE_SECONDS = 0.1
+
+
+class Prompts:
+    """Each instance has other text, so no run finds the last one's in a cache."""
+
+    def __init__(self, block_tokens: int) -> None:
+        self._block_tokens, self._salt = block_tokens, secrets.token_hex(8)
+
+    def text_of(self, request: Request) -> str:
+        noise = b"".join(
+            shake_128(f"{self._salt} {block}".encode()).digest(self._block_tokens)
+            for block in request.blocks
+        )
+        return "".join(map(_BY_BYTE.__getitem__, noise[: request.input_length]))
+
+
+async def send_all(trace: Trace, endpoint: Endpoint, on_reply: Callable[[Reply], None]) -> None:
+    """Each request has its model as its `adapter`. A reply is `due` in the trace's seconds."""
+
+    async def send(body: bytes, request: Request) -> None:
+        reply = await endpoint.complete(body, start + request.at)
+        reply.due, reply.asked_tokens = request.at, request.output_length
+        on_reply(reply)
+
+    prompts, start = Prompts(trace.block_tokens), time.monotonic()
+    async with asyncio.TaskGroup() as sending:
+        for each in trace.requests:
+            body = endpoint.body(each.adapter or "", prompts.text_of(each), each.output_length)
+            await asyncio.sleep(start + each.at - time.monotonic())
+            sending.create_task(send(body, each))
+            await asyncio.sleep(0)  # It sets off before the next prompt is made.
 
 
 @dataclass(frozen=True)
@@ -91,7 +131,7 @@ async def _send(
     replies: list[Reply],
     facts: Json,
 ) -> None:
-    key = service.required(KEY_VARIABLE) if os.environ.get(KEY_VARIABLE) else None
+    key = environment.required(KEY_VARIABLE) if os.environ.get(KEY_VARIABLE) else None
     endpoint = Endpoint(base_url(calls.url), key, chat=calls.chat, timeout=calls.timeout)
     async with aclosing(endpoint):
         if isinstance(traffic, Trace):

@@ -1,23 +1,128 @@
 """A router before simulated agents, and a trace played through them."""
+# MERGED The operator's planner, over simulated agents.
+# MERGED What a simulation comes to.
 
 import random
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from hashlib import sha256
+from typing import Any
 
 from lorakeet_cli.simulator.agent import SimulatedAgent
-from lorakeet_cli.simulator.clock import Clock
-from lorakeet_cli.simulator.grain import coarsened
-from lorakeet_cli.simulator.job import TENANT, Job
-from lorakeet_cli.simulator.outcome import Outcome
-from lorakeet_cli.simulator.planning import Planning
-from lorakeet_cli.simulator.scenario import Scenario
-from lorakeet_cli.traffic.trace import Request, Trace
-from lorakeet_core.agent_state import AgentState, apply_update
-from lorakeet_core.block_keys import block_keys
-from lorakeet_core.catalog import AgentAddress, Routing
-from lorakeet_core.wire import StateUpdate
-from lorakeet_router.fleet import TICK_SECONDS
-from lorakeet_router.routing.pool_view import Flight, PoolView, Work
+from lorakeet_cli.simulator.fakes import TENANT, Clock, Job
+from lorakeet_cli.simulator.scenario import Scenario, coarsened
+from lorakeet_cli.traffic.traces import Request, Trace
+from lorakeet_cli.traffic.workloads import percentiles
+from lorakeet_core.errors import SetupError
+from lorakeet_core.protocol.adapter import AdapterSpec
+from lorakeet_core.protocol.agent_state import AgentState, apply_update
+from lorakeet_core.protocol.block_keys import RevisionId, block_keys
+from lorakeet_core.protocol.catalog import AgentAddress, Routing
+from lorakeet_core.protocol.common import TIERS
+from lorakeet_core.protocol.state_stream import StateUpdate
+from lorakeet_operator.planner.model import Snapshot, Wish
+from lorakeet_operator.planner.plan import Plan, make_plan
+from lorakeet_router.fleet.fleet import TICK_SECONDS
+from lorakeet_router.routing.pool import Flight, PoolView, Work
+
+# A real operator answers each change. A pass over every adapter is too slow to simulate so often.
+PASS_SECONDS = 60.0
+_MOST_FIRST_PASSES = 8
+
+
+@dataclass
+class Outcome:
+    requests: int
+    too_long: int = 0
+    pins_without_slot: int = 0
+    prompt_tokens: int = 0
+    hit_tokens: Counter[str] = field(default_factory=Counter)
+    first_tokens: list[float] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)
+    """The mean of each reply."""
+
+    def note_first_token(self, job: Job, overhead: float) -> None:
+        self.first_tokens.append(job.first_token_at - job.sent_at + overhead)
+        self.prompt_tokens += job.request.input_length
+        self.hit_tokens.update(job.hit_tokens)
+
+    def note_end(self, job: Job, now: float) -> None:
+        if job.generated > 1:
+            self.gaps.append((now - job.first_token_at) / (job.generated - 1))
+
+    def as_json(self) -> dict[str, Any]:
+        tokens = self.prompt_tokens or 1
+        return {
+            "requests": self.requests,
+            "tooLong": self.too_long,
+            "pinsWithoutSlot": self.pins_without_slot,
+            "hitRate": self.hit_tokens.total() / tokens,
+            "hitRateByTier": {tier: self.hit_tokens[tier] / tokens for tier in TIERS},
+            "ttft": percentiles(self.first_tokens),
+            "tpot": percentiles(self.gaps),
+        }
+
+
+class Planning:
+    def __init__(
+        self,
+        clock: Clock,
+        scenario: Scenario,
+        adapters: Sequence[str],
+        agents: Mapping[str, SimulatedAgent],
+        states: Mapping[AgentAddress, AgentState],
+    ) -> None:
+        self._clock, self._scenario, self._agents, self._states = clock, scenario, agents, states
+        # By number, since a trace's names need not be Kubernetes'.
+        names = {adapter: f"{TENANT}/{number}" for number, adapter in enumerate(adapters)}
+        self.revisions = {a: RevisionId(name, _digest_of(name)) for a, name in names.items()}
+        self._wishes = {name: _wish(name, a in scenario.pinned) for a, name in names.items()}
+        self._plan, self._planned_at = Plan({}, {}, {}), 0.0
+        self._used: set[str] = set()
+
+    @property
+    def pins_without_slot(self) -> int:
+        placed = {revision for desired in self._plan.desired.values() for revision in desired.pin}
+        return len(self._scenario.pinned) - len(placed)
+
+    def place(self) -> None:
+        """Until every adapter is ready."""
+        for _ in range(_MOST_FIRST_PASSES):
+            self._clock.run()
+            self._make_pass()
+            if not (
+                unready := [s.ready for s in self._plan.statuses.values() if not s.ready.holds]
+            ):
+                return self._clock.run()
+        raise SetupError(f"with these settings, an adapter is not ready: {unready[0].message}")
+
+    def note_request(self, revision: RevisionId) -> None:
+        """A pass changes something only when another adapter has come into demand."""
+        if revision.name not in self._plan.demand:
+            self._used.add(revision.name)
+        if self._used and self._clock.now - self._planned_at >= PASS_SECONDS:
+            self._make_pass()
+
+    def _make_pass(self) -> None:
+        now, last, settings = self._clock.now, self._plan, self._scenario.settings
+        # A real operator would have seen each of these in a slot since the last pass.
+        demand, self._used = last.demand | dict.fromkeys(self._used, now), set()
+        snapshot = Snapshot(self._wishes, last.records, settings, self._states, demand=demand)
+        self._plan, self._planned_at = make_plan(snapshot, now), now
+        for address, desired in self._plan.desired.items():
+            self._agents[address.name].follow(desired, _digest_of)
+
+
+def _wish(name: str, is_pinned: bool) -> Wish:
+    return Wish(
+        AdapterSpec.model_validate({"source": {"uri": f"hf://{name}"}, "pinned": is_pinned})
+    )
+
+
+def _digest_of(name: str) -> str:
+    return f"sha256:{sha256(name.encode()).hexdigest()}"
 
 
 def simulate(

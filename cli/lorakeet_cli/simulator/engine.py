@@ -5,16 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lorakeet_cli.simulator.clock import Clock
-from lorakeet_cli.simulator.job import Job
-from lorakeet_cli.simulator.machine import TimedMachine
+from lorakeet_cli.simulator.fakes import Clock, Job, TimedMachine
 from lorakeet_cli.simulator.scenario import Scenario
-from lorakeet_core.block_keys import BLOCK_TOKENS
-from lorakeet_core.wire import Rates
-from lorakeet_node_agent.engine.interface import EngineRequest
-from lorakeet_node_agent.engine.scheduler import Chunk, Scheduler, Sequence
-from lorakeet_node_agent.engine.step_timer import StepTimer
-from lorakeet_node_agent.kv.cascade import Cascade
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
+from lorakeet_core.protocol.state_stream import Rates
+from lorakeet_node_agent.engines.base import EngineRequest
+from lorakeet_node_agent.engines.native.scheduler import Chunk, Scheduler, Sequence
+from lorakeet_node_agent.engines.step_timer import StepTimer
+from lorakeet_node_agent.kv.cache import Cascade
 
 _RETRY_SECONDS = 0.25
 

@@ -1,4 +1,5 @@
 """One simulation, or a search over several, and its figures."""
+# MERGED Finds where P90 time to first token crosses a bound, taking it to cross only once.
 
 import json
 from collections.abc import Callable, Iterator
@@ -7,22 +8,54 @@ from typing import Any
 
 from rich.console import Console, RenderableType
 
-from lorakeet_cli.cells import line, percentile_table
-from lorakeet_cli.progress import progress
-from lorakeet_cli.simulator.adapters import DiskTooSmall
-from lorakeet_cli.simulator.cluster import simulate
-from lorakeet_cli.simulator.outcome import Outcome
+from lorakeet_cli.console import line, percentile_table, progress
+from lorakeet_cli.simulator.agent import DiskTooSmall
+from lorakeet_cli.simulator.cluster import Outcome, simulate
 from lorakeet_cli.simulator.scenario import Scenario
-from lorakeet_cli.simulator.search import Bound, least
-from lorakeet_cli.traffic.trace import Trace
+from lorakeet_cli.traffic.traces import Trace
+from lorakeet_core.config.layers import build_settings
+from lorakeet_core.config.settings import GIB
 from lorakeet_core.errors import SetupError
 from lorakeet_core.quantities import format_seconds, format_size
-from lorakeet_core.settings import GIB
-from lorakeet_core.settings_input import build_settings
+
+_FIRST_STRIDE = 1.15
 
 Json = dict[str, Any]
 MOST_AGENTS = 1024
 _SPEEDUP_STEPS = 2**20
+
+
+class Bound:
+    """For one simulation, which it ends as soon as too many requests have been slow."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._slow = seconds, 0
+
+    def may_hold(self, outcome: Outcome) -> bool:
+        self._slow += outcome.first_tokens[-1] > self._seconds
+        return self.holds(outcome)
+
+    def holds(self, outcome: Outcome) -> bool:
+        return self._slow + outcome.too_long <= outcome.requests // 10
+
+
+def least(
+    holds: Callable[[int], bool], start: int, low: int, high: int, within: float
+) -> int | None:
+    """The least that is enough, or up to a fraction `within` more. None if `high` is not."""
+    failing, enough, guess, stride = low - 1, high + 1, min(max(start, low), high), _FIRST_STRIDE
+    while enough - failing > 1 and (failing < low or enough > high):
+        if holds(guess):
+            enough, guess = guess, max(min(int(guess / stride), guess - 1), low)
+        else:
+            failing, guess = guess, min(max(int(guess * stride), guess + 1), high)
+        stride = min(stride**2, 4)
+    if enough > high:
+        return None
+    while enough - failing > max(within * enough, 1):
+        middle = (failing + enough) // 2
+        failing, enough = (failing, middle) if holds(middle) else (middle, enough)
+    return enough
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 
-from lorakeet_cli.cells import line
-from lorakeet_cli.status import adapters, requests
-from lorakeet_cli.status.admin_port import AdminPort, Json
-from lorakeet_cli.status.overview import overview
+from lorakeet_cli.console import line
+from lorakeet_cli.status import tables
+from lorakeet_cli.status import tables as requests
+from lorakeet_cli.status.client import AdminPort, Json
+from lorakeet_cli.status.tables import overview
 from lorakeet_core.errors import LorakeetError, SetupError
 from lorakeet_core.names import DEFAULT_NAMESPACE
 
@@ -54,10 +55,8 @@ class Subject:
             return requests.listing(self.fetch(admin))
         if self.history:
             found = self.fetch(admin)
-            return [adapters.history([found] if self.adapter else found["adapters"])]
-        return (
-            adapters.detail(self.fetch(admin)) if self.adapter else overview(admin, most_adapters)
-        )
+            return [tables.history([found] if self.adapter else found["adapters"])]
+        return tables.detail(self.fetch(admin)) if self.adapter else overview(admin, most_adapters)
 
 
 def show_status(admin_port: int, subject: Subject, *, as_json: bool, watch: bool) -> None:

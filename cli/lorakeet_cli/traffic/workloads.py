@@ -1,16 +1,50 @@
 """Synthetic traffic. Requests arrive at random, whether or not the earlier ones have ended."""
+# MERGED Gives synthetic adapters to traffic that has none.
+# MERGED One way to take percentiles, so that measured and simulated figures compare.
 
 import itertools
+import math
 import random
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from lorakeet_cli.traffic.popularity import DEFAULT_ZIPF, Popularity
-from lorakeet_cli.traffic.trace import Request, Trace
-from lorakeet_core.block_keys import BLOCK_TOKENS
+from lorakeet_cli.traffic.traces import Request, Trace
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
+
+DEFAULT_ZIPF = 1.0
 
 Blocks = tuple[int, ...]
 Prompts = Iterator[tuple[str | None, Blocks]]
+
+
+class Popularity:
+    """The n-th adapter is drawn 1 / n^zipf times as often as the first."""
+
+    def __init__(self, adapters: Sequence[str], zipf: float, rng: random.Random) -> None:
+        self._adapters, self._rng = adapters, rng
+        weights = (rank**-zipf for rank in range(1, len(adapters) + 1))
+        self._cumulative = list(itertools.accumulate(weights))
+
+    def draw(self) -> str | None:
+        if not self._adapters:
+            return None
+        return self._rng.choices(self._adapters, cum_weights=self._cumulative)[0]
+
+
+def with_adapters(trace: Trace, adapters: Sequence[str], zipf: float, seed: int) -> Trace:
+    """A conversation keeps its adapter. It is known by its first block that most others lack."""
+    popularity = Popularity(adapters, zipf, random.Random(seed))
+    uses = Counter(block for each in trace.requests for block in set(each.blocks))
+    most = len(trace.requests) / 2
+    chosen: dict[int, str | None] = {}
+    requests = []
+    for each in trace.requests:
+        own = next((block for block in each.blocks if uses[block] <= most), each.blocks[-1])
+        if own not in chosen:
+            chosen[own] = popularity.draw()
+        requests.append(replace(each, adapter=chosen[own]))
+    return trace.of(requests)
 
 
 @dataclass(frozen=True)
@@ -93,3 +127,12 @@ def make_trace(workload: str, shape: Shape) -> Trace:
         requests.append(Request(at, tokens, shape.reply_tokens, blocks, adapter))
         at += rng.expovariate(shape.rate)
     return Trace(requests, BLOCK_TOKENS)
+
+
+def percentiles(values: Iterable[float]) -> dict[str, float | None]:
+    """By nearest rank. With no values, each is None."""
+    ranked = sorted(values)
+    return {
+        f"p{percent}": ranked[math.ceil(percent * len(ranked) / 100) - 1] if ranked else None
+        for percent in (50, 90, 99)
+    }

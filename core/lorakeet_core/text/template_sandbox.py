@@ -7,9 +7,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from lorakeet_core.errors import BadRequest, LorakeetError, OverLimit
-from lorakeet_core.tasks import OneEach
+from lorakeet_core.runtime.tasks import OneEach
+from lorakeet_core.runtime.worker import Worker
 from lorakeet_core.text.chat_template import Messages, Templates, Variables
-from lorakeet_core.workers import Worker
 
 WORKERS, WORKERS_EACH = 8, 2
 CPU_SECONDS = 2.0

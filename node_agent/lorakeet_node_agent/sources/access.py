@@ -9,13 +9,12 @@ from pathlib import Path
 
 import aiohttp
 
-from lorakeet_core.archive import Archive
-from lorakeet_core.block_keys import RevisionId
-from lorakeet_core.buckets import default_endpoint, open_bucket, split_bucket_uri
-from lorakeet_core.digests import revision_digest
+from lorakeet_core.config.secrets import HTTPS_KEYS, HUB_KEYS, S3_KEYS, Secret, find_secret
 from lorakeet_core.errors import AdapterRefused, quoted
-from lorakeet_core.signals import Signal
-from lorakeet_core.source_secrets import HTTPS_KEYS, HUB_KEYS, S3_KEYS, Secret, find_secret
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.desired_state import Credentials, KnownRevision, SourcePolicy
+from lorakeet_core.protocol.digests import revision_digest
+from lorakeet_core.runtime.tasks import Signal
 from lorakeet_core.source_uris import (
     HTTPS,
     HUB,
@@ -26,14 +25,15 @@ from lorakeet_core.source_uris import (
     may_borrow_credentials,
     public_uri,
 )
-from lorakeet_core.wire import Credentials, KnownRevision, SourcePolicy
-from lorakeet_node_agent.pool.store import Draft
-from lorakeet_node_agent.sources.bucket import BucketSource
-from lorakeet_node_agent.sources.folder import FolderSource
+from lorakeet_core.storage.archive import Archive
+from lorakeet_core.storage.s3 import default_endpoint, open_bucket, split_bucket_uri
+from lorakeet_node_agent.adapters.store import Draft
+from lorakeet_node_agent.sources.base import Listing, Source
+from lorakeet_node_agent.sources.http import new_session
 from lorakeet_node_agent.sources.hub import HubSource, ambient_token
-from lorakeet_node_agent.sources.interface import Listing, Source
-from lorakeet_node_agent.sources.packed import PackedSource
-from lorakeet_node_agent.sources.web import new_session
+from lorakeet_node_agent.sources.local import FolderSource
+from lorakeet_node_agent.sources.s3 import BucketSource
+from lorakeet_node_agent.sources.tar_zip import PackedSource
 
 # A server that sends a byte now and then is never silent.
 READ_SECONDS = 3600.0

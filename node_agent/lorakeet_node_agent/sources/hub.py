@@ -11,11 +11,11 @@ import aiohttp
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from yarl import URL
 
-from lorakeet_core.digests import hash_file
 from lorakeet_core.errors import AdapterRefused, SourceFault
+from lorakeet_core.protocol.digests import hash_file
 from lorakeet_core.source_uris import HUB, HUB_URI, is_under
-from lorakeet_node_agent.pool.store import Draft
-from lorakeet_node_agent.sources.interface import (
+from lorakeet_node_agent.adapters.store import Draft
+from lorakeet_node_agent.sources.base import (
     Listed,
     Listing,
     choose_files,
@@ -23,7 +23,7 @@ from lorakeet_node_agent.sources.interface import (
     reserve,
     total_size,
 )
-from lorakeet_node_agent.sources.web import Web, parse_url
+from lorakeet_node_agent.sources.http import Web, parse_url
 
 DEFAULT_ENDPOINT = "https://huggingface.co"
 MAX_PAGES = 1000

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 
-from lorakeet_core.digests import short_digest
 from lorakeet_core.errors import Unreachable
-from lorakeet_operator.kube.adapters import API_VERSION, MAX_MESSAGE, AdapterObject, timestamp
-from lorakeet_operator.kube.api import Api, Json, Kind
-from lorakeet_operator.kube.status_fields import StatusFields
+from lorakeet_core.protocol.digests import short_digest
+from lorakeet_operator.kube.client import Api, Json, Kind
+from lorakeet_operator.kube.status import API_VERSION, MAX_MESSAGE, AdapterObject, timestamp
+from lorakeet_operator.kube.status_schema import StatusFields
 from lorakeet_operator.planner.status import PENDING
 
 EVENTS = Kind("", "v1", "events")

@@ -1,41 +1,71 @@
 """One term as the leader: objects in, then the reconciler, then statuses and the catalog out."""
+# MERGED Where one installation's parts are, and what it is known by.
 
 import asyncio
+import logging
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from lorakeet_core import api_keys
-from lorakeet_core.agent_client import AgentClient
-from lorakeet_core.catalog import CatalogEntry
+from lorakeet_core.catalog import api_keys
+from lorakeet_core.catalog.redis import RedisCatalog
+from lorakeet_core.client.agent import AgentClient
+from lorakeet_core.config.secrets import SELECTOR, read_secret
+from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import ProtocolError, Unreachable
 from lorakeet_core.names import ADMIN_PORT, http_url
-from lorakeet_core.redis_catalog import RedisCatalog
-from lorakeet_core.settings import Settings
-from lorakeet_core.signals import wait_for_event
-from lorakeet_core.source_secrets import SELECTOR, read_secret
-from lorakeet_operator.kube.adapters import (
-    ADAPTERS,
-    parse_adapter,
-    restore_record,
-    with_last_switch,
-)
-from lorakeet_operator.kube.announcer import Announcer
-from lorakeet_operator.kube.api import Api
-from lorakeet_operator.kube.credentials import SECRETS
+from lorakeet_core.protocol.adapter import GROUP
+from lorakeet_core.protocol.catalog import CatalogEntry
+from lorakeet_core.runtime.tasks import wait_for_event
+from lorakeet_core.telemetry.logs import Outage
+from lorakeet_operator.kube.bootstrap import SECRETS, OverrideMap
+from lorakeet_operator.kube.catalog_publisher import Announcer
+from lorakeet_operator.kube.client import Api, Kind
 from lorakeet_operator.kube.events import Events
-from lorakeet_operator.kube.follower import Follower
-from lorakeet_operator.kube.installation import Installation, read_installation_id
-from lorakeet_operator.kube.mirror import Mirror
-from lorakeet_operator.kube.override_map import OverrideMap
+from lorakeet_operator.kube.informer import Follower, Mirror
 from lorakeet_operator.kube.pods import PODS, Pod, Zones, parse_pod
+from lorakeet_operator.kube.status import ADAPTERS, parse_adapter, restore_record, with_last_switch
 from lorakeet_operator.kube.status_writer import StatusWriter
 from lorakeet_operator.planner.model import Wish
 from lorakeet_operator.reconciler import Memory, Reconciler
 
+CRDS = Kind("apiextensions.k8s.io", "v1", "customresourcedefinitions")
+RETRY_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
 # A first plan that missed a ready agent would move all its pins.
 AGENT_WAIT_SECONDS = 10.0
-RETRY_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Installation:
+    identity: str
+    """The operator's own pod."""
+    namespace: str
+    selector: str
+    lease: str
+    secret: str | None
+    resync_seconds: float
+    reads_secrets: bool = False
+    """Whether it may list the Secrets that are labelled for sources, in every namespace."""
+    overrides: str | None = None
+    """The ConfigMap that keeps them."""
+
+
+async def read_installation_id(api: Api) -> str:
+    """The CRD's uid, which lasts exactly as long as the Adapters do. It tries until it has it."""
+    outage = Outage(log, "reading the CRD")
+    while True:
+        try:
+            crd = await api.call("GET", CRDS.path(None, f"adapters.{GROUP}"))
+        except Unreachable as error:
+            outage.begins(error)
+            await asyncio.sleep(RETRY_SECONDS)
+        else:
+            outage.ends()
+            return str(crd["metadata"]["uid"])
 
 
 class Leader:

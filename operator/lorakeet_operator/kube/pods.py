@@ -5,11 +5,11 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.errors import Unreachable
 from lorakeet_core.names import AGENT_PORT, http_url
-from lorakeet_core.outage import Outage
-from lorakeet_operator.kube.api import Api, Json, Kind
+from lorakeet_core.protocol.catalog import AgentAddress
+from lorakeet_core.telemetry.logs import Outage
+from lorakeet_operator.kube.client import Api, Json, Kind
 from lorakeet_operator.planner.model import Site
 
 PODS, NODES = Kind("", "v1", "pods"), Kind("", "v1", "nodes")

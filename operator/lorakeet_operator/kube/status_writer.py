@@ -5,23 +5,23 @@ import logging
 import time
 from dataclasses import dataclass, replace
 
-from lorakeet_core.adapter import AdapterStatus, Condition
 from lorakeet_core.errors import Unreachable
-from lorakeet_core.outage import Outage
-from lorakeet_core.signals import Signal, wait_for_event
-from lorakeet_core.wire import Stamp
-from lorakeet_operator.kube.adapters import (
+from lorakeet_core.protocol.adapter import AdapterStatus, Condition
+from lorakeet_core.protocol.common import Stamp
+from lorakeet_core.runtime.tasks import Signal, wait_for_event
+from lorakeet_core.telemetry.logs import Outage
+from lorakeet_operator.kube.catalog_publisher import Announcer
+from lorakeet_operator.kube.client import Api, ApiRefusal
+from lorakeet_operator.kube.events import Events
+from lorakeet_operator.kube.informer import Mirror
+from lorakeet_operator.kube.status import (
     ADAPTERS,
     API_VERSION,
     AdapterObject,
     parse_adapter,
     status_fields,
 )
-from lorakeet_operator.kube.announcer import Announcer
-from lorakeet_operator.kube.api import Api, ApiRefusal
-from lorakeet_operator.kube.events import Events
-from lorakeet_operator.kube.mirror import Mirror
-from lorakeet_operator.kube.status_fields import StatusFields
+from lorakeet_operator.kube.status_schema import StatusFields
 from lorakeet_operator.planner.model import Record
 from lorakeet_operator.reconciler import Reconciler
 

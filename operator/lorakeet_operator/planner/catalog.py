@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from lorakeet_core.adapter import AdapterStatus
-from lorakeet_core.catalog import (
+from lorakeet_core.config.settings import Settings
+from lorakeet_core.names import DEFAULT_NAMESPACE, DEFAULT_POOL
+from lorakeet_core.protocol.adapter import AdapterStatus
+from lorakeet_core.protocol.catalog import (
     Access,
     AgentAddress,
     CanaryEntry,
@@ -12,9 +14,7 @@ from lorakeet_core.catalog import (
     Problem,
     Routing,
 )
-from lorakeet_core.names import DEFAULT_NAMESPACE, DEFAULT_POOL
-from lorakeet_core.settings import Settings
-from lorakeet_core.wire import Stamp
+from lorakeet_core.protocol.common import Stamp
 from lorakeet_operator.planner.model import Record, Revision
 from lorakeet_operator.planner.plan import Plan
 

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from lorakeet_core.adapter import AdapterSpec, PastRevision, Source
-from lorakeet_core.agent_state import AgentState
-from lorakeet_core.block_keys import RevisionId
-from lorakeet_core.catalog import AgentAddress
+from lorakeet_core.config.secrets import Secrets
+from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import Failure
 from lorakeet_core.names import DEFAULT_NAMESPACE
-from lorakeet_core.settings import Settings
-from lorakeet_core.source_secrets import Secrets
+from lorakeet_core.protocol.adapter import AdapterSpec, PastRevision, Source
+from lorakeet_core.protocol.agent_state import AgentState
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.source_uris import public_uri
 
 

@@ -1,11 +1,103 @@
 """Which agents of one pool pin each adapter, and which keep its files."""
+# MERGED Which agents of one pool keep each adapter's files.
+# MERGED When a placement changes, the agents it leaves carry on until the new ones have caught up.
 
+import heapq
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
+from lorakeet_core.protocol.agent_state import AgentState
+from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_operator.planner.claims import Claim, Topology
-from lorakeet_operator.planner.holders import choose_holders
-from lorakeet_operator.planner.model import Placement, Site
+from lorakeet_operator.planner.model import Agents, Placement, Site
 from lorakeet_operator.planner.pins import Pins
+
+# With two copies, losing an agent loses no revision, even if its source was overwritten.
+MIN_HOLDERS = 2
+# Files move only to an agent that has well under its share, so that small changes move none, and
+# stop short of the share, since new adapters go to the emptiest agent anyway.
+SPARSE, FILLED = 0.75, 0.9
+
+
+def choose_holders(
+    claims: list[Claim], pins: Mapping[str, list[str]], topology: Topology
+) -> dict[str, list[str]]:
+    node = topology.node
+    counts = dict.fromkeys(node, 0)
+    holders, lacking = {}, []
+    for claim in claims:
+        wanted, pinned = min(len(node), max(claim.replicas, MIN_HOLDERS)), pins.get(claim.name, [])
+        staying = dict.fromkeys([*pinned, *claim.previous.holders])
+        mine = holders[claim.name] = [agent for agent in staying if agent in node][:wanted]
+        if claim.unfit:
+            spare = len(node.keys() - mine - claim.unfit.keys())
+            for agent in [agent for agent in mine if agent in claim.unfit][:spare]:
+                mine.remove(agent)
+        has_unpinned_copy = len(mine) == wanted > len(pinned)
+        if has_unpinned_copy and _node_to_avoid(claim, mine, topology):
+            mine.pop()  # It is placed again below, on another node.
+        for agent in mine:
+            counts[agent] += 1
+        lacking += [claim] * (wanted - len(mine))
+    emptiest = sorted((count, agent) for agent, count in counts.items())
+    for claim in lacking:
+        agent = _take_emptiest(emptiest, claim, holders[claim.name], topology)
+        holders[claim.name].append(agent)
+        counts[agent] += 1
+    _even_out(claims, holders, pins, counts, node)
+    return holders
+
+
+def _node_to_avoid(claim: Claim, mine: list[str], topology: Topology) -> str | None:
+    """The node that has every copy, if another could take one."""
+    node = topology.node
+    if not mine or node[mine[0]] != node[mine[-1]] or topology.node_count == 1:
+        return None
+    shared = node[mine[0]]
+    is_only = all(node[agent] == shared for agent in mine)
+    elsewhere = (agent for agent in node if node[agent] != shared and agent not in claim.unfit)
+    return shared if is_only and any(elsewhere) else None
+
+
+def _take_emptiest(
+    emptiest: list[tuple[int, str]], claim: Claim, mine: list[str], topology: Topology
+) -> str:
+    avoided, barred = _node_to_avoid(claim, mine, topology), set(mine)
+    # With no other agent left, one that has failed tries again.
+    if claim.unfit and topology.node.keys() - barred - claim.unfit.keys():
+        barred.update(claim.unfit)
+    passed = []
+    while (agent := emptiest[0][1]) in barred or topology.node[agent] == avoided:
+        passed.append(heapq.heappop(emptiest))
+    heapq.heapreplace(emptiest, (emptiest[0][0] + 1, agent))
+    for entry in passed:
+        heapq.heappush(emptiest, entry)
+    return agent
+
+
+def _even_out(
+    claims: list[Claim],
+    holders: Mapping[str, list[str]],
+    pins: Mapping[str, list[str]],
+    counts: dict[str, int],
+    node: Mapping[str, str],
+) -> None:
+    """A new agent takes most of its share from those that have more than theirs."""
+    share = sum(counts.values()) // max(len(counts), 1)
+    sparse = [agent for agent, count in counts.items() if count < SPARSE * share]
+    for claim in reversed(claims):
+        if not sparse:
+            return
+        mine, pinned = holders[claim.name], pins.get(claim.name, ())
+        for donor in [] if claim.in_flux else [agent for agent in mine if agent not in pinned]:
+            taken = {node[agent] for agent in mine if agent != donor}
+            fitting = (a for a in sparse if a not in (*mine, *claim.unfit) and node[a] not in taken)
+            if counts[donor] > share and (taker := next(fitting, None)):
+                mine[mine.index(donor)] = taker
+                counts[donor] -= 1
+                counts[taker] += 1
+                if counts[taker] >= FILLED * share:
+                    sparse.remove(taker)
 
 
 def place(
@@ -26,3 +118,40 @@ def place(
         )
         for claim in ranked
     }
+
+
+def with_leavers(
+    target: Placement,
+    previous: Placement,
+    revisions: list[RevisionId],
+    history: list[str],
+    agents: Agents,
+) -> Placement:
+    def has_history_to_give(agent: str) -> bool:
+        own = (digest for digest in history if agents[agent].copies.get(digest))
+        return not all(has_tried(agents[holder], d) for d in own for holder in target.holders)
+
+    def is_needed(agent: str, revision: RevisionId) -> bool:
+        if agents[agent].holding(revision).level == "absent":
+            return False
+        levels = [agents[holder].holding(revision).level for holder in target.holders]
+        return not levels or "absent" in levels or agent in stopgap_pins(former, revision, agents)
+
+    gone = [agent for agent in previous.agents if agent in agents and agent not in target.holders]
+    if not gone:
+        return target
+    former = replace(target, leaving=tuple(gone))
+    needed = (a for a in gone if any(is_needed(a, r) for r in revisions) or has_history_to_give(a))
+    return replace(target, leaving=tuple(sorted(needed)))
+
+
+def has_tried(agent: AgentState, past_digest: str) -> bool:
+    return past_digest in agent.copies or not agent.info.keeps_history
+
+
+def stopgap_pins(placement: Placement, revision: RevisionId, agents: Agents) -> list[str]:
+    """The agents that keep a former pin, since a new one is still loading."""
+    if all(agents[agent].holding(revision).pinned for agent in placement.pins):
+        return []
+    others = (agent for agent in placement.agents if agent not in placement.pins)
+    return [agent for agent in others if agents[agent].holding(revision).pinned]

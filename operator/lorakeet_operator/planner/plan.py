@@ -6,17 +6,15 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from lorakeet_core.adapter import AdapterSpec, AdapterStatus, Source
-from lorakeet_core.block_keys import RevisionId
-from lorakeet_core.catalog import AgentAddress
 from lorakeet_core.errors import Failure
 from lorakeet_core.names import namespace_of
-from lorakeet_core.wire import DesiredState
-from lorakeet_operator.planner.aliases import grant_aliases
+from lorakeet_core.protocol.adapter import AdapterSpec, AdapterStatus, Source
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.catalog import AgentAddress
+from lorakeet_core.protocol.desired_state import DesiredState
 from lorakeet_operator.planner.claims import Claim
-from lorakeet_operator.planner.edits import follow_canary, take_wish
-from lorakeet_operator.planner.handover import with_leavers
-from lorakeet_operator.planner.history import keep_history
+from lorakeet_operator.planner.desired_state import PoolOrders
+from lorakeet_operator.planner.history import keep_history, next_shelf, resume, shelved_digests
 from lorakeet_operator.planner.model import (
     NOWHERE,
     Placement,
@@ -27,17 +25,17 @@ from lorakeet_operator.planner.model import (
     Wish,
     revision_id,
 )
-from lorakeet_operator.planner.orders import PoolOrders
-from lorakeet_operator.planner.placement import place
+from lorakeet_operator.planner.placement import place, with_leavers
+from lorakeet_operator.planner.policy import Rules, grant_aliases
 from lorakeet_operator.planner.rollout import (
+    follow_canary,
     follow_resolution,
     follow_spec,
     halt_rollout,
     is_placed,
+    take_wish,
     warmers,
 )
-from lorakeet_operator.planner.rules import Rules
-from lorakeet_operator.planner.shelf import next_shelf, resume, shelved_digests
 from lorakeet_operator.planner.status import describe
 
 # Long enough that an adapter which keeps losing its slot is not announced anew each time.

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from lorakeet_core.adapter import AdapterSpec, AdapterStatus, Condition, Source
-from lorakeet_core.digests import short_digest
 from lorakeet_core.errors import Failure
-from lorakeet_core.wire import Holding
+from lorakeet_core.protocol.adapter import AdapterSpec, AdapterStatus, Condition, Source
+from lorakeet_core.protocol.digests import short_digest
+from lorakeet_core.protocol.state_stream import Holding
 from lorakeet_operator.planner.history import explain_refusal, override_notice
 from lorakeet_operator.planner.model import Agents, Record, Revision, Track, Wish, revision_id
+from lorakeet_operator.planner.policy import Rules
 from lorakeet_operator.planner.rollout import engine_refusal, tokenizer_refusal
-from lorakeet_operator.planner.rules import Rules
 
 # The reasons that pass by themselves.
 PENDING = {"NoAgents", "Resolving", "Placing", "Pinning", "Publishing"}

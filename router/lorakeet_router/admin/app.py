@@ -1,33 +1,82 @@
 """The admin port's routes. docs/dashboard.md says what each returns."""
+# MERGED The dashboard's files. They hold no data, so they need no token.
+# MERGED A chat by way of the admin port, which is all that the dashboard's page can reach.
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, Query, Request, Response
+from fastapi.responses import RedirectResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry
 from pydantic_core import to_json
-from starlette.types import ASGIApp
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lorakeet_core.catalog import Catalog
-from lorakeet_core.codec import validator
-from lorakeet_core.errors import BadRequest, BodyTooLarge
+from lorakeet_core.errors import BadRequest, BodyTooLarge, Unauthorized
+from lorakeet_core.protocol.catalog import Catalog
+from lorakeet_core.protocol.codec import validator
 from lorakeet_core.quantities import format_size
-from lorakeet_router.admin import adapters, traffic
-from lorakeet_router.admin.agents import describe_agent
-from lorakeet_router.admin.guard import Guard
-from lorakeet_router.admin.pages import add_pages
-from lorakeet_router.admin.peers import PEER_PATH, Peers
-from lorakeet_router.admin.playground import Playground
+from lorakeet_router.admin import traffic, views
+from lorakeet_router.admin.auth import Guard
 from lorakeet_router.admin.settings import Operator, change_settings, describe_settings
-from lorakeet_router.fleet import Fleet
-from lorakeet_router.journal.journal import Findings, Inquiry, Journal, Listing
-from lorakeet_router.journal.recollection import Show
-from lorakeet_router.metrics import render
-from lorakeet_router.openai_api.replies import Json
-from lorakeet_router.web import new_app
+from lorakeet_router.admin.traffic import PEER_PATH, Peers
+from lorakeet_router.admin.views import describe_agent
+from lorakeet_router.fleet.fleet import Fleet
+from lorakeet_router.http.errors import Json, new_app
+from lorakeet_router.telemetry.request_history import Findings, Inquiry, Journal, Listing, Show
+from lorakeet_router.telemetry.request_metrics import render
+
+FOLDER = Path(__file__).parent.with_name("ui")
+_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    # Or an upgrade would leave a browser with files of two releases.
+    "cache-control": "no-cache",
+}
+
+KEY_HEADER = b"x-lorakeet-api-key"
 
 MAX_BODY_BYTES, MAX_LISTED = 64 * 1024, 200
+
+
+def add_pages(app: FastAPI) -> None:
+    files = StaticFiles(directory=FOLDER, check_dir=False)
+
+    async def page(request: Request) -> Response:
+        name = request.path_params.get("name") or "index.html"
+        response = await files.get_response(name, request.scope)
+        response.headers.update(_HEADERS)
+        return response
+
+    app.add_route("/", lambda _: RedirectResponse("/ui"))
+    app.add_route("/ui", page)
+    app.add_route("/ui/{name:path}", page)
+
+
+class _AdminTokenNeeded(Unauthorized):
+    """Here the page must know which of two credentials to ask for."""
+
+    code = "admin_token_needed"
+
+
+class Playground:
+    def __init__(self, generation: ASGIApp, guard: Guard) -> None:
+        self._generation, self._guard = generation, guard
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._guard.for_reading(Request(scope))
+        except Unauthorized as error:
+            raise _AdminTokenNeeded(str(error)) from None
+        # Prometheus has the admin token too, so that gives no right to call a tenant's adapter.
+        headers = dict(scope["headers"])
+        headers[b"authorization"] = b"Bearer " + headers.pop(KEY_HEADER, b"")
+        chat = {**scope, "path": "/v1/chat/completions", "headers": list(headers.items())}
+        await self._generation(chat, receive, send)
 
 
 def admin_app(
@@ -69,13 +118,13 @@ def admin_app(
     return app
 
 
-def _newest_listing(fleet: Fleet) -> Callable[[], adapters.AdapterList]:
-    newest = adapters.AdapterList(Catalog())
+def _newest_listing(fleet: Fleet) -> Callable[[], views.AdapterList]:
+    newest = views.AdapterList(Catalog())
 
-    def listing() -> adapters.AdapterList:
+    def listing() -> views.AdapterList:
         nonlocal newest
         if fleet.catalog and fleet.catalog is not newest.catalog:
-            newest = adapters.AdapterList(fleet.catalog)
+            newest = views.AdapterList(fleet.catalog)
         return newest
 
     return listing
@@ -85,7 +134,7 @@ def _add_state(
     app: FastAPI,
     fleet: Fleet,
     peers: Peers,
-    listing: Callable[[], adapters.AdapterList],
+    listing: Callable[[], views.AdapterList],
     not_ready_because: Callable[[], str | None],
 ) -> None:
     def common(catalog: Catalog) -> Json:
@@ -98,7 +147,7 @@ def _add_state(
     @app.get("/admin/state")
     async def state() -> Response:
         catalog = listing().catalog
-        in_full = [adapters.in_full(name, entry) for name, entry in catalog.adapters.items()]
+        in_full = [views.in_full(name, entry) for name, entry in catalog.adapters.items()]
         return _json(common(catalog) | {"adapters": in_full})
 
     @app.get("/admin/fleet")
@@ -124,12 +173,12 @@ def _add_state(
     async def one_adapter(name: str) -> Response:
         name = listing().names.require(name)
         entry = listing().catalog.adapters[name]
-        sides = adapters.sides_of(name, entry)
-        held = {"holdings": adapters.holdings(sides, fleet)}
-        return _json(adapters.in_full(name, entry) | held | await traffic.by_side(peers, sides))
+        sides = views.sides_of(name, entry)
+        held = {"holdings": views.holdings(sides, fleet)}
+        return _json(views.in_full(name, entry) | held | await traffic.by_side(peers, sides))
 
 
-def _add_requests(app: FastAPI, peers: Peers, listing: Callable[[], adapters.AdapterList]) -> None:
+def _add_requests(app: FastAPI, peers: Peers, listing: Callable[[], views.AdapterList]) -> None:
     @app.get("/admin/traffic")
     async def over_time(since: Annotated[float, Query(allow_inf_nan=False)] = 0) -> Response:
         return _json(await traffic.over_time(peers, since))

@@ -8,13 +8,19 @@ from typing import Annotated
 import yaml
 from pydantic import Field, JsonValue, TypeAdapter, ValidationError
 
-from lorakeet_core.agent_state import AgentState
-from lorakeet_core.catalog import Catalog, PoolTiers
+from lorakeet_core.config.overrides import (
+    DEVICE_SIZE,
+    LIVE_SETTINGS,
+    as_settings,
+    device_size_fault,
+)
 from lorakeet_core.errors import BadRequest, BadSettings, RequestError, Unavailable, error_from
-from lorakeet_core.overrides import DEVICE_SIZE, LIVE_SETTINGS, as_settings, device_size_fault
-from lorakeet_core.wire import OverrideAnswer, OverrideOrder, Overrides, SettingValue
-from lorakeet_router.fleet import Fleet
-from lorakeet_router.openai_api.replies import Json
+from lorakeet_core.protocol.agent_state import AgentState
+from lorakeet_core.protocol.catalog import Catalog, PoolTiers
+from lorakeet_core.protocol.common import Overrides, SettingValue
+from lorakeet_core.protocol.desired_state import OverrideAnswer, OverrideOrder
+from lorakeet_router.fleet.fleet import Fleet
+from lorakeet_router.http.errors import Json
 
 # Together less than CHANGE_PATIENCE_MS in ui/api.js.
 OPERATOR_SECONDS, CATALOG_SECONDS = 25.0, 5.0

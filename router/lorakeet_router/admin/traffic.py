@@ -1,17 +1,62 @@
 """What the routers have served, put together."""
+# MERGED Asks every router, since each knows only the requests that it served.
 
 import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Mapping
 
-from lorakeet_core.block_keys import RevisionId
+import aiohttp
+
 from lorakeet_core.errors import NotFound, quoted
-from lorakeet_router.admin.peers import Peers
-from lorakeet_router.journal.journal import STEP_SECONDS, Inquiry, Listing
-from lorakeet_router.journal.tally import Tally, total
-from lorakeet_router.openai_api.replies import Json
-from lorakeet_router.sides import CANARY, STABLE
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.codec import validator
+from lorakeet_router.fleet.directory import CANARY, STABLE
+from lorakeet_router.fleet.fleet import Fleet
+from lorakeet_router.http.errors import Json
+from lorakeet_router.telemetry.request_history import (
+    STEP_SECONDS,
+    Findings,
+    Inquiry,
+    Journal,
+    Listing,
+)
+from lorakeet_router.telemetry.traffic_stats import Tally, total
+
+PEER_PATH = "/admin/peer/v1"
+PATIENCE_SECONDS = 2.0
+
+
+class Peers:
+    def __init__(self, fleet: Fleet, journal: Journal, token: str | None) -> None:
+        self._fleet, self.journal = fleet, journal
+        self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+
+    async def ask(self, inquiry: Inquiry) -> tuple[list[Findings], list[str]]:
+        """What was found, and the routers that did not answer."""
+        own, catalog = self.journal.answer(inquiry), self._fleet.catalog
+        others = dict(catalog.routers) if catalog else {}
+        others.pop(self.journal.router, None)
+        if own.explanation or not others:
+            return [own], []
+        body, timeout = (
+            validator(Inquiry).dump_json(inquiry),
+            aiohttp.ClientTimeout(PATIENCE_SECONDS),
+        )
+        async with aiohttp.ClientSession(headers=self._headers, timeout=timeout) as session:
+            answers = await asyncio.gather(*(_ask(session, url, body) for url in others.values()))
+        silent = [name for name, answer in zip(others, answers, strict=True) if answer is None]
+        return [own, *filter(None, answers)], sorted(silent)
+
+
+async def _ask(session: aiohttp.ClientSession, url: str, body: bytes) -> Findings | None:
+    try:
+        async with session.post(url + PEER_PATH, data=body, allow_redirects=False) as response:
+            if response.status != 200:
+                return None
+            return validator(Findings).validate_json(await response.read())
+    except (aiohttp.ClientError, TimeoutError, ValueError):
+        return None
 
 
 async def over_time(peers: Peers, since: float) -> Json:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
-from lorakeet_core.wire import Rates
+from lorakeet_core.protocol.state_stream import Rates
 
 # A load serves later requests too, so only this much of it counts as added work.
 LOAD_CHARGE_LIMIT = 0.3

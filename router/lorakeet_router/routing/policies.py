@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 
-from lorakeet_core.catalog import Routing
+from lorakeet_core.protocol.catalog import Routing
 from lorakeet_router.routing.cost import Candidate, Prices, Terms
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from lorakeet_core.errors import RateLimited
-from lorakeet_router.tenants.callers import Caller
+from lorakeet_router.tenants.auth import Caller
 
 WINDOW_SECONDS = 60.0
 _ROUNDING = 1e-6

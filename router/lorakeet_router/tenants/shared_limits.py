@@ -7,9 +7,9 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from lorakeet_core.catalog.redis import RedisAccess, connect, reaching
 from lorakeet_core.errors import Unreachable
-from lorakeet_core.outage import Outage
-from lorakeet_core.redis_link import RedisAccess, connect, reaching
+from lorakeet_core.telemetry.logs import Outage
 from lorakeet_router.tenants.limits import Limiter
 
 DEBTS_KEY, RUNNING_KEY = "lorakeet:v1:debts", "lorakeet:v1:running"

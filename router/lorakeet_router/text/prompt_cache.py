@@ -4,16 +4,15 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from lorakeet_core.block_keys import (
+from lorakeet_core.protocol.block_keys import (
     BLOCK_TOKENS,
     TOKEN_BYTES,
     pack_tokens,
     packed_block_keys,
     unpack_tokens,
 )
-from lorakeet_core.wire import Frame
-from lorakeet_router.tenants.threads import off_loop
-from lorakeet_router.text.vocabulary import Vocabulary
+from lorakeet_core.protocol.tokenizer import Frame
+from lorakeet_router.text.vocabulary import Vocabulary, off_loop
 from lorakeet_router.text.words import Words
 
 CAPACITY_BYTES = 128 * 1024**2

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 import tokenizers
 
 from lorakeet_core.errors import BadRequest, ContextTooLong
-from lorakeet_core.tasks import OneEach
+from lorakeet_core.protocol.tokenizer import Frame, TokenizerBundle
+from lorakeet_core.runtime.tasks import OneEach
 from lorakeet_core.text.chat_template import Messages, Templates, Variables
 from lorakeet_core.text.template_sandbox import TemplateSandbox
-from lorakeet_core.text.vocabularies import frame_of
-from lorakeet_core.wire import Frame, TokenizerBundle
-from lorakeet_router.tenants.threads import off_loop
+from lorakeet_core.text.vocabulary import frame_of
 from lorakeet_router.text.prompt_cache import Prompt, PromptCache
-from lorakeet_router.text.vocabulary import SharedVocabulary, Vocabulary
+from lorakeet_router.text.vocabulary import SharedVocabulary, Vocabulary, off_loop
 
 # Bounds what a template can make of a request, whatever the context.
 MAX_PROMPT_CHARACTERS = 16 * 1024**2

@@ -1,28 +1,51 @@
 """Between text and token ids, in this process or in one of the vocabulary's own."""
+# MERGED Threads for long prompts. Each tenant has its own, so that one cannot keep another waiting.
 
+import asyncio
 import itertools
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Protocol, Self
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol, Self, TypeVar, TypeVarTuple
+from weakref import WeakValueDictionary
 
 import tokenizers
 
 from lorakeet_core.errors import BadRequest, ContextTooLong, OverLimit, Unavailable
-from lorakeet_core.tasks import OneEach
-from lorakeet_core.text.token_bytes import MARKUP, speller_of
-from lorakeet_core.text.vocabularies import decoder_of, with_other_tokens, without_vocabulary
-from lorakeet_core.wire import NewToken
-from lorakeet_core.workers import OutOfMemory, Worker
-from lorakeet_router.tenants.threads import off_loop
-from lorakeet_router.text.pieces import Markers, encode_pieces
-from lorakeet_router.text.splitter import Splitter, TokenTable
+from lorakeet_core.protocol.tokenizer import NewToken
+from lorakeet_core.runtime.tasks import OneEach
+from lorakeet_core.runtime.worker import OutOfMemory, Worker
+from lorakeet_core.text.vocabulary import (
+    MARKUP,
+    decoder_of,
+    speller_of,
+    with_other_tokens,
+    without_vocabulary,
+)
+from lorakeet_router.text.vocabulary_worker import Markers, Splitter, TokenTable, encode_pieces
 from lorakeet_router.text.words import splits_into_words
+
+THREADS_EACH = 2
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+_threads = ThreadPoolExecutor(256, "prompt")
+_shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
 # About 2 ms of work. Longer text is tokenised on a thread, so that streams keep flowing.
 _INLINE_CHARACTERS = 4000
 # A fifth of the usual speed.
 _CPU_SECONDS, _CHARACTERS_PER_SECOND = 2.0, 400_000
 _serials = itertools.count()
+
+
+async def off_loop(tenant: str, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    share = _shares.setdefault(tenant, asyncio.Semaphore(THREADS_EACH))
+    await share.acquire()
+    running = asyncio.wrap_future(_threads.submit(work, *arguments))
+    # Work whose caller has left still takes up its thread.
+    running.add_done_callback(lambda _: share.release())
+    return await asyncio.shield(running)
 
 
 class Vocabulary(Protocol):

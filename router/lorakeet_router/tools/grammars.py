@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorakeet_core.errors import BadSchema, quoted
-from lorakeet_router.tools.offer import Offer
+from lorakeet_router.tools.parser import Offer
 
 Json = dict[str, Any]
 

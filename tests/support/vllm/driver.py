@@ -7,11 +7,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from lorakeet_core.settings import PoolSettings
-from lorakeet_core.wire import Sampling
-from lorakeet_node_agent.engine.interface import EngineRequest
+from lorakeet_core.config.settings import PoolSettings
+from lorakeet_core.protocol.generate import Sampling
+from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.launch import Launch
-from lorakeet_node_agent.service import open_engine
+from lorakeet_node_agent.main import open_engine
 from support.waiting import until
 
 # Room for 12 of vLLM's CPU blocks.

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import httpx
 
-from lorakeet_core.settings import PoolSettings
-from lorakeet_node_agent.vllm import guardian
-from lorakeet_node_agent.vllm.arguments import ENVIRONMENT, server_arguments
-from lorakeet_node_agent.vllm.process import SERVER_MODULE
+from lorakeet_core.config.settings import PoolSettings
+from lorakeet_node_agent.engines.vllm import reaper
+from lorakeet_node_agent.engines.vllm.launch import ENVIRONMENT, SERVER_MODULE, server_arguments
 from support.cluster import eventually
 from support.ports import free_port
 
@@ -33,7 +32,7 @@ def real_vllm(model, settings, *more, without=(), port=None, env=ONE_THREAD | QU
         variables = {name: v for name, v in ENVIRONMENT.items() if not name.startswith(without)}
         command = [PYTHON, "-m", SERVER_MODULE, f"--model={model}", *arguments, *more]
         with subprocess.Popen(
-            [sys.executable, "-I", guardian.__file__, *command],
+            [sys.executable, "-I", reaper.__file__, *command],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

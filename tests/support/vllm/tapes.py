@@ -21,7 +21,7 @@ from aiohttp import web
 
 from support.vllm.server import PYTHON, QUICK_ARGUMENT, real_vllm
 
-TAPES = Path(__file__).parents[2] / "vllm/tapes"
+TAPES = Path(__file__).parents[2] / "integration/vllm/tapes"
 EPOCH = re.compile(r'(?<=\.)[0-9a-f]{16}(?=")')
 ADAPTERS = re.compile(r"/[-\w./]+/vllm(?=/lorakeet-)")
 SOCKETS = re.compile(r"(?<=ipc://)[-\w./]+(?=/\w+\")")

@@ -14,14 +14,14 @@ if "--require-gpu" in sys.orig_argv:
     sys.argv = [word for word in sys.argv if word != "--require-gpu"]
 
 if "agent" in sys.orig_argv:
-    from lorakeet_node_agent.sources import settling
+    from lorakeet_node_agent.sources import base
 
-    settling.SETTLE_SECONDS = 1.0
+    base.SETTLE_SECONDS = 1.0
 
 if os.environ.get("STAND_IN_ENGINE"):
     import stand_in_engine
 
-    sys.modules["lorakeet_node_agent.engine.torch_engine"] = stand_in_engine
+    sys.modules["lorakeet_node_agent.engines.native.engine"] = stand_in_engine
 
 if os.environ.get("SMALL_ROUTER_CACHES"):
     # No setting has these. At full size they take hours to fill, which looks like a leak.
@@ -30,12 +30,12 @@ if os.environ.get("SMALL_ROUTER_CACHES"):
     for name, size in {
         "text.prompt_cache.PromptCache.__init__.__defaults__": (2**19,),
         "text.words.CAPACITY_WORDS": 2000,
-        "journal.recollection.MOST_SERVED": 500,
-        "journal.recollection.MOST_OF_EACH_OTHER": 50,
+        "telemetry.request_history.MOST_SERVED": 500,
+        "telemetry.request_history.MOST_OF_EACH_OTHER": 50,
     }.items():
         patch(f"lorakeet_router.{name}", size).start()
 
 if os.environ.get("SMALL_AGENT_CACHES"):
-    from lorakeet_node_agent.kv import history
+    from lorakeet_node_agent.kv import eviction
 
-    history.REMEMBERED_PROMPTS = 500
+    eviction.REMEMBERED_PROMPTS = 500

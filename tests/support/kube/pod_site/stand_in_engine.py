@@ -4,7 +4,7 @@ import asyncio
 import os
 from types import SimpleNamespace
 
-from lorakeet_node_agent.engine.interface import EngineInfo
+from lorakeet_node_agent.engines.base import EngineInfo
 
 
 class TorchEngine:

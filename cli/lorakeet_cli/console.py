@@ -1,0 +1,68 @@
+"""Tables and lines in which users' text stays text."""
+# MERGED Text for a terminal.
+# MERGED Shows how far a long job has come, on standard error.
+
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from lorakeet_core.quantities import format_seconds
+from lorakeet_core.telemetry.logs import one_line
+
+_LINE_SECONDS = 10.0
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    columns = [Column(header, no_wrap=True) for header in headers[:-1]]
+    last = Column(headers[-1], overflow="fold")
+    whole = Table(*columns, last, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        whole.add_row(*(line("-" if cell is None else str(cell)) for cell in row))
+    return whole
+
+
+def line(text: str, style: str = "") -> Text:
+    return Text(one_line(text), style)
+
+
+def seconds(value: float | None) -> str | None:
+    return None if value is None else "-" * (value < 0) + format_seconds(abs(value))
+
+
+def percentile_table(rows: Mapping[str, Mapping[str, float | None]]) -> Table:
+    cells = ([name, *map(seconds, times.values())] for name, times in rows.items())
+    return table(["", "P50", "P90", "P99"], cells)
+
+
+def say(text: str) -> None:
+    print(one_line(text), flush=True)
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
+    """Yields a function of how many are done and a remark. A log gets a line now and then."""
+    if not sys.stderr.isatty():
+        written_at = time.monotonic()
+
+        def write(done: int, remark: str) -> None:
+            nonlocal written_at
+            if (now := time.monotonic()) - written_at >= _LINE_SECONDS:
+                written_at = now
+                print(f"{title}: {done:,} of {total:,} {remark}".strip(), file=sys.stderr)
+
+        yield write
+        return
+    counts = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    columns = TextColumn(title, markup=False), *counts, TextColumn("{task.description}")
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, refresh_per_second=2
+    ) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda done, remark: bar.update(task, completed=done, description=remark)

@@ -1,0 +1,190 @@
+"""The options of `lorakeet bench` and `lorakeet simulate`."""
+
+import os
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lorakeet_cli.options import (
+    DEFAULT_MODEL,
+    AsJson,
+    Assignments,
+    OptionalConfig,
+    duration,
+    number,
+)
+from lorakeet_cli.traffic.traces import MAX_IDS, MAX_REQUESTS, MAX_TOKENS, Trace
+from lorakeet_cli.traffic.workloads import DEFAULT_ZIPF, Shape, make_trace, with_adapters
+from lorakeet_core.errors import SetupError
+from lorakeet_core.names import CLIENT_PORT, LOOPBACK, http_url
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
+
+_SYNTHETIC, _TRACE_HELP = "Synthetic traffic", "Requests in Mooncake's format, gzipped or not."
+_SHAPES = "rate", "conversations", "turns", "context_tokens", "question_tokens", "reply_tokens"
+
+Speedup = Annotated[float, number("Play the trace this many times as fast.", 1e-3, 4096)]
+Skip = Annotated[int, typer.Option(min=0, help="Leave out the trace's first requests.")]
+Zipf = Annotated[float, number("The n-th adapter is asked for 1 / n^ZIPF as often.", 0, 10)]
+Seed = Annotated[int, typer.Option(help="For all that is drawn at random.")]
+
+
+class Workload(StrEnum):
+    CHAT = "chat"
+    DOCUMENTS = "documents"
+    UNIQUE = "unique"
+
+
+class Policy(StrEnum):
+    LORAKEET = "lorakeet"
+    ROUND_ROBIN = "round-robin"
+    LEAST_LOADED = "least-loaded"
+    CONSISTENT_HASH = "consistent-hash"
+    LONGEST_PREFIX = "longest-prefix"
+
+
+class Unknown(StrEnum):
+    AGENTS = "agents"
+    SLOTS = "slots"
+    RAM = "kv.ram.size"
+    SPEEDUP = "speedup"
+
+
+def _count(help: str, high: int = MAX_TOKENS) -> Any:
+    return typer.Option(min=1, max=high, help=help, rich_help_panel=_SYNTHETIC)
+
+
+def bench(
+    context: typer.Context,
+    url: Annotated[
+        str, typer.Option(help="The endpoint. Its key is read from OPENAI_API_KEY.")
+    ] = f"{http_url(LOOPBACK, CLIENT_PORT)}/v1",
+    model: Annotated[
+        list[str] | None,
+        typer.Option(help="Repeat it, the most popular first.", show_default="its adapters"),
+    ] = None,
+    trace: Annotated[Path | None, typer.Option(help=_TRACE_HELP)] = None,
+    requests: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_REQUESTS, show_default=f"{Shape.requests}, or the whole trace"),
+    ] = None,
+    skip: Skip = 0,
+    speedup: Speedup = 1.0,
+    zipf: Zipf = DEFAULT_ZIPF,
+    seed: Seed = 0,
+    workload: Annotated[Workload, typer.Option(rich_help_panel=_SYNTHETIC)] = Workload.CHAT,
+    rate: Annotated[
+        float, number("Requests a second.", 1e-3, 1e5, rich_help_panel=_SYNTHETIC)
+    ] = Shape.rate,
+    conversations: Annotated[int, _count("Open chats, or documents.", 10**5)] = Shape.conversations,
+    turns: Annotated[int, _count("In a chat.", 1000)] = Shape.turns,
+    context_tokens: Annotated[
+        int, _count("A chat's opening, or a document.")
+    ] = Shape.context_tokens,
+    question_tokens: Annotated[int, _count("What each turn asks.")] = Shape.question_tokens,
+    reply_tokens: Annotated[int, _count("Each reply.")] = Shape.reply_tokens,
+    chat: Annotated[bool, typer.Option("--chat", help="Call /chat/completions.")] = False,
+    timeout: Annotated[float, duration("For a whole request.", 1e-3)] = 600,
+    ttft: Annotated[float, duration("Goodput's bound on the first token.", 1e-3)] = 2,
+    tpot: Annotated[float, duration("Goodput's bound on a reply's mean gap.", 1e-3)] = 0.2,
+    as_json: AsJson = False,
+    plot: Annotated[Path | None, typer.Option(help="Draw the run: .png, .svg or .pdf.")] = None,
+    save_trace: Annotated[Path | None, typer.Option(help="For `lorakeet simulate`.")] = None,
+) -> None:
+    """Send load to any OpenAI endpoint, and time its replies."""
+    from lorakeet_cli.bench.report import Targets
+    from lorakeet_cli.bench.run import Calls, Outputs, run_bench
+
+    if model and not all(model):
+        raise SetupError("--model is empty")
+    recorded = trace and _read_part(trace, skip, requests).sped_up(speedup)
+    files = [os.path.realpath(path) for path in (trace, save_trace, plot) if path]
+    if len(set(files)) < len(files):
+        raise SetupError("--trace, --save-trace and --plot each need a file of their own")
+    for name in ("workload", *_SHAPES) if trace else ():
+        if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
+            raise SetupError(f"--{name.replace('_', '-')} is for synthetic traffic, not a --trace")
+    count = skip + (requests or Shape.requests)
+    longest = context_tokens + (question_tokens + reply_tokens) * (
+        turns if workload == "chat" else 1
+    )
+    if not trace and max(count, conversations) * longest > MAX_IDS * BLOCK_TOKENS:
+        raise SetupError(f"that is over {MAX_IDS * BLOCK_TOKENS:,} tokens: ask for fewer requests")
+
+    def traffic(models: Sequence[str]) -> Trace:
+        if recorded:
+            return with_adapters(recorded, models, zipf, seed)
+        lengths = context_tokens, question_tokens, reply_tokens
+        shape = Shape(count, rate * speedup, models, zipf, conversations, turns, *lengths, seed)
+        return make_trace(workload, shape).part(skip, None)
+
+    is_named = recorded and not model and all(each.adapter for each in recorded.requests)
+    if recorded and recorded.adapters and not (model or is_named):
+        raise SetupError("only some of the trace's requests name an adapter: give --model")
+    calls, outputs = Calls(url, model or (), chat, timeout), Outputs(as_json, plot, save_trace)
+    run_bench(recorded if recorded and is_named else traffic, calls, Targets(ttft, tpot), outputs)
+
+
+def simulate(
+    trace: Annotated[Path, typer.Option(help=_TRACE_HELP)],
+    agents: Annotated[int, typer.Option(min=1, max=1024)] = 8,
+    policy: Annotated[Policy | None, typer.Option(show_default="routing.policy")] = None,
+    config: OptionalConfig = None,
+    assignments: Assignments = None,
+    profile: Annotated[
+        Path | None,
+        typer.Option(
+            help="Rates, or the output of `lorakeet status --json`.",
+            show_default="an estimate for an 8B model on an H100",
+        ),
+    ] = None,
+    adapters: Annotated[
+        int | None,
+        typer.Option(min=0, max=10**5, help="Synthetic ones.", show_default="the trace's, if any"),
+    ] = None,
+    zipf: Zipf = DEFAULT_ZIPF,
+    pinned: Annotated[int, typer.Option(min=0, help="Pin the busiest adapters.")] = 0,
+    requests: Annotated[int | None, typer.Option(min=1, show_default="all")] = None,
+    skip: Skip = 0,
+    speedup: Speedup = 1.0,
+    state_delay: Annotated[float, duration("How late agents' news reaches the router.")] = 0.02,
+    find: Annotated[Unknown | None, typer.Option(help="Search for what just meets --p90.")] = None,
+    p90: Annotated[float, duration("For --find: the bound on time to first token.", 1e-3)] = 2,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Keep 16-token blocks, and not the trace's. It is slow.")
+    ] = False,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Predict latency and hit rate for a trace, or find the cluster that it needs."""
+    from lorakeet_cli.options import read_settings
+    from lorakeet_cli.simulator import run
+    from lorakeet_cli.simulator.scenario import Profile, Scenario, read_profile
+
+    chosen = [*(assignments or ()), *([f"routing.policy={policy}"] if policy else ())]
+    settings = read_settings(config, chosen, None, DEFAULT_MODEL)
+    rates = read_profile(profile) if profile else Profile()
+    played = _read_part(trace, skip, requests)
+    if adapters is not None:
+        played = with_adapters(played, [f"adapter-{n}" for n in range(adapters)], zipf, seed)
+    block, pins = BLOCK_TOKENS if exact else played.block_tokens, tuple(played.adapters[:pinned])
+    trial = run.Trial(
+        played, Scenario(settings, rates, agents, block, state_delay, pins, seed), speedup
+    )
+    if find:
+        trial, outcome, value = run.find(find.value, p90, trial)
+        found = {"found": {"what": find.value, "p90": p90, "value": value}}
+    else:
+        outcome, found = run.run_once(trial), {}
+    name = f"from {profile}" if profile else "an estimate for Llama-3-8B on an H100"
+    run.show(run.describe(trial, outcome) | found, name, as_json=as_json)
+
+
+def _read_part(path: Path, skip: int, count: int | None) -> Trace:
+    from lorakeet_cli.traffic.traces import read_trace
+
+    if skip >= len((whole := read_trace(path)).requests):
+        raise SetupError(f"--skip leaves nothing of the trace's {len(whole.requests):,} requests")
+    return whole.part(skip, count and skip + count)

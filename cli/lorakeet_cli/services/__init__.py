@@ -1,0 +1,1 @@
+"""`lorakeet agent`, `lorakeet operator` and `lorakeet router`: one service to a process."""

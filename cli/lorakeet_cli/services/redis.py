@@ -1,0 +1,12 @@
+"""How the operator and routers reach Redis. Apart from `service`, which agents import too."""
+
+from lorakeet_cli.services import environment
+from lorakeet_core.catalog.redis import RedisAccess
+
+
+def redis_access() -> RedisAccess:
+    return RedisAccess(
+        environment.required("LORAKEET_REDIS_URL"),
+        environment.optional("LORAKEET_REDIS_PASSWORD"),
+        environment.optional("LORAKEET_REDIS_CA_FILE"),
+    )

@@ -1,0 +1,93 @@
+"""`lorakeet router`."""
+# MERGED `--usage-log`.
+
+import asyncio
+import gc
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, aclosing, closing, contextmanager
+from pathlib import Path
+
+import uvloop
+
+from lorakeet_cli.host import listen
+from lorakeet_cli.services import environment
+from lorakeet_cli.services.redis import redis_access
+from lorakeet_core.catalog.redis import RedisCatalog, RouterFeed
+from lorakeet_core.client.agent import AgentClient
+from lorakeet_core.errors import SetupError
+from lorakeet_core.telemetry.tracing import tracing
+from lorakeet_router.admin.auth import Guard
+from lorakeet_router.router import Router
+from lorakeet_router.telemetry.logs import UsageLog
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def usage_log(path: Path | None) -> Iterator[UsageLog | None]:
+    if path is None:
+        yield None
+        return
+    with ExitStack() as stack:
+        try:
+            file = sys.stdout.buffer if path == Path("-") else stack.enter_context(path.open("ab"))
+        except OSError as error:
+            raise SetupError(f"--usage-log {path} cannot be written: {error.strerror}") from None
+        yield stack.enter_context(closing(UsageLog(file.fileno())))
+
+
+def collect_garbage_seldom() -> None:
+    """Requests free what they make as they end, so frequent collections only find it in use."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def run_router(
+    name: str,
+    hosts: Sequence[str],
+    port: int,
+    admin_port: int,
+    drain_seconds: float,
+    usage_path: Path,
+) -> None:
+    environment.prepare_process()
+    # One prompt at a time gains nothing from threads.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    token = environment.required(environment.TOKEN)
+    redis = redis_access()
+    store = RedisCatalog(redis)
+    if (admin_token := environment.admin_token()) is None:
+        log.warning("%s is not set, so the admin port is open", environment.ADMIN_TOKEN)
+    client_sockets = [listen(port, "--port", host) for host in hosts]
+    admin_sockets = [listen(admin_port, "--admin-port", host) for host in hosts]
+
+    async def run() -> None:
+        stop = environment.stop_signal()
+        async with (
+            aclosing(store),
+            aclosing(AgentClient(token)) as client,
+            asyncio.TaskGroup() as tasks,
+        ):
+            catalogs = RouterFeed(store, name)
+            router = Router(
+                client,
+                catalogs,
+                name=name,
+                redis=redis,
+                guard=Guard(admin_token),
+                usage=usage,
+                tracer=tracer,
+            )
+            running = tasks.create_task(router.run(client_sockets, admin_sockets))
+            log.info("listening on ports %d and %d", port, admin_port)
+            await stop.wait()
+            log.info("stopping: finishing the requests that are running")
+            await router.drain(drain_seconds)
+            running.cancel()
+
+    collect_garbage_seldom()
+    with usage_log(usage_path) as usage, tracing("lorakeet-router", name) as tracer:
+        uvloop.run(run())

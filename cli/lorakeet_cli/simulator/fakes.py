@@ -1,0 +1,185 @@
+"""Virtual time."""
+# MERGED One request, on its way through the simulation.
+# MERGED The KV tiers' workers, on the virtual clock.
+# MERGED Memory and disks for the KV tiers that hold no data. Every block that is asked for is intact.
+
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from lorakeet_cli.simulator.scenario import Profile
+from lorakeet_cli.traffic.traces import Request
+from lorakeet_core.names import DEFAULT_NAMESPACE
+from lorakeet_core.protocol.block_keys import RevisionId, root_key
+from lorakeet_core.protocol.generate import Sampling
+from lorakeet_node_agent.engines.base import EngineRequest
+from lorakeet_node_agent.kv.file_format import Contents, FoundFile, Header
+from lorakeet_node_agent.kv.io import HostBlock, Task
+from lorakeet_node_agent.kv.options import DiskOptions
+
+MODEL_IDENTITY, TENANT = "model", DEFAULT_NAMESPACE
+# As for a chat, nobody is told how long the reply will be.
+OPEN_ENDED = Sampling(2**30, stop_tokens=(-1,))
+_FIRST_REPLY_TOKEN = 2**31
+
+_NO_DATA = memoryview(b"")
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._events: list[tuple[float, int, Callable[[], object]]] = []
+        self._order = itertools.count()
+
+    def at(self, when: float, act: Callable[[], object]) -> None:
+        """Those for one moment are done in the order of asking."""
+        heapq.heappush(self._events, (max(when, self.now), next(self._order), act))
+
+    def after(self, seconds: float, act: Callable[[], object]) -> None:
+        self.at(self.now + seconds, act)
+
+    def run(self, until: Callable[[], bool] = lambda: False) -> None:
+        while self._events and not until():
+            self.now, _, act = heapq.heappop(self._events)
+            act()
+
+
+@dataclass(eq=False)
+class Job:
+    number: int
+    request: Request
+    revision: RevisionId | None
+    sent_at: float
+    expected_hit_tokens: int = 0
+    generated: int = 0
+    """Real tokens, as are the hits below. The router's expectation is in simulated ones."""
+    hit_tokens: dict[str, int] = field(default_factory=dict)
+    first_token_at: float = 0.0
+
+    @property
+    def reply_token(self) -> int:
+        """No prompt has it, since a trace does not say which ones repeat a reply."""
+        return _FIRST_REPLY_TOKEN + self.number
+
+    def engine_request(self, trace_block_tokens: int, grain: int) -> EngineRequest:
+        prompt: list[int] = []
+        for block in self.request.blocks:
+            prompt += [block] * (trace_block_tokens // grain)
+        del prompt[-(-self.request.input_length // grain) :]
+        root = root_key(MODEL_IDENTITY, self.revision, TENANT)
+        return EngineRequest(
+            str(self.number), prompt, OPEN_ENDED, root, None, self.revision, TENANT
+        )
+
+
+class PaperSlab:
+    def view(self, index: int) -> memoryview:
+        return _NO_DATA
+
+    def close(self) -> None:
+        """It has nothing to give back."""
+
+
+class PaperDisk:
+    def __init__(self, on_move: Callable[[int], None]) -> None:
+        self._on_move = on_move
+
+    def open(self) -> Contents:
+        return Contents()
+
+    def write(self, header: Header, blocks: Sequence[memoryview], ledger: bytes | None) -> Header:
+        self._on_move(len(blocks))
+        return header
+
+    def read(self, header: Header, first: int, blocks: Sequence[memoryview]) -> int:
+        self._on_move(len(blocks))
+        return len(blocks)
+
+    def delete(self, file: FoundFile | Header) -> None:
+        """It has no files, and nor have the next two."""
+
+    def tidy(self, last_used: Mapping[str, float], ledger: bytes) -> None: ...
+
+    def set_ttl(self, ttl: float) -> None: ...
+
+
+class PaperHardware:
+    """All of a `Machine` but its clock and its workers."""
+
+    model_identity = "model"
+
+    def __init__(self, block_bytes: int) -> None:
+        self.block_bytes, self.free = block_bytes, 2**62
+
+    def note_move(self, tier: str, blocks: int) -> None:
+        """Blocks have gone to or from a tier."""
+
+    def free_memory(self) -> int:
+        return self.free
+
+    def disk(self, options: DiskOptions) -> PaperDisk:
+        return PaperDisk(lambda blocks: self.note_move(options.name, blocks))
+
+    def new_slab(self, blocks: int) -> PaperSlab:
+        return PaperSlab()
+
+    def buffer(self, blocks: int) -> Sequence[HostBlock]:
+        slab = self.new_slab(blocks)
+        return [HostBlock(slab, index) for index in range(blocks)]
+
+    def copy_out(self, blocks: Sequence[int], hosts: Sequence[HostBlock]) -> None:
+        self.note_move("ram", len(blocks))
+
+    def copy_in(self, hosts: Sequence[HostBlock], blocks: Sequence[int]) -> None:
+        self.note_move("ram", len(blocks))
+
+    def copy_within(self, sources: Sequence[HostBlock], targets: Sequence[HostBlock]) -> None:
+        self.note_move("ram", len(sources))
+
+
+class TimedMachine(PaperHardware):
+    """A lane's threads share one bandwidth, so it takes its tasks one after the other."""
+
+    def __init__(
+        self, clock: Clock, profile: Profile, block_bytes: int, wake: Callable[[], None]
+    ) -> None:
+        super().__init__(block_bytes)
+        self._clock, self._wake = clock, wake
+        self._bandwidths = {
+            "ram": profile.ram_bandwidth,
+            "fast": profile.fast_bandwidth,
+            "cold": profile.cold_bandwidth,
+        }
+        self._lanes: list[deque[Task]] = []
+        self._seconds = 0.0
+
+    def now(self) -> float:
+        return self._clock.now
+
+    def note_move(self, tier: str, blocks: int) -> None:
+        self._seconds += blocks * self.block_bytes / self._bandwidths[tier]
+
+    def workers(self, name: str, count: int) -> Callable[[Task], None]:
+        self._lanes.append(lane := deque[Task]())
+        # Nothing waits for these but a step, which asks for them itself.
+        wakes = name != "kv-copy-out"
+
+        def submit(task: Task) -> None:
+            before = (*task.after, *([lane[-1]] if lane else ()))
+            start = max((self._clock.now, *(earlier.finished_at for earlier in before)))
+            # Its work touches no books, so it is run now, to learn how much it moves.
+            self._seconds = 0.0
+            task.run()
+            task.finished_at = start + self._seconds
+            lane.append(task)
+            if task.is_last() and wakes:
+                self._clock.at(task.finished_at, self._wake)
+
+        return submit
+
+    def settle(self) -> None:
+        for lane in self._lanes:
+            while lane and lane[0].finished_at <= self._clock.now:
+                lane.popleft().settle()

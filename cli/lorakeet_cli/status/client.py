@@ -1,0 +1,59 @@
+"""Reads a router's admin port."""
+
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from lorakeet_cli.services.environment import ADMIN_TOKEN, admin_token
+from lorakeet_core.errors import NotFound, SetupError
+from lorakeet_core.names import LOOPBACK, http_url
+
+Json = dict[str, Any]
+
+
+class OlderRouter(SetupError):
+    pass
+
+
+class AdminPort:
+    def __init__(self, port: int) -> None:
+        self._url = http_url(LOOPBACK, port)
+        headers = {"Authorization": f"Bearer {token}"} if (token := admin_token()) else {}
+        self._http = httpx.Client(headers=headers, timeout=10, trust_env=False)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def state(self) -> Json:
+        state = self._get("state")[1]
+        if "agents" not in state:
+            raise SetupError(f"{self._url} is not Lorakeet's admin port: see --admin-port")
+        return state
+
+    def get(self, route: str, name: str | None = None, **query: object) -> Json:
+        # Dots too, or the client would resolve them.
+        path = route if name is None else f"{route}/{quote(name, safe='').replace('.', '%2E')}"
+        status, answer = self._get(path, **query)
+        if status == httpx.codes.OK and answer:
+            return answer
+        error = answer.get("error")
+        message = str(error.get("message", "")) if isinstance(error, dict) else ""
+        if message and not message.startswith("Not Found"):
+            raise NotFound(message)
+        self.state()
+        raise OlderRouter(f"the router at {self._url} is of an older release, which lacks this")
+
+    def _get(self, path: str, **query: Any) -> tuple[int, Json]:
+        try:
+            response = self._http.get(f"{self._url}/admin/{path}", params=query)
+            if response.status_code == httpx.codes.UNAUTHORIZED:
+                raise SetupError(f"{self._url} needs its token: set {ADMIN_TOKEN} to it")
+            answer = response.json()
+        except httpx.InvalidURL:
+            raise NotFound("that name is too long") from None
+        except httpx.HTTPError:
+            raise SetupError(f"nothing answers at {self._url}: is `lorakeet up` running?") from None
+        except ValueError:
+            answer = None
+        return response.status_code, answer if isinstance(answer, dict) else {}

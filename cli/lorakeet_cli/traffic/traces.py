@@ -1,0 +1,170 @@
+"""Traffic without its text, as in Mooncake's traces."""
+# MERGED Reads and writes traces: a line of JSON for each request, gzipped or not.
+
+import codecs
+import gzip
+import io
+import itertools
+import json
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pydantic import BaseModel, Field, StrictInt, StrictStr, ValidationError
+
+from lorakeet_core.errors import SetupError, quoted
+
+MAX_REQUESTS, MAX_IDS, MAX_TOKENS = 2_000_000, 50_000_000, 2**24
+
+MAX_LINE_CHARACTERS = 32 * 1024**2
+# Mooncake's comes first. The lengths and the number of ids show which one a trace has.
+BLOCK_SIZES = (512, 16, 32, 64, 128, 256, 1024, 2048, 4096)
+_GZIP = b"\x1f\x8b"
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    at: float
+    """Seconds after the first."""
+    input_length: int
+    output_length: int
+    blocks: tuple[int, ...]
+    """An id for each block of the prompt, the last of which may be part full."""
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    requests: list[Request]
+    """In order of arrival."""
+    block_tokens: int
+
+    @property
+    def seconds(self) -> float:
+        return self.requests[-1].at
+
+    @property
+    def adapters(self) -> list[str]:
+        """The busiest first."""
+        uses = Counter(each.adapter for each in self.requests if each.adapter)
+        return [adapter for adapter, _ in uses.most_common()]
+
+    def sped_up(self, factor: float) -> "Trace":
+        return self.of(replace(each, at=each.at / factor) for each in self.requests)
+
+    def part(self, start: int, end: int | None) -> "Trace":
+        requests = self.requests[start:end]
+        return self.of(replace(each, at=each.at - requests[0].at) for each in requests)
+
+    def of(self, requests: Iterable[Request]) -> "Trace":
+        return Trace(list(requests), self.block_tokens)
+
+    def best_hit_rate(self) -> float:
+        """The share of prompt tokens that one cache without a limit would serve."""
+        seen: dict[tuple[object, int], int] = {}
+        numbers, hits = itertools.count(), 0
+        for request in self.requests:
+            parent: object = request.adapter
+            for block in request.blocks[: (request.input_length - 1) // self.block_tokens]:
+                hits += (parent, block) in seen
+                parent = seen.setdefault((parent, block), next(numbers))
+            if len(request.blocks) * self.block_tokens == request.input_length:
+                seen.setdefault((parent, request.blocks[-1]), next(numbers))
+        return hits * self.block_tokens / sum(each.input_length for each in self.requests)
+
+
+class _Line(BaseModel, allow_inf_nan=False):
+    timestamp: float = Field(ge=0, le=1e15)
+    input_length: int = Field(ge=1, le=MAX_TOKENS)
+    output_length: int = Field(ge=0, le=MAX_TOKENS)
+    hash_ids: list[StrictInt | StrictStr]
+    adapter: str | None = Field(default=None, max_length=512)
+
+
+def read_trace(path: Path) -> Trace:
+    try:
+        return _read(path)
+    except OSError as error:
+        cause = error.strerror or str(error)
+    except (EOFError, zlib.error):
+        cause = "its gzip is cut short or damaged"
+    except UnicodeError:
+        cause = "it is not UTF-8 or UTF-16 text"
+    except ValueError as error:
+        cause = str(error)
+    raise SetupError(f"the trace {quoted(str(path))} cannot be read: {cause}")
+
+
+def write_trace(trace: Trace, path: Path) -> None:
+    try:
+        with (gzip.open if path.suffix == ".gz" else open)(path, "wt", encoding="utf-8") as file:
+            for each in trace.requests:
+                line = {
+                    "timestamp": round(each.at * 1000, 3),
+                    "input_length": each.input_length,
+                    "output_length": each.output_length,
+                    "hash_ids": each.blocks,
+                }
+                print(json.dumps(line | {"adapter": each.adapter}), file=file)
+    except OSError as error:
+        raise SetupError(f"{quoted(str(path))} cannot be written: {error.strerror}") from None
+
+
+def _read(path: Path) -> Trace:
+    fresh = itertools.count()
+    numbers: dict[int | str, int] = defaultdict(fresh.__next__)
+    requests: list[Request] = []
+    sizes, ids = list(BLOCK_SIZES), 0
+    for number, text in _lines(path):
+        line = _parse(number, text)
+        tokens, count = line.input_length, len(line.hash_ids)
+        expected = sizes[0]
+        if not (sizes := [s for s in sizes if tokens // s <= count <= -(-tokens // s)]):
+            raise ValueError(
+                f"line {number} has {count} hash_ids for {tokens} tokens, "
+                f"and not one for each {expected}"
+            )
+        if (ids := ids + count) > MAX_IDS or len(requests) == MAX_REQUESTS:
+            raise ValueError(f"it has over {MAX_REQUESTS:,} requests or {MAX_IDS:,} hash_ids")
+        blocks = tuple(numbers[each] for each in line.hash_ids)
+        # A request that got no token had its prefill all the same.
+        reply = max(line.output_length, 1)
+        requests.append(Request(line.timestamp, tokens, reply, blocks, line.adapter or None))
+    if not requests:
+        raise ValueError("it has no requests")
+    requests.sort(key=lambda each: each.at)
+    size, start = sizes[0], requests[0].at
+    for index, each in enumerate(requests):
+        rest = (next(fresh),) if len(each.blocks) * size < each.input_length else ()
+        lengths = each.input_length, each.output_length
+        at = (each.at - start) / 1000
+        requests[index] = Request(at, *lengths, each.blocks + rest, each.adapter)
+    return Trace(requests, size)
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    with path.open("rb") as raw:
+        data = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
+        is_utf16 = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        with io.TextIOWrapper(data, "utf-16" if is_utf16 else "utf-8-sig") as file:
+            lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
+            for number, text in enumerate(lines, 1):
+                if len(text) > MAX_LINE_CHARACTERS:
+                    raise ValueError(f"line {number} has over {MAX_LINE_CHARACTERS:,} characters")
+                # Files that were joined each bring their own mark.
+                if text := text.lstrip("\ufeff").strip():
+                    yield number, text
+
+
+def _parse(number: int, text: str) -> _Line:
+    try:
+        return _Line.model_validate_json(text)
+    except ValidationError as error:
+        first = error.errors()[0]
+    if text.startswith("version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer: run `git lfs pull`")
+    if not first["loc"]:
+        raise ValueError(f"line {number} is not one JSON object: {quoted(text[:60])}")
+    raise ValueError(f"line {number}: {first['loc'][0]}: {first['msg']}")

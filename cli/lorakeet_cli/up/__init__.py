@@ -1,0 +1,1 @@
+"""`lorakeet up`: every service on one machine."""

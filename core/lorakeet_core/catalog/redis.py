@@ -1,0 +1,154 @@
+"""The catalog in Redis, and how far each router has read. All of it can be rebuilt."""
+# MERGED The connection to Redis.
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError, ResponseError
+
+from lorakeet_core.catalog.store import Unpacker, pack
+from lorakeet_core.errors import ProtocolError, SetupError, Unreachable
+from lorakeet_core.protocol.catalog import Catalog
+from lorakeet_core.protocol.common import Stamp
+from lorakeet_core.telemetry.logs import Outage
+
+CALL_SECONDS = 5.0
+
+CATALOG_KEY = NEWS_CHANNEL = "lorakeet:catalog"
+ROUTER_KEY = "lorakeet:router:{}"
+# A router also looks this often, since a lost message is never sent again.
+POLL_SECONDS = 1.0
+RECEIPT_SECONDS = 60
+
+_PUBLISH_IF_NEWER = """
+local held = redis.call('HGET', KEYS[1], 'stamp')
+if held and held >= ARGV[1] then return 0 end
+redis.call('HSET', KEYS[1], 'stamp', ARGV[1], 'body', ARGV[2])
+redis.call('PUBLISH', ARGV[3], ARGV[1])
+return 1
+"""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RedisAccess:
+    url: str = field(repr=False)
+    password: str | None = field(default=None, repr=False)
+    ca_file: str | None = None
+
+
+def connect(access: RedisAccess) -> Any:
+    options: dict[str, Any] = {"password": access.password or None}
+    if access.ca_file:
+        if not access.url.startswith("rediss://"):
+            raise SetupError("a CA for Redis needs a rediss:// URL")
+        options["ssl_ca_certs"] = access.ca_file
+    try:
+        return Redis.from_url(
+            access.url,
+            # This limit can swallow a cancellation on Python 3.11, so `reaching` sets one.
+            socket_timeout=None,
+            socket_connect_timeout=CALL_SECONDS,
+            retry=Retry(NoBackoff(), 0),
+            **options,
+        )
+    except ValueError:
+        # Neither the URL nor the parser's quote of it is shown: it may hold a password.
+        raise SetupError("the Redis URL should be redis://HOST:PORT or rediss://…") from None
+
+
+@asynccontextmanager
+async def reaching(redis: Any) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(CALL_SECONDS):
+            yield
+    except (RedisError, OSError) as error:
+        if isinstance(error, ResponseError):
+            # After a failover, an open connection still leads to the old primary, now a replica.
+            with suppress(RedisError, OSError):
+                await redis.connection_pool.disconnect(inuse_connections=False)
+        raise Unreachable(f"Redis: {str(error) or 'no answer'}") from None
+
+
+class RedisCatalog:
+    def __init__(self, access: RedisAccess) -> None:
+        self._unpacker = Unpacker()
+        self._redis = connect(access)
+
+    async def aclose(self) -> None:
+        await self._redis.aclose()
+
+    async def publish(self, catalog: Catalog) -> bool:
+        """False, and no change, if Redis holds one as new already."""
+        arguments = (CATALOG_KEY, _to_text(catalog.stamp), pack(catalog), NEWS_CHANNEL)
+        async with reaching(self._redis):
+            return bool(await self._redis.eval(_PUBLISH_IF_NEWER, 1, *arguments))
+
+    async def stamp(self) -> Stamp:
+        async with reaching(self._redis):
+            return _from_text(await self._redis.hget(CATALOG_KEY, "stamp"))
+
+    async def newest(self) -> Catalog | None:
+        """Raises Unreachable and ProtocolError."""
+        return await self._newer_than(Stamp())
+
+    async def receipts(self, routers: Sequence[str]) -> list[Stamp]:
+        """The stamp of each router's catalog."""
+        async with reaching(self._redis):
+            texts = await self._redis.mget(map(ROUTER_KEY.format, routers)) if routers else []
+        return list(map(_from_text, texts))
+
+    async def follow(self, router: str) -> AsyncIterator[Catalog]:
+        """Each newer catalog, for ever. An empty or silent Redis is no news."""
+        outage, known = Outage(log, "reading the catalog"), Stamp()
+        key = ROUTER_KEY.format(router)
+        while True:
+            try:
+                async with self._redis.pubsub(ignore_subscribe_messages=True) as news:
+                    async with reaching(self._redis):
+                        await news.subscribe(NEWS_CHANNEL)
+                    while True:
+                        if catalog := await self._newer_than(known):
+                            known = catalog.stamp
+                            yield catalog
+                        async with reaching(self._redis):
+                            await self._redis.set(key, _to_text(known), ex=RECEIPT_SECONDS)
+                            outage.ends()
+                            await news.get_message(timeout=POLL_SECONDS)
+            except (Unreachable, ProtocolError) as error:
+                outage.begins(error)
+                await asyncio.sleep(POLL_SECONDS)
+
+    async def _newer_than(self, known: Stamp) -> Catalog | None:
+        if await self.stamp() <= known:
+            return None
+        async with reaching(self._redis):
+            body = await self._redis.hget(CATALOG_KEY, "body")
+        catalog = await self._unpacker.unpack(body) if body else None
+        return catalog if catalog and catalog.stamp > known else None
+
+
+@dataclass(frozen=True)
+class RouterFeed:
+    store: RedisCatalog
+    router: str
+
+    def watch(self) -> AsyncIterator[Catalog]:
+        return self.store.follow(self.router)
+
+
+def _to_text(stamp: Stamp) -> str:
+    """Of fixed width, so that text compares as the numbers do."""
+    return f"{stamp.term:020d}{stamp.sequence:020d}"
+
+
+def _from_text(text: bytes | None) -> Stamp:
+    return Stamp(*divmod(int(text), 10**20)) if text and text.isdigit() else Stamp()

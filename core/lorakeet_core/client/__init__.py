@@ -1,0 +1,1 @@
+"""Calls to agents: desired state, generation, and the state stream."""

@@ -1,0 +1,142 @@
+"""Calls with the cluster's token. Each has a time limit, and fails with one of our errors."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+
+from lorakeet_core.client.generate import CONNECT_SECONDS, LOST, SILENT, Links
+from lorakeet_core.errors import Failure, ProtocolError, Unavailable, error_from
+from lorakeet_core.protocol.auth import authorization
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.codec import decode, decode_stream, encode
+from lorakeet_core.protocol.common import (
+    DESIRED_PATH,
+    GENERATE_PATH,
+    OVERRIDES_PATH,
+    REVISIONS_PATH,
+    SILENCE_SECONDS,
+    STATE_PATH,
+    TOKENIZERS_PATH,
+)
+from lorakeet_core.protocol.desired_state import (
+    DesiredChange,
+    DesiredState,
+    OverrideAnswer,
+    OverrideOrder,
+)
+from lorakeet_core.protocol.generate import GenerateRequest, Output
+from lorakeet_core.protocol.state_stream import StateUpdate
+from lorakeet_core.protocol.tokenizer import TokenizerBundle
+
+_ACCEPTED = Output()
+_NO_CAUSE = Unavailable("the agent refused the call, and gave no cause").failure
+
+
+class AgentClient:
+    def __init__(self, token: str) -> None:
+        self._links = Links(token)
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"Authorization": authorization(token)},
+            # No total: a reply may stream for as long as the agent keeps talking.
+            timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS),
+        )
+
+    async def aclose(self) -> None:
+        self._links.close()
+        await self._session.close()
+
+    async def put_desired(self, url: str, desired: DesiredState) -> None:
+        async with self._call("PUT", url + DESIRED_PATH, data=encode(desired)):
+            pass
+
+    async def change_desired(self, url: str, change: DesiredChange) -> None:
+        async with self._call("PATCH", url + DESIRED_PATH, data=encode(change)):
+            pass
+
+    async def change_overrides(self, url: str, order: OverrideOrder) -> OverrideAnswer:
+        """The one call that is to the operator."""
+        async with self._call("POST", url + OVERRIDES_PATH, data=encode(order)) as response:
+            return decode(OverrideAnswer, await response.read())
+
+    async def tokenizer(self, url: str, digest: str) -> TokenizerBundle:
+        async with self._call("GET", f"{url}{TOKENIZERS_PATH}/{digest}") as response:
+            return decode(TokenizerBundle, await response.read())
+
+    async def tokenizer_of(self, url: str, revision: RevisionId) -> str:
+        """What a `Holding` would say. The agent gets the revision first, if it has to."""
+        async with self._call("POST", url + TOKENIZERS_PATH, data=encode(revision)) as response:
+            return decode(str, await response.read())
+
+    async def tokenizer_part(self, url: str, digest: str) -> bytes:
+        """An `OwnTokenizer`, or the vocabulary that one names."""
+        async with self._call("GET", f"{url}{TOKENIZERS_PATH}/{digest}") as response:
+            return await response.read()
+
+    async def revision_files(self, url: str, digest: str) -> dict[str, int]:
+        """The size of each file of a revision that the agent has."""
+        async with self._call("GET", f"{url}{REVISIONS_PATH}/{digest}") as response:
+            return decode(dict[str, int], await response.read())
+
+    async def revision_file(self, url: str, digest: str, name: str) -> AsyncGenerator[bytes, None]:
+        async with self._call("GET", f"{url}{REVISIONS_PATH}/{digest}/{name}") as response:
+            async for chunk in response.content.iter_any():
+                yield chunk
+
+    async def state(self, url: str, *, serving: bool) -> AsyncGenerator[StateUpdate, None]:
+        """Without `serving`, updates leave out the blocks, and come only as adapters change."""
+        query = {"serving": "true"} if serving else {}
+        async with self._call("GET", url + STATE_PATH, params=query) as response:
+            async for update in decode_stream(StateUpdate, response.content.iter_any()):
+                yield update
+
+    async def generate(
+        self, url: str, request: GenerateRequest, accept_seconds: float | None = None
+    ) -> AsyncGenerator[Output, None]:
+        """An empty output once the agent has taken it, then those up to the one that finishes it.
+
+        Closing this early aborts the work.
+        """
+        url += GENERATE_PATH
+        link, is_read = await self._links.post(url, encode(request), accept_seconds), False
+        try:
+            while not link.status or (link.status >= 300 and not link.is_complete):
+                await link.news()
+            if link.status >= 300:
+                is_read = True  # A flood is mostly refusals, and each would cost a connection.
+                raise error_from(link.messages.take(Failure) or _NO_CAUSE)
+            yield _ACCEPTED
+            while not is_read:
+                if (output := link.messages.take(Output)) is None:
+                    if link.is_complete:
+                        raise Unavailable("the agent ended a reply before its last token")
+                    await link.news()
+                elif output.failure:
+                    raise error_from(output.failure)
+                elif output.tokens or output.finish:
+                    is_read = output.finish is not None
+                    yield output
+        except ProtocolError as error:
+            raise Unavailable(str(error)) from None
+        finally:
+            self._links.release(url, link, is_read=is_read)
+
+    @asynccontextmanager
+    async def _call(
+        self, method: str, url: str, **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self._session.request(
+                method, url, allow_redirects=False, **options
+            ) as response:
+                if response.status >= 300:
+                    raise error_from(decode(Failure, await response.read()))
+                yield response
+        except TimeoutError:
+            raise Unavailable(SILENT) from None
+        except aiohttp.ClientError as error:
+            raise Unavailable(LOST) from error
+        except ProtocolError as error:
+            raise Unavailable(str(error)) from None

@@ -1,0 +1,58 @@
+"""Follows the state streams of a changing set of agents."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import aclosing
+
+from lorakeet_core.client.agent import AgentClient
+from lorakeet_core.errors import LorakeetError
+from lorakeet_core.protocol.agent_state import AgentState, apply_update
+from lorakeet_core.protocol.catalog import AgentAddress
+from lorakeet_core.protocol.state_stream import StateUpdate
+from lorakeet_core.runtime.tasks import TaskSet
+
+RECONNECT_SECONDS = 0.25
+
+log = logging.getLogger(__name__)
+
+
+class AgentWatch:
+    def __init__(
+        self,
+        client: AgentClient,
+        on_news: Callable[[AgentAddress, StateUpdate | None], None],
+        *,
+        serving: bool,
+    ) -> None:
+        """`on_news` gets each update once it is applied, and None when a stream has ended."""
+        self.live: dict[AgentAddress, AgentState] = {}
+        """The agents whose stream is open."""
+        self._client = client
+        self._on_news = on_news
+        self._serving = serving
+        self._followers = TaskSet(self._follow)
+
+    def follow(self, agents: Iterable[AgentAddress]) -> None:
+        """Follow exactly these from now on."""
+        started = {agent for agent in agents if agent.url}
+        self._followers.want(started)
+        for agent in self.live.keys() - started:
+            del self.live[agent]
+            self._on_news(agent, None)
+
+    async def _follow(self, agent: AgentAddress) -> None:
+        while True:
+            try:
+                updates = self._client.state(agent.url, serving=self._serving)
+                async with aclosing(updates):
+                    async for update in updates:
+                        if update.info and update.info.name not in ("", agent.name):
+                            break  # Its pod is gone, and another agent has the address.
+                        self.live[agent] = apply_update(self.live.get(agent), update)
+                        self._on_news(agent, update)
+            except LorakeetError as error:
+                log.debug("state stream of %s: %s", agent.name, error)
+            if self.live.pop(agent, None):
+                self._on_news(agent, None)
+            await asyncio.sleep(RECONNECT_SECONDS)

@@ -1,0 +1,1 @@
+"""Settings, overrides and Secrets, and the files that users write them in."""

@@ -1,0 +1,1 @@
+"""The messages between services, and the identities of blocks and revisions."""

@@ -1,0 +1,215 @@
+"""The Adapter resource: what a tenant writes, and the status that the operator reports."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
+
+from lorakeet_core.names import (
+    DEFAULT_NAMESPACE,
+    DEFAULT_POOL,
+    LABEL_PATTERN,
+    SUBDOMAIN_PATTERN,
+    adapter_name,
+    check_label,
+    check_object_name,
+    check_tenants,
+)
+from lorakeet_core.protocol.digests import DIGEST_PATTERN, is_digest
+from lorakeet_core.validation import Schema
+
+GROUP = "lorakeet.dev"
+VERSION = "v1alpha1"
+MAX_URI_LENGTH = 4096
+_OTHER_METADATA = {
+    "annotations",
+    "creationTimestamp",
+    "deletionGracePeriodSeconds",
+    "deletionTimestamp",
+    "finalizers",
+    "generateName",
+    "generation",
+    "labels",
+    "managedFields",
+    "ownerReferences",
+    "resourceVersion",
+    "selfLink",
+    "uid",
+}
+
+Label = Annotated[
+    str,
+    AfterValidator(check_label),
+    WithJsonSchema({"type": "string", "maxLength": 63, "pattern": f"^{LABEL_PATTERN}$"}),
+]
+Tenants = Annotated[
+    str,
+    AfterValidator(check_tenants),
+    WithJsonSchema({"type": "string", "maxLength": 63, "pattern": f"^(\\*|{LABEL_PATTERN})$"}),
+]
+Alias = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]*$")]
+Priority = Annotated[int, Field(ge=-1000, le=1000)]
+ObjectName = Annotated[
+    str,
+    AfterValidator(check_object_name),
+    WithJsonSchema({"type": "string", "maxLength": 253, "pattern": f"^{SUBDOMAIN_PATTERN}$"}),
+]
+
+
+def _check_digest(text: str) -> str:
+    if not is_digest(text):
+        raise ValueError("should be a whole digest: sha256: and 64 hexadecimal digits")
+    return text
+
+
+Digest = Annotated[
+    str,
+    AfterValidator(_check_digest),
+    WithJsonSchema({"type": "string", "maxLength": 71, "pattern": f"^{DIGEST_PATTERN}$"}),
+]
+
+
+class SecretRef(Schema):
+    name: ObjectName
+    """A Secret in the same namespace, with the label lorakeet.dev/secret=source."""
+
+
+class Source(Schema):
+    uri: str = Field(min_length=1, max_length=MAX_URI_LENGTH, pattern=r"^[^\x00-\x1f]*$")
+    """What PEFT saved: hf://ORG/REPO, s3://BUCKET/PREFIX, https://HOST/A.tar.gz or file:///PATH."""
+    version: str = Field(default="", max_length=256)
+    """Free text. Set a new one to read the uri again."""
+    digest: Digest | None = None
+    """Serve exactly this revision: one in status.history, or else the one that the uri has."""
+    secret_ref: SecretRef | None = None
+    """Credentials for the uri. Changing them makes no new revision."""
+
+
+class Canary(Schema):
+    source: Source
+    """The files to try. To promote them, copy this to spec.source and remove the canary."""
+    percent: int = Field(default=0, ge=0, le=100)
+    """Its share of conversations. The header x-lorakeet-side: canary always reaches it."""
+
+
+class AdapterSpec(Schema):
+    pool: Label = DEFAULT_POOL
+    """The pool whose base model this adapter was trained on."""
+    source: Source
+    """The files to serve. Changing it makes a new revision, and nothing else does."""
+    pinned: bool = False
+    """Keep the adapter in a device slot."""
+    priority: Priority = 0
+    """Higher wins a pin, and is evicted later."""
+    replicas: int = Field(default=1, ge=1, le=10_000)
+    """Agents that have it checked on disk and, if it is pinned, in a device slot."""
+    canary: Canary | None = None
+    """A second revision, which takes a share of the traffic."""
+    tokenizer: Literal["adapter", "base"] = "adapter"
+    """`base` ignores the tokenizer and chat template in the adapter's folder."""
+    aliases: list[Alias] = Field(default_factory=list, max_length=32)
+    """More model names for it, for callers of this namespace."""
+    shared_with: list[Tenants] = Field(default_factory=list, max_length=256)
+    """Other namespaces that may call it, as NAMESPACE/NAME, or "*" for all."""
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return (self.source, self.canary.source) if self.canary else (self.source,)
+
+    def with_uris(self, change: Callable[[str], str]) -> "AdapterSpec":
+        """Raises ValidationError."""
+
+        def changed(source: Source) -> Source:
+            return Source.model_validate(
+                source.model_dump(by_alias=True) | {"uri": change(source.uri)}
+            )
+
+        canary = self.canary and self.canary.model_copy(
+            update={"source": changed(self.canary.source)}
+        )
+        return self.model_copy(update={"source": changed(self.source), "canary": canary})
+
+
+class Metadata(Schema):
+    name: ObjectName
+    namespace: Label = DEFAULT_NAMESPACE
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_kubernetes_owns(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if key not in _OTHER_METADATA}
+
+    @property
+    def full_name(self) -> str:
+        return adapter_name(self.namespace, self.name)
+
+
+class Adapter(Schema):
+    api_version: Literal["lorakeet.dev/v1alpha1"]
+    kind: Literal["Adapter"]
+    metadata: Metadata
+    spec: AdapterSpec
+    status: Any = None
+    """Present in an exported object, and never read: the operator writes its own."""
+
+
+@dataclass(frozen=True)
+class Condition:
+    holds: bool
+    reason: str
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class PastRevision:
+    """An entry of the history, with where its files were read."""
+
+    digest: str
+    uri: str
+    version: str = ""
+    secret: str | None = None
+    time: float = 0.0
+    """When it first began to serve."""
+
+
+@dataclass(frozen=True)
+class AdapterStatus:
+    ready: Condition
+    """The current spec answers."""
+    serving: Condition
+    """Some revision answers."""
+    pinned: Condition
+    observed_generation: int = 0
+    revision: str | None = None
+    agents: tuple[str, ...] = ()
+    """The agents that have the revision checked on disk."""
+    pinned_replicas: int = 0
+    settled: bool = True
+    """Ready or refused: waiting will change nothing."""
+    priority: int = 0
+    """The spec's, or the namespace's cap."""
+    pinned_agents: tuple[str, ...] = ()
+    canary_revision: str | None = None
+    history_copies: tuple[int, ...] = ()
+    """For each entry of the history, how many of the adapter's agents have its files."""
+
+    @property
+    def conditions(self) -> dict[str, Condition]:
+        return {"Ready": self.ready, "Serving": self.serving, "Pinned": self.pinned}
+
+    @property
+    def pin_state(self) -> Literal["none", "pinned", "pending", "unmet"]:
+        pin = self.pinned
+        if pin.holds or pin.reason == "NotRequested":
+            return "pinned" if pin.holds else "none"
+        is_under_way = pin.reason == "Pinning" or (pin.reason == "NoRevision" and not self.settled)
+        return "pending" if is_under_way else "unmet"
+
+    @property
+    def notes(self) -> str:
+        """Why it is not ready, or else what its owner should know."""
+        pin = self.pinned.message if self.ready.holds else ""
+        return "; ".join(filter(None, (self.ready.message, pin)))

@@ -1,0 +1,53 @@
+"""A copy of one agent's state, kept by applying its state stream. Routers index its blocks."""
+
+from dataclasses import dataclass, field
+
+from lorakeet_core.errors import ProtocolError
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.state_stream import (
+    AgentInfo,
+    Gauges,
+    Holding,
+    Resolution,
+    StateUpdate,
+    Tuning,
+)
+
+
+@dataclass
+class AgentState:
+    info: AgentInfo
+    epoch: str = ""
+    sequence: int = 0
+    gauges: Gauges = field(default_factory=Gauges)
+    holdings: dict[RevisionId, Holding] = field(default_factory=dict)
+    resident: set[RevisionId] = field(default_factory=set)
+    """The holdings that are in a slot."""
+    resolutions: dict[str, Resolution] = field(default_factory=dict)
+    copies: dict[str, bool] = field(default_factory=dict)
+    tuning: Tuning = field(default_factory=Tuning)
+
+    def holding(self, revision: RevisionId) -> Holding:
+        return self.holdings.get(revision) or Holding(revision)
+
+
+def apply_update(state: AgentState | None, update: StateUpdate) -> AgentState:
+    """Raises ProtocolError if an update was missed: only a new snapshot mends that."""
+    if update.info is not None:
+        state = AgentState(update.info, update.epoch)
+    elif state is None or (update.epoch, update.sequence) != (state.epoch, state.sequence + 1):
+        raise ProtocolError(f"the state stream has a gap before update {update.sequence}")
+    state.sequence = update.sequence
+    state.gauges = update.gauges
+    for revision in update.dropped_holdings:
+        state.holdings.pop(revision, None)
+    state.holdings.update((holding.id, holding) for holding in update.holdings)
+    state.resident.difference_update(update.dropped_holdings, (h.id for h in update.holdings))
+    state.resident.update(holding.id for holding in update.holdings if holding.level == "slot")
+    if update.resolutions is not None:
+        state.resolutions = {resolution.order: resolution for resolution in update.resolutions}
+    for digest in update.dropped_copies:
+        state.copies.pop(digest, None)
+    state.copies |= update.copies
+    state.tuning = update.tuning or state.tuning
+    return state

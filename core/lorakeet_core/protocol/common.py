@@ -1,0 +1,54 @@
+"""MERGED: write a docstring."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+DESIRED_PATH = "/v1/desired"
+GENERATE_PATH = "/v1/generate"
+STATE_PATH = "/v1/state"
+TOKENIZERS_PATH = "/v1/tokenizers"
+REVISIONS_PATH = "/v1/revisions"
+OVERRIDES_PATH = "/v1/overrides"
+
+MAX_VOCAB_SIZE = 2**20
+
+DEVICE = "device"
+TIERS = (DEVICE, "ram", "fast", "cold")
+
+# An agent writes to each open stream this often, so a longer silence means that it is gone.
+HEARTBEAT_SECONDS = 2.0
+SILENCE_SECONDS = 15.0
+
+SettingValue = bool | int | str
+Overrides = dict[str, SettingValue]
+"""One pool's, by the keys of `overrides.LIVE_SETTINGS`."""
+Level = Literal["absent", "disk", "ram", "slot"]
+
+
+@dataclass(frozen=True)
+class _Within:
+    """Bounds that `codec` has pydantic check natively, though this module never imports it."""
+
+    least: float
+    most: float
+
+    def __get_pydantic_core_schema__(self, kind: type, schema_of: Callable[[type], Any]) -> Any:
+        return schema_of(kind) | {"ge": self.least, "le": self.most}
+
+
+# Routers divide by these and average them over a pool, so one agent's could stop them all.
+Whole = Annotated[int, _Within(-(2**63), 2**64 - 1)]
+"""All that MessagePack has. Digits sent as text would be read as a number of any size."""
+Positive = Annotated[int, _Within(1, 2**64 - 1)]
+Seconds = Annotated[float, _Within(0, 1e12)]
+FatalFiles = tuple[tuple[str, Seconds], ...]
+"""Files that agents have died of reading, each with the Unix time until which it is refused."""
+
+
+@dataclass(frozen=True, order=True)
+class Stamp:
+    """Orders what operators publish: the leader's term, then its own count."""
+
+    term: int = 0
+    sequence: int = 0

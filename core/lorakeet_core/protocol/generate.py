@@ -1,0 +1,129 @@
+"""MERGED: write a docstring."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from lorakeet_core.errors import Failure
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.common import Level, Whole
+
+DEFAULT_MAX_WAIT_SECONDS = 600.0
+# Below this, dividing by the temperature overflows, and the result is greedy anyway.
+_GREEDY_BELOW = 1e-5
+
+
+# Router to agent, and back.
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """What the reply's text must match."""
+
+    lark: str
+    """In llguidance's dialect."""
+    end_tokens: tuple[int, ...]
+    own_tokenizer: bool = False
+    """Whether the reply is decoded with the adapter's, if it has one."""
+
+
+@dataclass(frozen=True)
+class Steering:
+    """Only for an agent that `steers`: any other would ignore it."""
+
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    min_p: float = 0.0
+    min_tokens: int = 0
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report, beside the chosen one."""
+    grammar: Grammar | None = None
+    continued: int = 0
+    """So many of the prompt's last tokens are the reply's, from an agent that failed."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    stop_tokens: tuple[int, ...] = ()
+    steering: Steering | None = None
+    seed_is_given: bool = True
+    """If not, an engine for which seeds cost time may draw as it likes."""
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW
+
+    def after(self, tokens: int) -> "Sampling":
+        """The settings for the rest of a reply, once so many tokens have joined its prompt."""
+        steering = self.steering
+        if steering:
+            steering = replace(steering, continued=steering.continued + tokens)
+        return replace(self, max_tokens=self.max_tokens - tokens, steering=steering)
+
+
+@dataclass(frozen=True)
+class GenerateRequest:
+    id: str
+    router: str
+    model_identity: str
+    revision: RevisionId | None
+    tenant: str
+    salt: str | None
+    prompt: list[int]
+    sampling: Sampling
+    expected_hit_tokens: int = 0
+    max_wait: float = DEFAULT_MAX_WAIT_SECONDS
+    """For its adapter and a place in the batch."""
+    packed_prompt: bytes = b""
+    """In place of `prompt`, for an agent that takes it: as `pack_tokens` makes it."""
+    traceparent: str = ""
+    """The W3C context of the router's span for this call, if it has one."""
+
+
+@dataclass(frozen=True)
+class Timings:
+    """What a request waited for on an agent. The seconds add up to its first token's time there."""
+
+    queue: float = 0.0
+    """A place in the batch, and its turn in the engine."""
+    slot_wait: float = 0.0
+    adapter_load: float = 0.0
+    restore: float = 0.0
+    prefill: float = 0.0
+    adapter_level: Level = "slot"
+    """Where its adapter was when it came."""
+    hit_tokens: dict[str, Whole] = field(default_factory=dict)
+    """By the tier that they came from."""
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """The model's own, before any steering or temperature."""
+
+    chosen: float
+    top: tuple[tuple[Whole, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Output:
+    """A piece of a reply. One with no tokens, finish or failure is a heartbeat."""
+
+    tokens: tuple[Whole, ...] = ()
+    cached_tokens: Whole = 0
+    """Until the output that finishes the reply, it may be an estimate."""
+    finish: Literal["stop", "length", "abort"] | None = None
+    failure: Failure | None = None
+    timings: Timings | None = None
+    """With the first token."""
+    logprobs: tuple[Logprobs, ...] = ()
+    """For each token, if they were asked for."""
+
+    @property
+    def is_last(self) -> bool:
+        return self.finish is not None or self.failure is not None

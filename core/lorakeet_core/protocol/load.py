@@ -1,0 +1,44 @@
+"""How much work a request has left. Routers and agents count it in the same way."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.state_stream import Load
+
+# A reply that may stop by itself is always expected to run this much longer, at most:
+# `max_tokens` is often the whole context.
+TYPICAL_REPLY_TOKENS = 128
+
+
+@dataclass(eq=False)
+class Progress:
+    prefill_tokens: int
+    """The prompt tokens that no cache is expected to hold."""
+    sampling: Sampling
+    generated: int = 0
+
+    @property
+    def most_tokens_left(self) -> int:
+        return self.sampling.max_tokens - self.generated
+
+    @property
+    def likely_tokens_left(self) -> int:
+        if self.sampling.stop_tokens:
+            return min(self.most_tokens_left, TYPICAL_REPLY_TOKENS)
+        return self.most_tokens_left
+
+
+def total_load(requests: Iterable[Progress], others: Iterable[Load] = ()) -> Load:
+    count = prefill = decode = prompts = 0
+    for request in requests:
+        count += 1
+        prefill += 0 if request.generated else request.prefill_tokens
+        decode += request.likely_tokens_left
+        prompts += not request.generated
+    for load in others:
+        count += load.requests
+        prefill += load.prefill_tokens
+        decode += load.decode_tokens
+        prompts += load.prompts
+    return Load(count, prefill, decode, prompts)

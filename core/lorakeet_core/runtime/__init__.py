@@ -1,0 +1,1 @@
+"""What every process needs: tasks, worker processes, caches and memory limits."""

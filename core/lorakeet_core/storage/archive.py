@@ -1,0 +1,129 @@
+"""The S3 archive: `v1/<namespace>/<name>/<digest>/` under its uri holds a revision's files.
+
+Each `owners/<number>-<installation>` is a claim to it, and the highest number holds. The names say
+it all, so that claiming needs no right to delete, and checking no right to read.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import obstore
+from obstore.store import S3Store
+
+from lorakeet_core.config.secrets import S3_KEYS, Secrets, find_secret
+from lorakeet_core.errors import AdapterRefused
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.desired_state import SourcePolicy
+from lorakeet_core.protocol.digests import (
+    ADAPTER_CONFIG,
+    REVISION_FILES,
+    digest_from_hex,
+    hex_of,
+    is_digest,
+    revision_files,
+)
+from lorakeet_core.source_uris import S3, archive_folder
+from lorakeet_core.storage.s3 import bucket_errors, open_bucket, split_bucket_uri
+
+FOREIGN = "ForeignArchive"
+_CLAIM = re.compile(r"([0-9]{1,9})-([-a-z0-9]{1,63})")
+
+
+@dataclass(frozen=True)
+class Archive:
+    """Its methods raise AdapterRefused."""
+
+    uri: str
+    bucket: S3Store
+    installation: str
+    adopts: str | None
+    """The installation that this one may take it over from."""
+
+    @classmethod
+    async def open(cls, policy: SourcePolicy, secrets: Secrets) -> "Archive":
+        assert policy.archive_uri
+        name = policy.archive_secret
+        secret = find_secret(secrets, name, S3_KEYS) if name else {}
+        bucket = await open_bucket(split_bucket_uri(policy.archive_uri)[0], secret, may_borrow=True)
+        return cls(policy.archive_uri, bucket, policy.installation, policy.adopts_archive_of)
+
+    async def is_ours(self) -> bool:
+        """False if it is ours to claim. It raises if it is another installation's."""
+        return self._judge(await self._claims())
+
+    async def claim(self) -> None:
+        """Makes it ours, if it has no owner or one that we may adopt it from."""
+        if not self.installation:
+            return
+        claims = await self._claims()
+        if not self._judge(claims):
+            number = max((number for number, _ in claims), default=0) + 1
+            key = f"{self._owners_key}/{number}-{self.installation}"
+            with bucket_errors(self.uri):
+                await obstore.put_async(self.bucket, key, self.installation.encode())
+            # Another installation may have claimed it at the same moment.
+            await self.is_ours()
+
+    def uri_of(self, revision: RevisionId) -> str:
+        return archive_folder(self.uri, revision.name, hex_of(revision.digest))
+
+    async def write(self, revision: RevisionId, folder: Path) -> bool:
+        """Returns whether any file was missing. The config is last, so it marks a whole copy."""
+        there, key = await self._sizes(revision), self._key(revision)
+        was_missing = False
+        for path in sorted(revision_files(folder), key=lambda path: path.name == ADAPTER_CONFIG):
+            if there.get(f"{key}/{path.name}") != path.stat().st_size:
+                was_missing = True
+                with bucket_errors(self.uri):
+                    await obstore.put_async(
+                        self.bucket, f"{key}/{path.name}", path, max_concurrency=4
+                    )
+        return was_missing
+
+    async def erase(self, revision: RevisionId) -> None:
+        keys = [key for key in await self._sizes(revision) if key.endswith(REVISION_FILES)]
+        for key in sorted(keys, key=lambda key: not key.endswith(ADAPTER_CONFIG)):
+            with bucket_errors(self.uri), suppress(FileNotFoundError):
+                await obstore.delete_async(self.bucket, key)
+
+    async def revisions(self) -> set[RevisionId]:
+        root, found = split_bucket_uri(archive_folder(self.uri))[1], set()
+        with bucket_errors(self.uri):
+            async for page in obstore.list(self.bucket, root, chunk_size=1000):
+                for stored in page:
+                    match stored["path"].removeprefix(f"{root}/").split("/"):
+                        case [namespace, name, folder, _] if is_digest(digest_from_hex(folder)):
+                            found.add(RevisionId(f"{namespace}/{name}", digest_from_hex(folder)))
+        return found
+
+    def _judge(self, claims: list[tuple[int, str]]) -> bool:
+        if not claims:
+            return False
+        _, owner = max(claims)
+        if owner not in (self.installation, self.adopts):
+            raise AdapterRefused(
+                FOREIGN,
+                f"it belongs to another installation, {owner}. Give this one a sources.archiveUri "
+                "of its own or, if that one is gone for good, set sources.adoptArchiveOf to its id",
+            )
+        return owner == self.installation
+
+    @property
+    def _owners_key(self) -> str:
+        return f"{split_bucket_uri(self.uri)[1]}/owners".lstrip("/")
+
+    async def _claims(self) -> list[tuple[int, str]]:
+        with bucket_errors(self.uri):
+            listing = await obstore.list_with_delimiter_async(self.bucket, self._owners_key)
+        names = (stored["path"].rpartition("/")[2] for stored in listing["objects"])
+        return [(int(claim[1]), claim[2]) for name in names if (claim := _CLAIM.fullmatch(name))]
+
+    def _key(self, revision: RevisionId) -> str:
+        return self.uri_of(revision).removeprefix(S3).partition("/")[2]
+
+    async def _sizes(self, revision: RevisionId) -> dict[str, int]:
+        with bucket_errors(self.uri):
+            listing = await obstore.list_with_delimiter_async(self.bucket, self._key(revision))
+        return {stored["path"]: stored["size"] for stored in listing["objects"]}

@@ -1,0 +1,155 @@
+"""The log of a process, on standard error: one JSON object a line, or text.
+
+A line about a request is logged with `extra={"request_id": …, "trace_id": …}`.
+"""
+# MERGED Logs an outage once, however often it is run into.
+
+import io
+import json
+import logging
+import os
+import sys
+import threading
+from collections.abc import Collection
+from datetime import UTC, datetime
+from types import TracebackType
+from typing import TextIO
+
+from lorakeet_core.errors import SetupError, quoted
+
+FORMAT_VARIABLE, LEVEL_VARIABLE = "LORAKEET_LOG_FORMAT", "LORAKEET_LOG_LEVEL"
+_FORMATS, _LEVELS = ("json", "text"), ("debug", "info", "warning", "error")
+_PACKAGES = ("cli", "core", "node_agent", "operator", "router")
+
+log = logging.getLogger(__name__)
+
+
+def log_as_service(service: str) -> None:
+    _start({"service": service}, "json", "info", "%(asctime)s %(levelname)s %(message)s")
+
+
+def log_to_terminal(service: str, instance: str | None = None) -> None:
+    """For `lorakeet up` and its agents, which share one: by default only trouble, as text."""
+    who = instance.replace("%", "%%") if instance else "%(name)s"
+    _start({"service": service, "instance": instance}, "text", "warning", f"{who}: %(message)s")
+
+
+def one_line(text: str) -> str:
+    """Messages quote users' files, whose control characters must not reach the terminal."""
+    return "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))
+
+
+class LoggedStream(io.TextIOBase):
+    """Logs each line that is printed to it, in place of `original`."""
+
+    def __init__(self, original: TextIO, logger: logging.Logger, level: int) -> None:
+        self._original, self._logger, self._level = original, logger, level
+        self._thread = threading.local()
+
+    def fileno(self) -> int:
+        return self._original.fileno()
+
+    def write(self, text: str) -> int:
+        thread = self._thread
+        # When logging fails, it says so on standard error.
+        if getattr(thread, "is_logging", False):
+            return len(text)
+        *lines, thread.rest = (getattr(thread, "rest", "") + text).replace("\r", "\n").split("\n")
+        thread.is_logging = True
+        try:
+            for line in filter(str.strip, lines):
+                self._logger.log(self._level, "%s", line)
+        finally:
+            thread.is_logging = False
+        return len(text)
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        ids = "".join(f" {name}={value}" for name, value in _ids(record).items())
+        return one_line(super().formatMessage(record) + ids)
+
+
+class _Json(logging.Formatter):
+    def __init__(self, source: dict[str, str | None]) -> None:
+        super().__init__()
+        self._source = {name: value for name, value in source.items() if value}
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        fields = {
+            "time": time.replace("+00:00", "Z"),
+            "level": record.levelname.lower(),
+            **self._source,
+            "logger": record.name,
+            "message": record.getMessage().rstrip(),
+            **_ids(record),
+        }
+        if record.exc_info and record.exc_info[0]:
+            fields["exception"] = self.formatException(record.exc_info)
+        return json.dumps(fields, separators=(",", ":"))
+
+
+def _ids(record: logging.LogRecord) -> dict[str, str]:
+    names = {"requestId": "request_id", "traceId": "trace_id"}
+    return {shown: str(value) for shown, name in names.items() if (value := vars(record).get(name))}
+
+
+def _start(source: dict[str, str | None], form: str, level: str, layout: str) -> None:
+    is_json = _choice(FORMAT_VARIABLE, _FORMATS, form) == "json"
+    least = logging.getLevelNamesMapping()[_choice(LEVEL_VARIABLE, _LEVELS, level).upper()]
+    handler = logging.StreamHandler(sys.__stderr__)
+    handler.setFormatter(_Json(source) if is_json else _Text(layout))
+    # Below warnings, libraries log URLs, headers and bodies.
+    logging.basicConfig(handlers=[handler], level=max(least, logging.WARNING), force=True)
+    for package in _PACKAGES:
+        logging.getLogger(f"lorakeet_{package}").setLevel(least)
+    if is_json:
+        _log_all_else()
+
+
+def _choice(variable: str, choices: Collection[str], default: str) -> str:
+    choice = os.environ.get(variable, "").strip().lower() or default
+    if choice not in choices:
+        raise SetupError(f"{variable} should be one of {', '.join(choices)}, not {quoted(choice)}")
+    return choice
+
+
+def _log_all_else() -> None:
+    """Whatever Python code would write to standard error. Native code is out of reach."""
+    logging.captureWarnings(True)
+    sys.excepthook = _log_uncaught
+    threading.excepthook = _log_uncaught_in_thread
+    for library in list(logging.root.manager.loggerDict.values()):
+        if isinstance(library, logging.Logger) and library.handlers:
+            library.handlers, library.propagate = [], True
+    printed = logging.getLogger("stderr")
+    printed.setLevel(logging.WARNING)  # At any level, since these may be last words.
+    sys.stderr = LoggedStream(sys.stderr, printed, logging.WARNING)
+
+
+def _log_uncaught(
+    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
+    log.critical("the process is ending on an error", exc_info=(kind, error, traceback))
+
+
+def _log_uncaught_in_thread(failure: threading.ExceptHookArgs) -> None:
+    if failure.exc_type is not SystemExit:
+        log.error("a thread has ended on an error", exc_info=failure.exc_value)
+
+
+class Outage:
+    def __init__(self, log: logging.Logger, what: str) -> None:
+        self.is_on = False
+        self._log, self._what = log, what
+
+    def begins(self, error: Exception) -> None:
+        if not self.is_on:
+            self._log.warning("%s failed, and will be tried again: %s", self._what, error)
+        self.is_on = True
+
+    def ends(self) -> None:
+        if self.is_on:
+            self._log.info("%s works again", self._what)
+        self.is_on = False

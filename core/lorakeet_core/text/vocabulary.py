@@ -1,0 +1,114 @@
+"""Builds tokenizers from their parts. Those that share a vocabulary share its memory."""
+# MERGED What each token adds to a reply, as bytes, since a token may hold part of a character.
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from lorakeet_core.protocol.digests import digest_fields
+from lorakeet_core.protocol.tokenizer import Frame, NewToken, TokenizerBundle
+
+STEPS = ("normalizer", "pre_tokenizer", "decoder")
+_NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
+
+TOOL_CALL, TOOL_CALL_END, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
+MARKUP = (TOOL_CALL, TOOL_CALL_END, PYTHON_TAG)
+"""Under tools or a grammar these count as text, even where they are special tokens."""
+
+Speller = Callable[[str], bytes]
+
+# A byte-level vocabulary writes a printable byte as itself, and the rest from U+0100 on.
+_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(0x100)} - _PRINTABLE))
+}
+_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_PLAIN_STEPS = {"ByteFallback", "Fuse", "Metaspace", "Replace", "Strip"}
+
+
+def bundle_digest(bundle: TokenizerBundle) -> str:
+    fields = (
+        (name, json.dumps(getattr(bundle, name), sort_keys=True).encode())
+        for name in ("tokenizer_json", "chat_template", "special_tokens", "stop_tokens")
+    )
+    return digest_fields(fields)
+
+
+def without_vocabulary(spec: Mapping[str, Any]) -> Tokenizer:
+    """All the other steps of a tokenizer.json. It loads at once."""
+    steps = {step: spec.get(step) for step in (*STEPS, "post_processor")}
+    tokenizer: Tokenizer = Tokenizer.from_str(json.dumps(steps | {"model": _NO_MODEL}))
+    return tokenizer
+
+
+def with_other_tokens(base: Tokenizer, added: Iterable[NewToken]) -> Tokenizer:
+    tokenizer = Tokenizer(base.model)
+    for step in STEPS:
+        if (shared := getattr(base, step)) is not None:
+            setattr(tokenizer, step, shared)
+    add_tokens(tokenizer, added)
+    return tokenizer
+
+
+def decoder_of(tokenizer: Tokenizer) -> dict[str, Any] | None:
+    """As tokenizer.json has it."""
+    return json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else None
+
+
+def add_tokens(tokenizer: Tokenizer, added: Iterable[NewToken]) -> None:
+    tokenizer.add_tokens([AddedToken(**vars(token)) for token in added])
+
+
+def ids_of(tokenizer: Tokenizer, *tokens: str | None) -> tuple[int, ...]:
+    """Of those that it has."""
+    ids = (tokenizer.token_to_id(token) for token in tokens if token)
+    return tuple(id_ for id_ in ids if id_ is not None)
+
+
+def frame_of(tokenizer: Tokenizer) -> Frame:
+    """Raises ValueError if it does more than put tokens around a text."""
+    framed = tokenizer.encode(trial := "a b 1")
+    ids, plain = framed.ids, tokenizer.encode(trial, add_special_tokens=False).ids
+    start = framed.sequence_ids.index(0) if 0 in framed.sequence_ids else len(ids)
+    if ids[start : start + len(plain)] != plain or framed.sequence_ids.count(0) > len(plain):
+        raise ValueError("its post_processor does more than put tokens around the text")
+    return Frame(tuple(ids[:start]), tuple(ids[start + len(plain) :]))
+
+
+def speller_of(decoder: Mapping[str, Any] | None) -> Speller | None:
+    """For tokenizer.json's `decoder`. None if a token's text depends on its neighbours."""
+    steps = list(_steps(decoder)) if decoder else []
+    kinds = {step["type"] for step in steps}
+    if kinds == {"ByteLevel"}:
+        return _byte_level
+    patterns = [(s["pattern"].get("String"), s["content"]) for s in steps if s["type"] == "Replace"]
+    patterns += [(step["replacement"], " ") for step in steps if step["type"] == "Metaspace"]
+    if not kinds or kinds - _PLAIN_STEPS or not all(old for old, _ in patterns):
+        return None
+
+    def spell(piece: str) -> bytes:
+        if "ByteFallback" in kinds and (match := _FALLBACK.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        for old, new in patterns:
+            piece = piece.replace(old, new)
+        return piece.encode()
+
+    return spell
+
+
+def _steps(decoder: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    if decoder["type"] == "Sequence":
+        for step in decoder["decoders"]:
+            yield from _steps(step)
+    else:
+        yield decoder
+
+
+def _byte_level(piece: str) -> bytes:
+    try:
+        return bytes(map(_BYTE_OF.__getitem__, piece))
+    except KeyError:  # An added token is written as it is.
+        return piece.encode()

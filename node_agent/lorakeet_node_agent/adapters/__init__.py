@@ -1,0 +1,1 @@
+"""Adapter weights on this agent: fetched, stored on disk, cached in RAM, loaded in slots."""

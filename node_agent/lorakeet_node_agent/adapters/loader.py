@@ -1,0 +1,183 @@
+"""Brings a revision, by digest, to the disk store and to host RAM."""
+# MERGED Checked adapters in host RAM, by digest. A tenant that is over its share gives way.
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from lorakeet_core.errors import AdapterRefused, Failure, Unavailable
+from lorakeet_core.names import namespace_of
+from lorakeet_core.protocol.desired_state import KnownRevision
+from lorakeet_core.protocol.digests import adapter_weights, tokenizer_files
+from lorakeet_core.runtime.fair_cache import FairLru
+from lorakeet_core.runtime.tasks import SingleFlight
+from lorakeet_node_agent.adapters.crash_log import Readings
+from lorakeet_node_agent.adapters.fetcher import Fetcher
+from lorakeet_node_agent.adapters.store import Need, RevisionStore
+from lorakeet_node_agent.engines.base import Engine, HostAdapter
+from lorakeet_node_agent.stats import MovingRate
+
+# As many as an engine has threads for. It bounds the memory that reading takes.
+READS_AT_ONCE = 2
+
+log = logging.getLogger(__name__)
+
+
+class HostCache:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._reserved = 0
+        self._adapters: dict[str, HostAdapter] = {}
+        self._order: FairLru[str] = FairLru()
+
+    def __contains__(self, digest: str) -> bool:
+        return digest in self._adapters
+
+    @property
+    def bytes(self) -> int:
+        return self._order.size
+
+    def digests(self) -> list[str]:
+        """The least recently used first."""
+        return list(self._order)
+
+    def get(self, digest: str) -> HostAdapter | None:
+        self._order.touch(digest)
+        return self._adapters.get(digest)
+
+    def put(self, digest: str, adapter: HostAdapter, tenant: str = "", *, in_demand: bool) -> None:
+        """One that nobody has asked for takes only free room."""
+        self.remove(digest)
+        if adapter.nbytes > self.limit - self._reserved:
+            return
+        self._adapters[digest] = adapter
+        self._order.put(digest, tenant, adapter.nbytes, is_used=in_demand)
+        self._trim()
+
+    def reserve(self, nbytes: int) -> None:
+        """Adapters in slots take so much of the limit, in place of what they took before."""
+        self._reserved = nbytes
+        self._trim()
+
+    def remove(self, digest: str) -> None:
+        self._adapters.pop(digest, None)
+        self._order.discard(digest)
+
+    def _trim(self) -> None:
+        while victim := self._order.victim(self.limit - self._reserved):
+            self.remove(victim)
+
+
+def refusal_for(error: Exception) -> Failure:
+    """Even a fault of ours is reported, or the Adapter would be left pending for ever."""
+    if isinstance(error, AdapterRefused):
+        return error.failure
+    if isinstance(error, Unavailable):
+        return Failure("LoadFailed", str(error))
+    log.error("loading an adapter failed", exc_info=error)
+    return Failure("LoadFailed", repr(error)[:300])
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What stays known of a checked revision when its weights leave RAM."""
+
+    vocab_size: int
+    has_tokenizer_files: bool
+    extras_bytes: int
+
+
+class Supply:
+    def __init__(
+        self, engine: Engine, store: RevisionStore, ram: HostCache, fetcher: Fetcher
+    ) -> None:
+        self.store, self.ram, self.fetcher = store, ram, fetcher
+        self.on_change: Callable[[], None] = lambda: None
+        self.fetch_time, self.read_time = MovingRate(), MovingRate()
+        self._engine = engine
+        self.checked: dict[str, Traits] = {}
+        self._reads: SingleFlight[str, HostAdapter] = SingleFlight()
+        self.readings = Readings(store.root)
+        self._checks: SingleFlight[Path, HostAdapter] = SingleFlight()
+        self._turns = asyncio.Semaphore(READS_AT_ONCE)
+        self._tenants: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    def has(self, digest: str) -> bool:
+        """Whether it is in the store, and this process has found it fit to serve."""
+        return digest in self.checked and digest in self.store
+
+    @property
+    def busy_digests(self) -> Set[str]:
+        return self._reads.flights.keys()
+
+    async def get(self, revision: KnownRevision, *, in_demand: bool) -> HostAdapter:
+        """Raises AdapterRefused."""
+        digest = revision.id.digest
+        self.store.touch(digest)
+        if self.has(digest) and (adapter := self.ram.get(digest)) is not None:
+            return adapter
+        adapter = await self._reads.run(digest, lambda: self._read(revision))
+        if in_demand:
+            self.ram.put(digest, adapter, namespace_of(revision.id.name), in_demand=True)
+            self.on_change()
+        return adapter
+
+    async def accept(self, draft: Path, digest: str) -> HostAdapter:
+        """Check a source's files and move them into the store."""
+        tenant = self.store.tenant_of(draft)
+        # The engine's thread reads on if the order is withdrawn, so the check keeps its turn.
+        adapter = await self._checks.run(draft, lambda: self._check(draft, digest, tenant))
+        await self.store.verify(digest)
+        self.store.publish(draft, digest)
+        self._note_checked(digest, adapter, tenant)
+        return adapter
+
+    def doubt(self, digest: str) -> None:
+        """It must pass the engine's check again before it counts as stored."""
+        self.checked.pop(digest, None)
+        self.ram.remove(digest)
+
+    def keep_only(self, digests: Set[str], on_disk_only: Set[str]) -> None:
+        for digest in set(self.ram.digests()) - digests - self.busy_digests:
+            self.ram.remove(digest)
+        for digest in set(self.store.digests()) - digests - on_disk_only - self.busy_digests:
+            self.store.remove(digest)
+        self.checked = {d: traits for d, traits in self.checked.items() if d in digests}
+
+    async def _read(self, revision: KnownRevision) -> HostAdapter:
+        digest = revision.id.digest
+        tenant = namespace_of(revision.id.name)
+        started = time.monotonic()
+        try:
+            if not await self.store.verify(digest):
+                await self.fetcher.fetch(revision, Need.SERVED)
+                self.fetch_time.add(time.monotonic() - started)
+                started = time.monotonic()
+            adapter = await self._check(self.store.path(digest), digest, tenant)
+        except AdapterRefused:
+            self.checked.pop(digest, None)
+            self.on_change()
+            raise
+        self.read_time.add(time.monotonic() - started)
+        self._note_checked(digest, adapter, tenant)
+        return adapter
+
+    async def _check(self, folder: Path, digest: str, tenant: str) -> HostAdapter:
+        """A tenant queues only a few at a time, so another's never waits behind all of them."""
+        own_turns = self._tenants.setdefault(tenant, asyncio.Semaphore(READS_AT_ONCE))
+        what = f"its {adapter_weights(folder).name}"
+        watch = self.readings.watch(digest, what, tenant, is_new=digest not in self.checked)
+        async with own_turns, self._turns, watch:
+            return await self._engine.read_adapter(folder)
+
+    def _note_checked(self, digest: str, adapter: HostAdapter, tenant: str) -> None:
+        self.checked[digest] = Traits(
+            adapter.vocab_size, bool(tokenizer_files(self.store.path(digest))), adapter.extras_bytes
+        )
+        if digest not in self.ram:
+            self.ram.put(digest, adapter, tenant, in_demand=False)
+        self.on_change()

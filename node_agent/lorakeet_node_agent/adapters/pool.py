@@ -1,0 +1,319 @@
+"""Carries out admission's moves, and leases slots to requests."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Container, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import get_args
+
+from lorakeet_core.errors import (
+    AdapterRefused,
+    Failure,
+    Unavailable,
+    UnknownRevision,
+    WaitedTooLong,
+)
+from lorakeet_core.names import namespace_of
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.common import Level
+from lorakeet_core.protocol.desired_state import KnownRevision
+from lorakeet_core.protocol.state_stream import Holding
+from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
+from lorakeet_core.runtime.tasks import spawn
+from lorakeet_node_agent.adapters.loader import Supply, refusal_for
+from lorakeet_node_agent.admission.queue import Admission
+from lorakeet_node_agent.admission.slot_table import ExtrasMemory, SlotLoad
+from lorakeet_node_agent.admission.ticket import Ticket
+from lorakeet_node_agent.engines.base import Engine
+from lorakeet_node_agent.stats import MovingRate
+
+# Turns end and replies grow with no event, so the queue is also looked at this often.
+_PASS_SECONDS = 0.25
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PoolLimits:
+    slots: int
+    max_pinned: int
+    max_seqs: int
+    idle_after: float
+    retired_grace: float = 30.0
+    """How long a revision is still accepted after it is retired, for routers that lag."""
+
+
+class AdapterPool:
+    def __init__(self, engine: Engine, supply: Supply, limits: PoolLimits) -> None:
+        extras = ExtrasMemory(engine.info.extras_bytes, self._extras_bytes)
+        self.admission = Admission(
+            limits.slots, limits.max_seqs, limits.idle_after, engine.info.kv_tokens, extras
+        )
+        self.known: dict[RevisionId, KnownRevision] = {}
+        """The desired revisions, and the retired ones that are still accepted."""
+        self.unpinnable: set[RevisionId] = set()
+        """Pins whose extras do not fit beside those of the earlier pins. They load on demand."""
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when `holdings` may have changed."""
+        self.copy_time = MovingRate()
+        self.loads: Counter[Level] = Counter()
+        """By where the adapter was when it was needed."""
+        self.load_failures = 0
+        self.vocab_sizes: dict[int, int] = {}
+        """By slot."""
+        self._engine, self.supply, self._limits = engine, supply, limits
+        self._priorities: dict[RevisionId, int] = {}
+        self._pins: list[RevisionId] = []
+        self._retired_at: dict[RevisionId, float] = {}
+        self._failures: dict[RevisionId, Failure] = {}
+        self._warmed: dict[RevisionId, None] = {}
+        self._leases: Counter[RevisionId | None] = Counter()
+        self._turns: dict[Ticket, asyncio.Future[int | Unavailable | None]] = {}
+        self._next_pass: asyncio.TimerHandle | None = None
+        supply.on_change = self._refresh
+
+    def desire(self, revisions: Iterable[KnownRevision], pins: Iterable[RevisionId]) -> None:
+        desired = {revision.id: revision for revision in revisions}
+        now = time.monotonic()
+        self._retired_at = {
+            revision: self._retired_at.get(revision, now)
+            for revision in self.known
+            if revision not in desired
+        }
+        self.known |= desired
+        for namespace in {namespace_of(revision.name) for revision in desired}:
+            self.admission.note_tenant(namespace)
+        self._priorities = {revision.id: revision.priority for revision in desired.values()}
+        self._pins = [pin for pin in pins if pin in desired][: self._limits.max_pinned]
+        self._refresh()
+
+    def note_warmed(self, revision: RevisionId) -> None:
+        self._warmed[revision] = None
+        self._refresh()
+
+    def forget_warmed(self, but: Container[RevisionId]) -> None:
+        """A canary or a former revision may have left its slot before it is next to take a pin."""
+        self._warmed = {revision: None for revision in self._warmed if revision in but}
+
+    def reprieve_retired(self) -> None:
+        self._retired_at = dict.fromkeys(self._retired_at, time.monotonic())
+
+    def forget_retired(self) -> None:
+        expiry = time.monotonic() - self._limits.retired_grace
+        for revision, since in list(self._retired_at.items()):
+            if since <= expiry and not self._leases[revision]:
+                del self._retired_at[revision], self.known[revision]
+                self._failures.pop(revision, None)
+                self.on_change()
+
+    def forget_failures(self, but: Container[RevisionId]) -> None:
+        if any(revision not in but for revision in self._failures):
+            self._failures = {r: failure for r, failure in self._failures.items() if r in but}
+            self._refresh()
+
+    def forget_loss(self, digest: str) -> None:
+        """Its files are here again, so there is no need to wait for the next try."""
+        for revision, failure in list(self._failures.items()):
+            if revision.digest == digest and failure.code == "RevisionLost":
+                del self._failures[revision]
+                self._refresh()
+
+    @property
+    def leased(self) -> list[RevisionId]:
+        return [revision for revision in self._leases if revision]
+
+    def holdings(self) -> dict[RevisionId, Holding]:
+        """Of each revision that is here in any way, or that failed to get here."""
+        holdings = {}
+        in_slots = (slot.revision for slot in self.admission.slots if slot.revision)
+        # Most of a large pool's revisions are elsewhere, and a digest is the quickest to look up.
+        here = {*self.supply.store.digests(), *(r.digest for r in (*in_slots, *self._failures))}
+        for revision in (revision for revision in self.known if revision.digest in here):
+            if (level := self._level(revision)) != "absent":
+                traits = self.supply.checked.get(revision.digest)
+                holdings[revision] = Holding(
+                    revision,
+                    level,
+                    pinned=level == "slot" and revision in self.admission.slots.pins,
+                    warmed=revision in self._warmed,
+                    vocab_size=traits.vocab_size if traits else None,
+                    tokenizer=BASE_TOKENIZER if traits and not traits.has_tokenizer_files else None,
+                )
+            elif failure := self._failures.get(revision):
+                holdings[revision] = Holding(revision, failure=failure)
+        return holdings
+
+    def require_known(self, revision: RevisionId) -> None:
+        if revision not in self.known:
+            raise UnknownRevision(f"the agent does not know this revision of {revision.name}")
+
+    def is_stored(self, revision: RevisionId) -> bool:
+        return self.supply.has(revision.digest) and revision not in self._failures
+
+    async def store(self, revision: RevisionId, *, in_demand: bool) -> None:
+        """Have the revision checked on disk. Raises Unavailable, and reports the failure."""
+        try:
+            await self.supply.get(self.known[revision], in_demand=in_demand)
+        except Exception as error:
+            raise self._record_failure(revision, error) from None
+        if self._failures.pop(revision, None):
+            self._refresh()
+
+    @asynccontextmanager
+    async def lease(self, ticket: Ticket, max_wait: float) -> AsyncIterator[int | None]:
+        """Wait for a place in the batch and for the revision's slot, and hold both."""
+        if (revision := ticket.revision) is not None:
+            self.require_known(revision)
+            ticket.adapter_level = self._whereabouts(revision)
+        self._leases[revision] += 1
+        try:
+            yield await self._wait_turn(ticket, max_wait)
+        finally:
+            self._leases -= Counter([revision])
+            self._turns.pop(ticket, None)
+            self.admission.leave(ticket, time.monotonic())
+            # One that never ran has freed nothing.
+            if ticket.is_charged or ticket.owner not in self.admission.backlogged:
+                self._advance()
+
+    def step_aside(self, ticket: Ticket) -> None:
+        """Free a paused request's slot, once the engine has let go of it. Its lease goes on."""
+        self.admission.leave(ticket, time.monotonic())
+        self._advance()
+
+    async def resume(self, ticket: Ticket) -> int | None:
+        """After `step_aside`. Its slot may differ.
+
+        Half a reply cannot be refused as a new request can, so it waits as long as it takes.
+        """
+        self.admission.requeue(ticket, time.monotonic())
+        return await self._until_admitted(ticket)
+
+    async def _wait_turn(self, ticket: Ticket, max_wait: float) -> int | None:
+        revision = ticket.revision
+        try:
+            async with asyncio.timeout(max_wait):
+                # Files come first, so that a slow fetch holds no slot.
+                if revision and not self._is_at_hand(revision):
+                    ticket.timeline.turn_to("adapter_load", time.monotonic())
+                    await self.store(revision, in_demand=True)
+                self.admission.enqueue(ticket)
+                return await self._until_admitted(ticket)
+        except TimeoutError:
+            raise WaitedTooLong(f"waited {max_wait:g} s for a turn") from None
+
+    async def _until_admitted(self, ticket: Ticket) -> int | None:
+        self._turns[ticket] = asyncio.get_running_loop().create_future()
+        self._refuse_hopeless([ticket])
+        # A pass costs as much as the queue is long, so a flood's arrivals leave it to the timer.
+        if ticket.owner not in self.admission.backlogged:
+            self._advance()
+        if isinstance(outcome := await self._turns[ticket], Unavailable):
+            raise outcome
+        return outcome
+
+    def _refuse_hopeless(self, tickets: list[Ticket]) -> None:
+        """Fail requests whose adapters cannot fit beside the pins, so that routers move them."""
+        for ticket in tickets:
+            if ticket.revision and not self.admission.slots.could_ever_load(ticket.revision):
+                self.admission.leave(ticket, time.monotonic())
+                cause = (
+                    f"the trained embeddings of {ticket.revision.name} do not fit in this agent's "
+                    "memory beside those of its pinned adapters"
+                )
+                self._answer(ticket, Unavailable(cause))
+
+    def _extras_bytes(self, revision: RevisionId) -> int:
+        traits = self.supply.checked.get(revision.digest)
+        return traits.extras_bytes if traits else 0
+
+    def _level(self, revision: RevisionId) -> Level:
+        if self.admission.slots.is_resident(revision):
+            return "slot"
+        if not self.is_stored(revision):
+            return "absent"
+        return "ram" if revision.digest in self.supply.ram else "disk"
+
+    def _whereabouts(self, revision: RevisionId) -> Level:
+        """Unlike `_level`, it counts files that have yet to be checked."""
+        level = self._level(revision)
+        return "disk" if level == "absent" and revision.digest in self.supply.store else level
+
+    def _is_at_hand(self, revision: RevisionId) -> bool:
+        return self.admission.slots.is_resident(revision) or self.is_stored(revision)
+
+    def _refresh(self) -> None:
+        pins = list(filter(self._is_at_hand, self._pins))
+        slots = self.admission.slots
+        slots.set_policy(self._priorities, pins, filter(self._is_at_hand, self._warmed))
+        unpinnable = {pin for pin in pins if pin not in slots.pins}
+        for pin in unpinnable - self.unpinnable:
+            log.warning("%s is not pinned: pins' trained embeddings fill their memory", pin.name)
+        self.unpinnable = unpinnable
+        self._refuse_hopeless(list(self.admission.waiting))
+        self._advance()
+        self.on_change()
+
+    def _advance(self) -> None:
+        moves = self.admission.advance(time.monotonic())
+        for ticket, slot in moves.admitted:
+            self._answer(ticket, slot)
+        # The engine hears of these before it does of those that take their seats.
+        for ticket in moves.paused:
+            ticket.on_pause()
+        for slot in moves.unloads:
+            self._engine.unload_adapter(slot)
+        if self._engine.info.has_extras_in_ram and (moves.loads or moves.unloads):
+            self.supply.ram.reserve(self.admission.slots.extras_bytes)
+        for load in moves.loads:
+            spawn(self._load(load, self.known[load.revision]))
+        if moves.unloads:
+            self.on_change()
+        if self._next_pass is None and (self.admission.waiting or self.admission.is_contended):
+            loop = asyncio.get_running_loop()
+            self._next_pass = loop.call_later(_PASS_SECONDS, self._pass_again)
+
+    def _pass_again(self) -> None:
+        self._next_pass = None
+        self._advance()
+
+    def _answer(self, ticket: Ticket, outcome: int | Unavailable | None) -> None:
+        # A cancelled waiter has not left yet, but it is about to.
+        if not (turn := self._turns[ticket]).done():
+            turn.set_result(outcome)
+
+    async def _load(self, load: SlotLoad, revision: KnownRevision) -> None:
+        log.debug("loading %s into slot %d: %s", revision.id.name, load.slot, load.reason)
+        origin = self._origin(revision.id)
+        try:
+            adapter = await self.supply.get(revision, in_demand=True)
+            started = time.monotonic()
+            await self._engine.load_adapter(load.slot, adapter)
+        except Exception as error:  # Whatever went wrong, the slot must not stay half taken.
+            waiters = self.admission.load_failed(load.slot)
+            if isinstance(error, AdapterRefused):
+                self.supply.doubt(revision.id.digest)
+            unavailable = self._record_failure(revision.id, error)
+            for ticket in waiters:
+                self._answer(ticket, unavailable)
+            return
+        self.copy_time.add(time.monotonic() - started)
+        self.loads[origin] += 1
+        self.vocab_sizes[load.slot] = adapter.vocab_size
+        self.admission.slots.loaded(load.slot, time.monotonic())
+        self._advance()
+        self.on_change()
+
+    def _origin(self, revision: RevisionId) -> Level:
+        """A request brings the files to RAM before it asks for a slot."""
+        levels = [t.adapter_level for t in self.admission.waiting if t.revision == revision]
+        return min([*levels, self._whereabouts(revision)], key=get_args(Level).index)
+
+    def _record_failure(self, revision: RevisionId, error: Exception) -> Unavailable:
+        self.load_failures += 1
+        failure = self._failures[revision] = refusal_for(error)
+        self._refresh()
+        return Unavailable(f"{revision.name} cannot be loaded: {failure.message}")

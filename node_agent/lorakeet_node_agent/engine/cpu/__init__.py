@@ -1,1 +1,0 @@
-"""The layers as C++ kernels, compiled for the CPU at hand."""

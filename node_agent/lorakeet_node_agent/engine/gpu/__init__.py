@@ -1,1 +1,0 @@
-"""The layers as Triton kernels, with CUDA graphs for decoding."""

@@ -1,0 +1,1 @@
+"""The `Engine` interface, and the two engines that implement it."""

@@ -1,0 +1,1 @@
+"""The built-in engine: scheduler, model runner, sampler and LoRA slots, on torch."""

@@ -1,0 +1,280 @@
+"""The built-in engine: one thread that schedules, runs and reports, step after step."""
+
+import asyncio
+import queue
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from lorakeet_core.errors import AdapterRefused, SetupError, SourceFault
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
+from lorakeet_core.protocol.common import DEVICE
+from lorakeet_core.protocol.generate import Output, Sampling
+from lorakeet_core.protocol.state_stream import TierStats
+from lorakeet_core.quantities import format_size
+from lorakeet_core.runtime.tasks import in_background
+from lorakeet_node_agent.engines.base import (
+    CachePolicy,
+    EngineInfo,
+    EngineReport,
+    EngineRequest,
+    HostAdapter,
+)
+from lorakeet_node_agent.engines.native.checkpoint import model_identity
+from lorakeet_node_agent.engines.native.device import between_steps, choose_device
+from lorakeet_node_agent.engines.native.kv_copier import KvCopier
+from lorakeet_node_agent.engines.native.loader import load, too_little_memory
+from lorakeet_node_agent.engines.native.lora import LoraWeights
+from lorakeet_node_agent.engines.native.lora_bind import bind
+from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.engines.native.pipeline import Outputs, Pipeline
+from lorakeet_node_agent.engines.native.scheduler import Chunk, Scheduler
+from lorakeet_node_agent.engines.step_timer import StepTimer
+from lorakeet_node_agent.engines.threads import engine_thread, side_threads
+from lorakeet_node_agent.kv.cache import Cascade
+from lorakeet_node_agent.kv.disk.io import SETUP_MISTAKES
+from lorakeet_node_agent.kv.local_io import LocalMachine
+from lorakeet_node_agent.kv.options import TierOptions
+from lorakeet_node_agent.model.config import read_model_config
+from lorakeet_node_agent.model.out_of_memory import if_out_of_memory
+from lorakeet_node_agent.model.peft.adapter import read_peft
+
+_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
+_IDLE_TICK_SECONDS = 0.25
+_DISK_OPEN_SECONDS = 10.0
+
+
+class TorchEngine:
+    def __init__(self, folder: Path, options: TorchOptions) -> None:
+        self._options = options
+        self._config = config = read_model_config(folder)
+        device = choose_device(options.device_index)
+        # Only float32 gives the reference's replies, and most CPUs multiply nothing faster.
+        automatic = "bfloat16" if device.type == "cuda" else "float32"
+        dtype: torch.dtype = getattr(torch, options.dtype.replace("auto", automatic))
+
+        # All heavy work runs on one thread, and adapters load on threads that have no team.
+        self._compute = engine_thread(options.threads)
+        self._reader = side_threads(2, "adapter-read", device)
+        self._copier = side_threads(1, "adapter-copy", device)
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._aborted: Outputs = []
+        self._step_tokens = options.step_tokens or _STEP_TOKENS[device.type]
+        # The files are hashed while the model loads.
+        identity = in_background(model_identity, folder, dtype)
+        loaded = self._compute.submit(load, folder, config, options, dtype, device).result()
+        self.runner, self.kernels = loaded.runner, loaded.kernels
+        copier = KvCopier(self.runner.blocks)
+        self._block_bytes = copier.block_bytes
+        size = options.kv_bytes or _round_size(len(self.runner.blocks), copier.block_bytes)
+        self.info = EngineInfo(
+            identity.result(),
+            config.vocab_size,
+            loaded.max_model_len,
+            size,
+            step_tokens=self._step_tokens,
+            runs_short_first=True,
+            kv_tokens=len(self.runner.blocks) * BLOCK_TOKENS,
+            extras_bytes=loaded.extras_bytes,
+            has_extras_in_ram=device.type == "cpu",
+        )
+        self._machine: LocalMachine = LocalMachine(
+            self.info.model_identity, copier, wake=lambda: self._commands.put(self._machine.settle)
+        )
+        self.cascade = Cascade(len(self.runner.blocks), options.tiers, self._machine)
+        self.scheduler = Scheduler(self.cascade, self._step_tokens)
+        with if_out_of_memory(too_little_memory(device)):
+            self._timer = self._compute.submit(self._calibrate).result()
+        self.cascade.restorer.prefill_seconds_per_token = self._timer.rates.prefill_token
+        overlaps = device.type == "cuda" if options.overlaps is None else options.overlaps
+        self._pipeline = Pipeline(
+            self.runner, self.scheduler, self._timer, overlaps, copier.note_step
+        )
+        self._open_disks()
+
+    def start(
+        self, on_report: Callable[[EngineReport], None], on_crash: Callable[[Exception], None]
+    ) -> None:
+        def serve() -> None:
+            try:
+                self._serve(on_report)
+            except Exception as error:
+                on_crash(error)
+
+        self._compute.submit(serve)
+
+    def stop(self) -> None:
+        self._commands.put(None)
+        for threads in (self._compute, self._reader, self._copier):
+            threads.shutdown(cancel_futures=True)
+        self._machine.close()
+
+    async def read_adapter(self, folder: Path) -> LoraWeights:
+        def read() -> LoraWeights:
+            adapter = read_peft(
+                folder, self._config, self._options.max_rank, self.runner.model.dtype
+            )
+            with if_out_of_memory(_no_room_for_adapter()):
+                weights = bind(adapter, self.runner.model)
+            self._refuse_unless_extras_fit(weights)
+            return weights
+
+        return await asyncio.wrap_future(self._reader.submit(read))
+
+    async def load_adapter(self, slot: int, adapter: HostAdapter) -> None:
+        def copy() -> None:
+            assert isinstance(adapter, LoraWeights)
+            # The slot's last request may have ended with a step still on the GPU.
+            with if_out_of_memory(_no_room_for_adapter()), between_steps(self.runner.model.device):
+                self.runner.slots.load(slot, adapter)
+
+        await asyncio.wrap_future(self._copier.submit(copy))
+
+    def unload_adapter(self, slot: int) -> None:
+        def unload() -> None:
+            with between_steps(self.runner.model.device):
+                self.runner.slots.unload(slot)
+
+        with suppress(RuntimeError):  # The engine has stopped.
+            self._copier.submit(unload)
+
+    def can_resume(self, sampling: Sampling) -> bool:
+        return True
+
+    def expect(self, request: EngineRequest) -> None:
+        self._commands.put(lambda: self.scheduler.expect(request))
+
+    def submit(self, request: EngineRequest) -> None:
+        self._commands.put(lambda: self.scheduler.add(request))
+
+    def abort(self, request_id: str) -> None:
+        def abort() -> None:
+            if self.scheduler.remove(request_id):
+                self._aborted.append((request_id, Output(finish="abort")))
+
+        self._commands.put(abort)
+
+    def wake(self) -> None:
+        self._commands.put(lambda: None)
+
+    def set_cache_policy(self, policy: CachePolicy) -> None:
+        self._commands.put(lambda: self.cascade.set_policy(policy.ranks, policy.wants))
+
+    async def set_tiers(self, tiers: TierOptions) -> None:
+        def configure(on_done: Callable[[], None]) -> None:
+            self.cascade.configure(tiers)
+            on_done()
+
+        await self._until_done(configure)
+
+    async def flush(self) -> None:
+        await self._until_done(self.cascade.flush)
+
+    def _refuse_unless_extras_fit(self, weights: LoraWeights) -> None:
+        if weights.extras_bytes > self.info.extras_bytes:
+            on_cpu = self.info.has_extras_in_ram
+            raise AdapterRefused(
+                "OutOfMemory",
+                f"its trained embeddings and other extras take {format_size(weights.extras_bytes)}"
+                f", and an agent has {format_size(self.info.extras_bytes)} for those: the pool "
+                f"needs {'a larger adapters.ramSize' if on_cpu else 'a smaller kv.device.size'}",
+            )
+
+    async def _until_done(self, command: Callable[[Callable[[], None]], None]) -> None:
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+        self._commands.put(lambda: command(lambda: done.set_result(None)))
+        await asyncio.wrap_future(done)
+
+    def _serve(self, on_report: Callable[[EngineReport], None]) -> None:
+        is_busy = True
+        while self._obey(patience=self._pipeline.spare_seconds if is_busy else _IDLE_TICK_SECONDS):
+            if aborted := self._aborted:
+                self._aborted = []
+                on_report(self._report(aborted))
+            self._machine.settle()
+            self.cascade.tick()
+            outputs = self._step(chunks := self.scheduler.schedule())
+            is_busy = bool(chunks or outputs) or self.cascade.can_go_on
+            on_report(self._report(outputs))
+
+    def _obey(self, patience: float) -> bool:
+        """Every command that is waiting, or the first to come. False once told to stop."""
+        with suppress(queue.Empty):
+            command = self._commands.get(timeout=patience)
+            while command is not None:
+                command()
+                command = self._commands.get_nowait()
+            return False
+        return True
+
+    def _step(self, chunks: list[Chunk]) -> Outputs:
+        written = [block for chunk in chunks for block in chunk.written_blocks]
+        # Usually none: blocks are copied out well ahead of their eviction.
+        for copy in self.cascade.stager.before_overwriting(written):
+            copy.finished.wait()
+        outputs = self._pipeline.advance(chunks)
+        self.cascade.restorer.prefill_seconds_per_token = self._timer.rates.prefill_token
+        return outputs
+
+    def _report(self, outputs: Outputs) -> EngineReport:
+        cascade, allocator = self.cascade, self.cascade.device
+        device = TierStats(
+            bytes=allocator.occupied * self._block_bytes,
+            hit_tokens=self.scheduler.hit_tokens,
+            written_bytes=allocator.stores * self._block_bytes,
+            dropped=allocator.evictions,
+            size=allocator.cap * self._block_bytes,
+            drops={"full": allocator.evictions},
+            held_bytes=(allocator.count - allocator.available) * self._block_bytes,
+        )
+        blocks = {DEVICE: allocator.take_changes()} | cascade.take_landmarks()
+        return EngineReport(outputs, blocks, {DEVICE: device} | cascade.stats(), self._timer.rates)
+
+    def _open_disks(self) -> None:
+        """One that is slow or failing does not hold up the start, and joins when it can."""
+        deadline = time.monotonic() + _DISK_OPEN_SECONDS
+        disks = [disk for disk in self.cascade.disks if disk.is_on]
+        self.cascade.tick()
+        while time.monotonic() < deadline and not all(d.is_open or d.open_error for d in disks):
+            self._obey(patience=_IDLE_TICK_SECONDS)
+        for disk in disks:
+            if isinstance(error := disk.open_error, SETUP_MISTAKES):
+                self._machine.close()
+                raise SetupError(
+                    f"kv.{disk.name}.path: cannot use {disk.options.folder}: {error.strerror}"
+                )
+
+    def _calibrate(self) -> StepTimer:
+        """Time a little work, so that routers have rates from the first request on."""
+        prompt = [0] * min(64, self.scheduler.allocator.count * BLOCK_TOKENS - 3)
+        self._run_aside([[0, 0]], StepTimer())  # The first steps pay for setting up.
+        self._run_aside([prompt], timer := StepTimer())
+        self._run_aside([[0]] * 8, timer)
+        return timer
+
+    def _run_aside(self, prompts: list[list[int]], timer: StepTimer) -> None:
+        """With a scheduler of its own, so that nothing of it stays in the cache."""
+        cascade = Cascade(min(self.scheduler.allocator.count, 64), TierOptions(), self._machine)
+        scheduler = Scheduler(cascade, self._step_tokens)
+        for index, prompt in enumerate(prompts):
+            scheduler.add(EngineRequest(str(index), prompt, Sampling(max_tokens=3), b""))
+        pipeline = Pipeline(self.runner, scheduler, timer)
+        while scheduler.has_work:
+            pipeline.advance(scheduler.schedule())
+
+
+def _no_room_for_adapter() -> SourceFault:
+    """Its files are not at fault, so it is tried again."""
+    return SourceFault("OutOfMemory", "the agent ran out of memory while it loaded the adapter")
+
+
+def _round_size(blocks: int, block_bytes: int) -> int:
+    """The roundest that holds just this many, so that whoever types the default is not over it."""
+    too_little, most = blocks * block_bytes - 1, (blocks + 1) * block_bytes - 1
+    shift = (too_little ^ most).bit_length() - 1
+    return most >> shift << shift

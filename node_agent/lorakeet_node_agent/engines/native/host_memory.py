@@ -1,0 +1,80 @@
+"""Host memory in huge pages. Small ones slow direct reads, and kernels that stream them."""
+# MERGED Pins host memory where it lies, so that a GPU copies it directly.
+# MERGED torch's own pinned memory is rounded up to a power of two, and is never given back.
+
+import functools
+import math
+import mmap
+import threading
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from queue import SimpleQueue
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 * 1024**2
+
+# Smaller allocations share their pages with others, and a page can be pinned only once.
+_LEAST_BYTES = 2 * 1024**2
+
+
+class HugePages:
+    """Committed only as it is used."""
+
+    def __init__(self, size: int) -> None:
+        self._mapping = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        start = -torch.frombuffer(self._mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+        with suppress(AttributeError, OSError):
+            self._mapping.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+        self.view = memoryview(self._mapping)[start : start + size]
+        self.bytes = torch.frombuffer(self.view, dtype=torch.uint8)
+
+    def give_back(self) -> None:
+        self._mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def zeros_together(shapes: list[tuple[int, ...]], dtype: torch.dtype) -> list[torch.Tensor]:
+    counts = [math.prod(shape) for shape in shapes]
+    size = sum(counts) * dtype.itemsize
+    memory = HugePages(size).bytes if size >= _HUGE_PAGE else torch.zeros(size, dtype=torch.uint8)
+    parts = memory.view(dtype).split(counts)
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def pin(memory: Tensor) -> bool:
+    """If the driver refuses, copies are slower and still right."""
+    if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)) == 0:
+        return True
+    # The refusal stays pending and would fail this thread's next kernel, so give it one to fail.
+    with suppress(RuntimeError):
+        torch.ones(1, device="cuda")
+    return False
+
+
+def unpin(memory: Tensor) -> None:
+    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
+
+
+def pin_while_alive(owner: object, tensors: Iterable[Tensor]) -> None:
+    """Pin the allocations behind `tensors`, until `owner` is collected."""
+    for tensor in tensors:
+        memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        if memory.nbytes >= _LEAST_BYTES and not memory.is_pinned() and pin(memory):
+            weakref.finalize(owner, _unpinning_queue().put, memory).atexit = False
+
+
+@functools.cache
+def _unpinning_queue() -> SimpleQueue[Tensor]:
+    """Unpinning may wait for the GPU, and an owner is often dropped on the agent's event loop."""
+    queue: SimpleQueue[Tensor] = SimpleQueue()
+    device = torch.cuda.current_device()
+
+    def unpin_forever() -> None:
+        torch.cuda.set_device(device)
+        while True:
+            unpin(queue.get())
+
+    threading.Thread(target=unpin_forever, name="unpin", daemon=True).start()
+    return queue

@@ -1,0 +1,1 @@
+"""Three implementations of the model's layers, and the choice between them."""

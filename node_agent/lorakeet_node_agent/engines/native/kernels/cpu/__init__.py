@@ -1,0 +1,1 @@
+"""The layers in C++, compiled for this CPU at first use."""

@@ -1,0 +1,108 @@
+"""The library's structures and functions. The files in source/ have the same."""
+
+from collections.abc import Iterable, Mapping
+from ctypes import CDLL, Structure, c_double, c_long, c_void_p
+
+from torch import Tensor
+
+from lorakeet_node_agent.model.config import (
+    ATTENTION_NORM,
+    KEY_NORM,
+    MLP_NORM,
+    QUERY_NORM,
+    layer_path,
+)
+
+NORMS = (ATTENTION_NORM, MLP_NORM, QUERY_NORM, KEY_NORM)
+
+
+class Layer(Structure):
+    _fields_ = (
+        ("weights", c_void_p * 4),
+        ("biases", c_void_p * 4),
+        ("norms", c_void_p * 4),
+        ("window", c_long),
+    )
+
+
+class LayerExtras(Structure):
+    _fields_ = (("gains", c_void_p * 4), ("offsets", c_void_p * 4), ("norms", c_void_p * 4))
+
+
+class Adapter(Structure):
+    _fields_ = (
+        ("shrink", c_void_p * 7),
+        ("expand", c_void_p * 7),
+        ("ranks", c_long * 7),
+        ("extras", c_void_p),
+    )
+
+
+class Model(Structure):
+    _fields_ = (
+        ("layer_count", c_long),
+        ("hidden", c_long),
+        ("intermediate", c_long),
+        ("heads", c_long),
+        ("kv_heads", c_long),
+        ("epsilon", c_double),
+        ("layers", c_void_p),
+        ("blocks", c_void_p),
+    )
+
+
+class Chunk(Structure):
+    _fields_ = (
+        ("start", c_long),
+        ("end", c_long),
+        ("samples", c_long),
+        ("blocks", c_void_p),
+        ("adapter", c_void_p),
+    )
+
+
+class Draw(Structure):
+    _fields_ = (
+        ("temperature", c_double),
+        ("top_p", c_double),
+        ("top_k", c_long),
+        ("seed", c_long),
+    )
+
+
+_SIGNATURES = {
+    "panel_outputs": (c_long, []),
+    "new_team": (c_void_p, [c_long]),
+    "delete_team": (None, [c_void_p]),
+    "new_forward": (c_void_p, [c_void_p, c_void_p]),
+    "delete_forward": (None, [c_void_p]),
+    "run_layers": (None, [c_void_p, c_void_p, c_long, c_void_p, c_void_p, c_void_p]),
+    "run_projection": (None, [c_void_p, c_void_p, c_void_p, c_long, c_void_p, c_long, c_long]),
+    "run_unpacked": (None, [c_void_p, c_void_p, c_void_p, c_long, c_void_p, c_long, c_long]),
+    "run_sampler": (None, [c_void_p, c_void_p, c_void_p, c_long, c_long, c_void_p, c_long]),
+}
+
+
+def declare(library: CDLL) -> CDLL:
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def addresses(tensors: Mapping[str, Tensor], keys: Iterable[str]) -> tuple[int | None, ...]:
+    return tuple(address(tensors.get(key)) for key in keys)
+
+
+def in_layer(
+    tensors: Mapping[str, Tensor], layer: int, modules: Iterable[str]
+) -> tuple[int | None, ...]:
+    return addresses(tensors, (layer_path(layer, module) for module in modules))
+
+
+def address(tensor: Tensor | None) -> int | None:
+    """The caller keeps the tensor alive."""
+    if tensor is None:
+        return None
+    assert tensor.is_contiguous()
+    return tensor.data_ptr()

@@ -1,0 +1,1 @@
+"""The layers in plain torch. The other kernels are checked against them."""

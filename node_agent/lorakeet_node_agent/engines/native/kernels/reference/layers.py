@@ -1,0 +1,122 @@
+"""The layers of Llama and its kin, over the flat rows of a mixed batch."""
+# MERGED Adapters' share of a projection's output, with one batched product for like neighbours.
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from lorakeet_node_agent.engines.native.device import upload
+from lorakeet_node_agent.engines.native.kernels.reference.attention import Attention
+from lorakeet_node_agent.engines.native.layers import row_positions, sampling_rows
+from lorakeet_node_agent.engines.native.llama import Llama
+from lorakeet_node_agent.engines.native.lora import LoraSlots
+from lorakeet_node_agent.engines.native.scheduler import Chunk
+from lorakeet_node_agent.model.config import (
+    ATTENTION_NORM,
+    FUSED_PROJECTIONS,
+    KEY_NORM,
+    MLP_NORM,
+    QUERY_NORM,
+    layer_path,
+)
+
+
+@dataclass
+class SlotRun:
+    """Neighbouring slots of the same ranks, each with the same number of neighbouring rows."""
+
+    ranks: dict[str, int]
+    first_slot: int
+    first_row: int
+    rows_each: int
+    slots: int = 1
+
+
+def plan_runs(slots: LoraSlots, segments: Sequence[tuple[int | None, int]]) -> list[SlotRun]:
+    """From the slot and the number of rows of each sequence in turn."""
+    runs: list[SlotRun] = []
+    row = 0
+    for slot, stretch in groupby(segments, key=lambda segment: segment[0]):
+        rows = sum(size for _, size in stretch)
+        if slot is not None:
+            run = SlotRun(slots.ranks[slot], slot, row, rows)
+            if runs and _continues(runs[-1], run):
+                runs[-1].slots += 1
+            else:
+                runs.append(run)
+        row += rows
+    return runs
+
+
+def add_lora(
+    outputs: Tensor, inputs: Tensor, slots: LoraSlots, layer: int, fused: str, runs: list[SlotRun]
+) -> None:
+    modules = FUSED_PROJECTIONS[fused]
+    widths = [slots.expand[module].shape[-1] for module in modules]
+    for run in runs:
+        if not any(ranks := [run.ranks[module] for module in modules]):
+            continue
+        own = slice(run.first_slot, run.first_slot + run.slots)
+        rows = slice(run.first_row, run.first_row + run.slots * run.rows_each)
+        shape = (run.slots, run.rows_each, -1)
+        shrink = slots.shrink[fused][own, layer, : sum(ranks)]
+        shrunk = torch.bmm(inputs[rows].view(shape), shrink.mT).split(ranks, -1)
+        targets = outputs[rows].view(shape).split(widths, -1)
+        for module, rank, part, target in zip(modules, ranks, shrunk, targets, strict=True):
+            if rank:
+                target.add_(torch.bmm(part, slots.expand[module][own, layer, :rank]))
+
+
+def _continues(run: SlotRun, after: SlotRun) -> bool:
+    return (
+        (after.ranks, after.rows_each) == (run.ranks, run.rows_each)
+        and after.first_slot == run.first_slot + run.slots
+        and after.first_row == run.first_row + run.slots * run.rows_each
+    )
+
+
+class PlainLayers:
+    def __init__(self, model: Llama, blocks: Tensor, slots: LoraSlots) -> None:
+        self._model, self._slots = model, slots
+        self._attention = Attention(model.config, blocks)
+
+    def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
+        model, config = self._model, self._model.config
+        segments = [(chunk.sequence.request.slot, chunk.size) for chunk in chunks]
+        runs = plan_runs(self._slots, segments)
+        changed = self._slots.extras_of(chunks)
+        plan = self._attention.prepare(chunks)
+        rotated_heads = config.heads + config.kv_heads
+
+        def project(inputs: Tensor, index: int, fused: str) -> Tensor:
+            outputs = model.layers[index][fused](inputs)
+            add_lora(outputs, inputs, self._slots, index, fused, runs)
+            for extras, rows in changed:
+                extras.adjust(layer_path(index, fused), outputs[rows])
+            return outputs
+
+        def norm(inputs: Tensor, index: int, module: str) -> Tensor:
+            return model.norm(inputs, layer_path(index, module), changed)
+
+        cos, sin = model.rotation(upload(row_positions(chunks), model.device)[:, None])
+        cos, signed_sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        for index in range(config.layers):
+            qkv = project(norm(hidden, index, ATTENTION_NORM), index, "qkv")
+            heads = qkv.view(len(qkv), -1, config.head_size)
+            unrotated, values = heads[:, :rotated_heads], heads[:, rotated_heads:]
+            if config.has_head_norms:
+                queries, keys = unrotated[:, : config.heads], unrotated[:, config.heads :]
+                normed = [norm(queries, index, QUERY_NORM), norm(keys, index, KEY_NORM)]
+                unrotated = torch.cat(normed, 1)
+            swapped = unrotated.roll(config.head_size // 2, -1)
+            rotated = (unrotated * cos).addcmul_(swapped, signed_sin)
+            queries, keys = rotated[:, : config.heads], rotated[:, config.heads :]
+            attended = self._attention.attend(index, plan, queries, keys, values)
+            hidden += project(attended, index, "out")
+            gate, up = project(norm(hidden, index, MLP_NORM), index, "gate_up").chunk(2, -1)
+            hidden += project(silu(gate).mul_(up), index, "down")
+        return hidden[upload(sampling_rows(chunks), model.device)]

@@ -1,0 +1,121 @@
+"""Chooses what runs the layers. Kernels that cannot run, or that err, give way to plain torch."""
+# MERGED MERGED: write a docstring.
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+# MERGED Waiting for a GPU, whose default stream has the batch. A CPU's work is done when it returns.
+# MERGED Small tensors that the host makes for a step.
+# MERGED Tells a failed allocation from other errors. After one, the device is still sound.
+import torch
+
+from lorakeet_node_agent.engines.native.checkpoint import Checkpoint
+from lorakeet_node_agent.engines.native.device import capability_shortfall
+from lorakeet_node_agent.engines.native.kernels.base import (
+    CPP,
+    PLAIN,
+    TRITON,
+    Kernels,
+    KernelsUnusable,
+)
+from lorakeet_node_agent.engines.native.kernels.cpu.build import Team, load_library
+from lorakeet_node_agent.engines.native.kernels.cpu.layers import (
+    CompiledLayers,
+    Packer,
+    SharedSlots,
+    sample_on,
+)
+from lorakeet_node_agent.engines.native.kernels.self_check import (
+    check_kernels,
+    check_noise,
+    check_sampler,
+)
+from lorakeet_node_agent.engines.native.layers import Layers
+from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.engines.native.sampler import Sampler, sample
+from lorakeet_node_agent.model.config import ModelConfig
+
+log = logging.getLogger(__name__)
+
+# Of the widest vector.
+_LANES = 16
+
+# The kernels multiply bfloat16 on tensor cores, which came with Ampere.
+_KERNEL_CAPABILITY = (8, 0)
+
+
+def choose_kernels(config: ModelConfig, checkpoint: Checkpoint, options: TorchOptions) -> Kernels:
+    if options.kernels == PLAIN.name:
+        return PLAIN
+    choose = _for_gpu if checkpoint.device.type == "cuda" else _for_cpu
+    try:
+        return choose(config, checkpoint, options)
+    except Exception as error:  # Compilers and drivers fail in many ways.
+        log.warning("plain torch runs the model, which is several times slower: %s", _cause(error))
+        return PLAIN
+
+
+def with_graphs(layers: Layers, max_seqs: int, max_model_len: int) -> Layers:
+    """Or as they are, if they cannot be captured."""
+    from lorakeet_node_agent.engines.native.kernels.triton.cuda_graphs import GraphedLayers
+    from lorakeet_node_agent.engines.native.kernels.triton.layers import TritonLayers
+
+    assert isinstance(layers, TritonLayers)
+    try:
+        return GraphedLayers(layers, max_seqs, max_model_len)
+    except Exception as error:
+        log.warning("decoding runs without CUDA graphs, which is slower: %s", _cause(error))
+        return layers
+
+
+def _for_gpu(config: ModelConfig, checkpoint: Checkpoint, options: TorchOptions) -> Kernels:
+    require_tensor_cores(checkpoint.device)
+    from lorakeet_node_agent.engines.native.kernels.triton.layers import TritonLayers
+    from lorakeet_node_agent.engines.native.kernels.triton.noise import add_noise
+
+    check_noise(add_noise, checkpoint.device)
+    sampler = partial(sample, add_noise=add_noise)
+    kernels = Kernels(TRITON, TritonLayers, sample=sampler, takes_graphs=True)
+    check_kernels(kernels, config, options.max_rank, checkpoint.dtype, checkpoint.device)
+    return kernels
+
+
+def _for_cpu(config: ModelConfig, checkpoint: Checkpoint, options: TorchOptions) -> Kernels:
+    for name in ("hidden_size", "intermediate_size", "head_size"):
+        if (size := getattr(config, name)) % _LANES:
+            raise KernelsUnusable(f"the model's {name} is {size}, not a multiple of {_LANES}")
+    dtype, matrix_dtype = checkpoint.dtype, checkpoint.exact_matrix_dtype
+    team = Team(load_library(config, matrix_dtype, dtype), options.threads)
+    kernels = Kernels(
+        CPP,
+        layers=partial(CompiledLayers, team),
+        slots=lambda config, count, *_: SharedSlots(config, count),
+        projection=Packer(team, dtype),
+        matrix_dtype=matrix_dtype,
+        sample=_sampler(team),
+        has_own_threads=True,
+    )
+    # The code is the same at any size, and plain torch is slow at the real one.
+    small = replace(config, hidden_size=80, intermediate_size=112)
+    check_kernels(kernels, small, min(options.max_rank, 20), dtype, checkpoint.device)
+    return kernels
+
+
+def _sampler(team: Team) -> Sampler:
+    """Checked apart, since a later torch may draw other numbers from a seed."""
+    try:
+        check_sampler(compiled := partial(sample_on, team))
+    except KernelsUnusable as error:
+        log.warning("plain torch samples, which is slower: %s", error)
+        return sample
+    return compiled
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, KernelsUnusable) else repr(error)
+
+
+def require_tensor_cores(device: torch.device) -> None:
+    if shortfall := capability_shortfall(_KERNEL_CAPABILITY, device):
+        raise KernelsUnusable(f"the kernels need {shortfall}")

@@ -1,0 +1,169 @@
+"""Compares a set of kernels with the plain path, on a small random model, before they serve."""
+# MERGED A small model with adapters, the same each time, on which to compare kernels.
+
+from dataclasses import replace
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from lorakeet_core.protocol.generate import Sampling
+from lorakeet_node_agent.engines.base import EngineRequest
+from lorakeet_node_agent.engines.native.kernels.base import PLAIN, Kernels, KernelsUnusable
+from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks
+from lorakeet_node_agent.engines.native.layers import row_order
+from lorakeet_node_agent.engines.native.llama import Llama
+from lorakeet_node_agent.engines.native.lora import Extras, LoraWeights
+from lorakeet_node_agent.engines.native.model_runner import Runner
+from lorakeet_node_agent.engines.native.sampler import AddNoise, Sampler, sample
+from lorakeet_node_agent.engines.native.scheduler import Chunk, Sequence, blocks_for
+from lorakeet_node_agent.model.config import FUSED_PROJECTIONS, HEAD, ModelConfig, layer_path
+
+# Each case adds one kernel to those before it. A chunk is (slot, start, end).
+_CASES: dict[str, list[tuple[int | None, int, int]]] = {
+    "attention over a prompt": [(None, 0, 37), (None, 21, 70)],
+    "attention when decoding": [(None, 0, 1), (None, 31, 32), (None, 80, 81)],
+    "LoRA when decoding": [(None, 5, 6), (0, 16, 17), (1, 40, 41), (1, 3, 4)],
+    "LoRA over a prompt": [(1, 9, 10), (0, 0, 35), (1, 16, 23), (None, 0, 5)],
+    "an adapter's DoRA, biases, norms and head": [(2, 4, 5), (0, 2, 3), (2, 0, 9)],
+}
+_BLOCKS, _VOCABULARY, _WINDOW = 12, 200, 24
+# Of the difference's length, as a share of the plain result's.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
+
+
+class RandomWeights:
+    """The same on every call. Its values are exact in both `dtype` and `matrix_dtype`."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, matrix_dtype: torch.dtype) -> None:
+        self.dtype, self.device, self._matrix_dtype = dtype, device, matrix_dtype
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def __contains__(self, key: str) -> bool:
+        return False
+
+    def take(self, key: str, *shape: int) -> Tensor:
+        if len(shape) == 1:
+            return (self.values(*shape) / 4 + ("norm" in key)).to(self.dtype)
+        scale = 2.0 ** -(shape[1].bit_length() // 2)
+        return (self.values(*shape) * scale).to(self._matrix_dtype)
+
+    def values(self, *shape: int) -> Tensor:
+        steps = torch.randint(-112, 113, shape, generator=self._generator, device=self.device)
+        return steps.to(self.dtype) / 64
+
+
+def random_runner(
+    kernels: Kernels,
+    config: ModelConfig,
+    max_rank: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    block_count: int,
+) -> Runner:
+    """With the same model and three adapters, whatever the kernels."""
+    weights = RandomWeights(dtype, device, kernels.matrix_dtype or dtype)
+    model = Llama(config, weights, kernels.projection)
+    slots = kernels.slots(config, 3, max_rank, dtype, device)
+    for slot in range(3):
+        slots.load(slot, random_adapter(config, weights, max_rank, slot))
+    blocks = allocate_blocks(config, block_count, dtype, device)
+    return Runner(model, blocks, slots, kernels.layers(model, blocks, slots))
+
+
+def random_adapter(
+    config: ModelConfig, weights: RandomWeights, max_rank: int, slot: int
+) -> LoraWeights:
+    """Slot 0 has the highest rank everywhere. Slot 1 has uneven ranks, and 2 extras too."""
+    shrink, expand = {}, {}
+    for index, (module, (outputs, inputs)) in enumerate(config.projection_shapes.items()):
+        if rank := min((3, 0, 17, 8, 0, 1, 5)[index], max_rank) if slot else max_rank:
+            shrink[module] = weights.values(config.layers, rank, inputs) / inputs**0.5
+            expand[module] = weights.values(config.layers, rank, outputs) / (2 * rank**0.5)
+    extras = _random_extras(config, weights) if slot == 2 else None
+    return LoraWeights(shrink, expand, extras, config.vocab_size, None)
+
+
+def _random_extras(config: ModelConfig, weights: RandomWeights) -> Extras:
+    extras = Extras(config.vocab_size)
+    for layer, fused in product(range(config.layers), FUSED_PROJECTIONS):
+        width = config.fused_outputs(fused)
+        for group in (extras.gains, extras.offsets):
+            group[layer_path(layer, fused)] = weights.values(width) / 8
+    extras.norms.update(
+        {path: weights.take(path, size) for path, size in config.norm_sizes.items()}
+    )
+    ids = extras.token_ids[HEAD] = torch.arange(0, config.vocab_size, 3, device=weights.device)
+    extras.token_rows[HEAD] = weights.take(HEAD, len(ids), config.hidden_size).to(weights.dtype)
+    return extras
+
+
+@torch.inference_mode()
+def check_kernels(
+    kernels: Kernels, config: ModelConfig, max_rank: int, dtype: torch.dtype, device: torch.device
+) -> None:
+    """Raises KernelsUnusable, naming the first that differs."""
+    windows = tuple({window and _WINDOW: None for window in config.windows})
+    config = replace(config, layers=len(windows), windows=windows, vocab_size=_VOCABULARY)
+    plain, tested = (
+        random_runner(k, config, max_rank, dtype, device, _BLOCKS) for k in (PLAIN, kernels)
+    )
+    blocks, own_blocks = plain.blocks, tested.blocks
+    weights = RandomWeights(dtype, device, dtype)
+    for name, spans in _CASES.items():
+        own_blocks.copy_(blocks.copy_(weights.values(*blocks.shape)))
+        chunks = _chunks(spans)
+        tokens = torch.arange(sum(chunk.size for chunk in chunks), device=device)
+        expected, logits = (torch.cat(r.forward(tokens, chunks)) for r in (plain, tested))
+        _compare(f"the KV that is written for {name}", _kv(own_blocks, chunks), _kv(blocks, chunks))
+        _compare(name, logits, expected)
+
+
+def check_sampler(tested: Sampler) -> None:
+    logits = RandomWeights(torch.float32, torch.device("cpu"), torch.float32).values(24, 1001)
+    draws = [(Sampling(1, row % 3, (1, 0.7)[row % 2], row // 12 * 40), row) for row in range(24)]
+    if not torch.equal(tested(logits, draws), sample(logits, draws)):
+        raise KernelsUnusable("sampling differs from plain torch")
+
+
+def check_noise(add_noise: AddNoise, device: torch.device) -> None:
+    """Other kernels draw other numbers from a seed, so only their distribution can be compared."""
+    noise = torch.zeros((3, 10_001), device=device)
+    add_noise(noise, [2**62, 2**62, 2**62 + 1])
+    first, same_seed, other_seed = noise.cpu()
+    # Gumbel's cumulative distribution function makes its noise uniform.
+    shares = first.neg().exp().neg().exp().sort().values
+    is_gumbel = (shares - torch.linspace(0, 1, len(shares))).abs().max() < 0.03
+    is_independent = torch.corrcoef(torch.stack([first, other_seed]))[0, 1].abs() < 0.05
+    if not (is_gumbel and is_independent and torch.equal(first, same_seed)):
+        raise KernelsUnusable("the sampler's noise is not Gumbel noise that follows its seed")
+
+
+def made_up_chunk(blocks: list[int], slot: int | None, start: int, end: int) -> Chunk:
+    sequence = Sequence(EngineRequest("", [0] * end, Sampling(1), b"", slot))
+    sequence.blocks.extend(blocks)
+    return Chunk(sequence, start, end)
+
+
+def worst_error(actual: Tensor, expected: Tensor) -> float:
+    """Over the rows, the length of the difference as a share of the expected one's."""
+    errors = (actual.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)
+    return float(errors.max())
+
+
+def _chunks(spans: list[tuple[int | None, int, int]]) -> list[Chunk]:
+    free, chunks = [5 * index % _BLOCKS for index in range(_BLOCKS)], []
+    for slot, start, end in spans:
+        chunks.append(made_up_chunk([free.pop() for _ in range(blocks_for(end))], slot, start, end))
+    return sorted(chunks, key=row_order)
+
+
+def _kv(blocks: Tensor, chunks: list[Chunk]) -> Tensor:
+    """A row for each token of each context."""
+    by_token = blocks.movedim(3, 1).flatten(2)
+    return torch.cat([by_token[list(c.sequence.blocks)].flatten(0, 1)[: c.end] for c in chunks])
+
+
+def _compare(name: str, actual: Tensor, expected: Tensor) -> None:
+    if not (error := worst_error(actual, expected)) <= TOLERANCE[expected.dtype]:
+        raise KernelsUnusable(f"{name} differs from plain torch by {error:.2%}")

@@ -1,0 +1,1 @@
+"""The layers in Triton, with CUDA graphs for decoding."""

@@ -1,0 +1,174 @@
+"""Decoding steps as replays of CUDA graphs, which spare the host hundreds of launches."""
+# MERGED Records work as CUDA graphs.
+# MERGED Compares each captured graph with the launches that it stands for, before it serves.
+
+import gc
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
+from lorakeet_node_agent.engines.native.device import upload
+from lorakeet_node_agent.engines.native.kernels.base import KernelsUnusable
+from lorakeet_node_agent.engines.native.kernels.self_check import (
+    RandomWeights,
+    made_up_chunk,
+    random_adapter,
+    worst_error,
+)
+from lorakeet_node_agent.engines.native.kernels.triton.layers import TritonLayers
+from lorakeet_node_agent.engines.native.kernels.triton.plan import PackedPlan
+from lorakeet_node_agent.engines.native.lora import Extras, LoraWeights
+from lorakeet_node_agent.engines.native.scheduler import Chunk, blocks_for
+from lorakeet_node_agent.model.config import EMBEDDING, FINAL_NORM, HEAD
+
+Work = Callable[[], object]
+Capture = Callable[[Work], Work]
+"""Given work on tensors that stay where they are, returns what does that work again."""
+
+# Of the difference's length, as a share of the eager result's. Both run the same kernels on the
+# same shapes, so there is usually no difference at all.
+_TOLERANCE = 0.02
+
+_OUTSIDE_LAYERS = frozenset((EMBEDDING, FINAL_NORM, HEAD))
+
+
+class CudaCapture:
+    """Its graphs share one memory pool, so they must run one at a time and keep nothing in it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        # Freeing an older graph in the middle of a capture would spoil it.
+        gc.collect()
+
+    def __call__(self, work: Work) -> Work:
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        # torch.cuda.graph alone would leave the thread on this stream if the capture failed.
+        with torch.cuda.stream(self._stream):
+            # Kernels load, and cuBLAS takes its workspace for this stream, outside the capture.
+            work()
+            with torch.cuda.graph(
+                graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
+            ):
+                work()
+        return graph.replay
+
+
+def check_replays(
+    layers: TritonLayers,
+    replay: Callable[[Tensor, list[Chunk]], Tensor],
+    graphs: list[tuple[int, bool]],
+) -> None:
+    """A graph is (rows, with LoRA). Overwrites the first blocks, and leaves slot 0 empty."""
+    model, slots = layers.model, layers.slots
+    generator = torch.Generator(model.device).manual_seed(0)
+
+    def embed(rows: int) -> Tensor:
+        size = model.config.vocab_size
+        tokens = torch.randint(size, (rows,), generator=generator, device=model.device)
+        return model.embed(tokens, [])
+
+    # So that the first request does not wait for the prompts' kernel to compile.
+    layers.run(embed(2), [made_up_chunk([0], None, 0, 2)])
+    if slots.ranks:
+        weights = RandomWeights(model.dtype, model.device, model.dtype)
+        slots.load(0, random_adapter(model.config, weights, max_rank=1, slot=0))
+    try:
+        for rows, with_lora in graphs:
+            layers.blocks[:rows].normal_(generator=generator)
+            positions = [(row + 5) % BLOCK_TOKENS for row in range(rows)]
+            slot = 0 if with_lora else None
+            chunks = [made_up_chunk([row], slot, at, at + 1) for row, at in enumerate(positions)]
+            hidden = embed(rows)
+            replayed, expected = replay(hidden, chunks), layers.run(hidden, chunks)
+            if not (error := worst_error(replayed, expected)) <= _TOLERANCE:
+                raise KernelsUnusable(
+                    f"the CUDA graph for a batch of {rows} {'with' if with_lora else 'without'} "
+                    f"LoRA differs from its kernels by {error:.2%}"
+                )
+    finally:
+        if slots.ranks:
+            slots.load(0, LoraWeights({}, {}, None, model.config.vocab_size, None))
+
+
+def batch_sizes(max_seqs: int) -> list[int]:
+    """Padding costs little while reading the weights takes most of a step."""
+    sizes = (1, 2, 4, 8, *range(16, 128, 16), *range(128, max_seqs, 64))
+    return [*(size for size in sizes if size < max_seqs), max_seqs]
+
+
+class GraphedLayers:
+    @torch.inference_mode()
+    def __init__(
+        self,
+        layers: TritonLayers,
+        max_seqs: int,
+        max_model_len: int,
+        capture: Capture | None = None,
+    ) -> None:
+        """No block or slot may be in use. Raises KernelsUnusable if a replay goes wrong."""
+        self._layers, self._max_model_len = layers, max_model_len
+        blocks = layers.blocks
+        # Each sequence of a step writes to a block of its own.
+        self._sizes = batch_sizes(most := min(max_seqs, len(blocks)))
+        room = len(PackedPlan([], most).numbers) + most * blocks_for(max_model_len)
+        self._indices = blocks.new_zeros(room, dtype=torch.int32)
+        self._inputs = blocks.new_zeros((most, layers.model.config.hidden_size))
+        self._outputs = torch.zeros_like(self._inputs)
+        with torch.cuda.device_of(blocks):
+            capture = capture or CudaCapture(blocks.device)
+            # The largest first, so that the others fit in the memory that it leaves in the pool.
+            self._replays = {
+                (rows, with_lora): self._capture(capture, rows, with_lora)
+                for rows in reversed(self._sizes)
+                for with_lora in ((True, False) if layers.slots.ranks else (False,))
+            }
+            check_replays(layers, self._replay, list(self._replays))
+
+    def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
+        if 0 < len(chunks) <= self._sizes[-1] and all(map(self._fits_a_graph, chunks)):
+            return self._replay(hidden, chunks)
+        return self._layers.run(hidden, chunks)
+
+    def _fits_a_graph(self, chunk: Chunk) -> bool:
+        slot = chunk.sequence.request.slot
+        extras = None if slot is None else self._layers.slots.extras[slot]
+        return chunk.size == 1 and chunk.end <= self._max_model_len and not _changes_layers(extras)
+
+    @torch.inference_mode()
+    def _replay(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
+        rows = self._sizes[bisect_left(self._sizes, len(chunks))]
+        with_lora = any(chunk.sequence.request.slot is not None for chunk in chunks)
+        packed = PackedPlan(chunks, rows)
+        with torch.cuda.device_of(self._indices):
+            self._send(packed)
+            self._inputs[: len(hidden)].copy_(hidden)
+            self._replays[rows, with_lora]()
+            sampling = sum(chunk.samples for chunk in chunks)
+            # A copy, since the next replay overwrites the outputs.
+            return self._outputs.index_select(
+                0, packed.over(self._indices).sampling_rows[:sampling]
+            )
+
+    def _capture(self, capture: Capture, rows: int, with_lora: bool) -> Work:
+        self._send(only_padding := PackedPlan([], rows))
+        plan = only_padding.over(self._indices)
+        if not with_lora:
+            plan = replace(plan, lora_tiles=plan.lora_tiles[:0])
+        layers, inputs, outputs = self._layers, self._inputs[:rows], self._outputs[:rows]
+        return capture(lambda: outputs.copy_(layers.forward(inputs, plan, [])))
+
+    def _send(self, packed: PackedPlan) -> None:
+        """In the stream's order, so that a step which is still running keeps its own indices."""
+        uploaded = upload(packed.numbers, self._indices.device, torch.int32)
+        self._indices[: len(uploaded)].copy_(uploaded)
+
+
+def _changes_layers(extras: Extras | None) -> bool:
+    groups = (extras.gains, extras.offsets, extras.norms) if extras else ()
+    return not all(group.keys() <= _OUTSIDE_LAYERS for group in groups)

@@ -1,0 +1,102 @@
+"""A step's indices, packed so that they reach the device in one copy."""
+# MERGED Arithmetic for grids and tiles. Triton's own versions cost microseconds a call.
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from torch import Tensor
+
+from lorakeet_node_agent.engines.native.layers import sampling_rows
+from lorakeet_node_agent.engines.native.scheduler import Chunk, blocks_for
+
+PROMPT_TILE_ROWS = 64
+LORA_TILE_ROWS = 16
+# Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
+_ALIGNMENT = 4
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """Views of one int32 tensor."""
+
+    decoding_rows: int
+    """They come first."""
+    positions: Tensor
+    """Of each row. Padding has -1: it writes no KV and attends to nothing."""
+    table_starts: Tensor
+    """Where in `tables` the blocks of each row's sequence begin."""
+    prompt_tiles: Tensor
+    """(first row, rows), each within one chunk."""
+    lora_tiles: Tensor
+    """(slot, first row, rows). Padding has no rows."""
+    sampling_rows: Tensor
+    tables: Tensor
+
+
+class PackedPlan:
+    def __init__(self, chunks: Sequence[Chunk], padded_rows: int = 0) -> None:
+        """When decoding, `padded_rows` alone decides where each part begins."""
+        positions: list[int] = []
+        table_starts: list[int] = []
+        prompt_tiles: list[int] = []
+        tables = array("i")
+        decoding_rows = 0
+        for chunk in chunks:
+            if (size := chunk.size) == 1:
+                decoding_rows += 1
+                positions.append(chunk.start)
+                table_starts.append(len(tables))
+            else:
+                # The last tiles have the most to attend to, so they start first.
+                for tile in reversed(_tiles(len(positions), size, PROMPT_TILE_ROWS)):
+                    prompt_tiles += tile
+                positions += range(chunk.start, chunk.end)
+                table_starts += [len(tables)] * size
+            tables += chunk.sequence.blocks[: blocks_for(chunk.end)]
+        self._decoding_rows = padded_rows or decoding_rows
+        self.numbers = array("i")
+        self._parts = [
+            self._append(positions, padded_rows, filler=-1),
+            self._append(table_starts, padded_rows),
+            self._append(prompt_tiles, 0),
+            self._append(_lora_tiles(chunks), 3 * padded_rows),
+            self._append(sampling_rows(chunks), padded_rows),
+            slice(len(self.numbers), None),
+        ]
+        self.numbers += tables
+
+    def over(self, uploaded: Tensor) -> StepPlan:
+        """`uploaded` begins with `numbers`."""
+        return StepPlan(self._decoding_rows, *(uploaded[part] for part in self._parts))
+
+    def _append(self, numbers: list[int], padded_size: int, filler: int = 0) -> slice:
+        start, size = len(self.numbers), max(len(numbers), padded_size)
+        self.numbers.fromlist(numbers + [filler] * (size - len(numbers) + -size % _ALIGNMENT))
+        return slice(start, start + size)
+
+
+def _lora_tiles(chunks: Sequence[Chunk]) -> list[int]:
+    numbers: list[int] = []
+    row = 0
+    for slot, neighbours in groupby(chunks, key=lambda chunk: chunk.sequence.request.slot):
+        rows = sum(chunk.size for chunk in neighbours)
+        if slot is not None:
+            for tile in _tiles(row, rows, LORA_TILE_ROWS):
+                numbers += (slot, *tile)
+        row += rows
+    return numbers
+
+
+def _tiles(first_row: int, rows: int, tile_rows: int) -> list[tuple[int, int]]:
+    return [(first_row + done, min(tile_rows, rows - done)) for done in range(0, rows, tile_rows)]
+
+
+def tiles_for(size: int, tile: int) -> int:
+    return -(-size // tile)
+
+
+def padded(size: int) -> int:
+    """A tile's side is a power of two, and at least 16 in a matrix product."""
+    return max(1 << (size - 1).bit_length(), 16)

@@ -1,0 +1,35 @@
+"""The memory of the KV blocks."""
+
+# MERGED Copies KV blocks between the device and host memory, on any thread but the engine's.
+
+import math
+
+import torch
+
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
+from lorakeet_node_agent.engines.native.host_memory import HugePages
+from lorakeet_node_agent.model.config import ModelConfig
+
+# Part of the model identity: raise it when the layout or the meaning of a block changes.
+KV_FORMAT = 1
+
+
+def block_shape(config: ModelConfig) -> tuple[int, ...]:
+    """A block is contiguous and holds every layer, so it moves in one copy."""
+    return (config.layers, 2, BLOCK_TOKENS, config.kv_heads, config.head_size)
+
+
+def block_bytes(config: ModelConfig, dtype: torch.dtype) -> int:
+    return math.prod(block_shape(config)) * dtype.itemsize
+
+
+def allocate_blocks(
+    config: ModelConfig, count: int, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """Left unwritten, so that a CPU commits the memory only as it is used."""
+    size = count * block_bytes(config, dtype)
+    if device.type == "cpu":
+        memory = HugePages(size).bytes
+    else:
+        memory = torch.empty(size, dtype=torch.uint8, device=device)
+    return memory.view(dtype).view(count, *block_shape(config))

@@ -1,0 +1,113 @@
+"""The weights of Llama and its kin, and what comes before and after the layers."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from lorakeet_node_agent.engines.native.linear import Linear
+from lorakeet_node_agent.engines.native.lora import Stretch, split_logits
+from lorakeet_node_agent.model.config import (
+    EMBEDDING,
+    FINAL_NORM,
+    FUSED_PROJECTIONS,
+    HEAD,
+    ModelConfig,
+    layer_path,
+)
+
+
+class Weights(Protocol):
+    """Where a model's tensors come from. Matrices may be narrower than `dtype`, if exact."""
+
+    dtype: torch.dtype
+    device: torch.device
+
+    def __contains__(self, key: str) -> bool: ...
+
+    def take(self, key: str, *shape: int) -> Tensor: ...
+
+
+class Table(Protocol):
+    def __getitem__(self, rows: Tensor, /) -> Tensor: ...
+
+
+class Projection(Protocol):
+    bias: Tensor | None
+
+    def __call__(self, inputs: Tensor) -> Tensor: ...
+
+    def with_weight(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        """The product with another matrix, on the same threads."""
+
+    def dense_weight(self) -> Tensor: ...
+
+    def as_table(self, weight: Tensor) -> Table:
+        """The rows of the `weight` that it was made from, in no more memory if it can."""
+
+
+MakeProjection = Callable[[Tensor, Tensor | None], Projection]
+
+
+class Llama:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, projection: MakeProjection = Linear
+    ) -> None:
+        self.config, self.dtype, self.device = config, weights.dtype, weights.device
+        vocabulary = (config.vocab_size, config.hidden_size)
+        embedding = weights.take(f"{EMBEDDING}.weight", *vocabulary)
+        if config.tied_embeddings and f"{HEAD}.weight" not in weights:
+            self.head = projection(embedding, None)
+            self._embedding = self.head.as_table(embedding)
+        else:
+            self.head = projection(weights.take(f"{HEAD}.weight", *vocabulary), None)
+            self._embedding = embedding
+        del embedding
+        self.layers = [_read_layer(config, weights, i, projection) for i in range(config.layers)]
+        self.norms = {
+            path: weights.take(f"{path}.weight", size) for path, size in config.norm_sizes.items()
+        }
+        exponents = torch.arange(0, config.head_size, 2).float() / config.head_size
+        frequencies = 1.0 / config.rope.theta**exponents * torch.tensor(config.rope.multipliers)
+        self._frequencies = frequencies.to(self.device)
+
+    def embed(self, tokens: Tensor, changed: list[Stretch]) -> Tensor:
+        known = tokens.clamp(max=self.config.vocab_size - 1) if changed else tokens
+        hidden = self._embedding[known].to(self.dtype)
+        for extras, rows in changed:
+            extras.embed(tokens[rows], hidden[rows])
+        return hidden
+
+    def logits(self, hidden: Tensor, changed: list[Stretch]) -> list[Tensor]:
+        """In pieces, since adapters may add tokens."""
+        normed = self.norm(hidden, FINAL_NORM, changed)
+        return split_logits(self.head(normed), normed, changed, self.head.with_weight)
+
+    def norm(self, inputs: Tensor, path: str, changed: list[Stretch]) -> Tensor:
+        size, epsilon = [inputs.shape[-1]], self.config.norm_epsilon
+        normed = rms_norm(inputs, size, self.norms[path], epsilon)
+        for extras, rows in changed:
+            if path in extras.norms:
+                normed[rows] = rms_norm(inputs[rows], size, extras.norms[path], epsilon)
+        return normed
+
+    def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The cosines and sines, with a last dimension of half a head."""
+        angles, amplitude = positions[..., None] * self._frequencies, self.config.rope.amplitude
+        return (angles.cos() * amplitude).to(self.dtype), (angles.sin() * amplitude).to(self.dtype)
+
+
+def _read_layer(
+    config: ModelConfig, source: Weights, index: int, projection: MakeProjection
+) -> dict[str, Projection]:
+    shapes, layer = config.projection_shapes, {}
+    for fused, modules in FUSED_PROJECTIONS.items():
+        paths = {layer_path(index, module): shapes[module] for module in modules}
+        weight = torch.cat([source.take(f"{path}.weight", *shape) for path, shape in paths.items()])
+        bias = None
+        if fused in config.biased:
+            bias = torch.cat([source.take(f"{path}.bias", paths[path][0]) for path in paths])
+        layer[fused] = projection(weight, bias)
+    return layer

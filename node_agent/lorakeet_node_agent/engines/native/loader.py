@@ -1,0 +1,155 @@
+"""Puts the model, the adapter slots and the KV blocks on the device, with what runs them."""
+# MERGED How much memory the KV blocks and adapters' extras get, and the longest sequence that fits.
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from lorakeet_core.errors import SetupError
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
+from lorakeet_core.quantities import format_size
+from lorakeet_node_agent.engines.native.checkpoint import Checkpoint
+from lorakeet_node_agent.engines.native.device import device_name
+from lorakeet_node_agent.engines.native.kernels.base import PLAIN
+from lorakeet_node_agent.engines.native.kernels.select import choose_kernels, with_graphs
+from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks, block_bytes
+from lorakeet_node_agent.engines.native.llama import Llama
+from lorakeet_node_agent.engines.native.model_runner import Runner
+from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.engines.threads import size_team
+from lorakeet_node_agent.kv.options import DEFAULT_DEVICE_BYTES
+from lorakeet_node_agent.model.config import ModelConfig
+from lorakeet_node_agent.model.out_of_memory import if_out_of_memory
+
+# Each has its books in host memory, and a tiny model would get millions.
+_MOST_BLOCKS = 2**19
+# For activations, logits, graphs and adapters' extras.
+_SPARE_SHARE, _LEAST_SPARE_BYTES = 0.1, 2 * 1024**3
+# Enough for DoRA and biases in every slot, even where no memory is left for adapters to wait in.
+_LEAST_EXTRAS_BYTES = 64 * 1024**2
+
+log = logging.getLogger(__name__)
+
+
+def kv_bytes(
+    options: TorchOptions, device: torch.device, block_bytes: int, *, is_plain: bool
+) -> int:
+    """Once the weights and the slots are there."""
+    if options.kv_bytes is not None:
+        return options.kv_bytes
+    if device.type != "cuda" or is_plain:  # Its attention takes gigabytes over a long prompt.
+        return DEFAULT_DEVICE_BYTES
+    return min(spare_bytes(*_gpu_memory(options, device)), _MOST_BLOCKS * block_bytes)
+
+
+def extras_bytes(options: TorchOptions, device: torch.device) -> int:
+    """Once the KV blocks and the graphs are there too. Steps need the other half of the spare."""
+    if device.type != "cuda":
+        return max(options.adapter_ram_bytes, _LEAST_EXTRAS_BYTES)
+    free, share, taken = _gpu_memory(options, device)
+    return max(min(free, share - taken) - _set_aside(share) // 2, _LEAST_EXTRAS_BYTES)
+
+
+def _gpu_memory(options: TorchOptions, device: torch.device) -> tuple[int, int, int]:
+    """What is free, this agent's share of the whole, and what it has taken."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    sharers = len(range(device.index, options.agents, torch.cuda.device_count()))
+    return free, total // max(sharers, 1), torch.cuda.memory_reserved(device)
+
+
+def _set_aside(share: int) -> int:
+    return max(int(share * _SPARE_SHARE), _LEAST_SPARE_BYTES)
+
+
+def spare_bytes(free: int, share: int, taken: int) -> int:
+    """Agents on one GPU start at once, so what is free may be another's `share`."""
+    spare = min(free, share - taken) - _set_aside(share)
+    return max(spare, min(DEFAULT_DEVICE_BYTES, free // 2))
+
+
+def context_limit(config: ModelConfig, wanted: int | None, size: int, block_bytes: int) -> int:
+    """A sequence must fit the cache alone, or preempting others could not make room for it."""
+    held, model_limit = size // block_bytes * BLOCK_TOKENS, config.max_positions
+    if wanted and wanted > model_limit:
+        raise SetupError(f"maxModelLen is {wanted}, above the model's own {model_limit}")
+    if held < (wanted or 1):
+        raise SetupError(
+            f"kv.device.size holds {held} tokens, fewer than one sequence of "
+            f"{wanted or BLOCK_TOKENS}: {BLOCK_TOKENS} take {format_size(block_bytes)}"
+        )
+    return wanted or min(model_limit, held)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    runner: Runner
+    kernels: str
+    max_model_len: int
+    extras_bytes: int
+
+
+def load(
+    folder: Path,
+    config: ModelConfig,
+    options: TorchOptions,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Loaded:
+    """On the thread that will run the steps."""
+    each = block_bytes(config, dtype)
+    if options.kv_bytes is not None:  # A mistake is better named before a long load.
+        context_limit(config, options.max_model_len, options.kv_bytes, each)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    checkpoint = Checkpoint(folder, dtype, device)
+    _require_room_for_weights(checkpoint)
+    kernels = choose_kernels(config, checkpoint, options)
+    checkpoint.matrix_dtype = kernels.matrix_dtype or dtype
+    with if_out_of_memory(_weights_do_not_fit(checkpoint, "ran out of memory")):
+        model = Llama(config, checkpoint, kernels.projection)
+    checkpoint.refuse_leftovers()
+    with if_out_of_memory(too_little_memory(device)):
+        slots = kernels.slots(config, options.slots, options.max_rank, dtype, device)
+        size = kv_bytes(options, device, each, is_plain=kernels is PLAIN)
+        max_model_len = context_limit(config, options.max_model_len, size, each)
+        blocks = allocate_blocks(config, size // each, dtype, device)
+    name, layers = kernels.name, kernels.layers(model, blocks, slots)
+    if kernels.has_own_threads:
+        size_team(1)  # Or torch's would spin against them.
+    if kernels.takes_graphs:
+        eager, layers = layers, with_graphs(layers, options.max_seqs, max_model_len)
+        name += "+graphs" * (layers is not eager)
+    tokens = len(blocks) * BLOCK_TOKENS
+    log.info("kernels: %s on %s; the KV cache holds %d tokens", name, device_name(device), tokens)
+    runner = Runner(model, blocks, slots, layers, kernels.sample)
+    return Loaded(runner, name, max_model_len, extras_bytes(options, device))
+
+
+def too_little_memory(device: torch.device) -> SetupError:
+    return SetupError(
+        f"there is too little {device.type} memory: lower kv.device.size, slots or maxRank"
+    )
+
+
+def _require_room_for_weights(checkpoint: Checkpoint) -> None:
+    """A GPU can say so at once, and not after minutes of loading."""
+    if checkpoint.device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info(checkpoint.device)
+        if _weight_bytes(checkpoint) > free:
+            raise _weights_do_not_fit(checkpoint, f"has {format_size(free)} free")
+
+
+def _weights_do_not_fit(checkpoint: Checkpoint, finding: str) -> SetupError:
+    return SetupError(
+        f"the model's weights take {format_size(_weight_bytes(checkpoint))}, and "
+        f"{device_name(checkpoint.device)} {finding}: use a smaller model, or engine: vllm, "
+        "which can quantise it or split it over several GPUs"
+    )
+
+
+def _weight_bytes(checkpoint: Checkpoint) -> int:
+    return checkpoint.parameters * checkpoint.matrix_dtype.itemsize

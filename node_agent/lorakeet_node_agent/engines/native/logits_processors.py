@@ -1,0 +1,291 @@
+"""Biases, penalties and masks before a token is drawn, and log-probabilities after.
+
+Each takes a fixed number of tensor operations, however many rows use it. As in the sampler, nothing
+here reads a result, so on a GPU the host never waits.
+"""
+# MERGED How often each token has occurred in each penalised sequence, as one table on the device.
+
+import functools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lorakeet_core.protocol.generate import Steering
+from lorakeet_node_agent.engines.native.device import upload
+from lorakeet_node_agent.engines.native.logprobs import PendingLogprobs
+from lorakeet_node_agent.engines.native.sampler import Sampler
+from lorakeet_node_agent.engines.native.scheduler import Chunk, Sequence
+
+# Finite, so that a reply whose grammar allows nothing more can still end.
+_LAST_RESORT = -1e30
+
+
+@dataclass(slots=True)
+class _Entry:
+    row: int
+    counted: int
+    """The position up to which the row has the sequence's tokens."""
+
+
+class TokenCounts:
+    """It counts by position, so a step that is run again counts nothing twice."""
+
+    def __init__(self, width: int, device: torch.device, *, with_prompt: bool) -> None:
+        self._with_prompt = with_prompt
+        self._table = torch.empty((0, width), device=device)
+        self._entries: dict[Sequence, _Entry] = {}
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._entries)
+
+    def update(self, chunks: list[Chunk], last_tokens: Tensor) -> Tensor:
+        """Count up to each chunk's end, and return a copy of its row.
+
+        `last_tokens` has each chunk's last token, which the host may not have seen yet.
+        """
+        self._make_room(chunks)
+        table = self._table
+        width = table.shape[1]
+        entries = [self._entries[chunk.sequence] for chunk in chunks]
+        rows = upload([entry.row for entry in entries], table.device)
+        is_due = [entry.counted < chunk.end for entry, chunk in zip(entries, chunks, strict=True)]
+        # An adapter may have more embeddings than logits.
+        amounts = upload(is_due, table.device, torch.float32) * (last_tokens < width)
+        cells = rows * width + last_tokens.clamp(max=width - 1)
+        if backlog := _backlog(chunks, entries, width):
+            earlier = upload(numpy.concatenate(backlog), table.device)
+            cells = torch.cat([cells, earlier])
+            amounts = pad(amounts, (0, len(earlier)), value=1)
+        table.view(-1).index_add_(0, cells, amounts)
+        for entry, chunk in zip(entries, chunks, strict=True):
+            entry.counted = chunk.end
+        return table.index_select(0, rows)
+
+    def forget_ended(self) -> None:
+        """A preempted sequence loses its row too, and is counted anew when it resumes."""
+        self._entries = {s: entry for s, entry in self._entries.items() if s.blocks}
+
+    def _make_room(self, chunks: list[Chunk]) -> None:
+        newcomers = [chunk.sequence for chunk in chunks if chunk.sequence not in self._entries]
+        if not newcomers:
+            return
+        height = 1 << (len(self._entries) + len(newcomers) - 1).bit_length()
+        if height > len(self._table):
+            self._table = pad(self._table, (0, 0, 0, height - len(self._table)))
+        taken = {entry.row for entry in self._entries.values()}
+        free = [row for row in range(len(self._table)) if row not in taken][: len(newcomers)]
+        self._table.index_fill_(0, upload(free, self._table.device), 0)
+        for sequence, row in zip(newcomers, free, strict=True):
+            self._entries[sequence] = _Entry(row, 0 if self._with_prompt else sequence.reply_start)
+
+
+def _backlog(chunks: list[Chunk], entries: list[_Entry], width: int) -> list[NDArray[numpy.int64]]:
+    """The cells of the uncounted tokens before each chunk's last. Only newcomers have any."""
+    cells = []
+    for entry, chunk in zip(entries, chunks, strict=True):
+        if entry.counted < chunk.end - 1:
+            tokens = numpy.array(chunk.sequence.tokens[entry.counted : chunk.end - 1])
+            cells.append(tokens[tokens < width] + entry.row * width)
+    return cells
+
+
+@dataclass
+class Notes:
+    """What a step takes and yields besides tokens."""
+
+    masks: dict[Sequence, bytes] = field(default_factory=dict)
+    late: set[Sequence] = field(default_factory=set)
+    """Their masks had not come, so their tokens are void."""
+    logprobs: list[PendingLogprobs] = field(default_factory=list)
+
+    def return_masks(self) -> None:
+        """For a step that has failed, and will be run again."""
+        for sequence, mask in self.masks.items():
+            assert sequence.request.masks
+            sequence.request.masks.put(mask)
+
+
+class _Row(NamedTuple):
+    number: int
+    chunk: Chunk
+    steering: Steering
+
+
+class Steerer:
+    def __init__(self) -> None:
+        self._counts: dict[tuple[int, bool], TokenCounts] = {}
+        """By the vocabulary's width, and by whether prompts count."""
+        self._biases: dict[Sequence, NDArray[numpy.float64]] = {}
+
+    def forget_ended(self) -> None:
+        for counts in self._counts.values():
+            counts.forget_ended()
+        self._counts = {kind: counts for kind, counts in self._counts.items() if counts.is_in_use}
+        self._biases = {s: pairs for s, pairs in self._biases.items() if s.blocks}
+
+    def steer(
+        self,
+        sample: Sampler,
+        logits: Tensor,
+        chunks: list[Chunk],
+        last_tokens: Tensor,
+        notes: Notes,
+    ) -> Tensor:
+        """The token that follows each chunk's last. It may overwrite `logits`."""
+        draws = [(chunk.sequence.request.sampling, chunk.end) for chunk in chunks]
+        if not (rows := _steered_rows(chunks, notes)):
+            return sample(logits, draws)
+        logits = logits.float().contiguous()
+        if scored := [row for row in rows if row.steering.logprobs is not None]:
+            scored_numbers = _numbers(scored, logits)
+            logprobs = logits.index_select(0, scored_numbers).log_softmax(-1)
+        # This is vLLM's order.
+        self._add_biases(logits, rows)
+        self._penalise_repetition(logits, rows, last_tokens)
+        self._penalise_frequency(logits, rows, last_tokens)
+        _put_off_the_end(logits, rows)
+        _apply_masks(logits, rows, notes.masks)
+        _apply_min_p(logits, rows)
+        tokens = sample(logits, draws)
+        if scored:
+            wanted = {row.chunk.sequence: row.steering.logprobs or 0 for row in scored}
+            notes.logprobs.append(PendingLogprobs(logprobs, tokens[scored_numbers], wanted))
+        return tokens
+
+    def _add_biases(self, logits: Tensor, rows: list[_Row]) -> None:
+        if not (rows := [row for row in rows if row.steering.logit_bias]):
+            return
+        width = logits.shape[1]
+        for _, chunk, steering in rows:
+            if chunk.sequence not in self._biases:
+                self._biases[chunk.sequence] = numpy.array(steering.logit_bias, numpy.float64)
+        pairs = [self._biases[row.chunk.sequence] for row in rows]
+        tokens, biases = numpy.concatenate(pairs).T
+        starts = numpy.repeat([row.number * width for row in rows], [len(each) for each in pairs])
+        # An adapter may have more embeddings than logits.
+        has_logit = tokens < width
+        cells = upload((starts + tokens)[has_logit], logits.device)
+        logits.view(-1).index_add_(
+            0, cells, upload(biases[has_logit], logits.device, torch.float32)
+        )
+
+    def _penalise_repetition(self, logits: Tensor, rows: list[_Row], last_tokens: Tensor) -> None:
+        if not (rows := [row for row in rows if row.steering.repetition_penalty != 1]):
+            return
+        counts = self._count(rows, last_tokens, logits, with_prompt=True)
+        penalties = _column([row.steering.repetition_penalty for row in rows], logits)
+        # On a CPU, `torch.where` would take six times as long as these.
+        factors = torch.lerp(torch.ones_like(penalties), penalties, counts.sign_())
+        with _editing(logits, rows) as own:
+            negative = own.clamp(max=0)
+            own.clamp_(min=0).div_(factors).addcmul_(negative, factors)
+
+    def _penalise_frequency(self, logits: Tensor, rows: list[_Row], last_tokens: Tensor) -> None:
+        rows = [r for r in rows if r.steering.frequency_penalty or r.steering.presence_penalty]
+        if not rows:
+            return
+        counts = self._count(rows, last_tokens, logits, with_prompt=False)
+        frequency = _column([row.steering.frequency_penalty for row in rows], logits)
+        presence = _column([row.steering.presence_penalty for row in rows], logits)
+        with _editing(logits, rows) as own:
+            own.addcmul_(counts, frequency, value=-1)
+            own.addcmul_(counts.sign_(), presence, value=-1)
+
+    def _count(
+        self, rows: list[_Row], last_tokens: Tensor, logits: Tensor, *, with_prompt: bool
+    ) -> Tensor:
+        width = logits.shape[1]
+        if (width, with_prompt) not in self._counts:
+            self._counts[width, with_prompt] = TokenCounts(
+                width, logits.device, with_prompt=with_prompt
+            )
+        chunks = [row.chunk for row in rows]
+        return self._counts[width, with_prompt].update(chunks, last_tokens[_numbers(rows, logits)])
+
+
+def _steered_rows(chunks: list[Chunk], notes: Notes) -> list[_Row]:
+    rows = []
+    for number, chunk in enumerate(chunks):
+        request = chunk.sequence.request
+        if not (steering := request.sampling.steering):
+            continue
+        if request.masks:
+            if request.masks.empty():
+                notes.late.add(chunk.sequence)
+                continue
+            notes.masks[chunk.sequence] = request.masks.get()
+        rows.append(_Row(number, chunk, steering))
+    return rows
+
+
+def _put_off_the_end(logits: Tensor, rows: list[_Row]) -> None:
+    width = logits.shape[1]
+    cells = [
+        number * width + token
+        for number, chunk, steering in rows
+        if steering.min_tokens and chunk.end < chunk.sequence.reply_start + steering.min_tokens
+        for token in chunk.sequence.request.sampling.stop_tokens
+        if 0 <= token < width
+    ]
+    if cells:
+        logits.view(-1).index_fill_(0, upload(cells, logits.device), _LAST_RESORT)
+
+
+def _apply_masks(logits: Tensor, rows: list[_Row], masks: dict[Sequence, bytes]) -> None:
+    """Tokens beyond a mask's end are forbidden too."""
+    if not (rows := [row for row in rows if row.chunk.sequence in masks]):
+        return
+    width = logits.shape[1]
+    size = -(-width // 8)
+    joined = bytearray().join(masks[row.chunk.sequence][:size].ljust(size, b"\0") for row in rows)
+    packed = upload(joined, logits.device, torch.uint8)
+    offsets = _offsets_by_byte(logits.device).index_select(0, packed.int())
+    with _editing(logits, rows) as own:
+        own += offsets.view(len(rows), -1)[:, :width]
+
+
+def _apply_min_p(logits: Tensor, rows: list[_Row]) -> None:
+    rows = [r for r in rows if r.steering.min_p and not r.chunk.sequence.request.sampling.is_greedy]
+    if not rows:
+        return
+    gaps = [
+        chunk.sequence.request.sampling.temperature * math.log(steering.min_p)
+        for _, chunk, steering in rows
+    ]
+    with _editing(logits, rows) as own:
+        own.masked_fill_(own < own.amax(1, keepdim=True) + _column(gaps, logits), -math.inf)
+
+
+@contextmanager
+def _editing(logits: Tensor, rows: list[_Row]) -> Iterator[Tensor]:
+    """Those rows as one matrix, whose changes reach `logits`."""
+    if len(rows) == len(logits):
+        yield logits
+        return
+    numbers = _numbers(rows, logits)
+    own = logits.index_select(0, numbers)
+    yield own
+    logits.index_copy_(0, numbers, own)
+
+
+def _numbers(rows: list[_Row], logits: Tensor) -> Tensor:
+    return upload([row.number for row in rows], logits.device)
+
+
+def _column(values: list[float], logits: Tensor) -> Tensor:
+    return upload(values, logits.device, torch.float32)[:, None]
+
+
+@functools.cache
+def _offsets_by_byte(device: torch.device) -> Tensor:
+    rows = [[0.0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)]
+    return torch.tensor(rows, dtype=torch.float32, device=device)

@@ -1,0 +1,177 @@
+"""Takes scheduled steps to their outputs, one at a time or each overlapping the next.
+
+When they overlap, the host treats a launched step as done, except that the tokens which it samples
+are unknown. So a sequence that stops runs for one more step, whose result is dropped.
+
+No step waits for a grammar's mask. Without overlap, it is made during the forward pass, and a token
+whose mask comes too late is run again. With overlap, a sequence sits out until it has its mask.
+"""
+
+# MERGED Splits the time of steps into the rates that routers predict with.
+# MERGED Splits each sequence's time in the engine, up to its first token, by what it waited for.
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import chain
+
+from lorakeet_core.errors import RequestError, Unavailable
+from lorakeet_core.protocol.generate import Logprobs, Output
+from lorakeet_node_agent.engines.native.device import wait_for_own_stream
+from lorakeet_node_agent.engines.native.model_runner import Runner, Step
+from lorakeet_node_agent.engines.native.scheduler import Chunk, Scheduler, Sequence
+from lorakeet_node_agent.engines.step_timer import StepTimer
+from lorakeet_node_agent.kv.io import Task
+from lorakeet_node_agent.model.out_of_memory import is_out_of_memory
+from lorakeet_node_agent.stats import EngineTimings
+
+_NOT_FINITE = RequestError("the model's logits are not finite: its weights overflow").failure
+_OUT_OF_MEMORY = Unavailable("the agent's device has run out of memory").failure
+_WARNING_SECONDS = 60.0
+
+log = logging.getLogger(__name__)
+
+Outputs = list[tuple[str, Output]]
+
+
+class Stopwatch:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._busy_since = 0.0
+        """When the device began the step that ends next."""
+        self._reads: dict[Sequence, list[Task]] = {}
+
+    def note_schedule(self, scheduler: Scheduler, *, is_idle: bool) -> None:
+        now = self._clock()
+        if is_idle:
+            self._busy_since = now
+        for sequence, reads in self._reads.items():
+            # A restore that ends during a step leaves the rest of it to be waited out.
+            if sequence.timeline and reads and all(read.finished.is_set() for read in reads):
+                last = max(reads, key=lambda read: read.finished_at)
+                ago = last.lane.machine.now() - last.finished_at
+                sequence.timeline.turn_to("queue", now - ago)
+        self._reads = {
+            sequence: [piece.task for piece in sequence.claim.pieces if piece.task]
+            for sequence in scheduler.restoring
+        }
+        for sequence in chain(scheduler.running, scheduler.waiting):
+            if sequence.timeline:
+                sequence.timeline.turn_to("restore" if sequence in self._reads else "queue", now)
+
+    def note_step(self, chunks: list[Chunk]) -> None:
+        """Of a shared step, only the share of a sequence's own tokens is its prefill."""
+        now = self._clock()
+        token_seconds = (now - self._busy_since) / sum(chunk.size for chunk in chunks)
+        self._busy_since = now
+        for chunk in chunks:
+            if timeline := chunk.sequence.timeline:
+                timeline.turn_to("prefill", now - chunk.size * token_seconds)
+                timeline.turn_to("queue", now)
+
+    def stamp(self, sequence: Sequence, output: Output) -> Output:
+        """Only its first token gets timings."""
+        if not (timeline := sequence.timeline):
+            return output
+        sequence.timeline = None
+        stretches = timeline.until(self._busy_since)
+        timings = EngineTimings(hit_tokens=sequence.hit_tokens, stretches=stretches)
+        return replace(output, timings=timings)
+
+
+@dataclass
+class Pipeline:
+    runner: Runner
+    scheduler: Scheduler
+    timer: StepTimer
+    overlaps: bool = False
+    on_launch: Callable[[Step], None] = lambda _: None
+    """With overlap, called before any of the step's blocks is offered or released."""
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    _warned_at: float = -math.inf
+    _running: Step | None = None
+
+    @property
+    def spare_seconds(self) -> float:
+        """How long the host may wait for a mask, and leave the device no less busy."""
+        is_worth_it = self._running and any(s.is_held for s in self.scheduler.running)
+        return self.timer.rates.step / 2 if is_worth_it else 0.0
+
+    def advance(self, chunks: list[Chunk]) -> Outputs:
+        """With no chunks, it only ends the step that is running."""
+        last, self._running = self._running, None
+        self.stopwatch.note_schedule(self.scheduler, is_idle=last is None)
+        self.runner.steerer.forget_ended()
+        if not chunks:
+            return self._finish(last) if last else []
+        if (step := self._launch(chunks, last)) is None:
+            outputs = self._finish(last) if last else []
+            return outputs + self._advance_in_halves(chunks)
+        if not self.overlaps:
+            self._commit(step)
+            return self._finish(step)
+        self.on_launch(step)
+        outputs = self._finish(last) if last else []
+        self._commit(step)  # Only now: a block's key may need the token that has just arrived.
+        for chunk in step.sampling:
+            chunk.sequence.await_token()
+        self._running = step
+        return outputs
+
+    def _launch(self, chunks: list[Chunk], last: Step | None) -> Step | None:
+        """None if memory ran out."""
+        try:
+            return self.runner.launch(chunks, last)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        # What was launched may still write to blocks that are about to be given to others.
+        wait_for_own_stream(self.runner.model.device)
+        if time.monotonic() >= self._warned_at + _WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            log.warning("a step ran out of memory, and is split: lower kv.device.size or maxSeqs")
+        return None
+
+    def _advance_in_halves(self, chunks: list[Chunk]) -> Outputs:
+        """Only a request that has no room for a single token, alone, fails."""
+        chunks = [chunk for chunk in chunks if not chunk.sequence.has_ended]
+        if len(chunks) > 1:
+            # The prompts, which take most of the memory, come last.
+            middle = len(chunks) // 2
+            return self.advance(chunks[:middle]) + self.advance(chunks[middle:])
+        if not chunks:
+            return []
+        (chunk,) = chunks
+        if chunk.size > 1:
+            return self.advance([replace(chunk, end=chunk.start + chunk.size // 2)])
+        self.scheduler.remove(chunk.sequence.request.id)
+        return [(chunk.sequence.request.id, Output(failure=_OUT_OF_MEMORY))]
+
+    def _commit(self, step: Step) -> None:
+        for chunk in step.chunks:
+            sequence = chunk.sequence
+            is_late = sequence in step.notes.late
+            sequence.needs_mask = is_late or self.overlaps
+            if not sequence.has_ended:
+                self.scheduler.commit(replace(chunk, end=chunk.end - 1) if is_late else chunk)
+
+    def _finish(self, step: Step) -> Outputs:
+        sampled = step.wait()
+        logprobs = step.logprobs()
+        self.stopwatch.note_step(step.chunks)
+        sizes = [chunk.size for chunk in step.chunks]
+        self.timer.record(sum(sizes), sizes.count(1), step.seconds)
+        return [
+            (sequence.request.id, self._extend(sequence, token, logprobs.get(sequence)))
+            for chunk, token in sampled
+            if not (sequence := chunk.sequence).has_ended
+        ]
+
+    def _extend(self, sequence: Sequence, token: int | None, logprobs: Logprobs | None) -> Output:
+        if token is None:
+            self.scheduler.remove(sequence.request.id)
+            return Output(failure=_NOT_FINITE)
+        output = self.scheduler.extend(sequence, token, (logprobs,) if logprobs else ())
+        return self.stopwatch.stamp(sequence, output) if sequence.timeline else output

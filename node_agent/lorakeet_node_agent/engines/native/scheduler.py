@@ -1,0 +1,345 @@
+"""Continuous batching: which tokens of which sequences run in each step. It holds no tensors."""
+
+from array import array
+from collections import Counter, deque
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Literal
+
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, block_keys, reusable_blocks
+from lorakeet_core.protocol.common import DEVICE
+from lorakeet_core.protocol.generate import Logprobs, Output
+from lorakeet_node_agent.admission.fair_order import Shares
+from lorakeet_node_agent.engines.base import EngineRequest
+from lorakeet_node_agent.kv.cache import Cascade
+from lorakeet_node_agent.kv.restore import Claim
+from lorakeet_node_agent.stats import Timeline
+
+# How many of the waiting requests may have their prefixes restored ahead of their turn.
+LOOKAHEAD = 16
+_MEMORY_STEPS = 32
+# A heavy tenant's steps are this much shorter, since another's new request waits for their end.
+_HEAVY_STEP_DIVISOR = 4
+# So few add next to nothing to a step that has a prompt.
+_FEW_SEQUENCES = 4
+# A prompt is passed only until the engine has run this many times its length since it came.
+PATIENCE = 16
+# Decoding counts as this share of a full step, or later replies could take its blocks for hours.
+_DECODING_SHARE = 1 / 32
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+class Sequence:
+    def __init__(self, request: EngineRequest) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.keys = block_keys(request.root_key, self.tokens)
+        self.blocks = array("i")
+        """An array, since each step copies it whole."""
+        self.computed = 0
+        """The leading tokens whose KV is in `blocks`."""
+        self.cached_tokens: int | None = None
+        self.hit_tokens: dict[str, int] = {}
+        """The cached ones, by the tier that they came from."""
+        self.timeline: Timeline | None = Timeline()
+        """Until its first token."""
+        self.claim = self.new_claim()
+        self.came_at = 0.0
+        """How much the engine had run by then, in prompt tokens."""
+        self.has_ended = False
+        self.needs_mask = True
+        """If not, it may run while the mask for its next token is still being made."""
+        self._awaits_token = False
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def reply_start(self) -> int:
+        """The prompt may end with the start of a reply that is being continued."""
+        steering = self.request.sampling.steering
+        return len(self.request.prompt) - (steering.continued if steering else 0)
+
+    @property
+    def is_held(self) -> bool:
+        return self.needs_mask and self.request.masks is not None and self.request.masks.empty()
+
+    def new_claim(self) -> Claim:
+        return Claim(self.keys[: reusable_blocks(len(self.tokens))], self.request.revision)
+
+    def await_token(self) -> None:
+        """Hold a place for the token that is being sampled, unless the reply ends with it."""
+        if len(self.tokens) + 1 < len(self.request.prompt) + self.request.sampling.max_tokens:
+            self.tokens.append(0)
+            self._awaits_token = True
+
+    def append(self, token: int) -> None:
+        if self._awaits_token:
+            self.tokens.pop()
+            self._awaits_token = False
+        self.tokens.append(token)
+        if len(self.tokens) % BLOCK_TOKENS == 0:
+            parent = self.keys[-1] if self.keys else self.request.root_key
+            self.keys += block_keys(parent, self.tokens[-BLOCK_TOKENS:])
+
+
+@dataclass(slots=True)
+class Chunk:
+    """The positions from `start` up to `end` of one sequence."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    @property
+    def samples(self) -> bool:
+        return self.end == len(self.sequence.tokens)
+
+    @property
+    def written_blocks(self) -> "array[int]":
+        return self.sequence.blocks[self.start // BLOCK_TOKENS : blocks_for(self.end)]
+
+
+class Scheduler:
+    def __init__(self, cascade: Cascade, step_tokens: int) -> None:
+        """`step_tokens` bounds the prompt tokens of a step, and so the pause in other replies."""
+        self.allocator = cascade.device
+        self.hit_tokens = 0
+        """Those that were on the device without a restore."""
+        self.preemptions = 0
+        self.running: list[Sequence] = []
+        self.waiting: deque[Sequence] = deque()
+        self.expected: dict[str, Sequence] = {}
+        """Not yet added, since they wait for a slot or for a place in the batch."""
+        self.restoring: list[Sequence] = []
+        """Those that the last step passed over for a restore."""
+        self._cascade, self._restorer = cascade, cascade.restorer
+        self._step_tokens, self._work_done = step_tokens, 0.0
+        self._sitting_out: str | None = None
+        self._shares = Shares(_MEMORY_STEPS * step_tokens)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    def expect(self, request: EngineRequest) -> None:
+        self.expected[request.id] = Sequence(request)
+
+    def add(self, request: EngineRequest) -> None:
+        sequence = self.expected.pop(request.id, None) or Sequence(request)
+        sequence.request, sequence.came_at = request, self._work_done
+        self.waiting.append(sequence)
+
+    def remove(self, request_id: str) -> bool:
+        """Whether it had been added."""
+        if expected := self.expected.pop(request_id, None):
+            self._release(expected)
+        for sequences in (self.running, self.waiting):
+            for sequence in sequences:
+                if sequence.request.id == request_id:
+                    sequences.remove(sequence)
+                    sequence.has_ended = True
+                    self._release(sequence)
+                    return True
+        return False
+
+    def schedule(self) -> list[Chunk]:
+        """Every decoding sequence, then as much prefill as fits.
+
+        It is empty if all are waiting for a restore or a mask.
+        """
+        self._grow_running()
+        decoding = (s for s in self.running if s.uncomputed == 1 and not s.is_held)
+        chunks = [Chunk(s, s.computed, s.computed + 1) for s in decoding]
+        tokens = Counter([chunk.sequence.request.tenant for chunk in chunks])
+        prefill = self._prefill()
+        self._sitting_out = self._who_sits_out(tokens, prefill)
+        if self._sitting_out is not None:
+            del tokens[self._sitting_out]
+            chunks = [c for c in chunks if c.sequence.request.tenant != self._sitting_out]
+        for chunk in prefill:
+            tokens[chunk.sequence.request.tenant] += chunk.size
+            self._work_done += chunk.size
+        if tokens:
+            self._shares.charge(tokens)
+        self.count_decoding(steps=bool(chunks))
+        self._restore_ahead()
+        self._cascade.work_ahead()
+        return chunks + prefill
+
+    def count_decoding(self, steps: int) -> None:
+        self._work_done += steps * self._step_tokens * _DECODING_SHARE
+
+    def commit(self, chunk: Chunk) -> None:
+        """Record that a chunk has run, and offer the blocks that it filled for reuse."""
+        sequence = chunk.sequence
+        sequence.computed = chunk.end
+        for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
+            block = sequence.blocks[index]
+            sequence.blocks[index] = self.allocator.publish(block, sequence.keys, index)
+
+    def extend(self, sequence: Sequence, token: int, logprobs: tuple[Logprobs, ...] = ()) -> Output:
+        sequence.append(token)
+        request = sequence.request
+        finish: Literal["stop", "length"] | None = None
+        if token in request.sampling.stop_tokens:
+            finish = "stop"
+        elif len(sequence.tokens) - len(request.prompt) >= request.sampling.max_tokens:
+            finish = "length"
+        if finish:
+            self.remove(request.id)
+        return Output((token,), sequence.cached_tokens or 0, finish, logprobs=logprobs)
+
+    def _grow_running(self) -> None:
+        """Give each sequence a block for its next token, preempting the newest if need be."""
+        index = 0
+        while index < len(self.running):
+            sequence = self.running[index]
+            missing = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+            if not missing:
+                index += 1
+            elif (fresh := self.allocator.acquire((), missing)) is not None:
+                sequence.blocks.extend(fresh)
+            elif not self._revoke_claims():
+                # Its full blocks stay cached, so it may resume without running them again.
+                newest = self.running.pop()
+                self._release(newest)
+                newest.claim = newest.new_claim()
+                self.waiting.appendleft(newest)
+                self.preemptions += 1
+
+    def _prefill(self) -> list[Chunk]:
+        begun = [sequence for sequence in self.running if sequence.uncomputed > 1]
+        chunks: list[Chunk] = []
+        budget, is_full = self._step_tokens, False
+        self.restoring = []
+        for sequence in self._in_turn([*begun, *self.waiting]):
+            if sequence.is_held:
+                continue
+            if self._is_heavy(sequence):
+                if not chunks:
+                    budget = -(-self._step_tokens // _HEAVY_STEP_DIVISOR)
+                elif not self._is_heavy(chunks[0].sequence):
+                    break  # It would delay that one's first token.
+            if not sequence.blocks:
+                if is_full or self._awaits_restore(sequence) or self._follows(sequence, begun):
+                    continue
+                # No later one may take the blocks that this one waits for.
+                if is_full := not self._start(sequence):
+                    continue
+                begun.append(sequence)
+            size = min(sequence.uncomputed, budget)
+            chunks.append(Chunk(sequence, sequence.computed, sequence.computed + size))
+            if not (budget := budget - size * (sequence.uncomputed > 1)):
+                break
+        return chunks
+
+    def _who_sits_out(self, decoding: Counter[str], prefill: list[Chunk]) -> str | None:
+        """A heavy tenant with most of the batch misses the step of a light one's first token.
+
+        It never misses two in a row.
+        """
+        gives_first_token = any(c.samples and not self._is_heavy(c.sequence) for c in prefill)
+        if not (decoding and gives_first_token) or self._sitting_out is not None:
+            return None
+        ((tenant, count),) = decoding.most_common(1)
+        has_most = count > max(decoding.total() // 2, _FEW_SEQUENCES)
+        return tenant if has_most and self._shares.is_heavy(tenant) else None
+
+    def _in_turn(self, sequences: list[Sequence]) -> list[Sequence]:
+        """The tenant that has had the least goes first, and its shortest prompt."""
+        ranks = {s: self._cascade.standing.rank(s.request.revision) for s in sequences}
+        lowest: dict[str, int] = {}
+        for sequence, rank in ranks.items():
+            lowest[sequence.request.tenant] = min(rank, lowest.get(sequence.request.tenant, rank))
+
+        def turn(sequence: Sequence) -> tuple[float, float]:
+            tenant, left = sequence.request.tenant, sequence.uncomputed
+            if ranks[sequence] > lowest[tenant]:
+                left = 0  # Or a later one of lower priority could pass it.
+            elif not sequence.blocks:
+                left -= self.allocator.count_cached(sequence.claim.keys) * BLOCK_TOKENS
+            return self._shares.of(tenant), sequence.came_at + PATIENCE * left
+
+        return sorted(sequences, key=turn)
+
+    def _follows(self, sequence: Sequence, begun: list[Sequence]) -> bool:
+        """Whether another is on its way to this one's next block, which will then be a hit."""
+        keys = sequence.claim.keys
+        hits = self.allocator.count_cached(keys)
+        return hits < len(keys) and any(keys[hits] in s.keys[hits : hits + 1] for s in begun)
+
+    def _is_heavy(self, sequence: Sequence) -> bool:
+        return self._shares.is_heavy(sequence.request.tenant)
+
+    def _awaits_restore(self, sequence: Sequence) -> bool:
+        if awaits := self._restorer.pursue(sequence.claim):
+            self.restoring.append(sequence)
+        return awaits
+
+    def _start(self, sequence: Sequence) -> bool:
+        claim = sequence.claim
+        cached = self.allocator.match(claim.keys)
+        hits = len(cached)
+        blocks = self.allocator.acquire(cached, blocks_for(len(sequence.tokens)) - hits)
+        if blocks is None:
+            if not self._revoke_claims(but=sequence):
+                return False
+            # The room that this has made may let its own restore go on.
+            return not self._awaits_restore(sequence) and self._start(sequence)
+        self._restorer.let_go(claim)
+        sequence.blocks = array("i", blocks)
+        sequence.computed = hits * BLOCK_TOKENS
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+            sequence.hit_tokens = _hit_tokens(claim, hits)
+            self.hit_tokens += sequence.hit_tokens.get(DEVICE, 0)
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        return True
+
+    def _restore_ahead(self) -> None:
+        """In order, and only for as many as the device could hold together."""
+        room = self.allocator.available - len(self.running)  # Each may soon need a block.
+        for sequence in islice(chain(self.waiting, self.expected.values()), LOOKAHEAD):
+            room -= blocks_for(len(sequence.tokens)) - len(sequence.claim.blocks)
+            if room < 0:
+                return
+            self._restorer.pursue(sequence.claim)
+
+    def _revoke_claims(self, but: Sequence | None = None) -> bool:
+        """Whether any held blocks. Those stay cached, and are the last to be evicted.
+
+        A restore under way is cut short for a running sequence, and not for a waiting one.
+        """
+        claims = (s.claim for s in chain(self.waiting, self.expected.values()) if s is not but)
+        holding = [claim for claim in claims if claim.blocks and not (but and claim.pieces)]
+        for claim in reversed(holding):
+            self._restorer.let_go(claim)
+        return bool(holding)
+
+    def _release(self, sequence: Sequence) -> None:
+        self._restorer.let_go(sequence.claim)
+        if sequence.blocks:
+            request, keys = sequence.request, sequence.keys[: sequence.computed // BLOCK_TOKENS]
+            self._cascade.release(keys, sequence.blocks, request.prompt, request.revision)
+        sequence.blocks = array("i")
+        sequence.computed = 0
+
+
+def _hit_tokens(claim: Claim, hits: int) -> dict[str, int]:
+    """Blocks that were restored may have been evicted since, and even restored again."""
+    tokens = {}
+    for tier, restored in (*claim.restored_by_tier.items(), (DEVICE, hits)):
+        if blocks := min(restored, hits):
+            tokens[tier] = blocks * BLOCK_TOKENS
+            hits -= blocks
+    return tokens

@@ -1,0 +1,93 @@
+"""Checks an adapter for vLLM, and rewrites it as the plainest LoRA.
+
+vLLM so reads none of a tenant's own bytes, and is left no option that it could ignore.
+"""
+
+import json
+import shutil
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+from torch.nn.functional import pad
+
+from lorakeet_core.errors import AdapterRefused
+from lorakeet_core.protocol.digests import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from lorakeet_node_agent.model.config import MODULES, ModelShapes, module_name
+from lorakeet_node_agent.model.peft import adapter as summary
+from lorakeet_node_agent.model.peft.adapter import Lora, PeftAdapter
+
+NAME_PREFIX = "lorakeet-"
+PROJECTIONS = tuple(map(module_name, MODULES))
+# These only choose modules, ranks and scales, which the rewritten files spell out.
+_APPLIED_FEATURES = {
+    *("use_rslora", "rank_pattern", "alpha_pattern", "exclude_modules", "layers_to_transform"),
+    "ensure_weight_tying",
+}
+
+
+@dataclass(frozen=True)
+class PlainLora:
+    digest: str
+    """That of the revision which it was made from."""
+    config: str
+    weights: bytes
+    vocab_size: int
+    base_model: str | None = None
+
+    @property
+    def name(self) -> str:
+        """vLLM keys its cache by name, so other weights must never have the same."""
+        return NAME_PREFIX + self.digest.replace(":", "-")
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.weights)
+
+    @property
+    def extras_bytes(self) -> int:
+        return 0
+
+    def write(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        (folder / ADAPTER_WEIGHTS).write_bytes(self.weights)
+        (folder / ADAPTER_CONFIG).write_text(self.config)
+
+
+def refuse_unless_plain(
+    adapter: PeftAdapter, model: ModelShapes, modules: Collection[str] = PROJECTIONS
+) -> None:
+    """`modules` are those on which vLLM applies LoRA."""
+    faults = [name for name in summary.features(adapter, model) if name not in _APPLIED_FEATURES]
+    faults += [f"LoRA on {m}" for m in summary.adapted_modules(adapter) if m not in modules]
+    if faults:
+        raise AdapterRefused(
+            "UnsupportedOption",
+            f"it uses {', '.join(faults)}, which this pool's vLLM does not apply: "
+            "train without that, or use a pool with engine: torch",
+        )
+
+
+def plain_lora(
+    digest: str, loras: Mapping[str, Lora], vocab_size: int, base_model: str | None = None
+) -> PlainLora:
+    """One rank and one scale for all modules: zeros pad the ranks, and B takes any other scale."""
+    rank, scales = max(len(lora.a) for lora in loras.values()), {x.scale for x in loras.values()}
+    scale = min(scales) if len(scales) == 1 else 1.0
+    tensors: dict[str, torch.Tensor] = {}
+    for path, lora in loras.items():
+        b = lora.b if lora.scale == scale else lora.b.float() * lora.scale
+        # `pad` copies, and a pickle's tensors may share memory, which safetensors refuses.
+        halves = pad(lora.a, (0, 0, 0, rank - len(lora.a))), pad(b, (0, rank - len(lora.a)))
+        for half, tensor in zip("AB", halves, strict=True):
+            tensors[f"base_model.model.{path}.lora_{half}.weight"] = tensor.contiguous()
+    config = {
+        "peft_type": "LORA",
+        "r": rank,
+        "lora_alpha": scale * rank,
+        "target_modules": sorted(set(map(module_name, loras))),
+    }
+    return PlainLora(digest, json.dumps(config), save(tensors), vocab_size, base_model)

@@ -1,0 +1,207 @@
+"""vLLM's HTTP routes."""
+# MERGED From our requests to the bodies of vLLM's /v1/completions, and from its events to our outputs.
+
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from lorakeet_core.errors import BadRequest, LorakeetError, Unavailable, Unreachable
+from lorakeet_core.protocol.generate import Logprobs, Output, Sampling, Steering
+
+Json = dict[str, Any]
+CALL_SECONDS = 10.0
+# Below the 5 s after which vLLM closes an idle connection.
+_KEEP_ALIVE_SECONDS = 2.0
+_MESSAGE_CHARACTERS = 500
+_DATA = b"data: "
+
+# Above these, vLLM's GPU runner raises inside a step, which ends the engine. It adds stop tokens.
+MAX_BIASES, MAX_STOP_TOKENS = 1024, 100
+
+
+class Refusal(LorakeetError):
+    """vLLM's answer to a call that it did not carry out."""
+
+    def __init__(self, status: int, body: bytes) -> None:
+        self.status = status
+        try:
+            message, self.has_route = json.loads(body)["error"]["message"], True
+        except (ValueError, KeyError, TypeError):
+            message, self.has_route = body.decode(errors="replace"), status not in (404, 405)
+        super().__init__(" ".join(str(message).split())[:_MESSAGE_CHARACTERS] or str(status))
+
+
+class VllmClient:
+    """Each call raises Refusal or Unreachable."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
+        self._session = aiohttp.ClientSession(connector=connector)
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def text(self, path: str) -> str:
+        async with self._call("GET", path, None, CALL_SECONDS) as response:
+            return await response.text(errors="replace")
+
+    async def json(self, path: str) -> Any:
+        return json.loads(await self.text(path))
+
+    async def load(self, name: str, folder: Path) -> None:
+        await self._post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+    async def unload(self, name: str) -> None:
+        await self._post("/v1/unload_lora_adapter", {"lora_name": name})
+
+    async def complete(self, body: Json) -> AsyncGenerator[Json, None]:
+        """The events of a streamed reply. Closing the generator aborts it."""
+        async with self._call("POST", "/v1/completions", body, None) as response:
+            rest = b""
+            # Not by aiohttp's lines, which are shorter than the event that repeats the prompt.
+            async for chunk in response.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in lines:
+                    if line.startswith(_DATA + b"{"):
+                        event = json.loads(data := line[len(_DATA) :])
+                        if error := event.get("error"):
+                            raise Refusal(error.get("code") or 500, data)
+                        yield event
+
+    async def _post(self, path: str, body: Json) -> None:
+        async with self._call("POST", path, body, None) as response:
+            await response.read()
+
+    @asynccontextmanager
+    async def _call(
+        self, method: str, path: str, body: Json | None, seconds: float | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        async def send() -> aiohttp.ClientResponse:
+            patience = aiohttp.ClientTimeout(total=seconds)
+            return await self._session.request(
+                method, self.url + path, json=body, timeout=patience, allow_redirects=False
+            )
+
+        try:
+            try:
+                response = await send()
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                response = await send()  # It may have closed an idle connection just then.
+            async with response:
+                if response.status >= 300:
+                    raise Refusal(response.status, await response.read())
+                yield response
+        except TimeoutError as error:
+            raise Unreachable(f"it does not answer within {seconds:g} s") from error
+        except aiohttp.ClientConnectorError as error:
+            raise Unreachable(f"no connection can be made: {error.strerror}") from error
+        except aiohttp.ClientError as error:
+            raise Unreachable("the connection broke") from error
+
+
+def check_sampling(how: Sampling) -> None:
+    if (steering := how.steering) is None:
+        return
+    if len(steering.logit_bias) > MAX_BIASES:
+        raise BadRequest(f"logit_bias: this pool's engine takes at most {MAX_BIASES} tokens")
+    if steering.min_tokens and len(how.stop_tokens) > MAX_STOP_TOKENS:
+        raise BadRequest(
+            f"stop_token_ids: with min_tokens, this pool's engine takes at most {MAX_STOP_TOKENS}"
+        )
+    if steering.grammar and steering.min_tokens:
+        raise BadRequest("this pool's engine takes no min_tokens or ignore_eos with a schema")
+    if steering.continued and _counts_reply(steering):
+        raise Unavailable(
+            "its agent was lost, and vLLM cannot take up half a reply that has a schema, "
+            "a presence_penalty or a frequency_penalty"
+        )
+
+
+def can_resume(how: Sampling) -> bool:
+    """vLLM's seed starts afresh with each call, so a seeded reply would go on differently."""
+    follows_seed = how.seed_is_given and not how.is_greedy
+    return not (follows_seed or (how.steering and _counts_reply(how.steering)))
+
+
+def _counts_reply(steering: Steering) -> bool:
+    return bool(steering.grammar or steering.presence_penalty or steering.frequency_penalty)
+
+
+def completion_body(model: str, prompt: list[int], how: Sampling, salt: str) -> Json:
+    """With every sampling field, or vLLM would take the model's own defaults."""
+    steering = how.steering or Steering()
+    is_greedy = how.is_greedy or not how.top_p
+    body: Json = {
+        "model": model,
+        "prompt": prompt,
+        "cache_salt": salt,
+        "max_tokens": how.max_tokens,
+        "temperature": 0.0 if is_greedy else how.temperature,
+        "top_p": how.top_p or 1.0,
+        "top_k": max(how.top_k, 0),
+        "min_p": steering.min_p,
+        "repetition_penalty": steering.repetition_penalty,
+        "presence_penalty": steering.presence_penalty,
+        "frequency_penalty": steering.frequency_penalty,
+        "stop_token_ids": list(how.stop_tokens),
+        # An adapter may have other end tokens than vLLM knows, but its grammars end with its own.
+        "ignore_eos": steering.grammar is None,
+        "return_token_ids": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    if how.seed_is_given and not is_greedy:
+        body["seed"] = how.seed % 2**63
+    if how.stop_tokens and steering.min_tokens > steering.continued:
+        body["min_tokens"] = steering.min_tokens - steering.continued
+    if steering.logit_bias:
+        body["logit_bias"] = {str(token): bias for token, bias in steering.logit_bias}
+    if steering.logprobs is not None:
+        body |= {"logprobs": steering.logprobs, "return_tokens_as_token_ids": True}
+    if steering.grammar:
+        body["structured_outputs"] = {"grammar": steering.grammar.lark}
+    return body
+
+
+async def generate(client: VllmClient, body: Json, cached: int = 0) -> AsyncGenerator[Output, None]:
+    """vLLM tells its cached tokens only after the last token. Until then they are `cached`."""
+    last: Output | None = None
+    async with aclosing(client.complete(body)) as events:
+        async for event in events:
+            if event["choices"]:
+                output = _output(event["choices"][0], body.get("logprobs"), cached)
+                if output.finish:
+                    last = output
+                elif output.tokens:
+                    yield output
+            elif last and (details := event["usage"].get("prompt_tokens_details")):
+                last = replace(last, cached_tokens=details["cached_tokens"])
+    if last is None:
+        raise Unreachable("it ended a reply before its last token")
+    yield last
+
+
+async def whole_reply(client: VllmClient, body: Json) -> list[Output]:
+    return [output async for output in generate(client, body)]
+
+
+def _output(choice: Json, top_count: int | None, cached: int) -> Output:
+    if (finish := choice.get("finish_reason")) not in (None, "stop", "length"):
+        raise Refusal(500, f"it ended the reply with the reason {finish}".encode())
+    logprobs: tuple[Logprobs, ...] = ()
+    if top_count is not None and (scores := choice.get("logprobs")):
+        pairs = zip(scores["token_logprobs"], scores["top_logprobs"], strict=True)
+        logprobs = tuple(Logprobs(chosen, _likeliest(top, top_count)) for chosen, top in pairs)
+    return Output(tuple(choice["token_ids"]), cached, finish, logprobs=logprobs)
+
+
+def _likeliest(top: dict[str, float], count: int) -> tuple[tuple[int, float], ...]:
+    """vLLM puts the chosen token among them, however unlikely it was."""
+    ranked = sorted(top.items(), key=lambda pair: -pair[1])[:count]
+    return tuple((int(token.removeprefix("token_id:")), value) for token, value in ranked)

@@ -1,0 +1,306 @@
+"""The agent's engine, as calls to a vLLM server. It all runs on the agent's event loop."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from contextlib import aclosing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lorakeet_core.config.settings import PoolSettings
+from lorakeet_core.errors import (
+    AdapterRefused,
+    AgentLost,
+    BadRequest,
+    BadSchema,
+    EngineLost,
+    Failure,
+    Unavailable,
+    Unreachable,
+)
+from lorakeet_core.protocol.common import DEVICE
+from lorakeet_core.protocol.digests import revision_digest
+from lorakeet_core.protocol.generate import Output, Sampling
+from lorakeet_core.protocol.state_stream import TierStats
+from lorakeet_node_agent.engines.base import (
+    CachePolicy,
+    EngineInfo,
+    EngineReport,
+    EngineRequest,
+    HostAdapter,
+)
+from lorakeet_node_agent.engines.threads import side_threads
+from lorakeet_node_agent.engines.vllm.adapters import PlainLora, plain_lora, refuse_unless_plain
+from lorakeet_node_agent.engines.vllm.client import (
+    Refusal,
+    VllmClient,
+    can_resume,
+    check_sampling,
+    completion_body,
+    generate,
+)
+from lorakeet_node_agent.engines.vllm.kv_events import RAM, BlockIndex
+from lorakeet_node_agent.engines.vllm.lora_slots import Residents, Use
+from lorakeet_node_agent.engines.vllm.probe import Server
+from lorakeet_node_agent.engines.vllm.timing import Timing
+from lorakeet_node_agent.kv.options import TierOptions
+from lorakeet_node_agent.model.config import ModelShapes
+from lorakeet_node_agent.model.peft.adapter import read_peft
+from lorakeet_node_agent.stats import EngineTimings
+
+HEALTH_SECONDS = 0.5
+# Its /health runs nothing, so a hang shows only as work that gets no token and stores no block.
+STALL_SECONDS = 180.0
+REFUSAL_MEMORY_SECONDS = 600.0
+_CALIBRATION_TOKENS = 512
+
+log = logging.getLogger(__name__)
+
+
+class VllmEngine:
+    def __init__(
+        self,
+        client: VllmClient,
+        server: Server,
+        pool: PoolSettings,
+        shapes: ModelShapes,
+        identity: str,
+        folder: Path,
+    ) -> None:
+        self.info = EngineInfo(
+            identity,
+            shapes.vocab_size,
+            server.max_model_len,
+            server.blocks * server.block_bytes,
+            server.block_tokens,
+            takes_masks=False,
+            kv_tokens=server.blocks * server.block_tokens,
+        )
+        self._client, self._server, self._pool, self._shapes = client, server, pool, shapes
+        self._residents = Residents(
+            client, server.base_model, pool.slots, folder, can_mix=server.can_mix
+        )
+        self._index = BlockIndex(server.block_tokens, server.cache_group)
+        self._reader = side_threads(2, "adapter-read", torch.device("cpu"))
+        self._timing = Timing(server.block_tokens)
+        self._tasks: dict[str, asyncio.Task[Output]] = {}
+        self._watchers: list[asyncio.Task[None]] = []
+        self._loads = self._stalled_checks = 0
+        self._hit_tokens: Counter[str] = Counter()
+        self._refused: dict[str, tuple[float, Failure]] = {}
+        self._outputs: list[tuple[str, Output]] = []
+        self._tiers: dict[str, TierStats] | None = None
+        self._is_report_due = False
+        self._on_report: Callable[[EngineReport], None] = lambda _: None
+        self._on_crash: Callable[[Exception], None] | None = None
+
+    async def calibrate(self) -> None:
+        """Time a little work, so that routers have rates from the first request on."""
+        longest = min(_CALIBRATION_TOKENS, self.info.max_model_len - 4)
+        for prompts in ([[0] * longest], [[0]] * min(4, self._pool.max_seqs)):
+            for number, prompt in enumerate(prompts):
+                self.submit(EngineRequest(str(number), prompt, Sampling(max_tokens=4), b""))
+            await asyncio.wait(self._tasks.values())
+        self._outputs.clear()
+        self._index.reset()
+
+    def start(
+        self, on_report: Callable[[EngineReport], None], on_crash: Callable[[Exception], None]
+    ) -> None:
+        self._on_report, self._on_crash = on_report, on_crash
+        for watch in (self._watch_health(), self._watch_events()):
+            self._watchers.append(asyncio.create_task(self._until_lost(watch)))
+        self._report_soon()
+
+    def stop(self) -> None:
+        self._on_report, self._on_crash = lambda _: None, None
+        for task in (*self._watchers, *self._tasks.values()):
+            task.cancel()
+        self._reader.shutdown(cancel_futures=True)
+
+    async def read_adapter(self, folder: Path) -> PlainLora:
+        def read() -> PlainLora:
+            dtype = getattr(torch, self._pool.dtype.replace("auto", "float32"))
+            adapter = read_peft(folder, self._shapes, self._server.max_rank, dtype)
+            refuse_unless_plain(adapter, self._shapes, self._server.modules)
+            digest, base_model = revision_digest(folder), adapter.config.base_model
+            return plain_lora(digest, adapter.loras, adapter.vocab_size, base_model)
+
+        adapter = await asyncio.wrap_future(self._reader.submit(read))
+        now = time.monotonic()
+        self._refused = {digest: r for digest, r in self._refused.items() if r[0] > now}
+        if refused := self._refused.get(adapter.digest):
+            raise AdapterRefused(refused[1].code, refused[1].message)
+        return adapter
+
+    async def load_adapter(self, slot: int, adapter: HostAdapter) -> None:
+        assert isinstance(adapter, PlainLora)
+        self._loads += 1
+        try:
+            await self._residents.load(slot, adapter)
+        except (AdapterRefused, Refusal, Unreachable) as error:
+            # If vLLM is dying, the agent ends meanwhile, and the adapter is not blamed.
+            await asyncio.sleep(2 * HEALTH_SECONDS)
+            if not isinstance(error, AdapterRefused):
+                raise AdapterRefused("LoadFailed", f"vLLM failed: {error}") from None
+            # Or it would pass our own checks again at once, and its status would say nothing.
+            self._refused[adapter.digest] = time.monotonic() + REFUSAL_MEMORY_SECONDS, error.failure
+            raise
+        finally:
+            self._loads -= 1
+            self._stalled_checks = 0
+
+    def unload_adapter(self, slot: int) -> None:
+        """vLLM's slots have a fixed size, and it drops an adapter only for another."""
+
+    def can_resume(self, sampling: Sampling) -> bool:
+        return can_resume(sampling)
+
+    def expect(self, request: EngineRequest) -> None:
+        check_sampling(request.sampling)
+
+    def submit(self, request: EngineRequest) -> None:
+        def end(task: asyncio.Task[Output]) -> None:
+            del self._tasks[request.id]
+            self._send(request.id, Output(finish="abort") if task.cancelled() else task.result())
+
+        self._tasks[request.id] = asyncio.create_task(self._run(request))
+        self._tasks[request.id].add_done_callback(end)
+
+    def abort(self, request_id: str) -> None:
+        if task := self._tasks.get(request_id):
+            task.cancel()
+
+    def wake(self) -> None:
+        """It takes no masks."""
+
+    def set_cache_policy(self, policy: CachePolicy) -> None:
+        """vLLM evicts by last use alone."""
+
+    async def set_tiers(self, tiers: TierOptions) -> None:
+        """They are always those of its start, since overrides are refused."""
+
+    async def flush(self) -> None:
+        """Nothing outlives a restart."""
+
+    async def _run(self, request: EngineRequest) -> Output:
+        """Returns the last output."""
+        try:
+            async with self._residents.use(request.slot) as use:
+                return await self._generate(request, use)
+        except Unreachable as error:
+            return Output(failure=AgentLost(f"vLLM failed: {error}").failure)
+        except Refusal as refusal:
+            if refusal.status == 404:
+                self._lose(EngineLost("vLLM has restarted, or has another client"))
+            kind = BadRequest if refusal.status in (400, 422) else Unavailable
+            if kind is BadRequest and "grammar" in str(refusal).lower():
+                kind = BadSchema
+            return Output(failure=kind(f"vLLM refused it: {refusal}").failure)
+        except Exception:
+            log.exception("vLLM's answer cannot be read")
+            return Output(failure=Unavailable("vLLM's answer cannot be read").failure)
+
+    async def _generate(self, request: EngineRequest, use: Use) -> Output:
+        hits = self._index.hit_tokens(request.root_key, request.prompt)
+        salt = self._index.salt(request.root_key)
+        body = completion_body(use.model, request.prompt, request.sampling, salt)
+        running, cached = self._timing.begin(len(request.prompt), time.monotonic()), None
+        self._tiers = None
+        try:
+            async with aclosing(generate(self._client, body, sum(hits.values()))) as outputs:
+                async for output in outputs:
+                    now, self._stalled_checks = time.monotonic(), 0
+                    if cached is None:
+                        use.note_token()
+                        prefill = self._timing.note_first_token(running, output.cached_tokens, now)
+                        timings = EngineTimings(hit_tokens=hits, stretches=(prefill,))
+                        output = replace(output, timings=timings)
+                    else:
+                        self._timing.note_tokens(running, len(output.tokens), now)
+                    cached, use.has_finished = output.cached_tokens, output.is_last
+                    if not output.is_last:
+                        self._send(request.id, output)
+            return output
+        finally:
+            self._timing.end(running)
+            in_ram = min(hits.get(RAM, 0), cached or 0)
+            self._hit_tokens.update({DEVICE: (cached or 0) - in_ram, RAM: in_ram})
+            self._tiers = None
+
+    async def _until_lost(self, watch: Coroutine[Any, Any, None]) -> None:
+        try:
+            await watch
+        except (Refusal, Unreachable) as error:
+            self._lose(EngineLost(f"vLLM is lost: {error}"))
+        except Exception as error:
+            self._lose(error)
+
+    def _lose(self, error: Exception) -> None:
+        if on_crash := self._on_crash:
+            self._on_crash = None
+            on_crash(error)
+
+    async def _watch_health(self) -> None:
+        while self._stalled_checks * HEALTH_SECONDS < STALL_SECONDS:
+            await asyncio.sleep(HEALTH_SECONDS)
+            try:
+                await self._client.text("/health")
+            except Unreachable as error:
+                if not isinstance(error.__cause__, TimeoutError):
+                    raise
+                continue  # With no report, the agent's watchdog decides how long is too long.
+            self._stalled_checks = self._stalled_checks + 1 if self._tasks or self._loads else 0
+            self._report_soon()
+        raise Unreachable(f"it has had work, and done none, for {STALL_SECONDS:g} s")
+
+    async def _watch_events(self) -> None:
+        async for batch in self._server.events.batches():
+            if batch is None:
+                log.warning("some of vLLM's KV events are lost, so its cache starts afresh")
+                self._index.reset()
+            else:
+                self._index.apply(batch)
+            self._tiers, self._stalled_checks = None, 0
+            self._report_soon()
+
+    def _send(self, request_id: str, output: Output) -> None:
+        self._outputs.append((request_id, output))
+        self._report_soon()
+
+    def _report_soon(self) -> None:
+        """The tokens of one step come on many connections, and share a report."""
+        if not self._is_report_due:
+            self._is_report_due = True
+            asyncio.get_running_loop().call_soon(self._report)
+
+    def _report(self) -> None:
+        outputs, self._outputs, self._is_report_due = self._outputs, [], False
+        self._tiers = self._tiers or self._tier_stats()
+        changes = self._index.take_changes()
+        self._on_report(EngineReport(outputs, changes, self._tiers, self._timing.rates))
+
+    def _tier_stats(self) -> dict[str, TierStats]:
+        index, server, ram = self._index, self._server, self._pool.kv.ram
+
+        def stats(tier: str, size: int) -> TierStats:
+            return TierStats(
+                bytes=index.held[tier] * server.block_bytes,
+                hit_tokens=self._hit_tokens[tier],
+                written_bytes=index.stored[tier] * server.block_bytes,
+                dropped=index.dropped[tier],
+                drops={"full": index.dropped[tier]},
+                size=size,
+            )
+
+        in_use = sum(-(-each.prompt_tokens // server.block_tokens) for each in self._timing)
+        held = min(in_use, server.blocks) * server.block_bytes
+        tiers = {DEVICE: replace(stats(DEVICE, self.info.device_bytes), held_bytes=held)}
+        if ram.enabled or index.stored[RAM]:
+            tiers[RAM] = replace(stats(RAM, ram.size * ram.enabled), restore_token=0.0)
+        return tiers

@@ -1,0 +1,138 @@
+"""Small requests and adapters that show what a vLLM really does."""
+
+import asyncio
+import math
+import secrets
+import shutil
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from lorakeet_core.protocol.generate import Sampling, Steering
+from lorakeet_node_agent.engines.vllm.adapters import plain_lora
+from lorakeet_node_agent.engines.vllm.client import (
+    Json,
+    Refusal,
+    VllmClient,
+    completion_body,
+    generate,
+    whole_reply,
+)
+from lorakeet_node_agent.engines.vllm.kv_events import KvEvents
+from lorakeet_node_agent.model.config import ModelShapes, layer_path, module_name
+from lorakeet_node_agent.model.peft.adapter import Lora
+
+EVENT_TRIES, EVENT_SECONDS = 10, 0.5
+_PROMPT, _SALT = list(range(8)), "lorakeet"
+_LONG_REPLY = 500
+
+
+class Trials:
+    def __init__(self, client: VllmClient, base: str, shapes: ModelShapes, folder: Path) -> None:
+        self._client, self._base, self._shapes, self._folder = client, base, shapes, folder
+
+    async def load_rank(self, rank: int) -> None:
+        """Raises Refusal."""
+        async with self._adapter("rank", "self_attn.q_proj", rank, layers=[0]) as name:
+            await self._scores(name)
+
+    async def applied_modules(self) -> frozenset[str]:
+        """vLLM loads, and then ignores, LoRA on a module that a flag or the model leaves out."""
+        unadapted, applied = await self._scores(self._base), set()
+        for path in self._shapes.projection_shapes:
+            with suppress(Refusal):
+                async with self._adapter(module := module_name(path), path) as name:
+                    if await self._scores(name) != unadapted:
+                        applied.add(module)
+        return frozenset(applied)
+
+    async def reports_cached_tokens(self) -> bool:
+        how = Sampling(max_tokens=2, temperature=1.0, top_p=0.9)
+        body = completion_body(self._base, _PROMPT, how, _SALT)
+        events = [event async for event in self._client.complete(body)]
+        return "prompt_tokens_details" in events[-1]["usage"]
+
+    async def can_mix(self, slots: int, max_model_len: int) -> bool:
+        """Whether the base model may share a batch with adapters.
+
+        The CPU build gives it the adapter of the last slot, so every slot is given the same one.
+        """
+        unadapted = await self._scores(self._base)
+        async with AsyncExitStack() as loaded:
+            for slot in range(slots):
+                adapter = self._adapter(f"slot-{slot}", "self_attn.q_proj", strength=1.0)
+                name = await loaded.enter_async_context(adapter)
+            adapted = await self._scores(name)
+            how = Sampling(min(_LONG_REPLY, max_model_len - len(_PROMPT)))
+            body = completion_body(name, _PROMPT, how, _SALT)
+            async with aclosing(generate(self._client, body)) as outputs:
+                await anext(outputs)
+                ending = asyncio.create_task(_read_out(outputs))
+                try:
+                    mixed, has_shared = await self._scores(self._base), not ending.done()
+                finally:
+                    ending.cancel()
+                    await asyncio.wait([ending])
+            await self._scores(name)  # By now the other has been dropped, and its files may go.
+        return has_shared and math.dist(mixed, adapted) >= math.dist(unadapted, adapted) / 3
+
+    async def stored_event(self, events: KvEvents, block_tokens: int) -> Json | None:
+        """Events before a subscription has arrived are never sent, so it takes a few tries."""
+        async with aclosing(events.batches()) as batches:
+            stored = asyncio.create_task(_first_stored(batches))
+            try:
+                for _ in range(EVENT_TRIES):
+                    prompt, salt = [0] * (block_tokens + 1), f"{_SALT}.{secrets.token_hex(8)}"
+                    body = completion_body(self._base, prompt, Sampling(max_tokens=1), salt)
+                    await whole_reply(self._client, body)
+                    if (await asyncio.wait([stored], timeout=EVENT_SECONDS))[0]:
+                        return stored.result()
+            finally:
+                stored.cancel()
+                await asyncio.wait([stored])
+        return None
+
+    @asynccontextmanager
+    async def _adapter(
+        self,
+        label: str,
+        module: str,
+        rank: int = 1,
+        layers: Iterable[int] = (),
+        strength: float = 0.05,
+    ) -> AsyncIterator[str]:
+        """Yields its name, once it is loaded. By default it is on every layer."""
+        outputs, inputs = self._shapes.projection_shapes[module]
+        noise = torch.Generator().manual_seed(0)
+        a = torch.randn(rank, inputs, generator=noise) / inputs**0.5
+        b = torch.randn(outputs, rank, generator=noise) * strength / rank**0.5
+        paths = (layer_path(layer, module) for layer in layers or range(self._shapes.layers))
+        loras = dict.fromkeys(paths, Lora(a, b, 1.0, None, None))
+        adapter = plain_lora(f"trial:{label}", loras, self._shapes.vocab_size)
+        await asyncio.to_thread(adapter.write, folder := self._folder / adapter.name)
+        try:
+            await self._client.load(adapter.name, folder)
+            yield adapter.name
+            await self._client.unload(adapter.name)
+        finally:
+            await asyncio.to_thread(shutil.rmtree, folder)
+
+    async def _scores(self, model: str) -> list[float]:
+        how = Sampling(max_tokens=1, steering=Steering(logprobs=5))
+        (output,) = await whole_reply(self._client, completion_body(model, _PROMPT, how, _SALT))
+        return [value for _, value in output.logprobs[0].top]
+
+
+async def _read_out(outputs: AsyncIterator[object]) -> None:
+    async for _ in outputs:
+        pass
+
+
+async def _first_stored(batches: AsyncIterator[list[Json] | None]) -> Json:
+    while True:
+        batch = await anext(batches) or ()
+        if stored := [e for e in batch if e["type"] == "BlockStored" and e["block_size"]]:
+            # A sliding window drops blocks that a hit does not need, so it is followed last.
+            return min(stored, key=lambda e: e.get("kv_cache_spec_kind") != "full_attention")

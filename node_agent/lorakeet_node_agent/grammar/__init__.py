@@ -1,1 +1,0 @@
-"""Keeps a reply within its grammar."""

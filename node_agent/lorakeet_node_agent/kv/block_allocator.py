@@ -1,0 +1,155 @@
+"""Accounts for the device's KV blocks and finds them by key. It holds no tensors."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+
+from lorakeet_node_agent.kv.eviction import Chain, EvictionOrder, Standing, Use
+
+
+class BlockAllocator:
+    """Each block is in use, idle (cached, and free to take) or empty.
+
+    Sequences let go of their blocks from the leaf up, so a block is always evicted before its
+    parent. Routers rely on that: the cached part of any chain of keys is a prefix of it.
+    """
+
+    def __init__(self, count: int, standing: Standing) -> None:
+        self.count = count
+        self.cap = count
+        """Idle blocks are evicted to stay within it. Those in use may go beyond."""
+        self.evictions = 0
+        self.stores = 0
+        self.before_evicting: Callable[[int], None] = lambda _: None
+        """Told how many blocks are about to go, while their chains are still whole."""
+        self._users = [0] * count
+        self._empty = list(reversed(range(count)))
+        self._use_of: dict[int, Use] = {}
+        self._idle = EvictionOrder[int](standing, self._use_of.__getitem__)
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+        self._parent_of: dict[bytes, bytes | None] = {}
+        self._changes: dict[bytes, bool] = {}
+        # Evicted, but not yet overwritten: a long prompt takes its blocks before it fills them.
+        self._remains: dict[bytes, int] = {}
+        self._remains_in: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    @property
+    def occupied(self) -> int:
+        return self.count - len(self._empty)
+
+    @property
+    def excess(self) -> int:
+        """The idle blocks that are over the cap."""
+        return max(0, min(self.occupied - self.cap, len(self._idle)))
+
+    def find(self, key: bytes) -> int | None:
+        return self._block_of.get(key)
+
+    def find_remains(self, key: bytes) -> int | None:
+        """A block that has this content, cached or not."""
+        return self._block_of.get(key, self._remains.get(key))
+
+    def overwrite(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if (key := self._remains_in.pop(block, None)) and self._remains.get(key) == block:
+                del self._remains[key]
+
+    def count_cached(self, keys: Sequence[bytes]) -> int:
+        return bisect_left(keys, True, key=lambda key: key not in self._block_of)
+
+    def match(self, keys: Sequence[bytes]) -> list[int]:
+        """The blocks of the longest cached prefix. Safe only until the next `acquire`."""
+        return [self._block_of[key] for key in keys[: self.count_cached(keys)]]
+
+    def has_room(self, cached: Sequence[int], fresh: int) -> bool:
+        return fresh <= self.available - sum(block in self._idle for block in cached)
+
+    def acquire(self, cached: Sequence[int], fresh: int) -> list[int] | None:
+        """The cached blocks and then fresh ones; or None, and no change, if there is no room."""
+        if not self.has_room(cached, fresh):
+            return None
+        for block in cached:
+            self._use(block)
+        empty = min(fresh, max(self.cap - self.occupied, fresh - len(self._idle), 0))
+        taken = [self._empty.pop() for _ in range(empty)]
+        taken += self._evict_next(fresh - empty)
+        for block in taken:
+            self._users[block] = 1
+        return [*cached, *taken]
+
+    def trim(self, blocks: int) -> None:
+        self._empty += self._evict_next(blocks)
+
+    def forget_offers(self) -> None:
+        for use in self._use_of.values():
+            use.left_device = False
+
+    def publish(self, block: int, keys: Sequence[bytes], index: int) -> int:
+        """Make a full block findable. Returns the block to use: an equal one may be there."""
+        key = keys[index]
+        if (twin := self._block_of.get(key)) is not None:
+            self._use(twin)
+            self._users[block] = 0
+            self._empty.append(block)
+            return twin
+        self._block_of[key], self._key_of[block] = block, key
+        self._parent_of[key] = keys[index - 1] if index else None
+        self._changes[key] = True
+        self.stores += 1
+        return block
+
+    def release(self, blocks: Sequence[int], use: Use) -> None:
+        for block in reversed(blocks):
+            self._users[block] -= 1
+            if self._users[block]:
+                continue
+            if block in self._key_of:
+                self._use_of[block] = use
+                self._idle.add(block)
+            else:
+                self._empty.append(block)
+
+    def idle_leaves(self, blocks: int) -> Iterator[tuple[bytes, Use]]:
+        """The last key of each conversation that has some of the next `blocks` to be evicted."""
+        previous = None
+        for block in islice(self._idle, blocks):
+            if (use := self._use_of[block]) is not previous:
+                yield self._key_of[block], use
+            previous = use
+
+    def chain(self, leaf: bytes, use: Use) -> Chain | None:
+        if leaf not in self._block_of:
+            return None
+        keys = [leaf]
+        while (parent := self._parent_of[keys[-1]]) is not None:
+            keys.append(parent)
+        own = sum(self._use_of.get(self._block_of[key]) is use for key in keys)
+        return Chain(keys[::-1], use, own)
+
+    def take_changes(self) -> dict[bytes, bool]:
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def _use(self, block: int) -> None:
+        self._idle.discard(block)
+        self._users[block] += 1
+
+    def _evict_next(self, blocks: int) -> list[int]:
+        if not blocks:
+            return []
+        self.before_evicting(blocks)
+        return [self._evict(block) for block in list(islice(self._idle, blocks))]
+
+    def _evict(self, block: int) -> int:
+        self._idle.discard(block)
+        key = self._key_of.pop(block)
+        del self._block_of[key], self._parent_of[key], self._use_of[block]
+        self._remains[key], self._remains_in[block] = block, key
+        self._changes[key] = False
+        self.evictions += 1
+        return block

@@ -1,0 +1,249 @@
+"""A disk tier: which files it has, and which it should."""
+
+import logging
+import math
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import accumulate
+
+from lorakeet_node_agent.kv.disk.io import DiskReader, DiskWriter
+from lorakeet_node_agent.kv.disk.write_budget import WriteBudget
+from lorakeet_node_agent.kv.eviction import Chain, Use
+from lorakeet_node_agent.kv.file_format import Contents, FoundFile, file_bytes, file_name
+from lorakeet_node_agent.kv.options import DiskOptions
+from lorakeet_node_agent.kv.tier import Context, Level, Run
+
+# Of the size limit, for the budget's ledger and its draft.
+LEDGER_BYTES = 8192
+TIDY_SECONDS = 10.0
+RUNS_CHECKED_A_SECOND = 1000
+# A disk that fills before its limit is kept at this share of what it held then, for this long.
+SQUEEZE, SQUEEZE_SECONDS = 0.9, 3600.0
+# What is demoted to a disk that has just been switched on waits this long for it to be listed.
+OPENING_SECONDS = 30.0
+
+log = logging.getLogger(__name__)
+
+
+class DiskLevel(Level):
+    def __init__(self, options: DiskOptions, context: Context) -> None:
+        super().__init__(options.name, options.size, options.min_tokens, context)
+        self.options = options
+        disk, now = context.machine.disk(options), context.standing.now
+        self.reader = DiskReader(self, disk, context)
+        self.writer = DiskWriter(self, disk, context, self._written, self._squeeze)
+        self.is_open = False
+        self.open_error: Exception | None = None
+        self.leftovers: dict[str, FoundFile] = {}
+        """Files of another model or format, the oldest first."""
+        self.oldest_use = math.inf
+        """Once this has expired, it is time to look for files that have."""
+        self.budget = WriteBudget(options.daily_write_budget, now)
+        self.budget_left: int | None = None
+        """Reckoned once a round, since every step reports it."""
+        self._overdue: deque[Run | FoundFile] = deque()
+        self._found_bytes = 0
+        self._opening_until = now + OPENING_SECONDS
+        self._planned_at: dict[Run, float] = {}
+        """Of each run that has no file yet."""
+        self._touched: set[Run] = set()
+        self._tidied_at = now
+        self._ceiling, self._squeezed_until = 0, -math.inf
+
+    @property
+    def limit(self) -> int:
+        spared = self._found_bytes if self._context.options.is_provisional else 0
+        limit = max(self.size - LEDGER_BYTES, spared)
+        is_squeezed = self._context.standing.now < self._squeezed_until
+        return min(limit, self._ceiling) if is_squeezed else limit
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.used - sum(map(self.bytes_of, self._planned_at))
+
+    @property
+    def is_readable(self) -> bool:
+        return not self.reader.breaker.is_open
+
+    @property
+    def is_failing(self) -> bool:
+        return not self.is_open or self.reader.breaker.is_open or self.writer.breaker.is_open
+
+    @property
+    def is_opening(self) -> bool:
+        return not self.is_open and self._context.standing.now < self._opening_until
+
+    @property
+    def unwritten(self) -> list[Run]:
+        """Parents first."""
+        return list(self._planned_at)
+
+    def configure(self, options: DiskOptions) -> None:
+        if options.size and not self.is_on:
+            self._opening_until = self._context.standing.now + OPENING_SECONDS
+        if options.ttl != self.options.ttl:
+            self.writer.set_ttl(options.ttl)
+            self.oldest_use = -math.inf
+        self.options, self.budget.daily = options, options.daily_write_budget
+        self._resize(options.size, options.min_tokens)
+
+    def bytes_of(self, run: Run) -> int:
+        return file_bytes(len(run.keys), self._context.stride)
+
+    def bytes_for(self, blocks: int) -> int:
+        whole, rest = divmod(blocks, self._run_blocks)
+        size, last = (file_bytes(n, self._context.stride) for n in (self._run_blocks, rest))
+        return whole * size + (last if rest else 0)
+
+    def has_expired(self, last_used: float) -> bool:
+        return self._context.standing.now - last_used >= self.options.ttl
+
+    def find_overdue(self) -> None:
+        if self._overdue or not self.has_expired(self.oldest_use):
+            return
+        self._overdue.extend(filter(self._is_overdue, [*self.leftovers.values(), *self.runs]))
+        times = [file.last_used for file in self.leftovers.values()]
+        times += (run.use.at for run in self.runs)
+        oldest = min((at for at in times if not self.has_expired(at)), default=math.inf)
+        # A large disk is gone through less often, since the batch waits meanwhile.
+        pause = len(self.runs) / RUNS_CHECKED_A_SECOND
+        self.oldest_use = max(oldest, self._context.standing.now - self.options.ttl + pause)
+
+    def next_overdue(self) -> Run | FoundFile | None:
+        """Of those that were found to be. One may have been used since, or the ttl raised."""
+        while self._overdue and not self._is_overdue(self._overdue[0]):
+            self._overdue.popleft()
+        return self._overdue[0] if self._overdue else None
+
+    def refusal(self, chain: Chain) -> str | None:
+        if self.has_expired(chain.use.at):
+            return "expired"
+        return super().refusal(chain) or ("failing" if self.is_failing else None)
+
+    def afford(self, runs: list[Run], *, urgent: bool) -> list[Run]:
+        if not runs:
+            return runs
+        totals = list(accumulate(map(self.bytes_of, runs)))
+        merit = math.inf if urgent else runs[0].use.promise
+        allowed = self.budget.allowance(merit, totals[-1], self._context.standing.now)
+        if allowed >= totals[-1]:
+            return runs
+        afforded = [run for run, total in zip(runs, totals, strict=True) if total <= allowed]
+        return afforded if afforded and afforded[-1].end >= self._min_blocks else []
+
+    def add(self, run: Run) -> None:
+        super().add(run)
+        self.oldest_use = min(self.oldest_use, run.use.at)
+        if run.file is None:
+            self._planned_at[run] = now = self._context.standing.now
+            self.budget.charge(self.bytes_of(run), now)
+            if namesake := self.leftovers.get(file_name(run.keys[0])):
+                self.remove_leftover(namesake, "other_model")
+
+    def staged(self, run: Run) -> None:
+        super().staged(run)
+        # With no budget to hold, it is enough that tidying saves the ledger.
+        self.writer.write(run, None if self.budget.daily is None else self.budget.ledger())
+
+    def remove(self, run: Run, reason: str | None) -> None:
+        super().remove(run, reason)
+        self._touched.discard(run)
+        if run.file:
+            self.writer.delete(run.file, run)
+            return
+        planned_at = self._planned_at.pop(run)
+        if self.writer.withdraw(run):
+            self.budget.charge(-self.bytes_of(run), planned_at)
+
+    def remove_leftover(self, file: FoundFile, reason: str) -> None:
+        del self.leftovers[file.name]
+        self.used -= file.size
+        self.tally.drop(reason, len(file.header.keys) if file.header else 1)
+        self.writer.delete(file)
+
+    def remove_oldest_leftover(self) -> None:
+        self.remove_leftover(next(iter(self.leftovers.values())), "other_model")
+
+    def tick(self, on_open: Callable[[], None]) -> None:
+        self.reader.tick()
+        self.writer.tick()
+        if not self.writer.is_idle or self.writer.breaker.is_open:
+            return
+        if not self.is_open and self.is_on:
+            self.writer.open(
+                lambda found: self._opened(found, on_open), is_first=not self.open_error
+            )
+        elif self.is_open and self._context.standing.now - self._tidied_at >= TIDY_SECONDS:
+            self.tidy()
+
+    def tidy(self) -> None:
+        self._tidied_at = self._context.standing.now
+        last_used = {run.file.name: run.use.at for run in self._touched if run.file}
+        self.writer.tidy(last_used, self.budget.ledger())
+        self._touched = set()
+
+    @property
+    def _run_blocks(self) -> int:
+        budget = self.options.daily_write_budget or self.size
+        return min(super()._run_blocks, self._context.blocks_in(budget / 8))
+
+    def _is_overdue(self, held: Run | FoundFile) -> bool:
+        if isinstance(held, FoundFile):
+            return held.name in self.leftovers and self.has_expired(held.last_used)
+        return held in self.runs and self.has_expired(held.use.at)
+
+    def _relabel(self, run: Run, use: Use) -> None:
+        super()._relabel(run, use)
+        self.oldest_use = min(self.oldest_use, use.at)
+        self._touched.add(run)
+
+    def _written(self, run: Run) -> None:
+        del self._planned_at[run]
+        self._release_hosts(run)
+        self._touched.add(run)
+        self.tally.written_bytes += self.bytes_of(run)
+
+    def _squeeze(self) -> None:
+        """Or the oldest files would stay for good, and keep all new ones out."""
+        if self.stored_bytes:
+            self._ceiling = min(int(self.stored_bytes * SQUEEZE), self.limit)
+            self._squeezed_until = self._context.standing.now + SQUEEZE_SECONDS
+
+    def _opened(self, contents: Contents | Exception, on_open: Callable[[], None]) -> None:
+        self._opening_until = -math.inf
+        if isinstance(contents, Exception):
+            self.open_error = contents
+            return
+        self.is_open = True
+        self.writer.breaker.succeed()
+        self.tally.faults += Counter(damaged=contents.damaged)
+        now = self._context.standing.now
+        if contents.ledger and not self.budget.resume(contents.ledger, now):
+            log.warning("the %s KV disk's record of its budget is damaged", self.name)
+            self.tally.faults["damaged"] += 1
+        for file in sorted(contents.files, key=lambda file: file.last_used):
+            self._adopt(file, min(file.last_used, now))
+        # A crash may have left a parent looking older than its children.
+        deepest_first = sorted(self.runs, key=lambda run: -run.start)
+        for run in deepest_first:
+            if run.parent and (parent := self.find(run.parent)) and parent.use.at <= run.use.at:
+                parent.use = run.use
+        for run in sorted(deepest_first, key=lambda run: run.use.at):
+            self.runs.add(run)
+        self._found_bytes = self.used
+        self._tolerate_excess()
+        on_open()
+
+    def _adopt(self, file: FoundFile, last_used: float) -> None:
+        header, context = file.header, self._context
+        ours = context.machine.model_identity, context.stride
+        if header is None or (header.model, header.stride) != ours:
+            self.leftovers[file.name] = replace(file, last_used=last_used)
+            self.used += file.size
+            self.oldest_use = min(self.oldest_use, last_used)
+        elif any(map(self.find, header.keys)):
+            self.writer.delete(file)  # A crash undid its deletion.
+        else:
+            use = Use(header.owner, last_used, header.promise)
+            self.add(Run(header.keys, header.start, header.parent, use, file=header))

@@ -1,0 +1,165 @@
+"""The format of a KV file: a header, then a run of one conversation's blocks. See docs/kv.md."""
+
+import math
+import os
+import re
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgpack
+import xxhash
+
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_node_agent.kv.options import aligned
+
+MAGIC = b"LORAKEET"
+FORMAT_VERSION = 1
+MAX_BLOCKS = 256
+SUFFIX, DRAFT_SUFFIX = ".lkv", ".lkv-draft"
+# Whatever has taken a file's name, opening it neither blocks nor leads out of the folder.
+SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK
+_OWN_NAME = re.compile(rf"[0-9a-f]{{32}}({re.escape(SUFFIX)}|{re.escape(DRAFT_SUFFIX)})")
+_PREAMBLE = struct.Struct("<8sIIQ")  # Magic, version, then the fields' length and checksum.
+_KEY_BYTES, _CHECKSUM_BYTES, _OTHER_FIELDS_BYTES = 32, 8, 1024
+
+
+class DamagedHeader(ValueError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    model: str
+    owner: RevisionId | None
+    stride: int
+    """A block's bytes, with padding."""
+    start: int
+    """The first block's position in its conversation."""
+    parent: bytes | None
+    promise: float
+    keys: list[bytes]
+    checksums: bytes = b""
+
+    @property
+    def name(self) -> str:
+        return file_name(self.keys[0])
+
+    @property
+    def size(self) -> int:
+        return file_bytes(len(self.keys), self.stride)
+
+    def offset(self, index: int) -> int:
+        return header_bytes(len(self.keys)) + index * self.stride
+
+    def vouches_for(self, index: int, block: memoryview) -> bool:
+        expected = self.checksums[index * _CHECKSUM_BYTES : (index + 1) * _CHECKSUM_BYTES]
+        return checksum(self.keys[index], block) == expected
+
+
+@dataclass(frozen=True)
+class FoundFile:
+    name: str
+    size: int
+    last_used: float
+    header: Header | None
+    """None if it is in another version of the format."""
+
+
+@dataclass
+class Contents:
+    files: list[FoundFile] = field(default_factory=list)
+    ledger: bytes = b""
+    damaged: int = 0
+
+
+def own_files(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        ours = (entry for entry in entries if _OWN_NAME.fullmatch(entry.name))
+        return [entry for entry in ours if entry.is_file(follow_symlinks=False)]
+
+
+def file_name(first_key: bytes) -> str:
+    return first_key[:16].hex() + SUFFIX
+
+
+def header_bytes(blocks: int) -> int:
+    return aligned(_OTHER_FIELDS_BYTES + blocks * (_KEY_BYTES + _CHECKSUM_BYTES))
+
+
+def file_bytes(blocks: int, stride: int) -> int:
+    return header_bytes(blocks) + blocks * stride
+
+
+def checksum(key: bytes, block: memoryview) -> bytes:
+    """It covers the key, so the right bytes under another key do not pass."""
+    hasher = xxhash.xxh3_64(key)
+    hasher.update(block)
+    return hasher.digest()
+
+
+def pack_header(header: Header) -> bytes:
+    fields: bytes = msgpack.packb(
+        {
+            "model": header.model,
+            "adapter": header.owner and (header.owner.name, header.owner.digest),
+            "stride": header.stride,
+            "start": header.start,
+            "parent": header.parent,
+            "promise": float(header.promise),
+            "keys": b"".join(header.keys),
+            "checksums": header.checksums,
+        }
+    )
+    preamble = _PREAMBLE.pack(MAGIC, FORMAT_VERSION, len(fields), xxhash.xxh3_64_intdigest(fields))
+    return preamble + fields
+
+
+def read_header(read: Callable[[int], bytes]) -> Header | None:
+    """None for another version of the format. Raises DamagedHeader."""
+    try:
+        magic, version, length, expected = _PREAMBLE.unpack(read(_PREAMBLE.size))
+        if magic == MAGIC and version != FORMAT_VERSION:
+            return None
+        packed = read(min(length, header_bytes(MAX_BLOCKS)))
+        if magic != MAGIC or xxhash.xxh3_64_intdigest(packed) != expected:
+            raise ValueError("wrong checksum")
+        return _header_from(msgpack.unpackb(packed, max_array_len=MAX_BLOCKS))
+    except (ValueError, TypeError, struct.error, msgpack.UnpackException) as error:
+        raise DamagedHeader(str(error)) from None
+
+
+def _header_from(fields: object) -> Header:
+    match fields:
+        case {
+            "model": str(model),
+            "adapter": None | [str(), str()] as adapter,
+            "stride": int(stride),
+            "start": int(start),
+            "parent": None | bytes() as parent,
+            "promise": float(promise),
+            "keys": bytes(keys),
+            "checksums": bytes(checksums),
+        }:
+            owner = RevisionId(*adapter) if isinstance(adapter, Sequence) else None
+            split = [keys[at : at + _KEY_BYTES] for at in range(0, len(keys), _KEY_BYTES)]
+            header = Header(model, owner, stride, start, parent, promise, split, checksums)
+            if _is_sound(header):
+                return header
+    raise ValueError("a field is missing or impossible")
+
+
+def _is_sound(header: Header) -> bool:
+    """A level deletes each key once, and follows parents until there is none."""
+    keys = header.keys
+    chain = keys if header.parent is None else [header.parent, *keys]
+    return (
+        0 < len(keys) <= MAX_BLOCKS
+        and len(header.checksums) == len(keys) * _CHECKSUM_BYTES
+        and len(keys[-1]) == len(chain[0]) == _KEY_BYTES
+        and len(set(chain)) == len(chain)
+        and (header.start == 0 if header.parent is None else header.start > 0)
+        and header.stride > 0
+        and 0 < header.promise < math.inf
+    )

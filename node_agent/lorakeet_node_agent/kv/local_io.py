@@ -1,0 +1,109 @@
+"""The real clock, threads, disks and memory, around an engine's own way of copying blocks."""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from lorakeet_core.runtime.free_memory import free_memory
+from lorakeet_node_agent.kv.disk.directory import Folder
+from lorakeet_node_agent.kv.io import HostBlock, Slab, Task
+from lorakeet_node_agent.kv.options import DiskOptions
+
+CLOSE_SECONDS = 1.0
+
+
+class Copier(Protocol):
+    block_bytes: int
+
+    def prepare_thread(self) -> None: ...
+
+    def new_slab(self, blocks: int) -> Slab: ...
+
+    def copy_out(self, blocks: Sequence[int], hosts: Sequence[HostBlock]) -> None: ...
+
+    def copy_in(self, hosts: Sequence[HostBlock], blocks: Sequence[int]) -> None: ...
+
+    def copy_within(self, sources: Sequence[HostBlock], targets: Sequence[HostBlock]) -> None: ...
+
+
+class LocalMachine:
+    def __init__(self, model_identity: str, copier: Copier, wake: Callable[[], None]) -> None:
+        """`wake` is called on a worker, and has the deciding thread call `settle`."""
+        self.model_identity, self.block_bytes = model_identity, copier.block_bytes
+        self._copier, self._wake = copier, wake
+        self._ended: deque[Task] = deque()
+        self._epoch = time.time() - time.monotonic()
+        self._threads: dict[threading.Thread, queue.SimpleQueue[Task | None]] = {}
+        self._folders: list[Folder] = []
+        self._own = threading.local()
+
+    def now(self) -> float:
+        return self._epoch + time.monotonic()
+
+    def free_memory(self) -> int:
+        return free_memory()
+
+    def workers(self, name: str, count: int) -> Callable[[Task], None]:
+        tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        # Daemons, since a thread that a disk never lets go of must not keep the process alive.
+        unstarted = [
+            threading.Thread(target=self._work, args=(tasks,), name=name, daemon=True)
+            for _ in range(count)
+        ]
+
+        def submit(task: Task) -> None:
+            tasks.put(task)
+            if unstarted:
+                (thread := unstarted.pop()).start()
+                self._threads[thread] = tasks
+
+        return submit
+
+    def settle(self) -> None:
+        while self._ended:
+            self._ended.popleft().settle()
+
+    def disk(self, options: DiskOptions) -> Folder:
+        self._folders.append(Folder(options.folder, options.ttl))
+        return self._folders[-1]
+
+    def new_slab(self, blocks: int) -> Slab:
+        return self._copier.new_slab(blocks)
+
+    def buffer(self, blocks: int) -> Sequence[HostBlock]:
+        if not hasattr(self._own, "buffer"):
+            slab = self.new_slab(blocks)
+            self._own.buffer = [HostBlock(slab, index) for index in range(blocks)]
+        buffer: list[HostBlock] = self._own.buffer
+        return buffer
+
+    def copy_out(self, blocks: Sequence[int], hosts: Sequence[HostBlock]) -> None:
+        self._copier.copy_out(blocks, hosts)
+
+    def copy_in(self, hosts: Sequence[HostBlock], blocks: Sequence[int]) -> None:
+        self._copier.copy_in(hosts, blocks)
+
+    def copy_within(self, sources: Sequence[HostBlock], targets: Sequence[HostBlock]) -> None:
+        self._copier.copy_within(sources, targets)
+
+    def close(self) -> None:
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for tasks in self._threads.values():
+            tasks.put(None)
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        # A thread that may yet write keeps the locks, until the process ends.
+        if not any(thread.is_alive() for thread in self._threads):
+            for folder in self._folders:
+                folder.close()
+
+    def _work(self, tasks: queue.SimpleQueue[Task | None]) -> None:
+        self._copier.prepare_thread()
+        while (task := tasks.get()) is not None:
+            task.run()
+            self._ended.append(task)
+            if task.is_last():
+                self._wake()

@@ -1,0 +1,197 @@
+"""The RAM tier. Its runs are split where conversations part, so that its leaves can be counted."""
+# MERGED Gives memory back once RAM has shrunk. It goes by the slab, so what stays is moved together.
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from lorakeet_node_agent.kv.disk.tier import DiskLevel
+from lorakeet_node_agent.kv.eviction import Chain, Use
+from lorakeet_node_agent.kv.io import HostBlock, Lane, Slab, Task, closing, copies_into
+from lorakeet_node_agent.kv.options import RamOptions
+from lorakeet_node_agent.kv.tier import Context, Level, Run
+
+# The most that the disks' queues get when memory is scarce.
+QUEUES_SHARE = 1 / 4
+
+
+class RamLevel(Level):
+    def __init__(self, options: RamOptions, context: Context) -> None:
+        super().__init__("ram", options.size, options.min_tokens, context)
+        self._slots = options.slots
+        self._children: dict[bytes | None, dict[Run, None]] = {}
+        self._leaves: set[Run] = set()
+
+    @property
+    def conversations(self) -> int:
+        return len(self._leaves)
+
+    @property
+    def limit(self) -> int:
+        options = self._context.options
+        affordable = self._context.pool.affordable * self._context.stride
+        disks = sum(disk.size > 0 for disk in options.disks)
+        queues = min(disks * options.queue_bytes, int(affordable * QUEUES_SHARE))
+        return max(0, min(self.size, affordable - queues))
+
+    @property
+    def is_over_limit(self) -> bool:
+        return super().is_over_limit or self.conversations > self._slots
+
+    def configure(self, options: RamOptions) -> None:
+        self._slots = options.slots
+        self._resize(options.size, options.min_tokens)
+
+    def plan(self, chain: Chain) -> list[Run]:
+        self._split_at_fork(chain.keys)
+        return super().plan(chain)
+
+    def touch(self, keys: Sequence[bytes], use: Use | None = None) -> None:
+        fork = self._split_at_fork(keys)
+        super().touch(keys, use)
+        # A reply that the next turn left out would take a slot, and never be asked for.
+        for run in list(self._children.get(fork, ()) if fork else ()):
+            if run.use.superseded and all(part.use.superseded for part in self._branch(run)):
+                self.remove_branch(run, "superseded")
+
+    def runs_by_slab(self) -> list[list[Run]]:
+        """Memory goes back by the slab. The first is the one that eviction would empty first."""
+        by_slab: dict[Slab, list[Run]] = {}
+        for run in self.runs:
+            for slab in {host.slab: None for host in run.hosts}:
+                by_slab[slab] = [*by_slab.pop(slab, ()), run]
+        return list(by_slab.values())
+
+    def remove_branch(self, root: Run, reason: str) -> None:
+        for run in reversed(self._branch(root)) if root in self.runs else ():
+            self.remove(run, reason)
+
+    def add(self, run: Run) -> None:
+        super().add(run)
+        self._link(run)
+
+    def remove(self, run: Run, reason: str | None) -> None:
+        super().remove(run, reason)
+        self._unlink(run)
+
+    def staged(self, run: Run) -> None:
+        super().staged(run)
+        self.tally.written_bytes += self.bytes_of(run)
+
+    def _split_at_fork(self, keys: Sequence[bytes]) -> bytes | None:
+        """End a run where the conversation leaves it. Returns the last key that is here."""
+        shared = [stretch for stretch in self.stretches(keys) if stretch.run] if self.runs else []
+        if not shared:
+            return None
+        tail, _, end = shared[-1]
+        assert tail is not None
+        if end < tail.end:
+            self._split(tail, end - tail.start)
+        return keys[end - 1]
+
+    def _split(self, tail: Run, length: int) -> None:
+        """The tail keeps its place in the order. The caller touches the head, and its parents."""
+        self._unlink(tail)
+        head = Run(tail.keys[:length], tail.start, tail.parent, tail.use, tail.hosts[:length])
+        tail.keys, tail.hosts = tail.keys[length:], tail.hosts[length:]
+        tail.start, tail.parent = head.end, head.keys[-1]
+        self._run_of.update(dict.fromkeys(head.keys, head))
+        self.runs.add(head)
+        if tail in self.backlog:
+            waiting = [*self.backlog]
+            waiting.insert(waiting.index(tail), head)
+            self.backlog = dict.fromkeys(waiting)
+        self._link(head)
+        self._link(tail)
+
+    def _branch(self, root: Run) -> list[Run]:
+        branch = [root]
+        for run in branch:
+            branch += self._children.get(run.keys[-1], ())
+        return branch
+
+    def _link(self, run: Run) -> None:
+        self._children.setdefault(run.parent, {})[run] = None
+        if run.parent and (parent := self.find(run.parent)):
+            self._leaves.discard(parent)
+        if run.keys[-1] not in self._children:
+            self._leaves.add(run)
+
+    def _unlink(self, run: Run) -> None:
+        self._leaves.discard(run)
+        del self._children[run.parent][run]
+        if not self._children[run.parent]:
+            del self._children[run.parent]
+            if run.parent and (parent := self.find(run.parent)):
+                self._leaves.add(parent)
+
+
+class _Held(NamedTuple):
+    key: bytes
+    position: int
+    host: HostBlock
+
+
+class Compactor:
+    def __init__(self, ram: RamLevel, disks: Sequence[DiskLevel], context: Context) -> None:
+        self._ram, self._disks, self._context = ram, disks, context
+        self._lane = Lane("kv-compact", 1, context.machine, context.pool)
+        self._steps: Iterator[None] | None = None
+
+    def start(self) -> None:
+        self._steps = self._compact()
+
+    def tick(self) -> None:
+        if self._steps is None or self._lane.tasks:
+            return
+        try:
+            next(self._steps)
+        except StopIteration:
+            self._steps = None
+        if slabs := self._context.pool.give_up_empty_slabs():
+            self._lane.submit(closing(slabs))
+
+    def _compact(self) -> Iterator[None]:
+        """It yields to wait for a later tick."""
+        pool, options = self._context.pool, self._context.options
+        while self._ram.is_shrinking:
+            yield
+        # What has left RAM keeps its memory until a disk has it.
+        for run in [run for disk in self._disks for run in disk.unwritten]:
+            while run.hosts:
+                yield
+        pool.vacate_spare_slabs()
+        step = self._context.blocks_in(min(options.slab_bytes, options.queue_bytes))
+        strays = self._strays()
+        while pool.is_vacating:
+            if pool.has_room(step) and (some := list(islice(strays, step))):
+                self._move(some)
+            yield
+
+    def _strays(self) -> Iterator[_Held]:
+        # By key, since runs are split and evicted meanwhile.
+        for keys, start in [(run.keys, run.start) for run in self._ram.runs]:
+            for position, key in enumerate(keys, start):
+                if (run := self._ram.find(key)) and run.hosts:
+                    host = run.hosts[position - run.start]
+                    if self._context.pool.is_leaving(host):
+                        yield _Held(key, position, host)
+
+    def _move(self, blocks: list[_Held]) -> None:
+        pool = self._context.pool
+        sources, targets = [block.host for block in blocks], [pool.take() for _ in blocks]
+
+        def work(task: Task) -> None:
+            task.wait_turn()
+            self._context.machine.copy_within(sources, targets)
+
+        def done(task: Task) -> None:
+            for (key, position, source), target in zip(blocks, targets, strict=True):
+                if not task.error and (run := self._ram.find(key)) and source in run.hosts:
+                    # Whoever is still reading the source has a hold of its own.
+                    run.hosts[position - run.start] = target
+                    pool.release([source])
+                else:
+                    pool.release([target])
+
+        self._lane.submit(Task(work, done, [*sources, *targets], copies_into(sources)))

@@ -1,0 +1,132 @@
+"""Builds an agent on its pool's engine, and serves it."""
+# MERGED How an agent stops: others take its pins and files, then it finishes requests and saves KV.
+
+import asyncio
+import gc
+import logging
+import signal
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lorakeet_core.client.agent import AgentClient
+from lorakeet_core.config.settings import PoolSettings
+from lorakeet_core.names import http_url
+from lorakeet_core.runtime.tasks import ending_new_tasks, spawn
+from lorakeet_core.telemetry.tracing import tracing
+from lorakeet_node_agent.agent import Agent
+from lorakeet_node_agent.engines.base import Engine
+from lorakeet_node_agent.engines.native.engine import TorchEngine
+from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.launch import FLUSH_SECONDS, Launch
+from lorakeet_node_agent.reconcile.kv_settings import tier_options
+from lorakeet_node_agent.server import start_server
+from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
+
+POLL_SECONDS = 0.05
+# For a request that a router sent before it heard, and for a last token to leave.
+LINGER_SECONDS = 0.3
+
+log = logging.getLogger(__name__)
+
+
+async def drain(agent: Agent, seconds: float) -> None:
+    """The handover may take half of the time."""
+    start = time.monotonic()
+
+    def is_released() -> bool:
+        orders = agent.keeper.orders
+        # With neither an operator nor a router left, all of Lorakeet is being removed.
+        return bool(orders and orders.released) or not agent.feed.is_followed
+
+    log.info("stopping: waiting for other agents to take the pins and files")
+    agent.announce_leaving(closed=False)
+    if not await _until(is_released, start + seconds / 2):
+        log.warning("the operator has not confirmed the handover")
+    agent.announce_leaving(closed=True)
+    # Begun now, since a long reply may leave no time for it later.
+    first_flush = spawn(agent.flush(start + seconds - time.monotonic()))
+    await asyncio.sleep(LINGER_SECONDS)
+    if not await _until(lambda: not agent.jobs.running + agent.jobs.waiting, start + seconds):
+        log.warning("out of time, with %d requests running", agent.jobs.running)
+    await first_flush
+    last_flush = agent.flush(max(start + seconds - time.monotonic(), LINGER_SECONDS))
+    await asyncio.gather(last_flush, asyncio.sleep(LINGER_SECONDS))
+
+
+async def _until(condition: Callable[[], bool], deadline: float) -> bool:
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        await asyncio.sleep(POLL_SECONDS)
+    return True
+
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
+
+
+def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
+    # Outside the loop, whose end is what ends the last requests and their spans.
+    with tracing("lorakeet-agent", launch.name) as tracer:
+        asyncio.run(_serve(launch, on_listening, tracer))
+
+
+async def _serve(
+    launch: Launch, on_listening: Callable[[str], None], tracer: "Tracer | None"
+) -> None:
+    settings = PoolSettings.model_validate(launch.settings)
+    tokenizer = read_base_tokenizer(Path(launch.model_dir), settings.chat_template)
+    state_dir, peers = Path(launch.state_dir), AgentClient(launch.token)
+    # A vLLM takes seconds to end, and no task of the agent may call it meanwhile.
+    async with aclosing(peers), open_engine(settings, launch) as engine, ending_new_tasks():
+        # Or each full collection goes through all that torch has loaded, and stalls the batch.
+        gc.freeze()
+        agent = Agent(launch.name, settings, engine, tokenizer, state_dir, peers, launch.kv_folder)
+        if tracer:
+            from lorakeet_node_agent.requests.tracing import JobSpans
+
+            agent.jobs.observers.append(JobSpans(tracer))
+        running = asyncio.create_task(agent.run())
+        stopped = asyncio.create_task(_until_stopped(agent, launch.drain_seconds))
+        server = await start_server(agent, launch.token, launch.host, launch.port, launch.pool)
+        try:
+            on_listening(http_url(launch.host, server.addresses[0][1]))
+            done, _ = await asyncio.wait([running, stopped], return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            await server.cleanup()
+        if launch.drain_seconds is None:
+            await agent.flush(FLUSH_SECONDS)
+
+
+def open_engine(settings: PoolSettings, launch: Launch) -> AbstractAsyncContextManager[Engine]:
+    if settings.engine == "vllm":
+        from lorakeet_node_agent.engines.vllm.launch import open_vllm
+
+        return open_vllm(settings, launch)
+    options = TorchOptions(
+        kv_bytes=settings.kv.device.size,
+        slots=settings.slots,
+        max_rank=settings.max_rank,
+        max_model_len=settings.max_model_len,
+        max_seqs=settings.max_seqs,
+        adapter_ram_bytes=settings.adapters.ram_size,
+        dtype=settings.dtype,
+        kernels=settings.kernels,
+        threads=launch.threads,
+        device_index=launch.device_index,
+        agents=launch.agents,
+        tiers=tier_options(settings, launch.kv_folder or launch.name),
+    )
+    return nullcontext(TorchEngine(Path(launch.model_dir), options))
+
+
+async def _until_stopped(agent: Agent, drain_seconds: float | None) -> None:
+    told = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told.set)
+    await told.wait()
+    if drain_seconds is not None:
+        await drain(agent, drain_seconds)

@@ -1,0 +1,1 @@
+"""Reads and checks an adapter that PEFT saved."""

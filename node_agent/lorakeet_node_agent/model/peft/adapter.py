@@ -1,0 +1,169 @@
+"""Reads and checks a whole adapter. It needs the base model's config, but not its weights."""
+# MERGED What an adapter uses, in the words of its config.
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lorakeet_core.errors import AdapterRefused
+from lorakeet_node_agent.model.config import (
+    EMBEDDING,
+    FUSED_PROJECTIONS,
+    HEAD,
+    ModelShapes,
+    layer_path,
+    module_name,
+)
+from lorakeet_node_agent.model.peft.config import PeftConfig, read_peft_config
+from lorakeet_node_agent.model.peft.embeddings import Table, read_tables, read_vocab_size
+from lorakeet_node_agent.model.peft.selection import Selection, select
+from lorakeet_node_agent.model.peft.tensors import Tensors, read_tensors, refuse_unless_finite
+
+
+@dataclass(frozen=True)
+class Lora:
+    a: Tensor
+    """[rank, inputs]. The embedding's inputs are the tokens."""
+    b: Tensor
+    """[outputs, rank]"""
+    scale: float
+    bias: Tensor | None
+    magnitude: Tensor | None
+
+
+@dataclass(frozen=True)
+class PeftAdapter:
+    """Its tensors are as the file has them, by module path."""
+
+    config: PeftConfig
+    vocab_size: int
+    loras: dict[str, Lora]
+    tables: dict[str, Table]
+    norms: dict[str, Tensor]
+    biases: dict[str, Tensor]
+    """In place of the base model's, as the norms are."""
+
+
+def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtype) -> PeftAdapter:
+    config = read_peft_config(folder)
+    tensors = Tensors(read_tensors(folder), dtype)
+    selection = select(config, model, max_rank, tensors.spellings)
+    _refuse_whole_model(tensors, model)
+    vocab_size = read_vocab_size(tensors, selection, model)
+    shapes = {
+        layer_path(layer, module): shape
+        for layer in range(model.layers)
+        for module, shape in model.projection_shapes.items()
+    }
+    shapes |= {EMBEDDING: (model.hidden_size, vocab_size), HEAD: (vocab_size, model.hidden_size)}
+    tensors.refuse_unless_in({*shapes, *model.norm_sizes})
+    loras = {
+        path: _read_lora(tensors, config, path, rank, scale, *shapes[path])
+        for path, (rank, scale) in selection.adapted.items()
+    }
+    if selection.tied and EMBEDDING in loras and HEAD in loras:
+        for ours, theirs in (
+            (loras[HEAD].a, loras[EMBEDDING].b),
+            (loras[HEAD].b, loras[EMBEDDING].a),
+        ):
+            tensors.expect_copy(f"the LoRA of {HEAD}", ours, f"that of {EMBEDDING}", theirs.T)
+    adapter = PeftAdapter(
+        config,
+        vocab_size,
+        loras,
+        read_tables(tensors, selection, model, vocab_size),
+        _read_norms(tensors, selection, model),
+        _read_biases(tensors, selection, model),
+    )
+    tensors.refuse_leftovers()
+    tensors.check_values()
+    for path, lora in loras.items():
+        a, b = (tensors.peaks[_key(path, half)] for half in "AB")
+        if not b * abs(factor := lora.scale * max(a, 1)) <= torch.finfo(dtype).max:
+            refuse_unless_finite(f"the update to {path}", lora.b, dtype, factor)
+    return adapter
+
+
+def _refuse_whole_model(tensors: Tensors, model: ModelShapes) -> None:
+    """It is a common slip, and would otherwise be reported as some tensor that is missing."""
+    paths = [layer_path(0, module) for module in model.projection_shapes]
+    if all(f"{path}.weight" in tensors or f"{path}.base_layer.weight" in tensors for path in paths):
+        raise AdapterRefused(
+            "UnusedTensor",
+            f"its weights file holds a whole model, with the base weights of {paths[0]}: "
+            "save only the adapter, with PEFT's save_pretrained",
+        )
+
+
+def _read_lora(
+    tensors: Tensors,
+    config: PeftConfig,
+    path: str,
+    rank: int,
+    scale: float,
+    outputs: int,
+    inputs: int,
+) -> Lora:
+    return Lora(
+        tensors.take(_key(path, "A"), rank, inputs),
+        tensors.take(_key(path, "B"), outputs, rank),
+        scale,
+        tensors.take(f"{path}.lora_B.bias", outputs) if config.lora_bias else None,
+        tensors.take(f"{path}.lora_magnitude_vector", outputs) if config.use_dora else None,
+    )
+
+
+def _key(path: str, half: str) -> str:
+    return f"{path}.lora_embedding_{half}" if path == EMBEDDING else f"{path}.lora_{half}.weight"
+
+
+def _read_norms(tensors: Tensors, selection: Selection, model: ModelShapes) -> dict[str, Tensor]:
+    """PEFT loads a norm that the file has even if modules_to_save does not name it."""
+    norms = {}
+    for path, size in model.norm_sizes.items():
+        keys = [f"{path}.weight", f"{path}.modules_to_save.weight"]
+        take = tensors.take_one_of if path in selection.saved else tensors.take_any
+        if (weight := take(keys, size)) is not None:
+            norms[path] = weight
+    return norms
+
+
+def _read_biases(tensors: Tensors, selection: Selection, model: ModelShapes) -> dict[str, Tensor]:
+    biases = {}
+    for module in (module for fused in model.biased for module in FUSED_PROJECTIONS[fused]):
+        for path in (layer_path(layer, module) for layer in range(model.layers)):
+            key = f"{path}.base_layer.bias" if path in selection.adapted else f"{path}.bias"
+            if key in tensors:
+                biases[path] = tensors.take(key, model.projection_shapes[module][0])
+    return biases
+
+
+def adapted_modules(adapter: PeftAdapter) -> list[str]:
+    return list(dict.fromkeys(map(module_name, adapter.loras)))
+
+
+def highest_rank(adapter: PeftAdapter) -> int:
+    return max(len(lora.a) for lora in adapter.loras.values())
+
+
+def features(adapter: PeftAdapter, model: ModelShapes) -> list[str]:
+    """Those beyond plain LoRA."""
+    config, tables = adapter.config, adapter.tables.values()
+    used = {
+        "use_rslora": config.use_rslora,
+        "use_dora": config.use_dora,
+        "lora_bias": config.lora_bias,
+        "bias": adapter.biases,
+        "rank_pattern": config.rank_pattern,
+        "alpha_pattern": config.alpha_pattern,
+        "exclude_modules": config.excluded,
+        "layers_to_transform": config.layers,
+        "modules_to_save": config.saved_modules or adapter.norms,
+        "trainable_token_indices": config.trainable_tokens,
+        "ensure_weight_tying": config.ensure_weight_tying,
+        "saved embeddings": any(table.matrix is not None for table in tables),
+        "resized vocabulary": adapter.vocab_size != model.vocab_size,
+    }
+    return [name for name, is_used in used.items() if is_used]

@@ -1,0 +1,145 @@
+"""Which modules a config selects, and the rank and scale of each, by PEFT's rules."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from lorakeet_core.errors import AdapterRefused, quoted
+from lorakeet_node_agent.model.config import EMBEDDING, HEAD, ModelShapes, layer_path, module_name
+from lorakeet_node_agent.model.peft.config import Names, PeftConfig
+from lorakeet_node_agent.model.peft.patterns import match_paths
+
+TABLES = (EMBEDDING, HEAD)
+_TABLE_NAMES = ("embed_tokens", HEAD)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Selection:
+    adapted: dict[str, tuple[int, float]]
+    """The rank and scale of each module with LoRA."""
+    saved: set[str]
+    """The modules of which the adapter has its own copy."""
+    trainable_tokens: dict[str, tuple[int, ...]]
+    tied: bool
+    """Whether the head shares the embedding's saved copy, or else its LoRA."""
+
+
+def select(
+    config: PeftConfig, model: ModelShapes, max_rank: int, spellings: Mapping[str, str]
+) -> Selection:
+    """`spellings` has the path of each module that the trainer knew by another."""
+    layer_of = {
+        layer_path(layer, module): layer
+        for layer in range(model.layers)
+        for module in model.projection_shapes
+    }
+    modules = _Modules([*layer_of, *TABLES], spellings)
+    saved = _saved(config, model, layer_of, spellings)
+    targets = _targets(config, modules, layer_of)
+    is_tying = config.ensure_weight_tying and model.tied_embeddings
+    ties_copy = is_tying and bool(saved.intersection(TABLES))
+    ties_lora = is_tying and not ties_copy and _names_a_table(config.targets)
+    if ties_copy:
+        saved.update(TABLES)
+    targets -= saved | modules.named("exclude_modules", config.excluded)
+    if ties_lora:
+        targets.update(TABLES)
+    ranks = modules.first_matches("rank_pattern", config.rank_pattern)
+    alphas = modules.first_matches("alpha_pattern", config.alpha_pattern)
+    adapted = {}
+    for path in filter(targets.__contains__, modules.paths):
+        rank, alpha = ranks.get(path, config.rank), alphas.get(path, config.alpha)
+        if rank > max_rank:
+            raise AdapterRefused(
+                "RankTooHigh",
+                f"its rank, {quoted(rank)}, is above the pool's maxRank of {max_rank}: "
+                "raise that, or train with a lower rank",
+            )
+        adapted[path] = rank, alpha / (math.sqrt(rank) if config.use_rslora else rank)
+    if ties_lora and EMBEDDING in adapted:
+        adapted[HEAD] = adapted[EMBEDDING][0], adapted[HEAD][1]
+    if not adapted:
+        raise AdapterRefused(
+            "InvalidConfig",
+            "target_modules names no module of the base model. Was it trained on another?",
+        )
+    return Selection(adapted, saved, _trainable_tokens(config, spellings), ties_copy or ties_lora)
+
+
+class _Modules:
+    def __init__(self, paths: Iterable[str], spellings: Mapping[str, str]) -> None:
+        self.paths = list(paths)
+        self._by_name = {name: p for p in self.paths for name in (p, spellings.get(p, p))}
+
+    def named(self, option: str, names: Names) -> set[str]:
+        if isinstance(names, str):
+            return next(self.matching(option, {names: names})) if names else set()
+        ends = tuple(f".{name}" for name in names)
+        return {path for name, path in self._by_name.items() if f".{name}".endswith(ends)}
+
+    def exactly(self, names: Iterable[str]) -> set[str]:
+        return {self._by_name[name] for name in names if name in self._by_name}
+
+    def matching(self, option: str, patterns: dict[str, str]) -> Iterator[set[str]]:
+        return map(self.exactly, match_paths(option, patterns, tuple(self._by_name)))
+
+    def first_matches(self, option: str, values: Mapping[str, T]) -> dict[str, T]:
+        matches = self.matching(option, {key: rf"(.*\.)?({key})" for key in values})
+        first: dict[str, T] = {}
+        for paths, value in zip(matches, values.values(), strict=True):
+            first |= dict.fromkeys(paths - first.keys(), value)
+        return first
+
+
+def _targets(config: PeftConfig, modules: _Modules, layer_of: Mapping[str, int]) -> set[str]:
+    if isinstance(config.targets, str) and config.targets.lower() == "all-linear":
+        return set(layer_of)
+    targets = modules.named("target_modules", config.targets)
+    if isinstance(config.targets, str) or not config.layers:
+        return targets
+    if config.layers_patterns:
+        patterns = {name: rf"(?:.*\.)?{name}\.\d+\..*" for name in config.layers_patterns}
+        targets &= {
+            path for paths in modules.matching("layers_pattern", patterns) for path in paths
+        }
+    # The choice of layers does not apply to a whole path.
+    in_layers = {path for path in targets if layer_of.get(path) in config.layers}
+    return in_layers | modules.exactly(config.targets)
+
+
+def _names_a_table(targets: Names) -> bool:
+    if isinstance(targets, str):
+        return any(match_paths("target_modules", {targets: targets}, _TABLE_NAMES))
+    return any(module_name(target) in _TABLE_NAMES for target in targets)
+
+
+def _saved(
+    config: PeftConfig, model: ModelShapes, projections: Iterable[str], spellings: Mapping[str, str]
+) -> set[str]:
+    if not (names := config.saved_modules):
+        return set()
+    blocks = {path.rsplit(".", parts)[0] for path in projections for parts in (0, 1, 2)}
+    if others := _Modules(blocks, spellings).named("modules_to_save", names):
+        raise AdapterRefused(
+            "UnsupportedOption",
+            f"modules_to_save has a whole copy of {min(others)}. Lorakeet applies copies of "
+            "embed_tokens, lm_head and the norms: train other modules with LoRA",
+        )
+    return _Modules([*TABLES, *model.norm_sizes], spellings).named("modules_to_save", names)
+
+
+def _trainable_tokens(
+    config: PeftConfig, spellings: Mapping[str, str]
+) -> dict[str, tuple[int, ...]]:
+    tokens: dict[str, tuple[int, ...]] = {}
+    for name, ids in config.trainable_tokens.items():
+        if not (paths := _Modules(TABLES, spellings).named("trainable_token_indices", (name,))):
+            raise AdapterRefused(
+                "UnsupportedOption",
+                f"trainable_token_indices names {quoted(name)}, not embed_tokens or lm_head",
+            )
+        tokens |= dict.fromkeys(paths, ids)
+    return tokens

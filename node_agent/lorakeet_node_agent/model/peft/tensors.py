@@ -1,0 +1,230 @@
+"""An adapter's tensors under the base model's names. Each is taken once, or is a refusal.
+
+Taking one looks only at its name, shape and type. No value is read until `check_values`.
+"""
+# MERGED Maps an adapter's weights file as tensors. Only its index is read, so its size costs nothing.
+
+import math
+import mmap
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from lorakeet_core.config.user_files import refuse_lfs_pointer
+from lorakeet_core.errors import AdapterRefused, OverLimit, quoted
+from lorakeet_core.protocol.digests import ADAPTER_WEIGHTS, adapter_weights
+from lorakeet_core.quantities import format_size
+from lorakeet_core.runtime.worker import run_apart
+from lorakeet_node_agent.model.config import HEAD
+from lorakeet_node_agent.model.out_of_memory import is_out_of_memory
+from lorakeet_node_agent.model.peft.pickle_index import (
+    MAX_INDEX_BYTES,
+    View,
+    check_names,
+    damaged,
+    read_index,
+)
+
+OTHER_BASE = "Was it trained on another base model?"
+# Whatever goes through a large tensor does so in pieces, since each step may copy its input.
+PIECE_ELEMENTS = 2**20
+
+_FILE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+# From torch.compile, FSDP and activation checkpointing, at any depth.
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+# From PEFT, DDP, a value head, and a model that was loaded bare or as part of a multimodal one.
+_OUTER = {"base_model", "model", "module", "pretrained_model", "language_model"}
+_PARAMETER = re.compile(
+    r"\.(?=lora_|base_layer\.|token_adapter\.|modules_to_save\.|original_module\.|(weight|bias)$)"
+)
+
+INDEX_CPU_SECONDS = 2.0
+INDEX_MEMORY_BYTES = 128 * 1024**2
+
+
+class Tensors:
+    def __init__(self, saved: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+        """`dtype` is what they will run in."""
+        self.spellings: dict[str, str] = {}
+        """The path by which the trainer knew each module, if by another."""
+        self.peaks: dict[str, float] = {}
+        """The largest magnitude in each, once the values are checked."""
+        self._dtype = dtype
+        self._taken: dict[str, Tensor] = {}
+        self._copies: list[tuple[str, Tensor, str, Tensor]] = []
+        self._paths: dict[str, str] = {}
+        self._unread: dict[str, tuple[str, Tensor]] = {}
+        for written, tensor in saved.items():
+            spelling, path, parameter = _split(written)
+            if (key := f"{path}.{parameter}") in self._unread:
+                raise AdapterRefused(
+                    "UnusedTensor",
+                    f"{quoted(written)} and {quoted(self._unread[key][0])} are the same weight: "
+                    "save one adapter, with PEFT's save_pretrained",
+                )
+            self._unread[key], self._paths[key] = (written, tensor), path
+            if spelling != path:
+                self.spellings[path] = spelling
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._unread
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return tuple(self._unread[key][1].shape)
+
+    def take(self, key: str, *shape: int) -> Tensor:
+        if key not in self._unread:
+            raise AdapterRefused(
+                "MissingTensor", f"the weights lack {key}, which the config selects. {OTHER_BASE}"
+            )
+        _, tensor = self._unread.pop(key)
+        if tensor.shape != shape:
+            raise AdapterRefused(
+                "WrongShape",
+                f"{key} has shape {quoted(list(tensor.shape))}, and its config and the base model "
+                f"call for {list(shape)}. {OTHER_BASE}",
+            )
+        if tensor.dtype not in _FILE_DTYPES:
+            raise AdapterRefused(
+                "InvalidWeights", f"{key} is {tensor.dtype}: save it in fp32, fp16 or bf16"
+            )
+        self._taken[key] = tensor
+        return tensor
+
+    def take_any(self, keys: list[str], *shape: int) -> Tensor | None:
+        """A weight that PEFT may save under several keys, and loads into one place."""
+        found = {key: self.take(key, *shape) for key in keys if key in self}
+        first = next(iter(found), "")
+        for key, tensor in found.items():
+            self.expect_copy(key, tensor, first, found[first])
+        return found.get(first)
+
+    def take_one_of(self, keys: list[str], *shape: int) -> Tensor:
+        """As `take_any`, but with none of them it is refused for the lack of the first."""
+        found = self.take_any(keys, *shape)
+        return self.take(keys[0], *shape) if found is None else found
+
+    def expect_copy(self, key: str, tensor: Tensor, original_key: str, original: Tensor) -> None:
+        if tensor is not original:
+            self._copies.append((key, tensor, original_key, original))
+
+    def check_values(self) -> None:
+        for key, tensor in self._taken.items():
+            self.peaks[key] = refuse_unless_finite(key, tensor, self._dtype)
+        for key, tensor, original_key, original in self._copies:
+            pairs = zip(pieces(tensor), pieces(original), strict=True)
+            if tensor.shape != original.shape or not all(
+                torch.equal(ours, theirs.to(ours.dtype)) for ours, theirs in pairs
+            ):
+                raise AdapterRefused(
+                    "UnusedTensor",
+                    f"{key} differs from {original_key}, and PEFT keeps only one of the two. To "
+                    "train a tied embedding and head apart, use modules_to_save without "
+                    "ensure_weight_tying",
+                )
+
+    def refuse_unless_in(self, paths: set[str]) -> None:
+        """Before anything is found missing, since a stray key says more."""
+        self._refuse([key for key in self._unread if self._paths[key] not in paths])
+
+    def refuse_leftovers(self) -> None:
+        self._refuse(list(self._unread))
+
+    def _refuse(self, keys: list[str]) -> None:
+        if keys:
+            raise AdapterRefused(
+                "UnusedTensor",
+                f"{len(keys)} tensor(s) would go unused, such as "
+                f"{quoted(self._unread[min(keys)][0])}: the base model has no such weight, or the "
+                f"config does not select it. Remove what is no part of the adapter. {OTHER_BASE}",
+            )
+
+
+def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Runs of whole rows."""
+    if tensor.numel() <= PIECE_ELEMENTS:
+        return (tensor,)
+    return tuple(tensor.split(max(PIECE_ELEMENTS // tensor[0].numel(), 1)))
+
+
+def refuse_unless_finite(name: str, tensor: Tensor, dtype: torch.dtype, scale: float = 1) -> float:
+    """Returns its largest magnitude."""
+    peak = 0.0
+    for piece in pieces(tensor) if tensor.numel() else ():
+        low, high = map(float, piece.aminmax())
+        is_finite = math.isfinite(low) and math.isfinite(high)
+        peak = max(peak, -low, high)
+        if not (is_finite and peak * abs(scale) <= torch.finfo(dtype).max):
+            fault = f"overflows {dtype}" if is_finite else "holds NaN or infinity"
+            raise AdapterRefused("InvalidWeights", f"{name} {fault}: use an earlier checkpoint")
+    return peak
+
+
+def _split(key: str) -> tuple[str, str, str]:
+    """The module's path for the trainer, its path here, and the rest without the adapter's name."""
+    unwrapped = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+    cut = _PARAMETER.search(unwrapped)
+    module, parameter = (unwrapped[: cut.start()], unwrapped[cut.end() :]) if cut else (key, "")
+    parts = module.split(".")
+    inner = next((index for index, part in enumerate(parts) if part not in _OUTER), 0)
+    path = ".".join(parts[inner:])
+    parameter = ".".join(part for part in parameter.split(".") if part != "default")
+    return (
+        module.rpartition("base_model.model.")[2],
+        path if path == HEAD else f"model.{path}",
+        parameter.replace("lora_magnitude_vector.weight", "lora_magnitude_vector"),
+    )
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    path = adapter_weights(folder)
+    try:
+        refuse_lfs_pointer(path)
+    except ValueError as error:
+        raise AdapterRefused("InvalidWeights", str(error)) from None
+    try:
+        return _map_safetensors(path) if path.name == ADAPTER_WEIGHTS else _map_pickled(path)
+    except ValueError as error:
+        fault = str(error)
+    except OverLimit as error:
+        fault = f"has an index that {error}: save it as safetensors"
+    except (SafetensorError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        fault = damaged(error)
+    raise AdapterRefused("InvalidWeights", f"{path.name} {fault}")
+
+
+def _map_safetensors(path: Path) -> dict[str, Tensor]:
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+    # A header that is longer than the file is damage, which the library names.
+    if MAX_INDEX_BYTES < header_bytes < path.stat().st_size:
+        raise ValueError(f"has a header of over {format_size(MAX_INDEX_BYTES)}")
+    with safe_open(path, "pt") as opened:
+        check_names(names := opened.keys())
+        return {name: opened.get_tensor(name) for name in names}
+
+
+def _map_pickled(path: Path) -> dict[str, Tensor]:
+    views = run_apart(read_index, path, memory=INDEX_MEMORY_BYTES, cpu_seconds=INDEX_CPU_SECONDS)
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    try:
+        return {name: _tensor(mapping, view) for name, view in views.items()}
+    except ValueError as error:
+        raise ValueError(damaged(error)) from None
+
+
+def _tensor(mapping: mmap.mmap, view: View) -> Tensor:
+    """torch checks that the storage lies within the file, and the view within the storage."""
+    kind, start, elements = view.storage
+    dtype = getattr(torch, kind.dtype)
+    if not elements:
+        return torch.empty(view.shape, dtype=dtype)
+    storage = torch.frombuffer(mapping, dtype=dtype, count=elements, offset=start)
+    return storage.as_strided(view.shape, view.strides, view.offset)

@@ -1,1 +1,0 @@
-"""The adapter pool: disk store, host RAM and device slots."""

@@ -1,0 +1,1 @@
+"""Brings the agent to the operator's desired state, and streams its actual state."""

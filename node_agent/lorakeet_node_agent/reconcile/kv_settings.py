@@ -1,0 +1,159 @@
+"""Puts the pool's overrides of the tier settings in force, and says what became of them."""
+# MERGED From a pool's settings to the tiers' options, which need no pydantic.
+# MERGED Tells the engine whose KV to keep longest, and whose to erase.
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from lorakeet_core.config.overrides import DEVICE_SIZE, configured, overridden, sift
+from lorakeet_core.config.settings import DiskTierSettings, PoolSettings
+from lorakeet_core.errors import SetupError, quoted
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.common import Overrides
+from lorakeet_core.protocol.desired_state import DesiredState
+from lorakeet_core.protocol.state_stream import Tuning
+from lorakeet_core.quantities import parse_size, size_text
+from lorakeet_node_agent.adapters.pool import AdapterPool
+from lorakeet_node_agent.engines.base import CachePolicy, Engine
+from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
+from lorakeet_node_agent.reconcile.reconciler import Keeper
+
+log = logging.getLogger(__name__)
+
+# Added to a priority, it is above any other.
+PIN_RANK = 10_000
+# An operator that has just started may still be reading sources, and list too few revisions.
+SETTLING_SECONDS = 60.0
+UPDATE_SECONDS = 1.0
+
+
+def tier_options(settings: PoolSettings, own_folder: str) -> TierOptions:
+    """Those to start with, until the agent knows its overrides."""
+    options = live_tier_options(settings, own_folder)
+    if options.disks and (own_folder in ("", "..") or Path(own_folder).name != own_folder):
+        raise SetupError(f"{quoted(own_folder)} cannot name a folder: set --kv-folder")
+    for name, disk in settings.kv.all_disks.items():
+        if disk.enabled is None and disk.path is None and vars(disk) != vars(DiskTierSettings()):
+            log.warning("kv.%s has settings but no path, so it is off", name)
+    return replace(options, is_provisional=True)
+
+
+def live_tier_options(settings: PoolSettings, own_folder: str) -> TierOptions:
+    """A disk that is off is among them if it has a path, since it may be switched on."""
+    kv, ram = settings.kv, settings.kv.ram
+    return TierOptions(
+        RamOptions(ram.size if ram.enabled else 0, ram.min_tokens, ram.slots),
+        tuple(
+            DiskOptions(
+                name,
+                Path(disk.path).expanduser().absolute() / own_folder / name,
+                disk.size if name in kv.disks else 0,
+                disk.min_tokens,
+                disk.daily_write_budget,
+                disk.ttl,
+            )
+            for name, disk in kv.all_disks.items()
+            if disk.path
+        ),
+        device_size=kv.device.size,
+        free_floor=ram.free_floor,
+        idle_after=settings.idle_after,
+        always_restore=kv.restore == "always",
+    )
+
+
+class Tuner:
+    def __init__(self, engine: Engine, settings: PoolSettings, kv_folder: str) -> None:
+        self.on_change: Callable[[Tuning], None] = lambda _: None
+        self._tuning = Tuning()
+        self._engine, self._settings, self._kv_folder = engine, settings, kv_folder
+        self._configured = configured(settings)
+        self._wanted: Overrides | None = None
+        self._is_due = asyncio.Event()
+
+    def follow(self, overrides: Overrides | None) -> None:
+        """None is not known yet. Until they are, the engine keeps all that its disks hold."""
+        if overrides != self._wanted:
+            self._wanted = overrides
+            self._is_due.set()
+
+    async def run(self) -> None:
+        while await self._is_due.wait():
+            self._is_due.clear()
+            tuning = self._judge(self._wanted or {})
+            settings = overridden(self._settings, tuning.applied)
+            await self._engine.set_tiers(live_tier_options(settings, self._kv_folder))
+            self._log(tuning)
+            self._tuning = tuning
+            self.on_change(tuning)
+
+    def _judge(self, overrides: Overrides) -> Tuning:
+        usable, refusals = sift(self._settings, overrides)
+        size, allocated = usable.get(DEVICE_SIZE, "auto"), self._engine.info.device_bytes
+        if size != "auto" and parse_size(size) > allocated:
+            del usable[DEVICE_SIZE]
+            refusals[DEVICE_SIZE] = (
+                f"this agent allocated {size_text(allocated)} at its start: "
+                f"for more, configure {DEVICE_SIZE} and restart"
+            )
+        needless = tuple(key for key, value in usable.items() if value == self._configured[key])
+        return Tuning(usable, needless, refusals)
+
+    def _log(self, tuning: Tuning) -> None:
+        before, after = (self._configured | each.applied for each in (self._tuning, tuning))
+        for key, value in after.items():
+            if value != before[key]:
+                why = "overridden" if key in tuning.applied else "as configured"
+                log.info("%s goes from %s to %s, %s", key, before[key], value, why)
+        for key, cause in tuning.refusals.items() - self._tuning.refusals.items():
+            log.warning("the override of %r is refused: %s", key, cause)
+
+
+def ranks_of(orders: DesiredState) -> dict[RevisionId, int]:
+    ranks = {revision.id: revision.priority for revision in orders.revisions if revision.priority}
+    return ranks | {pin: ranks.get(pin, 0) + PIN_RANK for pin in orders.pin}
+
+
+class CachePolicyFeed:
+    def __init__(self, engine: Engine, pool: AdapterPool, keeper: Keeper) -> None:
+        self._engine, self._pool, self._keeper = engine, pool, keeper
+        self._policy = CachePolicy()
+        self._settled_at: float | None = None
+        self._seen: set[RevisionId] = set()
+        self._is_stopping = False
+        self._basis: object = None
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(UPDATE_SECONDS)
+            self._update()
+
+    def prepare_to_stop(self) -> None:
+        """A retired revision loses its grace, or its KV would lie on disk while no agent runs."""
+        self._is_stopping = True
+        self._update()
+
+    def _update(self) -> None:
+        if (orders := self._keeper.orders) is None:
+            return
+        self._settled_at = self._settled_at or time.monotonic() + SETTLING_SECONDS
+        is_settled = time.monotonic() >= self._settled_at
+        # Between two orders, revisions are only forgotten.
+        basis = orders, len(self._pool.known), is_settled, self._is_stopping
+        if basis == self._basis:
+            return
+        self._basis = basis
+        ranks, listed = ranks_of(orders), (revision.id for revision in orders.revisions)
+        known = frozenset(listed if self._is_stopping else self._pool.known)
+        if is_settled:
+            policy = CachePolicy(ranks, known)
+        else:
+            self._seen.update(self._pool.known)
+            policy = CachePolicy(ranks, retired=frozenset(self._seen - known))
+        if policy != self._policy:
+            self._policy = policy
+            self._engine.set_cache_policy(policy)

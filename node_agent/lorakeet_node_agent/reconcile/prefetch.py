@@ -1,0 +1,153 @@
+"""Copies that no request needs yet: of history, of what is in demand, and in the archive."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from lorakeet_core.errors import AdapterRefused
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.desired_state import KnownRevision
+from lorakeet_core.runtime.tasks import TaskSet
+from lorakeet_core.storage.archive import Archive
+from lorakeet_core.telemetry.logs import Outage
+from lorakeet_node_agent.adapters.loader import Supply
+from lorakeet_node_agent.adapters.store import Need
+from lorakeet_node_agent.adapters.throttle import Turns
+from lorakeet_node_agent.sources.access import SourceAccess
+
+FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 2.0, 300.0
+ATTEMPTS = 3
+ARCHIVE_CHECK_SECONDS = 30.0
+# Each check looks again at this many copies, since a bucket charges for every listing.
+ARCHIVE_RECHECKS = 20
+# New revisions' own copies are needed, so each puts the spare ones off a little.
+DELAY_SECONDS_EACH, MOST_DELAY_SECONDS, MOST_DELAYS = 0.1, 20.0, 6
+
+log = logging.getLogger(__name__)
+
+
+class Reserves:
+    def __init__(self, name: str, supply: Supply, access: SourceAccess, turns: Turns) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self._name, self._supply, self._access, self._turns = name, supply, access, turns
+        self._store = supply.store
+        self._held: list[KnownRevision] = []
+        # Both are by digest. A former revision's is the revision that lists it.
+        self._history: dict[str, KnownRevision] = {}
+        self._in_demand: dict[str, KnownRevision] = {}
+        self._missed: set[str] = set()
+        # Each is with its archive's uri. The one that was checked longest ago is first.
+        self._archived: dict[tuple[str, RevisionId], None] = {}
+        self._listed, self._lull_at = 0, 0.0
+        self._keeping, self._spreading = TaskSet(self._keep), TaskSet(self._spread)
+
+    def follow(self, revisions: Sequence[KnownRevision]) -> None:
+        if (added := len(revisions) - self._listed) > 0:
+            now = time.monotonic()
+            delay = max(self._lull_at - now, 0) + added * DELAY_SECONDS_EACH
+            self._lull_at = now + min(delay, MOST_DELAY_SECONDS)
+        self._listed = len(revisions)
+        self._held, self._in_demand = [], {}
+        for known in revisions:
+            if self._name in known.holders:
+                self._held.append(known)
+            elif known.in_demand:
+                self._in_demand[known.id.digest] = known
+        self._history = {digest: known for known in self._held for digest in known.history}
+        self._missed.intersection_update(self._history)
+        self.refresh()
+
+    def refresh(self) -> None:
+        # Or history and the copy that took its room would go on replacing each other.
+        self._missed |= self._store.take_evicted() & self._history.keys()
+        self._keeping.want(digest for digest in self._history if digest not in self._store)
+        self._spreading.want(d for d in self._in_demand if not self._supply.has(d))
+
+    @property
+    def has_caught_up(self) -> bool:
+        return all(digest in self._store or digest in self._missed for digest in self._history)
+
+    def copies(self) -> dict[str, bool]:
+        return dict.fromkeys(self._missed, False) | dict.fromkeys(self._store.digests(), True)
+
+    def archived(self) -> set[RevisionId]:
+        """Those that were in the archive when it was last checked."""
+        return {revision for _, revision in self._archived} if self._access.has_archive else set()
+
+    def history_by_age(self) -> list[str]:
+        """The furthest back first."""
+        return sorted(self._history, key=lambda d: -self._history[d].history.index(d))
+
+    async def fill_archive(self) -> None:
+        """For revisions from before there was an archive, and for copies that it has lost."""
+        outage = Outage(log, "filling the archive")
+        while True:
+            await asyncio.sleep(ARCHIVE_CHECK_SECONDS)
+            try:
+                if archive := await self._access.archive():
+                    await archive.claim()
+                    await self._fill(archive)
+                outage.ends()
+            except (AdapterRefused, OSError) as error:
+                outage.begins(error)
+
+    async def _fill(self, archive: Archive) -> None:
+        ours = {
+            (archive.uri, RevisionId(known.id.name, digest))
+            for known in self._held
+            for digest in (known.id.digest, *known.history)
+        }
+        archived = [key for key in self._archived if key in ours]
+        doubted = archived[:ARCHIVE_RECHECKS]
+        self._archived = dict.fromkeys(archived)
+        for key in (*doubted, *ours.difference(archived)):
+            _, revision = key
+            async with self._turns.take(revision.name):
+                if revision.digest not in self._store:
+                    self._archived.pop(key, None)
+                    continue
+                was_missing = await archive.write(revision, self._store.path(revision.digest))
+            if was_missing and key in self._archived:
+                self._archived.clear()  # Others may have gone with it, so all are checked next.
+            self._archived.pop(key, None)
+            self._archived[key] = None
+
+    async def _keep(self, digest: str) -> None:
+        pause = MAX_PAUSE_SECONDS if digest in self._missed else 0.0
+        # Runs until it is no longer wanted, since the copy may be evicted at once.
+        for attempt in itertools.count(1):
+            await asyncio.sleep(pause)
+            lister = self._history[digest]
+            past = replace(lister, id=RevisionId(lister.id.name, digest))
+            try:
+                async with self._turns.take(past.id.name):
+                    await self._supply.fetcher.fetch(past, Need.HISTORY)
+                self._missed.discard(digest)
+            except AdapterRefused as error:
+                log.debug("no copy of %s: %s", digest, error)
+                # Once it is reported, the agent that has the last copy may erase it.
+                is_final = error.reason == "StoreFull" or attempt >= ATTEMPTS
+                if is_final and digest not in self._missed:
+                    self._missed.add(digest)
+                    self.on_change()
+            pause = _longer(pause)
+
+    async def _spread(self, digest: str) -> None:
+        for _ in range(MOST_DELAYS):
+            await asyncio.sleep(max(self._lull_at - time.monotonic(), 0))
+        pause = 0.0
+        while True:
+            # Whatever fails here is reported when a request runs into it.
+            with suppress(Exception):
+                async with self._turns.take((known := self._in_demand[digest]).id.name):
+                    await self._supply.fetcher.fetch(known, Need.SPARE)
+                    await self._supply.get(known, in_demand=False)
+            await asyncio.sleep(pause := _longer(pause))
+
+
+def _longer(pause: float) -> float:
+    return min(max(2 * pause, FIRST_PAUSE_SECONDS), MAX_PAUSE_SECONDS)

@@ -1,0 +1,1 @@
+"""A generate request's life on the agent, from validation to its last token."""

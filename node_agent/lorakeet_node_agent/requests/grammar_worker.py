@@ -1,0 +1,147 @@
+"""Works out which tokens a grammar allows next, in a worker process."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from tokenizers import Tokenizer
+
+from lorakeet_core.errors import BadSchema, Unavailable
+from lorakeet_core.protocol.generate import Grammar
+from lorakeet_core.protocol.tokenizer import NewToken
+from lorakeet_core.runtime.fair_cache import FairLru
+from lorakeet_core.runtime.worker_main import limit_cpu
+from lorakeet_core.text.vocabulary import MARKUP, decoder_of, speller_of, with_other_tokens
+
+COMPILE_SECONDS = 2.0
+_VOCABULARIES_KEPT, _GRAMMARS_KEPT = 8, 32
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """As in `OwnTokenizer`. With neither field, it is the base model's."""
+
+    added_tokens: tuple[NewToken, ...] | None = None
+    file: Path | None = None
+    owner: str = field(default="", compare=False)
+    """The namespace whose share of the worker it takes."""
+
+
+_Spelling = tuple[Vocabulary, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Rules:
+    tenant: str
+    """So that no timing tells of another's schemas."""
+    vocabulary: Vocabulary
+    grammar: Grammar
+
+    @property
+    def spelling(self) -> _Spelling:
+        return self.vocabulary, self.grammar.end_tokens
+
+
+class Matchers:
+    def __init__(self, base_tokenizer_json: str) -> None:
+        self._base = Tokenizer.from_str(base_tokenizer_json)
+        self._tokens: dict[_Spelling, LLTokenizer] = {}
+        self._compiled: dict[Rules, LLMatcher] = {}
+        self._tokens_order: FairLru[_Spelling] = FairLru()
+        self._compiled_order: FairLru[Rules] = FairLru()
+        self._replies: dict[int, tuple[LLMatcher, Grammar]] = {}
+
+    def begin(self, reply: int, rules: Rules, tokens: Sequence[int]) -> bytes:
+        """The mask after `tokens`."""
+        if rules.spelling not in self._tokens:
+            self._tokens[rules.spelling] = self._read_tokens(*rules.spelling)
+        self._tokens_order.put(rules.spelling, rules.vocabulary.owner)
+        limit_cpu(COMPILE_SECONDS)
+        try:
+            if rules not in self._compiled:
+                self._compiled[rules] = self._compile(rules)
+            self._compiled_order.put(rules, rules.tenant)
+            self._replies[reply] = self._compiled[rules].deep_copy(), rules.grammar
+        finally:
+            self._trim()
+        return self._mask_after(reply, tokens)
+
+    def advance(
+        self, news: Iterable[tuple[int, Sequence[int]]], ended: Iterable[int]
+    ) -> list[bytes | None]:
+        """Each reply's next mask, or None for one that has to `begin` again."""
+        for reply in ended:
+            self._replies.pop(reply, None)
+        masks: list[bytes | None] = []
+        for reply, tokens in news:
+            try:
+                masks.append(self._mask_after(reply, tokens) if reply in self._replies else None)
+            except BadSchema:
+                masks.append(None)
+        return masks
+
+    def _trim(self) -> None:
+        while spelling := self._tokens_order.victim(_VOCABULARIES_KEPT):
+            self._tokens_order.discard(spelling)
+            del self._tokens[spelling]
+        # A compiled grammar would keep its vocabulary alive.
+        orphans = [rules for rules in self._compiled if rules.spelling not in self._tokens]
+        while rules := orphans.pop() if orphans else self._compiled_order.victim(_GRAMMARS_KEPT):
+            self._compiled_order.discard(rules)
+            del self._compiled[rules]
+
+    def _mask_after(self, reply: int, tokens: Sequence[int]) -> bytes:
+        matcher, grammar = self._replies[reply]
+        matcher.consume_tokens(list(tokens))
+        mask = bytearray(matcher.compute_bitmask())
+        if matcher.is_error():
+            raise BadSchema(f"the schema cannot be followed: {_gist(matcher.get_error())}")
+        if not matcher.is_accepting():
+            for token in grammar.end_tokens:  # One may be ordinary text as well.
+                mask[token // 8] &= ~(1 << token % 8)
+        if mask.count(0) == len(mask):
+            raise BadSchema("the model's tokenizer has no token with which to follow the schema")
+        return bytes(mask)
+
+    def _compile(self, rules: Rules) -> LLMatcher:
+        tokens = self._tokens[rules.spelling]
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(tokens, rules.grammar.lark, log_level=0, limits=limits)
+        if matcher.is_error():
+            raise BadSchema(f"the schema is invalid or not supported: {_gist(matcher.get_error())}")
+        return matcher
+
+    def _read_tokens(self, vocabulary: Vocabulary, end_tokens: tuple[int, ...]) -> LLTokenizer:
+        """Each as the router will decode it. The library's own reading hides some added tokens."""
+        tokenizer = self._tokenizer(vocabulary)
+        if (spell := speller_of(decoder_of(tokenizer))) is None:
+            raise BadSchema("the model's tokenizer has a decoder under which no schema can be kept")
+        ids = range(max(*tokenizer.get_vocab().values(), *end_tokens) + 1)
+        pieces = [tokenizer.id_to_token(token) for token in ids]
+        added = tokenizer.get_added_tokens_decoder().items()
+        described = SimpleNamespace(
+            tokens=[spell(piece or "") for piece in pieces],
+            special_token_ids=[t for t, each in added if each.special and pieces[t] not in MARKUP],
+            eos_token_id=end_tokens[0],
+            bos_token_id=None,
+        )
+        return LLTokenizer(TokenizerWrapper(described), eos_token=list(end_tokens))
+
+    def _tokenizer(self, vocabulary: Vocabulary) -> Tokenizer:
+        if vocabulary.file:
+            try:
+                own: Tokenizer = Tokenizer.from_buffer(vocabulary.file.read_bytes())
+            except OSError as error:
+                raise Unavailable(f"the agent cannot read a tokenizer: {error.strerror}") from None
+            return own
+        added = vocabulary.added_tokens
+        return self._base if added is None else with_other_tokens(self._base, added)
+
+
+def _gist(error: str) -> str:
+    """The library goes on to quote the grammar, which the client never saw."""
+    line = error.partition("\n")[0]
+    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", line)[:300]

@@ -1,0 +1,108 @@
+"""What every kind of source offers, and the checks that they share."""
+# MERGED Holds off reading a source whose files were awaited, until they have stopped changing.
+
+import math
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from lorakeet_core.errors import AdapterRefused, quoted
+from lorakeet_core.protocol.digests import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    PICKLED_WEIGHTS,
+    needed_names,
+)
+from lorakeet_core.quantities import format_size
+from lorakeet_node_agent.adapters.store import Draft
+
+MAX_LISTED = 100_000
+
+# A trainer saves the weights first, and the tokenizer and chat template some seconds later.
+SETTLE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Listed:
+    size: int
+    tag: str
+    """It changes when the file does."""
+
+
+Listing = Mapping[str, Listed]
+
+
+class Source(Protocol):
+    """Both methods raise AdapterRefused."""
+
+    async def look(self) -> Listing:
+        """The files that a revision needs. It reads none of them."""
+
+    async def copy(self, listing: Listing, draft: Draft) -> None: ...
+
+
+def choose_files(place: str, listing: Listing, subfolders: Collection[str] = ()) -> Listing:
+    if ADAPTER_CONFIG not in listing:
+        likeliest = max(subfolders, key=lambda s: ("checkpoint" in s, len(s), s), default=None)
+        such_as = f", such as {quoted(likeliest)} in it" if likeliest else ""
+        raise AdapterRefused(
+            "SourceNotFound",
+            f"{place} has no {ADAPTER_CONFIG}: name a folder that PEFT saved{such_as}",
+        )
+    if ADAPTER_WEIGHTS not in listing and PICKLED_WEIGHTS not in listing:
+        raise AdapterRefused(
+            "SourceNotFound", f"{place} has no {ADAPTER_WEIGHTS} or {PICKLED_WEIGHTS}"
+        )
+    return {name: listing[name] for name in needed_names(listing)}
+
+
+def reserve(draft: Draft, size: int, limit: int) -> None:
+    refuse_over_limit(size, limit)
+    draft.reserve(size)
+
+
+def refuse_over_limit(size: int, limit: int) -> None:
+    if size > limit:
+        raise AdapterRefused(
+            "SourceTooLarge", f"its source is larger than {format_size(limit)} (sources.maxSize)"
+        )
+
+
+def total_size(listing: Listing) -> int:
+    return sum(listed.size for listed in listing.values())
+
+
+def refuse_long_listing(place: str, count: int) -> None:
+    if count > MAX_LISTED:
+        raise AdapterRefused(
+            "SourceTooLarge", f"{place} has over {MAX_LISTED:,} entries: name the adapter's folder"
+        )
+
+
+class Settling:
+    """Files that are there at the first look are taken as whole, since an edit has named them."""
+
+    def __init__(self, *, is_awaited: bool) -> None:
+        self._is_awaited = is_awaited
+        self._listing: Listing | None = None
+        self._changed_at = -math.inf
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self._changed_at + SETTLE_SECONDS - time.monotonic(), 0)
+
+    def note_missing(self) -> None:
+        self._is_awaited = True
+        self._listing = None
+
+    def require_settled(self, listing: Listing) -> None:
+        if self._is_awaited and listing != self._listing:
+            self._changed_at = time.monotonic()
+        self._is_awaited = True
+        self._listing = listing
+        if self.seconds_left:
+            raise AdapterRefused(
+                "SourceChanging",
+                f"its files are read once they have held still for {SETTLE_SECONDS:g} s",
+            )

@@ -1,0 +1,84 @@
+"""A source that is a folder which this machine can see."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+from lorakeet_core.errors import AdapterRefused
+from lorakeet_core.protocol.digests import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    TOKENIZER_FILES,
+    revision_files,
+)
+from lorakeet_core.source_uris import local_path
+from lorakeet_node_agent.adapters.store import Draft
+from lorakeet_node_agent.sources.base import Listed, Listing, choose_files, reserve, total_size
+
+
+class FolderSource:
+    def __init__(self, folder: Path, prefixes: tuple[str, ...] | None, max_size: int) -> None:
+        self._folder, self._prefixes, self._max_size = folder, prefixes, max_size
+
+    async def look(self) -> Listing:
+        with _file_errors():
+            return await asyncio.to_thread(self._list)
+
+    async def copy(self, listing: Listing, draft: Draft) -> None:
+        reserve(draft, total_size(listing), self._max_size)
+        with _file_errors():
+            is_still = await asyncio.to_thread(self._copy, listing, draft.folder)
+        if not is_still:
+            raise AdapterRefused("SourceChanging", f"{self._folder} changed while it was read")
+
+    def _list(self) -> Listing:
+        folder = self._folder
+        self._confine(folder, folder)
+        if folder.is_file():
+            raise AdapterRefused("SourceNotFound", f"{folder} is a file: name the adapter's folder")
+        if not folder.is_dir():
+            raise AdapterRefused("SourceNotFound", f"there is no folder {folder}")
+        for file in (folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES)):
+            if file.is_symlink() and not file.exists():
+                self._confine(file, file)
+                raise AdapterRefused(
+                    "SourceNotFound", f"{file} is a broken link: copy the folder with `cp -rL`"
+                )
+        stats = {path.name: path.stat() for path in revision_files(folder)}
+        listing = {name: Listed(s.st_size, str(s.st_ctime_ns)) for name, s in stats.items()}
+        inner = () if ADAPTER_CONFIG in listing else islice(folder.glob(f"*/{ADAPTER_CONFIG}"), 100)
+        return choose_files(str(folder), listing, [config.parent.name for config in inner])
+
+    def _copy(self, listing: Listing, target: Path) -> bool:
+        for path in (self._folder / name for name in listing):
+            with path.open("rb") as file:
+                # The open file is what is checked, since a link may be swapped meanwhile.
+                opened = path if self._prefixes is None else Path(f"/proc/self/fd/{file.fileno()}")
+                self._confine(path, opened)
+                shutil.copyfile(opened, target / path.name)
+        return self._list() == listing
+
+    def _confine(self, named: Path, actual: Path) -> None:
+        if self._prefixes is None:
+            return
+        real = Path(os.path.realpath(actual))
+        folders = filter(None, map(local_path, self._prefixes))
+        if not any(real.is_relative_to(os.path.realpath(folder)) for folder in folders):
+            raise AdapterRefused(
+                "SourceNotAllowed", f"{named} links to a place that this namespace may not read"
+            )
+
+
+@contextmanager
+def _file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        # safetensors saves a file for its owner alone.
+        cure = f". Let user {os.getuid()} read them, as `chmod -R a+rX` does"
+        message = f"cannot copy its files: {error}{cure * isinstance(error, PermissionError)}"
+        raise AdapterRefused("SourceUnreadable", message) from None

@@ -1,0 +1,74 @@
+"""A source that is a prefix in an S3 bucket."""
+
+import asyncio
+from functools import partial
+from pathlib import Path
+
+import obstore
+from obstore.store import S3Store
+
+from lorakeet_core.errors import AdapterRefused, SourceFault
+from lorakeet_core.storage.s3 import bucket_errors, split_bucket_uri
+from lorakeet_node_agent.adapters.store import Draft
+from lorakeet_node_agent.sources.base import (
+    Listed,
+    Listing,
+    choose_files,
+    refuse_long_listing,
+    reserve,
+    total_size,
+)
+from lorakeet_node_agent.sources.http import with_retries
+
+CHUNK_BYTES = 4 * 1024**2
+LISTING_SECONDS = 60.0
+
+
+class BucketSource:
+    def __init__(self, bucket: S3Store, uri: str, max_size: int) -> None:
+        self._bucket, self._uri, self._max_size = bucket, uri.rstrip("/"), max_size
+        self._folder = split_bucket_uri(uri)[1]
+
+    async def look(self) -> Listing:
+        return await with_retries(self._list)
+
+    async def copy(self, listing: Listing, draft: Draft) -> None:
+        reserve(draft, total_size(listing), self._max_size)
+        for name, listed in listing.items():
+            await with_retries(partial(self._download, listed, draft.folder / name))
+        # An upload that has begun may have replaced one file and not yet the next.
+        if await self.look() != listing:
+            raise AdapterRefused("SourceChanging", f"{self._uri} changed while it was read")
+
+    async def _list(self) -> Listing:
+        try:
+            async with asyncio.timeout(LISTING_SECONDS):
+                with bucket_errors(self._uri):
+                    found = await obstore.list_with_delimiter_async(self._bucket, self._folder)
+        except TimeoutError:
+            raise SourceFault("SourceUnavailable", f"listing {self._uri} takes too long") from None
+        refuse_long_listing(self._uri, len(found["objects"]))
+        listing = {
+            stored["path"].rpartition("/")[2]: Listed(stored["size"], stored["e_tag"] or "")
+            for stored in found["objects"]
+            if stored["path"] != self._folder  # Consoles make such an object to show a folder.
+        }
+        subfolders = [prefix.rpartition("/")[2] for prefix in found["common_prefixes"]]
+        if not listing and not subfolders:
+            raise AdapterRefused(
+                "SourceNotFound",
+                f"there are no objects under {self._uri}/: name the adapter's folder, not a file",
+            )
+        return choose_files(self._uri, listing, subfolders)
+
+    async def _download(self, listed: Listed, target: Path) -> None:
+        place, written = f"{self._uri}/{target.name}", 0
+        with target.open("wb") as file, bucket_errors(place):
+            key = f"{self._folder}/{target.name}".lstrip("/")
+            reply = await obstore.get_async(self._bucket, key)
+            if reply.meta["size"] != listed.size:
+                raise AdapterRefused("SourceChanging", f"{place} changed while it was read")
+            async for chunk in reply.stream(CHUNK_BYTES):
+                written += await asyncio.to_thread(file.write, chunk)
+        if written != listed.size:
+            raise SourceFault("SourceUnavailable", f"{place} was cut short")

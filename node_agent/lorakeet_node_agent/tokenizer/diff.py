@@ -1,0 +1,230 @@
+"""Finds what an adapter's tokenizer files change. It runs in a worker, since they are a tenant's.
+
+Trainers write a copy of the base's tokenizer beside most adapters, so it compares meaning.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from lorakeet_core.config.user_files import read_json_object, refuse_lfs_pointer
+from lorakeet_core.protocol.digests import content_digest, hash_file
+from lorakeet_core.protocol.tokenizer import Frame, NewToken, OwnTokenizer
+from lorakeet_core.runtime.worker_main import limit_cpu
+from lorakeet_core.text.vocabulary import (
+    STEPS,
+    add_tokens,
+    bundle_digest,
+    frame_of,
+    ids_of,
+    with_other_tokens,
+    without_vocabulary,
+)
+from lorakeet_node_agent.tokenizer import files
+from lorakeet_node_agent.tokenizer import files as classes
+from lorakeet_node_agent.tokenizer.files import BaseTokenizer, Json
+
+MAX_TEMPLATE_CHARACTERS = 256 * 1024
+MAX_TOKEN_CHARACTERS = 1024
+MAX_NAMED_TOKENS = 256
+_FEW_TOKENS, _SHORT_TOKEN = 1024, 64
+_TRIAL_SECONDS, _TOKENS_PER_SECOND = 3.0, 50_000
+_TRIALS = ["Hello, 世界! 12345\n\n", *(character * 4096 + "!" for character in "a 1\n")]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    own: OwnTokenizer
+    vocabulary: bytes | None
+    """The tokenizer.json that `own` names, if it names one."""
+    differences: tuple[str, ...]
+    last_token: tuple[int, str | None]
+    """The highest id that is not the base's, and its text."""
+
+
+class Comparer:
+    def __init__(self, base: BaseTokenizer) -> None:
+        self._base, self._digest = base, bundle_digest(base.bundle)
+        self._spec = json.loads(base.bundle.tokenizer_json)
+        self._meaning = _meaning(self._spec)
+        self._tokenizer = Tokenizer.from_str(base.bundle.tokenizer_json)
+        self._added, self._frame = _added(self._tokenizer), frame_of(self._tokenizer)
+
+    def compare(self, folder: Path) -> Comparison:
+        """Raises ValueError, naming the file at fault if it can."""
+        base = self._base.bundle
+        spec, listed, options, is_slow = self._read(folder)
+        is_shared = _meaning(spec) == self._meaning
+        tokenizer = self._build(spec, listed, is_shared=is_shared)
+        added = _added(tokenizer)
+        named = {name: token.content for name, token in files.special_tokens(options).items()}
+        frame = _frame_from(options, named, tokenizer) if is_slow else frame_of(tokenizer)
+        template = files.read_chat_template(folder)
+        template = None if _is_same_template(template, base.chat_template) else template
+        used, used_by_base = (
+            _used_by(template or base.chat_template, names)
+            for names in (named, base.special_tokens)
+        )
+        stop_tokens = self._stop_tokens(folder, named, tokenizer)
+        is_light = is_shared and self._are_harmless(added)
+        tokens = _added_ids(tokenizer) if is_light else tokenizer.get_vocab()
+        _check_sizes(template, named, tokens, (*frame.before, *frame.after, *stop_tokens))
+        vocabulary = None if is_light else self._tried_out(tokenizer)
+        new = [id_ for text, id_ in tokens.items() if self._tokenizer.token_to_id(text) != id_]
+        last = max([0, *new, *frame.before, *frame.after, *{*stop_tokens} - {*base.stop_tokens}])
+        differences = {
+            "vocabulary": not is_shared,
+            "added tokens": added != self._added,
+            "special tokens": frame != self._frame or used != used_by_base,
+            "chat template": template is not None,
+            "stop tokens": stop_tokens != base.stop_tokens,
+        }
+        own = OwnTokenizer(
+            self._digest,
+            template,
+            used,
+            stop_tokens,
+            frame,
+            added if is_light and added != self._added else None,
+            content_digest(vocabulary) if vocabulary else None,
+        )
+        found = tuple(name for name, differs in differences.items() if differs)
+        return Comparison(own, vocabulary, found, (last, tokenizer.id_to_token(last)))
+
+    def _build(self, spec: Json, added: list[NewToken], *, is_shared: bool) -> Tokenizer:
+        if is_shared:
+            tokenizer = with_other_tokens(self._tokenizer, ())
+            tokenizer.post_processor = without_vocabulary(spec).post_processor
+        else:
+            tokenizer = Tokenizer.from_str(json.dumps(spec))
+        # Its patterns run from here on, and padding a file must not buy them time.
+        limit_cpu(
+            _TRIAL_SECONDS + tokenizer.get_vocab_size(with_added_tokens=False) / _TOKENS_PER_SECOND
+        )
+        add_tokens(tokenizer, added)
+        return tokenizer
+
+    def _are_harmless(self, added: tuple[NewToken, ...]) -> bool:
+        """Whether a router can add them in milliseconds, and then split any text in linear time."""
+        new = set(added).difference(self._added)
+        return len(new) <= _FEW_TOKENS and not any(
+            len(token.content) > _SHORT_TOKEN
+            or (token.content.isspace() and (token.lstrip or token.rstrip))
+            for token in new
+        )
+
+    def _read(self, folder: Path) -> tuple[Json, list[NewToken], Json, bool]:
+        """Its tokenizer.json, added tokens and options, and whether a slow tokenizer saved it."""
+        options, spec = files.read_options(folder), self._read_vocabulary(folder)
+        if options.get("split_special_tokens"):
+            raise ValueError(f"{files.OPTIONS} sets split_special_tokens, which is not applied")
+        if spec is None or not (folder / files.OPTIONS).is_file():
+            options = self._base.options | options
+        if spec is None:
+            added = files.added_tokens(folder, options, self._spec["added_tokens"], kept=True)
+            return self._spec, added, options, False
+        is_slow = not (folder / files.TOKENIZER).is_file()
+        kind = classes.class_of(options, spec)
+        if is_slow and (kind is None or (kind == classes.LLAMA) == _has_merges(folder)):
+            raise ValueError(f"it has no {files.TOKENIZER}: save a fast tokenizer")
+        options = classes.with_default_tokens(kind, options)
+        added = files.added_tokens(folder, options, spec.get("added_tokens", []), kept=kind is None)
+        return classes.as_class(kind, spec, options), added, options, is_slow
+
+    def _read_vocabulary(self, folder: Path) -> Json | None:
+        if (folder / files.TOKENIZER).is_file():
+            spec = read_json_object(folder / files.TOKENIZER, files.MAX_TOKENIZER_BYTES)
+            if not isinstance(spec.get("model"), dict):
+                raise ValueError(f"{files.TOKENIZER} has no model")
+            return spec
+        if _has_merges(folder):
+            return {"model": files.read_vocab_and_merges(folder)}
+        if (sentencepiece := folder / files.SENTENCEPIECE).is_file():
+            refuse_lfs_pointer(sentencepiece)
+            if hash_file(sentencepiece) != self._base.sentencepiece:
+                raise ValueError(
+                    f"its {files.SENTENCEPIECE} is not the base model's, and it has no "
+                    f"{files.TOKENIZER}: save a fast tokenizer"
+                )
+            return {"model": self._spec["model"]}
+        return None
+
+    def _stop_tokens(self, folder: Path, named: dict[str, str], own: Tokenizer) -> tuple[int, ...]:
+        if (ids := files.read_stop_tokens(folder)) is None:
+            base = self._base.bundle.stop_tokens
+            ids = {id_ for id_ in base if own.id_to_token(id_) == self._tokenizer.id_to_token(id_)}
+        return tuple(sorted(ids.union(ids_of(own, named.get("eos_token")))))
+
+    def _tried_out(self, tokenizer: Tokenizer) -> bytes:
+        decoder = _steps(json.loads(saved := tokenizer.to_str()))["decoder"]
+        if decoder != self._meaning["decoder"] and not classes.is_usual_decoder(decoder):
+            raise ValueError("its decoder is neither byte-level nor SentencePiece's")
+        try:
+            longest = max(len(tokenizer.encode(text)) / len(text) for text in _TRIALS)
+        except MemoryError:
+            raise
+        except BaseException as error:  # The regex library's limit comes as a panic.
+            raise ValueError(f"it cannot split plain text: {error}") from None
+        if longest > 16:
+            raise ValueError("it makes plain text grow")
+        return str(saved).encode()
+
+
+def _has_merges(folder: Path) -> bool:
+    return (folder / "vocab.json").is_file() or (folder / "merges.txt").is_file()
+
+
+def _steps(spec: Json) -> Json:
+    """As the library writes them, with every default filled in."""
+    written = json.loads(without_vocabulary(spec).to_str())
+    return {step: written[step] for step in STEPS}
+
+
+def _meaning(spec: Json) -> Json:
+    model = {key: value for key, value in spec["model"].items() if value}
+    if merges := model.get("merges"):
+        pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
+        model |= {"type": "BPE", "merges": pairs}
+    return _steps(spec) | {"model": model}
+
+
+def _added(tokenizer: Tokenizer) -> tuple[NewToken, ...]:
+    by_id = tokenizer.get_added_tokens_decoder()
+    return tuple(files.new_token(by_id[id_].__getstate__()) for id_ in sorted(by_id))
+
+
+def _added_ids(tokenizer: Tokenizer) -> dict[str, int]:
+    return {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items()}
+
+
+def _frame_from(options: Json, named: dict[str, str], tokenizer: Tokenizer) -> Frame:
+    before, after = (
+        ids_of(tokenizer, named.get(name)) if options.get(f"add_{name}") else ()
+        for name in ("bos_token", "eos_token")
+    )
+    return Frame(before, after)
+
+
+def _is_same_template(own: str | None, base: str | None) -> bool:
+    # Jinja reads every kind of line ending as one.
+    own, base = ((text or "").replace("\r\n", "\n") for text in (own, base))
+    # A revision has no subfolder, so its copy of the base's templates lacks the one for tools.
+    return own in ("", base) or base.endswith(files.as_default_branch(own))
+
+
+def _used_by(template: str | None, named: dict[str, str]) -> dict[str, str]:
+    """Trainers often set a pad_token, which changes nothing here."""
+    return {name: named[name] for name in sorted(named) if name in (template or "")}
+
+
+def _check_sizes(
+    template: str | None, named: dict[str, str], tokens: dict[str, int], ids: tuple[int, ...]
+) -> None:
+    if len(template or "") > MAX_TEMPLATE_CHARACTERS:
+        raise ValueError(f"its chat template has over {MAX_TEMPLATE_CHARACTERS} characters")
+    if max(len(named), len(ids)) > MAX_NAMED_TOKENS:
+        raise ValueError(f"it has over {MAX_NAMED_TOKENS} named, framing or stop tokens")
+    if max(map(len, tokens), default=0) > MAX_TOKEN_CHARACTERS:
+        raise ValueError(f"it has a token of over {MAX_TOKEN_CHARACTERS} characters")

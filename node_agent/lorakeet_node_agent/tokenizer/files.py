@@ -1,0 +1,243 @@
+"""Reads a folder's tokenizer files, by transformers' rules of precedence."""
+# MERGED A base model's tokenizer.
+# MERGED What transformers 5 makes of tokenizer.json, which is how adapters saw text in training.
+# MERGED Three of its tokenizer classes keep the file's vocabulary and replace the rest.
+
+import json
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from lorakeet_core.config.user_files import read_json_object, read_user_text
+from lorakeet_core.errors import SetupError
+from lorakeet_core.protocol.digests import hash_file
+from lorakeet_core.protocol.tokenizer import NewToken, TokenizerBundle
+from lorakeet_core.text.vocabulary import add_tokens, frame_of, ids_of
+
+Json = dict[str, Any]
+
+TOKENIZER, OPTIONS, SENTENCEPIECE = "tokenizer.json", "tokenizer_config.json", "tokenizer.model"
+TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+MAX_TOKENIZER_BYTES = 128 * 1024**2
+_USUAL_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+
+
+GPT2, LLAMA, QWEN = "GPT2Tokenizer", "LlamaTokenizer", "Qwen2Tokenizer"
+_END = "<|endoftext|>"
+_DEFAULT_TOKENS = {
+    GPT2: {"bos_token": _END, "eos_token": _END, "unk_token": _END},
+    LLAMA: {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    QWEN: {"eos_token": _END, "unk_token": _END, "pad_token": _END},
+}
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_BYTES = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True}
+_UNMARK = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+_UNSPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+
+
+def read_options(folder: Path) -> Json:
+    options = _optional(folder / OPTIONS)
+    if "added_tokens_decoder" in options:
+        return options
+    return options | _optional(folder / "special_tokens_map.json")
+
+
+def read_chat_template(folder: Path) -> str | None:
+    if (file := folder / "chat_template.jinja").is_file():
+        if (for_tools := folder / TOOLS_TEMPLATE).is_file():
+            return _either(read_user_text(for_tools), read_user_text(file))
+        return read_user_text(file)
+    template = _optional(folder / OPTIONS).get("chat_template")
+    template = template or _optional(folder / "chat_template.json").get("chat_template")
+    if isinstance(template, list):
+        template = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
+    if isinstance(template, dict):
+        if "default" not in template:
+            raise ValueError(f"none of the chat templates in {OPTIONS} is named default")
+        template, for_tools = template["default"], template.get("tool_use")
+        if isinstance(template, str) and isinstance(for_tools, str):
+            return _either(for_tools, template)
+    if template is not None and not isinstance(template, str):
+        raise ValueError(f"chat_template in {OPTIONS} is not text")
+    return template
+
+
+def _either(for_tools: str, default: str) -> str:
+    """One template that renders as transformers would with the one or the other."""
+    # Jinja drops a template's last line break, and `+` keeps it from trimming any more.
+    return "{% if tools +%}" + for_tools.removesuffix("\n") + as_default_branch(default)
+
+
+def as_default_branch(template: str) -> str:
+    """How a template ends that has this one for chats with no tools."""
+    return "{%+ else +%}" + template.removesuffix("\n") + "{%+ endif %}"
+
+
+def read_stop_tokens(folder: Path) -> set[int] | None:
+    for file in ("generation_config.json", "config.json"):
+        if (named := _optional(folder / file).get("eos_token_id")) is not None:
+            ids = named if isinstance(named, list) else [named]
+            if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
+                raise ValueError(f"eos_token_id in {file} is not a token id or a list of them")
+            return set(ids)
+    return None
+
+
+def read_vocab_and_merges(folder: Path) -> Json:
+    """What a slow tokenizer saves in place of tokenizer.json's model."""
+    lines = read_user_text(folder / "merges.txt", MAX_TOKENIZER_BYTES).split("\n")
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    return {"vocab": read_json_object(folder / "vocab.json", MAX_TOKENIZER_BYTES), "merges": merges}
+
+
+def special_tokens(options: Json) -> dict[str, NewToken]:
+    """By the names that a template has for them."""
+    # transformers adds them in this order, which gives a new one its id.
+    named = dict.fromkeys(_USUAL_NAMES) | {k: v for k, v in options.items() if k.endswith("_token")}
+    for key in ("model_specific_special_tokens", "extra_special_tokens"):
+        named |= options[key] if isinstance(options.get(key), dict) else {}
+    return {
+        name: new_token(token, special=True)
+        for name, token in named.items()
+        if token and isinstance(token, str | dict)
+    }
+
+
+def added_tokens(folder: Path, options: Json, in_file: list[Json], *, kept: bool) -> list[NewToken]:
+    """In the order that gives them their ids.
+
+    Unless `kept`, a list in the options replaces the one in tokenizer.json.
+    """
+    extra = options.get("extra_special_tokens") or options.get("additional_special_tokens") or []
+    unnamed = [] if isinstance(extra, dict) else [new_token(token, special=True) for token in extra]
+    from_file = {token["id"]: new_token(token) for token in in_file}
+    if "added_tokens_decoder" in options:
+        listed = {int(id_): new_token(t) for id_, t in options["added_tokens_decoder"].items()}
+    else:
+        special = {token.content for token in (*unnamed, *special_tokens(options).values())}
+        old_form = _optional(folder / "added_tokens.json").items()
+        listed = {id_: new_token(text, special=text in special) for text, id_ in old_form}
+        listed |= from_file
+    groups = (from_file if kept else {}), listed
+    tokens = {group[id_].content: group[id_] for group in groups for id_ in sorted(group)}
+    for token in special_tokens(options).values():
+        tokens[token.content] = replace(tokens.get(token.content, token), special=True)
+    for token in unnamed:
+        tokens.setdefault(token.content, token)
+    return list(tokens.values())
+
+
+def new_token(saved: str | Json, *, special: bool = False) -> NewToken:
+    saved = {"content": saved} if isinstance(saved, str) else saved
+    if not isinstance(saved["content"], str):
+        raise ValueError("the content of an added token is not text")
+    flags = {field.name: bool(saved.get(field.name)) for field in fields(NewToken)[1:]}
+    flags["special"] |= special
+    flags["normalized"] = bool(saved.get("normalized", not flags["special"]))
+    return NewToken(saved["content"], **flags)
+
+
+def _optional(path: Path) -> Json:
+    return read_json_object(path) if path.is_file() else {}
+
+
+def class_of(options: Json, spec: Json, model_type: object = None) -> str | None:
+    """None if the file is taken as it is. Only a base model's folder has a `model_type`."""
+    named = str(options.get("tokenizer_class") or "").removesuffix("Fast")
+    if model_type == "qwen2" or (model_type == "qwen3" and not named):
+        return QWEN
+    is_misnamed = named == LLAMA and '"ByteLevel"' in json.dumps(spec.get("decoder"))
+    is_kept = model_type == "mistral" or is_misnamed or "merges" not in spec["model"]
+    return named if named in _DEFAULT_TOKENS and not is_kept else None
+
+
+def with_default_tokens(kind: str | None, options: Json) -> Json:
+    return _DEFAULT_TOKENS.get(kind or "", {}) | options
+
+
+def as_class(kind: str | None, spec: Json, options: Json) -> Json:
+    """With no added tokens, and with nothing that only training uses."""
+    spec = spec | {"added_tokens": [], "padding": None, "truncation": None}
+    if kind is None:
+        return spec | {"model": {key: v for key, v in spec["model"].items() if key != "dropout"}}
+    model = {"type": "BPE", "vocab": spec["model"]["vocab"], "merges": spec["model"]["merges"]}
+    prefix_space = options.get("add_prefix_space")
+    normalizer: Json | None = None
+    splitter: Json = _BYTES | {"add_prefix_space": bool(prefix_space)}
+    decoder: Json = _BYTES
+    if kind == QWEN:
+        words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated"}
+        steps: list[Json] = [words | {"invert": False}, splitter | {"use_regex": False}]
+        normalizer, splitter = {"type": "NFC"}, {"type": "Sequence", "pretokenizers": steps}
+    elif kind == LLAMA:
+        model |= {"fuse_unk": True, "byte_fallback": True}
+        scheme = (
+            "never" if prefix_space is False else "always" if options.get("legacy") else "first"
+        )
+        splitter = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme}
+        splitter |= {"split": False}
+        steps = [_UNMARK, {"type": "ByteFallback"}, {"type": "Fuse"}, _UNSPACE]
+        decoder = {"type": "Sequence", "decoders": steps[: 3 if prefix_space is False else 4]}
+    return spec | {
+        "model": model,
+        "normalizer": normalizer,
+        "pre_tokenizer": splitter,
+        "decoder": decoder,
+    }
+
+
+def is_usual_decoder(decoder: Json | None) -> bool:
+    """These cannot loop, grow or panic, so a router may run a tenant's in its own process."""
+    steps = decoder.get("decoders", [decoder]) if decoder else []
+    simple = ("ByteLevel", "ByteFallback", "Fuse", "Metaspace")
+    return 0 < len(steps) <= 4 and all(
+        s["type"] in simple or s in (_UNMARK, _UNSPACE) for s in steps
+    )
+
+
+@dataclass(frozen=True)
+class BaseTokenizer:
+    bundle: TokenizerBundle
+    options: Json
+    """For an adapter that has only some of a tokenizer's files."""
+    sentencepiece: bytes | None
+    """The hash of its tokenizer.model."""
+
+
+def read_base_tokenizer(folder: Path, chat_template: str | None = None) -> BaseTokenizer:
+    """`chat_template` is the pool's, in place of the model's."""
+    try:
+        return _read(folder, chat_template)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # A panic in the tokenizers library is not an Exception.
+        raise SetupError(f"the model's tokenizer cannot be loaded: {error}") from None
+
+
+def _read(folder: Path, chat_template: str | None) -> BaseTokenizer:
+    spec = read_json_object(folder / TOKENIZER, MAX_TOKENIZER_BYTES)
+    options, config = read_options(folder), folder / "config.json"
+    model_type = read_json_object(config).get("model_type") if config.is_file() else None
+    kind = class_of(options, spec, model_type)
+    options = with_default_tokens(kind, options)
+    tokenizer = Tokenizer.from_str(json.dumps(as_class(kind, spec, options)))
+    in_file = spec.get("added_tokens", [])
+    add_tokens(tokenizer, added_tokens(folder, options, in_file, kept=kind is None))
+    frame_of(tokenizer)
+    named = {name: token.content for name, token in special_tokens(options).items()}
+    stop_tokens = read_stop_tokens(folder) or set()
+    stop_tokens.update(ids_of(tokenizer, named.get("eos_token")))
+    template = chat_template or read_chat_template(folder)
+    sentencepiece = folder / SENTENCEPIECE
+    return BaseTokenizer(
+        TokenizerBundle(tokenizer.to_str(), template, named, tuple(sorted(stop_tokens))),
+        {key: options[key] for key in ("add_prefix_space", "legacy") if key in options}
+        | named
+        | {"tokenizer_class": kind},
+        hash_file(sentencepiece) if sentencepiece.is_file() else None,
+    )

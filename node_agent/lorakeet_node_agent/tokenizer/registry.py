@@ -1,0 +1,290 @@
+"""Checks adapters' tokenizer files, and keeps what routers need of them under its digest."""
+# MERGED The tokenizer of each stored revision. Finding it out holds up no adapter's load.
+
+import asyncio
+import logging
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from lorakeet_core.errors import (
+    AdapterRefused,
+    Failure,
+    ModelNotReady,
+    OverLimit,
+    Unavailable,
+    quoted,
+)
+from lorakeet_core.names import namespace_of
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.codec import encode
+from lorakeet_core.protocol.digests import (
+    content_digest,
+    digest_fields,
+    hash_file,
+    hex_of,
+    is_digest,
+    tokenizer_files,
+)
+from lorakeet_core.protocol.state_stream import Holding
+from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
+from lorakeet_core.quantities import format_size
+from lorakeet_core.runtime.tasks import OneEach, SingleFlight, TaskSet
+from lorakeet_core.runtime.worker import OutOfMemory, Worker
+from lorakeet_core.text.template_sandbox import TemplateSandbox
+from lorakeet_node_agent.adapters.crash_log import Readings
+from lorakeet_node_agent.adapters.loader import Supply
+from lorakeet_node_agent.adapters.pool import AdapterPool
+from lorakeet_node_agent.tokenizer.diff import Comparer, Comparison
+from lorakeet_node_agent.tokenizer.files import BaseTokenizer
+from lorakeet_node_agent.tokenizer.worker_memory import AMPLE_BYTES, worker_memory
+
+# For parsing the largest files. Trying a tokenizer out gets less.
+CPU_SECONDS = 30.0
+MEMORY_BYTES = 4 * 1024**3
+IDLE_SECONDS = 30.0
+_CURE = "or set `tokenizer: base` to serve it with the base model's"
+
+RETRY_SECONDS = 10.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Findings:
+    source: str
+    """The digest of the files that they are about."""
+    differences: tuple[str, ...] = ()
+    digests: tuple[str, ...] = ()
+    """Of its `OwnTokenizer`, then of any vocabulary that this names."""
+    last_token: tuple[int, str | None] = (0, None)
+    fault: Failure | None = None
+    is_unread: bool = False
+    """The files have killed agents, so the fault stands only until their next try."""
+
+    @property
+    def digest(self) -> str:
+        return self.digests[0] if self.digests else BASE_TOKENIZER
+
+    @property
+    def summary(self) -> str | None:
+        return f"its own {', '.join(self.differences)}" if self.differences else None
+
+    def refusal(self, vocab_size: int) -> Failure | None:
+        token, text = self.last_token
+        if self.fault or token < vocab_size:
+            return self.fault
+        if text is None:
+            message = (
+                f"it names token {token}, which its tokenizer lacks: mend eos_token_id, {_CURE}"
+            )
+            return Failure("NoEmbeddingRow", message)
+        return Failure(
+            "NoEmbeddingRow",
+            f"its tokenizer has token {token} ({quoted(text)}), and there are "
+            f"only {vocab_size} embedding rows: resize the embeddings before training and save "
+            f"them with the adapter, {_CURE}",
+        )
+
+
+class TokenizerChecker:
+    def __init__(self, base: BaseTokenizer, folder: Path) -> None:
+        """`folder` is only a cache, since what is in it depends on the base model."""
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        self._comparer = Worker(Comparer, base, memory=MEMORY_BYTES)
+        self._sandbox = TemplateSandbox()
+        self._by_source: dict[str, Findings] = {}
+        self._reads: SingleFlight[str, Findings] = SingleFlight()
+        self._read_at: dict[str, float] = {}
+        self._turns = OneEach()
+        self._unlisted = 0
+        self.readings: Readings | None = None
+        """An agent's, so that files which kill it are found out."""
+
+    def has(self, findings: Findings) -> bool:
+        return self._by_source.get(findings.source) is findings
+
+    def has_lapsed(self, findings: Findings) -> bool:
+        if not (findings.is_unread and self.readings):
+            return False
+        return self.readings.refused_until(findings.source) is None
+
+    def file(self, digest: str) -> Path | None:
+        return path if is_digest(digest) and (path := self._path(digest)).is_file() else None
+
+    async def read(self, folder: Path, tenant: str = "") -> Findings:
+        """Tenants take turns. Raises Unavailable or OSError for what may pass."""
+        if (source := await asyncio.to_thread(_identify, folder)) == digest_fields([]):
+            return Findings(source)
+        self._read_at[source] = time.monotonic()
+        if (known := self._by_source.get(source)) and not self.has_lapsed(known):
+            return known
+        examine = partial(self._examine, source, folder, tenant)
+        return await self._reads.run(source, lambda: self._turns.run(tenant, examine))
+
+    def keep_only(self, wanted: Iterable[Findings]) -> None:
+        """Erases the rest unless it was read lately, and lets the workers go if none was."""
+        if self._unlisted:
+            return
+        idle_since = time.monotonic() - IDLE_SECONDS
+        self._read_at = {source: at for source, at in self._read_at.items() if at > idle_since}
+        recent = (found for source, found in self._by_source.items() if source in self._read_at)
+        self._by_source = {findings.source: findings for findings in (*recent, *wanted)}
+        kept = {self._path(d) for findings in self._by_source.values() for d in findings.digests}
+        for path in set(self._folder.glob("*")) - kept:
+            path.unlink(missing_ok=True)
+        if not self._read_at and not self._reads.flights:
+            self._comparer.rest()
+            self._sandbox.rest()
+
+    async def _examine(self, source: str, folder: Path, tenant: str) -> Findings:
+        try:
+            comparison = await self._compare(source, folder, tenant)
+            findings, contents = await self._judge(source, comparison)
+        except (AdapterRefused, ValueError, OverLimit) as error:
+            cause = "it loops or grows on plain text" if isinstance(error, OverLimit) else error
+            message = f"its tokenizer cannot be used: {cause}. Save it again, {_CURE}"
+            is_unread = isinstance(error, AdapterRefused) and error.reason == "KillsAgents"
+            fault = Failure("KillsAgents" if is_unread else "InvalidTokenizer", message)
+            findings = Findings(source, ("tokenizer",), fault=fault, is_unread=is_unread)
+            contents = []
+        # A source's copy is erased with its order, and would then look like the base's.
+        if await asyncio.to_thread(_identify, folder) != source:
+            raise Unavailable("the tokenizer's files went away while they were read")
+        self._unlisted += 1
+        try:
+            digests = [await asyncio.to_thread(self._write, data) for data in contents]
+        finally:
+            self._unlisted -= 1
+        self._by_source[source] = replace(findings, digests=tuple(digests))
+        self._read_at[source] = time.monotonic()
+        return self._by_source[source]
+
+    async def _compare(self, source: str, folder: Path, tenant: str) -> Comparison:
+        readings = self.readings
+        async with readings.watch(source, "its files", tenant) if readings else nullcontext():
+            memory = self._comparer.memory = worker_memory(MEMORY_BYTES)
+            try:
+                found: Comparison = await self._comparer.call(
+                    "compare", folder, cpu_seconds=CPU_SECONDS
+                )
+            except OutOfMemory:
+                if memory >= AMPLE_BYTES:
+                    raise
+                raise Unavailable(
+                    f"checking its tokenizer takes over {format_size(memory)}, "
+                    "which is all the memory that the agent can spare"
+                ) from None
+        return found
+
+    async def _judge(self, source: str, comparison: Comparison) -> tuple[Findings, list[bytes]]:
+        """With what routers will fetch."""
+        own = comparison.own
+        findings = Findings(source, comparison.differences, last_token=comparison.last_token)
+        template = own.chat_template
+        if template and (fault := await self._sandbox.find_fault(template, own.special_tokens)):
+            message = f"its chat template {fault}. Mend it, {_CURE}"
+            return replace(findings, fault=Failure("InvalidTemplate", message)), []
+        contents = [encode(own), comparison.vocabulary] if comparison.differences else []
+        return findings, [data for data in contents if data]
+
+    def _write(self, data: bytes) -> str:
+        digest = content_digest(data)
+        with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as draft:
+            draft.write(data)
+        Path(draft.name).replace(self._path(digest))
+        return digest
+
+    def _path(self, digest: str) -> Path:
+        return self._folder / hex_of(digest)
+
+
+def _identify(folder: Path) -> str:
+    return digest_fields((path.name, hash_file(path)) for path in tokenizer_files(folder))
+
+
+class RevisionTokenizers:
+    def __init__(self, checker: TokenizerChecker, pool: AdapterPool, supply: Supply) -> None:
+        self.checker = checker
+        checker.readings = supply.readings
+        self._pool, self._supply = pool, supply
+        self._found: dict[str, Findings] = {}
+        self._reading = TaskSet(self._read_in_turn)
+        # One for each tenant at a time, so that a router's question waits behind few.
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def holdings(self) -> dict[RevisionId, Holding]:
+        """The pool's, with what is known of their tokenizers."""
+        return {id_: self._with_tokenizer(held) for id_, held in self._pool.holdings().items()}
+
+    async def find(self, revision: RevisionId) -> str:
+        self._pool.require_known(revision)
+        if not self._pool.is_stored(revision):
+            await self._pool.store(revision, in_demand=True)
+        if not (traits := self._supply.checked[revision.digest]).has_tokenizer_files:
+            return BASE_TOKENIZER
+        findings = self._found.get(revision.digest) or await self._read(revision)
+        if refusal := findings.refusal(traits.vocab_size):
+            raise ModelNotReady(f"{revision.name} cannot be served: {refusal.message}")
+        return findings.digest
+
+    def note(self, revision_digest: str, findings: Findings) -> None:
+        if self.checker.has(findings):
+            self._found[revision_digest] = findings
+            self._pool.on_change()
+
+    def keep_up(self, held: Iterable[RevisionId]) -> None:
+        """Reads those of the held revisions ahead of demand, and forgets those that have gone."""
+        checked = self._supply.checked
+        self._found = {
+            digest: found
+            for digest, found in self._found.items()
+            if digest in checked and not self.checker.has_lapsed(found)
+        }
+        self.checker.keep_only(self._found.values())
+        unread = (r for r in held if r.digest in checked and r.digest not in self._found)
+        self._reading.want(r for r in unread if checked[r.digest].has_tokenizer_files)
+
+    def close(self) -> None:
+        self._reading.want(())
+
+    def _with_tokenizer(self, held: Holding) -> Holding:
+        findings = self._found.get(held.id.digest)
+        if findings is None or held.vocab_size is None or held.tokenizer is not None:
+            return held
+        if refusal := findings.refusal(held.vocab_size):
+            return replace(held, tokenizer_failure=refusal)
+        return replace(held, tokenizer=findings.digest)
+
+    async def _read(self, revision: RevisionId) -> Findings:
+        digest = revision.digest
+        store = self._supply.store
+        try:
+            findings = await self.checker.read(store.path(digest), namespace_of(revision.name))
+            # The files must be the revision's, or a lost one would pass for the base's tokenizer.
+            is_sound = await store.verify(digest)
+        except OSError as error:
+            raise Unavailable(f"the agent cannot read a tokenizer: {error.strerror}") from None
+        if not is_sound:
+            raise Unavailable("the agent has lost its copy of the revision")
+        self.note(digest, findings)
+        return findings
+
+    async def _read_in_turn(self, revision: RevisionId) -> None:
+        # Runs until it is no longer wanted, since a revision may be dropped and come back.
+        while True:
+            try:
+                async with self._turns.setdefault(namespace_of(revision.name), asyncio.Lock()):
+                    if revision.digest not in self._found:
+                        await self._read(revision)
+            except Unavailable as error:
+                log.warning("%s", error)
+            await asyncio.sleep(RETRY_SECONDS)

@@ -1,1 +1,0 @@
-"""An engine that is a stock vLLM server beside the agent."""

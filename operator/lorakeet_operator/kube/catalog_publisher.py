@@ -1,0 +1,96 @@
+"""Keeps the newest catalog in Redis, and learns when routers and agents have heard of it."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from lorakeet_core.catalog.redis import POLL_SECONDS, RedisCatalog
+from lorakeet_core.errors import Unreachable
+from lorakeet_core.protocol.catalog import Catalog
+from lorakeet_core.protocol.common import Stamp
+from lorakeet_core.runtime.tasks import wait_for_event
+from lorakeet_core.telemetry.logs import Outage
+
+RECEIPT_POLL_SECONDS = 0.02
+# One stuck router or agent holds Ready up for this long. Agents keep a retired revision longer.
+DEADLINE_SECONDS = 10.0
+
+log = logging.getLogger(__name__)
+
+
+class Announcer:
+    def __init__(self, store: RedisCatalog) -> None:
+        self.confirmed = Stamp()
+        """A request for what this catalog lists would succeed."""
+        self._store = store
+        self._routers: list[str] = []
+        self._newest: Catalog | None = None
+        self._published = self._overdue = Stamp()
+        self._unconfirmed: deque[tuple[Stamp, float]] = deque()
+        self._outage = Outage(log, "publishing the catalog")
+        self._due = asyncio.Event()
+
+    async def publish(self, catalog: Catalog) -> None:
+        """Returns at once: agents get their orders whether or not Redis is up."""
+        self._newest = catalog
+        self._due.set()
+
+    def set_routers(self, ready: Iterable[str]) -> None:
+        self._routers = list(ready)
+        self._due.set()
+
+    @property
+    def is_failing(self) -> bool:
+        return self._outage.is_on
+
+    @property
+    def holdup(self) -> str:
+        if self.is_failing:
+            return "routers cannot be told of it, since the operator cannot write to Redis"
+        return "routers have yet to hear of it" if self._routers else "no router is ready"
+
+    async def run(self, delivered: Callable[[], Stamp], on_behind: Callable[[bool], None]) -> None:
+        while True:
+            is_waiting = self._unconfirmed and self._routers and not self._outage.is_on
+            await wait_for_event(self._due, RECEIPT_POLL_SECONDS if is_waiting else POLL_SECONDS)
+            if (catalog := self._newest) is None:
+                continue
+            try:
+                await self._put(catalog)
+                receipts = await self._store.receipts(self._routers)
+            except Unreachable as error:
+                self._outage.begins(error)
+                on_behind(True)
+                continue
+            self._outage.ends()
+            if receipts:
+                self._confirm(min(*receipts, delivered()))
+            on_behind(min(receipts, default=Stamp()) < self._overdue or not receipts)
+
+    async def _put(self, catalog: Catalog) -> None:
+        """Also when nothing has changed, since Redis may have been emptied."""
+        held = await self._store.stamp()
+        if held > catalog.stamp:
+            raise Unreachable("Redis holds the catalog of a later leader")
+        if held < catalog.stamp:
+            await self._store.publish(catalog)
+        if catalog.stamp > self._published:
+            self._published = catalog.stamp
+            if not self._routers:
+                self._unconfirmed.clear()  # The newest stands for them all.
+            self._unconfirmed.append((catalog.stamp, time.monotonic()))
+
+    def _confirm(self, heard: Stamp) -> None:
+        while self._unconfirmed:
+            stamp, since = self._unconfirmed[0]
+            if stamp > heard:
+                if time.monotonic() - since < DEADLINE_SECONDS:
+                    return
+                log.warning(
+                    "a router or an agent has not heard of a change in %g s", DEADLINE_SECONDS
+                )
+                self._overdue = stamp
+            self.confirmed = stamp
+            self._unconfirmed.popleft()

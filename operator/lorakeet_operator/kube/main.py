@@ -1,0 +1,149 @@
+"""One operator process: it stands by, leads while it holds the Lease, and serves its port."""
+
+import asyncio
+import logging
+import socket
+import time
+from contextlib import aclosing
+from dataclasses import replace
+
+from aiohttp import web
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    ProcessCollector,
+    generate_latest,
+)
+
+from lorakeet_core.catalog.redis import RedisAccess, RedisCatalog
+from lorakeet_core.client.agent import AgentClient
+from lorakeet_core.config.settings import Settings
+from lorakeet_core.errors import BadRequest, ProtocolError, RequestError, Unavailable
+from lorakeet_core.protocol.auth import require_token
+from lorakeet_core.protocol.codec import decode, encode
+from lorakeet_core.protocol.common import OVERRIDES_PATH
+from lorakeet_core.protocol.desired_state import OverrideAnswer, OverrideOrder
+from lorakeet_operator.kube.bootstrap import (
+    ADMIN_TOKEN_KEY,
+    REDIS_PASSWORD_KEY,
+    TOKEN_KEY,
+    GeneratedSecret,
+)
+from lorakeet_operator.kube.client import Api, load_credentials
+from lorakeet_operator.kube.election import Lease
+from lorakeet_operator.kube.leader import Installation, Leader
+from lorakeet_operator.metrics import PREFIX, ReconcilerMetrics, StandbyMetrics
+from lorakeet_operator.reconciler import RESYNC_SECONDS
+
+# A restart does not mend the API server, and its back-off would delay the recovery. So be slow.
+CUT_OFF_SECONDS = 300.0
+STALLED_PERIODS = 3
+
+log = logging.getLogger(__name__)
+
+
+class KubeOperator:
+    def __init__(
+        self, settings: Settings, installation: Installation, token: str | None, redis: RedisAccess
+    ) -> None:
+        """A token or a Redis password that is None is generated."""
+        self._settings, self._installation = settings, installation
+        self._token, self._redis = token, redis
+        self._started = time.monotonic()
+        self._lease: Lease | None = None
+        self._leader: Leader | None = None
+
+    async def run(self, probe_socket: socket.socket) -> None:
+        """Until cancelled."""
+        app = web.Application()
+        app.add_routes([web.get("/healthz", self._liveness), web.get("/readyz", self._readiness)])
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_post(OVERRIDES_PATH, self._change_overrides)
+        probes = web.AppRunner(
+            app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1
+        )
+        await probes.setup()
+        await web.SockSite(probes, probe_socket).start()
+        try:
+            async with aclosing(Api(await load_credentials())) as api:
+                where = self._installation
+                lease = self._lease = Lease(api, where.namespace, where.lease, where.identity)
+                secret = await self._generate_credentials(api, lease)
+                async with (
+                    aclosing(AgentClient(self._token or "")) as client,
+                    aclosing(RedisCatalog(self._redis)) as store,
+                    asyncio.TaskGroup() as tasks,
+                ):
+                    if secret:
+                        tasks.create_task(secret.keep_filled())
+                    await self._campaign(lease, api, client, store, probe_socket.getsockname()[1])
+        finally:
+            await probes.cleanup()
+
+    async def _generate_credentials(self, api: Api, lease: Lease) -> GeneratedSecret | None:
+        given = {TOKEN_KEY: self._token, REDIS_PASSWORD_KEY: self._redis.password}
+        keys = [key for key, value in given.items() if value is None] + [ADMIN_TOKEN_KEY]
+        if not self._installation.secret:
+            return None
+        secret = GeneratedSecret(api, self._installation.namespace, self._installation.secret, keys)
+        await secret.adopt(lease.has_holder)
+        values = given | secret.values
+        self._token = values[TOKEN_KEY]
+        self._redis = replace(self._redis, password=values[REDIS_PASSWORD_KEY])
+        return secret
+
+    async def _campaign(
+        self, lease: Lease, api: Api, client: AgentClient, store: RedisCatalog, port: int
+    ) -> None:
+        try:
+            while True:
+                log.info("standing by for the Lease")
+                term = await lease.acquire()
+                log.info("leading, in term %d", term)
+                self._leader = Leader(
+                    self._settings, self._installation, term, api, client, store, port
+                )
+                async with asyncio.TaskGroup() as tasks:
+                    leading = tasks.create_task(self._leader.run())
+                    log.warning("no longer leading: %s", await lease.hold())
+                    leading.cancel()
+                self._leader = None
+        finally:
+            await lease.release()
+
+    async def _change_overrides(self, request: web.Request) -> web.Response:
+        try:
+            require_token(request.headers, self._token, "the operator")
+            answer = await self._lead(decode(OverrideOrder, await request.read()))
+        except (ProtocolError, RequestError) as error:
+            refusal = error if isinstance(error, RequestError) else BadRequest(str(error))
+            return web.Response(body=encode(refusal.failure), status=refusal.status)
+        return web.Response(body=encode(answer))
+
+    async def _lead(self, order: OverrideOrder) -> OverrideAnswer:
+        if self._leader is None or not self._leader.is_planning:
+            return OverrideAnswer(failure=Unavailable("another operator is taking over").failure)
+        return await self._leader.reconciler.change_overrides(order)
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        """Only the leader speaks of the fleet, so that a sum over operators is right."""
+        registry = CollectorRegistry()
+        ProcessCollector(PREFIX, registry=registry)
+        leader = self._leader
+        registry.register(ReconcilerMetrics(leader.reconciler) if leader else StandbyMetrics())
+        headers = {"Content-Type": CONTENT_TYPE_LATEST}
+        return web.Response(body=generate_latest(registry), headers=headers)
+
+    async def _liveness(self, _: web.Request) -> web.Response:
+        contact = self._lease.contact if self._lease else None
+        if time.monotonic() - (contact or self._started) > CUT_OFF_SECONDS:
+            return web.Response(text="it cannot reach the API server", status=503)
+        period = max(self._installation.resync_seconds, RESYNC_SECONDS)
+        if self._leader and self._leader.stalled_seconds > STALLED_PERIODS * period:
+            return web.Response(text="it leads, but has stopped listing or planning", status=503)
+        return web.Response(text="ok")
+
+    async def _readiness(self, _: web.Request) -> web.Response:
+        if self._lease is None or self._lease.contact is None:
+            return web.Response(text="it has not reached the API server", status=503)
+        return web.Response(text="leading" if self._leader else "standing by")

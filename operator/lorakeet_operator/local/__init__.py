@@ -1,0 +1,1 @@
+"""The operator without Kubernetes: Adapters from YAML files, and state in a folder."""

@@ -1,0 +1,294 @@
+"""Turns YAML files into the set of Adapters, erring on the side of keeping one."""
+# MERGED Keeps up with the YAML files under some paths, parsing each when it has changed.
+
+import asyncio
+import os
+import stat
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from lorakeet_core.catalog.api_keys import KeySecret
+from lorakeet_core.config.secrets import Secret
+from lorakeet_core.protocol.adapter import AdapterSpec
+from lorakeet_core.protocol.catalog import Problem
+from lorakeet_core.protocol.digests import ADAPTER_CONFIG
+from lorakeet_operator.local.manifests import (
+    Manifest,
+    may_be_misnamed_keys,
+    public_spec,
+    read_manifests,
+    read_misnamed,
+)
+from lorakeet_operator.planner.model import Record, Wish
+
+# A file that ends halfway through an Adapter is most likely still being written.
+CUT_SHORT_SECONDS = 10.0
+
+Signature = tuple[int, int, int]
+
+POLL_SECONDS = 0.2
+# Editors and tools often save by emptying or removing a file first.
+DELETE_DELAY_SECONDS = 1.0
+# `generate > adapters.yaml` leaves the file empty for as long as it runs.
+EMPTY_FILE_DELAY_SECONDS = 10.0
+
+_UNREAD = "its file cannot be read"
+
+
+class ManifestFiles:
+    def __init__(self, paths: Sequence[Path], former_files: Iterable[str]) -> None:
+        self.manifests: dict[Path, list[Manifest]] = {}
+        self.unreadable: dict[Path, str] = {}
+        """Files and folders that may well be there, with the error that hides them."""
+        self.scan_seconds = 0.0
+        self._roots = _as_spelt_before(paths, former_files)
+        self._cut_short_at: dict[Path, tuple[Signature, float]] = {}
+        # A slow writer's earlier pauses must not make us forget what the whole file said.
+        self._last_defined: dict[Path, dict[str | None, Manifest]] = {}
+        self._root_folders = {root for root in self._roots if root.is_dir()}
+        self._parsed_at: dict[Path, Signature] = {}
+        self._last_scan: dict[Path, Signature] | None = None
+
+    def refresh(self, now: float) -> bool:
+        """Whether `manifests` or `unreadable` has changed."""
+        before = dict(self._parsed_at), self.unreadable
+        self.unreadable = {}
+        started = time.thread_time()
+        scan = dict(found for root in self._roots for found in self._scan(root))
+        self.scan_seconds = time.thread_time() - started
+        for path, signature in scan.items():
+            # Half a file may be valid, so a changed one must hold still for two scans.
+            is_still = self._last_scan is None or self._last_scan.get(path) == signature
+            if is_still and self._parsed_at.get(path) != signature:
+                try:
+                    self._parse(path, signature, now)
+                except OSError as error:
+                    self._note(error, path)
+        for path in self.manifests.keys() - scan.keys():
+            if not self._is_hidden(path):
+                del self.manifests[path], self._parsed_at[path]
+                self._cut_short_at.pop(path, None)
+                self._last_defined.pop(path, None)
+        self._last_scan = scan
+        return (self._parsed_at, self.unreadable) != before
+
+    @property
+    def never_read(self) -> list[Path]:
+        """The unreadable files and folders of which nothing is known."""
+        return [
+            place
+            for place in self.unreadable
+            if not any(path.is_relative_to(place) for path in self.manifests)
+        ]
+
+    def _parse(self, path: Path, signature: Signature, now: float) -> None:
+        seen, since = self._cut_short_at.get(path, (None, now))
+        if seen == signature and now - since < CUT_SHORT_SECONDS:
+            return
+        is_read = path in self._roots or _is_yaml(path.name)
+        manifests = read_manifests(path) if is_read else read_misnamed(path)
+        defined = self._last_defined.setdefault(path, {})
+        if seen != signature and _is_cut_short(manifests, defined.values()):
+            self._cut_short_at[path] = signature, now
+            return
+        self._cut_short_at.pop(path, None)
+        defined.update({manifest.name: manifest for manifest in manifests if manifest.spec})
+        self.manifests[path] = manifests
+        self._parsed_at[path] = signature
+
+    def follows(self, path: Path) -> bool:
+        return any(path.is_relative_to(root) for root in self._roots)
+
+    def is_in_doubt(self, path: Path) -> bool:
+        """Whether the file may hold more than `manifests` says."""
+        seen = (self._last_scan or {}).get(path)
+        return seen != self._parsed_at.get(path) or self._is_hidden(path)
+
+    def _is_hidden(self, path: Path) -> bool:
+        return any(path.is_relative_to(unreadable) for unreadable in self.unreadable)
+
+    def _scan(self, root: Path) -> Iterator[tuple[Path, Signature]]:
+        yield from self._signature(root)
+        for folder, subfolders, files in os.walk(root, onerror=self._note):
+            # Hidden folders hold editors' and Git's copies, and an adapter's its trainer's files.
+            visible = sorted(name for name in subfolders if _is_visible(name))
+            subfolders[:] = [] if ADAPTER_CONFIG in files else visible
+            for name in sorted(files):
+                if _is_visible(name) and (_is_yaml(name) or may_be_misnamed_keys(name)):
+                    yield from self._signature(Path(folder, name))
+
+    def _signature(self, path: Path) -> Iterator[tuple[Path, Signature]]:
+        try:
+            found = path.stat()
+        except OSError as error:
+            self._note(error, path)
+            return
+        if stat.S_ISREG(found.st_mode):
+            yield path, (found.st_ino, found.st_size, found.st_ctime_ns)
+
+    def _note(self, error: OSError, path: Path | None = None) -> None:
+        path = path or Path(error.filename)
+        # A whole folder that we were told to follow is more likely unmounted than deleted.
+        is_gone = isinstance(error, FileNotFoundError | NotADirectoryError)
+        if not is_gone or path in self._root_folders:
+            self.unreadable[path] = f"cannot be read: {error.strerror}"
+
+
+def _is_yaml(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "lost+found"
+
+
+def _is_cut_short(manifests: list[Manifest], before: Iterable[Manifest]) -> bool:
+    """Whether its last Adapter has a new source only because the end of its text is missing."""
+    if not manifests or (spec := manifests[-1].spec) is None:
+        return False
+    last = manifests[-1]
+    return any(
+        old.name == last.name
+        and old.spec
+        and old.spec.sources != spec.sources
+        and old.text.startswith(last.text)
+        for old in before
+    )
+
+
+def _as_spelt_before(paths: Sequence[Path], former_files: Iterable[str]) -> list[Path]:
+    """A relative source begins with its file's path, so a new spelling would look like an edit."""
+    files = {Path(file) for file in former_files if file}
+    places = files.union(*(file.parents for file in files))
+    # Of two spellings of one place, the longer is the one that a file's path goes through last.
+    by_length = sorted(places, key=lambda place: (len(place.parts), place))
+    spellings = {_identity(place): place for place in by_length}
+    return [spellings.get(_identity(path), path.absolute()) for path in paths]
+
+
+def _identity(path: Path) -> str:
+    """A link to a file is not followed, since sources are relative to where the link lies."""
+    if os.path.isdir(path):  # noqa: PTH112 (Path's form may raise)
+        return os.path.realpath(path)
+    return str(Path(os.path.realpath(path.parent), path.name))
+
+
+class FolderInput:
+    def __init__(
+        self, paths: Sequence[Path], records: Mapping[str, Record], shelved: Mapping[str, Record]
+    ) -> None:
+        """The records are the last run's, of the adapters that it had and of those that left."""
+        self.secrets: dict[str, Secret] = {}
+        self.keys: dict[str, KeySecret] = {}
+        self.may_hide_keys = False
+        """A file or folder has never been readable."""
+        known = (*shelved.items(), *records.items())
+        self._files = ManifestFiles(paths, [record.file for _, record in known])
+        self._wishes = {name: Wish(None, _UNREAD, record.file) for name, record in records.items()}
+        self._elsewhere = {
+            name: record
+            for name, record in known
+            if record.serving and record.file and not self._files.follows(Path(record.file))
+        }
+        self._namesakes: dict[str, AdapterSpec | None] = {}
+        self._problems: list[Problem] = []
+        self._missing_since: dict[str, float] = {}
+        self._has_read = False
+
+    async def changes(self) -> AsyncIterator[tuple[dict[str, Wish], list[Problem]]]:
+        """What the files say now, then again whenever that changes."""
+        last = None
+        while True:
+            current = await asyncio.to_thread(self.read, time.monotonic())
+            if (current, self.secrets, self.keys) != last:
+                last = current, self.secrets, self.keys
+                yield current
+            # A large tree is looked at less often, so that looking stays a small share of a core.
+            await asyncio.sleep(max(POLL_SECONDS, 40 * self._files.scan_seconds))
+
+    def read(self, now: float) -> tuple[dict[str, Wish], list[Problem]]:
+        if not self._files.refresh(now) and self._has_read and not self._missing_since:
+            return self._wishes, self._problems
+        wishes, problems, broken_files = self._collect()
+        missing_since = {}
+        for name, old in self._wishes.items():
+            if name in wishes:
+                continue
+            since = self._missing_since.get(name, now)
+            if old.file in broken_files:
+                # It may be the document that cannot be read.
+                wishes[name] = Wish(None, broken_files[old.file], old.file)
+            elif self._may_return(Path(old.file), now - since):
+                wishes[name], missing_since[name] = old, since
+        self._wishes, self._problems, self._missing_since = wishes, problems, missing_since
+        self._has_read = True
+        return wishes, problems
+
+    def _may_return(self, file: Path, missing_for: float) -> bool:
+        is_empty = self._files.manifests.get(file) == []
+        delay = EMPTY_FILE_DELAY_SECONDS if is_empty else DELETE_DELAY_SECONDS
+        # At the start, what is missing went long ago.
+        return (self._has_read and missing_for < delay) or self._files.is_in_doubt(file)
+
+    def _collect(self) -> tuple[dict[str, Wish], list[Problem], dict[str, str]]:
+        definitions: dict[str, list[Wish]] = defaultdict(list)
+        problems = [Problem(_printable(p), why) for p, why in self._files.unreadable.items()]
+        broken_files: dict[str, str] = {}
+        secrets: dict[str, Secret] = {}
+        keys: dict[str, KeySecret] = {}
+        self.may_hide_keys = bool(self._files.never_read)
+        for path, manifests in self._files.manifests.items():
+            file = _printable(path)
+            for manifest in manifests:
+                problem = f"{file}: {manifest.problem}" if manifest.problem else ""
+                if not (manifest.name and manifest.parsed):
+                    broken_files.setdefault(file, problem)
+                if manifest.keys is not None:
+                    # One that cannot be read has no keys, but still says that keys are wanted.
+                    problems += _add_keys(keys, manifest.name or "", manifest.keys, file)
+                    problems += [Problem(file, manifest.problem)] if manifest.problem else []
+                elif manifest.name and manifest.secret is not None:
+                    secrets.setdefault(manifest.name, manifest.secret)
+                elif manifest.name:
+                    definitions[manifest.name].append(Wish(manifest.spec, problem, file))
+                else:
+                    problems.append(Problem(file, manifest.problem))
+        self.secrets, self.keys, wishes = secrets, keys, {}
+        for name, candidates in definitions.items():
+            # A stray copy of a file must not take an adapter over.
+            home = self._wishes[name].file if name in self._wishes else None
+            wishes[name], *extras = sorted(candidates, key=lambda wish: wish.file != home)
+            ignored = f"{name} is already defined in {wishes[name].file}; this one is ignored"
+            problems += [Problem(extra.file, ignored) for extra in extras]
+        for name in self._elsewhere.keys() & wishes.keys():
+            wishes[name] = self._unless_a_slip(name, wishes[name])
+        return wishes, problems, broken_files
+
+    def _unless_a_slip(self, name: str, wish: Wish) -> Wish:
+        """A namesake under another PATH is no edit, so it counts only once it has been edited."""
+        record = self._elsewhere[name]
+        first_seen = self._namesakes.setdefault(name, wish.spec)
+        if wish.spec and (wish.spec != first_seen or public_spec(wish.spec) == record.spec):
+            del self._elsewhere[name]
+            return wish
+        problem = (
+            f"{wish.file} defines it otherwise than {record.file} did, which is under no PATH of "
+            "this run. Correct the PATH, or edit this Adapter now to use the new definition"
+        )
+        return Wish(None, wish.problem or problem, record.file)
+
+
+def _add_keys(
+    keys: dict[str, KeySecret], name: str, entries: KeySecret, file: str
+) -> list[Problem]:
+    """A stray copy of a file must not keep a key alive that was revoked in the original."""
+    if (known := keys.setdefault(name, entries)) == entries:
+        return []
+    keys[name] = dict(known.items() & entries.items())
+    return [Problem(file, f"the Secret {name} is defined twice, so only keys that both have work")]
+
+
+def _printable(path: Path) -> str:
+    return os.fsencode(path).decode(errors="replace")

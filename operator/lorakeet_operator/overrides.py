@@ -1,0 +1,148 @@
+"""Keeps the overrides of each pool's tier settings. One takes effect only once it is saved."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from lorakeet_core.config.overrides import (
+    DEVICE_SIZE,
+    LIVE_SETTINGS,
+    configured,
+    device_size_fault,
+    sift,
+)
+from lorakeet_core.config.settings import Settings
+from lorakeet_core.errors import SetupError, Unreachable, quoted
+from lorakeet_core.protocol.agent_state import AgentState
+from lorakeet_core.protocol.catalog import PoolTiers, Problem
+from lorakeet_core.protocol.common import Overrides
+from lorakeet_core.protocol.desired_state import OverrideOrder
+from lorakeet_core.telemetry.logs import Outage
+
+Agents = Sequence[AgentState | None]
+"""A pool's, with None for one that is down."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SavedOverrides:
+    pools: dict[str, Overrides] = field(default_factory=dict)
+
+
+class OverrideStore(Protocol):
+    """Both calls raise Unreachable for a fault that may pass, and SetupError for any other."""
+
+    async def read(self) -> SavedOverrides: ...
+
+    async def write(self, saved: SavedOverrides) -> None: ...
+
+
+class OverrideKeeper:
+    def __init__(self, settings: Settings, store: OverrideStore) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self.for_agents: dict[str, Overrides] = {}
+        self.are_known = False
+        """Until the store has been read, `for_agents` is empty and must not be obeyed."""
+        self.tiers: dict[str, PoolTiers] = {}
+        self.problems: list[Problem] = []
+        self._pools, self._store = settings.pools, store
+        self._saved = SavedOverrides()
+        self._turn = asyncio.Lock()
+        self._outage = Outage(log, "keeping the overrides")
+        self._adopt(self._saved)
+
+    @property
+    def is_failing(self) -> bool:
+        return self._outage.is_on
+
+    async def refresh(self) -> bool:
+        """False if it is worth trying again. Those that cannot be read stay as they were."""
+        async with self._turn:
+            try:
+                await self._read()
+            except SetupError as error:
+                self._outage.begins(error)
+                self._adopt(self._saved, Problem("overrides", str(error)))
+            except Unreachable as error:
+                self._outage.begins(error)
+                return False
+        return True
+
+    async def change(self, order: OverrideOrder, agents: Agents) -> dict[str, str]:
+        """Returns the refusals. Raises what the store does. Either way, nothing has changed."""
+        wanted = {
+            key: value
+            for key, value in order.changes.items()
+            if value is not None or key not in LIVE_SETTINGS
+        }
+        usable, refusals = sift(self._pools[order.pool], wanted)
+        own = self.tiers[order.pool].configured
+        changed = {key: value for key, value in usable.items() if value != own[key]}
+        if changed.get(DEVICE_SIZE) == LIVE_SETTINGS[DEVICE_SIZE].unset:
+            del changed[DEVICE_SIZE]  # No cap is all that was allocated, just as after a reset.
+        if DEVICE_SIZE in changed and (fault := device_size_fault(changed[DEVICE_SIZE], agents)):
+            refusals[DEVICE_SIZE] = fault
+        if refusals:
+            return refusals
+        # What is saved must come into force, even if the caller has hung up.
+        await asyncio.shield(self._replace(order.pool, order.changes, changed))
+        return {}
+
+    async def drop_needless(self, agents: Mapping[str, Agents]) -> None:
+        """Those that have been made permanent, once no agent of the old settings is left."""
+        async with self._turn:
+            left = {pool: self._needed(pool, agents.get(pool, ())) for pool in self._pools}
+            changed = {pool: own for pool, own in left.items() if own != self.for_agents[pool]}
+            try:
+                if changed and await self._store.read() == self._saved:
+                    await self._save(changed)
+            except (SetupError, Unreachable) as error:
+                self._outage.begins(error)
+
+    async def _read(self) -> None:
+        self._adopt(await self._store.read())
+        self._outage.ends()
+        if not self.are_known:
+            self.are_known = True
+            self.on_change()
+
+    async def _replace(self, pool: str, keys: Container[str], changed: Overrides) -> None:
+        async with self._turn:
+            await self._read()
+            kept = {key: value for key, value in self.for_agents[pool].items() if key not in keys}
+            await self._save({pool: kept | changed})
+        log.info("pool %s now overrides %s", pool, self.for_agents[pool] or "nothing")
+
+    def _needed(self, pool: str, agents: Agents) -> Overrides:
+        return {
+            key: value
+            for key, value in self.for_agents[pool].items()
+            if key in self.tiers[pool].overrides
+            or not (agents and all(agent and key in agent.tuning.needless for agent in agents))
+        }
+
+    async def _save(self, changed: Mapping[str, Overrides]) -> None:
+        pools = {**self._saved.pools, **changed}
+        saved = SavedOverrides({pool: pools[pool] for pool in self._pools if pools.get(pool)})
+        await self._store.write(saved)
+        self._adopt(saved)
+
+    def _adopt(self, saved: SavedOverrides, *problems: Problem) -> None:
+        before = self._saved, self.problems
+        self._saved, self.problems, self.tiers = saved, list(problems), {}
+        for pool, settings in self._pools.items():
+            own = configured(settings)
+            self.for_agents[pool], refusals = sift(settings, saved.pools.get(pool, {}))
+            active = {
+                key: value for key, value in self.for_agents[pool].items() if own[key] != value
+            }
+            self.tiers[pool] = PoolTiers(own, active)
+            self.problems += (
+                Problem(f"pool {pool}", f"the override of {quoted(key)} is ignored: {cause}")
+                for key, cause in refusals.items()
+            )
+        if before != (saved, self.problems):
+            self.on_change()

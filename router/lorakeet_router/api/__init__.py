@@ -1,0 +1,1 @@
+"""The client port: its routes, and the limits on request bodies."""

@@ -1,0 +1,147 @@
+"""The base of each part of a request. A field that can change the output is applied or refused."""
+
+import functools
+import json
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, ValidationError, model_validator
+from pydantic.json_schema import JsonSchemaValue
+from pydantic_core import CoreSchema, PydanticCustomError, from_json
+
+from lorakeet_core.errors import BadRequest, quoted
+from lorakeet_core.validation import did_you_mean, explain
+
+NO_EFFECT = (
+    *("metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("request_id", "safety_identifier", "service_tier", "store", "user"),
+)
+# Clients often send these values, which ask for nothing, even where the field is not supported.
+_NEUTRAL_VALUES: dict[str, object] = {
+    "add_special_tokens": False,
+    "annotations": [],
+    "bad_words": [],
+    "best_of": 1,
+    "continue_final_message": False,
+    "echo": False,
+    "frequency_penalty": 0,
+    "functions": [],
+    "include_obfuscation": False,
+    "include_stop_str_in_output": False,
+    "length_penalty": 1,
+    "logit_bias": {},
+    "logprobs": False,
+    "min_p": 0,
+    "min_tokens": 0,
+    "modalities": ["text"],
+    "n": 1,
+    "presence_penalty": 0,
+    "priority": 0,
+    "refusal": "",
+    "repetition_penalty": 1,
+    "response_format": {"type": "text"},
+    "return_token_ids": False,
+    "return_tokens_as_token_ids": False,
+    "skip_special_tokens": True,
+    "spaces_between_special_tokens": True,
+    "suffix": "",
+    "tool_calls": [],
+    "tool_choice": "none",
+    "tools": [],
+    "top_logprobs": 0,
+    "use_beam_search": False,
+}
+_INSTEAD = dict.fromkeys(("guided_json", "structured_outputs"), "use response_format")
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(
+        strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+    ignored: ClassVar[tuple[str, ...]] = NO_EFFECT
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = cls._names()
+        for key, value in data.items():
+            if key not in known and value is not None and not _is_neutral(key, value):
+                context = {"key": key[:100], "refusal": cls._refusal(key)}
+                raise PydanticCustomError("unsupported", "{refusal}", context)
+        # Some encoders write every number as a float, and `n: 1.0` asks for nothing.
+        return {
+            key: value
+            for key, value in data.items()
+            if value is not None and not (type(value) is float and _is_neutral(key, value))
+        }
+
+    @classmethod
+    @functools.cache
+    def _names(cls) -> frozenset[str]:
+        return frozenset((*(f.alias or name for name, f in cls.model_fields.items()), *cls.ignored))
+
+    @classmethod
+    def _refusal(cls, key: str) -> str:
+        if key in _NEUTRAL_VALUES:
+            return f"{key!r} is supported here only as {json.dumps(_NEUTRAL_VALUES[key])}"
+        hint = _INSTEAD.get(key) or did_you_mean(key, cls._names())
+        return f"{quoted(key)} is not supported" + (f" ({hint})" if hint else "")
+
+    @classmethod
+    def __get_pydantic_json_schema__(
+        cls, core_schema: CoreSchema, handler: GetJsonSchemaHandler, /
+    ) -> JsonSchemaValue:
+        """With what the validator above lets through."""
+        schema = handler.resolve_ref_schema(handler(core_schema))
+        properties, null = schema["properties"], {"type": "null"}
+        for name in properties.keys() - schema.get("required", ()):
+            if null not in (own := properties[name]).get("anyOf", ()):
+                notes = {k: own.pop(k) for k in ("title", "description", "default") if k in own}
+                properties[name] = notes | {"anyOf": [*own.get("anyOf", [own]), null]}
+        if issubclass(cls, Body):
+            for name, value in _NEUTRAL_VALUES.items():
+                properties.setdefault(
+                    name, {"enum": [value, None], "description": "Not supported."}
+                )
+        for name in cls.ignored if issubclass(cls, Body) else set(cls.ignored) - set(NO_EFFECT):
+            properties.setdefault(name, {"description": "It has no effect."})
+        schema["additionalProperties"] = null
+        return schema
+
+
+class Body(Fields):
+    """A whole request."""
+
+    model: str
+
+
+def _is_neutral(key: str, value: object) -> bool:
+    neutral = _NEUTRAL_VALUES.get(key)
+    # `logprobs: 0` asks for the chosen token's, though in Python it equals False.
+    return value == neutral and isinstance(value, bool) == isinstance(neutral, bool)
+
+
+B = TypeVar("B", bound=Body)
+
+
+def parse_body(kind: type[B], data: bytes) -> B:
+    try:
+        # This parser bounds nesting, and refuses lone surrogates.
+        content = from_json(data, allow_inf_nan=False, cache_strings=False)
+    except ValueError as error:
+        hint = " (is half a surrogate pair missing?)" * ("hex escape" in str(error))
+        raise BadRequest(f"the body is not valid JSON: {error}{hint}") from None
+    if not isinstance(content, dict):
+        raise BadRequest("the body should be a JSON object")
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        fault = error.errors(include_input=False, include_url=False)[0]
+        param = fault["loc"][0] if fault["loc"] else fault.get("ctx", {}).get("key")
+        raise BadRequest(explain(error), param=str(param) if param else None) from None
+
+
+def refusal(key: str, cause: str) -> PydanticCustomError:
+    """For a check of several fields, which names the one to change."""
+    return PydanticCustomError("conflict", "{key}: {cause}", {"key": key, "cause": cause})

@@ -1,0 +1,1 @@
+"""OpenAI's request and response formats, and the handler that serves them."""

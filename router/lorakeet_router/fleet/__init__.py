@@ -1,0 +1,1 @@
+"""What the router knows of the cluster: the catalog, agents' state and model names."""

@@ -1,0 +1,103 @@
+"""The router's view of the world: the catalog, and each agent's state."""
+
+import asyncio
+import random
+import secrets
+import time
+from collections import defaultdict
+
+from lorakeet_core.catalog.store import CatalogFeed
+from lorakeet_core.client.agent import AgentClient
+from lorakeet_core.client.watch import AgentWatch
+from lorakeet_core.errors import Unavailable
+from lorakeet_core.protocol.agent_state import AgentState
+from lorakeet_core.protocol.catalog import AgentAddress, Catalog
+from lorakeet_core.protocol.state_stream import StateUpdate
+from lorakeet_core.runtime.tasks import Signal
+from lorakeet_router.fleet.directory import Directory
+from lorakeet_router.routing.pool import PoolView
+
+MAX_ATTEMPTS = 3
+# With no agent of a pool up, requests wait this long for one to restart.
+AGENT_WAIT_SECONDS = 30.0
+# Long enough for the state stream to tell that an agent which failed a call is gone.
+LOSS_NOTICE_SECONDS = 0.5
+# When no other agent is left, one that has just started gets this many pauses to hear its orders.
+MAX_WAITS_FOR_ORDERS = 6
+TICK_SECONDS = 0.25
+
+
+class Fleet:
+    def __init__(self, client: AgentClient, catalogs: CatalogFeed) -> None:
+        self.router_id = secrets.token_hex(8)
+        self.changed = Signal()
+        self.pools: dict[str, PoolView] = defaultdict(
+            lambda: PoolView(self.router_id, random.Random())
+        )
+        self._directory: Directory | None = None
+        self._catalogs = catalogs
+        self._watch = AgentWatch(client, self._take_news, serving=True)
+
+    @property
+    def live(self) -> dict[AgentAddress, AgentState]:
+        return self._watch.live
+
+    @property
+    def catalog(self) -> Catalog | None:
+        return self._directory.catalog if self._directory else None
+
+    @property
+    def directory(self) -> Directory:
+        if self._directory is None:
+            raise Unavailable("Lorakeet is still starting")
+        return self._directory
+
+    async def wait_for_agents(self, name: str) -> PoolView:
+        """Until at least one takes requests."""
+        if (pool := self.pools[name]).open:
+            return pool
+        try:
+            async with asyncio.timeout(AGENT_WAIT_SECONDS):
+                while not pool.open:
+                    await self.changed.wait()
+        except TimeoutError:
+            raise Unavailable(f"no agent of pool {name} is up") from None
+        return pool
+
+    async def run(self) -> None:
+        try:
+            await asyncio.gather(self._follow_catalogs(), self._keep_up())
+        finally:
+            self._watch.follow(())
+
+    def not_ready_because(self) -> str | None:
+        if self.catalog is None:
+            return "the agents are starting"
+        for agent in self.catalog.agents:
+            if agent not in self.live:
+                return f"{agent.name} is not up"
+        for name, entry in self.catalog.adapters.items():
+            if not entry.status.settled:
+                return f"{name} is not ready: {entry.status.ready.message}"
+        return None
+
+    async def _follow_catalogs(self) -> None:
+        async for catalog in self._catalogs.watch():
+            self._directory = Directory(catalog)
+            self._watch.follow(catalog.agents)
+            self.changed.notify()
+
+    async def _keep_up(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            for pool in list(self.pools.values()):
+                pool.tick(time.monotonic())
+                for _ in pool.sweep():
+                    await asyncio.sleep(0)
+
+    def _take_news(self, agent: AgentAddress, update: StateUpdate | None) -> None:
+        if update is None:
+            self.pools[agent.pool].remove(agent.name)
+        else:
+            self.pools[agent.pool].apply(agent, self.live[agent], update, time.monotonic())
+        self.changed.notify()

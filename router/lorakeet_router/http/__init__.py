@@ -1,0 +1,1 @@
+"""HTTP serving that both ports share: connections, exchanges and errors."""

@@ -1,0 +1,132 @@
+"""One HTTP exchange over plain ASGI: a bounded body in, JSON or server-sent events out."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from pydantic_core import to_json
+from starlette.types import Message, Receive, Scope, Send
+
+from lorakeet_core.errors import BadRequest, BodyTooLarge, RequestError
+from lorakeet_core.quantities import format_size
+from lorakeet_core.runtime.tasks import spawn
+from lorakeet_router.http.errors import Json, error_body, error_headers
+
+MAX_BODY_BYTES = 16 * 1024**2
+BODY_SECONDS = 60.0
+# Well within the 30 to 60 s after which proxies cut an idle connection.
+KEEP_ALIVE_SECONDS = 15.0
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    # Both ask proxies to pass each event on at once.
+    "cache-control": "no-cache, no-transform",
+    "x-accel-buffering": "no",
+}
+
+
+class ClientGone(Exception):
+    pass
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.headers: dict[str, str] = {}
+        """Sent with whatever reply comes."""
+        self.streaming = False
+        self.request_headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.body_bytes = 0
+        self._receive, self._send = receive, send
+        self._task: asyncio.Task[object] | None = None
+        self._hangup: asyncio.Future[Message] | None = None
+        self._interruption: Exception | None = None
+        self._before_keep_alive: Callable[[], None] | None = None
+        self._keeping_alive: asyncio.Task[None] | None = None
+        self._quiet_seconds = 0.0
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Raises ClientGone if the client hangs up, or what `interrupt` is given."""
+        task = self._task = asyncio.current_task()
+        try:
+            yield
+        except asyncio.CancelledError:
+            if self._interruption and task and not task.uncancel():
+                raise self._interruption from None
+            raise
+        finally:
+            # The error's traceback refers to this, and would keep the whole request in a cycle.
+            self._task = self._before_keep_alive = self._interruption = None
+            for helper in (self._hangup, self._keeping_alive):
+                if helper:
+                    helper.cancel()
+
+    def interrupt(self, error: Exception) -> None:
+        if self._task and not self._interruption:
+            self._interruption = error
+            self._task.cancel()
+
+    async def read_body(self, on_bytes: Callable[[int], None]) -> bytes:
+        parts: list[bytes] = []
+        declared = int(self.request_headers.get(b"content-length", 0))
+        while max(declared, self.body_bytes) <= MAX_BODY_BYTES:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise ClientGone
+            parts.append(part := message.get("body", b""))
+            self.body_bytes += len(part)
+            on_bytes(len(part))
+            if not message.get("more_body") and self.body_bytes <= MAX_BODY_BYTES:
+                self._hangup = asyncio.ensure_future(self._receive())
+                self._hangup.add_done_callback(lambda _: self.interrupt(ClientGone()))
+                return b"".join(parts)
+        raise BodyTooLarge(f"the body is larger than {format_size(MAX_BODY_BYTES)}")
+
+    def keep_alive(self, before: Callable[[], None]) -> None:
+        """From now on a long silence is broken by a comment, which may start the stream."""
+        self._before_keep_alive = before
+
+    def note_time(self, seconds: float) -> None:
+        self._quiet_seconds += seconds
+        if self._hangup is None and self._quiet_seconds > BODY_SECONDS:
+            self.interrupt(BadRequest(f"the body did not arrive within {BODY_SECONDS:g} s"))
+        is_sending = self._keeping_alive and not self._keeping_alive.done()
+        if self._before_keep_alive and self._quiet_seconds >= KEEP_ALIVE_SECONDS and not is_sending:
+            self._before_keep_alive()
+            self._keeping_alive = spawn(self._send_in_stream(b": keep-alive\n\n"))
+
+    async def send_json(self, content: Json, status: int = 200) -> None:
+        body = to_json(content)
+        await self._start(
+            status, {"content-type": "application/json", "content-length": str(len(body))}
+        )
+        await self._write(body, more=False)
+
+    async def send_event(self, content: Json) -> None:
+        await self._send_in_stream(b"data: %s\n\n" % to_json(content))
+
+    async def end_events(self) -> None:
+        await self._write(b"data: [DONE]\n\n", more=False)
+
+    async def send_error(self, error: RequestError) -> None:
+        if self.streaming:
+            await self.send_event(error_body(error))
+            await self.end_events()
+        else:
+            self.headers |= error_headers(error)
+            await self.send_json(error_body(error), error.status)
+
+    async def _send_in_stream(self, data: bytes) -> None:
+        self._quiet_seconds = 0.0
+        if not self.streaming:
+            self.streaming = True
+            await self._start(200, _STREAM_HEADERS)
+        await self._write(data, more=True)
+
+    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        pairs = [
+            (key.encode(), value.encode()) for key, value in {**self.headers, **headers}.items()
+        ]
+        await self._send({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def _write(self, body: bytes, *, more: bool) -> None:
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})

@@ -1,0 +1,135 @@
+"""An ASGI app on its sockets."""
+# MERGED A client's connection, with the limits that uvicorn lacks.
+
+import asyncio
+import math
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import uvicorn
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from lorakeet_core.runtime.tasks import spawn
+
+MAX_HEAD_BYTES, MAX_PIPELINED = 64 * 1024, 16
+_HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-length: 0\r\n\r\n"
+
+# Longer than clients and load balancers keep an idle connection, so that they close it first.
+KEEP_ALIVE_SECONDS = 75
+# For a client that does not finish a request's head, or does not read its reply.
+STALL_SECONDS = KEEP_ALIVE_SECONDS + 5.0
+# At shutdown, time for each request to send its error. A client that reads slowly is cut off.
+LAST_WORDS_SECONDS = 0.2
+
+
+class Connection(HttpToolsProtocol):
+    _head_bytes = 0
+    _is_refused = False
+    _waiting_since = math.inf
+    _last_seen: object = None
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.transport.write(_HEAD_TOO_LARGE)
+            self.transport.close()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        is_pipelined = self.cycle and not self.cycle.response_complete
+        # uvicorn queues without limit, and tells only the last in line of a hang-up.
+        if is_pipelined and (
+            self.cycle.scope["method"] == "POST" or len(self.pipeline) >= MAX_PIPELINED
+        ):
+            self._is_refused = True
+            self.transport.abort()
+        if not self._is_refused:
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        if not self._is_refused:
+            super().on_body(body)
+
+    def resume_writing(self) -> None:
+        self._waiting_since = math.inf
+        super().resume_writing()
+
+    def seconds_stalled(self, now: float) -> float:
+        """For how many of these calls it has waited for its client: to send a head, or to read."""
+        cycle = self.cycle
+        is_waiting = cycle is None or cycle.response_complete or self.flow.write_paused
+        if not is_waiting or cycle is not self._last_seen:
+            self._waiting_since, self._last_seen = now, cycle
+        self._waiting_since = min(self._waiting_since, now)
+        return now - self._waiting_since
+
+
+class Port:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._keeps_connections = True
+        self._closed = asyncio.Event()
+        config = uvicorn.Config(
+            self._handle,
+            interface="asgi3",
+            http=Connection,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        )
+        self._server = _Server(config)
+
+    async def serve(self, listeners: Sequence[socket.socket]) -> None:
+        server, cutting = self._server, spawn(self._watch())
+        try:
+            await server.serve(list(listeners))
+        finally:
+            cutting.cancel()
+            await asyncio.sleep(LAST_WORDS_SECONDS)
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+            if server.started and not server.should_exit:
+                await server.shutdown(list(listeners))
+            self._closed.set()
+
+    def stop_keeping_connections(self) -> None:
+        """Replies tell clients to reconnect, so that none reuses a connection as it closes."""
+        self._keeps_connections = False
+
+    async def close(self) -> None:
+        """Stop listening, and wait for the requests that are running."""
+        self._server.should_exit = True
+        await self._closed.wait()
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(STALL_SECONDS / 40)
+            self._cut_stalled(time.monotonic())
+
+    def _cut_stalled(self, now: float) -> None:
+        for each in list(self._server.server_state.connections):
+            if isinstance(each, Connection) and each.seconds_stalled(now) > STALL_SECONDS:
+                each.transport.abort()
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_and_close(message: Message) -> None:
+            if "headers" in message:
+                message["headers"] = [*message["headers"], (b"connection", b"close")]
+            await send(message)
+
+        await self._app(scope, receive, send if self._keeps_connections else send_and_close)
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Signals belong to the process, which has more than one server to stop.

@@ -1,0 +1,1 @@
+"""Runs a tokenised request on agents, fails it over, and decodes its reply."""

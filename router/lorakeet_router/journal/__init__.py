@@ -1,1 +1,0 @@
-"""What a router remembers of its requests. It holds no prompt and no reply."""

@@ -1,1 +1,0 @@
-"""The OpenAI API: its requests, its replies and its routes."""

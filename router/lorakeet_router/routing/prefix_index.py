@@ -1,0 +1,158 @@
+"""Which agents hold each block of one tier. An agent is a bit, and a set of them a mask."""
+# MERGED How far each agent's tiers carry a prompt: by its reports, and by what has been sent to it.
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+
+from lorakeet_core.protocol.block_keys import landmarks
+from lorakeet_core.protocol.common import DEVICE, TIERS
+from lorakeet_core.protocol.state_stream import StateUpdate
+from lorakeet_router.routing.agent import AgentView
+
+SHARDS = 256
+# 60 bits of a key's hash make an int a third of the key's size. A clash only misleads a guess.
+_DROPPED_BITS = 4
+# Leaves the top 8 bits. They are signed, which indexes the shards from both ends.
+_SHARD_SHIFT = 52
+
+
+class BlockIndex:
+    """In shards, so that neither growing it nor sweeping it holds the router up for long."""
+
+    def __init__(self) -> None:
+        self._shards: list[dict[int, int]] = [{} for _ in range(SHARDS)]
+
+    def __len__(self) -> int:
+        return sum(map(len, self._shards))
+
+    def holders(self, key: bytes) -> int:
+        short = hash(key) >> _DROPPED_BITS
+        return self._shards[short >> _SHARD_SHIFT].get(short, 0)
+
+    def add(self, keys: Iterable[bytes], agent: int) -> None:
+        for key in keys:
+            short = hash(key) >> _DROPPED_BITS
+            shard = self._shards[short >> _SHARD_SHIFT]
+            # Most blocks have one holder, and then share its int.
+            if (others := shard.setdefault(short, agent)) != agent:
+                shard[short] = others | agent
+
+    def drop(self, keys: Iterable[bytes], agent: int) -> None:
+        for key in keys:
+            short = hash(key) >> _DROPPED_BITS
+            shard = self._shards[short >> _SHARD_SHIFT]
+            if others := shard.pop(short, 0) & ~agent:
+                shard[short] = others
+
+    def sweep(self, agents: int) -> Iterator[None]:
+        """Drops all that they hold, a shard at each step."""
+        for shard in self._shards:
+            for short in [short for short, holders in shard.items() if holders & agents]:
+                if others := shard.pop(short) & ~agents:
+                    shard[short] = others
+            yield
+
+
+def prefixes(holders: Callable[[int], int], length: int, agents: int) -> Iterator[tuple[int, int]]:
+    """Each group of agents that holds the same number of leading positions, with that number.
+
+    An agent holds a block only with all its parents, so one binary search serves them all, and
+    forks where they differ.
+    """
+    searches = [(agents & holders(0), 1, length)] if length else []
+    while searches:
+        group, least, most = searches.pop()
+        while group and least < most:
+            middle = (least + most) // 2
+            if not (having := group & holders(middle)):
+                most = middle
+                continue
+            if having != group:
+                searches.append((group ^ having, least, middle))
+            group, least = having, middle + 1
+        if group:
+            yield group, least
+
+
+@lru_cache(maxsize=4096)  # The same groups of agents come up again and again.
+def numbers(mask: int) -> tuple[int, ...]:
+    found = []
+    while mask:
+        found.append(number := mask.bit_length() - 1)
+        mask ^= 1 << number
+    return tuple(found)
+
+
+class Reach:
+    def __init__(self) -> None:
+        self.tiers = {tier: BlockIndex() for tier in TIERS}
+        self._device = self.tiers[DEVICE]
+        self._promised: dict[bytes, int] = {}
+
+    def apply(self, update: StateUpdate, agent: AgentView) -> None:
+        self._device.drop(update.dropped_blocks, agent.bit)
+        self._device.add(update.blocks, agent.bit)
+        for tier in update.dropped_landmarks.keys() & self.tiers.keys():
+            self.tiers[tier].drop(update.dropped_landmarks[tier], agent.bit)
+        for tier in update.landmarks.keys() & self.tiers.keys():
+            self.tiers[tier].add(update.landmarks[tier], agent.bit)
+
+    def sweep(self, agents: int) -> Iterator[None]:
+        for index in self.tiers.values():
+            yield from index.sweep(agents)
+
+    def promise(self, keys: Sequence[bytes], agent: AgentView, hits: int) -> Sequence[bytes]:
+        """Counts them as on its device. Returns those that it has not reported, to `withdraw`."""
+        holders, counts, bit = self._device.holders, agent.promises, agent.bit
+        if hits and not holders(keys[hits - 1]) & bit:
+            hits = bisect_left(keys, True, hi=hits, key=lambda key: not holders(key) & bit)
+        for key in (new := keys[hits:]):
+            counts[key] = counts.get(key, 0) + 1
+            self._promised[key] = self._promised.get(key, 0) | bit
+        return new
+
+    def withdraw(self, keys: Sequence[bytes], agent: AgentView) -> None:
+        for key in keys:
+            if (left := agent.promises.pop(key, 0) - 1) > 0:
+                agent.promises[key] = left
+            elif left == 0 and (others := self._promised.pop(key) ^ agent.bit):
+                self._promised[key] = others
+
+    def forget_promises(self, agent: AgentView) -> None:
+        agent.promises = dict.fromkeys(agent.promises, 1)
+        self.withdraw(list(agent.promises), agent)
+
+    def measure(
+        self,
+        keys: Sequence[bytes],
+        reusable: int,
+        among: int,
+        agents: Mapping[int, AgentView],
+    ) -> tuple[dict[int, int], dict[int, float]]:
+        """By an agent's number, the blocks that would be hits, and the seconds to restore them."""
+        holders, promised = self._device.holders, self._promised.get
+        blocks: dict[int, int] = {}
+        restores: dict[int, float] = {}
+        on_device = prefixes(lambda at: holders(keys[at]) | promised(keys[at], 0), reusable, among)
+        for group, count in on_device:
+            blocks |= dict.fromkeys(numbers(group), count)
+        # As an agent would go about it: each tier adds what the nearer ones lack.
+        for tier in TIERS[1:]:
+            for group, end in self._below(tier, keys, among):
+                end = min(end, reusable)
+                for number in numbers(group):
+                    if (gain := end - blocks.get(number, 0)) <= 0:
+                        continue
+                    if (rate := agents[number].restore_rates.get(tier)) is not None:
+                        blocks[number] = end
+                        restores[number] = restores.get(number, 0) + gain * rate
+        return blocks, restores
+
+    def _below(self, tier: str, keys: Sequence[bytes], among: int) -> list[tuple[int, int]]:
+        holders = self.tiers[tier].holders
+        if not (keys and among & holders(keys[0])):
+            return []
+        positions = landmarks(len(keys))
+        found = prefixes(lambda at: holders(keys[positions[at]]), len(positions), among)
+        return [(group, positions[count - 1] + 1) for group, count in found]

@@ -1,0 +1,174 @@
+"""One request as JSON: what was predicted for each agent, and what came to pass."""
+# MERGED An explanation's gist, in plain sentences.
+
+from pydantic.alias_generators import to_camel
+
+from lorakeet_core.protocol.common import DEVICE
+from lorakeet_core.quantities import format_seconds
+from lorakeet_router.http.errors import Json
+from lorakeet_router.inference.request_record import Attempt, RequestRecord
+from lorakeet_router.routing.cost import Candidate
+
+_SOURCES = {"absent": " from a peer or its source", "disk": " from disk", "ram": " from RAM"}
+
+# Those that are both predicted and measured.
+_TERMS = {
+    to_camel(term): term for term in ("queue", "slot_wait", "adapter_load", "restore", "prefill")
+}
+
+
+def verdict(request: Json) -> str:
+    lasted, outcome, actual = (
+        format_seconds(request["seconds"]),
+        request["outcome"],
+        request["actual"],
+    )
+    where = f" on {request['agent']}" if request["agent"] else ", and has gone to no agent"
+    if outcome == "running":
+        ending = "It is still running." if actual else f"It has waited {lasted}{where}."
+    elif outcome == "aborted":
+        ending = f"Its client left after {lasted}" + ("." if actual else ", before any token.")
+    elif outcome != "ok":
+        ending = f"It ended with {outcome} after {lasted}: {request['error']}."
+    elif (more := request["outputTokens"] - 1) > 0 and actual:
+        rest = format_seconds(request["seconds"] - actual["firstToken"])
+        ending = f"The rest of the reply, {_tokens(more)}, took {rest}."
+    else:
+        ending = ""
+    return f"{_first_token(request)} {ending}".strip() if actual else ending
+
+
+def choice(attempt: Json) -> str:
+    (chosen,) = (each for each in attempt["candidates"] if each["chosen"])
+    name, policy = chosen["agent"], attempt["policy"]
+    if (rival := next((c for c in attempt["candidates"] if c is not chosen), None)) is None:
+        return f"{name} was the only agent that could take it."
+    costs = f"{format_seconds(chosen['cost'])} against {format_seconds(rival['cost'])}"
+    if policy != "lorakeet":
+        return f"The policy {policy} took {name}, at a cost of {costs} on {rival['agent']}."
+    if chosen["cost"] == rival["cost"]:
+        return f"{name} cost the same as {rival['agent']}, and had no more requests."
+    advantages = {
+        "queue": "its queue was shorter",
+        "slotWait": "it had a slot to spare sooner",
+        "adapterLoad": "it had the adapter "
+        + {"slot": "in a slot", "ram": "in RAM"}.get(chosen["adapterLevel"], "on its disk"),
+        "restore": "it had less KV to restore",
+        "prefill": f"it held {_tokens(chosen['hitTokens'])} of the prompt",
+    }
+    term = max(advantages, key=lambda term: rival[term] - chosen[term])
+    # Added work follows the other terms, so it is the cause only if they do not explain the choice.
+    is_sooner = chosen["firstToken"] < rival["firstToken"]
+    cause = advantages[term] if is_sooner else "it added less to the time of other requests"
+    return f"{name} cost least, {costs} on {rival['agent']}: {cause}."
+
+
+def _first_token(request: Json) -> str:
+    actual = request["actual"]
+    took = (
+        f"The first token took {format_seconds(actual['firstToken'])}, against "
+        f"{format_seconds(request['predictedSeconds'])} predicted."
+    )
+    if actual["prefill"] is None:
+        return f"{took} Its agent is of an older release, and does not say why."
+    tiers = " and ".join(tier for tier in actual["hitsByTier"] if tier != DEVICE)
+    uncached = max(request["promptTokens"] - request["cachedTokens"], 1)
+    # An agent counts as queue any time that has no other name, so an idle one has some too.
+    was_busy = request["predicted"]["requests"] > 0
+    idle = "getting started on its agent, which was idle when it was chosen"
+    causes = {
+        "router": "the router, which reads and tokenises it, and waits if no agent is up",
+        "retries": "agents that failed it",
+        "network": "the way between router and agent",
+        "queue": "waiting behind other requests" if was_busy else idle,
+        "slotWait": "waiting for an adapter slot, all being pinned or in use",
+        "adapterLoad": "loading its adapter" + _SOURCES.get(actual["adapterLevel"], ""),
+        "restore": "restoring its prefix" + (f" from {tiers}" if tiers else ""),
+        "prefill": f"the prefill of {_tokens(uncached)} that no cache gave",
+    }
+    term = max(causes, key=actual.__getitem__)
+    return f"{took} The largest part, {format_seconds(actual[term])}, went to {causes[term]}."
+
+
+def _tokens(count: int) -> str:
+    return f"{count:,} token{'s' * (count != 1)}"
+
+
+def summary(record: RequestRecord, router: str) -> Json:
+    target, usage, attempt = record.target, record.usage, record.deciding_attempt
+    revision = target.revision if target else None
+    return {
+        "id": record.id,
+        "time": record.time,
+        "router": router,
+        "tenant": record.caller and record.caller.tenant,
+        "model": record.model,
+        "pool": target and target.pool,
+        "side": target.side if target and revision else None,
+        "revision": revision and revision.digest,
+        "agent": attempt and attempt.chosen.agent,
+        "outcome": "running" if record.ended is None else record.outcome,
+        "promptTokens": usage.prompt_tokens,
+        "cachedTokens": usage.cached_tokens,
+        "outputTokens": usage.completion_tokens,
+        "firstTokenSeconds": record.first_token_seconds,
+        "predictedSeconds": record.predicted_seconds,
+        "seconds": record.seconds,
+    }
+
+
+def explanation(record: RequestRecord, router: str) -> Json:
+    attempt = record.deciding_attempt
+    told = summary(record, router) | {
+        "error": record.error,
+        "traceId": record.trace_id,
+        "attempts": [_attempt(each, record.started) for each in record.attempts],
+        "predicted": attempt and _candidate(attempt.chosen, attempt),
+        "actual": _actual(record),
+    }
+    why = attempt and choice(_attempt(attempt, record.started))
+    return told | {"verdict": verdict(told), "choice": why}
+
+
+def _attempt(attempt: Attempt, started: float) -> Json:
+    candidates = [_candidate(candidate, attempt) for candidate in attempt.question.candidates]
+    return {
+        "agent": attempt.chosen.agent,
+        "policy": attempt.question.routing.policy,
+        "sentAfter": attempt.sent - started,
+        "failure": attempt.failure,
+        "candidates": sorted(candidates, key=lambda c: (c["cost"], not c["chosen"], c["agent"])),
+    }
+
+
+def _candidate(candidate: Candidate, attempt: Attempt) -> Json:
+    terms = attempt.question.terms(candidate)
+    return {
+        "agent": candidate.agent,
+        "chosen": candidate is attempt.chosen,
+        "requests": candidate.backlog.requests,
+        "hitTokens": candidate.hit_tokens,
+        "adapterLevel": candidate.adapter_level,
+        **{key: getattr(terms, term) for key, term in _TERMS.items()},
+        "firstToken": terms.first_token,
+        "addedWork": terms.added_work,
+        "cost": terms.first_token + terms.added_work,
+    }
+
+
+def _actual(record: RequestRecord) -> Json | None:
+    attempt, seconds, timings = record.deciding_attempt, record.first_token_seconds, record.timings
+    if attempt is None or seconds is None:
+        return None
+    on_agent: Json = {key: timings and getattr(timings, term) for key, term in _TERMS.items()}
+    first_sent, since_sent = record.attempts[0].sent, record.started + seconds - attempt.sent
+    return {
+        "router": first_sent - record.started,
+        "retries": attempt.sent - first_sent,
+        "network": timings and max(since_sent - sum(on_agent.values()), 0.0),
+        **on_agent,
+        "firstToken": seconds,
+        "adapterLevel": timings and timings.adapter_level,
+        "hitTokens": record.usage.cached_tokens,
+        "hitsByTier": timings.hit_tokens if timings else {},
+    }

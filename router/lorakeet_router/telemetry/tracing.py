@@ -1,0 +1,98 @@
+"""A request's spans in the router: the whole, its tokenising, and each call to an agent."""
+
+from collections.abc import Mapping
+
+from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from lorakeet_router.inference.request_record import Attempt, RequestRecord
+
+_W3C = TraceContextTextMapPropagator()
+
+
+class Spans:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._open: dict[str, list[Span]] = {}
+        """By request: its own span, then one for each attempt."""
+
+    def begin(self, record: RequestRecord, headers: Mapping[bytes, bytes]) -> None:
+        carrier = {name: headers.get(name.encode(), b"").decode("latin-1") for name in _W3C.fields}
+        span = self._tracer.start_span(
+            f"POST {record.route}",
+            _W3C.extract(carrier),
+            SpanKind.SERVER,
+            start_time=_nanoseconds(record, record.started),
+        )
+        self._open[record.id] = [span]
+        if span.is_recording():
+            record.trace_id = f"{span.get_span_context().trace_id:032x}"
+
+    def call(self, record: RequestRecord, attempt: Attempt) -> str:
+        """The `traceparent` for the agent. It also tells of a trace that is not sampled."""
+        spans, carrier = self._open[record.id], dict[str, str]()
+        parent, sent = set_span_in_context(spans[0]), _nanoseconds(record, attempt.sent)
+        spans.append(
+            self._tracer.start_span("call agent", parent, SpanKind.CLIENT, start_time=sent)
+        )
+        _W3C.inject(carrier, set_span_in_context(spans[-1]))
+        return carrier.get("traceparent", "")
+
+    def observe(self, record: RequestRecord) -> None:
+        whole, *calls = self._open.pop(record.id)
+        if not whole.is_recording():
+            return
+        ended = record.started + record.seconds
+        if record.attempts:
+            start, end = (
+                _nanoseconds(record, t) for t in (record.started, record.attempts[0].sent)
+            )
+            self._tracer.start_span("prepare", set_span_in_context(whole), start_time=start).end(
+                end
+            )
+        for span, attempt in zip(calls, record.attempts, strict=True):
+            _describe_call(span, attempt)
+            span.end(_nanoseconds(record, attempt.ended or ended))
+        _describe(whole, record)
+        whole.end(_nanoseconds(record, ended))
+
+
+def _describe(span: Span, record: RequestRecord) -> None:
+    target, usage = record.target, record.usage
+    attributes = {
+        "http.request.method": "POST",
+        "http.route": record.route,
+        "error.type": record.outcome if record.status else None,
+        "gen_ai.request.model": record.model,
+        "gen_ai.usage.input_tokens": usage.prompt_tokens,
+        "gen_ai.usage.output_tokens": usage.completion_tokens,
+        "lorakeet.request.id": record.id,
+        "lorakeet.outcome": record.outcome,
+        "lorakeet.tenant": record.caller.tenant if record.caller else None,
+        "lorakeet.pool": target.pool if target else None,
+        "lorakeet.revision": target.revision.digest if target and target.revision else None,
+        "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+    }
+    span.set_attributes({name: value for name, value in attributes.items() if value is not None})
+    if record.first_token_seconds is not None:
+        first_token = _nanoseconds(record, record.started + record.first_token_seconds)
+        span.add_event("first token", timestamp=first_token)
+    if record.status >= 500:
+        span.set_status(StatusCode.ERROR, record.error)
+
+
+def _describe_call(span: Span, attempt: Attempt) -> None:
+    span.set_attributes(
+        {
+            "lorakeet.agent": attempt.chosen.agent,
+            "lorakeet.candidates": len(attempt.question.candidates),
+            "lorakeet.predicted.cached_tokens": attempt.chosen.hit_tokens,
+            "lorakeet.predicted.first_token_seconds": attempt.predicted_seconds,
+        }
+    )
+    if attempt.failure:
+        span.set_status(StatusCode.ERROR, attempt.failure)
+
+
+def _nanoseconds(record: RequestRecord, monotonic: float) -> int:
+    return int((record.time + (monotonic - record.started)) * 1e9)

@@ -1,0 +1,100 @@
+"""Puts a chat into the form that its model's template expects."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import from_json
+
+from lorakeet_core.text.vocabulary import TOOL_CALL, TOOL_CALL_END
+from lorakeet_router.tools.parser import LLAMA, TemplateTraits
+
+Json = dict[str, Any]
+
+_INSTRUCTIONS = (
+    "You can call these functions:\n<tools>\n{}\n</tools>\n"
+    f"To call one, write:\n{TOOL_CALL}\n"
+    '{{"name": "the function", "arguments": {{"a parameter": "its value"}}}}'
+    f"\n{TOOL_CALL_END}"
+)
+
+
+def is_plain(messages: Sequence[Json]) -> bool:
+    return all(len(m) == 2 and m["role"] not in ("developer", "tool") for m in messages)
+
+
+def transcript(
+    messages: Sequence[Json], tools: Sequence[Json], template: TemplateTraits
+) -> list[Json]:
+    turns = [_turn(message, template) for message in messages]
+    if not template.knows_tools:
+        return _in_words(turns, tools)
+    return list(_one_call_a_turn(turns)) if template.dialect is LLAMA else turns
+
+
+def described_in_full(tools: Sequence[Json]) -> list[Json]:
+    """Hermes's template insists on two keys that OpenAI's API leaves optional."""
+    nothing = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return [tool | {"function": nothing | tool["function"]} for tool in tools]
+
+
+def _turn(message: Json, template: TemplateTraits) -> Json:
+    if message["role"] == "developer" and not template.knows_developer:
+        return message | {"role": "system"}
+    if calls := message.get("tool_calls"):
+        return message | {"tool_calls": list(map(_with_parsed_arguments, calls))}
+    return message
+
+
+def _with_parsed_arguments(call: Json) -> Json:
+    """A template turns them into JSON itself. Those that are not JSON stay text."""
+    arguments = call["function"]["arguments"]
+    with suppress(ValueError):
+        arguments = from_json(arguments.strip() or "{}", allow_inf_nan=False)
+    return call | {"function": {"name": call["function"]["name"], "arguments": arguments}}
+
+
+def _one_call_a_turn(turns: list[Json]) -> Iterator[Json]:
+    """Llama's template refuses more, and shows no id, so each call is followed by its result."""
+    index = 0
+    while index < len(turns):
+        turn, start = turns[index], index + 1
+        index = start
+        if len(calls := turn.get("tool_calls", ())) < 2:
+            yield turn
+            continue
+        results: dict[str | None, list[Json]] = {}
+        while index < len(turns) and turns[index]["role"] == "tool":
+            results.setdefault(turns[index].get("tool_call_id"), []).append(turns[index])
+            index += 1
+        for number, call in enumerate(calls):
+            yield turn | {"tool_calls": [call]} | ({"content": ""} if number else {})
+            if own := results.get(call.get("id")):
+                yield own.pop(0)
+        yield from (result for left in results.values() for result in left)
+
+
+def _in_words(turns: list[Json], tools: Sequence[Json]) -> list[Json]:
+    """For a template that would drop tools, calls and results."""
+    runs: list[tuple[Json, list[str]]] = []
+    follows_result = False
+    for turn in turns:
+        if is_result := turn["role"] == "tool":
+            if not follows_result:
+                runs.append(({"role": "user"}, []))
+            runs[-1][1].append(f"<tool_response>\n{turn['content']}\n</tool_response>")
+        else:
+            calls = [_json(call["function"]) for call in turn.get("tool_calls", ())]
+            lines = [turn["content"], *(f"{TOOL_CALL}\n{call}\n{TOOL_CALL_END}" for call in calls)]
+            runs.append(({k: v for k, v in turn.items() if k != "tool_calls"}, lines))
+        follows_result = is_result
+    if tools:
+        if runs[0][0]["role"] != "system":
+            runs.insert(0, ({"role": "system"}, []))
+        runs[0][1].append(_INSTRUCTIONS.format("\n".join(map(_json, tools))))
+    return [turn | {"content": "\n".join(filter(None, lines))} for turn, lines in runs]
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,305 @@
+"""Adapters as tenants meet them: the CRD, the roles, statuses and Events."""
+
+import json
+import shutil
+import time
+
+import httpx
+import pytest
+import yaml
+
+from lorakeet_core.protocol.codec import encode
+from lorakeet_core.protocol.common import Stamp
+from lorakeet_core.protocol.desired_state import DesiredState
+from lorakeet_operator.planner.status import PENDING
+from support.cluster import adapter_yaml, eventually
+from support.kube.release import API, NAMESPACE, SMALL_POOL, yaml_blocks
+from support.models import random_prompt
+
+PROMPT = random_prompt(20)
+VALUES = {
+    # Two pins in all.
+    "pools": {"default": SMALL_POOL | {"maxPinned": 1}},
+    "tenants": {"team-b": {"maxPins": 1, "maxPriority": 50}, "default": {"pools": []}},
+    "operator": {"replicas": 1, "resyncSeconds": 2},
+    "router": {"replicas": 1},
+}
+
+
+@pytest.fixture(scope="module")
+def installed(install):
+    with install(VALUES) as release:
+        yield release
+
+
+@pytest.fixture
+def release(installed):
+    yield installed
+    installed.delete_adapters()
+
+
+@pytest.mark.parametrize(
+    ("spec", "complaint"),
+    [
+        ({"priority": 1001}, "must be from -1000 to 1000"),
+        ({"priority": -1001}, "spec.priority"),
+        ({"priority": "high"}, "spec.priority"),
+        ({"replicas": 0}, "spec.replicas: Invalid value: 0"),
+        ({"pinned": "yes"}, "spec.pinned"),
+        ({"pool": "Big"}, "spec.pool"),
+        ({"tokenizer": "own"}, "spec.tokenizer"),
+        ({"pined": True}, 'unknown field "spec.pined"'),
+        ({"source": None}, "spec.source: Required value"),
+        ({"source": {}}, "spec.source.uri: Required value"),
+        ({"source": {"uri": "./sql"}}, "must start with one of hf://, s3://, https://, file:///"),
+        ({"source": {"uri": "http://example.com/a"}}, "spec.source.uri"),
+        ({"source": {"uri": "file://adapters/a"}}, "spec.source.uri"),
+        ({"source": {"uri": "file:///a\nb"}}, "spec.source.uri"),
+        ({"source": {"uri": "file:///" + "a" * 5000}}, "spec.source.uri: Too long"),
+        ({"source": {"uri": "file:///a", "version": 42}}, "spec.source.version"),
+    ],
+)
+def test_the_api_server_names_the_malformed_field(installed, spec, complaint):
+    manifest = yaml.safe_load(adapter_yaml("team-a/bad", "file:///a"))
+    manifest["spec"] |= spec
+    assert complaint in installed.plane.apply(json.dumps(manifest), fails=True)
+
+
+def test_defaults_schemes_and_explain(installed):
+    kubectl = installed.plane.kubectl
+    for uri in ("hf://org/repo", "s3://bucket/a", "https://example.com/a.tar.gz", "file:///a"):
+        made = installed.plane.apply(adapter_yaml("team-a/a", uri), "--dry-run=server", "-ojson")
+        assert json.loads(made)["spec"] == {
+            "source": {"uri": uri},
+            "pool": "default",
+            "pinned": False,
+            "priority": 0,
+            "replicas": 1,
+            "tokenizer": "adapter",
+        }
+    assert "Higher wins a pin" in kubectl("explain", "adapter.spec.priority")
+    for part in ("spec", "spec.source", "status", "status.conditions"):
+        assert "<no description>" not in kubectl("explain", f"adapter.{part}")
+
+
+def test_a_namespace_editor_manages_its_own_adapters_but_no_status(release, tiny_adapters):
+    plane, editor = release.plane, "--as=editor"
+    for role in ("edit", "view"):
+        binding = [role, f"--clusterrole={role}", f"--user={role}or"]
+        plane.kubectl("create", "rolebinding", "-n", "team-a", *binding)
+    manifest = adapter_yaml("team-a/mine", release.put_files("team-a/mine", tiny_adapters["a"]))
+    assert "forbidden" in plane.apply(manifest, "--as=viewor", fails=True)
+    assert "forbidden" in plane.apply(manifest.replace("team-a", "team-b"), editor, fails=True)
+    plane.apply(manifest, editor)
+    target = ["-n", "team-a", "adapter/mine"]
+    plane.kubectl("scale", *target, "--replicas=2", editor)
+    release.wait("team-a/mine")
+    scale = plane.kubectl("get", *target, "--subresource=scale", "-ojson", "--as=viewor")
+    assert json.loads(scale)["status"]["replicas"] == 2
+    assert "must be from 1" in plane.kubectl("scale", *target, "--replicas=0", editor, fails=True)
+    forgery = ["--subresource=status", "--type=merge", '--patch={"status": {"revision": "x"}}']
+    assert "forbidden" in plane.kubectl("patch", *target, *forgery, editor, fails=True)
+    plane.kubectl("delete", *target, editor)
+
+
+@pytest.mark.parametrize(
+    ("account", "question"),
+    [
+        ("operator", "update adapters"),
+        ("operator", "update secret/another"),
+        ("operator", "create secrets"),
+        ("operator", "get secret/another"),
+        ("operator", "delete pods"),
+        ("operator", "list pods --all-namespaces"),
+        ("router", "list adapters"),
+        ("agent", "list pods"),
+    ],
+)
+def test_the_services_may_do_no_more_than_they_need(installed, account, question):
+    who = f"--as=system:serviceaccount:{NAMESPACE}:lorakeet-{account}"
+    arguments = ["auth", "can-i", "-n", NAMESPACE, *question.split(), who]
+    assert installed.plane.kubectl(*arguments, fails=True) == "no\n"
+
+
+def test_a_higher_priority_takes_the_lowest_pin_until_room_returns(
+    release, tiny_adapters, references
+):
+    release.apply("team-a/low", tiny_adapters["a"], pinned=True, priority=10)
+    release.apply("team-a/mid", tiny_adapters["b"], pinned=True, priority=20)
+    low_on, mid_on = (release.status(f"team-a/{name}")["pinnedAgents"] for name in ("low", "mid"))
+    release.apply("team-a/high", tiny_adapters["c"], pinned=True, priority=30)
+    loser = release.wait_reason("team-a/low", "Pinned", "Outranked")
+    assert "lost to team-a/high, priority 30" in loser["Pinned"]["message"]
+    assert (loser["Ready"]["status"], loser["outrankedBy"]) == ("True", "team-a/high")
+    pins = [release.pinned_on(f"team-a/{name}") for name in ("low", "mid", "high")]
+    assert pins == [[], mid_on, low_on]
+    assert release.complete("team-a/low", PROMPT).text == references["a"].text(PROMPT, 8)
+    release.delete("team-a/high")
+    release.wait("team-a/low", "Pinned")
+    assert release.pinned_on("team-a/low") == low_on
+    eventually(lambda: len(release.events("team-a/low")) >= 3)
+    assert release.events("team-a/low") == [
+        ("Pinned", f"pinned on {low_on[0]}"),
+        ("Preempted", loser["Pinned"]["message"]),
+        ("Pinned", f"pinned on {low_on[0]}"),
+    ]
+    assert len(release.events("team-a/mid")) == 1
+
+
+def test_an_adapters_template_and_base_show_in_its_status(
+    release, tiny_model, tiny_adapters, tmp_path
+):
+    def prompt_tokens():
+        chat = [{"role": "user", "content": "the"}]
+        with release.client() as client:
+            reply = client.chat.completions.create(model="team-a/own", messages=chat, max_tokens=1)
+        return reply.usage.prompt_tokens
+
+    folder = shutil.copytree(tiny_adapters["a"], tmp_path / "own")
+    config = shutil.copytree(folder, tmp_path / "other") / "adapter_config.json"
+    config.write_text(config.read_text().replace(str(tiny_model), "someone/else"))
+    release.apply("team-a/other", config.parent, wait=False)
+    release.wait_reason("team-a/other", "Ready", "WrongBaseModel")
+    (folder / "chat_template.jinja").write_text("{{ bos_token * 3 }}")
+    release.apply("team-a/own", folder)
+    assert release.status("team-a/own")["Ready"]["reason"] == "Ready"
+    assert prompt_tokens() == 3
+    (folder / "chat_template.jinja").write_text("{{ ''.__class__ }}")
+    uri = release.put_files("team-a/own-2", folder)
+    release.apply("team-a/own", uri=uri, wait=False)
+    release.wait_reason("team-a/own", "Ready", "InvalidTemplate")
+    assert prompt_tokens() == 3
+    release.apply("team-a/own", uri=uri, tokenizer="base")
+    source = release.status("team-a/own")["source"]
+    assert (source["tokenizer"], source["tokenizerRefusal"]["reason"]) == (
+        "base",
+        "InvalidTemplate",
+    )
+    assert prompt_tokens() > 3
+
+
+def test_a_namespaces_caps_and_pools_hold(release, tiny_adapters):
+    release.apply("team-b/one", tiny_adapters["a"], pinned=True, priority=1000)
+    release.apply("team-b/two", tiny_adapters["b"], pinned=True)
+    one, two = release.status("team-b/one"), release.status("team-b/two")
+    assert (one["priority"], one["Ready"]["reason"]) == (50, "PriorityCapped")
+    assert (one["Pinned"]["status"], two["Pinned"]["reason"]) == ("True", "NamespaceCap")
+    release.apply("team-a/wide", tiny_adapters["c"], pinned=True, priority=51, replicas=2)
+    release.wait_reason("team-b/one", "Pinned", "Outranked")
+    release.apply("default/barred", tiny_adapters["a"], wait=False)
+    release.wait_reason("default/barred", "Ready", "PoolNotAllowed")
+    refusal = release.request("default/barred", PROMPT)
+    assert refusal.status_code == 503 and "may not use pool default" in refusal.text
+
+
+def test_each_bad_adapter_says_why_and_mends_and_none_delays_a_good_one(
+    release, tiny_adapters, references
+):
+    theirs = release.put_files("team-b/private", tiny_adapters["b"])
+    release.put_files("team-a/cut", tiny_adapters["a"])
+    (release.adapters / "team-a/cut/adapter_model.safetensors").write_bytes(b"\0" * 10)
+    (release.adapters / "team-a/link").symlink_to("../team-b/private")
+    cases = {
+        "missing": ({}, "SourceNotFound", "there is no folder"),
+        "cut": ({}, "InvalidWeights", "adapter_model.safetensors"),
+        "pool": ({"pool": "big"}, "UnknownPool", "there is no pool big; pools: default"),
+        "remote": ({"uri": "s3://key:secret@bucket/a"}, "SourceNotAllowed", "adapters/team-a/"),
+        "theirs": ({"uri": theirs}, "SourceNotAllowed", "adapters/team-a/"),
+        "dots": ({"uri": theirs.replace("team-b", "team-a/%2e%2e/team-b")}, "SourceNotAllowed", ""),
+        "link": ({}, "SourceNotAllowed", "links to a place"),
+    }
+    for name, (spec, _, _) in cases.items():
+        release.apply(f"team-a/{name}", wait=False, **spec)
+    release.apply("team-a/good", tiny_adapters["c"])
+    assert release.complete("team-a/good", PROMPT).text == references["c"].text(PROMPT, 8)
+    for name, (_, reason, words) in cases.items():
+        status = release.wait_reason(f"team-a/{name}", "Ready", reason)
+        message = status["Ready"]["message"]
+        assert status["Ready"]["status"] == status["Serving"]["status"] == "False"
+        assert words in message and "secret" not in message
+        events = eventually(lambda name=name: release.events(f"team-a/{name}"))
+        assert events == [("Refused", f"{reason}: {message}")]
+    for name in ("missing", "cut"):
+        release.put_files(f"team-a/{name}", tiny_adapters["a"])
+    release.apply("team-a/pool", tiny_adapters["a"], wait=False)
+    for name in ("missing", "cut", "pool"):
+        release.wait(f"team-a/{name}")
+        assert release.complete(f"team-a/{name}", PROMPT).text == references["a"].text(PROMPT, 8)
+
+
+def test_a_bad_update_leaves_the_last_revision_serving(release, tiny_adapters):
+    release.apply("team-a/a", tiny_adapters["a"])
+    revision = release.status("team-a/a")["revision"]
+    release.apply("team-a/a", uri=(release.adapters / "team-a/typo").as_uri(), wait=False)
+    status = release.wait_reason("team-a/a", "Ready", "SourceNotFound")
+    assert (status["observedGeneration"], status["Serving"]["status"]) == (2, "True")
+    assert release.complete("team-a/a", PROMPT).revision == status["revision"] == revision
+
+
+def test_nothing_is_written_while_idle_and_a_spoiled_status_is_mended(release, tiny_adapters):
+    release.apply("team-a/pinned", tiny_adapters["a"], pinned=True)
+    release.apply("team-a/refused", wait=False)
+    release.wait_reason("team-a/refused", "Ready", "SourceNotFound")
+    before = release.objects()
+    release.complete("team-a/pinned", PROMPT)
+    time.sleep(2.5 * VALUES["operator"]["resyncSeconds"])
+    assert release.objects() == before
+    for body in before:
+        assert "finalizers" not in body["metadata"] and "kopf" not in json.dumps(body)
+    wrong = '--patch={"status": {"pinnedReplicas": 9}}'
+    arguments = ["adapter/pinned", "--subresource=status", "--type=merge", wrong]
+    release.plane.kubectl("patch", "-n", "team-a", *arguments)
+    eventually(lambda: release.object("team-a/pinned")["status"] == before[0]["status"])
+
+
+def test_an_agent_refuses_a_call_without_the_token_and_a_former_leaders_order(release):
+    url = f"http://{release.kubelet.pods('agent')[0].ip}:8100/v1"
+    term = int(release.lease()["metadata"]["annotations"]["lorakeet.dev/term"])
+
+    def order(term, token):
+        body = encode(DesiredState(Stamp(term, 10**6)))
+        headers = {"Authorization": f"Bearer {token}"}
+        return release.http.put(f"{url}/desired", content=body, headers=headers).status_code
+
+    assert release.http.get(f"{url}/state").status_code == httpx.codes.UNAUTHORIZED
+    assert order(term + 1, "guess") == httpx.codes.UNAUTHORIZED
+    assert order(term - 1, release.secret("token")) == httpx.codes.CONFLICT
+
+
+def test_the_documented_argo_cd_health_check(release, tiny_adapters):
+    """In the Lua of Redis, which is the same version as Argo CD's."""
+    (script,) = yaml.safe_load(yaml_blocks("install.md")[-1]).values()
+    script = f"local function check(obj) {script} end return check(cjson.decode(ARGV[1])).status"
+    release.apply("team-a/good", tiny_adapters["a"])
+    release.apply("team-a/bad", wait=False)
+    release.wait_reason("team-a/bad", "Ready", "SourceNotFound")
+    good, bad = release.object("team-a/good"), release.object("team-a/bad")
+    edited, new = good | {"metadata": {"generation": 2}}, {"metadata": {"generation": 1}}
+    passing = [json.dumps(bad).replace("SourceNotFound", reason) for reason in PENDING]
+    with release.redis() as lua:
+        bodies = [*map(json.dumps, (good, bad, edited, new)), *passing]
+        healths = [lua.eval(script, 0, body).decode() for body in bodies]
+    assert healths == ["Healthy", "Degraded"] + ["Progressing"] * (2 + len(PENDING))
+
+
+def test_a_status_that_cannot_be_written_delays_no_other(release, tiny_adapters):
+    rule = {"apiGroups": ["lorakeet.dev"], "apiVersions": ["*"], "operations": ["UPDATE"]}
+    policy = {
+        "matchConstraints": {"resourceRules": [rule | {"resources": ["adapters/status"]}]},
+        "validations": [{"expression": "!object.metadata.name.startsWith('vetoed')"}],
+    }
+    binding = {"policyName": "veto", "validationActions": ["Deny"]}
+    plane, api = release.plane, "/apis/admissionregistration.k8s.io/v1"
+    for plural, spec in [("policies", policy), ("policybindings", binding)]:
+        plane.post(
+            f"{api}/validatingadmission{plural}", {"metadata": {"name": "veto"}, "spec": spec}
+        )
+    release.apply("team-a/vetoed", tiny_adapters["a"], wait=False)
+    probe = f"{API}/namespaces/team-a/adapters/vetoed/status?dryRun=All"
+    eventually(lambda: "denied" in plane.http.put(probe, json=release.object("team-a/vetoed")).text)
+    uri = release.object("team-a/vetoed")["spec"]["source"]["uri"]
+    plane.apply("---\n".join(adapter_yaml(f"team-a/vetoed-{n}", uri) for n in range(20)))
+    release.apply("team-a/good", tiny_adapters["b"])
+    assert "status" not in release.object("team-a/vetoed-0")
+    plane.kubectl("delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", "veto")
+    release.wait("team-a/vetoed-0")

@@ -1,0 +1,49 @@
+"""The operator, router and agent commands: what they need installed, and how they fail to start."""
+
+import subprocess
+
+import pytest
+
+from support.cluster import failure
+from support.images import build_stage
+
+CREDENTIALS = {"LORAKEET_TOKEN": "token", "LORAKEET_REDIS_URL": "redis://127.0.0.1:1"}
+OPERATOR = ["operator", "--name=me", "--namespace=here", "--selector=a=b", "--port=0"]
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "settings.yaml").write_text("pools: {default: {model: any}}")
+    return f"--config={tmp_path / 'settings.yaml'}"
+
+
+def test_the_slim_image_has_the_operator_and_the_router_and_no_torch(stages, tmp_path, config):
+    programs = build_stage("slim", stages) / "venv/bin"
+    imports = "import lorakeet_cli.services.operator, lorakeet_cli.services.router"
+    subprocess.run([programs / "python", "-c", imports], check=True, cwd=tmp_path)
+    agent = ["agent", config, "--name=me", f"--state-dir={tmp_path}"]
+    assert "torch is missing" in failure(*agent, command=programs / "lorakeet")
+
+
+@pytest.mark.parametrize(
+    ("service", "changes", "cause"),
+    [
+        ("router", {"LORAKEET_TOKEN": " "}, "LORAKEET_TOKEN is not set"),
+        ("router", {"LORAKEET_TOKEN": "two\nlines"}, "LORAKEET_TOKEN should be one line"),
+        ("router", {"LORAKEET_REDIS_URL": "localhost"}, "the Redis URL should be"),
+        ("router", {"LORAKEET_REDIS_CA_FILE": "ca.crt"}, "needs a rediss:// URL"),
+        ("operator", {"KUBECONFIG": "settings.yaml"}, "no credentials for Kubernetes"),
+        ("agent", {}, "there is no pool 'big'; pools: default"),
+    ],
+)
+def test_a_service_that_cannot_start_says_why(
+    config, tmp_path, monkeypatch, service, changes, cause
+):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    monkeypatch.chdir(tmp_path)
+    arguments = {
+        "router": ["router", "--name=me", "--port=0", "--admin-port=0"],
+        "operator": [*OPERATOR, config],
+        "agent": ["agent", config, "--name=me", "--pool=big", f"--state-dir={tmp_path}"],
+    }
+    assert cause in failure(*arguments[service], env=CREDENTIALS | changes)

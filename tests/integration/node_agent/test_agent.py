@@ -1,0 +1,255 @@
+"""Real agents in this process, called over their own protocol."""
+
+import asyncio
+import contextlib
+import shutil
+import threading
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+from lorakeet_core.client.agent import AgentClient
+from lorakeet_core.errors import (
+    BadRequest,
+    ContextTooLong,
+    Overloaded,
+    StaleOrder,
+    Unauthorized,
+    Unavailable,
+    WaitedTooLong,
+)
+from lorakeet_core.protocol.block_keys import RevisionId, block_keys, root_key
+from lorakeet_core.protocol.codec import decode
+from lorakeet_core.protocol.common import Stamp
+from lorakeet_core.protocol.desired_state import DesiredState
+from lorakeet_core.protocol.digests import revision_digest
+from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.tokenizer import OwnTokenizer
+from lorakeet_node_agent import agent
+from lorakeet_node_agent import agent as watchdog
+from lorakeet_node_agent.adapters.store import folder_size
+from lorakeet_node_agent.requests import manager
+from support.agents import PROMPT
+from support.models import random_prompt
+from support.waiting import until
+
+
+async def test_only_the_token_and_the_newest_orders_are_obeyed(start):
+    async with start() as one, contextlib.aclosing(AgentClient("wrong")) as stranger:
+        with pytest.raises(Unauthorized):
+            await stranger.put_desired(one.url, DesiredState())
+        await one.desire(stamp=Stamp(2, 1))
+        with pytest.raises(StaleOrder):
+            await one.desire(stamp=Stamp(1, 99))
+
+
+async def test_requests_that_would_break_the_engine_are_refused(start, known):
+    async with start() as one:
+        for changes, error in [
+            ({"prompt": []}, BadRequest),
+            ({"prompt": [384]}, BadRequest),
+            ({"prompt": [-1]}, BadRequest),
+            ({"sampling": Sampling(0)}, BadRequest),
+            ({"sampling": Sampling(20_000)}, ContextTooLong),
+            ({"model_identity": "other"}, Unavailable),
+            ({"revision": known["a"].id}, Unavailable),
+        ]:
+            with pytest.raises(error):
+                await one.generate(None, **changes)
+        assert len((await one.generate(None))[0]) == 8
+
+
+async def test_another_name_revision_tenant_or_salt_shares_no_block(start, known, references):
+    a = known["a"]
+    renamed = replace(a, id=RevisionId("other/a", a.id.digest))
+    retrained = replace(known["b"], id=RevisionId(a.id.name, known["b"].id.digest))
+    async with start() as one:
+        await one.desire(a, renamed, retrained)
+        for revision, weights, changes in [
+            (a, "a", {}),
+            (renamed, "a", {}),
+            (retrained, "b", {}),
+            (None, None, {}),
+            (a, "a", {"tenant": "other"}),
+            (a, "a", {"salt": "pepper"}),
+        ]:
+            expected = references[weights].greedy(PROMPT, 8)
+            assert await one.generate(revision, **changes) == (expected, 0)
+            assert await one.generate(revision, **changes) == (expected, 32)
+
+
+async def test_the_stream_mirrors_the_cache_through_evictions(start):
+    async with start(kv_bytes=10 * 8192) as one:
+        for seed in range(6):
+            prompt = random_prompt(50, seed)
+            reply, _ = await one.generate(None, 20, prompt=prompt)
+        allocator = one.engine.scheduler.allocator
+        await until(lambda: one.blocks == set(allocator._block_of))
+        root = root_key(one.agent.info.model_identity, None, "t")
+        assert one.blocks >= set(block_keys(root, prompt + reply))
+        assert allocator.evictions > 0
+        updates = one.client.state(one.url, serving=True)
+        async with contextlib.aclosing(updates):
+            assert set((await anext(updates)).blocks) == one.blocks
+
+
+async def test_requests_dropped_at_every_stage_leave_nothing_held(start, known, references):
+    async with start(maxSeqs=4) as one:
+        await one.desire(*known.values())
+        for pause in (0.0, 0.002, 0.005, 0.02, 0.2):
+            tasks = [
+                asyncio.create_task(one.generate(known[name], 5000, prompt=random_prompt(700, i)))
+                for i, name in enumerate("aaaaaaaabc")
+            ]
+            await asyncio.sleep(pause)
+            for task in tasks:
+                task.cancel()
+        for name in "bcd":
+            assert (await one.generate(known[name]))[0] == references[name].greedy(PROMPT, 8)
+        await one.desire()
+        await until(lambda: not one.state.gauges.load and one.state.gauges.spare_slots == 2)
+        await until(lambda: all(held.level != "slot" for held in one.state.holdings.values()))
+        assert (one.state.gauges.running, one.state.gauges.waiting) == (0, 0)
+        allocator = one.engine.scheduler.allocator
+        assert allocator.available == allocator.count
+        assert allocator.stores < 4 * 5000 // 16, "one batch of whole replies would store more"
+
+
+async def test_a_full_queue_and_a_long_wait_both_end_in_an_error(start, monkeypatch):
+    monkeypatch.setattr(manager, "MAX_WAITING", 1)
+    async with start(maxSeqs=1) as one:
+        running = asyncio.create_task(one.generate(None, 16000))
+        await until(lambda: one.state.gauges.running)
+        waiting = asyncio.create_task(one.generate(None))
+        await until(lambda: one.state.gauges.waiting)
+        with pytest.raises(Overloaded):
+            await one.generate(None)
+        with pytest.raises(WaitedTooLong):
+            await one.generate(None, tenant="another, for whom there is room", max_wait=0.01)
+        waiting.cancel()
+        running.cancel()
+
+
+async def test_a_revision_comes_from_a_peer_and_never_from_an_overwritten_source(
+    start, known, tiny_adapters, references, tmp_path
+):
+    a = replace(known["a"], holders=("one",))
+    async with start() as one, start("two") as two:
+        await one.desire(a)
+        await until(lambda: one.state.holding(a.id).level == "ram")
+        shutil.copytree(tiny_adapters["b"], tmp_path / "sources/a", dirs_exist_ok=True)
+        await two.desire(a)
+        with pytest.raises(Unavailable, match="no agent has revision"):
+            await two.generate(a)
+        await until(lambda: two.state.holding(a.id).failure)
+        await two.desire(a, peers={"one": one.url})
+        assert (await two.generate(a))[0] == references["a"].greedy(PROMPT, 8)
+
+
+async def test_a_damaged_copy_in_the_store_is_fetched_again(start, known, references):
+    async with start(adapters={"ramSize": 0}) as one:
+        await one.desire(*known.values())
+        for name in "abc":
+            await one.generate(known[name])
+        weights = one.agent.store.path(known["a"].id.digest) / "adapter_model.safetensors"
+        weights.write_bytes(weights.read_bytes()[:-4000] + bytes(4000))
+        reply, _ = await one.generate(known["a"], salt="cold")
+        assert reply == references["a"].greedy(PROMPT, 8)
+
+
+async def test_a_full_store_drops_spare_copies_but_not_those_it_must_keep(
+    start, known, tiny_adapters
+):
+    a = replace(known["a"], holders=("one",))
+    room = 2 * folder_size(tiny_adapters["a"]) + 100
+    async with start(adapters={"diskSize": room}) as one:
+        await one.desire(a, known["b"], known["c"], known["d"])
+        await until(lambda: a.id.digest in one.agent.store)
+        for name in "db":
+            await one.generate(known[name])
+        assert set(one.agent.store.digests()) == {a.id.digest, known["b"].id.digest}
+        with pytest.raises(Unavailable, match=r"adapters\.diskSize"):
+            await one.generate(known["c"])
+
+
+async def test_a_retired_revision_is_accepted_for_a_while_and_then_erased(start, known):
+    async with start() as one:
+        await one.desire(known["a"])
+        await one.desire()
+        assert len((await one.generate(known["a"]))[0]) == 8
+        folder, pool = one.agent.store.path(known["a"].id.digest), one.agent.pool
+        assert folder.exists()
+        pool._limits = replace(pool._limits, retired_grace=0)
+        await until(lambda: not folder.exists() and not one.state.holdings)
+        assert one.agent._supply.ram.bytes == 0
+        with pytest.raises(Unavailable, match="does not know"):
+            await one.generate(known["a"])
+
+
+async def test_pins_come_back_after_a_restart_with_no_operator_and_no_source(
+    start, known, tmp_path
+):
+    a = known["a"]
+    async with start() as one:
+        await one.desire(a, known["b"], pin=(a.id, known["b"].id))
+        await until(lambda: one.state.holding(a.id).pinned)
+        assert not one.state.holding(known["b"].id).pinned, "maxPinned is 1"
+    shutil.rmtree(tmp_path / "sources")
+    async with start() as one:
+        await until(lambda: one.state.holding(a.id).pinned)
+
+
+@pytest.mark.parametrize("step", ["read_adapter", "load_adapter"])
+async def test_an_unforeseen_fault_is_reported_and_tried_again(start, known, step):
+    a = known["a"]
+    async with start() as one:
+        with mock.patch.object(one.engine, step, side_effect=MemoryError):
+            await one.desire(a, pin=(a.id,))
+            await until(lambda: one.state.holding(a.id).failure)
+        await until(lambda: one.state.holding(a.id).pinned)
+
+
+async def test_an_agent_checks_token_ids_against_the_adapters_rows(start, known):
+    async with start() as running:
+        await running.desire(known["a"])
+        with pytest.raises(BadRequest, match="from 0 to 383"):
+            await running.generate(known["a"], prompt=[384])
+        assert len((await running.generate(known["a"], prompt=[383]))[0]) == 8
+
+
+async def test_an_agent_reads_a_tokenizer_ahead_if_it_is_a_holder_and_else_when_asked(
+    start, known, tmp_path
+):
+    revisions = []
+    for name, holders in (("a", ("one",)), ("b", ())):
+        (folder := tmp_path / "sources" / name).joinpath("chat_template.jinja").write_text(
+            "{{ 1 }}" + name
+        )
+        revision = replace(known[name].id, digest=revision_digest(folder))
+        revisions.append(replace(known[name], id=revision, holders=holders))
+    held, other = revisions
+    async with start() as running:
+        await running.desire(held, other)
+        await running.generate(other)
+        await until(lambda: running.state.holding(held.id).tokenizer)
+        assert running.state.holding(other.id).tokenizer is None
+        digest = await running.client.tokenizer_of(running.url, other.id)
+        part = await running.client.tokenizer_part(running.url, digest)
+        assert decode(OwnTokenizer, part).chat_template == "{{ 1 }}b"
+        await until(lambda: running.state.holding(other.id).tokenizer == digest)
+
+
+async def test_an_agent_whose_engine_hangs_exits_and_an_idle_one_does_not(start, monkeypatch):
+    exits, release = [], threading.Event()
+    monkeypatch.setattr(agent, "HEARTBEAT_SECONDS", 0.2)
+    monkeypatch.setattr(watchdog, "_STEP_TOKENS", 0)
+    monkeypatch.setattr(agent.os, "_exit", exits.append)
+    async with start() as one:
+        await asyncio.sleep(4)  # Twenty beats, of which sixteen are too many.
+        assert not exits
+        one.engine._commands.put(release.wait)
+        try:
+            await until(lambda: exits)
+        finally:
+            release.set()

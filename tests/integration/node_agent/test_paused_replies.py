@@ -1,0 +1,154 @@
+"""A real agent pauses one tenant's long replies for another's, and they go on unchanged."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lorakeet_core.protocol.generate import Grammar, Sampling, Steering
+from lorakeet_node_agent.admission import slot_claims
+from lorakeet_node_agent.engines.native.sampler import add_torch_noise, noise_seed
+from support.agents import PROMPT
+from support.models import BLOCK_BYTES, random_prompt
+from support.reference import NEAR_TIE
+from support.waiting import until
+
+ENDLESS = 16_000
+PENALTY = 0.3
+LETTERS = Grammar('%llguidance {"no_forcing": true}\nstart: /(abc|d)+/ "!"', (1,))
+
+
+class Stream:
+    def __init__(self, one, known, **changes):
+        self.request = one.request(known, ENDLESS, **{"tenant": "greedy"} | changes)
+        self.outputs = []
+        self.task = asyncio.create_task(self._read(one))
+
+    @property
+    def tokens(self):
+        return [token for output in self.outputs for token in output.tokens]
+
+    async def _read(self, one):
+        async with contextlib.aclosing(one.client.generate(one.url, self.request)) as outputs:
+            async for output in outputs:
+                self.outputs += [output] * bool(output.tokens)
+
+
+async def interrupt(one, streams, known, reference, times=3):
+    """Another tenant gets its answers meanwhile, and then every stream goes on."""
+    for _ in range(times):
+        await until_all_advance(streams)
+        pauses = one.agent.pool.admission.pauses
+        tokens, _ = await one.generate(known, 4, tenant="other")
+        reference.assert_greedy(PROMPT, tokens)
+        assert one.agent.pool.admission.pauses > pauses
+    await until_all_advance(streams)
+    await hang_up(one, streams)
+
+
+async def until_all_advance(streams):
+    before = [len(stream.outputs) for stream in streams]
+    await until(lambda: all(len(s.outputs) > n + 3 for s, n in zip(streams, before, strict=True)))
+
+
+async def hang_up(one, streams):
+    for stream in streams:
+        assert not stream.task.done()
+        stream.task.cancel()
+    await until(lambda: not len(one.agent.jobs))
+    allocator = one.engine.scheduler.allocator
+    await until(lambda: allocator.available == allocator.count)
+    assert not any(slot.users for slot in one.agent.pool.admission.slots)
+    assert not one.engine.scheduler.expected
+
+
+def assert_as_if_never_paused(stream, reference):
+    how = stream.request.sampling
+    prompt = stream.request.prompt
+    tokens = stream.tokens
+    logits = reference.logits(prompt, tokens).clone()
+    if how.steering:
+        scores = logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
+        assert [o.logprobs[0].chosen for o in stream.outputs] == pytest.approx(scores, abs=NEAR_TIE)
+        earlier = torch.nn.functional.one_hot(torch.tensor(tokens), logits.shape[1]).cumsum(0)
+        logits[1:] -= PENALTY * earlier[:-1]
+        logits /= how.temperature
+        add_torch_noise(logits, [noise_seed(how, len(prompt) + n) for n in range(len(tokens))])
+    assert (logits.amax(1) - logits[range(len(tokens)), tokens]).max() < NEAR_TIE
+    assert len({output.cached_tokens for output in stream.outputs}) == 1
+    assert [bool(output.timings) for output in stream.outputs].count(True) == 1
+
+
+def sampled(seed):
+    steering = Steering(frequency_penalty=PENALTY, logprobs=0)
+    return Sampling(ENDLESS, temperature=0.8, seed=seed, steering=steering)
+
+
+async def test_replies_in_every_seat(start, known, references):
+    async with start(maxSeqs=3) as one:
+        await one.desire(*known.values())
+        streams = [Stream(one, known["a"], sampling=sampled(seed)) for seed in range(3)]
+        await interrupt(one, streams, known["b"], references["b"])
+    for stream in streams:
+        assert_as_if_never_paused(stream, references["a"])
+
+
+async def test_replies_in_every_slot(start, known, references, monkeypatch):
+    monkeypatch.setattr(slot_claims, "TURN_SECONDS", 0)  # Or the idle slot is kept for a while.
+    async with start() as one:
+        await one.desire(*known.values())
+        names = ["a", "a", "c", "c"]
+        streams = [Stream(one, known[name], prompt=random_prompt(9, name)) for name in names]
+        await interrupt(one, streams, known["b"], references["b"])
+    for name, stream in zip(names, streams, strict=True):
+        assert_as_if_never_paused(stream, references[name])
+
+
+async def test_a_reply_that_keeps_to_a_grammar(start, known, references):
+    how = Sampling(ENDLESS, 1.0, steering=Steering(((2, -100.0),), grammar=LETTERS))
+    async with start(maxSeqs=2) as one:
+        tokenizer = references[None].tokenizer
+        assert tokenizer.decode([2]) == "!"
+        streams = [Stream(one, None, sampling=replace(how, seed=seed)) for seed in range(2)]
+        await interrupt(one, streams, None, references[None], times=6)
+    for stream in streams:
+        text = tokenizer.decode(stream.tokens)
+        assert text.replace("abc", "").replace("d", "") in ("", "a", "ab") and len(text) > 20
+
+
+async def test_a_prompt_that_fills_the_device(start, references):
+    prompt = random_prompt(8150)
+    async with start(kv_bytes=512 * BLOCK_BYTES) as one:
+        greedy = Stream(one, None, prompt=prompt, sampling=Sampling(5))
+        run = one.engine.runner.layers.run
+        order = []
+
+        def slowly(hidden, chunks):
+            order.extend(chunk.sequence.request.tenant for chunk in chunks)
+            # The other request must come while this prompt has all the blocks.
+            if len(order) == 2:
+                asyncio.run(until(lambda: one.agent.pool.admission.pauses))
+            return run(hidden, chunks)
+
+        one.engine.runner.layers.run = slowly
+        await until(lambda: len(order) > 1)
+        tokens, _ = await one.generate(None, 4, tenant="other", prompt=PROMPT * 3)
+        await greedy.task
+    assert order.index("other") <= 3 and Counter(order)["greedy"] >= 16
+    references[None].assert_greedy(PROMPT * 3, tokens)
+    references[None].assert_greedy(prompt, greedy.tokens)
+    assert len(greedy.tokens) == 5
+
+
+async def test_clients_that_leave_while_they_are_paused_hold_nothing(start, known):
+    async with start(maxSeqs=4) as one:
+        await one.desire(*known.values())
+        streams = [Stream(one, known["a"]) for _ in range(4)]
+        await until_all_advance(streams)
+        others = [Stream(one, known["b"], tenant="other") for _ in range(2)]
+        await until_all_advance(others)
+        assert (one.agent.jobs.running, one.agent.jobs.waiting) == (4, 2)
+        await hang_up(one, streams + others)

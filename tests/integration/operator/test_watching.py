@@ -1,0 +1,164 @@
+"""The operator's view of the cluster, through a proxy that spoils its watches and lists."""
+
+import asyncio
+import contextlib
+import json
+import socket
+import threading
+
+import aiohttp
+import pytest
+from aiohttp import web
+from kopf._cogs.aiokits.aiotasks import Scheduler
+
+from lorakeet_core.catalog.redis import RedisAccess
+from lorakeet_core.config.settings import Settings
+from lorakeet_operator.kube import main
+from lorakeet_operator.kube.client import Api, Kind, load_credentials
+from lorakeet_operator.kube.informer import Follower, Mirror, Watcher
+from lorakeet_operator.kube.leader import Installation
+from support.ports import free_port
+from support.waiting import until
+
+MAPS = Kind("", "v1", "configmaps")
+EXPIRED = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "reason": "Expired"}}
+
+
+class Proxy:
+    def __init__(self, plane, session):
+        self.watches, self.muted, self.broken_path = [], set(), None
+        self._plane, self._session = plane, session
+
+    async def handle(self, request):
+        if self.broken_path and request.path.endswith(self.broken_path):
+            return web.json_response({"message": "broken on purpose"}, status=500)
+        url, headers = self._plane.url + request.raw_path, {"Content-Type": "application/json"}
+        data = await request.read()
+        async with self._session.request(request.method, url, data=data, headers=headers) as real:
+            reply = web.StreamResponse(status=real.status, headers=headers)
+            await reply.prepare(request)
+            if "watch" in request.query:
+                self.watches.append(reply)
+            with contextlib.suppress(ConnectionError):
+                async for chunk in real.content.iter_any():
+                    if id(reply) not in self.muted:
+                        await reply.write(chunk)
+            return reply
+
+
+@pytest.fixture
+async def proxy(plane, tmp_path, monkeypatch):
+    headers = {"Authorization": f"Bearer {plane.token}"}
+    connector = aiohttp.TCPConnector(ssl=plane.tls)
+    async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
+        proxy, app = Proxy(plane, session), web.Application()
+        app.router.add_route("*", "/{path:.*}", proxy.handle)
+        server = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        await server.setup()
+        await web.TCPSite(server, "127.0.0.1", 0).start()
+        plane.write_kubeconfig(
+            tmp_path / "config", {}, f"http://127.0.0.1:{server.addresses[0][1]}"
+        )
+        monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+        monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+        yield proxy
+        await server.cleanup()
+
+
+@contextlib.asynccontextmanager
+async def running(work):
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+
+@pytest.mark.parametrize(("fault", "resync_seconds"), [("silent", 2), ("expired", 3600)])
+async def test_what_a_watch_misses_is_found(plane, proxy, monkeypatch, fault, resync_seconds):
+    monkeypatch.setattr("lorakeet_operator.kube.informer.PAGE_SIZE", 1)
+    plane.ensure_namespace(fault)
+    path = MAPS.path(fault)
+
+    def create(name):
+        plane.post(path, {"metadata": {"name": name, "labels": {"ours": "yes"}}})
+
+    def names():
+        return {key.split("/")[1] for key in mirror.objects}
+
+    create("stays")
+    create("goes")
+    mirror = Mirror(dict, lambda _: None)
+    async with contextlib.aclosing(Api(await load_credentials())) as api:
+        follower = Follower(api, MAPS, mirror, fault, "ours")
+        await follower.resync()
+        assert names() == {"stays", "goes"}
+        first_list = follower.listed_at
+        async with running(follower.run(resync_seconds)):
+            await until(lambda: proxy.watches and follower.listed_at > first_list)
+            (watch,) = proxy.watches
+            proxy.muted.add(id(watch))
+            create("comes")
+            plane.http.delete(f"{path}/goes")
+            if fault == "expired":
+                await watch.write(json.dumps(EXPIRED).encode() + b"\n")
+            await until(lambda: names() == {"stays", "comes"})
+            await until(lambda: len(proxy.watches) == 2)
+            monkeypatch.setattr(follower, "resync", asyncio.Event().wait)
+            create("by-the-new-watch")
+            await until(lambda: "by-the-new-watch" in names())
+
+
+async def test_a_watch_that_is_stopped_amid_an_event_ends_quietly(
+    plane, proxy, monkeypatch, caplog
+):
+    plane.ensure_namespace("amid")
+    plane.post(MAPS.path("amid"), {"metadata": {"name": "any"}})
+    spawn = Scheduler.spawn
+    cancellations = []
+    stalled = []
+
+    async def stall(scheduler, coro, *, name):
+        await spawn(scheduler, coro, name=name)
+        if "configmaps" in name:
+            stalled.append(threading.current_thread())
+            try:
+                await asyncio.Event().wait()
+            except asyncio.CancelledError as error:
+                cancellations.append(error)  # Its traceback keeps kopf's stream open to the end.
+                raise
+
+    monkeypatch.setattr(Scheduler, "spawn", stall)
+    # The order in which asyncio closes generators is random, and only one order fails.
+    watchers = [Watcher(MAPS, "amid", "", lambda *_: None) for _ in range(8)]
+    await until(lambda: len(set(stalled)) == len(watchers))
+    for watcher in watchers:
+        watcher.stop()
+    await until(lambda: not any(thread.is_alive() for thread in stalled))
+    assert cancellations and "Traceback" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("broken_path", "complaint"),
+    [("/adapters", "stopped listing"), ("/leases/stuck", "cannot reach the API server")],
+)
+async def test_an_operator_that_cannot_recover_fails_its_liveness_check(
+    proxy, monkeypatch, broken_path, complaint
+):
+    proxy.broken_path = broken_path
+    monkeypatch.setattr(main, "RESYNC_SECONDS", 0.3)
+    monkeypatch.setattr(main, "CUT_OFF_SECONDS", 1 if "leases" in broken_path else 300)
+    settings = Settings.model_validate({"pools": {"default": {"model": "any"}}})
+    installation = Installation("me", "default", "ours", "stuck", None, resync_seconds=0.3)
+    redis = RedisAccess(f"redis://127.0.0.1:{free_port()}")
+    operator = main.KubeOperator(settings, installation, "token", redis)
+    probes = socket.create_server(("127.0.0.1", 0))
+    url, answers = f"http://127.0.0.1:{probes.getsockname()[1]}/healthz", []
+    async with running(operator.run(probes)), aiohttp.ClientSession() as http, asyncio.timeout(30):
+        while not answers or answers[-1][0] == 200:
+            async with http.get(url) as response:
+                answers.append((response.status, await response.text()))
+            await asyncio.sleep(0.05)
+    assert answers[0][0] == 200 and complaint in answers[-1][1]

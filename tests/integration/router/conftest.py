@@ -1,0 +1,129 @@
+"""A real router in front of scripted agents, for orders of events that real ones rarely show."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from dataclasses import replace
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from aiohttp import web
+
+from lorakeet_cli.host import listen
+from lorakeet_core.catalog.store import LocalCatalogStore
+from lorakeet_core.client.agent import AgentClient
+from lorakeet_core.protocol.catalog import Access, AgentAddress, Catalog
+from lorakeet_core.protocol.codec import decode, encode
+from lorakeet_core.protocol.common import GENERATE_PATH, STATE_PATH, TOKENIZERS_PATH
+from lorakeet_core.protocol.generate import GenerateRequest, Output
+from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Rates, StateUpdate
+from lorakeet_core.text.vocabulary import bundle_digest
+from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
+from lorakeet_router.fleet import fleet
+from lorakeet_router.http import server as port
+from lorakeet_router.inference import dispatcher
+from lorakeet_router.router import Router
+from lorakeet_router.text.tokenizer import Tokenizer
+from support.text import encode_text
+
+GAUGES = Gauges(rates=Rates(prefill_token=0.001))
+# With `verify`, each client would read every CA's certificate.
+PLAIN_HTTP = {"timeout": 30, "trust_env": False, "verify": False}
+
+
+@pytest.fixture
+def chat_template():
+    return None
+
+
+@pytest.fixture
+def route(tiny_model, chat_template, monkeypatch):
+    """Each call to any agent runs the next script, which gets a function that sends text."""
+    monkeypatch.setattr(dispatcher, "LOSS_NOTICE_SECONDS", 0.01)
+    monkeypatch.setattr(fleet, "AGENT_WAIT_SECONDS", 0.01)
+    bundle = read_base_tokenizer(tiny_model, chat_template).bundle
+    # The second agent is of another release, or has another chatTemplate.
+    bundles = {"1": replace(bundle, chat_template="{{ messages }}")}
+
+    held, news, snapshots = defaultdict(tuple), defaultdict(asyncio.Queue), []
+    told = {}
+
+    async def state(request):
+        digest = bundle_digest(bundles.get(request.match_info["agent"], bundle))
+        info = replace(AgentInfo(1, "model", digest, 384, 100, 4, 2, 1), **told)
+        response = web.StreamResponse()
+        await response.prepare(request)
+        name = request.match_info["agent"]
+        snapshots.append(name)
+        await response.write(encode(StateUpdate("epoch", 0, GAUGES, info, blocks=held[name])))
+        while True:
+            await response.write(encode(await news[name].get()))
+
+    async def tokenizer(request):
+        return web.Response(body=encode(bundles.get(request.match_info["agent"], bundle)))
+
+    @contextlib.asynccontextmanager
+    async def route(*scripts, agents=1, adapters=None, deaf=(), access=None, guard=None, **info):
+        scripts, calls = list(scripts), []
+        told.update(info)
+
+        async def generate(request):
+            name = request.match_info["agent"]
+            calls.append((name, asked := decode(GenerateRequest, await request.read())))
+            if name in deaf:
+                await asyncio.Event().wait()
+            response = web.StreamResponse()
+            await response.prepare(request)
+
+            async def send(text="", **fields):
+                tokens = await encode_text(Tokenizer.of_base(bundle), text, 1000)
+                await response.write(encode(Output(tuple(tokens), **fields)))
+
+            send.die, send.request = request.transport.abort, asked
+            await scripts.pop(0)(send)
+            return response
+
+        app = web.Application()
+        app.router.add_get("/{agent}" + STATE_PATH, state)
+        app.router.add_get("/{agent}" + TOKENIZERS_PATH + "/{digest}", tokenizer)
+        app.router.add_post("/{agent}" + GENERATE_PATH, generate)
+        server = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        await server.setup()
+        await web.TCPSite(server, "127.0.0.1", 0).start()
+        url = f"http://127.0.0.1:{server.addresses[0][1]}"
+        catalogs = LocalCatalogStore()
+        addresses = tuple(AgentAddress(str(n), "default", f"{url}/{n}") for n in range(agents))
+        await catalogs.publish(
+            Catalog(
+                base_models={"base": "default"},
+                agents=addresses,
+                adapters=adapters or {},
+                access=access or Access(),
+            )
+        )
+        sockets = listen(0, ""), listen(0, "")
+        base_url, admin_url = (f"http://127.0.0.1:{s.getsockname()[1]}" for s in sockets)
+        async with (
+            contextlib.aclosing(AgentClient("token")) as client,
+            httpx.AsyncClient(base_url=base_url, **PLAIN_HTTP) as http,
+            httpx.AsyncClient(base_url=admin_url, **PLAIN_HTTP) as http.admin,
+        ):
+            router = Router(client, catalogs, guard=guard)
+            running = asyncio.create_task(router.run(sockets[:1], sockets[1:]))
+            while router.not_ready_because():
+                await router.fleet.changed.wait()
+            http.seen = SimpleNamespace(
+                router=router, calls=calls, held=held, news=news, snapshots=snapshots
+            )
+            try:
+                yield http
+            finally:
+                with monkeypatch.context() as patch:
+                    patch.setattr(port, "LAST_WORDS_SECONDS", 0.01)
+                    running.cancel()
+                    await asyncio.wait([running])
+                await server.cleanup()
+        assert not scripts, "every script was called"
+
+    return route

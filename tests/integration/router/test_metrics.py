@@ -1,0 +1,194 @@
+"""The router's metrics stay few, whatever clients send and however many adapters come and go."""
+
+import asyncio
+import hashlib
+import re
+from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
+
+import aiohttp
+import pytest
+from prometheus_client import generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from lorakeet_core.protocol.adapter import AdapterStatus, Condition
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.catalog import (
+    Access,
+    ApiKey,
+    CanaryEntry,
+    Catalog,
+    CatalogEntry,
+    TenantLimits,
+)
+from lorakeet_router import router
+from lorakeet_router.fleet.directory import Directory, Target
+from lorakeet_router.inference.request_record import RequestRecord, Usage
+from lorakeet_router.telemetry import request_metrics
+from lorakeet_router.telemetry.fleet_metrics import MAX_UNMET_PINS
+from lorakeet_router.telemetry.request_metrics import (
+    MAX_CANARIES,
+    SAMPLES_AT_A_TIME,
+    Metrics,
+    render,
+)
+from lorakeet_router.tenants.auth import Caller
+from lorakeet_router.tenants.limits import Limiter
+
+READY, OUTRANKED = Condition(True, "Ready"), Condition(False, "Outranked")
+
+
+def digest(text):
+    return f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
+
+
+def entry(name, priority=0):
+    """With all that gives an adapter series of its own: a canary, and an unmet pin."""
+    canary = CanaryEntry("default", digest(f"next {name}"), 50, "base", False)
+    status = AdapterStatus(READY, READY, OUTRANKED, revision=digest(name))
+    return CatalogEntry("default", priority, 0.0, status, canary=canary)
+
+
+def samples_in(page):
+    families = text_string_to_metric_families(page.decode())
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+def owners(samples, name):
+    return {key[1] for key in samples if key[0] == name}
+
+
+@pytest.fixture
+def bare():
+    """Metrics with no router around them."""
+    catalog = Catalog(base_models={"base": "default"})
+    fleet, limiter = SimpleNamespace(catalog=catalog, pools={}, live={}), Limiter()
+    tokenizers = SimpleNamespace(own={}, capacity=lambda: 1, loads=0, evictions=0)
+    metrics = Metrics(fleet, tokenizers, limiter)
+
+    def end(tenant="t", adapter=None, **fields):
+        target = Target("default", adapter and RevisionId(adapter, digest(adapter)))
+        caller = Caller(tenant, None, TenantLimits())
+        fields = {"outcome": "ok", "usage": Usage(10, 4, 3)} | fields
+        metrics.observe(RequestRecord("id", caller=caller, target=target, **fields))
+
+    return SimpleNamespace(
+        fleet=fleet,
+        limiter=limiter,
+        registry=metrics.registry,
+        end=end,
+        scrape=lambda: samples_in(generate_latest(metrics.registry)),
+    )
+
+
+async def test_unknown_models_add_no_series_and_those_of_deleted_adapters_go(route, monkeypatch):
+    async def answer(send):
+        await send("x", finish="length")
+
+    async def ask(models):
+        async def post(model):
+            body = {"model": model, "prompt": "x", "max_tokens": 1}
+            async with client.post(
+                str(http.base_url.join("/v1/completions")), json=body
+            ) as response:
+                ids.add(response.headers["x-request-id"])
+                return response.status
+
+        return Counter([await post(model) for model in models])
+
+    def publish(adapters):
+        fleet._directory = Directory(replace(fleet.catalog, adapters=adapters))
+
+    names, ids, made = [f"default/a{number}" for number in range(500)], set(), []
+    monkeypatch.setattr(router, "Metrics", lambda *parts: made.append(Metrics(*parts)) or made[0])
+    async with route(*[answer] * len(names)) as http, aiohttp.ClientSession() as client:
+        fleet = http.seen.router.fleet
+
+        async def scrape():
+            return samples_in(await render(made[0].registry))
+
+        await ask(["first"])
+        before = await scrape()
+        assert await ask(digest(str(number)) for number in range(5000)) == {404: 5000}
+        after = await scrape()
+        assert after.keys() == before.keys()
+        assert after["lorakeet_requests_total", "model_not_found", ""] == 5001
+
+        publish({name: entry(name) for name in names})
+        assert await ask(names) == {200: 500}
+        used = await scrape()
+        assert owners(used, "lorakeet_canary_percent") == set(names)
+        values = {value for key in used for value in key[1:]}
+        assert not values & ids and not re.search("[0-9a-f]{12}", " ".join(values))
+
+        publish({})
+        assert (await scrape()).keys() - before.keys() == {
+            ("lorakeet_tenant_requests_total", "ok", "default")
+        }
+
+
+async def test_a_scrape_of_ten_thousand_adapters_is_capped_and_shares_the_loop(bare):
+    names = [f"t{number % 5000}/a{number}" for number in range(10_000)]
+    adapters = {name: entry(name, priority=number // 10) for number, name in enumerate(names)}
+    bare.fleet.catalog = replace(bare.fleet.catalog, adapters=adapters)
+    for name in names:
+        bare.end(name.partition("/")[0], name, first_token_seconds=0.1)
+
+    turns, scrape = 0, asyncio.create_task(render(bare.registry))
+    while not scrape.done():
+        turns += 1
+        await asyncio.sleep(0)
+    page = scrape.result()
+    steady = re.compile(rb"(?m)^lorakeet_router_process.*")
+    assert steady.sub(b"", page) == steady.sub(b"", generate_latest(bare.registry))
+    samples = samples_in(page)
+    assert turns > len(samples) / SAMPLES_AT_A_TIME and len(samples) < 26_000
+    assert owners(samples, "lorakeet_adapter_pin_unmet") == set(names[-MAX_UNMET_PINS:])
+    assert len(owners(samples, "lorakeet_canary_percent")) == MAX_CANARIES
+    tokens = {k[1]: n for k, n in samples.items() if k[0] == "lorakeet_tenant_output_tokens_total"}
+    assert len(tokens) == request_metrics.MAX_TENANTS + 2
+    assert (tokens["t0"], tokens["_other"], sum(tokens.values())) == (6, 24_000, 30_000)
+
+
+def test_an_idle_tenant_is_forgotten_only_for_room_or_with_its_last_key(bare, monkeypatch):
+    def tenants():
+        return owners(bare.scrape(), "lorakeet_tenant_prompt_tokens_total") - {"", "_other"}
+
+    monkeypatch.setattr(request_metrics, "MAX_TENANTS", 4)
+    long_ago = -2 * request_metrics.IDLE_SECONDS
+    for tenant in ("idle", "gone", "running"):
+        bare.end(tenant, started=long_ago)
+    bare.limiter.running["running"] = 2
+    assert tenants() == {"idle", "gone", "running"}
+    access = Access(requires_keys=True, keys={"hash": ApiKey("idle", "keys/one")})
+    bare.fleet.catalog = replace(bare.fleet.catalog, access=access)
+    assert tenants() == {"idle", "running"}
+    for tenant in ("third", "fourth", "fifth"):
+        bare.end(tenant)
+    assert tenants() == {"running", "third", "fourth"}
+    bare.end("fifth")
+    bare.limiter.running.update(sixth=1, seventh=2)
+    samples, in_flight = bare.scrape(), "lorakeet_tenant_requests_in_flight"
+    assert [samples[in_flight, tenant] for tenant in ("running", "fifth", "_other")] == [2, 0, 3]
+
+
+def test_a_reply_is_timed_against_its_prediction_and_a_cut_one_only_to_its_first_token(bare):
+    assert bare.scrape()["lorakeet_requests_total", "agent_lost", "default"] == 0
+    attempts = [SimpleNamespace(predicted_seconds=0.25)]
+    for outcome in ("ok", "aborted"):
+        times = {"started": 100.0, "first_token_seconds": 0.5, "ended": 102.5}
+        bare.end(outcome=outcome, attempts=attempts, **times)
+    bare.end(outcome="overloaded", attempts=attempts, usage=Usage())
+    samples = bare.scrape()
+    for name, count, total in (
+        ("time_to_first_token_seconds", 2, 1.0),
+        ("predicted_time_to_first_token_seconds", 2, 0.5),
+        ("first_token_actual_to_predicted_ratio", 2, 4.0),
+        ("request_duration_seconds", 1, 2.5),
+        ("time_per_output_token_seconds", 1, 1.0),
+    ):
+        found = (samples[f"lorakeet_{name}_{part}", "default"] for part in ("count", "sum"))
+        assert tuple(found) == (count, total), name
+    bucket = "lorakeet_time_to_first_token_seconds_bucket"
+    assert [samples[bucket, edge, "default"] for edge in ("0.25", "0.5", "+Inf")] == [0, 2, 2]

@@ -1,0 +1,122 @@
+import hashlib
+import itertools
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lorakeet_core.protocol.block_keys import RevisionId, block_keys, root_key
+from lorakeet_core.protocol.digests import revision_digest
+
+MODEL = "sha256:" + "11" * 32
+SQL = RevisionId("team-a/sql", "sha256:" + "22" * 32)
+TOKENS = [*range(31), 2**32 - 1, 7]
+
+# Stored KV is filed under these. If they change, KEY_VERSION must too.
+GOLDEN = {
+    (SQL, "team-a", None): [
+        "f549bb94fb8268525a377a7d8d5a7a4ad41795a3e14c44ee2229bbcf435429f6",
+        "d0cc0164b222092a594e3f20d9c365aa74653c1244690dfc97b7055d050066f2",
+    ],
+    (None, "default", "sél"): [
+        "1bceb973e67afe9d805df240f8246c9e57508ef40a45a7452cd564e5701e62a9",
+        "e8da5466e8121d6a726d6ac8de269d5c05f1efbb4876986c3e3bdbf635fe84bd",
+    ],
+}
+GOLDEN_REVISION = "sha256:a97e5b2de4258d4ffdd7cf10e69dbd7b89a51c85d91dbe3fc1623f4b07e51cf1"
+
+
+@pytest.mark.parametrize(("identity", "expected"), GOLDEN.items())
+def test_golden_vectors(identity, expected):
+    assert [key.hex() for key in block_keys(root_key(MODEL, *identity), TOKENS)] == expected
+
+
+def test_the_vectors_follow_from_the_documented_definition():
+    parts = ["lorakeet-block-key", "1", "model", MODEL, "adapter", SQL.name]
+    parts += ["revision", SQL.digest, "tenant", "team-a", "no-salt", ""]
+    key = hashlib.sha256(b"".join(len(p).to_bytes(8, "little") + p.encode() for p in parts))
+    for start, expected in zip((0, 16), GOLDEN[SQL, "team-a", None], strict=True):
+        ids = b"".join(token.to_bytes(4, "little") for token in TOKENS[start : start + 16])
+        key = hashlib.sha256(key.digest() + ids)
+        assert key.hexdigest() == expected
+
+
+def test_processes_that_load_adapters_in_opposite_orders_make_the_same_keys(
+    tiny_model, tiny_adapters
+):
+    script = """
+import sys
+from pathlib import Path
+from lorakeet_core.block_keys import RevisionId, root_key
+from lorakeet_core.digests import revision_digest
+from lorakeet_core.wire import Sampling
+from lorakeet_node_agent.engine.interface import EngineRequest
+from lorakeet_node_agent.engine.options import TorchOptions
+from lorakeet_node_agent.engine.torch_engine import TorchEngine
+import asyncio, queue
+
+engine = TorchEngine(Path(sys.argv[1]), TorchOptions(2**20, slots=4, max_rank=16))
+reports = queue.SimpleQueue()
+engine.start(reports.put, reports.put)
+for slot, folder in enumerate(map(Path, sys.argv[2:])):
+    asyncio.run(engine.load_adapter(slot, asyncio.run(engine.read_adapter(folder))))
+    revision = RevisionId("default/" + folder.name, revision_digest(folder))
+    root = root_key(engine.info.model_identity, revision, "default")
+    engine.submit(EngineRequest(folder.name, list(range(40)), Sampling(1), root, slot))
+    while not (report := reports.get()).outputs:
+        pass
+    for key in report.blocks["device"]:
+        print(folder.name, key.hex())
+engine.stop()
+"""
+
+    def keys(hash_seed, folders):
+        command = [sys.executable, "-c", script, tiny_model, *folders]
+        env = os.environ | {"PYTHONHASHSEED": hash_seed}
+        return subprocess.check_output(command, env=env, text=True).splitlines()
+
+    folders = list(tiny_adapters.values())
+    forwards, backwards = keys("1", folders), keys("2", folders[::-1])
+    assert forwards != backwards and sorted(forwards) == sorted(backwards)
+    assert len({line.split()[1] for line in forwards}) == 2 * len(folders)
+
+
+def test_no_two_identities_share_a_key():
+    texts = ["a", "ab", "b", "no-adapter", "no-salt"]
+    revisions = [None, *itertools.starmap(RevisionId, itertools.product(texts, texts))]
+    identities = list(itertools.product(texts, revisions, texts, [None, "", *texts]))
+    keys = {key for identity in identities for key in block_keys(root_key(*identity), TOKENS)}
+    assert len(keys) == 2 * len(identities)
+
+
+def test_an_empty_adapter_name_is_refused():
+    with pytest.raises(ValueError, match="name"):
+        RevisionId("", SQL.digest)
+
+
+@given(st.lists(st.integers(0, 2**32 - 2), min_size=16, max_size=100), st.data())
+def test_a_key_covers_its_block_and_all_before_it(tokens, data):
+    index = data.draw(st.integers(0, len(tokens) - 1))
+    changed = [token + (at == index) for at, token in enumerate(tokens)]
+    keys, others = block_keys(b"root", tokens), block_keys(b"root", changed)
+    assert [a == b for a, b in zip(keys, others, strict=True)] == [
+        block < index // 16 for block in range(len(tokens) // 16)
+    ]
+    assert block_keys(keys[0], tokens[16:]) == keys[1:]
+
+
+def test_a_revision_digest_covers_what_affects_inference_and_nothing_else(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    (tmp_path / "adapter_model.safetensors").write_text("weights")
+    assert revision_digest(tmp_path) == GOLDEN_REVISION
+    (tmp_path / "README.md").write_text("a model card")
+    os.utime(tmp_path / "adapter_config.json", (0, 0))
+    seen = {revision_digest(tmp_path)}
+    assert seen == {GOLDEN_REVISION}
+    for name in ("adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"):
+        (tmp_path / name).write_text("changed")
+        seen.add(revision_digest(tmp_path))
+    assert len(seen) == 4

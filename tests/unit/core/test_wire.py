@@ -1,0 +1,110 @@
+import msgpack
+import pytest
+
+from lorakeet_core import errors
+from lorakeet_core.catalog.store import LocalCatalogStore, Unpacker, pack
+from lorakeet_core.errors import ProtocolError, SetupError
+from lorakeet_core.protocol.adapter import AdapterStatus, Condition
+from lorakeet_core.protocol.agent_state import apply_update
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.catalog import Catalog, CatalogEntry
+from lorakeet_core.protocol.codec import (
+    PROTOCOL_VERSION,
+    decode,
+    decode_stream,
+    encode,
+    encode_output,
+)
+from lorakeet_core.protocol.common import Stamp
+from lorakeet_core.protocol.generate import Output, Timings
+from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Holding, StateUpdate
+from lorakeet_core.storage.state_files import load_state, write_state
+
+INFO = AgentInfo(1, "model", "tokenizer", 100, 100, 4, 2, 1)
+HELD = Holding(RevisionId("default/a", "digest"), "slot")
+SNAPSHOT = StateUpdate("first", 0, Gauges(), INFO, (HELD,), blocks=(b"\xff1", b"2"))
+
+
+async def test_messages_survive_any_split_of_their_bytes():
+    async def one_by_one():
+        for byte in encode(SNAPSHOT) * 2:
+            yield bytes([byte])
+
+    assert [m async for m in decode_stream(StateUpdate, one_by_one())] == [SNAPSHOT] * 2
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        Output(),
+        Output((0,)),
+        Output((1, 2), 16, "stop", errors.Unavailable("x").failure, Timings()),
+    ],
+)
+def test_an_output_is_the_same_without_its_empty_fields(output):
+    assert decode(Output, encode_output(output)) == output
+
+
+def test_one_release_of_skew_is_tolerated():
+    newer = msgpack.packb([PROTOCOL_VERSION + 1, {"tokens": [5], "added_later": 1}])
+    assert decode(Output, newer) == Output((5,))
+    with pytest.raises(ProtocolError, match="one release at a time"):
+        decode(Output, msgpack.packb([PROTOCOL_VERSION + 2, {}]))
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b"<html>", b"\x91" * 5000, msgpack.packb([1, {"tokens": "x"}]), b"\x01"]
+)
+def test_garbage_is_a_protocol_error(data):
+    with pytest.raises(ProtocolError):
+        decode(Output, data)
+
+
+def test_every_request_error_crosses_the_wire_as_itself():
+    kinds = [k for k in vars(errors).values() if hasattr(k, "retryable")]
+    kinds.remove(errors.BadSettings)  # Its fields cross in an OverrideAnswer.
+    assert len(kinds) > 5
+    assert [type(errors.error_from(kind("why").failure)) for kind in kinds] == kinds
+
+
+def test_deltas_apply_in_order_and_a_gap_is_noticed():
+    delta = StateUpdate("first", 1, Gauges(), dropped_holdings=(HELD.id,), dropped_blocks=(b"2",))
+    state = apply_update(apply_update(None, SNAPSHOT), delta)
+    assert (state.sequence, state.holdings) == (1, {})
+    for epoch, sequence in (("first", 1), ("first", 3), ("second", 2)):
+        with pytest.raises(ProtocolError, match="gap"):
+            apply_update(state, StateUpdate(epoch, sequence, Gauges()))
+    assert not apply_update(
+        apply_update(None, SNAPSHOT), StateUpdate("new", 0, Gauges(), INFO)
+    ).holdings
+
+
+async def test_an_older_catalog_is_refused():
+    store = LocalCatalogStore()
+    assert await store.publish(Catalog(Stamp(2, 1)))
+    assert not await store.publish(Catalog(Stamp(1, 9)))
+    assert (await anext(store.watch())).stamp == Stamp(2, 1)
+
+
+def test_state_files_are_versioned_and_never_guessed_at(tmp_path):
+    path = tmp_path / "state.json"
+    assert load_state(path, Stamp) is None
+    write_state(path, Stamp(3, 4))
+    assert load_state(path, Stamp) == Stamp(3, 4)
+    for text, cause in (('{"version": 2}', "newer"), ('{"vers', "damaged"), ("[]", "damaged")):
+        path.write_text(text)
+        with pytest.raises(SetupError, match=cause):
+            load_state(path, Stamp)
+
+
+async def test_a_catalog_comes_through_whole_and_only_its_changes_are_decoded():
+    def entry(priority):
+        return CatalogEntry("default", priority, 1.0, AdapterStatus(*[Condition(True, "Yes")] * 3))
+
+    adapters = {f"team/{number:04d}": entry(0) for number in range(1000)}
+    old = Catalog(Stamp(1, 1), {"base": "default"}, adapters=adapters)
+    changed = {name: adapters[name] for name in list(adapters)[1:]} | {"team/0500": entry(9)}
+    new, unpacker = Catalog(Stamp(1, 2), adapters=changed), Unpacker()
+    first, second = await unpacker.unpack(pack(old)), await unpacker.unpack(pack(new))
+    assert (first, second) == (old, new) and list(second.adapters) == list(changed)
+    assert sum(second.adapters[name] is not first.adapters[name] for name in changed) < 20

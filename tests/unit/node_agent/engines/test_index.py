@@ -1,0 +1,89 @@
+import random
+
+import pytest
+
+from lorakeet_core.protocol.block_keys import block_keys, is_landmark
+from lorakeet_node_agent.engines.vllm.kv_events import BlockIndex
+
+ROOT, SIZE = bytes(32), 64
+
+
+def stored(index, tokens, start=0, medium="GPU", root=ROOT, **more):
+    """As on the tapes. A hash is opaque, so any will do."""
+    salt = index.salt(root)
+    hashes = [hash((salt, *tokens[:end])) for end in range(SIZE, len(tokens) + 1, SIZE)]
+    extras = [["adapter", salt], *[["adapter"]] * (len(hashes) - 1)]
+    return {
+        "type": "BlockStored",
+        "block_hashes": hashes[start:],
+        "parent_block_hash": hashes[start - 1] if start else None,
+        "token_ids": tokens[start * SIZE : len(hashes) * SIZE],
+        "block_size": SIZE,
+        "medium": medium,
+        "extra_keys": extras[start:] if medium == "GPU" else None,
+    } | more
+
+
+def removed(block_hash, medium="GPU"):
+    return {"type": "BlockRemoved", "block_hashes": [block_hash], "medium": medium}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_announced_keys_are_those_of_the_copies_that_are_left(seed):
+    rng, index, copies, announced = random.Random(seed), BlockIndex(SIZE), [], set()
+    for _ in range(150):
+        if copies and rng.random() < 0.7:
+            index.apply([removed(copies.pop(rng.randrange(len(copies)))[0])])
+        else:
+            # From two halves of a block, so that blocks begin alike and come twice.
+            tokens = [t for _ in range(rng.randint(2, 7)) for t in [rng.randrange(2)] * 32]
+            index.apply([event := stored(index, tokens)])
+            keys = block_keys(ROOT, tokens)
+            copies += [(h, keys[4 * at :][:4]) for at, h in enumerate(event["block_hashes"])]
+        for key, is_held in index.take_changes().get("device", {}).items():
+            (announced.add if is_held else announced.discard)(key)
+        assert announced == {key for _, keys in copies for key in keys}
+        assert index.held["device"] == len(copies)
+
+
+def test_hits_are_whole_blocks_and_leave_a_token_to_run():
+    index, tokens = BlockIndex(SIZE), list(range(192))
+    index.apply([stored(index, tokens[:64]), stored(index, tokens, start=1)])
+    prompts = [*tokens, 0], tokens, [*tokens[:120], 0, *tokens[121:]], tokens[:64]
+    assert [index.hit_tokens(ROOT, p).get("device") for p in prompts] == [192, 128, 64, None]
+    assert not index.hit_tokens(b"\1" * 32, tokens)
+
+
+def test_an_offloaded_block_is_known_by_the_hash_that_it_had_on_the_device():
+    index, tokens = BlockIndex(SIZE), list(range(513))
+    index.apply([event := stored(index, tokens)])
+    bare = {"token_ids": [], "block_size": 0, "parent_block_hash": None}
+    index.apply([stored(index, tokens, medium="CPU", **bare)])
+    index.apply(map(removed, event["block_hashes"][1:]))
+    landmarks = {key for at, key in enumerate(block_keys(ROOT, tokens)) if is_landmark(at)}
+    assert index.take_changes()["ram"] == dict.fromkeys(landmarks, True)
+    assert index.hit_tokens(ROOT, tokens) == {"device": 64, "ram": 448}
+
+
+def test_blocks_that_are_not_ours_are_passed_over():
+    index, tokens = BlockIndex(SIZE, group=0), list(range(128))
+    foreign = [
+        stored(BlockIndex(SIZE), tokens),
+        stored(index, tokens, extra_keys=None),
+        stored(index, tokens, start=1),
+        stored(index, tokens, group_idx=1),
+        stored(index, tokens, medium="STORAGE"),
+        stored(index, tokens, token_ids=tokens * 2),
+        removed(5),
+        {"type": "SomethingNew"},
+    ]
+    index.apply(foreign)
+    assert not index.take_changes()
+
+
+def test_a_cleared_cache_takes_back_every_key_and_changes_the_salt():
+    index, tokens = BlockIndex(SIZE), list(range(64))
+    salt = index.salt(ROOT)
+    index.apply([stored(index, tokens), {"type": "AllBlocksCleared"}])
+    assert index.take_changes() == {"device": dict.fromkeys(block_keys(ROOT, tokens), False)}
+    assert index.salt(ROOT) != salt and len(salt) <= 128

@@ -1,0 +1,256 @@
+"""What one leader leaves to the next in an Adapter's status."""
+
+import pytest
+
+from lorakeet_core.errors import Failure
+from lorakeet_core.protocol.catalog import Access
+from lorakeet_core.protocol.state_stream import Resolution
+from lorakeet_core.source_uris import public_uri
+from lorakeet_operator.kube.events import transitions
+from lorakeet_operator.kube.status import (
+    parse_adapter,
+    restore_record,
+    status_fields,
+    with_last_switch,
+)
+from lorakeet_operator.kube.status_schema import StatusFields
+from lorakeet_operator.planner.catalog import make_catalog
+from support.cluster import source
+from support.planning import NAME, World
+
+
+class Stored(World):
+    """The Adapter is a Kubernetes object, whose status is written only on request."""
+
+    def __init__(self):
+        super().__init__("xyz")
+        self.saved_candidates, self.events = {}, []
+        metadata = {"namespace": "default", "name": "a", "uid": "u", "resourceVersion": "1"}
+        created = {"creationTimestamp": "2026-01-01T00:00:00Z", "generation": 0}
+        self.body = {"metadata": metadata | created}
+
+    def edit(self, uri, digest=None, secret=None, **spec):
+        self.body["spec"] = {"source": source(uri, None, digest, secret)} | spec
+        self.body["metadata"]["generation"] += 1
+        self.wishes[NAME] = parse_adapter(self.body).wish
+
+    def store_status(self):
+        old = parse_adapter(self.body).status
+        new = status_fields(self.records[NAME], self.last.statuses[NAME], old)
+        self.body["status"] = new.model_dump(mode="json", by_alias=True, exclude_none=True)
+        self.saved_candidates = {NAME: new.candidate_digests}
+        self.events += [reason for _, reason, _ in transitions(old, new)]
+        return new
+
+    def settle_and_store(self):
+        for _ in range(3):
+            self.settle()
+            status = self.store_status()
+        return status
+
+    def change_leader(self):
+        self.records = {NAME: restore_record(parse_adapter(self.body))}
+
+
+@pytest.mark.parametrize(
+    "uris", [["v1"], ["bad"], ["own"], ["loops"], ["v1", "bad"], ["v1", "loops"]]
+)
+def test_a_new_leader_changes_nothing_and_repeats_no_event(uris):
+    world = Stored()
+    for uri in uris:
+        world.edit(uri, pinned=True, replicas=2)
+        before = world.settle_and_store()
+    events, orders = list(world.events), world.last.desired
+    world.change_leader()
+    world.plan()
+    assert (world.store_status(), world.events, world.last.desired) == (before, events, orders)
+
+
+def test_a_leader_that_dies_just_after_a_switch_is_not_undone():
+    world = Stored()
+    world.edit("v1", pinned=True)
+    world.settle_and_store()
+    world.edit("v2", pinned=True)
+    world.settle()
+    world.store_status()
+    assert world.settle().revision == "v2" and world.body["status"]["revision"] == "v1"
+    world.change_leader()
+    assert world.plan().revision == "v2" and not world.orders("resolve")
+
+
+@pytest.mark.parametrize("has_switched", [True, False])
+@pytest.mark.parametrize("side", ["stable", "canary"])
+def test_an_edit_between_two_leaders_leaves_serving_what_the_catalog_named(side, has_switched):
+    def edit(uri):
+        if side == "stable":
+            world.edit(uri)
+        else:
+            world.edit("base", canary={"source": source(uri), "percent": 10})
+
+    world = Stored()
+    edit("v1")
+    world.settle_and_store()
+    edit("own")
+    world.settle()
+    world.store_status()
+    if has_switched:
+        world.settle()
+    catalog = make_catalog(world.last, world.settings, (), (), Access(), with_history=False)
+    edit("bad")
+    world.change_leader()
+    world.records[NAME] = with_last_switch(world.records[NAME], catalog.adapters[NAME])
+    status = world.settle_and_store()
+    served = status if side == "stable" else status.canary
+    assert (served.revision, served.source.tokenizer) == (
+        "own" if has_switched else "v1",
+        "adapter",
+    )
+    if side == "stable":
+        assert [past.digest for past in status.history] == ["own"] * has_switched + ["v1"]
+
+
+def test_only_an_adapter_that_serves_nothing_may_find_its_digest_in_the_archive():
+    world = Stored()
+    for digest, may_be_archived in ((D1, True), (D2, False)):
+        world.edit(digest, digest)
+        world.plan()
+        assert [order.may_be_archived for order in world.orders("resolve")] == [may_be_archived]
+        world.settle_and_store()
+
+
+def test_the_first_format_of_the_status_opens():
+    world = Stored()
+    world.edit("v1")
+    world.body["status"] = {
+        "observedGeneration": 1,
+        "revision": "kept",
+        "source": {"pool": "default", "uri": "v1", "version": ""},
+        "agents": ["y", "z"],
+        "fromALaterRelease": True,
+    }
+    world.change_leader()
+    status = world.settle()
+    assert (status.revision, status.agents, status.ready.holds) == ("kept", ("y", "z"), True)
+
+
+def test_a_spec_or_a_status_that_cannot_be_read_is_only_that_adapters_trouble():
+    world = Stored()
+    world.edit("v1")
+    world.settle_and_store()
+    world.edit("v2", priority="high")
+    world.change_leader()
+    status = world.settle()
+    assert (status.revision, status.ready.reason) == ("v1", "InvalidSpec")
+    assert "priority" in status.ready.message and status.observed_generation == 2
+    world.body["status"] = {"agents": 3}
+    assert parse_adapter(world.body).status == StatusFields()
+
+
+def test_a_next_leader_knows_the_tokenizer_and_the_base_of_a_revision():
+    world = Stored()
+    for uri, spec in (("own", {}), ("loops", {"tokenizer": "base"}), ("for three", {})):
+        world.edit(uri, **spec)
+        world.settle_and_store()
+        serving = restore_record(parse_adapter(world.body)).serving
+        assert serving == world.records[NAME].serving and serving.digest == uri
+    assert "OtherBaseModel" in world.events
+
+
+D1, D2, D3 = (f"sha256:{n:064}" for n in (1, 2, 3))
+SIGNED = "https://files.example/a.tgz?signature=hush"
+EDITS = [
+    {"uri": SIGNED, "secret": "key"},
+    {"uri": SIGNED, "secret": "key", "canary": {"source": source(D2), "percent": 10}},
+    {"uri": SIGNED, "secret": "key", "canary": {"source": source(D3), "percent": 20}},
+    {"uri": D3},
+    {"uri": D3, "digest": D1},
+    {"uri": D3, "digest": D1, "pool": "other"},
+]
+
+
+@pytest.mark.parametrize("passes", range(6))
+def test_a_new_leader_at_any_point_of_a_rollout_ends_where_the_last_would_have(passes):
+    def run(changes_leader):
+        world, seen = Stored(), []
+        world.start("o", "other")
+        world.overwritten[public_uri(SIGNED)] = D1
+        for edit in EDITS:
+            world.edit(**edit, pinned=True)
+            for step in range(9):
+                if changes_leader and step == passes:
+                    world.change_leader()
+                world.plan()
+                status = world.store_status()
+                world.obey()
+                # Whatever has served must never be read from its source again.
+                for served in (status, status.canary):
+                    if served and served.source:
+                        world.overwritten[served.source.uri] = "bad"
+            history = [(past.digest, past.uri, past.secret, past.copies) for past in status.history]
+            ready = status.condition("Ready")
+            seen.append((status.source, status.canary, history, ready.reason, ready.message))
+            assert ready.status == "True" and "hush" not in str(world.body["status"])
+        return seen, world.events.count("NewCanary"), world.events.count("NewRevision")
+
+    assert run(changes_leader=True) == (expected := run(changes_leader=False))
+    assert [digest for digest, *_ in expected[0][-1][2]] == [D1, D3] and expected[1:] == (2, 2)
+
+
+@pytest.mark.parametrize("then", [{}, {"canary": {"source": source(D3)}}, {"pool": "other"}])
+def test_a_promotion_that_is_held_up_keeps_its_files_across_leaders(then):
+    world = Stored()
+    settle = world.settle_and_store
+    world.start("o", "other")
+    world.overwritten["nightly"] = D2
+    world.edit(D1, canary={"source": source("nightly"), "percent": 50})
+    settle()
+    world.overwritten["nightly"] = D3
+    world._resolve = lambda order: Resolution(order.id, failure=Failure("LoadFailed", "for now"))
+    world.edit("nightly")
+    assert settle().revision == D1 and world.told("x").revisions[0].history == (D2,)
+    world.change_leader()
+    del world._resolve
+    world.edit("nightly", **then)
+    assert (settle().revision, settle().recall) == (D2, None)
+
+
+@pytest.mark.parametrize("side", ["stable", "canary"])
+def test_a_first_revision_serves_only_once_a_next_leader_would_keep_it(side):
+    def served():
+        status = world.settle()
+        return status.revision if side == "stable" else status.canary_revision
+
+    world = Stored()
+    world.overwritten["nightly"] = D2
+    if side == "canary":
+        world.edit(D1)
+        world.settle_and_store()
+        world.edit(D1, canary={"source": source("nightly")})
+    else:
+        world.edit("nightly")
+    assert served() is None
+    world.store_status()
+    world.overwritten["nightly"] = D3
+    world.change_leader()
+    assert served() == D2
+
+
+@pytest.mark.parametrize("side", ["stable", "canary"])
+@pytest.mark.parametrize("files", ["bad", "loops", "no archive"])
+def test_no_restart_lets_a_later_upload_take_the_place_of_refused_files(files, side):
+    world = Stored()
+    world.edit(D1)
+    world.settle_and_store()
+    world.overwritten["https://ci/a.tgz"] = files
+    if side == "canary":
+        world.edit(D1, canary={"source": source("https://ci/a.tgz")})
+    else:
+        world.edit("https://ci/a.tgz")
+    refused = world.settle_and_store()
+    assert not refused.holds("Ready")
+    world.overwritten["https://ci/a.tgz"] = D2
+    for _ in range(2):
+        for agent in "xyz":
+            world.start(agent)
+        assert world.settle_and_store() == refused
+        world.change_leader()

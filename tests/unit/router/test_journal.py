@@ -1,0 +1,182 @@
+"""What a router remembers of its requests, and what it says of them."""
+
+import itertools
+import math
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lorakeet_core.errors import ModelNotFound, Unavailable
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.catalog import TenantLimits
+from lorakeet_core.protocol.generate import Output, Timings
+from lorakeet_core.protocol.state_stream import Holding, Load
+from lorakeet_router.fleet.directory import Target
+from lorakeet_router.inference.request_record import Attempt, RequestRecord, Usage
+from lorakeet_router.routing.cost import Backlog, Candidate, Prices
+from lorakeet_router.telemetry import request_history
+from lorakeet_router.telemetry.explain import explanation
+from lorakeet_router.telemetry.keepsake import Keepsake
+from lorakeet_router.telemetry.request_history import Inquiry, Journal, Recollection
+from lorakeet_router.telemetry.traffic_stats import KEPT_SECONDS, Tally, Timeline, total
+from lorakeet_router.tenants.auth import Caller
+from support.fleets import RATES, FedPool, chain
+
+SQL = RevisionId("team/sql", "sha256:1")
+IDS = map(str, itertools.count())
+
+
+def served(flight, seconds=1.0, timings=None):
+    record = RequestRecord(next(IDS), outcome="ok", usage=Usage(161, 0, 1))
+    record.attempts.append(Attempt(flight.question, flight.chosen, record.started))
+    record.note_first_token(Output(timings=timings))
+    record.first_token_seconds, record.ended = seconds, record.started + seconds
+    return record
+
+
+def pool_of(size, **routing):
+    return FedPool([f"agent-{number}" for number in range(size)], **routing)
+
+
+@given(
+    st.tuples(*[st.floats(0, 10)] * 4),
+    st.integers(0, 1000),
+    st.sampled_from(["slot", "ram", "disk", "absent"]),
+)
+def test_the_terms_shown_are_those_of_the_cost_that_decides(seconds, hits, level):
+    queue, slot_wait, restore, weight = seconds
+    prices, candidate = (
+        Prices([RATES]),
+        Candidate("", Backlog(1, queue, slot_wait, 1, queue / 2, 0.25), hits, restore, level),
+    )
+    terms = prices.terms(candidate, 1000, weight)
+    assert terms.first_token + terms.added_work == pytest.approx(
+        prices.cost(candidate, 1000, weight)
+    )
+
+
+@pytest.mark.parametrize("revision", [None, SQL])
+def test_a_packed_request_is_explained_as_it_was(revision):
+    pool = pool_of(3)
+    pool.report("agent-1", {"load": {"other": Load(3, 900, 90, 1)}}, blocks=tuple(chain("chat", 8)))
+    timings = Timings(0.1, 0.2, 0.3, 0.4, 0.5, "disk", {"ram": 16})
+    record = served(pool.send(chain("chat", 10)), 2.0, timings)
+    record.attempts[0].failure, record.trace_id = "it was lost", "trace"
+    pool.view.tick(1.0)
+    flight = pool.send(chain("chat", 10))
+    record.attempts.append(Attempt(flight.question, flight.chosen, record.started + 1))
+    record.caller = Caller("team", "key", TenantLimits())
+    record.target = Target("pool", revision, side="canary")
+    record.note_error(Unavailable("none is left"))
+    assert explanation(Keepsake(record).unpack(), "r") == explanation(record, "r")
+
+
+def test_an_explanation_shows_the_fleet_as_it_was_then():
+    pool = pool_of(3)
+    pool.report("agent-1", blocks=tuple(chain("chat", 8)))
+    record = served(pool.send(chain("chat", 10)))
+    told = explanation(record, "r")
+    assert told["choice"].startswith("agent-1 cost least, 132 ms against 644 ms on agent-")
+    assert told["choice"].endswith("it held 128 tokens of the prompt.")
+    assert [c["chosen"] for c in told["attempts"][0]["candidates"]] == [True, False, False]
+    pool.report("agent-1", {"load": {"other": Load(30, 9000, 9000)}}, dropped_blocks=(b"chat 7",))
+    pool.view.tick(1.0)
+    assert explanation(record, "r") == told
+
+
+@pytest.mark.parametrize(
+    ("report", "routing", "reason"),
+    [
+        ({"holdings": (Holding(SQL, "ram"),)}, {}, "it had the adapter in RAM"),
+        ({"gauges": {"load": {"other": Load(1, 5000)}}}, {}, "its queue was shorter"),
+        ({"gauges": {"load": {"other": Load(9, 0, 0)}}}, {}, "added less to the time of other"),
+        ({}, {}, "cost the same as"),
+        ({}, {"policy": "round-robin"}, "The policy round-robin took agent-0"),
+    ],
+)
+def test_the_choice_names_its_reason(report, routing, reason):
+    pool = pool_of(2, **routing)
+    pool.report("agent-1", **report)
+    assert reason in explanation(served(pool.send(chain("chat", 10), SQL)), "r")["choice"]
+
+
+@pytest.mark.parametrize(
+    ("timings", "cause"),
+    [
+        (Timings(queue=0.7, prefill=0.2), "700 ms, went to getting started on its agent"),
+        (Timings(slot_wait=0.9), "waiting for an adapter slot"),
+        (Timings(adapter_load=0.9, adapter_level="disk"), "loading its adapter from disk"),
+        (Timings(restore=0.9, hit_tokens={"device": 1, "cold": 9}), "its prefix from cold."),
+        (Timings(prefill=0.9), "the prefill of 161 tokens"),
+        (Timings(prefill=0.1), "900 ms, went to the way between router and agent"),
+        (None, "of an older release"),
+    ],
+)
+def test_the_verdict_names_the_longest_wait(timings, cause):
+    told = explanation(served(pool_of(1).send(chain("chat", 10)), 1.0, timings), "r")
+    assert told["verdict"].startswith("The first token took 1 s, against 322 ms predicted.")
+    assert cause in told["verdict"]
+
+
+def test_only_a_busy_agent_is_said_to_have_others_ahead():
+    pool = pool_of(1)
+    pool.send(chain("other", 10))
+    record = served(pool.send(chain("chat", 10)), 1.0, Timings(queue=0.9))
+    assert "waiting behind other requests" in explanation(record, "r")["verdict"]
+
+
+def test_a_record_that_cannot_be_counted_takes_no_other_with_it(caplog):
+    journal, flight = Journal("r"), pool_of(1).send([])
+    bad, good = served(flight), served(flight)
+    bad.usage = None
+    for record in (bad, good):
+        journal.begin(record, {})
+        journal.observe(record)
+    found = journal.answer(Inquiry(traffic_since=0, request_id=good.id))
+    assert found.explanation and found.traffic and not journal._requests._running
+    assert caplog.messages == [f"the request {bad.id} could not be counted"]
+
+
+def test_percentiles_of_several_routers_are_those_of_all_their_requests():
+    rng, flight, routers = random.Random(0), pool_of(1).send([]), [Tally(), Tally()]
+    times = sorted(rng.lognormvariate(-2, 1.5) for _ in range(1000))
+    for seconds in times:
+        routers[seconds > 0.5].count(served(flight, seconds))
+    for name, found in total(routers).to_json()["firstToken"].items():
+        assert found == pytest.approx(times[math.ceil(int(name[1:]) * 10) - 1], rel=0.022)
+
+
+def test_old_steps_go():
+    timeline = Timeline(5)
+    for now in range(1000, 5000):
+        timeline.tally("agent", now).requests += 1
+    steps = timeline.since(0, now)
+    assert sum(step["agent"].requests for step in steps.values()) == KEPT_SECONDS
+    assert len(timeline._steps) == len(steps) and list(timeline.since(4993, now)) == [4990, 4995]
+    assert not timeline.since(0, now + KEPT_SECONDS)
+
+
+@pytest.mark.parametrize("agents", [2, 64])
+def test_a_flood_evicts_neither_the_slow_nor_the_failed_and_takes_bounded_room(agents):
+    kept, flight = Recollection(), pool_of(agents).send([])
+
+    def add(record, error=None):
+        kept.begin(record)
+        if error:
+            record.note_error(error)
+        kept.end(record, 0)
+        return record
+
+    quick, slow = add(served(flight, 0.2)), add(served(flight, 9))
+    failed = add(served(flight), Unavailable("lost"))
+    for _ in range(request_history.MOST_SERVED + 1):
+        last = add(served(flight, 0.1))
+        add(RequestRecord(next(IDS), ended=1), ModelNotFound("none"))
+    assert kept.find(quick.id) is None
+    for record in (slow, failed, last):
+        assert explanation(kept.find(record.id), "r") == explanation(record, "r")
+    assert [r.id for r in kept.pick("slowest", None, 2)] == [slow.id, failed.id]
+    room = request_history.MOST_SERVED * 16 // max(agents, 16)
+    assert len(kept.pick("recent", None, 10**6)) == room + request_history.MOST_OF_EACH_OTHER + 2

@@ -1,0 +1,30 @@
+"""Values that ask for nothing, which clients send and a release has accepted."""
+
+import json
+
+import pytest
+
+from lorakeet_router.api.fields import parse_body
+from lorakeet_router.api.openai.requests import ChatBody, CompletionBody
+
+ZERO = ("frequency_penalty", "min_p", "min_tokens", "presence_penalty", "top_logprobs")
+NUMBERS = dict.fromkeys(ZERO, 0) | dict.fromkeys(("best_of", "n", "repetition_penalty"), 1)
+OTHERS = {
+    **dict.fromkeys(("echo", "include_obfuscation", "logprobs"), False),
+    **{"annotations": [], "tool_calls": [], "tools": [], "logit_bias": {}, "suffix": ""},
+    **{"modalities": ["text"], "response_format": {"type": "text"}, "tool_choice": "none"},
+}
+TURNS = [
+    {"role": role, "content": "x", "tool_calls": [], "annotations": []}
+    for role in ("system", "user", "assistant")
+]
+
+
+@pytest.mark.parametrize("number", [int, float])
+@pytest.mark.parametrize(
+    ("kind", "given"), [(ChatBody, {"messages": TURNS}), (CompletionBody, {"prompt": "x"})]
+)
+def test_they_are_still_accepted(kind, given, number):
+    numbers = {key: number(value) for key, value in NUMBERS.items()}
+    body = parse_body(kind, json.dumps({"model": "a"} | given | numbers | OTHERS).encode())
+    assert (body.n, body.min_tokens, body.repetition_penalty, body.logprob_count) == (1, 0, 1, None)

@@ -1,0 +1,217 @@
+"""The index, the policies and the books of what has been sent, as one pool's view."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lorakeet_core.errors import Failure
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.state_stream import Holding, Load, TierStats
+from lorakeet_router.routing.agent import FIRST_EJECTION_SECONDS, SUSPECT_SECONDS
+from lorakeet_router.routing.pool import PROMISE_SECONDS
+from support.fleets import INFO, RATES, FedPool, chain, landmarks_of
+
+P, Q = chain("p", 62), chain("q", 62)
+ADAPTER = RevisionId("team/a", "digest")
+
+
+def shares(flights):
+    return Counter(flight.agent.name for flight in flights)
+
+
+@pytest.mark.parametrize("noise", [1, 1 / 7])
+def test_a_burst_on_one_warm_prefix_spreads_and_a_single_request_finds_it(noise):
+    pool = FedPool("xyz")
+    rates = replace(RATES, decode_token=RATES.decode_token * noise)
+    pool.report("x", {"rates": rates}, blocks=tuple(P))
+    pool.view.tick(0)
+    assert pool.ask(P) == ("x", 62)
+    sent = shares(pool.send(chain(n, 63, after=P)) for n in range(60))
+    assert sent.most_common()[0][0] == "x"
+    assert len(sent) == 3 and max(sent.values()) <= 30
+
+
+@pytest.mark.parametrize("cold", ["prefix", "adapter"])
+def test_a_cold_burst_takes_some_agents_and_more_as_it_grows(cold):
+    def burst(size):
+        pool = FedPool("abcdefghijklmnop")
+        if cold == "prefix":
+            return shares(pool.send(chain(n, 63, after=P)) for n in range(size))
+        return shares(pool.send(chain(n, 2), ADAPTER) for n in range(size))
+
+    assert len(burst(4)) == 1
+    assert 1 < len(burst(40)) <= 8 < len(burst(400))
+
+
+def test_another_routers_load_counts_and_the_report_of_our_own_does_not():
+    pool = FedPool("xy")
+    pool.report("x", {"load": {"us": Load(9, 90_000, 0)}}, blocks=tuple(P))
+    assert pool.ask(P)[0] == "x"
+    pool.report("x", {"load": {"them": Load(9, 90_000, 0)}})
+    assert pool.ask(P)[0] == "y"
+
+
+@pytest.mark.parametrize(("runs_short_first", "chosen"), [(True, "x"), (False, "y")])
+@pytest.mark.parametrize("sender", ["us", "them"])
+def test_a_short_turn_stays_behind_a_long_prompt_if_it_will_pass_it(
+    runs_short_first, chosen, sender
+):
+    pool = FedPool("y")
+    pool.start("x", replace(INFO, runs_short_first=runs_short_first), blocks=tuple(P))
+    if sender == "us":
+        pool.send(chain("long", 2000), to="x")
+    else:
+        pool.report("x", {"load": {"them": Load(1, 32_000, 200, prompts=1)}})
+    assert pool.ask(chain("next", 64, after=P))[0] == chosen
+    assert pool.ask(chain("next", 2000, after=P))[0] == "y"
+
+
+def test_in_a_busy_pool_long_prompts_stall_few_replies_and_short_ones_avoid_them():
+    pool = FedPool("")
+    for name, load in [("few", Load(8, 64_000, 0, prompts=1)), ("many", Load(20, 0, 0))]:
+        pool.start(name, replace(INFO, runs_short_first=True))
+        pool.report(name, {"load": {"them": load}})
+    assert pool.ask(chain("long", 2000))[0] == "few"
+    assert pool.ask(chain("short", 20))[0] == "many"
+
+
+def test_a_light_tenant_spreads_its_prompts_whatever_a_flood_has_queued():
+    pool = FedPool("xy")
+    floods = [pool.send(chain(n, 16), to="xy"[n % 5 // 3], tenant="flood") for n in range(500)]
+    light = [pool.send(chain(f"light {n}", 16), tenant="light") for n in range(6)]
+    assert shares(light) == {"x": 3, "y": 3}
+    assert pool.send(chain("more", 16), tenant="flood").agent.name == "y"
+    for flight in floods + light:
+        pool.view.land(flight, 0)
+    assert not pool.view.agents["x"].by_tenant
+
+
+def test_a_restarted_agent_has_nothing_that_it_had():
+    pool = FedPool("ab")
+    pool.report("a", blocks=tuple(P), holdings=(Holding(ADAPTER, "slot"),))
+    pool.report("b", blocks=tuple(P[:31]))
+    flight = pool.send(chain("more", 70, after=P), ADAPTER)
+    pool.start("a", blocks=tuple(Q))
+    assert (pool.ask(P), pool.ask(Q), pool.view.holders(ADAPTER)) == (("b", 31), ("a", 62), {})
+    pool.view.land(flight, 0)
+    pool.start("c")
+    assert pool.ask(P, to="c") == ("c", 0), "the bit of an agent that is gone is not yet free"
+    list(pool.view.sweep())
+    pool.start("d")
+    assert (pool.view.agents["d"].number, pool.ask(P, to="d")) == (0, ("d", 0))
+    assert len(pool.view.reach.tiers["device"]) == 31 + 62
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)), min_size=1, max_size=12))
+def test_each_agent_is_credited_with_just_what_it_holds(spans):
+    pool = FedPool(map(str, range(len(spans))))
+    for agent, (stored, kept) in enumerate(spans):
+        pool.report(str(agent), blocks=tuple(P[:stored]))
+        pool.report(str(agent), dropped_blocks=tuple(P[kept:]))
+    for agent, span in enumerate(spans):
+        assert pool.ask(P[:37], to=str(agent))[1] == min(*span, 37)
+
+
+def test_a_dispatch_counts_as_a_hit_until_the_agent_can_speak_for_itself():
+    pool = FedPool("x")
+    pool.report("x", blocks=tuple(P[:1]))
+    failing = pool.send(P[:2], ADAPTER)
+    assert pool.ask(P) == ("x", 2)
+    pool.view.land(failing, 0)
+    assert pool.ask(P) == ("x", 1), "it failed before its first token"
+    pool.view.advance(answered := pool.send(P[:3], ADAPTER), 5)
+    pool.view.land(answered, 0)
+    assert pool.ask(P) == ("x", 3)
+    pool.now += PROMISE_SECONDS
+    assert pool.ask(P) == ("x", 1)
+    x = pool.view.agents["x"]
+    assert not any((x.requests, x.prefill_tokens, x.decode_tokens, x.revisions, x.promises))
+    assert not (pool.view.reach._promised or pool.view._sent_to)
+
+
+def with_tiers(pool, name, rates, held, keys=P):
+    tiers = {tier: TierStats(restore_token=rate) for tier, rate in rates.items()}
+    marks = {tier: landmarks_of(keys[:count]) for tier, count in held.items()}
+    pool.report(name, {"tiers": tiers}, landmarks=marks)
+
+
+def test_the_faster_tier_wins_and_a_slow_one_still_beats_none():
+    pool = FedPool(["none", "cold", "fast", "ram"])
+    for tier, rate in [("cold", 1.0), ("fast", 1e-3), ("ram", 1e-5)]:
+        with_tiers(pool, tier, {tier: rate}, {tier: 48})
+        assert pool.ask(P) == (tier, 48)
+
+
+@pytest.mark.parametrize(
+    ("on_device", "held", "blocks", "weighted"),
+    [
+        (0, {"ram": 5}, 4, 4),
+        (0, {"cold": 100}, 95, 95 * 3),
+        (20, {"ram": 40, "cold": 70}, 64, 12 + 32 * 3),
+        (50, {"ram": 40}, 50, 0),
+        (0, {"fast": 90, "cold": 16}, 16, 16 * 3),
+    ],
+)
+def test_each_tier_adds_what_its_landmarks_show_beyond_the_nearer_ones(
+    on_device, held, blocks, weighted
+):
+    pool, keys = FedPool("x"), chain("k", 100)
+    pool.report("x", blocks=tuple(keys[:on_device]))
+    with_tiers(pool, "x", {"ram": 1e-4, "fast": None, "cold": 3e-4}, held, keys)
+    hits, restores = pool.view.reach.measure(keys[:96], 95, 1, {0: pool.view.agents["x"]})
+    assert (hits[0], restores.get(0, 0)) == pytest.approx((blocks, weighted * 16e-4))
+
+
+def test_an_agent_that_cannot_load_the_adapter_or_is_closed_gets_nothing():
+    pool = FedPool("xyz")
+    pool.report("x", blocks=tuple(P), holdings=(Holding(ADAPTER, failure=Failure("No", "")),))
+    pool.report("y", {"closed": True}, blocks=tuple(P))
+    assert (pool.ask(P)[0], pool.ask(P, ADAPTER)[0]) == ("x", "z")
+
+
+def test_an_agent_that_is_silent_or_loses_calls_is_ejected_for_longer_each_time():
+    pool = FedPool("x")
+    x = pool.view.agents["x"]
+    assert x.is_healthy(SUSPECT_SECONDS) and not x.is_healthy(SUSPECT_SECONDS + 1)
+    for seconds in (FIRST_EJECTION_SECONDS, 2 * FIRST_EJECTION_SECONDS):
+        for _ in range(3):
+            x.note_lost_call(pool.now)
+        pool.now += seconds - 1
+        pool.report("x")
+        assert not x.is_healthy(pool.now) and x.is_healthy(pool.now + 1)
+        pool.now += 1
+
+
+def test_round_robin_ignores_hits_and_load():
+    pool = FedPool("cab", policy="round-robin")
+    pool.report("a", {"load": {"them": Load(9, 90_000, 0)}}, blocks=tuple(P))
+    assert "".join(pool.ask(P)[0] for _ in range(6)) == "abcabc"
+
+
+def test_least_loaded_counts_seconds_and_not_requests():
+    pool = FedPool("xy", policy="least-loaded")
+    pool.report("x", {"load": {"them": Load(1, 900, 0)}}, blocks=tuple(P))
+    pool.report("y", {"load": {"them": Load(5, 800, 0)}})
+    assert pool.ask(P)[0] == "y"
+
+
+def test_consistent_hash_moves_only_a_lost_agents_adapters_and_bounds_a_hot_one():
+    pool = FedPool("abcd", policy="consistent-hash")
+    adapters = [RevisionId(f"team/{n}", "digest") for n in range(200)]
+    before = [pool.ask(P, adapter)[0] for adapter in adapters]
+    assert min(Counter(before).values()) > 25
+    pool.view.remove("d")
+    after = [pool.ask(Q, adapter)[0] for adapter in adapters]
+    assert all(old in (new, "d") for old, new in zip(before, after, strict=True))
+    hot = shares(pool.send(chain(n, 62), adapters[0]) for n in range(60))
+    assert hot.most_common()[0][0] == after[0] and max(hot.values()) < 30
+
+
+@pytest.mark.parametrize(("queued_tokens", "chosen"), [(1400, "x"), (1600, "y")])
+def test_longest_prefix_gives_way_past_its_imbalance(queued_tokens, chosen):
+    pool = FedPool("xy", policy="longest-prefix", max_imbalance=3)
+    pool.report("x", {"load": {"them": Load(1, queued_tokens, 0)}}, blocks=tuple(P[:1]))
+    assert pool.ask(P)[0] == chosen
