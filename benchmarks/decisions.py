@@ -12,7 +12,7 @@ import psutil
 from figures import machine, ratios, report
 from lorakeet_cli.services.router import collect_garbage_seldom
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_core.protocol.state_stream import Holding, Load, TierStats
+from lorakeet_core.protocol.state_stream import Load, RevisionState, TierStats
 from support.fleets import RATES, FedPool, landmarks_of
 
 AGENTS, ADAPTERS, SYSTEM_PROMPTS, IN_FLIGHT = 100, 1000, 10, 1000
@@ -41,8 +41,8 @@ class Filled:
         self.conversations = blocks // OWN_BLOCKS
         for agent in map(str, range(AGENTS)):
             # The first ten adapters are popular, and every agent has their files.
-            held = [Holding(r, "disk") for r in REVISIONS[:10] + rng.sample(REVISIONS, 30)]
-            held += [Holding(revision, "slot") for revision in rng.sample(REVISIONS, 8)]
+            held = [RevisionState(r, "disk") for r in REVISIONS[:10] + rng.sample(REVISIONS, 30)]
+            held += [RevisionState(revision, "slot") for revision in rng.sample(REVISIONS, 8)]
             rates = replace(RATES, prefill_token=RATES.prefill_token * rng.uniform(0.9, 1.1))
             load = {"other": Load(rng.randrange(16), rng.randrange(2000), rng.randrange(2000))}
             pool.report(agent, {"tiers": TIERS, "rates": rates, "load": load}, holdings=held)

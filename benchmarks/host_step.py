@@ -21,14 +21,14 @@ from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.protocol.auth import authorization
 from lorakeet_core.protocol.codec import encode
 from lorakeet_core.protocol.common import GENERATE_PATH
-from lorakeet_core.protocol.generate import GenerateRequest, Sampling, Steering
+from lorakeet_core.protocol.generate import GenerateRequest, LogitsParams, SamplingParams
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native import model_runner
 from lorakeet_node_agent.engines.native.device import upload
-from lorakeet_node_agent.engines.native.engine import TorchEngine
+from lorakeet_node_agent.engines.native.engine import NativeEngine
 from lorakeet_node_agent.engines.native.kernels.triton.plan import PackedPlan
-from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.engines.native.sampler import sample
 from lorakeet_node_agent.server import start_server
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
@@ -55,7 +55,7 @@ SAMPLINGS = {
     "temperature": {"temperature": 0.7},
     "penalties and logprobs": {
         "temperature": 0.7,
-        "steering": Steering(repetition_penalty=1.1, frequency_penalty=0.5, logprobs=5),
+        "logits_params": LogitsParams(repetition_penalty=1.1, frequency_penalty=0.5, logprobs=5),
     },
 }
 
@@ -92,10 +92,10 @@ class SimulatedMoment:
 
 @contextlib.contextmanager
 def engine_on(gpu, model):
-    options = TorchOptions(
+    options = NativeOptions(
         2**29, 1, 1, max_seqs=SEQUENCES, kernels="torch", step_tokens=16384, overlaps=True
     )
-    engine = TorchEngine(model, options)
+    engine = NativeEngine(model, options)
     engine.runner.layers = gpu
     # As on a GPU, all rows get their noise in one launch.
     engine.runner.sample = partial(sample, add_noise=add_any_noise)
@@ -120,7 +120,7 @@ def milliseconds_a_step(model, context, settings):
     with engine_on(SimulatedGpu(0), model) as engine:
         for number in range(SEQUENCES):
             prompt = random_prompt(context, number, VOCABULARY)
-            sampling = Sampling(REPLY_TOKENS, seed=number, **settings)
+            sampling = SamplingParams(REPLY_TOKENS, seed=number, **settings)
             engine.submit(EngineRequest(str(number), prompt, sampling, b""))
         engine.start(note_report, reports.put)
         times = [reports.get(timeout=120) for _ in range(ROUNDS * STEPS + 1)]
@@ -173,7 +173,7 @@ async def behind_an_agent(model, state_dir, step_seconds):
 
 def request_body(agent, number):
     prompt = random_prompt(128, number, VOCABULARY)
-    sampling = Sampling(REPLY_TOKENS, temperature=0.7, seed=number)
+    sampling = SamplingParams(REPLY_TOKENS, temperature=0.7, seed=number)
     identity = agent.info.model_identity
     return encode(GenerateRequest("id", "r", identity, None, "t", None, prompt, sampling))
 

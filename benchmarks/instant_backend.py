@@ -4,20 +4,19 @@ import asyncio
 import itertools
 import json
 from collections import OrderedDict
-from dataclasses import replace
 
 import httptools
 import msgpack
 
 from lorakeet_core.protocol.block_keys import RevisionId, packed_block_keys, root_key
-from lorakeet_core.protocol.codec import encode, encode_output
+from lorakeet_core.protocol.codec import encode
 from lorakeet_core.protocol.common import DEVICE, GENERATE_PATH, STATE_PATH, TIERS, TOKENIZERS_PATH
 from lorakeet_core.protocol.generate import Output, Timings
 from lorakeet_core.protocol.state_stream import (
     AgentInfo,
     Gauges,
-    Holding,
     Rates,
+    RevisionState,
     StateUpdate,
     TierStats,
 )
@@ -64,7 +63,7 @@ def outputs(tells_timings):
     def output(token=260, timings=None, **fields):
         message = Output((token,), timings=timings, **fields)
         if tells_timings:
-            return chunk(encode_output(message))
+            return chunk(encode(message))
         return chunk(encode({k: v for k, v in vars(message).items() if k != "timings"}))
 
     last, only = (output(timings=timings, finish="length") + END for timings in (None, TIMINGS))
@@ -77,7 +76,7 @@ class Backend:
     def __init__(self, bundle, *, tells_timings=True):
         self.bundle, self.outputs = bundle, outputs(tells_timings)
         info = AgentInfo(0, "model", bundle_digest(bundle), 49152, 8192, 64, 8, 4)
-        self.info = replace(info, serves_own_tokenizers=True, takes_packed_prompts=True)
+        self.info = info
         self.root = root_key("model", REVISION, "team")
         self.blocks, self.fresh = OrderedDict(), []
 
@@ -95,7 +94,7 @@ class Backend:
 
     async def report(self, transport):
         gauges = Gauges(spare_slots=7, rates=RATES, tiers=TIERS, in_use=(REVISION.name,))
-        held = Holding(REVISION, "slot", vocab_size=49152, tokenizer=BASE_TOKENIZER)
+        held = RevisionState(REVISION, "slot", vocab_size=49152, tokenizer=BASE_TOKENIZER)
         snapshot = StateUpdate("epoch", 0, gauges, self.info, (held,))
         transport.write(head(b"application/msgpack") + chunk(encode(snapshot)))
         for sequence in itertools.count(1):

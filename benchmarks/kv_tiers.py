@@ -10,8 +10,8 @@ from pathlib import Path
 from figures import machine, ratios, report
 from lorakeet_cli.host import usable_cores
 from lorakeet_cli.models import find_model
-from lorakeet_node_agent.engines.native.engine import TorchEngine
-from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.engines.native.engine import NativeEngine
+from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.kv.options import DiskOptions, TierOptions
 from restoring import disk_bandwidth, seconds_to_first_token
 from support.cluster import Cluster, adapter_yaml
@@ -113,7 +113,7 @@ def first_token(folder, rounds=5):
 def bandwidth(folder):
     for tokens in (LONG_PROMPT, 8176):
         disk = DiskOptions("fast", folder / f"bandwidth-{tokens}", 2**32)
-        options = TorchOptions(
+        options = NativeOptions(
             512 * BLOCK_BYTES,
             slots=1,
             max_rank=1,
@@ -121,7 +121,7 @@ def bandwidth(folder):
             threads=usable_cores(),
             tiers=TierOptions(disks=(disk,)),
         )
-        with Driver(TorchEngine(find_model(SMOLLM), options)).running(recording=False) as driver:
+        with Driver(NativeEngine(find_model(SMOLLM), options)).running(recording=False) as driver:
             seconds_to_first_token(driver, prompt := prompt_of(tokens + 1, 0))
             driver.flush()
             disk_bandwidth(driver, prompt, disk.folder, 15)

@@ -7,8 +7,8 @@ from lorakeet_core.config.settings import Settings
 from lorakeet_core.protocol.adapter import AdapterSpec
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.catalog import AgentAddress
-from lorakeet_core.protocol.state_stream import AgentInfo, Holding, Resolution
-from lorakeet_operator.planner.model import Record, Site, Snapshot, Wish
+from lorakeet_core.protocol.state_stream import AgentInfo, Resolution, RevisionState
+from lorakeet_operator.planner.model import DesiredAdapter, Record, Site, Snapshot
 from lorakeet_operator.planner.plan import Plan, make_plan
 
 ADAPTERS, AGENTS, MAX_PINNED, NAMESPACES, ROUNDS = 10_000, 200, 16, 100, 5
@@ -60,10 +60,12 @@ class Simulation:
         for agent, desired in plan.desired.items():
             state, pins, warm = self.agents[agent], set(desired.pin), set(desired.warm)
             state.resolutions = {o.id: Resolution(o.id, o.uri) for o in desired.resolve}
-            state.holdings = {r: Holding(r, "disk", r in pins, r in warm) for r in held[agent.name]}
+            state.holdings = {
+                r: RevisionState(r, "disk", r in pins, r in warm) for r in held[agent.name]
+            }
 
 
-def _wish(number: int) -> tuple[str, Wish]:
+def _wish(number: int) -> tuple[str, DesiredAdapter]:
     """Three in ten are pinned, with 1 to 3 replicas: twice the pins that there is room for."""
     name = f"team-{number % NAMESPACES}/adapter-{number}"
     spec = {
@@ -74,7 +76,7 @@ def _wish(number: int) -> tuple[str, Wish]:
     }
     if number < WIDE:
         spec |= {"replicas": WIDE_REPLICAS, "priority": 100}
-    return name, Wish(AdapterSpec.model_validate(spec), created=number + 1)
+    return name, DesiredAdapter(AdapterSpec.model_validate(spec), created=number + 1)
 
 
 def measure_planning() -> dict[str, list[float]]:

@@ -15,16 +15,16 @@ def seconds_to_first_token(driver, prompt):
 
 def empty_the_device(driver):
     """As a prompt that needs all of it would, without the wait for its prefill."""
-    cascade, emptied = driver.engine.cascade, []
+    kv_cache, emptied = driver.engine.kv_cache, []
 
     def empty():
-        blocks = cascade.device.acquire([], cascade.device.count)
-        cascade.stager.before_overwriting(blocks)
-        cascade.release([], blocks, [], None)
+        blocks = kv_cache.device.acquire([], kv_cache.device.count)
+        kv_cache.stager.before_overwriting(blocks)
+        kv_cache.release([], blocks, [], None)
         emptied.append(True)
 
     driver.engine._commands.put(empty)
-    driver.until(lambda: emptied and not cascade.stager.lane.tasks)
+    driver.until(lambda: emptied and not kv_cache.stager.lane.tasks)
     driver.flush()
 
 

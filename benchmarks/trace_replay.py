@@ -12,7 +12,7 @@ from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_node_agent.kv import eviction
 from lorakeet_node_agent.kv.disk.write_budget import DAY, WriteBudget
 from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
-from support.machines import PaperCascade
+from support.machines import PaperKVCache
 
 # One id of the trace is one block here, as large as its 512 tokens would be in Llama-3-8B.
 TRACE_BLOCK_TOKENS, BLOCK_BYTES = 512, 512 * 128 * 1024
@@ -37,7 +37,7 @@ def replay(requests, ram_blocks, budget):
         queue_bytes=2**50,
         **dict.fromkeys(("run_bytes", "read_bytes", "slab_bytes"), 32 * BLOCK_BYTES),
     )
-    paper = PaperCascade(max(len(r.blocks) for r in requests), options, BLOCK_BYTES)
+    paper = PaperKVCache(max(len(r.blocks) for r in requests), options, BLOCK_BYTES)
     previous = requests[0].at
     pace = (DAY - 1) / (requests[-1].at - previous)
     for request in requests:
@@ -46,7 +46,7 @@ def replay(requests, ram_blocks, budget):
         keys = [number.to_bytes(32, "little") for number in request.blocks]
         paper.serve(keys, request.input_length // TRACE_BLOCK_TOKENS)
         paper.evict_device()  # The trace is to test RAM and the disk alone.
-    stats = paper.cascade.stats()["fast"]
+    stats = paper.kv_cache.stats()["fast"]
     return stats.hit_tokens // BLOCK_TOKENS, stats.written_bytes // BLOCK_BYTES
 
 

@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from gpu_check import random_files
 from gpu_check.limits import DEVICE, measure_limits
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
-from lorakeet_node_agent.engines.native.engine import TorchEngine
+from lorakeet_node_agent.engines.native.engine import NativeEngine
 from lorakeet_node_agent.engines.native.kv_cache import block_bytes
-from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.model.config import read_model_config
 from support.engines import Driver
 from support.models import random_prompt
@@ -117,7 +117,7 @@ class Setup:
         options = {"max_seqs": slots, "kernels": self.kernels} | options
         size = kv_tokens * self.kv_bytes_per_token
         started = time.monotonic()
-        engine = TorchEngine(self.model, TorchOptions(size, slots, random_files.RANK, **options))
+        engine = NativeEngine(self.model, NativeOptions(size, slots, random_files.RANK, **options))
         seconds = time.monotonic() - started
         print(f"An engine started in {seconds:.0f} s, with kernels: {engine.kernels}")
         gc.freeze()  # As an agent does.

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from figures import ratios, report
 from gpu_check.limits import report_against, seconds_on_device
 from gpu_check.random_files import RANK
-from lorakeet_core.protocol.generate import Steering
+from lorakeet_core.protocol.generate import LogitsParams
 
 SHORT_PROMPT = 128
 DISTINCT_ADAPTERS = 16
@@ -18,7 +18,7 @@ SAMPLINGS = {
     "temperature": {},
     "top-p": {"top_p": 0.9},
     "penalties and logprobs": {
-        "steering": Steering(repetition_penalty=1.1, frequency_penalty=0.5, logprobs=5)
+        "logits_params": LogitsParams(repetition_penalty=1.1, frequency_penalty=0.5, logprobs=5)
     },
 }
 

@@ -81,6 +81,10 @@ class ProtocolError(LorakeetError):
     pass
 
 
+class ProtocolMismatch(ProtocolError):
+    """A peer speaks another version of the protocol."""
+
+
 class RequestError(LorakeetError):
     status = 500
     code = "internal_error"

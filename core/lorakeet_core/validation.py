@@ -2,14 +2,17 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
 from lorakeet_core.errors import quoted
 
 _MOST_FAULTS_SHOWN = 3
+
+T = TypeVar("T")
+_validators: dict[type, TypeAdapter[Any]] = {}
 
 
 class Schema(BaseModel):
@@ -35,6 +38,13 @@ class Schema(BaseModel):
                 raise ValueError(f"unknown key {quoted(key)} ({hint})")
         # As in Kubernetes, a key left empty takes its default.
         return {key: value for key, value in data.items() if value is not None}
+
+
+def validator(kind: type[T]) -> TypeAdapter[T]:
+    """Return pydantic's reader and writer for a type. Building one is slow, so they are kept."""
+    if kind not in _validators:
+        _validators[kind] = TypeAdapter(kind)
+    return _validators[kind]
 
 
 def did_you_mean(key: object, known: Iterable[str]) -> str | None:

@@ -6,9 +6,9 @@ import sys
 import threading
 
 from lorakeet_core.errors import EngineLost, SetupError
-from lorakeet_core.protocol.codec import validator
 from lorakeet_core.runtime.gc import importing
 from lorakeet_core.telemetry.logs import log_to_terminal
+from lorakeet_core.validation import validator
 from lorakeet_node_agent.launch import Launch, Launched
 
 

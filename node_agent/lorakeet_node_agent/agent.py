@@ -12,15 +12,15 @@ from lorakeet_core.protocol.common import HEARTBEAT_SECONDS
 from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Rates
 from lorakeet_core.text.vocabulary import bundle_digest
 from lorakeet_node_agent.adapters.fetcher import Fetcher, PeerClient
-from lorakeet_node_agent.adapters.loader import HostCache, Supply
+from lorakeet_node_agent.adapters.loader import AdapterLoader, HostCache
 from lorakeet_node_agent.adapters.pool import AdapterPool, PoolLimits
 from lorakeet_node_agent.adapters.store import RevisionStore
 from lorakeet_node_agent.engines.base import Engine, EngineReport
-from lorakeet_node_agent.reconcile.kv_settings import CachePolicyFeed, Tuner
-from lorakeet_node_agent.reconcile.reconciler import Keeper
+from lorakeet_node_agent.reconcile.kv_settings import CachePolicyFeed, OverrideApplier
+from lorakeet_node_agent.reconcile.reconciler import Reconciler
 from lorakeet_node_agent.reconcile.state_stream import Adapters, StateFeed
 from lorakeet_node_agent.requests.grammar import Guides
-from lorakeet_node_agent.requests.manager import Jobs
+from lorakeet_node_agent.requests.manager import RequestManager
 from lorakeet_node_agent.sources.access import SourceAccess
 from lorakeet_node_agent.tokenizer.files import BaseTokenizer
 from lorakeet_node_agent.tokenizer.registry import RevisionTokenizers, TokenizerChecker
@@ -74,11 +74,7 @@ class Agent:
             slots=settings.slots,
             max_pinned=settings.pin_limit,
             name=name,
-            serves_own_tokenizers=True,
-            keeps_history=True,
-            takes_packed_prompts=True,
             device_bytes=engine.info.device_bytes,
-            steers=True,
             block_tokens=engine.info.block_tokens,
             needs_tag_ids=not engine.info.takes_masks,
             step_tokens=engine.info.step_tokens,
@@ -91,33 +87,35 @@ class Agent:
         self._watchdog = Watchdog()
         access = SourceAccess()
         fetcher = Fetcher(self.store, peers, access)
-        self._supply = Supply(engine, self.store, HostCache(settings.adapters.ram_size), fetcher)
-        self.info = replace(self.info, fatal_files=self._supply.readings.fatal_files)
+        self._loader = AdapterLoader(
+            engine, self.store, HostCache(settings.adapters.ram_size), fetcher
+        )
+        self.info = replace(self.info, fatal_files=self._loader.readings.fatal_files)
         limits = PoolLimits(
             settings.slots, settings.pin_limit, settings.max_seqs, settings.idle_after
         )
-        self.pool = AdapterPool(engine, self._supply, limits)
+        self.pool = AdapterPool(engine, self._loader, limits)
         checker = TokenizerChecker(tokenizer, state_dir / "tokenizers")
-        self.tokenizers = RevisionTokenizers(checker, self.pool, self._supply)
-        self.keeper = Keeper(
-            name, self.pool, self._supply, self.tokenizers, access, state_dir / "desired.json"
+        self.tokenizers = RevisionTokenizers(checker, self.pool, self._loader)
+        self.reconciler = Reconciler(
+            name, self.pool, self._loader, self.tokenizers, access, state_dir / "desired.json"
         )
-        self._cache_policy = CachePolicyFeed(engine, self.pool, self.keeper)
-        resolver, reserves = self.keeper.resolver, self.keeper.reserves
+        self._cache_policy = CachePolicyFeed(engine, self.pool, self.reconciler)
+        resolver, prefetcher = self.reconciler.resolver, self.reconciler.prefetcher
         self.feed = StateFeed(
             self.info,
             self.gauges,
-            lambda: Adapters(self.tokenizers.holdings(), resolver.resolutions, reserves.copies()),
+            lambda: Adapters(self.tokenizers.holdings(), resolver.resolutions, prefetcher.copies()),
         )
-        for part in (self.store, self.pool, resolver, reserves):
+        for part in (self.store, self.pool, resolver, prefetcher):
             part.on_change = self._adapters_changed
-        self._supply.readings.on_change = self.feed.gauges_changed
-        self.keeper.on_change = self._orders_changed
-        self._tuner = Tuner(engine, settings, kv_folder or name)
-        self._tuner.on_change = self.feed.tuning_changed
-        self._tuner.follow(self.keeper.overrides)
+        self._loader.readings.on_change = self.feed.gauges_changed
+        self.reconciler.on_change = self._orders_changed
+        self._override_applier = OverrideApplier(engine, settings, kv_folder or name)
+        self._override_applier.on_change = self.feed.tuning_changed
+        self._override_applier.follow(self.reconciler.overrides)
         guides = Guides(tokenizer.bundle, self.tokenizers)
-        self.jobs = Jobs(engine, self.pool, guides, self._jobs_changed)
+        self.jobs = RequestManager(engine, self.pool, guides, self._jobs_changed)
 
     async def run(self) -> None:
         """Until cancelled. Raises what the engine raises: only a new process mends that."""
@@ -134,14 +132,14 @@ class Agent:
         try:
             await asyncio.gather(
                 crash,
-                self.keeper.run(),
-                self.keeper.reserves.fill_archive(),
+                self.reconciler.run(),
+                self.reconciler.prefetcher.fill_archive(),
                 self._cache_policy.run(),
-                self._tuner.run(),
+                self._override_applier.run(),
                 self._beat(),
             )
         finally:
-            self.keeper.close()
+            self.reconciler.close()
             self._engine.stop()
 
     def not_ready_because(self) -> str | None:
@@ -149,9 +147,9 @@ class Agent:
         if self._leaving:
             return "it is stopping"
         if not self._has_been_ready:
-            if self.keeper.orders is None:
+            if self.reconciler.orders is None:
                 return "the operator has not reached it"
-            if not self.keeper.has_caught_up():
+            if not self.reconciler.has_caught_up():
                 return "it is loading its adapters"
             if not self.feed.reaches_a_router:
                 return "no router has reached it"
@@ -181,15 +179,15 @@ class Agent:
                 os._exit(1)  # An orderly exit would wait for its thread.
 
     def _orders_changed(self) -> None:
-        self._tuner.follow(self.keeper.overrides)
+        self._override_applier.follow(self.reconciler.overrides)
         self._adapters_changed()
 
     def _adapters_changed(self) -> None:
-        self.keeper.sweep_soon()
+        self.reconciler.sweep_soon()
         self.feed.adapters_changed()
 
     def _jobs_changed(self) -> None:
-        self.keeper.pace.note_requests(len(self.jobs))
+        self.reconciler.pace.note_requests(len(self.jobs))
         self.feed.gauges_changed()
 
     def _take_report(self, report: EngineReport) -> None:
@@ -211,14 +209,14 @@ class Agent:
             load=self.jobs.load_by_router(),
             rates=replace(
                 self._last_report.rates,
-                fetch=self._supply.fetch_time.value,
-                read=self._supply.read_time.value,
+                fetch=self._loader.fetch_time.value,
+                read=self._loader.read_time.value,
                 copy=self.pool.copy_time.value,
             ),
             tiers=self._last_report.tiers,
             leaving=self._leaving,
             closed=self._closed,
-            checking_for=self._supply.readings.checking_for,
+            checking_for=self._loader.readings.checking_for,
             in_use=tuple({s.revision.name for s in slots if s.users and s.revision}),
-            retired_in_use=self.keeper.retired_in_use,
+            retired_in_use=self.reconciler.retired_in_use,
         )

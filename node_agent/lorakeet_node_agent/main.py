@@ -18,8 +18,8 @@ from lorakeet_core.runtime.tasks import ending_new_tasks, spawn
 from lorakeet_core.telemetry.tracing import tracing
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.engines.base import Engine
-from lorakeet_node_agent.engines.native.engine import TorchEngine
-from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.engines.native.engine import NativeEngine
+from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.launch import FLUSH_SECONDS, Launch
 from lorakeet_node_agent.reconcile.kv_settings import tier_options
 from lorakeet_node_agent.server import start_server
@@ -37,7 +37,7 @@ async def drain(agent: Agent, seconds: float) -> None:
     start = time.monotonic()
 
     def is_released() -> bool:
-        orders = agent.keeper.orders
+        orders = agent.reconciler.orders
         # With neither an operator nor a router left, all of Lorakeet is being removed.
         return bool(orders and orders.released) or not agent.feed.is_followed
 
@@ -107,7 +107,7 @@ def open_engine(settings: PoolSettings, launch: Launch) -> AbstractAsyncContextM
         from lorakeet_node_agent.engines.vllm.launch import open_vllm
 
         return open_vllm(settings, launch)
-    options = TorchOptions(
+    options = NativeOptions(
         kv_bytes=settings.kv.device.size,
         slots=settings.slots,
         max_rank=settings.max_rank,
@@ -121,7 +121,7 @@ def open_engine(settings: PoolSettings, launch: Launch) -> AbstractAsyncContextM
         agents=launch.agents,
         tiers=tier_options(settings, launch.kv_folder or launch.name),
     )
-    return nullcontext(TorchEngine(Path(launch.model_dir), options))
+    return nullcontext(NativeEngine(Path(launch.model_dir), options))
 
 
 async def _until_stopped(agent: Agent, drain_seconds: float | None) -> None:

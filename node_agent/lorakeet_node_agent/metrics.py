@@ -8,14 +8,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from lorakeet_core import errors
-from lorakeet_core.protocol.common import DEVICE, Level
+from lorakeet_core.protocol.common import DEVICE, AdapterLocation
 from lorakeet_core.protocol.generate import Output
 from lorakeet_core.protocol.state_stream import TierStats
 from lorakeet_core.telemetry import metrics
 from lorakeet_core.telemetry.metrics import tier_families
 from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.agent import Agent
-from lorakeet_node_agent.requests.manager import Job
+from lorakeet_node_agent.requests.manager import ActiveRequest
 from lorakeet_node_agent.stats import WAITS
 
 PREFIX = "lorakeet_agent"
@@ -37,7 +37,7 @@ _DROPS = (
     *("superseded", "deleted", "other_model", "damaged", "failing"),
 )
 _FAULTS = ("damaged", "missing", "read", "timeout", "slow", "no_space", "read_only", "write")
-_ORIGINS: dict[Level, str] = {"ram": "ram", "disk": "disk", "absent": "remote"}
+_ORIGINS: dict[AdapterLocation, str] = {"ram": "ram", "disk": "disk", "absent": "remote"}
 
 
 class AgentMetrics(Collector):
@@ -78,7 +78,7 @@ class _Requests:
         waits = histogram("wait_seconds", "Each request's time to first token, by cause.", "wait")
         self._waits = {wait: waits.labels(wait) for wait in WAITS}
 
-    def note_tokens(self, job: Job, output: Output) -> None:
+    def note_tokens(self, job: ActiveRequest, output: Output) -> None:
         self._output.inc(len(output.tokens))
         if timings := output.timings:
             self._prompt.inc(len(job.request.prompt))
@@ -86,7 +86,7 @@ class _Requests:
             for wait, histogram in self._waits.items():
                 histogram.observe(getattr(timings, wait))
 
-    def note_end(self, job: Job) -> None:
+    def note_end(self, job: ActiveRequest) -> None:
         self._ended.labels(job.outcome).inc()
         self._cached.inc(job.cached_tokens)
 
@@ -97,9 +97,9 @@ class _State(Collector):
 
     def collect(self) -> Iterator[Metric]:
         agent, gauges = self._agent, self._agent.gauges()
-        pool, store, ram = agent.pool, agent.store, agent.pool.supply.ram
+        pool, store, ram = agent.pool, agent.store, agent.pool.loader.ram
         slot_table = pool.admission.slots
-        overrides = agent.keeper.orders.overrides if agent.keeper.orders else {}
+        overrides = agent.reconciler.orders.overrides if agent.reconciler.orders else {}
         for name, text, value in (
             ("requests_running", "Requests that have a seat in the batch.", gauges.running),
             ("requests_waiting", "Requests that wait for a seat or an adapter.", gauges.waiting),

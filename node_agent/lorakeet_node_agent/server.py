@@ -11,7 +11,7 @@ from lorakeet_core.errors import BadRequest, NotFound, ProtocolError, RequestErr
 from lorakeet_core.names import DEFAULT_POOL
 from lorakeet_core.protocol.auth import require_token
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_core.protocol.codec import MAX_MESSAGE_BYTES, decode, encode, encode_output
+from lorakeet_core.protocol.codec import MAX_MESSAGE_BYTES, decode, encode
 from lorakeet_core.protocol.common import (
     DESIRED_PATH,
     GENERATE_PATH,
@@ -81,11 +81,11 @@ class _Routes:
         return web.Response(body=render(self._metrics), headers={"Content-Type": content_type})
 
     async def desired(self, request: web.Request) -> web.Response:
-        await self._agent.keeper.apply(decode(DesiredState, await request.read()))
+        await self._agent.reconciler.apply(decode(DesiredState, await request.read()))
         return web.Response(status=204)
 
     async def desired_change(self, request: web.Request) -> web.Response:
-        await self._agent.keeper.apply_change(decode(DesiredChange, await request.read()))
+        await self._agent.reconciler.apply_change(decode(DesiredChange, await request.read()))
         return web.Response(status=204)
 
     async def generate(self, request: web.Request) -> web.StreamResponse:
@@ -95,8 +95,8 @@ class _Routes:
             with suppress(ConnectionError):
                 await response.prepare(request)
                 while not (output := await job.outputs.get()).is_last:
-                    await response.write(encode_output(output))
-                await response.write_eof(encode_output(output))
+                    await response.write(encode(output))
+                await response.write_eof(encode(output))
         finally:
             self._agent.jobs.cancel(job)
         return response

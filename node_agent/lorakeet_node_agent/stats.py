@@ -29,13 +29,13 @@ class MovingRate:
         return max(self._seconds, 0.0) / self._units if self._units else 0.0
 
 
-class Stretch(NamedTuple):
+class WaitSpan(NamedTuple):
     wait: Wait
     start: float
     end: float
 
 
-class Timeline:
+class WaitTimeline:
     def __init__(self) -> None:
         self._turns: list[tuple[Wait, float]] = []
 
@@ -48,15 +48,15 @@ class Timeline:
         if wait != self.wait:
             self._turns.append((wait, max(since, self._turns[-1][1]) if self._turns else since))
 
-    def end_with(self, stretches: tuple[Stretch, ...], now: float) -> None:
+    def end_with(self, stretches: tuple[WaitSpan, ...], now: float) -> None:
         """Take over those of another clock, whose last has just ended."""
         for wait, start, _ in stretches:
             self.turn_to(wait, now - (stretches[-1].end - start))
 
-    def until(self, end: float) -> tuple[Stretch, ...]:
+    def until(self, end: float) -> tuple[WaitSpan, ...]:
         turns = pairwise([*self._turns, (None, end)])
         return tuple(
-            Stretch(w, start, stop) for (w, start), (_, stop) in turns if w and stop > start
+            WaitSpan(w, start, stop) for (w, start), (_, stop) in turns if w and stop > start
         )
 
 
@@ -64,10 +64,10 @@ class Timeline:
 class EngineTimings(Timings):
     """An engine's part, for the agent alone, which counts any time that it leaves out as queue."""
 
-    stretches: tuple[Stretch, ...] = ()
+    stretches: tuple[WaitSpan, ...] = ()
 
 
-def seconds_by_wait(stretches: Iterable[Stretch]) -> dict[str, float]:
+def seconds_by_wait(stretches: Iterable[WaitSpan]) -> dict[str, float]:
     seconds: dict[str, float] = dict.fromkeys(WAITS, 0.0)
     for wait, start, end in stretches:
         seconds[wait] += end - start

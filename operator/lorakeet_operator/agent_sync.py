@@ -23,7 +23,7 @@ Revisions = tuple[KnownRevision, ...]
 log = logging.getLogger(__name__)
 
 
-class Couriers:
+class AgentSync:
     def __init__(self, client: AgentClient) -> None:
         self._client = client
         self._stamp = Stamp()
@@ -31,12 +31,12 @@ class Couriers:
         self._delivered: dict[Process, Stamp] = {}
         self._differences: dict[tuple[int, int], _Difference] = {}
         self._changed = Signal()
-        self._couriers = TaskSet(self._deliver)
+        self._agent_sync = TaskSet(self._deliver)
 
     def send(self, orders: Mapping[Process, DesiredState], stamp: Stamp) -> None:
         self._orders, self._stamp, self._differences = orders, stamp, {}
         self._delivered = {process: self._delivered.get(process, Stamp()) for process in orders}
-        self._couriers.want(orders)
+        self._agent_sync.want(orders)
         self._changed.notify()
 
     @property

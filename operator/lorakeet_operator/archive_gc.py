@@ -10,7 +10,7 @@ from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import Problem
 from lorakeet_core.storage.archive import FOREIGN, Archive
-from lorakeet_core.telemetry.logs import Outage
+from lorakeet_core.telemetry.logs import OutageLog
 from lorakeet_operator.planner.model import Record
 
 TICK_SECONDS = 5.0
@@ -24,7 +24,7 @@ OWNER_CHECK_SECONDS = 60.0
 log = logging.getLogger(__name__)
 
 
-class Archivist:
+class ArchiveGC:
     def __init__(self, open_archive: Callable[[], Awaitable[Archive]]) -> None:
         self.problem: Problem | None = None
         self._open = open_archive
@@ -46,7 +46,7 @@ class Archivist:
         self._records = records
 
     async def run(self) -> None:
-        outage = Outage(log, "tidying the archive")
+        outage = OutageLog(log, "tidying the archive")
         while True:
             await asyncio.sleep(TICK_SECONDS)
             if self._records is None:

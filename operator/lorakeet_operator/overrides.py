@@ -18,8 +18,8 @@ from lorakeet_core.errors import SetupError, Unreachable, quoted
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.catalog import PoolTiers, Problem
 from lorakeet_core.protocol.common import Overrides
-from lorakeet_core.protocol.desired_state import OverrideOrder
-from lorakeet_core.telemetry.logs import Outage
+from lorakeet_core.protocol.desired_state import OverrideRequest
+from lorakeet_core.telemetry.logs import OutageLog
 
 Agents = Sequence[AgentState | None]
 """A pool's, with None for one that is down."""
@@ -40,7 +40,7 @@ class OverrideStore(Protocol):
     async def write(self, saved: SavedOverrides) -> None: ...
 
 
-class OverrideKeeper:
+class OverrideManager:
     def __init__(self, settings: Settings, store: OverrideStore) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.for_agents: dict[str, Overrides] = {}
@@ -51,7 +51,7 @@ class OverrideKeeper:
         self._pools, self._store = settings.pools, store
         self._saved = SavedOverrides()
         self._turn = asyncio.Lock()
-        self._outage = Outage(log, "keeping the overrides")
+        self._outage = OutageLog(log, "keeping the overrides")
         self._adopt(self._saved)
 
     @property
@@ -71,7 +71,7 @@ class OverrideKeeper:
                 return False
         return True
 
-    async def change(self, order: OverrideOrder, agents: Agents) -> dict[str, str]:
+    async def change(self, order: OverrideRequest, agents: Agents) -> dict[str, str]:
         """Returns the refusals. Raises what the store does. Either way, nothing has changed."""
         wanted = {
             key: value

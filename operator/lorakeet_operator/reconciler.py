@@ -15,16 +15,23 @@ from lorakeet_core.names import DEFAULT_NAMESPACE
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.catalog import Access, AgentAddress, Catalog, Problem
 from lorakeet_core.protocol.common import Stamp
-from lorakeet_core.protocol.desired_state import DesiredState, OverrideAnswer, OverrideOrder
+from lorakeet_core.protocol.desired_state import DesiredState, OverrideRequest, OverrideResponse
 from lorakeet_core.protocol.state_stream import StateUpdate
 from lorakeet_core.runtime.tasks import Signal, spawn, wait_for_event
 from lorakeet_core.storage.archive import Archive
-from lorakeet_operator.agent_sync import Couriers, Process
-from lorakeet_operator.archive_gc import Archivist
-from lorakeet_operator.overrides import Agents, OverrideKeeper, OverrideStore
+from lorakeet_operator.agent_sync import AgentSync, Process
+from lorakeet_operator.archive_gc import ArchiveGC
+from lorakeet_operator.overrides import Agents, OverrideManager, OverrideStore
 from lorakeet_operator.planner.catalog import make_catalog
 from lorakeet_operator.planner.desired_state import source_policy
-from lorakeet_operator.planner.model import Record, SavedCandidates, Shelved, Site, Snapshot, Wish
+from lorakeet_operator.planner.model import (
+    DesiredAdapter,
+    Record,
+    SavedCandidates,
+    Shelved,
+    Site,
+    Snapshot,
+)
 from lorakeet_operator.planner.plan import Plan, make_plan
 from lorakeet_operator.planner.policy import make_access
 
@@ -61,11 +68,11 @@ class Reconciler:
         self.catalog_stamp = Stamp(term, 0)
         """That of the catalog which has the plan's statuses."""
         self.passes, self.pass_seconds = 0, 0.0
-        self.couriers = Couriers(client)
+        self.agent_sync = AgentSync(client)
         self.settings, self._publish, self._save = settings, publish, save
         self._stamp = Stamp(term, 0)
         self.published: Catalog | None = None
-        self._wishes: Mapping[str, Wish] | None = None
+        self._wishes: Mapping[str, DesiredAdapter] | None = None
         self._saved_candidates: SavedCandidates | None = None
         self._saved: Memory | None = None
         self._save_failure: Failure | None = None
@@ -75,7 +82,7 @@ class Reconciler:
         self._access = Access()
         self._key_problems: list[Problem] = []
         self._home = home
-        self._archivist = Archivist(self._open_archive) if settings.sources.archive_uri else None
+        self._archive_gc = ArchiveGC(self._open_archive) if settings.sources.archive_uri else None
         self._problems: tuple[Problem, ...] = ()
         self._agents: tuple[AgentAddress, ...] = ()
         self._sites: Mapping[str, Site] = {}
@@ -85,7 +92,7 @@ class Reconciler:
         self._watch = AgentWatch(client, self._on_agent_report, serving=False)
         self._url = ""
         self._routers: dict[str, str] = {}
-        self.overrides = OverrideKeeper(settings, overrides)
+        self.overrides = OverrideManager(settings, overrides)
         """Refresh it before `set_wishes`, so that new agents get them with their first orders."""
         self.overrides.on_change = self._due.set
         self.failing: dict[str, Callable[[], bool]] = {
@@ -107,7 +114,7 @@ class Reconciler:
 
     def set_wishes(
         self,
-        wishes: Mapping[str, Wish],
+        wishes: Mapping[str, DesiredAdapter],
         problems: Iterable[Problem] = (),
         saved_candidates: SavedCandidates | None = None,
     ) -> None:
@@ -141,19 +148,19 @@ class Reconciler:
         self._url, self._routers = own, dict(routers)
         self._due.set()
 
-    async def change_overrides(self, order: OverrideOrder) -> OverrideAnswer:
+    async def change_overrides(self, order: OverrideRequest) -> OverrideResponse:
         if order.pool not in self.settings.pools:
-            return OverrideAnswer(
+            return OverrideResponse(
                 failure=NotFound(f"there is no pool {quoted(order.pool)}").failure
             )
         try:
             if refusals := await self.overrides.change(order, self._agents_of(order.pool)):
-                return OverrideAnswer(refusals=refusals)
+                return OverrideResponse(refusals=refusals)
         except (SetupError, Unreachable) as error:
-            return OverrideAnswer(failure=Unavailable(f"it cannot be saved: {error}").failure)
+            return OverrideResponse(failure=Unavailable(f"it cannot be saved: {error}").failure)
         while self.published is None or self.published.tiers != self.overrides.tiers:
             await self.planned.wait()
-        return OverrideAnswer(self.catalog_stamp)
+        return OverrideResponse(self.catalog_stamp)
 
     def is_up(self, agent: AgentAddress) -> bool:
         return agent in self._watch.live
@@ -168,8 +175,8 @@ class Reconciler:
 
     async def run(self) -> None:
         chores = [spawn(self._tidy_overrides())]
-        if self._archivist:
-            chores.append(spawn(self._archivist.run()))
+        if self._archive_gc:
+            chores.append(spawn(self._archive_gc.run()))
         try:
             while True:
                 await wait_for_event(
@@ -186,7 +193,7 @@ class Reconciler:
             for chore in chores:
                 chore.cancel()
             self._watch.follow(())
-            self.couriers.send({}, self._stamp)
+            self.agent_sync.send({}, self._stamp)
 
     async def _tidy_overrides(self) -> None:
         while True:
@@ -202,7 +209,7 @@ class Reconciler:
             self._due.set()
             self._agents_changed.notify()
 
-    async def _reconcile(self, wishes: Mapping[str, Wish]) -> None:
+    async def _reconcile(self, wishes: Mapping[str, DesiredAdapter]) -> None:
         if (keys := self._new_keys) is not None:
             self._access, self._key_problems = make_access(self.settings, keys, self._access)
             self._new_keys = None
@@ -216,14 +223,14 @@ class Reconciler:
         if catalog != self.published:
             await self._publish(replace(catalog, stamp=stamp))
             self.published, self.catalog_stamp = catalog, stamp
-        if self._archivist:
-            self._archivist.note(self.plan.records_and_shelf, plan.records_and_shelf)
+        if self._archive_gc:
+            self._archive_gc.note(self.plan.records_and_shelf, plan.records_and_shelf)
         self.plan, self._stamp, self.planned_at = plan, stamp, time.monotonic()
-        self.couriers.send(orders, stamp)
+        self.agent_sync.send(orders, stamp)
         self.planned.notify()
 
     def _make_plan(
-        self, wishes: Mapping[str, Wish], save_failure: Failure | None
+        self, wishes: Mapping[str, DesiredAdapter], save_failure: Failure | None
     ) -> tuple[Plan, dict[Process, DesiredState]]:
         live = self._watch.live
         snapshot = Snapshot(
@@ -268,10 +275,12 @@ class Reconciler:
             # This is not remembered, since it ends when the files turn out to hold none.
             access, key_problems = make_access(self.settings, {}, Access(requires_keys=True))
         problems = [*self._problems, *key_problems, *self.overrides.problems]
+        for agent, reason in self._watch.mismatched.items():
+            problems.append(Problem(f"agent {agent.name}", reason))
         if self._save_failure:
             problems.append(Problem("the state folder", self._save_failure.message))
-        if self._archivist and self._archivist.problem:
-            problems.append(self._archivist.problem)
+        if self._archive_gc and self._archive_gc.problem:
+            problems.append(self._archive_gc.problem)
         catalog = make_catalog(
             plan,
             self.settings,

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from lorakeet_core.catalog.store import CatalogFeed
 from lorakeet_core.client.agent import AgentClient
-from lorakeet_core.protocol.desired_state import OverrideAnswer, OverrideOrder
+from lorakeet_core.protocol.desired_state import OverrideRequest, OverrideResponse
 from lorakeet_router.admin.app import admin_app
 from lorakeet_router.admin.auth import Guard
 from lorakeet_router.admin.settings import Operator
@@ -22,7 +22,7 @@ from lorakeet_router.http.server import Port
 from lorakeet_router.inference.dispatcher import Dispatcher
 from lorakeet_router.inference.models import Models
 from lorakeet_router.telemetry.logs import RequestLogs, UsageLog
-from lorakeet_router.telemetry.request_history import Journal
+from lorakeet_router.telemetry.request_history import RequestHistory
 from lorakeet_router.telemetry.request_metrics import Metrics
 from lorakeet_router.tenants.limits import Limiter
 from lorakeet_router.text.prompt_cache import PromptCache
@@ -63,7 +63,7 @@ class Router:
 
             self._shared = SharedLimits(redis, fleet.router_id, self.limiter)
         self._is_stopping = False
-        self._client, journal, prompts = client, Journal(name), PromptCache()
+        self._client, journal, prompts = client, RequestHistory(name), PromptCache()
         metrics = Metrics(fleet, self.models.cache, self.limiter)
         for collector in collectors:
             metrics.registry.register(collector)
@@ -130,7 +130,7 @@ class Router:
         # One lost agent or slow adapter must not take every router out of its Service.
         return None if self.fleet.catalog else "this router has no catalog yet"
 
-    async def _ask_operator(self, order: OverrideOrder) -> OverrideAnswer:
+    async def _ask_operator(self, order: OverrideRequest) -> OverrideResponse:
         return await self._client.change_overrides(self.fleet.directory.catalog.operator, order)
 
     def _has_limits(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lorakeet_core.client.watch import AgentWatch
 from lorakeet_core.protocol.desired_state import DesiredState
-from lorakeet_core.protocol.generate import GenerateRequest, Sampling
+from lorakeet_core.protocol.generate import GenerateRequest, SamplingParams
 from support.models import random_prompt
 
 TOKEN = "secret"
@@ -35,7 +35,9 @@ class Running:
 
     def request(self, known, count=8, **changes):
         identity, revision = self.agent.info.model_identity, known and known.id
-        request = GenerateRequest("id", "r", identity, revision, "t", None, PROMPT, Sampling(count))
+        request = GenerateRequest(
+            "id", "r", identity, revision, "t", None, PROMPT, SamplingParams(count)
+        )
         return replace(request, **changes)
 
     async def generate(self, known, count=8, **changes):

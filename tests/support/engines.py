@@ -1,4 +1,4 @@
-"""Drives a real TorchEngine through its interface, and records the logits that it samples from."""
+"""Drives a real NativeEngine through its interface, and records the logits that it samples from."""
 
 import asyncio
 import contextlib
@@ -10,10 +10,10 @@ from unittest import mock
 
 import torch
 
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
-from lorakeet_node_agent.engines.native.engine import TorchEngine
-from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.engines.native.engine import NativeEngine
+from lorakeet_node_agent.engines.native.options import NativeOptions
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Driver:
         asyncio.run(load())
 
     def request(self, prompt, count, slot=None, root=None, revision=None, **sampling):
-        root, sampling = root or f"slot {slot}".encode(), Sampling(count, **sampling)
+        root, sampling = root or f"slot {slot}".encode(), SamplingParams(count, **sampling)
         return EngineRequest(next(self._ids), prompt, sampling, root, slot, revision)
 
     def flush(self):
@@ -109,4 +109,4 @@ class Driver:
 
 def run_engine(model, **options):
     options = {"kv_bytes": 16 * 1024**2, "slots": 4, "max_rank": 16, "dtype": "float32"} | options
-    return Driver(TorchEngine(model, TorchOptions(**options))).running()
+    return Driver(NativeEngine(model, NativeOptions(**options))).running()

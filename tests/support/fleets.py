@@ -5,7 +5,7 @@ import random
 from lorakeet_core.protocol.agent_state import apply_update
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, is_landmark
 from lorakeet_core.protocol.catalog import AgentAddress, Routing
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Rates, StateUpdate
 from lorakeet_router.routing.agent import healthy_of
 from lorakeet_router.routing.pool import PoolView, Work
@@ -44,7 +44,9 @@ class FedPool:
         self.view.apply(AgentAddress(name, "default"), state, update, self.now)
 
     def send(self, keys, revision=None, reply=200, to=None, tenant="tenant"):
-        work = Work(revision, tenant, len(keys) * BLOCK_TOKENS + 1, Sampling(reply), lambda _: keys)
+        work = Work(
+            revision, tenant, len(keys) * BLOCK_TOKENS + 1, SamplingParams(reply), lambda _: keys
+        )
         agents = [self.view.agents[to]] if to else healthy_of(self.view.open, self.now)
         return self.view.send(work, agents, self.routing, self.now)
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from lorakeet_core.errors import Failure
-from lorakeet_core.protocol.state_stream import Holding
+from lorakeet_core.protocol.state_stream import RevisionState
 from lorakeet_operator import reconciler
 from lorakeet_operator.local.operator import LocalOperator
 from lorakeet_operator.planner.plan import Plan
@@ -37,7 +37,7 @@ class Up(World):
     def restart(self):
         catalogs = SimpleNamespace(publish=self._publish)
         self.operator = LocalOperator(self.settings, self.paths, self.state, "id", None, catalogs)
-        self.operator.reconciler.couriers.send = lambda orders, stamp: None
+        self.operator.reconciler.agent_sync.send = lambda orders, stamp: None
         self.last = Plan({}, {}, {})
         self.catalog = None
         for name in self.stores:
@@ -87,6 +87,6 @@ class Up(World):
     def _holding(self, agent, revision, desired):
         (uri,) = {known.uri for known in desired.revisions if known.id == revision}
         if revision.digest not in set.union({self.overwritten[uri]}, *self.stores.values()):
-            return Holding(revision, failure=Failure("RevisionLost", "no agent has it"))
+            return RevisionState(revision, failure=Failure("RevisionLost", "no agent has it"))
         self.stores[agent.name].add(revision.digest)
         return super()._holding(agent, revision, desired)

@@ -5,15 +5,15 @@ from collections import deque
 from lorakeet_cli.simulator.fakes import PaperHardware
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_node_agent.engines.native.scheduler import Scheduler
-from lorakeet_node_agent.kv.cache import Cascade
+from lorakeet_node_agent.kv.cache import TieredKVCache
 from lorakeet_node_agent.kv.options import TierOptions
-from lorakeet_node_agent.kv.restore import Claim
+from lorakeet_node_agent.kv.restore import PrefixHold
 
 START = 1_800_000_000.0
 
 
 def device_only(blocks, step_tokens):
-    return Scheduler(Cascade(blocks, TierOptions(), PaperMachine()), step_tokens)
+    return Scheduler(TieredKVCache(blocks, TierOptions(), PaperTierIO()), step_tokens)
 
 
 def step(scheduler):
@@ -26,48 +26,48 @@ def step(scheduler):
     return {chunk.sequence.request.id: chunk.size for chunk in chunks}
 
 
-class PaperCascade:
+class PaperKVCache:
     """The tiers' own code, serving one conversation at a time. A conversation is a list of keys."""
 
     def __init__(self, device_blocks, options, block_bytes=4096):
-        self.machine, self.options = PaperMachine(block_bytes), options
-        self.cascade = Cascade(device_blocks, options, self.machine)
+        self.machine, self.options = PaperTierIO(block_bytes), options
+        self.kv_cache = TieredKVCache(device_blocks, options, self.machine)
         self.pass_time(0)
 
     def pass_time(self, seconds):
         self.machine.clock += seconds
-        self.machine.finish(self.cascade)
+        self.machine.finish(self.kv_cache)
 
     def serve(self, keys, prompt_blocks=None, owner=None):
         """Returns how many blocks were cached."""
-        cascade, device, claim = self.cascade, self.cascade.device, Claim(keys, owner)
-        while cascade.restorer.pursue(claim):
+        kv_cache, device, claim = self.kv_cache, self.kv_cache.device, PrefixHold(keys, owner)
+        while kv_cache.restorer.pursue(claim):
             self.pass_time(0)
         cached = device.match(keys)
         blocks = device.acquire(cached, len(keys) - len(cached))
-        cascade.restorer.let_go(claim)
-        cascade.stager.before_overwriting(blocks[len(cached) :])
+        kv_cache.restorer.let_go(claim)
+        kv_cache.stager.before_overwriting(blocks[len(cached) :])
         for index in range(len(cached), len(keys)):
             device.publish(blocks[index], keys, index)
         prompt = bytes(BLOCK_TOKENS * (len(keys) if prompt_blocks is None else prompt_blocks))
-        cascade.release(keys, blocks, prompt, owner)
-        cascade.work_ahead()
+        kv_cache.release(keys, blocks, prompt, owner)
+        kv_cache.work_ahead()
         self.pass_time(0)
         return len(cached)
 
     def evict_device(self):
-        device = self.cascade.device
-        self.cascade.release([], device.acquire([], device.count), [], None)
+        device = self.kv_cache.device
+        self.kv_cache.release([], device.acquire([], device.count), [], None)
         self.pass_time(0)
 
     def flush(self):
         ended = []
-        self.cascade.flush(lambda: ended.append(True))
+        self.kv_cache.flush(lambda: ended.append(True))
         self.pass_time(0)
         assert ended
 
 
-class PaperMachine(PaperHardware):
+class PaperTierIO(PaperHardware):
     def __init__(self, block_bytes=4096):
         super().__init__(block_bytes)
         self.clock = START
@@ -101,14 +101,14 @@ class PaperMachine(PaperHardware):
         while self.finished:
             self.finished.popleft().settle()
 
-    def finish(self, cascade, but=None):
+    def finish(self, kv_cache, but=None):
         """Until nothing is left to do. Returns whether anything was."""
         has_worked = False
         while True:
             self.settle()
-            cascade.tick()
+            kv_cache.tick()
             runnable = [pair for pair in self.runnable() if pair[0] != but]
-            if not (runnable or cascade.can_go_on):
+            if not (runnable or kv_cache.can_go_on):
                 return has_worked
             has_worked = True
             for name, task in runnable:

@@ -1,7 +1,7 @@
 """Tiers that move no data, with sizes in blocks and conversations by name."""
 
 from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
-from support.machines import PaperCascade
+from support.machines import PaperKVCache
 
 BLOCK = 4096
 
@@ -24,15 +24,15 @@ def tiers(ram=None, device=20, free_floor=0, always_restore=False, queue_blocks=
         queue_bytes=queue_blocks * BLOCK,
         slab_bytes=4 * BLOCK,
     )
-    return PaperCascade(device, options)
+    return PaperKVCache(device, options)
 
 
 def held(paper, name, blocks=20):
     """How much of a conversation each level has. It is always a prefix."""
-    cascade, counts = paper.cascade, {}
+    kv_cache, counts = paper.kv_cache, {}
     for level, find in [
-        ("device", cascade.device.find),
-        *((v.name, v.find) for v in cascade.levels),
+        ("device", kv_cache.device.find),
+        *((v.name, v.find) for v in kv_cache.levels),
     ]:
         flags = [find(key) is not None for key in conversation(name, blocks)]
         assert flags == sorted(flags, reverse=True)

@@ -7,8 +7,8 @@ from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.adapter import AdapterSpec
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.catalog import AgentAddress
-from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Holding, Resolution
-from lorakeet_operator.planner.model import Snapshot, Wish
+from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Resolution, RevisionState
+from lorakeet_operator.planner.model import DesiredAdapter, Snapshot
 from lorakeet_operator.planner.plan import Plan, make_plan
 from support.cluster import source
 
@@ -51,8 +51,6 @@ class World:
             4,
             slots=3,
             max_pinned=max_pinned,
-            serves_own_tokenizers=True,
-            keeps_history=True,
         )
         self.agents[AgentAddress(name, pool, f"http://{name}")] = AgentState(info)
 
@@ -61,7 +59,7 @@ class World:
 
     def write(self, uri, version="", name=NAME, digest=None, secret=None, **spec):
         spec["source"] = source(uri, version, digest, secret)
-        self.wishes[name] = Wish(AdapterSpec.model_validate(spec))
+        self.wishes[name] = DesiredAdapter(AdapterSpec.model_validate(spec))
 
     def plan(self):
         self.now += 1
@@ -119,10 +117,10 @@ class World:
 
     def _holding(self, agent, revision, desired):
         if self._fails(agent, revision):
-            return Holding(revision, failure=Failure("StoreFull", "no room"))
+            return RevisionState(revision, failure=Failure("StoreFull", "no room"))
         pinned = revision in desired.pin
         loaded = pinned or revision in desired.warm
-        return Holding(revision, "slot" if loaded else "disk", pinned, loaded)
+        return RevisionState(revision, "slot" if loaded else "disk", pinned, loaded)
 
     def settle(self):
         for _ in range(5):

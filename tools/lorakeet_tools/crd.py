@@ -2,8 +2,9 @@
 
 from lorakeet_core.protocol.adapter import GROUP, VERSION, AdapterSpec
 from lorakeet_core.source_uris import SCHEMES
+from lorakeet_core.types import Json
 from lorakeet_operator.kube.status_schema import StatusFields
-from lorakeet_tools.json_schema import Json, plain_schema
+from lorakeet_tools.json_schema import plain_schema
 
 _RULES = "x-kubernetes-validations"
 _COLUMNS = [

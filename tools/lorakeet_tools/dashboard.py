@@ -3,8 +3,8 @@
 What each process counts for itself is summed. What several report of the same thing takes `max`.
 """
 
+from lorakeet_core.types import Json
 from lorakeet_tools.grafana import Line, figure, graph, label_variable, lay_out, listing
-from lorakeet_tools.json_schema import Json
 
 OURS = 'installation="$installation"'
 DISKS = 'tier=~"fast|cold"'

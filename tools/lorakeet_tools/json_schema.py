@@ -1,11 +1,10 @@
 """A model's JSON schema in the plain form that both Kubernetes and Helm read."""
 
 from collections.abc import Callable
-from typing import Any
 
 from pydantic import BaseModel
 
-Json = dict[str, Any]
+from lorakeet_core.types import Json
 
 
 def plain_schema(model: type[BaseModel], adapt: Callable[[Json], Json]) -> Json:

@@ -13,8 +13,9 @@ from lorakeet_core.config.settings import (
     VllmSettings,
 )
 from lorakeet_core.names import LABEL_PATTERN
+from lorakeet_core.types import Json
 from lorakeet_core.validation import Schema
-from lorakeet_tools.json_schema import Json, plain_schema
+from lorakeet_tools.json_schema import plain_schema
 
 # Passed to Kubernetes as they are, which checks them.
 Object = dict[str, Any]

@@ -2,8 +2,8 @@
 
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.config.vllm_arguments import LORA_RANKS, REFUSED_ARGUMENTS, WHOLE_NAMES
+from lorakeet_core.types import Json
 from lorakeet_node_agent.engines.vllm.launch import ENVIRONMENT
-from lorakeet_tools.json_schema import Json
 
 _DEFAULTS_USED = {"vllm", "dtype", "kernels", "slots", "max_rank", "max_seqs", "kv"}
 

@@ -1,7 +1,6 @@
 """Calls an OpenAI endpoint, and notes when each piece of a reply comes."""
 
 import asyncio
-import codecs
 import itertools
 import json
 import time
@@ -13,9 +12,10 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
+from lorakeet_core.client.sse import EventParser
 from lorakeet_core.errors import SetupError, quoted
+from lorakeet_core.types import Json
 
-Json = dict[str, Any]
 KEY_VARIABLE = "OPENAI_API_KEY"
 CONNECT_SECONDS, LIST_SECONDS = 10.0, 30.0
 # For a response to end after its [DONE], so that its connection can be used again.
@@ -174,30 +174,21 @@ class _Stream:
     """Server-sent events, each with its data on one line."""
 
     def __init__(self, reply: Reply) -> None:
-        self.has_ended = self.is_done = False
-        self._reply, self._rest, self._event = reply, b"", b""
+        self.has_ended = False
+        self.is_done = False
+        self._reply = reply
+        self._parser = EventParser()
 
     def take(self, chunk: bytes) -> None:
-        *lines, self._rest = (self._rest + chunk).split(b"\n")
-        if len(self._rest) > MAX_EVENT_BYTES:
+        for event, data in self._parser.feed(chunk):
+            if self.is_done or event in (b"ping", b"keepalive", b"heartbeat"):
+                continue
+            if event == b"error":
+                raise _Failed("error event", _message_of(data))
+            self.is_done = data == b"[DONE]"
+            self.has_ended |= self.is_done or _take_event(data, self._reply)
+        if len(self._parser.partial_line) > MAX_EVENT_BYTES:
             raise _Failed("bad stream", "a line of it does not end")
-        for line in lines:
-            if not self.is_done:
-                self._take_line(line.removeprefix(codecs.BOM_UTF8).strip())
-
-    def _take_line(self, line: bytes) -> None:
-        name, _, value = line.partition(b":")
-        value = value.strip()
-        if not line or name == b"event":
-            self._event = value
-        elif name != b"data" or not value or self._event in (b"ping", b"keepalive", b"heartbeat"):
-            return
-        elif self._event == b"error":
-            raise _Failed("error event", _message_of(value))
-        elif value == b"[DONE]":
-            self.has_ended = self.is_done = True
-        else:
-            self.has_ended |= _take_event(value, self._reply)
 
 
 def _take_event(data: bytes, reply: Reply) -> bool:

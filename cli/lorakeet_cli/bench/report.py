@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from lorakeet_cli.bench.client import Json, Reply
+from lorakeet_cli.bench.client import Reply
 from lorakeet_cli.traffic.workloads import percentiles
 from lorakeet_core.errors import SetupError, quoted
+from lorakeet_core.types import Json
 
 FORMATS = (".png", ".svg", ".pdf")
 _MOST_POINTS = 2000

@@ -17,7 +17,7 @@ from pathlib import Path
 from rich.console import Console, RenderableType
 
 from lorakeet_cli.bench import report as plot
-from lorakeet_cli.bench.client import KEY_VARIABLE, Endpoint, Json, Reply, base_url, described
+from lorakeet_cli.bench.client import KEY_VARIABLE, Endpoint, Reply, base_url, described
 from lorakeet_cli.bench.report import Targets, summarise
 from lorakeet_cli.console import line, percentile_table, progress
 from lorakeet_cli.host import allow_many_connections
@@ -25,6 +25,7 @@ from lorakeet_cli.services import environment
 from lorakeet_cli.traffic.traces import Request, Trace, write_trace
 from lorakeet_core.errors import SetupError, quoted
 from lorakeet_core.quantities import format_seconds
+from lorakeet_core.types import Json
 
 # Each is one token in the usual vocabularies, so no tokenizer is needed.
 _COMMON = """the of and to in is you that it he was for on are as with his they at be this have from

@@ -9,16 +9,22 @@ from functools import partial
 from typing import Protocol
 
 from lorakeet_cli.simulator.engine import SimulatedEngine
-from lorakeet_cli.simulator.fakes import MODEL_IDENTITY, TENANT, Clock, Job
+from lorakeet_cli.simulator.fakes import MODEL_IDENTITY, TENANT, Clock, SimulatedRequest
 from lorakeet_cli.simulator.scenario import Scenario
 from lorakeet_core.errors import SetupError
 from lorakeet_core.names import DEFAULT_POOL
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
-from lorakeet_core.protocol.common import DEVICE, Level
+from lorakeet_core.protocol.common import DEVICE, AdapterLocation
 from lorakeet_core.protocol.desired_state import DesiredState
 from lorakeet_core.protocol.load import Progress
-from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Holding, Resolution, StateUpdate
+from lorakeet_core.protocol.state_stream import (
+    AgentInfo,
+    Gauges,
+    Resolution,
+    RevisionState,
+    StateUpdate,
+)
 from lorakeet_core.quantities import format_size
 from lorakeet_node_agent.adapters.loader import HostCache
 from lorakeet_node_agent.adapters.throttle import LONG_REST
@@ -105,11 +111,13 @@ class SimulatedAdapters:
         self.admission.leave(ticket, self._clock.now)
         self._advance()
 
-    def take_changes(self) -> tuple[Holding, ...]:
+    def take_changes(self) -> tuple[RevisionState, ...]:
         changed, self._changed = self._changed, {}
         pins = self.admission.slots.pins
         return tuple(
-            Holding(r, level := self._level(r), level == "slot" and r in pins, r in self._warmed)
+            RevisionState(
+                r, level := self._level(r), level == "slot" and r in pins, r in self._warmed
+            )
             for r in changed
         )
 
@@ -163,7 +171,7 @@ class SimulatedAdapters:
     def _is_stored(self, revision: RevisionId) -> bool:
         return revision in self._held or revision in self._spare
 
-    def _level(self, revision: RevisionId) -> Level:
+    def _level(self, revision: RevisionId) -> AdapterLocation:
         if self.admission.slots.is_resident(revision):
             return "slot"
         if not self._is_stored(revision):
@@ -174,9 +182,9 @@ class SimulatedAdapters:
 class Listener(Protocol):
     def note_update(self, agent: AgentAddress, update: StateUpdate) -> None: ...
 
-    def note_first_token(self, job: Job) -> None: ...
+    def note_first_token(self, job: SimulatedRequest) -> None: ...
 
-    def note_end(self, job: Job) -> None: ...
+    def note_end(self, job: SimulatedRequest) -> None: ...
 
 
 class SimulatedAgent:
@@ -185,9 +193,9 @@ class SimulatedAgent:
         self._clock, self._scenario, self._listener = clock, scenario, listener
         self._sequence, self._is_update_due = itertools.count(), False
         self._resolutions: tuple[Resolution, ...] | None = None
-        self._outside: deque[tuple[Job, EngineRequest]] = deque()
-        self._waiting: dict[Ticket, tuple[Job, EngineRequest]] = {}
-        self._running: dict[Job, Ticket] = {}
+        self._outside: deque[tuple[SimulatedRequest, EngineRequest]] = deque()
+        self._waiting: dict[Ticket, tuple[SimulatedRequest, EngineRequest]] = {}
+        self._running: dict[SimulatedRequest, Ticket] = {}
         self._engine = SimulatedEngine(clock, scenario, self._take_report)
         self._adapters = SimulatedAdapters(name, clock, scenario, self._admit, self._update_soon)
 
@@ -195,9 +203,9 @@ class SimulatedAgent:
         if desired.resolve:
             self._resolutions = tuple(Resolution(o.id, digest_of(o.name)) for o in desired.resolve)
         self._adapters.follow(desired)
-        self._engine.cascade.standing.ranks = ranks_of(desired)
+        self._engine.kv_cache.standing.ranks = ranks_of(desired)
 
-    def submit(self, job: Job, request: EngineRequest) -> None:
+    def submit(self, job: SimulatedRequest, request: EngineRequest) -> None:
         self._outside.append((job, request))
         self._let_in()
 
@@ -215,7 +223,7 @@ class SimulatedAgent:
         self._running[job] = ticket
         self._engine.submit(request, job)
 
-    def _take_report(self, begun: list[Job], ended: list[Job]) -> None:
+    def _take_report(self, begun: list[SimulatedRequest], ended: list[SimulatedRequest]) -> None:
         for job in begun:
             self._listener.note_first_token(job)
         if ended:
@@ -233,18 +241,18 @@ class SimulatedAgent:
             self._clock.after(0, self._send_update)
 
     def _send_update(self) -> None:
-        cascade, profile, sequence = (
-            self._engine.cascade,
+        kv_cache, profile, sequence = (
+            self._engine.kv_cache,
             self._scenario.profile,
             next(self._sequence),
         )
-        changes = {DEVICE: cascade.device.take_changes()} | cascade.take_landmarks()
+        changes = {DEVICE: kv_cache.device.take_changes()} | kv_cache.take_landmarks()
         came, went = (keys_by_tier(changes, cached) for cached in (True, False))
         loads = {"fetch": profile.adapter_fetch, "read": profile.adapter_read}
         gauges = Gauges(
             spare_slots=self._adapters.admission.slots.spare_count,
             rates=replace(self._engine.rates, copy=profile.adapter_copy, **loads),
-            tiers=cascade.stats(),
+            tiers=kv_cache.stats(),
         )
         update = StateUpdate(
             self.address.name,

@@ -11,7 +11,7 @@ from hashlib import sha256
 from typing import Any
 
 from lorakeet_cli.simulator.agent import SimulatedAgent
-from lorakeet_cli.simulator.fakes import TENANT, Clock, Job
+from lorakeet_cli.simulator.fakes import TENANT, Clock, SimulatedRequest
 from lorakeet_cli.simulator.scenario import Scenario, coarsened
 from lorakeet_cli.traffic.traces import Request, Trace
 from lorakeet_cli.traffic.workloads import percentiles
@@ -22,10 +22,10 @@ from lorakeet_core.protocol.block_keys import RevisionId, block_keys
 from lorakeet_core.protocol.catalog import AgentAddress, Routing
 from lorakeet_core.protocol.common import TIERS
 from lorakeet_core.protocol.state_stream import StateUpdate
-from lorakeet_operator.planner.model import Snapshot, Wish
+from lorakeet_operator.planner.model import DesiredAdapter, Snapshot
 from lorakeet_operator.planner.plan import Plan, make_plan
 from lorakeet_router.fleet.fleet import TICK_SECONDS
-from lorakeet_router.routing.pool import Flight, PoolView, Work
+from lorakeet_router.routing.pool import InFlight, PoolView, Work
 
 # A real operator answers each change. A pass over every adapter is too slow to simulate so often.
 PASS_SECONDS = 60.0
@@ -43,12 +43,12 @@ class Outcome:
     gaps: list[float] = field(default_factory=list)
     """The mean of each reply."""
 
-    def note_first_token(self, job: Job, overhead: float) -> None:
+    def note_first_token(self, job: SimulatedRequest, overhead: float) -> None:
         self.first_tokens.append(job.first_token_at - job.sent_at + overhead)
         self.prompt_tokens += job.request.input_length
         self.hit_tokens.update(job.hit_tokens)
 
-    def note_end(self, job: Job, now: float) -> None:
+    def note_end(self, job: SimulatedRequest, now: float) -> None:
         if job.generated > 1:
             self.gaps.append((now - job.first_token_at) / (job.generated - 1))
 
@@ -115,8 +115,8 @@ class Planning:
             self._agents[address.name].follow(desired, _digest_of)
 
 
-def _wish(name: str, is_pinned: bool) -> Wish:
-    return Wish(
+def _wish(name: str, is_pinned: bool) -> DesiredAdapter:
+    return DesiredAdapter(
         AdapterSpec.model_validate({"source": {"uri": f"hf://{name}"}, "pinned": is_pinned})
     )
 
@@ -140,7 +140,7 @@ class _Cluster:
         self._view = PoolView("router", random.Random(scenario.seed))
         self._routing = Routing(**scenario.settings.routing.model_dump())
         self._states: dict[AgentAddress, AgentState] = {}
-        self._flights: dict[Job, Flight] = {}
+        self._flights: dict[SimulatedRequest, InFlight] = {}
         self._is_given_up, self._ticked_at = False, 0.0
         names = (f"agent-{number}" for number in range(scenario.agents))
         self._agents = {name: SimulatedAgent(name, self._clock, scenario, self) for name in names}
@@ -157,13 +157,13 @@ class _Cluster:
     def note_update(self, agent: AgentAddress, update: StateUpdate) -> None:
         self._clock.after(self._scenario.state_delay, partial(self._apply, agent, update))
 
-    def note_first_token(self, job: Job) -> None:
+    def note_first_token(self, job: SimulatedRequest) -> None:
         job.first_token_at = self._clock.now
         self._view.advance(self._flights[job], 1)
         self._outcome.note_first_token(job, self._scenario.profile.overhead)
         self._is_given_up |= not self._go_on(self._outcome)
 
-    def note_end(self, job: Job) -> None:
+    def note_end(self, job: SimulatedRequest) -> None:
         self._view.land(self._flights.pop(job), self._clock.now)
         self._outcome.note_end(job, self._clock.now)
 
@@ -189,7 +189,7 @@ class _Cluster:
             view.tick(now)
         if revision := self._planning.revisions.get(request.adapter or ""):
             self._planning.note_request(revision)
-        job = Job(number, request, revision, now)
+        job = SimulatedRequest(number, request, revision, now)
         order = job.engine_request(self._trace.block_tokens, self._scenario.grain)
         keys = block_keys(order.root_key, order.prompt)
         work = Work(revision, TENANT, len(order.prompt), order.sampling, lambda _: keys)

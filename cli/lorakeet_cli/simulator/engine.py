@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lorakeet_cli.simulator.fakes import Clock, Job, TimedMachine
+from lorakeet_cli.simulator.fakes import Clock, SimulatedRequest, TimedTierIO
 from lorakeet_cli.simulator.scenario import Scenario
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_core.protocol.state_stream import Rates
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Scheduler, Sequence
 from lorakeet_node_agent.engines.step_timer import StepTimer
-from lorakeet_node_agent.kv.cache import Cascade
+from lorakeet_node_agent.kv.cache import TieredKVCache
 
 _RETRY_SECONDS = 0.25
 
@@ -22,7 +22,7 @@ class _Steps:
     """Steps that only decode are all alike until a reply ends or needs a block, so they are one."""
 
     prefill: list[Chunk]
-    decoding: list[tuple[Sequence, Job]]
+    decoding: list[tuple[Sequence, SimulatedRequest]]
     start: float
     seconds_each: float
     count: int
@@ -30,15 +30,18 @@ class _Steps:
 
 class SimulatedEngine:
     def __init__(
-        self, clock: Clock, scenario: Scenario, on_report: Callable[[list[Job], list[Job]], None]
+        self,
+        clock: Clock,
+        scenario: Scenario,
+        on_report: Callable[[list[SimulatedRequest], list[SimulatedRequest]], None],
     ) -> None:
         """`on_report` is told which jobs have had their first token, and which their last."""
         self._clock, self._profile, self._grain = clock, scenario.profile, scenario.grain
-        self._machine = TimedMachine(clock, scenario.profile, scenario.block_bytes, self._wake)
-        self.cascade = Cascade(scenario.device_blocks, scenario.tiers, self._machine)
-        self._scheduler = Scheduler(self.cascade, -(-self._profile.step_tokens // self._grain))
+        self._machine = TimedTierIO(clock, scenario.profile, scenario.block_bytes, self._wake)
+        self.kv_cache = TieredKVCache(scenario.device_blocks, scenario.tiers, self._machine)
+        self._scheduler = Scheduler(self.kv_cache, -(-self._profile.step_tokens // self._grain))
         self._on_report, self._timer = on_report, StepTimer()
-        self._jobs: dict[str, Job] = {}
+        self._jobs: dict[str, SimulatedRequest] = {}
         self._steps: _Steps | None = None
         self._is_due = False
         self._time(512, 512**2 / 2, 0, 0)
@@ -56,7 +59,7 @@ class SimulatedEngine:
         self._scheduler.expect(request)
         self._wake()
 
-    def submit(self, request: EngineRequest, job: Job) -> None:
+    def submit(self, request: EngineRequest, job: SimulatedRequest) -> None:
         self._jobs[request.id] = job
         self._scheduler.add(request)
         self._wake()
@@ -74,8 +77,8 @@ class SimulatedEngine:
     def _turn(self) -> None:
         self._is_due = True
         self._machine.settle()
-        self.cascade.restorer.prefill_seconds_per_token = self.rates.prefill_token
-        self.cascade.tick()
+        self.kv_cache.restorer.prefill_seconds_per_token = self.rates.prefill_token
+        self.kv_cache.tick()
         chunks, self._is_due = self._scheduler.schedule(), False
         if chunks:
             self._begin(chunks)
@@ -97,7 +100,7 @@ class SimulatedEngine:
         pairs = sum(chunk.size * (chunk.start + chunk.end) / 2 for chunk in prefill) * grain**2
         seconds = self._time(tokens, pairs, len(decoding), context)
         written = [block for chunk in chunks for block in chunk.written_blocks]
-        copies = self.cascade.stager.before_overwriting(written)
+        copies = self.kv_cache.stager.before_overwriting(written)
         start = max((self._clock.now, *(copy.finished_at for copy in copies)))
         count = 1 if prefill else min(self._steps_alike(*each) for each in decoding)
         self._run(_Steps(prefill, decoding, start, seconds, count))
@@ -107,7 +110,7 @@ class SimulatedEngine:
         self._timer.record(prefill + decoding, decoding, seconds)
         return seconds
 
-    def _steps_alike(self, sequence: Sequence, job: Job) -> int:
+    def _steps_alike(self, sequence: Sequence, job: SimulatedRequest) -> int:
         room = len(sequence.blocks) * BLOCK_TOKENS + 1 - len(sequence.request.prompt)
         return min(job.request.output_length, room * self._grain) - job.generated
 

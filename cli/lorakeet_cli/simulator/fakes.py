@@ -13,7 +13,7 @@ from lorakeet_cli.simulator.scenario import Profile
 from lorakeet_cli.traffic.traces import Request
 from lorakeet_core.names import DEFAULT_NAMESPACE
 from lorakeet_core.protocol.block_keys import RevisionId, root_key
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.kv.file_format import Contents, FoundFile, Header
 from lorakeet_node_agent.kv.io import HostBlock, Task
@@ -21,7 +21,7 @@ from lorakeet_node_agent.kv.options import DiskOptions
 
 MODEL_IDENTITY, TENANT = "model", DEFAULT_NAMESPACE
 # As for a chat, nobody is told how long the reply will be.
-OPEN_ENDED = Sampling(2**30, stop_tokens=(-1,))
+OPEN_ENDED = SamplingParams(2**30, stop_tokens=(-1,))
 _FIRST_REPLY_TOKEN = 2**31
 
 _NO_DATA = memoryview(b"")
@@ -47,7 +47,7 @@ class Clock:
 
 
 @dataclass(eq=False)
-class Job:
+class SimulatedRequest:
     number: int
     request: Request
     revision: RevisionId | None
@@ -139,7 +139,7 @@ class PaperHardware:
         self.note_move("ram", len(sources))
 
 
-class TimedMachine(PaperHardware):
+class TimedTierIO(PaperHardware):
     """A lane's threads share one bandwidth, so it takes its tasks one after the other."""
 
     def __init__(

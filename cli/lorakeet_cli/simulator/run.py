@@ -17,10 +17,10 @@ from lorakeet_core.config.layers import build_settings
 from lorakeet_core.config.settings import GIB
 from lorakeet_core.errors import SetupError
 from lorakeet_core.quantities import format_seconds, format_size
+from lorakeet_core.types import Json
 
 _FIRST_STRIDE = 1.15
 
-Json = dict[str, Any]
 MOST_AGENTS = 1024
 _SPEEDUP_STEPS = 2**20
 

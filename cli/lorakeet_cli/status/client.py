@@ -8,12 +8,7 @@ import httpx
 from lorakeet_cli.services.environment import ADMIN_TOKEN, admin_token
 from lorakeet_core.errors import NotFound, SetupError
 from lorakeet_core.names import LOOPBACK, http_url
-
-Json = dict[str, Any]
-
-
-class OlderRouter(SetupError):
-    pass
+from lorakeet_core.types import Json
 
 
 class AdminPort:
@@ -42,7 +37,7 @@ class AdminPort:
         if message and not message.startswith("Not Found"):
             raise NotFound(message)
         self.state()
-        raise OlderRouter(f"the router at {self._url} is of an older release, which lacks this")
+        raise SetupError(f"the router at {self._url} answered /admin/{route} with status {status}")
 
     def _get(self, path: str, **query: Any) -> tuple[int, Json]:
         try:

@@ -12,10 +12,11 @@ from rich.live import Live
 from lorakeet_cli.console import line
 from lorakeet_cli.status import tables
 from lorakeet_cli.status import tables as requests
-from lorakeet_cli.status.client import AdminPort, Json
+from lorakeet_cli.status.client import AdminPort
 from lorakeet_cli.status.tables import overview
 from lorakeet_core.errors import LorakeetError, SetupError
 from lorakeet_core.names import DEFAULT_NAMESPACE
+from lorakeet_core.types import Json
 
 WATCH_SECONDS = 2.0
 _PIPE_WIDTH = 1000

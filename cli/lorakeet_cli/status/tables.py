@@ -10,9 +10,10 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from lorakeet_cli.console import line, seconds, table
-from lorakeet_cli.status.client import AdminPort, Json, OlderRouter
+from lorakeet_cli.status.client import AdminPort
 from lorakeet_core.protocol.digests import short_digest
 from lorakeet_core.quantities import format_size
+from lorakeet_core.types import Json
 
 TALLY_HEADERS = ["Requests", "Errors", "Hit rate", "First token P50", "P90"]
 
@@ -47,11 +48,8 @@ def missing_routers(answer: Json) -> Iterator[Text]:
 
 def overview(admin: AdminPort, most_adapters: int | None) -> Iterator[RenderableType]:
     """With a limit, adapters come last, and those in trouble are the first of them."""
-    try:
-        fleet = admin.get("fleet") | admin.get("adapters")
-        details = [*_tiers(fleet["agents"]), *_traffic(admin.get("traffic")), *_overrides(admin)]
-    except OlderRouter:
-        fleet, details = admin.state(), []
+    fleet = admin.get("fleet") | admin.get("adapters")
+    details = [*_tiers(fleet["agents"]), *_traffic(admin.get("traffic")), *_overrides(admin)]
     if not fleet["agents"]:
         yield line("Lorakeet is starting.")
         return

@@ -11,8 +11,8 @@ from lorakeet_cli.console import say
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.errors import SetupError
 from lorakeet_core.protocol.catalog import AgentAddress
-from lorakeet_core.protocol.codec import validator
 from lorakeet_core.telemetry.tracing import LAST_EXPORT_SECONDS, is_tracing
+from lorakeet_core.validation import validator
 from lorakeet_node_agent.launch import FLUSH_SECONDS, Launch, Launched
 
 MAX_RESTART_PAUSE = 30.0

@@ -13,11 +13,11 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError, ResponseError
 
-from lorakeet_core.catalog.store import Unpacker, pack
+from lorakeet_core.catalog.store import CatalogUnpacker, pack
 from lorakeet_core.errors import ProtocolError, SetupError, Unreachable
 from lorakeet_core.protocol.catalog import Catalog
 from lorakeet_core.protocol.common import Stamp
-from lorakeet_core.telemetry.logs import Outage
+from lorakeet_core.telemetry.logs import OutageLog
 
 CALL_SECONDS = 5.0
 
@@ -80,7 +80,7 @@ async def reaching(redis: Any) -> AsyncIterator[None]:
 
 class RedisCatalog:
     def __init__(self, access: RedisAccess) -> None:
-        self._unpacker = Unpacker()
+        self._unpacker = CatalogUnpacker()
         self._redis = connect(access)
 
     async def aclose(self) -> None:
@@ -108,7 +108,7 @@ class RedisCatalog:
 
     async def follow(self, router: str) -> AsyncIterator[Catalog]:
         """Each newer catalog, for ever. An empty or silent Redis is no news."""
-        outage, known = Outage(log, "reading the catalog"), Stamp()
+        outage, known = OutageLog(log, "reading the catalog"), Stamp()
         key = ROUTER_KEY.format(router)
         while True:
             try:

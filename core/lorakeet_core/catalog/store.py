@@ -60,7 +60,7 @@ def pack(catalog: Catalog) -> bytes:
     return encode(_Packed(rest, list(map(encode, filter(None, shards))), encode(catalog.access)))
 
 
-class Unpacker:
+class CatalogUnpacker:
     def __init__(self) -> None:
         self._decoded: dict[bytes, Entries] = {}
         self._access = b"", Access()

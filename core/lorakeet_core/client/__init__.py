@@ -1,1 +1,1 @@
-"""Calls to agents: desired state, generation, and the state stream."""
+"""HTTP clients: the calls to agents, their state streams, and server-sent events."""

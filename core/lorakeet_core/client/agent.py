@@ -23,8 +23,8 @@ from lorakeet_core.protocol.common import (
 from lorakeet_core.protocol.desired_state import (
     DesiredChange,
     DesiredState,
-    OverrideAnswer,
-    OverrideOrder,
+    OverrideRequest,
+    OverrideResponse,
 )
 from lorakeet_core.protocol.generate import GenerateRequest, Output
 from lorakeet_core.protocol.state_stream import StateUpdate
@@ -56,22 +56,22 @@ class AgentClient:
         async with self._call("PATCH", url + DESIRED_PATH, data=encode(change)):
             pass
 
-    async def change_overrides(self, url: str, order: OverrideOrder) -> OverrideAnswer:
+    async def change_overrides(self, url: str, order: OverrideRequest) -> OverrideResponse:
         """The one call that is to the operator."""
         async with self._call("POST", url + OVERRIDES_PATH, data=encode(order)) as response:
-            return decode(OverrideAnswer, await response.read())
+            return decode(OverrideResponse, await response.read())
 
     async def tokenizer(self, url: str, digest: str) -> TokenizerBundle:
         async with self._call("GET", f"{url}{TOKENIZERS_PATH}/{digest}") as response:
             return decode(TokenizerBundle, await response.read())
 
     async def tokenizer_of(self, url: str, revision: RevisionId) -> str:
-        """What a `Holding` would say. The agent gets the revision first, if it has to."""
+        """What a `RevisionState` would say. The agent gets the revision first, if it has to."""
         async with self._call("POST", url + TOKENIZERS_PATH, data=encode(revision)) as response:
             return decode(str, await response.read())
 
     async def tokenizer_part(self, url: str, digest: str) -> bytes:
-        """An `OwnTokenizer`, or the vocabulary that one names."""
+        """An `AdapterTokenizer`, or the vocabulary that one names."""
         async with self._call("GET", f"{url}{TOKENIZERS_PATH}/{digest}") as response:
             return await response.read()
 
@@ -119,7 +119,7 @@ class AgentClient:
                     is_read = output.finish is not None
                     yield output
         except ProtocolError as error:
-            raise Unavailable(str(error)) from None
+            raise Unavailable(str(error)) from error
         finally:
             self._links.release(url, link, is_read=is_read)
 
@@ -139,4 +139,4 @@ class AgentClient:
         except aiohttp.ClientError as error:
             raise Unavailable(LOST) from error
         except ProtocolError as error:
-            raise Unavailable(str(error)) from None
+            raise Unavailable(str(error)) from error

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import aclosing
 
 from lorakeet_core.client.agent import AgentClient
-from lorakeet_core.errors import LorakeetError
+from lorakeet_core.errors import LorakeetError, ProtocolMismatch
 from lorakeet_core.protocol.agent_state import AgentState, apply_update
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.state_stream import StateUpdate
@@ -28,6 +28,8 @@ class AgentWatch:
         """`on_news` gets each update once it is applied, and None when a stream has ended."""
         self.live: dict[AgentAddress, AgentState] = {}
         """The agents whose stream is open."""
+        self.mismatched: dict[AgentAddress, str] = {}
+        """The agents that speak another protocol version, each with the reason to show."""
         self._client = client
         self._on_news = on_news
         self._serving = serving
@@ -37,12 +39,14 @@ class AgentWatch:
         """Follow exactly these from now on."""
         started = {agent for agent in agents if agent.url}
         self._followers.want(started)
+        self.mismatched = {agent: why for agent, why in self.mismatched.items() if agent in started}
         for agent in self.live.keys() - started:
             del self.live[agent]
             self._on_news(agent, None)
 
     async def _follow(self, agent: AgentAddress) -> None:
         while True:
+            mismatch = None
             try:
                 updates = self._client.state(agent.url, serving=self._serving)
                 async with aclosing(updates):
@@ -50,9 +54,15 @@ class AgentWatch:
                         if update.info and update.info.name not in ("", agent.name):
                             break  # Its pod is gone, and another agent has the address.
                         self.live[agent] = apply_update(self.live.get(agent), update)
+                        self.mismatched.pop(agent, None)
                         self._on_news(agent, update)
             except LorakeetError as error:
                 log.debug("state stream of %s: %s", agent.name, error)
-            if self.live.pop(agent, None):
+                if isinstance(error.__cause__, ProtocolMismatch):
+                    mismatch = f"{error}, so it gets no requests and no desired state"
+            is_new_mismatch = self.mismatched.pop(agent, None) != mismatch
+            if mismatch:
+                self.mismatched[agent] = mismatch
+            if self.live.pop(agent, None) or is_new_mismatch:
                 self._on_news(agent, None)
             await asyncio.sleep(RECONNECT_SECONDS)

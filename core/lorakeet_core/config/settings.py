@@ -16,7 +16,7 @@ from lorakeet_core.config.vllm_arguments import LORA_RANKS, check_argument
 from lorakeet_core.errors import SetupError, quoted
 from lorakeet_core.names import BASE_MODEL_PREFIX, EVERY_TENANT
 from lorakeet_core.protocol.adapter import Label, Priority, SecretRef, Tenants
-from lorakeet_core.protocol.catalog import Routing
+from lorakeet_core.protocol.catalog import Policy, Routing
 from lorakeet_core.protocol.desired_state import DEFAULT_MAX_SOURCE_BYTES
 from lorakeet_core.quantities import DURATION_PATTERN, SIZE_PATTERN, parse_duration, parse_size
 from lorakeet_core.source_uris import (
@@ -319,9 +319,7 @@ class TenantSettings(Schema):
 
 
 class RoutingSettings(Schema):
-    policy: Literal[
-        "lorakeet", "round-robin", "least-loaded", "consistent-hash", "longest-prefix"
-    ] = "lorakeet"
+    policy: Policy = "lorakeet"
     """How an agent is chosen. The other four are baselines."""
     added_work_weight: float = Field(default=Routing.added_work_weight, ge=0, le=100)
     """For lorakeet: what a second of added work costs, in seconds of waiting."""

@@ -7,10 +7,10 @@ from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.state_stream import (
     AgentInfo,
     Gauges,
-    Holding,
+    OverrideStatus,
     Resolution,
+    RevisionState,
     StateUpdate,
-    Tuning,
 )
 
 
@@ -20,15 +20,15 @@ class AgentState:
     epoch: str = ""
     sequence: int = 0
     gauges: Gauges = field(default_factory=Gauges)
-    holdings: dict[RevisionId, Holding] = field(default_factory=dict)
+    holdings: dict[RevisionId, RevisionState] = field(default_factory=dict)
     resident: set[RevisionId] = field(default_factory=set)
     """The holdings that are in a slot."""
     resolutions: dict[str, Resolution] = field(default_factory=dict)
     copies: dict[str, bool] = field(default_factory=dict)
-    tuning: Tuning = field(default_factory=Tuning)
+    tuning: OverrideStatus = field(default_factory=OverrideStatus)
 
-    def holding(self, revision: RevisionId) -> Holding:
-        return self.holdings.get(revision) or Holding(revision)
+    def holding(self, revision: RevisionId) -> RevisionState:
+        return self.holdings.get(revision) or RevisionState(revision)
 
 
 def apply_update(state: AgentState | None, update: StateUpdate) -> AgentState:

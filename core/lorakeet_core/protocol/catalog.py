@@ -7,6 +7,8 @@ from lorakeet_core.protocol.adapter import AdapterStatus, PastRevision
 from lorakeet_core.protocol.common import Overrides, Stamp
 from lorakeet_core.protocol.generate import DEFAULT_MAX_WAIT_SECONDS
 
+Policy = Literal["lorakeet", "round-robin", "least-loaded", "consistent-hash", "longest-prefix"]
+
 
 @dataclass(frozen=True)
 class AgentAddress:
@@ -22,7 +24,6 @@ class CanaryEntry:
     revision: str
     percent: int
     tokenizer: Literal["adapter", "base"]
-    needs_own_tokenizer: bool
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,7 @@ class CatalogEntry:
     created: float
     status: AdapterStatus
     tokenizer: Literal["adapter", "base"] = "base"
-    """Whose the served revision uses. An operator that does not say serves none with its own."""
-    needs_own_tokenizer: bool = False
-    """It uses its own, which was found to differ from the base's."""
+    """Whose tokenizer the served revision uses."""
     canary: CanaryEntry | None = None
     history: tuple[PastRevision, ...] = ()
     """Only where there is no Adapter status to read it from: it would outweigh all the rest."""
@@ -70,7 +69,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Routing:
-    policy: str = "lorakeet"
+    policy: Policy = "lorakeet"
     added_work_weight: float = 1.0
     load_factor: float = 1.25
     max_imbalance: float = 2.0

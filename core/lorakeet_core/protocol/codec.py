@@ -1,78 +1,81 @@
-"""Wire messages as versioned MessagePack: each is the pair [protocol version, fields]."""
+"""Encodes each message as the MessagePack pair [protocol version, fields], and checks it on receipt.
 
+A peer of another protocol version is refused. Within a version, unknown fields are ignored and
+missing ones take their defaults, so a field may be added but may never change its meaning.
+"""
+
+import functools
 from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any, TypeVar
 
 import msgpack
-from pydantic import TypeAdapter, ValidationError
+import msgspec
 
-from lorakeet_core.errors import ProtocolError
-from lorakeet_core.protocol.generate import Output
-from lorakeet_core.validation import explain
+from lorakeet_core.errors import ProtocolError, ProtocolMismatch
 
 PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 256 * 1024**2
+_PAIR = 0x92
+_MAX_ONE_BYTE_INT = 0x7F
 
 T = TypeVar("T")
-_validators: dict[type, TypeAdapter[Any]] = {}
+_encoder = msgspec.msgpack.Encoder()
 
 
 def encode(message: object) -> bytes:
-    # A refusal may quote a file name that is not Unicode, and that must not break a stream.
-    packed: bytes = msgpack.packb(
-        (PROTOCOL_VERSION, message), default=vars, unicode_errors="backslashreplace"
-    )
-    return packed
-
-
-def encode_output(output: Output) -> bytes:
-    """Without its empty fields, which a router would have to check for every token."""
-    return encode({name: value for name, value in vars(output).items() if value})
+    pair = (PROTOCOL_VERSION, message)
+    try:
+        return _encoder.encode(pair)
+    except UnicodeEncodeError:
+        # A refusal may quote a file name that is not Unicode, and that must not break a stream.
+        plain = msgspec.to_builtins(pair, builtin_types=[bytes])
+        escaped: bytes = msgpack.packb(plain, unicode_errors="backslashreplace")
+        return escaped
 
 
 def decode(kind: type[T], data: bytes) -> T:
-    try:
-        # As in a stream, nothing is built of a message that is not all there.
-        framer = msgpack.Unpacker(max_buffer_size=len(data) + 1)
-        framer.feed(data)
-        framer.skip()
-        return _check(kind, msgpack.unpackb(data))
-    except (ValueError, msgpack.UnpackException) as error:
-        raise ProtocolError(f"unreadable {kind.__name__}: {error}") from None
+    stream = StreamDecoder()
+    stream.feed(data)
+    message = stream.take(kind)
+    if message is None or stream.buffer:
+        raise ProtocolError(f"unreadable {kind.__name__}: not one whole message")
+    return message
 
 
 class StreamDecoder:
-    """Each message as soon as its last byte is in, however the bytes are split.
+    """Gives each message once its last byte has arrived, however the bytes are split.
 
-    Nothing is built before then: msgpack would make room for what each header announces, and count
-    only its unread bytes against the limit.
+    msgpack finds where a message ends without building it. msgspec cannot, and would allocate
+    whatever size a truncated message announces.
     """
 
     def __init__(self) -> None:
+        self.buffer = bytearray()
         self._framer = msgpack.Unpacker(max_buffer_size=MAX_MESSAGE_BYTES, read_size=4096)
-        self._unpacker = msgpack.Unpacker(max_buffer_size=MAX_MESSAGE_BYTES, read_size=4096)
-        self._fed = self._taken = 0
+        self._consumed = 0
 
     def feed(self, data: bytes) -> None:
-        try:
-            self._unpacker.feed(data)
-            self._framer.feed(data)
-        except msgpack.BufferFull:
-            raise ProtocolError("a message is too large") from None
-        self._fed += len(data)
+        if len(self.buffer) + len(data) > MAX_MESSAGE_BYTES:
+            raise ProtocolError("a message is too large")
+        self.buffer += data
+        self._framer.feed(data)
 
     def take(self, kind: type[T]) -> T | None:
-        if self._fed == self._taken:
+        """Return the next message, or None if it has not all arrived."""
+        if not self.buffer:
             return None
         try:
             self._framer.skip()
-            frame = self._unpacker.unpack()
         except msgpack.OutOfData:
             return None
         except (ValueError, msgpack.UnpackException) as error:
             raise ProtocolError(f"unreadable {kind.__name__}: {error}") from None
-        self._taken = self._unpacker.tell()
-        return _check(kind, frame)
+        size = self._framer.tell() - self._consumed
+        self._consumed += size
+        frame = self.buffer[:size]
+        del self.buffer[:size]
+        message: T = _decode_frame(kind, frame)
+        return message
 
 
 async def decode_stream(kind: type[T], chunks: AsyncIterable[bytes]) -> AsyncIterator[T]:
@@ -83,24 +86,17 @@ async def decode_stream(kind: type[T], chunks: AsyncIterable[bytes]) -> AsyncIte
             yield message
 
 
-def _check(kind: type[T], frame: object) -> T:
-    match frame:
-        case [int(version), fields] if abs(version - PROTOCOL_VERSION) <= 1:
-            try:
-                # Past the adapter's own method, which only adds time to every token.
-                message: T = validator(kind).validator.validate_python(fields)
-                return message
-            except ValidationError as error:
-                raise ProtocolError(f"bad {kind.__name__}: {explain(error)}") from None
-        case [int(version), _]:
-            raise ProtocolError(
-                f"the peer speaks protocol {version} and this release {PROTOCOL_VERSION}: "
-                "upgrade one release at a time"
-            )
-    raise ProtocolError(f"unreadable {kind.__name__}: not a versioned message")
+def _decode_frame(kind: Any, frame: bytearray) -> Any:
+    if frame[0] != _PAIR or frame[1] > _MAX_ONE_BYTE_INT:
+        raise ProtocolError(f"unreadable {kind.__name__}: not a versioned message")
+    if frame[1] != PROTOCOL_VERSION:
+        raise ProtocolMismatch(f"it speaks protocol {frame[1]}, not {PROTOCOL_VERSION}")
+    try:
+        return _decoder(kind).decode(frame[2:])
+    except (ValueError, RecursionError) as error:
+        raise ProtocolError(f"bad {kind.__name__}: {error}") from None
 
 
-def validator(kind: type[T]) -> TypeAdapter[T]:
-    if kind not in _validators:
-        _validators[kind] = TypeAdapter(kind)
-    return _validators[kind]
+@functools.cache
+def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind)

@@ -1,8 +1,9 @@
 """MERGED: write a docstring."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 DESIRED_PATH = "/v1/desired"
 GENERATE_PATH = "/v1/generate"
@@ -23,25 +24,12 @@ SILENCE_SECONDS = 15.0
 SettingValue = bool | int | str
 Overrides = dict[str, SettingValue]
 """One pool's, by the keys of `overrides.LIVE_SETTINGS`."""
-Level = Literal["absent", "disk", "ram", "slot"]
-
-
-@dataclass(frozen=True)
-class _Within:
-    """Bounds that `codec` has pydantic check natively, though this module never imports it."""
-
-    least: float
-    most: float
-
-    def __get_pydantic_core_schema__(self, kind: type, schema_of: Callable[[type], Any]) -> Any:
-        return schema_of(kind) | {"ge": self.least, "le": self.most}
+AdapterLocation = Literal["absent", "disk", "ram", "slot"]
 
 
 # Routers divide by these and average them over a pool, so one agent's could stop them all.
-Whole = Annotated[int, _Within(-(2**63), 2**64 - 1)]
-"""All that MessagePack has. Digits sent as text would be read as a number of any size."""
-Positive = Annotated[int, _Within(1, 2**64 - 1)]
-Seconds = Annotated[float, _Within(0, 1e12)]
+Positive = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 FatalFiles = tuple[tuple[str, Seconds], ...]
 """Files that agents have died of reading, each with the Unix time until which it is refused."""
 

@@ -13,7 +13,7 @@ DEFAULT_MAX_SOURCE_BYTES = 10 * 1024**3
 
 
 @dataclass(frozen=True)
-class ResolveOrder:
+class ResolveRequest:
     """Read a source, check it, and report its digest or a refusal."""
 
     id: str
@@ -49,7 +49,7 @@ class KnownRevision:
     holders: tuple[str, ...] = ()
     """The agents that keep its files."""
     prefixes: tuple[str, ...] | None = None
-    """As in `ResolveOrder`, like the next field, for when the source must be read again."""
+    """As in `ResolveRequest`, like the next field, for when the source must be read again."""
     secret: str | None = None
     history: tuple[str, ...] = ()
     """Former revisions, newest first. The holders keep their files while there is room."""
@@ -65,7 +65,7 @@ class SourcePolicy:
     archive_uri: str | None = None
     archive_secret: str | None = None
     installation: str = ""
-    """The id by which the archive knows its owner. An operator of the last release sends none."""
+    """The id by which the archive knows its owner."""
     adopts_archive_of: str | None = None
 
 
@@ -86,7 +86,7 @@ class DesiredState:
     pin: tuple[RevisionId, ...] = ()
     warm: tuple[RevisionId, ...] = ()
     """Load these once, unpinned: each is about to take over a pin."""
-    resolve: tuple[ResolveOrder, ...] = ()
+    resolve: tuple[ResolveRequest, ...] = ()
     peers: dict[str, str] = field(default_factory=dict)
     """The URL of each other agent, those of its own pool first."""
     keep_retired: bool = False
@@ -120,7 +120,7 @@ class DesiredChange:
 
 
 @dataclass(frozen=True)
-class OverrideOrder:
+class OverrideRequest:
     """Make all of these changes, or none."""
 
     pool: str
@@ -129,7 +129,7 @@ class OverrideOrder:
 
 
 @dataclass(frozen=True)
-class OverrideAnswer:
+class OverrideResponse:
     stamp: Stamp = field(default_factory=Stamp)
     """That of a catalog which shows the changes."""
     refusals: dict[str, str] = field(default_factory=dict)

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import msgspec
+
 from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_core.protocol.common import Level, Whole
+from lorakeet_core.protocol.common import AdapterLocation
 
 DEFAULT_MAX_WAIT_SECONDS = 600.0
 # Below this, dividing by the temperature overflows, and the result is greedy anyway.
@@ -27,8 +29,8 @@ class Grammar:
 
 
 @dataclass(frozen=True)
-class Steering:
-    """Only for an agent that `steers`: any other would ignore it."""
+class LogitsParams:
+    """What changes the logits before a token is drawn, and what is reported of them."""
 
     logit_bias: tuple[tuple[int, float], ...] = ()
     repetition_penalty: float = 1.0
@@ -43,15 +45,15 @@ class Steering:
     """So many of the prompt's last tokens are the reply's, from an agent that failed."""
 
 
-@dataclass(frozen=True)
-class Sampling:
+class SamplingParams(msgspec.Struct, frozen=True):
     max_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
     seed: int = 0
     stop_tokens: tuple[int, ...] = ()
-    steering: Steering | None = None
+    logits_params: LogitsParams | None = msgspec.field(default=None, name="steering")
+    """Its name on the wire is fixed for this protocol version."""
     seed_is_given: bool = True
     """If not, an engine for which seeds cost time may draw as it likes."""
 
@@ -59,12 +61,14 @@ class Sampling:
     def is_greedy(self) -> bool:
         return self.temperature < _GREEDY_BELOW
 
-    def after(self, tokens: int) -> "Sampling":
+    def after(self, tokens: int) -> "SamplingParams":
         """The settings for the rest of a reply, once so many tokens have joined its prompt."""
-        steering = self.steering
-        if steering:
-            steering = replace(steering, continued=steering.continued + tokens)
-        return replace(self, max_tokens=self.max_tokens - tokens, steering=steering)
+        logits_params = self.logits_params
+        if logits_params:
+            logits_params = replace(logits_params, continued=logits_params.continued + tokens)
+        return msgspec.structs.replace(
+            self, max_tokens=self.max_tokens - tokens, logits_params=logits_params
+        )
 
 
 @dataclass(frozen=True)
@@ -76,12 +80,12 @@ class GenerateRequest:
     tenant: str
     salt: str | None
     prompt: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     expected_hit_tokens: int = 0
     max_wait: float = DEFAULT_MAX_WAIT_SECONDS
     """For its adapter and a place in the batch."""
     packed_prompt: bytes = b""
-    """In place of `prompt`, for an agent that takes it: as `pack_tokens` makes it."""
+    """Routers send this, from `pack_tokens`, and the agent unpacks it into `prompt`."""
     traceparent: str = ""
     """The W3C context of the router's span for this call, if it has one."""
 
@@ -96,9 +100,9 @@ class Timings:
     adapter_load: float = 0.0
     restore: float = 0.0
     prefill: float = 0.0
-    adapter_level: Level = "slot"
+    adapter_level: AdapterLocation = "slot"
     """Where its adapter was when it came."""
-    hit_tokens: dict[str, Whole] = field(default_factory=dict)
+    hit_tokens: dict[str, int] = field(default_factory=dict)
     """By the tier that they came from."""
 
 
@@ -107,15 +111,15 @@ class Logprobs:
     """The model's own, before any steering or temperature."""
 
     chosen: float
-    top: tuple[tuple[Whole, float], ...] = ()
+    top: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(frozen=True)
 class Output:
     """A piece of a reply. One with no tokens, finish or failure is a heartbeat."""
 
-    tokens: tuple[Whole, ...] = ()
-    cached_tokens: Whole = 0
+    tokens: tuple[int, ...] = ()
+    cached_tokens: int = 0
     """Until the output that finishes the reply, it may be an estimate."""
     finish: Literal["stop", "length", "abort"] | None = None
     failure: Failure | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.state_stream import Load
 
 # A reply that may stop by itself is always expected to run this much longer, at most:
@@ -15,7 +15,7 @@ TYPICAL_REPLY_TOKENS = 128
 class Progress:
     prefill_tokens: int
     """The prompt tokens that no cache is expected to hold."""
-    sampling: Sampling
+    sampling: SamplingParams
     generated: int = 0
 
     @property

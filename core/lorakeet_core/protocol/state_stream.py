@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
-from lorakeet_core.protocol.common import FatalFiles, Level, Overrides, Positive, Seconds, Whole
+from lorakeet_core.protocol.common import AdapterLocation, FatalFiles, Overrides, Positive, Seconds
 
 # The state stream, from an agent to routers and the operator.
 
@@ -13,27 +13,22 @@ from lorakeet_core.protocol.common import FatalFiles, Level, Overrides, Positive
 class AgentInfo:
     """What stays the same for as long as an agent's process lives."""
 
-    pid: Whole
+    pid: int
     model_identity: str
     tokenizer: str
-    vocab_size: Whole
-    max_model_len: Whole
+    vocab_size: int
+    max_model_len: int
     max_seqs: Positive
-    slots: Whole
-    max_pinned: Whole
+    slots: int
+    max_pinned: int
     name: str = ""
-    serves_own_tokenizers: bool = False
-    keeps_history: bool = False
-    """It also reads remote sources, recalls revisions and writes the archive."""
-    takes_packed_prompts: bool = False
-    device_bytes: Whole = 0
+    device_bytes: int = 0
     """What it has allocated for KV, which no override can exceed."""
-    steers: bool = False
     block_tokens: Positive = BLOCK_TOKENS
     """Its engine reuses a prefix in multiples of this."""
     needs_tag_ids: bool = False
     """Its engine matches an added token such as <tool_call> by id, and never as text."""
-    step_tokens: Whole = 0
+    step_tokens: int = 0
     """The most prompt tokens in one step, or 0 if its engine does not say."""
     runs_short_first: bool = False
     """Its engine lets a short prompt pass long ones."""
@@ -41,23 +36,23 @@ class AgentInfo:
 
 
 @dataclass(frozen=True)
-class Holding:
+class RevisionState:
     """Where one agent has a revision."""
 
     id: RevisionId
-    level: Level = "absent"
+    level: AdapterLocation = "absent"
     pinned: bool = False
     warmed: bool = False
     failure: Failure | None = None
-    vocab_size: Whole | None = None
+    vocab_size: int | None = None
     tokenizer: str | None = None
-    """The digest of its `OwnTokenizer`. Both fields are None until the agent knows."""
+    """The digest of its `AdapterTokenizer`. Both fields are None until the agent knows."""
     tokenizer_failure: Failure | None = None
 
 
 @dataclass(frozen=True)
 class Resolution:
-    """The answer to a `ResolveOrder`."""
+    """The answer to a `ResolveRequest`."""
 
     order: str
     digest: str | None = None
@@ -77,10 +72,10 @@ class Resolution:
 class Load:
     """Work accepted and not yet done."""
 
-    requests: Whole = 0
-    prefill_tokens: Whole = 0
-    decode_tokens: Whole = 0
-    prompts: Whole = 0
+    requests: int = 0
+    prefill_tokens: int = 0
+    decode_tokens: int = 0
+    prompts: int = 0
     """The requests that have had no token yet."""
 
 
@@ -103,27 +98,27 @@ class Rates:
 
 @dataclass(frozen=True)
 class TierStats:
-    bytes: Whole = 0
-    hit_tokens: Whole = 0
-    written_bytes: Whole = 0
-    dropped: Whole = 0
-    size: Whole = 0
-    spills: Whole = 0
+    bytes: int = 0
+    hit_tokens: int = 0
+    written_bytes: int = 0
+    dropped: int = 0
+    size: int = 0
+    spills: int = 0
     """Conversations that it took from a level above."""
-    read_bytes: Whole = 0
-    drops: dict[str, Whole] = field(default_factory=dict)
+    read_bytes: int = 0
+    drops: dict[str, int] = field(default_factory=dict)
     """Blocks, by reason."""
-    faults: dict[str, Whole] = field(default_factory=dict)
+    faults: dict[str, int] = field(default_factory=dict)
     failing: bool = False
     restore_token: Seconds | None = None
     """Measured seconds, or 0 before the first restore. None if the agent would not read it now."""
-    held_bytes: Whole = 0
+    held_bytes: int = 0
     """Of the device: what requests are using, and cannot be evicted."""
-    budget_left: Whole | None = None
+    budget_left: int | None = None
     """Of a disk with a daily write budget: the bytes that it may write now."""
     restore_seconds: Seconds | None = None
-    """Spent on restores, failed ones too. None for the device, and from an older agent."""
-    block_bytes: Whole = 0
+    """Spent on restores, failed ones too. None for the device."""
+    block_bytes: int = 0
     """Below the device: what one of its blocks takes once it is back there."""
 
 
@@ -131,9 +126,9 @@ class TierStats:
 class Gauges:
     """The small part of an agent's state, sent whole with every update."""
 
-    running: Whole = 0
-    waiting: Whole = 0
-    spare_slots: Whole = 0
+    running: int = 0
+    waiting: int = 0
+    spare_slots: int = 0
     """Slots that are empty, or that could be emptied at once."""
     load: dict[str, Load] = field(default_factory=dict)
     """By the router that sent the work, since each knows its own share sooner than we say it."""
@@ -152,7 +147,7 @@ class Gauges:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class OverrideStatus:
     """What an agent has made of its pool's overrides."""
 
     applied: Overrides = field(default_factory=dict)
@@ -166,10 +161,10 @@ class StateUpdate:
     """A snapshot if it has `info`; otherwise what changed since update `sequence - 1`."""
 
     epoch: str
-    sequence: Whole
+    sequence: int
     gauges: Gauges
     info: AgentInfo | None = None
-    holdings: tuple[Holding, ...] = ()
+    holdings: tuple[RevisionState, ...] = ()
     dropped_holdings: tuple[RevisionId, ...] = ()
     resolutions: tuple[Resolution, ...] | None = None
     """All of them, or None if none changed."""
@@ -181,7 +176,7 @@ class StateUpdate:
     copies: dict[str, bool] = field(default_factory=dict)
     """Not for routers. By digest: true if it is in the store, false if it could not be kept."""
     dropped_copies: tuple[str, ...] = ()
-    tuning: Tuning | None = None
+    tuning: OverrideStatus | None = None
     """None if it has not changed."""
 
     @property

@@ -29,7 +29,7 @@ class NewToken:
 
 
 @dataclass(frozen=True)
-class Frame:
+class PromptFrame:
     """The tokens that go around a prompt that no template has made."""
 
     before: tuple[int, ...] = ()
@@ -37,14 +37,14 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class OwnTokenizer:
+class AdapterTokenizer:
     """An adapter's, as changes to a `TokenizerBundle`. A field that is None is the bundle's."""
 
     base: str
     chat_template: str | None
     special_tokens: dict[str, str]
     stop_tokens: tuple[int, ...]
-    frame: Frame
+    frame: PromptFrame
     added_tokens: tuple[NewToken, ...] | None
     """All of them, in the order of their ids."""
     vocabulary: str | None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from lorakeet_core.errors import SetupError
-from lorakeet_core.protocol.codec import validator
+from lorakeet_core.validation import validator
 
 FORMAT_VERSION = 1
 

@@ -139,7 +139,7 @@ def _log_uncaught_in_thread(failure: threading.ExceptHookArgs) -> None:
         log.error("a thread has ended on an error", exc_info=failure.exc_value)
 
 
-class Outage:
+class OutageLog:
     def __init__(self, log: logging.Logger, what: str) -> None:
         self.is_on = False
         self._log, self._what = log, what

@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from lorakeet_core.protocol.digests import digest_fields
-from lorakeet_core.protocol.tokenizer import Frame, NewToken, TokenizerBundle
+from lorakeet_core.protocol.tokenizer import NewToken, PromptFrame, TokenizerBundle
 
 STEPS = ("normalizer", "pre_tokenizer", "decoder")
 _NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
@@ -68,14 +68,14 @@ def ids_of(tokenizer: Tokenizer, *tokens: str | None) -> tuple[int, ...]:
     return tuple(id_ for id_ in ids if id_ is not None)
 
 
-def frame_of(tokenizer: Tokenizer) -> Frame:
+def frame_of(tokenizer: Tokenizer) -> PromptFrame:
     """Raises ValueError if it does more than put tokens around a text."""
     framed = tokenizer.encode(trial := "a b 1")
     ids, plain = framed.ids, tokenizer.encode(trial, add_special_tokens=False).ids
     start = framed.sequence_ids.index(0) if 0 in framed.sequence_ids else len(ids)
     if ids[start : start + len(plain)] != plain or framed.sequence_ids.count(0) > len(plain):
         raise ValueError("its post_processor does more than put tokens around the text")
-    return Frame(tuple(ids[:start]), tuple(ids[start + len(plain) :]))
+    return PromptFrame(tuple(ids[:start]), tuple(ids[start + len(plain) :]))
 
 
 def speller_of(decoder: Mapping[str, Any] | None) -> Speller | None:

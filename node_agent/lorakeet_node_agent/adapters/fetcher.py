@@ -14,7 +14,7 @@ from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.desired_state import KnownRevision
 from lorakeet_core.protocol.digests import REVISION_FILES, revision_digest, short_digest
 from lorakeet_node_agent.adapters.store import Draft, Need, RevisionStore
-from lorakeet_node_agent.adapters.throttle import Turns
+from lorakeet_node_agent.adapters.throttle import Throttle
 
 PEER_COPIES, REMOTE_COPIES = 8, 4
 
@@ -40,7 +40,10 @@ class Fetcher:
     def __init__(self, store: RevisionStore, client: PeerClient, remote: Remote) -> None:
         self.peers: Mapping[str, str] = {}
         self._store, self._client, self._remote = store, client, remote
-        self._peer_turns, self._remote_turns = asyncio.Semaphore(PEER_COPIES), Turns(REMOTE_COPIES)
+        self._peer_turns, self._remote_turns = (
+            asyncio.Semaphore(PEER_COPIES),
+            Throttle(REMOTE_COPIES),
+        )
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def fetch(self, revision: KnownRevision, need: Need) -> None:

@@ -91,7 +91,7 @@ class Traits:
     extras_bytes: int
 
 
-class Supply:
+class AdapterLoader:
     def __init__(
         self, engine: Engine, store: RevisionStore, ram: HostCache, fetcher: Fetcher
     ) -> None:

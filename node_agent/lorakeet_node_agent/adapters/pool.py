@@ -18,12 +18,12 @@ from lorakeet_core.errors import (
 )
 from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_core.protocol.common import Level
+from lorakeet_core.protocol.common import AdapterLocation
 from lorakeet_core.protocol.desired_state import KnownRevision
-from lorakeet_core.protocol.state_stream import Holding
+from lorakeet_core.protocol.state_stream import RevisionState
 from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
 from lorakeet_core.runtime.tasks import spawn
-from lorakeet_node_agent.adapters.loader import Supply, refusal_for
+from lorakeet_node_agent.adapters.loader import AdapterLoader, refusal_for
 from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.admission.slot_table import ExtrasMemory, SlotLoad
 from lorakeet_node_agent.admission.ticket import Ticket
@@ -47,7 +47,7 @@ class PoolLimits:
 
 
 class AdapterPool:
-    def __init__(self, engine: Engine, supply: Supply, limits: PoolLimits) -> None:
+    def __init__(self, engine: Engine, loader: AdapterLoader, limits: PoolLimits) -> None:
         extras = ExtrasMemory(engine.info.extras_bytes, self._extras_bytes)
         self.admission = Admission(
             limits.slots, limits.max_seqs, limits.idle_after, engine.info.kv_tokens, extras
@@ -59,12 +59,12 @@ class AdapterPool:
         self.on_change: Callable[[], None] = lambda: None
         """Called when `holdings` may have changed."""
         self.copy_time = MovingRate()
-        self.loads: Counter[Level] = Counter()
+        self.loads: Counter[AdapterLocation] = Counter()
         """By where the adapter was when it was needed."""
         self.load_failures = 0
         self.vocab_sizes: dict[int, int] = {}
         """By slot."""
-        self._engine, self.supply, self._limits = engine, supply, limits
+        self._engine, self.loader, self._limits = engine, loader, limits
         self._priorities: dict[RevisionId, int] = {}
         self._pins: list[RevisionId] = []
         self._retired_at: dict[RevisionId, float] = {}
@@ -73,7 +73,7 @@ class AdapterPool:
         self._leases: Counter[RevisionId | None] = Counter()
         self._turns: dict[Ticket, asyncio.Future[int | Unavailable | None]] = {}
         self._next_pass: asyncio.TimerHandle | None = None
-        supply.on_change = self._refresh
+        loader.on_change = self._refresh
 
     def desire(self, revisions: Iterable[KnownRevision], pins: Iterable[RevisionId]) -> None:
         desired = {revision.id: revision for revision in revisions}
@@ -125,16 +125,16 @@ class AdapterPool:
     def leased(self) -> list[RevisionId]:
         return [revision for revision in self._leases if revision]
 
-    def holdings(self) -> dict[RevisionId, Holding]:
+    def holdings(self) -> dict[RevisionId, RevisionState]:
         """Of each revision that is here in any way, or that failed to get here."""
         holdings = {}
         in_slots = (slot.revision for slot in self.admission.slots if slot.revision)
         # Most of a large pool's revisions are elsewhere, and a digest is the quickest to look up.
-        here = {*self.supply.store.digests(), *(r.digest for r in (*in_slots, *self._failures))}
+        here = {*self.loader.store.digests(), *(r.digest for r in (*in_slots, *self._failures))}
         for revision in (revision for revision in self.known if revision.digest in here):
             if (level := self._level(revision)) != "absent":
-                traits = self.supply.checked.get(revision.digest)
-                holdings[revision] = Holding(
+                traits = self.loader.checked.get(revision.digest)
+                holdings[revision] = RevisionState(
                     revision,
                     level,
                     pinned=level == "slot" and revision in self.admission.slots.pins,
@@ -143,7 +143,7 @@ class AdapterPool:
                     tokenizer=BASE_TOKENIZER if traits and not traits.has_tokenizer_files else None,
                 )
             elif failure := self._failures.get(revision):
-                holdings[revision] = Holding(revision, failure=failure)
+                holdings[revision] = RevisionState(revision, failure=failure)
         return holdings
 
     def require_known(self, revision: RevisionId) -> None:
@@ -151,12 +151,12 @@ class AdapterPool:
             raise UnknownRevision(f"the agent does not know this revision of {revision.name}")
 
     def is_stored(self, revision: RevisionId) -> bool:
-        return self.supply.has(revision.digest) and revision not in self._failures
+        return self.loader.has(revision.digest) and revision not in self._failures
 
     async def store(self, revision: RevisionId, *, in_demand: bool) -> None:
         """Have the revision checked on disk. Raises Unavailable, and reports the failure."""
         try:
-            await self.supply.get(self.known[revision], in_demand=in_demand)
+            await self.loader.get(self.known[revision], in_demand=in_demand)
         except Exception as error:
             raise self._record_failure(revision, error) from None
         if self._failures.pop(revision, None):
@@ -227,20 +227,20 @@ class AdapterPool:
                 self._answer(ticket, Unavailable(cause))
 
     def _extras_bytes(self, revision: RevisionId) -> int:
-        traits = self.supply.checked.get(revision.digest)
+        traits = self.loader.checked.get(revision.digest)
         return traits.extras_bytes if traits else 0
 
-    def _level(self, revision: RevisionId) -> Level:
+    def _level(self, revision: RevisionId) -> AdapterLocation:
         if self.admission.slots.is_resident(revision):
             return "slot"
         if not self.is_stored(revision):
             return "absent"
-        return "ram" if revision.digest in self.supply.ram else "disk"
+        return "ram" if revision.digest in self.loader.ram else "disk"
 
-    def _whereabouts(self, revision: RevisionId) -> Level:
+    def _whereabouts(self, revision: RevisionId) -> AdapterLocation:
         """Unlike `_level`, it counts files that have yet to be checked."""
         level = self._level(revision)
-        return "disk" if level == "absent" and revision.digest in self.supply.store else level
+        return "disk" if level == "absent" and revision.digest in self.loader.store else level
 
     def _is_at_hand(self, revision: RevisionId) -> bool:
         return self.admission.slots.is_resident(revision) or self.is_stored(revision)
@@ -267,7 +267,7 @@ class AdapterPool:
         for slot in moves.unloads:
             self._engine.unload_adapter(slot)
         if self._engine.info.has_extras_in_ram and (moves.loads or moves.unloads):
-            self.supply.ram.reserve(self.admission.slots.extras_bytes)
+            self.loader.ram.reserve(self.admission.slots.extras_bytes)
         for load in moves.loads:
             spawn(self._load(load, self.known[load.revision]))
         if moves.unloads:
@@ -289,13 +289,13 @@ class AdapterPool:
         log.debug("loading %s into slot %d: %s", revision.id.name, load.slot, load.reason)
         origin = self._origin(revision.id)
         try:
-            adapter = await self.supply.get(revision, in_demand=True)
+            adapter = await self.loader.get(revision, in_demand=True)
             started = time.monotonic()
             await self._engine.load_adapter(load.slot, adapter)
         except Exception as error:  # Whatever went wrong, the slot must not stay half taken.
             waiters = self.admission.load_failed(load.slot)
             if isinstance(error, AdapterRefused):
-                self.supply.doubt(revision.id.digest)
+                self.loader.doubt(revision.id.digest)
             unavailable = self._record_failure(revision.id, error)
             for ticket in waiters:
                 self._answer(ticket, unavailable)
@@ -307,10 +307,10 @@ class AdapterPool:
         self._advance()
         self.on_change()
 
-    def _origin(self, revision: RevisionId) -> Level:
+    def _origin(self, revision: RevisionId) -> AdapterLocation:
         """A request brings the files to RAM before it asks for a slot."""
         levels = [t.adapter_level for t in self.admission.waiting if t.revision == revision]
-        return min([*levels, self._whereabouts(revision)], key=get_args(Level).index)
+        return min([*levels, self._whereabouts(revision)], key=get_args(AdapterLocation).index)
 
     def _record_failure(self, revision: RevisionId, error: Exception) -> Unavailable:
         self.load_failures += 1

@@ -34,7 +34,7 @@ class Need(IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Claim:
+class SpaceClaim:
     """The room that one revision or download has, or asks for."""
 
     size: int
@@ -44,7 +44,9 @@ class Claim:
     is_fixed: bool = False
 
 
-def make_room(held: Sequence[Claim], wanted: Claim, limit: int) -> list[Claim] | None:
+def make_room(
+    held: Sequence[SpaceClaim], wanted: SpaceClaim, limit: int
+) -> list[SpaceClaim] | None:
     """Which of `held` must go, or None if it cannot fit. Of equals, the earlier goes first."""
     lacking = sum(claim.size for claim in held) + wanted.size - limit
     movable = [] if wanted.need == Need.SPARE else [c for c in held if not c.is_fixed]
@@ -64,15 +66,15 @@ def make_room(held: Sequence[Claim], wanted: Claim, limit: int) -> list[Claim] |
 
 
 def _next_victim(
-    movable: Sequence[Claim], wanted: Claim, demands: dict[str, float], limit: int
-) -> Claim | None:
+    movable: Sequence[SpaceClaim], wanted: SpaceClaim, demands: dict[str, float], limit: int
+) -> SpaceClaim | None:
     if not movable:
         return None
     if movable[0].need == Need.SPARE:
         return movable[0]
     share = _fair_share(demands.values(), limit)
 
-    def is_over(claim: Claim) -> bool:
+    def is_over(claim: SpaceClaim) -> bool:
         return all(demands[tenant] > share for tenant in claim.tenants)
 
     # Files displace their equals only on behalf of a tenant that stays within its share.
@@ -80,7 +82,7 @@ def _next_victim(
     return next((claim for claim in movable if claim.need <= highest and is_over(claim)), None)
 
 
-def _charge(demands: dict[str, float], claim: Claim, sign: int) -> None:
+def _charge(demands: dict[str, float], claim: SpaceClaim, sign: int) -> None:
     """Spare copies cost their tenant nothing, since they are the first to go."""
     if claim.need > Need.SPARE:
         for tenant in claim.tenants:
@@ -233,9 +235,11 @@ class RevisionStore:
         if self.bytes + sum(other.reserved for other in others) + size <= self.limit:
             return
         # A download goes before a copy that is needed as much, since nothing is lost with it.
-        drafts = {Claim(other.reserved, other.need, [other.tenant]): other for other in others}
+        drafts = {SpaceClaim(other.reserved, other.need, [other.tenant]): other for other in others}
         stored = self._claims()
-        victims = make_room([*drafts, *stored], Claim(size, draft.need, [draft.tenant]), self.limit)
+        victims = make_room(
+            [*drafts, *stored], SpaceClaim(size, draft.need, [draft.tenant]), self.limit
+        )
         if victims is None:
             raise self._full(f"its {format_size(size)} do not fit")
         for victim in victims:
@@ -245,7 +249,7 @@ class RevisionStore:
                 self._evicted.add(stored[victim])
                 self.remove(stored[victim])
 
-    def _claims(self) -> dict[Claim, str]:
+    def _claims(self) -> dict[SpaceClaim, str]:
         needs = self.needs()
         wanted = dict.fromkeys(needs.history, Need.HISTORY)
         for digest in needs.served:
@@ -258,7 +262,7 @@ class RevisionStore:
             if digest in self:
                 tenants = needs.tenants.get(digest) or [self._bringers.get(digest, "")]
                 is_fixed = digest in needs.being_read or digest in needs.last_copies
-                claims[Claim(self._sizes[digest], need, tenants, is_fixed)] = digest
+                claims[SpaceClaim(self._sizes[digest], need, tenants, is_fixed)] = digest
         return claims
 
     def _full(self, cause: str) -> AdapterRefused:

@@ -64,7 +64,7 @@ class Pace:
                     await self._changed.wait()
 
 
-class Turns:
+class Throttle:
     """Work that outlasts our patience goes on in a slow lane, and gives up its turn."""
 
     def __init__(self, count: int, pace: Pace | None = None) -> None:

@@ -8,9 +8,9 @@ from hashlib import sha256
 
 from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId, pack_tokens
-from lorakeet_core.protocol.common import Level
+from lorakeet_core.protocol.common import AdapterLocation
 from lorakeet_core.protocol.load import Progress
-from lorakeet_node_agent.stats import Timeline
+from lorakeet_node_agent.stats import WaitTimeline
 
 # How long tenants wait, and then run, when they cannot all have a share at once.
 TURN_SECONDS = 5.0
@@ -36,8 +36,8 @@ class Ticket:
 
     is_charged: bool = False
     charged_output: int = 0
-    timeline: Timeline = field(default_factory=Timeline)
-    adapter_level: Level = "slot"
+    timeline: WaitTimeline = field(default_factory=WaitTimeline)
+    adapter_level: AdapterLocation = "slot"
     """Where its adapter was when it came."""
     waiting_since: float = field(init=False)
     admitted_at: float = math.inf

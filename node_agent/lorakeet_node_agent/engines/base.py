@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from typing import Protocol
 
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
-from lorakeet_core.protocol.generate import Output, Sampling
+from lorakeet_core.protocol.generate import Output, SamplingParams
 from lorakeet_core.protocol.state_stream import Rates, TierStats
 from lorakeet_node_agent.kv.options import TierOptions
 
@@ -37,7 +37,7 @@ class EngineInfo:
 class EngineRequest:
     id: str
     prompt: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     root_key: bytes
     slot: int | None = None
     """None for the base model, as is the next field."""
@@ -112,7 +112,7 @@ class Engine(Protocol):
     def unload_adapter(self, slot: int) -> None:
         """Give back what memory it can. No request is using the slot, and a load may follow."""
 
-    def can_resume(self, sampling: Sampling) -> bool:
+    def can_resume(self, sampling: SamplingParams) -> bool:
         """Whether half of a reply, sent again as a prompt, goes on with the same tokens."""
 
     def expect(self, request: EngineRequest) -> None:

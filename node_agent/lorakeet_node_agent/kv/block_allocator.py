@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
-from lorakeet_node_agent.kv.eviction import Chain, EvictionOrder, Standing, Use
+from lorakeet_node_agent.kv.eviction import BlockUse, Chain, EvictionOrder, Standing
 
 
 class BlockAllocator:
@@ -24,7 +24,7 @@ class BlockAllocator:
         """Told how many blocks are about to go, while their chains are still whole."""
         self._users = [0] * count
         self._empty = list(reversed(range(count)))
-        self._use_of: dict[int, Use] = {}
+        self._use_of: dict[int, BlockUse] = {}
         self._idle = EvictionOrder[int](standing, self._use_of.__getitem__)
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -103,7 +103,7 @@ class BlockAllocator:
         self.stores += 1
         return block
 
-    def release(self, blocks: Sequence[int], use: Use) -> None:
+    def release(self, blocks: Sequence[int], use: BlockUse) -> None:
         for block in reversed(blocks):
             self._users[block] -= 1
             if self._users[block]:
@@ -114,7 +114,7 @@ class BlockAllocator:
             else:
                 self._empty.append(block)
 
-    def idle_leaves(self, blocks: int) -> Iterator[tuple[bytes, Use]]:
+    def idle_leaves(self, blocks: int) -> Iterator[tuple[bytes, BlockUse]]:
         """The last key of each conversation that has some of the next `blocks` to be evicted."""
         previous = None
         for block in islice(self._idle, blocks):
@@ -122,7 +122,7 @@ class BlockAllocator:
                 yield self._key_of[block], use
             previous = use
 
-    def chain(self, leaf: bytes, use: Use) -> Chain | None:
+    def chain(self, leaf: bytes, use: BlockUse) -> Chain | None:
         if leaf not in self._block_of:
             return None
         keys = [leaf]

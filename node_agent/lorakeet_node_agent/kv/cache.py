@@ -8,21 +8,21 @@ from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.protocol.state_stream import TierStats
 from lorakeet_core.quantities import format_size
 from lorakeet_node_agent.kv.block_allocator import BlockAllocator
-from lorakeet_node_agent.kv.disk.tier import DiskLevel
+from lorakeet_node_agent.kv.disk.tier import DiskTier
 from lorakeet_node_agent.kv.eviction import History, Standing
-from lorakeet_node_agent.kv.io import HostPool, Machine
+from lorakeet_node_agent.kv.io import HostPool, TierIO
 from lorakeet_node_agent.kv.maintenance import Demoter, Flush, Upkeep
-from lorakeet_node_agent.kv.offload import HEADROOM, Spiller, Stager
+from lorakeet_node_agent.kv.offload import HEADROOM, Offloader, Stager
 from lorakeet_node_agent.kv.options import TierOptions, aligned
-from lorakeet_node_agent.kv.ram import Compactor, RamLevel
+from lorakeet_node_agent.kv.ram import Compactor, RamTier
 from lorakeet_node_agent.kv.restore import Restorer
-from lorakeet_node_agent.kv.tier import Context, Level
+from lorakeet_node_agent.kv.tier import Context, Tier
 
 log = logging.getLogger(__name__)
 
 
-class Cascade:
-    def __init__(self, blocks: int, options: TierOptions, machine: Machine) -> None:
+class TieredKVCache:
+    def __init__(self, blocks: int, options: TierOptions, machine: TierIO) -> None:
         self.standing = Standing(options.idle_after, machine.now())
         self.can_go_on = False
         """Whether the next tick has work that no task's end will announce."""
@@ -31,19 +31,19 @@ class Cascade:
         self.pool = HostPool(capacity, options.slab_bytes // stride, machine.new_slab)
         self._context = context = Context(options, machine, self.standing, self.pool)
         self.device = BlockAllocator(blocks, self.standing)
-        self.ram = RamLevel(options.ram, context)
-        self.disks = [DiskLevel(disk, context) for disk in options.disks]
-        self.levels: list[Level] = [self.ram, *self.disks]
+        self.ram = RamTier(options.ram, context)
+        self.disks = [DiskTier(disk, context) for disk in options.disks]
+        self.levels: list[Tier] = [self.ram, *self.disks]
         self.stager = Stager(self.device, self.levels, context)
         self.restorer = Restorer(self.device, self.levels, self.stager, context)
-        self._spiller = Spiller(self.device, self.levels, self.stager, context)
-        self._upkeep = Upkeep(self.ram, self.disks, self._spiller, context)
-        self._demoter = Demoter(self.device, self.levels, self._spiller, self.stager, context)
+        self._offloader = Offloader(self.device, self.levels, self.stager, context)
+        self._upkeep = Upkeep(self.ram, self.disks, self._offloader, context)
+        self._demoter = Demoter(self.device, self.levels, self._offloader, self.stager, context)
         self._compactor = Compactor(self.ram, self.disks, context)
         self._history = History()
         self._flushes: list[Flush] = []
         self._turnover = self._releases = self._longest = 0
-        self.device.before_evicting = self._spiller.leave_device
+        self.device.before_evicting = self._offloader.leave_device
         self._cap_device()
         self._warn_of_tiny(self.levels)
 
@@ -83,7 +83,7 @@ class Cascade:
         self._longest = max(self._longest, len(keys))
         for level in self.levels:
             level.touch(keys, use)
-        self._spiller.make_room(self.ram)
+        self._offloader.make_room(self.ram)
 
     def set_policy(
         self, ranks: Mapping[RevisionId, int], is_wanted: Callable[[RevisionId | None], bool]
@@ -91,12 +91,12 @@ class Cascade:
         """Blocks that are not wanted leave RAM and the disks, and stay out."""
         if ranks != self.standing.ranks:
             self.standing.ranks = ranks
-        self._spiller.is_wanted = is_wanted
+        self._offloader.is_wanted = is_wanted
         self._upkeep.erase_unwanted()
 
     def flush(self, on_done: Callable[[], None]) -> None:
         self._flushes.append(
-            Flush(self.device, self.ram, self.disks, self._spiller, self.standing, on_done)
+            Flush(self.device, self.ram, self.disks, self._offloader, self.standing, on_done)
         )
 
     def tick(self) -> None:
@@ -109,8 +109,8 @@ class Cascade:
             if disk.writer.has_failed:
                 disk.writer.has_failed = False
                 for run in reversed(disk.unwritten):
-                    self._spiller.evict(disk, run, "failing")
-            self._spiller.make_room(disk)
+                    self._offloader.evict(disk, run, "failing")
+            self._offloader.make_room(disk)
         for level in self.levels:
             self.stager.stage(level)
         self._flushes = [flush for flush in self._flushes if not flush.advance()]
@@ -129,7 +129,7 @@ class Cascade:
         turnover = device.occupied + device.evictions + self._releases
         if short > 0 and abs(turnover - self._turnover) > headroom // 8:
             self._turnover = turnover
-            self._spiller.leave_device(short, ahead=True)
+            self._offloader.leave_device(short, ahead=True)
 
     def stats(self) -> dict[str, TierStats]:
         return {level.name: self._stats_of(level) for level in self.levels}
@@ -137,8 +137,8 @@ class Cascade:
     def take_landmarks(self) -> dict[str, dict[bytes, bool]]:
         return {level.name: changes for level in self.levels if (changes := level.take_changes())}
 
-    def _stats_of(self, level: Level) -> TierStats:
-        tally, disk = level.tally, level if isinstance(level, DiskLevel) else None
+    def _stats_of(self, level: Tier) -> TierStats:
+        tally, disk = level.tally, level if isinstance(level, DiskTier) else None
         is_read = (level.is_on or level.used) and self.restorer.is_worth_reading(level)
         return TierStats(
             bytes=level.stored_bytes,
@@ -168,7 +168,7 @@ class Cascade:
         context = self._context
         self.pool.capacity = _capacity(ram_bytes, queues, context.options, context.stride)
 
-    def _warn_of_tiny(self, levels: Sequence[Level]) -> None:
+    def _warn_of_tiny(self, levels: Sequence[Tier]) -> None:
         for level in levels:
             if 0 < level.size < self._context.stride:
                 block = format_size(self._context.stride)

@@ -18,7 +18,7 @@ LARGE_ADDITION_BLOCKS = 256
 
 
 @dataclass(eq=False, slots=True)
-class Use:
+class BlockUse:
     """One request's use of a chain of blocks. Each block is labelled with its latest."""
 
     owner: RevisionId | None
@@ -35,7 +35,7 @@ class Chain:
     """A conversation: its keys from the root on."""
 
     keys: list[bytes]
-    use: Use
+    use: BlockUse
     own: int
     """How many of its blocks no later conversation has used."""
 
@@ -52,7 +52,7 @@ class Standing:
     def rank(self, owner: RevisionId | None) -> int:
         return self.ranks.get(owner, 0) if owner else 0
 
-    def worth(self, use: Use) -> tuple[float, float]:
+    def worth(self, use: BlockUse) -> tuple[float, float]:
         is_idle = self.now - use.at >= self.idle_after
         return -math.inf if is_idle else self.rank(use.owner), use.at
 
@@ -63,7 +63,7 @@ class EvictionOrder(Generic[T]):
     Callers add a chain from its leaf up, so that a block always goes before its parents.
     """
 
-    def __init__(self, standing: Standing, use_of: Callable[[T], Use]) -> None:
+    def __init__(self, standing: Standing, use_of: Callable[[T], BlockUse]) -> None:
         self._standing, self._use_of = standing, use_of
         self._ranks = standing.ranks
         self._queues: dict[int, OrderedDict[T, None]] = {}
@@ -105,7 +105,7 @@ def promise(turn: int, new_blocks: int) -> float:
 
 @dataclass(slots=True)
 class _Prompt:
-    use: Use
+    use: BlockUse
     blocks: int
     rest: Sequence[int]
     """The tokens after its last full block."""
@@ -121,7 +121,7 @@ class History:
 
     def record(
         self, keys: Sequence[bytes], prompt: Sequence[int], owner: RevisionId | None, now: float
-    ) -> Use:
+    ) -> BlockUse:
         keys = keys[: len(prompt) // BLOCK_TOKENS]
         turn, known, was_continued = 1, 0, False
         if earlier := next(filter(None, map(self._by_last_key.get, reversed(keys))), None):
@@ -134,7 +134,7 @@ class History:
                 earlier.use.superseded |= _after(prompt, known, len(earlier.rest)) == earlier.rest
             else:
                 was_continued = earlier.was_continued
-        use = Use(owner, now, promise(turn, len(keys) - known))
+        use = BlockUse(owner, now, promise(turn, len(keys) - known))
         if keys:
             rest = _after(prompt, len(keys), BLOCK_TOKENS)
             self._by_last_key[keys[-1]] = _Prompt(use, len(keys), rest, turn, was_continued)

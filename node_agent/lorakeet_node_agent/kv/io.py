@@ -95,7 +95,7 @@ def last_of(count: int) -> Callable[[], bool]:
 class Lane:
     """Threads that take tasks in order. Each disk has its own, so a hang holds up no other."""
 
-    def __init__(self, name: str, width: int, machine: "Machine", pool: "HostPool") -> None:
+    def __init__(self, name: str, width: int, machine: "TierIO", pool: "HostPool") -> None:
         self.machine = machine
         self.tasks: dict[Task, None] = {}
         self._width, self._pool = width, pool
@@ -152,7 +152,7 @@ class Disk(Protocol):
     def set_ttl(self, ttl: float) -> None: ...
 
 
-class Machine(Protocol):
+class TierIO(Protocol):
     model_identity: str
     block_bytes: int
 

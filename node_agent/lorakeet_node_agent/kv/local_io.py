@@ -29,7 +29,7 @@ class Copier(Protocol):
     def copy_within(self, sources: Sequence[HostBlock], targets: Sequence[HostBlock]) -> None: ...
 
 
-class LocalMachine:
+class LocalTierIO:
     def __init__(self, model_identity: str, copier: Copier, wake: Callable[[], None]) -> None:
         """`wake` is called on a worker, and has the deciding thread call `settle`."""
         self.model_identity, self.block_bytes = model_identity, copier.block_bytes

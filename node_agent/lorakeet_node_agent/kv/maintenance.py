@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from lorakeet_node_agent.kv.block_allocator import BlockAllocator
-from lorakeet_node_agent.kv.disk.tier import DiskLevel
-from lorakeet_node_agent.kv.eviction import Standing, Use
+from lorakeet_node_agent.kv.disk.tier import DiskTier
+from lorakeet_node_agent.kv.eviction import BlockUse, Standing
 from lorakeet_node_agent.kv.file_format import FoundFile
 from lorakeet_node_agent.kv.io import Lane, closing
-from lorakeet_node_agent.kv.offload import Spiller, Stager
-from lorakeet_node_agent.kv.ram import RamLevel
-from lorakeet_node_agent.kv.tier import Context, Level, Run
+from lorakeet_node_agent.kv.offload import Offloader, Stager
+from lorakeet_node_agent.kv.ram import RamTier
+from lorakeet_node_agent.kv.tier import Context, Run, Tier
 
 # The batch waits meanwhile.
 RUNS_A_TICK, DEVICE_BLOCKS_A_TICK = 8, 256
@@ -33,13 +33,13 @@ class Demoter:
     def __init__(
         self,
         device: BlockAllocator,
-        levels: Sequence[Level],
-        spiller: Spiller,
+        levels: Sequence[Tier],
+        offloader: Offloader,
         stager: Stager,
         context: Context,
     ) -> None:
         self._device, self._levels, self._context = device, levels, context
-        self._spiller, self._stager = spiller, stager
+        self._offloader, self._stager = offloader, stager
 
     def advance(self) -> bool:
         """Returns whether anything moved, in which case more may be able to."""
@@ -51,63 +51,63 @@ class Demoter:
                 has_moved = True
         return self._trim_device() or has_moved
 
-    def _expire_one(self, level: Level) -> bool:
-        if not isinstance(level, DiskLevel) or (overdue := level.next_overdue()) is None:
+    def _expire_one(self, level: Tier) -> bool:
+        if not isinstance(level, DiskTier) or (overdue := level.next_overdue()) is None:
             return False
         if isinstance(overdue, FoundFile):
             level.remove_leftover(overdue, "expired")
             return True
         return self._let_down(level, overdue, "expired")
 
-    def _shrink_by_one(self, level: Level) -> bool:
+    def _shrink_by_one(self, level: Tier) -> bool:
         if not level.is_shrinking:
             level.tolerated = 0
             return False
-        if isinstance(level, DiskLevel) and level.leftovers:
+        if isinstance(level, DiskTier) and level.leftovers:
             level.remove_oldest_leftover()
             return True
         return self._let_down(level, next(iter(level.runs)), "full")
 
-    def _let_down(self, level: Level, run: Run, reason: str) -> bool:
-        below = self._spiller.below(level)
+    def _let_down(self, level: Tier, run: Run, reason: str) -> bool:
+        below = self._offloader.below(level)
         if any(map(self._is_occupied, below)):
             return False
         if not run.use.superseded:
-            self._spiller.hand_down(level, run)
+            self._offloader.hand_down(level, run)
         if any(lower.backlog for lower in below):
             return False
-        self._spiller.evict(level, run, reason)
+        self._offloader.evict(level, run, reason)
         return True
 
     def _trim_device(self) -> bool:
         if not (blocks := min(self._device.excess, DEVICE_BLOCKS_A_TICK)):
             return False
-        below = self._spiller.below(None)
+        below = self._offloader.below(None)
         if self._stager.lane.tasks or any(map(self._is_occupied, below)):
             return False
-        self._spiller.leave_device(blocks)
+        self._offloader.leave_device(blocks)
         if any(lower.backlog for lower in below):
             return False
         self._device.trim(blocks)
         return True
 
-    def _is_occupied(self, level: Level) -> bool:
+    def _is_occupied(self, level: Tier) -> bool:
         if level.backlog or level.is_shrinking:
             return True
         # Half of a disk's queue is left to the evictions that cannot wait.
-        return isinstance(level, DiskLevel) and (
+        return isinstance(level, DiskTier) and (
             level.is_opening or level.writer.queued_blocks > self._context.queue_blocks // 2
         )
 
 
 @dataclass(frozen=True)
 class _Leaf:
-    holder: BlockAllocator | Level
+    holder: BlockAllocator | Tier
     key: bytes
-    use: Use
+    use: BlockUse
 
 
-def _leaves_in(level: Level) -> Iterator[_Leaf]:
+def _leaves_in(level: Tier) -> Iterator[_Leaf]:
     for use, runs in groupby(level.runs, key=lambda run: run.use):
         yield _Leaf(level, next(runs).keys[-1], use)
 
@@ -116,9 +116,9 @@ class Flush:
     def __init__(
         self,
         device: BlockAllocator,
-        ram: Level,
-        disks: Sequence[DiskLevel],
-        spiller: Spiller,
+        ram: Tier,
+        disks: Sequence[DiskTier],
+        offloader: Offloader,
         standing: Standing,
         on_done: Callable[[], None],
     ) -> None:
@@ -129,9 +129,9 @@ class Flush:
         kept = [leaf for leaf in leaves if has_disk and not leaf.use.superseded]
         kept.sort(key=lambda leaf: standing.worth(leaf.use), reverse=True)
         self._leaves = deque(kept)
-        self._disks, self._spiller, self._on_done = disks, spiller, on_done
+        self._disks, self._offloader, self._on_done = disks, offloader, on_done
         self._taken = dict.fromkeys(disks, 0)
-        self._kept: dict[DiskLevel, set[bytes]] = {disk: set() for disk in disks}
+        self._kept: dict[DiskTier, set[bytes]] = {disk: set() for disk in disks}
         self._has_tidied = False
 
     def advance(self) -> bool:
@@ -162,15 +162,15 @@ class Flush:
             if self._taken[disk] + size <= disk.limit or not kept:
                 self._taken[disk] += size
                 kept.update(chain.keys)
-                self._spiller.offer(chain, [disk], urgent=True)
+                self._offloader.offer(chain, [disk], urgent=True)
                 return
 
 
 class Upkeep:
     def __init__(
-        self, ram: RamLevel, disks: Sequence[DiskLevel], spiller: Spiller, context: Context
+        self, ram: RamTier, disks: Sequence[DiskTier], offloader: Offloader, context: Context
     ) -> None:
-        self._ram, self._disks, self._spiller, self._context = ram, disks, spiller, context
+        self._ram, self._disks, self._offloader, self._context = ram, disks, offloader, context
         self._levels = [ram, *disks]
         self._lane = Lane("kv-give-back", 1, context.machine, context.pool)
         self._round_at = self._warned_at = -math.inf
@@ -189,7 +189,7 @@ class Upkeep:
                 disk.find_overdue()
 
     def erase_unwanted(self) -> None:
-        is_wanted = self._spiller.is_wanted
+        is_wanted = self._offloader.is_wanted
         for level in self._levels:
             for run in [run for run in level.runs if not is_wanted(run.use.owner)]:
                 level.remove(run, "deleted")

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_node_agent.kv.block_allocator import BlockAllocator
-from lorakeet_node_agent.kv.disk.tier import DiskLevel
+from lorakeet_node_agent.kv.disk.tier import DiskTier
 from lorakeet_node_agent.kv.eviction import Chain
 from lorakeet_node_agent.kv.io import HostBlock, Lane, Task
-from lorakeet_node_agent.kv.tier import Context, Level, Run
+from lorakeet_node_agent.kv.tier import Context, Run, Tier
 
 # What lies in this last share of a level is copied down ahead of its eviction.
 HEADROOM = 1 / 8
@@ -19,7 +19,7 @@ MOST_HEADROOM_BYTES = 64 * 1024**3
 
 
 class _File(NamedTuple):
-    disk: DiskLevel
+    disk: DiskTier
     run: Run
 
 
@@ -28,10 +28,10 @@ _Source = HostBlock | int | _File
 
 
 class Stager:
-    def __init__(self, device: BlockAllocator, levels: Sequence[Level], context: Context) -> None:
+    def __init__(self, device: BlockAllocator, levels: Sequence[Tier], context: Context) -> None:
         self.lane = Lane("kv-copy-out", 1, context.machine, context.pool)
         self._device, self._levels, self._context = device, levels, context
-        self._disks = [level for level in levels if isinstance(level, DiskLevel)]
+        self._disks = [level for level in levels if isinstance(level, DiskTier)]
         self._copy_of: dict[int, Task] = {}
 
     def before_overwriting(self, blocks: Sequence[int]) -> set[Task]:
@@ -39,7 +39,7 @@ class Stager:
         self._device.overwrite(blocks)
         return {self._copy_of[block] for block in blocks if block in self._copy_of}
 
-    def stage(self, level: Level) -> None:
+    def stage(self, level: Tier) -> None:
         """As much of its backlog as there is room for."""
         above = self._levels[: self._levels.index(level)]
         copies: list[tuple[Task, list[int]]] = []
@@ -59,26 +59,26 @@ class Stager:
         # Leaves first, since the device overwrites those first.
         for task, blocks in reversed(copies):
             self._copy_of.update(dict.fromkeys(blocks, self.lane.submit(task)))
-        if isinstance(level, DiskLevel):
+        if isinstance(level, DiskTier):
             level.writer.advance()
 
-    def _find(self, above: Sequence[Level], key: bytes, position: int) -> _Source | None:
+    def _find(self, above: Sequence[Tier], key: bytes, position: int) -> _Source | None:
         file = None
         for level in above:
             if (run := level.find(key)) is None:
                 continue
             if run.hosts:
                 return run.hosts[position - run.start]
-            if run.file and level.is_readable and isinstance(level, DiskLevel):
+            if run.file and level.is_readable and isinstance(level, DiskTier):
                 file = _File(level, run)
         block = self._device.find_remains(key)
         return file if block is None else block
 
-    def _make_room(self, level: Level, blocks: int) -> bool:
+    def _make_room(self, level: Tier, blocks: int) -> bool:
         pool = self._context.pool
         if not blocks:
             return True
-        if isinstance(level, DiskLevel):
+        if isinstance(level, DiskTier):
             queued, most = level.writer.queued_blocks, self._context.queue_blocks
             return pool.has_room(blocks) and (not queued or queued + blocks <= most)
         if not pool.has_room(blocks):
@@ -89,7 +89,7 @@ class Stager:
                         disk.remove(run, "queue")
         return pool.has_room(blocks)
 
-    def _fill(self, level: Level, run: Run, sources: list[_Source]) -> list[tuple[Task, list[int]]]:
+    def _fill(self, level: Tier, run: Run, sources: list[_Source]) -> list[tuple[Task, list[int]]]:
         pool = self._context.pool
         pool.hold(source for source in sources if isinstance(source, HostBlock))
         run.hosts = [s if isinstance(s, HostBlock) else pool.take() for s in sources]
@@ -117,7 +117,7 @@ class Stager:
             host.filled_by = task
         return task, blocks
 
-    def _read(self, source: _File, level: Level, run: Run, start: int, end: int) -> None:
+    def _read(self, source: _File, level: Tier, run: Run, start: int, end: int) -> None:
         def done(wanted: int, good: int) -> None:
             run.unfilled -= 1
             if good < wanted and run in level.runs:
@@ -135,11 +135,11 @@ def _holds_memory_alone(run: Run) -> bool:
     return any(host.users <= 2 for host in run.hosts)
 
 
-class Spiller:
+class Offloader:
     """A level takes a conversation on paper at once, and its data follows as the queues allow."""
 
     def __init__(
-        self, device: BlockAllocator, levels: Sequence[Level], stager: Stager, context: Context
+        self, device: BlockAllocator, levels: Sequence[Tier], stager: Stager, context: Context
     ) -> None:
         self.is_wanted: Callable[[RevisionId | None], bool] = lambda _: True
         self._device, self._levels, self._stager, self._context = device, levels, stager, context
@@ -153,7 +153,7 @@ class Spiller:
                 use.left_device = True
                 self.offer(chain, levels)
 
-    def offer(self, chain: Chain, levels: Sequence[Level], *, urgent: bool = False) -> None:
+    def offer(self, chain: Chain, levels: Sequence[Tier], *, urgent: bool = False) -> None:
         """To the first of the levels that takes it."""
         reason = self._objection(chain)
         if not reason and (taker := next((v for v in levels if not v.refusal(chain)), None)):
@@ -162,14 +162,14 @@ class Spiller:
         absent = levels[0].count_absent(chain.keys)
         levels[0].tally.drop(reason or str(levels[0].refusal(chain)), min(absent, chain.own))
 
-    def make_room(self, level: Level) -> None:
+    def make_room(self, level: Tier) -> None:
         while level.is_overfull:
-            if isinstance(level, DiskLevel) and level.leftovers:
+            if isinstance(level, DiskTier) and level.leftovers:
                 level.remove_oldest_leftover()
             else:
                 self.evict(level, next(iter(level.runs)), "full")
 
-    def evict(self, level: Level, run: Run, reason: str) -> None:
+    def evict(self, level: Tier, run: Run, reason: str) -> None:
         """The reason counts only if there is no level below to offer the run to."""
         if run.use.superseded:
             level.remove(run, "superseded")
@@ -179,7 +179,7 @@ class Spiller:
             self._stager.stage(lower)
         level.remove(run, None if handed_down else reason)
 
-    def hand_down(self, level: Level, run: Run) -> bool:
+    def hand_down(self, level: Tier, run: Run) -> bool:
         below = self.below(level)
         if below and not run.handed_down and (chain := level.chain(run.keys[-1], run.use)):
             for part, _, _ in level.stretches(chain.keys):
@@ -188,12 +188,12 @@ class Spiller:
             self.offer(chain, below)
         return run.handed_down
 
-    def below(self, level: Level | None) -> list[Level]:
+    def below(self, level: Tier | None) -> list[Tier]:
         """Those that are on. None is the device."""
         first = self._levels.index(level) + 1 if level else 0
         return [lower for lower in self._levels[first:] if lower.is_on]
 
-    def _can_take(self, levels: Sequence[Level]) -> bool:
+    def _can_take(self, levels: Sequence[Tier]) -> bool:
         """A conversation is offered once, so an offer that can wait does, while trouble lasts."""
         return bool(levels) and not levels[0].is_failing and self._context.pool.headroom >= 0
 
@@ -204,7 +204,7 @@ class Spiller:
             return "superseded"
         return "memory" if self._context.pool.headroom < 0 else None
 
-    def _admit(self, level: Level, chain: Chain, urgent: bool) -> None:
+    def _admit(self, level: Tier, chain: Chain, urgent: bool) -> None:
         planned = level.plan(chain)
         runs = level.afford(planned, urgent=urgent)
         level.tally.drop("budget", sum(len(run.keys) for run in planned[len(runs) :]))
@@ -218,11 +218,11 @@ class Spiller:
         if not urgent:
             self._work_ahead(level)
 
-    def _work_ahead(self, level: Level) -> None:
+    def _work_ahead(self, level: Tier) -> None:
         if level.is_shrinking or not self._can_take(self.below(level)):
             return
         excess = level.used - level.limit + min(level.limit * HEADROOM, MOST_HEADROOM_BYTES)
-        if isinstance(level, DiskLevel):
+        if isinstance(level, DiskTier):
             excess -= sum(file.size for file in level.leftovers.values())
         next_to_go = []
         for run in level.runs:

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from lorakeet_node_agent.kv.disk.tier import DiskLevel
-from lorakeet_node_agent.kv.eviction import Chain, Use
+from lorakeet_node_agent.kv.disk.tier import DiskTier
+from lorakeet_node_agent.kv.eviction import BlockUse, Chain
 from lorakeet_node_agent.kv.io import HostBlock, Lane, Slab, Task, closing, copies_into
 from lorakeet_node_agent.kv.options import RamOptions
-from lorakeet_node_agent.kv.tier import Context, Level, Run
+from lorakeet_node_agent.kv.tier import Context, Run, Tier
 
 # The most that the disks' queues get when memory is scarce.
 QUEUES_SHARE = 1 / 4
 
 
-class RamLevel(Level):
+class RamTier(Tier):
     def __init__(self, options: RamOptions, context: Context) -> None:
         super().__init__("ram", options.size, options.min_tokens, context)
         self._slots = options.slots
@@ -46,7 +46,7 @@ class RamLevel(Level):
         self._split_at_fork(chain.keys)
         return super().plan(chain)
 
-    def touch(self, keys: Sequence[bytes], use: Use | None = None) -> None:
+    def touch(self, keys: Sequence[bytes], use: BlockUse | None = None) -> None:
         fork = self._split_at_fork(keys)
         super().touch(keys, use)
         # A reply that the next turn left out would take a slot, and never be asked for.
@@ -133,7 +133,7 @@ class _Held(NamedTuple):
 
 
 class Compactor:
-    def __init__(self, ram: RamLevel, disks: Sequence[DiskLevel], context: Context) -> None:
+    def __init__(self, ram: RamTier, disks: Sequence[DiskTier], context: Context) -> None:
         self._ram, self._disks, self._context = ram, disks, context
         self._lane = Lane("kv-compact", 1, context.machine, context.pool)
         self._steps: Iterator[None] | None = None

@@ -9,11 +9,11 @@ from functools import partial
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_node_agent.kv.block_allocator import BlockAllocator
 from lorakeet_node_agent.kv.disk.io import READ_DEADLINE_SECONDS, Then
-from lorakeet_node_agent.kv.disk.tier import DiskLevel
-from lorakeet_node_agent.kv.eviction import Use
+from lorakeet_node_agent.kv.disk.tier import DiskTier
+from lorakeet_node_agent.kv.eviction import BlockUse
 from lorakeet_node_agent.kv.io import HostBlock, Lane, Task, copies_into, last_of
 from lorakeet_node_agent.kv.offload import Stager
-from lorakeet_node_agent.kv.tier import Context, Level, Run
+from lorakeet_node_agent.kv.tier import Context, Run, Tier
 
 # After a fault, another level may have the same blocks.
 MAX_ATTEMPTS = 3
@@ -23,7 +23,7 @@ PIECES = 32
 
 @dataclass(eq=False)
 class _Piece:
-    level: Level
+    level: Tier
     run: Run
     start: int
     end: int
@@ -36,7 +36,7 @@ class _Piece:
 
 
 @dataclass(eq=False)
-class Claim:
+class PrefixHold:
     """A waiting request's hold on its prefix."""
 
     keys: Sequence[bytes]
@@ -58,22 +58,22 @@ class Claim:
 
 class Restorer:
     def __init__(
-        self, device: BlockAllocator, levels: Sequence[Level], stager: Stager, context: Context
+        self, device: BlockAllocator, levels: Sequence[Tier], stager: Stager, context: Context
     ) -> None:
         self.prefill_seconds_per_token = 0.0
         self._device, self._levels, self._stager, self._context = device, levels, stager, context
         self._lane = Lane("kv-copy-in", 2, context.machine, context.pool)
-        self._restoring: dict[bytes, Claim] = {}
+        self._restoring: dict[bytes, PrefixHold] = {}
         """By the first key that is on its way. Whoever else needs that one waits."""
-        self._blocks_ahead: Counter[Level] = Counter()
+        self._blocks_ahead: Counter[Tier] = Counter()
         self._charged_until = dict.fromkeys(levels, -math.inf)
 
-    def is_worth_reading(self, level: Level) -> bool:
+    def is_worth_reading(self, level: Tier) -> bool:
         recompute = self.prefill_seconds_per_token * BLOCK_TOKENS or math.inf
         always = self._context.options.always_restore
         return level.is_readable and (always or self._block_seconds(level) < recompute)
 
-    def pursue(self, claim: Claim) -> bool:
+    def pursue(self, claim: PrefixHold) -> bool:
         """Start a restore if one would help. Returns whether the request should wait."""
         if claim.pieces or claim.attempts >= MAX_ATTEMPTS:
             return bool(claim.pieces)
@@ -92,10 +92,10 @@ class Restorer:
             return now < claim.patient_until
         return False
 
-    def let_go(self, claim: Claim) -> None:
+    def let_go(self, claim: PrefixHold) -> None:
         """What has arrived stays cached."""
         self._cancel(claim)
-        self._device.release(claim.blocks, Use(claim.owner, self._context.standing.now))
+        self._device.release(claim.blocks, BlockUse(claim.owner, self._context.standing.now))
         claim.blocks = []
 
     def tick(self) -> None:
@@ -132,7 +132,7 @@ class Restorer:
         seconds = max(blocks[piece.level] * self._block_seconds(piece.level) for piece in pieces)
         return seconds < self._seconds_saved(pieces)
 
-    def _block_seconds(self, level: Level) -> float:
+    def _block_seconds(self, level: Tier) -> float:
         return level.speed.proven_seconds_per_block(self._context.standing.now)
 
     def _seconds_saved(self, pieces: list[_Piece]) -> float:
@@ -140,7 +140,7 @@ class Restorer:
             return math.inf
         return sum(map(len, pieces)) * BLOCK_TOKENS * self.prefill_seconds_per_token or math.inf
 
-    def _start(self, claim: Claim, pieces: list[_Piece]) -> bool:
+    def _start(self, claim: PrefixHold, pieces: list[_Piece]) -> bool:
         device, pool = self._device, self._context.pool
         cached, fresh = device.match(claim.keys), sum(map(len, pieces))
         if not device.has_room(cached, fresh):
@@ -168,12 +168,12 @@ class Restorer:
             piece.run.readers -= 1
         return True
 
-    def _submit(self, claim: Claim, piece: _Piece, is_last: Callable[[], bool]) -> Task:
+    def _submit(self, claim: PrefixHold, piece: _Piece, is_last: Callable[[], bool]) -> Task:
         blocks, then = claim.blocks[piece.start : piece.end], partial(self._arrived, claim, piece)
         if piece.hosts:
             lane, task = self._lane, self._from_hosts(piece, blocks, then)
         else:
-            assert isinstance(piece.level, DiskLevel)
+            assert isinstance(piece.level, DiskTier)
             reader = piece.level.reader
             lane, task = reader.restores, reader.to_device(piece.run, piece.start, blocks, then)
         task.after = self._stager.before_overwriting(blocks) | copies_into(piece.hosts)
@@ -185,13 +185,13 @@ class Restorer:
             task.unless_cancelled(lambda: self._context.machine.copy_in(piece.hosts, blocks))
 
         def done(task: Task) -> None:
-            if not task.cancelled and not isinstance(piece.level, DiskLevel):
+            if not task.cancelled and not isinstance(piece.level, DiskTier):
                 piece.level.speed.record(task, len(blocks))
             then(0 if task.cancelled or task.error else len(blocks))
 
         return Task(work, done, piece.hosts)
 
-    def _arrived(self, claim: Claim, piece: _Piece, good: int) -> None:
+    def _arrived(self, claim: PrefixHold, piece: _Piece, good: int) -> None:
         # Pieces after a bad one are still read, so that one restore finds every damaged file.
         piece.good = good
         self._blocks_ahead[piece.level] -= len(piece)
@@ -210,7 +210,7 @@ class Restorer:
             level.tally.restore_seconds += end - start
             self._charged_until[level] = end
 
-    def _finish(self, claim: Claim) -> None:
+    def _finish(self, claim: PrefixHold) -> None:
         start = end = claim.pieces[0].start
         for piece in claim.pieces:
             if piece.start == end and piece.good:
@@ -220,11 +220,11 @@ class Restorer:
                 piece.level.tally.read_bytes += piece.good * self._context.stride
         for index in range(start, end):
             claim.blocks[index] = self._device.publish(claim.blocks[index], claim.keys, index)
-        self._device.release(claim.blocks[end:], Use(claim.owner, self._context.standing.now))
+        self._device.release(claim.blocks[end:], BlockUse(claim.owner, self._context.standing.now))
         del claim.blocks[end:], self._restoring[claim.keys[start]]
         claim.pieces = []
 
-    def _cancel(self, claim: Claim) -> None:
+    def _cancel(self, claim: PrefixHold) -> None:
         for piece in claim.pieces:
             assert piece.task is not None
             piece.task.cancel()

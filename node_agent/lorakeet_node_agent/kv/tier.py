@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, is_landmark
-from lorakeet_node_agent.kv.eviction import Chain, EvictionOrder, Standing, Use
+from lorakeet_node_agent.kv.eviction import BlockUse, Chain, EvictionOrder, Standing
 from lorakeet_node_agent.kv.file_format import MAX_BLOCKS, Header
-from lorakeet_node_agent.kv.io import HostBlock, HostPool, Machine, Task
+from lorakeet_node_agent.kv.io import HostBlock, HostPool, Task, TierIO
 from lorakeet_node_agent.kv.options import TierOptions, aligned
 from lorakeet_node_agent.stats import MovingRate
 
@@ -49,7 +49,7 @@ class Context:
     """What the levels share."""
 
     options: TierOptions
-    machine: Machine
+    machine: TierIO
     standing: Standing
     pool: HostPool
 
@@ -77,7 +77,7 @@ class Run:
     keys: list[bytes]
     start: int
     parent: bytes | None
-    use: Use
+    use: BlockUse
     hosts: list[HostBlock] = field(default_factory=list)
     unfilled: int = 0
     """Reads from the disk above into `hosts` that have not ended."""
@@ -94,7 +94,7 @@ class Run:
         return bool(self.file or (self.hosts and not self.unfilled))
 
 
-class Stretch(NamedTuple):
+class RunSpan(NamedTuple):
     """Positions of a conversation, and the run that has them."""
 
     run: Run | None
@@ -103,7 +103,7 @@ class Stretch(NamedTuple):
 
 
 @dataclass
-class Tally:
+class TierCounters:
     hit_tokens: int = 0
     spills: int = 0
     written_bytes: int = 0
@@ -117,12 +117,12 @@ class Tally:
             self.drops[reason] += blocks
 
 
-class Level:
+class Tier:
     """A level takes a conversation with all its parents, so that it depends on no other level."""
 
     def __init__(self, name: str, size: int, min_tokens: int, context: Context) -> None:
         self.name, self.size = name, size
-        self.tally = Tally()
+        self.tally = TierCounters()
         self.speed = RestoreSpeed()
         self.runs = EvictionOrder[Run](context.standing, lambda run: run.use)
         self.used = 0
@@ -175,16 +175,16 @@ class Level:
     def find(self, key: bytes) -> Run | None:
         return self._run_of.get(key)
 
-    def stretch_at(self, keys: Sequence[bytes], start: int) -> Stretch:
+    def stretch_at(self, keys: Sequence[bytes], start: int) -> RunSpan:
         """As far as one run has the conversation from `start` on, or as none has."""
         if (run := self._run_of.get(keys[start])) is None:
             later = (at for at in range(start, len(keys)) if keys[at] in self._run_of)
-            return Stretch(None, start, next(later, len(keys)))
+            return RunSpan(None, start, next(later, len(keys)))
         span = range(start, min(len(keys), run.end))
         shared = bisect_left(span, True, key=lambda at: keys[at] != run.keys[at - run.start])
-        return Stretch(run, start, start + shared)
+        return RunSpan(run, start, start + shared)
 
-    def stretches(self, keys: Sequence[bytes]) -> Iterator[Stretch]:
+    def stretches(self, keys: Sequence[bytes]) -> Iterator[RunSpan]:
         start = 0
         while start < len(keys):
             yield (stretch := self.stretch_at(keys, start))
@@ -193,7 +193,7 @@ class Level:
     def count_absent(self, keys: Sequence[bytes]) -> int:
         return sum(end - start for run, start, end in self.stretches(keys) if run is None)
 
-    def chain(self, leaf: bytes, use: Use) -> Chain | None:
+    def chain(self, leaf: bytes, use: BlockUse) -> Chain | None:
         """None if a fault took the leaf or one of its parents."""
         parts: list[list[bytes]] = []
         key: bytes | None = leaf
@@ -224,7 +224,7 @@ class Level:
         """The leading runs that may be written."""
         return runs
 
-    def touch(self, keys: Sequence[bytes], use: Use | None = None) -> None:
+    def touch(self, keys: Sequence[bytes], use: BlockUse | None = None) -> None:
         if not self._run_of:
             return
         for run, _, _ in reversed(list(self.stretches(keys))):
@@ -274,7 +274,7 @@ class Level:
     def _tolerate_excess(self) -> None:
         self.tolerated = self.used if self.is_over_limit else 0
 
-    def _relabel(self, run: Run, use: Use) -> None:
+    def _relabel(self, run: Run, use: BlockUse) -> None:
         run.use, run.handed_down = use, False
 
     def _release_hosts(self, run: Run) -> None:

@@ -15,12 +15,12 @@ from lorakeet_core.errors import SetupError, quoted
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.common import Overrides
 from lorakeet_core.protocol.desired_state import DesiredState
-from lorakeet_core.protocol.state_stream import Tuning
+from lorakeet_core.protocol.state_stream import OverrideStatus
 from lorakeet_core.quantities import parse_size, size_text
 from lorakeet_node_agent.adapters.pool import AdapterPool
 from lorakeet_node_agent.engines.base import CachePolicy, Engine
 from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
-from lorakeet_node_agent.reconcile.reconciler import Keeper
+from lorakeet_node_agent.reconcile.reconciler import Reconciler
 
 log = logging.getLogger(__name__)
 
@@ -66,10 +66,10 @@ def live_tier_options(settings: PoolSettings, own_folder: str) -> TierOptions:
     )
 
 
-class Tuner:
+class OverrideApplier:
     def __init__(self, engine: Engine, settings: PoolSettings, kv_folder: str) -> None:
-        self.on_change: Callable[[Tuning], None] = lambda _: None
-        self._tuning = Tuning()
+        self.on_change: Callable[[OverrideStatus], None] = lambda _: None
+        self._tuning = OverrideStatus()
         self._engine, self._settings, self._kv_folder = engine, settings, kv_folder
         self._configured = configured(settings)
         self._wanted: Overrides | None = None
@@ -91,7 +91,7 @@ class Tuner:
             self._tuning = tuning
             self.on_change(tuning)
 
-    def _judge(self, overrides: Overrides) -> Tuning:
+    def _judge(self, overrides: Overrides) -> OverrideStatus:
         usable, refusals = sift(self._settings, overrides)
         size, allocated = usable.get(DEVICE_SIZE, "auto"), self._engine.info.device_bytes
         if size != "auto" and parse_size(size) > allocated:
@@ -101,9 +101,9 @@ class Tuner:
                 f"for more, configure {DEVICE_SIZE} and restart"
             )
         needless = tuple(key for key, value in usable.items() if value == self._configured[key])
-        return Tuning(usable, needless, refusals)
+        return OverrideStatus(usable, needless, refusals)
 
-    def _log(self, tuning: Tuning) -> None:
+    def _log(self, tuning: OverrideStatus) -> None:
         before, after = (self._configured | each.applied for each in (self._tuning, tuning))
         for key, value in after.items():
             if value != before[key]:
@@ -119,8 +119,8 @@ def ranks_of(orders: DesiredState) -> dict[RevisionId, int]:
 
 
 class CachePolicyFeed:
-    def __init__(self, engine: Engine, pool: AdapterPool, keeper: Keeper) -> None:
-        self._engine, self._pool, self._keeper = engine, pool, keeper
+    def __init__(self, engine: Engine, pool: AdapterPool, reconciler: Reconciler) -> None:
+        self._engine, self._pool, self._reconciler = engine, pool, reconciler
         self._policy = CachePolicy()
         self._settled_at: float | None = None
         self._seen: set[RevisionId] = set()
@@ -138,7 +138,7 @@ class CachePolicyFeed:
         self._update()
 
     def _update(self) -> None:
-        if (orders := self._keeper.orders) is None:
+        if (orders := self._reconciler.orders) is None:
             return
         self._settled_at = self._settled_at or time.monotonic() + SETTLING_SECONDS
         is_settled = time.monotonic() >= self._settled_at

@@ -13,10 +13,10 @@ from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.desired_state import KnownRevision
 from lorakeet_core.runtime.tasks import TaskSet
 from lorakeet_core.storage.archive import Archive
-from lorakeet_core.telemetry.logs import Outage
-from lorakeet_node_agent.adapters.loader import Supply
+from lorakeet_core.telemetry.logs import OutageLog
+from lorakeet_node_agent.adapters.loader import AdapterLoader
 from lorakeet_node_agent.adapters.store import Need
-from lorakeet_node_agent.adapters.throttle import Turns
+from lorakeet_node_agent.adapters.throttle import Throttle
 from lorakeet_node_agent.sources.access import SourceAccess
 
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 2.0, 300.0
@@ -30,11 +30,13 @@ DELAY_SECONDS_EACH, MOST_DELAY_SECONDS, MOST_DELAYS = 0.1, 20.0, 6
 log = logging.getLogger(__name__)
 
 
-class Reserves:
-    def __init__(self, name: str, supply: Supply, access: SourceAccess, turns: Turns) -> None:
+class Prefetcher:
+    def __init__(
+        self, name: str, loader: AdapterLoader, access: SourceAccess, turns: Throttle
+    ) -> None:
         self.on_change: Callable[[], None] = lambda: None
-        self._name, self._supply, self._access, self._turns = name, supply, access, turns
-        self._store = supply.store
+        self._name, self._loader, self._access, self._turns = name, loader, access, turns
+        self._store = loader.store
         self._held: list[KnownRevision] = []
         # Both are by digest. A former revision's is the revision that lists it.
         self._history: dict[str, KnownRevision] = {}
@@ -65,7 +67,7 @@ class Reserves:
         # Or history and the copy that took its room would go on replacing each other.
         self._missed |= self._store.take_evicted() & self._history.keys()
         self._keeping.want(digest for digest in self._history if digest not in self._store)
-        self._spreading.want(d for d in self._in_demand if not self._supply.has(d))
+        self._spreading.want(d for d in self._in_demand if not self._loader.has(d))
 
     @property
     def has_caught_up(self) -> bool:
@@ -84,7 +86,7 @@ class Reserves:
 
     async def fill_archive(self) -> None:
         """For revisions from before there was an archive, and for copies that it has lost."""
-        outage = Outage(log, "filling the archive")
+        outage = OutageLog(log, "filling the archive")
         while True:
             await asyncio.sleep(ARCHIVE_CHECK_SECONDS)
             try:
@@ -125,7 +127,7 @@ class Reserves:
             past = replace(lister, id=RevisionId(lister.id.name, digest))
             try:
                 async with self._turns.take(past.id.name):
-                    await self._supply.fetcher.fetch(past, Need.HISTORY)
+                    await self._loader.fetcher.fetch(past, Need.HISTORY)
                 self._missed.discard(digest)
             except AdapterRefused as error:
                 log.debug("no copy of %s: %s", digest, error)
@@ -144,8 +146,8 @@ class Reserves:
             # Whatever fails here is reported when a request runs into it.
             with suppress(Exception):
                 async with self._turns.take((known := self._in_demand[digest]).id.name):
-                    await self._supply.fetcher.fetch(known, Need.SPARE)
-                    await self._supply.get(known, in_demand=False)
+                    await self._loader.fetcher.fetch(known, Need.SPARE)
+                    await self._loader.get(known, in_demand=False)
             await asyncio.sleep(pause := _longer(pause))
 
 

@@ -21,16 +21,16 @@ from lorakeet_core.protocol.desired_state import (
     KnownRevision,
 )
 from lorakeet_core.protocol.digests import hex_of
-from lorakeet_core.protocol.generate import DEFAULT_MAX_WAIT_SECONDS, Sampling
+from lorakeet_core.protocol.generate import DEFAULT_MAX_WAIT_SECONDS, SamplingParams
 from lorakeet_core.protocol.load import Progress
 from lorakeet_core.runtime.tasks import TaskSet
 from lorakeet_core.storage.state_files import load_state, write_state
-from lorakeet_node_agent.adapters.loader import Supply
+from lorakeet_node_agent.adapters.loader import AdapterLoader
 from lorakeet_node_agent.adapters.pool import AdapterPool
 from lorakeet_node_agent.adapters.store import Needs
-from lorakeet_node_agent.adapters.throttle import Pace, Turns
+from lorakeet_node_agent.adapters.throttle import Pace, Throttle
 from lorakeet_node_agent.admission.ticket import Ticket
-from lorakeet_node_agent.reconcile.prefetch import Reserves
+from lorakeet_node_agent.reconcile.prefetch import Prefetcher
 from lorakeet_node_agent.reconcile.resolver import Resolver
 from lorakeet_node_agent.sources.access import Place, SourceAccess
 from lorakeet_node_agent.tokenizer.registry import RevisionTokenizers
@@ -45,12 +45,12 @@ SWEEP_TICKS = 30
 log = logging.getLogger(__name__)
 
 
-class Keeper:
+class Reconciler:
     def __init__(
         self,
         name: str,
         pool: AdapterPool,
-        supply: Supply,
+        loader: AdapterLoader,
         tokenizers: RevisionTokenizers,
         access: SourceAccess,
         state_file: Path,
@@ -59,7 +59,7 @@ class Keeper:
         """The last that this process was sent. Those on disk may be long out of date."""
         self.on_change: Callable[[], None] = lambda: None
         self._is_sweep_due = True
-        self._name, self._pool, self._supply = name, pool, supply
+        self._name, self._pool, self._loader = name, pool, loader
         self._tokenizers, self._access = tokenizers, access
         self._state_file = state_file
         self._desired: DesiredState | None = None
@@ -69,12 +69,12 @@ class Keeper:
         self._warming = TaskSet(self._warm)
         # Background work is narrow, so that it leaves the disk and the cores to requests.
         self.pace = Pace()
-        self._store_turns = Turns(1, self.pace)
-        self.resolver = Resolver(supply, access, tokenizers, self.pace)
+        self._store_turns = Throttle(1, self.pace)
+        self.resolver = Resolver(loader, access, tokenizers, self.pace)
         self.resolver.on_found = pool.forget_loss
-        self.reserves = Reserves(name, supply, access, Turns(1, self.pace))
+        self.prefetcher = Prefetcher(name, loader, access, Throttle(1, self.pace))
         self._saving = asyncio.Lock()
-        supply.store.needs = self._needs
+        loader.store.needs = self._needs
         if saved := _load_orders(state_file):
             self._adopt(saved)
 
@@ -111,7 +111,7 @@ class Keeper:
 
     def has_caught_up(self) -> bool:
         """Whether each pin and file that it was told to hold is here, or has failed."""
-        if self.orders is None or not self.reserves.has_caught_up:
+        if self.orders is None or not self.prefetcher.has_caught_up:
             return False
         holdings = self._pool.holdings()
         pins = set(self.orders.pin) - self._pool.unpinnable
@@ -140,7 +140,7 @@ class Keeper:
                 continue
             self._is_sweep_due = False
             self._erase_unwanted()
-            self.reserves.refresh()
+            self.prefetcher.refresh()
             self._tokenizers.keep_up(self._held)
             self._store_what_is_missing()
 
@@ -148,7 +148,7 @@ class Keeper:
         for tasks in (self._storing, self._warming):
             tasks.want(())
         self.resolver.follow(())
-        self.reserves.follow(())
+        self.prefetcher.follow(())
         self._tokenizers.close()
 
     def _erase_unwanted(self) -> None:
@@ -157,7 +157,7 @@ class Keeper:
         known = {revision.digest for revision in self._pool.known}
         # Not only our own share: a copy here may be the last one.
         history = {digest for each in self._pool.known.values() for digest in each.history}
-        self._supply.keep_only(known | self.resolver.digests, history.union(self.orders.shelved))
+        self._loader.keep_only(known | self.resolver.digests, history.union(self.orders.shelved))
 
     def _adopt(self, desired: DesiredState) -> None:
         self._desired = desired
@@ -168,14 +168,14 @@ class Keeper:
             for revision in desired.lingering
         ]
         held = [known.id for known in desired.revisions if self._name in known.holders]
-        self._supply.fetcher.peers = desired.peers
-        self._supply.readings.adopt(desired.fatal_files)
+        self._loader.fetcher.peers = desired.peers
+        self._loader.readings.adopt(desired.fatal_files)
         self._access.update(desired.sources, desired.credentials)
         self._pool.forget_warmed(but=desired.warm)
         self._pool.desire((*lingering, *desired.revisions), desired.pin)
         self._held = [r for r in (*desired.pin, *held) if r in self._pool.known]
         self.resolver.follow(desired.resolve)
-        self.reserves.follow(desired.revisions)
+        self.prefetcher.follow(desired.revisions)
         self._warming.want(desired.warm)
         self._store_what_is_missing()
         self.on_change()
@@ -193,9 +193,9 @@ class Keeper:
         in_use = (*desired.pin, *desired.lingering, *self._pool.leased)
         return Needs(
             served=[*self.resolver.digests, *(revision.digest for revision in (*held, *in_use))],
-            history=self.reserves.history_by_age(),
+            history=self.prefetcher.history_by_age(),
             shelved=set(desired.shelved),
-            being_read=self._supply.busy_digests,
+            being_read=self._loader.busy_digests,
             last_copies=self._last_copies(held),
             tenants=tenants,
         )
@@ -211,7 +211,7 @@ class Keeper:
             is_first = holders[:1] == (self._name,)
             may_go = (len(line) + is_first) // 2 if len(holders) > 1 else 0
             kept.update(line[may_go:])
-        return {revision.digest for revision in kept - self.reserves.archived()}
+        return {revision.digest for revision in kept - self.prefetcher.archived()}
 
     def _place_in_line(self, revision: RevisionId) -> int:
         """Two holders give up a tenant's files from opposite ends, so that each keeps a copy."""
@@ -236,7 +236,9 @@ class Keeper:
     async def _warm(self, revision: RevisionId) -> None:
         while True:
             with suppress(Unavailable, WaitedTooLong):
-                ticket = Ticket(revision, time.monotonic(), Progress(0, Sampling(max_tokens=0)))
+                ticket = Ticket(
+                    revision, time.monotonic(), Progress(0, SamplingParams(max_tokens=0))
+                )
                 async with self._pool.lease(ticket, DEFAULT_MAX_WAIT_SECONDS):
                     return self._pool.note_warmed(revision)
             await asyncio.sleep(5 * TICK_SECONDS)

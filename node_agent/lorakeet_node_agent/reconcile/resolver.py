@@ -9,19 +9,19 @@ from dataclasses import replace
 from lorakeet_core.errors import AdapterRefused, Failure
 from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_core.protocol.desired_state import KnownRevision, ResolveOrder
+from lorakeet_core.protocol.desired_state import KnownRevision, ResolveRequest
 from lorakeet_core.protocol.digests import revision_digest
 from lorakeet_core.protocol.state_stream import Resolution
 from lorakeet_core.runtime.tasks import TaskSet
 from lorakeet_core.source_uris import HTTPS, local_path
-from lorakeet_node_agent.adapters.loader import Supply, refusal_for
+from lorakeet_node_agent.adapters.loader import AdapterLoader, refusal_for
 from lorakeet_node_agent.adapters.store import Need
-from lorakeet_node_agent.adapters.throttle import Pace, Turns
+from lorakeet_node_agent.adapters.throttle import Pace, Throttle
 from lorakeet_node_agent.engines.base import HostAdapter
 from lorakeet_node_agent.sources.access import REREAD_REMOTE_SECONDS, Place, SourceAccess
 from lorakeet_node_agent.sources.base import Listing, Settling
 from lorakeet_node_agent.sources.http import with_retries
-from lorakeet_node_agent.tokenizer.registry import Findings, RevisionTokenizers
+from lorakeet_node_agent.tokenizer.registry import RevisionTokenizers, TokenizerReport
 
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 1.0, 60.0
 # A refused source is read again when its files change, or else after this long.
@@ -41,15 +41,19 @@ _NOT_ABOUT_FILES = _ABOUT_THE_AGENT | {
 
 class Resolver:
     def __init__(
-        self, supply: Supply, access: SourceAccess, tokenizers: RevisionTokenizers, pace: Pace
+        self,
+        loader: AdapterLoader,
+        access: SourceAccess,
+        tokenizers: RevisionTokenizers,
+        pace: Pace,
     ) -> None:
         self.resolutions: dict[str, Resolution] = {}
         self.on_change: Callable[[], None] = lambda: None
         self.on_found: Callable[[str], None] = lambda digest: None
-        self._supply, self._access, self._tokenizers = supply, access, tokenizers
-        self._turns, self._looking_turns = Turns(2, pace), Turns(2)
+        self._loader, self._access, self._tokenizers = loader, access, tokenizers
+        self._turns, self._looking_turns = Throttle(2, pace), Throttle(2)
         # A rollback waits for no source, and for no archive.
-        self._recall_turns = Turns(2, pace)
+        self._recall_turns = Throttle(2, pace)
         self._digests: dict[str, str] = {}
         self._first_digests: dict[str, str] = {}
         self._tasks = TaskSet(self._resolve)
@@ -59,7 +63,7 @@ class Resolver:
         """Of the files that orders have brought, which the operator may be about to place."""
         return set(self._digests.values())
 
-    def follow(self, orders: Iterable[ResolveOrder]) -> None:
+    def follow(self, orders: Iterable[ResolveRequest]) -> None:
         self._tasks.want(orders := list(orders))
         ids = {order.id for order in orders}
         self.resolutions = {key: found for key, found in self.resolutions.items() if key in ids}
@@ -70,7 +74,7 @@ class Resolver:
             if (digest := order.first_digest or self._first_digests.get(order.id))
         }
 
-    async def _resolve(self, order: ResolveOrder) -> None:
+    async def _resolve(self, order: ResolveRequest) -> None:
         """The operator may refuse what we accept. If it does not, it withdraws the order."""
         place, pauses = Place(order.uri, order.prefixes, order.name, order.secret), _pauses()
         turns = self._recall_turns if order.recall else self._turns
@@ -109,7 +113,7 @@ class Resolver:
         return True
 
     async def _read(
-        self, order: ResolveOrder, place: Place, settling: Settling
+        self, order: ResolveRequest, place: Place, settling: Settling
     ) -> tuple[Resolution, Listing | Failure | None]:
         """With what the source looked like, if only a change of that is worth another read."""
         listing = None
@@ -122,14 +126,14 @@ class Resolver:
                 # A digest shows when the files are whole, and a packed file comes all at once.
                 if not (order.digest or place.uri.startswith(HTTPS)):
                     settling.require_settled(listing)
-                with self._supply.store.draft(Need.SERVED, tenant) as draft:
+                with self._loader.store.draft(Need.SERVED, tenant) as draft:
                     await source.copy(listing, draft)
                     digest = await asyncio.to_thread(revision_digest, draft.folder)
                     _check_digest(order, digest)
                     self._hold_to_first_files(order, digest)
                     findings = await self._tokenizers.checker.read(draft.folder, tenant)
                     self._digests[order.id] = digest
-                    adapter = await self._supply.accept(draft.folder, digest)
+                    adapter = await self._loader.accept(draft.folder, digest)
             return self._found(order, digest, findings, adapter), listing
         except Exception as error:
             failure = refusal_for(error)
@@ -145,7 +149,7 @@ class Resolver:
             return refused, listing or failure
         return refused, listing if is_about_files else None
 
-    def _hold_to_first_files(self, order: ResolveOrder, digest: str) -> None:
+    def _hold_to_first_files(self, order: ResolveRequest, digest: str) -> None:
         if self._first_digests.get(order.id, digest) != digest:
             raise AdapterRefused(
                 "SourceChanged", "its files have changed since this version was first read"
@@ -153,11 +157,11 @@ class Resolver:
         if order.once:
             self._first_digests[order.id] = digest
 
-    async def _unarchive(self, order: ResolveOrder, digest: str) -> bool:
+    async def _unarchive(self, order: ResolveRequest, digest: str) -> bool:
         """Whether the files came from this Adapter's own folder of this installation's archive."""
         if not (order.may_be_archived and self._access.has_archive):
             return False
-        store = self._supply.store
+        store = self._loader.store
         with suppress(AdapterRefused), store.draft(Need.SERVED, namespace_of(order.name)) as draft:
             if archive := await self._access.archive():
                 await archive.claim()
@@ -167,19 +171,19 @@ class Resolver:
                 return True
         return False
 
-    async def _recall(self, order: ResolveOrder, digest: str) -> Resolution:
+    async def _recall(self, order: ResolveRequest, digest: str) -> Resolution:
         """It is checked anew, since the pool or its settings may not be those of its first time."""
         self._digests[order.id] = digest
         known = KnownRevision(
             RevisionId(order.name, digest), order.uri, prefixes=order.prefixes, secret=order.secret
         )
-        adapter = await self._supply.get(known, in_demand=False)
-        folder = self._supply.store.path(digest)
+        adapter = await self._loader.get(known, in_demand=False)
+        folder = self._loader.store.path(digest)
         findings = await self._tokenizers.checker.read(folder, namespace_of(order.name))
         return self._found(order, digest, findings, adapter)
 
     def _found(
-        self, order: ResolveOrder, digest: str, findings: Findings, adapter: HostAdapter
+        self, order: ResolveRequest, digest: str, findings: TokenizerReport, adapter: HostAdapter
     ) -> Resolution:
         self._tokenizers.note(digest, findings)
         self.on_found(digest)
@@ -191,11 +195,11 @@ class Resolver:
             base_model=adapter.base_model,
         )
 
-    async def _archive(self, order: ResolveOrder, place: Place, digest: str) -> None:
+    async def _archive(self, order: ResolveRequest, place: Place, digest: str) -> None:
         async def write() -> None:
             if archive := await self._access.archive():
                 await archive.claim()
-                await archive.write(RevisionId(order.name, digest), self._supply.store.path(digest))
+                await archive.write(RevisionId(order.name, digest), self._loader.store.path(digest))
 
         pauses = _pauses()
         while self._access.has_archive:
@@ -227,7 +231,7 @@ class Resolver:
             return refusal_for(error)
 
 
-def _check_digest(order: ResolveOrder, digest: str) -> None:
+def _check_digest(order: ResolveRequest, digest: str) -> None:
     if order.digest not in (None, digest):
         raise AdapterRefused(
             "DigestMismatch",

@@ -12,10 +12,10 @@ from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.state_stream import (
     AgentInfo,
     Gauges,
-    Holding,
+    OverrideStatus,
     Resolution,
+    RevisionState,
     StateUpdate,
-    Tuning,
 )
 
 # Listing the adapters takes time in proportion to their number, so a burst of changes shares one.
@@ -24,7 +24,7 @@ REST_FACTOR, LONGEST_REST_SECONDS = 100, 0.1
 
 @dataclass(frozen=True)
 class Adapters:
-    holdings: Mapping[RevisionId, Holding]
+    holdings: Mapping[RevisionId, RevisionState]
     resolutions: Mapping[str, Resolution]
     copies: Mapping[str, bool]
 
@@ -38,7 +38,7 @@ class _Reader:
     due: asyncio.Event = field(default_factory=asyncio.Event)
     blocks: dict[str, dict[bytes, bool]] = field(default_factory=dict)
     """Unsent changes, by tier. They merge, so a slow reader costs only a snapshot or two."""
-    tuning: Tuning | None = None
+    tuning: OverrideStatus | None = None
     """The last that it was sent."""
 
 
@@ -50,7 +50,7 @@ class StateFeed:
         self._epoch = secrets.token_hex(8)
         self._blocks: dict[str, set[bytes]] = {}
         self._adapters: Adapters | None = None
-        self._tuning = Tuning()
+        self._tuning = OverrideStatus()
         self._rested_at = 0.0
         self._readers: set[_Reader] = set()
 
@@ -84,7 +84,7 @@ class StateFeed:
         self._adapters = None
         self.send_heartbeats()
 
-    def tuning_changed(self, tuning: Tuning) -> None:
+    def tuning_changed(self, tuning: OverrideStatus) -> None:
         self._tuning = tuning
         self.send_heartbeats()
 

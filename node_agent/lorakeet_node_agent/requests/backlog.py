@@ -11,7 +11,7 @@ from lorakeet_core.protocol.load import Progress, total_load
 from lorakeet_core.protocol.state_stream import Load
 
 
-class Backlog:
+class PendingLoad:
     def __init__(self) -> None:
         self.by_router: dict[str, Load] = {}
         self.by_tenant: Counter[str] = Counter()

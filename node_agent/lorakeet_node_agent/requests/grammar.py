@@ -13,11 +13,16 @@ from lorakeet_core.errors import BadSchema, OverLimit, RequestError, Unavailable
 from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.codec import decode
 from lorakeet_core.protocol.generate import GenerateRequest
-from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER, OwnTokenizer, TokenizerBundle
+from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER, AdapterTokenizer, TokenizerBundle
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.tasks import OneEach, spawn
 from lorakeet_core.runtime.worker import OutOfMemory, Worker
-from lorakeet_node_agent.requests.grammar_worker import COMPILE_SECONDS, Matchers, Rules, Vocabulary
+from lorakeet_node_agent.requests.grammar_worker import (
+    COMPILE_SECONDS,
+    GrammarRules,
+    GrammarVocabulary,
+    Matchers,
+)
 from lorakeet_node_agent.tokenizer.registry import RevisionTokenizers
 from lorakeet_node_agent.tokenizer.worker_memory import AMPLE_BYTES, worker_memory
 
@@ -59,25 +64,25 @@ class Guide:
         on_mask: Callable[[], None],
         on_fault: Callable[[RequestError], None],
     ) -> None:
-        steering = request.sampling.steering
-        assert steering and steering.grammar
+        logits_params = request.sampling.logits_params
+        assert logits_params and logits_params.grammar
         self.request, self.number = request, next(_numbers)
         self.masks: SimpleQueue[bytes] = SimpleQueue()
-        self._grammar = steering.grammar
-        self._reply = request.prompt[len(request.prompt) - steering.continued :]
+        self._grammar = logits_params.grammar
+        self._reply = request.prompt[len(request.prompt) - logits_params.continued :]
         self._tokenizers, self._desk = tokenizers, desk
         self._on_mask, self._on_fault = on_mask, on_fault
         desk.guides.add(self)
 
     async def begin(self) -> None:
         """Until it has its first mask."""
-        rules = Rules(self.request.tenant, await self._vocabulary(), self._grammar)
+        rules = GrammarRules(self.request.tenant, await self._vocabulary(), self._grammar)
         if mask := await self._desk.begin(self, rules, self._reply):
             self.take(mask)
 
     async def check_only(self) -> None:
         """For an engine that follows the grammar itself, and has no limits on compiling it."""
-        if await self._vocabulary() != Vocabulary():
+        if await self._vocabulary() != GrammarVocabulary():
             raise BadSchema(
                 "this pool's engine keeps to a schema only with the base model's vocabulary, "
                 "and the adapter has its own"
@@ -103,19 +108,19 @@ class Guide:
     def close(self) -> None:
         self._desk.forget(self)
 
-    async def _vocabulary(self) -> Vocabulary:
+    async def _vocabulary(self) -> GrammarVocabulary:
         revision, checker = self.request.revision, self._tokenizers.checker
         if revision is None or not self._grammar.own_tokenizer:
-            return Vocabulary()
+            return GrammarVocabulary()
         if (digest := await self._tokenizers.find(revision)) == BASE_TOKENIZER:
-            return Vocabulary()
+            return GrammarVocabulary()
         if path := checker.file(digest):
-            own = decode(OwnTokenizer, path.read_bytes())
+            own = decode(AdapterTokenizer, path.read_bytes())
             owner = namespace_of(revision.name)
             if own.vocabulary is None:
-                return Vocabulary(own.added_tokens, owner=owner)
+                return GrammarVocabulary(own.added_tokens, owner=owner)
             if file := checker.file(own.vocabulary):
-                return Vocabulary(file=file, owner=owner)
+                return GrammarVocabulary(file=file, owner=owner)
         raise Unavailable("the agent has lost its copy of the adapter's tokenizer")
 
 
@@ -132,13 +137,13 @@ class _Desk:
         self._has_own_vocabulary = False
         self._rest: asyncio.TimerHandle | None = None
 
-    async def begin(self, guide: Guide, rules: Rules, tokens: Sequence[int]) -> bytes | None:
+    async def begin(self, guide: Guide, rules: GrammarRules, tokens: Sequence[int]) -> bytes | None:
         """None if the reply has ended meanwhile."""
 
         async def call() -> bytes | None:
             if guide not in self.guides:
                 return None
-            self._has_own_vocabulary |= rules.vocabulary != Vocabulary()
+            self._has_own_vocabulary |= rules.vocabulary != GrammarVocabulary()
             # A running worker that fails is started again, with this limit.
             memory = worker_memory(MEMORY_BYTES)
             self._worker.memory = memory

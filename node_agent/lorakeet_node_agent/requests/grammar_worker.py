@@ -21,8 +21,8 @@ _VOCABULARIES_KEPT, _GRAMMARS_KEPT = 8, 32
 
 
 @dataclass(frozen=True)
-class Vocabulary:
-    """As in `OwnTokenizer`. With neither field, it is the base model's."""
+class GrammarVocabulary:
+    """As in `AdapterTokenizer`. With neither field, it is the base model's."""
 
     added_tokens: tuple[NewToken, ...] | None = None
     file: Path | None = None
@@ -30,14 +30,14 @@ class Vocabulary:
     """The namespace whose share of the worker it takes."""
 
 
-_Spelling = tuple[Vocabulary, tuple[int, ...]]
+_Spelling = tuple[GrammarVocabulary, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class Rules:
+class GrammarRules:
     tenant: str
     """So that no timing tells of another's schemas."""
-    vocabulary: Vocabulary
+    vocabulary: GrammarVocabulary
     grammar: Grammar
 
     @property
@@ -49,12 +49,12 @@ class Matchers:
     def __init__(self, base_tokenizer_json: str) -> None:
         self._base = Tokenizer.from_str(base_tokenizer_json)
         self._tokens: dict[_Spelling, LLTokenizer] = {}
-        self._compiled: dict[Rules, LLMatcher] = {}
+        self._compiled: dict[GrammarRules, LLMatcher] = {}
         self._tokens_order: FairLru[_Spelling] = FairLru()
-        self._compiled_order: FairLru[Rules] = FairLru()
+        self._compiled_order: FairLru[GrammarRules] = FairLru()
         self._replies: dict[int, tuple[LLMatcher, Grammar]] = {}
 
-    def begin(self, reply: int, rules: Rules, tokens: Sequence[int]) -> bytes:
+    def begin(self, reply: int, rules: GrammarRules, tokens: Sequence[int]) -> bytes:
         """The mask after `tokens`."""
         if rules.spelling not in self._tokens:
             self._tokens[rules.spelling] = self._read_tokens(*rules.spelling)
@@ -106,7 +106,7 @@ class Matchers:
             raise BadSchema("the model's tokenizer has no token with which to follow the schema")
         return bytes(mask)
 
-    def _compile(self, rules: Rules) -> LLMatcher:
+    def _compile(self, rules: GrammarRules) -> LLMatcher:
         tokens = self._tokens[rules.spelling]
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(tokens, rules.grammar.lark, log_level=0, limits=limits)
@@ -114,7 +114,9 @@ class Matchers:
             raise BadSchema(f"the schema is invalid or not supported: {_gist(matcher.get_error())}")
         return matcher
 
-    def _read_tokens(self, vocabulary: Vocabulary, end_tokens: tuple[int, ...]) -> LLTokenizer:
+    def _read_tokens(
+        self, vocabulary: GrammarVocabulary, end_tokens: tuple[int, ...]
+    ) -> LLTokenizer:
         """Each as the router will decode it. The library's own reading hides some added tokens."""
         tokenizer = self._tokenizer(vocabulary)
         if (spell := speller_of(decoder_of(tokenizer))) is None:
@@ -130,7 +132,7 @@ class Matchers:
         )
         return LLTokenizer(TokenizerWrapper(described), eos_token=list(end_tokens))
 
-    def _tokenizer(self, vocabulary: Vocabulary) -> Tokenizer:
+    def _tokenizer(self, vocabulary: GrammarVocabulary) -> Tokenizer:
         if vocabulary.file:
             try:
                 own: Tokenizer = Tokenizer.from_buffer(vocabulary.file.read_bytes())

@@ -28,7 +28,7 @@ from lorakeet_core.telemetry.tracing import trace_id_of
 from lorakeet_node_agent.adapters.pool import AdapterPool
 from lorakeet_node_agent.admission.ticket import Ticket
 from lorakeet_node_agent.engines.base import Engine, EngineRequest
-from lorakeet_node_agent.requests.backlog import Backlog
+from lorakeet_node_agent.requests.backlog import PendingLoad
 from lorakeet_node_agent.requests.grammar import Guide, Guides
 from lorakeet_node_agent.requests.validation import check_request, check_tokens
 from lorakeet_node_agent.stats import EngineTimings, seconds_by_wait
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Job:
+class ActiveRequest:
     id: str
     request: GenerateRequest
     ticket: Ticket
@@ -74,22 +74,22 @@ class Job:
 
 
 class Observer(Protocol):
-    def note_tokens(self, job: Job, output: Output) -> None: ...
+    def note_tokens(self, job: ActiveRequest, output: Output) -> None: ...
 
-    def note_end(self, job: Job) -> None:
+    def note_end(self, job: ActiveRequest) -> None:
         """Once for every request, even one that was refused at once."""
 
 
-class Jobs:
+class RequestManager:
     def __init__(
         self, engine: Engine, pool: AdapterPool, guides: Guides, on_change: Callable[[], None]
     ) -> None:
         self.observers: list[Observer] = []
         self._engine, self._pool, self._on_change = engine, pool, on_change
         self._guides = guides
-        self._jobs: dict[str, tuple[Job, asyncio.Task[None]]] = {}
-        self._backlog = Backlog()
-        self._started: set[Job] = set()
+        self._jobs: dict[str, tuple[ActiveRequest, asyncio.Task[None]]] = {}
+        self._backlog = PendingLoad()
+        self._started: set[ActiveRequest] = set()
         """Those that have reached the engine, though they may be paused now."""
         # Our own ids, since a router's retry may arrive while its first try is being aborted.
         self._ids = map(str, itertools.count())
@@ -114,7 +114,7 @@ class Jobs:
             router: total_load(own, [queued.get(router, Load())]) for router, own in started.items()
         }
 
-    def submit(self, request: GenerateRequest) -> Job:
+    def submit(self, request: GenerateRequest) -> ActiveRequest:
         arrived = time.monotonic()
         if request.packed_prompt:
             request = replace(
@@ -127,7 +127,7 @@ class Jobs:
             request.revision, arrived, progress, request.tenant, request.prompt, root, is_resumable
         )
         ticket.timeline.turn_to("queue", arrived)
-        job = Job(next(self._ids), request, ticket)
+        job = ActiveRequest(next(self._ids), request, ticket)
         try:
             check_request(request, self._engine.info)
             if len(self._jobs) >= MAX_WAITING:
@@ -144,7 +144,7 @@ class Jobs:
         self._on_change()
         return job
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: ActiveRequest) -> None:
         """Harmless if the job has ended."""
         if job.id not in self._jobs or job.has_ended:
             return
@@ -181,7 +181,7 @@ class Jobs:
         if waiting.total() >= MAX_WAITING and waiting[tenant] * len(waiting) >= MAX_WAITING:
             raise Overloaded(f"{MAX_WAITING} requests are already waiting on this agent")
 
-    def _pass_on(self, job: Job, output: Output) -> None:
+    def _pass_on(self, job: ActiveRequest, output: Output) -> None:
         if job.is_resumed:
             output = replace(output, cached_tokens=job.cached_tokens, timings=None)
         if output.tokens:
@@ -199,7 +199,7 @@ class Jobs:
                 job.guide.follow(output.tokens)
             job.outputs.put_nowait(output)
 
-    async def _run(self, job: Job) -> None:
+    async def _run(self, job: ActiveRequest) -> None:
         try:
             work = await self._prepare(job)
             async with self._pool.lease(job.ticket, job.request.max_wait) as slot:
@@ -216,7 +216,7 @@ class Jobs:
         finally:
             self._withdraw(job)
 
-    async def _prepare(self, job: Job) -> EngineRequest:
+    async def _prepare(self, job: ActiveRequest) -> EngineRequest:
         """What is left of the request, with the first mask of its grammar."""
         request = job.request
         if job.reply:
@@ -234,7 +234,7 @@ class Jobs:
         )
         job.left_engine.clear()
         self._engine.expect(work)
-        if not (request.sampling.steering and request.sampling.steering.grammar):
+        if not (request.sampling.logits_params and request.sampling.logits_params.grammar):
             return work
         job.guide = self._guides.new(request, self._engine.wake, partial(self._fail, job))
         if self._engine.info.takes_masks:
@@ -244,7 +244,7 @@ class Jobs:
         job.guide = None
         return work
 
-    async def _generate(self, job: Job, work: EngineRequest) -> None:
+    async def _generate(self, job: ActiveRequest, work: EngineRequest) -> None:
         """Until it has ended, or has been paused."""
         if not job.is_pausing:
             if job not in self._started:
@@ -260,12 +260,12 @@ class Jobs:
             job.is_pausing = False
             self._on_change()
 
-    def _pause(self, job: Job) -> None:
+    def _pause(self, job: ActiveRequest) -> None:
         job.is_pausing = True
         if job.in_engine:
             self._engine.abort(job.id)
 
-    def _withdraw(self, job: Job) -> None:
+    def _withdraw(self, job: ActiveRequest) -> None:
         """The engine may be expecting it, and a worker following its grammar."""
         if job.guide:
             job.guide.close()
@@ -273,11 +273,11 @@ class Jobs:
         if not job.left_engine.is_set():
             self._engine.abort(job.id)
 
-    def _fail(self, job: Job, error: RequestError) -> None:
+    def _fail(self, job: ActiveRequest, error: RequestError) -> None:
         job.fault = error
         self.cancel(job)
 
-    def _forget(self, job: Job, task: asyncio.Task[None]) -> None:
+    def _forget(self, job: ActiveRequest, task: asyncio.Task[None]) -> None:
         del self._jobs[job.id]
         if job in self._started:
             self._started.remove(job)
@@ -291,7 +291,7 @@ class Jobs:
         self._on_change()
         self._report_end(job)
 
-    def _report_end(self, job: Job) -> None:
+    def _report_end(self, job: ActiveRequest) -> None:
         request, failure = job.request, job.last.failure
         ids = {"request_id": request.id, "trace_id": trace_id_of(request.traceparent)}
         if failure is None:
@@ -304,12 +304,12 @@ class Jobs:
             observer.note_end(job)
 
 
-def _end(job: Job, last: Output) -> None:
+def _end(job: ActiveRequest, last: Output) -> None:
     job.last, job.ended_at = last, time.monotonic()
     job.outputs.put_nowait(last)
 
 
-def _time_first_token(job: Job, output: Output) -> Timings:
+def _time_first_token(job: ActiveRequest, output: Output) -> Timings:
     timeline, now = job.ticket.timeline, time.monotonic()
     hit_tokens = {}
     if isinstance(output.timings, EngineTimings):

@@ -9,7 +9,7 @@ from opentelemetry.util.types import AttributeValue
 
 from lorakeet_core.protocol.generate import Output
 from lorakeet_core.telemetry.tracing import trace_id_of
-from lorakeet_node_agent.requests.manager import Job
+from lorakeet_node_agent.requests.manager import ActiveRequest
 from lorakeet_node_agent.stats import WAITS
 
 # A request may go back and forth between two waits. Of each, the longest stretch gets a span,
@@ -21,10 +21,10 @@ class JobSpans:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._propagator = tracer, TraceContextTextMapPropagator()
 
-    def note_tokens(self, job: Job, output: Output) -> None:
+    def note_tokens(self, job: ActiveRequest, output: Output) -> None:
         pass
 
-    def note_end(self, job: Job) -> None:
+    def note_end(self, job: ActiveRequest) -> None:
         if not trace_id_of(job.request.traceparent):
             return  # It is for routers to begin a trace, and to sample it.
         offset = time.time_ns() - time.monotonic_ns()
@@ -47,7 +47,7 @@ class JobSpans:
         span.end(epoch_ns(job.ended_at))
 
 
-def _phases(job: Job) -> Iterator[tuple[str, float, float]]:
+def _phases(job: ActiveRequest) -> Iterator[tuple[str, float, float]]:
     stretches = list(job.ticket.timeline.until(job.first_token_at or job.ended_at))
     if job.first_token_at:
         # One span, from its first chunk on, though others' work may come between the chunks.
@@ -68,7 +68,7 @@ def _phases(job: Job) -> Iterator[tuple[str, float, float]]:
         )
 
 
-def _attributes(job: Job) -> dict[str, AttributeValue]:
+def _attributes(job: ActiveRequest) -> dict[str, AttributeValue]:
     request = job.request
     attributes: dict[str, AttributeValue] = {
         "lorakeet.request.id": request.id,

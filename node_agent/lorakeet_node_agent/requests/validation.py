@@ -4,7 +4,7 @@ import math
 
 from lorakeet_core.errors import BadRequest, ContextTooLong, Unavailable
 from lorakeet_core.protocol.common import MAX_VOCAB_SIZE
-from lorakeet_core.protocol.generate import GenerateRequest, Steering
+from lorakeet_core.protocol.generate import GenerateRequest, LogitsParams
 from lorakeet_node_agent.engines.base import EngineInfo
 
 
@@ -15,24 +15,26 @@ def check_request(request: GenerateRequest, engine: EngineInfo) -> None:
     # An adapter may add tokens, and how many is known once it is in a slot.
     check_tokens(request, MAX_VOCAB_SIZE if request.revision else engine.vocab_size)
     is_sound = sampling.max_tokens >= 1 and math.isfinite(sampling.temperature + sampling.top_p)
-    if not is_sound or (sampling.steering and not _is_sound(sampling.steering, len(prompt))):
+    if not is_sound or (
+        sampling.logits_params and not _is_sound(sampling.logits_params, len(prompt))
+    ):
         raise BadRequest("the sampling settings are out of range")
     if len(prompt) + sampling.max_tokens > engine.max_model_len:
         raise ContextTooLong(f"prompt and reply exceed the {engine.max_model_len}-token context")
 
 
 def check_tokens(request: GenerateRequest, vocab_size: int) -> None:
-    prompt, steering = request.prompt, request.sampling.steering
+    prompt, logits_params = request.prompt, request.sampling.logits_params
     if not prompt or min(prompt) < 0 or max(prompt) >= vocab_size:
         raise BadRequest(f"a prompt is one or more token ids from 0 to {vocab_size - 1}")
-    if steering and not all(0 <= token < vocab_size for token, _ in steering.logit_bias):
+    if logits_params and not all(0 <= token < vocab_size for token, _ in logits_params.logit_bias):
         raise BadRequest(f"logit_bias: token ids must be from 0 to {vocab_size - 1}")
 
 
-def _is_sound(steering: Steering, prompt_tokens: int) -> bool:
+def _is_sound(logits_params: LogitsParams, prompt_tokens: int) -> bool:
     return (
-        steering.repetition_penalty > 0
-        and 0 <= steering.min_p <= 1
-        and 0 <= steering.continued <= prompt_tokens
-        and (steering.logprobs or 0) >= 0
+        logits_params.repetition_penalty > 0
+        and 0 <= logits_params.min_p <= 1
+        and 0 <= logits_params.continued <= prompt_tokens
+        and (logits_params.logprobs or 0) >= 0
     )

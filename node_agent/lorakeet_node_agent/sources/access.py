@@ -28,7 +28,7 @@ from lorakeet_core.source_uris import (
 from lorakeet_core.storage.archive import Archive
 from lorakeet_core.storage.s3 import default_endpoint, open_bucket, split_bucket_uri
 from lorakeet_node_agent.adapters.store import Draft
-from lorakeet_node_agent.sources.base import Listing, Source
+from lorakeet_node_agent.sources.base import Listing, SourceReader
 from lorakeet_node_agent.sources.http import new_session
 from lorakeet_node_agent.sources.hub import HubSource, ambient_token
 from lorakeet_node_agent.sources.local import FolderSource
@@ -80,7 +80,7 @@ class SourceAccess:
         return False
 
     @asynccontextmanager
-    async def open(self, place: Place) -> AsyncIterator[Source]:
+    async def open(self, place: Place) -> AsyncIterator[SourceReader]:
         """Raises AdapterRefused, also for what fails inside the block."""
         try:
             async with asyncio.timeout(READ_SECONDS):
@@ -125,7 +125,7 @@ class SourceAccess:
         source = BucketSource(archive.bucket, archive.uri_of(revision), self.policy.max_size)
         await source.copy(await source.look(), draft)
 
-    async def _file_source(self, place: Place) -> Source:
+    async def _file_source(self, place: Place) -> SourceReader:
         if (path := local_path(place.uri)) is not None:
             return FolderSource(Path(path), place.prefixes, self.policy.max_size)
         if not place.uri.startswith(S3):
@@ -142,7 +142,7 @@ class SourceAccess:
         bucket = await open_bucket(split_bucket_uri(uri)[0], secret, may_borrow=may_borrow)
         return BucketSource(bucket, uri, self.policy.max_size)
 
-    async def _web_source(self, session: aiohttp.ClientSession, place: Place) -> Source:
+    async def _web_source(self, session: aiohttp.ClientSession, place: Place) -> SourceReader:
         uri, max_size = self._allowed_uri(place), self.policy.max_size
         if uri.startswith(HTTPS):
             secret = self._secret(place, HTTPS_KEYS)

@@ -33,7 +33,7 @@ class Listed:
 Listing = Mapping[str, Listed]
 
 
-class Source(Protocol):
+class SourceReader(Protocol):
     """Both methods raise AdapterRefused."""
 
     async def look(self) -> Listing:

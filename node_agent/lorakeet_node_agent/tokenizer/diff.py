@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from lorakeet_core.config.user_files import read_json_object, refuse_lfs_pointer
 from lorakeet_core.protocol.digests import content_digest, hash_file
-from lorakeet_core.protocol.tokenizer import Frame, NewToken, OwnTokenizer
+from lorakeet_core.protocol.tokenizer import AdapterTokenizer, NewToken, PromptFrame
 from lorakeet_core.runtime.worker_main import limit_cpu
 from lorakeet_core.text.vocabulary import (
     STEPS,
@@ -22,9 +22,10 @@ from lorakeet_core.text.vocabulary import (
     with_other_tokens,
     without_vocabulary,
 )
+from lorakeet_core.types import Json
 from lorakeet_node_agent.tokenizer import files
 from lorakeet_node_agent.tokenizer import files as classes
-from lorakeet_node_agent.tokenizer.files import BaseTokenizer, Json
+from lorakeet_node_agent.tokenizer.files import BaseTokenizer
 
 MAX_TEMPLATE_CHARACTERS = 256 * 1024
 MAX_TOKEN_CHARACTERS = 1024
@@ -36,7 +37,7 @@ _TRIALS = ["Hello, 世界! 12345\n\n", *(character * 4096 + "!" for character in
 
 @dataclass(frozen=True)
 class Comparison:
-    own: OwnTokenizer
+    own: AdapterTokenizer
     vocabulary: bytes | None
     """The tokenizer.json that `own` names, if it names one."""
     differences: tuple[str, ...]
@@ -81,7 +82,7 @@ class Comparer:
             "chat template": template is not None,
             "stop tokens": stop_tokens != base.stop_tokens,
         }
-        own = OwnTokenizer(
+        own = AdapterTokenizer(
             self._digest,
             template,
             used,
@@ -199,12 +200,12 @@ def _added_ids(tokenizer: Tokenizer) -> dict[str, int]:
     return {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items()}
 
 
-def _frame_from(options: Json, named: dict[str, str], tokenizer: Tokenizer) -> Frame:
+def _frame_from(options: Json, named: dict[str, str], tokenizer: Tokenizer) -> PromptFrame:
     before, after = (
         ids_of(tokenizer, named.get(name)) if options.get(f"add_{name}") else ()
         for name in ("bos_token", "eos_token")
     )
-    return Frame(before, after)
+    return PromptFrame(before, after)
 
 
 def _is_same_template(own: str | None, base: str | None) -> bool:

@@ -6,7 +6,6 @@
 import json
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -15,8 +14,7 @@ from lorakeet_core.errors import SetupError
 from lorakeet_core.protocol.digests import hash_file
 from lorakeet_core.protocol.tokenizer import NewToken, TokenizerBundle
 from lorakeet_core.text.vocabulary import add_tokens, frame_of, ids_of
-
-Json = dict[str, Any]
+from lorakeet_core.types import Json
 
 TOKENIZER, OPTIONS, SENTENCEPIECE = "tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"

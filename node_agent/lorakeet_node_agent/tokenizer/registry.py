@@ -32,14 +32,14 @@ from lorakeet_core.protocol.digests import (
     is_digest,
     tokenizer_files,
 )
-from lorakeet_core.protocol.state_stream import Holding
+from lorakeet_core.protocol.state_stream import RevisionState
 from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.tasks import OneEach, SingleFlight, TaskSet
 from lorakeet_core.runtime.worker import OutOfMemory, Worker
 from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_node_agent.adapters.crash_log import Readings
-from lorakeet_node_agent.adapters.loader import Supply
+from lorakeet_node_agent.adapters.loader import AdapterLoader
 from lorakeet_node_agent.adapters.pool import AdapterPool
 from lorakeet_node_agent.tokenizer.diff import Comparer, Comparison
 from lorakeet_node_agent.tokenizer.files import BaseTokenizer
@@ -57,12 +57,12 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Findings:
+class TokenizerReport:
     source: str
     """The digest of the files that they are about."""
     differences: tuple[str, ...] = ()
     digests: tuple[str, ...] = ()
-    """Of its `OwnTokenizer`, then of any vocabulary that this names."""
+    """Of its `AdapterTokenizer`, then of any vocabulary that this names."""
     last_token: tuple[int, str | None] = (0, None)
     fault: Failure | None = None
     is_unread: bool = False
@@ -101,18 +101,18 @@ class TokenizerChecker:
         self._folder = folder
         self._comparer = Worker(Comparer, base, memory=MEMORY_BYTES)
         self._sandbox = TemplateSandbox()
-        self._by_source: dict[str, Findings] = {}
-        self._reads: SingleFlight[str, Findings] = SingleFlight()
+        self._by_source: dict[str, TokenizerReport] = {}
+        self._reads: SingleFlight[str, TokenizerReport] = SingleFlight()
         self._read_at: dict[str, float] = {}
         self._turns = OneEach()
         self._unlisted = 0
         self.readings: Readings | None = None
         """An agent's, so that files which kill it are found out."""
 
-    def has(self, findings: Findings) -> bool:
+    def has(self, findings: TokenizerReport) -> bool:
         return self._by_source.get(findings.source) is findings
 
-    def has_lapsed(self, findings: Findings) -> bool:
+    def has_lapsed(self, findings: TokenizerReport) -> bool:
         if not (findings.is_unread and self.readings):
             return False
         return self.readings.refused_until(findings.source) is None
@@ -120,17 +120,17 @@ class TokenizerChecker:
     def file(self, digest: str) -> Path | None:
         return path if is_digest(digest) and (path := self._path(digest)).is_file() else None
 
-    async def read(self, folder: Path, tenant: str = "") -> Findings:
+    async def read(self, folder: Path, tenant: str = "") -> TokenizerReport:
         """Tenants take turns. Raises Unavailable or OSError for what may pass."""
         if (source := await asyncio.to_thread(_identify, folder)) == digest_fields([]):
-            return Findings(source)
+            return TokenizerReport(source)
         self._read_at[source] = time.monotonic()
         if (known := self._by_source.get(source)) and not self.has_lapsed(known):
             return known
         examine = partial(self._examine, source, folder, tenant)
         return await self._reads.run(source, lambda: self._turns.run(tenant, examine))
 
-    def keep_only(self, wanted: Iterable[Findings]) -> None:
+    def keep_only(self, wanted: Iterable[TokenizerReport]) -> None:
         """Erases the rest unless it was read lately, and lets the workers go if none was."""
         if self._unlisted:
             return
@@ -145,7 +145,7 @@ class TokenizerChecker:
             self._comparer.rest()
             self._sandbox.rest()
 
-    async def _examine(self, source: str, folder: Path, tenant: str) -> Findings:
+    async def _examine(self, source: str, folder: Path, tenant: str) -> TokenizerReport:
         try:
             comparison = await self._compare(source, folder, tenant)
             findings, contents = await self._judge(source, comparison)
@@ -154,7 +154,7 @@ class TokenizerChecker:
             message = f"its tokenizer cannot be used: {cause}. Save it again, {_CURE}"
             is_unread = isinstance(error, AdapterRefused) and error.reason == "KillsAgents"
             fault = Failure("KillsAgents" if is_unread else "InvalidTokenizer", message)
-            findings = Findings(source, ("tokenizer",), fault=fault, is_unread=is_unread)
+            findings = TokenizerReport(source, ("tokenizer",), fault=fault, is_unread=is_unread)
             contents = []
         # A source's copy is erased with its order, and would then look like the base's.
         if await asyncio.to_thread(_identify, folder) != source:
@@ -185,10 +185,12 @@ class TokenizerChecker:
                 ) from None
         return found
 
-    async def _judge(self, source: str, comparison: Comparison) -> tuple[Findings, list[bytes]]:
+    async def _judge(
+        self, source: str, comparison: Comparison
+    ) -> tuple[TokenizerReport, list[bytes]]:
         """With what routers will fetch."""
         own = comparison.own
-        findings = Findings(source, comparison.differences, last_token=comparison.last_token)
+        findings = TokenizerReport(source, comparison.differences, last_token=comparison.last_token)
         template = own.chat_template
         if template and (fault := await self._sandbox.find_fault(template, own.special_tokens)):
             message = f"its chat template {fault}. Mend it, {_CURE}"
@@ -212,16 +214,16 @@ def _identify(folder: Path) -> str:
 
 
 class RevisionTokenizers:
-    def __init__(self, checker: TokenizerChecker, pool: AdapterPool, supply: Supply) -> None:
+    def __init__(self, checker: TokenizerChecker, pool: AdapterPool, loader: AdapterLoader) -> None:
         self.checker = checker
-        checker.readings = supply.readings
-        self._pool, self._supply = pool, supply
-        self._found: dict[str, Findings] = {}
+        checker.readings = loader.readings
+        self._pool, self._loader = pool, loader
+        self._found: dict[str, TokenizerReport] = {}
         self._reading = TaskSet(self._read_in_turn)
         # One for each tenant at a time, so that a router's question waits behind few.
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    def holdings(self) -> dict[RevisionId, Holding]:
+    def holdings(self) -> dict[RevisionId, RevisionState]:
         """The pool's, with what is known of their tokenizers."""
         return {id_: self._with_tokenizer(held) for id_, held in self._pool.holdings().items()}
 
@@ -229,21 +231,21 @@ class RevisionTokenizers:
         self._pool.require_known(revision)
         if not self._pool.is_stored(revision):
             await self._pool.store(revision, in_demand=True)
-        if not (traits := self._supply.checked[revision.digest]).has_tokenizer_files:
+        if not (traits := self._loader.checked[revision.digest]).has_tokenizer_files:
             return BASE_TOKENIZER
         findings = self._found.get(revision.digest) or await self._read(revision)
         if refusal := findings.refusal(traits.vocab_size):
             raise ModelNotReady(f"{revision.name} cannot be served: {refusal.message}")
         return findings.digest
 
-    def note(self, revision_digest: str, findings: Findings) -> None:
+    def note(self, revision_digest: str, findings: TokenizerReport) -> None:
         if self.checker.has(findings):
             self._found[revision_digest] = findings
             self._pool.on_change()
 
     def keep_up(self, held: Iterable[RevisionId]) -> None:
         """Reads those of the held revisions ahead of demand, and forgets those that have gone."""
-        checked = self._supply.checked
+        checked = self._loader.checked
         self._found = {
             digest: found
             for digest, found in self._found.items()
@@ -256,7 +258,7 @@ class RevisionTokenizers:
     def close(self) -> None:
         self._reading.want(())
 
-    def _with_tokenizer(self, held: Holding) -> Holding:
+    def _with_tokenizer(self, held: RevisionState) -> RevisionState:
         findings = self._found.get(held.id.digest)
         if findings is None or held.vocab_size is None or held.tokenizer is not None:
             return held
@@ -264,9 +266,9 @@ class RevisionTokenizers:
             return replace(held, tokenizer_failure=refusal)
         return replace(held, tokenizer=findings.digest)
 
-    async def _read(self, revision: RevisionId) -> Findings:
+    async def _read(self, revision: RevisionId) -> TokenizerReport:
         digest = revision.digest
-        store = self._supply.store
+        store = self._loader.store
         try:
             findings = await self.checker.read(store.path(digest), namespace_of(revision.name))
             # The files must be the revision's, or a lost one would pass for the base's tokenizer.

@@ -10,11 +10,12 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from lorakeet_core.errors import SetupError, Unreachable
 from lorakeet_core.storage.state_files import dump_state, parse_state
-from lorakeet_core.telemetry.logs import Outage
-from lorakeet_operator.kube.client import Api, ApiRefusal, Json, Kind
+from lorakeet_core.telemetry.logs import OutageLog
+from lorakeet_core.types import Json
+from lorakeet_operator.kube.client import Api, ApiRefusal, ResourceKind
 from lorakeet_operator.overrides import SavedOverrides
 
-SECRETS = Kind("", "v1", "secrets")
+SECRETS = ResourceKind("", "v1", "secrets")
 TOKEN_KEY, REDIS_PASSWORD_KEY, ADMIN_TOKEN_KEY = "token", "redis-password", "admin-token"
 RETRY_SECONDS = 1.0
 # A forced upgrade empties the Secret and starts a new operator, while the other pods go on with the
@@ -23,7 +24,7 @@ CHECK_SECONDS, PATIENCE_SECONDS = 2.0, 15.0
 
 log = logging.getLogger(__name__)
 
-CONFIG_MAPS = Kind("", "v1", "configmaps")
+CONFIG_MAPS = ResourceKind("", "v1", "configmaps")
 KEY = "overrides.json"
 
 
@@ -31,7 +32,7 @@ class GeneratedSecret:
     def __init__(self, api: Api, namespace: str, name: str, keys: Iterable[str]) -> None:
         self.values = {key: secrets.token_hex(32) for key in keys}
         self._api, self._path = api, SECRETS.path(namespace, name)
-        self._outage = Outage(log, f"filling in the Secret {name}")
+        self._outage = OutageLog(log, f"filling in the Secret {name}")
 
     async def adopt(self, has_predecessor: Callable[[], Awaitable[bool]]) -> None:
         """Take the values that it has, and give it those that it lacks."""

@@ -11,7 +11,7 @@ from lorakeet_core.errors import Unreachable
 from lorakeet_core.protocol.catalog import Catalog
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.runtime.tasks import wait_for_event
-from lorakeet_core.telemetry.logs import Outage
+from lorakeet_core.telemetry.logs import OutageLog
 
 RECEIPT_POLL_SECONDS = 0.02
 # One stuck router or agent holds Ready up for this long. Agents keep a retired revision longer.
@@ -20,7 +20,7 @@ DEADLINE_SECONDS = 10.0
 log = logging.getLogger(__name__)
 
 
-class Announcer:
+class CatalogPublisher:
     def __init__(self, store: RedisCatalog) -> None:
         self.confirmed = Stamp()
         """A request for what this catalog lists would succeed."""
@@ -29,7 +29,7 @@ class Announcer:
         self._newest: Catalog | None = None
         self._published = self._overdue = Stamp()
         self._unconfirmed: deque[tuple[Stamp, float]] = deque()
-        self._outage = Outage(log, "publishing the catalog")
+        self._outage = OutageLog(log, "publishing the catalog")
         self._due = asyncio.Event()
 
     async def publish(self, catalog: Catalog) -> None:

@@ -4,22 +4,20 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import aiohttp
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, ApiException, Configuration
 
 from lorakeet_core.errors import SetupError, Unreachable
+from lorakeet_core.types import Json
 
 CALL_SECONDS = 10.0
 PAGE_SIZE = 500
 
-Json = dict[str, Any]
-
 
 @dataclass(frozen=True)
-class Kind:
+class ResourceKind:
     group: str
     version: str
     plural: str

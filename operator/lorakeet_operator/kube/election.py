@@ -7,10 +7,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from lorakeet_core.errors import Unreachable
-from lorakeet_core.telemetry.logs import Outage
-from lorakeet_operator.kube.client import Api, ApiRefusal, Json, Kind
+from lorakeet_core.telemetry.logs import OutageLog
+from lorakeet_core.types import Json
+from lorakeet_operator.kube.client import Api, ApiRefusal, ResourceKind
 
-LEASES = Kind("coordination.k8s.io", "v1", "leases")
+LEASES = ResourceKind("coordination.k8s.io", "v1", "leases")
 TERM_ANNOTATION = "lorakeet.dev/term"
 DURATION_SECONDS = 15
 # A leader that cannot renew stops well before another may start.
@@ -28,7 +29,7 @@ class Lease:
         self._path = LEASES.path(namespace, name)
         self._held: Json | None = None
         self._renewed = 0.0
-        self._outage = Outage(log, "the call for the Lease")
+        self._outage = OutageLog(log, "the call for the Lease")
 
     async def acquire(self) -> int:
         """The new term. Expiry is timed by our own clock, so clocks need not agree."""

@@ -7,12 +7,13 @@ from contextlib import suppress
 
 from lorakeet_core.errors import Unreachable
 from lorakeet_core.protocol.digests import short_digest
-from lorakeet_operator.kube.client import Api, Json, Kind
+from lorakeet_core.types import Json
+from lorakeet_operator.kube.client import Api, ResourceKind
 from lorakeet_operator.kube.status import API_VERSION, MAX_MESSAGE, AdapterObject, timestamp
 from lorakeet_operator.kube.status_schema import StatusFields
 from lorakeet_operator.planner.status import PENDING
 
-EVENTS = Kind("", "v1", "events")
+EVENTS = ResourceKind("", "v1", "events")
 # Beyond this many, Events are dropped. The status says the same.
 MAX_WAITING = 2000
 _PIN_SHORTFALLS = {"Outranked", "NamespaceCap", "TooFewAgents", "PinsDisabled", "PinFailed"}

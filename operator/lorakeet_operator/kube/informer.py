@@ -13,8 +13,15 @@ import kopf
 
 from lorakeet_core.errors import Unreachable
 from lorakeet_core.runtime.tasks import wait_for_event
-from lorakeet_core.telemetry.logs import Outage
-from lorakeet_operator.kube.client import CALL_SECONDS, PAGE_SIZE, Api, Json, Kind, load_credentials
+from lorakeet_core.telemetry.logs import OutageLog
+from lorakeet_core.types import Json
+from lorakeet_operator.kube.client import (
+    CALL_SECONDS,
+    PAGE_SIZE,
+    Api,
+    ResourceKind,
+    load_credentials,
+)
 
 RESTART_SECONDS = 1.0
 
@@ -31,7 +38,7 @@ logging.getLogger("kopf").setLevel(logging.CRITICAL)
 class Watcher:
     def __init__(
         self,
-        kind: Kind,
+        kind: ResourceKind,
         namespace: str | None,
         selector: str,
         on_event: Callable[[str | None, Json], None],
@@ -52,7 +59,7 @@ class Watcher:
             runner.run(self._keep_watching())
 
     async def _keep_watching(self) -> None:
-        outage = Outage(log, f"watching {self._kind.plural}")
+        outage = OutageLog(log, f"watching {self._kind.plural}")
         while not self._stop.is_set():
             try:
                 await kopf.operator(
@@ -180,12 +187,17 @@ class Mirror(Generic[T]):
 
 class Follower(Generic[T]):
     def __init__(
-        self, api: Api, kind: Kind, mirror: Mirror[T], namespace: str | None, selector: str = ""
+        self,
+        api: Api,
+        kind: ResourceKind,
+        mirror: Mirror[T],
+        namespace: str | None,
+        selector: str = "",
     ) -> None:
         self.listed_at = time.monotonic()
         self._api, self._kind, self._mirror = api, kind, mirror
         self._namespace, self._selector = namespace, selector
-        self._outage = Outage(log, f"listing {kind.plural}")
+        self._outage = OutageLog(log, f"listing {kind.plural}")
         self._watch_relisted = asyncio.Event()
         self._has_heard = False
 

@@ -18,19 +18,19 @@ from lorakeet_core.names import ADMIN_PORT, http_url
 from lorakeet_core.protocol.adapter import GROUP
 from lorakeet_core.protocol.catalog import CatalogEntry
 from lorakeet_core.runtime.tasks import wait_for_event
-from lorakeet_core.telemetry.logs import Outage
+from lorakeet_core.telemetry.logs import OutageLog
 from lorakeet_operator.kube.bootstrap import SECRETS, OverrideMap
-from lorakeet_operator.kube.catalog_publisher import Announcer
-from lorakeet_operator.kube.client import Api, Kind
+from lorakeet_operator.kube.catalog_publisher import CatalogPublisher
+from lorakeet_operator.kube.client import Api, ResourceKind
 from lorakeet_operator.kube.events import Events
 from lorakeet_operator.kube.informer import Follower, Mirror
 from lorakeet_operator.kube.pods import PODS, Pod, Zones, parse_pod
 from lorakeet_operator.kube.status import ADAPTERS, parse_adapter, restore_record, with_last_switch
 from lorakeet_operator.kube.status_writer import StatusWriter
-from lorakeet_operator.planner.model import Wish
+from lorakeet_operator.planner.model import DesiredAdapter
 from lorakeet_operator.reconciler import Memory, Reconciler
 
-CRDS = Kind("apiextensions.k8s.io", "v1", "customresourcedefinitions")
+CRDS = ResourceKind("apiextensions.k8s.io", "v1", "customresourcedefinitions")
 RETRY_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Installation:
 
 async def read_installation_id(api: Api) -> str:
     """The CRD's uid, which lasts exactly as long as the Adapters do. It tries until it has it."""
-    outage = Outage(log, "reading the CRD")
+    outage = OutageLog(log, "reading the CRD")
     while True:
         try:
             crd = await api.call("GET", CRDS.path(None, f"adapters.{GROUP}"))
@@ -83,7 +83,7 @@ class Leader:
         self._identity, self._port = installation.identity, port
         self._api = api
         self._store = store
-        self._wishes: dict[str, Wish] = {}
+        self._wishes: dict[str, DesiredAdapter] = {}
         self._saved_candidates: dict[str, tuple[str, ...]] = {}
         self.is_planning = False
         self._pods_changed = asyncio.Event()
@@ -94,7 +94,7 @@ class Leader:
             Follower(api, PODS, self._pods, installation.namespace, installation.selector),
         ]
         self._zones = Zones(api)
-        self._announcer = Announcer(store)
+        self._publisher = CatalogPublisher(store)
         self._events = Events(api, installation.identity)
         if installation.reads_secrets and settings.auth.require_keys is None:
             # A new leader cannot tell whether the last key was revoked or there never was one.
@@ -102,7 +102,7 @@ class Leader:
             settings = settings.model_copy(update={"auth": auth})
         overrides = OverrideMap(api, installation.namespace, installation.overrides)
         self.reconciler = Reconciler(
-            settings, client, term, self._announcer.publish, overrides, home=installation.namespace
+            settings, client, term, self._publisher.publish, overrides, home=installation.namespace
         )
         self._secrets = Mirror(read_secret, self._on_secret)
         self._keys = Mirror(api_keys.read_keys, self._on_keys)
@@ -111,10 +111,10 @@ class Leader:
         if installation.reads_secrets and settings.auth.require_keys is not False:
             self._followers.append(Follower(api, SECRETS, self._keys, None, api_keys.SELECTOR))
         self._statuses = StatusWriter(
-            api, self._adapters, self.reconciler, self._announcer, self._events
+            api, self._adapters, self.reconciler, self._publisher, self._events
         )
         self.reconciler.failing |= {
-            "publish_catalog": lambda: self._announcer.is_failing,
+            "publish_catalog": lambda: self._publisher.is_failing,
             "reach_routers": lambda: self.reconciler.routers_behind,
             "write_status": lambda: self._statuses.is_failing,
         }
@@ -152,8 +152,8 @@ class Leader:
             self._pass_wishes_on()
             tasks.create_task(self._statuses.run())
             tasks.create_task(self._events.run())
-            await self._announcer.run(
-                lambda: reconciler.couriers.delivered, reconciler.set_routers_behind
+            await self._publisher.run(
+                lambda: reconciler.agent_sync.delivered, reconciler.set_routers_behind
             )
 
     async def _last_published(self) -> dict[str, CatalogEntry]:
@@ -201,7 +201,7 @@ class Leader:
     async def _pass_pods_on(self) -> None:
         pods = {pod.name: pod for pod in self._pods.objects.values()}
         routers = [pod for pod in pods.values() if pod.component == "router" and pod.is_ready]
-        self._announcer.set_routers(pod.name for pod in routers if not pod.is_stopping)
+        self._publisher.set_routers(pod.name for pod in routers if not pod.is_stopping)
         own = pods.get(self._identity)
         self.reconciler.set_addresses(
             http_url(own.ip, self._port) if own and own.ip else "",

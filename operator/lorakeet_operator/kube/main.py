@@ -22,7 +22,7 @@ from lorakeet_core.errors import BadRequest, ProtocolError, RequestError, Unavai
 from lorakeet_core.protocol.auth import require_token
 from lorakeet_core.protocol.codec import decode, encode
 from lorakeet_core.protocol.common import OVERRIDES_PATH
-from lorakeet_core.protocol.desired_state import OverrideAnswer, OverrideOrder
+from lorakeet_core.protocol.desired_state import OverrideRequest, OverrideResponse
 from lorakeet_operator.kube.bootstrap import (
     ADMIN_TOKEN_KEY,
     REDIS_PASSWORD_KEY,
@@ -114,15 +114,15 @@ class KubeOperator:
     async def _change_overrides(self, request: web.Request) -> web.Response:
         try:
             require_token(request.headers, self._token, "the operator")
-            answer = await self._lead(decode(OverrideOrder, await request.read()))
+            answer = await self._lead(decode(OverrideRequest, await request.read()))
         except (ProtocolError, RequestError) as error:
             refusal = error if isinstance(error, RequestError) else BadRequest(str(error))
             return web.Response(body=encode(refusal.failure), status=refusal.status)
         return web.Response(body=encode(answer))
 
-    async def _lead(self, order: OverrideOrder) -> OverrideAnswer:
+    async def _lead(self, order: OverrideRequest) -> OverrideResponse:
         if self._leader is None or not self._leader.is_planning:
-            return OverrideAnswer(failure=Unavailable("another operator is taking over").failure)
+            return OverrideResponse(failure=Unavailable("another operator is taking over").failure)
         return await self._leader.reconciler.change_overrides(order)
 
     async def _metrics(self, _: web.Request) -> web.Response:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from lorakeet_core.errors import Unreachable
 from lorakeet_core.names import AGENT_PORT, http_url
 from lorakeet_core.protocol.catalog import AgentAddress
-from lorakeet_core.telemetry.logs import Outage
-from lorakeet_operator.kube.client import Api, Json, Kind
+from lorakeet_core.telemetry.logs import OutageLog
+from lorakeet_core.types import Json
+from lorakeet_operator.kube.client import Api, ResourceKind
 from lorakeet_operator.planner.model import Site
 
-PODS, NODES = Kind("", "v1", "pods"), Kind("", "v1", "nodes")
+PODS, NODES = ResourceKind("", "v1", "pods"), ResourceKind("", "v1", "nodes")
 COMPONENT_LABEL = "app.kubernetes.io/component"
 POOL_LABEL = "lorakeet.dev/pool"
 ZONE_LABEL = "topology.kubernetes.io/zone"
@@ -58,7 +59,7 @@ class Zones:
     def __init__(self, api: Api) -> None:
         self._api = api
         self._zones: dict[str, str] = {}
-        self._outage = Outage(log, "reading a Node's zone")
+        self._outage = OutageLog(log, "reading a Node's zone")
 
     async def sites_of(self, pods: Iterable[Pod]) -> dict[str, Site]:
         nodes = {pod.name: pod.node for pod in pods if pod.node}

@@ -17,8 +17,9 @@ from lorakeet_core.protocol.adapter import (
 )
 from lorakeet_core.protocol.catalog import CatalogEntry
 from lorakeet_core.protocol.digests import short_digest
+from lorakeet_core.types import Json
 from lorakeet_core.validation import explain
-from lorakeet_operator.kube.client import Json, Kind
+from lorakeet_operator.kube.client import ResourceKind
 from lorakeet_operator.kube.status_schema import (
     CanaryFields,
     CandidateFields,
@@ -34,17 +35,17 @@ from lorakeet_operator.kube.status_schema import (
 )
 from lorakeet_operator.planner.history import as_past
 from lorakeet_operator.planner.model import (
+    DesiredAdapter,
     Origin,
     Placement,
     Record,
     Revision,
     Rollout,
     Track,
-    Wish,
 )
 from lorakeet_operator.planner.rollout import order_id
 
-ADAPTERS = Kind(GROUP, VERSION, "adapters")
+ADAPTERS = ResourceKind(GROUP, VERSION, "adapters")
 API_VERSION = f"{GROUP}/{VERSION}"
 MAX_MESSAGE = 1000
 
@@ -54,7 +55,7 @@ class AdapterObject:
     namespace: str
     name: str
     resource_version: str
-    wish: Wish
+    wish: DesiredAdapter
     status: StatusFields
 
 
@@ -69,7 +70,7 @@ def parse_adapter(body: Json) -> AdapterObject:
     except ValidationError:
         status = StatusFields()
     created = datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
-    wish = Wish(spec, problem, "", metadata["uid"], metadata["generation"], created)
+    wish = DesiredAdapter(spec, problem, "", metadata["uid"], metadata["generation"], created)
     return AdapterObject(
         metadata["namespace"], metadata["name"], metadata["resourceVersion"], wish, status
     )
@@ -228,7 +229,7 @@ def _recall(track: Track) -> RecallFields | None:
     )
 
 
-def _recalling(stored: RecallFields | None, wish: Wish) -> Rollout | None:
+def _recalling(stored: RecallFields | None, wish: DesiredAdapter) -> Rollout | None:
     if stored is None:
         return None
     past = PastRevision(stored.digest, stored.uri, stored.version, stored.secret)

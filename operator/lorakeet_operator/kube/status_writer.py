@@ -9,8 +9,8 @@ from lorakeet_core.errors import Unreachable
 from lorakeet_core.protocol.adapter import AdapterStatus, Condition
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.runtime.tasks import Signal, wait_for_event
-from lorakeet_core.telemetry.logs import Outage
-from lorakeet_operator.kube.catalog_publisher import Announcer
+from lorakeet_core.telemetry.logs import OutageLog
+from lorakeet_operator.kube.catalog_publisher import CatalogPublisher
 from lorakeet_operator.kube.client import Api, ApiRefusal
 from lorakeet_operator.kube.events import Events
 from lorakeet_operator.kube.informer import Mirror
@@ -42,7 +42,7 @@ class _Wanted:
 
 
 @dataclass(slots=True)
-class _Debt:
+class PendingWrite:
     since: float
     failures: int = 0
     retry_at: float = 0.0
@@ -55,16 +55,16 @@ class StatusWriter:
         api: Api,
         mirror: Mirror[AdapterObject],
         reconciler: Reconciler,
-        announcer: Announcer,
+        publisher: CatalogPublisher,
         events: Events,
     ) -> None:
         self._api, self._mirror, self._events = api, mirror, events
-        self._reconciler, self._announcer = reconciler, announcer
+        self._reconciler, self._publisher = reconciler, publisher
         self._wanted: dict[str, _Wanted] = {}
-        self._debts: dict[str, _Debt] = {}
+        self._debts: dict[str, PendingWrite] = {}
         self._queue: list[str] = []
         self._owed, self._queued = asyncio.Event(), Signal()
-        self._outage = Outage(log, "writing a status")
+        self._outage = OutageLog(log, "writing a status")
 
     @property
     def is_failing(self) -> bool:
@@ -73,7 +73,7 @@ class StatusWriter:
     def check(self, name: str) -> None:
         """Its stored status may differ from the wanted one."""
         if name not in self._debts:
-            self._debts[name] = _Debt(time.monotonic())
+            self._debts[name] = PendingWrite(time.monotonic())
             self._owed.set()
 
     async def run(self) -> None:
@@ -127,7 +127,7 @@ class StatusWriter:
     def _is_unheard(self, wanted: _Wanted, stored: StatusFields) -> bool:
         """Ready, but a request might yet fail."""
         status = wanted.status
-        if not status.ready.holds or wanted.announced_in <= self._announcer.confirmed:
+        if not status.ready.holds or wanted.announced_in <= self._publisher.confirmed:
             return False
         promised = stored.observed_generation, stored.revision, stored.holds("Ready")
         return promised != (status.observed_generation, status.revision, True)
@@ -159,7 +159,7 @@ class StatusWriter:
         if (wanted.record.uid, status.observed_generation) != (wish.uid, wish.generation):
             return True
         if is_unheard := self._is_unheard(wanted, stored.status):
-            status = replace(status, ready=Condition(False, "Publishing", self._announcer.holdup))
+            status = replace(status, ready=Condition(False, "Publishing", self._publisher.holdup))
         fields = status_fields(wanted.record, status, stored.status)
         if fields != stored.status:
             if not await self._put(stored, fields):

@@ -18,7 +18,7 @@ from lorakeet_core.storage.state_files import load_state, write_state
 from lorakeet_operator.local.manifests import public_spec
 from lorakeet_operator.local.watched_files import FolderInput
 from lorakeet_operator.overrides import SavedOverrides
-from lorakeet_operator.planner.model import Record, Wish
+from lorakeet_operator.planner.model import DesiredAdapter, Record
 from lorakeet_operator.reconciler import Memory, Reconciler
 
 
@@ -115,7 +115,7 @@ class LocalOperator:
         await self.reconciler.overrides.refresh()
         await asyncio.gather(self.reconciler.run(), self._follow_files())
 
-    def take_input(self, wishes: dict[str, Wish], problems: list[Problem]) -> None:
+    def take_input(self, wishes: dict[str, DesiredAdapter], problems: list[Problem]) -> None:
         self.reconciler.set_secrets(self.input.secrets)
         self.reconciler.set_keys(self.input.keys, may_be_more=self.input.may_hide_keys)
         self.reconciler.set_wishes(wishes, problems)

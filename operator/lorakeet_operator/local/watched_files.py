@@ -21,7 +21,7 @@ from lorakeet_operator.local.manifests import (
     read_manifests,
     read_misnamed,
 )
-from lorakeet_operator.planner.model import Record, Wish
+from lorakeet_operator.planner.model import DesiredAdapter, Record
 
 # A file that ends halfway through an Adapter is most likely still being written.
 CUT_SHORT_SECONDS = 10.0
@@ -186,7 +186,9 @@ class FolderInput:
         """A file or folder has never been readable."""
         known = (*shelved.items(), *records.items())
         self._files = ManifestFiles(paths, [record.file for _, record in known])
-        self._wishes = {name: Wish(None, _UNREAD, record.file) for name, record in records.items()}
+        self._wishes = {
+            name: DesiredAdapter(None, _UNREAD, record.file) for name, record in records.items()
+        }
         self._elsewhere = {
             name: record
             for name, record in known
@@ -197,7 +199,7 @@ class FolderInput:
         self._missing_since: dict[str, float] = {}
         self._has_read = False
 
-    async def changes(self) -> AsyncIterator[tuple[dict[str, Wish], list[Problem]]]:
+    async def changes(self) -> AsyncIterator[tuple[dict[str, DesiredAdapter], list[Problem]]]:
         """What the files say now, then again whenever that changes."""
         last = None
         while True:
@@ -208,7 +210,7 @@ class FolderInput:
             # A large tree is looked at less often, so that looking stays a small share of a core.
             await asyncio.sleep(max(POLL_SECONDS, 40 * self._files.scan_seconds))
 
-    def read(self, now: float) -> tuple[dict[str, Wish], list[Problem]]:
+    def read(self, now: float) -> tuple[dict[str, DesiredAdapter], list[Problem]]:
         if not self._files.refresh(now) and self._has_read and not self._missing_since:
             return self._wishes, self._problems
         wishes, problems, broken_files = self._collect()
@@ -219,7 +221,7 @@ class FolderInput:
             since = self._missing_since.get(name, now)
             if old.file in broken_files:
                 # It may be the document that cannot be read.
-                wishes[name] = Wish(None, broken_files[old.file], old.file)
+                wishes[name] = DesiredAdapter(None, broken_files[old.file], old.file)
             elif self._may_return(Path(old.file), now - since):
                 wishes[name], missing_since[name] = old, since
         self._wishes, self._problems, self._missing_since = wishes, problems, missing_since
@@ -232,8 +234,8 @@ class FolderInput:
         # At the start, what is missing went long ago.
         return (self._has_read and missing_for < delay) or self._files.is_in_doubt(file)
 
-    def _collect(self) -> tuple[dict[str, Wish], list[Problem], dict[str, str]]:
-        definitions: dict[str, list[Wish]] = defaultdict(list)
+    def _collect(self) -> tuple[dict[str, DesiredAdapter], list[Problem], dict[str, str]]:
+        definitions: dict[str, list[DesiredAdapter]] = defaultdict(list)
         problems = [Problem(_printable(p), why) for p, why in self._files.unreadable.items()]
         broken_files: dict[str, str] = {}
         secrets: dict[str, Secret] = {}
@@ -252,7 +254,7 @@ class FolderInput:
                 elif manifest.name and manifest.secret is not None:
                     secrets.setdefault(manifest.name, manifest.secret)
                 elif manifest.name:
-                    definitions[manifest.name].append(Wish(manifest.spec, problem, file))
+                    definitions[manifest.name].append(DesiredAdapter(manifest.spec, problem, file))
                 else:
                     problems.append(Problem(file, manifest.problem))
         self.secrets, self.keys, wishes = secrets, keys, {}
@@ -266,7 +268,7 @@ class FolderInput:
             wishes[name] = self._unless_a_slip(name, wishes[name])
         return wishes, problems, broken_files
 
-    def _unless_a_slip(self, name: str, wish: Wish) -> Wish:
+    def _unless_a_slip(self, name: str, wish: DesiredAdapter) -> DesiredAdapter:
         """A namesake under another PATH is no edit, so it counts only once it has been edited."""
         record = self._elsewhere[name]
         first_seen = self._namesakes.setdefault(name, wish.spec)
@@ -277,7 +279,7 @@ class FolderInput:
             f"{wish.file} defines it otherwise than {record.file} did, which is under no PATH of "
             "this run. Correct the PATH, or edit this Adapter now to use the new definition"
         )
-        return Wish(None, wish.problem or problem, record.file)
+        return DesiredAdapter(None, wish.problem or problem, record.file)
 
 
 def _add_keys(

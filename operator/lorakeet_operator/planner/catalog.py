@@ -15,7 +15,7 @@ from lorakeet_core.protocol.catalog import (
     Routing,
 )
 from lorakeet_core.protocol.common import Stamp
-from lorakeet_operator.planner.model import Record, Revision
+from lorakeet_operator.planner.model import Record
 from lorakeet_operator.planner.plan import Plan
 
 
@@ -54,11 +54,7 @@ def _entry(
     canary = None
     if status.canary_revision and (tried := record.canary.serving):
         canary = CanaryEntry(
-            tried.origin.pool,
-            tried.digest,
-            record.canary_percent,
-            tried.tokenizer,
-            _needs_own(tried),
+            tried.origin.pool, tried.digest, record.canary_percent, tried.tokenizer
         )
     return CatalogEntry(
         serving.origin.pool,
@@ -66,13 +62,8 @@ def _entry(
         record.created,
         status,
         serving.tokenizer,
-        _needs_own(serving),
         canary,
         record.history if with_history else (),
         names,
         shared_with,
     )
-
-
-def _needs_own(revision: Revision) -> bool:
-    return revision.tokenizer == "adapter" and bool(revision.own_tokenizer)

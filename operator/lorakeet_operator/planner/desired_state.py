@@ -13,14 +13,14 @@ from lorakeet_core.protocol.desired_state import (
     Credentials,
     DesiredState,
     KnownRevision,
-    ResolveOrder,
+    ResolveRequest,
     SourcePolicy,
 )
 from lorakeet_core.source_uris import public_uri
 from lorakeet_operator.planner.claims import rank_of
 from lorakeet_operator.planner.model import Record, Revision, Rollout, Snapshot, Track, revision_id
 from lorakeet_operator.planner.placement import stopgap_pins
-from lorakeet_operator.planner.policy import Rules
+from lorakeet_operator.planner.policy import NamespacePolicy
 from lorakeet_operator.planner.rollout import warmers
 
 _AWAITED = ("SourceNotFound", "SourceChanging")
@@ -71,7 +71,7 @@ class PoolOrders:
         pool: str,
         members: Mapping[AgentAddress, AgentState],
         snapshot: Snapshot,
-        rules_of: Callable[[str], Rules],
+        rules_of: Callable[[str], NamespacePolicy],
         in_demand: Container[str],
     ) -> None:
         self._pool, self._members, self._rules_of = pool, members, rules_of
@@ -83,7 +83,7 @@ class PoolOrders:
         self._pin: dict[str, list[RevisionId]] = defaultdict(list)
         self._stopgaps: dict[str, list[RevisionId]] = defaultdict(list)
         self._warm: dict[str, list[RevisionId]] = defaultdict(list)
-        self._resolve: dict[str, list[ResolveOrder]] = defaultdict(list)
+        self._resolve: dict[str, list[ResolveRequest]] = defaultdict(list)
         self._needed: set[str] = set()
 
     def write(
@@ -175,7 +175,7 @@ class PoolOrders:
             return
         wanted, secret = rollout.recall or rollout.origin, self._keyring.key(name, rollout.secret)
         self._resolve[rollout.resolver].append(
-            ResolveOrder(
+            ResolveRequest(
                 rollout.order,
                 wanted.uri,
                 self._rules_of(name).prefixes,

@@ -7,7 +7,14 @@ from dataclasses import replace
 from lorakeet_core.errors import Failure, quoted
 from lorakeet_core.protocol.adapter import PastRevision
 from lorakeet_core.protocol.digests import short_digest
-from lorakeet_operator.planner.model import Origin, Record, Revision, Rollout, Shelved, Wish
+from lorakeet_operator.planner.model import (
+    DesiredAdapter,
+    Origin,
+    Record,
+    Revision,
+    Rollout,
+    Shelved,
+)
 
 SHELF_SECONDS = 24 * 3600.0
 
@@ -76,7 +83,7 @@ def _is_entry_of(past: PastRevision, revision: Revision) -> bool:
     return (past.digest, past.uri, past.version) == (revision.digest, origin.uri, origin.version)
 
 
-def resume(shelved: Shelved, wish: Wish, record: Record | None, now: float) -> Record:
+def resume(shelved: Shelved, wish: DesiredAdapter, record: Record | None, now: float) -> Record:
     """The record to go on from. With another source, the Adapter gets only its history back."""
     if _has_returned(shelved, wish):
         return shelved.record
@@ -87,7 +94,7 @@ def next_shelf(
     shelf: Mapping[str, Shelved],
     before: Mapping[str, Record],
     records: Mapping[str, Record],
-    wishes: Mapping[str, Wish],
+    wishes: Mapping[str, DesiredAdapter],
     now: float,
 ) -> dict[str, Shelved]:
     kept = {name: each for name, each in shelf.items() if now - each.since < SHELF_SECONDS}
@@ -109,7 +116,7 @@ def shelved_digests(shelf: Mapping[str, Shelved]) -> tuple[str, ...]:
     return tuple(sorted(digests))
 
 
-def _has_returned(shelved: Shelved, wish: Wish) -> bool:
+def _has_returned(shelved: Shelved, wish: DesiredAdapter) -> bool:
     if wish.spec is None:
         return False
     origin = Origin.of(wish.spec.pool, wish.spec.source)

@@ -16,7 +16,7 @@ from lorakeet_core.source_uris import public_uri
 
 
 @dataclass(frozen=True)
-class Wish:
+class DesiredAdapter:
     """An Adapter as its owner last wrote it."""
 
     spec: AdapterSpec | None
@@ -226,7 +226,7 @@ SavedCandidates = Mapping[str, tuple[str, ...]]
 
 @dataclass(frozen=True)
 class Snapshot:
-    wishes: Mapping[str, Wish]
+    wishes: Mapping[str, DesiredAdapter]
     records: Mapping[str, Record]
     settings: Settings
     agents: Mapping[AgentAddress, AgentState]

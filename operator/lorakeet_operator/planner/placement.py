@@ -6,7 +6,6 @@ import heapq
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_operator.planner.claims import Claim, Topology
 from lorakeet_operator.planner.model import Agents, Placement, Site
@@ -129,7 +128,7 @@ def with_leavers(
 ) -> Placement:
     def has_history_to_give(agent: str) -> bool:
         own = (digest for digest in history if agents[agent].copies.get(digest))
-        return not all(has_tried(agents[holder], d) for d in own for holder in target.holders)
+        return not all(d in agents[holder].copies for d in own for holder in target.holders)
 
     def is_needed(agent: str, revision: RevisionId) -> bool:
         if agents[agent].holding(revision).level == "absent":
@@ -143,10 +142,6 @@ def with_leavers(
     former = replace(target, leaving=tuple(gone))
     needed = (a for a in gone if any(is_needed(a, r) for r in revisions) or has_history_to_give(a))
     return replace(target, leaving=tuple(sorted(needed)))
-
-
-def has_tried(agent: AgentState, past_digest: str) -> bool:
-    return past_digest in agent.copies or not agent.info.keeps_history
 
 
 def stopgap_pins(placement: Placement, revision: RevisionId, agents: Agents) -> list[str]:

@@ -17,16 +17,16 @@ from lorakeet_operator.planner.desired_state import PoolOrders
 from lorakeet_operator.planner.history import keep_history, next_shelf, resume, shelved_digests
 from lorakeet_operator.planner.model import (
     NOWHERE,
+    DesiredAdapter,
     Placement,
     Record,
     Shelved,
     Snapshot,
     Track,
-    Wish,
     revision_id,
 )
 from lorakeet_operator.planner.placement import place, with_leavers
-from lorakeet_operator.planner.policy import Rules, grant_aliases
+from lorakeet_operator.planner.policy import NamespacePolicy, grant_aliases
 from lorakeet_operator.planner.rollout import (
     follow_canary,
     follow_resolution,
@@ -69,7 +69,7 @@ def make_plan(snapshot: Snapshot, now: float) -> Plan:
 class _Pass:
     def __init__(self, snapshot: Snapshot, now: float) -> None:
         self._snapshot, self._now = snapshot, now
-        self._rules = functools.cache(functools.partial(Rules, snapshot.settings))
+        self._rules = functools.cache(functools.partial(NamespacePolicy, snapshot.settings))
         by_name = sorted(snapshot.agents.items(), key=lambda item: item[0].name)
         self._members = {
             pool: {address: state for address, state in by_name if address.pool == pool}
@@ -137,10 +137,10 @@ class _Pass:
             revision.name: self._now for state in states for revision in state.resident
         }
 
-    def _rules_of(self, name: str) -> Rules:
+    def _rules_of(self, name: str) -> NamespacePolicy:
         return self._rules(namespace_of(name))
 
-    def _advance(self, name: str, wish: Wish) -> Record:
+    def _advance(self, name: str, wish: DesiredAdapter) -> Record:
         known = self._snapshot.records.get(name)
         if self._snapshot.shelf and (shelved := self._snapshot.shelf.get(name)):
             known = resume(shelved, wish, known, self._now)

@@ -17,7 +17,7 @@ from lorakeet_core.source_uris import NAMESPACE_MARK, archive_folder, is_under
 from lorakeet_operator.planner.model import Record, Revision
 
 
-class Rules:
+class NamespacePolicy:
     def __init__(self, settings: Settings, namespace: str) -> None:
         tenant, sources = settings.tenant(namespace), settings.sources
         own = tenant.allowed_prefixes

@@ -7,24 +7,22 @@ from dataclasses import replace
 
 from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.adapter import AdapterSpec, PastRevision, Source
-from lorakeet_core.protocol.agent_state import AgentState
-from lorakeet_core.protocol.state_stream import Holding, Resolution
+from lorakeet_core.protocol.state_stream import Resolution, RevisionState
 from lorakeet_operator.planner.history import as_past
 from lorakeet_operator.planner.model import (
     NO_TRACK,
     Agents,
+    DesiredAdapter,
     Origin,
     Placement,
     Record,
     Revision,
     Rollout,
     Track,
-    Wish,
     revision_id,
     secret_name,
 )
-from lorakeet_operator.planner.placement import has_tried
-from lorakeet_operator.planner.policy import Rules
+from lorakeet_operator.planner.policy import NamespacePolicy
 
 _ENGINE_REFUSALS = ("EngineRefused", "KillsAgents")
 
@@ -36,7 +34,7 @@ def follow_resolution(
     source: Source,
     agents: Agents,
     holders: Container[str],
-    rules: Rules,
+    rules: NamespacePolicy,
 ) -> Track:
     """Have one agent get and check the files, and note what it found."""
     if (rollout := track.rollout) is None:
@@ -49,7 +47,7 @@ def follow_resolution(
         if fallback and (found := reports.get(fallback.order)) and found.digest:
             rollout = fallback
         if found := reports.get(rollout.order):
-            rollout = _take_resolution(rollout, found, agents[resolver], rules)
+            rollout = _take_resolution(rollout, found)
     if rollout.revision:
         refusal = rules.bar_revision(rollout.revision) or tokenizer_refusal(rollout.revision, spec)
         rollout = rollout if refusal == rollout.refusal else replace(rollout, refusal=refusal)
@@ -57,47 +55,33 @@ def follow_resolution(
 
 
 def _resolver(name: str, rollout: Rollout, agents: Agents, holders: Container[str]) -> str:
-    current = agents.get(rollout.resolver or "")
-    if rollout.resolver and current and current.info.keeps_history:
-        return rollout.resolver
-    able = [agent for agent, state in agents.items() if state.info.keeps_history]
-    if rollout.resolver and current and not able:
+    if rollout.resolver and rollout.resolver in agents:
         return rollout.resolver
     digest = rollout.recall.digest if rollout.recall else ""
-    able = [agent for agent in able if agents[agent].copies.get(digest)] or able
+    able = [agent for agent, state in agents.items() if state.copies.get(digest)] or list(agents)
     # On any other agent the first copy would be a spare one, which may go before it is passed on.
-    choice = [agent for agent in able if agent in holders] or able or list(agents)
+    choice = [agent for agent in able if agent in holders] or able
     return choice[zlib.crc32(name.encode()) % len(choice)]
 
 
-def _take_resolution(
-    rollout: Rollout, found: Resolution, resolver: AgentState, rules: Rules
-) -> Rollout:
+def _take_resolution(rollout: Rollout, found: Resolution) -> Rollout:
     refusal = found.failure
-    # An agent of the last release does not hold an order to its first files.
+    # The agent checks this too, but only the operator may release weights.
     if found.digest and rollout.first_digest not in (None, found.digest):
         refusal = Failure("SourceChanged", "its files are not those that this version first had")
     if refusal and refusal.code == "SourceChanged" and (rollout.is_final or rollout.revision):
         return rollout  # What was wrong with the first files is still the cause.
     first_digest = rollout.first_digest or found.first_digest
     rollout = replace(rollout, first_digest=first_digest, is_final=found.is_final)
-    # An agent of the last release only reads the uri, whatever else its order says.
-    if found.digest and not resolver.info.keeps_history:
-        wanted = rollout.recall.digest if rollout.recall else rollout.origin.digest
-        if rules.archives or wanted not in (None, found.digest):
-            refusal = Failure("OldAgents", "digests and the archive need agents of this release")
     if refusal or not found.digest:
         return replace(rollout, revision=None, refusal=refusal)
-    failure = found.tokenizer_failure
-    if found.own_tokenizer and not resolver.info.serves_own_tokenizers:
-        failure = Failure("OwnTokenizer", "its own tokenizer needs agents of this release")
     wish, past = rollout.origin, rollout.recall
     read = past or wish
     revision = Revision(
         found.digest,
         Origin(wish.pool, read.uri, read.version),
         found.own_tokenizer,
-        failure,
+        found.tokenizer_failure,
         found.base_model,
         named_by=wish if wish.digest else None,
         secret=rollout.secret,
@@ -146,13 +130,13 @@ def is_placed(
             continue
         if holding.level == "absent" or (agent in warming and not holding.warmed):
             return False
-        if not all(has_tried(agents[agent], digest) for digest in history):
+        if not all(digest in agents[agent].copies for digest in history):
             return False
         stored = True
     return stored
 
 
-def engine_refusal(holdings: Iterable[Holding]) -> Failure | None:
+def engine_refusal(holdings: Iterable[RevisionState]) -> Failure | None:
     """It shows only in a slot, so a copy on another agent's disk is no sign of a sound revision."""
     failures = (holding.failure for holding in holdings if holding.failure)
     return next((failure for failure in failures if failure.code in _ENGINE_REFUSALS), None)
@@ -177,7 +161,7 @@ def tokenizer_refusal(revision: Revision, spec: AdapterSpec) -> Failure | None:
     return revision.tokenizer_failure if spec.tokenizer == "adapter" else None
 
 
-def take_wish(name: str, wish: Wish, record: Record | None, now: float) -> Record:
+def take_wish(name: str, wish: DesiredAdapter, record: Record | None, now: float) -> Record:
     """Start a rollout if a source has changed, or drop one if it has changed back."""
     if record is None or record.uid != wish.uid:
         record = Record(created=wish.created or now, file=wish.file, uid=wish.uid)

@@ -5,10 +5,17 @@ from collections.abc import Mapping
 from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.adapter import AdapterSpec, AdapterStatus, Condition, Source
 from lorakeet_core.protocol.digests import short_digest
-from lorakeet_core.protocol.state_stream import Holding
+from lorakeet_core.protocol.state_stream import RevisionState
 from lorakeet_operator.planner.history import explain_refusal, override_notice
-from lorakeet_operator.planner.model import Agents, Record, Revision, Track, Wish, revision_id
-from lorakeet_operator.planner.policy import Rules
+from lorakeet_operator.planner.model import (
+    Agents,
+    DesiredAdapter,
+    Record,
+    Revision,
+    Track,
+    revision_id,
+)
+from lorakeet_operator.planner.policy import NamespacePolicy
 from lorakeet_operator.planner.rollout import engine_refusal, tokenizer_refusal
 
 # The reasons that pass by themselves.
@@ -19,10 +26,10 @@ _NOT_REQUESTED = Condition(False, "NotRequested")
 
 def describe(
     name: str,
-    wish: Wish,
+    wish: DesiredAdapter,
     record: Record,
     pools: Mapping[str, Agents],
-    rules: Rules,
+    rules: NamespacePolicy,
     lost_aliases: list[Failure],
     save_failure: Failure | None,
 ) -> AdapterStatus:
@@ -76,7 +83,9 @@ def describe(
     )
 
 
-def _caveats(spec: AdapterSpec, record: Record, serving: Revision, rules: Rules) -> list[Failure]:
+def _caveats(
+    spec: AdapterSpec, record: Record, serving: Revision, rules: NamespacePolicy
+) -> list[Failure]:
     caveats = []
     if serving.named_by and (notice := override_notice("source", serving, record.history)):
         caveats.append(notice)
@@ -96,7 +105,7 @@ def _caveats(spec: AdapterSpec, record: Record, serving: Revision, rules: Rules)
     return caveats
 
 
-def _lone_copy(holdings: Mapping[str, Holding]) -> list[Failure]:
+def _lone_copy(holdings: Mapping[str, RevisionState]) -> list[Failure]:
     failed = [(agent, held.failure) for agent, held in holdings.items() if held.failure]
     if not failed or len(holdings) - len(failed) > 1:
         return []
@@ -114,7 +123,7 @@ def _history_copies(record: Record, pools: Mapping[str, Agents]) -> tuple[int, .
 
 
 def _live_canary(
-    name: str, record: Record, pools: Mapping[str, Agents], rules: Rules
+    name: str, record: Record, pools: Mapping[str, Agents], rules: NamespacePolicy
 ) -> str | None:
     """One that is barred or lost leaves its share to the stable revision."""
     if not (canary := record.canary.serving) or not record.serving or rules.bar_revision(canary):
@@ -129,7 +138,7 @@ def _canary_obstacle(
     source: Source,
     record: Record,
     pools: Mapping[str, Agents],
-    rules: Rules,
+    rules: NamespacePolicy,
 ) -> Failure | None:
     track = record.canary
     holdings = _holdings(name, record, track.serving, pools) if track.serving else {}
@@ -147,7 +156,7 @@ def _of_canary(failure: Failure) -> Failure:
 
 def _holdings(
     name: str, record: Record, revision: Revision, pools: Mapping[str, Agents]
-) -> dict[str, Holding]:
+) -> dict[str, RevisionState]:
     agents, wanted = pools.get(revision.origin.pool, {}), revision_id(name, revision)
     return {agent: agents[agent].holding(wanted) for agent in record.placement(revision).agents}
 
@@ -158,7 +167,7 @@ def _obstacle(
     record: Record,
     track: Track,
     pools: Mapping[str, Agents],
-    serving: Mapping[str, Holding],
+    serving: Mapping[str, RevisionState],
 ) -> Failure | None:
     """What keeps an allowed spec from being Ready."""
     if track.rollout and track.rollout.refusal:
@@ -192,7 +201,7 @@ def _obstacle(
     return None
 
 
-def _shortage(holdings: Mapping[str, Holding], spec: AdapterSpec) -> Failure | None:
+def _shortage(holdings: Mapping[str, RevisionState], spec: AdapterSpec) -> Failure | None:
     if not holdings:
         return Failure("NoAgents", f"every agent of pool {spec.pool} is stopping")
     absent = [holding for holding in holdings.values() if holding.level == "absent"]
@@ -203,7 +212,9 @@ def _shortage(holdings: Mapping[str, Holding], spec: AdapterSpec) -> Failure | N
     return Failure("Placing", "agents are copying its files")
 
 
-def _pinned(record: Record, serving: Revision | None, holdings: Mapping[str, Holding]) -> Condition:
+def _pinned(
+    record: Record, serving: Revision | None, holdings: Mapping[str, RevisionState]
+) -> Condition:
     if record.spec is None or not record.spec.pinned:
         return _NOT_REQUESTED
     if serving is None:

@@ -16,16 +16,23 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lorakeet_core.errors import BadRequest, BodyTooLarge, Unauthorized
 from lorakeet_core.protocol.catalog import Catalog
-from lorakeet_core.protocol.codec import validator
 from lorakeet_core.quantities import format_size
+from lorakeet_core.types import Json
+from lorakeet_core.validation import validator
 from lorakeet_router.admin import traffic, views
 from lorakeet_router.admin.auth import Guard
 from lorakeet_router.admin.settings import Operator, change_settings, describe_settings
 from lorakeet_router.admin.traffic import PEER_PATH, Peers
 from lorakeet_router.admin.views import describe_agent
 from lorakeet_router.fleet.fleet import Fleet
-from lorakeet_router.http.errors import Json, new_app
-from lorakeet_router.telemetry.request_history import Findings, Inquiry, Journal, Listing, Show
+from lorakeet_router.http.errors import new_app
+from lorakeet_router.telemetry.request_history import (
+    Findings,
+    Inquiry,
+    Listing,
+    RequestHistory,
+    Show,
+)
 from lorakeet_router.telemetry.request_metrics import render
 
 FOLDER = Path(__file__).parent.with_name("ui")
@@ -81,7 +88,7 @@ class Playground:
 
 def admin_app(
     fleet: Fleet,
-    journal: Journal,
+    journal: RequestHistory,
     registry: CollectorRegistry,
     generation: ASGIApp,
     operator: Operator,

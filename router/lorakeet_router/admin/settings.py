@@ -18,15 +18,15 @@ from lorakeet_core.errors import BadRequest, BadSettings, RequestError, Unavaila
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.catalog import Catalog, PoolTiers
 from lorakeet_core.protocol.common import Overrides, SettingValue
-from lorakeet_core.protocol.desired_state import OverrideAnswer, OverrideOrder
+from lorakeet_core.protocol.desired_state import OverrideRequest, OverrideResponse
+from lorakeet_core.types import Json
 from lorakeet_router.fleet.fleet import Fleet
-from lorakeet_router.http.errors import Json
 
 # Together less than CHANGE_PATIENCE_MS in ui/api.js.
 OPERATOR_SECONDS, CATALOG_SECONDS = 25.0, 5.0
 MAX_CHANGES = 100
 
-Operator = Callable[[OverrideOrder], Awaitable[OverrideAnswer]]
+Operator = Callable[[OverrideRequest], Awaitable[OverrideResponse]]
 _CHANGES: TypeAdapter[dict[str, JsonValue]] = TypeAdapter(
     Annotated[dict[str, JsonValue], Field(max_length=MAX_CHANGES)]
 )
@@ -51,7 +51,7 @@ async def change_settings(pool: str, body: bytes, fleet: Fleet, operator: Operat
         raise BadRequest(f"the body is up to {MAX_CHANGES} settings, as in {example}") from None
     try:
         async with asyncio.timeout(OPERATOR_SECONDS):
-            answer = await operator(OverrideOrder(pool, changes))
+            answer = await operator(OverrideRequest(pool, changes))
     except (RequestError, TimeoutError):
         raise Unavailable(
             "the operator does not answer, and settings cannot change without it. "

@@ -10,25 +10,25 @@ import aiohttp
 
 from lorakeet_core.errors import NotFound, quoted
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_core.protocol.codec import validator
+from lorakeet_core.types import Json
+from lorakeet_core.validation import validator
 from lorakeet_router.fleet.directory import CANARY, STABLE
 from lorakeet_router.fleet.fleet import Fleet
-from lorakeet_router.http.errors import Json
 from lorakeet_router.telemetry.request_history import (
     STEP_SECONDS,
     Findings,
     Inquiry,
-    Journal,
     Listing,
+    RequestHistory,
 )
-from lorakeet_router.telemetry.traffic_stats import Tally, total
+from lorakeet_router.telemetry.traffic_stats import TrafficCounts, total
 
 PEER_PATH = "/admin/peer/v1"
 PATIENCE_SECONDS = 2.0
 
 
 class Peers:
-    def __init__(self, fleet: Fleet, journal: Journal, token: str | None) -> None:
+    def __init__(self, fleet: Fleet, journal: RequestHistory, token: str | None) -> None:
         self._fleet, self.journal = fleet, journal
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
 
@@ -62,7 +62,7 @@ async def _ask(session: aiohttp.ClientSession, url: str, body: bytes) -> Finding
 async def over_time(peers: Peers, since: float) -> Json:
     findings, missing = await peers.ask(Inquiry(traffic_since=since))
     points: list[Json] = []
-    overall: dict[str, Tally] = defaultdict(Tally)
+    overall: dict[str, TrafficCounts] = defaultdict(TrafficCounts)
     for start in sorted({start for found in findings for start in found.traffic}):
         shares = [found.traffic[start] for found in findings if start in found.traffic]
         agents = {agent for share in shares for agent in share}
@@ -82,9 +82,15 @@ async def over_time(peers: Peers, since: float) -> Json:
 
 async def by_side(peers: Peers, sides: dict[str, RevisionId]) -> Json:
     findings, missing = await peers.ask(Inquiry(sides=sides))
-    traffic: Json = {"since": peers.journal.sides_since, STABLE: Tally().to_json(), CANARY: None}
+    traffic: Json = {
+        "since": peers.journal.sides_since,
+        STABLE: TrafficCounts().to_json(),
+        CANARY: None,
+    }
     for side in sides:
-        traffic[side] = total(found.sides.get(side, Tally()) for found in findings).to_json()
+        traffic[side] = total(
+            found.sides.get(side, TrafficCounts()) for found in findings
+        ).to_json()
     return {"traffic": traffic, "missingRouters": missing}
 
 
@@ -110,6 +116,6 @@ async def explained(peers: Peers, request_id: str) -> Json:
     )
 
 
-def _by_agent(tallies: Mapping[str, Tally]) -> Json:
+def _by_agent(tallies: Mapping[str, TrafficCounts]) -> Json:
     agents = {agent: tally.to_json() for agent, tally in tallies.items() if agent}
     return total(tallies.values()).to_json() | {"agents": agents}

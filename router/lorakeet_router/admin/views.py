@@ -16,11 +16,11 @@ from lorakeet_core.protocol.adapter import PastRevision
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress, Catalog, CatalogEntry
-from lorakeet_core.protocol.common import DEVICE, TIERS
+from lorakeet_core.protocol.common import TIERS
 from lorakeet_core.protocol.state_stream import Gauges, TierStats
+from lorakeet_core.types import Json
 from lorakeet_router.fleet.directory import CANARY, STABLE
 from lorakeet_router.fleet.fleet import Fleet
-from lorakeet_router.http.errors import Json
 
 # Comparing more would hold up every stream.
 MOST_COMPARED = 200
@@ -178,7 +178,7 @@ def _tier(name: str, gauges: Gauges) -> Json:
     return {
         "bytes": stats.bytes,
         "hitTokens": stats.hit_tokens,
-        "savedSeconds": _saved_seconds(name, stats, gauges.rates.prefill_token),
+        "savedSeconds": _saved_seconds(stats, gauges.rates.prefill_token),
         "writtenBytes": stats.written_bytes,
         "budgetLeft": stats.budget_left,
         "dropped": stats.dropped,
@@ -194,10 +194,6 @@ def _tier(name: str, gauges: Gauges) -> Json:
     }
 
 
-def _saved_seconds(name: str, stats: TierStats, prefill_token: float) -> float:
+def _saved_seconds(stats: TierStats, prefill_token: float) -> float:
     """Below 0 for a tier that costs time."""
-    if name == DEVICE or stats.restore_seconds is not None:
-        return stats.hit_tokens * prefill_token - (stats.restore_seconds or 0.0)
-    # An older agent tells only its present rate, and only of a tier that it would read.
-    rate = stats.restore_token
-    return 0.0 if rate is None else stats.hit_tokens * (prefill_token - rate)
+    return stats.hit_tokens * prefill_token - (stats.restore_seconds or 0.0)

@@ -7,10 +7,11 @@ from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lorakeet_core.errors import Unavailable
+from lorakeet_core.types import Json
 from lorakeet_router.api.openai.handler import BODIES, Generation
 from lorakeet_router.api.openai.openapi import document
 from lorakeet_router.fleet.fleet import Fleet
-from lorakeet_router.http.errors import Json, new_app
+from lorakeet_router.http.errors import new_app
 from lorakeet_router.tenants.auth import identify
 
 

@@ -46,7 +46,6 @@ class Target:
     revision: RevisionId | None
     own_tokenizer: bool = False
     """Whether to use the adapter's, if it has one."""
-    needs_own_tokenizer: bool = False
     side: str = STABLE
 
     @property
@@ -82,11 +81,11 @@ class Directory:
         canary = entry.canary
         if canary and (side or side_of(name, tenant, opening, canary.percent)) == CANARY:
             revision, own = RevisionId(name, canary.revision), canary.tokenizer == "adapter"
-            target = Target(canary.pool, revision, own, canary.needs_own_tokenizer, CANARY)
+            target = Target(canary.pool, revision, own, CANARY)
             if _may_use(caller, canary.pool):
                 return target
         revision = RevisionId(name, entry.status.revision)
-        return Target(entry.pool, revision, entry.tokenizer == "adapter", entry.needs_own_tokenizer)
+        return Target(entry.pool, revision, entry.tokenizer == "adapter")
 
     def describe(self, model: str, caller: Caller) -> tuple[float, str]:
         """Its time of creation and its owner. It raises what a call would."""

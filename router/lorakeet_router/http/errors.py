@@ -2,7 +2,6 @@
 # MERGED Errors, in OpenAI's shape.
 
 import math
-from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -18,8 +17,7 @@ from lorakeet_core.errors import (
     SuspectRequest,
     quoted,
 )
-
-Json = dict[str, Any]
+from lorakeet_core.types import Json
 
 
 def error_body(error: RequestError) -> Json:

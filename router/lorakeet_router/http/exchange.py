@@ -10,7 +10,8 @@ from starlette.types import Message, Receive, Scope, Send
 from lorakeet_core.errors import BadRequest, BodyTooLarge, RequestError
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.tasks import spawn
-from lorakeet_router.http.errors import Json, error_body, error_headers
+from lorakeet_core.types import Json
+from lorakeet_router.http.errors import error_body, error_headers
 
 MAX_BODY_BYTES = 16 * 1024**2
 BODY_SECONDS = 60.0

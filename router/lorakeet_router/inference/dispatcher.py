@@ -6,20 +6,21 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
+from msgspec import structs
+
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.errors import AgentLost, RequestError, Unavailable, UnknownRevision
 from lorakeet_core.protocol.block_keys import (
     pack_tokens,
     packed_block_keys,
     root_key,
-    unpack_tokens,
 )
 from lorakeet_core.protocol.digests import hash_fields
 from lorakeet_core.protocol.generate import (
     DEFAULT_MAX_WAIT_SECONDS,
     GenerateRequest,
     Output,
-    Sampling,
+    SamplingParams,
 )
 from lorakeet_core.protocol.state_stream import AgentInfo
 from lorakeet_router.fleet.directory import Target
@@ -32,7 +33,7 @@ from lorakeet_router.fleet.fleet import (
 from lorakeet_router.inference.request_record import Attempt, RequestRecord
 from lorakeet_router.inference.suspects import PROOF_TOKENS, Case, Suspects
 from lorakeet_router.routing.agent import AgentView, healthy_of
-from lorakeet_router.routing.pool import Flight, PoolView, Work
+from lorakeet_router.routing.pool import InFlight, PoolView, Work
 from lorakeet_router.tenants.auth import Caller
 from lorakeet_router.text.prompt_cache import Prompt
 
@@ -43,7 +44,7 @@ STEADY_SECONDS = 30.0
 
 
 @dataclass
-class Job:
+class InferenceJob:
     record: RequestRecord
     target: Target
     caller: Caller
@@ -51,7 +52,7 @@ class Job:
     base: AgentInfo
     """That of an agent whose tokenizer made the prompt, and whose identity its keys."""
     prompt: Prompt
-    sampling: Sampling
+    sampling: SamplingParams
     is_recorded: bool = True
     """Of a request's choices, only the first has its attempts in the record."""
     preferred_agent: str = ""
@@ -63,9 +64,9 @@ class Job:
     pauses: int = 0
     _keys: dict[str, list[bytes]] = field(default_factory=dict)
 
-    def sibling(self, number: int) -> "Job":
+    def sibling(self, number: int) -> "InferenceJob":
         """Another choice, for the agent that has this one's prompt."""
-        sampling = replace(self.sampling, seed=(self.sampling.seed + number) % 2**64)
+        sampling = structs.replace(self.sampling, seed=(self.sampling.seed + number) % 2**64)
         return replace(
             self,
             sampling=sampling,
@@ -77,8 +78,6 @@ class Job:
 
     def fits(self, agent: AgentInfo) -> bool:
         """A new template or release changes a tokenizer's digest, but not what an id means."""
-        if self.sampling.steering and not agent.steers:
-            return False
         if self.generated:
             return agent.model_identity == self.model_identity
         base = self.base
@@ -86,7 +85,7 @@ class Job:
 
     def fingerprint(self) -> bytes:
         """The same when its client sends it again, though the router draws another seed."""
-        rest = (self.caller.tenant, self.target.revision, replace(self.sampling, seed=0))
+        rest = (self.caller.tenant, self.target.revision, structs.replace(self.sampling, seed=0))
         return hash_fields([("prompt", self.prompt.packed), ("rest", repr(rest).encode())])
 
     def keys(self, model_identity: str) -> list[bytes]:
@@ -97,7 +96,7 @@ class Job:
             self._keys[model_identity] = packed_block_keys(root, self.prompt.packed)
         return self._keys[model_identity]
 
-    def rest(self) -> tuple[bytes, Sampling]:
+    def rest(self) -> tuple[bytes, SamplingParams]:
         """Sampling depends only on the seed and the position, so the reply goes on as it would."""
         if not self.generated:
             return self.prompt.packed, self.sampling
@@ -117,7 +116,7 @@ class Dispatcher:
         self._fleet, self._client, self._trace = fleet, client, trace
         self._suspects = Suspects(fleet.router_id)
 
-    async def run(self, job: Job) -> AsyncGenerator[Output, None]:
+    async def run(self, job: InferenceJob) -> AsyncGenerator[Output, None]:
         """Closing the generator aborts the work."""
         failed: dict[AgentView, RequestError] = {}
         attempts = 0
@@ -167,7 +166,7 @@ class Dispatcher:
                 pool.land(flight, attempt.ended)
 
     async def _untried_agents(
-        self, job: Job, failed: dict[AgentView, RequestError]
+        self, job: InferenceJob, failed: dict[AgentView, RequestError]
     ) -> tuple[PoolView, list[AgentView]]:
         for pause in (0, LOSS_NOTICE_SECONDS):
             if pause:
@@ -179,14 +178,11 @@ class Dispatcher:
             pool = await self._fleet.wait_for_agents(job.target.pool)
             if agents := [a for a in pool.open if a not in failed and job.fits(a.state.info)]:
                 return pool, agents
-        cause = "the pool's tokenizer has changed"
-        if job.sampling.steering and not any(agent.state.info.steers for agent in pool.open):
-            cause = "no agent that is up is new enough for this request's sampling fields or schema"
-        raise next(iter(failed.values()), Unavailable(cause))
+        raise next(iter(failed.values()), Unavailable("the pool's tokenizer has changed"))
 
     def _send(
-        self, job: Job, pool: PoolView, agents: Sequence[AgentView]
-    ) -> tuple[Flight, Attempt, AsyncGenerator[Output, None]]:
+        self, job: InferenceJob, pool: PoolView, agents: Sequence[AgentView]
+    ) -> tuple[InFlight, Attempt, AsyncGenerator[Output, None]]:
         now, caller, revision = time.monotonic(), job.caller, job.target.revision
         packed, sampling = job.rest()
         healthy = healthy_of(agents, now)
@@ -208,12 +204,12 @@ class Dispatcher:
             revision=revision,
             tenant=caller.tenant,
             salt=job.salt,
-            prompt=[] if info.takes_packed_prompts else unpack_tokens(packed),
+            prompt=[],
             sampling=sampling,
             expected_hit_tokens=flight.hit_tokens,
             # Half a reply cannot be sent again as a refused request can.
             max_wait=DEFAULT_MAX_WAIT_SECONDS if job.generated else caller.limits.max_wait,
-            packed_prompt=packed if info.takes_packed_prompts else b"",
+            packed_prompt=packed,
             traceparent=job.traceparent,
         )
         # With nowhere else to go, there is nothing to gain by giving up early.

@@ -10,7 +10,7 @@ from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.errors import RequestError, Unavailable, UnknownRevision
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.common import MAX_VOCAB_SIZE
-from lorakeet_core.protocol.state_stream import AgentInfo, Holding
+from lorakeet_core.protocol.state_stream import AgentInfo, RevisionState
 from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
 from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_router.fleet.directory import Target
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
     base: AgentInfo
     tokenizer: Tokenizer
     vocab_size: int
@@ -44,7 +44,7 @@ class Models:
         self.cache = TokenizerCache(client, self._capacity, self._residents)
         self._fleet, self._client = fleet, client
 
-    async def get(self, target: Target) -> Model:
+    async def get(self, target: Target) -> ServedModel:
         pauses = 0
         while True:
             agents = (await self._fleet.wait_for_agents(target.pool)).open
@@ -67,17 +67,15 @@ class Models:
                 return f"the tokenizer of pool {agent.pool} is loading"
         return None
 
-    async def _model(self, target: Target, agents: Agents) -> Model:
+    async def _model(self, target: Target, agents: Agents) -> ServedModel:
         # While a pool is upgraded, its agents may differ. The tokenizer comes from one kind.
-        info = next((a for a in agents if a.state.info.serves_own_tokenizers), agents[0]).state.info
+        info = agents[0].state.info
         tokenizer = self.cache.bases.get(info.tokenizer) or await self.cache.of_base(
             info.tokenizer, [agent.address.url for agent in _of_kind(agents, info.tokenizer)]
         )
         if (revision := target.revision) is None:
-            return Model(info, tokenizer, info.vocab_size, self.cache.sandbox)
-        if target.needs_own_tokenizer and not info.serves_own_tokenizers:
-            raise Unavailable(f"no agent that is up is new enough for {revision.name}'s tokenizer")
-        if target.own_tokenizer and info.serves_own_tokenizers:
+            return ServedModel(info, tokenizer, info.vocab_size, self.cache.sandbox)
+        if target.own_tokenizer:
             reported = _reported(self._holdings(target.pool, revision, info.tokenizer))
             digest, urls = reported or await self._ask(revision, _of_kind(agents, info.tokenizer))
             if digest != BASE_TOKENIZER:
@@ -85,7 +83,9 @@ class Models:
         holdings = self._holdings(target.pool, revision, info.tokenizer)
         sizes = (held.vocab_size for held in holdings.values())
         # If no agent has read the adapter yet, the one that does checks the prompt.
-        return Model(info, tokenizer, next(filter(None, sizes), MAX_VOCAB_SIZE), self.cache.sandbox)
+        return ServedModel(
+            info, tokenizer, next(filter(None, sizes), MAX_VOCAB_SIZE), self.cache.sandbox
+        )
 
     async def _ask(self, revision: RevisionId, agents: Agents) -> tuple[str, list[str]]:
         errors = []
@@ -99,7 +99,9 @@ class Models:
                 break
         raise errors[0]
 
-    def _holdings(self, pool: str, revision: RevisionId, kind: str) -> dict[AgentView, Holding]:
+    def _holdings(
+        self, pool: str, revision: RevisionId, kind: str
+    ) -> dict[AgentView, RevisionState]:
         holders = self._fleet.pools[pool].holders(revision)
         return {a: held for a, held in holders.items() if a.state.info.tokenizer == kind}
 
@@ -160,7 +162,7 @@ def _of_kind(agents: Agents, base_tokenizer: str) -> Agents:
     return [agent for agent in agents if agent.state.info.tokenizer == base_tokenizer]
 
 
-def _reported(holdings: Mapping[AgentView, Holding]) -> tuple[str, list[str]] | None:
+def _reported(holdings: Mapping[AgentView, RevisionState]) -> tuple[str, list[str]] | None:
     """The digest of a revision's tokenizer, and where to fetch it."""
     found: dict[str, list[str]] = {}
     for agent, held in holdings.items():

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lorakeet_core.protocol.generate import Logprobs, Output, Sampling
+from lorakeet_core.protocol.generate import Logprobs, Output, SamplingParams
 from lorakeet_router.text.detokenizer import Detokenizer, StopStrings
 from lorakeet_router.text.tokenizer import Tokenizer
 from lorakeet_router.tools.parser import Call, Offer
@@ -33,20 +33,22 @@ class Choice:
         self,
         tokenizer: Tokenizer,
         context: Sequence[int],
-        sampling: Sampling,
+        sampling: SamplingParams,
         stops: Sequence[str],
         offer: Offer | None,
         min_tokens: int = 0,
     ) -> None:
         self.tokens = 0
-        steering = sampling.steering
+        logits_params = sampling.logits_params
         self._stop_tokens, self._min_tokens = sampling.stop_tokens, min_tokens
         self._detokenizer, self._stops = Detokenizer(tokenizer, context), StopStrings(stops)
         self._reader = offer.new_reader() if offer else None
         self._markup = (
-            tokenizer.vocabulary.markup if offer or (steering and steering.grammar) else {}
+            tokenizer.vocabulary.markup
+            if offer or (logits_params and logits_params.grammar)
+            else {}
         )
-        wants_scores = steering and steering.logprobs is not None
+        wants_scores = logits_params and logits_params.logprobs is not None
         self._unsent: deque[Scored] | None = deque() if wants_scores else None
         self._decoded = self._passed = 0
         """Characters: all of them, and those that are known to be of no stop string."""

@@ -8,7 +8,7 @@ from lorakeet_core.names import BASE_MODEL_PREFIX
 from lorakeet_core.protocol.generate import Output, Timings
 from lorakeet_router.fleet.directory import Target
 from lorakeet_router.routing.cost import Candidate
-from lorakeet_router.routing.policies import Question
+from lorakeet_router.routing.policies import RoutingContext
 from lorakeet_router.tenants.auth import Caller
 
 
@@ -23,7 +23,7 @@ class Usage:
 class Attempt:
     """One call to an agent."""
 
-    question: Question
+    question: RoutingContext
     chosen: Candidate
     sent: float
     ended: float | None = None

@@ -10,7 +10,7 @@ from lorakeet_router.routing.cost import Candidate, Prices, Terms
 
 
 @dataclass(slots=True)
-class Question:
+class RoutingContext:
     candidates: Sequence[Candidate]
     prompt_tokens: int
     model: str
@@ -24,12 +24,11 @@ class Question:
         return self.prices.terms(candidate, self.prompt_tokens, self.routing.added_work_weight)
 
 
-def choose(question: Question) -> Candidate:
-    # A newer operator may name one that this release lacks.
-    return _POLICIES.get(question.routing.policy, _least_cost)(question)
+def choose(question: RoutingContext) -> Candidate:
+    return _POLICIES[question.routing.policy](question)
 
 
-def _least_cost(question: Question) -> Candidate:
+def _least_cost(question: RoutingContext) -> Candidate:
     cost, tokens = question.prices.cost, question.prompt_tokens
     weight = question.routing.added_work_weight
     best, least = question.candidates[0], math.inf
@@ -42,16 +41,16 @@ def _least_cost(question: Question) -> Candidate:
     return best
 
 
-def _round_robin(question: Question) -> Candidate:
+def _round_robin(question: RoutingContext) -> Candidate:
     by_name = sorted(question.candidates, key=lambda candidate: candidate.agent)
     return by_name[question.turn % len(by_name)]
 
 
-def _least_loaded(question: Question) -> Candidate:
+def _least_loaded(question: RoutingContext) -> Candidate:
     return min(question.candidates, key=_load)
 
 
-def _consistent_hash(question: Question) -> Candidate:
+def _consistent_hash(question: RoutingContext) -> Candidate:
     """Rendezvous hashing. The bound has room for this request, or an idle pool would allow none."""
     candidates, model = question.candidates, question.model
     mean = sum(candidate.backlog.queue for candidate in candidates) / len(candidates)
@@ -61,7 +60,7 @@ def _consistent_hash(question: Question) -> Candidate:
     return min(within or candidates, key=lambda c: sha256(f"{model} {c.agent}".encode()).digest())
 
 
-def _longest_prefix(question: Question) -> Candidate:
+def _longest_prefix(question: RoutingContext) -> Candidate:
     bound = _least_loaded(question).backlog.queue + question.routing.max_imbalance
     within = (candidate for candidate in question.candidates if candidate.backlog.queue <= bound)
     return min(within, key=lambda candidate: (-candidate.hit_tokens, _load(candidate)))
@@ -71,7 +70,7 @@ def _load(candidate: Candidate) -> tuple[float, int]:
     return candidate.backlog.queue, candidate.backlog.requests
 
 
-_POLICIES: dict[str, Callable[[Question], Candidate]] = {
+_POLICIES: dict[str, Callable[[RoutingContext], Candidate]] = {
     "lorakeet": _least_cost,
     "round-robin": _round_robin,
     "least-loaded": _least_loaded,

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId, reusable_blocks
 from lorakeet_core.protocol.catalog import AgentAddress, Routing
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.load import Progress
-from lorakeet_core.protocol.state_stream import Holding, StateUpdate
+from lorakeet_core.protocol.state_stream import RevisionState, StateUpdate
 from lorakeet_router.routing.agent import AgentView
 from lorakeet_router.routing.cost import Candidate, Prices
-from lorakeet_router.routing.policies import Question, choose
+from lorakeet_router.routing.policies import RoutingContext, choose
 from lorakeet_router.routing.prefix_index import Reach
 
 # The last word of a reply may overtake the state stream's news of its blocks.
@@ -26,16 +26,16 @@ class Work:
     revision: RevisionId | None
     tenant: str
     prompt_tokens: int
-    sampling: Sampling
+    sampling: SamplingParams
     keys: Callable[[str], Sequence[bytes]]
     """Under a model identity."""
 
 
 @dataclass(slots=True)
-class Flight:
+class InFlight:
     agent: AgentView
     revision: RevisionId | None
-    question: Question
+    question: RoutingContext
     chosen: Candidate
     progress: Progress
     promised: Sequence[bytes]
@@ -56,11 +56,11 @@ class PoolView:
         self._numbered: dict[int, AgentView] = {}
         self._identities: dict[str, int] = {}
         self._unswept = 0
-        self._holdings: dict[RevisionId, dict[AgentView, Holding]] = {}
+        self._holdings: dict[RevisionId, dict[AgentView, RevisionState]] = {}
         self._sent_to: dict[RevisionId, set[AgentView]] = {}
-        self._lapsing: deque[tuple[float, Flight]] = deque()
+        self._lapsing: deque[tuple[float, InFlight]] = deque()
 
-    def holders(self, revision: RevisionId) -> Mapping[AgentView, Holding]:
+    def holders(self, revision: RevisionId) -> Mapping[AgentView, RevisionState]:
         return self._holdings.get(revision, {})
 
     def apply(
@@ -106,13 +106,15 @@ class PoolView:
         for agent in self.agents.values():
             agent.reprice(self.prices)
 
-    def send(self, work: Work, agents: Sequence[AgentView], routing: Routing, now: float) -> Flight:
+    def send(
+        self, work: Work, agents: Sequence[AgentView], routing: Routing, now: float
+    ) -> InFlight:
         """Chooses one of `agents`, and counts the work as its own until `land`."""
         self._withdraw_lapsed(now)
         revision = work.revision
         model = revision.name if revision else f"{work.tenant}:base"
         candidates, turn = self._candidates(work, agents), next(self._turns)
-        question = Question(candidates, work.prompt_tokens, model, turn, self.prices, routing)
+        question = RoutingContext(candidates, work.prompt_tokens, model, turn, self.prices, routing)
         best = choose(question)
         agent = self.agents[best.agent]
         promised = self.reach.promise(
@@ -128,9 +130,9 @@ class PoolView:
             agent.revisions[revision] = agent.revisions.get(revision, 0) + 1
             self._sent_to.setdefault(revision, set()).add(agent)
         agent.reprice(self.prices)
-        return Flight(agent, revision, question, best, progress, promised, work.tenant)
+        return InFlight(agent, revision, question, best, progress, promised, work.tenant)
 
-    def advance(self, flight: Flight, tokens: int) -> None:
+    def advance(self, flight: InFlight, tokens: int) -> None:
         agent, progress = flight.agent, flight.progress
         left, is_first = progress.likely_tokens_left, not progress.generated
         progress.generated += tokens
@@ -141,7 +143,7 @@ class PoolView:
             agent.note_answer()
             agent.reprice(self.prices)
 
-    def land(self, flight: Flight, now: float) -> None:
+    def land(self, flight: InFlight, now: float) -> None:
         agent, progress, revision = flight.agent, flight.progress, flight.revision
         agent.requests -= 1
         agent.by_tenant[flight.tenant].remove(progress)

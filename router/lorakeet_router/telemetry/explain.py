@@ -5,7 +5,7 @@ from pydantic.alias_generators import to_camel
 
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.quantities import format_seconds
-from lorakeet_router.http.errors import Json
+from lorakeet_core.types import Json
 from lorakeet_router.inference.request_record import Attempt, RequestRecord
 from lorakeet_router.routing.cost import Candidate
 
@@ -70,7 +70,7 @@ def _first_token(request: Json) -> str:
         f"{format_seconds(request['predictedSeconds'])} predicted."
     )
     if actual["prefill"] is None:
-        return f"{took} Its agent is of an older release, and does not say why."
+        return took
     tiers = " and ".join(tier for tier in actual["hitsByTier"] if tier != DEVICE)
     uncached = max(request["promptTokens"] - request["cachedTokens"], 1)
     # An agent counts as queue any time that has no other name, so an idle one has some too.

@@ -13,7 +13,7 @@ from lorakeet_core.protocol.generate import Timings
 from lorakeet_router.fleet.directory import Target
 from lorakeet_router.inference.request_record import Attempt, RequestRecord, Usage
 from lorakeet_router.routing.cost import Backlog, Candidate
-from lorakeet_router.routing.policies import Question
+from lorakeet_router.routing.policies import RoutingContext
 from lorakeet_router.tenants.auth import Caller
 
 
@@ -74,7 +74,7 @@ class Keepsake:
         for number, (rows, prompt_tokens, agent, (*course, answered)) in enumerate(attempts):
             candidates = [Candidate(row[0], Backlog(*row[4:]), *row[1:4]) for row in rows]
             shared = self._shared[2 * number : 2 * number + 2]
-            question = Question(candidates, prompt_tokens, "", 0, *shared)
+            question = RoutingContext(candidates, prompt_tokens, "", 0, *shared)
             chosen = next(candidate for candidate in candidates if candidate.agent == agent)
             record.attempts.append(attempt := Attempt(question, chosen, *course))
             record.answered = attempt if answered else record.answered

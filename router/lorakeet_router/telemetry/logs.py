@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 from pydantic_core import to_json
 
-from lorakeet_core.telemetry.logs import Outage
+from lorakeet_core.telemetry.logs import OutageLog
 from lorakeet_router.inference.request_record import RequestRecord
 
 # An outage fails every request, and its log must not add to it.
@@ -54,7 +54,7 @@ class UsageLog:
         self.dropped = 0
         self._descriptor, self._unwritten = descriptor, bytearray()
         self._closing = threading.Event()
-        self._outage = Outage(log, "writing the usage log")
+        self._outage = OutageLog(log, "writing the usage log")
         self._thread = threading.Thread(target=self._keep_writing, name="usage", daemon=True)
         self._thread.start()
 

@@ -11,12 +11,12 @@ from operator import attrgetter
 from typing import Any, Literal
 
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_router.http.errors import Json
+from lorakeet_core.types import Json
 from lorakeet_router.inference.request_record import RequestRecord
 from lorakeet_router.telemetry.explain import explanation, summary
 from lorakeet_router.telemetry.keepsake import Keepsake
 from lorakeet_router.telemetry.tallies import Batches
-from lorakeet_router.telemetry.traffic_stats import Steps, Tally, Timeline, total
+from lorakeet_router.telemetry.traffic_stats import Steps, TrafficCounts, TrafficTimeline, total
 
 MOST_SERVED, MOST_OF_EACH_OTHER = 5000, 1000
 # A request remembers each agent that it could have gone to, so a large pool keeps fewer.
@@ -116,16 +116,19 @@ class Inquiry:
 class Findings:
     traffic: Steps = field(default_factory=dict)
     """By agent, with the empty name for requests that reached none."""
-    sides: dict[str, Tally] = field(default_factory=dict)
+    sides: dict[str, TrafficCounts] = field(default_factory=dict)
     requests: list[Json] = field(default_factory=list)
     explanation: Json | None = None
 
 
-class Journal:
+class RequestHistory:
     def __init__(self, router: str) -> None:
         self.router = router
         self._requests = Recollection()
-        self._by_agent, self._by_revision = Timeline(STEP_SECONDS), Timeline(REVISION_STEP_SECONDS)
+        self._by_agent, self._by_revision = (
+            TrafficTimeline(STEP_SECONDS),
+            TrafficTimeline(REVISION_STEP_SECONDS),
+        )
         self._ended = Batches(self._count)
         self.observe = self._ended.add
 

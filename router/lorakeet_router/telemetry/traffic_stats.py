@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from lorakeet_router.http.errors import Json
+from lorakeet_core.types import Json
 from lorakeet_router.inference.request_record import RequestRecord
 
 # So a percentile is within 2.2% of a real time.
@@ -18,7 +18,7 @@ KEPT_SECONDS = 900
 
 
 @dataclass(slots=True)
-class Tally:
+class TrafficCounts:
     requests: int = 0
     errors: int = 0
     prompt_tokens: int = 0
@@ -60,8 +60,8 @@ class Tally:
         return found
 
 
-def total(tallies: Iterable[Tally]) -> Tally:
-    whole = Tally()
+def total(tallies: Iterable[TrafficCounts]) -> TrafficCounts:
+    whole = TrafficCounts()
     buckets = whole.first_tokens
     for tally in tallies:
         whole.requests += tally.requests
@@ -74,18 +74,18 @@ def total(tallies: Iterable[Tally]) -> Tally:
     return whole
 
 
-Steps = dict[int, dict[str, Tally]]
+Steps = dict[int, dict[str, TrafficCounts]]
 """By the time at which each begins."""
 
 
-class Timeline:
+class TrafficTimeline:
     def __init__(self, step_seconds: int) -> None:
         self._step_seconds = step_seconds
         self._steps: Steps = {}
 
-    def tally(self, key: str, now: float) -> Tally:
+    def tally(self, key: str, now: float) -> TrafficCounts:
         if (start := self._start_of(now)) not in self._steps:
-            self._steps = self.since(0, now) | {start: defaultdict(Tally)}
+            self._steps = self.since(0, now) | {start: defaultdict(TrafficCounts)}
         return self._steps[start][key]
 
     def oldest(self, now: float) -> int:

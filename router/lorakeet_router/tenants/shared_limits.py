@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from lorakeet_core.catalog.redis import RedisAccess, connect, reaching
 from lorakeet_core.errors import Unreachable
-from lorakeet_core.telemetry.logs import Outage
+from lorakeet_core.telemetry.logs import OutageLog
 from lorakeet_router.tenants.limits import Limiter
 
 DEBTS_KEY, RUNNING_KEY = "lorakeet:v1:debts", "lorakeet:v1:running"
@@ -44,7 +44,7 @@ class SharedLimits:
         self._redis, self._router, self._limiter = connect(access), router, limiter
 
     async def run(self, is_needed: Callable[[], bool]) -> None:
-        outage = Outage(log, "sharing the tenants' counts")
+        outage = OutageLog(log, "sharing the tenants' counts")
         try:
             while True:
                 await asyncio.sleep(PERIOD_SECONDS)

@@ -11,7 +11,7 @@ from lorakeet_core.protocol.block_keys import (
     packed_block_keys,
     unpack_tokens,
 )
-from lorakeet_core.protocol.tokenizer import Frame
+from lorakeet_core.protocol.tokenizer import PromptFrame
 from lorakeet_router.text.vocabulary import Vocabulary, off_loop
 from lorakeet_router.text.words import Words
 
@@ -53,7 +53,13 @@ class PromptCache:
         self._words = Words()
 
     async def encode(
-        self, text: str, vocabulary: Vocabulary, frame: Frame, root: bytes, tenant: str, limit: int
+        self,
+        text: str,
+        vocabulary: Vocabulary,
+        frame: PromptFrame,
+        root: bytes,
+        tenant: str,
+        limit: int,
     ) -> Prompt:
         cut = vocabulary.markers.cut
         pieces = await off_loop(tenant, cut, text) if len(text) > _INLINE_CHARACTERS else cut(text)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import tokenizers
 
 from lorakeet_core.errors import BadRequest, ContextTooLong
-from lorakeet_core.protocol.tokenizer import Frame, TokenizerBundle
+from lorakeet_core.protocol.tokenizer import PromptFrame, TokenizerBundle
 from lorakeet_core.runtime.tasks import OneEach
 from lorakeet_core.text.chat_template import Messages, Templates, Variables
 from lorakeet_core.text.template_sandbox import TemplateSandbox
@@ -17,7 +17,7 @@ from lorakeet_router.text.vocabulary import SharedVocabulary, Vocabulary, off_lo
 # Bounds what a template can make of a request, whatever the context.
 MAX_PROMPT_CHARACTERS = 16 * 1024**2
 _INLINE_MESSAGES = 200
-_TRUSTED, _NO_FRAME, _RENDERS = Templates(), Frame(), OneEach()
+_TRUSTED, _NO_FRAME, _RENDERS = Templates(), PromptFrame(), OneEach()
 
 
 @dataclass(slots=True)
@@ -33,7 +33,7 @@ class Scope:
 @dataclass(frozen=True)
 class Tokenizer:
     vocabulary: Vocabulary
-    frame: Frame
+    frame: PromptFrame
     stop_tokens: tuple[int, ...]
     template: str | None
     template_tokens: Mapping[str, str]
@@ -77,7 +77,7 @@ class Tokenizer:
     def _most_characters(self, scope: Scope) -> int:
         return min(scope.limit * self.vocabulary.longest_token, MAX_PROMPT_CHARACTERS)
 
-    async def _encode(self, text: str, frame: Frame, scope: Scope) -> Prompt:
+    async def _encode(self, text: str, frame: PromptFrame, scope: Scope) -> Prompt:
         if len(text) > (most := self._most_characters(scope)):
             raise ContextTooLong(
                 f"a prompt of over {most} characters cannot fit the {scope.limit}-token context"

@@ -10,7 +10,7 @@ from lorakeet_core.errors import ModelNotReady, RequestError, Unavailable
 from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.codec import decode
 from lorakeet_core.protocol.digests import content_digest
-from lorakeet_core.protocol.tokenizer import OwnTokenizer
+from lorakeet_core.protocol.tokenizer import AdapterTokenizer
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.fair_cache import FairLru
 from lorakeet_core.runtime.free_memory import free_memory
@@ -142,7 +142,7 @@ class TokenizerCache:
         self, digest: str, base: Tokenizer, adapter: str, urls: Sequence[str]
     ) -> Tokenizer:
         owner = namespace_of(adapter)
-        own = decode(OwnTokenizer, await self._fetch_part(digest, urls))
+        own = decode(AdapterTokenizer, await self._fetch_part(digest, urls))
         if own.chat_template:
             await self.sandbox.prepare(owner, own.chat_template)
         tokenizer = Tokenizer(
@@ -163,7 +163,7 @@ class TokenizerCache:
         return tokenizer
 
     async def _vocabulary(
-        self, own: OwnTokenizer, base: Tokenizer, adapter: str, urls: Sequence[str]
+        self, own: AdapterTokenizer, base: Tokenizer, adapter: str, urls: Sequence[str]
     ) -> Vocabulary:
         if (digest := own.vocabulary) is None:
             shared = base.vocabulary

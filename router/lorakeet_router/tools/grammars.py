@@ -2,12 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from lorakeet_core.errors import BadSchema, quoted
+from lorakeet_core.types import Json
 from lorakeet_router.tools.parser import Offer
-
-Json = dict[str, Any]
 
 # Enough to indent. With no bound, a model that is lost writes spaces to the end of its context.
 WHITESPACE = r"\x20|\n[\x20\t]{0,24}"

@@ -3,14 +3,12 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 from pydantic_core import from_json
 
 from lorakeet_core.text.vocabulary import TOOL_CALL, TOOL_CALL_END
+from lorakeet_core.types import Json
 from lorakeet_router.tools.parser import LLAMA, TemplateTraits
-
-Json = dict[str, Any]
 
 _INSTRUCTIONS = (
     "You can call these functions:\n<tools>\n{}\n</tools>\n"

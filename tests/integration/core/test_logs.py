@@ -12,7 +12,7 @@ from support.cluster import failure
 
 PRELUDE = """
 import logging, sys, threading, warnings
-from lorakeet_core.logs import log_as_service, log_to_terminal
+from lorakeet_core.telemetry.logs import log_as_service, log_to_terminal
 log, library = logging.getLogger("lorakeet_router.part"), logging.getLogger("library")
 library.addHandler(logging.StreamHandler())
 library.propagate = False

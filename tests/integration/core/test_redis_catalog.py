@@ -74,8 +74,8 @@ async def test_neither_redis_nor_a_router_goes_back_to_a_former_leaders_catalog(
 
 
 async def test_a_change_is_confirmed_when_all_have_heard_or_at_the_deadline(store, monkeypatch):
-    announcer, behind, delivered = announcing.Announcer(store), [], Stamp()
-    task = asyncio.create_task(announcer.run(lambda: delivered, behind.append))
+    publisher, behind, delivered = announcing.CatalogPublisher(store), [], Stamp()
+    task = asyncio.create_task(publisher.run(lambda: delivered, behind.append))
 
     async def read(router):
         async for _ in store.follow(router):
@@ -86,20 +86,20 @@ async def test_a_change_is_confirmed_when_all_have_heard_or_at_the_deadline(stor
         await until(lambda: len(behind) >= wanted)
 
     reader = asyncio.create_task(read("one"))
-    await announcer.publish(Catalog(Stamp(1, 1)))
+    await publisher.publish(Catalog(Stamp(1, 1)))
     await rounds(1)
-    assert (announcer.confirmed, announcer.holdup) == (Stamp(), "no router is ready")
-    announcer.set_routers(["one"])
+    assert (publisher.confirmed, publisher.holdup) == (Stamp(), "no router is ready")
+    publisher.set_routers(["one"])
     await rounds(10)
-    assert announcer.confirmed == Stamp(), "an agent lacks its orders"
+    assert publisher.confirmed == Stamp(), "an agent lacks its orders"
     delivered = Stamp(2, 0)
-    await until(lambda: announcer.confirmed == Stamp(1, 1))
-    announcer.set_routers(["one", "stuck"])
-    await announcer.publish(Catalog(Stamp(1, 2)))
+    await until(lambda: publisher.confirmed == Stamp(1, 1))
+    publisher.set_routers(["one", "stuck"])
+    await publisher.publish(Catalog(Stamp(1, 2)))
     await rounds(10)
-    assert (announcer.confirmed, behind[-1]) == (Stamp(1, 1), False)
+    assert (publisher.confirmed, behind[-1]) == (Stamp(1, 1), False)
     monkeypatch.setattr(announcing, "DEADLINE_SECONDS", 0)
-    await until(lambda: announcer.confirmed == Stamp(1, 2) and behind[-1])
+    await until(lambda: publisher.confirmed == Stamp(1, 2) and behind[-1])
     mended = asyncio.create_task(read("stuck"))
     await until(lambda: not behind[-1])
     for running in (task, reader, mended):
@@ -198,12 +198,12 @@ async def test_a_key_is_revoked_after_a_failover_that_leaves_the_old_primary_as_
             contextlib.aclosing(RedisCatalog(access)) as routers,
             contextlib.aclosing(routers.follow("router")) as catalogs,
         ):
-            announcer = announcing.Announcer(operators)
-            running = asyncio.create_task(announcer.run(Stamp, lambda is_behind: None))
-            await announcer.publish(with_key)
+            publisher = announcing.CatalogPublisher(operators)
+            running = asyncio.create_task(publisher.run(Stamp, lambda is_behind: None))
+            await publisher.publish(with_key)
             assert await anext(catalogs) == with_key
             primary = successor
             raw.replicaof("127.0.0.1", successor.port)
-            await announcer.publish(revoked)
+            await publisher.publish(revoked)
             assert await anext(catalogs) == revoked
             running.cancel()

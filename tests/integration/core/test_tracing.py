@@ -29,7 +29,7 @@ def configure(monkeypatch):
 def test_with_no_endpoint_a_router_loads_no_tracer():
     script = """
 import sys, lorakeet_cli.up.command, lorakeet_cli.services.router, lorakeet_node_agent.server
-from lorakeet_core.tracing import tracing
+from lorakeet_core.telemetry.tracing import tracing
 with tracing("service", "one") as tracer:
     assert tracer is None
     print(list({"opentelemetry.sdk.trace", "opentelemetry.exporter"} & set(sys.modules)))

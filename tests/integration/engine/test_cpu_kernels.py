@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.checkpoint import Checkpoint
 from lorakeet_node_agent.engines.native.kernels import select
@@ -18,7 +18,7 @@ from lorakeet_node_agent.engines.native.kernels.base import PLAIN
 from lorakeet_node_agent.engines.native.kernels.cpu import build
 from lorakeet_node_agent.engines.native.kernels.self_check import random_runner
 from lorakeet_node_agent.engines.native.layers import row_order
-from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.engines.native.sampler import sample
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Sequence, blocks_for
 from lorakeet_node_agent.model.config import read_model_config
@@ -44,7 +44,7 @@ def narrow_model(tmp_path_factory):
 
 
 def compiled(model, threads=1):
-    options = TorchOptions(None, 2, 16, threads=threads)
+    options = NativeOptions(None, 2, 16, threads=threads)
     checkpoint = Checkpoint(model, torch.float32, CPU)
     return select.choose_kernels(read_model_config(model), checkpoint, options)
 
@@ -56,7 +56,7 @@ def random_step(rng):
         end = start + rng.choice([1, 1, 1, 2, 7, rng.randrange(1, 140)])
         tokens = [0] * (end + (rng.random() < 0.2))
         sequence = Sequence(
-            EngineRequest("", tokens, Sampling(1), b"", rng.choice([None, 0, 1, 2]))
+            EngineRequest("", tokens, SamplingParams(1), b"", rng.choice([None, 0, 1, 2]))
         )
         sequence.blocks.extend(free.pop() for _ in range(blocks_for(end)))
         chunks.append(Chunk(sequence, start, end))
@@ -115,7 +115,7 @@ def test_any_draw_gives_the_plain_samplers_token(narrow_model, monkeypatch, flag
         logits[20] = -torch.inf
         choices = ([0, 1e-4, 0.7, 1, 2], [1, 1, 0, 0.37, 0.93], [0, 0, -1, 1, 4, 50, 10**6])
         draws = [
-            (Sampling(1, *map(rng.choice, choices), rng.getrandbits(63)), rng.randrange(999))
+            (SamplingParams(1, *map(rng.choice, choices), rng.getrandbits(63)), rng.randrange(999))
             for _ in logits
         ]
         assert own(logits, draws).tolist() == sample(logits, draws).tolist()

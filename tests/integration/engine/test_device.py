@@ -14,15 +14,15 @@ from lorakeet_core.errors import SetupError
 from lorakeet_node_agent.engines.native import loader
 from lorakeet_node_agent.engines.native.checkpoint import Checkpoint
 from lorakeet_node_agent.engines.native.device import choose_device, require_gpu
-from lorakeet_node_agent.engines.native.engine import TorchEngine
+from lorakeet_node_agent.engines.native.engine import NativeEngine
 from lorakeet_node_agent.engines.native.kernels.base import PLAIN
 from lorakeet_node_agent.engines.native.kernels.select import choose_kernels
-from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.model.config import read_model_config
 from support.paths import ROOT
 
 GPU = torch.device("cuda", 0)
-OPTIONS = TorchOptions(2**20, slots=1, max_rank=4)
+OPTIONS = NativeOptions(2**20, slots=1, max_rank=4)
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12080)"
 
 
@@ -84,7 +84,7 @@ def test_memory_that_runs_out_while_weights_load_gets_one_line_too(tiny_model):
         mock.patch.object(Checkpoint, "take", lambda *_: torch.empty(2**60, dtype=torch.uint8)),
         pytest.raises(SetupError, match=r"weights take \S+ KiB, and .* ran out of memory: use"),
     ):
-        TorchEngine(tiny_model, OPTIONS)
+        NativeEngine(tiny_model, OPTIONS)
 
 
 def test_the_image_finds_a_driver_where_gke_mounts_it(tmp_path):

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.checkpoint import Checkpoint
 from lorakeet_node_agent.engines.native.kernels.reference import attention
@@ -226,7 +226,7 @@ def test_a_step_keeps_every_tensor_on_its_device(tiny_model, tmp_path):
     runner.slots.load(0, bind(read_peft(tmp_path, config, 4, torch.bfloat16), on_cpu))
     scheduler = device_only(16, step_tokens=20)
     for index, length in enumerate((3, 5, 40)):
-        scheduler.add(EngineRequest(str(index), [index] * length, Sampling(9), b"", 0))
+        scheduler.add(EngineRequest(str(index), [index] * length, SamplingParams(9), b"", 0))
     for _ in range(2):
         chunks = scheduler.schedule()
         tokens = torch.zeros(sum(chunk.size for chunk in chunks), dtype=torch.long, device="meta")

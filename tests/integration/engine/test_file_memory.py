@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lorakeet_core.errors import AdapterRefused
-from lorakeet_node_agent.engines.native.engine import TorchEngine
-from lorakeet_node_agent.engines.native.options import TorchOptions
-from lorakeet_node_agent.model.peft import embeddings
+from lorakeet_node_agent.engines.native import table_rows
+from lorakeet_node_agent.engines.native.engine import NativeEngine
+from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.model.peft import tensors as weight_files
 from support.models import make_adapter
 
@@ -28,8 +28,8 @@ CAPPED_READER = """
 import asyncio, json, os, pathlib, sys, threading, time
 import psutil
 from lorakeet_core.errors import AdapterRefused
-from lorakeet_node_agent.engine.options import TorchOptions
-from lorakeet_node_agent.engine.torch_engine import TorchEngine
+from lorakeet_node_agent.engines.native.options import NativeOptions
+from lorakeet_node_agent.engines.native.engine import NativeEngine
 
 def used():
     memory = psutil.Process().memory_info()
@@ -40,7 +40,7 @@ def watch():
         time.sleep(0.001)
     os._exit(137)
 
-engine = TorchEngine(pathlib.Path(sys.argv[1]), TorchOptions(2**20, 1, 16, dtype="float32"))
+engine = NativeEngine(pathlib.Path(sys.argv[1]), NativeOptions(2**20, 1, 16, dtype="float32"))
 cap, counts_files = float("inf"), True
 threading.Thread(target=watch, daemon=True).start()
 for line in sys.stdin:
@@ -171,8 +171,8 @@ def test_trained_tables_take_little_more_than_is_counted(read_capped, adapter, n
 async def test_tables_that_the_agent_has_no_memory_for_are_refused(
     tiny_model, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(embeddings, "free_memory", lambda: 100_000)
-    engine = TorchEngine(tiny_model, TorchOptions(2**20, 1, 16, dtype="float32"))
+    monkeypatch.setattr(table_rows, "free_memory", lambda: 100_000)
+    engine = NativeEngine(tiny_model, NativeOptions(2**20, 1, 16, dtype="float32"))
     try:
         await engine.read_adapter(make_adapter(tiny_model, tmp_path / "untouched", 0, save=True))
         trained = make_adapter(tiny_model, tmp_path / "trained", 0, modules_to_save=["lm_head"])

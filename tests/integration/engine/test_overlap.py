@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lorakeet_core.protocol.generate import Sampling, Steering
+from lorakeet_core.protocol.generate import LogitsParams, SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.kv_copier import KvCopier
 from lorakeet_node_agent.engines.native.model_runner import Runner
@@ -61,7 +61,7 @@ def test_any_order_of_arrivals_stops_aborts_and_preemptions(overlaps):
         if step < 5000 and len(open_requests) < 6 and rng.random() < 0.3:
             # Earlier replies come back as prompts, so a block with a wrong key would be read.
             prompt = [*rng.choice(known[-9:])[: rng.randint(0, 70)], rng.randrange(2)]
-            how = Sampling(rng.choice([1, 2, 20, 60]), stop_tokens=(rng.randrange(80),))
+            how = SamplingParams(rng.choice([1, 2, 20, 60]), stop_tokens=(rng.randrange(80),))
             scheduler.add(
                 request := EngineRequest(str(step), prompt, how, b"", tenant=rng.choice("abc"))
             )
@@ -94,7 +94,7 @@ def test_masks_that_come_late_change_no_reply_and_hold_up_no_other(overlaps):
         if step < 4000 and len(open_requests) < 5 and rng.random() < 0.3:
             prompt = [*rng.choice(known[-9:])[: rng.randint(0, 60)], rng.randrange(2)]
             masks = SimpleQueue() if rng.random() < 0.6 else None
-            how = Sampling(rng.choice([1, 2, 20]), steering=masks and Steering())
+            how = SamplingParams(rng.choice([1, 2, 20]), logits_params=masks and LogitsParams())
             scheduler.add(request := EngineRequest(str(step), prompt, how, b"", masks=masks))
             open_requests[request.id] = request, list(prompt)
             owed += [request.id] * bool(masks)
@@ -123,7 +123,7 @@ def test_a_sequence_is_preempted_and_restarted_while_it_awaits_a_blocks_last_tok
     scheduler = device_only(3, step_tokens=512)
     pipeline = Pipeline(HashingRunner(), scheduler, StepTimer(), overlaps=True)
     prompts = {"a": [1] * 16, "b": [2] * 16, "c": [3] * 15}
-    requests = [EngineRequest(n, p, Sampling(8), b"", tenant=n) for n, p in prompts.items()]
+    requests = [EngineRequest(n, p, SamplingParams(8), b"", tenant=n) for n, p in prompts.items()]
     for request in requests:
         scheduler.add(request)
     outputs = [output for _ in range(60) for output in pipeline.advance(scheduler.schedule())]
@@ -137,7 +137,7 @@ def test_the_next_step_is_launched_before_the_last_is_reported():
     pipeline = Pipeline(
         HashingRunner(), scheduler, StepTimer(), True, lambda s: launched.append(s.chunks[0].end)
     )
-    scheduler.add(EngineRequest("a", [1, 2], Sampling(3), b""))
+    scheduler.add(EngineRequest("a", [1, 2], SamplingParams(3), b""))
     reported = [len(pipeline.advance(scheduler.schedule())) for _ in range(5)]
     assert (launched, reported) == ([2, 3, 4], [0, 1, 1, 1, 0])
 

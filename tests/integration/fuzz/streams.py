@@ -8,22 +8,23 @@ from dataclasses import replace
 from integration.fuzz.mutations import mutate_messages
 from integration.fuzz.target import Target, bounded
 from lorakeet_core.errors import Failure, ProtocolError, RequestError, Unavailable, error_from
+from lorakeet_core.protocol import codec
 from lorakeet_core.protocol.agent_state import apply_update
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress, Routing
-from lorakeet_core.protocol.codec import StreamDecoder, decode, encode, encode_output, validator
+from lorakeet_core.protocol.codec import StreamDecoder, decode, encode
 from lorakeet_core.protocol.common import DEVICE
-from lorakeet_core.protocol.generate import Logprobs, Output, Sampling, Timings
+from lorakeet_core.protocol.generate import Logprobs, Output, SamplingParams, Timings
 from lorakeet_core.protocol.state_stream import (
     AgentInfo,
     Gauges,
-    Holding,
     Load,
+    OverrideStatus,
     Rates,
     Resolution,
+    RevisionState,
     StateUpdate,
     TierStats,
-    Tuning,
 )
 from lorakeet_router.routing.pool import PoolView, Work
 
@@ -42,7 +43,7 @@ SNAPSHOT = StateUpdate(
     0,
     GAUGES,
     INFO,
-    (Holding(REVISION, "ram"),),
+    (RevisionState(REVISION, "ram"),),
     blocks=KEYS[:1],
     landmarks={"ram": KEYS[:2]},
 )
@@ -80,7 +81,7 @@ def _read_in_pieces(kind: type, data: bytes, size: int) -> list:
 def check_reply(data: bytes) -> bool:
     outputs, refusals = read_messages(Output, data), read_messages(Failure, data)
     for output in outputs:
-        assert encode(decode(Output, encode_output(output))) == encode(output)
+        assert encode(decode(Output, encode(output))) == encode(output)
     for failure in filter(None, (*refusals, *(output.failure for output in outputs))):
         error = error_from(failure)
         assert isinstance(error, RequestError) and str(error) == failure.message
@@ -128,7 +129,7 @@ def _follow_blocks(held: dict[str, set[bytes]], update: StateUpdate) -> None:
 
 
 def _route(pool: PoolView) -> None:
-    work = Work(REVISION, "team", len(KEYS) * BLOCK_TOKENS + 1, Sampling(9), lambda _: KEYS)
+    work = Work(REVISION, "team", len(KEYS) * BLOCK_TOKENS + 1, SamplingParams(9), lambda _: KEYS)
     for policy in POLICIES:
         flight = pool.send(work, pool.open, Routing(policy), 0.0)
         for candidate in flight.question.candidates:
@@ -146,11 +147,11 @@ _CHANGES = (
         "epoch",
         1,
         GAUGES,
-        holdings=(Holding(REVISION, "slot", failure=FAILURE, vocab_size=400),),
+        holdings=(RevisionState(REVISION, "slot", failure=FAILURE, vocab_size=400),),
         resolutions=(Resolution("order", "sha256:1"),),
         blocks=KEYS[1:],
         copies={"sha256:1": True},
-        tuning=Tuning({"kv.ram.size": 1}),
+        tuning=OverrideStatus({"kv.ram.size": 1}),
     ),
     StateUpdate(
         "epoch",
@@ -169,7 +170,7 @@ _REPLY = (
 )
 # Built now, or the first input would be charged with their memory.
 for _kind in (Output, StateUpdate, Failure):
-    validator(_kind)
+    codec._decoder(_kind)
 TARGETS = {
     "state_stream": Target(
         check_state,
@@ -183,7 +184,7 @@ TARGETS = {
     "reply_stream": Target(
         check_reply,
         [
-            b"".join(map(encode_output, _REPLY)),
+            b"".join(map(encode, _REPLY)),
             encode(Output(failure=FAILURE)),
             encode(FAILURE),
         ],

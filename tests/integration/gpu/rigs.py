@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.kernels.reference.layers import PlainLayers
 from lorakeet_node_agent.engines.native.kernels.self_check import TOLERANCE, RandomWeights
@@ -87,7 +87,7 @@ def spoil(slots, which):
 
 
 def sequence_of(tokens, slot, free_blocks):
-    sequence = Sequence(EngineRequest("", tokens, Sampling(1), b"", slot))
+    sequence = Sequence(EngineRequest("", tokens, SamplingParams(1), b"", slot))
     sequence.blocks.extend(free_blocks.pop() for _ in range(blocks_for(len(tokens))))
     return sequence
 

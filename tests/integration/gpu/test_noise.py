@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from integration.gpu.rigs import DEVICE, running_kernels
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.native.kernels.base import KernelsUnusable
 from lorakeet_node_agent.engines.native.kernels.self_check import check_noise
 from lorakeet_node_agent.engines.native.kernels.triton.noise import add_noise
@@ -35,7 +35,7 @@ def test_the_self_check_passes_and_is_no_formality(wrong):
 
 def test_a_draw_is_the_same_in_any_batch_and_keeps_to_its_top_k():
     logits = torch.arange(2500.0, device=DEVICE).sin().expand(12, -1)
-    draws = [(Sampling(1, 1.0, top_k=row % 2 * 9, seed=5), row) for row in range(12)]
+    draws = [(SamplingParams(1, 1.0, top_k=row % 2 * 9, seed=5), row) for row in range(12)]
     tokens = sample(logits, draws, add_noise).tolist()
     assert tokens == [sample(logits[:1], [draw], add_noise).item() for draw in draws]
     assert set(tokens[1::2]) <= set(logits[0].topk(9).indices.tolist())

@@ -14,14 +14,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId, is_landmark
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.scheduler import Scheduler
-from lorakeet_node_agent.kv.cache import Cascade
+from lorakeet_node_agent.kv.cache import TieredKVCache
 from lorakeet_node_agent.kv.disk.directory import Folder
 from lorakeet_node_agent.kv.disk.tier import LEDGER_BYTES
 from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
-from support.machines import START, PaperMachine
+from support.machines import START, PaperTierIO
 
 BLOCKS, BLOCK_BYTES, PAGE = 14, 96, 4096
 OWNERS = [None, RevisionId("a/a", "1"), RevisionId("a/b", "1")]
@@ -54,7 +54,7 @@ class FaultyFolder(Folder):
         return super()._move(*arguments)
 
 
-class Machine(PaperMachine):
+class Machine(PaperTierIO):
     def __init__(self, identity, clock):
         super().__init__(BLOCK_BYTES)
         self.model_identity, self.clock = identity, clock
@@ -139,11 +139,11 @@ class Tiers(RuleBasedStateMachine):
 
     def start(self, identity, clock):
         self.machine = Machine(identity, clock)
-        self.cascade = Cascade(BLOCKS, self.options, self.machine)
-        self.scheduler = Scheduler(self.cascade, step_tokens=80)
-        self.requests, self.announced = {}, {level.name: set() for level in self.cascade.levels}
-        self.counts, self.memory = Counter(), self.cascade.pool.capacity
-        self.machine.finish(self.cascade)
+        self.kv_cache = TieredKVCache(BLOCKS, self.options, self.machine)
+        self.scheduler = Scheduler(self.kv_cache, step_tokens=80)
+        self.requests, self.announced = {}, {level.name: set() for level in self.kv_cache.levels}
+        self.counts, self.memory = Counter(), self.kv_cache.pool.capacity
+        self.machine.finish(self.kv_cache)
 
     @rule(
         owner=st.sampled_from(OWNERS),
@@ -155,7 +155,7 @@ class Tiers(RuleBasedStateMachine):
         self.count += 1
         prompt = [part for part in parts for _ in range(50)]
         root = f"{self.machine.model_identity} {owner}".encode()
-        request = EngineRequest(str(self.count), prompt, Sampling(reply), root, None, owner)
+        request = EngineRequest(str(self.count), prompt, SamplingParams(reply), root, None, owner)
         self.requests[request.id] = request
         self.scheduler.expect(request)
         if how != "expected":
@@ -244,8 +244,8 @@ class Tiers(RuleBasedStateMachine):
 
     @rule(ranked=st.sampled_from(OWNERS[1:]), known=st.sampled_from([None, OWNERS[:2]]))
     def change_policy(self, ranked, known):
-        self.cascade.set_policy({ranked: 5}, lambda owner: owner in (known or OWNERS))
-        for level in self.cascade.levels if known else ():
+        self.kv_cache.set_policy({ranked: 5}, lambda owner: owner in (known or OWNERS))
+        for level in self.kv_cache.levels if known else ():
             assert all(run.use.owner in known for run in level.runs)
 
     @rule(ram=mostly(rams), waits=st.booleans())
@@ -274,10 +274,10 @@ class Tiers(RuleBasedStateMachine):
         self.options = replace(self.options, **changes)
         for disk in self.options.disks:
             self.room[disk.name] = max(self.room[disk.name], disk.size)
-        self.cascade.configure(self.options)
-        SEEN.update(f"{v.name} shrank" for v in self.cascade.levels if v.is_shrinking)
+        self.kv_cache.configure(self.options)
+        SEEN.update(f"{v.name} shrank" for v in self.kv_cache.levels if v.is_shrinking)
         if waits:
-            self.machine.finish(self.cascade)
+            self.machine.finish(self.kv_cache)
 
     @rule(
         graceful=st.booleans(),
@@ -287,16 +287,16 @@ class Tiers(RuleBasedStateMachine):
     def restart(self, graceful, identity, loses_a_disk):
         if graceful:
             flushed = []
-            self.cascade.flush(lambda: flushed.append(True))
+            self.kv_cache.flush(lambda: flushed.append(True))
             if loses_a_disk:
                 self.retune(False, disks=(self.disk_options("fast", None), self.options.disks[1]))
-            self.machine.finish(self.cascade)
+            self.machine.finish(self.kv_cache)
             assert flushed == [True]
         self.stop()
         self.start(identity, self.machine.clock + 1)
 
     def stop(self):
-        for name, stats in self.cascade.stats().items():
+        for name, stats in self.kv_cache.stats().items():
             self.written[name] += stats.written_bytes
             SEEN.update([f"{name} hit"] * bool(stats.hit_tokens), **stats.drops | stats.faults)
         for folder in self.machine.folders:
@@ -305,9 +305,9 @@ class Tiers(RuleBasedStateMachine):
     def serve(self):
         for _ in range(60 * len(self.requests) + 1):
             is_stuck = not self.step() and self.scheduler.has_work
-            has_worked = self.machine.finish(self.cascade, but=self.laggard)
+            has_worked = self.machine.finish(self.kv_cache, but=self.laggard)
             if is_stuck and not has_worked:
-                self.machine.finish(self.cascade)
+                self.machine.finish(self.kv_cache)
             if not self.scheduler.has_work:
                 return
         raise AssertionError("requests are stuck")
@@ -315,10 +315,10 @@ class Tiers(RuleBasedStateMachine):
     def step(self):
         machine, scheduler = self.machine, self.scheduler
         machine.settle()
-        self.cascade.tick()
+        self.kv_cache.tick()
         chunks = scheduler.schedule()
         written = [block for chunk in chunks for block in chunk.written_blocks]
-        for copy in self.cascade.stager.before_overwriting(written):
+        for copy in self.kv_cache.stager.before_overwriting(written):
             while not copy.finished.is_set():
                 machine.run("kv-copy-out", machine.queues["kv-copy-out"][0])
         for chunk in chunks:
@@ -338,18 +338,18 @@ class Tiers(RuleBasedStateMachine):
 
     @invariant()
     def a_sound_disk_has_no_faults(self):
-        for disk in self.cascade.disks if not self.has_done_harm else ():
+        for disk in self.kv_cache.disks if not self.has_done_harm else ():
             assert not (disk.tally.faults or disk.tally.drops["damaged"])
 
     @invariant()
     def every_cached_block_is_right(self):
-        for key, block in self.cascade.device._block_of.items():
+        for key, block in self.kv_cache.device._block_of.items():
             assert self.machine.device[block] == content(key)
 
     @invariant()
     def disks_are_within_their_size(self):
         """One that is shrinking is within what it had."""
-        for disk, folder in zip(self.cascade.disks, self.machine.folders, strict=True):
+        for disk, folder in zip(self.kv_cache.disks, self.machine.folders, strict=True):
             is_at_rest = disk.is_open and disk.writer.is_idle and not folder._undeleted
             if is_at_rest and not disk.is_shrinking:
                 self.room[disk.name] = disk.size
@@ -358,10 +358,10 @@ class Tiers(RuleBasedStateMachine):
 
     @invariant()
     def memory_and_budgets_are_within_their_limits(self):
-        cascade, ram = self.cascade, self.cascade.ram
+        kv_cache, ram = self.kv_cache, self.kv_cache.ram
         # What is in flight when the capacity falls keeps its memory until it ends.
-        self.memory = max(cascade.pool.capacity, min(self.memory, cascade.pool.in_use))
-        assert cascade.pool.in_use <= self.memory
+        self.memory = max(kv_cache.pool.capacity, min(self.memory, kv_cache.pool.in_use))
+        assert kv_cache.pool.in_use <= self.memory
         keys = {key for run in ram.runs for key in run.keys}
         parents = {run.parent for run in ram.runs} - {None}
         leaves = [run for run in ram.runs if run.keys[-1] not in parents]
@@ -369,7 +369,7 @@ class Tiers(RuleBasedStateMachine):
         assert len(leaves) == ram.conversations
         is_within = ram.used <= self.options.ram.size and len(leaves) <= self.options.ram.slots
         assert is_within or ram.used <= ram.tolerated
-        for disk in cascade.disks:
+        for disk in kv_cache.disks:
             budget = disk.is_on and (disk.options.daily_write_budget or math.inf)
             self.budgets[disk.name] = most = max(self.budgets[disk.name], budget)
             if self.machine.clock - START < 86_400:
@@ -378,7 +378,7 @@ class Tiers(RuleBasedStateMachine):
     @invariant()
     def no_count_goes_back(self):
         counts = Counter()
-        for name, stats in self.cascade.stats().items():
+        for name, stats in self.kv_cache.stats().items():
             totals = {total: getattr(stats, total) for total in TOTALS}
             counts.update({(name, k): n for k, n in (totals | stats.drops | stats.faults).items()})
         assert counts >= self.counts
@@ -386,27 +386,27 @@ class Tiers(RuleBasedStateMachine):
 
     @invariant()
     def landmarks_are_exact(self):
-        for name, changes in self.cascade.take_landmarks().items():
+        for name, changes in self.kv_cache.take_landmarks().items():
             self.announced[name] |= {key for key, present in changes.items() if present}
             self.announced[name] -= {key for key, present in changes.items() if not present}
-        for level in self.cascade.levels:
+        for level in self.kv_cache.levels:
             held = [pair for run in level.runs for pair in enumerate(run.keys, run.start)]
             assert self.announced[level.name] == {key for at, key in held if is_landmark(at)}
 
     @invariant()
     def every_hold_has_a_holder(self):
-        scheduler, cascade = self.scheduler, self.cascade
+        scheduler, kv_cache = self.scheduler, self.kv_cache
         sequences = [*scheduler.running, *scheduler.waiting, *scheduler.expected.values()]
         used = Counter(block for s in sequences for block in (*s.blocks, *s.claim.blocks))
-        assert cascade.device._users == [used[block] for block in range(BLOCKS)]
-        assert cascade.device.available == BLOCKS - len(used)
+        assert kv_cache.device._users == [used[block] for block in range(BLOCKS)]
+        assert kv_cache.device.available == BLOCKS - len(used)
         tasks = [*self.machine.finished, *(t for q in self.machine.queues.values() for t in q)]
         holders = [task for task in tasks if task in task.lane.tasks]
-        holders += [run for level in cascade.levels for run in level.runs]
+        holders += [run for level in kv_cache.levels for run in level.runs]
         held = Counter(host for holder in holders for host in holder.hosts)
-        for task in cascade._compactor._lane.tasks:  # It holds its targets for RAM as well.
+        for task in kv_cache._compactor._lane.tasks:  # It holds its targets for RAM as well.
             held.update(task.hosts[len(task.hosts) // 2 :])
-        assert len(held) == cascade.pool.in_use
+        assert len(held) == kv_cache.pool.in_use
         assert all(host.users == count for host, count in held.items())
 
     def teardown(self):
@@ -417,19 +417,19 @@ class Tiers(RuleBasedStateMachine):
                 folder.error = None
             self.machine.clock += 400
             self.serve()
-            self.machine.finish(self.cascade)
+            self.machine.finish(self.kv_cache)
             self.nothing_has_leaked()
         finally:
             self.stop()
             shutil.rmtree(self.root)
 
     def nothing_has_leaked(self):
-        cascade = self.cascade
-        assert cascade.device.available == BLOCKS and not self.requests
-        assert cascade.pool.in_use * PAGE == cascade.ram.used
-        assert not (cascade.device.excess or cascade.pool.is_vacating)
-        assert not any(level.is_shrinking for level in cascade.levels)
-        for disk in [disk for disk in cascade.disks if disk.is_open]:
+        kv_cache = self.kv_cache
+        assert kv_cache.device.available == BLOCKS and not self.requests
+        assert kv_cache.pool.in_use * PAGE == kv_cache.ram.used
+        assert not (kv_cache.device.excess or kv_cache.pool.is_vacating)
+        assert not any(level.is_shrinking for level in kv_cache.levels)
+        for disk in [disk for disk in kv_cache.disks if disk.is_open]:
             indexed = {run.file.name for run in disk.runs} | set(disk.leftovers)
             assert {file.name for file in disk.options.folder.glob("*.lkv*")} <= indexed
             assert not disk.writer.queued_blocks and not any(run.readers for run in disk.runs)
@@ -447,9 +447,9 @@ def test_a_file_is_not_deleted_before_the_next_disk_has_its_blocks():
     tiers = Tiers()
     tiers.configure(None, {"size": 20 * PAGE}, {"size": 200 * PAGE}, queue=50)
     tiers.cycle_through_conversations(None, ["served"] * 3, laggard="fast-spill")
-    tiers.machine.finish(tiers.cascade)
+    tiers.machine.finish(tiers.kv_cache)
     tiers.a_sound_disk_has_no_faults()
-    assert tiers.cascade.stats()["cold"].hit_tokens
+    assert tiers.kv_cache.stats()["cold"].hit_tokens
     tiers.teardown()
 
 
@@ -458,10 +458,10 @@ def test_a_restore_waits_for_blocks_that_are_still_on_their_way_to_ram():
     tiers.configure(RamOptions(40 * PAGE), None, None, queue=50)
     tiers.arrive(None, [0, 0, 1], 1, "served")
     # Taken and given back unused, as by a request that is aborted before its first step.
-    tiers.cascade.release([], tiers.cascade.device.acquire([], BLOCKS), [], None)
+    tiers.kv_cache.release([], tiers.kv_cache.device.acquire([], BLOCKS), [], None)
     tiers.laggard = "kv-copy-out"
     tiers.arrive(None, [0, 0, 1], 1, "served")
-    assert tiers.cascade.stats()["ram"].hit_tokens == 144
+    assert tiers.kv_cache.stats()["ram"].hit_tokens == 144
     tiers.teardown()
 
 
@@ -474,6 +474,6 @@ def test_a_restore_ahead_of_its_turn_preempts_nobody():
     tiers.step()
     tiers.arrive(None, [0, 0, 1], 1, "expected")
     (waiting,) = tiers.scheduler.expected.values()
-    assert tiers.cascade.restorer.pursue(waiting.claim)
+    assert tiers.kv_cache.restorer.pursue(waiting.claim)
     assert all(tiers.step() for _ in range(59)) and not tiers.scheduler.preemptions
     tiers.teardown()

@@ -261,7 +261,7 @@ def test_a_read_that_hangs_delays_nobody_else_and_changes_nothing_when_it_return
             # It takes the whole device, and so the blocks that the read was meant for.
             whole = random_prompt(380, seed=3)
             ask(driver, whole, 1)
-        restores = driver.engine.cascade.disks[0].reader.restores
+        restores = driver.engine.kv_cache.disks[0].reader.restores
         driver.until(lambda: not restores.tasks and not driver.tiers["cold"].failing)
         later = [ask(driver, whole, 1), ask(driver)]
         assert [result.cached for result in later] == [368, CACHED]
@@ -277,7 +277,7 @@ def test_a_write_that_hangs_delays_nobody_and_its_queue_is_bounded(
             ask(driver)
             for seed in range(1, 6):
                 ask(driver, random_prompt(165, seed))
-            assert driver.engine.cascade.pool.in_use <= 24
+            assert driver.engine.kv_cache.pool.in_use <= 24
             assert driver.tiers["fast"].drops["queue"] >= 30
             queued = ask(driver)
             assert queued.cached == CACHED, "what waits to be written can be read"
@@ -287,15 +287,15 @@ def test_a_write_that_hangs_delays_nobody_and_its_queue_is_bounded(
             driver.flush()
         driver.until(lambda: not driver.tiers["fast"].failing)
         wait_for_writes(driver)
-        assert (files_in(tmp_path), driver.engine.cascade.pool.in_use) == ([], 0)
+        assert (files_in(tmp_path), driver.engine.kv_cache.pool.in_use) == ([], 0)
     queued.assert_matches(references[None])
 
 
 def test_a_kill_during_a_write_leaves_no_file(tmp_path):
     script = """
 import mmap, os, pathlib, sys
-from lorakeet_node_agent.kv.files import Header
-from lorakeet_node_agent.kv.folder import Folder
+from lorakeet_node_agent.kv.file_format import Header
+from lorakeet_node_agent.kv.disk.directory import Folder
 
 def half_then_die(file, buffers, offset, write=os.pwritev):
     write(file, buffers[:2], offset)

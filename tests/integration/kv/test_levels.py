@@ -39,7 +39,7 @@ TWO_PROMPTS = {"size": 36 * BLOCK_BYTES}
 
 
 def kv_bits(driver, slot):
-    blocks = driver.engine.cascade.device.match(keys_of(slot=slot))
+    blocks = driver.engine.kv_cache.device.match(keys_of(slot=slot))
     assert len(blocks) * 16 == CACHED
     return driver.engine.runner.blocks[blocks].view(torch.uint8).cpu()
 
@@ -162,7 +162,7 @@ def test_tiers_that_shrink_under_load_change_no_reply_and_lose_no_prefix(
         ("cold", {"fast": {"size": 0}, "cold": {"size": 2**24}}),
     ]
     with tiered(tiny_model, tmp_path, LEVELS, device_blocks=80, **sizes) as driver:
-        engine, cascade = driver.engine, driver.engine.cascade
+        engine, kv_cache = driver.engine, driver.engine.kv_cache
         options = engine._options.tiers
         replies = [r.tokens for r in driver.run(*(driver.request(p, 8) for p in prompts))]
         for seed, (name, change) in enumerate(steps):
@@ -170,8 +170,8 @@ def test_tiers_that_shrink_under_load_change_no_reply_and_lose_no_prefix(
             asyncio.run(engine.set_tiers(options := changed(options, **change)))
             driver.until(lambda running=running: running.last)
             running.assert_matches(references[None])
-            driver.until(lambda: not (cascade.device.occupied or cascade.pool.is_vacating))
-            driver.until(lambda: not any(level.is_shrinking for level in cascade.levels))
+            driver.until(lambda: not (kv_cache.device.occupied or kv_cache.pool.is_vacating))
+            driver.until(lambda: not any(level.is_shrinking for level in kv_cache.levels))
             before = driver.tiers[name].hit_tokens
             again = driver.run(*(driver.request(prompt, 8) for prompt in prompts))
             assert [(r.tokens, r.cached) for r in again] == [(reply, 96) for reply in replies]
@@ -184,13 +184,13 @@ def test_blocks_that_are_moved_together_in_ram_are_unchanged(tiny_model, referen
     prompts = [random_prompt(33, seed) for seed in range(12)]
     kept = prompts[::4]
     with tiered(tiny_model, tmp_path, ["ram"], device_size=0, slab_bytes=8 * BLOCK_BYTES) as driver:
-        engine, cascade = driver.engine, driver.engine.cascade
+        engine, kv_cache = driver.engine, driver.engine.kv_cache
         for prompt in (*prompts, *kept):
             ask(driver, prompt, 1)
-        driver.until(lambda: not cascade.device.occupied)
-        assert cascade.pool.committed == 24
+        driver.until(lambda: not kv_cache.device.occupied)
+        assert kv_cache.pool.committed == 24
         asyncio.run(engine.set_tiers(changed(engine._options.tiers, ram={"slots": 3})))
-        driver.until(lambda: cascade.pool.committed == 8)
+        driver.until(lambda: kv_cache.pool.committed == 8)
         for prompt in kept:
             result = ask(driver, prompt, 1)
             assert result.cached == 32

@@ -11,8 +11,8 @@ from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.desired_state import KnownRevision
 from lorakeet_core.protocol.digests import revision_digest
 from lorakeet_node_agent.agent import Agent
-from lorakeet_node_agent.engines.native.engine import TorchEngine
-from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.engines.native.engine import NativeEngine
+from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.reconcile import reconciler
 from lorakeet_node_agent.reconcile.kv_settings import tier_options
 from lorakeet_node_agent.server import start_server
@@ -30,8 +30,8 @@ def start(tiny_model, tmp_path, monkeypatch):
         settings = PoolSettings.model_validate({"model": "tiny", "slots": 2} | options)
         tiers = tier_options(settings, name)
         sizes = {"adapter_ram_bytes": settings.adapters.ram_size, "tiers": tiers}
-        engine = TorchEngine(
-            tiny_model, TorchOptions(kv_bytes, settings.slots, 16, dtype="float32", **sizes)
+        engine = NativeEngine(
+            tiny_model, NativeOptions(kv_bytes, settings.slots, 16, dtype="float32", **sizes)
         )
         async with contextlib.aclosing(AgentClient(TOKEN)) as client:
             agent = Agent(

@@ -24,8 +24,8 @@ from lorakeet_core.protocol.codec import decode
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.protocol.desired_state import DesiredState
 from lorakeet_core.protocol.digests import revision_digest
-from lorakeet_core.protocol.generate import Sampling
-from lorakeet_core.protocol.tokenizer import OwnTokenizer
+from lorakeet_core.protocol.generate import SamplingParams
+from lorakeet_core.protocol.tokenizer import AdapterTokenizer
 from lorakeet_node_agent import agent
 from lorakeet_node_agent import agent as watchdog
 from lorakeet_node_agent.adapters.store import folder_size
@@ -50,8 +50,8 @@ async def test_requests_that_would_break_the_engine_are_refused(start, known):
             ({"prompt": []}, BadRequest),
             ({"prompt": [384]}, BadRequest),
             ({"prompt": [-1]}, BadRequest),
-            ({"sampling": Sampling(0)}, BadRequest),
-            ({"sampling": Sampling(20_000)}, ContextTooLong),
+            ({"sampling": SamplingParams(0)}, BadRequest),
+            ({"sampling": SamplingParams(20_000)}, ContextTooLong),
             ({"model_identity": "other"}, Unavailable),
             ({"revision": known["a"].id}, Unavailable),
         ]:
@@ -182,7 +182,7 @@ async def test_a_retired_revision_is_accepted_for_a_while_and_then_erased(start,
         assert folder.exists()
         pool._limits = replace(pool._limits, retired_grace=0)
         await until(lambda: not folder.exists() and not one.state.holdings)
-        assert one.agent._supply.ram.bytes == 0
+        assert one.agent._loader.ram.bytes == 0
         with pytest.raises(Unavailable, match="does not know"):
             await one.generate(known["a"])
 
@@ -236,7 +236,7 @@ async def test_an_agent_reads_a_tokenizer_ahead_if_it_is_a_holder_and_else_when_
         assert running.state.holding(other.id).tokenizer is None
         digest = await running.client.tokenizer_of(running.url, other.id)
         part = await running.client.tokenizer_part(running.url, digest)
-        assert decode(OwnTokenizer, part).chat_template == "{{ 1 }}b"
+        assert decode(AdapterTokenizer, part).chat_template == "{{ 1 }}b"
         await until(lambda: running.state.holding(other.id).tokenizer == digest)
 
 

@@ -9,7 +9,7 @@ import pytest
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.errors import SetupError
 from lorakeet_core.protocol.block_keys import block_keys, landmarks, root_key
-from lorakeet_core.protocol.state_stream import Tuning
+from lorakeet_core.protocol.state_stream import OverrideStatus
 from lorakeet_node_agent.reconcile import kv_settings
 from lorakeet_node_agent.reconcile.kv_settings import tier_options
 from support.models import BLOCK_BYTES, random_prompt
@@ -81,7 +81,7 @@ async def test_a_pin_outranks_any_priority(start, known):
     async with start() as running:
         revisions = [replace(known["a"], priority=-1000), replace(known["b"], priority=1000)]
         await running.desire(*revisions, known["c"], pin=(known["a"].id,))
-        standing = running.engine.cascade.standing
+        standing = running.engine.kv_cache.standing
         await until(lambda: standing.ranks)
         assert sorted("abc", key=lambda name: standing.rank(known[name].id)) == ["c", "b", "a"]
 
@@ -112,7 +112,7 @@ async def test_overrides_are_applied_or_refused_and_can_be_reset(start, disk, ca
         await until(lambda: sizes() == {"device": 2**20, "ram": 2**32, "fast": 0})
         await obey(running, {})
         await until(lambda: sizes() == {"device": 2**24, "ram": 2**32, "fast": 20 * 2**30})
-        assert running.state.tuning == Tuning()
+        assert running.state.tuning == OverrideStatus()
     assert "kv.ram.size goes from 4Gi to 1Mi, overridden" in caplog.messages
     assert "kv.ram.size goes from 1Mi to 4Gi, as configured" in caplog.messages
 
@@ -142,12 +142,12 @@ async def test_a_restart_loses_nothing_that_an_override_made_room_for(start, tmp
     async with start(**small) as running:
         await until(lambda: running.state.tuning.applied == larger)
         await running.desire(overrides_unknown=True)
-        assert running.agent.keeper.overrides == larger
+        assert running.agent.reconciler.overrides == larger
         await running.agent.flush(30)
     (tmp_path / "one/desired.json").unlink()
     async with start(**small) as running:
         await running.desire(overrides_unknown=True)
-        assert running.agent.keeper.overrides is None
+        assert running.agent.reconciler.overrides is None
         await running.agent.flush(30)
         await obey(running, larger)
         await running.agent.flush(30)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from lorakeet_core.errors import Unavailable
-from lorakeet_core.protocol.desired_state import Credentials, ResolveOrder, SourcePolicy
+from lorakeet_core.protocol.desired_state import Credentials, ResolveRequest, SourcePolicy
 from lorakeet_core.protocol.digests import revision_digest
 from lorakeet_core.storage.archive import Archive
 from lorakeet_node_agent.adapters import throttle
@@ -67,7 +67,7 @@ async def test_a_late_or_rotated_secret_takes_effect_at_once_and_is_not_stored(
 ):
     monkeypatch.setattr(resolver, "FIRST_PAUSE_SECONDS", 600)
     hub.authorization = "Bearer hush-2"
-    order = ResolveOrder("o", "hf://team/a", name="t/a", secret="t/hub")
+    order = ResolveRequest("o", "hf://team/a", name="t/a", secret="t/hub")
 
     async def give(token):
         before = one.state.resolutions["o"]
@@ -86,7 +86,7 @@ async def test_refused_files_are_downloaded_again_only_when_they_change(
     start, known, hub, tiny_adapters, monkeypatch
 ):
     monkeypatch.setattr(resolver, "MAX_PAUSE_SECONDS", 0.01)
-    order = ResolveOrder("o", "hf://team/a", digest=known["b"].id.digest)
+    order = ResolveRequest("o", "hf://team/a", digest=known["b"].id.digest)
     async with start() as one:
         # Having the files that the digest names gives no right to them.
         await one.desire(replace(known["b"], holders=("one",)))
@@ -121,15 +121,17 @@ async def test_history_is_reported_missing_only_after_several_tries(start, known
             await one.desire(replace(held, history=()))
             await until(lambda: one.agent.store.digests())
             await one.desire(held, peers={"failing": peer.url})
-            await until(lambda: one.agent.keeper.reserves.copies().get(held.history[0]) is False)
+            await until(
+                lambda: one.agent.reconciler.prefetcher.copies().get(held.history[0]) is False
+            )
             assert len(peer.requests) >= 3
 
 
 async def test_a_rollback_does_not_wait_for_sources_that_hang(start, known, hub):
     a = replace(known["a"], holders=("one",))
     hub.storage.fail("", *[HANG] * 10)
-    reads = (ResolveOrder(str(n), "hf://team/a", name=a.id.name) for n in range(10))
-    recall = ResolveOrder("back", a.uri, name=a.id.name, digest=a.id.digest, recall=True)
+    reads = (ResolveRequest(str(n), "hf://team/a", name=a.id.name) for n in range(10))
+    recall = ResolveRequest("back", a.uri, name=a.id.name, digest=a.id.digest, recall=True)
     async with start() as one:
         await one.desire(a, resolve=(*reads, recall))
         await until(lambda: "back" in one.state.resolutions)
@@ -143,7 +145,7 @@ async def test_requests_hold_back_copies_but_not_one_that_a_request_waits_for(
     a, b, d = (replace(known[name], holders=("one",)) for name in "abd")
     async with start() as one:
         await one.desire(a)
-        await until(lambda: one.agent.keeper.pace.is_on)
+        await until(lambda: one.agent.reconciler.pace.is_on)
         await one.generate(a)
         await one.desire(a, b, d)
         await one.generate(d)
@@ -158,8 +160,8 @@ async def test_a_refused_update_does_not_take_the_next_upload(
     (broken / "adapter_config.json").write_text("{")
     hub.push("team/a", {"": broken})
     update, first = (
-        ResolveOrder("update", "hf://team/a", once=True),
-        ResolveOrder("first", "hf://team/a"),
+        ResolveRequest("update", "hf://team/a", once=True),
+        ResolveRequest("first", "hf://team/a"),
     )
     async with start() as one:
         await one.desire(resolve=(update, first))
@@ -176,7 +178,7 @@ async def test_a_lost_revision_is_back_as_soon_as_an_order_finds_it(start, known
     async with start() as one:
         await one.desire(a)
         await until(lambda: one.state.holding(a.id).failure)
-        await one.desire(a, resolve=(ResolveOrder("o", known["a"].uri),))
+        await one.desire(a, resolve=(ResolveRequest("o", known["a"].uri),))
         await until(lambda: one.state.resolutions)
         assert one.state.holding(a.id).level == "ram"
 
@@ -193,13 +195,13 @@ async def test_a_fetch_that_fails_does_not_lose_what_an_order_found_meanwhile(
 
     monkeypatch.setattr(SourceAccess, "copy_source", copy_late)
     async with start() as one:
-        supply = one.agent.pool.supply
+        loader = one.agent.pool.loader
         await one.desire(a)
-        await until(lambda: supply.busy_digests)
-        await one.desire(a, resolve=(ResolveOrder("o", known["a"].uri),))
+        await until(lambda: loader.busy_digests)
+        await one.desire(a, resolve=(ResolveRequest("o", known["a"].uri),))
         await until(lambda: one.state.resolutions)
         found.set()
-        await until(lambda: not supply.busy_digests)
+        await until(lambda: not loader.busy_digests)
         assert one.agent.pool.is_stored(a.id)
 
 
@@ -227,8 +229,8 @@ async def test_a_full_store_drops_spare_copies_then_the_oldest_history(
         await until(lambda: set(store.digests()) == digests(a, b, c))
         await one.desire(held, replace(d, holders=("one",)), peers=peers)
         await until(lambda: set(store.digests()) == digests(a, b, d))
-        await until(lambda: one.agent.keeper.reserves.copies().get(c.id.digest) is False)
-        assert one.agent.keeper.has_caught_up()
+        await until(lambda: one.agent.reconciler.prefetcher.copies().get(c.id.digest) is False)
+        assert one.agent.reconciler.has_caught_up()
 
 
 async def test_what_is_in_demand_is_copied_ahead_into_free_room_only(start, known, tiny_adapters):
@@ -279,7 +281,7 @@ async def test_no_digest_is_reported_until_the_archive_has_it_and_then_it_can_be
 ):
     monkeypatch.setattr(resolver, "FIRST_PAUSE_SECONDS", 0.1)
     a, policy = known["a"], SourcePolicy(archive_uri="s3://adapters/kept", archive_secret="home/s3")
-    order = ResolveOrder("o", a.uri, name=a.id.name)
+    order = ResolveRequest("o", a.uri, name=a.id.name)
     with S3Front(s3) as front:
         secret = s3.secret() | {"AWS_ENDPOINT_URL": front.url}
         terms = {"sources": policy, "credentials": Credentials({"home/s3": secret})}
@@ -328,7 +330,7 @@ async def test_the_archive_gets_revisions_from_before_it_and_copies_that_it_has_
 async def test_a_second_installation_may_not_write_to_an_archive_until_it_adopts_it(
     start, known, s3
 ):
-    order = ResolveOrder("o", known["a"].uri, name="default/a")
+    order = ResolveRequest("o", known["a"].uri, name="default/a")
     credentials = Credentials({"home/s3": s3.secret()})
 
     async def resolve_as(installation, adopts=None):
@@ -355,11 +357,11 @@ async def test_a_restored_adapter_gets_its_digest_only_from_its_own_part_of_its_
     policy = SourcePolicy(10**9, None, "s3://adapters/restored", "home/s3", "lost")
     digest = known["a"].id.digest
     async with start() as one:
-        first = ResolveOrder("o", known["a"].uri, name="t/a")
+        first = ResolveRequest("o", known["a"].uri, name="t/a")
         await resolution(one, first, sources=policy, credentials=credentials)
     foreign = replace(policy, installation="new")
     adopted = replace(foreign, adopts_archive_of="lost")
-    order = ResolveOrder(
+    order = ResolveRequest(
         "restored", known["b"].uri, name="t/a", digest=digest, may_be_archived=True
     )
     async with start("two") as two:
@@ -378,7 +380,7 @@ async def test_a_restored_adapter_gets_its_digest_only_from_its_own_part_of_its_
 async def test_an_order_takes_only_the_files_that_an_earlier_agent_first_found(
     start, known, tiny_adapters, tmp_path, first
 ):
-    order = ResolveOrder("o", known["c"].uri, once=True)
+    order = ResolveRequest("o", known["c"].uri, once=True)
     async with start(maxRank=16) as one:
         if first == "refused":
             (tmp_path / "sources/c/adapter_config.json").write_text("{")
@@ -401,7 +403,7 @@ async def test_a_folder_that_was_awaited_is_read_only_when_it_has_settled(
     monkeypatch.setattr(resolver, "FIRST_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(base, "SETTLE_SECONDS", 600)
     folder = tmp_path / "training"
-    order = ResolveOrder("o", folder.as_uri(), once=True, is_awaited=has_restarted)
+    order = ResolveRequest("o", folder.as_uri(), once=True, is_awaited=has_restarted)
     async with start() as one:
         if not has_restarted:
             assert (await resolution(one, order)).failure.code == "SourceNotFound"

@@ -60,7 +60,7 @@ async def test_they_wait_for_room_and_give_it_back_when_deleted(start, trained, 
             await one.agent.pool.store(known.id, in_demand=True)
         replies = await asyncio.gather(*(one.generate(known) for known in trained))
         assert max(in_slots) == 2 * EXTRAS_BYTES and len(in_slots) == 8
-        assert not one.agent.pool.supply.ram.bytes
+        assert not one.agent.pool.loader.ram.bytes
         await until(lambda: len(alive) == 4)
         await one.desire()
         await until(lambda: not alive)
@@ -80,7 +80,7 @@ async def test_a_pin_beyond_their_half_is_served_unpinned_and_holds_up_no_upgrad
     first, second, *_ = trained
     async with start(**with_room_for(2.5)) as one:
         await one.desire(first, second, pin=(first.id, second.id))
-        await until(one.agent.keeper.has_caught_up)
+        await until(one.agent.reconciler.has_caught_up)
         holdings = one.agent.pool.holdings()
         assert holdings[first.id].pinned and not holdings[second.id].pinned
         assert len((await one.generate(second))[0]) == 8

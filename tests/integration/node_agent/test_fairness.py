@@ -4,7 +4,7 @@ from collections import Counter
 
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.common import HEARTBEAT_SECONDS
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.load import Progress
 from lorakeet_core.protocol.state_stream import Rates
 from lorakeet_node_agent.admission.fair_order import AGEING_SECONDS, Shares, fair_order
@@ -16,7 +16,7 @@ from support.machines import device_only, step
 
 
 def ticket(tenant, tokens=100, arrived=0.0, revision=None):
-    return Ticket(revision, arrived, Progress(tokens - 1, Sampling(1)), tenant)
+    return Ticket(revision, arrived, Progress(tokens - 1, SamplingParams(1)), tenant)
 
 
 def serve(admission, count):
@@ -43,7 +43,9 @@ def test_replies_that_run_long_count_in_full():
     admission.enqueue(ticket("quiet", 8000))
     next(serve(admission, 1))
     for _ in range(50):
-        admission.enqueue(Ticket(None, 0, Progress(10, Sampling(9000, stop_tokens=(1,))), "flood"))
+        admission.enqueue(
+            Ticket(None, 0, Progress(10, SamplingParams(9000, stop_tokens=(1,))), "flood")
+        )
     running = [each for each, _ in admission.advance(0).admitted]
     for each in running:
         each.progress.generated = 3000
@@ -89,7 +91,7 @@ def test_priority_orders_a_tenants_own_requests_until_one_has_aged():
 
 
 def add(scheduler, name, tokens):
-    request = EngineRequest(name, [2] * tokens, Sampling(1), name.encode(), tenant=name[0])
+    request = EngineRequest(name, [2] * tokens, SamplingParams(1), name.encode(), tenant=name[0])
     scheduler.add(request)
 
 
@@ -105,7 +107,7 @@ def test_a_quiet_tenants_prompt_runs_alone_ahead_of_a_long_one_whose_steps_then_
 def test_a_full_batch_of_a_heavy_tenant_misses_at_most_every_second_step():
     scheduler = device_only(200, step_tokens=32)
     for number in range(8):
-        scheduler.add(EngineRequest(f"h{number}", [number], Sampling(99), b"", tenant="h"))
+        scheduler.add(EngineRequest(f"h{number}", [number], SamplingParams(99), b"", tenant="h"))
     for _ in range(30):
         step(scheduler)
     sizes = []

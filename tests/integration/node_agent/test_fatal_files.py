@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from lorakeet_core.errors import AdapterRefused, ModelNotReady
-from lorakeet_core.protocol.desired_state import ResolveOrder
+from lorakeet_core.protocol.desired_state import ResolveRequest
 from lorakeet_core.protocol.digests import revision_digest
 from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
 from lorakeet_node_agent.adapters import crash_log
 from lorakeet_node_agent.adapters.crash_log import Readings
-from lorakeet_node_agent.engines.native.engine import TorchEngine
+from lorakeet_node_agent.engines.native.engine import NativeEngine
 from lorakeet_node_agent.tokenizer import registry
 from support.waiting import until
 
@@ -28,9 +28,9 @@ def as_a_kill_leaves(folder):
 async def test_a_source_that_kills_an_agent_twice_is_refused_there_and_elsewhere(
     start, known, tmp_path, monkeypatch
 ):
-    bad = ResolveOrder("bad", known["d"].uri, name="careless/d")
+    bad = ResolveRequest("bad", known["d"].uri, name="careless/d")
     good = replace(known["a"], holders=("one",))
-    read_adapter = TorchEngine.read_adapter
+    read_adapter = NativeEngine.read_adapter
     fatal_reads = []
 
     async def read(engine, folder):
@@ -39,7 +39,7 @@ async def test_a_source_that_kills_an_agent_twice_is_refused_there_and_elsewhere
             await asyncio.Event().wait()
         return await read_adapter(engine, folder)
 
-    monkeypatch.setattr(TorchEngine, "read_adapter", read)
+    monkeypatch.setattr(NativeEngine, "read_adapter", read)
     for deaths in (1, 2):
         async with start() as one:
             await one.desire(resolve=(bad,))

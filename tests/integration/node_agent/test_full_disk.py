@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from lorakeet_core.errors import Unavailable
-from lorakeet_core.protocol.desired_state import ResolveOrder
+from lorakeet_core.protocol.desired_state import ResolveRequest
 from lorakeet_node_agent.reconcile import resolver
 from support.waiting import until
 
@@ -25,7 +25,7 @@ async def test_the_source_is_not_blamed_and_is_read_soon_after_room_returns(
     monkeypatch.setattr(resolver, "FIRST_PAUSE_SECONDS", 0.01)
     async with start() as one:
         with full_disk():
-            await one.desire(resolve=(ResolveOrder("o", known["a"].uri, name="t/a"),))
+            await one.desire(resolve=(ResolveRequest("o", known["a"].uri, name="t/a"),))
             await until(lambda: "o" in one.state.resolutions)
             assert one.state.resolutions["o"].failure.code == "StoreFull"
         await until(lambda: one.state.resolutions["o"].digest == known["a"].id.digest)

@@ -81,7 +81,7 @@ async def test_slots_loads_evictions_and_failures(start, known):
         fails = mock.patch.object(one.engine, "read_adapter", side_effect=MemoryError)
         with fails, pytest.raises(Unavailable):
             await one.generate(known["d"])
-        one.agent.pool.supply.ram.remove(known["c"].id.digest)
+        one.agent.pool.loader.ram.remove(known["c"].id.digest)
         long = [asyncio.create_task(one.generate(r, 16000)) for r in (pinned, known["c"])]
         await until(lambda: one.agent.jobs.running == 2)
         values, _ = await scrape(one)

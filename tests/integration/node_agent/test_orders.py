@@ -11,30 +11,35 @@ import pytest
 from lorakeet_core.errors import Unavailable, UnknownRevision
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.common import Stamp
-from lorakeet_core.protocol.desired_state import DesiredState, ResolveOrder
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.desired_state import DesiredState, ResolveRequest
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.load import Progress
 from lorakeet_node_agent.adapters import throttle
 from lorakeet_node_agent.admission.ticket import Ticket
 from lorakeet_node_agent.main import drain
 from lorakeet_node_agent.reconcile import reconciler
 from lorakeet_node_agent.sources.local import FolderSource
-from lorakeet_operator.agent_sync import Couriers
+from lorakeet_operator.agent_sync import AgentSync
 from support.waiting import until
 
 
 async def test_couriers_send_changes_and_fall_back_on_the_whole_state(start, known):
     async with start() as one:
-        couriers, process = Couriers(one.client), (AgentAddress("one", "default", one.url), "epoch")
+        agent_sync, process = (
+            AgentSync(one.client),
+            (AgentAddress("one", "default", one.url), "epoch"),
+        )
         spies = {
             call: mock.patch.object(one.client, call, wraps=getattr(one.client, call))
             for call in ("put_desired", "change_desired")
         }
 
         async def send(sequence, *revisions, **more):
-            couriers.send({process: DesiredState(revisions=revisions, **more)}, Stamp(1, sequence))
-            await until(lambda: couriers.delivered == Stamp(1, sequence))
-            orders = one.agent.keeper.orders
+            agent_sync.send(
+                {process: DesiredState(revisions=revisions, **more)}, Stamp(1, sequence)
+            )
+            await until(lambda: agent_sync.delivered == Stamp(1, sequence))
+            orders = one.agent.reconciler.orders
             assert (set(orders.revisions), orders.pin) == (set(revisions), more.get("pin", ()))
             return whole.call_count, changes.call_count
 
@@ -46,9 +51,9 @@ async def test_couriers_send_changes_and_fall_back_on_the_whole_state(start, kno
             assert a not in changes.call_args.args[1].state.revisions
             assert await send(4, a, c) == (1, 2)
             assert await send(5, a, c, pin=(a.id,)) == (1, 3)
-            await one.agent.keeper.apply(DesiredState(Stamp(1, 6)))
+            await one.agent.reconciler.apply(DesiredState(Stamp(1, 6)))
             assert await send(7, a, b) == (2, 4)
-        couriers.send({}, Stamp())
+        agent_sync.send({}, Stamp())
 
 
 async def test_retired_revisions_stay_while_a_router_is_behind(start, known):
@@ -118,9 +123,11 @@ async def test_sources_that_hang_do_not_hold_up_a_good_one(start, known, monkeyp
             return await look(source)
 
         monkeypatch.setattr(FolderSource, "look", look_or_hang)
-        hanging = tuple(ResolveOrder(str(n), "file:///hangs", name=name) for n in range(count))
+        hanging = tuple(ResolveRequest(str(n), "file:///hangs", name=name) for n in range(count))
         await one.desire(resolve=hanging)
-        await one.desire(resolve=(*hanging, ResolveOrder("good", known["a"].uri, name="own/good")))
+        await one.desire(
+            resolve=(*hanging, ResolveRequest("good", known["a"].uri, name="own/good"))
+        )
         await until(lambda: "good" in one.state.resolutions)
         assert one.state.resolutions["good"].digest == known["a"].id.digest
 
@@ -133,7 +140,7 @@ async def test_links_may_lead_only_where_the_namespace_may_read(start, known, tm
     (own / "sql" / linked).symlink_to(theirs / "a" / linked)
     uri, prefixes = (own / "sql").as_uri(), (own.as_uri(), theirs.as_uri())
     async with start() as one:
-        orders = ResolveOrder("out", uri, prefixes[:1]), ResolveOrder("within", uri, prefixes)
+        orders = ResolveRequest("out", uri, prefixes[:1]), ResolveRequest("within", uri, prefixes)
         await one.desire(resolve=orders)
         await until(lambda: len(one.state.resolutions) == 2)
         assert one.state.resolutions["out"].failure.code == "SourceNotAllowed"
@@ -197,7 +204,7 @@ async def test_shelved_files_stay_but_do_not_answer(start, known):
         await one.desire(a)
         await one.generate(a)
         await one.desire(shelved=(a.id.digest,))
-        await until(lambda: not pool.known and a.id.digest not in pool.supply.ram)
+        await until(lambda: not pool.known and a.id.digest not in pool.loader.ram)
         assert a.id.digest in one.agent.store
         await one.desire()
         await until(lambda: a.id.digest not in one.agent.store)
@@ -212,7 +219,7 @@ async def test_another_agent_can_finish_a_reply_whose_revision_was_retired_long_
             each.agent.pool._limits = replace(each.agent.pool._limits, retired_grace=0)
             await each.desire(old)
         expected, _ = await two.generate(old)
-        ticket = Ticket(old.id, 0, Progress(0, Sampling(1)))
+        ticket = Ticket(old.id, 0, Progress(0, SamplingParams(1)))
         async with one.agent.pool.lease(ticket, 10):
             shutil.rmtree(tmp_path / "sources")
             await one.desire(known["b"])

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lorakeet_core.protocol.generate import Grammar, Sampling, Steering
+from lorakeet_core.protocol.generate import Grammar, LogitsParams, SamplingParams
 from lorakeet_node_agent.admission import slot_claims
 from lorakeet_node_agent.engines.native.sampler import add_torch_noise, noise_seed
 from support.agents import PROMPT
@@ -70,7 +70,7 @@ def assert_as_if_never_paused(stream, reference):
     prompt = stream.request.prompt
     tokens = stream.tokens
     logits = reference.logits(prompt, tokens).clone()
-    if how.steering:
+    if how.logits_params:
         scores = logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
         assert [o.logprobs[0].chosen for o in stream.outputs] == pytest.approx(scores, abs=NEAR_TIE)
         earlier = torch.nn.functional.one_hot(torch.tensor(tokens), logits.shape[1]).cumsum(0)
@@ -83,8 +83,8 @@ def assert_as_if_never_paused(stream, reference):
 
 
 def sampled(seed):
-    steering = Steering(frequency_penalty=PENALTY, logprobs=0)
-    return Sampling(ENDLESS, temperature=0.8, seed=seed, steering=steering)
+    logits_params = LogitsParams(frequency_penalty=PENALTY, logprobs=0)
+    return SamplingParams(ENDLESS, temperature=0.8, seed=seed, logits_params=logits_params)
 
 
 async def test_replies_in_every_seat(start, known, references):
@@ -108,7 +108,7 @@ async def test_replies_in_every_slot(start, known, references, monkeypatch):
 
 
 async def test_a_reply_that_keeps_to_a_grammar(start, known, references):
-    how = Sampling(ENDLESS, 1.0, steering=Steering(((2, -100.0),), grammar=LETTERS))
+    how = SamplingParams(ENDLESS, 1.0, logits_params=LogitsParams(((2, -100.0),), grammar=LETTERS))
     async with start(maxSeqs=2) as one:
         tokenizer = references[None].tokenizer
         assert tokenizer.decode([2]) == "!"
@@ -122,7 +122,7 @@ async def test_a_reply_that_keeps_to_a_grammar(start, known, references):
 async def test_a_prompt_that_fills_the_device(start, references):
     prompt = random_prompt(8150)
     async with start(kv_bytes=512 * BLOCK_BYTES) as one:
-        greedy = Stream(one, None, prompt=prompt, sampling=Sampling(5))
+        greedy = Stream(one, None, prompt=prompt, sampling=SamplingParams(5))
         run = one.engine.runner.layers.run
         order = []
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_core.protocol.desired_state import KnownRevision, ResolveOrder
+from lorakeet_core.protocol.desired_state import KnownRevision, ResolveRequest
 from lorakeet_core.protocol.digests import revision_digest
-from lorakeet_node_agent.adapters.store import Claim, Need, RevisionStore, make_room
+from lorakeet_node_agent.adapters.store import Need, RevisionStore, SpaceClaim, make_room
 from support.agents import PROMPT
 from support.waiting import until
 
@@ -39,7 +39,7 @@ def revision(tiny_adapters, tmp_path):
 async def release(agent, known, *others, recall=False):
     """As the operator does. Returns the refusal, if there is one."""
     digest = known.id.digest if recall else None
-    order = ResolveOrder(known.uri, known.uri, name=known.id.name, digest=digest, recall=recall)
+    order = ResolveRequest(known.uri, known.uri, name=known.id.name, digest=digest, recall=recall)
     await agent.desire(*others, resolve=(order,))
     await until(lambda: order.id in agent.state.resolutions)
     return agent.state.resolutions[order.id].failure
@@ -93,7 +93,7 @@ async def test_the_last_copy_of_what_serves_gives_way_only_if_archived(
         await one.desire(*greedy)
         await until(lambda: all(one.agent.pool.is_stored(each.id) for each in greedy))
         if is_archived:
-            one.agent.keeper.reserves.archived = lambda: {each.id for each in greedy}
+            one.agent.reconciler.prefetcher.archived = lambda: {each.id for each in greedy}
         refusal = await release(one, revision("modest/a", MIB // 8), *greedy)
         kept = sum(each.id.digest in one.agent.store for each in greedy)
         assert (refusal and refusal.code, kept) == ((None, 1) if is_archived else ("StoreFull", 2))
@@ -142,7 +142,7 @@ async def test_a_download_that_hangs_gives_up_its_room(tmp_path):
         await hanging
 
 
-claims = st.builds(Claim, st.integers(1, 40), st.sampled_from(Need), st.sampled_from("abc"))
+claims = st.builds(SpaceClaim, st.integers(1, 40), st.sampled_from(Need), st.sampled_from("abc"))
 
 
 @given(st.lists(claims, max_size=10), claims, st.integers(0, 20))

@@ -7,18 +7,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.adapters import pool
 from lorakeet_node_agent.engines.base import EngineRequest
-from lorakeet_node_agent.engines.native.logits_processors import Notes, Steerer
+from lorakeet_node_agent.engines.native.logits_processors import LogitsProcessor, Notes
 from lorakeet_node_agent.engines.native.pipeline import Pipeline, Stopwatch
 from lorakeet_node_agent.engines.native.scheduler import Scheduler
 from lorakeet_node_agent.engines.step_timer import StepTimer
-from lorakeet_node_agent.kv.cache import Cascade
+from lorakeet_node_agent.kv.cache import TieredKVCache
 from lorakeet_node_agent.kv.options import RamOptions, TierOptions
 from lorakeet_node_agent.requests import manager
 from lorakeet_node_agent.stats import WAITS, seconds_by_wait
-from support.machines import PaperMachine
+from support.machines import PaperTierIO
 from support.waiting import until
 
 JUMP = 200
@@ -55,14 +55,14 @@ async def test_a_fetch_a_read_and_a_copy_are_the_adapters_load(start, known, clo
 
     async with start(adapters={"ramSize": 2**24}) as one:
         await one.desire(*known.values())
-        supply = one.agent._supply
-        monkeypatch.setattr(supply.fetcher, "fetch", slow(supply.fetcher.fetch))
+        loader = one.agent._loader
+        monkeypatch.setattr(loader.fetcher, "fetch", slow(loader.fetcher.fetch))
         for step in ("read_adapter", "load_adapter"):
             monkeypatch.setattr(one.engine, step, slow(getattr(one.engine, step)))
         seen = []
         for name in "aabcab":
             if len(seen) == 5:
-                supply.ram.remove(known[name].id.digest)
+                loader.ram.remove(known[name].id.digest)
             timings = await timings_of(one, known[name], max_wait=9 * JUMP)
             seen.append((timings.adapter_level, jumps(timings), timings.hit_tokens))
     fetched, hit = ("absent", {"adapter_load": 3}, {}), {"device": 32}
@@ -119,13 +119,13 @@ class PaperEngine:
     """A step takes a second for each token."""
 
     def __init__(self, blocks=100, overlaps=False):
-        self.machine = PaperMachine()
+        self.machine = PaperTierIO()
         options = TierOptions(RamOptions(2**24), always_restore=True)
-        self.cascade = Cascade(blocks, options, self.machine)
-        self.scheduler = Scheduler(self.cascade, step_tokens=32)
+        self.kv_cache = TieredKVCache(blocks, options, self.machine)
+        self.scheduler = Scheduler(self.kv_cache, step_tokens=32)
         stopwatch = Stopwatch(self.machine.now)
         self.pipeline = Pipeline(self, self.scheduler, StepTimer(), overlaps, stopwatch=stopwatch)
-        self.steerer = Steerer()
+        self.logits_processor = LogitsProcessor()
         self.timings = {}
         self.during_step = lambda: None
 
@@ -142,10 +142,10 @@ class PaperEngine:
         )
 
     def add(self, name, prompt, count=1):
-        self.scheduler.add(EngineRequest(name, prompt, Sampling(count), b""))
+        self.scheduler.add(EngineRequest(name, prompt, SamplingParams(count), b""))
 
     def step(self, but=None):
-        self.machine.finish(self.cascade, but)
+        self.machine.finish(self.kv_cache, but)
         for name, output in self.pipeline.advance(self.scheduler.schedule()):
             self.timings.setdefault(name, output.timings)
 

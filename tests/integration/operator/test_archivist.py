@@ -36,7 +36,7 @@ def archived(s3):
 class Tidied(World):
     def __init__(self, archive):
         super().__init__()
-        self.tidier = archive_gc.Archivist(lambda: asyncio.sleep(0, archive))
+        self.tidier = archive_gc.ArchiveGC(lambda: asyncio.sleep(0, archive))
         self.running = asyncio.create_task(self.tidier.run())
 
     def settle(self):

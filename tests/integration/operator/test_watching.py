@@ -14,13 +14,13 @@ from kopf._cogs.aiokits.aiotasks import Scheduler
 from lorakeet_core.catalog.redis import RedisAccess
 from lorakeet_core.config.settings import Settings
 from lorakeet_operator.kube import main
-from lorakeet_operator.kube.client import Api, Kind, load_credentials
+from lorakeet_operator.kube.client import Api, ResourceKind, load_credentials
 from lorakeet_operator.kube.informer import Follower, Mirror, Watcher
 from lorakeet_operator.kube.leader import Installation
 from support.ports import free_port
 from support.waiting import until
 
-MAPS = Kind("", "v1", "configmaps")
+MAPS = ResourceKind("", "v1", "configmaps")
 EXPIRED = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "reason": "Expired"}}
 
 

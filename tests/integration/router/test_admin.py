@@ -167,8 +167,8 @@ async def test_an_alias_names_its_adapter_and_a_hint_ignores_the_namespace(route
 
 @pytest.mark.parametrize(
     ("stats", "saved"),
-    [({"restore_seconds": 1}, 3), ({"restore_seconds": 9}, -5), ({"restore_token": 0.25}, 2)],
-    ids=["off by now", "slow", "an older agent"],
+    [({"restore_seconds": 1}, 3), ({"restore_seconds": 9}, -5)],
+    ids=["off by now", "slow"],
 )
 def test_time_saved_is_less_what_restores_took(stats, saved):
     gauges = Gauges(rates=Rates(prefill_token=0.5), tiers={"fast": TierStats(0, 8, **stats)})

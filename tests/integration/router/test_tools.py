@@ -13,7 +13,7 @@ from lorakeet_core.errors import RequestError, Unavailable
 from lorakeet_core.protocol.generate import Logprobs
 from support import tool_templates
 
-ROOMY = {"steers": True, "max_model_len": 4000}
+ROOMY = {"max_model_len": 4000}
 ASKED = [{"role": "user", "content": "Is Köln or Oslo warmer?"}]
 WEATHER = {
     "type": "function",
@@ -79,7 +79,7 @@ async def test_several_calls_come_whole_and_streamed(chat, chat_template):
         assert len({call.id for call in choice.message.tool_calls}) == 2
     for reply in (whole, *chunks):
         type(reply).model_validate(reply.to_dict())
-    assert [call.sampling.steering for _, call in calls] == [None, None]
+    assert [call.sampling.logits_params for _, call in calls] == [None, None]
 
 
 @every_template
@@ -154,13 +154,6 @@ async def test_a_form_of_calls_that_we_cannot_read_is_refused(chat):
             await completions.create(model="base", messages=ASKED, tools=[WEATHER])
 
 
-async def test_an_agent_of_the_last_release_gets_nothing_that_it_would_ignore(chat):
-    async with chat(says("x"), steers=False) as (completions, _):
-        await completions.create(model="base", messages=ASKED, presence_penalty=0, logprobs=False)
-        with pytest.raises(openai.InternalServerError, match="new enough"):
-            await completions.create(model="base", messages=ASKED, presence_penalty=1)
-
-
 async def test_the_agent_that_takes_over_is_told_how_much_is_reply(chat):
     async def fails(send):
         await send("{")
@@ -172,7 +165,7 @@ async def test_the_agent_that_takes_over_is_told_how_much_is_reply(chat):
             model="base", messages=ASKED, response_format={"type": "json_object"}
         )
     assert reply.choices[0].message.content == '{"a":1}'
-    assert [call.sampling.steering.continued for _, call in calls] == [0, 2]
+    assert [call.sampling.logits_params.continued for _, call in calls] == [0, 2]
 
 
 async def test_the_stream_helper_copes_with_choices_that_begin_out_of_order(chat):

@@ -5,11 +5,11 @@ import contextlib
 import json
 import time
 from collections import defaultdict
-from dataclasses import replace
 from unittest import mock
 
 import openai
 import pytest
+from msgspec import structs
 
 from lorakeet_core.catalog.api_keys import hash_key
 from lorakeet_core.errors import Overloaded, RequestError, Unavailable, UnknownRevision
@@ -156,7 +156,7 @@ async def test_another_agent_goes_on_from_the_tokens_already_made(route, stream)
     (one, first), (other, second) = http.seen.calls
     made = len(second.prompt) - len(first.prompt)
     assert one != other and made > 0 and second.prompt[:-made] == first.prompt
-    assert second.sampling == replace(first.sampling, max_tokens=16 - made)
+    assert second.sampling == structs.replace(first.sampling, max_tokens=16 - made)
     assert text_of(chunks[:-1]) == "x ", "the stop string spans the two agents"
     usage = chunks[-1]["usage"]
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(first.prompt), made + 1)

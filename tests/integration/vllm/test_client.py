@@ -8,7 +8,7 @@ import pytest
 from lorakeet_core.errors import BadRequest, EngineLost, SetupError, Unavailable
 from lorakeet_core.protocol.block_keys import block_keys
 from lorakeet_core.protocol.common import DEVICE
-from lorakeet_core.protocol.generate import Grammar, Sampling, Steering
+from lorakeet_core.protocol.generate import Grammar, LogitsParams, SamplingParams
 from lorakeet_node_agent.engines.vllm import engine, trials
 from lorakeet_node_agent.engines.vllm.client import can_resume, check_sampling
 from support.ports import free_port
@@ -151,29 +151,36 @@ async def test_a_lost_vllm_ends_the_engine(player, model, tmp_path, monkeypatch,
 
 
 @pytest.mark.parametrize(
-    ("steering", "stops", "error", "cause"),
+    ("logits_params", "stops", "error", "cause"),
     [
-        (Steering(tuple((token, 1.0) for token in range(1025))), 1, BadRequest, "logit_bias"),
-        (Steering(min_tokens=1), 101, BadRequest, "stop_token_ids"),
-        (Steering(min_tokens=1, grammar=Grammar("", (1,))), 1, BadRequest, "with a schema"),
-        (Steering(continued=1, grammar=Grammar("", (1,))), 1, Unavailable, "half a reply"),
-        (Steering(continued=1, presence_penalty=1.0), 1, Unavailable, "half a reply"),
+        (LogitsParams(tuple((token, 1.0) for token in range(1025))), 1, BadRequest, "logit_bias"),
+        (LogitsParams(min_tokens=1), 101, BadRequest, "stop_token_ids"),
+        (LogitsParams(min_tokens=1, grammar=Grammar("", (1,))), 1, BadRequest, "with a schema"),
+        (LogitsParams(continued=1, grammar=Grammar("", (1,))), 1, Unavailable, "half a reply"),
+        (LogitsParams(continued=1, presence_penalty=1.0), 1, Unavailable, "half a reply"),
     ],
 )
-def test_what_vllm_would_get_wrong_is_refused(steering, stops, error, cause):
+def test_what_vllm_would_get_wrong_is_refused(logits_params, stops, error, cause):
     with pytest.raises(error, match=cause):
-        check_sampling(Sampling(9, stop_tokens=tuple(range(stops)), steering=steering))
+        check_sampling(
+            SamplingParams(9, stop_tokens=tuple(range(stops)), logits_params=logits_params)
+        )
 
 
 @pytest.mark.parametrize(
     ("how", "is_resumable"),
     [
-        (Sampling(9), True),
-        (Sampling(9, 0.7, seed_is_given=False, steering=Steering(repetition_penalty=1.1)), True),
-        (Sampling(9, 0.7), False),
-        (Sampling(9, steering=Steering(presence_penalty=1)), False),
-        (Sampling(9, steering=Steering(frequency_penalty=1)), False),
-        (Sampling(9, steering=Steering(grammar=Grammar("", (1,)))), False),
+        (SamplingParams(9), True),
+        (
+            SamplingParams(
+                9, 0.7, seed_is_given=False, logits_params=LogitsParams(repetition_penalty=1.1)
+            ),
+            True,
+        ),
+        (SamplingParams(9, 0.7), False),
+        (SamplingParams(9, logits_params=LogitsParams(presence_penalty=1)), False),
+        (SamplingParams(9, logits_params=LogitsParams(frequency_penalty=1)), False),
+        (SamplingParams(9, logits_params=LogitsParams(grammar=Grammar("", (1,)))), False),
     ],
 )
 def test_only_a_reply_that_vllm_would_go_on_with_unchanged_may_be_paused(how, is_resumable):

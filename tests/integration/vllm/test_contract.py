@@ -10,7 +10,7 @@ import pytest_asyncio
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, block_keys
 from lorakeet_core.protocol.common import DEVICE
-from lorakeet_core.protocol.generate import Steering
+from lorakeet_core.protocol.generate import LogitsParams
 from support.vllm.driver import DEVICE_SIZE, SETTINGS, attached_to, driving, root_of
 from support.vllm.models import make_adapter, prompt_of
 from support.vllm.tapes import taped_vllm
@@ -69,11 +69,11 @@ async def test_a_slot_takes_new_weights_and_the_others_keep_theirs(driver, adapt
     for slot, name in enumerate(names):
         await driver.load(slot, adapters[name])
         await driver.run(PROMPT, 1, slot, name)
-    prompt, scored = prompt_of(130), Steering(logprobs=0)
+    prompt, scored = prompt_of(130), LogitsParams(logprobs=0)
     for slot, name in [(3, "a"), (3, "b"), (0, "rslora"), (1, "b")]:
         if name == "b":
             await driver.load(slot, adapters[name])
-        reply = await driver.run(prompt, 2, slot, name, steering=scored)
+        reply = await driver.run(prompt, 2, slot, name, logits_params=scored)
         assert_scores_match(reply, prompt, reference(name))
 
 
@@ -107,7 +107,9 @@ async def test_a_stop_token_ends_a_reply_unless_it_is_too_short(driver, referenc
     tokens = reference(None).greedy(PROMPT, 3)
     stopped = await driver.run(PROMPT, 9, stop_tokens=(tokens[2],))
     assert (stopped.tokens, stopped.last.finish) == (tokens, "stop")
-    longer = await driver.run(PROMPT, 4, stop_tokens=(tokens[2],), steering=Steering(min_tokens=4))
+    longer = await driver.run(
+        PROMPT, 4, stop_tokens=(tokens[2],), logits_params=LogitsParams(min_tokens=4)
+    )
     assert (
         len(longer.tokens) == 4 and longer.tokens[:2] == tokens[:2] != longer.tokens[:3] != tokens
     )
@@ -125,15 +127,15 @@ async def test_an_abort_brings_one_last_output(driver):
 
 
 async def test_log_probabilities_are_the_models_own_under_any_steering(driver, reference):
-    steering = Steering(logit_bias=((7, 100.0),), logprobs=3)
-    reply = await driver.run(PROMPT, 3, temperature=0.5, steering=steering)
+    logits_params = LogitsParams(logit_bias=((7, 100.0),), logprobs=3)
+    reply = await driver.run(PROMPT, 3, temperature=0.5, logits_params=logits_params)
     assert reply.tokens == [7] * 3 and len(reply.logprobs[0].top) == 3
     assert_scores_match(reply, PROMPT, reference(None))
 
 
 async def test_penalties_are_applied_in_the_same_order(driver, reference):
-    steering = Steering(((7, 14.0),), 1.3, presence_penalty=0.5, frequency_penalty=2.0)
-    tokens = (await driver.run(PROMPT, 8, steering=steering)).tokens
+    logits_params = LogitsParams(((7, 14.0),), 1.3, presence_penalty=0.5, frequency_penalty=2.0)
+    tokens = (await driver.run(PROMPT, 8, logits_params=logits_params)).tokens
     assert 1 < tokens.count(7) < 8
     for at, logits in enumerate(reference(None).logits(PROMPT, tokens).tolist()):
         logits[7] += 14
@@ -148,7 +150,12 @@ async def test_a_seed_repeats_a_reply_and_each_cut_can_make_it_greedy(driver, re
         return (await driver.run(PROMPT, 5, temperature=2.0, **how)).tokens
 
     assert await sample(seed=2**64 - 1) == await sample(seed=2**64 - 1) != await sample(seed=2)
-    for cut in ({"top_k": 1}, {"top_p": 0.0}, {"top_p": 1e-4}, {"steering": Steering(min_p=1.0)}):
+    for cut in (
+        {"top_k": 1},
+        {"top_p": 0.0},
+        {"top_p": 1e-4},
+        {"logits_params": LogitsParams(min_p=1.0)},
+    ):
         reference(None).assert_greedy(PROMPT, await sample(**cut))
 
 

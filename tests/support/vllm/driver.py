@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 
 from lorakeet_core.config.settings import PoolSettings
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.launch import Launch
 from lorakeet_node_agent.main import open_engine
@@ -59,7 +59,7 @@ class Driver:
         await self.engine.load_adapter(slot, await self.engine.read_adapter(folder))
 
     def submit(self, prompt, count, slot=None, root="root", **sampling):
-        how = Sampling(count, **sampling)
+        how = SamplingParams(count, **sampling)
         request = EngineRequest(next(self._ids), prompt, how, root_of(root), slot)
         self.engine.expect(request)
         reply = self._replies[request.id] = Reply(request.id)

@@ -50,22 +50,22 @@ def test_processes_that_load_adapters_in_opposite_orders_make_the_same_keys(
     script = """
 import sys
 from pathlib import Path
-from lorakeet_core.block_keys import RevisionId, root_key
-from lorakeet_core.digests import revision_digest
-from lorakeet_core.wire import Sampling
-from lorakeet_node_agent.engine.interface import EngineRequest
-from lorakeet_node_agent.engine.options import TorchOptions
-from lorakeet_node_agent.engine.torch_engine import TorchEngine
+from lorakeet_core.protocol.block_keys import RevisionId, root_key
+from lorakeet_core.protocol.digests import revision_digest
+from lorakeet_core.protocol.generate import SamplingParams
+from lorakeet_node_agent.engines.base import EngineRequest
+from lorakeet_node_agent.engines.native.options import NativeOptions
+from lorakeet_node_agent.engines.native.engine import NativeEngine
 import asyncio, queue
 
-engine = TorchEngine(Path(sys.argv[1]), TorchOptions(2**20, slots=4, max_rank=16))
+engine = NativeEngine(Path(sys.argv[1]), NativeOptions(2**20, slots=4, max_rank=16))
 reports = queue.SimpleQueue()
 engine.start(reports.put, reports.put)
 for slot, folder in enumerate(map(Path, sys.argv[2:])):
     asyncio.run(engine.load_adapter(slot, asyncio.run(engine.read_adapter(folder))))
     revision = RevisionId("default/" + folder.name, revision_digest(folder))
     root = root_key(engine.info.model_identity, revision, "default")
-    engine.submit(EngineRequest(folder.name, list(range(40)), Sampling(1), root, slot))
+    engine.submit(EngineRequest(folder.name, list(range(40)), SamplingParams(1), root, slot))
     while not (report := reports.get()).outputs:
         pass
     for key in report.blocks["device"]:

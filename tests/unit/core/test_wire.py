@@ -2,7 +2,7 @@ import msgpack
 import pytest
 
 from lorakeet_core import errors
-from lorakeet_core.catalog.store import LocalCatalogStore, Unpacker, pack
+from lorakeet_core.catalog.store import CatalogUnpacker, LocalCatalogStore, pack
 from lorakeet_core.errors import ProtocolError, SetupError
 from lorakeet_core.protocol.adapter import AdapterStatus, Condition
 from lorakeet_core.protocol.agent_state import apply_update
@@ -13,15 +13,14 @@ from lorakeet_core.protocol.codec import (
     decode,
     decode_stream,
     encode,
-    encode_output,
 )
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.protocol.generate import Output, Timings
-from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Holding, StateUpdate
+from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, RevisionState, StateUpdate
 from lorakeet_core.storage.state_files import load_state, write_state
 
 INFO = AgentInfo(1, "model", "tokenizer", 100, 100, 4, 2, 1)
-HELD = Holding(RevisionId("default/a", "digest"), "slot")
+HELD = RevisionState(RevisionId("default/a", "digest"), "slot")
 SNAPSHOT = StateUpdate("first", 0, Gauges(), INFO, (HELD,), blocks=(b"\xff1", b"2"))
 
 
@@ -41,15 +40,24 @@ async def test_messages_survive_any_split_of_their_bytes():
         Output((1, 2), 16, "stop", errors.Unavailable("x").failure, Timings()),
     ],
 )
-def test_an_output_is_the_same_without_its_empty_fields(output):
-    assert decode(Output, encode_output(output)) == output
+def test_an_output_comes_through_whole(output):
+    assert decode(Output, encode(output)) == output
 
 
-def test_one_release_of_skew_is_tolerated():
-    newer = msgpack.packb([PROTOCOL_VERSION + 1, {"tokens": [5], "added_later": 1}])
-    assert decode(Output, newer) == Output((5,))
-    with pytest.raises(ProtocolError, match="one release at a time"):
-        decode(Output, msgpack.packb([PROTOCOL_VERSION + 2, {}]))
+def test_a_field_may_be_added_or_left_out():
+    other = msgpack.packb([PROTOCOL_VERSION, {"tokens": [5], "added_later": 1}])
+    assert decode(Output, other) == Output((5,))
+
+
+@pytest.mark.parametrize("version", [PROTOCOL_VERSION - 1, PROTOCOL_VERSION + 1])
+def test_another_version_is_refused(version):
+    with pytest.raises(errors.ProtocolMismatch, match=f"speaks protocol {version}"):
+        decode(Output, msgpack.packb([version, {}]))
+
+
+def test_text_that_is_not_unicode_is_escaped():
+    failure = errors.Failure("Refused", "bad \udcff name")
+    assert decode(errors.Failure, encode(failure)).message == "bad \\udcff name"
 
 
 @pytest.mark.parametrize(
@@ -104,7 +112,7 @@ async def test_a_catalog_comes_through_whole_and_only_its_changes_are_decoded():
     adapters = {f"team/{number:04d}": entry(0) for number in range(1000)}
     old = Catalog(Stamp(1, 1), {"base": "default"}, adapters=adapters)
     changed = {name: adapters[name] for name in list(adapters)[1:]} | {"team/0500": entry(9)}
-    new, unpacker = Catalog(Stamp(1, 2), adapters=changed), Unpacker()
+    new, unpacker = Catalog(Stamp(1, 2), adapters=changed), CatalogUnpacker()
     first, second = await unpacker.unpack(pack(old)), await unpacker.unpack(pack(new))
     assert (first, second) == (old, new) and list(second.adapters) == list(changed)
     assert sum(second.adapters[name] is not first.adapters[name] for name in changed) < 20

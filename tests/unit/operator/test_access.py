@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from lorakeet_core.catalog.api_keys import MAX_KEYS_EACH, gather_keys, hash_key, read_keys
-from lorakeet_core.catalog.store import Unpacker, pack
+from lorakeet_core.catalog.store import CatalogUnpacker, pack
 from lorakeet_core.config.settings import Settings
 from lorakeet_core.protocol.adapter import AdapterSpec
 from lorakeet_core.protocol.catalog import Access, ApiKey, Catalog, TenantLimits
@@ -62,7 +62,7 @@ async def test_limits_fall_back_on_the_star_and_reach_a_router():
     tenants = {"*": {"maxRequests": 5, "maxWait": "1m"}, "a": {"maxRequests": 9, "pools": []}}
     access, _ = make_access(settings(tenants=tenants), {"a/s": {"x": "1"}}, Access())
     assert access.limits["a"] == TenantLimits((), None, None, 9, 60)
-    assert (await Unpacker().unpack(pack(Catalog(access=access)))).access == access
+    assert (await CatalogUnpacker().unpack(pack(Catalog(access=access)))).access == access
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import pytest
 from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import SetupError, Unreachable
 from lorakeet_core.protocol.agent_state import AgentState
-from lorakeet_core.protocol.desired_state import OverrideOrder
-from lorakeet_core.protocol.state_stream import Gauges, TierStats, Tuning
+from lorakeet_core.protocol.desired_state import OverrideRequest
+from lorakeet_core.protocol.state_stream import Gauges, OverrideStatus, TierStats
 from lorakeet_operator.local.operator import OverrideFile
-from lorakeet_operator.overrides import OverrideKeeper, SavedOverrides
+from lorakeet_operator.overrides import OverrideManager, SavedOverrides
 from lorakeet_operator.reconciler import Reconciler
 from support.fleets import INFO
 from support.planning import World
@@ -24,7 +24,7 @@ def start(tmp_path):
     async def start(**kv):
         pools = {"a": {"model": "a", "kv": kv}, "b": {"model": "b"}}
         store = OverrideFile(tmp_path / "overrides.json")
-        keeper = OverrideKeeper(Settings.model_validate({"pools": pools}), store)
+        keeper = OverrideManager(Settings.model_validate({"pools": pools}), store)
         assert await keeper.refresh()
         return keeper
 
@@ -32,14 +32,14 @@ def start(tmp_path):
 
 
 async def change(keeper, changes, agents=()):
-    return await keeper.change(OverrideOrder("a", changes), agents)
+    return await keeper.change(OverrideRequest("a", changes), agents)
 
 
 def agent(*needless, device_bytes=0):
     """A context takes 63 blocks of 1 KiB."""
     info = replace(INFO, device_bytes=device_bytes, max_model_len=1000)
     gauges = Gauges(tiers={"ram": TierStats(block_bytes=1024)})
-    return AgentState(info, gauges=gauges, tuning=Tuning(needless=needless))
+    return AgentState(info, gauges=gauges, tuning=OverrideStatus(needless=needless))
 
 
 async def test_overrides_add_up_outlive_the_operator_and_are_reset(start):
@@ -81,7 +81,7 @@ async def test_agents_keep_theirs_until_a_new_leader_has_read_them():
     world, store, sent = World(), AsyncMock(), []
     reconciler = Reconciler(world.settings, None, 1, AsyncMock(), store)
     reconciler.live.update(world.agents)
-    reconciler.couriers.send = lambda orders, _: sent.extend(orders.values())
+    reconciler.agent_sync.send = lambda orders, _: sent.extend(orders.values())
     saved, broken = SavedOverrides({"default": {"kv.ram.slots": 2}}), SetupError("damaged")
     for read, is_unknown in ((broken, True), (saved, False), (broken, False)):
         store.read.side_effect = [read]

@@ -9,10 +9,10 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_core.protocol.state_stream import Holding
+from lorakeet_core.protocol.state_stream import RevisionState
 from lorakeet_core.storage.state_files import load_state
 from lorakeet_operator.local.operator import OperatorState
-from lorakeet_operator.planner.model import Wish
+from lorakeet_operator.planner.model import DesiredAdapter
 from support.planning import NAME, World
 
 
@@ -48,7 +48,7 @@ class OnVllm(World):
     def _holding(self, agent, revision, desired):
         held = super()._holding(agent, revision, desired)
         if revision.digest == "unloadable" and held.warmed:
-            return Holding(revision, failure=Failure("EngineRefused", "vLLM says no"))
+            return RevisionState(revision, failure=Failure("EngineRefused", "vLLM says no"))
         return held
 
 
@@ -116,7 +116,7 @@ def test_a_bad_edit_leaves_the_last_good_revision_and_its_pin():
         (lambda: world.write("bad", pinned=True), "WrongShape"),
         (lambda: world.write("loops", pinned=True), "InvalidTemplate"),
         (lambda: world.write("v2", pinned=True, pool="nowhere"), "UnknownPool"),
-        (lambda: world.wishes.update({NAME: Wish(None, "line 3")}), "InvalidSpec"),
+        (lambda: world.wishes.update({NAME: DesiredAdapter(None, "line 3")}), "InvalidSpec"),
     ]:
         edit()
         status = world.settle()

@@ -47,14 +47,6 @@ def test_the_last_good_revision_keeps_its_tokenizer():
     assert served_with(world) == ("v2", "adapter")
 
 
-def test_agents_that_cannot_serve_a_tokenizer_get_no_adapter_with_one():
-    world = World()
-    for state in world.agents.values():
-        state.info = replace(state.info, serves_own_tokenizers=False)
-    world.write("own")
-    assert world.settle().ready.reason == "OwnTokenizer"
-
-
 def test_another_base_is_a_warning_until_the_pool_lists_those_it_accepts():
     world = World()
     world.write("for two", pinned=True)

@@ -108,10 +108,10 @@ def test_a_rollback_from_a_refused_version_is_ready():
     assert world.settle().ready.holds
 
 
-@pytest.mark.parametrize("has_old_agents", [False, True])
-def test_going_back_to_a_version_never_serves_the_files_of_another(has_old_agents):
+@pytest.mark.parametrize("agents_check_nothing", [False, True])
+def test_going_back_to_a_version_never_serves_the_files_of_another(agents_check_nothing):
     world = Nightly()
-    if has_old_agents:
+    if agents_check_nothing:
         resolve = world._resolve
         world._resolve = lambda order: resolve(replace(order, first_digest=None))
     for night in (1, 2):
@@ -340,10 +340,9 @@ def test_a_canary_has_its_own_tokenizer():
     world.release(1)
     world.write(URI, "1", **canary(2, 50, "own"))
     world.settle()
-    assert (world.entry.needs_own_tokenizer, world.entry.canary.needs_own_tokenizer) == (
-        False,
-        True,
-    )
+    assert world.entry.canary.tokenizer == "adapter"
+    record = world.last.records[NAME]
+    assert not record.serving.own_tokenizer and record.canary.serving.own_tokenizer
 
 
 def test_a_change_of_pool_takes_the_same_files_and_the_history_along():
@@ -420,16 +419,6 @@ def test_an_adapter_is_in_demand_for_a_while_after_it_has_had_a_slot():
     assert is_in_demand()
     world.now += DEMAND_SECONDS
     assert not is_in_demand()
-
-
-def test_agents_of_the_last_release_get_no_order_that_they_would_half_obey():
-    world = Nightly("x")
-    world.configure(sources={"archiveUri": "s3://archive"})
-    for state in world.agents.values():
-        state.info = replace(state.info, keeps_history=False)
-    assert (world.release(1).ready.reason, world.release(1).revision) == ("OldAgents", None)
-    world.start("y")
-    assert world.settle().revision == D[1]
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorakeet_core.protocol.generate import Logprobs, Output, Sampling, Steering
+from lorakeet_core.protocol.generate import LogitsParams, Logprobs, Output, SamplingParams
 from lorakeet_core.protocol.tokenizer import NewToken
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
 from lorakeet_router.inference.output import Choice, joined
@@ -14,7 +14,7 @@ from lorakeet_router.text.tokenizer import Tokenizer
 from lorakeet_router.tools.parser import HERMES, LLAMA, Call, Offer
 
 MARKUP = ["<tool_call>", "</tool_call>", "<|python_tag|>"]
-SCORED = Sampling(10_000, steering=Steering(logprobs=0))
+SCORED = SamplingParams(10_000, logits_params=LogitsParams(logprobs=0))
 
 
 class Speller:

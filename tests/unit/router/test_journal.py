@@ -12,15 +12,20 @@ from lorakeet_core.errors import ModelNotFound, Unavailable
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import TenantLimits
 from lorakeet_core.protocol.generate import Output, Timings
-from lorakeet_core.protocol.state_stream import Holding, Load
+from lorakeet_core.protocol.state_stream import Load, RevisionState
 from lorakeet_router.fleet.directory import Target
 from lorakeet_router.inference.request_record import Attempt, RequestRecord, Usage
 from lorakeet_router.routing.cost import Backlog, Candidate, Prices
 from lorakeet_router.telemetry import request_history
 from lorakeet_router.telemetry.explain import explanation
 from lorakeet_router.telemetry.keepsake import Keepsake
-from lorakeet_router.telemetry.request_history import Inquiry, Journal, Recollection
-from lorakeet_router.telemetry.traffic_stats import KEPT_SECONDS, Tally, Timeline, total
+from lorakeet_router.telemetry.request_history import Inquiry, Recollection, RequestHistory
+from lorakeet_router.telemetry.traffic_stats import (
+    KEPT_SECONDS,
+    TrafficCounts,
+    TrafficTimeline,
+    total,
+)
 from lorakeet_router.tenants.auth import Caller
 from support.fleets import RATES, FedPool, chain
 
@@ -89,7 +94,7 @@ def test_an_explanation_shows_the_fleet_as_it_was_then():
 @pytest.mark.parametrize(
     ("report", "routing", "reason"),
     [
-        ({"holdings": (Holding(SQL, "ram"),)}, {}, "it had the adapter in RAM"),
+        ({"holdings": (RevisionState(SQL, "ram"),)}, {}, "it had the adapter in RAM"),
         ({"gauges": {"load": {"other": Load(1, 5000)}}}, {}, "its queue was shorter"),
         ({"gauges": {"load": {"other": Load(9, 0, 0)}}}, {}, "added less to the time of other"),
         ({}, {}, "cost the same as"),
@@ -111,7 +116,6 @@ def test_the_choice_names_its_reason(report, routing, reason):
         (Timings(restore=0.9, hit_tokens={"device": 1, "cold": 9}), "its prefix from cold."),
         (Timings(prefill=0.9), "the prefill of 161 tokens"),
         (Timings(prefill=0.1), "900 ms, went to the way between router and agent"),
-        (None, "of an older release"),
     ],
 )
 def test_the_verdict_names_the_longest_wait(timings, cause):
@@ -128,7 +132,7 @@ def test_only_a_busy_agent_is_said_to_have_others_ahead():
 
 
 def test_a_record_that_cannot_be_counted_takes_no_other_with_it(caplog):
-    journal, flight = Journal("r"), pool_of(1).send([])
+    journal, flight = RequestHistory("r"), pool_of(1).send([])
     bad, good = served(flight), served(flight)
     bad.usage = None
     for record in (bad, good):
@@ -140,7 +144,7 @@ def test_a_record_that_cannot_be_counted_takes_no_other_with_it(caplog):
 
 
 def test_percentiles_of_several_routers_are_those_of_all_their_requests():
-    rng, flight, routers = random.Random(0), pool_of(1).send([]), [Tally(), Tally()]
+    rng, flight, routers = random.Random(0), pool_of(1).send([]), [TrafficCounts(), TrafficCounts()]
     times = sorted(rng.lognormvariate(-2, 1.5) for _ in range(1000))
     for seconds in times:
         routers[seconds > 0.5].count(served(flight, seconds))
@@ -149,7 +153,7 @@ def test_percentiles_of_several_routers_are_those_of_all_their_requests():
 
 
 def test_old_steps_go():
-    timeline = Timeline(5)
+    timeline = TrafficTimeline(5)
     for now in range(1000, 5000):
         timeline.tally("agent", now).requests += 1
     steps = timeline.since(0, now)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from lorakeet_core.errors import ContextTooLong
 from lorakeet_core.protocol.block_keys import block_keys, unpack_tokens
-from lorakeet_core.protocol.tokenizer import Frame, NewToken
+from lorakeet_core.protocol.tokenizer import NewToken, PromptFrame
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
 from lorakeet_router.text import vocabulary_worker, words
 from lorakeet_router.text.prompt_cache import PromptCache
@@ -64,7 +64,11 @@ def tiny(tiny_model):
 
 
 @given(
-    TURNS, TURNS, ADDED, st.sampled_from([Frame(), Frame((1, 2), (3,))]), st.integers(600, 20_000)
+    TURNS,
+    TURNS,
+    ADDED,
+    st.sampled_from([PromptFrame(), PromptFrame((1, 2), (3,))]),
+    st.integers(600, 20_000),
 )
 def test_incremental_equals_whole(base, turns, branch, added, frame, capacity):
     backend = base.vocabulary._backend
@@ -149,7 +153,7 @@ async def test_a_vocabulary_in_a_worker_and_a_long_prompt_take_the_same_way(tiny
         for turns in (150, 151):
             text = "<|end|>".join(message["content"] for message in chat(turns))
             before = cache.reused_tokens
-            prompt = await cache.encode(text, vocabulary, Frame(), ROOT, "tenant", 100_000)
+            prompt = await cache.encode(text, vocabulary, PromptFrame(), ROOT, "tenant", 100_000)
             assert unpack_tokens(prompt.packed) == backend.encode(text).ids
             assert prompt.keys == block_keys(ROOT, unpack_tokens(prompt.packed))
             assert (cache.reused_tokens > before) == (turns == 151)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_core.protocol.state_stream import Holding, Load, TierStats
+from lorakeet_core.protocol.state_stream import Load, RevisionState, TierStats
 from lorakeet_router.routing.agent import FIRST_EJECTION_SECONDS, SUSPECT_SECONDS
 from lorakeet_router.routing.pool import PROMISE_SECONDS
 from support.fleets import INFO, RATES, FedPool, chain, landmarks_of
@@ -91,7 +91,7 @@ def test_a_light_tenant_spreads_its_prompts_whatever_a_flood_has_queued():
 
 def test_a_restarted_agent_has_nothing_that_it_had():
     pool = FedPool("ab")
-    pool.report("a", blocks=tuple(P), holdings=(Holding(ADAPTER, "slot"),))
+    pool.report("a", blocks=tuple(P), holdings=(RevisionState(ADAPTER, "slot"),))
     pool.report("b", blocks=tuple(P[:31]))
     flight = pool.send(chain("more", 70, after=P), ADAPTER)
     pool.start("a", blocks=tuple(Q))
@@ -167,7 +167,7 @@ def test_each_tier_adds_what_its_landmarks_show_beyond_the_nearer_ones(
 
 def test_an_agent_that_cannot_load_the_adapter_or_is_closed_gets_nothing():
     pool = FedPool("xyz")
-    pool.report("x", blocks=tuple(P), holdings=(Holding(ADAPTER, failure=Failure("No", "")),))
+    pool.report("x", blocks=tuple(P), holdings=(RevisionState(ADAPTER, failure=Failure("No", "")),))
     pool.report("y", {"closed": True}, blocks=tuple(P))
     assert (pool.ask(P)[0], pool.ask(P, ADAPTER)[0]) == ("x", "z")
 

@@ -38,7 +38,7 @@ def test_series_are_capped_and_go_with_their_canary(monkeypatch):
         return generate_latest(registry).decode()
 
     def try_out(name, digest):
-        adapters[name] = SimpleNamespace(canary=CanaryEntry("p", digest, 5, "base", False))
+        adapters[name] = SimpleNamespace(canary=CanaryEntry("p", digest, 5, "base"))
         metrics.observe(Target("p", RevisionId(name, digest), side="canary"), "ok", 0.1, 3)
 
     monkeypatch.setattr(request_metrics, "MAX_CANARIES", 2)

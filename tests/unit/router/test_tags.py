@@ -6,7 +6,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from lorakeet_core.protocol.generate import Grammar
 from lorakeet_node_agent.requests import grammar_worker
-from lorakeet_node_agent.requests.grammar_worker import Matchers, Rules, Vocabulary
+from lorakeet_node_agent.requests.grammar_worker import GrammarRules, GrammarVocabulary, Matchers
 from lorakeet_router.text.vocabulary import SharedVocabulary
 from lorakeet_router.tools.grammars import grammar_for
 from lorakeet_router.tools.parser import HERMES, LLAMA, Offer
@@ -57,7 +57,7 @@ def test_a_model_can_call_tools_with_its_own_tokens(
     # While a pool changes its engine, ours may be sent the same grammar.
     monkeypatch.setattr(grammar_worker, "limit_cpu", lambda seconds: None)
     ours = Matchers(tokenizer.to_str())
-    first = ours.begin(0, Rules("tenant", Vocabulary(), Grammar(lark, (END,))), [])
+    first = ours.begin(0, GrammarRules("tenant", GrammarVocabulary(), Grammar(lark, (END,))), [])
     assert (
         allows(lambda before: ours.advance([(0, before)], [])[0] if before else first, tokens)
         == fits

@@ -13,7 +13,7 @@ import torch
 from lorakeet_core.errors import AdapterRefused, SetupError, SourceFault
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_core.protocol.common import DEVICE
-from lorakeet_core.protocol.generate import Output, Sampling
+from lorakeet_core.protocol.generate import Output, SamplingParams
 from lorakeet_core.protocol.state_stream import TierStats
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.tasks import in_background
@@ -30,14 +30,14 @@ from lorakeet_node_agent.engines.native.kv_copier import KvCopier
 from lorakeet_node_agent.engines.native.loader import load, too_little_memory
 from lorakeet_node_agent.engines.native.lora import LoraWeights
 from lorakeet_node_agent.engines.native.lora_bind import bind
-from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.engines.native.pipeline import Outputs, Pipeline
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Scheduler
 from lorakeet_node_agent.engines.step_timer import StepTimer
 from lorakeet_node_agent.engines.threads import engine_thread, side_threads
-from lorakeet_node_agent.kv.cache import Cascade
+from lorakeet_node_agent.kv.cache import TieredKVCache
 from lorakeet_node_agent.kv.disk.io import SETUP_MISTAKES
-from lorakeet_node_agent.kv.local_io import LocalMachine
+from lorakeet_node_agent.kv.local_io import LocalTierIO
 from lorakeet_node_agent.kv.options import TierOptions
 from lorakeet_node_agent.model.config import read_model_config
 from lorakeet_node_agent.model.out_of_memory import if_out_of_memory
@@ -48,8 +48,8 @@ _IDLE_TICK_SECONDS = 0.25
 _DISK_OPEN_SECONDS = 10.0
 
 
-class TorchEngine:
-    def __init__(self, folder: Path, options: TorchOptions) -> None:
+class NativeEngine:
+    def __init__(self, folder: Path, options: NativeOptions) -> None:
         self._options = options
         self._config = config = read_model_config(folder)
         device = choose_device(options.device_index)
@@ -82,14 +82,14 @@ class TorchEngine:
             extras_bytes=loaded.extras_bytes,
             has_extras_in_ram=device.type == "cpu",
         )
-        self._machine: LocalMachine = LocalMachine(
+        self._machine: LocalTierIO = LocalTierIO(
             self.info.model_identity, copier, wake=lambda: self._commands.put(self._machine.settle)
         )
-        self.cascade = Cascade(len(self.runner.blocks), options.tiers, self._machine)
-        self.scheduler = Scheduler(self.cascade, self._step_tokens)
+        self.kv_cache = TieredKVCache(len(self.runner.blocks), options.tiers, self._machine)
+        self.scheduler = Scheduler(self.kv_cache, self._step_tokens)
         with if_out_of_memory(too_little_memory(device)):
             self._timer = self._compute.submit(self._calibrate).result()
-        self.cascade.restorer.prefill_seconds_per_token = self._timer.rates.prefill_token
+        self.kv_cache.restorer.prefill_seconds_per_token = self._timer.rates.prefill_token
         overlaps = device.type == "cuda" if options.overlaps is None else options.overlaps
         self._pipeline = Pipeline(
             self.runner, self.scheduler, self._timer, overlaps, copier.note_step
@@ -142,7 +142,7 @@ class TorchEngine:
         with suppress(RuntimeError):  # The engine has stopped.
             self._copier.submit(unload)
 
-    def can_resume(self, sampling: Sampling) -> bool:
+    def can_resume(self, sampling: SamplingParams) -> bool:
         return True
 
     def expect(self, request: EngineRequest) -> None:
@@ -162,17 +162,17 @@ class TorchEngine:
         self._commands.put(lambda: None)
 
     def set_cache_policy(self, policy: CachePolicy) -> None:
-        self._commands.put(lambda: self.cascade.set_policy(policy.ranks, policy.wants))
+        self._commands.put(lambda: self.kv_cache.set_policy(policy.ranks, policy.wants))
 
     async def set_tiers(self, tiers: TierOptions) -> None:
         def configure(on_done: Callable[[], None]) -> None:
-            self.cascade.configure(tiers)
+            self.kv_cache.configure(tiers)
             on_done()
 
         await self._until_done(configure)
 
     async def flush(self) -> None:
-        await self._until_done(self.cascade.flush)
+        await self._until_done(self.kv_cache.flush)
 
     def _refuse_unless_extras_fit(self, weights: LoraWeights) -> None:
         if weights.extras_bytes > self.info.extras_bytes:
@@ -197,9 +197,9 @@ class TorchEngine:
                 self._aborted = []
                 on_report(self._report(aborted))
             self._machine.settle()
-            self.cascade.tick()
+            self.kv_cache.tick()
             outputs = self._step(chunks := self.scheduler.schedule())
-            is_busy = bool(chunks or outputs) or self.cascade.can_go_on
+            is_busy = bool(chunks or outputs) or self.kv_cache.can_go_on
             on_report(self._report(outputs))
 
     def _obey(self, patience: float) -> bool:
@@ -215,14 +215,14 @@ class TorchEngine:
     def _step(self, chunks: list[Chunk]) -> Outputs:
         written = [block for chunk in chunks for block in chunk.written_blocks]
         # Usually none: blocks are copied out well ahead of their eviction.
-        for copy in self.cascade.stager.before_overwriting(written):
+        for copy in self.kv_cache.stager.before_overwriting(written):
             copy.finished.wait()
         outputs = self._pipeline.advance(chunks)
-        self.cascade.restorer.prefill_seconds_per_token = self._timer.rates.prefill_token
+        self.kv_cache.restorer.prefill_seconds_per_token = self._timer.rates.prefill_token
         return outputs
 
     def _report(self, outputs: Outputs) -> EngineReport:
-        cascade, allocator = self.cascade, self.cascade.device
+        kv_cache, allocator = self.kv_cache, self.kv_cache.device
         device = TierStats(
             bytes=allocator.occupied * self._block_bytes,
             hit_tokens=self.scheduler.hit_tokens,
@@ -232,14 +232,14 @@ class TorchEngine:
             drops={"full": allocator.evictions},
             held_bytes=(allocator.count - allocator.available) * self._block_bytes,
         )
-        blocks = {DEVICE: allocator.take_changes()} | cascade.take_landmarks()
-        return EngineReport(outputs, blocks, {DEVICE: device} | cascade.stats(), self._timer.rates)
+        blocks = {DEVICE: allocator.take_changes()} | kv_cache.take_landmarks()
+        return EngineReport(outputs, blocks, {DEVICE: device} | kv_cache.stats(), self._timer.rates)
 
     def _open_disks(self) -> None:
         """One that is slow or failing does not hold up the start, and joins when it can."""
         deadline = time.monotonic() + _DISK_OPEN_SECONDS
-        disks = [disk for disk in self.cascade.disks if disk.is_on]
-        self.cascade.tick()
+        disks = [disk for disk in self.kv_cache.disks if disk.is_on]
+        self.kv_cache.tick()
         while time.monotonic() < deadline and not all(d.is_open or d.open_error for d in disks):
             self._obey(patience=_IDLE_TICK_SECONDS)
         for disk in disks:
@@ -259,10 +259,12 @@ class TorchEngine:
 
     def _run_aside(self, prompts: list[list[int]], timer: StepTimer) -> None:
         """With a scheduler of its own, so that nothing of it stays in the cache."""
-        cascade = Cascade(min(self.scheduler.allocator.count, 64), TierOptions(), self._machine)
-        scheduler = Scheduler(cascade, self._step_tokens)
+        kv_cache = TieredKVCache(
+            min(self.scheduler.allocator.count, 64), TierOptions(), self._machine
+        )
+        scheduler = Scheduler(kv_cache, self._step_tokens)
         for index, prompt in enumerate(prompts):
-            scheduler.add(EngineRequest(str(index), prompt, Sampling(max_tokens=3), b""))
+            scheduler.add(EngineRequest(str(index), prompt, SamplingParams(max_tokens=3), b""))
         pipeline = Pipeline(self.runner, scheduler, timer)
         while scheduler.has_work:
             pipeline.advance(scheduler.schedule())

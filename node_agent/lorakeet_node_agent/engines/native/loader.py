@@ -17,7 +17,7 @@ from lorakeet_node_agent.engines.native.kernels.select import choose_kernels, wi
 from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks, block_bytes
 from lorakeet_node_agent.engines.native.llama import Llama
 from lorakeet_node_agent.engines.native.model_runner import Runner
-from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.engines.threads import size_team
 from lorakeet_node_agent.kv.options import DEFAULT_DEVICE_BYTES
 from lorakeet_node_agent.model.config import ModelConfig
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 def kv_bytes(
-    options: TorchOptions, device: torch.device, block_bytes: int, *, is_plain: bool
+    options: NativeOptions, device: torch.device, block_bytes: int, *, is_plain: bool
 ) -> int:
     """Once the weights and the slots are there."""
     if options.kv_bytes is not None:
@@ -44,7 +44,7 @@ def kv_bytes(
     return min(spare_bytes(*_gpu_memory(options, device)), _MOST_BLOCKS * block_bytes)
 
 
-def extras_bytes(options: TorchOptions, device: torch.device) -> int:
+def extras_bytes(options: NativeOptions, device: torch.device) -> int:
     """Once the KV blocks and the graphs are there too. Steps need the other half of the spare."""
     if device.type != "cuda":
         return max(options.adapter_ram_bytes, _LEAST_EXTRAS_BYTES)
@@ -52,7 +52,7 @@ def extras_bytes(options: TorchOptions, device: torch.device) -> int:
     return max(min(free, share - taken) - _set_aside(share) // 2, _LEAST_EXTRAS_BYTES)
 
 
-def _gpu_memory(options: TorchOptions, device: torch.device) -> tuple[int, int, int]:
+def _gpu_memory(options: NativeOptions, device: torch.device) -> tuple[int, int, int]:
     """What is free, this agent's share of the whole, and what it has taken."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
@@ -94,7 +94,7 @@ class Loaded:
 def load(
     folder: Path,
     config: ModelConfig,
-    options: TorchOptions,
+    options: NativeOptions,
     dtype: torch.dtype,
     device: torch.device,
 ) -> Loaded:

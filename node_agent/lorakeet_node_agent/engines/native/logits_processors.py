@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lorakeet_core.protocol.generate import Steering
+from lorakeet_core.protocol.generate import LogitsParams
 from lorakeet_node_agent.engines.native.device import upload
 from lorakeet_node_agent.engines.native.logprobs import PendingLogprobs
 from lorakeet_node_agent.engines.native.sampler import Sampler
@@ -117,10 +117,10 @@ class Notes:
 class _Row(NamedTuple):
     number: int
     chunk: Chunk
-    steering: Steering
+    logits_params: LogitsParams
 
 
-class Steerer:
+class LogitsProcessor:
     def __init__(self) -> None:
         self._counts: dict[tuple[int, bool], TokenCounts] = {}
         """By the vocabulary's width, and by whether prompts count."""
@@ -145,7 +145,7 @@ class Steerer:
         if not (rows := _steered_rows(chunks, notes)):
             return sample(logits, draws)
         logits = logits.float().contiguous()
-        if scored := [row for row in rows if row.steering.logprobs is not None]:
+        if scored := [row for row in rows if row.logits_params.logprobs is not None]:
             scored_numbers = _numbers(scored, logits)
             logprobs = logits.index_select(0, scored_numbers).log_softmax(-1)
         # This is vLLM's order.
@@ -157,17 +157,17 @@ class Steerer:
         _apply_min_p(logits, rows)
         tokens = sample(logits, draws)
         if scored:
-            wanted = {row.chunk.sequence: row.steering.logprobs or 0 for row in scored}
+            wanted = {row.chunk.sequence: row.logits_params.logprobs or 0 for row in scored}
             notes.logprobs.append(PendingLogprobs(logprobs, tokens[scored_numbers], wanted))
         return tokens
 
     def _add_biases(self, logits: Tensor, rows: list[_Row]) -> None:
-        if not (rows := [row for row in rows if row.steering.logit_bias]):
+        if not (rows := [row for row in rows if row.logits_params.logit_bias]):
             return
         width = logits.shape[1]
-        for _, chunk, steering in rows:
+        for _, chunk, logits_params in rows:
             if chunk.sequence not in self._biases:
-                self._biases[chunk.sequence] = numpy.array(steering.logit_bias, numpy.float64)
+                self._biases[chunk.sequence] = numpy.array(logits_params.logit_bias, numpy.float64)
         pairs = [self._biases[row.chunk.sequence] for row in rows]
         tokens, biases = numpy.concatenate(pairs).T
         starts = numpy.repeat([row.number * width for row in rows], [len(each) for each in pairs])
@@ -179,10 +179,10 @@ class Steerer:
         )
 
     def _penalise_repetition(self, logits: Tensor, rows: list[_Row], last_tokens: Tensor) -> None:
-        if not (rows := [row for row in rows if row.steering.repetition_penalty != 1]):
+        if not (rows := [row for row in rows if row.logits_params.repetition_penalty != 1]):
             return
         counts = self._count(rows, last_tokens, logits, with_prompt=True)
-        penalties = _column([row.steering.repetition_penalty for row in rows], logits)
+        penalties = _column([row.logits_params.repetition_penalty for row in rows], logits)
         # On a CPU, `torch.where` would take six times as long as these.
         factors = torch.lerp(torch.ones_like(penalties), penalties, counts.sign_())
         with _editing(logits, rows) as own:
@@ -190,12 +190,14 @@ class Steerer:
             own.clamp_(min=0).div_(factors).addcmul_(negative, factors)
 
     def _penalise_frequency(self, logits: Tensor, rows: list[_Row], last_tokens: Tensor) -> None:
-        rows = [r for r in rows if r.steering.frequency_penalty or r.steering.presence_penalty]
+        rows = [
+            r for r in rows if r.logits_params.frequency_penalty or r.logits_params.presence_penalty
+        ]
         if not rows:
             return
         counts = self._count(rows, last_tokens, logits, with_prompt=False)
-        frequency = _column([row.steering.frequency_penalty for row in rows], logits)
-        presence = _column([row.steering.presence_penalty for row in rows], logits)
+        frequency = _column([row.logits_params.frequency_penalty for row in rows], logits)
+        presence = _column([row.logits_params.presence_penalty for row in rows], logits)
         with _editing(logits, rows) as own:
             own.addcmul_(counts, frequency, value=-1)
             own.addcmul_(counts.sign_(), presence, value=-1)
@@ -216,14 +218,14 @@ def _steered_rows(chunks: list[Chunk], notes: Notes) -> list[_Row]:
     rows = []
     for number, chunk in enumerate(chunks):
         request = chunk.sequence.request
-        if not (steering := request.sampling.steering):
+        if not (logits_params := request.sampling.logits_params):
             continue
         if request.masks:
             if request.masks.empty():
                 notes.late.add(chunk.sequence)
                 continue
             notes.masks[chunk.sequence] = request.masks.get()
-        rows.append(_Row(number, chunk, steering))
+        rows.append(_Row(number, chunk, logits_params))
     return rows
 
 
@@ -231,8 +233,9 @@ def _put_off_the_end(logits: Tensor, rows: list[_Row]) -> None:
     width = logits.shape[1]
     cells = [
         number * width + token
-        for number, chunk, steering in rows
-        if steering.min_tokens and chunk.end < chunk.sequence.reply_start + steering.min_tokens
+        for number, chunk, logits_params in rows
+        if logits_params.min_tokens
+        and chunk.end < chunk.sequence.reply_start + logits_params.min_tokens
         for token in chunk.sequence.request.sampling.stop_tokens
         if 0 <= token < width
     ]
@@ -254,12 +257,14 @@ def _apply_masks(logits: Tensor, rows: list[_Row], masks: dict[Sequence, bytes])
 
 
 def _apply_min_p(logits: Tensor, rows: list[_Row]) -> None:
-    rows = [r for r in rows if r.steering.min_p and not r.chunk.sequence.request.sampling.is_greedy]
+    rows = [
+        r for r in rows if r.logits_params.min_p and not r.chunk.sequence.request.sampling.is_greedy
+    ]
     if not rows:
         return
     gaps = [
-        chunk.sequence.request.sampling.temperature * math.log(steering.min_p)
-        for _, chunk, steering in rows
+        chunk.sequence.request.sampling.temperature * math.log(logits_params.min_p)
+        for _, chunk, logits_params in rows
     ]
     with _editing(logits, rows) as own:
         own.masked_fill_(own < own.amax(1, keepdim=True) + _column(gaps, logits), -math.inf)

@@ -10,7 +10,7 @@ from lorakeet_core.protocol.generate import Logprobs
 from lorakeet_node_agent.engines.native.device import Moment, upload
 from lorakeet_node_agent.engines.native.layers import Layers, row_order, sampling_rows
 from lorakeet_node_agent.engines.native.llama import Llama
-from lorakeet_node_agent.engines.native.logits_processors import Notes, Steerer
+from lorakeet_node_agent.engines.native.logits_processors import LogitsProcessor, Notes
 from lorakeet_node_agent.engines.native.lora import Slots
 from lorakeet_node_agent.engines.native.sampler import NO_TOKEN, Sampler, sample
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Sequence
@@ -57,7 +57,7 @@ class Runner:
     slots: Slots
     layers: Layers
     sample: Sampler = sample
-    steerer: Steerer = field(default_factory=Steerer)
+    logits_processor: LogitsProcessor = field(default_factory=LogitsProcessor)
 
     @torch.inference_mode()
     def launch(self, chunks: list[Chunk], last: Step | None = None) -> Step:
@@ -95,7 +95,9 @@ class Runner:
         for logits in pieces:
             rows = slice(first, first + len(logits))
             sampled.append(
-                self.steerer.steer(self.sample, logits, sampling[rows], tokens[rows], notes)
+                self.logits_processor.steer(
+                    self.sample, logits, sampling[rows], tokens[rows], notes
+                )
             )
             first = rows.stop
         return torch.cat(sampled)

@@ -6,7 +6,7 @@ from lorakeet_node_agent.kv.options import TierOptions
 
 
 @dataclass(frozen=True)
-class TorchOptions:
+class NativeOptions:
     kv_bytes: int | None
     """With None, a GPU's is sized from its free memory."""
     slots: int

@@ -103,7 +103,7 @@ class Pipeline:
         """With no chunks, it only ends the step that is running."""
         last, self._running = self._running, None
         self.stopwatch.note_schedule(self.scheduler, is_idle=last is None)
-        self.runner.steerer.forget_ended()
+        self.runner.logits_processor.forget_ended()
         if not chunks:
             return self._finish(last) if last else []
         if (step := self._launch(chunks, last)) is None:

@@ -15,7 +15,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.native.device import upload
 
 NO_TOKEN = -1
@@ -23,18 +23,18 @@ NO_TOKEN = -1
 _CPU_GROUP_SCORES = 2**17
 _GPU_GROUP_SCORES = 2**26
 
-Draw = tuple[Sampling, int]
+Draw = tuple[SamplingParams, int]
 Sampler = Callable[[Tensor, Sequence[Draw]], Tensor]
 AddNoise = Callable[[Tensor, Sequence[int]], None]
 """Adds Gumbel noise to contiguous scores, given each row's seed."""
 
 
-def top_k_of(how: Sampling, width: int) -> int:
+def top_k_of(how: SamplingParams, width: int) -> int:
     """0 if it cuts nothing."""
     return how.top_k if 0 < how.top_k < width else 0
 
 
-def noise_seed(how: Sampling, position: int) -> int:
+def noise_seed(how: SamplingParams, position: int) -> int:
     return int.from_bytes(blake2b(f"{how.seed}:{position}".encode(), digest_size=8).digest()) >> 1
 
 
@@ -80,7 +80,7 @@ def _random_groups(logits: Tensor, draws: Sequence[Draw]) -> Iterator[list[int]]
             yield rows[start : start + size]
 
 
-def _lowest_kept(scores: Tensor, settings: list[Sampling]) -> Tensor:
+def _lowest_kept(scores: Tensor, settings: list[SamplingParams]) -> Tensor:
     """Top-k, then top-p. Ties at the boundary stay in."""
     width, device = scores.shape[1], scores.device
     top_ks = [top_k_of(how, width) or width for how in settings]

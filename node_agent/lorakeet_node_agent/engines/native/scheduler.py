@@ -11,9 +11,9 @@ from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.generate import Logprobs, Output
 from lorakeet_node_agent.admission.fair_order import Shares
 from lorakeet_node_agent.engines.base import EngineRequest
-from lorakeet_node_agent.kv.cache import Cascade
-from lorakeet_node_agent.kv.restore import Claim
-from lorakeet_node_agent.stats import Timeline
+from lorakeet_node_agent.kv.cache import TieredKVCache
+from lorakeet_node_agent.kv.restore import PrefixHold
+from lorakeet_node_agent.stats import WaitTimeline
 
 # How many of the waiting requests may have their prefixes restored ahead of their turn.
 LOOKAHEAD = 16
@@ -44,7 +44,7 @@ class Sequence:
         self.cached_tokens: int | None = None
         self.hit_tokens: dict[str, int] = {}
         """The cached ones, by the tier that they came from."""
-        self.timeline: Timeline | None = Timeline()
+        self.timeline: WaitTimeline | None = WaitTimeline()
         """Until its first token."""
         self.claim = self.new_claim()
         self.came_at = 0.0
@@ -61,15 +61,15 @@ class Sequence:
     @property
     def reply_start(self) -> int:
         """The prompt may end with the start of a reply that is being continued."""
-        steering = self.request.sampling.steering
-        return len(self.request.prompt) - (steering.continued if steering else 0)
+        logits_params = self.request.sampling.logits_params
+        return len(self.request.prompt) - (logits_params.continued if logits_params else 0)
 
     @property
     def is_held(self) -> bool:
         return self.needs_mask and self.request.masks is not None and self.request.masks.empty()
 
-    def new_claim(self) -> Claim:
-        return Claim(self.keys[: reusable_blocks(len(self.tokens))], self.request.revision)
+    def new_claim(self) -> PrefixHold:
+        return PrefixHold(self.keys[: reusable_blocks(len(self.tokens))], self.request.revision)
 
     def await_token(self) -> None:
         """Hold a place for the token that is being sampled, unless the reply ends with it."""
@@ -109,9 +109,9 @@ class Chunk:
 
 
 class Scheduler:
-    def __init__(self, cascade: Cascade, step_tokens: int) -> None:
+    def __init__(self, kv_cache: TieredKVCache, step_tokens: int) -> None:
         """`step_tokens` bounds the prompt tokens of a step, and so the pause in other replies."""
-        self.allocator = cascade.device
+        self.allocator = kv_cache.device
         self.hit_tokens = 0
         """Those that were on the device without a restore."""
         self.preemptions = 0
@@ -121,7 +121,7 @@ class Scheduler:
         """Not yet added, since they wait for a slot or for a place in the batch."""
         self.restoring: list[Sequence] = []
         """Those that the last step passed over for a restore."""
-        self._cascade, self._restorer = cascade, cascade.restorer
+        self._kv_cache, self._restorer = kv_cache, kv_cache.restorer
         self._step_tokens, self._work_done = step_tokens, 0.0
         self._sitting_out: str | None = None
         self._shares = Shares(_MEMORY_STEPS * step_tokens)
@@ -172,7 +172,7 @@ class Scheduler:
             self._shares.charge(tokens)
         self.count_decoding(steps=bool(chunks))
         self._restore_ahead()
-        self._cascade.work_ahead()
+        self._kv_cache.work_ahead()
         return chunks + prefill
 
     def count_decoding(self, steps: int) -> None:
@@ -256,7 +256,7 @@ class Scheduler:
 
     def _in_turn(self, sequences: list[Sequence]) -> list[Sequence]:
         """The tenant that has had the least goes first, and its shortest prompt."""
-        ranks = {s: self._cascade.standing.rank(s.request.revision) for s in sequences}
+        ranks = {s: self._kv_cache.standing.rank(s.request.revision) for s in sequences}
         lowest: dict[str, int] = {}
         for sequence, rank in ranks.items():
             lowest[sequence.request.tenant] = min(rank, lowest.get(sequence.request.tenant, rank))
@@ -330,12 +330,12 @@ class Scheduler:
         self._restorer.let_go(sequence.claim)
         if sequence.blocks:
             request, keys = sequence.request, sequence.keys[: sequence.computed // BLOCK_TOKENS]
-            self._cascade.release(keys, sequence.blocks, request.prompt, request.revision)
+            self._kv_cache.release(keys, sequence.blocks, request.prompt, request.revision)
         sequence.blocks = array("i")
         sequence.computed = 0
 
 
-def _hit_tokens(claim: Claim, hits: int) -> dict[str, int]:
+def _hit_tokens(claim: PrefixHold, hits: int) -> dict[str, int]:
     """Blocks that were restored may have been evicted since, and even restored again."""
     tokens = {}
     for tier, restored in (*claim.restored_by_tier.items(), (DEVICE, hits)):

@@ -10,15 +10,15 @@ from typing import Any
 
 import aiohttp
 
+from lorakeet_core.client.sse import EventParser
 from lorakeet_core.errors import BadRequest, LorakeetError, Unavailable, Unreachable
-from lorakeet_core.protocol.generate import Logprobs, Output, Sampling, Steering
+from lorakeet_core.protocol.generate import LogitsParams, Logprobs, Output, SamplingParams
+from lorakeet_core.types import Json
 
-Json = dict[str, Any]
 CALL_SECONDS = 10.0
 # Below the 5 s after which vLLM closes an idle connection.
 _KEEP_ALIVE_SECONDS = 2.0
 _MESSAGE_CHARACTERS = 500
-_DATA = b"data: "
 
 # Above these, vLLM's GPU runner raises inside a step, which ends the engine. It adds stop tokens.
 MAX_BIASES, MAX_STOP_TOKENS = 1024, 100
@@ -63,13 +63,11 @@ class VllmClient:
     async def complete(self, body: Json) -> AsyncGenerator[Json, None]:
         """The events of a streamed reply. Closing the generator aborts it."""
         async with self._call("POST", "/v1/completions", body, None) as response:
-            rest = b""
-            # Not by aiohttp's lines, which are shorter than the event that repeats the prompt.
+            parser = EventParser()
             async for chunk in response.content.iter_any():
-                *lines, rest = (rest + chunk).split(b"\n")
-                for line in lines:
-                    if line.startswith(_DATA + b"{"):
-                        event = json.loads(data := line[len(_DATA) :])
+                for _, data in parser.feed(chunk):
+                    if data.startswith(b"{"):
+                        event = json.loads(data)
                         if error := event.get("error"):
                             raise Refusal(error.get("code") or 500, data)
                         yield event
@@ -105,37 +103,39 @@ class VllmClient:
             raise Unreachable("the connection broke") from error
 
 
-def check_sampling(how: Sampling) -> None:
-    if (steering := how.steering) is None:
+def check_sampling(how: SamplingParams) -> None:
+    if (logits_params := how.logits_params) is None:
         return
-    if len(steering.logit_bias) > MAX_BIASES:
+    if len(logits_params.logit_bias) > MAX_BIASES:
         raise BadRequest(f"logit_bias: this pool's engine takes at most {MAX_BIASES} tokens")
-    if steering.min_tokens and len(how.stop_tokens) > MAX_STOP_TOKENS:
+    if logits_params.min_tokens and len(how.stop_tokens) > MAX_STOP_TOKENS:
         raise BadRequest(
             f"stop_token_ids: with min_tokens, this pool's engine takes at most {MAX_STOP_TOKENS}"
         )
-    if steering.grammar and steering.min_tokens:
+    if logits_params.grammar and logits_params.min_tokens:
         raise BadRequest("this pool's engine takes no min_tokens or ignore_eos with a schema")
-    if steering.continued and _counts_reply(steering):
+    if logits_params.continued and _counts_reply(logits_params):
         raise Unavailable(
             "its agent was lost, and vLLM cannot take up half a reply that has a schema, "
             "a presence_penalty or a frequency_penalty"
         )
 
 
-def can_resume(how: Sampling) -> bool:
+def can_resume(how: SamplingParams) -> bool:
     """vLLM's seed starts afresh with each call, so a seeded reply would go on differently."""
     follows_seed = how.seed_is_given and not how.is_greedy
-    return not (follows_seed or (how.steering and _counts_reply(how.steering)))
+    return not (follows_seed or (how.logits_params and _counts_reply(how.logits_params)))
 
 
-def _counts_reply(steering: Steering) -> bool:
-    return bool(steering.grammar or steering.presence_penalty or steering.frequency_penalty)
+def _counts_reply(logits_params: LogitsParams) -> bool:
+    return bool(
+        logits_params.grammar or logits_params.presence_penalty or logits_params.frequency_penalty
+    )
 
 
-def completion_body(model: str, prompt: list[int], how: Sampling, salt: str) -> Json:
+def completion_body(model: str, prompt: list[int], how: SamplingParams, salt: str) -> Json:
     """With every sampling field, or vLLM would take the model's own defaults."""
-    steering = how.steering or Steering()
+    logits_params = how.logits_params or LogitsParams()
     is_greedy = how.is_greedy or not how.top_p
     body: Json = {
         "model": model,
@@ -145,27 +145,27 @@ def completion_body(model: str, prompt: list[int], how: Sampling, salt: str) -> 
         "temperature": 0.0 if is_greedy else how.temperature,
         "top_p": how.top_p or 1.0,
         "top_k": max(how.top_k, 0),
-        "min_p": steering.min_p,
-        "repetition_penalty": steering.repetition_penalty,
-        "presence_penalty": steering.presence_penalty,
-        "frequency_penalty": steering.frequency_penalty,
+        "min_p": logits_params.min_p,
+        "repetition_penalty": logits_params.repetition_penalty,
+        "presence_penalty": logits_params.presence_penalty,
+        "frequency_penalty": logits_params.frequency_penalty,
         "stop_token_ids": list(how.stop_tokens),
         # An adapter may have other end tokens than vLLM knows, but its grammars end with its own.
-        "ignore_eos": steering.grammar is None,
+        "ignore_eos": logits_params.grammar is None,
         "return_token_ids": True,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
     if how.seed_is_given and not is_greedy:
         body["seed"] = how.seed % 2**63
-    if how.stop_tokens and steering.min_tokens > steering.continued:
-        body["min_tokens"] = steering.min_tokens - steering.continued
-    if steering.logit_bias:
-        body["logit_bias"] = {str(token): bias for token, bias in steering.logit_bias}
-    if steering.logprobs is not None:
-        body |= {"logprobs": steering.logprobs, "return_tokens_as_token_ids": True}
-    if steering.grammar:
-        body["structured_outputs"] = {"grammar": steering.grammar.lark}
+    if how.stop_tokens and logits_params.min_tokens > logits_params.continued:
+        body["min_tokens"] = logits_params.min_tokens - logits_params.continued
+    if logits_params.logit_bias:
+        body["logit_bias"] = {str(token): bias for token, bias in logits_params.logit_bias}
+    if logits_params.logprobs is not None:
+        body |= {"logprobs": logits_params.logprobs, "return_tokens_as_token_ids": True}
+    if logits_params.grammar:
+        body["structured_outputs"] = {"grammar": logits_params.grammar.lark}
     return body
 
 

@@ -25,7 +25,7 @@ from lorakeet_core.errors import (
 )
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.digests import revision_digest
-from lorakeet_core.protocol.generate import Output, Sampling
+from lorakeet_core.protocol.generate import Output, SamplingParams
 from lorakeet_core.protocol.state_stream import TierStats
 from lorakeet_node_agent.engines.base import (
     CachePolicy,
@@ -44,7 +44,7 @@ from lorakeet_node_agent.engines.vllm.client import (
     completion_body,
     generate,
 )
-from lorakeet_node_agent.engines.vllm.kv_events import RAM, BlockIndex
+from lorakeet_node_agent.engines.vllm.kv_events import RAM, BlockKeyMap
 from lorakeet_node_agent.engines.vllm.lora_slots import Residents, Use
 from lorakeet_node_agent.engines.vllm.probe import Server
 from lorakeet_node_agent.engines.vllm.timing import Timing
@@ -85,7 +85,7 @@ class VllmEngine:
         self._residents = Residents(
             client, server.base_model, pool.slots, folder, can_mix=server.can_mix
         )
-        self._index = BlockIndex(server.block_tokens, server.cache_group)
+        self._index = BlockKeyMap(server.block_tokens, server.cache_group)
         self._reader = side_threads(2, "adapter-read", torch.device("cpu"))
         self._timing = Timing(server.block_tokens)
         self._tasks: dict[str, asyncio.Task[Output]] = {}
@@ -104,7 +104,7 @@ class VllmEngine:
         longest = min(_CALIBRATION_TOKENS, self.info.max_model_len - 4)
         for prompts in ([[0] * longest], [[0]] * min(4, self._pool.max_seqs)):
             for number, prompt in enumerate(prompts):
-                self.submit(EngineRequest(str(number), prompt, Sampling(max_tokens=4), b""))
+                self.submit(EngineRequest(str(number), prompt, SamplingParams(max_tokens=4), b""))
             await asyncio.wait(self._tasks.values())
         self._outputs.clear()
         self._index.reset()
@@ -158,7 +158,7 @@ class VllmEngine:
     def unload_adapter(self, slot: int) -> None:
         """vLLM's slots have a fixed size, and it drops an adapter only for another."""
 
-    def can_resume(self, sampling: Sampling) -> bool:
+    def can_resume(self, sampling: SamplingParams) -> bool:
         return can_resume(sampling)
 
     def expect(self, request: EngineRequest) -> None:

@@ -17,7 +17,7 @@ from lorakeet_core.errors import SetupError, Unreachable, quoted
 from lorakeet_core.names import LOOPBACK
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, block_keys, is_landmark, reusable_blocks
 from lorakeet_core.protocol.common import DEVICE
-from lorakeet_node_agent.engines.vllm.client import Json
+from lorakeet_core.types import Json
 
 REPLAY_SECONDS = 2.0
 _ANY_ADDRESS = re.compile(r"^tcp://(\*|0\.0\.0\.0|\[::\]|::):")
@@ -115,7 +115,7 @@ class _Block:
     """By tier. Two requests may each compute a block, and each copy is reported."""
 
 
-class BlockIndex:
+class BlockKeyMap:
     def __init__(self, block_tokens: int, group: int | None = None) -> None:
         """A model with several kinds of layer has a cache for each, and `group` is followed."""
         self.held: Counter[str] = Counter()

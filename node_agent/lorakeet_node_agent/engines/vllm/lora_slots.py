@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorakeet_core.errors import AdapterRefused
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.vllm.adapters import PlainLora
 from lorakeet_node_agent.engines.vllm.client import (
     Refusal,
@@ -213,7 +213,7 @@ class Residents:
 
     async def _run(self, resident: _Resident | None) -> None:
         async with self._use(resident) as use:
-            body = completion_body(use.model, [0], Sampling(max_tokens=1), "lorakeet")
+            body = completion_body(use.model, [0], SamplingParams(max_tokens=1), "lorakeet")
             await whole_reply(self._client, body)
             use.note_token()
             use.has_finished = True

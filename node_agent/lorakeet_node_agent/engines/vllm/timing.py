@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lorakeet_core.protocol.state_stream import Rates
 from lorakeet_node_agent.engines.step_timer import StepTimer
-from lorakeet_node_agent.stats import Stretch
+from lorakeet_node_agent.stats import WaitSpan
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Timing:
         self._prefilling.add(running)
         return running
 
-    def note_first_token(self, running: Running, cached_tokens: int, now: float) -> Stretch:
+    def note_first_token(self, running: Running, cached_tokens: int, now: float) -> WaitSpan:
         """Returns its prefill. Beside other prompts that is an estimate, and the rest is queue."""
         tokens, seconds = running.prompt_tokens - cached_tokens, now - running.heard_at
         if not running.prefills_alone:
@@ -47,7 +47,7 @@ class Timing:
         self._prefilling.remove(running)
         self._decoding[running] = None
         running.heard_at = self._prefilled_at = now
-        return Stretch("prefill", now - seconds, now)
+        return WaitSpan("prefill", now - seconds, now)
 
     def note_tokens(self, running: Running, count: int, now: float) -> None:
         """A step is timed by the oldest reply in it, and only if it had no prompt."""

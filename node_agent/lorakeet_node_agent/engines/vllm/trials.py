@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from lorakeet_core.protocol.generate import Sampling, Steering
+from lorakeet_core.protocol.generate import LogitsParams, SamplingParams
+from lorakeet_core.types import Json
 from lorakeet_node_agent.engines.vllm.adapters import plain_lora
 from lorakeet_node_agent.engines.vllm.client import (
-    Json,
     Refusal,
     VllmClient,
     completion_body,
@@ -49,7 +49,7 @@ class Trials:
         return frozenset(applied)
 
     async def reports_cached_tokens(self) -> bool:
-        how = Sampling(max_tokens=2, temperature=1.0, top_p=0.9)
+        how = SamplingParams(max_tokens=2, temperature=1.0, top_p=0.9)
         body = completion_body(self._base, _PROMPT, how, _SALT)
         events = [event async for event in self._client.complete(body)]
         return "prompt_tokens_details" in events[-1]["usage"]
@@ -65,7 +65,7 @@ class Trials:
                 adapter = self._adapter(f"slot-{slot}", "self_attn.q_proj", strength=1.0)
                 name = await loaded.enter_async_context(adapter)
             adapted = await self._scores(name)
-            how = Sampling(min(_LONG_REPLY, max_model_len - len(_PROMPT)))
+            how = SamplingParams(min(_LONG_REPLY, max_model_len - len(_PROMPT)))
             body = completion_body(name, _PROMPT, how, _SALT)
             async with aclosing(generate(self._client, body)) as outputs:
                 await anext(outputs)
@@ -85,7 +85,7 @@ class Trials:
             try:
                 for _ in range(EVENT_TRIES):
                     prompt, salt = [0] * (block_tokens + 1), f"{_SALT}.{secrets.token_hex(8)}"
-                    body = completion_body(self._base, prompt, Sampling(max_tokens=1), salt)
+                    body = completion_body(self._base, prompt, SamplingParams(max_tokens=1), salt)
                     await whole_reply(self._client, body)
                     if (await asyncio.wait([stored], timeout=EVENT_SECONDS))[0]:
                         return stored.result()
@@ -120,7 +120,7 @@ class Trials:
             await asyncio.to_thread(shutil.rmtree, folder)
 
     async def _scores(self, model: str) -> list[float]:
-        how = Sampling(max_tokens=1, steering=Steering(logprobs=5))
+        how = SamplingParams(max_tokens=1, logits_params=LogitsParams(logprobs=5))
         (output,) = await whole_reply(self._client, completion_body(model, _PROMPT, how, _SALT))
         return [value for _, value in output.logprobs[0].top]
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from lorakeet_core.telemetry.logs import Outage
+from lorakeet_core.telemetry.logs import OutageLog
 from lorakeet_node_agent.kv.file_format import Contents, FoundFile, Header
 from lorakeet_node_agent.kv.io import Disk, FolderTaken, HostBlock, Lane, Task, copies_into
-from lorakeet_node_agent.kv.tier import Context, Level, Run
+from lorakeet_node_agent.kv.tier import Context, Run, Tier
 
 FIRST_PAUSE_SECONDS = 5.0
 LONGEST_PAUSE_SECONDS = 300.0
@@ -36,7 +36,7 @@ _FAULTS = {errno.ENOSPC: "no_space", errno.EDQUOT: "no_space", errno.EROFS: "rea
 
 class Breaker:
     def __init__(self, what: str, now: Callable[[], float]) -> None:
-        self._outage, self._now = Outage(log, what), now
+        self._outage, self._now = OutageLog(log, what), now
         self._until, self._pause = -math.inf, 0.0
 
     @property
@@ -57,7 +57,7 @@ class Breaker:
 
 
 class DiskReader:
-    def __init__(self, level: Level, disk: Disk, context: Context) -> None:
+    def __init__(self, level: Tier, disk: Disk, context: Context) -> None:
         self.breaker = Breaker(f"reading the {level.name} KV disk", context.machine.now)
         self._level, self._disk, self._context = level, disk, context
         self.restores = Lane(f"{level.name}-read", READERS, context.machine, context.pool)
@@ -162,7 +162,7 @@ class DiskWriter:
 
     def __init__(
         self,
-        level: Level,
+        level: Tier,
         disk: Disk,
         context: Context,
         on_written: Callable[[Run], None],

@@ -9,10 +9,10 @@ from itertools import accumulate
 
 from lorakeet_node_agent.kv.disk.io import DiskReader, DiskWriter
 from lorakeet_node_agent.kv.disk.write_budget import WriteBudget
-from lorakeet_node_agent.kv.eviction import Chain, Use
+from lorakeet_node_agent.kv.eviction import BlockUse, Chain
 from lorakeet_node_agent.kv.file_format import Contents, FoundFile, file_bytes, file_name
 from lorakeet_node_agent.kv.options import DiskOptions
-from lorakeet_node_agent.kv.tier import Context, Level, Run
+from lorakeet_node_agent.kv.tier import Context, Run, Tier
 
 # Of the size limit, for the budget's ledger and its draft.
 LEDGER_BYTES = 8192
@@ -26,7 +26,7 @@ OPENING_SECONDS = 30.0
 log = logging.getLogger(__name__)
 
 
-class DiskLevel(Level):
+class DiskTier(Tier):
     def __init__(self, options: DiskOptions, context: Context) -> None:
         super().__init__(options.name, options.size, options.min_tokens, context)
         self.options = options
@@ -193,7 +193,7 @@ class DiskLevel(Level):
             return held.name in self.leftovers and self.has_expired(held.last_used)
         return held in self.runs and self.has_expired(held.use.at)
 
-    def _relabel(self, run: Run, use: Use) -> None:
+    def _relabel(self, run: Run, use: BlockUse) -> None:
         super()._relabel(run, use)
         self.oldest_use = min(self.oldest_use, use.at)
         self._touched.add(run)
@@ -245,5 +245,5 @@ class DiskLevel(Level):
         elif any(map(self.find, header.keys)):
             self.writer.delete(file)  # A crash undid its deletion.
         else:
-            use = Use(header.owner, last_used, header.promise)
+            use = BlockUse(header.owner, last_used, header.promise)
             self.add(Run(header.keys, header.start, header.parent, use, file=header))

@@ -7,12 +7,12 @@ from typing import Any
 
 from lorakeet_core.errors import BadRequest, BadSchema
 from lorakeet_core.protocol.generate import Output
+from lorakeet_core.types import Json
 from lorakeet_router.api.openai.requests import ChatBody, CompletionBody
 from lorakeet_router.api.openai.responses import ReplyShape, with_usage
 from lorakeet_router.api.openai.tool_fields import schema_of
-from lorakeet_router.http.errors import Json
 from lorakeet_router.http.exchange import Exchange
-from lorakeet_router.inference.dispatcher import Dispatcher, Job
+from lorakeet_router.inference.dispatcher import Dispatcher, InferenceJob
 from lorakeet_router.inference.output import Choice, Piece, joined
 from lorakeet_router.text.detokenizer import CONTEXT_TOKENS
 from lorakeet_router.text.tokenizer import Tokenizer
@@ -29,7 +29,7 @@ class Answer:
     def __init__(
         self,
         body: ChatBody | CompletionBody,
-        jobs: Sequence[Job],
+        jobs: Sequence[InferenceJob],
         tokenizer: Tokenizer,
         offer: Offer | None,
         exchange: Exchange,
@@ -98,7 +98,7 @@ class Answer:
 
         await _all_or_none(map(run, range(len(self._jobs) * self._n)))
 
-    async def _run(self, index: int, job: Job, begun: asyncio.Event | None) -> None:
+    async def _run(self, index: int, job: InferenceJob, begun: asyncio.Event | None) -> None:
         context = () if self._is_chat else job.prompt.last_tokens(CONTEXT_TOKENS)
         choice = Choice(
             self._tokenizer, context, job.sampling, self._stops, self._offer, self._min_tokens

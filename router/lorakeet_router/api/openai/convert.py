@@ -8,11 +8,11 @@ from functools import lru_cache
 
 from lorakeet_core.errors import BadRequest, ContextTooLong
 from lorakeet_core.protocol.block_keys import pack_tokens, packed_block_keys, root_key
-from lorakeet_core.protocol.generate import Grammar, Sampling, Steering
+from lorakeet_core.protocol.generate import Grammar, LogitsParams, SamplingParams
 from lorakeet_router.api.openai.requests import ChatBody, CompletionBody, Conversation
 from lorakeet_router.api.openai.tool_fields import AllowedTools, NamedTool, schema_of, size_of
 from lorakeet_router.fleet.directory import Target
-from lorakeet_router.inference.models import Model
+from lorakeet_router.inference.models import ServedModel
 from lorakeet_router.text.prompt_cache import Prompt, PromptCache
 from lorakeet_router.text.tokenizer import Scope
 from lorakeet_router.text.vocabulary import off_loop
@@ -25,22 +25,22 @@ _root_key = lru_cache(maxsize=4096)(root_key)
 
 # OpenAI's default on /v1/completions. A chat may fill the context.
 COMPLETION_MAX_TOKENS = 16
-_STEERING_FIELDS = {
+_LOGITS_PARAMS_FIELDS = {
     *("logit_bias", "repetition_penalty", "presence_penalty", "frequency_penalty", "min_p"),
     *("min_tokens", "logprobs", "logprob_count"),
 }
-_NO_STEERING = Steering()
+_NO_LOGITS_PARAMS = LogitsParams()
 
 
 def scope_of(
-    model: Model, target: Target, tenant: str, salt: str | None, cache: PromptCache
+    model: ServedModel, target: Target, tenant: str, salt: str | None, cache: PromptCache
 ) -> Scope:
     root = _root_key(model.base.model_identity, target.revision, tenant, salt)
     return Scope(cache, root, tenant, model.base.max_model_len)
 
 
 async def tokenize(
-    body: ChatBody | CompletionBody, model: Model, target: Target, scope: Scope
+    body: ChatBody | CompletionBody, model: ServedModel, target: Target, scope: Scope
 ) -> list[Prompt]:
     param = "messages" if isinstance(body, ChatBody) else "prompt"
     prompts = []
@@ -68,7 +68,7 @@ async def tokenize(
     return prompts
 
 
-async def of_chat(body: Conversation, model: Model, target: Target, scope: Scope) -> Prompt:
+async def of_chat(body: Conversation, model: ServedModel, target: Target, scope: Scope) -> Prompt:
     tokenizer, owner, messages = model.tokenizer, target.owner, body.messages
     variables = dict(body.chat_template_kwargs or ())
     size = size_of(variables) if variables else 0
@@ -116,7 +116,7 @@ def out_of_range(vocab_size: int, param: str) -> BadRequest:
     return BadRequest(f"{param}: token ids must be from 0 to {vocab_size - 1}", param=param)
 
 
-def offer_of(body: ChatBody | CompletionBody, model: Model) -> Offer | None:
+def offer_of(body: ChatBody | CompletionBody, model: ServedModel) -> Offer | None:
     if not isinstance(body, ChatBody) or not body.tools or body.tool_choice == "none":
         return None
     if (dialect := traits_of(model.tokenizer.template or "").dialect) is None:
@@ -135,7 +135,7 @@ def offer_of(body: ChatBody | CompletionBody, model: Model) -> Offer | None:
 
 
 def grammar_of(
-    body: ChatBody | CompletionBody, offer: Offer | None, model: Model, target: Target
+    body: ChatBody | CompletionBody, offer: Offer | None, model: ServedModel, target: Target
 ) -> Grammar | None:
     tags = model.tokenizer.vocabulary.tags if model.base.needs_tag_ids else None
     if (lark := grammar_for(schema_of(body.response_format), offer, tags)) is None:
@@ -148,20 +148,20 @@ def grammar_of(
 
 
 def sampling_for(
-    body: ChatBody | CompletionBody, prompt_tokens: int, model: Model, grammar: Grammar | None
-) -> Sampling:
+    body: ChatBody | CompletionBody, prompt_tokens: int, model: ServedModel, grammar: Grammar | None
+) -> SamplingParams:
     max_tokens = _max_tokens(body, prompt_tokens, model.base.max_model_len)
     stop_tokens = () if body.ignore_eos and not grammar else model.tokenizer.stop_tokens
     if body.stop_token_ids:
         if max(body.stop_token_ids) >= model.vocab_size:
             raise out_of_range(model.vocab_size, "stop_token_ids")
         stop_tokens += tuple(body.stop_token_ids)
-    steering = None
-    if grammar or not _STEERING_FIELDS.isdisjoint(body.model_fields_set):
-        steering = _steering(body, max_tokens, model, grammar)
+    logits_params = None
+    if grammar or not _LOGITS_PARAMS_FIELDS.isdisjoint(body.model_fields_set):
+        logits_params = _logits_params(body, max_tokens, model, grammar)
     seed = random.getrandbits(63) if body.seed is None else body.seed
     how = body.temperature, body.top_p, body.top_k
-    return Sampling(max_tokens, *how, seed, stop_tokens, steering, body.seed is not None)
+    return SamplingParams(max_tokens, *how, seed, stop_tokens, logits_params, body.seed is not None)
 
 
 def _max_tokens(body: ChatBody | CompletionBody, prompt_tokens: int, context: int) -> int:
@@ -181,14 +181,14 @@ def _max_tokens(body: ChatBody | CompletionBody, prompt_tokens: int, context: in
     return max_tokens
 
 
-def _steering(
-    body: ChatBody | CompletionBody, max_tokens: int, model: Model, grammar: Grammar | None
-) -> Steering | None:
-    """None if it asks for nothing, so that an agent of the last release will do."""
+def _logits_params(
+    body: ChatBody | CompletionBody, max_tokens: int, model: ServedModel, grammar: Grammar | None
+) -> LogitsParams | None:
+    """Return None if the request asks for nothing, so that the engine skips the work."""
     biases = {int(token): bias for token, bias in (body.logit_bias or {}).items()}
     if biases and max(biases) >= model.vocab_size:
         raise out_of_range(model.vocab_size, "logit_bias")
-    steering = Steering(
+    logits_params = LogitsParams(
         tuple(biases.items()),
         body.repetition_penalty,
         body.presence_penalty,
@@ -199,4 +199,4 @@ def _steering(
         body.logprob_count,
         grammar,
     )
-    return None if steering == _NO_STEERING else steering
+    return None if logits_params == _NO_LOGITS_PARAMS else logits_params

@@ -12,6 +12,7 @@ from starlette.types import Scope as AsgiScope
 
 from lorakeet_core.errors import ContextTooLong, RequestError, Unavailable
 from lorakeet_core.protocol.block_keys import unpack_tokens
+from lorakeet_core.types import Json
 from lorakeet_router.api.body_limits import Bodies
 from lorakeet_router.api.openai.answer import Answer
 from lorakeet_router.api.openai.convert import (
@@ -26,10 +27,9 @@ from lorakeet_router.api.openai.requests import ChatBody, CompletionBody, Tokeni
 from lorakeet_router.fleet import directory
 from lorakeet_router.fleet.directory import Target, as_shown_to
 from lorakeet_router.fleet.fleet import Fleet
-from lorakeet_router.http.errors import Json
 from lorakeet_router.http.exchange import ClientGone, Exchange
-from lorakeet_router.inference.dispatcher import Dispatcher, Job
-from lorakeet_router.inference.models import Model, Models
+from lorakeet_router.inference.dispatcher import Dispatcher, InferenceJob
+from lorakeet_router.inference.models import Models, ServedModel
 from lorakeet_router.inference.request_record import RequestRecord
 from lorakeet_router.telemetry.logs import log_fields
 from lorakeet_router.tenants.auth import Caller, identify
@@ -51,7 +51,9 @@ TICK_SECONDS = 1.0
 log = logging.getLogger(__name__)
 
 
-async def count_tokens(body: TokenizeBody, target: Target, model: Model, scope: Scope) -> Json:
+async def count_tokens(
+    body: TokenizeBody, target: Target, model: ServedModel, scope: Scope
+) -> Json:
     scope.limit = max(scope.limit, MAX_TOKENS)
     try:
         if body.prompt is None:
@@ -187,11 +189,13 @@ class Generation:
             return await count_tokens(body, target, model, scope)
         prompts = await tokenize(body, model, target, scope)
         offer = offer_of(body, model)
-        grammar, jobs = grammar_of(body, offer, model, target), list[Job]()
+        grammar, jobs = grammar_of(body, offer, model, target), list[InferenceJob]()
         for prompt in prompts:
             sampling = sampling_for(body, len(prompt), model, grammar)
             jobs.append(
-                Job(record, target, caller, body.cache_salt, model.base, prompt, sampling, not jobs)
+                InferenceJob(
+                    record, target, caller, body.cache_salt, model.base, prompt, sampling, not jobs
+                )
             )
         return Answer(body, jobs, model.tokenizer, offer, exchange)
 

@@ -8,9 +8,9 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 from pydantic.json_schema import models_json_schema
 
+from lorakeet_core.types import Json
 from lorakeet_router.api.openai.requests import ChatBody, CompletionBody, TokenizeBody
 from lorakeet_router.fleet import directory
-from lorakeet_router.http.errors import Json
 
 Finish = Literal["stop", "length", "tool_calls"]
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from lorakeet_router.http.errors import Json
+from lorakeet_core.types import Json
 from lorakeet_router.inference.output import Piece, Scored
 from lorakeet_router.inference.request_record import Usage
 from lorakeet_router.text.vocabulary import Vocabulary

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from lorakeet_node_agent.engines.base import EngineInfo
 
 
-class TorchEngine:
+class NativeEngine:
     info = EngineInfo("stand-in", vocab_size=1, max_model_len=2, device_bytes=2**31)
 
     def __init__(self, folder, options):

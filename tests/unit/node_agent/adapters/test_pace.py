@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from lorakeet_node_agent.adapters import throttle
-from lorakeet_node_agent.adapters.throttle import Turns
+from lorakeet_node_agent.adapters.throttle import Throttle
 
 
 class Clock(selectors.SelectSelector):
@@ -37,7 +37,7 @@ def starts(monkeypatch):
                 await asyncio.sleep(seconds)
 
         await asyncio.sleep(100)
-        await asyncio.gather(*map(work, ([Turns(1, paced), Turns(1, paced)] * count)[:count]))
+        await asyncio.gather(*map(work, ([Throttle(1, paced), Throttle(1, paced)] * count)[:count]))
         return pytest.approx(began)
 
     loop = asyncio.SelectorEventLoop(clock)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.load import Progress
 from lorakeet_node_agent.admission.queue import PATIENCE_SECONDS, Admission
 from lorakeet_node_agent.admission.slot_table import ExtrasMemory
@@ -36,7 +36,7 @@ class Pool:
 
     def start(self, name, tokens=10):
         self.now += 0.01
-        ticket = Ticket(REVISIONS.get(name), self.now, Progress(1, Sampling(tokens)))
+        ticket = Ticket(REVISIONS.get(name), self.now, Progress(1, SamplingParams(tokens)))
         self.admission.enqueue(ticket)
         self.settle()
         return ticket
@@ -209,7 +209,7 @@ class AdmissionMachine(RuleBasedStateMachine):
     )
     def arrive(self, revision, pause, tokens, tenant="x", length=1, is_resumable=True):
         self.now += pause
-        progress = Progress(1, Sampling(tokens))
+        progress = Progress(1, SamplingParams(tokens))
         root = tenant.encode()
         ticket = Ticket(revision, self.now, progress, tenant, [2] * length, root, is_resumable)
         self.waiting.append(ticket)

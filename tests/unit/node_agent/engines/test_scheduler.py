@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.scheduler import PATIENCE
 from lorakeet_node_agent.kv.block_allocator import BlockAllocator
-from lorakeet_node_agent.kv.eviction import Standing, Use
+from lorakeet_node_agent.kv.eviction import BlockUse, Standing
 from support.machines import device_only, step
 
 BLOCKS, STEP_TOKENS = 7, 24
@@ -42,7 +42,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         name = str(self.count)
         self.owed[name] = max_tokens
         self.scheduler.add(
-            EngineRequest(name, [0] * shared + tail, Sampling(max_tokens), root, tenant=str(root))
+            EngineRequest(
+                name, [0] * shared + tail, SamplingParams(max_tokens), root, tenant=str(root)
+            )
         )
 
     @precondition(lambda self: self.owed)
@@ -124,7 +126,7 @@ def test_the_least_recently_used_chain_goes_first_from_its_leaf():
     for chain in ([b"old-root", b"old-leaf"], [b"new-root", b"new-leaf"]):
         blocks = allocator.acquire([], 2)
         allocator.release(
-            [allocator.publish(b, chain, i) for i, b in enumerate(blocks)], Use(None, 0)
+            [allocator.publish(b, chain, i) for i, b in enumerate(blocks)], BlockUse(None, 0)
         )
     allocator.take_changes()
     allocator.acquire([], 3)
@@ -133,8 +135,8 @@ def test_the_least_recently_used_chain_goes_first_from_its_leaf():
 
 def test_a_long_prompt_does_not_pause_a_running_reply():
     scheduler = device_only(100, step_tokens=32)
-    scheduler.add(EngineRequest("short", [1], Sampling(50), b""))
-    scheduler.add(EngineRequest("long", [2] * 100, Sampling(1), b""))
+    scheduler.add(EngineRequest("short", [1], SamplingParams(50), b""))
+    scheduler.add(EngineRequest("long", [2] * 100, SamplingParams(1), b""))
     sizes = []
     for _ in range(4):
         chunks = scheduler.schedule()
@@ -148,28 +150,28 @@ def test_a_long_prompt_does_not_pause_a_running_reply():
 
 def test_a_short_prompt_passes_a_long_one_that_has_begun():
     scheduler = device_only(100, step_tokens=32)
-    scheduler.add(EngineRequest("long", [1] * 320, Sampling(1), b""))
+    scheduler.add(EngineRequest("long", [1] * 320, SamplingParams(1), b""))
     step(scheduler)
-    scheduler.add(EngineRequest("short", [2] * 20, Sampling(1), b""))
+    scheduler.add(EngineRequest("short", [2] * 20, SamplingParams(1), b""))
     assert step(scheduler) == {"short": 20, "long": 12}
 
 
 def test_a_prompt_is_as_short_as_what_is_not_cached():
     scheduler = device_only(100, step_tokens=32)
-    scheduler.add(EngineRequest("first turn", [1] * 320, Sampling(1), b""))
+    scheduler.add(EngineRequest("first turn", [1] * 320, SamplingParams(1), b""))
     while scheduler.has_work:
         step(scheduler)
-    scheduler.add(EngineRequest("cold", [2] * 100, Sampling(1), b""))
-    scheduler.add(EngineRequest("second turn", [1] * 352, Sampling(1), b""))
+    scheduler.add(EngineRequest("cold", [2] * 100, SamplingParams(1), b""))
+    scheduler.add(EngineRequest("second turn", [1] * 352, SamplingParams(1), b""))
     assert step(scheduler) == {"second turn": 32}
 
 
 def test_short_prompts_without_end_delay_a_long_one_only_so_long():
     scheduler = device_only(100, step_tokens=32)
-    scheduler.add(EngineRequest("long", [0] * 96, Sampling(1), b""))
+    scheduler.add(EngineRequest("long", [0] * 96, SamplingParams(1), b""))
     served = []
     for number in range(1, 3 * PATIENCE + 4):
-        scheduler.add(EngineRequest(str(number), [number] * 32, Sampling(1), b""))
+        scheduler.add(EngineRequest(str(number), [number] * 32, SamplingParams(1), b""))
         served.append(step(scheduler).get("long", 0))
     assert not any(served[:PATIENCE]) and sum(served) == 96
 
@@ -178,9 +180,9 @@ def test_short_prompts_with_long_replies_do_not_keep_a_long_prompt_from_its_bloc
     scheduler, long, reply = device_only(20, step_tokens=512), 315, 100
     for number in range(PATIENCE * long * 32 // 512 + 3 * reply):
         if number % (reply // 2) == 0:
-            scheduler.add(EngineRequest(str(number), [number] * 2, Sampling(reply), b""))
+            scheduler.add(EngineRequest(str(number), [number] * 2, SamplingParams(reply), b""))
         if number == 1:
-            scheduler.add(EngineRequest("long", [1] * long, Sampling(1), b""))
+            scheduler.add(EngineRequest("long", [1] * long, SamplingParams(1), b""))
         if "long" in step(scheduler):
             break
     else:
@@ -190,9 +192,9 @@ def test_short_prompts_with_long_replies_do_not_keep_a_long_prompt_from_its_bloc
 
 def test_a_shorter_prompt_waits_for_the_prefix_that_another_is_computing():
     scheduler = device_only(100, step_tokens=32)
-    scheduler.add(EngineRequest("long", [1] * 160 + [2] * 160, Sampling(1), b""))
+    scheduler.add(EngineRequest("long", [1] * 160 + [2] * 160, SamplingParams(1), b""))
     computed = Counter(step(scheduler))
-    scheduler.add(EngineRequest("short", [1] * 160 + [3] * 8, Sampling(1), b""))
+    scheduler.add(EngineRequest("short", [1] * 160 + [3] * 8, SamplingParams(1), b""))
     while scheduler.has_work:
         computed.update(step(scheduler))
     assert computed == {"long": 320, "short": 8}
@@ -200,8 +202,8 @@ def test_a_shorter_prompt_waits_for_the_prefix_that_another_is_computing():
 
 def test_a_short_prompt_does_not_pass_one_of_higher_priority():
     scheduler, urgent = device_only(100, step_tokens=32), RevisionId("team/urgent", "digest")
-    scheduler._cascade.standing.ranks = {urgent: 5}
-    scheduler.add(EngineRequest("long", [1] * 320, Sampling(1), b"", None, urgent))
+    scheduler._kv_cache.standing.ranks = {urgent: 5}
+    scheduler.add(EngineRequest("long", [1] * 320, SamplingParams(1), b"", None, urgent))
     step(scheduler)
-    scheduler.add(EngineRequest("short", [2] * 20, Sampling(1), b""))
+    scheduler.add(EngineRequest("short", [2] * 20, SamplingParams(1), b""))
     assert step(scheduler) == {"long": 32}

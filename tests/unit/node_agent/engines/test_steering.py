@@ -3,16 +3,16 @@
 import math
 import random
 from collections import Counter
-from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec import structs
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor
 
-from lorakeet_core.protocol.generate import Sampling, Steering
+from lorakeet_core.protocol.generate import LogitsParams, SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.model_runner import Runner
 from lorakeet_node_agent.engines.native.pipeline import Pipeline
@@ -57,23 +57,25 @@ class RandomRunner(Runner):
 
 def expected_token(request, context):
     how = request.sampling
-    steering = how.steering or Steering()
+    logits_params = how.logits_params or LogitsParams()
     width = WIDTHS[request.slot]
     logits = logits_after(context, width)
-    reply = context[len(request.prompt) - steering.continued :]
-    for token, bias in steering.logit_bias:
+    reply = context[len(request.prompt) - logits_params.continued :]
+    for token, bias in logits_params.logit_bias:
         if token < width:
             logits[token] += bias
     seen = torch.tensor([[token for token in context if token < width]], dtype=torch.long)
-    logits = RepetitionPenaltyLogitsProcessor(steering.repetition_penalty)(seen, logits[None])[0]
+    logits = RepetitionPenaltyLogitsProcessor(logits_params.repetition_penalty)(seen, logits[None])[
+        0
+    ]
     for token, times in Counter(reply).items():
-        logits[token] -= steering.presence_penalty + steering.frequency_penalty * times
-    if len(reply) < steering.min_tokens:
+        logits[token] -= logits_params.presence_penalty + logits_params.frequency_penalty * times
+    if len(reply) < logits_params.min_tokens:
         logits[END] = -1e30
     if request.masks:
         logits[sorted(set(range(width)) - set(allowed_after(context, width)))] = -math.inf
     if not how.is_greedy:
-        cut = MinPLogitsWarper(steering.min_p)(None, logits[None] / how.temperature)[0].isinf()
+        cut = MinPLogitsWarper(logits_params.min_p)(None, logits[None] / how.temperature)[0].isinf()
         logits[cut] = -math.inf
     return sample(logits[None], [(how, len(context))]).item()
 
@@ -84,7 +86,7 @@ def random_request(rng, name):
 
     # A prompt and a bias may name a token that has an embedding and no logit.
     prompt = [*rng.choices(range(35), k=rng.randint(0, 40)), *rng.choices(range(20), k=3)]
-    steering = Steering(
+    logits_params = LogitsParams(
         logit_bias=sometimes(((END, 6.0),), ((1, -4.0), (7, 3.0), (33, 9.0)), otherwise=()),
         repetition_penalty=sometimes(0.5, 1.7, otherwise=1.0),
         presence_penalty=sometimes(-1, 2),
@@ -95,14 +97,14 @@ def random_request(rng, name):
         continued=sometimes(3),
     )
     masks = sometimes(SimpleQueue(), otherwise=None)
-    how = Sampling(rng.choice([1, 9, 30]), sometimes(0.8), seed=int(name), stop_tokens=(END,))
+    how = SamplingParams(rng.choice([1, 9, 30]), sometimes(0.8), seed=int(name), stop_tokens=(END,))
     if masks or rng.random() < 0.8:
-        how = replace(how, steering=steering)
+        how = structs.replace(how, logits_params=logits_params)
     return EngineRequest(name, prompt, how, b"", rng.choice([*WIDTHS]), masks=masks)
 
 
 def assert_logprobs(output, request, context):
-    count = request.sampling.steering and request.sampling.steering.logprobs
+    count = request.sampling.logits_params and request.sampling.logits_params.logprobs
     if count is None:
         assert not output.logprobs
         return
@@ -150,16 +152,16 @@ def test_any_mix_of_settings_preemptions_and_late_masks(overlaps, failing):
     assert endings["stop"] > 10 < endings["length"]
     assert endings["unavailable"] <= operations.failures / 3
     assert (operations.failures > 30) == failing
-    assert not runner.steerer._counts
+    assert not runner.logits_processor._counts
 
 
 def test_a_larger_batch_takes_no_more_tensor_operations():
-    everything = Steering(((2, 1.0),), 1.2, 0.5, 0.5, min_p=0.1, min_tokens=5, logprobs=3)
+    everything = LogitsParams(((2, 1.0),), 1.2, 0.5, 0.5, min_p=0.1, min_tokens=5, logprobs=3)
     kinds = [
-        Sampling(9),
-        Sampling(9, 0.7),
-        Sampling(9, 0.7, top_p=0.9),
-        Sampling(9, 0.7, top_p=0.9, top_k=5, stop_tokens=(END,), steering=everything),
+        SamplingParams(9),
+        SamplingParams(9, 0.7),
+        SamplingParams(9, 0.7, top_p=0.9),
+        SamplingParams(9, 0.7, top_p=0.9, top_k=5, stop_tokens=(END,), logits_params=everything),
     ]
 
     def operations_in_each_step(rows):
@@ -171,7 +173,7 @@ def test_a_larger_batch_takes_no_more_tensor_operations():
         pipeline = Pipeline(runner, scheduler, StepTimer(), overlaps=True)
         for row in range(rows):
             how = kinds[row % len(kinds)]
-            masks = how.steering and SimpleQueue()
+            masks = how.logits_params and SimpleQueue()
             for _ in range(3 * bool(masks)):
                 masks.put(b"\xff\xff")
             scheduler.add(EngineRequest(str(row), [4, 5, 6], how, b"", masks=masks))
@@ -183,5 +185,6 @@ def test_a_larger_batch_takes_no_more_tensor_operations():
             counts.append(operations.count)
         return counts
 
+    operations_in_each_step(8)  # The first run also fills caches.
     few = operations_in_each_step(8)
     assert operations_in_each_step(256) == few and min(few) > 50

@@ -13,7 +13,7 @@ OFF, LARGE = {"size": 0}, {"size": 10_000 * BLOCK}
 
 def change(paper, **changes):
     paper.options = changed(paper.options, **changes)
-    paper.cascade.configure(paper.options)
+    paper.kv_cache.configure(paper.options)
     paper.pass_time(0)
 
 
@@ -31,7 +31,7 @@ def where(paper, names):
 
 
 def drops(paper):
-    return {name: stats.drops for name, stats in paper.cascade.stats().items() if stats.drops}
+    return {name: stats.drops for name, stats in paper.kv_cache.stats().items() if stats.drops}
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_ram_that_shrinks_demotes_its_oldest_and_gives_the_memory_back(smaller, 
     fill(paper, "abcdef")
     change(paper, ram=smaller)
     assert where(paper, "abcdef") == ["cold"] * (6 - kept) + ["ram"] * kept
-    assert (paper.cascade.pool.committed, drops(paper)) == (20 * kept, {})
+    assert (paper.kv_cache.pool.committed, drops(paper)) == (20 * kept, {})
 
 
 def test_what_stays_in_ram_is_moved_together_so_that_slabs_go_back():
@@ -51,7 +51,7 @@ def test_what_stays_in_ram_is_moved_together_so_that_slabs_go_back():
     fill(paper, kept := [str(name) for name in range(0, 40, 4)], blocks=1)
     change(paper, ram={"size": 10 * BLOCK})
     assert [held(paper, name, 1) for name in kept] == [{"ram": 1}] * 10
-    assert (paper.cascade.pool.committed, drops(paper)) == (12, {"ram": {"full": 30}})
+    assert (paper.kv_cache.pool.committed, drops(paper)) == (12, {"ram": {"full": 30}})
 
 
 @pytest.mark.parametrize(("size", "kept"), [(50 * BLOCK, 2), (0, 0)])
@@ -60,7 +60,7 @@ def test_a_disk_that_shrinks_loses_nothing_through_a_short_queue(size, kept):
     fill(paper, "abcdef")
     change(paper, fast={"size": size})
     assert where(paper, "abcdef") == ["cold"] * (6 - kept) + ["fast"] * kept
-    stats = paper.cascade.stats()["fast"]
+    stats = paper.kv_cache.stats()["fast"]
     assert (stats.size, drops(paper)) == (size, {}) and stats.bytes <= size
 
 
@@ -77,9 +77,9 @@ def test_a_disk_that_never_opens_holds_up_a_shrink_only_for_a_while():
     fill(paper, "a")
     paper.machine.widths["fast-write"] = 0
     change(paper, ram=OFF, fast=LARGE)
-    assert where(paper, "a") == ["ram"] and not paper.cascade.stats()["fast"].failing
+    assert where(paper, "a") == ["ram"] and not paper.kv_cache.stats()["fast"].failing
     paper.pass_time(OPENING_SECONDS)
-    assert paper.cascade.stats()["fast"].failing and not paper.cascade.pool.committed
+    assert paper.kv_cache.stats()["fast"].failing and not paper.kv_cache.pool.committed
 
 
 @pytest.mark.parametrize("limit", [OFF, {"ttl": 1}])
@@ -87,10 +87,10 @@ def test_one_tick_moves_little_of_a_large_excess(limit):
     paper = tiers(device=1, fast={}, cold={})
     fill(paper, map(str, range(100)), blocks=1)
     paper.pass_time(1)
-    paper.cascade.configure(changed(paper.options, fast=limit))
-    paper.cascade.tick()
-    fast, cold = paper.cascade.disks
-    assert len(cold.runs) == maintenance.RUNS_A_TICK and paper.cascade.can_go_on
+    paper.kv_cache.configure(changed(paper.options, fast=limit))
+    paper.kv_cache.tick()
+    fast, cold = paper.kv_cache.disks
+    assert len(cold.runs) == maintenance.RUNS_A_TICK and paper.kv_cache.can_go_on
     paper.pass_time(0)
     assert (len(fast.runs), len(cold.runs)) == (0, 100)
 
@@ -100,9 +100,9 @@ def test_a_level_shrinks_even_while_new_conversations_outrun_the_disk_below():
     fill(paper, "abcdef")
     paper.machine.widths["fast-write"] = 0
     change(paper, ram={"size": 40 * BLOCK})
-    assert paper.cascade.ram.used > 100 * BLOCK
+    assert paper.kv_cache.ram.used > 100 * BLOCK
     fill(paper, "ghijkl")
-    assert paper.cascade.ram.used <= 40 * BLOCK
+    assert paper.kv_cache.ram.used <= 40 * BLOCK
 
 
 @pytest.mark.parametrize("name", ["ram", "fast"])
@@ -114,7 +114,7 @@ def test_a_tier_is_switched_on_off_and_on_again_and_keeps_its_counts(name):
         paper.evict_device()
         assert paper.serve(conversation("a", 20)) == 20
         change(paper, **{name: OFF})
-        stats = paper.cascade.stats()[name]
+        stats = paper.kv_cache.stats()[name]
         assert (stats.size, stats.bytes, stats.restore_token, stats.failing) == (0, 0, None, False)
         assert (stats.spills, stats.hit_tokens) == (spills, spills * 320)
 
@@ -149,7 +149,7 @@ def test_a_higher_floor_takes_memory_back_and_a_lower_one_lets_ram_fill():
     paper.machine.free = 100 * BLOCK
     fill(paper, "a")
     change(paper, free_floor=200 * BLOCK)
-    assert not paper.cascade.pool.committed
+    assert not paper.kv_cache.pool.committed
     change(paper, free_floor=0)
     fill(paper, "b")
     assert where(paper, "ab") == [None, "ram"]
@@ -171,7 +171,7 @@ def test_what_was_written_today_counts_against_any_later_budget():
 
     def left_with(blocks):
         change(paper, fast={"daily_write_budget": blocks and blocks * BLOCK})
-        left = paper.cascade.stats()["fast"].budget_left
+        left = paper.kv_cache.stats()["fast"].budget_left
         return left and left // BLOCK
 
     fill(paper, "a")
@@ -190,8 +190,8 @@ def test_the_devices_cap_bounds_what_is_cached_and_not_what_runs():
         paper.serve(conversation(name, 20))
     change(paper, device_size=40 * BLOCK)
     assert where(paper, "abcd") == ["ram", "ram", "device", "device"]
-    device = paper.cascade.device
-    paper.cascade.release([], device.acquire([], 5), [], None)
+    device = paper.kv_cache.device
+    paper.kv_cache.release([], device.acquire([], 5), [], None)
     assert device.occupied == 35, "it evicts, though it has empty blocks"
     paper.serve(conversation("long", 100))
     assert held(paper, "long", 100) == {"device": 40, "ram": 100}

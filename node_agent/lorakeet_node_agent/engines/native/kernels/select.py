@@ -32,7 +32,7 @@ from lorakeet_node_agent.engines.native.kernels.self_check import (
     check_sampler,
 )
 from lorakeet_node_agent.engines.native.layers import Layers
-from lorakeet_node_agent.engines.native.options import TorchOptions
+from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.engines.native.sampler import Sampler, sample
 from lorakeet_node_agent.model.config import ModelConfig
 
@@ -45,7 +45,7 @@ _LANES = 16
 _KERNEL_CAPABILITY = (8, 0)
 
 
-def choose_kernels(config: ModelConfig, checkpoint: Checkpoint, options: TorchOptions) -> Kernels:
+def choose_kernels(config: ModelConfig, checkpoint: Checkpoint, options: NativeOptions) -> Kernels:
     if options.kernels == PLAIN.name:
         return PLAIN
     choose = _for_gpu if checkpoint.device.type == "cuda" else _for_cpu
@@ -69,7 +69,7 @@ def with_graphs(layers: Layers, max_seqs: int, max_model_len: int) -> Layers:
         return layers
 
 
-def _for_gpu(config: ModelConfig, checkpoint: Checkpoint, options: TorchOptions) -> Kernels:
+def _for_gpu(config: ModelConfig, checkpoint: Checkpoint, options: NativeOptions) -> Kernels:
     require_tensor_cores(checkpoint.device)
     from lorakeet_node_agent.engines.native.kernels.triton.layers import TritonLayers
     from lorakeet_node_agent.engines.native.kernels.triton.noise import add_noise
@@ -81,7 +81,7 @@ def _for_gpu(config: ModelConfig, checkpoint: Checkpoint, options: TorchOptions)
     return kernels
 
 
-def _for_cpu(config: ModelConfig, checkpoint: Checkpoint, options: TorchOptions) -> Kernels:
+def _for_cpu(config: ModelConfig, checkpoint: Checkpoint, options: NativeOptions) -> Kernels:
     for name in ("hidden_size", "intermediate_size", "head_size"):
         if (size := getattr(config, name)) % _LANES:
             raise KernelsUnusable(f"the model's {name} is {size}, not a multiple of {_LANES}")

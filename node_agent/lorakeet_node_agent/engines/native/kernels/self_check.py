@@ -7,7 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from lorakeet_core.protocol.generate import Sampling
+from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.kernels.base import PLAIN, Kernels, KernelsUnusable
 from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks
@@ -121,7 +121,9 @@ def check_kernels(
 
 def check_sampler(tested: Sampler) -> None:
     logits = RandomWeights(torch.float32, torch.device("cpu"), torch.float32).values(24, 1001)
-    draws = [(Sampling(1, row % 3, (1, 0.7)[row % 2], row // 12 * 40), row) for row in range(24)]
+    draws = [
+        (SamplingParams(1, row % 3, (1, 0.7)[row % 2], row // 12 * 40), row) for row in range(24)
+    ]
     if not torch.equal(tested(logits, draws), sample(logits, draws)):
         raise KernelsUnusable("sampling differs from plain torch")
 
@@ -140,7 +142,7 @@ def check_noise(add_noise: AddNoise, device: torch.device) -> None:
 
 
 def made_up_chunk(blocks: list[int], slot: int | None, start: int, end: int) -> Chunk:
-    sequence = Sequence(EngineRequest("", [0] * end, Sampling(1), b"", slot))
+    sequence = Sequence(EngineRequest("", [0] * end, SamplingParams(1), b"", slot))
     sequence.blocks.extend(blocks)
     return Chunk(sequence, start, end)
 

@@ -29,7 +29,7 @@ class LayerExtras(Structure):
     _fields_ = (("gains", c_void_p * 4), ("offsets", c_void_p * 4), ("norms", c_void_p * 4))
 
 
-class Adapter(Structure):
+class AdapterStruct(Structure):
     _fields_ = (
         ("shrink", c_void_p * 7),
         ("expand", c_void_p * 7),
@@ -38,7 +38,7 @@ class Adapter(Structure):
     )
 
 
-class Model(Structure):
+class ModelStruct(Structure):
     _fields_ = (
         ("layer_count", c_long),
         ("hidden", c_long),
@@ -51,7 +51,7 @@ class Model(Structure):
     )
 
 
-class Chunk(Structure):
+class ChunkStruct(Structure):
     _fields_ = (
         ("start", c_long),
         ("end", c_long),

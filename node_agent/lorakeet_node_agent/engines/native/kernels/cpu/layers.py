@@ -94,7 +94,7 @@ class HeldAdapter:
 
     def __init__(self, weights: LoraWeights, layers: int) -> None:
         self._weights = weights
-        self.description = abi.Adapter(
+        self.description = abi.AdapterStruct(
             shrink=abi.addresses(weights.shrink, MODULES),
             expand=abi.addresses(weights.expand, MODULES),
             ranks=tuple(weights.rank_of(module) for module in MODULES),
@@ -131,7 +131,7 @@ class CompiledLayers:
         config = model.config
         layers = [_describe_layer(model, index) for index in range(config.layers)]
         self._layers = (abi.Layer * len(layers))(*layers)
-        self._description = abi.Model(
+        self._description = abi.ModelStruct(
             layer_count=config.layers,
             hidden=config.hidden_size,
             intermediate=config.intermediate_size,
@@ -146,7 +146,7 @@ class CompiledLayers:
 
     def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
         adapters = [self._slots.held(chunk.sequence.request.slot) for chunk in chunks]
-        described = (abi.Chunk * len(chunks))(*map(_describe_chunk, chunks, adapters))
+        described = (abi.ChunkStruct * len(chunks))(*map(_describe_chunk, chunks, adapters))
         waves = self._model.rotation(upload(row_positions(chunks), hidden.device))
         state, cos, sin = (tensor.float().contiguous() for tensor in (hidden, *waves))
         self._team.library.run_layers(
@@ -155,8 +155,8 @@ class CompiledLayers:
         return state[: sum(chunk.samples for chunk in chunks)].to(hidden.dtype)
 
 
-def _describe_chunk(chunk: Chunk, adapter: HeldAdapter | None) -> abi.Chunk:
-    return abi.Chunk(
+def _describe_chunk(chunk: Chunk, adapter: HeldAdapter | None) -> abi.ChunkStruct:
+    return abi.ChunkStruct(
         start=chunk.start,
         end=chunk.end,
         samples=chunk.samples,
