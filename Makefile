@@ -9,7 +9,7 @@ FROM_SOURCE := HF_HUB_OFFLINE=1 PYTHONPATH="$(SOURCES)$(if $(PYTHONPATH),:$(PYTH
 # The tests start hundreds of processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test soak test-vllm record-vllm check-gpu test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-watching bench-decisions bench-flood bench-schemas bench-kv bench-trace bench-gpu bench-host bench-operator bench-vllm bench-headline bench-capacity
+.PHONY: demo test soak test-vllm record-vllm check-gpu test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-flood bench-kv bench-gpu bench-host bench-operator bench-vllm bench-headline bench-capacity
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
@@ -57,23 +57,11 @@ bench-rollouts: .venv/.dev
 bench-router: .venv/.dev .venv/peer/bin/vllm-router
 	PYTHONPATH=tests $(BIN)/python benchmarks/proxying.py .venv/peer/bin/vllm-router $(ARGS)
 
-bench-watching: .venv/.dev
-	PYTHONPATH=tests $(BIN)/python benchmarks/watching.py $(ARGS)
-
-bench-decisions: .venv/.dev
-	PYTHONPATH=tests $(BIN)/python benchmarks/decisions.py
-
 bench-flood: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/flood.py $(ARGS)
 
-bench-schemas: .venv/.dev
-	PYTHONPATH=tests $(BIN)/python benchmarks/schemas.py $(ARGS)
-
 bench-kv: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/kv_tiers.py $(ARGS)
-
-bench-trace: .venv/.dev
-	PYTHONPATH=tests $(BIN)/python benchmarks/trace_replay.py $(TRACE)
 
 bench-gpu:
 	$(FROM_SOURCE) -m gpu_check benchmarks $(ARGS)

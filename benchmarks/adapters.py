@@ -1,4 +1,4 @@
-"""`make bench-adapters`: what adapters and tokenizers cost. docs/benchmarks.md has the method."""
+"""`make bench-adapters`: what adapters and tokenizers cost. docs/reference/benchmarks.md has the method."""
 
 import json
 import random

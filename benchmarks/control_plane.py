@@ -1,4 +1,4 @@
-"""The operator's figures in docs/benchmarks.md. Run it alone: `make bench-operator`."""
+"""The operator's figures in docs/reference/benchmarks.md. Run it alone: `make bench-operator`."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""`make bench-flood`: what one tenant's flood costs another. docs/benchmarks.md has the method."""
+"""`make bench-flood`: what one tenant's flood costs another. docs/reference/benchmarks.md has the method."""
 
 import argparse
 import asyncio

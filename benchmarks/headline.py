@@ -1,6 +1,6 @@
 """`make bench-headline`: two agents against vllm-router over two vLLM servers, on real chats.
 
-docs/benchmarks.md has the method.
+docs/reference/benchmarks.md has the method.
 """
 
 import argparse

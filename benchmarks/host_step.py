@@ -1,4 +1,4 @@
-"""`make bench-host`: whether the host keeps up with a GPU. docs/benchmarks.md has the method."""
+"""`make bench-host`: whether the host keeps up with a GPU. docs/reference/benchmarks.md has the method."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""`make bench-kv`: what the KV tiers gain and cost. docs/benchmarks.md has the method."""
+"""`make bench-kv`: what the KV tiers gain and cost. docs/reference/benchmarks.md has the method."""
 
 import sys
 import tempfile

@@ -1,4 +1,4 @@
-"""`make bench-router`: the router beside vllm-router. docs/benchmarks.md has the method."""
+"""`make bench-router`: the router beside vllm-router. docs/reference/benchmarks.md has the method."""
 
 import argparse
 import os

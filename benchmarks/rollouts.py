@@ -1,4 +1,4 @@
-"""`make bench-rollouts`: what a mass update costs the others. docs/benchmarks.md has the method."""
+"""`make bench-rollouts`: what a mass update costs the others. docs/reference/benchmarks.md has the method."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`make bench`: Lorakeet beside its peers, in one run. docs/benchmarks.md has the method."""
+"""`make bench`: Lorakeet beside its peers, in one run. docs/reference/benchmarks.md has the method."""
 
 import argparse
 import signal

@@ -1,4 +1,4 @@
-"""One process's share of the benchmarks. docs/benchmarks.md has the method."""
+"""One process's share of the benchmarks. docs/reference/benchmarks.md has the method."""
 
 import argparse
 import gc

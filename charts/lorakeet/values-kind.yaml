@@ -1,4 +1,4 @@
-# A trial on one CPU-only node, with images built and loaded as docs/install.md shows.
+# A trial on one CPU-only node, with images built and loaded as docs/guides/install.md shows.
 pools:
   default:
     slots: 4

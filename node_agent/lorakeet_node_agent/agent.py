@@ -1,4 +1,5 @@
 """One agent: an engine, its adapter pool and its state stream, joined together."""
+
 # MERGED Notices an engine that hangs. The agent's heartbeats would go on, and hide that from routers.
 
 import asyncio
@@ -16,6 +17,7 @@ from lorakeet_node_agent.adapters.loader import AdapterLoader, HostCache
 from lorakeet_node_agent.adapters.pool import AdapterPool, PoolLimits
 from lorakeet_node_agent.adapters.store import RevisionStore
 from lorakeet_node_agent.engines.base import Engine, EngineReport
+from lorakeet_node_agent.engines.watchdog import Watchdog
 from lorakeet_node_agent.reconcile.kv_settings import CachePolicyFeed, OverrideApplier
 from lorakeet_node_agent.reconcile.reconciler import Reconciler
 from lorakeet_node_agent.reconcile.state_stream import Adapters, StateFeed
@@ -25,31 +27,7 @@ from lorakeet_node_agent.sources.access import SourceAccess
 from lorakeet_node_agent.tokenizer.files import BaseTokenizer
 from lorakeet_node_agent.tokenizer.registry import RevisionTokenizers, TokenizerChecker
 
-PATIENCE_SECONDS = 30.0
-# Far more than any step holds, since a token late in a long prompt is slower than the mean.
-_STEP_TOKENS = 16_384
-
 log = logging.getLogger(__name__)
-
-
-class Watchdog:
-    """It counts beats, so that time in which the whole process was suspended does not count."""
-
-    def __init__(self) -> None:
-        self.silent_seconds = 0.0
-        self._rates: Rates | None = None
-
-    def note_report(self, rates: Rates) -> None:
-        self.silent_seconds, self._rates = 0.0, rates
-
-    def note_beat(self) -> None:
-        self.silent_seconds += HEARTBEAT_SECONDS
-
-    @property
-    def has_hung(self) -> bool:
-        if self._rates is None:
-            return False
-        return self.silent_seconds > PATIENCE_SECONDS + _STEP_TOKENS * self._rates.prefill_token
 
 
 class Agent:

@@ -37,7 +37,7 @@ _LEAST_PIECE_BLOCKS = 16
 
 
 class Profile(Schema):
-    """The defaults are an estimate for Llama-3-8B on an H100. docs/sizing.md derives them."""
+    """The defaults are an estimate for Llama-3-8B on an H100. docs/guides/sizing.md derives them."""
 
     step: Annotated[Seconds, Field(gt=0)] = 7e-3
     decode_token: Seconds = 70e-6

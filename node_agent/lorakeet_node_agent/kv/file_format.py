@@ -1,4 +1,4 @@
-"""The format of a KV file: a header, then a run of one conversation's blocks. See docs/kv.md."""
+"""The format of a KV file: a header, then a run of one conversation's blocks. See docs/guides/kv.md."""
 
 import math
 import os

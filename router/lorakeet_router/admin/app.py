@@ -1,4 +1,4 @@
-"""The admin port's routes. docs/dashboard.md says what each returns."""
+"""The admin port's routes. docs/guides/dashboard.md says what each returns."""
 # MERGED The dashboard's files. They hold no data, so they need no token.
 # MERGED A chat by way of the admin port, which is all that the dashboard's page can reach.
 

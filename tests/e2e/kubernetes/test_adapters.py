@@ -268,7 +268,7 @@ def test_an_agent_refuses_a_call_without_the_token_and_a_former_leaders_order(re
 
 def test_the_documented_argo_cd_health_check(release, tiny_adapters):
     """In the Lua of Redis, which is the same version as Argo CD's."""
-    (script,) = yaml.safe_load(yaml_blocks("install.md")[-1]).values()
+    (script,) = yaml.safe_load(yaml_blocks("guides/install.md")[-1]).values()
     script = f"local function check(obj) {script} end return check(cjson.decode(ARGV[1])).status"
     release.apply("team-a/good", tiny_adapters["a"])
     release.apply("team-a/bad", wait=False)

@@ -98,7 +98,7 @@ def test_the_guides_nightly_recipe(release, plane, s3, tiny_adapters):
         status = release.status(NAME)
         return status["revision"], status.get("canary", {}).get("percent")
 
-    guide = (CHART.parents[1] / "docs/rollouts.md").read_text()
+    guide = (CHART.parents[1] / "docs/guides/rollouts.md").read_text()
     steps = dict(re.findall(r"(?s)```sh\n# (\w+)[^\n]*\n(.*?)```", guide))
     before, tonight = (revision_digest(tiny_adapters[name]) for name in "ad")
     plane.apply(secret_yaml("team-a/s3", s3.secret()))

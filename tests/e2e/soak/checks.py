@@ -1,4 +1,4 @@
-"""Judges a history. docs/soak.md gives each rule in words."""
+"""Judges a history. docs/internals/soak.md gives each rule in words."""
 
 import math
 import statistics

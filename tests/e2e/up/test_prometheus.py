@@ -16,7 +16,7 @@ def test_prometheus_finds_the_agents_and_promtool_passes_all_three_services(
     pins = {"held": tiny_adapters["a"], "lost": tmp_path / "nowhere"}
     adapters.write_text("---\n".join(adapter_yaml(*each, pinned=True) for each in pins.items()))
     with Cluster(adapters, "--model", tiny_model, "--agents=1") as cluster:
-        text = yaml_blocks("monitoring.md")[1].replace(":8001", f":{cluster.admin_port}")
+        text = yaml_blocks("guides/monitoring.md")[1].replace(":8001", f":{cluster.admin_port}")
         often = {"scrape_interval": "1s", "evaluation_interval": "1s"}
         cluster.complete("base:default", [1, 2], 3)
         with Prometheus(tmp_path, yaml.safe_load(text) | {"global": often}) as prometheus:

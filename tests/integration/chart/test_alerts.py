@@ -155,7 +155,7 @@ def unit_test(series, firing, installation=OURS):
 
 def test_promtool_passes_the_rules_and_each_has_cases_and_a_row_in_the_manual(rules):
     assert f"{len(CASES)} rules found" in promtool("check", "rules", rules)
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/guides/monitoring.md").read_text()
     (group,) = yaml.safe_load(rules.read_text())["groups"]
     severities = {rule["alert"]: rule["labels"]["severity"] for rule in group["rules"]}
     assert dict(re.findall(r"(?m)^\| `(Lorakeet\w+)` \| (\w+)", manual)) == severities

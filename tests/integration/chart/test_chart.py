@@ -89,8 +89,8 @@ def pools_of(text):
     [
         ({}, [], "lorakeet"),
         ({}, [f"--values={CHART / 'values-kind.yaml'}"], "trial"),
-        (yaml.safe_load(yaml_blocks("install.md")[0]), [], "lorakeet"),
-        (yaml.safe_load(yaml_blocks("kv.md")[0]), [], "lorakeet"),
+        (yaml.safe_load(yaml_blocks("guides/install.md")[0]), [], "lorakeet"),
+        (yaml.safe_load(yaml_blocks("guides/kv.md")[0]), [], "lorakeet"),
         (EVERYTHING, [], "9.a-release-with-the-longest-name-that-helm-will-take"),
     ],
     ids=["defaults", "kind", "the manual's", "the tiers' page", "everything"],
@@ -309,7 +309,7 @@ def test_network_policies_let_in_exactly_the_calls_that_are_made(render):
 
 
 def test_the_manuals_values_let_prometheus_reach_all_three_services_and_not_redis(render):
-    text = render(yaml.safe_load(yaml_blocks("monitoring.md")[0]))
+    text = render(yaml.safe_load(yaml_blocks("guides/monitoring.md")[0]))
     reached = {
         (pod, port)
         for pod, ports in allowed_calls(text).items()

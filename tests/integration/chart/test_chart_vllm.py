@@ -226,7 +226,7 @@ def test_the_probe_follows_vllms_health_and_ignores_proxies(objects):
 
 
 def test_the_api_server_takes_them_at_the_restricted_level(plane, render, objects):
-    (example,) = (block for block in yaml_blocks("install.md") if "engine: vllm" in block)
+    (example,) = (block for block in yaml_blocks("guides/install.md") if "engine: vllm" in block)
     of_manual = parse(render(yaml.safe_load(example)))
     assert settings_of(of_manual, "-operator").pool("default").engine == "vllm"
     items = [workload_of(objects, name) for name in ("cpu", "texts", "own")]

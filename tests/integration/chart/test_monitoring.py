@@ -199,7 +199,7 @@ def test_figures_are_right_with_two_routers_and_two_operators(release, prometheu
 
 
 def test_the_manual_lists_exactly_the_metrics_and_labels_that_exist(pages):
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/guides/monitoring.md").read_text()
     for service, own in pages.items():
         section = re.search(rf"(?s)\n### {service.capitalize()}\n(.*?)\n##", manual)[1]
         listed = [

@@ -27,8 +27,8 @@ from lorakeet_core.protocol.digests import revision_digest
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.tokenizer import AdapterTokenizer
 from lorakeet_node_agent import agent
-from lorakeet_node_agent import agent as watchdog
 from lorakeet_node_agent.adapters.store import folder_size
+from lorakeet_node_agent.engines import watchdog
 from lorakeet_node_agent.requests import manager
 from support.agents import PROMPT
 from support.models import random_prompt

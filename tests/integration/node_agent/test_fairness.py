@@ -10,8 +10,8 @@ from lorakeet_core.protocol.state_stream import Rates
 from lorakeet_node_agent.admission.fair_order import AGEING_SECONDS, Shares, fair_order
 from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.admission.ticket import Ticket
-from lorakeet_node_agent.agent import PATIENCE_SECONDS, Watchdog
 from lorakeet_node_agent.engines.base import EngineRequest
+from lorakeet_node_agent.engines.watchdog import PATIENCE_SECONDS, Watchdog
 from support.machines import device_only, step
 
 

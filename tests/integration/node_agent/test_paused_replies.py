@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 import torch
+from msgspec import structs
 
 from lorakeet_core.protocol.generate import Grammar, LogitsParams, SamplingParams
 from lorakeet_node_agent.admission import slot_claims
@@ -112,7 +112,7 @@ async def test_a_reply_that_keeps_to_a_grammar(start, known, references):
     async with start(maxSeqs=2) as one:
         tokenizer = references[None].tokenizer
         assert tokenizer.decode([2]) == "!"
-        streams = [Stream(one, None, sampling=replace(how, seed=seed)) for seed in range(2)]
+        streams = [Stream(one, None, sampling=structs.replace(how, seed=seed)) for seed in range(2)]
         await interrupt(one, streams, None, references[None], times=6)
     for stream in streams:
         text = tokenizer.decode(stream.tokens)

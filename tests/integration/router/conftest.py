@@ -13,6 +13,7 @@ from aiohttp import web
 from lorakeet_cli.host import listen
 from lorakeet_core.catalog.store import LocalCatalogStore
 from lorakeet_core.client.agent import AgentClient
+from lorakeet_core.protocol.block_keys import unpack_tokens
 from lorakeet_core.protocol.catalog import Access, AgentAddress, Catalog
 from lorakeet_core.protocol.codec import decode, encode
 from lorakeet_core.protocol.common import GENERATE_PATH, STATE_PATH, TOKENIZERS_PATH
@@ -70,7 +71,9 @@ def route(tiny_model, chat_template, monkeypatch):
 
         async def generate(request):
             name = request.match_info["agent"]
-            calls.append((name, asked := decode(GenerateRequest, await request.read())))
+            asked = decode(GenerateRequest, await request.read())
+            asked = replace(asked, prompt=unpack_tokens(asked.packed_prompt))
+            calls.append((name, asked))
             if name in deaf:
                 await asyncio.Event().wait()
             response = web.StreamResponse()

@@ -45,7 +45,7 @@ def digest(text):
 
 def entry(name, priority=0):
     """With all that gives an adapter series of its own: a canary, and an unmet pin."""
-    canary = CanaryEntry("default", digest(f"next {name}"), 50, "base", False)
+    canary = CanaryEntry("default", digest(f"next {name}"), 50, "base")
     status = AdapterStatus(READY, READY, OUTRANKED, revision=digest(name))
     return CatalogEntry("default", priority, 0.0, status, canary=canary)
 

@@ -403,18 +403,3 @@ async def test_a_refused_prompt_costs_no_tokens_and_tells_only_the_owner_why(rou
     async with route(*scripts[2:], agents=2, adapters=adapters, access=access) as http:
         assert [(await ask("b")).status_code for _ in range(2)] == [200, 429]
     assert [call.max_wait for _, call in http.seen.calls] == [1, DEFAULT_MAX_WAIT_SECONDS]
-
-
-async def test_agents_of_the_last_release_serve_all_but_adapters_with_their_own_tokenizer(route):
-    status = AdapterStatus(*[Condition(True, "Ready")] * 3, revision="sha256:1")
-    adapters = {
-        f"default/{name}": CatalogEntry("default", 0, 0, status, "adapter", name == "own")
-        for name in ("plain", "own")
-    }
-    async with route(hangs_up, answers, agents=2, adapters=adapters) as http:
-        plain, own = [
-            await http.post("/v1/completions", json=BODY | {"model": name})
-            for name in ("plain", "own")
-        ]
-    assert text_of(events(plain)) == "fine"
-    assert own.status_code == 503 and "new enough" in own.text

@@ -205,10 +205,10 @@ def keys_of(schema, prefix=""):
 @pytest.mark.parametrize(
     ("schema", "pages", "section"),
     [
-        (PoolSettings, ["running.md", "kv.md", "vllm.md"], "Settings"),
-        (AdapterSpec, ["adapters.md"], "Fields"),
-        (SourceSettings, ["sources.md"], "Settings"),
-        (TenantSettings, ["tenants.md"], "Limits"),
+        (PoolSettings, ["guides/running.md", "guides/kv.md", "guides/vllm.md"], "Settings"),
+        (AdapterSpec, ["guides/adapters.md"], "Fields"),
+        (SourceSettings, ["guides/sources.md"], "Settings"),
+        (TenantSettings, ["guides/tenants.md"], "Limits"),
     ],
 )
 def test_the_docs_list_exactly_the_keys_there_are(schema, pages, section):

@@ -1,4 +1,4 @@
-"""Request bodies. docs/api.md has the table of their fields."""
+"""Request bodies. docs/reference/api.md has the table of their fields."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self

@@ -1,4 +1,4 @@
-"""Version 1 of the KV files, built from docs/kv.md alone. Every later release must open these."""
+"""Version 1 of the KV files, built from docs/guides/kv.md alone. Every later release must open these."""
 
 import mmap
 import struct
