@@ -33,7 +33,8 @@ def run_check(
     as_json: bool,
 ) -> None:
     """Raises AdapterRefused, after it has printed what it found."""
-    pool, secret = settings.pool(pool_name), _read_secret(secret_file) if secret_file else None
+    pool = settings.pool(pool_name)
+    secret = _read_secret(secret_file) if secret_file else None
     require_engine()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     model_dir = find_model(pool.model, pool.engine, weights=False)

@@ -22,7 +22,8 @@ from lorakeet_core.errors import SetupError
 from lorakeet_core.names import CLIENT_PORT, LOOPBACK, http_url
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 
-_SYNTHETIC, _TRACE_HELP = "Synthetic traffic", "Requests in Mooncake's format, gzipped or not."
+_SYNTHETIC = "Synthetic traffic"
+_TRACE_HELP = "Requests in Mooncake's format, gzipped or not."
 _SHAPES = "rate", "conversations", "turns", "context_tokens", "question_tokens", "reply_tokens"
 
 Speedup = Annotated[float, number("Play the trace this many times as fast.", 1e-3, 4096)]
@@ -123,7 +124,8 @@ def bench(
     is_named = recorded and not model and all(each.adapter for each in recorded.requests)
     if recorded and recorded.adapters and not (model or is_named):
         raise SetupError("only some of the trace's requests name an adapter: give --model")
-    calls, outputs = Calls(url, model or (), chat, timeout), Outputs(as_json, plot, save_trace)
+    calls = Calls(url, model or (), chat, timeout)
+    outputs = Outputs(as_json, plot, save_trace)
     run_bench(recorded if recorded and is_named else traffic, calls, Targets(ttft, tpot), outputs)
 
 
@@ -169,7 +171,8 @@ def simulate(
     played = _read_part(trace, skip, requests)
     if adapters is not None:
         played = with_adapters(played, [f"adapter-{n}" for n in range(adapters)], zipf, seed)
-    block, pins = BLOCK_TOKENS if exact else played.block_tokens, tuple(played.adapters[:pinned])
+    block = BLOCK_TOKENS if exact else played.block_tokens
+    pins = tuple(played.adapters[:pinned])
     trial = run.Trial(
         played, Scenario(settings, rates, agents, block, state_delay, pins, seed), speedup
     )
@@ -177,7 +180,8 @@ def simulate(
         trial, outcome, value = run.find(find.value, p90, trial)
         found = {"found": {"what": find.value, "p90": p90, "value": value}}
     else:
-        outcome, found = run.run_once(trial), {}
+        outcome = run.run_once(trial)
+        found = {}
     name = f"from {profile}" if profile else "an estimate for Llama-3-8B on an H100"
     run.show(run.describe(trial, outcome) | found, name, as_json=as_json)
 

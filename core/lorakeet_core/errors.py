@@ -93,7 +93,8 @@ class RequestError(LorakeetError):
 
     def __init__(self, message: str, *, param: str | None = None, retry_after: float = 1) -> None:
         super().__init__(message)
-        self.param, self.retry_after = param, retry_after
+        self.param = param
+        self.retry_after = retry_after
 
     @property
     def failure(self) -> Failure:

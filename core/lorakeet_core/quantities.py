@@ -42,7 +42,8 @@ def size_text(size: int) -> str:
 
 def duration_text(seconds: float) -> str:
     """To the millisecond."""
-    left, text = round(seconds * 1000), ""
+    left = round(seconds * 1000)
+    text = ""
     for unit, each in reversed(_DURATION_UNITS.items()):
         count, left = divmod(left, round(each * 1000))
         text += f"{count}{unit}" * bool(count)

@@ -10,7 +10,9 @@ from urllib.parse import unquote
 
 from lorakeet_core.errors import quoted
 
-HUB, S3, HTTPS = "hf://", "s3://", "https://"
+HUB = "hf://"
+S3 = "s3://"
+HTTPS = "https://"
 SCHEMES = (HUB, S3, HTTPS, "file:///")
 NAMESPACE_MARK = "{namespace}"
 PREFIX_PATTERN = (

@@ -60,7 +60,9 @@ class Agent:
         )
         self.store = RevisionStore(state_dir / "store", settings.adapters.disk_size)
         self._engine = engine
-        self._leaving = self._closed = self._has_been_ready = False
+        self._leaving = False
+        self._closed = False
+        self._has_been_ready = False
         self._last_report = EngineReport([], {}, {}, Rates())
         self._watchdog = Watchdog()
         access = SourceAccess()
@@ -79,7 +81,8 @@ class Agent:
             name, self.pool, self._loader, self.tokenizers, access, state_dir / "desired.json"
         )
         self._cache_policy = CachePolicyFeed(engine, self.pool, self.reconciler)
-        resolver, prefetcher = self.reconciler.resolver, self.reconciler.prefetcher
+        resolver = self.reconciler.resolver
+        prefetcher = self.reconciler.prefetcher
         self.feed = StateFeed(
             self.info,
             self.gauges,
@@ -135,7 +138,8 @@ class Agent:
         return None
 
     def announce_leaving(self, *, closed: bool) -> None:
-        self._leaving, self._closed = True, closed
+        self._leaving = True
+        self._closed = closed
         self.feed.send_heartbeats()
 
     async def flush(self, seconds: float) -> None:

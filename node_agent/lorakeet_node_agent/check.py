@@ -51,7 +51,8 @@ async def check_source(
     *,
     own_tokenizer: bool,
 ) -> Report:
-    report, access = Report(), SourceAccess()
+    report = Report()
+    access = SourceAccess()
     secrets = {} if secret is None else {GIVEN_SECRET: secret}
     access.update(SourcePolicy(max_size), Credentials(secrets))
     with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
@@ -61,9 +62,11 @@ async def check_source(
                 async with access.open(Place(uri, secret=next(iter(secrets), None))) as source:
                     await source.copy(await source.look(), copy)
                 draft = copy.folder
-                report.digest, report.size = revision_digest(draft), folder_size(draft)
+                report.digest = revision_digest(draft)
+                report.size = folder_size(draft)
                 vocab_size = await asyncio.to_thread(_check_weights, report, draft, model_dir, pool)
-                report.differences, fault = [], None
+                report.differences = []
+                fault = None
                 if tokenizer_files(draft):
                     base = read_base_tokenizer(model_dir, pool.chat_template)
                     findings = await TokenizerChecker(base, Path(scratch, "text")).read(draft)
@@ -83,9 +86,12 @@ def _check_weights(report: Report, folder: Path, model_dir: Path, pool: PoolSett
     # Both choices of `auto` have the same range.
     dtype = getattr(torch, pool.dtype.replace("auto", "float32"))
     adapter = read_peft(folder, model, pool.max_rank, dtype)
-    report.base_model, report.alpha = adapter.config.base_model, adapter.config.alpha
-    report.rank, report.modules = summary.highest_rank(adapter), summary.adapted_modules(adapter)
-    report.uses, report.vocab_size = summary.features(adapter, model), adapter.vocab_size
+    report.base_model = adapter.config.base_model
+    report.alpha = adapter.config.alpha
+    report.rank = summary.highest_rank(adapter)
+    report.modules = summary.adapted_modules(adapter)
+    report.uses = summary.features(adapter, model)
+    report.vocab_size = adapter.vocab_size
     if pool.engine == "vllm":
         refuse_unless_plain(adapter, model)
     return adapter.vocab_size

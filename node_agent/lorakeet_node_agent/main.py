@@ -79,7 +79,8 @@ async def _serve(
 ) -> None:
     settings = PoolSettings.model_validate(launch.settings)
     tokenizer = read_base_tokenizer(Path(launch.model_dir), settings.chat_template)
-    state_dir, peers = Path(launch.state_dir), AgentClient(launch.token)
+    state_dir = Path(launch.state_dir)
+    peers = AgentClient(launch.token)
     # A vLLM takes seconds to end, and no task of the agent may call it meanwhile.
     async with aclosing(peers), open_engine(settings, launch) as engine, ending_new_tasks():
         # Or each full collection goes through all that torch has loaded, and stalls the batch.

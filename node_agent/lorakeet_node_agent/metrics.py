@@ -96,8 +96,11 @@ class _State(Collector):
         self._agent = agent
 
     def collect(self) -> Iterator[Metric]:
-        agent, gauges = self._agent, self._agent.gauges()
-        pool, store, ram = agent.pool, agent.store, agent.pool.loader.ram
+        agent = self._agent
+        gauges = self._agent.gauges()
+        pool = agent.pool
+        store = agent.store
+        ram = agent.pool.loader.ram
         slot_table = pool.admission.slots
         overrides = agent.reconciler.orders.overrides if agent.reconciler.orders else {}
         for name, text, value in (
@@ -146,5 +149,6 @@ def _slots_by_state(admission: Admission) -> Mapping[str, int]:
 def _from_zero(tier: str, stats: TierStats) -> TierStats:
     if tier == DEVICE:
         return stats
-    drops, faults = dict.fromkeys(_DROPS, 0), dict.fromkeys(_FAULTS, 0)
+    drops = dict.fromkeys(_DROPS, 0)
+    faults = dict.fromkeys(_FAULTS, 0)
     return replace(stats, drops=drops | stats.drops, faults=faults | stats.faults)

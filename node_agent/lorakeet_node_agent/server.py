@@ -26,7 +26,9 @@ from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.metrics import AgentMetrics
 
 CONTENT_TYPE = "application/msgpack"
-LIVENESS_PATH, READINESS_PATH, METRICS_PATH = "/healthz", "/readyz", "/metrics"
+LIVENESS_PATH = "/healthz"
+READINESS_PATH = "/readyz"
+METRICS_PATH = "/metrics"
 # The kubelet and Prometheus have no token.
 _OPEN_PATHS = (LIVENESS_PATH, READINESS_PATH, METRICS_PATH)
 
@@ -67,7 +69,8 @@ async def start_server(
 
 class _Routes:
     def __init__(self, agent: Agent, metrics: AgentMetrics) -> None:
-        self._agent, self._metrics = agent, metrics
+        self._agent = agent
+        self._metrics = metrics
 
     async def liveness(self, _: web.Request) -> web.Response:
         return web.Response(text="ok")
@@ -130,7 +133,8 @@ class _Routes:
         return web.FileResponse(path)
 
     def _files(self, request: web.Request) -> dict[str, Path]:
-        digest, store = request.match_info["digest"], self._agent.store
+        digest = request.match_info["digest"]
+        store = self._agent.store
         if digest not in store:
             raise NotFound("the agent has no such revision")
         return {path.name: path for path in revision_files(store.path(digest))}

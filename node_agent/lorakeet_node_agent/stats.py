@@ -18,7 +18,8 @@ class MovingRate:
 
     def __init__(self, fade: float = 0.9) -> None:
         self._fade = fade
-        self._seconds = self._units = 0.0
+        self._seconds = 0.0
+        self._units = 0.0
 
     def add(self, seconds: float, units: float = 1) -> None:
         self._seconds = self._seconds * self._fade + seconds

@@ -34,7 +34,9 @@ class AgentSync:
         self._agent_sync = TaskSet(self._deliver)
 
     def send(self, orders: Mapping[Process, DesiredState], stamp: Stamp) -> None:
-        self._orders, self._stamp, self._differences = orders, stamp, {}
+        self._orders = orders
+        self._stamp = stamp
+        self._differences = {}
         self._delivered = {process: self._delivered.get(process, Stamp()) for process in orders}
         self._agent_sync.want(orders)
         self._changed.notify()
@@ -49,7 +51,8 @@ class AgentSync:
         held: DesiredState | None = None
         complaint = ""
         while True:
-            desired, started = replace(self._orders[process], stamp=self._stamp), time.monotonic()
+            desired = replace(self._orders[process], stamp=self._stamp)
+            started = time.monotonic()
             try:
                 held = await self._update(agent.url, held, desired)
             except RequestError as error:
@@ -61,7 +64,8 @@ class AgentSync:
                     await asyncio.sleep(RESEND_SECONDS)
                 held = None
                 continue
-            complaint, self._delivered[process] = "", desired.stamp
+            complaint = ""
+            self._delivered[process] = desired.stamp
             # An agent that is slow to take orders gets fewer, and keeps time to carry them out.
             await asyncio.sleep(min(4 * (time.monotonic() - started), RESEND_SECONDS))
             if desired.stamp == self._stamp:

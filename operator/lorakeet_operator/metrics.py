@@ -66,7 +66,8 @@ def demand_of(pool: PoolSettings, agents: Collection[Gauges], pins: Mapping[str,
 
 def grantable(wanted: Mapping[str, int], caps: Mapping[str, int | None]) -> dict[str, int]:
     """The pins that enough agents would hold. `wanted` is best first, and `caps` by namespace."""
-    granted, used = {}, Counter[str]()
+    granted = {}
+    used = Counter[str]()
     for name, replicas in wanted.items():
         namespace = namespace_of(name)
         cap = caps[namespace]
@@ -108,7 +109,8 @@ class ReconcilerMetrics(Collector):
             yield from list(self._fleet(catalog))
 
     def _fleet(self, catalog: Catalog) -> Iterator[Metric]:
-        reconciler, settings = self._reconciler, self._reconciler.settings
+        reconciler = self._reconciler
+        settings = self._reconciler.settings
         wanted = {
             name: record.spec.replicas
             for name, record in reconciler.plan.records.items()
@@ -152,7 +154,8 @@ class ReconcilerMetrics(Collector):
         )
 
     def _demand(self, pool: str, catalog: Catalog, wanted: Mapping[str, int]) -> Demand:
-        settings, live = self._reconciler.settings, self._reconciler.live
+        settings = self._reconciler.settings
+        live = self._reconciler.live
         ranks = sorted(
             rank_of(name, entry.priority, entry.created)
             for name in wanted
@@ -189,7 +192,8 @@ def _pins(catalog: Catalog, settings: Settings, wanted: Mapping[str, int]) -> It
     unmet = Counter({(pool, reason): 0 for pool in settings.pools for reason in _UNMET_REASONS})
     for name, replicas in wanted.items():
         entry = catalog.adapters[name]
-        pool, status = _pool_label(entry.pool, settings), entry.status
+        pool = _pool_label(entry.pool, settings)
+        status = entry.status
         asked[pool,] += replicas
         held[pool,] += status.pinned_replicas
         if replicas > status.pinned_replicas:

@@ -48,7 +48,8 @@ class OverrideManager:
         """Until the store has been read, `for_agents` is empty and must not be obeyed."""
         self.tiers: dict[str, PoolTiers] = {}
         self.problems: list[Problem] = []
-        self._pools, self._store = settings.pools, store
+        self._pools = settings.pools
+        self._store = store
         self._saved = SavedOverrides()
         self._turn = asyncio.Lock()
         self._outage = OutageLog(log, "keeping the overrides")
@@ -132,7 +133,9 @@ class OverrideManager:
 
     def _adopt(self, saved: SavedOverrides, *problems: Problem) -> None:
         before = self._saved, self.problems
-        self._saved, self.problems, self.tiers = saved, list(problems), {}
+        self._saved = saved
+        self.problems = list(problems)
+        self.tiers = {}
         for pool, settings in self._pools.items():
             own = configured(settings)
             self.for_agents[pool], refusals = sift(settings, saved.pools.get(pool, {}))

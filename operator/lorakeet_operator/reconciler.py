@@ -67,9 +67,12 @@ class Reconciler:
         self.planned_at = time.monotonic()
         self.catalog_stamp = Stamp(term, 0)
         """That of the catalog which has the plan's statuses."""
-        self.passes, self.pass_seconds = 0, 0.0
+        self.passes = 0
+        self.pass_seconds = 0.0
         self.agent_sync = AgentSync(client)
-        self.settings, self._publish, self._save = settings, publish, save
+        self.settings = settings
+        self._publish = publish
+        self._save = save
         self._stamp = Stamp(term, 0)
         self.published: Catalog | None = None
         self._wishes: Mapping[str, DesiredAdapter] | None = None
@@ -119,7 +122,8 @@ class Reconciler:
         saved_candidates: SavedCandidates | None = None,
     ) -> None:
         """Every Adapter there is. Nothing is planned before the first call."""
-        self._wishes, self._problems = wishes, tuple(problems)
+        self._wishes = wishes
+        self._problems = tuple(problems)
         self._saved_candidates = saved_candidates
         self._due.set()
 
@@ -135,7 +139,8 @@ class Reconciler:
     def set_agents(
         self, agents: Iterable[AgentAddress], sites: Mapping[str, Site] | None = None
     ) -> None:
-        self._agents, self._sites = tuple(agents), sites or {}
+        self._agents = tuple(agents)
+        self._sites = sites or {}
         self._watch.follow(self._agents)
         self._due.set()
 
@@ -145,7 +150,8 @@ class Reconciler:
             self._due.set()
 
     def set_addresses(self, own: str, routers: Mapping[str, str]) -> None:
-        self._url, self._routers = own, dict(routers)
+        self._url = own
+        self._routers = dict(routers)
         self._due.set()
 
     async def change_overrides(self, order: OverrideRequest) -> OverrideResponse:
@@ -186,7 +192,8 @@ class Reconciler:
                     started = time.monotonic()
                     await self._reconcile(self._wishes)
                     seconds = time.monotonic() - started
-                    self.passes, self.pass_seconds = self.passes + 1, self.pass_seconds + seconds
+                    self.passes = self.passes + 1
+                    self.pass_seconds = self.pass_seconds + seconds
                     # Resting lets a burst of reports share a pass, and others share the loop.
                     await asyncio.sleep(min(2 * seconds, 1.0))
         finally:
@@ -222,10 +229,13 @@ class Reconciler:
         stamp = replace(self._stamp, sequence=self._stamp.sequence + 1)
         if catalog != self.published:
             await self._publish(replace(catalog, stamp=stamp))
-            self.published, self.catalog_stamp = catalog, stamp
+            self.published = catalog
+            self.catalog_stamp = stamp
         if self._archive_gc:
             self._archive_gc.note(self.plan.records_and_shelf, plan.records_and_shelf)
-        self.plan, self._stamp, self.planned_at = plan, stamp, time.monotonic()
+        self.plan = plan
+        self._stamp = stamp
+        self.planned_at = time.monotonic()
         self.agent_sync.send(orders, stamp)
         self.planned.notify()
 

@@ -56,18 +56,22 @@ class Router:
         `operator` and `collectors` are for an operator in the same process.
         """
         self.fleet = fleet = Fleet(client, catalogs)
-        self.models, self.limiter = Models(fleet, client), Limiter()
+        self.models = Models(fleet, client)
+        self.limiter = Limiter()
         self._shared = None
         if redis:
             from lorakeet_router.tenants.shared_limits import SharedLimits
 
             self._shared = SharedLimits(redis, fleet.router_id, self.limiter)
         self._is_stopping = False
-        self._client, journal, prompts = client, RequestHistory(name), PromptCache()
+        self._client = client
+        journal = RequestHistory(name)
+        prompts = PromptCache()
         metrics = Metrics(fleet, self.models.cache, self.limiter)
         for collector in collectors:
             metrics.registry.register(collector)
-        greeters, trace = [journal.begin], None
+        greeters = [journal.begin]
+        trace = None
         observers = [journal.observe, metrics.observe, RequestLogs().observe]
         if tracer:
             from lorakeet_router.telemetry.tracing import Spans

@@ -69,7 +69,8 @@ def adapter_crd() -> Json:
 def _spec() -> Json:
     def state_ranges(node: Json) -> Json:
         if "minimum" in node:
-            low, high = node["minimum"], node["maximum"]
+            low = node["minimum"]
+            high = node["maximum"]
             rule = f"self >= {low} && self <= {high}"
             node[_RULES] = [{"rule": rule, "message": f"must be from {low} to {high}"}]
             node["description"] += f" From {low} to {high}."

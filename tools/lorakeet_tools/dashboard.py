@@ -43,7 +43,8 @@ def of_leader(name: str, by: str = "pool") -> str:
 
 
 def overview() -> list[Line]:
-    requests, first_token = pooled("requests_total"), pooled("time_to_first_token_seconds_bucket")
+    requests = pooled("requests_total")
+    first_token = pooled("time_to_first_token_seconds_bucket")
     agents_down = f"max by (pool, agent) ({pooled('agent_up')}) == bool 0"
     return [
         [
@@ -141,8 +142,10 @@ def disks() -> list[Line]:
     restores = f"increase({pooled('agent_kv_restore_seconds_total', DISKS)}[$__range])"
     saved = f"sum by (tier) ({hits} * ignoring (tier) group_left () {prefill} - {restores})"
     writes, reads = (pooled(f"agent_kv_{way}_bytes_total", DISKS) for way in ("written", "read"))
-    written, idle = f"({total(writes, 'tier')} > 0)", "No writes"
-    prompts, left = total(pooled("agent_prompt_tokens_total")), pooled("agent_kv_budget_left_bytes")
+    written = f"({total(writes, 'tier')} > 0)"
+    idle = "No writes"
+    prompts = total(pooled("agent_prompt_tokens_total"))
+    left = pooled("agent_kv_budget_left_bytes")
     return [
         [
             figure(

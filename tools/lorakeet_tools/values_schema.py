@@ -206,7 +206,8 @@ def values_schema() -> Json:
         return node | {"additionalProperties": False} if "properties" in node else node
 
     schema: Json = plain_schema(Values, close) | {"required": ["pools"]}
-    pools, tenants = schema["properties"]["pools"], schema["properties"]["tenants"]
+    pools = schema["properties"]["pools"]
+    tenants = schema["properties"]["tenants"]
     pools["additionalProperties"]["required"] = ["model"]
     pools["propertyNames"] = {"pattern": f"^{LABEL_PATTERN}$", "maxLength": 63}
     tenants["propertyNames"] = {"pattern": f"^(\\*|{LABEL_PATTERN})$", "maxLength": 63}

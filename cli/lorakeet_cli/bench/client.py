@@ -17,17 +17,20 @@ from lorakeet_core.errors import SetupError, quoted
 from lorakeet_core.types import Json
 
 KEY_VARIABLE = "OPENAI_API_KEY"
-CONNECT_SECONDS, LIST_SECONDS = 10.0, 30.0
+CONNECT_SECONDS = 10.0
+LIST_SECONDS = 30.0
 # For a response to end after its [DONE], so that its connection can be used again.
 LINGER_SECONDS = 1.0
 MAX_EVENT_BYTES = 16 * 1024**2
-_MESSAGE_BYTES, _MESSAGE_CHARACTERS = 64 * 1024, 200
+_MESSAGE_BYTES = 64 * 1024
+_MESSAGE_CHARACTERS = 200
 _LIMIT_KEYS = {True: ("max_completion_tokens", "max_tokens"), False: ("max_tokens",)}
 
 
 class _Failed(Exception):
     def __init__(self, kind: str, message: str = "") -> None:
-        self.kind, self.message = kind, " ".join(message.split())[:_MESSAGE_CHARACTERS]
+        self.kind = kind
+        self.message = " ".join(message.split())[:_MESSAGE_CHARACTERS]
 
 
 @dataclass
@@ -65,9 +68,12 @@ def base_url(text: str) -> URL:
 
 class Endpoint:
     def __init__(self, url: URL, key: str | None, *, chat: bool, timeout: float) -> None:
-        self.url, self.holds_lengths = url, True
-        self._chat, self._timeout = chat, timeout
-        self._asks_usage, self._limit_key = True, _LIMIT_KEYS[chat][0]
+        self.url = url
+        self.holds_lengths = True
+        self._chat = chat
+        self._timeout = timeout
+        self._asks_usage = True
+        self._limit_key = _LIMIT_KEYS[chat][0]
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -120,7 +126,8 @@ class Endpoint:
 
     async def complete(self, body: bytes, due: float) -> Reply:
         reply = Reply(due, time.monotonic() - due)
-        stream, route = _Stream(reply), "chat/completions" if self._chat else "completions"
+        stream = _Stream(reply)
+        route = "chat/completions" if self._chat else "completions"
         try:
             async with (
                 asyncio.timeout(None) as linger,
@@ -135,9 +142,11 @@ class Endpoint:
             pass
         except _Failed as failed:
             if not stream.is_done:
-                reply.failure, reply.message = failed.kind, failed.message
+                reply.failure = failed.kind
+                reply.message = failed.message
         if not (reply.failure or (stream.has_ended and reply.arrivals)):
-            reply.failure, reply.message = "bad stream", "it ended before the reply did"
+            reply.failure = "bad stream"
+            reply.message = "it ended before the reply did"
         return reply
 
     @property

@@ -42,7 +42,8 @@ class Prompts:
     """Each instance has other text, so no run finds the last one's in a cache."""
 
     def __init__(self, block_tokens: int) -> None:
-        self._block_tokens, self._salt = block_tokens, secrets.token_hex(8)
+        self._block_tokens = block_tokens
+        self._salt = secrets.token_hex(8)
 
     def text_of(self, request: Request) -> str:
         noise = b"".join(
@@ -57,10 +58,12 @@ async def send_all(trace: Trace, endpoint: Endpoint, on_reply: Callable[[Reply],
 
     async def send(body: bytes, request: Request) -> None:
         reply = await endpoint.complete(body, start + request.at)
-        reply.due, reply.asked_tokens = request.at, request.output_length
+        reply.due = request.at
+        reply.asked_tokens = request.output_length
         on_reply(reply)
 
-    prompts, start = Prompts(trace.block_tokens), time.monotonic()
+    prompts = Prompts(trace.block_tokens)
+    start = time.monotonic()
     async with asyncio.TaskGroup() as sending:
         for each in trace.requests:
             body = endpoint.body(each.adapter or "", prompts.text_of(each), each.output_length)

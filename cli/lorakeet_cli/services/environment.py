@@ -13,7 +13,8 @@ from lorakeet_core.errors import SetupError
 from lorakeet_core.telemetry.logs import log_as_service, one_line
 
 # Not flags, since arguments are there for all to see.
-TOKEN, ADMIN_TOKEN = "LORAKEET_TOKEN", "LORAKEET_ADMIN_TOKEN"
+TOKEN = "LORAKEET_TOKEN"
+ADMIN_TOKEN = "LORAKEET_ADMIN_TOKEN"
 _SERVICES = ("operator", "router", "agent")
 
 log = logging.getLogger(__name__)

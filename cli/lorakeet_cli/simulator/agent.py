@@ -59,10 +59,13 @@ class SimulatedAdapters:
         on_admitted: Callable[[Ticket], None],
         on_change: Callable[[], None],
     ) -> None:
-        pool, self._profile = scenario.pool, scenario.profile
+        pool = scenario.pool
+        self._profile = scenario.profile
         self.admission = Admission(pool.slots, pool.max_seqs, pool.idle_after)
-        self._name, self._clock = name, clock
-        self._on_admitted, self._on_change = on_admitted, on_change
+        self._name = name
+        self._clock = clock
+        self._on_admitted = on_admitted
+        self._on_change = on_change
         self._weights = _Weights(self._profile.adapter_bytes)
         self._ram = HostCache(scenario.adapter_ram_bytes)
         self._disk_copies = scenario.adapter_disk_bytes // self._weights.nbytes
@@ -112,7 +115,8 @@ class SimulatedAdapters:
         self._advance()
 
     def take_changes(self) -> tuple[RevisionState, ...]:
-        changed, self._changed = self._changed, {}
+        changed = self._changed
+        self._changed = {}
         pins = self.admission.slots.pins
         return tuple(
             RevisionState(
@@ -190,8 +194,11 @@ class Listener(Protocol):
 class SimulatedAgent:
     def __init__(self, name: str, clock: Clock, scenario: Scenario, listener: Listener) -> None:
         self.address = AgentAddress(name, DEFAULT_POOL)
-        self._clock, self._scenario, self._listener = clock, scenario, listener
-        self._sequence, self._is_update_due = itertools.count(), False
+        self._clock = clock
+        self._scenario = scenario
+        self._listener = listener
+        self._sequence = itertools.count()
+        self._is_update_due = False
         self._resolutions: tuple[Resolution, ...] | None = None
         self._outside: deque[tuple[SimulatedRequest, EngineRequest]] = deque()
         self._waiting: dict[Ticket, tuple[SimulatedRequest, EngineRequest]] = {}
@@ -241,11 +248,9 @@ class SimulatedAgent:
             self._clock.after(0, self._send_update)
 
     def _send_update(self) -> None:
-        kv_cache, profile, sequence = (
-            self._engine.kv_cache,
-            self._scenario.profile,
-            next(self._sequence),
-        )
+        kv_cache = self._engine.kv_cache
+        profile = self._scenario.profile
+        sequence = next(self._sequence)
         changes = {DEVICE: kv_cache.device.take_changes()} | kv_cache.take_landmarks()
         came, went = (keys_by_tier(changes, cached) for cached in (True, False))
         loads = {"fetch": profile.adapter_fetch, "read": profile.adapter_read}
@@ -266,11 +271,13 @@ class SimulatedAgent:
             landmarks=came,
             dropped_landmarks=went,
         )
-        self._resolutions, self._is_update_due = None, False
+        self._resolutions = None
+        self._is_update_due = False
         self._listener.note_update(self.address, update)
 
     def _info(self) -> AgentInfo:
-        pool, longest = self._scenario.pool, self._scenario.longest_request
+        pool = self._scenario.pool
+        longest = self._scenario.longest_request
         sizes = longest, pool.max_seqs, pool.slots, pool.pin_limit
         info = AgentInfo(0, MODEL_IDENTITY, "", 0, *sizes, self.address.name, True, True)
         return replace(info, runs_short_first=True)

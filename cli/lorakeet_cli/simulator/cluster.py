@@ -74,12 +74,16 @@ class Planning:
         agents: Mapping[str, SimulatedAgent],
         states: Mapping[AgentAddress, AgentState],
     ) -> None:
-        self._clock, self._scenario, self._agents, self._states = clock, scenario, agents, states
+        self._clock = clock
+        self._scenario = scenario
+        self._agents = agents
+        self._states = states
         # By number, since a trace's names need not be Kubernetes'.
         names = {adapter: f"{TENANT}/{number}" for number, adapter in enumerate(adapters)}
         self.revisions = {a: RevisionId(name, _digest_of(name)) for a, name in names.items()}
         self._wishes = {name: _wish(name, a in scenario.pinned) for a, name in names.items()}
-        self._plan, self._planned_at = Plan({}, {}, {}), 0.0
+        self._plan = Plan({}, {}, {})
+        self._planned_at = 0.0
         self._used: set[str] = set()
 
     @property
@@ -106,11 +110,15 @@ class Planning:
             self._make_pass()
 
     def _make_pass(self) -> None:
-        now, last, settings = self._clock.now, self._plan, self._scenario.settings
+        now = self._clock.now
+        last = self._plan
+        settings = self._scenario.settings
         # A real operator would have seen each of these in a slot since the last pass.
-        demand, self._used = last.demand | dict.fromkeys(self._used, now), set()
+        demand = last.demand | dict.fromkeys(self._used, now)
+        self._used = set()
         snapshot = Snapshot(self._wishes, last.records, settings, self._states, demand=demand)
-        self._plan, self._planned_at = make_plan(snapshot, now), now
+        self._plan = make_plan(snapshot, now)
+        self._planned_at = now
         for address, desired in self._plan.desired.items():
             self._agents[address.name].follow(desired, _digest_of)
 
@@ -135,13 +143,17 @@ def simulate(
 
 class _Cluster:
     def __init__(self, trace: Trace, scenario: Scenario, go_on: Callable[[Outcome], bool]) -> None:
-        self._trace, self._scenario, self._go_on = trace, scenario, go_on
-        self._clock, self._outcome = Clock(), Outcome(len(trace.requests))
+        self._trace = trace
+        self._scenario = scenario
+        self._go_on = go_on
+        self._clock = Clock()
+        self._outcome = Outcome(len(trace.requests))
         self._view = PoolView("router", random.Random(scenario.seed))
         self._routing = Routing(**scenario.settings.routing.model_dump())
         self._states: dict[AgentAddress, AgentState] = {}
         self._flights: dict[SimulatedRequest, InFlight] = {}
-        self._is_given_up, self._ticked_at = False, 0.0
+        self._is_given_up = False
+        self._ticked_at = 0.0
         names = (f"agent-{number}" for number in range(scenario.agents))
         self._agents = {name: SimulatedAgent(name, self._clock, scenario, self) for name in names}
         self._planning = Planning(self._clock, scenario, trace.adapters, self._agents, self._states)
@@ -183,7 +195,8 @@ class _Cluster:
         if request.input_length + request.output_length > self._scenario.longest_request:
             self._outcome.too_long += 1
             return
-        now, view = self._clock.now, self._view
+        now = self._clock.now
+        view = self._view
         if now - self._ticked_at >= TICK_SECONDS:
             self._ticked_at = now
             view.tick(now)

@@ -36,11 +36,14 @@ class SimulatedEngine:
         on_report: Callable[[list[SimulatedRequest], list[SimulatedRequest]], None],
     ) -> None:
         """`on_report` is told which jobs have had their first token, and which their last."""
-        self._clock, self._profile, self._grain = clock, scenario.profile, scenario.grain
+        self._clock = clock
+        self._profile = scenario.profile
+        self._grain = scenario.grain
         self._machine = TimedTierIO(clock, scenario.profile, scenario.block_bytes, self._wake)
         self.kv_cache = TieredKVCache(scenario.device_blocks, scenario.tiers, self._machine)
         self._scheduler = Scheduler(self.kv_cache, -(-self._profile.step_tokens // self._grain))
-        self._on_report, self._timer = on_report, StepTimer()
+        self._on_report = on_report
+        self._timer = StepTimer()
         self._jobs: dict[str, SimulatedRequest] = {}
         self._steps: _Steps | None = None
         self._is_due = False
@@ -79,7 +82,8 @@ class SimulatedEngine:
         self._machine.settle()
         self.kv_cache.restorer.prefill_seconds_per_token = self.rates.prefill_token
         self.kv_cache.tick()
-        chunks, self._is_due = self._scheduler.schedule(), False
+        chunks = self._scheduler.schedule()
+        self._is_due = False
         if chunks:
             self._begin(chunks)
         else:
@@ -88,7 +92,10 @@ class SimulatedEngine:
                 self._clock.after(_RETRY_SECONDS, self._wake)
 
     def _begin(self, chunks: list[Chunk]) -> None:
-        grain, prefill, decoding, context = self._grain, [], [], 0
+        grain = self._grain
+        prefill = []
+        decoding = []
+        context = 0
         for chunk in chunks:
             job = self._jobs[chunk.sequence.request.id]
             if job.generated and chunk.sequence.uncomputed == 1:
@@ -121,7 +128,9 @@ class SimulatedEngine:
     def _end(self, steps: _Steps) -> None:
         if steps is not self._steps:
             return  # They were cut short.
-        scheduler, begun, advanced = self._scheduler, [], list(steps.decoding)
+        scheduler = self._scheduler
+        begun = []
+        advanced = list(steps.decoding)
         scheduler.count_decoding(steps.count - 1)  # It has counted the one that it scheduled.
         for sequence, job in steps.decoding:
             job.generated += steps.count
@@ -148,6 +157,7 @@ class SimulatedEngine:
             if job.generated >= job.request.output_length:
                 scheduler.remove(sequence.request.id)
                 ended.append(self._jobs.pop(sequence.request.id))
-        self._steps, self._is_due = None, True
+        self._steps = None
+        self._is_due = True
         self._on_report(begun, ended)
         self._turn()

@@ -19,7 +19,8 @@ from lorakeet_node_agent.kv.file_format import Contents, FoundFile, Header
 from lorakeet_node_agent.kv.io import HostBlock, Task
 from lorakeet_node_agent.kv.options import DiskOptions
 
-MODEL_IDENTITY, TENANT = "model", DEFAULT_NAMESPACE
+MODEL_IDENTITY = "model"
+TENANT = DEFAULT_NAMESPACE
 # As for a chat, nobody is told how long the reply will be.
 OPEN_ENDED = SamplingParams(2**30, stop_tokens=(-1,))
 _FIRST_REPLY_TOKEN = 2**31
@@ -111,7 +112,8 @@ class PaperHardware:
     model_identity = "model"
 
     def __init__(self, block_bytes: int) -> None:
-        self.block_bytes, self.free = block_bytes, 2**62
+        self.block_bytes = block_bytes
+        self.free = 2**62
 
     def note_move(self, tier: str, blocks: int) -> None:
         """Blocks have gone to or from a tier."""
@@ -146,7 +148,8 @@ class TimedTierIO(PaperHardware):
         self, clock: Clock, profile: Profile, block_bytes: int, wake: Callable[[], None]
     ) -> None:
         super().__init__(block_bytes)
-        self._clock, self._wake = clock, wake
+        self._clock = clock
+        self._wake = wake
         self._bandwidths = {
             "ram": profile.ram_bandwidth,
             "fast": profile.fast_bandwidth,

@@ -29,7 +29,8 @@ class Bound:
     """For one simulation, which it ends as soon as too many requests have been slow."""
 
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._slow = seconds, 0
+        self._seconds = seconds
+        self._slow = 0
 
     def may_hold(self, outcome: Outcome) -> bool:
         self._slow += outcome.first_tokens[-1] > self._seconds
@@ -43,12 +44,17 @@ def least(
     holds: Callable[[int], bool], start: int, low: int, high: int, within: float
 ) -> int | None:
     """The least that is enough, or up to a fraction `within` more. None if `high` is not."""
-    failing, enough, guess, stride = low - 1, high + 1, min(max(start, low), high), _FIRST_STRIDE
+    failing = low - 1
+    enough = high + 1
+    guess = min(max(start, low), high)
+    stride = _FIRST_STRIDE
     while enough - failing > 1 and (failing < low or enough > high):
         if holds(guess):
-            enough, guess = guess, max(min(int(guess / stride), guess - 1), low)
+            enough = guess
+            guess = max(min(int(guess / stride), guess - 1), low)
         else:
-            failing, guess = guess, min(max(int(guess * stride), guess + 1), high)
+            failing = guess
+            guess = min(max(int(guess * stride), guess + 1), high)
         stride = min(stride**2, 4)
     if enough > high:
         return None
@@ -91,10 +97,12 @@ def find(
     what: str, seconds: float, first: Trial, within: float = 0.02
 ) -> tuple[Trial, Outcome, float]:
     """The least of `what` that keeps P90 within `seconds`, or the highest speed-up that does."""
-    dimension, outcomes = _dimension(what, first), {}
+    dimension = _dimension(what, first)
+    outcomes = {}
 
     def holds(steps: int) -> bool:
-        title, bound = f"Trying {what} {dimension.shown(dimension.value(steps))}", Bound(seconds)
+        title = f"Trying {what} {dimension.shown(dimension.value(steps))}"
+        bound = Bound(seconds)
         try:
             outcomes[steps] = run_once(dimension.trial(steps), title, bound)
         except DiskTooSmall:
@@ -134,7 +142,8 @@ def _dimension(what: str, first: Trial) -> _Dimension:
         if not scenario.pool.kv.ram.enabled:
             raise SetupError("--find kv.ram.size needs kv.ram.enabled")
         unit = min(GIB, 1 << (4 * scenario.block_bytes).bit_length())
-        start, most = scenario.tiers.ram.size // unit, 2**14 * GIB // unit
+        start = scenario.tiers.ram.size // unit
+        most = 2**14 * GIB // unit
         return _Dimension(start, 0, most, setting(unit), lambda steps: steps * unit, format_size)
 
     def speedup(steps: int) -> float:
@@ -148,8 +157,10 @@ def _dimension(what: str, first: Trial) -> _Dimension:
 
 
 def describe(trial: Trial, outcome: Outcome) -> Json:
-    scenario, trace = trial.scenario, trial.trace
-    tiers, seconds = scenario.tiers, trace.seconds / trial.speedup
+    scenario = trial.scenario
+    trace = trial.trace
+    tiers = scenario.tiers
+    seconds = trace.seconds / trial.speedup
     sizes = {"device": scenario.device_blocks * scenario.block_bytes, "ram": tiers.ram.size}
     return outcome.as_json() | {
         "simulated": True,

@@ -31,7 +31,9 @@ Bytes = Annotated[Size, Field(ge=1)]
 _ADAPTER_RATES = {"adapterFetch": "fetch", "adapterRead": "read", "adapterCopy": "copy"}
 
 # Those of a GPU server. The settings' own defaults are for a small machine.
-RAM_BYTES, ADAPTER_RAM_BYTES, ADAPTER_DISK_BYTES = 256 * GIB, 16 * GIB, 1024 * GIB
+RAM_BYTES = 256 * GIB
+ADAPTER_RAM_BYTES = 16 * GIB
+ADAPTER_DISK_BYTES = 1024 * GIB
 MOST_BLOCKS = 2**22
 _LEAST_PIECE_BLOCKS = 16
 
@@ -159,7 +161,8 @@ class Scenario:
     @cached_property
     def tiers(self) -> TierOptions:
         """A disk needs no path here: a size is enough."""
-        kv, real = self.pool.kv, live_tier_options(self.pool, "")
+        kv = self.pool.kv
+        real = live_tier_options(self.pool, "")
         ram_bytes = kv.ram.enabled * _size(kv.ram, "size", RAM_BYTES)
         disks = tuple(
             DiskOptions(

@@ -36,7 +36,8 @@ _COSTS = {key: _TERMS[key] for key in ("queue", "slotWait", "adapterLoad", "rest
 
 
 def tally_cells(tally: Json) -> list[object]:
-    rate, times = tally["hitRate"], tally["firstToken"] or {}
+    rate = tally["hitRate"]
+    times = tally["firstToken"] or {}
     counts = tally["requests"], tally["errors"], None if rate is None else f"{rate:.0%}"
     return [*counts, seconds(times.get("p50")), seconds(times.get("p90"))]
 

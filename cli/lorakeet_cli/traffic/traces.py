@@ -16,7 +16,9 @@ from pydantic import BaseModel, Field, StrictInt, StrictStr, ValidationError
 
 from lorakeet_core.errors import SetupError, quoted
 
-MAX_REQUESTS, MAX_IDS, MAX_TOKENS = 2_000_000, 50_000_000, 2**24
+MAX_REQUESTS = 2_000_000
+MAX_IDS = 50_000_000
+MAX_TOKENS = 2**24
 
 MAX_LINE_CHARACTERS = 32 * 1024**2
 # Mooncake's comes first. The lengths and the number of ids show which one a trace has.
@@ -64,7 +66,8 @@ class Trace:
     def best_hit_rate(self) -> float:
         """The share of prompt tokens that one cache without a limit would serve."""
         seen: dict[tuple[object, int], int] = {}
-        numbers, hits = itertools.count(), 0
+        numbers = itertools.count()
+        hits = 0
         for request in self.requests:
             parent: object = request.adapter
             for block in request.blocks[: (request.input_length - 1) // self.block_tokens]:
@@ -116,10 +119,12 @@ def _read(path: Path) -> Trace:
     fresh = itertools.count()
     numbers: dict[int | str, int] = defaultdict(fresh.__next__)
     requests: list[Request] = []
-    sizes, ids = list(BLOCK_SIZES), 0
+    sizes = list(BLOCK_SIZES)
+    ids = 0
     for number, text in _lines(path):
         line = _parse(number, text)
-        tokens, count = line.input_length, len(line.hash_ids)
+        tokens = line.input_length
+        count = len(line.hash_ids)
         expected = sizes[0]
         if not (sizes := [s for s in sizes if tokens // s <= count <= -(-tokens // s)]):
             raise ValueError(
@@ -135,7 +140,8 @@ def _read(path: Path) -> Trace:
     if not requests:
         raise ValueError("it has no requests")
     requests.sort(key=lambda each: each.at)
-    size, start = sizes[0], requests[0].at
+    size = sizes[0]
+    start = requests[0].at
     for index, each in enumerate(requests):
         rest = (next(fresh),) if len(each.blocks) * size < each.input_length else ()
         lengths = each.input_length, each.output_length

@@ -22,7 +22,8 @@ class Popularity:
     """The n-th adapter is drawn 1 / n^zipf times as often as the first."""
 
     def __init__(self, adapters: Sequence[str], zipf: float, rng: random.Random) -> None:
-        self._adapters, self._rng = adapters, rng
+        self._adapters = adapters
+        self._rng = rng
         weights = (rank**-zipf for rank in range(1, len(adapters) + 1))
         self._cumulative = list(itertools.accumulate(weights))
 
@@ -69,7 +70,8 @@ class Shape:
 
 class _Writer:
     def __init__(self, shape: Shape) -> None:
-        self.shape, self.rng = shape, random.Random(f"prompts {shape.seed}")
+        self.shape = shape
+        self.rng = random.Random(f"prompts {shape.seed}")
         self._popularity = Popularity(shape.adapters, shape.zipf, self.rng)
         self._ids = itertools.count()
 
@@ -85,7 +87,8 @@ class _Writer:
 
 def _chats(writer: _Writer) -> Prompts:
     """A turn repeats the chat so far, with a scripted reply in place of the model's."""
-    shape, rng = writer.shape, writer.rng
+    shape = writer.shape
+    rng = writer.rng
     # The first chats are cut short at random, so that they do not all end together.
     chats = [(*writer.opening(), rng.randint(1, shape.turns)) for _ in range(shape.conversations)]
     while True:
@@ -121,7 +124,9 @@ WORKLOADS: dict[str, Callable[[_Writer], Prompts]] = {
 
 def make_trace(workload: str, shape: Shape) -> Trace:
     """Another rate gives the same requests in the same order."""
-    rng, at, requests = random.Random(f"arrivals {shape.seed}"), 0.0, []
+    rng = random.Random(f"arrivals {shape.seed}")
+    at = 0.0
+    requests = []
     for adapter, blocks in itertools.islice(WORKLOADS[workload](_Writer(shape)), shape.requests):
         tokens = len(blocks) * BLOCK_TOKENS
         requests.append(Request(at, tokens, shape.reply_tokens, blocks, adapter))

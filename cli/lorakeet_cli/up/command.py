@@ -109,7 +109,8 @@ async def _run(
         # Under nohup, a hangup is to be ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    token, catalogs = secrets.token_urlsafe(32), LocalCatalogStore()
+    token = secrets.token_urlsafe(32)
+    catalogs = LocalCatalogStore()
     client_url = f"http://{LOOPBACK}:{client_socket.getsockname()[1]}"
     # It is open to read until there is a given token or an API key, but a change always needs one.
     given = admin_token()

@@ -20,7 +20,8 @@ MAX_RESTART_PAUSE = 30.0
 STABLE_SECONDS = 10.0
 # An agent that has stopped answering is killed after this long: soon enough that its successor is
 # up while the router still waits for one.
-HUNG_SECONDS, HUNG_CHECKS = 10.0, 10
+HUNG_SECONDS = 10.0
+HUNG_CHECKS = 10
 
 
 class Supervisor:
@@ -30,7 +31,9 @@ class Supervisor:
         on_change: Callable[[list[AgentAddress]], None],
         is_answering: Callable[[AgentAddress], bool],
     ) -> None:
-        self._launches, self._on_change, self._is_answering = launches, on_change, is_answering
+        self._launches = launches
+        self._on_change = on_change
+        self._is_answering = is_answering
         self._urls = dict.fromkeys(launches, "")
 
     async def run(self) -> None:
@@ -40,7 +43,8 @@ class Supervisor:
                 tasks.create_task(self._keep_running(agent))
 
     async def _keep_running(self, agent: AgentAddress) -> None:
-        pause, has_run = 0.0, False
+        pause = 0.0
+        has_run = False
         while True:
             started = time.monotonic()
             try:

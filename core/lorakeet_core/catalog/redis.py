@@ -21,7 +21,8 @@ from lorakeet_core.telemetry.logs import OutageLog
 
 CALL_SECONDS = 5.0
 
-CATALOG_KEY = NEWS_CHANNEL = "lorakeet:catalog"
+CATALOG_KEY = "lorakeet:catalog"
+NEWS_CHANNEL = "lorakeet:catalog"
 ROUTER_KEY = "lorakeet:router:{}"
 # A router also looks this often, since a lost message is never sent again.
 POLL_SECONDS = 1.0
@@ -108,7 +109,8 @@ class RedisCatalog:
 
     async def follow(self, router: str) -> AsyncIterator[Catalog]:
         """Each newer catalog, for ever. An empty or silent Redis is no news."""
-        outage, known = OutageLog(log, "reading the catalog"), Stamp()
+        outage = OutageLog(log, "reading the catalog")
+        known = Stamp()
         key = ROUTER_KEY.format(router)
         while True:
             try:

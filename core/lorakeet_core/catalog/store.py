@@ -66,7 +66,8 @@ class CatalogUnpacker:
         self._access = b"", Access()
 
     async def unpack(self, data: bytes) -> Catalog:
-        packed, decoded = decode(_Packed, data), {}
+        packed = decode(_Packed, data)
+        decoded = {}
         adapters: Entries = {}
         for shard in packed.shards:
             if (entries := self._decoded.get(shard)) is None:

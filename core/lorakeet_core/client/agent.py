@@ -100,7 +100,8 @@ class AgentClient:
         Closing this early aborts the work.
         """
         url += GENERATE_PATH
-        link, is_read = await self._links.post(url, encode(request), accept_seconds), False
+        link = await self._links.post(url, encode(request), accept_seconds)
+        is_read = False
         try:
             while not link.status or (link.status >= 300 and not link.is_complete):
                 await link.news()

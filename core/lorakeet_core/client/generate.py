@@ -17,7 +17,8 @@ from lorakeet_core.protocol.codec import StreamDecoder
 from lorakeet_core.protocol.common import SILENCE_SECONDS
 
 CONNECT_SECONDS = 5.0
-LOST, SILENT = "the connection to the agent was lost", "the agent stopped answering"
+LOST = "the connection to the agent was lost"
+SILENT = "the agent stopped answering"
 _CHECK_SECONDS = 0.25
 
 
@@ -39,7 +40,8 @@ class Link(asyncio.Protocol):
         return self.is_complete and self._keeps_alive and not self.fault
 
     def send(self, request: bytes, accept_seconds: float | None) -> None:
-        self.status, self.is_complete = 0, False
+        self.status = 0
+        self.is_complete = False
         self.deadline = time.monotonic() + (accept_seconds or SILENCE_SECONDS)
         self._transport.write(request)
 
@@ -114,7 +116,8 @@ class Links:
             link.cut()
 
     async def _connect(self, url: str) -> Link:
-        loop, parts = asyncio.get_running_loop(), urlsplit(url)
+        loop = asyncio.get_running_loop()
+        parts = urlsplit(url)
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 _, link = await loop.create_connection(Link, parts.hostname or "", parts.port or 80)

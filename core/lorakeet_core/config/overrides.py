@@ -25,7 +25,9 @@ from lorakeet_core.validation import did_you_mean, explain
 
 N = TypeVar("N", int, float)
 Kind = Literal["switch", "size", "count", "duration"]
-MAX_SIZE, MAX_COUNT, MAX_SECONDS = 1024**6, 10**9, 100 * 365 * 86400
+MAX_SIZE = 1024**6
+MAX_COUNT = 10**9
+MAX_SECONDS = 100 * 365 * 86400
 DEVICE_SIZE = "kv.device.size"
 _MOST_DIGITS = 20
 
@@ -87,7 +89,8 @@ def _live_settings() -> dict[str, LiveSetting]:
     for tier in TIERS:
         for attribute, field in type(getattr(KvSettings(), tier)).model_fields.items():
             if kind := _KINDS.get(attribute):
-                name, unset = field.alias or attribute, _UNSET.get(f"{tier}.{attribute}")
+                name = field.alias or attribute
+                unset = _UNSET.get(f"{tier}.{attribute}")
                 setting = LiveSetting(tier, attribute, name, kind, field.description or "", unset)
                 found[f"kv.{tier}.{name}"] = setting
     return found
@@ -102,7 +105,8 @@ def configured(pool: PoolSettings) -> Overrides:
 
 def sift(pool: PoolSettings, overrides: Mapping[str, object]) -> tuple[Overrides, dict[str, str]]:
     """Those that the pool can take, and why it cannot take each of the others."""
-    usable, refusals = {}, {}
+    usable = {}
+    refusals = {}
     for key, value in overrides.items():
         try:
             usable[key] = _checked(pool, key, value)
@@ -133,7 +137,8 @@ def device_size_fault(size: SettingValue, agents: Iterable[AgentState | None]) -
         return "no agent is up to say what fits"
     if size == LIVE_SETTINGS[DEVICE_SIZE].unset:
         return "agents would allocate their default, which may not hold a whole context"
-    allocated, longest = min(a.info.device_bytes for a in up), max(up, key=_context_bytes)
+    allocated = min(a.info.device_bytes for a in up)
+    longest = max(up, key=_context_bytes)
     if parse_size(size) > allocated:
         return f"agents allocated {format_size(allocated)}, and more takes a restart"
     if parse_size(size) < (least := _context_bytes(longest)):

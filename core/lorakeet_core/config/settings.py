@@ -166,7 +166,8 @@ def _check_template(source: str) -> str:
 def _changed_keys(settings: Schema, prefix: str = "") -> Iterator[str]:
     """By value, since an agent is sent its settings whole."""
     for name, field in type(settings).model_fields.items():
-        key, value = prefix + (field.alias or name), getattr(settings, name)
+        key = prefix + (field.alias or name)
+        value = getattr(settings, name)
         if isinstance(value, Schema):
             yield from _changed_keys(value, f"{key}.")
         elif value != field.get_default(call_default_factory=True):

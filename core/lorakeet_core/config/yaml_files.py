@@ -59,12 +59,14 @@ def read_text(path: Path) -> str:
 
 def split_documents(text: str) -> Iterator[tuple[int, str]]:
     """Each document with its first line's number, so that a broken one spoils no other."""
-    line, pending = 1, ""
+    line = 1
+    pending = ""
     for piece in re.split(r"(?m)^(?=---(?:\s|$))", text):
         pending += piece
         if re.search(r"(?m)^[^%#\n]", piece):  # Directives belong to the document after them.
             yield line, pending
-            line, pending = line + pending.count("\n"), ""
+            line = line + pending.count("\n")
+            pending = ""
 
 
 def load_document(text: str, first_line: int = 1) -> Any:

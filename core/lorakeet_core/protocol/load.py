@@ -30,7 +30,10 @@ class Progress:
 
 
 def total_load(requests: Iterable[Progress], others: Iterable[Load] = ()) -> Load:
-    count = prefill = decode = prompts = 0
+    count = 0
+    prefill = 0
+    decode = 0
+    prompts = 0
     for request in requests:
         count += 1
         prefill += 0 if request.generated else request.prefill_tokens

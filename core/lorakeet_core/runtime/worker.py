@@ -21,7 +21,8 @@ from lorakeet_core.runtime.tasks import OneAtATime
 
 START_CPU_SECONDS = 120.0
 # A child that uses no CPU is stopped or swapped out, which is not the input's fault.
-_WAIT_FACTOR, _WAIT_SECONDS = 10, 30
+_WAIT_FACTOR = 10
+_WAIT_SECONDS = 30
 _KEPT_VARIABLES = ("PYTHON", "LD_", "LANG", "LC_", "TZ", "HOME")
 
 T = TypeVar("T")
@@ -61,7 +62,8 @@ class Worker:
                 result, failure = await self._exchange(cpu_seconds, method, arguments)
                 break
             except _Ended as ended:
-                self._child, (code,) = None, ended.args
+                self._child = None
+                (code,) = ended.args
             # An old one may have died while idle, or of memory that earlier calls kept.
             if is_new or code == -signal.SIGPROF:
                 raise _cause_of_death(code, cpu_seconds, self.memory)

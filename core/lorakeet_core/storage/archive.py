@@ -71,7 +71,8 @@ class Archive:
 
     async def write(self, revision: RevisionId, folder: Path) -> bool:
         """Returns whether any file was missing. The config is last, so it marks a whole copy."""
-        there, key = await self._sizes(revision), self._key(revision)
+        there = await self._sizes(revision)
+        key = self._key(revision)
         was_missing = False
         for path in sorted(revision_files(folder), key=lambda path: path.name == ADAPTER_CONFIG):
             if there.get(f"{key}/{path.name}") != path.stat().st_size:
@@ -89,7 +90,8 @@ class Archive:
                 await obstore.delete_async(self.bucket, key)
 
     async def revisions(self) -> set[RevisionId]:
-        root, found = split_bucket_uri(archive_folder(self.uri))[1], set()
+        root = split_bucket_uri(archive_folder(self.uri))[1]
+        found = set()
         with bucket_errors(self.uri):
             async for page in obstore.list(self.bucket, root, chunk_size=1000):
                 for stored in page:

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from obstore.store import S3Config, S3Credential
 
 _BUCKET_URI = re.compile(r"s3://([A-Za-z0-9][-.\w]*)(?:/([^?\x00-\x1f\x7f]*))?", re.ASCII)
-_SILENCE, _WHOLE_CALL = timedelta(seconds=30), timedelta(hours=1)
+_SILENCE = timedelta(seconds=30)
+_WHOLE_CALL = timedelta(hours=1)
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,7 +61,8 @@ async def open_bucket(bucket: str, secret: Secret, *, may_borrow: bool) -> S3Sto
 def _open(bucket: str, secret: Secret, may_borrow: bool) -> S3Store:
     endpoint = secret.get("AWS_ENDPOINT_URL")
     region = secret.get("AWS_REGION") or secret.get("AWS_DEFAULT_REGION")
-    access_key, secret_key = secret.get("AWS_ACCESS_KEY_ID"), secret.get("AWS_SECRET_ACCESS_KEY")
+    access_key = secret.get("AWS_ACCESS_KEY_ID")
+    secret_key = secret.get("AWS_SECRET_ACCESS_KEY")
     keys = None
     if access_key and secret_key:
         keys = _Keys(access_key, secret_key, secret.get("AWS_SESSION_TOKEN"))

@@ -17,8 +17,10 @@ from typing import TextIO
 
 from lorakeet_core.errors import SetupError, quoted
 
-FORMAT_VARIABLE, LEVEL_VARIABLE = "LORAKEET_LOG_FORMAT", "LORAKEET_LOG_LEVEL"
-_FORMATS, _LEVELS = ("json", "text"), ("debug", "info", "warning", "error")
+FORMAT_VARIABLE = "LORAKEET_LOG_FORMAT"
+LEVEL_VARIABLE = "LORAKEET_LOG_LEVEL"
+_FORMATS = ("json", "text")
+_LEVELS = ("debug", "info", "warning", "error")
 _PACKAGES = ("cli", "core", "node_agent", "operator", "router")
 
 log = logging.getLogger(__name__)
@@ -43,7 +45,9 @@ class LoggedStream(io.TextIOBase):
     """Logs each line that is printed to it, in place of `original`."""
 
     def __init__(self, original: TextIO, logger: logging.Logger, level: int) -> None:
-        self._original, self._logger, self._level = original, logger, level
+        self._original = original
+        self._logger = logger
+        self._level = level
         self._thread = threading.local()
 
     def fileno(self) -> int:
@@ -122,7 +126,8 @@ def _log_all_else() -> None:
     threading.excepthook = _log_uncaught_in_thread
     for library in list(logging.root.manager.loggerDict.values()):
         if isinstance(library, logging.Logger) and library.handlers:
-            library.handlers, library.propagate = [], True
+            library.handlers = []
+            library.propagate = True
     printed = logging.getLogger("stderr")
     printed.setLevel(logging.WARNING)  # At any level, since these may be last words.
     sys.stderr = LoggedStream(sys.stderr, printed, logging.WARNING)
@@ -142,7 +147,8 @@ def _log_uncaught_in_thread(failure: threading.ExceptHookArgs) -> None:
 class OutageLog:
     def __init__(self, log: logging.Logger, what: str) -> None:
         self.is_on = False
-        self._log, self._what = log, what
+        self._log = log
+        self._what = what
 
     def begins(self, error: Exception) -> None:
         if not self.is_on:

@@ -53,7 +53,8 @@ def tracing(service: str, instance: str) -> Iterator["Tracer | None"]:
         yield None
         return
     library = logging.getLogger("opentelemetry")
-    library.handlers, library.propagate = [_Complaints()], False
+    library.handlers = [_Complaints()]
+    library.propagate = False
     try:
         provider = _provider(service, instance)
     except ValueError as error:
@@ -105,7 +106,8 @@ class _Complaints(logging.Handler):
         self._logged_at: dict[tuple[str, int], float] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
-        place, now = (record.pathname, record.lineno), time.monotonic()
+        place = (record.pathname, record.lineno)
+        now = time.monotonic()
         if now - self._logged_at.get(place, -math.inf) < _COMPLAINT_SECONDS:
             return
         self._logged_at[place] = now

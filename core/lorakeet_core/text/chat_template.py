@@ -98,7 +98,8 @@ class Templates:
         """What is wrong with it whatever the messages, as far as a few short chats show."""
         if fault := syntax_fault(source):
             return fault
-        most, errors = len(source) + _MOST_GROWTH, []
+        most = len(source) + _MOST_GROWTH
+        errors = []
         for roles in _TRIAL_ROLES:
             messages = [{"role": role, "content": "Hello."} for role in roles]
             try:
@@ -118,7 +119,8 @@ class Templates:
         return f"fails on every plain chat ({quoted(str(errors[0]))})" if is_useless else None
 
     def _render(self, source: str, variables: Variables, messages: Messages, most: int) -> str:
-        pieces, size = [], 0
+        pieces = []
+        size = 0
         for piece in self._compiled(source).generate(variables, messages=messages):
             pieces.append(piece[: most + 1])
             if (size := size + len(piece)) > most:

@@ -11,7 +11,8 @@ from lorakeet_core.runtime.tasks import OneEach
 from lorakeet_core.runtime.worker import Worker
 from lorakeet_core.text.chat_template import Messages, Templates, Variables
 
-WORKERS, WORKERS_EACH = 8, 2
+WORKERS = 8
+WORKERS_EACH = 2
 CPU_SECONDS = 2.0
 MEMORY_BYTES = 512 * 1024**2
 

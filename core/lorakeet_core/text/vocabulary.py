@@ -14,7 +14,9 @@ from lorakeet_core.protocol.tokenizer import NewToken, PromptFrame, TokenizerBun
 STEPS = ("normalizer", "pre_tokenizer", "decoder")
 _NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 
-TOOL_CALL, TOOL_CALL_END, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
+TOOL_CALL = "<tool_call>"
+TOOL_CALL_END = "</tool_call>"
+PYTHON_TAG = "<|python_tag|>"
 MARKUP = (TOOL_CALL, TOOL_CALL_END, PYTHON_TAG)
 """Under tools or a grammar these count as text, even where they are special tokens."""
 
@@ -71,7 +73,8 @@ def ids_of(tokenizer: Tokenizer, *tokens: str | None) -> tuple[int, ...]:
 def frame_of(tokenizer: Tokenizer) -> PromptFrame:
     """Raises ValueError if it does more than put tokens around a text."""
     framed = tokenizer.encode(trial := "a b 1")
-    ids, plain = framed.ids, tokenizer.encode(trial, add_special_tokens=False).ids
+    ids = framed.ids
+    plain = tokenizer.encode(trial, add_special_tokens=False).ids
     start = framed.sequence_ids.index(0) if 0 in framed.sequence_ids else len(ids)
     if ids[start : start + len(plain)] != plain or framed.sequence_ids.count(0) > len(plain):
         raise ValueError("its post_processor does more than put tokens around the text")

@@ -16,7 +16,8 @@ from lorakeet_core.protocol.digests import REVISION_FILES, revision_digest, shor
 from lorakeet_node_agent.adapters.store import Draft, Need, RevisionStore
 from lorakeet_node_agent.adapters.throttle import Throttle
 
-PEER_COPIES, REMOTE_COPIES = 8, 4
+PEER_COPIES = 8
+REMOTE_COPIES = 4
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +40,11 @@ class Remote(Protocol):
 class Fetcher:
     def __init__(self, store: RevisionStore, client: PeerClient, remote: Remote) -> None:
         self.peers: Mapping[str, str] = {}
-        self._store, self._client, self._remote = store, client, remote
-        self._peer_turns, self._remote_turns = (
-            asyncio.Semaphore(PEER_COPIES),
-            Throttle(REMOTE_COPIES),
-        )
+        self._store = store
+        self._client = client
+        self._remote = remote
+        self._peer_turns = asyncio.Semaphore(PEER_COPIES)
+        self._remote_turns = Throttle(REMOTE_COPIES)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def fetch(self, revision: KnownRevision, need: Need) -> None:

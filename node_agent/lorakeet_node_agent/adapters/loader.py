@@ -95,9 +95,12 @@ class AdapterLoader:
     def __init__(
         self, engine: Engine, store: RevisionStore, ram: HostCache, fetcher: Fetcher
     ) -> None:
-        self.store, self.ram, self.fetcher = store, ram, fetcher
+        self.store = store
+        self.ram = ram
+        self.fetcher = fetcher
         self.on_change: Callable[[], None] = lambda: None
-        self.fetch_time, self.read_time = MovingRate(), MovingRate()
+        self.fetch_time = MovingRate()
+        self.read_time = MovingRate()
         self._engine = engine
         self.checked: dict[str, Traits] = {}
         self._reads: SingleFlight[str, HostAdapter] = SingleFlight()

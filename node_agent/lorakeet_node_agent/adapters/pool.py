@@ -64,7 +64,9 @@ class AdapterPool:
         self.load_failures = 0
         self.vocab_sizes: dict[int, int] = {}
         """By slot."""
-        self._engine, self.loader, self._limits = engine, loader, limits
+        self._engine = engine
+        self.loader = loader
+        self._limits = limits
         self._priorities: dict[RevisionId, int] = {}
         self._pins: list[RevisionId] = []
         self._retired_at: dict[RevisionId, float] = {}

@@ -151,7 +151,8 @@ class RevisionStore:
         self._drafts: list[Draft] = []
         # It pays for a revision until the desired state says whose that is.
         self._bringers: dict[str, str] = {}
-        self._revisions, self._incoming = root / LAYOUT, root / "incoming"
+        self._revisions = root / LAYOUT
+        self._incoming = root / "incoming"
         shutil.rmtree(self._incoming, ignore_errors=True)
         for folder in (self._revisions, self._incoming):
             folder.mkdir(parents=True, exist_ok=True)
@@ -227,7 +228,8 @@ class RevisionStore:
 
     def take_evicted(self) -> set[str]:
         """Those that have given up their room since the last call."""
-        evicted, self._evicted = self._evicted, set()
+        evicted = self._evicted
+        self._evicted = set()
         return evicted
 
     def _make_room(self, draft: Draft, size: int) -> None:

@@ -16,7 +16,8 @@ QUIET_SECONDS = 10.0
 # A longer piece is probably waiting for a server, so it holds up the next no further.
 LONGEST_PIECE_SECONDS = 1.0
 # Rests, as multiples of the last piece's time. The longer ends even if there is no lull.
-SHORT_REST, LONG_REST = 2, 8
+SHORT_REST = 2
+LONG_REST = 8
 
 PATIENCE_SECONDS = 1.0
 SLOW_PLACES = 32
@@ -27,14 +28,18 @@ NAMESPACE_PLACES = 7
 class Pace:
     def __init__(self) -> None:
         self.is_on = False
-        self._is_busy, self._busy_at = False, -math.inf
-        self._began, self._took = -math.inf, 0.0
+        self._is_busy = False
+        self._busy_at = -math.inf
+        self._began = -math.inf
+        self._took = 0.0
         self._running: object | None = None
-        self._gate, self._changed = asyncio.Lock(), Signal()
+        self._gate = asyncio.Lock()
+        self._changed = Signal()
 
     def note_requests(self, count: int) -> None:
         if count or self._is_busy:
-            self._is_busy, self._busy_at = bool(count), time.monotonic()
+            self._is_busy = bool(count)
+            self._busy_at = time.monotonic()
             self._changed.notify()
 
     @asynccontextmanager
@@ -43,12 +48,14 @@ class Pace:
             if self.is_on and (self._is_busy or time.monotonic() < self._busy_at + QUIET_SECONDS):
                 await self._rest()
             self._running = this = object()
-            self._began, self._took = time.monotonic(), LONGEST_PIECE_SECONDS
+            self._began = time.monotonic()
+            self._took = LONGEST_PIECE_SECONDS
         try:
             yield
         finally:
             if self._running is this:
-                self._running, self._took = None, min(time.monotonic() - self._began, self._took)
+                self._running = None
+                self._took = min(time.monotonic() - self._began, self._took)
                 self._changed.notify()
 
     async def _rest(self) -> None:

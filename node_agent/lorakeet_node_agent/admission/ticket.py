@@ -93,7 +93,8 @@ class Ticket:
     def note_admitted(self, now: float) -> None:
         self.admitted_at = now
         self.protected_until = now + self._turn_seconds * self.is_oversize
-        self.has_made_room = self.is_oversize = False
+        self.has_made_room = False
+        self.is_oversize = False
         self._generated_when_admitted = self.progress.generated
 
     def note_paused(self, now: float) -> None:

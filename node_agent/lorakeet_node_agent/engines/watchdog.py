@@ -18,7 +18,8 @@ class Watchdog:
         self._rates: Rates | None = None
 
     def note_report(self, rates: Rates) -> None:
-        self.silent_seconds, self._rates = 0.0, rates
+        self.silent_seconds = 0.0
+        self._rates = rates
 
     def note_beat(self) -> None:
         self.silent_seconds += HEARTBEAT_SECONDS

@@ -97,7 +97,8 @@ class BlockAllocator:
             self._users[block] = 0
             self._empty.append(block)
             return twin
-        self._block_of[key], self._key_of[block] = block, key
+        self._block_of[key] = block
+        self._key_of[block] = key
         self._parent_of[key] = keys[index - 1] if index else None
         self._changes[key] = True
         self.stores += 1
@@ -132,7 +133,8 @@ class BlockAllocator:
         return Chain(keys[::-1], use, own)
 
     def take_changes(self) -> dict[bytes, bool]:
-        changes, self._changes = self._changes, {}
+        changes = self._changes
+        self._changes = {}
         return changes
 
     def _use(self, block: int) -> None:
@@ -149,7 +151,8 @@ class BlockAllocator:
         self._idle.discard(block)
         key = self._key_of.pop(block)
         del self._block_of[key], self._parent_of[key], self._use_of[block]
-        self._remains[key], self._remains_in[block] = block, key
+        self._remains[key] = block
+        self._remains_in[block] = key
         self._changes[key] = False
         self.evictions += 1
         return block

@@ -42,16 +42,20 @@ class TieredKVCache:
         self._compactor = Compactor(self.ram, self.disks, context)
         self._history = History()
         self._flushes: list[Flush] = []
-        self._turnover = self._releases = self._longest = 0
+        self._turnover = 0
+        self._releases = 0
+        self._longest = 0
         self.device.before_evicting = self._offloader.leave_device
         self._cap_device()
         self._warn_of_tiny(self.levels)
 
     def configure(self, options: TierOptions) -> None:
         """The limits hold for what comes from now on. What is over them leaves in later ticks."""
-        context, before = self._context, self._context.options
+        context = self._context
+        before = self._context.options
         sizes = {level: level.size for level in self.levels}
-        context.options, self.standing.now = options, context.machine.now()
+        context.options = options
+        self.standing.now = context.machine.now()
         self._cap_device()
         self.ram.configure(options.ram)
         for disk, own in zip(self.disks, options.disks, strict=True):
@@ -138,7 +142,8 @@ class TieredKVCache:
         return {level.name: changes for level in self.levels if (changes := level.take_changes())}
 
     def _stats_of(self, level: Tier) -> TierStats:
-        tally, disk = level.tally, level if isinstance(level, DiskTier) else None
+        tally = level.tally
+        disk = level if isinstance(level, DiskTier) else None
         is_read = (level.is_on or level.used) and self.restorer.is_worth_reading(level)
         return TierStats(
             bytes=level.stored_bytes,
@@ -158,7 +163,8 @@ class TieredKVCache:
         )
 
     def _cap_device(self) -> None:
-        size, device = self._context.options.device_size, self.device
+        size = self._context.options.device_size
+        device = self.device
         blocks = device.count if size is None else size // self._context.machine.block_bytes
         device.cap = min(blocks, device.count)
 

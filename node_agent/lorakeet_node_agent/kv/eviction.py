@@ -64,7 +64,8 @@ class EvictionOrder(Generic[T]):
     """
 
     def __init__(self, standing: Standing, use_of: Callable[[T], BlockUse]) -> None:
-        self._standing, self._use_of = standing, use_of
+        self._standing = standing
+        self._use_of = use_of
         self._ranks = standing.ranks
         self._queues: dict[int, OrderedDict[T, None]] = {}
         self._queue_of: dict[T, OrderedDict[T, None]] = {}
@@ -78,7 +79,8 @@ class EvictionOrder(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         """The first to go first. Valid until the next change."""
         if self._ranks is not self._standing.ranks:
-            self._ranks, self._queues = self._standing.ranks, {}
+            self._ranks = self._standing.ranks
+            self._queues = {}
             for item in list(self._queue_of):
                 self.add(item)
         queues = (queue for queue in self._queues.values() if queue)
@@ -123,7 +125,9 @@ class History:
         self, keys: Sequence[bytes], prompt: Sequence[int], owner: RevisionId | None, now: float
     ) -> BlockUse:
         keys = keys[: len(prompt) // BLOCK_TOKENS]
-        turn, known, was_continued = 1, 0, False
+        turn = 1
+        known = 0
+        was_continued = False
         if earlier := next(filter(None, map(self._by_last_key.get, reversed(keys))), None):
             known = earlier.blocks
             # A prompt that many go on from is a shared preamble, and no turn of theirs.

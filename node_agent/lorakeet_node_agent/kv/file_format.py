@@ -17,12 +17,15 @@ from lorakeet_node_agent.kv.options import aligned
 MAGIC = b"LORAKEET"
 FORMAT_VERSION = 1
 MAX_BLOCKS = 256
-SUFFIX, DRAFT_SUFFIX = ".lkv", ".lkv-draft"
+SUFFIX = ".lkv"
+DRAFT_SUFFIX = ".lkv-draft"
 # Whatever has taken a file's name, opening it neither blocks nor leads out of the folder.
 SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK
 _OWN_NAME = re.compile(rf"[0-9a-f]{{32}}({re.escape(SUFFIX)}|{re.escape(DRAFT_SUFFIX)})")
 _PREAMBLE = struct.Struct("<8sIIQ")  # Magic, version, then the fields' length and checksum.
-_KEY_BYTES, _CHECKSUM_BYTES, _OTHER_FIELDS_BYTES = 32, 8, 1024
+_KEY_BYTES = 32
+_CHECKSUM_BYTES = 8
+_OTHER_FIELDS_BYTES = 1024
 
 
 class DamagedHeader(ValueError):

@@ -98,11 +98,13 @@ class Lane:
     def __init__(self, name: str, width: int, machine: "TierIO", pool: "HostPool") -> None:
         self.machine = machine
         self.tasks: dict[Task, None] = {}
-        self._width, self._pool = width, pool
+        self._width = width
+        self._pool = pool
         self._start = machine.workers(name, width)
 
     def submit(self, task: Task) -> Task:
-        task.lane, task.submitted_at = self, self.machine.now()
+        task.lane = self
+        task.submitted_at = self.machine.now()
         self._pool.hold(task.hosts)
         self.tasks[task] = None
         self._start(task)
@@ -278,7 +280,8 @@ class HostPool:
         """The emptiest, as many as the others have room for."""
         slabs = sorted((self._free | self._vacated).items(), key=lambda item: -len(item[1]))
         spare = (self.committed - self.in_use) // self._slab_blocks
-        self._vacated, self._free = dict(slabs[:spare]), dict(reversed(slabs[spare:]))
+        self._vacated = dict(slabs[:spare])
+        self._free = dict(reversed(slabs[spare:]))
 
     def give_up_empty_slabs(self) -> list[Slab]:
         """The caller closes them."""

@@ -32,8 +32,10 @@ class Copier(Protocol):
 class LocalTierIO:
     def __init__(self, model_identity: str, copier: Copier, wake: Callable[[], None]) -> None:
         """`wake` is called on a worker, and has the deciding thread call `settle`."""
-        self.model_identity, self.block_bytes = model_identity, copier.block_bytes
-        self._copier, self._wake = copier, wake
+        self.model_identity = model_identity
+        self.block_bytes = copier.block_bytes
+        self._copier = copier
+        self._wake = wake
         self._ended: deque[Task] = deque()
         self._epoch = time.time() - time.monotonic()
         self._threads: dict[threading.Thread, queue.SimpleQueue[Task | None]] = {}

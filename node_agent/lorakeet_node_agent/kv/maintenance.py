@@ -19,7 +19,8 @@ from lorakeet_node_agent.kv.ram import RamTier
 from lorakeet_node_agent.kv.tier import Context, Run, Tier
 
 # The batch waits meanwhile.
-RUNS_A_TICK, DEVICE_BLOCKS_A_TICK = 8, 256
+RUNS_A_TICK = 8
+DEVICE_BLOCKS_A_TICK = 256
 
 ROUND_SECONDS = 1.0
 WARNING_SECONDS = 600.0
@@ -38,8 +39,11 @@ class Demoter:
         stager: Stager,
         context: Context,
     ) -> None:
-        self._device, self._levels, self._context = device, levels, context
-        self._offloader, self._stager = offloader, stager
+        self._device = device
+        self._levels = levels
+        self._context = context
+        self._offloader = offloader
+        self._stager = stager
 
     def advance(self) -> bool:
         """Returns whether anything moved, in which case more may be able to."""
@@ -129,7 +133,9 @@ class Flush:
         kept = [leaf for leaf in leaves if has_disk and not leaf.use.superseded]
         kept.sort(key=lambda leaf: standing.worth(leaf.use), reverse=True)
         self._leaves = deque(kept)
-        self._disks, self._offloader, self._on_done = disks, offloader, on_done
+        self._disks = disks
+        self._offloader = offloader
+        self._on_done = on_done
         self._taken = dict.fromkeys(disks, 0)
         self._kept: dict[DiskTier, set[bytes]] = {disk: set() for disk in disks}
         self._has_tidied = False
@@ -170,7 +176,10 @@ class Upkeep:
     def __init__(
         self, ram: RamTier, disks: Sequence[DiskTier], offloader: Offloader, context: Context
     ) -> None:
-        self._ram, self._disks, self._offloader, self._context = ram, disks, offloader, context
+        self._ram = ram
+        self._disks = disks
+        self._offloader = offloader
+        self._context = context
         self._levels = [ram, *disks]
         self._lane = Lane("kv-give-back", 1, context.machine, context.pool)
         self._round_at = self._warned_at = -math.inf
@@ -199,7 +208,8 @@ class Upkeep:
                     disk.remove_leftover(file, "deleted")
 
     def _keep_memory_floor(self) -> None:
-        context, pool = self._context, self._context.pool
+        context = self._context
+        pool = self._context.pool
         spare = context.machine.free_memory() - context.options.free_floor
         pool.measure(spare // context.stride)
         if pool.headroom >= 0:

@@ -30,7 +30,9 @@ _Source = HostBlock | int | _File
 class Stager:
     def __init__(self, device: BlockAllocator, levels: Sequence[Tier], context: Context) -> None:
         self.lane = Lane("kv-copy-out", 1, context.machine, context.pool)
-        self._device, self._levels, self._context = device, levels, context
+        self._device = device
+        self._levels = levels
+        self._context = context
         self._disks = [level for level in levels if isinstance(level, DiskTier)]
         self._copy_of: dict[int, Task] = {}
 
@@ -79,7 +81,8 @@ class Stager:
         if not blocks:
             return True
         if isinstance(level, DiskTier):
-            queued, most = level.writer.queued_blocks, self._context.queue_blocks
+            queued = level.writer.queued_blocks
+            most = self._context.queue_blocks
             return pool.has_room(blocks) and (not queued or queued + blocks <= most)
         if not pool.has_room(blocks):
             # What waits for a slow disk must not crowd out the RAM tier.
@@ -104,7 +107,8 @@ class Stager:
         return [self._copy(pairs[at : at + step]) for at in range(0, len(pairs), step)]
 
     def _copy(self, pairs: list[tuple[int, HostBlock]]) -> tuple[Task, list[int]]:
-        blocks, hosts = [block for block, _ in pairs], [host for _, host in pairs]
+        blocks = [block for block, _ in pairs]
+        hosts = [host for _, host in pairs]
 
         def done(task: Task) -> None:
             for block, host in pairs:
@@ -142,7 +146,10 @@ class Offloader:
         self, device: BlockAllocator, levels: Sequence[Tier], stager: Stager, context: Context
     ) -> None:
         self.is_wanted: Callable[[RevisionId | None], bool] = lambda _: True
-        self._device, self._levels, self._stager, self._context = device, levels, stager, context
+        self._device = device
+        self._levels = levels
+        self._stager = stager
+        self._context = context
 
     def leave_device(self, blocks: int, *, ahead: bool = False) -> None:
         """Offer every conversation that has some of the next `blocks` to be evicted."""

@@ -93,8 +93,10 @@ class RamTier(Tier):
         """The tail keeps its place in the order. The caller touches the head, and its parents."""
         self._unlink(tail)
         head = Run(tail.keys[:length], tail.start, tail.parent, tail.use, tail.hosts[:length])
-        tail.keys, tail.hosts = tail.keys[length:], tail.hosts[length:]
-        tail.start, tail.parent = head.end, head.keys[-1]
+        tail.keys = tail.keys[length:]
+        tail.hosts = tail.hosts[length:]
+        tail.start = head.end
+        tail.parent = head.keys[-1]
         self._run_of.update(dict.fromkeys(head.keys, head))
         self.runs.add(head)
         if tail in self.backlog:
@@ -134,7 +136,9 @@ class _Held(NamedTuple):
 
 class Compactor:
     def __init__(self, ram: RamTier, disks: Sequence[DiskTier], context: Context) -> None:
-        self._ram, self._disks, self._context = ram, disks, context
+        self._ram = ram
+        self._disks = disks
+        self._context = context
         self._lane = Lane("kv-compact", 1, context.machine, context.pool)
         self._steps: Iterator[None] | None = None
 
@@ -153,7 +157,8 @@ class Compactor:
 
     def _compact(self) -> Iterator[None]:
         """It yields to wait for a later tick."""
-        pool, options = self._context.pool, self._context.options
+        pool = self._context.pool
+        options = self._context.options
         while self._ram.is_shrinking:
             yield
         # What has left RAM keeps its memory until a disk has it.
@@ -179,7 +184,8 @@ class Compactor:
 
     def _move(self, blocks: list[_Held]) -> None:
         pool = self._context.pool
-        sources, targets = [block.host for block in blocks], [pool.take() for _ in blocks]
+        sources = [block.host for block in blocks]
+        targets = [pool.take() for _ in blocks]
 
         def work(task: Task) -> None:
             task.wait_turn()

@@ -61,7 +61,10 @@ class Restorer:
         self, device: BlockAllocator, levels: Sequence[Tier], stager: Stager, context: Context
     ) -> None:
         self.prefill_seconds_per_token = 0.0
-        self._device, self._levels, self._stager, self._context = device, levels, stager, context
+        self._device = device
+        self._levels = levels
+        self._stager = stager
+        self._context = context
         self._lane = Lane("kv-copy-in", 2, context.machine, context.pool)
         self._restoring: dict[bytes, PrefixHold] = {}
         """By the first key that is on its way. Whoever else needs that one waits."""
@@ -77,7 +80,8 @@ class Restorer:
         """Start a restore if one would help. Returns whether the request should wait."""
         if claim.pieces or claim.attempts >= MAX_ATTEMPTS:
             return bool(claim.pieces)
-        keys, now = claim.keys, self._context.standing.now
+        keys = claim.keys
+        now = self._context.standing.now
         if (start := self._device.count_cached(keys)) == len(keys):
             return False
         if keys[start] in self._restoring:
@@ -141,8 +145,10 @@ class Restorer:
         return sum(map(len, pieces)) * BLOCK_TOKENS * self.prefill_seconds_per_token or math.inf
 
     def _start(self, claim: PrefixHold, pieces: list[_Piece]) -> bool:
-        device, pool = self._device, self._context.pool
-        cached, fresh = device.match(claim.keys), sum(map(len, pieces))
+        device = self._device
+        pool = self._context.pool
+        cached = device.match(claim.keys)
+        fresh = sum(map(len, pieces))
         if not device.has_room(cached, fresh):
             return False
         # Making room on the device pushes blocks down, which may push these very ones out.
@@ -154,7 +160,9 @@ class Restorer:
         blocks = device.acquire(cached, fresh)
         assert blocks is not None
         self.let_go(claim)
-        claim.blocks, claim.pieces, claim.pending = blocks, pieces, len(pieces)
+        claim.blocks = blocks
+        claim.pieces = pieces
+        claim.pending = len(pieces)
         claim.attempts += 1
         # A disk that has become slow costs at most this much more than recomputing would have.
         patience = READ_DEADLINE_SECONDS + self._seconds_saved(pieces)
@@ -169,13 +177,16 @@ class Restorer:
         return True
 
     def _submit(self, claim: PrefixHold, piece: _Piece, is_last: Callable[[], bool]) -> Task:
-        blocks, then = claim.blocks[piece.start : piece.end], partial(self._arrived, claim, piece)
+        blocks = claim.blocks[piece.start : piece.end]
+        then = partial(self._arrived, claim, piece)
         if piece.hosts:
-            lane, task = self._lane, self._from_hosts(piece, blocks, then)
+            lane = self._lane
+            task = self._from_hosts(piece, blocks, then)
         else:
             assert isinstance(piece.level, DiskTier)
             reader = piece.level.reader
-            lane, task = reader.restores, reader.to_device(piece.run, piece.start, blocks, then)
+            lane = reader.restores
+            task = reader.to_device(piece.run, piece.start, blocks, then)
         task.after = self._stager.before_overwriting(blocks) | copies_into(piece.hosts)
         task.is_last = is_last
         return lane.submit(task)
@@ -202,7 +213,8 @@ class Restorer:
 
     def _charge(self, piece: _Piece) -> None:
         """Whether or not it came to anything. Time in which reads overlap counts once."""
-        task, level = piece.task, piece.level
+        task = piece.task
+        level = piece.level
         assert task is not None
         end = task.finished_at if task.finished.is_set() else self._context.machine.now()
         start = max(task.submitted_at, self._charged_until[level])

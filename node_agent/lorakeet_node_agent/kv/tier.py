@@ -16,13 +16,16 @@ from lorakeet_node_agent.kv.options import TierOptions, aligned
 from lorakeet_node_agent.stats import MovingRate
 
 # A level is not given up for a hiccup, and one that is given up is measured again after a while.
-EVIDENCE_SECONDS, FRESH_SECONDS = 0.5, 60.0
+EVIDENCE_SECONDS = 0.5
+FRESH_SECONDS = 60.0
 _FADE = 0.97
 
 
 class RestoreSpeed:
     def __init__(self) -> None:
-        self._rate, self._seconds, self._at = MovingRate(_FADE), 0.0, -math.inf
+        self._rate = MovingRate(_FADE)
+        self._seconds = 0.0
+        self._at = -math.inf
 
     @property
     def seconds_per_block(self) -> float:
@@ -36,7 +39,8 @@ class RestoreSpeed:
 
     def record(self, task: Task, blocks: int) -> None:
         if task.submitted_at - self._at >= FRESH_SECONDS:
-            self._rate, self._seconds = MovingRate(_FADE), 0.0
+            self._rate = MovingRate(_FADE)
+            self._seconds = 0.0
         # Reads overlap, so each is charged only the time since the one before it ended.
         seconds = max(task.finished_at - max(task.submitted_at, self._at), 0)
         self._rate.add(seconds, blocks)
@@ -121,7 +125,8 @@ class Tier:
     """A level takes a conversation with all its parents, so that it depends on no other level."""
 
     def __init__(self, name: str, size: int, min_tokens: int, context: Context) -> None:
-        self.name, self.size = name, size
+        self.name = name
+        self.size = size
         self.tally = TierCounters()
         self.speed = RestoreSpeed()
         self.runs = EvictionOrder[Run](context.standing, lambda run: run.use)
@@ -212,7 +217,8 @@ class Tier:
 
     def plan(self, chain: Chain) -> list[Run]:
         """Runs for the blocks that are not here yet."""
-        keys, most = chain.keys, self._run_blocks
+        keys = chain.keys
+        most = self._run_blocks
         return [
             Run(keys[at : min(at + most, end)], at, keys[at - 1] if at else None, chain.use)
             for run, start, end in self.stretches(keys)
@@ -258,7 +264,8 @@ class Tier:
         del self.backlog[run]
 
     def take_changes(self) -> dict[bytes, bool]:
-        changes, self._changes = self._changes, {}
+        changes = self._changes
+        self._changes = {}
         return changes
 
     @property
@@ -268,14 +275,16 @@ class Tier:
         return self._context.blocks_in(min(options.run_bytes, options.queue_bytes, self.size / 8))
 
     def _resize(self, size: int, min_tokens: int) -> None:
-        self.size, self._min_blocks = size, min_tokens // BLOCK_TOKENS
+        self.size = size
+        self._min_blocks = min_tokens // BLOCK_TOKENS
         self._tolerate_excess()
 
     def _tolerate_excess(self) -> None:
         self.tolerated = self.used if self.is_over_limit else 0
 
     def _relabel(self, run: Run, use: BlockUse) -> None:
-        run.use, run.handed_down = use, False
+        run.use = use
+        run.handed_down = False
 
     def _release_hosts(self, run: Run) -> None:
         self._context.pool.release(run.hosts)

@@ -15,9 +15,13 @@ from lorakeet_core.errors import SetupError, quoted
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
-EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm"
-ATTENTION_NORM, MLP_NORM = "input_layernorm", "post_attention_layernorm"
-QUERY_NORM, KEY_NORM = "self_attn.q_norm", "self_attn.k_norm"
+EMBEDDING = "model.embed_tokens"
+HEAD = "lm_head"
+FINAL_NORM = "model.norm"
+ATTENTION_NORM = "input_layernorm"
+MLP_NORM = "post_attention_layernorm"
+QUERY_NORM = "self_attn.q_norm"
+KEY_NORM = "self_attn.k_norm"
 # The projections that share an input run as one matrix product, their outputs side by side.
 FUSED_PROJECTIONS = {
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
@@ -60,7 +64,8 @@ def read_rope(config: dict[str, Any], head_size: int) -> Rope:
     theta = float(rope.get("rope_theta", config.get("rope_theta", 10_000)))
     if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
         raise SetupError("partial_rotary_factor must be 1")
-    pairs, longest = range(head_size // 2), config["max_position_embeddings"]
+    pairs = range(head_size // 2)
+    longest = config["max_position_embeddings"]
     trained = config.get("original_max_position_embeddings") or rope.get(
         "original_max_position_embeddings", longest
     )
@@ -75,7 +80,8 @@ def read_rope(config: dict[str, Any], head_size: int) -> Rope:
     if kind == "linear":
         return Rope(theta, (1 / rope["factor"],) * len(pairs))
     if kind == "llama3":
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        low = rope["low_freq_factor"]
+        high = rope["high_freq_factor"]
         turns = [trained / math.tau / theta ** (2 * pair / head_size) for pair in pairs]
         # With no band between the two, a frequency is either kept or divided.
         return Rope(theta, blend(rope["factor"], [(t - low) / (high - low or 1e-9) for t in turns]))
@@ -99,7 +105,8 @@ def _yarn_band(
         for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
     )
     if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
+        first = math.floor(first)
+        last = math.ceil(last)
     return max(first, 0), min(last, head_size - 1)
 
 
@@ -139,7 +146,8 @@ class ModelShapes:
     @property
     def projection_shapes(self) -> dict[str, tuple[int, int]]:
         """(outputs, inputs) of each linear module of a layer."""
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        queries = self.heads * self.head_size
+        keys = self.kv_heads * self.head_size
         return {
             "self_attn.q_proj": (queries, self.hidden_size),
             "self_attn.k_proj": (keys, self.hidden_size),

@@ -44,7 +44,8 @@ def tier_options(settings: PoolSettings, own_folder: str) -> TierOptions:
 
 def live_tier_options(settings: PoolSettings, own_folder: str) -> TierOptions:
     """A disk that is off is among them if it has a path, since it may be switched on."""
-    kv, ram = settings.kv, settings.kv.ram
+    kv = settings.kv
+    ram = settings.kv.ram
     return TierOptions(
         RamOptions(ram.size if ram.enabled else 0, ram.min_tokens, ram.slots),
         tuple(
@@ -70,7 +71,9 @@ class OverrideApplier:
     def __init__(self, engine: Engine, settings: PoolSettings, kv_folder: str) -> None:
         self.on_change: Callable[[OverrideStatus], None] = lambda _: None
         self._tuning = OverrideStatus()
-        self._engine, self._settings, self._kv_folder = engine, settings, kv_folder
+        self._engine = engine
+        self._settings = settings
+        self._kv_folder = kv_folder
         self._configured = configured(settings)
         self._wanted: Overrides | None = None
         self._is_due = asyncio.Event()
@@ -93,7 +96,8 @@ class OverrideApplier:
 
     def _judge(self, overrides: Overrides) -> OverrideStatus:
         usable, refusals = sift(self._settings, overrides)
-        size, allocated = usable.get(DEVICE_SIZE, "auto"), self._engine.info.device_bytes
+        size = usable.get(DEVICE_SIZE, "auto")
+        allocated = self._engine.info.device_bytes
         if size != "auto" and parse_size(size) > allocated:
             del usable[DEVICE_SIZE]
             refusals[DEVICE_SIZE] = (
@@ -120,7 +124,9 @@ def ranks_of(orders: DesiredState) -> dict[RevisionId, int]:
 
 class CachePolicyFeed:
     def __init__(self, engine: Engine, pool: AdapterPool, reconciler: Reconciler) -> None:
-        self._engine, self._pool, self._reconciler = engine, pool, reconciler
+        self._engine = engine
+        self._pool = pool
+        self._reconciler = reconciler
         self._policy = CachePolicy()
         self._settled_at: float | None = None
         self._seen: set[RevisionId] = set()
@@ -147,7 +153,8 @@ class CachePolicyFeed:
         if basis == self._basis:
             return
         self._basis = basis
-        ranks, listed = ranks_of(orders), (revision.id for revision in orders.revisions)
+        ranks = ranks_of(orders)
+        listed = (revision.id for revision in orders.revisions)
         known = frozenset(listed if self._is_stopping else self._pool.known)
         if is_settled:
             policy = CachePolicy(ranks, known)

@@ -19,13 +19,16 @@ from lorakeet_node_agent.adapters.store import Need
 from lorakeet_node_agent.adapters.throttle import Throttle
 from lorakeet_node_agent.sources.access import SourceAccess
 
-FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 2.0, 300.0
+FIRST_PAUSE_SECONDS = 2.0
+MAX_PAUSE_SECONDS = 300.0
 ATTEMPTS = 3
 ARCHIVE_CHECK_SECONDS = 30.0
 # Each check looks again at this many copies, since a bucket charges for every listing.
 ARCHIVE_RECHECKS = 20
 # New revisions' own copies are needed, so each puts the spare ones off a little.
-DELAY_SECONDS_EACH, MOST_DELAY_SECONDS, MOST_DELAYS = 0.1, 20.0, 6
+DELAY_SECONDS_EACH = 0.1
+MOST_DELAY_SECONDS = 20.0
+MOST_DELAYS = 6
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +38,10 @@ class Prefetcher:
         self, name: str, loader: AdapterLoader, access: SourceAccess, turns: Throttle
     ) -> None:
         self.on_change: Callable[[], None] = lambda: None
-        self._name, self._loader, self._access, self._turns = name, loader, access, turns
+        self._name = name
+        self._loader = loader
+        self._access = access
+        self._turns = turns
         self._store = loader.store
         self._held: list[KnownRevision] = []
         # Both are by digest. A former revision's is the revision that lists it.
@@ -44,8 +50,10 @@ class Prefetcher:
         self._missed: set[str] = set()
         # Each is with its archive's uri. The one that was checked longest ago is first.
         self._archived: dict[tuple[str, RevisionId], None] = {}
-        self._listed, self._lull_at = 0, 0.0
-        self._keeping, self._spreading = TaskSet(self._keep), TaskSet(self._spread)
+        self._listed = 0
+        self._lull_at = 0.0
+        self._keeping = TaskSet(self._keep)
+        self._spreading = TaskSet(self._spread)
 
     def follow(self, revisions: Sequence[KnownRevision]) -> None:
         if (added := len(revisions) - self._listed) > 0:
@@ -53,7 +61,8 @@ class Prefetcher:
             delay = max(self._lull_at - now, 0) + added * DELAY_SECONDS_EACH
             self._lull_at = now + min(delay, MOST_DELAY_SECONDS)
         self._listed = len(revisions)
-        self._held, self._in_demand = [], {}
+        self._held = []
+        self._in_demand = {}
         for known in revisions:
             if self._name in known.holders:
                 self._held.append(known)

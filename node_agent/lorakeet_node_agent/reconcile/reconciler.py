@@ -59,8 +59,11 @@ class Reconciler:
         """The last that this process was sent. Those on disk may be long out of date."""
         self.on_change: Callable[[], None] = lambda: None
         self._is_sweep_due = True
-        self._name, self._pool, self._loader = name, pool, loader
-        self._tokenizers, self._access = tokenizers, access
+        self._name = name
+        self._pool = pool
+        self._loader = loader
+        self._tokenizers = tokenizers
+        self._access = access
         self._state_file = state_file
         self._desired: DesiredState | None = None
         self._listed: set[RevisionId] = set()

@@ -23,7 +23,8 @@ from lorakeet_node_agent.sources.base import Listing, Settling
 from lorakeet_node_agent.sources.http import with_retries
 from lorakeet_node_agent.tokenizer.registry import RevisionTokenizers, TokenizerReport
 
-FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 1.0, 60.0
+FIRST_PAUSE_SECONDS = 1.0
+MAX_PAUSE_SECONDS = 60.0
 # A refused source is read again when its files change, or else after this long.
 REREAD_FOLDER_SECONDS = 60.0
 # No look at the source shows that these have passed.
@@ -50,8 +51,11 @@ class Resolver:
         self.resolutions: dict[str, Resolution] = {}
         self.on_change: Callable[[], None] = lambda: None
         self.on_found: Callable[[str], None] = lambda digest: None
-        self._loader, self._access, self._tokenizers = loader, access, tokenizers
-        self._turns, self._looking_turns = Throttle(2, pace), Throttle(2)
+        self._loader = loader
+        self._access = access
+        self._tokenizers = tokenizers
+        self._turns = Throttle(2, pace)
+        self._looking_turns = Throttle(2)
         # A rollback waits for no source, and for no archive.
         self._recall_turns = Throttle(2, pace)
         self._digests: dict[str, str] = {}
@@ -76,7 +80,8 @@ class Resolver:
 
     async def _resolve(self, order: ResolveRequest) -> None:
         """The operator may refuse what we accept. If it does not, it withdraws the order."""
-        place, pauses = Place(order.uri, order.prefixes, order.name, order.secret), _pauses()
+        place = Place(order.uri, order.prefixes, order.name, order.secret)
+        pauses = _pauses()
         turns = self._recall_turns if order.recall else self._turns
         rereads = _pauses(REREAD_REMOTE_SECONDS)
         settling = Settling(is_awaited=order.is_awaited)
@@ -216,7 +221,8 @@ class Resolver:
     async def _wait_for_change(
         self, place: Place, terms: object, seen: Listing | Failure, seconds: float
     ) -> None:
-        is_folder, pauses = local_path(place.uri) is not None, _pauses()
+        is_folder = local_path(place.uri) is not None
+        pauses = _pauses()
         until = time.monotonic() + seconds
         while time.monotonic() < until:
             pause = FIRST_PAUSE_SECONDS if is_folder else next(pauses)

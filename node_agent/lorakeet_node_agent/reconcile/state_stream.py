@@ -19,7 +19,8 @@ from lorakeet_core.protocol.state_stream import (
 )
 
 # Listing the adapters takes time in proportion to their number, so a burst of changes shares one.
-REST_FACTOR, LONGEST_REST_SECONDS = 100, 0.1
+REST_FACTOR = 100
+LONGEST_REST_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,9 @@ class StateFeed:
     def __init__(
         self, info: AgentInfo, gauges: Callable[[], Gauges], adapters: Callable[[], Adapters]
     ) -> None:
-        self._info, self._read_gauges, self._read_adapters = info, gauges, adapters
+        self._info = info
+        self._read_gauges = gauges
+        self._read_adapters = adapters
         self._epoch = secrets.token_hex(8)
         self._blocks: dict[str, set[bytes]] = {}
         self._adapters: Adapters | None = None
@@ -128,7 +131,9 @@ class StateFeed:
             sent = current = _NONE
         elif reader.serving:
             sent, current = (replace(state, copies={}) for state in (sent, current))
-        old, new, resolutions = sent.holdings, current.holdings, current.resolutions
+        old = sent.holdings
+        new = current.holdings
+        resolutions = current.resolutions
         return StateUpdate(
             self._epoch,
             sequence,

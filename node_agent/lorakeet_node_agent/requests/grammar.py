@@ -26,8 +26,10 @@ from lorakeet_node_agent.requests.grammar_worker import (
 from lorakeet_node_agent.tokenizer.registry import RevisionTokenizers
 from lorakeet_node_agent.tokenizer.worker_memory import AMPLE_BYTES, worker_memory
 
-WORKERS, MEMORY_BYTES = 4, 4 * 1024**3
-_VOCABULARY_SECONDS, _STEP_SECONDS = 60.0, 2.0
+WORKERS = 4
+MEMORY_BYTES = 4 * 1024**3
+_VOCABULARY_SECONDS = 60.0
+_STEP_SECONDS = 2.0
 # A worker that has read an adapter's vocabulary ends when it has been idle for this long.
 IDLE_SECONDS = 60.0
 _numbers = itertools.count()
@@ -66,12 +68,15 @@ class Guide:
     ) -> None:
         logits_params = request.sampling.logits_params
         assert logits_params and logits_params.grammar
-        self.request, self.number = request, next(_numbers)
+        self.request = request
+        self.number = next(_numbers)
         self.masks: SimpleQueue[bytes] = SimpleQueue()
         self._grammar = logits_params.grammar
         self._reply = request.prompt[len(request.prompt) - logits_params.continued :]
-        self._tokenizers, self._desk = tokenizers, desk
-        self._on_mask, self._on_fault = on_mask, on_fault
+        self._tokenizers = tokenizers
+        self._desk = desk
+        self._on_mask = on_mask
+        self._on_fault = on_fault
         desk.guides.add(self)
 
     async def begin(self) -> None:
@@ -109,7 +114,8 @@ class Guide:
         self._desk.forget(self)
 
     async def _vocabulary(self) -> GrammarVocabulary:
-        revision, checker = self.request.revision, self._tokenizers.checker
+        revision = self.request.revision
+        checker = self._tokenizers.checker
         if revision is None or not self._grammar.own_tokenizer:
             return GrammarVocabulary()
         if (digest := await self._tokenizers.find(revision)) == BASE_TOKENIZER:
@@ -192,7 +198,10 @@ class _Desk:
     async def _keep_asking(self) -> None:
         try:
             while self._news or self._ended:
-                news, ended, self._news, self._ended = self._news, self._ended, {}, []
+                news = self._news
+                ended = self._ended
+                self._news = {}
+                self._ended = []
                 for guide, mask in zip(news, await self._advance(news, ended), strict=True):
                     if mask:
                         guide.take(mask)

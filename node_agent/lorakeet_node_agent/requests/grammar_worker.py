@@ -17,7 +17,8 @@ from lorakeet_core.runtime.worker_main import limit_cpu
 from lorakeet_core.text.vocabulary import MARKUP, decoder_of, speller_of, with_other_tokens
 
 COMPILE_SECONDS = 2.0
-_VOCABULARIES_KEPT, _GRAMMARS_KEPT = 8, 32
+_VOCABULARIES_KEPT = 8
+_GRAMMARS_KEPT = 32
 
 
 @dataclass(frozen=True)

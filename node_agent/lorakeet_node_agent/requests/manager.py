@@ -85,7 +85,9 @@ class RequestManager:
         self, engine: Engine, pool: AdapterPool, guides: Guides, on_change: Callable[[], None]
     ) -> None:
         self.observers: list[Observer] = []
-        self._engine, self._pool, self._on_change = engine, pool, on_change
+        self._engine = engine
+        self._pool = pool
+        self._on_change = on_change
         self._guides = guides
         self._jobs: dict[str, tuple[ActiveRequest, asyncio.Task[None]]] = {}
         self._backlog = PendingLoad()
@@ -292,7 +294,8 @@ class RequestManager:
         self._report_end(job)
 
     def _report_end(self, job: ActiveRequest) -> None:
-        request, failure = job.request, job.last.failure
+        request = job.request
+        failure = job.last.failure
         ids = {"request_id": request.id, "trace_id": trace_id_of(request.traceparent)}
         if failure is None:
             log.debug("a request has ended: %s", job.outcome, extra=ids)
@@ -305,12 +308,14 @@ class RequestManager:
 
 
 def _end(job: ActiveRequest, last: Output) -> None:
-    job.last, job.ended_at = last, time.monotonic()
+    job.last = last
+    job.ended_at = time.monotonic()
     job.outputs.put_nowait(last)
 
 
 def _time_first_token(job: ActiveRequest, output: Output) -> Timings:
-    timeline, now = job.ticket.timeline, time.monotonic()
+    timeline = job.ticket.timeline
+    now = time.monotonic()
     hit_tokens = {}
     if isinstance(output.timings, EngineTimings):
         timeline.end_with(output.timings.stretches, now)

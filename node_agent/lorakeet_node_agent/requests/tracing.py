@@ -14,12 +14,14 @@ from lorakeet_node_agent.stats import WAITS
 
 # A request may go back and forth between two waits. Of each, the longest stretch gets a span,
 # and a few more if they are long enough to see.
-_SPANS_FOR_EACH_WAIT, _VISIBLE_SECONDS = 4, 0.001
+_SPANS_FOR_EACH_WAIT = 4
+_VISIBLE_SECONDS = 0.001
 
 
 class JobSpans:
     def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._propagator = tracer, TraceContextTextMapPropagator()
+        self._tracer = tracer
+        self._propagator = TraceContextTextMapPropagator()
 
     def note_tokens(self, job: ActiveRequest, output: Output) -> None:
         pass

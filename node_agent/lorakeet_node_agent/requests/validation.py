@@ -9,7 +9,8 @@ from lorakeet_node_agent.engines.base import EngineInfo
 
 
 def check_request(request: GenerateRequest, engine: EngineInfo) -> None:
-    prompt, sampling = request.prompt, request.sampling
+    prompt = request.prompt
+    sampling = request.sampling
     if request.model_identity != engine.model_identity:
         raise Unavailable("the agent now runs another base model")
     # An adapter may add tokens, and how many is known once it is in a slot.
@@ -24,7 +25,8 @@ def check_request(request: GenerateRequest, engine: EngineInfo) -> None:
 
 
 def check_tokens(request: GenerateRequest, vocab_size: int) -> None:
-    prompt, logits_params = request.prompt, request.sampling.logits_params
+    prompt = request.prompt
+    logits_params = request.sampling.logits_params
     if not prompt or min(prompt) < 0 or max(prompt) >= vocab_size:
         raise BadRequest(f"a prompt is one or more token ids from 0 to {vocab_size - 1}")
     if logits_params and not all(0 <= token < vocab_size for token, _ in logits_params.logit_bias):

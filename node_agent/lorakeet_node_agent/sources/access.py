@@ -55,18 +55,21 @@ class Place:
 
 class SourceAccess:
     def __init__(self) -> None:
-        self.policy, self._credentials = SourcePolicy(), Credentials()
+        self.policy = SourcePolicy()
+        self._credentials = Credentials()
         self._changed = Signal()
         self._overwritten: dict[RevisionId, tuple[Listing, float]] = {}
 
     def update(self, policy: SourcePolicy, credentials: Credentials) -> None:
         if (policy, credentials) != (self.policy, self._credentials):
-            self.policy, self._credentials = policy, credentials
+            self.policy = policy
+            self._credentials = credentials
             self._changed.notify()
 
     def terms(self, place: Place) -> object:
         """A value that changes when a refusal of this place may no longer hold."""
-        secrets, policy = self._credentials.secrets, self.policy
+        secrets = self._credentials.secrets
+        policy = self.policy
         own = secrets.get(place.secret or ""), self._whole_uri(place)
         return own, policy, secrets.get(policy.archive_secret or "")
 
@@ -106,7 +109,8 @@ class SourceAccess:
         now = time.monotonic()
         self._overwritten = {r: seen for r, seen in self._overwritten.items() if seen[1] > now}
         async with self.open(Place.of(revision)) as source:
-            listing, seen = await source.look(), self._overwritten.get(revision.id)
+            listing = await source.look()
+            seen = self._overwritten.get(revision.id)
             if not seen or seen[0] != listing:
                 await source.copy(listing, draft)
                 if await asyncio.to_thread(revision_digest, draft.folder) == revision.id.digest:
@@ -136,18 +140,21 @@ class SourceAccess:
                 f"cannot read this {quoted(scheme, 20)} uri: "
                 f"a source starts with {HUB}, {S3}, {HTTPS} or file:///",
             )
-        uri, secret = self._allowed_uri(place), self._secret(place, S3_KEYS)
+        uri = self._allowed_uri(place)
+        secret = self._secret(place, S3_KEYS)
         self._check_endpoint(place, secret)
         may_borrow = may_borrow_credentials(uri, place.prefixes)
         bucket = await open_bucket(split_bucket_uri(uri)[0], secret, may_borrow=may_borrow)
         return BucketSource(bucket, uri, self.policy.max_size)
 
     async def _web_source(self, session: aiohttp.ClientSession, place: Place) -> SourceReader:
-        uri, max_size = self._allowed_uri(place), self.policy.max_size
+        uri = self._allowed_uri(place)
+        max_size = self.policy.max_size
         if uri.startswith(HTTPS):
             secret = self._secret(place, HTTPS_KEYS)
             return PackedSource(session, uri, secret, place.prefixes, max_size)
-        token, prefixes = next(iter(self._secret(place, HUB_KEYS).values()), None), place.prefixes
+        token = next(iter(self._secret(place, HUB_KEYS).values()), None)
+        prefixes = place.prefixes
         if token is None and may_borrow_credentials(uri, prefixes):
             token = await asyncio.to_thread(ambient_token)
             if token and prefixes is not None:
@@ -172,7 +179,8 @@ class SourceAccess:
 
     def _check_endpoint(self, place: Place, secret: Secret) -> None:
         """A prefix names no server, so a Secret could otherwise send the agent to any."""
-        endpoint, listed = secret.get("AWS_ENDPOINT_URL"), self.policy.s3_endpoints
+        endpoint = secret.get("AWS_ENDPOINT_URL")
+        listed = self.policy.s3_endpoints
         if endpoint is None or (listed is None and place.prefixes is None):
             return
         allowed = filter(None, (*(listed or ()), default_endpoint()))

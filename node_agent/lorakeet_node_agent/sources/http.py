@@ -76,8 +76,10 @@ class Web:
         may_follow: Callable[[URL], bool],
     ) -> None:
         """The authorization goes only to the host and port of `home`."""
-        self._session, self._home = session, home
-        self._authorization, self._may_follow = authorization, may_follow
+        self._session = session
+        self._home = home
+        self._authorization = authorization
+        self._may_follow = may_follow
 
     def is_home(self, url: URL) -> bool:
         home = self._home
@@ -97,7 +99,8 @@ class Web:
                     if len(body := body + chunk) > MAX_JSON_BYTES:
                         break
                 try:
-                    content, link = json.loads(body), response.links.get("next")
+                    content = json.loads(body)
+                    link = response.links.get("next")
                 except (ValueError, RecursionError):
                     raise SourceFault("SourceUnavailable", f"{place} answers no JSON") from None
                 return content, self._next(response.url, str(link["url"]), place) if link else None
@@ -120,7 +123,8 @@ class Web:
             can_resume = file.tell() and etag.startswith('"')
             headers = {"Range": f"bytes={file.tell()}-", "If-Range": etag} if can_resume else {}
             async with self._request("GET", url, place, headers) as response:
-                was, etag = etag, response.headers.get("ETag", "")
+                was = etag
+                etag = response.headers.get("ETag", "")
                 if response.status == 206:
                     start = f"bytes {file.tell()}-"
                     if etag != was or not response.headers.get("Content-Range", "").startswith(

@@ -68,8 +68,11 @@ class HubSource:
             raise AdapterRefused(
                 "InvalidSource", "a hub source is hf://ORG/REPO, then any @REVISION and /SUBFOLDER"
             )
-        self._uri, self._prefixes, self._max_size = uri, prefixes, max_size
-        self._repo, self._revision = parts["repo"], unquote(parts["revision"] or "main")
+        self._uri = uri
+        self._prefixes = prefixes
+        self._max_size = max_size
+        self._repo = parts["repo"]
+        self._revision = unquote(parts["revision"] or "main")
         self._after_repo = uri[parts.end("repo") :]
         self._folder = (parts["folder"] or "").strip("/")
         self._hub = parse_url((os.environ.get("HF_ENDPOINT") or DEFAULT_ENDPOINT).rstrip("/"))

@@ -22,7 +22,9 @@ from lorakeet_node_agent.sources.base import Listed, Listing, choose_files, rese
 
 class FolderSource:
     def __init__(self, folder: Path, prefixes: tuple[str, ...] | None, max_size: int) -> None:
-        self._folder, self._prefixes, self._max_size = folder, prefixes, max_size
+        self._folder = folder
+        self._prefixes = prefixes
+        self._max_size = max_size
 
     async def look(self) -> Listing:
         with _file_errors():

@@ -26,7 +26,9 @@ LISTING_SECONDS = 60.0
 
 class BucketSource:
     def __init__(self, bucket: S3Store, uri: str, max_size: int) -> None:
-        self._bucket, self._uri, self._max_size = bucket, uri.rstrip("/"), max_size
+        self._bucket = bucket
+        self._uri = uri.rstrip("/")
+        self._max_size = max_size
         self._folder = split_bucket_uri(uri)[1]
 
     async def look(self) -> Listing:
@@ -62,7 +64,8 @@ class BucketSource:
         return choose_files(self._uri, listing, subfolders)
 
     async def _download(self, listed: Listed, target: Path) -> None:
-        place, written = f"{self._uri}/{target.name}", 0
+        place = f"{self._uri}/{target.name}"
+        written = 0
         with target.open("wb") as file, bucket_errors(place):
             key = f"{self._folder}/{target.name}".lstrip("/")
             reply = await obstore.get_async(self._bucket, key)

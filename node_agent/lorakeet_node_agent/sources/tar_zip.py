@@ -35,11 +35,13 @@ from lorakeet_node_agent.sources.http import Web, parse_url, shown
 
 MAX_MEMBERS = 100_000
 _ZSTD = b"\x28\xb5\x2f\xfd"
-_MAX_LINK_DEPTH, _MAX_LINK_BYTES = 8, 4096
+_MAX_LINK_DEPTH = 8
+_MAX_LINK_BYTES = 4096
 
 MEMORY_BYTES = 1024**3
 # bzip2, the slowest, gives about 20 MB a second.
-CPU_SECONDS, CPU_SECONDS_PER_BYTE = 60.0, 2e-7
+CPU_SECONDS = 60.0
+CPU_SECONDS_PER_BYTE = 2e-7
 
 
 @dataclass(frozen=True)
@@ -195,7 +197,9 @@ class PackedSource:
                 "InvalidSource",
                 "a uri holds no password: put `username` and `password` in a Secret",
             )
-        self._place, self._folder, self._max_size = shown(self._url), unquote(folder), max_size
+        self._place = shown(self._url)
+        self._folder = unquote(folder)
+        self._max_size = max_size
         self._web = Web(
             session,
             self._url,
@@ -212,7 +216,8 @@ class PackedSource:
         return {"": Listed(0, " ".join(marks))}
 
     async def copy(self, listing: Listing, draft: Draft) -> None:
-        packed, limit = draft.folder / "packed", self._max_size
+        packed = draft.folder / "packed"
+        limit = self._max_size
         await self._web.download(
             self._url,
             self._place,

@@ -30,8 +30,10 @@ from lorakeet_node_agent.tokenizer.files import BaseTokenizer
 MAX_TEMPLATE_CHARACTERS = 256 * 1024
 MAX_TOKEN_CHARACTERS = 1024
 MAX_NAMED_TOKENS = 256
-_FEW_TOKENS, _SHORT_TOKEN = 1024, 64
-_TRIAL_SECONDS, _TOKENS_PER_SECOND = 3.0, 50_000
+_FEW_TOKENS = 1024
+_SHORT_TOKEN = 64
+_TRIAL_SECONDS = 3.0
+_TOKENS_PER_SECOND = 50_000
 _TRIALS = ["Hello, 世界! 12345\n\n", *(character * 4096 + "!" for character in "a 1\n")]
 
 
@@ -47,11 +49,13 @@ class Comparison:
 
 class Comparer:
     def __init__(self, base: BaseTokenizer) -> None:
-        self._base, self._digest = base, bundle_digest(base.bundle)
+        self._base = base
+        self._digest = bundle_digest(base.bundle)
         self._spec = json.loads(base.bundle.tokenizer_json)
         self._meaning = _meaning(self._spec)
         self._tokenizer = Tokenizer.from_str(base.bundle.tokenizer_json)
-        self._added, self._frame = _added(self._tokenizer), frame_of(self._tokenizer)
+        self._added = _added(self._tokenizer)
+        self._frame = frame_of(self._tokenizer)
 
     def compare(self, folder: Path) -> Comparison:
         """Raises ValueError, naming the file at fault if it can."""
@@ -118,7 +122,8 @@ class Comparer:
 
     def _read(self, folder: Path) -> tuple[Json, list[NewToken], Json, bool]:
         """Its tokenizer.json, added tokens and options, and whether a slow tokenizer saved it."""
-        options, spec = files.read_options(folder), self._read_vocabulary(folder)
+        options = files.read_options(folder)
+        spec = self._read_vocabulary(folder)
         if options.get("split_special_tokens"):
             raise ValueError(f"{files.OPTIONS} sets split_special_tokens, which is not applied")
         if spec is None or not (folder / files.OPTIONS).is_file():

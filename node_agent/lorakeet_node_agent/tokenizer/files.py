@@ -16,13 +16,17 @@ from lorakeet_core.protocol.tokenizer import NewToken, TokenizerBundle
 from lorakeet_core.text.vocabulary import add_tokens, frame_of, ids_of
 from lorakeet_core.types import Json
 
-TOKENIZER, OPTIONS, SENTENCEPIECE = "tokenizer.json", "tokenizer_config.json", "tokenizer.model"
+TOKENIZER = "tokenizer.json"
+OPTIONS = "tokenizer_config.json"
+SENTENCEPIECE = "tokenizer.model"
 TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 MAX_TOKENIZER_BYTES = 128 * 1024**2
 _USUAL_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
 
-GPT2, LLAMA, QWEN = "GPT2Tokenizer", "LlamaTokenizer", "Qwen2Tokenizer"
+GPT2 = "GPT2Tokenizer"
+LLAMA = "LlamaTokenizer"
+QWEN = "Qwen2Tokenizer"
 _END = "<|endoftext|>"
 _DEFAULT_TOKENS = {
     GPT2: {"bos_token": _END, "eos_token": _END, "unk_token": _END},
@@ -171,7 +175,8 @@ def as_class(kind: str | None, spec: Json, options: Json) -> Json:
     if kind == QWEN:
         words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated"}
         steps: list[Json] = [words | {"invert": False}, splitter | {"use_regex": False}]
-        normalizer, splitter = {"type": "NFC"}, {"type": "Sequence", "pretokenizers": steps}
+        normalizer = {"type": "NFC"}
+        splitter = {"type": "Sequence", "pretokenizers": steps}
     elif kind == LLAMA:
         model |= {"fuse_unk": True, "byte_fallback": True}
         scheme = (
@@ -219,7 +224,8 @@ def read_base_tokenizer(folder: Path, chat_template: str | None = None) -> BaseT
 
 def _read(folder: Path, chat_template: str | None) -> BaseTokenizer:
     spec = read_json_object(folder / TOKENIZER, MAX_TOKENIZER_BYTES)
-    options, config = read_options(folder), folder / "config.json"
+    options = read_options(folder)
+    config = folder / "config.json"
     model_type = read_json_object(config).get("model_type") if config.is_file() else None
     kind = class_of(options, spec, model_type)
     options = with_default_tokens(kind, options)

@@ -217,7 +217,8 @@ class RevisionTokenizers:
     def __init__(self, checker: TokenizerChecker, pool: AdapterPool, loader: AdapterLoader) -> None:
         self.checker = checker
         checker.readings = loader.readings
-        self._pool, self._loader = pool, loader
+        self._pool = pool
+        self._loader = loader
         self._found: dict[str, TokenizerReport] = {}
         self._reading = TaskSet(self._read_in_turn)
         # One for each tenant at a time, so that a router's question waits behind few.

@@ -16,11 +16,14 @@ from lorakeet_operator.kube.client import Api, ApiRefusal, ResourceKind
 from lorakeet_operator.overrides import SavedOverrides
 
 SECRETS = ResourceKind("", "v1", "secrets")
-TOKEN_KEY, REDIS_PASSWORD_KEY, ADMIN_TOKEN_KEY = "token", "redis-password", "admin-token"
+TOKEN_KEY = "token"
+REDIS_PASSWORD_KEY = "redis-password"
+ADMIN_TOKEN_KEY = "admin-token"
 RETRY_SECONDS = 1.0
 # A forced upgrade empties the Secret and starts a new operator, while the other pods go on with the
 # old values. So a running operator puts them back quickly, and a new one gives it time to.
-CHECK_SECONDS, PATIENCE_SECONDS = 2.0, 15.0
+CHECK_SECONDS = 2.0
+PATIENCE_SECONDS = 15.0
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,8 @@ KEY = "overrides.json"
 class GeneratedSecret:
     def __init__(self, api: Api, namespace: str, name: str, keys: Iterable[str]) -> None:
         self.values = {key: secrets.token_hex(32) for key in keys}
-        self._api, self._path = api, SECRETS.path(namespace, name)
+        self._api = api
+        self._path = SECRETS.path(namespace, name)
         self._outage = OutageLog(log, f"filling in the Secret {name}")
 
     async def adopt(self, has_predecessor: Callable[[], Awaitable[bool]]) -> None:
@@ -75,7 +79,9 @@ class GeneratedSecret:
 
 class OverrideMap:
     def __init__(self, api: Api, namespace: str, name: str | None) -> None:
-        self._api, self._namespace, self._name = api, namespace, name
+        self._api = api
+        self._namespace = namespace
+        self._name = name
         self._last_read: Json = {}
 
     async def read(self) -> SavedOverrides:

@@ -16,7 +16,9 @@ TERM_ANNOTATION = "lorakeet.dev/term"
 DURATION_SECONDS = 15
 # A leader that cannot renew stops well before another may start.
 RENEWAL_DEADLINE_SECONDS = 10.0
-RENEW_SECONDS, POLL_SECONDS, CALL_SECONDS = 2.0, 1.0, 3.0
+RENEW_SECONDS = 2.0
+POLL_SECONDS = 1.0
+CALL_SECONDS = 3.0
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,10 @@ class Lease:
     def __init__(self, api: Api, namespace: str, name: str, identity: str) -> None:
         self.contact: float | None = None
         """When the API server last answered."""
-        self._api, self._namespace, self._name, self._identity = api, namespace, name, identity
+        self._api = api
+        self._namespace = namespace
+        self._name = name
+        self._identity = identity
         self._path = LEASES.path(namespace, name)
         self._held: Json | None = None
         self._renewed = 0.0
@@ -33,7 +38,8 @@ class Lease:
 
     async def acquire(self) -> int:
         """The new term. Expiry is timed by our own clock, so clocks need not agree."""
-        seen, seen_at = None, 0.0
+        seen = None
+        seen_at = 0.0
         while True:
             try:
                 lease = await self._api.get(self._path)
@@ -41,7 +47,8 @@ class Lease:
                 self._outage.ends()
                 spec = lease.get("spec", {}) if lease else {}
                 if spec != seen:
-                    seen, seen_at = spec, time.monotonic()
+                    seen = spec
+                    seen_at = time.monotonic()
                 # Under our own name, it is that of this pod's last process, which is dead.
                 is_free = spec.get("holderIdentity") in (None, "", self._identity)
                 if is_free or time.monotonic() - seen_at > DURATION_SECONDS:

@@ -23,8 +23,10 @@ log = logging.getLogger(__name__)
 
 def transitions(old: StatusFields, new: StatusFields) -> Iterator[tuple[str, str, str]]:
     """The type, reason and message of each Event."""
-    ready, pinned = new.condition("Ready"), new.condition("Pinned")
-    was_ready, was_pinned = old.condition("Ready"), old.condition("Pinned")
+    ready = new.condition("Ready")
+    pinned = new.condition("Pinned")
+    was_ready = old.condition("Ready")
+    was_pinned = old.condition("Pinned")
     assert ready and pinned
     is_new_reason = not was_ready or was_ready.reason != ready.reason
     if ready.status == "True":
@@ -49,7 +51,8 @@ def transitions(old: StatusFields, new: StatusFields) -> Iterator[tuple[str, str
 
 class Events:
     def __init__(self, api: Api, identity: str) -> None:
-        self._api, self._identity = api, identity
+        self._api = api
+        self._identity = identity
         self._waiting: asyncio.Queue[Json] = asyncio.Queue(MAX_WAITING)
 
     def note(self, before: AdapterObject, after: AdapterObject) -> None:

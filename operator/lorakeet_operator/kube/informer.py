@@ -44,9 +44,12 @@ class Watcher:
         on_event: Callable[[str | None, Json], None],
     ) -> None:
         """`on_event` runs in the caller's loop. The event's type is None for a listed object."""
-        self._kind, self._namespace, self._selector = kind, namespace, selector
+        self._kind = kind
+        self._namespace = namespace
+        self._selector = selector
         self._on_event = on_event
-        self._home, self._loop = asyncio.get_running_loop(), asyncio.new_event_loop()
+        self._home = asyncio.get_running_loop()
+        self._loop = asyncio.new_event_loop()
         self._stop = asyncio.Event()
         threading.Thread(target=self._run, name=f"watch-{kind.plural}", daemon=True).start()
 
@@ -75,7 +78,8 @@ class Watcher:
             await asyncio.sleep(RESTART_SECONDS)
 
     def _registry(self) -> kopf.OperatorRegistry:
-        registry, kind = kopf.OperatorRegistry(), self._kind
+        registry = kopf.OperatorRegistry()
+        kind = self._kind
         kopf.on.login(registry=registry)(_login)
 
         # Only `event` handlers add neither annotations nor a finalizer to the object.
@@ -86,7 +90,8 @@ class Watcher:
         return registry
 
     def _settings(self) -> kopf.OperatorSettings:
-        settings, kind = kopf.OperatorSettings(), self._kind
+        settings = kopf.OperatorSettings()
+        kind = self._kind
         settings.scanning.disabled = True  # Scanning needs the right to read every CRD.
         settings.posting.enabled = False
         settings.process.ultimate_exiting_timeout = None
@@ -143,7 +148,8 @@ class Mirror(Generic[T]):
         self._fresh: set[str] = set()
 
     def take(self, body: Json, *, deleted: bool = False) -> None:
-        key, version = key_of(body), version_of(body)
+        key = key_of(body)
+        version = version_of(body)
         known = max(self._versions.get(key, 0), self._listed_at)
         # Removing a last finalizer deletes an object with the same version as it changes it.
         if version > known or (deleted and version == self._versions.get(key)):
@@ -162,7 +168,8 @@ class Mirror(Generic[T]):
         """Whether the list held any news."""
         # Only what came meanwhile may be newer, so a server restored from a backup is believed.
         newer = {key for key in self._fresh if self._versions[key] > at}
-        self._listed_at, has_news = at, False
+        self._listed_at = at
+        has_news = False
         for key in (self._versions.keys() | listed.keys()) - newer:
             version, value = listed.get(key, (0, None))
             has_news |= self._versions.get(key) != version and (
@@ -195,8 +202,11 @@ class Follower(Generic[T]):
         selector: str = "",
     ) -> None:
         self.listed_at = time.monotonic()
-        self._api, self._kind, self._mirror = api, kind, mirror
-        self._namespace, self._selector = namespace, selector
+        self._api = api
+        self._kind = kind
+        self._mirror = mirror
+        self._namespace = namespace
+        self._selector = selector
         self._outage = OutageLog(log, f"listing {kind.plural}")
         self._watch_relisted = asyncio.Event()
         self._has_heard = False
@@ -240,7 +250,8 @@ class Follower(Generic[T]):
         self._mirror.take(body, deleted=kind == "DELETED")
 
     async def _list(self) -> bool:
-        mirror, path = self._mirror, self._kind.path(self._namespace)
+        mirror = self._mirror
+        path = self._kind.path(self._namespace)
         query = {"limit": str(PAGE_SIZE), "labelSelector": self._selector}
         listed: dict[str, tuple[int, T]] = {}
         mirror.begin_list()

@@ -79,8 +79,10 @@ class Leader:
         store: RedisCatalog,
         port: int,
     ) -> None:
-        self._pools, self._resync_seconds = settings.pools, installation.resync_seconds
-        self._identity, self._port = installation.identity, port
+        self._pools = settings.pools
+        self._resync_seconds = installation.resync_seconds
+        self._identity = installation.identity
+        self._port = port
         self._api = api
         self._store = store
         self._wishes: dict[str, DesiredAdapter] = {}

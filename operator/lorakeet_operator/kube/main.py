@@ -47,8 +47,10 @@ class KubeOperator:
         self, settings: Settings, installation: Installation, token: str | None, redis: RedisAccess
     ) -> None:
         """A token or a Redis password that is None is generated."""
-        self._settings, self._installation = settings, installation
-        self._token, self._redis = token, redis
+        self._settings = settings
+        self._installation = installation
+        self._token = token
+        self._redis = redis
         self._started = time.monotonic()
         self._lease: Lease | None = None
         self._leader: Leader | None = None

@@ -13,7 +13,8 @@ from lorakeet_core.types import Json
 from lorakeet_operator.kube.client import Api, ResourceKind
 from lorakeet_operator.planner.model import Site
 
-PODS, NODES = ResourceKind("", "v1", "pods"), ResourceKind("", "v1", "nodes")
+PODS = ResourceKind("", "v1", "pods")
+NODES = ResourceKind("", "v1", "nodes")
 COMPONENT_LABEL = "app.kubernetes.io/component"
 POOL_LABEL = "lorakeet.dev/pool"
 ZONE_LABEL = "topology.kubernetes.io/zone"
@@ -37,7 +38,8 @@ class Pod:
 
 
 def parse_pod(body: Json) -> Pod:
-    metadata, status = body["metadata"], body.get("status", {})
+    metadata = body["metadata"]
+    status = body.get("status", {})
     labels = metadata.get("labels", {})
     conditions = {c["type"]: c["status"] for c in status.get("conditions") or ()}
     # A pod that has ended still shows its address, which another may have by now.

@@ -60,7 +60,9 @@ class AdapterObject:
 
 
 def parse_adapter(body: Json) -> AdapterObject:
-    metadata, spec, problem = body["metadata"], None, ""
+    metadata = body["metadata"]
+    spec = None
+    problem = ""
     try:
         spec = AdapterSpec.model_validate(body.get("spec"))
     except ValidationError as error:
@@ -78,8 +80,10 @@ def parse_adapter(body: Json) -> AdapterObject:
 
 def restore_record(adapter: AdapterObject) -> Record:
     """What the last leader knew. The planner fills in the spec."""
-    status, wish = adapter.status, adapter.wish
-    serving, placements = None, {}
+    status = adapter.status
+    wish = adapter.wish
+    serving = None
+    placements = {}
     if status.revision and status.source:
         serving = _revision(status.revision, status.source)
         placements[status.source.pool] = Placement(

@@ -58,12 +58,16 @@ class StatusWriter:
         publisher: CatalogPublisher,
         events: Events,
     ) -> None:
-        self._api, self._mirror, self._events = api, mirror, events
-        self._reconciler, self._publisher = reconciler, publisher
+        self._api = api
+        self._mirror = mirror
+        self._events = events
+        self._reconciler = reconciler
+        self._publisher = publisher
         self._wanted: dict[str, _Wanted] = {}
         self._debts: dict[str, PendingWrite] = {}
         self._queue: list[str] = []
-        self._owed, self._queued = asyncio.Event(), Signal()
+        self._owed = asyncio.Event()
+        self._queued = Signal()
         self._outage = OutageLog(log, "writing a status")
 
     @property
@@ -89,7 +93,8 @@ class StatusWriter:
             for name in self._wanted.keys() - plan.statuses.keys():
                 del self._wanted[name]
             for name, status in plan.statuses.items():
-                record, old = plan.records[name], self._wanted.get(name)
+                record = plan.records[name]
+                old = self._wanted.get(name)
                 if old and old.record is record and old.status == status:
                     continue
                 stamp = self._reconciler.catalog_stamp
@@ -103,7 +108,8 @@ class StatusWriter:
         while True:
             await wait_for_event(self._owed, 0 if self._debts else MAX_RETRY_SECONDS)
             now = time.monotonic()
-            outcomes, passing = [], []
+            outcomes = []
+            passing = []
             for name, debt in self._debts.items():
                 if debt.is_being_paid or now < debt.retry_at:
                     continue
@@ -116,7 +122,8 @@ class StatusWriter:
             await asyncio.sleep(max(TICK_SECONDS, 10 * (time.monotonic() - now)))
 
     def _is_urgent(self, name: str) -> bool:
-        wanted, stored = self._wanted.get(name), self._mirror.objects.get(name)
+        wanted = self._wanted.get(name)
+        stored = self._mirror.objects.get(name)
         if wanted is None or stored is None:
             return True
         # The planner does not switch to a candidate until it is stored.
@@ -146,16 +153,19 @@ class StatusWriter:
                 debt.failures = min(debt.failures + 1, 10)
                 debt.retry_at = time.monotonic() + min(0.1 * 2**debt.failures, MAX_RETRY_SECONDS)
                 is_paid = False
-            debt.is_being_paid, debt.since = False, time.monotonic()
+            debt.is_being_paid = False
+            debt.since = time.monotonic()
             if is_paid:
                 del self._debts[name]
 
     async def _write(self, name: str) -> bool:
         """Whether nothing is left to write until the plan or the object changes."""
-        wanted, stored = self._wanted.get(name), self._mirror.objects.get(name)
+        wanted = self._wanted.get(name)
+        stored = self._mirror.objects.get(name)
         if wanted is None or stored is None:
             return True
-        status, wish = wanted.status, stored.wish
+        status = wanted.status
+        wish = stored.wish
         if (wanted.record.uid, status.observed_generation) != (wish.uid, wish.generation):
             return True
         if is_unheard := self._is_unheard(wanted, stored.status):

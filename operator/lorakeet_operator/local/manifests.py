@@ -154,7 +154,8 @@ def _resources(content: object) -> Iterator[object]:
 
 
 def _is_ours(item: dict[Any, Any]) -> bool:
-    api_version, kind = item.get("apiVersion"), item.get("kind")
+    api_version = item.get("apiVersion")
+    kind = item.get("kind")
     if isinstance(api_version, str) and isinstance(kind, str):
         return api_version.startswith(GROUP) or kind == "Adapter"
     return any(key in item for key in _RESOURCE_KEYS)
@@ -179,7 +180,9 @@ def _manifest(item: object, folder: Path, line: int) -> Manifest:
 
 
 def _secret(item: dict[Any, Any], line: int) -> Manifest:
-    use, name, where = use_of(item), _full_name(item["metadata"]), f"the Secret at line {line}"
+    use = use_of(item)
+    name = _full_name(item["metadata"])
+    where = f"the Secret at line {line}"
     lost: KeySecret | None = {} if resource_looks_like_keys(item) else None
     if use not in (SOURCE, API_KEY):
         return Manifest(

@@ -223,8 +223,11 @@ class FolderInput:
                 # It may be the document that cannot be read.
                 wishes[name] = DesiredAdapter(None, broken_files[old.file], old.file)
             elif self._may_return(Path(old.file), now - since):
-                wishes[name], missing_since[name] = old, since
-        self._wishes, self._problems, self._missing_since = wishes, problems, missing_since
+                wishes[name] = old
+                missing_since[name] = since
+        self._wishes = wishes
+        self._problems = problems
+        self._missing_since = missing_since
         self._has_read = True
         return wishes, problems
 
@@ -257,7 +260,9 @@ class FolderInput:
                     definitions[manifest.name].append(DesiredAdapter(manifest.spec, problem, file))
                 else:
                     problems.append(Problem(file, manifest.problem))
-        self.secrets, self.keys, wishes = secrets, keys, {}
+        self.secrets = secrets
+        self.keys = keys
+        wishes = {}
         for name, candidates in definitions.items():
             # A stray copy of a file must not take an adapter over.
             home = self._wishes[name].file if name in self._wishes else None

@@ -45,7 +45,8 @@ def make_catalog(
 def _entry(
     record: Record, status: AdapterStatus, aliases: Sequence[str], with_history: bool
 ) -> CatalogEntry:
-    names, shared_with = tuple(aliases), tuple(record.spec.shared_with) if record.spec else ()
+    names = tuple(aliases)
+    shared_with = tuple(record.spec.shared_with) if record.spec else ()
     if (serving := record.serving) is None:
         pool = record.spec.pool if record.spec else DEFAULT_POOL
         return CatalogEntry(

@@ -65,11 +65,14 @@ class Topology:
         zones = Counter(map(self.zone.get, others))
         nodes = Counter(map(self.node.get, others))
         ideal = min(zones[zone] for zone in self._zones), 0
-        taken, best, least = set(others), None, (len(others) + 1, 0)
+        taken = set(others)
+        best = None
+        least = (len(others) + 1, 0)
         for agent in candidates:
             overlap = zones[self.zone[agent]], nodes[self.node[agent]]
             if overlap < least and agent not in taken:
-                best, least = agent, overlap
+                best = agent
+                least = overlap
                 if overlap == ideal:
                     break
         return best

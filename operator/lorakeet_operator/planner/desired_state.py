@@ -28,7 +28,8 @@ _AWAITED = ("SourceNotFound", "SourceChanging")
 
 def source_policy(settings: Settings, home: str, installation: str) -> SourcePolicy:
     sources = settings.sources
-    archive_secret, endpoints = sources.archive_secret_ref, sources.s3_endpoints
+    archive_secret = sources.archive_secret_ref
+    endpoints = sources.s3_endpoints
     return SourcePolicy(
         sources.max_size,
         None if endpoints is None else tuple(endpoints),
@@ -74,10 +75,13 @@ class PoolOrders:
         rules_of: Callable[[str], NamespacePolicy],
         in_demand: Container[str],
     ) -> None:
-        self._pool, self._members, self._rules_of = pool, members, rules_of
+        self._pool = pool
+        self._members = members
+        self._rules_of = rules_of
         self._agents = {address.name: state for address, state in members.items()}
         self._engine = snapshot.settings.pools[pool].engine
-        self._in_demand, self._keyring = in_demand, Keyring(snapshot)
+        self._in_demand = in_demand
+        self._keyring = Keyring(snapshot)
         self._everyone = sorted(snapshot.agents, key=lambda a: (a.pool != pool, a.name))
         self._known: list[KnownRevision] = []
         self._pin: dict[str, list[RevisionId]] = defaultdict(list)
@@ -121,14 +125,17 @@ class PoolOrders:
         return tuple(sorted(in_use, key=lambda revision: (revision.name, revision.digest)))
 
     def _list(self, name: str, record: Record, here: list[Revision]) -> None:
-        rules, placement = self._rules_of(name), record.placement(here[0])
-        priority, holders = rules.priority(record.spec), placement.agents
+        rules = self._rules_of(name)
+        placement = record.placement(here[0])
+        priority = rules.priority(record.spec)
+        holders = placement.agents
         # The same files under two sources are one revision.
         distinct = {revision.digest: revision for revision in here}
         history = tuple([digest for digest in record.kept_digests if digest not in distinct])
         in_demand = len(holders) < len(self._agents) and name in self._in_demand
         for revision in distinct.values():
-            key, uri = revision_id(name, revision), revision.origin.uri
+            key = revision_id(name, revision)
+            uri = revision.origin.uri
             secret = self._keyring.key(name, revision.secret)
             self._known.append(
                 KnownRevision(
@@ -173,7 +180,8 @@ class PoolOrders:
     def _order(self, name: str, record: Record, track: Track, rollout: Rollout) -> None:
         if not rollout.resolver or (rollout.is_final and not rollout.first_digest):
             return
-        wanted, secret = rollout.recall or rollout.origin, self._keyring.key(name, rollout.secret)
+        wanted = rollout.recall or rollout.origin
+        secret = self._keyring.key(name, rollout.secret)
         self._resolve[rollout.resolver].append(
             ResolveRequest(
                 rollout.order,

@@ -25,7 +25,8 @@ def as_past(revision: Revision, time: float = 0.0) -> PastRevision:
 
 
 def keep_history(record: Record, limit: int, now: float) -> Record:
-    serving, history = record.serving, record.history
+    serving = record.serving
+    history = record.history
     if serving is None or (not limit and not history):
         return record
     if history and history[0].digest == serving.digest:

@@ -13,7 +13,8 @@ class Pins:
         self.agents_of: dict[str, list[str]] = {}
         self.shortfalls: dict[str, Failure] = {}
         self.outranked_by: dict[str, str] = {}
-        self._limits, self._topology = limits, topology
+        self._limits = limits
+        self._topology = topology
         self._capable = sum(limit > 0 for limit in limits.values())
         self._granted: dict[str, list[Claim]] = {agent: [] for agent in limits}
         # Those that hold a pin there now and whose turn is still to come, best first.
@@ -98,7 +99,8 @@ class Pins:
 
     def _make_way(self, claim: Claim) -> bool:
         """Room is left only where the claim is already. Move another pin there, to free a slot."""
-        mine, overlap = self.agents_of[claim.name], self._topology.overlap
+        mine = self.agents_of[claim.name]
+        overlap = self._topology.overlap
         elsewhere = (agent for agent in self._granted if agent not in (*mine, *claim.unfit))
         for full in sorted(
             elsewhere, key=lambda a: (overlap(a, mine), a not in claim.previous.holders)

@@ -15,7 +15,8 @@ from lorakeet_operator.planner.pins import Pins
 MIN_HOLDERS = 2
 # Files move only to an agent that has well under its share, so that small changes move none, and
 # stop short of the share, since new adapters go to the emptiest agent anyway.
-SPARSE, FILLED = 0.75, 0.9
+SPARSE = 0.75
+FILLED = 0.9
 
 
 def choose_holders(
@@ -23,9 +24,11 @@ def choose_holders(
 ) -> dict[str, list[str]]:
     node = topology.node
     counts = dict.fromkeys(node, 0)
-    holders, lacking = {}, []
+    holders = {}
+    lacking = []
     for claim in claims:
-        wanted, pinned = min(len(node), max(claim.replicas, MIN_HOLDERS)), pins.get(claim.name, [])
+        wanted = min(len(node), max(claim.replicas, MIN_HOLDERS))
+        pinned = pins.get(claim.name, [])
         staying = dict.fromkeys([*pinned, *claim.previous.holders])
         mine = holders[claim.name] = [agent for agent in staying if agent in node][:wanted]
         if claim.unfit:
@@ -61,7 +64,8 @@ def _node_to_avoid(claim: Claim, mine: list[str], topology: Topology) -> str | N
 def _take_emptiest(
     emptiest: list[tuple[int, str]], claim: Claim, mine: list[str], topology: Topology
 ) -> str:
-    avoided, barred = _node_to_avoid(claim, mine, topology), set(mine)
+    avoided = _node_to_avoid(claim, mine, topology)
+    barred = set(mine)
     # With no other agent left, one that has failed tries again.
     if claim.unfit and topology.node.keys() - barred - claim.unfit.keys():
         barred.update(claim.unfit)
@@ -87,7 +91,8 @@ def _even_out(
     for claim in reversed(claims):
         if not sparse:
             return
-        mine, pinned = holders[claim.name], pins.get(claim.name, ())
+        mine = holders[claim.name]
+        pinned = pins.get(claim.name, ())
         for donor in [] if claim.in_flux else [agent for agent in mine if agent not in pinned]:
             taken = {node[agent] for agent in mine if agent != donor}
             fitting = (a for a in sparse if a not in (*mine, *claim.unfit) and node[a] not in taken)

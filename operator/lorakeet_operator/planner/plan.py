@@ -68,7 +68,8 @@ def make_plan(snapshot: Snapshot, now: float) -> Plan:
 
 class _Pass:
     def __init__(self, snapshot: Snapshot, now: float) -> None:
-        self._snapshot, self._now = snapshot, now
+        self._snapshot = snapshot
+        self._now = now
         self._rules = functools.cache(functools.partial(NamespacePolicy, snapshot.settings))
         by_name = sorted(snapshot.agents.items(), key=lambda item: item[0].name)
         self._members = {
@@ -94,7 +95,8 @@ class _Pass:
         wishes = self._snapshot.wishes
         records = {name: self._advance(name, wishes[name]) for name in sorted(wishes)}
         placed = {pool: self._place(pool, records) for pool in self._agents}
-        statuses, history_limit = {}, self._snapshot.settings.sources.history_limit
+        statuses = {}
+        history_limit = self._snapshot.settings.sources.history_limit
         aliases, lost = grant_aliases(records, self._snapshot.settings.base_models)
         for name, record in records.items():
             placements = {pool: found[name] for pool, found in placed.items() if name in found}
@@ -115,7 +117,8 @@ class _Pass:
             )
             if status.ready.holds and record.ready_generation != record.generation:
                 record = replace(record, ready_generation=record.generation)
-            records[name], statuses[name] = record, status
+            records[name] = record
+            statuses[name] = status
         desired: dict[AgentAddress, DesiredState] = {}
         demand = self._demand()
         shelf = self._shelf(records)
@@ -131,7 +134,8 @@ class _Pass:
         return next_shelf(snapshot.shelf, snapshot.records, records, snapshot.wishes, self._now)
 
     def _demand(self) -> dict[str, float]:
-        since, states = self._now - DEMAND_SECONDS, self._snapshot.agents.values()
+        since = self._now - DEMAND_SECONDS
+        states = self._snapshot.agents.values()
         demand = {name: at for name, at in self._snapshot.demand.items() if at > since}
         return demand | {
             revision.name: self._now for state in states for revision in state.resident
@@ -182,7 +186,8 @@ class _Pass:
     def _may_switch(self, name: str, record: Record, track: Track, *, is_stable: bool) -> bool:
         if (candidate := track.candidate) is None or self._snapshot.save_failure:
             return False
-        saved, pool = self._snapshot.saved_candidates, candidate.origin.pool
+        saved = self._snapshot.saved_candidates
+        pool = candidate.origin.pool
         # Else a next operator would go back to the old revision, or read the source again.
         if saved is not None and candidate.digest not in saved.get(name, ()):
             return False
@@ -199,7 +204,8 @@ class _Pass:
         limits = {name: state.info.max_pinned for name, state in self._staying[pool].items()}
         placed = place(claims, limits, self._snapshot.sites)
         for claim in claims:
-            name, previous = claim.name, claim.previous
+            name = claim.name
+            previous = claim.previous
             if previous.agents != placed[name].holders:
                 revisions = [revision_id(name, revision) for revision in records[name].revisions]
                 placed[name] = with_leavers(
@@ -230,7 +236,8 @@ class _Pass:
         unfit = self._failures.get((pool, name, revisions[0].digest), {})
         if unfit and not self._has_copy(pool, revision_id(name, revisions[0])):
             # The fault is the adapter's, not the agents'. It takes no slot from one that works.
-            pinned, unfit = False, {}
+            pinned = False
+            unfit = {}
         if (tried := record.canary.serving) and self._has_copy(pool, revision_id(name, tried)):
             unfit = self._failures.get((pool, name, tried.digest), {}) | unfit
         in_flux = bool(record.rollout or record.canary.rollout or previous.leaving)

@@ -19,7 +19,8 @@ from lorakeet_operator.planner.model import Record, Revision
 
 class NamespacePolicy:
     def __init__(self, settings: Settings, namespace: str) -> None:
-        tenant, sources = settings.tenant(namespace), settings.sources
+        tenant = settings.tenant(namespace)
+        sources = settings.sources
         own = tenant.allowed_prefixes
         prefixes = sources.allowed_prefixes if own is None else own
         self.archives = sources.archive_uri is not None

@@ -43,7 +43,8 @@ def follow_resolution(
         resolver = _resolver(name, rollout, agents, holders)
         if resolver != rollout.resolver:
             rollout = replace(rollout, resolver=resolver)
-        reports, fallback = agents[resolver].resolutions, rollout.fallback(source)
+        reports = agents[resolver].resolutions
+        fallback = rollout.fallback(source)
         if fallback and (found := reports.get(fallback.order)) and found.digest:
             rollout = fallback
         if found := reports.get(rollout.order):
@@ -75,7 +76,8 @@ def _take_resolution(rollout: Rollout, found: Resolution) -> Rollout:
     rollout = replace(rollout, first_digest=first_digest, is_final=found.is_final)
     if refusal or not found.digest:
         return replace(rollout, revision=None, refusal=refusal)
-    wish, past = rollout.origin, rollout.recall
+    wish = rollout.origin
+    past = rollout.recall
     read = past or wish
     revision = Revision(
         found.digest,
@@ -144,7 +146,8 @@ def engine_refusal(holdings: Iterable[RevisionState]) -> Failure | None:
 
 def follow_spec(track: Track, spec: AdapterSpec, source: Source) -> Track:
     """A spec for a new source leaves the old revision with the tokenizer and Secret that it had."""
-    serving, secret = track.serving, secret_name(source)
+    serving = track.serving
+    secret = secret_name(source)
     if not serving or (serving.tokenizer, serving.secret) == (spec.tokenizer, secret):
         return track
     if serving.wish != (origin := Origin.of(spec.pool, source)):
@@ -174,7 +177,9 @@ def take_wish(name: str, wish: DesiredAdapter, record: Record | None, now: float
         return record
     generation = wish.generation or record.generation + 1
     order = order_id(name, generation, wish.uid or repr(now))
-    stable, canary, history = record.stable, record.canary, record.history
+    stable = record.stable
+    canary = record.canary
+    history = record.history
     new_stable = _aim(stable, spec.pool, spec.source, order, canary, history)
     new_stable = _hold_to_version(new_stable, stable.wish, history)
     if spec.canary:
@@ -194,7 +199,8 @@ def order_id(name: str, generation: int, uid: str) -> str:
 
 def follow_canary(record: Record) -> Record:
     """Set its share, or end it."""
-    canary, spec = record.canary, record.spec
+    canary = record.canary
+    spec = record.spec
     if spec is None:
         return record
     if spec.canary:
@@ -220,7 +226,8 @@ def _aim(
     other: Track,
     history: tuple[PastRevision, ...],
 ) -> Track:
-    origin, rollout = Origin.of(pool, source), track.rollout
+    origin = Origin.of(pool, source)
+    rollout = track.rollout
     if track.serving and track.serving.wish == origin:
         return Track(track.serving)
     if not rollout or rollout.origin != origin:

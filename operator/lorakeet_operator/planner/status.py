@@ -33,7 +33,8 @@ def describe(
     lost_aliases: list[Failure],
     save_failure: Failure | None,
 ) -> AdapterStatus:
-    serving, spec = record.serving, record.spec
+    serving = record.serving
+    spec = record.spec
     holdings = _holdings(name, record, serving, pools) if serving else {}
     stored_on = tuple([agent for agent, holding in holdings.items() if holding.level != "absent"])
     pinned_on = tuple([agent for agent, holding in holdings.items() if holding.pinned])
@@ -157,7 +158,8 @@ def _of_canary(failure: Failure) -> Failure:
 def _holdings(
     name: str, record: Record, revision: Revision, pools: Mapping[str, Agents]
 ) -> dict[str, RevisionState]:
-    agents, wanted = pools.get(revision.origin.pool, {}), revision_id(name, revision)
+    agents = pools.get(revision.origin.pool, {})
+    wanted = revision_id(name, revision)
     return {agent: agents[agent].holding(wanted) for agent in record.placement(revision).agents}
 
 

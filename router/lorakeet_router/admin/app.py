@@ -47,7 +47,8 @@ _HEADERS = {
 
 KEY_HEADER = b"x-lorakeet-api-key"
 
-MAX_BODY_BYTES, MAX_LISTED = 64 * 1024, 200
+MAX_BODY_BYTES = 64 * 1024
+MAX_LISTED = 200
 
 
 def add_pages(app: FastAPI) -> None:
@@ -72,7 +73,8 @@ class _AdminTokenNeeded(Unauthorized):
 
 class Playground:
     def __init__(self, generation: ASGIApp, guard: Guard) -> None:
-        self._generation, self._guard = generation, guard
+        self._generation = generation
+        self._guard = guard
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -96,7 +98,8 @@ def admin_app(
     guard: Guard,
 ) -> FastAPI:
     guard = replace(guard, requires_keys=lambda: fleet.directory.catalog.access.requires_keys)
-    app, peers = new_app(), Peers(fleet, journal, guard.token)
+    app = new_app()
+    peers = Peers(fleet, journal, guard.token)
     app.router.dependencies.append(Depends(guard.for_reading))
     add_pages(app)
     app.add_route("/admin/chat", Playground(generation, guard), ["POST"])  # type: ignore[arg-type]

@@ -23,7 +23,8 @@ from lorakeet_core.types import Json
 from lorakeet_router.fleet.fleet import Fleet
 
 # Together less than CHANGE_PATIENCE_MS in ui/api.js.
-OPERATOR_SECONDS, CATALOG_SECONDS = 25.0, 5.0
+OPERATOR_SECONDS = 25.0
+CATALOG_SECONDS = 5.0
 MAX_CHANGES = 100
 
 Operator = Callable[[OverrideRequest], Awaitable[OverrideResponse]]

@@ -29,20 +29,20 @@ PATIENCE_SECONDS = 2.0
 
 class Peers:
     def __init__(self, fleet: Fleet, journal: RequestHistory, token: str | None) -> None:
-        self._fleet, self.journal = fleet, journal
+        self._fleet = fleet
+        self.journal = journal
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
 
     async def ask(self, inquiry: Inquiry) -> tuple[list[Findings], list[str]]:
         """What was found, and the routers that did not answer."""
-        own, catalog = self.journal.answer(inquiry), self._fleet.catalog
+        own = self.journal.answer(inquiry)
+        catalog = self._fleet.catalog
         others = dict(catalog.routers) if catalog else {}
         others.pop(self.journal.router, None)
         if own.explanation or not others:
             return [own], []
-        body, timeout = (
-            validator(Inquiry).dump_json(inquiry),
-            aiohttp.ClientTimeout(PATIENCE_SECONDS),
-        )
+        body = validator(Inquiry).dump_json(inquiry)
+        timeout = aiohttp.ClientTimeout(PATIENCE_SECONDS)
         async with aiohttp.ClientSession(headers=self._headers, timeout=timeout) as session:
             answers = await asyncio.gather(*(_ask(session, url, body) for url in others.values()))
         silent = [name for name, answer in zip(others, answers, strict=True) if answer is None]

@@ -124,7 +124,8 @@ def holdings(sides: dict[str, RevisionId], fleet: Fleet) -> list[Json]:
 
 
 def _row(name: str, entry: CatalogEntry) -> Json:
-    status, canary = entry.status, entry.canary
+    status = entry.status
+    canary = entry.canary
     return {
         "name": name,
         "pool": entry.pool,

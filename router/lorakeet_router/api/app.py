@@ -24,14 +24,16 @@ def client_app(
 
     @app.get("/v1/models")
     async def models(request: Request) -> JSONResponse:
-        directory, headers = fleet.directory, dict(request.scope["headers"])
+        directory = fleet.directory
+        headers = dict(request.scope["headers"])
         caller = identify(directory.catalog.access, headers.get(b"authorization"))
         listed = [_model(*model) for model in directory.models(caller)]
         return JSONResponse({"object": "list", "data": listed})
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> JSONResponse:
-        directory, headers = fleet.directory, dict(request.scope["headers"])
+        directory = fleet.directory
+        headers = dict(request.scope["headers"])
         caller = identify(directory.catalog.access, headers.get(b"authorization"))
         return JSONResponse(_model(name, *directory.describe(name, caller)))
 

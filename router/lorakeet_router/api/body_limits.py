@@ -10,14 +10,17 @@ from lorakeet_core.runtime.tasks import OneEach
 from lorakeet_core.runtime.worker import Worker
 from lorakeet_router.api.fields import B, parse_body
 
-MAX_CONTAINERS, MAX_VALUES = 200_000, 2_000_000
+MAX_CONTAINERS = 200_000
+MAX_VALUES = 2_000_000
 # One that never closes runs to the end, so that no text is searched twice.
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
 
 BUDGET_BYTES_EACH = 256 * 1024**2
 # A few milliseconds of work, during which Python's lock is held.
-_INLINE_BYTES, _INLINE_VALUES = 2 * 1024**2, 20_000
-_WORKER_MEMORY_BYTES, _WORKER_CPU_SECONDS = 1024**3, 5.0
+_INLINE_BYTES = 2 * 1024**2
+_INLINE_VALUES = 20_000
+_WORKER_MEMORY_BYTES = 1024**3
+_WORKER_CPU_SECONDS = 5.0
 
 
 class BodyParser:

@@ -94,7 +94,8 @@ class Fields(BaseModel):
     ) -> JsonSchemaValue:
         """With what the validator above lets through."""
         schema = handler.resolve_ref_schema(handler(core_schema))
-        properties, null = schema["properties"], {"type": "null"}
+        properties = schema["properties"]
+        null = {"type": "null"}
         for name in properties.keys() - schema.get("required", ()):
             if null not in (own := properties[name]).get("anyOf", ()):
                 notes = {k: own.pop(k) for k in ("title", "description", "default") if k in own}

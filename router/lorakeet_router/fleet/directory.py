@@ -19,7 +19,8 @@ from lorakeet_core.protocol.digests import hash_fields
 from lorakeet_router.tenants.auth import Caller
 
 HEADER = "x-lorakeet-side"
-STABLE, CANARY = "stable", "canary"
+STABLE = "stable"
+CANARY = "canary"
 
 _BASE_MODEL = 0, "lorakeet"
 
@@ -80,7 +81,8 @@ class Directory:
             raise ModelNotReady(f"{name} is not ready{cause}", param="model")
         canary = entry.canary
         if canary and (side or side_of(name, tenant, opening, canary.percent)) == CANARY:
-            revision, own = RevisionId(name, canary.revision), canary.tokenizer == "adapter"
+            revision = RevisionId(name, canary.revision)
+            own = canary.tokenizer == "adapter"
             target = Target(canary.pool, revision, own, CANARY)
             if _may_use(caller, canary.pool):
                 return target

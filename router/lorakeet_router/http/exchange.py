@@ -36,7 +36,8 @@ class Exchange:
         self.streaming = False
         self.request_headers: dict[bytes, bytes] = dict(scope["headers"])
         self.body_bytes = 0
-        self._receive, self._send = receive, send
+        self._receive = receive
+        self._send = send
         self._task: asyncio.Task[object] | None = None
         self._hangup: asyncio.Future[Message] | None = None
         self._interruption: Exception | None = None
@@ -56,7 +57,9 @@ class Exchange:
             raise
         finally:
             # The error's traceback refers to this, and would keep the whole request in a cycle.
-            self._task = self._before_keep_alive = self._interruption = None
+            self._task = None
+            self._before_keep_alive = None
+            self._interruption = None
             for helper in (self._hangup, self._keeping_alive):
                 if helper:
                     helper.cancel()

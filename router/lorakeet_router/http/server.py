@@ -14,7 +14,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from lorakeet_core.runtime.tasks import spawn
 
-MAX_HEAD_BYTES, MAX_PIPELINED = 64 * 1024, 16
+MAX_HEAD_BYTES = 64 * 1024
+MAX_PIPELINED = 16
 _HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-length: 0\r\n\r\n"
 
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
@@ -64,7 +65,8 @@ class Connection(HttpToolsProtocol):
         cycle = self.cycle
         is_waiting = cycle is None or cycle.response_complete or self.flow.write_paused
         if not is_waiting or cycle is not self._last_seen:
-            self._waiting_since, self._last_seen = now, cycle
+            self._waiting_since = now
+            self._last_seen = cycle
         self._waiting_since = min(self._waiting_since, now)
         return now - self._waiting_since
 
@@ -89,7 +91,8 @@ class Port:
         self._server = _Server(config)
 
     async def serve(self, listeners: Sequence[socket.socket]) -> None:
-        server, cutting = self._server, spawn(self._watch())
+        server = self._server
+        cutting = spawn(self._watch())
         try:
             await server.serve(list(listeners))
         finally:

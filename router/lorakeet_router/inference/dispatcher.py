@@ -113,7 +113,9 @@ class Dispatcher:
     ) -> None:
         """`trace` gives the `traceparent` of each call."""
         self.failovers = 0
-        self._fleet, self._client, self._trace = fleet, client, trace
+        self._fleet = fleet
+        self._client = client
+        self._trace = trace
         self._suspects = Suspects(fleet.router_id)
 
     async def run(self, job: InferenceJob) -> AsyncGenerator[Output, None]:
@@ -149,8 +151,10 @@ class Dispatcher:
             except RequestError as error:
                 if len(job.generated) >= proof and time.monotonic() - sent_at >= STEADY_SECONDS:
                     failed.clear()
-                    attempts = job.pauses = 0
-                failed[flight.agent], attempt.failure = error, str(error)
+                    attempts = 0
+                    job.pauses = 0
+                failed[flight.agent] = error
+                attempt.failure = str(error)
                 if isinstance(error, AgentLost):
                     flight.agent.note_lost_call(time.monotonic())
                     if is_accepted and (verdict := suspects.lost(case, flight.agent)):
@@ -183,7 +187,9 @@ class Dispatcher:
     def _send(
         self, job: InferenceJob, pool: PoolView, agents: Sequence[AgentView]
     ) -> tuple[InFlight, Attempt, AsyncGenerator[Output, None]]:
-        now, caller, revision = time.monotonic(), job.caller, job.target.revision
+        now = time.monotonic()
+        caller = job.caller
+        revision = job.target.revision
         packed, sampling = job.rest()
         healthy = healthy_of(agents, now)
         work = Work(revision, caller.tenant, len(job.prompt), sampling, job.keys)
@@ -196,7 +202,8 @@ class Dispatcher:
             job.record.attempts.append(attempt)
             job.traceparent = self._trace(job.record, attempt) if self._trace else ""
         info = flight.agent.state.info
-        job.agent, job.model_identity = flight.agent.name, info.model_identity
+        job.agent = flight.agent.name
+        job.model_identity = info.model_identity
         request = GenerateRequest(
             id=job.record.id,
             router=self._fleet.router_id,

@@ -42,7 +42,8 @@ class ServedModel:
 class Models:
     def __init__(self, fleet: Fleet, client: AgentClient) -> None:
         self.cache = TokenizerCache(client, self._capacity, self._residents)
-        self._fleet, self._client = fleet, client
+        self._fleet = fleet
+        self._client = client
 
     async def get(self, target: Target) -> ServedModel:
         pauses = 0

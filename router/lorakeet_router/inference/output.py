@@ -40,8 +40,10 @@ class Choice:
     ) -> None:
         self.tokens = 0
         logits_params = sampling.logits_params
-        self._stop_tokens, self._min_tokens = sampling.stop_tokens, min_tokens
-        self._detokenizer, self._stops = Detokenizer(tokenizer, context), StopStrings(stops)
+        self._stop_tokens = sampling.stop_tokens
+        self._min_tokens = min_tokens
+        self._detokenizer = Detokenizer(tokenizer, context)
+        self._stops = StopStrings(stops)
         self._reader = offer.new_reader() if offer else None
         self._markup = (
             tokenizer.vocabulary.markup
@@ -50,7 +52,8 @@ class Choice:
         )
         wants_scores = logits_params and logits_params.logprobs is not None
         self._unsent: deque[Scored] | None = deque() if wants_scores else None
-        self._decoded = self._passed = 0
+        self._decoded = 0
+        self._passed = 0
         """Characters: all of them, and those that are known to be of no stop string."""
 
     def take(self, output: Output) -> Piece:
@@ -90,7 +93,8 @@ class Choice:
 
     def _release(self, unsent: deque[Scored], piece: Piece) -> list[Scored]:
         """A token waits with its text, so that those of a stop string are never sent."""
-        released, is_whole = [], piece.finish and not self._stops.stopped
+        released = []
+        is_whole = piece.finish and not self._stops.stopped
         while unsent and (is_whole or unsent[0].offset < self._passed):
             released.append(unsent.popleft())
         return released

@@ -80,10 +80,13 @@ class RequestRecord:
 
     def note_first_token(self, output: Output) -> None:
         self.first_token_seconds = monotonic() - self.started
-        self.usage.cached_tokens, self.timings = output.cached_tokens, output.timings
+        self.usage.cached_tokens = output.cached_tokens
+        self.timings = output.timings
         self.answered = self.deciding_attempt
 
     def note_error(self, error: RequestError) -> None:
-        self.outcome, self.status, self.error = error.code, error.status, str(error)
+        self.outcome = error.code
+        self.status = error.status
+        self.error = str(error)
         if error.code == BadRequest.code:  # The message may quote the body.
             self.error = "the request was not valid, and only its client was told why"

@@ -109,7 +109,9 @@ class Suspects:
         """It has made progress."""
         if case in self._unproven:
             self.left(case)
-            case.losses = case.strikes = case.excused = 0
+            case.losses = 0
+            case.strikes = 0
+            case.excused = 0
             case.excuses_used = 0
             if self._past:
                 self._past.pop(case.fingerprint, None)

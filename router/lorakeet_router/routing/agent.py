@@ -12,22 +12,30 @@ from lorakeet_router.routing.cost import Backlog, Prices
 
 # An agent that has missed two heartbeats is passed over, well before it is given up on.
 SUSPECT_SECONDS = 2.5 * HEARTBEAT_SECONDS
-FIRST_EJECTION_SECONDS, LONGEST_EJECTION_SECONDS = 5.0, 120.0
+FIRST_EJECTION_SECONDS = 5.0
+LONGEST_EJECTION_SECONDS = 120.0
 
 
 class AgentView:
     def __init__(self, address: AgentAddress, state: AgentState, number: int) -> None:
-        self.address, self.state = address, state
-        self.name, self.number, self.bit = address.name, number, 1 << number
+        self.address = address
+        self.state = state
+        self.name = address.name
+        self.number = number
+        self.bit = 1 << number
         self.block_tokens = state.info.block_tokens
         self.backlog = Backlog()
         self.has_seats = True
         """If so, its backlog is the same for every tenant."""
         self.restore_rates: dict[str, float] = {}
         """Seconds for a block, from each tier that it would read."""
-        self.trusted_until = self.ejected_until = 0.0
+        self.trusted_until = 0.0
+        self.ejected_until = 0.0
         # What this router has sent there. It knows that before the agent can report it.
-        self.requests = self.prefill_tokens = self.decode_tokens = self.prompts = 0
+        self.requests = 0
+        self.prefill_tokens = 0
+        self.decode_tokens = 0
+        self.prompts = 0
         self.revisions: dict[RevisionId, int] = {}
         self.by_tenant: dict[str, set[Progress]] = {}
         self.promises: dict[bytes, int] = {}
@@ -51,7 +59,8 @@ class AgentView:
             self._next_ejection = min(2 * self._next_ejection, LONGEST_EJECTION_SECONDS)
 
     def note_answer(self) -> None:
-        self.ejected_until, self._next_ejection = 0.0, FIRST_EJECTION_SECONDS
+        self.ejected_until = 0.0
+        self._next_ejection = FIRST_EJECTION_SECONDS
 
     def is_healthy(self, now: float) -> bool:
         return self.ejected_until <= now <= self.trusted_until
@@ -75,9 +84,11 @@ class AgentView:
 
     def reprice(self, prices: Prices) -> None:
         """Done as things change, so that a decision only reads the result."""
-        state, others = self.state, self._others
+        state = self.state
+        others = self._others
         self.has_seats = self.requests < state.info.max_seqs
-        spare, sent = state.gauges.spare_slots, self.revisions
+        spare = state.gauges.spare_slots
+        sent = self.revisions
         self.backlog = prices.backlog(
             self.requests + others.requests,
             self.prefill_tokens + others.prefill_tokens,

@@ -67,7 +67,8 @@ class Prices:
     def __init__(self, measured: Iterable[Rates] = ()) -> None:
         columns = zip(*(vars(rates).values() for rates in measured), strict=True)
         mean = Rates(*(fmean([rate for rate in column if rate] or [0.0]) for column in columns))
-        self.prefill_token, self.decode_token = mean.prefill_token, mean.decode_token
+        self.prefill_token = mean.prefill_token
+        self.decode_token = mean.decode_token
         self._load = {
             "ram": mean.copy,
             "disk": mean.copy + mean.read,
@@ -105,7 +106,8 @@ class Prices:
         includes stalls: the work holds up every reply there, and the prompts it passes its own.
         """
         # Without `max`, since this runs for every agent, and a call would double its time.
-        backlog, wait = candidate.backlog, candidate.restore
+        backlog = candidate.backlog
+        wait = candidate.restore
         added = prefill = (prompt_tokens - candidate.hit_tokens) * self.prefill_token
         if (level := candidate.adapter_level) != "slot":
             if (loaded := backlog.slot_wait + self._load[level]) > wait:
@@ -118,9 +120,11 @@ class Prices:
 
     def terms(self, candidate: Candidate, prompt_tokens: int, added_work_weight: float) -> Terms:
         """Those of `cost`, which is too often called to build them."""
-        backlog, level = candidate.backlog, candidate.adapter_level
+        backlog = candidate.backlog
+        level = candidate.adapter_level
         prefill = (prompt_tokens - candidate.hit_tokens) * self.prefill_token
-        queue, added = backlog.queue_for(prefill), prefill + self._load_charge.get(level, 0.0)
+        queue = backlog.queue_for(prefill)
+        added = prefill + self._load_charge.get(level, 0.0)
         stalls = added * backlog.requests + backlog.queue - queue
         return Terms(
             queue,

@@ -29,15 +29,18 @@ def choose(question: RoutingContext) -> Candidate:
 
 
 def _least_cost(question: RoutingContext) -> Candidate:
-    cost, tokens = question.prices.cost, question.prompt_tokens
+    cost = question.prices.cost
+    tokens = question.prompt_tokens
     weight = question.routing.added_work_weight
-    best, least = question.candidates[0], math.inf
+    best = question.candidates[0]
+    least = math.inf
     for candidate in question.candidates:
         backlog = candidate.backlog
         floor = backlog.queue - backlog.passable_seconds
         if floor <= least and (own := cost(candidate, tokens, weight)) <= least:
             is_better = own < least or backlog.requests < best.backlog.requests
-            best, least = candidate if is_better else best, own
+            best = candidate if is_better else best
+            least = own
     return best
 
 
@@ -52,7 +55,8 @@ def _least_loaded(question: RoutingContext) -> Candidate:
 
 def _consistent_hash(question: RoutingContext) -> Candidate:
     """Rendezvous hashing. The bound has room for this request, or an idle pool would allow none."""
-    candidates, model = question.candidates, question.model
+    candidates = question.candidates
+    model = question.model
     mean = sum(candidate.backlog.queue for candidate in candidates) / len(candidates)
     own = question.prompt_tokens * question.prices.prefill_token
     bound = question.routing.load_factor * mean + own

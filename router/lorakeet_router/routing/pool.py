@@ -51,8 +51,11 @@ class PoolView:
         self.agents: dict[str, AgentView] = {}
         self.open: list[AgentView] = []
         """Those that take requests. It is replaced, never changed."""
-        self.reach, self.prices = Reach(), Prices()
-        self._router, self._rng, self._turns = router, rng, itertools.count()
+        self.reach = Reach()
+        self.prices = Prices()
+        self._router = router
+        self._rng = rng
+        self._turns = itertools.count()
         self._numbered: dict[int, AgentView] = {}
         self._identities: dict[str, int] = {}
         self._unswept = 0
@@ -113,7 +116,8 @@ class PoolView:
         self._withdraw_lapsed(now)
         revision = work.revision
         model = revision.name if revision else f"{work.tenant}:base"
-        candidates, turn = self._candidates(work, agents), next(self._turns)
+        candidates = self._candidates(work, agents)
+        turn = next(self._turns)
         question = RoutingContext(candidates, work.prompt_tokens, model, turn, self.prices, routing)
         best = choose(question)
         agent = self.agents[best.agent]
@@ -133,8 +137,10 @@ class PoolView:
         return InFlight(agent, revision, question, best, progress, promised, work.tenant)
 
     def advance(self, flight: InFlight, tokens: int) -> None:
-        agent, progress = flight.agent, flight.progress
-        left, is_first = progress.likely_tokens_left, not progress.generated
+        agent = flight.agent
+        progress = flight.progress
+        left = progress.likely_tokens_left
+        is_first = not progress.generated
         progress.generated += tokens
         agent.decode_tokens += progress.likely_tokens_left - left
         if is_first and tokens:
@@ -144,7 +150,9 @@ class PoolView:
             agent.reprice(self.prices)
 
     def land(self, flight: InFlight, now: float) -> None:
-        agent, progress, revision = flight.agent, flight.progress, flight.revision
+        agent = flight.agent
+        progress = flight.progress
+        revision = flight.revision
         agent.requests -= 1
         agent.by_tenant[flight.tenant].remove(progress)
         if not agent.by_tenant[flight.tenant]:

@@ -70,7 +70,8 @@ def prefixes(holders: Callable[[int], int], length: int, agents: int) -> Iterato
                 continue
             if having != group:
                 searches.append((group ^ having, least, middle))
-            group, least = having, middle + 1
+            group = having
+            least = middle + 1
         if group:
             yield group, least
 
@@ -104,7 +105,9 @@ class Reach:
 
     def promise(self, keys: Sequence[bytes], agent: AgentView, hits: int) -> Sequence[bytes]:
         """Counts them as on its device. Returns those that it has not reported, to `withdraw`."""
-        holders, counts, bit = self._device.holders, agent.promises, agent.bit
+        holders = self._device.holders
+        counts = agent.promises
+        bit = agent.bit
         if hits and not holders(keys[hits - 1]) & bit:
             hits = bisect_left(keys, True, hi=hits, key=lambda key: not holders(key) & bit)
         for key in (new := keys[hits:]):
@@ -131,7 +134,8 @@ class Reach:
         agents: Mapping[int, AgentView],
     ) -> tuple[dict[int, int], dict[int, float]]:
         """By an agent's number, the blocks that would be hits, and the seconds to restore them."""
-        holders, promised = self._device.holders, self._promised.get
+        holders = self._device.holders
+        promised = self._promised.get
         blocks: dict[int, int] = {}
         restores: dict[int, float] = {}
         on_device = prefixes(lambda at: holders(keys[at]) | promised(keys[at], 0), reusable, among)

@@ -18,11 +18,9 @@ _TERMS = {
 
 
 def verdict(request: Json) -> str:
-    lasted, outcome, actual = (
-        format_seconds(request["seconds"]),
-        request["outcome"],
-        request["actual"],
-    )
+    lasted = format_seconds(request["seconds"])
+    outcome = request["outcome"]
+    actual = request["actual"]
     where = f" on {request['agent']}" if request["agent"] else ", and has gone to no agent"
     if outcome == "running":
         ending = "It is still running." if actual else f"It has waited {lasted}{where}."
@@ -40,7 +38,8 @@ def verdict(request: Json) -> str:
 
 def choice(attempt: Json) -> str:
     (chosen,) = (each for each in attempt["candidates"] if each["chosen"])
-    name, policy = chosen["agent"], attempt["policy"]
+    name = chosen["agent"]
+    policy = attempt["policy"]
     if (rival := next((c for c in attempt["candidates"] if c is not chosen), None)) is None:
         return f"{name} was the only agent that could take it."
     costs = f"{format_seconds(chosen['cost'])} against {format_seconds(rival['cost'])}"
@@ -95,7 +94,9 @@ def _tokens(count: int) -> str:
 
 
 def summary(record: RequestRecord, router: str) -> Json:
-    target, usage, attempt = record.target, record.usage, record.deciding_attempt
+    target = record.target
+    usage = record.usage
+    attempt = record.deciding_attempt
     revision = target.revision if target else None
     return {
         "id": record.id,
@@ -157,11 +158,14 @@ def _candidate(candidate: Candidate, attempt: Attempt) -> Json:
 
 
 def _actual(record: RequestRecord) -> Json | None:
-    attempt, seconds, timings = record.deciding_attempt, record.first_token_seconds, record.timings
+    attempt = record.deciding_attempt
+    seconds = record.first_token_seconds
+    timings = record.timings
     if attempt is None or seconds is None:
         return None
     on_agent: Json = {key: timings and getattr(timings, term) for key, term in _TERMS.items()}
-    first_sent, since_sent = record.attempts[0].sent, record.started + seconds - attempt.sent
+    first_sent = record.attempts[0].sent
+    since_sent = record.started + seconds - attempt.sent
     return {
         "router": first_sent - record.started,
         "retries": attempt.sent - first_sent,

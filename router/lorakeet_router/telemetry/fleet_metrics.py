@@ -28,7 +28,8 @@ class FleetMetrics(Collector):
         yield _unmet_pins(catalog)
 
     def _agents(self, catalog: Catalog) -> tuple[Metric, ...]:
-        labels, pools = ["pool", "agent"], self._fleet.pools
+        labels = ["pool", "agent"]
+        pools = self._fleet.pools
         up = GaugeMetricFamily("lorakeet_agent_up", "Whether its stream is open.", labels=labels)
         in_flight = GaugeMetricFamily(
             "lorakeet_requests_in_flight", "This router's requests on an agent.", labels=labels
@@ -37,7 +38,8 @@ class FleetMetrics(Collector):
             "lorakeet_agent_ejected", "Whether it is up, but passed over as hung.", labels=labels
         )
         for agent in catalog.agents:
-            names, view = [agent.pool, agent.name], pools[agent.pool].agents.get(agent.name)
+            names = [agent.pool, agent.name]
+            view = pools[agent.pool].agents.get(agent.name)
             up.add_metric(names, view is not None)
             in_flight.add_metric(names, view.requests if view else 0)
             ejected.add_metric(names, view is not None and not view.is_healthy(time.monotonic()))

@@ -21,8 +21,11 @@ class Keepsake:
     __slots__ = ("_data", "_shared", "candidates", "id", "model", "time", "waited_seconds")
 
     def __init__(self, record: RequestRecord) -> None:
-        self.id, self.time, self.model = record.id, record.time, record.model
-        self.waited_seconds, self.candidates = record.waited_seconds, 0
+        self.id = record.id
+        self.time = record.time
+        self.model = record.model
+        self.waited_seconds = record.waited_seconds
+        self.candidates = 0
         self._shared: tuple[Any, ...] = ()
         """Each attempt's prices and routing, which many requests have in common."""
         attempts = []
@@ -48,7 +51,9 @@ class Keepsake:
             ]
             course = attempt.sent, attempt.ended, attempt.failure, attempt is record.answered
             attempts.append((rows, question.prompt_tokens, attempt.chosen.agent, course))
-        caller, target, usage = record.caller, record.target, record.usage
+        caller = record.caller
+        target = record.target
+        usage = record.usage
         fields: Any = (
             (record.outcome, record.status, record.error, record.trace_id),
             (record.started, record.ended, record.first_token_seconds),

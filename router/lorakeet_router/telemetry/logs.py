@@ -18,20 +18,23 @@ MOST_EACH_SECOND = 10
 log = logging.getLogger(__name__)
 
 VERSION = 1
-FLUSH_SECONDS, CLOSE_SECONDS = 0.1, 2.0
+FLUSH_SECONDS = 0.1
+CLOSE_SECONDS = 2.0
 MAX_UNWRITTEN_BYTES = 64 * 1024**2
 
 
 class RequestLogs:
     def __init__(self) -> None:
-        self._second = self._written = 0
+        self._second = 0
+        self._written = 0
 
     def observe(self, record: RequestRecord) -> None:
         if record.status < 500 and len(record.attempts) < 2:
             log.debug("request %s: %s", record.id, record.outcome, extra=log_fields(record))
             return
         if (second := int(record.ended or 0)) != self._second:
-            self._second, self._written = second, 0
+            self._second = second
+            self._written = 0
         if self._written < MOST_EACH_SECOND:
             self._written += 1
             causes = [f"on {a.chosen.agent}, {a.failure}" for a in record.attempts if a.failure]
@@ -52,7 +55,8 @@ def log_fields(record: RequestRecord) -> dict[str, str | None]:
 class UsageLog:
     def __init__(self, descriptor: int) -> None:
         self.dropped = 0
-        self._descriptor, self._unwritten = descriptor, bytearray()
+        self._descriptor = descriptor
+        self._unwritten = bytearray()
         self._closing = threading.Event()
         self._outage = OutageLog(log, "writing the usage log")
         self._thread = threading.Thread(target=self._keep_writing, name="usage", daemon=True)
@@ -86,7 +90,9 @@ class UsageLog:
 
 
 def _line(record: RequestRecord) -> bytes:
-    caller, target, usage = record.caller, record.target, record.usage
+    caller = record.caller
+    target = record.target
+    usage = record.usage
     revision = target.revision if target else None
     fields = {
         "version": VERSION,

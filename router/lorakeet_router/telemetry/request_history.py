@@ -18,7 +18,8 @@ from lorakeet_router.telemetry.keepsake import Keepsake
 from lorakeet_router.telemetry.tallies import Batches
 from lorakeet_router.telemetry.traffic_stats import Steps, TrafficCounts, TrafficTimeline, total
 
-MOST_SERVED, MOST_OF_EACH_OTHER = 5000, 1000
+MOST_SERVED = 5000
+MOST_OF_EACH_OTHER = 1000
 # A request remembers each agent that it could have gone to, so a large pool keeps fewer.
 CANDIDATES_EACH = 16
 SLOWEST_OF_SECONDS = 5
@@ -125,10 +126,8 @@ class RequestHistory:
     def __init__(self, router: str) -> None:
         self.router = router
         self._requests = Recollection()
-        self._by_agent, self._by_revision = (
-            TrafficTimeline(STEP_SECONDS),
-            TrafficTimeline(REVISION_STEP_SECONDS),
-        )
+        self._by_agent = TrafficTimeline(STEP_SECONDS)
+        self._by_revision = TrafficTimeline(REVISION_STEP_SECONDS)
         self._ended = Batches(self._count)
         self.observe = self._ended.add
 
@@ -140,7 +139,9 @@ class RequestHistory:
         self._requests.begin(record)
 
     def _count(self, record: RequestRecord) -> None:
-        now, attempt, target = record.time + record.seconds, record.deciding_attempt, record.target
+        now = record.time + record.seconds
+        attempt = record.deciding_attempt
+        target = record.target
         self._requests.end(record, now)
         self._by_agent.tally(attempt.chosen.agent if attempt else "", now).count(record)
         if target and target.revision:
@@ -148,11 +149,13 @@ class RequestHistory:
 
     def answer(self, inquiry: Inquiry) -> Findings:
         self._ended.flush()
-        now, found = time.time(), Findings()
+        now = time.time()
+        found = Findings()
         if inquiry.traffic_since is not None:
             found.traffic = self._by_agent.since(inquiry.traffic_since, now)
         for side, revision in inquiry.sides.items():
-            key, steps = _key(side, revision), self._by_revision.since(0, now).values()
+            key = _key(side, revision)
+            steps = self._by_revision.since(0, now).values()
             found.sides[side] = total(step[key] for step in steps if key in step)
         if listing := inquiry.listing:
             picked = self._requests.pick(listing.show, listing.model, listing.limit)

@@ -33,7 +33,8 @@ from lorakeet_router.tenants.limits import Limiter
 from lorakeet_router.text.tokenizer_cache import TokenizerCache
 
 MAX_CANARIES = 500
-_PREFIX, _LABELS = "lorakeet_canary", ("adapter", "side")
+_PREFIX = "lorakeet_canary"
+_LABELS = ("adapter", "side")
 
 FIRST_TOKEN_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _DURATION_BOUNDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600, 1800)
@@ -51,7 +52,8 @@ _HISTOGRAMS = {
 MAX_TENANTS = 1000
 IDLE_SECONDS = 3600.0
 # No namespace can have either name.
-NO_TENANT, OTHERS = "", "_other"
+NO_TENANT = ""
+OTHERS = "_other"
 
 SAMPLES_AT_A_TIME = 250
 
@@ -71,7 +73,8 @@ class _Trial:
 
 class CanaryMetrics(Collector):
     def __init__(self, fleet: Fleet, buckets: Sequence[float]) -> None:
-        self._fleet, self._buckets = fleet, buckets
+        self._fleet = fleet
+        self._buckets = buckets
         self._trials: dict[str, _Trial] = {}
 
     def observe(self, target: Target, outcome: str, first_token: float | None, tokens: int) -> None:
@@ -181,7 +184,8 @@ class PoolMetrics(Collector):
 
 class TenantMetrics(Collector):
     def __init__(self, fleet: Fleet, limiter: Limiter) -> None:
-        self._fleet, self._limiter = fleet, limiter
+        self._fleet = fleet
+        self._limiter = limiter
         self._own: dict[str, Tally] = {}
         self._shared = {NO_TENANT: Tally(), OTHERS: Tally()}
 
@@ -213,7 +217,8 @@ class TenantMetrics(Collector):
 
     def _forget_idle(self) -> None:
         """Only for a cause, since Prometheus misses the first rise of a series that returns."""
-        since, running = time.monotonic() - IDLE_SECONDS, self._limiter.running
+        since = time.monotonic() - IDLE_SECONDS
+        running = self._limiter.running
         idle = {
             t for t, tally in self._own.items() if tally.last_started < since and not running[t]
         }
@@ -228,7 +233,8 @@ class TenantMetrics(Collector):
 class Metrics:
     def __init__(self, fleet: Fleet, tokenizers: TokenizerCache, limiter: Limiter) -> None:
         self.registry = CollectorRegistry()
-        self._pools, self._tenants = PoolMetrics(fleet), TenantMetrics(fleet, limiter)
+        self._pools = PoolMetrics(fleet)
+        self._tenants = TenantMetrics(fleet, limiter)
         self._canaries = CanaryMetrics(fleet, FIRST_TOKEN_BOUNDS)
         self._ended = Batches(self._count)
         for collector in (
@@ -253,7 +259,8 @@ class Metrics:
         self._ended.add(record)
         # At once, since it counts only what ends while there is a canary.
         if target := record.target:
-            seconds, tokens = record.first_token_seconds, record.usage.completion_tokens
+            seconds = record.first_token_seconds
+            tokens = record.usage.completion_tokens
             self._canaries.observe(target, record.outcome, seconds, tokens)
 
     def _count(self, record: RequestRecord) -> None:
@@ -303,7 +310,8 @@ class _TokenizerMetrics(Collector):
         self._cache = cache
 
     def collect(self) -> Iterator[Metric]:
-        cache, name = self._cache, "lorakeet_tokenizer"
+        cache = self._cache
+        name = "lorakeet_tokenizer"
         yield GaugeMetricFamily(f"{name}s", "Adapters' tokenizers in the cache.", len(cache.own))
         yield GaugeMetricFamily(f"{name}_capacity", "How many it may hold.", cache.capacity())
         yield CounterMetricFamily(f"{name}_loads", "Tokenizers loaded.", cache.loads)

@@ -34,7 +34,8 @@ class Tally:
     last_started: float = 0.0
 
     def add(self, record: RequestRecord) -> None:
-        usage, outcomes = record.usage, self.outcomes
+        usage = record.usage
+        outcomes = self.outcomes
         outcomes[record.outcome] = outcomes.get(record.outcome, 0) + 1
         self.prompt_tokens += usage.prompt_tokens
         self.cached_tokens += usage.cached_tokens
@@ -58,7 +59,9 @@ class Distribution:
     __slots__ = ("bounds", "counts", "total")
 
     def __init__(self, bounds: Sequence[float]) -> None:
-        self.bounds, self.counts, self.total = bounds, [0] * (len(bounds) + 1), 0.0
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
 
     def add(self, value: float) -> None:
         self.counts[bisect_left(self.bounds, value)] += 1
@@ -71,7 +74,8 @@ def histograms(
     labels: Sequence[str],
     series: Iterable[tuple[Sequence[str], Distribution]],
 ) -> Metric:
-    family, edges = HistogramMetricFamily(name, text, labels=labels), list[str]()
+    family = HistogramMetricFamily(name, text, labels=labels)
+    edges = list[str]()
     for values, each in series:
         edges = edges or [*map(floatToGoString, each.bounds), "+Inf"]
         buckets = list(zip(edges, accumulate(each.counts), strict=True))
@@ -91,7 +95,8 @@ class Batches:
 
     def flush(self) -> None:
         """Before the counts are read."""
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._waiting = []
         for record in waiting:
             try:
                 self._count(record)

@@ -30,8 +30,10 @@ class Spans:
 
     def call(self, record: RequestRecord, attempt: Attempt) -> str:
         """The `traceparent` for the agent. It also tells of a trace that is not sampled."""
-        spans, carrier = self._open[record.id], dict[str, str]()
-        parent, sent = set_span_in_context(spans[0]), _nanoseconds(record, attempt.sent)
+        spans = self._open[record.id]
+        carrier = dict[str, str]()
+        parent = set_span_in_context(spans[0])
+        sent = _nanoseconds(record, attempt.sent)
         spans.append(
             self._tracer.start_span("call agent", parent, SpanKind.CLIENT, start_time=sent)
         )
@@ -58,7 +60,8 @@ class Spans:
 
 
 def _describe(span: Span, record: RequestRecord) -> None:
-    target, usage = record.target, record.usage
+    target = record.target
+    usage = record.usage
     attributes = {
         "http.request.method": "POST",
         "http.route": record.route,

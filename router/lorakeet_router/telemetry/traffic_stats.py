@@ -31,7 +31,8 @@ class TrafficCounts:
         self.requests += 1
         self.errors += record.status == 429 or record.status >= 500
         if seconds := record.first_token_seconds:
-            usage, bucket = record.usage, round(math.log2(seconds) * _BUCKETS_A_DOUBLING)
+            usage = record.usage
+            bucket = round(math.log2(seconds) * _BUCKETS_A_DOUBLING)
             self.prompt_tokens += usage.prompt_tokens
             self.cached_tokens += usage.cached_tokens
             self.output_tokens += usage.completion_tokens
@@ -50,7 +51,8 @@ class TrafficCounts:
 
     def _percentiles(self) -> dict[str, float]:
         found: dict[str, float] = {}
-        seen, count = 0, sum(self.first_tokens.values())
+        seen = 0
+        count = sum(self.first_tokens.values())
         for bucket in sorted(self.first_tokens):
             seen += self.first_tokens[bucket]
             while len(found) < len(_PERCENTILES) and 100 * seen >= _PERCENTILES[len(found)] * count:

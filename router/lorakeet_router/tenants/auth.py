@@ -19,13 +19,15 @@ class Caller:
 
 
 def identify(access: Access, authorization: bytes | None) -> Caller:
-    tenant, key_id = DEFAULT_NAMESPACE, None
+    tenant = DEFAULT_NAMESPACE
+    key_id = None
     if access.requires_keys:
         if not (offered := bearer_of(authorization)):
             raise Unauthorized("an API key is needed, in the header `Authorization: Bearer KEY`")
         if (key := access.keys.get(hash_key(offered))) is None:
             raise Unauthorized("this API key is not known, or has been revoked")
-        tenant, key_id = key.tenant, key.id
+        tenant = key.tenant
+        key_id = key.id
     limits = access.limits.get(tenant) or access.limits.get(EVERY_TENANT, _NO_LIMITS)
     return Caller(tenant, key_id, limits)
 

@@ -23,13 +23,15 @@ class Limiter:
 
     def enter(self, caller: Caller, now: float) -> None:
         """Raises RateLimited, and then counts nothing. Otherwise `leave` must follow."""
-        tenant, limits = caller.tenant, caller.limits
+        tenant = caller.tenant
+        limits = caller.limits
         most = limits.max_requests
         if most and self.running[tenant] + self.running_elsewhere.get(tenant, 0) >= most:
             raise RateLimited(f"{tenant} is at its limit of requests at once: {most}")
         self.require_tokens(caller, now)
         if rate := limits.requests_per_minute:
-            account, price = f"{tenant} requests {rate}", WINDOW_SECONDS / rate
+            account = f"{tenant} requests {rate}"
+            price = WINDOW_SECONDS / rate
             if (excess := self._debt(account, now) + price - WINDOW_SECONDS) > _ROUNDING:
                 message = f"{tenant} is at its limit of {rate} requests a minute"
                 raise RateLimited(message, retry_after=excess)
@@ -54,7 +56,8 @@ class Limiter:
 
     def take_unshared(self) -> dict[str, float]:
         """What was added to each debt since the last call."""
-        unshared, self._unshared = self._unshared, {}
+        unshared = self._unshared
+        self._unshared = {}
         return unshared
 
     def learn(self, debts: Mapping[str, float], now: float) -> None:

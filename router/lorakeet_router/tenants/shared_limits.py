@@ -12,7 +12,8 @@ from lorakeet_core.errors import Unreachable
 from lorakeet_core.telemetry.logs import OutageLog
 from lorakeet_router.tenants.limits import Limiter
 
-DEBTS_KEY, RUNNING_KEY = "lorakeet:v1:debts", "lorakeet:v1:running"
+DEBTS_KEY = "lorakeet:v1:debts"
+RUNNING_KEY = "lorakeet:v1:running"
 PERIOD_SECONDS = 0.1
 # What a router had running counts for this long after its last word.
 STALE_SECONDS = 3.0
@@ -41,7 +42,9 @@ log = logging.getLogger(__name__)
 
 class SharedLimits:
     def __init__(self, access: RedisAccess, router: str, limiter: Limiter) -> None:
-        self._redis, self._router, self._limiter = connect(access), router, limiter
+        self._redis = connect(access)
+        self._router = router
+        self._limiter = limiter
 
     async def run(self, is_needed: Callable[[], bool]) -> None:
         outage = OutageLog(log, "sharing the tenants' counts")

@@ -23,7 +23,8 @@ class Detokenizer:
             del self._window[0]
         if text.endswith(_UNFINISHED):
             self._window, text = [], ""  # Half a character would swallow the reply's first bytes.
-        self._settled_tokens, self._sent = len(self._window), len(text)
+        self._settled_tokens = len(self._window)
+        self._sent = len(text)
 
     def add(self, token: int) -> str:
         if token in self._tokenizer.special_tokens:
@@ -57,7 +58,8 @@ class StopStrings:
         """The text that is now certain to be part of the reply."""
         if not self._stops:
             return text
-        text, self._held = self._held + text, ""
+        text = self._held + text
+        self._held = ""
         if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(found)]

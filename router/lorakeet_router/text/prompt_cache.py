@@ -17,8 +17,10 @@ from lorakeet_router.text.words import Words
 
 CAPACITY_BYTES = 128 * 1024**2
 # Cutting and hashing more than this would hold the event loop for over a millisecond.
-_INLINE_CHARACTERS, _WORDWISE_CHARACTERS = 65_536, 16_384
-_ENTRY_BYTES, _KEY_BYTES = 560, 88
+_INLINE_CHARACTERS = 65_536
+_WORDWISE_CHARACTERS = 16_384
+_ENTRY_BYTES = 560
+_KEY_BYTES = 88
 
 # These are plain tuples, which the garbage collector learns to pass over.
 State = tuple[bytes, bytes]
@@ -46,7 +48,8 @@ class PromptCache:
     """A root key holds the tenant and the salt, so no timing tells of another's prompts."""
 
     def __init__(self, capacity: int = CAPACITY_BYTES) -> None:
-        self.size = self.reused_tokens = 0
+        self.size = 0
+        self.reused_tokens = 0
         self._capacity = capacity
         self._shelves: dict[str, OrderedDict[Place, Step]] = {}
         self._sizes: Counter[str] = Counter()
@@ -66,7 +69,8 @@ class PromptCache:
         steps = _steps((root, b""), [frame.before])
         new = pieces[self._recall(tenant, vocabulary.serial, pieces, steps) :]
         if new:
-            length, state = sum(map(len, new)), steps[-1][-1]
+            length = sum(map(len, new))
+            state = steps[-1][-1]
             if vocabulary.splits_into_words and length <= _WORDWISE_CHARACTERS:
                 runs = await self._words.encode(
                     new,
@@ -88,7 +92,8 @@ class PromptCache:
     def _recall(self, tenant: str, serial: int, pieces: Iterable[str], steps: list[Step]) -> int:
         """Adds the steps of the leading pieces that are known, and returns their number."""
         if shelf := self._shelves.get(tenant):
-            step, reused = steps[0], 0
+            step = steps[0]
+            reused = 0
             for piece in pieces:
                 if (known := shelf.get(place := (serial, step[-1], piece))) is None:
                     break
@@ -118,7 +123,8 @@ class PromptCache:
         goal = self._capacity - self._capacity // 1024
         while self.size > goal:
             tenant = max(self._sizes, key=self._sizes.__getitem__)
-            shelf, before = self._shelves[tenant], self.size
+            shelf = self._shelves[tenant]
+            before = self.size
             while shelf and self.size > goal:
                 place, step = shelf.popitem(last=False)
                 self.size -= _size(place[-1], step)
@@ -132,7 +138,8 @@ def _steps(state: State, runs: Iterable[Sequence[int]]) -> list[Step]:
     for tokens in runs:
         loose += (packed := pack_tokens(tokens))
         if keys := packed_block_keys(last_key, loose):
-            last_key, loose = keys[-1], loose[len(keys) * BLOCK_TOKENS * TOKEN_BYTES :]
+            last_key = keys[-1]
+            loose = loose[len(keys) * BLOCK_TOKENS * TOKEN_BYTES :]
         steps.append((packed, tuple(keys), max(tokens) if tokens else 0, (last_key, loose)))
     return steps
 

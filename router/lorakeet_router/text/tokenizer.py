@@ -17,7 +17,9 @@ from lorakeet_router.text.vocabulary import SharedVocabulary, Vocabulary, off_lo
 # Bounds what a template can make of a request, whatever the context.
 MAX_PROMPT_CHARACTERS = 16 * 1024**2
 _INLINE_MESSAGES = 200
-_TRUSTED, _NO_FRAME, _RENDERS = Templates(), PromptFrame(), OneEach()
+_TRUSTED = Templates()
+_NO_FRAME = PromptFrame()
+_RENDERS = OneEach()
 
 
 @dataclass(slots=True)
@@ -44,7 +46,8 @@ class Tokenizer:
     def of_base(cls, bundle: TokenizerBundle) -> "Tokenizer":
         backend = tokenizers.Tokenizer.from_str(bundle.tokenizer_json)
         vocabulary = SharedVocabulary(backend, max(map(len, backend.get_vocab())))
-        template, named = bundle.chat_template, bundle.special_tokens
+        template = bundle.chat_template
+        named = bundle.special_tokens
         return cls(vocabulary, frame_of(backend), bundle.stop_tokens, template, named)
 
     @property

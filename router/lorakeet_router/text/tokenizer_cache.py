@@ -45,8 +45,10 @@ class TokenizerCache:
         self._order: FairLru[str] = FairLru()
         # The names of the adapters that have asked for each.
         self._users: dict[str, set[str]] = {}
-        self.loads = self.evictions = 0
-        self.capacity, self._resident = capacity, resident
+        self.loads = 0
+        self.evictions = 0
+        self.capacity = capacity
+        self._resident = resident
         self._client = client
         self.sandbox = TemplateSandbox()
         self._vocabularies: dict[str, OwnVocabulary] = {}

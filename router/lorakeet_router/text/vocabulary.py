@@ -35,7 +35,8 @@ _shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 # About 2 ms of work. Longer text is tokenised on a thread, so that streams keep flowing.
 _INLINE_CHARACTERS = 4000
 # A fifth of the usual speed.
-_CPU_SECONDS, _CHARACTERS_PER_SECOND = 2.0, 400_000
+_CPU_SECONDS = 2.0
+_CHARACTERS_PER_SECOND = 400_000
 _serials = itertools.count()
 
 
@@ -78,8 +79,10 @@ class SharedVocabulary:
         added = backend.get_added_tokens_decoder()
         self.special_tokens = {token for token, details in added.items() if details.special}
         self.longest_token = max([longest_token, *(len(t.content) for t in added.values())])
-        self.markers, self.splits_into_words = Markers(added.values()), splits_into_words(backend)
-        self.serial, self._backend = next(_serials), backend
+        self.markers = Markers(added.values())
+        self.splits_into_words = splits_into_words(backend)
+        self.serial = next(_serials)
+        self._backend = backend
         self.markup = {
             t: added[t].content for t in self.special_tokens if added[t].content in MARKUP
         }
@@ -125,10 +128,14 @@ class OwnVocabulary:
         self.nbytes = nbytes
         """What it takes, in its process and in ours."""
         self.is_retired = False
-        self.special_tokens, self.longest_token = table.special_tokens, table.longest_token
-        self.markers, self.splits_into_words = table.markers, False
+        self.special_tokens = table.special_tokens
+        self.longest_token = table.longest_token
+        self.markers = table.markers
+        self.splits_into_words = False
         self.serial = next(_serials)
-        self._worker, self._table, self._turns = worker, table, OneEach()
+        self._worker = worker
+        self._table = table
+        self._turns = OneEach()
         self._decoder = without_vocabulary({"decoder": table.decoder}).decoder
         self.markup = {
             t: text for t in table.special_tokens if (text := table.text_of(t)) in MARKUP

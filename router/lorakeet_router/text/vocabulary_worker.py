@@ -23,12 +23,15 @@ from lorakeet_core.text.vocabulary import decoder_of
 MIN_PIECE_CHARACTERS = 48
 _SHAPES = {"<": r"<[^<>\[\s]{1,64}>", "[": r"\[[^\[\]<\s]{1,64}\]"}
 _ANY_SHAPE = re.compile("|".join(_SHAPES.values()))
-_SLICE_CHARACTERS, _TOKENS_LOST_AT_A_CUT, _USUAL_CHARACTERS_A_TOKEN = 65_536, 256, 8
+_SLICE_CHARACTERS = 65_536
+_TOKENS_LOST_AT_A_CUT = 256
+_USUAL_CHARACTERS_A_TOKEN = 8
 
 
 class Markers:
     def __init__(self, added: Iterable[AddedToken]) -> None:
-        found, openers = set(), set(_SHAPES)
+        found = set()
+        openers = set(_SHAPES)
         for token in added:
             if token.normalized:
                 continue  # These are looked for later, within the parts.
@@ -46,7 +49,8 @@ class Markers:
 
     def cut(self, text: str) -> list[str]:
         """Adding to a text changes none of its pieces but the last."""
-        pieces, start = [], 0
+        pieces = []
+        start = 0
         for match in self._shape.finditer(text) if self.texts else ():
             if (at := match.start()) - start >= MIN_PIECE_CHARACTERS and match[0] in self.texts:
                 pieces.append(text[start:at])

@@ -8,7 +8,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-CAPACITY_WORDS, MOST_CHARACTERS, MOST_TOKENS = 100_000, 48, 8
+CAPACITY_WORDS = 100_000
+MOST_CHARACTERS = 48
+MOST_TOKENS = 8
 # A word ends before a space that follows a visible ASCII character, or after a line break that
 # stands alone between a letter and such a character, as after a role's name.
 _WORD = re.compile(r"(?s).[^ \n]*+(?:(?<![!-~]) [^ \n]*+|(?!(?<=[a-z])\n[!-~])\n[^ \n]*+)*+\n?")

@@ -26,10 +26,13 @@ def grammar_for(
         )
     if schema is None and not offer.is_required and not offer.is_strict:
         return None
-    dialect, rules = offer.dialect, [_OPTIONS]
+    dialect = offer.dialect
+    rules = [_OPTIONS]
     tags = dict(tags or {})
-    opener_token, closer_token = tags.pop(dialect.opener, None), tags.pop(dialect.closer, None)
-    opener, opening = _literal(dialect.opener), _either(dialect.opener, opener_token)
+    opener_token = tags.pop(dialect.opener, None)
+    closer_token = tags.pop(dialect.closer, None)
+    opener = _literal(dialect.opener)
+    opening = _either(dialect.opener, opener_token)
     for number, (name, function) in enumerate(offer.functions.items()):
         head = _literal(f'{{"name": "{name}", "{dialect.arguments_key}": ')
         rules.append(f'tool{number}: {head} {_arguments_rule(name, function)} "}}"')

@@ -57,7 +57,8 @@ def _one_call_a_turn(turns: list[Json]) -> Iterator[Json]:
     """Llama's template refuses more, and shows no id, so each call is followed by its result."""
     index = 0
     while index < len(turns):
-        turn, start = turns[index], index + 1
+        turn = turns[index]
+        start = index + 1
         index = start
         if len(calls := turn.get("tool_calls", ())) < 2:
             yield turn

@@ -17,7 +17,8 @@ from pydantic_core import from_json
 from lorakeet_core.text.vocabulary import PYTHON_TAG, TOOL_CALL, TOOL_CALL_END
 
 _SPACE = " \t\r\n"
-_THINK, _THINK_END = "<think>", "</think>"
+_THINK = "<think>"
+_THINK_END = "</think>"
 _OUTSIDE_STRINGS = frozenset(_SPACE + '{}[]",:+-.0123456789Eaeflnrstu')
 _PUNCTUATION = re.compile(r"[ \t\r\n,:]*")
 
@@ -74,7 +75,9 @@ class _Thought:
     """The one that a reply may open with. A call that the model only ponders there is text."""
 
     def __init__(self) -> None:
-        self._seen, self._has_begun, self._is_over = "", False, False
+        self._seen = ""
+        self._has_begun = False
+        self._is_over = False
 
     def holds(self, character: str) -> bool:
         if self._is_over:
@@ -84,23 +87,29 @@ class _Thought:
             self._is_over = self._seen == _THINK_END
             return True
         self._seen = (self._seen + character).lstrip(_SPACE)
-        self._has_begun, self._is_over = self._seen == _THINK, not _THINK.startswith(self._seen)
+        self._has_begun = self._seen == _THINK
+        self._is_over = not _THINK.startswith(self._seen)
         return False
 
 
 class CallReader:
     def __init__(self, dialect: Dialect, names: Collection[str], most_calls: int | None) -> None:
         self.calls = 0
-        self._dialect, self._names, self._most_calls = dialect, names, most_calls
+        self._dialect = dialect
+        self._names = names
+        self._most_calls = most_calls
         self._found: list[str | Call] = []
         self._read: Callable[[str], None] = self._in_text
         self._held: list[str] = []
         """What may yet turn out to be a call, or the space around one."""
         self._marker = ""
         """The end of what is held, if it may be the start of an opener or closer."""
-        self._follows_text, self._thought = False, _Thought()
-        self._object_start = self._depth = 0
-        self._in_string = self._is_escaped = False
+        self._follows_text = False
+        self._thought = _Thought()
+        self._object_start = 0
+        self._depth = 0
+        self._in_string = False
+        self._is_escaped = False
         self._call: Call | None = None
 
     @property
@@ -113,7 +122,8 @@ class CallReader:
                 self._found.append(character)
             elif not self.is_done:
                 self._read(character)
-        found, self._found = self._found, []
+        found = self._found
+        self._found = []
         return found
 
     def finish(self) -> list[str | Call]:
@@ -130,7 +140,8 @@ class CallReader:
         if dialect.opener.startswith(self._marker + character):
             self._hold_marker(character)
             if self._marker == dialect.opener:
-                self._marker, self._read = "", self._before_object
+                self._marker = ""
+                self._read = self._before_object
         elif self._marker:
             self._give_up(character)
         elif character in _SPACE or (character == ";" and is_at_a_start and self.calls):
@@ -143,8 +154,11 @@ class CallReader:
 
     def _before_object(self, character: str) -> None:
         if character == "{":
-            self._object_start, self._depth, self._read = len(self._held), 1, self._in_object
-            self._in_string = self._is_escaped = False
+            self._object_start = len(self._held)
+            self._depth = 1
+            self._read = self._in_object
+            self._in_string = False
+            self._is_escaped = False
         elif character not in _SPACE:
             self._give_up(character)
             return
@@ -203,7 +217,10 @@ class CallReader:
             self._read(character)
 
     def _start_over(self, *, follows_text: bool) -> None:
-        self._held, self._marker, self._call, self._read = [], "", None, self._in_text
+        self._held = []
+        self._marker = ""
+        self._call = None
+        self._read = self._in_text
         self._follows_text = follows_text
 
 
@@ -211,7 +228,8 @@ def _call_in(text: str, names: Collection[str]) -> Call | None:
     try:
         fields = from_json(text, allow_inf_nan=False)
         key = "arguments" if "arguments" in fields else "parameters"
-        name, arguments = fields.get("name"), _value_as_written(text, key) or "{}"
+        name = fields.get("name")
+        arguments = _value_as_written(text, key) or "{}"
         if isinstance(fields.get(key), str):  # Some models write the JSON into a string.
             arguments = fields[key]
         is_object = isinstance(from_json(arguments, allow_inf_nan=False), dict)
@@ -225,7 +243,9 @@ def _call_in(text: str, names: Collection[str]) -> Call | None:
 
 def _value_as_written(valid_object: str, key: str) -> str | None:
     """Parsing and writing it again would round its numbers."""
-    decoder, spans, at = json.JSONDecoder(parse_int=str), [], 1
+    decoder = json.JSONDecoder(parse_int=str)
+    spans = []
+    at = 1
     while (match := _PUNCTUATION.match(valid_object, at)) and valid_object[match.end()] != "}":
         value, at = decoder.raw_decode(valid_object, match.end())
         spans.append((value, valid_object[match.end() : at]))

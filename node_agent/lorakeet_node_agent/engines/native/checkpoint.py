@@ -28,7 +28,8 @@ def model_identity(folder: Path, dtype: torch.dtype) -> str:
 
 class Checkpoint:
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self.device = dtype, device
+        self.dtype = dtype
+        self.device = device
         self.matrix_dtype = dtype
         """It may be set to `exact_matrix_dtype`."""
         self.parameters = 0

@@ -70,7 +70,8 @@ class Moment:
     """When the device has done all that the calling thread has given it so far."""
 
     def __init__(self, device: torch.device) -> None:
-        self._on_host, self._event = time.perf_counter(), None
+        self._on_host = time.perf_counter()
+        self._event = None
         if device.type == "cuda":
             # Unless it blocks, a thread that waits for it spins on a whole core.
             self._event = torch.cuda.Event(enable_timing=True, blocking=True)

@@ -67,7 +67,8 @@ class NativeEngine:
         # The files are hashed while the model loads.
         identity = in_background(model_identity, folder, dtype)
         loaded = self._compute.submit(load, folder, config, options, dtype, device).result()
-        self.runner, self.kernels = loaded.runner, loaded.kernels
+        self.runner = loaded.runner
+        self.kernels = loaded.kernels
         copier = KvCopier(self.runner.blocks)
         self._block_bytes = copier.block_bytes
         size = options.kv_bytes or _round_size(len(self.runner.blocks), copier.block_bytes)
@@ -222,7 +223,8 @@ class NativeEngine:
         return outputs
 
     def _report(self, outputs: Outputs) -> EngineReport:
-        kv_cache, allocator = self.kv_cache, self.kv_cache.device
+        kv_cache = self.kv_cache
+        allocator = self.kv_cache.device
         device = TierStats(
             bytes=allocator.occupied * self._block_bytes,
             hit_tokens=self.scheduler.hit_tokens,
@@ -277,6 +279,7 @@ def _no_room_for_adapter() -> SourceFault:
 
 def _round_size(blocks: int, block_bytes: int) -> int:
     """The roundest that holds just this many, so that whoever types the default is not over it."""
-    too_little, most = blocks * block_bytes - 1, (blocks + 1) * block_bytes - 1
+    too_little = blocks * block_bytes - 1
+    most = (blocks + 1) * block_bytes - 1
     shift = (too_little ^ most).bit_length() - 1
     return most >> shift << shift

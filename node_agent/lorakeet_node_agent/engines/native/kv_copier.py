@@ -22,7 +22,8 @@ from lorakeet_node_agent.kv.options import aligned
 
 class HostSlab:
     def __init__(self, blocks: int, block_bytes: int, *, pinned: bool) -> None:
-        self._stride, self._block_bytes = aligned(block_bytes), block_bytes
+        self._stride = aligned(block_bytes)
+        self._block_bytes = block_bytes
         self._memory = HugePages(blocks * self._stride)
         self._rows: Sequence[Tensor] = ()
         self._pinned = pinned

@@ -55,7 +55,9 @@ class Llama:
     def __init__(
         self, config: ModelConfig, weights: Weights, projection: MakeProjection = Linear
     ) -> None:
-        self.config, self.dtype, self.device = config, weights.dtype, weights.device
+        self.config = config
+        self.dtype = weights.dtype
+        self.device = weights.device
         vocabulary = (config.vocab_size, config.hidden_size)
         embedding = weights.take(f"{EMBEDDING}.weight", *vocabulary)
         if config.tied_embeddings and f"{HEAD}.weight" not in weights:
@@ -86,7 +88,8 @@ class Llama:
         return split_logits(self.head(normed), normed, changed, self.head.with_weight)
 
     def norm(self, inputs: Tensor, path: str, changed: list[Stretch]) -> Tensor:
-        size, epsilon = [inputs.shape[-1]], self.config.norm_epsilon
+        size = [inputs.shape[-1]]
+        epsilon = self.config.norm_epsilon
         normed = rms_norm(inputs, size, self.norms[path], epsilon)
         for extras, rows in changed:
             if path in extras.norms:
@@ -95,14 +98,16 @@ class Llama:
 
     def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The cosines and sines, with a last dimension of half a head."""
-        angles, amplitude = positions[..., None] * self._frequencies, self.config.rope.amplitude
+        angles = positions[..., None] * self._frequencies
+        amplitude = self.config.rope.amplitude
         return (angles.cos() * amplitude).to(self.dtype), (angles.sin() * amplitude).to(self.dtype)
 
 
 def _read_layer(
     config: ModelConfig, source: Weights, index: int, projection: MakeProjection
 ) -> dict[str, Projection]:
-    shapes, layer = config.projection_shapes, {}
+    shapes = config.projection_shapes
+    layer = {}
     for fused, modules in FUSED_PROJECTIONS.items():
         paths = {layer_path(index, module): shapes[module] for module in modules}
         weight = torch.cat([source.take(f"{path}.weight", *shape) for path, shape in paths.items()])

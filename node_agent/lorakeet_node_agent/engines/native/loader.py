@@ -26,7 +26,8 @@ from lorakeet_node_agent.model.out_of_memory import if_out_of_memory
 # Each has its books in host memory, and a tiny model would get millions.
 _MOST_BLOCKS = 2**19
 # For activations, logits, graphs and adapters' extras.
-_SPARE_SHARE, _LEAST_SPARE_BYTES = 0.1, 2 * 1024**3
+_SPARE_SHARE = 0.1
+_LEAST_SPARE_BYTES = 2 * 1024**3
 # Enough for DoRA and biases in every slot, even where no memory is left for adapters to wait in.
 _LEAST_EXTRAS_BYTES = 64 * 1024**2
 
@@ -72,7 +73,8 @@ def spare_bytes(free: int, share: int, taken: int) -> int:
 
 def context_limit(config: ModelConfig, wanted: int | None, size: int, block_bytes: int) -> int:
     """A sequence must fit the cache alone, or preempting others could not make room for it."""
-    held, model_limit = size // block_bytes * BLOCK_TOKENS, config.max_positions
+    held = size // block_bytes * BLOCK_TOKENS
+    model_limit = config.max_positions
     if wanted and wanted > model_limit:
         raise SetupError(f"maxModelLen is {wanted}, above the model's own {model_limit}")
     if held < (wanted or 1):
@@ -116,11 +118,13 @@ def load(
         size = kv_bytes(options, device, each, is_plain=kernels is PLAIN)
         max_model_len = context_limit(config, options.max_model_len, size, each)
         blocks = allocate_blocks(config, size // each, dtype, device)
-    name, layers = kernels.name, kernels.layers(model, blocks, slots)
+    name = kernels.name
+    layers = kernels.layers(model, blocks, slots)
     if kernels.has_own_threads:
         size_team(1)  # Or torch's would spin against them.
     if kernels.takes_graphs:
-        eager, layers = layers, with_graphs(layers, options.max_seqs, max_model_len)
+        eager = layers
+        layers = with_graphs(layers, options.max_seqs, max_model_len)
         name += "+graphs" * (layers is not eager)
     tokens = len(blocks) * BLOCK_TOKENS
     log.info("kernels: %s on %s; the KV cache holds %d tokens", name, device_name(device), tokens)

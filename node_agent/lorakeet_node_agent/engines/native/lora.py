@@ -98,7 +98,8 @@ Stretch = tuple[Extras, slice]
 
 def stretches(segments: Iterable[tuple[Extras | None, int]]) -> list[Stretch]:
     """From the extras and the number of rows of each sequence in turn."""
-    found, row = [], 0
+    found = []
+    row = 0
     for _, group in groupby(segments, key=lambda segment: id(segment[0])):
         (extras, *_), sizes = zip(*group, strict=True)
         if extras is not None:

@@ -24,7 +24,8 @@ _PIECE_ELEMENTS = 2**24
 
 def bind(adapter: PeftAdapter, base: Llama) -> LoraWeights:
     """Every tensor is a copy, since the file's may be mapped."""
-    model, dtype = base.config, base.dtype
+    model = base.config
+    dtype = base.dtype
     shrink, expand = _stack_layers(adapter, model, dtype)
     extras = Extras(adapter.vocab_size)
     extras.norms.update({path: _copy(norm, dtype) for path, norm in adapter.norms.items()})
@@ -51,7 +52,8 @@ def _stack_layers(
     for module, (outputs, inputs) in model.projection_shapes.items():
         paths = enumerate(layer_path(layer, module) for layer in range(model.layers))
         if loras := {layer: adapter.loras[path] for layer, path in paths if path in adapter.loras}:
-            adapted[module], rank = loras, max(len(lora.a) for lora in loras.values())
+            adapted[module] = loras
+            rank = max(len(lora.a) for lora in loras.values())
             shapes += [(model.layers, rank, inputs), (model.layers, rank, outputs)]
     halves = zeros_together(shapes, dtype) if shapes else []
     shrink, expand = (dict(zip(adapted, halves[first::2], strict=True)) for first in (0, 1))
@@ -66,10 +68,13 @@ def _bind_projection(
     adapter: PeftAdapter, base: Llama, layer: int, fused: str, extras: Extras
 ) -> None:
     """The output has the base's bias in it when it is scaled, so the offset makes up for that."""
-    projection, shapes = base.layers[layer][fused], base.config.projection_shapes
+    projection = base.layers[layer][fused]
+    shapes = base.config.projection_shapes
     width = base.config.fused_outputs(fused)
     base_bias = torch.zeros(width) if projection.bias is None else projection.bias.float().cpu()
-    gain, bias, weight = torch.ones(width), base_bias.clone(), None
+    gain = torch.ones(width)
+    bias = base_bias.clone()
+    weight = None
     columns = slice(0, 0)
     for module in FUSED_PROJECTIONS[fused]:
         columns = slice(columns.stop, columns.stop + shapes[module][0])

@@ -27,9 +27,13 @@ class Step:
         start: Moment,
         notes: Notes,
     ) -> None:
-        self.chunks, self.sampling, self.tokens, self.notes = chunks, sampling, tokens, notes
+        self.chunks = chunks
+        self.sampling = sampling
+        self.tokens = tokens
+        self.notes = notes
         self._on_host = tokens.to("cpu", non_blocking=True)
-        self._start, self.end = start, Moment(tokens.device)
+        self._start = start
+        self.end = Moment(tokens.device)
 
     def wait(self) -> list[tuple[Chunk, int | None]]:
         """The next token of each chunk that sampled, or None if its logits are not finite."""

@@ -101,7 +101,8 @@ class Pipeline:
 
     def advance(self, chunks: list[Chunk]) -> Outputs:
         """With no chunks, it only ends the step that is running."""
-        last, self._running = self._running, None
+        last = self._running
+        self._running = None
         self.stopwatch.note_schedule(self.scheduler, is_idle=last is None)
         self.runner.logits_processor.forget_ended()
         if not chunks:

@@ -82,7 +82,8 @@ def _random_groups(logits: Tensor, draws: Sequence[Draw]) -> Iterator[list[int]]
 
 def _lowest_kept(scores: Tensor, settings: list[SamplingParams]) -> Tensor:
     """Top-k, then top-p. Ties at the boundary stay in."""
-    width, device = scores.shape[1], scores.device
+    width = scores.shape[1]
+    device = scores.device
     top_ks = [top_k_of(how, width) or width for how in settings]
     ranked = _highest(scores, max(top_ks))
     last = upload(top_ks, device)[:, None] - 1

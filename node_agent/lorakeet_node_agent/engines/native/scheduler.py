@@ -121,8 +121,10 @@ class Scheduler:
         """Not yet added, since they wait for a slot or for a place in the batch."""
         self.restoring: list[Sequence] = []
         """Those that the last step passed over for a restore."""
-        self._kv_cache, self._restorer = kv_cache, kv_cache.restorer
-        self._step_tokens, self._work_done = step_tokens, 0.0
+        self._kv_cache = kv_cache
+        self._restorer = kv_cache.restorer
+        self._step_tokens = step_tokens
+        self._work_done = 0.0
         self._sitting_out: str | None = None
         self._shares = Shares(_MEMORY_STEPS * step_tokens)
 
@@ -135,7 +137,8 @@ class Scheduler:
 
     def add(self, request: EngineRequest) -> None:
         sequence = self.expected.pop(request.id, None) or Sequence(request)
-        sequence.request, sequence.came_at = request, self._work_done
+        sequence.request = request
+        sequence.came_at = self._work_done
         self.waiting.append(sequence)
 
     def remove(self, request_id: str) -> bool:
@@ -219,7 +222,8 @@ class Scheduler:
     def _prefill(self) -> list[Chunk]:
         begun = [sequence for sequence in self.running if sequence.uncomputed > 1]
         chunks: list[Chunk] = []
-        budget, is_full = self._step_tokens, False
+        budget = self._step_tokens
+        is_full = False
         self.restoring = []
         for sequence in self._in_turn([*begun, *self.waiting]):
             if sequence.is_held:
@@ -262,7 +266,8 @@ class Scheduler:
             lowest[sequence.request.tenant] = min(rank, lowest.get(sequence.request.tenant, rank))
 
         def turn(sequence: Sequence) -> tuple[float, float]:
-            tenant, left = sequence.request.tenant, sequence.uncomputed
+            tenant = sequence.request.tenant
+            left = sequence.uncomputed
             if ranks[sequence] > lowest[tenant]:
                 left = 0  # Or a later one of lower priority could pass it.
             elif not sequence.blocks:
@@ -329,7 +334,8 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self._restorer.let_go(sequence.claim)
         if sequence.blocks:
-            request, keys = sequence.request, sequence.keys[: sequence.computed // BLOCK_TOKENS]
+            request = sequence.request
+            keys = sequence.keys[: sequence.computed // BLOCK_TOKENS]
             self._kv_cache.release(keys, sequence.blocks, request.prompt, request.revision)
         sequence.blocks = array("i")
         sequence.computed = 0

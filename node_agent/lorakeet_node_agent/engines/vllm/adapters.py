@@ -75,7 +75,8 @@ def plain_lora(
     digest: str, loras: Mapping[str, Lora], vocab_size: int, base_model: str | None = None
 ) -> PlainLora:
     """One rank and one scale for all modules: zeros pad the ranks, and B takes any other scale."""
-    rank, scales = max(len(lora.a) for lora in loras.values()), {x.scale for x in loras.values()}
+    rank = max(len(lora.a) for lora in loras.values())
+    scales = {x.scale for x in loras.values()}
     scale = min(scales) if len(scales) == 1 else 1.0
     tensors: dict[str, torch.Tensor] = {}
     for path, lora in loras.items():

@@ -21,7 +21,8 @@ _KEEP_ALIVE_SECONDS = 2.0
 _MESSAGE_CHARACTERS = 500
 
 # Above these, vLLM's GPU runner raises inside a step, which ends the engine. It adds stop tokens.
-MAX_BIASES, MAX_STOP_TOKENS = 1024, 100
+MAX_BIASES = 1024
+MAX_STOP_TOKENS = 100
 
 
 class Refusal(LorakeetError):
@@ -30,9 +31,11 @@ class Refusal(LorakeetError):
     def __init__(self, status: int, body: bytes) -> None:
         self.status = status
         try:
-            message, self.has_route = json.loads(body)["error"]["message"], True
+            message = json.loads(body)["error"]["message"]
+            self.has_route = True
         except (ValueError, KeyError, TypeError):
-            message, self.has_route = body.decode(errors="replace"), status not in (404, 405)
+            message = body.decode(errors="replace")
+            self.has_route = status not in (404, 405)
         super().__init__(" ".join(str(message).split())[:_MESSAGE_CHARACTERS] or str(status))
 
 

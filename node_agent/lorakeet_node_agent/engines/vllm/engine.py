@@ -81,7 +81,10 @@ class VllmEngine:
             takes_masks=False,
             kv_tokens=server.blocks * server.block_tokens,
         )
-        self._client, self._server, self._pool, self._shapes = client, server, pool, shapes
+        self._client = client
+        self._server = server
+        self._pool = pool
+        self._shapes = shapes
         self._residents = Residents(
             client, server.base_model, pool.slots, folder, can_mix=server.can_mix
         )
@@ -90,7 +93,8 @@ class VllmEngine:
         self._timing = Timing(server.block_tokens)
         self._tasks: dict[str, asyncio.Task[Output]] = {}
         self._watchers: list[asyncio.Task[None]] = []
-        self._loads = self._stalled_checks = 0
+        self._loads = 0
+        self._stalled_checks = 0
         self._hit_tokens: Counter[str] = Counter()
         self._refused: dict[str, tuple[float, Failure]] = {}
         self._outputs: list[tuple[str, Output]] = []
@@ -112,13 +116,15 @@ class VllmEngine:
     def start(
         self, on_report: Callable[[EngineReport], None], on_crash: Callable[[Exception], None]
     ) -> None:
-        self._on_report, self._on_crash = on_report, on_crash
+        self._on_report = on_report
+        self._on_crash = on_crash
         for watch in (self._watch_health(), self._watch_events()):
             self._watchers.append(asyncio.create_task(self._until_lost(watch)))
         self._report_soon()
 
     def stop(self) -> None:
-        self._on_report, self._on_crash = lambda _: None, None
+        self._on_report = lambda _: None
+        self._on_crash = None
         for task in (*self._watchers, *self._tasks.values()):
             task.cancel()
         self._reader.shutdown(cancel_futures=True)
@@ -128,7 +134,8 @@ class VllmEngine:
             dtype = getattr(torch, self._pool.dtype.replace("auto", "float32"))
             adapter = read_peft(folder, self._shapes, self._server.max_rank, dtype)
             refuse_unless_plain(adapter, self._shapes, self._server.modules)
-            digest, base_model = revision_digest(folder), adapter.config.base_model
+            digest = revision_digest(folder)
+            base_model = adapter.config.base_model
             return plain_lora(digest, adapter.loras, adapter.vocab_size, base_model)
 
         adapter = await asyncio.wrap_future(self._reader.submit(read))
@@ -210,12 +217,14 @@ class VllmEngine:
         hits = self._index.hit_tokens(request.root_key, request.prompt)
         salt = self._index.salt(request.root_key)
         body = completion_body(use.model, request.prompt, request.sampling, salt)
-        running, cached = self._timing.begin(len(request.prompt), time.monotonic()), None
+        running = self._timing.begin(len(request.prompt), time.monotonic())
+        cached = None
         self._tiers = None
         try:
             async with aclosing(generate(self._client, body, sum(hits.values()))) as outputs:
                 async for output in outputs:
-                    now, self._stalled_checks = time.monotonic(), 0
+                    now = time.monotonic()
+                    self._stalled_checks = 0
                     if cached is None:
                         use.note_token()
                         prefill = self._timing.note_first_token(running, output.cached_tokens, now)
@@ -223,7 +232,8 @@ class VllmEngine:
                         output = replace(output, timings=timings)
                     else:
                         self._timing.note_tokens(running, len(output.tokens), now)
-                    cached, use.has_finished = output.cached_tokens, output.is_last
+                    cached = output.cached_tokens
+                    use.has_finished = output.is_last
                     if not output.is_last:
                         self._send(request.id, output)
             return output
@@ -266,7 +276,8 @@ class VllmEngine:
                 self._index.reset()
             else:
                 self._index.apply(batch)
-            self._tiers, self._stalled_checks = None, 0
+            self._tiers = None
+            self._stalled_checks = 0
             self._report_soon()
 
     def _send(self, request_id: str, output: Output) -> None:
@@ -280,13 +291,17 @@ class VllmEngine:
             asyncio.get_running_loop().call_soon(self._report)
 
     def _report(self) -> None:
-        outputs, self._outputs, self._is_report_due = self._outputs, [], False
+        outputs = self._outputs
+        self._outputs = []
+        self._is_report_due = False
         self._tiers = self._tiers or self._tier_stats()
         changes = self._index.take_changes()
         self._on_report(EngineReport(outputs, changes, self._tiers, self._timing.rates))
 
     def _tier_stats(self) -> dict[str, TierStats]:
-        index, server, ram = self._index, self._server, self._pool.kv.ram
+        index = self._index
+        server = self._server
+        ram = self._pool.kv.ram
 
         def stats(tier: str, size: int) -> TierStats:
             return TierStats(

@@ -49,7 +49,8 @@ class KvEvents:
         """From the first that comes. None stands for some that are lost."""
         while True:
             number, payload = _numbered(await self._socket.recv_multipart())
-            wanted, self._next = number if self._next is None else self._next, number + 1
+            wanted = number if self._next is None else self._next
+            self._next = number + 1
             if number < wanted:
                 raise Unreachable("it has restarted")
             if number > wanted:
@@ -88,7 +89,8 @@ class KvEvents:
 
     def _new_socket(self, kind: int) -> zmq.asyncio.Socket:
         socket = self._context.socket(kind)
-        socket.linger, socket.rcvhwm = 0, 0
+        socket.linger = 0
+        socket.rcvhwm = 0
         return socket
 
 
@@ -122,7 +124,8 @@ class BlockKeyMap:
         self.stored: Counter[str] = Counter()
         self.dropped: Counter[str] = Counter()
         """These three are vLLM's blocks, by tier."""
-        self._block_tokens, self._group = block_tokens, group
+        self._block_tokens = block_tokens
+        self._group = group
         self._epoch = secrets.token_hex(8)
         self._blocks: dict[Hash, _Block] = {}
         # Blocks that begin alike share their first keys.
@@ -157,13 +160,15 @@ class BlockKeyMap:
         self.held.clear()
 
     def take_changes(self) -> dict[str, dict[bytes, bool]]:
-        changes, self._changes = self._changes, {}
+        changes = self._changes
+        self._changes = {}
         return changes
 
     def hit_tokens(self, root_key: bytes, prompt: list[int]) -> dict[str, int]:
         """What vLLM should find of a prompt, by tier. Below the device, it may find more."""
         keys = block_keys(root_key, prompt[: reusable_blocks(len(prompt)) * BLOCK_TOKENS])
-        hits, reach = {}, 0
+        hits = {}
+        reach = 0
         for tier, holders in self._holders.items():
             end = reach
             for position in range(reach // BLOCK_TOKENS, len(keys)):
@@ -172,21 +177,26 @@ class BlockKeyMap:
                 elif tier == DEVICE or is_landmark(position):
                     break
             if (end := end - end % self._block_tokens) > reach:
-                hits[tier], reach = end - reach, end
+                hits[tier] = end - reach
+                reach = end
         return hits
 
     def _learn(self, event: Json) -> None:
         """An offloaded block comes with no salt, but it was on the device first."""
-        hashes, tokens = event["block_hashes"], event["token_ids"]
+        hashes = event["block_hashes"]
+        tokens = event["token_ids"]
         if not hashes or len(tokens) != len(hashes) * self._block_tokens:
             return
         if parent := self._blocks.get(event["parent_block_hash"]):
-            start, position = parent.keys[-1], parent.position + len(parent.keys)
+            start = parent.keys[-1]
+            position = parent.position + len(parent.keys)
         elif event["parent_block_hash"] is None and (root := self._root_of(event)):
-            start, position = root, 0
+            start = root
+            position = 0
         else:
             return
-        keys, each = block_keys(start, tokens), self._block_tokens // BLOCK_TOKENS
+        keys = block_keys(start, tokens)
+        each = self._block_tokens // BLOCK_TOKENS
         for at, block_hash in zip(range(0, len(keys), each), hashes, strict=True):
             self._blocks.setdefault(block_hash, _Block(keys[at : at + each], position + at))
 

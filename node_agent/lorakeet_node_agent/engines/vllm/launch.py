@@ -117,7 +117,8 @@ class Process:
 
 @asynccontextmanager
 async def run_vllm(pool: PoolSettings, launch: Launch) -> AsyncIterator[Process]:
-    python, gpus = find_python(pool), _own_gpus(pool, launch)
+    python = find_python(pool)
+    gpus = _own_gpus(pool, launch)
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
     folder = Path(pool.model).expanduser()  # noqa: ASYNC240
@@ -186,9 +187,11 @@ def _find_error(line: str) -> re.Match[str] | None:
 
 @asynccontextmanager
 async def open_vllm(pool: PoolSettings, launch: Launch) -> AsyncIterator[VllmEngine]:
-    model_dir, state_dir = Path(launch.model_dir), Path(launch.state_dir)
+    model_dir = Path(launch.model_dir)
+    state_dir = Path(launch.state_dir)
     state_dir.mkdir(parents=True, exist_ok=True)  # noqa: ASYNC240
-    shapes, identity = read_model_shapes(model_dir), in_background(model_identity, model_dir, pool)
+    shapes = read_model_shapes(model_dir)
+    identity = in_background(model_identity, model_dir, pool)
     async with AsyncExitStack() as stack:
         if url := launch.vllm_url or pool.vllm.url:
             client = await stack.enter_async_context(aclosing(VllmClient(url)))

@@ -91,8 +91,12 @@ class Residents:
     def __init__(
         self, client: VllmClient, base_model: str, slots: int, folder: Path, *, can_mix: bool
     ) -> None:
-        self._client, self._base_model, self._capacity = client, base_model, slots
-        self._folder, self._can_mix, self._phases = folder, can_mix, Phases()
+        self._client = client
+        self._base_model = base_model
+        self._capacity = slots
+        self._folder = folder
+        self._can_mix = can_mix
+        self._phases = Phases()
         self._residents: list[_Resident] = []
         self._slots: dict[int, _Resident] = {}
         """Two adapters of one digest share a resident."""
@@ -119,7 +123,8 @@ class Residents:
     @asynccontextmanager
     async def _use(self, resident: _Resident | None) -> AsyncIterator[Use]:
         await self._phases.enter(self._can_mix or resident is None)
-        use, sent = Use(resident.name or "" if resident else self._base_model), self._tick()
+        use = Use(resident.name or "" if resident else self._base_model)
+        sent = self._tick()
 
         def note_token() -> None:
             if resident:
@@ -195,7 +200,8 @@ class Residents:
             # model takes turns with adapters, a call to it would wait for all of their replies.
             await self._run(None if self._can_mix else lingering[0])
             for leaver in lingering:
-                leaver.idle_since, leaver.may_linger = self._tick(), False
+                leaver.idle_since = self._tick()
+                leaver.may_linger = False
         # Several failed loads may have slots, and all of them must be older than the others.
         since = max(r.idle_since for r in self._residents if r in leavers or not r.name)
         older = [r for r in self._residents if r not in leavers and r.name and r.ran_after < since]

@@ -25,7 +25,8 @@ from lorakeet_node_agent.model.config import ModelShapes
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf")
 
-OLDEST, NEWEST_KNOWN = (0, 32), (0, 35)
+OLDEST = (0, 32)
+NEWEST_KNOWN = (0, 35)
 # Its first requests may compile kernels.
 PROBE_SECONDS = 600.0
 _EVENTS_FLAG = "--kv-events-config with enable_kv_cache_events and an endpoint"
@@ -84,8 +85,11 @@ class Handshake:
         folder: Path,
     ) -> None:
         """`folder` is for the adapters that vLLM reads."""
-        self._client, self._pool, self._model_dir = client, pool, model_dir
-        self._shapes, self._folder = shapes, folder
+        self._client = client
+        self._pool = pool
+        self._model_dir = model_dir
+        self._shapes = shapes
+        self._folder = folder
         self._lacks: list[str] = []
 
     async def run(self) -> Server:
@@ -163,7 +167,9 @@ class Handshake:
 
     async def _read_models(self) -> tuple[str, int]:
         cards = (await self._client.json("/v1/models"))["data"]
-        base, served, longest = cards[0]["id"], cards[0]["root"], cards[0]["max_model_len"]
+        base = cards[0]["id"]
+        served = cards[0]["root"]
+        longest = cards[0]["max_model_len"]
         if not await asyncio.to_thread(is_same_model, served, self._model_dir, self._pool):
             raise SetupError(
                 f"it serves {quoted(served)}, and the pool's model is {quoted(self._pool.model)}: "

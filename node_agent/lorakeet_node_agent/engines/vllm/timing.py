@@ -18,7 +18,8 @@ class Running:
 class Timing:
     def __init__(self, shortest_prefill: int) -> None:
         """A shorter prompt would say more about the call than about its tokens."""
-        self._timer, self._shortest_prefill = StepTimer(), shortest_prefill
+        self._timer = StepTimer()
+        self._shortest_prefill = shortest_prefill
         self._prefilling: set[Running] = set()
         self._decoding: dict[Running, None] = {}
         self._prefilled_at = 0.0
@@ -39,7 +40,8 @@ class Timing:
 
     def note_first_token(self, running: Running, cached_tokens: int, now: float) -> WaitSpan:
         """Returns its prefill. Beside other prompts that is an estimate, and the rest is queue."""
-        tokens, seconds = running.prompt_tokens - cached_tokens, now - running.heard_at
+        tokens = running.prompt_tokens - cached_tokens
+        seconds = now - running.heard_at
         if not running.prefills_alone:
             seconds = min(seconds, tokens * self.rates.prefill_token)
         elif tokens >= self._shortest_prefill:

@@ -24,14 +24,19 @@ from lorakeet_node_agent.engines.vllm.kv_events import KvEvents
 from lorakeet_node_agent.model.config import ModelShapes, layer_path, module_name
 from lorakeet_node_agent.model.peft.adapter import Lora
 
-EVENT_TRIES, EVENT_SECONDS = 10, 0.5
-_PROMPT, _SALT = list(range(8)), "lorakeet"
+EVENT_TRIES = 10
+EVENT_SECONDS = 0.5
+_PROMPT = list(range(8))
+_SALT = "lorakeet"
 _LONG_REPLY = 500
 
 
 class Trials:
     def __init__(self, client: VllmClient, base: str, shapes: ModelShapes, folder: Path) -> None:
-        self._client, self._base, self._shapes, self._folder = client, base, shapes, folder
+        self._client = client
+        self._base = base
+        self._shapes = shapes
+        self._folder = folder
 
     async def load_rank(self, rank: int) -> None:
         """Raises Refusal."""
@@ -40,7 +45,8 @@ class Trials:
 
     async def applied_modules(self) -> frozenset[str]:
         """vLLM loads, and then ignores, LoRA on a module that a flag or the model leaves out."""
-        unadapted, applied = await self._scores(self._base), set()
+        unadapted = await self._scores(self._base)
+        applied = set()
         for path in self._shapes.projection_shapes:
             with suppress(Refusal):
                 async with self._adapter(module := module_name(path), path) as name:
@@ -71,7 +77,8 @@ class Trials:
                 await anext(outputs)
                 ending = asyncio.create_task(_read_out(outputs))
                 try:
-                    mixed, has_shared = await self._scores(self._base), not ending.done()
+                    mixed = await self._scores(self._base)
+                    has_shared = not ending.done()
                 finally:
                     ending.cancel()
                     await asyncio.wait([ending])
@@ -84,7 +91,8 @@ class Trials:
             stored = asyncio.create_task(_first_stored(batches))
             try:
                 for _ in range(EVENT_TRIES):
-                    prompt, salt = [0] * (block_tokens + 1), f"{_SALT}.{secrets.token_hex(8)}"
+                    prompt = [0] * (block_tokens + 1)
+                    salt = f"{_SALT}.{secrets.token_hex(8)}"
                     body = completion_body(self._base, prompt, SamplingParams(max_tokens=1), salt)
                     await whole_reply(self._client, body)
                     if (await asyncio.wait([stored], timeout=EVENT_SECONDS))[0]:

@@ -109,7 +109,8 @@ def _expire(folder: Path, deadline: float) -> None:
 
 class Folder:
     def __init__(self, path: Path, ttl: float = math.inf) -> None:
-        self._path, self._ttl = path, ttl
+        self._path = path
+        self._ttl = ttl
         self._swept_at = -math.inf
         self._direct = _DIRECT
         self._lock: int | None = None
@@ -212,7 +213,8 @@ class Folder:
             if hasattr(os, "posix_fadvise"):
                 # Or it reads ahead into the data.
                 os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
-            header, status = read_header(lambda size: os.read(file, size)), os.fstat(file)
+            header = read_header(lambda size: os.read(file, size))
+            status = os.fstat(file)
         if header and (header.name, header.size) != (entry.name, status.st_size):
             raise DamagedHeader("it is another file's, or the file is cut short")
         return FoundFile(entry.name, status.st_size, status.st_mtime, header)

@@ -36,8 +36,10 @@ _FAULTS = {errno.ENOSPC: "no_space", errno.EDQUOT: "no_space", errno.EROFS: "rea
 
 class Breaker:
     def __init__(self, what: str, now: Callable[[], float]) -> None:
-        self._outage, self._now = OutageLog(log, what), now
-        self._until, self._pause = -math.inf, 0.0
+        self._outage = OutageLog(log, what)
+        self._now = now
+        self._until = -math.inf
+        self._pause = 0.0
 
     @property
     def is_open(self) -> bool:
@@ -59,7 +61,9 @@ class Breaker:
 class DiskReader:
     def __init__(self, level: Tier, disk: Disk, context: Context) -> None:
         self.breaker = Breaker(f"reading the {level.name} KV disk", context.machine.now)
-        self._level, self._disk, self._context = level, disk, context
+        self._level = level
+        self._disk = disk
+        self._context = context
         self.restores = Lane(f"{level.name}-read", READERS, context.machine, context.pool)
         # Apart, so that no restore waits behind a spill.
         self._spills = Lane(f"{level.name}-spill", 1, context.machine, context.pool)
@@ -67,11 +71,13 @@ class DiskReader:
 
     def to_device(self, run: Run, start: int, blocks: Sequence[int], then: Then) -> Task:
         """For the caller to complete, and to submit to `restores`."""
-        machine, fetch = self._context.machine, self._fetcher(run, start)
+        machine = self._context.machine
+        fetch = self._fetcher(run, start)
 
         def work(task: Task) -> int:
             # Through a buffer, so that a read which returns late has nothing to spoil.
-            buffer, good = machine.buffer(self._context.read_blocks), 0
+            buffer = machine.buffer(self._context.read_blocks)
+            good = 0
             while good < len(blocks) and not task.cancelled:
                 hosts = buffer[: len(blocks) - good]
                 intact = fetch(task, good, hosts)
@@ -98,7 +104,8 @@ class DiskReader:
         )
 
     def tick(self) -> None:
-        lanes, now = (self.restores, self._spills), self._context.standing.now
+        lanes = (self.restores, self._spills)
+        now = self._context.standing.now
         if not self.breaker.is_open and any(
             lane.is_stalled(now - READ_DEADLINE_SECONDS) for lane in lanes
         ):
@@ -173,8 +180,11 @@ class DiskWriter:
         """Until the caller has withdrawn what is queued, and reset this."""
         self.queued_blocks = 0
         self._writes: dict[Run, _Write] = {}
-        self._level, self._disk, self._context = level, disk, context
-        self._on_written, self._on_no_space = on_written, on_no_space
+        self._level = level
+        self._disk = disk
+        self._context = context
+        self._on_written = on_written
+        self._on_no_space = on_no_space
         self._lane = Lane(f"{level.name}-write", 1, context.machine, context.pool)
         self._waiting: deque[_Write | _Deletion] = deque()
 
@@ -193,7 +203,8 @@ class DiskWriter:
         self._lane.submit(Task(lambda _: self._disk.open(), done))
 
     def write(self, run: Run, ledger: bytes | None) -> None:
-        model, use = self._context.machine.model_identity, run.use
+        model = self._context.machine.model_identity
+        use = run.use
         stride = self._context.stride
         header = Header(model, use.owner, stride, run.start, run.parent, use.promise, run.keys)
         self._writes[run] = write = _Write(run, header, ledger)

@@ -19,7 +19,8 @@ LEDGER_BYTES = 8192
 TIDY_SECONDS = 10.0
 RUNS_CHECKED_A_SECOND = 1000
 # A disk that fills before its limit is kept at this share of what it held then, for this long.
-SQUEEZE, SQUEEZE_SECONDS = 0.9, 3600.0
+SQUEEZE = 0.9
+SQUEEZE_SECONDS = 3600.0
 # What is demoted to a disk that has just been switched on waits this long for it to be listed.
 OPENING_SECONDS = 30.0
 
@@ -30,7 +31,8 @@ class DiskTier(Tier):
     def __init__(self, options: DiskOptions, context: Context) -> None:
         super().__init__(options.name, options.size, options.min_tokens, context)
         self.options = options
-        disk, now = context.machine.disk(options), context.standing.now
+        disk = context.machine.disk(options)
+        now = context.standing.now
         self.reader = DiskReader(self, disk, context)
         self.writer = DiskWriter(self, disk, context, self._written, self._squeeze)
         self.is_open = False
@@ -49,7 +51,8 @@ class DiskTier(Tier):
         """Of each run that has no file yet."""
         self._touched: set[Run] = set()
         self._tidied_at = now
-        self._ceiling, self._squeezed_until = 0, -math.inf
+        self._ceiling = 0
+        self._squeezed_until = -math.inf
 
     @property
     def limit(self) -> int:
@@ -85,7 +88,8 @@ class DiskTier(Tier):
         if options.ttl != self.options.ttl:
             self.writer.set_ttl(options.ttl)
             self.oldest_use = -math.inf
-        self.options, self.budget.daily = options, options.daily_write_budget
+        self.options = options
+        self.budget.daily = options.daily_write_budget
         self._resize(options.size, options.min_tokens)
 
     def bytes_of(self, run: Run) -> int:
@@ -236,7 +240,8 @@ class DiskTier(Tier):
         on_open()
 
     def _adopt(self, file: FoundFile, last_used: float) -> None:
-        header, context = file.header, self._context
+        header = file.header
+        context = self._context
         ours = context.machine.model_identity, context.stride
         if header is None or (header.model, header.stride) != ours:
             self.leftovers[file.name] = replace(file, last_used=last_used)

@@ -78,7 +78,8 @@ class WriteBudget:
 
     def _free(self, daily: int, now: float) -> float:
         """The least that any 24 hours around now have left, beyond what they reserve."""
-        free, spent = daily * (1 - RESERVED_PACE), 0
+        free = daily * (1 - RESERVED_PACE)
+        spent = 0
         for period in sorted(self._spent, reverse=True):
             spent += self._spent[period]
             to_come = min(max(1 - now / DAY + period / PERIODS, 0), 1)
@@ -86,7 +87,8 @@ class WriteBudget:
         return free
 
     def _pass_time(self, now: float) -> None:
-        fade, self._at = math.exp((self._at - now) / DAY / MEMORY), now
+        fade = math.exp((self._at - now) / DAY / MEMORY)
+        self._at = now
         self._offered = {merit: size * fade for merit, size in self._offered.items()}
         for period in [period for period in self._spent if period < _period(now) - PERIODS]:
             del self._spent[period]

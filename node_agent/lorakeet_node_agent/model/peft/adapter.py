@@ -150,7 +150,8 @@ def highest_rank(adapter: PeftAdapter) -> int:
 
 def features(adapter: PeftAdapter, model: ModelShapes) -> list[str]:
     """Those beyond plain LoRA."""
-    config, tables = adapter.config, adapter.tables.values()
+    config = adapter.config
+    tables = adapter.tables.values()
     used = {
         "use_rslora": config.use_rslora,
         "use_dora": config.use_dora,

@@ -91,7 +91,8 @@ def _trainable_tokens(
     follows = EMBEDDING in listed and listed.get(HEAD, listed[EMBEDDING]) == listed[EMBEDDING]
     tokens: dict[str, tuple[tuple[int, ...], Tensor]] = {}
     for paths in _sharing(listed, follows and model.tied_embeddings):
-        ids, keys = listed[paths[0]], [f"{path}.{_TOKEN_ROWS}" for path in paths]
+        ids = listed[paths[0]]
+        keys = [f"{path}.{_TOKEN_ROWS}" for path in paths]
         if len(set(ids)) < len(ids):
             raise AdapterRefused("InvalidConfig", "trainable_token_indices lists a token twice")
         rows = tensors.take_one_of(keys, len(ids), model.hidden_size)

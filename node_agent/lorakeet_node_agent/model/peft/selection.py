@@ -51,7 +51,8 @@ def select(
     alphas = modules.first_matches("alpha_pattern", config.alpha_pattern)
     adapted = {}
     for path in filter(targets.__contains__, modules.paths):
-        rank, alpha = ranks.get(path, config.rank), alphas.get(path, config.alpha)
+        rank = ranks.get(path, config.rank)
+        alpha = alphas.get(path, config.alpha)
         if rank > max_rank:
             raise AdapterRefused(
                 "RankTooHigh",

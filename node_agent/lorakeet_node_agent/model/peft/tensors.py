@@ -66,7 +66,8 @@ class Tensors:
                     f"{quoted(written)} and {quoted(self._unread[key][0])} are the same weight: "
                     "save one adapter, with PEFT's save_pretrained",
                 )
-            self._unread[key], self._paths[key] = (written, tensor), path
+            self._unread[key] = (written, tensor)
+            self._paths[key] = path
             if spelling != path:
                 self.spellings[path] = spelling
 

@@ -20,7 +20,8 @@ from lorakeet_router.text.vocabulary import off_loop
 from lorakeet_router.tools.parser import Offer
 
 CHOICES_AT_ONCE = 64
-MAX_UNSTREAMED_LOGPROBS, _INLINE_LOGPROBS = 500_000, 2000
+MAX_UNSTREAMED_LOGPROBS = 500_000
+_INLINE_LOGPROBS = 2000
 
 
 class Answer:
@@ -35,9 +36,15 @@ class Answer:
         exchange: Exchange,
     ) -> None:
         """`jobs` has one for each prompt."""
-        self._jobs, self._tokenizer, self._offer, self._exchange = jobs, tokenizer, offer, exchange
-        self._record, self._n, self._stops = jobs[0].record, body.n, body.stop
-        self._is_chat, self._is_streamed = isinstance(body, ChatBody), body.stream
+        self._jobs = jobs
+        self._tokenizer = tokenizer
+        self._offer = offer
+        self._exchange = exchange
+        self._record = jobs[0].record
+        self._n = body.n
+        self._stops = body.stop
+        self._is_chat = isinstance(body, ChatBody)
+        self._is_streamed = body.stream
         options = body.stream_options
         self._ends_with_usage = bool(options and options.include_usage)
         self._repeats_usage = bool(
@@ -59,7 +66,9 @@ class Answer:
 
     async def give(self, dispatcher: Dispatcher, on_tokens: Callable[[int], None]) -> Json | None:
         """Streams it, or returns it whole."""
-        self._dispatcher, self._on_tokens, usage = dispatcher, on_tokens, self._record.usage
+        self._dispatcher = dispatcher
+        self._on_tokens = on_tokens
+        usage = self._record.usage
         if self._is_streamed:
             self._exchange.keep_alive(self._name_the_source)
         try:
@@ -85,7 +94,8 @@ class Answer:
         Other prompts wait for the first too, so that the record and the headers are of one call.
         """
         most = min(self._jobs[0].caller.limits.max_requests or CHOICES_AT_ONCE, CHOICES_AT_ONCE)
-        room, begun = asyncio.Semaphore(most), [asyncio.Event() for _ in self._jobs]
+        room = asyncio.Semaphore(most)
+        begun = [asyncio.Event() for _ in self._jobs]
 
         async def run(index: int) -> None:
             prompt, number = divmod(index, self._n)
@@ -103,14 +113,18 @@ class Answer:
         choice = Choice(
             self._tokenizer, context, job.sampling, self._stops, self._offer, self._min_tokens
         )
-        usage, pieces = self._record.usage, []
-        counts_cache, first_agent, first_cached = not index % self._n, "", 0
+        usage = self._record.usage
+        pieces = []
+        counts_cache = not index % self._n
+        first_agent = ""
+        first_cached = 0
         async with aclosing(self._dispatcher.run(job)) as outputs:
             async for output in outputs:
                 if first := not (before := choice.tokens):
                     await self._note_first_token(index, output, begun)
                     first = not self._opens_every_choice
-                    first_agent, first_cached = job.agent, output.cached_tokens
+                    first_agent = job.agent
+                    first_cached = output.cached_tokens
                 elif output.finish and counts_cache and job.agent == first_agent:
                     usage.cached_tokens += output.cached_tokens - first_cached
                 self._on_tokens(len(output.tokens))
@@ -160,7 +174,8 @@ class Answer:
 
     def _name_the_source(self) -> None:
         """As late as can be, since another agent may take over."""
-        job, headers = self._jobs[0], self._exchange.headers
+        job = self._jobs[0]
+        headers = self._exchange.headers
         revision = job.target.revision
         headers["x-lorakeet-agent"] = job.agent
         headers["x-lorakeet-revision"] = revision.digest if revision else job.model_identity

@@ -20,7 +20,8 @@ from lorakeet_router.tools.grammars import grammar_for
 from lorakeet_router.tools.messages import described_in_full, is_plain, transcript
 from lorakeet_router.tools.parser import Offer, traits_of
 
-_INLINE_IDS, _INLINE_VARIABLE_BYTES = 16_384, 4096
+_INLINE_IDS = 16_384
+_INLINE_VARIABLE_BYTES = 4096
 _root_key = lru_cache(maxsize=4096)(root_key)
 
 # OpenAI's default on /v1/completions. A chat may fill the context.
@@ -69,7 +70,9 @@ async def tokenize(
 
 
 async def of_chat(body: Conversation, model: ServedModel, target: Target, scope: Scope) -> Prompt:
-    tokenizer, owner, messages = model.tokenizer, target.owner, body.messages
+    tokenizer = model.tokenizer
+    owner = target.owner
+    messages = body.messages
     variables = dict(body.chat_template_kwargs or ())
     size = size_of(variables) if variables else 0
     if tokenizer.template and (body.tools or not is_plain(messages)):
@@ -82,7 +85,8 @@ async def of_chat(body: Conversation, model: ServedModel, target: Target, scope:
         variables["add_generation_prompt"] = False
     if size > _INLINE_VARIABLE_BYTES and not tokenizer.sandbox:
         # Even a template that we trust may take long over them, as when it indents them.
-        tokenizer, owner = replace(tokenizer, sandbox=model.sandbox), scope.tenant
+        tokenizer = replace(tokenizer, sandbox=model.sandbox)
+        owner = scope.tenant
     try:
         return await tokenizer.encode_chat(messages, scope, owner, variables)
     except BadRequest:
@@ -124,7 +128,8 @@ def offer_of(body: ChatBody | CompletionBody, model: ServedModel) -> Offer | Non
             "tools: this model's template has neither the Hermes nor the Llama 3 form of calls",
             param="tools",
         )
-    choice, functions = body.tool_choice, {t["function"]["name"]: t["function"] for t in body.tools}
+    choice = body.tool_choice
+    functions = {t["function"]["name"]: t["function"] for t in body.tools}
     mode = choice.allowed_tools.mode if isinstance(choice, AllowedTools) else choice
     return Offer(
         dialect,

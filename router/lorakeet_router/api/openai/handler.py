@@ -63,7 +63,8 @@ async def count_tokens(
             prompt = await model.tokenizer.encode_text(body.prompt, scope, framed=framed)
     except ContextTooLong:
         raise ContextTooLong(f"the text has over {scope.limit} tokens") from None
-    tokens, vocabulary = unpack_tokens(prompt.packed), model.tokenizer.vocabulary
+    tokens = unpack_tokens(prompt.packed)
+    vocabulary = model.tokenizer.vocabulary
     return {
         "count": len(tokens),
         "max_model_len": model.base.max_model_len,
@@ -84,9 +85,14 @@ class Generation:
         observers: Sequence[Callable[[RequestRecord], None]],
     ) -> None:
         """Greeters hear of each request as it comes, with its headers, and observers as it ends."""
-        self._fleet, self._models, self._prompts = fleet, models, prompts
-        self._dispatcher, self._limiter, self._observers = dispatcher, limiter, observers
-        self._greeters, self._bodies = greeters, Bodies()
+        self._fleet = fleet
+        self._models = models
+        self._prompts = prompts
+        self._dispatcher = dispatcher
+        self._limiter = limiter
+        self._observers = observers
+        self._greeters = greeters
+        self._bodies = Bodies()
         self._exchanges: set[Exchange] = set()
         self._is_running = True
 
@@ -143,7 +149,8 @@ class Generation:
         """Streams the reply, or returns it whole."""
         if not self._is_running:
             raise _shutting_down()
-        access, limiter = self._fleet.directory.catalog.access, self._limiter
+        access = self._fleet.directory.catalog.access
+        limiter = self._limiter
         caller = record.caller = identify(access, exchange.request_headers.get(b"authorization"))
         limiter.enter(caller, record.started)
         try:
@@ -189,7 +196,8 @@ class Generation:
             return await count_tokens(body, target, model, scope)
         prompts = await tokenize(body, model, target, scope)
         offer = offer_of(body, model)
-        grammar, jobs = grammar_of(body, offer, model, target), list[InferenceJob]()
+        grammar = grammar_of(body, offer, model, target)
+        jobs = list[InferenceJob]()
         for prompt in prompts:
             sampling = sampling_for(body, len(prompt), model, grammar)
             jobs.append(

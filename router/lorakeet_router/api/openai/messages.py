@@ -35,7 +35,8 @@ class RefusalPart(BaseModel):
     refusal: str
 
 
-_NULL, _NO_CALLS = {"type": "null"}, {"maxItems": 0}
+_NULL = {"type": "null"}
+_NO_CALLS = {"maxItems": 0}
 # What `_fits_its_role` checks, for the OpenAPI document.
 _BY_ROLE: list[Any] = [
     {"properties": {"role": {"const": "assistant"}, "tool_call_id": _NULL}},

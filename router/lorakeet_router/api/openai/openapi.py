@@ -226,10 +226,8 @@ def document() -> Json:
             }
         return {"post": described}
 
-    chat, text = (
-        (ChatCompletion, ChatChunk),
-        (Completion, CompletionChunk),
-    )
+    chat = (ChatCompletion, ChatChunk)
+    text = (Completion, CompletionChunk)
     one_model = operation("retrieveModel", "One model.", Model, 401, 404, 503)
     paths = {
         "/v1/chat/completions": post(

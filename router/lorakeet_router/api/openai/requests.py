@@ -20,9 +20,14 @@ from lorakeet_router.api.openai.tool_fields import (
     ToolDict,
 )
 
-MAX_MESSAGES, MAX_PAST_CALLS, MAX_ARGUMENT_VALUES = 10_000, 10_000, 200_000
-MAX_N, MAX_CHOICES = 128, 1024
-MAX_TOP_LOGPROBS, MAX_BIASES, MAX_STOPS = 20, 16_384, 64
+MAX_MESSAGES = 10_000
+MAX_PAST_CALLS = 10_000
+MAX_ARGUMENT_VALUES = 200_000
+MAX_N = 128
+MAX_CHOICES = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_BIASES = 16_384
+MAX_STOPS = 64
 
 TokenId = Annotated[int, Field(ge=0, lt=MAX_VOCAB_SIZE)]
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]

@@ -54,7 +54,9 @@ class ReplyShape:
         self, request_id: str, model: str, vocabulary: Vocabulary, *, is_chat: bool
     ) -> None:
         self._id = ("chatcmpl-" if is_chat else "cmpl-") + request_id
-        self._model, self._vocabulary, self._is_chat = model, vocabulary, is_chat
+        self._model = model
+        self._vocabulary = vocabulary
+        self._is_chat = is_chat
         self._created = int(time.time())
         self._calls_sent: dict[int, int] = {}
 

@@ -8,7 +8,8 @@ from pydantic_core import to_json
 from lorakeet_core.quantities import format_size
 from lorakeet_router.api.fields import Fields
 
-MAX_TOOLS, MAX_SCHEMA_BYTES = 512, 1024**2
+MAX_TOOLS = 512
+MAX_SCHEMA_BYTES = 1024**2
 
 
 def size_of(value: object) -> int:

@@ -17,7 +17,9 @@ from lorakeet_node_agent.engines.native.lora import LoraSlots, Slots
 from lorakeet_node_agent.engines.native.sampler import Sampler, sample
 from lorakeet_node_agent.model.config import ModelConfig
 
-TORCH, CPP, TRITON = "torch", "c++", "triton"
+TORCH = "torch"
+CPP = "c++"
+TRITON = "triton"
 
 
 class KernelsUnusable(Exception):

@@ -85,7 +85,8 @@ def _for_cpu(config: ModelConfig, checkpoint: Checkpoint, options: NativeOptions
     for name in ("hidden_size", "intermediate_size", "head_size"):
         if (size := getattr(config, name)) % _LANES:
             raise KernelsUnusable(f"the model's {name} is {size}, not a multiple of {_LANES}")
-    dtype, matrix_dtype = checkpoint.dtype, checkpoint.exact_matrix_dtype
+    dtype = checkpoint.dtype
+    matrix_dtype = checkpoint.exact_matrix_dtype
     team = Team(load_library(config, matrix_dtype, dtype), options.threads)
     kernels = Kernels(
         CPP,

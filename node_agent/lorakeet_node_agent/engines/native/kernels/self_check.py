@@ -27,7 +27,9 @@ _CASES: dict[str, list[tuple[int | None, int, int]]] = {
     "LoRA over a prompt": [(1, 9, 10), (0, 0, 35), (1, 16, 23), (None, 0, 5)],
     "an adapter's DoRA, biases, norms and head": [(2, 4, 5), (0, 2, 3), (2, 0, 9)],
 }
-_BLOCKS, _VOCABULARY, _WINDOW = 12, 200, 24
+_BLOCKS = 12
+_VOCABULARY = 200
+_WINDOW = 24
 # Of the difference's length, as a share of the plain result's.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
 
@@ -36,7 +38,9 @@ class RandomWeights:
     """The same on every call. Its values are exact in both `dtype` and `matrix_dtype`."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device, matrix_dtype: torch.dtype) -> None:
-        self.dtype, self.device, self._matrix_dtype = dtype, device, matrix_dtype
+        self.dtype = dtype
+        self.device = device
+        self._matrix_dtype = matrix_dtype
         self._generator = torch.Generator(device).manual_seed(0)
 
     def __contains__(self, key: str) -> bool:
@@ -75,7 +79,8 @@ def random_adapter(
     config: ModelConfig, weights: RandomWeights, max_rank: int, slot: int
 ) -> LoraWeights:
     """Slot 0 has the highest rank everywhere. Slot 1 has uneven ranks, and 2 extras too."""
-    shrink, expand = {}, {}
+    shrink = {}
+    expand = {}
     for index, (module, (outputs, inputs)) in enumerate(config.projection_shapes.items()):
         if rank := min((3, 0, 17, 8, 0, 1, 5)[index], max_rank) if slot else max_rank:
             shrink[module] = weights.values(config.layers, rank, inputs) / inputs**0.5
@@ -108,7 +113,8 @@ def check_kernels(
     plain, tested = (
         random_runner(k, config, max_rank, dtype, device, _BLOCKS) for k in (PLAIN, kernels)
     )
-    blocks, own_blocks = plain.blocks, tested.blocks
+    blocks = plain.blocks
+    own_blocks = tested.blocks
     weights = RandomWeights(dtype, device, dtype)
     for name, spans in _CASES.items():
         own_blocks.copy_(blocks.copy_(weights.values(*blocks.shape)))
@@ -154,7 +160,8 @@ def worst_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def _chunks(spans: list[tuple[int | None, int, int]]) -> list[Chunk]:
-    free, chunks = [5 * index % _BLOCKS for index in range(_BLOCKS)], []
+    free = [5 * index % _BLOCKS for index in range(_BLOCKS)]
+    chunks = []
     for slot, start, end in spans:
         chunks.append(made_up_chunk([free.pop() for _ in range(blocks_for(end))], slot, start, end))
     return sorted(chunks, key=row_order)

@@ -86,7 +86,8 @@ _SIGNATURES = {
 def declare(library: CDLL) -> CDLL:
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
+        function.restype = result
+        function.argtypes = arguments
     return library
 
 

@@ -99,7 +99,8 @@ def _fingerprint(command: tuple[str, ...]) -> str:
 def _keep(built: Path, kept: Path) -> None:
     kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=kept.parent) as scratch:
-        draft, code = Path(scratch, kept.name), built.read_bytes()
+        draft = Path(scratch, kept.name)
+        code = built.read_bytes()
         draft.write_bytes(code + xxhash.xxh3_64_digest(code))
         draft.replace(kept)
 

@@ -33,7 +33,8 @@ class Packer:
     """Lays matrices end to end in huge pages, from which they stream faster."""
 
     def __init__(self, team: Team, dtype: torch.dtype) -> None:
-        self._team, self._dtype = team, dtype
+        self._team = team
+        self._dtype = dtype
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def __call__(self, weight: Tensor, bias: Tensor | None) -> "PackedLinear":
@@ -42,7 +43,8 @@ class Packer:
         whole = pad(weight, (0, 0, 0, spare)) if (spare := -outputs % panel) else weight
         if len(self._free) < whole.nbytes:
             self._free = HugePages(max(_SLAB_BYTES, whole.nbytes)).bytes
-        memory, self._free = self._free[: whole.nbytes], self._free[whole.nbytes :]
+        memory = self._free[: whole.nbytes]
+        self._free = self._free[whole.nbytes :]
         # A pair moves as one number, which is several times faster.
         unit = torch.int32 if pair * weight.itemsize == 4 else torch.int16
         units = whole.view(unit).view(-1, panel, inputs // pair).mT
@@ -55,12 +57,16 @@ class PackedLinear:
     def __init__(
         self, team: Team, panels: Tensor, outputs: int, bias: Tensor | None, dtype: torch.dtype
     ) -> None:
-        self.panels, self.bias = panels, bias
+        self.panels = panels
+        self.bias = bias
         self._by_output = panels.transpose(1, 2)
-        self._team, self._outputs, self._dtype = team, outputs, dtype
+        self._team = team
+        self._outputs = outputs
+        self._dtype = dtype
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        team, wide = self._team, inputs.float().contiguous()
+        team = self._team
+        wide = inputs.float().contiguous()
         (rows, depth), padded = wide.shape, len(self.panels) * self.panels.shape[2]
         product = wide.new_empty((rows, padded))
         team.library.run_projection(
@@ -71,7 +77,9 @@ class PackedLinear:
 
     def with_weight(self, inputs: Tensor, weight: Tensor) -> Tensor:
         assert weight.dtype == self._dtype
-        team, wide, weight = self._team, inputs.float().contiguous(), weight.contiguous()
+        team = self._team
+        wide = inputs.float().contiguous()
+        weight = weight.contiguous()
         product = wide.new_empty((len(wide), len(weight)))
         team.library.run_unpacked(
             team.handle, address(product), address(wide), len(wide), address(weight), *weight.shape
@@ -115,7 +123,8 @@ class SharedSlots(Slots):
         self._held: dict[int, HeldAdapter] = {}
 
     def load(self, slot: int, weights: LoraWeights) -> None:
-        self._held[slot], self.extras[slot] = HeldAdapter(weights, self._layers), weights.extras
+        self._held[slot] = HeldAdapter(weights, self._layers)
+        self.extras[slot] = weights.extras
 
     def unload(self, slot: int) -> None:
         super().unload(slot)
@@ -127,7 +136,10 @@ class SharedSlots(Slots):
 
 class CompiledLayers:
     def __init__(self, team: Team, model: Llama, blocks: Tensor, slots: SharedSlots) -> None:
-        self._team, self._model, self._blocks, self._slots = team, model, blocks, slots
+        self._team = team
+        self._model = model
+        self._blocks = blocks
+        self._slots = slots
         config = model.config
         layers = [_describe_layer(model, index) for index in range(config.layers)]
         self._layers = (abi.Layer * len(layers))(*layers)
@@ -176,12 +188,15 @@ def _describe_layer(model: Llama, index: int) -> abi.Layer:
 
 
 def sample_on(team: Team, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    wide, (rows, width) = logits.float(), logits.shape
+    wide = logits.float()
+    (rows, width) = logits.shape
     assert wide.stride(1) == 1 and rows == len(draws)
     described = (abi.Draw * rows)()
     for own, (how, position) in zip(described, draws, strict=True):
         if not how.is_greedy:
-            own.temperature, own.top_p, own.top_k = how.temperature, how.top_p, top_k_of(how, width)
+            own.temperature = how.temperature
+            own.top_p = how.top_p
+            own.top_k = top_k_of(how, width)
             own.seed = noise_seed(how, position)
     tokens = torch.empty(rows, dtype=torch.long)
     team.library.run_sampler(

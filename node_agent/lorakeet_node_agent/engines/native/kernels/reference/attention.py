@@ -53,7 +53,8 @@ class Attention:
         decoding: list[tuple[int, Chunk]] = []
         prefilling = []
         for chunk in chunks:
-            row, table = len(write_to), chunk.sequence.blocks
+            row = len(write_to)
+            table = chunk.sequence.blocks
             for position in range(chunk.start, chunk.end):
                 block, offset = divmod(position, BLOCK_TOKENS)
                 write_to.append(table[block] * self._pages_per_block * BLOCK_TOKENS + offset)

@@ -81,11 +81,13 @@ def _continues(run: SlotRun, after: SlotRun) -> bool:
 
 class PlainLayers:
     def __init__(self, model: Llama, blocks: Tensor, slots: LoraSlots) -> None:
-        self._model, self._slots = model, slots
+        self._model = model
+        self._slots = slots
         self._attention = Attention(model.config, blocks)
 
     def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
-        model, config = self._model, self._model.config
+        model = self._model
+        config = self._model.config
         segments = [(chunk.sequence.request.slot, chunk.size) for chunk in chunks]
         runs = plan_runs(self._slots, segments)
         changed = self._slots.extras_of(chunks)
@@ -103,18 +105,22 @@ class PlainLayers:
             return model.norm(inputs, layer_path(index, module), changed)
 
         cos, sin = model.rotation(upload(row_positions(chunks), model.device)[:, None])
-        cos, signed_sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        cos = torch.cat([cos, cos], -1)
+        signed_sin = torch.cat([-sin, sin], -1)
         for index in range(config.layers):
             qkv = project(norm(hidden, index, ATTENTION_NORM), index, "qkv")
             heads = qkv.view(len(qkv), -1, config.head_size)
-            unrotated, values = heads[:, :rotated_heads], heads[:, rotated_heads:]
+            unrotated = heads[:, :rotated_heads]
+            values = heads[:, rotated_heads:]
             if config.has_head_norms:
-                queries, keys = unrotated[:, : config.heads], unrotated[:, config.heads :]
+                queries = unrotated[:, : config.heads]
+                keys = unrotated[:, config.heads :]
                 normed = [norm(queries, index, QUERY_NORM), norm(keys, index, KEY_NORM)]
                 unrotated = torch.cat(normed, 1)
             swapped = unrotated.roll(config.head_size // 2, -1)
             rotated = (unrotated * cos).addcmul_(swapped, signed_sin)
-            queries, keys = rotated[:, : config.heads], rotated[:, config.heads :]
+            queries = rotated[:, : config.heads]
+            keys = rotated[:, config.heads :]
             attended = self._attention.attend(index, plan, queries, keys, values)
             hidden += project(attended, index, "out")
             gate, up = project(norm(hidden, index, MLP_NORM), index, "gate_up").chunk(2, -1)

@@ -19,7 +19,8 @@ _KEY_TILE_BYTES = 16 * 1024
 # Contexts are split until decoding has about this many programs. Even a large batch gets a few
 # splits, or one long sequence would hold up the rest.
 _DECODE_PROGRAMS = 2048
-_MIN_SPLITS, _MAX_SPLITS = 4, 32
+_MIN_SPLITS = 4
+_MAX_SPLITS = 32
 
 
 def attend(
@@ -27,7 +28,8 @@ def attend(
 ) -> Tensor:
     """`queries` is [rows, heads, head size], and their own KV is in the blocks already."""
     _, layers, _, block_tokens, kv_heads, head_size = blocks.shape
-    heads, padded_head = queries.shape[1], padded(head_size)
+    heads = queries.shape[1]
+    padded_head = padded(head_size)
     attended = torch.empty_like(queries)
     context = (blocks, plan.positions, plan.table_starts, plan.tables)
     settings = (layer, layers, min(window or _NO_WINDOW, _NO_WINDOW))

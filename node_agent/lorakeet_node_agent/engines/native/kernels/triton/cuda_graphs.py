@@ -65,7 +65,8 @@ def check_replays(
     graphs: list[tuple[int, bool]],
 ) -> None:
     """A graph is (rows, with LoRA). Overwrites the first blocks, and leaves slot 0 empty."""
-    model, slots = layers.model, layers.slots
+    model = layers.model
+    slots = layers.slots
     generator = torch.Generator(model.device).manual_seed(0)
 
     def embed(rows: int) -> Tensor:
@@ -85,7 +86,8 @@ def check_replays(
             slot = 0 if with_lora else None
             chunks = [made_up_chunk([row], slot, at, at + 1) for row, at in enumerate(positions)]
             hidden = embed(rows)
-            replayed, expected = replay(hidden, chunks), layers.run(hidden, chunks)
+            replayed = replay(hidden, chunks)
+            expected = layers.run(hidden, chunks)
             if not (error := worst_error(replayed, expected)) <= _TOLERANCE:
                 raise KernelsUnusable(
                     f"the CUDA graph for a batch of {rows} {'with' if with_lora else 'without'} "
@@ -112,7 +114,8 @@ class GraphedLayers:
         capture: Capture | None = None,
     ) -> None:
         """No block or slot may be in use. Raises KernelsUnusable if a replay goes wrong."""
-        self._layers, self._max_model_len = layers, max_model_len
+        self._layers = layers
+        self._max_model_len = max_model_len
         blocks = layers.blocks
         # Each sequence of a step writes to a block of its own.
         self._sizes = batch_sizes(most := min(max_seqs, len(blocks)))
@@ -160,7 +163,9 @@ class GraphedLayers:
         plan = only_padding.over(self._indices)
         if not with_lora:
             plan = replace(plan, lora_tiles=plan.lora_tiles[:0])
-        layers, inputs, outputs = self._layers, self._inputs[:rows], self._outputs[:rows]
+        layers = self._layers
+        inputs = self._inputs[:rows]
+        outputs = self._outputs[:rows]
         return capture(lambda: outputs.copy_(layers.forward(inputs, plan, [])))
 
     def _send(self, packed: PackedPlan) -> None:

@@ -27,7 +27,8 @@ def add_and_norm(
 
 
 def silu_multiply(gate_up: Tensor) -> Tensor:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
+    rows = len(gate_up)
+    width = gate_up.shape[1] // 2
     gated = gate_up.new_empty((rows, width))
     _silu_multiply[(rows, tiles_for(width, _GATE_TILE))](gate_up, gated, width, _GATE_TILE)
     return gated

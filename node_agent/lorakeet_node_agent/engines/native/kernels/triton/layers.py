@@ -30,7 +30,9 @@ from lorakeet_node_agent.model.config import (
 
 class TritonLayers:
     def __init__(self, model: Llama, blocks: Tensor, slots: LoraSlots) -> None:
-        self.model, self.blocks, self.slots = model, blocks, slots
+        self.model = model
+        self.blocks = blocks
+        self.slots = slots
         self._loras = {fused: FusedLora(slots, fused) for fused in FUSED_PROJECTIONS}
 
     def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
@@ -44,7 +46,8 @@ class TritonLayers:
     def forward(self, hidden: Tensor, plan: StepPlan, changed: list[Stretch]) -> Tensor:
         """Every row's result. What it launches depends on the plan's sizes, not on its values."""
         rotation = self.model.rotation(plan.positions)
-        hidden, update = hidden.contiguous(), None
+        hidden = hidden.contiguous()
+        update = None
 
         def project(inputs: Tensor, layer: int, fused: str) -> Tensor:
             outputs = self.model.layers[layer][fused](inputs)
@@ -83,13 +86,15 @@ class TritonLayers:
         changed: list[Stretch],
     ) -> Tensor:
         """Returns the rotated queries."""
-        config, base_norms = self.model.config, self.model.norms
+        config = self.model.config
+        base_norms = self.model.norms
         queries = qkv.new_empty((len(qkv), config.heads, config.head_size))
         paths = layer_path(layer, QUERY_NORM), layer_path(layer, KEY_NORM)
 
         def store(rows: slice, own_norms: dict[str, Tensor]) -> None:
             query_norm, key_norm = (own_norms.get(path, base_norms.get(path)) for path in paths)
-            norms, epsilon = (query_norm, key_norm), config.norm_epsilon
+            norms = (query_norm, key_norm)
+            epsilon = config.norm_epsilon
             rotate_and_store(qkv, queries, self.blocks, layer, plan, rows, rotation, norms, epsilon)
 
         store(slice(0, len(qkv)), {})

@@ -35,7 +35,8 @@ class FusedLora:
         self._splits = tiles_for(input_width, self._share)
         self._rank_programs = min(tiles_for(self._rank_room, _RANK_TILE), _MAX_RANK_PROGRAMS)
         # Absent modules have no width, so that all projections share one compiled kernel.
-        expands, absent = [slots.expand[module] for module in modules], _MOST_MODULES - len(modules)
+        expands = [slots.expand[module] for module in modules]
+        absent = _MOST_MODULES - len(modules)
         self._expands = expands + expands[:1] * absent
         self._widths = [expand.shape[-1] for expand in expands] + [0] * absent
         self._output_tiles = sum(tiles_for(width, _OUTPUT_TILE) for width in self._widths)

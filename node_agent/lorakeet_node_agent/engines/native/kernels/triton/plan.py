@@ -72,7 +72,8 @@ class PackedPlan:
         return StepPlan(self._decoding_rows, *(uploaded[part] for part in self._parts))
 
     def _append(self, numbers: list[int], padded_size: int, filler: int = 0) -> slice:
-        start, size = len(self.numbers), max(len(numbers), padded_size)
+        start = len(self.numbers)
+        size = max(len(numbers), padded_size)
         self.numbers.fromlist(numbers + [filler] * (size - len(numbers) + -size % _ALIGNMENT))
         return slice(start, start + size)
 
