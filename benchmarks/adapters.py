@@ -1,4 +1,20 @@
-"""`make bench-adapters`: what adapters and tokenizers cost. docs/reference/benchmarks.md has the method."""
+"""`make bench-adapters`: what adapters and tokenizers cost.
+
+It takes about half an hour, and `ARGS=tokens`, `vocabularies` or `registered` runs one part. The
+adapters are of rank 4, on two projections. The baseline is Lorakeet itself.
+
+In `tokens`, each of 100 adapters has its own template and added token. In `vocabularies`, each also
+has its own vocabulary. Two agents have `slots` 50 and `maxSeqs` 32. In a round, 8 clients call each
+adapter once, in random order, with a short chat that is not cached. The baseline is the same
+adapters and prompts with `tokenizer: base`. The sides take turns for 12 rounds, or for 3 with a
+plain LRU cache of 32 tokenizers patched in, with which nine requests in ten need a load. P90 is
+over all of a side's requests, and its interval comes from resampling rounds. The interval is wider
+than 5%, since queueing varies more than a tokenizer costs.
+
+In `registered`, 15 concurrent requests on 5 adapters have 32 tokens in and 32 out. Two instances of
+`lorakeet up --agents 1`, with 2,000 and 5 adapters, take turns for 31 rounds. Each is suspended
+while the other runs, so its operator and router count against its own cores.
+"""
 
 import json
 import random

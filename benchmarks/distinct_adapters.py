@@ -1,4 +1,9 @@
-"""What it costs Lorakeet, in speed and memory, when each sequence has an adapter of its own."""
+"""What it costs Lorakeet, in speed and memory, when each sequence has an adapter of its own.
+
+Only the time in which all 16 sequences decode counts. Each adapter adds 20 MB to what a step reads,
+so the ratio falls when others on the host take its memory bandwidth. Peak memory is taken with the
+KV full, and is compared with the sum of the weights (269 MB), KV (537 MB) and adapters (313 MB).
+"""
 
 from dataclasses import replace
 from pathlib import Path

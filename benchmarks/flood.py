@@ -1,4 +1,17 @@
-"""`make bench-flood`: what one tenant's flood costs another. docs/reference/benchmarks.md has the method."""
+"""`make bench-flood`: what one tenant's flood costs another.
+
+Three rounds take 11 minutes. The baseline is the same cluster when quiet, and is measured in each
+round, since a shared host's speed drifts.
+
+Two agents have default settings and no tenant limits. Their capacity is the rate at which they
+serve requests of 256 uncached tokens in and 16 out on four adapters: 5.6 a second on two cores.
+One tenant sends ten times as much, to 32 adapters. The other sends 0.15 times as much, to its own
+unpinned adapter: 25 requests a round, at the same Poisson times as when quiet. The router, the
+client and the agents' queues share the cores with the engines, and take a fifth of them.
+
+With endless replies few requests end. What is served is then the flood's tokens against those that
+it gets alone, plus the other tenant's part of the capacity.
+"""
 
 import argparse
 import asyncio

@@ -1,4 +1,9 @@
-"""What each `dtype` and the plain torch path gain or cost, in error and in speed."""
+"""What each `dtype` and the plain torch path gain or cost, in error and in speed.
+
+Four passages of Python's manual run at once on an example adapter, inside the engine, with 256
+tokens in and 64 out. Each logit is compared with that of transformers + PEFT in float32 on the
+same tokens.
+"""
 
 import time
 from collections import defaultdict

@@ -1,4 +1,10 @@
-"""The measures in which Lorakeet meets its peers."""
+"""The measures in which Lorakeet meets its peers.
+
+The mixed batch is 16 greedy requests at once over 8 adapters, with 256 tokens in and 64 out. Its
+time includes prefill. The first token is that of a 1,024-token prompt on an adapter. When that is
+cached, Lorakeet runs its last block of 16 tokens again, and llama.cpp one token. Decoding follows
+256 tokens of prompt.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import replace

@@ -1,4 +1,13 @@
-"""`make bench-rollouts`: what a mass update costs the others. docs/reference/benchmarks.md has the method."""
+"""`make bench-rollouts`: what a mass update costs the other adapters.
+
+It takes about 20 minutes, 20 GB of disk and 10 GB of memory. `ARGS="--rates 3"` sends more traffic.
+
+200 rank-8 adapters of 10 MB each get a new digest at once, from S3, with the archive on. Meanwhile
+four others get Poisson arrivals, one a second, of 64 uncached tokens in and 4 out. The baseline
+replays the same times and prompts with no update, and there are 3 rounds. Two agents, the router,
+the operator, SeaweedFS and the client share the cores. The update takes longer under traffic,
+because agents pace their copies around requests.
+"""
 
 import argparse
 import json

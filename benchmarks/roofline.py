@@ -1,5 +1,8 @@
 """The least time that the model's work can take at the machine's limits.
 
+The limits are the best float32 rate and read bandwidth that each round measures. On two Zen 4
+cores, they are about 225 GFLOP/s and 34 GB/s.
+
 Products are in float32. Weights are stored in 16 bits, and KV and adapters in 32. A pass over the
 model takes the longer of its arithmetic and its reads, and only products and attention count.
 """

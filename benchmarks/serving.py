@@ -1,4 +1,20 @@
-"""`make bench`: Lorakeet beside its peers, in one run. docs/reference/benchmarks.md has the method."""
+"""`make bench`: Lorakeet beside its peers, in one run.
+
+It takes about 15 minutes. The first run also installs the peers under `.venv`, which takes as long
+again, 4 GB, cmake and a C++ compiler. Give vLLM tcmalloc (Debian's `libtcmalloc-minimal4`), and
+keep the shell open, or the suspended servers are hung up on.
+
+Lorakeet is `lorakeet up --agents 1` with 256 MiB of KV and no RAM tier, so its figures include the
+router. llama.cpp is built for this CPU and runs in f16, with the fastest flags that we found for
+each measure. transformers + PEFT runs in process, with one `generate` call for a batch.
+
+After a warm-up, the engines take turns on the same new random prompts, in an order that reverses
+each round. Idle servers are suspended, and one client streams from the servers on the same cores.
+A shared host's speed drifts, so every ratio is taken within a round. The adapters are random, of
+rank 16, on all seven projections.
+
+races.py describes the measures, and roofline.py the limit that they are compared with.
+"""
 
 import argparse
 import signal

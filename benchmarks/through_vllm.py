@@ -1,4 +1,16 @@
-"""`make bench-vllm`: one vLLM server, called directly and through router and agent."""
+"""`make bench-vllm`: one vLLM server, called directly and through router and agent.
+
+It takes about 25 minutes. The server has 8 slots, and the two ways take turns on the same greedy
+prompts. All processes share the cores, and Lorakeet is suspended in the direct turns. The cases:
+
+- The base model: 16 requests at once, with 16 tokens in and 48 out, for 15 rounds.
+- 8 adapters: 8 at once, with 128 tokens in and 16 out, for 15 rounds.
+- 16 adapters: 16 at once, with 32 tokens in and 16 out, for 9 rounds.
+
+In the last, every second request needs a load, from files on both sides. Called directly, vLLM
+loads within a step. So that pins hold, the agent writes the files and asks for each load itself,
+and its calls wait for the end of a step.
+"""
 
 import argparse
 import signal

@@ -1,4 +1,4 @@
-"""`make generate`."""
+"""Writes every generated file. `make generate` runs this."""
 
 from lorakeet_tools.files import generated_files
 

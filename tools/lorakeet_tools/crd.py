@@ -1,4 +1,4 @@
-"""The Adapter CRD, from the schemas that the operator reads and writes."""
+"""Builds the Adapter CRD from the schemas that the operator reads and writes."""
 
 from lorakeet_core.protocol.adapter import GROUP, VERSION, AdapterSpec
 from lorakeet_core.source_uris import SCHEMES
@@ -67,7 +67,7 @@ def adapter_crd() -> Json:
 
 
 def _spec() -> Json:
-    def state_ranges(node: Json) -> Json:
+    def add_range_rule(node: Json) -> Json:
         if "minimum" in node:
             low = node["minimum"]
             high = node["maximum"]
@@ -78,7 +78,7 @@ def _spec() -> Json:
             del node["default"]
         return node
 
-    spec = plain_schema(AdapterSpec, state_ranges)
+    spec = plain_schema(AdapterSpec, add_range_rule)
     fields = spec["properties"]
     for source in (fields["source"], fields["canary"]["properties"]["source"]):
         source["properties"]["uri"][_RULES] = [

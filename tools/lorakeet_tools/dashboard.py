@@ -1,25 +1,25 @@
-"""The Grafana dashboard.
+"""Builds the Grafana dashboard.
 
-What each process counts for itself is summed. What several report of the same thing takes `max`.
+Queries sum what each process counts for itself, and take the `max` of what several report alike.
 """
 
 from lorakeet_core.types import Json
-from lorakeet_tools.grafana import Line, figure, graph, label_variable, lay_out, listing
+from lorakeet_tools.grafana import Line, graph, label_variable, lay_out, stat, table
 
-OURS = 'installation="$installation"'
+THIS_INSTALLATION = 'installation="$installation"'
 DISKS = 'tier=~"fast|cold"'
 FAULTS = (
     'outcome=~"internal_error|unavailable|unknown_revision|agent_lost|overloaded|waited_too_long"'
 )
 
 
-def whole(name: str, *matchers: str) -> str:
-    """For a metric that has no pool."""
-    return f"lorakeet_{name}{{{', '.join((OURS, *matchers))}}}"
+def unpooled(name: str, *matchers: str) -> str:
+    """Select a metric that has no `pool` label."""
+    return f"lorakeet_{name}{{{', '.join((THIS_INSTALLATION, *matchers))}}}"
 
 
 def pooled(name: str, *matchers: str) -> str:
-    return whole(name, 'pool=~"$pool"', *matchers)
+    return unpooled(name, 'pool=~"$pool"', *matchers)
 
 
 def rate(series: str, by: str = "") -> str:
@@ -48,31 +48,31 @@ def overview() -> list[Line]:
     agents_down = f"max by (pool, agent) ({pooled('agent_up')}) == bool 0"
     return [
         [
-            figure("Requests", "Over the time range.", "short", f"round({total(requests)})"),
-            figure(
+            stat("Requests", "Over the time range.", "short", f"round({total(requests)})"),
+            stat(
                 "Failed",
                 "For a cause that is not the client's: overload, a lost agent, an internal error.",
                 "percentunit",
                 f"{total(pooled('requests_total', FAULTS))} / ({total(requests)} > 0)",
                 bad_from=0.01,
             ),
-            figure(
+            stat(
                 "First token, p90",
                 "Over the time range.",
                 "s",
                 f"histogram_quantile(0.9, {total(first_token, 'le')})",
             ),
-            figure(
+            stat(
                 "Cache hits",
                 "The share of prompt tokens that were not computed again.",
                 "percentunit",
                 f"{total(pooled('cached_tokens_total'))}"
                 f" / ({total(pooled('prompt_tokens_total'))} > 0)",
             ),
-            figure(
+            stat(
                 "Agents down", "No router reaches them.", "none", f"sum({agents_down})", bad_from=1
             ),
-            figure(
+            stat(
                 "Pins unmet",
                 "Replicas that are asked for and not held.",
                 "none",
@@ -148,7 +148,7 @@ def disks() -> list[Line]:
     left = pooled("agent_kv_budget_left_bytes")
     return [
         [
-            figure(
+            stat(
                 "Read back for each byte written",
                 "Over the time range. Near 0, the disk wears for nothing: raise its minTokens, "
                 "set a dailyWriteBudget, or switch it off.",
@@ -157,7 +157,7 @@ def disks() -> list[Line]:
                 by="tier",
                 absent=idle,
             ),
-            figure(
+            stat(
                 "Prefill saved for each GiB written",
                 "The time to compute the tokens that it served, at each agent's measured rate, "
                 "less the time spent restoring. Below 0, the disk costs time.",
@@ -166,14 +166,14 @@ def disks() -> list[Line]:
                 by="tier",
                 absent=idle,
             ),
-            figure(
+            stat(
                 "Prompt tokens served",
                 "Its share of all prompt tokens.",
                 "percentunit",
                 f"sum by (tier) ({hits}) / scalar({prompts} > 0)",
                 by="tier",
             ),
-            figure(
+            stat(
                 "Written a day, by the busiest agent",
                 "At the pace of the time range. Compare it with the drive's endurance.",
                 "bytes",
@@ -235,7 +235,7 @@ def tiers() -> list[Line]:
 
 
 def adapters() -> list[Line]:
-    buckets = whole("canary_time_to_first_token_seconds_bucket")
+    buckets = unpooled("canary_time_to_first_token_seconds_bucket")
     canaries = quantile(0.9, buckets, "le, adapter, side")
     return [
         [
@@ -271,7 +271,7 @@ def adapters() -> list[Line]:
                 "none",
                 {f"{{{{pool}}}} {kind}": of_leader(f"pins_{kind}") for kind in ("wanted", "held")},
             ),
-            listing(
+            table(
                 "Adapters that are not pinned as they ask",
                 "The 100 of highest priority. `lorakeet status ADAPTER` says more.",
                 f"max by (adapter, pool, reason) ({pooled('adapter_pin_unmet')})",
@@ -288,7 +288,7 @@ def adapters() -> list[Line]:
 
 
 def capacity() -> list[Line]:
-    by_tenant = rate(whole("tenant_output_tokens_total"), "tenant")
+    by_tenant = rate(unpooled("tenant_output_tokens_total"), "tenant")
     return [
         [
             graph(
@@ -327,30 +327,30 @@ def capacity() -> list[Line]:
 
 def services() -> list[Line]:
     names = "router", "operator", "agent"
-    cpu = {n: f"rate({whole(f'{n}_process_cpu_seconds_total')}[$__rate_interval])" for n in names}
-    passes = (rate(whole(f"operator_reconcile_seconds_{part}")) for part in ("sum", "count"))
+    cpu = {name: unpooled(f"{name}_process_cpu_seconds_total") for name in names}
+    passes = (rate(unpooled(f"operator_reconcile_seconds_{part}")) for part in ("sum", "count"))
     return [
         [
-            figure("Leaders", "There should be one.", "none", f"sum({whole('operator_leader')})"),
-            figure(
+            stat("Leaders", "There should be one.", "none", f"sum({unpooled('operator_leader')})"),
+            stat(
                 "Failing tasks",
                 "The leader's log has the cause.",
                 "none",
-                f"sum(max by (task) ({whole('operator_failing')}))",
+                f"sum(max by (task) ({unpooled('operator_failing')}))",
                 bad_from=1,
             ),
-            figure(
+            stat(
                 "Problems",
                 "Faults in the operator's input. `lorakeet status` lists them.",
                 "none",
-                f"max({whole('operator_problems')})",
+                f"max({unpooled('operator_problems')})",
                 bad_from=1,
             ),
-            figure(
+            stat(
                 "Failovers",
                 "Tries on a further agent, over the time range.",
                 "short",
-                f"round({total(whole('failovers_total'))})",
+                f"round({total(unpooled('failovers_total'))})",
             ),
         ],
         [
@@ -358,13 +358,13 @@ def services() -> list[Line]:
                 "CPU of the busiest",
                 "In cores. A router uses about one at most: near that, add routers.",
                 "none",
-                {name: f"max({query})" for name, query in cpu.items()},
+                {name: f"max(rate({series}[$__rate_interval]))" for name, series in cpu.items()},
             ),
             graph(
                 "Memory of the largest",
                 "Resident.",
                 "bytes",
-                {n: f"max({whole(f'{n}_process_resident_memory_bytes')})" for n in names},
+                {n: f"max({unpooled(f'{n}_process_resident_memory_bytes')})" for n in names},
             ),
             graph(
                 "Reconcile time",
@@ -372,7 +372,7 @@ def services() -> list[Line]:
                 "s",
                 {"a pass": "{} / ({} > 0)".format(*passes)},
             ),
-            listing(
+            table(
                 "Settings that are overridden",
                 "Settings in /ui shows the values that make them permanent.",
                 f"{of_leader('override_active', 'pool, key')} == 1",
@@ -395,14 +395,14 @@ def dashboard() -> Json:
     variables = [
         {"name": "datasource", "label": "Prometheus", "type": "datasource", "query": "prometheus"},
         label_variable("installation", "lorakeet_adapters", many=False),
-        label_variable("pool", whole("agent_up"), many=True),
+        label_variable("pool", unpooled("agent_up"), many=True),
     ]
     return {
         "uid": "lorakeet",
         "title": "Lorakeet",
         "tags": ["lorakeet"],
         "schemaVersion": 39,
-        "graphTooltip": 1,  # One crosshair for all panels.
+        "graphTooltip": 1,  # All panels share one crosshair.
         "refresh": "1m",
         "time": {"from": "now-6h", "to": "now"},
         "templating": {"list": variables},

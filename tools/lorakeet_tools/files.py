@@ -1,4 +1,4 @@
-"""Each generated file, and what it should hold."""
+"""Lists the generated files, with the text that each should hold."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ import yaml
 
 from lorakeet_tools.crd import adapter_crd
 from lorakeet_tools.dashboard import dashboard
+from lorakeet_tools.reference import adapter_page, settings_page
 from lorakeet_tools.values_schema import values_schema
 from lorakeet_tools.vllm_facts import vllm_facts
 
@@ -26,4 +27,6 @@ def generated_files() -> dict[Path, str]:
         ROOT / "charts/lorakeet/files/dashboard.json": panels,
         ROOT / "charts/lorakeet/files/vllm.yaml": vllm,
         ROOT / "charts/lorakeet/values.schema.json": values,
+        ROOT / "docs/reference/settings.md": f"<!-- {NOTICE} -->\n" + settings_page(),
+        ROOT / "docs/reference/adapter.md": f"<!-- {NOTICE} -->\n" + adapter_page(),
     }

@@ -1,8 +1,7 @@
-"""Panels and rows as Grafana's JSON."""
+"""Turns panels and rows into Grafana's JSON."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 
 from lorakeet_core.types import Json
 
@@ -16,14 +15,14 @@ class Panel:
     description: str
     unit: str
     queries: Mapping[str, str]
-    """By their legend."""
+    """The PromQL query for each legend."""
     kind: str = "timeseries"
     options: Json = field(default_factory=dict)
     defaults: Json = field(default_factory=dict)
 
 
 Line = Sequence[Panel]
-"""Side by side, each as wide as the others."""
+"""The panels of a line stand side by side, with equal widths."""
 
 
 def graph(
@@ -41,7 +40,7 @@ def graph(
     return Panel(title, description, unit, queries, options=options, defaults={"custom": custom})
 
 
-def figure(
+def stat(
     title: str,
     description: str,
     unit: str,
@@ -51,7 +50,7 @@ def figure(
     bad_from: float | None = None,
     absent: str = "-",
 ) -> Panel:
-    """One number, or one for each value of the label `by`."""
+    """Return a panel that shows one number, or one for each value of the label `by`."""
     steps: list[Json] = [{"color": "text", "value": None}]
     if bad_from is not None:
         steps = [{"color": "green", "value": None}, {"color": "red", "value": bad_from}]
@@ -65,13 +64,13 @@ def figure(
     return Panel(title, description, unit, queries, "stat", options, defaults)
 
 
-def listing(title: str, description: str, query: str, absent: str) -> Panel:
-    """The labels of each series."""
+def table(title: str, description: str, query: str, absent: str) -> Panel:
+    """Return a table that shows the labels of each series."""
     return Panel(title, description, "none", {"": query}, "table", defaults={"noValue": absent})
 
 
 def lay_out(rows: Mapping[str, Sequence[Line]]) -> list[Json]:
-    return [panel | {"id": number} for number, panel in zip(count(1), _placed(rows))]
+    return [panel | {"id": number} for number, panel in enumerate(_placed(rows), 1)]
 
 
 def _placed(rows: Mapping[str, Sequence[Line]]) -> Iterator[Json]:
@@ -124,7 +123,7 @@ def label_variable(label: str, series: str, *, many: bool) -> Json:
         "type": "query",
         "datasource": DATASOURCE,
         "query": f"label_values({series}, {label})",
-        "refresh": 2,  # When the time range changes.
+        "refresh": 2,  # Grafana refreshes it when the time range changes.
         "sort": 1,
     }
     everything = {"text": "All", "value": "$__all"}

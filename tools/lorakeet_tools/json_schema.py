@@ -1,4 +1,4 @@
-"""A model's JSON schema in the plain form that both Kubernetes and Helm read."""
+"""Converts a model's JSON schema to the plain form that both Kubernetes and Helm read."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from lorakeet_core.types import Json
 
 
 def plain_schema(model: type[BaseModel], adapt: Callable[[Json], Json]) -> Json:
-    """With no references, titles or nulls. `adapt` gets each node, children first."""
+    """Return the schema without references, titles or nulls. `adapt` rewrites nodes bottom-up."""
     root = model.model_json_schema()
     definitions = root.pop("$defs", {})
 

@@ -1,4 +1,4 @@
-"""The chart's values: the settings, with the keys that only Kubernetes needs beside them."""
+"""Builds the schema of the chart's values: the settings, plus the keys that Kubernetes needs."""
 
 from typing import Annotated, Any, Literal
 
@@ -17,7 +17,7 @@ from lorakeet_core.types import Json
 from lorakeet_core.validation import Schema
 from lorakeet_tools.json_schema import plain_schema
 
-# Passed to Kubernetes as they are, which checks them.
+# The chart passes these on unchanged, and Kubernetes checks them.
 Object = dict[str, Any]
 Objects = list[Object]
 Texts = dict[str, str]
@@ -200,7 +200,7 @@ class Values(Schema):
 
 def values_schema() -> Json:
     def close(node: Json) -> Json:
-        """An unknown key is an error. Defaults belong to values.yaml and to the services."""
+        """Refuse unknown keys, and leave defaults to values.yaml and the services."""
         node.pop("default", None)
         node.pop("required", None)
         return node | {"additionalProperties": False} if "properties" in node else node

@@ -33,7 +33,7 @@ def of_routers(name, labels, *values):
 
 
 def thrash(seconds, evictions):
-    """A minute's, in which there are 60 requests."""
+    """Return series with these waits and evictions in each minute of 60 requests."""
     return [
         ("agent_wait_seconds_sum", AGENT | {"wait": "slot_wait"}, rising(seconds / 2)),
         ("agent_wait_seconds_sum", AGENT | {"wait": "adapter_load"}, rising(seconds / 2)),
@@ -52,7 +52,7 @@ def budget(left, reason):
 
 
 def agent(up, ejected):
-    """As each router sees it, beside one that is well."""
+    """Return one agent's series from each router, beside those of a healthy agent."""
     return [
         *of_routers("agent_up", AGENT, *up),
         *of_routers("agent_ejected", AGENT, *ejected),
@@ -153,12 +153,14 @@ def unit_test(series, firing, installation=OURS):
     return {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
 
 
-def test_promtool_passes_the_rules_and_each_has_cases_and_a_row_in_the_manual(rules):
+def test_promtool_passes_the_rules_and_each_has_cases_and_is_in_the_manual(rules):
     assert f"{len(CASES)} rules found" in promtool("check", "rules", rules)
     manual = (ROOT / "docs/guides/monitoring.md").read_text()
     (group,) = yaml.safe_load(rules.read_text())["groups"]
     severities = {rule["alert"]: rule["labels"]["severity"] for rule in group["rules"]}
-    assert dict(re.findall(r"(?m)^\| `(Lorakeet\w+)` \| (\w+)", manual)) == severities
+    rows = re.findall(r"(?m)^\|(\w+)\|(`Lorakeet.*)", manual)
+    listed = {name: severity for severity, names in rows for name in re.findall(r"\w+", names)}
+    assert listed == severities
 
 
 @pytest.mark.parametrize("name", CASES)

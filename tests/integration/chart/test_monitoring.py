@@ -34,7 +34,7 @@ VALUES = {
 TARGETS = {"router": 2, "operator": 2, "agent": 1}
 WIDE, TRIED = "team-a/wide", "team-b/tried"
 PROMPTS, TOKENS = [random_prompt(1028, seed) for seed in range(4)], 4
-# As Grafana fills them in.
+# Grafana would fill these in.
 VARIABLES = {"__rate_interval": "5m", "__range": "5m", "__range_s": "300", "pool": ".*"}
 
 
@@ -63,7 +63,7 @@ def release(install, plane):
 
 @pytest.fixture(scope="module")
 def prometheus(release, tiny_adapters, tmp_path_factory):
-    """With a canary, an unmet pin and an override, and a disk that is written and read."""
+    """Scrape a release with a canary, an unmet pin, an override and a disk in use."""
     folder = tmp_path_factory.mktemp("prometheus")
     (rules,) = monitors.installed(release, "prometheusrules")
     (folder / "rules.yaml").write_text(yaml.safe_dump(rules["spec"]))
@@ -91,7 +91,7 @@ def prometheus(release, tiny_adapters, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pages(release, prometheus):
-    """What each pod answers, by service."""
+    """Return each pod's metrics page, by service."""
     pages = defaultdict(list)
     for target in prometheus.api("targets")["activeTargets"]:
         page = as_admin(release, "GET", target["scrapeUrl"]).raise_for_status().text
@@ -101,7 +101,7 @@ def pages(release, prometheus):
 
 @pytest.fixture(scope="module")
 def panels(release):
-    """Each query of the installed dashboard, by its panel's title and its legend."""
+    """Return each query of the installed dashboard, by its panel's title and its legend."""
     config = release.plane.get(f"/api/v1/namespaces/{NAMESPACE}/configmaps/lorakeet-dashboard")
     (dashboard,) = map(json.loads, config["data"].values())
     own = {variable["name"]: variable for variable in dashboard["templating"]["list"]}
@@ -198,14 +198,19 @@ def test_figures_are_right_with_two_routers_and_two_operators(release, prometheu
     assert 0 < load < pins == 2
 
 
+def in_code(markdown):
+    return re.findall(r"`(\w+)`", markdown)
+
+
 def test_the_manual_lists_exactly_the_metrics_and_labels_that_exist(pages):
     manual = (ROOT / "docs/guides/monitoring.md").read_text()
     for service, own in pages.items():
-        section = re.search(rf"(?s)\n### {service.capitalize()}\n(.*?)\n##", manual)[1]
+        section = re.search(rf"(?s)\n### {service.capitalize()}\n(.*?)(\n##|\Z)", manual)[1]
+        prefix = re.search(r"Names start with `(\w+)`", section)[1]
         listed = [
-            (name, kind, set(re.findall(r"`(\w+)`", labels)))
-            for names, kind, labels in re.findall(r"(?m)^\| (`.*?) \| (\w+) \|(.*?)\|", section)
-            for name in re.findall(r"`(\w+)`", names)
+            (name if name.startswith("lorakeet_") else prefix + name, kind, set(in_code(labels)))
+            for kind, labels, names in re.findall(r"(?m)^\|([a-z]+)\|(.*?)\|(.*)", section)
+            for name in in_code(names)
         ]
         kinds = metrics_in("".join(own))
         assert Counter((name, kind) for name, kind, _ in listed) == Counter(kinds.items())

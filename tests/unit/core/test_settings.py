@@ -1,18 +1,14 @@
 import re
 from pathlib import Path
-from typing import get_args
 
 import pytest
-from pydantic import BaseModel
 
 from lorakeet_core.config.layers import build_settings
-from lorakeet_core.config.settings import PoolSettings, SourceSettings, TenantSettings
+from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.config.yaml_files import load_document
 from lorakeet_core.errors import SetupError
-from lorakeet_core.protocol.adapter import AdapterSpec
 from lorakeet_core.quantities import parse_duration, parse_size
 from lorakeet_core.source_uris import absolute_uri, is_under, public_uri
-from support.paths import ROOT
 
 VLLM = "pools: {default: {engine: vllm}}"
 ATTACHED = "pools: {default: {engine: vllm, vllm: {url: 'http://127.0.0.1:8000/v1/'}}}"
@@ -190,30 +186,3 @@ def test_quantities():
     assert {text: parse_size(text) for text in sizes} == sizes
     durations = {"250ms": 0.25, "5m": 300, "1h1s": 3601, 2: 2}
     assert {text: parse_duration(text) for text in durations} == durations
-
-
-def keys_of(schema, prefix=""):
-    for field in schema.model_fields.values():
-        kind, *_ = get_args(field.annotation) or [field.annotation]
-        # The canary's source has the same fields as the spec's.
-        if isinstance(kind, type) and issubclass(kind, BaseModel) and prefix != "canary.":
-            yield from keys_of(kind, f"{prefix}{field.alias}.")
-        else:
-            yield prefix + field.alias
-
-
-@pytest.mark.parametrize(
-    ("schema", "pages", "section"),
-    [
-        (PoolSettings, ["guides/running.md", "guides/kv.md", "guides/vllm.md"], "Settings"),
-        (AdapterSpec, ["guides/adapters.md"], "Fields"),
-        (SourceSettings, ["guides/sources.md"], "Settings"),
-        (TenantSettings, ["guides/tenants.md"], "Limits"),
-    ],
-)
-def test_the_docs_list_exactly_the_keys_there_are(schema, pages, section):
-    texts = [(ROOT / "docs" / page).read_text() for page in pages]
-    tables = "".join(text.split(f"## {section}\n")[1].split("\n## ")[0] for text in texts)
-    listed = re.findall(r"(?m)^\| `([\w.]+)`", tables)
-    keys = {key.replace("DISK", disk) for key in listed for disk in ("fast", "cold")}
-    assert keys == set(keys_of(schema))
