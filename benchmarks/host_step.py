@@ -1,4 +1,7 @@
-"""`make bench-host`: whether the host keeps up with a GPU. docs/reference/benchmarks.md has the method."""
+"""`make bench-host`: whether the host keeps up with a GPU.
+
+docs/reference/benchmarks.md has the method.
+"""
 
 import asyncio
 import contextlib
@@ -79,7 +82,7 @@ class SimulatedGpu:
         return hidden[: sum(chunk.samples for chunk in chunks)]
 
 
-class SimulatedMoment:
+class SimulatedEvent:
     def __init__(self, gpu, device):
         self._at = max(gpu.busy_until, time.perf_counter())
 
@@ -100,7 +103,7 @@ def engine_on(gpu, model):
     # As on a GPU, all rows get their noise in one launch.
     engine.runner.sample = partial(sample, add_noise=add_any_noise)
     gc.freeze()  # As an agent does.
-    with mock.patch.object(model_runner, "Moment", partial(SimulatedMoment, gpu)):
+    with mock.patch.object(model_runner, "DeviceEvent", partial(SimulatedEvent, gpu)):
         yield engine
 
 

@@ -29,7 +29,7 @@ def against_float32(setup):
 
 @torch.inference_mode()
 def peft_logits(setup, dtype, results):
-    """From which each token of our replies is chosen."""
+    """Return PEFT's logits for each token of our replies."""
     gc.collect()  # The last model makes room.
     model = setup.peft(dtype)
     logits = []

@@ -39,7 +39,7 @@ def seconds_on_device(work):
 
 
 def report_against(label, values, unit, *, least=None, most=None):
-    """With its target, and whether the median meets it."""
+    """Report a figure with its target, and whether the median meets it."""
     report(label, values, unit)
     median = statistics.median(values)
     if least is not None:

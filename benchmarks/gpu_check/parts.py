@@ -48,7 +48,7 @@ class Run:
 
 
 def runs_for(parts, measure_flags):
-    """In the order of `PARTS`."""
+    """Yield the process for each chosen part, in the order of `PARTS`."""
     if "kernel-tests" in parts:
         yield Run(
             "kernel-tests",

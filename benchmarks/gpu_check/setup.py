@@ -30,11 +30,11 @@ class Shape:
     streams: int
     reply: int
     context: int
-    """Of each sequence of a batch."""
+    """The context length of each sequence of a batch."""
     prefill: int
     long_prompt: int
     probe_side: int
-    """Of the square matrices that measure the limits."""
+    """The side of the square matrices that measure the limits."""
     rounds: int
 
 
@@ -99,20 +99,20 @@ class Setup:
         return limits
 
     def prompt(self, length):
-        """Never the same twice, so that no cache has it."""
+        """Return a prompt that is never the same twice, so that no cache has it."""
         return random_prompt(length, next(self._seeds), self.config.vocab_size)
 
     def adapter(self, index):
         return random_files.adapter(self.model.parent, self.config, index)
 
     def peft(self, dtype, **options):
-        """With the first adapter."""
+        """Return transformers + PEFT with the first adapter."""
         base = AutoModelForCausalLM.from_pretrained(self.model, dtype=dtype, device_map=DEVICE)
         return PeftModel.from_pretrained(base, self.adapter(0), **options).eval()
 
     @contextlib.contextmanager
     def engine(self, kv_tokens, adapters=0, recording=False, **options):
-        """With the first `adapters` in its slots."""
+        """Run an engine with the first `adapters` in its slots."""
         slots = max(adapters, 1)
         options = {"max_seqs": slots, "kernels": self.kernels} | options
         size = kv_tokens * self.kv_bytes_per_token

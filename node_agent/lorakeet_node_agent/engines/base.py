@@ -1,4 +1,8 @@
-"""What the agent asks of an engine. It names no tensor, so a sidecar can fill it too."""
+"""The interface between the node agent and an inference engine.
+
+It speaks in token ids, slot numbers and block keys, and names no tensor, so the built-in engine and
+a vLLM sidecar both implement it. Start reading at `Engine`, at the end of the file.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -15,22 +19,25 @@ from lorakeet_node_agent.kv.options import TierOptions
 
 @dataclass(frozen=True)
 class EngineInfo:
+    """An engine's limits and abilities, which are fixed once it has loaded."""
+
     model_identity: str
     vocab_size: int
     max_model_len: int
     device_bytes: int = 0
-    """What it has allocated for KV."""
+    """The size of the KV cache on the device."""
     block_tokens: int = BLOCK_TOKENS
     takes_masks: bool = True
-    """If not, it follows a grammar itself, with the base model's tokenizer."""
+    """Whether it applies grammar masks. If not, it follows grammars with the base tokenizer."""
     step_tokens: int = 0
+    """The most prompt tokens that one step prefills, or 0 if that is unknown."""
     runs_short_first: bool = False
     kv_tokens: float = math.inf
-    """What the device's KV holds."""
+    """How many tokens the KV cache on the device holds."""
     extras_bytes: float = math.inf
-    """For the trained embeddings and other extras of the adapters in slots."""
+    """The memory for the trained embeddings and other extras of the adapters in slots."""
     has_extras_in_ram: bool = False
-    """Whether those come out of the adapters' host RAM, and not a GPU's memory."""
+    """Whether extras count against the adapters' host RAM, and not a GPU's memory."""
 
 
 @dataclass(frozen=True)
@@ -39,101 +46,116 @@ class EngineRequest:
     prompt: list[int]
     sampling: SamplingParams
     root_key: bytes
+    """The key from which the prompt's block keys are chained."""
     slot: int | None = None
-    """None for the base model, as is the next field."""
+    """The adapter's slot. Both it and `revision` are None for the base model."""
     revision: RevisionId | None = None
     tenant: str = ""
     masks: SimpleQueue[bytes] | None = None
-    """With a grammar: for each token in turn, a bit for each id that it may have, lowest first."""
+    """A grammar's mask for each token in turn: a bit for each allowed id, lowest id first."""
 
 
 @dataclass(frozen=True)
 class CachePolicy:
+    """Which revisions' KV blocks to keep, and which of them to evict last."""
+
     ranks: Mapping[RevisionId, int] = field(default_factory=dict)
-    """The blocks of a higher rank are evicted later. Any other revision has 0."""
+    """Blocks of a revision with a higher rank are evicted later. The default rank is 0."""
     known: frozenset[RevisionId] | None = None
-    """None if it is too early to say."""
+    """The revisions that still exist, or None if it is too early to say."""
     retired: frozenset[RevisionId] = frozenset()
 
     def wants(self, owner: RevisionId | None) -> bool:
-        """If not, its blocks are to be erased."""
+        """Return whether a revision's blocks may stay cached. The others are to be erased."""
         is_known = self.known is None or owner in self.known
         return owner is None or (is_known and owner not in self.retired)
 
 
 @dataclass(frozen=True)
 class EngineReport:
-    """What happened since the last report."""
+    """What happened in an engine since its last report."""
 
     outputs: list[tuple[str, Output]]
-    """By request id."""
+    """Each new output, with the id of its request."""
     blocks: dict[str, dict[bytes, bool]]
-    """By tier, each key that entered (True) or left (False). Below the device, only landmarks."""
+    """The keys that entered (True) or left (False) each tier. Lower tiers list only landmarks."""
     tiers: dict[str, TierStats]
     rates: Rates
 
 
 class HostAdapter(Protocol):
-    """An adapter that is checked and ready to enter a slot."""
+    """An adapter in host RAM that has been checked, and is ready to enter a slot."""
 
     @property
     def nbytes(self) -> int: ...
 
     @property
     def extras_bytes(self) -> int:
-        """What a slot must hold for it besides its LoRA matrices."""
+        """The memory that a slot needs for this adapter besides its LoRA matrices."""
 
     @property
     def vocab_size(self) -> int:
-        """The tokens that have an embedding row. It may differ from the base model's."""
+        """How many tokens have an embedding row, which may differ from the base model's count."""
 
     @property
     def base_model(self) -> str | None:
-        """What its config says that it was trained on."""
+        """The model that the adapter's config says it was trained on."""
 
 
 class Engine(Protocol):
+    """Runs one base model, with LoRA adapters in numbered slots.
+
+    The agent calls every method on its event loop. It chooses the slots and admits the requests,
+    and the engine batches them. A request goes through `expect` and then `submit`, and its outputs
+    come back in reports.
+    """
+
     @property
     def info(self) -> EngineInfo: ...
 
     def start(
         self, on_report: Callable[[EngineReport], None], on_crash: Callable[[Exception], None]
     ) -> None:
-        """Both may be called from any thread, and must not block. Even an idle engine reports."""
+        """Begin serving. Call `on_report` even when idle, and `on_crash` on a fatal error.
 
-    def stop(self) -> None: ...
+        Both callbacks may be called from any thread, and must not block.
+        """
+
+    def stop(self) -> None:
+        """Stop for good. Requests that are still running get no last output."""
 
     async def read_adapter(self, folder: Path) -> HostAdapter:
-        """Raises AdapterRefused unless all that the folder asks for can be applied."""
+        """Read PEFT files into host RAM. Raise AdapterRefused unless all of them can apply."""
 
     async def load_adapter(self, slot: int, adapter: HostAdapter) -> None:
-        """Replace what the slot holds. The caller sees to it that no request is using it."""
+        """Replace the adapter in a slot. The caller ensures that no request is using the slot."""
 
     def unload_adapter(self, slot: int) -> None:
-        """Give back what memory it can. No request is using the slot, and a load may follow."""
+        """Free what memory an unused slot can give back. A load may follow at once."""
 
     def can_resume(self, sampling: SamplingParams) -> bool:
-        """Whether half of a reply, sent again as a prompt, goes on with the same tokens."""
+        """Return whether a paused reply, resubmitted as a prompt, goes on with the same tokens."""
 
     def expect(self, request: EngineRequest) -> None:
-        """It has no slot yet, but its prefix may be fetched. `submit` or `abort` follows.
+        """Announce a request that has no slot yet, so that its cached prefix can be restored.
 
-        Raises RequestError if the engine cannot do all that it asks for.
+        `submit` or `abort` follows. Raise RequestError if the engine cannot do all that it asks.
         """
 
     def submit(self, request: EngineRequest) -> None:
-        """The request ends with exactly one last output, and uses its slot until then."""
+        """Start a request. It ends with exactly one last output, and uses its slot until then."""
 
     def abort(self, request_id: str) -> None:
-        """Bring that last output forward. Harmless if the request has ended."""
+        """End a request early, with its last output. Do nothing if it has already ended."""
 
     def wake(self) -> None:
-        """A request has another of its `masks`."""
+        """Tell the engine that a request has a new grammar mask in its `masks`."""
 
-    def set_cache_policy(self, policy: CachePolicy) -> None: ...
+    def set_cache_policy(self, policy: CachePolicy) -> None:
+        """Replace the policy for evicting and erasing KV blocks."""
 
     async def set_tiers(self, tiers: TierOptions) -> None:
-        """Returns once they are in force. What no longer fits moves down afterwards."""
+        """Return once new KV tier settings are in force. What no longer fits moves down later."""
 
     async def flush(self) -> None:
-        """Save what is worth keeping across a restart. The caller sets the deadline."""
+        """Save the KV that is worth keeping across a restart. The caller sets the deadline."""

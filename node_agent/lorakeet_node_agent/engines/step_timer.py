@@ -1,7 +1,4 @@
-"""MERGED: write a docstring."""
-
-# MERGED Splits the time of steps into the rates that routers predict with.
-# MERGED Splits each sequence's time in the engine, up to its first token, by what it waited for.
+"""Splits the time of an engine's steps into the rates with which routers predict latency."""
 
 from lorakeet_core.protocol.state_stream import Rates
 from lorakeet_node_agent.stats import MovingRate
@@ -14,13 +11,13 @@ class StepTimer:
         self._prefill_token = MovingRate()
 
     def record(self, tokens: int, decoding: int, seconds: float) -> None:
-        """A step of so many tokens, of which `decoding` are each a sequence's only one."""
+        """Record a step that ran `tokens` in all, of which `decoding` were decode tokens."""
         if prefill := tokens - decoding:
-            self._prefill_token.add(seconds * prefill / (prefill + decoding), prefill)
+            self._prefill_token.add(seconds * prefill / tokens, prefill)
         elif decoding == 1:
             self._step.add(seconds)
         else:
-            # However the noise falls, a batch costs no less than this share of its time.
+            # Whatever the noise, the extra sequences cost at least a tenth of the step.
             self._decode_token.add(max(seconds - self._step.value, seconds / 10), decoding - 1)
 
     @property

@@ -1,17 +1,15 @@
-"""MERGED: write a docstring."""
-
-# MERGED Notices an engine that hangs. The agent's heartbeats would go on, and hide that from routers.
+"""Detects a hung engine, which the agent's own heartbeats would hide from routers."""
 
 from lorakeet_core.protocol.common import HEARTBEAT_SECONDS
 from lorakeet_core.protocol.state_stream import Rates
 
 PATIENCE_SECONDS = 30.0
-# Far more than any step holds, since a token late in a long prompt is slower than the mean.
+# This is far more than a step holds, since tokens late in a long prompt are slower than the mean.
 _STEP_TOKENS = 16_384
 
 
 class Watchdog:
-    """It counts beats, so that time in which the whole process was suspended does not count."""
+    """Counts silence in heartbeats, so that a suspended process does not look like a hang."""
 
     def __init__(self) -> None:
         self.silent_seconds = 0.0

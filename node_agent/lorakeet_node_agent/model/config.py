@@ -1,5 +1,4 @@
-"""The shape of a base model, read from its config.json. What we cannot run is refused."""
-# MERGED How a config's RoPE scaling changes each rotary frequency.
+"""Reads a base model's config.json, RoPE scaling included, and refuses what cannot be run."""
 
 import json
 import math
@@ -32,7 +31,7 @@ FUSED_PROJECTIONS = {
 MODULES = [module for modules in FUSED_PROJECTIONS.values() for module in modules]
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
-# What transformers takes for a key that config.json leaves out.
+# These are transformers' defaults for a key that config.json leaves out.
 _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {
@@ -51,85 +50,15 @@ _OR_VLLM = " (or try engine: vllm)"
 class Rope:
     theta: float
     multipliers: tuple[float, ...]
-    """Of each frequency, the fastest first."""
+    """The factor by which scaling multiplies each rotary frequency, the fastest first."""
     amplitude: float = 1.0
     reach: int = 0
-    """The context that the scaling is for, which a config may not state."""
-
-
-def read_rope(config: dict[str, Any], head_size: int) -> Rope:
-    # transformers 4 writes the first, and transformers 5 the second.
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    theta = float(rope.get("rope_theta", config.get("rope_theta", 10_000)))
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
-        raise SetupError("partial_rotary_factor must be 1")
-    pairs = range(head_size // 2)
-    longest = config["max_position_embeddings"]
-    trained = config.get("original_max_position_embeddings") or rope.get(
-        "original_max_position_embeddings", longest
-    )
-
-    def blend(factor: float, kept: list[float]) -> tuple[float, ...]:
-        """Fast frequencies are kept, slow ones are divided, and those between get some of each."""
-        return tuple((s := min(max(share, 0), 1)) + (1 - s) / factor for share in kept)
-
-    # Dynamic scaling starts only past max_position_embeddings, where no sequence gets.
-    if kind in ("default", "dynamic"):
-        return Rope(theta, (1.0,) * len(pairs))
-    if kind == "linear":
-        return Rope(theta, (1 / rope["factor"],) * len(pairs))
-    if kind == "llama3":
-        low = rope["low_freq_factor"]
-        high = rope["high_freq_factor"]
-        turns = [trained / math.tau / theta ** (2 * pair / head_size) for pair in pairs]
-        # With no band between the two, a frequency is either kept or divided.
-        return Rope(theta, blend(rope["factor"], [(t - low) / (high - low or 1e-9) for t in turns]))
-    if kind == "yarn":
-        factor = rope["factor"] or longest / trained
-        first, last = _yarn_band(rope, theta, head_size, trained)
-        kept = [1 - (pair - first) / (last - first or 0.001) for pair in pairs]
-        amplitude = _yarn_amplitude(rope, factor)
-        return Rope(theta, blend(factor, kept), amplitude, int(trained * factor))
-    raise SetupError(
-        f"RoPE scaling {quoted(kind)} is not supported; only linear, dynamic, llama3 and yarn are"
-    )
-
-
-def _yarn_band(
-    rope: dict[str, Any], theta: float, head_size: int, trained: int
-) -> tuple[float, float]:
-    """The pairs that turn `beta_fast` and `beta_slow` times in the trained context."""
-    first, last = (
-        head_size / 2 * math.log(trained / math.tau / turns, theta)
-        for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
-    )
-    if rope.get("truncate", True):
-        first = math.floor(first)
-        last = math.ceil(last)
-    return max(first, 0), min(last, head_size - 1)
-
-
-def _yarn_amplitude(rope: dict[str, Any], factor: float) -> float:
-    if rope.get("attention_factor") is not None:
-        return float(rope["attention_factor"])
-    growth = 0.1 * math.log(max(factor, 1))
-    if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))
-    return 1 + growth
-
-
-def layer_path(layer: int, module: str) -> str:
-    return f"model.layers.{layer}.{module}"
-
-
-def module_name(path: str) -> str:
-    return path.rpartition(".")[2]
+    """The context length that the scaling is for, or 0 if the config does not state it."""
 
 
 @dataclass(frozen=True)
 class ModelShapes:
-    """All that it takes to check an adapter."""
+    """The sizes of a base model, which are all that it takes to check an adapter."""
 
     vocab_size: int
     hidden_size: int
@@ -145,7 +74,7 @@ class ModelShapes:
 
     @property
     def projection_shapes(self) -> dict[str, tuple[int, int]]:
-        """(outputs, inputs) of each linear module of a layer."""
+        """The (outputs, inputs) of each linear module of a layer."""
         queries = self.heads * self.head_size
         keys = self.kv_heads * self.head_size
         return {
@@ -163,7 +92,7 @@ class ModelShapes:
 
     @property
     def norm_sizes(self) -> dict[str, int]:
-        """Of every norm, by its path."""
+        """The size of every norm's weight, by its path."""
         in_layer = dict.fromkeys((ATTENTION_NORM, MLP_NORM), self.hidden_size)
         if self.has_head_norms:
             in_layer |= dict.fromkeys((QUERY_NORM, KEY_NORM), self.head_size)
@@ -176,18 +105,20 @@ class ModelShapes:
 
 @dataclass(frozen=True)
 class ModelConfig(ModelShapes):
+    """All that the built-in engine needs to know to run a base model."""
+
     max_positions: int
     norm_epsilon: float
     rope: Rope
     windows: tuple[int | None, ...]
-    """How many positions each layer attends to, if not to all."""
+    """Each layer's sliding window, or None if it attends to every position."""
 
 
 def read_model_config(folder: Path) -> ModelConfig:
     with _config_json(folder) as raw:
         _refuse_unsupported(raw)
         shapes = _shapes(raw)
-        rope = read_rope(raw, shapes.head_size)
+        rope = _read_rope(raw, shapes.head_size)
         return ModelConfig(
             **vars(shapes),
             max_positions=max(int(raw["max_position_embeddings"]), rope.reach),
@@ -198,12 +129,33 @@ def read_model_config(folder: Path) -> ModelConfig:
 
 
 def read_model_shapes(folder: Path) -> ModelShapes:
-    """Of any text decoder, quantised or not, for an engine that is not ours."""
+    """Read the shapes of any text decoder, even one that only vLLM can run."""
     with _config_json(folder) as raw:
         if parts := sorted(raw.keys() & {"text_config", "vision_config", "audio_config"}):
             raise SetupError(f"it has a {parts[-1]}, and only text models are served")
         # A mixture of experts may have no MLP of this kind.
         return _shapes(raw | {"intermediate_size": raw.get("intermediate_size") or 1})
+
+
+def weight_files(folder: Path) -> list[str]:
+    """Return the names of the model's safetensors files, whether or not they are there yet."""
+    if (folder / WEIGHTS_FILE).is_file() or not (folder / WEIGHTS_INDEX).is_file():
+        return [WEIGHTS_FILE]
+    try:
+        names = sorted(set(read_json_object(folder / WEIGHTS_INDEX)["weight_map"].values()))
+        if any(Path(name).name != name for name in names):
+            raise ValueError("it names a file in another folder")
+    except (ValueError, KeyError, AttributeError, TypeError) as error:
+        raise SetupError(f"{WEIGHTS_INDEX} is not a weight index: {error}") from None
+    return names
+
+
+def layer_path(layer: int, module: str) -> str:
+    return f"model.layers.{layer}.{module}"
+
+
+def module_name(path: str) -> str:
+    return path.rpartition(".")[2]
 
 
 @contextmanager
@@ -231,19 +183,6 @@ def _shapes(raw: dict[str, Any]) -> ModelShapes:
         biased=_biased(raw),
         has_head_norms=raw["model_type"] == "qwen3",
     )
-
-
-def weight_files(folder: Path) -> list[str]:
-    """The names of the model's safetensors files, whether or not they are there yet."""
-    if (folder / WEIGHTS_FILE).is_file() or not (folder / WEIGHTS_INDEX).is_file():
-        return [WEIGHTS_FILE]
-    try:
-        names = sorted(set(read_json_object(folder / WEIGHTS_INDEX)["weight_map"].values()))
-        if any(Path(name).name != name for name in names):
-            raise ValueError("it names a file in another folder")
-    except (ValueError, KeyError, AttributeError, TypeError) as error:
-        raise SetupError(f"{WEIGHTS_INDEX} is not a weight index: {error}") from None
-    return names
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
@@ -282,3 +221,66 @@ def _windows(raw: dict[str, Any], layers: int) -> tuple[int | None, ...]:
     if len(kinds) != layers or not windows.keys() >= set(kinds):
         raise SetupError(f"layer_types should give each layer one of {', '.join(windows)}")
     return tuple(windows[kind] for kind in kinds)
+
+
+def _read_rope(config: dict[str, Any], head_size: int) -> Rope:
+    # transformers 4 writes the first, and transformers 5 the second.
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    theta = float(rope.get("rope_theta", config.get("rope_theta", 10_000)))
+    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
+        raise SetupError("partial_rotary_factor must be 1")
+    pairs = range(head_size // 2)
+    longest = config["max_position_embeddings"]
+    trained = config.get("original_max_position_embeddings") or rope.get(
+        "original_max_position_embeddings", longest
+    )
+
+    def blend(factor: float, kept: list[float]) -> tuple[float, ...]:
+        """Keep fast frequencies, divide slow ones by `factor`, and mix the two in between."""
+        shares = (min(max(share, 0), 1) for share in kept)
+        return tuple(share + (1 - share) / factor for share in shares)
+
+    # Dynamic scaling starts only past max_position_embeddings, where no sequence gets.
+    if kind in ("default", "dynamic"):
+        return Rope(theta, (1.0,) * len(pairs))
+    if kind == "linear":
+        return Rope(theta, (1 / rope["factor"],) * len(pairs))
+    if kind == "llama3":
+        low = rope["low_freq_factor"]
+        high = rope["high_freq_factor"]
+        turns = [trained / math.tau / theta ** (2 * pair / head_size) for pair in pairs]
+        # With no band between the two, a frequency is either kept or divided.
+        return Rope(theta, blend(rope["factor"], [(t - low) / (high - low or 1e-9) for t in turns]))
+    if kind == "yarn":
+        factor = rope["factor"] or longest / trained
+        first, last = _yarn_band(rope, theta, head_size, trained)
+        kept = [1 - (pair - first) / (last - first or 0.001) for pair in pairs]
+        amplitude = _yarn_amplitude(rope, factor)
+        return Rope(theta, blend(factor, kept), amplitude, int(trained * factor))
+    raise SetupError(
+        f"RoPE scaling {quoted(kind)} is not supported; only linear, dynamic, llama3 and yarn are"
+    )
+
+
+def _yarn_band(
+    rope: dict[str, Any], theta: float, head_size: int, trained: int
+) -> tuple[float, float]:
+    """Return the pairs that turn `beta_fast` and `beta_slow` times in the trained context."""
+    first, last = (
+        head_size / 2 * math.log(trained / math.tau / turns, theta)
+        for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
+    )
+    if rope.get("truncate", True):
+        first = math.floor(first)
+        last = math.ceil(last)
+    return max(first, 0), min(last, head_size - 1)
+
+
+def _yarn_amplitude(rope: dict[str, Any], factor: float) -> float:
+    if rope.get("attention_factor") is not None:
+        return float(rope["attention_factor"])
+    growth = 0.1 * math.log(max(factor, 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))
+    return 1 + growth

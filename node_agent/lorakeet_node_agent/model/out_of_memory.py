@@ -1,8 +1,4 @@
-"""MERGED: write a docstring."""
-
-# MERGED Waiting for a GPU, whose default stream has the batch. A CPU's work is done when it returns.
-# MERGED Small tensors that the host makes for a step.
-# MERGED Tells a failed allocation from other errors. After one, the device is still sound.
+"""Tells a failed allocation, after which the device is still sound, from other errors."""
 
 import errno
 from collections.abc import Iterator
@@ -25,6 +21,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @contextmanager
 def if_out_of_memory(replacement: Exception) -> Iterator[None]:
+    """Raise `replacement` in place of any out-of-memory error from the body."""
     try:
         yield
     except Exception as error:

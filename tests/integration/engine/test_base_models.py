@@ -56,10 +56,12 @@ def assert_equals_transformers(model, adapter):
     asked = [(40, None), (5, 0), (100, 0), (15, None)]
     for kernels in ("auto", "torch"):
         with run_engine(model, step_tokens=48, kernels=kernels, threads=2) as driver:
-            is_odd = (
+            has_odd_head_size = (
                 read_model_config(model).head_size % 16 and not driver.engine.runner.blocks.is_cuda
             )
-            assert (driver.engine.kernels == "torch") == bool(kernels == "torch" or is_odd)
+            assert (driver.engine.kernels == "torch") == bool(
+                kernels == "torch" or has_odd_head_size
+            )
             driver.load(0, adapter)
             for _ in range(2):
                 results = driver.run(*(driver.request(random_prompt(n), 10, s) for n, s in asked))

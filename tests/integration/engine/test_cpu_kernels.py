@@ -1,4 +1,4 @@
-"""The C++ kernels against plain torch, for each instruction set, and what happens without them."""
+"""The C++ kernels against the reference, for each instruction set, and the fallback from them."""
 
 import asyncio
 import platform
@@ -14,7 +14,7 @@ from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.checkpoint import Checkpoint
 from lorakeet_node_agent.engines.native.kernels import select
-from lorakeet_node_agent.engines.native.kernels.base import PLAIN
+from lorakeet_node_agent.engines.native.kernels.base import REFERENCE
 from lorakeet_node_agent.engines.native.kernels.cpu import build
 from lorakeet_node_agent.engines.native.kernels.self_check import random_runner
 from lorakeet_node_agent.engines.native.layers import row_order
@@ -37,7 +37,7 @@ if platform.machine() == "x86_64":
 
 @pytest.fixture(scope="module")
 def narrow_model(tmp_path_factory):
-    """With SmolLM2's heads and files."""
+    """A model with SmolLM2's head size, tied embeddings and bfloat16 files."""
     shape = {"hidden_size": 192, "num_attention_heads": 3, "num_key_value_heads": 1}
     folder = tmp_path_factory.mktemp("narrow")
     return make_tiny_model(folder, dtype=torch.bfloat16, tie_word_embeddings=True, **shape)
@@ -65,7 +65,7 @@ def random_step(rng):
 
 @pytest.mark.parametrize("flags", FLAGS.values(), ids=FLAGS)
 @torch.inference_mode()
-def test_any_step_of_any_shape_equals_plain_torch(narrow_model, monkeypatch, flags):
+def test_any_step_of_any_shape_equals_the_reference(narrow_model, monkeypatch, flags):
     monkeypatch.setenv("LORAKEET_CXXFLAGS", flags)
     rng = random.Random(0)
     for threads in (1, 2, 3, 7):
@@ -84,27 +84,27 @@ def test_any_step_of_any_shape_equals_plain_torch(narrow_model, monkeypatch, fla
             windows=tuple(rng.sample([None, rng.randint(1, 90)], 2)),
         )
         place = (config, rng.choice([1, 6, 33]), torch.float32, CPU, BLOCKS)
-        plain, tested = random_runner(PLAIN, *place), random_runner(kernels, *place)
+        reference, tested = random_runner(REFERENCE, *place), random_runner(kernels, *place)
         for _ in range(8):
             chunks = random_step(rng)
-            plain.blocks.fill_(torch.nan)
+            reference.blocks.fill_(torch.nan)
             for chunk in chunks:
                 for index, block in enumerate(chunk.sequence.blocks):
-                    plain.blocks[block, :, :, : max(chunk.start - 16 * index, 0)].normal_()
-            tested.blocks.copy_(plain.blocks)
-            plain.blocks.nan_to_num_(0.0)
+                    reference.blocks[block, :, :, : max(chunk.start - 16 * index, 0)].normal_()
+            tested.blocks.copy_(reference.blocks)
+            reference.blocks.nan_to_num_(0.0)
             tokens = torch.randint(config.vocab_size, [sum(chunk.size for chunk in chunks)])
             torch.testing.assert_close(
-                tested.forward(tokens, chunks), plain.forward(tokens, chunks), atol=1e-4, rtol=0
+                tested.forward(tokens, chunks), reference.forward(tokens, chunks), atol=1e-4, rtol=0
             )
             # So nothing else was written, and nothing unwritten was read.
             torch.testing.assert_close(
-                tested.blocks.nan_to_num(0.0), plain.blocks, atol=1e-4, rtol=0
+                tested.blocks.nan_to_num(0.0), reference.blocks, atol=1e-4, rtol=0
             )
 
 
 @pytest.mark.parametrize("flags", FLAGS.values(), ids=FLAGS)
-def test_any_draw_gives_the_plain_samplers_token(narrow_model, monkeypatch, flags):
+def test_any_draw_gives_the_torch_samplers_token(narrow_model, monkeypatch, flags):
     monkeypatch.setenv("LORAKEET_CXXFLAGS", flags)
     own, rng, generator = compiled(narrow_model, 2).sample, random.Random(0), torch.Generator()
     for width in (1, 5, 32, 625, 5000):
@@ -130,7 +130,7 @@ def test_weights_and_adapters_are_held_once_and_as_they_ship(narrow_model, tmp_p
         assert held < (narrow_model / "model.safetensors").stat().st_size
         adapter = asyncio.run(engine.read_adapter(make_adapter(narrow_model, tmp_path, 0)))
         asyncio.run(engine.load_adapter(0, adapter))
-        in_slot = engine.runner.slots.held(0).description.shrink[0]
+        in_slot = engine.runner.slots.adapter_in(0).description.shrink[0]
         assert in_slot == adapter.shrink["self_attn.q_proj"].data_ptr()
 
 

@@ -15,7 +15,7 @@ from lorakeet_node_agent.engines.native import loader
 from lorakeet_node_agent.engines.native.checkpoint import Checkpoint
 from lorakeet_node_agent.engines.native.device import choose_device, require_gpu
 from lorakeet_node_agent.engines.native.engine import NativeEngine
-from lorakeet_node_agent.engines.native.kernels.base import PLAIN
+from lorakeet_node_agent.engines.native.kernels.base import REFERENCE
 from lorakeet_node_agent.engines.native.kernels.select import choose_kernels
 from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.model.config import read_model_config
@@ -69,7 +69,7 @@ def test_a_card_that_is_too_old_for_the_kernels_gets_plain_torch(tiny_model, cap
             read_model_config(tiny_model), SimpleNamespace(device=GPU), OPTIONS
         )
     (line,) = caplog.messages
-    assert kernels is PLAIN
+    assert kernels is REFERENCE
     assert line.endswith("compute capability 8.0 or newer, and Tesla T4 has 7.5")
 
 

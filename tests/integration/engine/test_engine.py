@@ -1,4 +1,4 @@
-"""The torch engine against transformers + PEFT."""
+"""The built-in engine against transformers + PEFT."""
 
 import subprocess
 import sys
@@ -12,12 +12,12 @@ from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.checkpoint import Checkpoint
 from lorakeet_node_agent.engines.native.kernels.reference import attention
-from lorakeet_node_agent.engines.native.kernels.reference.layers import PlainLayers
+from lorakeet_node_agent.engines.native.kernels.reference.layers import ReferenceLayers
 from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks
 from lorakeet_node_agent.engines.native.llama import Llama
 from lorakeet_node_agent.engines.native.lora import LoraSlots
 from lorakeet_node_agent.engines.native.lora_bind import bind
-from lorakeet_node_agent.engines.native.model_runner import Runner
+from lorakeet_node_agent.engines.native.model_runner import ModelRunner
 from lorakeet_node_agent.model.config import read_model_config
 from lorakeet_node_agent.model.peft.adapter import read_peft
 from support.engines import run_engine
@@ -28,7 +28,7 @@ SLOTS = {None: None, "a": 0, "b": 1, "c": 2, "d": 3}
 WAYS = {
     "kernels": {"threads": 2},
     "overlapped": {"overlaps": True},
-    "plain": {"kernels": "torch"},
+    "reference": {"kernels": "torch"},
 }
 
 
@@ -66,7 +66,7 @@ def test_alone_cold_then_from_cached_blocks(driver, references, name):
 
 
 def test_a_mixed_batch_cold_then_from_cached_blocks(driver, references, monkeypatch):
-    # Plain torch then attends to the long sequences alone, and to the short ones in groups.
+    # The reference kernels then attend to the long sequences alone, and to short ones in groups.
     monkeypatch.setattr(attention, "_GROUP_BYTES", 2**16)
     names = [*SLOTS, *SLOTS, "c", None]
     prompts = [random_prompt(5 + 7 * index**2 % 400, seed=index) for index in range(len(names))]
@@ -221,7 +221,7 @@ def test_a_step_keeps_every_tensor_on_its_device(tiny_model, tmp_path):
     config, place = read_model_config(tiny_model), (torch.bfloat16, torch.device("meta"))
     model = Llama(config, Checkpoint(tiny_model, *place))
     parts = model, allocate_blocks(config, 16, *place), LoraSlots(config, 1, 4, *place)
-    runner = Runner(*parts, PlainLayers(*parts))
+    runner = ModelRunner(*parts, ReferenceLayers(*parts))
     on_cpu = Llama(config, Checkpoint(tiny_model, torch.bfloat16, torch.device("cpu")))
     runner.slots.load(0, bind(read_peft(tmp_path, config, 4, torch.bfloat16), on_cpu))
     scheduler = device_only(16, step_tokens=20)

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lorakeet_core.errors import AdapterRefused
-from lorakeet_node_agent.engines.native import table_rows
+from lorakeet_node_agent.engines.native import lora_bind
 from lorakeet_node_agent.engines.native.engine import NativeEngine
 from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.model.peft import tensors as weight_files
@@ -171,7 +171,7 @@ def test_trained_tables_take_little_more_than_is_counted(read_capped, adapter, n
 async def test_tables_that_the_agent_has_no_memory_for_are_refused(
     tiny_model, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(table_rows, "free_memory", lambda: 100_000)
+    monkeypatch.setattr(lora_bind, "free_memory", lambda: 100_000)
     engine = NativeEngine(tiny_model, NativeOptions(2**20, 1, 16, dtype="float32"))
     try:
         await engine.read_adapter(make_adapter(tiny_model, tmp_path / "untouched", 0, save=True))

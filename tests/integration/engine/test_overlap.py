@@ -11,7 +11,7 @@ import torch
 from lorakeet_core.protocol.generate import LogitsParams, SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.kv_copier import KvCopier
-from lorakeet_node_agent.engines.native.model_runner import Runner
+from lorakeet_node_agent.engines.native.model_runner import ModelRunner
 from lorakeet_node_agent.engines.native.pipeline import Pipeline
 from lorakeet_node_agent.engines.step_timer import StepTimer
 from support.machines import device_only
@@ -23,7 +23,7 @@ def next_token(context):
     return hash(tuple(context)) % VOCABULARY
 
 
-class HashingRunner(Runner):
+class HashingRunner(ModelRunner):
     """Each block holds its tokens in place of KV, and the next token is a hash of all it reads."""
 
     def __init__(self):
@@ -42,12 +42,12 @@ class HashingRunner(Runner):
 
 
 def expected_reply(request):
-    reply, how = [], request.sampling
-    while len(reply) < how.max_tokens:
+    reply, params = [], request.sampling
+    while len(reply) < params.max_tokens:
         if (token := next_token(request.prompt + reply)) == OVERFLOWS:
             return reply, None
         reply.append(token)
-        if token in how.stop_tokens:
+        if token in params.stop_tokens:
             return reply, "stop"
     return reply, "length"
 
@@ -61,9 +61,9 @@ def test_any_order_of_arrivals_stops_aborts_and_preemptions(overlaps):
         if step < 5000 and len(open_requests) < 6 and rng.random() < 0.3:
             # Earlier replies come back as prompts, so a block with a wrong key would be read.
             prompt = [*rng.choice(known[-9:])[: rng.randint(0, 70)], rng.randrange(2)]
-            how = SamplingParams(rng.choice([1, 2, 20, 60]), stop_tokens=(rng.randrange(80),))
+            params = SamplingParams(rng.choice([1, 2, 20, 60]), stop_tokens=(rng.randrange(80),))
             scheduler.add(
-                request := EngineRequest(str(step), prompt, how, b"", tenant=rng.choice("abc"))
+                request := EngineRequest(str(step), prompt, params, b"", tenant=rng.choice("abc"))
             )
             open_requests[request.id] = request, []
         if open_requests and rng.random() < 0.02:
@@ -94,8 +94,8 @@ def test_masks_that_come_late_change_no_reply_and_hold_up_no_other(overlaps):
         if step < 4000 and len(open_requests) < 5 and rng.random() < 0.3:
             prompt = [*rng.choice(known[-9:])[: rng.randint(0, 60)], rng.randrange(2)]
             masks = SimpleQueue() if rng.random() < 0.6 else None
-            how = SamplingParams(rng.choice([1, 2, 20]), logits_params=masks and LogitsParams())
-            scheduler.add(request := EngineRequest(str(step), prompt, how, b"", masks=masks))
+            params = SamplingParams(rng.choice([1, 2, 20]), logits_params=masks and LogitsParams())
+            scheduler.add(request := EngineRequest(str(step), prompt, params, b"", masks=masks))
             open_requests[request.id] = request, list(prompt)
             owed += [request.id] * bool(masks)
         for name in [name for name in owed if rng.random() < 0.5]:

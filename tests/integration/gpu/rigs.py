@@ -10,7 +10,7 @@ import torch
 
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
-from lorakeet_node_agent.engines.native.kernels.reference.layers import PlainLayers
+from lorakeet_node_agent.engines.native.kernels.reference.layers import ReferenceLayers
 from lorakeet_node_agent.engines.native.kernels.self_check import TOLERANCE, RandomWeights
 from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks
 from lorakeet_node_agent.engines.native.layers import row_order
@@ -103,7 +103,7 @@ def assert_near(actual, expected, tolerance):
 
 
 class Rig:
-    """The kernels beside the plain path, on random weights. All unused memory holds NaN."""
+    """The kernels beside the reference, on random weights. All unused memory holds NaN."""
 
     def __init__(self, config, dtype=torch.float32, slots=2, max_rank=20, blocks=32):
         self.config, self.dtype = config, dtype
@@ -114,7 +114,7 @@ class Rig:
         self.layers = TritonLayers(self.model, self.blocks, self.slots)
 
     def load(self, slot, ranks):
-        """One rank for each module."""
+        """Load a random adapter, given a rank for each module."""
         shrink, expand, values = {}, {}, self.weights.values
         for module, rank in zip(MODULES, ranks, strict=True):
             outputs, inputs = self.config.projection_shapes[module]
@@ -127,7 +127,7 @@ class Rig:
         self.slots.load(slot, LoraWeights(shrink, expand, None, self.config.vocab_size, None))
 
     def step(self, spans, unfinished=()):
-        """Its inputs, from (slot, start, end) of each chunk. `unfinished` ones do not sample."""
+        """Return a step's inputs from each (slot, start, end). `unfinished` ones do not sample."""
         free, chunks = shuffled(len(self.blocks)), []
         self.blocks.fill_(torch.nan)
         for index, (slot, start, end) in enumerate(spans):
@@ -139,15 +139,17 @@ class Rig:
         hidden = self.weights.values(sum(chunk.size for chunk in chunks), self.config.hidden_size)
         return hidden, sorted(chunks, key=row_order)
 
-    def assert_equals_plain(self, spans, layers=None, unfinished=()):
+    def assert_equals_reference(self, spans, layers=None, unfinished=()):
         hidden, chunks = self.step(spans, unfinished)
-        # The plain path counts on having cleared the rest of a block in an earlier step.
-        plain_blocks, tolerance = self.blocks.nan_to_num(), TOLERANCE[self.dtype]
-        expected = PlainLayers(self.model, plain_blocks, self.slots).run(hidden.clone(), chunks)
+        # The reference counts on having cleared the rest of a block in an earlier step.
+        reference_blocks, tolerance = self.blocks.nan_to_num(), TOLERANCE[self.dtype]
+        expected = ReferenceLayers(self.model, reference_blocks, self.slots).run(
+            hidden.clone(), chunks
+        )
         assert_near((layers or self.layers).run(hidden, chunks), expected, tolerance)
-        kv, plain_kv = (
-            b.movedim(3, 1).flatten(2).flatten(0, 1) for b in (self.blocks, plain_blocks)
+        kv, reference_kv = (
+            b.movedim(3, 1).flatten(2).flatten(0, 1) for b in (self.blocks, reference_blocks)
         )
         is_written = ~kv.isnan().all(1)
         assert is_written.sum() == sum(chunk.end for chunk in chunks), "KV went somewhere else"
-        assert_near(kv[is_written], plain_kv[is_written], tolerance)
+        assert_near(kv[is_written], reference_kv[is_written], tolerance)

@@ -19,7 +19,7 @@ from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks
 from lorakeet_node_agent.engines.native.layers import row_order
 from lorakeet_node_agent.engines.native.llama import Llama
 from lorakeet_node_agent.engines.native.lora_bind import bind
-from lorakeet_node_agent.engines.native.model_runner import Runner
+from lorakeet_node_agent.engines.native.model_runner import ModelRunner
 from lorakeet_node_agent.engines.native.scheduler import Chunk
 from lorakeet_node_agent.model.config import read_model_config
 from lorakeet_node_agent.model.peft.adapter import read_peft
@@ -57,7 +57,7 @@ def assert_equals_peft(folder, adapters, dtype, length, tolerance, wrap=lambda l
     model = Llama(config, Checkpoint(folder, dtype, DEVICE))
     blocks = allocate_blocks(config, 128, dtype, DEVICE)
     slots = spoiled_slots(config, len(adapters), MAX_RANK, dtype)
-    runner = Runner(model, blocks, slots, wrap(TritonLayers(model, blocks, slots)))
+    runner = ModelRunner(model, blocks, slots, wrap(TritonLayers(model, blocks, slots)))
     blocks.fill_(torch.nan)
     for slot, adapter in enumerate(adapters):
         slots.load(slot, bind(read_peft(adapter, config, MAX_RANK, dtype), model))

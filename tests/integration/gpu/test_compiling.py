@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from integration.gpu.rigs import HAS_GPU, LLAMA_3_8B_LAYERS, TritonLayers, sequence_of
-from lorakeet_node_agent.engines.native.kernels.triton.noise import add_noise
+from lorakeet_node_agent.engines.native.kernels.triton.elementwise import add_noise
 from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks
 from lorakeet_node_agent.engines.native.layers import row_order
 from lorakeet_node_agent.engines.native.llama import Llama

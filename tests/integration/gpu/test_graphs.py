@@ -45,7 +45,7 @@ def rig(kernels):
 
 def assert_replays(rig, spans, **options):
     with mock.patch.object(rig.layers, "run", side_effect=AssertionError("it was not replayed")):
-        rig.assert_equals_plain(spans, rig.graphs, **options)
+        rig.assert_equals_reference(spans, rig.graphs, **options)
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,15 @@ import torch
 
 from integration.gpu.rigs import DEVICE, HALF, HAS_GPU, LLAMA_3_8B_LAYERS, needs_gpu
 from lorakeet_node_agent.engines.native import host_memory
-from lorakeet_node_agent.engines.native.device import Moment
-from lorakeet_node_agent.engines.native.host_memory import zeros_together
+from lorakeet_node_agent.engines.native.device import DeviceEvent
+from lorakeet_node_agent.engines.native.host_memory import contiguous_zeros
 from lorakeet_node_agent.engines.native.lora import LoraSlots, LoraWeights
 
 MODULE = "mlp.up_proj"
 
 
 def large_adapter():
-    shrink, expand = zeros_together([(2, 64, 4096), (2, 64, 14_336)], HALF)
+    shrink, expand = contiguous_zeros([(2, 64, 4096), (2, 64, 14_336)], HALF)
     return LoraWeights({MODULE: shrink.normal_()}, {MODULE: expand.normal_()}, None, 200, None)
 
 
@@ -57,7 +57,7 @@ def test_a_load_is_only_queued_and_arrives_whole():
 
 @needs_gpu
 def test_memory_that_cannot_be_pinned_fails_no_later_kernel():
-    (memory,) = zeros_together([(2**22,)], torch.uint8)
+    (memory,) = contiguous_zeros([(2**22,)], torch.uint8)
     assert host_memory.pin(memory) and not host_memory.pin(memory)
     assert torch.ones(3, device=DEVICE).sum() == 3
     host_memory.unpin(memory)
@@ -68,5 +68,5 @@ def test_waiting_for_a_step_takes_no_cpu():
     torch.cuda._sleep(2 * 10**9)
     cpu_before = time.thread_time()
     started = time.monotonic()
-    Moment(DEVICE).wait()
+    DeviceEvent(DEVICE).wait()
     assert time.thread_time() - cpu_before < (time.monotonic() - started) / 2

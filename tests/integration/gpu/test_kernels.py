@@ -1,4 +1,4 @@
-"""The Triton kernels against the plain path."""
+"""The Triton kernels against the reference kernels."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ from integration.gpu.rigs import (
     running_kernels,
     shaped,
 )
-from lorakeet_node_agent.engines.native.kernels.base import TRITON, Kernels, KernelsUnusable
+from lorakeet_node_agent.engines.native.kernels.base import Kernels, KernelsUnusable
 from lorakeet_node_agent.engines.native.kernels.self_check import check_kernels
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16] if HAS_GPU else [torch.float16]
@@ -29,13 +29,13 @@ def kernels():
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_self_check_passes_and_is_no_formality(dtype):
     config = LLAMA_3_8B_LAYERS if HAS_GPU else shaped()
-    check_kernels(Kernels(TRITON, TritonLayers), config, 16, dtype, DEVICE)
+    check_kernels(Kernels("triton", TritonLayers), config, 16, dtype, DEVICE)
 
     def with_other_blocks(model, blocks, slots):
         return TritonLayers(model, torch.zeros_like(blocks), slots)
 
     with pytest.raises(KernelsUnusable, match="differs from plain torch"):
-        check_kernels(Kernels(TRITON, with_other_blocks), config, 16, dtype, DEVICE)
+        check_kernels(Kernels("triton", with_other_blocks), config, 16, dtype, DEVICE)
 
 
 @pytest.mark.parametrize("windows", [(None, 70), (70, None)], ids=str)
@@ -43,19 +43,19 @@ def test_attention_over_many_tiles_and_splits(windows):
     # The second layer's KV shows whether every row of a prompt was right in the first.
     rig = Rig(shaped(24, windows, heads=3), blocks=64)
     spans = [(0, 1), (15, 16), (16, 17), (300, 301), (0, 2), (100, 170)]
-    rig.assert_equals_plain([(None, *span) for span in spans], unfinished={1})
+    rig.assert_equals_reference([(None, *span) for span in spans], unfinished={1})
 
 
 def test_more_heads_than_a_tile_holds():
     rig = Rig(shaped(8, heads=36, kv_heads=2, has_head_norms=True))
-    rig.assert_equals_plain([(None, 20, 21)])
+    rig.assert_equals_reference([(None, 20, 21)])
 
 
 def test_mixed_ranks_over_many_tiles_and_splits():
     rig = Rig(shaped(intermediate_size=1100), slots=3, max_rank=100)
     rig.load(0, (1, 0, 17, 0, 0, 3, 2))
     rig.load(2, (70, 100, 30, 16, 5, 0, 20))
-    rig.assert_equals_plain([(None, 3, 4), (0, 5, 6), (2, 0, 1), (0, 0, 17), (0, 0, 2)])
+    rig.assert_equals_reference([(None, 3, 4), (0, 5, 6), (2, 0, 1), (0, 0, 17), (0, 0, 2)])
 
 
 def test_an_adapter_that_overflows_spoils_no_other_row():
@@ -105,9 +105,9 @@ def test_the_shape_of_llama_3_8b(dtype):
     rig = Rig(LLAMA_3_8B_LAYERS, dtype, slots=64, max_rank=64, blocks=1024)
     for slot in range(64):
         rig.load(slot, [(slot + 7 * module) % 65 for module in range(7)])
-    rig.assert_equals_plain([(5, 8000, 8001)])
-    rig.assert_equals_plain([(slot, 3 * slot, 3 * slot + 1) for slot in range(64)])
-    rig.assert_equals_plain([(1, 40, 41), (None, 0, 1000), (63, 2000, 2777), (7, 0, 3)])
+    rig.assert_equals_reference([(5, 8000, 8001)])
+    rig.assert_equals_reference([(slot, 3 * slot, 3 * slot + 1) for slot in range(64)])
+    rig.assert_equals_reference([(1, 40, 41), (None, 0, 1000), (63, 2000, 2777), (7, 0, 3)])
 
 
 @needs_gpu
@@ -116,7 +116,7 @@ def test_other_head_sizes_at_the_highest_rank(head_size):
     config = shaped(head_size, (100, None), hidden_size=896, heads=14, kv_heads=2)
     rig = Rig(config, HALF, max_rank=1024, blocks=128)
     rig.load(1, (1024, 1000, 1024, 3, 0, 1024, 513))
-    rig.assert_equals_plain([(1, 700, 701), (None, 5, 6), (1, 200, 500)])
+    rig.assert_equals_reference([(1, 700, 701), (None, 5, 6), (1, 200, 500)])
 
 
 @needs_gpu

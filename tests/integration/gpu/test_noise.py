@@ -7,7 +7,7 @@ from integration.gpu.rigs import DEVICE, running_kernels
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.native.kernels.base import KernelsUnusable
 from lorakeet_node_agent.engines.native.kernels.self_check import check_noise
-from lorakeet_node_agent.engines.native.kernels.triton.noise import add_noise
+from lorakeet_node_agent.engines.native.kernels.triton.elementwise import add_noise
 from lorakeet_node_agent.engines.native.sampler import add_torch_noise, sample
 
 

@@ -1,4 +1,4 @@
-"""A base model's safetensors files: their tensors, and their identity."""
+"""Reads a base model's safetensors files, and computes the model's identity."""
 
 import math
 from pathlib import Path
@@ -16,7 +16,7 @@ _HALF_WIDTH = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def model_identity(folder: Path, dtype: torch.dtype) -> str:
-    """All that decides a KV block's content but the adapter and the tokens."""
+    """Return a digest of all that decides a KV block's content, besides adapter and tokens."""
     fields = [
         ("lorakeet-model", b"1"),
         ("kv-format", str(KV_FORMAT).encode()),
@@ -31,13 +31,14 @@ class Checkpoint:
         self.dtype = dtype
         self.device = device
         self.matrix_dtype = dtype
-        """It may be set to `exact_matrix_dtype`."""
+        """The type that `take` gives matrices. The loader may narrow it to the files' own."""
         self.parameters = 0
         self._unread: dict[str, Path] = {}
         self._stored_as: set[str] = set()
         for name in weight_files(folder):
             with _opened(folder / name) as file:
-                self._unread.update(dict.fromkeys(keys := file.keys(), folder / name))
+                keys = file.keys()
+                self._unread.update(dict.fromkeys(keys, folder / name))
                 tensors = [file.get_slice(key) for key in keys]
                 self.parameters += sum(math.prod(tensor.get_shape()) for tensor in tensors)
                 self._stored_as |= {t.get_dtype() for t in tensors if len(t.get_shape()) == 2}
@@ -47,7 +48,7 @@ class Checkpoint:
 
     @property
     def exact_matrix_dtype(self) -> torch.dtype:
-        """The narrowest that holds every matrix as `dtype` would."""
+        """The narrowest type that holds every matrix as exactly as `dtype` would."""
         if self.dtype == torch.float32 and len(self._stored_as) == 1:
             return _HALF_WIDTH.get(min(self._stored_as), self.dtype)
         return self.dtype
@@ -55,13 +56,13 @@ class Checkpoint:
     def take(self, key: str, *shape: int) -> Tensor:
         if key not in self._unread:
             raise SetupError(f"the weights lack {key}")
-        # Opened anew each time, or all that has been read would stay resident until the end.
+        # The file is reopened each time, or all that was read would stay resident until the end.
         with _opened(self._unread.pop(key)) as file:
             tensor: Tensor = file.get_tensor(key)
         if tensor.shape != shape:
             raise SetupError(f"{key} is {list(tensor.shape)}, and config.json says {list(shape)}")
         dtype = self.matrix_dtype if len(shape) == 2 else self.dtype
-        # Always a copy: the tensor maps a file that may be overwritten while we serve.
+        # Always copy, since the tensor maps a file that may be overwritten while we serve.
         return tensor.to(self.device, dtype, copy=True)
 
     def refuse_leftovers(self) -> None:

@@ -1,8 +1,4 @@
-"""Chooses the device, and says why a GPU cannot be used."""
-
-# MERGED Waiting for a GPU, whose default stream has the batch. A CPU's work is done when it returns.
-# MERGED Small tensors that the host makes for a step.
-# MERGED Tells a failed allocation from other errors. After one, the device is still sound.
+"""Chooses the device, uploads small tensors to it, and waits for its streams."""
 
 import re
 import time
@@ -24,6 +20,7 @@ _NUMPY_TYPES = {
 
 
 def require_gpu() -> None:
+    """Raise a SetupError that says why CUDA cannot be used, if it cannot."""
     if torch.version.cuda is None:
         raise SetupError(
             f"a GPU is required, but torch {torch.__version__} was built without CUDA: "
@@ -41,7 +38,7 @@ def require_gpu() -> None:
 
 
 def choose_device(index: int) -> torch.device:
-    """Agents on one machine take its GPUs in turn."""
+    """Return a GPU by index, modulo how many there are, or the CPU if there is none."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     device = torch.device("cuda", index % torch.cuda.device_count())
@@ -57,6 +54,7 @@ def device_name(device: torch.device) -> str:
 
 
 def capability_shortfall(wanted: tuple[int, int], device: torch.device) -> str | None:
+    """Describe how a GPU falls short of a compute capability, or return None if it has it."""
     major, minor = torch.cuda.get_device_capability(device)
     if (major, minor) >= wanted:
         return None
@@ -66,14 +64,14 @@ def capability_shortfall(wanted: tuple[int, int], device: torch.device) -> str |
     )
 
 
-class Moment:
-    """When the device has done all that the calling thread has given it so far."""
+class DeviceEvent:
+    """The end of the calling thread's work so far: a CUDA event, or on a CPU simply now."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_host = time.perf_counter()
         self._event = None
         if device.type == "cuda":
-            # Unless it blocks, a thread that waits for it spins on a whole core.
+            # Without `blocking`, a thread that waits for the event spins on a whole core.
             self._event = torch.cuda.Event(enable_timing=True, blocking=True)
             self._event.record(torch.cuda.current_stream(device))
 
@@ -81,19 +79,19 @@ class Moment:
         if self._event:
             self._event.synchronize()
 
-    def seconds_since(self, earlier: "Moment") -> float:
+    def seconds_since(self, earlier: "DeviceEvent") -> float:
         if self._event and earlier._event:
             return float(earlier._event.elapsed_time(self._event)) / 1000
         return self._on_host - earlier._on_host
 
 
 def wait_for_own_stream(device: torch.device) -> None:
-    Moment(device).wait()
+    DeviceEvent(device).wait()
 
 
 @contextmanager
 def between_steps(device: torch.device) -> Iterator[None]:
-    """The work follows the steps launched so far, and is over before the caller goes on."""
+    """Run the body's work after the steps launched so far, and wait for it on exit."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).wait_stream(torch.cuda.default_stream(device))
     try:
@@ -107,7 +105,7 @@ def upload(
     device: torch.device,
     dtype: torch.dtype = torch.long,
 ) -> torch.Tensor:
-    """Through pinned memory: a plain copy to a GPU waits for the step that is running there."""
+    """Copy numbers to the device through pinned memory, so as not to wait for a running step."""
     # numpy takes an array's bytes as they are, where torch would read each number as an object.
     host = torch.from_numpy(numpy.asarray(numbers, _NUMPY_TYPES[dtype]))
     if device.type == "cuda":

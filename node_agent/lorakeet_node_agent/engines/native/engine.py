@@ -1,10 +1,10 @@
-"""The built-in engine: one thread that schedules, runs and reports, step after step."""
+"""The built-in engine. One thread runs the agent's commands, schedules a step, and runs it."""
 
 import asyncio
 import queue
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,7 +34,7 @@ from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.engines.native.pipeline import Outputs, Pipeline
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Scheduler
 from lorakeet_node_agent.engines.step_timer import StepTimer
-from lorakeet_node_agent.engines.threads import engine_thread, side_threads
+from lorakeet_node_agent.engines.threads import set_torch_threads, side_threads
 from lorakeet_node_agent.kv.cache import TieredKVCache
 from lorakeet_node_agent.kv.disk.io import SETUP_MISTAKES
 from lorakeet_node_agent.kv.local_io import LocalTierIO
@@ -44,21 +44,23 @@ from lorakeet_node_agent.model.out_of_memory import if_out_of_memory
 from lorakeet_node_agent.model.peft.adapter import read_peft
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 4096}
-_IDLE_TICK_SECONDS = 0.25
+_IDLE_SECONDS = 0.25
 _DISK_OPEN_SECONDS = 10.0
 
 
 class NativeEngine:
+    """Implements `Engine`. Calls reach the engine's thread as commands, run between steps."""
+
     def __init__(self, folder: Path, options: NativeOptions) -> None:
-        self._options = options
-        self._config = config = read_model_config(folder)
+        self._max_rank = options.max_rank
+        config = read_model_config(folder)
         device = choose_device(options.device_index)
         # Only float32 gives the reference's replies, and most CPUs multiply nothing faster.
         automatic = "bfloat16" if device.type == "cuda" else "float32"
         dtype: torch.dtype = getattr(torch, options.dtype.replace("auto", automatic))
 
-        # All heavy work runs on one thread, and adapters load on threads that have no team.
-        self._compute = engine_thread(options.threads)
+        # All heavy work runs on one thread, and adapters load on side threads.
+        self._compute = ThreadPoolExecutor(1, "engine", set_torch_threads, (options.threads,))
         self._reader = side_threads(2, "adapter-read", device)
         self._copier = side_threads(1, "adapter-copy", device)
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -83,10 +85,10 @@ class NativeEngine:
             extras_bytes=loaded.extras_bytes,
             has_extras_in_ram=device.type == "cpu",
         )
-        self._machine: LocalTierIO = LocalTierIO(
-            self.info.model_identity, copier, wake=lambda: self._commands.put(self._machine.settle)
+        self._tier_io: LocalTierIO = LocalTierIO(
+            self.info.model_identity, copier, wake=lambda: self._commands.put(self._tier_io.settle)
         )
-        self.kv_cache = TieredKVCache(len(self.runner.blocks), options.tiers, self._machine)
+        self.kv_cache = TieredKVCache(len(self.runner.blocks), options.tiers, self._tier_io)
         self.scheduler = Scheduler(self.kv_cache, self._step_tokens)
         with if_out_of_memory(too_little_memory(device)):
             self._timer = self._compute.submit(self._calibrate).result()
@@ -100,27 +102,20 @@ class NativeEngine:
     def start(
         self, on_report: Callable[[EngineReport], None], on_crash: Callable[[Exception], None]
     ) -> None:
-        def serve() -> None:
-            try:
-                self._serve(on_report)
-            except Exception as error:
-                on_crash(error)
-
-        self._compute.submit(serve)
+        self._compute.submit(self._serve, on_report, on_crash)
 
     def stop(self) -> None:
         self._commands.put(None)
         for threads in (self._compute, self._reader, self._copier):
             threads.shutdown(cancel_futures=True)
-        self._machine.close()
+        self._tier_io.close()
 
     async def read_adapter(self, folder: Path) -> LoraWeights:
         def read() -> LoraWeights:
-            adapter = read_peft(
-                folder, self._config, self._options.max_rank, self.runner.model.dtype
-            )
+            model = self.runner.model
+            adapter = read_peft(folder, model.config, self._max_rank, model.dtype)
             with if_out_of_memory(_no_room_for_adapter()):
-                weights = bind(adapter, self.runner.model)
+                weights = bind(adapter, model)
             self._refuse_unless_extras_fit(weights)
             return weights
 
@@ -186,27 +181,35 @@ class NativeEngine:
             )
 
     async def _until_done(self, command: Callable[[Callable[[], None]], None]) -> None:
+        """Queue a command, and wait until it calls the function that it is given."""
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
         self._commands.put(lambda: command(lambda: done.set_result(None)))
         await asyncio.wrap_future(done)
 
-    def _serve(self, on_report: Callable[[EngineReport], None]) -> None:
+    def _serve(
+        self, on_report: Callable[[EngineReport], None], on_crash: Callable[[Exception], None]
+    ) -> None:
+        """Run the engine's main loop until it is stopped."""
         is_busy = True
-        while self._obey(patience=self._pipeline.spare_seconds if is_busy else _IDLE_TICK_SECONDS):
-            if aborted := self._aborted:
-                self._aborted = []
-                on_report(self._report(aborted))
-            self._machine.settle()
-            self.kv_cache.tick()
-            outputs = self._step(chunks := self.scheduler.schedule())
-            is_busy = bool(chunks or outputs) or self.kv_cache.can_go_on
-            on_report(self._report(outputs))
+        try:
+            while self._run_commands(self._pipeline.spare_seconds if is_busy else _IDLE_SECONDS):
+                if aborted := self._aborted:
+                    self._aborted = []
+                    on_report(self._report(aborted))
+                self._tier_io.settle()
+                self.kv_cache.tick()
+                chunks = self.scheduler.schedule()
+                outputs = self._step(chunks)
+                is_busy = bool(chunks or outputs) or self.kv_cache.can_go_on
+                on_report(self._report(outputs))
+        except Exception as error:
+            on_crash(error)
 
-    def _obey(self, patience: float) -> bool:
-        """Every command that is waiting, or the first to come. False once told to stop."""
+    def _run_commands(self, timeout: float) -> bool:
+        """Run all queued commands, waiting `timeout` for the first. Return False on a stop."""
         with suppress(queue.Empty):
-            command = self._commands.get(timeout=patience)
+            command = self._commands.get(timeout=timeout)
             while command is not None:
                 command()
                 command = self._commands.get_nowait()
@@ -215,7 +218,7 @@ class NativeEngine:
 
     def _step(self, chunks: list[Chunk]) -> Outputs:
         written = [block for chunk in chunks for block in chunk.written_blocks]
-        # Usually none: blocks are copied out well ahead of their eviction.
+        # This seldom waits, since blocks are copied out well ahead of their eviction.
         for copy in self.kv_cache.stager.before_overwriting(written):
             copy.finished.wait()
         outputs = self._pipeline.advance(chunks)
@@ -224,7 +227,7 @@ class NativeEngine:
 
     def _report(self, outputs: Outputs) -> EngineReport:
         kv_cache = self.kv_cache
-        allocator = self.kv_cache.device
+        allocator = kv_cache.device
         device = TierStats(
             bytes=allocator.occupied * self._block_bytes,
             hit_tokens=self.scheduler.hit_tokens,
@@ -238,15 +241,15 @@ class NativeEngine:
         return EngineReport(outputs, blocks, {DEVICE: device} | kv_cache.stats(), self._timer.rates)
 
     def _open_disks(self) -> None:
-        """One that is slow or failing does not hold up the start, and joins when it can."""
+        """Wait briefly for the disk tiers to open. A slow or failing one joins when it can."""
         deadline = time.monotonic() + _DISK_OPEN_SECONDS
         disks = [disk for disk in self.kv_cache.disks if disk.is_on]
         self.kv_cache.tick()
         while time.monotonic() < deadline and not all(d.is_open or d.open_error for d in disks):
-            self._obey(patience=_IDLE_TICK_SECONDS)
+            self._run_commands(timeout=_IDLE_SECONDS)
         for disk in disks:
             if isinstance(error := disk.open_error, SETUP_MISTAKES):
-                self._machine.close()
+                self._tier_io.close()
                 raise SetupError(
                     f"kv.{disk.name}.path: cannot use {disk.options.folder}: {error.strerror}"
                 )
@@ -254,16 +257,16 @@ class NativeEngine:
     def _calibrate(self) -> StepTimer:
         """Time a little work, so that routers have rates from the first request on."""
         prompt = [0] * min(64, self.scheduler.allocator.count * BLOCK_TOKENS - 3)
-        self._run_aside([[0, 0]], StepTimer())  # The first steps pay for setting up.
-        self._run_aside([prompt], timer := StepTimer())
-        self._run_aside([[0]] * 8, timer)
+        self._run_uncached([[0, 0]], StepTimer())  # The first steps pay for setting up.
+        timer = StepTimer()
+        self._run_uncached([prompt], timer)
+        self._run_uncached([[0]] * 8, timer)
         return timer
 
-    def _run_aside(self, prompts: list[list[int]], timer: StepTimer) -> None:
-        """With a scheduler of its own, so that nothing of it stays in the cache."""
-        kv_cache = TieredKVCache(
-            min(self.scheduler.allocator.count, 64), TierOptions(), self._machine
-        )
+    def _run_uncached(self, prompts: list[list[int]], timer: StepTimer) -> None:
+        """Run prompts on a scheduler of their own, so that nothing stays in the prefix cache."""
+        blocks = min(self.scheduler.allocator.count, 64)
+        kv_cache = TieredKVCache(blocks, TierOptions(), self._tier_io)
         scheduler = Scheduler(kv_cache, self._step_tokens)
         for index, prompt in enumerate(prompts):
             scheduler.add(EngineRequest(str(index), prompt, SamplingParams(max_tokens=3), b""))
@@ -273,12 +276,12 @@ class NativeEngine:
 
 
 def _no_room_for_adapter() -> SourceFault:
-    """Its files are not at fault, so it is tried again."""
+    """Return a fault that is retried, since the adapter's files are not to blame."""
     return SourceFault("OutOfMemory", "the agent ran out of memory while it loaded the adapter")
 
 
 def _round_size(blocks: int, block_bytes: int) -> int:
-    """The roundest that holds just this many, so that whoever types the default is not over it."""
+    """Return the roundest size of this many blocks, so a user who types it in is not over it."""
     too_little = blocks * block_bytes - 1
     most = (blocks + 1) * block_bytes - 1
     shift = (too_little ^ most).bit_length() - 1

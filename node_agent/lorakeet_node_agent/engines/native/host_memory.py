@@ -1,6 +1,8 @@
-"""Host memory in huge pages. Small ones slow direct reads, and kernels that stream them."""
-# MERGED Pins host memory where it lies, so that a GPU copies it directly.
-# MERGED torch's own pinned memory is rounded up to a power of two, and is never given back.
+"""Allocates host memory in huge pages, and pins it in place so that a GPU copies it directly.
+
+Small pages slow down direct reads, and kernels that stream weights. torch's own pinned memory is
+rounded up to a power of two, and is never given back.
+"""
 
 import functools
 import math
@@ -17,11 +19,11 @@ from torch import Tensor
 _HUGE_PAGE = 2 * 1024**2
 
 # Smaller allocations share their pages with others, and a page can be pinned only once.
-_LEAST_BYTES = 2 * 1024**2
+_MIN_PIN_BYTES = 2 * 1024**2
 
 
 class HugePages:
-    """Committed only as it is used."""
+    """Anonymous memory in huge pages, which is committed only as it is used."""
 
     def __init__(self, size: int) -> None:
         self._mapping = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -31,11 +33,12 @@ class HugePages:
         self.view = memoryview(self._mapping)[start : start + size]
         self.bytes = torch.frombuffer(self.view, dtype=torch.uint8)
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         self._mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def zeros_together(shapes: list[tuple[int, ...]], dtype: torch.dtype) -> list[torch.Tensor]:
+def contiguous_zeros(shapes: list[tuple[int, ...]], dtype: torch.dtype) -> list[torch.Tensor]:
+    """Return zeroed tensors that share one allocation, in huge pages if it is large enough."""
     counts = [math.prod(shape) for shape in shapes]
     size = sum(counts) * dtype.itemsize
     memory = HugePages(size).bytes if size >= _HUGE_PAGE else torch.zeros(size, dtype=torch.uint8)
@@ -44,7 +47,7 @@ def zeros_together(shapes: list[tuple[int, ...]], dtype: torch.dtype) -> list[to
 
 
 def pin(memory: Tensor) -> bool:
-    """If the driver refuses, copies are slower and still right."""
+    """Pin memory, and return whether the driver agreed. Unpinned memory only copies slower."""
     if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)) == 0:
         return True
     # The refusal stays pending and would fail this thread's next kernel, so give it one to fail.
@@ -61,13 +64,13 @@ def pin_while_alive(owner: object, tensors: Iterable[Tensor]) -> None:
     """Pin the allocations behind `tensors`, until `owner` is collected."""
     for tensor in tensors:
         memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-        if memory.nbytes >= _LEAST_BYTES and not memory.is_pinned() and pin(memory):
+        if memory.nbytes >= _MIN_PIN_BYTES and not memory.is_pinned() and pin(memory):
             weakref.finalize(owner, _unpinning_queue().put, memory).atexit = False
 
 
 @functools.cache
 def _unpinning_queue() -> SimpleQueue[Tensor]:
-    """Unpinning may wait for the GPU, and an owner is often dropped on the agent's event loop."""
+    """Start a thread that unpins, since that may wait for the GPU and stall the event loop."""
     queue: SimpleQueue[Tensor] = SimpleQueue()
     device = torch.cuda.current_device()
 

@@ -1,6 +1,4 @@
-"""The memory of the KV blocks."""
-
-# MERGED Copies KV blocks between the device and host memory, on any thread but the engine's.
+"""The layout and the allocation of the KV blocks on the device."""
 
 import math
 
@@ -10,12 +8,12 @@ from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_node_agent.engines.native.host_memory import HugePages
 from lorakeet_node_agent.model.config import ModelConfig
 
-# Part of the model identity: raise it when the layout or the meaning of a block changes.
+# This is part of the model identity. Raise it when the layout or the meaning of a block changes.
 KV_FORMAT = 1
 
 
 def block_shape(config: ModelConfig) -> tuple[int, ...]:
-    """A block is contiguous and holds every layer, so it moves in one copy."""
+    """Return a block's shape. It is contiguous over all layers, so it moves in one copy."""
     return (config.layers, 2, BLOCK_TOKENS, config.kv_heads, config.head_size)
 
 
@@ -26,7 +24,7 @@ def block_bytes(config: ModelConfig, dtype: torch.dtype) -> int:
 def allocate_blocks(
     config: ModelConfig, count: int, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
-    """Left unwritten, so that a CPU commits the memory only as it is used."""
+    """Allocate blocks without writing to them, so that a CPU commits memory only as it is used."""
     size = count * block_bytes(config, dtype)
     if device.type == "cpu":
         memory = HugePages(size).bytes

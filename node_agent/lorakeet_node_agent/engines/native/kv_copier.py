@@ -1,6 +1,4 @@
-"""MERGED: write a docstring."""
-
-# MERGED Copies KV blocks between the device and host memory, on any thread but the engine's.
+"""Copies KV blocks between the device and host memory, on any thread but the engine's."""
 
 import threading
 import weakref
@@ -12,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorakeet_node_agent.engines.native.device import Moment, wait_for_own_stream
+from lorakeet_node_agent.engines.native.device import DeviceEvent, wait_for_own_stream
 from lorakeet_node_agent.engines.native.host_memory import HugePages, pin, unpin
 from lorakeet_node_agent.engines.native.model_runner import Step
 from lorakeet_node_agent.engines.threads import prepare_side_thread
@@ -21,6 +19,8 @@ from lorakeet_node_agent.kv.options import aligned
 
 
 class HostSlab:
+    """Host memory for a number of blocks, each aligned for direct I/O."""
+
     def __init__(self, blocks: int, block_bytes: int, *, pinned: bool) -> None:
         self._stride = aligned(block_bytes)
         self._block_bytes = block_bytes
@@ -47,22 +47,23 @@ class HostSlab:
     def close(self) -> None:
         if self._unpin:
             self._unpin()
-        self._memory.give_back()
+        self._memory.release()
 
 
 class KvCopier:
     def __init__(self, blocks: Tensor) -> None:
         self._blocks = blocks.flatten(1).view(torch.uint8)
         self.block_bytes = self._blocks.shape[1]
-        self._steps: tuple[tuple[Moment, NDArray[numpy.int32]], ...] = ()
+        self._steps: tuple[tuple[DeviceEvent, NDArray[numpy.int32]], ...] = ()
 
     def prepare_thread(self) -> None:
         prepare_side_thread(self._blocks.device)
 
     def note_step(self, step: Step) -> None:
-        """A GPU may yet use its blocks, though the books give them to others. Two run at most."""
-        tables = b"".join([chunk.sequence.blocks for chunk in step.chunks])
-        self._steps = (*self._steps[-1:], (step.end, numpy.frombuffer(tables, numpy.int32)))
+        """Remember a launched step's blocks, which a GPU may use after the scheduler frees them."""
+        block_tables = b"".join([chunk.sequence.blocks for chunk in step.chunks])
+        # At most two steps are running at once.
+        self._steps = (*self._steps[-1:], (step.end, numpy.frombuffer(block_tables, numpy.int32)))
 
     def new_slab(self, blocks: int) -> HostSlab:
         return HostSlab(blocks, self.block_bytes, pinned=self._blocks.is_cuda)
@@ -77,6 +78,7 @@ class KvCopier:
         self._copy(_rows(targets), _rows(sources))
 
     def _when_idle(self, blocks: Sequence[int]) -> list[Tensor]:
+        """Return the blocks' memory, once no running step uses any of them."""
         is_copied = numpy.zeros(len(self._blocks), bool)
         is_copied[list(blocks)] = True
         for end, in_use in self._steps:
@@ -86,7 +88,7 @@ class KvCopier:
 
     def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
         if targets:
-            # One call, so that the interpreter's lock changes hands once and not for every block.
+            # With a single call, the GIL changes hands once and not for every block.
             torch._foreach_copy_(targets, sources, non_blocking=True)
             wait_for_own_stream(self._blocks.device)
 

@@ -1,9 +1,7 @@
-"""MERGED: write a docstring."""
+"""The interface that each set of kernels implements, and the order of a batch's rows."""
 
-# MERGED One way of running the model: plain torch, C++ or Triton.
-
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, groupby
 from typing import Protocol
 
 from torch import Tensor
@@ -13,17 +11,27 @@ from lorakeet_node_agent.engines.native.scheduler import Chunk
 
 class Layers(Protocol):
     def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
-        """Store the chunks' KV, and return the last row of each that samples, before the norm.
+        """Run the layers, store the KV, and return each sampling chunk's last row, not yet normed.
 
-        `hidden` has the embeddings of the chunks' tokens, in order, and may be overwritten. The
-        chunks of one token come first, and each kind is sorted by slot.
+        `hidden` has the embeddings of the chunks' tokens, and may be overwritten. The chunks are
+        sorted by `row_order`.
         """
 
 
 def row_order(chunk: Chunk) -> tuple[bool, int]:
-    """So that adapters apply to long runs of rows."""
+    """Sort one-token chunks first, then by slot, so that adapters apply to long runs of rows."""
     slot = chunk.sequence.request.slot
     return chunk.size > 1, -1 if slot is None else slot
+
+
+def slot_spans(chunks: Iterable[Chunk], *, one_row_each: bool = False) -> Iterator[tuple[int, ...]]:
+    """Yield (slot, first row, rows) for each run of neighbouring chunks that use one adapter."""
+    row = 0
+    for slot, neighbours in groupby(chunks, key=lambda chunk: chunk.sequence.request.slot):
+        rows = sum(1 if one_row_each else chunk.size for chunk in neighbours)
+        if slot is not None:
+            yield slot, row, rows
+        row += rows
 
 
 def row_positions(chunks: Sequence[Chunk]) -> list[int]:

@@ -1,14 +1,13 @@
-"""The weights of Llama and its kin, and what comes before and after the layers."""
+"""The weights of a Llama-family model, with the embedding and the head around its layers."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from lorakeet_node_agent.engines.native.linear import Linear
-from lorakeet_node_agent.engines.native.lora import Stretch, split_logits
+from lorakeet_node_agent.engines.native.linear import Linear, MakeProjection, Projection
+from lorakeet_node_agent.engines.native.lora import ExtrasSpan, split_logits
 from lorakeet_node_agent.model.config import (
     EMBEDDING,
     FINAL_NORM,
@@ -20,7 +19,7 @@ from lorakeet_node_agent.model.config import (
 
 
 class Weights(Protocol):
-    """Where a model's tensors come from. Matrices may be narrower than `dtype`, if exact."""
+    """A source of a model's tensors. Matrices may be narrower than `dtype`, if that is exact."""
 
     dtype: torch.dtype
     device: torch.device
@@ -28,27 +27,6 @@ class Weights(Protocol):
     def __contains__(self, key: str) -> bool: ...
 
     def take(self, key: str, *shape: int) -> Tensor: ...
-
-
-class Table(Protocol):
-    def __getitem__(self, rows: Tensor, /) -> Tensor: ...
-
-
-class Projection(Protocol):
-    bias: Tensor | None
-
-    def __call__(self, inputs: Tensor) -> Tensor: ...
-
-    def with_weight(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        """The product with another matrix, on the same threads."""
-
-    def dense_weight(self) -> Tensor: ...
-
-    def as_table(self, weight: Tensor) -> Table:
-        """The rows of the `weight` that it was made from, in no more memory if it can."""
-
-
-MakeProjection = Callable[[Tensor, Tensor | None], Projection]
 
 
 class Llama:
@@ -75,29 +53,29 @@ class Llama:
         frequencies = 1.0 / config.rope.theta**exponents * torch.tensor(config.rope.multipliers)
         self._frequencies = frequencies.to(self.device)
 
-    def embed(self, tokens: Tensor, changed: list[Stretch]) -> Tensor:
-        known = tokens.clamp(max=self.config.vocab_size - 1) if changed else tokens
+    def embed(self, tokens: Tensor, extras_spans: list[ExtrasSpan]) -> Tensor:
+        known = tokens.clamp(max=self.config.vocab_size - 1) if extras_spans else tokens
         hidden = self._embedding[known].to(self.dtype)
-        for extras, rows in changed:
+        for extras, rows in extras_spans:
             extras.embed(tokens[rows], hidden[rows])
         return hidden
 
-    def logits(self, hidden: Tensor, changed: list[Stretch]) -> list[Tensor]:
-        """In pieces, since adapters may add tokens."""
-        normed = self.norm(hidden, FINAL_NORM, changed)
-        return split_logits(self.head(normed), normed, changed, self.head.with_weight)
+    def logits(self, hidden: Tensor, extras_spans: list[ExtrasSpan]) -> list[Tensor]:
+        """Return the rows' logits in pieces, since adapters may have other vocabulary sizes."""
+        normed = self.norm(hidden, FINAL_NORM, extras_spans)
+        return split_logits(self.head(normed), normed, extras_spans, self.head.with_weight)
 
-    def norm(self, inputs: Tensor, path: str, changed: list[Stretch]) -> Tensor:
+    def norm(self, inputs: Tensor, path: str, extras_spans: list[ExtrasSpan]) -> Tensor:
         size = [inputs.shape[-1]]
         epsilon = self.config.norm_epsilon
         normed = rms_norm(inputs, size, self.norms[path], epsilon)
-        for extras, rows in changed:
+        for extras, rows in extras_spans:
             if path in extras.norms:
                 normed[rows] = rms_norm(inputs[rows], size, extras.norms[path], epsilon)
         return normed
 
     def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The cosines and sines, with a last dimension of half a head."""
+        """Return RoPE's cosines and sines, whose last dimension is half a head."""
         angles = positions[..., None] * self._frequencies
         amplitude = self.config.rope.amplitude
         return (angles.cos() * amplitude).to(self.dtype), (angles.sin() * amplitude).to(self.dtype)

@@ -1,5 +1,4 @@
-"""Puts the model, the adapter slots and the KV blocks on the device, with what runs them."""
-# MERGED How much memory the KV blocks and adapters' extras get, and the longest sequence that fits.
+"""Loads the model, then sizes and allocates the adapter slots and the KV cache around it."""
 
 import logging
 from dataclasses import dataclass
@@ -12,67 +11,114 @@ from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_core.quantities import format_size
 from lorakeet_node_agent.engines.native.checkpoint import Checkpoint
 from lorakeet_node_agent.engines.native.device import device_name
-from lorakeet_node_agent.engines.native.kernels.base import PLAIN
+from lorakeet_node_agent.engines.native.kernels.base import REFERENCE
 from lorakeet_node_agent.engines.native.kernels.select import choose_kernels, with_graphs
 from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks, block_bytes
 from lorakeet_node_agent.engines.native.llama import Llama
-from lorakeet_node_agent.engines.native.model_runner import Runner
+from lorakeet_node_agent.engines.native.model_runner import ModelRunner
 from lorakeet_node_agent.engines.native.options import NativeOptions
-from lorakeet_node_agent.engines.threads import size_team
+from lorakeet_node_agent.engines.threads import set_torch_threads
 from lorakeet_node_agent.kv.options import DEFAULT_DEVICE_BYTES
 from lorakeet_node_agent.model.config import ModelConfig
 from lorakeet_node_agent.model.out_of_memory import if_out_of_memory
 
-# Each has its books in host memory, and a tiny model would get millions.
-_MOST_BLOCKS = 2**19
-# For activations, logits, graphs and adapters' extras.
-_SPARE_SHARE = 0.1
-_LEAST_SPARE_BYTES = 2 * 1024**3
-# Enough for DoRA and biases in every slot, even where no memory is left for adapters to wait in.
+# Each block has metadata in host memory, and a tiny model would get millions.
+_MAX_BLOCKS = 2**19
+# This much of a GPU is kept for activations, logits, CUDA graphs and adapters' extras.
+_RESERVE_SHARE = 0.1
+_MIN_RESERVE_BYTES = 2 * 1024**3
+# This fits DoRA and biases in every slot, even if no memory is left for caching adapters.
 _LEAST_EXTRAS_BYTES = 64 * 1024**2
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class LoadedModel:
+    runner: ModelRunner
+    kernels: str
+    max_model_len: int
+    extras_bytes: int
+
+
+def load(
+    folder: Path,
+    config: ModelConfig,
+    options: NativeOptions,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> LoadedModel:
+    """Load the model and choose its kernels. Call it on the thread that will run the steps."""
+    bytes_per_block = block_bytes(config, dtype)
+    if options.kv_bytes is not None:  # A mistake is better named before a long load.
+        context_limit(config, options.max_model_len, options.kv_bytes, bytes_per_block)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    checkpoint = Checkpoint(folder, dtype, device)
+    _require_room_for_weights(checkpoint)
+    kernels = choose_kernels(config, checkpoint, options)
+    checkpoint.matrix_dtype = kernels.matrix_dtype or dtype
+    with if_out_of_memory(_weights_do_not_fit(checkpoint, "ran out of memory")):
+        model = Llama(config, checkpoint, kernels.projection)
+    checkpoint.refuse_leftovers()
+    with if_out_of_memory(too_little_memory(device)):
+        slots = kernels.slots(config, options.slots, options.max_rank, dtype, device)
+        size = kv_bytes(options, device, bytes_per_block, is_reference=kernels is REFERENCE)
+        max_model_len = context_limit(config, options.max_model_len, size, bytes_per_block)
+        blocks = allocate_blocks(config, size // bytes_per_block, dtype, device)
+    name = kernels.name
+    layers = kernels.layers(model, blocks, slots)
+    if kernels.has_own_threads:
+        set_torch_threads(1)  # Otherwise torch's threads would spin against the kernels' threads.
+    if kernels.takes_graphs and (graphed := with_graphs(layers, options.max_seqs, max_model_len)):
+        layers = graphed
+        name += "+graphs"
+    tokens = len(blocks) * BLOCK_TOKENS
+    log.info("kernels: %s on %s; the KV cache holds %d tokens", name, device_name(device), tokens)
+    runner = ModelRunner(model, blocks, slots, layers, kernels.sample)
+    return LoadedModel(runner, name, max_model_len, extras_bytes(options, device))
+
+
 def kv_bytes(
-    options: NativeOptions, device: torch.device, block_bytes: int, *, is_plain: bool
+    options: NativeOptions, device: torch.device, block_bytes: int, *, is_reference: bool
 ) -> int:
-    """Once the weights and the slots are there."""
+    """Return the KV cache's size. Call it once the weights and the slots are allocated."""
     if options.kv_bytes is not None:
         return options.kv_bytes
-    if device.type != "cuda" or is_plain:  # Its attention takes gigabytes over a long prompt.
+    # The reference attention takes gigabytes over a long prompt, so it needs the memory.
+    if device.type != "cuda" or is_reference:
         return DEFAULT_DEVICE_BYTES
-    return min(spare_bytes(*_gpu_memory(options, device)), _MOST_BLOCKS * block_bytes)
+    return min(spare_bytes(*_gpu_memory(options, device)), _MAX_BLOCKS * block_bytes)
 
 
 def extras_bytes(options: NativeOptions, device: torch.device) -> int:
-    """Once the KV blocks and the graphs are there too. Steps need the other half of the spare."""
+    """Return the memory for extras. Call it last: on a GPU it shares the reserve with steps."""
     if device.type != "cuda":
         return max(options.adapter_ram_bytes, _LEAST_EXTRAS_BYTES)
     free, share, taken = _gpu_memory(options, device)
-    return max(min(free, share - taken) - _set_aside(share) // 2, _LEAST_EXTRAS_BYTES)
+    return max(min(free, share - taken) - _reserve_bytes(share) // 2, _LEAST_EXTRAS_BYTES)
 
 
 def _gpu_memory(options: NativeOptions, device: torch.device) -> tuple[int, int, int]:
-    """What is free, this agent's share of the whole, and what it has taken."""
+    """Return the GPU's free bytes, this agent's share of the total, and what it has taken."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     sharers = len(range(device.index, options.agents, torch.cuda.device_count()))
     return free, total // max(sharers, 1), torch.cuda.memory_reserved(device)
 
 
-def _set_aside(share: int) -> int:
-    return max(int(share * _SPARE_SHARE), _LEAST_SPARE_BYTES)
+def _reserve_bytes(share: int) -> int:
+    return max(int(share * _RESERVE_SHARE), _MIN_RESERVE_BYTES)
 
 
 def spare_bytes(free: int, share: int, taken: int) -> int:
-    """Agents on one GPU start at once, so what is free may be another's `share`."""
-    spare = min(free, share - taken) - _set_aside(share)
+    """Return what the KV cache may take. Agents start at once, so free memory may be another's."""
+    spare = min(free, share - taken) - _reserve_bytes(share)
     return max(spare, min(DEFAULT_DEVICE_BYTES, free // 2))
 
 
 def context_limit(config: ModelConfig, wanted: int | None, size: int, block_bytes: int) -> int:
-    """A sequence must fit the cache alone, or preempting others could not make room for it."""
+    """Return the longest sequence. It must fit the cache alone, or preemption could not help."""
     held = size // block_bytes * BLOCK_TOKENS
     model_limit = config.max_positions
     if wanted and wanted > model_limit:
@@ -85,53 +131,6 @@ def context_limit(config: ModelConfig, wanted: int | None, size: int, block_byte
     return wanted or min(model_limit, held)
 
 
-@dataclass(frozen=True)
-class Loaded:
-    runner: Runner
-    kernels: str
-    max_model_len: int
-    extras_bytes: int
-
-
-def load(
-    folder: Path,
-    config: ModelConfig,
-    options: NativeOptions,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Loaded:
-    """On the thread that will run the steps."""
-    each = block_bytes(config, dtype)
-    if options.kv_bytes is not None:  # A mistake is better named before a long load.
-        context_limit(config, options.max_model_len, options.kv_bytes, each)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    checkpoint = Checkpoint(folder, dtype, device)
-    _require_room_for_weights(checkpoint)
-    kernels = choose_kernels(config, checkpoint, options)
-    checkpoint.matrix_dtype = kernels.matrix_dtype or dtype
-    with if_out_of_memory(_weights_do_not_fit(checkpoint, "ran out of memory")):
-        model = Llama(config, checkpoint, kernels.projection)
-    checkpoint.refuse_leftovers()
-    with if_out_of_memory(too_little_memory(device)):
-        slots = kernels.slots(config, options.slots, options.max_rank, dtype, device)
-        size = kv_bytes(options, device, each, is_plain=kernels is PLAIN)
-        max_model_len = context_limit(config, options.max_model_len, size, each)
-        blocks = allocate_blocks(config, size // each, dtype, device)
-    name = kernels.name
-    layers = kernels.layers(model, blocks, slots)
-    if kernels.has_own_threads:
-        size_team(1)  # Or torch's would spin against them.
-    if kernels.takes_graphs:
-        eager = layers
-        layers = with_graphs(layers, options.max_seqs, max_model_len)
-        name += "+graphs" * (layers is not eager)
-    tokens = len(blocks) * BLOCK_TOKENS
-    log.info("kernels: %s on %s; the KV cache holds %d tokens", name, device_name(device), tokens)
-    runner = Runner(model, blocks, slots, layers, kernels.sample)
-    return Loaded(runner, name, max_model_len, extras_bytes(options, device))
-
-
 def too_little_memory(device: torch.device) -> SetupError:
     return SetupError(
         f"there is too little {device.type} memory: lower kv.device.size, slots or maxRank"
@@ -139,7 +138,7 @@ def too_little_memory(device: torch.device) -> SetupError:
 
 
 def _require_room_for_weights(checkpoint: Checkpoint) -> None:
-    """A GPU can say so at once, and not after minutes of loading."""
+    """Refuse weights that a GPU cannot hold at once, and not after minutes of loading."""
     if checkpoint.device.type == "cuda":
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(checkpoint.device)

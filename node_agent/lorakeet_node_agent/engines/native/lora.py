@@ -1,11 +1,8 @@
-"""Adapter weights on the device."""
-# MERGED An adapter in host RAM, in the layout and the precision of a slot.
-# MERGED What an adapter changes besides adding LoRA to projections. Most adapters have none of it.
+"""An adapter's weights in host RAM, and the slots that hold them on the device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from itertools import groupby
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,6 +10,7 @@ from torch.nn.functional import pad
 
 from lorakeet_node_agent.engines.native.device import upload
 from lorakeet_node_agent.engines.native.host_memory import pin_while_alive
+from lorakeet_node_agent.engines.native.layers import slot_spans
 from lorakeet_node_agent.engines.native.scheduler import Chunk
 from lorakeet_node_agent.model.config import (
     EMBEDDING,
@@ -23,12 +21,15 @@ from lorakeet_node_agent.model.config import (
 )
 
 Product = Callable[[Tensor, Tensor], Tensor]
-"""Inputs times a transposed matrix."""
+"""A function that multiplies inputs by a transposed matrix."""
 
 
 @dataclass(frozen=True)
 class Extras:
-    """Each mapping is by the path of a fused projection, a norm, the embedding or the head."""
+    """What an adapter changes besides adding LoRA to projections. Most adapters have none.
+
+    Each mapping is keyed by the path of a fused projection, a norm, the embedding or the head.
+    """
 
     vocab_size: int
     gains: dict[str, Tensor] = field(default_factory=dict)
@@ -36,12 +37,12 @@ class Extras:
     offsets: dict[str, Tensor] = field(default_factory=dict)
     norms: dict[str, Tensor] = field(default_factory=dict)
     token_ids: dict[str, Tensor] = field(default_factory=dict)
-    """In order, the tokens whose rows are not the base model's."""
+    """The sorted ids of the tokens whose rows differ from the base model's."""
     token_rows: dict[str, Tensor] = field(default_factory=dict)
     shrink: dict[str, Tensor] = field(default_factory=dict)
-    """A transposed, as [inputs, rank]. The embedding's inputs are the tokens."""
+    """LoRA A, transposed, as [inputs, rank]. The embedding's inputs are the tokens."""
     expand: dict[str, Tensor] = field(default_factory=dict)
-    """B, transposed and scaled, as [rank, outputs]."""
+    """LoRA B, transposed and scaled, as [rank, outputs]."""
 
     @property
     def nbytes(self) -> int:
@@ -57,7 +58,7 @@ class Extras:
             name: {path: copies[tensor] for path, tensor in group.items()}
             for name, group in self._groups().items()
         }
-        return replace(self, vocab_size=self.vocab_size, **moved)
+        return Extras(self.vocab_size, **moved)
 
     def adjust(self, path: str, outputs: Tensor) -> None:
         if path in self.gains:
@@ -66,7 +67,7 @@ class Extras:
             outputs.add_(self.offsets[path])
 
     def embed(self, tokens: Tensor, hidden: Tensor) -> None:
-        """`hidden` comes with the base model's rows."""
+        """Turn the base model's embeddings in `hidden` into this adapter's, in place."""
         if (ids := self.token_ids.get(EMBEDDING)) is not None:
             places = torch.searchsorted(ids, tokens).clamp_(max=len(ids) - 1)
             is_own = (ids[places] == tokens)[:, None]
@@ -85,39 +86,28 @@ class Extras:
         return logits
 
     def tensors(self) -> set[Tensor]:
-        """Each once: a tied embedding and head may share their rows."""
+        """Return each tensor once, since a tied embedding and head may share their rows."""
         return {tensor for group in self._groups().values() for tensor in group.values()}
 
     def _groups(self) -> dict[str, dict[str, Tensor]]:
         return {name: group for name, group in vars(self).items() if isinstance(group, dict)}
 
 
-Stretch = tuple[Extras, slice]
-"""Neighbouring rows of a batch that belong to one adapter."""
-
-
-def stretches(segments: Iterable[tuple[Extras | None, int]]) -> list[Stretch]:
-    """From the extras and the number of rows of each sequence in turn."""
-    found = []
-    row = 0
-    for _, group in groupby(segments, key=lambda segment: id(segment[0])):
-        (extras, *_), sizes = zip(*group, strict=True)
-        if extras is not None:
-            found.append((extras, slice(row, row + sum(sizes))))
-        row += sum(sizes)
-    return found
+ExtrasSpan = tuple[Extras, slice]
+"""An adapter's extras, and the neighbouring rows of a batch that they apply to."""
 
 
 def split_logits(
-    base_logits: Tensor, hidden: Tensor, changed: list[Stretch], linear: Product
+    base_logits: Tensor, hidden: Tensor, extras_spans: list[ExtrasSpan], linear: Product
 ) -> list[Tensor]:
-    """Each piece has its own vocabulary's width, so that a seeded draw is the same in any batch.
+    """Apply adapters' heads, and split the logits so that each piece has its vocabulary's width.
 
-    Rows of the base model's width stay in `base_logits`, where they are sampled together.
+    That keeps a seeded draw the same in any batch. Rows of the base model's width stay in
+    `base_logits`, where they are sampled together.
     """
     pieces = []
     row = 0
-    for extras, rows in changed:
+    for extras, rows in extras_spans:
         if extras.vocab_size != base_logits.shape[1]:
             own = extras.logits(base_logits[rows], hidden[rows], linear)
             pieces += [base_logits[row : rows.start], own]
@@ -129,12 +119,15 @@ def split_logits(
 
 @dataclass(frozen=True)
 class LoraWeights:
-    """A module has the highest rank that it has in any layer. What a layer lacks is zeros."""
+    """An adapter in host RAM, in the layout and the precision of a slot.
+
+    Each module has the highest rank that it has in any layer, and other layers are zero-padded.
+    """
 
     shrink: dict[str, Tensor]
-    """A of each adapted module, as [layers, rank, inputs]."""
+    """LoRA A of each adapted module, as [layers, rank, inputs]."""
     expand: dict[str, Tensor]
-    """B, transposed and scaled, as [layers, rank, outputs]."""
+    """LoRA B, transposed and scaled, as [layers, rank, outputs]."""
     extras: Extras | None
     vocab_size: int
     base_model: str | None
@@ -156,6 +149,8 @@ class LoraWeights:
 
 
 class Slots(ABC):
+    """The adapters that a batch can use, by slot number."""
+
     def __init__(self, count: int) -> None:
         self.extras: list[Extras | None] = [None] * count
 
@@ -165,26 +160,23 @@ class Slots(ABC):
     def unload(self, slot: int) -> None:
         self.extras[slot] = None
 
-    def extras_of(self, chunks: Iterable[Chunk]) -> list[Stretch]:
-        """Among the rows of the chunks' tokens."""
-        return self._stretches((chunk.sequence.request.slot, chunk.size) for chunk in chunks)
-
-    def extras_of_sampling(self, chunks: Iterable[Chunk]) -> list[Stretch]:
-        """Among the rows of the chunks' logits."""
-        return self._stretches((c.sequence.request.slot, 1) for c in chunks if c.samples)
-
-    def _stretches(self, segments: Iterable[tuple[int | None, int]]) -> list[Stretch]:
+    def extras_of(self, chunks: Iterable[Chunk], *, one_row_each: bool = False) -> list[ExtrasSpan]:
+        """Return where extras apply among the rows of the chunks' tokens, or of their logits."""
         if not any(self.extras):
             return []
-        return stretches((None if s is None else self.extras[s], rows) for s, rows in segments)
+        return [
+            (extras, slice(first_row, first_row + rows))
+            for slot, first_row, rows in slot_spans(chunks, one_row_each=one_row_each)
+            if (extras := self.extras[slot])
+        ]
 
 
 class LoraSlots(Slots):
-    """Allocated once, so a slot's address never changes and a captured graph stays valid.
+    """Slots that are allocated once, so their addresses stay valid in captured CUDA graphs.
 
-    An adapter fills only the leading rows of its slot, and nothing reads the rest: it pays for
-    its own rank and modules, not for `max_rank`. Extras take their memory when they are loaded,
-    since few adapters have any.
+    An adapter fills only the leading rows of its slot, and nothing reads the rest: it pays for its
+    own rank and modules, not for `max_rank`. Extras take their memory when they are loaded, since
+    few adapters have any.
     """
 
     def __init__(
@@ -205,18 +197,18 @@ class LoraSlots(Slots):
             fused: allocate(len(modules) * max_rank, shapes[modules[0]][1])
             for fused, modules in FUSED_PROJECTIONS.items()
         }
-        """The rows of each module follow those of the last, with no gap."""
+        """LoRA A by fused projection. Each module's rows follow the last one's, with no gap."""
         self.expand = {module: allocate(max_rank, shape[0]) for module, shape in shapes.items()}
         self.ranks = [dict.fromkeys(MODULES, 0)] * count
         self.rank_table = torch.zeros((count, len(MODULES)), dtype=torch.int32, device=device)
-        """The same, for kernels."""
+        """A copy of `ranks` on the device, for kernels to read."""
 
     def load(self, slot: int, weights: LoraWeights) -> None:
-        """On a GPU, the copies are only queued: keep `weights` until the stream has done them."""
+        """Copy an adapter in. A GPU only queues the copies, so keep `weights` until they end."""
         device = self.rank_table.device
-        self.extras[slot] = None  # The old ones make room first.
+        self.extras[slot] = None  # The old extras are freed first, to make room.
         if device.type == "cuda":
-            # They stay pinned while they are cached, so that only the first load pays for it.
+            # The weights stay pinned while cached, so that only the first load pays for pinning.
             pin_while_alive(weights, weights.tensors())
         ranks = {module: weights.rank_of(module) for module in MODULES}
         for fused, modules in FUSED_PROJECTIONS.items():

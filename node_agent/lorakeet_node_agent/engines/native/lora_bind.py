@@ -1,32 +1,32 @@
-"""Turns a checked adapter into a slot's weights. DoRA and saved matrices need the base's."""
+"""Turns a checked PEFT adapter into a slot's weights. DoRA and saved matrices need the base's."""
+
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from lorakeet_node_agent.engines.native.host_memory import zeros_together
+from lorakeet_core.errors import AdapterRefused
+from lorakeet_core.quantities import format_size
+from lorakeet_core.runtime.free_memory import free_memory
+from lorakeet_node_agent.engines.native.host_memory import contiguous_zeros
 from lorakeet_node_agent.engines.native.llama import Llama
 from lorakeet_node_agent.engines.native.lora import Extras, LoraWeights
-from lorakeet_node_agent.engines.native.table_rows import TableRows
-from lorakeet_node_agent.model.config import (
-    EMBEDDING,
-    FUSED_PROJECTIONS,
-    HEAD,
-    ModelConfig,
-    layer_path,
-)
+from lorakeet_node_agent.model.config import EMBEDDING, FUSED_PROJECTIONS, HEAD, layer_path
 from lorakeet_node_agent.model.peft.adapter import Lora, PeftAdapter
-from lorakeet_node_agent.model.peft.embeddings import Table
-from lorakeet_node_agent.model.peft.tensors import refuse_unless_finite
+from lorakeet_node_agent.model.peft.embeddings import EmbeddingTable
+from lorakeet_node_agent.model.peft.tensors import PIECE_ELEMENTS, refuse_unless_finite
 
-# Bounds the float32 copy that DoRA's norms make on the device.
-_PIECE_ELEMENTS = 2**24
+# This bounds the float32 copy that DoRA's norms make on the device.
+_DORA_PIECE_ELEMENTS = 2**24
+# Two adapters may be read at once, and running requests need memory too.
+_SHARE_OF_FREE_MEMORY = 0.4
 
 
 def bind(adapter: PeftAdapter, base: Llama) -> LoraWeights:
-    """Every tensor is a copy, since the file's may be mapped."""
+    """Return an adapter's weights for a slot. All are copies, since its file may be mapped."""
     model = base.config
     dtype = base.dtype
-    shrink, expand = _stack_layers(adapter, model, dtype)
+    shrink, expand = _stack_layers(adapter, base)
     extras = Extras(adapter.vocab_size)
     extras.norms.update({path: _copy(norm, dtype) for path, norm in adapter.norms.items()})
     if adapter.config.use_dora or adapter.config.lora_bias or adapter.biases:
@@ -44,9 +44,9 @@ def bind(adapter: PeftAdapter, base: Llama) -> LoraWeights:
     )
 
 
-def _stack_layers(
-    adapter: PeftAdapter, model: ModelConfig, dtype: torch.dtype
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def _stack_layers(adapter: PeftAdapter, base: Llama) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return each adapted module's A and B, stacked over the layers."""
+    model = base.config
     adapted: dict[str, dict[int, Lora]] = {}
     shapes: list[tuple[int, ...]] = []
     for module, (outputs, inputs) in model.projection_shapes.items():
@@ -55,8 +55,9 @@ def _stack_layers(
             adapted[module] = loras
             rank = max(len(lora.a) for lora in loras.values())
             shapes += [(model.layers, rank, inputs), (model.layers, rank, outputs)]
-    halves = zeros_together(shapes, dtype) if shapes else []
-    shrink, expand = (dict(zip(adapted, halves[first::2], strict=True)) for first in (0, 1))
+    halves = contiguous_zeros(shapes, base.dtype) if shapes else []
+    shrink = dict(zip(adapted, halves[0::2], strict=True))
+    expand = dict(zip(adapted, halves[1::2], strict=True))
     for module, loras in adapted.items():
         for layer, lora in loras.items():
             shrink[module][layer, : len(lora.a)] = lora.a
@@ -67,7 +68,7 @@ def _stack_layers(
 def _bind_projection(
     adapter: PeftAdapter, base: Llama, layer: int, fused: str, extras: Extras
 ) -> None:
-    """The output has the base's bias in it when it is scaled, so the offset makes up for that."""
+    """Add a projection's DoRA gain and bias offset. The offset undoes the gain on the base bias."""
     projection = base.layers[layer][fused]
     shapes = base.config.projection_shapes
     width = base.config.fused_outputs(fused)
@@ -92,7 +93,9 @@ def _bind_projection(
         extras.offsets[layer_path(layer, fused)] = offset.to(dtype)
 
 
-def _bind_table(path: str, table: Table, lora: Lora | None, base: Llama, extras: Extras) -> None:
+def _bind_table(
+    path: str, table: EmbeddingTable, lora: Lora | None, base: Llama, extras: Extras
+) -> None:
     dtype = base.dtype
     if lora:
         extras.shrink[path] = _copy(lora.a.T, dtype)
@@ -102,7 +105,7 @@ def _bind_table(path: str, table: Table, lora: Lora | None, base: Llama, extras:
     uses_dora = lora is not None and lora.magnitude is not None
     if table.matrix is None and not table.token_ids and not uses_dora:
         return
-    rows = TableRows(path, table, base, extras.vocab_size)
+    rows = _TableRows(path, table, base, extras.vocab_size)
     if len(ids := rows.changed()):
         extras.token_ids[path] = ids
         extras.token_rows[path] = rows.copy(ids, extras.token_rows.get(HEAD))
@@ -111,10 +114,10 @@ def _bind_table(path: str, table: Table, lora: Lora | None, base: Llama, extras:
 
 
 def _dora_gain(weight: Tensor, lora: Lora) -> Tensor:
-    """Each output's magnitude over the length of its row of W + sBA."""
+    """Return each output's magnitude, divided by the norm of its row of W + sBA."""
     assert lora.magnitude is not None
     a, b = (half.to(weight.device, torch.float32) for half in (lora.a, lora.b))
-    step = max(_PIECE_ELEMENTS // weight.shape[1], 1)
+    step = max(_DORA_PIECE_ELEMENTS // weight.shape[1], 1)
     lengths = [
         torch.addmm(rows.float(), b_rows, a, alpha=lora.scale).norm(dim=1)
         for rows, b_rows in zip(weight.split(step), b.split(step), strict=True)
@@ -128,3 +131,86 @@ def _scaled(lora: Lora) -> Tensor:
 
 def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+class _TableRows:
+    """Reads an adapter's embedding or head in pieces, so that only changed rows are copied."""
+
+    def __init__(self, path: str, table: EmbeddingTable, base: Llama, vocab_size: int) -> None:
+        self._path = path
+        self._table = table
+        self._base = base
+        self._tokens = torch.arange(vocab_size)
+        self._step = max(PIECE_ELEMENTS // base.config.hidden_size, 1)
+        # Each token maps to its index among the trainable tokens, or else to -1.
+        self._places = torch.full((vocab_size,), -1)
+        self._places[list(table.token_ids)] = torch.arange(len(table.token_ids))
+
+    def changed(self) -> Tensor:
+        """Return the tokens whose rows differ. PEFT saves whole matrices that it never trained."""
+        if self._table.matrix is None:
+            return self._tokens[self._places >= 0]
+        differs = self._tokens >= self._base.config.vocab_size
+        for ids in self._tokens[~differs].split(self._step):
+            differs[ids] = (self._own(ids) != self._original(ids)).any(1)
+        return self._tokens[differs]
+
+    def copy(self, ids: Tensor, tied: Tensor | None) -> Tensor:
+        """Return a copy of these tokens' rows, or `tied` itself if it has the same values."""
+        parts = ids.split(self._step)
+        if tied is not None and len(tied) == len(ids):
+            pairs = zip(parts, tied.split(self._step), strict=True)
+            if all(torch.equal(self._own(part), rows) for part, rows in pairs):
+                return tied
+        shape = (len(ids), self._base.config.hidden_size)
+        self._require_memory(shape[0] * shape[1] * self._base.dtype.itemsize)
+        (copy,) = contiguous_zeros([shape], self._base.dtype)
+        for part, rows in zip(parts, copy.split(self._step), strict=True):
+            rows.copy_(self._own(part))
+        return copy
+
+    def dora_gain(self, lora: Lora) -> Tensor:
+        """Return DoRA's factor for each output: a token of the head, a column of the embedding."""
+        assert lora.magnitude is not None
+        by_token, by_column = (lora.b, lora.a) if self._path == HEAD else (lora.a.T, lora.b.T)
+        squares = torch.zeros(len(lora.magnitude))
+        for ids in self._tokens.split(self._step):
+            rows = self._own(ids).float()
+            rows.addmm_(by_token[ids].float(), by_column.float(), alpha=lora.scale).square_()
+            if self._path == HEAD:
+                squares[ids] = rows.sum(1)
+            else:
+                squares += rows.sum(0)
+        return lora.magnitude.float() / squares.sqrt()
+
+    def _own(self, ids: Tensor) -> Tensor:
+        table = self._table
+        places = self._places[ids]
+        is_trained = places >= 0
+        if table.token_rows is not None and is_trained.all():
+            return table.token_rows[places].to(self._base.dtype)
+        rows = self._original(ids) if table.matrix is None else table.matrix.index_select(0, ids)
+        rows = rows.to(self._base.dtype)
+        if table.token_rows is not None:
+            rows[is_trained] = table.token_rows[places[is_trained]].to(rows.dtype)
+        return rows
+
+    def _original(self, ids: Tensor) -> Tensor:
+        """Return the base model's rows. A token that it lacks gets the last row, as a filler."""
+        base = self._base
+        known = ids.clamp(max=base.config.vocab_size - 1).to(base.device)
+        rows = self._head.index_select(0, known) if self._path == HEAD else base.embed(known, [])
+        return rows.cpu()
+
+    @cached_property
+    def _head(self) -> Tensor:
+        return self._base.head.dense_weight()
+
+    def _require_memory(self, size: int) -> None:
+        if size > (room := int(_SHARE_OF_FREE_MEMORY * free_memory())):
+            raise AdapterRefused(
+                "OutOfMemory",
+                f"its own rows of {self._path} take {format_size(size)}, and the agent can spare "
+                f"{format_size(max(room, 0))}: train fewer rows, with trainable_token_indices, "
+                "or give agents more memory",
+            )

@@ -1,13 +1,12 @@
-"""Runs one scheduled step as one forward pass."""
+"""The model runner, which runs each scheduled step as one forward pass and samples its tokens."""
 
 from dataclasses import dataclass, field
-from itertools import chain
 
 import torch
 from torch import Tensor
 
 from lorakeet_core.protocol.generate import Logprobs
-from lorakeet_node_agent.engines.native.device import Moment, upload
+from lorakeet_node_agent.engines.native.device import DeviceEvent, upload
 from lorakeet_node_agent.engines.native.layers import Layers, row_order, sampling_rows
 from lorakeet_node_agent.engines.native.llama import Llama
 from lorakeet_node_agent.engines.native.logits_processors import LogitsProcessor, Notes
@@ -16,27 +15,22 @@ from lorakeet_node_agent.engines.native.sampler import NO_TOKEN, Sampler, sample
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Sequence
 
 
+@dataclass(eq=False)
 class Step:
     """A forward pass that a GPU may still be working on."""
 
-    def __init__(
-        self,
-        chunks: list[Chunk],
-        sampling: list[Chunk],
-        tokens: Tensor,
-        start: Moment,
-        notes: Notes,
-    ) -> None:
-        self.chunks = chunks
-        self.sampling = sampling
-        self.tokens = tokens
-        self.notes = notes
-        self._on_host = tokens.to("cpu", non_blocking=True)
-        self._start = start
-        self.end = Moment(tokens.device)
+    chunks: list[Chunk]
+    sampling: list[Chunk]
+    tokens: Tensor
+    start: DeviceEvent
+    notes: Notes
+
+    def __post_init__(self) -> None:
+        self._on_host = self.tokens.to("cpu", non_blocking=True)
+        self.end = DeviceEvent(self.tokens.device)
 
     def wait(self) -> list[tuple[Chunk, int | None]]:
-        """The next token of each chunk that sampled, or None if its logits are not finite."""
+        """Return each sampling chunk with its token, or with None if its logits are not finite."""
         self.end.wait()
         return [
             (chunk, None if token == NO_TOKEN else token)
@@ -45,17 +39,17 @@ class Step:
         ]
 
     def logprobs(self) -> dict[Sequence, Logprobs]:
-        """Once it has been waited for."""
-        return dict(chain.from_iterable(each.read().items() for each in self.notes.logprobs))
+        """Return the logprobs that were asked for. Call it after `wait`."""
+        return dict(pair for each in self.notes.logprobs for pair in each.read().items())
 
     @property
     def seconds(self) -> float:
-        """Once it has been waited for."""
-        return self.end.seconds_since(self._start)
+        """The step's time on the device, which is known only after `wait`."""
+        return self.end.seconds_since(self.start)
 
 
 @dataclass
-class Runner:
+class ModelRunner:
     model: Llama
     blocks: Tensor
     slots: Slots
@@ -65,49 +59,48 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, chunks: list[Chunk], last: Step | None = None) -> Step:
-        """The tokens that `last` samples need not have reached the host.
+        """Start a step, without waiting for the tokens that the `last` step samples.
 
         If this fails, the same chunks can be launched again.
         """
-        start = Moment(self.model.device)
+        start = DeviceEvent(self.model.device)
         ordered = sorted(chunks, key=row_order)
         sampling = [chunk for chunk in ordered if chunk.samples]
         tokens = self._tokens(ordered, last)
-        notes = Notes()
+        state = Notes()
         try:
-            sampled = self._sample(tokens, ordered, sampling, notes)
-            return Step(ordered, sampling, sampled, start, notes)
+            sampled = self._sample(tokens, ordered, sampling, state)
+            return Step(ordered, sampling, sampled, start, state)
         except Exception:
-            notes.return_masks()
+            state.return_masks()
             raise
 
     def forward(self, tokens: Tensor, chunks: list[Chunk]) -> list[Tensor]:
-        """The logits of the chunks that sample."""
+        """Return the logits of the chunks that sample, in pieces by vocabulary size."""
         hidden = self.layers.run(self.model.embed(tokens, self.slots.extras_of(chunks)), chunks)
         if not len(hidden):
             return []
-        return self.model.logits(hidden, self.slots.extras_of_sampling(chunks))
+        sampling = (chunk for chunk in chunks if chunk.samples)
+        return self.model.logits(hidden, self.slots.extras_of(sampling, one_row_each=True))
 
     def _sample(
-        self, tokens: Tensor, chunks: list[Chunk], sampling: list[Chunk], notes: Notes
+        self, tokens: Tensor, chunks: list[Chunk], sampling: list[Chunk], state: Notes
     ) -> Tensor:
         pieces = self.forward(tokens, chunks)
         if len(tokens) > len(sampling):
             tokens = tokens[upload(sampling_rows(chunks), tokens.device)]
+        process = self.logits_processor.process_and_sample
         sampled = [tokens[:0]]
         first = 0
         for logits in pieces:
             rows = slice(first, first + len(logits))
-            sampled.append(
-                self.logits_processor.steer(
-                    self.sample, logits, sampling[rows], tokens[rows], notes
-                )
-            )
+            sampled.append(process(self.sample, logits, sampling[rows], tokens[rows], state))
             first = rows.stop
         return torch.cat(sampled)
 
     def _tokens(self, chunks: list[Chunk], last: Step | None) -> Tensor:
-        """A token that is still on the device stands as the complement of its row there."""
+        """Return the step's input tokens, some of which `last` may still be sampling."""
+        # A token that is only on the device is written as ~row, for its row in `last.tokens`.
         pending = {chunk.sequence: ~row for row, chunk in enumerate(last.sampling if last else ())}
         known: list[int] = []
         for chunk in chunks:
@@ -117,5 +110,5 @@ class Runner:
         tokens = upload(known, self.model.device)
         if last is None or not pending:
             return tokens
-        # NO_TOKEN becomes any token: that sequence ends as soon as the host sees it.
+        # NO_TOKEN may become any token, since that sequence ends as soon as the host sees it.
         return torch.where(tokens < 0, last.tokens[(~tokens).clamp(min=0)], tokens).clamp(min=0)

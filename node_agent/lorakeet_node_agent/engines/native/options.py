@@ -1,4 +1,4 @@
-"""What the built-in engine is started with."""
+"""The options that the built-in engine starts with."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from lorakeet_node_agent.kv.options import TierOptions
 @dataclass(frozen=True)
 class NativeOptions:
     kv_bytes: int | None
-    """With None, a GPU's is sized from its free memory."""
+    """The KV cache's size. With None, a GPU's is sized from its free memory."""
     slots: int
     max_rank: int
     max_model_len: int | None = None
@@ -18,10 +18,10 @@ class NativeOptions:
     kernels: str = "auto"
     threads: int = 1
     device_index: int = 0
-    """Which GPU to take, modulo how many there are."""
+    """The index of the GPU to take, modulo how many there are."""
     agents: int = 1
-    """How many share the machine's GPUs, by indices from 0."""
+    """How many agents share the machine's GPUs, with device indices from 0."""
     step_tokens: int | None = None
     overlaps: bool | None = None
-    """Whether a step is launched before the last has ended. By default, only on a GPU."""
+    """Whether a step is launched before the last has ended. With None, only a GPU does that."""
     tiers: TierOptions = field(default_factory=TierOptions)

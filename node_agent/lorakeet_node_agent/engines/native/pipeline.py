@@ -1,14 +1,11 @@
-"""Takes scheduled steps to their outputs, one at a time or each overlapping the next.
+"""Runs scheduled steps and collects their outputs, one at a time or each overlapping the next.
 
-When they overlap, the host treats a launched step as done, except that the tokens which it samples
-are unknown. So a sequence that stops runs for one more step, whose result is dropped.
+With overlap, the host treats a launched step as done, except that the tokens which it samples are
+unknown. So a sequence that stops runs for one more step, whose result is dropped.
 
-No step waits for a grammar's mask. Without overlap, it is made during the forward pass, and a token
-whose mask comes too late is run again. With overlap, a sequence sits out until it has its mask.
+No step waits for a grammar mask. Without overlap, the mask is made during the forward pass, and a
+token whose mask is late is run again. With overlap, a sequence is skipped until it has its mask.
 """
-
-# MERGED Splits the time of steps into the rates that routers predict with.
-# MERGED Splits each sequence's time in the engine, up to its first token, by what it waited for.
 
 import logging
 import math
@@ -20,7 +17,7 @@ from itertools import chain
 from lorakeet_core.errors import RequestError, Unavailable
 from lorakeet_core.protocol.generate import Logprobs, Output
 from lorakeet_node_agent.engines.native.device import wait_for_own_stream
-from lorakeet_node_agent.engines.native.model_runner import Runner, Step
+from lorakeet_node_agent.engines.native.model_runner import ModelRunner, Step
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Scheduler, Sequence
 from lorakeet_node_agent.engines.step_timer import StepTimer
 from lorakeet_node_agent.kv.io import Task
@@ -37,10 +34,12 @@ Outputs = list[tuple[str, Output]]
 
 
 class Stopwatch:
+    """Splits each sequence's time to its first token into queueing, KV restore and prefill."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._busy_since = 0.0
-        """When the device began the step that ends next."""
+        """The time at which the device began the step that ends next."""
         self._reads: dict[Sequence, list[Task]] = {}
 
     def note_schedule(self, scheduler: Scheduler, *, is_idle: bool) -> None:
@@ -48,7 +47,7 @@ class Stopwatch:
         if is_idle:
             self._busy_since = now
         for sequence, reads in self._reads.items():
-            # A restore that ends during a step leaves the rest of it to be waited out.
+            # If a restore ends during a step, the rest of that step counts as queueing.
             if sequence.timeline and reads and all(read.finished.is_set() for read in reads):
                 last = max(reads, key=lambda read: read.finished_at)
                 ago = last.lane.machine.now() - last.finished_at
@@ -62,7 +61,7 @@ class Stopwatch:
                 sequence.timeline.turn_to("restore" if sequence in self._reads else "queue", now)
 
     def note_step(self, chunks: list[Chunk]) -> None:
-        """Of a shared step, only the share of a sequence's own tokens is its prefill."""
+        """Count each sequence's own share of a step's tokens as prefill, and the rest as queue."""
         now = self._clock()
         token_seconds = (now - self._busy_since) / sum(chunk.size for chunk in chunks)
         self._busy_since = now
@@ -72,57 +71,55 @@ class Stopwatch:
                 timeline.turn_to("queue", now)
 
     def stamp(self, sequence: Sequence, output: Output) -> Output:
-        """Only its first token gets timings."""
-        if not (timeline := sequence.timeline):
-            return output
+        """Add the timings to a sequence's first output."""
+        assert sequence.timeline
+        waits = sequence.timeline.until(self._busy_since)
         sequence.timeline = None
-        stretches = timeline.until(self._busy_since)
-        timings = EngineTimings(hit_tokens=sequence.hit_tokens, stretches=stretches)
+        timings = EngineTimings(hit_tokens=sequence.hit_tokens, stretches=waits)
         return replace(output, timings=timings)
 
 
 @dataclass
 class Pipeline:
-    runner: Runner
+    runner: ModelRunner
     scheduler: Scheduler
     timer: StepTimer
     overlaps: bool = False
     on_launch: Callable[[Step], None] = lambda _: None
-    """With overlap, called before any of the step's blocks is offered or released."""
+    """With overlap, this is called before any of the step's blocks is cached or freed."""
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     _warned_at: float = -math.inf
     _running: Step | None = None
 
     @property
     def spare_seconds(self) -> float:
-        """How long the host may wait for a mask, and leave the device no less busy."""
-        is_worth_it = self._running and any(s.is_held for s in self.scheduler.running)
+        """How long the host may wait for a grammar mask without leaving the device idle."""
+        is_worth_it = self._running and any(s.awaits_mask for s in self.scheduler.running)
         return self.timer.rates.step / 2 if is_worth_it else 0.0
 
     def advance(self, chunks: list[Chunk]) -> Outputs:
-        """With no chunks, it only ends the step that is running."""
+        """Launch the chunks, if any, and return the outputs of the step that has then ended."""
         last = self._running
         self._running = None
         self.stopwatch.note_schedule(self.scheduler, is_idle=last is None)
         self.runner.logits_processor.forget_ended()
         if not chunks:
-            return self._finish(last) if last else []
+            return self._finish(last)
         if (step := self._launch(chunks, last)) is None:
-            outputs = self._finish(last) if last else []
-            return outputs + self._advance_in_halves(chunks)
+            return self._finish(last) + self._advance_in_halves(chunks)
         if not self.overlaps:
             self._commit(step)
             return self._finish(step)
         self.on_launch(step)
-        outputs = self._finish(last) if last else []
-        self._commit(step)  # Only now: a block's key may need the token that has just arrived.
+        outputs = self._finish(last)
+        self._commit(step)  # This comes second, since a block's key may need the newest token.
         for chunk in step.sampling:
             chunk.sequence.await_token()
         self._running = step
         return outputs
 
     def _launch(self, chunks: list[Chunk], last: Step | None) -> Step | None:
-        """None if memory ran out."""
+        """Launch a step, or return None if memory ran out."""
         try:
             return self.runner.launch(chunks, last)
         except Exception as error:
@@ -136,7 +133,7 @@ class Pipeline:
         return None
 
     def _advance_in_halves(self, chunks: list[Chunk]) -> Outputs:
-        """Only a request that has no room for a single token, alone, fails."""
+        """Retry in smaller steps. A request fails only if one token of it does not fit alone."""
         chunks = [chunk for chunk in chunks if not chunk.sequence.has_ended]
         if len(chunks) > 1:
             # The prompts, which take most of the memory, come last.
@@ -158,7 +155,9 @@ class Pipeline:
             if not sequence.has_ended:
                 self.scheduler.commit(replace(chunk, end=chunk.end - 1) if is_late else chunk)
 
-    def _finish(self, step: Step) -> Outputs:
+    def _finish(self, step: Step | None) -> Outputs:
+        if step is None:
+            return []
         sampled = step.wait()
         logprobs = step.logprobs()
         self.stopwatch.note_step(step.chunks)

@@ -1,10 +1,8 @@
-"""Picks each next token. The randomness depends on (seed, position) and on nothing else.
+"""Samples each next token. The randomness depends on the seed and the position alone.
 
 Nothing here reads a result, so on a GPU the host never waits. On a CPU, numpy sorts and finds a
 maximum many times faster than torch.
 """
-
-# MERGED The log-probabilities of a step's tokens, for all the rows that ask for them at once.
 
 import math
 from collections import defaultdict
@@ -19,23 +17,25 @@ from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.native.device import upload
 
 NO_TOKEN = -1
-# Scores in a group of rows. A CPU's stay in its cache, and a GPU's within its spare memory.
+# A group of rows has at most this many scores, to fit a CPU's cache or a GPU's spare memory.
 _CPU_GROUP_SCORES = 2**17
 _GPU_GROUP_SCORES = 2**26
 
 Draw = tuple[SamplingParams, int]
 Sampler = Callable[[Tensor, Sequence[Draw]], Tensor]
 AddNoise = Callable[[Tensor, Sequence[int]], None]
-"""Adds Gumbel noise to contiguous scores, given each row's seed."""
+"""A function that adds Gumbel noise to contiguous scores, given each row's seed."""
 
 
-def top_k_of(how: SamplingParams, width: int) -> int:
-    """0 if it cuts nothing."""
-    return how.top_k if 0 < how.top_k < width else 0
+def top_k_of(params: SamplingParams, width: int) -> int:
+    """Return the top-k to apply, or 0 if it would cut nothing."""
+    return params.top_k if 0 < params.top_k < width else 0
 
 
-def noise_seed(how: SamplingParams, position: int) -> int:
-    return int.from_bytes(blake2b(f"{how.seed}:{position}".encode(), digest_size=8).digest()) >> 1
+def noise_seed(params: SamplingParams, position: int) -> int:
+    return (
+        int.from_bytes(blake2b(f"{params.seed}:{position}".encode(), digest_size=8).digest()) >> 1
+    )
 
 
 def add_torch_noise(scores: Tensor, seeds: Sequence[int]) -> None:
@@ -47,7 +47,7 @@ def add_torch_noise(scores: Tensor, seeds: Sequence[int]) -> None:
 
 
 def sample(logits: Tensor, draws: Sequence[Draw], add_noise: AddNoise = add_torch_noise) -> Tensor:
-    """A token for each row and its (settings, position). NO_TOKEN if its logits are not finite.
+    """Return a token for each row and its (params, position), or NO_TOKEN if it is not finite.
 
     The argmax of score plus Gumbel noise is a fair draw. Unlike a search of the cumulative
     distribution, it moves only on a near tie, so the rounding that differs from batch to batch
@@ -58,7 +58,9 @@ def sample(logits: Tensor, draws: Sequence[Draw], add_noise: AddNoise = add_torc
     for group in _random_groups(logits, draws):
         rows = upload(group, logits.device)
         settings = [draws[row][0] for row in group]
-        temperatures = upload([how.temperature for how in settings], logits.device, torch.float32)
+        temperatures = upload(
+            [params.temperature for params in settings], logits.device, torch.float32
+        )
         scores = logits.index_select(0, rows).float().sub_(best[rows]).div_(temperatures[:, None])
         if settings[0].top_p < 1 or top_k_of(settings[0], logits.shape[1]):
             scores.masked_fill_(scores < _lowest_kept(scores, settings), -math.inf)
@@ -68,12 +70,16 @@ def sample(logits: Tensor, draws: Sequence[Draw], add_noise: AddNoise = add_torc
 
 
 def _random_groups(logits: Tensor, draws: Sequence[Draw]) -> Iterator[list[int]]:
-    """Only top-p without top-k sorts a whole row, so the rows of each kind are drawn apart."""
+    """Group the non-greedy rows by kind, since only top-p without top-k sorts a whole row."""
     width = logits.shape[1]
     kinds = defaultdict(list)
-    for row, (how, _) in enumerate(draws):
-        if not how.is_greedy:
-            kinds["top-k" if top_k_of(how, width) else "top-p" if how.top_p < 1 else ""].append(row)
+    for row, (params, _) in enumerate(draws):
+        if params.is_greedy:
+            continue
+        if top_k_of(params, width):
+            kinds["top-k"].append(row)
+        else:
+            kinds["top-p" if params.top_p < 1 else "all"].append(row)
     size = max((_CPU_GROUP_SCORES if logits.is_cpu else _GPU_GROUP_SCORES) // width, 1)
     for rows in kinds.values():
         for start in range(0, len(rows), size):
@@ -81,15 +87,15 @@ def _random_groups(logits: Tensor, draws: Sequence[Draw]) -> Iterator[list[int]]
 
 
 def _lowest_kept(scores: Tensor, settings: list[SamplingParams]) -> Tensor:
-    """Top-k, then top-p. Ties at the boundary stay in."""
+    """Return each row's lowest score that top-k and then top-p keep. Ties with it stay in."""
     width = scores.shape[1]
     device = scores.device
-    top_ks = [top_k_of(how, width) or width for how in settings]
+    top_ks = [top_k_of(params, width) or width for params in settings]
     ranked = _highest(scores, max(top_ks))
     last = upload(top_ks, device)[:, None] - 1
-    if any(how.top_p < 1 for how in settings):
+    if any(params.top_p < 1 for params in settings):
         # Rounding must cut nothing from a row that has no top-p.
-        top_ps = [how.top_p if how.top_p < 1 else math.inf for how in settings]
+        top_ps = [params.top_p if params.top_p < 1 else math.inf for params in settings]
         mass = ranked.exp().cumsum(-1)
         wanted = mass.gather(1, last) * upload(top_ps, device, torch.float32)[:, None]
         last = torch.minimum(last, torch.searchsorted(mass, wanted))
@@ -97,14 +103,14 @@ def _lowest_kept(scores: Tensor, settings: list[SamplingParams]) -> Tensor:
 
 
 def _argmax(scores: Tensor) -> Tensor:
-    """A NaN counts as the highest."""
+    """Return each row's argmax, where a NaN counts as the highest."""
     if scores.is_cpu:
         return torch.from_numpy(scores.float().numpy().argmax(-1))
     return scores.argmax(-1)
 
 
 def _highest(scores: Tensor, count: int) -> Tensor:
-    """In order."""
+    """Return each row's highest scores, in descending order."""
     if count < scores.shape[1]:
         return scores.topk(count).values
     if scores.is_cpu:

@@ -1,4 +1,4 @@
-"""Continuous batching: which tokens of which sequences run in each step. It holds no tensors."""
+"""The scheduler: continuous batching with chunked prefill and preemption. It holds no tensors."""
 
 from array import array
 from collections import Counter, deque
@@ -15,16 +15,16 @@ from lorakeet_node_agent.kv.cache import TieredKVCache
 from lorakeet_node_agent.kv.restore import PrefixHold
 from lorakeet_node_agent.stats import WaitTimeline
 
-# How many of the waiting requests may have their prefixes restored ahead of their turn.
+# This many waiting requests may have their prefixes restored ahead of their turn.
 LOOKAHEAD = 16
-_MEMORY_STEPS = 32
+_SHARE_DECAY_STEPS = 32
 # A heavy tenant's steps are this much shorter, since another's new request waits for their end.
 _HEAVY_STEP_DIVISOR = 4
-# So few add next to nothing to a step that has a prompt.
+# So few decoding sequences add next to nothing to a step that prefills.
 _FEW_SEQUENCES = 4
-# A prompt is passed only until the engine has run this many times its length since it came.
+# Shorter prompts overtake a prompt only until the engine has run this many times its length.
 PATIENCE = 16
-# Decoding counts as this share of a full step, or later replies could take its blocks for hours.
+# A decode step counts as this share of a full one, or replies could starve a prompt for hours.
 _DECODING_SHARE = 1 / 32
 
 
@@ -33,25 +33,27 @@ def blocks_for(tokens: int) -> int:
 
 
 class Sequence:
+    """A request's state in the scheduler: its tokens, its block table and its progress."""
+
     def __init__(self, request: EngineRequest) -> None:
         self.request = request
         self.tokens = list(request.prompt)
         self.keys = block_keys(request.root_key, self.tokens)
         self.blocks = array("i")
-        """An array, since each step copies it whole."""
+        """The block table. It is an array, since each step copies it whole."""
         self.computed = 0
-        """The leading tokens whose KV is in `blocks`."""
+        """How many leading tokens have their KV in `blocks`."""
         self.cached_tokens: int | None = None
         self.hit_tokens: dict[str, int] = {}
-        """The cached ones, by the tier that they came from."""
+        """The cached tokens, by the tier that they came from."""
         self.timeline: WaitTimeline | None = WaitTimeline()
-        """Until its first token."""
-        self.claim = self.new_claim()
-        self.came_at = 0.0
-        """How much the engine had run by then, in prompt tokens."""
+        """What the sequence has waited for. It becomes None at the first token."""
+        self.claim = self.new_prefix_hold()
+        self.work_at_arrival = 0.0
+        """How much work the engine had done when the sequence arrived, in prompt tokens."""
         self.has_ended = False
         self.needs_mask = True
-        """If not, it may run while the mask for its next token is still being made."""
+        """Whether the sequence may run only once the grammar mask for its next token is ready."""
         self._awaits_token = False
 
     @property
@@ -60,19 +62,19 @@ class Sequence:
 
     @property
     def reply_start(self) -> int:
-        """The prompt may end with the start of a reply that is being continued."""
+        """The position where the reply starts, which is inside the prompt if it was resumed."""
         logits_params = self.request.sampling.logits_params
         return len(self.request.prompt) - (logits_params.continued if logits_params else 0)
 
     @property
-    def is_held(self) -> bool:
+    def awaits_mask(self) -> bool:
         return self.needs_mask and self.request.masks is not None and self.request.masks.empty()
 
-    def new_claim(self) -> PrefixHold:
+    def new_prefix_hold(self) -> PrefixHold:
         return PrefixHold(self.keys[: reusable_blocks(len(self.tokens))], self.request.revision)
 
     def await_token(self) -> None:
-        """Hold a place for the token that is being sampled, unless the reply ends with it."""
+        """Append a placeholder for the token being sampled, unless the reply ends with it."""
         if len(self.tokens) + 1 < len(self.request.prompt) + self.request.sampling.max_tokens:
             self.tokens.append(0)
             self._awaits_token = True
@@ -89,7 +91,7 @@ class Sequence:
 
 @dataclass(slots=True)
 class Chunk:
-    """The positions from `start` up to `end` of one sequence."""
+    """The positions of one sequence, from `start` up to `end`, that run in one step."""
 
     sequence: Sequence
     start: int
@@ -109,24 +111,26 @@ class Chunk:
 
 
 class Scheduler:
+    """Chooses which tokens of which sequences run in each step, and gives them KV blocks."""
+
     def __init__(self, kv_cache: TieredKVCache, step_tokens: int) -> None:
         """`step_tokens` bounds the prompt tokens of a step, and so the pause in other replies."""
         self.allocator = kv_cache.device
         self.hit_tokens = 0
-        """Those that were on the device without a restore."""
+        """How many prompt tokens were found on the device without a restore."""
         self.preemptions = 0
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.expected: dict[str, Sequence] = {}
-        """Not yet added, since they wait for a slot or for a place in the batch."""
+        """The announced requests that still wait for a slot or for a place in the batch."""
         self.restoring: list[Sequence] = []
-        """Those that the last step passed over for a restore."""
+        """The sequences that the last step skipped because their prefixes are being restored."""
         self._kv_cache = kv_cache
         self._restorer = kv_cache.restorer
         self._step_tokens = step_tokens
         self._work_done = 0.0
-        self._sitting_out: str | None = None
-        self._shares = Shares(_MEMORY_STEPS * step_tokens)
+        self._skipped_tenant: str | None = None
+        self._shares = Shares(_SHARE_DECAY_STEPS * step_tokens)
 
     @property
     def has_work(self) -> bool:
@@ -138,11 +142,11 @@ class Scheduler:
     def add(self, request: EngineRequest) -> None:
         sequence = self.expected.pop(request.id, None) or Sequence(request)
         sequence.request = request
-        sequence.came_at = self._work_done
+        sequence.work_at_arrival = self._work_done
         self.waiting.append(sequence)
 
     def remove(self, request_id: str) -> bool:
-        """Whether it had been added."""
+        """Drop a request and free its blocks. Return whether it was waiting or running."""
         if expected := self.expected.pop(request_id, None):
             self._release(expected)
         for sequences in (self.running, self.waiting):
@@ -155,25 +159,25 @@ class Scheduler:
         return False
 
     def schedule(self) -> list[Chunk]:
-        """Every decoding sequence, then as much prefill as fits.
+        """Return the next step: every decoding sequence, then as much prefill as fits.
 
-        It is empty if all are waiting for a restore or a mask.
+        The step is empty if all sequences are waiting for a restore or a grammar mask.
         """
         self._grow_running()
-        decoding = (s for s in self.running if s.uncomputed == 1 and not s.is_held)
+        decoding = (s for s in self.running if s.uncomputed == 1 and not s.awaits_mask)
         chunks = [Chunk(s, s.computed, s.computed + 1) for s in decoding]
         tokens = Counter([chunk.sequence.request.tenant for chunk in chunks])
         prefill = self._prefill()
-        self._sitting_out = self._who_sits_out(tokens, prefill)
-        if self._sitting_out is not None:
-            del tokens[self._sitting_out]
-            chunks = [c for c in chunks if c.sequence.request.tenant != self._sitting_out]
+        self._skipped_tenant = self._tenant_to_skip(tokens, prefill)
+        if self._skipped_tenant is not None:
+            del tokens[self._skipped_tenant]
+            chunks = [c for c in chunks if c.sequence.request.tenant != self._skipped_tenant]
         for chunk in prefill:
             tokens[chunk.sequence.request.tenant] += chunk.size
             self._work_done += chunk.size
         if tokens:
             self._shares.charge(tokens)
-        self.count_decoding(steps=bool(chunks))
+        self.count_decoding(steps=1 if chunks else 0)
         self._restore_ahead()
         self._kv_cache.work_ahead()
         return chunks + prefill
@@ -190,6 +194,7 @@ class Scheduler:
             sequence.blocks[index] = self.allocator.publish(block, sequence.keys, index)
 
     def extend(self, sequence: Sequence, token: int, logprobs: tuple[Logprobs, ...] = ()) -> Output:
+        """Append a sampled token, end the sequence if it is done, and return its output."""
         sequence.append(token)
         request = sequence.request
         finish: Literal["stop", "length"] | None = None
@@ -211,76 +216,81 @@ class Scheduler:
                 index += 1
             elif (fresh := self.allocator.acquire((), missing)) is not None:
                 sequence.blocks.extend(fresh)
-            elif not self._revoke_claims():
+            elif not self._release_prefix_holds():
                 # Its full blocks stay cached, so it may resume without running them again.
                 newest = self.running.pop()
                 self._release(newest)
-                newest.claim = newest.new_claim()
+                newest.claim = newest.new_prefix_hold()
                 self.waiting.appendleft(newest)
                 self.preemptions += 1
 
     def _prefill(self) -> list[Chunk]:
-        begun = [sequence for sequence in self.running if sequence.uncomputed > 1]
+        """Share the step's token budget among the prompts, and start those that get blocks."""
+        prefilling = [sequence for sequence in self.running if sequence.uncomputed > 1]
         chunks: list[Chunk] = []
         budget = self._step_tokens
         is_full = False
         self.restoring = []
-        for sequence in self._in_turn([*begun, *self.waiting]):
-            if sequence.is_held:
+        for sequence in self._prefill_order([*prefilling, *self.waiting]):
+            if sequence.awaits_mask:
                 continue
             if self._is_heavy(sequence):
                 if not chunks:
                     budget = -(-self._step_tokens // _HEAVY_STEP_DIVISOR)
                 elif not self._is_heavy(chunks[0].sequence):
-                    break  # It would delay that one's first token.
+                    break  # This prompt would delay a light tenant's first token.
             if not sequence.blocks:
-                if is_full or self._awaits_restore(sequence) or self._follows(sequence, begun):
+                if is_full or self._awaits_restore(sequence):
                     continue
-                # No later one may take the blocks that this one waits for.
-                if is_full := not self._start(sequence):
+                if self._awaits_shared_prefix(sequence, prefilling):
                     continue
-                begun.append(sequence)
+                if not self._start(sequence):
+                    is_full = True  # No later sequence may take the blocks that this one waits for.
+                    continue
+                prefilling.append(sequence)
             size = min(sequence.uncomputed, budget)
             chunks.append(Chunk(sequence, sequence.computed, sequence.computed + size))
-            if not (budget := budget - size * (sequence.uncomputed > 1)):
+            if sequence.uncomputed > 1:
+                budget -= size
+            if not budget:
                 break
         return chunks
 
-    def _who_sits_out(self, decoding: Counter[str], prefill: list[Chunk]) -> str | None:
-        """A heavy tenant with most of the batch misses the step of a light one's first token.
+    def _tenant_to_skip(self, decoding: Counter[str], prefill: list[Chunk]) -> str | None:
+        """Return the tenant whose decoding skips this step, if any. None skips two in a row.
 
-        It never misses two in a row.
+        A heavy tenant with most of the batch skips the step that gives a light one a first token.
         """
         gives_first_token = any(c.samples and not self._is_heavy(c.sequence) for c in prefill)
-        if not (decoding and gives_first_token) or self._sitting_out is not None:
+        if not (decoding and gives_first_token) or self._skipped_tenant is not None:
             return None
         ((tenant, count),) = decoding.most_common(1)
         has_most = count > max(decoding.total() // 2, _FEW_SEQUENCES)
         return tenant if has_most and self._shares.is_heavy(tenant) else None
 
-    def _in_turn(self, sequences: list[Sequence]) -> list[Sequence]:
-        """The tenant that has had the least goes first, and its shortest prompt."""
+    def _prefill_order(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Sort prompts for prefill: the least served tenant first, then the shortest prompt."""
         ranks = {s: self._kv_cache.standing.rank(s.request.revision) for s in sequences}
         lowest: dict[str, int] = {}
         for sequence, rank in ranks.items():
             lowest[sequence.request.tenant] = min(rank, lowest.get(sequence.request.tenant, rank))
 
-        def turn(sequence: Sequence) -> tuple[float, float]:
+        def order(sequence: Sequence) -> tuple[float, float]:
             tenant = sequence.request.tenant
             left = sequence.uncomputed
             if ranks[sequence] > lowest[tenant]:
-                left = 0  # Or a later one of lower priority could pass it.
+                left = 0  # Otherwise a later, shorter prompt of lower priority could overtake it.
             elif not sequence.blocks:
                 left -= self.allocator.count_cached(sequence.claim.keys) * BLOCK_TOKENS
-            return self._shares.of(tenant), sequence.came_at + PATIENCE * left
+            return self._shares.of(tenant), sequence.work_at_arrival + PATIENCE * left
 
-        return sorted(sequences, key=turn)
+        return sorted(sequences, key=order)
 
-    def _follows(self, sequence: Sequence, begun: list[Sequence]) -> bool:
-        """Whether another is on its way to this one's next block, which will then be a hit."""
+    def _awaits_shared_prefix(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
+        """Return whether another sequence is computing this one's next block, so it will hit."""
         keys = sequence.claim.keys
         hits = self.allocator.count_cached(keys)
-        return hits < len(keys) and any(keys[hits] in s.keys[hits : hits + 1] for s in begun)
+        return hits < len(keys) and any(keys[hits] in s.keys[hits : hits + 1] for s in prefilling)
 
     def _is_heavy(self, sequence: Sequence) -> bool:
         return self._shares.is_heavy(sequence.request.tenant)
@@ -291,14 +301,15 @@ class Scheduler:
         return awaits
 
     def _start(self, sequence: Sequence) -> bool:
+        """Give a waiting sequence its blocks and start it. Return False if it must wait."""
         claim = sequence.claim
         cached = self.allocator.match(claim.keys)
         hits = len(cached)
         blocks = self.allocator.acquire(cached, blocks_for(len(sequence.tokens)) - hits)
         if blocks is None:
-            if not self._revoke_claims(but=sequence):
+            if not self._release_prefix_holds(but=sequence):
                 return False
-            # The room that this has made may let its own restore go on.
+            # The blocks just freed may let this sequence's own restore go on.
             return not self._awaits_restore(sequence) and self._start(sequence)
         self._restorer.let_go(claim)
         sequence.blocks = array("i", blocks)
@@ -312,7 +323,7 @@ class Scheduler:
         return True
 
     def _restore_ahead(self) -> None:
-        """In order, and only for as many as the device could hold together."""
+        """Restore the next requests' prefixes, for as many as the device could hold together."""
         room = self.allocator.available - len(self.running)  # Each may soon need a block.
         for sequence in islice(chain(self.waiting, self.expected.values()), LOOKAHEAD):
             room -= blocks_for(len(sequence.tokens)) - len(sequence.claim.blocks)
@@ -320,15 +331,16 @@ class Scheduler:
                 return
             self._restorer.pursue(sequence.claim)
 
-    def _revoke_claims(self, but: Sequence | None = None) -> bool:
-        """Whether any held blocks. Those stay cached, and are the last to be evicted.
+    def _release_prefix_holds(self, but: Sequence | None = None) -> bool:
+        """Free the blocks that waiting requests hold, and return whether there were any.
 
-        A restore under way is cut short for a running sequence, and not for a waiting one.
+        They stay cached, and are the last to be evicted. A restore under way is cut short for a
+        running sequence, but not for a waiting one, which is passed as `but`.
         """
-        claims = (s.claim for s in chain(self.waiting, self.expected.values()) if s is not but)
-        holding = [claim for claim in claims if claim.blocks and not (but and claim.pieces)]
-        for claim in reversed(holding):
-            self._restorer.let_go(claim)
+        holds = (s.claim for s in chain(self.waiting, self.expected.values()) if s is not but)
+        holding = [hold for hold in holds if hold.blocks and not (but and hold.pieces)]
+        for hold in reversed(holding):
+            self._restorer.let_go(hold)
         return bool(holding)
 
     def _release(self, sequence: Sequence) -> None:
@@ -342,7 +354,7 @@ class Scheduler:
 
 
 def _hit_tokens(claim: PrefixHold, hits: int) -> dict[str, int]:
-    """Blocks that were restored may have been evicted since, and even restored again."""
+    """Split a hit by tier. Restored blocks may have been evicted since, or restored twice."""
     tokens = {}
     for tier, restored in (*claim.restored_by_tier.items(), (DEVICE, hits)):
         if blocks := min(restored, hits):

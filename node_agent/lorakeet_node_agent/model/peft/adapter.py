@@ -1,5 +1,4 @@
 """Reads and checks a whole adapter. It needs the base model's config, but not its weights."""
-# MERGED What an adapter uses, in the words of its config.
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,17 +16,19 @@ from lorakeet_node_agent.model.config import (
     module_name,
 )
 from lorakeet_node_agent.model.peft.config import PeftConfig, read_peft_config
-from lorakeet_node_agent.model.peft.embeddings import Table, read_tables, read_vocab_size
+from lorakeet_node_agent.model.peft.embeddings import EmbeddingTable, read_tables, read_vocab_size
 from lorakeet_node_agent.model.peft.selection import Selection, select
 from lorakeet_node_agent.model.peft.tensors import Tensors, read_tensors, refuse_unless_finite
 
 
 @dataclass(frozen=True)
 class Lora:
+    """One module's LoRA weights. Only DoRA has a `magnitude`."""
+
     a: Tensor
-    """[rank, inputs]. The embedding's inputs are the tokens."""
+    """The matrix A, as [rank, inputs]. The embedding's inputs are the tokens."""
     b: Tensor
-    """[outputs, rank]"""
+    """The matrix B, as [outputs, rank]."""
     scale: float
     bias: Tensor | None
     magnitude: Tensor | None
@@ -35,21 +36,22 @@ class Lora:
 
 @dataclass(frozen=True)
 class PeftAdapter:
-    """Its tensors are as the file has them, by module path."""
+    """A checked adapter. Its tensors are as the file has them, by module path."""
 
     config: PeftConfig
     vocab_size: int
     loras: dict[str, Lora]
-    tables: dict[str, Table]
+    tables: dict[str, EmbeddingTable]
     norms: dict[str, Tensor]
     biases: dict[str, Tensor]
-    """In place of the base model's, as the norms are."""
+    """The biases that replace the base model's, as `norms` replace its norms."""
 
 
 def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtype) -> PeftAdapter:
+    """Read an adapter's folder, or raise AdapterRefused. Values are read only once shapes pass."""
     config = read_peft_config(folder)
     tensors = Tensors(read_tensors(folder), dtype)
-    selection = select(config, model, max_rank, tensors.spellings)
+    selection = select(config, model, max_rank, tensors.trainer_paths)
     _refuse_whole_model(tensors, model)
     vocab_size = read_vocab_size(tensors, selection, model)
     shapes = {
@@ -60,14 +62,12 @@ def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtyp
     shapes |= {EMBEDDING: (model.hidden_size, vocab_size), HEAD: (vocab_size, model.hidden_size)}
     tensors.refuse_unless_in({*shapes, *model.norm_sizes})
     loras = {
-        path: _read_lora(tensors, config, path, rank, scale, *shapes[path])
-        for path, (rank, scale) in selection.adapted.items()
+        path: _read_lora(tensors, config, selection, path, shapes[path])
+        for path in selection.adapted
     }
     if selection.tied and EMBEDDING in loras and HEAD in loras:
-        for ours, theirs in (
-            (loras[HEAD].a, loras[EMBEDDING].b),
-            (loras[HEAD].b, loras[EMBEDDING].a),
-        ):
+        head = loras[HEAD]
+        for ours, theirs in ((head.a, loras[EMBEDDING].b), (head.b, loras[EMBEDDING].a)):
             tensors.expect_copy(f"the LoRA of {HEAD}", ours, f"that of {EMBEDDING}", theirs.T)
     adapter = PeftAdapter(
         config,
@@ -81,13 +81,14 @@ def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtyp
     tensors.check_values()
     for path, lora in loras.items():
         a, b = (tensors.peaks[_key(path, half)] for half in "AB")
-        if not b * abs(factor := lora.scale * max(a, 1)) <= torch.finfo(dtype).max:
+        factor = lora.scale * max(a, 1)
+        if not b * abs(factor) <= torch.finfo(dtype).max:
             refuse_unless_finite(f"the update to {path}", lora.b, dtype, factor)
     return adapter
 
 
 def _refuse_whole_model(tensors: Tensors, model: ModelShapes) -> None:
-    """It is a common slip, and would otherwise be reported as some tensor that is missing."""
+    """Name this common slip, which would otherwise be reported as a missing tensor."""
     paths = [layer_path(0, module) for module in model.projection_shapes]
     if all(f"{path}.weight" in tensors or f"{path}.base_layer.weight" in tensors for path in paths):
         raise AdapterRefused(
@@ -98,14 +99,10 @@ def _refuse_whole_model(tensors: Tensors, model: ModelShapes) -> None:
 
 
 def _read_lora(
-    tensors: Tensors,
-    config: PeftConfig,
-    path: str,
-    rank: int,
-    scale: float,
-    outputs: int,
-    inputs: int,
+    tensors: Tensors, config: PeftConfig, selection: Selection, path: str, shape: tuple[int, int]
 ) -> Lora:
+    rank, scale = selection.adapted[path]
+    outputs, inputs = shape
     return Lora(
         tensors.take(_key(path, "A"), rank, inputs),
         tensors.take(_key(path, "B"), outputs, rank),
@@ -120,7 +117,7 @@ def _key(path: str, half: str) -> str:
 
 
 def _read_norms(tensors: Tensors, selection: Selection, model: ModelShapes) -> dict[str, Tensor]:
-    """PEFT loads a norm that the file has even if modules_to_save does not name it."""
+    """Take every norm in the file, since PEFT loads even those that modules_to_save omits."""
     norms = {}
     for path, size in model.norm_sizes.items():
         keys = [f"{path}.weight", f"{path}.modules_to_save.weight"]
@@ -149,7 +146,7 @@ def highest_rank(adapter: PeftAdapter) -> int:
 
 
 def features(adapter: PeftAdapter, model: ModelShapes) -> list[str]:
-    """Those beyond plain LoRA."""
+    """Return what an adapter uses beyond plain LoRA, in the words of its config."""
     config = adapter.config
     tables = adapter.tables.values()
     used = {

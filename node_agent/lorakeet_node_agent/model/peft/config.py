@@ -44,7 +44,7 @@ _NO_EFFECT_ON_INFERENCE = {
     "lora_dropout",
     "lora_ga_config",
     "megatron_core",
-    "merge_weights",  # From the first releases of PEFT.
+    "merge_weights",  # The first releases of PEFT wrote this.
     "peft_version",
     "qalora_group_size",
     "revision",
@@ -64,7 +64,7 @@ _OTHER_OPTION = "train without it or, if it is only a trainer's note, remove the
 _MERGE = "merge it into the base model, and serve that as a pool"
 
 Names = tuple[str, ...] | str
-"""Ends of module paths, or a regular expression for whole paths."""
+"""A choice of modules: the ends of their paths, or a regular expression for whole paths."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def read_peft_config(folder: Path) -> PeftConfig:
         alpha=_alpha("lora_alpha", raw.get("lora_alpha", 8)),
         rank_pattern=_mapping("rank_pattern", raw.get("rank_pattern"), _rank),
         alpha_pattern=_mapping("alpha_pattern", raw.get("alpha_pattern"), _alpha),
-        # PEFT's default, for every family that we run.
+        # This is PEFT's default for every family that we run.
         targets=_names("target_modules", raw, default=["q_proj", "v_proj"]),
         excluded=_names("exclude_modules", raw, default=[]),
         layers=frozenset(_indices("layers_to_transform", _listed(raw.get("layers_to_transform")))),
@@ -131,14 +131,14 @@ def _refuse_unless_applied(key: str, value: Any) -> None:
             return
     elif value is False or value in _UNSET:
         return
-    cure = _OTHER_METHOD if key in ("peft_type", "task_type") else _OTHER_OPTION
+    remedy = _OTHER_METHOD if key in ("peft_type", "task_type") else _OTHER_OPTION
     if key == "init_lora_weights":
         convert = "save it as plain LoRA, with PEFT's path_initial_model_for_weight_conversion"
-        cure = f"that changes the base weights, so {_MERGE if value == 'loftq' else convert}"
+        remedy = f"that changes the base weights, so {_MERGE if value == 'loftq' else convert}"
     raise AdapterRefused(
         "UnsupportedOption",
         f"{ADAPTER_CONFIG} sets {quoted(key, 80)[1:-1]} to {quoted(value)}, "
-        f"which Lorakeet does not apply: {cure}",
+        f"which Lorakeet does not apply: {remedy}",
     )
 
 
@@ -165,7 +165,9 @@ def _text(key: str, value: object) -> str:
 
 
 def _listed(value: object) -> object:
-    return [] if value is None else value if isinstance(value, list) else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _indices(key: str, value: object) -> tuple[int, ...]:
@@ -186,7 +188,7 @@ def _names(key: str, raw: dict[str, Any], default: list[str]) -> Names:
 
 
 def _mapping(key: str, value: object, check: Callable[[str, Any], T]) -> dict[str, T]:
-    """In the file's order, since the first pattern that matches wins."""
+    """Check a mapping, and keep the file's order, since the first pattern that matches wins."""
     if not isinstance(value := value or {}, dict) or len(value) > MAX_NAMES:
         raise _invalid(key, f"a mapping of up to {MAX_NAMES} entries", value)
     return {_text(key, name): check(f"{key}[{quoted(name)}]", value[name]) for name in value}

@@ -1,6 +1,4 @@
-"""An adapter's embedding and head: saved matrices, trainable tokens, and a resized vocabulary."""
-
-# MERGED Goes through an adapter's embedding or head in pieces, so that only what it changes is copied.
+"""Reads an adapter's embedding and head: saved matrices, trainable tokens, and added tokens."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,16 +17,18 @@ _TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 
 
 @dataclass(frozen=True)
-class Table:
+class EmbeddingTable:
+    """What an adapter saved of the embedding or the head."""
+
     matrix: Tensor | None = None
-    """In place of the base model's, which it may well equal."""
+    """A whole matrix that replaces the base model's, which it may well equal."""
     token_ids: tuple[int, ...] = ()
     token_rows: Tensor | None = None
-    """In place of those tokens' rows."""
+    """The rows that replace those of `token_ids`."""
 
 
 def read_vocab_size(tensors: Tensors, selection: Selection, model: ModelShapes) -> int:
-    """No option records that a vocabulary was resized: only the shapes do."""
+    """Infer the vocabulary's size from the shapes, since no option records a resize."""
     axes = {f"{path}.{name}": 0 for path in TABLES for name in (*_OWN_COPY, *_WRAPPED)}
     axes |= {f"{EMBEDDING}.lora_embedding_A": 1, f"{HEAD}.lora_B.weight": 0}
     shapes = ((tensors.shape(key), axis) for key, axis in axes.items() if key in tensors)
@@ -46,10 +46,12 @@ def read_vocab_size(tensors: Tensors, selection: Selection, model: ModelShapes) 
 
 def read_tables(
     tensors: Tensors, selection: Selection, model: ModelShapes, vocab_size: int
-) -> dict[str, Table]:
+) -> dict[str, EmbeddingTable]:
     matrices = _matrices(tensors, selection, model, vocab_size)
     tokens = _trainable_tokens(tensors, selection, model)
-    tables = {path: Table(matrices[path], *tokens.get(path, ((), None))) for path in TABLES}
+    tables = {
+        path: EmbeddingTable(matrices[path], *tokens.get(path, ((), None))) for path in TABLES
+    }
     for path, table in tables.items():
         lacking = {token for token in table.token_ids if token >= vocab_size}
         if table.matrix is None:
@@ -101,5 +103,5 @@ def _trainable_tokens(
 
 
 def _sharing(paths: Iterable[str], is_tied: bool) -> list[tuple[str, ...]]:
-    """The tables in groups that have one weight between them."""
+    """Return the tables' paths in groups, each of which shares one weight."""
     return [TABLES] if is_tied else [(path,) for path in paths]

@@ -10,11 +10,11 @@ from lorakeet_core.errors import AdapterRefused, quoted
 
 CPU_SECONDS = 2
 MEMORY_BYTES = 128 * 1024**2
-# Longer questions are not cached, or the cache could hold hundreds of megabytes.
+# Longer payloads are not cached, or the cache could hold hundreds of megabytes.
 _CACHED_CHARACTERS = 256 * 1024
 
-# With Python's own `re`, as in PEFT. A line for each pattern shows which one it was on.
-# It has a bit for each path, so that the answer is small whatever matches.
+# The child uses Python's `re`, as PEFT does. It prints a line for each pattern, which shows where
+# it got stuck. A line has a bit for each path, so that it is small whatever matches.
 _MATCHER = f"""
 import json, re, resource, signal, sys
 resource.setrlimit(resource.RLIMIT_AS, ({MEMORY_BYTES}, resource.getrlimit(resource.RLIMIT_AS)[1]))
@@ -33,13 +33,13 @@ for pattern in patterns:
 def match_paths(
     option: str, patterns: dict[str, str], paths: tuple[str, ...]
 ) -> Iterator[list[str]]:
-    """The paths that each matches. `patterns` maps what the user wrote to a whole expression."""
+    """Yield the paths that each pattern matches. `patterns` maps the user's text to a regex."""
     if not patterns:
         return iter(())
-    question = json.dumps([list(patterns.values()), paths])
-    match = _cached_match if len(question) <= _CACHED_CHARACTERS else _match
+    payload = json.dumps([list(patterns.values()), paths])
+    match = _cached_match if len(payload) <= _CACHED_CHARACTERS else _match
     try:
-        masks = match(question, len(patterns))
+        masks = match(payload, len(patterns))
     except _BadPattern as error:
         index, fault = error.args
         pattern = quoted(list(patterns)[index])
@@ -50,13 +50,13 @@ def match_paths(
 
 
 class _BadPattern(Exception):
-    pass
+    """A pattern that is invalid or too slow. The arguments are its index and its fault."""
 
 
-def _match(question: str, count: int) -> list[int]:
+def _match(payload: str, count: int) -> list[int]:
     child = subprocess.run(
         [sys.executable, "-I", "-S", "-c", _MATCHER],
-        input=question,
+        input=payload,
         capture_output=True,
         text=True,
         check=False,

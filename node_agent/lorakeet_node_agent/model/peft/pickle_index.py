@@ -22,35 +22,35 @@ MAX_TENSORS = 16_384
 MAX_NAME_CHARACTERS = 512
 _MAX_DIMENSIONS = 8
 # Tied tensors share their bytes, and PEFT saves an embedding under up to three keys.
-_MOST_VIEWS = 8
-_CURE = "save it as safetensors"
-# The lengths of an entry's name and extra field, after which its data begins.
+_MAX_VIEWS = 8
+_REMEDY = "save it as safetensors"
+# A zip entry's header gives the lengths of its name and extra field, after which its data begins.
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
-class Kind(NamedTuple):
+class StorageType(NamedTuple):
     dtype: str
     itemsize: int
 
 
 _STORAGES = {
-    "DoubleStorage": Kind("float64", 8),
-    "FloatStorage": Kind("float32", 4),
-    "HalfStorage": Kind("float16", 2),
-    "BFloat16Storage": Kind("bfloat16", 2),
-    "LongStorage": Kind("int64", 8),
-    "IntStorage": Kind("int32", 4),
-    "ShortStorage": Kind("int16", 2),
-    "CharStorage": Kind("int8", 1),
-    "ByteStorage": Kind("uint8", 1),
-    "BoolStorage": Kind("bool", 1),
+    "DoubleStorage": StorageType("float64", 8),
+    "FloatStorage": StorageType("float32", 4),
+    "HalfStorage": StorageType("float16", 2),
+    "BFloat16Storage": StorageType("bfloat16", 2),
+    "LongStorage": StorageType("int64", 8),
+    "IntStorage": StorageType("int32", 4),
+    "ShortStorage": StorageType("int16", 2),
+    "CharStorage": StorageType("int8", 1),
+    "ByteStorage": StorageType("uint8", 1),
+    "BoolStorage": StorageType("bool", 1),
 }
 
 
 class Storage(NamedTuple):
-    kind: Kind
+    kind: StorageType
     start: int
-    """In bytes, from the start of the file."""
+    """The storage's offset in the file, in bytes."""
     elements: int
 
 
@@ -62,7 +62,7 @@ class View(NamedTuple):
 
 
 class _Refusal(ValueError):
-    pass
+    """A fault that we have worded ourselves, unlike the errors of a damaged archive."""
 
 
 def read_index(path: Path) -> dict[str, View]:
@@ -84,26 +84,26 @@ def damaged(error: Exception) -> str:
 def _unpickle(file: BinaryIO) -> Any:
     if (start := file.read(2)) != b"PK":
         _refuse_code(start + file.read(MAX_INDEX_BYTES))
-        raise _Refusal(f"predates torch 1.6: {_CURE}")
+        raise _Refusal(f"predates torch 1.6: {_REMEDY}")
     with zipfile.ZipFile(file) as archive:
         if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
-            raise _Refusal(f"is compressed: {_CURE}")
+            raise _Refusal(f"is compressed: {_REMEDY}")
         root = PurePosixPath(archive.infolist()[0].filename).parts[0]
         if archive.getinfo(f"{root}/data.pkl").file_size > MAX_INDEX_BYTES:
-            raise _Refusal(f"has too large an index: {_CURE}")
+            raise _Refusal(f"has too large an index: {_REMEDY}")
         order = f"{root}/byteorder"
         if order in archive.namelist() and archive.read(order) != b"little":
-            raise _Refusal(f"is big-endian: {_CURE}")
+            raise _Refusal(f"is big-endian: {_REMEDY}")
         return _Unpickler(file, archive, root).load()
 
 
 def _refuse_code(pickled: bytes) -> None:
-    """For a pickle that is refused anyway, since code is the cause that its owner must hear of."""
+    """Name any code in a pickle that is refused anyway, since its owner must hear of that."""
     texts = ["", ""]
     for operation, argument, _ in pickletools.genops(pickled):
         if operation.name in ("GLOBAL", "INST", "STACK_GLOBAL"):
             module, _, name = (argument or " ".join(texts)).partition(" ")
-            _stand_in(module, name)
+            _safe_global(module, name)
         elif isinstance(argument, str):
             texts = [texts[1], argument]
 
@@ -116,20 +116,20 @@ class _Unpickler(pickle.Unpickler):
         self._root = root
 
     def find_class(self, module: str, name: str) -> Any:
-        return _stand_in(module, name)
+        return _safe_global(module, name)
 
     def persistent_load(self, saved: Any) -> Storage:
         _, kind, key, _, elements = saved
         entry = self._archive.getinfo(f"{self._root}/data/{key}")
         if kind not in _STORAGES.values() or elements * kind.itemsize != entry.file_size:
-            raise _Refusal(f"claims more than it holds, or less: {_CURE}")
+            raise _Refusal(f"claims more than it holds, or less: {_REMEDY}")
         self._file.seek(entry.header_offset)
         lengths = _LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size))
         return Storage(kind, entry.header_offset + _LOCAL_HEADER.size + sum(lengths), elements)
 
 
-def _stand_in(module: str, name: str) -> Any:
-    """Nothing else can be called, and none of these is torch's own."""
+def _safe_global(module: str, name: str) -> Any:
+    """Return a harmless substitute for a global that a pickle names, or refuse the file."""
     match module, name:
         case "collections", "OrderedDict":
             return OrderedDict
@@ -146,7 +146,7 @@ def _stand_in(module: str, name: str) -> Any:
             return None
     raise _Refusal(
         f"holds code, not only tensors: it calls {quoted(f'{module}.{name}')}. "
-        f"Nothing was run; {_CURE}"
+        f"Nothing was run; {_REMEDY}"
     )
 
 
@@ -154,20 +154,20 @@ def _view(
     storage: Storage, offset: int, shape: Any, strides: Any, _: bool, __: Any, flags: Any = None
 ) -> View:
     if flags and any(flags.values()):
-        raise _Refusal(f"holds a lazily negated tensor: {_CURE}")
+        raise _Refusal(f"holds a lazily negated tensor: {_REMEDY}")
     return View(storage, offset, tuple(shape), tuple(strides))
 
 
 def _checked(content: Any, file_size: int) -> dict[str, View]:
-    """Only plain, small values may go back to the agent."""
+    """Return the unpickled views once checked, since only small, plain values may go back."""
     views = dict(content) if isinstance(content, dict) else None
     if views is None or not all(type(name) is str and _is_view(views[name]) for name in views):
         raise _Refusal("is not a mapping of names to tensors")
     check_names(list(views))
     sizes = [math.prod(view.shape) * view.storage.kind.itemsize for view in views.values()]
     is_stretched = any(math.prod(view.shape) > view.storage.elements for view in views.values())
-    if is_stretched or sum(sizes) > _MOST_VIEWS * file_size:
-        raise _Refusal(f"claims more than it holds: {_CURE}")
+    if is_stretched or sum(sizes) > _MAX_VIEWS * file_size:
+        raise _Refusal(f"claims more than it holds: {_REMEDY}")
     return views
 
 

@@ -1,4 +1,4 @@
-"""Which modules a config selects, and the rank and scale of each, by PEFT's rules."""
+"""Works out which modules a config selects, and the rank and scale of each, by PEFT's rules."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -28,16 +28,16 @@ class Selection:
 
 
 def select(
-    config: PeftConfig, model: ModelShapes, max_rank: int, spellings: Mapping[str, str]
+    config: PeftConfig, model: ModelShapes, max_rank: int, trainer_paths: Mapping[str, str]
 ) -> Selection:
-    """`spellings` has the path of each module that the trainer knew by another."""
+    """Select the modules. `trainer_paths` maps a module's path to the trainer's, if they differ."""
     layer_of = {
         layer_path(layer, module): layer
         for layer in range(model.layers)
         for module in model.projection_shapes
     }
-    modules = _Modules([*layer_of, *TABLES], spellings)
-    saved = _saved(config, model, layer_of, spellings)
+    modules = _Modules([*layer_of, *TABLES], trainer_paths)
+    saved = _saved(config, model, layer_of, trainer_paths)
     targets = _targets(config, modules, layer_of)
     is_tying = config.ensure_weight_tying and model.tied_embeddings
     ties_copy = is_tying and bool(saved.intersection(TABLES))
@@ -67,13 +67,17 @@ def select(
             "InvalidConfig",
             "target_modules names no module of the base model. Was it trained on another?",
         )
-    return Selection(adapted, saved, _trainable_tokens(config, spellings), ties_copy or ties_lora)
+    return Selection(
+        adapted, saved, _trainable_tokens(config, trainer_paths), ties_copy or ties_lora
+    )
 
 
 class _Modules:
-    def __init__(self, paths: Iterable[str], spellings: Mapping[str, str]) -> None:
+    """Finds modules by name or by pattern, under our paths or the trainer's."""
+
+    def __init__(self, paths: Iterable[str], trainer_paths: Mapping[str, str]) -> None:
         self.paths = list(paths)
-        self._by_name = {name: p for p in self.paths for name in (p, spellings.get(p, p))}
+        self._by_name = {name: p for p in self.paths for name in (p, trainer_paths.get(p, p))}
 
     def named(self, option: str, names: Names) -> set[str]:
         if isinstance(names, str):
@@ -118,26 +122,29 @@ def _names_a_table(targets: Names) -> bool:
 
 
 def _saved(
-    config: PeftConfig, model: ModelShapes, projections: Iterable[str], spellings: Mapping[str, str]
+    config: PeftConfig,
+    model: ModelShapes,
+    projections: Iterable[str],
+    trainer_paths: Mapping[str, str],
 ) -> set[str]:
     if not (names := config.saved_modules):
         return set()
     blocks = {path.rsplit(".", parts)[0] for path in projections for parts in (0, 1, 2)}
-    if others := _Modules(blocks, spellings).named("modules_to_save", names):
+    if others := _Modules(blocks, trainer_paths).named("modules_to_save", names):
         raise AdapterRefused(
             "UnsupportedOption",
             f"modules_to_save has a whole copy of {min(others)}. Lorakeet applies copies of "
             "embed_tokens, lm_head and the norms: train other modules with LoRA",
         )
-    return _Modules([*TABLES, *model.norm_sizes], spellings).named("modules_to_save", names)
+    return _Modules([*TABLES, *model.norm_sizes], trainer_paths).named("modules_to_save", names)
 
 
 def _trainable_tokens(
-    config: PeftConfig, spellings: Mapping[str, str]
+    config: PeftConfig, trainer_paths: Mapping[str, str]
 ) -> dict[str, tuple[int, ...]]:
     tokens: dict[str, tuple[int, ...]] = {}
     for name, ids in config.trainable_tokens.items():
-        if not (paths := _Modules(TABLES, spellings).named("trainable_token_indices", (name,))):
+        if not (paths := _Modules(TABLES, trainer_paths).named("trainable_token_indices", (name,))):
             raise AdapterRefused(
                 "UnsupportedOption",
                 f"trainable_token_indices names {quoted(name)}, not embed_tokens or lm_head",

@@ -1,8 +1,4 @@
-"""An adapter's tensors under the base model's names. Each is taken once, or is a refusal.
-
-Taking one looks only at its name, shape and type. No value is read until `check_values`.
-"""
-# MERGED Maps an adapter's weights file as tensors. Only its index is read, so its size costs nothing.
+"""Maps an adapter's weights file, and hands out its tensors under the base model's names."""
 
 import math
 import mmap
@@ -34,9 +30,9 @@ OTHER_BASE = "Was it trained on another base model?"
 PIECE_ELEMENTS = 2**20
 
 _FILE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-# From torch.compile, FSDP and activation checkpointing, at any depth.
+# torch.compile, FSDP and activation checkpointing add these to a key, at any depth.
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-# From PEFT, DDP, a value head, and a model that was loaded bare or as part of a multimodal one.
+# PEFT, DDP, a value head, and a bare or multimodal model put these at the start of a key.
 _OUTER = {"base_model", "model", "module", "pretrained_model", "language_model"}
 _PARAMETER = re.compile(
     r"\.(?=lora_|base_layer\.|token_adapter\.|modules_to_save\.|original_module\.|(weight|bias)$)"
@@ -46,20 +42,45 @@ INDEX_CPU_SECONDS = 2.0
 INDEX_MEMORY_BYTES = 128 * 1024**2
 
 
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """Map a folder's weights file. Only its index is read, so its size costs nothing."""
+    path = adapter_weights(folder)
+    try:
+        refuse_lfs_pointer(path)
+    except ValueError as error:
+        raise AdapterRefused("InvalidWeights", str(error)) from None
+    try:
+        return _map_safetensors(path) if path.name == ADAPTER_WEIGHTS else _map_pickled(path)
+    except ValueError as error:
+        fault = str(error)
+    except OverLimit as error:
+        fault = f"has an index that {error}: save it as safetensors"
+    except (SafetensorError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        fault = damaged(error)
+    raise AdapterRefused("InvalidWeights", f"{path.name} {fault}")
+
+
 class Tensors:
+    """An adapter's tensors. Each must be taken exactly once, or the adapter is refused.
+
+    Taking one looks only at its name, shape and type. No value is read until `check_values`.
+    """
+
     def __init__(self, saved: Mapping[str, Tensor], dtype: torch.dtype) -> None:
-        """`dtype` is what they will run in."""
-        self.spellings: dict[str, str] = {}
-        """The path by which the trainer knew each module, if by another."""
+        """Index the saved tensors, which will run in `dtype`."""
+        self.trainer_paths: dict[str, str] = {}
+        """The path by which the trainer knew each module, where that differs from ours."""
         self.peaks: dict[str, float] = {}
-        """The largest magnitude in each, once the values are checked."""
+        """The largest magnitude in each tensor, once the values are checked."""
         self._dtype = dtype
         self._taken: dict[str, Tensor] = {}
         self._copies: list[tuple[str, Tensor, str, Tensor]] = []
         self._paths: dict[str, str] = {}
         self._unread: dict[str, tuple[str, Tensor]] = {}
         for written, tensor in saved.items():
-            spelling, path, parameter = _split(written)
+            trainer_path, path, parameter = _split(written)
             if (key := f"{path}.{parameter}") in self._unread:
                 raise AdapterRefused(
                     "UnusedTensor",
@@ -68,8 +89,8 @@ class Tensors:
                 )
             self._unread[key] = (written, tensor)
             self._paths[key] = path
-            if spelling != path:
-                self.spellings[path] = spelling
+            if trainer_path != path:
+                self.trainer_paths[path] = trainer_path
 
     def __contains__(self, key: str) -> bool:
         return key in self._unread
@@ -97,7 +118,7 @@ class Tensors:
         return tensor
 
     def take_any(self, keys: list[str], *shape: int) -> Tensor | None:
-        """A weight that PEFT may save under several keys, and loads into one place."""
+        """Take a weight that PEFT may save under several keys, or return None if it has none."""
         found = {key: self.take(key, *shape) for key in keys if key in self}
         first = next(iter(found), "")
         for key, tensor in found.items():
@@ -105,11 +126,12 @@ class Tensors:
         return found.get(first)
 
     def take_one_of(self, keys: list[str], *shape: int) -> Tensor:
-        """As `take_any`, but with none of them it is refused for the lack of the first."""
+        """Do as `take_any`, but refuse the adapter if it has none of the keys."""
         found = self.take_any(keys, *shape)
         return self.take(keys[0], *shape) if found is None else found
 
     def expect_copy(self, key: str, tensor: Tensor, original_key: str, original: Tensor) -> None:
+        """Have `check_values` refuse the adapter unless the two tensors are equal."""
         if tensor is not original:
             self._copies.append((key, tensor, original_key, original))
 
@@ -129,7 +151,7 @@ class Tensors:
                 )
 
     def refuse_unless_in(self, paths: set[str]) -> None:
-        """Before anything is found missing, since a stray key says more."""
+        """Refuse tensors of other modules. Call it first: a stray key says more than a lack."""
         self._refuse([key for key in self._unread if self._paths[key] not in paths])
 
     def refuse_leftovers(self) -> None:
@@ -146,14 +168,14 @@ class Tensors:
 
 
 def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
-    """Runs of whole rows."""
+    """Split a tensor into runs of whole rows, of about `PIECE_ELEMENTS` each."""
     if tensor.numel() <= PIECE_ELEMENTS:
         return (tensor,)
     return tuple(tensor.split(max(PIECE_ELEMENTS // tensor[0].numel(), 1)))
 
 
 def refuse_unless_finite(name: str, tensor: Tensor, dtype: torch.dtype, scale: float = 1) -> float:
-    """Returns its largest magnitude."""
+    """Refuse a tensor that overflows `dtype` once scaled, or return its largest magnitude."""
     peak = 0.0
     for piece in pieces(tensor) if tensor.numel() else ():
         low, high = map(float, piece.aminmax())
@@ -166,7 +188,7 @@ def refuse_unless_finite(name: str, tensor: Tensor, dtype: torch.dtype, scale: f
 
 
 def _split(key: str) -> tuple[str, str, str]:
-    """The module's path for the trainer, its path here, and the rest without the adapter's name."""
+    """Return the trainer's path for a key's module, our path, and the parameter's name."""
     unwrapped = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
     cut = _PARAMETER.search(unwrapped)
     module, parameter = (unwrapped[: cut.start()], unwrapped[cut.end() :]) if cut else (key, "")
@@ -179,25 +201,6 @@ def _split(key: str) -> tuple[str, str, str]:
         path if path == HEAD else f"model.{path}",
         parameter.replace("lora_magnitude_vector.weight", "lora_magnitude_vector"),
     )
-
-
-def read_tensors(folder: Path) -> dict[str, Tensor]:
-    path = adapter_weights(folder)
-    try:
-        refuse_lfs_pointer(path)
-    except ValueError as error:
-        raise AdapterRefused("InvalidWeights", str(error)) from None
-    try:
-        return _map_safetensors(path) if path.name == ADAPTER_WEIGHTS else _map_pickled(path)
-    except ValueError as error:
-        fault = str(error)
-    except OverLimit as error:
-        fault = f"has an index that {error}: save it as safetensors"
-    except (SafetensorError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise
-        fault = damaged(error)
-    raise AdapterRefused("InvalidWeights", f"{path.name} {fault}")
 
 
 def _map_safetensors(path: Path) -> dict[str, Tensor]:
@@ -222,7 +225,7 @@ def _map_pickled(path: Path) -> dict[str, Tensor]:
 
 
 def _tensor(mapping: mmap.mmap, view: View) -> Tensor:
-    """torch checks that the storage lies within the file, and the view within the storage."""
+    """Map one tensor. torch checks that its storage lies in the file, and its view in that."""
     kind, start, elements = view.storage
     dtype = getattr(torch, kind.dtype)
     if not elements:

@@ -1,29 +1,18 @@
-"""Chooses what runs the layers. Kernels that cannot run, or that err, give way to plain torch."""
-# MERGED MERGED: write a docstring.
+"""Chooses the kernels. Any that cannot run, or that fail their self-check, give way to torch."""
 
 import logging
 from dataclasses import replace
 from functools import partial
 
-# MERGED Waiting for a GPU, whose default stream has the batch. A CPU's work is done when it returns.
-# MERGED Small tensors that the host makes for a step.
-# MERGED Tells a failed allocation from other errors. After one, the device is still sound.
-import torch
-
 from lorakeet_node_agent.engines.native.checkpoint import Checkpoint
 from lorakeet_node_agent.engines.native.device import capability_shortfall
-from lorakeet_node_agent.engines.native.kernels.base import (
-    CPP,
-    PLAIN,
-    TRITON,
-    Kernels,
-    KernelsUnusable,
-)
-from lorakeet_node_agent.engines.native.kernels.cpu.build import Team, load_library
+from lorakeet_node_agent.engines.native.kernels.base import REFERENCE, Kernels, KernelsUnusable
+from lorakeet_node_agent.engines.native.kernels.cpu.abi import ThreadPool
+from lorakeet_node_agent.engines.native.kernels.cpu.build import load_library
 from lorakeet_node_agent.engines.native.kernels.cpu.layers import (
     CompiledLayers,
-    Packer,
     SharedSlots,
+    WeightPacker,
     sample_on,
 )
 from lorakeet_node_agent.engines.native.kernels.self_check import (
@@ -38,26 +27,25 @@ from lorakeet_node_agent.model.config import ModelConfig
 
 log = logging.getLogger(__name__)
 
-# Of the widest vector.
+# The widest CPU vector has this many floats.
 _LANES = 16
-
-# The kernels multiply bfloat16 on tensor cores, which came with Ampere.
+# The Triton kernels multiply bfloat16 on tensor cores, which came with Ampere.
 _KERNEL_CAPABILITY = (8, 0)
 
 
 def choose_kernels(config: ModelConfig, checkpoint: Checkpoint, options: NativeOptions) -> Kernels:
-    if options.kernels == PLAIN.name:
-        return PLAIN
+    if options.kernels == REFERENCE.name:
+        return REFERENCE
     choose = _for_gpu if checkpoint.device.type == "cuda" else _for_cpu
     try:
         return choose(config, checkpoint, options)
     except Exception as error:  # Compilers and drivers fail in many ways.
         log.warning("plain torch runs the model, which is several times slower: %s", _cause(error))
-        return PLAIN
+        return REFERENCE
 
 
-def with_graphs(layers: Layers, max_seqs: int, max_model_len: int) -> Layers:
-    """Or as they are, if they cannot be captured."""
+def with_graphs(layers: Layers, max_seqs: int, max_model_len: int) -> Layers | None:
+    """Return the layers with CUDA graphs for decoding, or None if the capture fails."""
     from lorakeet_node_agent.engines.native.kernels.triton.cuda_graphs import GraphedLayers
     from lorakeet_node_agent.engines.native.kernels.triton.layers import TritonLayers
 
@@ -66,17 +54,18 @@ def with_graphs(layers: Layers, max_seqs: int, max_model_len: int) -> Layers:
         return GraphedLayers(layers, max_seqs, max_model_len)
     except Exception as error:
         log.warning("decoding runs without CUDA graphs, which is slower: %s", _cause(error))
-        return layers
+        return None
 
 
 def _for_gpu(config: ModelConfig, checkpoint: Checkpoint, options: NativeOptions) -> Kernels:
-    require_tensor_cores(checkpoint.device)
+    if shortfall := capability_shortfall(_KERNEL_CAPABILITY, checkpoint.device):
+        raise KernelsUnusable(f"the kernels need {shortfall}")
+    from lorakeet_node_agent.engines.native.kernels.triton.elementwise import add_noise
     from lorakeet_node_agent.engines.native.kernels.triton.layers import TritonLayers
-    from lorakeet_node_agent.engines.native.kernels.triton.noise import add_noise
 
     check_noise(add_noise, checkpoint.device)
     sampler = partial(sample, add_noise=add_noise)
-    kernels = Kernels(TRITON, TritonLayers, sample=sampler, takes_graphs=True)
+    kernels = Kernels("triton", TritonLayers, sample=sampler, takes_graphs=True)
     check_kernels(kernels, config, options.max_rank, checkpoint.dtype, checkpoint.device)
     return kernels
 
@@ -87,26 +76,27 @@ def _for_cpu(config: ModelConfig, checkpoint: Checkpoint, options: NativeOptions
             raise KernelsUnusable(f"the model's {name} is {size}, not a multiple of {_LANES}")
     dtype = checkpoint.dtype
     matrix_dtype = checkpoint.exact_matrix_dtype
-    team = Team(load_library(config, matrix_dtype, dtype), options.threads)
+    pool = ThreadPool(load_library(config, matrix_dtype, dtype), options.threads)
     kernels = Kernels(
-        CPP,
-        layers=partial(CompiledLayers, team),
+        "c++",
+        layers=partial(CompiledLayers, pool),
         slots=lambda config, count, *_: SharedSlots(config, count),
-        projection=Packer(team, dtype),
+        projection=WeightPacker(pool, dtype),
         matrix_dtype=matrix_dtype,
-        sample=_sampler(team),
+        sample=_sampler(pool),
         has_own_threads=True,
     )
-    # The code is the same at any size, and plain torch is slow at the real one.
+    # The code is the same at any size, and the reference is slow at the real one.
     small = replace(config, hidden_size=80, intermediate_size=112)
     check_kernels(kernels, small, min(options.max_rank, 20), dtype, checkpoint.device)
     return kernels
 
 
-def _sampler(team: Team) -> Sampler:
-    """Checked apart, since a later torch may draw other numbers from a seed."""
+def _sampler(pool: ThreadPool) -> Sampler:
+    """Return the C++ sampler, or torch's if they differ: a later torch may draw otherwise."""
+    compiled = partial(sample_on, pool)
     try:
-        check_sampler(compiled := partial(sample_on, team))
+        check_sampler(compiled)
     except KernelsUnusable as error:
         log.warning("plain torch samples, which is slower: %s", error)
         return sample
@@ -115,8 +105,3 @@ def _sampler(team: Team) -> Sampler:
 
 def _cause(error: Exception) -> str:
     return str(error) if isinstance(error, KernelsUnusable) else repr(error)
-
-
-def require_tensor_cores(device: torch.device) -> None:
-    if shortfall := capability_shortfall(_KERNEL_CAPABILITY, device):
-        raise KernelsUnusable(f"the kernels need {shortfall}")

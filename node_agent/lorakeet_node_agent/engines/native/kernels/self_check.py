@@ -1,5 +1,4 @@
-"""Compares a set of kernels with the plain path, on a small random model, before they serve."""
-# MERGED A small model with adapters, the same each time, on which to compare kernels.
+"""Compares a set of kernels with the reference, on a small random model, before they serve."""
 
 from dataclasses import replace
 from itertools import product
@@ -9,12 +8,12 @@ from torch import Tensor
 
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
-from lorakeet_node_agent.engines.native.kernels.base import PLAIN, Kernels, KernelsUnusable
+from lorakeet_node_agent.engines.native.kernels.base import REFERENCE, Kernels, KernelsUnusable
 from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks
 from lorakeet_node_agent.engines.native.layers import row_order
 from lorakeet_node_agent.engines.native.llama import Llama
 from lorakeet_node_agent.engines.native.lora import Extras, LoraWeights
-from lorakeet_node_agent.engines.native.model_runner import Runner
+from lorakeet_node_agent.engines.native.model_runner import ModelRunner
 from lorakeet_node_agent.engines.native.sampler import AddNoise, Sampler, sample
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Sequence, blocks_for
 from lorakeet_node_agent.model.config import FUSED_PROJECTIONS, HEAD, ModelConfig, layer_path
@@ -30,12 +29,55 @@ _CASES: dict[str, list[tuple[int | None, int, int]]] = {
 _BLOCKS = 12
 _VOCABULARY = 200
 _WINDOW = 24
-# Of the difference's length, as a share of the plain result's.
+# These are the largest relative errors, as `worst_error` measures them.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 5e-2}
 
 
+@torch.inference_mode()
+def check_kernels(
+    kernels: Kernels, config: ModelConfig, max_rank: int, dtype: torch.dtype, device: torch.device
+) -> None:
+    """Raise KernelsUnusable, naming the first case in which the kernels and reference differ."""
+    windows = tuple({window and _WINDOW: None for window in config.windows})
+    config = replace(config, layers=len(windows), windows=windows, vocab_size=_VOCABULARY)
+    reference = random_runner(REFERENCE, config, max_rank, dtype, device, _BLOCKS)
+    tested = random_runner(kernels, config, max_rank, dtype, device, _BLOCKS)
+    blocks = reference.blocks
+    own_blocks = tested.blocks
+    weights = RandomWeights(dtype, device, dtype)
+    for name, spans in _CASES.items():
+        own_blocks.copy_(blocks.copy_(weights.values(*blocks.shape)))
+        chunks = _chunks(spans)
+        tokens = torch.arange(sum(chunk.size for chunk in chunks), device=device)
+        expected, logits = (torch.cat(r.forward(tokens, chunks)) for r in (reference, tested))
+        _compare(f"the KV that is written for {name}", _kv(own_blocks, chunks), _kv(blocks, chunks))
+        _compare(name, logits, expected)
+
+
+def check_sampler(tested: Sampler) -> None:
+    logits = RandomWeights(torch.float32, torch.device("cpu"), torch.float32).values(24, 1001)
+    draws = [
+        (SamplingParams(1, row % 3, (1, 0.7)[row % 2], row // 12 * 40), row) for row in range(24)
+    ]
+    if not torch.equal(tested(logits, draws), sample(logits, draws)):
+        raise KernelsUnusable("sampling differs from plain torch")
+
+
+def check_noise(add_noise: AddNoise, device: torch.device) -> None:
+    """Check the noise's distribution alone, since other kernels draw other numbers from a seed."""
+    noise = torch.zeros((3, 10_001), device=device)
+    add_noise(noise, [2**62, 2**62, 2**62 + 1])
+    first, same_seed, other_seed = noise.cpu()
+    # Gumbel's cumulative distribution function makes its noise uniform.
+    shares = first.neg().exp().neg().exp().sort().values
+    is_gumbel = (shares - torch.linspace(0, 1, len(shares))).abs().max() < 0.03
+    is_independent = torch.corrcoef(torch.stack([first, other_seed]))[0, 1].abs() < 0.05
+    if not (is_gumbel and is_independent and torch.equal(first, same_seed)):
+        raise KernelsUnusable("the sampler's noise is not Gumbel noise that follows its seed")
+
+
 class RandomWeights:
-    """The same on every call. Its values are exact in both `dtype` and `matrix_dtype`."""
+    """Seeded random weights, whose values are exact in both `dtype` and `matrix_dtype`."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device, matrix_dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -48,7 +90,8 @@ class RandomWeights:
 
     def take(self, key: str, *shape: int) -> Tensor:
         if len(shape) == 1:
-            return (self.values(*shape) / 4 + ("norm" in key)).to(self.dtype)
+            mean = 1 if "norm" in key else 0
+            return (self.values(*shape) / 4 + mean).to(self.dtype)
         scale = 2.0 ** -(shape[1].bit_length() // 2)
         return (self.values(*shape) * scale).to(self._matrix_dtype)
 
@@ -64,25 +107,26 @@ def random_runner(
     dtype: torch.dtype,
     device: torch.device,
     block_count: int,
-) -> Runner:
-    """With the same model and three adapters, whatever the kernels."""
+) -> ModelRunner:
+    """Return a model runner with the same model and three adapters, whatever the kernels."""
     weights = RandomWeights(dtype, device, kernels.matrix_dtype or dtype)
     model = Llama(config, weights, kernels.projection)
     slots = kernels.slots(config, 3, max_rank, dtype, device)
     for slot in range(3):
         slots.load(slot, random_adapter(config, weights, max_rank, slot))
     blocks = allocate_blocks(config, block_count, dtype, device)
-    return Runner(model, blocks, slots, kernels.layers(model, blocks, slots))
+    return ModelRunner(model, blocks, slots, kernels.layers(model, blocks, slots))
 
 
 def random_adapter(
     config: ModelConfig, weights: RandomWeights, max_rank: int, slot: int
 ) -> LoraWeights:
-    """Slot 0 has the highest rank everywhere. Slot 1 has uneven ranks, and 2 extras too."""
+    """Return a slot's adapter: full ranks for 0, uneven ranks for 1, and extras too for 2."""
     shrink = {}
     expand = {}
     for index, (module, (outputs, inputs)) in enumerate(config.projection_shapes.items()):
-        if rank := min((3, 0, 17, 8, 0, 1, 5)[index], max_rank) if slot else max_rank:
+        rank = min((3, 0, 17, 8, 0, 1, 5)[index], max_rank) if slot else max_rank
+        if rank:
             shrink[module] = weights.values(config.layers, rank, inputs) / inputs**0.5
             expand[module] = weights.values(config.layers, rank, outputs) / (2 * rank**0.5)
     extras = _random_extras(config, weights) if slot == 2 else None
@@ -95,66 +139,22 @@ def _random_extras(config: ModelConfig, weights: RandomWeights) -> Extras:
         width = config.fused_outputs(fused)
         for group in (extras.gains, extras.offsets):
             group[layer_path(layer, fused)] = weights.values(width) / 8
-    extras.norms.update(
-        {path: weights.take(path, size) for path, size in config.norm_sizes.items()}
-    )
-    ids = extras.token_ids[HEAD] = torch.arange(0, config.vocab_size, 3, device=weights.device)
+    for path, size in config.norm_sizes.items():
+        extras.norms[path] = weights.take(path, size)
+    ids = torch.arange(0, config.vocab_size, 3, device=weights.device)
+    extras.token_ids[HEAD] = ids
     extras.token_rows[HEAD] = weights.take(HEAD, len(ids), config.hidden_size).to(weights.dtype)
     return extras
 
 
-@torch.inference_mode()
-def check_kernels(
-    kernels: Kernels, config: ModelConfig, max_rank: int, dtype: torch.dtype, device: torch.device
-) -> None:
-    """Raises KernelsUnusable, naming the first that differs."""
-    windows = tuple({window and _WINDOW: None for window in config.windows})
-    config = replace(config, layers=len(windows), windows=windows, vocab_size=_VOCABULARY)
-    plain, tested = (
-        random_runner(k, config, max_rank, dtype, device, _BLOCKS) for k in (PLAIN, kernels)
-    )
-    blocks = plain.blocks
-    own_blocks = tested.blocks
-    weights = RandomWeights(dtype, device, dtype)
-    for name, spans in _CASES.items():
-        own_blocks.copy_(blocks.copy_(weights.values(*blocks.shape)))
-        chunks = _chunks(spans)
-        tokens = torch.arange(sum(chunk.size for chunk in chunks), device=device)
-        expected, logits = (torch.cat(r.forward(tokens, chunks)) for r in (plain, tested))
-        _compare(f"the KV that is written for {name}", _kv(own_blocks, chunks), _kv(blocks, chunks))
-        _compare(name, logits, expected)
-
-
-def check_sampler(tested: Sampler) -> None:
-    logits = RandomWeights(torch.float32, torch.device("cpu"), torch.float32).values(24, 1001)
-    draws = [
-        (SamplingParams(1, row % 3, (1, 0.7)[row % 2], row // 12 * 40), row) for row in range(24)
-    ]
-    if not torch.equal(tested(logits, draws), sample(logits, draws)):
-        raise KernelsUnusable("sampling differs from plain torch")
-
-
-def check_noise(add_noise: AddNoise, device: torch.device) -> None:
-    """Other kernels draw other numbers from a seed, so only their distribution can be compared."""
-    noise = torch.zeros((3, 10_001), device=device)
-    add_noise(noise, [2**62, 2**62, 2**62 + 1])
-    first, same_seed, other_seed = noise.cpu()
-    # Gumbel's cumulative distribution function makes its noise uniform.
-    shares = first.neg().exp().neg().exp().sort().values
-    is_gumbel = (shares - torch.linspace(0, 1, len(shares))).abs().max() < 0.03
-    is_independent = torch.corrcoef(torch.stack([first, other_seed]))[0, 1].abs() < 0.05
-    if not (is_gumbel and is_independent and torch.equal(first, same_seed)):
-        raise KernelsUnusable("the sampler's noise is not Gumbel noise that follows its seed")
-
-
-def made_up_chunk(blocks: list[int], slot: int | None, start: int, end: int) -> Chunk:
+def dummy_chunk(blocks: list[int], slot: int | None, start: int, end: int) -> Chunk:
     sequence = Sequence(EngineRequest("", [0] * end, SamplingParams(1), b"", slot))
     sequence.blocks.extend(blocks)
     return Chunk(sequence, start, end)
 
 
 def worst_error(actual: Tensor, expected: Tensor) -> float:
-    """Over the rows, the length of the difference as a share of the expected one's."""
+    """Return the largest norm of a row's error, relative to the norm of the expected row."""
     errors = (actual.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)
     return float(errors.max())
 
@@ -163,12 +163,12 @@ def _chunks(spans: list[tuple[int | None, int, int]]) -> list[Chunk]:
     free = [5 * index % _BLOCKS for index in range(_BLOCKS)]
     chunks = []
     for slot, start, end in spans:
-        chunks.append(made_up_chunk([free.pop() for _ in range(blocks_for(end))], slot, start, end))
+        chunks.append(dummy_chunk([free.pop() for _ in range(blocks_for(end))], slot, start, end))
     return sorted(chunks, key=row_order)
 
 
 def _kv(blocks: Tensor, chunks: list[Chunk]) -> Tensor:
-    """A row for each token of each context."""
+    """Return the chunks' KV, with a row for each token of each context."""
     by_token = blocks.movedim(3, 1).flatten(2)
     return torch.cat([by_token[list(c.sequence.blocks)].flatten(0, 1)[: c.end] for c in chunks])
 

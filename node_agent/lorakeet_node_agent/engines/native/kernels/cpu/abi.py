@@ -1,5 +1,6 @@
-"""The library's structures and functions. The files in source/ have the same."""
+"""The ctypes side of the C++ library. Each structure mirrors one in source/, field for field."""
 
+import weakref
 from collections.abc import Iterable, Mapping
 from ctypes import CDLL, Structure, c_double, c_long, c_void_p
 
@@ -14,9 +15,10 @@ from lorakeet_node_agent.model.config import (
 )
 
 NORMS = (ATTENTION_NORM, MLP_NORM, QUERY_NORM, KEY_NORM)
+Addresses = tuple[int | None, ...]
 
 
-class Layer(Structure):
+class LayerStruct(Structure):
     _fields_ = (
         ("weights", c_void_p * 4),
         ("biases", c_void_p * 4),
@@ -25,7 +27,7 @@ class Layer(Structure):
     )
 
 
-class LayerExtras(Structure):
+class LayerExtrasStruct(Structure):
     _fields_ = (("gains", c_void_p * 4), ("offsets", c_void_p * 4), ("norms", c_void_p * 4))
 
 
@@ -61,7 +63,7 @@ class ChunkStruct(Structure):
     )
 
 
-class Draw(Structure):
+class DrawStruct(Structure):
     _fields_ = (
         ("temperature", c_double),
         ("top_p", c_double),
@@ -72,8 +74,8 @@ class Draw(Structure):
 
 _SIGNATURES = {
     "panel_outputs": (c_long, []),
-    "new_team": (c_void_p, [c_long]),
-    "delete_team": (None, [c_void_p]),
+    "new_pool": (c_void_p, [c_long]),
+    "delete_pool": (None, [c_void_p]),
     "new_forward": (c_void_p, [c_void_p, c_void_p]),
     "delete_forward": (None, [c_void_p]),
     "run_layers": (None, [c_void_p, c_void_p, c_long, c_void_p, c_void_p, c_void_p]),
@@ -83,26 +85,30 @@ _SIGNATURES = {
 }
 
 
-def declare(library: CDLL) -> CDLL:
-    for name, (result, arguments) in _SIGNATURES.items():
-        function = getattr(library, name)
-        function.restype = result
-        function.argtypes = arguments
-    return library
+class ThreadPool:
+    """The library, and the threads that run its kernels. The calling thread is one of them."""
+
+    def __init__(self, library: CDLL, threads: int) -> None:
+        for name, (result, arguments) in _SIGNATURES.items():
+            function = getattr(library, name)
+            function.restype = result
+            function.argtypes = arguments
+        self.library = library
+        self.handle: int = library.new_pool(threads)
+        # The pool is not deleted at exit, when the engine's thread may be amid a step.
+        weakref.finalize(self, library.delete_pool, self.handle).atexit = False
 
 
-def addresses(tensors: Mapping[str, Tensor], keys: Iterable[str]) -> tuple[int | None, ...]:
+def addresses(tensors: Mapping[str, Tensor], keys: Iterable[str]) -> Addresses:
     return tuple(address(tensors.get(key)) for key in keys)
 
 
-def in_layer(
-    tensors: Mapping[str, Tensor], layer: int, modules: Iterable[str]
-) -> tuple[int | None, ...]:
+def in_layer(tensors: Mapping[str, Tensor], layer: int, modules: Iterable[str]) -> Addresses:
     return addresses(tensors, (layer_path(layer, module) for module in modules))
 
 
 def address(tensor: Tensor | None) -> int | None:
-    """The caller keeps the tensor alive."""
+    """Return a tensor's address, or None for no tensor. The caller keeps the tensor alive."""
     if tensor is None:
         return None
     assert tensor.is_contiguous()

@@ -1,5 +1,4 @@
 """Compiles the kernels for this CPU, once, and keeps the result in the user's cache folder."""
-# MERGED The compiled kernels, and the threads that run them.
 
 import ctypes
 import functools
@@ -10,9 +9,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-import weakref
 from contextlib import suppress
-from ctypes import CDLL
 from pathlib import Path
 
 import torch
@@ -20,7 +17,6 @@ import xxhash
 
 from lorakeet_core.protocol.digests import digest_fields
 from lorakeet_node_agent.engines.native.kernels.base import KernelsUnusable
-from lorakeet_node_agent.engines.native.kernels.cpu.abi import declare
 from lorakeet_node_agent.model.config import ModelConfig
 
 SOURCE = Path(__file__).with_name("source")
@@ -39,7 +35,8 @@ def load_library(
     ]
     try:
         own_flags = shlex.split(os.environ.get("LORAKEET_CXXFLAGS", "-march=native"))
-        return _load((*_compiler(), *_FLAGS.split(), *definitions, *own_flags), _cache_folder())
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lorakeet")  # noqa: PTH111
+        return _load((*_compiler(), *_FLAGS.split(), *definitions, *own_flags), cache)
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         raise KernelsUnusable(str(error)) from None
 
@@ -52,14 +49,10 @@ def _compiler() -> list[str]:
     raise KernelsUnusable("there is no C++ compiler: install g++, or name one in CXX")
 
 
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lorakeet")  # noqa: PTH111
-
-
 @functools.cache
 def _load(command: tuple[str, ...], cache: Path) -> ctypes.CDLL:
     kept = cache / f"kernels-{_fingerprint(command)}.so"
-    with suppress(OSError):  # It is missing or damaged.
+    with suppress(OSError):  # The cached library may be missing or damaged.
         if _is_whole(kept):
             return ctypes.CDLL(str(kept))
     with tempfile.TemporaryDirectory(prefix="lorakeet-") as scratch:
@@ -86,7 +79,7 @@ def _compile(command: tuple[str, ...], target: Path) -> None:
 
 
 def _fingerprint(command: tuple[str, ...]) -> str:
-    """It covers the CPU's features, since a home folder may be shared between machines."""
+    """Return the cache key. It covers the CPU's features, since machines may share a home."""
     features = ""
     with suppress(OSError), Path("/proc/cpuinfo").open() as details:
         features = next((line for line in details if line.startswith(("flags", "Features"))), "")
@@ -106,16 +99,6 @@ def _keep(built: Path, kept: Path) -> None:
 
 
 def _is_whole(kept: Path) -> bool:
-    """The loader would crash on a file that is cut short. It ignores the checksum at the end."""
+    """Check the checksum that `_keep` appends. dlopen ignores it, but crashes on a cut file."""
     content = kept.read_bytes()
     return xxhash.xxh3_64_digest(content[:-8]) == content[-8:]
-
-
-class Team:
-    """The thread that calls is one of its members."""
-
-    def __init__(self, library: CDLL, threads: int) -> None:
-        self.library = declare(library)
-        self.handle: int = library.new_team(threads)
-        # At exit, the engine's thread may be amid a step.
-        weakref.finalize(self, library.delete_team, self.handle).atexit = False

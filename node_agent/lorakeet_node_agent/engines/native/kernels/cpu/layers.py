@@ -1,11 +1,9 @@
-"""Hands a whole step to the kernels in one call, during which Python's lock is free."""
-# MERGED The base model's matrices, in the layout of source/projection.h.
-# MERGED Slots that point at adapters in host RAM: a load copies nothing, and takes no more memory.
-# MERGED Sampling on all of the team's threads, with the tokens of the plain sampler.
+"""The Python side of the C++ kernels: packed weights, adapter slots, the layers and sampling."""
 
 import weakref
 from collections.abc import Sequence
 from ctypes import addressof
+from dataclasses import dataclass
 from typing import cast
 
 import torch
@@ -15,9 +13,9 @@ from torch.nn.functional import pad
 from lorakeet_node_agent.engines.native.device import upload
 from lorakeet_node_agent.engines.native.host_memory import HugePages
 from lorakeet_node_agent.engines.native.kernels.cpu import abi
-from lorakeet_node_agent.engines.native.kernels.cpu.abi import address
-from lorakeet_node_agent.engines.native.kernels.cpu.build import Team
+from lorakeet_node_agent.engines.native.kernels.cpu.abi import ThreadPool, address
 from lorakeet_node_agent.engines.native.layers import row_positions
+from lorakeet_node_agent.engines.native.linear import Projection
 from lorakeet_node_agent.engines.native.llama import Llama
 from lorakeet_node_agent.engines.native.lora import LoraWeights, Slots
 from lorakeet_node_agent.engines.native.sampler import Draw, noise_seed, top_k_of
@@ -25,22 +23,22 @@ from lorakeet_node_agent.engines.native.scheduler import Chunk
 from lorakeet_node_agent.model.config import FUSED_PROJECTIONS, MODULES, ModelConfig
 
 _SLAB_BYTES = 2**30
-
 _NO_WINDOW = 2**31 - 1
 
 
-class Packer:
-    """Lays matrices end to end in huge pages, from which they stream faster."""
+class WeightPacker:
+    """Packs matrices for source/projection.h, end to end in huge pages, which stream faster."""
 
-    def __init__(self, team: Team, dtype: torch.dtype) -> None:
-        self._team = team
+    def __init__(self, pool: ThreadPool, dtype: torch.dtype) -> None:
+        self._pool = pool
         self._dtype = dtype
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def __call__(self, weight: Tensor, bias: Tensor | None) -> "PackedLinear":
-        (outputs, inputs), panel = weight.shape, self._team.library.panel_outputs()
+        outputs, inputs = weight.shape
+        panel = self._pool.library.panel_outputs()
         pair = 2 if weight.dtype == torch.bfloat16 else 1
-        whole = pad(weight, (0, 0, 0, spare)) if (spare := -outputs % panel) else weight
+        whole = pad(weight, (0, 0, 0, -outputs % panel)) if outputs % panel else weight
         if len(self._free) < whole.nbytes:
             self._free = HugePages(max(_SLAB_BYTES, whole.nbytes)).bytes
         memory = self._free[: whole.nbytes]
@@ -50,39 +48,40 @@ class Packer:
         units = whole.view(unit).view(-1, panel, inputs // pair).mT
         memory.view(unit).view(units.shape).copy_(units)
         panels = memory.view(weight.dtype).view(*units.shape, pair)
-        return PackedLinear(self._team, panels, outputs, bias, self._dtype)
+        return PackedLinear(self._pool, panels, outputs, bias, self._dtype)
 
 
-class PackedLinear:
-    def __init__(
-        self, team: Team, panels: Tensor, outputs: int, bias: Tensor | None, dtype: torch.dtype
-    ) -> None:
-        self.panels = panels
-        self.bias = bias
-        self._by_output = panels.transpose(1, 2)
-        self._team = team
-        self._outputs = outputs
-        self._dtype = dtype
+@dataclass(eq=False)
+class PackedLinear(Projection):
+    _pool: ThreadPool
+    panels: Tensor
+    _outputs: int
+    bias: Tensor | None
+    _dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        self._by_output = self.panels.transpose(1, 2)
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        team = self._team
+        pool = self._pool
         wide = inputs.float().contiguous()
-        (rows, depth), padded = wide.shape, len(self.panels) * self.panels.shape[2]
+        rows, depth = wide.shape
+        padded = len(self.panels) * self.panels.shape[2]
         product = wide.new_empty((rows, padded))
-        team.library.run_projection(
-            team.handle, address(product), address(wide), rows, address(self.panels), padded, depth
+        pool.library.run_projection(
+            pool.handle, address(product), address(wide), rows, address(self.panels), padded, depth
         )
         product = product[:, : self._outputs]
         return (product if self.bias is None else product + self.bias).to(self._dtype)
 
     def with_weight(self, inputs: Tensor, weight: Tensor) -> Tensor:
         assert weight.dtype == self._dtype
-        team = self._team
+        pool = self._pool
         wide = inputs.float().contiguous()
         weight = weight.contiguous()
         product = wide.new_empty((len(wide), len(weight)))
-        team.library.run_unpacked(
-            team.handle, address(product), address(wide), len(wide), address(weight), *weight.shape
+        pool.library.run_unpacked(
+            pool.handle, address(product), address(wide), len(wide), address(weight), *weight.shape
         )
         return product.to(self._dtype)
 
@@ -97,8 +96,8 @@ class PackedLinear:
         return self
 
 
-class HeldAdapter:
-    """Keeps alive all that its description points at."""
+class AdapterHandle:
+    """An adapter's description for C++, which keeps alive every tensor that it points at."""
 
     def __init__(self, weights: LoraWeights, layers: int) -> None:
         self._weights = weights
@@ -108,7 +107,7 @@ class HeldAdapter:
             ranks=tuple(weights.rank_of(module) for module in MODULES),
         )
         if extras := weights.extras:
-            self._extras = (abi.LayerExtras * layers)()
+            self._extras = (abi.LayerExtrasStruct * layers)()
             for index, layer in enumerate(self._extras):
                 layer.gains = abi.in_layer(extras.gains, index, FUSED_PROJECTIONS)
                 layer.offsets = abi.in_layer(extras.offsets, index, FUSED_PROJECTIONS)
@@ -117,32 +116,36 @@ class HeldAdapter:
 
 
 class SharedSlots(Slots):
+    """Slots that point at adapters in host RAM, so a load copies and allocates nothing."""
+
     def __init__(self, config: ModelConfig, count: int) -> None:
         super().__init__(count)
         self._layers = config.layers
-        self._held: dict[int, HeldAdapter] = {}
+        self._handles: dict[int, AdapterHandle] = {}
 
     def load(self, slot: int, weights: LoraWeights) -> None:
-        self._held[slot] = HeldAdapter(weights, self._layers)
+        self._handles[slot] = AdapterHandle(weights, self._layers)
         self.extras[slot] = weights.extras
 
     def unload(self, slot: int) -> None:
         super().unload(slot)
-        self._held.pop(slot, None)
+        self._handles.pop(slot, None)
 
-    def held(self, slot: int | None) -> HeldAdapter | None:
-        return None if slot is None else self._held[slot]
+    def adapter_in(self, slot: int | None) -> AdapterHandle | None:
+        return None if slot is None else self._handles[slot]
 
 
 class CompiledLayers:
-    def __init__(self, team: Team, model: Llama, blocks: Tensor, slots: SharedSlots) -> None:
-        self._team = team
+    """Hands a whole step to C++ in one call, during which the GIL is free."""
+
+    def __init__(self, pool: ThreadPool, model: Llama, blocks: Tensor, slots: SharedSlots) -> None:
+        self._pool = pool
         self._model = model
         self._blocks = blocks
         self._slots = slots
         config = model.config
         layers = [_describe_layer(model, index) for index in range(config.layers)]
-        self._layers = (abi.Layer * len(layers))(*layers)
+        self._layers = (abi.LayerStruct * len(layers))(*layers)
         self._description = abi.ModelStruct(
             layer_count=config.layers,
             hidden=config.hidden_size,
@@ -153,21 +156,21 @@ class CompiledLayers:
             layers=addressof(self._layers),
             blocks=address(blocks),
         )
-        self._forward = team.library.new_forward(team.handle, addressof(self._description))
-        weakref.finalize(self, team.library.delete_forward, self._forward).atexit = False
+        self._forward = pool.library.new_forward(pool.handle, addressof(self._description))
+        weakref.finalize(self, pool.library.delete_forward, self._forward).atexit = False
 
     def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
-        adapters = [self._slots.held(chunk.sequence.request.slot) for chunk in chunks]
+        adapters = [self._slots.adapter_in(chunk.sequence.request.slot) for chunk in chunks]
         described = (abi.ChunkStruct * len(chunks))(*map(_describe_chunk, chunks, adapters))
-        waves = self._model.rotation(upload(row_positions(chunks), hidden.device))
-        state, cos, sin = (tensor.float().contiguous() for tensor in (hidden, *waves))
-        self._team.library.run_layers(
+        rotation = self._model.rotation(upload(row_positions(chunks), hidden.device))
+        state, cos, sin = (tensor.float().contiguous() for tensor in (hidden, *rotation))
+        self._pool.library.run_layers(
             self._forward, described, len(chunks), address(state), address(cos), address(sin)
         )
         return state[: sum(chunk.samples for chunk in chunks)].to(hidden.dtype)
 
 
-def _describe_chunk(chunk: Chunk, adapter: HeldAdapter | None) -> abi.ChunkStruct:
+def _describe_chunk(chunk: Chunk, adapter: AdapterHandle | None) -> abi.ChunkStruct:
     return abi.ChunkStruct(
         start=chunk.start,
         end=chunk.end,
@@ -177,9 +180,9 @@ def _describe_chunk(chunk: Chunk, adapter: HeldAdapter | None) -> abi.ChunkStruc
     )
 
 
-def _describe_layer(model: Llama, index: int) -> abi.Layer:
+def _describe_layer(model: Llama, index: int) -> abi.LayerStruct:
     projections = [cast(PackedLinear, model.layers[index][fused]) for fused in FUSED_PROJECTIONS]
-    return abi.Layer(
+    return abi.LayerStruct(
         weights=tuple(address(projection.panels) for projection in projections),
         biases=tuple(address(projection.bias) for projection in projections),
         norms=abi.in_layer(model.norms, index, abi.NORMS),
@@ -187,19 +190,20 @@ def _describe_layer(model: Llama, index: int) -> abi.Layer:
     )
 
 
-def sample_on(team: Team, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def sample_on(pool: ThreadPool, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Sample on all the pool's threads. The tokens are those that `sampler.sample` gives."""
     wide = logits.float()
-    (rows, width) = logits.shape
+    rows, width = logits.shape
     assert wide.stride(1) == 1 and rows == len(draws)
-    described = (abi.Draw * rows)()
-    for own, (how, position) in zip(described, draws, strict=True):
-        if not how.is_greedy:
-            own.temperature = how.temperature
-            own.top_p = how.top_p
-            own.top_k = top_k_of(how, width)
-            own.seed = noise_seed(how, position)
+    described = (abi.DrawStruct * rows)()
+    for own, (params, position) in zip(described, draws, strict=True):
+        if not params.is_greedy:
+            own.temperature = params.temperature
+            own.top_p = params.top_p
+            own.top_k = top_k_of(params, width)
+            own.seed = noise_seed(params, position)
     tokens = torch.empty(rows, dtype=torch.long)
-    team.library.run_sampler(
-        team.handle, tokens.data_ptr(), wide.data_ptr(), wide.stride(0), width, described, rows
+    pool.library.run_sampler(
+        pool.handle, tokens.data_ptr(), wide.data_ptr(), wide.stride(0), width, described, rows
     )
     return tokens

@@ -1,8 +1,9 @@
-"""Attention over the KV blocks. It gathers a copy of each context."""
+"""Paged attention in plain torch, which gathers a copy of each sequence's context."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from lorakeet_node_agent.engines.native.device import upload
 from lorakeet_node_agent.engines.native.scheduler import Chunk, blocks_for
 from lorakeet_node_agent.model.config import ModelConfig
 
-# Bounds the copy that attention makes of one layer's keys, for a group of decoding sequences.
+# This bounds the copy that attention makes of one layer's keys, for a group of decoding sequences.
 _GROUP_BYTES = 2 * 1024**2
 
 
@@ -26,12 +27,12 @@ class _Group:
     pages: Tensor
     length: int
     masks: dict[int | None, Tensor | None]
-    """By the layer's window."""
+    """The attention mask for each sliding window size among the layers."""
 
 
 @dataclass(frozen=True)
 class AttentionPlan:
-    """Indices for the first layer. Other layers use them on a shifted view of the cache."""
+    """A step's indices for the first layer. Other layers use them on a shifted view."""
 
     write_to: Tensor
     decoding: list[_Group]
@@ -42,6 +43,7 @@ class Attention:
     def __init__(self, config: ModelConfig, blocks: Tensor) -> None:
         self.blocks = blocks
         self._config = config
+        self._upload = partial(upload, device=blocks.device)
         self._pages_per_block = 2 * config.layers
         # A page is the keys, or the values, of one layer of one block.
         self._pages = self.blocks.view(len(blocks) * self._pages_per_block, -1)
@@ -66,7 +68,7 @@ class Attention:
                 decoding.append((row, chunk))
             else:
                 prefilling.append(self._prefill_group(row, chunk))
-        return AttentionPlan(self._tensor(write_to), self._decode_groups(decoding), prefilling)
+        return AttentionPlan(self._upload(write_to), self._decode_groups(decoding), prefilling)
 
     def attend(
         self, layer: int, plan: AttentionPlan, queries: Tensor, keys: Tensor, values: Tensor
@@ -119,7 +121,7 @@ class Attention:
             lengths = [chunk.end for chunk in chunks]
             masks = self._masks(lengths, needed=lengths[-1] < longest)
             masks = {w: m if m is None else m[:, None, None] for w, m in masks.items()}
-            rows = self._tensor([row for row, _ in members])
+            rows = self._upload([row for row, _ in members])
             pages = self._page_table(chunks, longest)
             groups.append(_Group(rows, len(members), pages, longest, masks))
         return groups
@@ -128,12 +130,12 @@ class Attention:
         blocks: list[int] = []
         for chunk in chunks:
             own = chunk.sequence.blocks[: blocks_for(chunk.end)]
-            # Padded with its own block, so that a sequence never reads another's memory.
+            # A sequence is padded with its own block, so that it never reads another's memory.
             blocks += own + own[:1] * (blocks_for(length) - len(own))
-        return self._tensor(blocks) * self._pages_per_block
+        return self._upload(blocks) * self._pages_per_block
 
     def _masks(self, lengths: Sequence[int], *, needed: bool) -> dict[int | None, Tensor | None]:
-        """If not `needed`, only a window that hides something gets one."""
+        """Return a mask by window. Unless `needed`, only a window that hides a token gets one."""
         longest = max(lengths)
         return {
             window: self._mask(lengths, window) if needed or (window or longest) < longest else None
@@ -141,13 +143,10 @@ class Attention:
         }
 
     def _mask(self, lengths: Sequence[int], window: int | None) -> Tensor:
-        """One row for each length, which shows the positions in the window that ends there."""
+        """Return a row for each length, which hides all but the window that ends there."""
         positions = torch.arange(max(lengths), device=self.blocks.device)
-        ends = self._tensor(lengths)[:, None]
+        ends = self._upload(lengths)[:, None]
         hidden = positions >= ends
         if window:
             hidden |= positions < ends - window
         return self.blocks.new_zeros(hidden.shape).masked_fill_(hidden, -math.inf)
-
-    def _tensor(self, numbers: Sequence[int]) -> Tensor:
-        return upload(numbers, self.blocks.device)

@@ -1,4 +1,4 @@
-"""Attention that reads keys and values where they lie, through the block tables."""
+"""Paged attention in Triton, which reads keys and values in place through the block tables."""
 
 import math
 
@@ -14,7 +14,7 @@ from lorakeet_node_agent.engines.native.kernels.triton.plan import (
 )
 
 _NO_WINDOW = 2**30
-# Bounds the shared memory of a program, whatever the head size and the precision.
+# This bounds the shared memory of a program, whatever the head size and the precision.
 _KEY_TILE_BYTES = 16 * 1024
 # Contexts are split until decoding has about this many programs. Even a large batch gets a few
 # splits, or one long sequence would hold up the rest.
@@ -26,12 +26,12 @@ _MAX_SPLITS = 32
 def attend(
     queries: Tensor, blocks: Tensor, layer: int, window: int | None, plan: StepPlan
 ) -> Tensor:
-    """`queries` is [rows, heads, head size], and their own KV is in the blocks already."""
+    """Attend with `queries` of [rows, heads, head size], whose own KV is already stored."""
     _, layers, _, block_tokens, kv_heads, head_size = blocks.shape
     heads = queries.shape[1]
     padded_head = padded(head_size)
     attended = torch.empty_like(queries)
-    context = (blocks, plan.positions, plan.table_starts, plan.tables)
+    context = (blocks, plan.positions, plan.table_starts, plan.block_tables)
     settings = (layer, layers, min(window or _NO_WINDOW, _NO_WINDOW))
     constants = {
         "SCALE": math.log2(math.e) / math.sqrt(head_size),
@@ -68,7 +68,7 @@ def _attend_prompt(
     blocks: tl.tensor,
     positions: tl.tensor,
     table_starts: tl.tensor,
-    tables: tl.tensor,
+    block_tables: tl.tensor,
     layer: tl.tensor,
     layers: tl.tensor,
     window: tl.tensor,
@@ -81,7 +81,7 @@ def _attend_prompt(
     BLOCK_TOKENS: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ) -> None:
-    """One head of a tile of rows."""
+    """Attend for one head of one tile of a prompt's rows."""
     head = tl.program_id(0)
     first_row = tl.load(tiles + 2 * tl.program_id(1))
     row_count = tl.load(tiles + 2 * tl.program_id(1) + 1)
@@ -94,7 +94,7 @@ def _attend_prompt(
         tl.load(queries + places, inside, 0.0),
         first_position + rows,
         blocks + head // (HEADS // KV_HEADS) * HEAD_SIZE,
-        tables + tl.load(table_starts + first_row),
+        block_tables + tl.load(table_starts + first_row),
         tl.maximum(first_position + 1 - window, 0),
         first_position + row_count,
         layer,
@@ -117,7 +117,7 @@ def _attend_split(
     blocks: tl.tensor,
     positions: tl.tensor,
     table_starts: tl.tensor,
-    tables: tl.tensor,
+    block_tables: tl.tensor,
     layer: tl.tensor,
     layers: tl.tensor,
     window: tl.tensor,
@@ -130,7 +130,7 @@ def _attend_split(
     BLOCK_TOKENS: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ) -> None:
-    """The query heads that share a KV head, over one share of one row's context."""
+    """Attend for the query heads that share a KV head, over one split of a row's context."""
     row = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1)
     split = tl.program_id(2)
@@ -148,7 +148,7 @@ def _attend_split(
         tl.load(queries + heads[:, None] * HEAD_SIZE + dims, inside, 0.0),
         position + tl.full((PADDED_GROUP,), 0, tl.int32),
         blocks + kv_head * HEAD_SIZE,
-        tables + tl.load(table_starts + row),
+        block_tables + tl.load(table_starts + row),
         start,
         tl.minimum(start + share, position + 1),
         layer,
@@ -205,9 +205,9 @@ def _attend_span(
     BLOCK_TOKENS: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Online softmax in base 2: the result and the log of its denominator. Zeros if it is empty."""
+    """Return an online softmax's result, zeros for an empty span, and log2 of its denominator."""
     dims = tl.arange(0, queries.shape[1])[None, :]
-    # Finite, so that a row with nothing to see in a tile never computes inf - inf.
+    # This starts finite, so that a row with nothing to see in a tile never computes inf - inf.
     highest = tl.full((queries.shape[0],), -1e30, tl.float32)
     total = tl.full((queries.shape[0],), 0.0, tl.float32)
     result = tl.full((queries.shape[0], queries.shape[1]), 0.0, tl.float32)

@@ -1,6 +1,4 @@
-"""Decoding steps as replays of CUDA graphs, which spare the host hundreds of launches."""
-# MERGED Records work as CUDA graphs.
-# MERGED Compares each captured graph with the launches that it stands for, before it serves.
+"""Runs decode steps as replays of CUDA graphs, which spare the host hundreds of launches."""
 
 import gc
 from bisect import bisect_left
@@ -15,7 +13,7 @@ from lorakeet_node_agent.engines.native.device import upload
 from lorakeet_node_agent.engines.native.kernels.base import KernelsUnusable
 from lorakeet_node_agent.engines.native.kernels.self_check import (
     RandomWeights,
-    made_up_chunk,
+    dummy_chunk,
     random_adapter,
     worst_error,
 )
@@ -27,17 +25,87 @@ from lorakeet_node_agent.model.config import EMBEDDING, FINAL_NORM, HEAD
 
 Work = Callable[[], object]
 Capture = Callable[[Work], Work]
-"""Given work on tensors that stay where they are, returns what does that work again."""
+"""A function that records work on tensors of fixed address, and returns what replays it."""
 
-# Of the difference's length, as a share of the eager result's. Both run the same kernels on the
-# same shapes, so there is usually no difference at all.
+# A replay runs the same kernels on the same shapes as an eager step, so it usually has no error.
 _TOLERANCE = 0.02
-
 _OUTSIDE_LAYERS = frozenset((EMBEDDING, FINAL_NORM, HEAD))
 
 
+class GraphedLayers:
+    """Replays a graph for each decode step that fits one, and runs other steps eagerly."""
+
+    @torch.inference_mode()
+    def __init__(
+        self,
+        layers: TritonLayers,
+        max_seqs: int,
+        max_model_len: int,
+        capture: Capture | None = None,
+    ) -> None:
+        """Capture graphs while no block or slot is in use. Raise KernelsUnusable if one errs."""
+        self._layers = layers
+        self._max_model_len = max_model_len
+        blocks = layers.blocks
+        # Each sequence of a step writes to a block of its own.
+        most = min(max_seqs, len(blocks))
+        self._sizes = batch_sizes(most)
+        room = len(PackedPlan([], most).numbers) + most * blocks_for(max_model_len)
+        self._indices = blocks.new_zeros(room, dtype=torch.int32)
+        self._inputs = blocks.new_zeros((most, layers.model.config.hidden_size))
+        self._outputs = torch.zeros_like(self._inputs)
+        with torch.cuda.device_of(blocks):
+            capture = capture or CudaCapture(blocks.device)
+            # The largest goes first, so that the others fit in what it leaves in the pool.
+            self._replays = {
+                (rows, with_lora): self._capture(capture, rows, with_lora)
+                for rows in reversed(self._sizes)
+                for with_lora in ((True, False) if layers.slots.ranks else (False,))
+            }
+            _check_replays(layers, self._replay, list(self._replays))
+
+    def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
+        if 0 < len(chunks) <= self._sizes[-1] and all(map(self._fits_a_graph, chunks)):
+            return self._replay(hidden, chunks)
+        return self._layers.run(hidden, chunks)
+
+    def _fits_a_graph(self, chunk: Chunk) -> bool:
+        slot = chunk.sequence.request.slot
+        extras = None if slot is None else self._layers.slots.extras[slot]
+        return chunk.size == 1 and chunk.end <= self._max_model_len and not _changes_layers(extras)
+
+    @torch.inference_mode()
+    def _replay(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
+        rows = self._sizes[bisect_left(self._sizes, len(chunks))]
+        with_lora = any(chunk.sequence.request.slot is not None for chunk in chunks)
+        packed = PackedPlan(chunks, rows)
+        with torch.cuda.device_of(self._indices):
+            self._send(packed)
+            self._inputs[: len(hidden)].copy_(hidden)
+            self._replays[rows, with_lora]()
+            count = sum(chunk.samples for chunk in chunks)
+            # The rows are copied, since the next replay overwrites the outputs.
+            return self._outputs.index_select(0, packed.over(self._indices).sampling_rows[:count])
+
+    def _capture(self, capture: Capture, rows: int, with_lora: bool) -> Work:
+        only_padding = PackedPlan([], rows)
+        self._send(only_padding)
+        plan = only_padding.over(self._indices)
+        if not with_lora:
+            plan = replace(plan, lora_tiles=plan.lora_tiles[:0])
+        layers = self._layers
+        inputs = self._inputs[:rows]
+        outputs = self._outputs[:rows]
+        return capture(lambda: outputs.copy_(layers.forward(inputs, plan, [])))
+
+    def _send(self, packed: PackedPlan) -> None:
+        """Upload a plan in stream order, so that a step still running keeps its own indices."""
+        uploaded = upload(packed.numbers, self._indices.device, torch.int32)
+        self._indices[: len(uploaded)].copy_(uploaded)
+
+
 class CudaCapture:
-    """Its graphs share one memory pool, so they must run one at a time and keep nothing in it."""
+    """Captures graphs in one memory pool, so they must run one at a time and keep nothing in it."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
@@ -59,12 +127,12 @@ class CudaCapture:
         return graph.replay
 
 
-def check_replays(
+def _check_replays(
     layers: TritonLayers,
     replay: Callable[[Tensor, list[Chunk]], Tensor],
     graphs: list[tuple[int, bool]],
 ) -> None:
-    """A graph is (rows, with LoRA). Overwrites the first blocks, and leaves slot 0 empty."""
+    """Compare each (rows, with LoRA) graph with an eager step. This uses blocks and slot 0."""
     model = layers.model
     slots = layers.slots
     generator = torch.Generator(model.device).manual_seed(0)
@@ -74,8 +142,8 @@ def check_replays(
         tokens = torch.randint(size, (rows,), generator=generator, device=model.device)
         return model.embed(tokens, [])
 
-    # So that the first request does not wait for the prompts' kernel to compile.
-    layers.run(embed(2), [made_up_chunk([0], None, 0, 2)])
+    # This compiles the prefill kernel, so that the first request does not wait for that.
+    layers.run(embed(2), [dummy_chunk([0], None, 0, 2)])
     if slots.ranks:
         weights = RandomWeights(model.dtype, model.device, model.dtype)
         slots.load(0, random_adapter(model.config, weights, max_rank=1, slot=0))
@@ -84,7 +152,7 @@ def check_replays(
             layers.blocks[:rows].normal_(generator=generator)
             positions = [(row + 5) % BLOCK_TOKENS for row in range(rows)]
             slot = 0 if with_lora else None
-            chunks = [made_up_chunk([row], slot, at, at + 1) for row, at in enumerate(positions)]
+            chunks = [dummy_chunk([row], slot, at, at + 1) for row, at in enumerate(positions)]
             hidden = embed(rows)
             replayed = replay(hidden, chunks)
             expected = layers.run(hidden, chunks)
@@ -99,79 +167,9 @@ def check_replays(
 
 
 def batch_sizes(max_seqs: int) -> list[int]:
-    """Padding costs little while reading the weights takes most of a step."""
+    """Return the batch sizes to capture. Padding is cheap while weight reads dominate a step."""
     sizes = (1, 2, 4, 8, *range(16, 128, 16), *range(128, max_seqs, 64))
     return [*(size for size in sizes if size < max_seqs), max_seqs]
-
-
-class GraphedLayers:
-    @torch.inference_mode()
-    def __init__(
-        self,
-        layers: TritonLayers,
-        max_seqs: int,
-        max_model_len: int,
-        capture: Capture | None = None,
-    ) -> None:
-        """No block or slot may be in use. Raises KernelsUnusable if a replay goes wrong."""
-        self._layers = layers
-        self._max_model_len = max_model_len
-        blocks = layers.blocks
-        # Each sequence of a step writes to a block of its own.
-        self._sizes = batch_sizes(most := min(max_seqs, len(blocks)))
-        room = len(PackedPlan([], most).numbers) + most * blocks_for(max_model_len)
-        self._indices = blocks.new_zeros(room, dtype=torch.int32)
-        self._inputs = blocks.new_zeros((most, layers.model.config.hidden_size))
-        self._outputs = torch.zeros_like(self._inputs)
-        with torch.cuda.device_of(blocks):
-            capture = capture or CudaCapture(blocks.device)
-            # The largest first, so that the others fit in the memory that it leaves in the pool.
-            self._replays = {
-                (rows, with_lora): self._capture(capture, rows, with_lora)
-                for rows in reversed(self._sizes)
-                for with_lora in ((True, False) if layers.slots.ranks else (False,))
-            }
-            check_replays(layers, self._replay, list(self._replays))
-
-    def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
-        if 0 < len(chunks) <= self._sizes[-1] and all(map(self._fits_a_graph, chunks)):
-            return self._replay(hidden, chunks)
-        return self._layers.run(hidden, chunks)
-
-    def _fits_a_graph(self, chunk: Chunk) -> bool:
-        slot = chunk.sequence.request.slot
-        extras = None if slot is None else self._layers.slots.extras[slot]
-        return chunk.size == 1 and chunk.end <= self._max_model_len and not _changes_layers(extras)
-
-    @torch.inference_mode()
-    def _replay(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
-        rows = self._sizes[bisect_left(self._sizes, len(chunks))]
-        with_lora = any(chunk.sequence.request.slot is not None for chunk in chunks)
-        packed = PackedPlan(chunks, rows)
-        with torch.cuda.device_of(self._indices):
-            self._send(packed)
-            self._inputs[: len(hidden)].copy_(hidden)
-            self._replays[rows, with_lora]()
-            sampling = sum(chunk.samples for chunk in chunks)
-            # A copy, since the next replay overwrites the outputs.
-            return self._outputs.index_select(
-                0, packed.over(self._indices).sampling_rows[:sampling]
-            )
-
-    def _capture(self, capture: Capture, rows: int, with_lora: bool) -> Work:
-        self._send(only_padding := PackedPlan([], rows))
-        plan = only_padding.over(self._indices)
-        if not with_lora:
-            plan = replace(plan, lora_tiles=plan.lora_tiles[:0])
-        layers = self._layers
-        inputs = self._inputs[:rows]
-        outputs = self._outputs[:rows]
-        return capture(lambda: outputs.copy_(layers.forward(inputs, plan, [])))
-
-    def _send(self, packed: PackedPlan) -> None:
-        """In the stream's order, so that a step which is still running keeps its own indices."""
-        uploaded = upload(packed.numbers, self._indices.device, torch.int32)
-        self._indices[: len(uploaded)].copy_(uploaded)
 
 
 def _changes_layers(extras: Extras | None) -> bool:

@@ -1,22 +1,24 @@
-"""The work between projections, each in one pass over a row."""
-# MERGED Head norms, RoPE and the write of keys and values to their blocks, in one kernel.
+"""The kernels that pass once over a row: RMSNorm, SiLU, RoPE with the KV write, Gumbel noise."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from lorakeet_node_agent.engines.native.device import upload
 from lorakeet_node_agent.engines.native.kernels.triton.plan import StepPlan, padded, tiles_for
 
 _GATE_TILE = 1024
-
 _HEAD_TILE = 16
+_NOISE_TILE = 2048
 
 
 def add_and_norm(
     hidden: Tensor, update: Tensor | None, weight: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor]:
-    """The sum, and its RMSNorm. The inputs stay as they are."""
+    """Return `hidden + update` and its RMSNorm, and leave the inputs unchanged."""
     rows, width = hidden.shape
     summed = hidden if update is None else torch.empty_like(hidden)
     normed = torch.empty_like(hidden)
@@ -83,7 +85,7 @@ def rotate_and_store(
     head_norms: tuple[Tensor | None, Tensor | None],
     epsilon: float,
 ) -> None:
-    """Fills `rows` of `queries`. `qkv` stays as it is, so rows can be redone with other norms."""
+    """Norm and rotate `rows` into `queries` and the blocks. `qkv` is kept, for redoing rows."""
     _, layers, _, block_tokens, kv_heads, head_size = blocks.shape
     heads = queries.shape[1]
     _rotate_and_store[(rows.stop - rows.start, tiles_for(heads + 2 * kv_heads, _HEAD_TILE))](
@@ -92,7 +94,7 @@ def rotate_and_store(
         blocks,
         plan.positions,
         plan.table_starts,
-        plan.tables,
+        plan.block_tables,
         *rotation,
         *head_norms,
         epsilon,
@@ -115,7 +117,7 @@ def _rotate_and_store(
     blocks: tl.tensor,
     positions: tl.tensor,
     table_starts: tl.tensor,
-    tables: tl.tensor,
+    block_tables: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
     query_norm: tl.tensor,
@@ -135,9 +137,9 @@ def _rotate_and_store(
     position = tl.load(positions + row)
     is_real = position >= 0
     entry = tl.load(table_starts + row) + position // BLOCK_TOKENS
-    block = tl.load(tables + entry, is_real, 0).to(tl.int64)
+    block = tl.load(block_tables + entry, is_real, 0).to(tl.int64)
 
-    # The heads of the queries, then of the keys, then of the values.
+    # The heads are those of the queries, then of the keys, then of the values.
     heads = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE))[:, None]
     pairs = tl.arange(0, PADDED_HALF)[None, :]
     is_pair = pairs < HALF
@@ -176,3 +178,25 @@ def _rotate_and_store(
 @triton.jit
 def _either(is_first: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.where(is_first, tl.load(first, mask, 0.0), tl.load(second, mask, 0.0)).to(tl.float32)
+
+
+def add_noise(scores: Tensor, seeds: Sequence[int]) -> None:
+    """Add Gumbel noise. Philox is stateless, so it depends only on token id and row seed."""
+    rows, width = scores.shape
+    with torch.cuda.device_of(scores):
+        _add_noise[(rows, tiles_for(width, _NOISE_TILE))](
+            scores, upload(seeds, scores.device), width, _NOISE_TILE
+        )
+
+
+# An adapter may have any vocabulary, and no request should wait for the compiler.
+@triton.jit(do_not_specialize=["width"])
+def _add_noise(scores: tl.tensor, seeds: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    tokens = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = tokens < width
+    places = scores + row * width + tokens
+    uniform = tl.maximum(tl.rand(tl.load(seeds + row), tokens), 1e-20)
+    # A GPU's fast logarithm may reach 0 just below 1, which would make the noise infinite.
+    exponential = tl.maximum(-tl.log(uniform), 2.0**-24)
+    tl.store(places, tl.load(places, inside) - tl.log(exponential), inside)

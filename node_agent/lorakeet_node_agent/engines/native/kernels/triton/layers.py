@@ -1,4 +1,4 @@
-"""The layers of Llama and its kin: cuBLAS for the base weights, and Triton for all the rest."""
+"""The decoder layers on a GPU: cuBLAS for the base weights, and Triton for all the rest."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from lorakeet_node_agent.engines.native.kernels.triton.elementwise import (
 from lorakeet_node_agent.engines.native.kernels.triton.lora import FusedLora
 from lorakeet_node_agent.engines.native.kernels.triton.plan import PackedPlan, StepPlan
 from lorakeet_node_agent.engines.native.llama import Llama
-from lorakeet_node_agent.engines.native.lora import LoraSlots, Stretch
+from lorakeet_node_agent.engines.native.lora import ExtrasSpan, LoraSlots
 from lorakeet_node_agent.engines.native.scheduler import Chunk
 from lorakeet_node_agent.model.config import (
     ATTENTION_NORM,
@@ -37,14 +37,14 @@ class TritonLayers:
 
     def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
         packed = PackedPlan(chunks)
-        changed = self.slots.extras_of(chunks)
+        extras_spans = self.slots.extras_of(chunks)
         # Triton launches on the thread's current device, wherever the tensors are.
         with torch.cuda.device_of(self.blocks):
             plan = packed.over(upload(packed.numbers, self.blocks.device, torch.int32))
-            return self.forward(hidden, plan, changed).index_select(0, plan.sampling_rows)
+            return self.forward(hidden, plan, extras_spans).index_select(0, plan.sampling_rows)
 
-    def forward(self, hidden: Tensor, plan: StepPlan, changed: list[Stretch]) -> Tensor:
-        """Every row's result. What it launches depends on the plan's sizes, not on its values."""
+    def forward(self, hidden: Tensor, plan: StepPlan, extras_spans: list[ExtrasSpan]) -> Tensor:
+        """Return every row's result. The launches depend on the plan's sizes, not its values."""
         rotation = self.model.rotation(plan.positions)
         hidden = hidden.contiguous()
         update = None
@@ -53,28 +53,30 @@ class TritonLayers:
             outputs = self.model.layers[layer][fused](inputs)
             if len(plan.lora_tiles):
                 self._loras[fused].add(outputs, inputs, layer, plan.lora_tiles)
-            for extras, rows in changed:
+            for extras, rows in extras_spans:
                 extras.adjust(layer_path(layer, fused), outputs[rows])
             return outputs
 
         for layer, window in enumerate(self.model.config.windows):
-            hidden, normed = self._norm(hidden, update, layer_path(layer, ATTENTION_NORM), changed)
-            queries = self._store_kv(project(normed, layer, "qkv"), layer, plan, rotation, changed)
+            hidden, normed = self._norm(
+                hidden, update, layer_path(layer, ATTENTION_NORM), extras_spans
+            )
+            queries = self._store_kv(
+                project(normed, layer, "qkv"), layer, plan, rotation, extras_spans
+            )
             update = project(attend(queries, self.blocks, layer, window, plan), layer, "out")
-            hidden, normed = self._norm(hidden, update, layer_path(layer, MLP_NORM), changed)
+            hidden, normed = self._norm(hidden, update, layer_path(layer, MLP_NORM), extras_spans)
             update = project(silu_multiply(project(normed, layer, "gate_up")), layer, "down")
         return hidden if update is None else update.add_(hidden)
 
     def _norm(
-        self, hidden: Tensor, update: Tensor | None, path: str, changed: list[Stretch]
+        self, hidden: Tensor, update: Tensor | None, path: str, extras_spans: list[ExtrasSpan]
     ) -> tuple[Tensor, Tensor]:
         epsilon = self.model.config.norm_epsilon
         hidden, normed = add_and_norm(hidden, update, self.model.norms[path], epsilon)
-        for extras, rows in changed:
+        for extras, rows in extras_spans:
             if path in extras.norms:
-                normed[rows] = rms_norm(
-                    hidden[rows], [hidden.shape[1]], extras.norms[path], epsilon
-                )
+                normed[rows] = rms_norm(hidden[rows], hidden.shape[1:], extras.norms[path], epsilon)
         return hidden, normed
 
     def _store_kv(
@@ -83,9 +85,9 @@ class TritonLayers:
         layer: int,
         plan: StepPlan,
         rotation: tuple[Tensor, Tensor],
-        changed: list[Stretch],
+        extras_spans: list[ExtrasSpan],
     ) -> Tensor:
-        """Returns the rotated queries."""
+        """Write the step's keys and values to their blocks, and return the rotated queries."""
         config = self.model.config
         base_norms = self.model.norms
         queries = qkv.new_empty((len(qkv), config.heads, config.head_size))
@@ -98,7 +100,7 @@ class TritonLayers:
             rotate_and_store(qkv, queries, self.blocks, layer, plan, rows, rotation, norms, epsilon)
 
         store(slice(0, len(qkv)), {})
-        for extras, rows in changed:
+        for extras, rows in extras_spans:
             if any(path in extras.norms for path in paths):
                 store(rows, extras.norms)
         return queries

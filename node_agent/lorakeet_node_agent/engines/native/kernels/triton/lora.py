@@ -1,4 +1,4 @@
-"""Every adapter's share of a fused projection, in two launches.
+"""Adds every adapter's LoRA to a fused projection in two launches: shrink (A), then expand (B).
 
 The grids depend only on the number of tiles and on `max_rank`. Each program looks up its slot's
 ranks on the device, so a captured graph serves whichever adapters the slots hold.
@@ -20,7 +20,7 @@ _RANK_TILE = 16
 # Higher ranks take turns, so that a high `max_rank` does not fill the grid with idle programs.
 _MAX_RANK_PROGRAMS = 12
 _OUTPUT_TILE = 256
-_MOST_MODULES = 3
+_MAX_MODULES = 3
 
 
 class FusedLora:
@@ -36,13 +36,14 @@ class FusedLora:
         self._rank_programs = min(tiles_for(self._rank_room, _RANK_TILE), _MAX_RANK_PROGRAMS)
         # Absent modules have no width, so that all projections share one compiled kernel.
         expands = [slots.expand[module] for module in modules]
-        absent = _MOST_MODULES - len(modules)
+        absent = _MAX_MODULES - len(modules)
         self._expands = expands + expands[:1] * absent
         self._widths = [expand.shape[-1] for expand in expands] + [0] * absent
         self._output_tiles = sum(tiles_for(width, _OUTPUT_TILE) for width in self._widths)
 
     def add(self, outputs: Tensor, inputs: Tensor, layer: int, tiles: Tensor) -> None:
-        (rows, input_width), tile_count = inputs.shape, len(tiles) // 3
+        rows, input_width = inputs.shape
+        tile_count = len(tiles) // 3
         parts = inputs.new_empty((rows, self._splits, self._rank_room), dtype=torch.float32)
         common = (parts, tiles, *self._ranks, layer, self._layers, self._rank_room, self._splits)
         constants = (len(MODULES), LORA_TILE_ROWS, _RANK_TILE)
@@ -85,7 +86,7 @@ def _shrink(
     RANK_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
 ) -> None:
-    """The modules' rows of A follow each other in a slot, so they count as one matrix."""
+    """Multiply by A. The modules' rows follow each other in a slot, so they are one matrix."""
     slot, rows, is_row, row_count = _read_tile(tiles + 3 * tl.program_id(0), TILE_ROWS)
     rank = _rank_of_first(rank_table + slot * TABLE_WIDTH + first_module, modules, row_count)
     split = tl.program_id(1)
@@ -131,7 +132,7 @@ def _expand(
     OUTPUT_TILE: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
-    """A tile of columns lies within one module."""
+    """Multiply by B and add to the outputs. Each tile of columns lies within one module."""
     column_tile = tl.program_id(0)
     second_tile = tl.cdiv(first_width, OUTPUT_TILE)
     third_tile = second_tile + tl.cdiv(second_width, OUTPUT_TILE)
@@ -172,7 +173,7 @@ def _expand(
 
 @triton.jit
 def _read_tile(tile: tl.tensor, TILE_ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Its slot, its rows as a column, which of them exist, and how many."""
+    """Return a tile's slot, its rows as a column, which of them exist, and how many."""
     row_count = tl.load(tile + 2)
     each = tl.arange(0, TILE_ROWS)[:, None]
     rows = (tl.load(tile + 1) + each).to(tl.int64)
@@ -181,7 +182,7 @@ def _read_tile(tile: tl.tensor, TILE_ROWS: tl.constexpr) -> tuple[tl.tensor, ...
 
 @triton.jit
 def _rank_of_first(ranks: tl.tensor, modules: tl.tensor, row_count: tl.tensor) -> tl.tensor:
-    """The sum over up to three modules. A padding tile has none."""
+    """Return the sum of the ranks of up to three modules, or 0 for a padding tile."""
     counted = tl.where(row_count > 0, modules, 0)
     first = tl.load(ranks, counted > 0, 0)
     return first + tl.load(ranks + 1, counted > 1, 0) + tl.load(ranks + 2, counted > 2, 0)

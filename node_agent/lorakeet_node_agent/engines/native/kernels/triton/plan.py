@@ -1,14 +1,12 @@
-"""A step's indices, packed so that they reach the device in one copy."""
-# MERGED Arithmetic for grids and tiles. Triton's own versions cost microseconds a call.
+"""Packs a step's indices, so that they reach the device in one copy."""
 
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 from torch import Tensor
 
-from lorakeet_node_agent.engines.native.layers import sampling_rows
+from lorakeet_node_agent.engines.native.layers import sampling_rows, slot_spans
 from lorakeet_node_agent.engines.native.scheduler import Chunk, blocks_for
 
 PROMPT_TILE_ROWS = 64
@@ -19,42 +17,42 @@ _ALIGNMENT = 4
 
 @dataclass(frozen=True)
 class StepPlan:
-    """Views of one int32 tensor."""
+    """A step's indices on the device, as views of one int32 tensor."""
 
     decoding_rows: int
-    """They come first."""
+    """How many rows decode. They come before the prompts' rows."""
     positions: Tensor
-    """Of each row. Padding has -1: it writes no KV and attends to nothing."""
+    """Each row's position. Padding has -1, so it writes no KV and attends to nothing."""
     table_starts: Tensor
-    """Where in `tables` the blocks of each row's sequence begin."""
+    """The index in `block_tables` at which each row's block table begins."""
     prompt_tiles: Tensor
-    """(first row, rows), each within one chunk."""
+    """Pairs of (first row, rows), each within one chunk."""
     lora_tiles: Tensor
-    """(slot, first row, rows). Padding has no rows."""
+    """Triples of (slot, first row, rows). Padding has no rows."""
     sampling_rows: Tensor
-    tables: Tensor
+    block_tables: Tensor
 
 
 class PackedPlan:
     def __init__(self, chunks: Sequence[Chunk], padded_rows: int = 0) -> None:
-        """When decoding, `padded_rows` alone decides where each part begins."""
+        """Pack the indices. When decoding, `padded_rows` alone decides where each part begins."""
         positions: list[int] = []
         table_starts: list[int] = []
         prompt_tiles: list[int] = []
-        tables = array("i")
+        block_tables = array("i")
         decoding_rows = 0
         for chunk in chunks:
             if (size := chunk.size) == 1:
                 decoding_rows += 1
                 positions.append(chunk.start)
-                table_starts.append(len(tables))
+                table_starts.append(len(block_tables))
             else:
                 # The last tiles have the most to attend to, so they start first.
                 for tile in reversed(_tiles(len(positions), size, PROMPT_TILE_ROWS)):
                     prompt_tiles += tile
                 positions += range(chunk.start, chunk.end)
-                table_starts += [len(tables)] * size
-            tables += chunk.sequence.blocks[: blocks_for(chunk.end)]
+                table_starts += [len(block_tables)] * size
+            block_tables += chunk.sequence.blocks[: blocks_for(chunk.end)]
         self._decoding_rows = padded_rows or decoding_rows
         self.numbers = array("i")
         self._parts = [
@@ -65,10 +63,10 @@ class PackedPlan:
             self._append(sampling_rows(chunks), padded_rows),
             slice(len(self.numbers), None),
         ]
-        self.numbers += tables
+        self.numbers += block_tables
 
     def over(self, uploaded: Tensor) -> StepPlan:
-        """`uploaded` begins with `numbers`."""
+        """Return the plan as views of `uploaded`, which must begin with `numbers`."""
         return StepPlan(self._decoding_rows, *(uploaded[part] for part in self._parts))
 
     def _append(self, numbers: list[int], padded_size: int, filler: int = 0) -> slice:
@@ -80,13 +78,9 @@ class PackedPlan:
 
 def _lora_tiles(chunks: Sequence[Chunk]) -> list[int]:
     numbers: list[int] = []
-    row = 0
-    for slot, neighbours in groupby(chunks, key=lambda chunk: chunk.sequence.request.slot):
-        rows = sum(chunk.size for chunk in neighbours)
-        if slot is not None:
-            for tile in _tiles(row, rows, LORA_TILE_ROWS):
-                numbers += (slot, *tile)
-        row += rows
+    for slot, first_row, rows in slot_spans(chunks):
+        for tile in _tiles(first_row, rows, LORA_TILE_ROWS):
+            numbers += (slot, *tile)
     return numbers
 
 
@@ -95,9 +89,10 @@ def _tiles(first_row: int, rows: int, tile_rows: int) -> list[tuple[int, int]]:
 
 
 def tiles_for(size: int, tile: int) -> int:
+    """Divide, rounding up. Triton's own `cdiv` costs microseconds a call on the host."""
     return -(-size // tile)
 
 
 def padded(size: int) -> int:
-    """A tile's side is a power of two, and at least 16 in a matrix product."""
+    """Round a tile's side up to a power of two, and to the 16 that a matrix product needs."""
     return max(1 << (size - 1).bit_length(), 16)

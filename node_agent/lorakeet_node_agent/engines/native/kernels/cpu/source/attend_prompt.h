@@ -6,7 +6,7 @@
 
 constexpr int QUERIES = SMALL_VECTORS * LANES, STEP_TOKENS = 4 * BLOCK_TOKENS;
 
-// Numbers the queries of one KV head by token, and within a token by head.
+// A run of one KV head's queries, which are numbered by token, and within a token by head.
 struct QueryRun {
   const Chunk* chunk;
   long first_row, kv_head, first_query, count;
@@ -14,16 +14,16 @@ struct QueryRun {
 
 class PromptAttention {
   typedef Tile<SMALL_ROWS, SMALL_VECTORS> QueryTile;
-  enum Half { KEYS = 0, VALUES = BLOCK_TOKENS };  // Their first rows in a page.
+  enum Half { KEYS = 0, VALUES = BLOCK_TOKENS };  // Each is that half's first row in a page.
 
   const Model& model;
   const long layer, window;
   const QueryRun run;
-  Rows<float> queries, attended, scores;  // With a column for each query.
+  Rows<float> queries, attended, scores;  // Each has a column for each query.
   Rows<float> staged;
-  long first_position, tokens;  // Of this step.
+  long first_position, tokens;  // These bound the blocks that are staged now.
   Ints positions[SMALL_VECTORS];
-  Vec highest[SMALL_VECTORS], total[SMALL_VECTORS] = {}, fading[SMALL_VECTORS];
+  Vec highest[SMALL_VECTORS], total[SMALL_VECTORS] = {}, decay[SMALL_VECTORS];
 
  public:
   PromptAttention(const Model& model, long layer, QueryRun run)
@@ -50,7 +50,7 @@ class PromptAttention {
       stage(KEYS);
       score();
       if (first_position + tokens - 1 > position_of(0) || first_position < end - window) mask();
-      weigh();
+      softmax();
       stage(VALUES);
       add_values();
     }
@@ -70,7 +70,7 @@ class PromptAttention {
     return rows[run.first_row + query / GROUP] + (run.kv_head * GROUP + query % GROUP) * HEAD_SIZE;
   }
 
-  // One head's keys or values, widened and close together.
+  // Copies one head's keys or values into `staged`, widened to float32.
   void stage(Half half) {
     for (long first = 0; first < tokens; first += BLOCK_TOKENS) {
       const long block = run.chunk->blocks[(first_position + first) / BLOCK_TOKENS];
@@ -99,7 +99,7 @@ class PromptAttention {
       }
   }
 
-  void weigh() {
+  void softmax() {
     Vec high[SMALL_VECTORS], added[SMALL_VECTORS] = {};
     const Rows<float> rows = scores;
     const long count = tokens;
@@ -113,8 +113,8 @@ class PromptAttention {
         added[v] += weights;
       }
     UNROLLED for (int v = 0; v < SMALL_VECTORS; v++) {
-      fading[v] = exponential(highest[v] - high[v]);
-      highest[v] = high[v], total[v] = total[v] * fading[v] + added[v];
+      decay[v] = exponential(highest[v] - high[v]);
+      highest[v] = high[v], total[v] = total[v] * decay[v] + added[v];
     }
   }
 
@@ -122,7 +122,7 @@ class PromptAttention {
     for (long d = 0; d < HEAD_SIZE; d += SMALL_ROWS) {
       QueryTile tile;
       tile.each(
-          [&](int r, int v, Vec& sum) { sum = load(attended[d + r] + v * LANES) * fading[v]; });
+          [&](int r, int v, Vec& sum) { sum = load(attended[d + r] + v * LANES) * decay[v]; });
       for (long token = 0; token < tokens; token++) tile.add(staged[token] + d, 1, scores[token]);
       tile.store_to(attended.from(d));
     }

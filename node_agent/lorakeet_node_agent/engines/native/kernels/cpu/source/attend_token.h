@@ -8,8 +8,8 @@
 
 constexpr float HIDDEN_SCORE = -__builtin_inff();
 
-// After each head's weighted sum of values, a partial result has these.
-enum Tally { HIGHEST, TOTAL, TALLIES };
+// A partial result has each head's weighted sum of values, followed by these statistics.
+enum SoftmaxStat { HIGHEST, TOTAL, STATS };
 
 constexpr int HEAD_BYTES = HEAD_SIZE * sizeof(Stored);
 
@@ -32,7 +32,7 @@ class TokenAttention {
 
   void attend(long layer, const int32_t* blocks, long start, long end) {
     for (long head = 0; head < model.heads; head++) {
-      memset(partial[head], 0, (HEAD_SIZE + TALLIES) * sizeof(float));
+      memset(partial[head], 0, (HEAD_SIZE + STATS) * sizeof(float));
       partial[head][HEAD_SIZE + HIGHEST] = -__FLT_MAX__;
     }
     auto page_at = [&](long at) {
@@ -46,14 +46,15 @@ class TokenAttention {
         prefetch((const char*)line, CACHE_LINE);
       ahead = (const char*)page_at(at + BLOCK_TOKENS)[0];
       multiply_keys(page[0]);
-      for (long head = 0; head < model.heads; head++) weigh(head, greater(start - at, 0l), tokens);
+      for (long head = 0; head < model.heads; head++)
+        softmax(head, greater(start - at, 0l), tokens);
       for (long head = 0; head < model.kv_heads; head++)
         add_values(head, {page[BLOCK_TOKENS] + head * HEAD_SIZE, page.stride}, tokens);
     }
   }
 
  private:
-  // The three parts of a block's work each fetch some of the next. A CPU drops a burst.
+  // Each part of a block's work prefetches some of the next block, since a CPU drops a burst.
   INLINE void fetch(long bytes) { prefetch(ahead, bytes), ahead += bytes; }
 
   void multiply_keys(const Stored* key) {
@@ -71,7 +72,7 @@ class TokenAttention {
       }
   }
 
-  void weigh(long head, int first, int end) {
+  void softmax(long head, int first, int end) {
     constexpr int VECTORS = BLOCK_TOKENS / LANES;
     fetch(BLOCK_TOKENS * HEAD_BYTES * 5 / 8 / GROUP);
     float &highest = partial[head][HEAD_SIZE + HIGHEST], &total = partial[head][HEAD_SIZE + TOTAL];
@@ -84,10 +85,10 @@ class TokenAttention {
       highs = greater(highs, scores[v]);
     }
     if (const float high = highest_of(highs); high > highest) {
-      const Vec fading = exponential(splat(highest - high));
+      const Vec decay = exponential(splat(highest - high));
       for (int d = 0; d < HEAD_SIZE; d += LANES)
-        store(partial[head] + d, load(partial[head] + d) * fading);
-      highest = high, total *= fading[0];
+        store(partial[head] + d, load(partial[head] + d) * decay);
+      highest = high, total *= decay[0];
     }
     UNROLLED for (int v = 0; v < VECTORS; v++) {
       const Vec weight = exponential(scores[v] - highest);
@@ -97,7 +98,7 @@ class TokenAttention {
     total += sum(added);
   }
 
-  // Only of `tokens`: a weight of 0 would not hide a NaN that the block's last owner left.
+  // Reads only `tokens` rows: a weight of 0 would not hide a NaN that the block's last owner left.
   void add_values(long kv_head, Rows<const Stored> values, long tokens) {
     fetch(BLOCK_TOKENS * HEAD_BYTES * 5 / 8);
     add_product(partial.from(kv_head * GROUP), weights.from(kv_head * GROUP), values, GROUP, tokens,

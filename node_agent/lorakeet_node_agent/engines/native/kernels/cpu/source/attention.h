@@ -2,11 +2,11 @@
 #pragma once
 
 #include "attend_prompt.h"
-#include "team.h"
+#include "thread_pool.h"
 
 class Attention {
   // A prompt's vectors would be mostly empty with fewer queries for each KV head.
-  static constexpr long LEAST_QUERIES = QUERIES / 4, LEAST_SPAN_BLOCKS = 2;
+  static constexpr long MIN_QUERIES = QUERIES / 4, MIN_SPAN_BLOCKS = 2;
 
   struct Token {
     const int32_t* blocks;
@@ -32,7 +32,7 @@ class Attention {
 
   void add_chunk(const Model& model, const Chunk& chunk, long row) {
     const long size = chunk.end - chunk.start, queries = size * GROUP;
-    if (size == 1 || queries < LEAST_QUERIES) {
+    if (size == 1 || queries < MIN_QUERIES) {
       for (long i = 0; i < size; i++) add_token(chunk, chunk.start + i, row + i, row + i);
       return;
     }
@@ -41,18 +41,19 @@ class Attention {
         runs.push_back({&chunk, row, head, first, lesser<long>(queries - first, QUERIES)});
   }
 
-  // The queries come scaled.
-  void attend(Team& team, const Model& model, long layer, Rows<float> queries, Rows<float> out) {
-    team.run(runs.size(),
+  // The queries must already be scaled by 1 / sqrt(HEAD_SIZE).
+  void attend(ThreadPool& pool, const Model& model, long layer, Rows<float> queries,
+              Rows<float> out) {
+    pool.run(runs.size(),
              [&](long i) { PromptAttention(model, layer, runs[i]).attend(queries, out); });
-    divide_contexts(team.size(), model.layers[layer].window);
-    const Rows<float> partials = scratch.rows(spans.size() * model.heads, HEAD_SIZE + TALLIES);
-    team.run(spans.size(), [&](long i) {
+    divide_contexts(pool.size(), model.layers[layer].window);
+    const Rows<float> partials = scratch.rows(spans.size() * model.heads, HEAD_SIZE + STATS);
+    pool.run(spans.size(), [&](long i) {
       const auto& [token, start, end] = spans[i];
       TokenAttention(model, queries[token->query_row], partials.from(i * model.heads))
           .attend(layer, token->blocks, start, end);
     });
-    team.run(tokens.size(), [&](long i) {
+    pool.run(tokens.size(), [&](long i) {
       const Token& token = tokens[i];
       join_spans(model, partials.from(token.first_span * model.heads), token.spans,
                  out[token.out_row]);
@@ -60,12 +61,12 @@ class Attention {
   }
 
  private:
-  // Into spans of like length, a few for each thread.
+  // Splits the decoding tokens' contexts into spans of like length, a few for each thread.
   void divide_contexts(long threads, long window) {
     long total = 0;
     for (const Token& token : tokens) total += lesser(token.end, window);
     const long length =
-        greater(pieces_of(total, 2 * threads * BLOCK_TOKENS), LEAST_SPAN_BLOCKS) * BLOCK_TOKENS;
+        greater(ceil_div(total, 2 * threads * BLOCK_TOKENS), MIN_SPAN_BLOCKS) * BLOCK_TOKENS;
     spans.clear();
     for (Token& token : tokens) {
       const long start = greater(token.end - window, 0l);

@@ -8,7 +8,7 @@
 #include "rowwise.h"
 
 class Forward {
-  static constexpr long PIECE_ROWS = 16, MOST_LORA_PARTS = 16;
+  static constexpr long PIECE_ROWS = 16, MAX_LORA_PARTS = 16;
 
   // Neighbouring rows of one adapter.
   struct Piece {
@@ -22,7 +22,7 @@ class Forward {
     long block, token;
   };
 
-  Team& team;
+  ThreadPool& pool;
   const Model& model;
   Attention attention;
   std::vector<Piece> pieces;
@@ -33,7 +33,7 @@ class Forward {
   long rows;
 
  public:
-  Forward(Team& team, const Model& model) : team(team), model(model) {}
+  Forward(ThreadPool& pool, const Model& model) : pool(pool), model(model) {}
 
   // Leaves the last row of each chunk that samples at the start of `state`.
   void run(const Chunk* chunks, long count, float* state, const float* cosines,
@@ -44,7 +44,7 @@ class Forward {
     inputs = input_memory.rows(
         rows, greater(greater(model.inputs(OUT), model.inputs(DOWN)), model.hidden));
     outputs = output_memory.rows(rows, widest + PANEL);
-    team.run(pieces.size(), [&](long i) {
+    pool.run(pieces.size(), [&](long i) {
       for (long row = pieces[i].first; row < pieces[i].first + pieces[i].rows; row++)
         norm_input(pieces[i], row, 0, ATTENTION_NORM);
     });
@@ -55,7 +55,7 @@ class Forward {
         prepare_heads(piece, row, layer, cosines + row * half, sines + row * half);
       });
       if (is_last) keep_sampling_rows(chunks, count);
-      attention.attend(team, model, layer, outputs, inputs);
+      attention.attend(pool, model, layer, outputs, inputs);
       project(layer, OUT, [&](const Piece& piece, long row) {
         add_row(hidden[row], outputs[row], model.hidden);
         norm_input(piece, row, layer, MLP_NORM);
@@ -82,7 +82,7 @@ class Forward {
     }
   }
 
-  // Of the last layer, the other rows need only their KV.
+  // Drops the rows that do not sample, which need only their KV from the last layer.
   void keep_sampling_rows(const Chunk* chunks, long count) {
     attention.clear(), pieces.clear(), rows = 0;
     long row = -1;
@@ -102,6 +102,7 @@ class Forward {
     pieces.back().rows++, rows++;
   }
 
+  // Runs one fused projection with its LoRA, and calls `then` on each row of the result.
   template <class Then>
   void project(long layer, Fused fused, const Then& then) {
     adapter_memory.clear();
@@ -115,16 +116,16 @@ class Forward {
     }
     const Matrix matrix = {model.layers[layer].weights[fused], model.outputs(fused),
                            model.inputs(fused)};
-    multiply(team, outputs, inputs, rows, matrix, adapter_memory);
+    multiply(pool, outputs, inputs, rows, matrix, adapter_memory);
     shrunk = shrunk_memory.rows(rows, highest_rank);
     // With few pieces, threads divide each. With enough, a piece's rows stay in one core's cache.
-    const long parts = highest_rank ? lesser(team.size() / adapted, MOST_LORA_PARTS) : 0;
+    const long parts = highest_rank ? lesser(pool.size() / adapted, MAX_LORA_PARTS) : 0;
     if (parts > 1)
       for (bool expands : {false, true})
-        team.run(pieces.size() * parts, [&](long i) {
+        pool.run(pieces.size() * parts, [&](long i) {
           run_lora(pieces[i / parts], layer, fused, expands, i % parts, parts);
         });
-    team.run(pieces.size(), [&](long i) {
+    pool.run(pieces.size(), [&](long i) {
       const Piece& piece = pieces[i];
       if (parts <= 1)
         for (bool expands : {false, true}) run_lora(piece, layer, fused, expands, 0, 1);

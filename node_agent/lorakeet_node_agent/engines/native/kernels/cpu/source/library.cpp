@@ -1,4 +1,4 @@
-// What Python calls, one thread at a time for each team.
+// The functions that Python calls. Only one thread at a time may use a pool.
 
 #include "forward.h"
 #include "sampler.h"
@@ -8,10 +8,10 @@ extern "C" {
 
 long panel_outputs() { return PANEL; }
 
-Team* new_team(long size) { return new Team(size); }
-void delete_team(Team* team) { delete team; }
+ThreadPool* new_pool(long size) { return new ThreadPool(size); }
+void delete_pool(ThreadPool* pool) { delete pool; }
 
-Forward* new_forward(Team* team, const Model* model) { return new Forward(*team, *model); }
+Forward* new_forward(ThreadPool* pool, const Model* model) { return new Forward(*pool, *model); }
 void delete_forward(Forward* forward) { delete forward; }
 
 void run_layers(Forward* forward, const Chunk* chunks, long count, float* hidden,
@@ -20,24 +20,24 @@ void run_layers(Forward* forward, const Chunk* chunks, long count, float* hidden
 }
 
 // `outputs` is a whole number of panels.
-void run_projection(Team* team, float* out, float* in, long rows, const Weight* panels,
+void run_projection(ThreadPool* pool, float* out, float* in, long rows, const Weight* panels,
                     long outputs, long inputs) {
-  multiply(*team, {out, outputs}, {in, inputs}, rows, {panels, outputs, inputs});
+  multiply(*pool, {out, outputs}, {in, inputs}, rows, {panels, outputs, inputs});
 }
 
-void run_unpacked(Team* team, float* out, float* in, long rows, const Stored* matrix, long outputs,
-                  long inputs) {
+void run_unpacked(ThreadPool* pool, float* out, float* in, long rows, const Stored* matrix,
+                  long outputs, long inputs) {
   constexpr long SHARE = 64;
-  team->run(pieces_of(outputs, SHARE), [&](long task) {
+  pool->run(ceil_div(outputs, SHARE), [&](long task) {
     const long first = task * SHARE;
     dot_each({out + first, outputs}, {in, inputs}, {matrix + first * inputs, inputs}, rows,
              lesser(outputs - first, SHARE));
   });
 }
 
-void run_sampler(Team* team, long* tokens, const float* logits, long stride, long width,
+void run_sampler(ThreadPool* pool, long* tokens, const float* logits, long stride, long width,
                  const Draw* draws, long rows) {
-  team->run(rows, [&](long row) {
+  pool->run(rows, [&](long row) {
     tokens[row] = Sampler(width).pick(logits + row * stride, draws[row]);
   });
 }

@@ -25,7 +25,7 @@ class Lookahead {
     span = spans, last = spans + count - 1;
     for (; span < last && skipped >= span->bytes; span++) skipped -= span->bytes;
     at = span->start + skipped, end = span->start + span->bytes;
-    lines_left = pieces_of(bytes, CACHE_LINE), lines_each = pieces_of(lines_left, steps);
+    lines_left = ceil_div(bytes, CACHE_LINE), lines_each = ceil_div(lines_left, steps);
   }
 
   INLINE void step() {

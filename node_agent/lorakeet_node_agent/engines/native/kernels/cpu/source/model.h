@@ -1,4 +1,4 @@
-// What Python describes. abi.py has the same structures, field for field.
+// The model and the batch as Python describes them. abi.py has the same structures.
 #pragma once
 
 #include "simd.h"
@@ -23,7 +23,7 @@ struct LayerExtras {
   const Stored* norms[NORMS];
 };
 
-// A module's halves are [layer, rank, inputs] and [layer, rank, outputs]. Its rank may be 0.
+// A module's A and B are [layer, rank, inputs] and [layer, rank, outputs]. Its rank may be 0.
 struct Adapter {
   const Stored* shrink[MODULES];
   const Stored* expand[MODULES];
@@ -56,7 +56,7 @@ struct Model {
                               : hidden;
   }
 
-  // A block's keys in one layer, with a row for each token. Its values are the next rows.
+  // Returns a block's keys in one layer, with a row for each token. Its values are the next rows.
   Rows<Stored> page(long block, long layer) const {
     return {blocks + (block * layer_count + layer) * 2 * BLOCK_TOKENS * kv_width(), kv_width()};
   }

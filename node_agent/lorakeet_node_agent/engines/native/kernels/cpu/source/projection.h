@@ -7,11 +7,11 @@
 #include <type_traits>
 
 #include "lookahead.h"
-#include "team.h"
+#include "thread_pool.h"
 #include "tile.h"
 
 constexpr int PANEL = 2 * LANES, TILE_ROWS = REGISTERS == 32 ? 8 : 6;
-// Inputs between two fetches of the next panel.
+// This many inputs lie between two prefetches of the next panel.
 constexpr int STRIDE = lesser(128 / LANES, 16);
 
 // When bfloat16 is asked for and the CPU multiplies it, inputs are rounded for twice the speed.
@@ -75,10 +75,10 @@ INLINE void add_rounded_pair(Tile<ROWS, 2>& tile, const RowCursor<ROWS>& rows,
 #endif
 }
 
-inline Rows<float> rounded(Team& team, Rows<float> in, long rows, long inputs) {
+inline Rows<float> rounded(ThreadPool& pool, Rows<float> in, long rows, long inputs) {
   static thread_local Scratch scratch;
   const Rows<float> narrow = scratch.rows(rows, inputs / 2);
-  team.run(pieces_of(rows, TILE_ROWS), [&](long tile) {
+  pool.run(ceil_div(rows, TILE_ROWS), [&](long tile) {
     for (long row = tile * TILE_ROWS; row < lesser(rows, (tile + 1) * TILE_ROWS); row++)
       for (long k = 0; k < inputs; k += LANES) store((bfloat16*)narrow[row] + k, load(in[row] + k));
   });
@@ -120,27 +120,27 @@ void multiply_tile(Rows<float> out, Rows<float> in, const Weight* panel, long in
 
 // `out` must have room for whole panels. Meanwhile it fetches `wanted_next` into the cache: a
 // batch's product is bound by arithmetic, and its adapters by memory, so together they take less.
-inline void multiply(Team& team, Rows<float> out, Rows<float> in, long rows, Matrix matrix,
+inline void multiply(ThreadPool& pool, Rows<float> out, Rows<float> in, long rows, Matrix matrix,
                      const std::vector<Span>& wanted_next = {}) {
-  constexpr long BLOCK_BYTES = 128 * 1024, LEAST_BLOCK_ROWS = 64, MOST_FETCHED_BYTES = 16 << 20;
+  constexpr long BLOCK_BYTES = 128 * 1024, MIN_BLOCK_ROWS = 64, MAX_FETCHED_BYTES = 16 << 20;
   if (!rows) return;
-  if (ROUNDS_INPUTS) in = rounded(team, in, rows, matrix.inputs);
-  const long inputs = matrix.inputs, panels = pieces_of(matrix.outputs, PANEL);
-  const long panel_bytes = inputs * PANEL * sizeof(Weight), tiles = pieces_of(rows, TILE_ROWS);
+  if (ROUNDS_INPUTS) in = rounded(pool, in, rows, matrix.inputs);
+  const long inputs = matrix.inputs, panels = ceil_div(matrix.outputs, PANEL);
+  const long panel_bytes = inputs * PANEL * sizeof(Weight), tiles = ceil_div(rows, TILE_ROWS);
   // A block of rows stays in a core's cache while the panels pass.
-  const long blocks = pieces_of(rows, greater(BLOCK_BYTES / (4 * inputs), LEAST_BLOCK_ROWS));
+  const long blocks = ceil_div(rows, greater(BLOCK_BYTES / (4 * inputs), MIN_BLOCK_ROWS));
   long wanted_bytes = 0;
   for (const Span& span : wanted_next) wanted_bytes += span.bytes;
   // More would push the first of it out of the cache again.
-  const long share = pieces_of(lesser(wanted_bytes, MOST_FETCHED_BYTES), blocks * panels);
-  team.run(blocks * panels, [&](long task) {
+  const long share = ceil_div(lesser(wanted_bytes, MAX_FETCHED_BYTES), blocks * panels);
+  pool.run(blocks * panels, [&](long task) {
     const long block = task / panels, column = task % panels * PANEL;
     const long first = tiles * block / blocks, last = tiles * (block + 1) / blocks;
     const long steps = (last - first) * inputs / STRIDE;
     const Weight* panel = matrix.panels + column * inputs;
     const char* next = reinterpret_cast<const char*>(panel) + panel_bytes;
     // A single tile reads in order at full speed, which the CPU foresees better by itself.
-    const long pace = tiles > 1 ? pieces_of(panel_bytes, steps) : 0;
+    const long pace = tiles > 1 ? ceil_div(panel_bytes, steps) : 0;
     Lookahead lookahead;
     if (share)
       lookahead = {wanted_next.data(), long(wanted_next.size()), task * share, share,

@@ -1,4 +1,4 @@
-// What is done to one row between two products.
+// The work on one row between two matrix products: RMSNorm, RoPE, SiLU gating and sums.
 #pragma once
 
 #include "simd.h"
@@ -8,7 +8,7 @@ INLINE void add_row(float* to, const T* from, long size) {
   for (long i = 0; i < size; i += LANES) store(to + i, load(to + i) + load(from + i));
 }
 
-// The gains are each less one.
+// Applies DoRA's gains, each of which is stored less one.
 INLINE void amplify_row(float* row, const Stored* gains, long size) {
   for (long i = 0; i < size; i += LANES)
     store(row + i, load(row + i) + load(row + i) * load(gains + i));

@@ -16,7 +16,7 @@ class Sampler {
   float *gaps, *odds;  // How far each score is below the best, and its exponential.
 
  public:
-  explicit Sampler(long width) : width(width), padded(pieces_of(width, 2 * LANES) * 2 * LANES) {
+  explicit Sampler(long width) : width(width), padded(ceil_div(width, 2 * LANES) * 2 * LANES) {
     static thread_local Scratch scratch;
     const Rows<float> rows = scratch.rows(2, padded);
     gaps = rows[0], odds = rows[1];
@@ -37,7 +37,7 @@ class Sampler {
       const Vec gap = (best - load(gaps + i)) / temperature;
       store(gaps + i, gap), store(odds + i, exponential(-gap));
     }
-    return race(widest_gap_kept(draw), draw.seed);
+    return gumbel_max(widest_gap_kept(draw), draw.seed);
   }
 
  private:
@@ -48,7 +48,7 @@ class Sampler {
     return token;
   }
 
-  // How many tokens are within `gap`, or their odds.
+  // Returns how many tokens are within `gap` of the best score, or the sum of their odds.
   template <bool BY_ODDS>
   float within(float gap) const {
     Vec totals[2] = {};
@@ -59,7 +59,7 @@ class Sampler {
     return sum(totals[0] + totals[1]);
   }
 
-  // Floats that are not negative are in the order of their bits.
+  // Bisects over the gap's bits, since floats that are not negative are in the order of theirs.
   template <bool BY_ODDS>
   float least_gap_for(float wanted, float widest) const {
     uint32_t low = 0, high = read<uint32_t>(&widest);
@@ -73,7 +73,7 @@ class Sampler {
     return read<float>(&low);
   }
 
-  // Top-k, then top-p. Ties at the boundary stay in.
+  // Applies top-k and then top-p. Ties at the boundary stay in.
   float widest_gap_kept(const Draw& draw) const {
     const float gap = draw.top_k ? least_gap_for<false>(draw.top_k, INFINITE) : INFINITE;
     if (draw.top_p >= 1) return gap;
@@ -83,7 +83,7 @@ class Sampler {
   }
 
   // The highest score plus -log(-log u) is the highest odds over -log u, which is at least 1 - u.
-  long race(float widest_gap, uint32_t seed) const {
+  long gumbel_max(float widest_gap, uint32_t seed) const {
     Twister twister(seed);
     long winner = NO_TOKEN;
     float lead = 0;

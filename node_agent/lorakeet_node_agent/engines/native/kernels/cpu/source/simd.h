@@ -40,7 +40,7 @@ template <class T>
 INLINE T greater(T a, T b) {
   return b > a ? b : a;
 }
-INLINE long pieces_of(long count, long size) { return (count + size - 1) / size; }
+INLINE long ceil_div(long count, long size) { return (count + size - 1) / size; }
 
 template <class T>
 INLINE T read(const void* from) {
@@ -56,7 +56,7 @@ INLINE void write(void* to, T value) {
 INLINE Vec splat(float value) { return value - Vec{}; }
 
 // Keeps a value in a register, where the compiler might load it again for each use.
-INLINE Vec held(Vec value) {
+INLINE Vec in_register(Vec value) {
 #if defined(__x86_64__)
   asm("" : "+v"(value));
 #endif
@@ -76,7 +76,7 @@ INLINE void store(bfloat16* to, Vec value) {
   write(to, __builtin_convertvector(value == value ? nearest_even : Words{} + 0x7fc0, Shorts));
 }
 
-// Only on request: the header takes a while to compile, and old compilers lack the type.
+// float16 is compiled only on request: its header is slow, and old compilers lack the type.
 #if !defined(USES_float16)
 #elif defined(__AVX512F__)
 #include <immintrin.h>
@@ -102,7 +102,7 @@ INLINE void store(float16* to, Vec value) {
 }
 #endif
 
-// The base model's matrices, and all else that lasts: KV, adapters, norms and biases.
+// Weight is the type of the base model's matrices, and Stored of KV, adapters, norms and biases.
 typedef WEIGHT_TYPE Weight;
 typedef STORED_TYPE Stored;
 
@@ -160,7 +160,7 @@ INLINE Vec sum_each(Vec* values) {
   }
 }
 
-// Within two units of the last place. It keeps a NaN, and gives 0 early, since subnormals are slow.
+// Returns exp(x) within two ULPs. It keeps a NaN, and gives 0 early, since subnormals are slow.
 INLINE Vec exponential(Vec x) {
   constexpr float ROUNDER = 0x1.8p23f, LOG2_E = 1.44269504f;
   constexpr float LN2_HIGH = 0x1.63p-1f, LN2_LOW = -2.12194440e-4f;
@@ -190,8 +190,8 @@ class Scratch {
 
  public:
   Rows<float> rows(long count, long width) {
-    // An odd number of lines, or rows would compete for the same few places in the cache.
-    long stride = pieces_of(4 * width, CACHE_LINE) | 1;
+    // A row has an odd number of lines, or rows would compete for the same few cache sets.
+    long stride = ceil_div(4 * width, CACHE_LINE) | 1;
     if (long(lines.size()) < count * stride) lines = std::vector<Line>(count * stride);
     return {reinterpret_cast<float*>(lines.data()), stride * CACHE_LINE / 4};
   }

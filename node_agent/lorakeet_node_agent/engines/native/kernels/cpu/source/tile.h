@@ -8,12 +8,12 @@ struct Constant {
   static constexpr int value = VALUE;
 };
 
-// Calls `body` with `count`, which is from 1 to MOST, as a constant.
-template <int MOST, class Body>
+// Calls `body` with `count`, which is from 1 to MAX, as a constant.
+template <int MAX, class Body>
 INLINE void with_constant(long count, const Body& body) {
-  if constexpr (MOST > 1)
-    if (count < MOST) return with_constant<MOST - 1>(count, body);
-  body(Constant<MOST>{});
+  if constexpr (MAX > 1)
+    if (count < MAX) return with_constant<MAX - 1>(count, body);
+  body(Constant<MAX>{});
 }
 
 template <int ROWS, int VECTORS>
@@ -29,7 +29,7 @@ struct Tile {
   template <class T>
   INLINE void add(const float* column, long stride, const T* row) {
     Vec vectors[VECTORS];
-    UNROLLED for (int v = 0; v < VECTORS; v++) vectors[v] = held(load(row + v * LANES));
+    UNROLLED for (int v = 0; v < VECTORS; v++) vectors[v] = in_register(load(row + v * LANES));
     UNROLLED for (int r = 0; r < ROWS; r++) add(r, column[r * stride], vectors);
   }
 
@@ -83,8 +83,8 @@ void dot_tile(Rows<float> out, Rows<float> left, Rows<const Stored> right, long 
   Tile<ROWS, DOT_COLUMNS> tile;
   for (long k = 0; k < right.stride; k += LANES) {
     Vec parts[DOT_COLUMNS];
-    UNROLLED for (int i = 0; i < DOT_COLUMNS; i++) parts[i] = held(load(weights[i] + k));
-    UNROLLED for (int r = 0; r < ROWS; r++) tile.add(r, held(load(left[r] + k)), parts);
+    UNROLLED for (int i = 0; i < DOT_COLUMNS; i++) parts[i] = in_register(load(weights[i] + k));
+    UNROLLED for (int r = 0; r < ROWS; r++) tile.add(r, in_register(load(left[r] + k)), parts);
   }
   tile.each([&](int r, int i, Vec& dot) {
     if (i < columns) out[r][i] = sum(dot);

@@ -14,7 +14,7 @@ class Twister {
       state[i] = seed;
   }
 
-  // Each in [0, 1).
+  // Returns a vector of numbers in [0, 1).
   INLINE Vec uniform() {
     const Words joined =
         (read<Words>(state + next) & 0x80000000) | (read<Words>(state + next + 1) & 0x7fffffff);

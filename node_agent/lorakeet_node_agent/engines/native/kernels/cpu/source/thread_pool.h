@@ -1,4 +1,4 @@
-// Threads that share the tasks of one phase after another.
+// A work-stealing thread pool, which runs the tasks of one phase after another.
 //
 // A phase ends when its tasks are done, and not when every thread has come, as with OpenMP. So a
 // thread that loses its core to another process holds up the rest only if it is amid a task.
@@ -12,25 +12,25 @@
 
 #include "simd.h"
 
-class Team {
+class ThreadPool {
  public:
-  explicit Team(int size) : members(size) {
-    for (Member& member : members) {
-      member.team = this;
-      // If one cannot start, the others take its tasks.
-      member.has_thread =
-          &member != &members[0] && !pthread_create(&member.thread, 0, serve, &member);
+  explicit ThreadPool(int size) : workers(size) {
+    for (Worker& worker : workers) {
+      worker.pool = this;
+      // If a thread cannot start, the others take its tasks.
+      worker.has_thread =
+          &worker != &workers[0] && !pthread_create(&worker.thread, 0, serve, &worker);
     }
   }
 
-  ~Team() {
+  ~ThreadPool() {
     is_closing = true;
-    announce();
-    for (Member& member : members)
-      if (member.has_thread) pthread_join(member.thread, nullptr);
+    start_phase();
+    for (Worker& worker : workers)
+      if (worker.has_thread) pthread_join(worker.thread, nullptr);
   }
 
-  long size() const { return members.size(); }
+  long size() const { return workers.size(); }
 
   // Each thread gets a run of neighbouring tasks, and then steals from the ends of the others'.
   template <class Task>
@@ -41,21 +41,21 @@ class Team {
     }
     context = &task;
     call = [](const void* task, long index) { (*static_cast<const Task*>(task))(index); };
-    share_out(count);
+    distribute(count);
   }
 
  private:
   static constexpr long SPINS_BEFORE_YIELDING = 200, NANOSECONDS_BEFORE_SLEEPING = 300'000;
   static constexpr uint64_t ONE_END = 1ull << 32;
 
-  struct alignas(2 * CACHE_LINE) Member {
-    std::atomic<uint64_t> tasks{0};  // The end in the upper half, and the next in the lower.
-    Team* team;
+  struct alignas(2 * CACHE_LINE) Worker {
+    std::atomic<uint64_t> tasks{0};  // The upper half is the end, and the lower the next task.
+    ThreadPool* pool;
     pthread_t thread;
     bool has_thread;
   };
 
-  std::vector<Member> members;
+  std::vector<Worker> workers;
   void (*call)(const void*, long);
   const void* context;
   std::atomic<long> phase{0}, unfinished{0}, sleepers{0};
@@ -63,16 +63,16 @@ class Team {
   pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
 
-  void share_out(long count) {
+  void distribute(long count) {
     unfinished = count;
     for (long i = 0; i < size(); i++)
-      members[i].tasks = count * (i + 1) / size() * ONE_END + count * i / size();
-    announce();
+      workers[i].tasks = count * (i + 1) / size() * ONE_END + count * i / size();
+    start_phase();
     work(0);
     for (long spins = 0; unfinished; spins++) relax(spins);
   }
 
-  void announce() {
+  void start_phase() {
     phase++;
     if (!sleepers) return;
     pthread_mutex_lock(&lock);
@@ -80,12 +80,11 @@ class Team {
     pthread_mutex_unlock(&lock);
   }
 
-  // A thread that is late may take a task of a newer phase, so it reads `call` only once it has
-  // one.
+  // A late thread may take a task of a newer phase, so it reads `call` only once it has a task.
   void work(long me) {
     long done = 0;
     for (long distance = 0; distance < size(); distance++) {
-      std::atomic<uint64_t>& tasks = members[(me + distance) % size()].tasks;
+      std::atomic<uint64_t>& tasks = workers[(me + distance) % size()].tasks;
       for (uint64_t seen = tasks; seen % ONE_END < seen / ONE_END;) {
         if (!tasks.compare_exchange_weak(seen, distance ? seen - ONE_END : seen + 1)) continue;
         call(context, distance ? seen / ONE_END - 1 : seen % ONE_END);
@@ -97,10 +96,10 @@ class Team {
   }
 
   static void* serve(void* argument) {
-    Member* me = static_cast<Member*>(argument);
-    Team& team = *me->team;
-    for (long seen = team.phase; !team.is_closing; seen = team.next_phase(seen))
-      team.work(me - team.members.data());
+    Worker* me = static_cast<Worker*>(argument);
+    ThreadPool& pool = *me->pool;
+    for (long seen = pool.phase; !pool.is_closing; seen = pool.next_phase(seen))
+      pool.work(me - pool.workers.data());
     return nullptr;
   }
 

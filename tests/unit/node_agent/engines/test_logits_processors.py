@@ -1,4 +1,4 @@
-"""A batch is steered as each of its rows would be alone, in a fixed number of tensor operations."""
+"""Each row of a batch is processed as it would be alone, in a fixed number of tensor operations."""
 
 import math
 import random
@@ -14,7 +14,7 @@ from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor
 
 from lorakeet_core.protocol.generate import LogitsParams, SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
-from lorakeet_node_agent.engines.native.model_runner import Runner
+from lorakeet_node_agent.engines.native.model_runner import ModelRunner
 from lorakeet_node_agent.engines.native.pipeline import Pipeline
 from lorakeet_node_agent.engines.native.sampler import sample
 from lorakeet_node_agent.engines.step_timer import StepTimer
@@ -34,7 +34,7 @@ def allowed_after(context, width):
     return random.Random(hash(tuple(context))).sample(range(width - 9), 6)
 
 
-class RandomRunner(Runner):
+class RandomRunner(ModelRunner):
     """Each block holds its tokens in place of KV, and the logits follow from all of them."""
 
     def __init__(self):
@@ -56,8 +56,8 @@ class RandomRunner(Runner):
 
 
 def expected_token(request, context):
-    how = request.sampling
-    logits_params = how.logits_params or LogitsParams()
+    params = request.sampling
+    logits_params = params.logits_params or LogitsParams()
     width = WIDTHS[request.slot]
     logits = logits_after(context, width)
     reply = context[len(request.prompt) - logits_params.continued :]
@@ -65,19 +65,20 @@ def expected_token(request, context):
         if token < width:
             logits[token] += bias
     seen = torch.tensor([[token for token in context if token < width]], dtype=torch.long)
-    logits = RepetitionPenaltyLogitsProcessor(logits_params.repetition_penalty)(seen, logits[None])[
-        0
-    ]
+    penalise = RepetitionPenaltyLogitsProcessor(logits_params.repetition_penalty)
+    logits = penalise(seen, logits[None])[0]
     for token, times in Counter(reply).items():
         logits[token] -= logits_params.presence_penalty + logits_params.frequency_penalty * times
     if len(reply) < logits_params.min_tokens:
         logits[END] = -1e30
     if request.masks:
         logits[sorted(set(range(width)) - set(allowed_after(context, width)))] = -math.inf
-    if not how.is_greedy:
-        cut = MinPLogitsWarper(logits_params.min_p)(None, logits[None] / how.temperature)[0].isinf()
+    if not params.is_greedy:
+        cut = MinPLogitsWarper(logits_params.min_p)(None, logits[None] / params.temperature)[
+            0
+        ].isinf()
         logits[cut] = -math.inf
-    return sample(logits[None], [(how, len(context))]).item()
+    return sample(logits[None], [(params, len(context))]).item()
 
 
 def random_request(rng, name):
@@ -97,10 +98,12 @@ def random_request(rng, name):
         continued=sometimes(3),
     )
     masks = sometimes(SimpleQueue(), otherwise=None)
-    how = SamplingParams(rng.choice([1, 9, 30]), sometimes(0.8), seed=int(name), stop_tokens=(END,))
+    params = SamplingParams(
+        rng.choice([1, 9, 30]), sometimes(0.8), seed=int(name), stop_tokens=(END,)
+    )
     if masks or rng.random() < 0.8:
-        how = structs.replace(how, logits_params=logits_params)
-    return EngineRequest(name, prompt, how, b"", rng.choice([*WIDTHS]), masks=masks)
+        params = structs.replace(params, logits_params=logits_params)
+    return EngineRequest(name, prompt, params, b"", rng.choice([*WIDTHS]), masks=masks)
 
 
 def assert_logprobs(output, request, context):
@@ -165,18 +168,18 @@ def test_a_larger_batch_takes_no_more_tensor_operations():
     ]
 
     def operations_in_each_step(rows):
-        runner = Runner(SimpleNamespace(device=torch.device("cpu")), None, None, None)
+        runner = ModelRunner(SimpleNamespace(device=torch.device("cpu")), None, None, None)
         runner.forward = lambda tokens, chunks: [torch.ones(len(chunks), 21)]
         # On a GPU, the noise is one launch.
         runner.sample = partial(sample, add_noise=lambda scores, seeds: scores.add_(1))
         scheduler = device_only(rows, step_tokens=4096)
         pipeline = Pipeline(runner, scheduler, StepTimer(), overlaps=True)
         for row in range(rows):
-            how = kinds[row % len(kinds)]
-            masks = how.logits_params and SimpleQueue()
+            params = kinds[row % len(kinds)]
+            masks = params.logits_params and SimpleQueue()
             for _ in range(3 * bool(masks)):
                 masks.put(b"\xff\xff")
-            scheduler.add(EngineRequest(str(row), [4, 5, 6], how, b"", masks=masks))
+            scheduler.add(EngineRequest(str(row), [4, 5, 6], params, b"", masks=masks))
         counts = []
         for _ in range(3):
             with TensorOperations() as operations:
