@@ -22,10 +22,13 @@ from lorakeet_cli.traffic.traces import read_trace
 from lorakeet_cli.traffic.workloads import DEFAULT_ZIPF, with_adapters
 from lorakeet_node_agent.engines.native import scheduler
 
-ADAPTERS, P90_SECONDS, WITHIN = 1000, 2.0, 0.01
-OURS, IN_ORDER = "lorakeet", ", in order"
+ADAPTERS = 1000
+P90_SECONDS = 2.0
+WITHIN = 0.01
+OURS = "lorakeet"
+IN_ORDER = ", in order"
 IMBALANCES = [f"routing.maxImbalance={seconds}" for seconds in (8, 4, 16, 2, 1, 0.5)]
-# Each one's settings, and those of which it gets the best: the likeliest first saves time.
+# Each has its settings, then choices of which it gets the best. The likeliest choice is first.
 CONTESTANTS = {
     OURS: (["routing.policy=lorakeet"], []),
     "longest-prefix": (["routing.policy=longest-prefix"], IMBALANCES),
@@ -37,7 +40,7 @@ CONTESTANTS = {
     "round-robin": (["routing.policy=round-robin"], []),
     "no tier": (["routing.policy=longest-prefix", "kv.ram.enabled=false"], IMBALANCES),
 }
-# The same on an engine that runs prompts as they came, to show the share of short ones going first.
+# These run prompts in their order of arrival, to show what running short ones first is worth.
 CONTESTANTS |= {name + IN_ORDER: CONTESTANTS[name] for name in ("longest-prefix", "no tier")}
 
 read_once = cache(read_trace)

@@ -1,4 +1,4 @@
-"""`lorakeet`, but SIGUSR1 makes the router's tokenizer cache a plain LRU of 32."""
+"""Runs `lorakeet`, except that SIGUSR1 makes the router's tokenizer cache a plain LRU of 32."""
 
 import gc
 import signal
@@ -11,7 +11,8 @@ SIZE = 32
 
 def shrink(*_):
     (models,) = (found for found in gc.get_objects() if type(found) is Models)
-    models._residents = models.cache._resident = dict
+    models._residents = dict
+    models.cache._resident = dict
     models.cache.capacity = lambda: SIZE
     models.cache.keep_only(())
 

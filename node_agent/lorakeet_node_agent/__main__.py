@@ -1,4 +1,4 @@
-"""An agent as a child of `lorakeet up`. It lives until its standard input closes."""
+"""Runs an agent as a child of `lorakeet up`, until its standard input closes."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ def main() -> None:
     def answer(launched: Launched) -> None:
         os.write(answers, validator(Launched).dump_json(launched) + b"\n")
 
-    # Imported only now: torch takes seconds, in which the parent may die.
+    # The import comes only now, since torch takes seconds in which the parent may die.
     with importing():
         from lorakeet_node_agent.main import serve
 
@@ -38,7 +38,7 @@ def main() -> None:
 
 
 def _exit_with_parent() -> None:
-    """The pipe closes however the parent ends, even by SIGKILL. All our files are crash-safe."""
+    """Exit when the pipe closes, as it does even on SIGKILL. All our files are crash-safe."""
     while os.read(sys.stdin.fileno(), 1):
         pass
     os._exit(0)

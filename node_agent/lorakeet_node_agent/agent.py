@@ -1,6 +1,4 @@
-"""One agent: an engine, its adapter pool and its state stream, joined together."""
-
-# MERGED Notices an engine that hangs. The agent's heartbeats would go on, and hide that from routers.
+"""Builds the parts of one agent, and passes each part's changes on to the others."""
 
 import asyncio
 import logging
@@ -12,15 +10,18 @@ from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.protocol.common import HEARTBEAT_SECONDS
 from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Rates
 from lorakeet_core.text.vocabulary import bundle_digest
+from lorakeet_node_agent.adapters.crash_log import Readings
 from lorakeet_node_agent.adapters.fetcher import Fetcher, PeerClient
 from lorakeet_node_agent.adapters.loader import AdapterLoader, HostCache
-from lorakeet_node_agent.adapters.pool import AdapterPool, PoolLimits
+from lorakeet_node_agent.adapters.pool import AdapterPool
 from lorakeet_node_agent.adapters.store import RevisionStore
+from lorakeet_node_agent.admission.queue import Admission
+from lorakeet_node_agent.admission.slot_table import ExtrasMemory
 from lorakeet_node_agent.engines.base import Engine, EngineReport
 from lorakeet_node_agent.engines.watchdog import Watchdog
 from lorakeet_node_agent.reconcile.kv_settings import CachePolicyFeed, OverrideApplier
 from lorakeet_node_agent.reconcile.reconciler import Reconciler
-from lorakeet_node_agent.reconcile.state_stream import Adapters, StateFeed
+from lorakeet_node_agent.reconcile.state_stream import AdapterListing, StateFeed
 from lorakeet_node_agent.requests.grammar import Guides
 from lorakeet_node_agent.requests.manager import RequestManager
 from lorakeet_node_agent.sources.access import SourceAccess
@@ -42,6 +43,40 @@ class Agent:
         kv_folder: str = "",
     ) -> None:
         self.tokenizer = tokenizer.bundle
+        self._engine = engine
+        self._leaving = False
+        self._closed = False
+        self._has_been_ready = False
+        self._last_report = EngineReport([], {}, {}, Rates())
+        self._watchdog = Watchdog()
+
+        # An adapter goes from a source or a peer to the store, then to RAM, then to a slot.
+        access = SourceAccess()
+        self.store = RevisionStore(
+            state_dir / "store",
+            settings.adapters.disk_size,
+            needs=lambda: self.reconciler.store_needs(),
+            on_change=self._adapters_changed,
+        )
+        fetcher = Fetcher(self.store, peers, access)
+        ram = HostCache(settings.adapters.ram_size)
+        readings = Readings(self.store.root, on_change=lambda: self.feed.gauges_changed())
+        loader = AdapterLoader(
+            engine, self.store, ram, fetcher, readings, on_change=lambda: self.pool.refresh()
+        )
+        extras = ExtrasMemory(engine.info.extras_bytes, loader.extras_bytes)
+        admission = Admission(
+            settings.slots, settings.max_seqs, settings.idle_after, engine.info.kv_tokens, extras
+        )
+        self.pool: AdapterPool = AdapterPool(
+            engine, loader, admission, settings.pin_limit, self._adapters_changed
+        )
+        checker = TokenizerChecker(tokenizer, state_dir / "tokenizers")
+        self.tokenizers = RevisionTokenizers(checker, self.pool, loader)
+
+        # Routers send requests, and follow the state stream with the operator.
+        grammars = Guides(tokenizer.bundle, self.tokenizers)
+        self.requests = RequestManager(engine, self.pool, grammars, self._requests_changed)
         self.info = AgentInfo(
             pid=os.getpid(),
             model_identity=engine.info.model_identity,
@@ -57,49 +92,23 @@ class Agent:
             needs_tag_ids=not engine.info.takes_masks,
             step_tokens=engine.info.step_tokens,
             runs_short_first=engine.info.runs_short_first,
+            fatal_files=readings.fatal_files,
         )
-        self.store = RevisionStore(state_dir / "store", settings.adapters.disk_size)
-        self._engine = engine
-        self._leaving = False
-        self._closed = False
-        self._has_been_ready = False
-        self._last_report = EngineReport([], {}, {}, Rates())
-        self._watchdog = Watchdog()
-        access = SourceAccess()
-        fetcher = Fetcher(self.store, peers, access)
-        self._loader = AdapterLoader(
-            engine, self.store, HostCache(settings.adapters.ram_size), fetcher
-        )
-        self.info = replace(self.info, fatal_files=self._loader.readings.fatal_files)
-        limits = PoolLimits(
-            settings.slots, settings.pin_limit, settings.max_seqs, settings.idle_after
-        )
-        self.pool = AdapterPool(engine, self._loader, limits)
-        checker = TokenizerChecker(tokenizer, state_dir / "tokenizers")
-        self.tokenizers = RevisionTokenizers(checker, self.pool, self._loader)
-        self.reconciler = Reconciler(
-            name, self.pool, self._loader, self.tokenizers, access, state_dir / "desired.json"
+        self.feed: StateFeed = StateFeed(self.info, self.gauges, self._list_adapters)
+
+        # The operator sends the desired state.
+        state_file = state_dir / "desired.json"
+        self.reconciler: Reconciler = Reconciler(
+            name, self.pool, self.tokenizers, access, state_file, self._reconciler_changed
         )
         self._cache_policy = CachePolicyFeed(engine, self.pool, self.reconciler)
-        resolver = self.reconciler.resolver
-        prefetcher = self.reconciler.prefetcher
-        self.feed = StateFeed(
-            self.info,
-            self.gauges,
-            lambda: Adapters(self.tokenizers.holdings(), resolver.resolutions, prefetcher.copies()),
+        self._override_applier = OverrideApplier(
+            engine, settings, kv_folder or name, self.feed.overrides_changed
         )
-        for part in (self.store, self.pool, resolver, prefetcher):
-            part.on_change = self._adapters_changed
-        self._loader.readings.on_change = self.feed.gauges_changed
-        self.reconciler.on_change = self._orders_changed
-        self._override_applier = OverrideApplier(engine, settings, kv_folder or name)
-        self._override_applier.on_change = self.feed.tuning_changed
-        self._override_applier.follow(self.reconciler.overrides)
-        guides = Guides(tokenizer.bundle, self.tokenizers)
-        self.jobs = RequestManager(engine, self.pool, guides, self._jobs_changed)
+        self.reconciler.restore()
 
     async def run(self) -> None:
-        """Until cancelled. Raises what the engine raises: only a new process mends that."""
+        """Run until cancelled. An engine's error is raised, since only a new process mends it."""
         loop = asyncio.get_running_loop()
         crash: asyncio.Future[None] = loop.create_future()
 
@@ -117,18 +126,18 @@ class Agent:
                 self.reconciler.prefetcher.fill_archive(),
                 self._cache_policy.run(),
                 self._override_applier.run(),
-                self._beat(),
+                self._send_heartbeats(),
             )
         finally:
             self.reconciler.close()
             self._engine.stop()
 
     def not_ready_because(self) -> str | None:
-        """Ready means that a rolling upgrade may go on to stop the next agent."""
+        """Return the cause, or None once a rolling upgrade may go on to stop the next agent."""
         if self._leaving:
             return "it is stopping"
         if not self._has_been_ready:
-            if self.reconciler.orders is None:
+            if self.reconciler.received is None:
                 return "the operator has not reached it"
             if not self.reconciler.has_caught_up():
                 return "it is loading its adapters"
@@ -150,17 +159,17 @@ class Agent:
         except TimeoutError:
             log.warning("out of time, with KV blocks still to be saved")
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self.feed.send_heartbeats()
-            self.jobs.send_heartbeats()
+            self.requests.send_heartbeats()
             self._watchdog.note_beat()
             if self._watchdog.has_hung:
                 log.error("the engine has hung for %g s: exiting", self._watchdog.silent_seconds)
                 os._exit(1)  # An orderly exit would wait for its thread.
 
-    def _orders_changed(self) -> None:
+    def _reconciler_changed(self) -> None:
         self._override_applier.follow(self.reconciler.overrides)
         self._adapters_changed()
 
@@ -168,8 +177,8 @@ class Agent:
         self.reconciler.sweep_soon()
         self.feed.adapters_changed()
 
-    def _jobs_changed(self) -> None:
-        self.reconciler.pace.note_requests(len(self.jobs))
+    def _requests_changed(self) -> None:
+        self.reconciler.pacer.note_requests(len(self.requests))
         self.feed.gauges_changed()
 
     def _take_report(self, report: EngineReport) -> None:
@@ -177,28 +186,34 @@ class Agent:
             self.feed.gauges_changed()
         self._last_report = report
         self._watchdog.note_report(report.rates)
-        # Blocks first, so that routers know of them by the time the next turn is sent.
+        # Blocks go first, so that routers know of them by the time a chat's next turn is sent.
         for tier, changes in report.blocks.items():
             self.feed.blocks_changed(tier, changes)
-        self.jobs.deliver(report.outputs)
+        self.requests.deliver(report.outputs)
+
+    def _list_adapters(self) -> AdapterListing:
+        resolutions = self.reconciler.resolver.resolutions
+        copies = self.reconciler.prefetcher.copies()
+        return AdapterListing(self.tokenizers.holdings(), resolutions, copies)
 
     def gauges(self) -> Gauges:
         slots = self.pool.admission.slots
+        loader = self.pool.loader
         return Gauges(
-            running=self.jobs.running,
-            waiting=self.jobs.waiting,
-            spare_slots=self.pool.admission.slots.spare_count,
-            load=self.jobs.load_by_router(),
+            running=self.requests.running,
+            waiting=self.requests.waiting,
+            spare_slots=slots.spare_count,
+            load=self.requests.load_by_router(),
             rates=replace(
                 self._last_report.rates,
-                fetch=self._loader.fetch_time.value,
-                read=self._loader.read_time.value,
+                fetch=loader.fetch_time.value,
+                read=loader.read_time.value,
                 copy=self.pool.copy_time.value,
             ),
             tiers=self._last_report.tiers,
             leaving=self._leaving,
             closed=self._closed,
-            checking_for=self._loader.readings.checking_for,
+            checking_for=loader.readings.checking_for,
             in_use=tuple({s.revision.name for s in slots if s.users and s.revision}),
             retired_in_use=self.reconciler.retired_in_use,
         )

@@ -16,8 +16,7 @@ from lorakeet_core.protocol.digests import revision_digest, tokenizer_files
 from lorakeet_node_agent.adapters.store import Need, RevisionStore, folder_size
 from lorakeet_node_agent.engines.vllm.adapters import refuse_unless_plain
 from lorakeet_node_agent.model.config import read_model_shapes
-from lorakeet_node_agent.model.peft import adapter as summary
-from lorakeet_node_agent.model.peft.adapter import read_peft
+from lorakeet_node_agent.model.peft import adapter
 from lorakeet_node_agent.sources.access import Place, SourceAccess
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
 from lorakeet_node_agent.tokenizer.registry import TokenizerChecker
@@ -27,7 +26,7 @@ GIVEN_SECRET = "in --secret"
 
 @dataclass
 class Report:
-    """What a refusal kept from being found out stays None."""
+    """What a check found. Fields that a refusal kept it from reaching stay None."""
 
     digest: str | None = None
     size: int | None = None
@@ -69,9 +68,9 @@ async def check_source(
                 fault = None
                 if tokenizer_files(draft):
                     base = read_base_tokenizer(model_dir, pool.chat_template)
-                    findings = await TokenizerChecker(base, Path(scratch, "text")).read(draft)
-                    report.differences = list(findings.differences)
-                    fault = findings.refusal(vocab_size) if own_tokenizer else None
+                    tokenizer = await TokenizerChecker(base, Path(scratch, "text")).read(draft)
+                    report.differences = list(tokenizer.differences)
+                    fault = tokenizer.refusal(vocab_size) if own_tokenizer else None
         except AdapterRefused as error:
             report.refusal = error.failure
             return report
@@ -85,13 +84,13 @@ def _check_weights(report: Report, folder: Path, model_dir: Path, pool: PoolSett
     model = read_model_shapes(model_dir)
     # Both choices of `auto` have the same range.
     dtype = getattr(torch, pool.dtype.replace("auto", "float32"))
-    adapter = read_peft(folder, model, pool.max_rank, dtype)
-    report.base_model = adapter.config.base_model
-    report.alpha = adapter.config.alpha
-    report.rank = summary.highest_rank(adapter)
-    report.modules = summary.adapted_modules(adapter)
-    report.uses = summary.features(adapter, model)
-    report.vocab_size = adapter.vocab_size
+    weights = adapter.read_peft(folder, model, pool.max_rank, dtype)
+    report.base_model = weights.config.base_model
+    report.alpha = weights.config.alpha
+    report.rank = adapter.highest_rank(weights)
+    report.modules = adapter.adapted_modules(weights)
+    report.uses = adapter.features(weights, model)
+    report.vocab_size = weights.vocab_size
     if pool.engine == "vllm":
-        refuse_unless_plain(adapter, model)
-    return adapter.vocab_size
+        refuse_unless_plain(weights, model)
+    return weights.vocab_size

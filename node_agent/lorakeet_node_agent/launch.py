@@ -5,9 +5,9 @@ from typing import Any
 
 from lorakeet_core.names import DEFAULT_POOL, LOOPBACK
 
-# How long an agent that does not drain may take to save KV.
+# An agent that does not drain may take this long to save KV.
 FLUSH_SECONDS = 8.0
-# In its state folder, if it starts a vLLM.
+# An agent that starts a vLLM keeps this file in its state folder.
 VLLM_LOG = "vllm.log"
 
 
@@ -15,23 +15,23 @@ VLLM_LOG = "vllm.log"
 class Launch:
     name: str
     settings: dict[str, Any]
-    """The pool's, as `PoolSettings` reads them."""
+    """These are the pool's settings, as `PoolSettings` reads them."""
     model_dir: str
     state_dir: str
     token: str
     threads: int
     device_index: int = 0
     agents: int = 1
-    """How many share the machine's GPUs. A vLLM counts once for each that it takes."""
+    """This many agents share the machine's GPUs. A vLLM counts once for each GPU that it takes."""
     host: str = LOOPBACK
     port: int = 0
     drain_seconds: float | None = None
-    """How long it may take to stop after SIGTERM. With None, it drops its requests at once."""
+    """The agent may take this long to stop after SIGTERM. With None, it drops its requests."""
     kv_folder: str = ""
-    """Its own, under each disk tier's path. By default, its name."""
+    """This is the agent's folder under each disk tier's path. It defaults to the agent's name."""
     pool: str = DEFAULT_POOL
     vllm_url: str = ""
-    """That of a vLLM which is being started for it."""
+    """This is the URL of a vLLM that something else is starting for the agent."""
 
 
 @dataclass(frozen=True)

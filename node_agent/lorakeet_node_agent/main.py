@@ -1,5 +1,4 @@
-"""Builds an agent on its pool's engine, and serves it."""
-# MERGED How an agent stops: others take its pins and files, then it finishes requests and saves KV.
+"""Builds an agent on its pool's engine, serves it, and drains it on SIGTERM."""
 
 import asyncio
 import gc
@@ -25,51 +24,18 @@ from lorakeet_node_agent.reconcile.kv_settings import tier_options
 from lorakeet_node_agent.server import start_server
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
 
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
+
 POLL_SECONDS = 0.05
-# For a request that a router sent before it heard, and for a last token to leave.
+# This lets a request that a router has already sent arrive, and a last token leave.
 LINGER_SECONDS = 0.3
 
 log = logging.getLogger(__name__)
 
 
-async def drain(agent: Agent, seconds: float) -> None:
-    """The handover may take half of the time."""
-    start = time.monotonic()
-
-    def is_released() -> bool:
-        orders = agent.reconciler.orders
-        # With neither an operator nor a router left, all of Lorakeet is being removed.
-        return bool(orders and orders.released) or not agent.feed.is_followed
-
-    log.info("stopping: waiting for other agents to take the pins and files")
-    agent.announce_leaving(closed=False)
-    if not await _until(is_released, start + seconds / 2):
-        log.warning("the operator has not confirmed the handover")
-    agent.announce_leaving(closed=True)
-    # Begun now, since a long reply may leave no time for it later.
-    first_flush = spawn(agent.flush(start + seconds - time.monotonic()))
-    await asyncio.sleep(LINGER_SECONDS)
-    if not await _until(lambda: not agent.jobs.running + agent.jobs.waiting, start + seconds):
-        log.warning("out of time, with %d requests running", agent.jobs.running)
-    await first_flush
-    last_flush = agent.flush(max(start + seconds - time.monotonic(), LINGER_SECONDS))
-    await asyncio.gather(last_flush, asyncio.sleep(LINGER_SECONDS))
-
-
-async def _until(condition: Callable[[], bool], deadline: float) -> bool:
-    while not condition():
-        if time.monotonic() >= deadline:
-            return False
-        await asyncio.sleep(POLL_SECONDS)
-    return True
-
-
-if TYPE_CHECKING:
-    from opentelemetry.trace import Tracer
-
-
 def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
-    # Outside the loop, whose end is what ends the last requests and their spans.
+    # Tracing outlives the loop, since the loop's end is what ends the last requests' spans.
     with tracing("lorakeet-agent", launch.name) as tracer:
         asyncio.run(_serve(launch, on_listening, tracer))
 
@@ -83,13 +49,13 @@ async def _serve(
     peers = AgentClient(launch.token)
     # A vLLM takes seconds to end, and no task of the agent may call it meanwhile.
     async with aclosing(peers), open_engine(settings, launch) as engine, ending_new_tasks():
-        # Or each full collection goes through all that torch has loaded, and stalls the batch.
+        # Otherwise each full collection would scan all of torch's objects, and stall the batch.
         gc.freeze()
         agent = Agent(launch.name, settings, engine, tokenizer, state_dir, peers, launch.kv_folder)
         if tracer:
-            from lorakeet_node_agent.requests.tracing import JobSpans
+            from lorakeet_node_agent.requests.tracing import RequestSpans
 
-            agent.jobs.observers.append(JobSpans(tracer))
+            agent.requests.observers.append(RequestSpans(tracer))
         running = asyncio.create_task(agent.run())
         stopped = asyncio.create_task(_until_stopped(agent, launch.drain_seconds))
         server = await start_server(agent, launch.token, launch.host, launch.port, launch.pool)
@@ -126,8 +92,40 @@ def open_engine(settings: PoolSettings, launch: Launch) -> AbstractAsyncContextM
 
 
 async def _until_stopped(agent: Agent, drain_seconds: float | None) -> None:
-    told = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told.set)
-    await told.wait()
+    terminated = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+    await terminated.wait()
     if drain_seconds is not None:
         await drain(agent, drain_seconds)
+
+
+async def drain(agent: Agent, seconds: float) -> None:
+    """Hand the pins and files over within half of the time, then finish requests and save KV."""
+    start = time.monotonic()
+
+    def is_released() -> bool:
+        desired = agent.reconciler.received
+        # With neither an operator nor a router left, all of Lorakeet is being removed.
+        return bool(desired and desired.released) or not agent.feed.is_followed
+
+    log.info("stopping: waiting for other agents to take the pins and files")
+    agent.announce_leaving(closed=False)
+    if not await _until(is_released, start + seconds / 2):
+        log.warning("the operator has not confirmed the handover")
+    agent.announce_leaving(closed=True)
+    # Saving KV begins now, since a long reply may leave no time for it later.
+    first_flush = spawn(agent.flush(start + seconds - time.monotonic()))
+    await asyncio.sleep(LINGER_SECONDS)
+    if not await _until(lambda: len(agent.requests) == 0, start + seconds):
+        log.warning("out of time, with %d requests running", agent.requests.running)
+    await first_flush
+    last_flush = agent.flush(max(start + seconds - time.monotonic(), LINGER_SECONDS))
+    await asyncio.gather(last_flush, asyncio.sleep(LINGER_SECONDS))
+
+
+async def _until(condition: Callable[[], bool], deadline: float) -> bool:
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        await asyncio.sleep(POLL_SECONDS)
+    return True

@@ -42,14 +42,14 @@ _ORIGINS: dict[AdapterLocation, str] = {"ram": "ram", "disk": "disk", "absent": 
 
 class AgentMetrics(Collector):
     def __init__(self, agent: Agent, pool: str) -> None:
+        self._agent = agent
         self._labels = {"pool": pool, "agent": agent.info.name}
         self._registry = CollectorRegistry()
-        self._registry.register(_State(agent))
         ProcessCollector(PREFIX, registry=self._registry)
-        agent.jobs.observers.append(_Requests(self._registry))
+        agent.requests.observers.append(_RequestMetrics(self._registry))
 
     def collect(self) -> Iterator[Metric]:
-        for family in self._registry.collect():
+        for family in (*_state_metrics(self._agent), *self._registry.collect()):
             family.samples = [
                 sample._replace(labels=self._labels | sample.labels)
                 for sample in family.samples
@@ -58,7 +58,7 @@ class AgentMetrics(Collector):
             yield family
 
 
-class _Requests:
+class _RequestMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(name, text, labels, PREFIX, registry=registry)
@@ -78,63 +78,58 @@ class _Requests:
         waits = histogram("wait_seconds", "Each request's time to first token, by cause.", "wait")
         self._waits = {wait: waits.labels(wait) for wait in WAITS}
 
-    def note_tokens(self, job: ActiveRequest, output: Output) -> None:
+    def note_tokens(self, active: ActiveRequest, output: Output) -> None:
         self._output.inc(len(output.tokens))
         if timings := output.timings:
-            self._prompt.inc(len(job.request.prompt))
+            self._prompt.inc(len(active.request.prompt))
             self._first_token.observe(sum(getattr(timings, wait) for wait in WAITS))
             for wait, histogram in self._waits.items():
                 histogram.observe(getattr(timings, wait))
 
-    def note_end(self, job: ActiveRequest) -> None:
-        self._ended.labels(job.outcome).inc()
-        self._cached.inc(job.cached_tokens)
+    def note_end(self, active: ActiveRequest) -> None:
+        self._ended.labels(active.outcome).inc()
+        self._cached.inc(active.cached_tokens)
 
 
-class _State(Collector):
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-
-    def collect(self) -> Iterator[Metric]:
-        agent = self._agent
-        gauges = self._agent.gauges()
-        pool = agent.pool
-        store = agent.store
-        ram = agent.pool.loader.ram
-        slot_table = pool.admission.slots
-        overrides = agent.reconciler.orders.overrides if agent.reconciler.orders else {}
-        for name, text, value in (
-            ("requests_running", "Requests that have a seat in the batch.", gauges.running),
-            ("requests_waiting", "Requests that wait for a seat or an adapter.", gauges.waiting),
-            ("seats", "The most requests that may run at once.", agent.info.max_seqs),
-            ("prefill_token_seconds", "To compute one prompt token.", gauges.rates.prefill_token),
-            ("adapter_store_bytes", "Adapters' files on its disk.", store.bytes),
-            ("adapter_store_size_bytes", "The most that its disk may hold.", store.limit),
-            ("adapter_ram_bytes", "Adapters' weights in host RAM.", ram.bytes),
-            ("adapter_ram_size_bytes", "The most that host RAM may hold.", ram.limit),
-            ("overrides", "Settings that are overridden live.", len(overrides)),
-        ):
-            yield GaugeMetricFamily(f"{PREFIX}_{name}", text, value)
-        for name, text, value in (
-            ("adapter_evictions", "Adapters put out of their slots.", slot_table.evictions),
-            ("pauses", "Replies paused to make room for another tenant.", pool.admission.pauses),
-            ("adapter_load_failures", "Failed tries to fetch, read or load.", pool.load_failures),
-        ):
-            yield CounterMetricFamily(f"{PREFIX}_{name}", text, value)
-        slots = (([state], count) for state, count in _slots_by_state(pool.admission).items())
-        yield metrics.gauges(f"{PREFIX}_slots", "Adapter slots, by state.", ["state"], slots)
-        yield metrics.counters(
-            f"{PREFIX}_adapter_loads",
-            "Loads into a slot, by where the adapter was when it was needed.",
-            ["origin"],
-            (([origin], pool.loads[level]) for level, origin in _ORIGINS.items()),
-        )
-        tiers = [([tier], _from_zero(tier, stats)) for tier, stats in gauges.tiers.items()]
-        yield from tier_families(f"{PREFIX}_kv", ["tier"], tiers)
+def _state_metrics(agent: Agent) -> Iterator[Metric]:
+    gauges = agent.gauges()
+    pool = agent.pool
+    store = agent.store
+    ram = agent.pool.loader.ram
+    slot_table = pool.admission.slots
+    overrides = agent.reconciler.received.overrides if agent.reconciler.received else {}
+    for name, text, value in (
+        ("requests_running", "Requests that have a seat in the batch.", gauges.running),
+        ("requests_waiting", "Requests that wait for a seat or an adapter.", gauges.waiting),
+        ("seats", "The most requests that may run at once.", agent.info.max_seqs),
+        ("prefill_token_seconds", "To compute one prompt token.", gauges.rates.prefill_token),
+        ("adapter_store_bytes", "Adapters' files on its disk.", store.bytes),
+        ("adapter_store_size_bytes", "The most that its disk may hold.", store.limit),
+        ("adapter_ram_bytes", "Adapters' weights in host RAM.", ram.bytes),
+        ("adapter_ram_size_bytes", "The most that host RAM may hold.", ram.limit),
+        ("overrides", "Settings that are overridden live.", len(overrides)),
+    ):
+        yield GaugeMetricFamily(f"{PREFIX}_{name}", text, value)
+    for name, text, value in (
+        ("adapter_evictions", "Adapters put out of their slots.", slot_table.evictions),
+        ("pauses", "Replies paused to make room for another tenant.", pool.admission.pauses),
+        ("adapter_load_failures", "Failed tries to fetch, read or load.", pool.load_failures),
+    ):
+        yield CounterMetricFamily(f"{PREFIX}_{name}", text, value)
+    slots = (([state], count) for state, count in _slots_by_state(pool.admission).items())
+    yield metrics.gauges(f"{PREFIX}_slots", "Adapter slots, by state.", ["state"], slots)
+    yield metrics.counters(
+        f"{PREFIX}_adapter_loads",
+        "Loads into a slot, by where the adapter was when it was needed.",
+        ["origin"],
+        (([origin], pool.loads_by_origin[location]) for location, origin in _ORIGINS.items()),
+    )
+    tiers = [([tier], _from_zero(tier, stats)) for tier, stats in gauges.tiers.items()]
+    yield from tier_families(f"{PREFIX}_kv", ["tier"], tiers)
 
 
 def _slots_by_state(admission: Admission) -> Mapping[str, int]:
-    """Each slot is in the first state that fits, so that they add up."""
+    """Count each slot in the first state that fits it, so that the counts add up."""
     states = dict.fromkeys(("pinned", "in_use", "idle", "empty"), 0)
     for slot in admission.slots:
         if slot.revision in admission.slots.pins:
@@ -149,6 +144,5 @@ def _slots_by_state(admission: Admission) -> Mapping[str, int]:
 def _from_zero(tier: str, stats: TierStats) -> TierStats:
     if tier == DEVICE:
         return stats
-    drops = dict.fromkeys(_DROPS, 0)
-    faults = dict.fromkeys(_FAULTS, 0)
-    return replace(stats, drops=drops | stats.drops, faults=faults | stats.faults)
+    drops = dict.fromkeys(_DROPS, 0) | stats.drops
+    return replace(stats, drops=drops, faults=dict.fromkeys(_FAULTS, 0) | stats.faults)

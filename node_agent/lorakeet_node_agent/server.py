@@ -1,4 +1,4 @@
-"""The agent's HTTP routes. Bodies are the messages of `lorakeet_core.wire`."""
+"""The agent's HTTP routes. Bodies are the messages of `lorakeet_core.protocol`."""
 
 from contextlib import aclosing, suppress
 from pathlib import Path
@@ -92,16 +92,16 @@ class _Routes:
         return web.Response(status=204)
 
     async def generate(self, request: web.Request) -> web.StreamResponse:
-        job = self._agent.jobs.submit(decode(GenerateRequest, await request.read()))
+        active = self._agent.requests.submit(decode(GenerateRequest, await request.read()))
         response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE})
         try:
             with suppress(ConnectionError):
                 await response.prepare(request)
-                while not (output := await job.outputs.get()).is_last:
+                while not (output := await active.outputs.get()).is_last:
                     await response.write(encode(output))
                 await response.write_eof(encode(output))
         finally:
-            self._agent.jobs.cancel(job)
+            self._agent.requests.cancel(active)
         return response
 
     async def state(self, request: web.Request) -> web.StreamResponse:

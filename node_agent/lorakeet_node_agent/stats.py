@@ -1,5 +1,4 @@
-"""Averages that follow a changing machine."""
-# MERGED What a request waited for, from moment to moment, up to its first token. It is told the time.
+"""Measures time: moving averages of rates, and what each request waited for."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import Literal, NamedTuple, get_args
 
 from lorakeet_core.protocol.generate import Timings
 
-# Each is a field of `Timings`.
+# Each wait is a field of `Timings`.
 Wait = Literal["queue", "slot_wait", "adapter_load", "restore", "prefill"]
 WAITS: tuple[Wait, ...] = get_args(Wait)
 
@@ -37,33 +36,33 @@ class WaitSpan(NamedTuple):
 
 
 class WaitTimeline:
-    def __init__(self) -> None:
-        self._turns: list[tuple[Wait, float]] = []
+    """What a request waited for from moment to moment, up to its first token. It reads no clock."""
 
-    @property
-    def wait(self) -> Wait | None:
-        return self._turns[-1][0] if self._turns else None
+    def __init__(self) -> None:
+        self._changes: list[tuple[Wait, float]] = []
 
     def turn_to(self, wait: Wait, since: float) -> None:
-        """`since` may be past, but it changes nothing before the last turn."""
-        if wait != self.wait:
-            self._turns.append((wait, max(since, self._turns[-1][1]) if self._turns else since))
+        """Start another wait. `since` may be in the past, but rewrites no earlier change."""
+        if not self._changes:
+            self._changes.append((wait, since))
+        elif wait != self._changes[-1][0]:
+            self._changes.append((wait, max(since, self._changes[-1][1])))
 
     def end_with(self, stretches: tuple[WaitSpan, ...], now: float) -> None:
-        """Take over those of another clock, whose last has just ended."""
+        """Append spans that were measured on another clock, of which the last has just ended."""
         for wait, start, _ in stretches:
             self.turn_to(wait, now - (stretches[-1].end - start))
 
     def until(self, end: float) -> tuple[WaitSpan, ...]:
-        turns = pairwise([*self._turns, (None, end)])
+        pairs = pairwise([*self._changes, (None, end)])
         return tuple(
-            WaitSpan(w, start, stop) for (w, start), (_, stop) in turns if w and stop > start
+            WaitSpan(w, start, stop) for (w, start), (_, stop) in pairs if w and stop > start
         )
 
 
 @dataclass(frozen=True)
 class EngineTimings(Timings):
-    """An engine's part, for the agent alone, which counts any time that it leaves out as queue."""
+    """The waits inside an engine. The agent counts any time that they leave out as queue."""
 
     stretches: tuple[WaitSpan, ...] = ()
 

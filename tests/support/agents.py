@@ -3,11 +3,13 @@
 import contextlib
 from collections import defaultdict
 from dataclasses import replace
+from unittest import mock
 
 from lorakeet_core.client.watch import AgentWatch
 from lorakeet_core.protocol.desired_state import DesiredState
 from lorakeet_core.protocol.generate import GenerateRequest, SamplingParams
 from support.models import random_prompt
+from support.waiting import until
 
 TOKEN = "secret"
 PROMPT = random_prompt(40)
@@ -15,7 +17,10 @@ PROMPT = random_prompt(40)
 
 class Running:
     def __init__(self, agent, engine, client, url):
-        self.agent, self.engine, self.client, self.url = agent, engine, client, url
+        self.agent = agent
+        self.engine = engine
+        self.client = client
+        self.url = url
         self.watch = AgentWatch(client, self._note_blocks, serving=True)
         self.blocks, self.landmarks = set(), defaultdict(set)
 
@@ -48,3 +53,11 @@ class Running:
 
     async def desire(self, *revisions, **more):
         await self.client.put_desired(self.url, DesiredState(revisions=revisions, **more))
+
+    async def sweep(self):
+        """Return once the reconciler has expired retired revisions and erased unwanted files."""
+        reconciler = self.agent.reconciler
+        erase = reconciler._erase_unwanted
+        with mock.patch.object(reconciler, "_erase_unwanted", wraps=erase) as sweeps:
+            reconciler.sweep_soon()
+            await until(lambda: sweeps.called)

@@ -1,6 +1,4 @@
-"""A router before simulated agents, and a trace played through them."""
-# MERGED The operator's planner, over simulated agents.
-# MERGED What a simulation comes to.
+"""Plays a trace through the real routing and planning code, over simulated agents."""
 
 import random
 from collections import Counter
@@ -29,7 +27,7 @@ from lorakeet_router.routing.pool import InFlight, PoolView, Work
 
 # A real operator answers each change. A pass over every adapter is too slow to simulate so often.
 PASS_SECONDS = 60.0
-_MOST_FIRST_PASSES = 8
+_MAX_FIRST_PASSES = 8
 
 
 @dataclass
@@ -41,16 +39,16 @@ class Outcome:
     hit_tokens: Counter[str] = field(default_factory=Counter)
     first_tokens: list[float] = field(default_factory=list)
     gaps: list[float] = field(default_factory=list)
-    """The mean of each reply."""
+    """These are the mean gaps between tokens, one for each reply."""
 
-    def note_first_token(self, job: SimulatedRequest, overhead: float) -> None:
-        self.first_tokens.append(job.first_token_at - job.sent_at + overhead)
-        self.prompt_tokens += job.request.input_length
-        self.hit_tokens.update(job.hit_tokens)
+    def note_first_token(self, sent: SimulatedRequest, overhead: float) -> None:
+        self.first_tokens.append(sent.first_token_at - sent.sent_at + overhead)
+        self.prompt_tokens += sent.request.input_length
+        self.hit_tokens.update(sent.hit_tokens)
 
-    def note_end(self, job: SimulatedRequest, now: float) -> None:
-        if job.generated > 1:
-            self.gaps.append((now - job.first_token_at) / (job.generated - 1))
+    def note_end(self, sent: SimulatedRequest, now: float) -> None:
+        if sent.generated > 1:
+            self.gaps.append((now - sent.first_token_at) / (sent.generated - 1))
 
     def as_json(self) -> dict[str, Any]:
         tokens = self.prompt_tokens or 1
@@ -65,7 +63,7 @@ class Outcome:
         }
 
 
-class Planning:
+class SimulatedOperator:
     def __init__(
         self,
         clock: Clock,
@@ -78,10 +76,10 @@ class Planning:
         self._scenario = scenario
         self._agents = agents
         self._states = states
-        # By number, since a trace's names need not be Kubernetes'.
+        # Adapters are numbered, since a trace's names need not be valid in Kubernetes.
         names = {adapter: f"{TENANT}/{number}" for number, adapter in enumerate(adapters)}
         self.revisions = {a: RevisionId(name, _digest_of(name)) for a, name in names.items()}
-        self._wishes = {name: _wish(name, a in scenario.pinned) for a, name in names.items()}
+        self._adapters = {name: _adapter(name, a in scenario.pinned) for a, name in names.items()}
         self._plan = Plan({}, {}, {})
         self._planned_at = 0.0
         self._used: set[str] = set()
@@ -92,18 +90,17 @@ class Planning:
         return len(self._scenario.pinned) - len(placed)
 
     def place(self) -> None:
-        """Until every adapter is ready."""
-        for _ in range(_MOST_FIRST_PASSES):
+        """Make passes of the planner until every adapter is ready."""
+        for _ in range(_MAX_FIRST_PASSES):
             self._clock.run()
             self._make_pass()
-            if not (
-                unready := [s.ready for s in self._plan.statuses.values() if not s.ready.holds]
-            ):
+            unready = [s.ready for s in self._plan.statuses.values() if not s.ready.holds]
+            if not unready:
                 return self._clock.run()
         raise SetupError(f"with these settings, an adapter is not ready: {unready[0].message}")
 
     def note_request(self, revision: RevisionId) -> None:
-        """A pass changes something only when another adapter has come into demand."""
+        """Plan again if a pass is due and another adapter has come into demand."""
         if revision.name not in self._plan.demand:
             self._used.add(revision.name)
         if self._used and self._clock.now - self._planned_at >= PASS_SECONDS:
@@ -116,14 +113,14 @@ class Planning:
         # A real operator would have seen each of these in a slot since the last pass.
         demand = last.demand | dict.fromkeys(self._used, now)
         self._used = set()
-        snapshot = Snapshot(self._wishes, last.records, settings, self._states, demand=demand)
+        snapshot = Snapshot(self._adapters, last.records, settings, self._states, demand=demand)
         self._plan = make_plan(snapshot, now)
         self._planned_at = now
         for address, desired in self._plan.desired.items():
             self._agents[address.name].follow(desired, _digest_of)
 
 
-def _wish(name: str, is_pinned: bool) -> DesiredAdapter:
+def _adapter(name: str, is_pinned: bool) -> DesiredAdapter:
     return DesiredAdapter(
         AdapterSpec.model_validate({"source": {"uri": f"hf://{name}"}, "pinned": is_pinned})
     )
@@ -136,7 +133,7 @@ def _digest_of(name: str) -> str:
 def simulate(
     trace: Trace, scenario: Scenario, go_on: Callable[[Outcome], bool] = lambda _: True
 ) -> Outcome:
-    """`go_on` is asked after each first token."""
+    """Play the trace, but stop early if `go_on` returns False after a first token."""
     with coarsened(scenario.grain):
         return _Cluster(trace, scenario, go_on).run()
 
@@ -151,37 +148,39 @@ class _Cluster:
         self._view = PoolView("router", random.Random(scenario.seed))
         self._routing = Routing(**scenario.settings.routing.model_dump())
         self._states: dict[AgentAddress, AgentState] = {}
-        self._flights: dict[SimulatedRequest, InFlight] = {}
-        self._is_given_up = False
+        self._in_flight: dict[SimulatedRequest, InFlight] = {}
+        self._is_stopped = False
         self._ticked_at = 0.0
         names = (f"agent-{number}" for number in range(scenario.agents))
         self._agents = {name: SimulatedAgent(name, self._clock, scenario, self) for name in names}
-        self._planning = Planning(self._clock, scenario, trace.adapters, self._agents, self._states)
+        self._operator = SimulatedOperator(
+            self._clock, scenario, trace.adapters, self._agents, self._states
+        )
 
     def run(self) -> Outcome:
-        self._planning.place()
-        self._outcome.pins_without_slot = self._planning.pins_without_slot
+        self._operator.place()
+        self._outcome.pins_without_slot = self._operator.pins_without_slot
         self._await_next(enumerate(self._trace.requests), self._clock.now)
-        self._clock.run(until=lambda: self._is_given_up)
-        assert self._is_given_up or not self._flights, "the simulation has left requests waiting"
+        self._clock.run(until=lambda: self._is_stopped)
+        assert self._is_stopped or not self._in_flight, "the simulation has left requests waiting"
         return self._outcome
 
     def note_update(self, agent: AgentAddress, update: StateUpdate) -> None:
         self._clock.after(self._scenario.state_delay, partial(self._apply, agent, update))
 
-    def note_first_token(self, job: SimulatedRequest) -> None:
-        job.first_token_at = self._clock.now
-        self._view.advance(self._flights[job], 1)
-        self._outcome.note_first_token(job, self._scenario.profile.overhead)
-        self._is_given_up |= not self._go_on(self._outcome)
+    def note_first_token(self, sent: SimulatedRequest) -> None:
+        sent.first_token_at = self._clock.now
+        self._view.advance(self._in_flight[sent], 1)
+        self._outcome.note_first_token(sent, self._scenario.profile.overhead)
+        self._is_stopped |= not self._go_on(self._outcome)
 
-    def note_end(self, job: SimulatedRequest) -> None:
-        self._view.land(self._flights.pop(job), self._clock.now)
-        self._outcome.note_end(job, self._clock.now)
+    def note_end(self, sent: SimulatedRequest) -> None:
+        self._view.land(self._in_flight.pop(sent), self._clock.now)
+        self._outcome.note_end(sent, self._clock.now)
 
     def _apply(self, agent: AgentAddress, update: StateUpdate) -> None:
-        state = self._states[agent] = apply_update(self._states.get(agent), update)
-        self._view.apply(agent, state, update, self._clock.now)
+        self._states[agent] = apply_update(self._states.get(agent), update)
+        self._view.apply(agent, self._states[agent], update, self._clock.now)
 
     def _await_next(self, requests: Iterator[tuple[int, Request]], start: float) -> None:
         def arrive(number: int, request: Request) -> None:
@@ -200,12 +199,15 @@ class _Cluster:
         if now - self._ticked_at >= TICK_SECONDS:
             self._ticked_at = now
             view.tick(now)
-        if revision := self._planning.revisions.get(request.adapter or ""):
-            self._planning.note_request(revision)
-        job = SimulatedRequest(number, request, revision, now)
-        order = job.engine_request(self._trace.block_tokens, self._scenario.grain)
-        keys = block_keys(order.root_key, order.prompt)
-        work = Work(revision, TENANT, len(order.prompt), order.sampling, lambda _: keys)
-        self._flights[job] = flight = view.send(work, view.open, self._routing, now)
-        job.expected_hit_tokens = flight.hit_tokens
-        self._agents[flight.agent.name].submit(job, order)
+        if revision := self._operator.revisions.get(request.adapter or ""):
+            self._operator.note_request(revision)
+        sent = SimulatedRequest(number, request, revision, now)
+        engine_request = sent.engine_request(self._trace.block_tokens, self._scenario.grain)
+        keys = block_keys(engine_request.root_key, engine_request.prompt)
+        work = Work(
+            revision, TENANT, len(engine_request.prompt), engine_request.sampling, lambda _: keys
+        )
+        in_flight = view.send(work, view.open, self._routing, now)
+        self._in_flight[sent] = in_flight
+        sent.expected_hit_tokens = in_flight.hit_tokens
+        self._agents[in_flight.agent.name].submit(sent, engine_request)

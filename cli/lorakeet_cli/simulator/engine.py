@@ -19,7 +19,7 @@ _RETRY_SECONDS = 0.25
 
 @dataclass(eq=False)
 class _Steps:
-    """Steps that only decode are all alike until a reply ends or needs a block, so they are one."""
+    """Decoding steps are all alike until a reply ends or needs a block, so they run as one."""
 
     prefill: list[Chunk]
     decoding: list[tuple[Sequence, SimulatedRequest]]
@@ -35,16 +35,16 @@ class SimulatedEngine:
         scenario: Scenario,
         on_report: Callable[[list[SimulatedRequest], list[SimulatedRequest]], None],
     ) -> None:
-        """`on_report` is told which jobs have had their first token, and which their last."""
+        """`on_report` is told which requests have had their first token, and which their last."""
         self._clock = clock
         self._profile = scenario.profile
         self._grain = scenario.grain
-        self._machine = TimedTierIO(clock, scenario.profile, scenario.block_bytes, self._wake)
-        self.kv_cache = TieredKVCache(scenario.device_blocks, scenario.tiers, self._machine)
+        self._io = TimedTierIO(clock, scenario.profile, scenario.block_bytes, self._wake)
+        self.kv_cache = TieredKVCache(scenario.device_blocks, scenario.tiers, self._io)
         self._scheduler = Scheduler(self.kv_cache, -(-self._profile.step_tokens // self._grain))
         self._on_report = on_report
         self._timer = StepTimer()
-        self._jobs: dict[str, SimulatedRequest] = {}
+        self._requests: dict[str, SimulatedRequest] = {}
         self._steps: _Steps | None = None
         self._is_due = False
         self._time(512, 512**2 / 2, 0, 0)
@@ -54,7 +54,7 @@ class SimulatedEngine:
 
     @property
     def rates(self) -> Rates:
-        """Prefill is by the simulated token, and decoding by the real one."""
+        """Return the rates, with prefill by the simulated token and decoding by the real one."""
         rates = self._timer.rates
         return replace(rates, prefill_token=rates.prefill_token * self._grain)
 
@@ -62,24 +62,24 @@ class SimulatedEngine:
         self._scheduler.expect(request)
         self._wake()
 
-    def submit(self, request: EngineRequest, job: SimulatedRequest) -> None:
-        self._jobs[request.id] = job
+    def submit(self, request: EngineRequest, sent: SimulatedRequest) -> None:
+        self._requests[request.id] = sent
         self._scheduler.add(request)
         self._wake()
 
     def _wake(self) -> None:
-        """The next turn comes when the step that is running ends."""
+        """Schedule again, as soon as any step that is running has ended."""
         if steps := self._steps:
             begun = max(math.ceil((self._clock.now - steps.start) / steps.seconds_each), 1)
             if begun < steps.count:
                 self._run(replace(steps, count=begun))
         elif not self._is_due:
             self._is_due = True
-            self._clock.after(0, self._turn)
+            self._clock.after(0, self._schedule)
 
-    def _turn(self) -> None:
+    def _schedule(self) -> None:
         self._is_due = True
-        self._machine.settle()
+        self._io.settle()
         self.kv_cache.restorer.prefill_seconds_per_token = self.rates.prefill_token
         self.kv_cache.tick()
         chunks = self._scheduler.schedule()
@@ -97,9 +97,9 @@ class SimulatedEngine:
         decoding = []
         context = 0
         for chunk in chunks:
-            job = self._jobs[chunk.sequence.request.id]
-            if job.generated and chunk.sequence.uncomputed == 1:
-                decoding.append((chunk.sequence, job))
+            sent = self._requests[chunk.sequence.request.id]
+            if sent.generated and chunk.sequence.uncomputed == 1:
+                decoding.append((chunk.sequence, sent))
                 context += chunk.end * grain
             else:
                 prefill.append(chunk)
@@ -117,9 +117,9 @@ class SimulatedEngine:
         self._timer.record(prefill + decoding, decoding, seconds)
         return seconds
 
-    def _steps_alike(self, sequence: Sequence, job: SimulatedRequest) -> int:
+    def _steps_alike(self, sequence: Sequence, sent: SimulatedRequest) -> int:
         room = len(sequence.blocks) * BLOCK_TOKENS + 1 - len(sequence.request.prompt)
-        return min(job.request.output_length, room * self._grain) - job.generated
+        return min(sent.request.output_length, room * self._grain) - sent.generated
 
     def _run(self, steps: _Steps) -> None:
         self._steps = steps
@@ -127,37 +127,37 @@ class SimulatedEngine:
 
     def _end(self, steps: _Steps) -> None:
         if steps is not self._steps:
-            return  # They were cut short.
+            return  # These steps were cut short, and replaced.
         scheduler = self._scheduler
         begun = []
         advanced = list(steps.decoding)
         scheduler.count_decoding(steps.count - 1)  # It has counted the one that it scheduled.
-        for sequence, job in steps.decoding:
-            job.generated += steps.count
-            due = len(sequence.request.prompt) - (-job.generated // self._grain)
+        for sequence, sent in steps.decoding:
+            sent.generated += steps.count
+            due = len(sequence.request.prompt) - (-sent.generated // self._grain)
             if len(sequence.tokens) < due:
                 start = sequence.computed
                 while len(sequence.tokens) < due:
-                    sequence.append(job.reply_token)
+                    sequence.append(sent.reply_token)
                 scheduler.commit(Chunk(sequence, start, due - 1))
         for chunk in steps.prefill:
             scheduler.commit(chunk)
             if chunk.samples:
-                job = self._jobs[(sequence := chunk.sequence).request.id]
-                sequence.append(job.reply_token)
-                job.generated += 1
-                advanced.append((sequence, job))
-                if job.generated == 1:
-                    job.hit_tokens = {
-                        tier: n * self._grain for tier, n in sequence.hit_tokens.items()
-                    }
-                    begun.append(job)
+                sequence = chunk.sequence
+                sent = self._requests[sequence.request.id]
+                sequence.append(sent.reply_token)
+                sent.generated += 1
+                advanced.append((sequence, sent))
+                if sent.generated == 1:
+                    hits = sequence.hit_tokens
+                    sent.hit_tokens = {tier: n * self._grain for tier, n in hits.items()}
+                    begun.append(sent)
         ended = []
-        for sequence, job in advanced:
-            if job.generated >= job.request.output_length:
+        for sequence, sent in advanced:
+            if sent.generated >= sent.request.output_length:
                 scheduler.remove(sequence.request.id)
-                ended.append(self._jobs.pop(sequence.request.id))
+                ended.append(self._requests.pop(sequence.request.id))
         self._steps = None
         self._is_due = True
         self._on_report(begun, ended)
-        self._turn()
+        self._schedule()

@@ -1,7 +1,4 @@
-"""Virtual time."""
-# MERGED One request, on its way through the simulation.
-# MERGED The KV tiers' workers, on the virtual clock.
-# MERGED Memory and disks for the KV tiers that hold no data. Every block that is asked for is intact.
+"""What stands in for the real world: a virtual clock, requests, and tiers that hold no data."""
 
 import heapq
 import itertools
@@ -21,7 +18,7 @@ from lorakeet_node_agent.kv.options import DiskOptions
 
 MODEL_IDENTITY = "model"
 TENANT = DEFAULT_NAMESPACE
-# As for a chat, nobody is told how long the reply will be.
+# As with a real chat, nobody is told how long the reply will be.
 OPEN_ENDED = SamplingParams(2**30, stop_tokens=(-1,))
 _FIRST_REPLY_TOKEN = 2**31
 
@@ -35,7 +32,7 @@ class Clock:
         self._order = itertools.count()
 
     def at(self, when: float, act: Callable[[], object]) -> None:
-        """Those for one moment are done in the order of asking."""
+        """Schedule `act`. Events of one moment run in the order in which they were scheduled."""
         heapq.heappush(self._events, (max(when, self.now), next(self._order), act))
 
     def after(self, seconds: float, act: Callable[[], object]) -> None:
@@ -55,13 +52,13 @@ class SimulatedRequest:
     sent_at: float
     expected_hit_tokens: int = 0
     generated: int = 0
-    """Real tokens, as are the hits below. The router's expectation is in simulated ones."""
+    """This and `hit_tokens` count real tokens. `expected_hit_tokens` counts simulated ones."""
     hit_tokens: dict[str, int] = field(default_factory=dict)
     first_token_at: float = 0.0
 
     @property
     def reply_token(self) -> int:
-        """No prompt has it, since a trace does not say which ones repeat a reply."""
+        """Return a token that no prompt has, since a trace does not say which repeat a reply."""
         return _FIRST_REPLY_TOKEN + self.number
 
     def engine_request(self, trace_block_tokens: int, grain: int) -> EngineRequest:
@@ -75,15 +72,15 @@ class SimulatedRequest:
         )
 
 
-class PaperSlab:
+class FakeSlab:
     def view(self, index: int) -> memoryview:
         return _NO_DATA
 
     def close(self) -> None:
-        """It has nothing to give back."""
+        """Do nothing, since the slab has no memory."""
 
 
-class PaperDisk:
+class FakeDisk:
     def __init__(self, on_move: Callable[[int], None]) -> None:
         self._on_move = on_move
 
@@ -99,7 +96,7 @@ class PaperDisk:
         return len(blocks)
 
     def delete(self, file: FoundFile | Header) -> None:
-        """It has no files, and nor have the next two."""
+        """Do nothing, since the disk has no files."""
 
     def tidy(self, last_used: Mapping[str, float], ledger: bytes) -> None: ...
 
@@ -107,7 +104,7 @@ class PaperDisk:
 
 
 class PaperHardware:
-    """All of a `Machine` but its clock and its workers."""
+    """All of a `TierIO` but its clock and workers. Every block that is asked for is intact."""
 
     model_identity = "model"
 
@@ -116,16 +113,16 @@ class PaperHardware:
         self.free = 2**62
 
     def note_move(self, tier: str, blocks: int) -> None:
-        """Blocks have gone to or from a tier."""
+        """Record that blocks have gone to or from a tier."""
 
     def free_memory(self) -> int:
         return self.free
 
-    def disk(self, options: DiskOptions) -> PaperDisk:
-        return PaperDisk(lambda blocks: self.note_move(options.name, blocks))
+    def disk(self, options: DiskOptions) -> FakeDisk:
+        return FakeDisk(lambda blocks: self.note_move(options.name, blocks))
 
-    def new_slab(self, blocks: int) -> PaperSlab:
-        return PaperSlab()
+    def new_slab(self, blocks: int) -> FakeSlab:
+        return FakeSlab()
 
     def buffer(self, blocks: int) -> Sequence[HostBlock]:
         slab = self.new_slab(blocks)
@@ -142,7 +139,7 @@ class PaperHardware:
 
 
 class TimedTierIO(PaperHardware):
-    """A lane's threads share one bandwidth, so it takes its tasks one after the other."""
+    """The tiers' workers, on the virtual clock. A lane's tasks run one after the other."""
 
     def __init__(
         self, clock: Clock, profile: Profile, block_bytes: int, wake: Callable[[], None]
@@ -165,14 +162,15 @@ class TimedTierIO(PaperHardware):
         self._seconds += blocks * self.block_bytes / self._bandwidths[tier]
 
     def workers(self, name: str, count: int) -> Callable[[Task], None]:
-        self._lanes.append(lane := deque[Task]())
-        # Nothing waits for these but a step, which asks for them itself.
+        lane: deque[Task] = deque()
+        self._lanes.append(lane)
+        # Only a step waits for copies out of the device, and it asks for them itself.
         wakes = name != "kv-copy-out"
 
         def submit(task: Task) -> None:
             before = (*task.after, *([lane[-1]] if lane else ()))
             start = max((self._clock.now, *(earlier.finished_at for earlier in before)))
-            # Its work touches no books, so it is run now, to learn how much it moves.
+            # A task changes no index, so it can run now to show how much it moves.
             self._seconds = 0.0
             task.run()
             task.finished_at = start + self._seconds

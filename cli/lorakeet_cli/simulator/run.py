@@ -1,5 +1,4 @@
-"""One simulation, or a search over several, and its figures."""
-# MERGED Finds where P90 time to first token crosses a bound, taking it to cross only once.
+"""Runs one simulation, or searches over several, and shows the figures."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -20,13 +19,12 @@ from lorakeet_core.quantities import format_seconds, format_size
 from lorakeet_core.types import Json
 
 _FIRST_STRIDE = 1.15
-
-MOST_AGENTS = 1024
+MAX_AGENTS = 1024
 _SPEEDUP_STEPS = 2**20
 
 
 class Bound:
-    """For one simulation, which it ends as soon as too many requests have been slow."""
+    """A bound on P90 time to first token. It ends one simulation once too many have been slow."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -43,7 +41,7 @@ class Bound:
 def least(
     holds: Callable[[int], bool], start: int, low: int, high: int, within: float
 ) -> int | None:
-    """The least that is enough, or up to a fraction `within` more. None if `high` is not."""
+    """Find the least value that holds, up to a fraction `within` more, or None if none does."""
     failing = low - 1
     enough = high + 1
     guess = min(max(start, low), high)
@@ -60,7 +58,10 @@ def least(
         return None
     while enough - failing > max(within * enough, 1):
         middle = (failing + enough) // 2
-        failing, enough = (failing, middle) if holds(middle) else (middle, enough)
+        if holds(middle):
+            enough = middle
+        else:
+            failing = middle
     return enough
 
 
@@ -73,7 +74,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class _Dimension:
-    """In whole steps, of which more never make a request slower."""
+    """A setting to search over, in whole steps. More steps must never make a request slower."""
 
     start: int
     low: int
@@ -96,7 +97,7 @@ def run_once(trial: Trial, title: str = "Simulating", bound: Bound | None = None
 def find(
     what: str, seconds: float, first: Trial, within: float = 0.02
 ) -> tuple[Trial, Outcome, float]:
-    """The least of `what` that keeps P90 within `seconds`, or the highest speed-up that does."""
+    """Find the least of `what` that keeps P90 within `seconds`, or the highest speed-up."""
     dimension = _dimension(what, first)
     outcomes = {}
 
@@ -133,7 +134,7 @@ def _dimension(what: str, first: Trial) -> _Dimension:
         )
 
     if what == "agents":
-        return _Dimension(scenario.agents, 1, MOST_AGENTS, lambda n: changed(agents=n), int)
+        return _Dimension(scenario.agents, 1, MAX_AGENTS, lambda n: changed(agents=n), int)
     if what == "slots":
         pool = scenario.pool
         fewest = (pool.max_pinned or 0) + 1

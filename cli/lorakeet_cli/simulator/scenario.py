@@ -1,7 +1,4 @@
-"""The cluster that is to be simulated."""
-# MERGED How long work takes on one agent.
-# MERGED Lets one simulated token stand for several, so that a block is as large as a trace's.
-# MERGED A trace says nothing finer than its blocks, and the books of 16-token ones would take minutes.
+"""The cluster that is to be simulated, and how long work takes on one of its agents."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,16 +27,16 @@ Seconds = Annotated[float, Field(ge=0, le=3600)]
 Bytes = Annotated[Size, Field(ge=1)]
 _ADAPTER_RATES = {"adapterFetch": "fetch", "adapterRead": "read", "adapterCopy": "copy"}
 
-# Those of a GPU server. The settings' own defaults are for a small machine.
+# These sizes are a GPU server's. The settings' own defaults are for a small machine.
 RAM_BYTES = 256 * GIB
 ADAPTER_RAM_BYTES = 16 * GIB
 ADAPTER_DISK_BYTES = 1024 * GIB
-MOST_BLOCKS = 2**22
-_LEAST_PIECE_BLOCKS = 16
+MAX_BLOCKS = 2**22
+_MIN_TRANSFER_BLOCKS = 16
 
 
 class Profile(Schema):
-    """The defaults are an estimate for Llama-3-8B on an H100. docs/guides/sizing.md derives them."""
+    """The defaults estimate Llama-3-8B on an H100. docs/guides/sizing.md derives them."""
 
     step: Annotated[Seconds, Field(gt=0)] = 7e-3
     decode_token: Seconds = 70e-6
@@ -59,14 +56,15 @@ class Profile(Schema):
     adapter_copy: Seconds = 0.01
 
     def step_seconds(self, prefill: int, pairs: float, decoding: int, context: int) -> float:
-        """Reading the weights hides behind the arithmetic, once there is enough of that."""
-        products = max(self.step - self.decode_token * bool(decoding), prefill * self.prefill_token)
+        """Time a step. Reading the weights hides behind the arithmetic, if there is enough."""
+        weights = self.step - self.decode_token if decoding else self.step
+        products = max(weights, prefill * self.prefill_token)
         attention = pairs * self.prefill_pair + context * self.context_token
         return products + decoding * self.decode_token + attention
 
 
 def read_profile(path: Path) -> Profile:
-    """Its own keys, or what `lorakeet status --json` prints."""
+    """Read a profile's own keys, or the output of `lorakeet status --json`."""
     try:
         content = read_json_object(path)
         return Profile.model_validate(_measured(content) if "agents" in content else content)
@@ -80,7 +78,7 @@ def read_profile(path: Path) -> Profile:
 
 
 def _measured(state: dict[str, Any]) -> dict[str, Any]:
-    """Agents' rates include attention, at the lengths that they have been serving."""
+    """Make a profile from agents' rates, which already include attention at their usual lengths."""
     if not (agents := [agent for agent in state["agents"] if agent["ready"]]):
         raise ValueError("it has no agent that is up")
     if len({agent["pool"] for agent in agents}) > 1:
@@ -112,7 +110,7 @@ class Scenario:
     profile: Profile
     agents: int
     block_tokens: int = BLOCK_TOKENS
-    """The real tokens that one simulated block stands for."""
+    """One simulated block stands for this many real tokens."""
     state_delay: float = 0.02
     pinned: tuple[str, ...] = ()
     seed: int = 0
@@ -122,9 +120,9 @@ class Scenario:
             raise SetupError(f"one pool is simulated, so have only the one named {DEFAULT_POOL}")
         if self.pool.engine != "torch":
             raise SetupError("only the built-in engine is simulated: drop engine=vllm")
-        if not 1 < self.device_blocks <= MOST_BLOCKS:
+        if not 1 < self.device_blocks <= MAX_BLOCKS:
             raise SetupError(
-                f"kv.device.size must hold from 2 to {MOST_BLOCKS:,} blocks, "
+                f"kv.device.size must hold from 2 to {MAX_BLOCKS:,} blocks, "
                 f"and one is {format_size(self.block_bytes)}"
             )
 
@@ -134,6 +132,10 @@ class Scenario:
 
     @property
     def grain(self) -> int:
+        """Count the real tokens in one simulated token, which makes a block as large as a trace's.
+
+        A trace says nothing finer than its blocks, and tracking 16-token ones would take minutes.
+        """
         return self.block_tokens // BLOCK_TOKENS
 
     @property
@@ -146,7 +148,7 @@ class Scenario:
 
     @property
     def longest_request(self) -> int:
-        # A block less, since both prompt and reply are rounded up to the grain.
+        # One block is left out, since both prompt and reply are rounded up to the grain.
         fitting = (self.device_blocks - 1) * self.block_tokens
         return min(fitting, self.pool.max_model_len or fitting)
 
@@ -160,10 +162,10 @@ class Scenario:
 
     @cached_property
     def tiers(self) -> TierOptions:
-        """A disk needs no path here: a size is enough."""
+        """Return the tiers' options. A disk needs no path here: a size is enough."""
         kv = self.pool.kv
         real = live_tier_options(self.pool, "")
-        ram_bytes = kv.ram.enabled * _size(kv.ram, "size", RAM_BYTES)
+        ram_bytes = _size(kv.ram, "size", RAM_BYTES) if kv.ram.enabled else 0
         disks = tuple(
             DiskOptions(
                 name, Path(), d.size, d.min_tokens // self.grain, d.daily_write_budget, d.ttl
@@ -171,14 +173,14 @@ class Scenario:
             for name, d in kv.all_disks.items()
             if d.enabled is not False and (d.path or d.model_fields_set)
         )
-        piece = _LEAST_PIECE_BLOCKS * self.block_bytes
+        transfer = _MIN_TRANSFER_BLOCKS * self.block_bytes
         return replace(
             real,
             ram=replace(real.ram, size=ram_bytes, min_tokens=kv.ram.min_tokens // self.grain),
             disks=disks,
-            run_bytes=max(real.run_bytes, piece),
-            read_bytes=max(real.read_bytes, piece),
-            slab_bytes=max(real.slab_bytes, piece),
+            run_bytes=max(real.run_bytes, transfer),
+            read_bytes=max(real.read_bytes, transfer),
+            slab_bytes=max(real.slab_bytes, transfer),
         )
 
 
@@ -188,7 +190,7 @@ def _size(settings: Schema, key: str, unless_set: int) -> int:
 
 @contextmanager
 def coarsened(grain: int) -> Iterator[None]:
-    """Within it, the constants that count blocks mean as many real tokens as they did."""
+    """Scale the constants that count blocks, so that they mean as many real tokens as before."""
     spacing = max(block_keys.LANDMARK_SPACING // grain, 1)
     early = tuple(at for at in block_keys.EARLY_LANDMARKS if at + 1 < spacing)
     with (

@@ -16,57 +16,57 @@ from pathlib import Path
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.protocol.digests import digest_from_hex, hex_of, short_digest
 
+# Files are refused for this long after their first, second, third and any later death.
 REFUSED_SECONDS = (0, 3600, 24 * 3600, 30 * 24 * 3600)
-"""By how many deaths came before."""
 _KEPT_SECONDS = 30 * 24 * 3600
 
 log = logging.getLogger(__name__)
 
 
 class Readings:
-    def __init__(self, folder: Path) -> None:
-        self.on_change: Callable[[], None] = lambda: None
-        """Called when `checking_for` may have changed."""
+    def __init__(self, folder: Path, on_change: Callable[[], None] = lambda: None) -> None:
+        """`on_change` is called when `checking_for` has changed."""
+        self._on_change = on_change
         self._notes = folder / "reading"
         self._file = folder / "deaths.json"
         self._notes.mkdir(parents=True, exist_ok=True)
-        # By digest: how many deaths in a row, and until when it is refused.
+        # This maps a digest to its deaths in a row, and to the end of its refusal.
         self._deaths = self._load()
-        self._elsewhere: dict[str, float] = {}
+        self._refused_elsewhere: dict[str, float] = {}
         self._active: Counter[str] = Counter()
         self._new: Counter[str] = Counter()
-        self._door = asyncio.Lock()
-        self._quiet = asyncio.Event()
-        self._quiet.set()
+        self._lock = asyncio.Lock()
+        self._is_idle = asyncio.Event()
+        self._is_idle.set()
         self._count_last_death()
 
     @property
     def fatal_files(self) -> tuple[tuple[str, float], ...]:
-        """Those that this agent has died of, each with the end of its refusal."""
+        """List the digests that this agent has died of, each with the end of its refusal."""
         now = time.time()
         return tuple((digest, until) for digest, (_, until) in self._deaths.items() if until > now)
 
     @property
     def checking_for(self) -> tuple[str, ...]:
-        """The tenants whose files are being read for the first time."""
+        """List the tenants whose files are being read for the first time."""
         return tuple(sorted(self._new))
 
     def adopt(self, fatal_files: Iterable[tuple[str, float]]) -> None:
-        """Another agent's verdict stands while that agent is away."""
+        """Take over other agents' refusals, which stand even while those agents are away."""
         now = time.time()
-        known = self._elsewhere | dict(fatal_files)
-        self._elsewhere = {digest: until for digest, until in known.items() if until > now}
+        known = self._refused_elsewhere | dict(fatal_files)
+        self._refused_elsewhere = {digest: until for digest, until in known.items() if until > now}
 
     def refused_until(self, digest: str) -> float | None:
         _, until = self._deaths.get(digest, (0, 0.0))
-        until = max(until, self._elsewhere.get(digest, 0.0))
+        until = max(until, self._refused_elsewhere.get(digest, 0.0))
         return until if until > time.time() else None
 
     @asynccontextmanager
     async def watch(
         self, digest: str, what: str, tenant: str = "", *, is_new: bool = True
     ) -> AsyncIterator[None]:
-        """Raises AdapterRefused, unless this process has already read the files and lived."""
+        """Note a read. Files that kill agents raise AdapterRefused, if new to this process."""
         if is_new and (until := self.refused_until(digest)):
             when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(until))
             raise AdapterRefused(
@@ -74,19 +74,15 @@ class Readings:
                 f"an agent died twice while it read {what}, most likely for want of memory. "
                 f"Save a smaller adapter, or give agents more memory before the next try at {when}",
             )
-        async with self._turn(is_alone=digest in self._deaths):
-            try:
-                with self._noted(digest, tenant, is_new):
-                    yield
-            finally:
-                if self._deaths.pop(digest, None):
-                    self._save()
+        async with self._exclusive_if(digest in self._deaths):
+            with self._noted(digest, tenant, is_new):
+                yield
 
     @asynccontextmanager
-    async def _turn(self, *, is_alone: bool) -> AsyncIterator[None]:
-        async with self._door:
-            if is_alone:
-                await self._quiet.wait()
+    async def _exclusive_if(self, is_suspect: bool) -> AsyncIterator[None]:
+        async with self._lock:
+            if is_suspect:
+                await self._is_idle.wait()
                 yield
                 return
         yield
@@ -97,24 +93,27 @@ class Readings:
         with suppress(OSError):  # A full disk must not stop what is stored from being served.
             note.touch()
         self._active[digest] += 1
-        self._quiet.clear()
-        self._count_new(tenant, is_new)
+        self._is_idle.clear()
+        new = Counter([tenant] if is_new else [])
+        self._set_new(self._new + new)
         try:
             yield
         finally:
             self._active -= Counter([digest])
-            self._count_new(tenant, -is_new)
+            self._set_new(self._new - new)
             if not self._active:
-                self._quiet.set()
+                self._is_idle.set()
             if digest not in self._active:
                 with suppress(OSError):
                     note.unlink()
+            if self._deaths.pop(digest, None):
+                self._save()
 
-    def _count_new(self, tenant: str, change: int) -> None:
+    def _set_new(self, new: Counter[str]) -> None:
         before = self.checking_for
-        self._new += Counter({tenant: change})
+        self._new = new
         if self.checking_for != before:
-            self.on_change()
+            self._on_change()
 
     def _count_last_death(self) -> None:
         notes = list(self._notes.iterdir())

@@ -43,12 +43,12 @@ class Fetcher:
         self._store = store
         self._client = client
         self._remote = remote
-        self._peer_turns = asyncio.Semaphore(PEER_COPIES)
-        self._remote_turns = Throttle(REMOTE_COPIES)
+        self._peer_limit = asyncio.Semaphore(PEER_COPIES)
+        self._remote_throttle = Throttle(REMOTE_COPIES)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def fetch(self, revision: KnownRevision, need: Need) -> None:
-        """The greater the need, the further it looks. Raises AdapterRefused."""
+        """Try more places the greater the need. Raises AdapterRefused if none has the files."""
         digest = revision.id.digest
         async with self._locks.setdefault(digest, asyncio.Lock()):
             if digest in self._store or await self._from_peers(revision, need):
@@ -61,12 +61,12 @@ class Fetcher:
                 remotes["its source"] = partial(self._remote.copy_source, revision)
             causes = ""
             for what, copy in remotes.items():
-                async with self._remote_turns.take(revision.id.name):
+                async with self._remote_throttle.take(revision.id.name):
                     if not (cause := await self._try(copy, revision.id, need)):
                         return
                 causes += f", nor has {what} ({cause})"
         if digest in self._store:
-            return  # An order has brought it meanwhile.
+            return  # A resolve request has brought it meanwhile.
         raise AdapterRefused(
             "RevisionLost",
             f"no agent has revision {short_digest(digest)}{causes}. "
@@ -78,7 +78,7 @@ class Fetcher:
         for name, url in sorted(self.peers.items(), key=lambda p: p[0] not in revision.holders):
             if need == Need.SPARE and name not in revision.holders:
                 break
-            async with self._peer_turns:
+            async with self._peer_limit:
                 copy = partial(self._copy_from_peer, url, digest)
                 cause = await self._try(copy, revision.id, need)
             if not cause:
@@ -89,14 +89,14 @@ class Fetcher:
     async def _try(
         self, copy: Callable[[Draft], Awaitable[None]], revision: RevisionId, need: Need
     ) -> str | None:
-        """What went wrong, if another place may do better."""
+        """Copy from one place. Return None, or what went wrong if another place may do better."""
         digest = revision.digest
         try:
             with self._store.draft(need, namespace_of(revision.name)) as draft:
                 await copy(draft)
                 if await asyncio.to_thread(revision_digest, draft.folder) != digest:
                     return "its files have changed"
-                self._store.publish(draft.folder, digest)
+                self._store.publish(draft, digest)
         except (LorakeetError, OSError) as error:
             if isinstance(error, AdapterRefused) and error.reason == "StoreFull":
                 raise

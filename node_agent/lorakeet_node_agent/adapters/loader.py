@@ -1,33 +1,36 @@
 """Brings a revision, by digest, to the disk store and to host RAM."""
-# MERGED Checked adapters in host RAM, by digest. A tenant that is over its share gives way.
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable, Set
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from lorakeet_core.errors import AdapterRefused, Failure, Unavailable
 from lorakeet_core.names import namespace_of
+from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.desired_state import KnownRevision
 from lorakeet_core.protocol.digests import adapter_weights, tokenizer_files
 from lorakeet_core.runtime.fair_cache import FairLru
 from lorakeet_core.runtime.tasks import SingleFlight
 from lorakeet_node_agent.adapters.crash_log import Readings
 from lorakeet_node_agent.adapters.fetcher import Fetcher
-from lorakeet_node_agent.adapters.store import Need, RevisionStore
+from lorakeet_node_agent.adapters.store import Draft, Need, RevisionStore
 from lorakeet_node_agent.engines.base import Engine, HostAdapter
 from lorakeet_node_agent.stats import MovingRate
 
-# As many as an engine has threads for. It bounds the memory that reading takes.
+# An engine has threads for this many. The limit bounds the memory that reading takes.
 READS_AT_ONCE = 2
 
 log = logging.getLogger(__name__)
 
 
 class HostCache:
+    """Checked adapters in host RAM, by digest. A tenant that is over its share is evicted first."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._reserved = 0
@@ -42,7 +45,7 @@ class HostCache:
         return self._order.size
 
     def digests(self) -> list[str]:
-        """The least recently used first."""
+        """List the digests, the least recently used first."""
         return list(self._order)
 
     def get(self, digest: str) -> HostAdapter | None:
@@ -50,7 +53,7 @@ class HostCache:
         return self._adapters.get(digest)
 
     def put(self, digest: str, adapter: HostAdapter, tenant: str = "", *, in_demand: bool) -> None:
-        """One that nobody has asked for takes only free room."""
+        """Cache an adapter. One that no request has asked for takes only free room."""
         self.remove(digest)
         if adapter.nbytes > self.limit - self._reserved:
             return
@@ -59,7 +62,7 @@ class HostCache:
         self._trim()
 
     def reserve(self, nbytes: int) -> None:
-        """Adapters in slots take so much of the limit, in place of what they took before."""
+        """Set how much of the limit is taken by the adapters in slots."""
         self._reserved = nbytes
         self._trim()
 
@@ -72,18 +75,8 @@ class HostCache:
             self.remove(victim)
 
 
-def refusal_for(error: Exception) -> Failure:
-    """Even a fault of ours is reported, or the Adapter would be left pending for ever."""
-    if isinstance(error, AdapterRefused):
-        return error.failure
-    if isinstance(error, Unavailable):
-        return Failure("LoadFailed", str(error))
-    log.error("loading an adapter failed", exc_info=error)
-    return Failure("LoadFailed", repr(error)[:300])
-
-
 @dataclass(frozen=True)
-class Traits:
+class CheckedRevision:
     """What stays known of a checked revision when its weights leave RAM."""
 
     vocab_size: int
@@ -91,26 +84,30 @@ class Traits:
     extras_bytes: int
 
 
+@dataclass(eq=False)
 class AdapterLoader:
-    def __init__(
-        self, engine: Engine, store: RevisionStore, ram: HostCache, fetcher: Fetcher
-    ) -> None:
-        self.store = store
-        self.ram = ram
-        self.fetcher = fetcher
-        self.on_change: Callable[[], None] = lambda: None
+    engine: Engine
+    store: RevisionStore
+    ram: HostCache
+    fetcher: Fetcher
+    readings: Readings
+    on_change: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self.fetch_time = MovingRate()
         self.read_time = MovingRate()
-        self._engine = engine
-        self.checked: dict[str, Traits] = {}
+        self.checked: dict[str, CheckedRevision] = {}
         self._reads: SingleFlight[str, HostAdapter] = SingleFlight()
-        self.readings = Readings(store.root)
         self._checks: SingleFlight[Path, HostAdapter] = SingleFlight()
-        self._turns = asyncio.Semaphore(READS_AT_ONCE)
-        self._tenants: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._read_limit = asyncio.Semaphore(READS_AT_ONCE)
+        self._tenant_limits: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    def extras_bytes(self, revision: RevisionId) -> int:
+        checked = self.checked.get(revision.digest)
+        return checked.extras_bytes if checked else 0
 
     def has(self, digest: str) -> bool:
-        """Whether it is in the store, and this process has found it fit to serve."""
+        """Say whether the revision is in the store, and this process has found it fit to serve."""
         return digest in self.checked and digest in self.store
 
     @property
@@ -118,7 +115,7 @@ class AdapterLoader:
         return self._reads.flights.keys()
 
     async def get(self, revision: KnownRevision, *, in_demand: bool) -> HostAdapter:
-        """Raises AdapterRefused."""
+        """Return the weights, fetching and checking them if need be. Raises AdapterRefused."""
         digest = revision.id.digest
         self.store.touch(digest)
         if self.has(digest) and (adapter := self.ram.get(digest)) is not None:
@@ -129,18 +126,18 @@ class AdapterLoader:
             self.on_change()
         return adapter
 
-    async def accept(self, draft: Path, digest: str) -> HostAdapter:
+    async def accept(self, draft: Draft, digest: str) -> HostAdapter:
         """Check a source's files and move them into the store."""
-        tenant = self.store.tenant_of(draft)
-        # The engine's thread reads on if the order is withdrawn, so the check keeps its turn.
-        adapter = await self._checks.run(draft, lambda: self._check(draft, digest, tenant))
+        # The engine's thread reads on if the caller is cancelled, so the check must stay counted.
+        check = partial(self._check, draft.folder, digest, draft.tenant)
+        adapter = await self._checks.run(draft.folder, check)
         await self.store.verify(digest)
         self.store.publish(draft, digest)
-        self._note_checked(digest, adapter, tenant)
+        self._note_checked(digest, adapter, draft.tenant)
         return adapter
 
-    def doubt(self, digest: str) -> None:
-        """It must pass the engine's check again before it counts as stored."""
+    def invalidate(self, digest: str) -> None:
+        """Make the revision pass the engine's check again before it counts as stored."""
         self.checked.pop(digest, None)
         self.ram.remove(digest)
 
@@ -149,7 +146,7 @@ class AdapterLoader:
             self.ram.remove(digest)
         for digest in set(self.store.digests()) - digests - on_disk_only - self.busy_digests:
             self.store.remove(digest)
-        self.checked = {d: traits for d, traits in self.checked.items() if d in digests}
+        self.checked = {d: found for d, found in self.checked.items() if d in digests}
 
     async def _read(self, revision: KnownRevision) -> HostAdapter:
         digest = revision.id.digest
@@ -170,17 +167,26 @@ class AdapterLoader:
         return adapter
 
     async def _check(self, folder: Path, digest: str, tenant: str) -> HostAdapter:
-        """A tenant queues only a few at a time, so another's never waits behind all of them."""
-        own_turns = self._tenants.setdefault(tenant, asyncio.Semaphore(READS_AT_ONCE))
+        """Have the engine read the files. Each tenant queues few, so no other waits behind all."""
+        own_limit = self._tenant_limits.setdefault(tenant, asyncio.Semaphore(READS_AT_ONCE))
         what = f"its {adapter_weights(folder).name}"
         watch = self.readings.watch(digest, what, tenant, is_new=digest not in self.checked)
-        async with own_turns, self._turns, watch:
-            return await self._engine.read_adapter(folder)
+        async with own_limit, self._read_limit, watch:
+            return await self.engine.read_adapter(folder)
 
     def _note_checked(self, digest: str, adapter: HostAdapter, tenant: str) -> None:
-        self.checked[digest] = Traits(
-            adapter.vocab_size, bool(tokenizer_files(self.store.path(digest))), adapter.extras_bytes
-        )
+        has_files = bool(tokenizer_files(self.store.path(digest)))
+        self.checked[digest] = CheckedRevision(adapter.vocab_size, has_files, adapter.extras_bytes)
         if digest not in self.ram:
             self.ram.put(digest, adapter, tenant, in_demand=False)
         self.on_change()
+
+
+def refusal_for(error: Exception) -> Failure:
+    """Describe any error, even a bug of ours, so that no Adapter is left pending for ever."""
+    if isinstance(error, AdapterRefused):
+        return error.failure
+    if isinstance(error, Unavailable):
+        return Failure("LoadFailed", str(error))
+    log.error("loading an adapter failed", exc_info=error)
+    return Failure("LoadFailed", repr(error)[:300])

@@ -1,4 +1,4 @@
-"""Carries out admission's moves, and leases slots to requests."""
+"""Leases slots to requests, and carries out the loads, unloads and pauses of admission."""
 
 import asyncio
 import logging
@@ -19,65 +19,56 @@ from lorakeet_core.errors import (
 from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.common import AdapterLocation
-from lorakeet_core.protocol.desired_state import KnownRevision
+from lorakeet_core.protocol.desired_state import DesiredState, KnownRevision
 from lorakeet_core.protocol.state_stream import RevisionState
 from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
 from lorakeet_core.runtime.tasks import spawn
 from lorakeet_node_agent.adapters.loader import AdapterLoader, refusal_for
 from lorakeet_node_agent.admission.queue import Admission
-from lorakeet_node_agent.admission.slot_table import ExtrasMemory, SlotLoad
+from lorakeet_node_agent.admission.slot_table import SlotLoad
 from lorakeet_node_agent.admission.ticket import Ticket
 from lorakeet_node_agent.engines.base import Engine
 from lorakeet_node_agent.stats import MovingRate
 
-# Turns end and replies grow with no event, so the queue is also looked at this often.
+# A retired revision is still accepted for this long, for routers that lag.
+RETIRED_GRACE_SECONDS = 30.0
+# Time slices end and replies grow with no event, so the queue also gets a pass this often.
 _PASS_SECONDS = 0.25
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class PoolLimits:
-    slots: int
-    max_pinned: int
-    max_seqs: int
-    idle_after: float
-    retired_grace: float = 30.0
-    """How long a revision is still accepted after it is retired, for routers that lag."""
-
-
+@dataclass(eq=False)
 class AdapterPool:
-    def __init__(self, engine: Engine, loader: AdapterLoader, limits: PoolLimits) -> None:
-        extras = ExtrasMemory(engine.info.extras_bytes, self._extras_bytes)
-        self.admission = Admission(
-            limits.slots, limits.max_seqs, limits.idle_after, engine.info.kv_tokens, extras
-        )
+    engine: Engine
+    loader: AdapterLoader
+    admission: Admission
+    max_pinned: int
+    on_change: Callable[[], None]
+    """This is called when `holdings` may have changed."""
+
+    def __post_init__(self) -> None:
         self.known: dict[RevisionId, KnownRevision] = {}
-        """The desired revisions, and the retired ones that are still accepted."""
+        """These are the desired revisions, and the retired ones that are still accepted."""
         self.unpinnable: set[RevisionId] = set()
-        """Pins whose extras do not fit beside those of the earlier pins. They load on demand."""
-        self.on_change: Callable[[], None] = lambda: None
-        """Called when `holdings` may have changed."""
+        """These pins load on demand, since their extras do not fit beside the earlier pins'."""
         self.copy_time = MovingRate()
-        self.loads: Counter[AdapterLocation] = Counter()
-        """By where the adapter was when it was needed."""
+        self.loads_by_origin: Counter[AdapterLocation] = Counter()
         self.load_failures = 0
-        self.vocab_sizes: dict[int, int] = {}
-        """By slot."""
-        self._engine = engine
-        self.loader = loader
-        self._limits = limits
+        self.vocab_size_by_slot: dict[int, int] = {}
         self._priorities: dict[RevisionId, int] = {}
         self._pins: list[RevisionId] = []
         self._retired_at: dict[RevisionId, float] = {}
         self._failures: dict[RevisionId, Failure] = {}
         self._warmed: dict[RevisionId, None] = {}
         self._leases: Counter[RevisionId | None] = Counter()
-        self._turns: dict[Ticket, asyncio.Future[int | Unavailable | None]] = {}
+        self._admissions: dict[Ticket, asyncio.Future[int | Unavailable | None]] = {}
         self._next_pass: asyncio.TimerHandle | None = None
-        loader.on_change = self._refresh
 
-    def desire(self, revisions: Iterable[KnownRevision], pins: Iterable[RevisionId]) -> None:
+    def desire(self, revisions: Iterable[KnownRevision], state: DesiredState) -> None:
+        """Accept these revisions, retire the others, and take the pins from `state`."""
+        # A canary or a former revision may have left its slot before it is warmed again.
+        self._warmed = {revision: None for revision in self._warmed if revision in state.warm}
         desired = {revision.id: revision for revision in revisions}
         now = time.monotonic()
         self._retired_at = {
@@ -89,22 +80,30 @@ class AdapterPool:
         for namespace in {namespace_of(revision.name) for revision in desired}:
             self.admission.note_tenant(namespace)
         self._priorities = {revision.id: revision.priority for revision in desired.values()}
-        self._pins = [pin for pin in pins if pin in desired][: self._limits.max_pinned]
-        self._refresh()
+        self._pins = [pin for pin in state.pin if pin in desired][: self.max_pinned]
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Tell admission which pins can be loaded now, and make a pass over the queue."""
+        pins = list(filter(self._is_local, self._pins))
+        slots = self.admission.slots
+        slots.set_policy(self._priorities, pins, filter(self._is_local, self._warmed))
+        unpinnable = {pin for pin in pins if pin not in slots.pins}
+        for pin in unpinnable - self.unpinnable:
+            log.warning("%s is not pinned: pins' trained embeddings fill their memory", pin.name)
+        self.unpinnable = unpinnable
+        self._refuse_unloadable(list(self.admission.waiting))
+        self._advance()
+        self.on_change()
 
     def note_warmed(self, revision: RevisionId) -> None:
         self._warmed[revision] = None
-        self._refresh()
+        self.refresh()
 
-    def forget_warmed(self, but: Container[RevisionId]) -> None:
-        """A canary or a former revision may have left its slot before it is next to take a pin."""
-        self._warmed = {revision: None for revision in self._warmed if revision in but}
-
-    def reprieve_retired(self) -> None:
-        self._retired_at = dict.fromkeys(self._retired_at, time.monotonic())
-
-    def forget_retired(self) -> None:
-        expiry = time.monotonic() - self._limits.retired_grace
+    def forget_retired(self, *, restart_grace: bool) -> None:
+        if restart_grace:
+            self._retired_at = dict.fromkeys(self._retired_at, time.monotonic())
+        expiry = time.monotonic() - RETIRED_GRACE_SECONDS
         for revision, since in list(self._retired_at.items()):
             if since <= expiry and not self._leases[revision]:
                 del self._retired_at[revision], self.known[revision]
@@ -114,35 +113,36 @@ class AdapterPool:
     def forget_failures(self, but: Container[RevisionId]) -> None:
         if any(revision not in but for revision in self._failures):
             self._failures = {r: failure for r, failure in self._failures.items() if r in but}
-            self._refresh()
+            self.refresh()
 
     def forget_loss(self, digest: str) -> None:
-        """Its files are here again, so there is no need to wait for the next try."""
+        """Clear a RevisionLost failure at once, since the files are here again."""
         for revision, failure in list(self._failures.items()):
             if revision.digest == digest and failure.code == "RevisionLost":
                 del self._failures[revision]
-                self._refresh()
+                self.refresh()
 
     @property
     def leased(self) -> list[RevisionId]:
         return [revision for revision in self._leases if revision]
 
     def holdings(self) -> dict[RevisionId, RevisionState]:
-        """Of each revision that is here in any way, or that failed to get here."""
+        """Describe each revision that is here in any form, or that failed to get here."""
         holdings = {}
         in_slots = (slot.revision for slot in self.admission.slots if slot.revision)
         # Most of a large pool's revisions are elsewhere, and a digest is the quickest to look up.
         here = {*self.loader.store.digests(), *(r.digest for r in (*in_slots, *self._failures))}
         for revision in (revision for revision in self.known if revision.digest in here):
-            if (level := self._level(revision)) != "absent":
-                traits = self.loader.checked.get(revision.digest)
+            if (location := self._location(revision)) != "absent":
+                checked = self.loader.checked.get(revision.digest)
+                uses_base = checked and not checked.has_tokenizer_files
                 holdings[revision] = RevisionState(
                     revision,
-                    level,
-                    pinned=level == "slot" and revision in self.admission.slots.pins,
+                    location,
+                    pinned=location == "slot" and revision in self.admission.slots.pins,
                     warmed=revision in self._warmed,
-                    vocab_size=traits.vocab_size if traits else None,
-                    tokenizer=BASE_TOKENIZER if traits and not traits.has_tokenizer_files else None,
+                    vocab_size=checked.vocab_size if checked else None,
+                    tokenizer=BASE_TOKENIZER if uses_base else None,
                 )
             elif failure := self._failures.get(revision):
                 holdings[revision] = RevisionState(revision, failure=failure)
@@ -162,44 +162,41 @@ class AdapterPool:
         except Exception as error:
             raise self._record_failure(revision, error) from None
         if self._failures.pop(revision, None):
-            self._refresh()
+            self.refresh()
 
     @asynccontextmanager
     async def lease(self, ticket: Ticket, max_wait: float) -> AsyncIterator[int | None]:
         """Wait for a place in the batch and for the revision's slot, and hold both."""
         if (revision := ticket.revision) is not None:
             self.require_known(revision)
-            ticket.adapter_level = self._whereabouts(revision)
+            ticket.adapter_location = self._files_location(revision)
         self._leases[revision] += 1
         try:
-            yield await self._wait_turn(ticket, max_wait)
+            yield await self._fetch_and_queue(ticket, max_wait)
         finally:
             self._leases -= Counter([revision])
-            self._turns.pop(ticket, None)
+            self._admissions.pop(ticket, None)
             self.admission.leave(ticket, time.monotonic())
-            # One that never ran has freed nothing.
+            # A request that never ran has freed nothing.
             if ticket.is_charged or ticket.owner not in self.admission.backlogged:
                 self._advance()
 
-    def step_aside(self, ticket: Ticket) -> None:
+    def release_paused(self, ticket: Ticket) -> None:
         """Free a paused request's slot, once the engine has let go of it. Its lease goes on."""
         self.admission.leave(ticket, time.monotonic())
         self._advance()
 
     async def resume(self, ticket: Ticket) -> int | None:
-        """After `step_aside`. Its slot may differ.
-
-        Half a reply cannot be refused as a new request can, so it waits as long as it takes.
-        """
+        """Wait for a slot again, with no time limit, since half a reply cannot be refused."""
         self.admission.requeue(ticket, time.monotonic())
         return await self._until_admitted(ticket)
 
-    async def _wait_turn(self, ticket: Ticket, max_wait: float) -> int | None:
+    async def _fetch_and_queue(self, ticket: Ticket, max_wait: float) -> int | None:
         revision = ticket.revision
         try:
             async with asyncio.timeout(max_wait):
                 # Files come first, so that a slow fetch holds no slot.
-                if revision and not self._is_at_hand(revision):
+                if revision and not self._is_local(revision):
                     ticket.timeline.turn_to("adapter_load", time.monotonic())
                     await self.store(revision, in_demand=True)
                 self.admission.enqueue(ticket)
@@ -208,16 +205,16 @@ class AdapterPool:
             raise WaitedTooLong(f"waited {max_wait:g} s for a turn") from None
 
     async def _until_admitted(self, ticket: Ticket) -> int | None:
-        self._turns[ticket] = asyncio.get_running_loop().create_future()
-        self._refuse_hopeless([ticket])
+        self._admissions[ticket] = asyncio.get_running_loop().create_future()
+        self._refuse_unloadable([ticket])
         # A pass costs as much as the queue is long, so a flood's arrivals leave it to the timer.
         if ticket.owner not in self.admission.backlogged:
             self._advance()
-        if isinstance(outcome := await self._turns[ticket], Unavailable):
+        if isinstance(outcome := await self._admissions[ticket], Unavailable):
             raise outcome
         return outcome
 
-    def _refuse_hopeless(self, tickets: list[Ticket]) -> None:
+    def _refuse_unloadable(self, tickets: list[Ticket]) -> None:
         """Fail requests whose adapters cannot fit beside the pins, so that routers move them."""
         for ticket in tickets:
             if ticket.revision and not self.admission.slots.could_ever_load(ticket.revision):
@@ -228,47 +225,31 @@ class AdapterPool:
                 )
                 self._answer(ticket, Unavailable(cause))
 
-    def _extras_bytes(self, revision: RevisionId) -> int:
-        traits = self.loader.checked.get(revision.digest)
-        return traits.extras_bytes if traits else 0
-
-    def _level(self, revision: RevisionId) -> AdapterLocation:
+    def _location(self, revision: RevisionId) -> AdapterLocation:
         if self.admission.slots.is_resident(revision):
             return "slot"
         if not self.is_stored(revision):
             return "absent"
         return "ram" if revision.digest in self.loader.ram else "disk"
 
-    def _whereabouts(self, revision: RevisionId) -> AdapterLocation:
-        """Unlike `_level`, it counts files that have yet to be checked."""
-        level = self._level(revision)
-        return "disk" if level == "absent" and revision.digest in self.loader.store else level
+    def _files_location(self, revision: RevisionId) -> AdapterLocation:
+        """Return `_location`, but count files that have yet to be checked as on disk."""
+        location = self._location(revision)
+        return "disk" if location == "absent" and revision.digest in self.loader.store else location
 
-    def _is_at_hand(self, revision: RevisionId) -> bool:
+    def _is_local(self, revision: RevisionId) -> bool:
         return self.admission.slots.is_resident(revision) or self.is_stored(revision)
-
-    def _refresh(self) -> None:
-        pins = list(filter(self._is_at_hand, self._pins))
-        slots = self.admission.slots
-        slots.set_policy(self._priorities, pins, filter(self._is_at_hand, self._warmed))
-        unpinnable = {pin for pin in pins if pin not in slots.pins}
-        for pin in unpinnable - self.unpinnable:
-            log.warning("%s is not pinned: pins' trained embeddings fill their memory", pin.name)
-        self.unpinnable = unpinnable
-        self._refuse_hopeless(list(self.admission.waiting))
-        self._advance()
-        self.on_change()
 
     def _advance(self) -> None:
         moves = self.admission.advance(time.monotonic())
         for ticket, slot in moves.admitted:
             self._answer(ticket, slot)
-        # The engine hears of these before it does of those that take their seats.
+        # The engine hears of these pauses before it gets the requests that take their places.
         for ticket in moves.paused:
             ticket.on_pause()
         for slot in moves.unloads:
-            self._engine.unload_adapter(slot)
-        if self._engine.info.has_extras_in_ram and (moves.loads or moves.unloads):
+            self.engine.unload_adapter(slot)
+        if self.engine.info.has_extras_in_ram and (moves.loads or moves.unloads):
             self.loader.ram.reserve(self.admission.slots.extras_bytes)
         for load in moves.loads:
             spawn(self._load(load, self.known[load.revision]))
@@ -284,8 +265,8 @@ class AdapterPool:
 
     def _answer(self, ticket: Ticket, outcome: int | Unavailable | None) -> None:
         # A cancelled waiter has not left yet, but it is about to.
-        if not (turn := self._turns[ticket]).done():
-            turn.set_result(outcome)
+        if not (future := self._admissions[ticket]).done():
+            future.set_result(outcome)
 
     async def _load(self, load: SlotLoad, revision: KnownRevision) -> None:
         log.debug("loading %s into slot %d: %s", revision.id.name, load.slot, load.reason)
@@ -293,29 +274,30 @@ class AdapterPool:
         try:
             adapter = await self.loader.get(revision, in_demand=True)
             started = time.monotonic()
-            await self._engine.load_adapter(load.slot, adapter)
+            await self.engine.load_adapter(load.slot, adapter)
         except Exception as error:  # Whatever went wrong, the slot must not stay half taken.
             waiters = self.admission.load_failed(load.slot)
             if isinstance(error, AdapterRefused):
-                self.loader.doubt(revision.id.digest)
+                self.loader.invalidate(revision.id.digest)
             unavailable = self._record_failure(revision.id, error)
             for ticket in waiters:
                 self._answer(ticket, unavailable)
             return
         self.copy_time.add(time.monotonic() - started)
-        self.loads[origin] += 1
-        self.vocab_sizes[load.slot] = adapter.vocab_size
+        self.loads_by_origin[origin] += 1
+        self.vocab_size_by_slot[load.slot] = adapter.vocab_size
         self.admission.slots.loaded(load.slot, time.monotonic())
         self._advance()
         self.on_change()
 
     def _origin(self, revision: RevisionId) -> AdapterLocation:
-        """A request brings the files to RAM before it asks for a slot."""
-        levels = [t.adapter_level for t in self.admission.waiting if t.revision == revision]
-        return min([*levels, self._whereabouts(revision)], key=get_args(AdapterLocation).index)
+        """Return where the adapter was when it was needed, before a request brought it to RAM."""
+        found = [t.adapter_location for t in self.admission.waiting if t.revision == revision]
+        return min([*found, self._files_location(revision)], key=get_args(AdapterLocation).index)
 
     def _record_failure(self, revision: RevisionId, error: Exception) -> Unavailable:
         self.load_failures += 1
-        failure = self._failures[revision] = refusal_for(error)
-        self._refresh()
+        failure = refusal_for(error)
+        self._failures[revision] = failure
+        self.refresh()
         return Unavailable(f"{revision.name} cannot be loaded: {failure.message}")

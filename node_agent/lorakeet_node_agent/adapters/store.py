@@ -1,5 +1,4 @@
 """The agent's own copies of adapter files: `v1/<digest>/`, published whole and never changed."""
-# MERGED Decides which files give up their room in a full store.
 
 import asyncio
 import errno
@@ -7,7 +6,7 @@ import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -26,7 +25,7 @@ LAYOUT = "v1"
 
 
 class Need(IntEnum):
-    """Why files are wanted. Those on their way in as spare ones take only free room."""
+    """Why files are wanted. Spare copies are fetched only into free room."""
 
     SPARE = 0
     HISTORY = 1
@@ -40,14 +39,185 @@ class SpaceClaim:
     size: int
     need: Need
     tenants: Collection[str]
-    """Several may have the same files, and then split the cost."""
+    """Tenants that have the same files split their cost."""
     is_fixed: bool = False
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the agent wants of its files, by digest. Any other copy is a spare one."""
+
+    served: Sequence[str] = ()
+    history: Sequence[str] = ()
+    """Both `served` and `history` are in their order of eviction."""
+    deleted: Set[str] = frozenset()
+    """The files of deleted Adapters are evicted even before spare copies."""
+    being_read: Set[str] = frozenset()
+    last_copies: Set[str] = frozenset()
+    """These are never evicted, since their source may have been overwritten."""
+    tenants: Mapping[str, Collection[str]] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Draft:
+    """A folder for files on their way in."""
+
+    folder: Path
+    need: Need
+    tenant: str
+    take_room: Callable[["Draft", int], None]
+    reserved: int = 0
+    is_revoked: bool = False
+    task: asyncio.Task[object] | None = field(default_factory=asyncio.current_task)
+
+    def reserve(self, size: int) -> None:
+        """Take room for `size` bytes in all, or raise AdapterRefused."""
+        if size > self.reserved:
+            self.take_room(self, size)
+            self.reserved = size
+
+    def revoke(self) -> None:
+        """Cancel the copying, since its room has gone to another tenant."""
+        self.is_revoked = True
+        self.reserved = 0
+        shutil.rmtree(self.folder, ignore_errors=True)
+        if self.task:
+            self.task.cancel()
+
+
+@dataclass(eq=False)
+class RevisionStore:
+    root: Path
+    limit: int
+    needs: Callable[[], Needs] = Needs
+    on_change: Callable[[], None] = lambda: None
+
+    def __post_init__(self) -> None:
+        self._evicted: set[str] = set()
+        self._drafts: list[Draft] = []
+        # The tenant that fetched a revision pays for it until the desired state names its owner.
+        self._fetched_by: dict[str, str] = {}
+        self._revisions = self.root / LAYOUT
+        self._incoming = self.root / "incoming"
+        shutil.rmtree(self._incoming, ignore_errors=True)
+        for folder in (self._revisions, self._incoming):
+            folder.mkdir(parents=True, exist_ok=True)
+        # The least recently used revision is first.
+        self._sizes = {
+            digest: folder_size(folder)
+            for folder in self._revisions.iterdir()
+            if is_digest(digest := digest_from_hex(folder.name))
+        }
+        self.bytes = sum(self._sizes.values())
+
+    def __contains__(self, digest: str) -> bool:
+        return digest in self._sizes
+
+    def digests(self) -> list[str]:
+        return list(self._sizes)
+
+    def path(self, digest: str) -> Path:
+        if not is_digest(digest):
+            raise AdapterRefused("InvalidDigest", "a revision's digest is malformed")
+        return self._revisions / hex_of(digest)
+
+    def touch(self, digest: str) -> None:
+        if digest in self._sizes:
+            self._sizes[digest] = self._sizes.pop(digest)
+
+    async def verify(self, digest: str) -> bool:
+        """Say whether a sound copy is here, and remove a damaged one."""
+        if digest not in self:
+            return False
+        with suppress(OSError):
+            if await asyncio.to_thread(revision_digest, self.path(digest)) == digest:
+                return True
+        self.remove(digest)
+        return False
+
+    @contextmanager
+    def draft(self, need: Need, tenant: str = "") -> Iterator[Draft]:
+        """Yield an empty folder, which is erased afterwards unless it has been published."""
+        with _full_disk_refused():
+            folder = Path(tempfile.mkdtemp(dir=self._incoming))
+            draft = Draft(folder, need, tenant, self._make_room)
+            self._drafts.append(draft)
+            try:
+                yield draft
+            except asyncio.CancelledError:
+                if draft.is_revoked and draft.task and not draft.task.uncancel():
+                    raise self._full("another tenant needed the room of its files") from None
+                raise
+            finally:
+                self._drafts.remove(draft)
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def publish(self, draft: Draft, digest: str) -> None:
+        if digest not in self:
+            draft.folder.rename(self.path(digest))
+            self._fetched_by[digest] = draft.tenant
+            self._sizes[digest] = folder_size(self.path(digest))
+            self.bytes += self._sizes[digest]
+            self.on_change()
+
+    def remove(self, digest: str) -> None:
+        shutil.rmtree(self.path(digest), ignore_errors=True)
+        if digest in self:
+            self.bytes -= self._sizes.pop(digest)
+            self._fetched_by.pop(digest, None)
+            self.on_change()
+
+    def take_evicted(self) -> set[str]:
+        """Return the digests that have been evicted since the last call."""
+        evicted = self._evicted
+        self._evicted = set()
+        return evicted
+
+    def _make_room(self, draft: Draft, size: int) -> None:
+        others = [other for other in self._drafts if other is not draft and other.reserved]
+        if self.bytes + sum(other.reserved for other in others) + size <= self.limit:
+            return
+        # A download goes before a copy that is needed as much, since nothing is lost with it.
+        drafts = {SpaceClaim(other.reserved, other.need, [other.tenant]): other for other in others}
+        stored = self._claims()
+        wanted = SpaceClaim(size, draft.need, [draft.tenant])
+        if (victims := make_room([*drafts, *stored], wanted, self.limit)) is None:
+            raise self._full(f"its {format_size(size)} do not fit")
+        for victim in victims:
+            if victim in drafts:
+                drafts[victim].revoke()
+            else:
+                self._evicted.add(stored[victim])
+                self.remove(stored[victim])
+
+    def _claims(self) -> dict[SpaceClaim, str]:
+        needs = self.needs()
+        wanted = dict.fromkeys(needs.history, Need.HISTORY)
+        for digest in needs.served:
+            wanted.pop(digest, None)
+            wanted[digest] = Need.SERVED
+        spare = sorted(self._sizes, key=lambda digest: digest not in needs.deleted)
+        in_order = {digest: Need.SPARE for digest in spare if digest not in wanted} | wanted
+        claims = {}
+        for digest, need in in_order.items():
+            if digest in self:
+                tenants = needs.tenants.get(digest) or [self._fetched_by.get(digest, "")]
+                is_fixed = digest in needs.being_read or digest in needs.last_copies
+                claims[SpaceClaim(self._sizes[digest], need, tenants, is_fixed)] = digest
+        return claims
+
+    def _full(self, cause: str) -> AdapterRefused:
+        return AdapterRefused(
+            "StoreFull",
+            f"{cause} in the agent's store (adapters.diskSize is {format_size(self.limit)}), "
+            "where its namespace would have more than its share or displace a revision's last copy",
+        )
 
 
 def make_room(
     held: Sequence[SpaceClaim], wanted: SpaceClaim, limit: int
 ) -> list[SpaceClaim] | None:
-    """Which of `held` must go, or None if it cannot fit. Of equals, the earlier goes first."""
+    """Return the claims to evict, or None if `wanted` cannot fit. Of equals, the earlier goes."""
     lacking = sum(claim.size for claim in held) + wanted.size - limit
     movable = [] if wanted.need == Need.SPARE else [c for c in held if not c.is_fixed]
     movable.sort(key=lambda claim: claim.need)
@@ -83,201 +253,23 @@ def _next_victim(
 
 
 def _charge(demands: dict[str, float], claim: SpaceClaim, sign: int) -> None:
-    """Spare copies cost their tenant nothing, since they are the first to go."""
+    """Add a claim to its tenants' demands. Spare copies are free, as they are the first to go."""
     if claim.need > Need.SPARE:
         for tenant in claim.tenants:
             demands[tenant] += sign * claim.size / len(claim.tenants)
 
 
 def _fair_share(demands: Iterable[float], limit: float) -> float:
-    """An equal part of what is left by the tenants that need less than that."""
+    """Return an equal part of what is left by the tenants that need less than that."""
     larger = sorted(demands, reverse=True)
     while len(larger) > 1 and larger[-1] * len(larger) <= limit:
         limit -= larger.pop()
     return limit / len(larger)
 
 
-@dataclass(frozen=True)
-class Needs:
-    """What the agent wants of its files, by digest. Any other copy is a spare one."""
-
-    served: Sequence[str] = ()
-    history: Sequence[str] = ()
-    """Both are in the order in which they give up their room."""
-    shelved: Set[str] = frozenset()
-    """These go even before the spare ones."""
-    being_read: Set[str] = frozenset()
-    last_copies: Set[str] = frozenset()
-    """These never go, since their source may have been overwritten."""
-    tenants: Mapping[str, Collection[str]] = field(default_factory=dict)
-
-
-class Draft:
-    """A folder for files on their way in."""
-
-    def __init__(
-        self, folder: Path, need: Need, tenant: str, take_room: Callable[["Draft", int], None]
-    ) -> None:
-        self.folder = folder
-        self.need = need
-        self.tenant = tenant
-        self.reserved = 0
-        self.is_revoked = False
-        self.task = asyncio.current_task()
-        self._take_room = take_room
-
-    def reserve(self, size: int) -> None:
-        """Room for so many bytes in all. Raises AdapterRefused."""
-        if size > self.reserved:
-            self._take_room(self, size)
-            self.reserved = size
-
-    def revoke(self) -> None:
-        """Ends the copying, since its room has gone to another tenant."""
-        self.is_revoked = True
-        self.reserved = 0
-        shutil.rmtree(self.folder, ignore_errors=True)
-        if self.task:
-            self.task.cancel()
-
-
-class RevisionStore:
-    def __init__(self, root: Path, limit: int) -> None:
-        self.root = root
-        self.needs: Callable[[], Needs] = Needs
-        self.on_change: Callable[[], None] = lambda: None
-        self._evicted: set[str] = set()
-        self.limit = limit
-        self._drafts: list[Draft] = []
-        # It pays for a revision until the desired state says whose that is.
-        self._bringers: dict[str, str] = {}
-        self._revisions = root / LAYOUT
-        self._incoming = root / "incoming"
-        shutil.rmtree(self._incoming, ignore_errors=True)
-        for folder in (self._revisions, self._incoming):
-            folder.mkdir(parents=True, exist_ok=True)
-        # Least recently used first.
-        self._sizes = {
-            digest: folder_size(folder)
-            for folder in self._revisions.iterdir()
-            if is_digest(digest := digest_from_hex(folder.name))
-        }
-        self.bytes = sum(self._sizes.values())
-
-    def __contains__(self, digest: str) -> bool:
-        return digest in self._sizes
-
-    def digests(self) -> list[str]:
-        return list(self._sizes)
-
-    def path(self, digest: str) -> Path:
-        if not is_digest(digest):
-            raise AdapterRefused("InvalidDigest", "a revision's digest is malformed")
-        return self._revisions / hex_of(digest)
-
-    def touch(self, digest: str) -> None:
-        if digest in self._sizes:
-            self._sizes[digest] = self._sizes.pop(digest)
-
-    async def verify(self, digest: str) -> bool:
-        """Whether a sound copy is here. A damaged one is removed."""
-        if digest not in self:
-            return False
-        try:
-            if await asyncio.to_thread(revision_digest, self.path(digest)) == digest:
-                return True
-        except OSError:
-            pass
-        self.remove(digest)
-        return False
-
-    @contextmanager
-    def draft(self, need: Need, tenant: str = "") -> Iterator[Draft]:
-        """Unless it is published, it is erased."""
-        with _full_disk_refused():
-            folder = Path(tempfile.mkdtemp(dir=self._incoming))
-            draft = Draft(folder, need, tenant, self._make_room)
-            self._drafts.append(draft)
-            try:
-                yield draft
-            except asyncio.CancelledError:
-                if draft.is_revoked and draft.task and not draft.task.uncancel():
-                    raise self._full("another tenant needed the room of its files") from None
-                raise
-            finally:
-                self._drafts.remove(draft)
-                shutil.rmtree(folder, ignore_errors=True)
-
-    def tenant_of(self, draft: Path) -> str:
-        return next((each.tenant for each in self._drafts if each.folder == draft), "")
-
-    def publish(self, draft: Path, digest: str) -> None:
-        if digest not in self:
-            draft.rename(self.path(digest))
-            self._bringers[digest] = self.tenant_of(draft)
-            self._sizes[digest] = folder_size(self.path(digest))
-            self.bytes += self._sizes[digest]
-            self.on_change()
-
-    def remove(self, digest: str) -> None:
-        shutil.rmtree(self.path(digest), ignore_errors=True)
-        if digest in self:
-            self.bytes -= self._sizes.pop(digest)
-            self._bringers.pop(digest, None)
-            self.on_change()
-
-    def take_evicted(self) -> set[str]:
-        """Those that have given up their room since the last call."""
-        evicted = self._evicted
-        self._evicted = set()
-        return evicted
-
-    def _make_room(self, draft: Draft, size: int) -> None:
-        others = [other for other in self._drafts if other is not draft and other.reserved]
-        if self.bytes + sum(other.reserved for other in others) + size <= self.limit:
-            return
-        # A download goes before a copy that is needed as much, since nothing is lost with it.
-        drafts = {SpaceClaim(other.reserved, other.need, [other.tenant]): other for other in others}
-        stored = self._claims()
-        victims = make_room(
-            [*drafts, *stored], SpaceClaim(size, draft.need, [draft.tenant]), self.limit
-        )
-        if victims is None:
-            raise self._full(f"its {format_size(size)} do not fit")
-        for victim in victims:
-            if victim in drafts:
-                drafts[victim].revoke()
-            else:
-                self._evicted.add(stored[victim])
-                self.remove(stored[victim])
-
-    def _claims(self) -> dict[SpaceClaim, str]:
-        needs = self.needs()
-        wanted = dict.fromkeys(needs.history, Need.HISTORY)
-        for digest in needs.served:
-            wanted.pop(digest, None)
-            wanted[digest] = Need.SERVED
-        spare = sorted(self._sizes, key=lambda digest: digest not in needs.shelved)
-        in_order = {digest: Need.SPARE for digest in spare if digest not in wanted} | wanted
-        claims = {}
-        for digest, need in in_order.items():
-            if digest in self:
-                tenants = needs.tenants.get(digest) or [self._bringers.get(digest, "")]
-                is_fixed = digest in needs.being_read or digest in needs.last_copies
-                claims[SpaceClaim(self._sizes[digest], need, tenants, is_fixed)] = digest
-        return claims
-
-    def _full(self, cause: str) -> AdapterRefused:
-        return AdapterRefused(
-            "StoreFull",
-            f"{cause} in the agent's store (adapters.diskSize is {format_size(self.limit)}), "
-            "where its namespace would have more than its share or displace a revision's last copy",
-        )
-
-
 @contextmanager
 def _full_disk_refused() -> Iterator[None]:
-    """Whoever was copying takes any failure for the fault of its source or peer."""
+    """Report a full disk as StoreFull, since the copying code blames its source or peer."""
     try:
         yield
     except Exception as error:

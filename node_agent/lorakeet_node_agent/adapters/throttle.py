@@ -1,5 +1,4 @@
-"""Starts background work when it delays requests least. It shares their cores and the GIL."""
-# MERGED Limits how much background work runs at once, without letting slow work hold up the rest.
+"""Holds back background work, which shares the cores and the GIL with requests."""
 
 import asyncio
 import math
@@ -13,19 +12,21 @@ from lorakeet_core.runtime.tasks import Signal
 
 # With no request for this long, work runs at full speed.
 QUIET_SECONDS = 10.0
-# A longer piece is probably waiting for a server, so it holds up the next no further.
-LONGEST_PIECE_SECONDS = 1.0
-# Rests, as multiples of the last piece's time. The longer ends even if there is no lull.
+# A longer task is probably waiting for a server, so it holds up the next no further.
+LONGEST_TASK_SECONDS = 1.0
+# Rests are multiples of the last task's time. The long one ends even if requests are running.
 SHORT_REST = 2
 LONG_REST = 8
 
-PATIENCE_SECONDS = 1.0
-SLOW_PLACES = 32
-# Far fewer than there are in all, so that a few tenants' hung sources leave places for the others.
-NAMESPACE_PLACES = 7
+SLOW_AFTER_SECONDS = 1.0
+SLOW_LANE_TASKS = 32
+# This is far below the total, so that a few tenants' hung sources leave room for the others.
+NAMESPACE_TASKS = 7
 
 
-class Pace:
+class Pacer:
+    """Spaces out background tasks while there are requests, and starts them in gaps if it can."""
+
     def __init__(self) -> None:
         self.is_on = False
         self._is_busy = False
@@ -33,7 +34,7 @@ class Pace:
         self._began = -math.inf
         self._took = 0.0
         self._running: object | None = None
-        self._gate = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._changed = Signal()
 
     def note_requests(self, count: int) -> None:
@@ -43,13 +44,14 @@ class Pace:
             self._changed.notify()
 
     @asynccontextmanager
-    async def piece(self) -> AsyncIterator[None]:
-        async with self._gate:
+    async def paced(self) -> AsyncIterator[None]:
+        async with self._lock:
             if self.is_on and (self._is_busy or time.monotonic() < self._busy_at + QUIET_SECONDS):
                 await self._rest()
-            self._running = this = object()
+            this = object()
+            self._running = this
             self._began = time.monotonic()
-            self._took = LONGEST_PIECE_SECONDS
+            self._took = LONGEST_TASK_SECONDS
         try:
             yield
         finally:
@@ -59,7 +61,7 @@ class Pace:
                 self._changed.notify()
 
     async def _rest(self) -> None:
-        await self._wait(lambda: self._running is None, self._began + LONGEST_PIECE_SECONDS)
+        await self._wait(lambda: self._running is None, self._began + LONGEST_TASK_SECONDS)
         ended = self._began + self._took
         await asyncio.sleep(max(ended + SHORT_REST * self._took - time.monotonic(), 0))
         await self._wait(lambda: not self._is_busy, ended + LONG_REST * self._took)
@@ -72,34 +74,34 @@ class Pace:
 
 
 class Throttle:
-    """Work that outlasts our patience goes on in a slow lane, and gives up its turn."""
+    """Limits how many background tasks run at once. A slow one moves aside to a slow lane."""
 
-    def __init__(self, count: int, pace: Pace | None = None) -> None:
-        self._piece = pace.piece if pace else nullcontext
-        self._turns = asyncio.Semaphore(count)
-        self._slow_lane = asyncio.Semaphore(SLOW_PLACES)
+    def __init__(self, count: int, pacer: Pacer | None = None) -> None:
+        self._paced = pacer.paced if pacer else nullcontext
+        self._fast_lane = asyncio.Semaphore(count)
+        self._slow_lane = asyncio.Semaphore(SLOW_LANE_TASKS)
         self._namespaces: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     @asynccontextmanager
     async def take(self, adapter: str) -> AsyncIterator[None]:
-        held = self._turns
+        held = self._fast_lane
 
-        async def step_aside() -> None:
+        async def move_to_slow_lane() -> None:
             nonlocal held
-            await asyncio.sleep(PATIENCE_SECONDS)
+            await asyncio.sleep(SLOW_AFTER_SECONDS)
             await self._slow_lane.acquire()
             held = self._slow_lane
-            self._turns.release()
+            self._fast_lane.release()
 
         namespace = namespace_of(adapter)
-        async with self._namespaces.setdefault(namespace, asyncio.Semaphore(NAMESPACE_PLACES)):
+        async with self._namespaces.setdefault(namespace, asyncio.Semaphore(NAMESPACE_TASKS)):
             await held.acquire()
             try:
-                async with self._piece():
-                    stepping = asyncio.create_task(step_aside())
+                async with self._paced():
+                    moving = asyncio.create_task(move_to_slow_lane())
                     try:
                         yield
                     finally:
-                        stepping.cancel()
+                        moving.cancel()
             finally:
                 held.release()

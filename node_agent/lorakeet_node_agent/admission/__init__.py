@@ -1,1 +1,9 @@
-"""Decides which requests run, wait or pause, and which adapter gets a slot. It does no I/O."""
+"""Decides which requests run, wait or pause, and which adapter gets a slot. It does no I/O.
+
+To run, a request needs a place in the batch, room in the device's KV, and its adapter in a slot.
+The tenant that has had the fewest tokens lately goes next (`fair_order`). A tenant that is alone
+may take everything. Otherwise each has an equal share of each resource, and one that is within its
+share pauses the replies of one that is over it. Where shares cannot serve everyone, tenants take
+time slices (`pausing`). A slot is drained for a request that has waited too long (`slot_claims`).
+Start reading at `Admission.advance` in `queue`.
+"""

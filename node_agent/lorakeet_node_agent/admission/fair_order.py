@@ -1,5 +1,4 @@
 """The order in which waiting requests are served."""
-# MERGED How much of the recent work each tenant has had. Work makes it fade, so it needs no clock.
 
 import heapq
 import math
@@ -9,15 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from lorakeet_node_agent.admission.ticket import Ticket
 
 _HEAVY_OVER_MEAN = 1.25
-
 # After this long, no later request of the same tenant goes first, whatever its priority.
 AGEING_SECONDS = 10.0
 
 
 class Shares:
-    def __init__(self, memory_tokens: int) -> None:
-        """What a tenant had fades to a third while so many tokens are served."""
-        self._memory = memory_tokens
+    """Each tenant's recent tokens. They fade to a third while `window_tokens` more are served."""
+
+    def __init__(self, window_tokens: int) -> None:
+        self._window = window_tokens
         self._tokens: dict[str, float] = {}
         self._heavy_above = math.inf
 
@@ -25,12 +24,11 @@ class Shares:
         return self._tokens.get(tenant, 0.0)
 
     def is_heavy(self, tenant: str) -> bool:
-        """Never true of a tenant that has had the agent to itself, or of equals."""
+        """Say whether a tenant is well over the mean. One that is alone or among equals is not."""
         return self.of(tenant) > self._heavy_above
 
     def charge(self, tokens: Mapping[str, int]) -> None:
-        """By tenant."""
-        fade = math.exp(-min(sum(tokens.values()) / self._memory, 1))
+        fade = math.exp(-min(sum(tokens.values()) / self._window, 1))
         kept = {name: left for name, had in self._tokens.items() if (left := had * fade) >= 1}
         for tenant, count in tokens.items():
             kept[tenant] = kept.get(tenant, 0.0) + count
@@ -39,24 +37,25 @@ class Shares:
 
 
 def fair_order(
-    tickets: Iterable[Ticket], shares: Shares, priority: Callable[[Ticket], int], now: float
+    tickets: Iterable[Ticket], usage: Shares, priority: Callable[[Ticket], int], now: float
 ) -> Iterator[Ticket]:
-    """The tenant that has had the fewest tokens goes next, with its most urgent request."""
+    """Serve the tenant that has had the fewest tokens next, with its most urgent request."""
 
     def urgency(ticket: Ticket) -> tuple[bool, int, float]:
-        is_young = now - ticket.arrived < AGEING_SECONDS
-        return is_young, -priority(ticket) if is_young else 0, ticket.arrived
+        if now - ticket.arrived < AGEING_SECONDS:
+            return True, -priority(ticket), ticket.arrived
+        return False, 0, ticket.arrived
 
     queues: dict[str, list[Ticket]] = defaultdict(list)
     for ticket in sorted(tickets, key=urgency):
         queues[ticket.tenant].append(ticket)
-    turns = [(shares.of(tenant), queue[0].arrived, tenant, 0) for tenant, queue in queues.items()]
-    heapq.heapify(turns)
-    while len(turns) > 1:
-        had, _, tenant, at = heapq.heappop(turns)
+    heap = [(usage.of(tenant), queue[0].arrived, tenant, 0) for tenant, queue in queues.items()]
+    heapq.heapify(heap)
+    while len(heap) > 1:
+        had, _, tenant, at = heapq.heappop(heap)
         queue = queues[tenant]
         yield queue[at]
         if at + 1 < len(queue):
-            heapq.heappush(turns, (had + queue[at].tokens, queue[at + 1].arrived, tenant, at + 1))
-    for _, _, tenant, at in turns:
+            heapq.heappush(heap, (had + queue[at].tokens, queue[at + 1].arrived, tenant, at + 1))
+    for _, _, tenant, at in heap:
         yield from queues[tenant][at:]

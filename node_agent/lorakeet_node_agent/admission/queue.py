@@ -1,38 +1,30 @@
-"""Who runs, who waits and who is paused. It does no I/O and is told the time."""
+"""The agent's only queue, which applies the policy that this folder's `__init__` describes."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from lorakeet_core.names import namespace_of
+from lorakeet_node_agent.admission.batch import BatchCapacity
 from lorakeet_node_agent.admission.fair_order import AGEING_SECONDS, Shares, fair_order
-from lorakeet_node_agent.admission.seating import Seating
 from lorakeet_node_agent.admission.slot_claims import SlotClaims
-from lorakeet_node_agent.admission.slot_table import ExtrasMemory, SlotMoves, SlotTable
-from lorakeet_node_agent.admission.ticket import TURN_SECONDS, Ticket
+from lorakeet_node_agent.admission.slot_table import ExtrasMemory, Moves, SlotTable
+from lorakeet_node_agent.admission.ticket import TIME_SLICE_SECONDS, Ticket
 from lorakeet_node_agent.stats import Wait
 
-# How long a request lets later ones keep every slot busy, before one is drained for it.
-PATIENCE_SECONDS = 0.5
-_MEMORY_TOKENS_FOR_EACH_SEAT = 2048
+# Later requests may keep every slot busy for this long, before one is drained for an earlier one.
+DRAIN_AFTER_SECONDS = 0.5
+_USAGE_WINDOW_TOKENS_PER_SEQ = 2048
 _BACKLOG = 64
 
 
-@dataclass
-class Moves(SlotMoves):
-    admitted: list[tuple[Ticket, int | None]] = field(default_factory=list)
-    paused: list[Ticket] = field(default_factory=list)
-    """Each has lost its seat, and keeps its slot until it leaves."""
-
-
 class Admission:
-    """The agent's only queue. Tell it what happened, then carry out the moves of `advance`."""
+    """The queue. Callers tell it what has happened, then carry out the moves of `advance`."""
 
     def __init__(
         self,
         slots: int,
-        seats: int,
+        max_seqs: int,
         idle_after: float,
         kv_tokens: float = math.inf,
         extras: ExtrasMemory | None = None,
@@ -42,21 +34,22 @@ class Admission:
         self.running: dict[Ticket, None] = {}
         self.pauses = 0
         self.is_shared = False
-        """Whether a second tenant has ever shown itself, by a request or by an adapter."""
+        """Whether a second tenant has ever been seen, by a request or by an adapter."""
         self.backlogged: set[str] = set()
-        """Tenants with so many requests left waiting that one more need not be looked at soon."""
+        """These tenants have so many requests waiting that one more needs no pass of its own."""
         self._first_owner: str | None = None
-        self._seats = seats
+        self._max_seqs = max_seqs
         self._kv_tokens = kv_tokens
-        self._shares = Shares(seats * _MEMORY_TOKENS_FOR_EACH_SEAT)
+        self._usage = Shares(max_seqs * _USAGE_WINDOW_TOKENS_PER_SEQ)
 
     @property
     def is_contended(self) -> bool:
-        """Whether more than one tenant has requests here."""
+        """Say whether more than one tenant has requests here."""
         return len({ticket.owner for ticket in (*self.running, *self.waiting)}) > 1
 
     def note_tenant(self, owner: str) -> None:
-        self._first_owner = owner if self._first_owner is None else self._first_owner
+        if self._first_owner is None:
+            self._first_owner = owner
         self.is_shared |= owner != self._first_owner
 
     def enqueue(self, ticket: Ticket) -> None:
@@ -64,7 +57,7 @@ class Admission:
         self.waiting.append(ticket)
 
     def requeue(self, ticket: Ticket, now: float) -> None:
-        """A paused request, which has left meanwhile."""
+        """Queue a paused request again, after `leave`."""
         ticket.waiting_since = now
         self.enqueue(ticket)
 
@@ -74,47 +67,40 @@ class Admission:
             del self.running[ticket]
         elif ticket in self.waiting:
             self.waiting.remove(ticket)
-        slot = ticket.revision and self.slots.find(ticket.revision)
-        if slot and ticket in slot.users:
+        if (slot := self.slots.find(ticket.revision)) and ticket in slot.users:
             slot.users.remove(ticket)
             slot.last_used = now
             slot.last_owner = ticket.owner
 
     def load_failed(self, index: int) -> list[Ticket]:
-        """Frees the slot, and returns the tickets that were waiting for it."""
+        """Free the slot, and return the tickets that were waiting for it."""
         revision = self.slots.empty(self.slots[index])
         failed = [ticket for ticket in self.waiting if ticket.revision == revision]
         self.waiting = [ticket for ticket in self.waiting if ticket.revision != revision]
         return failed
 
     def advance(self, now: float) -> Moves:
-        """Serve pins first, then requests in their fair order."""
+        """Make one pass over the queue: serve pins first, then requests in their fair order."""
         moves = Moves()
         self.slots.unload_retired(self.waiting, moves)
         for ticket in self.running:
             self._charge_output(ticket)
-        is_contended = self.is_contended
-        seating = Seating(
-            self.running,
-            self._seats,
-            self._kv_tokens,
-            now,
-            is_contended=is_contended,
-            is_shared=self.is_shared,
+        batch = BatchCapacity(
+            self.running, self._max_seqs, self._kv_tokens, now, self.is_contended, self.is_shared
         )
         claims = SlotClaims(self.slots, self.running, now, moves)
-        self._pause(seating.outgrown(), seating, now, moves)
-        for kept in self.slots.kept:
-            claims.find(kept, namespace_of(kept.name), is_overdue=True)
+        self._pause(batch.overflow_victims(), batch, now, moves)
+        for revision in self.slots.protected:
+            claims.find(revision, namespace_of(revision.name), is_overdue=True)
         self._claim_ahead(claims, now)
-        seatless: Counter[str] = Counter()
+        unplaced: Counter[str] = Counter()
         for ticket in self._in_order(now):
-            # Adapters load ahead for the first of those that have no seat. The rest can wait.
-            if seatless[ticket.owner] >= _BACKLOG:
+            # Adapters load ahead for the first requests that have no place. The rest can wait.
+            if unplaced[ticket.owner] >= _BACKLOG:
                 continue
-            wait = self._admit(ticket, seating, claims, is_contended, now, moves)
-            if ticket not in self.running and not seating.has_seat_for(ticket):
-                seatless[ticket.owner] += 1
+            wait = self._admit(ticket, batch, claims, now, moves)
+            if ticket not in self.running and not batch.has_place_for(ticket):
+                unplaced[ticket.owner] += 1
             if not ticket.progress.generated:
                 ticket.timeline.turn_to(wait, now)
         self.waiting = [ticket for ticket in self.waiting if ticket not in self.running]
@@ -123,60 +109,52 @@ class Admission:
         return moves
 
     def _claim_ahead(self, claims: SlotClaims, now: float) -> None:
-        """The fair order changes from pass to pass, so alone it could load slots back and forth."""
+        """Claim some slots first, since the fair order alone could load them back and forth."""
         for ticket in self.waiting:
             if ticket.has_made_room:
                 claims.take(ticket, is_overdue=True)
         unused = {s.revision for s in self.slots if s.is_unused}
         loaded_for = [t for t in self.waiting if t.revision in unused] if unused else []
         for ticket in loaded_for:
-            if now - ticket.waiting_since >= TURN_SECONDS:
+            if now - ticket.waiting_since >= TIME_SLICE_SECONDS:
                 claims.take(ticket, is_overdue=True)
-        # Or lighter tenants could keep every slot busy, and leave the seats empty.
+        # Otherwise lighter tenants could keep every slot busy, and leave the batch empty.
         aged = self._longest_waiting(now)
         if aged and aged.revision and (self.slots.find(aged.revision) or not loaded_for):
             claims.take(aged, is_overdue=True)
 
     def _in_order(self, now: float) -> Iterator[Ticket]:
-        """First those that others were paused for, and one of each tenant that is due a turn."""
+        """Yield those that paused others, then one of each tenant due a slice, then the rest."""
         first = dict.fromkeys(ticket for ticket in self.waiting if ticket.has_made_room)
         served = {ticket.owner for ticket in (*self.running, *first)}
-        due = [
-            t
-            for t in self.waiting
-            if t.owner not in served and now - t.waiting_since >= TURN_SECONDS
-        ]
-        for ticket in sorted(due, key=self._lacks_slot) if self.is_contended else ():
-            if ticket.owner not in served:
-                served.add(ticket.owner)
-                first[ticket] = None
+        if self.is_contended:
+            unserved = (ticket for ticket in self.waiting if ticket.owner not in served)
+            due = [each for each in unserved if now - each.waiting_since >= TIME_SLICE_SECONDS]
+            for ticket in sorted(due, key=self.slots.lacks_slot):
+                if ticket.owner not in served:
+                    served.add(ticket.owner)
+                    first[ticket] = None
         yield from first
         others = (ticket for ticket in self.waiting if ticket not in first)
-        yield from fair_order(others, self._shares, self._priority, now)
+        yield from fair_order(others, self._usage, self._priority, now)
 
     def _admit(
-        self,
-        ticket: Ticket,
-        seating: Seating,
-        claims: SlotClaims,
-        is_contended: bool,
-        now: float,
-        moves: Moves,
+        self, ticket: Ticket, batch: BatchCapacity, claims: SlotClaims, now: float, moves: Moves
     ) -> Wait:
-        """Returns what it waits for next."""
-        is_overdue = now - ticket.waiting_since >= PATIENCE_SECONDS
+        """Admit the request if it can run, and return what it waits for next."""
+        is_overdue = now - ticket.waiting_since >= DRAIN_AFTER_SECONDS
         wait = claims.take(ticket, is_overdue=is_overdue)
-        is_contesting = wait == "slot_wait" and is_contended and claims.may_make_room(ticket)
-        if wait and not is_contesting:
-            # With no seat, it would be waiting even if its adapter were ready.
-            return wait if seating.has_seat_for(ticket) else "queue"
-        if (victims := seating.victims_for(ticket)) is None:
+        may_preempt = wait == "slot_wait" and batch.is_contended and claims.may_make_room(ticket)
+        if wait and not may_preempt:
+            # With no place in the batch, it would be waiting even if its adapter were ready.
+            return wait if batch.has_place_for(ticket) else "queue"
+        if (victims := batch.victims_for(ticket)) is None:
             ticket.has_made_room = False
             return "queue"
         if wait:
-            self._pause(claims.make_room(ticket), seating, now, moves)
+            self._pause(claims.make_room(ticket), batch, now, moves)
             return claims.take(ticket, is_overdue=is_overdue) or wait
-        self._pause(victims, seating, now, moves)
+        self._pause(victims, batch, now, moves)
         if not ticket.is_charged:
             ticket.is_charged = True
             ticket.charged_output = ticket.progress.likely_tokens_left
@@ -186,41 +164,37 @@ class Admission:
                 if other.owner == ticket.owner and other is not ticket:
                     other.wait_behind(ticket, now)
         ticket.note_admitted(now)
-        seating.seat(ticket)
-        slot = ticket.revision and self.slots.find(ticket.revision)
-        if slot:
+        batch.add(ticket)
+        if slot := self.slots.find(ticket.revision):
             slot.users.add(ticket)
         moves.admitted.append((ticket, slot.index if slot else None))
         return "queue"
 
-    def _pause(self, tickets: list[Ticket], seating: Seating, now: float, moves: Moves) -> None:
+    def _pause(self, tickets: list[Ticket], batch: BatchCapacity, now: float, moves: Moves) -> None:
         for ticket in tickets:
             self._charge_output(ticket)
             ticket.note_paused(now)
-            seating.unseat(ticket)
+            batch.remove(ticket)
             if ticket in self.waiting:  # It was admitted a moment ago.
                 self.waiting.remove(ticket)
             self.pauses += 1
             moves.paused.append(ticket)
 
     def _longest_waiting(self, now: float) -> Ticket | None:
-        """Of those that need a slot, if it has aged."""
+        """Return the oldest request that needs a slot, if it has waited `AGEING_SECONDS`."""
         needing = (ticket for ticket in self.waiting if ticket.revision)
         oldest = min(needing, key=lambda ticket: ticket.waiting_since, default=None)
         return oldest if oldest and now - oldest.waiting_since >= AGEING_SECONDS else None
 
-    def _lacks_slot(self, ticket: Ticket) -> bool:
-        return ticket.revision is not None and self.slots.find(ticket.revision) is None
-
     def _charge_output(self, ticket: Ticket) -> None:
-        """What a reply has run beyond the estimate."""
+        """Charge the tokens that a reply has run beyond its estimate."""
         if (more := ticket.progress.generated - ticket.charged_output) > 0:
             ticket.charged_output += more
             self._charge(ticket, more)
 
     def _charge(self, ticket: Ticket, tokens: int) -> None:
         if ticket.tenant:
-            self._shares.charge({ticket.tenant: tokens})
+            self._usage.charge({ticket.tenant: tokens})
 
     def _priority(self, ticket: Ticket) -> int:
         return self.slots.priorities.get(ticket.revision, 0) if ticket.revision else 0

@@ -1,4 +1,4 @@
-"""Which adapter is in which slot, and which one leaves for the next. It does no I/O."""
+"""Which adapter is in which slot, and which one is evicted for the next."""
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -21,7 +21,7 @@ class Slot:
 
     @property
     def is_unused(self) -> bool:
-        """No request has run on its adapter since it was loaded."""
+        """Say whether no request has run on its adapter since it was loaded."""
         return not self.users and self.last_used == self.loaded_at
 
 
@@ -33,15 +33,20 @@ class SlotLoad:
 
 
 @dataclass
-class SlotMoves:
-    loads: list[SlotLoad] = field(default_factory=list)
+class Moves:
+    """What one pass over the queue has decided, for the caller to carry out."""
+
     unloads: dict[int, RevisionId] = field(default_factory=dict)
-    """By slot. They come before the loads."""
+    """The unloads are keyed by slot, and must be done before the loads."""
+    loads: list[SlotLoad] = field(default_factory=list)
+    admitted: list[tuple[Ticket, int | None]] = field(default_factory=list)
+    paused: list[Ticket] = field(default_factory=list)
+    """Each of these has lost its place in the batch, and keeps its slot until it leaves."""
 
 
 @dataclass(frozen=True)
 class ExtrasMemory:
-    """For trained embeddings and whatever else a slot holds besides LoRA matrices."""
+    """The memory for trained embeddings and whatever else a slot holds besides LoRA matrices."""
 
     size: float = math.inf
     needed_by: Callable[[RevisionId], int] = lambda _: 0
@@ -52,8 +57,8 @@ class SlotTable:
         self.extras = extras
         self.priorities: Mapping[RevisionId, int] = {}
         self.pins: dict[RevisionId, None] = {}
-        self.kept: dict[RevisionId, None] = {}
-        """The pins, then those that are about to take one."""
+        self.protected: dict[RevisionId, None] = {}
+        """These are never evicted: the pins, then the warmed revisions that will take one over."""
         self.evictions = 0
         self._slots = [Slot(index) for index in range(count)]
         self._slot_of: dict[RevisionId, Slot] = {}
@@ -69,20 +74,23 @@ class SlotTable:
         self,
         priorities: Mapping[RevisionId, int],
         pins: Iterable[RevisionId],
-        heirs: Iterable[RevisionId] = (),
+        warmed: Iterable[RevisionId] = (),
     ) -> None:
-        """A revision that has no priority is retired: it leaves its slot once nobody needs it.
+        """Set what stays. A revision with no priority is retired, and leaves once it is unused.
 
-        Heirs to a pin keep their slots until the switch, but never the last one that others have.
+        Warmed revisions keep their slots until they are pinned, but never the last unpinned slot.
         """
         self.priorities = priorities
         self.pins = self._within_pins_memory(pins)
         room = max(len(self._slots) - 1 - len(self.pins), 0)
-        heirs = [revision for revision in heirs if revision not in self.pins][:room]
-        self.kept = self._within_pins_memory([*self.pins, *heirs])
+        warmed = [revision for revision in warmed if revision not in self.pins][:room]
+        self.protected = self._within_pins_memory([*self.pins, *warmed])
 
-    def find(self, revision: RevisionId) -> Slot | None:
-        return self._slot_of.get(revision)
+    def find(self, revision: RevisionId | None) -> Slot | None:
+        return self._slot_of.get(revision) if revision else None
+
+    def lacks_slot(self, ticket: Ticket) -> bool:
+        return ticket.revision is not None and ticket.revision not in self._slot_of
 
     def is_resident(self, revision: RevisionId) -> bool:
         return revision in self._slot_of and not self._slot_of[revision].loading
@@ -93,7 +101,7 @@ class SlotTable:
 
     @property
     def unpinned(self) -> list[Slot]:
-        return [slot for slot in self._slots if slot.revision not in self.kept]
+        return [slot for slot in self._slots if slot.revision not in self.protected]
 
     @property
     def extras_bytes(self) -> int:
@@ -101,23 +109,23 @@ class SlotTable:
 
     @property
     def unpinned_extras_size(self) -> float:
-        return self.extras.size - sum(map(self.extras.needed_by, self.kept))
+        return self.extras.size - sum(map(self.extras.needed_by, self.protected))
 
     def could_ever_load(self, revision: RevisionId) -> bool:
-        """While the pins stay as they are."""
+        """Say whether the revision's extras fit beside the present pins."""
         needed = self.extras.needed_by(revision)
-        return not needed or revision in self.kept or needed <= self.unpinned_extras_size
+        return not needed or revision in self.protected or needed <= self.unpinned_extras_size
 
     def extras_shortfall(self, revision: RevisionId, claimed: Container[Slot]) -> float:
-        """What it would lack even if every spare slot were emptied."""
+        """Return the bytes that its extras would lack even if every spare slot were emptied."""
         busy = (slot for slot in self._slots if slot in claimed or not self._is_spare(slot))
         held = sum(slot.extras_bytes for slot in busy)
         return max(held + self.extras.needed_by(revision) - self.extras.size, 0)
 
     def start_load(
-        self, revision: RevisionId, claimed: Container[Slot], now: float, moves: SlotMoves
+        self, revision: RevisionId, claimed: Container[Slot], now: float, moves: Moves
     ) -> Slot | None:
-        """None if it has to wait for a slot, or for memory."""
+        """Give the revision a slot, or return None if it must wait for one or for memory."""
         spare = [slot for slot in self._slots if self._is_spare(slot) and slot not in claimed]
         needed = self.extras.needed_by(revision)
         if not spare or (needed and self.extras_shortfall(revision, claimed)):
@@ -140,9 +148,10 @@ class SlotTable:
     def loaded(self, index: int, now: float) -> None:
         slot = self._slots[index]
         slot.loading = False
-        slot.loaded_at = slot.last_used = now
+        slot.loaded_at = now
+        slot.last_used = now
 
-    def unload_retired(self, waiting: Iterable[Ticket], moves: SlotMoves) -> None:
+    def unload_retired(self, waiting: Iterable[Ticket], moves: Moves) -> None:
         for revision, slot in list(self._slot_of.items()):
             is_retired = revision not in self.priorities and self._is_spare(slot)
             if is_retired and all(ticket.revision != revision for ticket in waiting):
@@ -159,13 +168,13 @@ class SlotTable:
         del self._slot_of[revision]
         return revision
 
-    def _evict(self, slot: Slot, moves: SlotMoves) -> RevisionId:
+    def _evict(self, slot: Slot, moves: Moves) -> RevisionId:
         self.evictions += 1
         moves.unloads[slot.index] = self.empty(slot)
         return moves.unloads[slot.index]
 
     def _within_pins_memory(self, revisions: Iterable[RevisionId]) -> dict[RevisionId, None]:
-        """Pins may take half of it, so that other adapters with extras can still be served."""
+        """Keep those that fit in half of the extras' memory. The rest is for unpinned adapters."""
         room = self.extras.size / 2
         fitting: dict[RevisionId, None] = {}
         for revision in revisions:
@@ -182,4 +191,4 @@ class SlotTable:
         return True, priority, slot.last_used
 
     def _is_spare(self, slot: Slot) -> bool:
-        return not (slot.users or slot.loading or slot.revision in self.kept)
+        return not (slot.users or slot.loading or slot.revision in self.protected)

@@ -1,4 +1,4 @@
-"""MERGED: write a docstring."""
+"""A request as admission sees it."""
 
 import functools
 import math
@@ -12,42 +12,43 @@ from lorakeet_core.protocol.common import AdapterLocation
 from lorakeet_core.protocol.load import Progress
 from lorakeet_node_agent.stats import WaitTimeline
 
-# How long tenants wait, and then run, when they cannot all have a share at once.
-TURN_SECONDS = 5.0
-# A request that is larger than its tenant's share waits this many times as long as its turn.
-OVERSIZE_WAIT_TURNS = 3
-PIECE_TOKENS = 256
+# Tenants wait this long, and then run this long, when they cannot all have a share at once.
+TIME_SLICE_SECONDS = 5.0
+# A request that is larger than its tenant's share waits this many times as long as its slice.
+OVERSIZE_WAIT_SLICES = 3
+PREFIX_CHUNK_TOKENS = 256
 
 
 @dataclass(eq=False)
 class Ticket:
     revision: RevisionId | None
-    """None for the base model, which needs no slot."""
+    """The revision is None for the base model, which needs no slot."""
     arrived: float
     progress: Progress
     tenant: str = ""
-    """Empty for the agent's own loads, which count as nobody's share."""
+    """The tenant is empty for the agent's own loads, whose tokens are charged to nobody."""
 
     prompt: Sequence[int] = ()
     root_key: bytes = b""
     is_resumable: bool = True
-    """Whether its engine could take up half of the reply, and go on with the same tokens."""
+    """Whether its engine can resume half a reply, and go on with the same tokens."""
     on_pause: Callable[[], None] = lambda: None
 
     is_charged: bool = False
+    """Whether it has ever been admitted, which charges its expected tokens to its tenant."""
     charged_output: int = 0
     timeline: WaitTimeline = field(default_factory=WaitTimeline)
-    adapter_level: AdapterLocation = "slot"
-    """Where its adapter was when it came."""
+    adapter_location: AdapterLocation = "slot"
+    """This is where its adapter was when the request arrived."""
     waiting_since: float = field(init=False)
     admitted_at: float = math.inf
     has_made_room: bool = False
     """Others were paused for its adapter, so it has the first claim to a slot."""
     is_oversize: bool = False
-    """It is due a turn with more than its share, which must not be taken back at once."""
+    """It is due a time slice with more than its share, which must not be taken back at once."""
     protected_until: float = -math.inf
-    no_oversize_turn_before: float = -math.inf
-    _turn_seconds: float = TURN_SECONDS
+    next_oversize_slice_at: float = -math.inf
+    _slice_seconds: float = TIME_SLICE_SECONDS
     _generated_when_admitted: int = 0
 
     def __post_init__(self) -> None:
@@ -55,52 +56,54 @@ class Ticket:
 
     @functools.cached_property
     def owner(self) -> str:
-        """Whose share of seats and slots it takes. The agent's own loads are their adapters'."""
-        return self.tenant or (namespace_of(self.revision.name) if self.revision else "")
+        """Name the tenant whose share it takes. The agent's own loads count for their namespace."""
+        if self.revision and not self.tenant:
+            return namespace_of(self.revision.name)
+        return self.tenant
 
     @property
     def kv_tokens(self) -> int:
-        """With the block that it is filling."""
+        """Count the tokens of KV that it takes, including the block that it is filling."""
         return len(self.prompt) + self.progress.generated + BLOCK_TOKENS
 
     @functools.cached_property
-    def prompt_pieces(self) -> list[bytes]:
-        """As block keys are, but coarser. Requests with the same piece share its KV."""
-        pieces = [self.root_key]
-        for start in range(0, len(self.prompt) - PIECE_TOKENS + 1, PIECE_TOKENS):
-            piece = pack_tokens(self.prompt[start : start + PIECE_TOKENS])
-            pieces.append(sha256(pieces[-1] + piece).digest())
-        return pieces[1:]
+    def prefix_keys(self) -> list[bytes]:
+        """Hash the prompt like block keys, but coarser. Requests with a common key share its KV."""
+        keys = [self.root_key]
+        for start in range(0, len(self.prompt) - PREFIX_CHUNK_TOKENS + 1, PREFIX_CHUNK_TOKENS):
+            chunk = pack_tokens(self.prompt[start : start + PREFIX_CHUNK_TOKENS])
+            keys.append(sha256(keys[-1] + chunk).digest())
+        return keys[1:]
 
     def can_pause(self, now: float) -> bool:
         return (self.is_resumable or not self.progress.generated) and now >= self.protected_until
 
-    def has_had_turn(self, now: float) -> bool:
-        return now - self.admitted_at >= self._turn_seconds
+    def has_used_slice(self, now: float) -> bool:
+        return now - self.admitted_at >= self._slice_seconds
 
-    def is_due_a_turn(self, now: float, *, is_within_share: bool) -> bool:
+    def is_due_a_slice(self, now: float, *, is_within_share: bool) -> bool:
         waited = now - self.waiting_since
         if is_within_share:
-            return waited >= TURN_SECONDS
-        is_tenants_turn = now >= self.no_oversize_turn_before
-        return is_tenants_turn and waited >= OVERSIZE_WAIT_TURNS * self._turn_seconds
+            return waited >= TIME_SLICE_SECONDS
+        may_start = now >= self.next_oversize_slice_at
+        return may_start and waited >= OVERSIZE_WAIT_SLICES * self._slice_seconds
 
     def wait_behind(self, oversize: "Ticket", now: float) -> None:
-        """Its tenant has begun a turn with more than its share, so it must wait for the next."""
+        """Wait for the tenant's next oversize time slice, since `oversize` has taken this one."""
         self.is_oversize = False
-        self.no_oversize_turn_before = now + (1 + OVERSIZE_WAIT_TURNS) * oversize._turn_seconds
+        self.next_oversize_slice_at = now + (1 + OVERSIZE_WAIT_SLICES) * oversize._slice_seconds
 
     def note_admitted(self, now: float) -> None:
         self.admitted_at = now
-        self.protected_until = now + self._turn_seconds * self.is_oversize
+        self.protected_until = now + self._slice_seconds if self.is_oversize else now
         self.has_made_room = False
         self.is_oversize = False
         self._generated_when_admitted = self.progress.generated
 
     def note_paused(self, now: float) -> None:
-        # Its prompt may be evicted before its next turn, so turns grow until one yields a token.
-        if self.has_had_turn(now) and self.progress.generated == self._generated_when_admitted:
-            self._turn_seconds *= 2
+        # Its prompt may be evicted before it runs again, so slices grow until one yields a token.
+        if self.has_used_slice(now) and self.progress.generated == self._generated_when_admitted:
+            self._slice_seconds *= 2
         self.admitted_at = math.inf
 
     @property

@@ -1,12 +1,11 @@
-"""Puts the pool's overrides of the tier settings in force, and says what became of them."""
-# MERGED From a pool's settings to the tiers' options, which need no pydantic.
-# MERGED Tells the engine whose KV to keep longest, and whose to erase.
+"""Passes the pool's KV settings, their live overrides and the cache policy on to the engine."""
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lorakeet_core.config.overrides import DEVICE_SIZE, configured, overridden, sift
@@ -24,7 +23,7 @@ from lorakeet_node_agent.reconcile.reconciler import Reconciler
 
 log = logging.getLogger(__name__)
 
-# Added to a priority, it is above any other.
+# Adding this to a pin's priority puts it above every unpinned revision.
 PIN_RANK = 10_000
 # An operator that has just started may still be reading sources, and list too few revisions.
 SETTLING_SECONDS = 60.0
@@ -32,7 +31,7 @@ UPDATE_SECONDS = 1.0
 
 
 def tier_options(settings: PoolSettings, own_folder: str) -> TierOptions:
-    """Those to start with, until the agent knows its overrides."""
+    """Return the options that the tiers start with, until the agent knows its overrides."""
     options = live_tier_options(settings, own_folder)
     if options.disks and (own_folder in ("", "..") or Path(own_folder).name != own_folder):
         raise SetupError(f"{quoted(own_folder)} cannot name a folder: set --kv-folder")
@@ -43,9 +42,9 @@ def tier_options(settings: PoolSettings, own_folder: str) -> TierOptions:
 
 
 def live_tier_options(settings: PoolSettings, own_folder: str) -> TierOptions:
-    """A disk that is off is among them if it has a path, since it may be switched on."""
+    """Convert the settings. A disk with a path is listed even if off, as it may be switched on."""
     kv = settings.kv
-    ram = settings.kv.ram
+    ram = kv.ram
     return TierOptions(
         RamOptions(ram.size if ram.enabled else 0, ram.min_tokens, ram.slots),
         tuple(
@@ -67,19 +66,23 @@ def live_tier_options(settings: PoolSettings, own_folder: str) -> TierOptions:
     )
 
 
+@dataclass(eq=False)
 class OverrideApplier:
-    def __init__(self, engine: Engine, settings: PoolSettings, kv_folder: str) -> None:
-        self.on_change: Callable[[OverrideStatus], None] = lambda _: None
-        self._tuning = OverrideStatus()
-        self._engine = engine
-        self._settings = settings
-        self._kv_folder = kv_folder
-        self._configured = configured(settings)
+    """Puts the overrides of the tier settings in force, and reports what became of each."""
+
+    engine: Engine
+    settings: PoolSettings
+    kv_folder: str
+    on_change: Callable[[OverrideStatus], None]
+
+    def __post_init__(self) -> None:
+        self._status = OverrideStatus()
+        self._configured = configured(self.settings)
         self._wanted: Overrides | None = None
         self._is_due = asyncio.Event()
 
     def follow(self, overrides: Overrides | None) -> None:
-        """None is not known yet. Until they are, the engine keeps all that its disks hold."""
+        """Set the overrides. While they are unknown (None), the engine keeps all KV on disk."""
         if overrides != self._wanted:
             self._wanted = overrides
             self._is_due.set()
@@ -87,17 +90,17 @@ class OverrideApplier:
     async def run(self) -> None:
         while await self._is_due.wait():
             self._is_due.clear()
-            tuning = self._judge(self._wanted or {})
-            settings = overridden(self._settings, tuning.applied)
-            await self._engine.set_tiers(live_tier_options(settings, self._kv_folder))
-            self._log(tuning)
-            self._tuning = tuning
-            self.on_change(tuning)
+            status = self._check(self._wanted or {})
+            settings = overridden(self.settings, status.applied)
+            await self.engine.set_tiers(live_tier_options(settings, self.kv_folder))
+            self._log(status)
+            self._status = status
+            self.on_change(status)
 
-    def _judge(self, overrides: Overrides) -> OverrideStatus:
-        usable, refusals = sift(self._settings, overrides)
+    def _check(self, overrides: Overrides) -> OverrideStatus:
+        usable, refusals = sift(self.settings, overrides)
         size = usable.get(DEVICE_SIZE, "auto")
-        allocated = self._engine.info.device_bytes
+        allocated = self.engine.info.device_bytes
         if size != "auto" and parse_size(size) > allocated:
             del usable[DEVICE_SIZE]
             refusals[DEVICE_SIZE] = (
@@ -107,28 +110,30 @@ class OverrideApplier:
         needless = tuple(key for key, value in usable.items() if value == self._configured[key])
         return OverrideStatus(usable, needless, refusals)
 
-    def _log(self, tuning: OverrideStatus) -> None:
-        before, after = (self._configured | each.applied for each in (self._tuning, tuning))
-        for key, value in after.items():
+    def _log(self, status: OverrideStatus) -> None:
+        before = self._configured | self._status.applied
+        for key, value in (self._configured | status.applied).items():
             if value != before[key]:
-                why = "overridden" if key in tuning.applied else "as configured"
+                why = "overridden" if key in status.applied else "as configured"
                 log.info("%s goes from %s to %s, %s", key, before[key], value, why)
-        for key, cause in tuning.refusals.items() - self._tuning.refusals.items():
+        for key, cause in status.refusals.items() - self._status.refusals.items():
             log.warning("the override of %r is refused: %s", key, cause)
 
 
-def ranks_of(orders: DesiredState) -> dict[RevisionId, int]:
-    ranks = {revision.id: revision.priority for revision in orders.revisions if revision.priority}
-    return ranks | {pin: ranks.get(pin, 0) + PIN_RANK for pin in orders.pin}
+def ranks_of(desired: DesiredState) -> dict[RevisionId, int]:
+    ranks = {revision.id: revision.priority for revision in desired.revisions if revision.priority}
+    return ranks | {pin: ranks.get(pin, 0) + PIN_RANK for pin in desired.pin}
 
 
 class CachePolicyFeed:
+    """Tells the engine whose KV to keep longest, and whose to erase."""
+
     def __init__(self, engine: Engine, pool: AdapterPool, reconciler: Reconciler) -> None:
         self._engine = engine
         self._pool = pool
         self._reconciler = reconciler
         self._policy = CachePolicy()
-        self._settled_at: float | None = None
+        self._settled_at = math.inf
         self._seen: set[RevisionId] = set()
         self._is_stopping = False
         self._basis: object = None
@@ -139,22 +144,22 @@ class CachePolicyFeed:
             self._update()
 
     def prepare_to_stop(self) -> None:
-        """A retired revision loses its grace, or its KV would lie on disk while no agent runs."""
+        """End retired revisions' grace, or their KV would lie on disk while no agent runs."""
         self._is_stopping = True
         self._update()
 
     def _update(self) -> None:
-        if (orders := self._reconciler.orders) is None:
+        if (desired := self._reconciler.received) is None:
             return
-        self._settled_at = self._settled_at or time.monotonic() + SETTLING_SECONDS
+        self._settled_at = min(self._settled_at, time.monotonic() + SETTLING_SECONDS)
         is_settled = time.monotonic() >= self._settled_at
-        # Between two orders, revisions are only forgotten.
-        basis = orders, len(self._pool.known), is_settled, self._is_stopping
+        # Between two desired states revisions are only forgotten, so their count shows any change.
+        basis = desired, len(self._pool.known), is_settled, self._is_stopping
         if basis == self._basis:
             return
         self._basis = basis
-        ranks = ranks_of(orders)
-        listed = (revision.id for revision in orders.revisions)
+        ranks = ranks_of(desired)
+        listed = (revision.id for revision in desired.revisions)
         known = frozenset(listed if self._is_stopping else self._pool.known)
         if is_settled:
             policy = CachePolicy(ranks, known)

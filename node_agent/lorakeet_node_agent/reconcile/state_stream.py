@@ -5,7 +5,7 @@ import itertools
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.common import DEVICE
@@ -24,37 +24,37 @@ LONGEST_REST_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Adapters:
+class AdapterListing:
     holdings: Mapping[RevisionId, RevisionState]
     resolutions: Mapping[str, Resolution]
     copies: Mapping[str, bool]
 
 
-_NONE = Adapters({}, {}, {})
+_EMPTY = AdapterListing({}, {}, {})
 
 
 @dataclass(eq=False)
 class _Reader:
     serving: bool
+    """Whether the reader is a router. The operator gets the store's copies, and no blocks."""
     due: asyncio.Event = field(default_factory=asyncio.Event)
     blocks: dict[str, dict[bytes, bool]] = field(default_factory=dict)
-    """Unsent changes, by tier. They merge, so a slow reader costs only a snapshot or two."""
-    tuning: OverrideStatus | None = None
-    """The last that it was sent."""
+    """These are unsent changes by tier. They merge, so a slow reader costs a snapshot or two."""
+    sent_overrides: OverrideStatus | None = None
 
 
+@dataclass(eq=False)
 class StateFeed:
-    def __init__(
-        self, info: AgentInfo, gauges: Callable[[], Gauges], adapters: Callable[[], Adapters]
-    ) -> None:
-        self._info = info
-        self._read_gauges = gauges
-        self._read_adapters = adapters
+    info: AgentInfo
+    read_gauges: Callable[[], Gauges]
+    read_adapters: Callable[[], AdapterListing]
+
+    def __post_init__(self) -> None:
         self._epoch = secrets.token_hex(8)
         self._blocks: dict[str, set[bytes]] = {}
-        self._adapters: Adapters | None = None
-        self._tuning = OverrideStatus()
-        self._rested_at = 0.0
+        self._adapters: AdapterListing | None = None
+        self._overrides = OverrideStatus()
+        self._next_listing_at = 0.0
         self._readers: set[_Reader] = set()
 
     @property
@@ -72,9 +72,9 @@ class StateFeed:
             if cached == (key in held):
                 continue
             held.symmetric_difference_update((key,))
-            for news in unsent:
-                if news.pop(key, None) is None:
-                    news[key] = cached
+            for pending in unsent:
+                if pending.pop(key, None) is None:
+                    pending[key] = cached
         if changes:
             self.gauges_changed()
 
@@ -87,8 +87,8 @@ class StateFeed:
         self._adapters = None
         self.send_heartbeats()
 
-    def tuning_changed(self, tuning: OverrideStatus) -> None:
-        self._tuning = tuning
+    def overrides_changed(self, status: OverrideStatus) -> None:
+        self._overrides = status
         self.send_heartbeats()
 
     def send_heartbeats(self) -> None:
@@ -100,10 +100,13 @@ class StateFeed:
         if serving:
             reader.blocks = {tier: dict.fromkeys(keys, True) for tier, keys in self._blocks.items()}
         self._readers.add(reader)
-        sent = _NONE
+        sent = _EMPTY
         try:
             for sequence in itertools.count():
-                if self._adapters is None and (rest := self._rested_at - time.monotonic()) > 0:
+                if (
+                    self._adapters is None
+                    and (rest := self._next_listing_at - time.monotonic()) > 0
+                ):
                     await asyncio.sleep(rest)
                 reader.due.clear()
                 current = self._adapters or self._list_adapters()
@@ -113,42 +116,44 @@ class StateFeed:
         finally:
             self._readers.remove(reader)
 
-    def _list_adapters(self) -> Adapters:
+    def _list_adapters(self) -> AdapterListing:
         started = time.thread_time()
-        self._adapters = self._read_adapters()
+        self._adapters = self.read_adapters()
         rest = min(REST_FACTOR * (time.thread_time() - started), LONGEST_REST_SECONDS)
-        self._rested_at = time.monotonic() + rest
+        self._next_listing_at = time.monotonic() + rest
         return self._adapters
 
     def _update(
-        self, sequence: int, reader: _Reader, sent: Adapters, current: Adapters
+        self, sequence: int, reader: _Reader, sent: AdapterListing, current: AdapterListing
     ) -> StateUpdate:
-        came, went = (keys_by_tier(reader.blocks, cached) for cached in (True, False))
+        added = keys_by_tier(reader.blocks, cached=True)
+        dropped = keys_by_tier(reader.blocks, cached=False)
         reader.blocks = {}
-        tuning = None if self._tuning == reader.tuning else self._tuning
-        reader.tuning = self._tuning
+        overrides = None if self._overrides == reader.sent_overrides else self._overrides
+        reader.sent_overrides = self._overrides
         if sent is current:
-            sent = current = _NONE
-        elif reader.serving:
-            sent, current = (replace(state, copies={}) for state in (sent, current))
+            sent = _EMPTY
+            current = _EMPTY
+        copies = {} if reader.serving else current.copies
+        sent_copies = {} if reader.serving else sent.copies
         old = sent.holdings
         new = current.holdings
         resolutions = current.resolutions
         return StateUpdate(
             self._epoch,
             sequence,
-            self._read_gauges(),
-            info=None if sequence else self._info,
+            self.read_gauges(),
+            info=None if sequence else self.info,
             holdings=tuple(held for held in new.values() if old.get(held.id) != held),
             dropped_holdings=tuple(old.keys() - new.keys()),
             resolutions=None if resolutions == sent.resolutions else tuple(resolutions.values()),
-            blocks=came.pop(DEVICE, ()),
-            dropped_blocks=went.pop(DEVICE, ()),
-            landmarks=came,
-            dropped_landmarks=went,
-            copies=dict(current.copies.items() - sent.copies.items()),
-            dropped_copies=tuple(sent.copies.keys() - current.copies.keys()),
-            tuning=tuning,
+            blocks=added.pop(DEVICE, ()),
+            dropped_blocks=dropped.pop(DEVICE, ()),
+            landmarks=added,
+            dropped_landmarks=dropped,
+            copies=dict(copies.items() - sent_copies.items()),
+            dropped_copies=tuple(sent_copies.keys() - copies.keys()),
+            tuning=overrides,
         )
 
 
@@ -157,6 +162,6 @@ def keys_by_tier(
 ) -> dict[str, tuple[bytes, ...]]:
     return {
         tier: keys
-        for tier, news in changes.items()
-        if (keys := tuple(key for key, now in news.items() if now == cached))
+        for tier, pending in changes.items()
+        if (keys := tuple(key for key, now in pending.items() if now == cached))
     }

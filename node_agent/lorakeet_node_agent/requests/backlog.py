@@ -3,6 +3,7 @@
 A flood keeps a thousand of them waiting, and every update to a router would add them up again.
 """
 
+import operator
 from collections import Counter
 from dataclasses import astuple
 
@@ -22,11 +23,10 @@ class PendingLoad:
         self.by_tenant[request.tenant] += 1
 
     def remove(self, request: GenerateRequest, progress: Progress) -> None:
-        """Its progress must be as it was when it was added."""
-        pairs = zip(
-            astuple(self.by_router[request.router]), astuple(total_load([progress])), strict=True
-        )
-        left = self.by_router[request.router] = Load(*(total - own for total, own in pairs))
-        if not left.requests:
+        """Subtract a request, whose progress must not have changed since it was added."""
+        before = astuple(self.by_router[request.router])
+        own = astuple(total_load([progress]))
+        self.by_router[request.router] = Load(*map(operator.sub, before, own))
+        if not self.by_router[request.router].requests:
             del self.by_router[request.router]
         self.by_tenant -= Counter([request.tenant])

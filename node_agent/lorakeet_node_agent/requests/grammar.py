@@ -1,12 +1,13 @@
 """Follows constrained replies, and hands the engine each next mask.
 
 The work is done in other processes: a schema is a tenant's, and reading a vocabulary would hold
-Python's lock, and so every other reply, for up to a second.
+the GIL, and so every other reply, for up to a second.
 """
 
 import asyncio
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from queue import SimpleQueue
 
 from lorakeet_core.errors import BadSchema, OverLimit, RequestError, Unavailable
@@ -38,55 +39,55 @@ _numbers = itertools.count()
 class Guides:
     def __init__(self, base: TokenizerBundle, tokenizers: RevisionTokenizers) -> None:
         self._tokenizers = tokenizers
-        self._desks = [_Desk(base.tokenizer_json) for _ in range(WORKERS)]
+        self._workers = [_WorkerClient(base.tokenizer_json) for _ in range(WORKERS)]
 
     def new(
         self,
         request: GenerateRequest,
         on_mask: Callable[[], None],
         on_fault: Callable[[RequestError], None],
-    ) -> "Guide":
-        """A tenant keeps to one worker, and shares it only if all are busy."""
+        reply: Sequence[int] = (),
+    ) -> "GrammarSession":
+        """Start a session. A tenant keeps to one worker, and shares it only if all are busy."""
 
-        def rank(desk: _Desk) -> tuple[bool, int]:
-            is_own = any(guide.request.tenant == request.tenant for guide in desk.guides)
-            return not is_own, len(desk.guides)
+        def rank(worker: _WorkerClient) -> tuple[bool, int]:
+            is_own = any(session.request.tenant == request.tenant for session in worker.sessions)
+            return not is_own, len(worker.sessions)
 
-        return Guide(request, self._tokenizers, min(self._desks, key=rank), on_mask, on_fault)
+        worker = min(self._workers, key=rank)
+        return GrammarSession(request, reply, self._tokenizers, worker, on_mask, on_fault)
 
 
-class Guide:
-    """One reply's."""
+@dataclass(eq=False)
+class GrammarSession:
+    """Follows one reply's grammar, and puts each next token mask in `masks`."""
 
-    def __init__(
-        self,
-        request: GenerateRequest,
-        tokenizers: RevisionTokenizers,
-        desk: "_Desk",
-        on_mask: Callable[[], None],
-        on_fault: Callable[[RequestError], None],
-    ) -> None:
-        logits_params = request.sampling.logits_params
+    request: GenerateRequest
+    reply: Sequence[int]
+    """These tokens have been generated since `request` arrived. The caller appends to them."""
+    tokenizers: RevisionTokenizers
+    worker: "_WorkerClient"
+    on_mask: Callable[[], None]
+    on_fault: Callable[[RequestError], None]
+
+    def __post_init__(self) -> None:
+        logits_params = self.request.sampling.logits_params
         assert logits_params and logits_params.grammar
-        self.request = request
         self.number = next(_numbers)
         self.masks: SimpleQueue[bytes] = SimpleQueue()
         self._grammar = logits_params.grammar
-        self._reply = request.prompt[len(request.prompt) - logits_params.continued :]
-        self._tokenizers = tokenizers
-        self._desk = desk
-        self._on_mask = on_mask
-        self._on_fault = on_fault
-        desk.guides.add(self)
+        self._reply_start = len(self.request.prompt) - logits_params.continued
+        self.worker.sessions.add(self)
 
     async def begin(self) -> None:
-        """Until it has its first mask."""
+        """Compile the grammar, and wait for the mask that follows the reply so far."""
         rules = GrammarRules(self.request.tenant, await self._vocabulary(), self._grammar)
-        if mask := await self._desk.begin(self, rules, self._reply):
-            self.take(mask)
+        tokens = [*self.request.prompt[self._reply_start :], *self.reply]
+        if mask := await self.worker.begin(self, rules, tokens):
+            self.put_mask(mask)
 
     async def check_only(self) -> None:
-        """For an engine that follows the grammar itself, and has no limits on compiling it."""
+        """Check the grammar, for an engine that follows grammars but compiles without limits."""
         if await self._vocabulary() != GrammarVocabulary():
             raise BadSchema(
                 "this pool's engine keeps to a schema only with the base model's vocabulary, "
@@ -96,29 +97,28 @@ class Guide:
         self.close()
 
     def follow(self, tokens: Sequence[int]) -> None:
-        self._reply += tokens
-        self._desk.ask(self, tokens)
+        self.worker.request_mask(self, tokens)
 
-    def take(self, mask: bytes) -> None:
+    def put_mask(self, mask: bytes) -> None:
         self.masks.put(mask)
-        self._on_mask()
+        self.on_mask()
 
     async def begin_again(self) -> None:
-        """Its worker has ended, perhaps for another reply's sake."""
+        """Start over after the worker has lost the reply, perhaps through another reply's fault."""
         try:
             await self.begin()
         except RequestError as error:
-            self._on_fault(error)
+            self.on_fault(error)
 
     def close(self) -> None:
-        self._desk.forget(self)
+        self.worker.forget(self)
 
     async def _vocabulary(self) -> GrammarVocabulary:
         revision = self.request.revision
-        checker = self._tokenizers.checker
+        checker = self.tokenizers.checker
         if revision is None or not self._grammar.own_tokenizer:
             return GrammarVocabulary()
-        if (digest := await self._tokenizers.find(revision)) == BASE_TOKENIZER:
+        if (digest := await self.tokenizers.find(revision)) == BASE_TOKENIZER:
             return GrammarVocabulary()
         if path := checker.file(digest):
             own = decode(AdapterTokenizer, path.read_bytes())
@@ -130,24 +130,26 @@ class Guide:
         raise Unavailable("the agent has lost its copy of the adapter's tokenizer")
 
 
-class _Desk:
-    """One worker. The tokens of a step go to it in one call."""
+class _WorkerClient:
+    """Talks to one worker process. All of a step's tokens go to it in one call."""
 
     def __init__(self, base_tokenizer_json: str) -> None:
-        self.guides: set[Guide] = set()
+        self.sessions: set[GrammarSession] = set()
         self._worker = Worker(Matchers, base_tokenizer_json, memory=MEMORY_BYTES)
-        self._turns = OneEach()
-        self._news: dict[Guide, Sequence[int]] = {}
+        self._tenant_queue = OneEach()
+        self._new_tokens: dict[GrammarSession, Sequence[int]] = {}
         self._ended: list[int] = []
-        self._is_asking = False
+        self._sender: asyncio.Task[None] | None = None
         self._has_own_vocabulary = False
-        self._rest: asyncio.TimerHandle | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
 
-    async def begin(self, guide: Guide, rules: GrammarRules, tokens: Sequence[int]) -> bytes | None:
-        """None if the reply has ended meanwhile."""
+    async def begin(
+        self, session: GrammarSession, rules: GrammarRules, tokens: Sequence[int]
+    ) -> bytes | None:
+        """Return the session's first mask, or None if it has been closed meanwhile."""
 
         async def call() -> bytes | None:
-            if guide not in self.guides:
+            if session not in self.sessions:
                 return None
             self._has_own_vocabulary |= rules.vocabulary != GrammarVocabulary()
             # A running worker that fails is started again, with this limit.
@@ -155,7 +157,7 @@ class _Desk:
             self._worker.memory = memory
             try:
                 mask: bytes = await self._worker.call(
-                    "begin", guide.number, rules, tokens, cpu_seconds=_VOCABULARY_SECONDS
+                    "begin", session.number, rules, tokens, cpu_seconds=_VOCABULARY_SECONDS
                 )
             except (OverLimit, ValueError) as error:
                 if isinstance(error, OutOfMemory) and memory < min(MEMORY_BYTES, AMPLE_BYTES):
@@ -169,57 +171,48 @@ class _Desk:
                 ) from None
             return mask
 
-        return await self._turns.run(rules.tenant, call)
+        return await self._tenant_queue.run(rules.tenant, call)
 
-    def ask(self, guide: Guide, tokens: Sequence[int]) -> None:
-        self._news[guide] = tokens
-        self._start_asking()
+    def request_mask(self, session: GrammarSession, tokens: Sequence[int]) -> None:
+        self._new_tokens[session] = tokens
+        self._start_sending()
 
-    def forget(self, guide: Guide) -> None:
-        self.guides.discard(guide)
-        self._news.pop(guide, None)
-        self._ended.append(guide.number)
-        self._start_asking()
-        if self._has_own_vocabulary and not self.guides:
-            if self._rest:
-                self._rest.cancel()
-            self._rest = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._rest_if_idle)
+    def forget(self, session: GrammarSession) -> None:
+        self.sessions.discard(session)
+        self._new_tokens.pop(session, None)
+        self._ended.append(session.number)
+        self._start_sending()
+        if self._has_own_vocabulary and not self.sessions:
+            if self._idle_timer:
+                self._idle_timer.cancel()
+            loop = asyncio.get_running_loop()
+            self._idle_timer = loop.call_later(IDLE_SECONDS, self._stop_if_idle)
 
-    def _rest_if_idle(self) -> None:
-        if not self.guides:
+    def _stop_if_idle(self) -> None:
+        if not self.sessions:
             self._worker.rest()
             self._has_own_vocabulary = self._worker.is_running
 
-    def _start_asking(self) -> None:
-        if not self._is_asking:
-            self._is_asking = True
-            spawn(self._keep_asking())
+    def _start_sending(self) -> None:
+        if self._sender is None or self._sender.done():
+            self._sender = spawn(self._keep_sending())
 
-    async def _keep_asking(self) -> None:
-        try:
-            while self._news or self._ended:
-                news = self._news
-                ended = self._ended
-                self._news = {}
-                self._ended = []
-                for guide, mask in zip(news, await self._advance(news, ended), strict=True):
-                    if mask:
-                        guide.take(mask)
-                    else:
-                        spawn(guide.begin_again())
-        finally:
-            self._is_asking = False
-
-    async def _advance(
-        self, news: dict[Guide, Sequence[int]], ended: list[int]
-    ) -> list[bytes | None]:
-        if not self._worker.is_running:
-            self._worker.memory = worker_memory(MEMORY_BYTES)
-        numbered = [(guide.number, tokens) for guide, tokens in news.items()]
-        try:
-            masks: list[bytes | None] = await self._worker.call(
-                "advance", numbered, ended, cpu_seconds=_STEP_SECONDS
-            )
-        except (OverLimit, Unavailable, ValueError):
-            return [None] * len(news)  # Alone, the one that is to blame will fail again.
-        return masks
+    async def _keep_sending(self) -> None:
+        while self._new_tokens or self._ended:
+            sessions = list(self._new_tokens)
+            numbered = [(session.number, self._new_tokens.pop(session)) for session in sessions]
+            ended = self._ended
+            self._ended = []
+            if not self._worker.is_running:
+                self._worker.memory = worker_memory(MEMORY_BYTES)
+            try:
+                masks: list[bytes | None] = await self._worker.call(
+                    "advance", numbered, ended, cpu_seconds=_STEP_SECONDS
+                )
+            except (OverLimit, Unavailable, ValueError):
+                masks = [None] * len(sessions)  # Each begins again alone, and the culprit fails.
+            for session, mask in zip(sessions, masks, strict=True):
+                if mask:
+                    session.put_mask(mask)
+                else:
+                    spawn(session.begin_again())

@@ -23,43 +23,43 @@ _GRAMMARS_KEPT = 32
 
 @dataclass(frozen=True)
 class GrammarVocabulary:
-    """As in `AdapterTokenizer`. With neither field, it is the base model's."""
+    """The vocabulary of an `AdapterTokenizer`, or with neither field, that of the base model."""
 
     added_tokens: tuple[NewToken, ...] | None = None
     file: Path | None = None
     owner: str = field(default="", compare=False)
-    """The namespace whose share of the worker it takes."""
+    """This namespace's share of the worker's cache pays for it."""
 
 
-_Spelling = tuple[GrammarVocabulary, tuple[int, ...]]
+_TokenizerKey = tuple[GrammarVocabulary, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class GrammarRules:
     tenant: str
-    """So that no timing tells of another's schemas."""
+    """Tenants share no compiled grammar, so that timing tells nothing of another's schemas."""
     vocabulary: GrammarVocabulary
     grammar: Grammar
 
     @property
-    def spelling(self) -> _Spelling:
+    def tokenizer_key(self) -> _TokenizerKey:
         return self.vocabulary, self.grammar.end_tokens
 
 
 class Matchers:
     def __init__(self, base_tokenizer_json: str) -> None:
         self._base = Tokenizer.from_str(base_tokenizer_json)
-        self._tokens: dict[_Spelling, LLTokenizer] = {}
+        self._tokenizers: dict[_TokenizerKey, LLTokenizer] = {}
         self._compiled: dict[GrammarRules, LLMatcher] = {}
-        self._tokens_order: FairLru[_Spelling] = FairLru()
+        self._tokenizers_order: FairLru[_TokenizerKey] = FairLru()
         self._compiled_order: FairLru[GrammarRules] = FairLru()
         self._replies: dict[int, tuple[LLMatcher, Grammar]] = {}
 
     def begin(self, reply: int, rules: GrammarRules, tokens: Sequence[int]) -> bytes:
-        """The mask after `tokens`."""
-        if rules.spelling not in self._tokens:
-            self._tokens[rules.spelling] = self._read_tokens(*rules.spelling)
-        self._tokens_order.put(rules.spelling, rules.vocabulary.owner)
+        """Start following a reply, and return the mask that comes after `tokens`."""
+        if rules.tokenizer_key not in self._tokenizers:
+            self._tokenizers[rules.tokenizer_key] = self._read_tokens(*rules.tokenizer_key)
+        self._tokenizers_order.put(rules.tokenizer_key, rules.vocabulary.owner)
         limit_cpu(COMPILE_SECONDS)
         try:
             if rules not in self._compiled:
@@ -71,13 +71,13 @@ class Matchers:
         return self._mask_after(reply, tokens)
 
     def advance(
-        self, news: Iterable[tuple[int, Sequence[int]]], ended: Iterable[int]
+        self, new_tokens: Iterable[tuple[int, Sequence[int]]], ended: Iterable[int]
     ) -> list[bytes | None]:
-        """Each reply's next mask, or None for one that has to `begin` again."""
+        """Return each reply's next mask, or None for one that has to `begin` again."""
         for reply in ended:
             self._replies.pop(reply, None)
         masks: list[bytes | None] = []
-        for reply, tokens in news:
+        for reply, tokens in new_tokens:
             try:
                 masks.append(self._mask_after(reply, tokens) if reply in self._replies else None)
             except BadSchema:
@@ -85,40 +85,44 @@ class Matchers:
         return masks
 
     def _trim(self) -> None:
-        while spelling := self._tokens_order.victim(_VOCABULARIES_KEPT):
-            self._tokens_order.discard(spelling)
-            del self._tokens[spelling]
+        while tokenizer_key := self._tokenizers_order.victim(_VOCABULARIES_KEPT):
+            self._tokenizers_order.discard(tokenizer_key)
+            del self._tokenizers[tokenizer_key]
         # A compiled grammar would keep its vocabulary alive.
-        orphans = [rules for rules in self._compiled if rules.spelling not in self._tokens]
-        while rules := orphans.pop() if orphans else self._compiled_order.victim(_GRAMMARS_KEPT):
-            self._compiled_order.discard(rules)
-            del self._compiled[rules]
+        for orphan in [r for r in self._compiled if r.tokenizer_key not in self._tokenizers]:
+            self._drop_compiled(orphan)
+        while victim := self._compiled_order.victim(_GRAMMARS_KEPT):
+            self._drop_compiled(victim)
+
+    def _drop_compiled(self, rules: GrammarRules) -> None:
+        self._compiled_order.discard(rules)
+        del self._compiled[rules]
 
     def _mask_after(self, reply: int, tokens: Sequence[int]) -> bytes:
         matcher, grammar = self._replies[reply]
         matcher.consume_tokens(list(tokens))
         mask = bytearray(matcher.compute_bitmask())
         if matcher.is_error():
-            raise BadSchema(f"the schema cannot be followed: {_gist(matcher.get_error())}")
+            raise BadSchema(f"the schema cannot be followed: {_error_of(matcher)}")
         if not matcher.is_accepting():
-            for token in grammar.end_tokens:  # One may be ordinary text as well.
+            for token in grammar.end_tokens:  # An end token may be ordinary text as well.
                 mask[token // 8] &= ~(1 << token % 8)
         if mask.count(0) == len(mask):
             raise BadSchema("the model's tokenizer has no token with which to follow the schema")
         return bytes(mask)
 
     def _compile(self, rules: GrammarRules) -> LLMatcher:
-        tokens = self._tokens[rules.spelling]
+        tokens = self._tokenizers[rules.tokenizer_key]
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(tokens, rules.grammar.lark, log_level=0, limits=limits)
         if matcher.is_error():
-            raise BadSchema(f"the schema is invalid or not supported: {_gist(matcher.get_error())}")
+            raise BadSchema(f"the schema is invalid or not supported: {_error_of(matcher)}")
         return matcher
 
     def _read_tokens(
         self, vocabulary: GrammarVocabulary, end_tokens: tuple[int, ...]
     ) -> LLTokenizer:
-        """Each as the router will decode it. The library's own reading hides some added tokens."""
+        """Spell tokens as the router decodes them. llguidance's own way hides some added tokens."""
         tokenizer = self._tokenizer(vocabulary)
         if (spell := speller_of(decoder_of(tokenizer))) is None:
             raise BadSchema("the model's tokenizer has a decoder under which no schema can be kept")
@@ -144,7 +148,7 @@ class Matchers:
         return self._base if added is None else with_other_tokens(self._base, added)
 
 
-def _gist(error: str) -> str:
-    """The library goes on to quote the grammar, which the client never saw."""
-    line = error.partition("\n")[0]
+def _error_of(matcher: LLMatcher) -> str:
+    """Return the start of the matcher's error. The rest quotes a grammar the client never saw."""
+    line = matcher.get_error().partition("\n")[0]
     return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", line)[:300]

@@ -29,7 +29,7 @@ from lorakeet_node_agent.adapters.pool import AdapterPool
 from lorakeet_node_agent.admission.ticket import Ticket
 from lorakeet_node_agent.engines.base import Engine, EngineRequest
 from lorakeet_node_agent.requests.backlog import PendingLoad
-from lorakeet_node_agent.requests.grammar import Guide, Guides
+from lorakeet_node_agent.requests.grammar import GrammarSession, Guides
 from lorakeet_node_agent.requests.validation import check_request, check_tokens
 from lorakeet_node_agent.stats import EngineTimings, seconds_by_wait
 
@@ -50,17 +50,17 @@ class ActiveRequest:
     first_token_at: float | None = None
     ended_at: float = math.inf
     last: Output = field(default_factory=Output)
-    """How it ended, once it has."""
-    guide: Guide | None = None
+    """This output says how the request ended, once it has."""
+    grammar: GrammarSession | None = None
     fault: RequestError | None = None
-    """Why we aborted it ourselves."""
+    """This is why the agent aborted the request itself, if it did."""
     reply: list[int] = field(default_factory=list)
     in_engine: bool = False
     left_engine: asyncio.Event = field(default_factory=asyncio.Event)
     is_pausing: bool = False
     is_cancelled: bool = False
     is_resumed: bool = False
-    """The engine's prompt has the start of the reply at its end."""
+    """Whether the engine's prompt ends with the first part of the reply."""
 
     @property
     def has_ended(self) -> bool:
@@ -74,43 +74,43 @@ class ActiveRequest:
 
 
 class Observer(Protocol):
-    def note_tokens(self, job: ActiveRequest, output: Output) -> None: ...
+    def note_tokens(self, active: ActiveRequest, output: Output) -> None: ...
 
-    def note_end(self, job: ActiveRequest) -> None:
-        """Once for every request, even one that was refused at once."""
+    def note_end(self, active: ActiveRequest) -> None:
+        """This is called once for every request, even one that was refused at once."""
 
 
+@dataclass(eq=False)
 class RequestManager:
-    def __init__(
-        self, engine: Engine, pool: AdapterPool, guides: Guides, on_change: Callable[[], None]
-    ) -> None:
+    engine: Engine
+    pool: AdapterPool
+    grammars: Guides
+    on_change: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self.observers: list[Observer] = []
-        self._engine = engine
-        self._pool = pool
-        self._on_change = on_change
-        self._guides = guides
-        self._jobs: dict[str, tuple[ActiveRequest, asyncio.Task[None]]] = {}
+        self._active: dict[str, tuple[ActiveRequest, asyncio.Task[None]]] = {}
         self._backlog = PendingLoad()
         self._started: set[ActiveRequest] = set()
-        """Those that have reached the engine, though they may be paused now."""
-        # Our own ids, since a router's retry may arrive while its first try is being aborted.
+        """These requests have reached the engine, though they may be paused now."""
+        # Ids are our own, since a router's retry may arrive while its first try is being aborted.
         self._ids = map(str, itertools.count())
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        return len(self._active)
 
     @property
     def running(self) -> int:
-        return sum(job.in_engine or job.has_ended for job in self._started)
+        return sum(active.in_engine or active.has_ended for active in self._started)
 
     @property
     def waiting(self) -> int:
-        return len(self._jobs) - self.running
+        return len(self._active) - self.running
 
     def load_by_router(self) -> dict[str, Load]:
         started = defaultdict(list)
-        for job in self._started:
-            started[job.request.router].append(job.ticket.progress)
+        for active in self._started:
+            started[active.request.router].append(active.ticket.progress)
         queued = self._backlog.by_router
         return queued | {
             router: total_load(own, [queued.get(router, Load())]) for router, own in started.items()
@@ -118,209 +118,211 @@ class RequestManager:
 
     def submit(self, request: GenerateRequest) -> ActiveRequest:
         arrived = time.monotonic()
-        if request.packed_prompt:
-            request = replace(
-                request, prompt=unpack_tokens(request.packed_prompt), packed_prompt=b""
-            )
+        if packed := request.packed_prompt:
+            request = replace(request, prompt=unpack_tokens(packed), packed_prompt=b"")
         progress = Progress(len(request.prompt) - request.expected_hit_tokens, request.sampling)
         root = root_key(request.model_identity, request.revision, request.tenant, request.salt)
-        is_resumable = self._engine.can_resume(request.sampling)
         ticket = Ticket(
-            request.revision, arrived, progress, request.tenant, request.prompt, root, is_resumable
+            request.revision,
+            arrived,
+            progress,
+            request.tenant,
+            request.prompt,
+            root,
+            is_resumable=self.engine.can_resume(request.sampling),
+            on_pause=lambda: self._pause(active),
         )
+        active: ActiveRequest = ActiveRequest(next(self._ids), request, ticket)
         ticket.timeline.turn_to("queue", arrived)
-        job = ActiveRequest(next(self._ids), request, ticket)
         try:
-            check_request(request, self._engine.info)
-            if len(self._jobs) >= MAX_WAITING:
+            check_request(request, self.engine.info)
+            if len(self._active) >= MAX_WAITING:
                 self._require_room(request.tenant)
         except RequestError as error:
-            _end(job, Output(failure=error.failure))
-            self._report_end(job)
+            _end(active, Output(failure=error.failure))
+            self._report_end(active)
             raise
-        ticket.on_pause = partial(self._pause, job)
-        task = spawn(self._run(job))
-        task.add_done_callback(lambda _: self._forget(job, task))
-        self._jobs[job.id] = job, task
+        task = spawn(self._run(active))
+        task.add_done_callback(lambda _: self._forget(active, task))
+        self._active[active.id] = active, task
         self._backlog.add(request, progress)
-        self._on_change()
-        return job
+        self.on_change()
+        return active
 
-    def cancel(self, job: ActiveRequest) -> None:
-        """Harmless if the job has ended."""
-        if job.id not in self._jobs or job.has_ended:
+    def cancel(self, active: ActiveRequest) -> None:
+        """Abort the request, unless it has ended."""
+        if active.id not in self._active or active.has_ended:
             return
-        job.is_cancelled = True
-        if job.in_engine:
+        active.is_cancelled = True
+        if active.in_engine:
             # The slot stays leased until the engine lets go. Loading another adapter into it
             # during a step would leave wrong KV in the cache, under this request's keys.
-            self._engine.abort(job.id)
+            self.engine.abort(active.id)
         else:
-            self._jobs[job.id][1].cancel()
+            self._active[active.id][1].cancel()
 
     def deliver(self, outputs: Iterable[tuple[str, Output]]) -> None:
-        for job_id, output in outputs:
-            if job_id not in self._jobs:
-                continue  # Only while the agent shuts down.
-            job, _ = self._jobs[job_id]
+        for request_id, output in outputs:
+            if request_id not in self._active:
+                continue  # This happens only while the agent shuts down.
+            active, _ = self._active[request_id]
             if output.is_last:
-                job.in_engine = False
-                job.left_engine.set()
+                active.in_engine = False
+                active.left_engine.set()
             # Tokens that the engine made after a pause are dropped, and are made again later.
-            if not job.is_pausing or output.failure:
-                self._pass_on(job, output)
-            elif output.is_last and job.is_cancelled:
-                self._pass_on(job, Output(finish="abort"))
+            if not active.is_pausing or output.failure:
+                self._forward(active, output)
+            elif output.is_last and active.is_cancelled:
+                self._forward(active, Output(finish="abort"))
 
     def send_heartbeats(self) -> None:
-        for job, _ in self._jobs.values():
-            if job.outputs.empty():
-                job.outputs.put_nowait(Output())
+        for active, _ in self._active.values():
+            if active.outputs.empty():
+                active.outputs.put_nowait(Output())
 
     def _require_room(self, tenant: str) -> None:
-        """A full queue still takes a tenant that has less than its share of it."""
+        """Raise Overloaded if the queue is full, unless the tenant has less than its share."""
         waiting = self._backlog.by_tenant
         if waiting.total() >= MAX_WAITING and waiting[tenant] * len(waiting) >= MAX_WAITING:
             raise Overloaded(f"{MAX_WAITING} requests are already waiting on this agent")
 
-    def _pass_on(self, job: ActiveRequest, output: Output) -> None:
-        if job.is_resumed:
-            output = replace(output, cached_tokens=job.cached_tokens, timings=None)
+    def _forward(self, active: ActiveRequest, output: Output) -> None:
+        if active.is_resumed:
+            output = replace(output, cached_tokens=active.cached_tokens, timings=None)
         if output.tokens:
-            if job.timings is None:
-                output = replace(output, timings=_time_first_token(job, output))
-            job.cached_tokens = output.cached_tokens
-            job.reply += output.tokens
-            job.ticket.progress.generated += len(output.tokens)
+            if active.timings is None:
+                active.timings = _time_first_token(active, output)
+                output = replace(output, timings=active.timings)
+            active.cached_tokens = output.cached_tokens
+            active.reply += output.tokens
+            active.ticket.progress.generated += len(output.tokens)
             for observer in self.observers:
-                observer.note_tokens(job, output)
+                observer.note_tokens(active, output)
         if output.is_last:
-            _end(job, Output(failure=job.fault.failure) if job.fault else output)
+            _end(active, Output(failure=active.fault.failure) if active.fault else output)
         else:
-            if job.guide:
-                job.guide.follow(output.tokens)
-            job.outputs.put_nowait(output)
+            if active.grammar:
+                active.grammar.follow(output.tokens)
+            active.outputs.put_nowait(output)
 
-    async def _run(self, job: ActiveRequest) -> None:
+    async def _run(self, active: ActiveRequest) -> None:
         try:
-            work = await self._prepare(job)
-            async with self._pool.lease(job.ticket, job.request.max_wait) as slot:
+            engine_request = await self._prepare(active)
+            async with self.pool.lease(active.ticket, active.request.max_wait) as slot:
                 if slot is not None:
-                    check_tokens(job.request, self._pool.vocab_sizes[slot])
-                await self._generate(job, replace(work, slot=slot))
-                while not job.has_ended:
-                    self._pool.step_aside(job.ticket)
-                    work = await self._prepare(job)
-                    slot = await self._pool.resume(job.ticket)
-                    await self._generate(job, replace(work, slot=slot))
+                    check_tokens(active.request, self.pool.vocab_size_by_slot[slot])
+                await self._generate(active, replace(engine_request, slot=slot))
+                while not active.has_ended:
+                    self.pool.release_paused(active.ticket)
+                    engine_request = await self._prepare(active)
+                    slot = await self.pool.resume(active.ticket)
+                    await self._generate(active, replace(engine_request, slot=slot))
         except RequestError as error:
-            _end(job, Output(failure=error.failure))
+            _end(active, Output(failure=error.failure))
         finally:
-            self._withdraw(job)
+            self._withdraw(active)
 
-    async def _prepare(self, job: ActiveRequest) -> EngineRequest:
-        """What is left of the request, with the first mask of its grammar."""
-        request = job.request
-        if job.reply:
-            job.is_resumed = True
-            rest = request.sampling.after(len(job.reply))
-            request = replace(request, prompt=request.prompt + job.reply, sampling=rest)
-        work = EngineRequest(
-            job.id,
-            request.prompt,
-            request.sampling,
-            job.ticket.root_key,
-            None,
-            request.revision,
-            request.tenant,
+    async def _prepare(self, active: ActiveRequest) -> EngineRequest:
+        """Tell the engine to expect the rest of the request, and get its grammar's first mask."""
+        request = active.request
+        prompt = request.prompt
+        sampling = request.sampling
+        if active.reply:
+            active.is_resumed = True
+            prompt = prompt + active.reply
+            sampling = sampling.after(len(active.reply))
+        root = active.ticket.root_key
+        engine_request = EngineRequest(
+            active.id, prompt, sampling, root, revision=request.revision, tenant=request.tenant
         )
-        job.left_engine.clear()
-        self._engine.expect(work)
-        if not (request.sampling.logits_params and request.sampling.logits_params.grammar):
-            return work
-        job.guide = self._guides.new(request, self._engine.wake, partial(self._fail, job))
-        if self._engine.info.takes_masks:
-            await job.guide.begin()
-            return replace(work, masks=job.guide.masks)
-        await job.guide.check_only()
-        job.guide = None
-        return work
+        active.left_engine.clear()
+        self.engine.expect(engine_request)
+        if not (sampling.logits_params and sampling.logits_params.grammar):
+            return engine_request
+        on_fault = partial(self._fail, active)
+        active.grammar = self.grammars.new(active.request, self.engine.wake, on_fault, active.reply)
+        if self.engine.info.takes_masks:
+            await active.grammar.begin()
+            return replace(engine_request, masks=active.grammar.masks)
+        await active.grammar.check_only()
+        active.grammar = None
+        return engine_request
 
-    async def _generate(self, job: ActiveRequest, work: EngineRequest) -> None:
-        """Until it has ended, or has been paused."""
-        if not job.is_pausing:
-            if job not in self._started:
-                self._started.add(job)
-                self._backlog.remove(job.request, job.ticket.progress)
-                job.submitted_at = time.monotonic()
-            job.in_engine = True
-            self._engine.submit(work)
-            self._on_change()
-            await job.left_engine.wait()
-        if not job.has_ended:
-            self._withdraw(job)
-            job.is_pausing = False
-            self._on_change()
+    async def _generate(self, active: ActiveRequest, engine_request: EngineRequest) -> None:
+        """Run the request in the engine until it ends or is paused."""
+        if not active.is_pausing:
+            if active not in self._started:
+                self._started.add(active)
+                self._backlog.remove(active.request, active.ticket.progress)
+                active.submitted_at = time.monotonic()
+            active.in_engine = True
+            self.engine.submit(engine_request)
+            self.on_change()
+            await active.left_engine.wait()
+        if not active.has_ended:
+            self._withdraw(active)
+            active.is_pausing = False
+            self.on_change()
 
-    def _pause(self, job: ActiveRequest) -> None:
-        job.is_pausing = True
-        if job.in_engine:
-            self._engine.abort(job.id)
+    def _pause(self, active: ActiveRequest) -> None:
+        active.is_pausing = True
+        if active.in_engine:
+            self.engine.abort(active.id)
 
-    def _withdraw(self, job: ActiveRequest) -> None:
-        """The engine may be expecting it, and a worker following its grammar."""
-        if job.guide:
-            job.guide.close()
-            job.guide = None
-        if not job.left_engine.is_set():
-            self._engine.abort(job.id)
+    def _withdraw(self, active: ActiveRequest) -> None:
+        """Close the request's grammar, and tell the engine to stop expecting the request."""
+        if active.grammar:
+            active.grammar.close()
+            active.grammar = None
+        if not active.left_engine.is_set():
+            self.engine.abort(active.id)
 
-    def _fail(self, job: ActiveRequest, error: RequestError) -> None:
-        job.fault = error
-        self.cancel(job)
+    def _fail(self, active: ActiveRequest, error: RequestError) -> None:
+        active.fault = error
+        self.cancel(active)
 
-    def _forget(self, job: ActiveRequest, task: asyncio.Task[None]) -> None:
-        del self._jobs[job.id]
-        if job in self._started:
-            self._started.remove(job)
+    def _forget(self, active: ActiveRequest, task: asyncio.Task[None]) -> None:
+        del self._active[active.id]
+        if active in self._started:
+            self._started.remove(active)
         else:
-            self._backlog.remove(job.request, job.ticket.progress)
-        if not job.has_ended:
+            self._backlog.remove(active.request, active.ticket.progress)
+        if not active.has_ended:
             # However it ended, nobody may be left waiting for more.
-            _end(job, Output(failure=(job.fault or Unavailable("the agent dropped it")).failure))
-            if task.cancelled() and not job.fault:
-                job.last = Output(finish="abort")
-        self._on_change()
-        self._report_end(job)
+            error = active.fault or Unavailable("the agent dropped it")
+            _end(active, Output(failure=error.failure))
+            if task.cancelled() and not active.fault:
+                active.last = Output(finish="abort")
+        self.on_change()
+        self._report_end(active)
 
-    def _report_end(self, job: ActiveRequest) -> None:
-        request = job.request
-        failure = job.last.failure
+    def _report_end(self, active: ActiveRequest) -> None:
+        request = active.request
+        failure = active.last.failure
         ids = {"request_id": request.id, "trace_id": trace_id_of(request.traceparent)}
         if failure is None:
-            log.debug("a request has ended: %s", job.outcome, extra=ids)
+            log.debug("a request has ended: %s", active.outcome, extra=ids)
         else:
             is_routine = isinstance(error_from(failure), BadRequest | Overloaded | UnknownRevision)
             level = logging.INFO if is_routine else logging.WARNING
             log.log(level, "a request failed: %s: %s", failure.code, failure.message, extra=ids)
         for observer in self.observers:
-            observer.note_end(job)
+            observer.note_end(active)
 
 
-def _end(job: ActiveRequest, last: Output) -> None:
-    job.last = last
-    job.ended_at = time.monotonic()
-    job.outputs.put_nowait(last)
+def _end(active: ActiveRequest, last: Output) -> None:
+    active.last = last
+    active.ended_at = time.monotonic()
+    active.outputs.put_nowait(last)
 
 
-def _time_first_token(job: ActiveRequest, output: Output) -> Timings:
-    timeline = job.ticket.timeline
+def _time_first_token(active: ActiveRequest, output: Output) -> Timings:
+    ticket = active.ticket
     now = time.monotonic()
     hit_tokens = {}
     if isinstance(output.timings, EngineTimings):
-        timeline.end_with(output.timings.stretches, now)
+        ticket.timeline.end_with(output.timings.stretches, now)
         hit_tokens = output.timings.hit_tokens
-    seconds = seconds_by_wait(timeline.until(now))
-    job.first_token_at = now
-    job.timings = Timings(**seconds, adapter_level=job.ticket.adapter_level, hit_tokens=hit_tokens)
-    return job.timings
+    seconds = seconds_by_wait(ticket.timeline.until(now))
+    active.first_token_at = now
+    return Timings(**seconds, adapter_level=ticket.adapter_location, hit_tokens=hit_tokens)

@@ -1,10 +1,10 @@
-"""The engine trusts its input, and one bad request there would stop all the others."""
+"""Checks requests, since the engine trusts its input and one bad request would stop them all."""
 
 import math
 
 from lorakeet_core.errors import BadRequest, ContextTooLong, Unavailable
 from lorakeet_core.protocol.common import MAX_VOCAB_SIZE
-from lorakeet_core.protocol.generate import GenerateRequest, LogitsParams
+from lorakeet_core.protocol.generate import GenerateRequest, SamplingParams
 from lorakeet_node_agent.engines.base import EngineInfo
 
 
@@ -15,10 +15,7 @@ def check_request(request: GenerateRequest, engine: EngineInfo) -> None:
         raise Unavailable("the agent now runs another base model")
     # An adapter may add tokens, and how many is known once it is in a slot.
     check_tokens(request, MAX_VOCAB_SIZE if request.revision else engine.vocab_size)
-    is_sound = sampling.max_tokens >= 1 and math.isfinite(sampling.temperature + sampling.top_p)
-    if not is_sound or (
-        sampling.logits_params and not _is_sound(sampling.logits_params, len(prompt))
-    ):
+    if not _is_in_range(sampling, len(prompt)):
         raise BadRequest("the sampling settings are out of range")
     if len(prompt) + sampling.max_tokens > engine.max_model_len:
         raise ContextTooLong(f"prompt and reply exceed the {engine.max_model_len}-token context")
@@ -33,10 +30,13 @@ def check_tokens(request: GenerateRequest, vocab_size: int) -> None:
         raise BadRequest(f"logit_bias: token ids must be from 0 to {vocab_size - 1}")
 
 
-def _is_sound(logits_params: LogitsParams, prompt_tokens: int) -> bool:
-    return (
-        logits_params.repetition_penalty > 0
-        and 0 <= logits_params.min_p <= 1
-        and 0 <= logits_params.continued <= prompt_tokens
-        and (logits_params.logprobs or 0) >= 0
+def _is_in_range(sampling: SamplingParams, prompt_tokens: int) -> bool:
+    if sampling.max_tokens < 1 or not math.isfinite(sampling.temperature + sampling.top_p):
+        return False
+    params = sampling.logits_params
+    return params is None or (
+        params.repetition_penalty > 0
+        and 0 <= params.min_p <= 1
+        and 0 <= params.continued <= prompt_tokens
+        and (params.logprobs or 0) >= 0
     )

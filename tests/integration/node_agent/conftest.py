@@ -1,6 +1,8 @@
 import asyncio
 import contextlib
 import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,11 +12,14 @@ from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.desired_state import KnownRevision
 from lorakeet_core.protocol.digests import revision_digest
+from lorakeet_node_agent import main
+from lorakeet_node_agent.adapters import pool
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.engines.native.engine import NativeEngine
 from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.reconcile import reconciler
 from lorakeet_node_agent.reconcile.kv_settings import tier_options
+from lorakeet_node_agent.requests import manager
 from lorakeet_node_agent.server import start_server
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
 from support.agents import TOKEN, Running
@@ -51,6 +56,21 @@ def start(tiny_model, tmp_path, monkeypatch):
                 await asyncio.wait([task])
 
     return start
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Adding seconds to `ahead` puts forward the clock of requests, the pool and draining."""
+    clock = SimpleNamespace(ahead=0, monotonic=lambda: time.monotonic() + clock.ahead)
+    for module in (main, manager, pool):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
+
+
+@pytest.fixture
+def no_grace(monkeypatch):
+    """A retired revision is forgotten at the reconciler's next tick."""
+    monkeypatch.setattr(pool, "RETIRED_GRACE_SECONDS", 0)
 
 
 @pytest.fixture

@@ -27,6 +27,7 @@ from lorakeet_core.protocol.digests import revision_digest
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.tokenizer import AdapterTokenizer
 from lorakeet_node_agent import agent
+from lorakeet_node_agent.adapters.pool import RETIRED_GRACE_SECONDS
 from lorakeet_node_agent.adapters.store import folder_size
 from lorakeet_node_agent.engines import watchdog
 from lorakeet_node_agent.requests import manager
@@ -35,7 +36,7 @@ from support.models import random_prompt
 from support.waiting import until
 
 
-async def test_only_the_token_and_the_newest_orders_are_obeyed(start):
+async def test_only_the_token_and_the_newest_desired_state_are_accepted(start):
     async with start() as one, contextlib.aclosing(AgentClient("wrong")) as stranger:
         with pytest.raises(Unauthorized):
             await stranger.put_desired(one.url, DesiredState())
@@ -173,16 +174,17 @@ async def test_a_full_store_drops_spare_copies_but_not_those_it_must_keep(
             await one.generate(known["c"])
 
 
-async def test_a_retired_revision_is_accepted_for_a_while_and_then_erased(start, known):
+async def test_a_retired_revision_is_accepted_for_a_while_and_then_erased(start, known, clock):
     async with start() as one:
         await one.desire(known["a"])
         await one.desire()
         assert len((await one.generate(known["a"]))[0]) == 8
-        folder, pool = one.agent.store.path(known["a"].id.digest), one.agent.pool
+        folder = one.agent.store.path(known["a"].id.digest)
+        await one.sweep()
         assert folder.exists()
-        pool._limits = replace(pool._limits, retired_grace=0)
+        clock.ahead += RETIRED_GRACE_SECONDS
         await until(lambda: not folder.exists() and not one.state.holdings)
-        assert one.agent._loader.ram.bytes == 0
+        assert one.agent.pool.loader.ram.bytes == 0
         with pytest.raises(Unavailable, match="does not know"):
             await one.generate(known["a"])
 
@@ -242,12 +244,21 @@ async def test_an_agent_reads_a_tokenizer_ahead_if_it_is_a_holder_and_else_when_
 
 async def test_an_agent_whose_engine_hangs_exits_and_an_idle_one_does_not(start, monkeypatch):
     exits, release = [], threading.Event()
-    monkeypatch.setattr(agent, "HEARTBEAT_SECONDS", 0.2)
+    monkeypatch.setattr(agent, "HEARTBEAT_SECONDS", 0.01)
     monkeypatch.setattr(watchdog, "_STEP_TOKENS", 0)
     monkeypatch.setattr(agent.os, "_exit", exits.append)
     async with start() as one:
-        await asyncio.sleep(4)  # Twenty beats, of which sixteen are too many.
+        # The test counts the beats itself: twenty in all, of which sixteen in a row are too many.
+        dog = one.agent._watchdog
+        note_beat = dog.note_beat
+        dog.note_beat = lambda: None
+        for _ in range(2):
+            await until(lambda: dog.silent_seconds == 0)
+            for _ in range(10):
+                note_beat()
+        await until(lambda: dog.silent_seconds == 0)
         assert not exits
+        dog.note_beat = note_beat
         one.engine._commands.put(release.wait)
         try:
             await until(lambda: exits)

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -39,10 +40,10 @@ def digests(*revisions):
     return {known.id.digest for known in revisions}
 
 
-async def resolution(agent, order, **more):
-    await agent.desire(resolve=(order,), **more)
-    await until(lambda: order.id in agent.state.resolutions)
-    return agent.state.resolutions[order.id]
+async def resolution(agent, request, **more):
+    await agent.desire(resolve=(request,), **more)
+    await until(lambda: request.id in agent.state.resolutions)
+    return agent.state.resolutions[request.id]
 
 
 async def test_a_download_cut_by_a_restart_is_never_used_and_many_requests_share_the_next(
@@ -67,16 +68,16 @@ async def test_a_late_or_rotated_secret_takes_effect_at_once_and_is_not_stored(
 ):
     monkeypatch.setattr(resolver, "FIRST_PAUSE_SECONDS", 600)
     hub.authorization = "Bearer hush-2"
-    order = ResolveRequest("o", "hf://team/a", name="t/a", secret="t/hub")
+    request = ResolveRequest("o", "hf://team/a", name="t/a", secret="t/hub")
 
     async def give(token):
         before = one.state.resolutions["o"]
-        await one.desire(resolve=(order,), credentials=Credentials({"t/hub": {"token": token}}))
+        await one.desire(resolve=(request,), credentials=Credentials({"t/hub": {"token": token}}))
         await until(lambda: one.state.resolutions["o"] != before)
         return one.state.resolutions["o"]
 
     async with start() as one:
-        assert (await resolution(one, order)).failure.code == "SecretNotFound"
+        assert (await resolution(one, request)).failure.code == "SecretNotFound"
         assert (await give("hush-1")).failure.code == "SourceDenied"
         assert (await give("hush-2")).digest == known["a"].id.digest
     assert not any(b"hush" in path.read_bytes() for path in tmp_path.glob("one/**/*.*"))
@@ -86,17 +87,17 @@ async def test_refused_files_are_downloaded_again_only_when_they_change(
     start, known, hub, tiny_adapters, monkeypatch
 ):
     monkeypatch.setattr(resolver, "MAX_PAUSE_SECONDS", 0.01)
-    order = ResolveRequest("o", "hf://team/a", digest=known["b"].id.digest)
+    request = ResolveRequest("o", "hf://team/a", digest=known["b"].id.digest)
     async with start() as one:
         # Having the files that the digest names gives no right to them.
         await one.desire(replace(known["b"], holders=("one",)))
         await until(lambda: known["b"].id.digest in one.agent.store)
-        failure = (await resolution(one, order)).failure
+        failure = (await resolution(one, request)).failure
         assert failure.code == "DigestMismatch" and known["a"].id.digest in failure.message
         await until(lambda: len(hub.gets("/revision/")) > 3)
         assert len(hub.storage.gets()) == 1 and known["a"].id.digest not in one.agent.store
         hub.push("team/a", {"": tiny_adapters["b"]})
-        await until(lambda: one.state.resolutions["o"].digest == order.digest)
+        await until(lambda: one.state.resolutions["o"].digest == request.digest)
 
 
 async def test_an_overwritten_source_is_not_downloaded_for_each_request(
@@ -145,7 +146,7 @@ async def test_requests_hold_back_copies_but_not_one_that_a_request_waits_for(
     a, b, d = (replace(known[name], holders=("one",)) for name in "abd")
     async with start() as one:
         await one.desire(a)
-        await until(lambda: one.agent.reconciler.pace.is_on)
+        await until(lambda: one.agent.reconciler.pacer.is_on)
         await one.generate(a)
         await one.desire(a, b, d)
         await one.generate(d)
@@ -159,10 +160,8 @@ async def test_a_refused_update_does_not_take_the_next_upload(
     broken = shutil.copytree(tiny_adapters["a"], tmp_path / "broken")
     (broken / "adapter_config.json").write_text("{")
     hub.push("team/a", {"": broken})
-    update, first = (
-        ResolveRequest("update", "hf://team/a", once=True),
-        ResolveRequest("first", "hf://team/a"),
-    )
+    update = ResolveRequest("update", "hf://team/a", once=True)
+    first = ResolveRequest("first", "hf://team/a")
     async with start() as one:
         await one.desire(resolve=(update, first))
         await until(lambda: len(one.state.resolutions) == 2)
@@ -173,7 +172,7 @@ async def test_a_refused_update_does_not_take_the_next_upload(
         assert "a new version reads" in one.state.resolutions["update"].failure.message
 
 
-async def test_a_lost_revision_is_back_as_soon_as_an_order_finds_it(start, known):
+async def test_a_lost_revision_is_back_as_soon_as_a_resolve_request_finds_it(start, known):
     a = replace(known["a"], holders=("one",), uri="file:///gone")
     async with start() as one:
         await one.desire(a)
@@ -183,7 +182,7 @@ async def test_a_lost_revision_is_back_as_soon_as_an_order_finds_it(start, known
         assert one.state.holding(a.id).level == "ram"
 
 
-async def test_a_fetch_that_fails_does_not_lose_what_an_order_found_meanwhile(
+async def test_a_fetch_that_fails_does_not_lose_what_a_resolve_request_found_meanwhile(
     start, known, monkeypatch
 ):
     a, found = replace(known["a"], holders=("one",), uri="file:///gone"), asyncio.Event()
@@ -248,28 +247,39 @@ async def test_what_is_in_demand_is_copied_ahead_into_free_room_only(start, know
 
 
 async def test_spare_copies_wait_while_new_revisions_are_coming(start, known, monkeypatch):
+    delays = []
+    delay_is_over = asyncio.Event()
+
+    async def sleep(seconds):
+        if seconds < 10:
+            await asyncio.sleep(seconds)
+        else:
+            delays.append(seconds)
+            await delay_is_over.wait()
+
     monkeypatch.setattr(prefetch, "DELAY_SECONDS_EACH", 10)
+    monkeypatch.setattr(prefetch, "asyncio", SimpleNamespace(sleep=sleep))
     a = replace(known["a"], holders=("two",), in_demand=True)
     async with start() as one, start("two") as two:
         await two.desire(a)
         await until(lambda: two.agent.store.digests())
         await one.desire(a, replace(known["b"], holders=("one",)), peers={"two": two.url})
-        await until(lambda: one.agent.store.digests())
-        await asyncio.sleep(0.5)
+        await until(lambda: delays and one.agent.store.digests())
+        await one.sweep()
         assert set(one.agent.store.digests()) == digests(known["b"])
+        delay_is_over.set()
+        await until(lambda: a.id.digest in one.agent.store)
 
 
-async def test_an_agent_that_was_away_erases_a_deleted_adapters_history_too(start, known):
+async def test_an_agent_that_was_away_erases_a_deleted_adapters_history_too(start, known, no_grace):
     a, b = (replace(known[name], holders=("one",)) for name in "ab")
     async with start() as one:
         await one.desire(a, b)
         await until(lambda: len(one.agent.store.digests()) == 2)
         await one.desire(replace(a, history=(b.id.digest,)))
     async with start() as one:
-        pool = one.agent.pool
-        pool._limits = replace(pool._limits, retired_grace=0)
         await until(lambda: one.state.holding(a.id).level == "ram")
-        await asyncio.sleep(0.1)
+        await one.sweep()
         assert set(one.agent.store.digests()) == digests(a, b)
         await one.desire()
         await until(lambda: not one.agent.store.digests())
@@ -281,13 +291,13 @@ async def test_no_digest_is_reported_until_the_archive_has_it_and_then_it_can_be
 ):
     monkeypatch.setattr(resolver, "FIRST_PAUSE_SECONDS", 0.1)
     a, policy = known["a"], SourcePolicy(archive_uri="s3://adapters/kept", archive_secret="home/s3")
-    order = ResolveRequest("o", a.uri, name=a.id.name)
+    request = ResolveRequest("o", a.uri, name=a.id.name)
     with S3Front(s3) as front:
         secret = s3.secret() | {"AWS_ENDPOINT_URL": front.url}
         terms = {"sources": policy, "credentials": Credentials({"home/s3": secret})}
         front.fail("adapter_config", 403, method="PUT")
         async with start() as one:
-            assert (await resolution(one, order, **terms)).failure.code == "ArchiveFailed"
+            assert (await resolution(one, request, **terms)).failure.code == "ArchiveFailed"
             await until(lambda: one.state.resolutions["o"].digest)
         assert sum(method == "PUT" for method, _, _ in front.requests) == 3
         folder = f"kept/v1/default/a/{a.id.digest[7:]}"
@@ -296,7 +306,7 @@ async def test_no_digest_is_reported_until_the_archive_has_it_and_then_it_can_be
             f"{folder}/adapter_model.safetensors",
         ]
         shutil.rmtree(tmp_path / "sources")
-        recall = replace(order, digest=a.id.digest, recall=True)
+        recall = replace(request, digest=a.id.digest, recall=True)
         async with start("two") as two:
             assert (await resolution(two, recall, **terms)).digest == a.id.digest
             without_archive = terms | {"credentials": Credentials()}
@@ -330,12 +340,12 @@ async def test_the_archive_gets_revisions_from_before_it_and_copies_that_it_has_
 async def test_a_second_installation_may_not_write_to_an_archive_until_it_adopts_it(
     start, known, s3
 ):
-    order = ResolveRequest("o", known["a"].uri, name="default/a")
+    request = ResolveRequest("o", known["a"].uri, name="default/a")
     credentials = Credentials({"home/s3": s3.secret()})
 
     async def resolve_as(installation, adopts=None):
         policy = SourcePolicy(10**9, None, "s3://adapters/shared", "home/s3", installation, adopts)
-        own = replace(order, id=f"{installation} {adopts}")
+        own = replace(request, id=f"{installation} {adopts}")
         return await resolution(one, own, sources=policy, credentials=credentials)
 
     async with start() as one:
@@ -361,38 +371,38 @@ async def test_a_restored_adapter_gets_its_digest_only_from_its_own_part_of_its_
         await resolution(one, first, sources=policy, credentials=credentials)
     foreign = replace(policy, installation="new")
     adopted = replace(foreign, adopts_archive_of="lost")
-    order = ResolveRequest(
+    request = ResolveRequest(
         "restored", known["b"].uri, name="t/a", digest=digest, may_be_archived=True
     )
     async with start("two") as two:
         for refused, sources in (
-            (replace(order, id="not adopted"), foreign),
-            (replace(order, id="another's", name="u/a"), adopted),
-            (replace(order, id="an update", may_be_archived=False), adopted),
+            (replace(request, id="not adopted"), foreign),
+            (replace(request, id="another's", name="u/a"), adopted),
+            (replace(request, id="an update", may_be_archived=False), adopted),
         ):
             found = await resolution(two, refused, sources=sources, credentials=credentials)
             assert found.failure.code == "DigestMismatch"
-        found = await resolution(two, order, sources=adopted, credentials=credentials)
+        found = await resolution(two, request, sources=adopted, credentials=credentials)
     assert found.digest == digest
 
 
 @pytest.mark.parametrize("first", ["refused", "sound"])
-async def test_an_order_takes_only_the_files_that_an_earlier_agent_first_found(
+async def test_a_resolve_request_takes_only_the_files_that_an_earlier_agent_first_found(
     start, known, tiny_adapters, tmp_path, first
 ):
-    order = ResolveRequest("o", known["c"].uri, once=True)
+    request = ResolveRequest("o", known["c"].uri, once=True)
     async with start(maxRank=16) as one:
         if first == "refused":
             (tmp_path / "sources/c/adapter_config.json").write_text("{")
-        found = await resolution(one, order)
+        found = await resolution(one, request)
     assert found.first_digest == revision_digest(tmp_path / "sources/c")
     assert found.is_final == (first == "refused")
-    order = replace(order, first_digest=found.first_digest)
+    request = replace(request, first_digest=found.first_digest)
     async with start() as one:
-        assert await resolution(one, order) == found
+        assert await resolution(one, request) == found
     shutil.copytree(tiny_adapters["b"], tmp_path / "sources/c", dirs_exist_ok=True)
     async with start() as one:
-        assert (await resolution(one, order)).failure.code == "SourceChanged"
+        assert (await resolution(one, request)).failure.code == "SourceChanged"
         assert known["b"].id.digest not in one.agent.store
 
 
@@ -401,14 +411,15 @@ async def test_a_folder_that_was_awaited_is_read_only_when_it_has_settled(
     start, tiny_adapters, tmp_path, monkeypatch, has_restarted
 ):
     monkeypatch.setattr(resolver, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(resolver, "FOLDER_POLL_SECONDS", 0.01)
     monkeypatch.setattr(base, "SETTLE_SECONDS", 600)
     folder = tmp_path / "training"
-    order = ResolveRequest("o", folder.as_uri(), once=True, is_awaited=has_restarted)
+    request = ResolveRequest("o", folder.as_uri(), once=True, is_awaited=has_restarted)
     async with start() as one:
         if not has_restarted:
-            assert (await resolution(one, order)).failure.code == "SourceNotFound"
+            assert (await resolution(one, request)).failure.code == "SourceNotFound"
         shutil.copytree(tiny_adapters["a"], folder)
-        await resolution(one, order)
+        await resolution(one, request)
         await until(lambda: "held still" in str(one.state.resolutions["o"].failure))
         (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
         monkeypatch.setattr(base, "SETTLE_SECONDS", 0.05)

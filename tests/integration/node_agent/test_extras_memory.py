@@ -96,7 +96,7 @@ async def test_a_waiting_request_is_sent_elsewhere_if_a_pin_takes_its_room(
     async with start(maxSeqs=1, **with_room_for(1.2)) as one:
         await one.desire(large, pin)
         ahead = asyncio.create_task(one.generate(None, 16_000))
-        await until(lambda: one.agent.jobs.running)
+        await until(lambda: one.agent.requests.running)
         waiting = asyncio.create_task(one.generate(large))
         await until(lambda: one.agent.pool.admission.waiting)
         await one.desire(large, pin, pin=(pin.id,))

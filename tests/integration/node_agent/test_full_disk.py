@@ -23,6 +23,7 @@ async def test_the_source_is_not_blamed_and_is_read_soon_after_room_returns(
     start, known, monkeypatch
 ):
     monkeypatch.setattr(resolver, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(resolver, "FOLDER_POLL_SECONDS", 0.01)
     async with start() as one:
         with full_disk():
             await one.desire(resolve=(ResolveRequest("o", known["a"].uri, name="t/a"),))

@@ -46,11 +46,11 @@ async def test_requests_are_counted_in_series_that_were_there_from_the_start(sta
             await one.generate(None, prompt=[])
         served, text = await scrape(one)
         long = [asyncio.create_task(one.generate(None, 16000)) for _ in range(3)]
-        await until(lambda: (one.agent.jobs.running, one.agent.jobs.waiting) == (1, 2))
+        await until(lambda: (one.agent.requests.running, one.agent.requests.waiting) == (1, 2))
         busy, _ = await scrape(one)
         for task in long:
             task.cancel()
-        await until(lambda: not len(one.agent.jobs))
+        await until(lambda: not len(one.agent.requests))
         after, _ = await scrape(one)
     assert (busy["requests_running"], busy["requests_waiting"], busy["seats"]) == (1, 2, 1)
     assert nonzero(after["requests_total"]) == {"ok": 2, "invalid_request": 1, "aborted": 3}
@@ -76,14 +76,14 @@ async def test_slots_loads_evictions_and_failures(start, known):
         await until(lambda: one.state.holding(pinned.id).pinned)
         for name in "bcb":
             await one.generate(known[name])
-        await until(lambda: not len(one.agent.jobs))
+        await until(lambda: not len(one.agent.requests))
         assert nonzero((await scrape(one))[0]["slots"]) == {"pinned": 1, "idle": 1}
         fails = mock.patch.object(one.engine, "read_adapter", side_effect=MemoryError)
         with fails, pytest.raises(Unavailable):
             await one.generate(known["d"])
         one.agent.pool.loader.ram.remove(known["c"].id.digest)
         long = [asyncio.create_task(one.generate(r, 16000)) for r in (pinned, known["c"])]
-        await until(lambda: one.agent.jobs.running == 2)
+        await until(lambda: one.agent.requests.running == 2)
         values, _ = await scrape(one)
         for task in long:
             task.cancel()

@@ -58,7 +58,7 @@ async def hang_up(one, streams):
     for stream in streams:
         assert not stream.task.done()
         stream.task.cancel()
-    await until(lambda: not len(one.agent.jobs))
+    await until(lambda: not len(one.agent.requests))
     allocator = one.engine.scheduler.allocator
     await until(lambda: allocator.available == allocator.count)
     assert not any(slot.users for slot in one.agent.pool.admission.slots)
@@ -87,7 +87,7 @@ def sampled(seed):
     return SamplingParams(ENDLESS, temperature=0.8, seed=seed, logits_params=logits_params)
 
 
-async def test_replies_in_every_seat(start, known, references):
+async def test_replies_that_fill_the_batch(start, known, references):
     async with start(maxSeqs=3) as one:
         await one.desire(*known.values())
         streams = [Stream(one, known["a"], sampling=sampled(seed)) for seed in range(3)]
@@ -97,7 +97,7 @@ async def test_replies_in_every_seat(start, known, references):
 
 
 async def test_replies_in_every_slot(start, known, references, monkeypatch):
-    monkeypatch.setattr(slot_claims, "TURN_SECONDS", 0)  # Or the idle slot is kept for a while.
+    monkeypatch.setattr(slot_claims, "TIME_SLICE_SECONDS", 0)  # No idle slot is kept for others.
     async with start() as one:
         await one.desire(*known.values())
         names = ["a", "a", "c", "c"]
@@ -150,5 +150,5 @@ async def test_clients_that_leave_while_they_are_paused_hold_nothing(start, know
         await until_all_advance(streams)
         others = [Stream(one, known["b"], tenant="other") for _ in range(2)]
         await until_all_advance(others)
-        assert (one.agent.jobs.running, one.agent.jobs.waiting) == (4, 2)
+        assert (one.agent.requests.running, one.agent.requests.waiting) == (4, 2)
         await hang_up(one, streams + others)

@@ -37,12 +37,12 @@ def revision(tiny_adapters, tmp_path):
 
 
 async def release(agent, known, *others, recall=False):
-    """As the operator does. Returns the refusal, if there is one."""
+    """Have the agent resolve a revision, as the operator does, and return any refusal."""
     digest = known.id.digest if recall else None
-    order = ResolveRequest(known.uri, known.uri, name=known.id.name, digest=digest, recall=recall)
-    await agent.desire(*others, resolve=(order,))
-    await until(lambda: order.id in agent.state.resolutions)
-    return agent.state.resolutions[order.id].failure
+    request = ResolveRequest(known.uri, known.uri, name=known.id.name, digest=digest, recall=recall)
+    await agent.desire(*others, resolve=(request,))
+    await until(lambda: request.id in agent.state.resolutions)
+    return agent.state.resolutions[request.id].failure
 
 
 async def test_a_tenant_cannot_fill_the_store_at_the_cost_of_anothers_history(start, revision):

@@ -2,13 +2,11 @@
 
 import asyncio
 import contextlib
-import time
 from types import SimpleNamespace
 
 import pytest
 
 from lorakeet_core.protocol.generate import SamplingParams
-from lorakeet_node_agent.adapters import pool
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.logits_processors import LogitsProcessor, Notes
 from lorakeet_node_agent.engines.native.pipeline import Pipeline, Stopwatch
@@ -16,20 +14,11 @@ from lorakeet_node_agent.engines.native.scheduler import Scheduler
 from lorakeet_node_agent.engines.step_timer import StepTimer
 from lorakeet_node_agent.kv.cache import TieredKVCache
 from lorakeet_node_agent.kv.options import RamOptions, TierOptions
-from lorakeet_node_agent.requests import manager
 from lorakeet_node_agent.stats import WAITS, seconds_by_wait
 from support.machines import PaperTierIO
 from support.waiting import until
 
 JUMP = 200
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    clock = SimpleNamespace(ahead=0, monotonic=lambda: time.monotonic() + clock.ahead)
-    for module in (manager, pool):
-        monkeypatch.setattr(module, "time", clock)
-    return clock
 
 
 async def timings_of(running, known, **changes):
@@ -55,7 +44,7 @@ async def test_a_fetch_a_read_and_a_copy_are_the_adapters_load(start, known, clo
 
     async with start(adapters={"ramSize": 2**24}) as one:
         await one.desire(*known.values())
-        loader = one.agent._loader
+        loader = one.agent.pool.loader
         monkeypatch.setattr(loader.fetcher, "fetch", slow(loader.fetcher.fetch))
         for step in ("read_adapter", "load_adapter"):
             monkeypatch.setattr(one.engine, step, slow(getattr(one.engine, step)))
@@ -76,12 +65,14 @@ async def test_a_fetch_a_read_and_a_copy_are_the_adapters_load(start, known, clo
     ]
 
 
-@pytest.mark.parametrize(("seats", "blamed"), [(2, "queue"), (8, "slot_wait")])
-async def test_busy_slots_are_blamed_only_if_there_is_a_seat(start, known, clock, seats, blamed):
-    async with start(maxSeqs=seats) as one:
+@pytest.mark.parametrize(("max_seqs", "blamed"), [(2, "queue"), (8, "slot_wait")])
+async def test_busy_slots_are_blamed_only_if_the_batch_has_room(
+    start, known, clock, max_seqs, blamed
+):
+    async with start(maxSeqs=max_seqs) as one:
         await one.desire(*known.values())
         long = [asyncio.create_task(one.generate(known[name], 16000)) for name in "ab"]
-        await until(lambda: one.agent.jobs.running == 2)
+        await until(lambda: one.agent.requests.running == 2)
         waiting = asyncio.create_task(timings_of(one, known["c"]))
         await until(lambda: one.agent.pool.admission.waiting)
         clock.ahead += JUMP
@@ -107,7 +98,7 @@ async def test_the_engines_waits_reach_the_router_and_all_add_up(start, clock, m
         monkeypatch.setattr(one.engine, "submit", behind_a_step)
         ended = []
         observer = SimpleNamespace(note_tokens=lambda *_: None, note_end=ended.append)
-        one.agent.jobs.observers.append(observer)
+        one.agent.requests.observers.append(observer)
         timings = await timings_of(one, None)
         await until(lambda: ended)
     assert jumps(timings) == {"queue": 1, "prefill": 2}

@@ -22,7 +22,7 @@ CHATS = make_trace("chat", Shape(120, rate=2, conversations=8, context_tokens=25
 
 
 def ask(at, *blocks, reply=1, adapter=None):
-    """With 32 more tokens of its own."""
+    """Make a request of these blocks, and 32 more tokens of its own."""
     return Request(at, 512 * len(blocks) + 32, reply, (*blocks, 1000 + round(at * 100)), adapter)
 
 

@@ -11,7 +11,7 @@ from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.load import Progress
 from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.admission.slot_table import ExtrasMemory
-from lorakeet_node_agent.admission.ticket import OVERSIZE_WAIT_TURNS, TURN_SECONDS, Ticket
+from lorakeet_node_agent.admission.ticket import OVERSIZE_WAIT_SLICES, TIME_SLICE_SECONDS, Ticket
 
 STEP_SECONDS = 0.25
 ENDLESS = 10**6
@@ -21,9 +21,9 @@ SHARED = "third/shared"
 class Pool:
     """Loads and pauses take no time, and each step gives every running request a token."""
 
-    def __init__(self, slots=8, seats=32, kv_tokens=10**9, extras=None, pins=()):
+    def __init__(self, slots=8, max_seqs=32, kv_tokens=10**9, extras=None, pins=()):
         memory = ExtrasMemory(100, lambda revision: (extras or {}).get(revision.name, 0))
-        self.admission = Admission(slots, seats, 300, kv_tokens, memory)
+        self.admission = Admission(slots, max_seqs, 300, kv_tokens, memory)
         self.now = 0.0
         self._pins = [RevisionId(name, name) for name in pins]
         self._known = dict.fromkeys(self._pins, 0)
@@ -54,7 +54,7 @@ class Pool:
         return ticket in self.admission.running
 
     @property
-    def seats(self):
+    def places(self):
         return Counter(ticket.tenant for ticket in self.admission.running)
 
     def _settle(self):
@@ -70,21 +70,21 @@ class Pool:
         pytest.fail("loads and pauses go back and forth")
 
 
-def test_seats_are_all_taken_alone_shared_equally_and_taken_back():
+def test_places_in_the_batch_are_all_taken_alone_shared_equally_and_taken_back():
     pool = Pool()
     for _ in range(64):
         pool.start("greedy")
-    assert pool.seats == {"greedy": 32}
+    assert pool.places == {"greedy": 32}
     pool.run(60)
     for _ in range(40):
         pool.start("other", tokens=20)
-    assert pool.seats == {"greedy": 16, "other": 16} and pool.admission.pauses == 16
+    assert pool.places == {"greedy": 16, "other": 16} and pool.admission.pauses == 16
     pool.run(120)
-    assert pool.seats == {"greedy": 32}
+    assert pool.places == {"greedy": 32}
 
 
 def test_a_tenant_never_pauses_its_own_replies():
-    pool = Pool(slots=2, seats=3, kv_tokens=1000)
+    pool = Pool(slots=2, max_seqs=3, kv_tokens=1000)
     for adapter in "abcd":
         pool.start("only", adapter, prompt=600)
     pool.run(60)
@@ -102,7 +102,7 @@ def test_long_replies_in_every_slot_give_up_one_and_no_more():
 
 
 def test_a_paused_reply_goes_before_its_tenants_backlog():
-    pool = Pool(slots=2, seats=4)
+    pool = Pool(slots=2, max_seqs=4)
     first = [pool.start("greedy", adapter, tokens=8) for adapter in "ab"]
     pool.run(0.25)
     pool.start("other", "a")
@@ -143,7 +143,7 @@ def test_choices_that_share_a_prompt_count_it_once():
     for _ in range(20):
         pool.start("greedy", prompt=[5] * 2048)
     pool.start("other", prompt=4000)
-    assert pool.seats == {"greedy": 20, "other": 1}
+    assert pool.places == {"greedy": 20, "other": 1}
 
 
 def test_replies_that_outgrow_the_kv_are_those_of_the_largest_holder():
@@ -152,11 +152,11 @@ def test_replies_that_outgrow_the_kv_are_those_of_the_largest_holder():
         pool.start("greedy", prompt=900)
     other = pool.start("other", prompt=900)
     pool.run(100)
-    assert other.progress.generated == 400 and pool.seats["greedy"] == 6
+    assert other.progress.generated == 400 and pool.places["greedy"] == 6
 
 
 @pytest.mark.parametrize("count", [1, 4])
-def test_requests_larger_than_a_share_get_turns_between_short_ones(count):
+def test_requests_larger_than_a_share_get_time_slices_between_short_ones(count):
     pool = Pool(kv_tokens=10_000)
     pool.start("other", prompt=300, tokens=4)
     large = [pool.start("large", prompt=9900, tokens=60) for _ in range(count)]
@@ -164,11 +164,11 @@ def test_requests_larger_than_a_share_get_turns_between_short_ones(count):
     for _ in range(200):
         waits.append(pool.start("other", prompt=300, tokens=4))
         pool.run(0.5)
-    pool.run(TURN_SECONDS + 2)
+    pool.run(TIME_SLICE_SECONDS + 2)
     assert sum(ticket.progress.generated for ticket in large) >= 60
     delays = [ticket.admitted_at - ticket.arrived for ticket in waits]
-    assert max(delays) <= TURN_SECONDS + 1
-    assert sum(map(bool, delays)) / len(delays) < 1 / OVERSIZE_WAIT_TURNS
+    assert max(delays) <= TIME_SLICE_SECONDS + 1
+    assert sum(map(bool, delays)) / len(delays) < 1 / OVERSIZE_WAIT_SLICES
 
 
 def test_a_light_tenant_keeps_its_slot_between_its_requests():
@@ -178,43 +178,43 @@ def test_a_light_tenant_keeps_its_slot_between_its_requests():
     for _ in range(30):
         assert pool.runs(pool.start("other", "a", tokens=1))
         pool.run(1)
-    assert pool.admission.pauses == 1 and pool.seats == {"greedy": 7}
-    pool.run(TURN_SECONDS)
-    assert pool.seats == {"greedy": 8}
+    assert pool.admission.pauses == 1 and pool.places == {"greedy": 7}
+    pool.run(TIME_SLICE_SECONDS)
+    assert pool.places == {"greedy": 8}
 
 
-@pytest.mark.parametrize("limits", [{"slots": 2}, {"seats": 2}, {"kv_tokens": 9000}], ids=str)
+@pytest.mark.parametrize("limits", [{"slots": 2}, {"max_seqs": 2}, {"kv_tokens": 9000}], ids=str)
 def test_more_tenants_than_there_is_room_for_take_turns(limits):
     pool = Pool(**limits)
     tickets = [pool.start(tenant, "a", prompt=3000) for tenant in "vwxyz"]
     pool.run(200)
     tokens = [ticket.progress.generated for ticket in tickets]
     assert min(tokens) > 0.8 * max(tokens) and sum(tokens) > 0.95 * 2 * 200 / STEP_SECONDS
-    assert pool.admission.pauses <= 2 * 200 / TURN_SECONDS + 3
+    assert pool.admission.pauses <= 2 * 200 / TIME_SLICE_SECONDS + 3
 
 
-def test_a_turn_that_yields_no_token_makes_the_next_one_longer():
-    pool = Pool(seats=1)
+def test_a_time_slice_that_yields_no_token_makes_the_next_one_longer():
+    pool = Pool(max_seqs=1)
     slow = pool.start("slow")
     pool.start("other")
-    turns = []
+    steps_run = []
     for _ in range(400):
         slow.progress.generated -= pool.runs(slow)  # It is still in its prompt.
         pool.run(STEP_SECONDS)
-        turns.append(pool.runs(slow))
-    lengths = [len(list(steps)) for is_running, steps in itertools.groupby(turns) if is_running]
+        steps_run.append(pool.runs(slow))
+    lengths = [len(list(steps)) for is_running, steps in itertools.groupby(steps_run) if is_running]
     assert lengths[1] < lengths[2] < lengths[3]
 
 
 @pytest.mark.parametrize(
     ("adapters", "prompt", "running"), [(1, 1, 28), (32, 1, 7), (1, 3000, 11)], ids=str
 )
-def test_replies_that_cannot_be_paused_leave_a_seat_a_slot_and_kv(adapters, prompt, running):
+def test_replies_that_cannot_be_paused_leave_a_place_a_slot_and_kv(adapters, prompt, running):
     pool = Pool(kv_tokens=40_000)
     for number in range(32):
         pool.start("greedy", number % adapters, prompt=prompt, is_resumable=False, tokens=99)
     pool.run(2)
-    assert pool.seats["greedy"] == running
+    assert pool.places["greedy"] == running
     assert pool.runs(pool.start("other", "a", prompt=2000, is_resumable=False))
     assert not pool.admission.pauses
 
@@ -226,7 +226,7 @@ def test_among_tenants_such_replies_count_at_their_longest(is_shared, running):
     for _ in range(32):
         pool.start("greedy", tokens=1000, is_resumable=False)
     pool.run(240)
-    assert pool.seats == {"greedy": running}
+    assert pool.places == {"greedy": running}
     assert pool.runs(pool.start("other", prompt=100))
 
 
@@ -236,7 +236,7 @@ def test_trained_embeddings_wait_for_memory_and_give_way_too():
     for number in range(8):
         pool.start("greedy", number)
     pool.run(2)
-    assert pool.seats == {"greedy": 3} and pool.runs(pool.start("greedy", "plain"))
+    assert pool.places == {"greedy": 3} and pool.runs(pool.start("greedy", "plain"))
     assert pool.runs(pool.start("other", "a")) and pool.admission.pauses == 2
     assert pool.admission.slots.extras_bytes == 75
 

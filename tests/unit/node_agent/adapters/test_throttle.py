@@ -20,24 +20,24 @@ class Clock(selectors.SelectSelector):
 
 @pytest.fixture
 def starts(monkeypatch):
-    """Returns when each piece begins. Requests are in flight during the spans in `busy`."""
+    """Return when each task begins. Requests are in flight during the spans in `busy`."""
     clock = Clock()
     monkeypatch.setattr(throttle, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     async def run(seconds, busy, count, is_on):
-        paced, began = throttle.Pace(), []
-        paced.is_on = is_on
+        pacer, began = throttle.Pacer(), []
+        pacer.is_on = is_on
         for span in busy:
             for at, requests in zip(span, (1, 0), strict=True):
-                loop.call_at(at, paced.note_requests, requests)
+                loop.call_at(at, pacer.note_requests, requests)
 
-        async def work(turns):
-            async with turns.take("t/a"):
+        async def work(limit):
+            async with limit.take("t/a"):
                 began.append(clock.now - 100)
                 await asyncio.sleep(seconds)
 
         await asyncio.sleep(100)
-        await asyncio.gather(*map(work, ([Throttle(1, paced), Throttle(1, paced)] * count)[:count]))
+        await asyncio.gather(*map(work, ([Throttle(1, pacer), Throttle(1, pacer)] * count)[:count]))
         return pytest.approx(began)
 
     loop = asyncio.SelectorEventLoop(clock)
@@ -54,10 +54,10 @@ def test_an_agent_that_has_just_started_is_not_held_back(starts):
     assert starts(0.25, (0, 1000), is_on=False) == [0, 0, 0.25]
 
 
-def test_between_requests_it_goes_a_piece_at_a_time_and_waits_for_a_lull(starts):
+def test_between_requests_it_goes_a_task_at_a_time_and_waits_for_a_gap(starts):
     assert starts(0.25, (0, 99), (101, 102)) == [0, 0.75, 2]
 
 
 @pytest.mark.parametrize(("seconds", "gap"), [(0.25, 2.25), (500, 9)])
-def test_it_still_gets_done_with_no_lull_and_past_a_piece_that_hangs(starts, seconds, gap):
+def test_it_still_gets_done_with_no_gap_and_past_a_task_that_hangs(starts, seconds, gap):
     assert starts(seconds, (0, 1000)) == [0, gap, 2 * gap]

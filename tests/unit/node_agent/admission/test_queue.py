@@ -1,4 +1,4 @@
-"""Slots, pins and the queue."""
+"""The queue gives out slots, and keeps pins in theirs."""
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.load import Progress
-from lorakeet_node_agent.admission.queue import PATIENCE_SECONDS, Admission
+from lorakeet_node_agent.admission.queue import DRAIN_AFTER_SECONDS, Admission
 from lorakeet_node_agent.admission.slot_table import ExtrasMemory
 from lorakeet_node_agent.admission.ticket import Ticket
 
@@ -19,8 +19,8 @@ EXTRAS_SIZE = 100
 class Pool:
     """Admission with instant loads."""
 
-    def __init__(self, slots, priorities=None, pins="", seats=100):
-        self.admission = Admission(slots, seats, idle_after=300)
+    def __init__(self, slots, priorities=None, pins="", max_seqs=100):
+        self.admission = Admission(slots, max_seqs, idle_after=300)
         self.now = 0.0
         self.set_policy(dict.fromkeys(REVISIONS, 0) | (priorities or {}), pins)
 
@@ -111,7 +111,7 @@ def test_steady_traffic_on_every_slot_cannot_starve_another_adapter():
     waiter = pool.start("c")
     overtaker = pool.start("b")
     assert pool.runs(overtaker)
-    pool.now += PATIENCE_SECONDS
+    pool.now += DRAIN_AFTER_SECONDS
     late_a, late_b = pool.start("a"), pool.start("b")
     assert pool.runs(late_a) and not pool.runs(late_b), "only the slot that frees first is drained"
     pool.finish(first_b)
@@ -128,7 +128,7 @@ def test_a_new_pin_drains_a_busy_slot_at_once():
     assert pool.resident == "bc"
 
 
-def test_requests_that_waited_for_one_load_all_ride_on_it():
+def test_requests_that_waited_for_one_load_all_use_it():
     pool = Pool(1)
     running = pool.start("a")
     tickets = [pool.start(name) for name in "bcbcb"]
@@ -137,8 +137,8 @@ def test_requests_that_waited_for_one_load_all_ride_on_it():
     assert [pool.runs(ticket) for ticket in tickets] == [True, False, True, False, True]
 
 
-def test_an_adapter_loads_while_its_request_waits_for_a_seat():
-    pool = Pool(2, seats=1)
+def test_an_adapter_loads_while_its_request_waits_for_a_place_in_the_batch():
+    pool = Pool(2, max_seqs=1)
     pool.start("a")
     assert not pool.runs(pool.start("b"))
     assert pool.resident == "ab"
@@ -147,11 +147,13 @@ def test_an_adapter_loads_while_its_request_waits_for_a_seat():
 class AdmissionMachine(RuleBasedStateMachine):
     """`device` is what each slot really holds: nothing, while a load is under way."""
 
-    @initialize(slots=st.integers(1, 4), seats=st.integers(1, 5), kv=st.sampled_from([700, 10**6]))
-    def start(self, slots, seats, kv):
+    @initialize(
+        slots=st.integers(1, 4), max_seqs=st.integers(1, 5), kv=st.sampled_from([700, 10**6])
+    )
+    def start(self, slots, max_seqs, kv):
         extras = ExtrasMemory(EXTRAS_SIZE, lambda revision: EXTRAS.get(revision.digest, 0))
-        self.admission = Admission(slots, seats, idle_after=5, kv_tokens=kv, extras=extras)
-        self.seats = seats
+        self.admission = Admission(slots, max_seqs, idle_after=5, kv_tokens=kv, extras=extras)
+        self.max_seqs = max_seqs
         self.device = [None] * slots
         self.loading = {}
         self.running = {}
@@ -195,8 +197,8 @@ class AdmissionMachine(RuleBasedStateMachine):
         revisions = st.sampled_from(list(REVISIONS.values()))
         priorities = data.draw(st.dictionaries(revisions, st.integers(-1, 1)))
         pins = list(priorities)[: data.draw(st.integers(0, len(self.device) - 1))]
-        heirs = data.draw(st.permutations(list(priorities)))[:2]
-        self.admission.slots.set_policy(priorities, pins, heirs)
+        warmed = data.draw(st.permutations(list(priorities)))[:2]
+        self.admission.slots.set_policy(priorities, pins, warmed)
         self.advance()
 
     @rule(
@@ -246,7 +248,7 @@ class AdmissionMachine(RuleBasedStateMachine):
 
     @invariant()
     def each_request_runs_on_its_own_weights(self):
-        assert len(self.running) <= self.seats
+        assert len(self.running) <= self.max_seqs
         for ticket, slot in (self.running | self.pausing).items():
             assert ticket.revision == (None if slot is None else self.device[slot])
 

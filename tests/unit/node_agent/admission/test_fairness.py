@@ -1,4 +1,4 @@
-"""Tenants' turns in the queue and in the engine, and an engine that hangs."""
+"""Tenants' fair order in the queue and in the engine, and the watchdog of an engine that hangs."""
 
 from collections import Counter
 
@@ -20,7 +20,7 @@ def ticket(tenant, tokens=100, arrived=0.0, revision=None):
 
 
 def serve(admission, count):
-    """One at a time."""
+    """Admit and finish one request at a time."""
     for _ in range(count):
         ((admitted, _),) = admission.advance(0).admitted
         admission.leave(admitted, 0)

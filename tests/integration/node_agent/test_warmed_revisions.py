@@ -1,4 +1,4 @@
-"""A pinned adapter's next revision, between its load and the switch."""
+"""A pinned adapter's next revision keeps a slot between its load and the switch."""
 
 import pytest
 

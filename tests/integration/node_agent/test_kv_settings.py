@@ -1,4 +1,4 @@
-"""What an agent's orders mean for its KV tiers, and what its stream says of them."""
+"""What an agent's desired state means for its KV tiers, and what its stream says of them."""
 
 import logging
 import os
@@ -86,7 +86,7 @@ async def test_a_pin_outranks_any_priority(start, known):
         assert sorted("abc", key=lambda name: standing.rank(known[name].id)) == ["c", "b", "a"]
 
 
-async def obey(running, overrides):
+async def override(running, overrides):
     await running.desire(overrides=overrides)
     await until(lambda: running.state.tuning.applied == overrides)
 
@@ -108,9 +108,9 @@ async def test_overrides_are_applied_or_refused_and_can_be_reset(start, disk, ca
         assert running.state.info.device_bytes == 2**24
         await until(lambda: sizes() == {"device": 2**24, "ram": 2**20, "fast": 20 * 2**30})
         assert running.state.gauges.tiers["fast"].budget_left == 2**30
-        await obey(running, {"kv.device.size": "1Mi", "kv.fast.enabled": False})
+        await override(running, {"kv.device.size": "1Mi", "kv.fast.enabled": False})
         await until(lambda: sizes() == {"device": 2**20, "ram": 2**32, "fast": 0})
-        await obey(running, {})
+        await override(running, {})
         await until(lambda: sizes() == {"device": 2**24, "ram": 2**32, "fast": 20 * 2**30})
         assert running.state.tuning == OverrideStatus()
     assert "kv.ram.size goes from 4Gi to 1Mi, overridden" in caplog.messages
@@ -120,10 +120,10 @@ async def test_overrides_are_applied_or_refused_and_can_be_reset(start, disk, ca
 async def test_routers_learn_where_a_demoted_prefix_went(start, disk):
     async with start(kv_bytes=40 * BLOCK_BYTES, **disk) as running:
         tokens, _ = await running.generate(None, prompt=PROMPT)
-        await obey(running, {"kv.device.size": "0"})
+        await override(running, {"kv.device.size": "0"})
         await until(lambda: running.landmarks["ram"] and not running.blocks)
         expected = set(running.landmarks["ram"])
-        await obey(running, {"kv.device.size": "0", "kv.ram.enabled": False})
+        await override(running, {"kv.device.size": "0", "kv.ram.enabled": False})
         await until(lambda: running.landmarks == {"ram": set(), "fast": expected})
         assert await running.generate(None, prompt=PROMPT) == (tokens, 592)
 
@@ -132,7 +132,7 @@ async def test_a_restart_loses_nothing_that_an_override_made_room_for(start, tmp
     small = {"kv": {"fast": {"path": str(tmp_path / "kv"), "size": "16Ki", "ttl": "1m"}}}
     larger = {"kv.fast.size": "1Gi", "kv.fast.ttl": "24h"}
     async with start(**small) as running:
-        await obey(running, larger)
+        await override(running, larger)
         await running.generate(None, prompt=PROMPT)
         await running.agent.flush(30)
     files = files_in(tmp_path)
@@ -149,7 +149,7 @@ async def test_a_restart_loses_nothing_that_an_override_made_room_for(start, tmp
         await running.desire(overrides_unknown=True)
         assert running.agent.reconciler.overrides is None
         await running.agent.flush(30)
-        await obey(running, larger)
+        await override(running, larger)
         await running.agent.flush(30)
         assert files_in(tmp_path) == files
         assert (tmp_path / "kv/one/fast/lorakeet.lock").read_text() == "86400.0\n"
@@ -161,11 +161,11 @@ async def test_a_bad_folder_that_is_switched_on_is_failing_and_stops_no_start(st
     (tmp_path / "file").touch()
     off = {"kv": {"fast": {"path": str(tmp_path / "file"), "enabled": False}}}
     async with start(**off) as running:
-        await obey(running, {"kv.fast.enabled": True})
+        await override(running, {"kv.fast.enabled": True})
     async with start(**off) as running:
         await until(lambda: (fast := running.state.gauges.tiers.get("fast")) and fast.failing)
         assert (await running.generate(None))[0]
-        await obey(running, {})
+        await override(running, {})
         await until(lambda: not running.state.gauges.tiers["fast"].failing)
 
 

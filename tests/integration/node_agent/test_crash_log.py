@@ -70,8 +70,8 @@ async def test_what_was_read_beside_a_killer_is_read_alone_and_cleared(tmp_path)
 
     async with second.watch(BAD, "it"):
         waiting = asyncio.create_task(read_good())
-        done, _ = await asyncio.wait([waiting], timeout=0.05)
-        assert not done
+        await asyncio.sleep(0)  # The read awaits nothing else, so it ends now or is blocked.
+        assert not waiting.done()
         folder = as_a_kill_leaves(folder)
     await waiting
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""An agent in a cluster: changes to its orders, readiness, draining and confined sources."""
+"""An agent in a cluster: changes to its desired state, readiness, draining and confined sources."""
 
 import asyncio
 import os
@@ -14,21 +14,20 @@ from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.protocol.desired_state import DesiredState, ResolveRequest
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.load import Progress
+from lorakeet_node_agent import main
 from lorakeet_node_agent.adapters import throttle
+from lorakeet_node_agent.adapters.pool import RETIRED_GRACE_SECONDS
 from lorakeet_node_agent.admission.ticket import Ticket
-from lorakeet_node_agent.main import drain
 from lorakeet_node_agent.reconcile import reconciler
 from lorakeet_node_agent.sources.local import FolderSource
 from lorakeet_operator.agent_sync import AgentSync
 from support.waiting import until
 
 
-async def test_couriers_send_changes_and_fall_back_on_the_whole_state(start, known):
+async def test_the_operator_sends_changes_and_falls_back_on_the_whole_state(start, known):
     async with start() as one:
-        agent_sync, process = (
-            AgentSync(one.client),
-            (AgentAddress("one", "default", one.url), "epoch"),
-        )
+        agent_sync = AgentSync(one.client)
+        process = AgentAddress("one", "default", one.url), "epoch"
         spies = {
             call: mock.patch.object(one.client, call, wraps=getattr(one.client, call))
             for call in ("put_desired", "change_desired")
@@ -39,8 +38,8 @@ async def test_couriers_send_changes_and_fall_back_on_the_whole_state(start, kno
                 {process: DesiredState(revisions=revisions, **more)}, Stamp(1, sequence)
             )
             await until(lambda: agent_sync.delivered == Stamp(1, sequence))
-            orders = one.agent.reconciler.orders
-            assert (set(orders.revisions), orders.pin) == (set(revisions), more.get("pin", ()))
+            received = one.agent.reconciler.received
+            assert (set(received.revisions), received.pin) == (set(revisions), more.get("pin", ()))
             return whole.call_count, changes.call_count
 
         a, b, c = (known[name] for name in "abc")
@@ -56,19 +55,19 @@ async def test_couriers_send_changes_and_fall_back_on_the_whole_state(start, kno
         agent_sync.send({}, Stamp())
 
 
-async def test_retired_revisions_stay_while_a_router_is_behind(start, known):
+async def test_retired_revisions_stay_while_a_router_is_behind(start, known, clock):
     async with start() as one:
-        pool = one.agent.pool
-        pool._limits = replace(pool._limits, retired_grace=0.1)
         await one.desire(known["a"])
         await one.desire(keep_retired=True)
-        await asyncio.sleep(0.3)
+        clock.ahead += 3 * RETIRED_GRACE_SECONDS
+        await one.sweep()
         assert await one.generate(known["a"])
         await one.desire()
-        await until(lambda: not pool.known)
+        clock.ahead += RETIRED_GRACE_SECONDS
+        await until(lambda: not one.agent.pool.known)
 
 
-async def test_an_agent_is_ready_once_it_has_its_orders_its_pins_and_a_router(start, known):
+async def test_an_agent_is_ready_once_it_has_its_desired_state_its_pins_and_a_router(start, known):
     async with start() as one:
         agent, loaded, load = one.agent, asyncio.Event(), one.engine.load_adapter
 
@@ -98,22 +97,27 @@ async def test_an_agent_is_not_taken_for_the_one_that_had_its_address(start):
 
 
 @pytest.mark.parametrize("is_released", [True, False])
-async def test_a_stopping_agent_closes_when_released_or_at_half_time(start, known, is_released):
+async def test_a_stopping_agent_closes_when_released_or_at_half_time(
+    start, known, clock, monkeypatch, is_released
+):
+    monkeypatch.setattr(main, "LINGER_SECONDS", 0)
     async with start() as one:
         await one.desire(known["a"])
-        stopping = asyncio.create_task(drain(one.agent, 600 if is_released else 2))
+        stopping = asyncio.create_task(main.drain(one.agent, 600))
         await until(lambda: one.state.gauges.leaving)
         assert await one.generate(known["a"])
+        assert not one.state.gauges.closed
         if is_released:
-            assert not one.state.gauges.closed
             await one.desire(known["a"], released=True)
+        else:
+            clock.ahead += 300
         await until(lambda: one.state.gauges.closed)
         await stopping
 
 
 @pytest.mark.parametrize(("name", "count"), [("own/x", 6), ("other/x", 50)])
 async def test_sources_that_hang_do_not_hold_up_a_good_one(start, known, monkeypatch, name, count):
-    monkeypatch.setattr(throttle, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(throttle, "SLOW_AFTER_SECONDS", 0.01)
     async with start() as one:
         look = FolderSource.look
 
@@ -140,8 +144,8 @@ async def test_links_may_lead_only_where_the_namespace_may_read(start, known, tm
     (own / "sql" / linked).symlink_to(theirs / "a" / linked)
     uri, prefixes = (own / "sql").as_uri(), (own.as_uri(), theirs.as_uri())
     async with start() as one:
-        orders = ResolveRequest("out", uri, prefixes[:1]), ResolveRequest("within", uri, prefixes)
-        await one.desire(resolve=orders)
+        requests = ResolveRequest("out", uri, prefixes[:1]), ResolveRequest("within", uri, prefixes)
+        await one.desire(resolve=requests)
         await until(lambda: len(one.state.resolutions) == 2)
         assert one.state.resolutions["out"].failure.code == "SourceNotAllowed"
         assert one.state.resolutions["within"].digest == known["a"].id.digest
@@ -150,7 +154,7 @@ async def test_links_may_lead_only_where_the_namespace_may_read(start, known, tm
 async def test_a_failure_lapses_once_the_agent_is_no_longer_to_hold_the_revision(
     start, known, monkeypatch
 ):
-    monkeypatch.setattr(reconciler, "FORGIVING_TICKS", 1)
+    monkeypatch.setattr(reconciler, "FORGET_FAILURES_TICKS", 1)
     lost = replace(known["a"], uri="file:///nowhere")
     async with start() as one:
         with pytest.raises(UnknownRevision):
@@ -168,7 +172,7 @@ async def test_a_source_is_confined_when_it_is_read_again_too(start, known, tmp_
             await one.generate(known["a"])
 
 
-async def test_an_agent_whose_saved_orders_are_cut_short_starts_empty_and_keeps_its_files(
+async def test_an_agent_whose_saved_state_is_cut_short_starts_empty_and_keeps_its_files(
     start, known, tmp_path
 ):
     a = replace(known["a"], holders=("one",))
@@ -183,7 +187,7 @@ async def test_an_agent_whose_saved_orders_are_cut_short_starts_empty_and_keeps_
         assert await one.generate(a) == reply
 
 
-async def test_saved_orders_that_are_out_of_date_erase_nothing(start, known, tmp_path):
+async def test_a_saved_state_that_is_out_of_date_erases_nothing(start, known, tmp_path):
     a, b = (replace(known[name], holders=("one",)) for name in "ab")
     async with start() as one:
         await one.desire(a)
@@ -192,15 +196,14 @@ async def test_saved_orders_that_are_out_of_date_erase_nothing(start, known, tmp
         await until(lambda: b.id.digest in one.agent.store)
     async with start() as one:
         await until(lambda: one.state.holding(a.id).level == "ram")
-        await asyncio.sleep(0.1)
+        await one.sweep()
         assert b.id.digest in one.agent.store
 
 
-async def test_shelved_files_stay_but_do_not_answer(start, known):
+async def test_a_deleted_adapters_files_stay_but_do_not_answer(start, known, no_grace):
     a = replace(known["a"], holders=("one",))
     async with start() as one:
         pool = one.agent.pool
-        pool._limits = replace(pool._limits, retired_grace=0)
         await one.desire(a)
         await one.generate(a)
         await one.desire(shelved=(a.id.digest,))
@@ -211,12 +214,11 @@ async def test_shelved_files_stay_but_do_not_answer(start, known):
 
 
 async def test_another_agent_can_finish_a_reply_whose_revision_was_retired_long_ago(
-    start, known, tmp_path
+    start, known, tmp_path, no_grace
 ):
     old = replace(known["a"], holders=("one", "two"))
     async with start() as one, start("two") as two:
         for each in (one, two):
-            each.agent.pool._limits = replace(each.agent.pool._limits, retired_grace=0)
             await each.desire(old)
         expected, _ = await two.generate(old)
         ticket = Ticket(old.id, 0, Progress(0, SamplingParams(1)))
@@ -226,7 +228,7 @@ async def test_another_agent_can_finish_a_reply_whose_revision_was_retired_long_
             await until(lambda: one.state.gauges.retired_in_use)
             lingering = one.state.gauges.retired_in_use
             await two.desire(known["b"], lingering=lingering)
-            await asyncio.sleep(5 * reconciler.TICK_SECONDS)
+            await two.sweep()
             assert (await two.generate(old))[0] == expected
         assert not one.agent.gauges().retired_in_use
         async with start("new") as new:
