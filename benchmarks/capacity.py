@@ -11,7 +11,6 @@ from functools import cache
 from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
-from unittest.mock import patch
 
 from figures import ratios, report
 from lorakeet_cli.host import usable_cores
@@ -60,7 +59,7 @@ class Case:
     settings: tuple[str, ...]
     speedup: float
     seed: int = 0
-    patience: int = scheduler.PATIENCE
+    overtake_factor: int = scheduler.PATIENCE
 
     def given(self, *settings: str) -> "Case":
         return replace(self, settings=(*self.settings, *settings))
@@ -82,13 +81,14 @@ class Case:
         return Capacity(speedup, rate, outcome.as_json()["hitRate"], self.settings[-1])
 
     def best_capacity(self, choices: list[str]) -> Capacity:
-        with patch.object(scheduler, "PATIENCE", self.patience):
-            best = self.given(*choices[:1]).capacity()
-            for choice in choices[1:]:
-                rival = replace(self.given(choice), speedup=best.speedup * (1 + WITHIN))
-                if rival.holds():
-                    best = max(best, rival.capacity())
-            return best
+        # This runs in a worker process, where each case sets its own factor.
+        scheduler.PATIENCE = self.overtake_factor
+        best = self.given(*choices[:1]).capacity()
+        for choice in choices[1:]:
+            rival = replace(self.given(choice), speedup=best.speedup * (1 + WITHIN))
+            if rival.holds():
+                best = max(best, rival.capacity())
+        return best
 
 
 def compare(first: Case, options: argparse.Namespace, workers: ProcessPoolExecutor) -> None:
@@ -97,7 +97,7 @@ def compare(first: Case, options: argparse.Namespace, workers: ProcessPoolExecut
         settings, choices = CONTESTANTS[name]
         case = first.given(*settings)
         if name.endswith(IN_ORDER):
-            case = replace(case, patience=0)
+            case = replace(case, overtake_factor=0)
         cases = [replace(case, seed=seed) for seed in range(options.seeds)]
         found = list(workers.map(Case.best_capacity, cases, repeat(choices)))
         rates[name] = [each.rate for each in found]
