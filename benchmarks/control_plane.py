@@ -24,8 +24,11 @@ from support.kube.kubelet import Kubelet
 from support.kube.release import API, MODEL, SMALL_POOL, Release, stand_in_agents
 from support.models import make_adapter, make_tiny_model, random_prompt
 
-APPLIES, BURSTS = 20, 3
-ADAPTERS, AGENTS, PINNED_SHARE = 1000, 20, 10
+APPLIES = 20
+BURSTS = 3
+ADAPTERS = 1000
+AGENTS = 20
+PINNED_SHARE = 10
 IDLE_SECONDS = 70  # Longer than the operator's resync period.
 AGENT_NICENESS = 15
 
@@ -67,7 +70,7 @@ def create(release: Release, body: dict[str, Any]) -> None:
 
 
 def distinct_copy(release: Release, name: str, adapter: Path) -> str:
-    """With a digest of its own, so that no agent has it already."""
+    """Return the uri of a copy with a digest of its own, so that no agent has it already."""
     uri = release.put_files(f"team-a/{name}", adapter)
     config = release.adapters / "team-a" / name / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"revision": name}))
@@ -75,7 +78,8 @@ def distinct_copy(release: Release, name: str, adapter: Path) -> str:
 
 
 def measure_apply(release: Release, adapter: Path) -> None:
-    watch, seconds = Readiness(release.plane), []
+    watch = Readiness(release.plane)
+    seconds = []
     for name in (f"one-{n}" for n in range(APPLIES)):
         body = manifest(name, distinct_copy(release, name, adapter), pinned=True)
         start = time.monotonic()
@@ -92,7 +96,10 @@ def measure_bursts(release: Release, adapter: Path) -> None:
     for pod in release.kubelet.pods("agent"):
         for thread in psutil.Process(pod.process.pid).threads():
             os.setpriority(os.PRIO_PROCESS, thread.id, AGENT_NICENESS)
-    watch, created, converged, writes = Readiness(release.plane), [], [], []
+    watch = Readiness(release.plane)
+    created = []
+    converged = []
+    writes = []
     for burst in range(BURSTS):
         release.delete_adapters()
         names = [f"burst-{burst}-{n}" for n in range(ADAPTERS)]
@@ -107,7 +114,9 @@ def measure_bursts(release: Release, adapter: Path) -> None:
         ]
         time.sleep(35)  # Agents erase the last burst's files after 30 s.
         watch.ready_at.clear()
-        watch.writes, start, cpu = 0, time.monotonic(), cpu_seconds(release)
+        watch.writes = 0
+        start = time.monotonic()
+        cpu = cpu_seconds(release)
         with ThreadPoolExecutor(4) as threads:
             list(threads.map(functools.partial(create, release), bodies))
         created.append(time.monotonic() - start)

@@ -11,9 +11,14 @@ from lorakeet_core.protocol.state_stream import AgentInfo, Resolution, RevisionS
 from lorakeet_operator.planner.model import DesiredAdapter, Record, Site, Snapshot
 from lorakeet_operator.planner.plan import Plan, make_plan
 
-ADAPTERS, AGENTS, MAX_PINNED, NAMESPACES, ROUNDS = 10_000, 200, 16, 100, 5
-ZONES = "abbcc"  # Of unequal size, which is the harder case.
-WIDE, WIDE_REPLICAS = 4, 150
+ADAPTERS = 10_000
+AGENTS = 200
+MAX_PINNED = 16
+NAMESPACES = 100
+ROUNDS = 5
+ZONES = "abbcc"  # Zones of unequal size are the harder case.
+WIDE = 4
+WIDE_REPLICAS = 150
 SETTINGS = Settings.model_validate(
     {
         "pools": {"default": {"model": "any"}},
@@ -25,7 +30,7 @@ SETTINGS = Settings.model_validate(
 
 class Simulation:
     def __init__(self) -> None:
-        self.wishes = dict(map(_wish, range(ADAPTERS)))
+        self.adapters = dict(map(_adapter, range(ADAPTERS)))
         self.records: dict[str, Record] = {}
         self.agents: dict[AgentAddress, AgentState] = {}
         self.sites: dict[str, Site] = {}
@@ -34,38 +39,44 @@ class Simulation:
 
     def add_agent(self) -> None:
         number = len(self.agents)
-        name, node = f"agent-{number}", number // 4
+        name = f"agent-{number}"
+        node = number // 4
         info = AgentInfo(1, "model", "tokenizer", 1, 2, 1, 2 * MAX_PINNED, MAX_PINNED)
         self.agents[AgentAddress(name, "default", f"http://{name}")] = AgentState(info)
         self.sites[name] = Site(f"node-{node}", ZONES[node % len(ZONES)])
 
     def step(self) -> float:
-        """The seconds that the pass took."""
+        """Plan once, and return the seconds that the pass took."""
         start = time.perf_counter()
-        plan = make_plan(Snapshot(self.wishes, self.records, SETTINGS, self.agents, self.sites), 0)
+        plan = make_plan(
+            Snapshot(self.adapters, self.records, SETTINGS, self.agents, self.sites), 0
+        )
         seconds = time.perf_counter() - start
-        self.records, self.statuses = plan.records, plan.statuses
-        self._obey(plan)
+        self.records = plan.records
+        self.statuses = plan.statuses
+        self._sync_agents(plan)
         return seconds
 
     def places(self, field: str) -> set[tuple[str, str]]:
         placements = ((name, record.placements["default"]) for name, record in self.records.items())
         return {(name, agent) for name, place in placements for agent in getattr(place, field)}
 
-    def _obey(self, plan: Plan) -> None:
+    def _sync_agents(self, plan: Plan) -> None:
         held = defaultdict(list)
         for known in next(iter(plan.desired.values())).revisions:
             for holder in known.holders:
                 held[holder].append(known.id)
         for agent, desired in plan.desired.items():
-            state, pins, warm = self.agents[agent], set(desired.pin), set(desired.warm)
+            state = self.agents[agent]
+            pins = set(desired.pin)
+            warm = set(desired.warm)
             state.resolutions = {o.id: Resolution(o.id, o.uri) for o in desired.resolve}
             state.holdings = {
                 r: RevisionState(r, "disk", r in pins, r in warm) for r in held[agent.name]
             }
 
 
-def _wish(number: int) -> tuple[str, DesiredAdapter]:
+def _adapter(number: int) -> tuple[str, DesiredAdapter]:
     """Three in ten are pinned, with 1 to 3 replicas: twice the pins that there is room for."""
     name = f"team-{number % NAMESPACES}/adapter-{number}"
     spec = {

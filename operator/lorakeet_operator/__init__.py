@@ -1,1 +1,1 @@
-"""Decides where adapters live. Internal: not a public API."""
+"""The operator: turns Adapters into agents' desired states and the routers' catalog. Internal."""

@@ -1,4 +1,4 @@
-"""Keeps the overrides of each pool's tier settings. One takes effect only once it is saved."""
+"""Live overrides of each pool's KV tier settings. Each takes effect only once it is saved."""
 
 import asyncio
 import logging
@@ -21,8 +21,8 @@ from lorakeet_core.protocol.common import Overrides
 from lorakeet_core.protocol.desired_state import OverrideRequest
 from lorakeet_core.telemetry.logs import OutageLog
 
-Agents = Sequence[AgentState | None]
-"""A pool's, with None for one that is down."""
+PoolAgents = Sequence[AgentState | None]
+"""The state of each agent of a pool, or None for an agent that is down."""
 
 log = logging.getLogger(__name__)
 
@@ -41,46 +41,50 @@ class OverrideStore(Protocol):
 
 
 class OverrideManager:
-    def __init__(self, settings: Settings, store: OverrideStore) -> None:
-        self.on_change: Callable[[], None] = lambda: None
+    """Validates and saves overrides, and holds what agents and routers are told of them."""
+
+    def __init__(
+        self, settings: Settings, store: OverrideStore, on_change: Callable[[], None]
+    ) -> None:
         self.for_agents: dict[str, Overrides] = {}
         self.are_known = False
-        """Until the store has been read, `for_agents` is empty and must not be obeyed."""
+        """Whether the store has been read. Until then, agents must ignore `for_agents`."""
         self.tiers: dict[str, PoolTiers] = {}
         self.problems: list[Problem] = []
         self._pools = settings.pools
         self._store = store
+        self._on_change = on_change
         self._saved = SavedOverrides()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._outage = OutageLog(log, "keeping the overrides")
-        self._adopt(self._saved)
+        self._apply(self._saved)
 
     @property
     def is_failing(self) -> bool:
         return self._outage.is_on
 
     async def refresh(self) -> bool:
-        """False if it is worth trying again. Those that cannot be read stay as they were."""
-        async with self._turn:
+        """Read the store, or keep the last values. Return False if the failure is worth a retry."""
+        async with self._lock:
             try:
                 await self._read()
             except SetupError as error:
                 self._outage.begins(error)
-                self._adopt(self._saved, Problem("overrides", str(error)))
+                self._apply(self._saved, Problem("overrides", str(error)))
             except Unreachable as error:
                 self._outage.begins(error)
                 return False
         return True
 
-    async def change(self, order: OverrideRequest, agents: Agents) -> dict[str, str]:
-        """Returns the refusals. Raises what the store does. Either way, nothing has changed."""
+    async def change(self, request: OverrideRequest, agents: PoolAgents) -> dict[str, str]:
+        """Make every change or none. Return the refusals by setting, or raise the store's error."""
         wanted = {
             key: value
-            for key, value in order.changes.items()
+            for key, value in request.changes.items()
             if value is not None or key not in LIVE_SETTINGS
         }
-        usable, refusals = sift(self._pools[order.pool], wanted)
-        own = self.tiers[order.pool].configured
+        usable, refusals = sift(self._pools[request.pool], wanted)
+        own = self.tiers[request.pool].configured
         changed = {key: value for key, value in usable.items() if value != own[key]}
         if changed.get(DEVICE_SIZE) == LIVE_SETTINGS[DEVICE_SIZE].unset:
             del changed[DEVICE_SIZE]  # No cap is all that was allocated, just as after a reset.
@@ -89,12 +93,12 @@ class OverrideManager:
         if refusals:
             return refusals
         # What is saved must come into force, even if the caller has hung up.
-        await asyncio.shield(self._replace(order.pool, order.changes, changed))
+        await asyncio.shield(self._replace(request.pool, request.changes, changed))
         return {}
 
-    async def drop_needless(self, agents: Mapping[str, Agents]) -> None:
-        """Those that have been made permanent, once no agent of the old settings is left."""
-        async with self._turn:
+    async def drop_needless(self, agents: Mapping[str, PoolAgents]) -> None:
+        """Drop the overrides that equal the settings, once no agent has the old settings."""
+        async with self._lock:
             left = {pool: self._needed(pool, agents.get(pool, ())) for pool in self._pools}
             changed = {pool: own for pool, own in left.items() if own != self.for_agents[pool]}
             try:
@@ -104,20 +108,20 @@ class OverrideManager:
                 self._outage.begins(error)
 
     async def _read(self) -> None:
-        self._adopt(await self._store.read())
+        self._apply(await self._store.read())
         self._outage.ends()
         if not self.are_known:
             self.are_known = True
-            self.on_change()
+            self._on_change()
 
     async def _replace(self, pool: str, keys: Container[str], changed: Overrides) -> None:
-        async with self._turn:
+        async with self._lock:
             await self._read()
             kept = {key: value for key, value in self.for_agents[pool].items() if key not in keys}
             await self._save({pool: kept | changed})
         log.info("pool %s now overrides %s", pool, self.for_agents[pool] or "nothing")
 
-    def _needed(self, pool: str, agents: Agents) -> Overrides:
+    def _needed(self, pool: str, agents: PoolAgents) -> Overrides:
         return {
             key: value
             for key, value in self.for_agents[pool].items()
@@ -129,9 +133,9 @@ class OverrideManager:
         pools = {**self._saved.pools, **changed}
         saved = SavedOverrides({pool: pools[pool] for pool in self._pools if pools.get(pool)})
         await self._store.write(saved)
-        self._adopt(saved)
+        self._apply(saved)
 
-    def _adopt(self, saved: SavedOverrides, *problems: Problem) -> None:
+    def _apply(self, saved: SavedOverrides, *problems: Problem) -> None:
         before = self._saved, self.problems
         self._saved = saved
         self.problems = list(problems)
@@ -148,4 +152,4 @@ class OverrideManager:
                 for key, cause in refusals.items()
             )
         if before != (saved, self.problems):
-            self.on_change()
+            self._on_change()

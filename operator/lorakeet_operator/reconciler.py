@@ -1,54 +1,77 @@
-"""The reconcile loop: snapshot, plan, then save, publish and send."""
+"""The reconcile loop: plan from the inputs, then save, publish the catalog and sync the agents."""
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from lorakeet_core.catalog.api_keys import KeySecret
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.client.watch import AgentWatch
-from lorakeet_core.config.secrets import Secrets
+from lorakeet_core.config.secrets import Secret
 from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import Failure, NotFound, SetupError, Unavailable, Unreachable, quoted
 from lorakeet_core.names import DEFAULT_NAMESPACE
-from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.catalog import Access, AgentAddress, Catalog, Problem
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.protocol.desired_state import DesiredState, OverrideRequest, OverrideResponse
 from lorakeet_core.protocol.state_stream import StateUpdate
 from lorakeet_core.runtime.tasks import Signal, spawn, wait_for_event
 from lorakeet_core.storage.archive import Archive
-from lorakeet_operator.agent_sync import AgentSync, Process
+from lorakeet_operator.agent_sync import AgentProcess, AgentSync
 from lorakeet_operator.archive_gc import ArchiveGC
-from lorakeet_operator.overrides import Agents, OverrideManager, OverrideStore
-from lorakeet_operator.planner.catalog import make_catalog
+from lorakeet_operator.overrides import OverrideManager, OverrideStore, PoolAgents
+from lorakeet_operator.planner.catalog import make_access, make_catalog
 from lorakeet_operator.planner.desired_state import source_policy
-from lorakeet_operator.planner.model import (
-    DesiredAdapter,
-    Record,
-    SavedCandidates,
-    Shelved,
-    Site,
-    Snapshot,
-)
+from lorakeet_operator.planner.model import DesiredAdapter, Record, Site, Snapshot, Tombstone
 from lorakeet_operator.planner.plan import Plan, make_plan
-from lorakeet_operator.planner.policy import make_access
 
 RESYNC_SECONDS = 10.0
 SAVE_RETRY_SECONDS = 0.5
 
 
+@dataclass
+class Inputs:
+    """What Kubernetes or the YAML files say. Whoever changes it calls `Reconciler.enqueue`."""
+
+    has_synced: bool = False
+    """Whether `adapters` has every Adapter that there is. Nothing is planned until then."""
+    adapters: dict[str, DesiredAdapter] = field(default_factory=dict)
+    saved_candidates: dict[str, tuple[str, ...]] | None = None
+    """The digests of the candidates in each Adapter's stored status. Files have no status."""
+    problems: Sequence[Problem] = ()
+    secrets: dict[str, Secret] = field(default_factory=dict, repr=False)
+    keys: dict[str, KeySecret] = field(default_factory=dict)
+    may_hide_keys: bool = False
+    """Whether some file, which may hold API keys, has never been readable."""
+    agents: tuple[AgentAddress, ...] = ()
+    sites: dict[str, Site] = field(default_factory=dict)
+    operator_url: str = ""
+    routers: dict[str, str] = field(default_factory=dict)
+    routers_behind: bool = False
+    """Whether some router may have an old catalog, and so may ask for a retired revision."""
+
+
 @dataclass(frozen=True)
-class Memory:
-    """What one operator leaves to the next."""
+class OperatorState:
+    """What one operator leaves to the next. Its fields are the format of operator.json."""
 
     records: dict[str, Record] = field(default_factory=dict)
-    shelf: dict[str, Shelved] = field(default_factory=dict)
+    shelf: dict[str, Tombstone] = field(default_factory=dict)
     requires_keys: bool = False
+    term: int = 0
+    installation: str = ""
+    """The id by which the archive knows its owner."""
 
 
 class Reconciler:
+    """Runs the planner whenever an input or an agent changes, and carries out its plan.
+
+    Before setting `inputs.has_synced`, its owner calls `restore`, and refreshes `overrides` so that
+    agents get them with their first desired state. `save` is for an operator that has no Adapter
+    objects to keep its state in, and raises Unreachable if it fails.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -56,111 +79,74 @@ class Reconciler:
         term: int,
         publish: Callable[[Catalog], Awaitable[object]],
         overrides: OverrideStore,
-        save: Callable[[Memory], Awaitable[None]] | None = None,
-        home: str = DEFAULT_NAMESPACE,
+        save: Callable[[OperatorState], Awaitable[None]] | None = None,
+        namespace: str = DEFAULT_NAMESPACE,
     ) -> None:
-        """With `save`, which raises Unreachable, there are no Adapter objects to keep a status."""
-        self.installation = ""
-        """The id by which the archive knows its owner. Set it before `set_wishes`."""
+        self.settings = settings
+        self.inputs = Inputs()
         self.plan = Plan({}, {}, {})
         self.planned = Signal()
         self.planned_at = time.monotonic()
+        self.published: Catalog | None = None
         self.catalog_stamp = Stamp(term, 0)
-        """That of the catalog which has the plan's statuses."""
+        """The stamp of the catalog that has the statuses of `plan`."""
         self.passes = 0
         self.pass_seconds = 0.0
+        self.agent_watch = AgentWatch(client, self._on_agent_report, serving=False)
         self.agent_sync = AgentSync(client)
-        self.settings = settings
-        self._publish = publish
-        self._save = save
-        self._stamp = Stamp(term, 0)
-        self.published: Catalog | None = None
-        self._wishes: Mapping[str, DesiredAdapter] | None = None
-        self._saved_candidates: SavedCandidates | None = None
-        self._saved: Memory | None = None
-        self._save_failure: Failure | None = None
-        self._secrets: Secrets = {}
-        self._new_keys: Mapping[str, KeySecret] | None = {}
-        self._may_be_more_keys = False
-        self._access = Access()
-        self._key_problems: list[Problem] = []
-        self._home = home
-        self._archive_gc = ArchiveGC(self._open_archive) if settings.sources.archive_uri else None
-        self._problems: tuple[Problem, ...] = ()
-        self._agents: tuple[AgentAddress, ...] = ()
-        self._sites: Mapping[str, Site] = {}
-        self.routers_behind = False
-        self._due = asyncio.Event()
-        self._agents_changed = Signal()
-        self._watch = AgentWatch(client, self._on_agent_report, serving=False)
-        self._url = ""
-        self._routers: dict[str, str] = {}
-        self.overrides = OverrideManager(settings, overrides)
-        """Refresh it before `set_wishes`, so that new agents get them with their first orders."""
-        self.overrides.on_change = self._due.set
+        self.overrides = OverrideManager(settings, overrides, self.enqueue)
         self.failing: dict[str, Callable[[], bool]] = {
             "keep_overrides": lambda: self.overrides.is_failing
         }
-        """Whether each task that is retried fails just now. Its owner may add more."""
+        """Says of each retried task whether it is failing just now. The owner may add more."""
         if save:
             self.failing["save_state"] = lambda: self._save_failure is not None
+        self._publish = publish
+        self._save = save
+        self._namespace = namespace
+        self._stamp = Stamp(term, 0)
+        self._saved = OperatorState()
+        self._save_failure: Failure | None = None
+        self._access = Access()
+        self._keys_in_access: dict[str, KeySecret] | None = None
+        self._key_problems: list[Problem] = []
+        self._archive_gc = ArchiveGC(self._open_archive) if settings.sources.archive_uri else None
+        self._due = asyncio.Event()
+        self._agents_changed = Signal()
 
-    @property
-    def live(self) -> Mapping[AgentAddress, AgentState]:
-        return self._watch.live
+    def restore(self, state: OperatorState) -> None:
+        self.plan = Plan(state.records, {}, {}, tombstones=state.shelf)
+        self._access = Access(requires_keys=state.requires_keys)
+        self._saved = state
 
-    def restore(self, memory: Memory) -> None:
-        """Call it before `set_wishes`."""
-        self.plan = Plan(memory.records, {}, {}, shelf=memory.shelf)
-        self._access = Access(requires_keys=memory.requires_keys)
-        self._saved = memory
-
-    def set_wishes(
-        self,
-        wishes: Mapping[str, DesiredAdapter],
-        problems: Iterable[Problem] = (),
-        saved_candidates: SavedCandidates | None = None,
-    ) -> None:
-        """Every Adapter there is. Nothing is planned before the first call."""
-        self._wishes = wishes
-        self._problems = tuple(problems)
-        self._saved_candidates = saved_candidates
+    def enqueue(self) -> None:
+        """Ask for a pass. Any number of calls before it begins share that pass."""
         self._due.set()
 
-    def set_secrets(self, secrets: Secrets) -> None:
-        self._secrets = secrets
-        self._due.set()
+    def set_agents(self, agents: Iterable[AgentAddress]) -> None:
+        """Set `inputs.agents`, and follow the state streams of exactly those."""
+        self.inputs.agents = tuple(agents)
+        self.agent_watch.follow(self.inputs.agents)
+        self.enqueue()
 
-    def set_keys(self, secrets: Mapping[str, KeySecret], *, may_be_more: bool = False) -> None:
-        self._new_keys = secrets
-        self._may_be_more_keys = may_be_more
-        self._due.set()
+    def is_up(self, agent: AgentAddress) -> bool:
+        return agent in self.agent_watch.live
 
-    def set_agents(
-        self, agents: Iterable[AgentAddress], sites: Mapping[str, Site] | None = None
-    ) -> None:
-        self._agents = tuple(agents)
-        self._sites = sites or {}
-        self._watch.follow(self._agents)
-        self._due.set()
+    async def wait_for_all_agents(self) -> None:
+        while not self.inputs.agents or not all(map(self.is_up, self.inputs.agents)):
+            await self._agents_changed.wait()
 
-    def set_routers_behind(self, behind: bool) -> None:
-        if behind != self.routers_behind:
-            self.routers_behind = behind
-            self._due.set()
+    async def wait_until_up(self, agents: Sequence[AgentAddress]) -> None:
+        while not all(map(self.is_up, agents)):
+            await self._agents_changed.wait()
 
-    def set_addresses(self, own: str, routers: Mapping[str, str]) -> None:
-        self._url = own
-        self._routers = dict(routers)
-        self._due.set()
-
-    async def change_overrides(self, order: OverrideRequest) -> OverrideResponse:
-        if order.pool not in self.settings.pools:
-            return OverrideResponse(
-                failure=NotFound(f"there is no pool {quoted(order.pool)}").failure
-            )
+    async def change_overrides(self, request: OverrideRequest) -> OverrideResponse:
+        """Save a change of overrides, and answer once a published catalog shows it."""
+        if request.pool not in self.settings.pools:
+            not_found = NotFound(f"there is no pool {quoted(request.pool)}")
+            return OverrideResponse(failure=not_found.failure)
         try:
-            if refusals := await self.overrides.change(order, self._agents_of(order.pool)):
+            if refusals := await self.overrides.change(request, self._agents_of(request.pool)):
                 return OverrideResponse(refusals=refusals)
         except (SetupError, Unreachable) as error:
             return OverrideResponse(failure=Unavailable(f"it cannot be saved: {error}").failure)
@@ -168,63 +154,38 @@ class Reconciler:
             await self.planned.wait()
         return OverrideResponse(self.catalog_stamp)
 
-    def is_up(self, agent: AgentAddress) -> bool:
-        return agent in self._watch.live
-
-    async def wait_for_agents(self) -> None:
-        while not self._agents or not all(map(self.is_up, self._agents)):
-            await self._agents_changed.wait()
-
-    async def wait_until_up(self, agents: Sequence[AgentAddress]) -> None:
-        while not all(map(self.is_up, agents)):
-            await self._agents_changed.wait()
-
     async def run(self) -> None:
-        chores = [spawn(self._tidy_overrides())]
+        tasks = [spawn(self._resync_overrides())]
         if self._archive_gc:
-            chores.append(spawn(self._archive_gc.run()))
+            tasks.append(spawn(self._archive_gc.run()))
         try:
             while True:
-                await wait_for_event(
-                    self._due, SAVE_RETRY_SECONDS if self._save_failure else RESYNC_SECONDS
-                )
-                if self._wishes is not None:
+                period = SAVE_RETRY_SECONDS if self._save_failure else RESYNC_SECONDS
+                await wait_for_event(self._due, period)
+                if self.inputs.has_synced:
                     started = time.monotonic()
-                    await self._reconcile(self._wishes)
+                    await self.reconcile()
                     seconds = time.monotonic() - started
-                    self.passes = self.passes + 1
-                    self.pass_seconds = self.pass_seconds + seconds
-                    # Resting lets a burst of reports share a pass, and others share the loop.
+                    self.passes += 1
+                    self.pass_seconds += seconds
+                    # The pause lets a burst of reports share a pass, and other tasks run.
                     await asyncio.sleep(min(2 * seconds, 1.0))
         finally:
-            for chore in chores:
-                chore.cancel()
-            self._watch.follow(())
+            for task in tasks:
+                task.cancel()
+            self.agent_watch.follow(())
             self.agent_sync.send({}, self._stamp)
 
-    async def _tidy_overrides(self) -> None:
-        while True:
-            await asyncio.sleep(RESYNC_SECONDS)
-            await self.overrides.refresh()
-            await self.overrides.drop_needless({p: self._agents_of(p) for p in self.settings.pools})
-
-    def _agents_of(self, pool: str) -> Agents:
-        return [self._watch.live.get(agent) for agent in self._agents if agent.pool == pool]
-
-    def _on_agent_report(self, _: AgentAddress, update: StateUpdate | None) -> None:
-        if update is None or update.concerns_operator:
-            self._due.set()
-            self._agents_changed.notify()
-
-    async def _reconcile(self, wishes: Mapping[str, DesiredAdapter]) -> None:
-        if (keys := self._new_keys) is not None:
+    async def reconcile(self) -> None:
+        """Make one pass over every adapter."""
+        if (keys := self.inputs.keys) != self._keys_in_access:
             self._access, self._key_problems = make_access(self.settings, keys, self._access)
-            self._new_keys = None
-        plan, orders = self._make_plan(wishes, save_failure=None)
-        self._save_failure = await self._remember(plan)
+            self._keys_in_access = dict(keys)
+        plan, desired = self._make_plan(save_failure=None)
+        self._save_failure = await self._save_state(plan)
         if self._save_failure:
             # Agents, keys and deletions are still followed, but no revision may take over.
-            plan, orders = self._make_plan(wishes, self._save_failure)
+            plan, desired = self._make_plan(self._save_failure)
         catalog = self._make_catalog(plan)
         stamp = replace(self._stamp, sequence=self._stamp.sequence + 1)
         if catalog != self.published:
@@ -232,77 +193,92 @@ class Reconciler:
             self.published = catalog
             self.catalog_stamp = stamp
         if self._archive_gc:
-            self._archive_gc.note(self.plan.records_and_shelf, plan.records_and_shelf)
+            self._archive_gc.update(self.plan.records_with_deleted, plan.records_with_deleted)
         self.plan = plan
         self._stamp = stamp
         self.planned_at = time.monotonic()
-        self.agent_sync.send(orders, stamp)
+        self.agent_sync.send(desired, stamp)
         self.planned.notify()
 
     def _make_plan(
-        self, wishes: Mapping[str, DesiredAdapter], save_failure: Failure | None
-    ) -> tuple[Plan, dict[Process, DesiredState]]:
-        live = self._watch.live
+        self, save_failure: Failure | None
+    ) -> tuple[Plan, dict[AgentProcess, DesiredState]]:
+        live = self.agent_watch.live
         snapshot = Snapshot(
-            wishes,
-            self.plan.records,
-            self.settings,
-            live,
-            self._sites,
-            self._saved_candidates,
-            self._secrets,
-            self._home,
-            self.plan.demand,
-            self.plan.shelf if self._save else None,
-            save_failure,
-            self.installation,
+            adapters=self.inputs.adapters,
+            records=self.plan.records,
+            settings=self.settings,
+            agents=live,
+            sites=self.inputs.sites,
+            saved_candidates=self.inputs.saved_candidates,
+            secrets=self.inputs.secrets,
+            namespace=self._namespace,
+            demand=self.plan.demand,
+            tombstones=self.plan.tombstones if self._save else None,
+            save_failure=save_failure,
+            installation=self._saved.installation,
         )
         plan = make_plan(snapshot, time.time())
         return plan, {
             (agent, live[agent].epoch): replace(
                 desired,
-                keep_retired=self.routers_behind,
+                keep_retired=self.inputs.routers_behind,
                 overrides=self.overrides.for_agents[agent.pool],
                 overrides_unknown=not self.overrides.are_known,
             )
             for agent, desired in plan.desired.items()
         }
 
-    async def _remember(self, plan: Plan) -> Failure | None:
-        memory = Memory(plan.records, plan.shelf, self._access.requires_keys)
-        if self._save and memory != self._saved:
+    async def _save_state(self, plan: Plan) -> Failure | None:
+        state = replace(
+            self._saved,
+            records=plan.records,
+            shelf=plan.tombstones,
+            requires_keys=self._access.requires_keys,
+        )
+        if self._save and state != self._saved:
             try:
-                await self._save(memory)
+                await self._save(state)
             except Unreachable as error:
                 return Failure("NotSaved", f"no new revision serves until this is saved: {error}")
-            self._saved = memory
+            self._saved = state
         return None
 
     def _make_catalog(self, plan: Plan) -> Catalog:
+        inputs = self.inputs
         access = self._access
         key_problems = self._key_problems
-        if self._may_be_more_keys and not access.requires_keys:
-            # This is not remembered, since it ends when the files turn out to hold none.
+        if inputs.may_hide_keys and not access.requires_keys:
+            # This is not saved, since it ends when the files turn out to hold no keys.
             access, key_problems = make_access(self.settings, {}, Access(requires_keys=True))
-        problems = [*self._problems, *key_problems, *self.overrides.problems]
-        for agent, reason in self._watch.mismatched.items():
+        problems = [*inputs.problems, *key_problems, *self.overrides.problems]
+        for agent, reason in self.agent_watch.mismatched.items():
             problems.append(Problem(f"agent {agent.name}", reason))
         if self._save_failure:
             problems.append(Problem("the state folder", self._save_failure.message))
         if self._archive_gc and self._archive_gc.problem:
             problems.append(self._archive_gc.problem)
         catalog = make_catalog(
-            plan,
-            self.settings,
-            self._agents,
-            tuple(problems),
-            access,
-            with_history=bool(self._save),
+            plan, self.settings, inputs.agents, problems, access, with_history=bool(self._save)
         )
-        return replace(
-            catalog, tiers=self.overrides.tiers, operator=self._url, routers=self._routers
-        )
+        tiers = self.overrides.tiers
+        return replace(catalog, tiers=tiers, operator=inputs.operator_url, routers=inputs.routers)
+
+    async def _resync_overrides(self) -> None:
+        while True:
+            await asyncio.sleep(RESYNC_SECONDS)
+            await self.overrides.refresh()
+            await self.overrides.drop_needless({p: self._agents_of(p) for p in self.settings.pools})
+
+    def _agents_of(self, pool: str) -> PoolAgents:
+        live = self.agent_watch.live
+        return [live.get(agent) for agent in self.inputs.agents if agent.pool == pool]
+
+    def _on_agent_report(self, _: AgentAddress, update: StateUpdate | None) -> None:
+        if update is None or update.concerns_operator:
+            self.enqueue()
+            self._agents_changed.notify()
 
     async def _open_archive(self) -> Archive:
-        policy = source_policy(self.settings, self._home, self.installation)
-        return await Archive.open(policy, self._secrets)
+        policy = source_policy(self.settings, self._namespace, self._saved.installation)
+        return await Archive.open(policy, self.inputs.secrets)

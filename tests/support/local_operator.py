@@ -37,7 +37,7 @@ class Up(World):
     def restart(self):
         catalogs = SimpleNamespace(publish=self._publish)
         self.operator = LocalOperator(self.settings, self.paths, self.state, "id", None, catalogs)
-        self.operator.reconciler.agent_sync.send = lambda orders, stamp: None
+        self.operator.reconciler.agent_sync.send = lambda desired, stamp: None
         self.last = Plan({}, {}, {})
         self.catalog = None
         for name in self.stores:
@@ -54,12 +54,11 @@ class Up(World):
     def plan(self):
         self.now += POLL_SECONDS
         operator = self.operator
-        wishes, problems = operator.input.read(self.now)
-        operator.take_input(wishes, problems)
-        operator.reconciler.live.update(self.agents)
+        operator.set_inputs(operator.folder.read(self.now))
+        operator.reconciler.agent_watch.live.update(self.agents)
         clock = SimpleNamespace(time=lambda: self.now, monotonic=lambda: self.now)
         with mock.patch.object(reconciler, "time", clock):
-            self._runner.run(operator.reconciler._reconcile(wishes))
+            self._runner.run(operator.reconciler.reconcile())
         self.last = operator.reconciler.plan
         self.records = self.last.records
         return self.last.statuses.get(NAME)
@@ -69,8 +68,8 @@ class Up(World):
         self.now += seconds
         return self.settle()
 
-    def obey(self, names=None):
-        super().obey(names)
+    def sync_agents(self, names=None):
+        super().sync_agents(names)
         for agent, desired in self.last.desired.items():
             found = {each.digest for each in self.agents[agent].resolutions.values() if each.digest}
             wanted = {d for known in desired.revisions for d in (known.id.digest, *known.history)}

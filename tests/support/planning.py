@@ -16,10 +16,10 @@ NAME = "default/a"
 
 
 class World:
-    """A source's digest is its uri. See `resolve` for the special ones."""
+    """Adapters and agents. A source's digest is its uri, except for those that `resolve` names."""
 
     def __init__(self, agents="xy"):
-        self.wishes, self.records, self.agents, self.now = {}, {}, {}, 0.0
+        self.adapters, self.records, self.agents, self.now = {}, {}, {}, 0.0
         self.cannot_store = set()
         """Agents that can store nothing, and digests that none can."""
         self.saved_candidates, self.secrets, self.last = None, {}, Plan({}, {}, {})
@@ -38,7 +38,7 @@ class World:
             if agent.name == name:
                 state.gauges = Gauges(leaving=True)
 
-    def told(self, name):
+    def desired_of(self, name):
         return next(desired for agent, desired in self.last.desired.items() if agent.name == name)
 
     def start(self, name, pool="default", max_pinned=1):
@@ -59,12 +59,12 @@ class World:
 
     def write(self, uri, version="", name=NAME, digest=None, secret=None, **spec):
         spec["source"] = source(uri, version, digest, secret)
-        self.wishes[name] = DesiredAdapter(AdapterSpec.model_validate(spec))
+        self.adapters[name] = DesiredAdapter(AdapterSpec.model_validate(spec))
 
     def plan(self):
         self.now += 1
         snapshot = Snapshot(
-            self.wishes,
+            self.adapters,
             self.records,
             self.settings,
             self.agents,
@@ -78,12 +78,13 @@ class World:
         self.records = self.last.records
         return self.last.statuses.get(NAME)
 
-    def obey(self, names=None):
+    def sync_agents(self, names=None):
+        """Have the named agents, or all of them, carry out their desired states."""
         for agent, desired in self.last.desired.items():
             if agent not in self.agents or (names is not None and agent.name not in names):
                 continue
             state = self.agents[agent]
-            state.resolutions = {order.id: self._resolve(order) for order in desired.resolve}
+            state.resolutions = {request.id: self._resolve(request) for request in desired.resolve}
             held = [known for known in desired.revisions if agent.name in known.holders]
             state.copies = {
                 digest: not self.cannot_store & {agent.name, digest}
@@ -98,15 +99,15 @@ class World:
                 or (self._fails(agent, known.id) and state.holding(known.id).failure)
             }
 
-    def _resolve(self, order):
-        found = order.digest if order.recall else self.overwritten.get(order.uri, order.uri)
-        if order.digest not in (None, found):
-            return Resolution(order.id, failure=Failure("DigestMismatch", f"its uri has {found}"))
-        if order.first_digest not in (None, found):
+    def _resolve(self, request):
+        found = request.digest if request.recall else self.overwritten.get(request.uri, request.uri)
+        if request.digest not in (None, found):
+            return Resolution(request.id, failure=Failure("DigestMismatch", f"its uri has {found}"))
+        if request.first_digest not in (None, found):
             failure = Failure("SourceChanged", "its files have changed")
-            return Resolution(order.id, failure=failure, is_final=order.once)
-        resolution = resolve(replace(order, uri=found))
-        if not order.once:
+            return Resolution(request.id, failure=failure, is_final=request.once)
+        resolution = resolve(replace(request, uri=found))
+        if not request.once:
             return resolution
         if found == "no archive":
             return replace(resolution, is_final=True)
@@ -125,19 +126,22 @@ class World:
     def settle(self):
         for _ in range(5):
             self.plan()
-            self.obey()
+            self.sync_agents()
         return self.plan()
 
-    def orders(self, field):
+    def all_desired(self, field):
+        """Return the items of one field of every agent's desired state."""
         return [item for desired in self.last.desired.values() for item in getattr(desired, field)]
 
 
-def resolve(order):
-    if order.uri == "no archive":
-        return Resolution(order.id, failure=Failure("InvalidArchive", "it cannot be unpacked"))
-    if order.uri == "bad":
-        return Resolution(order.id, failure=Failure("WrongShape", "it does not fit"))
-    if order.uri in ("own", "loops"):
-        failure = Failure("InvalidTemplate", "it loops") if order.uri == "loops" else None
-        return Resolution(order.id, order.uri, "its own chat template", tokenizer_failure=failure)
-    return Resolution(order.id, order.uri, base_model=order.uri.partition("for ")[2] or None)
+def resolve(request):
+    if request.uri == "no archive":
+        return Resolution(request.id, failure=Failure("InvalidArchive", "it cannot be unpacked"))
+    if request.uri == "bad":
+        return Resolution(request.id, failure=Failure("WrongShape", "it does not fit"))
+    if request.uri in ("own", "loops"):
+        failure = Failure("InvalidTemplate", "it loops") if request.uri == "loops" else None
+        return Resolution(
+            request.id, request.uri, "its own chat template", tokenizer_failure=failure
+        )
+    return Resolution(request.id, request.uri, base_model=request.uri.partition("for ")[2] or None)

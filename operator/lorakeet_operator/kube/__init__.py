@@ -1,1 +1,1 @@
-"""The operator on Kubernetes."""
+"""The operator on Kubernetes: leader election, informers, and writing statuses and Events."""

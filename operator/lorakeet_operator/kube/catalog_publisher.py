@@ -1,4 +1,4 @@
-"""Keeps the newest catalog in Redis, and learns when routers and agents have heard of it."""
+"""Keeps the newest catalog in Redis, and learns when routers and agents have acknowledged it."""
 
 import asyncio
 import logging
@@ -21,19 +21,22 @@ log = logging.getLogger(__name__)
 
 
 class CatalogPublisher:
+    """Publishes catalogs. An Adapter's status says Ready only once its catalog is `confirmed`."""
+
     def __init__(self, store: RedisCatalog) -> None:
         self.confirmed = Stamp()
-        """A request for what this catalog lists would succeed."""
+        """The newest catalog for whose adapters a request would succeed."""
         self._store = store
         self._routers: list[str] = []
         self._newest: Catalog | None = None
-        self._published = self._overdue = Stamp()
+        self._published = Stamp()
+        self._overdue = Stamp()
         self._unconfirmed: deque[tuple[Stamp, float]] = deque()
         self._outage = OutageLog(log, "publishing the catalog")
         self._due = asyncio.Event()
 
     async def publish(self, catalog: Catalog) -> None:
-        """Returns at once: agents get their orders whether or not Redis is up."""
+        """Queue the catalog and return, so that agents are synced whether or not Redis is up."""
         self._newest = catalog
         self._due.set()
 
@@ -47,11 +50,13 @@ class CatalogPublisher:
 
     @property
     def holdup(self) -> str:
+        """Why a catalog is unconfirmed, as the message of the reason `Publishing`."""
         if self.is_failing:
             return "routers cannot be told of it, since the operator cannot write to Redis"
         return "routers have yet to hear of it" if self._routers else "no router is ready"
 
     async def run(self, delivered: Callable[[], Stamp], on_behind: Callable[[bool], None]) -> None:
+        """Publish until cancelled, and tell `on_behind` if a router may have an old catalog."""
         while True:
             is_waiting = self._unconfirmed and self._routers and not self._outage.is_on
             await wait_for_event(self._due, RECEIPT_POLL_SECONDS if is_waiting else POLL_SECONDS)
@@ -70,7 +75,7 @@ class CatalogPublisher:
             on_behind(min(receipts, default=Stamp()) < self._overdue or not receipts)
 
     async def _put(self, catalog: Catalog) -> None:
-        """Also when nothing has changed, since Redis may have been emptied."""
+        # Redis is checked even if nothing has changed, since it may have been emptied.
         held = await self._store.stamp()
         if held > catalog.stamp:
             raise Unreachable("Redis holds the catalog of a later leader")
@@ -82,10 +87,10 @@ class CatalogPublisher:
                 self._unconfirmed.clear()  # The newest stands for them all.
             self._unconfirmed.append((catalog.stamp, time.monotonic()))
 
-    def _confirm(self, heard: Stamp) -> None:
+    def _confirm(self, acknowledged: Stamp) -> None:
         while self._unconfirmed:
             stamp, since = self._unconfirmed[0]
-            if stamp > heard:
+            if stamp > acknowledged:
                 if time.monotonic() - since < DEADLINE_SECONDS:
                     return
                 log.warning(

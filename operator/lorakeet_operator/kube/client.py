@@ -1,23 +1,28 @@
-"""Calls to the API server, in plain JSON. Each has a time limit, and fails with our own error."""
+"""Calls to the API server, in plain JSON. Each has a time limit, and fails with Unreachable."""
 
+import asyncio
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple, TypeVar
 
 import aiohttp
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, ApiException, Configuration
 
 from lorakeet_core.errors import SetupError, Unreachable
+from lorakeet_core.protocol.adapter import GROUP, VERSION
+from lorakeet_core.telemetry.logs import OutageLog
 from lorakeet_core.types import Json
 
 CALL_SECONDS = 10.0
-PAGE_SIZE = 500
+RETRY_SECONDS = 1.0
+API_VERSION = f"{GROUP}/{VERSION}"
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class ResourceKind:
+class ResourceKind(NamedTuple):
     group: str
     version: str
     plural: str
@@ -28,14 +33,41 @@ class ResourceKind:
         return "/".join((root, *scope, self.plural, *rest))
 
 
-class ApiRefusal(Unreachable):
+ADAPTERS = ResourceKind(GROUP, VERSION, "adapters")
+CONFIG_MAPS = ResourceKind("", "v1", "configmaps")
+CRDS = ResourceKind("apiextensions.k8s.io", "v1", "customresourcedefinitions")
+EVENTS = ResourceKind("", "v1", "events")
+LEASES = ResourceKind("coordination.k8s.io", "v1", "leases")
+NODES = ResourceKind("", "v1", "nodes")
+PODS = ResourceKind("", "v1", "pods")
+SECRETS = ResourceKind("", "v1", "secrets")
+
+
+class ApiError(Unreachable):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"the API server answered {status}: {message}")
         self.status = status
 
 
+def has_status(error: Unreachable, *statuses: int) -> bool:
+    return isinstance(error, ApiError) and error.status in statuses
+
+
+async def retry(call: Callable[[], Awaitable[T]], outage: OutageLog) -> T:
+    """Repeat a call to the API server at a steady rate until it succeeds."""
+    while True:
+        try:
+            result = await call()
+        except Unreachable as error:
+            outage.begins(error)
+            await asyncio.sleep(RETRY_SECONDS)
+        else:
+            outage.ends()
+            return result
+
+
 async def load_credentials() -> Configuration:
-    """The pod's ServiceAccount, or else the kubeconfig."""
+    """Return the credentials of the pod's ServiceAccount, or else those of the kubeconfig."""
     configuration = Configuration()
     try:
         if "KUBERNETES_SERVICE_HOST" in os.environ:
@@ -82,15 +114,16 @@ class Api:
         try:
             answer: Json = json.loads(content)
         except ValueError:
-            raise ApiRefusal(response.status, "not JSON") from None
+            raise ApiError(response.status, "not JSON") from None
         if response.status >= 300:
-            raise ApiRefusal(response.status, answer.get("message", ""))
+            raise ApiError(response.status, answer.get("message", ""))
         return answer
 
     async def get(self, path: str) -> Json | None:
+        """Return the object at the path, or None if it does not exist."""
         try:
             return await self.call("GET", path)
-        except ApiRefusal as refusal:
-            if refusal.status == 404:
+        except ApiError as error:
+            if error.status == 404:
                 return None
             raise

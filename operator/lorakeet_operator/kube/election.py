@@ -9,9 +9,8 @@ from datetime import UTC, datetime
 from lorakeet_core.errors import Unreachable
 from lorakeet_core.telemetry.logs import OutageLog
 from lorakeet_core.types import Json
-from lorakeet_operator.kube.client import Api, ApiRefusal, ResourceKind
+from lorakeet_operator.kube.client import LEASES, Api, has_status
 
-LEASES = ResourceKind("coordination.k8s.io", "v1", "leases")
 TERM_ANNOTATION = "lorakeet.dev/term"
 DURATION_SECONDS = 15
 # A leader that cannot renew stops well before another may start.
@@ -19,13 +18,17 @@ RENEWAL_DEADLINE_SECONDS = 10.0
 RENEW_SECONDS = 2.0
 POLL_SECONDS = 1.0
 CALL_SECONDS = 3.0
+# These answers mean that another operator has changed the Lease first.
+_LOST_RACE = (404, 409)
 
 log = logging.getLogger(__name__)
 
 
 class Lease:
+    """One operator's side of the election. The Lease keeps the term in an annotation."""
+
     def __init__(self, api: Api, namespace: str, name: str, identity: str) -> None:
-        self.contact: float | None = None
+        self.last_contact: float | None = None
         """When the API server last answered."""
         self._api = api
         self._namespace = namespace
@@ -33,28 +36,29 @@ class Lease:
         self._identity = identity
         self._path = LEASES.path(namespace, name)
         self._held: Json | None = None
-        self._renewed = 0.0
+        self._renewed_at = 0.0
         self._outage = OutageLog(log, "the call for the Lease")
 
     async def acquire(self) -> int:
-        """The new term. Expiry is timed by our own clock, so clocks need not agree."""
+        """Wait until the Lease is free or has expired, take it, and return the new term."""
         seen = None
         seen_at = 0.0
         while True:
             try:
                 lease = await self._api.get(self._path)
-                self.contact = time.monotonic()
+                self.last_contact = time.monotonic()
                 self._outage.ends()
                 spec = lease.get("spec", {}) if lease else {}
+                # Expiry is timed by our own clock, so the clocks of nodes need not agree.
                 if spec != seen:
                     seen = spec
                     seen_at = time.monotonic()
-                # Under our own name, it is that of this pod's last process, which is dead.
+                # A Lease in our own name was held by this pod's last process, which is dead.
                 is_free = spec.get("holderIdentity") in (None, "", self._identity)
                 if is_free or time.monotonic() - seen_at > DURATION_SECONDS:
                     return await self._take(lease)
             except Unreachable as error:
-                if not _is_lost_race(error):
+                if not has_status(error, *_LOST_RACE):
                     self._outage.begins(error)
             await asyncio.sleep(POLL_SECONDS)
 
@@ -63,12 +67,11 @@ class Lease:
         return bool(lease and lease.get("spec", {}).get("holderIdentity"))
 
     async def hold(self) -> str:
-        """Until it is lost. Returns how."""
+        """Renew the Lease until it is lost, and return a message that says how."""
         while True:
+            deadline = self._renewed_at + RENEWAL_DEADLINE_SECONDS
             try:
-                async with asyncio.timeout(
-                    self._renewed + RENEWAL_DEADLINE_SECONDS - time.monotonic()
-                ):
+                async with asyncio.timeout(deadline - time.monotonic()):
                     await self._renew()
             except TimeoutError:
                 return f"the Lease was not renewed for {RENEWAL_DEADLINE_SECONDS:g} s"
@@ -77,7 +80,7 @@ class Lease:
                 return "the Lease was taken or changed"
 
     async def release(self) -> None:
-        """So that a standby need not wait for it to expire."""
+        """Give the Lease up, so that a standby need not wait for it to expire."""
         if self._held:
             with suppress(Unreachable):
                 await self._write("PUT", self._path, self._held, holderIdentity="")
@@ -89,7 +92,7 @@ class Lease:
             try:
                 await self._write("PUT", self._path, self._held)
             except Unreachable as error:
-                if _is_lost_race(error):
+                if has_status(error, *_LOST_RACE):
                     raise
                 self._outage.begins(error)
                 await asyncio.sleep(POLL_SECONDS)
@@ -108,19 +111,16 @@ class Lease:
             "leaseDurationSeconds": DURATION_SECONDS,
             "acquireTime": _now(),
         }
-        method, path = ("PUT", self._path) if lease else ("POST", LEASES.path(self._namespace))
-        await self._write(method, path, {"metadata": metadata, "spec": spec})
+        path = self._path if lease else LEASES.path(self._namespace)
+        await self._write("PUT" if lease else "POST", path, {"metadata": metadata, "spec": spec})
         return term
 
     async def _write(self, method: str, path: str, lease: Json, **changes: str) -> None:
         started = time.monotonic()
         body = lease | {"spec": lease["spec"] | {"renewTime": _now()} | changes}
         self._held = await self._api.call(method, path, body, seconds=CALL_SECONDS)
-        self._renewed = self.contact = started
-
-
-def _is_lost_race(error: Unreachable) -> bool:
-    return isinstance(error, ApiRefusal) and error.status in (404, 409)
+        self._renewed_at = started
+        self.last_contact = started
 
 
 def _now() -> str:

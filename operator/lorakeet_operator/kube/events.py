@@ -1,4 +1,4 @@
-"""Events. They come from comparing two stored statuses, so a new leader repeats none."""
+"""Kubernetes Events. They come from comparing two stored statuses, so a new leader repeats none."""
 
 import asyncio
 import logging
@@ -8,21 +8,19 @@ from contextlib import suppress
 from lorakeet_core.errors import Unreachable
 from lorakeet_core.protocol.digests import short_digest
 from lorakeet_core.types import Json
-from lorakeet_operator.kube.client import Api, ResourceKind
-from lorakeet_operator.kube.status import API_VERSION, MAX_MESSAGE, AdapterObject, timestamp
+from lorakeet_operator.kube.client import API_VERSION, EVENTS, Api
+from lorakeet_operator.kube.status import MAX_MESSAGE, AdapterObject, timestamp
 from lorakeet_operator.kube.status_schema import StatusFields
-from lorakeet_operator.planner.status import PENDING
+from lorakeet_operator.planner.status import PENDING, PIN_SHORTFALLS
 
-EVENTS = ResourceKind("", "v1", "events")
 # Beyond this many, Events are dropped. The status says the same.
 MAX_WAITING = 2000
-_PIN_SHORTFALLS = {"Outranked", "NamespaceCap", "TooFewAgents", "PinsDisabled", "PinFailed"}
 
 log = logging.getLogger(__name__)
 
 
 def transitions(old: StatusFields, new: StatusFields) -> Iterator[tuple[str, str, str]]:
-    """The type, reason and message of each Event."""
+    """Yield the type, reason and message of each Event that a change of status calls for."""
     ready = new.condition("Ready")
     pinned = new.condition("Pinned")
     was_ready = old.condition("Ready")
@@ -45,17 +43,19 @@ def transitions(old: StatusFields, new: StatusFields) -> Iterator[tuple[str, str
             yield "Normal", "Pinned", f"pinned on {', '.join(new.pinned_agents)}"
         elif pinned.reason == "Outranked" and old.pinned_replicas:
             yield "Warning", "Preempted", pinned.message
-        elif pinned.reason in _PIN_SHORTFALLS:
+        elif pinned.reason in PIN_SHORTFALLS:
             yield "Warning", "NotPinned", pinned.message
 
 
-class Events:
+class EventRecorder:
+    """Posts Events in the background. One that fails is logged and not tried again."""
+
     def __init__(self, api: Api, identity: str) -> None:
         self._api = api
         self._identity = identity
         self._waiting: asyncio.Queue[Json] = asyncio.Queue(MAX_WAITING)
 
-    def note(self, before: AdapterObject, after: AdapterObject) -> None:
+    def record(self, before: AdapterObject, after: AdapterObject) -> None:
         for kind, reason, message in transitions(before.status, after.status):
             log.info("%s/%s: %s: %s", after.namespace, after.name, reason, message)
             with suppress(asyncio.QueueFull):
@@ -78,7 +78,7 @@ class Events:
                 "kind": "Adapter",
                 "namespace": adapter.namespace,
                 "name": adapter.name,
-                "uid": adapter.wish.uid,
+                "uid": adapter.desired.uid,
             },
             "type": kind,
             "reason": reason,

@@ -32,10 +32,10 @@ from lorakeet_operator.kube.bootstrap import (
 from lorakeet_operator.kube.client import Api, load_credentials
 from lorakeet_operator.kube.election import Lease
 from lorakeet_operator.kube.leader import Installation, Leader
-from lorakeet_operator.metrics import PREFIX, ReconcilerMetrics, StandbyMetrics
+from lorakeet_operator.metrics import PREFIX, ReconcilerMetrics
 from lorakeet_operator.reconciler import RESYNC_SECONDS
 
-# A restart does not mend the API server, and its back-off would delay the recovery. So be slow.
+# Liveness fails late, since a restart cannot mend the API server and its back-off delays recovery.
 CUT_OFF_SECONDS = 300.0
 STALLED_PERIODS = 3
 
@@ -43,10 +43,11 @@ log = logging.getLogger(__name__)
 
 
 class KubeOperator:
+    """The operator's process. If the token or Redis's password is None, it is generated."""
+
     def __init__(
         self, settings: Settings, installation: Installation, token: str | None, redis: RedisAccess
     ) -> None:
-        """A token or a Redis password that is None is generated."""
         self._settings = settings
         self._installation = installation
         self._token = token
@@ -56,9 +57,9 @@ class KubeOperator:
         self._leader: Leader | None = None
 
     async def run(self, probe_socket: socket.socket) -> None:
-        """Until cancelled."""
         app = web.Application()
-        app.add_routes([web.get("/healthz", self._liveness), web.get("/readyz", self._readiness)])
+        app.router.add_get("/healthz", self._liveness)
+        app.router.add_get("/readyz", self._readiness)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_post(OVERRIDES_PATH, self._change_overrides)
         probes = web.AppRunner(
@@ -68,8 +69,9 @@ class KubeOperator:
         await web.SockSite(probes, probe_socket).start()
         try:
             async with aclosing(Api(await load_credentials())) as api:
-                where = self._installation
-                lease = self._lease = Lease(api, where.namespace, where.lease, where.identity)
+                names = self._installation
+                lease = Lease(api, names.namespace, names.lease, names.identity)
+                self._lease = lease
                 secret = await self._generate_credentials(api, lease)
                 async with (
                     aclosing(AgentClient(self._token or "")) as client,
@@ -83,10 +85,10 @@ class KubeOperator:
             await probes.cleanup()
 
     async def _generate_credentials(self, api: Api, lease: Lease) -> GeneratedSecret | None:
-        given = {TOKEN_KEY: self._token, REDIS_PASSWORD_KEY: self._redis.password}
-        keys = [key for key, value in given.items() if value is None] + [ADMIN_TOKEN_KEY]
         if not self._installation.secret:
             return None
+        given = {TOKEN_KEY: self._token, REDIS_PASSWORD_KEY: self._redis.password}
+        keys = [key for key, value in given.items() if value is None] + [ADMIN_TOKEN_KEY]
         secret = GeneratedSecret(api, self._installation.namespace, self._installation.secret, keys)
         await secret.adopt(lease.has_holder)
         values = given | secret.values
@@ -116,28 +118,26 @@ class KubeOperator:
     async def _change_overrides(self, request: web.Request) -> web.Response:
         try:
             require_token(request.headers, self._token, "the operator")
-            answer = await self._lead(decode(OverrideRequest, await request.read()))
+            change = decode(OverrideRequest, await request.read())
+            if self._leader and self._leader.reconciler.inputs.has_synced:
+                answer = await self._leader.reconciler.change_overrides(change)
+            else:
+                taking_over = Unavailable("another operator is taking over")
+                answer = OverrideResponse(failure=taking_over.failure)
         except (ProtocolError, RequestError) as error:
             refusal = error if isinstance(error, RequestError) else BadRequest(str(error))
             return web.Response(body=encode(refusal.failure), status=refusal.status)
         return web.Response(body=encode(answer))
 
-    async def _lead(self, order: OverrideRequest) -> OverrideResponse:
-        if self._leader is None or not self._leader.is_planning:
-            return OverrideResponse(failure=Unavailable("another operator is taking over").failure)
-        return await self._leader.reconciler.change_overrides(order)
-
     async def _metrics(self, _: web.Request) -> web.Response:
-        """Only the leader speaks of the fleet, so that a sum over operators is right."""
         registry = CollectorRegistry()
         ProcessCollector(PREFIX, registry=registry)
-        leader = self._leader
-        registry.register(ReconcilerMetrics(leader.reconciler) if leader else StandbyMetrics())
+        registry.register(ReconcilerMetrics(self._leader.reconciler if self._leader else None))
         headers = {"Content-Type": CONTENT_TYPE_LATEST}
         return web.Response(body=generate_latest(registry), headers=headers)
 
     async def _liveness(self, _: web.Request) -> web.Response:
-        contact = self._lease.contact if self._lease else None
+        contact = self._lease.last_contact if self._lease else None
         if time.monotonic() - (contact or self._started) > CUT_OFF_SECONDS:
             return web.Response(text="it cannot reach the API server", status=503)
         period = max(self._installation.resync_seconds, RESYNC_SECONDS)
@@ -146,6 +146,6 @@ class KubeOperator:
         return web.Response(text="ok")
 
     async def _readiness(self, _: web.Request) -> web.Response:
-        if self._lease is None or self._lease.contact is None:
+        if self._lease is None or self._lease.last_contact is None:
             return web.Response(text="it has not reached the API server", status=503)
         return web.Response(text="leading" if self._leader else "standing by")

@@ -1,4 +1,4 @@
-"""Agents and routers, from their Pods."""
+"""Reads agents and routers from their Pods, and agents' zones from their Nodes."""
 
 import asyncio
 import logging
@@ -10,11 +10,9 @@ from lorakeet_core.names import AGENT_PORT, http_url
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.telemetry.logs import OutageLog
 from lorakeet_core.types import Json
-from lorakeet_operator.kube.client import Api, ResourceKind
+from lorakeet_operator.kube.client import NODES, Api
 from lorakeet_operator.planner.model import Site
 
-PODS = ResourceKind("", "v1", "pods")
-NODES = ResourceKind("", "v1", "nodes")
 COMPONENT_LABEL = "app.kubernetes.io/component"
 POOL_LABEL = "lorakeet.dev/pool"
 ZONE_LABEL = "topology.kubernetes.io/zone"
@@ -55,7 +53,7 @@ def parse_pod(body: Json) -> Pod:
     )
 
 
-class Zones:
+class NodeZones:
     """Reads each agent's Node once. Watching Nodes would cost far more, and a zone stays put."""
 
     def __init__(self, api: Api) -> None:

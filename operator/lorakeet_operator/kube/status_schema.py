@@ -2,20 +2,25 @@
 
 from typing import Literal
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, AwareDatetime, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 
 class Fields(BaseModel):
     """Unknown keys are passed over, since a newer operator may have written them."""
 
+    # With `from_attributes`, a field also accepts the planner's dataclass of the same shape.
     model_config = ConfigDict(
-        alias_generator=to_camel, frozen=True, populate_by_name=True, use_attribute_docstrings=True
+        alias_generator=to_camel,
+        frozen=True,
+        populate_by_name=True,
+        use_attribute_docstrings=True,
+        from_attributes=True,
     )
 
 
 class RefusalFields(Fields):
-    reason: str
+    reason: str = Field(validation_alias=AliasChoices("reason", "code"))
     """Why, in one stable word."""
     message: str
     """Why, in full."""
@@ -159,7 +164,8 @@ class StatusFields(Fields):
 
     @property
     def candidate_digests(self) -> tuple[str, ...]:
-        candidates = self.candidate, self.canary_candidate, self.canary and self.canary.candidate
+        next_canary = self.canary.candidate if self.canary else None
+        candidates = self.candidate, self.canary_candidate, next_canary
         return tuple(candidate.revision for candidate in candidates if candidate)
 
     def condition(self, kind: str) -> ConditionFields | None:

@@ -1,9 +1,5 @@
 """Reads the Adapters, and the Secrets for sources and API keys, that one YAML file holds."""
-# MERGED MERGED: write a docstring.
 
-# MERGED Signs that something which gives no API keys was meant to. Any of them locks strangers out.
-
-import difflib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -14,93 +10,38 @@ from pydantic import ValidationError
 
 from lorakeet_core.catalog.api_keys import API_KEY, KeySecret, read_keys
 from lorakeet_core.config.secrets import LABEL, SOURCE, Secret, read_secret, use_of
-from lorakeet_core.config.user_files import MAX_CONFIG_BYTES
 from lorakeet_core.config.yaml_files import YamlError, load_document, read_text, split_documents
-
-# MERGED Overrides in the state folder of `lorakeet up`.
-# MERGED The operator's memory in the state folder of `lorakeet up`.
 from lorakeet_core.protocol.adapter import GROUP, MAX_URI_LENGTH, Adapter, AdapterSpec, Metadata
 from lorakeet_core.source_uris import absolute_uri, public_uri
 from lorakeet_core.validation import explain
-
-_API_KEY = re.compile(r"(?i)api\W?_?key")
-_SECRET = re.compile(r"(?i)kind\W+secret|stringData")
-_LABEL_VALUE = re.compile(rf"{re.escape(LABEL)}\W+([-\w]*)")
-# Notepad adds .txt to a name, and kubectl also writes JSON.
-_MISNAMED = re.compile(r"(?i).*(\.ya?ml\.txt|(key|secret).*\.json)")
-_NAMED_FOR_KEYS = re.compile(r"(?i)(?<![a-z])(api)?keys(?![a-z])")
+from lorakeet_operator.local import key_hints
 
 _RESOURCE_KEYS = ("apiVersion", "kind", "metadata", "spec")
 
 
-def text_looks_like_keys(text: str) -> bool:
-    if uses := _LABEL_VALUE.findall(text):
-        return not all(difflib.get_close_matches(use.lower(), [SOURCE]) for use in uses)
-    return bool(_API_KEY.search(text) and (_SECRET.search(text) or "lorakeet" in text.lower()))
-
-
-def resource_looks_like_keys(item: dict[Any, Any]) -> bool:
-    """Only its kind and its metadata count, since any value may happen to name an API key."""
-    kind = item["kind"].lower() if isinstance(item.get("kind"), str) else ""
-    is_secret = kind == "secret" or "stringData" in item
-    if not (is_secret or kind == "configmap"):
-        return False
-    metadata = _mapping(item.get("metadata"))
-    # A label that is indented too little ends up in the metadata, or beside it.
-    places = (
-        metadata.get("labels"),
-        metadata.get("annotations"),
-        metadata,
-        item.get("labels"),
-        item,
-    )
-    lines = [
-        f"{key}: {value}"
-        for place in places
-        for key, value in _mapping(place).items()
-        if isinstance(value, str | bool)
-    ]
-    return text_looks_like_keys("\n".join(["kind: Secret" if is_secret else "", *lines]))
-
-
-def file_looks_like_keys(path: Path) -> bool:
-    """For a file that is not read as YAML. The signs are ASCII, in whatever encoding it has."""
-    with path.open("rb") as file:
-        text = file.read(MAX_CONFIG_BYTES).replace(b"\0", b"").decode("latin-1")
-    return bool(_SECRET.search(text)) and text_looks_like_keys(text)
-
-
-def is_named_for_keys(name: str) -> bool:
-    return _NAMED_FOR_KEYS.search(name) is not None
-
-
-def may_be_misnamed_keys(name: str) -> bool:
-    return _MISNAMED.fullmatch(name) is not None
-
-
-def _mapping(value: object) -> dict[Any, Any]:
-    return value if isinstance(value, dict) else {}
-
-
 @dataclass(frozen=True)
 class Manifest:
+    """One Adapter or Secret of a YAML file, or the problem that keeps it from being read."""
+
     name: str | None
-    """None if the document is too broken to tell."""
+    """Its `namespace/name`, or None if the document is too broken to tell."""
     spec: AdapterSpec | None = None
     problem: str = ""
     parsed: bool = True
-    """If not, the text may hold more Adapters than the one it names."""
+    """Whether it is valid YAML. If not, the text may hold more Adapters than the one it names."""
     secret: Secret | None = field(default=None, repr=False)
-    """If it is a Secret for sources, and no Adapter."""
+    """Its values, if it is a Secret for sources."""
     keys: KeySecret | None = None
-    """If it is a Secret of API keys, or seems meant as one."""
+    """Its API keys, if it is a Secret of keys or seems meant as one."""
     text: str = field(default="", repr=False)
-    """That of its document."""
+    """The text of its whole YAML document."""
 
 
 def read_manifests(path: Path) -> list[Manifest]:
     manifests = _read_documents(path)
-    if is_named_for_keys(path.name) and not any(m.name or m.keys is not None for m in manifests):
+    if key_hints.is_named_for_keys(path.name) and not any(
+        m.name or m.keys is not None for m in manifests
+    ):
         # A failed export leaves an empty file, and some people list bare keys.
         problem = f"it is named for keys, but has no Secret with the label `{LABEL}: {API_KEY}`"
         return [Manifest(None, problem=problem, keys={})]
@@ -111,7 +52,11 @@ def _read_documents(path: Path) -> list[Manifest]:
     try:
         text = read_text(path)
     except YamlError as error:
-        return [Manifest(None, problem=str(error), keys={} if file_looks_like_keys(path) else None)]
+        return [
+            Manifest(
+                None, problem=str(error), keys={} if key_hints.file_looks_like_keys(path) else None
+            )
+        ]
     manifests = []
     for line, document in split_documents(text):
         try:
@@ -125,9 +70,11 @@ def _read_documents(path: Path) -> list[Manifest]:
 
 
 def read_misnamed(path: Path) -> list[Manifest]:
-    """A file that is not named as YAML gives nothing, but it may show that keys are wanted."""
+    """Check a file that is not named as YAML for signs that it was meant to give API keys."""
     problem = "it seems to hold API keys, but only files named .yaml or .yml are read"
-    return [Manifest(None, problem=problem, keys={})] if file_looks_like_keys(path) else []
+    return (
+        [Manifest(None, problem=problem, keys={})] if key_hints.file_looks_like_keys(path) else []
+    )
 
 
 def _unparsed(document: str, line: int, error: YamlError) -> Manifest:
@@ -135,13 +82,13 @@ def _unparsed(document: str, line: int, error: YamlError) -> Manifest:
     # The parser quotes what it cannot read, which may be a credential.
     is_secret = re.search(r"kind\W+Secret\b|\bstringData\b", document)
     problem = f"not valid YAML: {f'the Secret at line {line}' if is_secret else error}"
-    is_for_keys = (is_secret or LABEL in document) and text_looks_like_keys(document)
+    is_for_keys = (is_secret or LABEL in document) and key_hints.text_looks_like_keys(document)
     keys: KeySecret | None = {} if is_for_keys else None
     return Manifest(_salvage_name(document), problem=problem, parsed=False, keys=keys)
 
 
 def _resources(content: object) -> Iterator[object]:
-    """What may be meant for Lorakeet. Other resources, and other YAML, are passed over."""
+    """Yield what may be meant for Lorakeet, and pass over other resources and other YAML."""
     items = content if isinstance(content, list) else [content]
     if isinstance(content, dict) and content.get("kind") in ("List", "AdapterList", "SecretList"):
         items = content["items"] if isinstance(content.get("items"), list) else []
@@ -149,7 +96,7 @@ def _resources(content: object) -> Iterator[object]:
         if not isinstance(item, dict):
             if item is not None and item is content:
                 yield item  # A bare word is most likely a file that was cut short.
-        elif _is_ours(item) or use_of(item) or resource_looks_like_keys(item):
+        elif _is_ours(item) or use_of(item) or key_hints.resource_looks_like_keys(item):
             yield item
 
 
@@ -164,7 +111,7 @@ def _is_ours(item: dict[Any, Any]) -> bool:
 def _manifest(item: object, folder: Path, line: int) -> Manifest:
     if isinstance(item, dict) and use_of(item):
         return _secret(item, line)
-    if isinstance(item, dict) and resource_looks_like_keys(item):
+    if isinstance(item, dict) and key_hints.resource_looks_like_keys(item):
         problem = (
             f"the Secret at line {line} seems meant for API keys, which need `kind: Secret` and "
             f"the label `{LABEL}: {API_KEY}` under `metadata.labels`"
@@ -183,11 +130,10 @@ def _secret(item: dict[Any, Any], line: int) -> Manifest:
     use = use_of(item)
     name = _full_name(item["metadata"])
     where = f"the Secret at line {line}"
-    lost: KeySecret | None = {} if resource_looks_like_keys(item) else None
+    lost: KeySecret | None = {} if key_hints.resource_looks_like_keys(item) else None
     if use not in (SOURCE, API_KEY):
-        return Manifest(
-            None, None, f"{where}: its label {LABEL} should be {SOURCE} or {API_KEY}", keys=lost
-        )
+        problem = f"{where}: its label {LABEL} should be {SOURCE} or {API_KEY}"
+        return Manifest(None, problem=problem, keys=lost)
     if name is None:
         return Manifest(None, problem=f"{where} has no valid name", keys=lost)
     if use == API_KEY:
@@ -203,7 +149,7 @@ def _full_name(metadata: object) -> str | None:
 
 
 def _salvage_name(document: str) -> str | None:
-    """The name in a document that does not parse, if its `metadata` does on its own."""
+    """Return the name in a document that does not parse, if its `metadata` does on its own."""
     block = re.search(r"(?m)^metadata:.*\n(?:[ #].*\n?|\n)*", document)
     if not block or not re.search(rf"(?m)^(?:kind:.*Adapter|apiVersion:.*{GROUP})", document):
         return None
@@ -214,7 +160,7 @@ def _salvage_name(document: str) -> str | None:
 
 
 def public_spec(spec: AdapterSpec) -> AdapterSpec:
-    """As it is saved, with no credential in a uri."""
+    """Return the spec as it is saved, with no credential in any uri."""
     if all(public_uri(source.uri) == source.uri for source in spec.sources):
         return spec
     return spec.with_uris(lambda uri: public_uri(uri)[:MAX_URI_LENGTH])

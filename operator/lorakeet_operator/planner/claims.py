@@ -1,4 +1,4 @@
-"""What an adapter asks of a pool, and the pool's layout."""
+"""The inputs of placement: what each adapter asks of a pool, and the pool's nodes and zones."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -11,7 +11,7 @@ from lorakeet_operator.planner.model import Placement, Site
 
 
 def rank_of(name: str, priority: int, created: float) -> tuple[int, float, str]:
-    """Lower wins: the higher priority, then the older adapter."""
+    """Return a sort key that puts the higher priority first, and then the older adapter."""
     return -priority, created, name
 
 
@@ -24,10 +24,10 @@ class Claim:
     pinned: bool
     previous: Placement
     max_pins: int | None = None
-    """For its whole namespace."""
-    in_flux: bool = False
-    """Files are on their way, so it is not moved just to even out the pool."""
-    unfit: Mapping[str, Failure] = field(default_factory=dict)
+    """The limit on the pins of its whole namespace."""
+    is_moving: bool = False
+    """Whether its files are being copied, in which case it is not moved to rebalance the pool."""
+    failed_on: Mapping[str, Failure] = field(default_factory=dict)
     """The agents that have failed to load it, though another has."""
 
     @property
@@ -40,7 +40,7 @@ class Claim:
 
 
 class Topology:
-    """An agent whose site is unknown counts as a node of its own."""
+    """The node and zone of each agent. An agent whose site is unknown is a node of its own."""
 
     def __init__(self, agents: Iterable[str], sites: Mapping[str, Site]) -> None:
         self.node = {agent: sites[agent].node if agent in sites else agent for agent in agents}
@@ -49,7 +49,7 @@ class Topology:
         self._zones = set(self.zone.values())
 
     def overlap(self, agent: str, others: Collection[str]) -> tuple[int, int]:
-        """How many of the others share its zone, and its node."""
+        """Return how many of the others share the agent's zone, and how many its node."""
         return (
             countOf(map(self.zone.get, others), self.zone[agent]),
             countOf(map(self.node.get, others), self.node[agent]),
@@ -61,7 +61,7 @@ class Topology:
         return max(agents, key=lambda agent: (zones[self.zone[agent]], nodes[self.node[agent]]))
 
     def furthest(self, candidates: Iterable[str], others: Collection[str]) -> str | None:
-        """The first candidate that overlaps least with the others, and is not one of them."""
+        """Return the first candidate that overlaps least with the others and is not among them."""
         zones = Counter(map(self.zone.get, others))
         nodes = Counter(map(self.node.get, others))
         ideal = min(zones[zone] for zone in self._zones), 0

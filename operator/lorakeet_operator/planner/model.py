@@ -1,4 +1,4 @@
-"""What the planner reads and remembers."""
+"""The planner's input and records. The fields in a `Record` are the format of operator.json."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,7 @@ class DesiredAdapter:
     """An Adapter as its owner last wrote it."""
 
     spec: AdapterSpec | None
-    """None if what they wrote cannot be read: the last readable spec then stays in force."""
+    """The spec, or None if it cannot be read. The last readable spec then stays in force."""
     problem: str = ""
     file: str = ""
     """The file that it is written in, if any. The fields below come only from Kubernetes."""
@@ -35,7 +35,7 @@ class Origin:
 
     pool: str
     uri: str
-    """In its public form."""
+    """The uri in its public form, which holds no credential."""
     version: str
     digest: str | None = None
 
@@ -56,6 +56,8 @@ def secret_name(source: Source) -> str | None:
 
 @dataclass(frozen=True)
 class Revision:
+    """One set of an adapter's files, which an agent has checked."""
+
     digest: str
     origin: Origin
     """Its pool, and where its files were read."""
@@ -63,14 +65,27 @@ class Revision:
     tokenizer_failure: Failure | None = None
     base_model: str | None = None
     tokenizer: Literal["adapter", "base"] = "base"
-    """The spec's, for as long as that names this revision and can be met."""
+    """Whose tokenizer it uses. This follows the spec while that names it and can be met."""
     named_by: Origin | None = None
     """The spec's source, if that has a digest."""
     secret: str | None = None
 
     @property
-    def wish(self) -> Origin:
+    def requested(self) -> Origin:
+        """What the spec asked for, which differs from `origin` after a rollback."""
         return self.named_by or self.origin
+
+    def id(self, adapter: str) -> RevisionId:
+        return RevisionId(adapter, self.digest)
+
+    def matches(self, pool: str, digest: str | None) -> bool:
+        return (self.origin.pool, self.digest) == (pool, digest)
+
+    def as_past(self, time: float = 0.0) -> PastRevision:
+        return PastRevision(self.digest, self.origin.uri, self.origin.version, self.secret, time)
+
+    def tokenizer_refusal(self, spec: AdapterSpec) -> Failure | None:
+        return self.tokenizer_failure if spec.tokenizer == "adapter" else None
 
 
 @dataclass(frozen=True)
@@ -79,6 +94,7 @@ class Rollout:
 
     origin: Origin
     order: str
+    """The id of the `ResolveRequest` that the agent named by `resolver` is sent."""
     resolver: str | None = None
     revision: Revision | None = None
     refusal: Failure | None = None
@@ -86,9 +102,9 @@ class Rollout:
     """Files that the adapter has had, and is to have again with no reading of the source."""
     secret: str | None = None
     first_digest: str | None = None
-    """That of the files which its uri and version stand for. No others may take traffic."""
+    """The digest of the files that its uri and version stand for. No others may take traffic."""
     is_final: bool = False
-    """Those files are refused. With no digest to know them by, the source is not read again."""
+    """Whether those files are refused. If they have no digest, the source is not read again."""
 
     @property
     def wanted_digest(self) -> str | None:
@@ -96,7 +112,7 @@ class Rollout:
         return known.digest if known else None
 
     def fallback(self, source: Source) -> "Rollout | None":
-        """While a digest's files are lost, the spec's own uri is tried for them too."""
+        """Return a second rollout that tries the spec's uri, while a digest's files are lost."""
         is_lost = self.refusal and self.refusal.code == "RevisionLost"
         if is_lost and self.origin.digest and self.recall and self.recall.uri != self.origin.uri:
             return replace(self, order=f"{self.order}@uri", recall=None, secret=secret_name(source))
@@ -105,7 +121,7 @@ class Rollout:
 
 @dataclass(frozen=True)
 class Track:
-    """One side of an adapter: the stable one, or the canary."""
+    """The stable or the canary side of an adapter: what serves, and what is to replace it."""
 
     serving: Revision | None = None
     rollout: Rollout | None = None
@@ -120,11 +136,11 @@ class Track:
         return [revision for revision in (self.serving, self.candidate) if revision]
 
     @property
-    def wish(self) -> Origin | None:
-        """What the spec last asked of this side."""
+    def requested(self) -> Origin | None:
+        """What the spec last asked of this track."""
         if self.rollout:
             return self.rollout.origin
-        return self.serving.wish if self.serving else None
+        return self.serving.requested if self.serving else None
 
 
 NO_TRACK = Track()
@@ -132,6 +148,8 @@ NO_TRACK = Track()
 
 @dataclass(frozen=True)
 class Placement:
+    """Where an adapter is in one pool."""
+
     holders: tuple[str, ...] = ()
     """The agents that keep the files. Those with a pin are among them."""
     pins: tuple[str, ...] = ()
@@ -161,7 +179,7 @@ class Record:
     serving: Revision | None = None
     rollout: Rollout | None = None
     placements: dict[str, Placement] = field(default_factory=dict)
-    """By pool. There are two only while an adapter moves between pools."""
+    """Its placement in each pool. There are two only while it moves between pools."""
     file: str = ""
     uid: str = ""
     canary: Track = NO_TRACK
@@ -186,12 +204,20 @@ class Record:
 
     @property
     def kept_digests(self) -> list[str]:
-        """The history's, after any that a rollout is to bring back."""
+        """The digests whose files agents keep: any that a rollout recalls, then the history's."""
         digests = [past.digest for past in self.history]
-        if not (self.rollout or self.canary.rollout):
+        if not self.has_rollout:
             return digests
-        recalls = (r.recall for r in (self.rollout, self.canary.rollout) if r)
-        return list(dict.fromkeys([past.digest for past in recalls if past] + digests))
+        recalled = [rollout.recall.digest for rollout in self.rollouts if rollout.recall]
+        return list(dict.fromkeys(recalled + digests))
+
+    @property
+    def rollouts(self) -> list[Rollout]:
+        return [rollout for rollout in (self.rollout, self.canary.rollout) if rollout]
+
+    @property
+    def has_rollout(self) -> bool:
+        return bool(self.rollout or self.canary.rollout)
 
     @property
     def has_canary(self) -> bool:
@@ -199,13 +225,13 @@ class Record:
 
     @property
     def revisions(self) -> list[Revision]:
-        """The stable side's come first."""
+        """The serving and candidate revisions, with those of the stable track first."""
         own = [revision for revision in (self.serving, self.candidate) if revision]
         return own + self.canary.revisions if self.has_canary else own
 
 
 @dataclass(frozen=True)
-class Shelved:
+class Tombstone:
     """An adapter that has left the YAML files, and may return."""
 
     record: Record
@@ -220,36 +246,30 @@ class Site:
     zone: str = ""
 
 
-SavedCandidates = Mapping[str, tuple[str, ...]]
-"""By adapter, the digests of the candidates that a next operator would know of."""
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    wishes: Mapping[str, DesiredAdapter]
-    records: Mapping[str, Record]
-    settings: Settings
-    agents: Mapping[AgentAddress, AgentState]
-    """Those that are up."""
-    sites: Mapping[str, Site] = field(default_factory=dict)
-    saved_candidates: SavedCandidates | None = None
-    """None if a next operator would know of them all."""
-    secrets: Secrets = field(default_factory=dict, repr=False)
-    home: str = DEFAULT_NAMESPACE
-    """The operator's own namespace."""
-    demand: Mapping[str, float] = field(default_factory=dict)
-    """When each adapter was last seen in a slot."""
-    shelf: Mapping[str, Shelved] | None = None
-    """None on Kubernetes, where an Adapter leaves only when somebody deletes it."""
-    save_failure: Failure | None = None
-    """Why the records cannot be saved just now. No revision takes traffic until they can."""
-    installation: str = ""
-    """The id by which the archive knows its owner."""
-
-
 Agents = Mapping[str, AgentState]
 """A pool's live agents, by name."""
 
 
-def revision_id(name: str, revision: Revision) -> RevisionId:
-    return RevisionId(name, revision.digest)
+@dataclass(frozen=True)
+class Snapshot:
+    """Everything that one pass of the planner reads."""
+
+    adapters: Mapping[str, DesiredAdapter]
+    records: Mapping[str, Record]
+    settings: Settings
+    agents: Mapping[AgentAddress, AgentState]
+    """The agents that are up."""
+    sites: Mapping[str, Site] = field(default_factory=dict)
+    saved_candidates: Mapping[str, tuple[str, ...]] | None = None
+    """The digests of the candidates in each Adapter's stored status, or None if all are saved."""
+    secrets: Secrets = field(default_factory=dict, repr=False)
+    namespace: str = DEFAULT_NAMESPACE
+    """The operator's own namespace."""
+    demand: Mapping[str, float] = field(default_factory=dict)
+    """When each adapter was last seen in a slot."""
+    tombstones: Mapping[str, Tombstone] | None = None
+    """Kubernetes has None here, since an Adapter leaves it only when somebody deletes it."""
+    save_failure: Failure | None = None
+    """Why the records cannot be saved just now. No revision takes traffic until they can."""
+    installation: str = ""
+    """The id by which the archive knows its owner."""

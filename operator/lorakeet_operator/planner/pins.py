@@ -8,7 +8,9 @@ from lorakeet_core.errors import Failure
 from lorakeet_operator.planner.claims import Claim, Topology
 
 
-class Pins:
+class PinScheduler:
+    """Schedules on construction. The results are `agents_of`, `shortfalls` and `outranked_by`."""
+
     def __init__(self, ranked: list[Claim], limits: Mapping[str, int], topology: Topology) -> None:
         self.agents_of: dict[str, list[str]] = {}
         self.shortfalls: dict[str, Failure] = {}
@@ -17,9 +19,9 @@ class Pins:
         self._topology = topology
         self._capable = sum(limit > 0 for limit in limits.values())
         self._granted: dict[str, list[Claim]] = {agent: [] for agent in limits}
-        # Those that hold a pin there now and whose turn is still to come, best first.
+        # These claims hold a pin on the agent now and are yet to be scheduled, best first.
         self._incumbents: dict[str, list[Claim]] = {agent: [] for agent in limits}
-        # The crowding of each agent that has a pin left to grant.
+        # Each agent that has a pin left to grant has a score here. The lowest is preferred.
         self._open: dict[str, tuple[float, ...]] = {}
         self._winners: dict[str, Claim] = {}
         self._namespace_pins: Counter[str] = Counter()
@@ -27,42 +29,42 @@ class Pins:
             for agent in self._held_by(claim):
                 self._incumbents[agent].append(claim)
         for agent in limits:
-            self._weigh(agent)
+            self._rescore(agent)
         for claim in ranked:
-            self._serve(claim)
-        self._even_out()
+            self._schedule(claim)
+        self._rebalance()
 
     def _held_by(self, claim: Claim) -> list[str]:
-        held = [a for a in claim.previous.pins if a in self._limits and a not in claim.unfit]
+        held = [a for a in claim.previous.pins if a in self._limits and a not in claim.failed_on]
         while len(held) > claim.replicas:
             held.remove(self._topology.most_crowded(held[::-1]))
         return held
 
-    def _serve(self, claim: Claim) -> None:
-        mine = self.agents_of[claim.name] = []
+    def _schedule(self, claim: Claim) -> None:
+        agents = self.agents_of.setdefault(claim.name, [])
         allowed = claim.replicas
         if claim.max_pins is not None:
             allowed = min(allowed, claim.max_pins - self._namespace_pins[claim.namespace])
         for agent in self._held_by(claim):
             self._incumbents[agent].pop(0)
-            if agent in self._open and len(mine) < allowed:
+            if agent in self._open and len(agents) < allowed:
                 self._grant(claim, agent)
             else:
-                self._weigh(agent)
-        while len(mine) < allowed and self._open:
-            if (chosen := self._choose(claim)) is not None:
+                self._rescore(agent)
+        while len(agents) < allowed and self._open:
+            if (chosen := self._topology.furthest(self._open_to(claim), agents)) is not None:
                 self._grant(claim, chosen)
-            elif not self._make_way(claim):
+            elif not self._make_room(claim):
                 break
         self._spread(claim)
-        self._namespace_pins[claim.namespace] += len(mine)
-        if len(mine) < claim.replicas:
-            self.shortfalls[claim.name] = self._shortfall(claim, is_capped=len(mine) == allowed)
-        if mine:
+        self._namespace_pins[claim.namespace] += len(agents)
+        if len(agents) < claim.replicas:
+            self.shortfalls[claim.name] = self._shortfall(claim, is_capped=len(agents) == allowed)
+        if agents:
             self._winners[claim.name] = claim
 
-    def _weigh(self, agent: str) -> None:
-        """Least is the emptiest agent; with all full, the one whose weakest pin is the weakest."""
+    def _rescore(self, agent: str) -> None:
+        """Score an agent. The emptiest is best, and of full ones that with the weakest pin."""
         incumbents = self._incumbents[agent]
         room = self._limits[agent] - len(self._granted[agent])
         if room <= 0:
@@ -73,21 +75,22 @@ class Pins:
             victim = incumbents[room - 1]
             self._open[agent] = 1, victim.priority, -victim.created
 
-    def _choose(self, claim: Claim) -> str | None:
-        return self._topology.furthest(self._open_to(claim), self.agents_of[claim.name])
-
     def _open_to(self, claim: Claim) -> list[str]:
-        """Least crowded first. The sort is stable, so an agent that has the files wins a tie."""
-        stocked = [agent for agent in claim.previous.holders if agent in self._open]
-        agents = sorted([*stocked, *self._open], key=self._open.__getitem__)
-        return [agent for agent in agents if agent not in claim.unfit] if claim.unfit else agents
+        """Return the agents that could pin a claim, best first. One with its files wins a tie."""
+        with_files = [agent for agent in claim.previous.holders if agent in self._open]
+        agents = sorted([*with_files, *self._open], key=self._open.__getitem__)
+        return (
+            [agent for agent in agents if agent not in claim.failed_on]
+            if claim.failed_on
+            else agents
+        )
 
     def _spread(self, claim: Claim) -> None:
-        """Replicas that had to share a zone or a node part again, when there is free room."""
-        mine = self.agents_of[claim.name]
-        while len(mine) > 1:
-            crowded = self._topology.most_crowded(mine)
-            others = [agent for agent in mine if agent != crowded]
+        """Move apart the replicas that had to share a zone or a node, if there is free room now."""
+        agents = self.agents_of[claim.name]
+        while len(agents) > 1:
+            crowded = self._topology.most_crowded(agents)
+            others = [agent for agent in agents if agent != crowded]
             overlap = self._topology.overlap(crowded, others)
             if overlap == (0, 0):
                 return
@@ -97,14 +100,13 @@ class Pins:
                 return
             self._move(claim, crowded, better)
 
-    def _make_way(self, claim: Claim) -> bool:
-        """Room is left only where the claim is already. Move another pin there, to free a slot."""
-        mine = self.agents_of[claim.name]
+    def _make_room(self, claim: Claim) -> bool:
+        """Free a slot by moving another pin to an agent that has room but has this claim too."""
+        agents = self.agents_of[claim.name]
         overlap = self._topology.overlap
-        elsewhere = (agent for agent in self._granted if agent not in (*mine, *claim.unfit))
-        for full in sorted(
-            elsewhere, key=lambda a: (overlap(a, mine), a not in claim.previous.holders)
-        ):
+        elsewhere = (agent for agent in self._granted if agent not in (*agents, *claim.failed_on))
+        holders = claim.previous.holders
+        for full in sorted(elsewhere, key=lambda a: (overlap(a, agents), a not in holders)):
             moves = []
             for other in self._granted[full]:
                 rest = [agent for agent in self.agents_of[other.name] if agent != full]
@@ -116,9 +118,9 @@ class Pins:
                 return True
         return False
 
-    def _even_out(self) -> None:
-        """Else a rolling upgrade would leave its last agent with no pins."""
-        # Zones and donors between which nothing may move. Unequal zones have many.
+    def _rebalance(self) -> None:
+        """Even out the pins, or a rolling upgrade would leave its last agent with none."""
+        # Nothing may move to these zones from these donors. Unequal zones have many such pairs.
         stuck: set[tuple[str, str]] = set()
         while sum(self._take_one(agent, stuck) for agent in sorted(self._open, key=self._load)):
             pass
@@ -134,7 +136,7 @@ class Pins:
                 others = self.agents_of[claim.name].copy()
                 others.remove(donor)
                 there, here = (self._topology.overlap(place, others) for place in (agent, donor))
-                if there <= here and agent not in others and agent not in claim.unfit:
+                if there <= here and agent not in others and agent not in claim.failed_on:
                     self._move(claim, donor, agent)
                     return True
             stuck.add((zone, donor))
@@ -146,13 +148,13 @@ class Pins:
     def _move(self, claim: Claim, source: str, target: str) -> None:
         self._granted[source].remove(claim)
         self.agents_of[claim.name].remove(source)
-        self._weigh(source)
+        self._rescore(source)
         self._grant(claim, target)
 
     def _grant(self, claim: Claim, agent: str) -> None:
         self._granted[agent].append(claim)
         self.agents_of[claim.name].append(agent)
-        self._weigh(agent)
+        self._rescore(agent)
 
     def _shortfall(self, claim: Claim, *, is_capped: bool) -> Failure:
         count = len(self.agents_of[claim.name])
@@ -165,9 +167,9 @@ class Pins:
             )
         if self._limits and not self._capable:
             return Failure("PinsDisabled", f"{granted}: the pool's maxPinned is 0")
-        if unfit := sorted(agent for agent in claim.unfit if agent in self._open):
-            cause = claim.unfit[unfit[0]].message
-            return Failure("PinFailed", f"{granted}: on {unfit[0]}, {cause}")
+        if failed_on := sorted(agent for agent in claim.failed_on if agent in self._open):
+            cause = claim.failed_on[failed_on[0]].message
+            return Failure("PinFailed", f"{granted}: on {failed_on[0]}, {cause}")
         if count == self._capable or not self._winners:
             return Failure("TooFewAgents", f"{granted}: the pool has {self._capable} agent(s) up")
         winner = self._winner_over(claim)
@@ -179,7 +181,7 @@ class Pins:
         )
 
     def _winner_over(self, claim: Claim) -> Claim:
-        """The one that took its pin, else the one named before, else the weakest that has one."""
+        """Return the claim that took its pin, or the one named before, or the weakest winner."""
         for agent in self._held_by(claim):
             if agent not in self.agents_of[claim.name]:
                 for other in reversed(self._granted[agent]):

@@ -1,6 +1,4 @@
-"""Which agents of one pool pin each adapter, and which keep its files."""
-# MERGED Which agents of one pool keep each adapter's files.
-# MERGED When a placement changes, the agents it leaves carry on until the new ones have caught up.
+"""Decides which agents of one pool pin each adapter, and which keep its files."""
 
 import heapq
 from collections.abc import Iterable, Mapping
@@ -8,8 +6,8 @@ from dataclasses import replace
 
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_operator.planner.claims import Claim, Topology
-from lorakeet_operator.planner.model import Agents, Placement, Site
-from lorakeet_operator.planner.pins import Pins
+from lorakeet_operator.planner.model import Agents, Placement, Record, Site
+from lorakeet_operator.planner.pins import PinScheduler
 
 # With two copies, losing an agent loses no revision, even if its source was overwritten.
 MIN_HOLDERS = 2
@@ -19,7 +17,27 @@ SPARSE = 0.75
 FILLED = 0.9
 
 
-def choose_holders(
+def place(
+    claims: Iterable[Claim], pin_limits: Mapping[str, int], sites: Mapping[str, Site]
+) -> dict[str, Placement]:
+    """Return each claim's placement on the schedulable agents, which `pin_limits` names."""
+    ranked = sorted(claims, key=lambda claim: claim.rank)
+    limits = dict(sorted(pin_limits.items()))
+    topology = Topology(limits, sites)
+    pins = PinScheduler([claim for claim in ranked if claim.pinned], limits, topology)
+    holders = _choose_holders(ranked, pins.agents_of, topology)
+    return {
+        claim.name: Placement(
+            tuple(sorted(holders[claim.name])),
+            tuple(sorted(pins.agents_of.get(claim.name, ()))),
+            pins.shortfalls.get(claim.name),
+            pins.outranked_by.get(claim.name),
+        )
+        for claim in ranked
+    }
+
+
+def _choose_holders(
     claims: list[Claim], pins: Mapping[str, list[str]], topology: Topology
 ) -> dict[str, list[str]]:
     node = topology.node
@@ -30,10 +48,11 @@ def choose_holders(
         wanted = min(len(node), max(claim.replicas, MIN_HOLDERS))
         pinned = pins.get(claim.name, [])
         staying = dict.fromkeys([*pinned, *claim.previous.holders])
-        mine = holders[claim.name] = [agent for agent in staying if agent in node][:wanted]
-        if claim.unfit:
-            spare = len(node.keys() - mine - claim.unfit.keys())
-            for agent in [agent for agent in mine if agent in claim.unfit][:spare]:
+        mine = [agent for agent in staying if agent in node][:wanted]
+        holders[claim.name] = mine
+        if claim.failed_on:
+            spare = len(node.keys() - mine - claim.failed_on.keys())
+            for agent in [agent for agent in mine if agent in claim.failed_on][:spare]:
                 mine.remove(agent)
         has_unpinned_copy = len(mine) == wanted > len(pinned)
         if has_unpinned_copy and _node_to_avoid(claim, mine, topology):
@@ -46,18 +65,18 @@ def choose_holders(
         agent = _take_emptiest(emptiest, claim, holders[claim.name], topology)
         holders[claim.name].append(agent)
         counts[agent] += 1
-    _even_out(claims, holders, pins, counts, node)
+    _rebalance(claims, holders, pins, counts, node)
     return holders
 
 
 def _node_to_avoid(claim: Claim, mine: list[str], topology: Topology) -> str | None:
-    """The node that has every copy, if another could take one."""
+    """Return the node that has every copy, if another node could take one."""
     node = topology.node
     if not mine or node[mine[0]] != node[mine[-1]] or topology.node_count == 1:
         return None
     shared = node[mine[0]]
     is_only = all(node[agent] == shared for agent in mine)
-    elsewhere = (agent for agent in node if node[agent] != shared and agent not in claim.unfit)
+    elsewhere = (agent for agent in node if node[agent] != shared and agent not in claim.failed_on)
     return shared if is_only and any(elsewhere) else None
 
 
@@ -67,8 +86,8 @@ def _take_emptiest(
     avoided = _node_to_avoid(claim, mine, topology)
     barred = set(mine)
     # With no other agent left, one that has failed tries again.
-    if claim.unfit and topology.node.keys() - barred - claim.unfit.keys():
-        barred.update(claim.unfit)
+    if claim.failed_on and topology.node.keys() - barred - claim.failed_on.keys():
+        barred.update(claim.failed_on)
     passed = []
     while (agent := emptiest[0][1]) in barred or topology.node[agent] == avoided:
         passed.append(heapq.heappop(emptiest))
@@ -78,14 +97,14 @@ def _take_emptiest(
     return agent
 
 
-def _even_out(
+def _rebalance(
     claims: list[Claim],
     holders: Mapping[str, list[str]],
     pins: Mapping[str, list[str]],
     counts: dict[str, int],
     node: Mapping[str, str],
 ) -> None:
-    """A new agent takes most of its share from those that have more than theirs."""
+    """Give a new agent most of its share of files, from the agents that have more than theirs."""
     share = sum(counts.values()) // max(len(counts), 1)
     sparse = [agent for agent, count in counts.items() if count < SPARSE * share]
     for claim in reversed(claims):
@@ -93,9 +112,11 @@ def _even_out(
             return
         mine = holders[claim.name]
         pinned = pins.get(claim.name, ())
-        for donor in [] if claim.in_flux else [agent for agent in mine if agent not in pinned]:
+        for donor in [] if claim.is_moving else [agent for agent in mine if agent not in pinned]:
             taken = {node[agent] for agent in mine if agent != donor}
-            fitting = (a for a in sparse if a not in (*mine, *claim.unfit) and node[a] not in taken)
+            fitting = (
+                a for a in sparse if a not in (*mine, *claim.failed_on) and node[a] not in taken
+            )
             if counts[donor] > share and (taker := next(fitting, None)):
                 mine[mine.index(donor)] = taker
                 counts[donor] -= 1
@@ -104,53 +125,30 @@ def _even_out(
                     sparse.remove(taker)
 
 
-def place(
-    claims: Iterable[Claim], pin_limits: Mapping[str, int], sites: Mapping[str, Site]
-) -> dict[str, Placement]:
-    """`pin_limits` has each agent that may be given something."""
-    ranked = sorted(claims, key=lambda claim: claim.rank)
-    limits = dict(sorted(pin_limits.items()))
-    topology = Topology(limits, sites)
-    pins = Pins([claim for claim in ranked if claim.pinned], limits, topology)
-    holders = choose_holders(ranked, pins.agents_of, topology)
-    return {
-        claim.name: Placement(
-            tuple(sorted(holders[claim.name])),
-            tuple(sorted(pins.agents_of.get(claim.name, ()))),
-            pins.shortfalls.get(claim.name),
-            pins.outranked_by.get(claim.name),
-        )
-        for claim in ranked
-    }
+def with_leaving(claim: Claim, target: Placement, record: Record, agents: Agents) -> Placement:
+    """Add to a new placement the former holders, for as long as the new ones have not caught up."""
 
-
-def with_leavers(
-    target: Placement,
-    previous: Placement,
-    revisions: list[RevisionId],
-    history: list[str],
-    agents: Agents,
-) -> Placement:
     def has_history_to_give(agent: str) -> bool:
-        own = (digest for digest in history if agents[agent].copies.get(digest))
+        own = (digest for digest in record.kept_digests if agents[agent].copies.get(digest))
         return not all(d in agents[holder].copies for d in own for holder in target.holders)
 
     def is_needed(agent: str, revision: RevisionId) -> bool:
         if agents[agent].holding(revision).level == "absent":
             return False
         levels = [agents[holder].holding(revision).level for holder in target.holders]
-        return not levels or "absent" in levels or agent in stopgap_pins(former, revision, agents)
+        return not levels or "absent" in levels or agent in handover_pins(former, revision, agents)
 
-    gone = [agent for agent in previous.agents if agent in agents and agent not in target.holders]
+    gone = [a for a in claim.previous.agents if a in agents and a not in target.holders]
     if not gone:
         return target
     former = replace(target, leaving=tuple(gone))
+    revisions = [revision.id(claim.name) for revision in record.revisions]
     needed = (a for a in gone if any(is_needed(a, r) for r in revisions) or has_history_to_give(a))
     return replace(target, leaving=tuple(sorted(needed)))
 
 
-def stopgap_pins(placement: Placement, revision: RevisionId, agents: Agents) -> list[str]:
-    """The agents that keep a former pin, since a new one is still loading."""
+def handover_pins(placement: Placement, revision: RevisionId, agents: Agents) -> list[str]:
+    """Return the agents that keep a former pin, since a new one is still loading."""
     if all(agents[agent].holding(revision).pinned for agent in placement.pins):
         return []
     others = (agent for agent in placement.agents if agent not in placement.pins)

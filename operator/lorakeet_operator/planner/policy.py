@@ -1,18 +1,13 @@
-"""What the settings allow one namespace."""
-# MERGED Who may call, and how much, as routers are told it.
-# MERGED Which adapter each alias means.
+"""What a namespace's adapters may have: pools, sources, priorities, pins and aliases."""
 
 from collections import defaultdict
 from collections.abc import Container, Mapping
 
-from lorakeet_core.catalog.api_keys import KeySecret, gather_keys
 from lorakeet_core.config.base_models import BaseVerdict, judge_base
-from lorakeet_core.config.settings import Settings, TenantSettings
+from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import Failure, quoted
 from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.adapter import AdapterSpec
-from lorakeet_core.protocol.catalog import Access, Problem, TenantLimits
-from lorakeet_core.protocol.generate import DEFAULT_MAX_WAIT_SECONDS
 from lorakeet_core.source_uris import NAMESPACE_MARK, archive_folder, is_under
 from lorakeet_operator.planner.model import Record, Revision
 
@@ -23,7 +18,6 @@ class NamespacePolicy:
         sources = settings.sources
         own = tenant.allowed_prefixes
         prefixes = sources.allowed_prefixes if own is None else own
-        self.archives = sources.archive_uri is not None
         self._archive = sources.archive_uri
         self.max_pins = tenant.max_pins
         self.prefixes = None
@@ -37,12 +31,12 @@ class NamespacePolicy:
     def priority(self, spec: AdapterSpec | None) -> int:
         if spec is None:
             return 0
-        wished = spec.priority
-        return wished if self._max_priority is None else min(wished, self._max_priority)
+        asked = spec.priority
+        return asked if self._max_priority is None else min(asked, self._max_priority)
 
-    def bar_revision(self, revision: Revision) -> Failure | None:
+    def revision_denial(self, revision: Revision) -> Failure | None:
         origin = revision.origin
-        return self.bar(origin.pool, origin.uri) or self._base(revision).refusal
+        return self.source_denial(origin.pool, origin.uri) or self._base(revision).refusal
 
     def base_warning(self, revision: Revision) -> Failure | None:
         return self._base(revision).warning
@@ -50,8 +44,8 @@ class NamespacePolicy:
     def _base(self, revision: Revision) -> BaseVerdict:
         return judge_base(revision.base_model, self._all_pools[revision.origin.pool])
 
-    def bar(self, pool: str, uri: str) -> Failure | None:
-        """Why this source may not be served in this pool."""
+    def source_denial(self, pool: str, uri: str) -> Failure | None:
+        """Return why this source may not be served in this pool, or None if it may."""
         if pool not in self._pools:
             pools = ", ".join(self._pools) or "none"
             if pool not in self._all_pools:
@@ -72,56 +66,30 @@ class NamespacePolicy:
         return None
 
     def _is_in_archive(self, uri: str, *folders: str) -> bool:
-        return self._archive is not None and is_under(
-            uri, (archive_folder(self._archive, *folders),)
-        )
-
-
-def make_access(
-    settings: Settings, secrets: Mapping[str, KeySecret], before: Access
-) -> tuple[Access, list[Problem]]:
-    if (required := settings.auth.require_keys) is None:
-        # Revoking the last key must not let everyone in.
-        required = before.requires_keys or bool(secrets)
-    keys, problems = gather_keys(secrets if required else {})
-    if required and not keys and settings.auth.require_keys is None:
-        message = (
-            "they are required, since some were given or a file may hold some, and none works. "
-            "Give one, or set auth.requireKeys=false to let everyone in"
-        )
-        problems.append(Problem("API keys", message))
-    limits = {name: _limits(settings.tenant(name)) for name in settings.tenants}
-    return Access(required, keys, limits), problems
-
-
-def _limits(tenant: TenantSettings) -> TenantLimits:
-    return TenantLimits(
-        None if tenant.pools is None else tuple(tenant.pools),
-        tenant.requests_per_minute,
-        tenant.tokens_per_minute,
-        tenant.max_requests,
-        tenant.max_wait or DEFAULT_MAX_WAIT_SECONDS,
-    )
+        archive = self._archive
+        return archive is not None and is_under(uri, (archive_folder(archive, *folders),))
 
 
 def grant_aliases(
     records: Mapping[str, Record], base_models: Container[str]
 ) -> tuple[dict[str, list[str]], dict[str, list[Failure]]]:
-    """By adapter, those that it has, and why it lacks the others. The older of two wins."""
+    """Return each adapter's aliases, and why it is refused the rest. The older adapter wins."""
     granted: dict[str, list[str]] = defaultdict(list)
     refused: dict[str, list[Failure]] = defaultdict(list)
     winners: dict[tuple[str, str], str] = {}
-    wishes = [
+    claims = [
         (r.created, n, r.spec.aliases) for n, r in records.items() if r.spec and r.spec.aliases
     ]
-    for _, name, aliases in sorted(wishes):
+    for _, name, aliases in sorted(claims):
         namespace = namespace_of(name)
         for alias in dict.fromkeys(aliases):
             named = alias if alias.startswith(f"{namespace}/") else f"{namespace}/{alias}"
             if alias in base_models:
                 winner = "a base model"
+            elif named in records:
+                winner = named
             else:
-                winner = named if named in records else winners.setdefault((namespace, alias), name)
+                winner = winners.setdefault((namespace, alias), name)
             if winner == name:
                 granted[name].append(alias)
             else:

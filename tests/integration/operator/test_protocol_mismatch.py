@@ -51,14 +51,14 @@ async def test_it_gets_no_desired_state_until_it_is_replaced(tmp_path):
         reconciler = Reconciler(settings, client, 1, publish, OverrideFile(tmp_path / "overrides"))
         url = f"http://127.0.0.1:{server.addresses[0][1]}"
         reconciler.set_agents([AgentAddress("newer", "default", url)])
-        reconciler.set_wishes({})
+        reconciler.inputs.has_synced = True
         running = asyncio.create_task(reconciler.run())
 
         await until(lambda: agent.streams > 1 and reconciler.published.problems)
         (problem,) = reconciler.published.problems
         assert problem.where == "agent newer"
         assert f"speaks protocol {PROTOCOL_VERSION + 1}, not {PROTOCOL_VERSION}" in problem.message
-        assert not reconciler.live and not agent.desired_states
+        assert not reconciler.agent_watch.live and not agent.desired_states
 
         agent.version = PROTOCOL_VERSION
         await until(lambda: agent.desired_states and not reconciler.published.problems)

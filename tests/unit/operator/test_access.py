@@ -12,8 +12,9 @@ from lorakeet_core.protocol.adapter import AdapterSpec
 from lorakeet_core.protocol.catalog import Access, ApiKey, Catalog, TenantLimits
 from lorakeet_operator.kube.leader import Installation, Leader
 from lorakeet_operator.local.watched_files import FolderInput
+from lorakeet_operator.planner.catalog import make_access
 from lorakeet_operator.planner.model import Record
-from lorakeet_operator.planner.policy import grant_aliases, make_access
+from lorakeet_operator.planner.policy import grant_aliases
 from support.cluster import key_yaml
 
 
@@ -75,8 +76,8 @@ async def test_limits_fall_back_on_the_star_and_reach_a_router():
 )
 def test_a_file_of_keys_that_cannot_be_read_still_asks_for_keys(tmp_path, spoil):
     (tmp_path / "keys.yaml").write_text(spoil(key_yaml("a/s", x="hush")))
-    folder = FolderInput([tmp_path], {}, {})
-    _, (problem,) = folder.read(0)
+    folder = FolderInput([tmp_path], {}, {}).read(0)
+    (problem,) = folder.problems
     access, _ = make_access(settings(), folder.keys, Access())
     assert (access.requires_keys, access.keys) == (True, {})
     assert "Secret at line 1" in problem.message and "hush" not in problem.message
@@ -109,3 +110,20 @@ def test_an_alias_gives_way_to_a_base_model_a_name_and_an_older_adapter():
         "'a/old' means a/old",
     ]
     assert not refused
+
+
+def test_a_secret_gives_what_its_label_says_and_no_longer_what_an_earlier_label_did():
+    where = Installation("pod", "home", "", "lease", None, 60, reads_secrets=True)
+    leader = Leader(settings(), where, 1, None, None, None, 0)
+    inputs = leader.reconciler.inputs
+
+    def update(version, use, deleted=False):
+        metadata = {"namespace": "a", "name": "s", "resourceVersion": str(version)}
+        labels = {"labels": {"lorakeet.dev/secret": use}}
+        body = {"metadata": metadata | labels, "stringData": {"token": "hush"}}
+        leader._secrets.update(body, deleted=deleted)
+        return inputs.secrets, inputs.keys
+
+    assert update(1, "api-key") == ({}, {"a/s": {"token": hash_key(b"hush")}})
+    assert update(2, "source") == ({"a/s": {"token": "hush"}}, {})
+    assert update(3, "source", deleted=True) == ({}, {})

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.protocol.state_stream import Gauges, Load, Rates
-from lorakeet_operator.metrics import Demand, demand_of, grantable
+from lorakeet_operator.planner.demand import Demand, demand_of, grantable
 from support.paths import ROOT
 
 POOL = PoolSettings.model_validate({"model": "m", "slots": 8, "maxPinned": 2, "maxSeqs": 10})

@@ -42,7 +42,7 @@ def test_adapters_pins_and_agents_are_counted_and_nothing_that_a_tenant_wrote_is
     world.write("five", name="hush/early", pool="other")
     world.settle()
     reconciler = Reconciler(world.settings, SimpleNamespace(), 1, None, None)
-    reconciler.live.update(world.agents)
+    reconciler.agent_watch.live.update(world.agents)
     agents, problems = (*world.agents, AgentAddress("z", "default")), (Problem("hush", "hush"),)
     reconciler.plan = world.last
     reconciler.published = make_catalog(

@@ -11,8 +11,8 @@ from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.state_stream import RevisionState
 from lorakeet_core.storage.state_files import load_state
-from lorakeet_operator.local.operator import OperatorState
 from lorakeet_operator.planner.model import DesiredAdapter
+from lorakeet_operator.reconciler import OperatorState
 from support.planning import NAME, World
 
 
@@ -24,18 +24,18 @@ def test_a_new_revision_loads_unpinned_and_takes_the_pin_at_the_switch():
     world.write("v2", pinned=True)
     status = world.plan()
     assert (status.revision, status.ready.reason, status.serving.holds) == ("v1", "Resolving", True)
-    assert len(world.orders("resolve")) == 1
-    world.obey()
+    assert len(world.all_desired("resolve")) == 1
+    world.sync_agents()
     assert world.plan().revision == "v1"
-    assert (world.orders("pin"), world.orders("warm")) == ([v1], [v2])
-    world.obey("x")
+    assert (world.all_desired("pin"), world.all_desired("warm")) == ([v1], [v2])
+    world.sync_agents("x")
     assert world.plan().revision == "v1", "y has yet to get the files"
-    world.obey("y")
+    world.sync_agents("y")
     status = world.plan()
     assert (status.revision, status.ready.reason, status.pinned_replicas) == ("v2", "Pinning", 0)
-    assert (world.orders("pin"), world.orders("warm")) == ([v2], [])
+    assert (world.all_desired("pin"), world.all_desired("warm")) == ([v2], [])
     assert world.settle().ready.holds
-    assert {known.id for known in world.orders("revisions")} == {v2}
+    assert {known.id for known in world.all_desired("revisions")} == {v2}
 
 
 class OnVllm(World):
@@ -59,17 +59,17 @@ def test_on_vllm_an_unpinned_update_is_loaded_once_before_it_takes_over(full):
     world.write("v1")
     for _ in range(4):
         status = world.plan()
-        assert not world.orders("warm"), "a first revision replaces nothing"
-        world.obey()
+        assert not world.all_desired("warm"), "a first revision replaces nothing"
+        world.sync_agents()
     assert status.ready.holds
     world.write("unloadable")
     status = world.settle()
     assert (status.revision, status.serving.holds) == ("v1", True)
     assert (status.ready.reason, status.settled) == ("EngineRefused", True)
-    assert world.orders("warm") == [RevisionId(NAME, "unloadable")]
+    assert world.all_desired("warm") == [RevisionId(NAME, "unloadable")]
     world.write("v2")
     status = world.settle()
-    assert (status.revision, status.ready.holds, world.orders("warm")) == ("v2", True, [])
+    assert (status.revision, status.ready.holds, world.all_desired("warm")) == ("v2", True, [])
 
 
 @pytest.mark.parametrize("pinned", [False, True])
@@ -89,23 +89,23 @@ def test_only_a_change_of_source_reads_it_again():
     world.settle()
     world.write("v1", priority=5, pinned=True, replicas=2, tokenizer="base")
     world.plan()
-    assert not world.orders("resolve")
+    assert not world.all_desired("resolve")
     world.write("v1", version="nightly-2")
     world.plan()
-    assert [order.uri for order in world.orders("resolve")] == ["v1"]
+    assert [request.uri for request in world.all_desired("resolve")] == ["v1"]
     assert world.settle().ready.holds
 
 
 def test_a_recreated_adapter_does_not_take_its_namesakes_answer():
     world = World()
-    orders = []
+    requests = []
     for _ in range(2):
         world.write("v1")
         world.plan()
-        orders += world.orders("resolve")
-        world.wishes.clear()
+        requests += world.all_desired("resolve")
+        world.adapters.clear()
         world.plan()
-    assert orders[0].id != orders[1].id
+    assert requests[0].id != requests[1].id
 
 
 def test_a_bad_edit_leaves_the_last_good_revision_and_its_pin():
@@ -116,14 +116,14 @@ def test_a_bad_edit_leaves_the_last_good_revision_and_its_pin():
         (lambda: world.write("bad", pinned=True), "WrongShape"),
         (lambda: world.write("loops", pinned=True), "InvalidTemplate"),
         (lambda: world.write("v2", pinned=True, pool="nowhere"), "UnknownPool"),
-        (lambda: world.wishes.update({NAME: DesiredAdapter(None, "line 3")}), "InvalidSpec"),
+        (lambda: world.adapters.update({NAME: DesiredAdapter(None, "line 3")}), "InvalidSpec"),
     ]:
         edit()
         status = world.settle()
         assert (status.ready.holds, status.ready.reason, status.settled) == (False, reason, True)
         assert (status.revision, status.serving.holds, status.pinned.holds) == ("v1", True, True)
     world.write("v1", pinned=True)
-    assert world.plan().ready.holds and not world.orders("resolve")
+    assert world.plan().ready.holds and not world.all_desired("resolve")
 
 
 def test_a_load_that_fails_everywhere_is_never_ready_and_mends_itself():
@@ -156,7 +156,7 @@ def test_a_full_agent_is_passed_over():
     world.start("v")
     world.settle()
     world.settle()
-    assert world.told("x").released
+    assert world.desired_of("x").released
     for name, status in world.last.statuses.items():
         assert status.ready.holds and len(status.agents) >= 2 and "w" not in status.agents
         assert status.pinned.holds or name == "default/wide"
@@ -222,16 +222,22 @@ def test_a_leaving_agent_keeps_its_pin_and_files_until_others_have_them():
     (stocked,) = set(before.agents) - {leaver}
     (empty,) = set("xyz") - set(before.agents)
     world.drain(leaver)
-    for obeying in (leaver, stocked):
+    for synced in (leaver, stocked):
         assert world.plan().pinned.holds
-        assert world.told(leaver).pin == world.told(stocked).pin == (RevisionId(NAME, "v1"),)
-        assert not world.told(leaver).released
-        world.obey(obeying)
+        assert (
+            world.desired_of(leaver).pin
+            == world.desired_of(stocked).pin
+            == (RevisionId(NAME, "v1"),)
+        )
+        assert not world.desired_of(leaver).released
+        world.sync_agents(synced)
     assert world.plan().pinned_replicas == 1
-    assert not world.told(leaver).pin and not world.told(leaver).released, "a copy is missing"
-    world.obey(empty + leaver)
+    assert not world.desired_of(leaver).pin and not world.desired_of(leaver).released, (
+        "a copy is missing"
+    )
+    world.sync_agents(empty + leaver)
     after = world.plan()
-    assert world.told(leaver).released and not world.told(stocked).released
+    assert world.desired_of(leaver).released and not world.desired_of(stocked).released
     assert (after.pinned_agents, set(after.agents)) == ((stocked,), {stocked, empty})
 
 
@@ -243,10 +249,10 @@ def test_a_pin_that_makes_way_for_a_lower_one_is_never_without_a_slot():
     world.write("v1", name="default/wide", pinned=True, replicas=2)
     world.settle()
     world.start("y", max_pinned=2)
-    for obeying in ("x", "x", "y", "x"):
+    for synced in ("x", "x", "y", "x"):
         world.plan()
         assert world.last.statuses["default/b"].pinned.holds
-        world.obey(obeying)
+        world.sync_agents(synced)
     world.plan()
     assert [status.pinned_agents for status in world.last.statuses.values()] == [
         ("x",),
@@ -260,7 +266,7 @@ def test_the_last_agent_is_released_at_once_and_serves_until_it_goes():
     world.write("v1", pinned=True)
     world.settle()
     world.drain("x")
-    assert world.settle().ready.holds and world.told("x").released
+    assert world.settle().ready.holds and world.desired_of("x").released
     world.kill("x")
     assert world.plan().ready.reason == "NoAgents"
 
@@ -278,12 +284,12 @@ def test_a_switch_waits_until_a_next_operator_would_know_of_it():
 def test_an_object_made_anew_between_two_passes_starts_with_no_revision():
     world = World()
     world.write("v1")
-    world.wishes[NAME] = replace(world.wishes[NAME], uid="first", generation=7)
+    world.adapters[NAME] = replace(world.adapters[NAME], uid="first", generation=7)
     assert world.settle().observed_generation == 7
-    world.wishes[NAME] = replace(world.wishes[NAME], uid="second", generation=1)
+    world.adapters[NAME] = replace(world.adapters[NAME], uid="second", generation=1)
     status = world.plan()
     assert (status.revision, status.observed_generation) == (None, 1)
-    assert len(world.orders("resolve")) == 1
+    assert len(world.all_desired("resolve")) == 1
 
 
 @pytest.mark.parametrize(
@@ -294,19 +300,19 @@ def test_an_object_made_anew_between_two_passes_starts_with_no_revision():
         ({"sources": {"allowedPrefixes": ["file:///elsewhere/{namespace}"]}}, "SourceNotAllowed"),
     ],
 )
-def test_a_barred_adapter_is_neither_read_nor_served_and_loses_no_revision(rules, reason):
+def test_a_denied_adapter_is_neither_read_nor_served_and_loses_no_revision(rules, reason):
     world, uri = World(), "file:///adapters/default/a"
     world.configure(**rules)
     world.write(uri, pinned=True)
-    assert world.plan().ready.reason == reason and not world.orders("resolve")
+    assert world.plan().ready.reason == reason and not world.all_desired("resolve")
     world.configure()
     assert world.settle().pinned.holds
     world.configure(**rules)
     status = world.settle()
     assert (status.revision, status.ready.reason, status.serving.reason) == (None, reason, reason)
-    assert not world.orders("pin")
+    assert not world.all_desired("pin")
     world.configure()
-    assert world.plan().revision == uri and not world.orders("resolve")
+    assert world.plan().revision == uri and not world.all_desired("resolve")
 
 
 def test_a_priority_above_the_cap_counts_as_the_cap_and_says_so():
@@ -317,7 +323,7 @@ def test_a_priority_above_the_cap_counts_as_the_cap_and_says_so():
     status = world.settle()
     assert (status.ready.holds, status.priority, status.pinned.reason) == (True, 10, "Outranked")
     assert "1000 counts as 10" in status.ready.message
-    assert [known.priority for known in world.orders("revisions")] == [10, 20]
+    assert [known.priority for known in world.all_desired("revisions")] == [10, 20]
 
 
 def test_the_first_format_of_the_state_file_opens(tmp_path):
@@ -352,7 +358,7 @@ class PlannerMachine(RuleBasedStateMachine):
 
     @rule(name=names)
     def delete(self, name):
-        self.world.wishes.pop(name, None)
+        self.world.adapters.pop(name, None)
 
     @rule(agent=agents, comes_back=st.booleans())
     def lose(self, agent, comes_back):
@@ -370,9 +376,9 @@ class PlannerMachine(RuleBasedStateMachine):
 
     @rule(rounds=st.lists(st.sets(agents), min_size=1, max_size=4))
     def run(self, rounds):
-        for obeying in rounds:
+        for synced in rounds:
             self.plan()
-            self.world.obey(obeying)
+            self.world.sync_agents(synced)
 
     def plan(self):
         world, before = self.world, self.world.last.statuses
@@ -387,7 +393,7 @@ class PlannerMachine(RuleBasedStateMachine):
                 assert status.pinned_replicas <= sum(h.pinned for h in held)
                 for desired in world.last.desired.values():
                     assert revision in [known.id for known in desired.revisions]
-            assert not status.ready.holds or status.revision == world.wishes[name].spec.source.uri
+            assert not status.ready.holds or status.revision == world.adapters[name].spec.source.uri
         assert all(len(desired.pin) <= 1 for desired in world.last.desired.values())
 
     def teardown(self):
@@ -402,7 +408,7 @@ class PlannerMachine(RuleBasedStateMachine):
             assert not (state.gauges.leaving and state.holdings)
         for name, status in settled.statuses.items():
             assert status.settled
-            assert status.ready.holds == (world.wishes[name].spec.source.uri != "bad")
+            assert status.ready.holds == (world.adapters[name].spec.source.uri != "bad")
         world.settle()
         assert world.last == settled
 

@@ -43,7 +43,7 @@ def test_the_last_good_revision_keeps_its_tokenizer():
     assert served_with(world) == ("own", "base")
     world.write("v2")
     while world.plan().revision != "v2":
-        world.obey()
+        world.sync_agents()
     assert served_with(world) == ("v2", "adapter")
 
 
@@ -55,7 +55,7 @@ def test_another_base_is_a_warning_until_the_pool_lists_those_it_accepts():
     world.configure(pools={"default": {"model": "one", "acceptedBaseModels": []}})
     status = world.settle()
     assert (status.ready.reason, status.revision) == ("WrongBaseModel", None)
-    assert not world.orders("pin")
+    assert not world.all_desired("pin")
     world.configure(pools={"default": {"model": "one", "acceptedBaseModels": ["t*"]}})
     assert world.settle().ready.reason == "Ready"
     world.write("for four")

@@ -50,7 +50,7 @@ class Nightly(World):
     def steps(self, count=6):
         for _ in range(count):
             yield self.plan()
-            self.obey()
+            self.sync_agents()
 
 
 def canary(night, percent, uri=URI, **more):
@@ -64,7 +64,7 @@ def test_two_agents_keep_the_history_up_to_its_limit(limit, kept):
     for night in range(7):
         status = world.release(night)
     assert (world.history, status.history_copies) == (kept, (2,) * limit)
-    (known,) = world.told("x").revisions
+    (known,) = world.desired_of("x").revisions
     assert known.history == tuple(D[night] for night in kept[1:]) and len(known.holders) == 2
 
 
@@ -113,7 +113,7 @@ def test_going_back_to_a_version_never_serves_the_files_of_another(agents_check_
     world = Nightly()
     if agents_check_nothing:
         resolve = world._resolve
-        world._resolve = lambda order: resolve(replace(order, first_digest=None))
+        world._resolve = lambda request: resolve(replace(request, first_digest=None))
     for night in (1, 2):
         world.release(night)
     world.retrain(3)
@@ -157,7 +157,7 @@ def test_a_revision_stays_known_to_every_agent_while_a_reply_runs_on_it():
     for in_use in ((RevisionId(NAME, D[1]),), ()):
         running.gauges = replace(running.gauges, retired_in_use=in_use)
         world.plan()
-        assert world.told("y").lingering == in_use
+        assert world.desired_of("y").lingering == in_use
 
 
 def test_a_digest_may_stand_in_for_a_version():
@@ -178,12 +178,12 @@ def test_a_digest_that_is_not_its_own_must_match_its_uri():
     world.write(URI, "1", digest=D[7])
     status = world.settle()
     assert (status.ready.reason, status.revision) == ("DigestMismatch", D[1])
-    assert [order.recall for order in world.orders("resolve")] == [False]
+    assert [request.recall for request in world.all_desired("resolve")] == [False]
     world.retrain(7)
     assert world.settle().revision == D[7]
 
 
-def test_a_rollback_does_not_bring_back_a_source_that_is_now_barred():
+def test_a_rollback_does_not_bring_back_a_source_that_is_now_denied():
     world = Nightly()
     world.release(1)
     world.write("s3://new/a")
@@ -214,7 +214,7 @@ def test_a_canary_takes_its_share_and_a_promotion_keeps_its_digest_throughout():
     assert world.plan().ready.message.startswith("canary: an agent is reading")
     status = world.settle()
     assert (status.ready.holds, status.revision, world.canary) == (True, D[1], (2, 0))
-    assert (world.orders("pin"), world.orders("warm")) == ([RevisionId(NAME, D[1])], [])
+    assert (world.all_desired("pin"), world.all_desired("warm")) == ([RevisionId(NAME, D[1])], [])
     world.retrain(3)
     world.write(URI, "1", pinned=True, **canary(2, 30))
     assert world.plan().ready.holds and world.canary == (2, 30)
@@ -222,8 +222,8 @@ def test_a_canary_takes_its_share_and_a_promotion_keeps_its_digest_throughout():
     warmed = []
     for status in world.steps():
         assert (status.revision, world.canary) in ((D[1], (2, 30)), (D[2], None))
-        assert D[2] in [known.id.digest for known in world.told("x").revisions]
-        warmed += world.orders("warm")
+        assert D[2] in [known.id.digest for known in world.desired_of("x").revisions]
+        warmed += world.all_desired("warm")
     assert (status.revision, status.pinned.holds, world.history) == (D[2], True, [2, 1])
     assert warmed == [RevisionId(NAME, D[2])]
 
@@ -241,7 +241,7 @@ def test_a_refused_canary_leaves_the_last_at_no_higher_share_and_removal_ends_it
         assert status.ready.message.startswith("canary: it does not fit; revision")
     world.write(URI, "1")
     assert world.plan().ready.holds and (world.canary, world.history) == (None, [1])
-    assert not world.orders("resolve") and len(world.told("x").revisions) == 1
+    assert not world.all_desired("resolve") and len(world.desired_of("x").revisions) == 1
 
 
 def test_a_lost_canary_leaves_its_share_to_the_stable_revision():
@@ -290,7 +290,7 @@ def test_another_secret_reaches_a_revision_that_is_still_being_placed():
     world.cannot_store = {D[1]}
     for secret in ("old", "new"):
         world.release(1, secret=secret)
-    assert [known.secret for known in world.told("x").revisions] == ["default/new"]
+    assert [known.secret for known in world.desired_of("x").revisions] == ["default/new"]
 
 
 def test_a_canary_with_the_stable_files_and_a_single_copy_are_pointed_out():
@@ -332,7 +332,7 @@ def test_an_update_is_read_once_unless_a_digest_guards_it(serves, uri, digest, o
         world.release(1)
     world.write(uri, "2", digest=digest)
     world.plan()
-    assert [order.once for order in world.orders("resolve")] == [once]
+    assert [request.once for request in world.all_desired("resolve")] == [once]
 
 
 def test_a_canary_has_its_own_tokenizer():
@@ -355,10 +355,10 @@ def test_a_change_of_pool_takes_the_same_files_and_the_history_along():
     for _ in range(6):
         world.plan()
         assert world.entry.pool == "default", "the history has yet to arrive"
-        world.obey()
+        world.sync_agents()
         list(world.agents.values())[-1].copies.pop(D[1], None)
     assert (world.settle().revision, world.entry.pool) == (D[2], "other")
-    assert list(world.told("o").peers) == ["x", "y"] and not world.told("x").revisions
+    assert list(world.desired_of("o").peers) == ["x", "y"] and not world.desired_of("x").revisions
 
 
 def test_a_leaving_agent_is_released_only_when_its_history_is_elsewhere():
@@ -370,18 +370,18 @@ def test_a_leaving_agent_is_released_only_when_its_history_is_elsewhere():
     copies = next(state for agent, state in world.agents.items() if agent.name == newcomer)
     for _ in range(3):
         world.plan()
-        world.obey()
+        world.sync_agents()
         del copies.copies[D[1]]
     world.plan()
-    assert not world.told(leaver).released
+    assert not world.desired_of(leaver).released
     copies.copies[D[1]] = False  # It has no room, and says so.
     world.plan()
-    assert world.told(leaver).released
+    assert world.desired_of(leaver).released
 
 
 def test_credentials_go_only_to_an_agent_that_may_have_to_read_the_source():
     def holders_of_credentials():
-        told = {name: world.told(name).credentials for name in "xyz"}
+        told = {name: world.desired_of(name).credentials for name in "xyz"}
         return {name: (c.secrets, [*c.uris.values()]) for name, c in told.items() if c.secrets}
 
     world, signed = World("xyz"), "https://files.example/a.tgz?signature=hush"
@@ -395,18 +395,18 @@ def test_credentials_go_only_to_an_agent_that_may_have_to_read_the_source():
     assert "hush" not in repr((world.last.desired, status, world.records[NAME].history))
     world.secrets["default/new"] = {"token": "second"}
     world.write(signed, secret="new")
-    assert world.plan().ready.holds and not world.orders("resolve")
+    assert world.plan().ready.holds and not world.all_desired("resolve")
     world.kill(emptied := status.agents[0])
     world.start(emptied)
     world.plan()
     assert holders_of_credentials() == {emptied: ({"default/new": {"token": "second"}}, [signed])}
-    assert world.told(emptied).revisions[0].uri == public_uri(signed)
+    assert world.desired_of(emptied).revisions[0].uri == public_uri(signed)
 
 
 def test_an_adapter_is_in_demand_for_a_while_after_it_has_had_a_slot():
     def is_in_demand():
         world.plan()
-        return world.told("x").revisions[0].in_demand
+        return world.desired_of("x").revisions[0].in_demand
 
     world = Nightly("xyz")
     world.release(1)
@@ -426,12 +426,12 @@ def test_whatever_the_edits_only_what_was_asked_for_is_served_and_it_settles(see
     rng, world, served = random.Random(seed), Nightly("xyz"), set()
     world.start("o", "other")
     for _ in range(25):
-        stable, tried = rng.sample(range(6), 2)
+        stable, canary_night = rng.sample(range(6), 2)
         spec = {"pool": rng.choice(["default"] * 3 + ["other"]), "pinned": rng.random() < 0.5}
-        spec |= canary(0, rng.randrange(101), D[tried]) if rng.random() < 0.5 else {}
+        spec |= canary(0, rng.randrange(101), D[canary_night]) if rng.random() < 0.5 else {}
         old = rng.choice(world.history) if served and rng.random() < 0.3 else None
         world.write(D[stable], "0", digest=None if old is None else D[old], **spec)
-        wanted = D[stable if old is None else old], D[tried] if "canary" in spec else None
+        wanted = D[stable if old is None else old], D[canary_night] if "canary" in spec else None
         for _ in range(rng.randrange(1, 8)):
             status = world.plan()
             served |= {status.revision} - {None}
@@ -444,9 +444,11 @@ def test_whatever_the_edits_only_what_was_asked_for_is_served_and_it_settles(see
                 for agent, desired in world.last.desired.items():
                     listed = [known.id.digest for known in desired.revisions]
                     assert not digest or agent.pool != entry.pool or listed.count(digest) == 1
-            world.obey(rng.sample("xyzo", rng.randrange(2, 5)))
+            world.sync_agents(rng.sample("xyzo", rng.randrange(2, 5)))
     world.settle()
-    assert world.settle().ready.holds and not world.orders("resolve") + world.orders("warm")
+    assert world.settle().ready.holds and not world.all_desired("resolve") + world.all_desired(
+        "warm"
+    )
     assert set(map(D.__getitem__, world.history)) <= served | {wanted[0]}
 
 
@@ -456,4 +458,7 @@ def test_every_agent_of_a_pool_hears_of_files_that_have_killed_one():
     survivor = next(iter(world.agents.values()))
     survivor.info = replace(survivor.info, fatal_files=((D[1], 9.0),))
     world.plan()
-    assert (world.told("y").fatal_files, world.told("o").fatal_files) == (((D[1], 9.0),), ())
+    assert (world.desired_of("y").fatal_files, world.desired_of("o").fatal_files) == (
+        ((D[1], 9.0),),
+        (),
+    )

@@ -32,7 +32,7 @@ class Stored(World):
     def edit(self, uri, digest=None, secret=None, **spec):
         self.body["spec"] = {"source": source(uri, None, digest, secret)} | spec
         self.body["metadata"]["generation"] += 1
-        self.wishes[NAME] = parse_adapter(self.body).wish
+        self.adapters[NAME] = parse_adapter(self.body).desired
 
     def store_status(self):
         old = parse_adapter(self.body).status
@@ -60,10 +60,10 @@ def test_a_new_leader_changes_nothing_and_repeats_no_event(uris):
     for uri in uris:
         world.edit(uri, pinned=True, replicas=2)
         before = world.settle_and_store()
-    events, orders = list(world.events), world.last.desired
+    events, desired = list(world.events), world.last.desired
     world.change_leader()
     world.plan()
-    assert (world.store_status(), world.events, world.last.desired) == (before, events, orders)
+    assert (world.store_status(), world.events, world.last.desired) == (before, events, desired)
 
 
 def test_a_leader_that_dies_just_after_a_switch_is_not_undone():
@@ -75,7 +75,7 @@ def test_a_leader_that_dies_just_after_a_switch_is_not_undone():
     world.store_status()
     assert world.settle().revision == "v2" and world.body["status"]["revision"] == "v1"
     world.change_leader()
-    assert world.plan().revision == "v2" and not world.orders("resolve")
+    assert world.plan().revision == "v2" and not world.all_desired("resolve")
 
 
 @pytest.mark.parametrize("has_switched", [True, False])
@@ -114,7 +114,9 @@ def test_only_an_adapter_that_serves_nothing_may_find_its_digest_in_the_archive(
     for digest, may_be_archived in ((D1, True), (D2, False)):
         world.edit(digest, digest)
         world.plan()
-        assert [order.may_be_archived for order in world.orders("resolve")] == [may_be_archived]
+        assert [request.may_be_archived for request in world.all_desired("resolve")] == [
+            may_be_archived
+        ]
         world.settle_and_store()
 
 
@@ -181,7 +183,7 @@ def test_a_new_leader_at_any_point_of_a_rollout_ends_where_the_last_would_have(p
                     world.change_leader()
                 world.plan()
                 status = world.store_status()
-                world.obey()
+                world.sync_agents()
                 # Whatever has served must never be read from its source again.
                 for served in (status, status.canary):
                     if served and served.source:
@@ -205,9 +207,11 @@ def test_a_promotion_that_is_held_up_keeps_its_files_across_leaders(then):
     world.edit(D1, canary={"source": source("nightly"), "percent": 50})
     settle()
     world.overwritten["nightly"] = D3
-    world._resolve = lambda order: Resolution(order.id, failure=Failure("LoadFailed", "for now"))
+    world._resolve = lambda request: Resolution(
+        request.id, failure=Failure("LoadFailed", "for now")
+    )
     world.edit("nightly")
-    assert settle().revision == D1 and world.told("x").revisions[0].history == (D2,)
+    assert settle().revision == D1 and world.desired_of("x").revisions[0].history == (D2,)
     world.change_leader()
     del world._resolve
     world.edit("nightly", **then)

@@ -14,13 +14,12 @@ from kopf._cogs.aiokits.aiotasks import Scheduler
 from lorakeet_core.catalog.redis import RedisAccess
 from lorakeet_core.config.settings import Settings
 from lorakeet_operator.kube import main
-from lorakeet_operator.kube.client import Api, ResourceKind, load_credentials
-from lorakeet_operator.kube.informer import Follower, Mirror, Watcher
+from lorakeet_operator.kube.client import CONFIG_MAPS, SECRETS, Api, load_credentials
+from lorakeet_operator.kube.informer import Cache, Informer, Watch, run_informers
 from lorakeet_operator.kube.leader import Installation
 from support.ports import free_port
 from support.waiting import until
 
-MAPS = ResourceKind("", "v1", "configmaps")
 EXPIRED = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "reason": "Expired"}}
 
 
@@ -80,24 +79,24 @@ async def running(work):
 async def test_what_a_watch_misses_is_found(plane, proxy, monkeypatch, fault, resync_seconds):
     monkeypatch.setattr("lorakeet_operator.kube.informer.PAGE_SIZE", 1)
     plane.ensure_namespace(fault)
-    path = MAPS.path(fault)
+    path = CONFIG_MAPS.path(fault)
 
     def create(name):
         plane.post(path, {"metadata": {"name": name, "labels": {"ours": "yes"}}})
 
     def names():
-        return {key.split("/")[1] for key in mirror.objects}
+        return {key.split("/")[1] for key in cache.objects}
 
     create("stays")
     create("goes")
-    mirror = Mirror(dict, lambda _: None)
+    cache = Cache(dict, lambda _: None)
     async with contextlib.aclosing(Api(await load_credentials())) as api:
-        follower = Follower(api, MAPS, mirror, fault, "ours")
-        await follower.resync()
+        informer = Informer(api, CONFIG_MAPS, cache, "ours", fault)
+        await informer.resync()
         assert names() == {"stays", "goes"}
-        first_list = follower.listed_at
-        async with running(follower.run(resync_seconds)):
-            await until(lambda: proxy.watches and follower.listed_at > first_list)
+        first_list = informer.listed_at
+        async with running(run_informers([informer], resync_seconds)):
+            await until(lambda: proxy.watches and informer.listed_at > first_list)
             (watch,) = proxy.watches
             proxy.muted.add(id(watch))
             create("comes")
@@ -106,16 +105,40 @@ async def test_what_a_watch_misses_is_found(plane, proxy, monkeypatch, fault, re
                 await watch.write(json.dumps(EXPIRED).encode() + b"\n")
             await until(lambda: names() == {"stays", "comes"})
             await until(lambda: len(proxy.watches) == 2)
-            monkeypatch.setattr(follower, "resync", asyncio.Event().wait)
+            monkeypatch.setattr(informer, "resync", asyncio.Event().wait)
             create("by-the-new-watch")
             await until(lambda: "by-the-new-watch" in names())
+
+
+async def test_kinds_that_share_a_watch_each_get_their_own_objects(plane, proxy):
+    plane.ensure_namespace("shared")
+    informers = [
+        Informer(None, kind, Cache(dict, lambda _: None), f"use={kind.plural}", "shared")
+        for kind in (CONFIG_MAPS, SECRETS)
+    ]
+    with contextlib.closing(Watch(informers)):
+        await until(lambda: len(proxy.watches) == 2)
+        for use in ("configmaps", "secrets"):
+            for kind in (CONFIG_MAPS, SECRETS):
+                plane.post(kind.path("shared"), {"metadata": {"name": use, "labels": {"use": use}}})
+        for kind in (CONFIG_MAPS, SECRETS):
+            last = {"name": "last", "labels": {"use": kind.plural}}
+            plane.post(kind.path("shared"), {"metadata": last})
+        for informer in informers:
+            objects = informer.cache.objects
+            own = {f"shared/{informer.kind.plural}", "shared/last"}
+            await until(lambda objects=objects, own=own: own <= objects.keys())
+            assert objects.keys() == own
+            assert {f"{body['kind'].lower()}s" for body in objects.values()} == {
+                informer.kind.plural
+            }
 
 
 async def test_a_watch_that_is_stopped_amid_an_event_ends_quietly(
     plane, proxy, monkeypatch, caplog
 ):
     plane.ensure_namespace("amid")
-    plane.post(MAPS.path("amid"), {"metadata": {"name": "any"}})
+    plane.post(CONFIG_MAPS.path("amid"), {"metadata": {"name": "any"}})
     spawn = Scheduler.spawn
     cancellations = []
     stalled = []
@@ -131,11 +154,12 @@ async def test_a_watch_that_is_stopped_amid_an_event_ends_quietly(
                 raise
 
     monkeypatch.setattr(Scheduler, "spawn", stall)
-    # The order in which asyncio closes generators is random, and only one order fails.
-    watchers = [Watcher(MAPS, "amid", "", lambda *_: None) for _ in range(8)]
-    await until(lambda: len(set(stalled)) == len(watchers))
-    for watcher in watchers:
-        watcher.stop()
+    # The request in which asyncio closes generators is random, and only one order fails.
+    informer = Informer(None, CONFIG_MAPS, Cache(dict, lambda _: None), namespace="amid")
+    watches = [Watch([informer]) for _ in range(8)]
+    await until(lambda: len(set(stalled)) == len(watches))
+    for watch in watches:
+        watch.close()
     await until(lambda: not any(thread.is_alive() for thread in stalled))
     assert cancellations and "Traceback" not in caplog.text
 

@@ -14,11 +14,9 @@ BOTH = f"{A}---\n{B}"
 
 class Folder:
     def __init__(self, path):
-        self.path, self.input, self.clock = (
-            path,
-            FolderInput([path], {}, {}),
-            itertools.count(0, 0.2),
-        )
+        self.path = path
+        self.input = FolderInput([path], {}, {})
+        self.clock = itertools.count(0, 0.2)
 
     def write(self, text, name="adapters.yaml"):
         (self.path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
@@ -26,8 +24,10 @@ class Folder:
 
     def poll(self, times=10):
         for _ in range(times):
-            self.wishes, self.problems = self.input.read(next(self.clock))
-        return {name: wish.spec for name, wish in self.wishes.items()}
+            self.contents = self.input.read(next(self.clock))
+        self.adapters = self.contents.adapters
+        self.problems = self.contents.problems
+        return {name: adapter.spec for name, adapter in self.adapters.items()}
 
 
 @pytest.fixture
@@ -97,8 +97,8 @@ def test_a_version_is_text_as_written(folder, version):
 def test_a_broken_adapter_says_why_and_spoils_no_other(folder, old, new, cause):
     specs = folder.write(f"{A.replace(old, new)}---\n{B}").poll()
     assert specs["default/a"] is None and specs["team/b"]
-    assert cause in folder.wishes["default/a"].problem
-    assert "adapters.yaml" in folder.wishes["default/a"].problem
+    assert cause in folder.adapters["default/a"].problem
+    assert "adapters.yaml" in folder.adapters["default/a"].problem
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_a_broken_adapter_says_why_and_spoils_no_other(folder, old, new, cause):
 def test_a_file_too_broken_to_read_deletes_nothing(folder, text):
     folder.write(BOTH).poll()
     assert folder.write(text).poll() == {"default/a": None, "team/b": None}
-    assert all("adapters.yaml" in wish.problem for wish in folder.wishes.values())
+    assert all("adapters.yaml" in adapter.problem for adapter in folder.adapters.values())
     assert all(folder.write(BOTH).poll().values())
 
 
@@ -179,7 +179,7 @@ def test_labelled_secrets_are_read_and_no_problem_quotes_one(folder):
     assert list(folder.write("\n---\n".join([labelled, encoded, unlabelled, A])).poll()) == [
         "default/a"
     ]
-    assert folder.input.secrets == {
+    assert folder.contents.secrets == {
         "team/s": {"token": "hush"},
         "team/encoded": {"token": "hush", "username": "me", "password": "\0"},
     }

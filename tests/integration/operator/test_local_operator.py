@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from lorakeet_core.catalog.api_keys import hash_key
 from lorakeet_core.errors import SetupError
-from lorakeet_operator.planner.history import SHELF_SECONDS
+from lorakeet_operator.planner.tombstones import TOMBSTONE_SECONDS
 from support.cluster import adapter_yaml, key_yaml, secret_yaml
 from support.local_operator import Up
 from support.planning import NAME
@@ -50,11 +50,11 @@ def assert_unchanged(up):
 
 
 @pytest.mark.parametrize("restarts", [False, True])
-@pytest.mark.parametrize("seconds", [3, SHELF_SECONDS - 60])
+@pytest.mark.parametrize("seconds", [3, TOMBSTONE_SECONDS - 60])
 def test_an_adapter_that_leaves_the_files_and_returns_is_as_it_was(up, seconds, restarts):
     up.put(OTHER)
     assert up.wait(seconds) is None and NAME not in up.catalog.adapters
-    assert [known.id.name for known in up.told("x").revisions] == ["default/other"]
+    assert [known.id.name for known in up.desired_of("x").revisions] == ["default/other"]
     if restarts:
         up.restart()
         up.settle()
@@ -65,7 +65,7 @@ def test_an_adapter_that_leaves_the_files_and_returns_is_as_it_was(up, seconds, 
 def test_after_a_day_its_record_and_its_files_are_gone(up):
     up.put(OTHER)
     up.wait(3)
-    up.wait(SHELF_SECONDS)
+    up.wait(TOMBSTONE_SECONDS)
     assert up.stores == {"x": {"other"}, "y": {"other"}}
     assert NAME not in (up.state / "operator.json").read_text()
 
@@ -152,7 +152,7 @@ def test_another_spelling_of_the_path_is_no_edit_of_a_relative_source(up, tmp_pa
     for spelling in ("state/../adapters", "link", "link/adapters.yaml"):
         up.paths = [tmp_path / spelling]
         up.restart()
-        assert up.plan().revision == "third" and not up.orders("resolve")
+        assert up.plan().revision == "third" and not up.all_desired("resolve")
 
 
 def test_nothing_switches_until_it_is_saved(up):
@@ -354,7 +354,7 @@ class Accidents(RuleBasedStateMachine):
     def step(self):
         self.up.now += 2
         status = self.up.plan()
-        self.up.obey()
+        self.up.sync_agents()
         if status and status.revision:
             assert status.revision in self.released
             if self.served[:1] != [status.revision]:

@@ -24,15 +24,15 @@ def start(tmp_path):
     async def start(**kv):
         pools = {"a": {"model": "a", "kv": kv}, "b": {"model": "b"}}
         store = OverrideFile(tmp_path / "overrides.json")
-        keeper = OverrideManager(Settings.model_validate({"pools": pools}), store)
-        assert await keeper.refresh()
-        return keeper
+        manager = OverrideManager(Settings.model_validate({"pools": pools}), store, lambda: None)
+        assert await manager.refresh()
+        return manager
 
     return start
 
 
-async def change(keeper, changes, agents=()):
-    return await keeper.change(OverrideRequest("a", changes), agents)
+async def change(manager, changes, agents=()):
+    return await manager.change(OverrideRequest("a", changes), agents)
 
 
 def agent(*needless, device_bytes=0):
@@ -43,27 +43,27 @@ def agent(*needless, device_bytes=0):
 
 
 async def test_overrides_add_up_outlive_the_operator_and_are_reset(start):
-    keeper = await start()
-    await change(keeper, {"kv.ram.size": "1024Mi", "kv.ram.slots": "9"})
-    await change(keeper, {"kv.ram.minTokens": "0"})
-    keeper = await start()
+    manager = await start()
+    await change(manager, {"kv.ram.size": "1024Mi", "kv.ram.slots": "9"})
+    await change(manager, {"kv.ram.minTokens": "0"})
+    manager = await start()
     wanted = {"kv.ram.size": "1Gi", "kv.ram.slots": 9, "kv.ram.minTokens": 0}
-    assert keeper.for_agents == {"a": wanted, "b": {}} and keeper.tiers["a"].overrides == wanted
-    await change(keeper, {"kv.ram.slots": None, "kv.ram.size": "4096Mi", "kv.cold.ttl": None})
+    assert manager.for_agents == {"a": wanted, "b": {}} and manager.tiers["a"].overrides == wanted
+    await change(manager, {"kv.ram.slots": None, "kv.ram.size": "4096Mi", "kv.cold.ttl": None})
     assert (await start()).for_agents["a"] == {"kv.ram.minTokens": 0}
 
 
 async def test_one_bad_setting_stops_them_all(start, tmp_path):
-    keeper = await start()
+    manager = await start()
     changes = {"kv.ram.size": "1Gi", "kv.ram.slots": "x", "kv.device.size": "3Gi", "typo": None}
-    refusals = await change(keeper, changes, [None, agent(device_bytes=2 * 1024**3)])
+    refusals = await change(manager, changes, [None, agent(device_bytes=2 * 1024**3)])
     assert refusals.keys() == changes.keys() - {"kv.ram.size"}
     assert "allocated 2 GiB" in refusals["kv.device.size"]
-    assert keeper.for_agents["a"] == {} and not list(tmp_path.iterdir())
+    assert manager.for_agents["a"] == {} and not list(tmp_path.iterdir())
 
 
 async def test_a_device_size_is_taken_only_if_agents_could_start_with_it(start):
-    keeper, key = await start(device={"size": "1Mi"}), "kv.device.size"
+    manager, key = await start(device={"size": "1Mi"}), "kv.device.size"
     agents = [agent(device_bytes=2**20), agent(device_bytes=2**19)]
     for size, up, cause in (
         ("62Ki", agents, "at least 63Ki, to hold one context of 1,000 tokens"),
@@ -71,55 +71,55 @@ async def test_a_device_size_is_taken_only_if_agents_could_start_with_it(start):
         ("513Ki", agents, "allocated 512 KiB"),
         ("63Ki", [None], "no agent is up"),
     ):
-        assert cause in (await change(keeper, {key: size}, up))[key]
+        assert cause in (await change(manager, {key: size}, up))[key]
     for no_cap in ("auto", "1Mi"):
-        assert not await change(keeper, {key: "63Ki"}, agents) and keeper.for_agents["a"]
-        assert not await change(keeper, {key: no_cap}) and not keeper.for_agents["a"]
+        assert not await change(manager, {key: "63Ki"}, agents) and manager.for_agents["a"]
+        assert not await change(manager, {key: no_cap}) and not manager.for_agents["a"]
 
 
 async def test_agents_keep_theirs_until_a_new_leader_has_read_them():
     world, store, sent = World(), AsyncMock(), []
     reconciler = Reconciler(world.settings, None, 1, AsyncMock(), store)
-    reconciler.live.update(world.agents)
-    reconciler.agent_sync.send = lambda orders, _: sent.extend(orders.values())
+    reconciler.agent_watch.live.update(world.agents)
+    reconciler.agent_sync.send = lambda desired, _: sent.extend(desired.values())
     saved, broken = SavedOverrides({"default": {"kv.ram.slots": 2}}), SetupError("damaged")
     for read, is_unknown in ((broken, True), (saved, False), (broken, False)):
         store.read.side_effect = [read]
         assert await reconciler.overrides.refresh()
-        await reconciler._reconcile({})
+        await reconciler.reconcile()
         assert sent[-1].overrides_unknown == is_unknown
         assert is_unknown or sent[-1].overrides == saved.pools["default"]
         assert reconciler.failing["keep_overrides"]() == (read is broken)
 
 
 async def test_what_cannot_be_saved_does_not_take_effect(start, tmp_path):
-    keeper = await start()
+    manager = await start()
     (tmp_path / "overrides.draft").mkdir()
     with pytest.raises(Unreachable, match=r"overrides\.json"):
-        await change(keeper, {"kv.ram.size": "1Gi"})
-    assert keeper.for_agents["a"] == {}
+        await change(manager, {"kv.ram.size": "1Gi"})
+    assert manager.for_agents["a"] == {}
 
 
 async def test_one_made_permanent_goes_once_no_agent_needs_it(start):
     await change(await start(), {"kv.ram.size": "9Gi", "kv.ram.slots": 2})
-    keeper, new = await start(ram={"size": "9Gi"}), agent("kv.ram.size", "kv.ram.slots")
-    assert keeper.tiers["a"].overrides == {"kv.ram.slots": 2}
+    manager, new = await start(ram={"size": "9Gi"}), agent("kv.ram.size", "kv.ram.slots")
+    assert manager.tiers["a"].overrides == {"kv.ram.slots": 2}
     for agents in ([], [new, None], [new, agent()]):
-        await keeper.drop_needless({"a": agents})
-        assert "kv.ram.size" in keeper.for_agents["a"]
-    await keeper.drop_needless({"a": [new, new]})
+        await manager.drop_needless({"a": agents})
+        assert "kv.ram.size" in manager.for_agents["a"]
+    await manager.drop_needless({"a": [new, new]})
     assert (await start()).for_agents["a"] == {"kv.ram.slots": 2}
 
 
 async def test_one_that_no_longer_fits_is_named_and_the_rest_hold(start, tmp_path):
     (tmp_path / "overrides.json").write_text(SAVED)
     assert len((await start(fast={"path": "/kv", "enabled": False})).tiers["a"].overrides) == 2
-    keeper = await start()
-    (problem,) = keeper.problems
+    manager = await start()
+    (problem,) = manager.problems
     assert "'kv.fast.enabled' is ignored: this disk has no folder" in problem.message
-    assert keeper.for_agents["a"] == {"kv.ram.size": "1Gi"}
-    await change(keeper, {})
-    assert not keeper.problems
+    assert manager.for_agents["a"] == {"kv.ram.size": "1Gi"}
+    await change(manager, {})
+    assert not manager.problems
 
 
 @pytest.mark.parametrize(
