@@ -28,7 +28,7 @@ def slot_spans(chunks: Iterable[Chunk], *, one_row_each: bool = False) -> Iterat
     """Yield (slot, first row, rows) for each run of neighbouring chunks that use one adapter."""
     row = 0
     for slot, neighbours in groupby(chunks, key=lambda chunk: chunk.sequence.request.slot):
-        rows = sum(1 if one_row_each else chunk.size for chunk in neighbours)
+        rows = sum([1 if one_row_each else chunk.size for chunk in neighbours])
         if slot is not None:
             yield slot, row, rows
         row += rows
