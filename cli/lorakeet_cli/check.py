@@ -1,10 +1,10 @@
-"""`lorakeet check`."""
+"""`lorakeet check`: says whether an adapter can be served, and what it uses."""
 
 import asyncio
 import json
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lorakeet_cli.host import require_engine
 from lorakeet_cli.models import find_model
@@ -15,6 +15,7 @@ from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.gc import importing
 from lorakeet_core.source_uris import absolute_uri
 from lorakeet_core.telemetry.logs import one_line
+from lorakeet_core.types import Json
 from lorakeet_operator.local.manifests import read_manifests
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def run_check(
     own_tokenizer: bool,
     as_json: bool,
 ) -> None:
-    """Raises AdapterRefused, after it has printed what it found."""
+    """Print the report on a source, and then raise AdapterRefused if it is refused."""
     pool = settings.pool(pool_name)
     secret = _read_secret(secret_file) if secret_file else None
     require_engine()
@@ -42,18 +43,13 @@ def run_check(
         from lorakeet_node_agent.check import check_source
 
     uri = absolute_uri(source, Path.cwd())
-    report = asyncio.run(
-        check_source(
-            uri, secret, model_dir, pool, settings.sources.max_size, own_tokenizer=own_tokenizer
-        )
-    )
+    max_size = settings.sources.max_size
+    checking = check_source(uri, secret, model_dir, pool, max_size, own_tokenizer=own_tokenizer)
+    report = asyncio.run(checking)
     if as_json:
         print(json.dumps(_as_json(report), indent=2))
     else:
-        for label, value in [
-            ("Checked for", pool.model),
-            *_lines(report, own_tokenizer=own_tokenizer),
-        ]:
+        for label, value in _lines(report, pool.model, own_tokenizer=own_tokenizer):
             print(f"{label:<15}{one_line(value)}")
     if refusal := report.refusal:
         raise AdapterRefused(refusal.code, f"refused ({refusal.code}): {refusal.message}")
@@ -69,7 +65,7 @@ def _read_secret(path: Path) -> Secret:
     return secrets[0]
 
 
-def _as_json(report: "Report") -> dict[str, Any]:
+def _as_json(report: "Report") -> Json:
     def failure(found: Failure) -> dict[str, str]:
         return {"reason": found.code, "message": found.message}
 
@@ -88,12 +84,12 @@ def _as_json(report: "Report") -> dict[str, Any]:
         "templateDiffers": None if differences is None else _TEMPLATE in differences,
         "differences": differences,
         "warnings": list(map(failure, report.warnings)),
-        "refusal": report.refusal and failure(report.refusal),
+        "refusal": failure(report.refusal) if report.refusal else None,
     }
 
 
-def _lines(report: "Report", *, own_tokenizer: bool) -> list[tuple[str, str]]:
-    lines = []
+def _lines(report: "Report", model: str, *, own_tokenizer: bool) -> list[tuple[str, str]]:
+    lines = [("Checked for", model)]
     if report.digest:
         lines += [("Digest", report.digest), ("Size", format_size(report.size or 0))]
     if report.modules:

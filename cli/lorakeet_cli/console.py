@@ -1,6 +1,4 @@
-"""Tables and lines in which users' text stays text."""
-# MERGED Text for a terminal.
-# MERGED Shows how far a long job has come, on standard error.
+"""Tables, lines and progress bars for a terminal. Users' text is never read as markup."""
 
 import sys
 import time
@@ -33,7 +31,9 @@ def line(text: str, style: str = "") -> Text:
 
 
 def seconds(value: float | None) -> str | None:
-    return None if value is None else "-" * (value < 0) + format_seconds(abs(value))
+    if value is None:
+        return None
+    return f"-{format_seconds(-value)}" if value < 0 else format_seconds(value)
 
 
 def percentile_table(rows: Mapping[str, Mapping[str, float | None]]) -> Table:
@@ -47,7 +47,7 @@ def say(text: str) -> None:
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
-    """Yields a function of how many are done and a remark. A log gets a line now and then."""
+    """Yield a function that shows a count and a remark: as a bar, or as a line now and then."""
     if not sys.stderr.isatty():
         written_at = time.monotonic()
 

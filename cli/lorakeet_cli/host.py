@@ -1,18 +1,15 @@
-"""What the commands take from the machine: packages, ports, descriptors and a state folder."""
-# MERGED MERGED: write a docstring.
+"""What the commands take from the machine: packages, ports, descriptors, cores and a folder."""
 
 import errno
 import fcntl
 import importlib.util
-
-# MERGED How many threads each agent may use.
 import os
 import resource
 import socket
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from lorakeet_core.errors import SetupError
 from lorakeet_core.names import LOOPBACK
@@ -34,13 +31,13 @@ def listen(port: int, flag: str, host: str = LOOPBACK) -> socket.socket:
         if error.errno == errno.EADDRINUSE:
             raise SetupError(f"port {port} is already in use: choose another with {flag}") from None
         raise SetupError(f"{flag} {port} cannot be opened on {host}: {error.strerror}") from None
-    # Connections inherit it. Without it, small events wait for the client's acknowledgement.
+    # Connections inherit this. Without it, small events wait for the client's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
 def allow_many_connections() -> None:
-    """Each request takes two descriptors, and the usual soft limit is 1,024."""
+    """Raise the soft limit on descriptors, which is often 1,024. Each request takes two."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -48,11 +45,10 @@ def allow_many_connections() -> None:
 
 @contextmanager
 def state_folder(chosen: Path | None) -> Iterator[Path]:
+    """Yield the chosen folder, or a temporary one, locked against other Lorakeet processes."""
     with ExitStack() as stack:
         try:
-            folder = chosen or Path(
-                stack.enter_context(tempfile.TemporaryDirectory("", "lorakeet-"))
-            )
+            folder = chosen or Path(stack.enter_context(TemporaryDirectory(prefix="lorakeet-")))
             folder.mkdir(parents=True, exist_ok=True)
             lock = stack.enter_context((folder / "lock").open("a"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -68,13 +64,13 @@ def state_folder(chosen: Path | None) -> Iterator[Path]:
 def usable_cores() -> int:
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # Outside a container, or with a quota of "max".
+    with suppress(OSError, ValueError):  # There is no container, or its quota is "max".
         quota, period = map(int, CGROUP_QUOTA.read_text().split())
         cores = min(cores, quota // period)
     return max(cores, 1)
 
 
 def share_cores(cores: int, agents: int) -> list[int]:
-    """More threads than cores would slow every agent several times over."""
+    """Return each agent's threads. More threads than cores would slow all several times over."""
     each, extra = divmod(cores, agents)
-    return [max(each + (index < extra), 1) for index in range(agents)]
+    return [max(each + 1 if index < extra else each, 1) for index in range(agents)]

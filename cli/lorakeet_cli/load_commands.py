@@ -1,4 +1,4 @@
-"""The options of `lorakeet bench` and `lorakeet simulate`."""
+"""The commands `lorakeet bench` and `lorakeet simulate`, which share their options for traffic."""
 
 import os
 from collections.abc import Sequence
@@ -9,14 +9,14 @@ from typing import Annotated, Any
 import typer
 
 from lorakeet_cli.options import (
-    DEFAULT_MODEL,
     AsJson,
     Assignments,
     OptionalConfig,
     duration,
     number,
+    read_settings,
 )
-from lorakeet_cli.traffic.traces import MAX_IDS, MAX_REQUESTS, MAX_TOKENS, Trace
+from lorakeet_cli.traffic.traces import MAX_IDS, MAX_REQUESTS, MAX_TOKENS, Trace, read_trace
 from lorakeet_cli.traffic.workloads import DEFAULT_ZIPF, Shape, make_trace, with_adapters
 from lorakeet_core.errors import SetupError
 from lorakeet_core.names import CLIENT_PORT, LOOPBACK, http_url
@@ -30,27 +30,11 @@ Speedup = Annotated[float, number("Play the trace this many times as fast.", 1e-
 Skip = Annotated[int, typer.Option(min=0, help="Leave out the trace's first requests.")]
 Zipf = Annotated[float, number("The n-th adapter is asked for 1 / n^ZIPF as often.", 0, 10)]
 Seed = Annotated[int, typer.Option(help="For all that is drawn at random.")]
-
-
-class Workload(StrEnum):
-    CHAT = "chat"
-    DOCUMENTS = "documents"
-    UNIQUE = "unique"
-
-
-class Policy(StrEnum):
-    LORAKEET = "lorakeet"
-    ROUND_ROBIN = "round-robin"
-    LEAST_LOADED = "least-loaded"
-    CONSISTENT_HASH = "consistent-hash"
-    LONGEST_PREFIX = "longest-prefix"
-
-
-class Unknown(StrEnum):
-    AGENTS = "agents"
-    SLOTS = "slots"
-    RAM = "kv.ram.size"
-    SPEEDUP = "speedup"
+Workload = StrEnum("Workload", ["chat", "documents", "unique"])
+Policy = StrEnum(
+    "Policy", ["lorakeet", "round-robin", "least-loaded", "consistent-hash", "longest-prefix"]
+)
+SearchVariable = StrEnum("SearchVariable", ["agents", "slots", "kv.ram.size", "speedup"])
 
 
 def _count(help: str, high: int = MAX_TOKENS) -> Any:
@@ -75,7 +59,7 @@ def bench(
     speedup: Speedup = 1.0,
     zipf: Zipf = DEFAULT_ZIPF,
     seed: Seed = 0,
-    workload: Annotated[Workload, typer.Option(rich_help_panel=_SYNTHETIC)] = Workload.CHAT,
+    workload: Annotated[Workload, typer.Option(rich_help_panel=_SYNTHETIC)] = Workload.chat,
     rate: Annotated[
         float, number("Requests a second.", 1e-3, 1e5, rich_help_panel=_SYNTHETIC)
     ] = Shape.rate,
@@ -96,11 +80,11 @@ def bench(
 ) -> None:
     """Send load to any OpenAI endpoint, and time its replies."""
     from lorakeet_cli.bench.report import Targets
-    from lorakeet_cli.bench.run import Calls, Outputs, run_bench
+    from lorakeet_cli.bench.run import BenchOptions, Traffic, run_bench
 
     if model and not all(model):
         raise SetupError("--model is empty")
-    recorded = trace and _read_part(trace, skip, requests).sped_up(speedup)
+    recorded = _read_part(trace, skip, requests).sped_up(speedup) if trace else None
     files = [os.path.realpath(path) for path in (trace, save_trace, plot) if path]
     if len(set(files)) < len(files):
         raise SetupError("--trace, --save-trace and --plot each need a file of their own")
@@ -108,25 +92,25 @@ def bench(
         if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
             raise SetupError(f"--{name.replace('_', '-')} is for synthetic traffic, not a --trace")
     count = skip + (requests or Shape.requests)
-    longest = context_tokens + (question_tokens + reply_tokens) * (
-        turns if workload == "chat" else 1
-    )
+    turns_each = turns if workload == "chat" else 1
+    longest = context_tokens + (question_tokens + reply_tokens) * turns_each
     if not trace and max(count, conversations) * longest > MAX_IDS * BLOCK_TOKENS:
         raise SetupError(f"that is over {MAX_IDS * BLOCK_TOKENS:,} tokens: ask for fewer requests")
 
-    def traffic(models: Sequence[str]) -> Trace:
+    def trace_for(models: Sequence[str]) -> Trace:
         if recorded:
             return with_adapters(recorded, models, zipf, seed)
         lengths = context_tokens, question_tokens, reply_tokens
         shape = Shape(count, rate * speedup, models, zipf, conversations, turns, *lengths, seed)
         return make_trace(workload, shape).part(skip, None)
 
-    is_named = recorded and not model and all(each.adapter for each in recorded.requests)
-    if recorded and recorded.adapters and not (model or is_named):
-        raise SetupError("only some of the trace's requests name an adapter: give --model")
-    calls = Calls(url, model or (), chat, timeout)
-    outputs = Outputs(as_json, plot, save_trace)
-    run_bench(recorded if recorded and is_named else traffic, calls, Targets(ttft, tpot), outputs)
+    traffic: Traffic = trace_for
+    if recorded and recorded.adapters and not model:
+        if not all(each.adapter for each in recorded.requests):
+            raise SetupError("only some of the trace's requests name an adapter: give --model")
+        traffic = recorded
+    options = BenchOptions(url, model or (), chat, timeout, as_json, plot, save_trace)
+    run_bench(traffic, Targets(ttft, tpot), options)
 
 
 def simulate(
@@ -152,7 +136,9 @@ def simulate(
     skip: Skip = 0,
     speedup: Speedup = 1.0,
     state_delay: Annotated[float, duration("How late agents' news reaches the router.")] = 0.02,
-    find: Annotated[Unknown | None, typer.Option(help="Search for what just meets --p90.")] = None,
+    find: Annotated[
+        SearchVariable | None, typer.Option(help="Search for what just meets --p90.")
+    ] = None,
     p90: Annotated[float, duration("For --find: the bound on time to first token.", 1e-3)] = 2,
     exact: Annotated[
         bool, typer.Option("--exact", help="Keep 16-token blocks, and not the trace's. It is slow.")
@@ -161,12 +147,12 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Predict latency and hit rate for a trace, or find the cluster that it needs."""
-    from lorakeet_cli.options import read_settings
     from lorakeet_cli.simulator import run
     from lorakeet_cli.simulator.scenario import Profile, Scenario, read_profile
 
-    chosen = [*(assignments or ()), *([f"routing.policy={policy}"] if policy else ())]
-    settings = read_settings(config, chosen, None, DEFAULT_MODEL)
+    if policy:
+        assignments = [*(assignments or ()), f"routing.policy={policy}"]
+    settings = read_settings(config, assignments)
     rates = read_profile(profile) if profile else Profile()
     played = _read_part(trace, skip, requests)
     if adapters is not None:
@@ -187,8 +173,7 @@ def simulate(
 
 
 def _read_part(path: Path, skip: int, count: int | None) -> Trace:
-    from lorakeet_cli.traffic.traces import read_trace
-
-    if skip >= len((whole := read_trace(path)).requests):
+    whole = read_trace(path)
+    if skip >= len(whole.requests):
         raise SetupError(f"--skip leaves nothing of the trace's {len(whole.requests):,} requests")
-    return whole.part(skip, count and skip + count)
+    return whole.part(skip, skip + count if count else None)

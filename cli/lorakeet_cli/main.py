@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from lorakeet_cli import load_commands
-from lorakeet_cli.options import DEFAULT_MODEL, AsJson, Assignments, OptionalConfig
+from lorakeet_cli.options import DEFAULT_MODEL, AsJson, Assignments, OptionalConfig, read_settings
 from lorakeet_core.errors import LorakeetError
 from lorakeet_core.names import (
     ADMIN_PORT,
@@ -32,18 +32,8 @@ Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535)]
 USAGE_HELP = "A file to which each request adds a JSON line, or - for standard output."
 DrainSeconds = Annotated[float, typer.Option(min=0, help="How long it may go on after SIGTERM.")]
-
-
-class Whose(StrEnum):
-    ADAPTER = "adapter"
-    BASE = "base"
-
-
-class Which(StrEnum):
-    RECENT = "recent"
-    SLOWEST = "slowest"
-    FAILED = "failed"
-
+Tokenizer = StrEnum("Tokenizer", ["adapter", "base"])
+RequestFilter = StrEnum("RequestFilter", ["recent", "slowest", "failed"])
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -94,9 +84,7 @@ def up(
 ) -> None:
     """Run the whole system on this machine, on loopback."""
     with importing():
-        from lorakeet_cli.options import read_settings
-
-        settings = read_settings(config, assignments or [], model, DEFAULT_MODEL)
+        settings = read_settings(config, assignments, model)
         from lorakeet_cli.up.command import run_up
 
     run_up(settings, paths or [], agents, port, admin_port, state_dir, usage_log)
@@ -111,7 +99,9 @@ def check(
     config: OptionalConfig = None,
     assignments: Assignments = None,
     pool: Annotated[str, typer.Option(help="Which pool of the settings it is for.")] = DEFAULT_POOL,
-    tokenizer: Annotated[Whose, typer.Option(help="As in the Adapter's spec.")] = Whose.ADAPTER,
+    tokenizer: Annotated[
+        Tokenizer, typer.Option(help="As in the Adapter's spec.")
+    ] = Tokenizer.adapter,
     secret: Annotated[
         Path | None,
         typer.Option(help="A Secret's YAML file.", show_default="your own credentials"),
@@ -121,9 +111,8 @@ def check(
     """Say whether an adapter can be served, and what it uses. Exits 1 if it is refused."""
     with importing():
         from lorakeet_cli.check import run_check
-        from lorakeet_cli.options import read_settings
 
-    settings = read_settings(config, assignments or [], model, DEFAULT_MODEL, pool)
+    settings = read_settings(config, assignments, model, pool=pool)
     run_check(source, secret, settings, pool, own_tokenizer=tokenizer == "adapter", as_json=as_json)
 
 
@@ -135,7 +124,7 @@ def status(
     request: Annotated[
         str | None, typer.Option(metavar="ID", help="Explain one request, by its x-request-id.")
     ] = None,
-    requests: Annotated[Which | None, typer.Option(help="List requests.")] = None,
+    requests: Annotated[RequestFilter | None, typer.Option(help="List requests.")] = None,
     history: Annotated[
         bool, typer.Option("--history", help="List the revisions that `lorakeet up` keeps.")
     ] = False,
@@ -148,7 +137,7 @@ def status(
     """Show the adapters, agents and requests of a running Lorakeet."""
     from lorakeet_cli.status.command import Subject, show_status
 
-    subject = Subject(adapter, request, requests and requests.value, history)
+    subject = Subject(adapter, request, requests.value if requests else None, history)
     show_status(admin_port, subject, as_json=as_json, watch=watch)
 
 
@@ -184,15 +173,13 @@ def operator(
 ) -> None:
     """Place the cluster's Adapters on agents, and report their status."""
     with importing():
-        from lorakeet_cli.options import read_settings
         from lorakeet_cli.services.operator import run_operator
         from lorakeet_operator.kube.leader import Installation
 
-    settings = read_settings(config, [], None, DEFAULT_MODEL)
     installation = Installation(
         name, namespace, selector, lease, secret, resync_seconds, read_secrets, overrides
     )
-    run_operator(settings, installation, host, port)
+    run_operator(read_settings(config), installation, host, port)
 
 
 @app.command(rich_help_panel=SERVICES)
@@ -231,18 +218,15 @@ def agent(
         str, typer.Option(help="Its pod's vLLM, started with the pool's settings. It waits for it.")
     ] = "",
     require_gpu: Annotated[
-        bool,
-        typer.Option("--require-gpu", help="Exit if there is no usable GPU."),
+        bool, typer.Option("--require-gpu", help="Exit if there is no usable GPU.")
     ] = False,
 ) -> None:
     """Run one pool's base model and its adapters."""
     with importing():
-        from lorakeet_cli.options import read_settings
         from lorakeet_cli.services.agent import run_agent
 
-    settings = read_settings(config, [], None, DEFAULT_MODEL)
     run_agent(
-        settings,
+        read_settings(config),
         pool,
         name,
         state_dir,
@@ -257,14 +241,14 @@ def agent(
 
 
 def main() -> None:
-    failure: BaseException | None = None
     try:
         app()
     except* LorakeetError as errors:  # A task group wraps what its tasks raise.
-        failure = errors
+        failure: BaseException = errors
+    else:
+        return
+    from lorakeet_cli.services.environment import exit_with
+
     while isinstance(failure, BaseExceptionGroup):
         failure = failure.exceptions[0]
-    if failure is not None:
-        from lorakeet_cli.services.environment import exit_with
-
-        exit_with(failure)
+    exit_with(failure)

@@ -35,17 +35,20 @@ _OPTIONAL_FILES = (
 
 
 def find_model(model: str, engine: str = "torch", *, weights: bool = True) -> Path:
-    """A folder with all that an agent needs, or its small files. It blocks while it downloads."""
+    """Return a folder with all that an agent needs, or only its small files. It may download."""
     # vLLM gets its weights itself, in whatever format they are.
-    is_ours = engine == "torch"
-    check = read_model_config if is_ours else read_model_shapes
+    is_native = engine == "torch"
+    check = read_model_config if is_native else read_model_shapes
     try:
         folder = Path(model).expanduser()
-        folder = (
-            folder.absolute() if folder.is_dir() else _download(model, check, weights and is_ours)
-        )
+        if folder.is_dir():
+            folder = folder.absolute()
+        else:
+            folder = _download(model, check, weights and is_native)
         check(folder)
-        needed = ["tokenizer.json", *(weight_files(folder) if is_ours else ())] if weights else []
+        needed = ["tokenizer.json"] if weights else []
+        if weights and is_native:
+            needed += weight_files(folder)
         for name in needed:
             if not (folder / name).is_file():
                 raise SetupError(f"it has no {name}")
@@ -60,7 +63,7 @@ def _download(repository: str, check: Callable[[Path], object], weights: bool) -
     check(folder)
 
     def fetch(name: str) -> None:
-        # The folder is named after the commit. Asking for it keeps all the files of one piece.
+        # The folder is named after the commit. Asking for that commit keeps the files consistent.
         try:
             hf_hub_download(repository, name, revision=folder.name)
         except LocalEntryNotFoundError:

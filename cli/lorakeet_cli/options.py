@@ -1,18 +1,16 @@
-"""Options that several commands have."""
-# MERGED Settings from `--config` and `--set`.
+"""The options that several commands share, and the settings that `--config` and `--set` give."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lorakeet_core.config.layers import build_settings
-from lorakeet_core.config.settings import Settings
-from lorakeet_core.config.yaml_files import YamlError, load_document, read_text, split_documents
-from lorakeet_core.errors import SetupError
 from lorakeet_core.names import DEFAULT_POOL
 from lorakeet_core.quantities import parse_duration
+
+if TYPE_CHECKING:
+    from lorakeet_core.config.settings import Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -25,13 +23,13 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def number(help: str, low: float, high: float, **more: Any) -> Any:
-    """Typer's own ranges let NaN through."""
+    """Return an option for a number in a range. Typer's own ranges let NaN through."""
     return typer.Option(parser=_within(float, low, high), metavar="NUMBER", help=help, **more)
 
 
-def duration(help: str, low: float = 0.0, **more: Any) -> Any:
+def duration(help: str, low: float = 0.0) -> Any:
     parser = _within(parse_duration, low, 86_400)
-    return typer.Option(parser=parser, metavar="DURATION", help=help, **more)
+    return typer.Option(parser=parser, metavar="DURATION", help=help)
 
 
 def _within(parse: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
@@ -49,21 +47,14 @@ def _within(parse: Callable[[str], float], low: float, high: float) -> Callable[
 
 def read_settings(
     config: Path | None,
-    assignments: Sequence[str],
-    model: str | None,
-    default_model: str,
+    assignments: Sequence[str] | None = None,
+    model: str | None = None,
+    default_model: str = DEFAULT_MODEL,
     pool: str = DEFAULT_POOL,
-) -> Settings:
-    try:
-        pieces = split_documents(read_text(config) if config else "")
-        loaded = (load_document(text, line) for line, text in pieces)
-        document, *others = [found for found in loaded if found is not None] or [None]
-        if others:
-            raise YamlError("it has several documents, and settings are one")
-    except YamlError as error:
-        raise SetupError(f"{config}: {error}") from None
-    except OSError as error:
-        raise SetupError(f"{config} cannot be read: {error.strerror}") from None
+) -> "Settings":
+    from lorakeet_core.config.layers import build_settings, read_config_file
+
+    document = read_config_file(config) if config else None
     return build_settings(
-        document, assignments, model=model, default_model=default_model, pool=pool
+        document, assignments or (), model=model, default_model=default_model, pool=pool
     )

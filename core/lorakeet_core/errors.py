@@ -1,33 +1,4 @@
-"""Every error that Lorakeet raises on purpose. The message is written for the user.
-
-LorakeetError
-├── SetupError          bad settings, a busy port, a model that cannot be served
-├── AdapterRefused      an adapter that cannot be served as it is
-│   └── SourceFault     for a cause that may pass
-├── OverLimit           a tenant's template or tokenizer that used up its time or memory
-├── Unreachable         Redis, the API server or vLLM failed a call
-├── EngineLost          vLLM has died or restarted, and its agent must start again
-├── ProtocolError       a peer's message that cannot be read
-└── RequestError        ends one request, with an HTTP status
-    ├── BadRequest
-    │   ├── BadSchema
-    │   ├── BadSettings
-    │   └── ContextTooLong
-    ├── Unauthorized
-    ├── Forbidden
-    ├── NotFound
-    │   └── ModelNotFound
-    ├── StaleOrder
-    ├── BodyTooLarge
-    ├── Overloaded
-    │   ├── RateLimited
-    │   └── WaitedTooLong
-    └── Unavailable
-        ├── AgentLost
-        ├── ModelNotReady
-        ├── SuspectRequest
-        └── UnknownRevision
-"""
+"""The tree of errors that Lorakeet raises on purpose. Each message is written for the user."""
 
 from dataclasses import dataclass
 
@@ -41,16 +12,17 @@ class Failure:
 
 
 class LorakeetError(Exception):
-    pass
+    """The root of the tree. Any other exception that escapes is a bug."""
 
 
 class SetupError(LorakeetError):
-    pass
+    """A process cannot start: bad settings, a busy port, a model that cannot be served."""
 
 
 class AdapterRefused(LorakeetError):
+    """An adapter cannot be served as it is. `reason` is a Kubernetes condition's reason."""
+
     def __init__(self, reason: str, message: str) -> None:
-        """`reason` is a stable CamelCase word, as in a Kubernetes condition."""
         super().__init__(message)
         self.reason = reason
 
@@ -60,25 +32,27 @@ class AdapterRefused(LorakeetError):
 
 
 class SourceFault(AdapterRefused):
+    """A source could not be read, for a cause that may pass."""
+
     def __init__(self, reason: str, message: str, retry_after: float = 0.0) -> None:
         super().__init__(reason, message)
         self.retry_after = retry_after
 
 
 class OverLimit(LorakeetError):
-    pass
+    """A tenant's input, such as a template or a tokenizer, used up a worker's time or memory."""
 
 
 class Unreachable(LorakeetError):
-    pass
+    """Redis, the API server or vLLM failed a call."""
 
 
 class EngineLost(LorakeetError):
-    pass
+    """vLLM has died or restarted, and its agent must start again."""
 
 
 class ProtocolError(LorakeetError):
-    pass
+    """A peer's message cannot be read."""
 
 
 class ProtocolMismatch(ProtocolError):
@@ -86,9 +60,10 @@ class ProtocolMismatch(ProtocolError):
 
 
 class RequestError(LorakeetError):
+    """Ends one request with an HTTP status. If `retryable`, a router tries another agent."""
+
     status = 500
     code = "internal_error"
-    # Whether to try another agent.
     retryable = False
 
     def __init__(self, message: str, *, param: str | None = None, retry_after: float = 1) -> None:
@@ -112,7 +87,7 @@ class BadSchema(BadRequest):
 
 class BadSettings(BadRequest):
     def __init__(self, fields: dict[str, str]) -> None:
-        """What is wrong, by each setting's key."""
+        """`fields` says what is wrong with each setting, by its key."""
         message = "; ".join(f"{key[:80]}: {cause}" for key, cause in fields.items())
         super().__init__(message, param=next(iter(fields)))
         self.fields = fields
@@ -181,7 +156,7 @@ class UnknownRevision(Unavailable):
 
 
 class AgentLost(Unavailable):
-    """The call broke or fell silent, with no word from the agent."""
+    """The call to an agent broke or fell silent, and the agent gave no cause."""
 
     code = "agent_lost"
 
@@ -192,7 +167,7 @@ class SuspectRequest(Unavailable):
 
 
 def error_from(failure: Failure) -> RequestError:
-    """A newer peer's unknown code becomes a plain RequestError."""
+    """Rebuild the error that a peer sent. An unknown code becomes a plain RequestError."""
     kinds = [RequestError]
     for kind in kinds:
         if kind.code == failure.code:
@@ -202,6 +177,6 @@ def error_from(failure: Failure) -> RequestError:
 
 
 def quoted(text: object, limit: int = 120) -> str:
-    """A user's value, fit for a message: quoted, on one line, and short."""
+    """Return a user's value as a message may show it: quoted, on one line, and short."""
     shown = repr(text)
     return shown if len(shown) <= limit else shown[:limit] + "…"

@@ -1,4 +1,4 @@
-"""Names of adapters, namespaces and pools. They follow Kubernetes' rules everywhere."""
+"""Default ports, and the names of adapters, namespaces and pools, by Kubernetes' rules."""
 
 import re
 
@@ -19,7 +19,7 @@ SUBDOMAIN_PATTERN = rf"{LABEL_PATTERN}(?:\.{LABEL_PATTERN})*"
 
 
 def check_label(text: str) -> str:
-    """A namespace or a pool."""
+    """Return the name of a namespace or a pool, or raise ValueError if it is no DNS label."""
     return _check(text, LABEL_PATTERN, 63, "lower-case letters, digits and '-'")
 
 
@@ -32,7 +32,7 @@ def check_object_name(text: str) -> str:
 
 
 def adapter_name(namespace: str, name: str) -> str:
-    """The one name that an adapter has in keys, catalogs and reports."""
+    """Return `namespace/name`, the one name that an adapter has in keys, catalogs and reports."""
     return f"{check_label(namespace)}/{check_object_name(name)}"
 
 

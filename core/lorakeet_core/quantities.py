@@ -1,4 +1,4 @@
-"""Sizes as Kubernetes writes them (`512Mi`), and durations as Go does (`1h30m`)."""
+"""Reads and writes sizes as Kubernetes does (`512Mi`), and durations as Go does (`1h30m`)."""
 
 import re
 from decimal import Decimal
@@ -24,7 +24,7 @@ def parse_size(value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds. A bare number is seconds already."""
+    """Return a duration in seconds. A bare number is in seconds already."""
     text = _scalar_text(value)
     if re.fullmatch(_NUMBER, text):
         return float(text)
@@ -35,18 +35,19 @@ def parse_duration(value: object) -> float:
 
 
 def size_text(size: int) -> str:
-    """In the largest unit that `parse_size` reads back exactly."""
+    """Write a size in the largest unit that `parse_size` reads back exactly."""
     count, unit = min((size // each, unit) for unit, each in _SIZE_UNITS.items() if not size % each)
     return f"{count}{unit}"
 
 
 def duration_text(seconds: float) -> str:
-    """To the millisecond."""
+    """Write a duration as `parse_duration` reads it, rounded to the millisecond."""
     left = round(seconds * 1000)
     text = ""
     for unit, each in reversed(_DURATION_UNITS.items()):
         count, left = divmod(left, round(each * 1000))
-        text += f"{count}{unit}" * bool(count)
+        if count:
+            text += f"{count}{unit}"
     return text or "0s"
 
 
@@ -59,8 +60,11 @@ def format_size(size: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    if seconds < 5e-5:
+        return "0 ms"
     if seconds < 0.9995:
-        return f"{1000 * seconds:.{3 if seconds >= 0.01 else 2}g} ms" if seconds >= 5e-5 else "0 ms"
+        digits = 3 if seconds >= 0.01 else 2
+        return f"{1000 * seconds:.{digits}g} ms"
     return f"{seconds:.3g} s" if seconds < 100 else f"{seconds:,.0f} s"
 
 

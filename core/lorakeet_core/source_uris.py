@@ -1,4 +1,4 @@
-"""Source URIs, and the prefixes that confine a namespace's."""
+"""Parses adapters' source URIs, hides their credentials, and confines them to allowed prefixes."""
 
 import functools
 import hashlib
@@ -45,24 +45,24 @@ def check_prefix(prefix: str) -> str:
 
 
 def local_path(uri: str) -> str | None:
-    """None unless it is a file:// URI with an absolute path."""
+    """Return the path of a file:// URI, or None if it is another URI or the path is relative."""
     path = unquote(uri.removeprefix("file://").removeprefix("localhost"), errors="surrogateescape")
     return path if uri.startswith("file://") and path.startswith("/") and "\0" not in path else None
 
 
 def public_uri(uri: str) -> str:
-    """The form that may be stored and shown: a hash stands for a signed query or a password."""
+    """Return the URI as it may be stored and shown: a hash replaces a query or a password."""
     parts = None if uri.startswith("file:") else _PRIVATE_PARTS.fullmatch(uri)
     if parts is None or not (parts[2] or parts[4]) or (has_hidden_part(uri) and not parts[2]):
         return uri
     mark = hashlib.sha256(uri.encode(errors="replace")).hexdigest()[:32]
-    while parts[2]:  # What is left may look like a password in its turn.
+    while parts[2]:  # What is left of the URI may look like a password too.
         # An `@` after a `?` may end a password, or lie in a query that goes on.
         rest = "" if "?" in parts[2] else parts[3]
         parts = _PRIVATE_PARTS.fullmatch(parts[1] + rest)
         assert parts
     shown = parts[1] + parts[3]
-    # An agent would take it for a folder, whose name has no hidden part.
+    # An agent would take a `file:` URI for a folder, whose name has no hidden part.
     return f"{'' if shown.startswith('file:') else shown}?hidden-{mark}"
 
 
@@ -72,19 +72,25 @@ def has_hidden_part(uri: str) -> bool:
 
 @functools.lru_cache(maxsize=2**15)  # The planner asks about every adapter in every pass.
 def is_under(uri: str, prefixes: tuple[str, ...]) -> bool:
-    """By whole path segments, so that `team-a` does not cover `team-ab`. Links are not followed."""
+    """Return whether the URI lies under one of the prefixes.
+
+    Whole path segments are compared, so `team-a` does not cover `team-ab`. Links are not followed.
+    """
     places = {_folder_form(uri), _folder_form(uri, with_revision=True)} - {None}
     folders = tuple(filter(None, (_folder_form(p, with_revision=True) for p in prefixes)))
     return any(place and place.startswith(folders) for place in places)
 
 
 def may_borrow_credentials(uri: str, prefixes: tuple[str, ...] | None) -> bool:
-    """A bare `hf://` or `s3://` opens what is public, and not what the agent itself may read."""
+    """Return whether the agent's own credentials may be used to read the URI.
+
+    A bare `hf://` or `s3://` prefix opens what is public, and not what the agent itself may read.
+    """
     return prefixes is None or is_under(uri, tuple(p for p in prefixes if p not in SCHEMES))
 
 
 def _folder_form(uri: str, *, with_revision: bool = False) -> str | None:
-    """None if a server might take it to mean another place than it seems to."""
+    """Normalise a URI to compare it, or return None if a server might read it as another place."""
     if path := local_path(uri):
         uri = "file://" + posixpath.normpath("/" + path.lstrip("/"))
     elif (
@@ -110,7 +116,7 @@ def archive_folder(archive_uri: str, *parts: str) -> str:
 
 
 def absolute_uri(uri: str, folder: Path) -> str:
-    """On one machine, a source may be a plain path, relative to `folder`."""
+    """Turn a plain path, relative to `folder`, into a file:// URI. A URI stays as it is."""
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", uri):
         return uri
     # Links stay as they are: pointing one elsewhere is like overwriting the files.

@@ -16,7 +16,7 @@ _validators: dict[type, TypeAdapter[Any]] = {}
 
 
 class Schema(BaseModel):
-    """camelCase outside, snake_case inside. An unknown key is an error."""
+    """A schema with camelCase keys and snake_case attributes. An unknown key is an error."""
 
     model_config = ConfigDict(
         alias_generator=to_camel,
@@ -53,7 +53,7 @@ def did_you_mean(key: object, known: Iterable[str]) -> str | None:
 
 
 def explain(error: ValidationError) -> str:
-    """One line that names each faulty field."""
+    """Return one line that names the faulty fields, and says what is wrong with each."""
     faults = []
     for fault in error.errors(include_input=False, include_url=False)[:_MOST_FAULTS_SHOWN]:
         where = ".".join(str(part)[:80] for part in fault["loc"])

@@ -1,4 +1,4 @@
-"""Calls an OpenAI endpoint, and notes when each piece of a reply comes."""
+"""Calls an OpenAI endpoint, and records when each piece of a reply arrives."""
 
 import asyncio
 import itertools
@@ -19,12 +19,11 @@ from lorakeet_core.types import Json
 KEY_VARIABLE = "OPENAI_API_KEY"
 CONNECT_SECONDS = 10.0
 LIST_SECONDS = 30.0
-# For a response to end after its [DONE], so that its connection can be used again.
+# A response gets this long to end after its [DONE], so that its connection can be used again.
 LINGER_SECONDS = 1.0
 MAX_EVENT_BYTES = 16 * 1024**2
 _MESSAGE_BYTES = 64 * 1024
 _MESSAGE_CHARACTERS = 200
-_LIMIT_KEYS = {True: ("max_completion_tokens", "max_tokens"), False: ("max_tokens",)}
 
 
 class _Failed(Exception):
@@ -36,14 +35,14 @@ class _Failed(Exception):
 @dataclass
 class Reply:
     due: float
-    """When it was to be sent. Its times count from then, so a late client hides no wait."""
+    """When the request was to be sent. Arrivals count from then, so a late client hides no wait."""
     lateness: float = 0.0
     arrivals: list[float] = field(default_factory=list)
     prompt_tokens: int | None = None
     reply_tokens: int | None = None
     cached_tokens: int | None = None
     failure: str | None = None
-    """Its kind, such as an HTTP status."""
+    """The kind of failure, such as an HTTP status."""
     message: str = ""
     asked_tokens: int | None = None
 
@@ -53,7 +52,7 @@ def described(failure: str, message: str) -> str:
 
 
 def base_url(text: str) -> URL:
-    """As in OpenAI's clients. With no path, it is /v1."""
+    """Parse `--url` as OpenAI's clients take it. With no path, it is /v1."""
     try:
         url = URL(text if "://" in text else f"http://{text}")
     except ValueError:
@@ -70,10 +69,11 @@ class Endpoint:
     def __init__(self, url: URL, key: str | None, *, chat: bool, timeout: float) -> None:
         self.url = url
         self.holds_lengths = True
+        self._shown = url.with_query(None)  # The query may hold a key.
         self._chat = chat
         self._timeout = timeout
         self._asks_usage = True
-        self._limit_key = _LIMIT_KEYS[chat][0]
+        self._limit_key = "max_completion_tokens" if chat else "max_tokens"
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -85,13 +85,13 @@ class Endpoint:
         await self._session.close()
 
     async def adapters_or_models(self) -> list[str]:
-        """vLLM gives each adapter a parent. Lorakeet owns its base models, and no adapter."""
+        """List the adapters. vLLM gives each a parent, and Lorakeet owns only its base models."""
         try:
             chunks = [chunk async for chunk in self._call("models", None, LIST_SECONDS)]
             cards = json.loads(b"".join(chunks))["data"]
-            adapters = [c for c in cards if c.get("parent")] or [
-                c for c in cards if c.get("owned_by") != "lorakeet"
-            ]
+            adapters = [card for card in cards if card.get("parent")]
+            if not adapters:
+                adapters = [card for card in cards if card.get("owned_by") != "lorakeet"]
             if names := sorted(str(card["id"]) for card in adapters or cards[:1]):
                 return names
             cause = "it lists none"
@@ -102,8 +102,9 @@ class Endpoint:
         raise SetupError(f"the models at {self._shown} cannot be listed: {cause}")
 
     async def try_out(self, model: str) -> None:
-        """`ignore_eos` is not OpenAI's, and older servers refuse OpenAI's newer fields."""
-        forms = itertools.product((True, False), _LIMIT_KEYS[self._chat], (True, False))
+        """Find the fields that the server takes: it may refuse `ignore_eos` or newer ones."""
+        limit_keys = ("max_completion_tokens", "max_tokens") if self._chat else ("max_tokens",)
+        forms = itertools.product((True, False), limit_keys, (True, False))
         for self._asks_usage, self._limit_key, self.holds_lengths in forms:
             reply = await self.complete(self.body(model, "Hello", 1), time.monotonic())
             if reply.failure not in ("HTTP 400", "HTTP 422"):
@@ -149,10 +150,6 @@ class Endpoint:
             reply.message = "it ended before the reply did"
         return reply
 
-    @property
-    def _shown(self) -> URL:
-        return self.url.with_query(None)
-
     async def _call(
         self, route: str, body: bytes | None, seconds: float
     ) -> AsyncGenerator[bytes, None]:
@@ -167,7 +164,7 @@ class Endpoint:
             ) as response:
                 if response.status != 200:
                     message = _message_of(await response.content.read(_MESSAGE_BYTES))
-                    hint = f"(is {KEY_VARIABLE} right?) " * (response.status == 401)
+                    hint = f"(is {KEY_VARIABLE} right?) " if response.status == 401 else ""
                     raise _Failed(f"HTTP {response.status}", hint + message)
                 async for chunk in response.content.iter_any():
                     yield chunk
@@ -180,7 +177,7 @@ class Endpoint:
 
 
 class _Stream:
-    """Server-sent events, each with its data on one line."""
+    """Parses the server-sent events of one response into its `Reply`."""
 
     def __init__(self, reply: Reply) -> None:
         self.has_ended = False
@@ -201,7 +198,7 @@ class _Stream:
 
 
 def _take_event(data: bytes, reply: Reply) -> bool:
-    """Whether it says that the reply has ended."""
+    """Record an event in the reply, and return whether it says that the reply has ended."""
     try:
         event = json.loads(data)
         if event.get("error") or event.get("object") == "error":
@@ -226,7 +223,7 @@ def _take_event(data: bytes, reply: Reply) -> bool:
 
 
 def _count(given: Any, earlier: int | None) -> int | None:
-    """Some servers give each count in an event of its own."""
+    """Return the newest count, since some servers give each count in an event of its own."""
     return earlier if given is None else int(given)
 
 

@@ -1,5 +1,4 @@
-"""The figures of a run."""
-# MERGED Draws a run.
+"""The figures of a run, and their plot."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ _MOST_POINTS = 2000
 
 @dataclass(frozen=True)
 class Targets:
-    """What a request must meet to count in the goodput, in seconds."""
+    """The latencies, in seconds, that a request must meet to count in the goodput."""
 
     first_token: float
     between_tokens: float
@@ -65,13 +64,13 @@ def _tokens(reply: Reply) -> int:
 
 
 def _has_other_length(reply: Reply) -> bool:
-    """Many servers accept `ignore_eos`, or the limit itself, and then ignore it."""
+    """Return whether the server ignored `ignore_eos` or the limit, as many that accept them do."""
     counts = reply.reply_tokens, reply.asked_tokens
     return None not in counts and counts[0] != counts[1]
 
 
 def _mean_gap(reply: Reply) -> float | None:
-    """By tokens and not by events, since an event may have several."""
+    """Return the mean time between tokens, and not between events, which may have several."""
     gaps = _tokens(reply) - 1
     return (reply.arrivals[-1] - reply.arrivals[0]) / gaps if gaps else None
 

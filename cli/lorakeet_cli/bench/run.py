@@ -1,6 +1,4 @@
-"""One run, from the choice of models to the figures."""
-# MERGED Sends each request at its time, whatever has become of the earlier ones.
-# MERGED Text for a trace's blocks, in which equal ids are equal text.
+"""Runs a benchmark: sends each request at its time, whatever became of the earlier ones."""
 
 import asyncio
 import json
@@ -16,9 +14,8 @@ from pathlib import Path
 
 from rich.console import Console, RenderableType
 
-from lorakeet_cli.bench import report as plot
 from lorakeet_cli.bench.client import KEY_VARIABLE, Endpoint, Reply, base_url, described
-from lorakeet_cli.bench.report import Targets, summarise
+from lorakeet_cli.bench.report import Targets, draw, require_plottable, summarise
 from lorakeet_cli.console import line, percentile_table, progress
 from lorakeet_cli.host import allow_many_connections
 from lorakeet_cli.services import environment
@@ -27,7 +24,7 @@ from lorakeet_core.errors import SetupError, quoted
 from lorakeet_core.quantities import format_seconds
 from lorakeet_core.types import Json
 
-# Each is one token in the usual vocabularies, so no tokenizer is needed.
+# Each word is one token in the usual vocabularies, so no tokenizer is needed.
 _COMMON = """the of and to in is you that it he was for on are as with his they at be this have from
 or one had by word but not what all were we when your can said there use an each which she do how
 their if will up other about out many then them these so some her would make like him"""
@@ -37,9 +34,12 @@ _BY_BYTE = [WORDS[byte % len(WORDS)] for byte in range(256)]
 # A client that is later than this has become part of what is measured.
 LATE_SECONDS = 0.1
 
+Traffic = Trace | Callable[[Sequence[str]], Trace]
+"""A trace that names its models, or a function that makes one from the models' names."""
+
 
 class Prompts:
-    """Each instance has other text, so no run finds the last one's in a cache."""
+    """Makes equal text for equal block ids. It is salted, so that no run hits another's cache."""
 
     def __init__(self, block_tokens: int) -> None:
         self._block_tokens = block_tokens
@@ -54,7 +54,7 @@ class Prompts:
 
 
 async def send_all(trace: Trace, endpoint: Endpoint, on_reply: Callable[[Reply], None]) -> None:
-    """Each request has its model as its `adapter`. A reply is `due` in the trace's seconds."""
+    """Send each request to the model in its `adapter`. A reply's `due` is in the trace's time."""
 
     async def send(body: bytes, request: Request) -> None:
         reply = await endpoint.complete(body, start + request.at)
@@ -69,46 +69,39 @@ async def send_all(trace: Trace, endpoint: Endpoint, on_reply: Callable[[Reply],
             body = endpoint.body(each.adapter or "", prompts.text_of(each), each.output_length)
             await asyncio.sleep(start + each.at - time.monotonic())
             sending.create_task(send(body, each))
-            await asyncio.sleep(0)  # It sets off before the next prompt is made.
+            await asyncio.sleep(0)  # The request is sent before the next prompt is made.
 
 
 @dataclass(frozen=True)
-class Outputs:
-    as_json: bool
-    plot: Path | None
-    trace: Path | None
-
-
-@dataclass(frozen=True)
-class Calls:
+class BenchOptions:
     url: str
     models: Sequence[str]
-    """If there are none, those that the endpoint lists."""
+    """If this is empty, the models that the endpoint lists are used."""
     chat: bool
     timeout: float
+    as_json: bool
+    plot: Path | None
+    save_trace: Path | None
 
 
-def run_bench(
-    traffic: Trace | Callable[[Sequence[str]], Trace], calls: Calls, targets: Targets, to: Outputs
-) -> None:
-    """`traffic` names its models, or is made from them."""
-    if to.plot:
-        plot.require_plottable(to.plot)
-    for path in filter(None, (to.plot, to.trace)):
+def run_bench(traffic: Traffic, targets: Targets, options: BenchOptions) -> None:
+    if options.plot:
+        require_plottable(options.plot)
+    for path in filter(None, (options.plot, options.save_trace)):
         _require_writable(path)
     allow_many_connections()
     replies: list[Reply] = []
     facts: Json = {"interrupted": True}
     with suppress(KeyboardInterrupt):
-        asyncio.run(_send(traffic, calls, to.trace, replies, facts))
+        asyncio.run(_send(traffic, options, replies, facts))
         facts["interrupted"] = False
     summary = summarise(replies, targets) | facts
-    if to.as_json:
+    if options.as_json:
         print(json.dumps(summary, indent=2))
     elif replies:
         Console().print(*_report(summary, targets), sep="\n")
-    if to.plot and summary["failed"] < summary["requests"]:
-        plot.draw(replies, targets, to.plot)
+    if options.plot and summary["failed"] < summary["requests"]:
+        draw(replies, targets, options.plot)
     if summary["interrupted"]:
         sys.exit(130)
     if summary["failed"] == summary["requests"]:
@@ -117,7 +110,7 @@ def run_bench(
 
 
 def _require_writable(path: Path) -> None:
-    """By trying, and it leaves the file as it was."""
+    """Raise SetupError unless the file can be opened for writing. It is left as it was."""
     try:
         is_new = not os.path.lexists(path)
         if not path.is_fifo():
@@ -128,23 +121,18 @@ def _require_writable(path: Path) -> None:
         raise SetupError(f"{quoted(str(path))} cannot be written: {error.strerror}") from None
 
 
-async def _send(
-    traffic: Trace | Callable[[Sequence[str]], Trace],
-    calls: Calls,
-    trace_file: Path | None,
-    replies: list[Reply],
-    facts: Json,
-) -> None:
+async def _send(traffic: Traffic, options: BenchOptions, replies: list[Reply], facts: Json) -> None:
+    """Send the traffic. It fills `replies` and `facts` as it goes, so that they survive Ctrl-C."""
     key = environment.required(KEY_VARIABLE) if os.environ.get(KEY_VARIABLE) else None
-    endpoint = Endpoint(base_url(calls.url), key, chat=calls.chat, timeout=calls.timeout)
+    endpoint = Endpoint(base_url(options.url), key, chat=options.chat, timeout=options.timeout)
     async with aclosing(endpoint):
         if isinstance(traffic, Trace):
             trace = traffic
         else:
-            trace = traffic(calls.models or await endpoint.adapters_or_models())
+            trace = traffic(options.models or await endpoint.adapters_or_models())
         await endpoint.try_out(trace.adapters[0])
-        if trace_file:
-            write_trace(trace, trace_file)
+        if options.save_trace:
+            write_trace(trace, options.save_trace)
         facts |= {"models": len(trace.adapters), "bestHitRate": trace.best_hit_rate()}
         facts["holdsLengths"] = endpoint.holds_lengths
         title = f"Sending for {format_seconds(trace.seconds)}"
@@ -155,7 +143,7 @@ async def _send(
                 nonlocal failed
                 replies.append(reply)
                 failed += bool(reply.failure)
-                show(len(replies), f"{failed} failed" * bool(failed))
+                show(len(replies), f"{failed} failed" if failed else "")
 
             await send_all(trace, endpoint, note)
 

@@ -1,4 +1,4 @@
-"""`lorakeet agent`."""
+"""`lorakeet agent`: checks its flags, fetches the base model, and starts the node agent."""
 
 import logging
 import sys
@@ -29,27 +29,28 @@ def run_agent(
     drain_seconds: float,
     kv_folder: str,
     vllm_url: str,
-    require_gpu: bool = False,
+    require_gpu: bool,
 ) -> None:
     environment.prepare_process()
     require_engine()
     token = environment.required(environment.TOKEN)
-    own = settings.pool(pool)
-    if vllm_url and (own.engine != "vllm" or own.vllm.url):
+    pool_settings = settings.pool(pool)
+    if vllm_url and (pool_settings.engine != "vllm" or pool_settings.vllm.url):
         raise SetupError("--vllm-url is for a pool that has engine: vllm and no vllm.url")
     if require_gpu:
-        _require_gpu(own)
-    listen(port, "--port", host).close()  # Better to learn that it is busy before the model loads.
-    is_tracing()  # Likewise, that spans cannot be sent.
+        _require_gpu(pool_settings)
+    # A busy port or a wrong OTEL_ variable should fail now, and not after the model has loaded.
+    listen(port, "--port", host).close()
+    is_tracing()
     with (
         state_folder(state_dir) as state,
         redirect_stdout(LoggedStream(sys.stdout, log, logging.INFO)),
     ):
-        log.info("loading %s", own.model)
+        log.info("loading %s", pool_settings.model)
         launch = Launch(
             name,
-            own.model_dump(by_alias=True),
-            str(find_model(own.model, own.engine)),
+            pool_settings.model_dump(by_alias=True),
+            str(find_model(pool_settings.model, pool_settings.engine)),
             str(state),
             token,
             min(threads or usable_cores(), usable_cores()),
@@ -67,7 +68,7 @@ def run_agent(
 
 
 def _require_gpu(pool: PoolSettings) -> None:
-    """Before the model is fetched, which may take many minutes."""
+    """Fail for want of a GPU before the model is fetched, which may take many minutes."""
     if pool.engine == "vllm":
         raise SetupError("--require-gpu is for engine: torch, since vLLM finds its own GPUs")
     with importing():

@@ -1,4 +1,4 @@
-"""What the three services share: logging, and credentials from the environment."""
+"""What the three services share: signals, logging, and credentials from the environment."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from lorakeet_cli.host import allow_many_connections
 from lorakeet_core.errors import SetupError
 from lorakeet_core.telemetry.logs import log_as_service, one_line
 
-# Not flags, since arguments are there for all to see.
+# Tokens are not flags, since any process can read another's arguments.
 TOKEN = "LORAKEET_TOKEN"
 ADMIN_TOKEN = "LORAKEET_ADMIN_TOKEN"
 _SERVICES = ("operator", "router", "agent")
@@ -29,7 +29,7 @@ def prepare_process() -> None:
 
 
 def exit_with(failure: BaseException) -> NoReturn:
-    """A service's last words belong in its log, even if it has yet to begin one."""
+    """Exit with status 1. A service logs the failure, even if its log has not been set up yet."""
     if _subcommand() in _SERVICES:
         with suppress(SetupError):
             log_as_service(_subcommand())
@@ -59,10 +59,9 @@ def required(variable: str) -> str:
 
 
 def admin_token() -> str | None:
-    """One that is set but empty is an error, and does not leave the port open."""
+    """Return the admin token, if set. An empty one is an error, so that it opens no port."""
     return required(ADMIN_TOKEN) if ADMIN_TOKEN in os.environ else None
 
 
 def optional(variable: str) -> str | None:
-    value = os.environ.get(variable)
-    return value and value.rstrip("\r\n")
+    return os.environ[variable].rstrip("\r\n") if variable in os.environ else None

@@ -1,4 +1,4 @@
-"""`lorakeet operator`."""
+"""`lorakeet operator`: runs the Kubernetes operator until a signal stops it."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""How the operator and routers reach Redis. Apart from `service`, which agents import too."""
+"""How the operator and routers reach Redis. Agents never import this module, nor Redis."""
 
 from lorakeet_cli.services import environment
 from lorakeet_core.catalog.redis import RedisAccess

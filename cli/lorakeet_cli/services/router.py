@@ -1,5 +1,4 @@
-"""`lorakeet router`."""
-# MERGED `--usage-log`.
+"""`lorakeet router`: runs a router on the catalog in Redis, and drains it at a signal."""
 
 import asyncio
 import gc
@@ -15,7 +14,7 @@ import uvloop
 from lorakeet_cli.host import listen
 from lorakeet_cli.services import environment
 from lorakeet_cli.services.redis import redis_access
-from lorakeet_core.catalog.redis import RedisCatalog, RouterFeed
+from lorakeet_core.catalog.redis import RedisCatalog
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.errors import SetupError
 from lorakeet_core.telemetry.tracing import tracing
@@ -39,12 +38,6 @@ def usage_log(path: Path | None) -> Iterator[UsageLog | None]:
         yield stack.enter_context(closing(UsageLog(file.fileno())))
 
 
-def collect_garbage_seldom() -> None:
-    """Requests free what they make as they end, so frequent collections only find it in use."""
-    gc.freeze()
-    gc.set_threshold(50_000)
-
-
 def run_router(
     name: str,
     hosts: Sequence[str],
@@ -58,28 +51,22 @@ def run_router(
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     token = environment.required(environment.TOKEN)
     redis = redis_access()
-    store = RedisCatalog(redis)
+    catalogs = RedisCatalog(redis, name)
     if (admin_token := environment.admin_token()) is None:
         log.warning("%s is not set, so the admin port is open", environment.ADMIN_TOKEN)
+    guard = Guard(admin_token)
     client_sockets = [listen(port, "--port", host) for host in hosts]
     admin_sockets = [listen(admin_port, "--admin-port", host) for host in hosts]
 
     async def run() -> None:
         stop = environment.stop_signal()
         async with (
-            aclosing(store),
+            aclosing(catalogs),
             aclosing(AgentClient(token)) as client,
             asyncio.TaskGroup() as tasks,
         ):
-            catalogs = RouterFeed(store, name)
             router = Router(
-                client,
-                catalogs,
-                name=name,
-                redis=redis,
-                guard=Guard(admin_token),
-                usage=usage,
-                tracer=tracer,
+                client, catalogs, name=name, redis=redis, guard=guard, usage=usage, tracer=tracer
             )
             running = tasks.create_task(router.run(client_sockets, admin_sockets))
             log.info("listening on ports %d and %d", port, admin_port)
@@ -88,6 +75,8 @@ def run_router(
             await router.drain(drain_seconds)
             running.cancel()
 
-    collect_garbage_seldom()
+    # Requests free what they make as they end, so frequent collections would only find it in use.
+    gc.freeze()
+    gc.set_threshold(50_000)
     with usage_log(usage_path) as usage, tracing("lorakeet-router", name) as tracer:
         uvloop.run(run())

@@ -27,7 +27,7 @@ class AdminPort:
         return state
 
     def get(self, route: str, name: str | None = None, **query: object) -> Json:
-        # Dots too, or the client would resolve them.
+        # Dots are escaped too, or the client would resolve `..` as a path.
         path = route if name is None else f"{route}/{quote(name, safe='').replace('.', '%2E')}"
         status, answer = self._get(path, **query)
         if status == httpx.codes.OK and answer:
@@ -36,7 +36,7 @@ class AdminPort:
         message = str(error.get("message", "")) if isinstance(error, dict) else ""
         if message and not message.startswith("Not Found"):
             raise NotFound(message)
-        self.state()
+        self.state()  # This raises a better error if the port is not Lorakeet's.
         raise SetupError(f"the router at {self._url} answered /admin/{route} with status {status}")
 
     def _get(self, path: str, **query: Any) -> tuple[int, Json]:

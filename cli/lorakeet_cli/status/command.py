@@ -1,4 +1,4 @@
-"""Chooses what to show, and shows it once or again and again."""
+"""Chooses what `lorakeet status` shows, and shows it once or repeatedly."""
 
 import json
 import time
@@ -11,11 +11,9 @@ from rich.live import Live
 
 from lorakeet_cli.console import line
 from lorakeet_cli.status import tables
-from lorakeet_cli.status import tables as requests
 from lorakeet_cli.status.client import AdminPort
-from lorakeet_cli.status.tables import overview
 from lorakeet_core.errors import LorakeetError, SetupError
-from lorakeet_core.names import DEFAULT_NAMESPACE
+from lorakeet_core.names import BASE_MODEL_PREFIX, DEFAULT_NAMESPACE
 from lorakeet_core.types import Json
 
 WATCH_SECONDS = 2.0
@@ -27,7 +25,7 @@ class Subject:
     adapter: str | None
     request: str | None
     requests: str | None
-    """Which of them to list."""
+    """Which requests to list: recent, slowest or failed."""
     history: bool
 
     def __post_init__(self) -> None:
@@ -40,35 +38,40 @@ class Subject:
         if self.request is not None:
             return admin.get("requests", self.request)
         name = self.adapter
-        if name and "/" not in name and not name.startswith("base:"):
+        if name and "/" not in name and not name.startswith(BASE_MODEL_PREFIX):
             name = f"{DEFAULT_NAMESPACE}/{name}"
         if self.requests:
             found = admin.get("requests", show=self.requests, model=name or "", limit=20)
-            if name and not found["requests"] and not name.startswith("base:"):
+            if name and not found["requests"] and not name.startswith(BASE_MODEL_PREFIX):
                 admin.get("adapters", name)  # A wrong name is an error, not an empty table.
             return found
         return admin.get("adapters", name) if name else admin.state()
 
     def show(self, admin: AdminPort, most_adapters: int | None = None) -> Iterable[RenderableType]:
         if self.request is not None:
-            return requests.explanation(self.fetch(admin))
+            return tables.request_detail(self.fetch(admin))
         if self.requests:
-            return requests.listing(self.fetch(admin))
+            return tables.request_list(self.fetch(admin))
         if self.history:
             found = self.fetch(admin)
             return [tables.history([found] if self.adapter else found["adapters"])]
-        return tables.detail(self.fetch(admin)) if self.adapter else overview(admin, most_adapters)
+        if self.adapter:
+            return tables.adapter_detail(self.fetch(admin))
+        return tables.overview(admin, most_adapters)
 
 
 def show_status(admin_port: int, subject: Subject, *, as_json: bool, watch: bool) -> None:
     console = Console()
-    # One line a row, for grep. And a digest is to be copied, so it must stay whole.
+    # A row must stay on one line for grep, and a digest must stay whole to be copied.
     if not console.is_terminal or (subject.history and not watch):
         console.width = _PIPE_WIDTH
     with closing(AdminPort(admin_port)) as admin:
         if watch:
             with suppress(KeyboardInterrupt):
-                _watch_json(admin, subject) if as_json else _watch(admin, subject, console)
+                if as_json:
+                    _watch_json(admin, subject)
+                else:
+                    _watch(admin, subject, console)
         elif as_json:
             print(json.dumps(subject.fetch(admin), indent=2))
         else:

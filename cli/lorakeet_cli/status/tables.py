@@ -1,7 +1,4 @@
-"""The whole fleet: adapters, agents, tiers, traffic and overrides."""
-# MERGED One adapter in detail, and the history of all.
-# MERGED A list of requests, and one's explanation.
-# MERGED What several of the tables say of requests.
+"""Turns the admin port's JSON into tables: the overview, one adapter, and requests."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
@@ -15,7 +12,7 @@ from lorakeet_core.protocol.digests import short_digest
 from lorakeet_core.quantities import format_size
 from lorakeet_core.types import Json
 
-TALLY_HEADERS = ["Requests", "Errors", "Hit rate", "First token P50", "P90"]
+_TRAFFIC_HEADERS = ["Requests", "Errors", "Hit rate", "First token P50", "P90"]
 
 _AGENT_HEADERS = ["Agent", "Up", "Running", "Waiting", "KV", "Slots", "Resident (* pinned)"]
 _ADAPTER_HEADERS = ["Adapter", "Ready", "Pins", "Priority", "Revision", "Message"]
@@ -33,22 +30,23 @@ _TERMS = {
     "firstToken": "First token",
 }
 _COSTS = {key: _TERMS[key] for key in ("queue", "slotWait", "adapterLoad", "restore", "prefill")}
+_COSTS |= {"addedWork": "Added", "cost": "Cost"}
 
 
-def tally_cells(tally: Json) -> list[object]:
-    rate = tally["hitRate"]
-    times = tally["firstToken"] or {}
-    counts = tally["requests"], tally["errors"], None if rate is None else f"{rate:.0%}"
+def _traffic_cells(traffic: Json) -> list[object]:
+    rate = traffic["hitRate"]
+    times = traffic["firstToken"] or {}
+    counts = traffic["requests"], traffic["errors"], None if rate is None else f"{rate:.0%}"
     return [*counts, seconds(times.get("p50")), seconds(times.get("p90"))]
 
 
-def missing_routers(answer: Json) -> Iterator[Text]:
+def _missing_routers(answer: Json) -> Iterator[Text]:
     if missing := answer["missingRouters"]:
         yield line(f"No answer from {', '.join(missing)}, whose requests are left out.", "yellow")
 
 
 def overview(admin: AdminPort, most_adapters: int | None) -> Iterator[RenderableType]:
-    """With a limit, adapters come last, and those in trouble are the first of them."""
+    """Yield the fleet's tables. With a limit, adapters come last, led by those in trouble."""
     fleet = admin.get("fleet") | admin.get("adapters")
     details = [*_tiers(fleet["agents"]), *_traffic(admin.get("traffic")), *_overrides(admin)]
     if not fleet["agents"]:
@@ -71,32 +69,33 @@ def overview(admin: AdminPort, most_adapters: int | None) -> Iterator[Renderable
 
 def _adapter_row(adapter: Json) -> Sequence[object]:
     canary = adapter.get("canary")
-    tried = f", {canary['percent']}% {short_digest(canary['revision'])}" if canary else ""
+    canary_share = f", {canary['percent']}% {short_digest(canary['revision'])}" if canary else ""
     return (
         adapter["name"],
         "yes" if adapter["ready"] else "no",
         adapter["pinnedReplicas"],
         adapter["priority"],
-        short_digest(adapter["revision"] or "-") + tried,
+        short_digest(adapter["revision"] or "-") + canary_share,
         adapter["message"],
     )
 
 
 def _agent_row(agent: Json) -> Sequence[object]:
-    in_use = agent.get("inUse", ())
+    tiers = [_held(name, tier) for name, tier in agent["tiers"].items() if tier.get("size")]
     return (
         agent["name"],
         "yes" if agent["ready"] else "no",
         agent["running"],
         agent["waiting"],
-        ", ".join(_held(name, tier) for name, tier in agent["tiers"].items() if tier.get("size"))
-        or format_size(agent["tiers"]["device"]["bytes"]),
+        ", ".join(tiers) if tiers else format_size(agent["tiers"]["device"]["bytes"]),
         f"{len(agent['resident'])}/{agent['slots']}",
-        " ".join(
-            name + "*" * (name in agent["pinned"]) + " (in use)" * (name in in_use)
-            for name in agent["resident"]
-        ),
+        " ".join(_resident(name, agent) for name in agent["resident"]),
     )
+
+
+def _resident(name: str, agent: Json) -> str:
+    pin = "*" if name in agent["pinned"] else ""
+    return f"{name}{pin} (in use)" if name in agent.get("inUse", ()) else name + pin
 
 
 def _held(name: str, tier: Json) -> str:
@@ -114,7 +113,7 @@ def _tier_row(name: str, tiers: Sequence[Json]) -> Sequence[object]:
     def total(key: str) -> float:
         return float(sum(tier[key] or 0 for tier in tiers))
 
-    notes = [f"failing on {total('failing'):g}"] * bool(total("failing"))
+    notes = [f"failing on {total('failing'):g}"] if total("failing") else []
     if any(tier["budgetLeft"] is not None for tier in tiers):
         notes.append(f"{format_size(total('budgetLeft'))} of budget left")
     return (
@@ -130,10 +129,10 @@ def _tier_row(name: str, tiers: Sequence[Json]) -> Sequence[object]:
 def _traffic(traffic: Json) -> Iterator[RenderableType]:
     if (total := traffic["total"])["requests"]:
         rows = (
-            [name, *tally_cells(own)] for name, own in (("all", total), *total["agents"].items())
+            [name, *_traffic_cells(own)] for name, own in (("all", total), *total["agents"].items())
         )
-        yield table(["Last 15 min", *TALLY_HEADERS], rows)
-    yield from missing_routers(traffic)
+        yield table(["Last 15 min", *_TRAFFIC_HEADERS], rows)
+    yield from _missing_routers(traffic)
 
 
 def _overrides(admin: AdminPort) -> Iterator[RenderableType]:
@@ -141,8 +140,8 @@ def _overrides(admin: AdminPort) -> Iterator[RenderableType]:
         for setting in pool["settings"]:
             if setting["override"] is not None:
                 now, before = (_spelled(setting[key]) for key in ("override", "configured"))
-                news = f"{setting['key']} is overridden to {now}, from {before}"
-                yield line(f"pool {pool['name']}: {news}", "yellow")
+                change = f"{setting['key']} is overridden to {now}, from {before}"
+                yield line(f"pool {pool['name']}: {change}", "yellow")
         for agent in pool["agents"]:
             for key, cause in agent["refusals"].items():
                 yield line(f"{agent['name']} refuses the override of {key}: {cause}", "yellow")
@@ -152,10 +151,11 @@ def _spelled(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def detail(adapter: Json) -> Iterator[RenderableType]:
+def adapter_detail(adapter: Json) -> Iterator[RenderableType]:
     facts = [f"pool {adapter['pool']}", f"priority {adapter['priority']}"]
     for label, key in (("also called", "aliases"), ("shared with", "sharedWith")):
-        facts += [f"{label} {', '.join(adapter[key])}"] * bool(adapter[key])
+        if adapter[key]:
+            facts.append(f"{label} {', '.join(adapter[key])}")
     yield line(f"{adapter['name']}: {'; '.join(facts)}", "bold")
     keys = ("type", "status", "reason", "message")
     rows = ([condition[key] for key in keys] for condition in adapter["conditions"])
@@ -163,8 +163,8 @@ def detail(adapter: Json) -> Iterator[RenderableType]:
     if adapter["holdings"]:
         yield table(["Agent", "Side", "Where", "State"], map(_holding_row, adapter["holdings"]))
     if adapter["revision"]:
-        yield table(["Side", "Share", "Revision", *TALLY_HEADERS], _side_rows(adapter))
-    yield from missing_routers(adapter)
+        yield table(["Side", "Share", "Revision", *_TRAFFIC_HEADERS], _side_rows(adapter))
+    yield from _missing_routers(adapter)
 
 
 def history(adapters: Iterable[Json]) -> RenderableType:
@@ -177,23 +177,23 @@ def history(adapters: Iterable[Json]) -> RenderableType:
 
 
 def _holding_row(held: Json) -> list[object]:
-    states = ("pinned" * held["pinned"], "in use" * held["inUse"], held["failure"])
-    return [held["agent"], held["side"], held["level"], ", ".join(filter(None, states))]
+    states = [label for label, key in (("pinned", "pinned"), ("in use", "inUse")) if held[key]]
+    if held["failure"]:
+        states.append(held["failure"])
+    return [held["agent"], held["side"], held["level"], ", ".join(states)]
 
 
 def _side_rows(adapter: Json) -> Iterator[list[object]]:
-    canary = adapter["canary"]
-    sides = {"stable": (100 - (canary["percent"] if canary else 0), adapter["revision"])}
-    if canary:
+    sides = {"stable": (100, adapter["revision"])}
+    if canary := adapter["canary"]:
+        sides["stable"] = 100 - canary["percent"], adapter["revision"]
         sides["canary"] = canary["percent"], canary["revision"]
     for side, (percent, revision) in sides.items():
-        yield [side, f"{percent}%", short_digest(revision), *tally_cells(adapter["traffic"][side])]
+        traffic = _traffic_cells(adapter["traffic"][side])
+        yield [side, f"{percent}%", short_digest(revision), *traffic]
 
 
-_COSTS |= {"addedWork": "Added", "cost": "Cost"}
-
-
-def listing(answer: Json) -> Iterator[RenderableType]:
+def request_list(answer: Json) -> Iterator[RenderableType]:
     rows = (
         (
             request["id"],
@@ -205,10 +205,10 @@ def listing(answer: Json) -> Iterator[RenderableType]:
         for request in answer["requests"]
     )
     yield table(["Request", "Time", "First token", "Outcome", "Model"], rows)
-    yield from missing_routers(answer)
+    yield from _missing_routers(answer)
 
 
-def explanation(request: Json) -> Iterator[RenderableType]:
+def request_detail(request: Json) -> Iterator[RenderableType]:
     facts = {key: request[key] for key in ("model", "side", "tenant", "router", "traceId")}
     yield line(f"Request {request['id']}: {request['outcome']}", "bold")
     yield line(", ".join(f"{key} {value}" for key, value in facts.items() if value), "dim")
@@ -221,7 +221,9 @@ def explanation(request: Json) -> Iterator[RenderableType]:
             if key != "retries" or actual[key]
         ]
         tiers = ", ".join(f"{count} {tier}" for tier, count in actual["hitsByTier"].items())
-        hits = f"{actual['hitTokens']} of {request['promptTokens']}" + f" ({tiers})" * bool(tiers)
+        hits = f"{actual['hitTokens']} of {request['promptTokens']}"
+        if tiers:
+            hits += f" ({tiers})"
         rows.append(("Cached tokens", predicted["hitTokens"], hits))
         rows.append(("Adapter was in", predicted["adapterLevel"], actual["adapterLevel"]))
         yield table(["", "Predicted", "Actual"], rows)
@@ -236,5 +238,5 @@ def explanation(request: Json) -> Iterator[RenderableType]:
 
 
 def _costs(candidate: Json) -> list[object]:
-    name = candidate["agent"] + "*" * candidate["chosen"]
+    name = f"{candidate['agent']}*" if candidate["chosen"] else candidate["agent"]
     return [name, candidate["hitTokens"], *(seconds(candidate[key]) for key in _COSTS)]

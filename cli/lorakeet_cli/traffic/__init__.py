@@ -1,1 +1,1 @@
-"""The requests that `lorakeet bench` sends and `lorakeet simulate` imagines."""
+"""The requests that `lorakeet bench` sends and `lorakeet simulate` replays."""

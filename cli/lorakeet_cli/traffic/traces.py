@@ -1,18 +1,16 @@
-"""Traffic without its text, as in Mooncake's traces."""
-# MERGED Reads and writes traces: a line of JSON for each request, gzipped or not.
+"""Traces in Mooncake's format: a line of JSON for each request, with block ids and no text."""
 
-import codecs
 import gzip
 import io
 import itertools
 import json
+import math
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-from pydantic import BaseModel, Field, StrictInt, StrictStr, ValidationError
+from typing import Any
 
 from lorakeet_core.errors import SetupError, quoted
 
@@ -21,7 +19,7 @@ MAX_IDS = 50_000_000
 MAX_TOKENS = 2**24
 
 MAX_LINE_CHARACTERS = 32 * 1024**2
-# Mooncake's comes first. The lengths and the number of ids show which one a trace has.
+# Mooncake's block size comes first. A trace's lengths and numbers of ids show which one it has.
 BLOCK_SIZES = (512, 16, 32, 64, 128, 256, 1024, 2048, 4096)
 _GZIP = b"\x1f\x8b"
 
@@ -29,18 +27,19 @@ _GZIP = b"\x1f\x8b"
 @dataclass(frozen=True, slots=True)
 class Request:
     at: float
-    """Seconds after the first."""
+    """The request's arrival, in seconds after the first one's."""
     input_length: int
     output_length: int
     blocks: tuple[int, ...]
-    """An id for each block of the prompt, the last of which may be part full."""
+    """An id for each block of the prompt. The last block may be partly full."""
     adapter: str | None = None
 
 
 @dataclass(frozen=True)
 class Trace:
+    """Requests in their order of arrival."""
+
     requests: list[Request]
-    """In order of arrival."""
     block_tokens: int
 
     @property
@@ -49,41 +48,31 @@ class Trace:
 
     @property
     def adapters(self) -> list[str]:
-        """The busiest first."""
+        """Return the adapters that the requests name, with the busiest first."""
         uses = Counter(each.adapter for each in self.requests if each.adapter)
         return [adapter for adapter, _ in uses.most_common()]
 
     def sped_up(self, factor: float) -> "Trace":
-        return self.of(replace(each, at=each.at / factor) for each in self.requests)
+        return replace(self, requests=[replace(r, at=r.at / factor) for r in self.requests])
 
     def part(self, start: int, end: int | None) -> "Trace":
         requests = self.requests[start:end]
-        return self.of(replace(each, at=each.at - requests[0].at) for each in requests)
-
-    def of(self, requests: Iterable[Request]) -> "Trace":
-        return Trace(list(requests), self.block_tokens)
+        return replace(self, requests=[replace(r, at=r.at - requests[0].at) for r in requests])
 
     def best_hit_rate(self) -> float:
-        """The share of prompt tokens that one cache without a limit would serve."""
+        """Return the share of prompt tokens that one cache without a limit would serve."""
         seen: dict[tuple[object, int], int] = {}
         numbers = itertools.count()
         hits = 0
         for request in self.requests:
             parent: object = request.adapter
             for block in request.blocks[: (request.input_length - 1) // self.block_tokens]:
-                hits += (parent, block) in seen
+                if (parent, block) in seen:
+                    hits += 1
                 parent = seen.setdefault((parent, block), next(numbers))
             if len(request.blocks) * self.block_tokens == request.input_length:
                 seen.setdefault((parent, request.blocks[-1]), next(numbers))
         return hits * self.block_tokens / sum(each.input_length for each in self.requests)
-
-
-class _Line(BaseModel, allow_inf_nan=False):
-    timestamp: float = Field(ge=0, le=1e15)
-    input_length: int = Field(ge=1, le=MAX_TOKENS)
-    output_length: int = Field(ge=0, le=MAX_TOKENS)
-    hash_ids: list[StrictInt | StrictStr]
-    adapter: str | None = Field(default=None, max_length=512)
 
 
 def read_trace(path: Path) -> Trace:
@@ -109,8 +98,9 @@ def write_trace(trace: Trace, path: Path) -> None:
                     "input_length": each.input_length,
                     "output_length": each.output_length,
                     "hash_ids": each.blocks,
+                    "adapter": each.adapter,
                 }
-                print(json.dumps(line | {"adapter": each.adapter}), file=file)
+                print(json.dumps(line), file=file)
     except OSError as error:
         raise SetupError(f"{quoted(str(path))} cannot be written: {error.strerror}") from None
 
@@ -121,17 +111,18 @@ def _read(path: Path) -> Trace:
     requests: list[Request] = []
     sizes = list(BLOCK_SIZES)
     ids = 0
-    for number, text in _lines(path):
-        line = _parse(number, text)
+    for number, line in _parsed_lines(path):
         tokens = line.input_length
         count = len(line.hash_ids)
         expected = sizes[0]
-        if not (sizes := [s for s in sizes if tokens // s <= count <= -(-tokens // s)]):
+        sizes = [size for size in sizes if tokens // size <= count <= math.ceil(tokens / size)]
+        if not sizes:
             raise ValueError(
                 f"line {number} has {count} hash_ids for {tokens} tokens, "
                 f"and not one for each {expected}"
             )
-        if (ids := ids + count) > MAX_IDS or len(requests) == MAX_REQUESTS:
+        ids += count
+        if ids > MAX_IDS or len(requests) == MAX_REQUESTS:
             raise ValueError(f"it has over {MAX_REQUESTS:,} requests or {MAX_IDS:,} hash_ids")
         blocks = tuple(numbers[each] for each in line.hash_ids)
         # A request that got no token had its prefill all the same.
@@ -144,33 +135,41 @@ def _read(path: Path) -> Trace:
     start = requests[0].at
     for index, each in enumerate(requests):
         rest = (next(fresh),) if len(each.blocks) * size < each.input_length else ()
-        lengths = each.input_length, each.output_length
-        at = (each.at - start) / 1000
-        requests[index] = Request(at, *lengths, each.blocks + rest, each.adapter)
+        requests[index] = replace(each, at=(each.at - start) / 1000, blocks=each.blocks + rest)
     return Trace(requests, size)
+
+
+def _parsed_lines(path: Path) -> Iterator[tuple[int, Any]]:
+    # This module is imported for `lorakeet --help`, which should not wait for pydantic.
+    from pydantic import BaseModel, Field, StrictInt, StrictStr, ValidationError
+
+    class Line(BaseModel, allow_inf_nan=False):
+        timestamp: float = Field(ge=0, le=1e15)
+        input_length: int = Field(ge=1, le=MAX_TOKENS)
+        output_length: int = Field(ge=0, le=MAX_TOKENS)
+        hash_ids: list[StrictInt | StrictStr]
+        adapter: str | None = Field(default=None, max_length=512)
+
+    for number, text in _lines(path):
+        if text.startswith("version https://git-lfs"):
+            raise ValueError("it is a Git LFS pointer: run `git lfs pull`")
+        try:
+            yield number, Line.model_validate_json(text)
+        except ValidationError as error:
+            first = error.errors()[0]
+            if first["loc"]:
+                raise ValueError(f"line {number}: {first['loc'][0]}: {first['msg']}") from None
+            raise ValueError(f"line {number} is not one JSON object: {quoted(text[:60])}") from None
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     with path.open("rb") as raw:
         data = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
-        is_utf16 = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        with io.TextIOWrapper(data, "utf-16" if is_utf16 else "utf-8-sig") as file:
+        with io.TextIOWrapper(data, json.detect_encoding(data.peek(4))) as file:
             lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
             for number, text in enumerate(lines, 1):
                 if len(text) > MAX_LINE_CHARACTERS:
                     raise ValueError(f"line {number} has over {MAX_LINE_CHARACTERS:,} characters")
-                # Files that were joined each bring their own mark.
+                # Files joined with `cat` each bring their own byte order mark.
                 if text := text.lstrip("\ufeff").strip():
                     yield number, text
-
-
-def _parse(number: int, text: str) -> _Line:
-    try:
-        return _Line.model_validate_json(text)
-    except ValidationError as error:
-        first = error.errors()[0]
-    if text.startswith("version https://git-lfs"):
-        raise ValueError("it is a Git LFS pointer: run `git lfs pull`")
-    if not first["loc"]:
-        raise ValueError(f"line {number} is not one JSON object: {quoted(text[:60])}")
-    raise ValueError(f"line {number}: {first['loc'][0]}: {first['msg']}")

@@ -1,6 +1,4 @@
-"""Synthetic traffic. Requests arrive at random, whether or not the earlier ones have ended."""
-# MERGED Gives synthetic adapters to traffic that has none.
-# MERGED One way to take percentiles, so that measured and simulated figures compare.
+"""Makes synthetic traffic with Poisson arrivals, and gives traffic its adapters."""
 
 import itertools
 import math
@@ -18,24 +16,16 @@ Blocks = tuple[int, ...]
 Prompts = Iterator[tuple[str | None, Blocks]]
 
 
-class Popularity:
-    """The n-th adapter is drawn 1 / n^zipf times as often as the first."""
-
-    def __init__(self, adapters: Sequence[str], zipf: float, rng: random.Random) -> None:
-        self._adapters = adapters
-        self._rng = rng
-        weights = (rank**-zipf for rank in range(1, len(adapters) + 1))
-        self._cumulative = list(itertools.accumulate(weights))
-
-    def draw(self) -> str | None:
-        if not self._adapters:
-            return None
-        return self._rng.choices(self._adapters, cum_weights=self._cumulative)[0]
+def _zipf_draws(adapters: Sequence[str], zipf: float, rng: random.Random) -> Iterator[str | None]:
+    """Draw adapters for ever, the n-th of them 1 / n^zipf times as often as the first."""
+    weights = list(itertools.accumulate(rank**-zipf for rank in range(1, len(adapters) + 1)))
+    while True:
+        yield rng.choices(adapters, cum_weights=weights)[0] if adapters else None
 
 
 def with_adapters(trace: Trace, adapters: Sequence[str], zipf: float, seed: int) -> Trace:
-    """A conversation keeps its adapter. It is known by its first block that most others lack."""
-    popularity = Popularity(adapters, zipf, random.Random(seed))
+    """Draw an adapter for each conversation, which is known by its first uncommon block."""
+    draws = _zipf_draws(adapters, zipf, random.Random(seed))
     uses = Counter(block for each in trace.requests for block in set(each.blocks))
     most = len(trace.requests) / 2
     chosen: dict[int, str | None] = {}
@@ -43,26 +33,26 @@ def with_adapters(trace: Trace, adapters: Sequence[str], zipf: float, seed: int)
     for each in trace.requests:
         own = next((block for block in each.blocks if uses[block] <= most), each.blocks[-1])
         if own not in chosen:
-            chosen[own] = popularity.draw()
+            chosen[own] = next(draws)
         requests.append(replace(each, adapter=chosen[own]))
-    return trace.of(requests)
+    return replace(trace, requests=requests)
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Prompts are made of whole blocks, so their parts are rounded up to those."""
+    """The parameters of a workload. Each part of a prompt is rounded up to whole blocks."""
 
     requests: int = 200
     rate: float = 1.0
-    """Requests a second."""
+    """The mean number of requests a second."""
     adapters: Sequence[str] = ()
-    """The most popular first."""
+    """The adapters to call, with the most popular first."""
     zipf: float = DEFAULT_ZIPF
     conversations: int = 32
-    """Chats that are open at a time, or documents."""
+    """The number of chats that are open at a time, or of documents."""
     turns: int = 6
     context_tokens: int = 512
-    """A chat's own opening, a document, or the body of a unique prompt."""
+    """The length of a chat's opening, of a document, or of the body of a unique prompt."""
     question_tokens: int = 32
     reply_tokens: int = 32
     seed: int = 0
@@ -72,29 +62,30 @@ class _Writer:
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         self.rng = random.Random(f"prompts {shape.seed}")
-        self._popularity = Popularity(shape.adapters, shape.zipf, self.rng)
+        self._draws = _zipf_draws(shape.adapters, shape.zipf, self.rng)
         self._ids = itertools.count()
 
     def text(self, tokens: int) -> Blocks:
         return tuple(itertools.islice(self._ids, -(-tokens // BLOCK_TOKENS)))
 
     def opening(self) -> tuple[str | None, Blocks]:
-        return self._popularity.draw(), self.text(self.shape.context_tokens)
+        return next(self._draws), self.text(self.shape.context_tokens)
 
     def question(self) -> Blocks:
         return self.text(self.shape.question_tokens)
 
 
 def _chats(writer: _Writer) -> Prompts:
-    """A turn repeats the chat so far, with a scripted reply in place of the model's."""
+    """Yield turns, each of which repeats its chat so far, with scripted replies."""
     shape = writer.shape
     rng = writer.rng
     # The first chats are cut short at random, so that they do not all end together.
     chats = [(*writer.opening(), rng.randint(1, shape.turns)) for _ in range(shape.conversations)]
     while True:
-        # Among the half that has waited longest, so that its last turn has had time to end.
+        # A chat from the half that has waited longest has had time to finish its last turn.
         adapter, blocks, turns = chats.pop(rng.randrange(-(-len(chats) // 2)))
-        yield adapter, (blocks := blocks + writer.question())
+        blocks += writer.question()
+        yield adapter, blocks
         if turns > 1:
             chats.append((adapter, blocks + writer.text(shape.reply_tokens), turns - 1))
         else:
@@ -123,7 +114,7 @@ WORKLOADS: dict[str, Callable[[_Writer], Prompts]] = {
 
 
 def make_trace(workload: str, shape: Shape) -> Trace:
-    """Another rate gives the same requests in the same order."""
+    """Make a workload's trace. Another rate gives the same requests in the same order."""
     rng = random.Random(f"arrivals {shape.seed}")
     at = 0.0
     requests = []
@@ -135,7 +126,7 @@ def make_trace(workload: str, shape: Shape) -> Trace:
 
 
 def percentiles(values: Iterable[float]) -> dict[str, float | None]:
-    """By nearest rank. With no values, each is None."""
+    """Return P50, P90 and P99 by nearest rank, for measured and simulated figures alike."""
     ranked = sorted(values)
     return {
         f"p{percent}": ranked[math.ceil(percent * len(ranked) / 100) - 1] if ranked else None

@@ -1,7 +1,5 @@
 """`lorakeet up`: the operator and the router in this process, and agents as its children."""
 
-# MERGED How many threads each agent may use.
-
 import asyncio
 import logging
 import os
@@ -27,15 +25,15 @@ from lorakeet_cli.host import (
     usable_cores,
 )
 from lorakeet_cli.models import find_model
-from lorakeet_cli.services.environment import admin_token
+from lorakeet_cli.services.environment import admin_token, stop_signal
 from lorakeet_cli.services.router import usage_log
-from lorakeet_cli.up.status_printer import announce_ready, narrate
+from lorakeet_cli.up.status_printer import print_banner_when_ready, print_status_changes
 from lorakeet_cli.up.supervisor import Supervisor
 from lorakeet_core.catalog.store import LocalCatalogStore
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.config.settings import PoolSettings, Settings
 from lorakeet_core.errors import SetupError
-from lorakeet_core.names import LOOPBACK
+from lorakeet_core.names import LOOPBACK, http_url
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.runtime.tasks import in_background
 from lorakeet_core.telemetry.logs import log_to_terminal
@@ -86,7 +84,7 @@ def run_up(
 
 
 def _new_installation_id(paths: Sequence[Path], state_dir: Path | None) -> str:
-    """With no state folder to keep one, the same files on the same machine get the same id."""
+    """Make an id. With no state folder to keep it in, it follows from the machine and paths."""
     if state_dir:
         return str(uuid.uuid4())
     place = socket.gethostname(), sorted(os.path.realpath(path) for path in paths)
@@ -104,15 +102,13 @@ async def _run(
     usage: UsageLog | None,
     tracer: "Tracer | None",
 ) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # Under nohup, a hangup is to be ignored.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = stop_signal()
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a hangup is ignored.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, stop.set)
     token = secrets.token_urlsafe(32)
     catalogs = LocalCatalogStore()
-    client_url = f"http://{LOOPBACK}:{client_socket.getsockname()[1]}"
-    # It is open to read until there is a given token or an API key, but a change always needs one.
+    client_url = http_url(LOOPBACK, client_socket.getsockname()[1])
+    # The admin port is open to read until a token or an API key is given. A change needs a token.
     given = admin_token()
     guard = Guard(given or secrets.token_urlsafe(24), reads_are_open=given is None)
     async with aclosing(AgentClient(token)) as client, asyncio.TaskGroup() as group:
@@ -136,8 +132,8 @@ async def _run(
             router.run([client_socket], [admin_socket]),
             operator.run(),
             run_agents(),
-            narrate(catalogs),
-            announce_ready(router, client_url, admin_socket.getsockname()[1], guard),
+            print_status_changes(catalogs),
+            print_banner_when_ready(router, client_url, admin_socket.getsockname()[1], guard),
         ]
         tasks = [group.create_task(part) for part in parts]
         await stop.wait()
@@ -155,25 +151,27 @@ async def _launches(
     counts = {name: _agents_in(name, pool, agents) for name, pool in pools.items()}
     threads = share_cores(usable_cores(), sum(counts.values()))
     folders = {name: await _find_model(pool) for name, pool in pools.items()}
-    devices = {
+    gpus = {
         name: 0 if pool.vllm.url else pool.vllm.tensor_parallel_size for name, pool in pools.items()
     }
     launches: dict[AgentAddress, Launch] = {}
-    for pool, count in counts.items():
-        say(f"Loading {pools[pool].model} on {count} agent{'s' * (count > 1)}")
-        for name in (f"{pool}-{index}" for index in range(count)):
-            launches[AgentAddress(name, pool)] = Launch(
+    for pool_name, pool in pools.items():
+        count = counts[pool_name]
+        say(f"Loading {pool.model} on {count} {'agents' if count > 1 else 'agent'}")
+        for index in range(count):
+            name = f"{pool_name}-{index}"
+            launches[AgentAddress(name, pool_name)] = Launch(
                 name,
-                pools[pool].model_dump(by_alias=True),
-                str(folders[pool]),
+                pool.model_dump(by_alias=True),
+                str(folders[pool_name]),
                 str(state / "agents" / name),
                 token,
                 threads=threads[len(launches)],
-                device_index=sum(devices[earlier.pool] for earlier in launches),
-                agents=sum(devices[each] * counts[each] for each in pools),
-                pool=pool,
+                device_index=sum(gpus[earlier.pool] for earlier in launches),
+                agents=sum(gpus[each] * counts[each] for each in pools),
+                pool=pool_name,
             )
-            if pools[pool].engine == "vllm" and not pools[pool].vllm.url:
+            if pool.engine == "vllm" and not pool.vllm.url:
                 say(f"Starting vLLM, which logs to {state / 'agents' / name / VLLM_LOG}")
     return launches
 
@@ -187,5 +185,5 @@ def _agents_in(name: str, pool: PoolSettings, asked: int | None) -> int:
 
 
 async def _find_model(pool: PoolSettings) -> Path:
-    """On a daemon thread, so that Ctrl-C need not wait for a download."""
+    """Find the model on a daemon thread, so that Ctrl-C need not wait for a download."""
     return await asyncio.wrap_future(in_background(find_model, pool.model, pool.engine))

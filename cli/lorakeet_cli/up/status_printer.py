@@ -1,4 +1,4 @@
-"""Tells the person at the terminal what becomes of their adapters."""
+"""Prints what becomes of each adapter, and how to try the system once it is ready."""
 
 import json
 import shlex
@@ -18,33 +18,35 @@ from lorakeet_router.router import Router
 _MOST_LINES = 10
 
 
-async def narrate(catalogs: CatalogFeed) -> None:
-    told: dict[str, str] = {}
+async def print_status_changes(catalogs: CatalogFeed) -> None:
+    printed: dict[str, str] = {}
     problems: set[Problem] = set()
     in_bulk = False
     async for catalog in catalogs.watch():
-        for name in told.keys() - catalog.adapters.keys():
-            del told[name]
+        for name in printed.keys() - catalog.adapters.keys():
+            del printed[name]
             say(f"{name} is deleted")
-        in_bulk |= len(catalog.adapters) - len(told) > _MOST_LINES
-        checked_before = len(told)
+        in_bulk |= len(catalog.adapters) - len(printed) > _MOST_LINES
+        checked_before = len(printed)
         for name, entry in catalog.adapters.items():
-            if entry.status.settled and (news := _news(entry)) != told.get(name):
-                if not (in_bulk and entry.status.ready.holds and name not in told):
-                    say(f"{name} {news}")
-                told[name] = news
-        is_done = len(told) == len(catalog.adapters)
-        if in_bulk and (is_done or len(told) // 100 > checked_before // 100):
-            say(f"{len(told)} of {len(catalog.adapters)} adapters are checked")
+            if entry.status.settled and (text := _describe(entry)) != printed.get(name):
+                if not (in_bulk and entry.status.ready.holds and name not in printed):
+                    say(f"{name} {text}")
+                printed[name] = text
+        is_done = len(printed) == len(catalog.adapters)
+        if in_bulk and (is_done or len(printed) // 100 > checked_before // 100):
+            say(f"{len(printed)} of {len(catalog.adapters)} adapters are checked")
             in_bulk = not is_done
         for problem in catalog.problems:
             line = f"{problem.where}: {problem.message}"
-            if problem not in problems and not any(line in news for news in told.values()):
+            if problem not in problems and not any(line in text for text in printed.values()):
                 say(line)
         problems = set(catalog.problems)
 
 
-async def announce_ready(router: Router, client_url: str, admin_port: int, guard: Guard) -> None:
+async def print_banner_when_ready(
+    router: Router, client_url: str, admin_port: int, guard: Guard
+) -> None:
     while router.not_ready_because():
         await router.fleet.changed.wait()
     catalog = router.fleet.directory.catalog
@@ -58,10 +60,9 @@ async def announce_ready(router: Router, client_url: str, admin_port: int, guard
         key = '-H "Authorization: Bearer $KEY" '
         if guard.reads_are_open:
             command = f"{ADMIN_TOKEN}={guard.token} {command}"
-    # Only the token that was made up for this run, which there is no other way to learn.
-    dashboard = (
-        f"http://{LOOPBACK}:{admin_port}/ui" + f"#token={guard.token}" * guard.reads_are_open
-    )
+    dashboard = f"http://{LOOPBACK}:{admin_port}/ui"
+    if guard.reads_are_open:  # The token was made for this run, so it can be learnt only here.
+        dashboard += f"#token={guard.token}"
     request = {
         "model": _model_to_try(catalog),
         "messages": [{"role": "user", "content": "What is a rainbow?"}],
@@ -78,15 +79,16 @@ async def announce_ready(router: Router, client_url: str, admin_port: int, guard
     )
 
 
-def _news(entry: CatalogEntry) -> str:
+def _describe(entry: CatalogEntry) -> str:
     status = entry.status
     if not status.ready.holds:
         return f"is not ready: {status.ready.message}"
-    news = f"is ready at revision {short_digest(status.revision or '')}"
-    news += ", and pinned" * status.pinned.holds
+    text = f"is ready at revision {short_digest(status.revision or '')}"
+    if status.pinned.holds:
+        text += ", and pinned"
     if canary := entry.canary:
-        news += f", with canary {short_digest(canary.revision)} at {canary.percent}%"
-    return f"{news}, but {status.notes}" if status.notes else news
+        text += f", with canary {short_digest(canary.revision)} at {canary.percent}%"
+    return f"{text}, but {status.notes}" if status.notes else text
 
 
 def _model_to_try(catalog: Catalog) -> str:

@@ -1,9 +1,9 @@
-"""Runs agents as child processes, and starts again those that die."""
+"""Runs agents as child processes, and restarts those that die or hang."""
 
 import asyncio
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from lorakeet_cli.console import say
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.errors import SetupError
 from lorakeet_core.protocol.catalog import AgentAddress
+from lorakeet_core.runtime.backoff import backoff
 from lorakeet_core.telemetry.tracing import LAST_EXPORT_SECONDS, is_tracing
 from lorakeet_core.validation import validator
 from lorakeet_node_agent.launch import FLUSH_SECONDS, Launch, Launched
@@ -37,13 +38,13 @@ class Supervisor:
         self._urls = dict.fromkeys(launches, "")
 
     async def run(self) -> None:
-        """Until cancelled. Raises SetupError if an agent's first start fails."""
+        """Keep the agents running until cancelled. Raises SetupError if a first start fails."""
         async with asyncio.TaskGroup() as tasks:
             for agent in self._launches:
                 tasks.create_task(self._keep_running(agent))
 
     async def _keep_running(self, agent: AgentAddress) -> None:
-        pause = 0.0
+        pauses = _restart_pauses()
         has_run = False
         while True:
             started = time.monotonic()
@@ -54,22 +55,22 @@ class Supervisor:
                 if not has_run:
                     raise SetupError(f"{agent.name} cannot start: {error}") from None
                 ending = f"cannot start: {error}"
-            self._announce(agent, "")
+            self._set_url(agent, "")
             if time.monotonic() - started > STABLE_SECONDS:
-                pause = 0.0
+                pauses = _restart_pauses()
+            pause = next(pauses)
             say(f"{agent.name} {ending}; restarting it" + (f" in {pause:g} s" if pause else ""))
             await asyncio.sleep(pause)
-            pause = min(2 * pause or 0.5, MAX_RESTART_PAUSE)
 
     async def _run_once(self, agent: AgentAddress) -> str:
         started = time.monotonic()
         launch = self._launches[agent]
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "lorakeet_node_agent"),
-            # The token goes down a pipe, since arguments are there for all to see.
+            # The token goes down a pipe, since any process can read another's arguments.
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            # Ctrl-C is for us alone: we end the agents.
+            # Ctrl-C must reach only this process, which then ends the agents.
             start_new_session=True,
         )
         assert process.stdin and process.stdout
@@ -82,23 +83,24 @@ class Supervisor:
                 raise SetupError(launched.error)
             say(
                 f"{agent.name} is up after {time.monotonic() - started:.1f} s "
-                f"(pid {process.pid}, {launch.threads} thread{'s' * (launch.threads > 1)})"
+                f"(pid {process.pid}, {launch.threads} thread{'s' if launch.threads > 1 else ''})"
             )
-            self._announce(agent, launched.url)
+            self._set_url(agent, launched.url)
             try:
                 return await self._watch(process, replace(agent, url=launched.url))
             except asyncio.CancelledError:
-                await _let_it_save(process, launch)
+                await _stop_gracefully(process, launch)
                 raise
         finally:
-            # All its files are crash-safe, and this works on one that hangs.
+            # Killing is safe, since the agent's files survive a crash, and it ends one that hangs.
             with suppress(ProcessLookupError):
                 process.kill()
             process.stdin.close()
             await process.wait()
 
     async def _watch(self, process: asyncio.subprocess.Process, agent: AgentAddress) -> str:
-        missed = 0  # Counted, so that time in which we were suspended too is not held against it.
+        # Checks are counted, not timed, so that a suspended machine does not look like a hang.
+        missed = 0
         while missed < HUNG_CHECKS:
             with suppress(TimeoutError):
                 async with asyncio.timeout(HUNG_SECONDS / HUNG_CHECKS):
@@ -106,23 +108,29 @@ class Supervisor:
             missed = 0 if self._is_answering(agent) else missed + 1
         return "has stopped answering"
 
-    def _announce(self, agent: AgentAddress, url: str) -> None:
+    def _set_url(self, agent: AgentAddress, url: str) -> None:
         self._urls[agent] = url
         self._on_change([AgentAddress(a.name, a.pool, url) for a, url in self._urls.items()])
 
 
-async def _let_it_save(process: asyncio.subprocess.Process, launch: Launch) -> None:
-    """Its KV and its last spans, and to end its vLLM. One with none need not be waited for."""
+async def _stop_gracefully(process: asyncio.subprocess.Process, launch: Launch) -> None:
+    """Give an agent time to save its KV, send its last spans and end its vLLM, if it has any."""
     pool = PoolSettings.model_validate(launch.settings)
     # A disk that is configured as off may have been switched on since.
     has_disks = bool(pool.kv.fast.path or pool.kv.cold.path)
     is_slow = has_disks or (pool.engine == "vllm" and not pool.vllm.url)
-    if not (seconds := is_slow * FLUSH_SECONDS + is_tracing() * LAST_EXPORT_SECONDS):
+    seconds = (FLUSH_SECONDS if is_slow else 0) + (LAST_EXPORT_SECONDS if is_tracing() else 0)
+    if not seconds:
         return
     with suppress(ProcessLookupError, TimeoutError):
         process.terminate()
         async with asyncio.timeout(seconds + 1):
             await process.wait()
+
+
+def _restart_pauses() -> Iterator[float]:
+    yield 0.0
+    yield from backoff(0.5, MAX_RESTART_PAUSE)
 
 
 def _ending(code: int) -> str:

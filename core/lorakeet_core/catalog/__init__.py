@@ -1,1 +1,1 @@
-"""The catalog's way from the operator to routers, in one process or through Redis."""
+"""Carries the catalog and its API keys from the operator to routers, in memory or by Redis."""

@@ -1,4 +1,4 @@
-"""API keys, from the Secrets that hold them. Only their hashes leave this module."""
+"""Reads API keys from the Secrets that hold them. Only their hashes leave this module."""
 
 import re
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ MAX_KEYS_EACH = 1000
 _ENTRY_NAME = re.compile(r"[-.\w]{1,253}", re.ASCII)
 
 KeySecret = dict[str, str | None]
-"""The hash of each entry, or None if no header could carry it."""
+"""The hash of each entry of a Secret, or None for a value that no HTTP header could carry."""
 
 
 def hash_key(key: bytes) -> str:
@@ -29,7 +29,7 @@ def read_keys(body: Mapping[str, Any]) -> KeySecret:
 
 
 def gather_keys(secrets: Mapping[str, KeySecret]) -> tuple[dict[str, ApiKey], list[Problem]]:
-    """From Secrets by `namespace/name`, the keys by their hash."""
+    """Return the keys by their hash, and what is wrong, given Secrets by `namespace/name`."""
     claims: dict[str, list[ApiKey]] = defaultdict(list)
     counts: Counter[str] = Counter()
     problems: dict[str, str] = {}
@@ -63,6 +63,6 @@ def gather_keys(secrets: Mapping[str, KeySecret]) -> tuple[dict[str, ApiKey], li
 
 
 def _hash_if_usable(value: str | None) -> str | None:
-    if not value or not value.isprintable() or len(key := value.encode()) > MAX_KEY_BYTES:
+    if not value or not value.isprintable() or len(value.encode()) > MAX_KEY_BYTES:
         return None
-    return hash_key(key)
+    return hash_key(value.encode())

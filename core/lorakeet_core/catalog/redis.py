@@ -1,5 +1,4 @@
-"""The catalog in Redis, and how far each router has read. All of it can be rebuilt."""
-# MERGED The connection to Redis.
+"""Connects to Redis, and keeps there the catalog and how far each router has read it."""
 
 import asyncio
 import logging
@@ -22,9 +21,9 @@ from lorakeet_core.telemetry.logs import OutageLog
 CALL_SECONDS = 5.0
 
 CATALOG_KEY = "lorakeet:catalog"
-NEWS_CHANNEL = "lorakeet:catalog"
+CHANNEL = "lorakeet:catalog"
 ROUTER_KEY = "lorakeet:router:{}"
-# A router also looks this often, since a lost message is never sent again.
+# A router also polls this often, since a lost notification is never sent again.
 POLL_SECONDS = 1.0
 RECEIPT_SECONDS = 60
 
@@ -55,7 +54,7 @@ def connect(access: RedisAccess) -> Any:
     try:
         return Redis.from_url(
             access.url,
-            # This limit can swallow a cancellation on Python 3.11, so `reaching` sets one.
+            # This timeout can swallow a cancellation on Python 3.11, so `reaching` sets its own.
             socket_timeout=None,
             socket_connect_timeout=CALL_SECONDS,
             retry=Retry(NoBackoff(), 0),
@@ -68,6 +67,7 @@ def connect(access: RedisAccess) -> Any:
 
 @asynccontextmanager
 async def reaching(redis: Any) -> AsyncIterator[None]:
+    """Limit the time of the Redis calls inside, and turn their errors into Unreachable."""
     try:
         async with asyncio.timeout(CALL_SECONDS):
             yield
@@ -80,7 +80,10 @@ async def reaching(redis: Any) -> AsyncIterator[None]:
 
 
 class RedisCatalog:
-    def __init__(self, access: RedisAccess) -> None:
+    """The operator publishes here, and each router watches. All of it can be rebuilt."""
+
+    def __init__(self, access: RedisAccess, router: str = "") -> None:
+        self._receipt = ROUTER_KEY.format(router)
         self._unpacker = CatalogUnpacker()
         self._redis = connect(access)
 
@@ -88,8 +91,8 @@ class RedisCatalog:
         await self._redis.aclose()
 
     async def publish(self, catalog: Catalog) -> bool:
-        """False, and no change, if Redis holds one as new already."""
-        arguments = (CATALOG_KEY, _to_text(catalog.stamp), pack(catalog), NEWS_CHANNEL)
+        """Store the catalog, or return False if Redis already holds one that is as new."""
+        arguments = (CATALOG_KEY, _to_text(catalog.stamp), pack(catalog), CHANNEL)
         async with reaching(self._redis):
             return bool(await self._redis.eval(_PUBLISH_IF_NEWER, 1, *arguments))
 
@@ -98,33 +101,34 @@ class RedisCatalog:
             return _from_text(await self._redis.hget(CATALOG_KEY, "stamp"))
 
     async def newest(self) -> Catalog | None:
-        """Raises Unreachable and ProtocolError."""
+        """Return the stored catalog, if there is one. Raises Unreachable and ProtocolError."""
         return await self._newer_than(Stamp())
 
     async def receipts(self, routers: Sequence[str]) -> list[Stamp]:
-        """The stamp of each router's catalog."""
+        """Return the stamp of the newest catalog that each router has acknowledged."""
         async with reaching(self._redis):
             texts = await self._redis.mget(map(ROUTER_KEY.format, routers)) if routers else []
         return list(map(_from_text, texts))
 
-    async def follow(self, router: str) -> AsyncIterator[Catalog]:
-        """Each newer catalog, for ever. An empty or silent Redis is no news."""
+    async def watch(self) -> AsyncIterator[Catalog]:
+        """Yield and acknowledge each newer catalog. An empty or silent Redis yields nothing."""
         outage = OutageLog(log, "reading the catalog")
         known = Stamp()
-        key = ROUTER_KEY.format(router)
         while True:
             try:
-                async with self._redis.pubsub(ignore_subscribe_messages=True) as news:
+                async with self._redis.pubsub(ignore_subscribe_messages=True) as subscription:
                     async with reaching(self._redis):
-                        await news.subscribe(NEWS_CHANNEL)
+                        await subscription.subscribe(CHANNEL)
                     while True:
                         if catalog := await self._newer_than(known):
                             known = catalog.stamp
                             yield catalog
                         async with reaching(self._redis):
-                            await self._redis.set(key, _to_text(known), ex=RECEIPT_SECONDS)
+                            await self._redis.set(
+                                self._receipt, _to_text(known), ex=RECEIPT_SECONDS
+                            )
                             outage.ends()
-                            await news.get_message(timeout=POLL_SECONDS)
+                            await subscription.get_message(timeout=POLL_SECONDS)
             except (Unreachable, ProtocolError) as error:
                 outage.begins(error)
                 await asyncio.sleep(POLL_SECONDS)
@@ -138,17 +142,8 @@ class RedisCatalog:
         return catalog if catalog and catalog.stamp > known else None
 
 
-@dataclass(frozen=True)
-class RouterFeed:
-    store: RedisCatalog
-    router: str
-
-    def watch(self) -> AsyncIterator[Catalog]:
-        return self.store.follow(self.router)
-
-
 def _to_text(stamp: Stamp) -> str:
-    """Of fixed width, so that text compares as the numbers do."""
+    """Write a stamp with a fixed width, so that the text compares as the numbers do."""
     return f"{stamp.term:020d}{stamp.sequence:020d}"
 
 

@@ -1,7 +1,7 @@
-"""Carries the catalog from the operator to routers."""
-# MERGED The catalog as bytes. Its adapters are in shards, so that a router decodes only what changed.
+"""The catalog's store for one process, and the catalog as the bytes that Redis holds."""
 
 import asyncio
+import functools
 import zlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ Entries = dict[str, CatalogEntry]
 
 class CatalogFeed(Protocol):
     def watch(self) -> AsyncIterator[Catalog]:
-        """The newest catalog, then each newer one. A slow reader skips those in between."""
+        """Yield the newest catalog, then each newer one. A slow reader skips those in between."""
 
 
 class LocalCatalogStore:
@@ -29,7 +29,7 @@ class LocalCatalogStore:
         self._changed = Signal()
 
     async def publish(self, catalog: Catalog) -> bool:
-        """False, and no change, if the store holds one as new already."""
+        """Store the catalog, or return False if the store already holds one that is as new."""
         if self._catalog is not None and catalog.stamp <= self._catalog.stamp:
             return False
         self._catalog = catalog
@@ -49,10 +49,11 @@ class LocalCatalogStore:
 class _Packed:
     rest: Catalog
     shards: list[bytes]
-    access: bytes = encode(Access())
+    access: bytes
 
 
 def pack(catalog: Catalog) -> bytes:
+    """Encode a catalog with its adapters in shards, so that a router decodes only what changed."""
     shards: list[Entries] = [{} for _ in range(SHARDS)]
     for name, entry in catalog.adapters.items():
         shards[zlib.crc32(name.encode()) % SHARDS][name] = entry
@@ -63,7 +64,7 @@ def pack(catalog: Catalog) -> bytes:
 class CatalogUnpacker:
     def __init__(self) -> None:
         self._decoded: dict[bytes, Entries] = {}
-        self._access = b"", Access()
+        self._decode_access = functools.lru_cache(maxsize=1)(functools.partial(decode, Access))
 
     async def unpack(self, data: bytes) -> Catalog:
         packed = decode(_Packed, data)
@@ -72,11 +73,9 @@ class CatalogUnpacker:
         for shard in packed.shards:
             if (entries := self._decoded.get(shard)) is None:
                 entries = decode(Entries, shard)
-                await asyncio.sleep(0)  # Tokens flow meanwhile.
+                await asyncio.sleep(0)  # This lets the router stream tokens between shards.
             decoded[shard] = entries
             adapters |= entries
         self._decoded = decoded
-        if packed.access != self._access[0]:
-            self._access = packed.access, decode(Access, packed.access)
         adapters = {name: adapters[name] for name in sorted(adapters)}
-        return replace(packed.rest, adapters=adapters, access=self._access[1])
+        return replace(packed.rest, adapters=adapters, access=self._decode_access(packed.access))

@@ -1,4 +1,4 @@
-"""Calls with the cluster's token. Each has a time limit, and fails with one of our errors."""
+"""Calls agents with the cluster's token. Each call has a time limit, and raises RequestError."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
@@ -6,7 +6,7 @@ from typing import Any
 
 import aiohttp
 
-from lorakeet_core.client.generate import CONNECT_SECONDS, LOST, SILENT, Links
+from lorakeet_core.client.generate import CONNECT_SECONDS, LOST, SILENT, LinkPool
 from lorakeet_core.errors import Failure, ProtocolError, Unavailable, error_from
 from lorakeet_core.protocol.auth import authorization
 from lorakeet_core.protocol.block_keys import RevisionId
@@ -36,11 +36,11 @@ _NO_CAUSE = Unavailable("the agent refused the call, and gave no cause").failure
 
 class AgentClient:
     def __init__(self, token: str) -> None:
-        self._links = Links(token)
+        self._links = LinkPool(token)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers={"Authorization": authorization(token)},
-            # No total: a reply may stream for as long as the agent keeps talking.
+            # There is no total limit, since a stream may last for as long as the agent writes.
             timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS),
         )
 
@@ -56,9 +56,9 @@ class AgentClient:
         async with self._call("PATCH", url + DESIRED_PATH, data=encode(change)):
             pass
 
-    async def change_overrides(self, url: str, order: OverrideRequest) -> OverrideResponse:
-        """The one call that is to the operator."""
-        async with self._call("POST", url + OVERRIDES_PATH, data=encode(order)) as response:
+    async def change_overrides(self, url: str, request: OverrideRequest) -> OverrideResponse:
+        """Change live settings. This is the one call that goes to the operator."""
+        async with self._call("POST", url + OVERRIDES_PATH, data=encode(request)) as response:
             return decode(OverrideResponse, await response.read())
 
     async def tokenizer(self, url: str, digest: str) -> TokenizerBundle:
@@ -66,17 +66,17 @@ class AgentClient:
             return decode(TokenizerBundle, await response.read())
 
     async def tokenizer_of(self, url: str, revision: RevisionId) -> str:
-        """What a `RevisionState` would say. The agent gets the revision first, if it has to."""
+        """Return `RevisionState.tokenizer`. The agent fetches the revision first, if it has to."""
         async with self._call("POST", url + TOKENIZERS_PATH, data=encode(revision)) as response:
             return decode(str, await response.read())
 
     async def tokenizer_part(self, url: str, digest: str) -> bytes:
-        """An `AdapterTokenizer`, or the vocabulary that one names."""
+        """Return an encoded `AdapterTokenizer`, or the vocabulary that one names."""
         async with self._call("GET", f"{url}{TOKENIZERS_PATH}/{digest}") as response:
             return await response.read()
 
     async def revision_files(self, url: str, digest: str) -> dict[str, int]:
-        """The size of each file of a revision that the agent has."""
+        """Return the size of each file of a revision that the agent has."""
         async with self._call("GET", f"{url}{REVISIONS_PATH}/{digest}") as response:
             return decode(dict[str, int], await response.read())
 
@@ -86,7 +86,7 @@ class AgentClient:
                 yield chunk
 
     async def state(self, url: str, *, serving: bool) -> AsyncGenerator[StateUpdate, None]:
-        """Without `serving`, updates leave out the blocks, and come only as adapters change."""
+        """Stream an agent's state. Without `serving`, only adapters' changes come, no blocks."""
         query = {"serving": "true"} if serving else {}
         async with self._call("GET", url + STATE_PATH, params=query) as response:
             async for update in decode_stream(StateUpdate, response.content.iter_any()):
@@ -95,25 +95,25 @@ class AgentClient:
     async def generate(
         self, url: str, request: GenerateRequest, accept_seconds: float | None = None
     ) -> AsyncGenerator[Output, None]:
-        """An empty output once the agent has taken it, then those up to the one that finishes it.
+        """Yield an empty output once the agent has accepted the request, then the reply's outputs.
 
-        Closing this early aborts the work.
+        Closing the generator early aborts the request.
         """
         url += GENERATE_PATH
         link = await self._links.post(url, encode(request), accept_seconds)
         is_read = False
         try:
             while not link.status or (link.status >= 300 and not link.is_complete):
-                await link.news()
+                await link.more_data()
             if link.status >= 300:
-                is_read = True  # A flood is mostly refusals, and each would cost a connection.
+                is_read = True  # Under overload, each refusal would otherwise cost a connection.
                 raise error_from(link.messages.take(Failure) or _NO_CAUSE)
             yield _ACCEPTED
             while not is_read:
                 if (output := link.messages.take(Output)) is None:
                     if link.is_complete:
                         raise Unavailable("the agent ended a reply before its last token")
-                    await link.news()
+                    await link.more_data()
                 elif output.failure:
                     raise error_from(output.failure)
                 elif output.tokens or output.finish:

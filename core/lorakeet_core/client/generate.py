@@ -1,4 +1,4 @@
-"""HTTP connections for the one call that every request makes.
+"""Keep-alive HTTP connections for the generate call, which every request makes.
 
 With aiohttp's client, that call took a quarter of a router's time.
 """
@@ -23,7 +23,7 @@ _CHECK_SECONDS = 0.25
 
 
 class Link(asyncio.Protocol):
-    """One call at a time. What comes back is kept, however slowly it is read."""
+    """A connection to an agent, for one call at a time. It buffers all that the agent sends."""
 
     def __init__(self) -> None:
         self.status = 0
@@ -32,12 +32,8 @@ class Link(asyncio.Protocol):
         self.fault: str | None = None
         self.deadline = time.monotonic() + SILENCE_SECONDS
         self._parser = httptools.HttpResponseParser(self)
-        self._news: asyncio.Future[None] | None = None
-        self._keeps_alive = False
-
-    @property
-    def is_reusable(self) -> bool:
-        return self.is_complete and self._keeps_alive and not self.fault
+        self._waiter: asyncio.Future[None] | None = None
+        self.keeps_alive = False
 
     def send(self, request: bytes, accept_seconds: float | None) -> None:
         self.status = 0
@@ -45,14 +41,14 @@ class Link(asyncio.Protocol):
         self.deadline = time.monotonic() + (accept_seconds or SILENCE_SECONDS)
         self._transport.write(request)
 
-    def news(self) -> asyncio.Future[None]:
-        """Raises AgentLost if there will be none."""
+    def more_data(self) -> asyncio.Future[None]:
+        """Return a future that is done when more has arrived. Raises AgentLost if nothing will."""
         if self.fault:
             raise AgentLost(self.fault)
-        self._news = asyncio.get_running_loop().create_future()
-        return self._news
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
 
-    def cut(self, fault: str = LOST) -> None:
+    def abort(self, fault: str = LOST) -> None:
         self.fault = self.fault or fault
         self._transport.abort()
         self._wake()
@@ -62,7 +58,7 @@ class Link(asyncio.Protocol):
 
     def connection_lost(self, _: Exception | None) -> None:
         self.fault = self.fault or LOST
-        del self._parser  # It refers to this link, whose buffers would wait for a collection.
+        del self._parser  # This breaks a cycle, so that the buffers are freed at once.
         self._wake()
 
     def data_received(self, data: bytes) -> None:
@@ -70,12 +66,12 @@ class Link(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.cut()
+            self.abort()
         self._wake()
 
     def on_headers_complete(self) -> None:
         self.status = self._parser.get_status_code()
-        self._keeps_alive = self._parser.should_keep_alive()
+        self.keeps_alive = self._parser.should_keep_alive()
 
     def on_body(self, body: bytes) -> None:
         self.messages.feed(body)
@@ -84,19 +80,19 @@ class Link(asyncio.Protocol):
         self.is_complete = True
 
     def _wake(self) -> None:
-        if self._news and not self._news.done():
-            self._news.set_result(None)
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
-class Links:
+class LinkPool:
     def __init__(self, token: str) -> None:
         self._head = f" HTTP/1.1\r\nHost: agent\r\nAuthorization: {authorization(token)}\r\n"
         self._idle: dict[str, list[Link]] = defaultdict(list)
         self._open: set[Link] = set()
-        self._checking: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
     async def post(self, url: str, body: bytes, accept_seconds: float | None) -> Link:
-        """`release` must follow."""
+        """Send a request on an idle or new link. The caller must `release` the link."""
         idle = self._idle[url]
         while idle and idle[-1].fault:
             idle.pop()
@@ -106,14 +102,14 @@ class Links:
         return link
 
     def release(self, url: str, link: Link, *, is_read: bool) -> None:
-        if is_read and link.is_reusable:
+        if is_read and link.is_complete and link.keeps_alive and not link.fault:
             self._idle[url].append(link)
         else:
-            link.cut()
+            link.abort()
 
     def close(self) -> None:
         for link in self._open:
-            link.cut()
+            link.abort()
 
     async def _connect(self, url: str) -> Link:
         loop = asyncio.get_running_loop()
@@ -124,19 +120,19 @@ class Links:
         except OSError as error:
             raise AgentLost(SILENT if isinstance(error, TimeoutError) else LOST) from None
         self._open.add(link)
-        self._checking = self._checking or loop.call_later(_CHECK_SECONDS, self._cut_silent)
+        self._timer = self._timer or loop.call_later(_CHECK_SECONDS, self._abort_silent)
         return link
 
-    def _cut_silent(self) -> None:
-        """Idle ones too, long before an agent would close them under a new call."""
+    def _abort_silent(self) -> None:
+        """Abort silent links. Idle ones go too, before an agent could close one under a call."""
         now = time.monotonic()
         if ended := [link for link in self._open if link.fault or now > link.deadline]:
             for link in ended:
-                link.cut(SILENT)
+                link.abort(SILENT)
             self._open.difference_update(ended)
             for url, idle in list(self._idle.items()):
                 idle[:] = [link for link in idle if not link.fault]
                 if not idle:
                     del self._idle[url]
         loop = asyncio.get_running_loop()
-        self._checking = loop.call_later(_CHECK_SECONDS, self._cut_silent) if self._open else None
+        self._timer = loop.call_later(_CHECK_SECONDS, self._abort_silent) if self._open else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 
 class EventParser:
-    """Unlike aiohttp's line reader, it takes an event that repeats a long prompt."""
+    """Unlike aiohttp's line reader, this takes a line of any length, such as an echoed prompt."""
 
     def __init__(self) -> None:
         self.partial_line = b""

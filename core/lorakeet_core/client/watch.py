@@ -21,28 +21,28 @@ class AgentWatch:
     def __init__(
         self,
         client: AgentClient,
-        on_news: Callable[[AgentAddress, StateUpdate | None], None],
+        on_update: Callable[[AgentAddress, StateUpdate | None], None],
         *,
         serving: bool,
     ) -> None:
-        """`on_news` gets each update once it is applied, and None when a stream has ended."""
+        """`on_update` gets each update once it is applied, and None when a stream has ended."""
         self.live: dict[AgentAddress, AgentState] = {}
         """The agents whose stream is open."""
         self.mismatched: dict[AgentAddress, str] = {}
         """The agents that speak another protocol version, each with the reason to show."""
         self._client = client
-        self._on_news = on_news
+        self._on_update = on_update
         self._serving = serving
         self._followers = TaskSet(self._follow)
 
     def follow(self, agents: Iterable[AgentAddress]) -> None:
-        """Follow exactly these from now on."""
+        """Follow exactly these agents from now on."""
         started = {agent for agent in agents if agent.url}
         self._followers.want(started)
         self.mismatched = {agent: why for agent, why in self.mismatched.items() if agent in started}
         for agent in self.live.keys() - started:
             del self.live[agent]
-            self._on_news(agent, None)
+            self._on_update(agent, None)
 
     async def _follow(self, agent: AgentAddress) -> None:
         while True:
@@ -55,7 +55,7 @@ class AgentWatch:
                             break  # Its pod is gone, and another agent has the address.
                         self.live[agent] = apply_update(self.live.get(agent), update)
                         self.mismatched.pop(agent, None)
-                        self._on_news(agent, update)
+                        self._on_update(agent, update)
             except LorakeetError as error:
                 log.debug("state stream of %s: %s", agent.name, error)
                 if isinstance(error.__cause__, ProtocolMismatch):
@@ -64,5 +64,5 @@ class AgentWatch:
             if mismatch:
                 self.mismatched[agent] = mismatch
             if self.live.pop(agent, None) or is_new_mismatch:
-                self._on_news(agent, None)
+                self._on_update(agent, None)
             await asyncio.sleep(RECONNECT_SECONDS)

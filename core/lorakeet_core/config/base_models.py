@@ -1,4 +1,4 @@
-"""Whether an adapter names its pool's base model. The name is free text, so only a hint."""
+"""Checks the base model that an adapter names against its pool's. The name is only a hint."""
 
 import functools
 import re
@@ -18,30 +18,30 @@ class BaseVerdict:
 
 
 def judge_base(named: str | None, pool: PoolSettings) -> BaseVerdict:
+    """Warn of another base model, or refuse it if the pool lists those that it accepts."""
     accepted = pool.accepted_base_models
     own = pool.model, *pool.served_names
     return _judge(named, own, None if accepted is None else tuple(accepted))
 
 
-@functools.lru_cache(maxsize=4096)  # The planner asks for every adapter, on every pass.
+@functools.lru_cache(maxsize=4096)  # The planner asks about every adapter in every pass.
 def _judge(
     named: str | None, own: tuple[str, ...], accepted: tuple[str, ...] | None
 ) -> BaseVerdict:
-    if named is None or _plain(named) in map(_plain, own):
+    if named is None or _normalised(named) in map(_normalised, own):
         return BaseVerdict()
-    trained = (
+    mismatch = (
         f"it names the base model {quoted(named, 200)}, and the pool runs {quoted(own[0], 200)}"
     )
     if accepted is None:
-        return BaseVerdict(
-            warning=Failure("OtherBaseModel", f"{trained}: check that they are the same")
-        )
-    if any(fnmatchcase(_plain(named), _plain(pattern)) for pattern in accepted):
+        warning = Failure("OtherBaseModel", f"{mismatch}: check that they are the same")
+        return BaseVerdict(warning=warning)
+    if any(fnmatchcase(_normalised(named), _normalised(pattern)) for pattern in accepted):
         return BaseVerdict()
     cure = "use another pool, or add that name to this one's acceptedBaseModels"
-    return BaseVerdict(refusal=Failure("WrongBaseModel", f"{trained}: {cure}"))
+    return BaseVerdict(refusal=Failure("WrongBaseModel", f"{mismatch}: {cure}"))
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
     cached = _IN_HUB_CACHE.search(name)
     return (f"{cached[1]}/{cached[2]}" if cached else name.rstrip("/")).lower()

@@ -1,16 +1,31 @@
-"""How a config file and `--set` flags combine into settings."""
+"""Combines a config file and `--set` flags into settings."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from lorakeet_core.config.settings import Settings
-from lorakeet_core.config.yaml_files import YamlError, load_document
+from lorakeet_core.config.yaml_files import YamlError, load_document, read_text, split_documents
 from lorakeet_core.errors import SetupError, quoted
 from lorakeet_core.names import DEFAULT_POOL
 from lorakeet_core.text.chat_template import is_jinja
 from lorakeet_core.validation import explain
+
+
+def read_config_file(path: Path) -> object:
+    """Return the one YAML document in a config file, or None if it has none."""
+    try:
+        loaded = (load_document(text, line) for line, text in split_documents(read_text(path)))
+        documents = [document for document in loaded if document is not None]
+    except YamlError as error:
+        raise SetupError(f"{path}: {error}") from None
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}") from None
+    if len(documents) > 1:
+        raise SetupError(f"{path}: it has several documents, and settings are one")
+    return documents[0] if documents else None
 
 
 def build_settings(
@@ -21,9 +36,9 @@ def build_settings(
     default_model: str,
     pool: str = DEFAULT_POOL,
 ) -> Settings:
-    """Settings from a config file's content, then `KEY=VALUE` flags, then `model`.
+    """Build settings from a config file's content, then `KEY=VALUE` flags, then `model`.
 
-    `model` and bare keys are for `pool`.
+    `model`, and any key that is not a top-level one, apply to `pool`.
     """
     if document is not None and not isinstance(document, dict):
         raise SetupError("the config file should be a mapping, with a key such as `pools`")
@@ -65,7 +80,7 @@ def _assign(tree: dict[str, Any], path: list[str], value: object) -> None:
         branch = tree.get(key) or {}
         if not isinstance(branch, dict):
             raise SetupError(f"cannot set {quoted('.'.join(path))}: {key} is not a mapping")
-        # Copied, since a YAML anchor may share this branch with another pool.
+        # The branch is copied, since a YAML anchor may share it with another pool.
         tree[key] = dict(branch)
         tree = tree[key]
     tree[path[-1]] = value

@@ -1,6 +1,6 @@
-"""The tier settings that can change while agents run, each by its key, such as `kv.ram.size`.
+"""The KV settings that can change while agents run, each by its key, such as `kv.ram.size`.
 
-A value has one spelling here, so that two can be compared as they are.
+Values are normalised to one spelling, so that two can be compared as they are.
 """
 
 from collections.abc import Iterable, Mapping
@@ -40,7 +40,7 @@ _KINDS: dict[str, Kind] = {
     "daily_write_budget": "size",
     "ttl": "duration",
 }
-# In place of null, which asks for a reset.
+# These words stand for "no value", since null asks for a reset.
 _UNSET = {
     "device.size": "auto",
     "fast.daily_write_budget": "none",
@@ -56,16 +56,16 @@ class LiveSetting:
     kind: Kind
     help: str
     unset: str | None
-    """The word for leaving it without a value, if that is allowed."""
+    """The word that leaves the setting without a value, if that is allowed."""
 
     def read(self, pool: PoolSettings) -> SettingValue:
         tier = getattr(pool.kv, self.tier)
-        if (value := getattr(tier, self.attribute)) is None:
-            return self.unset or tier.path is not None
-        return self.spell(value)
+        if (value := getattr(tier, self.attribute)) is not None:
+            return self.normalise(value)
+        return self.unset or tier.path is not None  # By default, a disk with a path is enabled.
 
-    def spell(self, value: object) -> SettingValue:
-        """Raises ValueError if it is not of this setting's kind."""
+    def normalise(self, value: object) -> SettingValue:
+        """Return the value's one spelling, or raise ValueError if it is of the wrong kind."""
         if isinstance(value, str) and value.strip().lower() == self.unset:
             return value.strip().lower()
         match self.kind:
@@ -104,7 +104,7 @@ def configured(pool: PoolSettings) -> Overrides:
 
 
 def sift(pool: PoolSettings, overrides: Mapping[str, object]) -> tuple[Overrides, dict[str, str]]:
-    """Those that the pool can take, and why it cannot take each of the others."""
+    """Return the overrides that the pool can take, and why it cannot take each of the others."""
     usable = {}
     refusals = {}
     for key, value in overrides.items():
@@ -120,18 +120,21 @@ def overridden(pool: PoolSettings, usable: Overrides) -> PoolSettings:
 
 
 def as_settings(overrides: Overrides) -> dict[str, dict[str, SettingValue | None]]:
-    """As they would stand under `kv` in a config file."""
+    """Return the overrides as they would stand under `kv` in a config file."""
     tiers: dict[str, dict[str, SettingValue | None]] = {}
     for key, setting in LIVE_SETTINGS.items():
         if (value := overrides.get(key)) is not None:
-            tiers.setdefault(setting.tier, {})[setting.name] = (
-                None if value == setting.unset else value
-            )
+            tier = tiers.setdefault(setting.tier, {})
+            tier[setting.name] = None if value == setting.unset else value
     return tiers
 
 
 def device_size_fault(size: SettingValue, agents: Iterable[AgentState | None]) -> str | None:
-    """Live it is a cap. Configured it is the allocation, which must hold a whole context."""
+    """Say why `kv.device.size` cannot be `size`, or return None if it can.
+
+    As an override it caps what agents have allocated. Once configured it is the allocation, which
+    must hold a whole context.
+    """
     up = [agent for agent in agents if agent and agent.info.device_bytes and _context_bytes(agent)]
     if not up:
         return "no agent is up to say what fits"
@@ -148,7 +151,7 @@ def device_size_fault(size: SettingValue, agents: Iterable[AgentState | None]) -
 
 
 def _context_bytes(agent: AgentState) -> int:
-    """0 if it has not said."""
+    """Return the KV bytes of the agent's longest context, or 0 if it has not said."""
     block_bytes = max((tier.block_bytes for tier in agent.gauges.tiers.values()), default=0)
     return -(-agent.info.max_model_len // BLOCK_TOKENS) * block_bytes
 
@@ -159,14 +162,14 @@ def _checked(pool: PoolSettings, key: str, value: object) -> SettingValue:
         raise ValueError("it is no setting that can change live" + (f" ({hint})" if hint else ""))
     if pool.engine == "vllm":
         raise ValueError("vLLM fixes its cache at its start: configure it, and restart")
-    spelled = setting.spell(value)
-    if spelled is True and getattr(getattr(pool.kv, setting.tier), "path", "") is None:
+    normalised = setting.normalise(value)
+    if normalised is True and getattr(getattr(pool.kv, setting.tier), "path", "") is None:
         raise ValueError(f"this disk has no folder: set kv.{setting.tier}.path, and restart")
     try:
-        KvSettings.model_validate(_tree(pool, {key: spelled}))
+        KvSettings.model_validate(_tree(pool, {key: normalised}))
     except ValidationError as error:
         raise ValueError(explain(error).partition(": ")[2]) from None
-    return spelled
+    return normalised
 
 
 def _tree(pool: PoolSettings, overrides: Overrides) -> dict[str, Any]:

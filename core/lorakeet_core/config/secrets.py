@@ -1,5 +1,4 @@
-"""Secrets, as Kubernetes or a YAML file gives them."""
-# MERGED The Secrets that `secretRef` names. No message here holds one's value.
+"""Reads Secrets, from Kubernetes or a YAML file. No message here quotes a Secret's value."""
 
 import base64
 from collections.abc import Mapping
@@ -27,17 +26,17 @@ _UNREADABLE = "\0"
 
 Secret = dict[str, str]
 Secrets = Mapping[str, Secret]
-"""By `namespace/name`."""
+"""The Secrets that `secretRef` may name, by `namespace/name`."""
 
 
 def use_of(body: Any) -> object:
-    """What its label says that it is for. None if it is no Secret, or not for Lorakeet."""
+    """Return the value of a Secret's Lorakeet label, or None if it is no Secret or has none."""
     use = _mapping(_mapping(body, "metadata"), "labels").get(LABEL)
     return use if use and body.get("kind") == "Secret" else None
 
 
 def entries_of(body: Mapping[str, Any]) -> dict[str, str | None]:
-    """None stands for a value that is not text."""
+    """Return a Secret's decoded entries, with None for each value that is not text."""
     values = {key: _decode(text) for key, text in _mapping(body, "data").items()}
     # A Secret made from a file or by `echo` ends in a newline.
     return {
@@ -59,7 +58,7 @@ def _decode(text: Any) -> str | None:
 
 
 def read_secret(body: Mapping[str, Any]) -> Secret:
-    """Only the keys that a source may use, so that no other value leaves the operator."""
+    """Return only the keys that a source may use, so that no other value leaves the operator."""
     return {
         key: _UNREADABLE if value is None or len(value) > MAX_VALUE_LENGTH else value
         for key, value in entries_of(body).items()
@@ -68,7 +67,7 @@ def read_secret(body: Mapping[str, Any]) -> Secret:
 
 
 def find_secret(secrets: Secrets, name: str, keys: tuple[str, ...]) -> Secret:
-    """Those of `keys` that it has: one at least. Raises AdapterRefused."""
+    """Return those of `keys` that a Secret has. Raises AdapterRefused if none, or any is bad."""
     if name not in secrets:
         raise AdapterRefused(
             "SecretNotFound", f"there is no Secret {name} with the label {SELECTOR}"

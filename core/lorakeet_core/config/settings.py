@@ -1,16 +1,10 @@
-"""The settings schema."""
+"""The schema of the settings. The docstrings of its fields are the help that users see."""
 
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    WithJsonSchema,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from lorakeet_core.config.vllm_arguments import LORA_RANKS, check_argument
 from lorakeet_core.errors import SetupError, quoted
@@ -132,12 +126,12 @@ class KvSettings(Schema):
 
     @property
     def all_disks(self) -> dict[str, DiskTierSettings]:
-        """On or off, the faster first."""
+        """Return the disk tiers, enabled or not, with the faster first."""
         return {"fast": self.fast, "cold": self.cold}
 
     @property
     def disks(self) -> dict[str, DiskTierSettings]:
-        """Those that are on, the faster first."""
+        """Return the disk tiers that are enabled, with the faster first."""
         disks = self.all_disks.items()
         return {name: d for name, d in disks if d.path and d.size and d.enabled is not False}
 
@@ -164,7 +158,7 @@ def _check_template(source: str) -> str:
 
 
 def _changed_keys(settings: Schema, prefix: str = "") -> Iterator[str]:
-    """By value, since an agent is sent its settings whole."""
+    """Yield the keys whose value is not the default. An agent is sent all keys, set or not."""
     for name, field in type(settings).model_fields.items():
         key = prefix + (field.alias or name)
         value = getattr(settings, name)
@@ -214,7 +208,7 @@ class PoolSettings(Schema):
     def _ram_is_off_on_vllm(cls, data: Any) -> Any:
         if isinstance(data, dict) and data.get("engine") == "vllm":
             kv = data.get("kv") or {}
-            ram = kv.get("ram") or {} if isinstance(kv, dict) else None
+            ram = (kv.get("ram") or {}) if isinstance(kv, dict) else None
             if isinstance(ram, dict) and ram.get("enabled") is None:
                 return data | {"kv": kv | {"ram": ram | {"enabled": False}}}
         return data
@@ -231,6 +225,7 @@ class PoolSettings(Schema):
         return self
 
     def _ignored_keys(self) -> Iterator[tuple[list[str], str]]:
+        """Yield groups of keys that this pool's engine would ignore, each with the reason."""
         if self.engine != "vllm":
             yield ["vllm"], "it needs engine: vllm"
             return
@@ -349,7 +344,7 @@ class Settings(Schema):
 
     @property
     def base_models(self) -> dict[str, str]:
-        """The pool of each name that a base model has."""
+        """Return the pool of each name by which clients may call a base model."""
         return {
             name: pool
             for pool, own in self.pools.items()

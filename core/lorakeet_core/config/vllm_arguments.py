@@ -47,12 +47,15 @@ _BY_REASON = {
     "set vllm.tensorParallelSize": "tensor-parallel-size tp",
 }
 REFUSED_ARGUMENTS = {name: why for why, names in _BY_REASON.items() for name in names.split()}
-# vLLM's own, though a refused name begins so.
+# These are whole arguments of vLLM's, though a refused name begins with each.
 WHOLE_NAMES = ("r", "sc", "watermark")
 
 
 def check_argument(argument: str) -> str:
-    """vLLM also takes `_` for `-`, `--no-NAME`, `--NAME.KEY` for part of JSON, and `--NA`."""
+    """Return an argument, or raise ValueError if it is a refused one in any spelling.
+
+    vLLM also takes `_` for `-`, `--no-NAME`, `--NAME.KEY` for part of JSON, and abbreviations.
+    """
     if argument.startswith("-"):
         flag = argument.replace("=", " ").replace(".", " ").split(" ")[0]
         name = flag.replace("_", "-").lstrip("-").removeprefix("no-")

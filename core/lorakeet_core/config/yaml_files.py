@@ -1,4 +1,4 @@
-"""YAML as people save it: any Unicode encoding, any line ending, several documents."""
+"""Reads YAML as people save it: in UTF-8 or UTF-16, with any line ending and several documents."""
 
 import re
 from collections.abc import Hashable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from lorakeet_core.config.user_files import read_any_text
+from lorakeet_core.config.user_files import read_bytes
 from lorakeet_core.errors import LorakeetError, quoted
 
 MAX_DEPTH = 64
@@ -17,10 +17,12 @@ _NULL_TAG, _STR_TAG, _MERGE_TAG = (f"tag:yaml.org,2002:{tag}" for tag in ("null"
 
 
 class YamlError(LorakeetError):
-    pass
+    """A file or a document is not valid YAML."""
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader that also refuses deep nesting and repeated keys, and keeps names as text."""
+
     depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -47,25 +49,35 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
+class _Decoder(yaml.reader.Reader):
+    """PyYAML's reader, for the encoding that it finds."""
+
+    def check_printable(self, data: str) -> None:
+        """Leave control characters to `load_document`, so that they spoil only one document."""
+
+
 def read_text(path: Path) -> str:
-    """Raises YamlError for what the file holds, and OSError for what may pass."""
+    """Return a YAML file's text. Raises YamlError for its content, and OSError if unreadable."""
     try:
-        text = read_any_text(path)
+        data = read_bytes(path)
+        text = data.decode(_Decoder(data).encoding)
+    except yaml.reader.ReaderError as error:
+        raise YamlError(f"is not UTF-8 or UTF-16 text (byte {error.position})") from None
     except ValueError as error:
         raise YamlError(str(error)) from None
     # Files joined with `cat` carry their byte order marks into the middle.
-    return text.replace("\n\ufeff", "\n")
+    return re.sub(r"(?m)^\ufeff", "", re.sub(r"\r\n?", "\n", text))
 
 
 def split_documents(text: str) -> Iterator[tuple[int, str]]:
-    """Each document with its first line's number, so that a broken one spoils no other."""
+    """Yield each document with its first line's number, so that a broken one spoils no other."""
     line = 1
     pending = ""
     for piece in re.split(r"(?m)^(?=---(?:\s|$))", text):
         pending += piece
         if re.search(r"(?m)^[^%#\n]", piece):  # Directives belong to the document after them.
             yield line, pending
-            line = line + pending.count("\n")
+            line += pending.count("\n")
             pending = ""
 
 

@@ -1,1 +1,1 @@
-"""The messages between services, and the identities of blocks and revisions."""
+"""The messages between services, whose field names are on the wire, and keys and digests."""

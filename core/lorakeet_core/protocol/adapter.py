@@ -38,23 +38,9 @@ _OTHER_METADATA = {
     "uid",
 }
 
-Label = Annotated[
-    str,
-    AfterValidator(check_label),
-    WithJsonSchema({"type": "string", "maxLength": 63, "pattern": f"^{LABEL_PATTERN}$"}),
-]
-Tenants = Annotated[
-    str,
-    AfterValidator(check_tenants),
-    WithJsonSchema({"type": "string", "maxLength": 63, "pattern": f"^(\\*|{LABEL_PATTERN})$"}),
-]
-Alias = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]*$")]
-Priority = Annotated[int, Field(ge=-1000, le=1000)]
-ObjectName = Annotated[
-    str,
-    AfterValidator(check_object_name),
-    WithJsonSchema({"type": "string", "maxLength": 253, "pattern": f"^{SUBDOMAIN_PATTERN}$"}),
-]
+
+def _text_schema(max_length: int, pattern: str) -> WithJsonSchema:
+    return WithJsonSchema({"type": "string", "maxLength": max_length, "pattern": f"^{pattern}$"})
 
 
 def _check_digest(text: str) -> str:
@@ -63,11 +49,12 @@ def _check_digest(text: str) -> str:
     return text
 
 
-Digest = Annotated[
-    str,
-    AfterValidator(_check_digest),
-    WithJsonSchema({"type": "string", "maxLength": 71, "pattern": f"^{DIGEST_PATTERN}$"}),
-]
+Label = Annotated[str, AfterValidator(check_label), _text_schema(63, LABEL_PATTERN)]
+Tenants = Annotated[str, AfterValidator(check_tenants), _text_schema(63, rf"(\*|{LABEL_PATTERN})")]
+ObjectName = Annotated[str, AfterValidator(check_object_name), _text_schema(253, SUBDOMAIN_PATTERN)]
+Digest = Annotated[str, AfterValidator(_check_digest), _text_schema(71, DIGEST_PATTERN)]
+Alias = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]*$")]
+Priority = Annotated[int, Field(ge=-1000, le=1000)]
 
 
 class SecretRef(Schema):
@@ -118,16 +105,16 @@ class AdapterSpec(Schema):
         return (self.source, self.canary.source) if self.canary else (self.source,)
 
     def with_uris(self, change: Callable[[str], str]) -> "AdapterSpec":
-        """Raises ValidationError."""
+        """Return a copy with `change` applied to each source's uri. Raises ValidationError."""
 
         def changed(source: Source) -> Source:
             return Source.model_validate(
                 source.model_dump(by_alias=True) | {"uri": change(source.uri)}
             )
 
-        canary = self.canary and self.canary.model_copy(
-            update={"source": changed(self.canary.source)}
-        )
+        canary = self.canary
+        if canary:
+            canary = canary.model_copy(update={"source": changed(canary.source)})
         return self.model_copy(update={"source": changed(self.source), "canary": canary})
 
 
@@ -158,6 +145,8 @@ class Adapter(Schema):
 
 @dataclass(frozen=True)
 class Condition:
+    """A Kubernetes condition, whose status is True if it `holds`."""
+
     holds: bool
     reason: str
     message: str = ""
@@ -165,22 +154,22 @@ class Condition:
 
 @dataclass(frozen=True)
 class PastRevision:
-    """An entry of the history, with where its files were read."""
+    """An entry of an Adapter's history, with the source that its files were read from."""
 
     digest: str
     uri: str
     version: str = ""
     secret: str | None = None
     time: float = 0.0
-    """When it first began to serve."""
+    """The Unix time at which the revision first began to serve."""
 
 
 @dataclass(frozen=True)
 class AdapterStatus:
     ready: Condition
-    """The current spec answers."""
+    """Holds when the revision that the current spec asks for answers requests."""
     serving: Condition
-    """Some revision answers."""
+    """Holds when any revision answers requests, even an earlier one."""
     pinned: Condition
     observed_generation: int = 0
     revision: str | None = None
@@ -188,9 +177,9 @@ class AdapterStatus:
     """The agents that have the revision checked on disk."""
     pinned_replicas: int = 0
     settled: bool = True
-    """Ready or refused: waiting will change nothing."""
+    """Whether the adapter is ready or refused, so that waiting will change nothing."""
     priority: int = 0
-    """The spec's, or the namespace's cap."""
+    """The priority that counts: the spec's, or the namespace's cap if that is lower."""
     pinned_agents: tuple[str, ...] = ()
     canary_revision: str | None = None
     history_copies: tuple[int, ...] = ()
@@ -203,13 +192,15 @@ class AdapterStatus:
     @property
     def pin_state(self) -> Literal["none", "pinned", "pending", "unmet"]:
         pin = self.pinned
-        if pin.holds or pin.reason == "NotRequested":
-            return "pinned" if pin.holds else "none"
+        if pin.holds:
+            return "pinned"
+        if pin.reason == "NotRequested":
+            return "none"
         is_under_way = pin.reason == "Pinning" or (pin.reason == "NoRevision" and not self.settled)
         return "pending" if is_under_way else "unmet"
 
     @property
     def notes(self) -> str:
-        """Why it is not ready, or else what its owner should know."""
+        """Say why the adapter is not ready, or else what its owner should know."""
         pin = self.pinned.message if self.ready.holds else ""
         return "; ".join(filter(None, (self.ready.message, pin)))

@@ -1,4 +1,7 @@
-"""A copy of one agent's state, kept by applying its state stream. Routers index its blocks."""
+"""A router's or the operator's copy of one agent's state, kept by applying its state stream.
+
+The fields are those of `StateUpdate`, except the KV blocks, which routers index separately.
+"""
 
 from dataclasses import dataclass, field
 
@@ -22,7 +25,7 @@ class AgentState:
     gauges: Gauges = field(default_factory=Gauges)
     holdings: dict[RevisionId, RevisionState] = field(default_factory=dict)
     resident: set[RevisionId] = field(default_factory=set)
-    """The holdings that are in a slot."""
+    """The revisions that are in a device slot."""
     resolutions: dict[str, Resolution] = field(default_factory=dict)
     copies: dict[str, bool] = field(default_factory=dict)
     tuning: OverrideStatus = field(default_factory=OverrideStatus)
@@ -32,7 +35,7 @@ class AgentState:
 
 
 def apply_update(state: AgentState | None, update: StateUpdate) -> AgentState:
-    """Raises ProtocolError if an update was missed: only a new snapshot mends that."""
+    """Return the state after an update. A gap raises ProtocolError: only a snapshot mends it."""
     if update.info is not None:
         state = AgentState(update.info, update.epoch)
     elif state is None or (update.epoch, update.sequence) != (state.epoch, state.sequence + 1):

@@ -11,7 +11,7 @@ def authorization(token: str) -> str:
 
 
 def require_token(headers: Mapping[str, str], token: str | None, callee: str) -> None:
-    """Raises Unauthorized. A callee that has no token yet accepts no call."""
+    """Raise Unauthorized unless the headers have the token. With no token yet, refuse all calls."""
     offered = headers.get("Authorization", "").encode(errors="surrogateescape")
     if not (token and hmac.compare_digest(offered, authorization(token).encode())):
         raise Unauthorized(f"{callee} accepts calls only with the cluster's token")

@@ -31,7 +31,7 @@ class RevisionId:
 def root_key(
     model_identity: str, revision: RevisionId | None, tenant: str, salt: str | None = None
 ) -> bytes:
-    """The parent of a sequence's first block. `revision` is None for the base model."""
+    """Return the parent key of a sequence's first block. The base model has no `revision`."""
     fields = [("lorakeet-block-key", str(KEY_VERSION)), ("model", model_identity)]
     if revision is None:
         fields.append(("no-adapter", ""))
@@ -51,7 +51,7 @@ def unpack_tokens(packed: bytes) -> list[int]:
 
 
 def block_keys(parent: bytes, tokens: Sequence[int]) -> list[bytes]:
-    """One key for each whole block of `tokens`, chained from a root or from the last key."""
+    """Return a key for each whole block of `tokens`, chained from a root or an earlier key."""
     return packed_block_keys(parent, pack_tokens(tokens))
 
 
@@ -63,20 +63,21 @@ def packed_block_keys(parent: bytes, packed: bytes) -> list[bytes]:
 
 
 def is_landmark(position: int) -> bool:
-    """Whether a level below the device announces the key at this position of a conversation.
+    """Return whether the block at this position of a sequence is a landmark.
 
-    Every 16th, since a disk holds millions; and the 1st, 2nd, 4th and 8th, for short ones.
+    A disk holds millions of blocks, so the tiers below the device tell routers only of a sample,
+    the landmarks: every 16th block, and the 1st, 2nd, 4th and 8th for short sequences.
     """
     return position in EARLY_LANDMARKS or (position + 1) % LANDMARK_SPACING == 0
 
 
 @lru_cache(maxsize=1)  # A router asks once for each agent that it considers.
 def landmarks(blocks: int) -> Sequence[int]:
-    """The positions of the landmarks of a conversation of so many blocks."""
+    """Return the positions of the landmarks in a sequence of this many blocks."""
     early = [position for position in EARLY_LANDMARKS if position < blocks]
     return (*early, *range(LANDMARK_SPACING - 1, blocks, LANDMARK_SPACING))
 
 
 def reusable_blocks(tokens: int) -> int:
-    """How many blocks may come from a cache: the last token must be run, to get its logits."""
+    """Return how many blocks may come from a cache. The last token must run, to give logits."""
     return (tokens - 1) // BLOCK_TOKENS

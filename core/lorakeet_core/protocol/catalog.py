@@ -1,4 +1,4 @@
-"""The catalog: what the operator tells routers."""
+"""The catalog, in which the operator tells routers of the adapters, agents and API keys."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -15,7 +15,7 @@ class AgentAddress:
     name: str
     pool: str
     url: str = ""
-    """Empty while the agent is starting."""
+    """The agent's URL, which is empty while it is starting."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class CanaryEntry:
 
 @dataclass(frozen=True)
 class CatalogEntry:
+    """What routers know of one adapter. The revision to serve is in its `status`."""
+
     pool: str
     priority: int
     created: float
@@ -36,9 +38,9 @@ class CatalogEntry:
     """Whose tokenizer the served revision uses."""
     canary: CanaryEntry | None = None
     history: tuple[PastRevision, ...] = ()
-    """Only where there is no Adapter status to read it from: it would outweigh all the rest."""
+    """Sent only when there is no Adapter status to read it from, since it outweighs the rest."""
     aliases: tuple[str, ...] = ()
-    """Those that it has won."""
+    """The spec's aliases, except those that an older adapter has taken."""
     shared_with: tuple[str, ...] = ()
 
 
@@ -46,7 +48,7 @@ class CatalogEntry:
 class ApiKey:
     tenant: str
     id: str
-    """Its Secret's name, a slash, and its entry's."""
+    """The key's place, as `secret/entry`."""
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,9 @@ class TenantLimits:
 class Access:
     requires_keys: bool = False
     keys: dict[str, ApiKey] = field(default_factory=dict)
-    """By their hash."""
+    """The API keys, by their hash."""
     limits: dict[str, TenantLimits] = field(default_factory=dict)
-    """By namespace, and `*` for the rest."""
+    """Each namespace's limits. Those of `*` apply to the namespaces that are not listed."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Routing:
 
 @dataclass(frozen=True)
 class Problem:
-    """Input that is wrong and cannot be laid at any one adapter's door."""
+    """A fault in the operator's input that belongs to no single adapter."""
 
     where: str
     message: str
@@ -86,9 +88,9 @@ class Problem:
 @dataclass(frozen=True)
 class PoolTiers:
     configured: Overrides
-    """Each live setting, as the pool's settings have it."""
+    """The value of each live KV setting in the pool's settings."""
     overrides: Overrides
-    """Those that differ from that."""
+    """The live KV settings that have been changed from their configured value."""
 
 
 @dataclass(frozen=True)
@@ -102,8 +104,8 @@ class Catalog:
     access: Access = field(default_factory=Access)
     routing: Routing = Routing()
     tiers: dict[str, PoolTiers] = field(default_factory=dict)
-    """By pool."""
+    """The KV tier settings of each pool."""
     operator: str = ""
-    """The URL of the leader that made it."""
+    """The URL of the leading operator, which made this catalog."""
     routers: dict[str, str] = field(default_factory=dict)
-    """The URL of each one's admin port, by its name."""
+    """The URL of each router's admin port, by the router's name."""

@@ -1,4 +1,4 @@
-"""Encodes each message as the MessagePack pair [protocol version, fields], and checks it on receipt.
+"""Encodes each message as the MessagePack pair [protocol version, fields], and decodes it.
 
 A peer of another protocol version is refused. Within a version, unknown fields are ignored and
 missing ones take their defaults, so a field may be added but may never change its meaning.
@@ -43,7 +43,7 @@ def decode(kind: type[T], data: bytes) -> T:
 
 
 class StreamDecoder:
-    """Gives each message once its last byte has arrived, however the bytes are split.
+    """Decodes each message once its last byte has arrived, however the bytes are split.
 
     msgpack finds where a message ends without building it. msgspec cannot, and would allocate
     whatever size a truncated message announces.

@@ -1,4 +1,4 @@
-"""MERGED: write a docstring."""
+"""The HTTP paths, limits and small types that several of the messages share."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -23,20 +23,20 @@ SILENCE_SECONDS = 15.0
 
 SettingValue = bool | int | str
 Overrides = dict[str, SettingValue]
-"""One pool's, by the keys of `overrides.LIVE_SETTINGS`."""
+"""One pool's live KV settings, by the keys of `config.overrides.LIVE_SETTINGS`."""
 AdapterLocation = Literal["absent", "disk", "ram", "slot"]
+"""The fastest place in which an agent has an adapter. A slot is on the device."""
 
-
-# Routers divide by these and average them over a pool, so one agent's could stop them all.
+# Routers divide by these numbers and average them, so one agent's bad value could stop a pool.
 Positive = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 FatalFiles = tuple[tuple[str, Seconds], ...]
-"""Files that agents have died of reading, each with the Unix time until which it is refused."""
+"""Files whose reading killed an agent, each with the Unix time until which it is refused."""
 
 
 @dataclass(frozen=True, order=True)
 class Stamp:
-    """Orders what operators publish: the leader's term, then its own count."""
+    """Orders catalogs and desired states: by the leader's term, then by its own count."""
 
     term: int = 0
     sequence: int = 0

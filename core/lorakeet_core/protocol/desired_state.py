@@ -1,4 +1,4 @@
-"""MERGED: write a docstring."""
+"""The desired state that the operator sends each agent, and routers' requests for overrides."""
 
 from dataclasses import dataclass, field
 
@@ -9,34 +9,31 @@ from lorakeet_core.protocol.common import FatalFiles, Overrides, SettingValue, S
 DEFAULT_MAX_SOURCE_BYTES = 10 * 1024**3
 
 
-# Operator to agent.
-
-
 @dataclass(frozen=True)
 class ResolveRequest:
-    """Read a source, check it, and report its digest or a refusal."""
+    """Asks an agent to read a source, check it, and report its digest or a refusal."""
 
     id: str
     uri: str
     prefixes: tuple[str, ...] | None = None
-    """Where the source, its links and its redirects may lead. None is anywhere."""
+    """Where the source, its links and its redirects may lead. None allows any place."""
     name: str = ""
-    """The adapter's."""
+    """The adapter's `namespace/name`."""
     secret: str | None = None
-    """A key of `Credentials.secrets`."""
+    """The key of the source's Secret in `Credentials.secrets`."""
     digest: str | None = None
-    """What the files must have."""
+    """The digest that the files must have."""
     recall: bool = False
-    """The digest is one of the adapter's own, so any copy of it will do."""
+    """Whether the digest is one that the adapter has had before, so that any copy will do."""
     once: bool = False
-    """Only the first files that it finds will do, or the next upload would take traffic unasked."""
-    # These two tell an agent what an earlier one found, so learning them starts no new read.
+    """Whether only the first files found will do, so that a later upload takes no traffic."""
+    # These two pass on what an earlier agent found. A change in them must not start a new read.
     first_digest: str | None = field(default=None, compare=False)
-    """That of the files which this uri and version stand for."""
+    """The digest of the files that were first found for this uri and version."""
     is_awaited: bool = field(default=False, compare=False)
-    """The files were missing or changing, so they may yet be incomplete."""
+    """Whether the files were missing or changing, so that they may still be incomplete."""
     may_be_archived: bool = False
-    """The Adapter may have been restored with no status, so the digest may be in its archive."""
+    """Whether to look in the archive, since the Adapter may have been restored with no status."""
 
 
 @dataclass(frozen=True)
@@ -49,19 +46,19 @@ class KnownRevision:
     holders: tuple[str, ...] = ()
     """The agents that keep its files."""
     prefixes: tuple[str, ...] | None = None
-    """As in `ResolveRequest`, like the next field, for when the source must be read again."""
+    """This and `secret` are as in `ResolveRequest`, for when the source must be read again."""
     secret: str | None = None
     history: tuple[str, ...] = ()
-    """Former revisions, newest first. The holders keep their files while there is room."""
+    """The digests of former revisions, newest first. The holders keep them while there is room."""
     in_demand: bool = False
-    """Every agent with free room keeps a copy."""
+    """Whether the adapter is in such demand that every agent with free room keeps a copy."""
 
 
 @dataclass(frozen=True)
 class SourcePolicy:
     max_size: int = DEFAULT_MAX_SOURCE_BYTES
     s3_endpoints: tuple[str, ...] | None = None
-    """Those that a tenant's Secret may name. None is any."""
+    """The S3 servers that a tenant's Secret may name. None allows any."""
     archive_uri: str | None = None
     archive_secret: str | None = None
     installation: str = ""
@@ -71,66 +68,65 @@ class SourcePolicy:
 
 @dataclass(frozen=True, repr=False)
 class Credentials:
-    """Those that an agent needs just now. It keeps them only in memory."""
+    """The credentials that an agent needs just now. It keeps them only in memory."""
 
     secrets: dict[str, dict[str, str]] = field(default_factory=dict)
-    """By `namespace/name`."""
+    """The entries of each Secret, by its `namespace/name`."""
     uris: dict[str, str] = field(default_factory=dict)
-    """Those that have a hidden part, by the adapter's name, a space and their public form."""
+    """The whole form of each uri that has a hidden part, by "<adapter name> <public uri>"."""
 
 
 @dataclass(frozen=True)
 class DesiredState:
+    """All that one agent should store, load, pin and resolve."""
+
     stamp: Stamp = field(default_factory=Stamp)
     revisions: tuple[KnownRevision, ...] = ()
     pin: tuple[RevisionId, ...] = ()
     warm: tuple[RevisionId, ...] = ()
-    """Load these once, unpinned: each is about to take over a pin."""
+    """The revisions to load once, unpinned, since each is about to take over a pin."""
     resolve: tuple[ResolveRequest, ...] = ()
     peers: dict[str, str] = field(default_factory=dict)
     """The URL of each other agent, those of its own pool first."""
     keep_retired: bool = False
-    """A router has an old catalog, and may ask for revisions that are no longer listed."""
+    """Whether a router has an old catalog, and may ask for revisions that are no longer listed."""
     released: bool = False
-    """To a leaving agent: others now have its pins and files."""
+    """Tells a leaving agent that it may stop, since others now have its pins and files."""
     sources: SourcePolicy = SourcePolicy()
     credentials: Credentials = field(default_factory=Credentials)
     overrides: Overrides = field(default_factory=dict)
     overrides_unknown: bool = False
-    """The operator has yet to read them, so the agent keeps those that it has."""
+    """Whether the operator has yet to read the overrides. If so, the agent keeps those it has."""
     lingering: tuple[RevisionId, ...] = ()
-    """Retired revisions that replies still run on. Any agent may have to finish one of those."""
+    """Retired revisions that replies still run on. Any agent may have to finish such a reply."""
     shelved: tuple[str, ...] = ()
-    """The digests of Adapters that have left and may return. Their files stay in free room."""
+    """The digests of deleted Adapters that may come back. Their files stay while there is room."""
     fatal_files: FatalFiles = ()
-    """Those that the agents of its pool report."""
+    """The files that any agent of the pool has reported as fatal."""
 
 
 @dataclass(frozen=True)
 class DesiredChange:
-    """For an agent that holds the state stamped `base`."""
+    """Updates an agent that already has the desired state stamped `base`."""
 
     base: Stamp
     state: DesiredState
-    """Whole, but for the revisions that are as they were."""
+    """The new state, whose `revisions` has only those that are new or changed."""
     dropped: tuple[RevisionId, ...] = ()
-
-
-# Router to operator, and back.
 
 
 @dataclass(frozen=True)
 class OverrideRequest:
-    """Make all of these changes, or none."""
+    """Asks the operator to make all of these changes to a pool's live settings, or none."""
 
     pool: str
     changes: dict[str, SettingValue | None]
-    """None resets a setting."""
+    """The new value of each setting, or None to reset it."""
 
 
 @dataclass(frozen=True)
 class OverrideResponse:
     stamp: Stamp = field(default_factory=Stamp)
-    """That of a catalog which shows the changes."""
+    """The stamp of a catalog that shows the changes."""
     refusals: dict[str, str] = field(default_factory=dict)
     failure: Failure | None = None

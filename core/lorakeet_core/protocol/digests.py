@@ -25,7 +25,7 @@ REVISION_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, PICKLED_WEIGHTS, *TOKENIZER_F
 
 
 def hash_fields(fields: Iterable[tuple[str, bytes]]) -> bytes:
-    """SHA-256 of labelled values. Length prefixes keep two different lists from colliding."""
+    """Return the SHA-256 of labelled values. Length prefixes keep two lists from colliding."""
     digest = hashlib.sha256()
     for label, value in fields:
         for part in (label.encode(), value):
@@ -48,7 +48,7 @@ def hash_file(path: Path) -> bytes:
 
 
 def adapter_weights(folder: Path) -> Path:
-    """As in PEFT, the pickle counts only if there is no safetensors file."""
+    """Return the weights file. As in PEFT, the pickle counts only if there is no safetensors."""
     return folder / (ADAPTER_WEIGHTS if (folder / ADAPTER_WEIGHTS).is_file() else PICKLED_WEIGHTS)
 
 
@@ -57,13 +57,13 @@ def tokenizer_files(folder: Path) -> list[Path]:
 
 
 def revision_files(folder: Path) -> list[Path]:
-    """The files of an adapter folder that affect inference."""
-    names = sorted((ADAPTER_CONFIG, adapter_weights(folder).name, *TOKENIZER_FILES))
-    return [folder / name for name in names if (folder / name).is_file()]
+    """Return the files of an adapter folder that affect inference, sorted by name."""
+    present = [name for name in REVISION_FILES if (folder / name).is_file()]
+    return [folder / name for name in sorted(needed_names(present))]
 
 
 def needed_names(names: Collection[str]) -> list[str]:
-    """What `revision_files` would take from a folder that has these."""
+    """Return those of a folder's file names that affect inference."""
     weights = ADAPTER_WEIGHTS if ADAPTER_WEIGHTS in names else PICKLED_WEIGHTS
     return [name for name in (ADAPTER_CONFIG, weights, *TOKENIZER_FILES) if name in names]
 
@@ -78,7 +78,7 @@ def is_digest(text: str) -> bool:
 
 
 def hex_of(digest: str) -> str:
-    """The name under which files are kept."""
+    """Return a digest without its `sha256:`, which is the name of its folder in a store."""
     return digest.removeprefix("sha256:")
 
 

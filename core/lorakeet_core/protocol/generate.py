@@ -1,4 +1,4 @@
-"""MERGED: write a docstring."""
+"""The request that a router sends an agent, in token ids, and the outputs that stream back."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -14,18 +14,15 @@ DEFAULT_MAX_WAIT_SECONDS = 600.0
 _GREEDY_BELOW = 1e-5
 
 
-# Router to agent, and back.
-
-
 @dataclass(frozen=True)
 class Grammar:
-    """What the reply's text must match."""
+    """The grammar that a reply's text must match, for structured output and tool calls."""
 
     lark: str
-    """In llguidance's dialect."""
+    """The grammar's text, in llguidance's dialect of Lark."""
     end_tokens: tuple[int, ...]
     own_tokenizer: bool = False
-    """Whether the reply is decoded with the adapter's, if it has one."""
+    """Whether the reply is decoded with the adapter's tokenizer, if it has one."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,7 @@ class LogitsParams:
     """How many of the likeliest tokens to report, beside the chosen one."""
     grammar: Grammar | None = None
     continued: int = 0
-    """So many of the prompt's last tokens are the reply's, from an agent that failed."""
+    """How many of the prompt's last tokens belong to the reply, which was interrupted."""
 
 
 class SamplingParams(msgspec.Struct, frozen=True):
@@ -53,16 +50,16 @@ class SamplingParams(msgspec.Struct, frozen=True):
     seed: int = 0
     stop_tokens: tuple[int, ...] = ()
     logits_params: LogitsParams | None = msgspec.field(default=None, name="steering")
-    """Its name on the wire is fixed for this protocol version."""
+    """On the wire this field is named `steering`, which is fixed for this protocol version."""
     seed_is_given: bool = True
-    """If not, an engine for which seeds cost time may draw as it likes."""
+    """Whether the client chose the seed. If not, an engine may skip seeding to save time."""
 
     @property
     def is_greedy(self) -> bool:
         return self.temperature < _GREEDY_BELOW
 
     def after(self, tokens: int) -> "SamplingParams":
-        """The settings for the rest of a reply, once so many tokens have joined its prompt."""
+        """Return the settings for the rest of a reply, once `tokens` of it are in the prompt."""
         logits_params = self.logits_params
         if logits_params:
             logits_params = replace(logits_params, continued=logits_params.continued + tokens)
@@ -83,32 +80,32 @@ class GenerateRequest:
     sampling: SamplingParams
     expected_hit_tokens: int = 0
     max_wait: float = DEFAULT_MAX_WAIT_SECONDS
-    """For its adapter and a place in the batch."""
+    """The seconds that the request may wait for its adapter and a place in the batch."""
     packed_prompt: bytes = b""
-    """Routers send this, from `pack_tokens`, and the agent unpacks it into `prompt`."""
+    """The prompt as routers send it, from `pack_tokens`. The agent unpacks it into `prompt`."""
     traceparent: str = ""
     """The W3C context of the router's span for this call, if it has one."""
 
 
 @dataclass(frozen=True)
 class Timings:
-    """What a request waited for on an agent. The seconds add up to its first token's time there."""
+    """What a request waited for on an agent. The seconds add up to its time to first token."""
 
     queue: float = 0.0
-    """A place in the batch, and its turn in the engine."""
+    """The wait for a place in the batch, and then for the request's turn in the engine."""
     slot_wait: float = 0.0
     adapter_load: float = 0.0
     restore: float = 0.0
     prefill: float = 0.0
     adapter_level: AdapterLocation = "slot"
-    """Where its adapter was when it came."""
+    """Where the adapter was when the request arrived."""
     hit_tokens: dict[str, int] = field(default_factory=dict)
-    """By the tier that they came from."""
+    """The cached prompt tokens, by the tier that they came from."""
 
 
 @dataclass(frozen=True)
 class Logprobs:
-    """The model's own, before any steering or temperature."""
+    """One token's log-probabilities from the model, before penalties, biases and temperature."""
 
     chosen: float
     top: tuple[tuple[int, float], ...] = ()
@@ -120,13 +117,13 @@ class Output:
 
     tokens: tuple[int, ...] = ()
     cached_tokens: int = 0
-    """Until the output that finishes the reply, it may be an estimate."""
+    """The prompt tokens that a cache served. It may be an estimate until the last output."""
     finish: Literal["stop", "length", "abort"] | None = None
     failure: Failure | None = None
     timings: Timings | None = None
-    """With the first token."""
+    """The timings come with the first token only."""
     logprobs: tuple[Logprobs, ...] = ()
-    """For each token, if they were asked for."""
+    """There is an entry for each of `tokens`, if the request asked for them."""
 
     @property
     def is_last(self) -> bool:

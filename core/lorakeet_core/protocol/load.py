@@ -13,6 +13,8 @@ TYPICAL_REPLY_TOKENS = 128
 
 @dataclass(eq=False)
 class Progress:
+    """How far one request has come, from which its share of an agent's load follows."""
+
     prefill_tokens: int
     """The prompt tokens that no cache is expected to hold."""
     sampling: SamplingParams
@@ -36,9 +38,10 @@ def total_load(requests: Iterable[Progress], others: Iterable[Load] = ()) -> Loa
     prompts = 0
     for request in requests:
         count += 1
-        prefill += 0 if request.generated else request.prefill_tokens
         decode += request.likely_tokens_left
-        prompts += not request.generated
+        if not request.generated:
+            prefill += request.prefill_tokens
+            prompts += 1
     for load in others:
         count += load.requests
         prefill += load.prefill_tokens

@@ -1,12 +1,10 @@
-"""MERGED: write a docstring."""
+"""The stream of `StateUpdate` messages in which an agent reports to routers and the operator."""
 
 from dataclasses import dataclass, field
 
 from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.protocol.common import AdapterLocation, FatalFiles, Overrides, Positive, Seconds
-
-# The state stream, from an agent to routers and the operator.
 
 
 @dataclass(frozen=True)
@@ -23,36 +21,37 @@ class AgentInfo:
     max_pinned: int
     name: str = ""
     device_bytes: int = 0
-    """What it has allocated for KV, which no override can exceed."""
+    """The device memory that the agent has allocated for KV, which no override can exceed."""
     block_tokens: Positive = BLOCK_TOKENS
-    """Its engine reuses a prefix in multiples of this."""
+    """The engine reuses a cached prefix in multiples of this many tokens."""
     needs_tag_ids: bool = False
-    """Its engine matches an added token such as <tool_call> by id, and never as text."""
+    """Whether the engine matches an added token such as <tool_call> by id, and never as text."""
     step_tokens: int = 0
-    """The most prompt tokens in one step, or 0 if its engine does not say."""
+    """The most prompt tokens in one step, or 0 if the engine does not say."""
     runs_short_first: bool = False
-    """Its engine lets a short prompt pass long ones."""
+    """Whether the engine lets a short prompt pass long ones."""
     fatal_files: FatalFiles = ()
 
 
 @dataclass(frozen=True)
 class RevisionState:
-    """Where one agent has a revision."""
+    """Where one agent has one revision. The stream calls this a holding."""
 
     id: RevisionId
     level: AdapterLocation = "absent"
     pinned: bool = False
     warmed: bool = False
+    """Whether the agent has loaded the revision, as `DesiredState.warm` asked."""
     failure: Failure | None = None
     vocab_size: int | None = None
     tokenizer: str | None = None
-    """The digest of its `AdapterTokenizer`. Both fields are None until the agent knows."""
+    """The digest of its `AdapterTokenizer`. This and `vocab_size` are None until they are known."""
     tokenizer_failure: Failure | None = None
 
 
 @dataclass(frozen=True)
 class Resolution:
-    """The answer to a `ResolveRequest`."""
+    """An agent's answer to the `ResolveRequest` whose id is `order`."""
 
     order: str
     digest: str | None = None
@@ -60,17 +59,17 @@ class Resolution:
     """How the adapter's tokenizer differs from the base model's, if it does."""
     failure: Failure | None = None
     tokenizer_failure: Failure | None = None
-    """Why it can be served only with the base model's."""
+    """Why the adapter can be served only with the base model's tokenizer."""
     base_model: str | None = None
     first_digest: str | None = None
-    """As in the order, once the agent knows it."""
+    """This is as in `ResolveRequest`, once the agent knows it."""
     is_final: bool = False
-    """The files themselves are refused, and the agent will not read the source again."""
+    """Whether the files themselves are refused, so that the source will not be read again."""
 
 
 @dataclass(frozen=True)
 class Load:
-    """Work accepted and not yet done."""
+    """The work that an agent has accepted and not yet done."""
 
     requests: int = 0
     prefill_tokens: int = 0
@@ -81,45 +80,47 @@ class Load:
 
 @dataclass(frozen=True)
 class Rates:
-    """Measured seconds."""
+    """The times that an agent has measured, in seconds, from which routers predict latency."""
 
     step: Seconds = 0.0
-    """A decoding step of one sequence."""
+    """The time of a decoding step with one sequence."""
     decode_token: Seconds = 0.0
-    """What each further sequence adds to a step."""
+    """The time that each further sequence adds to a step."""
     prefill_token: Seconds = 0.0
     fetch: Seconds = 0.0
-    """An adapter's way from a peer or its source to the disk store."""
+    """The time to bring an adapter from a peer or its source to the disk store."""
     read: Seconds = 0.0
-    """From the store to host RAM."""
+    """The time to read an adapter from the disk store into host RAM."""
     copy: Seconds = 0.0
-    """From host RAM to a slot."""
+    """The time to copy an adapter from host RAM into a slot."""
 
 
 @dataclass(frozen=True)
 class TierStats:
+    """The figures of one KV tier of one agent. It holds `bytes`, and may hold `size`."""
+
     bytes: int = 0
     hit_tokens: int = 0
     written_bytes: int = 0
     dropped: int = 0
     size: int = 0
     spills: int = 0
-    """Conversations that it took from a level above."""
+    """The conversations that were offloaded to this tier from one above."""
     read_bytes: int = 0
     drops: dict[str, int] = field(default_factory=dict)
-    """Blocks, by reason."""
+    """The dropped blocks, by reason. `dropped` is their sum."""
     faults: dict[str, int] = field(default_factory=dict)
     failing: bool = False
     restore_token: Seconds | None = None
-    """Measured seconds, or 0 before the first restore. None if the agent would not read it now."""
+    """The seconds to restore a token: 0 before any restore, None if the tier would not be read."""
     held_bytes: int = 0
-    """Of the device: what requests are using, and cannot be evicted."""
+    """The bytes that requests are using, and that cannot be evicted. Only the device has any."""
     budget_left: int | None = None
-    """Of a disk with a daily write budget: the bytes that it may write now."""
+    """The bytes that a disk may write now, or None if it has no daily write budget."""
     restore_seconds: Seconds | None = None
-    """Spent on restores, failed ones too. None for the device."""
+    """The time spent on restores, failed ones too. It is None for the device."""
     block_bytes: int = 0
-    """Below the device: what one of its blocks takes once it is back there."""
+    """The size of one block once it is restored to the device. Only lower tiers report it."""
 
 
 @dataclass(frozen=True)
@@ -131,56 +132,59 @@ class Gauges:
     spare_slots: int = 0
     """Slots that are empty, or that could be emptied at once."""
     load: dict[str, Load] = field(default_factory=dict)
-    """By the router that sent the work, since each knows its own share sooner than we say it."""
+    """The load by the router that sent it, since a router knows its own sooner than it is told."""
     rates: Rates = Rates()
     tiers: dict[str, TierStats] = field(default_factory=dict)
     leaving: bool = False
-    """It is about to stop, and serves on while its pins and files are placed elsewhere."""
+    """Whether the agent is about to stop. It serves on while its pins and files move elsewhere."""
     closed: bool = False
-    """It is finishing its requests, and wants no more."""
+    """Whether the agent is finishing its requests, and takes no more."""
     in_use: tuple[str, ...] = ()
-    """The adapters that running requests are using."""
+    """The names of the adapters that running requests are using."""
     retired_in_use: tuple[RevisionId, ...] = ()
     """The revisions that requests hold, though the desired state no longer lists them."""
     checking_for: tuple[str, ...] = ()
-    """The tenants whose new files it is reading, which are the likelier cause if it dies now."""
+    """The tenants whose new files the agent is reading: the likelier cause if it dies now."""
 
 
 @dataclass(frozen=True)
 class OverrideStatus:
-    """What an agent has made of its pool's overrides."""
+    """Which of its pool's overrides an agent has applied, and why it refuses the others."""
 
     applied: Overrides = field(default_factory=dict)
     needless: tuple[str, ...] = ()
-    """Of those, the ones that its own settings say as well."""
+    """The keys of the applied overrides whose value the agent's own settings have anyway."""
     refusals: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class StateUpdate:
-    """A snapshot if it has `info`; otherwise what changed since update `sequence - 1`."""
+    """A snapshot if it has `info`, or else what has changed since update `sequence - 1`."""
 
     epoch: str
+    """A random id of the agent's process, by which a reader notices a restart."""
     sequence: int
     gauges: Gauges
     info: AgentInfo | None = None
     holdings: tuple[RevisionState, ...] = ()
+    """The new state of each revision that has changed on this agent."""
     dropped_holdings: tuple[RevisionId, ...] = ()
     resolutions: tuple[Resolution, ...] | None = None
-    """All of them, or None if none changed."""
+    """All of the agent's resolutions, or None if none has changed."""
     blocks: tuple[bytes, ...] = ()
+    """The keys of the KV blocks that are new on the device."""
     dropped_blocks: tuple[bytes, ...] = ()
-    """These two are the device's. The next two are by tier, for those below it."""
     landmarks: dict[str, tuple[bytes, ...]] = field(default_factory=dict)
+    """A sample of the keys that are new in each lower tier. `is_landmark` says which."""
     dropped_landmarks: dict[str, tuple[bytes, ...]] = field(default_factory=dict)
     copies: dict[str, bool] = field(default_factory=dict)
-    """Not for routers. By digest: true if it is in the store, false if it could not be kept."""
+    """Tells the operator, by digest, whether files are in the disk store or could not be kept."""
     dropped_copies: tuple[str, ...] = ()
     tuning: OverrideStatus | None = None
-    """None if it has not changed."""
+    """What the agent has made of the overrides, or None if that has not changed."""
 
     @property
     def concerns_operator(self) -> bool:
         holdings = self.holdings or self.dropped_holdings or self.copies or self.dropped_copies
-        has_news = self.info or holdings or self.tuning or self.gauges.leaving
-        return bool(has_news) or self.resolutions is not None
+        has_changes = self.info or holdings or self.tuning or self.gauges.leaving
+        return bool(has_changes) or self.resolutions is not None

@@ -1,9 +1,9 @@
-"""MERGED: write a docstring."""
+"""Tokenizers as agents send them to routers, so that routers need no model files."""
 
 from dataclasses import dataclass
 
 BASE_TOKENIZER = ""
-"""In place of a digest, for an adapter whose tokenizer is as good as its base model's."""
+"""Stands in for the digest of an adapter's tokenizer that is the same as its base model's."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class NewToken:
 
 @dataclass(frozen=True)
 class PromptFrame:
-    """The tokens that go around a prompt that no template has made."""
+    """The tokens, such as BOS, that go around a prompt to which no chat template is applied."""
 
     before: tuple[int, ...] = ()
     after: tuple[int, ...] = ()
@@ -38,7 +38,7 @@ class PromptFrame:
 
 @dataclass(frozen=True)
 class AdapterTokenizer:
-    """An adapter's, as changes to a `TokenizerBundle`. A field that is None is the bundle's."""
+    """An adapter's tokenizer, as changes to the bundle `base`. A field of None is unchanged."""
 
     base: str
     chat_template: str | None
@@ -46,6 +46,6 @@ class AdapterTokenizer:
     stop_tokens: tuple[int, ...]
     frame: PromptFrame
     added_tokens: tuple[NewToken, ...] | None
-    """All of them, in the order of their ids."""
+    """All of the added tokens, in the order of their ids."""
     vocabulary: str | None
-    """The digest of a whole tokenizer.json."""
+    """The digest of a whole tokenizer.json, if the adapter has another vocabulary."""

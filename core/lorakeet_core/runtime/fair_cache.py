@@ -1,4 +1,4 @@
-"""Chooses what a cache that tenants share gives up."""
+"""Chooses what to evict from a cache that tenants share."""
 
 import time
 from collections import Counter, OrderedDict
@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 K = TypeVar("K")
 
-# Or tenants that have gone quiet would keep their shares from the busy ones for ever.
+# An entry unused for this long may be evicted, or a quiet tenant would keep its share for ever.
 IDLE_SECONDS = 600.0
 
 
@@ -18,7 +18,7 @@ class _Entry(NamedTuple):
 
 
 class FairLru(Generic[K]):
-    """It keeps only the accounts. Its keys are in order, the least recently used first."""
+    """Tracks sizes and uses, but holds no values. It iterates from the least recently used key."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -50,7 +50,7 @@ class FairLru(Generic[K]):
         return self._entries[key].used_at <= time.monotonic() - IDLE_SECONDS
 
     def victim(self, limit: int, kept: Container[K] = ()) -> K | None:
-        """The oldest that is idle, or whose tenant has over an equal share. None if all fit."""
+        """Return the oldest key that is idle or whose tenant is over its share. None if all fit."""
         if self.size <= limit:
             return None
         for key, entry in self._entries.items():

@@ -1,11 +1,11 @@
-"""How much more memory this process may take: the machine's, or its container's if that is less."""
+"""Finds how much more memory this process may take, on the machine and in its container."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-# By cgroup version: its folder, its limit, its usage, and the prefix of its page cache's figures.
+# For cgroup v2 and v1: the mount, the files of limit and usage, and the prefix in memory.stat.
 _CGROUPS = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", ""),
     "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -28,10 +28,10 @@ def _free_in_cgroups(root: Path) -> Iterator[int]:
         if controller not in _CGROUPS:
             continue
         mount, limit_file, usage_file, prefix = _CGROUPS[controller]
-        # A pod's limit is on a parent. In a container, our own may be mounted as the root.
+        # A pod's limit is on a parent group. In a container, our group may be mounted as the root.
         for group in (relative := Path(own.lstrip("/")), *relative.parents):
             folder = root / mount / group
-            with suppress(OSError, LookupError, ValueError):  # No such group, or "max".
+            with suppress(OSError, LookupError, ValueError):  # The group is absent or unlimited.
                 if (limit := int((folder / limit_file).read_text())) < _NO_LIMIT:
                     figures = _figures(folder / "memory.stat")
                     # The kernel takes the page cache back before it kills anything.

@@ -1,4 +1,4 @@
-"""Quicker starts."""
+"""Pauses the garbage collector during imports, for a quicker start."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """What modules make lives on, so collections only add to the start, and later to the exit."""
+    """Pause the collector: what imports make lives on, so collections only slow start and exit."""
     gc.disable()
     try:
         yield

@@ -1,6 +1,4 @@
-"""Background tasks, each known by what it is for."""
-# MERGED A wake-up call for any number of tasks.
-# MERGED Work that, unlike an executor's, does not hold up the exit of the process.
+"""Helpers for asyncio tasks and background threads."""
 
 import asyncio
 import logging
@@ -17,13 +15,14 @@ log = logging.getLogger(__name__)
 
 
 class TaskSet(Generic[K]):
-    """One task for each wanted key. A task that has ended is not started again."""
+    """Runs one task for each wanted key. A task that has ended is not started again."""
 
     def __init__(self, work: Callable[[K], Coroutine[Any, Any, None]]) -> None:
         self._work = work
         self._tasks: dict[K, asyncio.Task[None]] = {}
 
     def want(self, keys: Iterable[K]) -> None:
+        """Start a task for each of these keys that has none, and cancel those of all other keys."""
         wanted = dict.fromkeys(keys)
         for key in self._tasks.keys() - wanted.keys():
             self._tasks.pop(key).cancel()
@@ -33,7 +32,7 @@ class TaskSet(Generic[K]):
 
 
 class SingleFlight(Generic[K, T]):
-    """Callers that ask for one key share one piece of work, which outlives any that give up."""
+    """Callers that ask for one key share one task, which goes on if they are cancelled."""
 
     def __init__(self) -> None:
         self.flights: dict[K, asyncio.Task[T]] = {}
@@ -41,58 +40,58 @@ class SingleFlight(Generic[K, T]):
     async def run(self, key: K, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if key not in self.flights:
             self.flights[key] = asyncio.create_task(work())
-            self.flights[key].add_done_callback(lambda _: self._land(key))
-        flight = self.flights[key]
-        await asyncio.wait([flight])
-        return flight.result()
+            self.flights[key].add_done_callback(lambda _: self._forget(key))
+        task = self.flights[key]
+        await asyncio.wait([task])
+        return task.result()
 
-    def _land(self, key: K) -> None:
-        flight = self.flights.pop(key)
-        if not flight.cancelled():
-            flight.exception()  # Marks it as seen, in case every caller has left.
+    def _forget(self, key: K) -> None:
+        task = self.flights.pop(key)
+        if not task.cancelled():
+            task.exception()  # This marks the error as seen, in case every caller has left.
 
 
-class OneAtATime:
-    """Work that has had its turn runs to its end, even if its caller gives up."""
+class SerialExecutor:
+    """Runs one call at a time. A call that has begun runs to its end, even if it is cancelled."""
 
     def __init__(self) -> None:
-        self._turn = asyncio.Lock()
-        self._flights: SingleFlight[object, Any] = SingleFlight()
+        self._lock = asyncio.Lock()
+        self._shielded: SingleFlight[object, Any] = SingleFlight()
 
     @property
     def is_busy(self) -> bool:
-        return self._turn.locked()
+        return self._lock.locked()
 
     async def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        async def take_turn() -> T:
+        async def run_and_unlock() -> T:
             try:
                 return await work()
             finally:
-                self._turn.release()
+                self._lock.release()
 
-        await self._turn.acquire()
-        result: T = await self._flights.run(object(), take_turn)
+        await self._lock.acquire()
+        result: T = await self._shielded.run(object(), run_and_unlock)
         return result
 
 
 class OneEach:
-    """With one call each in a shared queue, callers take turns however many they have."""
+    """Runs one call at a time for each caller, so that callers take turns in a shared queue."""
 
     def __init__(self) -> None:
-        self._turns: WeakValueDictionary[Hashable, OneAtATime] = WeakValueDictionary()
+        self._executors: WeakValueDictionary[Hashable, SerialExecutor] = WeakValueDictionary()
 
     async def run(self, caller: Hashable, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        return await self._turns.setdefault(caller, OneAtATime()).run(work)
+        return await self._executors.setdefault(caller, SerialExecutor()).run(work)
 
 
 @asynccontextmanager
 async def ending_new_tasks() -> AsyncIterator[None]:
-    """On leaving, cancels and awaits each task that the loop has begun since entering."""
+    """On leaving, cancel and await each task that the loop has started since entering."""
     older = asyncio.all_tasks()
     try:
         yield
     finally:
-        # One that ends may start another.
+        # A task may start another as it ends.
         while tasks := asyncio.all_tasks() - older:
             for task in tasks:
                 task.cancel()
@@ -103,7 +102,7 @@ _spawned: set[asyncio.Task[None]] = set()
 
 
 def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """A task that is kept alive until it ends, and whose failure is logged at once."""
+    """Start a task that is kept alive until it ends, and whose failure is logged at once."""
     task = asyncio.create_task(work)
     _spawned.add(task)
     task.add_done_callback(_reap)
@@ -117,7 +116,7 @@ def _reap(task: asyncio.Task[None]) -> None:
 
 
 class Signal:
-    """Holds no state: a waiter checks its own condition, then waits for the next `notify`."""
+    """Wakes all waiters, and holds no state: a waiter checks its own condition before it waits."""
 
     def __init__(self) -> None:
         self._event = asyncio.Event()
@@ -131,7 +130,7 @@ class Signal:
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
-    """Until it is set, or the time has passed. It is left clear."""
+    """Wait until the event is set or the time has passed, and then clear the event."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
@@ -139,6 +138,7 @@ async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
 
 
 def in_background(work: Callable[..., T], *arguments: object) -> Future[T]:
+    """Run `work` on a daemon thread. Unlike an executor's, it does not delay the process's exit."""
     result: Future[T] = Future()
 
     def run() -> None:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from lorakeet_core.errors import OverLimit, Unavailable
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime import worker_main
-from lorakeet_core.runtime.tasks import OneAtATime
+from lorakeet_core.runtime.tasks import SerialExecutor
 
 START_CPU_SECONDS = 120.0
 # A child that uses no CPU is stopped or swapped out, which is not the input's fault.
@@ -29,29 +29,29 @@ T = TypeVar("T")
 
 
 class OutOfMemory(OverLimit):
-    pass
+    """A worker ran out of memory, as opposed to time or stack."""
 
 
 class Worker:
-    """Holds `service(*arguments)`. The process starts when needed, and ends with this object."""
+    """A process that holds `service(*arguments)`. It starts on demand, and ends with its owner."""
 
     def __init__(self, service: type, *arguments: object, memory: int) -> None:
         self._start = START_CPU_SECONDS, service, arguments
         self.memory = memory
-        """The most that the next process may take."""
+        """The most memory that the process may take, from its next start."""
         self._child: _Child | None = None
-        self._calls = OneAtATime()
+        self._calls = SerialExecutor()
 
     @property
     def is_running(self) -> bool:
         return self._child is not None
 
     async def call(self, method: str, *arguments: object, cpu_seconds: float) -> Any:
-        """Raises OverLimit, Unavailable, the method's LorakeetError, or else ValueError."""
+        """Call a method. Raises OverLimit, Unavailable, its LorakeetError, or else ValueError."""
         return await self._calls.run(lambda: self._call(cpu_seconds, method, arguments))
 
     def rest(self) -> None:
-        """Frees the process's memory until the next call."""
+        """End the process if it is idle, to free its memory until the next call."""
         if not self._calls.is_busy:
             self._child = None
 
@@ -61,10 +61,10 @@ class Worker:
             try:
                 result, failure = await self._exchange(cpu_seconds, method, arguments)
                 break
-            except _Ended as ended:
+            except _ChildDied as death:
                 self._child = None
-                (code,) = ended.args
-            # An old one may have died while idle, or of memory that earlier calls kept.
+                (code,) = death.args
+            # A reused process may have died idle, or of memory that earlier calls kept, so retry.
             if is_new or code == -signal.SIGPROF:
                 raise _cause_of_death(code, cpu_seconds, self.memory)
         if failure:
@@ -81,7 +81,7 @@ class Worker:
 
 
 def run_apart(function: Callable[..., T], *arguments: object, memory: int, cpu_seconds: float) -> T:
-    """As `Worker.call`, for a thread that may block. The process ends with the call."""
+    """Call a function in a worker process of its own, and block. It raises like `Worker.call`."""
 
     async def call() -> T:
         worker = Worker(functools.partial, function, memory=memory)
@@ -101,16 +101,14 @@ def _cause_of_death(code: int, cpu_seconds: float, memory: int) -> OverLimit | U
     return Unavailable(f"a worker process ended, with status {code}")
 
 
-class _Ended(Exception):
-    pass
+class _ChildDied(Exception):
+    """The child process has ended. The one argument is its exit status."""
 
 
 class _Child:
     def __init__(self, memory: int) -> None:
-        # It gets none of our credentials.
-        environment = {
-            key: os.environ[key] for key in os.environ if key.startswith(_KEPT_VARIABLES)
-        }
+        # The child gets none of our credentials.
+        environment = {k: v for k, v in os.environ.items() if k.startswith(_KEPT_VARIABLES)}
         try:
             self._socket, theirs = socket.socketpair()
             with theirs:
@@ -137,7 +135,7 @@ class _Child:
                 return reply
         except OSError:
             self._process.kill()
-            raise _Ended(await asyncio.to_thread(self._process.wait)) from None
+            raise _ChildDied(await asyncio.to_thread(self._process.wait)) from None
 
     async def _receive(self, size: int) -> bytearray:
         data = bytearray()

@@ -22,8 +22,8 @@ def frame(message: object) -> bytes:
 
 
 def limit_cpu(seconds: float) -> None:
-    """From now on; 0 lifts it. The signal kills us, since no handler could run inside C code."""
-    signal.setitimer(signal.ITIMER_PROF, seconds)
+    """Allow this process so much more CPU time, or any amount if 0."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)  # It kills us: no handler runs inside C code.
 
 
 def _serve(parent: socket.socket) -> None:
@@ -55,7 +55,7 @@ if __name__ == "__main__":
     wanted = int(sys.argv[1])
     resource.setrlimit(resource.RLIMIT_AS, (wanted if most < 0 else min(wanted, most), most))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # If memory runs out all the same, Linux should kill us, and not the service.
+    # If memory runs out all the same, Linux should kill this process, and not its parent.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     _serve(socket.socket(fileno=0))

@@ -1,7 +1,7 @@
-"""The S3 archive: `v1/<namespace>/<name>/<digest>/` under its uri holds a revision's files.
+"""The S3 archive, which has each revision's files in `v1/<namespace>/<name>/<digest>/`.
 
-Each `owners/<number>-<installation>` is a claim to it, and the highest number holds. The names say
-it all, so that claiming needs no right to delete, and checking no right to read.
+Each `owners/<number>-<installation>` is a claim to the archive, and the highest number wins. The
+names say it all, so that claiming needs no right to delete, and checking no right to read.
 """
 
 import re
@@ -33,13 +33,13 @@ _CLAIM = re.compile(r"([0-9]{1,9})-([-a-z0-9]{1,63})")
 
 @dataclass(frozen=True)
 class Archive:
-    """Its methods raise AdapterRefused."""
+    """An installation's handle on the archive. Its methods raise AdapterRefused."""
 
     uri: str
     bucket: S3Store
     installation: str
     adopts: str | None
-    """The installation that this one may take it over from."""
+    """The installation from which this one may take the archive over."""
 
     @classmethod
     async def open(cls, policy: SourcePolicy, secrets: Secrets) -> "Archive":
@@ -50,15 +50,15 @@ class Archive:
         return cls(policy.archive_uri, bucket, policy.installation, policy.adopts_archive_of)
 
     async def is_ours(self) -> bool:
-        """False if it is ours to claim. It raises if it is another installation's."""
-        return self._judge(await self._claims())
+        """Return True if we own the archive, and False if we may claim it. Otherwise, raise."""
+        return self._is_owner(await self._claims())
 
     async def claim(self) -> None:
-        """Makes it ours, if it has no owner or one that we may adopt it from."""
+        """Become the owner, if the archive has none or one that we may adopt it from."""
         if not self.installation:
             return
         claims = await self._claims()
-        if not self._judge(claims):
+        if not self._is_owner(claims):
             number = max((number for number, _ in claims), default=0) + 1
             key = f"{self._owners_key}/{number}-{self.installation}"
             with bucket_errors(self.uri):
@@ -70,21 +70,22 @@ class Archive:
         return archive_folder(self.uri, revision.name, hex_of(revision.digest))
 
     async def write(self, revision: RevisionId, folder: Path) -> bool:
-        """Returns whether any file was missing. The config is last, so it marks a whole copy."""
-        there = await self._sizes(revision)
-        key = self._key(revision)
+        """Upload what is missing, and return whether anything was."""
+        prefix = self._key(revision)
+        there = await self._sizes(prefix)
         was_missing = False
+        # The config is written last, so that it marks a whole copy.
         for path in sorted(revision_files(folder), key=lambda path: path.name == ADAPTER_CONFIG):
-            if there.get(f"{key}/{path.name}") != path.stat().st_size:
+            key = f"{prefix}/{path.name}"
+            if there.get(key) != path.stat().st_size:
                 was_missing = True
                 with bucket_errors(self.uri):
-                    await obstore.put_async(
-                        self.bucket, f"{key}/{path.name}", path, max_concurrency=4
-                    )
+                    await obstore.put_async(self.bucket, key, path, max_concurrency=4)
         return was_missing
 
     async def erase(self, revision: RevisionId) -> None:
-        keys = [key for key in await self._sizes(revision) if key.endswith(REVISION_FILES)]
+        there = await self._sizes(self._key(revision))
+        keys = [key for key in there if key.endswith(REVISION_FILES)]
         for key in sorted(keys, key=lambda key: not key.endswith(ADAPTER_CONFIG)):
             with bucket_errors(self.uri), suppress(FileNotFoundError):
                 await obstore.delete_async(self.bucket, key)
@@ -100,7 +101,7 @@ class Archive:
                             found.add(RevisionId(f"{namespace}/{name}", digest_from_hex(folder)))
         return found
 
-    def _judge(self, claims: list[tuple[int, str]]) -> bool:
+    def _is_owner(self, claims: list[tuple[int, str]]) -> bool:
         if not claims:
             return False
         _, owner = max(claims)
@@ -117,15 +118,13 @@ class Archive:
         return f"{split_bucket_uri(self.uri)[1]}/owners".lstrip("/")
 
     async def _claims(self) -> list[tuple[int, str]]:
-        with bucket_errors(self.uri):
-            listing = await obstore.list_with_delimiter_async(self.bucket, self._owners_key)
-        names = (stored["path"].rpartition("/")[2] for stored in listing["objects"])
+        names = (key.rpartition("/")[2] for key in await self._sizes(self._owners_key))
         return [(int(claim[1]), claim[2]) for name in names if (claim := _CLAIM.fullmatch(name))]
 
     def _key(self, revision: RevisionId) -> str:
         return self.uri_of(revision).removeprefix(S3).partition("/")[2]
 
-    async def _sizes(self, revision: RevisionId) -> dict[str, int]:
+    async def _sizes(self, folder: str) -> dict[str, int]:
         with bucket_errors(self.uri):
-            listing = await obstore.list_with_delimiter_async(self.bucket, self._key(revision))
+            listing = await obstore.list_with_delimiter_async(self.bucket, folder)
         return {stored["path"]: stored["size"] for stored in listing["objects"]}

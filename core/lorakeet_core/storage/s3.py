@@ -42,7 +42,7 @@ class _Keys:
 
 
 def split_bucket_uri(uri: str) -> tuple[str, str]:
-    """The bucket and the folder. As in the AWS CLI, nothing is percent-encoded."""
+    """Return the bucket and the folder. As in the AWS CLI, nothing is percent-encoded."""
     parts = _BUCKET_URI.fullmatch(uri)
     folder = (parts[2] or "").rstrip("/") if parts else ""
     if not parts or (folder and {"", ".", ".."} & set(folder.split("/"))):
@@ -54,7 +54,7 @@ def split_bucket_uri(uri: str) -> tuple[str, str]:
 
 
 async def open_bucket(bucket: str, secret: Secret, *, may_borrow: bool) -> S3Store:
-    """With no keys in the Secret, it borrows the process's if it may, and else signs nothing."""
+    """Open a bucket with the Secret's keys, else the process's if `may_borrow`, else unsigned."""
     return await asyncio.to_thread(_open, bucket, secret, may_borrow)
 
 
@@ -82,7 +82,7 @@ def _open(bucket: str, secret: Secret, may_borrow: bool) -> S3Store:
 
 
 def _is_endpoint(text: str) -> bool:
-    """The library panics at one that it cannot parse."""
+    """Return whether obstore can parse an endpoint. It panics at one that it cannot."""
     try:
         return bool(re.fullmatch(ENDPOINT_PATTERN, text, re.ASCII) and urlsplit(text).port != 0)
     except ValueError:
@@ -119,11 +119,11 @@ def _aws_session() -> Any:
 
 
 def _ambient() -> tuple[_Keys | None, str | None, str | None]:
-    """Keys, region and endpoint, from wherever the AWS CLI would find them."""
+    """Return the keys, region and endpoint from wherever the AWS CLI would find them."""
     try:
         session = _aws_session()
         found = session.get_credentials()
-        frozen = found and found.get_frozen_credentials()
+        frozen = found.get_frozen_credentials() if found else None
         region = session.get_config_variable("region")
         endpoint = default_endpoint() or session.get_scoped_config().get("endpoint_url")
     except Exception as error:  # Each provider fails in its own way, and may quote a token.
@@ -136,7 +136,7 @@ def _ambient() -> tuple[_Keys | None, str | None, str | None]:
 
 @contextmanager
 def bucket_errors(place: str) -> Iterator[None]:
-    """The library's own message is never passed on: S3 quotes the key that it refuses."""
+    """Turn obstore's errors into refusals, without its text: S3 quotes the keys that it refuses."""
     try:
         yield
     except (BaseError, FileNotFoundError, ValueError) as error:

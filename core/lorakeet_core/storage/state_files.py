@@ -1,4 +1,4 @@
-"""Small state as versioned JSON. A file is written whole or not at all."""
+"""Keeps small state as versioned JSON. A file is written whole or not at all."""
 
 import json
 import os
@@ -19,7 +19,7 @@ def dump_state(state: object) -> bytes:
 
 
 def parse_state(data: bytes, kind: type[T], where: object) -> T:
-    """A damaged one is an error, since guessing could erase revisions."""
+    """Parse a state file. A damaged one raises SetupError, since guessing could erase revisions."""
     try:
         document = json.loads(data)
         if document["version"] > FORMAT_VERSION:
@@ -45,7 +45,7 @@ def write_state(path: Path, state: object) -> None:
 
 
 def load_state(path: Path, kind: type[T]) -> T | None:
-    """None if there is none."""
+    """Return the state in a file, or None if there is no such file."""
     try:
         return parse_state(path.read_bytes(), kind, path)
     except FileNotFoundError:

@@ -2,7 +2,6 @@
 
 A line about a request is logged with `extra={"request_id": …, "trace_id": …}`.
 """
-# MERGED Logs an outage once, however often it is run into.
 
 import io
 import json
@@ -12,8 +11,7 @@ import sys
 import threading
 from collections.abc import Collection
 from datetime import UTC, datetime
-from types import TracebackType
-from typing import TextIO
+from typing import Any, TextIO
 
 from lorakeet_core.errors import SetupError, quoted
 
@@ -31,18 +29,18 @@ def log_as_service(service: str) -> None:
 
 
 def log_to_terminal(service: str, instance: str | None = None) -> None:
-    """For `lorakeet up` and its agents, which share one: by default only trouble, as text."""
+    """Set up the log of `lorakeet up` and its agents, which by default shows warnings as text."""
     who = instance.replace("%", "%%") if instance else "%(name)s"
     _start({"service": service, "instance": instance}, "text", "warning", f"{who}: %(message)s")
 
 
 def one_line(text: str) -> str:
-    """Messages quote users' files, whose control characters must not reach the terminal."""
+    """Make text safe for a terminal, since messages quote users' files and their control codes."""
     return "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))
 
 
 class LoggedStream(io.TextIOBase):
-    """Logs each line that is printed to it, in place of `original`."""
+    """Stands in for the stream `original`, and logs each line that is printed to it."""
 
     def __init__(self, original: TextIO, logger: logging.Logger, level: int) -> None:
         self._original = original
@@ -68,13 +66,13 @@ class LoggedStream(io.TextIOBase):
         return len(text)
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         ids = "".join(f" {name}={value}" for name, value in _ids(record).items())
         return one_line(super().formatMessage(record) + ids)
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def __init__(self, source: dict[str, str | None]) -> None:
         super().__init__()
         self._source = {name: value for name, value in source.items() if value}
@@ -103,13 +101,13 @@ def _start(source: dict[str, str | None], form: str, level: str, layout: str) ->
     is_json = _choice(FORMAT_VARIABLE, _FORMATS, form) == "json"
     least = logging.getLevelNamesMapping()[_choice(LEVEL_VARIABLE, _LEVELS, level).upper()]
     handler = logging.StreamHandler(sys.__stderr__)
-    handler.setFormatter(_Json(source) if is_json else _Text(layout))
+    handler.setFormatter(_JsonFormatter(source) if is_json else _TextFormatter(layout))
     # Below warnings, libraries log URLs, headers and bodies.
     logging.basicConfig(handlers=[handler], level=max(least, logging.WARNING), force=True)
     for package in _PACKAGES:
         logging.getLogger(f"lorakeet_{package}").setLevel(least)
     if is_json:
-        _log_all_else()
+        _capture_stderr()
 
 
 def _choice(variable: str, choices: Collection[str], default: str) -> str:
@@ -119,8 +117,8 @@ def _choice(variable: str, choices: Collection[str], default: str) -> str:
     return choice
 
 
-def _log_all_else() -> None:
-    """Whatever Python code would write to standard error. Native code is out of reach."""
+def _capture_stderr() -> None:
+    """Log whatever Python code would write to standard error. Native code is out of reach."""
     logging.captureWarnings(True)
     sys.excepthook = _log_uncaught
     threading.excepthook = _log_uncaught_in_thread
@@ -129,14 +127,14 @@ def _log_all_else() -> None:
             library.handlers = []
             library.propagate = True
     printed = logging.getLogger("stderr")
-    printed.setLevel(logging.WARNING)  # At any level, since these may be last words.
+    printed.setLevel(
+        logging.WARNING
+    )  # These are logged at any level, since they may explain a crash.
     sys.stderr = LoggedStream(sys.stderr, printed, logging.WARNING)
 
 
-def _log_uncaught(
-    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-) -> None:
-    log.critical("the process is ending on an error", exc_info=(kind, error, traceback))
+def _log_uncaught(*exc_info: Any) -> None:
+    log.critical("the process is ending on an error", exc_info=exc_info)
 
 
 def _log_uncaught_in_thread(failure: threading.ExceptHookArgs) -> None:
@@ -145,6 +143,8 @@ def _log_uncaught_in_thread(failure: threading.ExceptHookArgs) -> None:
 
 
 class OutageLog:
+    """Logs an outage once when it begins and once when it ends, however many calls fail."""
+
     def __init__(self, log: logging.Logger, what: str) -> None:
         self.is_on = False
         self._log = log

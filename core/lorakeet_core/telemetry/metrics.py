@@ -1,5 +1,4 @@
-"""Prometheus metrics from numbers that are kept elsewhere."""
-# MERGED KV tiers as Prometheus metrics. Each agent exports its own, and each router those of all.
+"""Builds Prometheus metrics from numbers that are kept elsewhere, such as the KV tiers' figures."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -8,11 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from lorakeet_core.protocol.state_stream import TierStats
 
 Series = Iterable[tuple[Sequence[str], float]]
-"""Each with a value for every label."""
-_BY_LABEL = {
-    "drops": ("reason", "dropped_blocks", "Blocks that it turned away or let go."),
-    "faults": ("fault", "faults", "Reads and writes that failed."),
-}
+"""The samples of one metric, each as its label values and its number."""
 
 
 def gauges(name: str, text: str, labels: Sequence[str], series: Series) -> Metric:
@@ -29,7 +24,7 @@ def _filled(family: GaugeMetricFamily | CounterMetricFamily, series: Series) -> 
     return family
 
 
-# By the field of `TierStats` that each shows.
+# These tables give the metric for each field of `TierStats`.
 _PLAIN = {
     "bytes": (gauges, "bytes", "KV that the tier holds."),
     "size": (gauges, "size_bytes", "The most that it may hold."),
@@ -42,12 +37,16 @@ _PLAIN = {
     "read_bytes": (counters, "read_bytes", "KV read back from it to the device."),
     "restore_seconds": (counters, "restore_seconds", "Time spent restoring from it."),
 }
+_BY_LABEL = {
+    "drops": ("reason", "dropped_blocks", "Blocks that it turned away or let go."),
+    "faults": ("fault", "faults", "Reads and writes that failed."),
+}
 
 
 def tier_families(
     prefix: str, labels: Sequence[str], tiers: Sequence[tuple[Sequence[str], TierStats]]
 ) -> Iterator[Metric]:
-    """Each tier comes with its values for `labels`."""
+    """Yield the metrics of one agent's tiers, or a fleet's. Each comes with its label values."""
     for field, (kind, name, text) in _PLAIN.items():
         known = ((at, value) for at, stats in tiers if (value := getattr(stats, field)) is not None)
         yield kind(f"{prefix}_{name}", text, labels, known)

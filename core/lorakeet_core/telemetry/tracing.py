@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 
 # How long a process that is stopping waits for the collector to take its last spans.
 LAST_EXPORT_SECONDS = 1.5
-_COMPLAINT_SECONDS = 600.0
+_REPEAT_SECONDS = 600.0
 _TRACEPARENT = re.compile(r"00-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})")
 
 log = logging.getLogger(__name__)
 
 
 def is_tracing() -> bool:
-    """Raises SetupError if spans are wanted in a way in which they cannot be sent."""
+    """Return whether spans are exported. Raises SetupError if the variables ask the impossible."""
     endpoint_variable, endpoint = _otlp_setting("ENDPOINT")
     exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() or "otlp"
     is_disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
@@ -42,7 +42,7 @@ def is_tracing() -> bool:
             "which collectors usually take on port 4318"
         )
     if not re.fullmatch(r"(?i)https?://[^/\s]\S*", endpoint):
-        # Not quoted, since it may hold a password.
+        # The endpoint is not quoted, since it may hold a password.
         raise SetupError(f"{endpoint_variable} should be a URL such as http://collector:4318")
     return True
 
@@ -53,7 +53,7 @@ def tracing(service: str, instance: str) -> Iterator["Tracer | None"]:
         yield None
         return
     library = logging.getLogger("opentelemetry")
-    library.handlers = [_Complaints()]
+    library.handlers = [_ThrottledHandler()]
     library.propagate = False
     try:
         provider = _provider(service, instance)
@@ -62,19 +62,19 @@ def tracing(service: str, instance: str) -> Iterator["Tracer | None"]:
     try:
         yield provider.get_tracer("lorakeet", version("lorakeet"))
     finally:
-        # By itself, it would wait half a minute for a collector that does not answer.
+        # By itself, the provider would wait half a minute for a collector that does not answer.
         if wait([in_background(provider.shutdown)], LAST_EXPORT_SECONDS).not_done:
             log.warning("tracing: the collector has not taken the last spans")
 
 
 def trace_id_of(traceparent: str) -> str | None:
-    """None unless it is sampled, since nobody could look it up."""
+    """Return the trace's id, or None if it is not sampled, since nobody could look it up."""
     match = _TRACEPARENT.fullmatch(traceparent)
     return match[1] if match and int(match[2], 16) & 1 else None
 
 
 def _otlp_setting(name: str) -> tuple[str, str]:
-    """The variable that counts, and its value."""
+    """Return the name and value of the variable that decides an OTLP setting for traces."""
     own = f"OTEL_EXPORTER_OTLP_TRACES_{name}"
     variable = own if os.environ.get(own) else f"OTEL_EXPORTER_OTLP_{name}"
     return variable, os.environ.get(variable, "")
@@ -98,8 +98,8 @@ def _provider(service: str, instance: str) -> "TracerProvider":
     return provider
 
 
-class _Complaints(logging.Handler):
-    """The library complains of every failed try, and of callers' bad headers. Few are logged."""
+class _ThrottledHandler(logging.Handler):
+    """Logs few of OpenTelemetry's warnings, which come for each failed try and each bad header."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -108,7 +108,7 @@ class _Complaints(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         place = (record.pathname, record.lineno)
         now = time.monotonic()
-        if now - self._logged_at.get(place, -math.inf) < _COMPLAINT_SECONDS:
+        if now - self._logged_at.get(place, -math.inf) < _REPEAT_SECONDS:
             return
         self._logged_at[place] = now
         if record.name == "opentelemetry.util.re":  # It would quote the collector's credentials.

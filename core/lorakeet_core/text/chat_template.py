@@ -45,7 +45,7 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 class _Environment(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """As in Jinja, but quick for what templates read most, which is known to be safe."""
+        """Get an attribute as Jinja does, with a fast path for common ones that are known safe."""
         if attribute in ("first", "last", "index", "index0") and type(obj) is LoopContext:
             return getattr(obj, attribute)
         if attribute in ("role", "content") and type(obj) is dict and attribute in obj:
@@ -76,7 +76,7 @@ def _compile(source: str) -> jinja2.Template:
 
 
 class Templates:
-    """Trusts them with this process's time and memory. A tenant's get one in a worker."""
+    """Compiles and renders templates, with no limit on time or memory. Tenants' run in a worker."""
 
     def __init__(self) -> None:
         self._compiled = functools.lru_cache(maxsize=1024)(_compile)
@@ -84,10 +84,10 @@ class Templates:
     def prepare(self, source: str) -> None:
         self._compiled(source)
 
-    def render(self, source: str, variables: Variables, messages: Messages, most: int) -> str:
-        """Stops soon after `most` characters."""
+    def render(self, source: str, variables: Variables, messages: Messages, max_chars: int) -> str:
+        """Render a chat, and stop soon after `max_chars` characters."""
         try:
-            return self._render(source, variables, messages, most)
+            return self._render(source, variables, messages, max_chars)
         except MemoryError:
             raise
         except Exception as error:
@@ -95,15 +95,15 @@ class Templates:
             raise BadRequest(message, param="messages") from None
 
     def find_fault(self, source: str, special_tokens: Mapping[str, str]) -> str | None:
-        """What is wrong with it whatever the messages, as far as a few short chats show."""
+        """Say what is wrong with a template whatever the messages, as far as short chats show."""
         if fault := syntax_fault(source):
             return fault
-        most = len(source) + _MOST_GROWTH
+        max_chars = len(source) + _MOST_GROWTH
         errors = []
         for roles in _TRIAL_ROLES:
             messages = [{"role": role, "content": "Hello."} for role in roles]
             try:
-                text = self._render(source, special_tokens, messages, most)
+                text = self._render(source, special_tokens, messages, max_chars)
             except SecurityError as error:
                 return f"reaches for Python objects ({quoted(str(error))})"
             except (RecursionError, OverflowError):
@@ -111,19 +111,20 @@ class Templates:
             except MemoryError:
                 raise
             except Exception as error:
-                errors.append(error)  # It may well insist on other roles.
+                errors.append(error)  # The template may insist on other roles.
                 continue
-            if len(text) > most:
+            if len(text) > max_chars:
                 return f"grows by over {_MOST_GROWTH} characters on a short chat"
         is_useless = len(errors) == len(_TRIAL_ROLES)
         return f"fails on every plain chat ({quoted(str(errors[0]))})" if is_useless else None
 
-    def _render(self, source: str, variables: Variables, messages: Messages, most: int) -> str:
+    def _render(self, source: str, variables: Variables, messages: Messages, max_chars: int) -> str:
         pieces = []
         size = 0
         for piece in self._compiled(source).generate(variables, messages=messages):
-            pieces.append(piece[: most + 1])
-            if (size := size + len(piece)) > most:
+            pieces.append(piece[: max_chars + 1])
+            size += len(piece)
+            if size > max_chars:
                 break
         text = "".join(pieces)
         text.encode()  # A template can write half a character, which no tokenizer takes.

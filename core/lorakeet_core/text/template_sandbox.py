@@ -1,4 +1,4 @@
-"""Tenants' chat templates, rendered in a few worker processes."""
+"""Renders tenants' chat templates in a few worker processes."""
 
 import asyncio
 from collections.abc import Mapping
@@ -18,27 +18,22 @@ MEMORY_BYTES = 512 * 1024**2
 
 
 class TemplateSandbox:
-    """A template takes one worker at a time, and an owner two, so a slow one holds up no other."""
+    """A template gets one worker at a time and a tenant two, so a slow one holds up no other."""
 
     def __init__(self) -> None:
-        # The last one used comes first, so that the others start only when they are needed.
+        # The worker last used comes first, so that the others start only when they are needed.
         self._idle: asyncio.LifoQueue[Worker] = asyncio.LifoQueue()
         self._workers = [Worker(Templates, memory=MEMORY_BYTES) for _ in range(WORKERS)]
         for worker in self._workers:
             self._idle.put_nowait(worker)
         self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-        self._turns = OneEach()
+        self._per_template = OneEach()
 
     async def render(
-        self,
-        owner: str,
-        source: str,
-        variables: Variables,
-        messages: Messages,
-        most: int,
+        self, owner: str, source: str, variables: Variables, messages: Messages, max_chars: int
     ) -> str:
         try:
-            text: str = await self._call(owner, "render", source, variables, messages, most)
+            text: str = await self._call(owner, "render", source, variables, messages, max_chars)
         except OverLimit as error:
             raise BadRequest(
                 f"on these messages, the model's chat template {error}", param="messages"
@@ -46,8 +41,8 @@ class TemplateSandbox:
         return text
 
     async def prepare(self, owner: str, source: str) -> None:
-        """Compiles it ahead of its first use, apart from the owner's share."""
-        with suppress(LorakeetError, ValueError):  # That use will say what is wrong.
+        """Compile a template ahead of its first use, outside its owner's share of the workers."""
+        with suppress(LorakeetError, ValueError):  # The first use will say what is wrong.
             await self._call(f"{owner}/loading", "prepare", source)
 
     async def find_fault(self, source: str, special_tokens: Mapping[str, str]) -> str | None:
@@ -70,4 +65,4 @@ class TemplateSandbox:
                 finally:
                     self._idle.put_nowait(worker)
 
-        return await self._turns.run((owner, source), call)
+        return await self._per_template.run((owner, source), call)

@@ -1,5 +1,4 @@
-"""Builds tokenizers from their parts. Those that share a vocabulary share its memory."""
-# MERGED What each token adds to a reply, as bytes, since a token may hold part of a character.
+"""Builds tokenizers that share a vocabulary's memory, and turns single tokens into bytes."""
 
 import json
 import re
@@ -18,9 +17,10 @@ TOOL_CALL = "<tool_call>"
 TOOL_CALL_END = "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
 MARKUP = (TOOL_CALL, TOOL_CALL_END, PYTHON_TAG)
-"""Under tools or a grammar these count as text, even where they are special tokens."""
+"""Under tools or a grammar these tags count as text, even where they are special tokens."""
 
 Speller = Callable[[str], bytes]
+"""Gives the bytes that a token adds to a reply, which may be only part of a character."""
 
 # A byte-level vocabulary writes a printable byte as itself, and the rest from U+0100 on.
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
@@ -40,7 +40,7 @@ def bundle_digest(bundle: TokenizerBundle) -> str:
 
 
 def without_vocabulary(spec: Mapping[str, Any]) -> Tokenizer:
-    """All the other steps of a tokenizer.json. It loads at once."""
+    """Build a tokenizer with all the steps of a tokenizer.json but its model. It loads at once."""
     steps = {step: spec.get(step) for step in (*STEPS, "post_processor")}
     tokenizer: Tokenizer = Tokenizer.from_str(json.dumps(steps | {"model": _NO_MODEL}))
     return tokenizer
@@ -56,7 +56,7 @@ def with_other_tokens(base: Tokenizer, added: Iterable[NewToken]) -> Tokenizer:
 
 
 def decoder_of(tokenizer: Tokenizer) -> dict[str, Any] | None:
-    """As tokenizer.json has it."""
+    """Return the tokenizer's decoder as tokenizer.json has it."""
     return json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else None
 
 
@@ -65,14 +65,15 @@ def add_tokens(tokenizer: Tokenizer, added: Iterable[NewToken]) -> None:
 
 
 def ids_of(tokenizer: Tokenizer, *tokens: str | None) -> tuple[int, ...]:
-    """Of those that it has."""
+    """Return the ids of those of the tokens that the tokenizer has."""
     ids = (tokenizer.token_to_id(token) for token in tokens if token)
     return tuple(id_ for id_ in ids if id_ is not None)
 
 
 def frame_of(tokenizer: Tokenizer) -> PromptFrame:
-    """Raises ValueError if it does more than put tokens around a text."""
-    framed = tokenizer.encode(trial := "a b 1")
+    """Return the tokens that a tokenizer puts around a text. Raises ValueError if it does more."""
+    trial = "a b 1"
+    framed = tokenizer.encode(trial)
     ids = framed.ids
     plain = tokenizer.encode(trial, add_special_tokens=False).ids
     start = framed.sequence_ids.index(0) if 0 in framed.sequence_ids else len(ids)
@@ -82,7 +83,7 @@ def frame_of(tokenizer: Tokenizer) -> PromptFrame:
 
 
 def speller_of(decoder: Mapping[str, Any] | None) -> Speller | None:
-    """For tokenizer.json's `decoder`. None if a token's text depends on its neighbours."""
+    """Return the function for a `decoder`, or None if a token's text depends on its neighbours."""
     steps = list(_steps(decoder)) if decoder else []
     kinds = {step["type"] for step in steps}
     if kinds == {"ByteLevel"}:
@@ -92,14 +93,14 @@ def speller_of(decoder: Mapping[str, Any] | None) -> Speller | None:
     if not kinds or kinds - _PLAIN_STEPS or not all(old for old, _ in patterns):
         return None
 
-    def spell(piece: str) -> bytes:
+    def to_bytes(piece: str) -> bytes:
         if "ByteFallback" in kinds and (match := _FALLBACK.fullmatch(piece)):
             return bytes.fromhex(match[1])
         for old, new in patterns:
             piece = piece.replace(old, new)
         return piece.encode()
 
-    return spell
+    return to_bytes
 
 
 def _steps(decoder: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

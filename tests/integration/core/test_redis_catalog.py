@@ -1,4 +1,4 @@
-"""The catalog's way, and the tenants' counts', through a real Redis."""
+"""The catalog and the tenants' counts, carried through a real Redis."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from lorakeet_core.catalog.redis import RedisAccess, RedisCatalog
 from lorakeet_core.errors import RateLimited, SetupError
 from lorakeet_core.protocol.catalog import Access, ApiKey, Catalog, TenantLimits
 from lorakeet_core.protocol.common import Stamp
-from lorakeet_operator.kube import catalog_publisher as announcing
+from lorakeet_operator.kube import catalog_publisher
 from lorakeet_router.tenants import shared_limits
 from lorakeet_router.tenants.auth import Caller
 from lorakeet_router.tenants.limits import Limiter
@@ -50,6 +50,15 @@ def raw(programs, tmp_path):
         yield client
 
 
+async def watch(url, router):
+    async with (
+        contextlib.aclosing(RedisCatalog(RedisAccess(url), router)) as store,
+        contextlib.aclosing(store.watch()) as catalogs,
+    ):
+        async for catalog in catalogs:
+            yield catalog
+
+
 @pytest.fixture
 async def store(raw):
     async with contextlib.aclosing(RedisCatalog(RedisAccess(raw.url))) as store:
@@ -59,7 +68,7 @@ async def store(raw):
 async def test_neither_redis_nor_a_router_goes_back_to_a_former_leaders_catalog(raw, store):
     former, present, later = (Catalog(Stamp(*pair)) for pair in [(9, 99), (10, 1), (10, 2)])
     assert await store.publish(present) and not await store.publish(former)
-    async with contextlib.aclosing(store.follow("router")) as catalogs:
+    async with contextlib.aclosing(watch(raw.url, "router")) as catalogs:
         assert await anext(catalogs) == present
         following = asyncio.ensure_future(anext(catalogs))
         for spoil in (lambda: None, lambda: raw.hset("lorakeet:catalog", "stamp", "9" * 40)):
@@ -73,12 +82,14 @@ async def test_neither_redis_nor_a_router_goes_back_to_a_former_leaders_catalog(
         assert await following == later
 
 
-async def test_a_change_is_confirmed_when_all_have_heard_or_at_the_deadline(store, monkeypatch):
-    publisher, behind, delivered = announcing.CatalogPublisher(store), [], Stamp()
+async def test_a_change_is_confirmed_when_all_have_heard_or_at_the_deadline(
+    raw, store, monkeypatch
+):
+    publisher, behind, delivered = catalog_publisher.CatalogPublisher(store), [], Stamp()
     task = asyncio.create_task(publisher.run(lambda: delivered, behind.append))
 
     async def read(router):
-        async for _ in store.follow(router):
+        async for _ in watch(raw.url, router):
             pass
 
     async def rounds(count=2):
@@ -91,14 +102,14 @@ async def test_a_change_is_confirmed_when_all_have_heard_or_at_the_deadline(stor
     assert (publisher.confirmed, publisher.holdup) == (Stamp(), "no router is ready")
     publisher.set_routers(["one"])
     await rounds(10)
-    assert publisher.confirmed == Stamp(), "an agent lacks its orders"
+    assert publisher.confirmed == Stamp(), "an agent lacks its desired state"
     delivered = Stamp(2, 0)
     await until(lambda: publisher.confirmed == Stamp(1, 1))
     publisher.set_routers(["one", "stuck"])
     await publisher.publish(Catalog(Stamp(1, 2)))
     await rounds(10)
     assert (publisher.confirmed, behind[-1]) == (Stamp(1, 1), False)
-    monkeypatch.setattr(announcing, "DEADLINE_SECONDS", 0)
+    monkeypatch.setattr(catalog_publisher, "DEADLINE_SECONDS", 0)
     await until(lambda: publisher.confirmed == Stamp(1, 2) and behind[-1])
     mended = asyncio.create_task(read("stuck"))
     await until(lambda: not behind[-1])
@@ -108,7 +119,7 @@ async def test_a_change_is_confirmed_when_all_have_heard_or_at_the_deadline(stor
 
 
 async def test_a_call_is_cancelled_at_whatever_point_it_has_reached(store):
-    """Or a leader that steps down would go on publishing."""
+    """Otherwise a leader that steps down would go on publishing."""
     await store.stamp()
     for steps in range(1, 30):
         call = asyncio.create_task(store.stamp())
@@ -167,7 +178,7 @@ def test_a_bad_url_is_refused_and_not_shown(url):
 
 @contextlib.asynccontextmanager
 async def endpoint(primary):
-    """As a managed Redis's address: new connections go to `primary()`, and open ones stay put."""
+    """Act as a managed Redis's address: new connections go to `primary()`, and open ones stay."""
 
     async def pipe(reader, writer):
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):
@@ -185,7 +196,7 @@ async def endpoint(primary):
 async def test_a_key_is_revoked_after_a_failover_that_leaves_the_old_primary_as_a_replica(
     raw, programs, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(announcing, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(catalog_publisher, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(redis_catalog, "POLL_SECONDS", 0.02)
     with_key = Catalog(Stamp(1, 1), access=Access(True, {"hash": ApiKey("a", "s/ci")}))
     revoked = Catalog(Stamp(1, 2), access=Access(True))
@@ -195,10 +206,9 @@ async def test_a_key_is_revoked_after_a_failover_that_leaves_the_old_primary_as_
             asyncio.timeout(10),
             endpoint(lambda: primary) as access,
             contextlib.aclosing(RedisCatalog(access)) as operators,
-            contextlib.aclosing(RedisCatalog(access)) as routers,
-            contextlib.aclosing(routers.follow("router")) as catalogs,
+            contextlib.aclosing(watch(access.url, "router")) as catalogs,
         ):
-            publisher = announcing.CatalogPublisher(operators)
+            publisher = catalog_publisher.CatalogPublisher(operators)
             running = asyncio.create_task(publisher.run(Stamp, lambda is_behind: None))
             await publisher.publish(with_key)
             assert await anext(catalogs) == with_key

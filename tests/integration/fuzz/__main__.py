@@ -14,7 +14,7 @@ import atheris
 from integration.fuzz.target import Target
 
 MODULES = ("integration.fuzz.kv_files", "integration.fuzz.streams", "integration.fuzz.uris")
-# The last two split URIs for us.
+# yarl and urllib are instrumented too, since they split URIs for us.
 INSTRUMENTED = ("lorakeet_core", "lorakeet_node_agent", "lorakeet_router", "yarl", "urllib")
 LONGEST_INPUT = 12_000
 
@@ -25,7 +25,7 @@ def load_targets() -> dict[str, Target]:
 
 
 def fuzz(name: str, seconds: int, folder: Path) -> None:
-    """Ends the process."""
+    """Fuzz one target, and then end the process."""
     with atheris.instrument_imports(include=INSTRUMENTED):
         target = load_targets()[name]
     (corpus := folder / name).mkdir(parents=True, exist_ok=True)
@@ -45,7 +45,7 @@ def fuzz(name: str, seconds: int, folder: Path) -> None:
     def mutate(data: bytes, most: int, seed: int) -> bytes:
         rng = random.Random(seed)
         if rng.random() < 0.7:
-            with suppress(Exception):  # It is no longer well formed.
+            with suppress(Exception):  # The input may no longer be well formed.
                 return target.mutate(data, rng)[:most]
         return atheris.Mutate(data, most)
 
@@ -78,7 +78,7 @@ def main() -> None:
     for name in given.targets or known:
         print(f"Fuzzing {name} for {given.seconds} s", flush=True)
         options = [f"--seconds={given.seconds}", f"--folder={given.folder}"]
-        if subprocess.call([sys.executable, "-m", "fuzz", "--child", name, *options]):
+        if subprocess.call([sys.executable, "-m", __package__, "--child", name, *options]):
             failed.append(name)
     sys.exit(f"Failed: {', '.join(failed)}. The inputs are in {given.folder}" if failed else 0)
 

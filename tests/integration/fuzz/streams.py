@@ -1,4 +1,4 @@
-"""What an agent sends: its replies, and its state as far as a router's decisions."""
+"""Fuzzes what an agent sends: its replies, and its state as far as a router's decisions."""
 
 import math
 import random
@@ -50,10 +50,10 @@ SNAPSHOT = StateUpdate(
 
 
 def read_messages(kind: type, data: bytes) -> list:
-    """Those before the first fault. They are the same however the bytes are split."""
+    """Return the messages before the first fault, and check that no split changes them."""
     with bounded(data):
         messages = _read_in_pieces(kind, data, len(data) or 1)
-    packed = list(map(encode, messages))  # Compared so, since NaN differs from itself.
+    packed = list(map(encode, messages))  # Bytes are compared, since NaN differs from itself.
     assert list(map(encode, _read_in_pieces(kind, data, 1 + len(data) // 7))) == packed
     assert [encode(decode(kind, each)) for each in packed] == packed
     try:
@@ -168,7 +168,7 @@ _REPLY = (
     Output((5,), 16, timings=Timings(0.1, hit_tokens={"ram": 16})),
     Output((6,), 16, "stop", logprobs=(Logprobs(-0.5, ((6, -0.5), (7, -math.inf))),)),
 )
-# Built now, or the first input would be charged with their memory.
+# The decoders are built now, or the first input would be charged with their memory.
 for _kind in (Output, StateUpdate, Failure):
     codec._decoder(_kind)
 TARGETS = {

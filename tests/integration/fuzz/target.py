@@ -1,4 +1,4 @@
-"""What the targets share."""
+"""A fuzz target, and the limits on the time and memory that one input may cost."""
 
 import time
 import tracemalloc
@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from random import Random
 
-FIXED_BYTES, BYTES_PER_BYTE, CPU_SECONDS = 4 * 1024**2, 2048, 1.0
+FIXED_BYTES = 4 * 1024**2
+BYTES_PER_BYTE = 2048
+CPU_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Target:
     """Returns something true if the parser accepted the input, as it must each seed."""
     seeds: Sequence[bytes]
     mutate: Callable[[bytes, Random], bytes] | None = None
-    """For a format that is read by native code, where coverage cannot guide the fuzzer."""
+    """Mutates a format that native code reads, where coverage cannot guide the fuzzer."""
     words: Sequence[str] = ()
 
 

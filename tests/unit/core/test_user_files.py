@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from lorakeet_core.config.user_files import read_json_object, read_user_text
+from lorakeet_core.config.yaml_files import YamlError, load_document, read_text, split_documents
 
 
 @pytest.mark.parametrize(
@@ -22,3 +23,26 @@ def test_a_pointer_to_git_lfs_is_named(read, tmp_path):
     (path := tmp_path / "config.json").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(ValueError, match=r"config\.json is a Git LFS pointer"):
         read(path)
+
+
+@pytest.mark.parametrize("read", [read_user_text, read_text])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_loses_its_byte_order_mark_and_line_endings(read, encoding, newline, tmp_path):
+    (path := tmp_path / "file").write_bytes(f"\ufeffé: 1{newline}b: 2".encode(encoding))
+    assert read(path) == "é: 1\nb: 2"
+
+
+@pytest.mark.parametrize(("read", "error"), [(read_user_text, ValueError), (read_text, YamlError)])
+def test_text_in_another_encoding_is_refused_with_the_place(read, error, tmp_path):
+    (path := tmp_path / "file").write_bytes("# Clés".encode("cp1252"))
+    with pytest.raises(error, match=r"is not UTF-8 or UTF-16 text \(byte 4\)"):
+        read(path)
+
+
+def test_a_control_character_spoils_only_its_own_yaml_document(tmp_path):
+    (path := tmp_path / "file").write_text("a: \x1b\n---\nb: 2\n")
+    (_, bad), (_, good) = split_documents(read_text(path))
+    assert load_document(good) == {"b": 2}
+    with pytest.raises(YamlError, match="special characters"):
+        load_document(bad)

@@ -70,7 +70,7 @@ def test_garbage_is_a_protocol_error(data):
 
 def test_every_request_error_crosses_the_wire_as_itself():
     kinds = [k for k in vars(errors).values() if hasattr(k, "retryable")]
-    kinds.remove(errors.BadSettings)  # Its fields cross in an OverrideAnswer.
+    kinds.remove(errors.BadSettings)  # Its fields cross in an OverrideResponse.
     assert len(kinds) > 5
     assert [type(errors.error_from(kind("why").failure)) for kind in kinds] == kinds
 
