@@ -31,7 +31,7 @@ def prompt_of(length, seed):
 
 @contextmanager
 def clusters(folder, *settings):
-    """One for each list of settings. They take turns, so each has every core."""
+    """Run a cluster for each list of settings. They take turns, so each has every core."""
     common = [folder / "adapters", "--model", SMOLLM, "--agents", 1, "--set=dtype=float32"]
     with ExitStack() as stack:
         yield [
@@ -43,7 +43,7 @@ def clusters(folder, *settings):
 
 
 def chat(cluster, seed, users, document):
-    """All first turns, then all second ones, and so on. Returns the seconds and the replies."""
+    """Send all first turns, then all second ones, and so on. Return the seconds and replies."""
 
     def turn(user, number):
         # Each turn's answer is sent back as fixed tokens, so that both sides get the same prompts.

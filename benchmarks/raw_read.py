@@ -17,7 +17,7 @@ class RawReader:
         self._ways = [(ThreadPoolExecutor(threads), size) for threads, size in WAYS]
 
     def seconds(self, files):
-        """Of the best of several ways."""
+        """Return the time of the fastest of several ways to read the files."""
         return min(self._time(files, *way) for way in self._ways)
 
     def _time(self, files, threads, size):

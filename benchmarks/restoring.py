@@ -14,7 +14,7 @@ def seconds_to_first_token(driver, prompt):
 
 
 def empty_the_device(driver):
-    """As a prompt that needs all of it would, without the wait for its prefill."""
+    """Evict as a prompt that needs the whole device would, without the wait for its prefill."""
     kv_cache, emptied = driver.engine.kv_cache, []
 
     def empty():
@@ -29,7 +29,7 @@ def empty_the_device(driver):
 
 
 def seconds_to_restore(driver, prompt, tier):
-    """From the engine's hearing of the request to its having every block on the device."""
+    """Time from the engine's hearing of the request to its having every block on the device."""
     before, request = driver.tiers[tier], driver.request(prompt, 1)
     started = time.perf_counter()
     driver.engine.expect(request)
@@ -41,7 +41,7 @@ def seconds_to_restore(driver, prompt, tier):
 
 
 def disk_bandwidth(driver, prompt, folder, rounds):
-    """The folder has the prompt's files, and no others."""
+    """Compare restoring with a raw read. The folder must hold only the prompt's files."""
     ours, raw, reader, files = [], [], RawReader(), list(folder.rglob("*.lkv"))
     gc.freeze()  # As an agent does.
     for _ in range(rounds + 1):

@@ -1,4 +1,4 @@
-"""Machines for the KV tiers with a clock that the caller sets, and tasks that it runs."""
+"""A `TierIO` whose clock the test sets and whose tasks it runs, and a KV cache on top of it."""
 
 from collections import deque
 
@@ -17,7 +17,7 @@ def device_only(blocks, step_tokens):
 
 
 def step(scheduler):
-    """The tokens that each request got."""
+    """Run one step, and return how many tokens each request got."""
     chunks = scheduler.schedule()
     for chunk in chunks:
         scheduler.commit(chunk)
@@ -30,16 +30,16 @@ class PaperKVCache:
     """The tiers' own code, serving one conversation at a time. A conversation is a list of keys."""
 
     def __init__(self, device_blocks, options, block_bytes=4096):
-        self.machine, self.options = PaperTierIO(block_bytes), options
-        self.kv_cache = TieredKVCache(device_blocks, options, self.machine)
+        self.io, self.options = PaperTierIO(block_bytes), options
+        self.kv_cache = TieredKVCache(device_blocks, options, self.io)
         self.pass_time(0)
 
     def pass_time(self, seconds):
-        self.machine.clock += seconds
-        self.machine.finish(self.kv_cache)
+        self.io.clock += seconds
+        self.io.finish(self.kv_cache)
 
     def serve(self, keys, prompt_blocks=None, owner=None):
-        """Returns how many blocks were cached."""
+        """Serve one conversation, and return how many of its blocks were cached."""
         kv_cache, device, claim = self.kv_cache, self.kv_cache.device, PrefixHold(keys, owner)
         while kv_cache.restorer.pursue(claim):
             self.pass_time(0)
@@ -83,7 +83,7 @@ class PaperTierIO(PaperHardware):
         return self.queues[name].append
 
     def runnable(self):
-        """Each task that a thread could have got to, and that waits for no other."""
+        """Return each task that a thread could have got to, and that waits for no other."""
         return [
             (name, task)
             for name, queue in self.queues.items()
@@ -102,7 +102,7 @@ class PaperTierIO(PaperHardware):
             self.finished.popleft().settle()
 
     def finish(self, kv_cache, but=None):
-        """Until nothing is left to do. Returns whether anything was."""
+        """Run tasks until nothing is left to do. Return whether there was anything."""
         has_worked = False
         while True:
             self.settle()

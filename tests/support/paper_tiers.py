@@ -28,13 +28,13 @@ def tiers(ram=None, device=20, free_floor=0, always_restore=False, queue_blocks=
 
 
 def held(paper, name, blocks=20):
-    """How much of a conversation each level has. It is always a prefix."""
+    """Return how much of a conversation each tier has. It is always a prefix."""
     kv_cache, counts = paper.kv_cache, {}
-    for level, find in [
+    for tier, find in [
         ("device", kv_cache.device.find),
-        *((v.name, v.find) for v in kv_cache.levels),
+        *((v.name, v.find) for v in kv_cache.tiers),
     ]:
         flags = [find(key) is not None for key in conversation(name, blocks)]
         assert flags == sorted(flags, reverse=True)
-        counts |= {level: sum(flags)} if any(flags) else {}
+        counts |= {tier: sum(flags)} if any(flags) else {}
     return counts

@@ -16,7 +16,7 @@ _seeds = itertools.count(1000)
 
 
 def tiered(model, folder, names, dtype="float32", device_blocks=DEVICE_BLOCKS, **options):
-    """Options under a level's name are that level's."""
+    """Options under a tier's name are that tier's."""
     own = {name: {"size": LARGE} | options.pop(name, {}) for name in names}
     tiers = TierOptions(
         RamOptions(**own.pop("ram", {})),
@@ -28,7 +28,7 @@ def tiered(model, folder, names, dtype="float32", device_blocks=DEVICE_BLOCKS, *
 
 
 def changed(options, **changes):
-    """As in `tiered`, options under a level's name are that level's."""
+    """As in `tiered`, options under a tier's name are that tier's."""
     ram = replace(options.ram, **changes.pop("ram", {}))
     disks = tuple(replace(disk, **changes.pop(disk.name, {})) for disk in options.disks)
     return replace(options, ram=ram, disks=disks, **changes)
@@ -39,7 +39,7 @@ def ask(driver, prompt=PROMPT, count=8, slot=None, **options):
 
 
 def crowd(driver, prompts=1):
-    """Each fills the device. Returns once what they pushed down has been written."""
+    """Run prompts that each fill the device, and wait until what they evicted is written."""
     for _ in range(prompts):
         ask(driver, random_prompt(DEVICE_BLOCKS * 16 - 1, next(_seeds)), 1)
         wait_for_writes(driver)
@@ -57,11 +57,11 @@ def keys_of(prompt=PROMPT, slot=None):
 def holders(driver, key):
     kv_cache = driver.engine.kv_cache
     on_device = ["device"] * (kv_cache.device.find(key) is not None)
-    return on_device + [level.name for level in kv_cache.levels if level.find(key)]
+    return on_device + [tier.name for tier in kv_cache.tiers if tier.find(key)]
 
 
 def push_down_to(driver, name, prompt=PROMPT, slot=None):
-    """Until no nearer level has any of the prompt."""
+    """Crowd the cache until no tier above the named one has any of the prompt."""
     for _ in range(30):
         if holders(driver, keys_of(prompt, slot)[0])[:1] == [name]:
             return

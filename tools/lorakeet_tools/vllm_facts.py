@@ -1,9 +1,10 @@
-"""What the chart's `_vllm.tpl` has to know of the Python code."""
+"""What the chart's templates take from the Python code, through files/vllm.yaml."""
 
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.config.vllm_arguments import LORA_RANKS, REFUSED_ARGUMENTS, WHOLE_NAMES
 from lorakeet_core.types import Json
-from lorakeet_node_agent.engines.vllm.launch import ENVIRONMENT
+from lorakeet_node_agent.engines.vllm.arguments import ARGUMENTS, ENVIRONMENT
+from lorakeet_node_agent.kv.options import DEFAULT_DEVICE_BYTES
 
 _DEFAULTS_USED = {"vllm", "dtype", "kernels", "slots", "max_rank", "max_seqs", "kv"}
 
@@ -12,6 +13,9 @@ def vllm_facts() -> Json:
     pool = PoolSettings.model_validate({"model": "any", "engine": "vllm"})
     return {
         "defaults": pool.model_dump(include=_DEFAULTS_USED, by_alias=True, exclude_none=True),
+        "arguments": ARGUMENTS,
+        "cpuDeviceBytes": DEFAULT_DEVICE_BYTES,
+        "diskSize": pool.adapters.disk_size,
         "environment": ENVIRONMENT,
         "loraRanks": list(LORA_RANKS),
         "refusedArguments": REFUSED_ARGUMENTS,

@@ -1,4 +1,24 @@
 # Written by `make generate`. Do not edit.
+arguments:
+- --host=127.0.0.1
+- --port=${port}
+- --dtype=${dtype}
+- --tensor-parallel-size=${tensor_parallel_size}
+- --max-model-len=${max_model_len}
+- --max-num-seqs=${max_num_seqs}
+- --enable-lora
+- --max-loras=${slots}
+- --max-cpu-loras=${slots}
+- --max-lora-rank=${rank}
+- --enable-prefix-caching
+- --enable-prompt-tokens-details
+- --generation-config=vllm
+- --disable-uvicorn-access-log
+- --structured-outputs-config={"backend":"guidance"}
+- --kv-events-config={"enable_kv_cache_events":true,"endpoint":"ipc://${sockets}/events","replay_endpoint":"ipc://${sockets}/replay"}
+- --kv-cache-memory-bytes=${device_bytes}
+- --kv-transfer-config={"kv_connector":"OffloadingConnector","kv_connector_extra_config":{"cpu_bytes_to_use":${ram_bytes},"offload_prompt_only":false},"kv_load_failure_policy":"recompute","kv_role":"kv_both"}
+cpuDeviceBytes: 2147483648
 defaults:
   dtype: auto
   kernels: auto
@@ -25,6 +45,7 @@ defaults:
   vllm:
     extraArgs: []
     tensorParallelSize: 1
+diskSize: 21474836480
 environment:
   GLOO_SOCKET_IFNAME: lo
   NCCL_SOCKET_IFNAME: lo

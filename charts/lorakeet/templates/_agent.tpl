@@ -11,7 +11,7 @@
   {{- range $key, $value := $layer.volumes }}{{ $_ := set $volumes $key $value }}{{ end -}}
 {{- end -}}
 {{- if not (hasKey $volumes "store") -}}
-  {{- $_ := set $volumes "store" (include "lorakeet.defaultStore" (list $own.kind $pool) | fromYaml) -}}
+  {{- $_ := set $volumes "store" (include "lorakeet.defaultStore" (list (index . 0) $own.kind $pool) | fromYaml) -}}
 {{- end -}}
 {{- /* A KV disk whose path is on no volume gets the one that is named after it. */ -}}
 {{- $kvMounts := dict -}}
@@ -75,12 +75,13 @@ A pool on vLLM has none.
 {{- end }}
 
 {{/*
-(a pool's kind, its values): the volume for a store that is not named. It may hold the only copy
-of a revision, so it outlives its pod where it can. It has a quarter more than adapters.diskSize.
+(root, a pool's kind, its values): the volume for a store that is not named. It may hold the only
+copy of a revision, so it outlives its pod where it can. It has a quarter more than adapters.diskSize.
 */}}
 {{- define "lorakeet.defaultStore" -}}
-{{- if eq (index . 0) "StatefulSet" -}}
-  {{- $diskSize := get ((index . 1).adapters | default dict) "diskSize" | default "20Gi" -}}
+{{- if eq (index . 1) "StatefulSet" -}}
+  {{- $facts := (index . 0).Files.Get "files/vllm.yaml" | fromYaml -}}
+  {{- $diskSize := get ((index . 2).adapters | default dict) "diskSize" | default $facts.diskSize -}}
   {{- $gibibytes := divf (include "lorakeet.bytes" $diskSize) 1073741824 | mulf 1.25 | ceil | int -}}
 claim: {size: {{ max $gibibytes 25 }}Gi}
 {{- else -}}

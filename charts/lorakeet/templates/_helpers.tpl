@@ -124,11 +124,11 @@ securityContext:
 {{- end }}
 
 {{- define "lorakeet.tracingEnv" -}}
-{{- $tracing := .Values.tracing | default dict -}}
+{{- $tracing := .Values.tracing -}}
 {{- with $tracing.endpoint -}}
 - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote . }}}
 - {name: OTEL_TRACES_SAMPLER, value: parentbased_traceidratio}
-- {name: OTEL_TRACES_SAMPLER_ARG, value: {{ dig "sampleRatio" 1 $tracing | quote }}}
+- {name: OTEL_TRACES_SAMPLER_ARG, value: {{ quote $tracing.sampleRatio }}}
 {{- end }}
 {{- end }}
 
@@ -143,17 +143,17 @@ securityContext:
 
 {{/* Not empty if the operator has a token or a Redis password to generate. */}}
 {{- define "lorakeet.generates" -}}
-{{- if not (and .Values.existingSecret .Values.redis.url (dig "adminTokenSecret" "name" "" (.Values.auth | default dict))) }}yes{{ end -}}
+{{- if not (and .Values.existingSecret .Values.redis.url ((.Values.auth).adminTokenSecret).name) }}yes{{ end -}}
 {{- end }}
 
-{{/* Not empty unless keys are turned off. An upgrade with --reuse-values may have no `auth`. */}}
+{{/* Not empty unless keys are turned off. A null in the values must not turn them off. */}}
 {{- define "lorakeet.requiresKeys" -}}
 {{- if dig "requireKeys" true (.Values.auth | default dict) }}yes{{ end -}}
 {{- end }}
 
 {{/* The name and key of the admin token's Secret. */}}
 {{- define "lorakeet.adminToken" -}}
-{{- $own := dig "adminTokenSecret" dict (.Values.auth | default dict) -}}
+{{- $own := (.Values.auth).adminTokenSecret -}}
 {{- if $own.name -}}
 {{- dict "name" $own.name "key" ($own.key | default "token") | toJson -}}
 {{- else -}}

@@ -12,11 +12,9 @@
 
 {{/* (root, a pool's values): the Kubernetes keys of its `vllm`, over those of `agent.vllm`. */}}
 {{- define "lorakeet.vllmValues" -}}
-{{- $image := dict "repository" "vllm/vllm-openai" "tag" "v0.32.0" "digest" "" "pullPolicy" "IfNotPresent" -}}
-{{- /* As in values.yaml, since an upgrade with --reuse-values may have no `agent.vllm`. */ -}}
-{{- $common := (index . 0).Values.agent.vllm | default (dict "resources" (dict "requests" (dict "cpu" "2" "memory" "8Gi"))) -}}
+{{- $image := dict -}}
 {{- $own := dict -}}
-{{- range $layer := list $common ((index . 1).vllm | default dict) -}}
+{{- range $layer := list (index . 0).Values.agent.vllm (index . 1).vllm | compact -}}
   {{- range $key, $value := pick $layer "resources" "env" }}{{ $_ := set $own $key $value }}{{ end -}}
   {{- range $key, $value := $layer.image }}{{ $_ := set $image $key $value }}{{ end -}}
 {{- end -}}
@@ -51,40 +49,35 @@
 {{- add (mul (substr 0 $point $digits | atoi) $unit) $carry -}}
 {{- end }}
 
-{{/* (facts, a pool's values, whether it has no GPU): the model, then what server_arguments gives. */}}
+{{/* (facts, a pool's values, whether it has no GPU): the model, then the facts' arguments, filled in. */}}
 {{- define "lorakeet.vllmArguments" -}}
 {{- $facts := index . 0 -}}
 {{- $pool := mergeOverwrite (deepCopy $facts.defaults) (deepCopy (index . 1)) -}}
 {{- $onCpu := index . 2 -}}
 {{- $rank := 0 -}}
 {{- range reverse $facts.loraRanks }}{{ if ge (int .) (int $pool.maxRank) }}{{ $rank = int . }}{{ end }}{{ end -}}
-{{- $events := dict "enable_kv_cache_events" true "endpoint" "ipc:///run/lorakeet/events" "replay_endpoint" "ipc:///run/lorakeet/replay" -}}
-{{- $arguments := concat (list $pool.model) $pool.vllm.extraArgs (list
-  "--host=127.0.0.1"
-  "--port=8200"
-  (printf "--dtype=%s" ($onCpu | ternary (replace "auto" "float32" $pool.dtype) $pool.dtype))
-  (printf "--tensor-parallel-size=%d" (int $pool.vllm.tensorParallelSize))
-  (printf "--max-model-len=%v" (int $pool.maxModelLen | default "auto"))
-  (printf "--max-num-seqs=%d" (add $pool.maxSeqs $pool.slots))
-  "--enable-lora"
-  (printf "--max-loras=%d" (int $pool.slots))
-  (printf "--max-cpu-loras=%d" (int $pool.slots))
-  (printf "--max-lora-rank=%d" $rank)
-  "--enable-prefix-caching"
-  "--enable-prompt-tokens-details"
-  "--generation-config=vllm"
-  "--disable-uvicorn-access-log"
-  (printf "--structured-outputs-config=%s" (dict "backend" "guidance" | toJson))
-  (printf "--kv-events-config=%s" (toJson $events))
-) -}}
 {{- $device := include "lorakeet.bytes" ($pool.kv.device.size | default 0) | atoi -}}
-{{- with $device | default ($onCpu | ternary 2147483648 0) -}}
-  {{- $arguments = append $arguments (printf "--kv-cache-memory-bytes=%d" .) -}}
-{{- end -}}
-{{- with and $pool.kv.ram.enabled (include "lorakeet.bytes" $pool.kv.ram.size | atoi) -}}
-  {{- $extra := dict "cpu_bytes_to_use" . "offload_prompt_only" false -}}
-  {{- $offloading := dict "kv_connector" "OffloadingConnector" "kv_role" "kv_both" "kv_load_failure_policy" "recompute" "kv_connector_extra_config" $extra -}}
-  {{- $arguments = append $arguments (printf "--kv-transfer-config=%s" (toJson $offloading)) -}}
+{{- /* These are the values of server_arguments in Python. A test compares the two. */ -}}
+{{- $values := dict
+  "port" 8200
+  "dtype" ($onCpu | ternary (replace "auto" "float32" $pool.dtype) $pool.dtype)
+  "tensor_parallel_size" (int $pool.vllm.tensorParallelSize)
+  "max_model_len" (int $pool.maxModelLen | default "auto")
+  "max_num_seqs" (add $pool.maxSeqs $pool.slots)
+  "slots" (int $pool.slots)
+  "rank" $rank
+  "sockets" "/run/lorakeet"
+  "device_bytes" ($device | default ($onCpu | ternary (int $facts.cpuDeviceBytes) 0))
+  "ram_bytes" (and $pool.kv.ram.enabled (include "lorakeet.bytes" $pool.kv.ram.size | atoi))
+-}}
+{{- $arguments := concat (list $pool.model) $pool.vllm.extraArgs -}}
+{{- range $argument := $facts.arguments -}}
+  {{- range $name, $value := $values -}}
+    {{- $placeholder := printf "${%s}" $name -}}
+    {{- if and (not $value) (contains $placeholder $argument) }}{{ $argument = "" }}{{ end -}}
+    {{- $argument = replace $placeholder (toString $value) $argument -}}
+  {{- end -}}
+  {{- with $argument }}{{ $arguments = append $arguments . }}{{ end -}}
 {{- end -}}
 {{- /* Kubernetes expands $(NAME), and reads $$ as $. */ -}}
 {{- $escaped := list -}}

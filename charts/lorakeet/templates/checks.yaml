@@ -1,8 +1,9 @@
 {{/* What the values schema cannot say. Otherwise it would show only as a pod that does not start. */}}
+{{- $defaults := (.Files.Get "files/vllm.yaml" | fromYaml).defaults }}
 {{- $owners := dict }}
 {{- range $name, $pool := .Values.pools }}
   {{- include "lorakeet.checkEngine" (list $ $name $pool) }}
-  {{- $slots := $pool.slots | default 8 | int }}
+  {{- $slots := $pool.slots | default $defaults.slots | int }}
   {{- if ge ($pool.maxPinned | default 0 | int) $slots }}
     {{- fail (printf "pools.%s.maxPinned must be below slots (%d), so that unpinned adapters can be served" $name $slots) }}
   {{- end }}

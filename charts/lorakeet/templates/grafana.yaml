@@ -1,4 +1,4 @@
-{{- $own := .Values.grafanaDashboard | default dict }}
+{{- $own := .Values.grafanaDashboard }}
 {{- if $own.enabled }}
 {{- $installation := include "lorakeet.installation" . }}
 {{- /* Grafana wants each dashboard's uid, title and file name to be its own. */}}

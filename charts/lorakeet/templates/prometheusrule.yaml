@@ -1,4 +1,4 @@
-{{- $own := .Values.prometheusRule | default dict }}
+{{- $own := .Values.prometheusRule }}
 {{- if $own.enabled }}
 {{- /* Or each release's rules would also fire for the other's series. */}}
 {{- $ours := printf "installation=%q" (include "lorakeet.installation" .) }}

@@ -1,1 +1,1 @@
-"""The KV tiers: where each block lies, and how it moves. Nothing here imports torch."""
+"""The KV cache's tiers (device, RAM, disks) and how blocks move between them, with no torch."""

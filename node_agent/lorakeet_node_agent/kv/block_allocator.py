@@ -10,29 +10,29 @@ from lorakeet_node_agent.kv.eviction import BlockUse, Chain, EvictionOrder, Stan
 class BlockAllocator:
     """Each block is in use, idle (cached, and free to take) or empty.
 
-    Sequences let go of their blocks from the leaf up, so a block is always evicted before its
+    Sequences release their blocks from the leaf up, so a block is always evicted before its
     parent. Routers rely on that: the cached part of any chain of keys is a prefix of it.
     """
 
-    def __init__(self, count: int, standing: Standing) -> None:
+    def __init__(self, count: int, policy: Standing) -> None:
         self.count = count
         self.cap = count
-        """Idle blocks are evicted to stay within it. Those in use may go beyond."""
+        """The limit that idle blocks are evicted to stay within. Blocks in use may exceed it."""
         self.evictions = 0
         self.stores = 0
         self.before_evicting: Callable[[int], None] = lambda _: None
-        """Told how many blocks are about to go, while their chains are still whole."""
+        """Called with the number of blocks about to be evicted, while their chains are whole."""
         self._users = [0] * count
         self._empty = list(reversed(range(count)))
         self._use_of: dict[int, BlockUse] = {}
-        self._idle = EvictionOrder[int](standing, self._use_of.__getitem__)
+        self._idle = EvictionOrder[int](policy, self._use_of.__getitem__)
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._parent_of: dict[bytes, bytes | None] = {}
         self._changes: dict[bytes, bool] = {}
-        # Evicted, but not yet overwritten: a long prompt takes its blocks before it fills them.
-        self._remains: dict[bytes, int] = {}
-        self._remains_in: dict[int, bytes] = {}
+        # These are evicted but not yet overwritten, as a long prompt takes blocks ahead of use.
+        self._evicted_block_of: dict[bytes, int] = {}
+        self._evicted_key_of: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
@@ -44,33 +44,35 @@ class BlockAllocator:
 
     @property
     def excess(self) -> int:
-        """The idle blocks that are over the cap."""
+        """The number of idle blocks that are over the cap."""
         return max(0, min(self.occupied - self.cap, len(self._idle)))
 
     def find(self, key: bytes) -> int | None:
         return self._block_of.get(key)
 
-    def find_remains(self, key: bytes) -> int | None:
-        """A block that has this content, cached or not."""
-        return self._block_of.get(key, self._remains.get(key))
+    def find_content(self, key: bytes) -> int | None:
+        """Return a block that has this key's content, even one that has been evicted."""
+        return self._block_of.get(key, self._evicted_block_of.get(key))
 
     def overwrite(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            if (key := self._remains_in.pop(block, None)) and self._remains.get(key) == block:
-                del self._remains[key]
+            if (key := self._evicted_key_of.pop(block, None)) and self._evicted_block_of.get(
+                key
+            ) == block:
+                del self._evicted_block_of[key]
 
     def count_cached(self, keys: Sequence[bytes]) -> int:
         return bisect_left(keys, True, key=lambda key: key not in self._block_of)
 
     def match(self, keys: Sequence[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix. Safe only until the next `acquire`."""
+        """Return the blocks of the longest cached prefix, valid until the next `acquire`."""
         return [self._block_of[key] for key in keys[: self.count_cached(keys)]]
 
     def has_room(self, cached: Sequence[int], fresh: int) -> bool:
         return fresh <= self.available - sum(block in self._idle for block in cached)
 
     def acquire(self, cached: Sequence[int], fresh: int) -> list[int] | None:
-        """The cached blocks and then fresh ones; or None, and no change, if there is no room."""
+        """Return the cached blocks and then fresh ones. With no room, only return None."""
         if not self.has_room(cached, fresh):
             return None
         for block in cached:
@@ -90,13 +92,13 @@ class BlockAllocator:
             use.left_device = False
 
     def publish(self, block: int, keys: Sequence[bytes], index: int) -> int:
-        """Make a full block findable. Returns the block to use: an equal one may be there."""
+        """Make a full block findable. Return it, or an equal block that is cached already."""
         key = keys[index]
-        if (twin := self._block_of.get(key)) is not None:
-            self._use(twin)
+        if (equal := self._block_of.get(key)) is not None:
+            self._use(equal)
             self._users[block] = 0
             self._empty.append(block)
-            return twin
+            return equal
         self._block_of[key] = block
         self._key_of[block] = key
         self._parent_of[key] = keys[index - 1] if index else None
@@ -116,7 +118,7 @@ class BlockAllocator:
                 self._empty.append(block)
 
     def idle_leaves(self, blocks: int) -> Iterator[tuple[bytes, BlockUse]]:
-        """The last key of each conversation that has some of the next `blocks` to be evicted."""
+        """Yield the last key of each conversation that has some of the next `blocks` to go."""
         previous = None
         for block in islice(self._idle, blocks):
             if (use := self._use_of[block]) is not previous:
@@ -133,6 +135,7 @@ class BlockAllocator:
         return Chain(keys[::-1], use, own)
 
     def take_changes(self) -> dict[bytes, bool]:
+        """Return each key that has entered (True) or left (False) since the last call."""
         changes = self._changes
         self._changes = {}
         return changes
@@ -151,8 +154,8 @@ class BlockAllocator:
         self._idle.discard(block)
         key = self._key_of.pop(block)
         del self._block_of[key], self._parent_of[key], self._use_of[block]
-        self._remains[key] = block
-        self._remains_in[block] = key
+        self._evicted_block_of[key] = block
+        self._evicted_key_of[block] = key
         self._changes[key] = False
         self.evictions += 1
         return block

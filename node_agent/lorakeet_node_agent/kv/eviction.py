@@ -1,5 +1,4 @@
-"""Whose blocks go first, at every level: the lowest rank, then the least recently used."""
-# MERGED Tells how likely a conversation is to come back, even if its blocks are long gone.
+"""The order in which every tier evicts, and the estimate of how likely blocks are to be reused."""
 
 import heapq
 import math
@@ -13,26 +12,26 @@ from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
 T = TypeVar("T", bound=Hashable)
 
 REMEMBERED_PROMPTS = 65_536
-# Adding this much to a conversation, 4,096 tokens, halves its promise.
+# Adding this many blocks (4,096 tokens) to a conversation halves its promise.
 LARGE_ADDITION_BLOCKS = 256
 
 
 @dataclass(eq=False, slots=True)
 class BlockUse:
-    """One request's use of a chain of blocks. Each block is labelled with its latest."""
+    """One request's use of a chain of blocks. Each block is labelled with its latest use."""
 
     owner: RevisionId | None
     at: float
     promise: float = 1.0
-    """Higher if the conversation is more likely to come back. Above 0."""
+    """A score above 0, which is higher if the conversation is more likely to come back."""
     superseded: bool = False
-    """The next turn has come. What still has this label is a reply that was not sent back."""
+    """Whether the next turn has come. Blocks that keep this label are a reply that it left out."""
     left_device: bool = False
 
 
 @dataclass(frozen=True)
 class Chain:
-    """A conversation: its keys from the root on."""
+    """The block keys of one conversation, from the root on."""
 
     keys: list[bytes]
     use: BlockUse
@@ -42,31 +41,31 @@ class Chain:
 
 @dataclass
 class Standing:
-    """What all levels judge by. Their owner keeps it current."""
+    """Ranks blocks for every tier: idle ones go first, then the lowest rank, then the oldest."""
 
     idle_after: float
     now: float = 0.0
     ranks: Mapping[RevisionId, int] = field(default_factory=dict)
-    """Any other has 0. Replace it whole."""
+    """Revisions' ranks, by default 0. Replace the mapping whole, so that the change is noticed."""
 
     def rank(self, owner: RevisionId | None) -> int:
         return self.ranks.get(owner, 0) if owner else 0
 
-    def worth(self, use: BlockUse) -> tuple[float, float]:
+    def eviction_key(self, use: BlockUse) -> tuple[float, float]:
         is_idle = self.now - use.at >= self.idle_after
-        return -math.inf if is_idle else self.rank(use.owner), use.at
+        return (-math.inf if is_idle else self.rank(use.owner)), use.at
 
 
 class EvictionOrder(Generic[T]):
-    """Items of one owner keep the order in which they were added.
+    """A set of items in order of eviction. One owner's keep the order in which they were added.
 
     Callers add a chain from its leaf up, so that a block always goes before its parents.
     """
 
-    def __init__(self, standing: Standing, use_of: Callable[[T], BlockUse]) -> None:
-        self._standing = standing
+    def __init__(self, policy: Standing, use_of: Callable[[T], BlockUse]) -> None:
+        self._policy = policy
         self._use_of = use_of
-        self._ranks = standing.ranks
+        self._ranks = policy.ranks
         self._queues: dict[int, OrderedDict[T, None]] = {}
         self._queue_of: dict[T, OrderedDict[T, None]] = {}
 
@@ -77,32 +76,30 @@ class EvictionOrder(Generic[T]):
         return item in self._queue_of
 
     def __iter__(self) -> Iterator[T]:
-        """The first to go first. Valid until the next change."""
-        if self._ranks is not self._standing.ranks:
-            self._ranks = self._standing.ranks
+        """Iterate from the first item to evict. The iterator is valid until the next change."""
+        if self._ranks is not self._policy.ranks:
+            self._ranks = self._policy.ranks
             self._queues = {}
             for item in list(self._queue_of):
                 self.add(item)
         queues = (queue for queue in self._queues.values() if queue)
-        return iter(heapq.merge(*queues, key=lambda item: self._standing.worth(self._use_of(item))))
+        return iter(
+            heapq.merge(*queues, key=lambda item: self._policy.eviction_key(self._use_of(item)))
+        )
 
     def add(self, item: T) -> None:
-        """As the most recent, whether or not it is new."""
+        """Make the item the most recent one, whether or not it is new."""
         self.discard(item)
-        rank = self._standing.rank(self._use_of(item).owner)
-        if rank not in self._queues:
-            self._queues[rank] = OrderedDict()
-        self._queue_of[item] = queue = self._queues[rank]
+        rank = self._policy.rank(self._use_of(item).owner)
+        if (queue := self._queues.get(rank)) is None:
+            queue = OrderedDict()
+            self._queues[rank] = queue
         queue[item] = None
+        self._queue_of[item] = queue
 
     def discard(self, item: T) -> None:
         if (queue := self._queue_of.pop(item, None)) is not None:
             del queue[item]
-
-
-def promise(turn: int, new_blocks: int) -> float:
-    """A late turn that adds little is a chat in full swing. A large addition is seldom followed."""
-    return turn / (1 + (new_blocks / LARGE_ADDITION_BLOCKS) ** 2)
 
 
 @dataclass(slots=True)
@@ -116,7 +113,7 @@ class _Prompt:
 
 
 class History:
-    """A request follows the latest one whose whole prompt it begins with."""
+    """Counts turns. A request follows the latest one whose whole prompt it begins with."""
 
     def __init__(self) -> None:
         self._by_last_key: OrderedDict[bytes, _Prompt] = OrderedDict()
@@ -130,8 +127,8 @@ class History:
         was_continued = False
         if earlier := next(filter(None, map(self._by_last_key.get, reversed(keys))), None):
             known = earlier.blocks
-            # A prompt that many go on from is a shared preamble, and no turn of theirs.
-            turn = earlier.turn + (not earlier.was_continued)
+            # A prompt that many continue is a shared preamble, and does not count as a turn.
+            turn = earlier.turn if earlier.was_continued else earlier.turn + 1
             if known < len(keys):
                 earlier.was_continued = True
                 # Two users' prompts may differ in their last few tokens alone.
@@ -146,6 +143,11 @@ class History:
             if len(self._by_last_key) > REMEMBERED_PROMPTS:
                 self._by_last_key.popitem(last=False)
         return use
+
+
+def promise(turn: int, new_blocks: int) -> float:
+    """Score a turn. A small, late one is an active chat, and a large one is seldom followed."""
+    return turn / (1 + (new_blocks / LARGE_ADDITION_BLOCKS) ** 2)
 
 
 def _after(prompt: Sequence[int], blocks: int, tokens: int) -> Sequence[int]:

@@ -1,4 +1,4 @@
-"""The format of a KV file: a header, then a run of one conversation's blocks. See docs/guides/kv.md."""
+"""The format of a KV file: a header, then a run of blocks. See docs/guides/kv.md."""
 
 import math
 import os
@@ -20,7 +20,7 @@ MAX_BLOCKS = 256
 SUFFIX = ".lkv"
 DRAFT_SUFFIX = ".lkv-draft"
 # Whatever has taken a file's name, opening it neither blocks nor leads out of the folder.
-SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK
+SAFE_OPEN_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK
 _OWN_NAME = re.compile(rf"[0-9a-f]{{32}}({re.escape(SUFFIX)}|{re.escape(DRAFT_SUFFIX)})")
 _PREAMBLE = struct.Struct("<8sIIQ")  # Magic, version, then the fields' length and checksum.
 _KEY_BYTES = 32
@@ -37,7 +37,7 @@ class Header:
     model: str
     owner: RevisionId | None
     stride: int
-    """A block's bytes, with padding."""
+    """The bytes of one block, with padding."""
     start: int
     """The first block's position in its conversation."""
     parent: bytes | None
@@ -56,7 +56,7 @@ class Header:
     def offset(self, index: int) -> int:
         return header_bytes(len(self.keys)) + index * self.stride
 
-    def vouches_for(self, index: int, block: memoryview) -> bool:
+    def matches_checksum(self, index: int, block: memoryview) -> bool:
         expected = self.checksums[index * _CHECKSUM_BYTES : (index + 1) * _CHECKSUM_BYTES]
         return checksum(self.keys[index], block) == expected
 
@@ -67,11 +67,13 @@ class FoundFile:
     size: int
     last_used: float
     header: Header | None
-    """None if it is in another version of the format."""
+    """The header, or None if the file is in another version of the format."""
 
 
 @dataclass
 class Contents:
+    """What a KV folder holds when it is opened."""
+
     files: list[FoundFile] = field(default_factory=list)
     ledger: bytes = b""
     damaged: int = 0
@@ -96,7 +98,7 @@ def file_bytes(blocks: int, stride: int) -> int:
 
 
 def checksum(key: bytes, block: memoryview) -> bytes:
-    """It covers the key, so the right bytes under another key do not pass."""
+    """Hash a block with its key, so that the right bytes under another key do not pass."""
     hasher = xxhash.xxh3_64(key)
     hasher.update(block)
     return hasher.digest()
@@ -120,7 +122,7 @@ def pack_header(header: Header) -> bytes:
 
 
 def read_header(read: Callable[[int], bytes]) -> Header | None:
-    """None for another version of the format. Raises DamagedHeader."""
+    """Return the header, or None for another version of the format. Raise DamagedHeader."""
     try:
         magic, version, length, expected = _PREAMBLE.unpack(read(_PREAMBLE.size))
         if magic == MAGIC and version != FORMAT_VERSION:
@@ -154,7 +156,7 @@ def _header_from(fields: object) -> Header:
 
 
 def _is_sound(header: Header) -> bool:
-    """A level deletes each key once, and follows parents until there is none."""
+    """Check what a tier relies on: it deletes each key once, and follows parents to a root."""
     keys = header.keys
     chain = keys if header.parent is None else [header.parent, *keys]
     return (

@@ -1,4 +1,4 @@
-"""The real clock, threads, disks and memory, around an engine's own way of copying blocks."""
+"""The real `TierIO`: this host's clock, threads, disks and memory, with an engine's copier."""
 
 import queue
 import threading
@@ -9,38 +9,34 @@ from typing import Protocol
 
 from lorakeet_core.runtime.free_memory import free_memory
 from lorakeet_node_agent.kv.disk.directory import Folder
-from lorakeet_node_agent.kv.io import HostBlock, Slab, Task
+from lorakeet_node_agent.kv.host_pool import HostBlock
+from lorakeet_node_agent.kv.io import BlockCopier
 from lorakeet_node_agent.kv.options import DiskOptions
+from lorakeet_node_agent.kv.tasks import Task
 
 CLOSE_SECONDS = 1.0
 
 
-class Copier(Protocol):
-    block_bytes: int
-
+class Copier(BlockCopier, Protocol):
     def prepare_thread(self) -> None: ...
-
-    def new_slab(self, blocks: int) -> Slab: ...
-
-    def copy_out(self, blocks: Sequence[int], hosts: Sequence[HostBlock]) -> None: ...
-
-    def copy_in(self, hosts: Sequence[HostBlock], blocks: Sequence[int]) -> None: ...
-
-    def copy_within(self, sources: Sequence[HostBlock], targets: Sequence[HostBlock]) -> None: ...
 
 
 class LocalTierIO:
     def __init__(self, model_identity: str, copier: Copier, wake: Callable[[], None]) -> None:
-        """`wake` is called on a worker, and has the deciding thread call `settle`."""
+        """Workers call `wake`, which must make the engine's thread call `settle`."""
         self.model_identity = model_identity
         self.block_bytes = copier.block_bytes
+        self.new_slab = copier.new_slab
+        self.copy_out = copier.copy_out
+        self.copy_in = copier.copy_in
+        self.copy_within = copier.copy_within
         self._copier = copier
         self._wake = wake
         self._ended: deque[Task] = deque()
         self._epoch = time.time() - time.monotonic()
         self._threads: dict[threading.Thread, queue.SimpleQueue[Task | None]] = {}
         self._folders: list[Folder] = []
-        self._own = threading.local()
+        self._thread_local = threading.local()
 
     def now(self) -> float:
         return self._epoch + time.monotonic()
@@ -50,7 +46,7 @@ class LocalTierIO:
 
     def workers(self, name: str, count: int) -> Callable[[Task], None]:
         tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        # Daemons, since a thread that a disk never lets go of must not keep the process alive.
+        # They are daemons, since a thread that hangs on a disk must not keep the process alive.
         unstarted = [
             threading.Thread(target=self._work, args=(tasks,), name=name, daemon=True)
             for _ in range(count)
@@ -59,7 +55,8 @@ class LocalTierIO:
         def submit(task: Task) -> None:
             tasks.put(task)
             if unstarted:
-                (thread := unstarted.pop()).start()
+                thread = unstarted.pop()
+                thread.start()
                 self._threads[thread] = tasks
 
         return submit
@@ -72,24 +69,12 @@ class LocalTierIO:
         self._folders.append(Folder(options.folder, options.ttl))
         return self._folders[-1]
 
-    def new_slab(self, blocks: int) -> Slab:
-        return self._copier.new_slab(blocks)
-
     def buffer(self, blocks: int) -> Sequence[HostBlock]:
-        if not hasattr(self._own, "buffer"):
+        if not hasattr(self._thread_local, "buffer"):
             slab = self.new_slab(blocks)
-            self._own.buffer = [HostBlock(slab, index) for index in range(blocks)]
-        buffer: list[HostBlock] = self._own.buffer
+            self._thread_local.buffer = [HostBlock(slab, index) for index in range(blocks)]
+        buffer: list[HostBlock] = self._thread_local.buffer
         return buffer
-
-    def copy_out(self, blocks: Sequence[int], hosts: Sequence[HostBlock]) -> None:
-        self._copier.copy_out(blocks, hosts)
-
-    def copy_in(self, hosts: Sequence[HostBlock], blocks: Sequence[int]) -> None:
-        self._copier.copy_in(hosts, blocks)
-
-    def copy_within(self, sources: Sequence[HostBlock], targets: Sequence[HostBlock]) -> None:
-        self._copier.copy_within(sources, targets)
 
     def close(self) -> None:
         deadline = time.monotonic() + CLOSE_SECONDS

@@ -1,137 +1,119 @@
-"""Moves down what a lowered limit or a ttl has no place for, no faster than it can be taken."""
-# MERGED Before a stop: writes out what the device and RAM hold, the most valuable first.
-# MERGED What leaves the tiers unprompted: for the memory floor, a ttl, or an owner that is gone.
+"""Background work on the tiers: shrinking and expiry, the flush at shutdown, and cleanup."""
 
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 from lorakeet_node_agent.kv.block_allocator import BlockAllocator
 from lorakeet_node_agent.kv.disk.tier import DiskTier
-from lorakeet_node_agent.kv.eviction import BlockUse, Standing
+from lorakeet_node_agent.kv.eviction import BlockUse
 from lorakeet_node_agent.kv.file_format import FoundFile
-from lorakeet_node_agent.kv.io import Lane, closing
-from lorakeet_node_agent.kv.offload import Offloader, Stager
+from lorakeet_node_agent.kv.offload import Offloader
 from lorakeet_node_agent.kv.ram import RamTier
-from lorakeet_node_agent.kv.tier import Context, Run, Tier
+from lorakeet_node_agent.kv.tasks import closing
+from lorakeet_node_agent.kv.tier import Run, Tier
 
-# The batch waits meanwhile.
-RUNS_A_TICK = 8
-DEVICE_BLOCKS_A_TICK = 256
+# A tick moves little, since the batch waits meanwhile.
+RUNS_PER_TICK = 8
+DEVICE_BLOCKS_PER_TICK = 256
 
-ROUND_SECONDS = 1.0
+SWEEP_SECONDS = 1.0
 WARNING_SECONDS = 600.0
 
 log = logging.getLogger(__name__)
 
 
 class Demoter:
-    """An eviction drops what the next level cannot queue at once. This waits for it."""
+    """Offloads what a lowered limit or a ttl has no place for.
 
-    def __init__(
-        self,
-        device: BlockAllocator,
-        levels: Sequence[Tier],
-        offloader: Offloader,
-        stager: Stager,
-        context: Context,
-    ) -> None:
-        self._device = device
-        self._levels = levels
-        self._context = context
+    An eviction drops what the next tier cannot queue at once, but a demotion waits for that tier.
+    """
+
+    def __init__(self, offloader: Offloader) -> None:
         self._offloader = offloader
-        self._stager = stager
 
     def advance(self) -> bool:
-        """Returns whether anything moved, in which case more may be able to."""
+        """Demote a little. Return whether anything moved, in which case more may be able to."""
         has_moved = False
-        for level in reversed(self._levels):
-            for _ in range(RUNS_A_TICK):
-                if not (self._expire_one(level) or self._shrink_by_one(level)):
+        for tier in reversed(self._offloader.tiers):
+            for _ in range(RUNS_PER_TICK):
+                if not (self._expire_one(tier) or self._shrink_by_one(tier)):
                     break
                 has_moved = True
         return self._trim_device() or has_moved
 
-    def _expire_one(self, level: Tier) -> bool:
-        if not isinstance(level, DiskTier) or (overdue := level.next_overdue()) is None:
+    def _expire_one(self, tier: Tier) -> bool:
+        if not isinstance(tier, DiskTier) or (expired := tier.next_expired()) is None:
             return False
-        if isinstance(overdue, FoundFile):
-            level.remove_leftover(overdue, "expired")
+        if isinstance(expired, FoundFile):
+            tier.remove_foreign(expired, "expired")
             return True
-        return self._let_down(level, overdue, "expired")
+        return self._demote(tier, expired, "expired")
 
-    def _shrink_by_one(self, level: Tier) -> bool:
-        if not level.is_shrinking:
-            level.tolerated = 0
+    def _shrink_by_one(self, tier: Tier) -> bool:
+        if not tier.is_shrinking:
+            tier.tolerated = 0
             return False
-        if isinstance(level, DiskTier) and level.leftovers:
-            level.remove_oldest_leftover()
+        if isinstance(tier, DiskTier) and tier.foreign_files:
+            tier.remove_oldest_foreign()
             return True
-        return self._let_down(level, next(iter(level.runs)), "full")
+        return self._demote(tier, next(iter(tier.runs)), "full")
 
-    def _let_down(self, level: Tier, run: Run, reason: str) -> bool:
-        below = self._offloader.below(level)
+    def _demote(self, tier: Tier, run: Run, reason: str) -> bool:
+        below = self._offloader.below(tier)
         if any(map(self._is_occupied, below)):
             return False
         if not run.use.superseded:
-            self._offloader.hand_down(level, run)
+            self._offloader.offer_down(tier, run)
         if any(lower.backlog for lower in below):
             return False
-        self._offloader.evict(level, run, reason)
+        self._offloader.evict(tier, run, reason)
         return True
 
     def _trim_device(self) -> bool:
-        if not (blocks := min(self._device.excess, DEVICE_BLOCKS_A_TICK)):
+        device = self._offloader.device
+        if not (blocks := min(device.excess, DEVICE_BLOCKS_PER_TICK)):
             return False
         below = self._offloader.below(None)
-        if self._stager.lane.tasks or any(map(self._is_occupied, below)):
+        if self._offloader.stager.lane.tasks or any(map(self._is_occupied, below)):
             return False
         self._offloader.leave_device(blocks)
         if any(lower.backlog for lower in below):
             return False
-        self._device.trim(blocks)
+        device.trim(blocks)
         return True
 
-    def _is_occupied(self, level: Tier) -> bool:
-        if level.backlog or level.is_shrinking:
+    def _is_occupied(self, tier: Tier) -> bool:
+        if tier.backlog or tier.is_shrinking:
             return True
         # Half of a disk's queue is left to the evictions that cannot wait.
-        return isinstance(level, DiskTier) and (
-            level.is_opening or level.writer.queued_blocks > self._context.queue_blocks // 2
-        )
+        most = self._offloader.context.queue_blocks // 2
+        return isinstance(tier, DiskTier) and (tier.is_opening or tier.writer.queued_blocks > most)
 
 
-@dataclass(frozen=True)
-class _Leaf:
+class _Leaf(NamedTuple):
     holder: BlockAllocator | Tier
     key: bytes
     use: BlockUse
 
 
-def _leaves_in(level: Tier) -> Iterator[_Leaf]:
-    for use, runs in groupby(level.runs, key=lambda run: run.use):
-        yield _Leaf(level, next(runs).keys[-1], use)
-
-
 class Flush:
+    """Writes what the device and RAM hold to the disks, the most valuable first."""
+
     def __init__(
-        self,
-        device: BlockAllocator,
-        ram: Tier,
-        disks: Sequence[DiskTier],
-        offloader: Offloader,
-        standing: Standing,
-        on_done: Callable[[], None],
+        self, offloader: Offloader, ram: Tier, disks: list[DiskTier], on_done: Callable[[], None]
     ) -> None:
-        # RAM's come first, since the device may have only the start of the same conversation.
-        leaves = [*_leaves_in(ram)]
+        device = offloader.device
+        # RAM's leaves come first, since the device may have only the start of a conversation.
+        by_use = groupby(ram.runs, key=lambda run: run.use)
+        leaves = [_Leaf(ram, next(runs).keys[-1], use) for use, runs in by_use]
         leaves += (_Leaf(device, key, use) for key, use in device.idle_leaves(device.count))
         has_disk = any(disk.is_on for disk in disks)
         kept = [leaf for leaf in leaves if has_disk and not leaf.use.superseded]
-        kept.sort(key=lambda leaf: standing.worth(leaf.use), reverse=True)
+        kept.sort(key=lambda leaf: offloader.context.policy.eviction_key(leaf.use), reverse=True)
         self._leaves = deque(kept)
         self._disks = disks
         self._offloader = offloader
@@ -141,7 +123,7 @@ class Flush:
         self._has_tidied = False
 
     def advance(self) -> bool:
-        """Returns whether it has ended."""
+        """Write some more, and return whether the flush has ended."""
         while self._leaves and not any(disk.backlog for disk in self._disks):
             self._offer(self._leaves.popleft())
         working = [disk for disk in self._disks if disk.is_on and not disk.is_failing]
@@ -164,7 +146,7 @@ class Flush:
         for disk in takers:
             kept = self._kept[disk]
             size = disk.bytes_for(sum(key not in kept for key in chain.keys))
-            # Or it would push out a better one that has just been written.
+            # Beyond the limit, it would push out a better chain that has just been written.
             if self._taken[disk] + size <= disk.limit or not kept:
                 self._taken[disk] += size
                 kept.update(chain.keys)
@@ -172,53 +154,52 @@ class Flush:
                 return
 
 
-class Upkeep:
-    def __init__(
-        self, ram: RamTier, disks: Sequence[DiskTier], offloader: Offloader, context: Context
-    ) -> None:
+class Sweeper:
+    """Drops blocks for the memory floor or an owner that is gone, and finds expired files."""
+
+    def __init__(self, offloader: Offloader, ram: RamTier, disks: Sequence[DiskTier]) -> None:
+        self._offloader = offloader
         self._ram = ram
         self._disks = disks
-        self._offloader = offloader
-        self._context = context
-        self._levels = [ram, *disks]
-        self._lane = Lane("kv-give-back", 1, context.machine, context.pool)
-        self._round_at = self._warned_at = -math.inf
+        self._context = offloader.context
+        self._lane = self._context.new_lane("kv-give-back")
+        self._swept_at = -math.inf
+        self._warned_at = -math.inf
 
     def tick(self) -> None:
-        if self._context.standing.now - self._round_at >= ROUND_SECONDS:
-            self.make_round()
+        if self._context.now - self._swept_at >= SWEEP_SECONDS:
+            self.sweep()
 
-    def make_round(self) -> None:
-        self._round_at = self._context.standing.now
-        if any(level.is_on or level.used for level in self._levels):
+    def sweep(self) -> None:
+        self._swept_at = self._context.now
+        if any(tier.is_on or tier.used for tier in self._offloader.tiers):
             self._keep_memory_floor()
         for disk in self._disks:
-            disk.budget_left = disk.budget.left(self._round_at) if disk.is_on else None
+            disk.budget_left = disk.budget.left(self._swept_at) if disk.is_on else None
             if not self._context.options.is_provisional:
-                disk.find_overdue()
+                disk.find_expired()
 
     def erase_unwanted(self) -> None:
         is_wanted = self._offloader.is_wanted
-        for level in self._levels:
-            for run in [run for run in level.runs if not is_wanted(run.use.owner)]:
-                level.remove(run, "deleted")
+        for tier in self._offloader.tiers:
+            for run in [run for run in tier.runs if not is_wanted(run.use.owner)]:
+                tier.remove(run, "deleted")
         for disk in self._disks:
-            for file in list(disk.leftovers.values()):
+            for file in list(disk.foreign_files.values()):
                 if file.header and not is_wanted(file.header.owner):
-                    disk.remove_leftover(file, "deleted")
+                    disk.remove_foreign(file, "deleted")
 
     def _keep_memory_floor(self) -> None:
-        context = self._context
         pool = self._context.pool
-        spare = context.machine.free_memory() - context.options.free_floor
-        pool.measure(spare // context.stride)
+        spare = self._context.io.free_memory() - self._context.options.free_floor
+        pool.measure(spare // self._context.stride)
         if pool.headroom >= 0:
             return
-        if self._context.standing.now - self._warned_at >= WARNING_SECONDS:
-            self._warned_at = self._context.standing.now
+        if self._context.now - self._warned_at >= WARNING_SECONDS:
+            self._warned_at = self._context.now
             log.warning("free memory is below kv.ram.freeFloor, so evicted KV is dropped")
         slabs = pool.give_up_empty_slabs()
-        # With no write, since what waits for a disk frees nothing.
+        # The runs are not offloaded, since what waits for a disk frees no memory.
         coldest_last = self._ram.runs_by_slab()[::-1]
         while coldest_last and pool.headroom < 0:
             for run in coldest_last.pop():

@@ -1,11 +1,11 @@
-"""The tiers' settings, as plain data."""
+"""The tiers' settings, as plain data. Sizes are in bytes, and a tier of size 0 is off."""
 
 import math
 from dataclasses import dataclass
 from pathlib import Path
 
 MIB = 1024**2
-# For an engine that does not size its KV cache from a GPU's free memory.
+# This is the default for an engine that does not size its KV cache from a GPU's free memory.
 DEFAULT_DEVICE_BYTES = 2048 * MIB
 # O_DIRECT wants offsets, lengths and addresses in multiples of this.
 ALIGNMENT = 4096
@@ -18,7 +18,6 @@ def aligned(size: int) -> int:
 @dataclass(frozen=True)
 class RamOptions:
     size: int = 0
-    """0 is off."""
     min_tokens: int = 0
     slots: float = math.inf
 
@@ -27,9 +26,8 @@ class RamOptions:
 class DiskOptions:
     name: str
     folder: Path
-    """This agent's own."""
+    """The folder that belongs to this agent alone."""
     size: int
-    """0 is off."""
     min_tokens: int = 0
     daily_write_budget: int | None = None
     ttl: float = math.inf
@@ -39,19 +37,19 @@ class DiskOptions:
 class TierOptions:
     ram: RamOptions = RamOptions()
     disks: tuple[DiskOptions, ...] = ()
-    """The faster first. Their names and folders stay as they were at the start."""
+    """The disks, fastest first. Their names and folders never change after the start."""
     free_floor: int = 0
     idle_after: float = 300.0
     always_restore: bool = False
     device_size: int | None = None
-    """The most that stays cached on the device, if that is less than it has."""
+    """The most that stays cached on the device, if that is less than the device has."""
     is_provisional: bool = False
-    """An override may yet raise a size or a ttl, so the disks keep what they are found with."""
+    """Whether an override may yet raise a size or a ttl. If so, disks keep the files they find."""
     queue_bytes: int = 1024 * MIB
     """The host memory that each disk may take for blocks that wait to be written."""
     run_bytes: int = 64 * MIB
-    """The most in one file."""
+    """The most data in one file."""
     read_bytes: int = 3 * MIB
-    """The most in one read."""
+    """The most data in one read."""
     slab_bytes: int = 32 * MIB
     """Host memory is taken, pinned and given back in pieces of this size."""

@@ -1,5 +1,4 @@
-"""The RAM tier. Its runs are split where conversations part, so that its leaves can be counted."""
-# MERGED Gives memory back once RAM has shrunk. It goes by the slab, so what stays is moved together.
+"""The RAM tier, and the compaction that gives its memory back after it has shrunk."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -7,15 +6,18 @@ from typing import NamedTuple
 
 from lorakeet_node_agent.kv.disk.tier import DiskTier
 from lorakeet_node_agent.kv.eviction import BlockUse, Chain
-from lorakeet_node_agent.kv.io import HostBlock, Lane, Slab, Task, closing, copies_into
+from lorakeet_node_agent.kv.host_pool import HostBlock, Slab
 from lorakeet_node_agent.kv.options import RamOptions
+from lorakeet_node_agent.kv.tasks import Task, closing
 from lorakeet_node_agent.kv.tier import Context, Run, Tier
 
-# The most that the disks' queues get when memory is scarce.
+# The disks' queues get at most this share when memory is scarce.
 QUEUES_SHARE = 1 / 4
 
 
 class RamTier(Tier):
+    """A tree of runs, split where conversations fork, so that its leaves count conversations."""
+
     def __init__(self, options: RamOptions, context: Context) -> None:
         super().__init__("ram", options.size, options.min_tokens, context)
         self._slots = options.slots
@@ -55,7 +57,7 @@ class RamTier(Tier):
                 self.remove_branch(run, "superseded")
 
     def runs_by_slab(self) -> list[list[Run]]:
-        """Memory goes back by the slab. The first is the one that eviction would empty first."""
+        """Group the runs by slab, starting with the slab that eviction would empty first."""
         by_slab: dict[Slab, list[Run]] = {}
         for run in self.runs:
             for slab in {host.slab: None for host in run.hosts}:
@@ -63,8 +65,9 @@ class RamTier(Tier):
         return list(by_slab.values())
 
     def remove_branch(self, root: Run, reason: str) -> None:
-        for run in reversed(self._branch(root)) if root in self.runs else ():
-            self.remove(run, reason)
+        if root in self.runs:
+            for run in reversed(self._branch(root)):
+                self.remove(run, reason)
 
     def add(self, run: Run) -> None:
         super().add(run)
@@ -76,11 +79,11 @@ class RamTier(Tier):
 
     def staged(self, run: Run) -> None:
         super().staged(run)
-        self.tally.written_bytes += self.bytes_of(run)
+        self.counters.written_bytes += self.bytes_of(run)
 
     def _split_at_fork(self, keys: Sequence[bytes]) -> bytes | None:
-        """End a run where the conversation leaves it. Returns the last key that is here."""
-        shared = [stretch for stretch in self.stretches(keys) if stretch.run] if self.runs else []
+        """End a run where the conversation leaves it. Return the last key that the tier has."""
+        shared = [span for span in self.spans(keys) if span.run] if self.runs else []
         if not shared:
             return None
         tail, _, end = shared[-1]
@@ -90,7 +93,7 @@ class RamTier(Tier):
         return keys[end - 1]
 
     def _split(self, tail: Run, length: int) -> None:
-        """The tail keeps its place in the order. The caller touches the head, and its parents."""
+        """Split off a run's head, which the caller must touch. The tail keeps its place."""
         self._unlink(tail)
         head = Run(tail.keys[:length], tail.start, tail.parent, tail.use, tail.hosts[:length])
         tail.keys = tail.keys[length:]
@@ -135,11 +138,13 @@ class _Held(NamedTuple):
 
 
 class Compactor:
+    """Moves RAM's blocks together, since memory can be given back only in whole slabs."""
+
     def __init__(self, ram: RamTier, disks: Sequence[DiskTier], context: Context) -> None:
         self._ram = ram
         self._disks = disks
         self._context = context
-        self._lane = Lane("kv-compact", 1, context.machine, context.pool)
+        self._lane = context.new_lane("kv-compact")
         self._steps: Iterator[None] | None = None
 
     def start(self) -> None:
@@ -156,7 +161,7 @@ class Compactor:
             self._lane.submit(closing(slabs))
 
     def _compact(self) -> Iterator[None]:
-        """It yields to wait for a later tick."""
+        """Empty the spare slabs. Each `yield` waits for a later tick."""
         pool = self._context.pool
         options = self._context.options
         while self._ram.is_shrinking:
@@ -167,14 +172,14 @@ class Compactor:
                 yield
         pool.vacate_spare_slabs()
         step = self._context.blocks_in(min(options.slab_bytes, options.queue_bytes))
-        strays = self._strays()
+        to_move = self._blocks_to_move()
         while pool.is_vacating:
-            if pool.has_room(step) and (some := list(islice(strays, step))):
+            if pool.has_room(step) and (some := list(islice(to_move, step))):
                 self._move(some)
             yield
 
-    def _strays(self) -> Iterator[_Held]:
-        # By key, since runs are split and evicted meanwhile.
+    def _blocks_to_move(self) -> Iterator[_Held]:
+        # Blocks are looked up by key, since runs are split and evicted meanwhile.
         for keys, start in [(run.keys, run.start) for run in self._ram.runs]:
             for position, key in enumerate(keys, start):
                 if (run := self._ram.find(key)) and run.hosts:
@@ -188,8 +193,8 @@ class Compactor:
         targets = [pool.take() for _ in blocks]
 
         def work(task: Task) -> None:
-            task.wait_turn()
-            self._context.machine.copy_within(sources, targets)
+            task.wait_for_copies()
+            self._context.io.copy_within(sources, targets)
 
         def done(task: Task) -> None:
             for (key, position, source), target in zip(blocks, targets, strict=True):
@@ -200,4 +205,4 @@ class Compactor:
                 else:
                     pool.release([target])
 
-        self._lane.submit(Task(work, done, [*sources, *targets], copies_into(sources)))
+        self._lane.submit(Task(work, done, sources + targets, self._context.copies_into(sources)))

@@ -1,5 +1,4 @@
-"""A level below the device: runs of blocks, found by key and kept in order of eviction."""
-# MERGED How fast a level restores.
+"""What the tiers below the device share: runs of blocks, found by key and ordered for eviction."""
 
 import math
 from bisect import bisect_left
@@ -11,55 +10,37 @@ from typing import NamedTuple
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, is_landmark
 from lorakeet_node_agent.kv.eviction import BlockUse, Chain, EvictionOrder, Standing
 from lorakeet_node_agent.kv.file_format import MAX_BLOCKS, Header
-from lorakeet_node_agent.kv.io import HostBlock, HostPool, Task, TierIO
+from lorakeet_node_agent.kv.host_pool import HostBlock, HostPool
+from lorakeet_node_agent.kv.io import TierIO
 from lorakeet_node_agent.kv.options import TierOptions, aligned
+from lorakeet_node_agent.kv.tasks import Lane, Task
 from lorakeet_node_agent.stats import MovingRate
 
-# A level is not given up for a hiccup, and one that is given up is measured again after a while.
+# One slow read does not rule a tier out, and one that is ruled out is measured again later.
 EVIDENCE_SECONDS = 0.5
 FRESH_SECONDS = 60.0
 _FADE = 0.97
 
 
-class RestoreSpeed:
-    def __init__(self) -> None:
-        self._rate = MovingRate(_FADE)
-        self._seconds = 0.0
-        self._at = -math.inf
-
-    @property
-    def seconds_per_block(self) -> float:
-        """0 before the first restore."""
-        return self._rate.value
-
-    def proven_seconds_per_block(self, now: float) -> float:
-        """0 if the evidence is slight or old."""
-        is_proven = self._seconds >= EVIDENCE_SECONDS and now - self._at < FRESH_SECONDS
-        return self._rate.value if is_proven else 0.0
-
-    def record(self, task: Task, blocks: int) -> None:
-        if task.submitted_at - self._at >= FRESH_SECONDS:
-            self._rate = MovingRate(_FADE)
-            self._seconds = 0.0
-        # Reads overlap, so each is charged only the time since the one before it ended.
-        seconds = max(task.finished_at - max(task.submitted_at, self._at), 0)
-        self._rate.add(seconds, blocks)
-        self._seconds += seconds
-        self._at = max(self._at, task.finished_at)
-
-
 @dataclass
 class Context:
-    """What the levels share."""
+    """The settings and resources that all tiers share."""
 
     options: TierOptions
-    machine: TierIO
-    standing: Standing
+    io: TierIO
+    policy: Standing
     pool: HostPool
+    filled_by: dict[HostBlock, Task] = field(default_factory=dict)
+    """The copy from the device that is under way into each host block."""
+
+    @property
+    def now(self) -> float:
+        """The time at which the current tick began."""
+        return self.policy.now
 
     @property
     def stride(self) -> int:
-        return aligned(self.machine.block_bytes)
+        return aligned(self.io.block_bytes)
 
     @property
     def read_blocks(self) -> int:
@@ -70,8 +51,14 @@ class Context:
         return self.options.queue_bytes // self.stride
 
     def blocks_in(self, size: float) -> int:
-        """For the size of a piece: at least one block, and no more than a file may hold."""
+        """Return the blocks in `size` bytes: at least one, and at most what a file may hold."""
         return max(1, min(int(size // self.stride), MAX_BLOCKS))
+
+    def new_lane(self, name: str, width: int = 1) -> Lane:
+        return Lane(name, width, self.io, self.pool)
+
+    def copies_into(self, hosts: Sequence[HostBlock]) -> set[Task]:
+        return {self.filled_by[host] for host in hosts if host in self.filled_by}
 
 
 @dataclass(eq=False, slots=True)
@@ -84,10 +71,10 @@ class Run:
     use: BlockUse
     hosts: list[HostBlock] = field(default_factory=list)
     unfilled: int = 0
-    """Reads from the disk above into `hosts` that have not ended."""
+    """How many reads from the disk above into `hosts` have not ended."""
     file: Header | None = None
     readers: int = 0
-    handed_down: bool = False
+    offered_down: bool = False
 
     @property
     def end(self) -> int:
@@ -99,7 +86,7 @@ class Run:
 
 
 class RunSpan(NamedTuple):
-    """Positions of a conversation, and the run that has them."""
+    """A range of a conversation's blocks, and the run that has them, if any."""
 
     run: Run | None
     start: int
@@ -109,7 +96,7 @@ class RunSpan(NamedTuple):
 @dataclass
 class TierCounters:
     hit_tokens: int = 0
-    spills: int = 0
+    offloads: int = 0
     written_bytes: int = 0
     read_bytes: int = 0
     restore_seconds: float = 0.0
@@ -121,19 +108,43 @@ class TierCounters:
             self.drops[reason] += blocks
 
 
+class RestoreSpeed:
+    """A moving average of a tier's seconds to restore one block. It is 0 before any restore."""
+
+    def __init__(self) -> None:
+        self.per_block = MovingRate(_FADE)
+        self._seconds = 0.0
+        self._at = -math.inf
+
+    def proven_seconds_per_block(self, now: float) -> float:
+        """Return the average, or 0 if the measurements are too few or too old."""
+        is_proven = self._seconds >= EVIDENCE_SECONDS and now - self._at < FRESH_SECONDS
+        return self.per_block.value if is_proven else 0.0
+
+    def record(self, task: Task, blocks: int) -> None:
+        if task.submitted_at - self._at >= FRESH_SECONDS:
+            self.per_block = MovingRate(_FADE)
+            self._seconds = 0.0
+        # Reads overlap, so each is charged only the time since the one before it ended.
+        seconds = max(task.finished_at - max(task.submitted_at, self._at), 0)
+        self.per_block.add(seconds, blocks)
+        self._seconds += seconds
+        self._at = max(self._at, task.finished_at)
+
+
 class Tier:
-    """A level takes a conversation with all its parents, so that it depends on no other level."""
+    """A tier takes a conversation with all its parent blocks, so that it depends on no other."""
 
     def __init__(self, name: str, size: int, min_tokens: int, context: Context) -> None:
         self.name = name
         self.size = size
-        self.tally = TierCounters()
+        self.counters = TierCounters()
         self.speed = RestoreSpeed()
-        self.runs = EvictionOrder[Run](context.standing, lambda run: run.use)
+        self.runs = EvictionOrder[Run](context.policy, lambda run: run.use)
         self.used = 0
-        """Bytes of every run, planned ones too."""
+        """The bytes of every run, planned ones too."""
         self.tolerated = 0
-        """What it may still use while it works down to a lowered limit."""
+        """The bytes that the tier may still use while it shrinks to a lowered limit."""
         self.backlog: dict[Run, None] = {}
         """The planned runs, parents first."""
         self._context = context
@@ -143,7 +154,7 @@ class Tier:
 
     @property
     def is_on(self) -> bool:
-        """One that is off takes nothing, and is read until it is empty."""
+        """Whether the tier takes blocks. One that is off is still read until it is empty."""
         return self.size > 0
 
     @property
@@ -180,8 +191,8 @@ class Tier:
     def find(self, key: bytes) -> Run | None:
         return self._run_of.get(key)
 
-    def stretch_at(self, keys: Sequence[bytes], start: int) -> RunSpan:
-        """As far as one run has the conversation from `start` on, or as none has."""
+    def span_at(self, keys: Sequence[bytes], start: int) -> RunSpan:
+        """Return the longest span from `start` that one run has, or that no run has."""
         if (run := self._run_of.get(keys[start])) is None:
             later = (at for at in range(start, len(keys)) if keys[at] in self._run_of)
             return RunSpan(None, start, next(later, len(keys)))
@@ -189,17 +200,18 @@ class Tier:
         shared = bisect_left(span, True, key=lambda at: keys[at] != run.keys[at - run.start])
         return RunSpan(run, start, start + shared)
 
-    def stretches(self, keys: Sequence[bytes]) -> Iterator[RunSpan]:
+    def spans(self, keys: Sequence[bytes]) -> Iterator[RunSpan]:
         start = 0
         while start < len(keys):
-            yield (stretch := self.stretch_at(keys, start))
-            start = stretch.end
+            span = self.span_at(keys, start)
+            yield span
+            start = span.end
 
     def count_absent(self, keys: Sequence[bytes]) -> int:
-        return sum(end - start for run, start, end in self.stretches(keys) if run is None)
+        return sum(end - start for run, start, end in self.spans(keys) if run is None)
 
     def chain(self, leaf: bytes, use: BlockUse) -> Chain | None:
-        """None if a fault took the leaf or one of its parents."""
+        """Return the conversation that ends at `leaf`, or None if a fault took part of it."""
         parts: list[list[bytes]] = []
         key: bytes | None = leaf
         own = 0
@@ -207,33 +219,33 @@ class Tier:
             if (run := self._run_of.get(key)) is None:
                 return None
             parts.append(run.keys[: run.keys.index(key) + 1])
-            own += len(parts[-1]) * (run.use is use)
+            own += len(parts[-1]) if run.use is use else 0
             key = run.parent
         return Chain([key for part in reversed(parts) for key in part], use, own)
 
     def refusal(self, chain: Chain) -> str | None:
-        """Why the chain should pass this level by."""
+        """Return the reason why this tier does not take the chain, or None if it does."""
         return "short" if len(chain.keys) < self._min_blocks else None
 
     def plan(self, chain: Chain) -> list[Run]:
-        """Runs for the blocks that are not here yet."""
+        """Return new runs for the blocks that the tier does not have yet."""
         keys = chain.keys
         most = self._run_blocks
         return [
             Run(keys[at : min(at + most, end)], at, keys[at - 1] if at else None, chain.use)
-            for run, start, end in self.stretches(keys)
+            for run, start, end in self.spans(keys)
             if run is None
             for at in range(start, end, most)
         ]
 
-    def afford(self, runs: list[Run], *, urgent: bool) -> list[Run]:
-        """The leading runs that may be written."""
+    def within_budget(self, runs: list[Run], *, urgent: bool) -> list[Run]:
+        """Return the leading runs that the write budget allows."""
         return runs
 
     def touch(self, keys: Sequence[bytes], use: BlockUse | None = None) -> None:
         if not self._run_of:
             return
-        for run, _, _ in reversed(list(self.stretches(keys))):
+        for run, _, _ in reversed(list(self.spans(keys))):
             if run is not None:
                 if use and use.at >= run.use.at:
                     self._relabel(run, use)
@@ -246,31 +258,32 @@ class Tier:
         self._announce(run, True)
 
     def remove(self, run: Run, reason: str | None) -> None:
-        """With a reason, its blocks count as dropped. Without, they have moved down."""
+        """Remove a run. Its blocks count as dropped if there is a reason, or else as offloaded."""
         for key in run.keys:
             del self._run_of[key]
         self.runs.discard(run)
         self.backlog.pop(run, None)
         self.used -= self.bytes_of(run)
-        # Half, so that there is room for new runs, and yet no rush of them keeps it from shrinking.
+        # Taking off half leaves room for new runs, yet no rush of them stops the shrinking.
         self.tolerated = max(self.tolerated - self.bytes_of(run) // 2, 0)
         self._announce(run, False)
         self._release_hosts(run)
         if reason:
-            self.tally.drop(reason, len(run.keys))
+            self.counters.drop(reason, len(run.keys))
 
     def staged(self, run: Run) -> None:
-        """The run has been given its hosts."""
+        """Note that a planned run has been given its host blocks."""
         del self.backlog[run]
 
     def take_changes(self) -> dict[bytes, bool]:
+        """Return each landmark key that has entered (True) or left (False) since the last call."""
         changes = self._changes
         self._changes = {}
         return changes
 
     @property
     def _run_blocks(self) -> int:
-        """Runs are evicted whole, so a small level needs small ones."""
+        """The most blocks in a run. Runs are evicted whole, so a small tier needs small ones."""
         options = self._context.options
         return self._context.blocks_in(min(options.run_bytes, options.queue_bytes, self.size / 8))
 
@@ -284,7 +297,7 @@ class Tier:
 
     def _relabel(self, run: Run, use: BlockUse) -> None:
         run.use = use
-        run.handed_down = False
+        run.offered_down = False
 
     def _release_hosts(self, run: Run) -> None:
         self._context.pool.release(run.hosts)

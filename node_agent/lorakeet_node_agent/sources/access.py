@@ -35,7 +35,7 @@ from lorakeet_node_agent.sources.local import FolderSource
 from lorakeet_node_agent.sources.s3 import BucketSource
 from lorakeet_node_agent.sources.tar_zip import PackedSource
 
-# A server that sends a byte now and then is never silent.
+# A whole read has a limit too, since a server that trickles bytes never times out.
 READ_SECONDS = 3600.0
 # Some servers give no sign that a file has changed.
 REREAD_REMOTE_SECONDS = 3600.0
@@ -43,6 +43,8 @@ REREAD_REMOTE_SECONDS = 3600.0
 
 @dataclass(frozen=True)
 class Place:
+    """A source's uri, with the allowed prefixes and the Secret of the adapter that names it."""
+
     uri: str
     prefixes: tuple[str, ...] | None = None
     adapter: str = ""
@@ -67,14 +69,14 @@ class SourceAccess:
             self._changed.notify()
 
     def terms(self, place: Place) -> object:
-        """A value that changes when a refusal of this place may no longer hold."""
+        """Return a value that changes when a refusal to read this source may no longer hold."""
         secrets = self._credentials.secrets
         policy = self.policy
         own = secrets.get(place.secret or ""), self._whole_uri(place)
         return own, policy, secrets.get(policy.archive_secret or "")
 
     async def pause(self, place: Place, terms: object, seconds: float) -> bool:
-        """True, and at once, if the terms are no longer those given."""
+        """Wait up to `seconds` for the value of `terms` to change, and return whether it has."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self.terms(place) == terms:
@@ -84,7 +86,7 @@ class SourceAccess:
 
     @asynccontextmanager
     async def open(self, place: Place) -> AsyncIterator[SourceReader]:
-        """Raises AdapterRefused, also for what fails inside the block."""
+        """Yield a reader of the source. Failures, also inside the block, raise AdapterRefused."""
         try:
             async with asyncio.timeout(READ_SECONDS):
                 if place.uri.startswith((HUB, HTTPS)):
@@ -105,7 +107,7 @@ class SourceAccess:
         return await Archive.open(self.policy, self._credentials.secrets)
 
     async def copy_source(self, revision: KnownRevision, draft: Draft) -> None:
-        """Files that were found to be others are not downloaded for each request and retry."""
+        """Copy a revision from its source. One found overwritten is not downloaded each time."""
         now = time.monotonic()
         self._overwritten = {r: seen for r, seen in self._overwritten.items() if seen[1] > now}
         async with self.open(Place.of(revision)) as source:
@@ -158,7 +160,7 @@ class SourceAccess:
         if token is None and may_borrow_credentials(uri, prefixes):
             token = await asyncio.to_thread(ambient_token)
             if token and prefixes is not None:
-                # Nor may a moved repository take our token to where only the public may read.
+                # A moved repository must not take our token to where only public reads are allowed.
                 prefixes = tuple(prefix for prefix in prefixes if prefix != HUB)
         return HubSource(session, uri, token, prefixes, max_size)
 
@@ -178,7 +180,7 @@ class SourceAccess:
         return find_secret(self._credentials.secrets, place.secret, keys) if place.secret else {}
 
     def _check_endpoint(self, place: Place, secret: Secret) -> None:
-        """A prefix names no server, so a Secret could otherwise send the agent to any."""
+        """Refuse an unlisted endpoint. A prefix names no server, so a Secret could name any."""
         endpoint = secret.get("AWS_ENDPOINT_URL")
         listed = self.policy.s3_endpoints
         if endpoint is None or (listed is None and place.prefixes is None):

@@ -1,5 +1,4 @@
-"""What every kind of source offers, and the checks that they share."""
-# MERGED Holds off reading a source whose files were awaited, until they have stopped changing.
+"""The interface of every kind of source, and the checks that they share."""
 
 import math
 import time
@@ -24,40 +23,41 @@ SETTLE_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Listed:
+class FileInfo:
     size: int
     tag: str
-    """It changes when the file does."""
+    """A value that changes when the file does, such as an ETag."""
 
 
-Listing = Mapping[str, Listed]
+Listing = Mapping[str, FileInfo]
 
 
 class SourceReader(Protocol):
-    """Both methods raise AdapterRefused."""
+    """Reads one source. Both methods raise AdapterRefused."""
 
     async def look(self) -> Listing:
-        """The files that a revision needs. It reads none of them."""
+        """List the files that a revision needs, without reading them."""
 
     async def copy(self, listing: Listing, draft: Draft) -> None: ...
 
 
-def choose_files(place: str, listing: Listing, subfolders: Collection[str] = ()) -> Listing:
+def choose_files(label: str, listing: Listing, subfolders: Collection[str] = ()) -> Listing:
     if ADAPTER_CONFIG not in listing:
         likeliest = max(subfolders, key=lambda s: ("checkpoint" in s, len(s), s), default=None)
         such_as = f", such as {quoted(likeliest)} in it" if likeliest else ""
         raise AdapterRefused(
             "SourceNotFound",
-            f"{place} has no {ADAPTER_CONFIG}: name a folder that PEFT saved{such_as}",
+            f"{label} has no {ADAPTER_CONFIG}: name a folder that PEFT saved{such_as}",
         )
     if ADAPTER_WEIGHTS not in listing and PICKLED_WEIGHTS not in listing:
         raise AdapterRefused(
-            "SourceNotFound", f"{place} has no {ADAPTER_WEIGHTS} or {PICKLED_WEIGHTS}"
+            "SourceNotFound", f"{label} has no {ADAPTER_WEIGHTS} or {PICKLED_WEIGHTS}"
         )
     return {name: listing[name] for name in needed_names(listing)}
 
 
-def reserve(draft: Draft, size: int, limit: int) -> None:
+def reserve(draft: Draft, listing: Listing, limit: int) -> None:
+    size = sum(info.size for info in listing.values())
     refuse_over_limit(size, limit)
     draft.reserve(size)
 
@@ -69,19 +69,18 @@ def refuse_over_limit(size: int, limit: int) -> None:
         )
 
 
-def total_size(listing: Listing) -> int:
-    return sum(listed.size for listed in listing.values())
-
-
-def refuse_long_listing(place: str, count: int) -> None:
+def limit_listing(label: str, count: int) -> None:
     if count > MAX_LISTED:
         raise AdapterRefused(
-            "SourceTooLarge", f"{place} has over {MAX_LISTED:,} entries: name the adapter's folder"
+            "SourceTooLarge", f"{label} has over {MAX_LISTED:,} entries: name the adapter's folder"
         )
 
 
 class Settling:
-    """Files that are there at the first look are taken as whole, since an edit has named them."""
+    """Holds off reading files that were awaited, until they have stopped changing.
+
+    Files that are there at the first listing count as whole, since an edit has named them.
+    """
 
     def __init__(self, *, is_awaited: bool) -> None:
         self._is_awaited = is_awaited

@@ -1,9 +1,8 @@
-"""A source on the Hugging Face hub. Its own client would follow a renamed repository anywhere."""
+"""A source on the Hugging Face hub. The hub's own client would follow a redirect anywhere."""
 
 import asyncio
 import os
 import re
-from functools import partial
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -15,15 +14,8 @@ from lorakeet_core.errors import AdapterRefused, SourceFault
 from lorakeet_core.protocol.digests import hash_file
 from lorakeet_core.source_uris import HUB, HUB_URI, is_under
 from lorakeet_node_agent.adapters.store import Draft
-from lorakeet_node_agent.sources.base import (
-    Listed,
-    Listing,
-    choose_files,
-    refuse_long_listing,
-    reserve,
-    total_size,
-)
-from lorakeet_node_agent.sources.http import Web, parse_url
+from lorakeet_node_agent.sources.base import FileInfo, Listing, choose_files, limit_listing, reserve
+from lorakeet_node_agent.sources.http import HttpClient, parse_url
 
 DEFAULT_ENDPOINT = "https://huggingface.co"
 MAX_PAGES = 1000
@@ -76,35 +68,34 @@ class HubSource:
         self._after_repo = uri[parts.end("repo") :]
         self._folder = (parts["folder"] or "").strip("/")
         self._hub = parse_url((os.environ.get("HF_ENDPOINT") or DEFAULT_ENDPOINT).rstrip("/"))
-        self._web = Web(session, self._hub, token and f"Bearer {token}", self._may_follow)
+        self._http = HttpClient(session, self._hub, token and f"Bearer {token}", self._may_follow)
 
     async def look(self) -> Listing:
-        """Each tag holds the commit, so that a push meanwhile cannot mix two."""
+        """List the files. Each tag holds the commit, so that a push meanwhile cannot mix two."""
         api = f"api/models/{self._repo}"
         try:
             url = self._url(api, "revision", quote(self._revision, safe=""))
-            commit = _Commit.model_validate((await self._web.json(url, self._uri))[0]).sha
+            commit = _Commit.model_validate((await self._http.json(url, self._uri))[0]).sha
             entries = await self._list(self._url(api, "tree", commit, quote(self._folder)))
         except AdapterRefused as error:
             if error.reason == "SourceNotFound" and self._folder.startswith(("tree/", "blob/")):
                 raise AdapterRefused(error.reason, f"{error}: write /tree/NAME as @NAME") from None
             raise
         except ValidationError:
-            raise SourceFault(
-                "SourceUnavailable", f"{self._uri} is not listed as on a hub"
-            ) from None
+            message = f"{self._uri} is not listed as on a hub"
+            raise SourceFault("SourceUnavailable", message) from None
         named = {entry.path.rpartition("/")[2]: entry for entry in entries}
         listing = {
-            name: Listed(entry.size, f"{commit} {entry.lfs.oid if entry.lfs else ''}")
+            name: FileInfo(entry.size, f"{commit} {entry.lfs.oid if entry.lfs else ''}")
             for name, entry in named.items()
             if entry.type == "file"
         }
         return choose_files(self._uri, listing, named.keys() - listing.keys())
 
     async def copy(self, listing: Listing, draft: Draft) -> None:
-        reserve(draft, total_size(listing), self._max_size)
-        for name, listed in listing.items():
-            await self._download(listed, draft.folder / name)
+        reserve(draft, listing, self._max_size)
+        for name, info in listing.items():
+            await self._download(info, draft.folder / name)
 
     async def _list(self, first: URL) -> list[_Entry]:
         entries: list[_Entry] = []
@@ -112,20 +103,24 @@ class HubSource:
         for _ in range(MAX_PAGES):
             if url is None:
                 return entries
-            page, url = await self._web.json(url, self._uri)
+            page, url = await self._http.json(url, self._uri)
             entries += _Page.validate_python(page)
-            refuse_long_listing(self._uri, len(entries))
+            limit_listing(self._uri, len(entries))
         raise AdapterRefused("SourceTooLarge", f"the listing of {self._uri} has no end")
 
-    async def _download(self, listed: Listed, target: Path) -> None:
-        commit, _, checksum = listed.tag.partition(" ")
-        place = f"{target.name} of {self._uri}"
+    async def _download(self, info: FileInfo, target: Path) -> None:
+        commit, _, checksum = info.tag.partition(" ")
+        label = f"{target.name} of {self._uri}"
         url = self._url(self._repo, "resolve", commit, quote(self._folder), target.name)
-        damaged = AdapterRefused(
-            "SourceUnavailable", f"{place} came with the wrong checksum or size"
-        )
-        await self._web.download(url, place, target, partial(_raise_over, listed.size, damaged))
-        if (await asyncio.to_thread(target.stat)).st_size != listed.size:
+        message = f"{label} came with the wrong checksum or size"
+        damaged = AdapterRefused("SourceUnavailable", message)
+
+        def check_size(size: int) -> None:
+            if size > info.size:
+                raise damaged
+
+        await self._http.download(url, label, target, check_size)
+        if (await asyncio.to_thread(target.stat)).st_size != info.size:
             raise damaged
         # A gated repository's listing has stars in place of the checksum.
         is_known = re.fullmatch(r"[0-9a-f]{64}", checksum)
@@ -136,16 +131,10 @@ class HubSource:
         return parse_url("/".join([str(self._hub).rstrip("/"), *filter(None, parts)]))
 
     def _may_follow(self, url: URL) -> bool:
-        """The hub chooses where files are stored. A tenant chooses where a repository moves."""
+        """Allow any redirect to storage, which the hub chooses, but check a moved repository."""
         path = url.raw_path.removeprefix(self._hub.raw_path.rstrip("/"))
-        if self._prefixes is None or not self._web.is_home(url):
+        if self._prefixes is None or not self._http.is_home(url):
             return True
-        moved = _REPO_IN_PATH.match(path)
-        return not moved or is_under(
-            HUB + (moved[1] or moved[2]) + self._after_repo, self._prefixes
-        )
-
-
-def _raise_over(limit: int, error: Exception, size: int) -> None:
-    if size > limit:
-        raise error
+        if (moved := _REPO_IN_PATH.match(path)) is None:
+            return True
+        return is_under(HUB + (moved[1] or moved[2]) + self._after_repo, self._prefixes)

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
@@ -17,24 +18,24 @@ from lorakeet_core.protocol.digests import (
 )
 from lorakeet_core.source_uris import local_path
 from lorakeet_node_agent.adapters.store import Draft
-from lorakeet_node_agent.sources.base import Listed, Listing, choose_files, reserve, total_size
+from lorakeet_node_agent.sources.base import FileInfo, Listing, choose_files, reserve
 
 
+@dataclass(eq=False)
 class FolderSource:
-    def __init__(self, folder: Path, prefixes: tuple[str, ...] | None, max_size: int) -> None:
-        self._folder = folder
-        self._prefixes = prefixes
-        self._max_size = max_size
+    _folder: Path
+    _prefixes: tuple[str, ...] | None
+    _max_size: int
 
     async def look(self) -> Listing:
         with _file_errors():
             return await asyncio.to_thread(self._list)
 
     async def copy(self, listing: Listing, draft: Draft) -> None:
-        reserve(draft, total_size(listing), self._max_size)
+        reserve(draft, listing, self._max_size)
         with _file_errors():
-            is_still = await asyncio.to_thread(self._copy, listing, draft.folder)
-        if not is_still:
+            is_unchanged = await asyncio.to_thread(self._copy, listing, draft.folder)
+        if not is_unchanged:
             raise AdapterRefused("SourceChanging", f"{self._folder} changed while it was read")
 
     def _list(self) -> Listing:
@@ -51,7 +52,7 @@ class FolderSource:
                     "SourceNotFound", f"{file} is a broken link: copy the folder with `cp -rL`"
                 )
         stats = {path.name: path.stat() for path in revision_files(folder)}
-        listing = {name: Listed(s.st_size, str(s.st_ctime_ns)) for name, s in stats.items()}
+        listing = {name: FileInfo(s.st_size, str(s.st_ctime_ns)) for name, s in stats.items()}
         inner = () if ADAPTER_CONFIG in listing else islice(folder.glob(f"*/{ADAPTER_CONFIG}"), 100)
         return choose_files(str(folder), listing, [config.parent.name for config in inner])
 
@@ -65,6 +66,7 @@ class FolderSource:
         return self._list() == listing
 
     def _confine(self, named: Path, actual: Path) -> None:
+        """Refuse a path whose real location is outside the allowed prefixes."""
         if self._prefixes is None:
             return
         real = Path(os.path.realpath(actual))
@@ -80,7 +82,7 @@ def _file_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        # safetensors saves a file for its owner alone.
-        cure = f". Let user {os.getuid()} read them, as `chmod -R a+rX` does"
-        message = f"cannot copy its files: {error}{cure * isinstance(error, PermissionError)}"
+        message = f"cannot copy its files: {error}"
+        if isinstance(error, PermissionError):  # safetensors saves a file for its owner alone.
+            message += f". Let user {os.getuid()} read them, as `chmod -R a+rX` does"
         raise AdapterRefused("SourceUnreadable", message) from None

@@ -10,14 +10,7 @@ from obstore.store import S3Store
 from lorakeet_core.errors import AdapterRefused, SourceFault
 from lorakeet_core.storage.s3 import bucket_errors, split_bucket_uri
 from lorakeet_node_agent.adapters.store import Draft
-from lorakeet_node_agent.sources.base import (
-    Listed,
-    Listing,
-    choose_files,
-    refuse_long_listing,
-    reserve,
-    total_size,
-)
+from lorakeet_node_agent.sources.base import FileInfo, Listing, choose_files, limit_listing, reserve
 from lorakeet_node_agent.sources.http import with_retries
 
 CHUNK_BYTES = 4 * 1024**2
@@ -35,9 +28,9 @@ class BucketSource:
         return await with_retries(self._list)
 
     async def copy(self, listing: Listing, draft: Draft) -> None:
-        reserve(draft, total_size(listing), self._max_size)
-        for name, listed in listing.items():
-            await with_retries(partial(self._download, listed, draft.folder / name))
+        reserve(draft, listing, self._max_size)
+        for name, info in listing.items():
+            await with_retries(partial(self._download, info, draft.folder / name))
         # An upload that has begun may have replaced one file and not yet the next.
         if await self.look() != listing:
             raise AdapterRefused("SourceChanging", f"{self._uri} changed while it was read")
@@ -49,9 +42,9 @@ class BucketSource:
                     found = await obstore.list_with_delimiter_async(self._bucket, self._folder)
         except TimeoutError:
             raise SourceFault("SourceUnavailable", f"listing {self._uri} takes too long") from None
-        refuse_long_listing(self._uri, len(found["objects"]))
+        limit_listing(self._uri, len(found["objects"]))
         listing = {
-            stored["path"].rpartition("/")[2]: Listed(stored["size"], stored["e_tag"] or "")
+            stored["path"].rpartition("/")[2]: FileInfo(stored["size"], stored["e_tag"] or "")
             for stored in found["objects"]
             if stored["path"] != self._folder  # Consoles make such an object to show a folder.
         }
@@ -63,15 +56,15 @@ class BucketSource:
             )
         return choose_files(self._uri, listing, subfolders)
 
-    async def _download(self, listed: Listed, target: Path) -> None:
-        place = f"{self._uri}/{target.name}"
+    async def _download(self, info: FileInfo, target: Path) -> None:
+        label = f"{self._uri}/{target.name}"
         written = 0
-        with target.open("wb") as file, bucket_errors(place):
+        with target.open("wb") as file, bucket_errors(label):
             key = f"{self._folder}/{target.name}".lstrip("/")
             reply = await obstore.get_async(self._bucket, key)
-            if reply.meta["size"] != listed.size:
-                raise AdapterRefused("SourceChanging", f"{place} changed while it was read")
+            if reply.meta["size"] != info.size:
+                raise AdapterRefused("SourceChanging", f"{label} changed while it was read")
             async for chunk in reply.stream(CHUNK_BYTES):
                 written += await asyncio.to_thread(file.write, chunk)
-        if written != listed.size:
-            raise SourceFault("SourceUnavailable", f"{place} was cut short")
+        if written != info.size:
+            raise SourceFault("SourceUnavailable", f"{label} was cut short")

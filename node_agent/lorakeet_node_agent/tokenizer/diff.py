@@ -24,7 +24,6 @@ from lorakeet_core.text.vocabulary import (
 )
 from lorakeet_core.types import Json
 from lorakeet_node_agent.tokenizer import files
-from lorakeet_node_agent.tokenizer import files as classes
 from lorakeet_node_agent.tokenizer.files import BaseTokenizer
 
 MAX_TEMPLATE_CHARACTERS = 256 * 1024
@@ -39,6 +38,8 @@ _TRIALS = ["Hello, 世界! 12345\n\n", *(character * 4096 + "!" for character in
 
 @dataclass(frozen=True)
 class Comparison:
+    """How an adapter's tokenizer differs from the base model's."""
+
     own: AdapterTokenizer
     vocabulary: bytes | None
     """The tokenizer.json that `own` names, if it names one."""
@@ -58,7 +59,7 @@ class Comparer:
         self._frame = frame_of(self._tokenizer)
 
     def compare(self, folder: Path) -> Comparison:
-        """Raises ValueError, naming the file at fault if it can."""
+        """Compare a folder's tokenizer. Raise ValueError, naming the file at fault if possible."""
         base = self._base.bundle
         spec, listed, options, is_slow = self._read(folder)
         is_shared = _meaning(spec) == self._meaning
@@ -68,15 +69,13 @@ class Comparer:
         frame = _frame_from(options, named, tokenizer) if is_slow else frame_of(tokenizer)
         template = files.read_chat_template(folder)
         template = None if _is_same_template(template, base.chat_template) else template
-        used, used_by_base = (
-            _used_by(template or base.chat_template, names)
-            for names in (named, base.special_tokens)
-        )
+        used = _used_by(template or base.chat_template, named)
+        used_by_base = _used_by(template or base.chat_template, base.special_tokens)
         stop_tokens = self._stop_tokens(folder, named, tokenizer)
         is_light = is_shared and self._are_harmless(added)
         tokens = _added_ids(tokenizer) if is_light else tokenizer.get_vocab()
         _check_sizes(template, named, tokens, (*frame.before, *frame.after, *stop_tokens))
-        vocabulary = None if is_light else self._tried_out(tokenizer)
+        vocabulary = None if is_light else self._try_vocabulary(tokenizer)
         new = [id_ for text, id_ in tokens.items() if self._tokenizer.token_to_id(text) != id_]
         last = max([0, *new, *frame.before, *frame.after, *{*stop_tokens} - {*base.stop_tokens}])
         differences = {
@@ -104,15 +103,14 @@ class Comparer:
             tokenizer.post_processor = without_vocabulary(spec).post_processor
         else:
             tokenizer = Tokenizer.from_str(json.dumps(spec))
-        # Its patterns run from here on, and padding a file must not buy them time.
-        limit_cpu(
-            _TRIAL_SECONDS + tokenizer.get_vocab_size(with_added_tokens=False) / _TOKENS_PER_SECOND
-        )
+        # The tokenizer's patterns run from here on, and padding a file must not buy them time.
+        size = tokenizer.get_vocab_size(with_added_tokens=False)
+        limit_cpu(_TRIAL_SECONDS + size / _TOKENS_PER_SECOND)
         add_tokens(tokenizer, added)
         return tokenizer
 
     def _are_harmless(self, added: tuple[NewToken, ...]) -> bool:
-        """Whether a router can add them in milliseconds, and then split any text in linear time."""
+        """Return whether a router can add the tokens quickly, and still split in linear time."""
         new = set(added).difference(self._added)
         return len(new) <= _FEW_TOKENS and not any(
             len(token.content) > _SHORT_TOKEN
@@ -121,7 +119,7 @@ class Comparer:
         )
 
     def _read(self, folder: Path) -> tuple[Json, list[NewToken], Json, bool]:
-        """Its tokenizer.json, added tokens and options, and whether a slow tokenizer saved it."""
+        """Return tokenizer.json, the added tokens, the options, and whether it is a slow one."""
         options = files.read_options(folder)
         spec = self._read_vocabulary(folder)
         if options.get("split_special_tokens"):
@@ -132,12 +130,12 @@ class Comparer:
             added = files.added_tokens(folder, options, self._spec["added_tokens"], kept=True)
             return self._spec, added, options, False
         is_slow = not (folder / files.TOKENIZER).is_file()
-        kind = classes.class_of(options, spec)
-        if is_slow and (kind is None or (kind == classes.LLAMA) == _has_merges(folder)):
+        kind = files.class_of(options, spec)
+        if is_slow and (kind is None or (kind == files.LLAMA) == _has_merges(folder)):
             raise ValueError(f"it has no {files.TOKENIZER}: save a fast tokenizer")
-        options = classes.with_default_tokens(kind, options)
+        options = files.with_default_tokens(kind, options)
         added = files.added_tokens(folder, options, spec.get("added_tokens", []), kept=kind is None)
-        return classes.as_class(kind, spec, options), added, options, is_slow
+        return files.as_class(kind, spec, options), added, options, is_slow
 
     def _read_vocabulary(self, folder: Path) -> Json | None:
         if (folder / files.TOKENIZER).is_file():
@@ -163,9 +161,11 @@ class Comparer:
             ids = {id_ for id_ in base if own.id_to_token(id_) == self._tokenizer.id_to_token(id_)}
         return tuple(sorted(ids.union(ids_of(own, named.get("eos_token")))))
 
-    def _tried_out(self, tokenizer: Tokenizer) -> bytes:
-        decoder = _steps(json.loads(saved := tokenizer.to_str()))["decoder"]
-        if decoder != self._meaning["decoder"] and not classes.is_usual_decoder(decoder):
+    def _try_vocabulary(self, tokenizer: Tokenizer) -> bytes:
+        """Try another vocabulary on plain text, and return its tokenizer.json if it behaves."""
+        saved = tokenizer.to_str()
+        decoder = _steps(json.loads(saved))["decoder"]
+        if decoder != self._meaning["decoder"] and not files.is_usual_decoder(decoder):
             raise ValueError("its decoder is neither byte-level nor SentencePiece's")
         try:
             longest = max(len(tokenizer.encode(text)) / len(text) for text in _TRIALS)
@@ -183,7 +183,7 @@ def _has_merges(folder: Path) -> bool:
 
 
 def _steps(spec: Json) -> Json:
-    """As the library writes them, with every default filled in."""
+    """Return the pipeline's steps as the library writes them, with every default filled in."""
     written = json.loads(without_vocabulary(spec).to_str())
     return {step: written[step] for step in STEPS}
 
@@ -221,7 +221,7 @@ def _is_same_template(own: str | None, base: str | None) -> bool:
 
 
 def _used_by(template: str | None, named: dict[str, str]) -> dict[str, str]:
-    """Trainers often set a pad_token, which changes nothing here."""
+    """Return the named tokens that the template uses. Trainers often set an unused pad_token."""
     return {name: named[name] for name in sorted(named) if name in (template or "")}
 
 

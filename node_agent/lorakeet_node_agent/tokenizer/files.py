@@ -1,7 +1,7 @@
-"""Reads a folder's tokenizer files, by transformers' rules of precedence."""
-# MERGED A base model's tokenizer.
-# MERGED What transformers 5 makes of tokenizer.json, which is how adapters saw text in training.
-# MERGED Three of its tokenizer classes keep the file's vocabulary and replace the rest.
+"""Reads a folder's tokenizer files as transformers 5 does, which is how adapters saw text.
+
+Three of its tokenizer classes keep the vocabulary of tokenizer.json and replace the rest.
+"""
 
 import json
 from dataclasses import dataclass, fields, replace
@@ -23,7 +23,6 @@ TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 MAX_TOKENIZER_BYTES = 128 * 1024**2
 _USUAL_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
-
 GPT2 = "GPT2Tokenizer"
 LLAMA = "LlamaTokenizer"
 QWEN = "Qwen2Tokenizer"
@@ -42,6 +41,49 @@ _UNMARK = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
 _UNSPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 
 
+@dataclass(frozen=True)
+class BaseTokenizer:
+    bundle: TokenizerBundle
+    options: Json
+    """The options that fill in for an adapter that has only some of a tokenizer's files."""
+    sentencepiece: bytes | None
+    """The hash of the base model's tokenizer.model."""
+
+
+def read_base_tokenizer(folder: Path, chat_template: str | None = None) -> BaseTokenizer:
+    """Read a base model's tokenizer. The pool's `chat_template` replaces the model's."""
+    try:
+        return _read(folder, chat_template)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # A panic in the tokenizers library is not an Exception.
+        raise SetupError(f"the model's tokenizer cannot be loaded: {error}") from None
+
+
+def _read(folder: Path, chat_template: str | None) -> BaseTokenizer:
+    spec = read_json_object(folder / TOKENIZER, MAX_TOKENIZER_BYTES)
+    options = read_options(folder)
+    model_type = _optional(folder / "config.json").get("model_type")
+    kind = class_of(options, spec, model_type)
+    options = with_default_tokens(kind, options)
+    tokenizer = Tokenizer.from_str(json.dumps(as_class(kind, spec, options)))
+    in_file = spec.get("added_tokens", [])
+    add_tokens(tokenizer, added_tokens(folder, options, in_file, kept=kind is None))
+    frame_of(tokenizer)  # This refuses a post-processor that does more than frame a text.
+    named = {name: token.content for name, token in special_tokens(options).items()}
+    stop_tokens = read_stop_tokens(folder) or set()
+    stop_tokens.update(ids_of(tokenizer, named.get("eos_token")))
+    template = chat_template or read_chat_template(folder)
+    sentencepiece = folder / SENTENCEPIECE
+    return BaseTokenizer(
+        TokenizerBundle(tokenizer.to_str(), template, named, tuple(sorted(stop_tokens))),
+        {key: options[key] for key in ("add_prefix_space", "legacy") if key in options}
+        | named
+        | {"tokenizer_class": kind},
+        hash_file(sentencepiece) if sentencepiece.is_file() else None,
+    )
+
+
 def read_options(folder: Path) -> Json:
     options = _optional(folder / OPTIONS)
     if "added_tokens_decoder" in options:
@@ -51,8 +93,8 @@ def read_options(folder: Path) -> Json:
 
 def read_chat_template(folder: Path) -> str | None:
     if (file := folder / "chat_template.jinja").is_file():
-        if (for_tools := folder / TOOLS_TEMPLATE).is_file():
-            return _either(read_user_text(for_tools), read_user_text(file))
+        if (tools_file := folder / TOOLS_TEMPLATE).is_file():
+            return _join_templates(read_user_text(tools_file), read_user_text(file))
         return read_user_text(file)
     template = _optional(folder / OPTIONS).get("chat_template")
     template = template or _optional(folder / "chat_template.json").get("chat_template")
@@ -61,22 +103,23 @@ def read_chat_template(folder: Path) -> str | None:
     if isinstance(template, dict):
         if "default" not in template:
             raise ValueError(f"none of the chat templates in {OPTIONS} is named default")
-        template, for_tools = template["default"], template.get("tool_use")
+        for_tools = template.get("tool_use")
+        template = template["default"]
         if isinstance(template, str) and isinstance(for_tools, str):
-            return _either(for_tools, template)
+            return _join_templates(for_tools, template)
     if template is not None and not isinstance(template, str):
         raise ValueError(f"chat_template in {OPTIONS} is not text")
     return template
 
 
-def _either(for_tools: str, default: str) -> str:
-    """One template that renders as transformers would with the one or the other."""
+def _join_templates(for_tools: str, default: str) -> str:
+    """Return one template that renders as transformers would with either of the two."""
     # Jinja drops a template's last line break, and `+` keeps it from trimming any more.
     return "{% if tools +%}" + for_tools.removesuffix("\n") + as_default_branch(default)
 
 
 def as_default_branch(template: str) -> str:
-    """How a template ends that has this one for chats with no tools."""
+    """Return how a joined template ends, if this is its template for chats with no tools."""
     return "{%+ else +%}" + template.removesuffix("\n") + "{%+ endif %}"
 
 
@@ -91,14 +134,14 @@ def read_stop_tokens(folder: Path) -> set[int] | None:
 
 
 def read_vocab_and_merges(folder: Path) -> Json:
-    """What a slow tokenizer saves in place of tokenizer.json's model."""
+    """Read what a slow tokenizer saves in place of tokenizer.json's model."""
     lines = read_user_text(folder / "merges.txt", MAX_TOKENIZER_BYTES).split("\n")
     merges = [line for line in lines if line and not line.startswith("#version")]
     return {"vocab": read_json_object(folder / "vocab.json", MAX_TOKENIZER_BYTES), "merges": merges}
 
 
 def special_tokens(options: Json) -> dict[str, NewToken]:
-    """By the names that a template has for them."""
+    """Return the special tokens, by the names that a chat template has for them."""
     # transformers adds them in this order, which gives a new one its id.
     named = dict.fromkeys(_USUAL_NAMES) | {k: v for k, v in options.items() if k.endswith("_token")}
     for key in ("model_specific_special_tokens", "extra_special_tokens"):
@@ -111,7 +154,7 @@ def special_tokens(options: Json) -> dict[str, NewToken]:
 
 
 def added_tokens(folder: Path, options: Json, in_file: list[Json], *, kept: bool) -> list[NewToken]:
-    """In the order that gives them their ids.
+    """Return the added tokens, in the order that gives them their ids.
 
     Unless `kept`, a list in the options replaces the one in tokenizer.json.
     """
@@ -149,7 +192,7 @@ def _optional(path: Path) -> Json:
 
 
 def class_of(options: Json, spec: Json, model_type: object = None) -> str | None:
-    """None if the file is taken as it is. Only a base model's folder has a `model_type`."""
+    """Return the class that rewrites the file, if any. Only a base model has a `model_type`."""
     named = str(options.get("tokenizer_class") or "").removesuffix("Fast")
     if model_type == "qwen2" or (model_type == "qwen3" and not named):
         return QWEN
@@ -163,7 +206,7 @@ def with_default_tokens(kind: str | None, options: Json) -> Json:
 
 
 def as_class(kind: str | None, spec: Json, options: Json) -> Json:
-    """With no added tokens, and with nothing that only training uses."""
+    """Return the spec as the class builds it, without added tokens or what only training uses."""
     spec = spec | {"added_tokens": [], "padding": None, "truncation": None}
     if kind is None:
         return spec | {"model": {key: v for key, v in spec["model"].items() if key != "dropout"}}
@@ -179,69 +222,21 @@ def as_class(kind: str | None, spec: Json, options: Json) -> Json:
         splitter = {"type": "Sequence", "pretokenizers": steps}
     elif kind == LLAMA:
         model |= {"fuse_unk": True, "byte_fallback": True}
-        scheme = (
-            "never" if prefix_space is False else "always" if options.get("legacy") else "first"
-        )
+        scheme = "always" if options.get("legacy") else "first"
+        steps = [_UNMARK, {"type": "ByteFallback"}, {"type": "Fuse"}, _UNSPACE]
+        if prefix_space is False:
+            scheme = "never"
+            steps.remove(_UNSPACE)
         splitter = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme}
         splitter |= {"split": False}
-        steps = [_UNMARK, {"type": "ByteFallback"}, {"type": "Fuse"}, _UNSPACE]
-        decoder = {"type": "Sequence", "decoders": steps[: 3 if prefix_space is False else 4]}
-    return spec | {
-        "model": model,
-        "normalizer": normalizer,
-        "pre_tokenizer": splitter,
-        "decoder": decoder,
-    }
+        decoder = {"type": "Sequence", "decoders": steps}
+    parts = {"normalizer": normalizer, "pre_tokenizer": splitter, "decoder": decoder}
+    return spec | {"model": model} | parts
 
 
 def is_usual_decoder(decoder: Json | None) -> bool:
-    """These cannot loop, grow or panic, so a router may run a tenant's in its own process."""
+    """Return whether the decoder cannot loop, grow or panic, so that a router may run it itself."""
     steps = decoder.get("decoders", [decoder]) if decoder else []
     simple = ("ByteLevel", "ByteFallback", "Fuse", "Metaspace")
-    return 0 < len(steps) <= 4 and all(
-        s["type"] in simple or s in (_UNMARK, _UNSPACE) for s in steps
-    )
-
-
-@dataclass(frozen=True)
-class BaseTokenizer:
-    bundle: TokenizerBundle
-    options: Json
-    """For an adapter that has only some of a tokenizer's files."""
-    sentencepiece: bytes | None
-    """The hash of its tokenizer.model."""
-
-
-def read_base_tokenizer(folder: Path, chat_template: str | None = None) -> BaseTokenizer:
-    """`chat_template` is the pool's, in place of the model's."""
-    try:
-        return _read(folder, chat_template)
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:  # A panic in the tokenizers library is not an Exception.
-        raise SetupError(f"the model's tokenizer cannot be loaded: {error}") from None
-
-
-def _read(folder: Path, chat_template: str | None) -> BaseTokenizer:
-    spec = read_json_object(folder / TOKENIZER, MAX_TOKENIZER_BYTES)
-    options = read_options(folder)
-    config = folder / "config.json"
-    model_type = read_json_object(config).get("model_type") if config.is_file() else None
-    kind = class_of(options, spec, model_type)
-    options = with_default_tokens(kind, options)
-    tokenizer = Tokenizer.from_str(json.dumps(as_class(kind, spec, options)))
-    in_file = spec.get("added_tokens", [])
-    add_tokens(tokenizer, added_tokens(folder, options, in_file, kept=kind is None))
-    frame_of(tokenizer)
-    named = {name: token.content for name, token in special_tokens(options).items()}
-    stop_tokens = read_stop_tokens(folder) or set()
-    stop_tokens.update(ids_of(tokenizer, named.get("eos_token")))
-    template = chat_template or read_chat_template(folder)
-    sentencepiece = folder / SENTENCEPIECE
-    return BaseTokenizer(
-        TokenizerBundle(tokenizer.to_str(), template, named, tuple(sorted(stop_tokens))),
-        {key: options[key] for key in ("add_prefix_space", "legacy") if key in options}
-        | named
-        | {"tokenizer_class": kind},
-        hash_file(sentencepiece) if sentencepiece.is_file() else None,
-    )
+    are_safe = (step["type"] in simple or step in (_UNMARK, _UNSPACE) for step in steps)
+    return 0 < len(steps) <= 4 and all(are_safe)

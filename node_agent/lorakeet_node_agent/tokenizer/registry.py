@@ -1,5 +1,4 @@
 """Checks adapters' tokenizer files, and keeps what routers need of them under its digest."""
-# MERGED The tokenizer of each stored revision. Finding it out holds up no adapter's load.
 
 import asyncio
 import logging
@@ -45,28 +44,29 @@ from lorakeet_node_agent.tokenizer.diff import Comparer, Comparison
 from lorakeet_node_agent.tokenizer.files import BaseTokenizer
 from lorakeet_node_agent.tokenizer.worker_memory import AMPLE_BYTES, worker_memory
 
-# For parsing the largest files. Trying a tokenizer out gets less.
+# This is enough to parse the largest files. Trying a tokenizer out gets less.
 CPU_SECONDS = 30.0
 MEMORY_BYTES = 4 * 1024**3
 IDLE_SECONDS = 30.0
-_CURE = "or set `tokenizer: base` to serve it with the base model's"
-
 RETRY_SECONDS = 10.0
+_REMEDY = "or set `tokenizer: base` to serve it with the base model's"
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class TokenizerReport:
+    """The result of checking one set of tokenizer files."""
+
     source: str
-    """The digest of the files that they are about."""
+    """The digest of the files that were checked."""
     differences: tuple[str, ...] = ()
     digests: tuple[str, ...] = ()
-    """Of its `AdapterTokenizer`, then of any vocabulary that this names."""
+    """The digest of the `AdapterTokenizer`, then that of any vocabulary which it names."""
     last_token: tuple[int, str | None] = (0, None)
     fault: Failure | None = None
     is_unread: bool = False
-    """The files have killed agents, so the fault stands only until their next try."""
+    """Whether the files have killed agents. The fault then stands only until their next try."""
 
     @property
     def digest(self) -> str:
@@ -81,22 +81,21 @@ class TokenizerReport:
         if self.fault or token < vocab_size:
             return self.fault
         if text is None:
+            message = f"it names token {token}, which its tokenizer lacks: mend eos_token_id"
+        else:
             message = (
-                f"it names token {token}, which its tokenizer lacks: mend eos_token_id, {_CURE}"
+                f"its tokenizer has token {token} ({quoted(text)}), and there are only "
+                f"{vocab_size} embedding rows: resize the embeddings before training and save "
+                "them with the adapter"
             )
-            return Failure("NoEmbeddingRow", message)
-        return Failure(
-            "NoEmbeddingRow",
-            f"its tokenizer has token {token} ({quoted(text)}), and there are "
-            f"only {vocab_size} embedding rows: resize the embeddings before training and save "
-            f"them with the adapter, {_CURE}",
-        )
+        return Failure("NoEmbeddingRow", f"{message}, {_REMEDY}")
 
 
 class TokenizerChecker:
+    """Checks tokenizer files in worker processes, and caches the results in a folder."""
+
     def __init__(self, base: BaseTokenizer, folder: Path) -> None:
-        """`folder` is only a cache, since what is in it depends on the base model."""
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)  # What it holds depends on the base model.
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
         self._comparer = Worker(Comparer, base, memory=MEMORY_BYTES)
@@ -105,24 +104,24 @@ class TokenizerChecker:
         self._reads: SingleFlight[str, TokenizerReport] = SingleFlight()
         self._read_at: dict[str, float] = {}
         self._turns = OneEach()
-        self._unlisted = 0
+        self._writes_under_way = 0
         self.readings: Readings | None = None
-        """An agent's, so that files which kill it are found out."""
+        """The agent's record of what is being read, so that files which kill it are found out."""
 
-    def has(self, findings: TokenizerReport) -> bool:
-        return self._by_source.get(findings.source) is findings
+    def has(self, report: TokenizerReport) -> bool:
+        return self._by_source.get(report.source) is report
 
-    def has_lapsed(self, findings: TokenizerReport) -> bool:
-        if not (findings.is_unread and self.readings):
+    def has_lapsed(self, report: TokenizerReport) -> bool:
+        if not (report.is_unread and self.readings):
             return False
-        return self.readings.refused_until(findings.source) is None
+        return self.readings.refused_until(report.source) is None
 
     def file(self, digest: str) -> Path | None:
         return path if is_digest(digest) and (path := self._path(digest)).is_file() else None
 
     async def read(self, folder: Path, tenant: str = "") -> TokenizerReport:
-        """Tenants take turns. Raises Unavailable or OSError for what may pass."""
-        if (source := await asyncio.to_thread(_identify, folder)) == digest_fields([]):
+        """Check a folder, in the tenant's turn. Unavailable and OSError are worth a retry."""
+        if (source := await asyncio.to_thread(_digest_of_files, folder)) == digest_fields([]):
             return TokenizerReport(source)
         self._read_at[source] = time.monotonic()
         if (known := self._by_source.get(source)) and not self.has_lapsed(known):
@@ -131,14 +130,14 @@ class TokenizerChecker:
         return await self._reads.run(source, lambda: self._turns.run(tenant, examine))
 
     def keep_only(self, wanted: Iterable[TokenizerReport]) -> None:
-        """Erases the rest unless it was read lately, and lets the workers go if none was."""
-        if self._unlisted:
+        """Erase other reports unless they were read lately, and stop the workers if none was."""
+        if self._writes_under_way:
             return
         idle_since = time.monotonic() - IDLE_SECONDS
         self._read_at = {source: at for source, at in self._read_at.items() if at > idle_since}
         recent = (found for source, found in self._by_source.items() if source in self._read_at)
-        self._by_source = {findings.source: findings for findings in (*recent, *wanted)}
-        kept = {self._path(d) for findings in self._by_source.values() for d in findings.digests}
+        self._by_source = {report.source: report for report in (*recent, *wanted)}
+        kept = {self._path(d) for report in self._by_source.values() for d in report.digests}
         for path in set(self._folder.glob("*")) - kept:
             path.unlink(missing_ok=True)
         if not self._read_at and not self._reads.flights:
@@ -148,30 +147,31 @@ class TokenizerChecker:
     async def _examine(self, source: str, folder: Path, tenant: str) -> TokenizerReport:
         try:
             comparison = await self._compare(source, folder, tenant)
-            findings, contents = await self._judge(source, comparison)
+            report, contents = await self._check_template(source, comparison)
         except (AdapterRefused, ValueError, OverLimit) as error:
             cause = "it loops or grows on plain text" if isinstance(error, OverLimit) else error
-            message = f"its tokenizer cannot be used: {cause}. Save it again, {_CURE}"
+            message = f"its tokenizer cannot be used: {cause}. Save it again, {_REMEDY}"
             is_unread = isinstance(error, AdapterRefused) and error.reason == "KillsAgents"
             fault = Failure("KillsAgents" if is_unread else "InvalidTokenizer", message)
-            findings = TokenizerReport(source, ("tokenizer",), fault=fault, is_unread=is_unread)
+            report = TokenizerReport(source, ("tokenizer",), fault=fault, is_unread=is_unread)
             contents = []
-        # A source's copy is erased with its order, and would then look like the base's.
-        if await asyncio.to_thread(_identify, folder) != source:
+        # A source's copy is erased with its resolve request, and would then pass for the base's.
+        if await asyncio.to_thread(_digest_of_files, folder) != source:
             raise Unavailable("the tokenizer's files went away while they were read")
-        self._unlisted += 1
+        self._writes_under_way += 1
         try:
             digests = [await asyncio.to_thread(self._write, data) for data in contents]
         finally:
-            self._unlisted -= 1
-        self._by_source[source] = replace(findings, digests=tuple(digests))
+            self._writes_under_way -= 1
+        self._by_source[source] = replace(report, digests=tuple(digests))
         self._read_at[source] = time.monotonic()
         return self._by_source[source]
 
     async def _compare(self, source: str, folder: Path, tenant: str) -> Comparison:
         readings = self.readings
         async with readings.watch(source, "its files", tenant) if readings else nullcontext():
-            memory = self._comparer.memory = worker_memory(MEMORY_BYTES)
+            memory = worker_memory(MEMORY_BYTES)
+            self._comparer.memory = memory
             try:
                 found: Comparison = await self._comparer.call(
                     "compare", folder, cpu_seconds=CPU_SECONDS
@@ -185,18 +185,18 @@ class TokenizerChecker:
                 ) from None
         return found
 
-    async def _judge(
+    async def _check_template(
         self, source: str, comparison: Comparison
     ) -> tuple[TokenizerReport, list[bytes]]:
-        """With what routers will fetch."""
+        """Try the chat template. Return the report, and the files that routers will fetch."""
         own = comparison.own
-        findings = TokenizerReport(source, comparison.differences, last_token=comparison.last_token)
+        report = TokenizerReport(source, comparison.differences, last_token=comparison.last_token)
         template = own.chat_template
         if template and (fault := await self._sandbox.find_fault(template, own.special_tokens)):
-            message = f"its chat template {fault}. Mend it, {_CURE}"
-            return replace(findings, fault=Failure("InvalidTemplate", message)), []
+            message = f"its chat template {fault}. Mend it, {_REMEDY}"
+            return replace(report, fault=Failure("InvalidTemplate", message)), []
         contents = [encode(own), comparison.vocabulary] if comparison.differences else []
-        return findings, [data for data in contents if data]
+        return report, [data for data in contents if data]
 
     def _write(self, data: bytes) -> str:
         digest = content_digest(data)
@@ -209,84 +209,87 @@ class TokenizerChecker:
         return self._folder / hex_of(digest)
 
 
-def _identify(folder: Path) -> str:
+def _digest_of_files(folder: Path) -> str:
     return digest_fields((path.name, hash_file(path)) for path in tokenizer_files(folder))
 
 
 class RevisionTokenizers:
+    """Knows the tokenizer of each stored revision. Finding it out holds up no adapter's load."""
+
     def __init__(self, checker: TokenizerChecker, pool: AdapterPool, loader: AdapterLoader) -> None:
         self.checker = checker
         checker.readings = loader.readings
         self._pool = pool
         self._loader = loader
-        self._found: dict[str, TokenizerReport] = {}
+        self._reports: dict[str, TokenizerReport] = {}
         self._reading = TaskSet(self._read_in_turn)
-        # One for each tenant at a time, so that a router's question waits behind few.
+        # Each tenant has one read ahead at a time, so that a router's request waits behind few.
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def holdings(self) -> dict[RevisionId, RevisionState]:
-        """The pool's, with what is known of their tokenizers."""
+        """Return the pool's holdings, with what is known of their tokenizers."""
         return {id_: self._with_tokenizer(held) for id_, held in self._pool.holdings().items()}
 
     async def find(self, revision: RevisionId) -> str:
+        """Return the digest of a revision's tokenizer, fetching and checking it if need be."""
         self._pool.require_known(revision)
         if not self._pool.is_stored(revision):
             await self._pool.store(revision, in_demand=True)
         if not (traits := self._loader.checked[revision.digest]).has_tokenizer_files:
             return BASE_TOKENIZER
-        findings = self._found.get(revision.digest) or await self._read(revision)
-        if refusal := findings.refusal(traits.vocab_size):
+        report = self._reports.get(revision.digest) or await self._read(revision)
+        if refusal := report.refusal(traits.vocab_size):
             raise ModelNotReady(f"{revision.name} cannot be served: {refusal.message}")
-        return findings.digest
+        return report.digest
 
-    def note(self, revision_digest: str, findings: TokenizerReport) -> None:
-        if self.checker.has(findings):
-            self._found[revision_digest] = findings
+    def note(self, revision_digest: str, report: TokenizerReport) -> None:
+        if self.checker.has(report):
+            self._reports[revision_digest] = report
             self._pool.on_change()
 
     def keep_up(self, held: Iterable[RevisionId]) -> None:
-        """Reads those of the held revisions ahead of demand, and forgets those that have gone."""
+        """Read the held revisions' tokenizers ahead of demand, and forget those that have gone."""
         checked = self._loader.checked
-        self._found = {
+        self._reports = {
             digest: found
-            for digest, found in self._found.items()
+            for digest, found in self._reports.items()
             if digest in checked and not self.checker.has_lapsed(found)
         }
-        self.checker.keep_only(self._found.values())
-        unread = (r for r in held if r.digest in checked and r.digest not in self._found)
+        self.checker.keep_only(self._reports.values())
+        unread = (r for r in held if r.digest in checked and r.digest not in self._reports)
         self._reading.want(r for r in unread if checked[r.digest].has_tokenizer_files)
 
     def close(self) -> None:
         self._reading.want(())
 
     def _with_tokenizer(self, held: RevisionState) -> RevisionState:
-        findings = self._found.get(held.id.digest)
-        if findings is None or held.vocab_size is None or held.tokenizer is not None:
+        report = self._reports.get(held.id.digest)
+        if report is None or held.vocab_size is None or held.tokenizer is not None:
             return held
-        if refusal := findings.refusal(held.vocab_size):
+        if refusal := report.refusal(held.vocab_size):
             return replace(held, tokenizer_failure=refusal)
-        return replace(held, tokenizer=findings.digest)
+        return replace(held, tokenizer=report.digest)
 
     async def _read(self, revision: RevisionId) -> TokenizerReport:
         digest = revision.digest
         store = self._loader.store
         try:
-            findings = await self.checker.read(store.path(digest), namespace_of(revision.name))
+            report = await self.checker.read(store.path(digest), namespace_of(revision.name))
             # The files must be the revision's, or a lost one would pass for the base's tokenizer.
             is_sound = await store.verify(digest)
         except OSError as error:
             raise Unavailable(f"the agent cannot read a tokenizer: {error.strerror}") from None
         if not is_sound:
             raise Unavailable("the agent has lost its copy of the revision")
-        self.note(digest, findings)
-        return findings
+        self.note(digest, report)
+        return report
 
     async def _read_in_turn(self, revision: RevisionId) -> None:
-        # Runs until it is no longer wanted, since a revision may be dropped and come back.
+        # This runs until it is no longer wanted, since a revision may be dropped and come back.
         while True:
             try:
                 async with self._turns.setdefault(namespace_of(revision.name), asyncio.Lock()):
-                    if revision.digest not in self._found:
+                    if revision.digest not in self._reports:
                         await self._read(revision)
             except Unavailable as error:
                 log.warning("%s", error)

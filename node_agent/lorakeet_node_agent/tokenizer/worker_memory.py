@@ -1,4 +1,4 @@
-"""A worker process shares the agent's container, so its limit must fit in what that has free."""
+"""A worker process shares the agent's container, so its memory limit must fit in what is free."""
 
 from lorakeet_core.runtime.free_memory import free_memory
 

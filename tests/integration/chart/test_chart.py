@@ -354,17 +354,21 @@ def test_monitors_alerts_and_the_dashboard_agree_on_the_installation(render):
     assert metadata["labels"]["grafana_dashboard"] == "1" and other["uid"] != dashboard["uid"]
 
 
-def test_values_that_are_reused_from_before_monitoring_render_the_same(render, tmp_path):
+def test_values_that_are_reused_from_the_first_chart_render_the_same(render, tmp_path):
     """`helm upgrade --reuse-values` takes the old chart's defaults in place of the new one's."""
     chart = shutil.copytree(CHART, tmp_path / "chart")
-    values = yaml.safe_load((CHART / "values.yaml").read_text())
-    del values["logs"], values["tracing"], values["prometheusRule"], values["grafanaDashboard"]
-    del values["serviceMonitor"]["installation"]
-    (chart / "values.yaml").write_text(yaml.safe_dump(values))
+    shutil.copy(Path(__file__).with_name("values-1b6cf5a.yaml"), chart / "values.yaml")
     switches = ("serviceMonitor", "prometheusRule", "grafanaDashboard")
     turned_on = {key: {"enabled": True} for key in switches}
-    for own in ({}, turned_on | {"tracing": {"endpoint": "http://collector:4318"}}):
+    turned_on["tracing"] = {"endpoint": "http://collector:4318"}
+    turned_on["pools"] = {"second": {"model": "org/second", "engine": "vllm"}}
+    for own in ({}, turned_on):
         assert render(own, chart=chart) == render(own)
+
+
+@pytest.mark.parametrize("auth", [None, {"requireKeys": None}])
+def test_a_null_in_the_values_does_not_turn_keys_off(render, auth):
+    assert render({"auth": auth}) == render()
 
 
 def test_the_notes_say_how_to_open_the_dashboard(plane):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 import threading
@@ -15,7 +14,7 @@ from pydantic import ValidationError
 
 from lorakeet_core.config.settings import PoolSettings, Settings
 from lorakeet_core.validation import explain
-from lorakeet_node_agent.engines.vllm.launch import ENVIRONMENT, server_arguments
+from lorakeet_node_agent.engines.vllm.arguments import ENVIRONMENT, server_arguments
 from support.kube.release import CHART, yaml_blocks
 
 GPU = "nvidia.com/gpu"
@@ -234,16 +233,6 @@ def test_the_api_server_takes_them_at_the_restricted_level(plane, render, object
     plane.ensure_namespace("dry-run")
     text = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
     plane.apply(text, "--dry-run=server", "--server-side", "--warnings-as-errors")
-
-
-def test_values_that_are_reused_from_before_vllm_render_the_same(render, tmp_path):
-    """`helm upgrade --reuse-values` takes the old chart's defaults in place of the new one's."""
-    chart = shutil.copytree(CHART, tmp_path / "chart")
-    old = yaml.safe_load((CHART / "values.yaml").read_text())
-    del old["agent"]["vllm"]
-    (chart / "values.yaml").write_text(yaml.safe_dump(old))
-    values = {"pools": {"second": {"model": "org/second", "engine": "vllm"}}}
-    assert render(values, chart=chart) == render(values)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A KV disk: its files' headers, their blocks, and its ledger."""
+"""A KV disk: its files' headers, their blocks, and its budget's state."""
 
 import io
 import math
@@ -48,7 +48,7 @@ def check_header(fields: bytes) -> bool:
     keys = header.keys
     assert 0 < len(keys) <= file_format.MAX_BLOCKS and len(header.checksums) == 8 * len(keys)
     assert {len(key) for key in keys} == {32}
-    # A level deletes each key once, and follows parents until there is none.
+    # A tier deletes each key once, and follows parents until there is none.
     assert len(set(keys)) == len(keys) and header.parent not in keys
     assert header.start >= 0 and (header.parent is None) == (header.start == 0)
     assert header.stride > 0 and 0 < header.promise < math.inf
@@ -108,15 +108,15 @@ def _read(folder: Folder, header: Header, first: int) -> int:
     return intact
 
 
-def check_ledger(ledger: bytes) -> bool:
+def check_ledger(budget_state: bytes) -> bool:
     budget = WriteBudget(DAILY, NOW)
-    with bounded(ledger):
-        is_read = budget.resume(ledger, NOW)
+    with bounded(budget_state):
+        is_read = budget.resume(budget_state, NOW)
     again = WriteBudget(DAILY, NOW)
-    assert again.resume(budget.ledger(), NOW) and again.ledger() == budget.ledger()
+    assert again.resume(budget.state(), NOW) and again.state() == budget.state()
     assert 0 <= budget.left(NOW) <= DAILY and (is_read or budget.left(NOW) == DAILY)
     assert budget.allowance(1.0, STRIDE, NOW) <= DAILY
-    # No ledger stops a disk for longer than a day.
+    # No state stops a disk for longer than a day.
     assert budget.left(NOW + 1.1 * DAY) == DAILY
     return is_read
 
@@ -133,11 +133,11 @@ def _write() -> tuple[list[Header], list[bytes]]:
         return written, [Path(path, header.name).read_bytes() for header in written]
 
 
-def _ledger(*hours_ago: int) -> bytes:
+def _budget_state(*hours_ago: int) -> bytes:
     budget = WriteBudget(DAILY, NOW)
     for hours in hours_ago:
         budget.charge(DAILY // 10, NOW - hours * 3600)
-    return budget.ledger()
+    return budget.state()
 
 
 WRITTEN, IMAGES = _write()
@@ -160,5 +160,7 @@ TARGETS = {
             STEP.pack(0, 1, 33, 1) + STEP.pack(0, 5, 0, 0),
         ],
     ),
-    "kv_ledger": Target(check_ledger, [_ledger(), _ledger(0, 5, 23, 30, -2)], mutate_json),
+    "kv_budget_state": Target(
+        check_ledger, [_budget_state(), _budget_state(0, 5, 23, 30, -2)], mutate_json
+    ),
 }

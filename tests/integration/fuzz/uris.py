@@ -43,7 +43,7 @@ def check_confinement(data: bytes) -> bool:
         if places and location and uri.startswith(HTTPS):
             with suppress(AdapterRefused):
                 source = PackedSource(None, uri, {}, (prefix,), 0)
-                target = source._web._next(source._url, location, "it")
+                target = source._http._next(source._url, location, "it")
                 assert _is_within(_web_place(target), prefix), (prefix, target)
     return bool(allowing and places)
 

@@ -19,7 +19,7 @@ from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.scheduler import Scheduler
 from lorakeet_node_agent.kv.cache import TieredKVCache
 from lorakeet_node_agent.kv.disk.directory import Folder
-from lorakeet_node_agent.kv.disk.tier import LEDGER_BYTES
+from lorakeet_node_agent.kv.disk.tier import BUDGET_STATE_BYTES
 from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
 from support.machines import START, PaperTierIO
 
@@ -48,13 +48,13 @@ class Slab:
 class FaultyFolder(Folder):
     error = None
 
-    def _move(self, *arguments):
+    def _transfer(self, *arguments):
         if self.error:
             raise OSError(self.error, "injected")
-        return super()._move(*arguments)
+        return super()._transfer(*arguments)
 
 
-class Machine(PaperTierIO):
+class FileTierIO(PaperTierIO):
     def __init__(self, identity, clock):
         super().__init__(BLOCK_BYTES)
         self.model_identity, self.clock = identity, clock
@@ -138,12 +138,12 @@ class Tiers(RuleBasedStateMachine):
         return DiskOptions(name, self.root / name, **fields or {"size": 0})
 
     def start(self, identity, clock):
-        self.machine = Machine(identity, clock)
-        self.kv_cache = TieredKVCache(BLOCKS, self.options, self.machine)
+        self.io = FileTierIO(identity, clock)
+        self.kv_cache = TieredKVCache(BLOCKS, self.options, self.io)
         self.scheduler = Scheduler(self.kv_cache, step_tokens=80)
-        self.requests, self.announced = {}, {level.name: set() for level in self.kv_cache.levels}
+        self.requests, self.announced = {}, {tier.name: set() for tier in self.kv_cache.tiers}
         self.counts, self.memory = Counter(), self.kv_cache.pool.capacity
-        self.machine.finish(self.kv_cache)
+        self.io.finish(self.kv_cache)
 
     @rule(
         owner=st.sampled_from(OWNERS),
@@ -154,7 +154,7 @@ class Tiers(RuleBasedStateMachine):
     def arrive(self, owner, parts, reply, how):
         self.count += 1
         prompt = [part for part in parts for _ in range(50)]
-        root = f"{self.machine.model_identity} {owner}".encode()
+        root = f"{self.io.model_identity} {owner}".encode()
         request = EngineRequest(str(self.count), prompt, SamplingParams(reply), root, None, owner)
         self.requests[request.id] = request
         self.scheduler.expect(request)
@@ -166,7 +166,7 @@ class Tiers(RuleBasedStateMachine):
     @rule(
         owner=st.sampled_from(OWNERS),
         hows=st.lists(st.sampled_from(["served", "expected", "aborted"]), min_size=3, max_size=3),
-        laggard=st.sampled_from([None, "kv-copy-out", "fast-spill", "fast-write", "fast-read"]),
+        laggard=st.sampled_from([None, "kv-copy-out", "fast-offload", "fast-write", "fast-read"]),
     )
     def cycle_through_conversations(self, owner, hows, laggard):
         """The laggard's tasks run only when nothing else can go on."""
@@ -202,18 +202,18 @@ class Tiers(RuleBasedStateMachine):
     def work_a_little(self, picks):
         self.step()
         for pick in picks:
-            if runnable := self.machine.runnable():
-                self.machine.run(*runnable[pick % len(runnable)])
+            if runnable := self.io.runnable():
+                self.io.run(*runnable[pick % len(runnable)])
                 self.disks_are_within_their_size()
         self.step()
 
     @rule(seconds=st.sampled_from([4, 40, 2000]), hang=st.booleans())
     def pass_time(self, seconds, hang):
-        for name, task in self.machine.runnable() if hang else ():
+        for name, task in self.io.runnable() if hang else ():
             if name.startswith(("fast", "cold")) and not task.cancelled:
                 self.has_done_harm = True
-                task.started, task.at_disk_since = True, self.machine.clock
-        self.machine.clock += seconds
+                task.started, task.at_disk_since = True, self.io.clock
+        self.io.clock += seconds
         self.step()
 
     @rule(which=st.integers(0, 30), how=st.sampled_from(["flip", "cut", "remove", "swap"]))
@@ -233,20 +233,20 @@ class Tiers(RuleBasedStateMachine):
 
     @rule(which=st.integers(0, 1), error=st.sampled_from([None, errno.EIO, errno.ENOSPC]))
     def break_or_mend_a_disk(self, which, error):
-        for folder in self.machine.folders[which : which + 1]:
+        for folder in self.io.folders[which : which + 1]:
             folder.error, self.has_done_harm = error, True
 
     @rule(free=st.sampled_from([-6 * PAGE, 5 * PAGE, 2**40]))
     def change_free_memory(self, free):
-        self.machine.free = free
-        self.machine.clock += 1
+        self.io.free = free
+        self.io.clock += 1
         self.step()
 
     @rule(ranked=st.sampled_from(OWNERS[1:]), known=st.sampled_from([None, OWNERS[:2]]))
     def change_policy(self, ranked, known):
         self.kv_cache.set_policy({ranked: 5}, lambda owner: owner in (known or OWNERS))
-        for level in self.kv_cache.levels if known else ():
-            assert all(run.use.owner in known for run in level.runs)
+        for tier in self.kv_cache.tiers if known else ():
+            assert all(run.use.owner in known for run in tier.runs)
 
     @rule(ram=mostly(rams), waits=st.booleans())
     def change_ram(self, ram, waits):
@@ -275,9 +275,9 @@ class Tiers(RuleBasedStateMachine):
         for disk in self.options.disks:
             self.room[disk.name] = max(self.room[disk.name], disk.size)
         self.kv_cache.configure(self.options)
-        SEEN.update(f"{v.name} shrank" for v in self.kv_cache.levels if v.is_shrinking)
+        SEEN.update(f"{v.name} shrank" for v in self.kv_cache.tiers if v.is_shrinking)
         if waits:
-            self.machine.finish(self.kv_cache)
+            self.io.finish(self.kv_cache)
 
     @rule(
         graceful=st.booleans(),
@@ -290,45 +290,45 @@ class Tiers(RuleBasedStateMachine):
             self.kv_cache.flush(lambda: flushed.append(True))
             if loses_a_disk:
                 self.retune(False, disks=(self.disk_options("fast", None), self.options.disks[1]))
-            self.machine.finish(self.kv_cache)
+            self.io.finish(self.kv_cache)
             assert flushed == [True]
         self.stop()
-        self.start(identity, self.machine.clock + 1)
+        self.start(identity, self.io.clock + 1)
 
     def stop(self):
         for name, stats in self.kv_cache.stats().items():
             self.written[name] += stats.written_bytes
             SEEN.update([f"{name} hit"] * bool(stats.hit_tokens), **stats.drops | stats.faults)
-        for folder in self.machine.folders:
+        for folder in self.io.folders:
             folder.close()
 
     def serve(self):
         for _ in range(60 * len(self.requests) + 1):
             is_stuck = not self.step() and self.scheduler.has_work
-            has_worked = self.machine.finish(self.kv_cache, but=self.laggard)
+            has_worked = self.io.finish(self.kv_cache, but=self.laggard)
             if is_stuck and not has_worked:
-                self.machine.finish(self.kv_cache)
+                self.io.finish(self.kv_cache)
             if not self.scheduler.has_work:
                 return
         raise AssertionError("requests are stuck")
 
     def step(self):
-        machine, scheduler = self.machine, self.scheduler
-        machine.settle()
+        io, scheduler = self.io, self.scheduler
+        io.settle()
         self.kv_cache.tick()
         chunks = scheduler.schedule()
         written = [block for chunk in chunks for block in chunk.written_blocks]
         for copy in self.kv_cache.stager.before_overwriting(written):
             while not copy.finished.is_set():
-                machine.run("kv-copy-out", machine.queues["kv-copy-out"][0])
+                io.run("kv-copy-out", io.queues["kv-copy-out"][0])
         for chunk in chunks:
             sequence = chunk.sequence
             for index, block in enumerate(chunk.written_blocks, chunk.start // BLOCK_TOKENS):
                 is_full = index < chunk.end // BLOCK_TOKENS
-                machine.device[block] = content(sequence.keys[index] if is_full else bytes(32))
+                io.device[block] = content(sequence.keys[index] if is_full else bytes(32))
         for chunk in chunks:
             sequence, full = chunk.sequence, chunk.end // BLOCK_TOKENS
-            found = [machine.device[block] for block in sequence.blocks[:full]]
+            found = [io.device[block] for block in sequence.blocks[:full]]
             assert found == [content(key) for key in sequence.keys[:full]]
             scheduler.commit(chunk)
         for chunk in [chunk for chunk in chunks if chunk.samples]:
@@ -339,22 +339,22 @@ class Tiers(RuleBasedStateMachine):
     @invariant()
     def a_sound_disk_has_no_faults(self):
         for disk in self.kv_cache.disks if not self.has_done_harm else ():
-            assert not (disk.tally.faults or disk.tally.drops["damaged"])
+            assert not (disk.counters.faults or disk.counters.drops["damaged"])
 
     @invariant()
     def every_cached_block_is_right(self):
         for key, block in self.kv_cache.device._block_of.items():
-            assert self.machine.device[block] == content(key)
+            assert self.io.device[block] == content(key)
 
     @invariant()
     def disks_are_within_their_size(self):
         """One that is shrinking is within what it had."""
-        for disk, folder in zip(self.kv_cache.disks, self.machine.folders, strict=True):
+        for disk, folder in zip(self.kv_cache.disks, self.io.folders, strict=True):
             is_at_rest = disk.is_open and disk.writer.is_idle and not folder._undeleted
             if is_at_rest and not disk.is_shrinking:
                 self.room[disk.name] = disk.size
             taken = sum(file.stat().st_size for file in disk.options.folder.glob("*"))
-            assert taken <= max(self.room[disk.name], LEDGER_BYTES)
+            assert taken <= max(self.room[disk.name], BUDGET_STATE_BYTES)
 
     @invariant()
     def memory_and_budgets_are_within_their_limits(self):
@@ -372,8 +372,8 @@ class Tiers(RuleBasedStateMachine):
         for disk in kv_cache.disks:
             budget = disk.is_on and (disk.options.daily_write_budget or math.inf)
             self.budgets[disk.name] = most = max(self.budgets[disk.name], budget)
-            if self.machine.clock - START < 86_400:
-                assert self.written[disk.name] + disk.tally.written_bytes <= most
+            if self.io.clock - START < 86_400:
+                assert self.written[disk.name] + disk.counters.written_bytes <= most
 
     @invariant()
     def no_count_goes_back(self):
@@ -389,9 +389,9 @@ class Tiers(RuleBasedStateMachine):
         for name, changes in self.kv_cache.take_landmarks().items():
             self.announced[name] |= {key for key, present in changes.items() if present}
             self.announced[name] -= {key for key, present in changes.items() if not present}
-        for level in self.kv_cache.levels:
-            held = [pair for run in level.runs for pair in enumerate(run.keys, run.start)]
-            assert self.announced[level.name] == {key for at, key in held if is_landmark(at)}
+        for tier in self.kv_cache.tiers:
+            held = [pair for run in tier.runs for pair in enumerate(run.keys, run.start)]
+            assert self.announced[tier.name] == {key for at, key in held if is_landmark(at)}
 
     @invariant()
     def every_hold_has_a_holder(self):
@@ -400,9 +400,9 @@ class Tiers(RuleBasedStateMachine):
         used = Counter(block for s in sequences for block in (*s.blocks, *s.claim.blocks))
         assert kv_cache.device._users == [used[block] for block in range(BLOCKS)]
         assert kv_cache.device.available == BLOCKS - len(used)
-        tasks = [*self.machine.finished, *(t for q in self.machine.queues.values() for t in q)]
+        tasks = [*self.io.finished, *(t for q in self.io.queues.values() for t in q)]
         holders = [task for task in tasks if task in task.lane.tasks]
-        holders += [run for level in kv_cache.levels for run in level.runs]
+        holders += [run for tier in kv_cache.tiers for run in tier.runs]
         held = Counter(host for holder in holders for host in holder.hosts)
         for task in kv_cache._compactor._lane.tasks:  # It holds its targets for RAM as well.
             held.update(task.hosts[len(task.hosts) // 2 :])
@@ -413,11 +413,11 @@ class Tiers(RuleBasedStateMachine):
         try:
             for name in list(self.scheduler.expected):
                 self.scheduler.add(self.requests[name])
-            for folder in self.machine.folders:
+            for folder in self.io.folders:
                 folder.error = None
-            self.machine.clock += 400
+            self.io.clock += 400
             self.serve()
-            self.machine.finish(self.kv_cache)
+            self.io.finish(self.kv_cache)
             self.nothing_has_leaked()
         finally:
             self.stop()
@@ -428,9 +428,9 @@ class Tiers(RuleBasedStateMachine):
         assert kv_cache.device.available == BLOCKS and not self.requests
         assert kv_cache.pool.in_use * PAGE == kv_cache.ram.used
         assert not (kv_cache.device.excess or kv_cache.pool.is_vacating)
-        assert not any(level.is_shrinking for level in kv_cache.levels)
+        assert not any(tier.is_shrinking for tier in kv_cache.tiers)
         for disk in [disk for disk in kv_cache.disks if disk.is_open]:
-            indexed = {run.file.name for run in disk.runs} | set(disk.leftovers)
+            indexed = {run.file.name for run in disk.runs} | set(disk.foreign_files)
             assert {file.name for file in disk.options.folder.glob("*.lkv*")} <= indexed
             assert not disk.writer.queued_blocks and not any(run.readers for run in disk.runs)
 
@@ -446,8 +446,8 @@ def test_no_limit_is_exceeded_no_block_is_wrong_and_nothing_leaks():
 def test_a_file_is_not_deleted_before_the_next_disk_has_its_blocks():
     tiers = Tiers()
     tiers.configure(None, {"size": 20 * PAGE}, {"size": 200 * PAGE}, queue=50)
-    tiers.cycle_through_conversations(None, ["served"] * 3, laggard="fast-spill")
-    tiers.machine.finish(tiers.kv_cache)
+    tiers.cycle_through_conversations(None, ["served"] * 3, laggard="fast-offload")
+    tiers.io.finish(tiers.kv_cache)
     tiers.a_sound_disk_has_no_faults()
     assert tiers.kv_cache.stats()["cold"].hit_tokens
     tiers.teardown()

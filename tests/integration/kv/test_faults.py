@@ -211,7 +211,7 @@ def test_a_disk_that_fills_before_its_limit_makes_room(tiny_model, tmp_path):
 
 def test_a_disk_that_fails_at_the_start_joins_later(tiny_model, tmp_path):
     read_only = OSError(errno.EROFS, "Read-only file system")
-    with mock.patch.object(Folder, "_claim", side_effect=read_only):
+    with mock.patch.object(Folder, "_hold_lock", side_effect=read_only):
         running = tiered(tiny_model, tmp_path, ["fast"])
     with running as driver:
         driver.until(lambda: driver.tiers and not driver.tiers["fast"].failing)

@@ -11,7 +11,8 @@ import httpx
 
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_node_agent.engines.vllm import reaper
-from lorakeet_node_agent.engines.vllm.launch import ENVIRONMENT, SERVER_MODULE, server_arguments
+from lorakeet_node_agent.engines.vllm.arguments import ENVIRONMENT, server_arguments
+from lorakeet_node_agent.engines.vllm.launch import SERVER_MODULE
 from support.cluster import eventually
 from support.ports import free_port
 

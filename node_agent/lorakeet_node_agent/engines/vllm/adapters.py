@@ -1,6 +1,6 @@
 """Checks an adapter for vLLM, and rewrites it as the plainest LoRA.
 
-vLLM so reads none of a tenant's own bytes, and is left no option that it could ignore.
+That way vLLM reads none of a tenant's own bytes, and is left no option that it could ignore.
 """
 
 import json
@@ -16,8 +16,7 @@ from torch.nn.functional import pad
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.protocol.digests import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lorakeet_node_agent.model.config import MODULES, ModelShapes, module_name
-from lorakeet_node_agent.model.peft import adapter as summary
-from lorakeet_node_agent.model.peft.adapter import Lora, PeftAdapter
+from lorakeet_node_agent.model.peft.adapter import Lora, PeftAdapter, adapted_modules, features
 
 NAME_PREFIX = "lorakeet-"
 PROJECTIONS = tuple(map(module_name, MODULES))
@@ -31,24 +30,21 @@ _APPLIED_FEATURES = {
 @dataclass(frozen=True)
 class PlainLora:
     digest: str
-    """That of the revision which it was made from."""
+    """The digest of the revision that this was made from."""
     config: str
     weights: bytes
     vocab_size: int
     base_model: str | None = None
+    extras_bytes: int = 0
 
     @property
     def name(self) -> str:
-        """vLLM keys its cache by name, so other weights must never have the same."""
+        """The name for vLLM, which keys its cache by name, so other weights must never share it."""
         return NAME_PREFIX + self.digest.replace(":", "-")
 
     @property
     def nbytes(self) -> int:
         return len(self.weights)
-
-    @property
-    def extras_bytes(self) -> int:
-        return 0
 
     def write(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
@@ -60,9 +56,9 @@ class PlainLora:
 def refuse_unless_plain(
     adapter: PeftAdapter, model: ModelShapes, modules: Collection[str] = PROJECTIONS
 ) -> None:
-    """`modules` are those on which vLLM applies LoRA."""
-    faults = [name for name in summary.features(adapter, model) if name not in _APPLIED_FEATURES]
-    faults += [f"LoRA on {m}" for m in summary.adapted_modules(adapter) if m not in modules]
+    """Refuse an adapter that vLLM would apply only in part. It applies LoRA on `modules`."""
+    faults = [name for name in features(adapter, model) if name not in _APPLIED_FEATURES]
+    faults += [f"LoRA on {m}" for m in adapted_modules(adapter) if m not in modules]
     if faults:
         raise AdapterRefused(
             "UnsupportedOption",
@@ -74,7 +70,7 @@ def refuse_unless_plain(
 def plain_lora(
     digest: str, loras: Mapping[str, Lora], vocab_size: int, base_model: str | None = None
 ) -> PlainLora:
-    """One rank and one scale for all modules: zeros pad the ranks, and B takes any other scale."""
+    """Give all modules one rank and one scale: zeros pad the ranks, and B takes any other scale."""
     rank = max(len(lora.a) for lora in loras.values())
     scales = {x.scale for x in loras.values()}
     scale = min(scales) if len(scales) == 1 else 1.0

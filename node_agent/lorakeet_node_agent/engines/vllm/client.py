@@ -1,5 +1,4 @@
-"""vLLM's HTTP routes."""
-# MERGED From our requests to the bodies of vLLM's /v1/completions, and from its events to our outputs.
+"""A client of vLLM's HTTP routes, and the translation of requests and outputs for them."""
 
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -16,7 +15,7 @@ from lorakeet_core.protocol.generate import LogitsParams, Logprobs, Output, Samp
 from lorakeet_core.types import Json
 
 CALL_SECONDS = 10.0
-# Below the 5 s after which vLLM closes an idle connection.
+# This is below the 5 s after which vLLM closes an idle connection.
 _KEEP_ALIVE_SECONDS = 2.0
 _MESSAGE_CHARACTERS = 500
 
@@ -25,7 +24,7 @@ MAX_BIASES = 1024
 MAX_STOP_TOKENS = 100
 
 
-class Refusal(LorakeetError):
+class VllmError(LorakeetError):
     """vLLM's answer to a call that it did not carry out."""
 
     def __init__(self, status: int, body: bytes) -> None:
@@ -40,7 +39,7 @@ class Refusal(LorakeetError):
 
 
 class VllmClient:
-    """Each call raises Refusal or Unreachable."""
+    """Calls one vLLM server. Each call raises `VllmError` or Unreachable if it fails."""
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -64,7 +63,7 @@ class VllmClient:
         await self._post("/v1/unload_lora_adapter", {"lora_name": name})
 
     async def complete(self, body: Json) -> AsyncGenerator[Json, None]:
-        """The events of a streamed reply. Closing the generator aborts it."""
+        """Yield the events of a streamed reply. Closing the generator aborts it."""
         async with self._call("POST", "/v1/completions", body, None) as response:
             parser = EventParser()
             async for chunk in response.content.iter_any():
@@ -72,7 +71,7 @@ class VllmClient:
                     if data.startswith(b"{"):
                         event = json.loads(data)
                         if error := event.get("error"):
-                            raise Refusal(error.get("code") or 500, data)
+                            raise VllmError(error.get("code") or 500, data)
                         yield event
 
     async def _post(self, path: str, body: Json) -> None:
@@ -84,9 +83,9 @@ class VllmClient:
         self, method: str, path: str, body: Json | None, seconds: float | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         async def send() -> aiohttp.ClientResponse:
-            patience = aiohttp.ClientTimeout(total=seconds)
+            timeout = aiohttp.ClientTimeout(total=seconds)
             return await self._session.request(
-                method, self.url + path, json=body, timeout=patience, allow_redirects=False
+                method, self.url + path, json=body, timeout=timeout, allow_redirects=False
             )
 
         try:
@@ -96,7 +95,7 @@ class VllmClient:
                 response = await send()  # It may have closed an idle connection just then.
             async with response:
                 if response.status >= 300:
-                    raise Refusal(response.status, await response.read())
+                    raise VllmError(response.status, await response.read())
                 yield response
         except TimeoutError as error:
             raise Unreachable(f"it does not answer within {seconds:g} s") from error
@@ -106,12 +105,13 @@ class VllmClient:
             raise Unreachable("the connection broke") from error
 
 
-def check_sampling(how: SamplingParams) -> None:
-    if (logits_params := how.logits_params) is None:
+def check_sampling(sampling: SamplingParams) -> None:
+    """Refuse sampling parameters that vLLM cannot apply."""
+    if (logits_params := sampling.logits_params) is None:
         return
     if len(logits_params.logit_bias) > MAX_BIASES:
         raise BadRequest(f"logit_bias: this pool's engine takes at most {MAX_BIASES} tokens")
-    if logits_params.min_tokens and len(how.stop_tokens) > MAX_STOP_TOKENS:
+    if logits_params.min_tokens and len(sampling.stop_tokens) > MAX_STOP_TOKENS:
         raise BadRequest(
             f"stop_token_ids: with min_tokens, this pool's engine takes at most {MAX_STOP_TOKENS}"
         )
@@ -124,44 +124,45 @@ def check_sampling(how: SamplingParams) -> None:
         )
 
 
-def can_resume(how: SamplingParams) -> bool:
-    """vLLM's seed starts afresh with each call, so a seeded reply would go on differently."""
-    follows_seed = how.seed_is_given and not how.is_greedy
-    return not (follows_seed or (how.logits_params and _counts_reply(how.logits_params)))
+def can_resume(sampling: SamplingParams) -> bool:
+    """Return whether half a reply can go on. vLLM's seed starts afresh with each call."""
+    follows_seed = sampling.seed_is_given and not sampling.is_greedy
+    return not (follows_seed or (sampling.logits_params and _counts_reply(sampling.logits_params)))
 
 
 def _counts_reply(logits_params: LogitsParams) -> bool:
+    """Return whether sampling depends on which tokens are the reply's and not the prompt's."""
     return bool(
         logits_params.grammar or logits_params.presence_penalty or logits_params.frequency_penalty
     )
 
 
-def completion_body(model: str, prompt: list[int], how: SamplingParams, salt: str) -> Json:
-    """With every sampling field, or vLLM would take the model's own defaults."""
-    logits_params = how.logits_params or LogitsParams()
-    is_greedy = how.is_greedy or not how.top_p
+def completion_body(model: str, prompt: list[int], sampling: SamplingParams, salt: str) -> Json:
+    """Return a request with every sampling field, or vLLM would take the model's own defaults."""
+    logits_params = sampling.logits_params or LogitsParams()
+    is_greedy = sampling.is_greedy or not sampling.top_p
     body: Json = {
         "model": model,
         "prompt": prompt,
         "cache_salt": salt,
-        "max_tokens": how.max_tokens,
-        "temperature": 0.0 if is_greedy else how.temperature,
-        "top_p": how.top_p or 1.0,
-        "top_k": max(how.top_k, 0),
+        "max_tokens": sampling.max_tokens,
+        "temperature": 0.0 if is_greedy else sampling.temperature,
+        "top_p": sampling.top_p or 1.0,
+        "top_k": max(sampling.top_k, 0),
         "min_p": logits_params.min_p,
         "repetition_penalty": logits_params.repetition_penalty,
         "presence_penalty": logits_params.presence_penalty,
         "frequency_penalty": logits_params.frequency_penalty,
-        "stop_token_ids": list(how.stop_tokens),
+        "stop_token_ids": list(sampling.stop_tokens),
         # An adapter may have other end tokens than vLLM knows, but its grammars end with its own.
         "ignore_eos": logits_params.grammar is None,
         "return_token_ids": True,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    if how.seed_is_given and not is_greedy:
-        body["seed"] = how.seed % 2**63
-    if how.stop_tokens and logits_params.min_tokens > logits_params.continued:
+    if sampling.seed_is_given and not is_greedy:
+        body["seed"] = sampling.seed % 2**63
+    if sampling.stop_tokens and logits_params.min_tokens > logits_params.continued:
         body["min_tokens"] = logits_params.min_tokens - logits_params.continued
     if logits_params.logit_bias:
         body["logit_bias"] = {str(token): bias for token, bias in logits_params.logit_bias}
@@ -173,7 +174,7 @@ def completion_body(model: str, prompt: list[int], how: SamplingParams, salt: st
 
 
 async def generate(client: VllmClient, body: Json, cached: int = 0) -> AsyncGenerator[Output, None]:
-    """vLLM tells its cached tokens only after the last token. Until then they are `cached`."""
+    """Yield a reply. Outputs claim `cached` tokens, since vLLM tells the true count only last."""
     last: Output | None = None
     async with aclosing(client.complete(body)) as events:
         async for event in events:
@@ -196,7 +197,7 @@ async def whole_reply(client: VllmClient, body: Json) -> list[Output]:
 
 def _output(choice: Json, top_count: int | None, cached: int) -> Output:
     if (finish := choice.get("finish_reason")) not in (None, "stop", "length"):
-        raise Refusal(500, f"it ended the reply with the reason {finish}".encode())
+        raise VllmError(500, f"it ended the reply with the reason {finish}".encode())
     logprobs: tuple[Logprobs, ...] = ()
     if top_count is not None and (scores := choice.get("logprobs")):
         pairs = zip(scores["token_logprobs"], scores["top_logprobs"], strict=True)
@@ -205,6 +206,6 @@ def _output(choice: Json, top_count: int | None, cached: int) -> Output:
 
 
 def _likeliest(top: dict[str, float], count: int) -> tuple[tuple[int, float], ...]:
-    """vLLM puts the chosen token among them, however unlikely it was."""
+    """Return the `count` likeliest tokens. vLLM adds the chosen one, however unlikely it was."""
     ranked = sorted(top.items(), key=lambda pair: -pair[1])[:count]
     return tuple((int(token.removeprefix("token_id:")), value) for token, value in ranked)

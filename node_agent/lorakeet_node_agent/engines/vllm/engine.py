@@ -37,24 +37,24 @@ from lorakeet_node_agent.engines.base import (
 from lorakeet_node_agent.engines.threads import side_threads
 from lorakeet_node_agent.engines.vllm.adapters import PlainLora, plain_lora, refuse_unless_plain
 from lorakeet_node_agent.engines.vllm.client import (
-    Refusal,
     VllmClient,
+    VllmError,
     can_resume,
     check_sampling,
     completion_body,
     generate,
 )
 from lorakeet_node_agent.engines.vllm.kv_events import RAM, BlockKeyMap
-from lorakeet_node_agent.engines.vllm.lora_slots import Residents, Use
-from lorakeet_node_agent.engines.vllm.probe import Server
-from lorakeet_node_agent.engines.vllm.timing import Timing
+from lorakeet_node_agent.engines.vllm.lora_slots import LoraSlots, SlotUse
+from lorakeet_node_agent.engines.vllm.probe import ServerInfo
+from lorakeet_node_agent.engines.vllm.timing import RateMeter
 from lorakeet_node_agent.kv.options import TierOptions
 from lorakeet_node_agent.model.config import ModelShapes
 from lorakeet_node_agent.model.peft.adapter import read_peft
 from lorakeet_node_agent.stats import EngineTimings
 
 HEALTH_SECONDS = 0.5
-# Its /health runs nothing, so a hang shows only as work that gets no token and stores no block.
+# vLLM's /health runs nothing, so a hang shows only as work that gets no token and stores no block.
 STALL_SECONDS = 180.0
 REFUSAL_MEMORY_SECONDS = 600.0
 _CALIBRATION_TOKENS = 512
@@ -66,7 +66,7 @@ class VllmEngine:
     def __init__(
         self,
         client: VllmClient,
-        server: Server,
+        server: ServerInfo,
         pool: PoolSettings,
         shapes: ModelShapes,
         identity: str,
@@ -85,12 +85,12 @@ class VllmEngine:
         self._server = server
         self._pool = pool
         self._shapes = shapes
-        self._residents = Residents(
+        self._slots = LoraSlots(
             client, server.base_model, pool.slots, folder, can_mix=server.can_mix
         )
         self._index = BlockKeyMap(server.block_tokens, server.cache_group)
         self._reader = side_threads(2, "adapter-read", torch.device("cpu"))
-        self._timing = Timing(server.block_tokens)
+        self._meter = RateMeter(server.block_tokens)
         self._tasks: dict[str, asyncio.Task[Output]] = {}
         self._watchers: list[asyncio.Task[None]] = []
         self._loads = 0
@@ -149,13 +149,13 @@ class VllmEngine:
         assert isinstance(adapter, PlainLora)
         self._loads += 1
         try:
-            await self._residents.load(slot, adapter)
-        except (AdapterRefused, Refusal, Unreachable) as error:
+            await self._slots.load(slot, adapter)
+        except (AdapterRefused, VllmError, Unreachable) as error:
             # If vLLM is dying, the agent ends meanwhile, and the adapter is not blamed.
             await asyncio.sleep(2 * HEALTH_SECONDS)
             if not isinstance(error, AdapterRefused):
                 raise AdapterRefused("LoadFailed", f"vLLM failed: {error}") from None
-            # Or it would pass our own checks again at once, and its status would say nothing.
+            # Unless remembered, it would pass our checks again, and its status would say nothing.
             self._refused[adapter.digest] = time.monotonic() + REFUSAL_MEMORY_SECONDS, error.failure
             raise
         finally:
@@ -163,7 +163,7 @@ class VllmEngine:
             self._stalled_checks = 0
 
     def unload_adapter(self, slot: int) -> None:
-        """vLLM's slots have a fixed size, and it drops an adapter only for another."""
+        """Do nothing, since vLLM's slots have a fixed size and are emptied only by a load."""
 
     def can_resume(self, sampling: SamplingParams) -> bool:
         return can_resume(sampling)
@@ -184,25 +184,25 @@ class VllmEngine:
             task.cancel()
 
     def wake(self) -> None:
-        """It takes no masks."""
+        """Do nothing, since vLLM takes no masks."""
 
     def set_cache_policy(self, policy: CachePolicy) -> None:
-        """vLLM evicts by last use alone."""
+        """Do nothing, since vLLM evicts by last use alone."""
 
     async def set_tiers(self, tiers: TierOptions) -> None:
-        """They are always those of its start, since overrides are refused."""
+        """Do nothing, since a pool on vLLM refuses overrides of its tiers."""
 
     async def flush(self) -> None:
-        """Nothing outlives a restart."""
+        """Do nothing, since none of vLLM's cache outlives a restart."""
 
     async def _run(self, request: EngineRequest) -> Output:
-        """Returns the last output."""
+        """Run a request, and return its last output."""
         try:
-            async with self._residents.use(request.slot) as use:
+            async with self._slots.use(request.slot) as use:
                 return await self._generate(request, use)
         except Unreachable as error:
             return Output(failure=AgentLost(f"vLLM failed: {error}").failure)
-        except Refusal as refusal:
+        except VllmError as refusal:
             if refusal.status == 404:
                 self._lose(EngineLost("vLLM has restarted, or has another client"))
             kind = BadRequest if refusal.status in (400, 422) else Unavailable
@@ -213,11 +213,11 @@ class VllmEngine:
             log.exception("vLLM's answer cannot be read")
             return Output(failure=Unavailable("vLLM's answer cannot be read").failure)
 
-    async def _generate(self, request: EngineRequest, use: Use) -> Output:
+    async def _generate(self, request: EngineRequest, use: SlotUse) -> Output:
         hits = self._index.hit_tokens(request.root_key, request.prompt)
         salt = self._index.salt(request.root_key)
         body = completion_body(use.model, request.prompt, request.sampling, salt)
-        running = self._timing.begin(len(request.prompt), time.monotonic())
+        running = self._meter.begin(len(request.prompt), time.monotonic())
         cached = None
         self._tiers = None
         try:
@@ -227,18 +227,18 @@ class VllmEngine:
                     self._stalled_checks = 0
                     if cached is None:
                         use.note_token()
-                        prefill = self._timing.note_first_token(running, output.cached_tokens, now)
+                        prefill = self._meter.note_first_token(running, output.cached_tokens, now)
                         timings = EngineTimings(hit_tokens=hits, stretches=(prefill,))
                         output = replace(output, timings=timings)
                     else:
-                        self._timing.note_tokens(running, len(output.tokens), now)
+                        self._meter.note_tokens(running, len(output.tokens), now)
                     cached = output.cached_tokens
                     use.has_finished = output.is_last
                     if not output.is_last:
                         self._send(request.id, output)
             return output
         finally:
-            self._timing.end(running)
+            self._meter.end(running)
             in_ram = min(hits.get(RAM, 0), cached or 0)
             self._hit_tokens.update({DEVICE: (cached or 0) - in_ram, RAM: in_ram})
             self._tiers = None
@@ -246,7 +246,7 @@ class VllmEngine:
     async def _until_lost(self, watch: Coroutine[Any, Any, None]) -> None:
         try:
             await watch
-        except (Refusal, Unreachable) as error:
+        except (VllmError, Unreachable) as error:
             self._lose(EngineLost(f"vLLM is lost: {error}"))
         except Exception as error:
             self._lose(error)
@@ -285,7 +285,7 @@ class VllmEngine:
         self._report_soon()
 
     def _report_soon(self) -> None:
-        """The tokens of one step come on many connections, and share a report."""
+        """Schedule one report for all the tokens of a step, which come on many connections."""
         if not self._is_report_due:
             self._is_report_due = True
             asyncio.get_running_loop().call_soon(self._report)
@@ -296,7 +296,7 @@ class VllmEngine:
         self._is_report_due = False
         self._tiers = self._tiers or self._tier_stats()
         changes = self._index.take_changes()
-        self._on_report(EngineReport(outputs, changes, self._tiers, self._timing.rates))
+        self._on_report(EngineReport(outputs, changes, self._tiers, self._meter.rates))
 
     def _tier_stats(self) -> dict[str, TierStats]:
         index = self._index
@@ -313,9 +313,9 @@ class VllmEngine:
                 size=size,
             )
 
-        in_use = sum(-(-each.prompt_tokens // server.block_tokens) for each in self._timing)
+        in_use = sum(-(-each.prompt_tokens // server.block_tokens) for each in self._meter)
         held = min(in_use, server.blocks) * server.block_bytes
         tiers = {DEVICE: replace(stats(DEVICE, self.info.device_bytes), held_bytes=held)}
         if ram.enabled or index.stored[RAM]:
-            tiers[RAM] = replace(stats(RAM, ram.size * ram.enabled), restore_token=0.0)
+            tiers[RAM] = replace(stats(RAM, ram.size if ram.enabled else 0), restore_token=0.0)
         return tiers

@@ -1,5 +1,4 @@
-"""vLLM's stream of KV events, in order and with its gaps replayed."""
-# MERGED Turns vLLM's KV events into our block keys. Its hashes serve only to tell its blocks apart.
+"""Reads vLLM's KV events, and turns them into Lorakeet's block keys."""
 
 import asyncio
 import re
@@ -29,8 +28,10 @@ Hash = int | bytes
 
 
 class KvEvents:
+    """vLLM's stream of KV events, in order and with its gaps replayed."""
+
     def __init__(self, url: str, replay_url: str | None, host: str) -> None:
-        """The URLs are as vLLM was given them, and it runs on `host`."""
+        """The URLs are as vLLM was given them, and vLLM runs on `host`."""
         self._context = zmq.asyncio.Context()
         self._replay_url = replay_url and _address(replay_url, host)
         self._next: int | None = None
@@ -46,7 +47,7 @@ class KvEvents:
         self._context.destroy(linger=0)
 
     async def batches(self) -> AsyncGenerator[list[Json] | None, None]:
-        """From the first that comes. None stands for some that are lost."""
+        """Yield each batch from the first that arrives, and None where some are lost."""
         while True:
             number, payload = _numbered(await self._socket.recv_multipart())
             wanted = number if self._next is None else self._next
@@ -55,17 +56,17 @@ class KvEvents:
                 raise Unreachable("it has restarted")
             if number > wanted:
                 missed = await self._replay(range(wanted, number))
-                for each in missed or ():
-                    yield _events(each)
                 if missed is None:
                     yield None
+                for each in missed or ():
+                    yield _events(each)
             yield _events(payload)
 
     async def _replay(self, numbers: range) -> list[bytes] | None:
         if not self._replay_url:
             return None
         found: list[bytes] = []
-        # A new socket each time, so that no rest of an earlier answer is in it.
+        # Each replay has a new socket, so that nothing of an earlier answer is left in it.
         with self._new_socket(zmq.DEALER) as socket, suppress(TimeoutError, zmq.ZMQError):
             socket.connect(self._replay_url)
             async with asyncio.timeout(REPLAY_SECONDS):
@@ -79,7 +80,7 @@ class KvEvents:
         return None
 
     def _join(self, url: str, host: str) -> None:
-        """Given one TCP address, vLLM connects to it, so that address is ours to bind."""
+        """Bind or connect. Given one TCP address, vLLM connects to it, so we have to bind it."""
         address = _address(url, host)
         if url.startswith("tcp://") and not _ANY_ADDRESS.match(url.replace("0.0.0.0", LOOPBACK)):
             with suppress(zmq.ZMQError):  # It is taken, so vLLM has bound it after all.
@@ -110,20 +111,22 @@ def _events(payload: bytes) -> list[Json]:
 @dataclass(slots=True)
 class _Block:
     keys: list[bytes]
-    """Ours, of which one of vLLM's blocks has several."""
+    """Our keys, of which one of vLLM's blocks may have several."""
     position: int
-    """That of its first key in the conversation."""
+    """The position of the first key in its conversation."""
     copies: dict[str, int] = field(default_factory=dict)
-    """By tier. Two requests may each compute a block, and each copy is reported."""
+    """The copies in each tier. Two requests may each compute a block, and both are reported."""
 
 
 class BlockKeyMap:
+    """Tracks which of our keys vLLM holds. Its hashes serve only to tell its blocks apart."""
+
     def __init__(self, block_tokens: int, group: int | None = None) -> None:
-        """A model with several kinds of layer has a cache for each, and `group` is followed."""
+        """A model with several kinds of layer has a cache for each. Only `group` is followed."""
         self.held: Counter[str] = Counter()
         self.stored: Counter[str] = Counter()
         self.dropped: Counter[str] = Counter()
-        """These three are vLLM's blocks, by tier."""
+        """These three count vLLM's blocks in each tier."""
         self._block_tokens = block_tokens
         self._group = group
         self._epoch = secrets.token_hex(8)
@@ -133,7 +136,7 @@ class BlockKeyMap:
         self._changes: dict[str, dict[bytes, bool]] = {}
 
     def salt(self, root_key: bytes) -> str:
-        """vLLM gives it back in its events, and shares no block between two salts."""
+        """Return a cache salt. vLLM repeats it in events, and shares no block between two salts."""
         return f"{root_key.hex()}.{self._epoch}"
 
     def apply(self, events: Iterable[Json]) -> None:
@@ -150,7 +153,7 @@ class BlockKeyMap:
                 self._count(event["block_hashes"], tier, -1)
 
     def reset(self) -> None:
-        """With new salts: vLLM announces a block only once, so it must not reuse one we forgot."""
+        """Forget all blocks and change the salts, since vLLM announces each block only once."""
         self._epoch = secrets.token_hex(8)
         for tier, holders in self._holders.items():
             if holders:
@@ -165,7 +168,7 @@ class BlockKeyMap:
         return changes
 
     def hit_tokens(self, root_key: bytes, prompt: list[int]) -> dict[str, int]:
-        """What vLLM should find of a prompt, by tier. Below the device, it may find more."""
+        """Return a prompt's cached tokens by tier. Below the device, vLLM may find more."""
         keys = block_keys(root_key, prompt[: reusable_blocks(len(prompt)) * BLOCK_TOKENS])
         hits = {}
         reach = 0
@@ -176,13 +179,14 @@ class BlockKeyMap:
                     end = (position + 1) * BLOCK_TOKENS
                 elif tier == DEVICE or is_landmark(position):
                     break
-            if (end := end - end % self._block_tokens) > reach:
+            end -= end % self._block_tokens
+            if end > reach:
                 hits[tier] = end - reach
                 reach = end
         return hits
 
     def _learn(self, event: Json) -> None:
-        """An offloaded block comes with no salt, but it was on the device first."""
+        """Compute new blocks' keys. An offloaded one has no salt, but was on the device first."""
         hashes = event["block_hashes"]
         tokens = event["token_ids"]
         if not hashes or len(tokens) != len(hashes) * self._block_tokens:

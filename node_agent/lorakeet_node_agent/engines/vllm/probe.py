@@ -1,12 +1,10 @@
-"""Finds out whether a vLLM does all that the agent needs."""
-# MERGED Tells one base model from another, though it is vLLM that reads the weights.
+"""Finds out whether a vLLM does all that the agent needs, and which base model it serves."""
 
 import asyncio
 import logging
 import re
 import shutil
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -18,54 +16,31 @@ from lorakeet_core.errors import SetupError, Unreachable, quoted
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_core.protocol.digests import digest_fields, hash_file
 from lorakeet_node_agent.engines.vllm.adapters import NAME_PREFIX
-from lorakeet_node_agent.engines.vllm.client import Refusal, VllmClient
+from lorakeet_node_agent.engines.vllm.client import VllmClient, VllmError
 from lorakeet_node_agent.engines.vllm.kv_events import KvEvents
 from lorakeet_node_agent.engines.vllm.trials import Trials
 from lorakeet_node_agent.model.config import ModelShapes
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf")
-
 OLDEST = (0, 32)
 NEWEST_KNOWN = (0, 35)
-# Its first requests may compile kernels.
+# vLLM's first requests may compile kernels.
 PROBE_SECONDS = 600.0
 _EVENTS_FLAG = "--kv-events-config with enable_kv_cache_events and an endpoint"
 
 log = logging.getLogger(__name__)
 
 
-def model_identity(folder: Path, pool: PoolSettings) -> str:
-    """Extra arguments count, since one may quantise the weights or the cache."""
-    fields = [("lorakeet-vllm-model", b"1"), ("dtype", pool.dtype.encode())]
-    fields += [("argument", argument.encode()) for argument in pool.vllm.extra_args]
-    if folder.parent.name == "snapshots":
-        # The hub's cache, in which the weights may or may not be yet.
-        return digest_fields([*fields, ("commit", folder.name.encode())])
-    files = [folder / "config.json", *sorted(p for p in folder.iterdir() if p.suffix in _WEIGHTS)]
-    return digest_fields(fields + [(path.name, hash_file(path)) for path in files])
-
-
-def is_same_model(served: str, folder: Path, pool: PoolSettings) -> bool:
-    """`served` is what vLLM was started with, perhaps in another container."""
-    verdict = judge_base(served, pool.model_copy(update={"accepted_base_models": None}))
-    if not verdict.warning:
-        return True
-    try:
-        names = "config.json", "tokenizer.json"
-        return all(hash_file(Path(served, name)) == hash_file(folder / name) for name in names)
-    except OSError:
-        # The last resort, since many folders are called `model` or `checkpoint-500`.
-        return Path(served).name.lower() == Path(pool.model).name.lower()
-
-
 @dataclass(frozen=True)
-class Server:
+class ServerInfo:
+    """What the handshake found out about a vLLM."""
+
     base_model: str
-    """vLLM's name for it."""
+    """vLLM's name for the base model."""
     max_model_len: int
     max_rank: int
     modules: frozenset[str]
-    """Those on which it applies LoRA."""
+    """The modules on which vLLM applies LoRA."""
     can_mix: bool
     """Whether the base model may share a batch with adapters."""
     block_tokens: int
@@ -75,31 +50,24 @@ class Server:
     events: KvEvents
 
 
+@dataclass(eq=False)
 class Handshake:
-    def __init__(
-        self,
-        client: VllmClient,
-        pool: PoolSettings,
-        model_dir: Path,
-        shapes: ModelShapes,
-        folder: Path,
-    ) -> None:
-        """`folder` is for the adapters that vLLM reads."""
-        self._client = client
-        self._pool = pool
-        self._model_dir = model_dir
-        self._shapes = shapes
-        self._folder = folder
-        self._lacks: list[str] = []
+    _client: VllmClient
+    _pool: PoolSettings
+    _model_dir: Path
+    _shapes: ModelShapes
+    _folder: Path
+    """The folder for the adapters that vLLM reads."""
+    _missing_flags: list[str] = field(default_factory=list)
 
-    async def run(self) -> Server:
-        """Raises SetupError, which names all the flags that it found missing."""
+    async def run(self) -> ServerInfo:
+        """Probe the server, or raise a SetupError that names every missing flag that was found."""
         try:
             async with asyncio.timeout(PROBE_SECONDS):
                 return await self._run()
         except (SetupError, Unreachable) as error:
             cause = str(error)
-        except Refusal as refusal:
+        except VllmError as refusal:
             cause = f"it answered {refusal.status}: {refusal}"
             if refusal.status == 401:
                 cause = "it has an API key: start it without one, on loopback"
@@ -109,18 +77,19 @@ class Handshake:
             cause = f"its answers are not those of vLLM ({error!r})"
         raise SetupError(f"the vLLM at {self._client.url} cannot be used: {cause}")
 
-    async def _run(self) -> Server:
+    async def _run(self) -> ServerInfo:
         await self._check_version()
         base, longest = await self._read_models()
         trials = Trials(self._client, base, self._shapes, self._folder)
         events_urls = await self._find_events()
         max_rank = await self._try_rank(trials)
         if not await trials.reports_cached_tokens():
-            self._lacks.append("--enable-prompt-tokens-details")
+            self._missing_flags.append("--enable-prompt-tokens-details")
         cache, slots = await self._read_metrics()
-        if self._lacks or not events_urls:
-            raise SetupError(f"start it with {'; '.join(self._lacks)}")
-        if longest < (block_tokens := int(cache["block_size"])) + 2:
+        if self._missing_flags or not events_urls:
+            raise SetupError(f"start it with {'; '.join(self._missing_flags)}")
+        block_tokens = int(cache["block_size"])
+        if longest < block_tokens + 2:
             raise SetupError(f"the context is shorter than its blocks of {block_tokens} tokens")
         modules = await trials.applied_modules()
         if not (can_mix := await trials.can_mix(slots, longest)):
@@ -128,15 +97,14 @@ class Handshake:
                 "this vLLM applies an adapter to the base model when they share a batch, "
                 "so their requests will take turns"
             )
-        with ExitStack() as unless_all_is_well:
-            events = KvEvents(*events_urls, URL(self._client.url).host_subcomponent or "")
-            unless_all_is_well.callback(events.close)
+        events = KvEvents(*events_urls, URL(self._client.url).host_subcomponent or "")
+        try:
             if (stored := await trials.stored_event(events, block_tokens)) is None:
                 raise SetupError(f"no KV events come: check vllm.eventsUrl, and its {_EVENTS_FLAG}")
             if (block_tokens := stored["block_size"]) % BLOCK_TOKENS:
                 raise SetupError(f"start it with a --block-size that {BLOCK_TOKENS} divides")
             blocks = int(cache["num_gpu_blocks"])
-            server = Server(
+            return ServerInfo(
                 base_model=base,
                 max_model_len=longest,
                 max_rank=max_rank,
@@ -148,13 +116,14 @@ class Handshake:
                 cache_group=stored.get("group_idx"),
                 events=events,
             )
-            unless_all_is_well.pop_all()
-        return server
+        except BaseException:
+            events.close()
+            raise
 
     async def _check_version(self) -> None:
         try:
             version = str((await self._client.json("/version"))["version"])
-        except Refusal as refusal:
+        except VllmError as refusal:
             if refusal.has_route:
                 raise
             raise SetupError("it has no /version, so it is some other server") from None
@@ -182,14 +151,14 @@ class Handshake:
                 log.warning("vLLM has the adapter %r: a call to it could evict a pin", name)
         await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
         if (wanted := self._pool.max_model_len or longest) > longest:
-            self._lacks.append(f"--max-model-len={wanted} (or set maxModelLen={longest})")
+            self._missing_flags.append(f"--max-model-len={wanted} (or set maxModelLen={longest})")
         return base, wanted
 
     async def _find_events(self) -> tuple[str, str | None] | None:
         own = self._pool.vllm
         try:
             sources = list((await self._client.json("/kv_event_sources")).values())
-        except Refusal:
+        except VllmError:
             if not own.events_url:
                 raise SetupError("it has no /kv_event_sources: set vllm.eventsUrl") from None
             sources = []
@@ -198,18 +167,18 @@ class Handshake:
         source = sources[0] if sources and sources[0]["enable_kv_cache_events"] else {}
         if url := own.events_url or source.get("endpoint"):
             return url, own.replay_url or source.get("replay_endpoint")
-        self._lacks.append(_EVENTS_FLAG)
+        self._missing_flags.append(_EVENTS_FLAG)
         return None
 
     async def _try_rank(self, trials: Trials) -> int:
-        """The highest that is to be served, or 0 if no adapter can be loaded."""
+        """Return the highest rank that is to be served, or 0 if no adapter can be loaded."""
         try:
             await trials.load_rank(self._pool.max_rank)
-        except Refusal as refusal:
+        except VllmError as refusal:
             if limit := re.search(r"max_lora_rank (\d+)", str(refusal)):
                 return self._lower_rank(int(limit[1]))
             if not refusal.has_route or re.search("(?i)not enabled|lora_manager", str(refusal)):
-                self._lacks.append("--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
+                self._missing_flags.append("--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
                 return 0
             if refusal.status == 404:
                 raise SetupError(
@@ -223,11 +192,11 @@ class Handshake:
         if (rank := self._pool.max_rank) == PoolSettings.model_fields["max_rank"].default:
             log.warning("vLLM's --max-lora-rank is %d, so that is the pool's maxRank", limit)
         else:
-            self._lacks.append(f"--max-lora-rank={rank} (or set maxRank={limit})")
+            self._missing_flags.append(f"--max-lora-rank={rank} (or set maxRank={limit})")
         return limit
 
     async def _read_metrics(self) -> tuple[dict[str, str], int]:
-        """Returns the cache's settings, and how many slots it has."""
+        """Return the settings of vLLM's cache, and how many LoRA slots it has."""
         lines = (await self._client.text("/metrics")).splitlines()
         infos = "\n".join(line for line in lines if re.match(r"vllm:\w+_info{", line))
         labels = {
@@ -236,20 +205,45 @@ class Handshake:
             for sample in family.samples
         }
         if (cache := labels.get("vllm:cache_config_info")) is None:
-            self._lacks.append("its metrics on (no --disable-log-stats)")
+            self._missing_flags.append("its metrics on (no --disable-log-stats)")
             return {}, 0
         if cache["enable_prefix_caching"] != "True":
-            self._lacks.append("--enable-prefix-caching")
+            self._missing_flags.append("--enable-prefix-caching")
         slots = self._pool.slots
-        if (has := int(labels.get("vllm:lora_requests_info", {}).get("max_lora", slots))) < slots:
-            self._lacks.append(f"--max-loras={slots} (or set slots={has})")
+        has = int(labels.get("vllm:lora_requests_info", {}).get("max_lora", slots))
+        if has < slots:
+            self._missing_flags.append(f"--max-loras={slots} (or set slots={has})")
         return cache, has
 
     def _block_bytes(self, cache: dict[str, str], blocks: int, block_tokens: int) -> int:
-        """Of one GPU if vLLM was told a size. If not, an estimate for all of them."""
+        """Return a block's bytes on one GPU if vLLM was given a size, or else estimate for all."""
         if (size := cache.get("kv_cache_memory_bytes", "")).isdigit():
             return int(size) // blocks
         width = 4 if self._pool.dtype == "float32" else 2
         width = 1 if "8" in cache.get("cache_dtype", "") else width
         shapes = self._shapes
         return 2 * shapes.layers * shapes.kv_heads * shapes.head_size * block_tokens * width
+
+
+def model_identity(folder: Path, pool: PoolSettings) -> str:
+    """Return the model's digest. Extra arguments count, since one may quantise weights or KV."""
+    fields = [("lorakeet-vllm-model", b"1"), ("dtype", pool.dtype.encode())]
+    fields += [("argument", argument.encode()) for argument in pool.vllm.extra_args]
+    if folder.parent.name == "snapshots":
+        # This is the hub's cache, which may not have the weights yet.
+        return digest_fields([*fields, ("commit", folder.name.encode())])
+    files = [folder / "config.json", *sorted(p for p in folder.iterdir() if p.suffix in _WEIGHTS)]
+    return digest_fields(fields + [(path.name, hash_file(path)) for path in files])
+
+
+def is_same_model(served: str, folder: Path, pool: PoolSettings) -> bool:
+    """Return whether `served`, as vLLM was given it in its own container, is the pool's model."""
+    verdict = judge_base(served, pool.model_copy(update={"accepted_base_models": None}))
+    if not verdict.warning:
+        return True
+    try:
+        names = "config.json", "tokenizer.json"
+        return all(hash_file(Path(served, name)) == hash_file(folder / name) for name in names)
+    except OSError:
+        # Names are the last resort, since many folders are called `model` or `checkpoint-500`.
+        return Path(served).name.lower() == Path(pool.model).name.lower()

@@ -1,4 +1,4 @@
-"""Measures vLLM's rates from outside, by when tokens come. It is told the time."""
+"""Measures vLLM's rates from outside, by when tokens arrive. It reads no clock itself."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,56 +9,57 @@ from lorakeet_node_agent.stats import WaitSpan
 
 
 @dataclass(eq=False)
-class Running:
+class RunningRequest:
     prompt_tokens: int
-    heard_at: float
+    last_event_at: float
     prefills_alone: bool
 
 
-class Timing:
+class RateMeter:
     def __init__(self, shortest_prefill: int) -> None:
-        """A shorter prompt would say more about the call than about its tokens."""
+        """A prompt below `shortest_prefill` is not timed, since the call's cost would dominate."""
         self._timer = StepTimer()
         self._shortest_prefill = shortest_prefill
-        self._prefilling: set[Running] = set()
-        self._decoding: dict[Running, None] = {}
+        self._prefilling: set[RunningRequest] = set()
+        self._decoding: dict[RunningRequest, None] = {}
         self._prefilled_at = 0.0
 
-    def __iter__(self) -> Iterator[Running]:
+    def __iter__(self) -> Iterator[RunningRequest]:
         return iter((*self._prefilling, *self._decoding))
 
     @property
     def rates(self) -> Rates:
         return self._timer.rates
 
-    def begin(self, prompt_tokens: int, now: float) -> Running:
-        running = Running(prompt_tokens, now, prefills_alone=not self._prefilling)
+    def begin(self, prompt_tokens: int, now: float) -> RunningRequest:
+        running = RunningRequest(prompt_tokens, now, prefills_alone=not self._prefilling)
         for other in self._prefilling:
             other.prefills_alone = False
         self._prefilling.add(running)
         return running
 
-    def note_first_token(self, running: Running, cached_tokens: int, now: float) -> WaitSpan:
-        """Returns its prefill. Beside other prompts that is an estimate, and the rest is queue."""
+    def note_first_token(self, running: RunningRequest, cached_tokens: int, now: float) -> WaitSpan:
+        """Return the prefill's span. Beside other prompts, it is only an estimate."""
         tokens = running.prompt_tokens - cached_tokens
-        seconds = now - running.heard_at
+        seconds = now - running.last_event_at
         if not running.prefills_alone:
             seconds = min(seconds, tokens * self.rates.prefill_token)
         elif tokens >= self._shortest_prefill:
             self._timer.record(tokens + len(self._decoding), len(self._decoding), seconds)
         self._prefilling.remove(running)
         self._decoding[running] = None
-        running.heard_at = self._prefilled_at = now
+        running.last_event_at = now
+        self._prefilled_at = now
         return WaitSpan("prefill", now - seconds, now)
 
-    def note_tokens(self, running: Running, count: int, now: float) -> None:
-        """A step is timed by the oldest reply in it, and only if it had no prompt."""
-        is_pure = not self._prefilling and running.heard_at >= self._prefilled_at
+    def note_tokens(self, running: RunningRequest, count: int, now: float) -> None:
+        """Time a decode step by the oldest reply in it, and only if the step had no prompt."""
+        is_pure = not self._prefilling and running.last_event_at >= self._prefilled_at
         if is_pure and count and running is next(iter(self._decoding)):
             batch = len(self._decoding)
-            self._timer.record(batch, batch, (now - running.heard_at) / count)
-        running.heard_at = now
+            self._timer.record(batch, batch, (now - running.last_event_at) / count)
+        running.last_event_at = now
 
-    def end(self, running: Running) -> None:
+    def end(self, running: RunningRequest) -> None:
         self._prefilling.discard(running)
         self._decoding.pop(running, None)

@@ -6,6 +6,7 @@ import secrets
 import shutil
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -14,8 +15,8 @@ from lorakeet_core.protocol.generate import LogitsParams, SamplingParams
 from lorakeet_core.types import Json
 from lorakeet_node_agent.engines.vllm.adapters import plain_lora
 from lorakeet_node_agent.engines.vllm.client import (
-    Refusal,
     VllmClient,
+    VllmError,
     completion_body,
     generate,
     whole_reply,
@@ -31,37 +32,37 @@ _SALT = "lorakeet"
 _LONG_REPLY = 500
 
 
+@dataclass(eq=False)
 class Trials:
-    def __init__(self, client: VllmClient, base: str, shapes: ModelShapes, folder: Path) -> None:
-        self._client = client
-        self._base = base
-        self._shapes = shapes
-        self._folder = folder
+    _client: VllmClient
+    _base: str
+    _shapes: ModelShapes
+    _folder: Path
 
     async def load_rank(self, rank: int) -> None:
-        """Raises Refusal."""
+        """Load and run an adapter of this rank, or raise `VllmError`."""
         async with self._adapter("rank", "self_attn.q_proj", rank, layers=[0]) as name:
             await self._scores(name)
 
     async def applied_modules(self) -> frozenset[str]:
-        """vLLM loads, and then ignores, LoRA on a module that a flag or the model leaves out."""
+        """Return the modules where LoRA has an effect. vLLM loads it on others, and ignores it."""
         unadapted = await self._scores(self._base)
         applied = set()
         for path in self._shapes.projection_shapes:
-            with suppress(Refusal):
-                async with self._adapter(module := module_name(path), path) as name:
+            with suppress(VllmError):
+                async with self._adapter(module_name(path), path) as name:
                     if await self._scores(name) != unadapted:
-                        applied.add(module)
+                        applied.add(module_name(path))
         return frozenset(applied)
 
     async def reports_cached_tokens(self) -> bool:
-        how = SamplingParams(max_tokens=2, temperature=1.0, top_p=0.9)
-        body = completion_body(self._base, _PROMPT, how, _SALT)
+        sampling = SamplingParams(max_tokens=2, temperature=1.0, top_p=0.9)
+        body = completion_body(self._base, _PROMPT, sampling, _SALT)
         events = [event async for event in self._client.complete(body)]
         return "prompt_tokens_details" in events[-1]["usage"]
 
     async def can_mix(self, slots: int, max_model_len: int) -> bool:
-        """Whether the base model may share a batch with adapters.
+        """Return whether the base model may share a batch with adapters.
 
         The CPU build gives it the adapter of the last slot, so every slot is given the same one.
         """
@@ -71,8 +72,8 @@ class Trials:
                 adapter = self._adapter(f"slot-{slot}", "self_attn.q_proj", strength=1.0)
                 name = await loaded.enter_async_context(adapter)
             adapted = await self._scores(name)
-            how = SamplingParams(min(_LONG_REPLY, max_model_len - len(_PROMPT)))
-            body = completion_body(name, _PROMPT, how, _SALT)
+            sampling = SamplingParams(min(_LONG_REPLY, max_model_len - len(_PROMPT)))
+            body = completion_body(name, _PROMPT, sampling, _SALT)
             async with aclosing(generate(self._client, body)) as outputs:
                 await anext(outputs)
                 ending = asyncio.create_task(_read_out(outputs))
@@ -86,7 +87,7 @@ class Trials:
         return has_shared and math.dist(mixed, adapted) >= math.dist(unadapted, adapted) / 3
 
     async def stored_event(self, events: KvEvents, block_tokens: int) -> Json | None:
-        """Events before a subscription has arrived are never sent, so it takes a few tries."""
+        """Cause and return a BlockStored event. Tries before the subscription arrives are lost."""
         async with aclosing(events.batches()) as batches:
             stored = asyncio.create_task(_first_stored(batches))
             try:
@@ -111,7 +112,7 @@ class Trials:
         layers: Iterable[int] = (),
         strength: float = 0.05,
     ) -> AsyncIterator[str]:
-        """Yields its name, once it is loaded. By default it is on every layer."""
+        """Load a random adapter, by default on every layer, and yield its name."""
         outputs, inputs = self._shapes.projection_shapes[module]
         noise = torch.Generator().manual_seed(0)
         a = torch.randn(rank, inputs, generator=noise) / inputs**0.5
@@ -119,7 +120,8 @@ class Trials:
         paths = (layer_path(layer, module) for layer in layers or range(self._shapes.layers))
         loras = dict.fromkeys(paths, Lora(a, b, 1.0, None, None))
         adapter = plain_lora(f"trial:{label}", loras, self._shapes.vocab_size)
-        await asyncio.to_thread(adapter.write, folder := self._folder / adapter.name)
+        folder = self._folder / adapter.name
+        await asyncio.to_thread(adapter.write, folder)
         try:
             await self._client.load(adapter.name, folder)
             yield adapter.name
@@ -128,8 +130,10 @@ class Trials:
             await asyncio.to_thread(shutil.rmtree, folder)
 
     async def _scores(self, model: str) -> list[float]:
-        how = SamplingParams(max_tokens=1, logits_params=LogitsParams(logprobs=5))
-        (output,) = await whole_reply(self._client, completion_body(model, _PROMPT, how, _SALT))
+        sampling = SamplingParams(max_tokens=1, logits_params=LogitsParams(logprobs=5))
+        (output,) = await whole_reply(
+            self._client, completion_body(model, _PROMPT, sampling, _SALT)
+        )
         return [value for _, value in output.logprobs[0].top]
 
 

@@ -1,1 +1,1 @@
-"""A disk tier: its file format, directory, reader, writer and daily write budget."""
+"""A disk tier: its accounting, directory, reader, writer and daily write budget."""

@@ -1,115 +1,116 @@
-"""Reads a disk's files, and sets the disk aside when reads fail or hang."""
-# MERGED A disk's one writer thread, and the queue before it.
-# MERGED Sets something that fails aside, for longer each time.
+"""A disk's reader and writer threads, and the circuit breaker that sets a failing disk aside."""
 
 import errno
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
+from lorakeet_core.runtime.backoff import backoff
 from lorakeet_core.telemetry.logs import OutageLog
 from lorakeet_node_agent.kv.file_format import Contents, FoundFile, Header
-from lorakeet_node_agent.kv.io import Disk, FolderTaken, HostBlock, Lane, Task, copies_into
+from lorakeet_node_agent.kv.host_pool import HostBlock
+from lorakeet_node_agent.kv.io import Disk, FolderTaken
+from lorakeet_node_agent.kv.tasks import Task
 from lorakeet_node_agent.kv.tier import Context, Run, Tier
 
 FIRST_PAUSE_SECONDS = 5.0
 LONGEST_PAUSE_SECONDS = 300.0
 
-log = logging.getLogger(__name__)
-
 READERS = 4
 READ_DEADLINE_SECONDS = 3.0
+WRITE_DEADLINE_SECONDS = 30.0
 # One file that cannot be read says little about the disk.
 FAILURES_IN_A_ROW = 3
-
-Then = Callable[[int], None]
-"""Told how many of the blocks, from the first on, have arrived intact."""
-
-WRITE_DEADLINE_SECONDS = 30.0
 # At the start these stop the agent, so they are not logged as something to be tried again.
 SETUP_MISTAKES = (FolderTaken, NotADirectoryError)
 _FAULTS = {errno.ENOSPC: "no_space", errno.EDQUOT: "no_space", errno.EROFS: "read_only"}
 
+OnRead = Callable[[int], None]
+"""A callback that is told how many leading blocks of a read have arrived intact."""
 
-class Breaker:
+log = logging.getLogger(__name__)
+
+
+class CircuitBreaker:
+    """Opens after a failure, for longer each time. The disk is not used while it is open."""
+
     def __init__(self, what: str, now: Callable[[], float]) -> None:
         self._outage = OutageLog(log, what)
         self._now = now
         self._until = -math.inf
-        self._pause = 0.0
+        self._pauses = backoff(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
 
     @property
     def is_open(self) -> bool:
-        """Whether it is set aside now."""
         return self._now() < self._until
 
     def trip(self, error: Exception) -> None:
         if not self.is_open:
-            self._pause = min(2 * self._pause or FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
-            self._until = self._now() + self._pause
+            self._until = self._now() + next(self._pauses)
         self._outage.begins(error)
 
     def succeed(self) -> None:
         if not self.is_open:
-            self._pause = 0.0
+            self._pauses = backoff(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
             self._outage.ends()
 
 
 class DiskReader:
-    def __init__(self, level: Tier, disk: Disk, context: Context) -> None:
-        self.breaker = Breaker(f"reading the {level.name} KV disk", context.machine.now)
-        self._level = level
+    """Reads a disk's files, and sets the disk aside when reads fail or hang."""
+
+    def __init__(self, tier: Tier, disk: Disk, context: Context) -> None:
+        self.breaker = CircuitBreaker(f"reading the {tier.name} KV disk", context.io.now)
+        self._tier = tier
         self._disk = disk
         self._context = context
-        self.restores = Lane(f"{level.name}-read", READERS, context.machine, context.pool)
-        # Apart, so that no restore waits behind a spill.
-        self._spills = Lane(f"{level.name}-spill", 1, context.machine, context.pool)
+        self.restores = context.new_lane(f"{tier.name}-read", READERS)
+        # Offloads have their own lane, so that no restore waits behind one.
+        self._offloads = context.new_lane(f"{tier.name}-offload")
         self._failures = 0
 
-    def to_device(self, run: Run, start: int, blocks: Sequence[int], then: Then) -> Task:
-        """For the caller to complete, and to submit to `restores`."""
-        machine = self._context.machine
+    def to_device(self, run: Run, start: int, blocks: Sequence[int], on_done: OnRead) -> Task:
+        """Return a task that restores blocks, for the caller to submit to `restores`."""
+        io = self._context.io
         fetch = self._fetcher(run, start)
 
         def work(task: Task) -> int:
-            # Through a buffer, so that a read which returns late has nothing to spoil.
-            buffer = machine.buffer(self._context.read_blocks)
+            # The read goes through a buffer, so that it spoils no device block if it returns late.
+            buffer = io.buffer(self._context.read_blocks)
             good = 0
             while good < len(blocks) and not task.cancelled:
                 hosts = buffer[: len(blocks) - good]
                 intact = fetch(task, good, hosts)
                 targets = blocks[good : good + intact]
-                task.unless_cancelled(partial(machine.copy_in, hosts[:intact], targets))
+                task.unless_cancelled(partial(io.copy_in, hosts[:intact], targets))
                 good += intact
                 if intact < len(hosts):
                     break
             return good
 
         def done(task: Task) -> None:
-            if (good := self._judge(task, run, len(blocks))) == len(blocks):
-                self._level.speed.record(task, good)
-            then(good)
+            if (good := self._record_outcome(task, run, len(blocks))) == len(blocks):
+                self._tier.speed.record(task, good)
+            on_done(good)
 
         return Task(work, done)
 
-    def to_hosts(self, run: Run, start: int, hosts: Sequence[HostBlock], then: Then) -> None:
+    def to_hosts(self, run: Run, start: int, hosts: Sequence[HostBlock], on_done: OnRead) -> None:
         fetch = self._fetcher(run, start)
-        self._spills.submit(
-            Task(
-                lambda t: fetch(t, 0, hosts), lambda t: then(self._judge(t, run, len(hosts))), hosts
-            )
-        )
+
+        def done(task: Task) -> None:
+            on_done(self._record_outcome(task, run, len(hosts)))
+
+        self._offloads.submit(Task(lambda task: fetch(task, 0, hosts), done, hosts))
 
     def tick(self) -> None:
-        lanes = (self.restores, self._spills)
-        now = self._context.standing.now
-        if not self.breaker.is_open and any(
-            lane.is_stalled(now - READ_DEADLINE_SECONDS) for lane in lanes
-        ):
-            self._level.tally.faults["timeout"] += 1
+        lanes = (self.restores, self._offloads)
+        since = self._context.now - READ_DEADLINE_SECONDS
+        if not self.breaker.is_open and any(lane.is_stalled(since) for lane in lanes):
+            self._tier.counters.faults["timeout"] += 1
             self.breaker.trip(TimeoutError(f"a read took over {READ_DEADLINE_SECONDS:g} s"))
         if self.breaker.is_open:
             for task in [task for lane in lanes for task in lane.tasks]:
@@ -127,7 +128,7 @@ class DiskReader:
 
         return fetch
 
-    def _judge(self, task: Task, run: Run, wanted: int) -> int:
+    def _record_outcome(self, task: Task, run: Run, wanted: int) -> int:
         run.readers -= 1
         if task.cancelled:
             return 0
@@ -135,23 +136,22 @@ class DiskReader:
         if good == wanted:
             self._failures = 0
             self.breaker.succeed()
-        elif run in self._level.runs:
-            self._level.remove(run, "damaged")
+        elif run in self._tier.runs:
+            self._tier.remove(run, "damaged")
             self._count(task.error)
         return good
 
     def _count(self, error: Exception | None) -> None:
         if error is None or isinstance(error, FileNotFoundError):
-            self._level.tally.faults["missing" if error else "damaged"] += 1
+            self._tier.counters.faults["missing" if error else "damaged"] += 1
             return
-        self._level.tally.faults["read"] += 1
+        self._tier.counters.faults["read"] += 1
         self._failures += 1
         if self._failures >= FAILURES_IN_A_ROW:
             self.breaker.trip(error)
 
 
-@dataclass(frozen=True)
-class _Deletion:
+class _Deletion(NamedTuple):
     file: FoundFile | Header
     run: Run | None
 
@@ -160,59 +160,55 @@ class _Deletion:
 class _Write:
     run: Run
     header: Header
-    ledger: bytes | None
+    budget_state: bytes | None
     task: Task | None = None
 
 
+@dataclass(eq=False)
 class DiskWriter:
-    """Writes and deletions run in the order asked for, which is what holds the size limit."""
+    """A disk's one writer. Writes and deletions run in order, which holds the size limit."""
 
-    def __init__(
-        self,
-        level: Tier,
-        disk: Disk,
-        context: Context,
-        on_written: Callable[[Run], None],
-        on_no_space: Callable[[], None],
-    ) -> None:
-        self.breaker = Breaker(f"writing to the {level.name} KV disk", context.machine.now)
+    _tier: Tier
+    _disk: Disk
+    _context: Context
+    _on_written: Callable[[Run], None]
+    _on_no_space: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        name = self._tier.name
+        self.breaker = CircuitBreaker(f"writing to the {name} KV disk", self._context.io.now)
         self.has_failed = False
-        """Until the caller has withdrawn what is queued, and reset this."""
+        """Set by a failure. The caller then withdraws what is queued, and resets it."""
         self.queued_blocks = 0
         self._writes: dict[Run, _Write] = {}
-        self._level = level
-        self._disk = disk
-        self._context = context
-        self._on_written = on_written
-        self._on_no_space = on_no_space
-        self._lane = Lane(f"{level.name}-write", 1, context.machine, context.pool)
+        self._lane = self._context.new_lane(f"{name}-write")
         self._waiting: deque[_Write | _Deletion] = deque()
 
     @property
     def is_idle(self) -> bool:
         return not (self._waiting or self._lane.tasks)
 
-    def open(self, then: Callable[[Contents | Exception], None], *, is_first: bool) -> None:
-        """It has no deadline: many files take long to list."""
+    def open(self, on_done: Callable[[Contents | Exception], None], *, is_first: bool) -> None:
+        """List the disk's files. This has no deadline, since many files take long to list."""
 
         def done(task: Task) -> None:
             if not (is_first and isinstance(task.error, SETUP_MISTAKES)):
-                self._judge(task)
-            then(task.error or task.result)
+                self._record_outcome(task)
+            on_done(task.error or task.result)
 
         self._lane.submit(Task(lambda _: self._disk.open(), done))
 
-    def write(self, run: Run, ledger: bytes | None) -> None:
-        model = self._context.machine.model_identity
+    def write(self, run: Run, budget_state: bytes | None) -> None:
+        model = self._context.io.model_identity
         use = run.use
         stride = self._context.stride
         header = Header(model, use.owner, stride, run.start, run.parent, use.promise, run.keys)
-        self._writes[run] = write = _Write(run, header, ledger)
+        self._writes[run] = _Write(run, header, budget_state)
         self.queued_blocks += len(run.keys)
-        self._waiting.append(write)
+        self._waiting.append(self._writes[run])
 
     def withdraw(self, run: Run) -> bool:
-        """Whether it was in time to keep the run's bytes off the disk."""
+        """Cancel a run's write. Return whether that was in time to keep its bytes off the disk."""
         if (write := self._writes.get(run)) is None:
             return True
         self._forget(write)
@@ -226,11 +222,12 @@ class DiskWriter:
     def delete(self, file: FoundFile | Header, run: Run | None = None) -> None:
         self._waiting.append(_Deletion(file, run))
 
-    def tidy(self, last_used: Mapping[str, float], ledger: bytes) -> None:
-        self._submit(lambda: self._disk.tidy(last_used, ledger))
+    def submit(self, call: Callable[[], None]) -> None:
+        def work(task: Task) -> None:
+            with task.at_disk():
+                call()
 
-    def set_ttl(self, ttl: float) -> None:
-        self._submit(partial(self._disk.set_ttl, ttl))
+        self._lane.submit(Task(work, self._record_outcome))
 
     def advance(self) -> None:
         while self._waiting:
@@ -238,7 +235,7 @@ class DiskWriter:
                 case _Deletion(file, run):
                     if run and run.readers:
                         return
-                    self._submit(partial(self._disk.delete, file))
+                    self.submit(partial(self._disk.delete, file))
                 case write if self._writes.get(write.run) is write:
                     if write.run.unfilled:
                         return
@@ -246,9 +243,9 @@ class DiskWriter:
             self._waiting.popleft()
 
     def tick(self) -> None:
-        since = self._context.standing.now - WRITE_DEADLINE_SECONDS
+        since = self._context.now - WRITE_DEADLINE_SECONDS
         if not self.breaker.is_open and self._lane.is_stalled(since):
-            self._level.tally.faults["timeout"] += 1
+            self._tier.counters.faults["timeout"] += 1
             self._fail(TimeoutError(f"a write took over {WRITE_DEADLINE_SECONDS:g} s"))
         self.advance()
 
@@ -256,38 +253,30 @@ class DiskWriter:
         hosts = write.run.hosts
 
         def work(task: Task) -> Header:
-            task.wait_turn()
+            task.wait_for_copies()
             views = [host.view for host in hosts]
             with task.at_disk():
-                return self._disk.write(write.header, views, write.ledger)
+                return self._disk.write(write.header, views, write.budget_state)
 
         def done(task: Task) -> None:
-            if not task.cancelled and self._judge(task):
+            if not task.cancelled and self._record_outcome(task):
                 self.breaker.succeed()
                 self._forget(write)
                 write.run.file = task.result
                 self._on_written(write.run)
 
-        write.task = self._lane.submit(Task(work, done, hosts, copies_into(hosts)))
+        write.task = self._lane.submit(Task(work, done, hosts, self._context.copies_into(hosts)))
 
     def _forget(self, write: _Write) -> None:
         del self._writes[write.run]
         self.queued_blocks -= len(write.run.keys)
 
-    def _submit(self, call: Callable[[], None]) -> None:
-        def work(task: Task) -> None:
-            with task.at_disk():
-                call()
-
-        def done(task: Task) -> None:
-            self._judge(task)
-
-        self._lane.submit(Task(work, done))
-
-    def _judge(self, task: Task) -> bool:
+    def _record_outcome(self, task: Task) -> bool:
+        """Count a task's fault, if it had one. Return whether it succeeded."""
         if not isinstance(task.error, OSError):
             return True
-        self._level.tally.faults[fault := _FAULTS.get(task.error.errno or 0, "write")] += 1
+        fault = _FAULTS.get(task.error.errno or 0, "write")
+        self._tier.counters.faults[fault] += 1
         if fault == "no_space" and not self.breaker.is_open:
             self._on_no_space()
         self._fail(task.error)

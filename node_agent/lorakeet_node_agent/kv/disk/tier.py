@@ -1,10 +1,11 @@
-"""A disk tier: which files it has, and which it should."""
+"""A disk tier's accounting: which files it has, and which it should write or delete."""
 
 import logging
 import math
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 from lorakeet_node_agent.kv.disk.io import DiskReader, DiskWriter
@@ -14,8 +15,8 @@ from lorakeet_node_agent.kv.file_format import Contents, FoundFile, file_bytes, 
 from lorakeet_node_agent.kv.options import DiskOptions
 from lorakeet_node_agent.kv.tier import Context, Run, Tier
 
-# Of the size limit, for the budget's ledger and its draft.
-LEDGER_BYTES = 8192
+# This much of the size limit is kept for the budget's state file and its draft.
+BUDGET_STATE_BYTES = 8192
 TIDY_SECONDS = 10.0
 RUNS_CHECKED_A_SECOND = 1000
 # A disk that fills before its limit is kept at this share of what it held then, for this long.
@@ -31,24 +32,24 @@ class DiskTier(Tier):
     def __init__(self, options: DiskOptions, context: Context) -> None:
         super().__init__(options.name, options.size, options.min_tokens, context)
         self.options = options
-        disk = context.machine.disk(options)
-        now = context.standing.now
-        self.reader = DiskReader(self, disk, context)
-        self.writer = DiskWriter(self, disk, context, self._written, self._squeeze)
+        self._disk = context.io.disk(options)
+        now = context.now
+        self.reader = DiskReader(self, self._disk, context)
+        self.writer = DiskWriter(self, self._disk, context, self._written, self._squeeze)
         self.is_open = False
         self.open_error: Exception | None = None
-        self.leftovers: dict[str, FoundFile] = {}
+        self.foreign_files: dict[str, FoundFile] = {}
         """Files of another model or format, the oldest first."""
         self.oldest_use = math.inf
-        """Once this has expired, it is time to look for files that have."""
+        """The oldest use of any file. Once that has expired, it is time to look for files."""
         self.budget = WriteBudget(options.daily_write_budget, now)
         self.budget_left: int | None = None
-        """Reckoned once a round, since every step reports it."""
-        self._overdue: deque[Run | FoundFile] = deque()
+        """What the budget has left. It is computed once a sweep, since every step reports it."""
+        self._expired: deque[Run | FoundFile] = deque()
         self._found_bytes = 0
         self._opening_until = now + OPENING_SECONDS
         self._planned_at: dict[Run, float] = {}
-        """Of each run that has no file yet."""
+        """When each run that has no file yet was planned."""
         self._touched: set[Run] = set()
         self._tidied_at = now
         self._ceiling = 0
@@ -57,8 +58,8 @@ class DiskTier(Tier):
     @property
     def limit(self) -> int:
         spared = self._found_bytes if self._context.options.is_provisional else 0
-        limit = max(self.size - LEDGER_BYTES, spared)
-        is_squeezed = self._context.standing.now < self._squeezed_until
+        limit = max(self.size - BUDGET_STATE_BYTES, spared)
+        is_squeezed = self._context.now < self._squeezed_until
         return min(limit, self._ceiling) if is_squeezed else limit
 
     @property
@@ -75,18 +76,18 @@ class DiskTier(Tier):
 
     @property
     def is_opening(self) -> bool:
-        return not self.is_open and self._context.standing.now < self._opening_until
+        return not self.is_open and self._context.now < self._opening_until
 
     @property
     def unwritten(self) -> list[Run]:
-        """Parents first."""
+        """The runs that have no file yet, parents first."""
         return list(self._planned_at)
 
     def configure(self, options: DiskOptions) -> None:
         if options.size and not self.is_on:
-            self._opening_until = self._context.standing.now + OPENING_SECONDS
+            self._opening_until = self._context.now + OPENING_SECONDS
         if options.ttl != self.options.ttl:
-            self.writer.set_ttl(options.ttl)
+            self.writer.submit(partial(self._disk.set_ttl, options.ttl))
             self.oldest_use = -math.inf
         self.options = options
         self.budget.daily = options.daily_write_budget
@@ -97,40 +98,40 @@ class DiskTier(Tier):
 
     def bytes_for(self, blocks: int) -> int:
         whole, rest = divmod(blocks, self._run_blocks)
-        size, last = (file_bytes(n, self._context.stride) for n in (self._run_blocks, rest))
-        return whole * size + (last if rest else 0)
+        last = file_bytes(rest, self._context.stride) if rest else 0
+        return whole * file_bytes(self._run_blocks, self._context.stride) + last
 
     def has_expired(self, last_used: float) -> bool:
-        return self._context.standing.now - last_used >= self.options.ttl
+        return self._context.now - last_used >= self.options.ttl
 
-    def find_overdue(self) -> None:
-        if self._overdue or not self.has_expired(self.oldest_use):
+    def find_expired(self) -> None:
+        if self._expired or not self.has_expired(self.oldest_use):
             return
-        self._overdue.extend(filter(self._is_overdue, [*self.leftovers.values(), *self.runs]))
-        times = [file.last_used for file in self.leftovers.values()]
+        self._expired.extend(filter(self._is_expired, [*self.foreign_files.values(), *self.runs]))
+        times = [file.last_used for file in self.foreign_files.values()]
         times += (run.use.at for run in self.runs)
         oldest = min((at for at in times if not self.has_expired(at)), default=math.inf)
         # A large disk is gone through less often, since the batch waits meanwhile.
         pause = len(self.runs) / RUNS_CHECKED_A_SECOND
-        self.oldest_use = max(oldest, self._context.standing.now - self.options.ttl + pause)
+        self.oldest_use = max(oldest, self._context.now - self.options.ttl + pause)
 
-    def next_overdue(self) -> Run | FoundFile | None:
-        """Of those that were found to be. One may have been used since, or the ttl raised."""
-        while self._overdue and not self._is_overdue(self._overdue[0]):
-            self._overdue.popleft()
-        return self._overdue[0] if self._overdue else None
+    def next_expired(self) -> Run | FoundFile | None:
+        """Return the next expired file, skipping any that a use or a longer ttl has renewed."""
+        while self._expired and not self._is_expired(self._expired[0]):
+            self._expired.popleft()
+        return self._expired[0] if self._expired else None
 
     def refusal(self, chain: Chain) -> str | None:
         if self.has_expired(chain.use.at):
             return "expired"
         return super().refusal(chain) or ("failing" if self.is_failing else None)
 
-    def afford(self, runs: list[Run], *, urgent: bool) -> list[Run]:
+    def within_budget(self, runs: list[Run], *, urgent: bool) -> list[Run]:
         if not runs:
             return runs
         totals = list(accumulate(map(self.bytes_of, runs)))
-        merit = math.inf if urgent else runs[0].use.promise
-        allowed = self.budget.allowance(merit, totals[-1], self._context.standing.now)
+        promise = math.inf if urgent else runs[0].use.promise
+        allowed = self.budget.allowance(promise, totals[-1], self._context.now)
         if allowed >= totals[-1]:
             return runs
         afforded = [run for run, total in zip(runs, totals, strict=True) if total <= allowed]
@@ -140,15 +141,15 @@ class DiskTier(Tier):
         super().add(run)
         self.oldest_use = min(self.oldest_use, run.use.at)
         if run.file is None:
-            self._planned_at[run] = now = self._context.standing.now
-            self.budget.charge(self.bytes_of(run), now)
-            if namesake := self.leftovers.get(file_name(run.keys[0])):
-                self.remove_leftover(namesake, "other_model")
+            self._planned_at[run] = self._context.now
+            self.budget.charge(self.bytes_of(run), self._context.now)
+            if same_name := self.foreign_files.get(file_name(run.keys[0])):
+                self.remove_foreign(same_name, "other_model")
 
     def staged(self, run: Run) -> None:
         super().staged(run)
-        # With no budget to hold, it is enough that tidying saves the ledger.
-        self.writer.write(run, None if self.budget.daily is None else self.budget.ledger())
+        # With no budget to hold, it is enough that `tidy` saves its state.
+        self.writer.write(run, None if self.budget.daily is None else self.budget.state())
 
     def remove(self, run: Run, reason: str | None) -> None:
         super().remove(run, reason)
@@ -160,14 +161,14 @@ class DiskTier(Tier):
         if self.writer.withdraw(run):
             self.budget.charge(-self.bytes_of(run), planned_at)
 
-    def remove_leftover(self, file: FoundFile, reason: str) -> None:
-        del self.leftovers[file.name]
+    def remove_foreign(self, file: FoundFile, reason: str) -> None:
+        del self.foreign_files[file.name]
         self.used -= file.size
-        self.tally.drop(reason, len(file.header.keys) if file.header else 1)
+        self.counters.drop(reason, len(file.header.keys) if file.header else 1)
         self.writer.delete(file)
 
-    def remove_oldest_leftover(self) -> None:
-        self.remove_leftover(next(iter(self.leftovers.values())), "other_model")
+    def remove_oldest_foreign(self) -> None:
+        self.remove_foreign(next(iter(self.foreign_files.values())), "other_model")
 
     def tick(self, on_open: Callable[[], None]) -> None:
         self.reader.tick()
@@ -175,16 +176,14 @@ class DiskTier(Tier):
         if not self.writer.is_idle or self.writer.breaker.is_open:
             return
         if not self.is_open and self.is_on:
-            self.writer.open(
-                lambda found: self._opened(found, on_open), is_first=not self.open_error
-            )
-        elif self.is_open and self._context.standing.now - self._tidied_at >= TIDY_SECONDS:
+            self.writer.open(partial(self._opened, on_open), is_first=not self.open_error)
+        elif self.is_open and self._context.now - self._tidied_at >= TIDY_SECONDS:
             self.tidy()
 
     def tidy(self) -> None:
-        self._tidied_at = self._context.standing.now
+        self._tidied_at = self._context.now
         last_used = {run.file.name: run.use.at for run in self._touched if run.file}
-        self.writer.tidy(last_used, self.budget.ledger())
+        self.writer.submit(partial(self._disk.tidy, last_used, self.budget.state()))
         self._touched = set()
 
     @property
@@ -192,9 +191,9 @@ class DiskTier(Tier):
         budget = self.options.daily_write_budget or self.size
         return min(super()._run_blocks, self._context.blocks_in(budget / 8))
 
-    def _is_overdue(self, held: Run | FoundFile) -> bool:
+    def _is_expired(self, held: Run | FoundFile) -> bool:
         if isinstance(held, FoundFile):
-            return held.name in self.leftovers and self.has_expired(held.last_used)
+            return held.name in self.foreign_files and self.has_expired(held.last_used)
         return held in self.runs and self.has_expired(held.use.at)
 
     def _relabel(self, run: Run, use: BlockUse) -> None:
@@ -206,26 +205,26 @@ class DiskTier(Tier):
         del self._planned_at[run]
         self._release_hosts(run)
         self._touched.add(run)
-        self.tally.written_bytes += self.bytes_of(run)
+        self.counters.written_bytes += self.bytes_of(run)
 
     def _squeeze(self) -> None:
-        """Or the oldest files would stay for good, and keep all new ones out."""
+        """Lower the limit of a full disk, or its oldest files would keep all new ones out."""
         if self.stored_bytes:
             self._ceiling = min(int(self.stored_bytes * SQUEEZE), self.limit)
-            self._squeezed_until = self._context.standing.now + SQUEEZE_SECONDS
+            self._squeezed_until = self._context.now + SQUEEZE_SECONDS
 
-    def _opened(self, contents: Contents | Exception, on_open: Callable[[], None]) -> None:
+    def _opened(self, on_open: Callable[[], None], contents: Contents | Exception) -> None:
         self._opening_until = -math.inf
         if isinstance(contents, Exception):
             self.open_error = contents
             return
         self.is_open = True
         self.writer.breaker.succeed()
-        self.tally.faults += Counter(damaged=contents.damaged)
-        now = self._context.standing.now
+        self.counters.faults += Counter(damaged=contents.damaged)
+        now = self._context.now
         if contents.ledger and not self.budget.resume(contents.ledger, now):
             log.warning("the %s KV disk's record of its budget is damaged", self.name)
-            self.tally.faults["damaged"] += 1
+            self.counters.faults["damaged"] += 1
         for file in sorted(contents.files, key=lambda file: file.last_used):
             self._adopt(file, min(file.last_used, now))
         # A crash may have left a parent looking older than its children.
@@ -240,11 +239,12 @@ class DiskTier(Tier):
         on_open()
 
     def _adopt(self, file: FoundFile, last_used: float) -> None:
+        """Add a file that was found on the disk to the accounting."""
         header = file.header
         context = self._context
-        ours = context.machine.model_identity, context.stride
+        ours = context.io.model_identity, context.stride
         if header is None or (header.model, header.stride) != ours:
-            self.leftovers[file.name] = replace(file, last_used=last_used)
+            self.foreign_files[file.name] = replace(file, last_used=last_used)
             self.used += file.size
             self.oldest_use = min(self.oldest_use, last_used)
         elif any(map(self.find, header.keys)):

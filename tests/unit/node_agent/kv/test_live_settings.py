@@ -1,4 +1,4 @@
-"""What a change of each setting does to running tiers, on a machine that moves no data."""
+"""What a change of each setting does to running tiers, on a `TierIO` that moves no data."""
 
 import pytest
 
@@ -25,9 +25,9 @@ def fill(paper, names, blocks=20):
 
 
 def where(paper, names):
-    """The nearest level that has all of each conversation."""
-    whole = ([level for level, count in held(paper, name).items() if count == 20] for name in names)
-    return [levels[0] if levels else None for levels in whole]
+    """The nearest tier that has all of each conversation."""
+    whole = ([tier for tier, count in held(paper, name).items() if count == 20] for name in names)
+    return [tiers[0] if tiers else None for tiers in whole]
 
 
 def drops(paper):
@@ -64,7 +64,7 @@ def test_a_disk_that_shrinks_loses_nothing_through_a_short_queue(size, kept):
     assert (stats.size, drops(paper)) == (size, {}) and stats.bytes <= size
 
 
-def test_every_level_may_change_at_once():
+def test_every_tier_may_change_at_once():
     paper = tiers({"size": 40}, queue_blocks=4, fast={}, cold=OFF)
     fill(paper, "abcde")
     paper.serve(conversation("f", 20))
@@ -75,7 +75,7 @@ def test_every_level_may_change_at_once():
 def test_a_disk_that_never_opens_holds_up_a_shrink_only_for_a_while():
     paper = tiers({}, fast=OFF)
     fill(paper, "a")
-    paper.machine.widths["fast-write"] = 0
+    paper.io.widths["fast-write"] = 0
     change(paper, ram=OFF, fast=LARGE)
     assert where(paper, "a") == ["ram"] and not paper.kv_cache.stats()["fast"].failing
     paper.pass_time(OPENING_SECONDS)
@@ -90,15 +90,15 @@ def test_one_tick_moves_little_of_a_large_excess(limit):
     paper.kv_cache.configure(changed(paper.options, fast=limit))
     paper.kv_cache.tick()
     fast, cold = paper.kv_cache.disks
-    assert len(cold.runs) == maintenance.RUNS_A_TICK and paper.kv_cache.can_go_on
+    assert len(cold.runs) == maintenance.RUNS_PER_TICK and paper.kv_cache.can_go_on
     paper.pass_time(0)
     assert (len(fast.runs), len(cold.runs)) == (0, 100)
 
 
-def test_a_level_shrinks_even_while_new_conversations_outrun_the_disk_below():
+def test_a_tier_shrinks_even_while_new_conversations_outrun_the_disk_below():
     paper = tiers({}, queue_blocks=4, fast={})
     fill(paper, "abcdef")
-    paper.machine.widths["fast-write"] = 0
+    paper.io.widths["fast-write"] = 0
     change(paper, ram={"size": 40 * BLOCK})
     assert paper.kv_cache.ram.used > 100 * BLOCK
     fill(paper, "ghijkl")
@@ -109,14 +109,14 @@ def test_a_level_shrinks_even_while_new_conversations_outrun_the_disk_below():
 def test_a_tier_is_switched_on_off_and_on_again_and_keeps_its_counts(name):
     paper = tiers(fast=OFF)
     paper.serve(conversation("a", 20))
-    for spills in (1, 2):
+    for offloads in (1, 2):
         change(paper, **{name: LARGE})
         paper.evict_device()
         assert paper.serve(conversation("a", 20)) == 20
         change(paper, **{name: OFF})
         stats = paper.kv_cache.stats()[name]
         assert (stats.size, stats.bytes, stats.restore_token, stats.failing) == (0, 0, None, False)
-        assert (stats.spills, stats.hit_tokens) == (spills, spills * 320)
+        assert (stats.spills, stats.hit_tokens) == (offloads, offloads * 320)
 
 
 def test_ram_that_grows_is_used():
@@ -146,7 +146,7 @@ def test_min_tokens_holds_for_what_comes_and_leaves_what_is_there(name):
 
 def test_a_higher_floor_takes_memory_back_and_a_lower_one_lets_ram_fill():
     paper = tiers({})
-    paper.machine.free = 100 * BLOCK
+    paper.io.free = 100 * BLOCK
     fill(paper, "a")
     change(paper, free_floor=200 * BLOCK)
     assert not paper.kv_cache.pool.committed

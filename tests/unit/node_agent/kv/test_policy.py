@@ -1,4 +1,4 @@
-"""What the tiers keep, pass on and drop, on a machine that moves no data."""
+"""What the tiers keep, pass on and drop, on a `TierIO` that moves no data."""
 
 import random
 
@@ -42,12 +42,12 @@ def test_an_offer_that_can_wait_outlasts_a_failing_disk():
 
 def test_a_failed_write_empties_the_queue_even_if_a_long_step_follows():
     paper = tiers(fast={})
-    paper.machine.widths["fast-write"] = 0
+    paper.io.widths["fast-write"] = 0
     paper.serve(conversation("a", 20))
-    (write,) = paper.machine.queues["fast-write"]
-    paper.machine.run("fast-write", write)
+    (write,) = paper.io.queues["fast-write"]
+    paper.io.run("fast-write", write)
     write.error = OSError()
-    paper.machine.settle()
+    paper.io.settle()
     paper.pass_time(10)
     assert (paper.kv_cache.pool.in_use, paper.kv_cache.stats()["fast"].drops) == (
         0,
@@ -55,7 +55,7 @@ def test_a_failed_write_empties_the_queue_even_if_a_long_step_follows():
     )
 
 
-def test_a_short_conversation_passes_by_the_levels_that_do_not_want_it():
+def test_a_short_conversation_passes_by_the_tiers_that_do_not_want_it():
     paper = tiers({"min_tokens": 160}, fast={"min_tokens": 200}, cold={"min_tokens": 64})
     for name, blocks in [("long", 10), ("short", 9), ("tiny", 3), ("last", 20)]:
         paper.serve(conversation(name, blocks))
@@ -104,10 +104,10 @@ def test_off_the_end_a_conversation_is_dropped_from_its_leaf():
     assert (held(paper, "a"), paper.kv_cache.stats()["ram"].drops) == ({"ram": 12}, {"full": 8})
 
 
-@pytest.mark.parametrize("level", ["device", "ram", "fast"])
+@pytest.mark.parametrize("tier", ["device", "ram", "fast"])
 @pytest.mark.parametrize(("idle", "survivor"), [(0, "favoured"), (301, "b")])
-def test_a_higher_rank_goes_later_until_it_is_idle(level, idle, survivor):
-    below = {"device": {}, "ram": {"ram": {"size": 20}}, "fast": {"fast": {"size": 30}}}[level]
+def test_a_higher_rank_goes_later_until_it_is_idle(tier, idle, survivor):
+    below = {"device": {}, "ram": {"ram": {"size": 20}}, "fast": {"fast": {"size": 30}}}[tier]
     paper = tiers(**below)
     paper.serve(conversation("favoured", 10), owner=FAVOURED)
     paper.kv_cache.set_policy({FAVOURED: 1}, lambda _: True)
@@ -118,18 +118,18 @@ def test_a_higher_rank_goes_later_until_it_is_idle(level, idle, survivor):
         paper.serve(conversation(name, 10))
     if below:
         paper.evict_device()
-    assert [name for name in ("favoured", "b") if held(paper, name).get(level) == 10] == [survivor]
+    assert [name for name in ("favoured", "b") if held(paper, name).get(tier) == 10] == [survivor]
 
 
 def test_under_the_floor_ram_is_given_back_with_no_write(caplog):
     paper = tiers({}, free_floor=100 * BLOCK, fast={})
     for name in "abc":
         paper.serve(conversation(name, 20))
-    paper.machine.free = 80 * BLOCK
+    paper.io.free = 80 * BLOCK
     paper.pass_time(1)
     assert paper.kv_cache.pool.committed <= 40
     assert held(paper, "a") == {} and held(paper, "c")["ram"] == 20
-    paper.machine.free = 0
+    paper.io.free = 0
     paper.pass_time(1)
     paper.serve(conversation("d", 20))
     paper.evict_device()
@@ -139,10 +139,10 @@ def test_under_the_floor_ram_is_given_back_with_no_write(caplog):
     assert ["freeFloor" in message for message in caplog.messages] == [True]
 
 
-def test_ram_grows_only_into_what_the_machine_can_spare():
+def test_ram_grows_only_into_what_the_host_can_spare():
     paper = tiers({}, free_floor=100 * BLOCK, fast={})
     for name in "abcdefgh":
-        paper.machine.free = (180 - paper.kv_cache.pool.committed) * BLOCK
+        paper.io.free = (180 - paper.kv_cache.pool.committed) * BLOCK
         paper.pass_time(1)
         paper.serve(conversation(name, 20))
     assert paper.kv_cache.pool.committed <= 80
@@ -152,7 +152,7 @@ def test_ram_grows_only_into_what_the_machine_can_spare():
 def test_ram_that_has_grown_to_the_floor_turns_over_quietly(caplog):
     paper = tiers({})
     for name in "abcdefgh":
-        paper.machine.free = (50 - paper.kv_cache.pool.committed) * BLOCK
+        paper.io.free = (50 - paper.kv_cache.pool.committed) * BLOCK
         paper.pass_time(1)
         paper.serve(conversation(name, 20))
     assert set(paper.kv_cache.stats()["ram"].drops) == {"full"} and not caplog.messages
@@ -162,7 +162,7 @@ def test_a_small_shortfall_of_memory_costs_ram_little():
     paper, rng = tiers({"size": 400}, device=1, free_floor=BLOCK), random.Random(0)
     for _ in range(3000):
         paper.serve(conversation(rng.randrange(600), 1))
-    paper.machine.free, before = 0, paper.kv_cache.ram.used
+    paper.io.free, before = 0, paper.kv_cache.ram.used
     paper.pass_time(1)
     assert before - 8 * BLOCK <= paper.kv_cache.ram.used
     assert paper.kv_cache.pool.headroom >= 0
@@ -170,7 +170,7 @@ def test_a_small_shortfall_of_memory_costs_ram_little():
 
 def test_memory_that_is_taken_and_not_yet_written_to_is_not_counted_as_free():
     paper = tiers({})
-    paper.machine.widths["kv-copy-out"], paper.machine.free = 0, 50 * BLOCK
+    paper.io.widths["kv-copy-out"], paper.io.free = 0, 50 * BLOCK
     for name in "abcdef":
         paper.pass_time(1)
         paper.serve(conversation(name, 20))
@@ -179,7 +179,7 @@ def test_memory_that_is_taken_and_not_yet_written_to_is_not_counted_as_free():
 
 def test_a_slow_disks_queue_gives_way_to_ram():
     paper = tiers({"size": 40}, queue_blocks=10, fast={})
-    paper.machine.widths["fast-write"] = 0
+    paper.io.widths["fast-write"] = 0
     for name in "abcdef":
         paper.serve(conversation(name, 20))
     assert held(paper, "e")["ram"] == 20
@@ -200,10 +200,10 @@ def test_ttl_counts_from_the_last_use_and_hands_down():
 
 
 @pytest.mark.parametrize(("always", "restored"), [(False, 0), (True, 20)])
-def test_a_level_slower_than_recomputing_is_read_only_if_told_to(always, restored):
+def test_a_tier_slower_than_recomputing_is_read_only_if_told_to(always, restored):
     paper = tiers(always_restore=always, fast={})
     paper.kv_cache.restorer.prefill_seconds_per_token = 0.001
-    paper.machine.read_seconds = 1
+    paper.io.read_seconds = 1
 
     def come_back():
         paper.evict_device()
@@ -213,7 +213,7 @@ def test_a_level_slower_than_recomputing_is_read_only_if_told_to(always, restore
     assert (paper.kv_cache.stats()["fast"].restore_token is None) == (not always)
     spent = paper.kv_cache.stats()["fast"].restore_seconds
     assert spent == pytest.approx(2 if always else 1), "it is counted even with no rate"
-    paper.machine.read_seconds = 0.01
+    paper.io.read_seconds = 0.01
     paper.pass_time(301)
     assert [come_back() for _ in range(2)] == [20, 20], "it is measured again"
     assert paper.kv_cache.stats()["fast"].restore_token == pytest.approx(
@@ -266,8 +266,8 @@ def test_the_budget_lasts_every_day_and_no_24_hours_exceed_it():
     for minute in range(3 * 1440):
         now = START + 60 * minute
         if minute % 200 == 0:
-            ledger, budget = budget.ledger(), WriteBudget(daily, now)
-            assert budget.resume(ledger, now) and len(ledger) < 4096
+            budget_state, budget = budget.state(), WriteBudget(daily, now)
+            assert budget.resume(budget_state, now) and len(budget_state) < 4096
         size = rng.randrange(1000, 15_000)
         if size <= budget.allowance(rng.random(), size, now):
             budget.charge(size, now)
@@ -282,10 +282,10 @@ def test_the_budget_lasts_every_day_and_no_24_hours_exceed_it():
 
 
 @pytest.mark.parametrize(
-    "ledger", [b"{", b"[]", b"\xff", b'{"version": 1, "spent": [[1, Infinity]]}']
+    "budget_state", [b"{", b"[]", b"\xff", b'{"version": 1, "spent": [[1, Infinity]]}']
 )
-def test_a_damaged_ledger_is_no_crash(ledger):
-    assert not WriteBudget(1, START).resume(ledger, START)
+def test_a_damaged_budget_state_is_no_crash(budget_state):
+    assert not WriteBudget(1, START).resume(budget_state, START)
 
 
 def test_history_is_bounded(monkeypatch):

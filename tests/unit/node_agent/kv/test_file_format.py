@@ -1,4 +1,4 @@
-"""Version 1 of the KV files, built from docs/guides/kv.md alone. Every later release must open these."""
+"""Version 1 of the KV files, built from docs/guides/kv.md alone. Every release must open it."""
 
 import mmap
 import struct
@@ -47,7 +47,7 @@ def test_a_file_opens_and_is_written_back_the_same(tmp_path):
     assert (tmp_path / NAME).read_bytes() == version_1()
 
 
-def test_a_ledger_opens():
+def test_a_budget_state_opens():
     budget = WriteBudget(1000, now := 900 * 2_000_000)
     assert budget.resume(b'{"version":1,"spent":[[1999800,500],[1999910,600],[2000000,30]]}', now)
     assert budget.allowance(1.0, 1, now) == 370

@@ -1,4 +1,4 @@
-"""Against a model of vLLM's slots. tests/integration/vllm/test_real.py shows the same of the real ones."""
+"""The LoRA slots against a model of vLLM's. test_real.py shows the same of a real vLLM."""
 
 import asyncio
 import random
@@ -9,8 +9,8 @@ import pytest
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_node_agent.engines.vllm import lora_slots
 from lorakeet_node_agent.engines.vllm.adapters import PlainLora
-from lorakeet_node_agent.engines.vllm.client import Refusal
-from lorakeet_node_agent.engines.vllm.lora_slots import Residents
+from lorakeet_node_agent.engines.vllm.client import VllmError
+from lorakeet_node_agent.engines.vllm.lora_slots import LoraSlots
 
 SLOTS = 4
 
@@ -35,7 +35,7 @@ class Lru:
         if "unreadable" not in name:
             self.touch(adapter := object())
         if "un" in name:
-            raise Refusal(500, b"no")
+            raise VllmError(500, b"no")
         self.ids[name] = adapter
 
     async def unload(self, name):
@@ -72,7 +72,7 @@ async def test_vllm_never_pushes_out_what_a_slot_holds(seed, tmp_path, monkeypat
     monkeypatch.setattr(lora_slots, "ABORT_SECONDS", 0.0)
     rng, can_mix = random.Random(seed), bool(seed % 2)
     vllm = Lru(rng, SLOTS + seed % 3 // 2)
-    slots = Residents(vllm, "base", SLOTS, tmp_path, can_mix=can_mix)
+    slots = LoraSlots(vllm, "base", SLOTS, tmp_path, can_mix=can_mix)
 
     async def request(slot):
         async with slots.use(slot) as use:
@@ -96,7 +96,7 @@ async def test_vllm_never_pushes_out_what_a_slot_holds(seed, tmp_path, monkeypat
 
 async def test_only_an_adapter_that_would_be_pushed_out_is_run(tmp_path):
     vllm = Lru(random.Random(0), SLOTS)
-    slots = Residents(vllm, "base", SLOTS, tmp_path, can_mix=True)
+    slots = LoraSlots(vllm, "base", SLOTS, tmp_path, can_mix=True)
     await slots.load(0, adapter("pin"))
     for number in range(33):
         await slots.load(1 + number % 3, adapter(str(number)))
@@ -108,7 +108,7 @@ async def test_a_full_disk_keeps_no_part_of_an_adapter(tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr("pathlib.Path.write_text", fail)
-    slots = Residents(Lru(random.Random(0), SLOTS), "base", SLOTS, tmp_path, can_mix=True)
+    slots = LoraSlots(Lru(random.Random(0), SLOTS), "base", SLOTS, tmp_path, can_mix=True)
     with pytest.raises(OSError, match="No space"):
         await slots.load(0, adapter("a"))
     assert not list(tmp_path.iterdir())
@@ -116,7 +116,7 @@ async def test_a_full_disk_keeps_no_part_of_an_adapter(tmp_path, monkeypatch):
 
 async def test_loads_that_come_together_run_the_others_once(tmp_path):
     vllm = Lru(random.Random(0), SLOTS)
-    slots = Residents(vllm, "base", SLOTS, tmp_path, can_mix=True)
+    slots = LoraSlots(vllm, "base", SLOTS, tmp_path, can_mix=True)
     await slots.load(0, adapter("pin"))
     for wave in ("abc", "def"):
         async with asyncio.TaskGroup() as loads:
@@ -131,7 +131,7 @@ async def test_loads_that_come_together_run_the_others_once(tmp_path):
 
 
 async def test_a_load_after_an_abort_waits_for_no_other_adapters_reply(tmp_path):
-    slots = Residents(Lru(random.Random(0), 2), "base", 2, tmp_path, can_mix=False)
+    slots = LoraSlots(Lru(random.Random(0), 2), "base", 2, tmp_path, can_mix=False)
     for slot, name in enumerate("ab"):
         await slots.load(slot, adapter(name))
     async with slots.use(0):

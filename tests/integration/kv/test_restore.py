@@ -47,7 +47,7 @@ def kv_bits(driver, slot):
 @pytest.mark.parametrize(
     ("names", "dtype"), [*((c, "float32") for c in COMBINATIONS), (LEVELS, "bfloat16")]
 )
-def test_from_every_level_kv_and_replies_are_those_of_a_device_hit(
+def test_from_every_tier_kv_and_replies_are_those_of_a_device_hit(
     tiny_model, tiny_adapters, tmp_path, names, dtype
 ):
     small = dict.fromkeys(names[:-1], TWO_PROMPTS)
@@ -107,7 +107,7 @@ def test_kv_comes_back_bit_for_bit_while_others_decode_and_adapters_load(
 
 
 @pytest.mark.parametrize("name", LEVELS)
-def test_no_level_serves_another_adapters_blocks(
+def test_no_tier_serves_another_adapters_blocks(
     tiny_model, tiny_adapters, references, tmp_path, name
 ):
     with tiered(tiny_model, tmp_path, [name]) as driver:
@@ -121,7 +121,7 @@ def test_no_level_serves_another_adapters_blocks(
             result.assert_matches(references[adapter])
 
 
-def test_one_prefix_spans_every_level(tiny_model, references, tmp_path):
+def test_one_prefix_spans_every_tier(tiny_model, references, tmp_path):
     for name, length in [("cold", 165), ("fast", 129)]:
         with tiered(tiny_model, tmp_path, [name]) as driver:
             ask(driver, PROMPT[:length], 1)
@@ -137,7 +137,7 @@ def test_one_prefix_spans_every_level(tiny_model, references, tmp_path):
     result.assert_matches(references[None])
 
 
-def test_a_crowd_of_conversations_swaps_through_small_levels(tiny_model, references, tmp_path):
+def test_a_crowd_of_conversations_swaps_through_small_tiers(tiny_model, references, tmp_path):
     prompts = [random_prompt(100, seed) for seed in range(12)]
     small = {"ram": TWO_PROMPTS, "fast": TWO_PROMPTS, "device_blocks": 30}
     with tiered(tiny_model, tmp_path, LEVELS, **small) as driver:
@@ -171,7 +171,7 @@ def test_tiers_that_shrink_under_load_change_no_reply_and_lose_no_prefix(
             driver.until(lambda running=running: running.last)
             running.assert_matches(references[None])
             driver.until(lambda: not (kv_cache.device.occupied or kv_cache.pool.is_vacating))
-            driver.until(lambda: not any(level.is_shrinking for level in kv_cache.levels))
+            driver.until(lambda: not any(tier.is_shrinking for tier in kv_cache.tiers))
             before = driver.tiers[name].hit_tokens
             again = driver.run(*(driver.request(prompt, 8) for prompt in prompts))
             assert [(r.tokens, r.cached) for r in again] == [(reply, 96) for reply in replies]

@@ -171,9 +171,13 @@ async def test_credentials(site, fetch, refused, a):
 
 
 async def test_faults_on_the_way(site, fetch, refused, a, tiny_adapters, monkeypatch):
-    monkeypatch.setattr(http, "SILENCE_SECONDS", 0.5)
     uri = site.put("/a.tgz", tar_of(a))
-    site.fail("", 429, HANG, CUT)
+    # Only the hang gets a short timeout, so that a busy host cannot use up the last attempt.
+    with monkeypatch.context() as patch:
+        patch.setattr(http, "SILENCE_SECONDS", 0.5)
+        site.fail("", HANG)
+        assert await fetch(uri) == revision_digest(a)
+    site.fail("", 429, 503, CUT)
     assert await fetch(uri) == revision_digest(a)
     site.fail("", *[CUT] * 4)
     assert "SourceUnavailable" in await refused(uri)

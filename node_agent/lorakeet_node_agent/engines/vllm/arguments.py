@@ -1,0 +1,66 @@
+"""What vLLM's server is started with. `make generate` copies these tables into the chart."""
+
+import json
+from pathlib import Path
+from string import Template
+
+from lorakeet_core.config.settings import PoolSettings
+from lorakeet_core.config.vllm_arguments import LORA_RANKS
+from lorakeet_core.names import LOOPBACK
+from lorakeet_node_agent.kv.options import DEFAULT_DEVICE_BYTES
+
+ENVIRONMENT = {
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    # One that is left over from plain vLLM would lock the agent out.
+    "VLLM_API_KEY": "",
+    "VLLM_NO_USAGE_STATS": "1",
+    # Its processes talk to each other over TCP too.
+    "VLLM_HOST_IP": LOOPBACK,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+# `server_arguments` and the chart's `_vllm.tpl` fill these in, and omit one whose value is 0.
+ARGUMENTS = [
+    f"--host={LOOPBACK}",
+    "--port=${port}",
+    "--dtype=${dtype}",
+    "--tensor-parallel-size=${tensor_parallel_size}",
+    "--max-model-len=${max_model_len}",
+    "--max-num-seqs=${max_num_seqs}",
+    "--enable-lora",
+    "--max-loras=${slots}",
+    "--max-cpu-loras=${slots}",
+    "--max-lora-rank=${rank}",
+    "--enable-prefix-caching",
+    "--enable-prompt-tokens-details",
+    "--generation-config=vllm",
+    "--disable-uvicorn-access-log",
+    '--structured-outputs-config={"backend":"guidance"}',
+    '--kv-events-config={"enable_kv_cache_events":true,'
+    '"endpoint":"ipc://${sockets}/events","replay_endpoint":"ipc://${sockets}/replay"}',
+    "--kv-cache-memory-bytes=${device_bytes}",
+    # Replies are offloaded too, since a reply is part of the next turn's prompt.
+    '--kv-transfer-config={"kv_connector":"OffloadingConnector",'
+    '"kv_connector_extra_config":{"cpu_bytes_to_use":${ram_bytes},"offload_prompt_only":false},'
+    '"kv_load_failure_policy":"recompute","kv_role":"kv_both"}',
+]
+
+
+def server_arguments(pool: PoolSettings, port: int, sockets: Path, *, on_cpu: bool) -> list[str]:
+    """Return all of the server's arguments but the model."""
+    values = {
+        "port": port,
+        "dtype": pool.dtype.replace("auto", "float32") if on_cpu else pool.dtype,
+        "tensor_parallel_size": pool.vllm.tensor_parallel_size,
+        "max_model_len": pool.max_model_len or "auto",
+        # The extra sequences are for the requests that keep adapters in their slots.
+        "max_num_seqs": pool.max_seqs + pool.slots,
+        "slots": pool.slots,
+        "rank": min(rank for rank in LORA_RANKS if rank >= pool.max_rank),
+        "sockets": json.dumps(str(sockets))[1:-1],  # It goes inside a JSON string.
+        "device_bytes": pool.kv.device.size or (DEFAULT_DEVICE_BYTES if on_cpu else 0),
+        "ram_bytes": pool.kv.ram.size if pool.kv.ram.enabled else 0,
+    }
+    wanted = (t for t in map(Template, ARGUMENTS) if all(values[v] for v in t.get_identifiers()))
+    return [*pool.vllm.extra_args, *(template.substitute(values) for template in wanted)]
