@@ -128,7 +128,7 @@ securityContext:
 {{- with $tracing.endpoint -}}
 - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote . }}}
 - {name: OTEL_TRACES_SAMPLER, value: parentbased_traceidratio}
-- {name: OTEL_TRACES_SAMPLER_ARG, value: {{ quote $tracing.sampleRatio }}}
+- {name: OTEL_TRACES_SAMPLER_ARG, value: {{ dig "sampleRatio" 1 $tracing | quote }}}
 {{- end }}
 {{- end }}
 

@@ -39,7 +39,7 @@ class VllmError(LorakeetError):
 
 
 class VllmClient:
-    """Calls one vLLM server. Each call raises `VllmError` or Unreachable if it fails."""
+    """Calls one vLLM server. Each call raises VllmError or Unreachable if it fails."""
 
     def __init__(self, url: str) -> None:
         self.url = url

@@ -39,7 +39,7 @@ class DiskTier(Tier):
         self.is_open = False
         self.open_error: Exception | None = None
         self.foreign_files: dict[str, FoundFile] = {}
-        """Files of another model or format, the oldest first."""
+        """The files of another model or format, oldest first."""
         self.oldest_use = math.inf
         """The oldest use of any file. Once that has expired, it is time to look for files."""
         self.budget = WriteBudget(options.daily_write_budget, now)
