@@ -76,7 +76,7 @@ class SourceAccess:
         return own, policy, secrets.get(policy.archive_secret or "")
 
     async def pause(self, place: Place, terms: object, seconds: float) -> bool:
-        """Wait up to `seconds` for the value of `terms` to change, and return whether it has."""
+        """Wait up to `seconds` for `terms` to change, and return whether it has."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self.terms(place) == terms:

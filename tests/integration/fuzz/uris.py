@@ -92,7 +92,7 @@ def check_public_form(data: bytes) -> bool:
         try:
             assert (
                 not uri.startswith(HTTPS)
-                or SECRET not in PackedSource(None, uri, {}, None, 0)._place
+                or SECRET not in PackedSource(None, uri, {}, None, 0)._label
             )
         except AdapterRefused as refusal:
             assert SECRET not in str(refusal)

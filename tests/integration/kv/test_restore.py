@@ -163,7 +163,7 @@ def test_tiers_that_shrink_under_load_change_no_reply_and_lose_no_prefix(
     ]
     with tiered(tiny_model, tmp_path, LEVELS, device_blocks=80, **sizes) as driver:
         engine, kv_cache = driver.engine, driver.engine.kv_cache
-        options = engine._options.tiers
+        options = kv_cache._context.options
         replies = [r.tokens for r in driver.run(*(driver.request(p, 8) for p in prompts))]
         for seed, (name, change) in enumerate(steps):
             running = driver.submit(driver.request(random_prompt(10, seed), 40))
@@ -189,7 +189,7 @@ def test_blocks_that_are_moved_together_in_ram_are_unchanged(tiny_model, referen
             ask(driver, prompt, 1)
         driver.until(lambda: not kv_cache.device.occupied)
         assert kv_cache.pool.committed == 24
-        asyncio.run(engine.set_tiers(changed(engine._options.tiers, ram={"slots": 3})))
+        asyncio.run(engine.set_tiers(changed(kv_cache._context.options, ram={"slots": 3})))
         driver.until(lambda: kv_cache.pool.committed == 8)
         for prompt in kept:
             result = ask(driver, prompt, 1)
