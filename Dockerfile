@@ -34,7 +34,7 @@ COPY constraints.txt /src/constraints.txt
 RUN python -m pip install --constraint /src/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 COPY --from=wheel /wheels /wheels
 RUN python -m pip install "$(echo /wheels/lorakeet-*.whl)[engine]"
-# For a trial. The chart's adapter volume is mounted over them.
+# The examples are there for a trial. The chart's adapter volume is mounted over them.
 COPY examples/lorakeet_examples /adapters/default
 RUN chmod -R a+rX /adapters
 USER 65532:65532

@@ -1,9 +1,23 @@
+"""The order of the tests, and the fixtures that all folders share. README.md has the layout."""
+
 import gc
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+TESTS = Path(__file__).parent
+# Quick tests run last, where they fill the gaps, so that the workers end together.
+SLOWEST_FIRST = (
+    "e2e/kubernetes",
+    "e2e/soak",
+    "e2e",
+    "integration/vllm",
+    "integration/node_agent",
+    "integration",
+)
 
 settings.register_profile(
     "seeded",
@@ -20,11 +34,13 @@ for variable in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[variable]
 os.environ |= dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Idle OpenMP threads spin by default, on cores that the other test processes need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """Or each full collection of garbage goes through all of torch and transformers."""
+    """Freeze what collection imports, or each full garbage collection would walk all of torch."""
     gc.disable()
     try:
         return (yield)
@@ -35,32 +51,33 @@ def pytest_collection():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a costly fixture go to one worker. Slow ones go first, to leave no tail."""
-    slow = (
-        "kubernetes",
-        "chart",
-        "soak",
-        "up",
-        "clients",
-        "dashboard",
-        "vllm",
-        "node_agent",
-        "engine",
-    )
-    ranks = {folder: rank for rank, folder in enumerate(slow)}
-    items.sort(key=lambda item: ranks.get(item.path.parent.name, len(slow)))
+    items.sort(key=_rank_of)
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group_of(item)))
 
 
+def _is_in(item, folder):
+    return item.path.is_relative_to(TESTS / folder)
+
+
+def _rank_of(item):
+    ranks = (rank for rank, folder in enumerate(SLOWEST_FIRST) if _is_in(item, folder))
+    return next(ranks, len(SLOWEST_FIRST))
+
+
 def _group_of(item):
-    folder = item.path.parent.name
-    for fixture, group in {"plane": "cluster", "s3": "cluster", "stages": "images"}.items():
-        if fixture in item.fixturenames:
-            return group
-    if folder == "chart":
-        return "cluster"
-    return folder if folder == "clients" else f"{folder}.{item.path.stem}"
+    """Name the tests that one xdist worker runs together, so that a costly fixture starts once."""
+    uses = set(item.fixturenames)
+    if "stages" in uses:
+        return "images"
+    # One worker with every test of the control plane would end long after the others.
+    if _is_in(item, "e2e/kubernetes") and "s3" not in uses:
+        return "kubernetes"
+    if uses & {"plane", "s3"}:
+        return "plane-and-s3"
+    if _is_in(item, "e2e/clients"):
+        return "clients"
+    return ".".join(item.path.relative_to(TESTS).with_suffix("").parts)
 
 
 @pytest.fixture(scope="session")
@@ -76,7 +93,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_adapters(tiny_model, tmp_path_factory):
-    """They differ in rank, scale and modules. `a` and `b` have the same form."""
+    """The folders of four adapters. They differ in rank, scale and modules, but for `a` and `b`."""
     from support.models import make_adapter
 
     folder = tmp_path_factory.mktemp("adapters")
@@ -94,7 +111,7 @@ def tiny_adapters(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def references(tiny_model, tiny_adapters):
-    """By adapter name, and None for the base model."""
+    """The reference of each tiny adapter by its name, and of the base model under None."""
     from support.reference import Reference
 
     adapters = {None: None} | tiny_adapters
@@ -133,7 +150,8 @@ def qwen(tiny_model, tmp_path_factory):
 @pytest.fixture(scope="session")
 def stages(tmp_path_factory):
     """A folder for the Dockerfile's stages."""
-    yield (folder := tmp_path_factory.mktemp("stages"))
+    folder = tmp_path_factory.mktemp("stages")
+    yield folder
     shutil.rmtree(folder)  # torch is large.
 
 
@@ -157,7 +175,7 @@ def s3(programs, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def authority():
-    """It signs the certificates of the tests' web servers."""
+    """The certificate authority of the tests' web servers."""
     import trustme
 
     return trustme.CA()
@@ -173,11 +191,13 @@ def plane(programs, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def install(plane, tiny_model, tmp_path_factory):
-    """Makes a release from layers of values. Each pod's log is in pytest's `pods` folder."""
+    """A function that makes a Release from layers of values. Logs are in pytest's `pods` folder."""
     from support.kube.kubelet import Kubelet
     from support.kube.release import Release
 
     with Kubelet(plane, tmp_path_factory.mktemp("pods")) as kubelet:
-        yield lambda *values: Release(
-            kubelet, tmp_path_factory.mktemp("release"), tiny_model, *values
-        )
+
+        def install(*values, model=tiny_model):
+            return Release(kubelet, tmp_path_factory.mktemp("release"), model, *values)
+
+        yield install

@@ -7,7 +7,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -20,16 +22,17 @@ LORAKEET = str(Path(sys.executable).with_name("lorakeet"))
 FREE_PORTS = ["--port", "0", "--admin-port", "0"]
 
 
-def eventually(check, seconds=60):
-    """The first true value of `check`."""
+def eventually(check, seconds=60, interval=0.03):
+    """Call `check` until it returns a true value, and return that."""
     deadline = time.monotonic() + seconds
     while not (value := check()):
         assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
-        time.sleep(0.03)
+        time.sleep(interval)
     return value
 
 
 def source(uri, version=None, digest=None, secret=None):
+    """Return an Adapter's `spec.source`."""
     fields = {"version": version, "digest": digest, "secretRef": secret and {"name": secret}}
     return {"uri": str(uri)} | {key: value for key, value in fields.items() if value}
 
@@ -44,6 +47,7 @@ def secret_yaml(name, values, labels=None):
 
 
 def key_yaml(name, **keys):
+    """Return a Secret of API keys."""
     return secret_yaml(name, keys, {"lorakeet.dev/secret": "api-key"})
 
 
@@ -60,7 +64,7 @@ def adapter_yaml(name, uri, version=None, digest=None, secret=None, **spec):
 
 
 def failure(*arguments, env=None, command=LORAKEET):
-    """The one line that a failing command prints."""
+    """Run a command that must fail, and return the one line that it prints."""
     result = subprocess.run(
         [command, *map(str, arguments)],
         capture_output=True,
@@ -71,6 +75,16 @@ def failure(*arguments, env=None, command=LORAKEET):
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     return line
+
+
+def sum_of_samples(page, name, **labels):
+    """Return the sum of a metric's samples on a /metrics page that have these labels."""
+    return sum(
+        sample.value
+        for family in parse_metrics(page)
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    )
 
 
 def has_ended(process):
@@ -92,7 +106,33 @@ def suspended(processes):
                 process.resume()
 
 
+@contextlib.contextmanager
+def steady_load(send, clients=3):
+    """Call `send` from several threads until the block ends, and yield the list of its results.
+
+    The block begins after the first result. An error in any call fails the test.
+    """
+    stop = threading.Event()
+    results = []
+
+    def send_until_stopped():
+        while not stop.is_set():
+            results.append(send())
+
+    with ThreadPoolExecutor(clients) as threads:
+        senders = [threads.submit(send_until_stopped) for _ in range(clients)]
+        try:
+            eventually(lambda: results or any(sender.done() for sender in senders))
+            yield results
+        finally:
+            stop.set()
+        for sender in senders:
+            sender.result()
+
+
 class Cluster:
+    """One `lorakeet up`. Entering waits until it is ready, and leaving fails on a traceback."""
+
     def __init__(self, *arguments, command=LORAKEET, cwd=None, env=None):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         self.process = subprocess.Popen(
@@ -148,6 +188,11 @@ class Cluster:
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def change_settings(self, changes, pool="default"):
+        """Override live settings, and return the HTTP response."""
+        url = f"{self.admin_url}/admin/settings/{pool}"
+        return self.http.patch(url, json=changes, headers=self._admin)
+
     def state(self):
         return self.http.get(f"{self.admin_url}/admin/state", headers=self._admin).json()
 
@@ -159,7 +204,7 @@ class Cluster:
         return next((a for a in self.state()["adapters"] if a["name"] == name), {})
 
     def wait_ready(self, name, *, after=None):
-        """Until the adapter is ready, at a revision other than `after`."""
+        """Wait until the adapter is ready at a revision other than `after`, and return it."""
 
         def ready():
             adapter = self.adapter(name)
@@ -168,6 +213,8 @@ class Cluster:
         return eventually(ready)
 
     def wait_refused(self, name, cause):
+        """Wait until the adapter is not ready and its message has `cause`, and return it."""
+
         def refused():
             adapter = self.adapter(name)
             return adapter and not adapter["ready"] and cause in adapter["message"] and adapter
@@ -178,22 +225,18 @@ class Cluster:
         return self.http.get(f"{self.admin_url}/metrics", headers=self._admin).text
 
     def metric(self, name):
-        """With its labels, if it has any."""
+        """Return one sample of the router's. `name` includes its labels, if it has any."""
         return float(re.search(rf"(?m)^lorakeet_{re.escape(name)} (\S+)$", self.metrics())[1])
 
     def agents_metric(self, name, **labels):
-        """The sum, over all agents, of the samples that have these labels."""
+        """Return the sum, over all agents, of the samples that have these labels."""
         groups = self.http.get(f"{self.admin_url}/admin/targets", headers=self._admin).json()
-        return sum(
-            sample.value
-            for address in (address for group in groups for address in group["targets"])
-            for family in parse_metrics(self.http.get(f"http://{address}/metrics").text)
-            for sample in family.samples
-            if sample.name == f"lorakeet_agent_{name}" and labels.items() <= sample.labels.items()
-        )
+        addresses = [address for group in groups for address in group["targets"]]
+        pages = [self.http.get(f"http://{address}/metrics").text for address in addresses]
+        return sum(sum_of_samples(page, f"lorakeet_agent_{name}", **labels) for page in pages)
 
     def predicted_hits(self, reply):
-        """The cached tokens that the router expected on the agent that it chose."""
+        """Return the cached tokens that the router expected on the agent that it chose."""
         url = f"{self.admin_url}/admin/requests/{reply.id}"
         return self.http.get(url, headers=self._admin).json()["predicted"]["hitTokens"]
 
@@ -203,7 +246,7 @@ class Cluster:
         return set(in_flight) == {"0.0"} and not any(busy)
 
     def complete(self, model, prompt, count=8, headers=None, **options):
-        """A greedy reply of exactly `count` tokens."""
+        """Return a greedy reply of exactly `count` tokens."""
         body = {"model": model, "prompt": prompt, "max_tokens": count, "temperature": 0}
         response = self.http.post(
             f"{self.url}/v1/completions",
@@ -215,7 +258,7 @@ class Cluster:
 
     @contextlib.contextmanager
     def stream(self, model, prompt, count):
-        """The text of each event."""
+        """Yield an iterator over the text of each event, and the response's headers."""
         with self.client.completions.create(
             model=model,
             prompt=prompt,
@@ -228,6 +271,8 @@ class Cluster:
 
 
 class Reply:
+    """The parts of a completion that tests compare."""
+
     def __init__(self, response):
         body = response.json()
         self.text = body["choices"][0]["text"]

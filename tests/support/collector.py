@@ -24,6 +24,7 @@ class Span:
 
 @contextlib.contextmanager
 def collector():
+    """Yield the receiver's `url`, with the `spans`, `bodies` and `headers` that it has got."""
     seen = SimpleNamespace(spans=[], bodies=[], headers=[])
 
     class Handler(BaseHTTPRequestHandler):

@@ -11,7 +11,7 @@ from support.paths import ROOT
 
 
 def build_stage(target, folder):
-    """Returns the stage's root. Its programs are in `venv/bin`."""
+    """Build a stage once, and return its root. Its programs are in `venv/bin`."""
     if (root := folder / target).exists():
         return root
     venv.create(root / "venv", symlinks=True)
@@ -29,15 +29,16 @@ def build_stage(target, folder):
             subprocess.run(["sh", "-c", command], check=True, env=environment, cwd=root)
             continue
         *option, source, destination = rest.split()
-        origin = (
-            build_stage(option[0].removeprefix("--from="), folder) if option else _context(folder)
-        )
+        if option:
+            origin = build_stage(option[0].removeprefix("--from="), folder)
+        else:
+            origin = _context(folder)
         _copy(origin / source.lstrip("/"), root / destination.lstrip("/"))
     return root
 
 
 def _context(folder):
-    """What .dockerignore lets in."""
+    """Copy the files that .dockerignore lets into a build, and return their folder."""
     for kept in re.findall(r"(?m)^!(.*)$", (ROOT / ".dockerignore").read_text()):
         _copy(ROOT / kept, folder / "context" / kept)
     return folder / "context"

@@ -7,7 +7,7 @@ import psutil
 
 
 def resident_bytes(processes):
-    """Without pages of files, which the kernel would reclaim before it killed anything."""
+    """Sum resident memory but for pages of files, which the kernel reclaims before it kills."""
     total = 0
     own_command = psutil.Process().cmdline()
     for process in processes:
@@ -21,7 +21,7 @@ def resident_bytes(processes):
 
 @contextlib.contextmanager
 def memory_cap(find_processes, room):
-    """Kills them all if they grow by more than `room` bytes together."""
+    """Kill the processes and fail the test if they grow by more than `room` bytes together."""
     before = resident_bytes(find_processes())
     stop = threading.Event()
     growths = [0]
@@ -30,8 +30,9 @@ def memory_cap(find_processes, room):
         while not stop.wait(0.005) and growths[-1] <= room:
             processes = find_processes()
             growths.append(resident_bytes(processes) - before)
-            for process in processes if growths[-1] > room else ():
-                process.kill()
+            if growths[-1] > room:
+                for process in processes:
+                    process.kill()
 
     watcher = threading.Thread(target=watch)
     watcher.start()

@@ -26,11 +26,11 @@ UNPACKED = Path(sys.prefix) / "debian-programs"
 
 
 class MissingPrograms(Exception):
-    pass
+    """A program is not on PATH, and nothing is there to install it."""
 
 
 @contextlib.contextmanager
-def _alone_in(folder):
+def _locked(folder):
     # Tests run in several processes, and one must not use what another has half installed.
     with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -39,15 +39,16 @@ def _alone_in(folder):
 
 @functools.cache
 def find_programs():
-    with _alone_in(PREFIX):
+    """Return the path of each program of `PACKAGES`, by name."""
+    with _locked(PREFIX):
         return _find_or_install()
 
 
 @functools.cache
 def find_monitoring_program(name):
-    """`prometheus` or `promtool`. conda-forge has no promtool, so both come from apt."""
+    """Return the path of `prometheus` or `promtool`. conda-forge lacks promtool, so apt is used."""
     path = os.pathsep.join([os.environ.get("PATH", ""), str(UNPACKED / "usr/bin")])
-    with _alone_in(UNPACKED):
+    with _locked(UNPACKED):
         # Newer releases have promtool in a package of its own.
         for package in dict.fromkeys(("prometheus", name)):
             if not shutil.which(name, path=path) and shutil.which("apt-get"):
@@ -58,7 +59,7 @@ def find_monitoring_program(name):
 
 
 def _unpack(package):
-    """With lists of its own, so that it needs no root, installs nothing and starts no service."""
+    """Unpack a Debian package with private lists, which needs no root and starts no service."""
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "partial").mkdir()
         apt = ["apt-get", "-qq", f"-oDir::State::lists={folder}", f"-oDir::Cache={folder}"]

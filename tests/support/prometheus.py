@@ -22,7 +22,7 @@ def _program(name):
 
 
 def promtool(*arguments, text=None):
-    """Its output, once it has found no fault."""
+    """Run promtool, assert that it finds no fault, and return its output."""
     command = [_program("promtool"), *map(str, arguments)]
     done = subprocess.run(command, input=text, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -30,16 +30,20 @@ def promtool(*arguments, text=None):
 
 
 def metrics_in(page):
-    """The type of each, also of one that has no series yet."""
+    """Return the type of each metric on a page by its name, even if it has no series yet."""
     return dict(re.findall(r"(?m)^# TYPE (\S+) (\S+)$", page))
 
 
 class Prometheus:
+    """A Prometheus server on loopback, which keeps its files in `folder`."""
+
     def __init__(self, folder, config):
-        self._folder, self._config = folder, config
+        self._folder = folder
+        self._config = config
 
     def __enter__(self):
-        folder, address = self._folder, f"127.0.0.1:{free_port()}"
+        folder = self._folder
+        address = f"127.0.0.1:{free_port()}"
         (folder / "prometheus.yaml").write_text(yaml.safe_dump(self._config))
         command = [_program("prometheus"), "--config.file=prometheus.yaml"]
         command += [f"--web.listen-address={address}", "--storage.tsdb.path=data"]
@@ -68,17 +72,17 @@ class Prometheus:
         return body["data"]
 
     def series(self, selector):
-        """The labels of each."""
+        """Return the labels of each series that matches."""
         return self.api("series", **{"match[]": selector})
 
     def values(self, query, by=None):
-        """A list, or with `by` a dictionary by that label."""
+        """Return a query's values as a list, or with `by` as a dictionary keyed by that label."""
         found = self.api("query", query=query)["result"]
         if by:
             return {each["metric"].get(by, ""): float(each["value"][1]) for each in found}
         return [float(each["value"][1]) for each in found]
 
     def wait_for_scrapes(self, targets):
-        """Until that many targets have each answered a scrape that began after this call."""
+        """Wait until that many targets have each answered a scrape that began after this call."""
         now = self.api("query", query="time()")["result"][0]
         eventually(lambda: len(self.values(f"up == 1 and timestamp(up) > {now}")) == targets)

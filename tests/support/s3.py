@@ -19,15 +19,19 @@ PUBLIC_BUCKET = "public"
 
 
 def keys_of(user):
-    """No output may hold the word `hush`."""
+    """Return a user's keys. They contain `hush`, which tests look for to find a leak."""
     return {"AWS_ACCESS_KEY_ID": f"hush-id-{user}", "AWS_SECRET_ACCESS_KEY": f"hush-key-{user}"}
 
 
 class S3Server:
+    """A server with a private bucket, a public one, and the user `admin`."""
+
     def __init__(self, folder):
-        self._folder, self._port = folder, free_port()
+        self._folder = folder
+        self._port = free_port()
         self.url = f"http://127.0.0.1:{self._port}"
-        self._reader, self._store = None, functools.cache(self._connect)
+        self._reader = None
+        self._store = functools.cache(self._connect)
 
     def __enter__(self):
         self._write_users()
@@ -64,14 +68,18 @@ class S3Server:
             path.unlink()
 
     def secret(self, user="admin"):
+        """Return the values of a Secret, or of environment variables, that lead to this server."""
         return keys_of(user) | {"AWS_ENDPOINT_URL": self.url}
 
     def rotate(self, user):
-        """This user may read, and the last one's keys are revoked."""
-        former, self._reader = self._reader, user
+        """Let this user read, and revoke the keys of the user of the last call."""
+        former = self._reader
+        self._reader = user
         access_key, secret_key = keys_of(user).values()
         grant = f"-access_key={access_key} -secret_key={secret_key} -actions=Read,List"
-        changes = [f"-user={user} {grant}"] + [f"-user={former} -delete"] * bool(former)
+        changes = [f"-user={user} {grant}"]
+        if former:
+            changes.append(f"-user={former} -delete")
         subprocess.run(
             [find_programs()["weed"], "shell", f"-master={self._master}"],
             input="".join(f"s3.configure {change} -apply\n" for change in changes).encode(),
@@ -87,7 +95,7 @@ class S3Server:
         obstore.put(self._store(bucket), key, content)
 
     def upload(self, prefix, folder, bucket=BUCKET):
-        """Returns the uri."""
+        """Upload a folder's files under `prefix`, and return their uri."""
         store = self._store(bucket)
         for path in Path(folder).iterdir():
             obstore.put(store, f"{prefix}/{path.name}", path)

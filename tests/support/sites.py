@@ -13,7 +13,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
-CUT, HANG = "cut", "hang"
+# These faults send half of a body, and then close the connection or wait for `Site.go_on`.
+CUT = "cut"
+HANG = "hang"
 
 
 @dataclass
@@ -45,11 +47,15 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(answer.body[: len(answer.body) // 2 if fault in (CUT, HANG) else None])
+            end = len(answer.body) // 2 if fault in (CUT, HANG) else None
+            self.wfile.write(answer.body[:end])
             if fault == HANG:
                 site.go_on.wait()
 
-    do_GET = do_HEAD = do_PUT = do_POST = serve
+    do_GET = serve
+    do_HEAD = serve
+    do_PUT = serve
+    do_POST = serve
 
     def log_message(self, *_):
         pass
@@ -61,18 +67,22 @@ class _Server(ThreadingHTTPServer):
 
 
 class Site:
-    """Serves `files`, by path: bytes, or an Answer."""
+    """A web server. `files` maps a path to bytes or an Answer. With `authority`, it uses TLS."""
 
     def __init__(self, authority=None):
-        self.files, self.requests, self.authorization = {}, [], None
-        self.go_on, self._faults = threading.Event(), []
+        self.files = {}
+        self.requests = []
+        self.authorization = None
+        self.go_on = threading.Event()
+        self._faults = []
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.site = self
         if authority:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             authority.issue_cert("127.0.0.1").configure_cert(context)
             self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
-        self.url = f"http{'s' * bool(authority)}://127.0.0.1:{self._server.server_port}"
+        scheme = "https" if authority else "http"
+        self.url = f"{scheme}://127.0.0.1:{self._server.server_port}"
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
@@ -84,11 +94,12 @@ class Site:
         self._server.server_close()
 
     def put(self, path, content):
+        """Serve `content` at `path`, and return its URL."""
         self.files[path] = content
         return self.url + path
 
     def fail(self, part, *faults, method="GET"):
-        """The next requests whose path has `part` meet these: a status, an Answer, CUT or HANG."""
+        """Fail the next requests whose path has `part`, with a status, an Answer, CUT or HANG."""
         self._faults += [(method, part, Answer(f) if isinstance(f, int) else f) for f in faults]
 
     def take_fault(self, method, path):
@@ -99,7 +110,7 @@ class Site:
         return None
 
     def gets(self, part=""):
-        """The headers of each."""
+        """Return the headers of each GET so far whose path has `part`."""
         return [sent for method, path, sent in self.requests if method == "GET" and part in path]
 
     def answer(self, request):
@@ -117,17 +128,19 @@ class Site:
 
 
 class Hub(Site):
-    """As the hub does, it lists in pages, and sends large files from another host."""
+    """Imitates the Hugging Face Hub, which lists in pages and sends weights from another host."""
 
     PAGE = 3
 
     def __init__(self, storage):
         super().__init__()
-        self.storage, self.moved = storage, {}
-        self._branches, self._commits = {}, {}
+        self.storage = storage
+        self.moved = {}
+        self._branches = {}
+        self._commits = {}
 
     def push(self, repo, folders, branch="main"):
-        """`folders` are by their path in the repository. Returns the commit."""
+        """Commit `folders`, keyed by their path in the repository, and return the commit's id."""
         commit = f"{len(self._commits):040x}"
         self._commits[repo, commit] = {
             f"{inside}/{path.name}".lstrip("/"): path.read_bytes()
@@ -160,7 +173,8 @@ class Hub(Site):
         return redirect(self.storage.put(f"/{_checksum(content)}?Signature=hush%2F~", content))
 
     def _page(self, files, folder, url):
-        entries, start = {}, f"{folder}/".lstrip("/")
+        entries = {}
+        start = f"{folder}/".lstrip("/")
         for path, content in sorted(files.items()):
             if path.startswith(start):
                 name, is_deeper, _ = path.removeprefix(start).partition("/")
@@ -177,7 +191,7 @@ class Hub(Site):
 
 
 class S3Front(Site):
-    """Passes each request on as it is, so that its signature holds."""
+    """A proxy in front of S3. It passes each request on unchanged, so that its signature holds."""
 
     def __init__(self, server, authority=None):
         super().__init__(authority)

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import tokenizers
+from tokenizers import decoders, normalizers
 
 from support.models import CHAT_TEMPLATE
 
@@ -18,16 +19,12 @@ TEXTS = [
 
 
 def make_sentencepiece(folder, model_type="llama"):
-    """In the form that Llama 2 ships: word marks from a normalizer, and byte fallback."""
+    """Write a tokenizer like Llama 2's, with word marks from a normalizer and byte fallback."""
     merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "b")]
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abehtx"]
     vocabulary = {piece: id_ for id_, piece in enumerate([*pieces, *map("".join, merges)])}
     model = tokenizers.models.BPE(vocabulary, merges, byte_fallback=True, fuse_unk=True)
-    tokenizer, normalizers, decoders = (
-        tokenizers.Tokenizer(model),
-        tokenizers.normalizers,
-        tokenizers.decoders,
-    )
+    tokenizer = tokenizers.Tokenizer(model)
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     )
@@ -53,7 +50,7 @@ def make_sentencepiece(folder, model_type="llama"):
 
 
 def make_qwen(folder, tiny_model):
-    """Its file splits text otherwise than the class that transformers puts around it."""
+    """Write a tokenizer whose file splits text differently from its class in transformers."""
     shutil.copy(tiny_model / "tokenizer.json", folder)
     config = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|end|>", "pad_token": "<|end|>"}
     config |= {"unk_token": None, "chat_template": CHAT_TEMPLATE}

@@ -1,4 +1,4 @@
-"""One cluster for what clients of OpenAI and vLLM do."""
+"""The one cluster that the tests of OpenAI's and vLLM's clients share."""
 
 import asyncio
 import inspect
@@ -15,7 +15,7 @@ from support.models import VOCABULARY, make_adapter
 
 @pytest.fixture(scope="package")
 def adapters(tiny_model, tiny_adapters, sentencepiece, tmp_path_factory):
-    """`hermes` and `llama` have special tokens for markup, and `foreign` its own vocabulary."""
+    """A folder of Adapters. `hermes` and `llama` add tokens, and `foreign` has its own."""
     folder = tmp_path_factory.mktemp("compatible")
     shutil.copytree(tiny_adapters["a"], folder / "a")
     shutil.copytree(tiny_adapters["b"], folder / "foreign")
@@ -43,7 +43,8 @@ class Awaited:
     """Lets one test drive the async client as it does the sync one."""
 
     def __init__(self, target, run):
-        self._target, self._run = target, run
+        self._target = target
+        self._run = run
 
     def _wrapped(self, value):
         value = self._run(_awaiting(value)) if inspect.isawaitable(value) else value
@@ -74,7 +75,7 @@ async def _awaiting(awaitable):
 
 @pytest.fixture(params=["sync", "async"])
 def client(cluster, request):
-    """It checks each reply against its own types."""
+    """The sync or the async `openai` client, which checks each reply against its own types."""
     options = {"api_key": "any", "max_retries": 0, "_strict_response_validation": True}
     if request.param == "sync":
         with openai.OpenAI(base_url=f"{cluster.url}/v1", **options) as client:

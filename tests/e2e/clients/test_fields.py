@@ -37,7 +37,8 @@ def chat(client, count=24, extra=None, **options):
 def test_log_probabilities_are_those_of_the_reference(client, references, ids_of):
     options = {"top_logprobs": 5, "temperature": 0.8, "seed": 3, "presence_penalty": 1}
     scored = chat(client, **options).choices[0].logprobs.content
-    reply, reference = ids_of(scored), references["a"]
+    reply = ids_of(scored)
+    reference = references["a"]
     expected = reference.logits(reference.chat_prompt(CHAT), reply).log_softmax(-1)
     assert len(reply) == 24 and reply != expected.argmax(-1).tolist()
     for each, token, row in zip(scored, reply, expected, strict=True):
@@ -50,7 +51,8 @@ def test_log_probabilities_are_those_of_the_reference(client, references, ids_of
 
 
 def test_a_completion_has_them_in_its_own_shape(client, references):
-    prompt, reference = random_prompt(30, 1), references["a"]
+    prompt = random_prompt(30, 1)
+    reference = references["a"]
     ask = {"model": "a", "prompt": prompt, "max_tokens": 9, "temperature": 0}
     scores = client.completions.create(**ask, logprobs=0).choices[0].logprobs
     expected = reference.logits(prompt, reference.greedy(prompt, 9)).log_softmax(-1).max(-1).values
@@ -73,7 +75,8 @@ def test_a_completion_has_them_in_its_own_shape(client, references):
 def test_penalties_and_biases(client, references, ids_of, presence, frequency, repetition, biases):
     options = {"presence_penalty": presence, "frequency_penalty": frequency, "logit_bias": biases}
     reply = chat(client, 60, {"repetition_penalty": repetition}, **options)
-    reply, reference = ids_of(reply.choices[0].logprobs.content), references["a"]
+    reply = ids_of(reply.choices[0].logprobs.content)
+    reference = references["a"]
     prompt = reference.chat_prompt(CHAT)
     logits = reference.logits(prompt, reply).clone()
     assert reply != logits.argmax(-1).tolist()
@@ -90,7 +93,8 @@ def test_penalties_and_biases(client, references, ids_of, presence, frequency, r
 def test_min_p_keeps_only_the_tokens_that_transformers_keeps(client, references, ids_of):
     def kept(min_p):
         reply = chat(client, 60, {"min_p": min_p}, temperature=1.5, seed=1)
-        reply, reference = ids_of(reply.choices[0].logprobs.content), references["a"]
+        reply = ids_of(reply.choices[0].logprobs.content)
+        reference = references["a"]
         logits = reference.logits(reference.chat_prompt(CHAT), reply) / 1.5
         assert reply != logits.argmax(-1).tolist()
         return MinPLogitsWarper(0.3)(None, logits)[range(60), reply].isfinite().all()
@@ -115,7 +119,8 @@ def test_choices_differ_and_share_their_prompts_kv(client, cluster):
     before = {name: a["tiers"]["device"]["hitTokens"] for name, a in cluster.agents().items()}
     options = {"temperature": 1, "seed": 5, "extra": {"cache_salt": uuid.uuid4().hex}}
     whole = chat(client, 10, n=4, **options)
-    texts, prompt = [c.message.content for c in whole.choices], whole.usage.prompt_tokens
+    texts = [c.message.content for c in whole.choices]
+    prompt = whole.usage.prompt_tokens
     assert [choice.index for choice in whole.choices] == [0, 1, 2, 3] and len(set(texts)) == 4
     assert whole.usage.completion_tokens == 40 and prompt > 16
     eventually(lambda: hits() == [0, 3 * ((prompt - 1) // 16 * 16)], 10)
@@ -131,7 +136,8 @@ def test_choices_differ_and_share_their_prompts_kv(client, cluster):
 
 @pytest.mark.parametrize("as_ids", [False, True])
 def test_a_batch_of_prompts(client, references, as_ids):
-    reference, texts = references["a"], ["The fox", "A user asks", "日本語"]
+    reference = references["a"]
+    texts = ["The fox", "A user asks", "日本語"]
     prompts = [reference.tokenizer.encode(text) for text in texts]
     expected = [reference.text(prompt, 8) for prompt in prompts for _ in range(2)]
     ask = {"model": "a", "prompt": prompts if as_ids else texts, "n": 2, "temperature": 0}
@@ -173,7 +179,8 @@ def test_tokenize_uses_the_models_own_tokenizer(cluster, adapters, tiny_model, m
         return reply["token_strs"] or reply["tokens"]
 
     theirs = AutoTokenizer.from_pretrained(tiny_model if model == "a" else adapters / model)
-    text, variables = "the <tool_call> 🦜" * 400, {"enable_thinking": False}
+    text = "the <tool_call> 🦜" * 400
+    variables = {"enable_thinking": False}
     assert tokenize(prompt=text) == theirs.encode(text)
     bare = tokenize(prompt=text, add_special_tokens=False, return_token_strs=True)
     assert bare == theirs.tokenize(text)
@@ -183,7 +190,7 @@ def test_tokenize_uses_the_models_own_tokenizer(cluster, adapters, tiny_model, m
         assert tokenize(messages=CHAT, chat_template_kwargs=variables, **options) == expected
 
 
-def test_a_steered_reply_outlives_its_agent(cluster):
+def test_a_reply_with_a_schema_and_penalties_outlives_its_agent(cluster):
     schema = {"type": "array", "items": {"type": "integer", "maximum": 99, "minimum": 0}}
     form = {
         "type": "json_schema",
@@ -191,7 +198,8 @@ def test_a_steered_reply_outlives_its_agent(cluster):
     }
     options = {"response_format": form, "frequency_penalty": 0.3, "temperature": 1, "seed": 1}
     expected = chat(cluster.client, 600, **options).choices[0].message.content
-    failovers, agents = cluster.metric("failovers_total"), cluster.agents()
+    failovers = cluster.metric("failovers_total")
+    agents = cluster.agents()
     with chat(cluster.client, 600, stream=True, **options) as chunks:
         pid = agents[chunks.response.headers["x-lorakeet-agent"]]["pid"]
         os.kill(pid, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Tools that were not written for us."""
+"""Third-party tools against the API: GuideLLM, Schemathesis and a JSON Schema validator."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import pytest
 
 BIN = Path(sys.executable).parent
 PARTS = ["status_code", "content_type", "response_headers", "response_schema"]
-# Left alone, it would guess no model's name, and so get no further than a 404.
+# Without these, Schemathesis would guess no model's name, and get no further than a 404.
 HOOKS = """
 import schemathesis
 
@@ -95,7 +95,8 @@ def test_the_document_has_every_key_of_a_reply(cluster, path, body, stream):
     body = body | {"model": "hermes", "max_tokens": 99, "n": 2, "seed": 0, "stream": stream}
     body |= {"stream_options": {"include_usage": True}}
     response = cluster.http.post(cluster.url + path, json=body)
-    operation, replies = document["paths"][path]["post"], [response.text]
+    operation = document["paths"][path]["post"]
+    replies = [response.text]
     described = operation["responses"]["200"]["content"]
     schema = described[response.headers["content-type"].partition(";")[0]]["schema"]
     if stream:

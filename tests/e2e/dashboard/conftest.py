@@ -14,7 +14,7 @@ FLAGS = [
     "--disable-quic",
     "--no-first-run",
 ]
-PATIENCE_MS = 60_000
+TIMEOUT_MS = 60_000
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def browser():
     if not (program := next(filter(None, map(shutil.which, PROGRAMS)), None)):
         missing = f"the dashboard's tests need one of {', '.join(PROGRAMS)} on PATH"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(missing)
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=FLAGS)
         yield browser
@@ -32,17 +32,19 @@ def browser():
 @pytest.fixture
 def tab(browser):
     with browser.new_context(color_scheme="light") as context:
-        context.set_default_timeout(PATIENCE_MS)
+        context.set_default_timeout(TIMEOUT_MS)
         yield context.new_page()
 
 
 @pytest.fixture
 def page(tab):
-    """It fails the test on an error in the console, or a request to a second host.
+    """A tab that fails the test on an error in the console, or on a request to a second host.
 
     Chromium logs each refused call as an error, so a test names those in `page.expected`.
     """
-    errors, hosts, tab.expected = [], set(), []
+    errors = []
+    hosts = set()
+    tab.expected = []
     tab.on("console", lambda said: said.type == "error" and errors.append(said.text))
     tab.on("pageerror", lambda error: errors.append(str(error)))
     tab.on("request", lambda request: hosts.add(request.url.split("/")[2]))

@@ -2,9 +2,6 @@
 
 import json
 import re
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from urllib.parse import quote
 
 import pytest
@@ -12,7 +9,7 @@ import yaml
 from playwright.sync_api import expect
 
 from lorakeet_core.config.overrides import LIVE_SETTINGS
-from support.cluster import Cluster, adapter_yaml, eventually, source
+from support.cluster import Cluster, adapter_yaml, eventually, source, steady_load
 from support.models import BLOCK_BYTES, random_prompt
 from support.sites import Answer, Site
 
@@ -42,7 +39,7 @@ def cluster(browser, folder, tiny_model, tiny_adapters, tmp_path_factory):
 
 @pytest.fixture
 def declare(cluster, folder):
-    """Adds Adapters, until the test ends."""
+    """A function that adds Adapters until the test ends."""
 
     def declare(*documents):
         (folder / "more.tmp").write_text("---\n".join(documents))
@@ -59,23 +56,6 @@ def fleet(cluster):
 
 def ram(cluster, figure):
     return [agent["tiers"]["ram"][figure] for agent in cluster.agents().values()]
-
-
-@contextmanager
-def requests_meanwhile(cluster):
-    replies, ended = [], threading.Event()
-
-    def ask():
-        while not (replies and ended.is_set()):
-            replies.append(cluster.complete("base:default", [1], 16).text)
-
-    with ThreadPoolExecutor() as threads:
-        asking = threads.submit(ask)
-        try:
-            yield replies
-        finally:
-            ended.set()
-        asking.result()
 
 
 def visit(page, cluster, address):
@@ -136,10 +116,10 @@ def test_a_chat_leads_to_its_explanation(page, cluster):
     page.get_by_role("link", name="Explain").click()
     expect(card(page, "Verdict")).to_contain_text("The largest part")
     request_id = page.url.rpartition("/")[2]
-    told = cluster.http.get(f"{cluster.admin_url}/admin/requests/{request_id}").json()
-    expect(card(page, "Verdict")).to_contain_text(told["choice"])
+    explanation = cluster.http.get(f"{cluster.admin_url}/admin/requests/{request_id}").json()
+    expect(card(page, "Verdict")).to_contain_text(explanation["choice"])
     candidates = card(page, "Candidates")
-    expect(row(candidates, "Chosen").get_by_role("link")).to_have_text(told["agent"])
+    expect(row(candidates, "Chosen").get_by_role("link")).to_have_text(explanation["agent"])
     for agent in cluster.agents():
         for term in ("Queue", "Slot wait", "Adapter load", "Restore", "Prefill", "Cost"):
             expect(cell(row(candidates, agent), term)).to_have_text(TIME)
@@ -148,11 +128,12 @@ def test_a_chat_leads_to_its_explanation(page, cluster):
             shown = cell(row(card(page, "Predicted against actual"), title), side).text_content()
             amount, unit = shown.split()
             seconds = float(amount) / (1000 if unit == "ms" else 1)
-            assert seconds == pytest.approx(told[side.lower()][term], rel=0.06, abs=1e-4)
+            assert seconds == pytest.approx(explanation[side.lower()][term], rel=0.06, abs=1e-4)
 
 
-def test_agents_obey_a_smaller_ram_size_until_it_is_reset(page, cluster, references):
-    prompts, size = [random_prompt(1028, seed) for seed in range(4)], 10 * BLOCK_BYTES
+def test_agents_keep_a_smaller_ram_size_until_it_is_reset(page, cluster, references):
+    prompts = [random_prompt(1028, seed) for seed in range(4)]
+    size = 10 * BLOCK_BYTES
     for prompt in prompts:
         cluster.complete("base:default", prompt)
     eventually(lambda: max(ram(cluster, "bytes")) > size)
@@ -164,7 +145,7 @@ def test_agents_obey_a_smaller_ram_size_until_it_is_reset(page, cluster, referen
     expect(field).to_contain_text(LIVE_SETTINGS["kv.ram.size"].help)
 
     enter(page, "kv.ram.size", "80Ki")
-    with requests_meanwhile(cluster) as replies:
+    with steady_load(lambda: cluster.complete("base:default", [1], 16).text, clients=1) as replies:
         press(page, "Apply")
         expect(field).to_contain_text(re.compile("Overridden.*configured: 4Gi"))
         eventually(lambda: max(ram(cluster, "bytes") + ram(cluster, "size")) == size)
@@ -265,7 +246,7 @@ def test_names_messages_and_replies_stay_text(page, cluster, declare):
         visit(page, cluster, address)
         assert_is_text(where)
 
-    # The tiny model cannot be made to say it.
+    # The tiny model cannot be made to say the markup, so its reply is replaced.
     chunk = {"choices": [{"delta": {"content": HOSTILE}, "finish_reason": "stop"}]}
     page.route("**/admin/chat", lambda route: route.fulfill(body=f"data: {json.dumps(chunk)}\n\n"))
     visit(page, cluster, "playground")
@@ -339,7 +320,7 @@ def test_the_theme_follows_the_system_until_one_is_chosen(page, cluster):
 
 
 def test_2000_adapters_are_searched_and_drawn_a_page_at_a_time(page, cluster, declare):
-    # Of a pool that does not exist, so that no agent has to read them.
+    # Their pool does not exist, so that no agent has to read them.
     declare(*(adapter_yaml(f"many/n{n}", "/nowhere", pool="absent") for n in range(2000)))
     visit(page, cluster, "adapters")
     names = page.locator("td.name")

@@ -1,4 +1,4 @@
-"""The dashboard is files that no import would miss."""
+"""The dashboard is static files, so no failed import would show that the wheel lacks one."""
 
 from zipfile import ZipFile
 

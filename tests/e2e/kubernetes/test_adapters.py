@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 
 import httpx
 import pytest
@@ -18,7 +17,7 @@ from support.models import random_prompt
 
 PROMPT = random_prompt(20)
 VALUES = {
-    # Two pins in all.
+    # With two agents, there is room for two pins.
     "pools": {"default": SMALL_POOL | {"maxPinned": 1}},
     "tenants": {"team-b": {"maxPins": 1, "maxPriority": 50}, "default": {"pools": []}},
     "operator": {"replicas": 1, "resyncSeconds": 2},
@@ -83,7 +82,8 @@ def test_defaults_schemes_and_explain(installed):
 
 
 def test_a_namespace_editor_manages_its_own_adapters_but_no_status(release, tiny_adapters):
-    plane, editor = release.plane, "--as=editor"
+    plane = release.plane
+    editor = "--as=editor"
     for role in ("edit", "view"):
         binding = [role, f"--clusterrole={role}", f"--user={role}or"]
         plane.kubectl("create", "rolebinding", "-n", "team-a", *binding)
@@ -103,7 +103,7 @@ def test_a_namespace_editor_manages_its_own_adapters_but_no_status(release, tiny
 
 
 @pytest.mark.parametrize(
-    ("account", "question"),
+    ("account", "action"),
     [
         ("operator", "update adapters"),
         ("operator", "update secret/another"),
@@ -115,9 +115,9 @@ def test_a_namespace_editor_manages_its_own_adapters_but_no_status(release, tiny
         ("agent", "list pods"),
     ],
 )
-def test_the_services_may_do_no_more_than_they_need(installed, account, question):
+def test_the_services_may_do_no_more_than_they_need(installed, account, action):
     who = f"--as=system:serviceaccount:{NAMESPACE}:lorakeet-{account}"
-    arguments = ["auth", "can-i", "-n", NAMESPACE, *question.split(), who]
+    arguments = ["auth", "can-i", "-n", NAMESPACE, *action.split(), who]
     assert installed.plane.kubectl(*arguments, fails=True) == "no\n"
 
 
@@ -181,7 +181,8 @@ def test_an_adapters_template_and_base_show_in_its_status(
 def test_a_namespaces_caps_and_pools_hold(release, tiny_adapters):
     release.apply("team-b/one", tiny_adapters["a"], pinned=True, priority=1000)
     release.apply("team-b/two", tiny_adapters["b"], pinned=True)
-    one, two = release.status("team-b/one"), release.status("team-b/two")
+    one = release.status("team-b/one")
+    two = release.status("team-b/two")
     assert (one["priority"], one["Ready"]["reason"]) == (50, "PriorityCapped")
     assert (one["Pinned"]["status"], two["Pinned"]["reason"]) == ("True", "NamespaceCap")
     release.apply("team-a/wide", tiny_adapters["c"], pinned=True, priority=51, replicas=2)
@@ -242,7 +243,7 @@ def test_nothing_is_written_while_idle_and_a_spoiled_status_is_mended(release, t
     release.wait_reason("team-a/refused", "Ready", "SourceNotFound")
     before = release.objects()
     release.complete("team-a/pinned", PROMPT)
-    time.sleep(2.5 * VALUES["operator"]["resyncSeconds"])
+    release.plane.wait_for_requests(3, "LIST", "adapters")  # Each one begins a resync.
     assert release.objects() == before
     for body in before:
         assert "finalizers" not in body["metadata"] and "kopf" not in json.dumps(body)
@@ -252,29 +253,31 @@ def test_nothing_is_written_while_idle_and_a_spoiled_status_is_mended(release, t
     eventually(lambda: release.object("team-a/pinned")["status"] == before[0]["status"])
 
 
-def test_an_agent_refuses_a_call_without_the_token_and_a_former_leaders_order(release):
+def test_an_agent_refuses_a_call_without_the_token_and_a_former_leaders_state(release):
     url = f"http://{release.kubelet.pods('agent')[0].ip}:8100/v1"
-    term = int(release.lease()["metadata"]["annotations"]["lorakeet.dev/term"])
+    term = release.term()
 
-    def order(term, token):
+    def put_desired(term, token):
         body = encode(DesiredState(Stamp(term, 10**6)))
         headers = {"Authorization": f"Bearer {token}"}
         return release.http.put(f"{url}/desired", content=body, headers=headers).status_code
 
     assert release.http.get(f"{url}/state").status_code == httpx.codes.UNAUTHORIZED
-    assert order(term + 1, "guess") == httpx.codes.UNAUTHORIZED
-    assert order(term - 1, release.secret("token")) == httpx.codes.CONFLICT
+    assert put_desired(term + 1, "guess") == httpx.codes.UNAUTHORIZED
+    assert put_desired(term - 1, release.secret("token")) == httpx.codes.CONFLICT
 
 
 def test_the_documented_argo_cd_health_check(release, tiny_adapters):
-    """In the Lua of Redis, which is the same version as Argo CD's."""
+    """The script runs in the Lua of Redis, which is the same version as Argo CD's."""
     (script,) = yaml.safe_load(yaml_blocks("guides/install.md")[-1]).values()
     script = f"local function check(obj) {script} end return check(cjson.decode(ARGV[1])).status"
     release.apply("team-a/good", tiny_adapters["a"])
     release.apply("team-a/bad", wait=False)
     release.wait_reason("team-a/bad", "Ready", "SourceNotFound")
-    good, bad = release.object("team-a/good"), release.object("team-a/bad")
-    edited, new = good | {"metadata": {"generation": 2}}, {"metadata": {"generation": 1}}
+    good = release.object("team-a/good")
+    bad = release.object("team-a/bad")
+    edited = good | {"metadata": {"generation": 2}}
+    new = {"metadata": {"generation": 1}}
     passing = [json.dumps(bad).replace("SourceNotFound", reason) for reason in PENDING]
     with release.redis() as lua:
         bodies = [*map(json.dumps, (good, bad, edited, new)), *passing]
@@ -289,7 +292,8 @@ def test_a_status_that_cannot_be_written_delays_no_other(release, tiny_adapters)
         "validations": [{"expression": "!object.metadata.name.startsWith('vetoed')"}],
     }
     binding = {"policyName": "veto", "validationActions": ["Deny"]}
-    plane, api = release.plane, "/apis/admissionregistration.k8s.io/v1"
+    plane = release.plane
+    api = "/apis/admissionregistration.k8s.io/v1"
     for plural, spec in [("policies", policy), ("policybindings", binding)]:
         plane.post(
             f"{api}/validatingadmission{plural}", {"metadata": {"name": "veto"}, "spec": spec}

@@ -12,7 +12,8 @@ from support.cluster import eventually, key_yaml
 from support.kube.release import NAMESPACE, SMALL_POOL, key_of
 from support.kube.traffic import PROMPT, Traffic
 
-PINNED, OTHER = "team-a/pinned", "team-b/other"
+PINNED = "team-a/pinned"
+OTHER = "team-b/other"
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,7 @@ def release(install, tiny_adapters):
     ) as release:
         release.apply(PINNED, tiny_adapters["a"], pinned=True)
         release.apply(OTHER, tiny_adapters["b"])
-        # So a revision that is forgotten or lost cannot be read again unnoticed.
+        # With the source gone, a revision that is forgotten or lost cannot be read again unnoticed.
         shutil.rmtree(release.adapters / PINNED)
         yield release
 
@@ -31,48 +32,45 @@ def release(install, tiny_adapters):
 def traffic(release, references, tiny_adapters, request):
     allowed = {PINNED: [references["a"]], OTHER: [references["b"], references["c"]]}
     with Traffic(release, allowed) as traffic:
-        traffic.go_on()
+        traffic.wait_for_replies()
         yield traffic
         # Every part has converged if a change still gets through to every router.
         eventually(lambda: len([pod for pod in release.kubelet.pods() if pod.ready]) == 7)
         name = f"team-a/{request.node.name.replace('_', '-')}"
         release.apply(name, tiny_adapters["d"], replicas=2)
+        expected = references["d"].text(PROMPT, 8)
         for router in release.routers():
-            assert release.complete(name, PROMPT, router=router).text == references["d"].text(
-                PROMPT, 8
-            )
+            assert release.complete(name, PROMPT, router=router).text == expected
         release.delete(name)
         eventually(
             lambda: release.pinned_on(PINNED) == release.status(PINNED)["pinnedAgents"] != []
         )
 
 
-def term(release):
-    return int(release.lease()["metadata"]["annotations"]["lorakeet.dev/term"])
-
-
 def test_the_operator_is_killed(release, traffic, tiny_adapters):
     release.apply("team-a/doomed", tiny_adapters["c"])
     doomed = release.status("team-a/doomed")["revision"]
-    before, first_term = release.object(PINNED), term(release)
+    before = release.object(PINNED)
+    first_term = release.term()
     operators = release.kubelet.pods("operator")
     leader = release.leader()
     for pod in operators:
         pod.kill(hold_down=True)
     release.delete("team-a/doomed")
     release.apply("team-a/meanwhile", tiny_adapters["d"], wait=False)
-    traffic.go_on()
+    traffic.wait_for_replies()
     assert release.complete("team-a/doomed", PROMPT).revision == doomed
     for pod in operators:
         pod.is_held_down = False
     release.wait("team-a/meanwhile")
     assert release.request("team-a/doomed", PROMPT).status_code == 404
-    assert release.leader() is leader and term(release) > first_term
+    assert release.leader() is leader and release.term() > first_term
     assert release.object(PINNED) == before, "a new leader changes nothing that is right"
 
 
 def test_the_leader_hangs_and_comes_back(release, tiny_adapters):
-    leader, before = release.leader(), release.object(PINNED)
+    leader = release.leader()
+    before = release.object(PINNED)
     with leader.paused():
         release.apply("team-a/by-standby", tiny_adapters["c"])
     eventually(lambda: "no longer leading" in leader.output)
@@ -82,15 +80,14 @@ def test_the_leader_hangs_and_comes_back(release, tiny_adapters):
 
 
 def test_the_api_server_is_stopped(release):
-    leader, before, operators = (
-        release.leader(),
-        release.object(PINNED),
-        release.kubelet.pods("operator"),
-    )
-    restarts, said = [pod.restarts for pod in operators], leader.output.count("no longer leading")
+    leader = release.leader()
+    before = release.object(PINNED)
+    operators = release.kubelet.pods("operator")
+    restarts = [pod.restarts for pod in operators]
+    outages = leader.output.count("no longer leading")
     release.plane.stop_api_server()
     try:
-        eventually(lambda: leader.output.count("no longer leading") > said)
+        eventually(lambda: leader.output.count("no longer leading") > outages)
         assert release.pinned_on(PINNED) == before["status"]["pinnedAgents"]
     finally:
         release.plane.start_api_server()
@@ -104,16 +101,14 @@ def test_redis_is_stopped(release, traffic, tiny_adapters):
     old = release.status(OTHER)["revision"]
     redis.kill(hold_down=True)
     release.apply(OTHER, tiny_adapters["c"], version="2", priority=1, wait=False)
-    status = eventually(
-        lambda: (s := release.status(OTHER))["Ready"]["reason"] == "Publishing" and s
-    )
+    status = release.wait_reason(OTHER, "Ready", "Publishing")
     assert status["Ready"]["status"] == "False" and "Redis" in status["Ready"]["message"]
     assert release.complete(OTHER, PROMPT).revision == old
     assert len(release.routers()) == 2
     # Routers still ask for the old revision, so agents must keep it beyond the usual grace.
     saved = [agent.store / agent.name / "desired.json" for agent in release.kubelet.pods("agent")]
     eventually(lambda: all(json.loads(path.read_text())["state"]["keep_retired"] for path in saved))
-    traffic.go_on()
+    traffic.wait_for_replies()
     redis.is_held_down = False
     release.wait(OTHER)
     for router in release.routers():
@@ -126,7 +121,7 @@ def test_redis_is_emptied(release, traffic):
             redis.flushall()
             router = release.routers()[0]
             eventually(lambda: redis.exists(f"lorakeet:router:{router.name}"))
-            traffic.go_on()
+            traffic.wait_for_replies()
             assert not redis.exists("lorakeet:catalog") and len(release.routers()) == 2
         eventually(lambda: redis.exists("lorakeet:catalog"))
 
@@ -139,7 +134,8 @@ def evict(release, name):
 
 def test_an_agent_is_drained(release):
     (name,) = release.pinned_on(PINNED)
-    agent, events = release.pod(name), release.events(PINNED)
+    agent = release.pod(name)
+    events = release.events(PINNED)
     (other,) = {pod.name for pod in release.kubelet.pods("agent")} - {name}
     with release.long_reply(PINNED, 2000, agent=name):
         eventually(lambda: evict(release, name).is_success)
@@ -162,8 +158,9 @@ def test_a_router_is_drained(release):
 
 
 def test_the_secret_is_emptied_as_a_new_operator_starts(release):
-    """As in a forced upgrade. The new operator must not be the first to fill it."""
-    token, leader = release.secret("token"), release.leader()
+    """A forced upgrade does this. The new operator must not be the first to fill the Secret."""
+    token = release.secret("token")
+    leader = release.leader()
     (standby,) = set(release.kubelet.pods("operator")) - {leader}
     with leader.paused():
         standby.kill(hold_down=True)
@@ -171,14 +168,16 @@ def test_the_secret_is_emptied_as_a_new_operator_starts(release):
         release.plane.patch(path, {"data": None})
         standby.is_held_down = False
         eventually(lambda: standby.passes("liveness"))
-        time.sleep(1)
+        # The new operator has decided what to do with its first read once it reads again.
+        release.plane.wait_for_requests(2, "GET", "secrets")
     eventually(lambda: "data" in release.plane.get(path))
     assert release.secret("token") == token
 
 
 def admin(release, router, route, changes=None):
     headers = {"Authorization": f"Bearer {release.secret('admin-token')}"}
-    method, url = "GET" if changes is None else "PATCH", f"http://{router.ip}:8001/admin/{route}"
+    method = "GET" if changes is None else "PATCH"
+    url = f"http://{router.ip}:8001/admin/{route}"
     return release.http.request(method, url, json=changes, headers=headers)
 
 

@@ -7,6 +7,7 @@ from support.cluster import eventually
 from support.kube.release import CHART, NAME, NAMESPACE, SMALL_POOL, key_of, tenant_of
 from support.kube.traffic import Traffic
 from support.models import random_prompt
+from support.paths import ROOT
 
 CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/adapters.lorakeet.dev"
 QUESTION = [{"role": "user", "content": "What is a rainbow?"}]
@@ -35,19 +36,17 @@ def test_install_apply_chat_update_delete_upgrade_uninstall(
         assert len(set(nodes)) == 2, "each node has one GPU"
         assert all(pod.passes("liveness") for pod in release.kubelet.pods())
 
-        # One name in two namespaces.
+        # Two namespaces use one name.
         release.apply("team-a/sql", tiny_adapters["a"], pinned=True, priority=7)
         assert chat(release, "team-a/sql") == answer(references["a"])
         release.apply("team-b/sql", tiny_adapters["b"], replicas=2)
         assert chat(release, "team-b/sql") == answer(references["b"]) != answer(references["a"])
         prompt = random_prompt(40)
         assert release.request("sql", prompt, key=key_of("default")).status_code == 404
-        first, other = (release.complete(f"{team}/sql", prompt) for team in ("team-a", "team-b"))
-        assert (first.cached, other.cached, release.complete("team-b/sql", prompt).cached) == (
-            0,
-            0,
-            32,
-        )
+        first = release.complete("team-a/sql", prompt)
+        other = release.complete("team-b/sql", prompt)
+        again = release.complete("team-b/sql", prompt)
+        assert (first.cached, other.cached, again.cached) == (0, 0, 32)
         table = plane.kubectl("get", "adapters", "--all-namespaces").splitlines()
         assert [" ".join(line.split()[:-1]) for line in table] == [
             "NAMESPACE NAME POOL READY PINNED PRIORITY REPLICAS REVISION REASON",
@@ -55,7 +54,7 @@ def test_install_apply_chat_update_delete_upgrade_uninstall(
             f"team-b sql default True False 0 2 {other.revision[7:19]} Ready",
         ]
 
-        # New weights under the same path. Every router has them as soon as the wait ends.
+        # New weights take the same path. Every router has them as soon as the wait ends.
         release.apply("team-a/sql", tiny_adapters["c"], version="2", pinned=True, priority=7)
         for router in release.routers():
             reply = release.complete("team-a/sql", prompt, router=router)
@@ -69,7 +68,7 @@ def test_install_apply_chat_update_delete_upgrade_uninstall(
             assert sum(agent["running"] for agent in release.agents().values())
         assert chat(release, "team-a/sql") == answer(references["c"])
 
-        # An upgrade that changes the CRD and replaces every pod but Redis. The revision outlives
+        # An upgrade changes the CRD and replaces every pod but Redis. The revision outlives
         # both of the agents that had it, and its source.
         shutil.rmtree(release.adapters / "team-a/sql")
         chart = shutil.copytree(CHART, tmp_path / "chart")
@@ -78,14 +77,16 @@ def test_install_apply_chat_update_delete_upgrade_uninstall(
             (chart / "Chart.yaml", "appVersion: ", "appVersion: 1"),
         ]:
             path.write_text(path.read_text().replace(old, new))
-        release.complete("team-a/sql", long_prompt := random_prompt(260, seed=1))
-        before, token = release.kubelet.pods(), release.secret("token")
+        long_prompt = random_prompt(260, seed=1)
+        release.complete("team-a/sql", long_prompt)
+        before = release.kubelet.pods()
+        token = release.secret("token")
         with Traffic(
             release, {"team-a/sql": [references["c"]], "base:default": [references[None]]}
         ):
             # The store becomes a claim, by the steps that the changelog gives.
             last_defaults.clear()
-            changelog = (CHART.parents[1] / "CHANGELOG.md").read_text()
+            changelog = (ROOT / "CHANGELOG.md").read_text()
             before_helm, after_helm = re.findall(r"(?s)```sh\n(.*?)```", changelog)[-2:]
             plane.shell(before_helm)
             release.helm("upgrade", chart=chart)

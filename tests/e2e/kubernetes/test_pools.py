@@ -18,9 +18,11 @@ PASSWORD = "p@ss/w:rd #1"
 
 @pytest.fixture(scope="module")
 def own_redis(plane, tmp_path_factory):
-    """It takes only TLS, and a user with a password."""
-    folder, port = tmp_path_factory.mktemp("redis"), free_port()
-    key, certificate = folder / "key", folder / "certificate"
+    """A Redis that takes only TLS and a user with a password. It yields its URL and certificate."""
+    folder = tmp_path_factory.mktemp("redis")
+    port = free_port()
+    key = folder / "key"
+    certificate = folder / "certificate"
     subject = ["-subj", "/CN=redis", "-addext", "subjectAltName=IP:127.0.0.1"]
     files = ["-keyout", key, "-out", certificate]
     plane.run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, *files)
@@ -90,9 +92,8 @@ def test_the_users_token_and_redis_are_the_only_ones(release, own_redis):
     with redis.Redis.from_url(url, password=PASSWORD, ssl_ca_certs=certificate) as client:
         assert client.exists("lorakeet:catalog")
     assert not release.kubelet.pods("redis")
-    assert "generated" not in release.plane.kubectl(
-        "get", "secrets,roles", "-n", NAMESPACE, "-oyaml"
-    )
+    objects = release.plane.kubectl("get", "secrets,roles", "-n", NAMESPACE, "-oyaml")
+    assert "generated" not in objects
     assert PASSWORD not in release.logs() and "made by echo" not in release.logs()
 
 
@@ -111,10 +112,8 @@ def test_replicas_part_again_when_a_zone_returns(release, tiny_adapters):
     for pod in west:
         pod.kill(hold_down=True)
     release.apply("team-a/two", tiny_adapters["a"], pinned=True, replicas=2)
-    assert sorted(nodes_of(release, release.status("team-a/two")["pinnedAgents"])) == [
-        "east-1",
-        "east-2",
-    ]
+    nodes = nodes_of(release, release.status("team-a/two")["pinnedAgents"])
+    assert sorted(nodes) == ["east-1", "east-2"]
     for pod in west:
         pod.is_held_down = False
     eventually(lambda: "west-1" in nodes_of(release, release.status("team-a/two")["pinnedAgents"]))
@@ -132,7 +131,8 @@ def test_each_pool_has_its_own_agents_and_pins(release, tiny_adapters):
 def test_a_lost_agents_pin_is_placed_again_by_priority(release, tiny_adapters):
     for priority in range(4):
         release.apply(f"team-a/p{priority}", tiny_adapters["a"], pinned=True, priority=priority)
-    (lost,), weakest = release.pinned_on("team-a/p3"), release.pinned_on("team-a/p0")
+    (lost,) = release.pinned_on("team-a/p3")
+    weakest = release.pinned_on("team-a/p0")
     release.pod(lost).kill(hold_down=True)
     assert release.wait_reason("team-a/p0", "Pinned", "Outranked")["outrankedBy"] == "team-a/p3"
     eventually(lambda: release.pinned_on("team-a/p3") == weakest)
@@ -143,7 +143,8 @@ def test_a_lost_agents_pin_is_placed_again_by_priority(release, tiny_adapters):
 @pytest.mark.parametrize("how", ["restarted", "replaced"])
 def test_a_pod_that_comes_back_empty_is_noticed(release, tiny_adapters, how):
     release.apply("team-a/all", tiny_adapters["a"], pinned=True, replicas=4)
-    agent, generation = release.pod(f"{SET}-1"), release.status("team-a/all")["observedGeneration"]
+    agent = release.pod(f"{SET}-1")
+    generation = release.status("team-a/all")["observedGeneration"]
     agent.kill(hold_down=True)
     gap = release.wait_reason("team-a/all", "Pinned", "TooFewAgents")
     assert (gap["pinnedReplicas"], gap["Ready"]["status"]) == (3, "True")
@@ -166,16 +167,18 @@ def test_scaling_in_loads_pins_and_files_elsewhere_first(release, tiny_adapters)
     for name in set(names) - set(on_last):
         release.apply(name, pinned=False)
     shutil.rmtree(release.adapters / "team-a")
-    leavers = [release.pod(f"{SET}-{n}") for n in (2, 3)]
+    leaving = [release.pod(f"{SET}-{n}") for n in (2, 3)]
     with release.leader().paused():
         release.plane.kubectl("scale", "sts", SET, "-n", NAMESPACE, "--replicas=2")
-        eventually(lambda: all(pod.stopping_since for pod in leavers))
+        eventually(lambda: all(pod.stopping_since for pod in leaving))
+        eventually(lambda: all(release.agents()[pod.name]["leaving"] for pod in leaving))
+        # They have begun to drain, and an agent that waited for no handover would end in this time.
         time.sleep(1.5)
-        assert all(pod.process.poll() is None for pod in leavers), "nothing is handed over yet"
-    while not all(pod.is_gone for pod in leavers):
+        assert all(pod.process.poll() is None for pod in leaving), "nothing is handed over yet"
+    while not all(pod.is_gone for pod in leaving):
         agents = release.agents().values()
         assert {name for agent in agents for name in agent["pinned"]} == set(on_last)
-    assert [pod.exit_code for pod in leavers] == [0, 0]
+    assert [pod.exit_code for pod in leaving] == [0, 0]
     for name in names:
         assert release.status(name)["agents"] == [f"{SET}-0", f"{SET}-1"]
 
@@ -187,8 +190,9 @@ def test_a_revision_outlives_its_source_and_a_scale_to_zero(release, tiny_adapte
     release.apply("team-a/kept", tiny_adapters["a"])
     revision = release.status("team-a/kept")["revision"]
     agents = [release.pod(f"{SET}-{number}") for number in range(4)]
+    # If they drained, each would wait in vain for another to take its files.
     for agent in agents:
-        agent.kill(hold_down=True)  # Or each would wait in vain for another to take its files.
+        agent.kill(hold_down=True)
     scale(0)
     eventually(lambda: all(agent.is_gone for agent in agents))
     release.wait_reason("team-a/kept", "Ready", "NoAgents")

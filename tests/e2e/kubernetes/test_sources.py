@@ -7,8 +7,9 @@ import pytest
 
 from lorakeet_core.protocol.digests import revision_digest
 from support.cluster import eventually, secret_yaml
-from support.kube.release import CHART, NAMESPACE, SMALL_POOL
+from support.kube.release import NAMESPACE, SMALL_POOL
 from support.models import random_prompt
+from support.paths import ROOT
 
 PROMPT = random_prompt(20)
 NAME = "team-a/sql"
@@ -68,8 +69,11 @@ def test_a_late_secret_a_rotated_key_and_a_rollback_on_empty_agents(
     # The served revision is now only at its source, and the one before only in the archive.
     s3.erase(f"cluster-archive/v1/{NAME}/{release.status(NAME)['revision'][7:]}")
     old = release.kubelet.pods()
+    deleted = release.kubelet.pods("agent") + release.kubelet.pods("operator")
     parts = "app.kubernetes.io/component in (agent, operator)"
-    plane.kubectl("delete", "pods", "-n", NAMESPACE, "-l", parts, "--now")
+    # kubectl's own wait can hang on an agent that comes back under the same name.
+    plane.kubectl("delete", "pods", "-n", NAMESPACE, "-l", parts, "--now", "--wait=false")
+    eventually(lambda: all(pod.is_gone for pod in deleted))
     eventually(
         lambda: [pod.ready for pod in release.kubelet.pods() if pod not in old] == [True] * 3
     )
@@ -98,7 +102,7 @@ def test_the_guides_nightly_recipe(release, plane, s3, tiny_adapters):
         status = release.status(NAME)
         return status["revision"], status.get("canary", {}).get("percent")
 
-    guide = (CHART.parents[1] / "docs/guides/rollouts.md").read_text()
+    guide = (ROOT / "docs/guides/rollouts.md").read_text()
     steps = dict(re.findall(r"(?s)```sh\n# (\w+)[^\n]*\n(.*?)```", guide))
     before, tonight = (revision_digest(tiny_adapters[name]) for name in "ad")
     plane.apply(secret_yaml("team-a/s3", s3.secret()))

@@ -9,26 +9,31 @@ from support.cluster import eventually
 from support.models import make_adapter
 from support.reference import Reference
 
-BASE, SHARED = "base:default", "team-a/shared"
-# The replicas of each. One agent has room for all three, so room always exists.
+BASE = "base:default"
+SHARED = "team-a/shared"
+# These are the pinned adapters and their replicas. One agent has room for all three.
 PINS = {"team-a/everywhere": 2, "team-a/pinned": 1, "team-b/pinned": 1}
 UNPINNED = [SHARED, "team-a/sql", "team-b/sql", "team-a/chat", "team-b/chat", "team-b/rare"]
-# More than an agent has unpinned slots for.
+# The greedy tenant has more adapters than an agent has unpinned slots.
 GREEDY = [f"team-c/bulk-{number}" for number in range(5)]
 FORMS = [
     {},
     {"rank": 16, "use_rslora": True, "target_modules": "all-linear", "strength": 0.02},
     {"rank": 1, "target_modules": ["v_proj", "layers.1.mlp.up_proj"], "strength": 0.5},
 ]
-# For every wait. It only keeps a cluster that never recovers from hanging the test.
-PATIENCE_SECONDS = 120
+# This limits every wait. It only keeps a cluster that never recovers from hanging the test.
+TIMEOUT_SECONDS = 120
 
 
 class Adapters:
+    """Creates, updates and deletes the adapters, and notes each change in the history."""
+
     def __init__(self, release, model, history, seed):
         self.references = {}
         self.base = Reference(model)
-        self._release, self._model, self._history = release, model, history
+        self._release = release
+        self._model = model
+        self._history = history
         self._seeds = itertools.count(seed * 10_000)
         self._folders = {name: [] for name in (*PINS, *UNPINNED, *GREEDY)}
 
@@ -41,7 +46,7 @@ class Adapters:
         self._history.changes.append(Change(BASE, identity, 0, time.monotonic()))
 
     def update(self, name, *, goes_back=False):
-        """Going back revives a revision that agents have retired, with whatever KV is left."""
+        """Roll out new weights, or go back to a retired revision with whatever KV is left of it."""
         folders = self._folders[name]
         if goes_back and len(folders) > 1:
             folders.append(folders[-2])
@@ -50,9 +55,10 @@ class Adapters:
         self._wait_until_ready(self._apply(name, folders[-1]))
 
     def delete(self, name, is_unknown):
-        self._history.changes.append(change := Change(name, None, time.monotonic()))
+        change = Change(name, None, time.monotonic())
+        self._history.changes.append(change)
         self._release.delete(name)
-        eventually(is_unknown, PATIENCE_SECONDS)
+        eventually(is_unknown, TIMEOUT_SECONDS)
         change.done = time.monotonic()
 
     def _train(self, name):
@@ -72,9 +78,9 @@ class Adapters:
         return change
 
     def _wait_until_ready(self, change):
-        """As `kubectl wait` does, which would cost a process."""
+        """Wait as `kubectl wait` does, without the cost of a process."""
         generation = self._release.object(change.model)["metadata"]["generation"]
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while True:
             status = self._release.status(change.model)
             is_current = status.get("observedGeneration") == generation

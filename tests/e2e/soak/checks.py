@@ -6,11 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 MIB = 2**20
-COMPONENTS, TIERS = ("agent", "router", "operator", "redis"), ("device", "ram", "fast", "cold")
-# The share of a run before memory is judged.
+COMPONENTS = ("agent", "router", "operator", "redis")
+TIERS = ("device", "ram", "fast", "cold")
+# Memory is judged only after this share of a run.
 WARM_UP = 0.4
 # A short run is all warm-up, so only a gross leak can show in it.
-GROWTH_BYTES, GROWTH_BYTES_IF_SHORT = 8 * MIB, 64 * MIB
+GROWTH_BYTES = 8 * MIB
+GROWTH_BYTES_IF_SHORT = 64 * MIB
 AGENT_OUTAGES = ("kill_agent", "pause_agent", "hang_agent")
 
 
@@ -23,7 +25,7 @@ def wrong_replies(history):
 
 
 def _states_during(request, history):
-    """Each change whose result the request may have met, with the change before it."""
+    """Yield each change whose result the request may have met, after the change before it."""
     changes = [change for change in history.changes if change.model == request.model]
     for before, change, after in zip([None, *changes], changes, [*changes[1:], None], strict=False):
         if change.began <= request.ended and request.sent <= (after.done if after else math.inf):
@@ -31,7 +33,7 @@ def _states_during(request, history):
 
 
 def stale_replies(history):
-    """Also those of a revision that was never the model's."""
+    """Return the requests served by a revision that was no longer, or never, their model's."""
     return [
         request
         for request in history.requests
@@ -41,7 +43,7 @@ def stale_replies(history):
 
 
 def excuse(request, history):
-    """Why its error is a right answer, or None."""
+    """Return why the request's error is a right answer, or None if it is not."""
     if request.error == "connection" and any(
         fault.kind == "kill_router"
         and fault.pid == request.router_pid
@@ -74,7 +76,7 @@ def _outages_during(sample, history):
 
 
 def judged_pin_samples(history):
-    """A router that has just started or woken may not hear a sound agent yet."""
+    """Leave out samples of a router that had just started or woken, and missed a sound agent."""
     return [
         sample
         for sample in history.pins
@@ -84,7 +86,7 @@ def judged_pin_samples(history):
 
 
 def _had_no_room_for(name, sample, history):
-    """Whether an agent lacks it during an update that met that agent's full disk."""
+    """Return whether an agent lacks the pin during an update that met that agent's full disk."""
     updates = [c for c in history.changes if c.model == name]
     return any(
         fault.kind == "fill_disk"
@@ -104,14 +106,16 @@ def lost_pins(history, replicas):
         for name, wanted in replicas.items():
             held = sum(name in (pins or ()) for pins in sample.pins.values())
             is_struck = any(name in fault.pins for fault in outages)
-            if held < wanted - (is_struck or _had_no_room_for(name, sample, history)):
+            excused = 1 if is_struck or _had_no_room_for(name, sample, history) else 0
+            if held < wanted - excused:
                 lost.append((name, sample))
     return lost
 
 
 def longest_pin_gap(history, names):
-    """The most seconds for which one of them was seen in no agent's slot, excused or not."""
-    longest, since = 0.0, {}
+    """Return the most seconds for which a pin was seen in no agent's slot, excused or not."""
+    longest = 0.0
+    since = {}
     for sample in judged_pin_samples(history):
         longest = max([longest, *(sample.answered - time for time in since.values())])
         held = {name for pins in sample.pins.values() for name in pins or ()}
@@ -130,7 +134,7 @@ class Life:
 
 
 def lives(history, seconds):
-    """Of the processes that ran from the end of warm-up to the end."""
+    """Return the memory of each process that ran from the end of warm-up to the end."""
     # In a short run, one that was started again may still be loading its libraries.
     killed = {fault.pod for fault in history.faults if fault.kind.startswith("kill")}
     too_young = () if is_long(seconds) else killed
@@ -159,8 +163,9 @@ def memory_faults(history, seconds):
 
 
 def untested(history, kinds):
-    """What a run must have had for its silence to mean anything."""
-    requests, done = history.requests, {f.kind for f in history.faults if f.ended < math.inf}
+    """Return what the run lacked of the events that it needs for a pass to mean anything."""
+    requests = history.requests
+    done = {f.kind for f in history.faults if f.ended < math.inf}
     had = {kind: kind in done for kind in kinds}
     had |= {f"a hit in {tier}": history.hit_tokens[tier] for tier in TIERS}
     had["a checked reply"] = any(request.tokens for request in requests)
@@ -171,7 +176,7 @@ def untested(history, kinds):
 
 
 def violations(history, replicas, kinds, seconds):
-    """Empty if the soak passes."""
+    """Return the cases that break each check. The result is empty if the soak passes."""
     found = {
         "the test's own threads": history.crashes,
         "wrong replies": wrong_replies(history),

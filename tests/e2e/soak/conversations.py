@@ -5,7 +5,8 @@ from support.kube.release import tenant_of
 from support.models import CORPUS, VOCABULARY, random_prompt
 
 MODELS = [BASE, *PINS, *UNPINNED]
-CONTEXT, LONGEST_PROMPT = 1024, 600
+CONTEXT = 1024
+LONGEST_PROMPT = 600
 WORDS = " ".join(CORPUS).split()
 # Every model and tenant gets the same openings, so KV that crossed between them would be used.
 OPENINGS = [random_prompt(96, seed) for seed in range(2)]
@@ -19,10 +20,11 @@ class Conversation:
         self.is_chat = rng.random() < 0.3
         self.prompt = [] if self.is_chat else rng.choice(OPENINGS)
         self._messages = [{"role": "system", "content": " ".join(CORPUS[:2])}]
-        self._rng, self._base = rng, base
+        self._rng = rng
+        self._base = base
 
     def next_turn(self):
-        """The request's own fields. `prompt` becomes their tokens."""
+        """Return the next request's prompt or messages, and set `prompt` to their tokens."""
         rng = self._rng
         if not self.is_chat:
             self.prompt = self.prompt + rng.choices(range(2, VOCABULARY), k=rng.randint(1, 120))
@@ -32,7 +34,7 @@ class Conversation:
         self.prompt = self._base.chat_prompt(self._messages)
         return {"messages": self._messages}
 
-    def hear(self, text, tokens):
+    def add_reply(self, text, tokens):
         self._messages.append({"role": "assistant", "content": text[:80]})
         self.prompt = self.prompt + tokens
 

@@ -13,10 +13,11 @@ HEADER_BYTES = 4096
 
 
 class Disks:
-    """Each is a tmpfs in a private namespace, which others reach through its holder's /proc."""
+    """A tmpfs for each agent, in a private namespace that is reached through its holder's /proc."""
 
     def __init__(self, folder, agents):
-        self.folder, self._agents = folder, agents
+        self.folder = folder
+        self._agents = agents
 
     def __enter__(self):
         (mount := self.folder / "mount").mkdir(parents=True)
@@ -36,7 +37,7 @@ class Disks:
 
     @contextlib.contextmanager
     def full(self, agent):
-        """Yields a function that takes whatever room the agent has freed since."""
+        """Keep an agent's disk full. Yield a function that takes whatever room is free."""
         if self.are_mounted:
             filler = self.folder / agent.name / "filler"
             try:
@@ -71,7 +72,7 @@ def _fill(path):
 
 
 def zero_the_end(path):
-    """It still parses, so only a checksum keeps it from changing tokens."""
+    """Damage a file so that it still parses, and only a checksum keeps it from changing tokens."""
     with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
         size = file.seek(0, 2)
         file.write(bytes(size - file.seek(size // 2)))

@@ -9,7 +9,7 @@ import time
 import httpx
 
 from e2e.soak import disks
-from e2e.soak.adapters import PATIENCE_SECONDS, PINS, UNPINNED
+from e2e.soak.adapters import PINS, TIMEOUT_SECONDS, UNPINNED
 from e2e.soak.checks import WARM_UP, is_long
 from e2e.soak.history import Fault
 from support.cluster import eventually
@@ -26,11 +26,12 @@ LANES = {
 # There is one Redis and one leader, whose memory can be judged only if they last.
 ONLY_IN_WARM_UP = {"kill_operator", "hang_operator", "kill_redis"}
 # A hang outlasts the 15 s after which a silent agent or leader is given up.
-PAUSE_SECONDS, HANG_SECONDS = (1, 4), (18, 22)
+PAUSE_SECONDS = (1, 4)
+HANG_SECONDS = (18, 22)
 # No fault begins this near the end, so that recovery adds little to the run.
 LAST_SECONDS = 12
 
-wait_until = functools.partial(eventually, seconds=PATIENCE_SECONDS)
+wait_until = functools.partial(eventually, seconds=TIMEOUT_SECONDS)
 
 
 def kinds_for(seconds):
@@ -39,48 +40,63 @@ def kinds_for(seconds):
 
 
 class Faults:
+    """Has a loop for each lane. `pause_x` and `hang_x` run `_stop_x`, and any other its method."""
+
     def __init__(self, release, adapters, traffic, watch, disks, history, seconds, seed):
-        self._release, self._adapters, self._traffic = release, adapters, traffic
-        self._watch, self._disks, self._history, self._seconds = watch, disks, history, seconds
-        self._agents, self._routers = release.kubelet.pods("agent"), release.routers()
+        self._release = release
+        self._adapters = adapters
+        self._traffic = traffic
+        self._watch = watch
+        self._disks = disks
+        self._history = history
+        self._seconds = seconds
+        self._agents = release.kubelet.pods("agent")
+        self._routers = release.routers()
         (self._redis,) = release.kubelet.pods("redis")
         # Ready does not wait for a router that is paused, so nothing changes while one is.
-        self._catalog = threading.Lock()
+        self._catalog_lock = threading.Lock()
         self.loops = [functools.partial(self._run, lane, seed) for lane in LANES]
 
     def _run(self, lane, seed, stop):
-        """The first round is run whole, however slow the machine."""
-        rng, history, seconds = random.Random(f"{seed} {lane}"), self._history, self._seconds
+        """Inject a lane's faults in rounds. The first runs whole, however slow the machine is."""
+        rng = random.Random(f"{seed} {lane}")
+        history = self._history
+        seconds = self._seconds
         kinds = [kind for kind in LANES[lane] if kind in kinds_for(seconds)]
         rest = min(max(seconds / 30, 2), 4 if lane == "adapters" else 15)
         is_first = True
         while True:
             for kind in rng.sample(kinds, len(kinds)):
-                pause, own = rest * rng.uniform(0.5, 1.5), random.Random(rng.random())
+                pause = rest * rng.uniform(0.5, 1.5)
+                fault_rng = random.Random(rng.random())
                 elapsed = time.monotonic() + pause - history.began
                 if (not is_first and elapsed > seconds - LAST_SECONDS) or stop.wait(pause):
                     return
                 last_call = WARM_UP * seconds - 3 * HANG_SECONDS[1]
                 if is_first or kind not in ONLY_IN_WARM_UP or elapsed < last_call:
-                    if kind.startswith(("pause", "hang")):
-                        span = HANG_SECONDS if kind.startswith("hang") else PAUSE_SECONDS
-                        stop_for = getattr(self, f"_stop_{kind.partition('_')[2]}")
-                        stop_for(kind, own, own.uniform(*span))
-                    else:
-                        getattr(self, f"_{kind}")(kind, own)
+                    self._inject(kind, fault_rng)
             is_first = False
 
+    def _inject(self, kind, rng):
+        verb, _, target = kind.partition("_")
+        if span := {"pause": PAUSE_SECONDS, "hang": HANG_SECONDS}.get(verb):
+            getattr(self, f"_stop_{target}")(kind, rng, rng.uniform(*span))
+        else:
+            getattr(self, f"_{kind}")(kind, rng)
+
     @contextlib.contextmanager
-    def _noting(self, kind, pod=None):
+    def _recording(self, kind, pod=None):
         fault = Fault(kind, time.monotonic())
         if pod:
-            fault.pod, fault.pid, fault.pins = pod.name, pod.process.pid, self._watch.pins_on(pod)
+            fault.pod = pod.name
+            fault.pid = pod.process.pid
+            fault.pins = self._watch.pins_on(pod)
         self._history.faults.append(fault)
         yield
         fault.ended = time.monotonic()
 
     def _wait_for_a_stream(self, is_wanted):
-        """For a few seconds at most, since a fault is worth having without one."""
+        """Wait a few seconds at most for such a stream, since a fault is worth having without."""
         with contextlib.suppress(AssertionError):
             eventually(lambda: any(map(is_wanted, list(self._traffic.streaming.values()))), 3)
 
@@ -88,8 +104,9 @@ class Faults:
         wait_until(lambda: pod.process is not killed and pod.ready)
 
     def wait_for_pins(self):
-        """Until they are spread evenly, after which none has a reason to move."""
-        since, each = time.monotonic(), sum(PINS.values()) // len(self._agents)
+        """Wait until the pins are spread evenly, after which none has a reason to move."""
+        since = time.monotonic()
+        each = sum(PINS.values()) // len(self._agents)
 
         def are_spread():
             samples = [sample for sample in self._history.pins[-2:] if sample.asked > since]
@@ -104,7 +121,7 @@ class Faults:
         # The first agent and router are never killed, so that their memory can be judged.
         survivor, agent = self._agents
         self._wait_for_a_stream(lambda request: request.agent == agent.name)
-        with self._noting(kind, agent):
+        with self._recording(kind, agent):
             killed = agent.process
             agent.kill(hold_down=True)
             # Only now can no read fall between the agent's check of a file and its use.
@@ -118,14 +135,16 @@ class Faults:
     def _stop_agent(self, kind, rng, seconds):
         agent = rng.choice(self._agents)
         self._wait_for_a_stream(lambda request: request.agent == agent.name)
-        with self._noting(kind, agent):
+        with self._recording(kind, agent):
             _pause(agent, seconds)
             self.wait_for_pins()
 
     def _fill_disk(self, kind, rng):
-        agent, history = rng.choice(self._agents), self._history
-        before, until = history.disk_faults["no_space"], time.monotonic() + rng.uniform(2, 5)
-        with self._noting(kind, agent), self._disks.full(agent) as top_up:
+        agent = rng.choice(self._agents)
+        history = self._history
+        before = history.disk_faults["no_space"]
+        until = time.monotonic() + rng.uniform(2, 5)
+        with self._recording(kind, agent), self._disks.full(agent) as top_up:
 
             def has_failed_a_write():
                 top_up()
@@ -137,32 +156,31 @@ class Faults:
         router = self._routers[1]
         killed = router.process
         self._wait_for_a_stream(lambda request: request.router_pid == killed.pid)
-        with self._noting(kind, router):
+        with self._recording(kind, router):
             router.kill()
             self._wait_for_restart(router, killed)
 
     def _stop_router(self, kind, rng, seconds):
         router = rng.choice(self._routers)
-        with self._catalog, self._noting(kind, router):
+        with self._catalog_lock, self._recording(kind, router):
             _pause(router, seconds)
 
-    def _term(self):
-        return int(self._release.lease()["metadata"]["annotations"]["lorakeet.dev/term"])
-
     def _kill_operator(self, kind, rng):
-        leader, term = self._release.leader(), self._term()
-        with self._noting(kind, leader):
+        leader = self._release.leader()
+        term = self._release.term()
+        with self._recording(kind, leader):
             killed = leader.process
             leader.kill()
             self._wait_for_restart(leader, killed)
-            wait_until(lambda: self._term() > term)
+            wait_until(lambda: self._release.term() > term)
 
     def _stop_operator(self, kind, rng, seconds):
-        with self._noting(kind, leader := self._release.leader()):
+        leader = self._release.leader()
+        with self._recording(kind, leader):
             _pause(leader, seconds)
 
     def _kill_redis(self, kind, rng):
-        with self._noting(kind, self._redis):
+        with self._recording(kind, self._redis):
             killed = self._redis.process
             self._redis.kill(hold_down=True)
             time.sleep(rng.uniform(*PAUSE_SECONDS))
@@ -170,16 +188,17 @@ class Faults:
             self._wait_for_restart(self._redis, killed)
 
     def _stop_redis(self, kind, rng, seconds):
-        with self._noting(kind, self._redis):
+        with self._recording(kind, self._redis):
             _pause(self._redis, seconds)
 
     def _corrupt_kv(self, kind, rng):
-        """Again and again until an agent has read a damaged file, since most are never read."""
-        history, deadline = self._history, time.monotonic() + PATIENCE_SECONDS
+        """Damage KV files until an agent has read a damaged one, since most are never read."""
+        history = self._history
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         before = history.disk_faults["damaged"]
         damages = [disks.zero_the_end] * 4 + [disks.cut_short, disks.remove]
         wait_until(lambda: history.hit_tokens["fast"] and history.hit_tokens["cold"])
-        with self._noting(kind):
+        with self._recording(kind):
             while history.disk_faults["damaged"] == before:
                 assert time.monotonic() < deadline, "no agent has noticed a damaged KV file"
                 for path in self._disks.kv_files(rng.choice(self._agents)):
@@ -187,21 +206,21 @@ class Faults:
                 time.sleep(2)
 
     def _corrupt_store(self, kind, rng):
-        # Always the same one, so that two faults cannot leave neither agent able to serve.
+        # It is always the same agent, so that two faults cannot leave both unable to serve.
         paths = wait_until(lambda: self._disks.weight_files(self._agents[1]))
-        with self._noting(kind):
+        with self._recording(kind):
             for path in rng.sample(paths, (len(paths) + 1) // 2):
                 rng.choice([disks.cut_short, disks.remove])(path)
 
     def _update_adapter(self, kind, rng, names=UNPINNED):
-        with self._catalog, self._noting(kind):
+        with self._catalog_lock, self._recording(kind):
             self._adapters.update(rng.choice(names), goes_back=rng.random() < 0.25)
 
     def _update_pinned(self, kind, rng):
         self._update_adapter(kind, rng, list(PINS))
 
     def _delete_adapter(self, kind, rng):
-        """It comes back under the same name, with other weights."""
+        """Delete an adapter, and bring it back under the same name with other weights."""
         name = rng.choice(UNPINNED)
 
         def is_unknown():
@@ -209,7 +228,7 @@ class Faults:
                 replies = [self._release.request(name, [2], 1, r) for r in self._release.routers()]
                 return {reply.status_code for reply in replies} == {404}
 
-        with self._catalog, self._noting(kind):
+        with self._catalog_lock, self._recording(kind):
             self._adapters.delete(name, is_unknown)
             time.sleep(rng.uniform(0.5, 2))
             self._adapters.update(name)

@@ -16,11 +16,11 @@ class Request:
     agent: str = ""
     revision: str | None = None
     error: str = ""
-    """The product's code, or `connection` if that broke."""
+    """The API's error code, or `connection` if the connection broke."""
     detail: str = ""
     has_hung_up: bool = False
     tokens: int = 0
-    """How many the reference checked."""
+    """How many of its tokens the reference checked."""
     near_ties: int = 0
     wrong: str = ""
 
@@ -33,7 +33,7 @@ class Change:
     revision: str | None
     began: float
     done: float = math.inf
-    """When it was Ready, or when every router answered 404."""
+    """When the Adapter was Ready, or when every router answered 404."""
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Fault:
     pod: str = ""
     pid: int | None = None
     pins: frozenset = frozenset()
-    """Those that the pod held as it was struck."""
+    """The pins that the pod held as the fault began."""
 
 
 @dataclass(slots=True)
@@ -53,7 +53,7 @@ class PinSample:
     asked: float
     answered: float
     pins: dict
-    """By agent, with None for one that the router could not hear."""
+    """Each agent's pins, or None for an agent that the router could not hear."""
 
 
 @dataclass(slots=True)
@@ -77,6 +77,6 @@ class History:
     hit_tokens: Counter = field(default_factory=Counter)
     disk_faults: Counter = field(default_factory=Counter)
     pauses: dict = field(default_factory=dict)
-    """By the agent's process, the replies that it has paused for another tenant."""
+    """How many replies each agent has paused for another tenant, by its pid."""
     crashes: list = field(default_factory=list)
-    """Of the test's own threads, such as a wait for recovery that ran out."""
+    """The tracebacks of the test's own threads, such as of a wait for recovery that ran out."""

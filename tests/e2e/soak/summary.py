@@ -1,4 +1,4 @@
-"""A history in a few lines."""
+"""Prints a soak's history in a few lines."""
 
 from collections import Counter
 
@@ -29,7 +29,8 @@ def summarise(history, seconds, seed, violations, *, has_mounts):
         "Memory after warm-up, MiB:",
     ]
     for life in checks.lives(history, seconds):
-        first, last = life.first / checks.MIB, life.last / checks.MIB
+        first = life.first / checks.MIB
+        last = life.last / checks.MIB
         lines.append(f"  {life.pod:42} {first:6.1f} to {last:6.1f} ({last - first:+.1f})")
     for check, cases in violations.items():
         lines += [f"FAILED, {check}: {len(cases)}", *(f"  {case}" for case in cases[:10])]

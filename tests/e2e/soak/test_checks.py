@@ -36,7 +36,8 @@ def check(reference, reply, count=8, *, is_whole=True):
 
 @pytest.mark.parametrize("named", [True, False])
 def test_a_reply_must_be_the_whole_of_its_own_references(references, named):
-    a, tokens = references["a"], references["a"].greedy(PROMPT, 8)
+    a = references["a"]
+    tokens = a.greedy(PROMPT, 8)
     assert check(a, reply_of(a, tokens, named=named)) == (tokens, 0)
     check(a, reply_of(a, tokens[:1], named=named), is_whole=False)
     other = references["b"].greedy(PROMPT, 8)

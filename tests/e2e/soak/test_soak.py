@@ -8,7 +8,7 @@ import time
 import pytest
 
 from e2e.soak import checks
-from e2e.soak.adapters import PATIENCE_SECONDS, PINS, Adapters
+from e2e.soak.adapters import PINS, TIMEOUT_SECONDS, Adapters
 from e2e.soak.conversations import CONTEXT
 from e2e.soak.disks import Disks
 from e2e.soak.faults import Faults, kinds_for
@@ -30,7 +30,7 @@ POOL = SMALL_POOL | {
     "maxPinned": len(PINS),
     "maxSeqs": 5,
     "maxModelLen": CONTEXT,
-    # Too little for all the adapters, so that the store is read again and again.
+    # This is too little for all the adapters, so that the store is read again and again.
     "adapters": {"ramSize": "200Ki"},
     "kv": {
         "device": {"size": 96 * BLOCK_BYTES},
@@ -47,13 +47,15 @@ SMALL_CACHES = {
 }
 
 
-@pytest.mark.timeout(SECONDS + 5 * PATIENCE_SECONDS)
+@pytest.mark.timeout(SECONDS + 5 * TIMEOUT_SECONDS)
 def test_soak(install, tiny_model, tmp_path):
-    history, release = History(), install({"pools": {"default": POOL}}, SMALL_CACHES)
+    history = History()
+    release = install({"pools": {"default": POOL}}, SMALL_CACHES)
     with Disks(tmp_path / "disks", AGENTS) as disks, release.with_volume("store", disks.folder):
         adapters = Adapters(release, tiny_model, history, SEED)
         adapters.create_all()
-        watch, traffic = Watch(release, history), Traffic(release, adapters, history, SEED)
+        watch = Watch(release, history)
+        traffic = Traffic(release, adapters, history, SEED)
         faults = Faults(release, adapters, traffic, watch, disks, history, SECONDS, SEED)
         history.began = time.monotonic()
         with side_by_side(history, watch.loops):
@@ -71,7 +73,7 @@ def test_soak(install, tiny_model, tmp_path):
         if violations:
             pytest.fail(f"{', '.join(violations)}: see {tmp_path}/history.json", pytrace=False)
 
-        # However a request ended, it has given back its seat, its slot and its blocks.
+        # However a request ended, it has given back its place in the batch, its slot and its KV.
         def is_idle(agent):
             held = agent["tiers"]["device"]["heldBytes"]
             return not (agent["running"] or agent["waiting"] or agent["inUse"] or held)

@@ -7,7 +7,7 @@ import traceback
 
 @contextlib.contextmanager
 def side_by_side(history, loops):
-    """Each loop takes an Event that tells it to stop. Yields the threads."""
+    """Run each loop in a thread, with an Event that tells it to stop, and yield the threads."""
     stop = threading.Event()
 
     def run(loop):

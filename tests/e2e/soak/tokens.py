@@ -14,7 +14,7 @@ class WrongReply(Exception):
 
 @dataclass
 class Reply:
-    """As much of it as arrived."""
+    """As much of a reply as has arrived."""
 
     text: str = ""
     spellings: list = field(default_factory=list)
@@ -24,7 +24,7 @@ class Reply:
 
 
 def check_reply(reference, tokenizer, prompt, count, reply, *, is_whole):
-    """Returns its tokens, and how many of them won a near tie that the reference gives another."""
+    """Return the reply's tokens and how many differ at a near tie, or raise WrongReply."""
     decode = functools.partial(tokenizer.decode, skip_special_tokens=True)
 
     def fits(tokens):
@@ -47,14 +47,14 @@ def check_reply(reference, tokenizer, prompt, count, reply, *, is_whole):
         raise WrongReply(f"{reply.text!r} is not the text of its tokens")
     if is_whole:
         usage = reply.usage or {}
-        told = len(tokens), reply.finish, usage.get("prompt_tokens"), usage.get("completion_tokens")
-        if told != (count, "length", len(prompt), count):
-            raise WrongReply(f"{count} tokens after {len(prompt)} were asked for, but got {told}")
+        got = len(tokens), reply.finish, usage.get("prompt_tokens"), usage.get("completion_tokens")
+        if got != (count, "length", len(prompt), count):
+            raise WrongReply(f"{count} tokens after {len(prompt)} were asked for, but got {got}")
     return tokens, int((gaps > 0).sum())
 
 
 def _right_replies(reference, prompt, count, start=()):
-    """The greedy one, then those that part from it at a near tie. Text does not name its tokens."""
+    """Yield the greedy reply, then those that part from it at a near tie, to match a text with."""
     left = count - len(start)
     tokens = [*start, *(reference.greedy([*prompt, *start], left) if left else ())]
     yield tokens

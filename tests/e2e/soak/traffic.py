@@ -8,14 +8,15 @@ import time
 
 import httpx
 
-from e2e.soak.adapters import GREEDY, PATIENCE_SECONDS
+from e2e.soak.adapters import GREEDY, TIMEOUT_SECONDS
 from e2e.soak.conversations import CONTEXT, LONGEST_PROMPT, Conversation
 from e2e.soak.history import Request
 from e2e.soak.tokens import Reply, WrongReply, check_reply
 from support.cluster import eventually
 from support.kube.release import key_of
 
-CLIENTS, CONVERSATIONS_EACH = 6, 8
+CLIENTS = 6
+CONVERSATIONS_EACH = 8
 GREEDY_CLIENTS = 10
 BURST_SECONDS = 5
 
@@ -23,8 +24,10 @@ BURST_SECONDS = 5
 class Traffic:
     def __init__(self, release, adapters, history, seed):
         self.streaming = {}
-        """By client, the long stream that it is in the middle of."""
-        self._release, self._adapters, self._history = release, adapters, history
+        """The long stream that each client is in the middle of."""
+        self._release = release
+        self._adapters = adapters
+        self._history = history
         self._checking = threading.Lock()
         self.loops = [functools.partial(self._converse, n, seed) for n in range(CLIENTS)]
         self.loops += [functools.partial(self._hog, n, seed) for n in range(GREEDY_CLIENTS)]
@@ -41,7 +44,7 @@ class Traffic:
                 conversations.insert(0, begin() if conversation.is_over else conversation)
 
     def _hog(self, client, seed, stop):
-        """Together, these ask for more seats, slots and KV than the agents have."""
+        """Send bursts that, with the other greedy clients, overfill the batch, slots and KV."""
         rng = random.Random(f"{seed} greedy client {client}")
         with httpx.Client(trust_env=False) as http:
             while not stop.wait(-time.monotonic() % BURST_SECONDS):
@@ -62,27 +65,29 @@ class Traffic:
             body["logprobs"] = True if conversation.is_chat else 0
         # It leaves after so many events of a stream, or so many seconds of any other reply.
         events = rng.randint(0, count // 4) if hangs_up and streams else None
-        seconds = rng.uniform(0.005, 0.05) if hangs_up and not streams else PATIENCE_SECONDS
+        seconds = rng.uniform(0.005, 0.05) if hangs_up and not streams else TIMEOUT_SECONDS
         choice = rng.random()
-        routers = eventually(self._endpoints, PATIENCE_SECONDS)
+        routers = eventually(self._endpoints, TIMEOUT_SECONDS)
         ip, pid = routers[int(choice * len(routers))]
-        request, reply = Request(conversation.model, pid, time.monotonic()), Reply()
+        request = Request(conversation.model, pid, time.monotonic())
+        reply = Reply()
         try:
             with http.stream(
                 "POST",
                 f"http://{ip}:8000/v1/{'chat/' if conversation.is_chat else ''}completions",
                 json=body,
                 headers={"Authorization": f"Bearer {key_of(conversation.tenant)}"},
-                timeout=httpx.Timeout(PATIENCE_SECONDS, read=seconds),
+                timeout=httpx.Timeout(TIMEOUT_SECONDS, read=seconds),
             ) as response:
                 if client == 0:
                     self.streaming[client] = request
                 _read(response, request, reply, events)
         except httpx.ReadTimeout:
-            request.has_hung_up = seconds < PATIENCE_SECONDS
+            request.has_hung_up = seconds < TIMEOUT_SECONDS
             request.error = "" if request.has_hung_up else "timeout"
         except httpx.TransportError as error:
-            request.error, request.detail = "connection", repr(error)
+            request.error = "connection"
+            request.detail = repr(error)
         request.ended = time.monotonic()
         self.streaming.pop(client, None)
         self._check(conversation, count, request, reply)
@@ -109,18 +114,21 @@ class Traffic:
             request.wrong = str(wrong)
             return
         request.tokens = len(tokens if is_whole else reply.spellings)
-        conversation.hear(reply.text, tokens)
+        conversation.add_reply(reply.text, tokens)
 
 
 def _read(response, request, reply, hang_up_after):
-    request.status, headers = response.status_code, response.headers
-    request.id, request.agent = headers["x-request-id"], headers.get("x-lorakeet-agent", "")
+    request.status = response.status_code
+    headers = response.headers
+    request.id = headers["x-request-id"]
+    request.agent = headers.get("x-lorakeet-agent", "")
     request.revision = headers.get("x-lorakeet-revision")
     if "event-stream" not in headers["content-type"]:
         _take(json.loads(response.read()), request, reply)
         return
     # `iter_lines` would also split at the Unicode line breaks that a random model says.
-    unread, events = b"", 0
+    unread = b""
+    events = 0
     for chunk in response.iter_bytes():
         *lines, unread = (unread + chunk).split(b"\n")
         for line in lines:
@@ -137,7 +145,8 @@ def _read(response, request, reply, hang_up_after):
 
 def _take(body, request, reply):
     if error := body.get("error"):
-        request.error, request.detail = error["code"], error["message"]
+        request.error = error["code"]
+        request.detail = error["message"]
     reply.usage = body.get("usage") or reply.usage
     for choice in body.get("choices", ()):
         message = choice.get("message") or choice.get("delta")

@@ -11,14 +11,16 @@ import psutil
 
 from e2e.soak.history import MemorySample, PinSample
 
-PIN_SECONDS, MEMORY_SECONDS = 0.2, 2
+PIN_SECONDS = 0.2
+MEMORY_SECONDS = 2
 
 
 class Watch:
     def __init__(self, release, history):
         self.agents = {}
-        """What they last reported, as a router heard it."""
-        self._release, self._history = release, history
+        """What each agent last reported, as a router heard it."""
+        self._release = release
+        self._history = history
         self._headers = {"Authorization": f"Bearer {release.secret('admin-token')}"}
         # An agent counts from its start, so each process has its own.
         self._tiers = {}
@@ -37,23 +39,24 @@ class Watch:
                     self._ask(routers[turn % len(routers)])
 
     def _ask(self, router):
-        history, asked = self._history, time.monotonic()
+        history = self._history
+        asked = time.monotonic()
         url = f"http://{router.ip}:8001/admin/state"
         state = self._release.http.get(url, headers=self._headers, timeout=2).json()
-        self.agents = agents = {agent["name"]: agent for agent in state["agents"]}
+        agents = {agent["name"]: agent for agent in state["agents"]}
+        self.agents = agents
         pins = {name: set(a["pinned"]) if a["ready"] else None for name, a in agents.items()}
         history.pins.append(PinSample(asked, time.monotonic(), pins))
         self._tiers |= {a["pid"]: a["tiers"] for a in agents.values() if a["ready"]}
-        hits, faults = Counter(), Counter()
+        hits = Counter()
+        faults = Counter()
         for tiers in self._tiers.values():
             for name, tier in tiers.items():
                 hits[name] += tier["hitTokens"]
                 faults.update(tier["faults"])
         # One router may have heard less than the other, and a count never falls.
-        history.hit_tokens, history.disk_faults = (
-            history.hit_tokens | hits,
-            history.disk_faults | faults,
-        )
+        history.hit_tokens = history.hit_tokens | hits
+        history.disk_faults = history.disk_faults | faults
 
     def _follow_pauses(self, stop):
         while not stop.wait(MEMORY_SECONDS):

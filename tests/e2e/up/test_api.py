@@ -72,7 +72,8 @@ def test_a_mixed_batch_equals_the_reference_cold_and_cached(cluster, references)
     for (_, prompt), text, first, second in zip(jobs, expected, cold, again, strict=True):
         assert (first.text, second.text, first.cached) == (text, text, 0)
         # Under load, a short prompt may be cheaper to run again on the other agent.
-        assert second.cached == (first.agent == second.agent) * ((len(prompt) - 1) // 16 * 16)
+        whole_blocks = (len(prompt) - 1) // 16 * 16
+        assert second.cached == (whole_blocks if first.agent == second.agent else 0)
     assert any(reply.cached for reply in again)
 
 
@@ -225,7 +226,8 @@ def test_a_bad_request_names_its_cause(cluster, changes, status, cause):
 
 
 def test_bad_bodies_and_routes_have_the_same_shape(cluster):
-    url, post = f"{cluster.url}/v1/completions", cluster.http.post
+    url = f"{cluster.url}/v1/completions"
+    post = cluster.http.post
     for content in (b"", b"{", b"\xff", b"[" * 100_000):
         assert_error(post(url, content=content), 400, "not valid JSON")
     assert_error(post(url, content=b"[]"), 400, "JSON object")
@@ -242,7 +244,8 @@ def test_bad_bodies_and_routes_have_the_same_shape(cluster):
 @pytest.mark.parametrize("stream", [False, True])
 def test_hanging_up_aborts_requests_that_run_and_requests_that_wait(cluster, stream):
     aborted = functools.partial(cluster.agents_metric, "requests_total", outcome="aborted")
-    before, sockets = aborted(), []
+    before = aborted()
+    sockets = []
     for index in range(20):
         body = {"model": "a", "prompt": [index], "max_tokens": 16000, "ignore_eos": True}
         content = json.dumps(body | {"stream": stream})
@@ -271,7 +274,8 @@ def test_metrics_count_tokens_and_gain_no_series_from_unknown_models(cluster):
         cluster.http.post(f"{cluster.url}/v1/completions", json={"model": unknown, "prompt": "x"})
         return samples()
 
-    before, after = traffic("one"), traffic("two")
+    before = traffic("one")
+    after = traffic("two")
     assert before.keys() == after.keys()
     expected = {
         ("lorakeet_prompt_tokens_total", "default"): 20,

@@ -40,7 +40,8 @@ def cluster(tiny_model, tiny_adapters, tmp_path_factory):
 
 
 def test_a_run_agrees_with_the_servers_own_counts(cluster, tmp_path):
-    trace, plot = tmp_path / "trace.gz", tmp_path / "plot.png"
+    trace = tmp_path / "trace.gz"
+    plot = tmp_path / "plot.png"
     flags = f"--url={cluster.url}", f"--save-trace={trace}", f"--plot={plot}", "--json"
     figures = json.loads(lorakeet("bench", *SMALL, *flags))
     counts = figures["requests"], figures["failed"], figures["replyTokens"], figures["models"]
@@ -87,7 +88,8 @@ def test_neither_command_needs_torch():
 
 
 def test_a_word_is_a_token_and_equal_blocks_are_equal_text(smollm):
-    tokenizer, prompts = Tokenizer.from_file(str(smollm / "tokenizer.json")), Prompts(512)
+    tokenizer = Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    prompts = Prompts(512)
     requests = Request(0, 1000, 1, (1, 2)), Request(0, 900, 1, (1, 3))
     one, other = (tokenizer.encode(prompts.text_of(each)).ids for each in requests)
     assert (len(one), len(other)) == (1000, 900)
@@ -131,7 +133,8 @@ def events(*deltas, end="\n\n"):
     return "".join(f"data: {json.dumps({'choices': [delta]})}{end}" for delta in deltas)
 
 
-ROLE, WORD = {"delta": {"role": "assistant", "content": ""}}, {"delta": {"content": "Hi"}}
+ROLE = {"delta": {"role": "assistant", "content": ""}}
+WORD = {"delta": {"content": "Hi"}}
 STOP = {"delta": {}, "finish_reason": "stop"}
 
 
@@ -165,7 +168,8 @@ async def test_a_stream_counts_only_if_it_is_whole(serve, stream, arrivals, fail
 
 
 async def test_it_does_not_wait_for_replies_and_does_without_ignore_eos(serve):
-    everyone, replies = asyncio.Barrier(150), []
+    everyone = asyncio.Barrier(150)
+    replies = []
 
     async def answer(request):
         if "ignore_eos" in (body := await request.json()):
@@ -189,7 +193,8 @@ async def test_counts_may_come_apart_and_a_reply_of_another_length_is_noted(serv
     async def answer(request):
         return web.Response(text=events(WORD, WORD, STOP) + usage)
 
-    replies, trace = [], Trace([Request(0, 16, n, (n,), "m") for n in (1, 2, 3)], 16)
+    replies = []
+    trace = Trace([Request(0, 16, n, (n,), "m") for n in (1, 2, 3)], 16)
     async with await serve(answer) as endpoint:
         await send_all(trace, endpoint, replies.append)
     figures = summarise(replies, Targets(2, 0.2))

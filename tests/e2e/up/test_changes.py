@@ -1,18 +1,15 @@
 """Adapters change, and agents die, under a running cluster."""
 
-import contextlib
 import itertools
 import os
 import shutil
 import signal
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
 from lorakeet_core.protocol.digests import revision_digest
-from support.cluster import Cluster, adapter_yaml, eventually
+from support.cluster import Cluster, adapter_yaml, eventually, steady_load
 from support.models import make_adapter, random_prompt
 
 PROMPT = random_prompt(70)
@@ -33,6 +30,7 @@ def running(tiny_model, folder):
 
 @pytest.fixture
 def cluster(running, folder):
+    """The module's one cluster, which loses its adapters after each test."""
     yield running
     for path in folder.glob("*.yaml"):
         path.unlink()
@@ -50,24 +48,8 @@ def write(folder):
     return write
 
 
-@contextlib.contextmanager
 def traffic(cluster, model):
-    """Overlapping requests until the block ends. Any failure fails the test."""
-    stop, replies = threading.Event(), []
-
-    def send():
-        while not stop.is_set():
-            replies.append(cluster.complete(model, PROMPT))
-
-    with ThreadPoolExecutor(3) as threads:
-        senders = [threads.submit(send) for _ in range(3)]
-        try:
-            eventually(lambda: replies or any(sender.done() for sender in senders))
-            yield replies
-        finally:
-            stop.set()
-        for sender in senders:
-            sender.result()
+    return steady_load(lambda: cluster.complete(model, PROMPT))
 
 
 def test_new_weights_under_an_old_name_and_path_never_reuse_old_kv(
@@ -124,7 +106,8 @@ def test_a_running_stream_ends_on_the_revision_it_began_with(cluster, write, tin
     def tokens_run():
         return sum(a["tiers"]["device"]["writtenBytes"] for a in cluster.agents().values()) // 512
 
-    before, prompt = tokens_run(), [len(change)]
+    before = tokens_run()
+    prompt = [len(change)]
     with cluster.stream("long", prompt, 16000) as (pieces, _):
         if change == "update":
             write("long", tiny_adapters["b"])

@@ -119,7 +119,8 @@ def test_every_kind_of_source(model, tiny_adapters, s3, authority, tmp_path, mon
     )
     with Site(authority) as site, Site() as storage, Hub(storage) as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        site.authorization = hub.authorization = "Bearer hush"
+        site.authorization = "Bearer hush"
+        hub.authorization = "Bearer hush"
         hub.push("org/a", {"": folder})
         for uri in ("hf://org/a", s3.upload("checked", folder)):
             assert check(uri, "--model", model, "--secret", secret)["digest"] == revision_digest(

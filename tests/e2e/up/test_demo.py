@@ -23,7 +23,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of Germany?"}]
 
 @pytest.fixture(scope="module")
 def image(stages):
-    """Its dependencies are resolved afresh, as for a user: the test libraries hold some back."""
+    """The agent image. It resolves dependencies afresh, since the test libraries hold some back."""
     return build_stage("agent", stages)
 
 
@@ -34,7 +34,7 @@ def demo(smollm, image):
 
 
 def chat(cluster, model, messages):
-    """The streamed text, the agent and the usage."""
+    """Return a streamed chat's text, its agent and its usage."""
     stream = cluster.client.chat.completions.create(
         model=model,
         messages=messages,
@@ -73,11 +73,8 @@ def test_a_second_turn_reaches_the_agent_that_holds_the_first(demo):
 
 
 def test_the_installed_package_compiles_its_kernels(demo, image):
-    assert list(
-        image.glob(
-            "venv/lib/*/site-packages/lorakeet_node_agent/engines/native/kernels/cpu/source/*.cpp"
-        )
-    )
+    (package,) = image.glob("venv/lib/*/site-packages/lorakeet_node_agent")
+    assert list(package.glob("engines/native/kernels/cpu/source/*.cpp"))
     assert "plain torch" not in demo.output
 
 

@@ -18,13 +18,14 @@ PROMPT = random_prompt(40)
 
 @pytest.fixture(scope="module")
 def fifty(tiny_model, tmp_path_factory):
-    """One agent with four slots, and each adapter's right answer. `n0` is pinned."""
-    folder, answers = tmp_path_factory.mktemp("fifty"), {}
+    """A cluster of one agent with four slots, and each adapter's right answer. `n0` is pinned."""
+    folder = tmp_path_factory.mktemp("fifty")
+    answers = {}
     for index in range(50):
         name = f"n{index}"
         adapter = make_adapter(tiny_model, folder / name, seed=index, rank=1 + index % 8)
         answers[name] = Reference(tiny_model, adapter).text(PROMPT, 12)
-        # The lowest priority, so that only the pin keeps it in.
+        # It has the lowest priority, so that only the pin keeps it in a slot.
         spec = {"pinned": True, "priority": -1000} if index == 0 else {}
         (folder / f"{name}.yaml").write_text(adapter_yaml(name, name, **spec))
     assert len(set(answers.values())) == 50
@@ -51,7 +52,8 @@ def test_fifty_adapters_through_four_slots(fifty):
 
 def test_an_adapter_gets_a_slot_while_others_keep_them_all_busy(fifty):
     cluster, answers = fifty
-    stop, busy = threading.Event(), threading.Barrier(10)
+    stop = threading.Event()
+    busy = threading.Barrier(10)
 
     def keep_busy(name):
         cluster.complete(name, PROMPT)
@@ -82,7 +84,7 @@ def test_a_burst_on_one_prefix_spreads_and_a_single_request_stays_warm(
     tiny_model, tiny_adapters, tmp_path
 ):
     # On a busy machine, one slow load or prefill can rightly outweigh a tiny model's whole queue.
-    # So the adapter is everywhere, and the burst is more than two agents have seats for.
+    # So the adapter is everywhere, and the burst is more than two agents can batch.
     spec = {"pinned": True, "replicas": 3}
     (tmp_path / "a.yaml").write_text(adapter_yaml("a", tiny_adapters["a"], **spec))
     system = random_prompt(500)

@@ -5,15 +5,21 @@ import os
 import shutil
 import signal
 import subprocess
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
 
 from lorakeet_core.protocol.digests import revision_digest
-from support.cluster import LORAKEET, Cluster, adapter_yaml, eventually, secret_yaml, source
+from support.cluster import (
+    LORAKEET,
+    Cluster,
+    adapter_yaml,
+    eventually,
+    secret_yaml,
+    source,
+    steady_load,
+)
 from support.models import random_prompt
 from support.sites import Hub, Site, tar_of
 
@@ -22,8 +28,10 @@ TO_CANARY, TO_STABLE = ({"x-lorakeet-side": side} for side in ("canary", "stable
 
 
 @pytest.fixture(scope="module")
-def lab(tiny_model, s3, authority, tmp_path_factory):
-    folder, state = tmp_path_factory.mktemp("rollouts"), tmp_path_factory.mktemp("state")
+def rig(tiny_model, s3, authority, tmp_path_factory):
+    """A cluster with an archive, a hub and a web server. No secret may show in what it wrote."""
+    folder = tmp_path_factory.mktemp("rollouts")
+    state = tmp_path_factory.mktemp("state")
     authority.cert_pem.write_to_path(folder / "ca.pem")
     settings = [
         "maxRank=16",
@@ -46,18 +54,18 @@ def digests(tiny_adapters):
 
 
 @pytest.fixture
-def apply(lab, digests):
+def apply(rig, digests):
     def apply(name, *source, serves=None, tries=None, **spec):
-        """Waits until the adapter `serves` those weights, and its canary `tries` those."""
+        """Write an Adapter, and wait until it `serves` those weights and `tries` those."""
 
         def is_done():
-            adapter = lab.cluster.adapter(name)
+            adapter = rig.cluster.adapter(name)
             canary = adapter.get("canary") or {}
             found = adapter.get("revision"), canary.get("revision"), canary.get("percent")
             wanted = digests[serves], digests.get(tries), spec.get("canary", {}).get("percent")
             return found == wanted and adapter["ready"] and adapter
 
-        (lab.folder / f"{name.replace('/', '.')}.yaml").write_text(
+        (rig.folder / f"{name.replace('/', '.')}.yaml").write_text(
             adapter_yaml(name, *source, **spec)
         )
         return serves and eventually(is_done)
@@ -65,31 +73,22 @@ def apply(lab, digests):
     return apply
 
 
-@contextmanager
 def load(cluster, model):
-    """Yields the number of each prompt, with its reply. Any failure fails the test."""
-    stop, replies, numbers = threading.Event(), [], itertools.cycle(range(len(PROMPTS)))
+    """Send the prompts in turn. Each result is a prompt's number, with its reply."""
+    numbers = itertools.cycle(range(len(PROMPTS)))
 
     def send():
-        while not stop.is_set():
-            number = next(numbers)
-            replies.append((number, cluster.complete(model, PROMPTS[number])))
+        number = next(numbers)
+        return number, cluster.complete(model, PROMPTS[number])
 
-    with ThreadPoolExecutor(3) as threads:
-        senders = [threads.submit(send) for _ in range(3)]
-        try:
-            yield replies
-        finally:
-            stop.set()
-        for sender in senders:
-            sender.result()
+    return steady_load(send)
 
 
 def test_update_canary_promote_and_roll_back_under_load(
-    lab, apply, s3, tiny_adapters, references, digests
+    rig, apply, s3, tiny_adapters, references, digests
 ):
     def next_replies():
-        """Those of requests that begin from now on."""
+        """Wait for replies to requests that begin from now on, and return them."""
         start = len(replies) + 3
         eventually(lambda: len(replies) > start + 2 * len(PROMPTS))
         return replies[start:]
@@ -98,7 +97,9 @@ def test_update_canary_promote_and_roll_back_under_load(
         s3.erase("team/sql")
         return s3.upload("team/sql", tiny_adapters[name])
 
-    cluster, uri, common = lab.cluster, retrain("a"), {"pinned": True}
+    cluster = rig.cluster
+    uri = retrain("a")
+    common = {"pinned": True}
     apply("sql", uri, "1", serves="a", **common)
     with load(cluster, "sql") as replies:
         assert {reply.revision for _, reply in next_replies()} == {digests["a"]}
@@ -117,20 +118,17 @@ def test_update_canary_promote_and_roll_back_under_load(
         assert {side[1:] for side in sides} == {("stable", digests["b"]), ("canary", digests["c"])}
         on_canary = next(number for number, side, _ in sides if side == "canary")
         assert cluster.complete("sql", PROMPTS[on_canary], headers=TO_STABLE).side == "stable"
-        metrics = cluster.http.get(f"{cluster.admin_url}/metrics").text
+        metrics = cluster.metrics()
         for side in ("stable", "canary"):
-            assert (
-                f'canary_requests_total{{adapter="default/sql",outcome="ok",side="{side}"}}'
-                in metrics
-            )
+            labels = f'adapter="default/sql",outcome="ok",side="{side}"'
+            assert f"canary_requests_total{{{labels}}}" in metrics
 
         before = len(replies)
         assert apply("sql", uri, "3", serves="c", **common)["pinnedReplicas"] == 1
         assert {reply.revision for _, reply in next_replies()} == {digests["c"]}
-        assert {r.revision for number, r in replies[before:] if number == on_canary} == {
-            digests["c"]
-        }
-        assert "side=" not in cluster.http.get(f"{cluster.admin_url}/metrics").text
+        met_since = {reply.revision for number, reply in replies[before:] if number == on_canary}
+        assert met_since == {digests["c"]}
+        assert "side=" not in cluster.metrics()
 
         rolled_back = apply("sql", uri, "3", digests["a"], serves="a", **common)
         assert "source.digest overrides a newer uri or version" in rolled_back["message"]
@@ -146,65 +144,67 @@ def test_update_canary_promote_and_roll_back_under_load(
     ]
 
 
-def test_a_promotion_keeps_the_canarys_warm_kv(lab, apply, tiny_adapters):
-    a, b = tiny_adapters["a"], tiny_adapters["b"]
+def test_a_promotion_keeps_the_canarys_warm_kv(rig, apply, tiny_adapters):
+    a = tiny_adapters["a"]
+    b = tiny_adapters["b"]
     apply("warm", a, serves="a", tries="b", canary={"source": source(b), "percent": 0})
     prompt = random_prompt(2000)
-    assert lab.cluster.complete("warm", prompt, headers=TO_CANARY).cached == 0
+    assert rig.cluster.complete("warm", prompt, headers=TO_CANARY).cached == 0
     apply("warm", b, serves="b")
-    reply = lab.cluster.complete("warm", prompt, headers=TO_CANARY)
+    reply = rig.cluster.complete("warm", prompt, headers=TO_CANARY)
     assert (reply.cached, reply.side) == (1984, "stable")
     body = {"model": "warm", "prompt": "x"}
-    refusal = lab.cluster.http.post(
-        f"{lab.cluster.url}/v1/completions", json=body, headers={"x-lorakeet-side": "new"}
+    refusal = rig.cluster.http.post(
+        f"{rig.cluster.url}/v1/completions", json=body, headers={"x-lorakeet-side": "new"}
     )
     assert refusal.status_code == 400 and "canary or stable, not 'new'" in refusal.text
 
 
 def test_the_hub_and_the_web_with_secrets_from_files(
-    lab, apply, tiny_adapters, references, digests
+    rig, apply, tiny_adapters, references, digests
 ):
-    cluster = lab.cluster
-    lab.hub.authorization = "Bearer hush-hub"
-    lab.hub.push("org/sql", {"best": tiny_adapters["c"]}, "v1")
-    signed = lab.site.put("/d.tgz?Signature=hush", tar_of(tiny_adapters["d"], "d"))
+    cluster = rig.cluster
+    rig.hub.authorization = "Bearer hush-hub"
+    rig.hub.push("org/sql", {"best": tiny_adapters["c"]}, "v1")
+    signed = rig.site.put("/d.tgz?Signature=hush", tar_of(tiny_adapters["d"], "d"))
     apply("team/web", signed, serves="d")
     apply("team/hub", "hf://org/sql@v1/best", secret="hub")
     secrets = [secret_yaml("other/hub", {"token": "hush-hub"})]
     secrets += [secret_yaml("team/hub", {"token": "hush-hub"}, labels={})]
-    (lab.folder / "secrets.yaml").write_text("---\n".join(secrets))
+    (rig.folder / "secrets.yaml").write_text("---\n".join(secrets))
     cluster.wait_refused("team/hub", "no Secret team/hub with the label lorakeet.dev/secret=source")
-    (lab.folder / "secrets.yaml").write_text(secret_yaml("team/hub", {"token": "hush-hub"}))
+    (rig.folder / "secrets.yaml").write_text(secret_yaml("team/hub", {"token": "hush-hub"}))
     cluster.wait_ready("team/hub")
     for model, name in (("team/hub", "c"), ("team/web", "d")):
         assert cluster.complete(model, PROMPTS[0]).text == references[name].text(PROMPTS[0], 8)
-    assert len(lab.site.gets("/d.tgz")) == 1, "the second agent copies from the first"
+    assert len(rig.site.gets("/d.tgz")) == 1, "the second agent copies from the first"
 
     apply("thief/web", tiny_adapters["a"], digest=digests["d"])
     assert cluster.wait_refused("thief/web", "not in this Adapter's history")["revision"] is None
 
 
 def test_a_revision_waits_for_a_state_file_that_cannot_be_written(
-    lab, apply, tiny_adapters, digests
+    rig, apply, tiny_adapters, digests
 ):
     apply("saved", tiny_adapters["a"], serves="a")
-    draft = lab.state / "operator.draft"
+    draft = rig.state / "operator.draft"
     while not draft.is_dir():
         with suppress(FileExistsError):  # The operator is writing it just now.
             draft.mkdir()
     apply("saved", tiny_adapters["b"])
-    assert lab.cluster.wait_refused("saved", "operator.json")["revision"] == digests["a"]
-    assert "the state folder" in [problem["where"] for problem in lab.cluster.state()["problems"]]
+    assert rig.cluster.wait_refused("saved", "operator.json")["revision"] == digests["a"]
+    assert "the state folder" in [problem["where"] for problem in rig.cluster.state()["problems"]]
     draft.rmdir()
-    lab.cluster.wait_ready("saved", after=digests["a"])
-    assert digests["b"] in (lab.state / "operator.json").read_text()
+    rig.cluster.wait_ready("saved", after=digests["a"])
+    assert digests["b"] in (rig.state / "operator.json").read_text()
 
 
 def test_with_an_archive_a_rollback_outlives_the_source_and_every_agent(
-    lab, apply, s3, tiny_adapters, references, digests
+    rig, apply, s3, tiny_adapters, references, digests
 ):
-    cluster, uri = lab.cluster, s3.upload("team/nightly", tiny_adapters["a"])
-    for path in lab.folder.glob("*.yaml"):
+    cluster = rig.cluster
+    uri = s3.upload("team/nightly", tiny_adapters["a"])
+    for path in rig.folder.glob("*.yaml"):
         path.unlink()
     apply("nightly", uri, "1", serves="a")
     apply("nightly", s3.upload("team/nightly", tiny_adapters["b"]), "2", serves="b")
@@ -212,7 +212,7 @@ def test_with_an_archive_a_rollback_outlives_the_source_and_every_agent(
     pids = {agent["pid"] for agent in cluster.agents().values()}
     for pid in pids:
         os.kill(pid, signal.SIGSTOP)
-    shutil.rmtree(lab.state / "agents")
+    shutil.rmtree(rig.state / "agents")
     for pid in pids:
         os.kill(pid, signal.SIGKILL)
     eventually(lambda: not {agent["pid"] for agent in cluster.agents().values()} & {None, *pids})

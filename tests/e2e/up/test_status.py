@@ -47,13 +47,6 @@ def admin(cluster, route, **options):
     return cluster.http.get(f"{cluster.admin_url}/admin/{route}", **options)
 
 
-def change(cluster, changes, pool="default"):
-    headers = {"Authorization": f"Bearer {re.search(r'/ui#token=(.+)', cluster.output)[1]}"}
-    return cluster.http.patch(
-        f"{cluster.admin_url}/admin/settings/{pool}", json=changes, headers=headers
-    )
-
-
 def tiers(cluster):
     return cluster.agents()["default-0"]["tiers"]
 
@@ -64,7 +57,7 @@ def test_a_shrunk_tier_demotes_and_the_explanation_names_the_disk(cluster, refer
         cluster.complete("a", prompt, headers=stable)
     assert tiers(cluster)["ram"]["bytes"] and not tiers(cluster)["fast"]["bytes"]
     with cluster.stream("base:default", [1], 64) as (texts, _):
-        (pool,) = change(cluster, {"kv.ram.size": 10 * BLOCK_BYTES}).json()["pools"]
+        (pool,) = cluster.change_settings({"kv.ram.size": 10 * BLOCK_BYTES}).json()["pools"]
         assert "".join(texts) == references[None].text([1], 64)
     assert pool["values"].startswith("pools:\n  default:\n    kv:\n      ram:\n        size: ")
     eventually(
@@ -76,25 +69,28 @@ def test_a_shrunk_tier_demotes_and_the_explanation_names_the_disk(cluster, refer
     reply = cluster.complete("a", PROMPTS[0], headers=stable)
     assert (reply.text, reply.cached) == (references["a"].text(PROMPTS[0], 8), CACHED)
     request_id = status(cluster, "a", "--requests=recent").split("\n")[3].split()[0]
-    told = json.loads(status(cluster, "--request", request_id, "--json"))
-    assert told["actual"]["hitsByTier"]["fast"] and told["actual"]["restore"] > 0
-    assert told["predicted"]["hitTokens"] == told["actual"]["hitTokens"] == CACHED
+    explanation = json.loads(status(cluster, "--request", request_id, "--json"))
+    assert explanation["actual"]["hitsByTier"]["fast"] and explanation["actual"]["restore"] > 0
+    assert explanation["predicted"]["hitTokens"] == explanation["actual"]["hitTokens"] == CACHED
     shown = status(cluster, "--request", request_id)
-    assert told["verdict"] in shown and re.search(r"default-0\* +1024", shown)
+    assert explanation["verdict"] in shown and re.search(r"default-0\* +1024", shown)
     shown = status(cluster)
     assert re.search(r"\n fast .* GiB +[\d,]+ ", shown) and re.search(r"\n all +5 +0 +25% ", shown)
     assert re.search(r"kv\.ram\.size is overridden to \d+Ki, from 4Gi", shown)
-    change(cluster, {"kv.ram.size": None})
+    cluster.change_settings({"kv.ram.size": None})
     eventually(lambda: tiers(cluster)["ram"]["size"] == 4 * 1024**3)
 
 
 def test_a_bad_change_is_refused_by_field_and_changes_nothing(cluster):
     changes = {"kv.ram.size": "1Gi", "kv.ram.slots": [2], "kv.fast.ttl": 0, "kv.device.size": "1Ti"}
-    response = change(cluster, changes)
+    response = cluster.change_settings(changes)
     assert response.status_code == 400
     assert response.json()["error"]["fields"].keys() == changes.keys() - {"kv.ram.size"}
-    assert "to hold one context of 1,120 tokens" in change(cluster, {"kv.device.size": "1Ki"}).text
-    assert change(cluster, {}, "other").status_code == 404
+    assert (
+        "to hold one context of 1,120 tokens"
+        in cluster.change_settings({"kv.device.size": "1Ki"}).text
+    )
+    assert cluster.change_settings({}, "other").status_code == 404
     assert admin(cluster, "fleet").json()["overrides"] == 0
 
 
@@ -103,9 +99,8 @@ def test_one_adapter_says_why_it_is_not_pinned_and_how_its_canary_does(cluster):
     for _ in range(2):
         cluster.complete("a", [1, 2], headers={"x-lorakeet-side": "canary"})
     shown = status(cluster, "a")
-    assert re.search(r"canary +10% +\w+ +2 +0 ", shown) and re.search(
-        r"stable +slot +pinned", shown
-    )
+    assert re.search(r"canary +10% +\w+ +2 +0 ", shown)
+    assert re.search(r"stable +slot +pinned", shown)
     listed = admin(cluster, "adapters")
     assert [each["pin"] for each in listed.json()["adapters"]] == ["pinned", "unmet"]
     again = admin(cluster, "adapters", headers={"If-None-Match": listed.headers["etag"]})
@@ -128,7 +123,8 @@ def test_a_mistake_is_named(cluster, arguments, cause):
 def test_watching_in_a_terminal_shows_a_change_and_ends_at_ctrl_c(cluster):
     ours, theirs = pty.openpty()
     command = [LORAKEET, "status", "--admin-port", cluster.admin_port, "--watch"]
-    env, screen = os.environ | {"TERM": "xterm", "COLUMNS": "120", "LINES": "50"}, bytearray()
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "120", "LINES": "50"}
+    screen = bytearray()
 
     def shows(text):
         screen.extend(os.read(ours, 65536))
@@ -139,11 +135,11 @@ def test_watching_in_a_terminal_shows_a_change_and_ends_at_ctrl_c(cluster):
     with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=env) as watching:
         try:
             eventually(lambda: shows("2 of 2 adapters are ready"))
-            change(cluster, {"kv.ram.slots": 7})
+            cluster.change_settings({"kv.ram.slots": 7})
             eventually(lambda: shows("kv.ram.slots is overridden to 7"))
         finally:
             watching.send_signal(signal.SIGINT)
-            change(cluster, {"kv.ram.slots": None})
+            cluster.change_settings({"kv.ram.slots": None})
         assert watching.wait(20) == 0 and b"\x1b[?1049h" in screen
     os.close(ours)
     os.close(theirs)
@@ -152,7 +148,7 @@ def test_watching_in_a_terminal_shows_a_change_and_ends_at_ctrl_c(cluster):
 def test_overrides_outlive_a_restart_until_their_flags_make_them_permanent(up, tmp_path):
     changes = {"kv.ram.size": "3Mi", "kv.fast.enabled": False, "kv.cold.ttl": "1h"}
     with up("--state-dir", tmp_path, f"--set=kv.fast.path={tmp_path / 'kv'}") as cluster:
-        flags = shlex.split(change(cluster, changes).json()["pools"][0]["flags"])
+        flags = shlex.split(cluster.change_settings(changes).json()["pools"][0]["flags"])
     assert flags[-1] == "pools.default.kv.cold.ttl=1h"
     with up("--state-dir", tmp_path, *flags[2:]) as cluster:
         eventually(lambda: [tiers(cluster)[t]["size"] for t in ("ram", "fast")] == [3 * 1024**2, 0])

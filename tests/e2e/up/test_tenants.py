@@ -179,6 +179,7 @@ def test_usage_lines_and_counters_say_who_used_what(cluster, folder):
 
 
 async def begin(cluster, tenant, model, prompt, stream=True):
+    """Ask for a long reply on a connection of its own, and return that."""
     body = {"model": model, "prompt": prompt, "max_tokens": 9000, "ignore_eos": True}
     content = json.dumps(body | {"stream": stream})
     reader, writer = await asyncio.open_connection("127.0.0.1", int(cluster.url.split(":")[2]))
@@ -201,7 +202,8 @@ async def test_waiting_is_bounded_and_so_are_requests_at_once(cluster):
 
 
 async def test_a_thousand_aborted_requests_leave_nothing_held(cluster, folder, references):
-    rng, at_once = random.Random(0), asyncio.Semaphore(60)
+    rng = random.Random(0)
+    at_once = asyncio.Semaphore(60)
     lines_before = len((folder / "usage").read_text().splitlines())
 
     async def abort(number):
@@ -226,13 +228,13 @@ async def test_a_thousand_aborted_requests_leave_nothing_held(cluster, folder, r
     for agent in cluster.agents().values():
         assert (agent["spareSlots"], agent["tiers"]["device"]["heldBytes"]) == (2, 0)
     prompt = random_prompt(30)
-    assert cluster.complete("sql", prompt, headers=bearer("b")).text == references["b"].text(
-        prompt, 8
-    )
+    reply = cluster.complete("sql", prompt, headers=bearer("b"))
+    assert reply.text == references["b"].text(prompt, 8)
 
 
 def test_twenty_streams_outlive_an_agent_with_the_text_of_an_undisturbed_run(cluster, folder):
-    client, count = cluster.client.with_options(api_key=KEYS["a"]), 300
+    client = cluster.client.with_options(api_key=KEYS["a"])
+    count = 300
 
     def begin_stream(number):
         return client.completions.create(

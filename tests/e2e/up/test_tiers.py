@@ -4,13 +4,12 @@ import os
 import signal
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
-from support.cluster import FREE_PORTS, Cluster, adapter_yaml, eventually, failure
+from support.cluster import FREE_PORTS, Cluster, adapter_yaml, eventually, failure, sum_of_samples
 from support.models import BLOCK_BYTES, random_prompt
 from support.tiers import files_in
 
-# Long enough that a hit outweighs loading an adapter, even with the tiny model.
+# The prompts are long enough that a hit outweighs loading an adapter, even with the tiny model.
 CACHED = 4096
 PROMPTS = {name: random_prompt(CACHED + 4, seed) for seed, name in enumerate("abcd")}
 
@@ -49,16 +48,14 @@ def test_conversations_come_back_from_disk_on_the_agent_that_has_them(up, refere
             assert (reply.cached, reply.agent) == (CACHED, first[name].agent)
             assert reply.text == first[name].text == references[name].text(PROMPTS[name], 8)
 
-    # With no state folder, and the adapters in other slots.
+    # This run has no state folder of the last, and has the adapters in other slots.
     with up("dcba", "kv.ram.enabled=false") as cluster:
         assert_all_come_back(cluster, "dcba")
         eventually(lambda: total(cluster, "fast", "hitTokens") == 4 * CACHED)
         assert total(cluster, "fast", "bytes") == sum(file.stat().st_size for file in files)
         assert total(cluster, "ram", "size") == total(cluster, "cold", "size") == 0
-        page = cluster.http.get(f"{cluster.admin_url}/metrics").text
-        samples = [s for family in text_string_to_metric_families(page) for s in family.samples]
-        read = [s for s in samples if s.name == "lorakeet_kv_read_bytes_total"]
-        assert sum(s.value for s in read if s.labels["tier"] == "fast") == 4 * 256 * BLOCK_BYTES
+        read = sum_of_samples(cluster.metrics(), "lorakeet_kv_read_bytes_total", tier="fast")
+        assert read == 4 * 256 * BLOCK_BYTES
 
         victim = cluster.agents()[first["a"].agent]
         os.kill(victim["pid"], signal.SIGKILL)
@@ -70,7 +67,8 @@ def test_conversations_come_back_from_disk_on_the_agent_that_has_them(up, refere
 
 
 def test_the_budget_is_kept_across_restarts_and_another_dtype_gets_no_hit(up, tmp_path):
-    budget, written = 1000 * BLOCK_BYTES, 0
+    budget = 1000 * BLOCK_BYTES
+    written = 0
     settings = ["kv.ram.enabled=false", f"kv.fast.dailyWriteBudget={budget}"]
     for dtype in ("float32", "bfloat16"):
         with up("a", *settings, f"dtype={dtype}", agents=1) as cluster:

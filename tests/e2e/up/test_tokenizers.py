@@ -123,7 +123,8 @@ def test_a_deleted_adapters_tokenizer_is_freed(cluster, folder, tiny_model, tmp_
 
 
 def test_tokenizer_base_takes_effect_on_the_same_revision(cluster, folder, references):
-    revision, tokens = cluster.adapter("foreign")["revision"], ask(cluster, "foreign").usage
+    revision = cluster.adapter("foreign")["revision"]
+    tokens = ask(cluster, "foreign").usage
     (folder / "foreign.yaml").write_text(adapter_yaml("foreign", "foreign", tokenizer="base"))
     eventually(lambda: ask(cluster, "foreign").usage.prompt_tokens != tokens.prompt_tokens)
     assert_answers_as(cluster, "foreign", references["a"], POOLS)

@@ -14,7 +14,7 @@ CALLERS_SPAN = "c" * 16
 TRACES = {
     name: f"{number:032x}"
     for number, name in enumerate(
-        ("cold", "warm", "unsampled", "aborted", "impatient", "invalid", "stranger", "cut"), 1
+        ("cold", "warm", "unsampled", "aborted", "timed_out", "invalid", "bad_key", "cut"), 1
     )
 }
 # Two processes read the wall clock, each at a moment of its own.
@@ -32,7 +32,7 @@ def run(tiny_model, tiny_adapters, tmp_path_factory):
         env = {
             "OTEL_EXPORTER_OTLP_ENDPOINT": seen.url,
             "OTEL_EXPORTER_OTLP_HEADERS": "x-key=hush-collector",
-            "OTEL_BSP_SCHEDULE_DELAY": "600000",  # So every span depends on an orderly stop.
+            "OTEL_BSP_SCHEDULE_DELAY": "600000",  # Only an orderly stop sends the spans.
             "LORAKEET_LOG_FORMAT": "json",
             "LORAKEET_LOG_LEVEL": "debug",
             "LORAKEET_ADMIN_TOKEN": "hush-admin",
@@ -70,9 +70,9 @@ def send_requests(cluster):
         finish(name)
     finish("malformed", traceparent="00-hush-01")
     finish("invalid", 400, temperature="hush")
-    finish("stranger", 401, key="hush-wrong")
+    finish("bad_key", 401, key="hush-wrong")
     with ask("aborted", stream=True, max_tokens=16000):
-        finish("impatient", 429, key="hush-hasty")
+        finish("timed_out", 429, key="hush-hasty")
     eventually(cluster.is_idle)
     with ask("cut", stream=True, max_tokens=16000):
         cluster.process.terminate()
@@ -81,7 +81,7 @@ def send_requests(cluster):
 
 
 def spans_of(run, name):
-    """By name. Of several with one name, the first."""
+    """Return a request's spans by their names. Of several with one name, the first is kept."""
     trace = TRACES.get(name) or next(
         s.trace for s in run.spans if s.attributes.get("lorakeet.request.id") == run.ids[name]
     )
@@ -111,7 +111,8 @@ def test_a_callers_trace_goes_on_through_the_router_to_the_engine(run):
 
 def test_the_router_and_the_agent_tell_of_the_same_request(run):
     spans = spans_of(run, "warm")
-    router, agent = spans["POST /v1/completions"].attributes, spans["generate"].attributes
+    router = spans["POST /v1/completions"].attributes
+    agent = spans["generate"].attributes
     for shared in router.keys() & agent.keys():
         assert router[shared] == agent[shared]
     assert agent["lorakeet.request.id"] == run.ids["warm"]
@@ -131,10 +132,10 @@ def test_an_unsampled_trace_has_no_spans_and_a_malformed_one_starts_anew(run):
     ("name", "on_router", "on_agent", "last_phase"),
     [
         ("aborted", "aborted", "aborted", "decode"),
-        ("impatient", "waited_too_long", "waited_too_long", "queue"),
+        ("timed_out", "waited_too_long", "waited_too_long", "queue"),
         ("cut", "unavailable", "aborted", "decode"),
         ("invalid", "invalid_request", None, None),
-        ("stranger", "unauthorized", None, None),
+        ("bad_key", "unauthorized", None, None),
     ],
 )
 def test_however_a_request_ends_so_do_its_spans(run, name, on_router, on_agent, last_phase):
@@ -149,10 +150,10 @@ def test_however_a_request_ends_so_do_its_spans(run, name, on_router, on_agent, 
 
 
 def test_a_failed_request_is_logged_with_its_ids_on_both_sides(run):
-    lines = [line for line in run.logs if line.get("requestId") == run.ids["impatient"]]
+    lines = [line for line in run.logs if line.get("requestId") == run.ids["timed_out"]]
     assert sorted(line["service"] for line in lines) == ["agent", "up"]
     for line in lines:
-        assert line["traceId"] == TRACES["impatient"] and "waited_too_long" in line["message"]
+        assert line["traceId"] == TRACES["timed_out"] and "waited_too_long" in line["message"]
 
 
 def test_no_prompt_key_or_token_is_in_a_log_or_a_span(run):

@@ -18,14 +18,7 @@ from lorakeet_cli.up import supervisor
 from lorakeet_cli.up.supervisor import Supervisor
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_node_agent.launch import Launch
-from support.cluster import (
-    FREE_PORTS,
-    Cluster,
-    adapter_yaml,
-    eventually,
-    failure,
-    has_ended,
-)
+from support.cluster import FREE_PORTS, Cluster, adapter_yaml, eventually, failure, has_ended
 from support.models import make_tiny_model, random_prompt
 from support.reference import Reference
 
@@ -52,7 +45,8 @@ def test_no_process_outlives_it(tiny_model, tmp_path, how):
 
 def test_ctrl_c_while_the_agents_load(tiny_model, tmp_path):
     cluster = Cluster(tmp_path, "--model", tiny_model)
-    agents = eventually(lambda: len(found := cluster.children()) == 2 and found)
+    eventually(lambda: len(cluster.children()) == 2)
+    agents = cluster.children()
     assert cluster.stop(signal.SIGINT) == 0
     assert all(map(has_ended, agents)) and "Traceback" not in cluster.output
 
@@ -144,11 +138,11 @@ def test_status_with_nothing_running():
 async def test_an_agent_that_stops_answering_is_replaced(tiny_model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(supervisor, "HUNG_SECONDS", 0.1)
     launch = Launch("one", {"model": "tiny"}, str(tiny_model), str(tmp_path), "token", 1, 0)
-    news = asyncio.Queue()
+    changes = asyncio.Queue()
     launches = {AgentAddress("one", "default"): launch}
-    running = asyncio.create_task(Supervisor(launches, news.put_nowait, lambda _: False).run())
+    running = asyncio.create_task(Supervisor(launches, changes.put_nowait, lambda _: False).run())
     try:
-        assert [bool((await news.get())[0].url) for _ in range(3)] == [True, False, True]
+        assert [bool((await changes.get())[0].url) for _ in range(3)] == [True, False, True]
     finally:
         running.cancel()
         await asyncio.wait([running])

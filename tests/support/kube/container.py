@@ -11,26 +11,31 @@ from pathlib import Path
 from kubernetes.utils import parse_quantity
 
 POD_SITE = Path(__file__).with_name("pod_site")
-# What the hub client needs to reach its server from this machine.
+# Pods inherit what the hub client needs to reach its server, and what conftest.py sets.
 INHERITED = ("HF_HUB_", "HF_ENDPOINT", "SSL_CERT_", "REQUESTS_CA_", "HTTPS_PROXY", "https_proxy")
-INHERITED += ("AWS_EC2_METADATA_DISABLED",)
+INHERITED += ("AWS_EC2_METADATA_DISABLED", "OMP_WAIT_POLICY")
 
 
-class NotYet(Exception):
-    """A kubelet would try again."""
+class MissingObject(Exception):
+    """A Secret, ConfigMap or claim that the pod needs is not there yet, so it starts later."""
 
 
 class Container:
+    """The one container of a Pod, with `folder` for its volumes."""
+
     def __init__(self, plane, pod, ip, folder, services):
-        self._plane, self._pod, self._folder, self._services = plane, pod, folder, services
+        self._plane = plane
+        self._pod = pod
+        self._folder = folder
+        self._services = services
         self._fields = pod | {"status": {"podIP": ip}}
         self._namespace = f"/api/v1/namespaces/{pod['metadata']['namespace']}"
         (self._spec,) = pod["spec"]["containers"]
         # Each pod has a loopback of its own.
-        self._renames = {"127.0.0.1": re.sub(r"\.1(\.\d+)$", r".2\1", ip)}
+        self._local_names = {"127.0.0.1": re.sub(r"\.1(\.\d+)$", r".2\1", ip)}
 
     def prepare(self):
-        """The command and its environment."""
+        """Write the volumes' files, and return the command and its environment."""
         volumes = {volume["name"]: volume for volume in self._pod["spec"].get("volumes", [])}
         mounts = {m["mountPath"]: volumes[m["name"]] for m in self._spec.get("volumeMounts", [])}
         folders = {path: self._folder_of(volume) for path, volume in mounts.items()}
@@ -38,10 +43,10 @@ class Container:
         tmp = folders.pop("/tmp", self._folder)
         # One compile of the kernels serves every pod of the tests.
         (shared := self._plane.folder / "cache").mkdir(exist_ok=True)
-        self._renames |= {path: str(folder) for path, folder in folders.items()}
+        self._local_names |= {path: str(folder) for path, folder in folders.items()}
         environment = {
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.defpath]),
-            # With the tests' own, so that pods run the code that the tests import.
+            # The tests' own path is added, so that pods run the code that the tests import.
             "PYTHONPATH": os.pathsep.join(filter(None, [str(POD_SITE), os.getenv("PYTHONPATH")])),
             "TMPDIR": str(tmp),
             "HOME": str(tmp),
@@ -64,9 +69,10 @@ class Container:
         return [self._plane.programs.get(program, program), *arguments], environment | own
 
     def _localise(self, text):
-        names = "|".join(map(re.escape, sorted(self._renames, key=len, reverse=True)))
+        """Replace mount paths and the loopback address by this pod's own."""
+        names = "|".join(map(re.escape, sorted(self._local_names, key=len, reverse=True)))
         # An address inside a URL is not the pod's loopback, but a server that the test runs.
-        return re.sub(rf"(?<![\w/@])(?:{names})", lambda found: self._renames[found[0]], text)
+        return re.sub(rf"(?<![\w/@])(?:{names})", lambda found: self._local_names[found[0]], text)
 
     def _folder_of(self, volume):
         if claim := volume.get("persistentVolumeClaim"):
@@ -108,10 +114,10 @@ class Container:
 
     def _secret(self, name, key):
         if key not in (data := self._fetch(f"secrets/{name}").get("data", {})):
-            raise NotYet
+            raise MissingObject
         return base64.b64decode(data[key]).decode()
 
     def _fetch(self, path):
         if not (found := self._plane.get(f"{self._namespace}/{path}")):
-            raise NotYet
+            raise MissingObject
         return found

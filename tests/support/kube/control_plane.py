@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import ssl
 import subprocess
@@ -15,14 +16,21 @@ from support.ports import free_port
 from support.programs import find_programs
 
 ZONES = {"east-1": "east", "east-2": "east", "west-1": "west"}
+# This is less than pytest's limit, so that a command that hangs is named in the failure.
+COMMAND_SECONDS = 180
 
 
 class ControlPlane:
+    """A cluster with the nodes of `ZONES`. Each program's log is in `folder`."""
+
     def __init__(self, folder):
-        self.folder, self.programs = folder, find_programs()
-        self.port, self.token = free_port(), secrets.token_hex(16)
+        self.folder = folder
+        self.programs = find_programs()
+        self.port = free_port()
+        self.token = secrets.token_hex(16)
         self.url = f"https://127.0.0.1:{self.port}"
-        self.ca, self.kubeconfig = folder / "certs/apiserver.crt", folder / "kubeconfig"
+        self.ca = folder / "certs/apiserver.crt"
+        self.kubeconfig = folder / "kubeconfig"
         self._key = folder / "accounts.key"
         self._etcd = f"http://127.0.0.1:{free_port()}"
         self._processes = {}
@@ -133,7 +141,20 @@ class ControlPlane:
         process.kill()
         process.wait()
 
+    def requests_served(self, verb, resource):
+        """Return how many such requests the API server has answered, from any client."""
+        page = self.http.get("/metrics").raise_for_status().text
+        sample = rf'(?m)^apiserver_request_total{{.*,resource="{resource}",.*verb="{verb}".* (\S+)$'
+        return sum(map(float, re.findall(sample, page)))
+
+    def wait_for_requests(self, count, verb, resource):
+        """Wait until it has answered `count` more, which proves that a periodic task has run."""
+        wanted = self.requests_served(verb, resource) + count
+        # The page is large, so it is read less often than other conditions are checked.
+        eventually(lambda: self.requests_served(verb, resource) >= wanted, interval=0.5)
+
     def get(self, path, **query):
+        """Return an object or a list, or None if there is none."""
         response = self.http.get(path, params=query)
         return None if response.status_code == 404 else checked(response)
 
@@ -145,7 +166,7 @@ class ControlPlane:
         return checked(self.http.patch(path, json=body, headers=headers))
 
     def run(self, program, *arguments, text=None, fails=False):
-        """Its output, or with `fails` its complaint. It can reach no cluster but this one."""
+        """Run a program against this cluster only. Return its output, with `fails` errors too."""
         own = {"KUBECONFIG": str(self.kubeconfig), "HOME": str(self.folder)}
         done = subprocess.run(
             [self.programs[program], *map(str, arguments)],
@@ -153,13 +174,14 @@ class ControlPlane:
             env={"PATH": os.environ["PATH"]} | own,
             capture_output=True,
             text=True,
+            timeout=COMMAND_SECONDS,
         )
         assert bool(done.returncode) == fails, done.stdout + done.stderr
         assert fails or "Warning:" not in done.stderr, done.stderr
         return done.stdout + done.stderr if fails else done.stdout
 
     def shell(self, script, **variables):
-        """As a user runs a block of the docs."""
+        """Run a shell script against this cluster, as a user runs a block of the docs."""
         path = os.pathsep.join([str(Path(self.programs["kubectl"]).parent), os.environ["PATH"]])
         own = {"PATH": path, "KUBECONFIG": str(self.kubeconfig), "HOME": str(self.folder)}
         subprocess.run(["bash", "-ec", script], env=own | variables, check=True, timeout=150)
@@ -171,7 +193,7 @@ class ControlPlane:
         return self.kubectl("apply", "-f", "-", *arguments, text=manifests, **options)
 
     def ensure_namespace(self, name):
-        """At the restricted Pod Security level."""
+        """Create a namespace at the restricted Pod Security level, unless it exists."""
         if not self.get(f"/api/v1/namespaces/{name}"):
             prefix = "pod-security.kubernetes.io"
             labels = {f"{prefix}/enforce": "restricted", f"{prefix}/warn": "restricted"}

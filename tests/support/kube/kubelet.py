@@ -4,7 +4,6 @@ import collections
 import contextlib
 import itertools
 import json
-import os
 import threading
 import time
 
@@ -12,15 +11,18 @@ import httpx
 
 from support.kube.pod import Pod
 from support.kube.provisioner import Provisioner
+from support.ports import loopback_network
 
 
 class Kubelet:
+    """Runs every scheduled pod. `history` has all that it has ever started, in order."""
+
     def __init__(self, plane, folder):
-        self.plane, self.folder = plane, folder
+        self.plane = plane
+        self.folder = folder
         self.history = []
         self._pods = {}
-        # By process, so that two test runs do not meet.
-        addresses = (f"127.{os.getpid() % 250 + 1}.1.{n}" for n in itertools.cycle(range(1, 255)))
+        addresses = itertools.cycle(f"{loopback_network()}.1.{n}" for n in range(1, 255))
         self._new_address = addresses.__next__
         self._services = collections.defaultdict(self._new_address)
         self._lock = threading.RLock()
@@ -56,7 +58,7 @@ class Kubelet:
         return {s["metadata"]["name"]: s["spec"].get("selector", {}) for s in services}
 
     def _address_for(self, metadata):
-        """With no proxy here, a Service's address goes to its first pod."""
+        """Choose a pod's address. There is no kube-proxy, so a Service's goes to its first pod."""
         taken = {pod.ip for pod in self.pods() if pod.exit_code is None}
         for name, selector in self._selectors(metadata["namespace"]).items():
             if selector.items() <= metadata["labels"].items() and self._services[name] not in taken:
@@ -71,15 +73,15 @@ class Kubelet:
                 for uid in self._pods.keys() - present:
                     self._pods.pop(uid).is_gone = True
                 for body in listing["items"]:
-                    self._take("ADDED", body)
+                    self._on_event("ADDED", body)
                 query = {"watch": "1", "resourceVersion": listing["metadata"]["resourceVersion"]}
                 with self.plane.http.stream("GET", "/api/v1/pods", params=query) as response:
                     for event in map(json.loads, response.raise_for_status().iter_lines()):
                         if event["type"] != "ERROR":
-                            self._take(event["type"], event["object"])
+                            self._on_event(event["type"], event["object"])
             time.sleep(0.1)
 
-    def _take(self, kind, body):
+    def _on_event(self, kind, body):
         uid = body["metadata"]["uid"]
         with self._lock:
             if uid in self._pods:
@@ -87,6 +89,7 @@ class Kubelet:
                 if kind == "DELETED":
                     self._pods.pop(uid).is_gone = True
             elif kind != "DELETED" and body["spec"].get("nodeName") and not self._is_closed:
-                pod = self._pods[uid] = Pod(self, body, self._address_for(body["metadata"]))
+                pod = Pod(self, body, self._address_for(body["metadata"]))
+                self._pods[uid] = pod
                 self.history.append(pod)
                 pod.thread.start()

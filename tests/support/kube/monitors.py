@@ -8,7 +8,7 @@ GROUP = "monitoring.coreos.com"
 
 
 def add_kinds(plane):
-    """They take any content."""
+    """Install prometheus-operator's CRDs, with schemas that take any content."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     version = {"name": "v1", "served": True, "storage": True, "schema": schema}
     for kind in ("ServiceMonitor", "PrometheusRule"):
@@ -27,6 +27,7 @@ def installed(release, plural):
 
 
 def scrape_configs(release):
+    """Return the Prometheus jobs that the release's ServiceMonitors stand for."""
     return [
         _job(release, monitor, endpoint)
         for monitor in installed(release, "servicemonitors")

@@ -10,19 +10,28 @@ import time
 
 import httpx
 
-from support.kube.container import Container, NotYet
+from support.kube.container import Container, MissingObject
 
 TICK_SECONDS = 0.1
 
 
 class Pod:
+    """A running pod, which a thread keeps in step with its object, `body`."""
+
     def __init__(self, kubelet, body, ip):
-        self.body, self.ip, self.name = body, ip, body["metadata"]["name"]
+        self.body = body
+        self.ip = ip
+        self.name = body["metadata"]["name"]
         self.labels = body["metadata"].get("labels", {})
-        self.process, self.ready, self.restarts = None, False, 0
-        self.is_held_down = self.is_gone = False
-        self.stopping_since = self.exit_code = None
-        self._kubelet, self._plane = kubelet, kubelet.plane
+        self.process = None
+        self.ready = False
+        self.restarts = 0
+        self.is_held_down = False
+        self.is_gone = False
+        self.stopping_since = None
+        self.exit_code = None
+        self._kubelet = kubelet
+        self._plane = kubelet.plane
         self._path = f"/api/v1/namespaces/{body['metadata']['namespace']}/pods/{self.name}"
         self._folder = kubelet.folder / f"{self.name}-{body['metadata']['uid'][:8]}"
         self._folder.mkdir()
@@ -31,7 +40,7 @@ class Pod:
         (self._spec,) = body["spec"]["containers"]
         self._reported = None
         self.mounts = {}
-        self.thread = threading.Thread(target=self._live, daemon=True)
+        self.thread = threading.Thread(target=self._run, daemon=True)
 
     @property
     def output(self):
@@ -42,6 +51,7 @@ class Pod:
         return self.mounts["/mnt/store"]
 
     def kill(self, *, hold_down=False):
+        """Kill the process. With `hold_down`, it restarts only once `is_held_down` is cleared."""
         self.is_held_down = hold_down
         self.process.kill()
         self.process.wait()
@@ -55,10 +65,12 @@ class Pod:
             self.process.send_signal(signal.SIGCONT)
 
     def passes(self, kind):
+        """Return whether the pod passes its `startup`, `readiness` or `liveness` probe."""
         probe = self._spec[f"{kind}Probe"]
         target = probe.get("httpGet") or probe["tcpSocket"]
         ports = {port["name"]: port["containerPort"] for port in self._spec["ports"]}
-        address, seconds = (self.ip, ports[target["port"]]), probe["timeoutSeconds"]
+        address = (self.ip, ports[target["port"]])
+        seconds = probe["timeoutSeconds"]
         with contextlib.suppress(OSError, http.client.HTTPException):
             if "tcpSocket" in probe:
                 socket.create_connection(address, seconds).close()
@@ -68,11 +80,11 @@ class Pod:
                 return connection.getresponse().status == 200
         return False
 
-    def _live(self):
+    def _run(self):
         try:
             while not self.is_gone:
                 # The API server may be down, and a Secret may not be filled in yet.
-                with contextlib.suppress(NotYet, httpx.TransportError):
+                with contextlib.suppress(MissingObject, httpx.TransportError):
                     self._tick()
                 time.sleep(TICK_SECONDS)
         finally:
@@ -104,15 +116,17 @@ class Pod:
         container = Container(self._plane, self.body, self.ip, self._folder, services)
         command, environment = container.prepare()
         self.mounts = container.mounts
-        self.restarts += self.process is not None
+        if self.process:
+            self.restarts += 1
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
                 command, env=environment, cwd=self._folder, stdout=log, stderr=log
             )
-        self._has_started, self._next_probe = "startupProbe" not in self._spec, 0
+        self._has_started = "startupProbe" not in self._spec
+        self._next_probe = 0
 
     def _probe(self):
-        """More often than a kubelet, so that tests wait less."""
+        """Probe more often than a kubelet does, so that tests wait less."""
         if time.monotonic() >= self._next_probe:
             self._has_started = self._has_started or self.passes("startup")
             self.ready = self._has_started and self.passes("readiness")
@@ -131,6 +145,9 @@ class Pod:
             self._reported = ready if response.is_success else None
 
     def _finish(self):
-        self.ready, self.exit_code = False, self.process and self.process.returncode
+        """Remove the object of a deleted pod whose process has ended."""
+        self.ready = False
+        if self.process:
+            self.exit_code = self.process.returncode
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": self.body["metadata"]["uid"]}}
         self._plane.http.request("DELETE", self._path, json=options)

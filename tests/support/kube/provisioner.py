@@ -40,6 +40,6 @@ class Provisioner:
             "claimRef": {key: metadata[key] for key in ("namespace", "name", "uid")},
             "hostPath": {"path": str(self._folder / name)},
         }
-        # It is a conflict if the volume is there already, and has yet to be bound.
+        # The answer is ignored, since it is a conflict if the volume exists and is not yet bound.
         body = {"metadata": {"name": name}, "spec": volume}
         self._plane.http.post("/api/v1/persistentvolumes", json=body)

@@ -6,16 +6,17 @@ import json
 import re
 import secrets
 import shutil
-from pathlib import Path
 
 import httpx
 import openai
 import redis
 
 from support.cluster import Reply, adapter_yaml, eventually, key_yaml
+from support.paths import ROOT
 
-CHART = Path(__file__).parents[3] / "charts/lorakeet"
-NAME = NAMESPACE = "lorakeet"
+CHART = ROOT / "charts/lorakeet"
+NAME = "lorakeet"
+NAMESPACE = "lorakeet"
 TENANTS = ("default", "team-a", "team-b", "team-c")
 API = "/apis/lorakeet.dev/v1alpha1"
 MODEL = "/mnt/models/tiny"
@@ -34,17 +35,21 @@ def tenant_of(model):
 
 
 def stand_in_agents(load_seconds=0):
-    """Values for agents that start quickly, since they have no torch."""
+    """Return the values for agents that start quickly, since they import no torch."""
     return {"gpus": 0, "env": [{"name": "STAND_IN_ENGINE", "value": str(load_seconds)}]}
 
 
 def yaml_blocks(page):
-    return re.findall(r"(?s)```yaml\n(.*?)```", (CHART.parents[1] / "docs" / page).read_text())
+    return re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs" / page).read_text())
 
 
 class Release:
+    """A Helm release of the chart. Entering installs it, and leaving removes all that it made."""
+
     def __init__(self, kubelet, folder, model, *values):
-        self.kubelet, self.plane, self.folder = kubelet, kubelet.plane, folder
+        self.kubelet = kubelet
+        self.plane = kubelet.plane
+        self.folder = folder
         self.adapters = folder / "adapters"
         self.http = httpx.Client(timeout=120, trust_env=False)
         self._first_pod = len(kubelet.history)
@@ -72,15 +77,18 @@ class Release:
         self.http.close()
         self.delete_adapters()
         self.plane.run("helm", "uninstall", NAME, "-n", NAMESPACE, "--ignore-not-found")
-        self.plane.kubectl("delete", "lease", "-n", NAMESPACE, "--all")
         while self.plane.get("/api/v1/pods")["items"]:
             self.plane.kubectl("delete", "pods", "-n", NAMESPACE, "--all", "--now", "--wait=false")
         eventually(lambda: not self.kubelet.pods())
+        # An operator that still ran could create the Lease again.
+        self.plane.kubectl("delete", "lease", "-n", NAMESPACE, "--all")
         self.plane.kubectl("delete", "pvc", "-n", NAMESPACE, "-l", "lorakeet.dev/pool")
         assert "Traceback" not in self.logs(), self.logs()
+        # Python reports a failure of pod_site/sitecustomize.py without a traceback, and goes on.
+        assert "Error in sitecustomize" not in self.logs(), self.logs()
 
     def with_volume(self, name, folder):
-        """Before it is entered: every agent gets the folder as /mnt/NAME."""
+        """Give every agent the folder as /mnt/NAME. Call this before entering the release."""
         self._values.append({"agent": {"volumes": {name: self._claim(folder)}}})
         return self
 
@@ -100,7 +108,7 @@ class Release:
         return {"persistentVolumeClaim": {"claimName": name, "readOnly": True}}
 
     def helm(self, verb, *values, chart=CHART):
-        """New values are laid over those given before."""
+        """Run `helm install` or `helm upgrade`, with `values` laid over those given before."""
         self._values += values
         options = []
         for index, layer in enumerate(self._values):
@@ -131,14 +139,18 @@ class Release:
     def lease(self):
         return self.plane.get(f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases/{NAME}")
 
+    def term(self):
+        return int(self.lease()["metadata"]["annotations"]["lorakeet.dev/term"])
+
     def leader(self):
         return self.pod(self.lease()["spec"]["holderIdentity"])
 
     def put_files(self, path, original):
-        """Returns the uri."""
+        """Copy the folder `original` to `path` in the adapter volume, and return its uri."""
         return shutil.copytree(original, self.adapters / path, dirs_exist_ok=True).as_uri()
 
     def apply(self, name, original=None, *, wait=True, **spec):
+        """Apply the Adapter `namespace/name`, after copying in the files of `original` if given."""
         uri = self.put_files(name, original) if original else (self.adapters / name).as_uri()
         self.plane.apply(adapter_yaml(name, spec.pop("uri", uri), **spec))
         if wait:
@@ -165,7 +177,7 @@ class Release:
         return self.plane.get(f"{API}/namespaces/{namespace}/adapters/{name}")
 
     def status(self, name):
-        """With each condition under its type, as in `status["Ready"]["reason"]`."""
+        """Return an Adapter's status, with conditions by type: `status["Ready"]["reason"]`."""
         status = self.object(name).get("status", {})
         return status | {c["type"]: c for c in status.get("conditions", [])}
 
@@ -177,11 +189,10 @@ class Release:
         return eventually(found)
 
     def events(self, name):
-        """The reason and message of each."""
+        """Return the reason and message of each of an Adapter's Events, in order."""
         uid = self.object(name)["metadata"]["uid"]
-        events = self.plane.get("/api/v1/events", fieldSelector=f"involvedObject.uid={uid}")[
-            "items"
-        ]
+        listing = self.plane.get("/api/v1/events", fieldSelector=f"involvedObject.uid={uid}")
+        events = listing["items"]
         events.sort(key=lambda event: int(event["metadata"]["resourceVersion"]))
         return [(event["reason"], event["message"]) for event in events]
 
@@ -192,10 +203,10 @@ class Release:
         url = f"http://{self.routers()[0].ip}:8000/v1"
         return openai.OpenAI(base_url=url, api_key=key_of(tenant), max_retries=0)
 
-    def request(self, model, prompt, count=8, router=None, key=None):
+    def request(self, model, prompt, count=8, router=None, key=None, headers=None):
         body = {"model": model, "prompt": prompt, "max_tokens": count, "temperature": 0}
         url = f"http://{(router or self.routers()[0]).ip}:8000/v1/completions"
-        headers = {"Authorization": f"Bearer {key or key_of(tenant_of(model))}"}
+        headers = {"Authorization": f"Bearer {key or key_of(tenant_of(model))}"} | (headers or {})
         return self.http.post(url, json=body | {"ignore_eos": True}, headers=headers)
 
     def complete(self, *arguments, **options):
@@ -205,7 +216,7 @@ class Release:
 
     @contextlib.contextmanager
     def long_reply(self, model, count, agent=None):
-        """One that has begun, on `agent` if that is given, and must come whole. Yields its pod."""
+        """Begin a stream, on `agent` if given, and yield its pod. The reply must end whole."""
 
         def begin():
             events = client.completions.create(
@@ -216,15 +227,17 @@ class Release:
                 stream_options={"include_usage": True},
                 extra_body={"ignore_eos": True},
             )
-            is_wanted = agent in (None, events.response.headers["x-lorakeet-agent"])
-            return events if is_wanted else events.close()
+            if agent in (None, events.response.headers["x-lorakeet-agent"]):
+                return events
+            events.close()
+            return None
 
         with self.client(tenant_of(model)) as client, eventually(begin) as events:
             yield self.pod(events.response.headers["x-lorakeet-agent"])
             assert list(events)[-1].usage.completion_tokens == count
 
     def agents(self):
-        """What the agents themselves report, as a router hears it."""
+        """Return each agent's own report by its name, as a router hears it."""
         headers = {"Authorization": f"Bearer {self._admin_token}"}
         url = f"http://{self.routers()[0].ip}:8001/admin/state"
         state = self.http.get(url, headers=headers).json()

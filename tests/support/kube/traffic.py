@@ -7,16 +7,21 @@ import time
 from support.cluster import eventually
 from support.models import random_prompt
 
-PROMPT, TOKENS = random_prompt(40), 24
+PROMPT = random_prompt(40)
+TOKENS = 24
 # A Service still sends to a pod for a moment after it has begun to stop.
 UNLISTING_SECONDS = 2
 
 
 class Traffic:
+    """One client for each model. Leaving the block fails the test if any request failed."""
+
     def __init__(self, release, references):
-        """`references` has, for each model, those that a reply may be equal to."""
-        self.failures, self.replies = [], []
-        self._release, self._stop = release, threading.Event()
+        """`references` maps each model to the references that its replies may equal."""
+        self.failures = []
+        self.replies = []
+        self._release = release
+        self._stop = threading.Event()
         self._right = {
             model: {reference.text(PROMPT, TOKENS) for reference in allowed}
             for model, allowed in references.items()
@@ -31,27 +36,24 @@ class Traffic:
     def __exit__(self, failure, *_):
         try:
             if not failure:
-                self.go_on()
+                self.wait_for_replies()
         finally:
             self._stop.set()
             for thread in self._threads:
                 thread.join()
         assert self.failures == []
 
-    def go_on(self, replies=10):
+    def wait_for_replies(self, replies=10):
         wanted = len(self.replies) + replies
         eventually(lambda: self.failures or len(self.replies) >= wanted)
 
     def _endpoints(self):
-        return [
-            pod
-            for pod in self._release.kubelet.pods("router")
-            if (
-                time.monotonic() - pod.stopping_since < UNLISTING_SECONDS
-                if pod.stopping_since
-                else pod.ready
-            )
-        ]
+        def is_listed(pod):
+            if pod.stopping_since:
+                return time.monotonic() - pod.stopping_since < UNLISTING_SECONDS
+            return pod.ready
+
+        return list(filter(is_listed, self._release.kubelet.pods("router")))
 
     def _call(self, model):
         for turn in itertools.count():

@@ -1,7 +1,11 @@
-"""Runs first in each Python pod, to do what a container's mounts or a GPU would."""
+"""Runs first in each Python pod, to do what a container's mounts or a GPU would.
+
+`patch` fails on a name that has gone, where an assignment would silently change nothing.
+"""
 
 import os
 import sys
+from unittest.mock import patch
 
 if folder := os.environ.get("SERVICE_ACCOUNT_FOLDER"):
     from kubernetes.aio.config import incluster_config
@@ -14,9 +18,7 @@ if "--require-gpu" in sys.orig_argv:
     sys.argv = [word for word in sys.argv if word != "--require-gpu"]
 
 if "agent" in sys.orig_argv:
-    from lorakeet_node_agent.sources import base
-
-    base.SETTLE_SECONDS = 1.0
+    patch("lorakeet_node_agent.sources.base.SETTLE_SECONDS", 1.0).start()
 
 if os.environ.get("STAND_IN_ENGINE"):
     import stand_in_engine
@@ -24,9 +26,7 @@ if os.environ.get("STAND_IN_ENGINE"):
     sys.modules["lorakeet_node_agent.engines.native.engine"] = stand_in_engine
 
 if os.environ.get("SMALL_ROUTER_CACHES"):
-    # No setting has these. At full size they take hours to fill, which looks like a leak.
-    from unittest.mock import patch
-
+    # No setting sizes these caches. At full size they take hours to fill, which looks like a leak.
     for name, size in {
         "text.prompt_cache.PromptCache.__init__.__defaults__": (2**19,),
         "text.words.CAPACITY_WORDS": 2000,
@@ -36,6 +36,4 @@ if os.environ.get("SMALL_ROUTER_CACHES"):
         patch(f"lorakeet_router.{name}", size).start()
 
 if os.environ.get("SMALL_AGENT_CACHES"):
-    from lorakeet_node_agent.kv import eviction
-
-    eviction.REMEMBERED_PROMPTS = 500
+    patch("lorakeet_node_agent.kv.eviction.REMEMBERED_PROMPTS", 500).start()
