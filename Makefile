@@ -3,19 +3,24 @@ BIN := .venv/bin
 VLLM_PYTHON ?= $(CURDIR)/.venv/vllm/bin/python
 PIP := $(BIN)/python -m pip
 INSTALL := $(PIP) install --constraint constraints.txt --editable
+# tests/conftest.py decides which tests share a worker, and their order.
+IN_GROUPS := --dist loadgroup --no-loadscope-reorder
 # The GPU rules install nothing, so they run on an image with no network.
 SOURCES := $(subst $() ,:,$(addprefix $(CURDIR)/,cli core examples node_agent operator router tests benchmarks))
 FROM_SOURCE := HF_HUB_OFFLINE=1 PYTHONPATH="$(SOURCES)$(if $(PYTHONPATH),:$(PYTHONPATH))" $(or $(wildcard $(BIN)/python),$(PYTHON))
 # The tests start hundreds of processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test soak test-vllm record-vllm check-gpu test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-flood bench-kv bench-gpu bench-host bench-operator bench-vllm bench-headline bench-capacity
+.PHONY: demo test test-quick soak test-vllm record-vllm check-gpu test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-flood bench-kv bench-gpu bench-host bench-operator bench-vllm bench-headline bench-capacity
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 3 $(IN_GROUPS) $(ARGS)
+
+test-quick: .venv/.dev
+	$(BIN)/pytest -n 2 $(IN_GROUPS) tests/unit $(ARGS)
 
 soak: .venv/.dev
 	LORAKEET_SOAK_SECONDS=$${LORAKEET_SOAK_SECONDS:-1200} $(BIN)/pytest -s tests/e2e/soak/test_soak.py $(ARGS)
@@ -23,7 +28,7 @@ soak: .venv/.dev
 test-vllm: .venv/.dev .venv/vllm/.installed
 	LORAKEET_TEST_VLLM=$(VLLM_PYTHON) $(BIN)/pytest --timeout=900 $(or $(ARGS),tests/integration/vllm)
 
-# Writes anew the tapes that stand for vLLM in `make test`.
+# This records again the exchanges that stand in for vLLM in `make test`.
 record-vllm:
 	LORAKEET_RECORD_VLLM=1 $(MAKE) test-vllm ARGS="tests/integration/vllm -m taped"
 
@@ -85,7 +90,7 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Lorakeet needs Python 3.11 or newer: name one, as in make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
-# Not a dev extra: where it has no wheel, building it takes clang.
+# atheris is not in the dev extra, since building it takes clang where it has no wheel.
 .venv/.atheris: | $(BIN)/pip
 	$(BIN)/pip install atheris
 	@touch $@
@@ -94,7 +99,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv/peer
 	.venv/peer/bin/pip install vllm-router
 
-# The peers, which `make bench` asks for when it needs them.
+# `make bench` asks for vLLM and llama.cpp, which it compares with, when it needs them.
 .venv/vllm/.installed: | $(BIN)/pip
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install torch==2.13.0
