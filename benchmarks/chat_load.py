@@ -10,7 +10,10 @@ from pydoc_data.topics import topics
 import httptools
 
 KEY = "key"
-CONVERSATIONS, TURNS, TURN_CHARACTERS, ADDED_CHARACTERS = 256, 7, 480, 200
+CONVERSATIONS = 256
+TURNS = 7
+TURN_CHARACTERS = 480
+ADDED_CHARACTERS = 200
 _PROSE = " ".join(" ".join(topics.values()).split())
 
 
@@ -18,7 +21,8 @@ class Chats:
     """Each request is one of the conversations, with a reply and a question that are new."""
 
     def __init__(self):
-        self._rng, self._numbers = random.Random(0), itertools.count()
+        self._rng = random.Random(0)
+        self._numbers = itertools.count()
         roles = ("user", "assistant")
         self._known = [
             json.dumps(
@@ -50,7 +54,10 @@ class Chats:
 class _Client(asyncio.Protocol):
     def __init__(self, chats, tokens, until, times):
         self.done = asyncio.get_running_loop().create_future()
-        self._chats, self._tokens, self._until, self._times = chats, tokens, until, times
+        self._chats = chats
+        self._tokens = tokens
+        self._until = until
+        self._times = times
         self._parser = httptools.HttpResponseParser(self)
 
     def connection_made(self, transport):
@@ -78,14 +85,17 @@ class _Client(asyncio.Protocol):
         return self._transport.close()
 
     def _send(self):
-        request, self._parts = self._chats.request(self._tokens), []
+        request = self._chats.request(self._tokens)
+        self._parts = []
         self._sent = time.perf_counter()
         self._transport.write(request)
 
 
 async def run_load(port, chats, connections, tokens, seconds):
-    """The time of each request, and of them all."""
-    loop, started, times = asyncio.get_running_loop(), time.perf_counter(), []
+    """Return the seconds that each request took, and the seconds that they all took."""
+    loop = asyncio.get_running_loop()
+    started = time.perf_counter()
+    times = []
 
     async def connection():
         client = _Client(chats, tokens, started + seconds, times)

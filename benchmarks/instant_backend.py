@@ -24,7 +24,8 @@ from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
 from lorakeet_core.text.vocabulary import bundle_digest
 
 REVISION = RevisionId("team/chat", "sha256:" + "0" * 64)
-STEP_SECONDS, BLOCKS_KEPT = 0.01, 50_000
+STEP_SECONDS = 0.01
+BLOCKS_KEPT = 50_000
 WORDS = {260: " the", 2365: " quick", 6354: " brown", 16438: " fox"}
 RATES = Rates(step=STEP_SECONDS, decode_token=1e-4, prefill_token=1e-4)
 TIERS = {tier: TierStats(restore_token=1e-5) for tier in TIERS}
@@ -57,14 +58,11 @@ TIMINGS = Timings(1e-3, 0.0, 0.0, 0.0, 1e-2, "slot", {DEVICE: 800})
 LAST_EVENT = EVENTS[0] + chunk(b"data: [DONE]\n\n") + END
 
 
-def outputs(tells_timings):
-    """The first, those in between, the last, and one that is both first and last."""
+def outputs():
+    """Return the first output, those in between, the last, and one that is both first and last."""
 
-    def output(token=260, timings=None, **fields):
-        message = Output((token,), timings=timings, **fields)
-        if tells_timings:
-            return chunk(encode(message))
-        return chunk(encode({k: v for k, v in vars(message).items() if k != "timings"}))
+    def output(token=260, **fields):
+        return chunk(encode(Output((token,), **fields)))
 
     last, only = (output(timings=timings, finish="length") + END for timings in (None, TIMINGS))
     return output(timings=TIMINGS), list(map(output, WORDS)), last, only
@@ -73,12 +71,13 @@ def outputs(tells_timings):
 class Backend:
     """Like a real agent, it reports the blocks of what it is sent, once a step."""
 
-    def __init__(self, bundle, *, tells_timings=True):
-        self.bundle, self.outputs = bundle, outputs(tells_timings)
-        info = AgentInfo(0, "model", bundle_digest(bundle), 49152, 8192, 64, 8, 4)
-        self.info = info
+    def __init__(self, bundle):
+        self.bundle = bundle
+        self.outputs = outputs()
+        self.info = AgentInfo(0, "model", bundle_digest(bundle), 49152, 8192, 64, 8, 4)
         self.root = root_key("model", REVISION, "team")
-        self.blocks, self.fresh = OrderedDict(), []
+        self.blocks = OrderedDict()
+        self.fresh = []
 
     async def serve(self):
         loop = asyncio.get_running_loop()
@@ -106,14 +105,16 @@ class Backend:
                 return
             excess = range(len(self.blocks) - BLOCKS_KEPT)
             dropped = [self.blocks.popitem(last=False)[0] for _ in excess]
-            fresh, self.fresh = self.fresh, []
+            fresh = self.fresh
+            self.fresh = []
             update = StateUpdate("epoch", sequence, gauges, blocks=fresh, dropped_blocks=dropped)
             transport.write(chunk(encode(update)))
 
 
 class _Connection(asyncio.Protocol):
     def __init__(self, backend):
-        self._backend, self._parser = backend, httptools.HttpRequestParser(self)
+        self._backend = backend
+        self._parser = httptools.HttpRequestParser(self)
 
     def connection_made(self, transport):
         self._transport = transport
@@ -122,7 +123,8 @@ class _Connection(asyncio.Protocol):
         self._parser.feed_data(data)
 
     def on_url(self, url):
-        self._path, self._body = url.decode(), b""
+        self._path = url.decode()
+        self._body = b""
 
     def on_body(self, body):
         self._body += body
@@ -140,8 +142,6 @@ class _Connection(asyncio.Protocol):
             self._reporting = asyncio.create_task(self._backend.report(self._transport))
         elif self._path.startswith(TOKENIZERS_PATH):
             self._whole(encode(self._backend.bundle))
-        elif self._path == "/v1/traces":
-            self._whole(b"")
         elif self._body and (request := json.loads(self._body)).get("stream"):
             self._stream(head(b"text/event-stream"), EVENTS, LAST_EVENT, request["max_tokens"])
         else:
@@ -151,7 +151,7 @@ class _Connection(asyncio.Protocol):
         self._transport.write(head(b"application/json", len(body)) + body)
 
     def _stream(self, start, pieces, last, left):
-        """Each token is a write of its own, in turn with the other streams'."""
+        """Write each token by itself, taking turns with the other streams."""
         if self._transport.is_closing():
             return
         self._transport.write(start + (pieces[left % len(pieces)] if left > 1 else last))

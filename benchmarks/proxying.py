@@ -1,4 +1,4 @@
-"""`make bench-router`: the router beside vllm-router. docs/reference/benchmarks.md has the method."""
+"""`make bench-router` compares the router with vllm-router. See docs/reference/benchmarks.md."""
 
 import argparse
 import os
@@ -34,14 +34,16 @@ async def measure(port, process, chats, seconds):
 
 async def compare(options, rig):
     urls = [await Backend(rig.bundle).serve() for _ in range(BACKENDS)]
-    ours, theirs = await rig.start_router(urls), free_port()
+    ours = await rig.start_router(urls)
+    theirs = free_port()
     peer = [options.peer, "--host=127.0.0.1", f"--port={theirs}", "--policy=cache_aware"]
     peer += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}", "--log-level=error"]
     routers = {
         "Lorakeet": (ours.port, ours),
         "vllm-router": (theirs, rig.start([*peer, "--worker-urls", *urls])),
     }
-    chats, found = Chats(), defaultdict(list)
+    chats = Chats()
+    found = defaultdict(list)
     for port, _ in routers.values():
         await once_it_works(lambda port=port: run_load(port, chats, 1, 1, 0))
         await run_load(port, chats, CONNECTIONS, 1, 3)
@@ -49,9 +51,8 @@ async def compare(options, rig):
         direct, _ = await run_load(int(urls[0].rpartition(":")[2]), chats, 1, 1, 1)
         for name, (port, process) in routers.items():
             figures = await measure(port, process, chats, options.seconds)
-            figures["Added, ms"] = figures.pop("Median alone, ms") - 1000 * statistics.median(
-                direct
-            )
+            alone = figures.pop("Median alone, ms")
+            figures["Added, ms"] = alone - 1000 * statistics.median(direct)
             for label, value in figures.items():
                 found[name, label].append(value)
     for label in figures:

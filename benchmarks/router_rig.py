@@ -30,7 +30,8 @@ from support.models import SMOLLM
 from support.ports import free_port
 from support.programs import find_programs
 
-CONNECTIONS, STREAMED_TOKENS = 64, 256
+CONNECTIONS = 64
+STREAMED_TOKENS = 256
 ADMIN_TOKEN = "admin"
 
 
@@ -53,29 +54,26 @@ class Rig(ExitStack):
         self.callback(process.kill)
         return process
 
-    async def start_router(self, agents, idle_adapters=0, env=None):
-        """The process, with its `port` and `admin_port`."""
-        redis_port, port, admin_port = free_port(), free_port(), free_port()
+    async def start_router(self, agents):
+        """Start a router and its Redis, and return the router's process with its `port`."""
+        redis_port = free_port()
+        port = free_port()
         redis = f"redis://127.0.0.1:{redis_port}"
         self.start(
             [find_programs()["redis-server"], "--bind", "127.0.0.1", "--port", redis_port], 1
         )
         async with aclosing(RedisCatalog(RedisAccess(redis))) as store:
-            await once_it_works(lambda: store.publish(_catalog(agents, idle_adapters)))
-        command = [
-            LORAKEET,
-            "router",
-            "--name=bench",
-            f"--port={port}",
-            f"--admin-port={admin_port}",
-        ]
+            await once_it_works(lambda: store.publish(_catalog(agents)))
+        options = ["--name=bench", f"--port={port}", f"--admin-port={free_port()}"]
         secrets = {
             "LORAKEET_TOKEN": "a",
             "LORAKEET_ADMIN_TOKEN": ADMIN_TOKEN,
             "LORAKEET_REDIS_URL": redis,
         }
-        process = self.start([*command, f"--usage-log=usage-{port}"], env=secrets | (env or {}))
-        process.port, process.admin_port = port, admin_port
+        process = self.start(
+            [LORAKEET, "router", *options, f"--usage-log=usage-{port}"], env=secrets
+        )
+        process.port = port
         return process
 
 
@@ -91,13 +89,12 @@ async def once_it_works(attempt):
             await asyncio.sleep(0.2)
 
 
-def _catalog(urls, idle_adapters):
+def _catalog(urls):
     status = AdapterStatus(*[Condition(True, "Ready")] * 3, revision=REVISION.digest)
-    names = [REVISION.name, *(f"team/idle-{number}" for number in range(idle_adapters))]
     limits = TenantLimits(None, 10**9, 10**12, 10**6)
     return Catalog(
         Stamp(1, 1),
         agents=tuple(AgentAddress(str(n), "default", url) for n, url in enumerate(urls)),
-        adapters=dict.fromkeys(names, CatalogEntry("default", 0, 0, status, "adapter")),
+        adapters={REVISION.name: CatalogEntry("default", 0, 0, status, "adapter")},
         access=Access(True, {hash_key(KEY.encode()): ApiKey("team", "keys/a")}, {"*": limits}),
     )

@@ -1,1 +1,1 @@
-"""The OpenAI endpoint, and the choice of agent. Internal: not a public API."""
+"""The router, which serves OpenAI's API and picks each request's agent. It is not a public API."""

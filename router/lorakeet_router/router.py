@@ -1,4 +1,4 @@
-"""One router: its parts joined together, served on two ports."""
+"""Wires the router's parts together, and serves them on the client port and the admin port."""
 
 import asyncio
 import gc
@@ -16,14 +16,13 @@ from lorakeet_router.admin.app import admin_app
 from lorakeet_router.admin.auth import Guard
 from lorakeet_router.admin.settings import Operator
 from lorakeet_router.api.app import client_app
-from lorakeet_router.api.openai.handler import Generation
+from lorakeet_router.api.openai.handler import GenerationHandler
 from lorakeet_router.fleet.fleet import Fleet
-from lorakeet_router.http.server import Port
+from lorakeet_router.http.server import HttpServer
 from lorakeet_router.inference.dispatcher import Dispatcher
 from lorakeet_router.inference.models import Models
-from lorakeet_router.telemetry.logs import RequestLogs, UsageLog
-from lorakeet_router.telemetry.request_history import RequestHistory
-from lorakeet_router.telemetry.request_metrics import Metrics
+from lorakeet_router.telemetry.logs import UsageLog
+from lorakeet_router.telemetry.observer import RequestObserver
 from lorakeet_router.tenants.limits import Limiter
 from lorakeet_router.text.prompt_cache import PromptCache
 
@@ -33,11 +32,13 @@ if TYPE_CHECKING:
     from lorakeet_core.catalog.redis import RedisAccess
 
 # A Service goes on sending connections to a stopping pod until every node has heard.
-UNLISTING_SECONDS = 5.0
-COLLECTION_SECONDS = 60.0
+ENDPOINT_REMOVAL_SECONDS = 5.0
+GC_SECONDS = 60.0
 
 
 class Router:
+    """One router. To follow a chat from its socket to an agent, start at `api/app.py`."""
+
     def __init__(
         self,
         client: AgentClient,
@@ -51,91 +52,70 @@ class Router:
         operator: Operator | None = None,
         collectors: Sequence[Collector] = (),
     ) -> None:
-        """With `redis` it is one of several. One alone speaks for the whole system.
-
-        `operator` and `collectors` are for an operator in the same process.
-        """
-        self.fleet = fleet = Fleet(client, catalogs)
-        self.models = Models(fleet, client)
+        """Give `redis` to one of several routers, and the last two for an in-process operator."""
+        self.fleet = Fleet(client, catalogs)
+        self.models = Models(self.fleet, client)
         self.limiter = Limiter()
-        self._shared = None
+        self._client = client
+        self._is_stopping = False
+        self._shared_limits = None
         if redis:
             from lorakeet_router.tenants.shared_limits import SharedLimits
 
-            self._shared = SharedLimits(redis, fleet.router_id, self.limiter)
-        self._is_stopping = False
-        self._client = client
-        journal = RequestHistory(name)
+            self._shared_limits = SharedLimits(redis, self.fleet.router_id, self.limiter)
+        observer = RequestObserver(name, self.fleet, self.models.cache, self.limiter, usage, tracer)
+        trace = observer.spans.begin_call if observer.spans else None
+        dispatcher = Dispatcher(self.fleet, client, trace)
         prompts = PromptCache()
-        metrics = Metrics(fleet, self.models.cache, self.limiter)
         for collector in collectors:
-            metrics.registry.register(collector)
-        greeters = [journal.begin]
-        trace = None
-        observers = [journal.observe, metrics.observe, RequestLogs().observe]
-        if tracer:
-            from lorakeet_router.telemetry.tracing import Spans
-
-            spans = Spans(tracer)
-            greeters.append(spans.begin)
-            observers.append(spans.observe)
-            trace = spans.call
-        dispatcher = Dispatcher(fleet, client, trace)
-        metrics.count("failovers", "Tries on a further agent.", lambda: dispatcher.failovers)
-        metrics.count(
-            "reused_prompt_tokens", "Those not tokenised again.", lambda: prompts.reused_tokens
-        )
+            observer.registry.register(collector)
+        export = observer.export_counter
+        export("failovers", "Tries on a further agent.", lambda: dispatcher.failovers)
+        export("reused_prompt_tokens", "Those not tokenised again.", lambda: prompts.reused_tokens)
         if usage:
-            metrics.count("usage_lines_dropped", "For want of room.", lambda: usage.dropped)
-            observers.append(usage.add)
-        self._generation = Generation(
-            fleet, self.models, prompts, dispatcher, self.limiter, greeters, observers
+            export("usage_lines_dropped", "For want of room.", lambda: usage.dropped)
+        self._handler = GenerationHandler(
+            self.fleet, self.models, prompts, dispatcher, self.limiter, observer
         )
-        self._client_port = Port(client_app(fleet, self._generation, self.not_ready_because))
-        admin = admin_app(
-            fleet,
-            journal,
-            metrics.registry,
-            self._generation,
-            operator or self._ask_operator,
-            self.not_ready_because,
-            guard or Guard(),
+        operator = operator or self._ask_operator
+        not_ready = self.not_ready_because
+        self._client_server = HttpServer(client_app(self.fleet, self._handler, not_ready))
+        self._admin_server = HttpServer(
+            admin_app(self.fleet, observer, self._handler, operator, not_ready, guard or Guard())
         )
-        self._admin_port = Port(admin)
 
     async def run(
         self, client_sockets: Sequence[socket.socket], admin_sockets: Sequence[socket.socket]
     ) -> None:
-        """Until cancelled."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.fleet.run())
             tasks.create_task(self.models.run())
-            tasks.create_task(self._generation.run())
+            tasks.create_task(self._handler.run())
             tasks.create_task(_collect_garbage())
-            if self._shared:
-                tasks.create_task(self._shared.run(self._has_limits))
-            tasks.create_task(self._client_port.serve(client_sockets))
-            tasks.create_task(self._admin_port.serve(admin_sockets))
+            if self._shared_limits:
+                tasks.create_task(self._shared_limits.run(self._has_limits))
+            tasks.create_task(self._client_server.serve(client_sockets))
+            tasks.create_task(self._admin_server.serve(admin_sockets))
 
     async def drain(self, seconds: float) -> None:
-        """Until clients have gone elsewhere and their requests have finished."""
+        """Wait up to `seconds` for clients to go elsewhere and for their requests to finish."""
         self._is_stopping = True
-        self._client_port.stop_keeping_connections()
+        self._client_server.keeps_connections = False
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await asyncio.sleep(UNLISTING_SECONDS)
-                await self._client_port.close()
+                await asyncio.sleep(ENDPOINT_REMOVAL_SECONDS)
+                await self._client_server.close()
 
     def not_ready_because(self) -> str | None:
         if self._is_stopping:
             return "this router is stopping"
-        if not self._shared:
+        if not self._shared_limits:  # A lone router's readiness is that of the whole system.
             return self.fleet.not_ready_because() or self.models.not_ready_because()
         # One lost agent or slow adapter must not take every router out of its Service.
         return None if self.fleet.catalog else "this router has no catalog yet"
 
-    async def _ask_operator(self, order: OverrideRequest) -> OverrideResponse:
-        return await self._client.change_overrides(self.fleet.directory.catalog.operator, order)
+    async def _ask_operator(self, change: OverrideRequest) -> OverrideResponse:
+        return await self._client.change_overrides(self.fleet.directory.catalog.operator, change)
 
     def _has_limits(self) -> bool:
         limits = self.fleet.catalog.access.limits.values() if self.fleet.catalog else ()
@@ -143,7 +123,7 @@ class Router:
 
 
 async def _collect_garbage() -> None:
-    """Failed calls leave cycles, and the collector counts objects, not bytes or time."""
+    """Collect on a timer: failed calls leave cycles, and Python counts objects, not bytes."""
     while True:
-        await asyncio.sleep(COLLECTION_SECONDS)
+        await asyncio.sleep(GC_SECONDS)
         gc.collect()

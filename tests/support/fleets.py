@@ -1,4 +1,4 @@
-"""A router's view of a pool, fed by hand."""
+"""A router's view of a pool, whose agents' reports a test writes itself."""
 
 import random
 
@@ -51,7 +51,7 @@ class FedPool:
         return self.view.send(work, agents, self.routing, self.now)
 
     def ask(self, keys, revision=None, to=None):
-        """Where it would go, and the blocks that it would hit. It leaves no trace."""
-        flight = self.send(keys, revision, to=to)
-        self.view.land(flight, self.now)
-        return flight.agent.name, flight.hit_tokens // BLOCK_TOKENS
+        """Return the agent and the blocks hit for a prompt, without adding any load."""
+        call = self.send(keys, revision, to=to)
+        self.view.land(call, self.now)
+        return call.agent.name, call.hit_tokens // BLOCK_TOKENS

@@ -2,15 +2,15 @@
 
 from lorakeet_core.protocol.block_keys import unpack_tokens
 from lorakeet_router.text.prompt_cache import PromptCache
-from lorakeet_router.text.tokenizer import Scope
+from lorakeet_router.text.tokenizer import PromptScope
 
 
 async def encode_text(tokenizer, text, limit):
     return unpack_tokens(
-        (await tokenizer.encode_text(text, Scope(PromptCache(), b"", "", limit))).packed
+        (await tokenizer.encode_text(text, PromptScope(PromptCache(), b"", "", limit))).packed
     )
 
 
 async def encode_chat(tokenizer, messages, limit, owner=""):
-    scope = Scope(PromptCache(), b"", "", limit)
+    scope = PromptScope(PromptCache(), b"", "", limit)
     return unpack_tokens((await tokenizer.encode_chat(messages, scope, owner)).packed)

@@ -1,4 +1,4 @@
-"""Who may use the admin port. It takes no cookie, so a browser never vouches for another site."""
+"""Guards the admin port. It takes no cookie, so a browser never vouches for another site."""
 
 import hmac
 from collections.abc import Callable
@@ -15,9 +15,9 @@ _OWN_SITE = (None, "same-origin", "none")
 @dataclass(frozen=True)
 class Guard:
     token: str | None = None
-    """With none, anyone may read, and nobody may change a setting."""
+    """With no token, anyone may read, and nobody may change a setting."""
     reads_are_open: bool = False
-    """Even with a token, for as long as clients need no API key."""
+    """If True, reading needs no token for as long as clients need no API key."""
     requires_keys: Callable[[], bool] = field(default=lambda: False)
 
     async def for_reading(self, request: Request) -> None:

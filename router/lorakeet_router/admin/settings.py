@@ -22,7 +22,7 @@ from lorakeet_core.protocol.desired_state import OverrideRequest, OverrideRespon
 from lorakeet_core.types import Json
 from lorakeet_router.fleet.fleet import Fleet
 
-# Together less than CHANGE_PATIENCE_MS in ui/api.js.
+# These two must add up to less than CHANGE_PATIENCE_MS in ui/api.js.
 OPERATOR_SECONDS = 25.0
 CATALOG_SECONDS = 5.0
 MAX_CHANGES = 100
@@ -39,7 +39,7 @@ def describe_settings(fleet: Fleet) -> Json:
     for pool, tiers in catalog.tiers.items():
         states = {a.name: fleet.live.get(a) for a in catalog.agents if a.pool == pool}
         agents = [_agent(name, state, tiers) for name, state in states.items()]
-        lines = _lines(pool, tiers.overrides, states.values())
+        lines = _config_snippets(pool, tiers.overrides, states.values())
         pools.append({"name": pool, "settings": _settings(tiers), **lines, "agents": agents})
     return {"pools": pools}
 
@@ -70,7 +70,7 @@ async def change_settings(pool: str, body: bytes, fleet: Fleet, operator: Operat
 
 
 def _scalar(value: JsonValue) -> SettingValue | None:
-    """The operator reads numbers from text, and refuses all else beside its key."""
+    """Pass a value on as text. The operator parses numbers, and names the key of a bad value."""
     return value if value is None or isinstance(value, bool) else str(value)
 
 
@@ -92,9 +92,10 @@ def _settings(tiers: PoolTiers) -> list[Json]:
     ]
 
 
-def _lines(pool: str, overrides: Overrides, agents: Iterable[AgentState | None]) -> Json:
+def _config_snippets(pool: str, overrides: Overrides, agents: Iterable[AgentState | None]) -> Json:
+    """Return the YAML values and the flags that would make a pool's overrides permanent."""
     note = ""
-    # It was checked when it was set, but the model or its context may have changed since.
+    # The size was checked when it was set, but the model or its context may have changed since.
     if DEVICE_SIZE in overrides and (fault := device_size_fault(overrides[DEVICE_SIZE], agents)):
         overrides = {key: value for key, value in overrides.items() if key != DEVICE_SIZE}
         note = f"# {DEVICE_SIZE} is left out: {fault}\n"

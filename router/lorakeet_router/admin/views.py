@@ -1,6 +1,4 @@
-"""Adapters, as the admin port shows them."""
-# MERGED Agents, as the admin port shows them.
-# MERGED The adapter that an admin means by a name, or may have meant.
+"""Describes adapters and agents as the admin port's JSON."""
 
 import difflib
 from collections import defaultdict
@@ -22,23 +20,44 @@ from lorakeet_core.types import Json
 from lorakeet_router.fleet.directory import CANARY, STABLE
 from lorakeet_router.fleet.fleet import Fleet
 
-# Comparing more would hold up every stream.
-MOST_COMPARED = 200
+# Comparing a misspelt name with more adapters than this would hold up every stream.
+MAX_COMPARED = 200
 
 
-class AdapterNames:
+class AdapterIndex:
+    """What the admin port derives from one catalog. It is cached, since a dashboard polls it."""
+
     def __init__(self, catalog: Catalog) -> None:
-        self._adapters = catalog.adapters
-        self._meanings: dict[str, dict[str, str]] = defaultdict(dict)
-        """By a name or alias as its tenant would send it, and then by namespace."""
-        for name, entry in catalog.adapters.items():
+        self.catalog = catalog
+        self.etag = f'"{catalog.stamp.term}-{catalog.stamp.sequence}"'
+
+    @cached_property
+    def body(self) -> bytes:
+        return to_json({"adapters": [_row(*each) for each in self.catalog.adapters.items()]})
+
+    @cached_property
+    def counts(self) -> Json:
+        entries = self.catalog.adapters.values()
+        return {
+            "total": len(entries),
+            "ready": sum(entry.status.ready.holds for entry in entries),
+            "pinsUnmet": sum(entry.status.pin_state == "unmet" for entry in entries),
+            "canaries": sum(entry.canary is not None for entry in entries),
+        }
+
+    @cached_property
+    def _meanings(self) -> dict[str, dict[str, str]]:
+        """Map each short name or alias, and then each namespace, to an adapter's full name."""
+        meanings: dict[str, dict[str, str]] = defaultdict(dict)
+        for name, entry in self.catalog.adapters.items():
             namespace, _, short = name.partition("/")
             for each in (short, *entry.aliases):
-                self._meanings[each][namespace] = name
+                meanings[each][namespace] = name
+        return meanings
 
     def resolve(self, name: str) -> str | None:
-        """It takes `namespace/alias` too, and the default namespace's aliases as they are."""
-        if name in self._adapters:
+        """Return the adapter for a name, a `namespace/alias`, or an alias in the default one."""
+        if name in self.catalog.adapters:
             return name
         namespace, _, short = name.partition("/")
         own = self._meanings.get(short, {}).get(namespace)
@@ -51,10 +70,10 @@ class AdapterNames:
         raise NotFound(f"there is no adapter {quoted(name)}{hint}")
 
     def _nearest(self, name: str) -> str | None:
-        """Without the namespace, which would make any two short names look alike."""
+        """Find a similar name, ignoring the namespace, which makes all short names look alike."""
         namespace, _, short = name.partition("/")
         close = [each for each in (short, name) if each in self._meanings]
-        if not close and len(self._adapters) <= MOST_COMPARED:
+        if not close and len(self.catalog.adapters) <= MAX_COMPARED:
             close = difflib.get_close_matches((short or name)[:100], self._meanings, 1, 0.65)
         if not close:
             return None
@@ -62,33 +81,7 @@ class AdapterNames:
         return meanings.get(namespace) or min(meanings.values())
 
 
-class AdapterList:
-    """One catalog's. A dashboard asks again and again, and there may be thousands."""
-
-    def __init__(self, catalog: Catalog) -> None:
-        self.catalog = catalog
-        self.etag = f'"{catalog.stamp.term}-{catalog.stamp.sequence}"'
-
-    @cached_property
-    def body(self) -> bytes:
-        return to_json({"adapters": [_row(*each) for each in self.catalog.adapters.items()]})
-
-    @cached_property
-    def names(self) -> AdapterNames:
-        return AdapterNames(self.catalog)
-
-    @cached_property
-    def counts(self) -> Json:
-        entries = self.catalog.adapters.values()
-        return {
-            "total": len(entries),
-            "ready": sum(entry.status.ready.holds for entry in entries),
-            "pinsUnmet": sum(entry.status.pin_state == "unmet" for entry in entries),
-            "canaries": sum(entry.canary is not None for entry in entries),
-        }
-
-
-def in_full(name: str, entry: CatalogEntry) -> Json:
+def describe_adapter(name: str, entry: CatalogEntry) -> Json:
     status = entry.status
     return _row(name, entry) | {
         "agents": status.agents,
@@ -196,5 +189,5 @@ def _tier(name: str, gauges: Gauges) -> Json:
 
 
 def _saved_seconds(stats: TierStats, prefill_token: float) -> float:
-    """Below 0 for a tier that costs time."""
+    """Return the prefill time that a tier has saved, which is negative if it cost more."""
     return stats.hit_tokens * prefill_token - (stats.restore_seconds or 0.0)

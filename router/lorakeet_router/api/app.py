@@ -1,4 +1,10 @@
-"""The client port."""
+"""The routes of the client port. A chat takes this path from its socket to an agent and back:
+
+1. `api/openai/handler.py` checks the key and the limits, parses the body and resolves the model.
+2. `api/openai/convert.py` makes an `InferenceJob`: token ids, block keys and sampling parameters.
+3. `inference/dispatcher.py` has `routing/pool.py` pick an agent, calls it, and fails over.
+4. `api/openai/reply.py` has `inference/output.py` decode the tokens, and sends the text on.
+"""
 
 from collections.abc import Callable
 
@@ -8,40 +14,39 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lorakeet_core.errors import Unavailable
 from lorakeet_core.types import Json
-from lorakeet_router.api.openai.handler import BODIES, Generation
+from lorakeet_router.api.openai.handler import BODIES, GenerationHandler
 from lorakeet_router.api.openai.openapi import document
 from lorakeet_router.fleet.fleet import Fleet
 from lorakeet_router.http.errors import new_app
-from lorakeet_router.tenants.auth import identify
+from lorakeet_router.tenants.auth import Caller, identify
 
 
 def client_app(
-    fleet: Fleet, generation: Generation, not_ready_because: Callable[[], str | None]
+    fleet: Fleet, handler: GenerationHandler, not_ready_because: Callable[[], str | None]
 ) -> ASGIApp:
     app = new_app()
     for path in BODIES:
-        app.add_route(path, generation, ["POST"])  # type: ignore[arg-type]
+        # These never serve a POST, but they let FastAPI answer another method with a 405.
+        app.add_route(path, handler, ["POST"])  # type: ignore[arg-type]
+
+    def caller_of(request: Request) -> Caller:
+        authorization = dict(request.scope["headers"]).get(b"authorization")
+        return identify(fleet.directory.catalog.access, authorization)
 
     @app.get("/v1/models")
     async def models(request: Request) -> JSONResponse:
-        directory = fleet.directory
-        headers = dict(request.scope["headers"])
-        caller = identify(directory.catalog.access, headers.get(b"authorization"))
-        listed = [_model(*model) for model in directory.models(caller)]
+        listed = [_model(*model) for model in fleet.directory.models(caller_of(request))]
         return JSONResponse({"object": "list", "data": listed})
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> JSONResponse:
-        directory = fleet.directory
-        headers = dict(request.scope["headers"])
-        caller = identify(directory.catalog.access, headers.get(b"authorization"))
-        return JSONResponse(_model(name, *directory.describe(name, caller)))
+        return JSONResponse(_model(name, *fleet.directory.describe(name, caller_of(request))))
 
     @app.get("/openapi.json")
     async def description() -> JSONResponse:
         return JSONResponse(document())
 
-    @app.get("/health")  # As vLLM has it.
+    @app.get("/health")  # This is vLLM's path.
     @app.get("/healthz")
     async def health() -> dict[str, str]:
         return {"status": "ok"}
@@ -53,9 +58,9 @@ def client_app(
         return {"status": "ready"}
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
-        """Generation skips FastAPI's middleware, which knows its paths only to refuse a GET."""
+        """Send generation requests straight to the handler, past FastAPI's middleware."""
         is_generation = scope.get("method") == "POST" and scope["path"] in BODIES
-        await (generation if is_generation else app)(scope, receive, send)
+        await (handler if is_generation else app)(scope, receive, send)
 
     return route
 

@@ -1,4 +1,4 @@
-"""The base of each part of a request. A field that can change the output is applied or refused."""
+"""The base classes of request bodies. A field that can change the output is applied or refused."""
 
 import functools
 import json
@@ -92,7 +92,7 @@ class Fields(BaseModel):
     def __get_pydantic_json_schema__(
         cls, core_schema: CoreSchema, handler: GetJsonSchemaHandler, /
     ) -> JsonSchemaValue:
-        """With what the validator above lets through."""
+        """Add to the schema what `_refuse_unsupported` accepts: nulls, and fields of no effect."""
         schema = handler.resolve_ref_schema(handler(core_schema))
         properties = schema["properties"]
         null = {"type": "null"}
@@ -102,11 +102,11 @@ class Fields(BaseModel):
                 properties[name] = notes | {"anyOf": [*own.get("anyOf", [own]), null]}
         if issubclass(cls, Body):
             for name, value in _NEUTRAL_VALUES.items():
-                properties.setdefault(
-                    name, {"enum": [value, None], "description": "Not supported."}
-                )
-        for name in cls.ignored if issubclass(cls, Body) else set(cls.ignored) - set(NO_EFFECT):
-            properties.setdefault(name, {"description": "It has no effect."})
+                neutral = {"enum": [value, None], "description": "Not supported."}
+                properties.setdefault(name, neutral)
+        for name in cls.ignored:
+            if issubclass(cls, Body) or name not in NO_EFFECT:
+                properties.setdefault(name, {"description": "It has no effect."})
         schema["additionalProperties"] = null
         return schema
 
@@ -131,7 +131,7 @@ def parse_body(kind: type[B], data: bytes) -> B:
         # This parser bounds nesting, and refuses lone surrogates.
         content = from_json(data, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
-        hint = " (is half a surrogate pair missing?)" * ("hex escape" in str(error))
+        hint = " (is half a surrogate pair missing?)" if "hex escape" in str(error) else ""
         raise BadRequest(f"the body is not valid JSON: {error}{hint}") from None
     if not isinstance(content, dict):
         raise BadRequest("the body should be a JSON object")
@@ -144,5 +144,5 @@ def parse_body(kind: type[B], data: bytes) -> B:
 
 
 def refusal(key: str, cause: str) -> PydanticCustomError:
-    """For a check of several fields, which names the one to change."""
+    """Return the error for fields that conflict. `key` is the one that the client should change."""
     return PydanticCustomError("conflict", "{key}: {cause}", {"key": key, "cause": cause})

@@ -1,42 +1,22 @@
-"""What each model name means, and to whom."""
-# MERGED Whether a request goes to an adapter's canary or to its stable revision.
+"""Resolves a model name for a caller: to a pool, and to an adapter's stable or canary revision."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from lorakeet_core.errors import (
-    BadRequest,
-    ModelNotFound,
-    ModelNotReady,
-    RequestError,
-    Unavailable,
-    quoted,
-)
+from lorakeet_core import errors
+from lorakeet_core.errors import RequestError, quoted
 from lorakeet_core.names import EVERY_TENANT, namespace_of
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import Catalog, CatalogEntry
 from lorakeet_core.protocol.digests import hash_fields
 from lorakeet_router.tenants.auth import Caller
 
-HEADER = "x-lorakeet-side"
+SIDE_HEADER = "x-lorakeet-side"
 STABLE = "stable"
 CANARY = "canary"
 
+# This is a base model's time of creation and its owner.
 _BASE_MODEL = 0, "lorakeet"
-
-
-def parse_side(value: bytes | None) -> str | None:
-    header = (value or b"").decode("latin-1")
-    if (side := header.strip().lower()) not in ("", STABLE, CANARY):
-        raise BadRequest(f"the header {HEADER} is {CANARY} or {STABLE}, not {quoted(header)}")
-    return side or None
-
-
-def side_of(adapter: str, tenant: str, opening: Iterable[tuple[str, str]], percent: int) -> str:
-    """Every router agrees, and a higher percent takes no conversation from the canary."""
-    fields = (("adapter", adapter), ("tenant", tenant), *opening)
-    mark = hash_fields((label, text.encode()) for label, text in fields)
-    return CANARY if int.from_bytes(mark[:8]) % 100 < percent else STABLE
 
 
 @dataclass(frozen=True)
@@ -46,7 +26,7 @@ class Target:
     pool: str
     revision: RevisionId | None
     own_tokenizer: bool = False
-    """Whether to use the adapter's, if it has one."""
+    """If True, the adapter's own tokenizer is used, where it has one."""
     side: str = STABLE
 
     @property
@@ -66,52 +46,66 @@ class Directory:
     def resolve(
         self, model: str, caller: Caller, opening: Iterable[tuple[str, str]], side: str | None
     ) -> Target:
-        """`side` is the one asked for, if any. With no canary, the stable revision answers."""
+        """Return a model's target. `side` is the client's choice, which needs a canary to count."""
         if (pool := self.catalog.base_models.get(model)) and _may_use(caller, pool):
             return Target(pool, None)
         tenant = caller.tenant
         name = self._aliases.get((tenant, model), model if "/" in model else f"{tenant}/{model}")
-        # Another tenant's looks just like one that does not exist.
+        # Another tenant's adapter looks just like one that does not exist.
         if (entry := self.catalog.adapters.get(name)) is None or not _may_call(caller, name, entry):
-            raise ModelNotFound(
+            raise errors.ModelNotFound(
                 f"there is no model {quoted(model)}; /v1/models lists them", param="model"
             )
         if entry.status.revision is None:
             cause = f": {entry.status.ready.message}" if _owns(caller, name) else ""
-            raise ModelNotReady(f"{name} is not ready{cause}", param="model")
+            raise errors.ModelNotReady(f"{name} is not ready{cause}", param="model")
         canary = entry.canary
-        if canary and (side or side_of(name, tenant, opening, canary.percent)) == CANARY:
+        is_canary = canary and (side or side_of(name, tenant, opening, canary.percent)) == CANARY
+        if canary and is_canary and _may_use(caller, canary.pool):
             revision = RevisionId(name, canary.revision)
-            own = canary.tokenizer == "adapter"
-            target = Target(canary.pool, revision, own, CANARY)
-            if _may_use(caller, canary.pool):
-                return target
+            return Target(canary.pool, revision, canary.tokenizer == "adapter", CANARY)
         revision = RevisionId(name, entry.status.revision)
         return Target(entry.pool, revision, entry.tokenizer == "adapter")
 
     def describe(self, model: str, caller: Caller) -> tuple[float, str]:
-        """Its time of creation and its owner. It raises what a call would."""
+        """Return a model's time of creation and its owner, or raise what a call to it would."""
         if revision := self.resolve(model, caller, (), STABLE).revision:
             return self.catalog.adapters[revision.name].created, namespace_of(revision.name)
         return _BASE_MODEL
 
     def models(self, caller: Caller) -> Iterator[tuple[str, float, str]]:
-        """The name, time of creation and owner of each that it may call."""
+        """Yield the name, time of creation and owner of each model that the caller may call."""
         for name, pool in self.catalog.base_models.items():
             if _may_use(caller, pool):
                 yield name, *_BASE_MODEL
         for name, entry in self.catalog.adapters.items():
             if entry.status.revision and _may_call(caller, name, entry):
                 owner = namespace_of(name)
-                for each in dict.fromkeys((name, *(entry.aliases * (owner == caller.tenant)))):
+                aliases = entry.aliases if owner == caller.tenant else ()
+                for each in dict.fromkeys((name, *aliases)):
                     yield each, entry.created, owner
 
 
-def as_shown_to(caller: Caller, target: Target | None, error: RequestError) -> RequestError:
-    """An agent's word on an adapter may tell of its source, which is for its owner alone."""
+def parse_side(value: bytes | None) -> str | None:
+    header = (value or b"").decode("latin-1")
+    if (side := header.strip().lower()) not in ("", STABLE, CANARY):
+        message = f"the header {SIDE_HEADER} is {CANARY} or {STABLE}, not {quoted(header)}"
+        raise errors.BadRequest(message)
+    return side or None
+
+
+def side_of(adapter: str, tenant: str, opening: Iterable[tuple[str, str]], percent: int) -> str:
+    """Pick a chat's side by a hash. All routers agree, and a higher percent only adds canaries."""
+    fields = (("adapter", adapter), ("tenant", tenant), *opening)
+    digest = hash_fields((label, text.encode()) for label, text in fields)
+    return CANARY if int.from_bytes(digest[:8]) % 100 < percent else STABLE
+
+
+def as_shown_to(caller: Caller | None, target: Target | None, error: RequestError) -> RequestError:
+    """Hide an agent's error about an adapter from all but its owner: it may name the source."""
     name = target.revision.name if target and target.revision else None
-    if name and not _owns(caller, name) and error.status >= 500 and name in str(error):
-        return Unavailable(f"{name} cannot be served now; its owner can see why")
+    if caller and name and not _owns(caller, name) and error.status >= 500 and name in str(error):
+        return errors.Unavailable(f"{name} cannot be served now; its owner can see why")
     return error
 
 

@@ -1,4 +1,4 @@
-"""The router's view of the world: the catalog, and each agent's state."""
+"""Follows the catalog and each agent's state stream, and keeps the pools' views up to date."""
 
 import asyncio
 import random
@@ -15,15 +15,16 @@ from lorakeet_core.protocol.catalog import AgentAddress, Catalog
 from lorakeet_core.protocol.state_stream import StateUpdate
 from lorakeet_core.runtime.tasks import Signal
 from lorakeet_router.fleet.directory import Directory
+from lorakeet_router.routing.agent import AgentView
 from lorakeet_router.routing.pool import PoolView
 
 MAX_ATTEMPTS = 3
 # With no agent of a pool up, requests wait this long for one to restart.
 AGENT_WAIT_SECONDS = 30.0
-# Long enough for the state stream to tell that an agent which failed a call is gone.
+# Within this time, the state stream shows that an agent which failed a call is gone.
 LOSS_NOTICE_SECONDS = 0.5
-# When no other agent is left, one that has just started gets this many pauses to hear its orders.
-MAX_WAITS_FOR_ORDERS = 6
+# If no other agent is left, a new one gets this many such pauses to receive its desired state.
+MAX_SYNC_WAITS = 6
 TICK_SECONDS = 0.25
 
 
@@ -36,7 +37,7 @@ class Fleet:
         )
         self._directory: Directory | None = None
         self._catalogs = catalogs
-        self._watch = AgentWatch(client, self._take_news, serving=True)
+        self._watch = AgentWatch(client, self._apply_update, serving=True)
 
     @property
     def live(self) -> dict[AgentAddress, AgentState]:
@@ -52,21 +53,21 @@ class Fleet:
             raise Unavailable("Lorakeet is still starting")
         return self._directory
 
-    async def wait_for_agents(self, name: str) -> PoolView:
-        """Until at least one takes requests."""
-        if (pool := self.pools[name]).open:
-            return pool
-        try:
-            async with asyncio.timeout(AGENT_WAIT_SECONDS):
-                while not pool.open:
-                    await self.changed.wait()
-        except TimeoutError:
-            raise Unavailable(f"no agent of pool {name} is up") from None
-        return pool
+    async def wait_for_agents(self, name: str) -> list[AgentView]:
+        """Return the agents of a pool that take requests, once there is at least one."""
+        pool = self.pools[name]
+        if not pool.open:
+            try:
+                async with asyncio.timeout(AGENT_WAIT_SECONDS):
+                    while not pool.open:
+                        await self.changed.wait()
+            except TimeoutError:
+                raise Unavailable(f"no agent of pool {name} is up") from None
+        return pool.open
 
     async def run(self) -> None:
         try:
-            await asyncio.gather(self._follow_catalogs(), self._keep_up())
+            await asyncio.gather(self._follow_catalogs(), self._tick_pools())
         finally:
             self._watch.follow(())
 
@@ -87,7 +88,7 @@ class Fleet:
             self._watch.follow(catalog.agents)
             self.changed.notify()
 
-    async def _keep_up(self) -> None:
+    async def _tick_pools(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             for pool in list(self.pools.values()):
@@ -95,7 +96,7 @@ class Fleet:
                 for _ in pool.sweep():
                     await asyncio.sleep(0)
 
-    def _take_news(self, agent: AgentAddress, update: StateUpdate | None) -> None:
+    def _apply_update(self, agent: AgentAddress, update: StateUpdate | None) -> None:
         if update is None:
             self.pools[agent.pool].remove(agent.name)
         else:

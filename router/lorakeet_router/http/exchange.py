@@ -1,7 +1,7 @@
 """One HTTP exchange over plain ASGI: a bounded body in, JSON or server-sent events out."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from pydantic_core import to_json
@@ -26,13 +26,13 @@ _STREAM_HEADERS = {
 
 
 class ClientGone(Exception):
-    pass
+    """The client hung up before its reply was complete."""
 
 
 class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.headers: dict[str, str] = {}
-        """Sent with whatever reply comes."""
+        """These response headers are sent with any reply, even an error."""
         self.streaming = False
         self.request_headers: dict[bytes, bytes] = dict(scope["headers"])
         self.body_bytes = 0
@@ -47,16 +47,16 @@ class Exchange:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Raises ClientGone if the client hangs up, or what `interrupt` is given."""
-        task = self._task = asyncio.current_task()
+        """End the block with ClientGone on a hang-up, or with the error given to `interrupt`."""
+        self._task = asyncio.current_task()
         try:
             yield
         except asyncio.CancelledError:
-            if self._interruption and task and not task.uncancel():
+            if self._interruption and self._task and not self._task.uncancel():
                 raise self._interruption from None
             raise
         finally:
-            # The error's traceback refers to this, and would keep the whole request in a cycle.
+            # The error's traceback refers to this object, so these would form a reference cycle.
             self._task = None
             self._before_keep_alive = None
             self._interruption = None
@@ -70,6 +70,7 @@ class Exchange:
             self._task.cancel()
 
     async def read_body(self, on_bytes: Callable[[int], None]) -> bytes:
+        """Return the body, and from then on watch for the client to hang up."""
         parts: list[bytes] = []
         declared = int(self.request_headers.get(b"content-length", 0))
         while max(declared, self.body_bytes) <= MAX_BODY_BYTES:
@@ -86,10 +87,11 @@ class Exchange:
         raise BodyTooLarge(f"the body is larger than {format_size(MAX_BODY_BYTES)}")
 
     def keep_alive(self, before: Callable[[], None]) -> None:
-        """From now on a long silence is broken by a comment, which may start the stream."""
+        """Break long silences with an SSE comment, which may start the stream after `before`."""
         self._before_keep_alive = before
 
-    def note_time(self, seconds: float) -> None:
+    def tick(self, seconds: float) -> None:
+        """Note that time has passed: time out a slow body, or send a keep-alive."""
         self._quiet_seconds += seconds
         if self._hangup is None and self._quiet_seconds > BODY_SECONDS:
             self.interrupt(BadRequest(f"the body did not arrive within {BODY_SECONDS:g} s"))
@@ -100,9 +102,8 @@ class Exchange:
 
     async def send_json(self, content: Json, status: int = 200) -> None:
         body = to_json(content)
-        await self._start(
-            status, {"content-type": "application/json", "content-length": str(len(body))}
-        )
+        headers = {"content-type": "application/json", "content-length": str(len(body))}
+        await self._start(status, headers)
         await self._write(body, more=False)
 
     async def send_event(self, content: Json) -> None:
@@ -126,10 +127,8 @@ class Exchange:
             await self._start(200, _STREAM_HEADERS)
         await self._write(data, more=True)
 
-    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
-        pairs = [
-            (key.encode(), value.encode()) for key, value in {**self.headers, **headers}.items()
-        ]
+    async def _start(self, status: int, headers: dict[str, str]) -> None:
+        pairs = [(key.encode(), value.encode()) for key, value in (self.headers | headers).items()]
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
     async def _write(self, body: bytes, *, more: bool) -> None:

@@ -1,5 +1,4 @@
-"""An ASGI app on its sockets."""
-# MERGED A client's connection, with the limits that uvicorn lacks.
+"""Serves an ASGI app with uvicorn, and adds the limits on connections that uvicorn lacks."""
 
 import asyncio
 import math
@@ -17,16 +16,17 @@ from lorakeet_core.runtime.tasks import spawn
 MAX_HEAD_BYTES = 64 * 1024
 MAX_PIPELINED = 16
 _HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-length: 0\r\n\r\n"
-
-# Longer than clients and load balancers keep an idle connection, so that they close it first.
+# Clients and load balancers keep an idle connection for less than this, so they close it first.
 KEEP_ALIVE_SECONDS = 75
-# For a client that does not finish a request's head, or does not read its reply.
+# A client is cut off if it takes this long to send a request's head, or to read on in its reply.
 STALL_SECONDS = KEEP_ALIVE_SECONDS + 5.0
-# At shutdown, time for each request to send its error. A client that reads slowly is cut off.
-LAST_WORDS_SECONDS = 0.2
+# At shutdown, each request has this long to send its error. A slow reader is then cut off.
+SHUTDOWN_GRACE_SECONDS = 0.2
 
 
-class Connection(HttpToolsProtocol):
+class _Connection(HttpToolsProtocol):
+    """A client's connection, with limits on its head's size, on pipelining and on stalls."""
+
     _head_bytes = 0
     _is_refused = False
     _waiting_since = math.inf
@@ -61,7 +61,7 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
 
     def seconds_stalled(self, now: float) -> float:
-        """For how many of these calls it has waited for its client: to send a head, or to read."""
+        """Return how long the client has been seen not to send a head, or not to read its reply."""
         cycle = self.cycle
         is_waiting = cycle is None or cycle.response_complete or self.flow.write_paused
         if not is_waiting or cycle is not self._last_seen:
@@ -71,15 +71,16 @@ class Connection(HttpToolsProtocol):
         return now - self._waiting_since
 
 
-class Port:
+class HttpServer:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._keeps_connections = True
+        self.keeps_connections = True
+        """If False, replies tell clients to reconnect, so none reuses a connection as it closes."""
         self._closed = asyncio.Event()
         config = uvicorn.Config(
             self._handle,
             interface="asgi3",
-            http=Connection,
+            http=_Connection,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -92,35 +93,31 @@ class Port:
 
     async def serve(self, listeners: Sequence[socket.socket]) -> None:
         server = self._server
-        cutting = spawn(self._watch())
+        watchdog = spawn(self._watch_for_stalls())
         try:
             await server.serve(list(listeners))
         finally:
-            cutting.cancel()
-            await asyncio.sleep(LAST_WORDS_SECONDS)
+            watchdog.cancel()
+            await asyncio.sleep(SHUTDOWN_GRACE_SECONDS)
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
             if server.started and not server.should_exit:
                 await server.shutdown(list(listeners))
             self._closed.set()
 
-    def stop_keeping_connections(self) -> None:
-        """Replies tell clients to reconnect, so that none reuses a connection as it closes."""
-        self._keeps_connections = False
-
     async def close(self) -> None:
         """Stop listening, and wait for the requests that are running."""
         self._server.should_exit = True
         await self._closed.wait()
 
-    async def _watch(self) -> None:
+    async def _watch_for_stalls(self) -> None:
         while True:
             await asyncio.sleep(STALL_SECONDS / 40)
             self._cut_stalled(time.monotonic())
 
     def _cut_stalled(self, now: float) -> None:
         for each in list(self._server.server_state.connections):
-            if isinstance(each, Connection) and each.seconds_stalled(now) > STALL_SECONDS:
+            if isinstance(each, _Connection) and each.seconds_stalled(now) > STALL_SECONDS:
                 each.transport.abort()
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -129,7 +126,7 @@ class Port:
                 message["headers"] = [*message["headers"], (b"connection", b"close")]
             await send(message)
 
-        await self._app(scope, receive, send if self._keeps_connections else send_and_close)
+        await self._app(scope, receive, send if self.keeps_connections else send_and_close)
 
 
 class _Server(uvicorn.Server):

@@ -1,4 +1,4 @@
-"""Sends a tokenised request to the best agent. If that fails, another goes on where it stopped."""
+"""Sends a tokenised request to the best agent. If that fails, another resumes where it stopped."""
 
 import asyncio
 import time
@@ -10,11 +10,7 @@ from msgspec import structs
 
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.errors import AgentLost, RequestError, Unavailable, UnknownRevision
-from lorakeet_core.protocol.block_keys import (
-    pack_tokens,
-    packed_block_keys,
-    root_key,
-)
+from lorakeet_core.protocol.block_keys import pack_tokens, packed_block_keys, root_key
 from lorakeet_core.protocol.digests import hash_fields
 from lorakeet_core.protocol.generate import (
     DEFAULT_MAX_WAIT_SECONDS,
@@ -24,33 +20,32 @@ from lorakeet_core.protocol.generate import (
 )
 from lorakeet_core.protocol.state_stream import AgentInfo
 from lorakeet_router.fleet.directory import Target
-from lorakeet_router.fleet.fleet import (
-    LOSS_NOTICE_SECONDS,
-    MAX_ATTEMPTS,
-    MAX_WAITS_FOR_ORDERS,
-    Fleet,
-)
+from lorakeet_router.fleet.fleet import LOSS_NOTICE_SECONDS, MAX_ATTEMPTS, MAX_SYNC_WAITS, Fleet
 from lorakeet_router.inference.request_record import Attempt, RequestRecord
-from lorakeet_router.inference.suspects import PROOF_TOKENS, Case, Suspects
+from lorakeet_router.inference.suspects import PROOF_TOKENS, Suspect, SuspectTracker
 from lorakeet_router.routing.agent import AgentView, healthy_of
 from lorakeet_router.routing.pool import InFlight, PoolView, Work
 from lorakeet_router.tenants.auth import Caller
 from lorakeet_router.text.prompt_cache import Prompt
 
-# An agent takes a call at once, however long its queue.
+# An agent accepts a call at once, however long its queue, so one that takes this long is hung.
 ACCEPT_SECONDS = 5.0
 # A reply that ran this long on an agent has all its tries again, so it outlasts a rolling upgrade.
 STEADY_SECONDS = 30.0
 
+Trace = Callable[[RequestRecord, Attempt], str]
+
 
 @dataclass
 class InferenceJob:
+    """One choice of a request, from its prompt to its last token, on however many agents."""
+
     record: RequestRecord
     target: Target
     caller: Caller
     salt: str | None
     base: AgentInfo
-    """That of an agent whose tokenizer made the prompt, and whose identity its keys."""
+    """The prompt was made with this agent's tokenizer, and its keys with this model identity."""
     prompt: Prompt
     sampling: SamplingParams
     is_recorded: bool = True
@@ -58,14 +53,14 @@ class InferenceJob:
     preferred_agent: str = ""
     traceparent: str = ""
     agent: str = ""
-    """Set when it is sent, as is the next field."""
+    """This and the next field describe the agent that the job was last sent to."""
     model_identity: str = ""
     generated: list[int] = field(default_factory=list)
     pauses: int = 0
     _keys: dict[str, list[bytes]] = field(default_factory=dict)
 
     def sibling(self, number: int) -> "InferenceJob":
-        """Another choice, for the agent that has this one's prompt."""
+        """Return another choice of the same prompt, which prefers the agent that has its KV."""
         sampling = structs.replace(self.sampling, seed=(self.sampling.seed + number) % 2**64)
         return replace(
             self,
@@ -77,14 +72,15 @@ class InferenceJob:
         )
 
     def fits(self, agent: AgentInfo) -> bool:
-        """A new template or release changes a tokenizer's digest, but not what an id means."""
+        """Return whether the job's token ids mean the same on `agent`."""
         if self.generated:
             return agent.model_identity == self.model_identity
+        # A new template or release changes a tokenizer's digest, but not what an id means.
         base = self.base
         return agent.tokenizer == base.tokenizer or agent.model_identity == base.model_identity
 
     def fingerprint(self) -> bytes:
-        """The same when its client sends it again, though the router draws another seed."""
+        """Return a hash that is the same when the client retries, though the seed is drawn anew."""
         rest = (self.caller.tenant, self.target.revision, structs.replace(self.sampling, seed=0))
         return hash_fields([("prompt", self.prompt.packed), ("rest", repr(rest).encode())])
 
@@ -96,129 +92,131 @@ class InferenceJob:
             self._keys[model_identity] = packed_block_keys(root, self.prompt.packed)
         return self._keys[model_identity]
 
-    def rest(self) -> tuple[bytes, SamplingParams]:
-        """Sampling depends only on the seed and the position, so the reply goes on as it would."""
-        if not self.generated:
-            return self.prompt.packed, self.sampling
-        rest = self.sampling.after(len(self.generated))
-        return self.prompt.packed + pack_tokens(self.generated), rest
+    def remaining_work(self) -> Work:
+        """Return what routing needs to know of the tokens that are still to come."""
+        # Sampling depends only on the seed and the position, so a resumed reply is the same.
+        sampling = self.sampling.after(len(self.generated)) if self.generated else self.sampling
+        return Work(self.target.revision, self.caller.tenant, len(self.prompt), sampling, self.keys)
 
 
 class Dispatcher:
-    def __init__(
-        self,
-        fleet: Fleet,
-        client: AgentClient,
-        trace: Callable[[RequestRecord, Attempt], str] | None,
-    ) -> None:
-        """`trace` gives the `traceparent` of each call."""
+    """Runs jobs on agents. `trace` starts the span of a call, and returns its `traceparent`."""
+
+    def __init__(self, fleet: Fleet, client: AgentClient, trace: Trace | None) -> None:
         self.failovers = 0
         self._fleet = fleet
         self._client = client
         self._trace = trace
-        self._suspects = Suspects(fleet.router_id)
+        self._suspects = SuspectTracker(fleet.router_id)
 
     async def run(self, job: InferenceJob) -> AsyncGenerator[Output, None]:
-        """Closing the generator aborts the work."""
+        """Yield a job's outputs, failing over as needed. Closing the generator aborts the work."""
         failed: dict[AgentView, RequestError] = {}
         attempts = 0
-        suspects = self._suspects
-        case = Case(job.record, job.target.pool, job.caller.tenant, job.fingerprint)
-        suspects.recall(case, len(self._fleet.pools[case.pool].open))
+        pool = self._fleet.pools[job.target.pool]
+        suspect = Suspect(job.record, job.target.pool, job.caller.tenant, job.fingerprint)
+        self._suspects.admit(suspect, len(pool.open))
         while True:
-            if case.strikes:
-                # Or all would have their turns while no agent is up, and then go together.
+            if suspect.strikes:
+                # Otherwise all would have their turns while no agent is up, and then go together.
                 await self._untried_agents(job, failed)
-                await suspects.wait_turn(case)
-            pool, agents = await self._untried_agents(job, failed)
-            flight, attempt, outputs = self._send(job, pool, agents)
-            self.failovers += bool(failed)
-            suspects.sent(case, flight.agent)
-            sent_at = time.monotonic()
+                await self._suspects.wait_turn(suspect)
+            agents = await self._untried_agents(job, failed)
+            call, accept_seconds = self._pick(job, pool, agents)
+            attempt = self._record_attempt(job, call)
+            request = self._request(job, call)
+            outputs = self._client.generate(call.agent.address.url, request, accept_seconds)
+            if failed:
+                self.failovers += 1
+            self._suspects.note_sent(suspect, call.agent)
             is_accepted = False
-            proof = len(job.generated) + PROOF_TOKENS
+            proven_at = len(job.generated) + PROOF_TOKENS
             try:
                 async with aclosing(outputs):
                     async for output in outputs:
                         is_accepted = True
                         if output.tokens or output.finish:
-                            pool.advance(flight, len(output.tokens))
+                            pool.advance(call, len(output.tokens))
                             job.generated += output.tokens
-                            if output.finish or len(job.generated) >= proof:
-                                suspects.cleared(case)
+                            if output.finish or len(job.generated) >= proven_at:
+                                self._suspects.note_progress(suspect)
                             yield output
                 return
             except RequestError as error:
-                if len(job.generated) >= proof and time.monotonic() - sent_at >= STEADY_SECONDS:
+                now = time.monotonic()
+                if len(job.generated) >= proven_at and now - attempt.sent >= STEADY_SECONDS:
                     failed.clear()
                     attempts = 0
                     job.pauses = 0
-                failed[flight.agent] = error
                 attempt.failure = str(error)
                 if isinstance(error, AgentLost):
-                    flight.agent.note_lost_call(time.monotonic())
-                    if is_accepted and (verdict := suspects.lost(case, flight.agent)):
+                    call.agent.note_lost_call(now)
+                    if is_accepted and (verdict := self._suspects.judge_loss(suspect, call.agent)):
                         raise verdict from None
-                    error = failed[flight.agent] = Unavailable(str(error))
-                # An agent that has no orders yet is idle, so it is asked first, and does no work.
-                attempts += not isinstance(error, UnknownRevision)
+                    error = Unavailable(str(error))
+                failed[call.agent] = error
+                # An agent with no desired state yet is idle, so it is picked first to no purpose.
+                if not isinstance(error, UnknownRevision):
+                    attempts += 1
                 if not error.retryable or attempts == MAX_ATTEMPTS:
                     raise error from None
             finally:
-                suspects.left(case)
+                self._suspects.note_ended(suspect)
                 attempt.ended = time.monotonic()
-                pool.land(flight, attempt.ended)
+                pool.land(call, attempt.ended)
 
     async def _untried_agents(
         self, job: InferenceJob, failed: dict[AgentView, RequestError]
-    ) -> tuple[PoolView, list[AgentView]]:
+    ) -> list[AgentView]:
+        """Return the agents that may take the job. If there are none, pause once and look again."""
         for pause in (0, LOSS_NOTICE_SECONDS):
             if pause:
                 await asyncio.sleep(pause)
                 job.pauses += 1
                 for agent, error in list(failed.items()):
-                    if isinstance(error, UnknownRevision) and job.pauses <= MAX_WAITS_FOR_ORDERS:
+                    if isinstance(error, UnknownRevision) and job.pauses <= MAX_SYNC_WAITS:
                         del failed[agent]
-            pool = await self._fleet.wait_for_agents(job.target.pool)
-            if agents := [a for a in pool.open if a not in failed and job.fits(a.state.info)]:
-                return pool, agents
+            up = await self._fleet.wait_for_agents(job.target.pool)
+            if agents := [a for a in up if a not in failed and job.fits(a.state.info)]:
+                return agents
         raise next(iter(failed.values()), Unavailable("the pool's tokenizer has changed"))
 
-    def _send(
+    def _pick(
         self, job: InferenceJob, pool: PoolView, agents: Sequence[AgentView]
-    ) -> tuple[InFlight, Attempt, AsyncGenerator[Output, None]]:
+    ) -> tuple[InFlight, float | None]:
+        """Assign the job to one of `agents`, and say how long that one has to accept the call."""
         now = time.monotonic()
-        caller = job.caller
-        revision = job.target.revision
-        packed, sampling = job.rest()
         healthy = healthy_of(agents, now)
-        work = Work(revision, caller.tenant, len(job.prompt), sampling, job.keys)
         among = healthy or agents
         if job.preferred_agent:
             among = [agent for agent in among if agent.name == job.preferred_agent] or among
-        flight = pool.send(work, among, self._fleet.directory.catalog.routing, now)
-        attempt = Attempt(flight.question, flight.chosen, now)
+        call = pool.send(job.remaining_work(), among, self._fleet.directory.catalog.routing, now)
+        job.agent = call.agent.name
+        job.model_identity = call.agent.state.info.model_identity
+        # With nowhere else to go, there is nothing to gain by giving up early.
+        return call, ACCEPT_SECONDS if len(healthy) > 1 else None
+
+    def _record_attempt(self, job: InferenceJob, call: InFlight) -> Attempt:
+        attempt = Attempt(call.question, call.chosen, time.monotonic())
         if job.is_recorded:
-            job.record.attempts.append(attempt)
+            job.record.note_attempt(attempt)
             job.traceparent = self._trace(job.record, attempt) if self._trace else ""
-        info = flight.agent.state.info
-        job.agent = flight.agent.name
-        job.model_identity = info.model_identity
-        request = GenerateRequest(
+        return attempt
+
+    def _request(self, job: InferenceJob, call: InFlight) -> GenerateRequest:
+        """Return the message for the agent. A resumed job's prompt includes its reply so far."""
+        return GenerateRequest(
             id=job.record.id,
             router=self._fleet.router_id,
             model_identity=job.model_identity,
-            revision=revision,
-            tenant=caller.tenant,
+            revision=job.target.revision,
+            tenant=job.caller.tenant,
             salt=job.salt,
             prompt=[],
-            sampling=sampling,
-            expected_hit_tokens=flight.hit_tokens,
-            # Half a reply cannot be sent again as a refused request can.
-            max_wait=DEFAULT_MAX_WAIT_SECONDS if job.generated else caller.limits.max_wait,
-            packed_prompt=packed,
+            sampling=call.work.sampling,
+            expected_hit_tokens=call.hit_tokens,
+            # A client can retry a refused request but not half a reply, so that one waits longer.
+            max_wait=DEFAULT_MAX_WAIT_SECONDS if job.generated else job.caller.limits.max_wait,
+            packed_prompt=job.prompt.packed + pack_tokens(job.generated),
             traceparent=job.traceparent,
         )
-        # With nowhere else to go, there is nothing to gain by giving up early.
-        patience = ACCEPT_SECONDS if len(healthy) > 1 else None
-        return flight, attempt, self._client.generate(flight.agent.address.url, request, patience)

@@ -1,4 +1,4 @@
-"""The tokenizer and the limits of each model, from what agents report."""
+"""Finds each model's tokenizer and limits, from what agents report."""
 
 import asyncio
 import logging
@@ -14,12 +14,7 @@ from lorakeet_core.protocol.state_stream import AgentInfo, RevisionState
 from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
 from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_router.fleet.directory import Target
-from lorakeet_router.fleet.fleet import (
-    LOSS_NOTICE_SECONDS,
-    MAX_ATTEMPTS,
-    MAX_WAITS_FOR_ORDERS,
-    Fleet,
-)
+from lorakeet_router.fleet.fleet import LOSS_NOTICE_SECONDS, MAX_ATTEMPTS, MAX_SYNC_WAITS, Fleet
 from lorakeet_router.routing.agent import AgentView
 from lorakeet_router.text.tokenizer import Tokenizer
 from lorakeet_router.text.tokenizer_cache import TokenizerCache
@@ -27,12 +22,16 @@ from lorakeet_router.text.tokenizer_cache import TokenizerCache
 PRELOAD_SECONDS = 0.25
 
 Agents = Sequence[AgentView]
+Holdings = Mapping[AgentView, RevisionState]
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ServedModel:
+    """All that is needed to tokenise a request for a target, and to check it."""
+
+    target: Target
     base: AgentInfo
     tokenizer: Tokenizer
     vocab_size: int
@@ -48,19 +47,19 @@ class Models:
     async def get(self, target: Target) -> ServedModel:
         pauses = 0
         while True:
-            agents = (await self._fleet.wait_for_agents(target.pool)).open
+            agents = await self._fleet.wait_for_agents(target.pool)
             try:
                 return await self._model(target, agents)
             except Unavailable as error:
                 pauses += 1
-                if pauses > (MAX_WAITS_FOR_ORDERS if isinstance(error, UnknownRevision) else 1):
+                if pauses > (MAX_SYNC_WAITS if isinstance(error, UnknownRevision) else 1):
                     raise
             await asyncio.sleep(LOSS_NOTICE_SECONDS)
 
     async def run(self) -> None:
-        """Loads the tokenizers of base models and of resident adapters ahead of their requests."""
-        chores = (self._preload_bases, self._preload_residents, self._free_unwanted)
-        await asyncio.gather(*map(_repeat, chores))
+        """Load the tokenizers of base models and of resident adapters ahead of their requests."""
+        jobs = self._preload_bases, self._preload_residents, self._free_deleted
+        await asyncio.gather(*map(_repeat, jobs))
 
     def not_ready_because(self) -> str | None:
         for agent, state in self._fleet.live.items():
@@ -69,26 +68,23 @@ class Models:
         return None
 
     async def _model(self, target: Target, agents: Agents) -> ServedModel:
-        # While a pool is upgraded, its agents may differ. The tokenizer comes from one kind.
+        # While a pool is upgraded, its agents' base tokenizers may differ. The first one's is used.
         info = agents[0].state.info
-        tokenizer = self.cache.bases.get(info.tokenizer) or await self.cache.of_base(
-            info.tokenizer, [agent.address.url for agent in _of_kind(agents, info.tokenizer)]
-        )
+        alike = [agent for agent in agents if agent.state.info.tokenizer == info.tokenizer]
+        tokenizer = await self.cache.of_base(info.tokenizer, [agent.address.url for agent in alike])
         if (revision := target.revision) is None:
-            return ServedModel(info, tokenizer, info.vocab_size, self.cache.sandbox)
+            return ServedModel(target, info, tokenizer, info.vocab_size, self.cache.sandbox)
         if target.own_tokenizer:
             reported = _reported(self._holdings(target.pool, revision, info.tokenizer))
-            digest, urls = reported or await self._ask(revision, _of_kind(agents, info.tokenizer))
+            digest, urls = reported or await self._ask_for_digest(revision, alike)
             if digest != BASE_TOKENIZER:
                 tokenizer = await self.cache.of_adapter(digest, tokenizer, revision.name, urls)
         holdings = self._holdings(target.pool, revision, info.tokenizer)
-        sizes = (held.vocab_size for held in holdings.values())
-        # If no agent has read the adapter yet, the one that does checks the prompt.
-        return ServedModel(
-            info, tokenizer, next(filter(None, sizes), MAX_VOCAB_SIZE), self.cache.sandbox
-        )
+        sizes = (held.vocab_size for held in holdings.values() if held.vocab_size)
+        # If no agent has read the adapter yet, the one that does checks the prompt's ids.
+        return ServedModel(target, info, tokenizer, next(sizes, MAX_VOCAB_SIZE), self.cache.sandbox)
 
-    async def _ask(self, revision: RevisionId, agents: Agents) -> tuple[str, list[str]]:
+    async def _ask_for_digest(self, revision: RevisionId, agents: Agents) -> tuple[str, list[str]]:
         errors = []
         for agent in sorted(agents, key=lambda a: a.state.holding(revision).level == "absent"):
             try:
@@ -100,38 +96,36 @@ class Models:
                 break
         raise errors[0]
 
-    def _holdings(
-        self, pool: str, revision: RevisionId, kind: str
-    ) -> dict[AgentView, RevisionState]:
+    def _holdings(self, pool: str, revision: RevisionId, base_tokenizer: str) -> Holdings:
         holders = self._fleet.pools[pool].holders(revision)
-        return {a: held for a, held in holders.items() if a.state.info.tokenizer == kind}
+        return {a: held for a, held in holders.items() if a.state.info.tokenizer == base_tokenizer}
 
     def _capacity(self) -> int:
-        """Every slot and every running request may have another."""
+        """Return how many tokenizers to keep: each slot or running request may have its own."""
         return sum(max(s.info.slots, s.info.max_seqs) for s in self._fleet.live.values())
 
-    def _kinds(self) -> dict[tuple[str, str], Agents]:
-        """The live agents, by pool and base tokenizer."""
-        kinds: dict[tuple[str, str], list[AgentView]] = {}
+    def _groups(self) -> Mapping[tuple[str, str], Agents]:
+        """Return the live agents, by pool and base tokenizer."""
+        groups: dict[tuple[str, str], list[AgentView]] = {}
         for name, pool in self._fleet.pools.items():
             for agent in pool.agents.values():
-                kinds.setdefault((name, agent.state.info.tokenizer), []).append(agent)
-        return dict(kinds)
+                groups.setdefault((name, agent.state.info.tokenizer), []).append(agent)
+        return groups
 
     def _residents(self) -> dict[str, tuple[Target, Agents]]:
-        """By its tokenizer's digest, an adapter in a slot that has one of its own."""
+        """Map the digest of each tokenizer of an adapter in a slot to a way of loading it."""
         entries = self._fleet.catalog.adapters if self._fleet.catalog else {}
         residents = {}
-        for (pool, kind), agents in self._kinds().items():
+        for (pool, base), agents in self._groups().items():
             for revision in set().union(*(agent.state.resident for agent in agents)):
                 entry = entries.get(revision.name)
-                digest, _ = _reported(self._holdings(pool, revision, kind)) or (BASE_TOKENIZER, [])
+                digest, _ = _reported(self._holdings(pool, revision, base)) or (BASE_TOKENIZER, [])
                 if digest != BASE_TOKENIZER and entry and entry.tokenizer == "adapter":
                     residents[digest] = Target(pool, revision, own_tokenizer=True), agents
         return residents
 
     async def _preload_bases(self) -> None:
-        for (pool, digest), agents in self._kinds().items():
+        for (pool, digest), agents in self._groups().items():
             if digest not in self.cache.bases:
                 with suppress(Unavailable):
                     await self._model(Target(pool, None), agents)
@@ -139,7 +133,7 @@ class Models:
         if self._fleet.catalog and len(self._fleet.live) == len(self._fleet.catalog.agents):
             self.cache.keep_bases({state.info.tokenizer for state in self._fleet.live.values()})
 
-    async def _free_unwanted(self) -> None:
+    async def _free_deleted(self) -> None:
         if self._fleet.catalog:
             self.cache.keep_only(self._fleet.catalog.adapters)
 
@@ -159,12 +153,8 @@ async def _repeat(work: Callable[[], Awaitable[None]]) -> None:
         await asyncio.sleep(PRELOAD_SECONDS)
 
 
-def _of_kind(agents: Agents, base_tokenizer: str) -> Agents:
-    return [agent for agent in agents if agent.state.info.tokenizer == base_tokenizer]
-
-
-def _reported(holdings: Mapping[AgentView, RevisionState]) -> tuple[str, list[str]] | None:
-    """The digest of a revision's tokenizer, and where to fetch it."""
+def _reported(holdings: Holdings) -> tuple[str, list[str]] | None:
+    """Return the digest of a revision's tokenizer and the agents that have it, if any knows it."""
     found: dict[str, list[str]] = {}
     for agent, held in holdings.items():
         if held.tokenizer is not None:

@@ -7,35 +7,37 @@ from dataclasses import dataclass
 from lorakeet_core.protocol.generate import Logprobs, Output, SamplingParams
 from lorakeet_router.text.detokenizer import Detokenizer, StopStrings
 from lorakeet_router.text.tokenizer import Tokenizer
-from lorakeet_router.tools.parser import Call, Offer
+from lorakeet_router.tools.parser import ToolCall, ToolSet
 
 
 @dataclass(slots=True)
-class Scored:
+class TokenLogprobs:
     token: int
     logprobs: Logprobs
     offset: int
-    """Where its text starts in the reply."""
+    """The token's text starts at this character of the reply."""
 
 
 @dataclass(slots=True)
-class Piece:
-    """What has become certain of a choice."""
+class ChoiceDelta:
+    """The part of a choice that has just become certain, or a whole choice."""
 
     text: str
     finish: str | None
-    calls: Sequence[Call] = ()
-    scored: Sequence[Scored] | None = None
+    calls: Sequence[ToolCall] = ()
+    logprobs: Sequence[TokenLogprobs] | None = None
 
 
-class Choice:
+class ChoiceDecoder:
+    """Decodes one choice. It holds back text that may begin a stop string or a tool call."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
         context: Sequence[int],
         sampling: SamplingParams,
         stops: Sequence[str],
-        offer: Offer | None,
+        tools: ToolSet | None,
         min_tokens: int = 0,
     ) -> None:
         self.tokens = 0
@@ -44,72 +46,69 @@ class Choice:
         self._min_tokens = min_tokens
         self._detokenizer = Detokenizer(tokenizer, context)
         self._stops = StopStrings(stops)
-        self._reader = offer.new_reader() if offer else None
-        self._markup = (
-            tokenizer.vocabulary.markup
-            if offer or (logits_params and logits_params.grammar)
-            else {}
-        )
-        wants_scores = logits_params and logits_params.logprobs is not None
-        self._unsent: deque[Scored] | None = deque() if wants_scores else None
+        self._parser = tools.new_parser() if tools else None
+        has_markup = tools or (logits_params and logits_params.grammar)
+        self._markup = tokenizer.vocabulary.markup if has_markup else {}
+        wants_logprobs = logits_params and logits_params.logprobs is not None
+        self._unsent: deque[TokenLogprobs] | None = deque() if wants_logprobs else None
+        # These count all decoded characters, and those known to be part of no stop string.
         self._decoded = 0
         self._passed = 0
-        """Characters: all of them, and those that are known to be of no stop string."""
 
-    def take(self, output: Output) -> Piece:
-        piece = Piece("", output.finish)
+    def decode(self, output: Output) -> ChoiceDelta:
+        delta = ChoiceDelta("", output.finish)
         for index, token in enumerate(output.tokens):
             self.tokens += 1
             if token not in self._stop_tokens:
                 if self._unsent is not None:
-                    self._unsent.append(Scored(token, output.logprobs[index], self._decoded))
-                if self._pass_on(self._detokenizer.add(token) + self._markup.get(token, ""), piece):
+                    self._unsent.append(TokenLogprobs(token, output.logprobs[index], self._decoded))
+                if self._pass_on(self._detokenizer.add(token) + self._markup.get(token, ""), delta):
                     break
         else:
-            if output.finish and not self._pass_on(self._detokenizer.finish(), piece):
-                self._read(self._stops.finish(), piece)
-        if self._reader and piece.finish:
-            _add(self._reader.finish(), piece)
-            if self._reader.is_done or (self._reader.calls and piece.finish == "stop"):
-                piece.finish = "tool_calls"
+            if output.finish and not self._pass_on(self._detokenizer.finish(), delta):
+                self._read(self._stops.finish(), delta)
+        if self._parser and delta.finish:
+            _add(self._parser.finish(), delta)
+            if self._parser.is_done or (self._parser.calls and delta.finish == "stop"):
+                delta.finish = "tool_calls"
         if self._unsent is not None:
-            piece.scored = self._release(self._unsent, piece)
-        return piece
+            delta.logprobs = self._release(self._unsent, delta)
+        return delta
 
-    def _pass_on(self, text: str, piece: Piece) -> bool:
-        """Whether that ends the reply."""
+    def _pass_on(self, text: str, delta: ChoiceDelta) -> bool:
+        """Pass text through the stop strings and the tool parser. Return whether the reply ends."""
         self._decoded += len(text)
-        self._read(self._stops.add(text) if self.tokens > self._min_tokens else text, piece)
-        if has_ended := self._stops.stopped or bool(self._reader and self._reader.is_done):
-            piece.finish = "stop"
+        self._read(self._stops.add(text) if self.tokens > self._min_tokens else text, delta)
+        if has_ended := self._stops.stopped or bool(self._parser and self._parser.is_done):
+            delta.finish = "stop"
         return has_ended
 
-    def _read(self, text: str, piece: Piece) -> None:
+    def _read(self, text: str, delta: ChoiceDelta) -> None:
         self._passed += len(text)
-        if self._reader:
-            _add(self._reader.add(text), piece)
+        if self._parser:
+            _add(self._parser.add(text), delta)
         else:
-            piece.text += text
+            delta.text += text
 
-    def _release(self, unsent: deque[Scored], piece: Piece) -> list[Scored]:
-        """A token waits with its text, so that those of a stop string are never sent."""
+    def _release(self, unsent: deque[TokenLogprobs], delta: ChoiceDelta) -> list[TokenLogprobs]:
+        """Return the tokens whose text has been passed on, so a stop string's are never sent."""
         released = []
-        is_whole = piece.finish and not self._stops.stopped
+        is_whole = delta.finish and not self._stops.stopped
         while unsent and (is_whole or unsent[0].offset < self._passed):
             released.append(unsent.popleft())
         return released
 
 
-def joined(pieces: Sequence[Piece]) -> Piece:
-    if len(pieces) == 1:
-        return pieces[0]
-    calls = [call for piece in pieces for call in piece.calls]
-    whole = Piece("".join([piece.text for piece in pieces]), pieces[-1].finish, calls)
-    if pieces[-1].scored is not None:
-        whole.scored = [each for piece in pieces for each in piece.scored or ()]
+def joined(deltas: Sequence[ChoiceDelta]) -> ChoiceDelta:
+    if len(deltas) == 1:
+        return deltas[0]
+    calls = [call for delta in deltas for call in delta.calls]
+    whole = ChoiceDelta("".join([delta.text for delta in deltas]), deltas[-1].finish, calls)
+    if deltas[-1].logprobs is not None:
+        whole.logprobs = [each for delta in deltas for each in delta.logprobs or ()]
     return whole
 
 
-def _add(found: Sequence[str | Call], piece: Piece) -> None:
-    piece.text += "".join(each for each in found if isinstance(each, str))
-    piece.calls = [*piece.calls, *(each for each in found if isinstance(each, Call))]
+def _add(found: Sequence[str | ToolCall], delta: ChoiceDelta) -> None:
+    delta.text += "".join(each for each in found if isinstance(each, str))
+    delta.calls = [*delta.calls, *(each for each in found if isinstance(each, ToolCall))]

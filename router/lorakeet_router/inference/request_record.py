@@ -1,4 +1,4 @@
-"""What became of one request. It is kept for a while, so it holds none of the request's text."""
+"""The record of one request, from which its metrics, logs, spans and explanation are made."""
 
 from dataclasses import dataclass, field
 from time import monotonic, time
@@ -21,9 +21,9 @@ class Usage:
 
 @dataclass(slots=True)
 class Attempt:
-    """One call to an agent."""
+    """One call to an agent. The dispatcher fills in how it ended."""
 
-    question: RoutingContext
+    context: RoutingContext
     chosen: Candidate
     sent: float
     ended: float | None = None
@@ -31,22 +31,28 @@ class Attempt:
 
     @property
     def predicted_seconds(self) -> float:
-        return self.question.terms(self.chosen).first_token
+        return self.context.terms(self.chosen).first_token
 
 
 @dataclass(slots=True)
 class RequestRecord:
+    """What became of one request. It is kept for a while, so it holds none of the request's text.
+
+    Only the `note_` methods change it. The handler notes the caller, the target, the prompt and
+    how it ended. The dispatcher notes each attempt, the reply its tokens, and tracing the trace id.
+    """
+
     id: str
     route: str = ""
     caller: Caller | None = None
     target: Target | None = None
     outcome: str = "aborted"
     status: int = 0
-    """Its error's."""
+    """This is the HTTP status of the error, or 0 if there was none."""
     error: str | None = None
     usage: Usage = field(default_factory=Usage)
     time: float = field(default_factory=time)
-    """By the wall clock. The other times are monotonic."""
+    """This is the arrival by the wall clock. The other times are monotonic."""
     started: float = field(default_factory=monotonic)
     ended: float | None = None
     first_token_seconds: float | None = None
@@ -54,6 +60,18 @@ class RequestRecord:
     timings: Timings | None = None
     trace_id: str | None = None
     answered: Attempt | None = None
+
+    @property
+    def tenant(self) -> str | None:
+        return self.caller.tenant if self.caller else None
+
+    @property
+    def pool(self) -> str | None:
+        return self.target.pool if self.target else None
+
+    @property
+    def digest(self) -> str | None:
+        return self.target.revision.digest if self.target and self.target.revision else None
 
     @property
     def model(self) -> str | None:
@@ -71,22 +89,50 @@ class RequestRecord:
 
     @property
     def deciding_attempt(self) -> Attempt | None:
-        """The one that gave the first token, or else the last."""
-        return self.answered or (self.attempts[-1] if self.attempts else None)
+        """Return the attempt that gave the first token, or else the last one."""
+        if self.answered or not self.attempts:
+            return self.answered
+        return self.attempts[-1]
+
+    @property
+    def agent(self) -> str | None:
+        return attempt.chosen.agent if (attempt := self.deciding_attempt) else None
 
     @property
     def predicted_seconds(self) -> float | None:
         return attempt.predicted_seconds if (attempt := self.deciding_attempt) else None
 
+    def note_trace(self, trace_id: str) -> None:
+        self.trace_id = trace_id
+
+    def note_caller(self, caller: Caller) -> None:
+        self.caller = caller
+
+    def note_target(self, target: Target) -> None:
+        self.target = target
+
+    def note_attempt(self, attempt: Attempt) -> None:
+        self.attempts.append(attempt)
+
     def note_first_token(self, output: Output) -> None:
         self.first_token_seconds = monotonic() - self.started
-        self.usage.cached_tokens = output.cached_tokens
         self.timings = output.timings
         self.answered = self.deciding_attempt
 
-    def note_error(self, error: RequestError) -> None:
-        self.outcome = error.code
+    def note_tokens(self, *, prompt: int = 0, cached: int = 0, completion: int = 0) -> None:
+        self.usage.prompt_tokens += prompt
+        self.usage.cached_tokens += cached
+        self.usage.completion_tokens += completion
+
+    def note_error(self, error: RequestError, shown: RequestError) -> None:
+        """Note the true error, with the outcome of the one that the client is `shown`."""
+        self.outcome = shown.code
         self.status = error.status
         self.error = str(error)
         if error.code == BadRequest.code:  # The message may quote the body.
             self.error = "the request was not valid, and only its client was told why"
+
+    def note_end(self, *, is_complete: bool) -> None:
+        self.ended = monotonic()
+        if is_complete:
+            self.outcome = "ok"

@@ -1,1 +1,1 @@
-"""Which agent a request goes to. Nothing here does I/O, and it is told the time."""
+"""Picks the agent for each request. Nothing here does I/O or reads a clock."""

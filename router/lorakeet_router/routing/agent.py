@@ -8,7 +8,7 @@ from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.common import HEARTBEAT_SECONDS
 from lorakeet_core.protocol.load import TYPICAL_REPLY_TOKENS, Progress, total_load
 from lorakeet_core.protocol.state_stream import Load, Rates
-from lorakeet_router.routing.cost import Backlog, Prices
+from lorakeet_router.routing.cost import Backlog, CostModel
 
 # An agent that has missed two heartbeats is passed over, well before it is given up on.
 SUSPECT_SECONDS = 2.5 * HEARTBEAT_SECONDS
@@ -25,28 +25,28 @@ class AgentView:
         self.bit = 1 << number
         self.block_tokens = state.info.block_tokens
         self.backlog = Backlog()
-        self.has_seats = True
-        """If so, its backlog is the same for every tenant."""
+        # While the batch has room, the backlog is the same for every tenant.
+        self.has_room = True
+        # This has the seconds to restore a block, for each tier that the agent would read.
         self.restore_rates: dict[str, float] = {}
-        """Seconds for a block, from each tier that it would read."""
         self.trusted_until = 0.0
         self.ejected_until = 0.0
-        # What this router has sent there. It knows that before the agent can report it.
+        # These count what this router has sent there, which it knows before the agent reports it.
         self.requests = 0
         self.prefill_tokens = 0
         self.decode_tokens = 0
         self.prompts = 0
         self.revisions: dict[RevisionId, int] = {}
         self.by_tenant: dict[str, set[Progress]] = {}
-        self.promises: dict[bytes, int] = {}
+        self.provisional: dict[bytes, int] = {}
         self._others = Load()
         self._next_ejection = FIRST_EJECTION_SECONDS
 
-    def note_report(self, router: str, prices: Prices, now: float) -> None:
+    def note_report(self, router: str, costs: CostModel, now: float) -> None:
         self.trusted_until = now + SUSPECT_SECONDS
-        # Capped, so that a pool which always restores sends a prompt to where it lies.
+        # The cap at prefill's rate sends a prompt to its KV even in a pool that always restores.
         self.restore_rates = {
-            tier: BLOCK_TOKENS * min(stats.restore_token, prices.prefill_token)
+            tier: BLOCK_TOKENS * min(stats.restore_token, costs.prefill_token)
             for tier, stats in self.state.gauges.tiers.items()
             if stats.restore_token is not None
         }
@@ -65,31 +65,30 @@ class AgentView:
     def is_healthy(self, now: float) -> bool:
         return self.ejected_until <= now <= self.trusted_until
 
-    def backlog_for(self, tenant: str, prices: Prices) -> Backlog:
-        """A tenant within its share passes others' queue, and finds a full batch and its own."""
-        seats = self.state.info.max_seqs
+    def backlog_for(self, tenant: str, costs: CostModel) -> Backlog:
+        """Return a tenant's backlog. Within its share, that is a full batch and its own prompts."""
+        max_seqs = self.state.info.max_seqs
         own = self.by_tenant.get(tenant, ())
-        if self.requests - len(own) < seats or len(own) >= seats / (
-            len(self.by_tenant) + (not own)
-        ):
+        tenants = len(self.by_tenant) if own else len(self.by_tenant) + 1
+        if self.requests - len(own) < max_seqs or len(own) >= max_seqs / tenants:
             return self.backlog
-        return prices.backlog(
-            seats,
+        return costs.backlog(
+            max_seqs,
             total_load(own).prefill_tokens,
-            seats * TYPICAL_REPLY_TOKENS,
-            Rates(prefill_token=prices.prefill_token, decode_token=prices.decode_token),
-            seats,
+            max_seqs * TYPICAL_REPLY_TOKENS,
+            Rates(prefill_token=costs.prefill_token, decode_token=costs.decode_token),
+            max_seqs,
             has_spare_slot=True,
         )
 
-    def reprice(self, prices: Prices) -> None:
-        """Done as things change, so that a decision only reads the result."""
+    def update_backlog(self, costs: CostModel) -> None:
+        """Recompute the backlog. This is done at each change, so that a decision only reads it."""
         state = self.state
         others = self._others
-        self.has_seats = self.requests < state.info.max_seqs
+        self.has_room = self.requests < state.info.max_seqs
         spare = state.gauges.spare_slots
         sent = self.revisions
-        self.backlog = prices.backlog(
+        self.backlog = costs.backlog(
             self.requests + others.requests,
             self.prefill_tokens + others.prefill_tokens,
             self.decode_tokens + others.decode_tokens,

@@ -1,4 +1,4 @@
-"""The ways to choose among candidates. Of equals, each takes the first."""
+"""The routing policies. Each picks one candidate, and the first of any that tie."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,67 +6,71 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from lorakeet_core.protocol.catalog import Routing
-from lorakeet_router.routing.cost import Candidate, Prices, Terms
+from lorakeet_router.routing.cost import Candidate, CostModel, Terms
 
 
 @dataclass(slots=True)
 class RoutingContext:
+    """All that a policy knows when it picks an agent. It is kept to explain the choice."""
+
     candidates: Sequence[Candidate]
     prompt_tokens: int
     model: str
-    """The adapter's name, or else one for a tenant's use of the base model."""
+    """This is the adapter's name, or else a name for the tenant's use of the base model."""
     turn: int
-    """How many decisions the pool has had."""
-    prices: Prices
+    """This counts the pool's decisions so far."""
+    costs: CostModel
     routing: Routing
 
     def terms(self, candidate: Candidate) -> Terms:
-        return self.prices.terms(candidate, self.prompt_tokens, self.routing.added_work_weight)
+        return self.costs.terms(candidate, self.prompt_tokens, self.routing.added_work_weight)
 
 
-def choose(question: RoutingContext) -> Candidate:
-    return _POLICIES[question.routing.policy](question)
+def choose(context: RoutingContext) -> Candidate:
+    return _POLICIES[context.routing.policy](context)
 
 
-def _least_cost(question: RoutingContext) -> Candidate:
-    cost = question.prices.cost
-    tokens = question.prompt_tokens
-    weight = question.routing.added_work_weight
-    best = question.candidates[0]
+def _least_cost(context: RoutingContext) -> Candidate:
+    cost = context.costs.cost
+    tokens = context.prompt_tokens
+    weight = context.routing.added_work_weight
+    best = context.candidates[0]
     least = math.inf
-    for candidate in question.candidates:
+    for candidate in context.candidates:
         backlog = candidate.backlog
-        floor = backlog.queue - backlog.passable_seconds
-        if floor <= least and (own := cost(candidate, tokens, weight)) <= least:
-            is_better = own < least or backlog.requests < best.backlog.requests
-            best = candidate if is_better else best
+        if backlog.queue - backlog.passable_seconds > least:
+            continue  # No cost is below this wait.
+        own = cost(candidate, tokens, weight)
+        if own < least or (own == least and backlog.requests < best.backlog.requests):
+            best = candidate
             least = own
     return best
 
 
-def _round_robin(question: RoutingContext) -> Candidate:
-    by_name = sorted(question.candidates, key=lambda candidate: candidate.agent)
-    return by_name[question.turn % len(by_name)]
+def _round_robin(context: RoutingContext) -> Candidate:
+    by_name = sorted(context.candidates, key=lambda candidate: candidate.agent)
+    return by_name[context.turn % len(by_name)]
 
 
-def _least_loaded(question: RoutingContext) -> Candidate:
-    return min(question.candidates, key=_load)
+def _least_loaded(context: RoutingContext) -> Candidate:
+    return min(context.candidates, key=_load)
 
 
-def _consistent_hash(question: RoutingContext) -> Candidate:
-    """Rendezvous hashing. The bound has room for this request, or an idle pool would allow none."""
-    candidates = question.candidates
-    model = question.model
+def _consistent_hash(context: RoutingContext) -> Candidate:
+    """Pick by rendezvous hashing, among the agents whose load is within a bound."""
+    candidates = context.candidates
+    model = context.model
     mean = sum(candidate.backlog.queue for candidate in candidates) / len(candidates)
-    own = question.prompt_tokens * question.prices.prefill_token
-    bound = question.routing.load_factor * mean + own
+    # The bound has room for this request, or an idle pool would allow no agent.
+    own = context.prompt_tokens * context.costs.prefill_token
+    bound = context.routing.load_factor * mean + own
     within = [candidate for candidate in candidates if candidate.backlog.queue <= bound]
     return min(within or candidates, key=lambda c: sha256(f"{model} {c.agent}".encode()).digest())
 
 
-def _longest_prefix(question: RoutingContext) -> Candidate:
-    bound = _least_loaded(question).backlog.queue + question.routing.max_imbalance
-    within = (candidate for candidate in question.candidates if candidate.backlog.queue <= bound)
+def _longest_prefix(context: RoutingContext) -> Candidate:
+    bound = _least_loaded(context).backlog.queue + context.routing.max_imbalance
+    within = (candidate for candidate in context.candidates if candidate.backlog.queue <= bound)
     return min(within, key=lambda candidate: (-candidate.hit_tokens, _load(candidate)))
 
 

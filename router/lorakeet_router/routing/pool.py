@@ -13,33 +13,36 @@ from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.load import Progress
 from lorakeet_core.protocol.state_stream import RevisionState, StateUpdate
 from lorakeet_router.routing.agent import AgentView
-from lorakeet_router.routing.cost import Candidate, Prices
+from lorakeet_router.routing.cost import Candidate, CostModel
 from lorakeet_router.routing.policies import RoutingContext, choose
-from lorakeet_router.routing.prefix_index import Reach
+from lorakeet_router.routing.prefix_index import PrefixIndex
 
-# The last word of a reply may overtake the state stream's news of its blocks.
-PROMISE_SECONDS = 0.25
+# A reply's last token may overtake the report of its blocks, so they stay provisional this long.
+PROVISIONAL_SECONDS = 0.25
 
 
 @dataclass(slots=True)
 class Work:
+    """What routing needs to know of a request."""
+
     revision: RevisionId | None
     tenant: str
     prompt_tokens: int
     sampling: SamplingParams
     keys: Callable[[str], Sequence[bytes]]
-    """Under a model identity."""
+    """This returns the prompt's block keys under a model identity."""
 
 
 @dataclass(slots=True)
 class InFlight:
+    """Work that counts as an agent's load, until the pool is told that it has ended."""
+
+    work: Work
     agent: AgentView
-    revision: RevisionId | None
     question: RoutingContext
     chosen: Candidate
     progress: Progress
-    promised: Sequence[bytes]
-    tenant: str
+    provisional_keys: Sequence[bytes]
 
     @property
     def hit_tokens(self) -> int:
@@ -50,9 +53,9 @@ class PoolView:
     def __init__(self, router: str, rng: random.Random) -> None:
         self.agents: dict[str, AgentView] = {}
         self.open: list[AgentView] = []
-        """Those that take requests. It is replaced, never changed."""
-        self.reach = Reach()
-        self.prices = Prices()
+        """These agents take requests. The list is replaced, never changed."""
+        self.reach = PrefixIndex()
+        self.costs = CostModel()
         self._router = router
         self._rng = rng
         self._turns = itertools.count()
@@ -61,7 +64,7 @@ class PoolView:
         self._unswept = 0
         self._holdings: dict[RevisionId, dict[AgentView, RevisionState]] = {}
         self._sent_to: dict[RevisionId, set[AgentView]] = {}
-        self._lapsing: deque[tuple[float, InFlight]] = deque()
+        self._expiring: deque[tuple[float, Sequence[bytes], AgentView]] = deque()
 
     def holders(self, revision: RevisionId) -> Mapping[AgentView, RevisionState]:
         return self._holdings.get(revision, {})
@@ -69,13 +72,14 @@ class PoolView:
     def apply(
         self, address: AgentAddress, state: AgentState, update: StateUpdate, now: float
     ) -> None:
-        """`state` has the update already."""
+        """Apply an update from an agent's state stream, which `state` already includes."""
         if update.info:
             self.remove(address.name)
             taken = self._unswept | sum(agent.bit for agent in self.agents.values())
-            number = (~taken & (taken + 1)).bit_length() - 1
-            self.agents[address.name] = self._numbered[number] = AgentView(address, state, number)
-            self.prices = Prices(agent.state.gauges.rates for agent in self.agents.values())
+            number = (~taken & (taken + 1)).bit_length() - 1  # This is the lowest free bit.
+            self._numbered[number] = AgentView(address, state, number)
+            self.agents[address.name] = self._numbered[number]
+            self.costs = CostModel(agent.state.gauges.rates for agent in self.agents.values())
         agent = self.agents[address.name]
         if update.info or update.gauges.closed:
             self._list_agents()
@@ -84,46 +88,45 @@ class PoolView:
         for holding in update.holdings:
             self._holdings.setdefault(holding.id, {})[agent] = holding
         self.reach.apply(update, agent)
-        agent.note_report(self._router, self.prices, now)
-        agent.reprice(self.prices)
+        agent.note_report(self._router, self.costs, now)
+        agent.update_backlog(self.costs)
 
     def remove(self, name: str) -> None:
-        """Its blocks count for nothing at once, and its bit is used again after a `sweep`."""
+        """Remove an agent. Its blocks stop counting at once, and a `sweep` frees its bit."""
         if agent := self.agents.pop(name, None):
             del self._numbered[agent.number]
             self._unswept |= agent.bit
-            self.reach.forget_promises(agent)
+            self.reach.clear_provisional(agent)
             for revision in agent.state.holdings:
                 self._drop_holding(revision, agent)
             self._list_agents()
 
     def sweep(self) -> Iterator[None]:
-        """In short steps."""
+        """Drop removed agents' blocks from the index, yielding after each short step."""
         if gone := self._unswept:
             yield from self.reach.sweep(gone)
             self._unswept ^= gone
 
     def tick(self, now: float) -> None:
-        self._withdraw_lapsed(now)
-        self.prices = Prices(agent.state.gauges.rates for agent in self.agents.values())
+        self._expire_provisional(now)
+        self.costs = CostModel(agent.state.gauges.rates for agent in self.agents.values())
         for agent in self.agents.values():
-            agent.reprice(self.prices)
+            agent.update_backlog(self.costs)
 
     def send(
         self, work: Work, agents: Sequence[AgentView], routing: Routing, now: float
     ) -> InFlight:
-        """Chooses one of `agents`, and counts the work as its own until `land`."""
-        self._withdraw_lapsed(now)
+        """Pick one of `agents`, and count the work as its load until `land`."""
+        self._expire_provisional(now)
         revision = work.revision
         model = revision.name if revision else f"{work.tenant}:base"
         candidates = self._candidates(work, agents)
         turn = next(self._turns)
-        question = RoutingContext(candidates, work.prompt_tokens, model, turn, self.prices, routing)
-        best = choose(question)
+        context = RoutingContext(candidates, work.prompt_tokens, model, turn, self.costs, routing)
+        best = choose(context)
         agent = self.agents[best.agent]
-        promised = self.reach.promise(
-            work.keys(agent.state.info.model_identity), agent, best.hit_tokens // BLOCK_TOKENS
-        )
+        keys = work.keys(agent.state.info.model_identity)
+        provisional = self.reach.add_provisional(keys, agent, best.hit_tokens // BLOCK_TOKENS)
         progress = Progress(work.prompt_tokens - best.hit_tokens, work.sampling)
         agent.requests += 1
         agent.by_tenant.setdefault(work.tenant, set()).add(progress)
@@ -133,12 +136,13 @@ class PoolView:
         if revision:
             agent.revisions[revision] = agent.revisions.get(revision, 0) + 1
             self._sent_to.setdefault(revision, set()).add(agent)
-        agent.reprice(self.prices)
-        return InFlight(agent, revision, question, best, progress, promised, work.tenant)
+        agent.update_backlog(self.costs)
+        return InFlight(work, agent, context, best, progress, provisional)
 
-    def advance(self, flight: InFlight, tokens: int) -> None:
-        agent = flight.agent
-        progress = flight.progress
+    def advance(self, call: InFlight, tokens: int) -> None:
+        """Note that the agent has generated more tokens."""
+        agent = call.agent
+        progress = call.progress
         left = progress.likely_tokens_left
         is_first = not progress.generated
         progress.generated += tokens
@@ -147,40 +151,41 @@ class PoolView:
             agent.prompts -= 1
             agent.prefill_tokens -= progress.prefill_tokens
             agent.note_answer()
-            agent.reprice(self.prices)
+            agent.update_backlog(self.costs)
 
-    def land(self, flight: InFlight, now: float) -> None:
-        agent = flight.agent
-        progress = flight.progress
-        revision = flight.revision
+    def land(self, call: InFlight, now: float) -> None:
+        """Stop counting the work as the agent's load."""
+        agent = call.agent
+        progress = call.progress
+        revision = call.work.revision
+        tenant = call.work.tenant
         agent.requests -= 1
-        agent.by_tenant[flight.tenant].remove(progress)
-        if not agent.by_tenant[flight.tenant]:
-            del agent.by_tenant[flight.tenant]
+        agent.by_tenant[tenant].remove(progress)
+        if not agent.by_tenant[tenant]:
+            del agent.by_tenant[tenant]
         agent.decode_tokens -= progress.likely_tokens_left
         if progress.generated:
-            self._lapsing.append((now + PROMISE_SECONDS, flight))
+            self._expiring.append((now + PROVISIONAL_SECONDS, call.provisional_keys, agent))
         else:
             agent.prompts -= 1
             agent.prefill_tokens -= progress.prefill_tokens
-            self.reach.withdraw(flight.promised, agent)
+            self.reach.remove_provisional(call.provisional_keys, agent)
         if revision and (others := agent.revisions.pop(revision) - 1):
             agent.revisions[revision] = others
         elif revision:
             self._sent_to[revision].remove(agent)
             if not self._sent_to[revision]:
                 del self._sent_to[revision]
-        agent.reprice(self.prices)
+        agent.update_backlog(self.costs)
 
     def _candidates(self, work: Work, agents: Sequence[AgentView]) -> list[Candidate]:
         blocks: dict[int, int] = {}
         restores: dict[int, float] = {}
         reusable = reusable_blocks(work.prompt_tokens)
         for identity, among in self._identities.items():
-            keys = work.keys(identity)
-            found = self.reach.measure(keys, reusable, among, self._numbered)
-            blocks |= found[0]
-            restores |= found[1]
+            hits, seconds = self.reach.match(work.keys(identity), reusable, among, self._numbered)
+            blocks |= hits
+            restores |= seconds
         levels: dict[AgentView, str] = {}
         if revision := work.revision:
             holders = self.holders(revision)
@@ -190,23 +195,24 @@ class PoolView:
             if unable := {agent for agent, held in holders.items() if held.failure}:
                 agents = [agent for agent in agents if agent not in unable] or agents
         otherwise = "absent" if revision else "slot"
-        # From any start, so that ties spread new conversations over the agents' caches.
+        # The list starts at random, so that ties spread new conversations over the agents' caches.
         start = self._rng.randrange(len(agents))
-        return [
-            Candidate(
-                agent.name,
-                agent.backlog if agent.has_seats else agent.backlog_for(work.tenant, self.prices),
-                (hits := blocks.get(agent.number, 0) * BLOCK_TOKENS) - hits % agent.block_tokens,
-                restores.get(agent.number, 0.0),
-                levels.get(agent, otherwise),
-            )
-            for agent in (*agents[start:], *agents[:start])
-        ]
+        candidates = []
+        for agent in (*agents[start:], *agents[:start]):
+            backlog = agent.backlog
+            if not agent.has_room:
+                backlog = agent.backlog_for(work.tenant, self.costs)
+            tokens = blocks.get(agent.number, 0) * BLOCK_TOKENS
+            tokens -= tokens % agent.block_tokens
+            restore = restores.get(agent.number, 0.0)
+            level = levels.get(agent, otherwise)
+            candidates.append(Candidate(agent.name, backlog, tokens, restore, level))
+        return candidates
 
-    def _withdraw_lapsed(self, now: float) -> None:
-        while self._lapsing and self._lapsing[0][0] <= now:
-            _, flight = self._lapsing.popleft()
-            self.reach.withdraw(flight.promised, flight.agent)
+    def _expire_provisional(self, now: float) -> None:
+        while self._expiring and self._expiring[0][0] <= now:
+            _, keys, agent = self._expiring.popleft()
+            self.reach.remove_provisional(keys, agent)
 
     def _list_agents(self) -> None:
         self.open = [agent for agent in self.agents.values() if not agent.state.gauges.closed]

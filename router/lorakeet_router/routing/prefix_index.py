@@ -1,5 +1,4 @@
-"""Which agents hold each block of one tier. An agent is a bit, and a set of them a mask."""
-# MERGED How far each agent's tiers carry a prompt: by its reports, and by what has been sent to it.
+"""Finds how much of a prompt each agent has cached. An agent is a bit, and a set of them a mask."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,12 +12,12 @@ from lorakeet_router.routing.agent import AgentView
 SHARDS = 256
 # 60 bits of a key's hash make an int a third of the key's size. A clash only misleads a guess.
 _DROPPED_BITS = 4
-# Leaves the top 8 bits. They are signed, which indexes the shards from both ends.
+# This shift leaves the top 8 bits. They are signed, which indexes the shards from both ends.
 _SHARD_SHIFT = 52
 
 
 class BlockIndex:
-    """In shards, so that neither growing it nor sweeping it holds the router up for long."""
+    """Maps one tier's blocks to their holders, in shards so that growing or sweeping is brief."""
 
     def __init__(self) -> None:
         self._shards: list[dict[int, int]] = [{} for _ in range(SHARDS)]
@@ -46,7 +45,7 @@ class BlockIndex:
                 shard[short] = others
 
     def sweep(self, agents: int) -> Iterator[None]:
-        """Drops all that they hold, a shard at each step."""
+        """Drop all that `agents` hold, yielding after each shard."""
         for shard in self._shards:
             for short in [short for short, holders in shard.items() if holders & agents]:
                 if others := shard.pop(short) & ~agents:
@@ -55,7 +54,7 @@ class BlockIndex:
 
 
 def prefixes(holders: Callable[[int], int], length: int, agents: int) -> Iterator[tuple[int, int]]:
-    """Each group of agents that holds the same number of leading positions, with that number.
+    """Yield each group of agents that holds the same number of leading positions, with that number.
 
     An agent holds a block only with all its parents, so one binary search serves them all, and
     forks where they differ.
@@ -85,11 +84,13 @@ def numbers(mask: int) -> tuple[int, ...]:
     return tuple(found)
 
 
-class Reach:
+class PrefixIndex:
+    """The blocks that agents report in each tier, and provisional ones for work just sent."""
+
     def __init__(self) -> None:
         self.tiers = {tier: BlockIndex() for tier in TIERS}
         self._device = self.tiers[DEVICE]
-        self._promised: dict[bytes, int] = {}
+        self._provisional: dict[bytes, int] = {}
 
     def apply(self, update: StateUpdate, agent: AgentView) -> None:
         self._device.drop(update.dropped_blocks, agent.bit)
@@ -103,47 +104,48 @@ class Reach:
         for index in self.tiers.values():
             yield from index.sweep(agents)
 
-    def promise(self, keys: Sequence[bytes], agent: AgentView, hits: int) -> Sequence[bytes]:
-        """Counts them as on its device. Returns those that it has not reported, to `withdraw`."""
+    def add_provisional(
+        self, keys: Sequence[bytes], agent: AgentView, hits: int
+    ) -> Sequence[bytes]:
+        """Count a prompt's blocks as on the agent's device. Return those it has not reported."""
         holders = self._device.holders
-        counts = agent.promises
+        counts = agent.provisional
         bit = agent.bit
         if hits and not holders(keys[hits - 1]) & bit:
             hits = bisect_left(keys, True, hi=hits, key=lambda key: not holders(key) & bit)
-        for key in (new := keys[hits:]):
+        new = keys[hits:]
+        for key in new:
             counts[key] = counts.get(key, 0) + 1
-            self._promised[key] = self._promised.get(key, 0) | bit
+            self._provisional[key] = self._provisional.get(key, 0) | bit
         return new
 
-    def withdraw(self, keys: Sequence[bytes], agent: AgentView) -> None:
+    def remove_provisional(self, keys: Sequence[bytes], agent: AgentView) -> None:
         for key in keys:
-            if (left := agent.promises.pop(key, 0) - 1) > 0:
-                agent.promises[key] = left
-            elif left == 0 and (others := self._promised.pop(key) ^ agent.bit):
-                self._promised[key] = others
+            if (left := agent.provisional.pop(key, 0) - 1) > 0:
+                agent.provisional[key] = left
+            elif left == 0 and (others := self._provisional.pop(key) ^ agent.bit):
+                self._provisional[key] = others
 
-    def forget_promises(self, agent: AgentView) -> None:
-        agent.promises = dict.fromkeys(agent.promises, 1)
-        self.withdraw(list(agent.promises), agent)
+    def clear_provisional(self, agent: AgentView) -> None:
+        agent.provisional = dict.fromkeys(agent.provisional, 1)
+        self.remove_provisional(list(agent.provisional), agent)
 
-    def measure(
-        self,
-        keys: Sequence[bytes],
-        reusable: int,
-        among: int,
-        agents: Mapping[int, AgentView],
+    def match(
+        self, keys: Sequence[bytes], reusable: int, among: int, agents: Mapping[int, AgentView]
     ) -> tuple[dict[int, int], dict[int, float]]:
-        """By an agent's number, the blocks that would be hits, and the seconds to restore them."""
+        """Return, by agent number, the blocks that would hit and the seconds to restore them."""
         holders = self._device.holders
-        promised = self._promised.get
+        provisional = self._provisional.get
         blocks: dict[int, int] = {}
         restores: dict[int, float] = {}
-        on_device = prefixes(lambda at: holders(keys[at]) | promised(keys[at], 0), reusable, among)
+        on_device = prefixes(
+            lambda at: holders(keys[at]) | provisional(keys[at], 0), reusable, among
+        )
         for group, count in on_device:
             blocks |= dict.fromkeys(numbers(group), count)
-        # As an agent would go about it: each tier adds what the nearer ones lack.
+        # As on the agent, each tier adds only what the nearer ones lack.
         for tier in TIERS[1:]:
-            for group, end in self._below(tier, keys, among):
+            for group, end in self._match_tier(tier, keys, among):
                 end = min(end, reusable)
                 for number in numbers(group):
                     if (gain := end - blocks.get(number, 0)) <= 0:
@@ -153,7 +155,8 @@ class Reach:
                         restores[number] = restores.get(number, 0) + gain * rate
         return blocks, restores
 
-    def _below(self, tier: str, keys: Sequence[bytes], among: int) -> list[tuple[int, int]]:
+    def _match_tier(self, tier: str, keys: Sequence[bytes], among: int) -> list[tuple[int, int]]:
+        """Return groups of agents and their blocks in a lower tier, judged by its landmarks."""
         holders = self.tiers[tier].holders
         if not (keys and among & holders(keys[0])):
             return []

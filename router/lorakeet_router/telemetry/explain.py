@@ -1,5 +1,4 @@
-"""One request as JSON: what was predicted for each agent, and what came to pass."""
-# MERGED An explanation's gist, in plain sentences.
+"""Explains one request as JSON: each agent's predicted cost, the measured times, and a verdict."""
 
 from pydantic.alias_generators import to_camel
 
@@ -10,14 +9,97 @@ from lorakeet_router.inference.request_record import Attempt, RequestRecord
 from lorakeet_router.routing.cost import Candidate
 
 _SOURCES = {"absent": " from a peer or its source", "disk": " from disk", "ram": " from RAM"}
-
-# Those that are both predicted and measured.
+_PLACES = {"slot": "in a slot", "ram": "in RAM"}
+# These parts of the time to the first token are both predicted and measured.
 _TERMS = {
     to_camel(term): term for term in ("queue", "slot_wait", "adapter_load", "restore", "prefill")
 }
 
 
-def verdict(request: Json) -> str:
+def summary(record: RequestRecord, router: str) -> Json:
+    return {
+        "id": record.id,
+        "time": record.time,
+        "router": router,
+        "tenant": record.tenant,
+        "model": record.model,
+        "pool": record.pool,
+        "side": record.target.side if record.target and record.target.revision else None,
+        "revision": record.digest,
+        "agent": record.agent,
+        "outcome": "running" if record.ended is None else record.outcome,
+        "promptTokens": record.usage.prompt_tokens,
+        "cachedTokens": record.usage.cached_tokens,
+        "outputTokens": record.usage.completion_tokens,
+        "firstTokenSeconds": record.first_token_seconds,
+        "predictedSeconds": record.predicted_seconds,
+        "seconds": record.seconds,
+    }
+
+
+def explanation(record: RequestRecord, router: str) -> Json:
+    attempt = record.deciding_attempt
+    facts = summary(record, router) | {
+        "error": record.error,
+        "traceId": record.trace_id,
+        "attempts": [_attempt(each, record.started) for each in record.attempts],
+        "predicted": _candidate(attempt.chosen, attempt) if attempt else None,
+        "actual": _actual(record),
+    }
+    choice = _why_chosen(_attempt(attempt, record.started)) if attempt else None
+    return facts | {"verdict": _verdict(facts), "choice": choice}
+
+
+def _attempt(attempt: Attempt, started: float) -> Json:
+    candidates = [_candidate(candidate, attempt) for candidate in attempt.context.candidates]
+    return {
+        "agent": attempt.chosen.agent,
+        "policy": attempt.context.routing.policy,
+        "sentAfter": attempt.sent - started,
+        "failure": attempt.failure,
+        "candidates": sorted(candidates, key=lambda c: (c["cost"], not c["chosen"], c["agent"])),
+    }
+
+
+def _candidate(candidate: Candidate, attempt: Attempt) -> Json:
+    terms = attempt.context.terms(candidate)
+    return {
+        "agent": candidate.agent,
+        "chosen": candidate is attempt.chosen,
+        "requests": candidate.backlog.requests,
+        "hitTokens": candidate.hit_tokens,
+        "adapterLevel": candidate.adapter_level,
+        **{key: getattr(terms, term) for key, term in _TERMS.items()},
+        "firstToken": terms.first_token,
+        "addedWork": terms.added_work,
+        "cost": terms.first_token + terms.added_work,
+    }
+
+
+def _actual(record: RequestRecord) -> Json | None:
+    """Return the measured parts of the time to the first token, or None if no token has come."""
+    attempt = record.deciding_attempt
+    seconds = record.first_token_seconds
+    timings = record.timings
+    if attempt is None or seconds is None:
+        return None
+    on_agent: Json = {key: getattr(timings, term, None) for key, term in _TERMS.items()}
+    first_sent = record.attempts[0].sent
+    since_sent = record.started + seconds - attempt.sent
+    return {
+        "router": first_sent - record.started,
+        "retries": attempt.sent - first_sent,
+        "network": max(since_sent - sum(on_agent.values()), 0.0) if timings else None,
+        **on_agent,
+        "firstToken": seconds,
+        "adapterLevel": timings.adapter_level if timings else None,
+        "hitTokens": record.usage.cached_tokens,
+        "hitsByTier": timings.hit_tokens if timings else {},
+    }
+
+
+def _verdict(request: Json) -> str:
+    """Say in plain sentences how the request went."""
     lasted = format_seconds(request["seconds"])
     outcome = request["outcome"]
     actual = request["actual"]
@@ -36,7 +118,7 @@ def verdict(request: Json) -> str:
     return f"{_first_token(request)} {ending}".strip() if actual else ending
 
 
-def choice(attempt: Json) -> str:
+def _why_chosen(attempt: Json) -> str:
     (chosen,) = (each for each in attempt["candidates"] if each["chosen"])
     name = chosen["agent"]
     policy = attempt["policy"]
@@ -50,8 +132,7 @@ def choice(attempt: Json) -> str:
     advantages = {
         "queue": "its queue was shorter",
         "slotWait": "it had a slot to spare sooner",
-        "adapterLoad": "it had the adapter "
-        + {"slot": "in a slot", "ram": "in RAM"}.get(chosen["adapterLevel"], "on its disk"),
+        "adapterLoad": "it had the adapter " + _PLACES.get(chosen["adapterLevel"], "on its disk"),
         "restore": "it had less KV to restore",
         "prefill": f"it held {_tokens(chosen['hitTokens'])} of the prompt",
     }
@@ -90,89 +171,4 @@ def _first_token(request: Json) -> str:
 
 
 def _tokens(count: int) -> str:
-    return f"{count:,} token{'s' * (count != 1)}"
-
-
-def summary(record: RequestRecord, router: str) -> Json:
-    target = record.target
-    usage = record.usage
-    attempt = record.deciding_attempt
-    revision = target.revision if target else None
-    return {
-        "id": record.id,
-        "time": record.time,
-        "router": router,
-        "tenant": record.caller and record.caller.tenant,
-        "model": record.model,
-        "pool": target and target.pool,
-        "side": target.side if target and revision else None,
-        "revision": revision and revision.digest,
-        "agent": attempt and attempt.chosen.agent,
-        "outcome": "running" if record.ended is None else record.outcome,
-        "promptTokens": usage.prompt_tokens,
-        "cachedTokens": usage.cached_tokens,
-        "outputTokens": usage.completion_tokens,
-        "firstTokenSeconds": record.first_token_seconds,
-        "predictedSeconds": record.predicted_seconds,
-        "seconds": record.seconds,
-    }
-
-
-def explanation(record: RequestRecord, router: str) -> Json:
-    attempt = record.deciding_attempt
-    told = summary(record, router) | {
-        "error": record.error,
-        "traceId": record.trace_id,
-        "attempts": [_attempt(each, record.started) for each in record.attempts],
-        "predicted": attempt and _candidate(attempt.chosen, attempt),
-        "actual": _actual(record),
-    }
-    why = attempt and choice(_attempt(attempt, record.started))
-    return told | {"verdict": verdict(told), "choice": why}
-
-
-def _attempt(attempt: Attempt, started: float) -> Json:
-    candidates = [_candidate(candidate, attempt) for candidate in attempt.question.candidates]
-    return {
-        "agent": attempt.chosen.agent,
-        "policy": attempt.question.routing.policy,
-        "sentAfter": attempt.sent - started,
-        "failure": attempt.failure,
-        "candidates": sorted(candidates, key=lambda c: (c["cost"], not c["chosen"], c["agent"])),
-    }
-
-
-def _candidate(candidate: Candidate, attempt: Attempt) -> Json:
-    terms = attempt.question.terms(candidate)
-    return {
-        "agent": candidate.agent,
-        "chosen": candidate is attempt.chosen,
-        "requests": candidate.backlog.requests,
-        "hitTokens": candidate.hit_tokens,
-        "adapterLevel": candidate.adapter_level,
-        **{key: getattr(terms, term) for key, term in _TERMS.items()},
-        "firstToken": terms.first_token,
-        "addedWork": terms.added_work,
-        "cost": terms.first_token + terms.added_work,
-    }
-
-
-def _actual(record: RequestRecord) -> Json | None:
-    attempt = record.deciding_attempt
-    seconds = record.first_token_seconds
-    timings = record.timings
-    if attempt is None or seconds is None:
-        return None
-    on_agent: Json = {key: timings and getattr(timings, term) for key, term in _TERMS.items()}
-    first_sent = record.attempts[0].sent
-    since_sent = record.started + seconds - attempt.sent
-    return {
-        "router": first_sent - record.started,
-        "retries": attempt.sent - first_sent,
-        "network": timings and max(since_sent - sum(on_agent.values()), 0.0),
-        **on_agent,
-        "firstToken": seconds,
-        "adapterLevel": timings and timings.adapter_level,
-        "hitTokens": record.usage.cached_tokens,
-        "hitsByTier": timings.hit_tokens if timings else {},
-    }
+    return "1 token" if count == 1 else f"{count:,} tokens"

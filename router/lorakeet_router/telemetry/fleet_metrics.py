@@ -1,23 +1,24 @@
-"""Agents and adapters, as this router sees them."""
-# MERGED Each agent's KV tiers, as it last reported them.
+"""Prometheus gauges that are read at each scrape: agents, adapters, KV tiers and tokenizers."""
 
 import heapq
 import time
 from collections.abc import Iterator
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from lorakeet_core.protocol.catalog import Catalog
 from lorakeet_core.telemetry.metrics import gauges, tier_families
 from lorakeet_router.fleet.fleet import Fleet
+from lorakeet_router.text.tokenizer_cache import TokenizerCache
 
 MAX_UNMET_PINS = 100
 
 
 class FleetMetrics(Collector):
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, tokenizers: TokenizerCache) -> None:
         self._fleet = fleet
+        self._tokenizers = tokenizers
 
     def collect(self) -> Iterator[Metric]:
         catalog = self._fleet.catalog or Catalog()
@@ -26,10 +27,21 @@ class FleetMetrics(Collector):
         states = (["ready"], ready), (["not_ready"], len(catalog.adapters) - ready)
         yield gauges("lorakeet_adapters", "Adapters, by state.", ["state"], states)
         yield _unmet_pins(catalog)
+        tiers = [
+            ([agent.pool, agent.name, tier], stats)
+            for agent, state in self._fleet.live.items()
+            for tier, stats in state.gauges.tiers.items()
+        ]
+        yield from tier_families("lorakeet_kv", ["pool", "agent", "tier"], tiers)
+        cache = self._tokenizers
+        name = "lorakeet_tokenizer"
+        yield GaugeMetricFamily(f"{name}s", "Adapters' tokenizers in the cache.", len(cache.own))
+        yield GaugeMetricFamily(f"{name}_capacity", "How many it may hold.", cache.capacity())
+        yield CounterMetricFamily(f"{name}_loads", "Tokenizers loaded.", cache.loads)
+        yield CounterMetricFamily(f"{name}_evictions", "Tokenizers evicted.", cache.evictions)
 
     def _agents(self, catalog: Catalog) -> tuple[Metric, ...]:
         labels = ["pool", "agent"]
-        pools = self._fleet.pools
         up = GaugeMetricFamily("lorakeet_agent_up", "Whether its stream is open.", labels=labels)
         in_flight = GaugeMetricFamily(
             "lorakeet_requests_in_flight", "This router's requests on an agent.", labels=labels
@@ -39,7 +51,7 @@ class FleetMetrics(Collector):
         )
         for agent in catalog.agents:
             names = [agent.pool, agent.name]
-            view = pools[agent.pool].agents.get(agent.name)
+            view = self._fleet.pools[agent.pool].agents.get(agent.name)
             up.add_metric(names, view is not None)
             in_flight.add_metric(names, view.requests if view else 0)
             ejected.add_metric(names, view is not None and not view.is_healthy(time.monotonic()))
@@ -58,16 +70,3 @@ def _unmet_pins(catalog: Catalog) -> Metric:
         ["adapter", "pool", "reason"],
         ((values, 1) for _, *values in heapq.nsmallest(MAX_UNMET_PINS, unmet)),
     )
-
-
-class TierMetrics(Collector):
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-
-    def collect(self) -> Iterator[Metric]:
-        tiers = [
-            ([agent.pool, agent.name, tier], stats)
-            for agent, state in self._fleet.live.items()
-            for tier, stats in state.gauges.tiers.items()
-        ]
-        return tier_families("lorakeet_kv", ["pool", "agent", "tier"], tiers)

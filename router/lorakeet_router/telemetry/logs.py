@@ -1,51 +1,46 @@
-"""Logs the requests that went wrong for a cause of ours. The usage log has all of them."""
-# MERGED One JSON line for each request. A thread writes them, so a slow file holds up no request.
+"""Two logs of requests: warnings for those that failed, and the usage log of them all."""
 
 import logging
 import os
 import threading
-import time
 from datetime import UTC, datetime
 
 from pydantic_core import to_json
 
+from lorakeet_core.names import namespace_of
 from lorakeet_core.telemetry.logs import OutageLog
 from lorakeet_router.inference.request_record import RequestRecord
 
 # An outage fails every request, and its log must not add to it.
-MOST_EACH_SECOND = 10
-
-log = logging.getLogger(__name__)
-
-VERSION = 1
+MAX_WARNINGS_PER_SECOND = 10
+USAGE_LOG_VERSION = 1
 FLUSH_SECONDS = 0.1
 CLOSE_SECONDS = 2.0
 MAX_UNWRITTEN_BYTES = 64 * 1024**2
 
+log = logging.getLogger(__name__)
 
-class RequestLogs:
+
+class FailureLog:
+    """Warns of each request that ended in a server error or needed a second agent."""
+
     def __init__(self) -> None:
         self._second = 0
         self._written = 0
 
     def observe(self, record: RequestRecord) -> None:
+        fields = log_fields(record)
         if record.status < 500 and len(record.attempts) < 2:
-            log.debug("request %s: %s", record.id, record.outcome, extra=log_fields(record))
+            log.debug("request %s: %s", record.id, record.outcome, extra=fields)
             return
         if (second := int(record.ended or 0)) != self._second:
             self._second = second
             self._written = 0
-        if self._written < MOST_EACH_SECOND:
+        if self._written < MAX_WARNINGS_PER_SECOND:
             self._written += 1
             causes = [f"on {a.chosen.agent}, {a.failure}" for a in record.attempts if a.failure]
-            story = "; ".join(causes) or record.error
-            log.warning(
-                "request %s ended %s: %s",
-                record.id,
-                record.outcome,
-                story,
-                extra=log_fields(record),
-            )
+            cause = "; ".join(causes) or record.error
+            log.warning("request %s ended %s: %s", record.id, record.outcome, cause, extra=fields)
 
 
 def log_fields(record: RequestRecord) -> dict[str, str | None]:
@@ -53,6 +48,8 @@ def log_fields(record: RequestRecord) -> dict[str, str | None]:
 
 
 class UsageLog:
+    """Writes a JSON line for each request. A thread does it, so a slow file holds up nothing."""
+
     def __init__(self, descriptor: int) -> None:
         self.dropped = 0
         self._descriptor = descriptor
@@ -62,11 +59,11 @@ class UsageLog:
         self._thread = threading.Thread(target=self._keep_writing, name="usage", daemon=True)
         self._thread.start()
 
-    def add(self, record: RequestRecord) -> None:
+    def observe(self, record: RequestRecord) -> None:
         if len(self._unwritten) > MAX_UNWRITTEN_BYTES:
             self.dropped += 1
         else:
-            self._unwritten.extend(_line(record))
+            self._unwritten.extend(_usage_line(record))
 
     def close(self) -> None:
         self._closing.set()
@@ -89,25 +86,22 @@ class UsageLog:
             self._outage.begins(error)
 
 
-def _line(record: RequestRecord) -> bytes:
-    caller = record.caller
-    target = record.target
-    usage = record.usage
-    revision = target.revision if target else None
+def _usage_line(record: RequestRecord) -> bytes:
+    adapter = record.target.revision if record.target else None
     fields = {
-        "version": VERSION,
+        "version": USAGE_LOG_VERSION,
         "time": datetime.now(UTC),
         "requestId": record.id,
-        "caller": caller and caller.tenant,
-        "keyId": caller and caller.key_id,
-        "owner": (target and target.owner) or None,
-        "adapter": revision and revision.name,
-        "pool": target and target.pool,
-        "revision": revision and revision.digest,
+        "caller": record.tenant,
+        "keyId": record.caller.key_id if record.caller else None,
+        "owner": namespace_of(adapter.name) if adapter else None,
+        "adapter": adapter.name if adapter else None,
+        "pool": record.pool,
+        "revision": record.digest,
         "outcome": record.outcome,
-        "promptTokens": usage.prompt_tokens,
-        "cachedTokens": usage.cached_tokens,
-        "outputTokens": usage.completion_tokens,
-        "seconds": round(time.monotonic() - record.started, 4),
+        "promptTokens": record.usage.prompt_tokens,
+        "cachedTokens": record.usage.cached_tokens,
+        "outputTokens": record.usage.completion_tokens,
+        "seconds": round(record.seconds, 4),
     }
     return to_json(fields) + b"\n"

@@ -1,111 +1,44 @@
-"""One router's share of the traffic, and how it answers an inquiry about it."""
-# MERGED The requests that can still be explained. A flood of quick or refused ones evicts no slow one.
+"""Keeps one router's recent requests and traffic, and answers the admin port's queries on them."""
 
 import heapq
 import time
 from collections import OrderedDict
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Literal
 
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.types import Json
 from lorakeet_router.inference.request_record import RequestRecord
 from lorakeet_router.telemetry.explain import explanation, summary
-from lorakeet_router.telemetry.keepsake import Keepsake
-from lorakeet_router.telemetry.tallies import Batches
 from lorakeet_router.telemetry.traffic_stats import Steps, TrafficCounts, TrafficTimeline, total
 
-MOST_SERVED = 5000
-MOST_OF_EACH_OTHER = 1000
-# A request remembers each agent that it could have gone to, so a large pool keeps fewer.
-CANDIDATES_EACH = 16
-SLOWEST_OF_SECONDS = 5
-
-Show = Literal["recent", "slowest", "failed"]
-
+MAX_SERVED = 5000
+# This limits each of the refused, the failed and the slow requests.
+MAX_OF_OTHER_KINDS = 1000
+# A record has each agent that it could have gone to, so with more than these, fewer are kept.
+CANDIDATES_PER_RECORD = 16
+SLOWEST_PERIOD_SECONDS = 5
 STEP_SECONDS = 5
 # There may be thousands of revisions, so their steps are few.
 REVISION_STEP_SECONDS = 300
 
-
-class _Shelf:
-    def __init__(self, size: int) -> None:
-        self.kept: OrderedDict[str, Keepsake] = OrderedDict()
-        self._room = size * CANDIDATES_EACH
-
-    def add(self, request: Keepsake) -> None:
-        self.kept[request.id] = request
-        self._room -= max(request.candidates, CANDIDATES_EACH)
-        while self._room < 0:
-            self._room += max(self.kept.popitem(last=False)[1].candidates, CANDIDATES_EACH)
-
-    def discard(self, request: Keepsake) -> None:
-        if self.kept.pop(request.id, None):
-            self._room += max(request.candidates, CANDIDATES_EACH)
-
-
-class Recollection:
-    def __init__(self) -> None:
-        self._running: dict[str, RequestRecord] = {}
-        self._served = _Shelf(MOST_SERVED)
-        self._refused, self._failed, self._slow = (_Shelf(MOST_OF_EACH_OTHER) for _ in range(3))
-        shelves = self._served, self._refused, self._failed, self._slow
-        self._all: list[dict[str, Any]] = [self._running, *(shelf.kept for shelf in shelves)]
-        self._slowest_now: tuple[float, Keepsake] | None = None
-
-    def begin(self, record: RequestRecord) -> None:
-        self._running[record.id] = record
-
-    def end(self, record: RequestRecord, now: float) -> None:
-        del self._running[record.id]
-        kept = Keepsake(record)
-        if not record.status:
-            self._served.add(kept)
-        else:
-            (self._failed if record.attempts or record.status >= 500 else self._refused).add(kept)
-        if record.attempts:
-            self._keep_if_slowest(kept, now)
-
-    def find(self, request_id: str) -> RequestRecord | None:
-        return next((_whole(held[request_id]) for held in self._all if request_id in held), None)
-
-    def pick(self, show: Show, model: str | None, limit: int) -> list[RequestRecord]:
-        found: dict[str, RequestRecord | Keepsake] = {}
-        failed: list[dict[str, Any]] = [self._failed.kept, self._refused.kept]
-        for held in failed if show == "failed" else self._all:
-            # Newest first, so that the heap seldom changes.
-            requests = (r for r in reversed(held.values()) if model is None or r.model == model)
-            found |= {r.id: r for r in islice(requests, None if show == "slowest" else limit)}
-        rank = attrgetter("waited_seconds" if show == "slowest" else "time")
-        return list(map(_whole, heapq.nlargest(limit, found.values(), key=rank)))
-
-    def _keep_if_slowest(self, request: Keepsake, now: float) -> None:
-        period = now // SLOWEST_OF_SECONDS
-        if self._slowest_now and self._slowest_now[0] == period:
-            if request.waited_seconds <= self._slowest_now[1].waited_seconds:
-                return
-            self._slow.discard(self._slowest_now[1])
-        self._slowest_now = period, request
-        self._slow.add(request)
-
-
-def _whole(request: RequestRecord | Keepsake) -> RequestRecord:
-    return request.unpack() if isinstance(request, Keepsake) else request
+Show = Literal["recent", "slowest", "failed"]
 
 
 @dataclass(frozen=True)
 class Listing:
+    """Which requests to list."""
+
     show: Show
     model: str | None
     limit: int
 
 
 @dataclass(frozen=True)
-class Inquiry:
-    """Routers exchange this and `Findings`, so a new field needs a default."""
+class HistoryQuery:
+    """What the admin port wants to know. Routers send it to each other, and get a result back."""
 
     traffic_since: float | None = None
     sides: dict[str, RevisionId] = field(default_factory=dict)
@@ -114,9 +47,9 @@ class Inquiry:
 
 
 @dataclass
-class Findings:
+class HistoryResult:
     traffic: Steps = field(default_factory=dict)
-    """By agent, with the empty name for requests that reached none."""
+    """Each step's counts are by agent, with the name "" for requests that reached none."""
     sides: dict[str, TrafficCounts] = field(default_factory=dict)
     requests: list[Json] = field(default_factory=list)
     explanation: Json | None = None
@@ -125,44 +58,105 @@ class Findings:
 class RequestHistory:
     def __init__(self, router: str) -> None:
         self.router = router
-        self._requests = Recollection()
+        self.by_revision = TrafficTimeline(REVISION_STEP_SECONDS)
         self._by_agent = TrafficTimeline(STEP_SECONDS)
-        self._by_revision = TrafficTimeline(REVISION_STEP_SECONDS)
-        self._ended = Batches(self._count)
-        self.observe = self._ended.add
+        self._records = RecordStore()
 
-    @property
-    def sides_since(self) -> int:
-        return self._by_revision.oldest(time.time())
+    def begin(self, record: RequestRecord) -> None:
+        self._records.begin(record)
 
-    def begin(self, record: RequestRecord, headers: Mapping[bytes, bytes]) -> None:
-        self._requests.begin(record)
-
-    def _count(self, record: RequestRecord) -> None:
+    def observe(self, record: RequestRecord) -> None:
         now = record.time + record.seconds
-        attempt = record.deciding_attempt
-        target = record.target
-        self._requests.end(record, now)
-        self._by_agent.tally(attempt.chosen.agent if attempt else "", now).count(record)
-        if target and target.revision:
-            self._by_revision.tally(_key(target.side, target.revision), now).count(record)
+        self._records.end(record, now)
+        self._by_agent.counts(record.agent or "", now).add(record)
+        if (target := record.target) and target.revision:
+            self.by_revision.counts(_key(target.side, target.revision), now).add(record)
 
-    def answer(self, inquiry: Inquiry) -> Findings:
-        self._ended.flush()
+    def answer(self, query: HistoryQuery) -> HistoryResult:
         now = time.time()
-        found = Findings()
-        if inquiry.traffic_since is not None:
-            found.traffic = self._by_agent.since(inquiry.traffic_since, now)
-        for side, revision in inquiry.sides.items():
+        result = HistoryResult()
+        if query.traffic_since is not None:
+            result.traffic = self._by_agent.since(query.traffic_since, now)
+        for side, revision in query.sides.items():
             key = _key(side, revision)
-            steps = self._by_revision.since(0, now).values()
-            found.sides[side] = total(step[key] for step in steps if key in step)
-        if listing := inquiry.listing:
-            picked = self._requests.pick(listing.show, listing.model, listing.limit)
-            found.requests = [summary(record, self.router) for record in picked]
-        if inquiry.request_id and (record := self._requests.find(inquiry.request_id)):
-            found.explanation = explanation(record, self.router)
-        return found
+            steps = self.by_revision.since(0, now).values()
+            result.sides[side] = total(step[key] for step in steps if key in step)
+        if listing := query.listing:
+            records = self._records.select(listing.show, listing.model, listing.limit)
+            result.requests = [summary(record, self.router) for record in records]
+        if query.request_id and (record := self._records.find(query.request_id)):
+            result.explanation = explanation(record, self.router)
+        return result
+
+
+class RecordStore:
+    """Keeps each kind of request apart, so a flood of quick or refused ones evicts no slow one."""
+
+    def __init__(self) -> None:
+        self._running: dict[str, RequestRecord] = {}
+        self._served = _BoundedRecords(MAX_SERVED)
+        self._refused = _BoundedRecords(MAX_OF_OTHER_KINDS)
+        self._failed = _BoundedRecords(MAX_OF_OTHER_KINDS)
+        self._slow = _BoundedRecords(MAX_OF_OTHER_KINDS)
+        self._all = self._running, self._served, self._refused, self._failed, self._slow
+        self._slowest: tuple[float, RequestRecord] | None = None
+
+    def begin(self, record: RequestRecord) -> None:
+        self._running[record.id] = record
+
+    def end(self, record: RequestRecord, now: float) -> None:
+        del self._running[record.id]
+        if not record.status:
+            self._served.add(record)
+        elif record.attempts or record.status >= 500:
+            self._failed.add(record)
+        else:
+            self._refused.add(record)
+        if record.attempts:
+            self._keep_if_slowest(record, period=now // SLOWEST_PERIOD_SECONDS)
+
+    def find(self, request_id: str) -> RequestRecord | None:
+        return next((records[request_id] for records in self._all if request_id in records), None)
+
+    def select(self, show: Show, model: str | None, limit: int) -> list[RequestRecord]:
+        found: dict[str, RequestRecord] = {}
+        for records in (self._failed, self._refused) if show == "failed" else self._all:
+            # The newest come first, so that the heap seldom changes.
+            matches = (r for r in reversed(records.values()) if model is None or r.model == model)
+            found |= {r.id: r for r in islice(matches, None if show == "slowest" else limit)}
+        rank = attrgetter("waited_seconds" if show == "slowest" else "time")
+        return heapq.nlargest(limit, found.values(), key=rank)
+
+    def _keep_if_slowest(self, record: RequestRecord, period: float) -> None:
+        if self._slowest and self._slowest[0] == period:
+            if record.waited_seconds <= self._slowest[1].waited_seconds:
+                return
+            self._slow.discard(self._slowest[1])
+        self._slowest = period, record
+        self._slow.add(record)
+
+
+class _BoundedRecords(OrderedDict[str, RequestRecord]):
+    """Holds the newest `size` records by id, or fewer if they have many candidates."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self._room = size * CANDIDATES_PER_RECORD
+
+    def add(self, record: RequestRecord) -> None:
+        self[record.id] = record
+        self._room -= _weight(record)
+        while self._room < 0:
+            self._room += _weight(self.popitem(last=False)[1])
+
+    def discard(self, record: RequestRecord) -> None:
+        if self.pop(record.id, None):
+            self._room += _weight(record)
+
+
+def _weight(record: RequestRecord) -> int:
+    candidates = sum([len(attempt.context.candidates) for attempt in record.attempts])
+    return max(candidates, CANDIDATES_PER_RECORD)
 
 
 def _key(side: str, revision: RevisionId) -> str:

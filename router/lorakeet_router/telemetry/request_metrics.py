@@ -1,318 +1,267 @@
-"""Prometheus metrics. A label that holds a tenant's or an adapter's name has a cap."""
-# MERGED This router's requests, by pool.
-# MERGED This router's requests, by tenant. Only so many tenants have series of their own.
-# MERGED Metrics by adapter and side. They exist only while a canary does, so their number is bounded.
+"""Prometheus metrics of the requests that have ended: by pool, by tenant and by canary."""
 
-import asyncio
-import copy
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from typing import TypeVar
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import Counter, Histogram, Metric, disable_created_metrics
 from prometheus_client.registry import Collector
 
 from lorakeet_core.errors import RequestError
 from lorakeet_core.protocol.catalog import CanaryEntry
-from lorakeet_core.telemetry.metrics import counters, gauges
-from lorakeet_router.fleet.directory import CANARY, STABLE, Target
+from lorakeet_core.telemetry.metrics import gauges
+from lorakeet_router.fleet.directory import CANARY, STABLE
 from lorakeet_router.fleet.fleet import Fleet
 from lorakeet_router.inference.request_record import RequestRecord
-from lorakeet_router.telemetry.fleet_metrics import FleetMetrics, TierMetrics
-from lorakeet_router.telemetry.tallies import (
-    ENDED,
-    Batches,
-    Distribution,
-    Tally,
-    histograms,
-    tally_families,
-)
 from lorakeet_router.tenants.limits import Limiter
-from lorakeet_router.text.tokenizer_cache import TokenizerCache
 
 MAX_CANARIES = 500
-_PREFIX = "lorakeet_canary"
-_LABELS = ("adapter", "side")
-
-FIRST_TOKEN_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
-_DURATION_BOUNDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600, 1800)
-_TOKEN_BOUNDS = (0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
-_RATIO_BOUNDS = (0.125, 0.25, 0.5, 0.8, 1, 1.25, 2, 4, 8, 16)
-# By the attribute of `_Pool` that each shows.
-_HISTOGRAMS = {
-    "first_token": ("time_to_first_token_seconds", "From a request's arrival to its first token."),
-    "predicted": ("predicted_time_to_first_token_seconds", "What routing expected that to be."),
-    "surprise": ("first_token_actual_to_predicted_ratio", "The one over the other."),
-    "per_token": ("time_per_output_token_seconds", "A whole reply's mean, after its first token."),
-    "duration": ("request_duration_seconds", "From arrival to the end of a whole reply."),
-}
-
 MAX_TENANTS = 1000
 IDLE_SECONDS = 3600.0
-# No namespace can have either name.
+# No namespace can have either of these names.
 NO_TENANT = ""
-OTHERS = "_other"
+OTHER_TENANTS = "_other"
 
-SAMPLES_AT_A_TIME = 250
+_FIRST_TOKEN_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_DURATION_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600, 1800)
+_TOKEN_BUCKETS = (0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
+_RATIO_BUCKETS = (0.125, 0.25, 0.5, 0.8, 1, 1.25, 2, 4, 8, 16)
+_FIRST_TOKEN_HELP = "From a request's arrival to its first token."
 
+M = TypeVar("M", Counter, Histogram)
 
-@dataclass(slots=True)
-class _Side:
-    first_token: Distribution
-    outcomes: Counter[str] = field(default_factory=lambda: Counter(ok=0))
-    output_tokens: int = 0
-
-
-@dataclass(slots=True)
-class _Trial:
-    digest: str
-    sides: dict[str, _Side]
+disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
-class CanaryMetrics(Collector):
-    def __init__(self, fleet: Fleet, buckets: Sequence[float]) -> None:
-        self._fleet = fleet
-        self._buckets = buckets
-        self._trials: dict[str, _Trial] = {}
+class _Children(dict[tuple[str, ...], M]):
+    """Caches a metric's children by their label values, since `labels` is slow."""
 
-    def observe(self, target: Target, outcome: str, first_token: float | None, tokens: int) -> None:
-        if not target.revision or not (canary := self._canary(name := target.revision.name)):
-            return
-        if target.side == CANARY and target.revision.digest != canary.revision:
-            return
-        trial = self._trials.get(name)
-        if trial is None and len(self._trials) >= MAX_CANARIES:
-            return
-        if trial is None or trial.digest != canary.revision:
-            sides = {side: _Side(Distribution(self._buckets)) for side in (STABLE, CANARY)}
-            trial = self._trials[name] = _Trial(canary.revision, sides)
-        side = trial.sides[target.side]
-        side.outcomes[outcome] += 1
-        side.output_tokens += tokens
-        if first_token is not None:
-            side.first_token.add(first_token)
+    def __init__(self, metric: M) -> None:
+        self.metric: M = metric
+
+    def __missing__(self, labels: tuple[str, ...]) -> M:
+        return self.setdefault(labels, self.metric.labels(*labels))
+
+
+class _Group(Collector):
+    """Metrics that share their first labels. Every group counts requests by outcome."""
+
+    def __init__(self, prefix: str, *labels: str) -> None:
+        self._prefix = prefix
+        self._labels = labels
+        self._metrics: list[_Children[Counter] | _Children[Histogram]] = []
+        self._requests = self._counter(
+            "requests", "Generation requests that have ended.", "outcome"
+        )
 
     def collect(self) -> Iterator[Metric]:
-        shares = {
-            name: canary.percent
-            for name, trial in self._trials.items()
-            if (canary := self._canary(name)) and canary.revision == trial.digest
-        }
-        self._trials = {name: self._trials[name] for name in shares}
-        sides = [
-            ((name, side), own)
-            for name, trial in self._trials.items()
-            for side, own in trial.sides.items()
-        ]
-        yield gauges(
-            f"{_PREFIX}_percent",
-            "A canary's share of conversations.",
-            ["adapter"],
-            (([name], percent) for name, percent in shares.items()),
-        )
-        yield counters(
-            f"{_PREFIX}_requests",
-            ENDED,
-            [*_LABELS, "outcome"],
-            (((*at, outcome), n) for at, side in sides for outcome, n in side.outcomes.items()),
-        )
-        yield counters(
-            f"{_PREFIX}_output_tokens",
-            "Tokens generated.",
-            _LABELS,
-            ((at, side.output_tokens) for at, side in sides),
-        )
-        yield histograms(
-            f"{_PREFIX}_time_to_first_token_seconds",
-            "From a request's arrival to its first token.",
-            _LABELS,
-            ((at, side.first_token) for at, side in sides),
-        )
+        for children in self._metrics:
+            yield from children.metric.collect()
 
-    def _canary(self, name: str) -> CanaryEntry | None:
-        entry = self._fleet.catalog and self._fleet.catalog.adapters.get(name)
-        return entry.canary if entry else None
+    def _counter(self, name: str, text: str, *more_labels: str) -> _Children[Counter]:
+        metric = Counter(name, text, self._labels + more_labels, self._prefix, registry=None)
+        self._metrics.append(children := _Children(metric))
+        return children
+
+    def _histogram(self, name: str, text: str, buckets: Sequence[float]) -> _Children[Histogram]:
+        metric = Histogram(name, text, self._labels, self._prefix, registry=None, buckets=buckets)
+        self._metrics.append(children := _Children(metric))
+        return children
+
+    def _start_series(self, *labels: str, outcomes: Sequence[str] = ()) -> None:
+        """Start series at 0, since `rate` cannot see the rise with which a series appears."""
+        for outcome in outcomes:
+            self._requests[*labels, outcome]
+        for children in self._metrics:
+            # Requests with no pool or tenant have no first token, so they need no histograms.
+            if children is not self._requests and (labels[0] or type(children.metric) is Counter):
+                children[labels]
+
+    def _remove_series(self, names: Container[str]) -> None:
+        """Remove every series whose first label is one of `names`."""
+        for children in self._metrics:
+            for labels in [labels for labels in children if labels[0] in names]:
+                children.metric.remove(*labels)
+                del children[labels]
 
 
-def _codes(kind: type[RequestError]) -> Iterator[str]:
-    yield kind.code
-    for subclass in kind.__subclasses__():
-        yield from _codes(subclass)
+class _UsageGroup(_Group):
+    """A group that also counts tokens."""
+
+    def __init__(self, prefix: str, label: str) -> None:
+        super().__init__(prefix, label)
+        self._prompt = self._counter("prompt_tokens", "Prompt tokens, cached or not.")
+        self._cached = self._counter("cached_tokens", "Prompt tokens served from a cache.")
+        self._output = self._counter("output_tokens", "Tokens generated.")
+
+    def _count(self, name: str, record: RequestRecord) -> None:
+        self._requests[name, record.outcome].inc()
+        self._prompt[(name,)].inc(record.usage.prompt_tokens)
+        self._cached[(name,)].inc(record.usage.cached_tokens)
+        self._output[(name,)].inc(record.usage.completion_tokens)
 
 
-class _Pool:
-    def __init__(self) -> None:
-        # All start at 0, since `rate` cannot see the rise with which a series appears.
-        self.tally = Tally(dict.fromkeys(("ok", "aborted", *_codes(RequestError)), 0))
-        self.first_token = Distribution(FIRST_TOKEN_BOUNDS)
-        self.predicted = Distribution(FIRST_TOKEN_BOUNDS)
-        self.surprise = Distribution(_RATIO_BOUNDS)
-        self.per_token = Distribution(_TOKEN_BOUNDS)
-        self.duration = Distribution(_DURATION_BOUNDS)
+class PoolMetrics(_UsageGroup):
+    """Requests by pool. One that is refused before its model is known has the pool ""."""
 
-
-class PoolMetrics(Collector):
     def __init__(self, fleet: Fleet) -> None:
+        super().__init__("lorakeet", "pool")
         self._fleet = fleet
-        # A request that is refused before its model is known has the pool "".
-        self._pools = defaultdict(_Pool, {"": _Pool()})
+        self._pools: set[str] = set()
+        self._first_token = self._histogram(
+            "time_to_first_token_seconds", _FIRST_TOKEN_HELP, _FIRST_TOKEN_BUCKETS
+        )
+        self._predicted = self._histogram(
+            "predicted_time_to_first_token_seconds",
+            "What routing expected that to be.",
+            _FIRST_TOKEN_BUCKETS,
+        )
+        self._ratio = self._histogram(
+            "first_token_actual_to_predicted_ratio", "The one over the other.", _RATIO_BUCKETS
+        )
+        self._per_token = self._histogram(
+            "time_per_output_token_seconds",
+            "A whole reply's mean, after its first token.",
+            _TOKEN_BUCKETS,
+        )
+        self._duration = self._histogram(
+            "request_duration_seconds",
+            "From arrival to the end of a whole reply.",
+            _DURATION_BUCKETS,
+        )
 
     def observe(self, record: RequestRecord) -> None:
-        pool = self._pools[record.target.pool if record.target else ""]
-        pool.tally.add(record)
+        pool = record.pool or ""
+        self._pools.add(pool)
+        self._count(pool, record)
         if (first_token := record.first_token_seconds) is None:
             return
-        pool.first_token.add(first_token)
+        labels = (pool,)
+        self._first_token[labels].observe(first_token)
         if predicted := record.predicted_seconds:
-            pool.predicted.add(predicted)
-            pool.surprise.add(first_token / predicted)
+            self._predicted[labels].observe(predicted)
+            self._ratio[labels].observe(first_token / predicted)
         if record.outcome == "ok":
-            pool.duration.add(seconds := record.seconds)
+            self._duration[labels].observe(record.seconds)
             if (later_tokens := record.usage.completion_tokens - 1) > 0:
-                pool.per_token.add((seconds - first_token) / later_tokens)
+                self._per_token[labels].observe((record.seconds - first_token) / later_tokens)
 
     def collect(self) -> Iterator[Metric]:
-        known = self._fleet.catalog.base_models.values() if self._fleet.catalog else ()
-        pools = {name: self._pools[name] for name in sorted({*known, *self._pools})}
-        yield from tally_families("lorakeet", "pool", {n: p.tally for n, p in pools.items()})
-        for attribute, (name, text) in _HISTOGRAMS.items():
-            series = (([pool], getattr(own, attribute)) for pool, own in pools.items() if pool)
-            yield histograms(f"lorakeet_{name}", text, ["pool"], series)
+        listed = self._fleet.catalog.base_models.values() if self._fleet.catalog else ()
+        for pool in sorted({"", *listed, *self._pools}):
+            self._start_series(pool, outcomes=("ok", "aborted", *_error_codes(RequestError)))
+        return super().collect()
 
 
-class TenantMetrics(Collector):
+class TenantMetrics(_UsageGroup):
+    """Requests by tenant. Tenants beyond `MAX_TENANTS` share the series of `OTHER_TENANTS`."""
+
     def __init__(self, fleet: Fleet, limiter: Limiter) -> None:
+        super().__init__("lorakeet_tenant", "tenant")
         self._fleet = fleet
         self._limiter = limiter
-        self._own: dict[str, Tally] = {}
-        self._shared = {NO_TENANT: Tally(), OTHERS: Tally()}
+        # This has each tenant with series of its own, and the time of its last request.
+        self._last_seen: dict[str, float] = {}
+        self._start_series(NO_TENANT)
+        self._start_series(OTHER_TENANTS)
 
     def observe(self, record: RequestRecord) -> None:
-        if (caller := record.caller) is None:
-            tally = self._shared[NO_TENANT]
-        else:
-            tally = self._tally_of(caller.tenant) or self._shared[OTHERS]
-        tally.add(record)
+        label = self._label_of(record.caller.tenant) if record.caller else NO_TENANT
+        if label in self._last_seen:
+            self._last_seen[label] = record.started
+        self._count(label, record)
 
     def collect(self) -> Iterator[Metric]:
         self._forget_idle()
-        running = Counter[str]()
+        running: dict[str, int] = defaultdict(int)
         for tenant, count in (+self._limiter.running).items():
-            running[tenant if self._tally_of(tenant) else OTHERS] += count
-        tallies = self._own | self._shared
+            running[self._label_of(tenant)] += count
         yield gauges(
             "lorakeet_tenant_requests_in_flight",
             "Its requests on this router.",
             ["tenant"],
-            (([tenant], running[tenant]) for tenant in tallies),
+            (([label], running[label]) for label in (*self._last_seen, NO_TENANT, OTHER_TENANTS)),
         )
-        yield from tally_families("lorakeet_tenant", "tenant", tallies)
+        yield from super().collect()
 
-    def _tally_of(self, tenant: str) -> Tally | None:
-        if (tally := self._own.get(tenant)) is None and len(self._own) < MAX_TENANTS:
-            tally = self._own[tenant] = Tally(last_started=time.monotonic())
-        return tally
+    def _label_of(self, tenant: str) -> str:
+        """Return a tenant's label, after giving it series of its own if there is room."""
+        if tenant not in self._last_seen:
+            if len(self._last_seen) >= MAX_TENANTS:
+                return OTHER_TENANTS
+            self._last_seen[tenant] = time.monotonic()
+            self._start_series(tenant)
+        return tenant
 
     def _forget_idle(self) -> None:
-        """Only for a cause, since Prometheus misses the first rise of a series that returns."""
+        """Remove an idle tenant's series, but only to make room or if it has no key left."""
         since = time.monotonic() - IDLE_SECONDS
         running = self._limiter.running
-        idle = {
-            t for t, tally in self._own.items() if tally.last_started < since and not running[t]
-        }
-        if idle and len(self._own) < MAX_TENANTS and (catalog := self._fleet.catalog):
+        idle = {name for name, at in self._last_seen.items() if at < since and not running[name]}
+        # Prometheus misses the first rise of a series that returns, so idleness is not enough.
+        if idle and len(self._last_seen) < MAX_TENANTS and (catalog := self._fleet.catalog):
             if not catalog.access.requires_keys:
                 return
             idle -= {key.tenant for key in catalog.access.keys.values()}
+        self._remove_series(idle)
         for tenant in idle:
-            del self._own[tenant]
+            del self._last_seen[tenant]
 
 
-class Metrics:
-    def __init__(self, fleet: Fleet, tokenizers: TokenizerCache, limiter: Limiter) -> None:
-        self.registry = CollectorRegistry()
-        self._pools = PoolMetrics(fleet)
-        self._tenants = TenantMetrics(fleet, limiter)
-        self._canaries = CanaryMetrics(fleet, FIRST_TOKEN_BOUNDS)
-        self._ended = Batches(self._count)
-        for collector in (
-            _Flusher(self._ended),
-            self._pools,
-            self._tenants,
-            self._canaries,
-            FleetMetrics(fleet),
-            TierMetrics(fleet),
-            _TokenizerMetrics(tokenizers),
-        ):
-            self.registry.register(collector)
-        ProcessCollector("lorakeet_router", registry=self.registry)
+class CanaryMetrics(_Group):
+    """Requests by adapter and side, for up to `MAX_CANARIES` adapters while they have a canary."""
 
-    def count(self, name: str, text: str, read: Callable[[], float]) -> None:
-        """Shows a count that is kept elsewhere."""
-        self.registry.register(
-            _Collected(lambda: CounterMetricFamily(f"lorakeet_{name}", text, read()))
+    def __init__(self, fleet: Fleet) -> None:
+        super().__init__("lorakeet_canary", "adapter", "side")
+        self._fleet = fleet
+        # This has each adapter with series, and the canary revision that they count.
+        self._digests: dict[str, str] = {}
+        self._output = self._counter("output_tokens", "Tokens generated.")
+        self._first_token = self._histogram(
+            "time_to_first_token_seconds", _FIRST_TOKEN_HELP, _FIRST_TOKEN_BUCKETS
         )
 
     def observe(self, record: RequestRecord) -> None:
-        self._ended.add(record)
-        # At once, since it counts only what ends while there is a canary.
-        if target := record.target:
-            seconds = record.first_token_seconds
-            tokens = record.usage.completion_tokens
-            self._canaries.observe(target, record.outcome, seconds, tokens)
-
-    def _count(self, record: RequestRecord) -> None:
-        self._pools.observe(record)
-        self._tenants.observe(record)
-
-
-async def render(registry: Collector) -> bytes:
-    """As `generate_latest` does, but a little at a time, so that streams go on meanwhile."""
-    pieces = []
-    for family in registry.collect():
-        for start in range(0, len(family.samples) or 1, SAMPLES_AT_A_TIME):
-            await asyncio.sleep(0)
-            text = _text_of(family, slice(start, start + SAMPLES_AT_A_TIME))
-            # Only the first piece keeps the lines HELP and TYPE.
-            pieces.append(text.split(b"\n", 2)[2] if start else text)
-    return b"".join(pieces)
-
-
-def _text_of(family: Metric, samples: slice) -> bytes:
-    part = copy.copy(family)
-    part.samples = family.samples[samples]
-    return generate_latest(_Collected(lambda: part))
-
-
-class _Collected(Collector):
-    def __init__(self, family: Callable[[], Metric]) -> None:
-        self._family = family
+        if not record.target or not record.target.revision:
+            return
+        name = record.target.revision.name
+        side = record.target.side
+        canary = self._canary_of(name)
+        if not canary or (side == CANARY and record.digest != canary.revision):
+            return
+        if self._digests.get(name) != canary.revision:
+            if name in self._digests:
+                self._remove_series({name})
+            elif len(self._digests) >= MAX_CANARIES:
+                return
+            self._digests[name] = canary.revision
+            self._start_series(name, STABLE, outcomes=["ok"])
+            self._start_series(name, CANARY, outcomes=["ok"])
+        self._requests[name, side, record.outcome].inc()
+        self._output[name, side].inc(record.usage.completion_tokens)
+        if record.first_token_seconds is not None:
+            self._first_token[name, side].observe(record.first_token_seconds)
 
     def collect(self) -> Iterator[Metric]:
-        yield self._family()
+        percents = {
+            name: canary.percent
+            for name, digest in self._digests.items()
+            if (canary := self._canary_of(name)) and canary.revision == digest
+        }
+        self._remove_series(self._digests.keys() - percents.keys())
+        self._digests = {name: self._digests[name] for name in percents}
+        series = (([name], percent) for name, percent in percents.items())
+        text = "A canary's share of conversations."
+        yield gauges("lorakeet_canary_percent", text, ["adapter"], series)
+        yield from super().collect()
+
+    def _canary_of(self, adapter: str) -> CanaryEntry | None:
+        entry = self._fleet.catalog.adapters.get(adapter) if self._fleet.catalog else None
+        return entry.canary if entry else None
 
 
-class _Flusher(Collector):
-    """It is registered first, so that the others have every request."""
-
-    def __init__(self, batches: Batches) -> None:
-        self._batches = batches
-
-    def collect(self) -> list[Metric]:
-        self._batches.flush()
-        return []
-
-
-class _TokenizerMetrics(Collector):
-    def __init__(self, cache: TokenizerCache) -> None:
-        self._cache = cache
-
-    def collect(self) -> Iterator[Metric]:
-        cache = self._cache
-        name = "lorakeet_tokenizer"
-        yield GaugeMetricFamily(f"{name}s", "Adapters' tokenizers in the cache.", len(cache.own))
-        yield GaugeMetricFamily(f"{name}_capacity", "How many it may hold.", cache.capacity())
-        yield CounterMetricFamily(f"{name}_loads", "Tokenizers loaded.", cache.loads)
-        yield CounterMetricFamily(f"{name}_evictions", "Tokenizers evicted.", cache.evictions)
+def _error_codes(kind: type[RequestError]) -> Iterator[str]:
+    yield kind.code
+    for subclass in kind.__subclasses__():
+        yield from _error_codes(subclass)

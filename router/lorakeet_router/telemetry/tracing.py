@@ -1,4 +1,4 @@
-"""A request's spans in the router: the whole, its tokenising, and each call to an agent."""
+"""Traces a request in the router: a span for the whole, its tokenising, and each agent's call."""
 
 from collections.abc import Mapping
 
@@ -13,31 +13,28 @@ _W3C = TraceContextTextMapPropagator()
 class Spans:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
+        # Each request id has the request's own span, and then one for each attempt.
         self._open: dict[str, list[Span]] = {}
-        """By request: its own span, then one for each attempt."""
 
     def begin(self, record: RequestRecord, headers: Mapping[bytes, bytes]) -> None:
         carrier = {name: headers.get(name.encode(), b"").decode("latin-1") for name in _W3C.fields}
-        span = self._tracer.start_span(
-            f"POST {record.route}",
-            _W3C.extract(carrier),
-            SpanKind.SERVER,
-            start_time=_nanoseconds(record, record.started),
-        )
+        parent = _W3C.extract(carrier)
+        start = _nanoseconds(record, record.started)
+        name = f"POST {record.route}"
+        span = self._tracer.start_span(name, parent, SpanKind.SERVER, start_time=start)
         self._open[record.id] = [span]
         if span.is_recording():
-            record.trace_id = f"{span.get_span_context().trace_id:032x}"
+            record.note_trace(f"{span.get_span_context().trace_id:032x}")
 
-    def call(self, record: RequestRecord, attempt: Attempt) -> str:
-        """The `traceparent` for the agent. It also tells of a trace that is not sampled."""
+    def begin_call(self, record: RequestRecord, attempt: Attempt) -> str:
+        """Start a call's span. Return its `traceparent`, even if the trace is not sampled."""
         spans = self._open[record.id]
-        carrier = dict[str, str]()
         parent = set_span_in_context(spans[0])
         sent = _nanoseconds(record, attempt.sent)
-        spans.append(
-            self._tracer.start_span("call agent", parent, SpanKind.CLIENT, start_time=sent)
-        )
-        _W3C.inject(carrier, set_span_in_context(spans[-1]))
+        span = self._tracer.start_span("call agent", parent, SpanKind.CLIENT, start_time=sent)
+        spans.append(span)
+        carrier: dict[str, str] = {}
+        _W3C.inject(carrier, set_span_in_context(span))
         return carrier.get("traceparent", "")
 
     def observe(self, record: RequestRecord) -> None:
@@ -46,12 +43,9 @@ class Spans:
             return
         ended = record.started + record.seconds
         if record.attempts:
-            start, end = (
-                _nanoseconds(record, t) for t in (record.started, record.attempts[0].sent)
-            )
-            self._tracer.start_span("prepare", set_span_in_context(whole), start_time=start).end(
-                end
-            )
+            start = _nanoseconds(record, record.started)
+            span = self._tracer.start_span("prepare", set_span_in_context(whole), start_time=start)
+            span.end(_nanoseconds(record, record.attempts[0].sent))
         for span, attempt in zip(calls, record.attempts, strict=True):
             _describe_call(span, attempt)
             span.end(_nanoseconds(record, attempt.ended or ended))
@@ -60,7 +54,6 @@ class Spans:
 
 
 def _describe(span: Span, record: RequestRecord) -> None:
-    target = record.target
     usage = record.usage
     attributes = {
         "http.request.method": "POST",
@@ -71,9 +64,9 @@ def _describe(span: Span, record: RequestRecord) -> None:
         "gen_ai.usage.output_tokens": usage.completion_tokens,
         "lorakeet.request.id": record.id,
         "lorakeet.outcome": record.outcome,
-        "lorakeet.tenant": record.caller.tenant if record.caller else None,
-        "lorakeet.pool": target.pool if target else None,
-        "lorakeet.revision": target.revision.digest if target and target.revision else None,
+        "lorakeet.tenant": record.tenant,
+        "lorakeet.pool": record.pool,
+        "lorakeet.revision": record.digest,
         "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
     }
     span.set_attributes({name: value for name, value in attributes.items() if value is not None})
@@ -88,7 +81,7 @@ def _describe_call(span: Span, attempt: Attempt) -> None:
     span.set_attributes(
         {
             "lorakeet.agent": attempt.chosen.agent,
-            "lorakeet.candidates": len(attempt.question.candidates),
+            "lorakeet.candidates": len(attempt.context.candidates),
             "lorakeet.predicted.cached_tokens": attempt.chosen.hit_tokens,
             "lorakeet.predicted.first_token_seconds": attempt.predicted_seconds,
         }
@@ -98,4 +91,5 @@ def _describe_call(span: Span, attempt: Attempt) -> None:
 
 
 def _nanoseconds(record: RequestRecord, monotonic: float) -> int:
+    """Convert a monotonic time during the request to nanoseconds since the epoch."""
     return int((record.time + (monotonic - record.started)) * 1e9)

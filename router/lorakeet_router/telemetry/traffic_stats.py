@@ -1,20 +1,18 @@
-"""Counts of requests that can be added up, over time and over routers."""
-# MERGED Tallies in steps of the wall clock, on which all routers agree.
+"""Counts of requests for the dashboard, which can be added up over time and over routers."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from lorakeet_core.types import Json
 from lorakeet_router.inference.request_record import RequestRecord
 
-# So a percentile is within 2.2% of a real time.
-_BUCKETS_A_DOUBLING = 16
-_PERCENTILES = (50, 90, 99)
-
-
 KEPT_SECONDS = 900
+# With buckets this fine, a percentile is within 2.2% of a real time.
+_BUCKETS_PER_DOUBLING = 16
 
 
 @dataclass(slots=True)
@@ -25,17 +23,17 @@ class TrafficCounts:
     cached_tokens: int = 0
     output_tokens: int = 0
     first_tokens: dict[int, int] = field(default_factory=dict)
-    """How many came in each bucket of time."""
+    """This is a histogram of the time to the first token, in logarithmic buckets."""
 
-    def count(self, record: RequestRecord) -> None:
+    def add(self, record: RequestRecord) -> None:
         self.requests += 1
-        self.errors += record.status == 429 or record.status >= 500
+        if record.status == 429 or record.status >= 500:
+            self.errors += 1
         if seconds := record.first_token_seconds:
-            usage = record.usage
-            bucket = round(math.log2(seconds) * _BUCKETS_A_DOUBLING)
-            self.prompt_tokens += usage.prompt_tokens
-            self.cached_tokens += usage.cached_tokens
-            self.output_tokens += usage.completion_tokens
+            self.prompt_tokens += record.usage.prompt_tokens
+            self.cached_tokens += record.usage.cached_tokens
+            self.output_tokens += record.usage.completion_tokens
+            bucket = round(math.log2(seconds) * _BUCKETS_PER_DOUBLING)
             self.first_tokens[bucket] = self.first_tokens.get(bucket, 0) + 1
 
     def to_json(self) -> Json:
@@ -46,46 +44,44 @@ class TrafficCounts:
             "cachedTokens": self.cached_tokens,
             "outputTokens": self.output_tokens,
             "hitRate": self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None,
-            "firstToken": self._percentiles() or None,
+            "firstToken": self._percentiles() if self.first_tokens else None,
         }
 
     def _percentiles(self) -> dict[str, float]:
-        found: dict[str, float] = {}
-        seen = 0
-        count = sum(self.first_tokens.values())
-        for bucket in sorted(self.first_tokens):
-            seen += self.first_tokens[bucket]
-            while len(found) < len(_PERCENTILES) and 100 * seen >= _PERCENTILES[len(found)] * count:
-                found[f"p{_PERCENTILES[len(found)]}"] = round(
-                    2 ** (bucket / _BUCKETS_A_DOUBLING), 6
-                )
+        buckets = sorted(self.first_tokens)
+        cumulative = list(accumulate(self.first_tokens[bucket] for bucket in buckets))
+        found = {}
+        for percent in (50, 90, 99):
+            bucket = buckets[bisect_left(cumulative, percent * cumulative[-1] / 100)]
+            found[f"p{percent}"] = round(2 ** (bucket / _BUCKETS_PER_DOUBLING), 6)
         return found
 
 
-def total(tallies: Iterable[TrafficCounts]) -> TrafficCounts:
+def total(parts: Iterable[TrafficCounts]) -> TrafficCounts:
     whole = TrafficCounts()
-    buckets = whole.first_tokens
-    for tally in tallies:
-        whole.requests += tally.requests
-        whole.errors += tally.errors
-        whole.prompt_tokens += tally.prompt_tokens
-        whole.cached_tokens += tally.cached_tokens
-        whole.output_tokens += tally.output_tokens
-        for bucket, count in tally.first_tokens.items():
-            buckets[bucket] = buckets.get(bucket, 0) + count
+    for part in parts:
+        whole.requests += part.requests
+        whole.errors += part.errors
+        whole.prompt_tokens += part.prompt_tokens
+        whole.cached_tokens += part.cached_tokens
+        whole.output_tokens += part.output_tokens
+        for bucket, count in part.first_tokens.items():
+            whole.first_tokens[bucket] = whole.first_tokens.get(bucket, 0) + count
     return whole
 
 
 Steps = dict[int, dict[str, TrafficCounts]]
-"""By the time at which each begins."""
+"""Maps the time at which each step begins to its counts by key."""
 
 
 class TrafficTimeline:
+    """Keeps `KEPT_SECONDS` of counts in steps of the wall clock, on which all routers agree."""
+
     def __init__(self, step_seconds: int) -> None:
         self._step_seconds = step_seconds
         self._steps: Steps = {}
 
-    def tally(self, key: str, now: float) -> TrafficCounts:
+    def counts(self, key: str, now: float) -> TrafficCounts:
         if (start := self._start_of(now)) not in self._steps:
             self._steps = self.since(0, now) | {start: defaultdict(TrafficCounts)}
         return self._steps[start][key]

@@ -1,1 +1,1 @@
-"""Who is calling, what they may call, how much, and what they used."""
+"""Who is calling, and how much they may use."""

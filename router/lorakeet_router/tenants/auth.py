@@ -1,4 +1,4 @@
-"""Who a request is from."""
+"""Identifies the tenant of a request by its API key."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ _NO_LIMITS = TenantLimits()
 class Caller:
     tenant: str
     key_id: str | None
-    """None if keys are off."""
+    """This is None if API keys are not required."""
     limits: TenantLimits
 
 

@@ -1,4 +1,4 @@
-"""Each tenant's rates and requests at once. It does no I/O, and is told the time.
+"""Limits each tenant's rates and its requests at once. It does no I/O, and is told the time.
 
 A rate is kept as a debt, in seconds: using a minute's worth adds 60, and time pays it off. Its
 account's name has the rate, so that a new limit starts afresh.
@@ -22,14 +22,13 @@ class Limiter:
         self._unshared: dict[str, float] = {}
 
     def enter(self, caller: Caller, now: float) -> None:
-        """Raises RateLimited, and then counts nothing. Otherwise `leave` must follow."""
+        """Count a request until `leave`, or else raise RateLimited and count nothing."""
         tenant = caller.tenant
-        limits = caller.limits
-        most = limits.max_requests
+        most = caller.limits.max_requests
         if most and self.running[tenant] + self.running_elsewhere.get(tenant, 0) >= most:
             raise RateLimited(f"{tenant} is at its limit of requests at once: {most}")
         self.require_tokens(caller, now)
-        if rate := limits.requests_per_minute:
+        if rate := caller.limits.requests_per_minute:
             account = f"{tenant} requests {rate}"
             price = WINDOW_SECONDS / rate
             if (excess := self._debt(account, now) + price - WINDOW_SECONDS) > _ROUNDING:
@@ -42,7 +41,7 @@ class Limiter:
         self.running[caller.tenant] -= 1
 
     def require_tokens(self, caller: Caller, now: float) -> None:
-        """Any that are left will do, so that a prompt longer than the limit can be served."""
+        """Raise RateLimited only if no token is left, so that a prompt over the limit is served."""
         if rate := caller.limits.tokens_per_minute:
             excess = self._debt(f"{caller.tenant} tokens {rate}", now) - WINDOW_SECONDS
             if excess >= 0:
@@ -50,18 +49,18 @@ class Limiter:
                 raise RateLimited(message, retry_after=excess)
 
     def spend_tokens(self, caller: Caller, tokens: int, now: float) -> None:
-        """A negative number gives them back."""
+        """Charge a tenant for tokens. A negative number is a refund."""
         if rate := caller.limits.tokens_per_minute:
             self._borrow(f"{caller.tenant} tokens {rate}", tokens * WINDOW_SECONDS / rate, now)
 
     def take_unshared(self) -> dict[str, float]:
-        """What was added to each debt since the last call."""
+        """Return what was added to each debt since the last call."""
         unshared = self._unshared
         self._unshared = {}
         return unshared
 
-    def learn(self, debts: Mapping[str, float], now: float) -> None:
-        """Those of all routers together, as of the last `take_unshared`."""
+    def set_shared(self, debts: Mapping[str, float], now: float) -> None:
+        """Adopt the debts of all routers together, as of the last `take_unshared`."""
         self._paid_at = {
             account: now + debts.get(account, 0) + self._unshared.get(account, 0)
             for account in debts.keys() | self._unshared.keys()

@@ -15,7 +15,7 @@ from lorakeet_router.tenants.limits import Limiter
 DEBTS_KEY = "lorakeet:v1:debts"
 RUNNING_KEY = "lorakeet:v1:running"
 PERIOD_SECONDS = 0.1
-# What a router had running counts for this long after its last word.
+# A router's running requests count for this long after its last exchange.
 STALE_SECONDS = 3.0
 
 # Only Redis's clock is used, so the routers' need not agree.
@@ -62,14 +62,15 @@ class SharedLimits:
             await self._redis.aclose()
 
     async def exchange(self) -> None:
-        """What a failed call carried is not sent again, since it may have been counted."""
+        """Send our counts and read the totals. A failed call may have counted, so is not redone."""
         limiter = self._limiter
-        news = json.dumps(limiter.take_unshared()), json.dumps(+limiter.running)
+        counts = json.dumps(limiter.take_unshared()), json.dumps(+limiter.running)
         asked = time.monotonic()
         async with reaching(self._redis):
             now, debts, others = await self._redis.eval(
-                _EXCHANGE, 2, DEBTS_KEY, RUNNING_KEY, self._router, *news, STALE_SECONDS
+                _EXCHANGE, 2, DEBTS_KEY, RUNNING_KEY, self._router, *counts, STALE_SECONDS
             )
         pairs = zip(debts[::2], debts[1::2], strict=True)
-        limiter.learn({account.decode(): float(at) - float(now) for account, at in pairs}, asked)
+        totals = {account.decode(): float(at) - float(now) for account, at in pairs}
+        limiter.set_shared(totals, asked)
         limiter.running_elsewhere = sum((Counter(json.loads(each)) for each in others), Counter())

@@ -1,1 +1,1 @@
-"""Text to tokens, and tokens to text."""
+"""Tokenises prompts and detokenises replies, with the caches that make it quick."""

@@ -1,5 +1,4 @@
-"""Turns a stream of tokens into the same text that decoding them all at once would give."""
-# MERGED Cuts a stream of text at a stop string, without ever letting a piece of one through.
+"""Streams the same text that decoding all tokens at once would give, up to a stop string."""
 
 from collections.abc import Sequence
 
@@ -7,12 +6,12 @@ from lorakeet_router.text.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"
 CONTEXT_TOKENS = 8
-# Shortening it takes another decoding, which costs more than a few tokens in each.
+# Shortening the window takes another decoding, which costs more than a few extra tokens do.
 _LONGEST_WINDOW = 4
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours, so each is decoded after the ones before it."""
+    """Decodes each token with the ones before it, since its text depends on its neighbours."""
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
         """`context` is what the text continues, which decides whether it starts with a space."""
@@ -21,8 +20,9 @@ class Detokenizer:
         # With byte fallback, one stray byte spoils the whole run of bytes that it starts.
         while (text := self._text()).startswith(_UNFINISHED):
             del self._window[0]
-        if text.endswith(_UNFINISHED):
-            self._window, text = [], ""  # Half a character would swallow the reply's first bytes.
+        if text.endswith(_UNFINISHED):  # Half a character would swallow the reply's first bytes.
+            self._window = []
+            text = ""
         self._settled_tokens = len(self._window)
         self._sent = len(text)
 
@@ -41,7 +41,7 @@ class Detokenizer:
         return fresh
 
     def finish(self) -> str:
-        """A character that the last token left unfinished."""
+        """Return any character that the last token left unfinished."""
         return self._text()[self._sent :]
 
     def _text(self) -> str:
@@ -49,13 +49,15 @@ class Detokenizer:
 
 
 class StopStrings:
+    """Cuts a stream of text at a stop string, without ever letting a part of one through."""
+
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
         self._stops = stops
         self._held = ""
 
     def add(self, text: str) -> str:
-        """The text that is now certain to be part of the reply."""
+        """Return the text that is now certain to be part of the reply."""
         if not self._stops:
             return text
         text = self._held + text
@@ -71,5 +73,5 @@ class StopStrings:
         return text
 
     def finish(self) -> str:
-        """What was held back for a stop string that never came."""
+        """Return what was held back for a stop string that never came."""
         return self._held

@@ -1,8 +1,9 @@
-"""The tokens and block keys of recent prompts, so that a turn costs only what it adds."""
+"""Caches the tokens and block keys of recent prompts, so a chat's turn costs only its new text."""
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from lorakeet_core.protocol.block_keys import (
     BLOCK_TOKENS,
@@ -13,7 +14,7 @@ from lorakeet_core.protocol.block_keys import (
 )
 from lorakeet_core.protocol.tokenizer import PromptFrame
 from lorakeet_router.text.vocabulary import Vocabulary, off_loop
-from lorakeet_router.text.words import Words
+from lorakeet_router.text.word_cache import WordCache
 
 CAPACITY_BYTES = 128 * 1024**2
 # Cutting and hashing more than this would hold the event loop for over a millisecond.
@@ -24,11 +25,11 @@ _KEY_BYTES = 88
 
 # These are plain tuples, which the garbage collector learns to pass over.
 State = tuple[bytes, bytes]
-"""The last key, and the packed tokens after its block. They stand for all that came before."""
-Step = tuple[bytes, tuple[bytes, ...], int, State]
-"""A piece's packed tokens, the keys of the blocks that end in it, its highest token, the state."""
-Place = tuple[int, State, str]
-"""A vocabulary's serial number, and a piece after a state."""
+"""The last block key and the packed tokens after its block stand for all the text so far."""
+Entry = tuple[bytes, tuple[bytes, ...], int, State]
+"""A piece of text has packed tokens, keys of the blocks ending in it, a highest id and a state."""
+EntryKey = tuple[int, State, str]
+"""An entry is found by its vocabulary's serial number, the state before it, and its text."""
 
 
 @dataclass(slots=True)
@@ -45,15 +46,15 @@ class Prompt:
 
 
 class PromptCache:
-    """A root key holds the tenant and the salt, so no timing tells of another's prompts."""
+    """Entries chain from a root key of the tenant and salt, so timing reveals no other's prompt."""
 
     def __init__(self, capacity: int = CAPACITY_BYTES) -> None:
         self.size = 0
         self.reused_tokens = 0
         self._capacity = capacity
-        self._shelves: dict[str, OrderedDict[Place, Step]] = {}
+        self._by_tenant: dict[str, OrderedDict[EntryKey, Entry]] = defaultdict(OrderedDict)
         self._sizes: Counter[str] = Counter()
-        self._words = Words()
+        self._words = WordCache()
 
     async def encode(
         self,
@@ -66,84 +67,81 @@ class PromptCache:
     ) -> Prompt:
         cut = vocabulary.markers.cut
         pieces = await off_loop(tenant, cut, text) if len(text) > _INLINE_CHARACTERS else cut(text)
-        steps = _steps((root, b""), [frame.before])
-        new = pieces[self._recall(tenant, vocabulary.serial, pieces, steps) :]
-        if new:
+        entries = _chain((root, b""), [frame.before])
+        known = self._extend_from_cache(entries, tenant, vocabulary.serial, pieces)
+        if new := pieces[known:]:
             length = sum(map(len, new))
-            state = steps[-1][-1]
+            state = entries[-1][-1]
+            tokenize = partial(vocabulary.encode, limit=limit, tenant=tenant)
             if vocabulary.splits_into_words and length <= _WORDWISE_CHARACTERS:
-                runs = await self._words.encode(
-                    new,
-                    tenant,
-                    vocabulary.serial,
-                    lambda words: vocabulary.encode(words, limit, tenant),
-                )
+                runs = await self._words.encode(new, tenant, vocabulary.serial, tokenize)
             else:
-                runs = await vocabulary.encode(new, limit, tenant)
+                runs = await tokenize(new)
             is_long = length > _INLINE_CHARACTERS
-            added = await off_loop(tenant, _steps, state, runs) if is_long else _steps(state, runs)
-            self._keep(tenant, vocabulary.serial, state, zip(new, added, strict=True))
-            steps += added
+            added = await off_loop(tenant, _chain, state, runs) if is_long else _chain(state, runs)
+            self._store(tenant, vocabulary.serial, state, zip(new, added, strict=True))
+            entries += added
         if frame.after:
-            steps += _steps(steps[-1][-1], [frame.after])
-        packed, keys, highest, _ = zip(*steps, strict=True)
+            entries += _chain(entries[-1][-1], [frame.after])
+        packed, keys, highest, _ = zip(*entries, strict=True)
         return Prompt(b"".join(packed), [key for some in keys for key in some], max(highest))
 
-    def _recall(self, tenant: str, serial: int, pieces: Iterable[str], steps: list[Step]) -> int:
-        """Adds the steps of the leading pieces that are known, and returns their number."""
-        if shelf := self._shelves.get(tenant):
-            step = steps[0]
-            reused = 0
+    def _extend_from_cache(
+        self, entries: list[Entry], tenant: str, serial: int, pieces: Iterable[str]
+    ) -> int:
+        """Append the entries of the leading pieces that are cached, and return their number."""
+        if cached := self._by_tenant.get(tenant):
             for piece in pieces:
-                if (known := shelf.get(place := (serial, step[-1], piece))) is None:
+                key = serial, entries[-1][-1], piece
+                if (entry := cached.get(key)) is None:
                     break
-                shelf.move_to_end(place)
-                steps.append(step := known)
-                reused += len(step[0])
-            self.reused_tokens += reused // TOKEN_BYTES
-        return len(steps) - 1
+                cached.move_to_end(key)
+                entries.append(entry)
+                self.reused_tokens += len(entry[0]) // TOKEN_BYTES
+        return len(entries) - 1
 
-    def _keep(
-        self, tenant: str, serial: int, state: State, added: Iterable[tuple[str, Step]]
+    def _store(
+        self, tenant: str, serial: int, state: State, added: Iterable[tuple[str, Entry]]
     ) -> None:
-        if (shelf := self._shelves.get(tenant)) is None:
-            shelf = self._shelves[tenant] = OrderedDict()
         size = 0
-        for piece, step in added:
-            if shelf.setdefault((serial, state, piece), step) is step:
-                size += _size(piece, step)
-            state = step[-1]
+        for piece, entry in added:
+            if self._by_tenant[tenant].setdefault((serial, state, piece), entry) is entry:
+                size += _size(piece, entry)
+            state = entry[-1]
         self._sizes[tenant] += size
         self.size += size
         if self.size > self._capacity:
             self._trim()
 
     def _trim(self) -> None:
-        """From whoever has the most, and a little extra, so that it is seldom done."""
+        """Evict from the tenant that has the most, with a little extra so that this is rare."""
         goal = self._capacity - self._capacity // 1024
         while self.size > goal:
             tenant = max(self._sizes, key=self._sizes.__getitem__)
-            shelf = self._shelves[tenant]
+            cached = self._by_tenant[tenant]
             before = self.size
-            while shelf and self.size > goal:
-                place, step = shelf.popitem(last=False)
-                self.size -= _size(place[-1], step)
+            while cached and self.size > goal:
+                key, entry = cached.popitem(last=False)
+                self.size -= _size(key[-1], entry)
             self._sizes[tenant] -= before - self.size
-            if not shelf:
-                del self._shelves[tenant], self._sizes[tenant]
+            if not cached:
+                del self._by_tenant[tenant], self._sizes[tenant]
 
 
-def _steps(state: State, runs: Iterable[Sequence[int]]) -> list[Step]:
-    (last_key, loose), steps = state, []
+def _chain(state: State, runs: Iterable[Sequence[int]]) -> list[Entry]:
+    """Return an entry for each run of tokens, hashing on from `state`."""
+    last_key, loose = state
+    entries = []
     for tokens in runs:
-        loose += (packed := pack_tokens(tokens))
+        packed = pack_tokens(tokens)
+        loose += packed
         if keys := packed_block_keys(last_key, loose):
             last_key = keys[-1]
             loose = loose[len(keys) * BLOCK_TOKENS * TOKEN_BYTES :]
-        steps.append((packed, tuple(keys), max(tokens) if tokens else 0, (last_key, loose)))
-    return steps
+        entries.append((packed, tuple(keys), max(tokens) if tokens else 0, (last_key, loose)))
+    return entries
 
 
-def _size(piece: str, step: Step) -> int:
+def _size(piece: str, entry: Entry) -> int:
     text = len(piece) * (1 if piece.isascii() else 8)
-    return _ENTRY_BYTES + text + len(step[0]) + _KEY_BYTES * len(step[1])
+    return _ENTRY_BYTES + text + len(entry[0]) + _KEY_BYTES * len(entry[1])

@@ -1,4 +1,4 @@
-"""A model's way from messages or text to token ids, and back."""
+"""A model's tokenizer and chat template: from messages or text to token ids, and back."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from lorakeet_core.text.vocabulary import frame_of
 from lorakeet_router.text.prompt_cache import Prompt, PromptCache
 from lorakeet_router.text.vocabulary import SharedVocabulary, Vocabulary, off_loop
 
-# Bounds what a template can make of a request, whatever the context.
+# This bounds what a template can make of a request, whatever the context.
 MAX_PROMPT_CHARACTERS = 16 * 1024**2
 _INLINE_MESSAGES = 200
 _TRUSTED = Templates()
@@ -23,7 +23,7 @@ _RENDERS = OneEach()
 
 
 @dataclass(slots=True)
-class Scope:
+class PromptScope:
     """Whose prompt it is, and the most tokens that it may have."""
 
     cache: PromptCache
@@ -40,28 +40,32 @@ class Tokenizer:
     template: str | None
     template_tokens: Mapping[str, str]
     sandbox: TemplateSandbox | None = None
-    """Set if the template is a tenant's."""
+    """If this is set, as it is for a tenant's template, the template runs in the sandbox."""
 
     @classmethod
     def of_base(cls, bundle: TokenizerBundle) -> "Tokenizer":
         backend = tokenizers.Tokenizer.from_str(bundle.tokenizer_json)
         vocabulary = SharedVocabulary(backend, max(map(len, backend.get_vocab())))
         template = bundle.chat_template
-        named = bundle.special_tokens
-        return cls(vocabulary, frame_of(backend), bundle.stop_tokens, template, named)
+        template_tokens = bundle.special_tokens
+        return cls(vocabulary, frame_of(backend), bundle.stop_tokens, template, template_tokens)
 
     @property
     def special_tokens(self) -> set[int]:
         return self.vocabulary.special_tokens
 
     async def encode_chat(
-        self, messages: Messages, scope: Scope, owner: str = "", variables: Variables | None = None
+        self,
+        messages: Messages,
+        scope: PromptScope,
+        owner: str = "",
+        variables: Variables | None = None,
     ) -> Prompt:
-        """`owner` is the namespace whose share of the sandbox it takes."""
+        """Render and tokenise a chat. Time in the sandbox counts against the namespace `owner`."""
         if self.template is None:
             raise BadRequest("this model has no chat template: use /v1/completions", param="model")
         given = {**self.template_tokens, **variables} if variables else self.template_tokens
-        arguments = self.template, given, messages, self._most_characters(scope)
+        arguments = self.template, given, messages, self._max_characters(scope)
         if sandbox := self.sandbox:
             caller = scope.tenant, owner, self.template
             text = await _RENDERS.run(caller, lambda: sandbox.render(owner, *arguments))
@@ -69,19 +73,19 @@ class Tokenizer:
             text = await off_loop(scope.tenant, _TRUSTED.render, *arguments)
         else:
             text = _TRUSTED.render(*arguments)
-        return await self._encode(text, _NO_FRAME, scope)  # The template writes those tokens.
+        return await self._encode(text, _NO_FRAME, scope)  # A template writes BOS and EOS itself.
 
-    async def encode_text(self, text: str, scope: Scope, *, framed: bool = True) -> Prompt:
+    async def encode_text(self, text: str, scope: PromptScope, *, framed: bool = True) -> Prompt:
         return await self._encode(text, self.frame if framed else _NO_FRAME, scope)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.vocabulary.decode(tokens)
 
-    def _most_characters(self, scope: Scope) -> int:
+    def _max_characters(self, scope: PromptScope) -> int:
         return min(scope.limit * self.vocabulary.longest_token, MAX_PROMPT_CHARACTERS)
 
-    async def _encode(self, text: str, frame: PromptFrame, scope: Scope) -> Prompt:
-        if len(text) > (most := self._most_characters(scope)):
+    async def _encode(self, text: str, frame: PromptFrame, scope: PromptScope) -> Prompt:
+        if len(text) > (most := self._max_characters(scope)):
             raise ContextTooLong(
                 f"a prompt of over {most} characters cannot fit the {scope.limit}-token context"
             )

@@ -1,4 +1,4 @@
-"""Tokenizers by content, fetched from agents and loaded once."""
+"""Caches tokenizers by digest. Each is fetched from an agent and loaded once."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Container, Sequence
@@ -21,7 +21,7 @@ from lorakeet_core.text.vocabulary import bundle_digest
 from lorakeet_router.text.tokenizer import Tokenizer
 from lorakeet_router.text.vocabulary import OwnVocabulary, SharedVocabulary, Vocabulary
 
-# For the vocabularies of adapters that are in no slot. The others are never evicted.
+# This limits the vocabularies of adapters that are in no slot. The others are never evicted.
 SPARE_VOCABULARY_BYTES = 512 * 1024**2
 WORKER_MEMORY_BYTES = 4 * 1024**3
 # An interpreter and its libraries take about this much address space, most of it never touched.
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class TokenizerCache:
-    """Each method's `urls` are agents that have the tokenizer."""
+    """Holds base models' tokenizers and adapters' own. `urls` are always agents that have one."""
 
     def __init__(
         self,
@@ -41,9 +41,8 @@ class TokenizerCache:
     ) -> None:
         self.bases: dict[str, Tokenizer] = {}
         self.own: dict[str, Tokenizer] = {}
-        """Adapters'."""
         self._order: FairLru[str] = FairLru()
-        # The names of the adapters that have asked for each.
+        # This has the names of the adapters that have asked for each tokenizer.
         self._users: dict[str, set[str]] = {}
         self.loads = 0
         self.evictions = 0
@@ -53,10 +52,10 @@ class TokenizerCache:
         self.sandbox = TemplateSandbox()
         self._vocabularies: dict[str, OwnVocabulary] = {}
         self._starts = OneEach()
-        # By digest and namespace, so that one's refusal never reaches another with the same files.
+        # Loads are by digest and namespace, so one's refusal never reaches another with its files.
         self._loading: SingleFlight[tuple[str, str], Tokenizer] = SingleFlight()
         self._starting: SingleFlight[tuple[str, str], OwnVocabulary] = SingleFlight()
-        # By adapter and vocabulary, so that one which does not fit is not started at every call.
+        # Sizes are by adapter and vocabulary, so one that does not fit is not started every call.
         self._refused_sizes: dict[tuple[str, str], int] = {}
 
     async def of_base(self, digest: str, urls: Sequence[str]) -> Tokenizer:
@@ -76,7 +75,7 @@ class TokenizerCache:
         return tokenizer
 
     def keep_only(self, adapters: Container[str]) -> None:
-        """Frees those of deleted adapters, and what no longer fits since it has left its slot."""
+        """Free the tokenizers of deleted adapters, and those that left a slot and no longer fit."""
         for digest, users in list(self._users.items()):
             users -= {name for name in users if name not in adapters}
             if not users:
@@ -90,7 +89,7 @@ class TokenizerCache:
         self.bases = {digest: base for digest, base in self.bases.items() if digest in digests}
 
     def _trim(self) -> None:
-        """A request keeps the one that it has, evicted or not."""
+        """Evict tokenizers down to the limits. A running request keeps the one that it has."""
         if len(self.own) <= self.capacity() and not self._vocabularies:
             return
         resident = self._resident()
@@ -110,9 +109,8 @@ class TokenizerCache:
         for digest in self._order:
             if isinstance(vocabulary := self.own[digest].vocabulary, OwnVocabulary):
                 owner = namespace_of(min(self._users[digest]))
-                spare.put(
-                    vocabulary, owner, vocabulary.nbytes, is_used=not self._order.is_idle(digest)
-                )
+                is_used = not self._order.is_idle(digest)
+                spare.put(vocabulary, owner, vocabulary.nbytes, is_used=is_used)
         for digest, tokenizer in self.own.items():
             if digest in resident:
                 spare.discard(tokenizer.vocabulary)
@@ -181,10 +179,11 @@ class TokenizerCache:
         return self._vocabularies.setdefault(digest, vocabulary)
 
     async def _start(self, digest: str, adapter: str, urls: Sequence[str]) -> OwnVocabulary:
-        """A resident's cannot be taken back, so a namespace must leave as much free as it holds."""
+        """Start a vocabulary's process, or raise if its namespace has had its share of memory."""
         owner = namespace_of(adapter)
         held = self._resident_bytes(owner)
         free = free_memory()
+        # A vocabulary in a slot is never evicted, so a namespace must leave free what it holds.
         room = (free - held) // 2
         size = self._refused_sizes.get((adapter, digest), 0)
         if size < room:

@@ -1,12 +1,12 @@
-"""Between text and token ids, in this process or in one of the vocabulary's own."""
-# MERGED Threads for long prompts. Each tenant has its own, so that one cannot keep another waiting.
+"""Converts between text and token ids: in this process, or in a worker for a tenant's own."""
 
 import asyncio
 import itertools
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, Self, TypeVar, TypeVarTuple
+from typing import Any, Self, TypeVar, TypeVarTuple
 from weakref import WeakValueDictionary
 
 import tokenizers
@@ -22,26 +22,31 @@ from lorakeet_core.text.vocabulary import (
     with_other_tokens,
     without_vocabulary,
 )
-from lorakeet_router.text.vocabulary_worker import Markers, Splitter, TokenTable, encode_pieces
-from lorakeet_router.text.words import splits_into_words
+from lorakeet_router.text.vocabulary_worker import (
+    Markers,
+    TokenizerWorker,
+    TokenTable,
+    encode_pieces,
+)
+from lorakeet_router.text.word_cache import splits_into_words
 
-THREADS_EACH = 2
+THREADS_PER_TENANT = 2
+# This is about 2 ms of work. Longer text is tokenised on a thread, so that streams keep flowing.
+_INLINE_CHARACTERS = 4000
+# A worker has this much time, and more for each character at a fifth of the usual speed.
+_CPU_SECONDS = 2.0
+_CHARACTERS_PER_SECOND = 400_000
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 _threads = ThreadPoolExecutor(256, "prompt")
 _shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-
-# About 2 ms of work. Longer text is tokenised on a thread, so that streams keep flowing.
-_INLINE_CHARACTERS = 4000
-# A fifth of the usual speed.
-_CPU_SECONDS = 2.0
-_CHARACTERS_PER_SECOND = 400_000
 _serials = itertools.count()
 
 
 async def off_loop(tenant: str, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-    share = _shares.setdefault(tenant, asyncio.Semaphore(THREADS_EACH))
+    """Run `work` on one of the tenant's own threads, so that it keeps no other tenant waiting."""
+    share = _shares.setdefault(tenant, asyncio.Semaphore(THREADS_PER_TENANT))
     await share.acquire()
     running = asyncio.wrap_future(_threads.submit(work, *arguments))
     # Work whose caller has left still takes up its thread.
@@ -49,50 +54,52 @@ async def off_loop(tenant: str, work: Callable[[*Arguments], T], *arguments: *Ar
     return await asyncio.shield(running)
 
 
-class Vocabulary(Protocol):
-    special_tokens: set[int]
+class Vocabulary(ABC):
     longest_token: int
     markers: Markers
-    markup: dict[int, str]
-    """The special tokens that are part of a tool call."""
-    tags: dict[str, int]
-    """The added tokens in angle brackets that may be part of a reply."""
-    splits_into_words: bool
-    serial: int
-    """Stands for it in a cache, without keeping it alive."""
+    splits_into_words = False
 
-    async def encode(self, pieces: Sequence[str], limit: int, tenant: str) -> list[list[int]]: ...
+    def __init__(self, special: dict[int, str], decoder: dict[str, Any] | None) -> None:
+        self.special_tokens = set(special)
+        # A cache keys on this number, so that it does not keep the vocabulary alive.
+        self.serial = next(_serials)
+        # These special tokens are part of a tool call, so their text is not dropped.
+        self.markup = {token: text for token, text in special.items() if text in MARKUP}
+        # These added tokens in angle brackets may be part of a reply. Only vLLM needs their ids.
+        self.tags: dict[str, int] = {}
+        self._spell = speller_of(decoder) or str.encode
 
+    @abstractmethod
+    async def encode(self, pieces: Sequence[str], limit: int, tenant: str) -> list[list[int]]:
+        """Return each piece's tokens, or raise ContextTooLong if there are over `limit` in all."""
+
+    @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str:
-        """Without the special tokens."""
+        """Return the text of `tokens`, without the special ones."""
 
+    @abstractmethod
     def piece_of(self, token: int) -> str:
-        """As the vocabulary spells it."""
+        """Return a token as the vocabulary spells it."""
 
-    def bytes_of(self, token: int) -> bytes: ...
+    def bytes_of(self, token: int) -> bytes:
+        return self._spell(self.piece_of(token))
 
 
-class SharedVocabulary:
-    """A base model's, perhaps with an adapter's added tokens."""
+class SharedVocabulary(Vocabulary):
+    """A base model's vocabulary, perhaps with an adapter's added tokens, in this process."""
 
     def __init__(self, backend: tokenizers.Tokenizer, longest_token: int) -> None:
         added = backend.get_added_tokens_decoder()
-        self.special_tokens = {token for token, details in added.items() if details.special}
+        special = {token: details.content for token, details in added.items() if details.special}
+        super().__init__(special, decoder_of(backend))
         self.longest_token = max([longest_token, *(len(t.content) for t in added.values())])
         self.markers = Markers(added.values())
         self.splits_into_words = splits_into_words(backend)
-        self.serial = next(_serials)
         self._backend = backend
-        self.markup = {
-            t: added[t].content for t in self.special_tokens if added[t].content in MARKUP
-        }
-        self.tags = {
-            each.content: t
-            for t, each in added.items()
-            if each.content[:1] + each.content[-1:] == "<>"
-            and (t in self.markup or not each.special)
-        }
-        self._spell = speller_of(decoder_of(backend)) or str.encode
+        for token, details in added.items():
+            is_tag = details.content.startswith("<") and details.content.endswith(">")
+            if is_tag and (token in self.markup or not details.special):
+                self.tags[details.content] = token
 
     def with_tokens(self, added: Iterable[NewToken]) -> "SharedVocabulary":
         return SharedVocabulary(with_other_tokens(self._backend, added), self.longest_token)
@@ -109,9 +116,6 @@ class SharedVocabulary:
     def piece_of(self, token: int) -> str:
         return self._backend.id_to_token(token) or ""
 
-    def bytes_of(self, token: int) -> bytes:
-        return self._spell(self.piece_of(token))
-
     def _encode(self, pieces: Sequence[str], limit: int) -> list[list[int]]:
         try:
             return encode_pieces(self._backend, pieces, limit)
@@ -121,44 +125,37 @@ class SharedVocabulary:
             raise _cannot_split(error) from None
 
 
-class OwnVocabulary:
-    """A tenant's. Loading one holds the GIL throughout, and its patterns may never finish."""
+class OwnVocabulary(Vocabulary):
+    """A tenant's vocabulary, in a worker: loading holds the GIL, and its patterns may never end."""
 
     def __init__(self, worker: Worker, table: TokenTable, nbytes: int) -> None:
+        super().__init__({t: table.text_of(t) for t in table.special_tokens}, table.decoder)
         self.nbytes = nbytes
-        """What it takes, in its process and in ours."""
+        """This is the memory that it takes, in its worker and in this process."""
         self.is_retired = False
-        self.special_tokens = table.special_tokens
         self.longest_token = table.longest_token
         self.markers = table.markers
-        self.splits_into_words = False
-        self.serial = next(_serials)
         self._worker = worker
         self._table = table
         self._turns = OneEach()
         self._decoder = without_vocabulary({"decoder": table.decoder}).decoder
-        self.markup = {
-            t: text for t in table.special_tokens if (text := table.text_of(t)) in MARKUP
-        }
-        self.tags: dict[str, int] = {}  # Only our own engine keeps to a schema with this one.
-        self._spell = speller_of(table.decoder) or str.encode
 
     @classmethod
     async def load(cls, tokenizer_json: bytes, memory: int) -> Self:
-        """Raises OutOfMemory if it needs over `memory` bytes."""
-        worker = Worker(Splitter, tokenizer_json, memory=memory)
+        """Start a worker for a tokenizer. Raise OutOfMemory if it needs over `memory` bytes."""
+        worker = Worker(TokenizerWorker, tokenizer_json, memory=memory)
         try:
             table: TokenTable = await worker.call("table", cpu_seconds=60)
-            apart: int = await worker.call("memory", cpu_seconds=_CPU_SECONDS)
+            in_worker: int = await worker.call("memory", cpu_seconds=_CPU_SECONDS)
         except OutOfMemory:
             raise
         except (OverLimit, ValueError) as error:
             raise Unavailable(f"the model's tokenizer cannot be loaded: {error}") from None
         here = len(tokenizer_json) + sys.getsizeof(table.texts) + sys.getsizeof(table.starts)
-        return cls(worker, table, apart + here)
+        return cls(worker, table, in_worker + here)
 
     def retire(self) -> None:
-        """Ends its process. Replies decode without one, and a prompt would start it briefly."""
+        """End the worker. Replies decode without it, and a prompt would start it briefly."""
         self.is_retired = True
         self._worker.rest()
 
@@ -184,9 +181,6 @@ class OwnVocabulary:
 
     def piece_of(self, token: int) -> str:
         return self._table.text_of(token)
-
-    def bytes_of(self, token: int) -> bytes:
-        return self._spell(self.piece_of(token))
 
 
 def _cannot_split(cause: object) -> BadRequest:

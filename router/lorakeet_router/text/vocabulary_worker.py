@@ -1,8 +1,4 @@
-"""A tenant's whole tokenizer, as its worker process runs it."""
-# MERGED Cuts text where a tokenizer would anyway, so that the pieces' tokens are those of the whole.
-# MERGED A tokenizer first splits text at its added tokens, and treats each part by itself. So a cut is safe
-# MERGED before one that is found wherever its text stands. Each piece but the first starts with its marker,
-# MERGED since some tokenizers treat the very start of a text otherwise.
+"""The worker that runs a tenant's own tokenizer, and the cutting of text that it shares with us."""
 
 import re
 import resource
@@ -29,6 +25,13 @@ _USUAL_CHARACTERS_A_TOKEN = 8
 
 
 class Markers:
+    """Cuts text where a tokenizer would anyway, so that the pieces' tokens are those of the whole.
+
+    A tokenizer first splits text at its added tokens, so a cut is safe before a marker: an added
+    token that is found wherever its text stands. Each piece but the first starts with its marker,
+    since some tokenizers treat the very start of a text otherwise.
+    """
+
     def __init__(self, added: Iterable[AddedToken]) -> None:
         found = set()
         openers = set(_SHAPES)
@@ -36,7 +39,7 @@ class Markers:
             if token.normalized:
                 continue  # These are looked for later, within the parts.
             text = token.content
-            # It might be found across a marker's start, or in a marker's place.
+            # This token might be found across a marker's start, or in a marker's place.
             openers -= set(text[1:])
             if match := _ANY_SHAPE.match(text):
                 if match.end() < len(text):
@@ -48,7 +51,7 @@ class Markers:
         self._shape = re.compile("|".join({_SHAPES[marker[0]] for marker in self.texts}))
 
     def cut(self, text: str) -> list[str]:
-        """Adding to a text changes none of its pieces but the last."""
+        """Return the pieces of a text. Adding to the text changes none of them but the last."""
         pieces = []
         start = 0
         for match in self._shape.finditer(text) if self.texts else ():
@@ -60,7 +63,7 @@ class Markers:
 
 
 def encode_pieces(backend: Tokenizer, pieces: Sequence[str], limit: int) -> list[list[int]]:
-    """Raises ContextTooLong if they have more than `limit` tokens."""
+    """Return each piece's tokens, or raise ContextTooLong if there are over `limit` in all."""
     if sum(map(len, pieces)) > _SLICE_CHARACTERS + _USUAL_CHARACTERS_A_TOKEN * limit:
         _count_in_slices(backend, "".join(pieces), limit)
     # Unlike `encode`, the batch form releases the GIL.
@@ -73,12 +76,13 @@ def encode_pieces(backend: Tokenizer, pieces: Sequence[str], limit: int) -> list
 
 
 def _count_in_slices(backend: Tokenizer, text: str, limit: int) -> None:
-    """Most likely it is far too long, and tokenising it whole would take gigabytes."""
+    """Raise ContextTooLong a slice at a time: tokenising a huge text whole would take gigabytes."""
     count = 0
     for start in range(0, len(text), _SLICE_CHARACTERS):
         part = text[start : start + _SLICE_CHARACTERS]
         (encoding,) = backend.encode_batch_fast([part], add_special_tokens=False)
-        if (count := count + len(encoding) - _TOKENS_LOST_AT_A_CUT) > limit:
+        count += len(encoding) - _TOKENS_LOST_AT_A_CUT
+        if count > limit:
             raise ContextTooLong(
                 f"a prompt of {len(text)} characters cannot fit the {limit}-token context"
             )
@@ -86,7 +90,7 @@ def _count_in_slices(backend: Tokenizer, text: str, limit: int) -> None:
 
 @dataclass(frozen=True)
 class TokenTable:
-    """What decoding needs, in a form that the router takes in with two copies."""
+    """What decoding needs, flat, so that the router receives it with just two copies."""
 
     texts: str
     starts: Sequence[int]
@@ -100,7 +104,7 @@ class TokenTable:
         return self.texts[self.starts[token] : self.starts[token + 1]] if is_known else ""
 
 
-class Splitter:
+class TokenizerWorker:
     def __init__(self, tokenizer_json: bytes) -> None:
         self._tokenizer = Tokenizer.from_buffer(tokenizer_json)
 
@@ -119,10 +123,10 @@ class Splitter:
         )
 
     def memory(self) -> int:
-        """The bytes of RAM that this process holds."""
+        """Return the bytes of RAM that this process holds."""
         if sys.platform != "linux":
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        # There the peak would be the router's, which a child inherits.
+        # On Linux the peak would be the router's, which a child inherits.
         return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
     def encode(self, pieces: Sequence[str], limit: int) -> list[list[int]]:

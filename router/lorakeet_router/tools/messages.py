@@ -22,17 +22,17 @@ def is_plain(messages: Sequence[Json]) -> bool:
     return all(len(m) == 2 and m["role"] not in ("developer", "tool") for m in messages)
 
 
-def transcript(
+def adapt_messages(
     messages: Sequence[Json], tools: Sequence[Json], template: TemplateTraits
 ) -> list[Json]:
     turns = [_turn(message, template) for message in messages]
     if not template.knows_tools:
         return _in_words(turns, tools)
-    return list(_one_call_a_turn(turns)) if template.dialect is LLAMA else turns
+    return list(_one_call_a_turn(turns)) if template.syntax is LLAMA else turns
 
 
-def described_in_full(tools: Sequence[Json]) -> list[Json]:
-    """Hermes's template insists on two keys that OpenAI's API leaves optional."""
+def with_default_keys(tools: Sequence[Json]) -> list[Json]:
+    """Add the two keys that Hermes's template needs, and that OpenAI's API leaves optional."""
     nothing = {"description": "", "parameters": {"type": "object", "properties": {}}}
     return [tool | {"function": nothing | tool["function"]} for tool in tools]
 
@@ -46,7 +46,7 @@ def _turn(message: Json, template: TemplateTraits) -> Json:
 
 
 def _with_parsed_arguments(call: Json) -> Json:
-    """A template turns them into JSON itself. Those that are not JSON stay text."""
+    """Parse a call's arguments, since a template writes them as JSON. Invalid ones stay text."""
     arguments = call["function"]["arguments"]
     with suppress(ValueError):
         arguments = from_json(arguments.strip() or "{}", allow_inf_nan=False)
@@ -54,12 +54,11 @@ def _with_parsed_arguments(call: Json) -> Json:
 
 
 def _one_call_a_turn(turns: list[Json]) -> Iterator[Json]:
-    """Llama's template refuses more, and shows no id, so each call is followed by its result."""
+    """Give each call a turn, followed by its result: Llama's template takes one and shows no id."""
     index = 0
     while index < len(turns):
         turn = turns[index]
-        start = index + 1
-        index = start
+        index += 1
         if len(calls := turn.get("tool_calls", ())) < 2:
             yield turn
             continue
@@ -75,7 +74,7 @@ def _one_call_a_turn(turns: list[Json]) -> Iterator[Json]:
 
 
 def _in_words(turns: list[Json], tools: Sequence[Json]) -> list[Json]:
-    """For a template that would drop tools, calls and results."""
+    """Write tools, calls and results into the messages' text, for a template that drops them."""
     runs: list[tuple[Json, list[str]]] = []
     follows_result = False
     for turn in turns:

@@ -2,16 +2,14 @@
 
 A call is held back until it is whole, since one that turns out garbled must go out as text.
 """
-# MERGED The forms in which models write a tool call. A model's chat template shows which is its own.
-# MERGED Which tools one reply may call, and whether it must.
 
 import functools
-import json
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from pydantic_core import from_json
 
 from lorakeet_core.text.vocabulary import PYTHON_TAG, TOOL_CALL, TOOL_CALL_END
@@ -20,59 +18,59 @@ _SPACE = " \t\r\n"
 _THINK = "<think>"
 _THINK_END = "</think>"
 _OUTSIDE_STRINGS = frozenset(_SPACE + '{}[]",:+-.0123456789Eaeflnrstu')
-_PUNCTUATION = re.compile(r"[ \t\r\n,:]*")
+# This finds `tools` as a variable of a template, and not as a word of some system prompt.
+_READS_TOOLS = re.compile(r"\btools(?: is | if |\s{0,9}(?:\||[-+]?%\}|-?\}\}))")
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """A call is a JSON object, with the tool's `name` and its arguments."""
+class CallSyntax:
+    """How a kind of model writes a call: as a JSON object with the tool's `name` and arguments."""
 
     opener: str
     closer: str
     arguments_key: str
     separator: str
     is_opener_optional: bool = False
-    """If so, an object at the very start of a reply is a call too."""
+    """If True, an object at the very start of a reply is a call too."""
 
 
-HERMES = Dialect(TOOL_CALL, TOOL_CALL_END, "arguments", "\n")
-LLAMA = Dialect(PYTHON_TAG, "", "parameters", "; ", is_opener_optional=True)
-
-# As a variable, and not as a word of some system prompt.
-_READS_TOOLS = re.compile(r"\btools(?: is | if |\s{0,9}(?:\||[-+]?%\}|-?\}\}))")
+HERMES = CallSyntax(TOOL_CALL, TOOL_CALL_END, "arguments", "\n")
+LLAMA = CallSyntax(PYTHON_TAG, "", "parameters", "; ", is_opener_optional=True)
 
 
 @dataclass(frozen=True)
 class TemplateTraits:
+    """What a chat template shows of its model's way with tools."""
+
     knows_tools: bool
-    dialect: Dialect | None
-    """None if it is one that we cannot read."""
+    syntax: CallSyntax | None
+    """This is None if the model writes calls in a way that we cannot parse."""
     knows_developer: bool
 
 
 @functools.lru_cache(maxsize=1024)
 def traits_of(template: str) -> TemplateTraits:
     knows_tools = _READS_TOOLS.search(template) is not None
-    dialect: Dialect | None = None
-    # Some put XML inside Hermes's tags.
+    syntax: CallSyntax | None = None
+    # Some templates put XML inside Hermes's tags.
     if not knows_tools or (
         TOOL_CALL in template and not re.search("<function=|<arg_key>", template)
     ):
-        dialect = HERMES
+        syntax = HERMES
     elif PYTHON_TAG in template or "ipython" in template:
-        dialect = LLAMA
-    return TemplateTraits(knows_tools, dialect, bool(re.search("""['"]developer['"]""", template)))
+        syntax = LLAMA
+    return TemplateTraits(knows_tools, syntax, bool(re.search("""['"]developer['"]""", template)))
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     name: str
     arguments: str
-    """A JSON object, as the model wrote it."""
+    """This is a JSON object, just as the model wrote it."""
 
 
 class _Thought:
-    """The one that a reply may open with. A call that the model only ponders there is text."""
+    """Finds the <think> block that a reply may open with. A call inside it is only text."""
 
     def __init__(self) -> None:
         self._seen = ""
@@ -92,31 +90,33 @@ class _Thought:
         return False
 
 
-class CallReader:
-    def __init__(self, dialect: Dialect, names: Collection[str], most_calls: int | None) -> None:
+class ToolCallParser:
+    """A state machine over characters. `_read` is the method of the current state."""
+
+    def __init__(self, syntax: CallSyntax, names: Collection[str], max_calls: int | None) -> None:
         self.calls = 0
-        self._dialect = dialect
+        self._dialect = syntax
         self._names = names
-        self._most_calls = most_calls
-        self._found: list[str | Call] = []
+        self._max_calls = max_calls
+        self._found: list[str | ToolCall] = []
         self._read: Callable[[str], None] = self._in_text
+        # These characters may yet turn out to be a call, or the space around one.
         self._held: list[str] = []
-        """What may yet turn out to be a call, or the space around one."""
+        # This is the end of what is held, if that may be the start of an opener or closer.
         self._marker = ""
-        """The end of what is held, if it may be the start of an opener or closer."""
         self._follows_text = False
         self._thought = _Thought()
         self._object_start = 0
         self._depth = 0
         self._in_string = False
         self._is_escaped = False
-        self._call: Call | None = None
+        self._call: ToolCall | None = None
 
     @property
     def is_done(self) -> bool:
-        return self.calls == self._most_calls
+        return self.calls == self._max_calls
 
-    def add(self, text: str) -> list[str | Call]:
+    def add(self, text: str) -> list[str | ToolCall]:
         for character in text:
             if self._thought.holds(character):
                 self._found.append(character)
@@ -126,8 +126,8 @@ class CallReader:
         self._found = []
         return found
 
-    def finish(self) -> list[str | Call]:
-        """A model may stop before the closer."""
+    def finish(self) -> list[str | ToolCall]:
+        """Return what is still held. A call counts even if the model stopped before its closer."""
         if self._call:
             self._accept()
         elif self._follows_text or not self.calls or "".join(self._held).strip(_SPACE + ";"):
@@ -135,11 +135,11 @@ class CallReader:
         return self.add("")
 
     def _in_text(self, character: str) -> None:
-        dialect = self._dialect
-        is_at_a_start = dialect.is_opener_optional and not self._follows_text
-        if dialect.opener.startswith(self._marker + character):
+        syntax = self._dialect
+        is_at_a_start = syntax.is_opener_optional and not self._follows_text
+        if syntax.opener.startswith(self._marker + character):
             self._hold_marker(character)
-            if self._marker == dialect.opener:
+            if self._marker == syntax.opener:
                 self._marker = ""
                 self._read = self._before_object
         elif self._marker:
@@ -166,7 +166,8 @@ class CallReader:
 
     def _in_object(self, character: str) -> None:
         # Giving up at the first character that JSON forbids spares the calls that follow.
-        if character < " " if self._in_string else character not in _OUTSIDE_STRINGS:
+        is_valid = character >= " " if self._in_string else character in _OUTSIDE_STRINGS
+        if not is_valid:
             self._give_up(character)
             return
         self._held.append(character)
@@ -175,7 +176,7 @@ class CallReader:
             self._is_escaped = character == "\\" and not self._is_escaped
             return
         self._in_string = character == '"'
-        self._depth += (character == "{") - (character == "}")
+        self._depth += {"{": 1, "}": -1}.get(character, 0)
         if self._depth:
             return
         self._call = _call_in("".join(self._held[self._object_start :]), self._names)
@@ -209,7 +210,7 @@ class CallReader:
         self._start_over(follows_text=False)
 
     def _give_up(self, unread: str = "") -> None:
-        """What is held is text."""
+        """Release what is held as text, and read `unread` afresh."""
         if self._held:
             self._found.append("".join(self._held))
         self._start_over(follows_text=True)
@@ -224,42 +225,31 @@ class CallReader:
         self._follows_text = follows_text
 
 
-def _call_in(text: str, names: Collection[str]) -> Call | None:
+def _call_in(text: str, names: Collection[str]) -> ToolCall | None:
     try:
         fields = from_json(text, allow_inf_nan=False)
         key = "arguments" if "arguments" in fields else "parameters"
         name = fields.get("name")
-        arguments = _value_as_written(text, key) or "{}"
+        # Parsing the arguments and writing them again would round their numbers.
+        written = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        arguments = bytes(written.get(key, b"{}")).decode()
         if isinstance(fields.get(key), str):  # Some models write the JSON into a string.
             arguments = fields[key]
         is_object = isinstance(from_json(arguments, allow_inf_nan=False), dict)
-    except ValueError:
+    except (ValueError, msgspec.DecodeError):
         return None
     # Arguments beside the name would be lost.
     is_whole = fields.keys() <= {"name", key, "type", "id"}
     is_call = is_object and is_whole and isinstance(name, str) and name in names
-    return Call(name, arguments) if is_call else None
-
-
-def _value_as_written(valid_object: str, key: str) -> str | None:
-    """Parsing and writing it again would round its numbers."""
-    decoder = json.JSONDecoder(parse_int=str)
-    spans = []
-    at = 1
-    while (match := _PUNCTUATION.match(valid_object, at)) and valid_object[match.end()] != "}":
-        value, at = decoder.raw_decode(valid_object, match.end())
-        spans.append((value, valid_object[match.end() : at]))
-    members = {
-        name: written for (name, _), (_, written) in zip(spans[::2], spans[1::2], strict=True)
-    }
-    return members.get(key)
+    return ToolCall(name, arguments) if is_call else None
 
 
 @dataclass(frozen=True)
-class Offer:
-    dialect: Dialect
+class ToolSet:
+    """The tools that one reply may call, and whether it must."""
+
+    syntax: CallSyntax
     functions: dict[str, dict[str, Any]]
-    """By name, as the client described them."""
     is_required: bool
     allows_several: bool
 
@@ -267,5 +257,5 @@ class Offer:
     def is_strict(self) -> bool:
         return any(function.get("strict") for function in self.functions.values())
 
-    def new_reader(self) -> CallReader:
-        return CallReader(self.dialect, self.functions, None if self.allows_several else 1)
+    def new_parser(self) -> ToolCallParser:
+        return ToolCallParser(self.syntax, self.functions, None if self.allows_several else 1)

@@ -22,7 +22,7 @@ from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Rates, StateU
 from lorakeet_core.text.vocabulary import bundle_digest
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
 from lorakeet_router.fleet import fleet
-from lorakeet_router.http import server as port
+from lorakeet_router.http import server as http_server
 from lorakeet_router.inference import dispatcher
 from lorakeet_router.router import Router
 from lorakeet_router.text.tokenizer import Tokenizer
@@ -47,7 +47,7 @@ def route(tiny_model, chat_template, monkeypatch):
     # The second agent is of another release, or has another chatTemplate.
     bundles = {"1": replace(bundle, chat_template="{{ messages }}")}
 
-    held, news, snapshots = defaultdict(tuple), defaultdict(asyncio.Queue), []
+    held, updates, snapshots = defaultdict(tuple), defaultdict(asyncio.Queue), []
     told = {}
 
     async def state(request):
@@ -59,7 +59,7 @@ def route(tiny_model, chat_template, monkeypatch):
         snapshots.append(name)
         await response.write(encode(StateUpdate("epoch", 0, GAUGES, info, blocks=held[name])))
         while True:
-            await response.write(encode(await news[name].get()))
+            await response.write(encode(await updates[name].get()))
 
     async def tokenizer(request):
         return web.Response(body=encode(bundles.get(request.match_info["agent"], bundle)))
@@ -117,13 +117,13 @@ def route(tiny_model, chat_template, monkeypatch):
             while router.not_ready_because():
                 await router.fleet.changed.wait()
             http.seen = SimpleNamespace(
-                router=router, calls=calls, held=held, news=news, snapshots=snapshots
+                router=router, calls=calls, held=held, updates=updates, snapshots=snapshots
             )
             try:
                 yield http
             finally:
                 with monkeypatch.context() as patch:
-                    patch.setattr(port, "LAST_WORDS_SECONDS", 0.01)
+                    patch.setattr(http_server, "SHUTDOWN_GRACE_SECONDS", 0.01)
                     running.cancel()
                     await asyncio.wait([running])
                 await server.cleanup()

@@ -95,7 +95,7 @@ async def test_bad_input_is_named(route):
 
 async def test_every_route_but_the_pages_needs_the_token(route):
     async with route(guard=Guard("admin")) as http:
-        routes = [r for r in http.seen.router._admin_port._app.routes if r.path[:3] not in "/ui"]
+        routes = [r for r in http.seen.router._admin_server._app.routes if r.path[:3] not in "/ui"]
         assert len(routes) > 10
         for each in routes:
             method = min(each.methods)
@@ -180,12 +180,12 @@ def test_time_saved_is_less_what_restores_took(stats, saved):
 def test_no_line_makes_permanent_what_would_cut_the_context(size, is_safe):
     info = replace(INFO, max_model_len=32, device_bytes=4096)
     agent = AgentState(info, gauges=Gauges(tiers={"ram": TierStats(block_bytes=1024)}))
-    lines = settings._lines("a", {"kv.device.size": size, "kv.ram.slots": 2}, [agent])
+    lines = settings._config_snippets("a", {"kv.device.size": size, "kv.ram.slots": 2}, [agent])
     assert ("device" in lines["flags"]) == is_safe == ("left out" not in lines["values"])
     assert "kv.ram.slots=2" in lines["flags"]
 
 
 def test_the_page_waits_for_a_change_longer_than_the_router_does():
     script = (files("lorakeet_router") / "ui/api.js").read_text()
-    patience = int(re.search(r"CHANGE_PATIENCE_MS = ([\d_]+)", script)[1]) / 1000
-    assert patience > settings.OPERATOR_SECONDS + settings.CATALOG_SECONDS
+    timeout = int(re.search(r"CHANGE_PATIENCE_MS = ([\d_]+)", script)[1]) / 1000
+    assert timeout > settings.OPERATOR_SECONDS + settings.CATALOG_SECONDS

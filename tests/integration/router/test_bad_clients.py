@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import time
 
 import pytest
 
@@ -43,11 +44,10 @@ async def test_a_head_that_never_ends_is_cut_off(route, monkeypatch, start):
                 await asyncio.sleep(0.02)
 
 
-async def test_a_reply_that_is_slow_in_coming_is_not_the_clients_fault(route, monkeypatch):
-    monkeypatch.setattr(server, "STALL_SECONDS", 0.5)
-
+async def test_a_reply_that_is_slow_in_coming_is_not_the_clients_fault(route):
     async def is_slow(send):
-        await asyncio.sleep(1)
+        for now in (0, 2 * server.STALL_SECONDS):
+            http.seen.router._client_server._cut_stalled(time.monotonic() + now)
         await answers(send)
 
     async with route(is_slow) as http:
@@ -84,11 +84,11 @@ async def test_pipelining_is_bounded_and_hides_no_hang_up(route):
 
 
 async def test_slow_bodies_take_bounded_memory_and_time_out(route, monkeypatch):
-    monkeypatch.setattr(body_limits, "BUDGET_BYTES_EACH", 1000)
+    monkeypatch.setattr(body_limits, "TENANT_BUDGET_BYTES", 1000)
     monkeypatch.setattr(exchange, "BODY_SECONDS", 2)
     unfinished = HEAD + b"Content-Length: 999\r\n\r\n" + b" " * 990
     async with route(answers) as http, sending(http, unfinished) as (reader, _):
-        held = http.seen.router._generation._bodies._held
+        held = http.seen.router._handler._bodies._held
         await until(lambda: held)
         assert (await http.post("/v1/completions", json=BODY)).status_code == 429
         assert b"did not arrive" in await reader.readuntil(b"}}")
@@ -117,7 +117,7 @@ async def test_a_client_that_does_not_read_is_cut_off_and_its_work_aborted(route
             await aborted.wait()
 
 
-async def test_intricate_bodies_are_read_in_a_worker_with_the_same_results(route, monkeypatch):
+async def test_complex_bodies_are_read_in_a_worker_with_the_same_results(route, monkeypatch):
     def in_this_process(*_):
         raise AssertionError
 

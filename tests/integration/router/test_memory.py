@@ -20,9 +20,9 @@ def no_collections():
     gc.enable()
 
 
-@pytest.mark.parametrize("seconds", [0, 0.05], ids=["before a tick", "after a tick"])
-async def test_a_hang_up_frees_its_request_and_its_link_at_once(route, monkeypatch, seconds):
-    monkeypatch.setattr(handler, "TICK_SECONDS", 0.01 if seconds else 60)
+@pytest.mark.parametrize("ticks", [False, True], ids=["before a tick", "after a tick"])
+async def test_a_hang_up_frees_its_request_and_its_link_at_once(route, monkeypatch, ticks):
+    monkeypatch.setattr(handler, "TICK_SECONDS", 0.01 if ticks else 60)
 
     async def endless(send):
         await send("Hello there")
@@ -37,12 +37,13 @@ async def test_a_hang_up_frees_its_request_and_its_link_at_once(route, monkeypat
         async with http.stream("POST", "/v1/completions", json=body):
             made = alive() - before
             assert {type(each()) for each in made} == {Exchange, Link}
-            await asyncio.sleep(seconds)
+            if ticks:
+                await until(lambda: any(getattr(each(), "_quiet_seconds", 0) for each in made))
         await until(lambda: not any(each() for each in made))
 
 
 async def test_a_quiet_router_still_collects_cycles(route, monkeypatch):
-    monkeypatch.setattr(router, "COLLECTION_SECONDS", 0.01)
+    monkeypatch.setattr(router, "GC_SECONDS", 0.01)
 
     class Cycle:
         def __init__(self):

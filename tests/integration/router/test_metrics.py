@@ -22,17 +22,13 @@ from lorakeet_core.protocol.catalog import (
     CatalogEntry,
     TenantLimits,
 )
-from lorakeet_router import router
 from lorakeet_router.fleet.directory import Directory, Target
 from lorakeet_router.inference.request_record import RequestRecord, Usage
 from lorakeet_router.telemetry import request_metrics
 from lorakeet_router.telemetry.fleet_metrics import MAX_UNMET_PINS
-from lorakeet_router.telemetry.request_metrics import (
-    MAX_CANARIES,
-    SAMPLES_AT_A_TIME,
-    Metrics,
-    render,
-)
+from lorakeet_router.telemetry.observer import RequestObserver
+from lorakeet_router.telemetry.request_metrics import MAX_CANARIES
+from lorakeet_router.telemetry.scrape import SAMPLES_AT_A_TIME, render
 from lorakeet_router.tenants.auth import Caller
 from lorakeet_router.tenants.limits import Limiter
 
@@ -65,24 +61,26 @@ def bare():
     catalog = Catalog(base_models={"base": "default"})
     fleet, limiter = SimpleNamespace(catalog=catalog, pools={}, live={}), Limiter()
     tokenizers = SimpleNamespace(own={}, capacity=lambda: 1, loads=0, evictions=0)
-    metrics = Metrics(fleet, tokenizers, limiter)
+    observer = RequestObserver("r", fleet, tokenizers, limiter)
 
     def end(tenant="t", adapter=None, **fields):
         target = Target("default", adapter and RevisionId(adapter, digest(adapter)))
         caller = Caller(tenant, None, TenantLimits())
         fields = {"outcome": "ok", "usage": Usage(10, 4, 3)} | fields
-        metrics.observe(RequestRecord("id", caller=caller, target=target, **fields))
+        record = RequestRecord("id", caller=caller, target=target, **fields)
+        observer.begin(record, {})
+        observer.end(record)
 
     return SimpleNamespace(
         fleet=fleet,
         limiter=limiter,
-        registry=metrics.registry,
+        registry=observer.registry,
         end=end,
-        scrape=lambda: samples_in(generate_latest(metrics.registry)),
+        scrape=lambda: samples_in(generate_latest(observer.registry)),
     )
 
 
-async def test_unknown_models_add_no_series_and_those_of_deleted_adapters_go(route, monkeypatch):
+async def test_unknown_models_add_no_series_and_those_of_deleted_adapters_go(route):
     async def answer(send):
         await send("x", finish="length")
 
@@ -100,19 +98,19 @@ async def test_unknown_models_add_no_series_and_those_of_deleted_adapters_go(rou
     def publish(adapters):
         fleet._directory = Directory(replace(fleet.catalog, adapters=adapters))
 
-    names, ids, made = [f"default/a{number}" for number in range(500)], set(), []
-    monkeypatch.setattr(router, "Metrics", lambda *parts: made.append(Metrics(*parts)) or made[0])
+    names, ids = [f"default/a{number}" for number in range(500)], set()
     async with route(*[answer] * len(names)) as http, aiohttp.ClientSession() as client:
         fleet = http.seen.router.fleet
 
         async def scrape():
-            return samples_in(await render(made[0].registry))
+            return samples_in((await http.admin.get("/metrics")).content)
 
         await ask(["first"])
         before = await scrape()
         assert await ask(digest(str(number)) for number in range(5000)) == {404: 5000}
         after = await scrape()
         assert after.keys() == before.keys()
+        assert not any(key[0].endswith("_created") for key in after)
         assert after["lorakeet_requests_total", "model_not_found", ""] == 5001
 
         publish({name: entry(name) for name in names})
@@ -175,7 +173,8 @@ def test_an_idle_tenant_is_forgotten_only_for_room_or_with_its_last_key(bare, mo
 
 def test_a_reply_is_timed_against_its_prediction_and_a_cut_one_only_to_its_first_token(bare):
     assert bare.scrape()["lorakeet_requests_total", "agent_lost", "default"] == 0
-    attempts = [SimpleNamespace(predicted_seconds=0.25)]
+    chosen, context = SimpleNamespace(agent="a"), SimpleNamespace(candidates=[])
+    attempts = [SimpleNamespace(predicted_seconds=0.25, chosen=chosen, context=context)]
     for outcome in ("ok", "aborted"):
         times = {"started": 100.0, "first_token_seconds": 0.5, "ended": 102.5}
         bare.end(outcome=outcome, attempts=attempts, **times)

@@ -1,4 +1,4 @@
-"""The `openai` client's tool calls and steering, in front of agents that say what we script."""
+"""The `openai` client's tool calls and sampling options, in front of scripted agents."""
 
 import asyncio
 import contextlib

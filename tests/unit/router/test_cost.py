@@ -3,18 +3,16 @@ from dataclasses import replace
 import pytest
 
 from lorakeet_core.protocol.state_stream import Load
-from lorakeet_router.routing.cost import Candidate, Prices
+from lorakeet_router.routing.cost import Candidate, CostModel
 from support.fleets import RATES
 
 
 def cost(load=None, rates=RATES, max_seqs=32, has_spare_slot=True, weight=1, **fields):
     """Of a 1,000-token prompt."""
-    prices = Prices([RATES, rates])
+    costs = CostModel([RATES, rates])
     *work, prompts = vars(load or Load()).values()
-    backlog = prices.backlog(
-        *work, rates, max_seqs, has_spare_slot=has_spare_slot, passable=prompts
-    )
-    return prices.cost(Candidate("it", backlog, **fields), 1000, weight)
+    backlog = costs.backlog(*work, rates, max_seqs, has_spare_slot=has_spare_slot, passable=prompts)
+    return costs.cost(Candidate("it", backlog, **fields), 1000, weight)
 
 
 def wins(**changes):
@@ -39,11 +37,9 @@ def test_one_running_reply_does_not_push_a_short_conversation_away():
 
 
 def test_noise_in_measured_rates_does_not_outweigh_a_hit():
-    prices = Prices([RATES, slow := replace(RATES, prefill_token=0.003)])
-    idle, slower = (prices.backlog(0, 0, 0, r, 32, has_spare_slot=True) for r in (RATES, slow))
-    assert prices.cost(Candidate("", slower, 16), 1000, 1) < prices.cost(
-        Candidate("", idle), 1000, 1
-    )
+    costs = CostModel([RATES, slow := replace(RATES, prefill_token=0.003)])
+    idle, slower = (costs.backlog(0, 0, 0, r, 32, has_spare_slot=True) for r in (RATES, slow))
+    assert costs.cost(Candidate("", slower, 16), 1000, 1) < costs.cost(Candidate("", idle), 1000, 1)
 
 
 def test_the_nearer_an_adapter_is_the_better():
@@ -51,7 +47,7 @@ def test_the_nearer_an_adapter_is_the_better():
     assert slot < ram < disk < absent
 
 
-def test_waiting_for_a_slot_or_a_seat_counts():
+def test_waiting_for_a_slot_or_for_room_in_the_batch_counts():
     busy = {"hit_tokens": 320, "load": Load(2, decode_tokens=200), "adapter_level": "ram"}
     assert wins(**busy)
     assert not wins(**busy, has_spare_slot=False)

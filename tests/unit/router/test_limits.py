@@ -57,7 +57,7 @@ def test_a_usage_log_that_is_not_read_holds_up_nothing_and_tears_no_line(monkeyp
     reading, writing = os.pipe()
     log, lines = logs.UsageLog(writing), []
     for number in range(5000):
-        log.add(RequestRecord(str(number)))
+        log.observe(RequestRecord(str(number)))
     with os.fdopen(reading, "rb") as pipe:
         reader = threading.Thread(target=lambda: lines.extend(pipe))
         reader.start()

@@ -14,10 +14,16 @@ from lorakeet_core.errors import ContextTooLong
 from lorakeet_core.protocol.block_keys import block_keys, unpack_tokens
 from lorakeet_core.protocol.tokenizer import NewToken, PromptFrame
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
-from lorakeet_router.text import vocabulary_worker, words
+from lorakeet_router.text import vocabulary as vocabulary_module
+from lorakeet_router.text import vocabulary_worker, word_cache
 from lorakeet_router.text.prompt_cache import PromptCache
-from lorakeet_router.text.tokenizer import Scope, Tokenizer
-from lorakeet_router.text.vocabulary import THREADS_EACH, OwnVocabulary, SharedVocabulary, off_loop
+from lorakeet_router.text.tokenizer import PromptScope, Tokenizer
+from lorakeet_router.text.vocabulary import (
+    THREADS_PER_TENANT,
+    OwnVocabulary,
+    SharedVocabulary,
+    off_loop,
+)
 
 ROOT = b"root"
 PARTS = [*" \n\tabx<>[]|/_1", "the", "e\u0301", "🦜", "  ", "<m>", "[M]", "<s>", "</s>", "<|end|>"]
@@ -106,16 +112,16 @@ def chat(turns, topic="foxes"):
 async def test_a_turn_tokenises_only_itself_and_nothing_is_shared_across_roots(base, monkeypatch):
     cache, lengths, encode = PromptCache(), [], base.vocabulary.encode
 
-    async def counting(new, *more):
+    async def counting(new, **more):
         lengths.append(sum(map(len, new)))
-        return await encode(new, *more)
+        return await encode(new, **more)
 
     monkeypatch.setattr(base.vocabulary, "encode", counting)
     monkeypatch.setattr(base.vocabulary, "splits_into_words", False)
     marker = min(base.vocabulary.markers.texts)
     texts = [marker.join(message["content"] for message in chat(turns)) for turns in (8, 9)]
     for text, root in [(texts[0], ROOT), (texts[1], ROOT), (texts[1], b"another")]:
-        await base.encode_text(text, Scope(cache, root, "tenant", 8000))
+        await base.encode_text(text, PromptScope(cache, root, "tenant", 8000))
     assert lengths == [len(texts[0]), len(marker + chat(9)[-1]["content"]), len(texts[1])]
 
 
@@ -125,8 +131,8 @@ def test_byte_level_tokenizers_go_word_by_word(base):
 
 
 async def test_words_are_each_tenants_own_and_bounded(monkeypatch):
-    monkeypatch.setattr(words, "CAPACITY_WORDS", 5)
-    cache, asked = words.Words(), []
+    monkeypatch.setattr(word_cache, "CAPACITY_WORDS", 5)
+    cache, asked = word_cache.WordCache(), []
 
     async def encode(new):
         asked.append("".join(new))
@@ -161,10 +167,11 @@ async def test_a_vocabulary_in_a_worker_and_a_long_prompt_take_the_same_way(tiny
 
 async def test_a_flood_evicts_only_its_own_prompts(tiny):
     cache = PromptCache(100_000)
-    quiet = Scope(cache, b"quiet", "quiet", 8000)
+    quiet = PromptScope(cache, b"quiet", "quiet", 8000)
     tokens = await tiny.encode_chat(chat(4), quiet)
     flood = [
-        tiny.encode_chat(chat(15, n // 2), Scope(cache, b"f", "flood", 8000)) for n in range(40)
+        tiny.encode_chat(chat(15, n // 2), PromptScope(cache, b"f", "flood", 8000))
+        for n in range(40)
     ]
     await asyncio.gather(*flood)
     assert 50_000 < cache.size <= 100_000
@@ -192,12 +199,14 @@ async def test_text_far_beyond_the_context_is_not_tokenised_whole(tiny):
 
 async def test_a_tenant_whose_threads_are_busy_holds_up_only_itself():
     release = threading.Event()
-    hogs = [asyncio.create_task(off_loop("hog", release.wait)) for _ in range(THREADS_EACH)]
+    hogs = [asyncio.create_task(off_loop("hog", release.wait)) for _ in range(THREADS_PER_TENANT)]
     assert await off_loop("other", int, "1") == await off_loop("other", int, "1") == 1
     for hog in hogs:
         hog.cancel()
     await asyncio.wait(hogs)
     late = asyncio.create_task(off_loop("hog", release.is_set))
-    await asyncio.sleep(0.05)
+    await asyncio.sleep(0)  # It has now asked for a thread.
+    assert vocabulary_module._shares["hog"].locked()
+    assert await off_loop("other", int, "1") == 1
     release.set()
     assert await late, "it waited for the threads of callers that had left"

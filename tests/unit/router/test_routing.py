@@ -1,4 +1,4 @@
-"""The index, the policies and the books of what has been sent, as one pool's view."""
+"""The index, the policies and the counts of work in flight, through one pool's view."""
 
 from collections import Counter
 from dataclasses import replace
@@ -11,15 +11,15 @@ from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.state_stream import Load, RevisionState, TierStats
 from lorakeet_router.routing.agent import FIRST_EJECTION_SECONDS, SUSPECT_SECONDS
-from lorakeet_router.routing.pool import PROMISE_SECONDS
+from lorakeet_router.routing.pool import PROVISIONAL_SECONDS
 from support.fleets import INFO, RATES, FedPool, chain, landmarks_of
 
 P, Q = chain("p", 62), chain("q", 62)
 ADAPTER = RevisionId("team/a", "digest")
 
 
-def shares(flights):
-    return Counter(flight.agent.name for flight in flights)
+def shares(calls):
+    return Counter(call.agent.name for call in calls)
 
 
 @pytest.mark.parametrize("noise", [1, 1 / 7])
@@ -84,8 +84,8 @@ def test_a_light_tenant_spreads_its_prompts_whatever_a_flood_has_queued():
     light = [pool.send(chain(f"light {n}", 16), tenant="light") for n in range(6)]
     assert shares(light) == {"x": 3, "y": 3}
     assert pool.send(chain("more", 16), tenant="flood").agent.name == "y"
-    for flight in floods + light:
-        pool.view.land(flight, 0)
+    for call in floods + light:
+        pool.view.land(call, 0)
     assert not pool.view.agents["x"].by_tenant
 
 
@@ -93,10 +93,10 @@ def test_a_restarted_agent_has_nothing_that_it_had():
     pool = FedPool("ab")
     pool.report("a", blocks=tuple(P), holdings=(RevisionState(ADAPTER, "slot"),))
     pool.report("b", blocks=tuple(P[:31]))
-    flight = pool.send(chain("more", 70, after=P), ADAPTER)
+    call = pool.send(chain("more", 70, after=P), ADAPTER)
     pool.start("a", blocks=tuple(Q))
     assert (pool.ask(P), pool.ask(Q), pool.view.holders(ADAPTER)) == (("b", 31), ("a", 62), {})
-    pool.view.land(flight, 0)
+    pool.view.land(call, 0)
     pool.start("c")
     assert pool.ask(P, to="c") == ("c", 0), "the bit of an agent that is gone is not yet free"
     list(pool.view.sweep())
@@ -125,11 +125,11 @@ def test_a_dispatch_counts_as_a_hit_until_the_agent_can_speak_for_itself():
     pool.view.advance(answered := pool.send(P[:3], ADAPTER), 5)
     pool.view.land(answered, 0)
     assert pool.ask(P) == ("x", 3)
-    pool.now += PROMISE_SECONDS
+    pool.now += PROVISIONAL_SECONDS
     assert pool.ask(P) == ("x", 1)
     x = pool.view.agents["x"]
-    assert not any((x.requests, x.prefill_tokens, x.decode_tokens, x.revisions, x.promises))
-    assert not (pool.view.reach._promised or pool.view._sent_to)
+    assert not any((x.requests, x.prefill_tokens, x.decode_tokens, x.revisions, x.provisional))
+    assert not (pool.view.reach._provisional or pool.view._sent_to)
 
 
 def with_tiers(pool, name, rates, held, keys=P):
@@ -161,7 +161,7 @@ def test_each_tier_adds_what_its_landmarks_show_beyond_the_nearer_ones(
     pool, keys = FedPool("x"), chain("k", 100)
     pool.report("x", blocks=tuple(keys[:on_device]))
     with_tiers(pool, "x", {"ram": 1e-4, "fast": None, "cold": 3e-4}, held, keys)
-    hits, restores = pool.view.reach.measure(keys[:96], 95, 1, {0: pool.view.agents["x"]})
+    hits, restores = pool.view.reach.match(keys[:96], 95, 1, {0: pool.view.agents["x"]})
     assert (hits[0], restores.get(0, 0)) == pytest.approx((blocks, weighted * 16e-4))
 
 

@@ -1,4 +1,4 @@
-"""A chat's messages."""
+"""The messages of a chat request."""
 
 from typing import Annotated, Any, Literal
 
@@ -37,7 +37,7 @@ class RefusalPart(BaseModel):
 
 _NULL = {"type": "null"}
 _NO_CALLS = {"maxItems": 0}
-# What `_fits_its_role` checks, for the OpenAPI document.
+# This tells the OpenAPI document what `_fits_its_role` checks.
 _BY_ROLE: list[Any] = [
     {"properties": {"role": {"const": "assistant"}, "tool_call_id": _NULL}},
     *(
@@ -68,7 +68,7 @@ class Message(Fields):
         "content", mode="before", json_schema_input_type=str | list[TextPart | RefusalPart]
     )
     @classmethod
-    def _joined(cls, content: object) -> object:
+    def _join_parts(cls, content: object) -> object:
         if not isinstance(content, list):
             return content
         for part in content:
@@ -91,7 +91,7 @@ class Message(Fields):
 
 
 def _as_dict(message: Any) -> Any:
-    """Nearly all are plain, and a model for each would take most of the time of parsing."""
+    """Validate a message. Plain ones skip the model, which would take most of the parsing time."""
     if (
         type(message) is dict
         and len(message) == 2
@@ -100,7 +100,7 @@ def _as_dict(message: Any) -> Any:
     ):
         return {"role": role, "content": message["content"]}
     checked = Message.model_validate(message)
-    # Templates ask whether the key is there.
+    # Templates test whether a key is present, so empty ones are left out.
     return checked.model_dump(
         exclude_none=True, exclude=None if checked.tool_calls else {"tool_calls"}
     )

@@ -1,5 +1,8 @@
-"""The OpenAPI document of the client port. Its bodies are the models that parse requests."""
-# MERGED The replies, as the OpenAPI document describes them. They are built as plain dicts, for speed.
+"""The OpenAPI document of the client port.
+
+Its request schemas are the models that parse requests. The reply models here only describe the
+replies, which `responses.py` builds as plain dicts for speed.
+"""
 
 import functools
 from importlib.metadata import version
@@ -13,6 +16,7 @@ from lorakeet_router.api.openai.requests import ChatBody, CompletionBody, Tokeni
 from lorakeet_router.fleet import directory
 
 Finish = Literal["stop", "length", "tool_calls"]
+_Schema = type[BaseModel]
 
 _SCHEMAS = "#/components/schemas/{model}"
 _ERRORS = {
@@ -30,7 +34,7 @@ _HEADERS = {
     "x-lorakeet-revision": "The adapter's revision, or the base model's identity.",
 }
 _SIDE = {
-    "name": directory.HEADER,
+    "name": directory.SIDE_HEADER,
     "in": "header",
     "description": "Chooses the side of an adapter that has a canary.",
     "schema": {"type": "string", "enum": [directory.STABLE, directory.CANARY]},
@@ -190,16 +194,16 @@ class Error(_Described):
 
 @functools.cache
 def document() -> Json:
-    used: dict[type[BaseModel], None] = {}
+    used: dict[_Schema, None] = {}
 
-    def ref(model: type[BaseModel]) -> Json:
+    def ref(model: _Schema) -> Json:
         used[model] = None
         return {"$ref": _SCHEMAS.format(model=model.__name__)}
 
-    def as_json(model: type[BaseModel]) -> Json:
+    def as_json(model: _Schema) -> Json:
         return {"application/json": {"schema": ref(model)}}
 
-    def operation(name: str, summary: str, reply: type[BaseModel], *errors: int) -> Json:
+    def operation(name: str, summary: str, reply: _Schema, *errors: int) -> Json:
         responses = {"200": {"description": summary, "content": as_json(reply)}} | {
             str(status): {"description": _ERRORS[status], "content": as_json(Error)}
             for status in errors
@@ -207,35 +211,27 @@ def document() -> Json:
         keyless: Json = {} if 401 in errors else {"security": []}
         return {"operationId": name, "summary": summary, "responses": responses} | keyless
 
-    def post(
-        name: str,
-        summary: str,
-        body: type[BaseModel],
-        reply: type[BaseModel],
-        chunk: type[BaseModel] | None = None,
-    ) -> Json:
+    def post(name: str, summary: str, body: _Schema, reply: _Schema, *chunks: _Schema) -> Json:
         described = operation(name, summary, reply, *_ERRORS)
         described["parameters"] = [_SIDE]
         described["requestBody"] = {"required": True, "content": as_json(body)}
-        if chunk:
+        if chunks:
             success = described["responses"]["200"]
-            success["content"]["text/event-stream"] = _events([ref(chunk), ref(Error)])
+            success["content"]["text/event-stream"] = _events([*map(ref, chunks), ref(Error)])
             success["headers"] = {
                 header: {"description": text, "required": True, "schema": {"type": "string"}}
                 for header, text in _HEADERS.items()
             }
         return {"post": described}
 
-    chat = (ChatCompletion, ChatChunk)
-    text = (Completion, CompletionChunk)
+    chat = post("createChatCompletion", "A chat's next turn.", ChatBody, ChatCompletion, ChatChunk)
+    completion = post(
+        "createCompletion", "What follows a prompt.", CompletionBody, Completion, CompletionChunk
+    )
     one_model = operation("retrieveModel", "One model.", Model, 401, 404, 503)
     paths = {
-        "/v1/chat/completions": post(
-            "createChatCompletion", "A chat's next turn.", ChatBody, *chat
-        ),
-        "/v1/completions": post(
-            "createCompletion", "What follows a prompt.", CompletionBody, *text
-        ),
+        "/v1/chat/completions": chat,
+        "/v1/completions": completion,
         "/tokenize": post("tokenize", "A prompt's or a chat's tokens.", TokenizeBody, Tokens),
         "/v1/models": {"get": operation("listModels", "The caller's models.", ModelList, 401)},
         "/v1/models/{model}": {"get": one_model | {"parameters": [_MODEL]}},
@@ -258,7 +254,7 @@ def document() -> Json:
 
 
 def _events(kinds: list[Json]) -> Json:
-    """OpenAPI 3.1 has no word for a stream's items, so this is the schema of each event."""
+    """Return the schema of one event, since OpenAPI 3.1 cannot describe the items of a stream."""
     chunk = {
         "type": "string",
         "contentMediaType": "application/json",

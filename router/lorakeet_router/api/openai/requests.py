@@ -75,13 +75,15 @@ class GenerationBody(Body):
         | Annotated[list[_Stop], Field(max_length=MAX_STOPS)],
     )
     @classmethod
-    def _listed(cls, stop: object) -> object:
-        return [stop] * bool(stop) if isinstance(stop, str) else stop
+    def _stop_as_list(cls, stop: object) -> object:
+        if isinstance(stop, str):
+            return [stop] if stop else []
+        return stop
 
     @field_validator("logit_bias", mode="before")
     @classmethod
-    def _few(cls, biases: object) -> object:
-        """Before each is checked, and found at fault."""
+    def _limit_biases(cls, biases: object) -> object:
+        """Check the count first, or pydantic would build an error for each bad entry."""
         if isinstance(biases, dict) and len(biases) > MAX_BIASES:
             raise ValueError(f"should have at most {MAX_BIASES} tokens")
         return biases
@@ -99,14 +101,9 @@ class Conversation(Body):
 
     @field_validator("messages")
     @classmethod
-    def _few_arguments(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """They are JSON within a string, which the body's own limits pass over."""
-        calls = [
-            call
-            for message in messages
-            if "tool_calls" in message
-            for call in message["tool_calls"]
-        ]
+    def _limit_tool_calls(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Limit past calls' arguments: they are JSON in a string, which the body's limits skip."""
+        calls = [call for message in messages for call in message.get("tool_calls", ())]
         if len(calls) > MAX_PAST_CALLS:
             raise ValueError(f"they have over {MAX_PAST_CALLS} tool calls")
         values = sum(call["function"]["arguments"].count(mark) for call in calls for mark in ",[{")
@@ -116,7 +113,7 @@ class Conversation(Body):
 
     @field_validator("tools")
     @classmethod
-    def _named_once(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _require_unique_names(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
         names = [tool["function"]["name"] for tool in tools]
         if len(set(names)) < len(names):
             raise ValueError(f"two are named {quoted(max(names, key=names.count))}")
@@ -124,13 +121,13 @@ class Conversation(Body):
 
     @field_validator("chat_template_kwargs")
     @classmethod
-    def _not_ours(cls, variables: dict[str, Any]) -> dict[str, Any]:
+    def _refuse_reserved(cls, variables: dict[str, Any]) -> dict[str, Any]:
         if taken := variables.keys() & RESERVED_VARIABLES:
             raise ValueError(f"{min(taken)} cannot be set here")
         return variables
 
     def opening(self) -> Iterator[tuple[str, str]]:
-        """What all the requests of one conversation share: up to the first user turn."""
+        """Yield the messages up to the first user turn, which all of a chat's requests share."""
         for message in self.messages:
             yield message["role"], message["content"]
             if message["role"] == "user":
@@ -150,13 +147,13 @@ class ChatBody(GenerationBody, Conversation):
 
     @property
     def chosen_tools(self) -> list[str] | None:
-        """The names that `tool_choice` gives, if any."""
+        """Return the names in `tool_choice`, or None if it names no tool."""
         if isinstance(choice := self.tool_choice, AllowedTools):
             return [tool.function.name for tool in choice.allowed_tools.tools]
         return [choice.function.name] if isinstance(choice, NamedTool) else None
 
     @model_validator(mode="after")
-    def _agrees(self) -> Self:
+    def _refuse_conflicts(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise refusal("top_logprobs", "it needs logprobs to be true")
         if self.tool_choice not in ("auto", "none"):
@@ -174,7 +171,7 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool = True
 
     def opening(self) -> Iterator[tuple[str, str]]:
-        """A batch goes to one side, as its first prompt would."""
+        """Yield the first prompt, which decides the canary side of the whole batch."""
         yield "prompt", str(self.prompts[0])
 
     @field_validator(
@@ -184,7 +181,7 @@ class CompletionBody(GenerationBody):
         | Annotated[list[_Prompt], Field(min_length=1, max_length=MAX_CHOICES)],
     )
     @classmethod
-    def _listed_prompts(cls, prompt: object) -> object:
+    def _prompt_as_list(cls, prompt: object) -> object:
         if _is_prompt(prompt):
             return [prompt]
         if isinstance(prompt, list) and len(prompt) > MAX_CHOICES:
@@ -199,11 +196,11 @@ class CompletionBody(GenerationBody):
         json_schema_input_type=Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | Literal[False],
     )
     @classmethod
-    def _off(cls, count: object) -> object:
+    def _false_as_none(cls, count: object) -> object:
         return None if count is False else count
 
     @model_validator(mode="after")
-    def _few_choices(self) -> Self:
+    def _limit_choices(self) -> Self:
         if self.n * len(self.prompts) > MAX_CHOICES:
             raise refusal("n", f"times the number of prompts, it should be at most {MAX_CHOICES}")
         return self
@@ -231,6 +228,9 @@ class TokenizeBody(Conversation):
         if not self.messages and (self.tools or self.chat_template_kwargs):
             raise refusal("messages", "tools and chat_template_kwargs need them")
         return self
+
+
+ChatOrCompletion = ChatBody | CompletionBody
 
 
 def _is_prompt(prompt: object) -> bool:

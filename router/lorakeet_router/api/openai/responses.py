@@ -1,109 +1,100 @@
-"""A reply and its chunks, in OpenAI's shapes."""
-# MERGED Log-probabilities, in the shapes of the two routes.
+"""Builds replies and their chunks in OpenAI's shapes."""
 
 import random
 import time
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
 from lorakeet_core.types import Json
-from lorakeet_router.inference.output import Piece, Scored
+from lorakeet_router.inference.output import ChoiceDelta, TokenLogprobs
 from lorakeet_router.inference.request_record import Usage
 from lorakeet_router.text.vocabulary import Vocabulary
-from lorakeet_router.tools.parser import Call
+from lorakeet_router.tools.parser import ToolCall
 
-# JSON has no infinity. OpenAI gives this to a token that is out of the question.
-LOWEST = -9999.0
-
-
-def of_chat(scored: Sequence[Scored], vocabulary: Vocabulary) -> dict[str, Any]:
-    def described(token: int, logprob: float) -> dict[str, Any]:
-        spelled = vocabulary.bytes_of(token)
-        return {"token": _text(spelled), "logprob": max(LOWEST, logprob), "bytes": list(spelled)}
-
-    content = [
-        described(each.token, each.logprobs.chosen)
-        | {"top_logprobs": [described(*other) for other in each.logprobs.top]}
-        for each in scored
-    ]
-    return {"content": content, "refusal": None}
+# JSON has no infinity, so OpenAI gives this to a token that cannot be chosen.
+LOWEST_LOGPROB = -9999.0
 
 
-def of_completion(scored: Sequence[Scored], vocabulary: Vocabulary) -> dict[str, Any]:
-    def rivals(each: Scored) -> dict[str, float]:
-        """With the chosen token, which wins if another has the same text."""
-        found: dict[str, float] = {}
-        for token, logprob in each.logprobs.top:
-            found.setdefault(_text(vocabulary.bytes_of(token)), max(LOWEST, logprob))
-        return found | {_text(vocabulary.bytes_of(each.token)): max(LOWEST, each.logprobs.chosen)}
+@dataclass(slots=True)
+class ResponseBuilder:
+    """Builds the JSON of one reply, as a chat completion or as a text completion."""
 
-    return {
-        "tokens": [_text(vocabulary.bytes_of(each.token)) for each in scored],
-        "token_logprobs": [max(LOWEST, each.logprobs.chosen) for each in scored],
-        "top_logprobs": list(map(rivals, scored)),
-        "text_offset": [each.offset for each in scored],
-    }
+    request_id: str
+    model: str
+    vocabulary: Vocabulary
+    is_chat: bool
+    _created: int = field(default_factory=lambda: int(time.time()))
+    _calls_sent: dict[int, int] = field(default_factory=dict)
 
-
-def _text(spelled: bytes) -> str:
-    return spelled.decode(errors="backslashreplace")
-
-
-class ReplyShape:
-    def __init__(
-        self, request_id: str, model: str, vocabulary: Vocabulary, *, is_chat: bool
-    ) -> None:
-        self._id = ("chatcmpl-" if is_chat else "cmpl-") + request_id
-        self._model = model
-        self._vocabulary = vocabulary
-        self._is_chat = is_chat
-        self._created = int(time.time())
-        self._calls_sent: dict[int, int] = {}
-
-    def whole(self, pieces: Sequence[Piece], usage: Usage) -> Json:
+    def whole(self, finished: Sequence[ChoiceDelta], usage: Usage) -> Json:
         choices = []
-        for index, piece in enumerate(pieces):
-            message: Json = {"role": "assistant", "content": piece.text, "refusal": None}
-            if piece.calls:
-                message |= {"content": piece.text or None, "tool_calls": [*map(_call, piece.calls)]}
-            choices.append(self._choice(index, piece, "message", message))
+        for index, choice in enumerate(finished):
+            message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
+            if choice.calls:
+                message["content"] = choice.text or None
+                message["tool_calls"] = list(map(_tool_call, choice.calls))
+            choices.append(self._choice(index, choice, "message", message))
         return with_usage(self._envelope("chat.completion", choices), usage)
 
-    def chunk(self, index: int, piece: Piece, *, first: bool) -> Json:
-        delta: Json = (
-            {"role": "assistant", "content": piece.text} if first else {"content": piece.text}
-        )
-        if piece.calls:
+    def chunk(self, index: int, delta: ChoiceDelta, *, first: bool) -> Json:
+        part: Json = {"role": "assistant"} if first else {}
+        part["content"] = delta.text
+        if delta.calls:
             sent = self._calls_sent.get(index, 0)
-            self._calls_sent[index] = sent + len(piece.calls)
-            numbered = enumerate(piece.calls, sent)
-            delta["tool_calls"] = [{"index": number} | _call(call) for number, call in numbered]
-        return self._envelope("chat.completion.chunk", [self._choice(index, piece, "delta", delta)])
+            self._calls_sent[index] = sent + len(delta.calls)
+            numbered = enumerate(delta.calls, sent)
+            part["tool_calls"] = [{"index": number} | _tool_call(call) for number, call in numbered]
+        return self._envelope("chat.completion.chunk", [self._choice(index, delta, "delta", part)])
 
     def usage_chunk(self, usage: Usage) -> Json:
         return with_usage(self._envelope("chat.completion.chunk", []), usage)
 
-    def _choice(self, index: int, piece: Piece, key: str, message: Json) -> Json:
+    def _choice(self, index: int, delta: ChoiceDelta, key: str, message: Json) -> Json:
         scores = None
-        if piece.scored is not None:
-            describe = of_chat if self._is_chat else of_completion
-            scores = describe(piece.scored, self._vocabulary)
-        if self._is_chat:
-            return {"index": index, key: message, "logprobs": scores, "finish_reason": piece.finish}
-        return {
-            "index": index,
-            "text": piece.text,
-            "logprobs": scores,
-            "finish_reason": piece.finish,
-        }
+        if delta.logprobs is not None:
+            describe = self._chat_logprobs if self.is_chat else self._completion_logprobs
+            scores = describe(delta.logprobs)
+        content = message if self.is_chat else delta.text
+        key = key if self.is_chat else "text"
+        return {"index": index, key: content, "logprobs": scores, "finish_reason": delta.finish}
 
     def _envelope(self, chat_object: str, choices: list[Json]) -> Json:
         return {
-            "id": self._id,
-            "object": chat_object if self._is_chat else "text_completion",
+            "id": ("chatcmpl-" if self.is_chat else "cmpl-") + self.request_id,
+            "object": chat_object if self.is_chat else "text_completion",
             "created": self._created,
-            "model": self._model,
+            "model": self.model,
             "choices": choices,
+        }
+
+    def _chat_logprobs(self, tokens: Sequence[TokenLogprobs]) -> Json:
+        def describe(token: int, logprob: float) -> Json:
+            raw = self.vocabulary.bytes_of(token)
+            logprob = max(LOWEST_LOGPROB, logprob)
+            return {"token": _text(raw), "logprob": logprob, "bytes": list(raw)}
+
+        content = [
+            describe(each.token, each.logprobs.chosen)
+            | {"top_logprobs": [describe(*other) for other in each.logprobs.top]}
+            for each in tokens
+        ]
+        return {"content": content, "refusal": None}
+
+    def _completion_logprobs(self, tokens: Sequence[TokenLogprobs]) -> Json:
+        bytes_of = self.vocabulary.bytes_of
+
+        def top(each: TokenLogprobs) -> dict[str, float]:
+            found: dict[str, float] = {}
+            for token, logprob in each.logprobs.top:
+                found.setdefault(_text(bytes_of(token)), max(LOWEST_LOGPROB, logprob))
+            # The chosen token is always listed, and wins over another with the same text.
+            return found | {_text(bytes_of(each.token)): max(LOWEST_LOGPROB, each.logprobs.chosen)}
+
+        return {
+            "tokens": [_text(bytes_of(each.token)) for each in tokens],
+            "token_logprobs": [max(LOWEST_LOGPROB, each.logprobs.chosen) for each in tokens],
+            "top_logprobs": list(map(top, tokens)),
+            "text_offset": [each.offset for each in tokens],
         }
 
 
@@ -117,6 +108,10 @@ def with_usage(reply: Json, usage: Usage) -> Json:
     return reply
 
 
-def _call(call: Call) -> Json:
+def _tool_call(call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": f"call_{random.getrandbits(96):024x}", "type": "function", "function": function}
+
+
+def _text(raw: bytes) -> str:
+    return raw.decode(errors="backslashreplace")

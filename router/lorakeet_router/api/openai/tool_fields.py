@@ -13,7 +13,7 @@ MAX_SCHEMA_BYTES = 1024**2
 
 
 def size_of(value: object) -> int:
-    """Raises ValueError if it is too large."""
+    """Return the size of `value` as JSON. Raise ValueError if it is too large."""
     if (size := len(to_json(value))) > MAX_SCHEMA_BYTES:
         raise ValueError(f"should be at most {format_size(MAX_SCHEMA_BYTES)} of JSON")
     return size
@@ -40,7 +40,7 @@ class Tool(Fields):
 
 
 def _as_sent(tool: Any) -> Any:
-    """A template writes it out, so its keys keep their order."""
+    """Validate a tool, but keep its keys in the client's order, since a template writes it out."""
     Tool.model_validate(tool)
     function = {key: value for key, value in tool["function"].items() if value is not None}
     return {"type": "function", "function": function}
@@ -66,6 +66,10 @@ class _Allowed(Fields):
 class AllowedTools(Fields):
     type: Literal["allowed_tools"]
     allowed_tools: _Allowed
+
+
+def _kind_of_format(form: Any) -> str:
+    return "schema" if isinstance(form, dict) and form.get("type") == "json_schema" else "plain"
 
 
 def _kind_of_choice(choice: Any) -> str:
@@ -99,11 +103,7 @@ class SchemaFormat(Fields):
 
 ResponseFormat = Annotated[
     Annotated[PlainFormat, Tag("plain")] | Annotated[SchemaFormat, Tag("schema")],
-    Discriminator(
-        lambda form: (
-            "schema" if isinstance(form, dict) and form.get("type") == "json_schema" else "plain"
-        )
-    ),
+    Discriminator(_kind_of_format),
 ]
 
 

@@ -29,9 +29,9 @@ if os.environ.get("SMALL_ROUTER_CACHES"):
     # No setting sizes these caches. At full size they take hours to fill, which looks like a leak.
     for name, size in {
         "text.prompt_cache.PromptCache.__init__.__defaults__": (2**19,),
-        "text.words.CAPACITY_WORDS": 2000,
-        "telemetry.request_history.MOST_SERVED": 500,
-        "telemetry.request_history.MOST_OF_EACH_OTHER": 50,
+        "text.word_cache.CAPACITY_WORDS": 2000,
+        "telemetry.request_history.MAX_SERVED": 500,
+        "telemetry.request_history.MAX_OF_OTHER_KINDS": 50,
     }.items():
         patch(f"lorakeet_router.{name}", size).start()
 

@@ -93,16 +93,16 @@ async def test_before_the_first_token_another_agent_takes_over(route):
 
 
 async def is_new(send):
-    await send(failure=UnknownRevision("no orders").failure)
+    await send(failure=UnknownRevision("no desired state").failure)
 
 
 @pytest.mark.parametrize(("last", "status"), [(answers, 200), (is_new, 503)])
-async def test_a_lone_agent_is_given_a_while_to_hear_its_orders(route, last, status):
-    async with route(*[is_new] * dispatcher.MAX_WAITS_FOR_ORDERS, last) as http:
+async def test_a_lone_agent_is_given_a_while_to_receive_its_desired_state(route, last, status):
+    async with route(*[is_new] * dispatcher.MAX_SYNC_WAITS, last) as http:
         assert (await http.post("/v1/completions", json=BODY)).status_code == status
 
 
-async def test_agents_that_have_no_orders_yet_use_up_no_tries(route):
+async def test_agents_that_have_no_desired_state_yet_use_up_no_tries(route):
     async with route(*[is_new] * 4, hangs_up, hangs_up, answers, agents=7) as http:
         assert text_of(events(await http.post("/v1/completions", json=BODY))) == "fine"
 
@@ -207,22 +207,24 @@ async def test_only_another_tenants_files_excuse_a_request(route, tenants, code)
     third = [] if code else [answers]
     async with route(dies_after(""), dies_after(""), *third, agents=3) as http:
         for name in "012":
-            http.seen.news[name].put_nowait(StateUpdate("epoch", 1, Gauges(checking_for=tenants)))
+            http.seen.updates[name].put_nowait(
+                StateUpdate("epoch", 1, Gauges(checking_for=tenants))
+            )
         fleet = http.seen.router.fleet
         await until(lambda: all(state.gauges.checking_for for state in fleet.live.values()))
         assert code_of(await http.post("/v1/completions", json=BODY)) == code
 
 
 def test_a_request_that_is_sent_again_and_again_runs_out_of_excuses():
-    judge = suspects.Suspects("router")
+    tracker = suspects.SuspectTracker("router")
     verdicts = []
-    for sending in range(suspects.MOST_EXCUSES + 2):
+    for sending in range(suspects.MAX_EXCUSES + 2):
         agent = mock.Mock(state=mock.Mock(gauges=Gauges(checking_for=("other",))))
-        case = suspects.Case(sending, "default", "tenant", lambda: b"same")
-        judge.recall(case, agents_up=3)
-        judge.sent(case, agent)
-        verdicts.append(judge.lost(case, agent))
-        judge.left(case)
+        suspect = suspects.Suspect(sending, "default", "tenant", lambda: b"same")
+        tracker.admit(suspect, agents_up=3)
+        tracker.note_sent(suspect, agent)
+        verdicts.append(tracker.judge_loss(suspect, agent))
+        tracker.note_ended(suspect)
     assert not any(verdicts[:-1]) and verdicts[-1].code == "suspect_request"
 
 
@@ -316,14 +318,14 @@ async def test_two_that_cannot_be_told_apart_are_both_stopped_and_neither_is_bla
 
 
 def test_one_that_may_have_killed_two_agents_is_not_sent_to_the_last():
-    judge = suspects.Suspects("router")
+    tracker = suspects.SuspectTracker("router")
     agent = mock.Mock(state=mock.Mock(gauges=Gauges(load={"other": Load(prompts=1)})))
-    case = suspects.Case("request", "default", "t", lambda: b"same")
-    judge.sent(case, agent)
-    assert [type(judge.lost(case, agent)) for _ in range(2)] == [type(None), Unavailable]
+    suspect = suspects.Suspect("request", "default", "t", lambda: b"same")
+    tracker.note_sent(suspect, agent)
+    assert [type(tracker.judge_loss(suspect, agent)) for _ in range(2)] == [type(None), Unavailable]
     with pytest.raises(Unavailable, match="has lost agents"):
-        judge.recall(suspects.Case("again", "default", "t", lambda: b"same"), agents_up=1)
-    judge.recall(suspects.Case("another", "default", "t", lambda: b"other"), agents_up=1)
+        tracker.admit(suspects.Suspect("again", "default", "t", lambda: b"same"), agents_up=1)
+    tracker.admit(suspects.Suspect("another", "default", "t", lambda: b"other"), agents_up=1)
 
 
 async def test_an_agent_that_takes_no_calls_is_ejected_after_the_first(route, monkeypatch):
@@ -369,10 +371,10 @@ async def test_a_gap_in_a_state_stream_is_mended_by_one_snapshot(route, sequence
     async with route(answers, answers, agents=2) as http:
         seen, gauges = http.seen, Gauges()
         index = seen.router.fleet.pools["default"].reach.tiers["device"]
-        seen.news["0"].put_nowait(StateUpdate("epoch", 1, gauges, blocks=tuple(p)))
+        seen.updates["0"].put_nowait(StateUpdate("epoch", 1, gauges, blocks=tuple(p)))
         await until(lambda: index.holders(p[0]))
         seen.held["0"] = tuple(q)
-        seen.news["0"].put_nowait(StateUpdate("epoch", sequence, gauges))
+        seen.updates["0"].put_nowait(StateUpdate("epoch", sequence, gauges))
         await until(lambda: index.holders(q[0]) and not index.holders(p[0]))
         for token in (5, 6):
             await http.post("/v1/completions", json=BODY | {"prompt": [token] * 49})

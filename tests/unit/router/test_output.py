@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from lorakeet_core.protocol.generate import LogitsParams, Logprobs, Output, SamplingParams
 from lorakeet_core.protocol.tokenizer import NewToken
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
-from lorakeet_router.inference.output import Choice, joined
+from lorakeet_router.inference.output import ChoiceDecoder, joined
 from lorakeet_router.text.tokenizer import Tokenizer
-from lorakeet_router.tools.parser import HERMES, LLAMA, Call, Offer
+from lorakeet_router.tools.parser import HERMES, LLAMA, ToolCall, ToolSet
 
 MARKUP = ["<tool_call>", "</tool_call>", "<|python_tag|>"]
 SCORED = SamplingParams(10_000, logits_params=LogitsParams(logprobs=0))
@@ -38,17 +38,17 @@ class Speller:
         return tokens
 
     def pieces(self, tokens, stops=(), offer=None):
-        choice, pieces = Choice(self.tokenizer, (), SCORED, stops, offer), []
+        choice, pieces = ChoiceDecoder(self.tokenizer, (), SCORED, stops, offer), []
         for number, token in enumerate(tokens, 1):
             finish = "stop" if number == len(tokens) else None
-            pieces.append(choice.take(Output((token,), 0, finish, logprobs=(Logprobs(0),))))
+            pieces.append(choice.decode(Output((token,), 0, finish, logprobs=(Logprobs(0),))))
             if pieces[-1].finish:
                 break
         return pieces
 
     def whole(self, tokens, stops=(), offer=None):
         output = Output(tuple(tokens), 0, "stop", logprobs=(Logprobs(0),) * len(tokens))
-        return Choice(self.tokenizer, (), SCORED, stops, offer).take(output)
+        return ChoiceDecoder(self.tokenizer, (), SCORED, stops, offer).decode(output)
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +56,8 @@ def speller(smollm):
     return Speller(smollm)
 
 
-def offer(dialect, several=True):
-    return Offer(dialect, {"f": {}, "größe": {}}, False, several)
+def offer(syntax, several=True):
+    return ToolSet(syntax, {"f": {}, "größe": {}}, False, several)
 
 
 def hermes(body):
@@ -65,7 +65,7 @@ def hermes(body):
 
 
 A, B = '{"name": "f", "arguments": {"x": "}🦜"}}', '{"parameters": {}, "name": "größe"}'
-CALL_A, CALL_B = Call("f", '{"x": "}🦜"}'), Call("größe", "{}")
+CALL_A, CALL_B = ToolCall("f", '{"x": "}🦜"}'), ToolCall("größe", "{}")
 HALVES = ["<tool", "_call", "<|", A[:17], "EN"]
 FRAGMENTS = st.sampled_from(
     [*MARKUP, *HALVES, A, B, hermes(A), hermes(B), "END OF", *'{}"\\;\n xé語🦜']
@@ -94,32 +94,37 @@ def test_the_joined_stream_equals_the_whole_reply(speller, text, stops, offer, r
 def test_log_probabilities_cover_the_text_and_nothing_after_a_stop(speller, text, random):
     text = text.replace("x", "END OF")
     reply = joined(speller.pieces(speller.spell(text, random.choice), ["END OF"]))
-    spelled = [speller.tokenizer.vocabulary.bytes_of(each.token) for each in reply.scored]
+    spelled = [speller.tokenizer.vocabulary.bytes_of(each.token) for each in reply.logprobs]
     assert reply.text == text.partition("END OF")[0]
     assert b"".join(spelled).startswith(expected := reply.text.encode())
     assert not spelled or len(b"".join(spelled[:-1])) < len(expected)
 
 
 @pytest.mark.parametrize(
-    ("dialect", "reply", "text", "calls"),
+    ("syntax", "reply", "text", "calls"),
     [
         (HERMES, f"Let me see.\n{hermes(A)}\n{hermes(B)}\n", "Let me see.", [CALL_A, CALL_B]),
         (HERMES, f"<tool_call>{A}", "", [CALL_A]),
         (HERMES, f"{hermes(A[:-3] + 'oops')}{hermes(B)}", hermes(A[:-3] + "oops"), [CALL_B]),
-        (HERMES, hermes('{"name": "f", "arguments": "{}"}'), "", [Call("f", "{}")]),
-        (HERMES, hermes('{"name": "f", "arguments": {"n": 1.10}}'), "", [Call("f", '{"n": 1.10}')]),
+        (HERMES, hermes('{"name": "f", "arguments": "{}"}'), "", [ToolCall("f", "{}")]),
+        (
+            HERMES,
+            hermes('{"name": "f", "arguments": {"n": 1.10}}'),
+            "",
+            [ToolCall("f", '{"n": 1.10}')],
+        ),
         (LLAMA, A, "", [CALL_A]),
         (LLAMA, f"<|python_tag|>{A}; {B}", "", [CALL_A, CALL_B]),
         (LLAMA, f"Well. <|python_tag|>{B}", "Well.", [CALL_B]),
     ],
 )
-def test_calls_are_told_from_text(speller, dialect, reply, text, calls):
-    found = joined(speller.pieces(speller.spell(reply, max), offer=offer(dialect)))
+def test_calls_are_told_from_text(speller, syntax, reply, text, calls):
+    found = joined(speller.pieces(speller.spell(reply, max), offer=offer(syntax)))
     assert (found.text, list(found.calls), found.finish) == (text, calls, "tool_calls")
 
 
 @pytest.mark.parametrize(
-    ("dialect", "reply"),
+    ("syntax", "reply"),
     [
         (HERMES, hermes(A[:-1])),
         (HERMES, hermes('{"name": "unknown", "arguments": {}}')),
@@ -134,6 +139,6 @@ def test_calls_are_told_from_text(speller, dialect, reply, text, calls):
     ],
     ids=range(10),
 )
-def test_a_garbled_call_comes_back_as_text(speller, dialect, reply):
-    found = joined(speller.pieces(speller.spell(reply, max), offer=offer(dialect)))
+def test_a_garbled_call_comes_back_as_text(speller, syntax, reply):
+    found = joined(speller.pieces(speller.spell(reply, max), offer=offer(syntax)))
     assert (found.text, list(found.calls), found.finish) == (reply, [], "stop")

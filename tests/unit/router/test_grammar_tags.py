@@ -9,7 +9,7 @@ from lorakeet_node_agent.requests import grammar_worker
 from lorakeet_node_agent.requests.grammar_worker import GrammarRules, GrammarVocabulary, Matchers
 from lorakeet_router.text.vocabulary import SharedVocabulary
 from lorakeet_router.tools.grammars import grammar_for
-from lorakeet_router.tools.parser import HERMES, LLAMA, Offer
+from lorakeet_router.tools.parser import HERMES, LLAMA, ToolSet
 
 END = 1
 CALL = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
@@ -26,7 +26,7 @@ def tokenizer(tiny_model):
 
 
 @pytest.mark.parametrize(
-    ("dialect", "is_required", "reply", "fits"),
+    ("syntax", "is_required", "reply", "fits"),
     [
         (HERMES, True, f"{CALL}\n{CALL}", True),
         (HERMES, True, "Hello", False),
@@ -42,10 +42,10 @@ def tokenizer(tiny_model):
     ],
 )
 def test_a_model_can_call_tools_with_its_own_tokens(
-    tokenizer, dialect, is_required, reply, fits, monkeypatch
+    tokenizer, syntax, is_required, reply, fits, monkeypatch
 ):
-    offer = Offer(dialect, {"f": {"strict": True}}, is_required, allows_several=True)
-    lark = grammar_for(None, offer, SharedVocabulary(tokenizer, 16).tags)
+    tools = ToolSet(syntax, {"f": {"strict": True}}, is_required, allows_several=True)
+    lark = grammar_for(None, tools, SharedVocabulary(tokenizer, 16).tags)
     tokens = [*tokenizer.encode(reply).ids, END]
     as_vllm = LLMatcher(LLTokenizer(tokenizer.to_str(), eos_token=END), lark, log_level=0)
 

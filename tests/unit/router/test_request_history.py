@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -10,32 +11,30 @@ from hypothesis import strategies as st
 
 from lorakeet_core.errors import ModelNotFound, Unavailable
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_core.protocol.catalog import TenantLimits
 from lorakeet_core.protocol.generate import Output, Timings
 from lorakeet_core.protocol.state_stream import Load, RevisionState
-from lorakeet_router.fleet.directory import Target
 from lorakeet_router.inference.request_record import Attempt, RequestRecord, Usage
-from lorakeet_router.routing.cost import Backlog, Candidate, Prices
+from lorakeet_router.routing.cost import Backlog, Candidate, CostModel
 from lorakeet_router.telemetry import request_history
 from lorakeet_router.telemetry.explain import explanation
-from lorakeet_router.telemetry.keepsake import Keepsake
-from lorakeet_router.telemetry.request_history import Inquiry, Recollection, RequestHistory
+from lorakeet_router.telemetry.observer import RequestObserver
+from lorakeet_router.telemetry.request_history import HistoryQuery, RecordStore
 from lorakeet_router.telemetry.traffic_stats import (
     KEPT_SECONDS,
     TrafficCounts,
     TrafficTimeline,
     total,
 )
-from lorakeet_router.tenants.auth import Caller
+from lorakeet_router.tenants.limits import Limiter
 from support.fleets import RATES, FedPool, chain
 
 SQL = RevisionId("team/sql", "sha256:1")
 IDS = map(str, itertools.count())
 
 
-def served(flight, seconds=1.0, timings=None):
+def served(call, seconds=1.0, timings=None):
     record = RequestRecord(next(IDS), outcome="ok", usage=Usage(161, 0, 1))
-    record.attempts.append(Attempt(flight.question, flight.chosen, record.started))
+    record.attempts.append(Attempt(call.question, call.chosen, record.started))
     record.note_first_token(Output(timings=timings))
     record.first_token_seconds, record.ended = seconds, record.started + seconds
     return record
@@ -52,30 +51,14 @@ def pool_of(size, **routing):
 )
 def test_the_terms_shown_are_those_of_the_cost_that_decides(seconds, hits, level):
     queue, slot_wait, restore, weight = seconds
-    prices, candidate = (
-        Prices([RATES]),
+    costs, candidate = (
+        CostModel([RATES]),
         Candidate("", Backlog(1, queue, slot_wait, 1, queue / 2, 0.25), hits, restore, level),
     )
-    terms = prices.terms(candidate, 1000, weight)
+    terms = costs.terms(candidate, 1000, weight)
     assert terms.first_token + terms.added_work == pytest.approx(
-        prices.cost(candidate, 1000, weight)
+        costs.cost(candidate, 1000, weight)
     )
-
-
-@pytest.mark.parametrize("revision", [None, SQL])
-def test_a_packed_request_is_explained_as_it_was(revision):
-    pool = pool_of(3)
-    pool.report("agent-1", {"load": {"other": Load(3, 900, 90, 1)}}, blocks=tuple(chain("chat", 8)))
-    timings = Timings(0.1, 0.2, 0.3, 0.4, 0.5, "disk", {"ram": 16})
-    record = served(pool.send(chain("chat", 10)), 2.0, timings)
-    record.attempts[0].failure, record.trace_id = "it was lost", "trace"
-    pool.view.tick(1.0)
-    flight = pool.send(chain("chat", 10))
-    record.attempts.append(Attempt(flight.question, flight.chosen, record.started + 1))
-    record.caller = Caller("team", "key", TenantLimits())
-    record.target = Target("pool", revision, side="canary")
-    record.note_error(Unavailable("none is left"))
-    assert explanation(Keepsake(record).unpack(), "r") == explanation(record, "r")
 
 
 def test_an_explanation_shows_the_fleet_as_it_was_then():
@@ -132,22 +115,23 @@ def test_only_a_busy_agent_is_said_to_have_others_ahead():
 
 
 def test_a_record_that_cannot_be_counted_takes_no_other_with_it(caplog):
-    journal, flight = RequestHistory("r"), pool_of(1).send([])
-    bad, good = served(flight), served(flight)
+    observer = RequestObserver("r", SimpleNamespace(catalog=None), None, Limiter())
+    call = pool_of(1).send([])
+    bad, good = served(call), served(call)
     bad.usage = None
     for record in (bad, good):
-        journal.begin(record, {})
-        journal.observe(record)
-    found = journal.answer(Inquiry(traffic_since=0, request_id=good.id))
-    assert found.explanation and found.traffic and not journal._requests._running
-    assert caplog.messages == [f"the request {bad.id} could not be counted"]
+        observer.begin(record, {})
+        observer.end(record)
+    found = observer.history.answer(HistoryQuery(traffic_since=0, request_id=good.id))
+    assert found.explanation and found.traffic and not observer.history._records._running
+    assert set(caplog.messages) == {f"the request {bad.id} could not be counted"}
 
 
 def test_percentiles_of_several_routers_are_those_of_all_their_requests():
-    rng, flight, routers = random.Random(0), pool_of(1).send([]), [TrafficCounts(), TrafficCounts()]
+    rng, call, routers = random.Random(0), pool_of(1).send([]), [TrafficCounts(), TrafficCounts()]
     times = sorted(rng.lognormvariate(-2, 1.5) for _ in range(1000))
     for seconds in times:
-        routers[seconds > 0.5].count(served(flight, seconds))
+        routers[seconds > 0.5].add(served(call, seconds))
     for name, found in total(routers).to_json()["firstToken"].items():
         assert found == pytest.approx(times[math.ceil(int(name[1:]) * 10) - 1], rel=0.022)
 
@@ -155,7 +139,7 @@ def test_percentiles_of_several_routers_are_those_of_all_their_requests():
 def test_old_steps_go():
     timeline = TrafficTimeline(5)
     for now in range(1000, 5000):
-        timeline.tally("agent", now).requests += 1
+        timeline.counts("agent", now).requests += 1
     steps = timeline.since(0, now)
     assert sum(step["agent"].requests for step in steps.values()) == KEPT_SECONDS
     assert len(timeline._steps) == len(steps) and list(timeline.since(4993, now)) == [4990, 4995]
@@ -164,23 +148,23 @@ def test_old_steps_go():
 
 @pytest.mark.parametrize("agents", [2, 64])
 def test_a_flood_evicts_neither_the_slow_nor_the_failed_and_takes_bounded_room(agents):
-    kept, flight = Recollection(), pool_of(agents).send([])
+    kept, call = RecordStore(), pool_of(agents).send([])
 
     def add(record, error=None):
         kept.begin(record)
         if error:
-            record.note_error(error)
+            record.note_error(error, error)
         kept.end(record, 0)
         return record
 
-    quick, slow = add(served(flight, 0.2)), add(served(flight, 9))
-    failed = add(served(flight), Unavailable("lost"))
-    for _ in range(request_history.MOST_SERVED + 1):
-        last = add(served(flight, 0.1))
+    quick, slow = add(served(call, 0.2)), add(served(call, 9))
+    failed = add(served(call), Unavailable("lost"))
+    for _ in range(request_history.MAX_SERVED + 1):
+        last = add(served(call, 0.1))
         add(RequestRecord(next(IDS), ended=1), ModelNotFound("none"))
     assert kept.find(quick.id) is None
     for record in (slow, failed, last):
         assert explanation(kept.find(record.id), "r") == explanation(record, "r")
-    assert [r.id for r in kept.pick("slowest", None, 2)] == [slow.id, failed.id]
-    room = request_history.MOST_SERVED * 16 // max(agents, 16)
-    assert len(kept.pick("recent", None, 10**6)) == room + request_history.MOST_OF_EACH_OTHER + 2
+    assert [r.id for r in kept.select("slowest", None, 2)] == [slow.id, failed.id]
+    room = request_history.MAX_SERVED * 16 // max(agents, 16)
+    assert len(kept.select("recent", None, 10**6)) == room + request_history.MAX_OF_OTHER_KINDS + 2

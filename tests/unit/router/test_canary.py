@@ -8,6 +8,7 @@ from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import CanaryEntry
 from lorakeet_router.api.openai.requests import ChatBody
 from lorakeet_router.fleet.directory import Target, side_of
+from lorakeet_router.inference.request_record import RequestRecord, Usage
 from lorakeet_router.telemetry import request_metrics
 
 
@@ -39,12 +40,14 @@ def test_series_are_capped_and_go_with_their_canary(monkeypatch):
 
     def try_out(name, digest):
         adapters[name] = SimpleNamespace(canary=CanaryEntry("p", digest, 5, "base"))
-        metrics.observe(Target("p", RevisionId(name, digest), side="canary"), "ok", 0.1, 3)
+        target = Target("p", RevisionId(name, digest), side="canary")
+        fields = {"outcome": "ok", "usage": Usage(0, 0, 3), "first_token_seconds": 0.1}
+        metrics.observe(RequestRecord("id", target=target, **fields))
 
     monkeypatch.setattr(request_metrics, "MAX_CANARIES", 2)
     adapters, registry = {}, CollectorRegistry()
     fleet = SimpleNamespace(catalog=SimpleNamespace(adapters=adapters))
-    registry.register(metrics := request_metrics.CanaryMetrics(fleet, [1.0]))
+    registry.register(metrics := request_metrics.CanaryMetrics(fleet))
     for name in "aabc":
         try_out(name, "first")
     assert (
