@@ -66,22 +66,18 @@ def show_status(admin_port: int, subject: Subject, *, as_json: bool, watch: bool
     if not console.is_terminal or (subject.history and not watch):
         console.width = _PIPE_WIDTH
     with closing(AdminPort(admin_port)) as admin:
-        if watch:
+        if watch and as_json:
             with suppress(KeyboardInterrupt):
-                if as_json:
-                    _watch_json(admin, subject)
-                else:
-                    _watch(admin, subject, console)
+                while True:
+                    print(json.dumps(subject.fetch(admin)), flush=True)
+                    time.sleep(WATCH_SECONDS)
+        elif watch:
+            with suppress(KeyboardInterrupt):
+                _watch(admin, subject, console)
         elif as_json:
             print(json.dumps(subject.fetch(admin), indent=2))
         else:
             console.print(Group(*subject.show(admin)))
-
-
-def _watch_json(admin: AdminPort, subject: Subject) -> None:
-    while True:
-        print(json.dumps(subject.fetch(admin)), flush=True)
-        time.sleep(WATCH_SECONDS)
 
 
 def _watch(admin: AdminPort, subject: Subject, console: Console) -> None:

@@ -83,7 +83,7 @@ class RedisCatalog:
     """The operator publishes here, and each router watches. All of it can be rebuilt."""
 
     def __init__(self, access: RedisAccess, router: str = "") -> None:
-        self._receipt = ROUTER_KEY.format(router)
+        self._router = router
         self._unpacker = CatalogUnpacker()
         self._redis = connect(access)
 
@@ -114,6 +114,7 @@ class RedisCatalog:
         """Yield and acknowledge each newer catalog. An empty or silent Redis yields nothing."""
         outage = OutageLog(log, "reading the catalog")
         known = Stamp()
+        key = ROUTER_KEY.format(self._router)
         while True:
             try:
                 async with self._redis.pubsub(ignore_subscribe_messages=True) as subscription:
@@ -124,9 +125,7 @@ class RedisCatalog:
                             known = catalog.stamp
                             yield catalog
                         async with reaching(self._redis):
-                            await self._redis.set(
-                                self._receipt, _to_text(known), ex=RECEIPT_SECONDS
-                            )
+                            await self._redis.set(key, _to_text(known), ex=RECEIPT_SECONDS)
                             outage.ends()
                             await subscription.get_message(timeout=POLL_SECONDS)
             except (Unreachable, ProtocolError) as error:

@@ -54,7 +54,7 @@ def split_bucket_uri(uri: str) -> tuple[str, str]:
 
 
 async def open_bucket(bucket: str, secret: Secret, *, may_borrow: bool) -> S3Store:
-    """Open a bucket with the Secret's keys, else the process's if `may_borrow`, else unsigned."""
+    """Open a bucket with the Secret's keys, else the process's if allowed, else unsigned."""
     return await asyncio.to_thread(_open, bucket, secret, may_borrow)
 
 
