@@ -71,7 +71,7 @@ def _group_of(item):
     if "stages" in uses:
         return "images"
     # One worker with every test of the control plane would end long after the others.
-    if _is_in(item, "e2e/kubernetes") and "s3" not in uses:
+    if _is_in(item, "e2e") and "plane" in uses and "s3" not in uses:
         return "kubernetes"
     if uses & {"plane", "s3"}:
         return "plane-and-s3"
