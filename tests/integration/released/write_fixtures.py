@@ -36,8 +36,9 @@ PROMPT = random_prompt(3 * 16 + 4)
 def make_model_and_adapters():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "max_position_embeddings": 256}
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    # Large weights make each token depend on the whole prompt, so that wrong KV changes the reply.
     model = make_tiny_model(
-        WORK / "tiny-model", dtype=torch.bfloat16, tie_word_embeddings=True, **sizes, **heads
+        WORK / "tiny-model", dtype=torch.bfloat16, initializer_range=0.5, **sizes, **heads
     )
     adapters = {}
     for seed, name in enumerate("abc"):

@@ -4,12 +4,12 @@ metadata:
   annotations:
     kubectl.kubernetes.io/last-applied-configuration: |
       {"apiVersion":"lorakeet.dev/v1alpha1","kind":"Adapter","metadata":{"annotations":{},"name":"released","namespace":"team-a"},"spec":{"canary":{"percent":10,"source":{"secretRef":{"name":"released"},"uri":"s3://adapters/team-a/released","version":"c"}},"pinned":true,"source":{"secretRef":{"name":"released"},"uri":"s3://adapters/team-a/released","version":"b"}}}
-  creationTimestamp: "2027-01-02T15:20:58Z"
+  creationTimestamp: "2027-01-02T15:36:02Z"
   generation: 3
   name: released
   namespace: team-a
-  resourceVersion: "470"
-  uid: f3432cae-d40e-45fc-99ff-ac1c185071dd
+  resourceVersion: "479"
+  uid: c8d9b80a-95fd-4575-8a86-4875590c3632
 spec:
   canary:
     percent: 10
@@ -34,7 +34,7 @@ status:
   - lorakeet-agent-default-1
   canary:
     percent: 10
-    revision: sha256:713c94fb5c14d87ea9d2b0116214b9c0a797f45d0e185fc87ad57bde0bc50585
+    revision: sha256:66e206e5e01dfd441a084e53de7f59972df651367fc2dc9c59310e027fb7a379
     source:
       baseModel: /tmp/lorakeet/tiny-model
       pool: default
@@ -43,19 +43,19 @@ status:
       uri: s3://adapters/team-a/released
       version: c
   conditions:
-  - lastTransitionTime: "2027-01-02T15:20:59Z"
+  - lastTransitionTime: "2027-01-02T15:36:04Z"
     message: ""
     observedGeneration: 3
     reason: Ready
     status: "True"
     type: Ready
-  - lastTransitionTime: "2027-01-02T15:20:58Z"
-    message: revision 69185dc231fe answers
+  - lastTransitionTime: "2027-01-02T15:36:03Z"
+    message: revision 656786b9cecb answers
     observedGeneration: 3
     reason: Serving
     status: "True"
     type: Serving
-  - lastTransitionTime: "2027-01-02T15:20:58Z"
+  - lastTransitionTime: "2027-01-02T15:36:03Z"
     message: ""
     observedGeneration: 3
     reason: Pinned
@@ -63,15 +63,15 @@ status:
     type: Pinned
   history:
   - copies: 2
-    digest: sha256:69185dc231fe1dad0c23296610d99dee515f3c5e277e660747d3f07575b2ee81
+    digest: sha256:656786b9cecb4881561a67e6bfe8632b2e99494ce5da0b812585fd57db405051
     secret: released
-    time: "2027-01-02T15:20:59.539917Z"
+    time: "2027-01-02T15:36:04.515172Z"
     uri: s3://adapters/team-a/released
     version: b
   - copies: 2
-    digest: sha256:5932997b55fc1956a024fe1900055ab2cc3ca619d508b13c231dce6d3a3027bd
+    digest: sha256:26e0d16524067f28e5a5135b95af149660793742f39c7265b2159db76ee70b8b
     secret: released
-    time: "2027-01-02T15:20:58.886777Z"
+    time: "2027-01-02T15:36:03.194734Z"
     uri: s3://adapters/team-a/released
     version: a
   observedGeneration: 3
@@ -80,8 +80,8 @@ status:
   pinnedReplicas: 1
   priority: 0
   replicas: 1
-  revision: sha256:69185dc231fe1dad0c23296610d99dee515f3c5e277e660747d3f07575b2ee81
-  shortRevision: 69185dc231fe
+  revision: sha256:656786b9cecb4881561a67e6bfe8632b2e99494ce5da0b812585fd57db405051
+  shortRevision: 656786b9cecb
   source:
     baseModel: /tmp/lorakeet/tiny-model
     pool: default
