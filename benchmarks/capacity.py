@@ -59,7 +59,7 @@ class Case:
     settings: tuple[str, ...]
     speedup: float
     seed: int = 0
-    overtake_factor: int = scheduler.PATIENCE
+    overtake_factor: int = scheduler.OVERTAKE_FACTOR
 
     def given(self, *settings: str) -> "Case":
         return replace(self, settings=(*self.settings, *settings))
@@ -82,7 +82,7 @@ class Case:
 
     def best_capacity(self, choices: list[str]) -> Capacity:
         # This runs in a worker process, where each case sets its own factor.
-        scheduler.PATIENCE = self.overtake_factor
+        scheduler.OVERTAKE_FACTOR = self.overtake_factor
         best = self.given(*choices[:1]).capacity()
         for choice in choices[1:]:
             rival = replace(self.given(choice), speedup=best.speedup * (1 + WITHIN))

@@ -12,7 +12,7 @@ from lorakeet_core.config.secrets import SELECTOR, Secret
 from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import AdapterRefused, Failure, SetupError
 from lorakeet_core.quantities import format_size
-from lorakeet_core.runtime.gc import importing
+from lorakeet_core.runtime.gc import gc_paused
 from lorakeet_core.source_uris import absolute_uri
 from lorakeet_core.telemetry.logs import one_line
 from lorakeet_core.types import Json
@@ -39,7 +39,7 @@ def run_check(
     require_engine()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     model_dir = find_model(pool.model, pool.engine, weights=False)
-    with importing():
+    with gc_paused():
         from lorakeet_node_agent.check import check_source
 
     uri = absolute_uri(source, Path.cwd())

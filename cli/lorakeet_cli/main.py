@@ -18,7 +18,7 @@ from lorakeet_core.names import (
     LOOPBACK,
     OPERATOR_PORT,
 )
-from lorakeet_core.runtime.gc import importing
+from lorakeet_core.runtime.gc import gc_paused
 
 SERVICES = "The services, as the Helm chart runs them"
 
@@ -83,7 +83,7 @@ def up(
     usage_log: Annotated[Path | None, typer.Option(help=USAGE_HELP)] = None,
 ) -> None:
     """Run the whole system on this machine, on loopback."""
-    with importing():
+    with gc_paused():
         settings = read_settings(config, assignments, model)
         from lorakeet_cli.up.command import run_up
 
@@ -109,7 +109,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Say whether an adapter can be served, and what it uses. Exits 1 if it is refused."""
-    with importing():
+    with gc_paused():
         from lorakeet_cli.check import run_check
 
     settings = read_settings(config, assignments, model, pool=pool)
@@ -172,7 +172,7 @@ def operator(
     port: Port = OPERATOR_PORT,
 ) -> None:
     """Place the cluster's Adapters on agents, and report their status."""
-    with importing():
+    with gc_paused():
         from lorakeet_cli.services.operator import run_operator
         from lorakeet_operator.kube.leader import Installation
 
@@ -195,7 +195,7 @@ def router(
     usage_log: Annotated[Path, typer.Option(help=USAGE_HELP)] = Path("-"),
 ) -> None:
     """Serve the OpenAI API from the catalog in Redis."""
-    with importing():
+    with gc_paused():
         from lorakeet_cli.services.router import run_router
 
     run_router(name, hosts or [LOOPBACK], port, admin_port, drain_seconds, usage_log)
@@ -222,7 +222,7 @@ def agent(
     ] = False,
 ) -> None:
     """Run one pool's base model and its adapters."""
-    with importing():
+    with gc_paused():
         from lorakeet_cli.services.agent import run_agent
 
     run_agent(

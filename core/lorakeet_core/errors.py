@@ -116,7 +116,7 @@ class ModelNotFound(NotFound):
     code = "model_not_found"
 
 
-class StaleOrder(RequestError):
+class StaleDesiredState(RequestError):
     status = 409
     code = "stale_order"
 

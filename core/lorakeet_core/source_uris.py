@@ -81,7 +81,7 @@ def is_under(uri: str, prefixes: tuple[str, ...]) -> bool:
     return any(place and place.startswith(folders) for place in places)
 
 
-def may_borrow_credentials(uri: str, prefixes: tuple[str, ...] | None) -> bool:
+def may_use_ambient_credentials(uri: str, prefixes: tuple[str, ...] | None) -> bool:
     """Return whether the agent's own credentials may be used to read the URI.
 
     A bare `hf://` or `s3://` prefix opens what is public, and not what the agent itself may read.

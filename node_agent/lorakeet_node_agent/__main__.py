@@ -6,7 +6,7 @@ import sys
 import threading
 
 from lorakeet_core.errors import EngineLost, SetupError
-from lorakeet_core.runtime.gc import importing
+from lorakeet_core.runtime.gc import gc_paused
 from lorakeet_core.telemetry.logs import log_to_terminal
 from lorakeet_core.validation import validator
 from lorakeet_node_agent.launch import Launch, Launched
@@ -24,7 +24,7 @@ def main() -> None:
         os.write(answers, validator(Launched).dump_json(launched) + b"\n")
 
     # The import comes only now, since torch takes seconds in which the parent may die.
-    with importing():
+    with gc_paused():
         from lorakeet_node_agent.main import serve
 
     try:

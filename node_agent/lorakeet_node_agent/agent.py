@@ -10,7 +10,7 @@ from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.protocol.common import HEARTBEAT_SECONDS
 from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Rates
 from lorakeet_core.text.vocabulary import bundle_digest
-from lorakeet_node_agent.adapters.crash_log import Readings
+from lorakeet_node_agent.adapters.crash_log import CrashLog
 from lorakeet_node_agent.adapters.fetcher import Fetcher, PeerClient
 from lorakeet_node_agent.adapters.loader import AdapterLoader, HostCache
 from lorakeet_node_agent.adapters.pool import AdapterPool
@@ -22,7 +22,7 @@ from lorakeet_node_agent.engines.watchdog import Watchdog
 from lorakeet_node_agent.reconcile.kv_settings import CachePolicyFeed, OverrideApplier
 from lorakeet_node_agent.reconcile.reconciler import Reconciler
 from lorakeet_node_agent.reconcile.state_stream import AdapterListing, StateFeed
-from lorakeet_node_agent.requests.grammar import Guides
+from lorakeet_node_agent.requests.grammar import GrammarManager
 from lorakeet_node_agent.requests.manager import RequestManager
 from lorakeet_node_agent.sources.access import SourceAccess
 from lorakeet_node_agent.tokenizer.files import BaseTokenizer
@@ -60,9 +60,9 @@ class Agent:
         )
         fetcher = Fetcher(self.store, peers, access)
         ram = HostCache(settings.adapters.ram_size)
-        readings = Readings(self.store.root, on_change=lambda: self.feed.gauges_changed())
+        crash_log = CrashLog(self.store.root, on_change=lambda: self.feed.gauges_changed())
         loader = AdapterLoader(
-            engine, self.store, ram, fetcher, readings, on_change=lambda: self.pool.refresh()
+            engine, self.store, ram, fetcher, crash_log, on_change=lambda: self.pool.refresh()
         )
         extras = ExtrasMemory(engine.info.extras_bytes, loader.extras_bytes)
         admission = Admission(
@@ -75,7 +75,7 @@ class Agent:
         self.tokenizers = RevisionTokenizers(checker, self.pool, loader)
 
         # Routers send requests, and follow the state stream with the operator.
-        grammars = Guides(tokenizer.bundle, self.tokenizers)
+        grammars = GrammarManager(tokenizer.bundle, self.tokenizers)
         self.requests = RequestManager(engine, self.pool, grammars, self._requests_changed)
         self.info = AgentInfo(
             pid=os.getpid(),
@@ -92,7 +92,7 @@ class Agent:
             needs_tag_ids=not engine.info.takes_masks,
             step_tokens=engine.info.step_tokens,
             runs_short_first=engine.info.runs_short_first,
-            fatal_files=readings.fatal_files,
+            fatal_files=crash_log.fatal_files,
         )
         self.feed: StateFeed = StateFeed(self.info, self.gauges, self._list_adapters)
 
@@ -213,7 +213,7 @@ class Agent:
             tiers=self._last_report.tiers,
             leaving=self._leaving,
             closed=self._closed,
-            checking_for=loader.readings.checking_for,
+            checking_for=loader.crash_log.checking_for,
             in_use=tuple({s.revision.name for s in slots if s.users and s.revision}),
             retired_in_use=self.reconciler.retired_in_use,
         )

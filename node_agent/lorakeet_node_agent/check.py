@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from lorakeet_core.config.base_models import judge_base
+from lorakeet_core.config.base_models import check_base_model
 from lorakeet_core.config.secrets import Secret
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.errors import AdapterRefused, Failure
@@ -17,7 +17,7 @@ from lorakeet_node_agent.adapters.store import Need, RevisionStore, folder_size
 from lorakeet_node_agent.engines.vllm.adapters import refuse_unless_plain
 from lorakeet_node_agent.model.config import read_model_shapes
 from lorakeet_node_agent.model.peft import adapter
-from lorakeet_node_agent.sources.access import Place, SourceAccess
+from lorakeet_node_agent.sources.access import SourceAccess, SourceLocation
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
 from lorakeet_node_agent.tokenizer.registry import TokenizerChecker
 
@@ -58,8 +58,10 @@ async def check_source(
         store = RevisionStore(Path(scratch, "store"), pool.adapters.disk_size)
         try:
             with store.draft(Need.SERVED) as copy:
-                async with access.open(Place(uri, secret=next(iter(secrets), None))) as source:
-                    await source.copy(await source.look(), copy)
+                async with access.open(
+                    SourceLocation(uri, secret=next(iter(secrets), None))
+                ) as source:
+                    await source.copy(await source.list_files(), copy)
                 draft = copy.folder
                 report.digest = revision_digest(draft)
                 report.size = folder_size(draft)
@@ -74,7 +76,7 @@ async def check_source(
         except AdapterRefused as error:
             report.refusal = error.failure
             return report
-    verdict = judge_base(report.base_model, pool)
+    verdict = check_base_model(report.base_model, pool)
     report.warnings += filter(None, [verdict.warning])
     report.refusal = verdict.refusal or fault
     return report

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.names import http_url
-from lorakeet_core.runtime.tasks import ending_new_tasks, spawn
+from lorakeet_core.runtime.tasks import cancelling_new_tasks, spawn
 from lorakeet_core.telemetry.tracing import tracing
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.engines.base import Engine
@@ -48,7 +48,7 @@ async def _serve(
     state_dir = Path(launch.state_dir)
     peers = AgentClient(launch.token)
     # A vLLM takes seconds to end, and no task of the agent may call it meanwhile.
-    async with aclosing(peers), open_engine(settings, launch) as engine, ending_new_tasks():
+    async with aclosing(peers), open_engine(settings, launch) as engine, cancelling_new_tasks():
         # Otherwise each full collection would scan all of torch's objects, and stall the batch.
         gc.freeze()
         agent = Agent(launch.name, settings, engine, tokenizer, state_dir, peers, launch.kv_folder)

@@ -41,17 +41,17 @@ class WaitTimeline:
     def __init__(self) -> None:
         self._changes: list[tuple[Wait, float]] = []
 
-    def turn_to(self, wait: Wait, since: float) -> None:
+    def switch_to(self, wait: Wait, since: float) -> None:
         """Start another wait. `since` may be in the past, but rewrites no earlier change."""
         if not self._changes:
             self._changes.append((wait, since))
         elif wait != self._changes[-1][0]:
             self._changes.append((wait, max(since, self._changes[-1][1])))
 
-    def end_with(self, stretches: tuple[WaitSpan, ...], now: float) -> None:
+    def end_with(self, spans: tuple[WaitSpan, ...], now: float) -> None:
         """Append spans that were measured on another clock, of which the last has just ended."""
-        for wait, start, _ in stretches:
-            self.turn_to(wait, now - (stretches[-1].end - start))
+        for wait, start, _ in spans:
+            self.switch_to(wait, now - (spans[-1].end - start))
 
     def until(self, end: float) -> tuple[WaitSpan, ...]:
         pairs = pairwise([*self._changes, (None, end)])
@@ -64,11 +64,11 @@ class WaitTimeline:
 class EngineTimings(Timings):
     """The waits inside an engine. The agent counts any time that they leave out as queue."""
 
-    stretches: tuple[WaitSpan, ...] = ()
+    spans: tuple[WaitSpan, ...] = ()
 
 
-def seconds_by_wait(stretches: Iterable[WaitSpan]) -> dict[str, float]:
+def seconds_by_wait(spans: Iterable[WaitSpan]) -> dict[str, float]:
     seconds: dict[str, float] = dict.fromkeys(WAITS, 0.0)
-    for wait, start, end in stretches:
+    for wait, start, end in spans:
         seconds[wait] += end - start
     return seconds

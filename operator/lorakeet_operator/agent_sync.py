@@ -12,7 +12,7 @@ from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.protocol.desired_state import DesiredChange, DesiredState, KnownRevision
-from lorakeet_core.runtime.tasks import Signal, TaskSet
+from lorakeet_core.runtime.tasks import Notifier, TaskSet
 
 RESEND_SECONDS = 0.5
 
@@ -40,7 +40,7 @@ class AgentSync:
         self._desired: Mapping[AgentProcess, DesiredState] = {}
         self._delivered: dict[AgentProcess, Stamp] = {}
         self._diffs: dict[tuple[int, int], _RevisionDiff] = {}
-        self._changed = Signal()
+        self._changed = Notifier()
         self._senders = TaskSet(self._keep_synced)
 
     def send(self, desired: Mapping[AgentProcess, DesiredState], stamp: Stamp) -> None:
@@ -48,7 +48,7 @@ class AgentSync:
         self._stamp = stamp
         self._diffs = {}
         self._delivered = {process: self._delivered.get(process, Stamp()) for process in desired}
-        self._senders.want(desired)
+        self._senders.set_keys(desired)
         self._changed.notify()
 
     @property

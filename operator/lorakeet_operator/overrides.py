@@ -11,7 +11,7 @@ from lorakeet_core.config.overrides import (
     LIVE_SETTINGS,
     configured,
     device_size_fault,
-    sift,
+    validate_overrides,
 )
 from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import SetupError, Unreachable, quoted
@@ -83,7 +83,7 @@ class OverrideManager:
             for key, value in request.changes.items()
             if value is not None or key not in LIVE_SETTINGS
         }
-        usable, refusals = sift(self._pools[request.pool], wanted)
+        usable, refusals = validate_overrides(self._pools[request.pool], wanted)
         own = self.tiers[request.pool].configured
         changed = {key: value for key, value in usable.items() if value != own[key]}
         if changed.get(DEVICE_SIZE) == LIVE_SETTINGS[DEVICE_SIZE].unset:
@@ -142,7 +142,9 @@ class OverrideManager:
         self.tiers = {}
         for pool, settings in self._pools.items():
             own = configured(settings)
-            self.for_agents[pool], refusals = sift(settings, saved.pools.get(pool, {}))
+            self.for_agents[pool], refusals = validate_overrides(
+                settings, saved.pools.get(pool, {})
+            )
             active = {
                 key: value for key, value in self.for_agents[pool].items() if own[key] != value
             }

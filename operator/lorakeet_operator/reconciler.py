@@ -16,7 +16,7 @@ from lorakeet_core.protocol.catalog import Access, AgentAddress, Catalog, Proble
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.protocol.desired_state import DesiredState, OverrideRequest, OverrideResponse
 from lorakeet_core.protocol.state_stream import StateUpdate
-from lorakeet_core.runtime.tasks import Signal, spawn, wait_for_event
+from lorakeet_core.runtime.tasks import Notifier, spawn, wait_for_event
 from lorakeet_core.storage.archive import Archive
 from lorakeet_operator.agent_sync import AgentProcess, AgentSync
 from lorakeet_operator.archive_gc import ArchiveGC
@@ -85,7 +85,7 @@ class Reconciler:
         self.settings = settings
         self.inputs = Inputs()
         self.plan = Plan({}, {}, {})
-        self.planned = Signal()
+        self.planned = Notifier()
         self.planned_at = time.monotonic()
         self.published: Catalog | None = None
         self.catalog_stamp = Stamp(term, 0)
@@ -112,7 +112,7 @@ class Reconciler:
         self._key_problems: list[Problem] = []
         self._archive_gc = ArchiveGC(self._open_archive) if settings.sources.archive_uri else None
         self._due = asyncio.Event()
-        self._agents_changed = Signal()
+        self._agents_changed = Notifier()
 
     def restore(self, state: OperatorState) -> None:
         self.plan = Plan(state.records, {}, {}, tombstones=state.shelf)

@@ -13,7 +13,7 @@ from lorakeet_core.catalog.store import CatalogFeed
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.protocol.desired_state import OverrideRequest, OverrideResponse
 from lorakeet_router.admin.app import admin_app
-from lorakeet_router.admin.auth import Guard
+from lorakeet_router.admin.auth import AdminAuth
 from lorakeet_router.admin.settings import Operator
 from lorakeet_router.api.app import client_app
 from lorakeet_router.api.openai.handler import GenerationHandler
@@ -46,7 +46,7 @@ class Router:
         *,
         name: str = "local",
         redis: "RedisAccess | None" = None,
-        guard: Guard | None = None,
+        guard: AdminAuth | None = None,
         usage: UsageLog | None = None,
         tracer: "Tracer | None" = None,
         operator: Operator | None = None,
@@ -81,7 +81,9 @@ class Router:
         not_ready = self.not_ready_because
         self._client_server = HttpServer(client_app(self.fleet, self._handler, not_ready))
         self._admin_server = HttpServer(
-            admin_app(self.fleet, observer, self._handler, operator, not_ready, guard or Guard())
+            admin_app(
+                self.fleet, observer, self._handler, operator, not_ready, guard or AdminAuth()
+            )
         )
 
     async def run(

@@ -43,15 +43,15 @@ class FedPool:
         state = self._states[name] = apply_update(self._states.get(name), update)
         self.view.apply(AgentAddress(name, "default"), state, update, self.now)
 
-    def send(self, keys, revision=None, reply=200, to=None, tenant="tenant"):
+    def assign(self, keys, revision=None, reply=200, to=None, tenant="tenant"):
         work = Work(
             revision, tenant, len(keys) * BLOCK_TOKENS + 1, SamplingParams(reply), lambda _: keys
         )
         agents = [self.view.agents[to]] if to else healthy_of(self.view.open, self.now)
-        return self.view.send(work, agents, self.routing, self.now)
+        return self.view.assign(work, agents, self.routing, self.now)
 
     def ask(self, keys, revision=None, to=None):
         """Return the agent and the blocks hit for a prompt, without adding any load."""
-        call = self.send(keys, revision, to=to)
-        self.view.land(call, self.now)
+        call = self.assign(keys, revision, to=to)
+        self.view.release(call, self.now)
         return call.agent.name, call.hit_tokens // BLOCK_TOKENS

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from lorakeet_cli.simulator.fakes import PaperHardware
+from lorakeet_cli.simulator.fakes import FakeHardware
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_node_agent.engines.native.scheduler import Scheduler
 from lorakeet_node_agent.kv.cache import TieredKVCache
@@ -41,11 +41,11 @@ class PaperKVCache:
     def serve(self, keys, prompt_blocks=None, owner=None):
         """Serve one conversation, and return how many of its blocks were cached."""
         kv_cache, device, claim = self.kv_cache, self.kv_cache.device, PrefixHold(keys, owner)
-        while kv_cache.restorer.pursue(claim):
+        while kv_cache.restorer.start_restore(claim):
             self.pass_time(0)
         cached = device.match(keys)
         blocks = device.acquire(cached, len(keys) - len(cached))
-        kv_cache.restorer.let_go(claim)
+        kv_cache.restorer.release_hold(claim)
         kv_cache.stager.before_overwriting(blocks[len(cached) :])
         for index in range(len(cached), len(keys)):
             device.publish(blocks[index], keys, index)
@@ -67,7 +67,7 @@ class PaperKVCache:
         assert ended
 
 
-class PaperTierIO(PaperHardware):
+class PaperTierIO(FakeHardware):
     def __init__(self, block_bytes=4096):
         super().__init__(block_bytes)
         self.clock = START
@@ -108,7 +108,7 @@ class PaperTierIO(PaperHardware):
             self.settle()
             kv_cache.tick()
             runnable = [pair for pair in self.runnable() if pair[0] != but]
-            if not (runnable or kv_cache.can_go_on):
+            if not (runnable or kv_cache.has_pending_work):
                 return has_worked
             has_worked = True
             for name, task in runnable:

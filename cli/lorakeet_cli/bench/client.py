@@ -101,7 +101,7 @@ class Endpoint:
             cause = "its answer is not a list of them"
         raise SetupError(f"the models at {self._shown} cannot be listed: {cause}")
 
-    async def try_out(self, model: str) -> None:
+    async def probe(self, model: str) -> None:
         """Find the fields that the server takes: it may refuse `ignore_eos` or newer ones."""
         limit_keys = ("max_completion_tokens", "max_tokens") if self._chat else ("max_tokens",)
         forms = itertools.product((True, False), limit_keys, (True, False))

@@ -130,7 +130,7 @@ async def _send(traffic: Traffic, options: BenchOptions, replies: list[Reply], f
             trace = traffic
         else:
             trace = traffic(options.models or await endpoint.adapters_or_models())
-        await endpoint.try_out(trace.adapters[0])
+        await endpoint.probe(trace.adapters[0])
         if options.save_trace:
             write_trace(trace, options.save_trace)
         facts |= {"models": len(trace.adapters), "bestHitRate": trace.best_hit_rate()}

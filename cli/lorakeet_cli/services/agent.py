@@ -10,7 +10,7 @@ from lorakeet_cli.models import find_model
 from lorakeet_cli.services import environment
 from lorakeet_core.config.settings import PoolSettings, Settings
 from lorakeet_core.errors import SetupError
-from lorakeet_core.runtime.gc import importing
+from lorakeet_core.runtime.gc import gc_paused
 from lorakeet_core.telemetry.logs import LoggedStream
 from lorakeet_core.telemetry.tracing import is_tracing
 from lorakeet_node_agent.launch import Launch
@@ -61,7 +61,7 @@ def run_agent(
             pool=pool,
             vllm_url=vllm_url.rstrip("/"),
         )
-        with importing():
+        with gc_paused():
             from lorakeet_node_agent.main import serve
 
         serve(launch, lambda url: log.info("listening at %s", url))
@@ -71,7 +71,7 @@ def _require_gpu(pool: PoolSettings) -> None:
     """Fail for want of a GPU before the model is fetched, which may take many minutes."""
     if pool.engine == "vllm":
         raise SetupError("--require-gpu is for engine: torch, since vLLM finds its own GPUs")
-    with importing():
+    with gc_paused():
         from lorakeet_node_agent.engines.native.device import require_gpu
 
     require_gpu()

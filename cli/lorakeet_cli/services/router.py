@@ -18,7 +18,7 @@ from lorakeet_core.catalog.redis import RedisCatalog
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.errors import SetupError
 from lorakeet_core.telemetry.tracing import tracing
-from lorakeet_router.admin.auth import Guard
+from lorakeet_router.admin.auth import AdminAuth
 from lorakeet_router.router import Router
 from lorakeet_router.telemetry.logs import UsageLog
 
@@ -54,7 +54,7 @@ def run_router(
     catalogs = RedisCatalog(redis, name)
     if (admin_token := environment.admin_token()) is None:
         log.warning("%s is not set, so the admin port is open", environment.ADMIN_TOKEN)
-    guard = Guard(admin_token)
+    guard = AdminAuth(admin_token)
     client_sockets = [listen(port, "--port", host) for host in hosts]
     admin_sockets = [listen(admin_port, "--admin-port", host) for host in hosts]
 

@@ -16,7 +16,7 @@ from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.common import DEVICE, AdapterLocation
 from lorakeet_core.protocol.desired_state import DesiredState
-from lorakeet_core.protocol.load import Progress
+from lorakeet_core.protocol.load import RequestProgress
 from lorakeet_core.protocol.state_stream import (
     AgentInfo,
     Gauges,
@@ -205,7 +205,7 @@ class SimulatedAgent:
         if desired.resolve:
             self._resolutions = tuple(Resolution(o.id, digest_of(o.name)) for o in desired.resolve)
         self._adapters.follow(desired)
-        self._engine.kv_cache.standing.ranks = ranks_of(desired)
+        self._engine.kv_cache.policy.ranks = ranks_of(desired)
 
     def submit(self, request: SimulatedRequest, engine_request: EngineRequest) -> None:
         self._overflow.append((request, engine_request))
@@ -214,7 +214,7 @@ class SimulatedAgent:
     def _enqueue_overflow(self) -> None:
         while self._overflow and len(self._waiting) < MAX_WAITING:
             request, engine_request = self._overflow.popleft()
-            progress = Progress(
+            progress = RequestProgress(
                 len(engine_request.prompt) - request.expected_hit_tokens, engine_request.sampling
             )
             ticket = Ticket(request.revision, request.sent_at, progress, TENANT)

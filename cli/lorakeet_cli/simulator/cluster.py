@@ -175,7 +175,7 @@ class _Cluster:
         self._is_stopped |= not self._go_on(self._outcome)
 
     def note_end(self, sent: SimulatedRequest) -> None:
-        self._view.land(self._in_flight.pop(sent), self._clock.now)
+        self._view.release(self._in_flight.pop(sent), self._clock.now)
         self._outcome.note_end(sent, self._clock.now)
 
     def _apply(self, agent: AgentAddress, update: StateUpdate) -> None:
@@ -207,7 +207,7 @@ class _Cluster:
         work = Work(
             revision, TENANT, len(engine_request.prompt), engine_request.sampling, lambda _: keys
         )
-        in_flight = view.send(work, view.open, self._routing, now)
+        in_flight = view.assign(work, view.open, self._routing, now)
         self._in_flight[sent] = in_flight
         sent.expected_hit_tokens = in_flight.hit_tokens
         self._agents[in_flight.agent.name].submit(sent, engine_request)

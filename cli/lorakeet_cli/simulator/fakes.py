@@ -87,7 +87,9 @@ class FakeDisk:
     def open(self) -> Contents:
         return Contents()
 
-    def write(self, header: Header, blocks: Sequence[memoryview], ledger: bytes | None) -> Header:
+    def write(
+        self, header: Header, blocks: Sequence[memoryview], budget_state: bytes | None
+    ) -> Header:
         self._on_move(len(blocks))
         return header
 
@@ -98,12 +100,12 @@ class FakeDisk:
     def delete(self, file: FoundFile | Header) -> None:
         """Do nothing, since the disk has no files."""
 
-    def tidy(self, last_used: Mapping[str, float], ledger: bytes) -> None: ...
+    def save_metadata(self, last_used: Mapping[str, float], budget_state: bytes) -> None: ...
 
     def set_ttl(self, ttl: float) -> None: ...
 
 
-class PaperHardware:
+class FakeHardware:
     """All of a `TierIO` but its clock and workers. Every block that is asked for is intact."""
 
     model_identity = "model"
@@ -138,7 +140,7 @@ class PaperHardware:
         self.note_move("ram", len(sources))
 
 
-class TimedTierIO(PaperHardware):
+class TimedTierIO(FakeHardware):
     """The tiers' workers, on the virtual clock. A lane's tasks run one after the other."""
 
     def __init__(

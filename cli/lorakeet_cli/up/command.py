@@ -35,13 +35,13 @@ from lorakeet_core.config.settings import PoolSettings, Settings
 from lorakeet_core.errors import SetupError
 from lorakeet_core.names import LOOPBACK, http_url
 from lorakeet_core.protocol.catalog import AgentAddress
-from lorakeet_core.runtime.tasks import in_background
+from lorakeet_core.runtime.tasks import run_in_daemon_thread
 from lorakeet_core.telemetry.logs import log_to_terminal
 from lorakeet_core.telemetry.tracing import tracing
 from lorakeet_node_agent.launch import VLLM_LOG, Launch
 from lorakeet_operator.local.operator import LocalOperator
 from lorakeet_operator.metrics import ReconcilerMetrics
-from lorakeet_router.admin.auth import Guard
+from lorakeet_router.admin.auth import AdminAuth
 from lorakeet_router.router import Router
 from lorakeet_router.telemetry.logs import UsageLog
 
@@ -110,7 +110,7 @@ async def _run(
     client_url = http_url(LOOPBACK, client_socket.getsockname()[1])
     # The admin port is open to read until a token or an API key is given. A change needs a token.
     given = admin_token()
-    guard = Guard(given or secrets.token_urlsafe(24), reads_are_open=given is None)
+    guard = AdminAuth(given or secrets.token_urlsafe(24), reads_are_open=given is None)
     async with aclosing(AgentClient(token)) as client, asyncio.TaskGroup() as group:
         operator = LocalOperator(settings, paths, state, new_installation, client, catalogs)
         reconciler = operator.reconciler
@@ -186,4 +186,4 @@ def _agents_in(name: str, pool: PoolSettings, asked: int | None) -> int:
 
 async def _find_model(pool: PoolSettings) -> Path:
     """Find the model on a daemon thread, so that Ctrl-C need not wait for a download."""
-    return await asyncio.wrap_future(in_background(find_model, pool.model, pool.engine))
+    return await asyncio.wrap_future(run_in_daemon_thread(find_model, pool.model, pool.engine))

@@ -11,7 +11,7 @@ from lorakeet_core.catalog.store import CatalogFeed
 from lorakeet_core.names import LOOPBACK
 from lorakeet_core.protocol.catalog import Catalog, CatalogEntry, Problem
 from lorakeet_core.protocol.digests import short_digest
-from lorakeet_router.admin.auth import Guard
+from lorakeet_router.admin.auth import AdminAuth
 from lorakeet_router.router import Router
 
 # When more adapters than this arrive together, those that are ready are only counted.
@@ -45,7 +45,7 @@ async def print_status_changes(catalogs: CatalogFeed) -> None:
 
 
 async def print_banner_when_ready(
-    router: Router, client_url: str, admin_port: int, guard: Guard
+    router: Router, client_url: str, admin_port: int, guard: AdminAuth
 ) -> None:
     while router.not_ready_because():
         await router.fleet.changed.wait()

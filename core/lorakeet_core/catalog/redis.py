@@ -54,7 +54,7 @@ def connect(access: RedisAccess) -> Any:
     try:
         return Redis.from_url(
             access.url,
-            # This timeout can swallow a cancellation on Python 3.11, so `reaching` sets its own.
+            # This timeout can swallow a cancellation on Python 3.11, so `redis_call` sets its own.
             socket_timeout=None,
             socket_connect_timeout=CALL_SECONDS,
             retry=Retry(NoBackoff(), 0),
@@ -66,7 +66,7 @@ def connect(access: RedisAccess) -> Any:
 
 
 @asynccontextmanager
-async def reaching(redis: Any) -> AsyncIterator[None]:
+async def redis_call(redis: Any) -> AsyncIterator[None]:
     """Limit the time of the Redis calls inside, and turn their errors into Unreachable."""
     try:
         async with asyncio.timeout(CALL_SECONDS):
@@ -93,11 +93,11 @@ class RedisCatalog:
     async def publish(self, catalog: Catalog) -> bool:
         """Store the catalog, or return False if Redis already holds one that is as new."""
         arguments = (CATALOG_KEY, _to_text(catalog.stamp), pack(catalog), CHANNEL)
-        async with reaching(self._redis):
+        async with redis_call(self._redis):
             return bool(await self._redis.eval(_PUBLISH_IF_NEWER, 1, *arguments))
 
     async def stamp(self) -> Stamp:
-        async with reaching(self._redis):
+        async with redis_call(self._redis):
             return _from_text(await self._redis.hget(CATALOG_KEY, "stamp"))
 
     async def newest(self) -> Catalog | None:
@@ -106,7 +106,7 @@ class RedisCatalog:
 
     async def receipts(self, routers: Sequence[str]) -> list[Stamp]:
         """Return the stamp of the newest catalog that each router has acknowledged."""
-        async with reaching(self._redis):
+        async with redis_call(self._redis):
             texts = await self._redis.mget(map(ROUTER_KEY.format, routers)) if routers else []
         return list(map(_from_text, texts))
 
@@ -118,13 +118,13 @@ class RedisCatalog:
         while True:
             try:
                 async with self._redis.pubsub(ignore_subscribe_messages=True) as subscription:
-                    async with reaching(self._redis):
+                    async with redis_call(self._redis):
                         await subscription.subscribe(CHANNEL)
                     while True:
                         if catalog := await self._newer_than(known):
                             known = catalog.stamp
                             yield catalog
-                        async with reaching(self._redis):
+                        async with redis_call(self._redis):
                             await self._redis.set(key, _to_text(known), ex=RECEIPT_SECONDS)
                             outage.ends()
                             await subscription.get_message(timeout=POLL_SECONDS)
@@ -135,7 +135,7 @@ class RedisCatalog:
     async def _newer_than(self, known: Stamp) -> Catalog | None:
         if await self.stamp() <= known:
             return None
-        async with reaching(self._redis):
+        async with redis_call(self._redis):
             body = await self._redis.hget(CATALOG_KEY, "body")
         catalog = await self._unpacker.unpack(body) if body else None
         return catalog if catalog and catalog.stamp > known else None

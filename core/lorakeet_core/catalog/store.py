@@ -9,7 +9,7 @@ from typing import Protocol
 
 from lorakeet_core.protocol.catalog import Access, Catalog, CatalogEntry
 from lorakeet_core.protocol.codec import decode, encode
-from lorakeet_core.runtime.tasks import Signal
+from lorakeet_core.runtime.tasks import Notifier
 
 SHARDS = 256
 
@@ -26,7 +26,7 @@ class LocalCatalogStore:
 
     def __init__(self) -> None:
         self._catalog: Catalog | None = None
-        self._changed = Signal()
+        self._changed = Notifier()
 
     async def publish(self, catalog: Catalog) -> bool:
         """Store the catalog, or return False if the store already holds one that is as new."""

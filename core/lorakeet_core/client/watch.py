@@ -38,7 +38,7 @@ class AgentWatch:
     def follow(self, agents: Iterable[AgentAddress]) -> None:
         """Follow exactly these agents from now on."""
         started = {agent for agent in agents if agent.url}
-        self._followers.want(started)
+        self._followers.set_keys(started)
         self.mismatched = {agent: why for agent, why in self.mismatched.items() if agent in started}
         for agent in self.live.keys() - started:
             del self.live[agent]

@@ -17,7 +17,7 @@ class BaseVerdict:
     refusal: Failure | None = None
 
 
-def judge_base(named: str | None, pool: PoolSettings) -> BaseVerdict:
+def check_base_model(named: str | None, pool: PoolSettings) -> BaseVerdict:
     """Warn of another base model, or refuse it if the pool lists those that it accepts."""
     accepted = pool.accepted_base_models
     own = pool.model, *pool.served_names

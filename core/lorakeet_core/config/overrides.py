@@ -103,7 +103,9 @@ def configured(pool: PoolSettings) -> Overrides:
     return {key: setting.read(pool) for key, setting in LIVE_SETTINGS.items()}
 
 
-def sift(pool: PoolSettings, overrides: Mapping[str, object]) -> tuple[Overrides, dict[str, str]]:
+def validate_overrides(
+    pool: PoolSettings, overrides: Mapping[str, object]
+) -> tuple[Overrides, dict[str, str]]:
     """Return the overrides that the pool can take, and why it cannot take each of the others."""
     usable = {}
     refusals = {}

@@ -29,7 +29,7 @@ Secrets = Mapping[str, Secret]
 """The Secrets that `secretRef` may name, by `namespace/name`."""
 
 
-def use_of(body: Any) -> object:
+def secret_purpose(body: Any) -> object:
     """Return the value of a Secret's Lorakeet label, or None if it is no Secret or has none."""
     use = _mapping(_mapping(body, "metadata"), "labels").get(LABEL)
     return use if use and body.get("kind") == "Secret" else None

@@ -59,10 +59,10 @@ def tokenizer_files(folder: Path) -> list[Path]:
 def revision_files(folder: Path) -> list[Path]:
     """Return the files of an adapter folder that affect inference, sorted by name."""
     present = [name for name in REVISION_FILES if (folder / name).is_file()]
-    return [folder / name for name in sorted(needed_names(present))]
+    return [folder / name for name in sorted(revision_file_names(present))]
 
 
-def needed_names(names: Collection[str]) -> list[str]:
+def revision_file_names(names: Collection[str]) -> list[str]:
     """Return those of a folder's file names that affect inference."""
     weights = ADAPTER_WEIGHTS if ADAPTER_WEIGHTS in names else PICKLED_WEIGHTS
     return [name for name in (ADAPTER_CONFIG, weights, *TOKENIZER_FILES) if name in names]

@@ -12,7 +12,7 @@ TYPICAL_REPLY_TOKENS = 128
 
 
 @dataclass(eq=False)
-class Progress:
+class RequestProgress:
     """How far one request has come, from which its share of an agent's load follows."""
 
     prefill_tokens: int
@@ -31,7 +31,7 @@ class Progress:
         return self.most_tokens_left
 
 
-def total_load(requests: Iterable[Progress], others: Iterable[Load] = ()) -> Load:
+def total_load(requests: Iterable[RequestProgress], others: Iterable[Load] = ()) -> Load:
     count = 0
     prefill = 0
     decode = 0

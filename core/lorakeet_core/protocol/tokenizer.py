@@ -17,7 +17,7 @@ class TokenizerBundle:
 
 
 @dataclass(frozen=True)
-class NewToken:
+class AddedTokenSpec:
     """One of tokenizer.json's added tokens."""
 
     content: str
@@ -45,7 +45,7 @@ class AdapterTokenizer:
     special_tokens: dict[str, str]
     stop_tokens: tuple[int, ...]
     frame: PromptFrame
-    added_tokens: tuple[NewToken, ...] | None
+    added_tokens: tuple[AddedTokenSpec, ...] | None
     """All of the added tokens, in the order of their ids."""
     vocabulary: str | None
     """The digest of a whole tokenizer.json, if the adapter has another vocabulary."""

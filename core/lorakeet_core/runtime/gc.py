@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def importing() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pause the collector: what imports make lives on, so collections only slow start and exit."""
     gc.disable()
     try:

@@ -21,7 +21,7 @@ class TaskSet(Generic[K]):
         self._work = work
         self._tasks: dict[K, asyncio.Task[None]] = {}
 
-    def want(self, keys: Iterable[K]) -> None:
+    def set_keys(self, keys: Iterable[K]) -> None:
         """Start a task for each of these keys that has none, and cancel those of all other keys."""
         wanted = dict.fromkeys(keys)
         for key in self._tasks.keys() - wanted.keys():
@@ -35,18 +35,18 @@ class SingleFlight(Generic[K, T]):
     """Callers that ask for one key share one task, which goes on if they are cancelled."""
 
     def __init__(self) -> None:
-        self.flights: dict[K, asyncio.Task[T]] = {}
+        self.tasks: dict[K, asyncio.Task[T]] = {}
 
     async def run(self, key: K, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        if key not in self.flights:
-            self.flights[key] = asyncio.create_task(work())
-            self.flights[key].add_done_callback(lambda _: self._forget(key))
-        task = self.flights[key]
+        if key not in self.tasks:
+            self.tasks[key] = asyncio.create_task(work())
+            self.tasks[key].add_done_callback(lambda _: self._forget(key))
+        task = self.tasks[key]
         await asyncio.wait([task])
         return task.result()
 
     def _forget(self, key: K) -> None:
-        task = self.flights.pop(key)
+        task = self.tasks.pop(key)
         if not task.cancelled():
             task.exception()  # This marks the error as seen, in case every caller has left.
 
@@ -74,7 +74,7 @@ class SerialExecutor:
         return result
 
 
-class OneEach:
+class KeyedSerialExecutor:
     """Runs one call at a time for each caller, so that callers take turns in a shared queue."""
 
     def __init__(self) -> None:
@@ -85,7 +85,7 @@ class OneEach:
 
 
 @asynccontextmanager
-async def ending_new_tasks() -> AsyncIterator[None]:
+async def cancelling_new_tasks() -> AsyncIterator[None]:
     """On leaving, cancel and await each task that the loop has started since entering."""
     older = asyncio.all_tasks()
     try:
@@ -115,7 +115,7 @@ def _reap(task: asyncio.Task[None]) -> None:
         log.error("a background task failed", exc_info=task.exception())
 
 
-class Signal:
+class Notifier:
     """Wakes all waiters, and holds no state: a waiter checks its own condition before it waits."""
 
     def __init__(self) -> None:
@@ -137,7 +137,7 @@ async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
     event.clear()
 
 
-def in_background(work: Callable[..., T], *arguments: object) -> Future[T]:
+def run_in_daemon_thread(work: Callable[..., T], *arguments: object) -> Future[T]:
     """Run `work` on a daemon thread. Unlike an executor's, it does not delay the process's exit."""
     result: Future[T] = Future()
 

@@ -50,7 +50,7 @@ class Worker:
         """Call a method. Raises OverLimit, Unavailable, its LorakeetError, or else ValueError."""
         return await self._calls.run(lambda: self._call(cpu_seconds, method, arguments))
 
-    def rest(self) -> None:
+    def stop_if_idle(self) -> None:
         """End the process if it is idle, to free its memory until the next call."""
         if not self._calls.is_busy:
             self._child = None
@@ -80,7 +80,9 @@ class Worker:
         return await self._child.exchange(cpu_seconds, *call)
 
 
-def run_apart(function: Callable[..., T], *arguments: object, memory: int, cpu_seconds: float) -> T:
+def run_in_worker(
+    function: Callable[..., T], *arguments: object, memory: int, cpu_seconds: float
+) -> T:
     """Call a function in a worker process of its own, and block. It raises like `Worker.call`."""
 
     async def call() -> T:

@@ -46,7 +46,9 @@ class Archive:
         assert policy.archive_uri
         name = policy.archive_secret
         secret = find_secret(secrets, name, S3_KEYS) if name else {}
-        bucket = await open_bucket(split_bucket_uri(policy.archive_uri)[0], secret, may_borrow=True)
+        bucket = await open_bucket(
+            split_bucket_uri(policy.archive_uri)[0], secret, allow_ambient=True
+        )
         return cls(policy.archive_uri, bucket, policy.installation, policy.adopts_archive_of)
 
     async def is_ours(self) -> bool:

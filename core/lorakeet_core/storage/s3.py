@@ -53,12 +53,12 @@ def split_bucket_uri(uri: str) -> tuple[str, str]:
     return parts[1], folder
 
 
-async def open_bucket(bucket: str, secret: Secret, *, may_borrow: bool) -> S3Store:
+async def open_bucket(bucket: str, secret: Secret, *, allow_ambient: bool) -> S3Store:
     """Open a bucket with the Secret's keys, else the process's if allowed, else unsigned."""
-    return await asyncio.to_thread(_open, bucket, secret, may_borrow)
+    return await asyncio.to_thread(_open, bucket, secret, allow_ambient)
 
 
-def _open(bucket: str, secret: Secret, may_borrow: bool) -> S3Store:
+def _open(bucket: str, secret: Secret, allow_ambient: bool) -> S3Store:
     endpoint = secret.get("AWS_ENDPOINT_URL")
     region = secret.get("AWS_REGION") or secret.get("AWS_DEFAULT_REGION")
     access_key = secret.get("AWS_ACCESS_KEY_ID")
@@ -70,7 +70,7 @@ def _open(bucket: str, secret: Secret, may_borrow: bool) -> S3Store:
         raise AdapterRefused(
             "InvalidSecret", "the Secret needs both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         )
-    elif may_borrow and not endpoint:  # Our own keys never go to a server that a tenant chose.
+    elif allow_ambient and not endpoint:  # Our own keys never go to a server that a tenant chose.
         keys, own_region, endpoint = _ambient()
         region = region or os.environ.get("AWS_REGION") or own_region
     endpoint = endpoint or default_endpoint()

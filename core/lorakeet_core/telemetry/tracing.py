@@ -12,7 +12,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from lorakeet_core.errors import SetupError, quoted
-from lorakeet_core.runtime.tasks import in_background
+from lorakeet_core.runtime.tasks import run_in_daemon_thread
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
@@ -63,7 +63,7 @@ def tracing(service: str, instance: str) -> Iterator["Tracer | None"]:
         yield provider.get_tracer("lorakeet", version("lorakeet"))
     finally:
         # By itself, the provider would wait half a minute for a collector that does not answer.
-        if wait([in_background(provider.shutdown)], LAST_EXPORT_SECONDS).not_done:
+        if wait([run_in_daemon_thread(provider.shutdown)], LAST_EXPORT_SECONDS).not_done:
             log.warning("tracing: the collector has not taken the last spans")
 
 

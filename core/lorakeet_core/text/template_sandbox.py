@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from lorakeet_core.errors import BadRequest, LorakeetError, OverLimit
-from lorakeet_core.runtime.tasks import OneEach
+from lorakeet_core.runtime.tasks import KeyedSerialExecutor
 from lorakeet_core.runtime.worker import Worker
 from lorakeet_core.text.chat_template import Messages, Templates, Variables
 
@@ -27,7 +27,7 @@ class TemplateSandbox:
         for worker in self._workers:
             self._idle.put_nowait(worker)
         self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-        self._per_template = OneEach()
+        self._per_template = KeyedSerialExecutor()
 
     async def render(
         self, owner: str, source: str, variables: Variables, messages: Messages, max_chars: int
@@ -52,9 +52,9 @@ class TemplateSandbox:
             return f"loops or grows: on a short chat, it {error}"
         return fault
 
-    def rest(self) -> None:
+    def stop_if_idle(self) -> None:
         for worker in self._workers:
-            worker.rest()
+            worker.stop_if_idle()
 
     async def _call(self, owner: str, method: str, source: str, *arguments: object) -> Any:
         async def call() -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from lorakeet_core.protocol.digests import digest_fields
-from lorakeet_core.protocol.tokenizer import NewToken, PromptFrame, TokenizerBundle
+from lorakeet_core.protocol.tokenizer import AddedTokenSpec, PromptFrame, TokenizerBundle
 
 STEPS = ("normalizer", "pre_tokenizer", "decoder")
 _NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
@@ -16,10 +16,10 @@ _NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 TOOL_CALL = "<tool_call>"
 TOOL_CALL_END = "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
-MARKUP = (TOOL_CALL, TOOL_CALL_END, PYTHON_TAG)
+TOOL_CALL_TAGS = (TOOL_CALL, TOOL_CALL_END, PYTHON_TAG)
 """Under tools or a grammar these tags count as text, even where they are special tokens."""
 
-Speller = Callable[[str], bytes]
+TokenToBytes = Callable[[str], bytes]
 """Gives the bytes that a token adds to a reply, which may be only part of a character."""
 
 # A byte-level vocabulary writes a printable byte as itself, and the rest from U+0100 on.
@@ -46,7 +46,7 @@ def without_vocabulary(spec: Mapping[str, Any]) -> Tokenizer:
     return tokenizer
 
 
-def with_other_tokens(base: Tokenizer, added: Iterable[NewToken]) -> Tokenizer:
+def with_other_tokens(base: Tokenizer, added: Iterable[AddedTokenSpec]) -> Tokenizer:
     tokenizer = Tokenizer(base.model)
     for step in STEPS:
         if (shared := getattr(base, step)) is not None:
@@ -60,7 +60,7 @@ def decoder_of(tokenizer: Tokenizer) -> dict[str, Any] | None:
     return json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else None
 
 
-def add_tokens(tokenizer: Tokenizer, added: Iterable[NewToken]) -> None:
+def add_tokens(tokenizer: Tokenizer, added: Iterable[AddedTokenSpec]) -> None:
     tokenizer.add_tokens([AddedToken(**vars(token)) for token in added])
 
 
@@ -82,7 +82,7 @@ def frame_of(tokenizer: Tokenizer) -> PromptFrame:
     return PromptFrame(tuple(ids[:start]), tuple(ids[start + len(plain) :]))
 
 
-def speller_of(decoder: Mapping[str, Any] | None) -> Speller | None:
+def make_token_to_bytes(decoder: Mapping[str, Any] | None) -> TokenToBytes | None:
     """Return the function for a `decoder`, or None if a token's text depends on its neighbours."""
     steps = list(_steps(decoder)) if decoder else []
     kinds = {step["type"] for step in steps}

@@ -23,7 +23,7 @@ _KEPT_SECONDS = 30 * 24 * 3600
 log = logging.getLogger(__name__)
 
 
-class Readings:
+class CrashLog:
     def __init__(self, folder: Path, on_change: Callable[[], None] = lambda: None) -> None:
         """`on_change` is called when `checking_for` has changed."""
         self._on_change = on_change

@@ -16,7 +16,7 @@ from lorakeet_core.protocol.desired_state import KnownRevision
 from lorakeet_core.protocol.digests import adapter_weights, tokenizer_files
 from lorakeet_core.runtime.fair_cache import FairLru
 from lorakeet_core.runtime.tasks import SingleFlight
-from lorakeet_node_agent.adapters.crash_log import Readings
+from lorakeet_node_agent.adapters.crash_log import CrashLog
 from lorakeet_node_agent.adapters.fetcher import Fetcher
 from lorakeet_node_agent.adapters.store import Draft, Need, RevisionStore
 from lorakeet_node_agent.engines.base import Engine, HostAdapter
@@ -90,7 +90,7 @@ class AdapterLoader:
     store: RevisionStore
     ram: HostCache
     fetcher: Fetcher
-    readings: Readings
+    crash_log: CrashLog
     on_change: Callable[[], None]
 
     def __post_init__(self) -> None:
@@ -112,7 +112,7 @@ class AdapterLoader:
 
     @property
     def busy_digests(self) -> Set[str]:
-        return self._reads.flights.keys()
+        return self._reads.tasks.keys()
 
     async def get(self, revision: KnownRevision, *, in_demand: bool) -> HostAdapter:
         """Return the weights, fetching and checking them if need be. Raises AdapterRefused."""
@@ -170,7 +170,7 @@ class AdapterLoader:
         """Have the engine read the files. Each tenant queues few, so no other waits behind all."""
         own_limit = self._tenant_limits.setdefault(tenant, asyncio.Semaphore(READS_AT_ONCE))
         what = f"its {adapter_weights(folder).name}"
-        watch = self.readings.watch(digest, what, tenant, is_new=digest not in self.checked)
+        watch = self.crash_log.watch(digest, what, tenant, is_new=digest not in self.checked)
         async with own_limit, self._read_limit, watch:
             return await self.engine.read_adapter(folder)
 

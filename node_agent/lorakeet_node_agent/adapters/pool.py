@@ -197,7 +197,7 @@ class AdapterPool:
             async with asyncio.timeout(max_wait):
                 # Files come first, so that a slow fetch holds no slot.
                 if revision and not self._is_local(revision):
-                    ticket.timeline.turn_to("adapter_load", time.monotonic())
+                    ticket.timeline.switch_to("adapter_load", time.monotonic())
                     await self.store(revision, in_demand=True)
                 self.admission.enqueue(ticket)
                 return await self._until_admitted(ticket)

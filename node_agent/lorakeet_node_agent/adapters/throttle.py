@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 from weakref import WeakValueDictionary
 
 from lorakeet_core.names import namespace_of
-from lorakeet_core.runtime.tasks import Signal
+from lorakeet_core.runtime.tasks import Notifier
 
 # With no request for this long, work runs at full speed.
 QUIET_SECONDS = 10.0
@@ -35,7 +35,7 @@ class Pacer:
         self._took = 0.0
         self._running: object | None = None
         self._lock = asyncio.Lock()
-        self._changed = Signal()
+        self._changed = Notifier()
 
     def note_requests(self, count: int) -> None:
         if count or self._is_busy:

@@ -12,7 +12,7 @@ _HEAVY_OVER_MEAN = 1.25
 AGEING_SECONDS = 10.0
 
 
-class Shares:
+class TokenUsage:
     """Each tenant's recent tokens. They fade to a third while `window_tokens` more are served."""
 
     def __init__(self, window_tokens: int) -> None:
@@ -37,7 +37,7 @@ class Shares:
 
 
 def fair_order(
-    tickets: Iterable[Ticket], usage: Shares, priority: Callable[[Ticket], int], now: float
+    tickets: Iterable[Ticket], usage: TokenUsage, priority: Callable[[Ticket], int], now: float
 ) -> Iterator[Ticket]:
     """Serve the tenant that has had the fewest tokens next, with its most urgent request."""
 

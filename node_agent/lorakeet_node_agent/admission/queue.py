@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from lorakeet_core.names import namespace_of
 from lorakeet_node_agent.admission.batch import BatchCapacity
-from lorakeet_node_agent.admission.fair_order import AGEING_SECONDS, Shares, fair_order
+from lorakeet_node_agent.admission.fair_order import AGEING_SECONDS, TokenUsage, fair_order
 from lorakeet_node_agent.admission.slot_claims import SlotClaims
 from lorakeet_node_agent.admission.slot_table import ExtrasMemory, Moves, SlotTable
 from lorakeet_node_agent.admission.ticket import TIME_SLICE_SECONDS, Ticket
@@ -40,7 +40,7 @@ class Admission:
         self._first_owner: str | None = None
         self._max_seqs = max_seqs
         self._kv_tokens = kv_tokens
-        self._usage = Shares(max_seqs * _USAGE_WINDOW_TOKENS_PER_SEQ)
+        self._usage = TokenUsage(max_seqs * _USAGE_WINDOW_TOKENS_PER_SEQ)
 
     @property
     def is_contended(self) -> bool:
@@ -102,7 +102,7 @@ class Admission:
             if ticket not in self.running and not batch.has_place_for(ticket):
                 unplaced[ticket.owner] += 1
             if not ticket.progress.generated:
-                ticket.timeline.turn_to(wait, now)
+                ticket.timeline.switch_to(wait, now)
         self.waiting = [ticket for ticket in self.waiting if ticket not in self.running]
         counts = Counter(ticket.owner for ticket in self.waiting)
         self.backlogged = {owner for owner, count in counts.items() if count >= _BACKLOG}

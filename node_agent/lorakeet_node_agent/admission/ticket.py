@@ -9,7 +9,7 @@ from hashlib import sha256
 from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId, pack_tokens
 from lorakeet_core.protocol.common import AdapterLocation
-from lorakeet_core.protocol.load import Progress
+from lorakeet_core.protocol.load import RequestProgress
 from lorakeet_node_agent.stats import WaitTimeline
 
 # Tenants wait this long, and then run this long, when they cannot all have a share at once.
@@ -24,7 +24,7 @@ class Ticket:
     revision: RevisionId | None
     """The revision is None for the base model, which needs no slot."""
     arrived: float
-    progress: Progress
+    progress: RequestProgress
     tenant: str = ""
     """The tenant is empty for the agent's own loads, whose tokens are charged to nobody."""
 

@@ -3,7 +3,7 @@
 from lorakeet_core.protocol.common import HEARTBEAT_SECONDS
 from lorakeet_core.protocol.state_stream import Rates
 
-PATIENCE_SECONDS = 30.0
+HANG_SECONDS = 30.0
 # This is far more than a step holds, since tokens late in a long prompt are slower than the mean.
 _STEP_TOKENS = 16_384
 
@@ -26,4 +26,4 @@ class Watchdog:
     def has_hung(self) -> bool:
         if self._rates is None:
             return False
-        return self.silent_seconds > PATIENCE_SECONDS + _STEP_TOKENS * self._rates.prefill_token
+        return self.silent_seconds > HANG_SECONDS + _STEP_TOKENS * self._rates.prefill_token

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
-from lorakeet_node_agent.kv.eviction import BlockUse, Chain, EvictionOrder, Standing
+from lorakeet_node_agent.kv.eviction import BlockUse, Chain, EvictionOrder, EvictionPolicy
 
 
 class BlockAllocator:
@@ -14,7 +14,7 @@ class BlockAllocator:
     parent. Routers rely on that: the cached part of any chain of keys is a prefix of it.
     """
 
-    def __init__(self, count: int, policy: Standing) -> None:
+    def __init__(self, count: int, policy: EvictionPolicy) -> None:
         self.count = count
         self.cap = count
         """The limit that idle blocks are evicted to stay within. Blocks in use may exceed it."""

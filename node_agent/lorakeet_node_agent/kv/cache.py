@@ -9,7 +9,7 @@ from lorakeet_core.protocol.state_stream import TierStats
 from lorakeet_core.quantities import format_size
 from lorakeet_node_agent.kv.block_allocator import BlockAllocator
 from lorakeet_node_agent.kv.disk.tier import DiskTier
-from lorakeet_node_agent.kv.eviction import History, Standing
+from lorakeet_node_agent.kv.eviction import EvictionPolicy, History
 from lorakeet_node_agent.kv.host_pool import HostPool
 from lorakeet_node_agent.kv.io import TierIO
 from lorakeet_node_agent.kv.maintenance import Demoter, Flush, Sweeper
@@ -26,15 +26,15 @@ class TieredKVCache:
     """Owns the tiers and all that moves blocks. One thread calls it, and nothing in it blocks."""
 
     def __init__(self, blocks: int, options: TierOptions, io: TierIO) -> None:
-        self.standing = Standing(options.idle_after, io.now())
-        self.can_go_on = False
+        self.policy = EvictionPolicy(options.idle_after, io.now())
+        self.has_pending_work = False
         """Whether the next tick has work to do even if no task ends before it."""
         stride = aligned(io.block_bytes)
         capacity = _capacity(options.ram.size, len(options.disks), options, stride)
         self.pool = HostPool(capacity, options.slab_bytes // stride, io.new_slab)
-        context = Context(options, io, self.standing, self.pool)
+        context = Context(options, io, self.policy, self.pool)
         self._context = context
-        self.device = BlockAllocator(blocks, self.standing)
+        self.device = BlockAllocator(blocks, self.policy)
         self.ram = RamTier(options.ram, context)
         self.disks = [DiskTier(disk, context) for disk in options.disks]
         self.tiers: list[Tier] = [self.ram, *self.disks]
@@ -59,7 +59,7 @@ class TieredKVCache:
         before = context.options
         sizes = {tier: tier.size for tier in self.tiers}
         context.options = options
-        self.standing.now = context.io.now()
+        self.policy.now = context.io.now()
         self._cap_device()
         self.ram.configure(options.ram)
         for disk, own in zip(self.disks, options.disks, strict=True):
@@ -85,7 +85,7 @@ class TieredKVCache:
         owner: RevisionId | None,
     ) -> None:
         """Release a request's blocks. `keys` are those of the full ones."""
-        use = self._history.record(keys, prompt, owner, self.standing.now)
+        use = self._history.record(keys, prompt, owner, self.policy.now)
         self.device.release(blocks, use)
         self._releases += len(blocks)
         self._longest = max(self._longest, len(keys))
@@ -97,8 +97,8 @@ class TieredKVCache:
         self, ranks: Mapping[RevisionId, int], is_wanted: Callable[[RevisionId | None], bool]
     ) -> None:
         """Set the eviction ranks. Unwanted owners' blocks leave RAM and the disks, and stay out."""
-        if ranks != self.standing.ranks:
-            self.standing.ranks = ranks
+        if ranks != self.policy.ranks:
+            self.policy.ranks = ranks
         self._offloader.is_wanted = is_wanted
         self._sweeper.erase_unwanted()
 
@@ -107,7 +107,7 @@ class TieredKVCache:
 
     def tick(self) -> None:
         """Advance background work. Call it before each step, after settling, and every second."""
-        self.standing.now = self._context.io.now()
+        self.policy.now = self._context.io.now()
         self._sweeper.tick()
         self.restorer.tick()
         for disk in self.disks:
@@ -121,7 +121,7 @@ class TieredKVCache:
             self.stager.stage(tier)
         self._flushes = [flush for flush in self._flushes if not flush.advance()]
         # A flush goes first, since a shutdown has little time to save what would be lost.
-        self.can_go_on = not self._flushes and self._demoter.advance()
+        self.has_pending_work = not self._flushes and self._demoter.advance()
         self._compactor.tick()
         self._fit_pool()
 

@@ -40,7 +40,7 @@ class Chain:
 
 
 @dataclass
-class Standing:
+class EvictionPolicy:
     """Ranks blocks for every tier: idle ones go first, then the lowest rank, then the oldest."""
 
     idle_after: float
@@ -62,7 +62,7 @@ class EvictionOrder(Generic[T]):
     Callers add a chain from its leaf up, so that a block always goes before its parents.
     """
 
-    def __init__(self, policy: Standing, use_of: Callable[[T], BlockUse]) -> None:
+    def __init__(self, policy: EvictionPolicy, use_of: Callable[[T], BlockUse]) -> None:
         self._policy = policy
         self._use_of = use_of
         self._ranks = policy.ranks

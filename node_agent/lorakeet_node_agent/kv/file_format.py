@@ -75,7 +75,7 @@ class Contents:
     """What a KV folder holds when it is opened."""
 
     files: list[FoundFile] = field(default_factory=list)
-    ledger: bytes = b""
+    budget_state: bytes = b""
     damaged: int = 0
 
 

@@ -132,7 +132,7 @@ class Flush:
         if working and not self._has_tidied:
             self._has_tidied = True
             for disk in working:
-                disk.tidy()
+                disk.save_metadata()
             return False
         self._on_done()
         return True

@@ -77,7 +77,7 @@ class Restorer:
     def is_worth_reading(self, tier: Tier) -> bool:
         return tier.is_readable and self._block_seconds(tier) < self._seconds_saved(1)
 
-    def pursue(self, hold: PrefixHold) -> bool:
+    def start_restore(self, hold: PrefixHold) -> bool:
         """Start a restore if one would help. Return whether the request should wait."""
         if hold.pieces or hold.attempts >= MAX_ATTEMPTS:
             return bool(hold.pieces)
@@ -97,7 +97,7 @@ class Restorer:
             return now < hold.wait_until
         return False
 
-    def let_go(self, hold: PrefixHold) -> None:
+    def release_hold(self, hold: PrefixHold) -> None:
         """Cancel any restore, and release the hold's blocks. What has arrived stays cached."""
         self._cancel(hold)
         self._device.release(hold.blocks, BlockUse(hold.owner, self._context.now))
@@ -160,7 +160,7 @@ class Restorer:
             piece.run.readers += 1
         blocks = device.acquire(cached, fresh)
         assert blocks is not None
-        self.let_go(hold)
+        self.release_hold(hold)
         hold.blocks = blocks
         hold.pieces = pieces
         hold.pending = len(pieces)

@@ -41,7 +41,7 @@ class Task:
                 self.result = self.work(self)
         except Exception as error:
             self.error = error
-        self.finished_at = self.lane.machine.now()
+        self.finished_at = self.lane.executor.now()
         self.finished.set()
 
     def wait_for_copies(self) -> None:
@@ -51,7 +51,7 @@ class Task:
 
     @contextmanager
     def at_disk(self) -> Iterator[None]:
-        self.at_disk_since = self.lane.machine.now()
+        self.at_disk_since = self.lane.executor.now()
         try:
             yield
         finally:
@@ -95,7 +95,7 @@ class Lane:
     """Threads that take tasks in order. Each disk has its own, so a hang holds up no other disk."""
 
     def __init__(self, name: str, width: int, io: Executor, pool: HostPool) -> None:
-        self.machine = io
+        self.executor = io
         self.tasks: dict[Task, None] = {}
         self._width = width
         self._pool = pool
@@ -103,7 +103,7 @@ class Lane:
 
     def submit(self, task: Task) -> Task:
         task.lane = self
-        task.submitted_at = self.machine.now()
+        task.submitted_at = self.executor.now()
         self._pool.hold(task.hosts)
         self.tasks[task] = None
         self._start(task)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, is_landmark
-from lorakeet_node_agent.kv.eviction import BlockUse, Chain, EvictionOrder, Standing
+from lorakeet_node_agent.kv.eviction import BlockUse, Chain, EvictionOrder, EvictionPolicy
 from lorakeet_node_agent.kv.file_format import MAX_BLOCKS, Header
 from lorakeet_node_agent.kv.host_pool import HostBlock, HostPool
 from lorakeet_node_agent.kv.io import TierIO
@@ -28,7 +28,7 @@ class Context:
 
     options: TierOptions
     io: TierIO
-    policy: Standing
+    policy: EvictionPolicy
     pool: HostPool
     filled_by: dict[HostBlock, Task] = field(default_factory=dict)
     """The copy from the device that is under way into each host block."""

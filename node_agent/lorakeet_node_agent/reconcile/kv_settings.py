@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lorakeet_core.config.overrides import DEVICE_SIZE, configured, overridden, sift
+from lorakeet_core.config.overrides import DEVICE_SIZE, configured, overridden, validate_overrides
 from lorakeet_core.config.settings import DiskTierSettings, PoolSettings
 from lorakeet_core.errors import SetupError, quoted
 from lorakeet_core.protocol.block_keys import RevisionId
@@ -98,7 +98,7 @@ class OverrideApplier:
             self.on_change(status)
 
     def _check(self, overrides: Overrides) -> OverrideStatus:
-        usable, refusals = sift(self.settings, overrides)
+        usable, refusals = validate_overrides(self.settings, overrides)
         size = usable.get(DEVICE_SIZE, "auto")
         allocated = self.engine.info.device_bytes
         if size != "auto" and parse_size(size) > allocated:

@@ -76,8 +76,10 @@ class Prefetcher:
     def refresh(self) -> None:
         # Otherwise history and the copy that took its room would go on replacing each other.
         self._missed |= self._store.take_evicted() & self._history.keys()
-        self._history_tasks.want(digest for digest in self._history if digest not in self._store)
-        self._spare_tasks.want(d for d in self._in_demand if not self.loader.has(d))
+        self._history_tasks.set_keys(
+            digest for digest in self._history if digest not in self._store
+        )
+        self._spare_tasks.set_keys(d for d in self._in_demand if not self.loader.has(d))
 
     @property
     def has_caught_up(self) -> bool:

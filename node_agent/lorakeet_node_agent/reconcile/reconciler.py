@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lorakeet_core.errors import SetupError, StaleOrder, Unavailable, WaitedTooLong
+from lorakeet_core.errors import SetupError, StaleDesiredState, Unavailable, WaitedTooLong
 from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.common import Overrides
@@ -22,7 +22,7 @@ from lorakeet_core.protocol.desired_state import (
 )
 from lorakeet_core.protocol.digests import hex_of
 from lorakeet_core.protocol.generate import DEFAULT_MAX_WAIT_SECONDS, SamplingParams
-from lorakeet_core.protocol.load import Progress
+from lorakeet_core.protocol.load import RequestProgress
 from lorakeet_core.runtime.backoff import backoff
 from lorakeet_core.runtime.tasks import TaskSet
 from lorakeet_core.storage.state_files import load_state, write_state
@@ -32,7 +32,7 @@ from lorakeet_node_agent.adapters.throttle import Pacer, Throttle
 from lorakeet_node_agent.admission.ticket import Ticket
 from lorakeet_node_agent.reconcile.prefetch import Prefetcher
 from lorakeet_node_agent.reconcile.resolver import Resolver
-from lorakeet_node_agent.sources.access import Place, SourceAccess
+from lorakeet_node_agent.sources.access import SourceAccess, SourceLocation
 from lorakeet_node_agent.tokenizer.registry import RevisionTokenizers
 
 TICK_SECONDS = 1.0
@@ -99,7 +99,7 @@ class Reconciler:
 
     async def apply(self, desired: DesiredState) -> None:
         if self._desired and desired.stamp < self._desired.stamp:
-            raise StaleOrder(f"this agent already follows {self._desired.stamp}")
+            raise StaleDesiredState(f"this agent already follows {self._desired.stamp}")
         if desired.overrides_unknown and (own := self.overrides) is not None:
             desired = replace(desired, overrides=own, overrides_unknown=False)
         self.received = desired
@@ -115,7 +115,7 @@ class Reconciler:
 
     async def apply_change(self, change: DesiredChange) -> None:
         if self.received is None or self.received.stamp != change.base:
-            raise StaleOrder(f"this agent does not hold {change.base}")
+            raise StaleDesiredState(f"this agent does not hold {change.base}")
         revisions = {each.id: each for each in (*self.received.revisions, *change.state.revisions)}
         for revision in change.dropped:
             revisions.pop(revision, None)
@@ -168,12 +168,12 @@ class Reconciler:
             self._is_sweep_due = False
             self._erase_unwanted()
             self.prefetcher.refresh()
-            self.tokenizers.keep_up(self._held)
+            self.tokenizers.sync(self._held)
             self._store_what_is_missing()
 
     def close(self) -> None:
         for tasks in (self._storing, self._warming):
-            tasks.want(())
+            tasks.set_keys(())
         self.resolver.follow(())
         self.prefetcher.follow(())
         self.tokenizers.close()
@@ -196,18 +196,18 @@ class Reconciler:
         ]
         held = [known.id for known in desired.revisions if self.agent_name in known.holders]
         self._loader.fetcher.peers = desired.peers
-        self._loader.readings.adopt(desired.fatal_files)
+        self._loader.crash_log.adopt(desired.fatal_files)
         self.access.update(desired.sources, desired.credentials)
         self.pool.desire((*lingering, *desired.revisions), desired)
         self._held = [r for r in (*desired.pin, *held) if r in self.pool.known]
         self.resolver.follow(desired.resolve)
         self.prefetcher.follow(desired.revisions)
-        self._warming.want(desired.warm)
+        self._warming.set_keys(desired.warm)
         self._store_what_is_missing()
         self.on_change()
 
     def _store_what_is_missing(self) -> None:
-        self._storing.want(r for r in self._held if not self.pool.is_stored(r))
+        self._storing.set_keys(r for r in self._held if not self.pool.is_stored(r))
 
     def _last_copies(self, in_eviction_order: list[RevisionId]) -> set[str]:
         """Return the unarchived digests to keep. Two holders each keep half of a tenant's."""
@@ -233,8 +233,8 @@ class Reconciler:
         pause = TICK_SECONDS
         pauses = backoff(2 * TICK_SECONDS, RETRY_SECONDS)
         while True:
-            place = Place.of(self.pool.known[revision])
-            terms = self.access.terms(place)
+            location = SourceLocation.of(self.pool.known[revision])
+            access_state = self.access.access_state(location)
             try:
                 if not self.pool.is_stored(revision):
                     async with self._store_throttle.take(revision.name):
@@ -242,12 +242,12 @@ class Reconciler:
             except Unavailable:
                 pause = next(pauses)
             # This runs until it is cancelled, since a slot may yet fail to take what is stored.
-            await self.access.pause(place, terms, pause)
+            await self.access.pause(location, access_state, pause)
 
     async def _warm(self, revision: RevisionId) -> None:
         while True:
             with suppress(Unavailable, WaitedTooLong):
-                no_tokens = Progress(0, SamplingParams(max_tokens=0))
+                no_tokens = RequestProgress(0, SamplingParams(max_tokens=0))
                 ticket = Ticket(revision, time.monotonic(), no_tokens)
                 async with self.pool.lease(ticket, DEFAULT_MAX_WAIT_SECONDS):
                     return self.pool.note_warmed(revision)

@@ -20,8 +20,8 @@ from lorakeet_node_agent.adapters.pool import AdapterPool
 from lorakeet_node_agent.adapters.store import Need
 from lorakeet_node_agent.adapters.throttle import Pacer, Throttle
 from lorakeet_node_agent.engines.base import HostAdapter
-from lorakeet_node_agent.sources.access import REREAD_REMOTE_SECONDS, Place, SourceAccess
-from lorakeet_node_agent.sources.base import Listing, Settling
+from lorakeet_node_agent.sources.access import REREAD_REMOTE_SECONDS, SourceAccess, SourceLocation
+from lorakeet_node_agent.sources.base import Listing, SettleTimer
 from lorakeet_node_agent.sources.http import with_retries
 from lorakeet_node_agent.tokenizer.registry import RevisionTokenizers, TokenizerReport
 
@@ -68,7 +68,7 @@ class Resolver:
         return set(self._digests.values())
 
     def follow(self, requests: Sequence[ResolveRequest]) -> None:
-        self._tasks.want(requests)
+        self._tasks.set_keys(requests)
         ids = {request.id for request in requests}
         self.resolutions = {key: found for key, found in self.resolutions.items() if key in ids}
         self._digests = {key: digest for key, digest in self._digests.items() if key in ids}
@@ -80,17 +80,17 @@ class Resolver:
 
     async def _resolve(self, request: ResolveRequest) -> None:
         """Read the source, and again when it changes, as the operator may refuse what we accept."""
-        place = Place(request.uri, request.prefixes, request.name, request.secret)
+        location = SourceLocation(request.uri, request.prefixes, request.name, request.secret)
         pauses = backoff(FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS)
         throttle = self._recall_throttle if request.recall else self._throttle
         rereads = backoff(FIRST_PAUSE_SECONDS, REREAD_REMOTE_SECONDS)
-        settling = Settling(is_awaited=request.is_awaited)
+        settling = SettleTimer(is_awaited=request.is_awaited)
         while True:
-            terms = self.access.terms(place)
+            access_state = self.access.access_state(location)
             async with throttle.take(request.name):
-                resolution, seen = await self._read(request, place, settling)
+                resolution, seen = await self._read(request, location, settling)
             if resolution.digest and not request.recall:
-                await self._archive(request, place, resolution.digest)
+                await self._archive(request, location, resolution.digest)
             has_changed = self._report(resolution)
             if resolution.is_final or (request.once and resolution.digest):
                 return
@@ -98,15 +98,15 @@ class Resolver:
                 await asyncio.sleep(min(settling.seconds_left, FOLDER_POLL_SECONDS))
                 continue
             if seen is None:
-                await self.access.pause(place, terms, next(pauses))
+                await self.access.pause(location, access_state, next(pauses))
                 continue
-            if not has_changed and not local_path(place.uri):
+            if not has_changed and not local_path(location.uri):
                 # Some servers describe the same file differently each time.
-                await self.access.pause(place, terms, next(rereads))
-            seconds = REREAD_FOLDER_SECONDS if local_path(place.uri) else REREAD_REMOTE_SECONDS
+                await self.access.pause(location, access_state, next(rereads))
+            seconds = REREAD_FOLDER_SECONDS if local_path(location.uri) else REREAD_REMOTE_SECONDS
             if resolution.failure and resolution.failure.code in _ABOUT_THE_AGENT:
                 seconds = next(pauses)
-            await self._wait_for_change(place, terms, seen, seconds)
+            await self._wait_for_change(location, access_state, seen, seconds)
 
     def _report(self, resolution: Resolution) -> bool:
         """Publish a resolution, and return whether it differs from the last."""
@@ -118,7 +118,7 @@ class Resolver:
         return True
 
     async def _read(
-        self, request: ResolveRequest, place: Place, settling: Settling
+        self, request: ResolveRequest, location: SourceLocation, settling: SettleTimer
     ) -> tuple[Resolution, Listing | Failure | None]:
         """Read once. Also return what was seen, if only a change of that is worth a new read."""
         listing = None
@@ -127,10 +127,10 @@ class Resolver:
             wanted = request.digest
             if wanted and (request.recall or await self._unarchive(request, wanted)):
                 return await self._recall(request, wanted), None
-            async with self.access.open(place) as source:
-                listing = await source.look()
+            async with self.access.open(location) as source:
+                listing = await source.list_files()
                 # A digest shows when the files are whole, and a packed file comes all at once.
-                if not (wanted or place.uri.startswith(HTTPS)):
+                if not (wanted or location.uri.startswith(HTTPS)):
                     settling.require_settled(listing)
                 with self._store.draft(Need.SERVED, tenant) as draft:
                     await source.copy(listing, draft)
@@ -151,7 +151,7 @@ class Resolver:
             final = Failure(failure.code, message)
             return Resolution(request.id, failure=final, is_final=True), None
         refused = Resolution(request.id, failure=failure)
-        if local_path(place.uri) and not request.recall and failure.code != "SourceChanging":
+        if local_path(location.uri) and not request.recall and failure.code != "SourceChanging":
             return refused, listing or failure
         return refused, listing if is_about_files else None
 
@@ -205,7 +205,9 @@ class Resolver:
             base_model=adapter.base_model,
         )
 
-    async def _archive(self, request: ResolveRequest, place: Place, digest: str) -> None:
+    async def _archive(
+        self, request: ResolveRequest, location: SourceLocation, digest: str
+    ) -> None:
         async def write() -> None:
             if archive := await self.access.archive():
                 await archive.claim()
@@ -213,7 +215,7 @@ class Resolver:
 
         pauses = backoff(FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS)
         while self.access.has_archive:
-            terms = self.access.terms(place)
+            access_state = self.access.access_state(location)
             try:
                 async with self._throttle.take(request.name):
                     await with_retries(write)
@@ -221,22 +223,32 @@ class Resolver:
             except Exception as error:
                 message = f"it cannot be written to the archive: {refusal_for(error).message}"
             self._report(Resolution(request.id, failure=Failure("ArchiveFailed", message)))
-            await self.access.pause(place, terms, next(pauses))
+            await self.access.pause(location, access_state, next(pauses))
 
     async def _wait_for_change(
-        self, place: Place, terms: object, seen: Listing | Failure, seconds: float
+        self,
+        location: SourceLocation,
+        access_state: object,
+        seen: Listing | Failure,
+        seconds: float,
     ) -> None:
-        is_folder = local_path(place.uri) is not None
+        is_folder = local_path(location.uri) is not None
         pauses = backoff(FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS)
         until = time.monotonic() + seconds
         while time.monotonic() < until:
             pause = FOLDER_POLL_SECONDS if is_folder else next(pauses)
-            if await self.access.pause(place, terms, pause) or await self._look(place) != seen:
+            if (
+                await self.access.pause(location, access_state, pause)
+                or await self._look(location) != seen
+            ):
                 return
 
-    async def _look(self, place: Place) -> Listing | Failure:
+    async def _look(self, location: SourceLocation) -> Listing | Failure:
         try:
-            async with self._look_throttle.take(place.adapter), self.access.open(place) as source:
-                return await source.look()
+            async with (
+                self._look_throttle.take(location.adapter),
+                self.access.open(location) as source,
+            ):
+                return await source.list_files()
         except Exception as error:
             return refusal_for(error)

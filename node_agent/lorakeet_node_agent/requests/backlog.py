@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import astuple
 
 from lorakeet_core.protocol.generate import GenerateRequest
-from lorakeet_core.protocol.load import Progress, total_load
+from lorakeet_core.protocol.load import RequestProgress, total_load
 from lorakeet_core.protocol.state_stream import Load
 
 
@@ -17,12 +17,12 @@ class PendingLoad:
         self.by_router: dict[str, Load] = {}
         self.by_tenant: Counter[str] = Counter()
 
-    def add(self, request: GenerateRequest, progress: Progress) -> None:
+    def add(self, request: GenerateRequest, progress: RequestProgress) -> None:
         before = self.by_router.get(request.router, Load())
         self.by_router[request.router] = total_load([progress], [before])
         self.by_tenant[request.tenant] += 1
 
-    def remove(self, request: GenerateRequest, progress: Progress) -> None:
+    def remove(self, request: GenerateRequest, progress: RequestProgress) -> None:
         """Subtract a request, whose progress must not have changed since it was added."""
         before = astuple(self.by_router[request.router])
         own = astuple(total_load([progress]))

@@ -16,7 +16,7 @@ from lorakeet_core.protocol.codec import decode
 from lorakeet_core.protocol.generate import GenerateRequest
 from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER, AdapterTokenizer, TokenizerBundle
 from lorakeet_core.quantities import format_size
-from lorakeet_core.runtime.tasks import OneEach, spawn
+from lorakeet_core.runtime.tasks import KeyedSerialExecutor, spawn
 from lorakeet_core.runtime.worker import OutOfMemory, Worker
 from lorakeet_node_agent.requests.grammar_worker import (
     COMPILE_SECONDS,
@@ -36,7 +36,7 @@ IDLE_SECONDS = 60.0
 _numbers = itertools.count()
 
 
-class Guides:
+class GrammarManager:
     def __init__(self, base: TokenizerBundle, tokenizers: RevisionTokenizers) -> None:
         self._tokenizers = tokenizers
         self._workers = [_WorkerClient(base.tokenizer_json) for _ in range(WORKERS)]
@@ -136,7 +136,7 @@ class _WorkerClient:
     def __init__(self, base_tokenizer_json: str) -> None:
         self.sessions: set[GrammarSession] = set()
         self._worker = Worker(Matchers, base_tokenizer_json, memory=MEMORY_BYTES)
-        self._tenant_queue = OneEach()
+        self._tenant_queue = KeyedSerialExecutor()
         self._new_tokens: dict[GrammarSession, Sequence[int]] = {}
         self._ended: list[int] = []
         self._sender: asyncio.Task[None] | None = None
@@ -190,7 +190,7 @@ class _WorkerClient:
 
     def _stop_if_idle(self) -> None:
         if not self.sessions:
-            self._worker.rest()
+            self._worker.stop_if_idle()
             self._has_own_vocabulary = self._worker.is_running
 
     def _start_sending(self) -> None:

@@ -11,10 +11,15 @@ from tokenizers import Tokenizer
 
 from lorakeet_core.errors import BadSchema, Unavailable
 from lorakeet_core.protocol.generate import Grammar
-from lorakeet_core.protocol.tokenizer import NewToken
+from lorakeet_core.protocol.tokenizer import AddedTokenSpec
 from lorakeet_core.runtime.fair_cache import FairLru
 from lorakeet_core.runtime.worker_main import limit_cpu
-from lorakeet_core.text.vocabulary import MARKUP, decoder_of, speller_of, with_other_tokens
+from lorakeet_core.text.vocabulary import (
+    TOOL_CALL_TAGS,
+    decoder_of,
+    make_token_to_bytes,
+    with_other_tokens,
+)
 
 COMPILE_SECONDS = 2.0
 _VOCABULARIES_KEPT = 8
@@ -25,7 +30,7 @@ _GRAMMARS_KEPT = 32
 class GrammarVocabulary:
     """The vocabulary of an `AdapterTokenizer`, or with neither field, that of the base model."""
 
-    added_tokens: tuple[NewToken, ...] | None = None
+    added_tokens: tuple[AddedTokenSpec, ...] | None = None
     file: Path | None = None
     owner: str = field(default="", compare=False)
     """This namespace's share of the worker's cache pays for it."""
@@ -124,14 +129,16 @@ class Matchers:
     ) -> LLTokenizer:
         """Spell tokens as the router decodes them. llguidance's own way hides some added tokens."""
         tokenizer = self._tokenizer(vocabulary)
-        if (spell := speller_of(decoder_of(tokenizer))) is None:
+        if (spell := make_token_to_bytes(decoder_of(tokenizer))) is None:
             raise BadSchema("the model's tokenizer has a decoder under which no schema can be kept")
         ids = range(max(*tokenizer.get_vocab().values(), *end_tokens) + 1)
         pieces = [tokenizer.id_to_token(token) for token in ids]
         added = tokenizer.get_added_tokens_decoder().items()
         described = SimpleNamespace(
             tokens=[spell(piece or "") for piece in pieces],
-            special_token_ids=[t for t, each in added if each.special and pieces[t] not in MARKUP],
+            special_token_ids=[
+                t for t, each in added if each.special and pieces[t] not in TOOL_CALL_TAGS
+            ],
             eos_token_id=end_tokens[0],
             bos_token_id=None,
         )

@@ -21,7 +21,7 @@ from lorakeet_core.errors import (
 )
 from lorakeet_core.protocol.block_keys import root_key, unpack_tokens
 from lorakeet_core.protocol.generate import GenerateRequest, Output, Timings
-from lorakeet_core.protocol.load import Progress, total_load
+from lorakeet_core.protocol.load import RequestProgress, total_load
 from lorakeet_core.protocol.state_stream import Load
 from lorakeet_core.runtime.tasks import spawn
 from lorakeet_core.telemetry.tracing import trace_id_of
@@ -29,7 +29,7 @@ from lorakeet_node_agent.adapters.pool import AdapterPool
 from lorakeet_node_agent.admission.ticket import Ticket
 from lorakeet_node_agent.engines.base import Engine, EngineRequest
 from lorakeet_node_agent.requests.backlog import PendingLoad
-from lorakeet_node_agent.requests.grammar import GrammarSession, Guides
+from lorakeet_node_agent.requests.grammar import GrammarManager, GrammarSession
 from lorakeet_node_agent.requests.validation import check_request, check_tokens
 from lorakeet_node_agent.stats import EngineTimings, seconds_by_wait
 
@@ -84,7 +84,7 @@ class Observer(Protocol):
 class RequestManager:
     engine: Engine
     pool: AdapterPool
-    grammars: Guides
+    grammars: GrammarManager
     on_change: Callable[[], None]
 
     def __post_init__(self) -> None:
@@ -120,7 +120,9 @@ class RequestManager:
         arrived = time.monotonic()
         if packed := request.packed_prompt:
             request = replace(request, prompt=unpack_tokens(packed), packed_prompt=b"")
-        progress = Progress(len(request.prompt) - request.expected_hit_tokens, request.sampling)
+        progress = RequestProgress(
+            len(request.prompt) - request.expected_hit_tokens, request.sampling
+        )
         root = root_key(request.model_identity, request.revision, request.tenant, request.salt)
         ticket = Ticket(
             request.revision,
@@ -133,7 +135,7 @@ class RequestManager:
             on_pause=lambda: self._pause(active),
         )
         active: ActiveRequest = ActiveRequest(next(self._ids), request, ticket)
-        ticket.timeline.turn_to("queue", arrived)
+        ticket.timeline.switch_to("queue", arrived)
         try:
             check_request(request, self.engine.info)
             if len(self._active) >= MAX_WAITING:
@@ -321,7 +323,7 @@ def _time_first_token(active: ActiveRequest, output: Output) -> Timings:
     now = time.monotonic()
     hit_tokens = {}
     if isinstance(output.timings, EngineTimings):
-        ticket.timeline.end_with(output.timings.stretches, now)
+        ticket.timeline.end_with(output.timings.spans, now)
         hit_tokens = output.timings.hit_tokens
     seconds = seconds_by_wait(ticket.timeline.until(now))
     active.first_token_at = now

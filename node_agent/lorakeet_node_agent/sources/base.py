@@ -11,7 +11,7 @@ from lorakeet_core.protocol.digests import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     PICKLED_WEIGHTS,
-    needed_names,
+    revision_file_names,
 )
 from lorakeet_core.quantities import format_size
 from lorakeet_node_agent.adapters.store import Draft
@@ -35,7 +35,7 @@ Listing = Mapping[str, FileInfo]
 class SourceReader(Protocol):
     """Reads one source. Both methods raise AdapterRefused."""
 
-    async def look(self) -> Listing:
+    async def list_files(self) -> Listing:
         """List the files that a revision needs, without reading them."""
 
     async def copy(self, listing: Listing, draft: Draft) -> None: ...
@@ -53,7 +53,7 @@ def choose_files(label: str, listing: Listing, subfolders: Collection[str] = ())
         raise AdapterRefused(
             "SourceNotFound", f"{label} has no {ADAPTER_WEIGHTS} or {PICKLED_WEIGHTS}"
         )
-    return {name: listing[name] for name in needed_names(listing)}
+    return {name: listing[name] for name in revision_file_names(listing)}
 
 
 def reserve(draft: Draft, listing: Listing, limit: int) -> None:
@@ -76,7 +76,7 @@ def limit_listing(label: str, count: int) -> None:
         )
 
 
-class Settling:
+class SettleTimer:
     """Holds off reading files that were awaited, until they have stopped changing.
 
     Files that are there at the first listing count as whole, since an edit has named them.

@@ -70,7 +70,7 @@ class HubSource:
         self._hub = parse_url((os.environ.get("HF_ENDPOINT") or DEFAULT_ENDPOINT).rstrip("/"))
         self._http = HttpClient(session, self._hub, token and f"Bearer {token}", self._may_follow)
 
-    async def look(self) -> Listing:
+    async def list_files(self) -> Listing:
         """List the files. Each tag holds the commit, so that a push meanwhile cannot mix two."""
         api = f"api/models/{self._repo}"
         try:

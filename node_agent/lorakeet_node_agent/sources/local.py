@@ -27,7 +27,7 @@ class FolderSource:
     _prefixes: tuple[str, ...] | None
     _max_size: int
 
-    async def look(self) -> Listing:
+    async def list_files(self) -> Listing:
         with _file_errors():
             return await asyncio.to_thread(self._list)
 

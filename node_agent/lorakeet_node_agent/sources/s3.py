@@ -24,7 +24,7 @@ class BucketSource:
         self._max_size = max_size
         self._folder = split_bucket_uri(uri)[1]
 
-    async def look(self) -> Listing:
+    async def list_files(self) -> Listing:
         return await with_retries(self._list)
 
     async def copy(self, listing: Listing, draft: Draft) -> None:
@@ -32,7 +32,7 @@ class BucketSource:
         for name, info in listing.items():
             await with_retries(partial(self._download, info, draft.folder / name))
         # An upload that has begun may have replaced one file and not yet the next.
-        if await self.look() != listing:
+        if await self.list_files() != listing:
             raise AdapterRefused("SourceChanging", f"{self._uri} changed while it was read")
 
     async def _list(self) -> Listing:

@@ -50,7 +50,7 @@ class PackedSource:
             lambda url: prefixes is None or is_under(str(url), prefixes),
         )
 
-    async def look(self) -> Listing:
+    async def list_files(self) -> Listing:
         headers = {}
         # A signed uri is often good only for GET, which will name any real trouble.
         with suppress(AdapterRefused):

@@ -18,7 +18,7 @@ from lorakeet_core.protocol.digests import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     PICKLED_WEIGHTS,
-    needed_names,
+    revision_file_names,
 )
 
 MAX_MEMBERS = 100_000
@@ -133,7 +133,7 @@ def _choose(members: dict[str, _Member], folder: str) -> dict[str, _Member]:
     here = {posixpath.basename(path): path for path in members if posixpath.dirname(path) == root}
     if ADAPTER_WEIGHTS not in here and PICKLED_WEIGHTS not in here:
         raise AdapterRefused("InvalidArchive", f"has no {ADAPTER_WEIGHTS} or {PICKLED_WEIGHTS}")
-    return {name: _plain_file(members, here[name]) for name in needed_names(here)}
+    return {name: _plain_file(members, here[name]) for name in revision_file_names(here)}
 
 
 def _find_root(members: dict[str, _Member], folder: str) -> str:

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from lorakeet_core.config.user_files import read_json_object, refuse_lfs_pointer
 from lorakeet_core.protocol.digests import content_digest, hash_file
-from lorakeet_core.protocol.tokenizer import AdapterTokenizer, NewToken, PromptFrame
+from lorakeet_core.protocol.tokenizer import AdapterTokenizer, AddedTokenSpec, PromptFrame
 from lorakeet_core.runtime.worker_main import limit_cpu
 from lorakeet_core.text.vocabulary import (
     STEPS,
@@ -97,7 +97,7 @@ class Comparer:
         found = tuple(name for name, differs in differences.items() if differs)
         return Comparison(own, vocabulary, found, (last, tokenizer.id_to_token(last)))
 
-    def _build(self, spec: Json, added: list[NewToken], *, is_shared: bool) -> Tokenizer:
+    def _build(self, spec: Json, added: list[AddedTokenSpec], *, is_shared: bool) -> Tokenizer:
         if is_shared:
             tokenizer = with_other_tokens(self._tokenizer, ())
             tokenizer.post_processor = without_vocabulary(spec).post_processor
@@ -109,7 +109,7 @@ class Comparer:
         add_tokens(tokenizer, added)
         return tokenizer
 
-    def _are_harmless(self, added: tuple[NewToken, ...]) -> bool:
+    def _are_harmless(self, added: tuple[AddedTokenSpec, ...]) -> bool:
         """Return whether a router can add the tokens quickly, and still split in linear time."""
         new = set(added).difference(self._added)
         return len(new) <= _FEW_TOKENS and not any(
@@ -118,7 +118,7 @@ class Comparer:
             for token in new
         )
 
-    def _read(self, folder: Path) -> tuple[Json, list[NewToken], Json, bool]:
+    def _read(self, folder: Path) -> tuple[Json, list[AddedTokenSpec], Json, bool]:
         """Return tokenizer.json, the added tokens, the options, and whether it is a slow one."""
         options = files.read_options(folder)
         spec = self._read_vocabulary(folder)
@@ -196,7 +196,7 @@ def _meaning(spec: Json) -> Json:
     return _steps(spec) | {"model": model}
 
 
-def _added(tokenizer: Tokenizer) -> tuple[NewToken, ...]:
+def _added(tokenizer: Tokenizer) -> tuple[AddedTokenSpec, ...]:
     by_id = tokenizer.get_added_tokens_decoder()
     return tuple(files.new_token(by_id[id_].__getstate__()) for id_ in sorted(by_id))
 

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from lorakeet_core.config.user_files import read_json_object, read_user_text
 from lorakeet_core.errors import SetupError
 from lorakeet_core.protocol.digests import hash_file
-from lorakeet_core.protocol.tokenizer import NewToken, TokenizerBundle
+from lorakeet_core.protocol.tokenizer import AddedTokenSpec, TokenizerBundle
 from lorakeet_core.text.vocabulary import add_tokens, frame_of, ids_of
 from lorakeet_core.types import Json
 
@@ -140,7 +140,7 @@ def read_vocab_and_merges(folder: Path) -> Json:
     return {"vocab": read_json_object(folder / "vocab.json", MAX_TOKENIZER_BYTES), "merges": merges}
 
 
-def special_tokens(options: Json) -> dict[str, NewToken]:
+def special_tokens(options: Json) -> dict[str, AddedTokenSpec]:
     """Return the special tokens, by the names that a chat template has for them."""
     # transformers adds them in this order, which gives a new one its id.
     named = dict.fromkeys(_USUAL_NAMES) | {k: v for k, v in options.items() if k.endswith("_token")}
@@ -153,7 +153,9 @@ def special_tokens(options: Json) -> dict[str, NewToken]:
     }
 
 
-def added_tokens(folder: Path, options: Json, in_file: list[Json], *, kept: bool) -> list[NewToken]:
+def added_tokens(
+    folder: Path, options: Json, in_file: list[Json], *, kept: bool
+) -> list[AddedTokenSpec]:
     """Return the added tokens, in the order that gives them their ids.
 
     Unless `kept`, a list in the options replaces the one in tokenizer.json.
@@ -177,14 +179,14 @@ def added_tokens(folder: Path, options: Json, in_file: list[Json], *, kept: bool
     return list(tokens.values())
 
 
-def new_token(saved: str | Json, *, special: bool = False) -> NewToken:
+def new_token(saved: str | Json, *, special: bool = False) -> AddedTokenSpec:
     saved = {"content": saved} if isinstance(saved, str) else saved
     if not isinstance(saved["content"], str):
         raise ValueError("the content of an added token is not text")
-    flags = {field.name: bool(saved.get(field.name)) for field in fields(NewToken)[1:]}
+    flags = {field.name: bool(saved.get(field.name)) for field in fields(AddedTokenSpec)[1:]}
     flags["special"] |= special
     flags["normalized"] = bool(saved.get("normalized", not flags["special"]))
-    return NewToken(saved["content"], **flags)
+    return AddedTokenSpec(saved["content"], **flags)
 
 
 def _optional(path: Path) -> Json:

@@ -34,10 +34,10 @@ from lorakeet_core.protocol.digests import (
 from lorakeet_core.protocol.state_stream import RevisionState
 from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
 from lorakeet_core.quantities import format_size
-from lorakeet_core.runtime.tasks import OneEach, SingleFlight, TaskSet
+from lorakeet_core.runtime.tasks import KeyedSerialExecutor, SingleFlight, TaskSet
 from lorakeet_core.runtime.worker import OutOfMemory, Worker
 from lorakeet_core.text.template_sandbox import TemplateSandbox
-from lorakeet_node_agent.adapters.crash_log import Readings
+from lorakeet_node_agent.adapters.crash_log import CrashLog
 from lorakeet_node_agent.adapters.loader import AdapterLoader
 from lorakeet_node_agent.adapters.pool import AdapterPool
 from lorakeet_node_agent.tokenizer.diff import Comparer, Comparison
@@ -103,18 +103,18 @@ class TokenizerChecker:
         self._by_source: dict[str, TokenizerReport] = {}
         self._reads: SingleFlight[str, TokenizerReport] = SingleFlight()
         self._read_at: dict[str, float] = {}
-        self._turns = OneEach()
+        self._turns = KeyedSerialExecutor()
         self._writes_under_way = 0
-        self.readings: Readings | None = None
+        self.crash_log: CrashLog | None = None
         """The agent's record of what is being read, so that files which kill it are found out."""
 
     def has(self, report: TokenizerReport) -> bool:
         return self._by_source.get(report.source) is report
 
     def has_lapsed(self, report: TokenizerReport) -> bool:
-        if not (report.is_unread and self.readings):
+        if not (report.is_unread and self.crash_log):
             return False
-        return self.readings.refused_until(report.source) is None
+        return self.crash_log.refused_until(report.source) is None
 
     def file(self, digest: str) -> Path | None:
         return path if is_digest(digest) and (path := self._path(digest)).is_file() else None
@@ -140,9 +140,9 @@ class TokenizerChecker:
         kept = {self._path(d) for report in self._by_source.values() for d in report.digests}
         for path in set(self._folder.glob("*")) - kept:
             path.unlink(missing_ok=True)
-        if not self._read_at and not self._reads.flights:
-            self._comparer.rest()
-            self._sandbox.rest()
+        if not self._read_at and not self._reads.tasks:
+            self._comparer.stop_if_idle()
+            self._sandbox.stop_if_idle()
 
     async def _examine(self, source: str, folder: Path, tenant: str) -> TokenizerReport:
         try:
@@ -168,8 +168,8 @@ class TokenizerChecker:
         return self._by_source[source]
 
     async def _compare(self, source: str, folder: Path, tenant: str) -> Comparison:
-        readings = self.readings
-        async with readings.watch(source, "its files", tenant) if readings else nullcontext():
+        crash_log = self.crash_log
+        async with crash_log.watch(source, "its files", tenant) if crash_log else nullcontext():
             memory = worker_memory(MEMORY_BYTES)
             self._comparer.memory = memory
             try:
@@ -218,7 +218,7 @@ class RevisionTokenizers:
 
     def __init__(self, checker: TokenizerChecker, pool: AdapterPool, loader: AdapterLoader) -> None:
         self.checker = checker
-        checker.readings = loader.readings
+        checker.crash_log = loader.crash_log
         self._pool = pool
         self._loader = loader
         self._reports: dict[str, TokenizerReport] = {}
@@ -247,7 +247,7 @@ class RevisionTokenizers:
             self._reports[revision_digest] = report
             self._pool.on_change()
 
-    def keep_up(self, held: Iterable[RevisionId]) -> None:
+    def sync(self, held: Iterable[RevisionId]) -> None:
         """Read the held revisions' tokenizers ahead of demand, and forget those that have gone."""
         checked = self._loader.checked
         self._reports = {
@@ -257,10 +257,10 @@ class RevisionTokenizers:
         }
         self.checker.keep_only(self._reports.values())
         unread = (r for r in held if r.digest in checked and r.digest not in self._reports)
-        self._reading.want(r for r in unread if checked[r.digest].has_tokenizer_files)
+        self._reading.set_keys(r for r in unread if checked[r.digest].has_tokenizer_files)
 
     def close(self) -> None:
-        self._reading.want(())
+        self._reading.set_keys(())
 
     def _with_tokenizer(self, held: RevisionState) -> RevisionState:
         report = self._reports.get(held.id.digest)

@@ -49,7 +49,7 @@ class CatalogPublisher:
         return self._outage.is_on
 
     @property
-    def holdup(self) -> str:
+    def wait_reason(self) -> str:
         """Why a catalog is unconfirmed, as the message of the reason `Publishing`."""
         if self.is_failing:
             return "routers cannot be told of it, since the operator cannot write to Redis"

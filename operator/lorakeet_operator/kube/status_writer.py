@@ -10,7 +10,7 @@ from lorakeet_core.errors import Unreachable
 from lorakeet_core.protocol.adapter import AdapterStatus, Condition
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.runtime.backoff import backoff
-from lorakeet_core.runtime.tasks import Signal, wait_for_event
+from lorakeet_core.runtime.tasks import Notifier, wait_for_event
 from lorakeet_core.telemetry.logs import OutageLog
 from lorakeet_operator.kube.catalog_publisher import CatalogPublisher
 from lorakeet_operator.kube.client import ADAPTERS, API_VERSION, Api, ApiError
@@ -62,7 +62,7 @@ class StatusWriter:
         self._pending: dict[str, _PendingWrite] = {}
         self._pending_added = asyncio.Event()
         self._queue: list[str] = []
-        self._queue_filled = Signal()
+        self._queue_filled = Notifier()
         self._outage = OutageLog(log, "writing a status")
 
     @property
@@ -161,7 +161,9 @@ class StatusWriter:
         if (planned.record.uid, status.observed_generation) != (desired.uid, desired.generation):
             return True
         if is_publishing := self._is_publishing(planned, stored.status):
-            status = replace(status, ready=Condition(False, "Publishing", self.publisher.holdup))
+            status = replace(
+                status, ready=Condition(False, "Publishing", self.publisher.wait_reason)
+            )
         fields = status_fields(planned.record, status, stored.status)
         if fields != stored.status:
             if not await self._put(stored, fields):

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from lorakeet_core.catalog.api_keys import API_KEY, KeySecret, read_keys
-from lorakeet_core.config.secrets import LABEL, SOURCE, Secret, read_secret, use_of
+from lorakeet_core.config.secrets import LABEL, SOURCE, Secret, read_secret, secret_purpose
 from lorakeet_core.config.yaml_files import YamlError, load_document, read_text, split_documents
 from lorakeet_core.protocol.adapter import GROUP, MAX_URI_LENGTH, Adapter, AdapterSpec, Metadata
 from lorakeet_core.source_uris import absolute_uri, public_uri
@@ -96,7 +96,7 @@ def _resources(content: object) -> Iterator[object]:
         if not isinstance(item, dict):
             if item is not None and item is content:
                 yield item  # A bare word is most likely a file that was cut short.
-        elif _is_ours(item) or use_of(item) or key_hints.resource_looks_like_keys(item):
+        elif _is_ours(item) or secret_purpose(item) or key_hints.resource_looks_like_keys(item):
             yield item
 
 
@@ -109,7 +109,7 @@ def _is_ours(item: dict[Any, Any]) -> bool:
 
 
 def _manifest(item: object, folder: Path, line: int) -> Manifest:
-    if isinstance(item, dict) and use_of(item):
+    if isinstance(item, dict) and secret_purpose(item):
         return _secret(item, line)
     if isinstance(item, dict) and key_hints.resource_looks_like_keys(item):
         problem = (
@@ -127,7 +127,7 @@ def _manifest(item: object, folder: Path, line: int) -> Manifest:
 
 
 def _secret(item: dict[Any, Any], line: int) -> Manifest:
-    use = use_of(item)
+    use = secret_purpose(item)
     name = _full_name(item["metadata"])
     where = f"the Secret at line {line}"
     lost: KeySecret | None = {} if key_hints.resource_looks_like_keys(item) else None

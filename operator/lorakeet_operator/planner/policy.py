@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Mapping
 
-from lorakeet_core.config.base_models import BaseVerdict, judge_base
+from lorakeet_core.config.base_models import BaseVerdict, check_base_model
 from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import Failure, quoted
 from lorakeet_core.names import namespace_of
@@ -42,7 +42,7 @@ class NamespacePolicy:
         return self._base(revision).warning
 
     def _base(self, revision: Revision) -> BaseVerdict:
-        return judge_base(revision.base_model, self._all_pools[revision.origin.pool])
+        return check_base_model(revision.base_model, self._all_pools[revision.origin.pool])
 
     def source_denial(self, pool: str, uri: str) -> Failure | None:
         """Return why this source may not be served in this pool, or None if it may."""

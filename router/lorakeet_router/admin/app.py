@@ -18,7 +18,7 @@ from lorakeet_core.quantities import format_size
 from lorakeet_core.types import Json
 from lorakeet_core.validation import validator
 from lorakeet_router.admin import views
-from lorakeet_router.admin.auth import Guard
+from lorakeet_router.admin.auth import AdminAuth
 from lorakeet_router.admin.settings import Operator, change_settings, describe_settings
 from lorakeet_router.admin.traffic import PEER_PATH, Traffic
 from lorakeet_router.fleet.fleet import Fleet
@@ -47,7 +47,7 @@ def admin_app(
     generation: ASGIApp,
     operator: Operator,
     not_ready_because: Callable[[], str | None],
-    guard: Guard,
+    guard: AdminAuth,
 ) -> FastAPI:
     guard = replace(guard, requires_keys=lambda: fleet.directory.catalog.access.requires_keys)
     traffic = Traffic(fleet, observer.history, guard.token)
@@ -177,7 +177,7 @@ class _Playground:
     """Serves a chat on the admin port, which is all that the dashboard's page can reach."""
 
     generation: ASGIApp
-    guard: Guard
+    guard: AdminAuth
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -13,7 +13,7 @@ _OWN_SITE = (None, "same-origin", "none")
 
 
 @dataclass(frozen=True)
-class Guard:
+class AdminAuth:
     token: str | None = None
     """With no token, anyone may read, and nobody may change a setting."""
     reads_are_open: bool = False

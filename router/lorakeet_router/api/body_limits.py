@@ -5,7 +5,7 @@ from collections import Counter
 
 from lorakeet_core.errors import BadRequest, OverLimit, Overloaded
 from lorakeet_core.quantities import format_size
-from lorakeet_core.runtime.tasks import OneEach
+from lorakeet_core.runtime.tasks import KeyedSerialExecutor
 from lorakeet_core.runtime.worker import Worker
 from lorakeet_router.api.fields import B, parse_body
 
@@ -25,7 +25,7 @@ class BodyParser:
     def __init__(self) -> None:
         self._held: Counter[str] = Counter()
         self._worker = Worker(_ParserWorker, memory=_WORKER_MEMORY_BYTES)
-        self._turns = OneEach()
+        self._turns = KeyedSerialExecutor()
 
     def hold(self, tenant: str, size: int) -> None:
         """Count bytes against a tenant's budget. `release` must follow, even if this raises."""

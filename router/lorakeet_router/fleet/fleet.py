@@ -13,7 +13,7 @@ from lorakeet_core.errors import Unavailable
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.catalog import AgentAddress, Catalog
 from lorakeet_core.protocol.state_stream import StateUpdate
-from lorakeet_core.runtime.tasks import Signal
+from lorakeet_core.runtime.tasks import Notifier
 from lorakeet_router.fleet.directory import Directory
 from lorakeet_router.routing.agent import AgentView
 from lorakeet_router.routing.pool import PoolView
@@ -31,7 +31,7 @@ TICK_SECONDS = 0.25
 class Fleet:
     def __init__(self, client: AgentClient, catalogs: CatalogFeed) -> None:
         self.router_id = secrets.token_hex(8)
-        self.changed = Signal()
+        self.changed = Notifier()
         self.pools: dict[str, PoolView] = defaultdict(
             lambda: PoolView(self.router_id, random.Random())
         )

@@ -163,7 +163,7 @@ class Dispatcher:
             finally:
                 self._suspects.note_ended(suspect)
                 attempt.ended = time.monotonic()
-                pool.land(call, attempt.ended)
+                pool.release(call, attempt.ended)
 
     async def _untried_agents(
         self, job: InferenceJob, failed: dict[AgentView, RequestError]
@@ -190,14 +190,14 @@ class Dispatcher:
         among = healthy or agents
         if job.preferred_agent:
             among = [agent for agent in among if agent.name == job.preferred_agent] or among
-        call = pool.send(job.remaining_work(), among, self._fleet.directory.catalog.routing, now)
+        call = pool.assign(job.remaining_work(), among, self._fleet.directory.catalog.routing, now)
         job.agent = call.agent.name
         job.model_identity = call.agent.state.info.model_identity
         # With nowhere else to go, there is nothing to gain by giving up early.
         return call, ACCEPT_SECONDS if len(healthy) > 1 else None
 
     def _record_attempt(self, job: InferenceJob, call: InFlight) -> Attempt:
-        attempt = Attempt(call.question, call.chosen, time.monotonic())
+        attempt = Attempt(call.context, call.chosen, time.monotonic())
         if job.is_recorded:
             job.record.note_attempt(attempt)
             job.traceparent = self._trace(job.record, attempt) if self._trace else ""

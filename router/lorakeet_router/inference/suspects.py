@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from lorakeet_core.errors import RequestError, SuspectRequest, Unavailable
-from lorakeet_core.runtime.tasks import Signal
+from lorakeet_core.runtime.tasks import Notifier
 from lorakeet_router.routing.agent import AgentView
 
 # After this many tokens, a request is past its prefill and its first steps of decoding.
@@ -70,7 +70,7 @@ class SuspectTracker:
         self._unproven: dict[Suspect, AgentView] = {}
         self._lately_lost: list[tuple[float, object, AgentView]] = []
         self._past: dict[bytes, _Past] = {}
-        self._settled = Signal()
+        self._settled = Notifier()
 
     def admit(self, suspect: Suspect, agents_up: int) -> None:
         """Restore a retried request's strikes. Raise if it was stopped and may not run yet."""

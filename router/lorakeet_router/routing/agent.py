@@ -6,7 +6,7 @@ from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.common import HEARTBEAT_SECONDS
-from lorakeet_core.protocol.load import TYPICAL_REPLY_TOKENS, Progress, total_load
+from lorakeet_core.protocol.load import TYPICAL_REPLY_TOKENS, RequestProgress, total_load
 from lorakeet_core.protocol.state_stream import Load, Rates
 from lorakeet_router.routing.cost import Backlog, CostModel
 
@@ -37,7 +37,7 @@ class AgentView:
         self.decode_tokens = 0
         self.prompts = 0
         self.revisions: dict[RevisionId, int] = {}
-        self.by_tenant: dict[str, set[Progress]] = {}
+        self.by_tenant: dict[str, set[RequestProgress]] = {}
         self.provisional: dict[bytes, int] = {}
         self._others = Load()
         self._next_ejection = FIRST_EJECTION_SECONDS

@@ -10,7 +10,7 @@ from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId, reusable_blocks
 from lorakeet_core.protocol.catalog import AgentAddress, Routing
 from lorakeet_core.protocol.generate import SamplingParams
-from lorakeet_core.protocol.load import Progress
+from lorakeet_core.protocol.load import RequestProgress
 from lorakeet_core.protocol.state_stream import RevisionState, StateUpdate
 from lorakeet_router.routing.agent import AgentView
 from lorakeet_router.routing.cost import Candidate, CostModel
@@ -39,9 +39,9 @@ class InFlight:
 
     work: Work
     agent: AgentView
-    question: RoutingContext
+    context: RoutingContext
     chosen: Candidate
-    progress: Progress
+    progress: RequestProgress
     provisional_keys: Sequence[bytes]
 
     @property
@@ -54,7 +54,7 @@ class PoolView:
         self.agents: dict[str, AgentView] = {}
         self.open: list[AgentView] = []
         """These agents take requests. The list is replaced, never changed."""
-        self.reach = PrefixIndex()
+        self.prefix_index = PrefixIndex()
         self.costs = CostModel()
         self._router = router
         self._rng = rng
@@ -87,7 +87,7 @@ class PoolView:
             self._drop_holding(revision, agent)
         for holding in update.holdings:
             self._holdings.setdefault(holding.id, {})[agent] = holding
-        self.reach.apply(update, agent)
+        self.prefix_index.apply(update, agent)
         agent.note_report(self._router, self.costs, now)
         agent.update_backlog(self.costs)
 
@@ -96,7 +96,7 @@ class PoolView:
         if agent := self.agents.pop(name, None):
             del self._numbered[agent.number]
             self._unswept |= agent.bit
-            self.reach.clear_provisional(agent)
+            self.prefix_index.clear_provisional(agent)
             for revision in agent.state.holdings:
                 self._drop_holding(revision, agent)
             self._list_agents()
@@ -104,7 +104,7 @@ class PoolView:
     def sweep(self) -> Iterator[None]:
         """Drop removed agents' blocks from the index, yielding after each short step."""
         if gone := self._unswept:
-            yield from self.reach.sweep(gone)
+            yield from self.prefix_index.sweep(gone)
             self._unswept ^= gone
 
     def tick(self, now: float) -> None:
@@ -113,10 +113,10 @@ class PoolView:
         for agent in self.agents.values():
             agent.update_backlog(self.costs)
 
-    def send(
+    def assign(
         self, work: Work, agents: Sequence[AgentView], routing: Routing, now: float
     ) -> InFlight:
-        """Pick one of `agents`, and count the work as its load until `land`."""
+        """Pick one of `agents`, and count the work as its load until `release`."""
         self._expire_provisional(now)
         revision = work.revision
         model = revision.name if revision else f"{work.tenant}:base"
@@ -126,8 +126,10 @@ class PoolView:
         best = choose(context)
         agent = self.agents[best.agent]
         keys = work.keys(agent.state.info.model_identity)
-        provisional = self.reach.add_provisional(keys, agent, best.hit_tokens // BLOCK_TOKENS)
-        progress = Progress(work.prompt_tokens - best.hit_tokens, work.sampling)
+        provisional = self.prefix_index.add_provisional(
+            keys, agent, best.hit_tokens // BLOCK_TOKENS
+        )
+        progress = RequestProgress(work.prompt_tokens - best.hit_tokens, work.sampling)
         agent.requests += 1
         agent.by_tenant.setdefault(work.tenant, set()).add(progress)
         agent.prompts += 1
@@ -153,7 +155,7 @@ class PoolView:
             agent.note_answer()
             agent.update_backlog(self.costs)
 
-    def land(self, call: InFlight, now: float) -> None:
+    def release(self, call: InFlight, now: float) -> None:
         """Stop counting the work as the agent's load."""
         agent = call.agent
         progress = call.progress
@@ -169,7 +171,7 @@ class PoolView:
         else:
             agent.prompts -= 1
             agent.prefill_tokens -= progress.prefill_tokens
-            self.reach.remove_provisional(call.provisional_keys, agent)
+            self.prefix_index.remove_provisional(call.provisional_keys, agent)
         if revision and (others := agent.revisions.pop(revision) - 1):
             agent.revisions[revision] = others
         elif revision:
@@ -183,7 +185,9 @@ class PoolView:
         restores: dict[int, float] = {}
         reusable = reusable_blocks(work.prompt_tokens)
         for identity, among in self._identities.items():
-            hits, seconds = self.reach.match(work.keys(identity), reusable, among, self._numbered)
+            hits, seconds = self.prefix_index.match(
+                work.keys(identity), reusable, among, self._numbered
+            )
             blocks |= hits
             restores |= seconds
         levels: dict[AgentView, str] = {}
@@ -212,7 +216,7 @@ class PoolView:
     def _expire_provisional(self, now: float) -> None:
         while self._expiring and self._expiring[0][0] <= now:
             _, keys, agent = self._expiring.popleft()
-            self.reach.remove_provisional(keys, agent)
+            self.prefix_index.remove_provisional(keys, agent)
 
     def _list_agents(self) -> None:
         self.open = [agent for agent in self.agents.values() if not agent.state.gauges.closed]

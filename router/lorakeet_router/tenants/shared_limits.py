@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from lorakeet_core.catalog.redis import RedisAccess, connect, reaching
+from lorakeet_core.catalog.redis import RedisAccess, connect, redis_call
 from lorakeet_core.errors import Unreachable
 from lorakeet_core.telemetry.logs import OutageLog
 from lorakeet_router.tenants.limits import Limiter
@@ -66,7 +66,7 @@ class SharedLimits:
         limiter = self._limiter
         counts = json.dumps(limiter.take_unshared()), json.dumps(+limiter.running)
         asked = time.monotonic()
-        async with reaching(self._redis):
+        async with redis_call(self._redis):
             now, debts, others = await self._redis.eval(
                 _EXCHANGE, 2, DEBTS_KEY, RUNNING_KEY, self._router, *counts, STALE_SECONDS
             )

@@ -7,7 +7,7 @@ import tokenizers
 
 from lorakeet_core.errors import BadRequest, ContextTooLong
 from lorakeet_core.protocol.tokenizer import PromptFrame, TokenizerBundle
-from lorakeet_core.runtime.tasks import OneEach
+from lorakeet_core.runtime.tasks import KeyedSerialExecutor
 from lorakeet_core.text.chat_template import Messages, Templates, Variables
 from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_core.text.vocabulary import frame_of
@@ -19,7 +19,7 @@ MAX_PROMPT_CHARACTERS = 16 * 1024**2
 _INLINE_MESSAGES = 200
 _TRUSTED = Templates()
 _NO_FRAME = PromptFrame()
-_RENDERS = OneEach()
+_RENDERS = KeyedSerialExecutor()
 
 
 @dataclass(slots=True)

@@ -14,7 +14,7 @@ from lorakeet_core.protocol.tokenizer import AdapterTokenizer
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.fair_cache import FairLru
 from lorakeet_core.runtime.free_memory import free_memory
-from lorakeet_core.runtime.tasks import OneEach, SingleFlight
+from lorakeet_core.runtime.tasks import KeyedSerialExecutor, SingleFlight
 from lorakeet_core.runtime.worker import OutOfMemory
 from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_core.text.vocabulary import bundle_digest
@@ -51,7 +51,7 @@ class TokenizerCache:
         self._client = client
         self.sandbox = TemplateSandbox()
         self._vocabularies: dict[str, OwnVocabulary] = {}
-        self._starts = OneEach()
+        self._starts = KeyedSerialExecutor()
         # Loads are by digest and namespace, so one's refusal never reaches another with its files.
         self._loading: SingleFlight[tuple[str, str], Tokenizer] = SingleFlight()
         self._starting: SingleFlight[tuple[str, str], OwnVocabulary] = SingleFlight()

@@ -12,13 +12,13 @@ from weakref import WeakValueDictionary
 import tokenizers
 
 from lorakeet_core.errors import BadRequest, ContextTooLong, OverLimit, Unavailable
-from lorakeet_core.protocol.tokenizer import NewToken
-from lorakeet_core.runtime.tasks import OneEach
+from lorakeet_core.protocol.tokenizer import AddedTokenSpec
+from lorakeet_core.runtime.tasks import KeyedSerialExecutor
 from lorakeet_core.runtime.worker import OutOfMemory, Worker
 from lorakeet_core.text.vocabulary import (
-    MARKUP,
+    TOOL_CALL_TAGS,
     decoder_of,
-    speller_of,
+    make_token_to_bytes,
     with_other_tokens,
     without_vocabulary,
 )
@@ -64,10 +64,10 @@ class Vocabulary(ABC):
         # A cache keys on this number, so that it does not keep the vocabulary alive.
         self.serial = next(_serials)
         # These special tokens are part of a tool call, so their text is not dropped.
-        self.markup = {token: text for token, text in special.items() if text in MARKUP}
+        self.markup = {token: text for token, text in special.items() if text in TOOL_CALL_TAGS}
         # These added tokens in angle brackets may be part of a reply. Only vLLM needs their ids.
         self.tags: dict[str, int] = {}
-        self._spell = speller_of(decoder) or str.encode
+        self._spell = make_token_to_bytes(decoder) or str.encode
 
     @abstractmethod
     async def encode(self, pieces: Sequence[str], limit: int, tenant: str) -> list[list[int]]:
@@ -101,7 +101,7 @@ class SharedVocabulary(Vocabulary):
             if is_tag and (token in self.markup or not details.special):
                 self.tags[details.content] = token
 
-    def with_tokens(self, added: Iterable[NewToken]) -> "SharedVocabulary":
+    def with_tokens(self, added: Iterable[AddedTokenSpec]) -> "SharedVocabulary":
         return SharedVocabulary(with_other_tokens(self._backend, added), self.longest_token)
 
     async def encode(self, pieces: Sequence[str], limit: int, tenant: str) -> list[list[int]]:
@@ -137,7 +137,7 @@ class OwnVocabulary(Vocabulary):
         self.markers = table.markers
         self._worker = worker
         self._table = table
-        self._turns = OneEach()
+        self._turns = KeyedSerialExecutor()
         self._decoder = without_vocabulary({"decoder": table.decoder}).decoder
 
     @classmethod
@@ -157,7 +157,7 @@ class OwnVocabulary(Vocabulary):
     def retire(self) -> None:
         """End the worker. Replies decode without it, and a prompt would start it briefly."""
         self.is_retired = True
-        self._worker.rest()
+        self._worker.stop_if_idle()
 
     async def encode(self, pieces: Sequence[str], limit: int, tenant: str) -> list[list[int]]:
         seconds = _CPU_SECONDS + sum(map(len, pieces)) / _CHARACTERS_PER_SECOND
@@ -171,7 +171,7 @@ class OwnVocabulary(Vocabulary):
             raise _cannot_split(error) from None
         finally:
             if self.is_retired:
-                self._worker.rest()
+                self._worker.stop_if_idle()
         return ids
 
     def decode(self, tokens: Sequence[int]) -> str:

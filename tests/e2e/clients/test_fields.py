@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer, MinPLogitsWarper, RepetitionPenaltyLogitsProcessor
 
-from lorakeet_core.text.vocabulary import speller_of
+from lorakeet_core.text.vocabulary import make_token_to_bytes
 from support.cluster import eventually
 from support.models import random_prompt
 
@@ -21,7 +21,7 @@ END = 1
 @pytest.fixture
 def ids_of(cluster, references):
     tokenizer = references["a"].tokenizer
-    spell = speller_of({"type": "ByteLevel"})
+    spell = make_token_to_bytes({"type": "ByteLevel"})
     by_bytes = {spell(piece): token for piece, token in tokenizer.get_vocab().items()}
     return lambda scored: [by_bytes[bytes(each.bytes)] for each in scored]
 

@@ -179,7 +179,7 @@ async def test_it_does_not_wait_for_replies_and_does_without_ignore_eos(serve):
         return web.Response(text=events(WORD, STOP))
 
     async with await serve(answer) as endpoint:
-        await endpoint.try_out("m")
+        await endpoint.probe("m")
         trace = Trace([Request(n / 1000, 16, 2, (n,), "m") for n in range(150)], 16)
         await send_all(trace, endpoint, replies.append)
     assert [reply.failure for reply in replies] == [None] * 150 and not endpoint.holds_lengths
@@ -211,7 +211,7 @@ async def test_it_drops_only_the_field_that_is_refused_and_keeps_no_cookie(serve
         return web.Response(text=events(WORD, STOP), status=status, headers={"Set-Cookie": "to=1"})
 
     async with await serve(answer, "localhost") as endpoint:
-        await endpoint.try_out("m")
+        await endpoint.probe("m")
     body = json.loads(endpoint.body("m", "Hi", 7))
     assert {"ignore_eos", "stream_options", "max_completion_tokens"} - body.keys() == {refused}
     assert body.get("max_completion_tokens", body.get("max_tokens")) == 7

@@ -99,7 +99,7 @@ async def test_a_change_is_confirmed_when_all_have_heard_or_at_the_deadline(
     reader = asyncio.create_task(read("one"))
     await publisher.publish(Catalog(Stamp(1, 1)))
     await rounds(1)
-    assert (publisher.confirmed, publisher.holdup) == (Stamp(), "no router is ready")
+    assert (publisher.confirmed, publisher.wait_reason) == (Stamp(), "no router is ready")
     publisher.set_routers(["one"])
     await rounds(10)
     assert publisher.confirmed == Stamp(), "an agent lacks its desired state"

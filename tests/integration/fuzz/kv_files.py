@@ -108,7 +108,7 @@ def _read(folder: Folder, header: Header, first: int) -> int:
     return intact
 
 
-def check_ledger(budget_state: bytes) -> bool:
+def check_budget_state(budget_state: bytes) -> bool:
     budget = WriteBudget(DAILY, NOW)
     with bounded(budget_state):
         is_read = budget.resume(budget_state, NOW)
@@ -161,6 +161,6 @@ TARGETS = {
         ],
     ),
     "kv_budget_state": Target(
-        check_ledger, [_budget_state(), _budget_state(0, 5, 23, 30, -2)], mutate_json
+        check_budget_state, [_budget_state(), _budget_state(0, 5, 23, 30, -2)], mutate_json
     ),
 }

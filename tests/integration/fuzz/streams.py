@@ -108,7 +108,7 @@ def check_state(data: bytes) -> bool:
         assert state.resident == {r for r, each in state.holdings.items() if each.level == "slot"}
         assert not (state.gauges.closed and agent in pool.open)
         _follow_blocks(held, update)
-        for tier, index in pool.reach.tiers.items():
+        for tier, index in pool.prefix_index.tiers.items():
             for key in {*KEYS, *held[tier]}:
                 assert bool(index.holders(key) & agent.bit) == (key in held[tier])
         _route(pool)
@@ -131,11 +131,11 @@ def _follow_blocks(held: dict[str, set[bytes]], update: StateUpdate) -> None:
 def _route(pool: PoolView) -> None:
     work = Work(REVISION, "team", len(KEYS) * BLOCK_TOKENS + 1, SamplingParams(9), lambda _: KEYS)
     for policy in POLICIES:
-        flight = pool.send(work, pool.open, Routing(policy), 0.0)
-        for candidate in flight.question.candidates:
+        flight = pool.assign(work, pool.open, Routing(policy), 0.0)
+        for candidate in flight.context.candidates:
             assert 0 <= candidate.hit_tokens < work.prompt_tokens
-            assert all(map(math.isfinite, _seconds(flight.question.terms(candidate))))
-        pool.land(flight, 0.0)
+            assert all(map(math.isfinite, _seconds(flight.context.terms(candidate))))
+        pool.release(flight, 0.0)
 
 
 def _seconds(terms) -> tuple[float, ...]:

@@ -16,7 +16,7 @@ from lorakeet_core.protocol.codec import encode
 from lorakeet_core.protocol.generate import Output
 from lorakeet_core.protocol.state_stream import Load, Rates, TierStats
 from lorakeet_core.source_uris import is_under, public_uri
-from lorakeet_node_agent.kv.disk.directory import LEDGER, Folder
+from lorakeet_node_agent.kv.disk.directory import BUDGET_STATE_FILE, Folder
 from lorakeet_node_agent.kv.file_format import pack_header
 
 TARGETS = kv_files.TARGETS | streams.TARGETS | uris.TARGETS
@@ -49,16 +49,16 @@ def test_an_impossible_header_is_damage_whatever_its_checksum(fields):
 
 
 def test_a_ledger_that_has_spent_more_than_a_float_holds_is_damaged():
-    assert not kv_files.check_ledger(b'{"version":1,"spent":[[2000000,%d]]}' % 10**400)
+    assert not kv_files.check_budget_state(b'{"version":1,"spent":[[2000000,%d]]}' % 10**400)
 
 
 def test_a_pipe_in_place_of_the_ledger_or_its_draft_blocks_nothing(tmp_path):
-    for name in (LEDGER, f"{LEDGER}-draft"):
+    for name in (BUDGET_STATE_FILE, f"{BUDGET_STATE_FILE}-draft"):
         os.mkfifo(tmp_path / name)
     folder = Folder(tmp_path)
-    assert folder.open().ledger == b""
+    assert folder.open().budget_state == b""
     folder._save(b"{}")
-    assert folder.open().ledger == b"{}"
+    assert folder.open().budget_state == b"{}"
     folder.close()
 
 

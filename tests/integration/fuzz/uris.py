@@ -37,7 +37,7 @@ def check_confinement(data: bytes) -> bool:
         is_under.cache_clear()
         allowing = [prefix for prefix in PREFIXES if is_under(uri, (prefix,))]
         places = _places(uri)
-    assert not source_uris.may_borrow_credentials(uri, source_uris.SCHEMES)
+    assert not source_uris.may_use_ambient_credentials(uri, source_uris.SCHEMES)
     for prefix in allowing:
         assert not places or any(_is_within(place, prefix) for place in places), (prefix, places)
         if places and location and uri.startswith(HTTPS):

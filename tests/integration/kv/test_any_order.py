@@ -397,7 +397,7 @@ class Tiers(RuleBasedStateMachine):
     def every_hold_has_a_holder(self):
         scheduler, kv_cache = self.scheduler, self.kv_cache
         sequences = [*scheduler.running, *scheduler.waiting, *scheduler.expected.values()]
-        used = Counter(block for s in sequences for block in (*s.blocks, *s.claim.blocks))
+        used = Counter(block for s in sequences for block in (*s.blocks, *s.prefix_hold.blocks))
         assert kv_cache.device._users == [used[block] for block in range(BLOCKS)]
         assert kv_cache.device.available == BLOCKS - len(used)
         tasks = [*self.io.finished, *(t for q in self.io.queues.values() for t in q)]
@@ -474,6 +474,6 @@ def test_a_restore_ahead_of_its_turn_preempts_nobody():
     tiers.step()
     tiers.arrive(None, [0, 0, 1], 1, "expected")
     (waiting,) = tiers.scheduler.expected.values()
-    assert tiers.kv_cache.restorer.pursue(waiting.claim)
+    assert tiers.kv_cache.restorer.start_restore(waiting.prefix_hold)
     assert all(tiers.step() for _ in range(59)) and not tiers.scheduler.preemptions
     tiers.teardown()

@@ -14,7 +14,7 @@ from lorakeet_core.errors import (
     BadRequest,
     ContextTooLong,
     Overloaded,
-    StaleOrder,
+    StaleDesiredState,
     Unauthorized,
     Unavailable,
     WaitedTooLong,
@@ -41,7 +41,7 @@ async def test_only_the_token_and_the_newest_desired_state_are_accepted(start):
         with pytest.raises(Unauthorized):
             await stranger.put_desired(one.url, DesiredState())
         await one.desire(stamp=Stamp(2, 1))
-        with pytest.raises(StaleOrder):
+        with pytest.raises(StaleDesiredState):
             await one.desire(stamp=Stamp(1, 99))
 
 

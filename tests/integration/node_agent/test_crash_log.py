@@ -13,7 +13,7 @@ from lorakeet_core.protocol.desired_state import ResolveRequest
 from lorakeet_core.protocol.digests import revision_digest
 from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
 from lorakeet_node_agent.adapters import crash_log
-from lorakeet_node_agent.adapters.crash_log import Readings
+from lorakeet_node_agent.adapters.crash_log import CrashLog
 from lorakeet_node_agent.engines.native.engine import NativeEngine
 from lorakeet_node_agent.tokenizer import registry
 from support.waiting import until
@@ -59,10 +59,10 @@ async def test_a_source_that_kills_an_agent_twice_is_refused_there_and_elsewhere
 
 
 async def test_what_was_read_beside_a_killer_is_read_alone_and_cleared(tmp_path):
-    first = Readings(folder := tmp_path / "store")
+    first = CrashLog(folder := tmp_path / "store")
     async with first.watch(BAD, "it"), first.watch(GOOD, "it"):
         folder = as_a_kill_leaves(folder)
-    second = Readings(folder)
+    second = CrashLog(folder)
 
     async def read_good():
         async with second.watch(GOOD, "it"):
@@ -75,17 +75,17 @@ async def test_what_was_read_beside_a_killer_is_read_alone_and_cleared(tmp_path)
         folder = as_a_kill_leaves(folder)
     await waiting
     for _ in range(2):
-        third = Readings(folder)
+        third = CrashLog(folder)
         assert [digest for digest, _ in third.fatal_files] == [BAD]
         async with third.watch(GOOD, "it"):
             pass
     async with third.watch(GOOD, "it"):
         folder = as_a_kill_leaves(folder)
-    assert GOOD not in dict(Readings(folder).fatal_files), "only deaths in a row count"
+    assert GOOD not in dict(CrashLog(folder).fatal_files), "only deaths in a row count"
 
 
 async def test_a_refusal_lapses_and_spares_an_agent_that_has_read_the_files(tmp_path, monkeypatch):
-    agent = Readings(tmp_path)
+    agent = CrashLog(tmp_path)
     agent.adopt([(BAD, time.time() + 60)])
     agent.adopt([])
     with pytest.raises(AdapterRefused, match="died twice"):
@@ -113,5 +113,5 @@ async def test_a_tokenizer_that_killed_agents_is_read_again_when_its_refusal_lap
         held = one.agent.tokenizers.holdings()[revision.id]
         assert held.tokenizer_failure.code == "KillsAgents"
         monkeypatch.setattr(crash_log, "time", SimpleNamespace(time=lambda: time.time() + 60))
-        one.agent.tokenizers.keep_up([revision.id])
+        one.agent.tokenizers.sync([revision.id])
         assert await one.agent.tokenizers.find(revision.id) != BASE_TOKENIZER

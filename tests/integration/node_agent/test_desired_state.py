@@ -13,7 +13,7 @@ from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.protocol.desired_state import DesiredState, ResolveRequest
 from lorakeet_core.protocol.generate import SamplingParams
-from lorakeet_core.protocol.load import Progress
+from lorakeet_core.protocol.load import RequestProgress
 from lorakeet_node_agent import main
 from lorakeet_node_agent.adapters import throttle
 from lorakeet_node_agent.adapters.pool import RETIRED_GRACE_SECONDS
@@ -119,14 +119,14 @@ async def test_a_stopping_agent_closes_when_released_or_at_half_time(
 async def test_sources_that_hang_do_not_hold_up_a_good_one(start, known, monkeypatch, name, count):
     monkeypatch.setattr(throttle, "SLOW_AFTER_SECONDS", 0.01)
     async with start() as one:
-        look = FolderSource.look
+        list_files = FolderSource.list_files
 
         async def look_or_hang(source):
             if "hangs" in str(source._folder):
                 await asyncio.Event().wait()
-            return await look(source)
+            return await list_files(source)
 
-        monkeypatch.setattr(FolderSource, "look", look_or_hang)
+        monkeypatch.setattr(FolderSource, "list_files", look_or_hang)
         hanging = tuple(ResolveRequest(str(n), "file:///hangs", name=name) for n in range(count))
         await one.desire(resolve=hanging)
         await one.desire(
@@ -221,7 +221,7 @@ async def test_another_agent_can_finish_a_reply_whose_revision_was_retired_long_
         for each in (one, two):
             await each.desire(old)
         expected, _ = await two.generate(old)
-        ticket = Ticket(old.id, 0, Progress(0, SamplingParams(1)))
+        ticket = Ticket(old.id, 0, RequestProgress(0, SamplingParams(1)))
         async with one.agent.pool.lease(ticket, 10):
             shutil.rmtree(tmp_path / "sources")
             await one.desire(known["b"])

@@ -34,7 +34,7 @@ def trained(tiny_model, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_least_memory(monkeypatch):
-    monkeypatch.setattr(loader, "_LEAST_EXTRAS_BYTES", 0)
+    monkeypatch.setattr(loader, "_MIN_EXTRAS_BYTES", 0)
 
 
 def with_room_for(adapters):

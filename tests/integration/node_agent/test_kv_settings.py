@@ -81,9 +81,9 @@ async def test_a_pin_outranks_any_priority(start, known):
     async with start() as running:
         revisions = [replace(known["a"], priority=-1000), replace(known["b"], priority=1000)]
         await running.desire(*revisions, known["c"], pin=(known["a"].id,))
-        standing = running.engine.kv_cache.standing
-        await until(lambda: standing.ranks)
-        assert sorted("abc", key=lambda name: standing.rank(known[name].id)) == ["c", "b", "a"]
+        policy = running.engine.kv_cache.policy
+        await until(lambda: policy.ranks)
+        assert sorted("abc", key=lambda name: policy.rank(known[name].id)) == ["c", "b", "a"]
 
 
 async def override(running, overrides):

@@ -8,7 +8,7 @@ import pytest
 
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
-from lorakeet_node_agent.engines.native.logits_processors import LogitsProcessor, Notes
+from lorakeet_node_agent.engines.native.logits_processors import LogitsProcessor, LogitsState
 from lorakeet_node_agent.engines.native.pipeline import Pipeline, Stopwatch
 from lorakeet_node_agent.engines.native.scheduler import Scheduler
 from lorakeet_node_agent.engines.step_timer import StepTimer
@@ -129,7 +129,12 @@ class PaperEngine:
 
         sampling = [chunk for chunk in chunks if chunk.samples]
         return SimpleNamespace(
-            chunks=chunks, sampling=sampling, wait=wait, seconds=1, notes=Notes(), logprobs=dict
+            chunks=chunks,
+            sampling=sampling,
+            wait=wait,
+            seconds=1,
+            logits_state=LogitsState(),
+            logprobs=dict,
         )
 
     def add(self, name, prompt, count=1):
@@ -145,7 +150,7 @@ class PaperEngine:
             self.step()
 
     def waits(self, name):
-        return {w: s for w, s in seconds_by_wait(self.timings[name].stretches).items() if s}
+        return {w: s for w, s in seconds_by_wait(self.timings[name].spans).items() if s}
 
 
 @pytest.mark.parametrize("overlaps", [False, True])

@@ -14,7 +14,7 @@ from lorakeet_core.protocol.catalog import Access, AgentAddress, ApiKey, Catalog
 from lorakeet_core.protocol.generate import Timings
 from lorakeet_core.protocol.state_stream import Gauges, Rates, TierStats
 from lorakeet_router.admin import settings
-from lorakeet_router.admin.auth import Guard
+from lorakeet_router.admin.auth import AdminAuth
 from lorakeet_router.admin.views import describe_agent
 from support.fleets import INFO
 from support.waiting import until
@@ -82,7 +82,7 @@ async def test_bad_input_is_named(route):
         "/ui/%00": (404, "Not Found"),
     }
     bodies = {"[]": 400, "{": 400, "[" * 5000: 400, " " * 70_000: 413}
-    async with route(guard=Guard("admin", reads_are_open=True)) as http:
+    async with route(guard=AdminAuth("admin", reads_are_open=True)) as http:
         for path, (status, cause) in causes.items():
             response = await http.admin.get(path)
             assert response.status_code == status and cause in response.json()["error"]["message"]
@@ -94,7 +94,7 @@ async def test_bad_input_is_named(route):
 
 
 async def test_every_route_but_the_pages_needs_the_token(route):
-    async with route(guard=Guard("admin")) as http:
+    async with route(guard=AdminAuth("admin")) as http:
         routes = [r for r in http.seen.router._admin_server._app.routes if r.path[:3] not in "/ui"]
         assert len(routes) > 10
         for each in routes:
@@ -112,10 +112,10 @@ async def test_every_route_but_the_pages_needs_the_token(route):
 @pytest.mark.parametrize(
     ("guard", "headers", "status", "cause"),
     [
-        (Guard(), TOKEN, 403, "set LORAKEET_ADMIN_TOKEN"),
-        (Guard("admin", reads_are_open=True), {}, 401, "needs its token"),
-        (Guard("admin"), TOKEN | {"Sec-Fetch-Site": "same-site"}, 403, "another site"),
-        (Guard("admin"), TOKEN, 503, "the operator does not answer"),
+        (AdminAuth(), TOKEN, 403, "set LORAKEET_ADMIN_TOKEN"),
+        (AdminAuth("admin", reads_are_open=True), {}, 401, "needs its token"),
+        (AdminAuth("admin"), TOKEN | {"Sec-Fetch-Site": "same-site"}, 403, "another site"),
+        (AdminAuth("admin"), TOKEN, 503, "the operator does not answer"),
     ],
 )
 async def test_who_may_change_a_setting(route, guard, headers, status, cause):
@@ -125,7 +125,7 @@ async def test_who_may_change_a_setting(route, guard, headers, status, cause):
 
 
 async def test_open_reads_need_the_token_once_clients_need_keys(route):
-    async with route(access=Access(True), guard=Guard("admin", reads_are_open=True)) as http:
+    async with route(access=Access(True), guard=AdminAuth("admin", reads_are_open=True)) as http:
         for path in ("/admin/state", "/admin/requests", "/metrics"):
             assert (await http.admin.get(path)).status_code == 401
             assert (await http.admin.get(path, headers=TOKEN)).status_code == 200
@@ -134,7 +134,7 @@ async def test_open_reads_need_the_token_once_clients_need_keys(route):
 async def test_the_admin_token_calls_no_model_without_a_key(route):
     access = Access(True, {hash_key(b"key"): ApiKey("team", "keys/a")})
     key = {"x-lorakeet-api-key": "key"}
-    async with route(answers, access=access, guard=Guard("admin")) as http:
+    async with route(answers, access=access, guard=AdminAuth("admin")) as http:
         for headers, code in ((TOKEN, "unauthorized"), (key, "admin_token_needed")):
             response = await http.admin.post("/admin/chat", json=CHAT, headers=headers)
             assert (response.status_code, response.json()["error"]["code"]) == (401, code)

@@ -7,7 +7,7 @@ from lorakeet_core.protocol.desired_state import Credentials, SourcePolicy
 from lorakeet_core.protocol.digests import revision_digest
 from lorakeet_node_agent.adapters.store import Need, RevisionStore
 from lorakeet_node_agent.sources import http
-from lorakeet_node_agent.sources.access import Place, SourceAccess
+from lorakeet_node_agent.sources.access import SourceAccess, SourceLocation
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -26,8 +26,10 @@ def fetch(tmp_path, monkeypatch):
         access.update(SourcePolicy(**policy), Credentials(secrets))
         try:
             with store.draft(Need.SERVED) as draft:
-                async with access.open(Place(uri, prefixes, "t/a", next(iter(secrets), None))) as s:
-                    await s.copy(await s.look(), draft)
+                async with access.open(
+                    SourceLocation(uri, prefixes, "t/a", next(iter(secrets), None))
+                ) as s:
+                    await s.copy(await s.list_files(), draft)
                 assert not list(draft.folder.glob("*.md")), "only what is needed"
                 return revision_digest(draft.folder)
         finally:

@@ -8,7 +8,7 @@ import pytest
 from lorakeet_core.errors import BadSchema, Unavailable
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.generate import GenerateRequest, Grammar, LogitsParams, SamplingParams
-from lorakeet_core.protocol.tokenizer import NewToken
+from lorakeet_core.protocol.tokenizer import AddedTokenSpec
 from lorakeet_core.runtime.worker import OutOfMemory, Worker
 from lorakeet_node_agent.requests import grammar, grammar_worker
 from lorakeet_node_agent.tokenizer import worker_memory
@@ -28,7 +28,7 @@ def test_one_tenants_vocabularies_do_not_evict_anothers(tiny_model, monkeypatch)
 
     def begin(tenant, number):
         vocabulary = grammar_worker.GrammarVocabulary(
-            (NewToken(f"<{tenant}{number}>"),), owner=tenant
+            (AddedTokenSpec(f"<{tenant}{number}>"),), owner=tenant
         )
         worker.begin(0, grammar_worker.GrammarRules(tenant, vocabulary, GRAMMAR), [])
 
@@ -52,7 +52,7 @@ async def test_an_idle_worker_gives_back_the_vocabularies_that_it_read(
         return digest
 
     tokenizers = SimpleNamespace(checker=pipeline.checker, find=find)
-    office = grammar.Guides(read_base_tokenizer(tiny_model).bundle, tokenizers)
+    office = grammar.GrammarManager(read_base_tokenizer(tiny_model).bundle, tokenizers)
     sampling = SamplingParams(1, logits_params=LogitsParams(grammar=GRAMMAR))
     request = GenerateRequest("id", "r", "m", RevisionId("t/a", digest), "t", None, [2], sampling)
     before = set(psutil.Process().children())
@@ -75,7 +75,9 @@ async def test_a_schema_is_not_blamed_when_the_agent_is_short_of_memory(
 
     monkeypatch.setattr(Worker, "call", call)
     monkeypatch.setattr(worker_memory, "free_memory", lambda: free_gib * 1024**3)
-    office = grammar.Guides(SimpleNamespace(tokenizer_json=""), SimpleNamespace(checker=None))
+    office = grammar.GrammarManager(
+        SimpleNamespace(tokenizer_json=""), SimpleNamespace(checker=None)
+    )
     sampling = SamplingParams(1, logits_params=LogitsParams(grammar=GRAMMAR))
     request = GenerateRequest("id", "r", "m", None, "t", None, [2], sampling)
     # Even a reply that ends before it has begun starts a worker.

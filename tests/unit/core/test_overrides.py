@@ -3,7 +3,13 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorakeet_core.config.overrides import LIVE_SETTINGS, as_settings, configured, overridden, sift
+from lorakeet_core.config.overrides import (
+    LIVE_SETTINGS,
+    as_settings,
+    configured,
+    overridden,
+    validate_overrides,
+)
 from lorakeet_core.config.settings import KvSettings, PoolSettings
 from lorakeet_core.quantities import (
     duration_text,
@@ -44,7 +50,7 @@ def test_a_spelling_reads_back_exactly(size, milliseconds):
     ],
 )
 def test_a_value_has_one_spelling(key, typed, spelled):
-    assert sift(POOL, {key: typed}) == ({key: spelled}, {})
+    assert validate_overrides(POOL, {key: typed}) == ({key: spelled}, {})
 
 
 @pytest.mark.parametrize(
@@ -69,7 +75,7 @@ def test_a_value_has_one_spelling(key, typed, spelled):
     ],
 )
 def test_a_bad_value_is_refused_by_its_key(key, value, cause):
-    usable, refusals = sift(POOL, {key: value, "kv.ram.minTokens": 1})
+    usable, refusals = validate_overrides(POOL, {key: value, "kv.ram.minTokens": 1})
     assert usable == {"kv.ram.minTokens": 1} and cause in refusals[key] and len(refusals) == 1
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from lorakeet_core.config.base_models import judge_base
+from lorakeet_core.config.base_models import check_base_model
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.errors import Failure
 from support.planning import NAME, World
@@ -77,7 +77,7 @@ def test_another_base_is_a_warning_until_the_pool_lists_those_it_accepts():
 )
 def test_names_of_the_same_base(named, is_ours):
     pool = PoolSettings.model_validate({"model": "org/Base", "servedNames": ["alias"]})
-    assert (judge_base(named, pool).warning is None) == is_ours
+    assert (check_base_model(named, pool).warning is None) == is_ours
 
 
 def test_a_tokenizer_that_agents_refuse_later_shows_in_the_status():

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorakeet_core.protocol.generate import LogitsParams, Logprobs, Output, SamplingParams
-from lorakeet_core.protocol.tokenizer import NewToken
+from lorakeet_core.protocol.tokenizer import AddedTokenSpec
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
 from lorakeet_router.inference.output import ChoiceDecoder, joined
 from lorakeet_router.text.tokenizer import Tokenizer
@@ -25,7 +25,9 @@ class Speller:
         size = base.vocabulary._backend.get_vocab_size()
         old = base.vocabulary._backend.get_added_tokens_decoder().values()
         added = [*(token.content for token in old), *MARKUP]
-        vocabulary = base.vocabulary.with_tokens(NewToken(text, special=True) for text in added)
+        vocabulary = base.vocabulary.with_tokens(
+            AddedTokenSpec(text, special=True) for text in added
+        )
         self.tokenizer = Tokenizer(vocabulary, base.frame, (), None, {})
         self._ids = {vocabulary.bytes_of(token): token for token in range(len(old), size + 3)}
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from lorakeet_core.errors import ContextTooLong
 from lorakeet_core.protocol.block_keys import block_keys, unpack_tokens
-from lorakeet_core.protocol.tokenizer import NewToken, PromptFrame
+from lorakeet_core.protocol.tokenizer import AddedTokenSpec, PromptFrame
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
 from lorakeet_router.text import vocabulary as vocabulary_module
 from lorakeet_router.text import vocabulary_worker, word_cache
@@ -46,7 +46,7 @@ CONTENTS = [
     " <",
     "a b",
 ]
-ADDED = st.lists(st.builds(NewToken, st.sampled_from(CONTENTS), **FLAGS), max_size=3)
+ADDED = st.lists(st.builds(AddedTokenSpec, st.sampled_from(CONTENTS), **FLAGS), max_size=3)
 
 
 @pytest.fixture(
@@ -78,7 +78,9 @@ def tiny(tiny_model):
 )
 def test_incremental_equals_whole(base, turns, branch, added, frame, capacity):
     backend = base.vocabulary._backend
-    kept = [NewToken(t.content, t.special) for t in backend.get_added_tokens_decoder().values()]
+    kept = [
+        AddedTokenSpec(t.content, t.special) for t in backend.get_added_tokens_decoder().values()
+    ]
     vocabulary = base.vocabulary.with_tokens([*kept, *added]) if added else base.vocabulary
     cache = PromptCache(capacity)
     texts = ["".join(turns[:count]) for count in range(len(turns) + 1)]

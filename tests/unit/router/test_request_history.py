@@ -34,7 +34,7 @@ IDS = map(str, itertools.count())
 
 def served(call, seconds=1.0, timings=None):
     record = RequestRecord(next(IDS), outcome="ok", usage=Usage(161, 0, 1))
-    record.attempts.append(Attempt(call.question, call.chosen, record.started))
+    record.attempts.append(Attempt(call.context, call.chosen, record.started))
     record.note_first_token(Output(timings=timings))
     record.first_token_seconds, record.ended = seconds, record.started + seconds
     return record
@@ -64,7 +64,7 @@ def test_the_terms_shown_are_those_of_the_cost_that_decides(seconds, hits, level
 def test_an_explanation_shows_the_fleet_as_it_was_then():
     pool = pool_of(3)
     pool.report("agent-1", blocks=tuple(chain("chat", 8)))
-    record = served(pool.send(chain("chat", 10)))
+    record = served(pool.assign(chain("chat", 10)))
     told = explanation(record, "r")
     assert told["choice"].startswith("agent-1 cost least, 132 ms against 644 ms on agent-")
     assert told["choice"].endswith("it held 128 tokens of the prompt.")
@@ -87,7 +87,7 @@ def test_an_explanation_shows_the_fleet_as_it_was_then():
 def test_the_choice_names_its_reason(report, routing, reason):
     pool = pool_of(2, **routing)
     pool.report("agent-1", **report)
-    assert reason in explanation(served(pool.send(chain("chat", 10), SQL)), "r")["choice"]
+    assert reason in explanation(served(pool.assign(chain("chat", 10), SQL)), "r")["choice"]
 
 
 @pytest.mark.parametrize(
@@ -102,21 +102,21 @@ def test_the_choice_names_its_reason(report, routing, reason):
     ],
 )
 def test_the_verdict_names_the_longest_wait(timings, cause):
-    told = explanation(served(pool_of(1).send(chain("chat", 10)), 1.0, timings), "r")
+    told = explanation(served(pool_of(1).assign(chain("chat", 10)), 1.0, timings), "r")
     assert told["verdict"].startswith("The first token took 1 s, against 322 ms predicted.")
     assert cause in told["verdict"]
 
 
 def test_only_a_busy_agent_is_said_to_have_others_ahead():
     pool = pool_of(1)
-    pool.send(chain("other", 10))
-    record = served(pool.send(chain("chat", 10)), 1.0, Timings(queue=0.9))
+    pool.assign(chain("other", 10))
+    record = served(pool.assign(chain("chat", 10)), 1.0, Timings(queue=0.9))
     assert "waiting behind other requests" in explanation(record, "r")["verdict"]
 
 
 def test_a_record_that_cannot_be_counted_takes_no_other_with_it(caplog):
     observer = RequestObserver("r", SimpleNamespace(catalog=None), None, Limiter())
-    call = pool_of(1).send([])
+    call = pool_of(1).assign([])
     bad, good = served(call), served(call)
     bad.usage = None
     for record in (bad, good):
@@ -128,7 +128,7 @@ def test_a_record_that_cannot_be_counted_takes_no_other_with_it(caplog):
 
 
 def test_percentiles_of_several_routers_are_those_of_all_their_requests():
-    rng, call, routers = random.Random(0), pool_of(1).send([]), [TrafficCounts(), TrafficCounts()]
+    rng, call, routers = random.Random(0), pool_of(1).assign([]), [TrafficCounts(), TrafficCounts()]
     times = sorted(rng.lognormvariate(-2, 1.5) for _ in range(1000))
     for seconds in times:
         routers[seconds > 0.5].add(served(call, seconds))
@@ -148,7 +148,7 @@ def test_old_steps_go():
 
 @pytest.mark.parametrize("agents", [2, 64])
 def test_a_flood_evicts_neither_the_slow_nor_the_failed_and_takes_bounded_room(agents):
-    kept, call = RecordStore(), pool_of(agents).send([])
+    kept, call = RecordStore(), pool_of(agents).assign([])
 
     def add(record, error=None):
         kept.begin(record)

@@ -29,7 +29,7 @@ def test_a_burst_on_one_warm_prefix_spreads_and_a_single_request_finds_it(noise)
     pool.report("x", {"rates": rates}, blocks=tuple(P))
     pool.view.tick(0)
     assert pool.ask(P) == ("x", 62)
-    sent = shares(pool.send(chain(n, 63, after=P)) for n in range(60))
+    sent = shares(pool.assign(chain(n, 63, after=P)) for n in range(60))
     assert sent.most_common()[0][0] == "x"
     assert len(sent) == 3 and max(sent.values()) <= 30
 
@@ -39,8 +39,8 @@ def test_a_cold_burst_takes_some_agents_and_more_as_it_grows(cold):
     def burst(size):
         pool = FedPool("abcdefghijklmnop")
         if cold == "prefix":
-            return shares(pool.send(chain(n, 63, after=P)) for n in range(size))
-        return shares(pool.send(chain(n, 2), ADAPTER) for n in range(size))
+            return shares(pool.assign(chain(n, 63, after=P)) for n in range(size))
+        return shares(pool.assign(chain(n, 2), ADAPTER) for n in range(size))
 
     assert len(burst(4)) == 1
     assert 1 < len(burst(40)) <= 8 < len(burst(400))
@@ -62,7 +62,7 @@ def test_a_short_turn_stays_behind_a_long_prompt_if_it_will_pass_it(
     pool = FedPool("y")
     pool.start("x", replace(INFO, runs_short_first=runs_short_first), blocks=tuple(P))
     if sender == "us":
-        pool.send(chain("long", 2000), to="x")
+        pool.assign(chain("long", 2000), to="x")
     else:
         pool.report("x", {"load": {"them": Load(1, 32_000, 200, prompts=1)}})
     assert pool.ask(chain("next", 64, after=P))[0] == chosen
@@ -80,12 +80,12 @@ def test_in_a_busy_pool_long_prompts_stall_few_replies_and_short_ones_avoid_them
 
 def test_a_light_tenant_spreads_its_prompts_whatever_a_flood_has_queued():
     pool = FedPool("xy")
-    floods = [pool.send(chain(n, 16), to="xy"[n % 5 // 3], tenant="flood") for n in range(500)]
-    light = [pool.send(chain(f"light {n}", 16), tenant="light") for n in range(6)]
+    floods = [pool.assign(chain(n, 16), to="xy"[n % 5 // 3], tenant="flood") for n in range(500)]
+    light = [pool.assign(chain(f"light {n}", 16), tenant="light") for n in range(6)]
     assert shares(light) == {"x": 3, "y": 3}
-    assert pool.send(chain("more", 16), tenant="flood").agent.name == "y"
+    assert pool.assign(chain("more", 16), tenant="flood").agent.name == "y"
     for call in floods + light:
-        pool.view.land(call, 0)
+        pool.view.release(call, 0)
     assert not pool.view.agents["x"].by_tenant
 
 
@@ -93,16 +93,16 @@ def test_a_restarted_agent_has_nothing_that_it_had():
     pool = FedPool("ab")
     pool.report("a", blocks=tuple(P), holdings=(RevisionState(ADAPTER, "slot"),))
     pool.report("b", blocks=tuple(P[:31]))
-    call = pool.send(chain("more", 70, after=P), ADAPTER)
+    call = pool.assign(chain("more", 70, after=P), ADAPTER)
     pool.start("a", blocks=tuple(Q))
     assert (pool.ask(P), pool.ask(Q), pool.view.holders(ADAPTER)) == (("b", 31), ("a", 62), {})
-    pool.view.land(call, 0)
+    pool.view.release(call, 0)
     pool.start("c")
     assert pool.ask(P, to="c") == ("c", 0), "the bit of an agent that is gone is not yet free"
     list(pool.view.sweep())
     pool.start("d")
     assert (pool.view.agents["d"].number, pool.ask(P, to="d")) == (0, ("d", 0))
-    assert len(pool.view.reach.tiers["device"]) == 31 + 62
+    assert len(pool.view.prefix_index.tiers["device"]) == 31 + 62
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)), min_size=1, max_size=12))
@@ -118,18 +118,18 @@ def test_each_agent_is_credited_with_just_what_it_holds(spans):
 def test_a_dispatch_counts_as_a_hit_until_the_agent_can_speak_for_itself():
     pool = FedPool("x")
     pool.report("x", blocks=tuple(P[:1]))
-    failing = pool.send(P[:2], ADAPTER)
+    failing = pool.assign(P[:2], ADAPTER)
     assert pool.ask(P) == ("x", 2)
-    pool.view.land(failing, 0)
+    pool.view.release(failing, 0)
     assert pool.ask(P) == ("x", 1), "it failed before its first token"
-    pool.view.advance(answered := pool.send(P[:3], ADAPTER), 5)
-    pool.view.land(answered, 0)
+    pool.view.advance(answered := pool.assign(P[:3], ADAPTER), 5)
+    pool.view.release(answered, 0)
     assert pool.ask(P) == ("x", 3)
     pool.now += PROVISIONAL_SECONDS
     assert pool.ask(P) == ("x", 1)
     x = pool.view.agents["x"]
     assert not any((x.requests, x.prefill_tokens, x.decode_tokens, x.revisions, x.provisional))
-    assert not (pool.view.reach._provisional or pool.view._sent_to)
+    assert not (pool.view.prefix_index._provisional or pool.view._sent_to)
 
 
 def with_tiers(pool, name, rates, held, keys=P):
@@ -161,7 +161,7 @@ def test_each_tier_adds_what_its_landmarks_show_beyond_the_nearer_ones(
     pool, keys = FedPool("x"), chain("k", 100)
     pool.report("x", blocks=tuple(keys[:on_device]))
     with_tiers(pool, "x", {"ram": 1e-4, "fast": None, "cold": 3e-4}, held, keys)
-    hits, restores = pool.view.reach.match(keys[:96], 95, 1, {0: pool.view.agents["x"]})
+    hits, restores = pool.view.prefix_index.match(keys[:96], 95, 1, {0: pool.view.agents["x"]})
     assert (hits[0], restores.get(0, 0)) == pytest.approx((blocks, weighted * 16e-4))
 
 
@@ -206,7 +206,7 @@ def test_consistent_hash_moves_only_a_lost_agents_adapters_and_bounds_a_hot_one(
     pool.view.remove("d")
     after = [pool.ask(Q, adapter)[0] for adapter in adapters]
     assert all(old in (new, "d") for old, new in zip(before, after, strict=True))
-    hot = shares(pool.send(chain(n, 62), adapters[0]) for n in range(60))
+    hot = shares(pool.assign(chain(n, 62), adapters[0]) for n in range(60))
     assert hot.most_common()[0][0] == after[0] and max(hot.values()) < 30
 
 

@@ -16,7 +16,7 @@ from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.generate import Output, SamplingParams
 from lorakeet_core.protocol.state_stream import TierStats
 from lorakeet_core.quantities import format_size
-from lorakeet_core.runtime.tasks import in_background
+from lorakeet_core.runtime.tasks import run_in_daemon_thread
 from lorakeet_node_agent.engines.base import (
     CachePolicy,
     EngineInfo,
@@ -36,7 +36,7 @@ from lorakeet_node_agent.engines.native.scheduler import Chunk, Scheduler
 from lorakeet_node_agent.engines.step_timer import StepTimer
 from lorakeet_node_agent.engines.threads import set_torch_threads, side_threads
 from lorakeet_node_agent.kv.cache import TieredKVCache
-from lorakeet_node_agent.kv.disk.io import SETUP_MISTAKES
+from lorakeet_node_agent.kv.disk.io import SETUP_ERRORS
 from lorakeet_node_agent.kv.local_io import LocalTierIO
 from lorakeet_node_agent.kv.options import TierOptions
 from lorakeet_node_agent.model.config import read_model_config
@@ -67,7 +67,7 @@ class NativeEngine:
         self._aborted: Outputs = []
         self._step_tokens = options.step_tokens or _STEP_TOKENS[device.type]
         # The files are hashed while the model loads.
-        identity = in_background(model_identity, folder, dtype)
+        identity = run_in_daemon_thread(model_identity, folder, dtype)
         loaded = self._compute.submit(load, folder, config, options, dtype, device).result()
         self.runner = loaded.runner
         self.kernels = loaded.kernels
@@ -201,7 +201,7 @@ class NativeEngine:
                 self.kv_cache.tick()
                 chunks = self.scheduler.schedule()
                 outputs = self._step(chunks)
-                is_busy = bool(chunks or outputs) or self.kv_cache.can_go_on
+                is_busy = bool(chunks or outputs) or self.kv_cache.has_pending_work
                 on_report(self._report(outputs))
         except Exception as error:
             on_crash(error)
@@ -248,7 +248,7 @@ class NativeEngine:
         while time.monotonic() < deadline and not all(d.is_open or d.open_error for d in disks):
             self._run_commands(timeout=_IDLE_SECONDS)
         for disk in disks:
-            if isinstance(error := disk.open_error, SETUP_MISTAKES):
+            if isinstance(error := disk.open_error, SETUP_ERRORS):
                 self._tier_io.close()
                 raise SetupError(
                     f"kv.{disk.name}.path: cannot use {disk.options.folder}: {error.strerror}"

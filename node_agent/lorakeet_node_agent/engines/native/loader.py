@@ -28,7 +28,7 @@ _MAX_BLOCKS = 2**19
 _RESERVE_SHARE = 0.1
 _MIN_RESERVE_BYTES = 2 * 1024**3
 # This fits DoRA and biases in every slot, even if no memory is left for caching adapters.
-_LEAST_EXTRAS_BYTES = 64 * 1024**2
+_MIN_EXTRAS_BYTES = 64 * 1024**2
 
 log = logging.getLogger(__name__)
 
@@ -94,9 +94,9 @@ def kv_bytes(
 def extras_bytes(options: NativeOptions, device: torch.device) -> int:
     """Return the memory for extras. Call it last: on a GPU it shares the reserve with steps."""
     if device.type != "cuda":
-        return max(options.adapter_ram_bytes, _LEAST_EXTRAS_BYTES)
+        return max(options.adapter_ram_bytes, _MIN_EXTRAS_BYTES)
     free, share, taken = _gpu_memory(options, device)
-    return max(min(free, share - taken) - _reserve_bytes(share) // 2, _LEAST_EXTRAS_BYTES)
+    return max(min(free, share - taken) - _reserve_bytes(share) // 2, _MIN_EXTRAS_BYTES)
 
 
 def _gpu_memory(options: NativeOptions, device: torch.device) -> tuple[int, int, int]:

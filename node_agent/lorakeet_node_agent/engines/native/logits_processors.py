@@ -47,7 +47,7 @@ class PendingLogprobs:
 
 
 @dataclass
-class Notes:
+class LogitsState:
     """The grammar masks that one step consumes, and the logprobs that it produces."""
 
     masks: dict[Sequence, bytes] = field(default_factory=dict)
@@ -86,7 +86,7 @@ class LogitsProcessor:
         logits: Tensor,
         chunks: list[Chunk],
         last_tokens: Tensor,
-        state: Notes,
+        state: LogitsState,
     ) -> Tensor:
         """Process the logits, which may overwrite them, and sample each chunk's next token."""
         draws = [(chunk.sequence.request.sampling, chunk.end) for chunk in chunks]
@@ -227,7 +227,7 @@ def _backlog(chunks: list[Chunk], entries: list[_Entry], width: int) -> list[NDA
     return cells
 
 
-def _rows_to_process(chunks: list[Chunk], state: Notes) -> list[_Row]:
+def _rows_to_process(chunks: list[Chunk], state: LogitsState) -> list[_Row]:
     """Return the rows that need processing, and take each one's grammar mask from its queue."""
     rows = []
     for number, chunk in enumerate(chunks):

@@ -9,7 +9,7 @@ from lorakeet_core.protocol.generate import Logprobs
 from lorakeet_node_agent.engines.native.device import DeviceEvent, upload
 from lorakeet_node_agent.engines.native.layers import Layers, row_order, sampling_rows
 from lorakeet_node_agent.engines.native.llama import Llama
-from lorakeet_node_agent.engines.native.logits_processors import LogitsProcessor, Notes
+from lorakeet_node_agent.engines.native.logits_processors import LogitsProcessor, LogitsState
 from lorakeet_node_agent.engines.native.lora import Slots
 from lorakeet_node_agent.engines.native.sampler import NO_TOKEN, Sampler, sample
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Sequence
@@ -23,7 +23,7 @@ class Step:
     sampling: list[Chunk]
     tokens: Tensor
     start: DeviceEvent
-    notes: Notes
+    logits_state: LogitsState
 
     def __post_init__(self) -> None:
         self._on_host = self.tokens.to("cpu", non_blocking=True)
@@ -35,12 +35,12 @@ class Step:
         return [
             (chunk, None if token == NO_TOKEN else token)
             for chunk, token in zip(self.sampling, self._on_host.tolist(), strict=True)
-            if chunk.sequence not in self.notes.late
+            if chunk.sequence not in self.logits_state.late
         ]
 
     def logprobs(self) -> dict[Sequence, Logprobs]:
         """Return the logprobs that were asked for. Call it after `wait`."""
-        return dict(pair for each in self.notes.logprobs for pair in each.read().items())
+        return dict(pair for each in self.logits_state.logprobs for pair in each.read().items())
 
     @property
     def seconds(self) -> float:
@@ -67,7 +67,7 @@ class ModelRunner:
         ordered = sorted(chunks, key=row_order)
         sampling = [chunk for chunk in ordered if chunk.samples]
         tokens = self._tokens(ordered, last)
-        state = Notes()
+        state = LogitsState()
         try:
             sampled = self._sample(tokens, ordered, sampling, state)
             return Step(ordered, sampling, sampled, start, state)
@@ -84,7 +84,7 @@ class ModelRunner:
         return self.model.logits(hidden, self.slots.extras_of(sampling, one_row_each=True))
 
     def _sample(
-        self, tokens: Tensor, chunks: list[Chunk], sampling: list[Chunk], state: Notes
+        self, tokens: Tensor, chunks: list[Chunk], sampling: list[Chunk], state: LogitsState
     ) -> Tensor:
         pieces = self.forward(tokens, chunks)
         if len(tokens) > len(sampling):

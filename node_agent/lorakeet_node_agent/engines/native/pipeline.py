@@ -50,15 +50,15 @@ class Stopwatch:
             # If a restore ends during a step, the rest of that step counts as queueing.
             if sequence.timeline and reads and all(read.finished.is_set() for read in reads):
                 last = max(reads, key=lambda read: read.finished_at)
-                ago = last.lane.machine.now() - last.finished_at
-                sequence.timeline.turn_to("queue", now - ago)
+                ago = last.lane.executor.now() - last.finished_at
+                sequence.timeline.switch_to("queue", now - ago)
         self._reads = {
-            sequence: [piece.task for piece in sequence.claim.pieces if piece.task]
+            sequence: [piece.task for piece in sequence.prefix_hold.pieces if piece.task]
             for sequence in scheduler.restoring
         }
         for sequence in chain(scheduler.running, scheduler.waiting):
             if sequence.timeline:
-                sequence.timeline.turn_to("restore" if sequence in self._reads else "queue", now)
+                sequence.timeline.switch_to("restore" if sequence in self._reads else "queue", now)
 
     def note_step(self, chunks: list[Chunk]) -> None:
         """Count each sequence's own share of a step's tokens as prefill, and the rest as queue."""
@@ -67,15 +67,15 @@ class Stopwatch:
         self._busy_since = now
         for chunk in chunks:
             if timeline := chunk.sequence.timeline:
-                timeline.turn_to("prefill", now - chunk.size * token_seconds)
-                timeline.turn_to("queue", now)
+                timeline.switch_to("prefill", now - chunk.size * token_seconds)
+                timeline.switch_to("queue", now)
 
     def stamp(self, sequence: Sequence, output: Output) -> Output:
         """Add the timings to a sequence's first output."""
         assert sequence.timeline
         waits = sequence.timeline.until(self._busy_since)
         sequence.timeline = None
-        timings = EngineTimings(hit_tokens=sequence.hit_tokens, stretches=waits)
+        timings = EngineTimings(hit_tokens=sequence.hit_tokens, spans=waits)
         return replace(output, timings=timings)
 
 
@@ -150,7 +150,7 @@ class Pipeline:
     def _commit(self, step: Step) -> None:
         for chunk in step.chunks:
             sequence = chunk.sequence
-            is_late = sequence in step.notes.late
+            is_late = sequence in step.logits_state.late
             sequence.needs_mask = is_late or self.overlaps
             if not sequence.has_ended:
                 self.scheduler.commit(replace(chunk, end=chunk.end - 1) if is_late else chunk)

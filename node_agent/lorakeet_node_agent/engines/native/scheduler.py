@@ -9,7 +9,7 @@ from typing import Literal
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, block_keys, reusable_blocks
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.generate import Logprobs, Output
-from lorakeet_node_agent.admission.fair_order import Shares
+from lorakeet_node_agent.admission.fair_order import TokenUsage
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.kv.cache import TieredKVCache
 from lorakeet_node_agent.kv.restore import PrefixHold
@@ -23,7 +23,7 @@ _HEAVY_STEP_DIVISOR = 4
 # So few decoding sequences add next to nothing to a step that prefills.
 _FEW_SEQUENCES = 4
 # Shorter prompts overtake a prompt only until the engine has run this many times its length.
-PATIENCE = 16
+OVERTAKE_FACTOR = 16
 # A decode step counts as this share of a full one, or replies could starve a prompt for hours.
 _DECODING_SHARE = 1 / 32
 
@@ -48,7 +48,7 @@ class Sequence:
         """The cached tokens, by the tier that they came from."""
         self.timeline: WaitTimeline | None = WaitTimeline()
         """What the sequence has waited for. It becomes None at the first token."""
-        self.claim = self.new_prefix_hold()
+        self.prefix_hold = self.new_prefix_hold()
         self.work_at_arrival = 0.0
         """How much work the engine had done when the sequence arrived, in prompt tokens."""
         self.has_ended = False
@@ -130,7 +130,7 @@ class Scheduler:
         self._step_tokens = step_tokens
         self._work_done = 0.0
         self._skipped_tenant: str | None = None
-        self._shares = Shares(_SHARE_DECAY_STEPS * step_tokens)
+        self._shares = TokenUsage(_SHARE_DECAY_STEPS * step_tokens)
 
     @property
     def has_work(self) -> bool:
@@ -220,7 +220,7 @@ class Scheduler:
                 # Its full blocks stay cached, so it may resume without running them again.
                 newest = self.running.pop()
                 self._release(newest)
-                newest.claim = newest.new_prefix_hold()
+                newest.prefix_hold = newest.new_prefix_hold()
                 self.waiting.appendleft(newest)
                 self.preemptions += 1
 
@@ -270,7 +270,7 @@ class Scheduler:
 
     def _prefill_order(self, sequences: list[Sequence]) -> list[Sequence]:
         """Sort prompts for prefill: the least served tenant first, then the shortest prompt."""
-        ranks = {s: self._kv_cache.standing.rank(s.request.revision) for s in sequences}
+        ranks = {s: self._kv_cache.policy.rank(s.request.revision) for s in sequences}
         lowest: dict[str, int] = {}
         for sequence, rank in ranks.items():
             lowest[sequence.request.tenant] = min(rank, lowest.get(sequence.request.tenant, rank))
@@ -281,14 +281,14 @@ class Scheduler:
             if ranks[sequence] > lowest[tenant]:
                 left = 0  # Otherwise a later, shorter prompt of lower priority could overtake it.
             elif not sequence.blocks:
-                left -= self.allocator.count_cached(sequence.claim.keys) * BLOCK_TOKENS
-            return self._shares.of(tenant), sequence.work_at_arrival + PATIENCE * left
+                left -= self.allocator.count_cached(sequence.prefix_hold.keys) * BLOCK_TOKENS
+            return self._shares.of(tenant), sequence.work_at_arrival + OVERTAKE_FACTOR * left
 
         return sorted(sequences, key=order)
 
     def _awaits_shared_prefix(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
         """Return whether another sequence is computing this one's next block, so it will hit."""
-        keys = sequence.claim.keys
+        keys = sequence.prefix_hold.keys
         hits = self.allocator.count_cached(keys)
         return hits < len(keys) and any(keys[hits] in s.keys[hits : hits + 1] for s in prefilling)
 
@@ -296,14 +296,14 @@ class Scheduler:
         return self._shares.is_heavy(sequence.request.tenant)
 
     def _awaits_restore(self, sequence: Sequence) -> bool:
-        if awaits := self._restorer.pursue(sequence.claim):
+        if awaits := self._restorer.start_restore(sequence.prefix_hold):
             self.restoring.append(sequence)
         return awaits
 
     def _start(self, sequence: Sequence) -> bool:
         """Give a waiting sequence its blocks and start it. Return False if it must wait."""
-        claim = sequence.claim
-        cached = self.allocator.match(claim.keys)
+        prefix_hold = sequence.prefix_hold
+        cached = self.allocator.match(prefix_hold.keys)
         hits = len(cached)
         blocks = self.allocator.acquire(cached, blocks_for(len(sequence.tokens)) - hits)
         if blocks is None:
@@ -311,12 +311,12 @@ class Scheduler:
                 return False
             # The blocks just freed may let this sequence's own restore go on.
             return not self._awaits_restore(sequence) and self._start(sequence)
-        self._restorer.let_go(claim)
+        self._restorer.release_hold(prefix_hold)
         sequence.blocks = array("i", blocks)
         sequence.computed = hits * BLOCK_TOKENS
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-            sequence.hit_tokens = _hit_tokens(claim, hits)
+            sequence.hit_tokens = _hit_tokens(prefix_hold, hits)
             self.hit_tokens += sequence.hit_tokens.get(DEVICE, 0)
         self.waiting.remove(sequence)
         self.running.append(sequence)
@@ -326,10 +326,10 @@ class Scheduler:
         """Restore the next requests' prefixes, for as many as the device could hold together."""
         room = self.allocator.available - len(self.running)  # Each may soon need a block.
         for sequence in islice(chain(self.waiting, self.expected.values()), LOOKAHEAD):
-            room -= blocks_for(len(sequence.tokens)) - len(sequence.claim.blocks)
+            room -= blocks_for(len(sequence.tokens)) - len(sequence.prefix_hold.blocks)
             if room < 0:
                 return
-            self._restorer.pursue(sequence.claim)
+            self._restorer.start_restore(sequence.prefix_hold)
 
     def _release_prefix_holds(self, but: Sequence | None = None) -> bool:
         """Free the blocks that waiting requests hold, and return whether there were any.
@@ -337,14 +337,14 @@ class Scheduler:
         They stay cached, and are the last to be evicted. A restore under way is cut short for a
         running sequence, but not for a waiting one, which is passed as `but`.
         """
-        holds = (s.claim for s in chain(self.waiting, self.expected.values()) if s is not but)
+        holds = (s.prefix_hold for s in chain(self.waiting, self.expected.values()) if s is not but)
         holding = [hold for hold in holds if hold.blocks and not (but and hold.pieces)]
         for hold in reversed(holding):
-            self._restorer.let_go(hold)
+            self._restorer.release_hold(hold)
         return bool(holding)
 
     def _release(self, sequence: Sequence) -> None:
-        self._restorer.let_go(sequence.claim)
+        self._restorer.release_hold(sequence.prefix_hold)
         if sequence.blocks:
             request = sequence.request
             keys = sequence.keys[: sequence.computed // BLOCK_TOKENS]
@@ -353,10 +353,10 @@ class Scheduler:
         sequence.computed = 0
 
 
-def _hit_tokens(claim: PrefixHold, hits: int) -> dict[str, int]:
+def _hit_tokens(prefix_hold: PrefixHold, hits: int) -> dict[str, int]:
     """Split a hit by tier. Restored blocks may have been evicted since, or restored twice."""
     tokens = {}
-    for tier, restored in (*claim.restored_by_tier.items(), (DEVICE, hits)):
+    for tier, restored in (*prefix_hold.restored_by_tier.items(), (DEVICE, hits)):
         if blocks := min(restored, hits):
             tokens[tier] = blocks * BLOCK_TOKENS
             hits -= blocks

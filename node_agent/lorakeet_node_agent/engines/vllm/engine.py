@@ -228,7 +228,7 @@ class VllmEngine:
                     if cached is None:
                         use.note_token()
                         prefill = self._meter.note_first_token(running, output.cached_tokens, now)
-                        timings = EngineTimings(hit_tokens=hits, stretches=(prefill,))
+                        timings = EngineTimings(hit_tokens=hits, spans=(prefill,))
                         output = replace(output, timings=timings)
                     else:
                         self._meter.note_tokens(running, len(output.tokens), now)

@@ -18,7 +18,7 @@ import torch
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.errors import SetupError, Unreachable, quoted
 from lorakeet_core.names import LOOPBACK, http_url
-from lorakeet_core.runtime.tasks import in_background
+from lorakeet_core.runtime.tasks import run_in_daemon_thread
 from lorakeet_node_agent.engines.vllm import reaper
 from lorakeet_node_agent.engines.vllm.arguments import ENVIRONMENT, server_arguments
 from lorakeet_node_agent.engines.vllm.client import VllmClient, VllmError
@@ -41,7 +41,7 @@ async def open_vllm(pool: PoolSettings, launch: Launch) -> AsyncIterator[VllmEng
     state_dir = Path(launch.state_dir)
     state_dir.mkdir(parents=True, exist_ok=True)  # noqa: ASYNC240
     shapes = read_model_shapes(model_dir)
-    hashing = in_background(model_identity, model_dir, pool)
+    hashing = run_in_daemon_thread(model_identity, model_dir, pool)
     async with AsyncExitStack() as stack:
         if url := launch.vllm_url or pool.vllm.url:
             client = await stack.enter_async_context(aclosing(VllmClient(url)))

@@ -10,7 +10,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
-from lorakeet_core.config.base_models import judge_base
+from lorakeet_core.config.base_models import check_base_model
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.errors import SetupError, Unreachable, quoted
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
@@ -238,7 +238,7 @@ def model_identity(folder: Path, pool: PoolSettings) -> str:
 
 def is_same_model(served: str, folder: Path, pool: PoolSettings) -> bool:
     """Return whether `served`, as vLLM was given it in its own container, is the pool's model."""
-    verdict = judge_base(served, pool.model_copy(update={"accepted_base_models": None}))
+    verdict = check_base_model(served, pool.model_copy(update={"accepted_base_models": None}))
     if not verdict.warning:
         return True
     try:

@@ -28,7 +28,7 @@ from lorakeet_node_agent.kv.io import FolderTaken
 LOCK = "lorakeet.lock"
 # An agent that has just been killed may hold its lock a moment longer.
 LOCK_WAIT_SECONDS = 2.0
-LEDGER = "lorakeet-budget.json"
+BUDGET_STATE_FILE = "lorakeet-budget.json"
 # A sound state file takes under 4 KiB.
 MAX_STATE_BYTES = 1024**2
 SWEEP_EVERY_SECONDS = 600.0
@@ -52,10 +52,10 @@ class Folder:
     def open(self) -> Contents:
         self._hold_lock()
         contents = Contents()
-        if (self._path / LEDGER).is_file():  # Opening a pipe would block for good.
-            with suppress(FileNotFoundError), (self._path / LEDGER).open("rb") as file:
-                contents.ledger = file.read(MAX_STATE_BYTES)
-                self._budget_state = contents.ledger
+        if (self._path / BUDGET_STATE_FILE).is_file():  # Opening a pipe would block for good.
+            with suppress(FileNotFoundError), (self._path / BUDGET_STATE_FILE).open("rb") as file:
+                contents.budget_state = file.read(MAX_STATE_BYTES)
+                self._budget_state = contents.budget_state
         for entry in own_files(self._path):
             if not entry.name.endswith(DRAFT_SUFFIX):
                 with suppress(OSError, DamagedHeader):
@@ -110,14 +110,14 @@ class Folder:
         self._undeleted.add(file.name)
         self._unlink(file.name)
 
-    def tidy(self, last_used: Mapping[str, float], budget_state: bytes) -> None:
+    def save_metadata(self, last_used: Mapping[str, float], budget_state: bytes) -> None:
         """Save the budget's state, and each file's last use as its mtime, for the next start."""
         self._hold_lock()
         for name, at in last_used.items():
             with suppress(FileNotFoundError):
                 os.utime(self._path / name, (at, at), follow_symlinks=False)
         self._finish_deleting()
-        if budget_state != self._budget_state or not (self._path / LEDGER).exists():
+        if budget_state != self._budget_state or not (self._path / BUDGET_STATE_FILE).exists():
             self._save(budget_state)
         if time.monotonic() - self._swept_at >= SWEEP_EVERY_SECONDS:
             self._swept_at = time.monotonic()
@@ -144,10 +144,10 @@ class Folder:
 
     def _save(self, budget_state: bytes) -> None:
         # Whatever has taken the draft's name is neither waited for nor written through.
-        draft = self._path / f"{LEDGER}-draft"
+        draft = self._path / f"{BUDGET_STATE_FILE}-draft"
         draft.unlink(missing_ok=True)
         draft.write_bytes(budget_state)
-        draft.replace(self._path / LEDGER)
+        draft.replace(self._path / BUDGET_STATE_FILE)
         self._budget_state = budget_state
 
     def _inspect(self, entry: os.DirEntry[str]) -> FoundFile:

@@ -26,7 +26,7 @@ WRITE_DEADLINE_SECONDS = 30.0
 # One file that cannot be read says little about the disk.
 FAILURES_IN_A_ROW = 3
 # At the start these stop the agent, so they are not logged as something to be tried again.
-SETUP_MISTAKES = (FolderTaken, NotADirectoryError)
+SETUP_ERRORS = (FolderTaken, NotADirectoryError)
 _FAULTS = {errno.ENOSPC: "no_space", errno.EDQUOT: "no_space", errno.EROFS: "read_only"}
 
 OnRead = Callable[[int], None]
@@ -192,7 +192,7 @@ class DiskWriter:
         """List the disk's files. This has no deadline, since many files take long to list."""
 
         def done(task: Task) -> None:
-            if not (is_first and isinstance(task.error, SETUP_MISTAKES)):
+            if not (is_first and isinstance(task.error, SETUP_ERRORS)):
                 self._record_outcome(task)
             on_done(task.error or task.result)
 

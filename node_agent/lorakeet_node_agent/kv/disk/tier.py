@@ -148,7 +148,7 @@ class DiskTier(Tier):
 
     def staged(self, run: Run) -> None:
         super().staged(run)
-        # With no budget to hold, it is enough that `tidy` saves its state.
+        # With no budget to hold, it is enough that `save_metadata` saves its state.
         self.writer.write(run, None if self.budget.daily is None else self.budget.state())
 
     def remove(self, run: Run, reason: str | None) -> None:
@@ -178,12 +178,12 @@ class DiskTier(Tier):
         if not self.is_open and self.is_on:
             self.writer.open(partial(self._opened, on_open), is_first=not self.open_error)
         elif self.is_open and self._context.now - self._tidied_at >= TIDY_SECONDS:
-            self.tidy()
+            self.save_metadata()
 
-    def tidy(self) -> None:
+    def save_metadata(self) -> None:
         self._tidied_at = self._context.now
         last_used = {run.file.name: run.use.at for run in self._touched if run.file}
-        self.writer.submit(partial(self._disk.tidy, last_used, self.budget.state()))
+        self.writer.submit(partial(self._disk.save_metadata, last_used, self.budget.state()))
         self._touched = set()
 
     @property
@@ -222,7 +222,7 @@ class DiskTier(Tier):
         self.writer.breaker.succeed()
         self.counters.faults += Counter(damaged=contents.damaged)
         now = self._context.now
-        if contents.ledger and not self.budget.resume(contents.ledger, now):
+        if contents.budget_state and not self.budget.resume(contents.budget_state, now):
             log.warning("the %s KV disk's record of its budget is damaged", self.name)
             self.counters.faults["damaged"] += 1
         for file in sorted(contents.files, key=lambda file: file.last_used):

@@ -14,7 +14,7 @@ from lorakeet_core.config.user_files import refuse_lfs_pointer
 from lorakeet_core.errors import AdapterRefused, OverLimit, quoted
 from lorakeet_core.protocol.digests import ADAPTER_WEIGHTS, adapter_weights
 from lorakeet_core.quantities import format_size
-from lorakeet_core.runtime.worker import run_apart
+from lorakeet_core.runtime.worker import run_in_worker
 from lorakeet_node_agent.model.config import HEAD
 from lorakeet_node_agent.model.out_of_memory import is_out_of_memory
 from lorakeet_node_agent.model.peft.pickle_index import (
@@ -215,7 +215,9 @@ def _map_safetensors(path: Path) -> dict[str, Tensor]:
 
 
 def _map_pickled(path: Path) -> dict[str, Tensor]:
-    views = run_apart(read_index, path, memory=INDEX_MEMORY_BYTES, cpu_seconds=INDEX_CPU_SECONDS)
+    views = run_in_worker(
+        read_index, path, memory=INDEX_MEMORY_BYTES, cpu_seconds=INDEX_CPU_SECONDS
+    )
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     try:

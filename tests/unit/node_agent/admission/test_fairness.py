@@ -5,18 +5,18 @@ from collections import Counter
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.common import HEARTBEAT_SECONDS
 from lorakeet_core.protocol.generate import SamplingParams
-from lorakeet_core.protocol.load import Progress
+from lorakeet_core.protocol.load import RequestProgress
 from lorakeet_core.protocol.state_stream import Rates
-from lorakeet_node_agent.admission.fair_order import AGEING_SECONDS, Shares, fair_order
+from lorakeet_node_agent.admission.fair_order import AGEING_SECONDS, TokenUsage, fair_order
 from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.admission.ticket import Ticket
 from lorakeet_node_agent.engines.base import EngineRequest
-from lorakeet_node_agent.engines.watchdog import PATIENCE_SECONDS, Watchdog
+from lorakeet_node_agent.engines.watchdog import HANG_SECONDS, Watchdog
 from support.machines import device_only, step
 
 
 def ticket(tenant, tokens=100, arrived=0.0, revision=None):
-    return Ticket(revision, arrived, Progress(tokens - 1, SamplingParams(1)), tenant)
+    return Ticket(revision, arrived, RequestProgress(tokens - 1, SamplingParams(1)), tenant)
 
 
 def serve(admission, count):
@@ -44,7 +44,7 @@ def test_replies_that_run_long_count_in_full():
     next(serve(admission, 1))
     for _ in range(50):
         admission.enqueue(
-            Ticket(None, 0, Progress(10, SamplingParams(9000, stop_tokens=(1,))), "flood")
+            Ticket(None, 0, RequestProgress(10, SamplingParams(9000, stop_tokens=(1,))), "flood")
         )
     running = [each for each, _ in admission.advance(0).admitted]
     for each in running:
@@ -83,7 +83,7 @@ def test_priority_orders_a_tenants_own_requests_until_one_has_aged():
     ]
 
     def order(now):
-        found = fair_order(tickets, Shares(1000), lambda t: 1000 * (t.revision == high), now)
+        found = fair_order(tickets, TokenUsage(1000), lambda t: 1000 * (t.revision == high), now)
         return [each.arrived for each in found]
 
     assert order(4) == [0, 2, 3, 1]
@@ -140,5 +140,5 @@ def test_an_engine_has_hung_after_far_longer_than_its_steps_take():
         assert not watchdog.has_hung
         return beats * HEARTBEAT_SECONDS
 
-    assert PATIENCE_SECONDS < seconds_to_notice(1e-4) < 2 * PATIENCE_SECONDS
+    assert HANG_SECONDS < seconds_to_notice(1e-4) < 2 * HANG_SECONDS
     assert seconds_to_notice(0.1) > 512 * 0.1 * 10

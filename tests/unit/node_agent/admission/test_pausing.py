@@ -8,7 +8,7 @@ import pytest
 
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.generate import SamplingParams
-from lorakeet_core.protocol.load import Progress
+from lorakeet_core.protocol.load import RequestProgress
 from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.admission.slot_table import ExtrasMemory
 from lorakeet_node_agent.admission.ticket import OVERSIZE_WAIT_SLICES, TIME_SLICE_SECONDS, Ticket
@@ -35,7 +35,7 @@ class Pool:
         self._known[revision] = 0
         self.admission.slots.set_policy(self._known, self._pins)
         prompt = [next(self._prompts)] * prompt if isinstance(prompt, int) else prompt
-        progress = Progress(len(prompt), SamplingParams(tokens, stop_tokens=(1,)))
+        progress = RequestProgress(len(prompt), SamplingParams(tokens, stop_tokens=(1,)))
         ticket = Ticket(revision, self.now, progress, tenant, prompt, **options)
         self.admission.enqueue(ticket)
         self._settle()

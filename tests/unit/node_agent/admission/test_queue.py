@@ -6,7 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.generate import SamplingParams
-from lorakeet_core.protocol.load import Progress
+from lorakeet_core.protocol.load import RequestProgress
 from lorakeet_node_agent.admission.queue import DRAIN_AFTER_SECONDS, Admission
 from lorakeet_node_agent.admission.slot_table import ExtrasMemory
 from lorakeet_node_agent.admission.ticket import Ticket
@@ -36,7 +36,7 @@ class Pool:
 
     def start(self, name, tokens=10):
         self.now += 0.01
-        ticket = Ticket(REVISIONS.get(name), self.now, Progress(1, SamplingParams(tokens)))
+        ticket = Ticket(REVISIONS.get(name), self.now, RequestProgress(1, SamplingParams(tokens)))
         self.admission.enqueue(ticket)
         self.settle()
         return ticket
@@ -211,7 +211,7 @@ class AdmissionMachine(RuleBasedStateMachine):
     )
     def arrive(self, revision, pause, tokens, tenant="x", length=1, is_resumable=True):
         self.now += pause
-        progress = Progress(1, SamplingParams(tokens))
+        progress = RequestProgress(1, SamplingParams(tokens))
         root = tenant.encode()
         ticket = Ticket(revision, self.now, progress, tenant, [2] * length, root, is_resumable)
         self.waiting.append(ticket)

@@ -10,9 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
-from lorakeet_node_agent.engines.native.scheduler import PATIENCE
+from lorakeet_node_agent.engines.native.scheduler import OVERTAKE_FACTOR
 from lorakeet_node_agent.kv.block_allocator import BlockAllocator
-from lorakeet_node_agent.kv.eviction import BlockUse, Standing
+from lorakeet_node_agent.kv.eviction import BlockUse, EvictionPolicy
 from support.machines import device_only, step
 
 BLOCKS, STEP_TOKENS = 7, 24
@@ -122,7 +122,7 @@ TestScheduler.settings = settings(max_examples=80, stateful_step_count=25)
 
 
 def test_the_least_recently_used_chain_goes_first_from_its_leaf():
-    allocator = BlockAllocator(4, Standing(idle_after=300))
+    allocator = BlockAllocator(4, EvictionPolicy(idle_after=300))
     for chain in ([b"old-root", b"old-leaf"], [b"new-root", b"new-leaf"]):
         blocks = allocator.acquire([], 2)
         allocator.release(
@@ -170,15 +170,15 @@ def test_short_prompts_without_end_delay_a_long_one_only_so_long():
     scheduler = device_only(100, step_tokens=32)
     scheduler.add(EngineRequest("long", [0] * 96, SamplingParams(1), b""))
     served = []
-    for number in range(1, 3 * PATIENCE + 4):
+    for number in range(1, 3 * OVERTAKE_FACTOR + 4):
         scheduler.add(EngineRequest(str(number), [number] * 32, SamplingParams(1), b""))
         served.append(step(scheduler).get("long", 0))
-    assert not any(served[:PATIENCE]) and sum(served) == 96
+    assert not any(served[:OVERTAKE_FACTOR]) and sum(served) == 96
 
 
 def test_short_prompts_with_long_replies_do_not_keep_a_long_prompt_from_its_blocks():
     scheduler, long, reply = device_only(20, step_tokens=512), 315, 100
-    for number in range(PATIENCE * long * 32 // 512 + 3 * reply):
+    for number in range(OVERTAKE_FACTOR * long * 32 // 512 + 3 * reply):
         if number % (reply // 2) == 0:
             scheduler.add(EngineRequest(str(number), [number] * 2, SamplingParams(reply), b""))
         if number == 1:
@@ -202,7 +202,7 @@ def test_a_shorter_prompt_waits_for_the_prefix_that_another_is_computing():
 
 def test_a_short_prompt_does_not_pass_one_of_higher_priority():
     scheduler, urgent = device_only(100, step_tokens=32), RevisionId("team/urgent", "digest")
-    scheduler._kv_cache.standing.ranks = {urgent: 5}
+    scheduler._kv_cache.policy.ranks = {urgent: 5}
     scheduler.add(EngineRequest("long", [1] * 320, SamplingParams(1), b"", None, urgent))
     step(scheduler)
     scheduler.add(EngineRequest("short", [2] * 20, SamplingParams(1), b""))

@@ -90,7 +90,7 @@ def test_one_tick_moves_little_of_a_large_excess(limit):
     paper.kv_cache.configure(changed(paper.options, fast=limit))
     paper.kv_cache.tick()
     fast, cold = paper.kv_cache.disks
-    assert len(cold.runs) == maintenance.RUNS_PER_TICK and paper.kv_cache.can_go_on
+    assert len(cold.runs) == maintenance.RUNS_PER_TICK and paper.kv_cache.has_pending_work
     paper.pass_time(0)
     assert (len(fast.runs), len(cold.runs)) == (0, 100)
 
