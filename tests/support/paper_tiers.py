@@ -1,7 +1,7 @@
 """Tiers that move no data, with sizes in blocks and conversations by name."""
 
 from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
-from support.machines import PaperKVCache
+from support.fake_tier_io import PaperKVCache
 
 BLOCK = 4096
 

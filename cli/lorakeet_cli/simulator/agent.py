@@ -8,8 +8,9 @@ from functools import partial
 from typing import Protocol
 
 from lorakeet_cli.simulator.engine import SimulatedEngine
-from lorakeet_cli.simulator.fakes import MODEL_IDENTITY, TENANT, Clock, SimulatedRequest
+from lorakeet_cli.simulator.fakes import TENANT, Clock, SimulatedRequest
 from lorakeet_cli.simulator.scenario import Scenario
+from lorakeet_cli.simulator.tier_io import MODEL_IDENTITY
 from lorakeet_core.errors import SetupError
 from lorakeet_core.names import DEFAULT_POOL
 from lorakeet_core.protocol.block_keys import RevisionId

@@ -1,28 +1,24 @@
-"""What stands in for the real world: a virtual clock, requests, and tiers that hold no data."""
+"""What stands in for the real world: a virtual clock, requests, and tier I/O that takes time."""
 
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from lorakeet_cli.simulator.scenario import Profile
+from lorakeet_cli.simulator.tier_io import MODEL_IDENTITY, FakeHardware
 from lorakeet_cli.traffic.traces import Request
 from lorakeet_core.names import DEFAULT_NAMESPACE
 from lorakeet_core.protocol.block_keys import RevisionId, root_key
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
-from lorakeet_node_agent.kv.file_format import Contents, FoundFile, Header
-from lorakeet_node_agent.kv.io import HostBlock, Task
-from lorakeet_node_agent.kv.options import DiskOptions
+from lorakeet_node_agent.kv.tasks import Task
 
-MODEL_IDENTITY = "model"
 TENANT = DEFAULT_NAMESPACE
 # As with a real chat, nobody is told how long the reply will be.
 OPEN_ENDED = SamplingParams(2**30, stop_tokens=(-1,))
 _FIRST_REPLY_TOKEN = 2**31
-
-_NO_DATA = memoryview(b"")
 
 
 class Clock:
@@ -70,74 +66,6 @@ class SimulatedRequest:
         return EngineRequest(
             str(self.number), prompt, OPEN_ENDED, root, None, self.revision, TENANT
         )
-
-
-class FakeSlab:
-    def view(self, index: int) -> memoryview:
-        return _NO_DATA
-
-    def close(self) -> None:
-        """Do nothing, since the slab has no memory."""
-
-
-class FakeDisk:
-    def __init__(self, on_move: Callable[[int], None]) -> None:
-        self._on_move = on_move
-
-    def open(self) -> Contents:
-        return Contents()
-
-    def write(
-        self, header: Header, blocks: Sequence[memoryview], budget_state: bytes | None
-    ) -> Header:
-        self._on_move(len(blocks))
-        return header
-
-    def read(self, header: Header, first: int, blocks: Sequence[memoryview]) -> int:
-        self._on_move(len(blocks))
-        return len(blocks)
-
-    def delete(self, file: FoundFile | Header) -> None:
-        """Do nothing, since the disk has no files."""
-
-    def save_metadata(self, last_used: Mapping[str, float], budget_state: bytes) -> None: ...
-
-    def set_ttl(self, ttl: float) -> None: ...
-
-
-class FakeHardware:
-    """All of a `TierIO` but its clock and workers. Every block that is asked for is intact."""
-
-    model_identity = "model"
-
-    def __init__(self, block_bytes: int) -> None:
-        self.block_bytes = block_bytes
-        self.free = 2**62
-
-    def note_move(self, tier: str, blocks: int) -> None:
-        """Record that blocks have gone to or from a tier."""
-
-    def free_memory(self) -> int:
-        return self.free
-
-    def disk(self, options: DiskOptions) -> FakeDisk:
-        return FakeDisk(lambda blocks: self.note_move(options.name, blocks))
-
-    def new_slab(self, blocks: int) -> FakeSlab:
-        return FakeSlab()
-
-    def buffer(self, blocks: int) -> Sequence[HostBlock]:
-        slab = self.new_slab(blocks)
-        return [HostBlock(slab, index) for index in range(blocks)]
-
-    def copy_out(self, blocks: Sequence[int], hosts: Sequence[HostBlock]) -> None:
-        self.note_move("ram", len(blocks))
-
-    def copy_in(self, hosts: Sequence[HostBlock], blocks: Sequence[int]) -> None:
-        self.note_move("ram", len(blocks))
-
-    def copy_within(self, sources: Sequence[HostBlock], targets: Sequence[HostBlock]) -> None:
-        self.note_move("ram", len(sources))
 
 
 class TimedTierIO(FakeHardware):

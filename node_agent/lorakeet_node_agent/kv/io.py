@@ -6,9 +6,7 @@ from typing import Protocol
 from lorakeet_node_agent.kv.file_format import Contents, FoundFile, Header
 from lorakeet_node_agent.kv.host_pool import HostBlock, Slab
 from lorakeet_node_agent.kv.options import DiskOptions
-from lorakeet_node_agent.kv.tasks import Executor, Task
-
-__all__ = ["BlockCopier", "Disk", "FolderTaken", "HostBlock", "Task", "TierIO"]
+from lorakeet_node_agent.kv.tasks import Executor
 
 
 class FolderTaken(OSError):

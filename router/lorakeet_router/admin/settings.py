@@ -22,7 +22,7 @@ from lorakeet_core.protocol.desired_state import OverrideRequest, OverrideRespon
 from lorakeet_core.types import Json
 from lorakeet_router.fleet.fleet import Fleet
 
-# These two must add up to less than CHANGE_PATIENCE_MS in ui/api.js.
+# These two must add up to less than CHANGE_TIMEOUT_MS in ui/api.js.
 OPERATOR_SECONDS = 25.0
 CATALOG_SECONDS = 5.0
 MAX_CHANGES = 100

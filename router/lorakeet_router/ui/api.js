@@ -3,9 +3,9 @@
 import { sentence } from "./format.js";
 import { askForToken, token } from "./token.js";
 
-const PATIENCE_MS = 10_000;
+const TIMEOUT_MS = 10_000;
 // The router may wait 30 s for the operator, and its answer says more than a timeout would.
-const CHANGE_PATIENCE_MS = 40_000;
+const CHANGE_TIMEOUT_MS = 40_000;
 
 /** The router answered, and said no. */
 export class Refusal extends Error {
@@ -28,7 +28,7 @@ export async function call(path, { method = "GET", body, headers, signal } = {})
       method,
       body: body && JSON.stringify(body),
       cache: "no-store",
-      signal: signal ?? AbortSignal.timeout(method === "PATCH" ? CHANGE_PATIENCE_MS : PATIENCE_MS),
+      signal: signal ?? AbortSignal.timeout(method === "PATCH" ? CHANGE_TIMEOUT_MS : TIMEOUT_MS),
       headers: {
         ...headers,
         ...(body && { "content-type": "application/json" }),

@@ -1,4 +1,4 @@
-"""Judges a history. docs/internals/soak.md gives each rule in words."""
+"""Judges a history. The README beside this file gives each rule in words."""
 
 import math
 import statistics

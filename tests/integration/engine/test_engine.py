@@ -21,7 +21,7 @@ from lorakeet_node_agent.engines.native.model_runner import ModelRunner
 from lorakeet_node_agent.model.config import read_model_config
 from lorakeet_node_agent.model.peft.adapter import read_peft
 from support.engines import run_engine
-from support.machines import device_only
+from support.fake_tier_io import device_only
 from support.models import BLOCK_BYTES, make_adapter, random_prompt
 
 SLOTS = {None: None, "a": 0, "b": 1, "c": 2, "d": 3}
@@ -243,5 +243,6 @@ def test_engine_and_pool_import_without_the_web_stack():
 import sys
 sys.modules.update(dict.fromkeys(["aiohttp", "fastapi", "pydantic", "redis", "transformers"]))
 import lorakeet_node_agent.engines.native.engine, lorakeet_node_agent.adapters.pool
+import support.fake_tier_io
 """
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests").returncode == 0

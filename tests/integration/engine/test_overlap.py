@@ -14,7 +14,7 @@ from lorakeet_node_agent.engines.native.kv_copier import KvCopier
 from lorakeet_node_agent.engines.native.model_runner import ModelRunner
 from lorakeet_node_agent.engines.native.pipeline import Pipeline
 from lorakeet_node_agent.engines.step_timer import StepTimer
-from support.machines import device_only
+from support.fake_tier_io import device_only
 
 BLOCKS, VOCABULARY, OVERFLOWS = 9, 40, 39
 

@@ -21,7 +21,7 @@ from lorakeet_node_agent.kv.cache import TieredKVCache
 from lorakeet_node_agent.kv.disk.directory import Folder
 from lorakeet_node_agent.kv.disk.tier import BUDGET_STATE_BYTES
 from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
-from support.machines import START, PaperTierIO
+from support.fake_tier_io import START, PaperTierIO
 
 BLOCKS, BLOCK_BYTES, PAGE = 14, 96, 4096
 OWNERS = [None, RevisionId("a/a", "1"), RevisionId("a/b", "1")]

@@ -15,7 +15,7 @@ from lorakeet_node_agent.engines.step_timer import StepTimer
 from lorakeet_node_agent.kv.cache import TieredKVCache
 from lorakeet_node_agent.kv.options import RamOptions, TierOptions
 from lorakeet_node_agent.stats import WAITS, seconds_by_wait
-from support.machines import PaperTierIO
+from support.fake_tier_io import PaperTierIO
 from support.waiting import until
 
 JUMP = 200

@@ -187,5 +187,5 @@ def test_no_line_makes_permanent_what_would_cut_the_context(size, is_safe):
 
 def test_the_page_waits_for_a_change_longer_than_the_router_does():
     script = (files("lorakeet_router") / "ui/api.js").read_text()
-    timeout = int(re.search(r"CHANGE_PATIENCE_MS = ([\d_]+)", script)[1]) / 1000
+    timeout = int(re.search(r"CHANGE_TIMEOUT_MS = ([\d_]+)", script)[1]) / 1000
     assert timeout > settings.OPERATOR_SECONDS + settings.CATALOG_SECONDS

@@ -14,7 +14,7 @@ from lorakeet_node_agent.engines.native.device import DeviceEvent, wait_for_own_
 from lorakeet_node_agent.engines.native.host_memory import HugePages, pin, unpin
 from lorakeet_node_agent.engines.native.model_runner import Step
 from lorakeet_node_agent.engines.threads import prepare_side_thread
-from lorakeet_node_agent.kv.io import HostBlock
+from lorakeet_node_agent.kv.host_pool import HostBlock
 from lorakeet_node_agent.kv.options import aligned
 
 

@@ -20,7 +20,7 @@ from lorakeet_node_agent.engines.native.device import wait_for_own_stream
 from lorakeet_node_agent.engines.native.model_runner import ModelRunner, Step
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Scheduler, Sequence
 from lorakeet_node_agent.engines.step_timer import StepTimer
-from lorakeet_node_agent.kv.io import Task
+from lorakeet_node_agent.kv.tasks import Task
 from lorakeet_node_agent.model.out_of_memory import is_out_of_memory
 from lorakeet_node_agent.stats import EngineTimings
 

@@ -12,7 +12,7 @@ from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.admission.ticket import Ticket
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.watchdog import HANG_SECONDS, Watchdog
-from support.machines import device_only, step
+from support.fake_tier_io import device_only, step
 
 
 def ticket(tenant, tokens=100, arrived=0.0, revision=None):

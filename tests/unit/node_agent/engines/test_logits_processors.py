@@ -18,7 +18,7 @@ from lorakeet_node_agent.engines.native.model_runner import ModelRunner
 from lorakeet_node_agent.engines.native.pipeline import Pipeline
 from lorakeet_node_agent.engines.native.sampler import sample
 from lorakeet_node_agent.engines.step_timer import StepTimer
-from support.machines import device_only
+from support.fake_tier_io import device_only
 from support.tensor_operations import TensorOperations
 
 # The second is that of an adapter which adds tokens.

@@ -13,7 +13,7 @@ from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.scheduler import OVERTAKE_FACTOR
 from lorakeet_node_agent.kv.block_allocator import BlockAllocator
 from lorakeet_node_agent.kv.eviction import BlockUse, EvictionPolicy
-from support.machines import device_only, step
+from support.fake_tier_io import device_only, step
 
 BLOCKS, STEP_TOKENS = 7, 24
 

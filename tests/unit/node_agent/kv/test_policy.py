@@ -8,7 +8,7 @@ from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.runtime.free_memory import free_memory
 from lorakeet_node_agent.kv import eviction
 from lorakeet_node_agent.kv.disk.write_budget import DAY, WriteBudget
-from support.machines import START
+from support.fake_tier_io import START
 from support.paper_tiers import BLOCK, conversation, held, tiers
 
 FAVOURED = RevisionId("team/favoured", "1")

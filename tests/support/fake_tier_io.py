@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from lorakeet_cli.simulator.fakes import FakeHardware
+from lorakeet_cli.simulator.tier_io import FakeHardware
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_node_agent.engines.native.scheduler import Scheduler
 from lorakeet_node_agent.kv.cache import TieredKVCache
