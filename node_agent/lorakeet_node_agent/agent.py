@@ -71,7 +71,7 @@ class Agent:
         self.pool: AdapterPool = AdapterPool(
             engine, loader, admission, settings.pin_limit, self._adapters_changed
         )
-        checker = TokenizerChecker(tokenizer, state_dir / "tokenizers")
+        checker = TokenizerChecker(tokenizer, state_dir / "tokenizers", crash_log)
         self.tokenizers = RevisionTokenizers(checker, self.pool, loader)
 
         # Routers send requests, and follow the state stream with the operator.

@@ -94,7 +94,9 @@ class TokenizerReport:
 class TokenizerChecker:
     """Checks tokenizer files in worker processes, and caches the results in a folder."""
 
-    def __init__(self, base: BaseTokenizer, folder: Path) -> None:
+    def __init__(
+        self, base: BaseTokenizer, folder: Path, crash_log: CrashLog | None = None
+    ) -> None:
         shutil.rmtree(folder, ignore_errors=True)  # What it holds depends on the base model.
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
@@ -105,7 +107,7 @@ class TokenizerChecker:
         self._read_at: dict[str, float] = {}
         self._turns = KeyedSerialExecutor()
         self._writes_under_way = 0
-        self.crash_log: CrashLog | None = None
+        self.crash_log = crash_log
         """The agent's record of what is being read, so that files which kill it are found out."""
 
     def has(self, report: TokenizerReport) -> bool:
@@ -218,7 +220,6 @@ class RevisionTokenizers:
 
     def __init__(self, checker: TokenizerChecker, pool: AdapterPool, loader: AdapterLoader) -> None:
         self.checker = checker
-        checker.crash_log = loader.crash_log
         self._pool = pool
         self._loader = loader
         self._reports: dict[str, TokenizerReport] = {}

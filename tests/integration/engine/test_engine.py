@@ -23,6 +23,7 @@ from lorakeet_node_agent.model.peft.adapter import read_peft
 from support.engines import run_engine
 from support.fake_tier_io import device_only
 from support.models import BLOCK_BYTES, make_adapter, random_prompt
+from support.paths import ROOT
 
 SLOTS = {None: None, "a": 0, "b": 1, "c": 2, "d": 3}
 WAYS = {
