@@ -93,7 +93,7 @@ def _decode_frame(kind: Any, frame: bytearray) -> Any:
         raise ProtocolMismatch(f"it speaks protocol {frame[1]}, not {PROTOCOL_VERSION}")
     try:
         return _decoder(kind).decode(frame[2:])
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise ProtocolError(f"bad {kind.__name__}: {error}") from None
 
 

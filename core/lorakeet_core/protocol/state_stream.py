@@ -31,6 +31,10 @@ class AgentInfo:
     runs_short_first: bool = False
     """Whether the engine lets a short prompt pass long ones."""
     fatal_files: FatalFiles = ()
+    # Protocol 1 reads a missing flag as false, and a peer would then use the wrong tokenizer or
+    # drop an adapter's history. Nothing here reads these two, and they go with that version.
+    serves_own_tokenizers: bool = True
+    keeps_history: bool = True
 
 
 @dataclass(frozen=True)

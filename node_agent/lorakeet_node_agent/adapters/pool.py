@@ -207,7 +207,7 @@ class AdapterPool:
     async def _until_admitted(self, ticket: Ticket) -> int | None:
         self._admissions[ticket] = asyncio.get_running_loop().create_future()
         self._refuse_unloadable([ticket])
-        # A pass costs as much as the queue is long, so a flood's arrivals leave it to the timer.
+        # A pass scans the whole queue, so a backlogged tenant's requests wait for the timer.
         if ticket.owner not in self.admission.backlogged:
             self._advance()
         if isinstance(outcome := await self._admissions[ticket], Unavailable):

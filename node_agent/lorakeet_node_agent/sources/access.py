@@ -93,7 +93,7 @@ class SourceAccess:
                     async with new_session() as session:
                         yield await self._web_source(session, location)
                 else:
-                    yield await self._file_source(location)
+                    yield await self._folder_or_bucket_source(location)
         except TimeoutError:
             message = f"its source was not read within {READ_SECONDS / 60:.0f} minutes"
             raise AdapterRefused("SourceUnavailable", message) from None
@@ -131,7 +131,7 @@ class SourceAccess:
         source = BucketSource(archive.bucket, archive.uri_of(revision), self.policy.max_size)
         await source.copy(await source.list_files(), draft)
 
-    async def _file_source(self, location: SourceLocation) -> SourceReader:
+    async def _folder_or_bucket_source(self, location: SourceLocation) -> SourceReader:
         if (path := local_path(location.uri)) is not None:
             return FolderSource(Path(path), location.prefixes, self.policy.max_size)
         if not location.uri.startswith(S3):

@@ -60,7 +60,7 @@ class Topology:
         nodes = Counter(map(self.node.get, agents))
         return max(agents, key=lambda agent: (zones[self.zone[agent]], nodes[self.node[agent]]))
 
-    def furthest(self, candidates: Iterable[str], others: Collection[str]) -> str | None:
+    def least_overlapping(self, candidates: Iterable[str], others: Collection[str]) -> str | None:
         """Return the first candidate that overlaps least with the others and is not among them."""
         zones = Counter(map(self.zone.get, others))
         nodes = Counter(map(self.node.get, others))

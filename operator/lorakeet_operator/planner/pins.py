@@ -52,7 +52,9 @@ class PinScheduler:
             else:
                 self._rescore(agent)
         while len(agents) < allowed and self._open:
-            if (chosen := self._topology.furthest(self._open_to(claim), agents)) is not None:
+            if (
+                chosen := self._topology.least_overlapping(self._open_to(claim), agents)
+            ) is not None:
                 self._grant(claim, chosen)
             elif not self._make_room(claim):
                 break
@@ -64,7 +66,7 @@ class PinScheduler:
             self._winners[claim.name] = claim
 
     def _rescore(self, agent: str) -> None:
-        """Score an agent. The emptiest is best, and of full ones that with the weakest pin."""
+        """Score an agent. The emptiest is best, then the one whose weakest pin ranks lowest."""
         incumbents = self._incumbents[agent]
         room = self._limits[agent] - len(self._granted[agent])
         if room <= 0:
@@ -95,7 +97,7 @@ class PinScheduler:
             if overlap == (0, 0):
                 return
             free = takewhile(lambda agent: self._open[agent][0] == 0, self._open_to(claim))
-            better = self._topology.furthest(free, others)
+            better = self._topology.least_overlapping(free, others)
             if better is None or self._topology.overlap(better, others) >= overlap:
                 return
             self._move(claim, crowded, better)
@@ -110,7 +112,7 @@ class PinScheduler:
             moves = []
             for other in self._granted[full]:
                 rest = [agent for agent in self.agents_of[other.name] if agent != full]
-                if roomy := self._topology.furthest(self._open_to(other), rest):
+                if roomy := self._topology.least_overlapping(self._open_to(other), rest):
                     moves.append((overlap(roomy, rest) <= overlap(full, rest), other, roomy))
             if moves:
                 _, other, roomy = max(moves, key=lambda move: (move[0], move[1].rank))
@@ -120,12 +122,14 @@ class PinScheduler:
 
     def _rebalance(self) -> None:
         """Even out the pins, or a rolling upgrade would leave its last agent with none."""
-        # Nothing may move to these zones from these donors. Unequal zones have many such pairs.
+        # These (zone, donor) pairs have no legal move. Unequal zones have many such pairs.
         stuck: set[tuple[str, str]] = set()
-        while sum(self._take_one(agent, stuck) for agent in sorted(self._open, key=self._load)):
+        while sum(
+            self._move_one_pin_to(agent, stuck) for agent in sorted(self._open, key=self._load)
+        ):
             pass
 
-    def _take_one(self, agent: str, stuck: set[tuple[str, str]]) -> bool:
+    def _move_one_pin_to(self, agent: str, stuck: set[tuple[str, str]]) -> bool:
         zone = self._topology.zone[agent]
         for donor in sorted(self._granted, key=self._load, reverse=True):
             if self._load(donor) - self._load(agent) < 2:

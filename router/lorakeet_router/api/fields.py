@@ -119,7 +119,7 @@ class Body(Fields):
 
 def _is_neutral(key: str, value: object) -> bool:
     neutral = _NEUTRAL_VALUES.get(key)
-    # `logprobs: 0` asks for the chosen token's, though in Python it equals False.
+    # `logprobs: 0` asks for the chosen token's log-probability, though in Python it equals False.
     return value == neutral and isinstance(value, bool) == isinstance(neutral, bool)
 
 

@@ -56,7 +56,7 @@ class InferenceJob:
     """This and the next field describe the agent that the job was last sent to."""
     model_identity: str = ""
     generated: list[int] = field(default_factory=list)
-    pauses: int = 0
+    agent_waits: int = 0
     _keys: dict[str, list[bytes]] = field(default_factory=dict)
 
     def sibling(self, number: int) -> "InferenceJob":
@@ -68,7 +68,7 @@ class InferenceJob:
             is_recorded=False,
             preferred_agent=self.agent,
             generated=[],
-            pauses=0,
+            agent_waits=0,
         )
 
     def fits(self, agent: AgentInfo) -> bool:
@@ -118,7 +118,7 @@ class Dispatcher:
         self._suspects.admit(suspect, len(pool.open))
         while True:
             if suspect.strikes:
-                # Otherwise all would have their turns while no agent is up, and then go together.
+                # Wait for an agent first, or all suspects would be retried at once.
                 await self._untried_agents(job, failed)
                 await self._suspects.wait_turn(suspect)
             agents = await self._untried_agents(job, failed)
@@ -147,7 +147,7 @@ class Dispatcher:
                 if len(job.generated) >= proven_at and now - attempt.sent >= STEADY_SECONDS:
                     failed.clear()
                     attempts = 0
-                    job.pauses = 0
+                    job.agent_waits = 0
                 attempt.failure = str(error)
                 if isinstance(error, AgentLost):
                     call.agent.note_lost_call(now)
@@ -155,7 +155,7 @@ class Dispatcher:
                         raise verdict from None
                     error = Unavailable(str(error))
                 failed[call.agent] = error
-                # An agent with no desired state yet is idle, so it is picked first to no purpose.
+                # A new agent looks idle but knows no revisions, so that attempt does not count.
                 if not isinstance(error, UnknownRevision):
                     attempts += 1
                 if not error.retryable or attempts == MAX_ATTEMPTS:
@@ -172,9 +172,9 @@ class Dispatcher:
         for pause in (0, LOSS_NOTICE_SECONDS):
             if pause:
                 await asyncio.sleep(pause)
-                job.pauses += 1
+                job.agent_waits += 1
                 for agent, error in list(failed.items()):
-                    if isinstance(error, UnknownRevision) and job.pauses <= MAX_SYNC_WAITS:
+                    if isinstance(error, UnknownRevision) and job.agent_waits <= MAX_SYNC_WAITS:
                         del failed[agent]
             up = await self._fleet.wait_for_agents(job.target.pool)
             if agents := [a for a in up if a not in failed and job.fits(a.state.info)]:

@@ -58,11 +58,14 @@ class RequestObserver:
             self.spans.begin(record, headers)
 
     def end(self, record: RequestRecord) -> None:
+        failure = None
         for observe in self._on_end:
             try:
                 observe(record)
-            except Exception:  # A fault in one must not keep the request from the others.
-                log.exception("the request %s could not be counted", record.id)
+            except Exception as error:  # A fault in one must not keep the request from the others.
+                failure = failure or error
+        if failure:
+            log.error("the request %s could not be counted", record.id, exc_info=failure)
 
     def export_counter(self, name: str, text: str, read: Callable[[], float]) -> None:
         """Export a count that another part of the router keeps."""

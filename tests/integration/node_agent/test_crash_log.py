@@ -105,7 +105,7 @@ async def test_a_tokenizer_that_killed_agents_is_read_again_when_its_refusal_lap
     folder = tmp_path / "sources" / "a"
     (folder / "generation_config.json").write_text('{"eos_token_id": 10}')
     revision = replace(known["a"], id=replace(known["a"].id, digest=revision_digest(folder)))
-    fatal_files = ((registry._identify(folder), time.time() + 60),)
+    fatal_files = ((registry._digest_of_files(folder), time.time() + 60),)
     async with start() as one:
         await one.desire(revision, fatal_files=fatal_files)
         with pytest.raises(ModelNotReady, match="died twice"):

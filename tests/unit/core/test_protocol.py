@@ -15,7 +15,7 @@ from lorakeet_core.protocol.codec import (
     encode,
 )
 from lorakeet_core.protocol.common import Stamp
-from lorakeet_core.protocol.generate import Output, Timings
+from lorakeet_core.protocol.generate import LogitsParams, Output, SamplingParams, Timings
 from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, RevisionState, StateUpdate
 from lorakeet_core.storage.state_files import load_state, write_state
 
@@ -53,6 +53,13 @@ def test_a_field_may_be_added_or_left_out():
 def test_another_version_is_refused(version):
     with pytest.raises(errors.ProtocolMismatch, match=f"speaks protocol {version}"):
         decode(Output, msgpack.packb([version, {}]))
+
+
+def test_names_whose_absence_would_change_a_reply_stay_in_protocol_1():
+    version, info = msgpack.unpackb(encode(INFO))
+    assert version == 1 and info["serves_own_tokenizers"] and info["keeps_history"]
+    _, sampling = msgpack.unpackb(encode(SamplingParams(1, logits_params=LogitsParams(min_p=0.5))))
+    assert sampling["steering"]["min_p"] == 0.5
 
 
 def test_text_that_is_not_unicode_is_escaped():

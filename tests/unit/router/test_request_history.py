@@ -124,7 +124,7 @@ def test_a_record_that_cannot_be_counted_takes_no_other_with_it(caplog):
         observer.end(record)
     found = observer.history.answer(HistoryQuery(traffic_since=0, request_id=good.id))
     assert found.explanation and found.traffic and not observer.history._records._running
-    assert set(caplog.messages) == {f"the request {bad.id} could not be counted"}
+    assert caplog.messages == [f"the request {bad.id} could not be counted"]
 
 
 def test_percentiles_of_several_routers_are_those_of_all_their_requests():

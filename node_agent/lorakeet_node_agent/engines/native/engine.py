@@ -281,7 +281,7 @@ def _no_room_for_adapter() -> SourceFault:
 
 
 def _round_size(blocks: int, block_bytes: int) -> int:
-    """Return the roundest size of this many blocks, so a user who types it in is not over it."""
+    """Return a round size in bytes that gives exactly this many blocks, for users to type."""
     too_little = blocks * block_bytes - 1
     most = (blocks + 1) * block_bytes - 1
     shift = (too_little ^ most).bit_length() - 1

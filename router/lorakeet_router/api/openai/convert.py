@@ -34,6 +34,7 @@ MAX_COUNTED_TOKENS = 2**18
 # Work on more than these is done off the event loop.
 _INLINE_IDS = 16_384
 _INLINE_VARIABLE_BYTES = 4096
+# A request that sets none of these skips `_logits_params`, so list every field that it reads.
 _LOGITS_PARAMS_FIELDS = {
     *("logit_bias", "repetition_penalty", "presence_penalty", "frequency_penalty", "min_p"),
     *("min_tokens", "logprobs", "logprob_count"),
@@ -216,15 +217,15 @@ class Converter:
         if biases:
             self._check_id(max(biases), "logit_bias")
         logits_params = LogitsParams(
-            tuple(biases.items()),
-            body.repetition_penalty,
-            body.presence_penalty,
-            body.frequency_penalty,
-            body.min_p,
+            logit_bias=tuple(biases.items()),
+            repetition_penalty=body.repetition_penalty,
+            presence_penalty=body.presence_penalty,
+            frequency_penalty=body.frequency_penalty,
+            min_p=body.min_p,
             # A grammar must end somewhere, so `ignore_eos` only puts the end token off.
-            max_tokens if grammar and body.ignore_eos else body.min_tokens,
-            body.logprob_count,
-            grammar,
+            min_tokens=max_tokens if grammar and body.ignore_eos else body.min_tokens,
+            logprobs=body.logprob_count,
+            grammar=grammar,
         )
         return None if logits_params == _NO_LOGITS_PARAMS else logits_params
 

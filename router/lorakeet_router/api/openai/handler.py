@@ -141,13 +141,13 @@ class GenerationHandler:
                 exchange.interrupt(Unavailable(_SHUTTING_DOWN))
 
     def _tick(self) -> None:
-        # In `run`, this loop's variable would keep the last request alive.
+        # This is a separate function so that the loop variable does not keep a request alive.
         for exchange in self._exchanges:
             exchange.tick(TICK_SECONDS)
 
 
 async def _send_error(error: RequestError, exchange: Exchange, record: RequestRecord) -> None:
-    # In the caller's frame, which the error's traceback holds, this would form a reference cycle.
+    # This is a separate function to avoid a reference cycle through the error's traceback.
     shown = as_shown_to(record.caller, record.target, error)
     record.note_error(error, shown)
     await exchange.send_error(shown)

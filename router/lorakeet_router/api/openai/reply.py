@@ -82,7 +82,7 @@ class Reply:
         return self._builder.whole(choices, usage)
 
     async def _run_choices(self, on_tokens: Callable[[int], None]) -> None:
-        """Run each prompt's first choice, and from its first token the others, where its KV is.
+        """Run each prompt's first choice. After its first token, run the others on its agent.
 
         Later prompts wait for the first one too, so that the record and headers tell of one call.
         """
@@ -99,7 +99,7 @@ class Reply:
             async with room:
                 await self._run_choice(index, job, on_tokens, None if number else prefilled[prompt])
 
-        # A TaskGroup would cancel this task, which the exchange would mistake for its own doing.
+        # A TaskGroup cancels its parent, which `Exchange` would take for its own interrupt.
         tasks = [asyncio.create_task(run(index)) for index in range(len(self._jobs) * self._n)]
         try:
             await asyncio.gather(*tasks)
