@@ -34,9 +34,17 @@ from figures import machine, ratios, report
 from support.cluster import Cluster, adapter_yaml, suspended
 from support.models import CORPUS, SMOLLM, load_base, make_adapter, random_prompt
 
-VOCABULARY, SPARE_ROWS = 49_152, 128
-DISTINCT, CLIENTS, TOKENS_OUT, ROUNDS, SMALL_ROUNDS = 100, 8, 4, 12, 3
-REGISTERED, IN_USE, BATCH, REGISTERED_ROUNDS = 2000, 5, 15, 31
+VOCABULARY = 49_152
+SPARE_ROWS = 128
+DISTINCT = 100
+CLIENTS = 8
+TOKENS_OUT = 4
+ROUNDS = 12
+SMALL_ROUNDS = 3
+REGISTERED = 2000
+IN_USE = 5
+BATCH = 15
+REGISTERED_ROUNDS = 31
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 WORDS = " ".join(CORPUS[:2]).split()
 
@@ -74,7 +82,8 @@ def give_tokenizer(model, folder, index, *, own_vocabulary):
 
 def first_tokens(cluster, seed):
     """Each adapter is called once, in an order and with prompts that follow from the seed."""
-    rng, salt = random.Random(seed), str(time.time_ns())
+    rng = random.Random(seed)
+    salt = str(time.time_ns())
     calls = [
         (f"a{n}", " ".join(rng.choices(WORDS, k=8))) for n in rng.sample(range(DISTINCT), DISTINCT)
     ]
@@ -106,7 +115,8 @@ def against_shared(cluster, file, sources, label, rounds):
         return first_tokens(cluster, seed)
 
     run("adapter", "warm-up")
-    loads, times = cluster.metric("tokenizer_loads_total"), {"adapter": [], "base": []}
+    loads = cluster.metric("tokenizer_loads_total")
+    times = {"adapter": [], "base": []}
     for round_ in range(rounds):
         for whose in list(times)[:: 1 if round_ % 2 else -1]:
             times[whose].append(run(whose, round_))

@@ -14,7 +14,8 @@ from workload import LONG_PROMPT, REQUESTS, TOKENS_IN, Reply, new_request
 
 # The KV holds both sides' sequences with little to spare, so that a few more prompts fill it.
 SETTINGS = [f"slots={REQUESTS}", "kv.device.size=512Mi", "kv.ram.enabled=false"]
-FILLING_PROMPTS, ALLOWANCE = 4, 500e6
+FILLING_PROMPTS = 4
+ALLOWANCE = 500e6
 
 
 def speed_together(replies: list[Reply], count: int) -> float:
@@ -45,14 +46,16 @@ def measure(model: Path, adapters: dict[str, Path], settings: list[str], rounds:
                 )
         fillers = list(adapters)[:FILLING_PROMPTS]
         ours.generate([new_request(name, f"long {name}", LONG_PROMPT, 4) for name in fillers])
-        peak, (kv_held, kv_size) = ours.peak_memory(), ours.kv_bytes()
+        peak = ours.peak_memory()
+        (kv_held, kv_size) = ours.kv_bytes()
 
     print(f"Lorakeet decoding {len(adapters)} sequences after {TOKENS_IN} tokens, on")
     for side, values in speeds.items():
         report(side, values, "tok/s")
     report("ratio", ratios(*speeds.values()), "x")
 
-    weights, adapted = _weight_bytes(model), sum(map(_weight_bytes, adapters.values()))
+    weights = _weight_bytes(model)
+    adapted = sum(map(_weight_bytes, adapters.values()))
     bound = weights + kv_size + adapted + ALLOWANCE
     print(
         f"The agent's peak resident memory, with its KV {kv_held / kv_size:.0%} full\n"

@@ -12,7 +12,9 @@ from lorakeet_cli.host import usable_cores
 
 
 def report(label: str, values: Sequence[float], unit: str) -> None:
-    median, low, high = statistics.median(values), min(values), max(values)
+    median = statistics.median(values)
+    low = min(values)
+    high = max(values)
     print(
         f"  {label:<24}{_short(median):>8} {unit:<6} ({_short(low)} to {_short(high)})", flush=True
     )
@@ -21,7 +23,8 @@ def report(label: str, values: Sequence[float], unit: str) -> None:
 def report_mean(ratios: Sequence[float]) -> None:
     """Of many noisy rounds, where the range says little about the mean."""
     if len(logs := list(map(math.log, ratios))) > 1:
-        mean, error = statistics.fmean(logs), statistics.stdev(logs) / math.sqrt(len(logs))
+        mean = statistics.fmean(logs)
+        error = statistics.stdev(logs) / math.sqrt(len(logs))
         print(f"  {'geometric mean':<24}{math.exp(mean):8.3f} ± {error:.3f} (standard error)")
 
 

@@ -39,11 +39,15 @@ from support.cluster import LORAKEET
 from support.models import SMOLLM
 from workload import make_adapters
 
-ADAPTERS, KV_BYTES, WARM_UP_TURNS = 50, 96 * 1024**2, 32
+ADAPTERS = 50
+KV_BYTES = 96 * 1024**2
+WARM_UP_TURNS = 32
 CHATS = {"conversations": 16, "turns": 8, "context_tokens": 256, "reply_tokens": 16}
 UNIQUE = {"requests": 12, "rate": 1.0, "context_tokens": 256, "reply_tokens": 8}
 NO_REUSE_FIGURES = [("ttft", "p50"), ("ttft", "p90"), ("tbt", "p50"), ("tpot", "p50")]
-OURS, PEER, PLAIN = "Lorakeet", "vllm-router", "tiers off, least-loaded"
+OURS = "Lorakeet"
+PEER = "vllm-router"
+PLAIN = "tiers off, least-loaded"
 # On a CPU the device is RAM, so a RAM tier would be more memory than the peer has.
 NO_TIERS = [f"kv.device.size={KV_BYTES}", "kv.ram.enabled=false"]
 DISK = [*NO_TIERS, "kv.fast.path={folder}", "kv.fast.size=2Gi", "kv.fast.minTokens=256"]
@@ -70,12 +74,15 @@ def play(fleet: Fleet, trace: Path) -> dict:
 
 class Run:
     def __init__(self, folder: Path, options: argparse.Namespace) -> None:
-        self._folder, self._options, self._model = folder, options, find_model(SMOLLM)
+        self._folder = folder
+        self._options = options
+        self._model = find_model(SMOLLM)
         self._adapters = make_adapters(folder, ADAPTERS)
 
     def chats(self) -> None:
         """Each fleet in turn, started afresh, on the same traces."""
-        options, shape = self._options, CHATS | {"rate": self._options.rate}
+        options = self._options
+        shape = CHATS | {"rate": self._options.rate}
         traces = [
             self._trace("chat", seed, requests=options.requests, **shape)
             for seed in range(options.rounds)
@@ -103,7 +110,8 @@ class Run:
             for seed in range(-1, self._options.short_rounds):  # The first fills the devices.
                 trace = self._trace("unique", seed, **UNIQUE)
                 for name, fleet in both[:: -1 if seed % 2 else 1]:
-                    before, figures = fleet.cpu_seconds(), play(fleet, trace)
+                    before = fleet.cpu_seconds()
+                    figures = play(fleet, trace)
                     if seed >= 0:
                         found["CPU time", name].append(fleet.cpu_seconds() - before)
                         for kind, rank in NO_REUSE_FIGURES:

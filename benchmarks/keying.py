@@ -13,7 +13,9 @@ KEYED_TOKENS = 50_000
 
 
 def plain_chain(tokens: list[int]) -> list[bytes]:
-    data, key, keys = array("I", tokens).tobytes(), bytes(32), []
+    data = array("I", tokens).tobytes()
+    key = bytes(32)
+    keys = []
     for start in range(0, len(data) - 63, 64):
         key = hashlib.sha256(key + data[start : start + 64]).digest()
         keys.append(key)
@@ -22,7 +24,8 @@ def plain_chain(tokens: list[int]) -> list[bytes]:
 
 def measure(rounds: int) -> None:
     tokens = random_prompt(KEYED_TOKENS, 0, VOCABULARY)
-    ours, plain = [], []
+    ours = []
+    plain = []
     for _ in range(rounds):
         ours.append(timeit.timeit(lambda: block_keys(bytes(32), tokens), number=100) * 10)
         plain.append(timeit.timeit(lambda: plain_chain(tokens), number=100) * 10)

@@ -18,8 +18,14 @@ from support.cluster import Cluster, adapter_yaml
 from support.engines import Driver
 from support.models import SMOLLM, make_adapter, random_prompt
 
-VOCABULARY, BLOCK_BYTES = 49_152, 737_280
-USERS, AT_ONCE, TURNS, DOCUMENT, QUESTION, ANSWER = 8, 2, 4, 1536, 32, 16
+VOCABULARY = 49_152
+BLOCK_BYTES = 737_280
+USERS = 8
+AT_ONCE = 2
+TURNS = 4
+DOCUMENT = 1536
+QUESTION = 32
+ANSWER = 16
 CONVERSATION_BYTES = (DOCUMENT + TURNS * (QUESTION + ANSWER)) // 16 * BLOCK_BYTES
 LONG_PROMPT = 2048
 NAMES = ["adapter-0", "adapter-1"]
@@ -58,7 +64,8 @@ def chat(cluster, seed, users, document):
 
 
 def compare(sides, labels, rounds, users, document):
-    speeds, same = [[], []], 0
+    speeds = [[], []]
+    same = 0
     for cluster in sides:
         chat(cluster, "warm", AT_ONCE, 64)
     for round_ in range(rounds):

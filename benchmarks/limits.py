@@ -16,7 +16,9 @@ import torch
 
 from lorakeet_cli.host import usable_cores
 
-SIDE, BUFFER_BYTES, TRIES = 2048, 2 * 1024**3, 3
+SIDE = 2048
+BUFFER_BYTES = 2 * 1024**3
+TRIES = 3
 
 Way = Callable[[], float]
 """Returns the operations that it did, or the bytes that it read."""
@@ -48,7 +50,8 @@ class Gauge:
 
     def _ways_to_multiply(self) -> dict[str, Way]:
         rows, weight = torch.rand(2, SIDE, SIDE)
-        out, work = torch.empty(SIDE, SIDE), 2 * SIDE**3
+        out = torch.empty(SIDE, SIDE)
+        work = 2 * SIDE**3
         ways = {"torch.mm": _counted(work, torch.mm, rows, weight, out=out)}
         if torch.backends.mkldnn.is_available():
             packed = torch.ops.mkldnn._reorder_linear_weight(weight, SIDE)
@@ -72,7 +75,8 @@ class Gauge:
 
 def _compile_loops() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_suffix(".c"), f"{folder}/limits.so"
+        source = Path(__file__).with_suffix(".c")
+        library = f"{folder}/limits.so"
         flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
         subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
         loops = ctypes.CDLL(library)

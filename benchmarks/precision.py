@@ -33,7 +33,8 @@ def measure(model: Path, rounds: int) -> None:
     reference = Reference(model, ADAPTER)
     text = reference.tokenizer.backend_tokenizer.encode("".join(topics.values())).ids
     starts = iter(range(0, len(text), 4 * TOKENS_IN))
-    speeds, logits = defaultdict(list), defaultdict(list)
+    speeds = defaultdict(list)
+    logits = defaultdict(list)
     with ExitStack() as stack:
         drivers = {
             way: stack.enter_context(
@@ -55,7 +56,8 @@ def measure(model: Path, rounds: int) -> None:
     for way in WAYS:
         report(way, speeds[way], "tok/s")
         own, expected = map(torch.cat, zip(*logits[way], strict=True))
-        errors, agrees = (own - expected).abs(), own.argmax(-1) == expected.argmax(-1)
+        errors = (own - expected).abs()
+        agrees = own.argmax(-1) == expected.argmax(-1)
         print(
             f"    logits are off by {errors.mean():.2g} on average and {errors.max():.2g} at most; "
             f"{agrees.sum()} of {len(agrees)} tokens are the reference's choice"

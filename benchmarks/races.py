@@ -15,7 +15,8 @@ from race_table import Table
 from roofline import Roofline
 from workload import ADAPTERS, LONG_PROMPT, REQUESTS, TOKENS_IN, TOKENS_OUT, Request, new_request
 
-WARM_UP_TOKENS_IN, WARM_UP_TOKENS_OUT = 32, 4
+WARM_UP_TOKENS_IN = 32
+WARM_UP_TOKENS_OUT = 4
 
 
 class Race(ABC):

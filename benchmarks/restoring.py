@@ -15,7 +15,8 @@ def seconds_to_first_token(driver, prompt):
 
 def empty_the_device(driver):
     """Evict as a prompt that needs the whole device would, without the wait for its prefill."""
-    kv_cache, emptied = driver.engine.kv_cache, []
+    kv_cache = driver.engine.kv_cache
+    emptied = []
 
     def empty():
         blocks = kv_cache.device.acquire([], kv_cache.device.count)
@@ -30,7 +31,8 @@ def empty_the_device(driver):
 
 def seconds_to_restore(driver, prompt, tier):
     """Time from the engine's hearing of the request to its having every block on the device."""
-    before, request = driver.tiers[tier], driver.request(prompt, 1)
+    before = driver.tiers[tier]
+    request = driver.request(prompt, 1)
     started = time.perf_counter()
     driver.engine.expect(request)
     driver.until(lambda: driver.tiers[tier].hit_tokens > before.hit_tokens)
@@ -42,7 +44,10 @@ def seconds_to_restore(driver, prompt, tier):
 
 def disk_bandwidth(driver, prompt, folder, rounds):
     """Compare restoring with a raw read. The folder must hold only the prompt's files."""
-    ours, raw, reader, files = [], [], RawReader(), list(folder.rglob("*.lkv"))
+    ours = []
+    raw = []
+    reader = RawReader()
+    files = list(folder.rglob("*.lkv"))
     gc.freeze()  # As an agent does.
     for _ in range(rounds + 1):
         empty_the_device(driver)

@@ -24,7 +24,10 @@ from support.cluster import Cluster, adapter_yaml
 from support.models import SMOLLM, make_adapter, random_prompt
 from support.s3 import BUCKET, S3Server
 
-UPDATED, OTHERS, PROMPT_TOKENS, TOKENS_OUT = 200, 4, 64, 4
+UPDATED = 200
+OTHERS = 4
+PROMPT_TOKENS = 64
+TOKENS_OUT = 4
 # Until agents have erased what the last update replaced.
 REST_SECONDS = 35
 SETTINGS = {"sources.archiveUri": f"s3://{BUCKET}/archive", "sources.historyLimit": 2}
@@ -34,7 +37,9 @@ class Trainer:
     """Each adapter has another alpha each night, so that all are revisions of their own."""
 
     def __init__(self, s3, original, file):
-        self._s3, self._file, self.night = s3, file, 0
+        self._s3 = s3
+        self._file = file
+        self.night = 0
         self._config = json.loads((original / "adapter_config.json").read_text())
         for index in range(UPDATED):
             s3.upload(f"team/{index}", original)
@@ -71,7 +76,9 @@ def first_token(cluster, model, prompt):
 
 def traffic(cluster, rate, seed, goes_on):
     """Poisson arrivals, which wait for no reply. One seed gives the same times and prompts."""
-    rng, calls, due = random.Random(seed), [], time.monotonic()
+    rng = random.Random(seed)
+    calls = []
+    due = time.monotonic()
     with ThreadPoolExecutor(64) as threads:
         while goes_on(len(calls)):
             due += rng.expovariate(rate)

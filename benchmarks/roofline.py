@@ -18,11 +18,9 @@ from workload import RANK, Request
 class Roofline:
     def __init__(self, model: Path) -> None:
         config = AutoConfig.from_pretrained(model)
-        hidden, inner, layers = (
-            config.hidden_size,
-            config.intermediate_size,
-            config.num_hidden_layers,
-        )
+        hidden = config.hidden_size
+        inner = config.intermediate_size
+        layers = config.num_hidden_layers
         query = config.num_attention_heads * config.head_dim
         key = config.num_key_value_heads * config.head_dim
         shapes = [(hidden, width) for width in (query, key, key, query, inner, inner, inner)]

@@ -43,10 +43,12 @@ from support.models import SMOLLM
 from workload import ADAPTERS, REQUESTS, make_adapters
 
 ROOT = Path(__file__).parents[1]
-VLLM, LLAMA_CPP = Path(".venv/vllm"), Path(".venv/llama.cpp")
+VLLM = Path(".venv/vllm")
+LLAMA_CPP = Path(".venv/llama.cpp")
 PEERS = ["vllm", "llama.cpp", "peft"]
 MEASURES = [*RACES, "adapters", "precision", "limits", "keys"]
-ROUNDS, ROUNDS_ALONE = 3, 7
+ROUNDS = 3
+ROUNDS_ALONE = 7
 # As for llama.cpp: a cache that just holds the batch, and so is soon all committed, and no tier.
 RACE_SETTINGS = ["kv.device.size=256Mi", "kv.ram.enabled=false"]
 
@@ -152,7 +154,8 @@ def main() -> None:
     torch.set_num_threads(usable_cores())
     disable_progress_bar()
     print(f"{machine()}\nMedian (lowest to highest). llama.cpp is in f16, and the rest in float32")
-    wanted, model = set(options.measures), find_model(SMOLLM)
+    wanted = set(options.measures)
+    model = find_model(SMOLLM)
     with tempfile.TemporaryDirectory() as temporary:
         count = REQUESTS if "adapters" in wanted else ADAPTERS if wanted & RACES.keys() else 0
         adapters = make_adapters(Path(temporary), count)

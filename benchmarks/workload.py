@@ -5,8 +5,13 @@ from pathlib import Path
 
 from support.models import SMOLLM, make_adapter, random_prompt
 
-ADAPTERS, RANK, REQUESTS, TOKENS_IN, TOKENS_OUT = 8, 16, 16, 256, 64
-LONG_PROMPT, VOCABULARY = 1024, 49_152
+ADAPTERS = 8
+RANK = 16
+REQUESTS = 16
+TOKENS_IN = 256
+TOKENS_OUT = 64
+LONG_PROMPT = 1024
+VOCABULARY = 49_152
 
 
 @dataclass(frozen=True)

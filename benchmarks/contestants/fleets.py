@@ -12,7 +12,8 @@ from contestants.processes import HOST, ProcessTree, serve
 from support.ports import free_port
 from workload import LONG_PROMPT
 
-AGENTS, SLOTS = 2, 8
+AGENTS = 2
+SLOTS = 8
 VENV = Path(__file__).parents[2] / ".venv"
 
 

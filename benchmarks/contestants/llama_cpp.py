@@ -22,10 +22,13 @@ FLAGS = {
 
 
 class LlamaCpp:
-    name, has_cache = "llama.cpp", True
+    name = "llama.cpp"
+    has_cache = True
 
     def __init__(self, servers: dict[str, tuple[str, ProcessTree]], adapters: list[str]) -> None:
-        self._servers, self._adapters, self._url = servers, adapters, ""
+        self._servers = servers
+        self._adapters = adapters
+        self._url = ""
 
     @contextmanager
     def turn(self, race: str) -> Iterator[None]:

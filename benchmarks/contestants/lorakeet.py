@@ -16,10 +16,12 @@ from workload import Reply, Request
 
 
 class Lorakeet:
-    name, has_cache = "Lorakeet", True
+    name = "Lorakeet"
+    has_cache = True
 
     def __init__(self, cluster: Cluster, tree: ProcessTree) -> None:
-        self.cluster, self.tree = cluster, tree
+        self.cluster = cluster
+        self.tree = tree
 
     @contextmanager
     def turn(self, race: str) -> Iterator[None]:

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 import httpx
 import psutil
 
-HOST, START_SECONDS = "127.0.0.1", 900
+HOST = "127.0.0.1"
+START_SECONDS = 900
 
 
 class ProcessTree:
@@ -60,7 +61,8 @@ def serve(command: list, env: dict[str, str]) -> Iterator[tuple[str, ProcessTree
     """A peer's server, healthy and suspended, and its URL."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
-    url, arguments = f"http://{HOST}:{port}", [*command, "--host", HOST, "--port", port]
+    url = f"http://{HOST}:{port}"
+    arguments = [*command, "--host", HOST, "--port", port]
     with (
         tempfile.TemporaryFile("a+", errors="replace") as log,
         subprocess.Popen(

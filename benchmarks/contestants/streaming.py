@@ -30,7 +30,8 @@ async def _read_all(url: str, bodies: list[str]) -> list[list[tuple[float, bytes
             # Parsing waits until the clock has stopped.
             return [(time.perf_counter() - started, line) async for line in response.content]
 
-    headers, patience = {"Content-Type": "application/json"}, aiohttp.ClientTimeout(total=900)
+    headers = {"Content-Type": "application/json"}
+    patience = aiohttp.ClientTimeout(total=900)
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(
         connector=connector, headers=headers, timeout=patience

@@ -27,12 +27,14 @@ class _Clock(BaseStreamer):
 
 
 class TransformersPeft:
-    name, has_cache = "transformers + PEFT", False
+    name = "transformers + PEFT"
+    has_cache = False
 
     def __init__(self, adapters: dict[str, Path]) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
         # A copy without PEFT's wrappers, which cost time even with no adapter.
-        self._base, wrapped = load_base(SMOLLM), load_base(SMOLLM)
+        self._base = load_base(SMOLLM)
+        wrapped = load_base(SMOLLM)
         for model in (self._base, wrapped):
             model.set_attn_implementation(ATTENTION)
         (first, folder), *others = adapters.items()
@@ -47,12 +49,14 @@ class TransformersPeft:
     def generate(self, requests: list[Request]) -> list[Reply]:
         """The requests must be of one shape."""
         names = [request.adapter for request in requests]
-        model, mixing = self._adapted if any(names) else self._base, {}
+        model = self._adapted if any(names) else self._base
+        mixing = {}
         if len(set(names)) > 1:
             mixing = {"adapter_names": names}
         elif names[0]:
             model.set_adapter(names[0], inference_mode=True)
-        prompts, clock = torch.tensor([request.prompt for request in requests]), _Clock()
+        prompts = torch.tensor([request.prompt for request in requests])
+        clock = _Clock()
         started = time.perf_counter()
         with torch.inference_mode():
             tokens = model.generate(

@@ -27,10 +27,12 @@ ENVIRONMENT = {
 
 
 class Vllm:
-    name, has_cache = "vLLM", True
+    name = "vLLM"
+    has_cache = True
 
     def __init__(self, url: str, tree: ProcessTree) -> None:
-        self._url, self._tree = url, tree
+        self._url = url
+        self._tree = tree
 
     def turn(self, race: str) -> AbstractContextManager[None]:
         return self._tree.running()

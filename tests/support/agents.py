@@ -22,11 +22,13 @@ class Running:
         self.client = client
         self.url = url
         self.watch = AgentWatch(client, self._note_blocks, serving=True)
-        self.blocks, self.landmarks = set(), defaultdict(set)
+        self.blocks = set()
+        self.landmarks = defaultdict(set)
 
     def _note_blocks(self, _, update):
         if update is None:
-            self.blocks, self.landmarks = set(), defaultdict(set)
+            self.blocks = set()
+            self.landmarks = defaultdict(set)
             return
         self.blocks = self.blocks.difference(update.dropped_blocks).union(update.blocks)
         for tier, keys in update.dropped_landmarks.items():
@@ -39,7 +41,8 @@ class Running:
         return next(iter(self.watch.live.values()))
 
     def request(self, known, count=8, **changes):
-        identity, revision = self.agent.info.model_identity, known and known.id
+        identity = self.agent.info.model_identity
+        revision = known and known.id
         request = GenerateRequest(
             "id", "r", identity, revision, "t", None, PROMPT, SamplingParams(count)
         )

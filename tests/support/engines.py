@@ -48,7 +48,8 @@ class Driver:
         asyncio.run(load())
 
     def request(self, prompt, count, slot=None, root=None, revision=None, **sampling):
-        root, sampling = root or f"slot {slot}".encode(), SamplingParams(count, **sampling)
+        root = root or f"slot {slot}".encode()
+        sampling = SamplingParams(count, **sampling)
         return EngineRequest(next(self._ids), prompt, sampling, root, slot, revision)
 
     def flush(self):
@@ -85,7 +86,8 @@ class Driver:
     @contextlib.contextmanager
     def running(self, *, recording=True):
         runner = self.engine.runner
-        sample, forward = runner.sample, runner.forward
+        sample = runner.sample
+        forward = runner.forward
 
         def recording_sample(logits, draws):
             for row, (sampling, _) in zip(logits, draws, strict=True):

@@ -30,7 +30,8 @@ class PaperKVCache:
     """The tiers' own code, serving one conversation at a time. A conversation is a list of keys."""
 
     def __init__(self, device_blocks, options, block_bytes=4096):
-        self.io, self.options = PaperTierIO(block_bytes), options
+        self.io = PaperTierIO(block_bytes)
+        self.options = options
         self.kv_cache = TieredKVCache(device_blocks, options, self.io)
         self.pass_time(0)
 
@@ -40,7 +41,9 @@ class PaperKVCache:
 
     def serve(self, keys, prompt_blocks=None, owner=None):
         """Serve one conversation, and return how many of its blocks were cached."""
-        kv_cache, device, claim = self.kv_cache, self.kv_cache.device, PrefixHold(keys, owner)
+        kv_cache = self.kv_cache
+        device = self.kv_cache.device
+        claim = PrefixHold(keys, owner)
         while kv_cache.restorer.start_restore(claim):
             self.pass_time(0)
         cached = device.match(keys)
@@ -72,14 +75,16 @@ class PaperTierIO(FakeHardware):
         super().__init__(block_bytes)
         self.clock = START
         self.read_seconds = 0
-        self.queues, self.widths = {}, {}
+        self.queues = {}
+        self.widths = {}
         self.finished = deque()
 
     def now(self):
         return self.clock
 
     def workers(self, name, count):
-        self.queues[name], self.widths[name] = deque(), count
+        self.queues[name] = deque()
+        self.widths[name] = count
         return self.queues[name].append
 
     def runnable(self):

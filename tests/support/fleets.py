@@ -24,8 +24,10 @@ def landmarks_of(keys):
 
 class FedPool:
     def __init__(self, names, **routing):
-        self.view, self.routing = PoolView("us", random.Random(0)), Routing(**routing)
-        self.now, self._states = 0.0, {}
+        self.view = PoolView("us", random.Random(0))
+        self.routing = Routing(**routing)
+        self.now = 0.0
+        self._states = {}
         for name in names:
             self.start(name)
 

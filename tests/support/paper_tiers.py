@@ -29,7 +29,8 @@ def tiers(ram=None, device=20, free_floor=0, always_restore=False, queue_blocks=
 
 def held(paper, name, blocks=20):
     """Return how much of a conversation each tier has. It is always a prefix."""
-    kv_cache, counts = paper.kv_cache, {}
+    kv_cache = paper.kv_cache
+    counts = {}
     for tier, find in [
         ("device", kv_cache.device.find),
         *((v.name, v.find) for v in kv_cache.tiers),

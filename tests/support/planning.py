@@ -19,10 +19,15 @@ class World:
     """Adapters and agents. A source's digest is its uri, except for those that `resolve` names."""
 
     def __init__(self, agents="xy"):
-        self.adapters, self.records, self.agents, self.now = {}, {}, {}, 0.0
+        self.adapters = {}
+        self.records = {}
+        self.agents = {}
+        self.now = 0.0
         self.cannot_store = set()
         """Agents that can store nothing, and digests that none can."""
-        self.saved_candidates, self.secrets, self.last = None, {}, Plan({}, {}, {})
+        self.saved_candidates = None
+        self.secrets = {}
+        self.last = Plan({}, {}, {})
         self.overwritten = {}
         """The digest that a uri has now, if not its own."""
         self.configure()

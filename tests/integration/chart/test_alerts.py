@@ -10,10 +10,13 @@ from lorakeet_tools.files import ROOT
 from support.kube.release import CHART
 from support.prometheus import promtool
 
-OURS, MINUTES = "space/ours", 90
-POOL, AGENT = {"pool": "p"}, {"pool": "p", "agent": "a"}
+OURS = "space/ours"
+MINUTES = 90
+POOL = {"pool": "p"}
+AGENT = {"pool": "p", "agent": "a"}
 DISK = AGENT | {"tier": "fast"}
-PIN, KEY = POOL | {"adapter": "t/a", "reason": "Outranked"}, POOL | {"key": "kv.ram.size"}
+PIN = POOL | {"adapter": "t/a", "reason": "Outranked"}
+KEY = POOL | {"key": "kv.ram.size"}
 
 
 def always(value):
@@ -72,7 +75,8 @@ def operators(*values):
     return [*own, *of_routers("adapters", {"state": "ready"}, always(3))]
 
 
-ON, OFF = always(1), always(0)
+ON = always(1)
+OFF = always(0)
 # For each alert: its labels, the cases that fire it, and those that fire none.
 CASES = {
     "PinUnmet": (

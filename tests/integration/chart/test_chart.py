@@ -136,7 +136,8 @@ def test_pools_get_their_gpus_volumes_and_replicas(render):
     default, daemons, third = (pools_of(text)[name]["spec"] for name in EVERYTHING["pools"])
     router = next(d for d in objects_of(text, "Deployment") if "router" in d["metadata"]["name"])
     assert "replicas" not in default | daemons | router["spec"] and third["replicas"] == 0
-    pod, cpu_pod = default["template"]["spec"], daemons["template"]["spec"]
+    pod = default["template"]["spec"]
+    cpu_pod = daemons["template"]["spec"]
     assert pod["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 1}
     assert [t["key"] for t in pod["tolerations"]] == ["spot", "nvidia.com/gpu"]
     assert pod["nodeSelector"] == {"gpu": "true"}

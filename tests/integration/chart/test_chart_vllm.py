@@ -205,7 +205,8 @@ def test_the_probe_follows_vllms_health_and_ignores_proxies(objects):
     assert vllm["startupProbe"]["exec"] == vllm["livenessProbe"]["exec"]
     program, *arguments = vllm["livenessProbe"]["exec"]["command"]
     assert program == "python3" and "http://127.0.0.1:8200/health" in arguments[-1]
-    statuses, paths = [200, 503], []
+    statuses = [200, 503]
+    paths = []
 
     class Health(BaseHTTPRequestHandler):
         def do_GET(self):

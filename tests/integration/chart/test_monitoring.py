@@ -32,8 +32,10 @@ VALUES = {
     "grafanaDashboard": {"enabled": True},
 }
 TARGETS = {"router": 2, "operator": 2, "agent": 1}
-WIDE, TRIED = "team-a/wide", "team-b/tried"
-PROMPTS, TOKENS = [random_prompt(1028, seed) for seed in range(4)], 4
+WIDE = "team-a/wide"
+TRIED = "team-b/tried"
+PROMPTS = [random_prompt(1028, seed) for seed in range(4)]
+TOKENS = 4
 # Grafana would fill these in.
 VARIABLES = {"__rate_interval": "5m", "__range": "5m", "__range_s": "300", "pool": ".*"}
 
@@ -139,7 +141,8 @@ def test_every_pod_is_scraped_and_promtool_passes_its_metrics(prometheus, pages)
 def test_every_metric_label_and_value_that_a_query_names_exists(prometheus, panels):
     rules = [rule["query"] for rule in alerts(prometheus)]
     for query in [*panels.values(), *rules, *keda_queries()]:
-        selectors, labels = re.findall(r"(lorakeet_\w+)({[^}]*})?", query), set()
+        selectors = re.findall(r"(lorakeet_\w+)({[^}]*})?", query)
+        labels = set()
         assert selectors, query
         for name, matchers in selectors:
             series = prometheus.series(name + matchers)

@@ -85,7 +85,9 @@ async def test_neither_redis_nor_a_router_goes_back_to_a_former_leaders_catalog(
 async def test_a_change_is_confirmed_when_all_have_heard_or_at_the_deadline(
     raw, store, monkeypatch
 ):
-    publisher, behind, delivered = catalog_publisher.CatalogPublisher(store), [], Stamp()
+    publisher = catalog_publisher.CatalogPublisher(store)
+    behind = []
+    delivered = Stamp()
     task = asyncio.create_task(publisher.run(lambda: delivered, behind.append))
 
     async def read(router):

@@ -27,7 +27,8 @@ from support.models import make_adapter, make_tiny_model, random_prompt
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the engine takes the GPU")
 
-CPU, BLOCKS = torch.device("cpu"), 400
+CPU = torch.device("cpu")
+BLOCKS = 400
 FLAGS = {"native": "-march=native"}
 if platform.machine() == "x86_64":
     FLAGS["SSE2"] = "-march=x86-64"
@@ -50,7 +51,8 @@ def compiled(model, threads=1):
 
 
 def random_step(rng):
-    free, chunks = rng.sample(range(BLOCKS), BLOCKS), []
+    free = rng.sample(range(BLOCKS), BLOCKS)
+    chunks = []
     for _ in range(rng.choice([1, 2, 5, 19])):
         start = rng.choice([0, 15, 16, rng.randrange(180)])
         end = start + rng.choice([1, 1, 1, 2, 7, rng.randrange(1, 140)])
@@ -84,7 +86,8 @@ def test_any_step_of_any_shape_equals_the_reference(narrow_model, monkeypatch, f
             windows=tuple(rng.sample([None, rng.randint(1, 90)], 2)),
         )
         place = (config, rng.choice([1, 6, 33]), torch.float32, CPU, BLOCKS)
-        reference, tested = random_runner(REFERENCE, *place), random_runner(kernels, *place)
+        reference = random_runner(REFERENCE, *place)
+        tested = random_runner(kernels, *place)
         for _ in range(8):
             chunks = random_step(rng)
             reference.blocks.fill_(torch.nan)
@@ -106,7 +109,9 @@ def test_any_step_of_any_shape_equals_the_reference(narrow_model, monkeypatch, f
 @pytest.mark.parametrize("flags", FLAGS.values(), ids=FLAGS)
 def test_any_draw_gives_the_torch_samplers_token(narrow_model, monkeypatch, flags):
     monkeypatch.setenv("LORAKEET_CXXFLAGS", flags)
-    own, rng, generator = compiled(narrow_model, 2).sample, random.Random(0), torch.Generator()
+    own = compiled(narrow_model, 2).sample
+    rng = random.Random(0)
+    generator = torch.Generator()
     for width in (1, 5, 32, 625, 5000):
         logits = torch.randn((200, width + 3), generator=generator)[:, :width] * 3
         logits[::3] = logits[::3].round()  # Ties.
@@ -123,7 +128,8 @@ def test_any_draw_gives_the_torch_samplers_token(narrow_model, monkeypatch, flag
 
 def test_weights_and_adapters_are_held_once_and_as_they_ship(narrow_model, tmp_path):
     with run_engine(narrow_model) as driver:
-        model, engine = driver.engine.runner.model, driver.engine
+        model = driver.engine.runner.model
+        engine = driver.engine
         assert model._embedding is model.head and model.dtype == torch.float32
         matrices = [model.head, *(m for layer in model.layers for m in layer.values())]
         held = sum(matrix.panels.nbytes for matrix in matrices)

@@ -110,7 +110,8 @@ def test_preemption_changes_no_reply(tiny_model, tiny_adapters, references, way)
 
 def test_abort_ends_one_request_and_frees_its_blocks(driver, references):
     doomed = driver.request(random_prompt(30), 16000, 0)
-    aborted, other = driver.submit(doomed), driver.submit(driver.request([7], 200, 1))
+    aborted = driver.submit(doomed)
+    other = driver.submit(driver.request([7], 200, 1))
     driver.until(lambda: aborted.tokens)
     for _ in range(2):
         driver.engine.abort(doomed.id)
@@ -149,7 +150,8 @@ def test_a_slot_keeps_nothing_of_its_last_adapter(driver, tiny_adapters, referen
 
 
 def test_a_load_that_hangs_stalls_no_request(driver, tiny_adapters, references):
-    entered, release = threading.Event(), threading.Event()
+    entered = threading.Event()
+    release = threading.Event()
 
     def hang(*_):
         entered.set()
@@ -219,7 +221,8 @@ def test_a_step_keeps_every_tensor_on_its_device(tiny_model, tmp_path):
     make_adapter(
         tiny_model, tmp_path, 0, target_modules=["v_proj", "embed_tokens", "lm_head"], **options
     )
-    config, place = read_model_config(tiny_model), (torch.bfloat16, torch.device("meta"))
+    config = read_model_config(tiny_model)
+    place = (torch.bfloat16, torch.device("meta"))
     model = Llama(config, Checkpoint(tiny_model, *place))
     parts = model, allocate_blocks(config, 16, *place), LoraSlots(config, 1, 4, *place)
     runner = ModelRunner(*parts, ReferenceLayers(*parts))

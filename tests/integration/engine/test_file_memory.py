@@ -22,7 +22,8 @@ from support.models import make_adapter
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 MIB = 1024**2
-PICKLED, SAFE = "adapter_model.bin", "adapter_model.safetensors"
+PICKLED = "adapter_model.bin"
+SAFE = "adapter_model.safetensors"
 # As a container's limit does, it kills the process when its resident memory passes the cap.
 CAPPED_READER = """
 import asyncio, json, os, pathlib, sys, threading, time

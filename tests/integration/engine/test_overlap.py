@@ -16,7 +16,9 @@ from lorakeet_node_agent.engines.native.pipeline import Pipeline
 from lorakeet_node_agent.engines.step_timer import StepTimer
 from support.fake_tier_io import device_only
 
-BLOCKS, VOCABULARY, OVERFLOWS = 9, 40, 39
+BLOCKS = 9
+VOCABULARY = 40
+OVERFLOWS = 39
 
 
 def next_token(context):
@@ -28,10 +30,12 @@ class HashingRunner(ModelRunner):
 
     def __init__(self):
         super().__init__(SimpleNamespace(device=torch.device("cpu")), None, None, None)
-        self.memory, self.overflows = {}, OVERFLOWS
+        self.memory = {}
+        self.overflows = OVERFLOWS
 
     def forward(self, tokens, chunks):
-        given, chosen = iter(tokens.tolist()), []
+        given = iter(tokens.tolist())
+        chosen = []
         for chunk in chunks:
             cells = [(chunk.sequence.blocks[at // 16], at % 16) for at in range(chunk.end)]
             self.memory.update((cell, next(given)) for cell in cells[chunk.start :])
@@ -42,7 +46,8 @@ class HashingRunner(ModelRunner):
 
 
 def expected_reply(request):
-    reply, params = [], request.sampling
+    reply = []
+    params = request.sampling
     while len(reply) < params.max_tokens:
         if (token := next_token(request.prompt + reply)) == OVERFLOWS:
             return reply, None
@@ -54,9 +59,12 @@ def expected_reply(request):
 
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_any_order_of_arrivals_stops_aborts_and_preemptions(overlaps):
-    rng, scheduler = random.Random(0), device_only(BLOCKS, step_tokens=24)
+    rng = random.Random(0)
+    scheduler = device_only(BLOCKS, step_tokens=24)
     pipeline = Pipeline(HashingRunner(), scheduler, StepTimer(), overlaps)
-    open_requests, known, endings = {}, [[1] * 30], set()
+    open_requests = {}
+    known = [[1] * 30]
+    endings = set()
     for step in range(6000):
         if step < 5000 and len(open_requests) < 6 and rng.random() < 0.3:
             # Earlier replies come back as prompts, so a block with a wrong key would be read.
@@ -86,9 +94,14 @@ def test_masks_that_come_late_change_no_reply_and_hold_up_no_other(overlaps):
     def allowed(context):
         return (next_token(context) + 1) % OVERFLOWS
 
-    rng, scheduler, runner = random.Random(0), device_only(BLOCKS, step_tokens=24), HashingRunner()
+    rng = random.Random(0)
+    scheduler = device_only(BLOCKS, step_tokens=24)
+    runner = HashingRunner()
     pipeline = Pipeline(runner, scheduler, StepTimer(), overlaps)
-    open_requests, owed, known, ended = {}, [], [[1] * 30], 0
+    open_requests = {}
+    owed = []
+    known = [[1] * 30]
+    ended = 0
     runner.overflows = None
     for step in range(5000):
         if step < 4000 and len(open_requests) < 5 and rng.random() < 0.3:
@@ -133,7 +146,8 @@ def test_a_sequence_is_preempted_and_restarted_while_it_awaits_a_blocks_last_tok
 
 
 def test_the_next_step_is_launched_before_the_last_is_reported():
-    scheduler, launched = device_only(BLOCKS, step_tokens=24), []
+    scheduler = device_only(BLOCKS, step_tokens=24)
+    launched = []
     pipeline = Pipeline(
         HashingRunner(), scheduler, StepTimer(), True, lambda s: launched.append(s.chunks[0].end)
     )
@@ -143,7 +157,8 @@ def test_the_next_step_is_launched_before_the_last_is_reported():
 
 
 def test_a_copy_waits_only_for_the_running_steps_that_use_its_blocks():
-    copier, waited = KvCopier(torch.zeros((8, 4))), []
+    copier = KvCopier(torch.zeros((8, 4)))
+    waited = []
     slab = copier.new_slab(1)
     for number, blocks in enumerate(array("i", pair) for pair in ([0, 1], [1, 2], [2, 3])):
         event = SimpleNamespace(wait=lambda number=number: waited.append(number))

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*did not
 
 WEIGHTS = "adapter_model.safetensors"
 TABLES = ["embed_tokens", "lm_head"]
-GROWN, NEW_TOKENS = {"vocab_size": VOCABULARY + 3}, [VOCABULARY + 2, VOCABULARY, VOCABULARY + 1]
+GROWN = {"vocab_size": VOCABULARY + 3}
+NEW_TOKENS = [VOCABULARY + 2, VOCABULARY, VOCABULARY + 1]
 TYING = {"ensure_weight_tying": True}
 ANY_BASE = {
     "plain": {},
@@ -146,7 +147,8 @@ def test_an_adapter_takes_memory_only_for_what_it_changes(tiny_model, tmp_path):
 
     row = 64 * 4 + 8
     with run_engine(tiny_model) as driver:
-        plain, copies = read("plain"), read("copies", save=True, rank_pattern={"v_proj": 4})
+        plain = read("plain")
+        copies = read("copies", save=True, rank_pattern={"v_proj": 4})
         assert plain.extras is None and copies.extras is None
         assert read("grown", **GROWN).nbytes == plain.nbytes + 2 * 3 * row
         assert read("saved", modules_to_save=["lm_head"]).nbytes == plain.nbytes + VOCABULARY * row

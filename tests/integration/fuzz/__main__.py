@@ -72,7 +72,8 @@ def main() -> None:
     given = parser.parse_args()
     if given.child:
         return fuzz(given.targets[0], given.seconds, given.folder)
-    known, failed = load_targets(), []
+    known = load_targets()
+    failed = []
     if given.seconds < 1 or set(given.targets) - known.keys():
         parser.error(f"give 1 second or more, and any of these targets: {', '.join(known)}")
     for name in given.targets or known:

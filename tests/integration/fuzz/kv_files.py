@@ -19,7 +19,9 @@ from lorakeet_node_agent.kv.disk.directory import Folder
 from lorakeet_node_agent.kv.disk.write_budget import DAY, WriteBudget
 from lorakeet_node_agent.kv.file_format import DamagedHeader, Header, pack_header, read_header
 
-STRIDE, DAILY, NOW = 4096, 10**9, 1.8e9
+STRIDE = 4096
+DAILY = 10**9
+NOW = 1.8e9
 PREAMBLE = struct.Struct("<8sIIQ")
 # Which file, what is done to it, at which offset, and with which number.
 STEP = struct.Struct("<BBHH")
@@ -57,7 +59,8 @@ def check_header(fields: bytes) -> bool:
 
 def check_damage(steps: bytes) -> int:
     """Whatever is done to the files, a block that is read is the one written under its key."""
-    images, is_forged = [bytearray(image) for image in IMAGES], False
+    images = [bytearray(image) for image in IMAGES]
+    is_forged = False
     for which, action, at, number in STEP.iter_unpack(steps[: len(steps) // STEP.size * STEP.size]):
         is_forged |= _damage(images[which % 2], images[which // 2 % 2], action % 6, at, number)
     with tempfile.TemporaryDirectory() as path:
@@ -82,7 +85,8 @@ def check_damage(steps: bytes) -> int:
 
 def _damage(image: bytearray, other: bytearray, action: int, at: int, number: int) -> bool:
     """True if it has forged the header's checksum."""
-    page, other_page = at % 4 * STRIDE, number % 4 * STRIDE
+    page = at % 4 * STRIDE
+    other_page = number % 4 * STRIDE
     match action:
         case 0 | 1 if image:
             image[(at % 512 if action else at) % len(image)] ^= number % 256
@@ -123,7 +127,8 @@ def check_budget_state(budget_state: bytes) -> bool:
 
 def _write() -> tuple[list[Header], list[bytes]]:
     with tempfile.TemporaryDirectory() as path:
-        folder, written = Folder(Path(path)), []
+        folder = Folder(Path(path))
+        written = []
         for header in HEADERS:
             pages = [memoryview(mmap.mmap(-1, STRIDE)) for _ in header.keys]
             for key, page in zip(header.keys, pages, strict=True):

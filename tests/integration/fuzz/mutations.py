@@ -31,7 +31,8 @@ def mutate_json(data: bytes, rng: Random) -> bytes:
 def _change(root: list, rng: Random, edges: tuple) -> None:
     places = list(_places(root))
     (parent, at), (other, other_at) = rng.choice(places), rng.choice(places)
-    value, borrowed = parent[at], copy.deepcopy(other[other_at])
+    value = parent[at]
+    borrowed = copy.deepcopy(other[other_at])
     match rng.randrange(8):
         case 0:
             del parent[at]

@@ -29,8 +29,10 @@ from lorakeet_core.protocol.state_stream import (
 from lorakeet_router.routing.pool import PoolView, Work
 
 POLICIES = ("lorakeet", "round-robin", "least-loaded", "consistent-hash", "longest-prefix")
-FUZZED, SOUND = AgentAddress("fuzzed", "default"), AgentAddress("sound", "default")
-REVISION, FAILURE = RevisionId("team/sql", "sha256:1"), Unavailable("why").failure
+FUZZED = AgentAddress("fuzzed", "default")
+SOUND = AgentAddress("sound", "default")
+REVISION = RevisionId("team/sql", "sha256:1")
+FAILURE = Unavailable("why").failure
 KEYS = tuple(b"key %d" % at for at in range(4))
 INFO = AgentInfo(1, "model", "tokenizer", 384, 4096, 4, 2, 1)
 GAUGES = Gauges(
@@ -67,7 +69,8 @@ def read_messages(kind: type, data: bytes) -> list:
 
 
 def _read_in_pieces(kind: type, data: bytes, size: int) -> list:
-    decoder, messages = StreamDecoder(), []
+    decoder = StreamDecoder()
+    messages = []
     try:
         for at in range(0, len(data), size):
             decoder.feed(data[at : at + size])
@@ -79,7 +82,8 @@ def _read_in_pieces(kind: type, data: bytes, size: int) -> list:
 
 
 def check_reply(data: bytes) -> bool:
-    outputs, refusals = read_messages(Output, data), read_messages(Failure, data)
+    outputs = read_messages(Output, data)
+    refusals = read_messages(Failure, data)
     for output in outputs:
         assert encode(decode(Output, encode(output))) == encode(output)
     for failure in filter(None, (*refusals, *(output.failure for output in outputs))):
@@ -92,9 +96,11 @@ def check_state(data: bytes) -> bool:
     """No update that is accepted may keep a router from routing, or outlast its agent."""
     if not (updates := read_messages(StateUpdate, data)):
         return False
-    pool, state = PoolView("us", random.Random(0)), None
+    pool = PoolView("us", random.Random(0))
+    state = None
     pool.apply(SOUND, apply_update(None, SNAPSHOT), SNAPSHOT, 0.0)
-    held, mentioned = defaultdict(set), set()
+    held = defaultdict(set)
+    mentioned = set()
     for update in updates:
         try:
             state = apply_update(state, update)

@@ -29,7 +29,8 @@ def bounded(data: bytes) -> Iterator[None]:
     try:
         yield
     finally:
-        seconds, (_, peak) = time.thread_time() - started, tracemalloc.get_traced_memory()
+        seconds = time.thread_time() - started
+        (_, peak) = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert peak <= FIXED_BYTES + BYTES_PER_BYTE * len(data), f"it took {peak} bytes"
         assert seconds <= CPU_SECONDS, f"it took {seconds} s"

@@ -16,7 +16,8 @@ from lorakeet_core.storage.s3 import split_bucket_uri
 from lorakeet_node_agent.sources.hub import HubSource
 from lorakeet_node_agent.sources.tar_zip import PackedSource
 
-SECRET, FOLDER = "hush", Path("/lorakeet-fuzz/manifests")
+SECRET = "hush"
+FOLDER = Path("/lorakeet-fuzz/manifests")
 # Each with the place that it stands for, written out so that no parser is its own judge.
 PREFIXES = {
     "file:///adapters/a": ("file", "adapters", "a"),
@@ -64,7 +65,8 @@ def _places(uri: str) -> list[tuple]:
             return [_web_place(PackedSource(None, uri, {}, None, 0)._url)]
         if uri.startswith(HUB):
             hub = HubSource(None, uri, None, None, 0)
-            repo, folder = hub._repo.lower().split("/"), _segments(hub._folder)
+            repo = hub._repo.lower().split("/")
+            folder = _segments(hub._folder)
             return [("hf", *repo, *folder), ("hf@", *repo, hub._revision, *folder)]
     return []
 

@@ -106,7 +106,8 @@ class Rig:
     """The kernels beside the reference, on random weights. All unused memory holds NaN."""
 
     def __init__(self, config, dtype=torch.float32, slots=2, max_rank=20, blocks=32):
-        self.config, self.dtype = config, dtype
+        self.config = config
+        self.dtype = dtype
         self.weights = RandomWeights(dtype, DEVICE, dtype)
         self.model = Llama(config, self.weights)
         self.slots = spoiled_slots(config, slots, max_rank, dtype)
@@ -115,7 +116,9 @@ class Rig:
 
     def load(self, slot, ranks):
         """Load a random adapter, given a rank for each module."""
-        shrink, expand, values = {}, {}, self.weights.values
+        shrink = {}
+        expand = {}
+        values = self.weights.values
         for module, rank in zip(MODULES, ranks, strict=True):
             outputs, inputs = self.config.projection_shapes[module]
             if rank:
@@ -128,7 +131,8 @@ class Rig:
 
     def step(self, spans, unfinished=()):
         """Return a step's inputs from each (slot, start, end). `unfinished` ones do not sample."""
-        free, chunks = shuffled(len(self.blocks)), []
+        free = shuffled(len(self.blocks))
+        chunks = []
         self.blocks.fill_(torch.nan)
         for index, (slot, start, end) in enumerate(spans):
             sequence = sequence_of([0] * (end + (index in unfinished)), slot, free)
@@ -142,7 +146,8 @@ class Rig:
     def assert_equals_reference(self, spans, layers=None, unfinished=()):
         hidden, chunks = self.step(spans, unfinished)
         # The reference counts on having cleared the rest of a block in an earlier step.
-        reference_blocks, tolerance = self.blocks.nan_to_num(), TOLERANCE[self.dtype]
+        reference_blocks = self.blocks.nan_to_num()
+        tolerance = TOLERANCE[self.dtype]
         expected = ReferenceLayers(self.model, reference_blocks, self.slots).run(
             hidden.clone(), chunks
         )

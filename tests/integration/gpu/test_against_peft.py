@@ -61,7 +61,8 @@ def assert_equals_peft(folder, adapters, dtype, length, tolerance, wrap=lambda l
     blocks.fill_(torch.nan)
     for slot, adapter in enumerate(adapters):
         slots.load(slot, bind(read_peft(adapter, config, MAX_RANK, dtype), model))
-    free, expected = shuffled(len(blocks)), {}
+    free = shuffled(len(blocks))
+    expected = {}
     for index, (slot, adapter) in enumerate([(None, None), *enumerate(adapters)]):
         tokens = random_prompt(length + index, index)
         logits = Reference(folder, adapter).logits(tokens, [0])

@@ -47,7 +47,8 @@ class NoWeights:
     """Only shapes matter here, so matrices take no memory."""
 
     def __init__(self, dtype):
-        self.dtype, self.device = dtype, CPU
+        self.dtype = dtype
+        self.device = CPU
 
     def __contains__(self, key):
         return False

@@ -145,7 +145,8 @@ def test_the_host_runs_ahead_and_each_step_keeps_its_own_inputs(rig):
 
 @needs_gpu
 def test_another_thread_may_copy_on_its_own_stream(rig):
-    stop, copies = threading.Event(), []
+    stop = threading.Event()
+    copies = []
 
     def copy():
         with torch.cuda.stream(stream := torch.cuda.Stream()):

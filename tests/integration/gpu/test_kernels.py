@@ -86,15 +86,18 @@ def test_a_block_beyond_two_billion_elements():
 
 
 def test_a_slot_beyond_two_billion_elements():
-    rig, module = Rig(shaped(intermediate_size=48), HALF, slots=1, max_rank=1024), "mlp.down_proj"
+    rig = Rig(shaped(intermediate_size=48), HALF, slots=1, max_rank=1024)
+    module = "mlp.down_proj"
     # Only the last projection is adapted, so only its tensors need that many slots.
     rig.load(0, [0] * 6 + [4])
     hidden, chunks = rig.step([(0, 0, 1)])
-    expected, slots = rig.layers.run(hidden.clone(), chunks), rig.slots
+    expected = rig.layers.run(hidden.clone(), chunks)
+    slots = rig.slots
     count = 2**31 // slots.expand[module].numel() + 2
     slots.shrink["down"] = far_copy(slots.shrink["down"], count)
     slots.expand[module] = far_copy(slots.expand[module], count)
-    slots.rank_table, slots.extras = far_copy(slots.rank_table, count), [None] * count
+    slots.rank_table = far_copy(slots.rank_table, count)
+    slots.extras = [None] * count
     _, chunks = rig.step([(count - 1, 0, 1)])
     assert torch.equal(TritonLayers(rig.model, rig.blocks, slots).run(hidden, chunks), expected)
 

@@ -55,7 +55,8 @@ def compiled_for(capability):
         get_current_stream=lambda device: None,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
-    variants, run = defaultdict(set), jit.JITFunction.run
+    variants = defaultdict(set)
+    run = jit.JITFunction.run
 
     def launch(kernel, *args, warmup, **options):
         variants[kernel.fn.__name__].add(run(kernel, *args, warmup=True, **options))

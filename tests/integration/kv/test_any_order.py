@@ -23,7 +23,9 @@ from lorakeet_node_agent.kv.disk.tier import BUDGET_STATE_BYTES
 from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
 from support.fake_tier_io import START, PaperTierIO
 
-BLOCKS, BLOCK_BYTES, PAGE = 14, 96, 4096
+BLOCKS = 14
+BLOCK_BYTES = 96
+PAGE = 4096
 OWNERS = [None, RevisionId("a/a", "1"), RevisionId("a/b", "1")]
 TOTALS = ("hit_tokens", "written_bytes", "read_bytes", "spills", "dropped")
 SEEN = Counter()
@@ -57,7 +59,8 @@ class FaultyFolder(Folder):
 class FileTierIO(PaperTierIO):
     def __init__(self, identity, clock):
         super().__init__(BLOCK_BYTES)
-        self.model_identity, self.clock = identity, clock
+        self.model_identity = identity
+        self.clock = clock
         self.device = [b""] * BLOCKS
         self.folders = []
 
@@ -90,7 +93,8 @@ class FileTierIO(PaperTierIO):
             task.result = task.work(task)
         except OSError as error:
             task.error = error
-        task.at_disk_since, task.finished_at = None, self.clock
+        task.at_disk_since = None
+        task.finished_at = self.clock
         task.finished.set()
         return self.finished.append(task)
 
@@ -128,8 +132,10 @@ class Tiers(RuleBasedStateMachine):
             read_bytes=2 * PAGE,
             slab_bytes=4 * PAGE,
         )
-        self.count, self.written = 0, Counter()
-        self.laggard, self.has_done_harm = None, False
+        self.count = 0
+        self.written = Counter()
+        self.laggard = None
+        self.has_done_harm = False
         self.room = {disk.name: disk.size for disk in self.options.disks}
         self.budgets = {disk.name: 0 for disk in self.options.disks}
         self.start("model", START)
@@ -141,8 +147,10 @@ class Tiers(RuleBasedStateMachine):
         self.io = FileTierIO(identity, clock)
         self.kv_cache = TieredKVCache(BLOCKS, self.options, self.io)
         self.scheduler = Scheduler(self.kv_cache, step_tokens=80)
-        self.requests, self.announced = {}, {tier.name: set() for tier in self.kv_cache.tiers}
-        self.counts, self.memory = Counter(), self.kv_cache.pool.capacity
+        self.requests = {}
+        self.announced = {tier.name: set() for tier in self.kv_cache.tiers}
+        self.counts = Counter()
+        self.memory = self.kv_cache.pool.capacity
         self.io.finish(self.kv_cache)
 
     @rule(
@@ -212,7 +220,8 @@ class Tiers(RuleBasedStateMachine):
         for name, task in self.io.runnable() if hang else ():
             if name.startswith(("fast", "cold")) and not task.cancelled:
                 self.has_done_harm = True
-                task.started, task.at_disk_since = True, self.io.clock
+                task.started = True
+                task.at_disk_since = self.io.clock
         self.io.clock += seconds
         self.step()
 
@@ -234,7 +243,8 @@ class Tiers(RuleBasedStateMachine):
     @rule(which=st.integers(0, 1), error=st.sampled_from([None, errno.EIO, errno.ENOSPC]))
     def break_or_mend_a_disk(self, which, error):
         for folder in self.io.folders[which : which + 1]:
-            folder.error, self.has_done_harm = error, True
+            folder.error = error
+            self.has_done_harm = True
 
     @rule(free=st.sampled_from([-6 * PAGE, 5 * PAGE, 2**40]))
     def change_free_memory(self, free):
@@ -313,7 +323,8 @@ class Tiers(RuleBasedStateMachine):
         raise AssertionError("requests are stuck")
 
     def step(self):
-        io, scheduler = self.io, self.scheduler
+        io = self.io
+        scheduler = self.scheduler
         io.settle()
         self.kv_cache.tick()
         chunks = scheduler.schedule()
@@ -327,7 +338,8 @@ class Tiers(RuleBasedStateMachine):
                 is_full = index < chunk.end // BLOCK_TOKENS
                 io.device[block] = content(sequence.keys[index] if is_full else bytes(32))
         for chunk in chunks:
-            sequence, full = chunk.sequence, chunk.end // BLOCK_TOKENS
+            sequence = chunk.sequence
+            full = chunk.end // BLOCK_TOKENS
             found = [io.device[block] for block in sequence.blocks[:full]]
             assert found == [content(key) for key in sequence.keys[:full]]
             scheduler.commit(chunk)
@@ -358,7 +370,8 @@ class Tiers(RuleBasedStateMachine):
 
     @invariant()
     def memory_and_budgets_are_within_their_limits(self):
-        kv_cache, ram = self.kv_cache, self.kv_cache.ram
+        kv_cache = self.kv_cache
+        ram = self.kv_cache.ram
         # What is in flight when the capacity falls keeps its memory until it ends.
         self.memory = max(kv_cache.pool.capacity, min(self.memory, kv_cache.pool.in_use))
         assert kv_cache.pool.in_use <= self.memory
@@ -395,7 +408,8 @@ class Tiers(RuleBasedStateMachine):
 
     @invariant()
     def every_hold_has_a_holder(self):
-        scheduler, kv_cache = self.scheduler, self.kv_cache
+        scheduler = self.scheduler
+        kv_cache = self.kv_cache
         sequences = [*scheduler.running, *scheduler.waiting, *scheduler.expected.values()]
         used = Counter(block for s in sequences for block in (*s.blocks, *s.prefix_hold.blocks))
         assert kv_cache.device._users == [used[block] for block in range(BLOCKS)]

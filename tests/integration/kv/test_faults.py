@@ -27,7 +27,8 @@ from support.tiers import (
 )
 
 # They share their first block, as the conversations of one chat template do.
-SHORT, OTHER = PROMPT[:65], PROMPT[:16] + random_prompt(49, seed=1)
+SHORT = PROMPT[:65]
+OTHER = PROMPT[:16] + random_prompt(49, seed=1)
 THIRD_BLOCK = 4096 + 2 * BLOCK_BYTES
 
 
@@ -145,7 +146,9 @@ def test_a_spent_budget_outlives_its_folder(tiny_model, tmp_path):
 
 
 def test_the_size_holds_with_ten_times_as_much_sent(tiny_model, tmp_path):
-    size, peaks, real = 40 * BLOCK_BYTES, [], os.pwritev
+    size = 40 * BLOCK_BYTES
+    peaks = []
+    real = os.pwritev
 
     def measured(file, *arguments):
         written = real(file, *arguments)
@@ -225,8 +228,10 @@ class Hang:
     """Calls wait until the end of the block, and then go ahead."""
 
     def __init__(self, call):
-        self.entered, self._release = threading.Event(), threading.Event()
-        self._real, self._patch = getattr(os, call), mock.patch.object(os, call, self._call)
+        self.entered = threading.Event()
+        self._release = threading.Event()
+        self._real = getattr(os, call)
+        self._patch = mock.patch.object(os, call, self._call)
 
     def _call(self, *arguments):
         self.entered.set()

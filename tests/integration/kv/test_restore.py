@@ -162,7 +162,8 @@ def test_tiers_that_shrink_under_load_change_no_reply_and_lose_no_prefix(
         ("cold", {"fast": {"size": 0}, "cold": {"size": 2**24}}),
     ]
     with tiered(tiny_model, tmp_path, LEVELS, device_blocks=80, **sizes) as driver:
-        engine, kv_cache = driver.engine, driver.engine.kv_cache
+        engine = driver.engine
+        kv_cache = driver.engine.kv_cache
         options = kv_cache._context.options
         replies = [r.tokens for r in driver.run(*(driver.request(p, 8) for p in prompts))]
         for seed, (name, change) in enumerate(steps):
@@ -184,7 +185,8 @@ def test_blocks_that_are_moved_together_in_ram_are_unchanged(tiny_model, referen
     prompts = [random_prompt(33, seed) for seed in range(12)]
     kept = prompts[::4]
     with tiered(tiny_model, tmp_path, ["ram"], device_size=0, slab_bytes=8 * BLOCK_BYTES) as driver:
-        engine, kv_cache = driver.engine, driver.engine.kv_cache
+        engine = driver.engine
+        kv_cache = driver.engine.kv_cache
         for prompt in (*prompts, *kept):
             ask(driver, prompt, 1)
         driver.until(lambda: not kv_cache.device.occupied)
@@ -220,7 +222,8 @@ def test_a_restore_starts_while_the_request_waits_for_its_slot(tiny_model, tmp_p
 
 @pytest.mark.parametrize("refused", [False, True])
 def test_files_are_read_directly_unless_the_file_system_refuses(tiny_model, tmp_path, refused):
-    opened, real = [], os.open
+    opened = []
+    real = os.open
 
     def spy(path, flags, *more, **named):
         if ".lkv" in str(path):
@@ -247,7 +250,8 @@ def saved(tiny_model, tmp_path):
 
 def test_a_restart_reads_no_data_and_writes_nothing_twice(tiny_model, references, saved):
     before = {file: file.stat().st_ino for file in files_in(saved)}
-    sizes, real = [], os.read
+    sizes = []
+    real = os.read
     with mock.patch("os.read", lambda file, size: sizes.append(size) or real(file, size)):
         running = tiered(tiny_model, saved.parent, ["ram", "fast"])
     assert 0 < sum(sizes) < 4096
@@ -345,11 +349,13 @@ def test_a_path_that_is_no_folder_is_refused(tiny_model, tmp_path, caplog, make)
 
 
 def test_a_deleted_adapters_blocks_are_erased_and_stay_out(tiny_model, tmp_path):
-    kept, deleted = RevisionId("team/kept", "1"), RevisionId("team/deleted", "1")
+    kept = RevisionId("team/kept", "1")
+    deleted = RevisionId("team/deleted", "1")
     with tiered(tiny_model, tmp_path, ["ram", "fast"]) as driver:
         ask(driver, root=b"kept", revision=kept)
         driver.flush()
-        files, size = files_in(tmp_path), bytes_in(tmp_path)
+        files = files_in(tmp_path)
+        size = bytes_in(tmp_path)
         ask(driver, root=b"deleted", revision=deleted)
         driver.flush()
         assert bytes_in(tmp_path) > size
@@ -365,7 +371,8 @@ def test_a_deleted_adapters_blocks_are_erased_and_stay_out(tiny_model, tmp_path)
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 def test_on_cuda_copies_use_pinned_memory_and_a_side_stream(tiny_model, tmp_path):
-    copies, real = [], torch._foreach_copy_
+    copies = []
+    real = torch._foreach_copy_
 
     def spy(targets, sources, **options):
         host = sources[0] if targets[0].is_cuda else targets[0]

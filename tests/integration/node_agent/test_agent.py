@@ -243,7 +243,8 @@ async def test_an_agent_reads_a_tokenizer_ahead_if_it_is_a_holder_and_else_when_
 
 
 async def test_an_agent_whose_engine_hangs_exits_and_an_idle_one_does_not(start, monkeypatch):
-    exits, release = [], threading.Event()
+    exits = []
+    release = threading.Event()
     monkeypatch.setattr(agent, "HEARTBEAT_SECONDS", 0.01)
     monkeypatch.setattr(watchdog, "_STEP_TOKENS", 0)
     monkeypatch.setattr(agent.os, "_exit", exits.append)

@@ -185,7 +185,8 @@ async def test_a_lost_revision_is_back_as_soon_as_a_resolve_request_finds_it(sta
 async def test_a_fetch_that_fails_does_not_lose_what_a_resolve_request_found_meanwhile(
     start, known, monkeypatch
 ):
-    a, found = replace(known["a"], holders=("one",), uri="file:///gone"), asyncio.Event()
+    a = replace(known["a"], holders=("one",), uri="file:///gone")
+    found = asyncio.Event()
     copy_source = SourceAccess.copy_source
 
     async def copy_late(*arguments):
@@ -218,7 +219,8 @@ async def test_a_full_store_drops_spare_copies_then_the_oldest_history(
     a, b, c, d = (replace(revision, holders=("two",)) for revision in known.values())
     room = {"diskSize": 3 * folder_size(tiny_adapters["a"]) + 100}
     async with start(adapters=room) as one, start("two") as two:
-        store, peers = one.agent.store, {"two": two.url}
+        store = one.agent.store
+        peers = {"two": two.url}
         await two.desire(a, b, c, d)
         await until(lambda: len(two.agent.store.digests()) == 4)
         await one.desire(d, peers=peers)
@@ -290,7 +292,8 @@ async def test_no_digest_is_reported_until_the_archive_has_it_and_then_it_can_be
     start, known, s3, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(resolver, "FIRST_PAUSE_SECONDS", 0.1)
-    a, policy = known["a"], SourcePolicy(archive_uri="s3://adapters/kept", archive_secret="home/s3")
+    a = known["a"]
+    policy = SourcePolicy(archive_uri="s3://adapters/kept", archive_secret="home/s3")
     request = ResolveRequest("o", a.uri, name=a.id.name)
     with S3Front(s3) as front:
         secret = s3.secret() | {"AWS_ENDPOINT_URL": front.url}

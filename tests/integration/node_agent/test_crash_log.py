@@ -18,7 +18,8 @@ from lorakeet_node_agent.engines.native.engine import NativeEngine
 from lorakeet_node_agent.tokenizer import registry
 from support.waiting import until
 
-BAD, GOOD = "sha256:" + "b" * 64, "sha256:" + "a" * 64
+BAD = "sha256:" + "b" * 64
+GOOD = "sha256:" + "a" * 64
 
 
 def as_a_kill_leaves(folder):

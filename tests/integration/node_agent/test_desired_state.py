@@ -69,7 +69,9 @@ async def test_retired_revisions_stay_while_a_router_is_behind(start, known, clo
 
 async def test_an_agent_is_ready_once_it_has_its_desired_state_its_pins_and_a_router(start, known):
     async with start() as one:
-        agent, loaded, load = one.agent, asyncio.Event(), one.engine.load_adapter
+        agent = one.agent
+        loaded = asyncio.Event()
+        load = one.engine.load_adapter
 
         async def slow_load(*arguments):
             await loaded.wait()
@@ -138,11 +140,13 @@ async def test_sources_that_hang_do_not_hold_up_a_good_one(start, known, monkeyp
 
 @pytest.mark.parametrize("linked", ["", "adapter_model.safetensors", "adapter_config.json"])
 async def test_links_may_lead_only_where_the_namespace_may_read(start, known, tmp_path, linked):
-    own, theirs = tmp_path / "team-a", tmp_path / "sources"
+    own = tmp_path / "team-a"
+    theirs = tmp_path / "sources"
     shutil.copytree(theirs / "a", own / "sql") if linked else own.mkdir()
     (own / "sql" / linked).unlink(missing_ok=True)
     (own / "sql" / linked).symlink_to(theirs / "a" / linked)
-    uri, prefixes = (own / "sql").as_uri(), (own.as_uri(), theirs.as_uri())
+    uri = (own / "sql").as_uri()
+    prefixes = (own.as_uri(), theirs.as_uri())
     async with start() as one:
         requests = ResolveRequest("out", uri, prefixes[:1]), ResolveRequest("within", uri, prefixes)
         await one.desire(resolve=requests)

@@ -9,7 +9,8 @@ from lorakeet_node_agent.launch import Launch
 
 
 def test_no_task_is_left_to_call_an_engine_that_is_being_closed(tiny_model, tmp_path, monkeypatch):
-    open_engine, left = main.open_engine, []
+    open_engine = main.open_engine
+    left = []
 
     @contextlib.asynccontextmanager
     async def watched(*arguments):

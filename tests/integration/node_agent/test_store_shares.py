@@ -165,9 +165,11 @@ def test_whoever_stays_within_an_equal_share_gets_room_and_loses_none(held, want
 async def test_one_tenants_reads_do_not_all_go_before_anothers(start, revision):
     greedy = [revision(f"greedy/{number}", MIB // 8, ()) for number in range(6)]
     modest = revision("modest/a", MIB // 8, ())
-    order, may_end = [], asyncio.Event()
+    order = []
+    may_end = asyncio.Event()
     async with start() as one:
-        read, store = one.engine.read_adapter, one.agent.store
+        read = one.engine.read_adapter
+        store = one.agent.store
 
         async def noting(folder):
             order.append(folder)

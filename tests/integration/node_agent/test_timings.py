@@ -54,7 +54,8 @@ async def test_a_fetch_a_read_and_a_copy_are_the_adapters_load(start, known, clo
                 loader.ram.remove(known[name].id.digest)
             timings = await timings_of(one, known[name], max_wait=9 * JUMP)
             seen.append((timings.adapter_level, jumps(timings), timings.hit_tokens))
-    fetched, hit = ("absent", {"adapter_load": 3}, {}), {"device": 32}
+    fetched = ("absent", {"adapter_load": 3}, {})
+    hit = {"device": 32}
     assert seen == [
         fetched,
         ("slot", {}, hit),
@@ -84,7 +85,8 @@ async def test_busy_slots_are_blamed_only_if_the_batch_has_room(
 async def test_the_engines_waits_reach_the_router_and_all_add_up(start, clock, monkeypatch):
     async with start() as one:
         one.engine._pipeline.stopwatch = Stopwatch(clock.monotonic)
-        forward, submit = one.engine.runner.forward, one.engine.submit
+        forward = one.engine.runner.forward
+        submit = one.engine.submit
 
         def slow_prefill(tokens, chunks):
             clock.ahead += 2 * JUMP * (len(tokens) > 1)

@@ -25,13 +25,17 @@ EXPIRED = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "reason": 
 
 class Proxy:
     def __init__(self, plane, session):
-        self.watches, self.muted, self.broken_path = [], set(), None
-        self._plane, self._session = plane, session
+        self.watches = []
+        self.muted = set()
+        self.broken_path = None
+        self._plane = plane
+        self._session = session
 
     async def handle(self, request):
         if self.broken_path and request.path.endswith(self.broken_path):
             return web.json_response({"message": "broken on purpose"}, status=500)
-        url, headers = self._plane.url + request.raw_path, {"Content-Type": "application/json"}
+        url = self._plane.url + request.raw_path
+        headers = {"Content-Type": "application/json"}
         data = await request.read()
         async with self._session.request(request.method, url, data=data, headers=headers) as real:
             reply = web.StreamResponse(status=real.status, headers=headers)
@@ -50,7 +54,8 @@ async def proxy(plane, tmp_path, monkeypatch):
     headers = {"Authorization": f"Bearer {plane.token}"}
     connector = aiohttp.TCPConnector(ssl=plane.tls)
     async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
-        proxy, app = Proxy(plane, session), web.Application()
+        proxy = Proxy(plane, session)
+        app = web.Application()
         app.router.add_route("*", "/{path:.*}", proxy.handle)
         server = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await server.setup()
@@ -179,7 +184,8 @@ async def test_an_operator_that_cannot_recover_fails_its_liveness_check(
     redis = RedisAccess(f"redis://127.0.0.1:{free_port()}")
     operator = main.KubeOperator(settings, installation, "token", redis)
     probes = socket.create_server(("127.0.0.1", 0))
-    url, answers = f"http://127.0.0.1:{probes.getsockname()[1]}/healthz", []
+    url = f"http://127.0.0.1:{probes.getsockname()[1]}/healthz"
+    answers = []
     async with running(operator.run(probes)), aiohttp.ClientSession() as http, asyncio.timeout(30):
         while not answers or answers[-1][0] == 200:
             async with http.get(url) as response:

@@ -21,7 +21,8 @@ from support.cluster import adapter_yaml, key_yaml, secret_yaml
 from support.local_operator import Up
 from support.planning import NAME
 
-URI, OTHER_URI = "s3://bucket/a", "s3://bucket/other"
+URI = "s3://bucket/a"
+OTHER_URI = "s3://bucket/other"
 OTHER = adapter_yaml("other", OTHER_URI)
 KEYS = key_yaml("team/api-keys", ci="hush")
 

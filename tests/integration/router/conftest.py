@@ -47,7 +47,9 @@ def route(tiny_model, chat_template, monkeypatch):
     # The second agent is of another release, or has another chatTemplate.
     bundles = {"1": replace(bundle, chat_template="{{ messages }}")}
 
-    held, updates, snapshots = defaultdict(tuple), defaultdict(asyncio.Queue), []
+    held = defaultdict(tuple)
+    updates = defaultdict(asyncio.Queue)
+    snapshots = []
     told = {}
 
     async def state(request):
@@ -66,7 +68,8 @@ def route(tiny_model, chat_template, monkeypatch):
 
     @contextlib.asynccontextmanager
     async def route(*scripts, agents=1, adapters=None, deaf=(), access=None, guard=None, **info):
-        scripts, calls = list(scripts), []
+        scripts = list(scripts)
+        calls = []
         told.update(info)
 
         async def generate(request):
@@ -83,7 +86,8 @@ def route(tiny_model, chat_template, monkeypatch):
                 tokens = await encode_text(Tokenizer.of_base(bundle), text, 1000)
                 await response.write(encode(Output(tuple(tokens), **fields)))
 
-            send.die, send.request = request.transport.abort, asked
+            send.die = request.transport.abort
+            send.request = asked
             await scripts.pop(0)(send)
             return response
 

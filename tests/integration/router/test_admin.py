@@ -46,7 +46,8 @@ async def test_a_request_is_explained_as_it_waits_and_after_its_failovers(route)
         assert waiting["outcome"] == "running" and waiting["verdict"].startswith("It has waited")
         go_on.set()
         response = await http.admin.get(f"/admin/requests/{(await asking).json()['id']}")
-    told, agents = response.json(), [name for name, _ in http.seen.calls]
+    told = response.json()
+    agents = [name for name, _ in http.seen.calls]
     assert [(a["agent"], len(a["candidates"]), bool(a["failure"])) for a in told["attempts"]] == [
         (agents[0], 3, True),
         (agents[1], 2, True),

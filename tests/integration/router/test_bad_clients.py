@@ -60,7 +60,8 @@ async def test_a_head_over_the_limit_is_a_431(route):
 
 
 async def test_pipelining_is_bounded_and_hides_no_hang_up(route):
-    probe, aborted = b"GET /healthz HTTP/1.1\r\n\r\n", asyncio.Event()
+    probe = b"GET /healthz HTTP/1.1\r\n\r\n"
+    aborted = asyncio.Event()
 
     async def waits(send):
         try:
@@ -99,7 +100,8 @@ async def test_slow_bodies_take_bounded_memory_and_time_out(route, monkeypatch):
 async def test_a_client_that_does_not_read_is_cut_off_and_its_work_aborted(route, monkeypatch):
     monkeypatch.setattr(server, "STALL_SECONDS", 0.3)
     # Each event repeats the model's name, so a long one soon fills the socket's buffers.
-    model, aborted = "m" * 100_000, asyncio.Event()
+    model = "m" * 100_000
+    aborted = asyncio.Event()
 
     async def goes_on(send):
         try:

@@ -369,7 +369,8 @@ async def test_a_waiting_stream_gets_keep_alives_that_the_openai_client_passes_o
 async def test_a_gap_in_a_state_stream_is_mended_by_one_snapshot(route, sequence):
     p, q = (block_keys(root_key("model", None, "default"), [n] * 48) for n in (5, 6))
     async with route(answers, answers, agents=2) as http:
-        seen, gauges = http.seen, Gauges()
+        seen = http.seen
+        gauges = Gauges()
         index = seen.router.fleet.pools["default"].prefix_index.tiers["device"]
         seen.updates["0"].put_nowait(StateUpdate("epoch", 1, gauges, blocks=tuple(p)))
         await until(lambda: index.holders(p[0]))

@@ -32,7 +32,8 @@ from lorakeet_router.telemetry.scrape import SAMPLES_AT_A_TIME, render
 from lorakeet_router.tenants.auth import Caller
 from lorakeet_router.tenants.limits import Limiter
 
-READY, OUTRANKED = Condition(True, "Ready"), Condition(False, "Outranked")
+READY = Condition(True, "Ready")
+OUTRANKED = Condition(False, "Outranked")
 
 
 def digest(text):
@@ -59,7 +60,8 @@ def owners(samples, name):
 def bare():
     """Metrics with no router around them."""
     catalog = Catalog(base_models={"base": "default"})
-    fleet, limiter = SimpleNamespace(catalog=catalog, pools={}, live={}), Limiter()
+    fleet = SimpleNamespace(catalog=catalog, pools={}, live={})
+    limiter = Limiter()
     tokenizers = SimpleNamespace(own={}, capacity=lambda: 1, loads=0, evictions=0)
     observer = RequestObserver("r", fleet, tokenizers, limiter)
 
@@ -98,7 +100,8 @@ async def test_unknown_models_add_no_series_and_those_of_deleted_adapters_go(rou
     def publish(adapters):
         fleet._directory = Directory(replace(fleet.catalog, adapters=adapters))
 
-    names, ids = [f"default/a{number}" for number in range(500)], set()
+    names = [f"default/a{number}" for number in range(500)]
+    ids = set()
     async with route(*[answer] * len(names)) as http, aiohttp.ClientSession() as client:
         fleet = http.seen.router.fleet
 
@@ -133,7 +136,8 @@ async def test_a_scrape_of_ten_thousand_adapters_is_capped_and_shares_the_loop(b
     for name in names:
         bare.end(name.partition("/")[0], name, first_token_seconds=0.1)
 
-    turns, scrape = 0, asyncio.create_task(render(bare.registry))
+    turns = 0
+    scrape = asyncio.create_task(render(bare.registry))
     while not scrape.done():
         turns += 1
         await asyncio.sleep(0)
@@ -167,13 +171,15 @@ def test_an_idle_tenant_is_forgotten_only_for_room_or_with_its_last_key(bare, mo
     assert tenants() == {"running", "third", "fourth"}
     bare.end("fifth")
     bare.limiter.running.update(sixth=1, seventh=2)
-    samples, in_flight = bare.scrape(), "lorakeet_tenant_requests_in_flight"
+    samples = bare.scrape()
+    in_flight = "lorakeet_tenant_requests_in_flight"
     assert [samples[in_flight, tenant] for tenant in ("running", "fifth", "_other")] == [2, 0, 3]
 
 
 def test_a_reply_is_timed_against_its_prediction_and_a_cut_one_only_to_its_first_token(bare):
     assert bare.scrape()["lorakeet_requests_total", "agent_lost", "default"] == 0
-    chosen, context = SimpleNamespace(agent="a"), SimpleNamespace(candidates=[])
+    chosen = SimpleNamespace(agent="a")
+    context = SimpleNamespace(candidates=[])
     attempts = [SimpleNamespace(predicted_seconds=0.25, chosen=chosen, context=context)]
     for outcome in ("ok", "aborted"):
         times = {"started": 100.0, "first_token_seconds": 0.5, "ended": 102.5}

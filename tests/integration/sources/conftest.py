@@ -21,7 +21,8 @@ def fetch(tmp_path, monkeypatch):
     monkeypatch.setattr(http, "FIRST_PAUSE_SECONDS", 0.001)
 
     async def fetch(uri, prefixes=None, secret=None, room=2**30, **policy):
-        store, access = RevisionStore(tmp_path / "store", room), SourceAccess()
+        store = RevisionStore(tmp_path / "store", room)
+        access = SourceAccess()
         secrets = {"t/s": read_secret({"stringData": secret})} if secret is not None else {}
         access.update(SourcePolicy(**policy), Credentials(secrets))
         try:

@@ -70,7 +70,8 @@ async def test_an_overwrite_meanwhile_is_noticed(s3, front, refused, a, tiny_ada
 
 
 async def test_each_refusal_names_its_cause(s3, front, refused, a, subtests):
-    uri, secret = s3.upload("runs/checkpoint-9", a), s3.secret()
+    uri = s3.upload("runs/checkpoint-9", a)
+    secret = s3.secret()
     echo = b"<Code>InvalidAccessKeyId</Code><AWSAccessKeyId>hush-id-admin</AWSAccessKeyId>"
     front.fail("echoes", Answer(403, echo))
     front.fail("far", Answer(301, b"<Code>PermanentRedirect</Code>"))
@@ -105,7 +106,8 @@ async def test_each_refusal_names_its_cause(s3, front, refused, a, subtests):
 async def test_ambient_credentials_are_lent_only_under_a_prefix_that_names_a_bucket(
     s3, fetch, refused, ambient, a, tmp_path
 ):
-    private, public = s3.upload("lent", a), s3.upload("open", a, PUBLIC_BUCKET)
+    private = s3.upload("lent", a)
+    public = s3.upload("open", a, PUBLIC_BUCKET)
     ambient(AWS_ENDPOINT_URL=s3.url)
     assert await fetch(public) and "SourceDenied" in await refused(private)
     profile = "[nightly]\n" + "".join(f"{k.lower()} = {v}\n" for k, v in keys_of("admin").items())

@@ -46,7 +46,8 @@ def zipped(members):
         for name, content in members.items():
             info = zipfile.ZipInfo(name)
             if isinstance(content, tuple):
-                info.external_attr, content = stat.S_IFLNK << 16, content[1]
+                info.external_attr = stat.S_IFLNK << 16
+                content = content[1]
             archive.writestr(info, content, zipfile.ZIP_DEFLATED)
     return packed.getvalue()
 
@@ -73,7 +74,8 @@ async def test_archives_as_people_make_them(site, fetch, a, tiny_adapters, subte
 
 
 async def test_bad_archives(site, refused, a, tmp_path, subtests):
-    good, outside = files_of(a), tmp_path / "outside"
+    good = files_of(a)
+    outside = tmp_path / "outside"
     shutil.copy(a / WEIGHTS, outside)
     damaged = bytearray(whole := tar(good))
     damaged[len(whole) // 2] ^= 1

@@ -14,7 +14,8 @@ class Pipeline:
         base = read_base_tokenizer(model, chat_template)
         self.base = Tokenizer.of_base(base.bundle)
         self.checker = TokenizerChecker(base, folder)
-        self.capacity, self.resident = 100, set()
+        self.capacity = 100
+        self.resident = set()
         self.cache = TokenizerCache(self, lambda: self.capacity, lambda: self.resident)
 
     async def tokenizer_part(self, url, digest):

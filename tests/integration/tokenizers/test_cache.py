@@ -38,11 +38,13 @@ async def test_files_that_mean_the_same_load_once(pipeline, tiny_model, tmp_path
 
 async def test_the_least_recently_used_goes_but_never_a_resident(pipeline, tmp_path):
     a, b, c, d, e = (found.digest for found in await distinct(pipeline, tmp_path, 5))
-    pipeline.capacity, pipeline.resident = 3, {a}
+    pipeline.capacity = 3
+    pipeline.resident = {a}
     for digest in (a, b, c, b, d):
         await pipeline.load(digest)
     assert list(pipeline.cache.own) == [a, b, d]
-    pipeline.capacity, pipeline.resident = 1, {a, b}
+    pipeline.capacity = 1
+    pipeline.resident = {a, b}
     assert 14 in (await pipeline.load(e)).stop_tokens
     assert list(pipeline.cache.own) == [a, b] and pipeline.cache.evictions == 3
 
@@ -154,7 +156,8 @@ async def test_one_tenants_many_tokenizers_do_not_evict_anothers(pipeline, tmp_p
 
 
 async def test_a_tenants_check_does_not_wait_for_all_of_anothers(pipeline, tmp_path, monkeypatch):
-    order, call = [], Worker.call
+    order = []
+    call = Worker.call
     is_queued = asyncio.Event()
 
     async def noting(worker, method, folder, **limits):
@@ -195,7 +198,8 @@ async def test_an_agent_that_never_stops_checking_still_erases(pipeline, tmp_pat
 
 async def test_a_load_that_hangs_holds_up_no_other(pipeline, tmp_path):
     slow, quick = await distinct(pipeline, tmp_path, 2)
-    fetch, released = pipeline.tokenizer_part, asyncio.Event()
+    fetch = pipeline.tokenizer_part
+    released = asyncio.Event()
 
     async def hanging(url, digest):
         if digest == slow.digest:

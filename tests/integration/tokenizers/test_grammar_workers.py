@@ -21,7 +21,8 @@ GRAMMAR = Grammar('%llguidance {"no_forcing": true}\nstart: "a"', (1,), own_toke
 def test_one_tenants_vocabularies_do_not_evict_anothers(tiny_model, monkeypatch):
     monkeypatch.setattr(grammar_worker, "limit_cpu", lambda seconds: None)
     worker = grammar_worker.Matchers(read_base_tokenizer(tiny_model).bundle.tokenizer_json)
-    read, reads = worker._read_tokens, []
+    read = worker._read_tokens
+    reads = []
     worker._read_tokens = lambda vocabulary, ends: (
         reads.append(vocabulary) or read(vocabulary, ends)
     )

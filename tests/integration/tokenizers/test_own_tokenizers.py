@@ -191,7 +191,8 @@ async def test_a_named_template_for_tools(pipeline_for, tiny_model, tmp_path, as
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
     tokenizer.chat_template = {"default": TEMPLATE + "\n", "tool_use": "{{ tools | length }}\n\n"}
     tokenizer.save_pretrained(base := tmp_path / "base", save_jinja_files=as_files)
-    pipeline, chat = pipeline_for(base), [{"role": "user", "content": "Hi"}]
+    pipeline = pipeline_for(base)
+    chat = [{"role": "user", "content": "Hi"}]
     for tools in (None, [{"type": "function"}]):
         variables = pipeline.base.template_tokens | {"tools": tools}
         assert Templates().render(pipeline.base.template, variables, chat, 999) == (

@@ -115,7 +115,8 @@ async def test_a_gap_is_replayed_or_else_clears_the_index(player, model, tmp_pat
     async with driving(model, tmp_path, attached_to(player.url)) as driver:
         await driver.run(PROMPTS[0], 1)
         await until(lambda: FIRST_KEYS[0] in driver.blocks[DEVICE])
-        player.withholds, player.replays_from = 1, 0 if can_replay else len(player.batches) + 1
+        player.withholds = 1
+        player.replays_from = 0 if can_replay else len(player.batches) + 1
         await driver.run(PROMPTS[1], 1)
         player.call(player.publish([0.0, [], 0]))
         if can_replay:

@@ -42,7 +42,8 @@ def assert_scores_match(reply, prompt, reference):
 
 
 async def test_it_tells_its_limits_and_rates_before_any_request(driver):
-    info, seen = driver.engine.info, len(driver.reports)
+    info = driver.engine.info
+    seen = len(driver.reports)
     assert (info.vocab_size, info.max_model_len, info.device_bytes) == (260, 512, 1536 * 1024)
     await until(lambda: len(driver.reports) > seen + 1)
     report = driver.reports[-1]
@@ -69,7 +70,8 @@ async def test_a_slot_takes_new_weights_and_the_others_keep_theirs(driver, adapt
     for slot, name in enumerate(names):
         await driver.load(slot, adapters[name])
         await driver.run(PROMPT, 1, slot, name)
-    prompt, scored = prompt_of(130), LogitsParams(logprobs=0)
+    prompt = prompt_of(130)
+    scored = LogitsParams(logprobs=0)
     for slot, name in [(3, "a"), (3, "b"), (0, "rslora"), (1, "b")]:
         if name == "b":
             await driver.load(slot, adapters[name])
@@ -78,7 +80,8 @@ async def test_a_slot_takes_new_weights_and_the_others_keep_theirs(driver, adapt
 
 
 async def test_it_announces_our_keys_and_reuses_just_those_blocks(driver, reference):
-    prompt, step = prompt_of(250, seed=1), driver.engine.info.block_tokens
+    prompt = prompt_of(250, seed=1)
+    step = driver.engine.info.block_tokens
     first = await driver.run(prompt, 10, root="tenant")
     known = prompt + first.tokens[:-1]
     keys = block_keys(root_of("tenant"), known[: len(known) // step * step])

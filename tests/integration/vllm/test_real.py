@@ -80,7 +80,8 @@ def test_a_second_turn_goes_to_its_holder_with_the_predicted_hit(launched, refer
 
 def test_a_greedy_reply_outlives_its_vllm_and_the_pins_come_back(launched, reference):
     with launched.stream("pin", PROMPT, 600) as (pieces, headers):
-        text, name = next(pieces), headers["x-lorakeet-agent"]
+        text = next(pieces)
+        name = headers["x-lorakeet-agent"]
         agent = launched.agents()[name]
         old = vllm_processes(agent)
         old[-1].kill()
@@ -106,7 +107,9 @@ def test_a_pin_survives_50_adapters_and_a_restart_of_vllm(model, adapters, refer
     manifests = [adapter_yaml(name, path) for name, path in others.items()]
     manifests.append(adapter_yaml("pin", adapters["a"], pinned=True))
     (file := tmp_path / "adapters.yaml").write_text("---\n".join(manifests))
-    port, prompt, state = free_port(), prompt_of(30), tmp_path / "state"
+    port = free_port()
+    prompt = prompt_of(30)
+    state = tmp_path / "state"
     pinned, swapped = (reference(name).text(prompt, 8) for name in "ab")
     with contextlib.ExitStack() as server:
         url = server.enter_context(real_vllm(model, SIZES, QUICK_ARGUMENT, port=port))

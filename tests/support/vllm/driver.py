@@ -43,9 +43,12 @@ class Reply:
 
 class Driver:
     def __init__(self, engine):
-        self.engine, self.reports, self.crashes = engine, [], []
+        self.engine = engine
+        self.reports = []
+        self.crashes = []
         self.blocks = defaultdict(set)
-        self._replies, self._ids = {}, map(str, itertools.count())
+        self._replies = {}
+        self._ids = map(str, itertools.count())
 
     def take(self, report):
         self.reports.append(report)
@@ -78,7 +81,8 @@ async def driving(model, state_dir, settings):
     pool = PoolSettings.model_validate({"model": str(model)} | SETTINGS | settings)
     launch = Launch("one", {}, str(model), str(state_dir), "token", threads=1)
     async with open_engine(pool, launch) as engine:
-        driver, later = Driver(engine), asyncio.get_running_loop().call_soon_threadsafe
+        driver = Driver(engine)
+        later = asyncio.get_running_loop().call_soon_threadsafe
         engine.start(lambda report: later(driver.take, report), driver.crashes.append)
         try:
             yield driver

@@ -10,7 +10,9 @@ from lorakeet_node_agent.model.config import layer_path, read_model_shapes
 from support.models import ALL_PROJECTIONS, random_prompt
 from support.tool_templates import HERMES
 
-VOCABULARY, END, TOOL_CALL = 260, 1, 258
+VOCABULARY = 260
+END = 1
+TOOL_CALL = 258
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -36,7 +38,8 @@ def prompt_of(length, seed=0):
 def make_model(folder):
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    shapes, noise = read_model_shapes(folder), numpy.random.RandomState(0)
+    shapes = read_model_shapes(folder)
+    noise = numpy.random.RandomState(0)
     sizes = dict.fromkeys(("model.embed_tokens", "lm_head"), (VOCABULARY, shapes.hidden_size))
     sizes |= _projections(shapes)
     weights = {path: noise.normal(0, 0.15, size) for path, size in sizes.items()}
@@ -60,7 +63,8 @@ def make_adapter(model, folder, seed, r=4, modules=ALL_PROJECTIONS, **options):
     folder.mkdir(parents=True, exist_ok=True)
     config = {"peft_type": "LORA", "r": r, "lora_alpha": 2 * r, "target_modules": modules}
     (folder / "adapter_config.json").write_text(json.dumps(config | options))
-    noise, weights = numpy.random.RandomState(seed), {}
+    noise = numpy.random.RandomState(seed)
+    weights = {}
     for path, (outputs, inputs) in _projections(read_model_shapes(model)).items():
         if (module := path.rpartition(".")[2]) in modules:
             rank = options.get("rank_pattern", {}).get(module, r)

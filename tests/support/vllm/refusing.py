@@ -19,6 +19,7 @@ def refuse(status, text):
 if __name__ == "__main__":
     flags = dict(each.split("=", 1) for each in sys.argv if "=" in each)
     player = Player("contract", flags["--model"])
-    player.port, player.overrides["/v1/load_lora_adapter"] = int(flags["--port"]), refuse
+    player.port = int(flags["--port"])
+    player.overrides["/v1/load_lora_adapter"] = refuse
     with player:
         threading.Event().wait()

@@ -18,7 +18,8 @@ from support.ports import free_port
 
 PYTHON = os.environ.get("LORAKEET_TEST_VLLM")
 # It starts sooner with nothing to compile.
-QUICK_ARGUMENT, QUICK_ENVIRONMENT = "--enforce-eager", {"TORCHDYNAMO_DISABLE": "1"}
+QUICK_ARGUMENT = "--enforce-eager"
+QUICK_ENVIRONMENT = {"TORCHDYNAMO_DISABLE": "1"}
 ONE_THREAD = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
 

@@ -48,7 +48,8 @@ class Site:
     port = 0
 
     def __init__(self, name, model):
-        self.tape, self.model = TAPES / f"{name}.jsonl", str(model)
+        self.tape = TAPES / f"{name}.jsonl"
+        self.model = str(model)
         self.context = zmq.asyncio.Context()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever)
@@ -88,7 +89,8 @@ class Site:
 class Recorder(Site):
     def __init__(self, name, model, real_url):
         super().__init__(name, model)
-        self._real_url, self._lines = real_url, []
+        self._real_url = real_url
+        self._lines = []
 
     async def prepare(self):
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True))

@@ -79,7 +79,8 @@ engine.stop()
         return subprocess.check_output(command, env=env, text=True).splitlines()
 
     folders = list(tiny_adapters.values())
-    forwards, backwards = keys("1", folders), keys("2", folders[::-1])
+    forwards = keys("1", folders)
+    backwards = keys("2", folders[::-1])
     assert forwards != backwards and sorted(forwards) == sorted(backwards)
     assert len({line.split()[1] for line in forwards}) == 2 * len(folders)
 
@@ -101,7 +102,8 @@ def test_an_empty_adapter_name_is_refused():
 def test_a_key_covers_its_block_and_all_before_it(tokens, data):
     index = data.draw(st.integers(0, len(tokens) - 1))
     changed = [token + (at == index) for at, token in enumerate(tokens)]
-    keys, others = block_keys(b"root", tokens), block_keys(b"root", changed)
+    keys = block_keys(b"root", tokens)
+    others = block_keys(b"root", changed)
     assert [a == b for a, b in zip(keys, others, strict=True)] == [
         block < index // 16 for block in range(len(tokens) // 16)
     ]

@@ -119,7 +119,9 @@ async def test_a_catalog_comes_through_whole_and_only_its_changes_are_decoded():
     adapters = {f"team/{number:04d}": entry(0) for number in range(1000)}
     old = Catalog(Stamp(1, 1), {"base": "default"}, adapters=adapters)
     changed = {name: adapters[name] for name in list(adapters)[1:]} | {"team/0500": entry(9)}
-    new, unpacker = Catalog(Stamp(1, 2), adapters=changed), CatalogUnpacker()
-    first, second = await unpacker.unpack(pack(old)), await unpacker.unpack(pack(new))
+    new = Catalog(Stamp(1, 2), adapters=changed)
+    unpacker = CatalogUnpacker()
+    first = await unpacker.unpack(pack(old))
+    second = await unpacker.unpack(pack(new))
     assert (first, second) == (old, new) and list(second.adapters) == list(changed)
     assert sum(second.adapters[name] is not first.adapters[name] for name in changed) < 20

@@ -29,7 +29,8 @@ def test_flags_override_the_file_and_a_bare_key_means_the_default_pool():
         *("slots=5", "kv.device.size=1.5Gi", "idleAfter=1h30m", "pools.big.servedNames=[x, y]"),
         model="b",
     )
-    default, big = settings.pools["default"], settings.pools["big"]
+    default = settings.pools["default"]
+    big = settings.pools["big"]
     assert (default.model, default.slots, default.max_rank) == ("b", 5, 8)
     assert (default.kv.device.size, default.idle_after) == (3 * 2**29, 5400)
     assert (big.model, big.slots, big.base_names) == ("a", 2, ("x", "y"))

@@ -52,7 +52,8 @@ def test_a_namespace_has_only_so_many_keys():
     ("setting", "expected"), [(None, [False, True, True]), (True, [True] * 3), (False, [False] * 3)]
 )
 def test_revoking_the_last_key_lets_nobody_in(setting, expected):
-    access, found = Access(), []
+    access = Access()
+    found = []
     for secrets in ({}, {"a/s": {"x": "1"}}, {}):
         access, _ = make_access(settings(auth={"requireKeys": setting}), secrets, access)
         found.append(access.requires_keys)

@@ -45,7 +45,8 @@ def test_demand_is_what_would_run_out_first(agents, pins, term, wanted):
 )
 def test_the_example_autoscaler_adds_headroom_to_load_and_none_to_pins(agents, pins, wanted):
     example = ROOT / "examples/kubernetes/keda.yaml"
-    terms, counts = vars(demand_of(POOL, agents, pins)), []
+    terms = vars(demand_of(POOL, agents, pins))
+    counts = []
     for trigger in yaml.safe_load(example.read_text())["spec"]["triggers"]:
         negation, named = re.search(r'term(!?)="(\w+)"', trigger["metadata"]["query"]).groups()
         value = max(n for term, n in terms.items() if (term == named) != bool(negation))

@@ -21,7 +21,8 @@ def state_after(history):
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.booleans()), max_size=12), st.data())
 def test_lists_and_events_in_any_order_end_at_the_truth(history, data):
-    cache, listed = new_cache(), data.draw(st.integers(0, len(history)))
+    cache = new_cache()
+    listed = data.draw(st.integers(0, len(history)))
     events = data.draw(st.permutations(list(enumerate(history, 1))))
     list_arrives = data.draw(st.integers(0, len(events)))
     cache.begin_list()

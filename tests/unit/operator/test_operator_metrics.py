@@ -43,7 +43,8 @@ def test_adapters_pins_and_agents_are_counted_and_nothing_that_a_tenant_wrote_is
     world.settle()
     reconciler = Reconciler(world.settings, SimpleNamespace(), 1, None, None)
     reconciler.agent_watch.live.update(world.agents)
-    agents, problems = (*world.agents, AgentAddress("z", "default")), (Problem("hush", "hush"),)
+    agents = (*world.agents, AgentAddress("z", "default"))
+    problems = (Problem("hush", "hush"),)
     reconciler.plan = world.last
     reconciler.published = make_catalog(
         world.last, world.settings, agents, problems, Access(), with_history=False

@@ -63,7 +63,8 @@ async def test_one_bad_setting_stops_them_all(start, tmp_path):
 
 
 async def test_a_device_size_is_taken_only_if_agents_could_start_with_it(start):
-    manager, key = await start(device={"size": "1Mi"}), "kv.device.size"
+    manager = await start(device={"size": "1Mi"})
+    key = "kv.device.size"
     agents = [agent(device_bytes=2**20), agent(device_bytes=2**19)]
     for size, up, cause in (
         ("62Ki", agents, "at least 63Ki, to hold one context of 1,000 tokens"),
@@ -78,11 +79,14 @@ async def test_a_device_size_is_taken_only_if_agents_could_start_with_it(start):
 
 
 async def test_agents_keep_theirs_until_a_new_leader_has_read_them():
-    world, store, sent = World(), AsyncMock(), []
+    world = World()
+    store = AsyncMock()
+    sent = []
     reconciler = Reconciler(world.settings, None, 1, AsyncMock(), store)
     reconciler.agent_watch.live.update(world.agents)
     reconciler.agent_sync.send = lambda desired, _: sent.extend(desired.values())
-    saved, broken = SavedOverrides({"default": {"kv.ram.slots": 2}}), SetupError("damaged")
+    saved = SavedOverrides({"default": {"kv.ram.slots": 2}})
+    broken = SetupError("damaged")
     for read, is_unknown in ((broken, True), (saved, False), (broken, False)):
         store.read.side_effect = [read]
         assert await reconciler.overrides.refresh()
@@ -102,7 +106,8 @@ async def test_what_cannot_be_saved_does_not_take_effect(start, tmp_path):
 
 async def test_one_made_permanent_goes_once_no_agent_needs_it(start):
     await change(await start(), {"kv.ram.size": "9Gi", "kv.ram.slots": 2})
-    manager, new = await start(ram={"size": "9Gi"}), agent("kv.ram.size", "kv.ram.slots")
+    manager = await start(ram={"size": "9Gi"})
+    new = agent("kv.ram.size", "kv.ram.slots")
     assert manager.tiers["a"].overrides == {"kv.ram.slots": 2}
     for agents in ([], [new, None], [new, agent()]):
         await manager.drop_needless({"a": agents})

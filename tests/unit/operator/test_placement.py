@@ -248,12 +248,14 @@ def test_a_new_agent_takes_about_its_share_and_nothing_else_moves(agents):
 def test_an_agent_that_failed_gets_no_pin_and_files_only_as_a_last_resort(world, sites, data):
     (claims, limits), sites = world, dict(zip("wxyz", sites, strict=False))
     failed = st.dictionaries(st.sampled_from("wxyz"), st.just(Failure("StoreFull", "no room")))
-    claims, history = [replace(c, failed_on=data.draw(failed)) for c in claims], []
+    claims = [replace(c, failed_on=data.draw(failed)) for c in claims]
+    history = []
     for _ in range(6):
         history.append(placed := place(claims, limits, sites))
         claims = [replace(c, previous=placed[c.name]) for c in claims]
         for c in claims:
-            fit, holders = limits.keys() - c.failed_on.keys(), set(c.previous.holders)
+            fit = limits.keys() - c.failed_on.keys()
+            holders = set(c.previous.holders)
             assert set(c.previous.pins) <= fit & holders
             assert len(holders) == min(max(c.replicas, 2), len(limits))
             assert holders <= fit or fit <= holders

@@ -20,7 +20,8 @@ def test_a_new_revision_loads_unpinned_and_takes_the_pin_at_the_switch():
     world = World()
     world.write("v1", pinned=True)
     assert world.settle().pinned.holds
-    v1, v2 = RevisionId(NAME, "v1"), RevisionId(NAME, "v2")
+    v1 = RevisionId(NAME, "v1")
+    v2 = RevisionId(NAME, "v2")
     world.write("v2", pinned=True)
     status = world.plan()
     assert (status.revision, status.ready.reason, status.serving.holds) == ("v1", "Resolving", True)
@@ -301,7 +302,8 @@ def test_an_object_made_anew_between_two_passes_starts_with_no_revision():
     ],
 )
 def test_a_denied_adapter_is_neither_read_nor_served_and_loses_no_revision(rules, reason):
-    world, uri = World(), "file:///adapters/default/a"
+    world = World()
+    uri = "file:///adapters/default/a"
     world.configure(**rules)
     world.write(uri, pinned=True)
     assert world.plan().ready.reason == reason and not world.all_desired("resolve")
@@ -381,7 +383,8 @@ class PlannerMachine(RuleBasedStateMachine):
             self.world.sync_agents(synced)
 
     def plan(self):
-        world, before = self.world, self.world.last.statuses
+        world = self.world
+        before = self.world.last.statuses
         world.plan()
         for name, status in world.last.statuses.items():
             old = before[name].revision if name in before else None

@@ -305,7 +305,8 @@ def test_a_lost_revision_is_restored_from_a_new_uri_only_if_that_has_its_digest(
     world = Nightly()
     for night in (1, 2):
         world.release(night)
-    resolve, lost = world._resolve, Failure("RevisionLost", "gone")
+    resolve = world._resolve
+    lost = Failure("RevisionLost", "gone")
     world._resolve = lambda o: Resolution(o.id, failure=lost) if o.recall else resolve(o)
     world.write("s3://backup/a", digest=D[1], secret="backup")
     assert (world.settle().revision, world.settle().ready.reason) == (D[2], "RevisionLost")
@@ -365,7 +366,8 @@ def test_a_leaving_agent_is_released_only_when_its_history_is_elsewhere():
     world = Nightly("xyz")
     for night in (1, 2):
         status = world.release(night)
-    leaver, (newcomer,) = status.agents[0], set("xyz") - set(status.agents)
+    leaver = status.agents[0]
+    (newcomer,) = set("xyz") - set(status.agents)
     world.drain(leaver)
     copies = next(state for agent, state in world.agents.items() if agent.name == newcomer)
     for _ in range(3):
@@ -384,7 +386,8 @@ def test_credentials_go_only_to_an_agent_that_may_have_to_read_the_source():
         told = {name: world.desired_of(name).credentials for name in "xyz"}
         return {name: (c.secrets, [*c.uris.values()]) for name, c in told.items() if c.secrets}
 
-    world, signed = World("xyz"), "https://files.example/a.tgz?signature=hush"
+    world = World("xyz")
+    signed = "https://files.example/a.tgz?signature=hush"
     world.secrets = {"default/key": {"token": "hush"}, "other/key": {"token": "theirs"}}
     world.write(signed, secret="key")
     world.plan()
@@ -423,7 +426,9 @@ def test_an_adapter_is_in_demand_for_a_while_after_it_has_had_a_slot():
 
 @pytest.mark.parametrize("seed", range(40))
 def test_whatever_the_edits_only_what_was_asked_for_is_served_and_it_settles(seed):
-    rng, world, served = random.Random(seed), Nightly("xyz"), set()
+    rng = random.Random(seed)
+    world = Nightly("xyz")
+    served = set()
     world.start("o", "other")
     for _ in range(25):
         stable, canary_night = rng.sample(range(6), 2)

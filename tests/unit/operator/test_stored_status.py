@@ -24,7 +24,8 @@ class Stored(World):
 
     def __init__(self):
         super().__init__("xyz")
-        self.saved_candidates, self.events = {}, []
+        self.saved_candidates = {}
+        self.events = []
         metadata = {"namespace": "default", "name": "a", "uid": "u", "resourceVersion": "1"}
         created = {"creationTimestamp": "2026-01-01T00:00:00Z", "generation": 0}
         self.body = {"metadata": metadata | created}
@@ -60,7 +61,8 @@ def test_a_new_leader_changes_nothing_and_repeats_no_event(uris):
     for uri in uris:
         world.edit(uri, pinned=True, replicas=2)
         before = world.settle_and_store()
-    events, desired = list(world.events), world.last.desired
+    events = list(world.events)
+    desired = world.last.desired
     world.change_leader()
     world.plan()
     assert (world.store_status(), world.events, world.last.desired) == (before, events, desired)
@@ -173,7 +175,8 @@ EDITS = [
 @pytest.mark.parametrize("passes", range(6))
 def test_a_new_leader_at_any_point_of_a_rollout_ends_where_the_last_would_have(passes):
     def run(changes_leader):
-        world, seen = Stored(), []
+        world = Stored()
+        seen = []
         world.start("o", "other")
         world.overwritten[public_uri(SIGNED)] = D1
         for edit in EDITS:

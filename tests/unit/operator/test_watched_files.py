@@ -8,7 +8,8 @@ import pytest
 from lorakeet_operator.local.watched_files import FolderInput
 from support.cluster import adapter_yaml, secret_yaml
 
-A, B = adapter_yaml("a", "./weights/a", pinned=True), adapter_yaml("team/b", "/srv/b", "v2")
+A = adapter_yaml("a", "./weights/a", pinned=True)
+B = adapter_yaml("team/b", "/srv/b", "v2")
 BOTH = f"{A}---\n{B}"
 
 

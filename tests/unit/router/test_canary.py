@@ -45,7 +45,8 @@ def test_series_are_capped_and_go_with_their_canary(monkeypatch):
         metrics.observe(RequestRecord("id", target=target, **fields))
 
     monkeypatch.setattr(request_metrics, "MAX_CANARIES", 2)
-    adapters, registry = {}, CollectorRegistry()
+    adapters = {}
+    registry = CollectorRegistry()
     fleet = SimpleNamespace(catalog=SimpleNamespace(adapters=adapters))
     registry.register(metrics := request_metrics.CanaryMetrics(fleet))
     for name in "aabc":

@@ -25,7 +25,9 @@ def retry_after(limiter, who, now):
 
 @pytest.mark.parametrize("rate", [1, 7, 1000])
 def test_a_minutes_worth_of_requests_may_come_at_once_and_then_they_are_paced(rate):
-    limiter, a, start = Limiter(), caller(requests_per_minute=rate), 1e6
+    limiter = Limiter()
+    a = caller(requests_per_minute=rate)
+    start = 1e6
     assert [retry_after(limiter, a, start) for _ in range(rate)] == [None] * rate
     for _ in range(3):
         assert retry_after(limiter, a, start) == pytest.approx(60 / rate, rel=1e-3)
@@ -35,7 +37,8 @@ def test_a_minutes_worth_of_requests_may_come_at_once_and_then_they_are_paced(ra
 
 
 def test_a_prompt_over_the_token_limit_is_served_and_paid_off():
-    limiter, a = Limiter(), caller(tokens_per_minute=600)
+    limiter = Limiter()
+    a = caller(tokens_per_minute=600)
     assert retry_after(limiter, a, 0) is None
     limiter.spend_tokens(a, 1000, 0)
     assert retry_after(limiter, a, 10) == pytest.approx(30)
@@ -44,7 +47,8 @@ def test_a_prompt_over_the_token_limit_is_served_and_paid_off():
 
 
 def test_requests_at_once_count_those_on_other_routers():
-    limiter, a = Limiter(), caller(max_requests=3)
+    limiter = Limiter()
+    a = caller(max_requests=3)
     limiter.running_elsewhere = {"a": 1}
     assert [retry_after(limiter, a, 0) for _ in range(3)] == [None, None, 1]
     limiter.leave(a)
@@ -55,7 +59,8 @@ def test_requests_at_once_count_those_on_other_routers():
 def test_a_usage_log_that_is_not_read_holds_up_nothing_and_tears_no_line(monkeypatch):
     monkeypatch.setattr(logs, "MAX_UNWRITTEN_BYTES", 200_000)
     reading, writing = os.pipe()
-    log, lines = logs.UsageLog(writing), []
+    log = logs.UsageLog(writing)
+    lines = []
     for number in range(5000):
         log.observe(RequestRecord(str(number)))
     with os.fdopen(reading, "rb") as pipe:

@@ -32,7 +32,8 @@ class Speller:
         self._ids = {vocabulary.bytes_of(token): token for token in range(len(old), size + 3)}
 
     def spell(self, text, choose):
-        left, tokens = text.encode(), []
+        left = text.encode()
+        tokens = []
         while left:
             size = choose([n for n in range(1, min(len(left), 14) + 1) if left[:n] in self._ids])
             tokens.append(self._ids[left[:size]])
@@ -40,7 +41,8 @@ class Speller:
         return tokens
 
     def pieces(self, tokens, stops=(), offer=None):
-        choice, pieces = ChoiceDecoder(self.tokenizer, (), SCORED, stops, offer), []
+        choice = ChoiceDecoder(self.tokenizer, (), SCORED, stops, offer)
+        pieces = []
         for number, token in enumerate(tokens, 1):
             finish = "stop" if number == len(tokens) else None
             pieces.append(choice.decode(Output((token,), 0, finish, logprobs=(Logprobs(0),))))
@@ -66,8 +68,10 @@ def hermes(body):
     return f"<tool_call>\n{body}\n</tool_call>"
 
 
-A, B = '{"name": "f", "arguments": {"x": "}🦜"}}', '{"parameters": {}, "name": "größe"}'
-CALL_A, CALL_B = ToolCall("f", '{"x": "}🦜"}'), ToolCall("größe", "{}")
+A = '{"name": "f", "arguments": {"x": "}🦜"}}'
+B = '{"parameters": {}, "name": "größe"}'
+CALL_A = ToolCall("f", '{"x": "}🦜"}')
+CALL_B = ToolCall("größe", "{}")
 HALVES = ["<tool", "_call", "<|", A[:17], "EN"]
 FRAGMENTS = st.sampled_from(
     [*MARKUP, *HALVES, A, B, hermes(A), hermes(B), "END OF", *'{}"\\;\n xé語🦜']

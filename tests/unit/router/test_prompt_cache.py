@@ -112,7 +112,9 @@ def chat(turns, topic="foxes"):
 
 
 async def test_a_turn_tokenises_only_itself_and_nothing_is_shared_across_roots(base, monkeypatch):
-    cache, lengths, encode = PromptCache(), [], base.vocabulary.encode
+    cache = PromptCache()
+    lengths = []
+    encode = base.vocabulary.encode
 
     async def counting(new, **more):
         lengths.append(sum(map(len, new)))
@@ -134,7 +136,8 @@ def test_byte_level_tokenizers_go_word_by_word(base):
 
 async def test_words_are_each_tenants_own_and_bounded(monkeypatch):
     monkeypatch.setattr(word_cache, "CAPACITY_WORDS", 5)
-    cache, asked = word_cache.WordCache(), []
+    cache = word_cache.WordCache()
+    asked = []
 
     async def encode(new):
         asked.append("".join(new))
@@ -153,10 +156,8 @@ async def test_words_are_each_tenants_own_and_bounded(monkeypatch):
 
 async def test_a_vocabulary_in_a_worker_and_a_long_prompt_take_the_same_way(tiny, tiny_model):
     own = await OwnVocabulary.load((tiny_model / "tokenizer.json").read_bytes(), 1024**3)
-    backend, cache = (
-        tokenizers.Tokenizer.from_file(str(tiny_model / "tokenizer.json")),
-        PromptCache(),
-    )
+    backend = tokenizers.Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
+    cache = PromptCache()
     for vocabulary in (own, tiny.vocabulary):
         for turns in (150, 151):
             text = "<|end|>".join(message["content"] for message in chat(turns))
@@ -184,7 +185,10 @@ async def test_a_flood_evicts_only_its_own_prompts(tiny):
 
 async def test_text_far_beyond_the_context_is_not_tokenised_whole(tiny):
     class Counting:
-        characters, normalizer, pre_tokenizer, decoder = 0, None, None, None
+        characters = 0
+        normalizer = None
+        pre_tokenizer = None
+        decoder = None
 
         def encode_batch_fast(self, texts, **options):
             self.characters += sum(map(len, texts))

@@ -36,7 +36,8 @@ def served(call, seconds=1.0, timings=None):
     record = RequestRecord(next(IDS), outcome="ok", usage=Usage(161, 0, 1))
     record.attempts.append(Attempt(call.context, call.chosen, record.started))
     record.note_first_token(Output(timings=timings))
-    record.first_token_seconds, record.ended = seconds, record.started + seconds
+    record.first_token_seconds = seconds
+    record.ended = record.started + seconds
     return record
 
 
@@ -51,9 +52,9 @@ def pool_of(size, **routing):
 )
 def test_the_terms_shown_are_those_of_the_cost_that_decides(seconds, hits, level):
     queue, slot_wait, restore, weight = seconds
-    costs, candidate = (
-        CostModel([RATES]),
-        Candidate("", Backlog(1, queue, slot_wait, 1, queue / 2, 0.25), hits, restore, level),
+    costs = CostModel([RATES])
+    candidate = Candidate(
+        "", Backlog(1, queue, slot_wait, 1, queue / 2, 0.25), hits, restore, level
     )
     terms = costs.terms(candidate, 1000, weight)
     assert terms.first_token + terms.added_work == pytest.approx(
@@ -117,7 +118,8 @@ def test_only_a_busy_agent_is_said_to_have_others_ahead():
 def test_a_record_that_cannot_be_counted_takes_no_other_with_it(caplog):
     observer = RequestObserver("r", SimpleNamespace(catalog=None), None, Limiter())
     call = pool_of(1).assign([])
-    bad, good = served(call), served(call)
+    bad = served(call)
+    good = served(call)
     bad.usage = None
     for record in (bad, good):
         observer.begin(record, {})
@@ -128,7 +130,9 @@ def test_a_record_that_cannot_be_counted_takes_no_other_with_it(caplog):
 
 
 def test_percentiles_of_several_routers_are_those_of_all_their_requests():
-    rng, call, routers = random.Random(0), pool_of(1).assign([]), [TrafficCounts(), TrafficCounts()]
+    rng = random.Random(0)
+    call = pool_of(1).assign([])
+    routers = [TrafficCounts(), TrafficCounts()]
     times = sorted(rng.lognormvariate(-2, 1.5) for _ in range(1000))
     for seconds in times:
         routers[seconds > 0.5].add(served(call, seconds))
@@ -148,7 +152,8 @@ def test_old_steps_go():
 
 @pytest.mark.parametrize("agents", [2, 64])
 def test_a_flood_evicts_neither_the_slow_nor_the_failed_and_takes_bounded_room(agents):
-    kept, call = RecordStore(), pool_of(agents).assign([])
+    kept = RecordStore()
+    call = pool_of(agents).assign([])
 
     def add(record, error=None):
         kept.begin(record)
@@ -157,7 +162,8 @@ def test_a_flood_evicts_neither_the_slow_nor_the_failed_and_takes_bounded_room(a
         kept.end(record, 0)
         return record
 
-    quick, slow = add(served(call, 0.2)), add(served(call, 9))
+    quick = add(served(call, 0.2))
+    slow = add(served(call, 9))
     failed = add(served(call), Unavailable("lost"))
     for _ in range(request_history.MAX_SERVED + 1):
         last = add(served(call, 0.1))

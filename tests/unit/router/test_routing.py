@@ -14,7 +14,8 @@ from lorakeet_router.routing.agent import FIRST_EJECTION_SECONDS, SUSPECT_SECOND
 from lorakeet_router.routing.pool import PROVISIONAL_SECONDS
 from support.fleets import INFO, RATES, FedPool, chain, landmarks_of
 
-P, Q = chain("p", 62), chain("q", 62)
+P = chain("p", 62)
+Q = chain("q", 62)
 ADAPTER = RevisionId("team/a", "digest")
 
 
@@ -158,7 +159,8 @@ def test_the_faster_tier_wins_and_a_slow_one_still_beats_none():
 def test_each_tier_adds_what_its_landmarks_show_beyond_the_nearer_ones(
     on_device, held, blocks, weighted
 ):
-    pool, keys = FedPool("x"), chain("k", 100)
+    pool = FedPool("x")
+    keys = chain("k", 100)
     pool.report("x", blocks=tuple(keys[:on_device]))
     with_tiers(pool, "x", {"ram": 1e-4, "fast": None, "cold": 3e-4}, held, keys)
     hits, restores = pool.view.prefix_index.match(keys[:96], 95, 1, {0: pool.view.agents["x"]})

@@ -25,7 +25,8 @@ def starts(monkeypatch):
     monkeypatch.setattr(throttle, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     async def run(seconds, busy, count, is_on):
-        pacer, began = throttle.Pacer(), []
+        pacer = throttle.Pacer()
+        began = []
         pacer.is_on = is_on
         for span in busy:
             for at, requests in zip(span, (1, 0), strict=True):

@@ -55,8 +55,10 @@ def test_replies_that_run_long_count_in_full():
 
 
 def test_a_lighter_tenant_cannot_keep_the_only_slot_from_a_heavier_one():
-    x, y = RevisionId("a/x", "1"), RevisionId("b/y", "2")
-    admission, last = Admission(1, 16, 300), None
+    x = RevisionId("a/x", "1")
+    y = RevisionId("b/y", "2")
+    admission = Admission(1, 16, 300)
+    last = None
     admission.slots.set_policy({x: 0, y: 0}, [])
     admission.enqueue(ticket("a", 16_000))
     next(serve(admission, 1))
@@ -75,7 +77,8 @@ def test_a_lighter_tenant_cannot_keep_the_only_slot_from_a_heavier_one():
 
 
 def test_priority_orders_a_tenants_own_requests_until_one_has_aged():
-    high, low = RevisionId("a/high", "1"), RevisionId("a/low", "2")
+    high = RevisionId("a/high", "1")
+    low = RevisionId("a/low", "2")
     tickets = [
         ticket("b"),
         ticket("a", 100, 1, low),
@@ -131,7 +134,8 @@ def test_equal_tenants_share_a_step_and_none_starves():
 
 def test_an_engine_has_hung_after_far_longer_than_its_steps_take():
     def seconds_to_notice(prefill_token):
-        watchdog, beats = Watchdog(), 0
+        watchdog = Watchdog()
+        beats = 0
         watchdog.note_report(Rates(prefill_token=prefill_token))
         while not watchdog.has_hung:
             watchdog.note_beat()

@@ -112,7 +112,8 @@ def test_steady_traffic_on_every_slot_cannot_starve_another_adapter():
     overtaker = pool.start("b")
     assert pool.runs(overtaker)
     pool.now += DRAIN_AFTER_SECONDS
-    late_a, late_b = pool.start("a"), pool.start("b")
+    late_a = pool.start("a")
+    late_b = pool.start("b")
     assert pool.runs(late_a) and not pool.runs(late_b), "only the slot that frees first is drained"
     pool.finish(first_b)
     pool.finish(overtaker)

@@ -15,7 +15,8 @@ from lorakeet_node_agent.kv.block_allocator import BlockAllocator
 from lorakeet_node_agent.kv.eviction import BlockUse, EvictionPolicy
 from support.fake_tier_io import device_only, step
 
-BLOCKS, STEP_TOKENS = 7, 24
+BLOCKS = 7
+STEP_TOKENS = 24
 
 
 class SchedulerMachine(RuleBasedStateMachine):
@@ -177,7 +178,9 @@ def test_short_prompts_without_end_delay_a_long_one_only_so_long():
 
 
 def test_short_prompts_with_long_replies_do_not_keep_a_long_prompt_from_its_blocks():
-    scheduler, long, reply = device_only(20, step_tokens=512), 315, 100
+    scheduler = device_only(20, step_tokens=512)
+    long = 315
+    reply = 100
     for number in range(OVERTAKE_FACTOR * long * 32 // 512 + 3 * reply):
         if number % (reply // 2) == 0:
             scheduler.add(EngineRequest(str(number), [number] * 2, SamplingParams(reply), b""))
@@ -201,7 +204,8 @@ def test_a_shorter_prompt_waits_for_the_prefix_that_another_is_computing():
 
 
 def test_a_short_prompt_does_not_pass_one_of_higher_priority():
-    scheduler, urgent = device_only(100, step_tokens=32), RevisionId("team/urgent", "digest")
+    scheduler = device_only(100, step_tokens=32)
+    urgent = RevisionId("team/urgent", "digest")
     scheduler._kv_cache.policy.ranks = {urgent: 5}
     scheduler.add(EngineRequest("long", [1] * 320, SamplingParams(1), b"", None, urgent))
     step(scheduler)

@@ -5,7 +5,8 @@ import pytest
 from lorakeet_core.protocol.block_keys import block_keys, is_landmark
 from lorakeet_node_agent.engines.vllm.kv_events import BlockKeyMap
 
-ROOT, SIZE = bytes(32), 64
+ROOT = bytes(32)
+SIZE = 64
 
 
 def stored(index, tokens, start=0, medium="GPU", root=ROOT, **more):
@@ -30,7 +31,10 @@ def removed(block_hash, medium="GPU"):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_announced_keys_are_those_of_the_copies_that_are_left(seed):
-    rng, index, copies, announced = random.Random(seed), BlockKeyMap(SIZE), [], set()
+    rng = random.Random(seed)
+    index = BlockKeyMap(SIZE)
+    copies = []
+    announced = set()
     for _ in range(150):
         if copies and rng.random() < 0.7:
             index.apply([removed(copies.pop(rng.randrange(len(copies)))[0])])
@@ -47,7 +51,8 @@ def test_the_announced_keys_are_those_of_the_copies_that_are_left(seed):
 
 
 def test_hits_are_whole_blocks_and_leave_a_token_to_run():
-    index, tokens = BlockKeyMap(SIZE), list(range(192))
+    index = BlockKeyMap(SIZE)
+    tokens = list(range(192))
     index.apply([stored(index, tokens[:64]), stored(index, tokens, start=1)])
     prompts = [*tokens, 0], tokens, [*tokens[:120], 0, *tokens[121:]], tokens[:64]
     assert [index.hit_tokens(ROOT, p).get("device") for p in prompts] == [192, 128, 64, None]
@@ -55,7 +60,8 @@ def test_hits_are_whole_blocks_and_leave_a_token_to_run():
 
 
 def test_an_offloaded_block_is_known_by_the_hash_that_it_had_on_the_device():
-    index, tokens = BlockKeyMap(SIZE), list(range(513))
+    index = BlockKeyMap(SIZE)
+    tokens = list(range(513))
     index.apply([event := stored(index, tokens)])
     bare = {"token_ids": [], "block_size": 0, "parent_block_hash": None}
     index.apply([stored(index, tokens, medium="CPU", **bare)])
@@ -66,7 +72,8 @@ def test_an_offloaded_block_is_known_by_the_hash_that_it_had_on_the_device():
 
 
 def test_blocks_that_are_not_ours_are_passed_over():
-    index, tokens = BlockKeyMap(SIZE, group=0), list(range(128))
+    index = BlockKeyMap(SIZE, group=0)
+    tokens = list(range(128))
     foreign = [
         stored(BlockKeyMap(SIZE), tokens),
         stored(index, tokens, extra_keys=None),
@@ -82,7 +89,8 @@ def test_blocks_that_are_not_ours_are_passed_over():
 
 
 def test_a_cleared_cache_takes_back_every_key_and_changes_the_salt():
-    index, tokens = BlockKeyMap(SIZE), list(range(64))
+    index = BlockKeyMap(SIZE)
+    tokens = list(range(64))
     salt = index.salt(ROOT)
     index.apply([stored(index, tokens), {"type": "AllBlocksCleared"}])
     assert index.take_changes() == {"device": dict.fromkeys(block_keys(ROOT, tokens), False)}

@@ -19,8 +19,12 @@ class Lru:
     """A load or a step makes an adapter the newest, an unload frees nothing, and calls overtake."""
 
     def __init__(self, rng, size):
-        self.rng, self.size, self.order, self.ids = rng, size, [], {}
-        self.calls, self.running = Counter(), Counter()
+        self.rng = rng
+        self.size = size
+        self.order = []
+        self.ids = {}
+        self.calls = Counter()
+        self.running = Counter()
 
     async def dawdle(self):
         for _ in range(self.rng.randrange(4)):
@@ -70,7 +74,8 @@ def adapter(name):
 @pytest.mark.parametrize("seed", range(12))
 async def test_vllm_never_pushes_out_what_a_slot_holds(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(lora_slots, "ABORT_SECONDS", 0.0)
-    rng, can_mix = random.Random(seed), bool(seed % 2)
+    rng = random.Random(seed)
+    can_mix = bool(seed % 2)
     vllm = Lru(rng, SLOTS + seed % 3 // 2)
     slots = LoraSlots(vllm, "base", SLOTS, tmp_path, can_mix=can_mix)
 

@@ -37,7 +37,8 @@ def version_1():
 
 def test_a_file_opens_and_is_written_back_the_same(tmp_path):
     (tmp_path / NAME).write_bytes(version_1())
-    folder, views = Folder(tmp_path), [memoryview(mmap.mmap(-1, 4096)) for _ in KEYS]
+    folder = Folder(tmp_path)
+    views = [memoryview(mmap.mmap(-1, 4096)) for _ in KEYS]
     (header,) = (file.header for file in folder.open().files)
     assert (header.owner, header.start) == (RevisionId("team/sql", "sha256:revision"), 7)
     assert folder.read(header, 0, views) == 100 and list(map(bytes, views)) == BLOCKS

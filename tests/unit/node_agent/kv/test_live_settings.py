@@ -8,7 +8,8 @@ from lorakeet_node_agent.kv.disk.write_budget import DAY
 from support.paper_tiers import BLOCK, conversation, held, tiers
 from support.tiers import changed
 
-OFF, LARGE = {"size": 0}, {"size": 10_000 * BLOCK}
+OFF = {"size": 0}
+LARGE = {"size": 10_000 * BLOCK}
 
 
 def change(paper, **changes):

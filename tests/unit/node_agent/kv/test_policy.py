@@ -159,10 +159,12 @@ def test_ram_that_has_grown_to_the_floor_turns_over_quietly(caplog):
 
 
 def test_a_small_shortfall_of_memory_costs_ram_little():
-    paper, rng = tiers({"size": 400}, device=1, free_floor=BLOCK), random.Random(0)
+    paper = tiers({"size": 400}, device=1, free_floor=BLOCK)
+    rng = random.Random(0)
     for _ in range(3000):
         paper.serve(conversation(rng.randrange(600), 1))
-    paper.io.free, before = 0, paper.kv_cache.ram.used
+    paper.io.free = 0
+    before = paper.kv_cache.ram.used
     paper.pass_time(1)
     assert before - 8 * BLOCK <= paper.kv_cache.ram.used
     assert paper.kv_cache.pool.headroom >= 0
@@ -170,7 +172,8 @@ def test_a_small_shortfall_of_memory_costs_ram_little():
 
 def test_memory_that_is_taken_and_not_yet_written_to_is_not_counted_as_free():
     paper = tiers({})
-    paper.io.widths["kv-copy-out"], paper.io.free = 0, 50 * BLOCK
+    paper.io.widths["kv-copy-out"] = 0
+    paper.io.free = 50 * BLOCK
     for name in "abcdef":
         paper.pass_time(1)
         paper.serve(conversation(name, 20))
@@ -261,12 +264,15 @@ def test_the_budget_prefers_later_turns_and_remembers_those_it_dropped():
 
 
 def test_the_budget_lasts_every_day_and_no_24_hours_exceed_it():
-    daily, rng, writes = 10**6, random.Random(0), []
+    daily = 10**6
+    rng = random.Random(0)
+    writes = []
     budget = WriteBudget(daily, START)
     for minute in range(3 * 1440):
         now = START + 60 * minute
         if minute % 200 == 0:
-            budget_state, budget = budget.state(), WriteBudget(daily, now)
+            budget_state = budget.state()
+            budget = WriteBudget(daily, now)
             assert budget.resume(budget_state, now) and len(budget_state) < 4096
         size = rng.randrange(1000, 15_000)
         if size <= budget.allowance(rng.random(), size, now):
@@ -296,7 +302,8 @@ def test_history_is_bounded(monkeypatch):
 
 
 def test_a_shared_preamble_is_no_earlier_turn():
-    preamble, remembered = conversation("preamble", 3), eviction.History()
+    preamble = conversation("preamble", 3)
+    remembered = eviction.History()
 
     def record(keys, rest=b""):
         return remembered.record(keys, bytes(16 * len(keys)) + rest, None, 0)
