@@ -102,7 +102,8 @@ def workload_of(objects, pool):
 def pod_of(objects, pool):
     """Its spec, its vLLM and its agent."""
     pod = workload_of(objects, pool)["spec"]["template"]["spec"]
-    (vllm,), (agent,) = pod["initContainers"], pod["containers"]
+    (vllm,) = pod["initContainers"]
+    (agent,) = pod["containers"]
     return pod, vllm, agent
 
 

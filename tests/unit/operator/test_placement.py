@@ -246,7 +246,8 @@ def test_a_new_agent_takes_about_its_share_and_nothing_else_moves(agents):
 
 @given(worlds(), st.permutations(list(SITES.values())), st.data())
 def test_an_agent_that_failed_gets_no_pin_and_files_only_as_a_last_resort(world, sites, data):
-    (claims, limits), sites = world, dict(zip("wxyz", sites, strict=False))
+    claims, limits = world
+    sites = dict(zip("wxyz", sites, strict=False))
     failed = st.dictionaries(st.sampled_from("wxyz"), st.just(Failure("StoreFull", "no room")))
     claims = [replace(c, failed_on=data.draw(failed)) for c in claims]
     history = []
