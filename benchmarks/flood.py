@@ -4,7 +4,7 @@ Three rounds take 11 minutes. The baseline is the same cluster when quiet, and i
 round, since a shared host's speed drifts.
 
 Two agents have default settings and no tenant limits. Their capacity is the rate at which they
-serve requests of 256 uncached tokens in and 16 out on four adapters: 5.6 a second on two cores.
+serve requests of 256 uncached tokens in and 16 out on four adapters: 6.3 a second on two cores.
 One tenant sends ten times as much, to 32 adapters. The other sends 0.15 times as much, to its own
 unpinned adapter: 25 requests a round, at the same Poisson times as when quiet. The router, the
 client and the agents' queues share the cores with the engines, and take a fifth of them.
