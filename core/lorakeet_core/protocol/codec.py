@@ -2,6 +2,7 @@
 
 A peer of another protocol version is refused. Within a version, unknown fields are ignored and
 missing ones take their defaults, so a field may be added but may never change its meaning.
+Read a decoded message with `asdict`, since `vars` lacks the missing fields and follows wire order.
 """
 
 import functools

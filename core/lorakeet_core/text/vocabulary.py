@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -61,7 +62,7 @@ def decoder_of(tokenizer: Tokenizer) -> dict[str, Any] | None:
 
 
 def add_tokens(tokenizer: Tokenizer, added: Iterable[AddedTokenSpec]) -> None:
-    tokenizer.add_tokens([AddedToken(**vars(token)) for token in added])
+    tokenizer.add_tokens([AddedToken(**asdict(token)) for token in added])
 
 
 def ids_of(tokenizer: Tokenizer, *tokens: str | None) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections import defaultdict
+from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import cached_property
 
@@ -162,7 +163,7 @@ def describe_agent(agent: AgentAddress, state: AgentState | None) -> Json:
         "running": gauges.running,
         "waiting": gauges.waiting,
         "stepTokens": state.info.step_tokens if state else 0,
-        "rates": {to_camel(name): seconds for name, seconds in vars(gauges.rates).items()},
+        "rates": {to_camel(name): seconds for name, seconds in asdict(gauges.rates).items()},
         "tiers": {tier: _tier(tier, gauges) for tier in TIERS},
     }
 

@@ -1,7 +1,7 @@
 """Predicts, in seconds, what a request would cost on an agent."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from statistics import fmean
 
 from lorakeet_core.protocol.state_stream import Rates
@@ -67,7 +67,7 @@ class CostModel:
     """Prices new work at the pool's mean rates, so that noise in timings never outweighs a hit."""
 
     def __init__(self, measured: Iterable[Rates] = ()) -> None:
-        columns = zip(*(vars(rates).values() for rates in measured), strict=True)
+        columns = zip(*map(astuple, measured), strict=True)
         mean = Rates(*(fmean([rate for rate in column if rate] or [0.0]) for column in columns))
         self.prefill_token = mean.prefill_token
         self.decode_token = mean.decode_token

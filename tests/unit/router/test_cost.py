@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from lorakeet_core.protocol.state_stream import Load
+from lorakeet_core.protocol.codec import decode, encode
+from lorakeet_core.protocol.state_stream import Load, Rates
 from lorakeet_router.routing.cost import Candidate, CostModel
 from support.fleets import RATES
 
@@ -67,3 +68,9 @@ def test_a_reply_is_charged_for_the_prompts_it_passes_as_the_batch_fills():
     for requests, weight in [(1, 1 / 32), (8, 1 / 4), (16, 1 / 2), (30, 1 / 2)]:
         more = behind(requests, 9000) - behind(requests, 8000)
         assert more == pytest.approx(weight * 1000 * RATES.prefill_token)
+
+
+def test_rates_may_arrive_in_any_order_and_with_fields_left_out():
+    sparse = decode(Rates, encode({"prefill_token": 3.0, "decode_token": 5.0}))
+    costs = CostModel([Rates(decode_token=1.0, prefill_token=1.0), sparse])
+    assert (costs.prefill_token, costs.decode_token) == (2.0, 3.0)
