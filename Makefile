@@ -6,7 +6,7 @@ INSTALL := $(PIP) install --constraint constraints.txt --editable
 # tests/conftest.py decides which tests share a worker, and their order.
 IN_GROUPS := --dist loadgroup --no-loadscope-reorder
 # The GPU rules install nothing, so they run on an image with no network.
-SOURCES := $(subst $() ,:,$(addprefix $(CURDIR)/,cli core examples node_agent operator router tests benchmarks))
+SOURCES := $(subst $() ,:,$(addprefix $(CURDIR)/,cli connector core examples node_agent operator router tests benchmarks))
 FROM_SOURCE := HF_HUB_OFFLINE=1 PYTHONPATH="$(SOURCES)$(if $(PYTHONPATH),:$(PYTHONPATH))" $(or $(wildcard $(BIN)/python),$(PYTHON))
 # The tests start hundreds of processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
