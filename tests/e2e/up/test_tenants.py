@@ -73,12 +73,13 @@ def ask(cluster, tenant, model="base:default", **more):
     return cluster.http.post(f"{cluster.url}/v1/completions", json=body, headers=bearer(tenant))
 
 
-def usage_of(folder, request_id):
-    def lines():
-        whole = (folder / "usage").read_text().split("\n")[:-1]
-        return [json.loads(line) for line in whole if request_id in line]
+def usage_lines(folder):
+    """Return the usage log's whole lines. A request's line is written a while after its reply."""
+    return [json.loads(line) for line in (folder / "usage").read_text().split("\n")[:-1]]
 
-    (line,) = eventually(lines)
+
+def usage_of(folder, request_id):
+    (line,) = eventually(lambda: [u for u in usage_lines(folder) if u["requestId"] == request_id])
     return line
 
 
@@ -204,7 +205,9 @@ async def test_waiting_is_bounded_and_so_are_requests_at_once(cluster):
 async def test_a_thousand_aborted_requests_leave_nothing_held(cluster, folder, references):
     rng = random.Random(0)
     at_once = asyncio.Semaphore(60)
-    lines_before = len((folder / "usage").read_text().splitlines())
+    # Lines are written in order, so earlier tests have none to come after this one.
+    usage_of(folder, ask(cluster, "wrong").headers["x-request-id"])
+    lines_before = len(usage_lines(folder))
 
     async def abort(number):
         async with at_once:
@@ -218,15 +221,17 @@ async def test_a_thousand_aborted_requests_leave_nothing_held(cluster, folder, r
             writer.close()
             await writer.wait_closed()
 
+    def holds_nothing():
+        agents = cluster.agents().values()
+        return {(a["spareSlots"], a["tiers"]["device"]["heldBytes"]) for a in agents} == {(2, 0)}
+
     await asyncio.gather(*map(abort, range(1000)))
-    eventually(cluster.is_idle)
-    eventually(lambda: len((folder / "usage").read_text().splitlines()) >= lines_before + 1000)
-    lines = [json.loads(line) for line in (folder / "usage").read_text().splitlines()][-1000:]
-    assert {line["outcome"] for line in lines} == {"aborted"}
+    eventually(lambda: len(usage_lines(folder)) >= lines_before + 1000)
+    lines = usage_lines(folder)[lines_before:]
+    assert Counter(line["outcome"] for line in lines) == {"aborted": 1000}
     assert {line["outputTokens"] > 0 for line in lines} == {False, True}
     assert cluster.metric('tenant_requests_in_flight{tenant="a"}') == 0
-    for agent in cluster.agents().values():
-        assert (agent["spareSlots"], agent["tiers"]["device"]["heldBytes"]) == (2, 0)
+    eventually(lambda: cluster.is_idle() and holds_nothing())
     prompt = random_prompt(30)
     reply = cluster.complete("sql", prompt, headers=bearer("b"))
     assert reply.text == references["b"].text(prompt, 8)
