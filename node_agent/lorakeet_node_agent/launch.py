@@ -7,6 +7,8 @@ from lorakeet_core.names import DEFAULT_POOL, LOOPBACK
 
 # An agent that does not drain may take this long to save KV.
 FLUSH_SECONDS = 8.0
+# After that, a vLLM that the agent started may take this long to end.
+VLLM_STOP_SECONDS = 8.0
 # An agent that starts a vLLM keeps this file in its state folder.
 VLLM_LOG = "vllm.log"
 

@@ -29,8 +29,8 @@ _SETTINGS_HEADING = """\
 Give these to [`lorakeet up`](../guides/running.md#settings) or [the chart](../guides/install.md).
 Sizes are Kubernetes quantities. An unknown key is an error.
 
-Some defaults differ: the chart sets `allowedPrefixes` and `requireKeys`, `lorakeet up` has a
-default `model`, and `kv.ram` is off on vLLM. `idleAfter` also applies to cached KV.
+Some defaults differ: the chart sets `allowedPrefixes` and `requireKeys`, and `lorakeet up` has a
+default `model`. `idleAfter` also applies to cached KV.
 """
 _ADAPTER_HEADING = """\
 # Adapter fields

@@ -17,7 +17,6 @@ arguments:
 - --structured-outputs-config={"backend":"guidance"}
 - --kv-events-config={"enable_kv_cache_events":true,"endpoint":"ipc://${sockets}/events","replay_endpoint":"ipc://${sockets}/replay"}
 - --kv-cache-memory-bytes=${device_bytes}
-- --kv-transfer-config={"kv_connector":"OffloadingConnector","kv_connector_extra_config":{"cpu_bytes_to_use":${ram_bytes},"offload_prompt_only":false},"kv_load_failure_policy":"recompute","kv_role":"kv_both"}
 cpuDeviceBytes: 2147483648
 defaults:
   dtype: auto
@@ -33,7 +32,7 @@ defaults:
       size: 21474836480
       ttl: 604800.0
     ram:
-      enabled: false
+      enabled: true
       freeFloor: 1073741824
       minTokens: 256
       size: 4294967296
@@ -95,9 +94,9 @@ refusedArguments:
   https: only the agent calls vLLM, over plain HTTP on loopback
   kv-cache-memory-bytes: set kv.device.size
   kv-events-config: the agent depends on how it is set
-  kv-offloading-backend: set kv.ram
-  kv-offloading-size: set kv.ram
-  kv-transfer-config: set kv.ram
+  kv-offloading-backend: 'the agent keeps the tiers below the device: set kv.ram, kv.fast or kv.cold'
+  kv-offloading-size: 'the agent keeps the tiers below the device: set kv.ram, kv.fast or kv.cold'
+  kv-transfer-config: 'the agent keeps the tiers below the device: set kv.ram, kv.fast or kv.cold'
   logprobs-mode: replies would not be what the API promises
   lora-modules: adapters are Adapter resources
   lora-target-modules: vLLM would ignore parts of adapters

@@ -51,14 +51,13 @@
 {{/*
 (root, a pool's values): the tier, path and switch of each KV disk that is on, or could be switched
 on live. Those that are on come first, so that one that is off never takes their path's volume.
-A pool on vLLM has none.
 */}}
 {{- define "lorakeet.kvDisks" -}}
 {{- $pool := index . 1 -}}
 {{- $volumes := keys ((index . 0).Values.agent.volumes | default dict) ($pool.volumes | default dict) -}}
 {{- $on := list -}}
 {{- $off := list -}}
-{{- range $tier := include "lorakeet.onVllm" $pool | empty | ternary (list "fast" "cold") list -}}
+{{- range $tier := list "fast" "cold" -}}
   {{- $disk := get ($pool.kv | default dict) $tier | default dict -}}
   {{- $path := $disk.path | default (printf "/mnt/%s" $tier) | clean -}}
   {{- $isAbsolute := regexMatch "^/." $path -}}

@@ -68,7 +68,6 @@
   "rank" $rank
   "sockets" "/run/lorakeet"
   "device_bytes" ($device | default ($onCpu | ternary (int $facts.cpuDeviceBytes) 0))
-  "ram_bytes" (and $pool.kv.ram.enabled (include "lorakeet.bytes" $pool.kv.ram.size | atoi))
 -}}
 {{- $arguments := concat (list $pool.model) $pool.vllm.extraArgs -}}
 {{- range $argument := $facts.arguments -}}
@@ -151,7 +150,6 @@ timeoutSeconds: 10
 {{- define "lorakeet.vllmVolumes" -}}
 - {name: lorakeet-sockets, emptyDir: {}}
 - {name: lorakeet-vllm-tmp, emptyDir: {}}
-{{- /* With no sizeLimit, since kv.ram lies here too. */}}
 - {name: lorakeet-vllm-shm, emptyDir: {medium: Memory}}
 {{- end }}
 
@@ -159,7 +157,6 @@ timeoutSeconds: 10
 {{- define "lorakeet.refuseChanges" -}}
 {{- range $key, $value := index . 1 -}}
   {{- $default := get (index $ 2) $key -}}
-  {{- if has $key (list "size" "freeFloor") }}{{ $value = include "lorakeet.bytes" $value | atoi }}{{ end -}}
   {{- if ne (toJson $value) (toJson $default) -}}
     {{- fail (printf "%s.%s is refused: %s" (index $ 0) $key (index $ 3)) -}}
   {{- end -}}
@@ -183,20 +180,7 @@ timeoutSeconds: 10
     {{- fail (printf "%s has gpus: %d, but an agent on torch uses one: add replicas, or set engine: vllm" $at $gpus) -}}
   {{- end -}}
 {{- else -}}
-  {{- $kv := $pool.kv | default dict -}}
-  {{- range $tier, $disk := pick $kv "fast" "cold" -}}
-    {{- if ne (toString $disk.enabled) "false" -}}
-      {{- include "lorakeet.refuseChanges" (list (printf "%s.kv.%s" $at $tier) $disk (get $defaults.kv $tier) "vLLM's disk tiers never evict, so only engine: torch has disks") -}}
-    {{- end -}}
-  {{- end -}}
-  {{- $ram := $kv.ram | default dict -}}
-  {{- $why := "vLLM has no such setting" -}}
-  {{- include "lorakeet.refuseChanges" (list $at (pick $pool "kernels") $defaults $why) -}}
-  {{- include "lorakeet.refuseChanges" (list (printf "%s.kv" $at) (pick $kv "restore") $defaults.kv $why) -}}
-  {{- include "lorakeet.refuseChanges" (list (printf "%s.kv.ram" $at) (omit $ram "enabled" "size") $defaults.kv.ram $why) -}}
-  {{- if not $ram.enabled -}}
-    {{- include "lorakeet.refuseChanges" (list (printf "%s.kv.ram" $at) (pick $ram "size") $defaults.kv.ram "on vLLM, it needs kv.ram.enabled") -}}
-  {{- end -}}
+  {{- include "lorakeet.refuseChanges" (list $at (pick $pool "kernels") $defaults "vLLM has no such setting") -}}
   {{- $highest := last $facts.loraRanks | int -}}
   {{- if gt (int $pool.maxRank) $highest -}}
     {{- fail (printf "%s.maxRank is at most %d on vLLM" $at $highest) -}}

@@ -14,7 +14,7 @@ from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.runtime.backoff import backoff
 from lorakeet_core.telemetry.tracing import LAST_EXPORT_SECONDS, is_tracing
 from lorakeet_core.validation import validator
-from lorakeet_node_agent.launch import FLUSH_SECONDS, Launch, Launched
+from lorakeet_node_agent.launch import FLUSH_SECONDS, VLLM_STOP_SECONDS, Launch, Launched
 
 MAX_RESTART_PAUSE = 30.0
 # An agent that lived this long was not in a crash loop.
@@ -118,8 +118,10 @@ async def _stop_gracefully(process: asyncio.subprocess.Process, launch: Launch) 
     pool = PoolSettings.model_validate(launch.settings)
     # A disk that is configured as off may have been switched on since.
     has_disks = bool(pool.kv.fast.path or pool.kv.cold.path)
-    is_slow = has_disks or (pool.engine == "vllm" and not pool.vllm.url)
-    seconds = (FLUSH_SECONDS if is_slow else 0) + (LAST_EXPORT_SECONDS if is_tracing() else 0)
+    has_own_vllm = pool.engine == "vllm" and not pool.vllm.url
+    seconds = FLUSH_SECONDS if has_disks else 0
+    seconds += VLLM_STOP_SECONDS if has_own_vllm else 0
+    seconds += LAST_EXPORT_SECONDS if is_tracing() else 0
     if not seconds:
         return
     with suppress(ProcessLookupError, TimeoutError):

@@ -162,8 +162,8 @@ def _checked(pool: PoolSettings, key: str, value: object) -> SettingValue:
     if (setting := LIVE_SETTINGS.get(key)) is None:
         hint = did_you_mean(key, LIVE_SETTINGS)
         raise ValueError("it is no setting that can change live" + (f" ({hint})" if hint else ""))
-    if pool.engine == "vllm":
-        raise ValueError("vLLM fixes its cache at its start: configure it, and restart")
+    if key == DEVICE_SIZE and pool.engine == "vllm":
+        raise ValueError("vLLM fixes its device cache at its start: configure it, and restart")
     normalised = setting.normalise(value)
     if normalised is True and getattr(getattr(pool.kv, setting.tier), "path", "") is None:
         raise ValueError(f"this disk has no folder: set kv.{setting.tier}.path, and restart")

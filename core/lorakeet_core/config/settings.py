@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
@@ -82,7 +82,7 @@ class DeviceTierSettings(Schema):
 
 class RamTierSettings(Schema):
     enabled: bool = True
-    """Whether conversations that the device evicts are kept in host RAM."""
+    """Whether conversations are kept in host RAM, for when the device has evicted them."""
     size: Size = 4 * GIB
     """The most host RAM that they take."""
     slots: int = Field(default=4096, ge=1)
@@ -203,16 +203,6 @@ class PoolSettings(Schema):
     adapters: AdapterCacheSettings = AdapterCacheSettings()
     kv: KvSettings = KvSettings()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _ram_is_off_on_vllm(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("engine") == "vllm":
-            kv = data.get("kv") or {}
-            ram = (kv.get("ram") or {}) if isinstance(kv, dict) else None
-            if isinstance(ram, dict) and ram.get("enabled") is None:
-                return data | {"kv": kv | {"ram": ram | {"enabled": False}}}
-        return data
-
     @model_validator(mode="after")
     def _engine_applies_them_all(self) -> Self:
         changed = list(_changed_keys(self))
@@ -229,20 +219,12 @@ class PoolSettings(Schema):
         if self.engine != "vllm":
             yield ["vllm"], "it needs engine: vllm"
             return
-        disks = self.kv.all_disks.items()
-        not_off = [f"kv.{name}" for name, disk in disks if disk.enabled is not False]
-        yield not_off, "vLLM's disk tiers never evict, so only engine: torch has disks"
-        torch_only = ["kernels", "kv.restore", "kv.ram.slots", "kv.ram.minTokens"]
-        yield [*torch_only, "kv.ram.freeFloor"], "vLLM has no such setting"
+        yield ["kernels"], "vLLM has no such setting"
         if self.vllm.url:
             launch = ["vllm.python", "vllm.tensorParallelSize", "vllm.extraArgs", "dtype"]
-            yield [*launch, "kv.ram.size", "kv.device"], _ALREADY_RUNNING
-            if self.kv.ram.enabled:
-                raise ValueError(f"kv.ram.enabled is refused: {_ALREADY_RUNNING}")
+            yield [*launch, "kv.device"], _ALREADY_RUNNING
         else:
             yield ["vllm.eventsUrl", "vllm.replayUrl"], "it needs vllm.url"
-            if not self.kv.ram.enabled:
-                yield ["kv.ram.size"], "on vLLM, it needs kv.ram.enabled"
 
     @model_validator(mode="after")
     def _leave_a_slot_unpinned(self) -> Self:

@@ -43,7 +43,9 @@ _BY_REASON = {
     "set maxSeqs": "max-num-seqs",
     "set maxModelLen": "max-model-len",
     "set kv.device.size": "kv-cache-memory-bytes",
-    "set kv.ram": "kv-transfer-config kv-offloading-size kv-offloading-backend",
+    "the agent keeps the tiers below the device: set kv.ram, kv.fast or kv.cold": (
+        "kv-transfer-config kv-offloading-size kv-offloading-backend"
+    ),
     "set vllm.tensorParallelSize": "tensor-parallel-size tp",
 }
 REFUSED_ARGUMENTS = {name: why for why, names in _BY_REASON.items() for name in names.split()}

@@ -192,11 +192,11 @@ def test_the_containers_share_only_the_volumes_and_the_sockets(objects):
     assert volumes[of_vllm["/run/lorakeet"]]["emptyDir"] == {}
 
 
-def test_a_common_kv_volume_is_a_kv_disk_only_on_torch(objects):
+def test_a_common_kv_volume_is_a_kv_disk_on_both_engines(objects):
     pools = settings_of(objects, "-operator").pools
-    assert pools["torch"].kv.fast.path == "/mnt/fast" and pools["torch"].kv.ram.enabled
-    assert pools["own"].kv.fast.path is None and not pools["own"].kv.ram.enabled
-    assert not any("--kv-folder" in each for each in pod_of(objects, "own")[2]["args"])
+    assert pools["own"].kv == pools["torch"].kv
+    assert pools["own"].kv.fast.path == "/mnt/fast" and pools["own"].kv.ram.enabled
+    assert "--kv-folder=own-$(NODE_NAME)" in pod_of(objects, "own")[2]["args"]
     torch = workload_of(objects, "torch")["spec"]["template"]
     assert not re.search("initContainers|vllm-url|sockets|skip-containers", json.dumps(torch))
 
@@ -240,14 +240,7 @@ def test_the_api_server_takes_them_at_the_restricted_level(plane, render, object
 @pytest.mark.parametrize(
     "pool",
     [
-        {"kv": {"fast": {"path": "kv"}}},
-        {"kv": {"cold": {"size": "1Ti"}}},
         {"kernels": "torch"},
-        {"kv": {"restore": "always"}},
-        {"kv": {"ram": {"slots": 8}}},
-        {"kv": {"ram": {"enabled": True, "minTokens": 0}}},
-        {"kv": {"ram": {"freeFloor": "1G"}}},
-        {"kv": {"ram": {"size": "8Gi"}}},
         {"maxRank": 513},
         {"engine": "torch", "vllm": {"tensorParallelSize": 2}},
         {"vllm": {"extraArgs": ["--seed=1", "--max_loras=2"]}},
@@ -270,7 +263,7 @@ def test_helm_refuses_what_the_services_would_and_in_their_words(render, pool):
 @pytest.mark.parametrize(
     ("pool", "complaint"),
     [
-        ({"kv": {"fast": {"enabled": True}}}, "kv.fast.enabled is refused: vLLM's disk tiers"),
+        ({"kv": {"fast": {"path": "kv"}}}, "kv.fast.path must be an absolute path"),
         ({"vllm": {"url": "http://127.0.0.1:8000"}}, "vllm.url is refused: the chart runs"),
         ({"vllm": {"eventsUrl": "ipc://a"}}, "vllm.eventsUrl is refused: the chart runs"),
         ({"vllm": {"replayUrl": "ipc://a"}}, "vllm.replayUrl is refused: the chart runs"),

@@ -67,14 +67,14 @@ def test_replies_keep_to_a_schema_and_tools_are_called_with_the_models_own_token
         chat(cluster, response_format=form, extra_body={"min_tokens": 1})
 
 
-def test_vllms_own_rank_limit_holds_and_no_tier_changes_live(cluster):
+def test_vllms_own_rank_limit_holds_and_its_device_cache_cannot_change_live(cluster):
     cluster.wait_refused("rank-32", "above the pool's maxRank of 16")
     refusal = cluster.http.patch(
         f"{cluster.admin_url}/admin/settings/default",
-        json={"kv.ram.enabled": True},
+        json={"kv.device.size": "1Mi"},
         headers={"Authorization": "Bearer admin"},
     )
-    assert refusal.status_code == 400 and "vLLM fixes its cache at its start" in refusal.text
+    assert refusal.status_code == 400 and "vLLM fixes its device cache" in refusal.text
 
 
 @pytest.mark.parametrize(

@@ -95,3 +95,11 @@ def test_the_lines_for_a_config_file_mean_what_the_overrides_do():
 )
 def test_seconds_for_people(seconds, text):
     assert format_seconds(seconds) == text
+
+
+def test_on_vllm_only_the_devices_size_cannot_change_live():
+    usable, refusals = validate_overrides(
+        POOL.model_copy(update={"engine": "vllm"}), configured(POOL)
+    )
+    assert list(refusals) == ["kv.device.size"] and "vLLM fixes" in refusals["kv.device.size"]
+    assert usable.keys() == configured(POOL).keys() - refusals.keys()

@@ -56,11 +56,6 @@ def test_named_pools_bring_no_default_pool():
         ("", "idleAfter=soon", "not a duration"),
         ("", "engine=sglang", "pools.default.engine"),
         ("", "vllm.tensorParallelSize=2", "vllm.tensorParallelSize is refused: it needs engine"),
-        (VLLM, "kv.fast.path=/kv", "kv.fast.path is refused: vLLM's disk tiers never evict"),
-        (VLLM, "kv.cold.size=1Gi", "kv.cold.size is refused"),
-        (VLLM, "kv.ram.size=1Gi", "it needs kv.ram.enabled"),
-        (VLLM, "kv.ram.minTokens=1", "vLLM has no such setting"),
-        (VLLM, "kv.restore=always", "vLLM has no such setting"),
         (VLLM, "kernels=torch", "vLLM has no such setting"),
         (VLLM, "kv=3", "kv: should be a mapping"),
         (VLLM, "maxRank=513", "at most 512"),
@@ -73,7 +68,6 @@ def test_named_pools_bring_no_default_pool():
         (VLLM, "vllm.extraArgs=[-tp, '2']", "set vllm.tensorParallelSize"),
         (ATTACHED, "dtype=float16", "dtype is refused: the vLLM at vllm.url is running already"),
         (ATTACHED, "kv.device.size=1Gi", "running already"),
-        (ATTACHED, "kv.ram.enabled=true", "running already"),
         (ATTACHED, "vllm.extraArgs=[--enforce-eager]", "running already"),
         ("", "chatTemplate=./chat.jinja", "not a Jinja template's text"),
         ("", "chatTemplate={{ messages }", "chatTemplate: it is not valid Jinja"),
@@ -97,12 +91,11 @@ def test_a_bad_setting_is_named(document, assignment, cause):
         build(document, assignment)
 
 
-def test_ram_is_off_by_default_only_on_vllm_and_settings_survive_the_trip_to_an_agent():
-    pools = [
-        build(*arguments).pools["default"]
-        for arguments in [[""], [VLLM], [ATTACHED], [VLLM, "kv.ram.enabled=true"]]
-    ]
-    assert [pool.kv.ram.enabled for pool in pools] == [True, False, False, True]
+def test_the_lower_tiers_are_the_same_on_every_engine_and_survive_the_trip_to_an_agent():
+    tiers = ["kv.ram.minTokens=1", "kv.fast.path=/kv", "kv.cold.size=1Gi", "kv.restore=always"]
+    pools = [build(document, *tiers).pools["default"] for document in ["", VLLM, ATTACHED]]
+    assert pools[0].kv == pools[1].kv == pools[2].kv
+    assert pools[1].kv.ram.enabled and list(pools[1].kv.disks) == ["fast"]
     assert [PoolSettings.model_validate(p.model_dump(by_alias=True)) for p in pools] == pools
     assert pools[2].vllm.url == "http://127.0.0.1:8000"
 

@@ -40,10 +40,6 @@ ARGUMENTS = [
     '--kv-events-config={"enable_kv_cache_events":true,'
     '"endpoint":"ipc://${sockets}/events","replay_endpoint":"ipc://${sockets}/replay"}',
     "--kv-cache-memory-bytes=${device_bytes}",
-    # Replies are offloaded too, since a reply is part of the next turn's prompt.
-    '--kv-transfer-config={"kv_connector":"OffloadingConnector",'
-    '"kv_connector_extra_config":{"cpu_bytes_to_use":${ram_bytes},"offload_prompt_only":false},'
-    '"kv_load_failure_policy":"recompute","kv_role":"kv_both"}',
 ]
 
 
@@ -60,7 +56,6 @@ def server_arguments(pool: PoolSettings, port: int, sockets: Path, *, on_cpu: bo
         "rank": min(rank for rank in LORA_RANKS if rank >= pool.max_rank),
         "sockets": json.dumps(str(sockets))[1:-1],  # It goes inside a JSON string.
         "device_bytes": pool.kv.device.size or (DEFAULT_DEVICE_BYTES if on_cpu else 0),
-        "ram_bytes": pool.kv.ram.size if pool.kv.ram.enabled else 0,
     }
     wanted = (t for t in map(Template, ARGUMENTS) if all(values[v] for v in t.get_identifiers()))
     return [*pool.vllm.extra_args, *(template.substitute(values) for template in wanted)]
