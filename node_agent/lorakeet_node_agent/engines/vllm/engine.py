@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Coroutine
 from contextlib import aclosing
 from dataclasses import replace
@@ -44,7 +43,7 @@ from lorakeet_node_agent.engines.vllm.client import (
     completion_body,
     generate,
 )
-from lorakeet_node_agent.engines.vllm.kv_events import RAM, BlockKeyMap
+from lorakeet_node_agent.engines.vllm.kv_events import BlockKeyMap
 from lorakeet_node_agent.engines.vllm.lora_slots import LoraSlots, SlotUse
 from lorakeet_node_agent.engines.vllm.probe import ServerInfo
 from lorakeet_node_agent.engines.vllm.timing import RateMeter
@@ -95,7 +94,7 @@ class VllmEngine:
         self._watchers: list[asyncio.Task[None]] = []
         self._loads = 0
         self._stalled_checks = 0
-        self._hit_tokens: Counter[str] = Counter()
+        self._hit_tokens = 0
         self._refused: dict[str, tuple[float, Failure]] = {}
         self._outputs: list[tuple[str, Output]] = []
         self._tiers: dict[str, TierStats] | None = None
@@ -214,20 +213,21 @@ class VllmEngine:
             return Output(failure=Unavailable("vLLM's answer cannot be read").failure)
 
     async def _generate(self, request: EngineRequest, use: SlotUse) -> Output:
-        hits = self._index.hit_tokens(request.root_key, request.prompt)
+        hit = self._index.hit_tokens(request.root_key, request.prompt)
         salt = self._index.salt(request.root_key)
         body = completion_body(use.model, request.prompt, request.sampling, salt)
         running = self._meter.begin(len(request.prompt), time.monotonic())
         cached = None
         self._tiers = None
         try:
-            async with aclosing(generate(self._client, body, sum(hits.values()))) as outputs:
+            async with aclosing(generate(self._client, body, hit)) as outputs:
                 async for output in outputs:
                     now = time.monotonic()
                     self._stalled_checks = 0
                     if cached is None:
                         use.note_token()
                         prefill = self._meter.note_first_token(running, output.cached_tokens, now)
+                        hits = {DEVICE: hit} if hit else {}
                         timings = EngineTimings(hit_tokens=hits, spans=(prefill,))
                         output = replace(output, timings=timings)
                     else:
@@ -239,8 +239,7 @@ class VllmEngine:
             return output
         finally:
             self._meter.end(running)
-            in_ram = min(hits.get(RAM, 0), cached or 0)
-            self._hit_tokens.update({DEVICE: (cached or 0) - in_ram, RAM: in_ram})
+            self._hit_tokens += cached or 0
             self._tiers = None
 
     async def _until_lost(self, watch: Coroutine[Any, Any, None]) -> None:
@@ -301,21 +300,14 @@ class VllmEngine:
     def _tier_stats(self) -> dict[str, TierStats]:
         index = self._index
         server = self._server
-        ram = self._pool.kv.ram
-
-        def stats(tier: str, size: int) -> TierStats:
-            return TierStats(
-                bytes=index.held[tier] * server.block_bytes,
-                hit_tokens=self._hit_tokens[tier],
-                written_bytes=index.stored[tier] * server.block_bytes,
-                dropped=index.dropped[tier],
-                drops={"full": index.dropped[tier]},
-                size=size,
-            )
-
         in_use = sum(-(-each.prompt_tokens // server.block_tokens) for each in self._meter)
-        held = min(in_use, server.blocks) * server.block_bytes
-        tiers = {DEVICE: replace(stats(DEVICE, self.info.device_bytes), held_bytes=held)}
-        if ram.enabled or index.stored[RAM]:
-            tiers[RAM] = replace(stats(RAM, ram.size if ram.enabled else 0), restore_token=0.0)
-        return tiers
+        device = TierStats(
+            bytes=index.held * server.block_bytes,
+            hit_tokens=self._hit_tokens,
+            written_bytes=index.stored * server.block_bytes,
+            dropped=index.dropped,
+            drops={"full": index.dropped},
+            size=self.info.device_bytes,
+            held_bytes=min(in_use, server.blocks) * server.block_bytes,
+        )
+        return {DEVICE: device}

@@ -3,10 +3,10 @@
 import asyncio
 import re
 import secrets
-from collections import Counter
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import takewhile
 
 import msgpack
 import zmq
@@ -14,15 +14,13 @@ import zmq.asyncio
 
 from lorakeet_core.errors import SetupError, Unreachable, quoted
 from lorakeet_core.names import LOOPBACK
-from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, block_keys, is_landmark, reusable_blocks
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, block_keys, reusable_blocks
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.types import Json
 
 REPLAY_SECONDS = 2.0
 _ANY_ADDRESS = re.compile(r"^tcp://(\*|0\.0\.0\.0|\[::\]|::):")
-
-RAM = "ram"
-_TIERS = {None: DEVICE, "GPU": DEVICE, "CPU": RAM}
+_DEVICE_MEDIA = (None, "GPU")
 
 Hash = int | bytes
 
@@ -112,28 +110,26 @@ def _events(payload: bytes) -> list[Json]:
 class _Block:
     keys: list[bytes]
     """Our keys, of which one of vLLM's blocks may have several."""
-    position: int
-    """The position of the first key in its conversation."""
-    copies: dict[str, int] = field(default_factory=dict)
-    """The copies in each tier. Two requests may each compute a block, and both are reported."""
+    copies: int = 0
+    """Two requests may each compute a block, and both are reported."""
 
 
 class BlockKeyMap:
-    """Tracks which of our keys vLLM holds. Its hashes serve only to tell its blocks apart."""
+    """Tracks which of our keys vLLM's device holds. Its hashes only tell its blocks apart."""
 
     def __init__(self, block_tokens: int, group: int | None = None) -> None:
         """A model with several kinds of layer has a cache for each. Only `group` is followed."""
-        self.held: Counter[str] = Counter()
-        self.stored: Counter[str] = Counter()
-        self.dropped: Counter[str] = Counter()
-        """These three count vLLM's blocks in each tier."""
+        self.held = 0
+        self.stored = 0
+        self.dropped = 0
+        """These three count vLLM's blocks."""
         self._block_tokens = block_tokens
         self._group = group
         self._epoch = secrets.token_hex(8)
         self._blocks: dict[Hash, _Block] = {}
         # Blocks that begin alike share their first keys.
-        self._holders: dict[str, dict[bytes, int]] = {DEVICE: {}, RAM: {}}
-        self._changes: dict[str, dict[bytes, bool]] = {}
+        self._holders: dict[bytes, int] = {}
+        self._changes: dict[bytes, bool] = {}
 
     def salt(self, root_key: bytes) -> str:
         """Return a cache salt. vLLM repeats it in events, and shares no block between two salts."""
@@ -141,68 +137,52 @@ class BlockKeyMap:
 
     def apply(self, events: Iterable[Json]) -> None:
         for event in events:
-            tier = _TIERS.get(event.get("medium"))
+            is_on_device = event.get("medium") in _DEVICE_MEDIA
             if event["type"] == "AllBlocksCleared":
                 self.reset()
-            elif tier is None or event.get("group_idx") not in (None, self._group):
+            elif not is_on_device or event.get("group_idx") not in (None, self._group):
                 continue
             elif event["type"] == "BlockStored":
                 self._learn(event)
-                self._count(event["block_hashes"], tier, 1)
+                self._count(event["block_hashes"], 1)
             elif event["type"] == "BlockRemoved":
-                self._count(event["block_hashes"], tier, -1)
+                self._count(event["block_hashes"], -1)
 
     def reset(self) -> None:
         """Forget all blocks and change the salts, since vLLM announces each block only once."""
         self._epoch = secrets.token_hex(8)
-        for tier, holders in self._holders.items():
-            if holders:
-                self._changes.setdefault(tier, {}).update(dict.fromkeys(holders, False))
-            holders.clear()
+        self._changes.update(dict.fromkeys(self._holders, False))
+        self._holders.clear()
         self._blocks.clear()
-        self.held.clear()
+        self.held = 0
 
     def take_changes(self) -> dict[str, dict[bytes, bool]]:
         changes = self._changes
         self._changes = {}
-        return changes
+        return {DEVICE: changes} if changes else {}
 
-    def hit_tokens(self, root_key: bytes, prompt: list[int]) -> dict[str, int]:
-        """Return a prompt's cached tokens by tier. Below the device, vLLM may find more."""
+    def hit_tokens(self, root_key: bytes, prompt: list[int]) -> int:
+        """Return how many of a prompt's tokens are cached on the device."""
         keys = block_keys(root_key, prompt[: reusable_blocks(len(prompt)) * BLOCK_TOKENS])
-        hits = {}
-        reach = 0
-        for tier, holders in self._holders.items():
-            end = reach
-            for position in range(reach // BLOCK_TOKENS, len(keys)):
-                if keys[position] in holders:
-                    end = (position + 1) * BLOCK_TOKENS
-                elif tier == DEVICE or is_landmark(position):
-                    break
-            end -= end % self._block_tokens
-            if end > reach:
-                hits[tier] = end - reach
-                reach = end
-        return hits
+        found = len(list(takewhile(self._holders.__contains__, keys))) * BLOCK_TOKENS
+        return found - found % self._block_tokens
 
     def _learn(self, event: Json) -> None:
-        """Compute new blocks' keys. An offloaded one has no salt, but was on the device first."""
+        """Compute the keys of new blocks."""
         hashes = event["block_hashes"]
         tokens = event["token_ids"]
         if not hashes or len(tokens) != len(hashes) * self._block_tokens:
             return
         if parent := self._blocks.get(event["parent_block_hash"]):
             start = parent.keys[-1]
-            position = parent.position + len(parent.keys)
         elif event["parent_block_hash"] is None and (root := self._root_of(event)):
             start = root
-            position = 0
         else:
             return
         keys = block_keys(start, tokens)
         each = self._block_tokens // BLOCK_TOKENS
         for at, block_hash in zip(range(0, len(keys), each), hashes, strict=True):
-            self._blocks.setdefault(block_hash, _Block(keys[at : at + each], position + at))
+            self._blocks.setdefault(block_hash, _Block(keys[at : at + each]))
 
     def _root_of(self, event: Json) -> bytes | None:
         for extra in (event.get("extra_keys") or [None])[0] or ():
@@ -211,24 +191,24 @@ class BlockKeyMap:
                 return bytes.fromhex(root)
         return None
 
-    def _count(self, hashes: Iterable[Hash], tier: str, change: int) -> None:
+    def _count(self, hashes: Iterable[Hash], change: int) -> None:
         for block_hash in hashes:
-            block = self._blocks.get(block_hash)
-            if block is None or (copies := block.copies.get(tier, 0) + change) < 0:
+            if (block := self._blocks.get(block_hash)) is None:
                 continue
-            self.held[tier] += change
-            (self.stored if change > 0 else self.dropped)[tier] += 1
-            block.copies[tier] = copies
-            self._count_keys(block, tier, change)
-            if not any(block.copies.values()):
+            self.held += change
+            if change > 0:
+                self.stored += 1
+            else:
+                self.dropped += 1
+            block.copies += change
+            self._count_keys(block.keys, change)
+            if not block.copies:
                 del self._blocks[block_hash]
 
-    def _count_keys(self, block: _Block, tier: str, change: int) -> None:
-        holders = self._holders[tier]
-        for position, key in enumerate(block.keys, block.position):
-            if tier == DEVICE or is_landmark(position):
-                before = holders.pop(key, 0)
-                if after := before + change:
-                    holders[key] = after
-                if not (before and after):
-                    self._changes.setdefault(tier, {})[key] = bool(after)
+    def _count_keys(self, keys: Iterable[bytes], change: int) -> None:
+        for key in keys:
+            before = self._holders.pop(key, 0)
+            if after := before + change:
+                self._holders[key] = after
+            if not (before and after):
+                self._changes[key] = bool(after)

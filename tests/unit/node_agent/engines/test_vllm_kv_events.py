@@ -2,14 +2,14 @@ import random
 
 import pytest
 
-from lorakeet_core.protocol.block_keys import block_keys, is_landmark
+from lorakeet_core.protocol.block_keys import block_keys
 from lorakeet_node_agent.engines.vllm.kv_events import BlockKeyMap
 
 ROOT = bytes(32)
 SIZE = 64
 
 
-def stored(index, tokens, start=0, medium="GPU", root=ROOT, **more):
+def stored(index, tokens, start=0, root=ROOT, **more):
     """As on the tapes. A hash is opaque, so any will do."""
     salt = index.salt(root)
     hashes = [hash((salt, *tokens[:end])) for end in range(SIZE, len(tokens) + 1, SIZE)]
@@ -20,13 +20,13 @@ def stored(index, tokens, start=0, medium="GPU", root=ROOT, **more):
         "parent_block_hash": hashes[start - 1] if start else None,
         "token_ids": tokens[start * SIZE : len(hashes) * SIZE],
         "block_size": SIZE,
-        "medium": medium,
-        "extra_keys": extras[start:] if medium == "GPU" else None,
+        "medium": "GPU",
+        "extra_keys": extras[start:],
     } | more
 
 
-def removed(block_hash, medium="GPU"):
-    return {"type": "BlockRemoved", "block_hashes": [block_hash], "medium": medium}
+def removed(block_hash):
+    return {"type": "BlockRemoved", "block_hashes": [block_hash], "medium": "GPU"}
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -47,7 +47,7 @@ def test_the_announced_keys_are_those_of_the_copies_that_are_left(seed):
         for key, is_held in index.take_changes().get("device", {}).items():
             (announced.add if is_held else announced.discard)(key)
         assert announced == {key for _, keys in copies for key in keys}
-        assert index.held["device"] == len(copies)
+        assert index.held == len(copies)
 
 
 def test_hits_are_whole_blocks_and_leave_a_token_to_run():
@@ -55,20 +55,8 @@ def test_hits_are_whole_blocks_and_leave_a_token_to_run():
     tokens = list(range(192))
     index.apply([stored(index, tokens[:64]), stored(index, tokens, start=1)])
     prompts = [*tokens, 0], tokens, [*tokens[:120], 0, *tokens[121:]], tokens[:64]
-    assert [index.hit_tokens(ROOT, p).get("device") for p in prompts] == [192, 128, 64, None]
+    assert [index.hit_tokens(ROOT, p) for p in prompts] == [192, 128, 64, 0]
     assert not index.hit_tokens(b"\1" * 32, tokens)
-
-
-def test_an_offloaded_block_is_known_by_the_hash_that_it_had_on_the_device():
-    index = BlockKeyMap(SIZE)
-    tokens = list(range(513))
-    index.apply([event := stored(index, tokens)])
-    bare = {"token_ids": [], "block_size": 0, "parent_block_hash": None}
-    index.apply([stored(index, tokens, medium="CPU", **bare)])
-    index.apply(map(removed, event["block_hashes"][1:]))
-    landmarks = {key for at, key in enumerate(block_keys(ROOT, tokens)) if is_landmark(at)}
-    assert index.take_changes()["ram"] == dict.fromkeys(landmarks, True)
-    assert index.hit_tokens(ROOT, tokens) == {"device": 64, "ram": 448}
 
 
 def test_blocks_that_are_not_ours_are_passed_over():
@@ -79,7 +67,7 @@ def test_blocks_that_are_not_ours_are_passed_over():
         stored(index, tokens, extra_keys=None),
         stored(index, tokens, start=1),
         stored(index, tokens, group_idx=1),
-        stored(index, tokens, medium="STORAGE"),
+        stored(index, tokens, medium="CPU"),
         stored(index, tokens, token_ids=tokens * 2),
         removed(5),
         {"type": "SomethingNew"},
