@@ -51,6 +51,10 @@ class EngineLost(LorakeetError):
     """vLLM has died or restarted, and its agent must start again."""
 
 
+class EngineHung(EngineLost):
+    """vLLM answers /health and does no work, so it must start again too."""
+
+
 class ProtocolError(LorakeetError):
     """A peer's message cannot be read."""
 

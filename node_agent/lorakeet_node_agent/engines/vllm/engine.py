@@ -17,6 +17,7 @@ from lorakeet_core.errors import (
     AgentLost,
     BadRequest,
     BadSchema,
+    EngineHung,
     EngineLost,
     Failure,
     Unavailable,
@@ -266,7 +267,7 @@ class VllmEngine:
                 continue  # With no report, the agent's watchdog decides how long is too long.
             self._stalled_checks = self._stalled_checks + 1 if self._tasks or self._loads else 0
             self._report_soon()
-        raise Unreachable(f"it has had work, and done none, for {STALL_SECONDS:g} s")
+        raise EngineHung(f"vLLM has had work, and done none, for {STALL_SECONDS:g} s")
 
     async def _watch_events(self) -> None:
         async for batch in self._server.events.batches():

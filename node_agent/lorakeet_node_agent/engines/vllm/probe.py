@@ -12,7 +12,7 @@ from yarl import URL
 
 from lorakeet_core.config.base_models import check_base_model
 from lorakeet_core.config.settings import PoolSettings
-from lorakeet_core.errors import SetupError, Unreachable, quoted
+from lorakeet_core.errors import EngineHung, SetupError, Unreachable, quoted
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_core.protocol.digests import digest_fields, hash_file
 from lorakeet_node_agent.engines.vllm.adapters import NAME_PREFIX
@@ -72,7 +72,7 @@ class Handshake:
             if refusal.status == 401:
                 cause = "it has an API key: start it without one, on loopback"
         except TimeoutError:
-            cause = f"it has not answered a few short requests in {PROBE_SECONDS:g} s"
+            raise EngineHung(f"vLLM has not answered its trials in {PROBE_SECONDS:g} s") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             cause = f"its answers are not those of vLLM ({error!r})"
         raise SetupError(f"the vLLM at {self._client.url} cannot be used: {cause}")
