@@ -141,6 +141,16 @@ def status(
     show_status(admin_port, subject, as_json=as_json, watch=watch)
 
 
+@app.command()
+def connector(
+    folder: Annotated[Path, typer.Argument(help="Where to put it, and its sockets.")],
+) -> None:
+    """Copy out the KV connector for a vLLM that you run, and print how to start vLLM with it."""
+    from lorakeet_cli.connector import run_connector
+
+    run_connector(folder)
+
+
 app.command()(load_commands.bench)
 app.command()(load_commands.simulate)
 

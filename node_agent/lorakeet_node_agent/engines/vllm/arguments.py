@@ -20,6 +20,12 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 
+_CONNECTOR = (
+    '--kv-transfer-config={"kv_connector":"LorakeetConnector",'
+    '"kv_connector_module_path":"lorakeet_connector.connector","kv_role":"kv_both",'
+    '"kv_load_failure_policy":"recompute","kv_connector_extra_config":{"sockets":"${kv_sockets}"}}'
+)
+
 # `server_arguments` and the chart's `_vllm.tpl` fill these in, and omit one whose value is 0.
 ARGUMENTS = [
     f"--host={LOOPBACK}",
@@ -54,8 +60,17 @@ def server_arguments(pool: PoolSettings, port: int, sockets: Path, *, on_cpu: bo
         "max_num_seqs": pool.max_seqs + pool.slots,
         "slots": pool.slots,
         "rank": min(rank for rank in LORA_RANKS if rank >= pool.max_rank),
-        "sockets": json.dumps(str(sockets))[1:-1],  # It goes inside a JSON string.
+        "sockets": _inside_json(sockets),
         "device_bytes": pool.kv.device.size or (DEFAULT_DEVICE_BYTES if on_cpu else 0),
     }
     wanted = (t for t in map(Template, ARGUMENTS) if all(values[v] for v in t.get_identifiers()))
     return [*pool.vllm.extra_args, *(template.substitute(values) for template in wanted)]
+
+
+def connector_argument(sockets: Path | str) -> str:
+    """Return the flag that makes vLLM load the connector, and listen in `sockets`."""
+    return Template(_CONNECTOR).substitute(kv_sockets=_inside_json(sockets))
+
+
+def _inside_json(path: Path | str) -> str:
+    return json.dumps(str(path))[1:-1]
