@@ -227,6 +227,9 @@ def agent(
     vllm_url: Annotated[
         str, typer.Option(help="Its pod's vLLM, started with the pool's settings. It waits for it.")
     ] = "",
+    vllm_hang_file: Annotated[
+        str, typer.Option(help="A file to create when that vLLM hangs, for its liveness probe.")
+    ] = "",
     require_gpu: Annotated[
         bool, typer.Option("--require-gpu", help="Exit if there is no usable GPU.")
     ] = False,
@@ -246,6 +249,7 @@ def agent(
         drain_seconds,
         kv_folder,
         vllm_url,
+        vllm_hang_file,
         require_gpu=require_gpu,
     )
 

@@ -34,6 +34,8 @@ class Launch:
     pool: str = DEFAULT_POOL
     vllm_url: str = ""
     """This is the URL of a vLLM that something else is starting for the agent."""
+    vllm_hang_file: str = ""
+    """The agent creates this file when that vLLM hangs, so that its liveness probe fails."""
 
 
 @dataclass(frozen=True)

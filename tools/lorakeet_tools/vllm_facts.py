@@ -1,7 +1,12 @@
 """What the chart's templates take from the Python code, through files/vllm.yaml."""
 
 from lorakeet_core.config.settings import PoolSettings
-from lorakeet_core.config.vllm_arguments import LORA_RANKS, REFUSED_ARGUMENTS, WHOLE_NAMES
+from lorakeet_core.config.vllm_arguments import (
+    LORA_RANKS,
+    NO_FLOAT32,
+    REFUSED_ARGUMENTS,
+    WHOLE_NAMES,
+)
 from lorakeet_core.types import Json
 from lorakeet_node_agent.engines.vllm.arguments import ARGUMENTS, ENVIRONMENT
 from lorakeet_node_agent.kv.options import DEFAULT_DEVICE_BYTES
@@ -18,6 +23,7 @@ def vllm_facts() -> Json:
         "diskSize": pool.adapters.disk_size,
         "environment": ENVIRONMENT,
         "loraRanks": list(LORA_RANKS),
+        "noFloat32": NO_FLOAT32,
         "refusedArguments": REFUSED_ARGUMENTS,
         "wholeNames": list(WHOLE_NAMES),
     }

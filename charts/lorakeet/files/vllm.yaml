@@ -62,6 +62,7 @@ loraRanks:
 - 256
 - 320
 - 512
+noFloat32: 'dtype float32 is refused: on a GPU, vLLM''s LoRA kernels take only 16 bits'
 refusedArguments:
   allow-credentials: only the agent calls vLLM, over plain HTTP on loopback
   allowed-headers: only the agent calls vLLM, over plain HTTP on loopback

@@ -88,7 +88,7 @@ emptyDir: {}
 {{- end -}}
 {{- end }}
 
-{{/* (a pool's Kubernetes keys): not empty if its agent gets a GPU, or a MIG slice of one. */}}
+{{/* (a pool's Kubernetes keys, or its vLLM's): not empty if their container gets a GPU, or a MIG slice of one. */}}
 {{- define "lorakeet.asksForGpu" -}}
 {{- range $resource, $count := (.resources | default dict).limits -}}
   {{- if and (hasPrefix "nvidia.com/" $resource) (ne (toString $count) "0") }}yes{{ end -}}

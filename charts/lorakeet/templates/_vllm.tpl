@@ -66,7 +66,7 @@
   "max_num_seqs" (add $pool.maxSeqs $pool.slots)
   "slots" (int $pool.slots)
   "rank" $rank
-  "sockets" "/run/lorakeet"
+  "sockets" "/run/lorakeet/sockets"
   "device_bytes" ($device | default ($onCpu | ternary (int $facts.cpuDeviceBytes) 0))
 -}}
 {{- $arguments := concat (list $pool.model) $pool.vllm.extraArgs -}}
@@ -107,39 +107,53 @@
 {{- toYaml $kept -}}
 {{- end }}
 
-{{/* The kubelet's own HTTP probe cannot reach a pod's loopback. */}}
+{{/* (root, the arguments of files/vllm_probe.py after its URL). */}}
 {{- define "lorakeet.vllmProbe" -}}
+{{- $script := (index . 0).Files.Get "files/vllm_probe.py" -}}
 exec:
   command:
-    - python3
-    - -ISc
-    - import urllib.request as r; r.build_opener(r.ProxyHandler({})).open("http://127.0.0.1:8200/health", timeout=5)
+    {{- concat (list "python3" "-ISc" $script "http://127.0.0.1:8200/health") (rest .) | toYaml | nindent 4 }}
 timeoutSeconds: 10
 {{- end }}
 
-{{/* (root, a pool's values, agent values). As a sidecar, it stops only after the agent has drained. */}}
-{{- define "lorakeet.vllmContainer" -}}
+{{/*
+(root, a pool's values, agent values). The first copies the connector out of the agent's image. The
+second is vLLM, which as a sidecar stops only after the agent has drained.
+*/}}
+{{- define "lorakeet.vllmContainers" -}}
 {{- $root := index . 0 -}}
 {{- $own := index . 2 -}}
 {{- $facts := $root.Files.Get "files/vllm.yaml" | fromYaml -}}
+- name: connector
+  {{- include "lorakeet.container" (list $root $own.image $own.resources) | nindent 2 }}
+  command: [lorakeet, connector, /run/lorakeet]
+  volumeMounts:
+    - {name: lorakeet-shared, mountPath: /run/lorakeet}
 - name: vllm
   restartPolicy: Always
   {{- include "lorakeet.container" (list $root $own.vllm.image $own.vllm.resources) | nindent 2 }}
   workingDir: /tmp
-  command: [vllm, serve]
+  {{- /* A shell can add to a PYTHONPATH that the image sets, which `env` would replace. */}}
+  command:
+    - sh
+    - -c
+    - rm -f /run/lorakeet/hung; export PYTHONPATH="/run/lorakeet${PYTHONPATH:+:$PYTHONPATH}"; exec vllm serve "$@"
+    - sh
   args:
-    {{- include "lorakeet.vllmArguments" (list $facts (index . 1) (not $own.gpus)) | nindent 4 }}
+    {{- include "lorakeet.vllmArguments" (list $facts (index . 1) (include "lorakeet.asksForGpu" $own.vllm | empty)) | nindent 4 }}
   env:
     {{- include "lorakeet.vllmEnv" (list $facts $own) | nindent 4 }}
   startupProbe:
-    {{- include "lorakeet.vllmProbe" . | nindent 4 }}
+    {{- include "lorakeet.vllmProbe" (list $root) | nindent 4 }}
     periodSeconds: 5
     failureThreshold: {{ div (add $own.startupSeconds 4) 5 }}
   livenessProbe:
-    {{- include "lorakeet.vllmProbe" . | nindent 4 }}
+    {{- include "lorakeet.vllmProbe" (list $root "/run/lorakeet/hung" "/tmp" (int $own.startupSeconds | toString)) | nindent 4 }}
     failureThreshold: 6
+    {{- /* A hung vLLM may ignore SIGTERM, and would get the pod's whole grace period. */}}
+    terminationGracePeriodSeconds: 10
   volumeMounts:
-    - {name: lorakeet-sockets, mountPath: /run/lorakeet}
+    - {name: lorakeet-shared, mountPath: /run/lorakeet}
     - {name: lorakeet-vllm-tmp, mountPath: /tmp}
     - {name: lorakeet-vllm-shm, mountPath: /dev/shm}
     {{- range $volume, $_ := $own.volumes }}
@@ -148,7 +162,7 @@ timeoutSeconds: 10
 {{- end }}
 
 {{- define "lorakeet.vllmVolumes" -}}
-- {name: lorakeet-sockets, emptyDir: {}}
+- {name: lorakeet-shared, emptyDir: {}}
 - {name: lorakeet-vllm-tmp, emptyDir: {}}
 - {name: lorakeet-vllm-shm, emptyDir: {medium: Memory}}
 {{- end }}
@@ -202,6 +216,10 @@ timeoutSeconds: 10
     {{- end -}}
   {{- end -}}
   {{- if not $container.image.tag }}{{ fail (printf "%s.vllm.image needs a tag" $at) }}{{ end -}}
+  {{- $own := include "lorakeet.agentValues" (list $root $pool) | fromYaml -}}
+  {{- if and (eq (toString $pool.dtype) "float32") (include "lorakeet.asksForGpu" $own.vllm) -}}
+    {{- fail (printf "%s.%s" $at $facts.noFloat32) -}}
+  {{- end -}}
   {{- $split := int $vllm.tensorParallelSize -}}
   {{- if and (gt $gpus 1) (lt $gpus $split) -}}
     {{- fail (printf "%s has gpus: %d, but vllm.tensorParallelSize needs %d" $at $gpus $split) -}}

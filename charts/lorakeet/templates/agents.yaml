@@ -42,7 +42,7 @@ spec:
       terminationGracePeriodSeconds: {{ $own.terminationGracePeriodSeconds | int }}
       {{- if $onVllm }}
       initContainers:
-        {{- include "lorakeet.vllmContainer" (list $ $values $own) | nindent 8 }}
+        {{- include "lorakeet.vllmContainers" (list $ $values $own) | nindent 8 }}
       {{- end }}
       containers:
         - name: agent
@@ -62,6 +62,7 @@ spec:
             - --drain-seconds={{ sub $own.terminationGracePeriodSeconds 2 }}
             {{- if $onVllm }}
             - --vllm-url=http://127.0.0.1:8200
+            - --vllm-hang-file=/run/lorakeet/hung
             {{- else if include "lorakeet.asksForGpu" $own }}
             - --require-gpu
             {{- end }}
@@ -100,7 +101,7 @@ spec:
             - {name: lorakeet-settings, mountPath: /etc/lorakeet, readOnly: true}
             - {name: lorakeet-tmp, mountPath: /tmp}
             {{- if $onVllm }}
-            - {name: lorakeet-sockets, mountPath: /run/lorakeet}
+            - {name: lorakeet-shared, mountPath: /run/lorakeet}
             {{- end }}
             {{- if $.Values.adapterVolume.source }}
             - {name: lorakeet-adapters, mountPath: {{ $.Values.adapterVolume.mountPath }}, readOnly: true}

@@ -1,6 +1,7 @@
 """`lorakeet agent`: checks its flags, fetches the base model, and starts the node agent."""
 
 import logging
+import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -29,6 +30,7 @@ def run_agent(
     drain_seconds: float,
     kv_folder: str,
     vllm_url: str,
+    vllm_hang_file: str,
     require_gpu: bool,
 ) -> None:
     environment.prepare_process()
@@ -37,6 +39,10 @@ def run_agent(
     pool_settings = settings.pool(pool)
     if vllm_url and (pool_settings.engine != "vllm" or pool_settings.vllm.url):
         raise SetupError("--vllm-url is for a pool that has engine: vllm and no vllm.url")
+    if vllm_hang_file and not vllm_url:
+        raise SetupError("--vllm-hang-file needs --vllm-url")
+    if vllm_hang_file and not os.access(Path(vllm_hang_file).parent, os.W_OK):
+        raise SetupError(f"--vllm-hang-file: cannot write to {Path(vllm_hang_file).parent}")
     if require_gpu:
         _require_gpu(pool_settings)
     # A busy port or a wrong OTEL_ variable should fail now, and not after the model has loaded.
@@ -60,6 +66,7 @@ def run_agent(
             kv_folder=kv_folder,
             pool=pool,
             vllm_url=vllm_url.rstrip("/"),
+            vllm_hang_file=vllm_hang_file,
         )
         with gc_paused():
             from lorakeet_node_agent.main import serve

@@ -4,6 +4,7 @@ from lorakeet_core.errors import quoted
 
 # The values that --max-lora-rank takes.
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+NO_FLOAT32 = "dtype float32 is refused: on a GPU, vLLM's LoRA kernels take only 16 bits"
 
 _BY_REASON = {
     "the router applies chat templates: set chatTemplate": "chat-template",

@@ -1,10 +1,12 @@
-"""A pool on vLLM, as the chart renders it. Nothing here runs its pod."""
+"""A pool on vLLM, as the chart renders it. Its commands run here, but its pod does not."""
 
 import json
+import os
 import re
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from lorakeet_core.config.settings import PoolSettings, Settings
 from lorakeet_core.validation import explain
 from lorakeet_node_agent.engines.vllm.arguments import ENVIRONMENT, server_arguments
 from support.kube.release import CHART, yaml_blocks
+from support.vllm.sidecar import Sidecar
 
 GPU = "nvidia.com/gpu"
 TEXTS = ["--x=$(POD_IP)", "$$(HOME) $", '{"a": "<b> # c"}', "two\nlines\n", "", "no", "1e3", "é🦜"]
@@ -25,6 +28,7 @@ POOLS = {
     "default": {},
     "cpu": {"gpus": 0, "maxRank": 1, "kv": {"device": {"size": 0}, "ram": {"enabled": True}}},
     "half": {"gpus": 0, "dtype": "float16", "vllm": {"tensorParallelSize": 2}},
+    "mig": {"gpus": 0, "vllm": {"resources": {"limits": {"nvidia.com/mig-3g.40gb": 1}}}},
     "split": {
         "slots": 3,
         "maxRank": 257,
@@ -68,6 +72,10 @@ VALUES = {
         "vllm": {"image": {"repository": "mirror/vllm"}, "env": [{"name": "A", "value": "1"}]},
     },
 }
+TELLING_VLLM = """
+import json, os, sys, lorakeet_connector
+print(json.dumps([sys.argv[1:], os.environ["PYTHONPATH"].split(":"), lorakeet_connector.__file__]))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +110,7 @@ def workload_of(objects, pool):
 def pod_of(objects, pool):
     """Its spec, its vLLM and its agent."""
     pod = workload_of(objects, pool)["spec"]["template"]["spec"]
-    (vllm,) = pod["initContainers"]
+    _, vllm = pod["initContainers"]
     (agent,) = pod["containers"]
     return pod, vllm, agent
 
@@ -111,6 +119,10 @@ def settings_of(objects, suffix):
     configs = (body for body in objects if body["kind"] == "ConfigMap")
     (config,) = (body for body in configs if body["metadata"]["name"].endswith(suffix))
     return Settings.model_validate(yaml.safe_load(config["data"]["settings.yaml"]))
+
+
+def own_programs(folder=None):
+    return {"PATH": f"{folder or Path(sys.executable).parent}:{os.defpath}"}
 
 
 def expanded(argument):
@@ -124,10 +136,10 @@ def test_vllm_gets_the_arguments_that_python_would_give_it(objects):
         pool = settings_of(objects, f"-agent-{name}").pool(name)
         assert pool == of_operator.pool(name) and pool.model == values["model"]
         assert pool.vllm.extra_args == values.get("vllm", {}).get("extraArgs", [])
-        wanted = server_arguments(pool, 8200, Path("/run/lorakeet"), on_cpu=values.get("gpus") == 0)
+        on_cpu = name in ("cpu", "half")
+        wanted = server_arguments(pool, 8200, Path("/run/lorakeet/sockets"), on_cpu=on_cpu)
         _, vllm, agent = pod_of(objects, name)
-        command = [expanded(each) for each in vllm["command"] + vllm["args"]]
-        assert command == ["vllm", "serve", pool.model, *wanted], name
+        assert [expanded(each) for each in vllm["args"]] == [pool.model, *wanted], name
         assert "--vllm-url=http://127.0.0.1:8200" in agent["args"]
 
 
@@ -201,29 +213,73 @@ def test_a_common_kv_volume_is_a_kv_disk_on_both_engines(objects):
     assert not re.search("initContainers|vllm-url|sockets|skip-containers", json.dumps(torch))
 
 
-def test_the_probe_follows_vllms_health_and_ignores_proxies(objects):
-    _, vllm, _ = pod_of(objects, "default")
-    assert vllm["startupProbe"]["exec"] == vllm["livenessProbe"]["exec"]
-    program, *arguments = vllm["livenessProbe"]["exec"]["command"]
-    assert program == "python3" and "http://127.0.0.1:8200/health" in arguments[-1]
-    statuses = [200, 503]
-    paths = []
+@pytest.fixture
+def sidecar(objects):
+    with Sidecar(pod_of(objects, "own")[0]) as sidecar:
+        yield sidecar
 
+
+@pytest.fixture
+def health():
     class Health(BaseHTTPRequestHandler):
         def do_GET(self):
-            paths.append(self.path)
-            self.send_response_only(statuses.pop(0))
+            server.paths.append(self.path)
+            self.send_response_only(server.status)
             self.end_headers()
 
     with HTTPServer(("127.0.0.1", 0), Health) as server:
-        address = f"127.0.0.1:{server.server_port}"
-        command = [sys.executable, *(each.replace("127.0.0.1:8200", address) for each in arguments)]
-        # Asked as a proxy, it would see a whole URL.
-        proxy = {"http_proxy": f"http://{address}"}
+        server.paths = []
+        server.status = 200
+        server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        codes = [subprocess.run(command, env=proxy, capture_output=True).returncode for _ in "12"]
+        yield server
         server.shutdown()
-    assert (codes, paths) == ([0, 1], ["/health"] * 2)
+
+
+@pytest.mark.parametrize("own_path", [{}, {"PYTHONPATH": "/own"}])
+def test_a_new_vllm_finds_the_connector_and_no_mark_of_a_hang(objects, sidecar, tmp_path, own_path):
+    pod, vllm, agent = pod_of(objects, "own")
+    first = pod["initContainers"][0]
+    assert first["image"] == agent["image"] and "restartPolicy" not in first
+    assert first["volumeMounts"][0] in vllm["volumeMounts"]
+    subprocess.run(sidecar.localised(first["command"]), env=os.environ | own_programs(), check=True)
+    sidecar.hang_file.touch()
+    (tmp_path / "vllm").write_text(f"#!{sys.executable} -S\n{TELLING_VLLM}")
+    (tmp_path / "vllm").chmod(0o755)
+    command = sidecar.localised(map(expanded, vllm["command"] + vllm["args"]))
+    told = subprocess.check_output(command, env=own_programs(tmp_path) | own_path)
+    arguments, paths, module = json.loads(told)
+    assert arguments == ["serve", *command[len(vllm["command"]) :]]
+    assert paths == [str(sidecar.shared), *own_path.values()]
+    assert Path(module).is_relative_to(sidecar.shared)
+    (events,) = (each for each in arguments if each.startswith("--kv-events-config"))
+    assert Path(re.search('ipc://(.+?)"', events)[1]).parent.is_dir()
+    assert not sidecar.hang_file.exists()
+
+
+@pytest.mark.parametrize("probe", ["startupProbe", "livenessProbe"])
+def test_the_probes_follow_vllms_health_and_ignore_proxies(sidecar, health, probe):
+    # Asked as a proxy, it would see a whole URL.
+    assert sidecar.passes(probe, health.url, http_proxy=health.url)
+    health.status = 503
+    assert not sidecar.passes(probe, health.url)
+    assert health.paths == ["/health"] * 2
+
+
+def test_the_agents_mark_restarts_a_healthy_vllm_unless_it_is_compiling(sidecar, health):
+    (kernel := sidecar.tmp / "cache/kernel.o").parent.mkdir()
+    kernel.touch()
+    sidecar.make_quiet()
+    assert sidecar.passes("livenessProbe", health.url)
+    sidecar.hang_file.touch()
+    assert not sidecar.passes("livenessProbe", health.url)
+    assert sidecar.passes("startupProbe", health.url)
+    # These times lie ahead, so that a slow machine cannot outlast them.
+    for path in (kernel, sidecar.hang_file):
+        os.utime(path, (0, time.time() + 3600))
+    assert sidecar.passes("livenessProbe", health.url)
+    os.utime(sidecar.hang_file, (0, time.time() - POOLS["own"]["startupSeconds"]))
+    assert not sidecar.passes("livenessProbe", health.url)
 
 
 def test_the_api_server_takes_them_at_the_restricted_level(plane, render, objects):
@@ -272,6 +328,8 @@ def test_helm_refuses_what_the_services_would_and_in_their_words(render, pool):
         ({"vllm": {"image": {"tag": ""}}}, "vllm.image needs a tag"),
         ({"gpus": 2, "vllm": {"tensorParallelSize": 4}}, "vllm.tensorParallelSize needs 4"),
         ({"kv": {"device": {"size": "8Ei"}}}, "8Ei is too large"),
+        ({"dtype": "float32"}, "pools.default.dtype float32 is refused: on a GPU"),
+        (POOLS["mig"] | {"dtype": "float32"}, "dtype float32 is refused"),
         ({"engine": "torch", "gpus": 2}, "gpus: 2, but an agent on torch uses one"),
         ({"engine": "torch", "vllm": {"image": {"tag": "a"}}}, "vllm.image is refused: it needs"),
     ],

@@ -1,7 +1,6 @@
 """`lorakeet up` and `lorakeet check` for a pool on vLLM."""
 
 import json
-import sys
 
 import jsonschema
 import openai
@@ -13,8 +12,6 @@ from lorakeet_core.config.settings import PoolSettings, Settings
 from lorakeet_core.config.vllm_arguments import check_argument
 from lorakeet_core.errors import SetupError
 from lorakeet_node_agent.check import check_source
-from lorakeet_node_agent.launch import Launch
-from lorakeet_node_agent.main import open_engine
 from support import models
 from support.cluster import Cluster, adapter_yaml
 from support.vllm.driver import DEVICE_SIZE, SETTINGS
@@ -109,37 +106,6 @@ def test_vllm_takes_text_models_that_the_torch_engine_cannot(model, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"vision_config": {}}))
     with pytest.raises(SetupError, match="only text models"):
         find_model(str(tmp_path), "vllm")
-
-
-@pytest.mark.parametrize(
-    ("python", "cause"),
-    [
-        (None, "vLLM is not installed"),
-        ("/no/python", "there is no program '/no/python'"),
-        (sys.executable, "vLLM exited with code 1: .*No module named 'vllm'"),
-    ],
-)
-async def test_a_vllm_that_cannot_start_is_named(model, tmp_path, monkeypatch, python, cause):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    settings = {"model": str(model), "engine": "vllm", "vllm": {"python": python}}
-    launch = Launch("one", {}, str(model), str(tmp_path), "token", threads=1)
-    with pytest.raises(SetupError, match=cause):
-        async with open_engine(PoolSettings.model_validate(settings), launch):
-            pass
-
-
-async def test_variables_from_plain_vllm_do_not_undo_settings(model, tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_API_KEY", "key")
-    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "40")
-    (python := tmp_path / "python").write_text(
-        '#!/bin/sh\necho "Error: [$VLLM_API_KEY$VLLM_CPU_KVCACHE_SPACE]"\n'
-    )
-    python.chmod(0o755)
-    settings = {"model": str(model), "engine": "vllm", "vllm": {"python": str(python)}}
-    launch = Launch("one", {}, str(model), str(tmp_path), "token", threads=1)
-    with pytest.raises(SetupError, match=r"Error: \[\]"):
-        async with open_engine(PoolSettings.model_validate(settings | DEVICE_SIZE), launch):
-            pass
 
 
 @pytest.mark.parametrize(

@@ -9,27 +9,32 @@ import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from asyncio.subprocess import Process
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
-import torch
-
 from lorakeet_core.config.settings import PoolSettings
-from lorakeet_core.errors import SetupError, Unreachable, quoted
+from lorakeet_core.errors import EngineHung, SetupError, Unreachable, quoted
 from lorakeet_core.names import LOOPBACK, http_url
 from lorakeet_core.runtime.tasks import run_in_daemon_thread
 from lorakeet_node_agent.engines.vllm import reaper
 from lorakeet_node_agent.engines.vllm.arguments import ENVIRONMENT, server_arguments
 from lorakeet_node_agent.engines.vllm.client import VllmClient, VllmError
+from lorakeet_node_agent.engines.vllm.connector_folder import install_connector
+from lorakeet_node_agent.engines.vllm.devices import ANSWER, QUESTION, Devices
 from lorakeet_node_agent.engines.vllm.engine import VllmEngine
-from lorakeet_node_agent.engines.vllm.probe import Handshake, model_identity
+from lorakeet_node_agent.engines.vllm.probe import PROBE_SECONDS, Handshake, model_identity
 from lorakeet_node_agent.launch import VLLM_LOG, Launch
 from lorakeet_node_agent.model.config import read_model_shapes
 
 # `vllm serve` runs the same server, but fails in builds that are published under another name.
 SERVER_MODULE = "vllm.entrypoints.launchers.api_server.entry"
-_ERROR_LINE = re.compile(r"(?:\b\w*(?:Error|Exception)|\berror): .+|No module named .+")
+# pydantic counts a config's errors on one line, and gives their causes on the next.
+_ERROR_LINE = re.compile(
+    r"(?:\b\w*(?:Error|Exception)|\berror): (?!\d+ validation error).+"
+    r"|No module named .+|(?<=  Value error, ).+(?= \[type=)"
+)
 POLL_SECONDS = 0.25
 
 log = logging.getLogger(__name__)
@@ -43,6 +48,9 @@ async def open_vllm(pool: PoolSettings, launch: Launch) -> AsyncIterator[VllmEng
     shapes = read_model_shapes(model_dir)
     hashing = run_in_daemon_thread(model_identity, model_dir, pool)
     async with AsyncExitStack() as stack:
+        hang_file = Path(launch.vllm_hang_file) if launch.vllm_hang_file else None
+        if hang_file:
+            stack.enter_context(_marking_a_hang(hang_file))
         if url := launch.vllm_url or pool.vllm.url:
             client = await stack.enter_async_context(aclosing(VllmClient(url)))
             if launch.vllm_url:
@@ -56,8 +64,30 @@ async def open_vllm(pool: PoolSettings, launch: Launch) -> AsyncIterator[VllmEng
         identity = await asyncio.wrap_future(hashing)
         engine = VllmEngine(client, server, pool, shapes, identity, folder)
         stack.callback(engine.stop)
-        await engine.calibrate()
+        await _calibrate(engine)
+        if hang_file:
+            hang_file.unlink(missing_ok=True)  # vLLM works after all, so it was only slow.
         yield engine
+
+
+@contextmanager
+def _marking_a_hang(hang_file: Path) -> Iterator[None]:
+    """Leave a file that fails a sidecar's liveness probe, since the agent cannot restart it."""
+    try:
+        yield
+    except EngineHung:
+        # An earlier mark keeps its time, from which the probe counts.
+        with suppress(FileExistsError):
+            hang_file.touch(exist_ok=False)
+        raise
+
+
+async def _calibrate(engine: VllmEngine) -> None:
+    try:
+        async with asyncio.timeout(PROBE_SECONDS):
+            await engine.calibrate()
+    except TimeoutError:
+        raise EngineHung(f"vLLM has not run a few requests in {PROBE_SECONDS:g} s") from None
 
 
 async def _until_healthy(client: VllmClient, has_exited: Callable[[], bool]) -> bool:
@@ -73,40 +103,61 @@ async def _until_healthy(client: VllmClient, has_exited: Callable[[], bool]) -> 
 async def run_vllm(pool: PoolSettings, launch: Launch) -> AsyncIterator[VllmClient]:
     """Start a vLLM of the agent's own, where no pod does, and yield its client once it serves."""
     python = find_python(pool)
-    gpus = _own_gpus(pool, launch)
+    log_file = Path(launch.state_dir, VLLM_LOG)
+    environment = os.environ | ENVIRONMENT
+    if pool.kv.device.size:
+        environment.pop("VLLM_CPU_KVCACHE_SPACE", None)  # It would win over the argument.
+    devices = await _find_devices(python, environment, log_file)
+    devices.check(pool)
+    environment |= devices.environment(pool, launch)
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
     folder = Path(pool.model).expanduser()  # noqa: ASYNC240
     model = str(folder.absolute()) if folder.is_dir() else pool.model
-    threads = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(launch.threads)}
-    devices = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
-    environment = ({} if gpus else threads) | os.environ | ENVIRONMENT | devices
-    if pool.kv.device.size:
-        environment.pop("VLLM_CPU_KVCACHE_SPACE", None)  # It would win over the argument.
     # Sockets are kept out of the state folder, since their paths may have only about 100 bytes.
-    with tempfile.TemporaryDirectory(prefix="lorakeet-") as sockets:
-        arguments = server_arguments(pool, port, Path(sockets), on_cpu=not gpus)
-        log_file = Path(launch.state_dir, VLLM_LOG)
-        with log_file.open("w") as log:  # noqa: ASYNC230
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-I", reaper.__file__),
-                *(python, "-P", "-m", SERVER_MODULE, f"--model={model}", *arguments),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=environment,
-                start_new_session=True,
-            )
-        assert process.stdin
-        try:
-            async with aclosing(VllmClient(http_url(LOOPBACK, port))) as client:
-                if not await _until_healthy(client, lambda: process.returncode is not None):
-                    cause = _cause_of_exit(log_file)
-                    raise SetupError(f"vLLM exited with code {process.returncode}: {cause}")
-                yield client
-        finally:
-            process.stdin.close()
-            await process.wait()
+    with tempfile.TemporaryDirectory(prefix="lorakeet-") as shared:
+        sockets = install_connector(Path(shared))
+        paths = [shared, environment.get("PYTHONPATH", "")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        arguments = server_arguments(pool, port, sockets, on_cpu=devices.is_cpu)
+        command = [python, "-P", "-m", SERVER_MODULE, f"--model={model}", *arguments]
+        async with (
+            _running(command, environment, log_file) as process,
+            aclosing(VllmClient(http_url(LOOPBACK, port))) as client,
+        ):
+            if not await _until_healthy(client, lambda: process.returncode is not None):
+                raise _failure_to_start(process, log_file)
+            yield client
+
+
+async def _find_devices(python: str, environment: dict[str, str], log_file: Path) -> Devices:
+    async with _running([python, "-P", "-c", QUESTION], environment, log_file) as process:
+        await process.wait()
+    if not (answer := ANSWER.search(log_file.read_text(errors="replace"))):  # noqa: ASYNC240
+        raise _failure_to_start(process, log_file)
+    return Devices(answer[1], int(answer[2]))
+
+
+@asynccontextmanager
+async def _running(
+    command: list[str], environment: dict[str, str], log_file: Path
+) -> AsyncIterator[Process]:
+    """Run a command under the reaper, so that it never outlives the agent."""
+    with log_file.open("w") as log:
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-I", reaper.__file__, *command),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env=environment,
+            start_new_session=True,
+        )
+    assert process.stdin
+    try:
+        yield process
+    finally:
+        process.stdin.close()
+        await process.wait()
 
 
 def find_python(pool: PoolSettings) -> str:
@@ -125,20 +176,8 @@ def find_python(pool: PoolSettings) -> str:
     )
 
 
-def _own_gpus(pool: PoolSettings, launch: Launch) -> list[str]:
-    """Return this agent's GPUs. None is shared, since vLLM takes nearly all of a GPU's memory."""
-    if not (count := torch.cuda.device_count()):
-        return []
-    if launch.agents > count:
-        raise SetupError(
-            f"the agents need {launch.agents} GPUs, and there are {count}: "
-            "lower --agents or vllm.tensorParallelSize"
-        )
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",") if visible else list(map(str, range(count)))
-    # An only agent gets them all, for whatever parallelism its extra arguments ask.
-    wanted = pool.vllm.tensor_parallel_size
-    return names if launch.agents == wanted else names[launch.device_index :][:wanted]
+def _failure_to_start(process: Process, log_file: Path) -> SetupError:
+    return SetupError(f"vLLM exited with code {process.returncode}: {_cause_of_exit(log_file)}")
 
 
 def _cause_of_exit(log_file: Path) -> str:
