@@ -20,12 +20,12 @@ def empty_the_device(driver):
 
     def empty():
         blocks = kv_cache.device.acquire([], kv_cache.device.count)
-        kv_cache.stager.before_overwriting(blocks)
+        kv_cache.before_overwriting(blocks)
         kv_cache.release([], blocks, [], None)
         emptied.append(True)
 
     driver.engine._commands.put(empty)
-    driver.until(lambda: emptied and not kv_cache.stager.lane.tasks)
+    driver.until(lambda: emptied and not kv_cache.store.stager.lane.tasks)
     driver.flush()
 
 

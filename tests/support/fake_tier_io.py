@@ -4,10 +4,10 @@ from collections import deque
 
 from lorakeet_cli.simulator.tier_io import FakeHardware
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
+from lorakeet_node_agent.engines.native.prefix_cache import TieredKVCache
+from lorakeet_node_agent.engines.native.prefix_restore import PrefixHold
 from lorakeet_node_agent.engines.native.scheduler import Scheduler
-from lorakeet_node_agent.kv.cache import TieredKVCache
 from lorakeet_node_agent.kv.options import TierOptions
-from lorakeet_node_agent.kv.restore import PrefixHold
 
 START = 1_800_000_000.0
 
@@ -49,7 +49,7 @@ class PaperKVCache:
         cached = device.match(keys)
         blocks = device.acquire(cached, len(keys) - len(cached))
         kv_cache.restorer.release_hold(claim)
-        kv_cache.stager.before_overwriting(blocks[len(cached) :])
+        kv_cache.before_overwriting(blocks[len(cached) :])
         for index in range(len(cached), len(keys)):
             device.publish(blocks[index], keys, index)
         prompt = bytes(BLOCK_TOKENS * (len(keys) if prompt_blocks is None else prompt_blocks))

@@ -33,7 +33,7 @@ def held(paper, name, blocks=20):
     counts = {}
     for tier, find in [
         ("device", kv_cache.device.find),
-        *((v.name, v.find) for v in kv_cache.tiers),
+        *((v.name, v.find) for v in kv_cache.store.tiers),
     ]:
         flags = [find(key) is not None for key in conversation(name, blocks)]
         assert flags == sorted(flags, reverse=True)

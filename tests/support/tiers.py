@@ -46,7 +46,7 @@ def crowd(driver, prompts=1):
 
 
 def wait_for_writes(driver):
-    disks = [disk for disk in driver.engine.kv_cache.disks if not disk.is_failing]
+    disks = [disk for disk in driver.engine.kv_cache.store.disks if not disk.is_failing]
     driver.until(lambda: all(not disk.unwritten and disk.writer.is_idle for disk in disks))
 
 
@@ -57,7 +57,7 @@ def keys_of(prompt=PROMPT, slot=None):
 def holders(driver, key):
     kv_cache = driver.engine.kv_cache
     on_device = ["device"] * (kv_cache.device.find(key) is not None)
-    return on_device + [tier.name for tier in kv_cache.tiers if tier.find(key)]
+    return on_device + [tier.name for tier in kv_cache.store.tiers if tier.find(key)]
 
 
 def push_down_to(driver, name, prompt=PROMPT, slot=None):

@@ -206,7 +206,7 @@ class SimulatedAgent:
         if desired.resolve:
             self._resolutions = tuple(Resolution(o.id, digest_of(o.name)) for o in desired.resolve)
         self._adapters.follow(desired)
-        self._engine.kv_cache.policy.ranks = ranks_of(desired)
+        self._engine.kv_cache.store.policy.ranks = ranks_of(desired)
 
     def submit(self, request: SimulatedRequest, engine_request: EngineRequest) -> None:
         self._overflow.append((request, engine_request))
@@ -249,14 +249,14 @@ class SimulatedAgent:
         kv_cache = self._engine.kv_cache
         profile = self._scenario.profile
         sequence = next(self._sequence)
-        changes = {DEVICE: kv_cache.device.take_changes()} | kv_cache.take_landmarks()
+        changes = {DEVICE: kv_cache.device.take_changes()} | kv_cache.store.take_landmarks()
         added = keys_by_tier(changes, cached=True)
         dropped = keys_by_tier(changes, cached=False)
         loads = {"fetch": profile.adapter_fetch, "read": profile.adapter_read}
         gauges = Gauges(
             spare_slots=self._adapters.admission.slots.spare_count,
             rates=replace(self._engine.rates, copy=profile.adapter_copy, **loads),
-            tiers=kv_cache.stats(),
+            tiers=kv_cache.store.stats(),
         )
         update = StateUpdate(
             self.address.name,

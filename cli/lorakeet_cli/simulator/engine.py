@@ -10,9 +10,9 @@ from lorakeet_cli.simulator.scenario import Scenario
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_core.protocol.state_stream import Rates
 from lorakeet_node_agent.engines.base import EngineRequest
+from lorakeet_node_agent.engines.native.prefix_cache import TieredKVCache
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Scheduler, Sequence
 from lorakeet_node_agent.engines.step_timer import StepTimer
-from lorakeet_node_agent.kv.cache import TieredKVCache
 
 _RETRY_SECONDS = 0.25
 
@@ -80,7 +80,7 @@ class SimulatedEngine:
     def _schedule(self) -> None:
         self._is_due = True
         self._io.settle()
-        self.kv_cache.restorer.prefill_seconds_per_token = self.rates.prefill_token
+        self.kv_cache.store.loader.prefill_seconds_per_token = self.rates.prefill_token
         self.kv_cache.tick()
         chunks = self._scheduler.schedule()
         self._is_due = False
@@ -107,7 +107,7 @@ class SimulatedEngine:
         pairs = sum(chunk.size * (chunk.start + chunk.end) / 2 for chunk in prefill) * grain**2
         seconds = self._time(tokens, pairs, len(decoding), context)
         written = [block for chunk in chunks for block in chunk.written_blocks]
-        copies = self.kv_cache.stager.before_overwriting(written)
+        copies = self.kv_cache.before_overwriting(written)
         start = max((self._clock.now, *(copy.finished_at for copy in copies)))
         count = 1 if prefill else min(self._steps_alike(*each) for each in decoding)
         self._run(_Steps(prefill, decoding, start, seconds, count))

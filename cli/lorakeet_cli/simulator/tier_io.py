@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_node_agent.kv.file_format import Contents, FoundFile, Header
 from lorakeet_node_agent.kv.host_pool import HostBlock
 from lorakeet_node_agent.kv.options import DiskOptions
@@ -48,6 +49,7 @@ class FakeHardware:
     """All of a `TierIO` but its clock and workers. Every block that is asked for is intact."""
 
     model_identity = "model"
+    block_tokens = BLOCK_TOKENS
 
     def __init__(self, block_bytes: int) -> None:
         self.block_bytes = block_bytes

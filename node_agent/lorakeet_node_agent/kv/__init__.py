@@ -1,1 +1,1 @@
-"""The KV cache's tiers (device, RAM, disks) and how blocks move between them, with no torch."""
+"""The tier store of both engines: RAM, the disks and how blocks move, with no torch."""

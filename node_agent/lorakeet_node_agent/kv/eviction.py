@@ -115,13 +115,14 @@ class _Prompt:
 class History:
     """Counts turns. A request follows the latest one whose whole prompt it begins with."""
 
-    def __init__(self) -> None:
+    def __init__(self, block_tokens: int = BLOCK_TOKENS) -> None:
+        self._block_tokens = block_tokens
         self._by_last_key: OrderedDict[bytes, _Prompt] = OrderedDict()
 
     def record(
         self, keys: Sequence[bytes], prompt: Sequence[int], owner: RevisionId | None, now: float
     ) -> BlockUse:
-        keys = keys[: len(prompt) // BLOCK_TOKENS]
+        keys = keys[: len(prompt) // self._block_tokens]
         turn = 1
         known = 0
         was_continued = False
@@ -132,12 +133,14 @@ class History:
             if known < len(keys):
                 earlier.was_continued = True
                 # Two users' prompts may differ in their last few tokens alone.
-                earlier.use.superseded |= _after(prompt, known, len(earlier.rest)) == earlier.rest
+                rest = prompt[known * self._block_tokens :][: len(earlier.rest)]
+                earlier.use.superseded |= rest == earlier.rest
             else:
                 was_continued = earlier.was_continued
-        use = BlockUse(owner, now, promise(turn, len(keys) - known))
+        new_tokens = (len(keys) - known) * self._block_tokens
+        use = BlockUse(owner, now, promise(turn, new_tokens // BLOCK_TOKENS))
         if keys:
-            rest = _after(prompt, len(keys), BLOCK_TOKENS)
+            rest = prompt[len(keys) * self._block_tokens :][: self._block_tokens]
             self._by_last_key[keys[-1]] = _Prompt(use, len(keys), rest, turn, was_continued)
             self._by_last_key.move_to_end(keys[-1])
             if len(self._by_last_key) > REMEMBERED_PROMPTS:
@@ -148,7 +151,3 @@ class History:
 def promise(turn: int, new_blocks: int) -> float:
     """Score a turn. A small, late one is an active chat, and a large one is seldom followed."""
     return turn / (1 + (new_blocks / LARGE_ADDITION_BLOCKS) ** 2)
-
-
-def _after(prompt: Sequence[int], blocks: int, tokens: int) -> Sequence[int]:
-    return prompt[blocks * BLOCK_TOKENS : blocks * BLOCK_TOKENS + tokens]

@@ -38,6 +38,7 @@ class BlockCopier(Protocol):
     """Allocates host memory and copies blocks. A device block is named by its number."""
 
     block_bytes: int
+    block_tokens: int
 
     def new_slab(self, blocks: int) -> Slab: ...
 

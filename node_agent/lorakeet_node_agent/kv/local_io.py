@@ -23,9 +23,10 @@ class Copier(BlockCopier, Protocol):
 
 class LocalTierIO:
     def __init__(self, model_identity: str, copier: Copier, wake: Callable[[], None]) -> None:
-        """Workers call `wake`, which must make the engine's thread call `settle`."""
+        """Workers call `wake`, which must make the store's thread call `settle`."""
         self.model_identity = model_identity
         self.block_bytes = copier.block_bytes
+        self.block_tokens = copier.block_tokens
         self.new_slab = copier.new_slab
         self.copy_out = copier.copy_out
         self.copy_in = copier.copy_in

@@ -3,13 +3,12 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from lorakeet_node_agent.kv.block_allocator import BlockAllocator
 from lorakeet_node_agent.kv.disk.tier import DiskTier
-from lorakeet_node_agent.kv.eviction import BlockUse
+from lorakeet_node_agent.kv.eviction import BlockUse, Chain
 from lorakeet_node_agent.kv.file_format import FoundFile
 from lorakeet_node_agent.kv.offload import Offloader
 from lorakeet_node_agent.kv.ram import RamTier
@@ -18,7 +17,6 @@ from lorakeet_node_agent.kv.tier import Run, Tier
 
 # A tick moves little, since the batch waits meanwhile.
 RUNS_PER_TICK = 8
-DEVICE_BLOCKS_PER_TICK = 256
 
 SWEEP_SECONDS = 1.0
 WARNING_SECONDS = 600.0
@@ -43,7 +41,7 @@ class Demoter:
                 if not (self._expire_one(tier) or self._shrink_by_one(tier)):
                     break
                 has_moved = True
-        return self._trim_device() or has_moved
+        return has_moved
 
     def _expire_one(self, tier: Tier) -> bool:
         if not isinstance(tier, DiskTier) or (expired := tier.next_expired()) is None:
@@ -64,7 +62,7 @@ class Demoter:
 
     def _demote(self, tier: Tier, run: Run, reason: str) -> bool:
         below = self._offloader.below(tier)
-        if any(map(self._is_occupied, below)):
+        if any(map(self.is_occupied, below)):
             return False
         if not run.use.superseded:
             self._offloader.offer_down(tier, run)
@@ -73,20 +71,7 @@ class Demoter:
         self._offloader.evict(tier, run, reason)
         return True
 
-    def _trim_device(self) -> bool:
-        device = self._offloader.device
-        if not (blocks := min(device.excess, DEVICE_BLOCKS_PER_TICK)):
-            return False
-        below = self._offloader.below(None)
-        if self._offloader.stager.lane.tasks or any(map(self._is_occupied, below)):
-            return False
-        self._offloader.leave_device(blocks)
-        if any(lower.backlog for lower in below):
-            return False
-        device.trim(blocks)
-        return True
-
-    def _is_occupied(self, tier: Tier) -> bool:
+    def is_occupied(self, tier: Tier) -> bool:
         if tier.backlog or tier.is_shrinking:
             return True
         # Half of a disk's queue is left to the evictions that cannot wait.
@@ -94,8 +79,10 @@ class Demoter:
         return isinstance(tier, DiskTier) and (tier.is_opening or tier.writer.queued_blocks > most)
 
 
-class _Leaf(NamedTuple):
-    holder: BlockAllocator | Tier
+class Leaf(NamedTuple):
+    """A conversation's last key. Its holder's `chain` finds the rest, if it is still there."""
+
+    chain: Callable[[bytes, BlockUse], Chain | None]
     key: bytes
     use: BlockUse
 
@@ -104,13 +91,17 @@ class Flush:
     """Writes what the device and RAM hold to the disks, the most valuable first."""
 
     def __init__(
-        self, offloader: Offloader, ram: Tier, disks: list[DiskTier], on_done: Callable[[], None]
+        self,
+        offloader: Offloader,
+        ram: Tier,
+        disks: list[DiskTier],
+        on_device: Iterable[Leaf],
+        on_done: Callable[[], None],
     ) -> None:
-        device = offloader.device
         # RAM's leaves come first, since the device may have only the start of a conversation.
         by_use = groupby(ram.runs, key=lambda run: run.use)
-        leaves = [_Leaf(ram, next(runs).keys[-1], use) for use, runs in by_use]
-        leaves += (_Leaf(device, key, use) for key, use in device.idle_leaves(device.count))
+        leaves = [Leaf(ram.chain, next(runs).keys[-1], use) for use, runs in by_use]
+        leaves += on_device
         has_disk = any(disk.is_on for disk in disks)
         kept = [leaf for leaf in leaves if has_disk and not leaf.use.superseded]
         kept.sort(key=lambda leaf: offloader.context.policy.eviction_key(leaf.use), reverse=True)
@@ -137,8 +128,8 @@ class Flush:
         self._on_done()
         return True
 
-    def _offer(self, leaf: _Leaf) -> None:
-        if (chain := leaf.holder.chain(leaf.key, leaf.use)) is None:
+    def _offer(self, leaf: Leaf) -> None:
+        if (chain := leaf.chain(leaf.key, leaf.use)) is None:
             return
         disks = [disk for disk in self._disks if disk.is_on]
         holders = [disk for disk in disks if not disk.count_absent(chain.keys)]

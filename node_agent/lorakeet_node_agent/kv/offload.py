@@ -7,7 +7,6 @@ from itertools import groupby
 from typing import NamedTuple
 
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_node_agent.kv.block_allocator import BlockAllocator
 from lorakeet_node_agent.kv.disk.tier import DiskTier
 from lorakeet_node_agent.kv.eviction import Chain
 from lorakeet_node_agent.kv.host_pool import HostBlock
@@ -17,6 +16,9 @@ from lorakeet_node_agent.kv.tier import Context, Run, Tier
 # What lies in this last share of a tier is copied down ahead of its eviction.
 HEADROOM = 1 / 8
 MAX_HEADROOM_BYTES = 64 * 1024**3
+
+FindOnDevice = Callable[[bytes], int | None]
+"""Returns the number of a device block that has a key's content, if there is one."""
 
 
 class _File(NamedTuple):
@@ -31,17 +33,18 @@ _Source = HostBlock | int | _File
 class Stager:
     """Gets the data of a tier's planned runs into host memory, from wherever it lies above."""
 
-    def __init__(self, device: BlockAllocator, tiers: Sequence[Tier], context: Context) -> None:
+    def __init__(
+        self, find_on_device: FindOnDevice, tiers: Sequence[Tier], context: Context
+    ) -> None:
         self.lane = context.new_lane("kv-copy-out")
-        self._device = device
+        self._find_on_device = find_on_device
         self._tiers = tiers
         self._context = context
         self._disks = [tier for tier in tiers if isinstance(tier, DiskTier)]
         self._copy_of: dict[int, Task] = {}
 
-    def before_overwriting(self, blocks: Sequence[int]) -> set[Task]:
-        """Stop copying from these device blocks, and return the copies that must end first."""
-        self._device.overwrite(blocks)
+    def copies_from(self, blocks: Sequence[int]) -> set[Task]:
+        """Return the copies that must end before these device blocks are overwritten."""
         return {self._copy_of[block] for block in blocks if block in self._copy_of}
 
     def stage(self, tier: Tier) -> None:
@@ -76,7 +79,7 @@ class Stager:
                 return run.hosts[position - run.start]
             if run.file and tier.is_readable and isinstance(tier, DiskTier):
                 file = _File(tier, run)
-        block = self._device.find_content(key)
+        block = self._find_on_device(key)
         return file if block is None else block
 
     def _make_room(self, tier: Tier, blocks: int) -> bool:
@@ -145,20 +148,10 @@ def _holds_memory_alone(run: Run) -> bool:
 class Offloader:
     """Admits a conversation to a tier's accounting at once. Its data follows as queues allow."""
 
-    device: BlockAllocator
     tiers: Sequence[Tier]
     stager: Stager
     context: Context
     is_wanted: Callable[[RevisionId | None], bool] = lambda _: True
-
-    def leave_device(self, blocks: int, *, ahead: bool = False) -> None:
-        """Offer every conversation that has some of the next `blocks` to be evicted."""
-        if not (tiers := self.below(None)) or (ahead and not self._can_take(tiers)):
-            return
-        for leaf, use in list(self.device.idle_leaves(blocks)):
-            if not use.left_device and (chain := self.device.chain(leaf, use)):
-                use.left_device = True
-                self.offer(chain, tiers)
 
     def offer(self, chain: Chain, tiers: Sequence[Tier], *, urgent: bool = False) -> None:
         """Give the chain to the first of the tiers that takes it, or count it as dropped."""
@@ -201,7 +194,7 @@ class Offloader:
         first = self.tiers.index(tier) + 1 if tier else 0
         return [lower for lower in self.tiers[first:] if lower.is_on]
 
-    def _can_take(self, tiers: Sequence[Tier]) -> bool:
+    def can_take(self, tiers: Sequence[Tier]) -> bool:
         """Return whether to offer early. A chain is offered only once, so trouble is waited out."""
         return bool(tiers) and not tiers[0].is_failing and self.context.pool.headroom >= 0
 
@@ -227,7 +220,7 @@ class Offloader:
             self._work_ahead(tier)
 
     def _work_ahead(self, tier: Tier) -> None:
-        if tier.is_shrinking or not self._can_take(self.below(tier)):
+        if tier.is_shrinking or not self.can_take(self.below(tier)):
             return
         excess = tier.used - tier.limit + min(tier.limit * HEADROOM, MAX_HEADROOM_BYTES)
         if isinstance(tier, DiskTier):

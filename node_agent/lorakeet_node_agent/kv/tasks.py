@@ -1,4 +1,4 @@
-"""Work that blocks. It runs on worker threads, and its results return to the engine's thread."""
+"""Work that blocks. It runs on worker threads, and its results return to the store's thread."""
 
 import itertools
 import threading
@@ -15,13 +15,13 @@ class Task:
     work: Callable[["Task"], Any]
     """The blocking call. It runs on a worker, and must not touch the tiers' accounting."""
     on_done: Callable[["Task"], object] = lambda _: None
-    """The callback that runs once on the engine's thread, when the task returns or is cancelled."""
+    """The callback that runs once on the store's thread, when the task returns or is cancelled."""
     hosts: Sequence[HostBlock] = ()
     """The host blocks that stay held until the work returns, however late that is."""
     after: Collection["Task"] = ()
     """The copies from the device that must end first. Those never wait for a disk."""
     is_last: Callable[[], bool] = lambda: True
-    """Called once, when the work returns. Only the last task of a set wakes the engine's thread."""
+    """Called once, when the work returns. Only the last task of a set wakes the store's thread."""
     result: Any = None
     error: Exception | None = None
     started: bool = False
@@ -47,6 +47,8 @@ class Task:
     def wait_for_copies(self) -> None:
         for earlier in self.after:
             earlier.finished.wait()
+            if earlier.error:
+                raise earlier.error  # Its host blocks hold anything, and must reach no file.
         self.after = ()
 
     @contextmanager
@@ -74,7 +76,7 @@ class Task:
         self.on_done(self)
 
     def settle(self) -> None:
-        """Finish a task that has run, on the engine's thread. Any error but an OSError is fatal."""
+        """Finish a task that has run, on the store's thread. Any error but an OSError is fatal."""
         if self.error and not isinstance(self.error, OSError):
             raise self.error
         if self in self.lane.tasks:

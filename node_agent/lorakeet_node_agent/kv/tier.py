@@ -148,7 +148,7 @@ class Tier:
         self.backlog: dict[Run, None] = {}
         """The planned runs, parents first."""
         self._context = context
-        self._min_blocks = min_tokens // BLOCK_TOKENS
+        self._min_blocks = min_tokens // context.io.block_tokens
         self._run_of: dict[bytes, Run] = {}
         self._changes: dict[bytes, bool] = {}
 
@@ -223,9 +223,12 @@ class Tier:
             key = run.parent
         return Chain([key for part in reversed(parts) for key in part], use, own)
 
+    def is_too_short(self, blocks: int) -> bool:
+        return blocks < self._min_blocks
+
     def refusal(self, chain: Chain) -> str | None:
         """Return the reason why this tier does not take the chain, or None if it does."""
-        return "short" if len(chain.keys) < self._min_blocks else None
+        return "short" if self.is_too_short(len(chain.keys)) else None
 
     def plan(self, chain: Chain) -> list[Run]:
         """Return new runs for the blocks that the tier does not have yet."""
@@ -289,7 +292,7 @@ class Tier:
 
     def _resize(self, size: int, min_tokens: int) -> None:
         self.size = size
-        self._min_blocks = min_tokens // BLOCK_TOKENS
+        self._min_blocks = min_tokens // self._context.io.block_tokens
         self._tolerate_excess()
 
     def _tolerate_excess(self) -> None:
@@ -304,5 +307,7 @@ class Tier:
         run.hosts = []
 
     def _announce(self, run: Run, present: bool) -> None:
-        positions = enumerate(run.keys, run.start)
-        self._changes.update((key, present) for at, key in positions if is_landmark(at))
+        # An engine's block may span several keys' tokens, and is known by the last of those keys.
+        span = self._context.io.block_tokens // BLOCK_TOKENS
+        ends = enumerate(run.keys, run.start + 1)
+        self._changes.update((key, present) for end, key in ends if is_landmark(end * span - 1))

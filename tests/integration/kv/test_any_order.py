@@ -16,8 +16,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId, is_landmark
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
+from lorakeet_node_agent.engines.native.prefix_cache import TieredKVCache
 from lorakeet_node_agent.engines.native.scheduler import Scheduler
-from lorakeet_node_agent.kv.cache import TieredKVCache
 from lorakeet_node_agent.kv.disk.directory import Folder
 from lorakeet_node_agent.kv.disk.tier import BUDGET_STATE_BYTES
 from lorakeet_node_agent.kv.options import DiskOptions, RamOptions, TierOptions
@@ -148,9 +148,9 @@ class Tiers(RuleBasedStateMachine):
         self.kv_cache = TieredKVCache(BLOCKS, self.options, self.io)
         self.scheduler = Scheduler(self.kv_cache, step_tokens=80)
         self.requests = {}
-        self.announced = {tier.name: set() for tier in self.kv_cache.tiers}
+        self.announced = {tier.name: set() for tier in self.kv_cache.store.tiers}
         self.counts = Counter()
-        self.memory = self.kv_cache.pool.capacity
+        self.memory = self.kv_cache.store.pool.capacity
         self.io.finish(self.kv_cache)
 
     @rule(
@@ -254,8 +254,8 @@ class Tiers(RuleBasedStateMachine):
 
     @rule(ranked=st.sampled_from(OWNERS[1:]), known=st.sampled_from([None, OWNERS[:2]]))
     def change_policy(self, ranked, known):
-        self.kv_cache.set_policy({ranked: 5}, lambda owner: owner in (known or OWNERS))
-        for tier in self.kv_cache.tiers if known else ():
+        self.kv_cache.store.set_policy({ranked: 5}, lambda owner: owner in (known or OWNERS))
+        for tier in self.kv_cache.store.tiers if known else ():
             assert all(run.use.owner in known for run in tier.runs)
 
     @rule(ram=mostly(rams), waits=st.booleans())
@@ -285,7 +285,7 @@ class Tiers(RuleBasedStateMachine):
         for disk in self.options.disks:
             self.room[disk.name] = max(self.room[disk.name], disk.size)
         self.kv_cache.configure(self.options)
-        SEEN.update(f"{v.name} shrank" for v in self.kv_cache.tiers if v.is_shrinking)
+        SEEN.update(f"{v.name} shrank" for v in self.kv_cache.store.tiers if v.is_shrinking)
         if waits:
             self.io.finish(self.kv_cache)
 
@@ -306,7 +306,7 @@ class Tiers(RuleBasedStateMachine):
         self.start(identity, self.io.clock + 1)
 
     def stop(self):
-        for name, stats in self.kv_cache.stats().items():
+        for name, stats in self.kv_cache.store.stats().items():
             self.written[name] += stats.written_bytes
             SEEN.update([f"{name} hit"] * bool(stats.hit_tokens), **stats.drops | stats.faults)
         for folder in self.io.folders:
@@ -329,7 +329,7 @@ class Tiers(RuleBasedStateMachine):
         self.kv_cache.tick()
         chunks = scheduler.schedule()
         written = [block for chunk in chunks for block in chunk.written_blocks]
-        for copy in self.kv_cache.stager.before_overwriting(written):
+        for copy in self.kv_cache.before_overwriting(written):
             while not copy.finished.is_set():
                 io.run("kv-copy-out", io.queues["kv-copy-out"][0])
         for chunk in chunks:
@@ -350,7 +350,7 @@ class Tiers(RuleBasedStateMachine):
 
     @invariant()
     def a_sound_disk_has_no_faults(self):
-        for disk in self.kv_cache.disks if not self.has_done_harm else ():
+        for disk in self.kv_cache.store.disks if not self.has_done_harm else ():
             assert not (disk.counters.faults or disk.counters.drops["damaged"])
 
     @invariant()
@@ -361,7 +361,7 @@ class Tiers(RuleBasedStateMachine):
     @invariant()
     def disks_are_within_their_size(self):
         """One that is shrinking is within what it had."""
-        for disk, folder in zip(self.kv_cache.disks, self.io.folders, strict=True):
+        for disk, folder in zip(self.kv_cache.store.disks, self.io.folders, strict=True):
             is_at_rest = disk.is_open and disk.writer.is_idle and not folder._undeleted
             if is_at_rest and not disk.is_shrinking:
                 self.room[disk.name] = disk.size
@@ -371,10 +371,12 @@ class Tiers(RuleBasedStateMachine):
     @invariant()
     def memory_and_budgets_are_within_their_limits(self):
         kv_cache = self.kv_cache
-        ram = self.kv_cache.ram
+        ram = self.kv_cache.store.ram
         # What is in flight when the capacity falls keeps its memory until it ends.
-        self.memory = max(kv_cache.pool.capacity, min(self.memory, kv_cache.pool.in_use))
-        assert kv_cache.pool.in_use <= self.memory
+        self.memory = max(
+            kv_cache.store.pool.capacity, min(self.memory, kv_cache.store.pool.in_use)
+        )
+        assert kv_cache.store.pool.in_use <= self.memory
         keys = {key for run in ram.runs for key in run.keys}
         parents = {run.parent for run in ram.runs} - {None}
         leaves = [run for run in ram.runs if run.keys[-1] not in parents]
@@ -382,7 +384,7 @@ class Tiers(RuleBasedStateMachine):
         assert len(leaves) == ram.conversations
         is_within = ram.used <= self.options.ram.size and len(leaves) <= self.options.ram.slots
         assert is_within or ram.used <= ram.tolerated
-        for disk in kv_cache.disks:
+        for disk in kv_cache.store.disks:
             budget = disk.is_on and (disk.options.daily_write_budget or math.inf)
             self.budgets[disk.name] = most = max(self.budgets[disk.name], budget)
             if self.io.clock - START < 86_400:
@@ -391,7 +393,7 @@ class Tiers(RuleBasedStateMachine):
     @invariant()
     def no_count_goes_back(self):
         counts = Counter()
-        for name, stats in self.kv_cache.stats().items():
+        for name, stats in self.kv_cache.store.stats().items():
             totals = {total: getattr(stats, total) for total in TOTALS}
             counts.update({(name, k): n for k, n in (totals | stats.drops | stats.faults).items()})
         assert counts >= self.counts
@@ -399,10 +401,10 @@ class Tiers(RuleBasedStateMachine):
 
     @invariant()
     def landmarks_are_exact(self):
-        for name, changes in self.kv_cache.take_landmarks().items():
+        for name, changes in self.kv_cache.store.take_landmarks().items():
             self.announced[name] |= {key for key, present in changes.items() if present}
             self.announced[name] -= {key for key, present in changes.items() if not present}
-        for tier in self.kv_cache.tiers:
+        for tier in self.kv_cache.store.tiers:
             held = [pair for run in tier.runs for pair in enumerate(run.keys, run.start)]
             assert self.announced[tier.name] == {key for at, key in held if is_landmark(at)}
 
@@ -416,11 +418,11 @@ class Tiers(RuleBasedStateMachine):
         assert kv_cache.device.available == BLOCKS - len(used)
         tasks = [*self.io.finished, *(t for q in self.io.queues.values() for t in q)]
         holders = [task for task in tasks if task in task.lane.tasks]
-        holders += [run for tier in kv_cache.tiers for run in tier.runs]
+        holders += [run for tier in kv_cache.store.tiers for run in tier.runs]
         held = Counter(host for holder in holders for host in holder.hosts)
-        for task in kv_cache._compactor._lane.tasks:  # It holds its targets for RAM as well.
+        for task in kv_cache.store._compactor._lane.tasks:  # It holds its targets for RAM as well.
             held.update(task.hosts[len(task.hosts) // 2 :])
-        assert len(held) == kv_cache.pool.in_use
+        assert len(held) == kv_cache.store.pool.in_use
         assert all(host.users == count for host, count in held.items())
 
     def teardown(self):
@@ -440,10 +442,10 @@ class Tiers(RuleBasedStateMachine):
     def nothing_has_leaked(self):
         kv_cache = self.kv_cache
         assert kv_cache.device.available == BLOCKS and not self.requests
-        assert kv_cache.pool.in_use * PAGE == kv_cache.ram.used
-        assert not (kv_cache.device.excess or kv_cache.pool.is_vacating)
-        assert not any(tier.is_shrinking for tier in kv_cache.tiers)
-        for disk in [disk for disk in kv_cache.disks if disk.is_open]:
+        assert kv_cache.store.pool.in_use * PAGE == kv_cache.store.ram.used
+        assert not (kv_cache.device.excess or kv_cache.store.pool.is_vacating)
+        assert not any(tier.is_shrinking for tier in kv_cache.store.tiers)
+        for disk in [disk for disk in kv_cache.store.disks if disk.is_open]:
             indexed = {run.file.name for run in disk.runs} | set(disk.foreign_files)
             assert {file.name for file in disk.options.folder.glob("*.lkv*")} <= indexed
             assert not disk.writer.queued_blocks and not any(run.readers for run in disk.runs)
@@ -463,7 +465,7 @@ def test_a_file_is_not_deleted_before_the_next_disk_has_its_blocks():
     tiers.cycle_through_conversations(None, ["served"] * 3, laggard="fast-offload")
     tiers.io.finish(tiers.kv_cache)
     tiers.a_sound_disk_has_no_faults()
-    assert tiers.kv_cache.stats()["cold"].hit_tokens
+    assert tiers.kv_cache.store.stats()["cold"].hit_tokens
     tiers.teardown()
 
 
@@ -475,7 +477,7 @@ def test_a_restore_waits_for_blocks_that_are_still_on_their_way_to_ram():
     tiers.kv_cache.release([], tiers.kv_cache.device.acquire([], BLOCKS), [], None)
     tiers.laggard = "kv-copy-out"
     tiers.arrive(None, [0, 0, 1], 1, "served")
-    assert tiers.kv_cache.stats()["ram"].hit_tokens == 144
+    assert tiers.kv_cache.store.stats()["ram"].hit_tokens == 144
     tiers.teardown()
 
 

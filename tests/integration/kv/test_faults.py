@@ -266,7 +266,7 @@ def test_a_read_that_hangs_delays_nobody_else_and_changes_nothing_when_it_return
             # It takes the whole device, and so the blocks that the read was meant for.
             whole = random_prompt(380, seed=3)
             ask(driver, whole, 1)
-        restores = driver.engine.kv_cache.disks[0].reader.restores
+        restores = driver.engine.kv_cache.store.disks[0].reader.restores
         driver.until(lambda: not restores.tasks and not driver.tiers["cold"].failing)
         later = [ask(driver, whole, 1), ask(driver)]
         assert [result.cached for result in later] == [368, CACHED]
@@ -282,7 +282,7 @@ def test_a_write_that_hangs_delays_nobody_and_its_queue_is_bounded(
             ask(driver)
             for seed in range(1, 6):
                 ask(driver, random_prompt(165, seed))
-            assert driver.engine.kv_cache.pool.in_use <= 24
+            assert driver.engine.kv_cache.store.pool.in_use <= 24
             assert driver.tiers["fast"].drops["queue"] >= 30
             queued = ask(driver)
             assert queued.cached == CACHED, "what waits to be written can be read"
@@ -292,7 +292,7 @@ def test_a_write_that_hangs_delays_nobody_and_its_queue_is_bounded(
             driver.flush()
         driver.until(lambda: not driver.tiers["fast"].failing)
         wait_for_writes(driver)
-        assert (files_in(tmp_path), driver.engine.kv_cache.pool.in_use) == ([], 0)
+        assert (files_in(tmp_path), driver.engine.kv_cache.store.pool.in_use) == ([], 0)
     queued.assert_matches(references[None])
 
 

@@ -164,15 +164,15 @@ def test_tiers_that_shrink_under_load_change_no_reply_and_lose_no_prefix(
     with tiered(tiny_model, tmp_path, LEVELS, device_blocks=80, **sizes) as driver:
         engine = driver.engine
         kv_cache = driver.engine.kv_cache
-        options = kv_cache._context.options
+        options = kv_cache.store._context.options
         replies = [r.tokens for r in driver.run(*(driver.request(p, 8) for p in prompts))]
         for seed, (name, change) in enumerate(steps):
             running = driver.submit(driver.request(random_prompt(10, seed), 40))
             asyncio.run(engine.set_tiers(options := changed(options, **change)))
             driver.until(lambda running=running: running.last)
             running.assert_matches(references[None])
-            driver.until(lambda: not (kv_cache.device.occupied or kv_cache.pool.is_vacating))
-            driver.until(lambda: not any(tier.is_shrinking for tier in kv_cache.tiers))
+            driver.until(lambda: not (kv_cache.device.occupied or kv_cache.store.pool.is_vacating))
+            driver.until(lambda: not any(tier.is_shrinking for tier in kv_cache.store.tiers))
             before = driver.tiers[name].hit_tokens
             again = driver.run(*(driver.request(prompt, 8) for prompt in prompts))
             assert [(r.tokens, r.cached) for r in again] == [(reply, 96) for reply in replies]
@@ -190,9 +190,9 @@ def test_blocks_that_are_moved_together_in_ram_are_unchanged(tiny_model, referen
         for prompt in (*prompts, *kept):
             ask(driver, prompt, 1)
         driver.until(lambda: not kv_cache.device.occupied)
-        assert kv_cache.pool.committed == 24
-        asyncio.run(engine.set_tiers(changed(kv_cache._context.options, ram={"slots": 3})))
-        driver.until(lambda: kv_cache.pool.committed == 8)
+        assert kv_cache.store.pool.committed == 24
+        asyncio.run(engine.set_tiers(changed(kv_cache.store._context.options, ram={"slots": 3})))
+        driver.until(lambda: kv_cache.store.pool.committed == 8)
         for prompt in kept:
             result = ask(driver, prompt, 1)
             assert result.cached == 32

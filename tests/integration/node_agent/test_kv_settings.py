@@ -81,7 +81,7 @@ async def test_a_pin_outranks_any_priority(start, known):
     async with start() as running:
         revisions = [replace(known["a"], priority=-1000), replace(known["b"], priority=1000)]
         await running.desire(*revisions, known["c"], pin=(known["a"].id,))
-        policy = running.engine.kv_cache.policy
+        policy = running.engine.kv_cache.store.policy
         await until(lambda: policy.ranks)
         assert sorted("abc", key=lambda name: policy.rank(known[name].id)) == ["c", "b", "a"]
 

@@ -10,9 +10,9 @@ from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.logits_processors import LogitsProcessor, LogitsState
 from lorakeet_node_agent.engines.native.pipeline import Pipeline, Stopwatch
+from lorakeet_node_agent.engines.native.prefix_cache import TieredKVCache
 from lorakeet_node_agent.engines.native.scheduler import Scheduler
 from lorakeet_node_agent.engines.step_timer import StepTimer
-from lorakeet_node_agent.kv.cache import TieredKVCache
 from lorakeet_node_agent.kv.options import RamOptions, TierOptions
 from lorakeet_node_agent.stats import WAITS, seconds_by_wait
 from support.fake_tier_io import PaperTierIO

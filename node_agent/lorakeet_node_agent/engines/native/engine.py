@@ -1,10 +1,8 @@
 """The built-in engine. One thread runs the agent's commands, schedules a step, and runs it."""
 
 import asyncio
-import queue
-import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,6 +22,7 @@ from lorakeet_node_agent.engines.base import (
     EngineRequest,
     HostAdapter,
 )
+from lorakeet_node_agent.engines.commands import CommandQueue
 from lorakeet_node_agent.engines.native.checkpoint import model_identity
 from lorakeet_node_agent.engines.native.device import between_steps, choose_device
 from lorakeet_node_agent.engines.native.kv_copier import KvCopier
@@ -32,11 +31,10 @@ from lorakeet_node_agent.engines.native.lora import LoraWeights
 from lorakeet_node_agent.engines.native.lora_bind import bind
 from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.engines.native.pipeline import Outputs, Pipeline
+from lorakeet_node_agent.engines.native.prefix_cache import TieredKVCache
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Scheduler
 from lorakeet_node_agent.engines.step_timer import StepTimer
 from lorakeet_node_agent.engines.threads import set_torch_threads, side_threads
-from lorakeet_node_agent.kv.cache import TieredKVCache
-from lorakeet_node_agent.kv.disk.io import SETUP_ERRORS
 from lorakeet_node_agent.kv.local_io import LocalTierIO
 from lorakeet_node_agent.kv.options import TierOptions
 from lorakeet_node_agent.model.config import read_model_config
@@ -45,7 +43,6 @@ from lorakeet_node_agent.model.peft.adapter import read_peft
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 _IDLE_SECONDS = 0.25
-_DISK_OPEN_SECONDS = 10.0
 
 
 class NativeEngine:
@@ -63,7 +60,7 @@ class NativeEngine:
         self._compute = ThreadPoolExecutor(1, "engine", set_torch_threads, (options.threads,))
         self._reader = side_threads(2, "adapter-read", device)
         self._copier = side_threads(1, "adapter-copy", device)
-        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._commands = CommandQueue()
         self._aborted: Outputs = []
         self._step_tokens = options.step_tokens or _STEP_TOKENS[device.type]
         # The files are hashed while the model loads.
@@ -92,12 +89,16 @@ class NativeEngine:
         self.scheduler = Scheduler(self.kv_cache, self._step_tokens)
         with if_out_of_memory(too_little_memory(device)):
             self._timer = self._compute.submit(self._calibrate).result()
-        self.kv_cache.restorer.prefill_seconds_per_token = self._timer.rates.prefill_token
+        self.kv_cache.store.loader.prefill_seconds_per_token = self._timer.rates.prefill_token
         overlaps = device.type == "cuda" if options.overlaps is None else options.overlaps
         self._pipeline = Pipeline(
             self.runner, self.scheduler, self._timer, overlaps, copier.note_step
         )
-        self._open_disks()
+        try:
+            self.kv_cache.store.open_disks(lambda: self._commands.run(_IDLE_SECONDS))
+        except SetupError:
+            self._tier_io.close()
+            raise
 
     def start(
         self, on_report: Callable[[EngineReport], None], on_crash: Callable[[Exception], None]
@@ -105,7 +106,7 @@ class NativeEngine:
         self._compute.submit(self._serve, on_report, on_crash)
 
     def stop(self) -> None:
-        self._commands.put(None)
+        self._commands.stop()
         for threads in (self._compute, self._reader, self._copier):
             threads.shutdown(cancel_futures=True)
         self._tier_io.close()
@@ -158,17 +159,13 @@ class NativeEngine:
         self._commands.put(lambda: None)
 
     def set_cache_policy(self, policy: CachePolicy) -> None:
-        self._commands.put(lambda: self.kv_cache.set_policy(policy.ranks, policy.wants))
+        self._commands.put(lambda: self.kv_cache.store.set_policy(policy.ranks, policy.wants))
 
     async def set_tiers(self, tiers: TierOptions) -> None:
-        def configure(on_done: Callable[[], None]) -> None:
-            self.kv_cache.configure(tiers)
-            on_done()
-
-        await self._until_done(configure)
+        await self._commands.call(lambda: self.kv_cache.configure(tiers))
 
     async def flush(self) -> None:
-        await self._until_done(self.kv_cache.flush)
+        await self._commands.until_done(self.kv_cache.flush)
 
     def _refuse_unless_extras_fit(self, weights: LoraWeights) -> None:
         if weights.extras_bytes > self.info.extras_bytes:
@@ -180,20 +177,13 @@ class NativeEngine:
                 f"needs {'a larger adapters.ramSize' if on_cpu else 'a smaller kv.device.size'}",
             )
 
-    async def _until_done(self, command: Callable[[Callable[[], None]], None]) -> None:
-        """Queue a command, and wait until it calls the function that it is given."""
-        done: Future[None] = Future()
-        done.set_running_or_notify_cancel()
-        self._commands.put(lambda: command(lambda: done.set_result(None)))
-        await asyncio.wrap_future(done)
-
     def _serve(
         self, on_report: Callable[[EngineReport], None], on_crash: Callable[[Exception], None]
     ) -> None:
         """Run the engine's main loop until it is stopped."""
         is_busy = True
         try:
-            while self._run_commands(self._pipeline.spare_seconds if is_busy else _IDLE_SECONDS):
+            while self._commands.run(self._pipeline.spare_seconds if is_busy else _IDLE_SECONDS):
                 if aborted := self._aborted:
                     self._aborted = []
                     on_report(self._report(aborted))
@@ -206,23 +196,13 @@ class NativeEngine:
         except Exception as error:
             on_crash(error)
 
-    def _run_commands(self, timeout: float) -> bool:
-        """Run all queued commands, waiting `timeout` for the first. Return False on a stop."""
-        with suppress(queue.Empty):
-            command = self._commands.get(timeout=timeout)
-            while command is not None:
-                command()
-                command = self._commands.get_nowait()
-            return False
-        return True
-
     def _step(self, chunks: list[Chunk]) -> Outputs:
         written = [block for chunk in chunks for block in chunk.written_blocks]
         # This seldom waits, since blocks are copied out well ahead of their eviction.
-        for copy in self.kv_cache.stager.before_overwriting(written):
+        for copy in self.kv_cache.before_overwriting(written):
             copy.finished.wait()
         outputs = self._pipeline.advance(chunks)
-        self.kv_cache.restorer.prefill_seconds_per_token = self._timer.rates.prefill_token
+        self.kv_cache.store.loader.prefill_seconds_per_token = self._timer.rates.prefill_token
         return outputs
 
     def _report(self, outputs: Outputs) -> EngineReport:
@@ -237,22 +217,10 @@ class NativeEngine:
             drops={"full": allocator.evictions},
             held_bytes=(allocator.count - allocator.available) * self._block_bytes,
         )
-        blocks = {DEVICE: allocator.take_changes()} | kv_cache.take_landmarks()
-        return EngineReport(outputs, blocks, {DEVICE: device} | kv_cache.stats(), self._timer.rates)
-
-    def _open_disks(self) -> None:
-        """Wait briefly for the disk tiers to open. A slow or failing one joins when it can."""
-        deadline = time.monotonic() + _DISK_OPEN_SECONDS
-        disks = [disk for disk in self.kv_cache.disks if disk.is_on]
-        self.kv_cache.tick()
-        while time.monotonic() < deadline and not all(d.is_open or d.open_error for d in disks):
-            self._run_commands(timeout=_IDLE_SECONDS)
-        for disk in disks:
-            if isinstance(error := disk.open_error, SETUP_ERRORS):
-                self._tier_io.close()
-                raise SetupError(
-                    f"kv.{disk.name}.path: cannot use {disk.options.folder}: {error.strerror}"
-                )
+        blocks = {DEVICE: allocator.take_changes()} | kv_cache.store.take_landmarks()
+        return EngineReport(
+            outputs, blocks, {DEVICE: device} | kv_cache.store.stats(), self._timer.rates
+        )
 
     def _calibrate(self) -> StepTimer:
         """Time a little work, so that routers have rates from the first request on."""

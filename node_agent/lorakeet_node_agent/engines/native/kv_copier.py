@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_node_agent.engines.native.device import DeviceEvent, wait_for_own_stream
 from lorakeet_node_agent.engines.native.host_memory import HugePages, pin, unpin
 from lorakeet_node_agent.engines.native.model_runner import Step
@@ -54,6 +55,7 @@ class KvCopier:
     def __init__(self, blocks: Tensor) -> None:
         self._blocks = blocks.flatten(1).view(torch.uint8)
         self.block_bytes = self._blocks.shape[1]
+        self.block_tokens = BLOCK_TOKENS
         self._steps: tuple[tuple[DeviceEvent, NDArray[numpy.int32]], ...] = ()
 
     def prepare_thread(self) -> None:

@@ -53,7 +53,7 @@ class Stopwatch:
                 ago = last.lane.executor.now() - last.finished_at
                 sequence.timeline.switch_to("queue", now - ago)
         self._reads = {
-            sequence: [piece.task for piece in sequence.prefix_hold.pieces if piece.task]
+            sequence: load.tasks if (load := sequence.prefix_hold.load) else []
             for sequence in scheduler.restoring
         }
         for sequence in chain(scheduler.running, scheduler.waiting):

@@ -11,8 +11,8 @@ from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.generate import Logprobs, Output
 from lorakeet_node_agent.admission.fair_order import TokenUsage
 from lorakeet_node_agent.engines.base import EngineRequest
-from lorakeet_node_agent.kv.cache import TieredKVCache
-from lorakeet_node_agent.kv.restore import PrefixHold
+from lorakeet_node_agent.engines.native.prefix_cache import TieredKVCache
+from lorakeet_node_agent.engines.native.prefix_restore import PrefixHold
 from lorakeet_node_agent.stats import WaitTimeline
 
 # This many waiting requests may have their prefixes restored ahead of their turn.
@@ -270,7 +270,7 @@ class Scheduler:
 
     def _prefill_order(self, sequences: list[Sequence]) -> list[Sequence]:
         """Sort prompts for prefill: the least served tenant first, then the shortest prompt."""
-        ranks = {s: self._kv_cache.policy.rank(s.request.revision) for s in sequences}
+        ranks = {s: self._kv_cache.store.policy.rank(s.request.revision) for s in sequences}
         lowest: dict[str, int] = {}
         for sequence, rank in ranks.items():
             lowest[sequence.request.tenant] = min(rank, lowest.get(sequence.request.tenant, rank))
@@ -338,7 +338,7 @@ class Scheduler:
         running sequence, but not for a waiting one, which is passed as `but`.
         """
         holds = (s.prefix_hold for s in chain(self.waiting, self.expected.values()) if s is not but)
-        holding = [hold for hold in holds if hold.blocks and not (but and hold.pieces)]
+        holding = [hold for hold in holds if hold.blocks and not (but and hold.load)]
         for hold in reversed(holding):
             self._restorer.release_hold(hold)
         return bool(holding)

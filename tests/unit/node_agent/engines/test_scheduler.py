@@ -10,8 +10,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
+from lorakeet_node_agent.engines.native.block_allocator import BlockAllocator
 from lorakeet_node_agent.engines.native.scheduler import OVERTAKE_FACTOR
-from lorakeet_node_agent.kv.block_allocator import BlockAllocator
 from lorakeet_node_agent.kv.eviction import BlockUse, EvictionPolicy
 from support.fake_tier_io import device_only, step
 
@@ -206,7 +206,7 @@ def test_a_shorter_prompt_waits_for_the_prefix_that_another_is_computing():
 def test_a_short_prompt_does_not_pass_one_of_higher_priority():
     scheduler = device_only(100, step_tokens=32)
     urgent = RevisionId("team/urgent", "digest")
-    scheduler._kv_cache.policy.ranks = {urgent: 5}
+    scheduler._kv_cache.store.policy.ranks = {urgent: 5}
     scheduler.add(EngineRequest("long", [1] * 320, SamplingParams(1), b"", None, urgent))
     step(scheduler)
     scheduler.add(EngineRequest("short", [2] * 20, SamplingParams(1), b""))

@@ -32,7 +32,9 @@ def where(paper, names):
 
 
 def drops(paper):
-    return {name: stats.drops for name, stats in paper.kv_cache.stats().items() if stats.drops}
+    return {
+        name: stats.drops for name, stats in paper.kv_cache.store.stats().items() if stats.drops
+    }
 
 
 @pytest.mark.parametrize(
@@ -43,7 +45,7 @@ def test_ram_that_shrinks_demotes_its_oldest_and_gives_the_memory_back(smaller, 
     fill(paper, "abcdef")
     change(paper, ram=smaller)
     assert where(paper, "abcdef") == ["cold"] * (6 - kept) + ["ram"] * kept
-    assert (paper.kv_cache.pool.committed, drops(paper)) == (20 * kept, {})
+    assert (paper.kv_cache.store.pool.committed, drops(paper)) == (20 * kept, {})
 
 
 def test_what_stays_in_ram_is_moved_together_so_that_slabs_go_back():
@@ -52,7 +54,7 @@ def test_what_stays_in_ram_is_moved_together_so_that_slabs_go_back():
     fill(paper, kept := [str(name) for name in range(0, 40, 4)], blocks=1)
     change(paper, ram={"size": 10 * BLOCK})
     assert [held(paper, name, 1) for name in kept] == [{"ram": 1}] * 10
-    assert (paper.kv_cache.pool.committed, drops(paper)) == (12, {"ram": {"full": 30}})
+    assert (paper.kv_cache.store.pool.committed, drops(paper)) == (12, {"ram": {"full": 30}})
 
 
 @pytest.mark.parametrize(("size", "kept"), [(50 * BLOCK, 2), (0, 0)])
@@ -61,7 +63,7 @@ def test_a_disk_that_shrinks_loses_nothing_through_a_short_queue(size, kept):
     fill(paper, "abcdef")
     change(paper, fast={"size": size})
     assert where(paper, "abcdef") == ["cold"] * (6 - kept) + ["fast"] * kept
-    stats = paper.kv_cache.stats()["fast"]
+    stats = paper.kv_cache.store.stats()["fast"]
     assert (stats.size, drops(paper)) == (size, {}) and stats.bytes <= size
 
 
@@ -78,9 +80,9 @@ def test_a_disk_that_never_opens_holds_up_a_shrink_only_for_a_while():
     fill(paper, "a")
     paper.io.widths["fast-write"] = 0
     change(paper, ram=OFF, fast=LARGE)
-    assert where(paper, "a") == ["ram"] and not paper.kv_cache.stats()["fast"].failing
+    assert where(paper, "a") == ["ram"] and not paper.kv_cache.store.stats()["fast"].failing
     paper.pass_time(OPENING_SECONDS)
-    assert paper.kv_cache.stats()["fast"].failing and not paper.kv_cache.pool.committed
+    assert paper.kv_cache.store.stats()["fast"].failing and not paper.kv_cache.store.pool.committed
 
 
 @pytest.mark.parametrize("limit", [OFF, {"ttl": 1}])
@@ -90,7 +92,7 @@ def test_one_tick_moves_little_of_a_large_excess(limit):
     paper.pass_time(1)
     paper.kv_cache.configure(changed(paper.options, fast=limit))
     paper.kv_cache.tick()
-    fast, cold = paper.kv_cache.disks
+    fast, cold = paper.kv_cache.store.disks
     assert len(cold.runs) == maintenance.RUNS_PER_TICK and paper.kv_cache.has_pending_work
     paper.pass_time(0)
     assert (len(fast.runs), len(cold.runs)) == (0, 100)
@@ -101,9 +103,9 @@ def test_a_tier_shrinks_even_while_new_conversations_outrun_the_disk_below():
     fill(paper, "abcdef")
     paper.io.widths["fast-write"] = 0
     change(paper, ram={"size": 40 * BLOCK})
-    assert paper.kv_cache.ram.used > 100 * BLOCK
+    assert paper.kv_cache.store.ram.used > 100 * BLOCK
     fill(paper, "ghijkl")
-    assert paper.kv_cache.ram.used <= 40 * BLOCK
+    assert paper.kv_cache.store.ram.used <= 40 * BLOCK
 
 
 @pytest.mark.parametrize("name", ["ram", "fast"])
@@ -115,7 +117,7 @@ def test_a_tier_is_switched_on_off_and_on_again_and_keeps_its_counts(name):
         paper.evict_device()
         assert paper.serve(conversation("a", 20)) == 20
         change(paper, **{name: OFF})
-        stats = paper.kv_cache.stats()[name]
+        stats = paper.kv_cache.store.stats()[name]
         assert (stats.size, stats.bytes, stats.restore_token, stats.failing) == (0, 0, None, False)
         assert (stats.spills, stats.hit_tokens) == (offloads, offloads * 320)
 
@@ -150,7 +152,7 @@ def test_a_higher_floor_takes_memory_back_and_a_lower_one_lets_ram_fill():
     paper.io.free = 100 * BLOCK
     fill(paper, "a")
     change(paper, free_floor=200 * BLOCK)
-    assert not paper.kv_cache.pool.committed
+    assert not paper.kv_cache.store.pool.committed
     change(paper, free_floor=0)
     fill(paper, "b")
     assert where(paper, "ab") == [None, "ram"]
@@ -172,7 +174,7 @@ def test_what_was_written_today_counts_against_any_later_budget():
 
     def left_with(blocks):
         change(paper, fast={"daily_write_budget": blocks and blocks * BLOCK})
-        left = paper.kv_cache.stats()["fast"].budget_left
+        left = paper.kv_cache.store.stats()["fast"].budget_left
         return left and left // BLOCK
 
     fill(paper, "a")

@@ -18,7 +18,7 @@ def test_nothing_moves_until_the_device_has_no_room_for_another_long_conversatio
     paper = tiers({}, device=64, fast={})
     for name in "abc":
         paper.serve(conversation(name, 16))
-    assert not paper.kv_cache.ram.used
+    assert not paper.kv_cache.store.ram.used
     paper.serve(conversation("d", 3))
     assert [held(paper, name) for name in "ab"] == [{"device": 16, "ram": 16}, {"device": 16}]
 
@@ -33,11 +33,11 @@ def test_a_conversation_far_longer_than_the_queue_is_saved_while_its_blocks_wait
 
 def test_an_offer_that_can_wait_outlasts_a_failing_disk():
     paper = tiers(fast={})
-    paper.kv_cache.disks[0].writer.breaker.trip(OSError())
+    paper.kv_cache.store.disks[0].writer.breaker.trip(OSError())
     paper.serve(conversation("a", 20))
     paper.pass_time(10)
     paper.evict_device()
-    assert (held(paper, "a"), paper.kv_cache.stats()["fast"].drops) == ({"fast": 20}, {})
+    assert (held(paper, "a"), paper.kv_cache.store.stats()["fast"].drops) == ({"fast": 20}, {})
 
 
 def test_a_failed_write_empties_the_queue_even_if_a_long_step_follows():
@@ -49,7 +49,7 @@ def test_a_failed_write_empties_the_queue_even_if_a_long_step_follows():
     write.error = OSError()
     paper.io.settle()
     paper.pass_time(10)
-    assert (paper.kv_cache.pool.in_use, paper.kv_cache.stats()["fast"].drops) == (
+    assert (paper.kv_cache.store.pool.in_use, paper.kv_cache.store.stats()["fast"].drops) == (
         0,
         {"failing": 20},
     )
@@ -64,7 +64,7 @@ def test_a_short_conversation_passes_by_the_tiers_that_do_not_want_it():
         {"cold": 9},
         {},
     ]
-    assert paper.kv_cache.stats()["ram"].drops == {"short": 3}
+    assert paper.kv_cache.store.stats()["ram"].drops == {"short": 3}
 
 
 def test_slots_count_conversations_however_they_branch_and_grow():
@@ -73,7 +73,10 @@ def test_slots_count_conversations_however_they_branch_and_grow():
     for name, blocks in [("a", 10), ("b", 12), ("a", 15), ("a", 15)]:
         paper.serve(shared + conversation(name, blocks))
         paper.evict_device()
-    assert (paper.kv_cache.ram.conversations, paper.kv_cache.stats()["fast"].bytes) == (2, 0)
+    assert (paper.kv_cache.store.ram.conversations, paper.kv_cache.store.stats()["fast"].bytes) == (
+        2,
+        0,
+    )
     paper.serve(shared + conversation("c", 15))
     assert [set(held(paper, name)) for name in "ab"] == [{"ram"}, {"fast"}]
     assert held(paper, "shared") == {"device": 5, "ram": 5, "fast": 5}
@@ -88,7 +91,7 @@ def test_a_reply_that_the_next_turn_left_out_takes_no_slot_and_no_write(name):
     paper.serve(conversation("a", 14))
     paper.evict_device()
     assert (held(paper, "a"), held(paper, "thoughts")) == ({name: 14}, {})
-    assert paper.kv_cache.stats()[name].drops == {"superseded": 8}
+    assert paper.kv_cache.store.stats()[name].drops == {"superseded": 8}
 
 
 def test_a_conversation_larger_than_ram_reaches_the_disk_whole():
@@ -101,7 +104,10 @@ def test_off_the_end_a_conversation_is_dropped_from_its_leaf():
     paper = tiers({"size": 32})
     for name in "ab":
         paper.serve(conversation(name, 20))
-    assert (held(paper, "a"), paper.kv_cache.stats()["ram"].drops) == ({"ram": 12}, {"full": 8})
+    assert (held(paper, "a"), paper.kv_cache.store.stats()["ram"].drops) == (
+        {"ram": 12},
+        {"full": 8},
+    )
 
 
 @pytest.mark.parametrize("tier", ["device", "ram", "fast"])
@@ -110,7 +116,7 @@ def test_a_higher_rank_goes_later_until_it_is_idle(tier, idle, survivor):
     below = {"device": {}, "ram": {"ram": {"size": 20}}, "fast": {"fast": {"size": 30}}}[tier]
     paper = tiers(**below)
     paper.serve(conversation("favoured", 10), owner=FAVOURED)
-    paper.kv_cache.set_policy({FAVOURED: 1}, lambda _: True)
+    paper.kv_cache.store.set_policy({FAVOURED: 1}, lambda _: True)
     for name, seconds in [("b", 1), ("c", idle)]:
         if below:
             paper.evict_device()
@@ -127,14 +133,14 @@ def test_under_the_floor_ram_is_given_back_with_no_write(caplog):
         paper.serve(conversation(name, 20))
     paper.io.free = 80 * BLOCK
     paper.pass_time(1)
-    assert paper.kv_cache.pool.committed <= 40
+    assert paper.kv_cache.store.pool.committed <= 40
     assert held(paper, "a") == {} and held(paper, "c")["ram"] == 20
     paper.io.free = 0
     paper.pass_time(1)
     paper.serve(conversation("d", 20))
     paper.evict_device()
-    stats = paper.kv_cache.stats()
-    assert (paper.kv_cache.pool.committed, stats["fast"].written_bytes) == (0, 0)
+    stats = paper.kv_cache.store.stats()
+    assert (paper.kv_cache.store.pool.committed, stats["fast"].written_bytes) == (0, 0)
     assert stats["ram"].drops == {"memory": 80}
     assert ["freeFloor" in message for message in caplog.messages] == [True]
 
@@ -142,20 +148,20 @@ def test_under_the_floor_ram_is_given_back_with_no_write(caplog):
 def test_ram_grows_only_into_what_the_host_can_spare():
     paper = tiers({}, free_floor=100 * BLOCK, fast={})
     for name in "abcdefgh":
-        paper.io.free = (180 - paper.kv_cache.pool.committed) * BLOCK
+        paper.io.free = (180 - paper.kv_cache.store.pool.committed) * BLOCK
         paper.pass_time(1)
         paper.serve(conversation(name, 20))
-    assert paper.kv_cache.pool.committed <= 80
+    assert paper.kv_cache.store.pool.committed <= 80
     assert held(paper, "a") == {"fast": 20}
 
 
 def test_ram_that_has_grown_to_the_floor_turns_over_quietly(caplog):
     paper = tiers({})
     for name in "abcdefgh":
-        paper.io.free = (50 - paper.kv_cache.pool.committed) * BLOCK
+        paper.io.free = (50 - paper.kv_cache.store.pool.committed) * BLOCK
         paper.pass_time(1)
         paper.serve(conversation(name, 20))
-    assert set(paper.kv_cache.stats()["ram"].drops) == {"full"} and not caplog.messages
+    assert set(paper.kv_cache.store.stats()["ram"].drops) == {"full"} and not caplog.messages
 
 
 def test_a_small_shortfall_of_memory_costs_ram_little():
@@ -164,10 +170,10 @@ def test_a_small_shortfall_of_memory_costs_ram_little():
     for _ in range(3000):
         paper.serve(conversation(rng.randrange(600), 1))
     paper.io.free = 0
-    before = paper.kv_cache.ram.used
+    before = paper.kv_cache.store.ram.used
     paper.pass_time(1)
-    assert before - 8 * BLOCK <= paper.kv_cache.ram.used
-    assert paper.kv_cache.pool.headroom >= 0
+    assert before - 8 * BLOCK <= paper.kv_cache.store.ram.used
+    assert paper.kv_cache.store.pool.headroom >= 0
 
 
 def test_memory_that_is_taken_and_not_yet_written_to_is_not_counted_as_free():
@@ -177,7 +183,7 @@ def test_memory_that_is_taken_and_not_yet_written_to_is_not_counted_as_free():
     for name in "abcdef":
         paper.pass_time(1)
         paper.serve(conversation(name, 20))
-    assert 40 <= paper.kv_cache.pool.committed <= 52
+    assert 40 <= paper.kv_cache.store.pool.committed <= 52
 
 
 def test_a_slow_disks_queue_gives_way_to_ram():
@@ -186,7 +192,7 @@ def test_a_slow_disks_queue_gives_way_to_ram():
     for name in "abcdef":
         paper.serve(conversation(name, 20))
     assert held(paper, "e")["ram"] == 20
-    assert paper.kv_cache.stats()["fast"].drops["queue"]
+    assert paper.kv_cache.store.stats()["fast"].drops["queue"]
 
 
 def test_ttl_counts_from_the_last_use_and_hands_down():
@@ -199,13 +205,13 @@ def test_ttl_counts_from_the_last_use_and_hands_down():
     paper.pass_time(2)
     assert (held(paper, "a"), held(paper, "b")) == ({"device": 20, "fast": 20}, {"cold": 20})
     paper.pass_time(850)
-    assert (held(paper, "b"), paper.kv_cache.stats()["cold"].drops) == ({}, {"expired": 20})
+    assert (held(paper, "b"), paper.kv_cache.store.stats()["cold"].drops) == ({}, {"expired": 20})
 
 
 @pytest.mark.parametrize(("always", "restored"), [(False, 0), (True, 20)])
 def test_a_tier_slower_than_recomputing_is_read_only_if_told_to(always, restored):
     paper = tiers(always_restore=always, fast={})
-    paper.kv_cache.restorer.prefill_seconds_per_token = 0.001
+    paper.kv_cache.store.loader.prefill_seconds_per_token = 0.001
     paper.io.read_seconds = 1
 
     def come_back():
@@ -213,13 +219,13 @@ def test_a_tier_slower_than_recomputing_is_read_only_if_told_to(always, restored
         return paper.serve(conversation("a", 20))
 
     assert [come_back() for _ in range(3)] == [0, 20, restored]
-    assert (paper.kv_cache.stats()["fast"].restore_token is None) == (not always)
-    spent = paper.kv_cache.stats()["fast"].restore_seconds
+    assert (paper.kv_cache.store.stats()["fast"].restore_token is None) == (not always)
+    spent = paper.kv_cache.store.stats()["fast"].restore_seconds
     assert spent == pytest.approx(2 if always else 1), "it is counted even with no rate"
     paper.io.read_seconds = 0.01
     paper.pass_time(301)
     assert [come_back() for _ in range(2)] == [20, 20], "it is measured again"
-    assert paper.kv_cache.stats()["fast"].restore_token == pytest.approx(
+    assert paper.kv_cache.store.stats()["fast"].restore_token == pytest.approx(
         0.01 / 320, rel=always or 0.01
     )
 
@@ -227,16 +233,16 @@ def test_a_tier_slower_than_recomputing_is_read_only_if_told_to(always, restored
 @pytest.mark.parametrize("cold", [{}, {"cold": {"min_tokens": 8192}}, {"cold": {}}])
 def test_a_flush_saves_the_best_that_fit_on_the_faster_disk_and_only_once(cold):
     paper = tiers({}, device=40, fast={"size": 30}, **cold)
-    paper.kv_cache.set_policy({FAVOURED: 1}, lambda _: True)
+    paper.kv_cache.store.set_policy({FAVOURED: 1}, lambda _: True)
     for name in ("favoured", "b", "c", "d", "e"):
         paper.pass_time(1)
         paper.serve(conversation(name, 10), owner=FAVOURED if name == "favoured" else None)
     paper.flush()
     saved = {name: held(paper, name).get("fast") for name in ("favoured", "b", "c", "d", "e")}
     assert {name: blocks for name, blocks in saved.items() if blocks} == {"favoured": 10, "e": 10}
-    before = paper.kv_cache.stats()
+    before = paper.kv_cache.store.stats()
     paper.flush()
-    assert paper.kv_cache.stats() == before
+    assert paper.kv_cache.store.stats() == before
     assert ("cold" in held(paper, "b")) == (cold == {"cold": {}})
 
 
@@ -258,7 +264,7 @@ def test_the_budget_prefers_later_turns_and_remembers_those_it_dropped():
                 paper.evict_device()
                 paper.serve(conversation(f"{index}-", blocks))
     kept = [index for index in range(750, 1500) if "fast" in held(paper, f"{index}-")]
-    stats = paper.kv_cache.stats()["fast"]
+    stats = paper.kv_cache.store.stats()["fast"]
     assert set(range(760, 1500, 20)) <= set(kept) and len(kept) < 150
     assert 3500 * BLOCK < stats.written_bytes <= 4000 * BLOCK and stats.drops["budget"]
 
