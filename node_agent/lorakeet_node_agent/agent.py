@@ -92,6 +92,7 @@ class Agent:
             needs_tag_ids=not engine.info.takes_masks,
             step_tokens=engine.info.step_tokens,
             runs_short_first=engine.info.runs_short_first,
+            no_tiers_because=engine.info.no_tiers_because,
             fatal_files=crash_log.fatal_files,
         )
         self.feed: StateFeed = StateFeed(self.info, self.gauges, self._list_adapters)

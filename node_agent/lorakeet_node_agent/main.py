@@ -70,10 +70,11 @@ async def _serve(
 
 
 def open_engine(settings: PoolSettings, launch: Launch) -> AbstractAsyncContextManager[Engine]:
+    tiers = tier_options(settings, launch.kv_folder or launch.name)
     if settings.engine == "vllm":
         from lorakeet_node_agent.engines.vllm.launch import open_vllm
 
-        return open_vllm(settings, launch)
+        return open_vllm(settings, launch, tiers)
     options = NativeOptions(
         kv_bytes=settings.kv.device.size,
         slots=settings.slots,
@@ -86,7 +87,7 @@ def open_engine(settings: PoolSettings, launch: Launch) -> AbstractAsyncContextM
         threads=launch.threads,
         device_index=launch.device_index,
         agents=launch.agents,
-        tiers=tier_options(settings, launch.kv_folder or launch.name),
+        tiers=tiers,
     )
     return nullcontext(NativeEngine(Path(launch.model_dir), options))
 

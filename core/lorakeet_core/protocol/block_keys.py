@@ -1,5 +1,6 @@
 """The identity of a KV block, the same in every tier, process and machine."""
 
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -71,11 +72,15 @@ def is_landmark(position: int) -> bool:
     return position in EARLY_LANDMARKS or (position + 1) % LANDMARK_SPACING == 0
 
 
-@lru_cache(maxsize=1)  # A router asks once for each agent that it considers.
-def landmarks(blocks: int) -> Sequence[int]:
-    """Return the positions of the landmarks in a sequence of this many blocks."""
-    early = [position for position in EARLY_LANDMARKS if position < blocks]
-    return (*early, *range(LANDMARK_SPACING - 1, blocks, LANDMARK_SPACING))
+@lru_cache(maxsize=4)  # A router asks once for each tier.
+def landmarks(blocks: int, span: int = 1) -> Sequence[int]:
+    """Return the positions of the landmarks in a sequence of this many blocks.
+
+    An engine whose own block spans several of ours has only the landmarks that end one.
+    """
+    early = [at for at in EARLY_LANDMARKS if at < blocks and (at + 1) % span == 0]
+    spacing = math.lcm(LANDMARK_SPACING, span)
+    return (*early, *range(spacing - 1, blocks, spacing))
 
 
 def reusable_blocks(tokens: int) -> int:

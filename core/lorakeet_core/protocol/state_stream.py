@@ -30,6 +30,8 @@ class AgentInfo:
     """The most prompt tokens in one step, or 0 if the engine does not say."""
     runs_short_first: bool = False
     """Whether the engine lets a short prompt pass long ones."""
+    no_tiers_because: str | None = None
+    """Why the agent has no KV tiers below its device, if its engine rules them out."""
     fatal_files: FatalFiles = ()
     # Protocol 1 reads a missing flag as false, and a peer would then use the wrong tokenizer or
     # drop an adapter's history. Nothing here reads these two, and they go with that version.

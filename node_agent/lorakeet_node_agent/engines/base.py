@@ -38,6 +38,8 @@ class EngineInfo:
     """The memory for the trained embeddings and other extras of the adapters in slots."""
     has_extras_in_ram: bool = False
     """Whether extras count against the adapters' host RAM, and not a GPU's memory."""
+    no_tiers_because: str | None = None
+    """Why the engine has no KV tiers below its device, if it has none."""
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,9 @@ class OverrideApplier:
 
     def _check(self, overrides: Overrides) -> OverrideStatus:
         usable, refusals = validate_overrides(self.settings, overrides)
+        if cause := self.engine.info.no_tiers_because:
+            refusals |= dict.fromkeys(usable, f"this agent has no lower tiers, since {cause}")
+            usable = {}
         size = usable.get(DEVICE_SIZE, "auto")
         allocated = self.engine.info.device_bytes
         if size != "auto" and parse_size(size) > allocated:

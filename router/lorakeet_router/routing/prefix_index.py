@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
-from lorakeet_core.protocol.block_keys import landmarks
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, landmarks
 from lorakeet_core.protocol.common import DEVICE, TIERS
 from lorakeet_core.protocol.state_stream import StateUpdate
 from lorakeet_router.routing.agent import AgentView
@@ -91,6 +91,8 @@ class PrefixIndex:
         self.tiers = {tier: BlockIndex() for tier in TIERS}
         self._device = self.tiers[DEVICE]
         self._provisional: dict[bytes, int] = {}
+        self._agents_by_span: dict[int, int] = {}
+        """The agents that have landmarks, by how many of our blocks one of their engine's spans."""
 
     def apply(self, update: StateUpdate, agent: AgentView) -> None:
         self._device.drop(update.dropped_blocks, agent.bit)
@@ -99,8 +101,12 @@ class PrefixIndex:
             self.tiers[tier].drop(update.dropped_landmarks[tier], agent.bit)
         for tier in update.landmarks.keys() & self.tiers.keys():
             self.tiers[tier].add(update.landmarks[tier], agent.bit)
+            span = max(agent.block_tokens // BLOCK_TOKENS, 1)
+            self._agents_by_span[span] = self._agents_by_span.get(span, 0) | agent.bit
 
     def sweep(self, agents: int) -> Iterator[None]:
+        spans = self._agents_by_span.items()
+        self._agents_by_span = {span: left for span, mask in spans if (left := mask & ~agents)}
         for index in self.tiers.values():
             yield from index.sweep(agents)
 
@@ -158,8 +164,12 @@ class PrefixIndex:
     def _match_tier(self, tier: str, keys: Sequence[bytes], among: int) -> list[tuple[int, int]]:
         """Return groups of agents and their blocks in a lower tier, judged by its landmarks."""
         holders = self.tiers[tier].holders
-        if not (keys and among & holders(keys[0])):
-            return []
-        positions = landmarks(len(keys))
-        found = prefixes(lambda at: holders(keys[positions[at]]), len(positions), among)
-        return [(group, positions[count - 1] + 1) for group, count in found]
+
+        def match(positions: Sequence[int], agents: int) -> Iterator[tuple[int, int]]:
+            found = prefixes(lambda at: holders(keys[positions[at]]), len(positions), agents)
+            return ((group, positions[count - 1] + 1) for group, count in found)
+
+        hits: list[tuple[int, int]] = []
+        for span, agents in self._agents_by_span.items():
+            hits += match(landmarks(len(keys), span), among & agents)
+        return hits

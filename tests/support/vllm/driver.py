@@ -61,9 +61,9 @@ class Driver:
     async def load(self, slot, folder):
         await self.engine.load_adapter(slot, await self.engine.read_adapter(folder))
 
-    def submit(self, prompt, count, slot=None, root="root", **sampling):
+    def submit(self, prompt, count, slot=None, root="root", revision=None, **sampling):
         how = SamplingParams(count, **sampling)
-        request = EngineRequest(next(self._ids), prompt, how, root_of(root), slot)
+        request = EngineRequest(next(self._ids), prompt, how, root_of(root), slot, revision)
         self.engine.expect(request)
         reply = self._replies[request.id] = Reply(request.id)
         self.engine.submit(request)
@@ -77,7 +77,7 @@ class Driver:
 
 
 @contextlib.asynccontextmanager
-async def driving(model, state_dir, settings):
+async def driving(model, state_dir, settings, open_engine=open_engine):
     pool = PoolSettings.model_validate({"model": str(model)} | SETTINGS | settings)
     launch = Launch("one", {}, str(model), str(state_dir), "token", threads=1)
     async with open_engine(pool, launch) as engine:

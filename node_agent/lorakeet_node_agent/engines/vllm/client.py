@@ -74,9 +74,13 @@ class VllmClient:
                             raise VllmError(error.get("code") or 500, data)
                         yield event
 
-    async def _post(self, path: str, body: Json) -> None:
+    async def complete_at_once(self, body: Json) -> Any:
+        """Return a reply that is not streamed. Only such a one has `kv_transfer_params`."""
+        return json.loads(await self._post("/v1/completions", body))
+
+    async def _post(self, path: str, body: Json) -> bytes:
         async with self._call("POST", path, body, None) as response:
-            await response.read()
+            return await response.read()
 
     @asynccontextmanager
     async def _call(

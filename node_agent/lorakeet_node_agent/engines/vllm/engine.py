@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
@@ -47,11 +47,14 @@ from lorakeet_node_agent.engines.vllm.client import (
 from lorakeet_node_agent.engines.vllm.kv_events import BlockKeyMap
 from lorakeet_node_agent.engines.vllm.lora_slots import LoraSlots, SlotUse
 from lorakeet_node_agent.engines.vllm.probe import ServerInfo
-from lorakeet_node_agent.engines.vllm.timing import RateMeter
+from lorakeet_node_agent.engines.vllm.tiers.ranks import NoTiers
+from lorakeet_node_agent.engines.vllm.tiers.service import TierService
+from lorakeet_node_agent.engines.vllm.tiers.transfers import Ticket
+from lorakeet_node_agent.engines.vllm.timing import RateMeter, RunningRequest
 from lorakeet_node_agent.kv.options import TierOptions
 from lorakeet_node_agent.model.config import ModelShapes
 from lorakeet_node_agent.model.peft.adapter import read_peft
-from lorakeet_node_agent.stats import EngineTimings
+from lorakeet_node_agent.stats import EngineTimings, WaitSpan
 
 HEALTH_SECONDS = 0.5
 # vLLM's /health runs nothing, so a hang shows only as work that gets no token and stores no block.
@@ -71,6 +74,7 @@ class VllmEngine:
         shapes: ModelShapes,
         identity: str,
         folder: Path,
+        tiers: TierService | NoTiers,
     ) -> None:
         self.info = EngineInfo(
             identity,
@@ -80,6 +84,7 @@ class VllmEngine:
             server.block_tokens,
             takes_masks=False,
             kv_tokens=server.blocks * server.block_tokens,
+            no_tiers_because=str(tiers) if isinstance(tiers, NoTiers) else None,
         )
         self._client = client
         self._server = server
@@ -98,7 +103,10 @@ class VllmEngine:
         self._hit_tokens = 0
         self._refused: dict[str, tuple[float, Failure]] = {}
         self._outputs: list[tuple[str, Output]] = []
-        self._tiers: dict[str, TierStats] | None = None
+        self._device_stats: TierStats | None = None
+        self._tiers = tiers if isinstance(tiers, TierService) else None
+        self._tier_stats: dict[str, TierStats] = {}
+        self._landmarks: dict[str, dict[bytes, bool]] = {}
         self._is_report_due = False
         self._on_report: Callable[[EngineReport], None] = lambda _: None
         self._on_crash: Callable[[Exception], None] | None = None
@@ -118,6 +126,8 @@ class VllmEngine:
     ) -> None:
         self._on_report = on_report
         self._on_crash = on_crash
+        if self._tiers:
+            self._tiers.start(self._take_tiers, self._lose)
         for watch in (self._watch_health(), self._watch_events()):
             self._watchers.append(asyncio.create_task(self._until_lost(watch)))
         self._report_soon()
@@ -187,13 +197,17 @@ class VllmEngine:
         """Do nothing, since vLLM takes no masks."""
 
     def set_cache_policy(self, policy: CachePolicy) -> None:
-        """Do nothing, since vLLM evicts by last use alone."""
+        """Apply it below the device. On the device, vLLM evicts by last use alone."""
+        if self._tiers:
+            self._tiers.set_policy(policy)
 
     async def set_tiers(self, tiers: TierOptions) -> None:
-        """Do nothing, since a pool on vLLM refuses overrides of its tiers."""
+        if self._tiers:
+            await self._tiers.configure(tiers)
 
     async def flush(self) -> None:
-        """Do nothing, since none of vLLM's cache outlives a restart."""
+        if self._tiers:
+            await self._tiers.flush()
 
     async def _run(self, request: EngineRequest) -> Output:
         """Run a request, and return its last output."""
@@ -214,34 +228,54 @@ class VllmEngine:
             return Output(failure=Unavailable("vLLM's answer cannot be read").failure)
 
     async def _generate(self, request: EngineRequest, use: SlotUse) -> Output:
-        hit = self._index.hit_tokens(request.root_key, request.prompt)
+        expected = self._index.hit_tokens(request.root_key, request.prompt)
         salt = self._index.salt(request.root_key)
         body = completion_body(use.model, request.prompt, request.sampling, salt)
         running = self._meter.begin(len(request.prompt), time.monotonic())
-        cached = None
-        self._tiers = None
+        ticket = Ticket(request)
+        # The calibration comes before the start, and leaves nothing in the tiers.
+        tiers = self._tiers if self._on_crash else None
+        has_replied = False
+        on_device = 0
+        self._device_stats = None
         try:
-            async with aclosing(generate(self._client, body, hit)) as outputs:
+            if tiers:
+                body |= await tiers.begin(ticket, self._meter.rates.prefill_token)
+            async with aclosing(generate(self._client, body, expected)) as outputs:
                 async for output in outputs:
-                    now = time.monotonic()
                     self._stalled_checks = 0
-                    if cached is None:
-                        use.note_token()
-                        prefill = self._meter.note_first_token(running, output.cached_tokens, now)
-                        hits = {DEVICE: hit} if hit else {}
-                        timings = EngineTimings(hit_tokens=hits, spans=(prefill,))
-                        output = replace(output, timings=timings)
+                    # vLLM counts all that it was offered as cached, even if the load then failed.
+                    hits = ticket.hit_tokens(otherwise_on_device=output.cached_tokens)
+                    on_device = hits.get(DEVICE, 0)
+                    output = replace(output, cached_tokens=sum(hits.values()))
+                    if has_replied:
+                        self._meter.note_tokens(running, len(output.tokens), time.monotonic())
                     else:
-                        self._meter.note_tokens(running, len(output.tokens), now)
-                    cached = output.cached_tokens
+                        has_replied = True
+                        use.note_token()
+                        spans = self._time_first_token(running, ticket, output.cached_tokens)
+                        timings = EngineTimings(hit_tokens=hits, spans=spans)
+                        output = replace(output, timings=timings)
                     use.has_finished = output.is_last
                     if not output.is_last:
                         self._send(request.id, output)
             return output
         finally:
+            if tiers:
+                tiers.end(ticket, has_replied=has_replied)
             self._meter.end(running)
-            self._hit_tokens += cached or 0
-            self._tiers = None
+            self._hit_tokens += on_device
+            self._device_stats = None
+
+    def _time_first_token(
+        self, running: RunningRequest, ticket: Ticket, cached_tokens: int
+    ) -> tuple[WaitSpan, ...]:
+        running.last_event_at = max(running.last_event_at, ticket.load_ended)
+        prefill = self._meter.note_first_token(running, cached_tokens, time.monotonic())
+        if not ticket.load_ended:
+            return (prefill,)
+        restore = WaitSpan("restore", ticket.load_began, ticket.load_ended)
+        return restore, WaitSpan("queue", ticket.load_ended, prefill.start), prefill
 
     async def _until_lost(self, watch: Coroutine[Any, Any, None]) -> None:
         try:
@@ -276,7 +310,7 @@ class VllmEngine:
                 self._index.reset()
             else:
                 self._index.apply(batch)
-            self._tiers = None
+            self._device_stats = None
             self._stalled_checks = 0
             self._report_soon()
 
@@ -294,15 +328,25 @@ class VllmEngine:
         outputs = self._outputs
         self._outputs = []
         self._is_report_due = False
-        self._tiers = self._tiers or self._tier_stats()
-        changes = self._index.take_changes()
-        self._on_report(EngineReport(outputs, changes, self._tiers, self._meter.rates))
+        self._device_stats = self._device_stats or self._count_device()
+        stats = {DEVICE: self._device_stats} | self._tier_stats
+        changes = self._index.take_changes() | self._landmarks
+        self._landmarks = {}
+        self._on_report(EngineReport(outputs, changes, stats, self._meter.rates))
 
-    def _tier_stats(self) -> dict[str, TierStats]:
+    def _take_tiers(
+        self, landmarks: Mapping[str, dict[bytes, bool]], stats: dict[str, TierStats]
+    ) -> None:
+        for tier, changes in landmarks.items():
+            self._landmarks.setdefault(tier, {}).update(changes)
+        self._tier_stats = stats
+        self._report_soon()
+
+    def _count_device(self) -> TierStats:
         index = self._index
         server = self._server
         in_use = sum(-(-each.prompt_tokens // server.block_tokens) for each in self._meter)
-        device = TierStats(
+        return TierStats(
             bytes=index.held * server.block_bytes,
             hit_tokens=self._hit_tokens,
             written_bytes=index.stored * server.block_bytes,
@@ -311,4 +355,3 @@ class VllmEngine:
             size=self.info.device_bytes,
             held_bytes=min(in_use, server.blocks) * server.block_bytes,
         )
-        return {DEVICE: device}

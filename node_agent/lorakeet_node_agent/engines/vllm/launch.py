@@ -25,6 +25,8 @@ from lorakeet_node_agent.engines.vllm.connector_folder import install_connector
 from lorakeet_node_agent.engines.vllm.devices import ANSWER, QUESTION, Devices
 from lorakeet_node_agent.engines.vllm.engine import VllmEngine
 from lorakeet_node_agent.engines.vllm.probe import PROBE_SECONDS, Handshake, model_identity
+from lorakeet_node_agent.engines.vllm.tiers.trial import open_tiers
+from lorakeet_node_agent.kv.options import TierOptions
 from lorakeet_node_agent.launch import VLLM_LOG, Launch
 from lorakeet_node_agent.model.config import read_model_shapes
 
@@ -41,7 +43,9 @@ log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def open_vllm(pool: PoolSettings, launch: Launch) -> AsyncIterator[VllmEngine]:
+async def open_vllm(
+    pool: PoolSettings, launch: Launch, tier_options: TierOptions
+) -> AsyncIterator[VllmEngine]:
     model_dir = Path(launch.model_dir)
     state_dir = Path(launch.state_dir)
     state_dir.mkdir(parents=True, exist_ok=True)  # noqa: ASYNC240
@@ -62,7 +66,9 @@ async def open_vllm(pool: PoolSettings, launch: Launch) -> AsyncIterator[VllmEng
         server = await Handshake(client, pool, model_dir, shapes, folder).run()
         stack.callback(server.events.close)
         identity = await asyncio.wrap_future(hashing)
-        engine = VllmEngine(client, server, pool, shapes, identity, folder)
+        opening = open_tiers(client, server, shapes.vocab_size, identity, tier_options)
+        tiers = await stack.enter_async_context(opening)
+        engine = VllmEngine(client, server, pool, shapes, identity, folder, tiers)
         stack.callback(engine.stop)
         await _calibrate(engine)
         if hang_file:

@@ -1,0 +1,107 @@
+"""What each of vLLM's ranks and the node agent say to each other, over a Unix socket.
+
+A rank says `Hello`, and is handed the agent's shared memory as a file descriptor. From then on,
+it announces each `Load` and `Save`. The agent answers with any number of `Copy`, and one `Done`.
+"""
+
+import socket
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+
+VERSION = 1
+
+# These are keys of a request's `kv_transfer_params`.
+TICKET = "lorakeet_ticket"
+"""The agent's name for the request. The connector leaves alone a request that has none."""
+STORED_TOKENS = "lorakeet_stored_tokens"
+"""How many leading tokens the tiers held when the request was sent."""
+SOCKETS = "lorakeet_sockets"
+"""Asks for the path of each rank's socket, which the reply gives under the same key."""
+
+_LENGTH = struct.Struct("<I")
+
+
+class Message(msgspec.Struct, tag=True):
+    pass
+
+
+class Hello(Message):
+    version: int
+    block_tokens: int = 0
+    block_bytes: int = 0
+    """The bytes of this rank's part of a block."""
+    layout: str = ""
+    """All that gives those bytes their meaning, other than the model's weights."""
+    fault: str = ""
+    """Why the tiers cannot hold this cache, if they cannot."""
+
+
+class Load(Message):
+    """vLLM has set these blocks aside for a prompt's blocks from `start` on."""
+
+    request: str
+    ticket: str
+    blocks: list[int]
+    start: int
+
+
+class Save(Message):
+    """A request has ended, and vLLM keeps its full blocks until the agent is done with them."""
+
+    request: str
+    ticket: str
+    blocks: list[int]
+    reply: list[int]
+
+
+class Copy(Message):
+    """Copy each block to or from the shared memory at its offset, and answer with `Copied`."""
+
+    to_device: bool
+    blocks: list[int]
+    offsets: list[int]
+
+
+class Copied(Message):
+    pass
+
+
+class Done(Message):
+    request: str
+    loaded: int = 0
+    """How many of a load's leading blocks are filled. vLLM computes the others."""
+
+
+_DECODER = msgspec.msgpack.Decoder(Hello | Load | Save | Copy | Copied | Done)
+
+
+class Channel:
+    """One end of a connection. Any thread may send, and one receives."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._sending = threading.Lock()
+
+    def send(self, message: Message) -> None:
+        """Send a message. If the other end has gone, the receiving thread finds that out."""
+        packed = msgspec.msgpack.encode(message)
+        with self._sending, suppress(OSError):
+            self.socket.sendall(_LENGTH.pack(len(packed)) + packed)
+
+    def __iter__(self) -> Iterator[Message]:
+        """Yield each message until the other end has gone."""
+        with self.socket.makefile("rb") as stream, suppress(ConnectionError):
+            while len(head := stream.read(_LENGTH.size)) == _LENGTH.size:
+                (length,) = _LENGTH.unpack(head)
+                if len(packed := stream.read(length)) < length:
+                    return
+                yield _DECODER.decode(packed)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)  # Only this wakes a thread that is receiving.
+        self.socket.close()
