@@ -80,6 +80,13 @@ def _group_of(item):
     return ".".join(item.path.relative_to(TESTS).with_suffix("").parts)
 
 
+@pytest.fixture
+def caplog(caplog):
+    """Collect earlier tests' garbage first, since asyncio logs what it finds unfinished there."""
+    gc.collect()
+    return caplog
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     import torch
@@ -116,6 +123,14 @@ def references(tiny_model, tiny_adapters):
 
     adapters = {None: None} | tiny_adapters
     return {name: Reference(tiny_model, folder) for name, folder in adapters.items()}
+
+
+@pytest.fixture(scope="session")
+def brake(tmp_path_factory):
+    """A brake for a `Cluster` that is started with its `env`."""
+    from support.brake import Brake
+
+    return Brake(tmp_path_factory.mktemp("brake") / "applied")
 
 
 @pytest.fixture(scope="session")

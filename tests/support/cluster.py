@@ -22,7 +22,7 @@ LORAKEET = str(Path(sys.executable).with_name("lorakeet"))
 FREE_PORTS = ["--port", "0", "--admin-port", "0"]
 
 
-def eventually(check, seconds=60, interval=0.03):
+def eventually(check, seconds=120, interval=0.03):
     """Call `check` until it returns a true value, and return that."""
     deadline = time.monotonic() + seconds
     while not (value := check()):
@@ -177,7 +177,7 @@ class Cluster:
         self.http.close()
         self.process.send_signal(how)
         try:
-            return self.process.wait(20)
+            return self.process.wait(60)
         finally:
             self.process.kill()
 

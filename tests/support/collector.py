@@ -24,12 +24,17 @@ class Span:
 
 @contextlib.contextmanager
 def collector():
-    """Yield the receiver's `url`, with the `spans`, `bodies` and `headers` that it has got."""
-    seen = SimpleNamespace(spans=[], bodies=[], headers=[])
+    """Yield the receiver's `url`, with the `spans`, `bodies` and `headers` that it has got.
+
+    While the event `answers` is cleared, it leaves every call waiting.
+    """
+    seen = SimpleNamespace(spans=[], bodies=[], headers=[], answers=threading.Event())
+    seen.answers.set()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
+            seen.answers.wait()
             if self.path == "/v1/traces":
                 seen.bodies.append(body)
                 seen.headers.append(self.headers)

@@ -33,9 +33,9 @@ def adapters(tiny_model, tiny_adapters, sentencepiece, tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def cluster(tiny_model, adapters):
+def cluster(tiny_model, adapters, brake):
     settings = ["--set", "servedNames=[tiny]", "--set", "maxModelLen=4096"]
-    with Cluster(adapters, "--model", tiny_model, *settings) as cluster:
+    with Cluster(adapters, "--model", tiny_model, *settings, env=brake.env) as cluster:
         yield cluster
 
 

@@ -123,7 +123,7 @@ def test_choices_differ_and_share_their_prompts_kv(client, cluster):
     prompt = whole.usage.prompt_tokens
     assert [choice.index for choice in whole.choices] == [0, 1, 2, 3] and len(set(texts)) == 4
     assert whole.usage.completion_tokens == 40 and prompt > 16
-    eventually(lambda: hits() == [0, 3 * ((prompt - 1) // 16 * 16)], 10)
+    eventually(lambda: hits() == [0, 3 * ((prompt - 1) // 16 * 16)])
     assert chat(client, 10, **options).choices[0].message.content == texts[0]
 
     ask = {"model": "a", "messages": CHAT, "max_tokens": 10, "n": 4, "seed": 5}
@@ -190,7 +190,7 @@ def test_tokenize_uses_the_models_own_tokenizer(cluster, adapters, tiny_model, m
         assert tokenize(messages=CHAT, chat_template_kwargs=variables, **options) == expected
 
 
-def test_a_reply_with_a_schema_and_penalties_outlives_its_agent(cluster):
+def test_a_reply_with_a_schema_and_penalties_outlives_its_agent(cluster, brake):
     schema = {"type": "array", "items": {"type": "integer", "maximum": 99, "minimum": 0}}
     form = {
         "type": "json_schema",
@@ -200,9 +200,10 @@ def test_a_reply_with_a_schema_and_penalties_outlives_its_agent(cluster):
     expected = chat(cluster.client, 600, **options).choices[0].message.content
     failovers = cluster.metric("failovers_total")
     agents = cluster.agents()
-    with chat(cluster.client, 600, stream=True, **options) as chunks:
+    with brake.applied():
+        chunks = chat(cluster.client, 600, stream=True, **options)
         pid = agents[chunks.response.headers["x-lorakeet-agent"]]["pid"]
         os.kill(pid, signal.SIGKILL)
-        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected
     assert cluster.metric("failovers_total") > failovers
     eventually(lambda: all(a["ready"] and a["pid"] != pid for a in cluster.agents().values()))

@@ -149,7 +149,7 @@ def test_an_agent_is_drained(release):
 
 def test_a_router_is_drained(release):
     router = release.routers()[0]
-    with release.long_reply(OTHER, 1000) as agent, agent.paused():
+    with release.long_reply(OTHER, 1000):
         eventually(lambda: evict(release, router.name).is_success)
         eventually(lambda: not router.passes("liveness"))
         assert router.process.poll() is None
@@ -182,16 +182,26 @@ def admin(release, router, route, changes=None):
 
 
 def test_any_router_explains_the_requests_of_all(release):
+    def answer_of_both(router, route):
+        """Ask until the other router has answered too, since it gets only two seconds."""
+
+        def ask():
+            response = admin(release, router, route)
+            is_whole = response.is_success and not response.json().get("missingRouters")
+            return is_whole and response.json()
+
+        return eventually(ask)
+
     first, second = release.routers()
     request_id = release.request(PINNED, PROMPT, router=first).headers["x-request-id"]
-    assert admin(release, second, f"requests/{request_id}").json()["router"] == first.name
+    assert answer_of_both(second, f"requests/{request_id}")["router"] == first.name
     release.complete(PINNED, PROMPT, router=second)
-    listed = admin(release, first, f"requests?model={PINNED}&limit=200").json()
+    listed = answer_of_both(first, f"requests?model={PINNED}&limit=200")
     assert {each["router"] for each in listed["requests"]} == {first.name, second.name}
     # Requests go on, so only steps that have ended can be compared.
     time.sleep(STEP_SECONDS - time.time() % STEP_SECONDS + 0.1)
     ended = time.time() - STEP_SECONDS
-    both = admin(release, second, "traffic").json()
+    both = answer_of_both(second, "traffic")
     with first.paused():
         alone = admin(release, second, "traffic").json()
     assert (both["missingRouters"], alone["missingRouters"]) == ([], [first.name])
@@ -244,15 +254,10 @@ def test_keys_and_limits_hold_on_every_router(release):
     for router in release.routers():
         assert release.http.get(f"http://{router.ip}:8001/metrics").status_code == 401
 
-    ask = {"model": "base:default", "prompt": "x", "max_tokens": 2000, "stream": True}
-    with (
-        release.client("team-c") as client,
-        client.completions.create(**ask, extra_body={"ignore_eos": True}) as events,
-    ):
+    with release.long_reply("base:default", 1000, tenant="team-c") as request_id:
         eventually(lambda: statuses(key_of("team-c")) == {429})
     eventually(lambda: 200 in statuses(key_of("team-c")))
     with release.redis() as store:
         assert b"hush" not in store.hget("lorakeet:catalog", "body")
     assert "hush" not in release.logs()
-    request_id = events.response.headers["x-request-id"]
     eventually(lambda: f'"{request_id}","caller":"team-c","keyId":"keys/ci"' in release.logs())

@@ -28,7 +28,7 @@ def answer(reference):
 def test_install_apply_chat_update_delete_upgrade_uninstall(
     install, plane, tiny_adapters, references, tmp_path
 ):
-    disk = {"kv": {"cold": {"path": "/mnt/models/kv", "minTokens": 0}}}
+    disk = {"kv": {"cold": {"path": "/mnt/models/kv", "minTokens": 0}, "restore": "always"}}
     last_defaults = {"agent": {"volumes": {"store": {"emptyDir": {}}}}}
     pools = {"pools": {"default": SMALL_POOL}}, {"pools": {"default": disk}}
     with install(*pools, last_defaults) as release:
@@ -102,10 +102,19 @@ def test_install_apply_chat_update_delete_upgrade_uninstall(
         assert {pod.exit_code for pod in before if pod not in kept} == {0}
         assert [agent["slots"] for agent in release.agents().values()] == [4, 4]
         assert release.secret("token") == token
-        assert release.complete("team-a/sql", long_prompt).cached == 256, "KV outlives its pod"
         assert "An upgraded adapter" in str(plane.get(CRD))
-        assert release.pinned_on("team-a/sql") == release.status("team-a/sql")["pinnedAgents"] != []
+        eventually(
+            lambda: (
+                release.pinned_on("team-a/sql")
+                == release.status("team-a/sql")["pinnedAgents"]
+                != []
+            )
+        )
         assert [reason for reason, _ in release.events("team-a/sql")] == ["Pinned", "NewRevision"]
+        # The adapter goes into a slot of both agents, or a slow load could outweigh the hit.
+        release.apply("team-a/sql", version="2", pinned=True, priority=7, replicas=2)
+        eventually(lambda: len(release.pinned_on("team-a/sql")) == 2)
+        assert release.complete("team-a/sql", long_prompt).cached == 256, "KV outlives its pod"
 
         # Uninstalling keeps the CRD and the Adapters, which can still be deleted.
         pods = release.kubelet.pods()

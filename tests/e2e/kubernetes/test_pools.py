@@ -180,7 +180,7 @@ def test_scaling_in_loads_pins_and_files_elsewhere_first(release, tiny_adapters)
         assert {name for agent in agents for name in agent["pinned"]} == set(on_last)
     assert [pod.exit_code for pod in leaving] == [0, 0]
     for name in names:
-        assert release.status(name)["agents"] == [f"{SET}-0", f"{SET}-1"]
+        eventually(lambda name=name: release.status(name)["agents"] == [f"{SET}-0", f"{SET}-1"])
 
 
 def test_a_revision_outlives_its_source_and_a_scale_to_zero(release, tiny_adapters):
@@ -211,7 +211,7 @@ def test_an_agent_that_was_away_drops_a_deleted_adapter(release, tiny_adapters):
         agent.kill(hold_down=True)
     assert release.wait_reason("brief/all", "Ready", "NoAgents")["Serving"]["status"] == "False"
     release.plane.kubectl("delete", "namespace", "brief", "--wait=false")
-    eventually(lambda: not release.objects(), 30)
+    eventually(lambda: not release.objects())
     for agent in agents:
         agent.is_held_down = False
     eventually(lambda: all(agent.ready for agent in agents))

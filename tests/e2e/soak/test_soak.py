@@ -62,7 +62,7 @@ def test_soak(install, tiny_model, tmp_path):
             faults.wait_for_pins()
             with side_by_side(history, traffic.loops), side_by_side(history, faults.loops) as lanes:
                 while not history.crashes and (
-                    time.monotonic() < history.began + SECONDS or any(t.is_alive() for t in lanes)
+                    _lacks_time(history) or any(t.is_alive() for t in lanes)
                 ):
                     time.sleep(0.2)
             history.ended = time.monotonic()
@@ -82,6 +82,12 @@ def test_soak(install, tiny_model, tmp_path):
         for pod in release.kubelet.pods():
             kills = [f for f in history.faults if f.kind.startswith("kill") and f.pod == pod.name]
             assert pod.restarts == len(kills), f"{pod.name} ended by itself"
+
+
+def _lacks_time(history):
+    """Return whether the run must go on. A slow machine gets longer for all that has to happen."""
+    overtime = time.monotonic() - history.began - SECONDS
+    return overtime < 0 or (overtime < TIMEOUT_SECONDS and checks.untested(history, kinds=()))
 
 
 def _plain(value):

@@ -256,7 +256,7 @@ def test_hanging_up_aborts_requests_that_run_and_requests_that_wait(cluster, str
     assert any(agent["waiting"] for agent in cluster.agents().values())
     for connection in sockets:
         connection.close()
-    eventually(cluster.is_idle)
+    eventually(lambda: cluster.is_idle() and aborted() - before >= 20)
     assert aborted() - before == 20
 
 
@@ -293,9 +293,12 @@ def test_status_shows_adapters_and_agents_as_text(cluster):
     rows = {line.split()[0]: line for line in reversed(lines) if line.strip()}
     assert rows["default/a"].split()[1] == rows["default-1"].split()[1] == "yes"
     assert "[bold]?nowhere" in rows["default/lost"]
-    state = json.loads(subprocess.check_output([*command, "--json"]))
-    assert state["adapters"] == cluster.state()["adapters"]
-    assert set(state["agents"][0]["tiers"]) == {"device", "ram", "fast", "cold"}
+
+    def shown():
+        return json.loads(subprocess.check_output([*command, "--json"]))
+
+    eventually(lambda: shown()["adapters"] == cluster.state()["adapters"])
+    assert set(shown()["agents"][0]["tiers"]) == {"device", "ram", "fast", "cold"}
 
 
 @pytest.mark.parametrize("path", ["/healthz", "/readyz"])

@@ -18,7 +18,7 @@ from lorakeet_cli.bench.run import Prompts, send_all
 from lorakeet_cli.main import app
 from lorakeet_cli.traffic.traces import Request, Trace, read_trace
 from lorakeet_core.errors import SetupError
-from support.cluster import Cluster, adapter_yaml
+from support.cluster import Cluster, adapter_yaml, eventually
 from support.ports import free_port
 
 SMALL = ["--requests=12", "--rate=20", "--conversations=3", "--context-tokens=32"]
@@ -40,14 +40,17 @@ def cluster(tiny_model, tiny_adapters, tmp_path_factory):
 
 
 def test_a_run_agrees_with_the_servers_own_counts(cluster, tmp_path):
+    def hit_tokens():
+        return cluster.agents()["default-0"]["tiers"]["device"]["hitTokens"]
+
     trace = tmp_path / "trace.gz"
     plot = tmp_path / "plot.png"
     flags = f"--url={cluster.url}", f"--save-trace={trace}", f"--plot={plot}", "--json"
     figures = json.loads(lorakeet("bench", *SMALL, *flags))
     counts = figures["requests"], figures["failed"], figures["replyTokens"], figures["models"]
     assert counts == (12, 0, 48, 2)
-    hits = cluster.agents()["default-0"]["tiers"]["device"]["hitTokens"]
-    assert figures["hitRate"] == hits / figures["promptTokens"] > 0
+    assert figures["hitRate"] > 0
+    eventually(lambda: figures["hitRate"] == hit_tokens() / figures["promptTokens"])
     assert set(read_trace(trace).adapters) == {"default/a", "default/b"}
     assert plot.read_bytes().startswith(b"\x89PNG")
 

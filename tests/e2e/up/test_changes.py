@@ -1,5 +1,6 @@
 """Adapters change, and agents die, under a running cluster."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -21,10 +22,9 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def running(tiny_model, folder):
-    with Cluster(
-        folder, "--model", tiny_model, "--set", "slots=2", "--set", "maxRank=16"
-    ) as cluster:
+def running(tiny_model, folder, brake):
+    settings = ["--set", "slots=2", "--set", "maxRank=16"]
+    with Cluster(folder, "--model", tiny_model, *settings, env=brake.env) as cluster:
         yield cluster
 
 
@@ -93,11 +93,14 @@ def test_updates_under_traffic_fail_no_request_and_mix_no_revisions(
             revision = adapter["revision"]
             assert adapter["pinnedReplicas"] == pinned
             assert cluster.complete("busy", PROMPT).revision == revision
+            eventually(lambda new=revision: any(reply.revision == new for reply in replies))
     assert {(reply.revision, reply.text) for reply in replies} == set(texts.items())
 
 
 @pytest.mark.parametrize("change", ["update", "delete"])
-def test_a_running_stream_ends_on_the_revision_it_began_with(cluster, write, tiny_adapters, change):
+def test_a_running_stream_ends_on_the_revision_it_began_with(
+    cluster, write, tiny_adapters, brake, change
+):
     path = write("long", tiny_adapters["a"])
     write("twin", tiny_adapters["a"])
     first = cluster.wait_ready("long")["revision"]
@@ -108,15 +111,17 @@ def test_a_running_stream_ends_on_the_revision_it_began_with(cluster, write, tin
 
     before = tokens_run()
     prompt = [len(change)]
-    with cluster.stream("long", prompt, 16000) as (pieces, _):
-        if change == "update":
-            write("long", tiny_adapters["b"])
-            second = cluster.wait_ready("long", after=first)["revision"]
-        else:
-            path.unlink()
-            eventually(lambda: not cluster.adapter("long"))
-        assert not cluster.is_idle()
-        count = tokens_run() - before + 200
+    with contextlib.ExitStack() as stream:
+        with brake.applied():
+            pieces, _ = stream.enter_context(cluster.stream("long", prompt, 16000))
+            if change == "update":
+                write("long", tiny_adapters["b"])
+                second = cluster.wait_ready("long", after=first)["revision"]
+            else:
+                path.unlink()
+                eventually(lambda: not cluster.adapter("long"))
+            assert not cluster.is_idle()
+            count = tokens_run() - before + 200
         text = "".join(itertools.islice(pieces, count))
     expected = cluster.complete("twin", prompt, count).text
     assert text.startswith(expected.rstrip("\ufffd"))
@@ -196,8 +201,8 @@ def test_a_higher_priority_takes_a_pin_and_the_loser_still_answers(
     eventually(lambda: pinned_names(cluster) == ["default/a", "default/b"])
     winner = write("c", tiny_adapters["c"], pinned=True, priority=30)
     eventually(lambda: pinned_names(cluster) == ["default/b", "default/c"])
-    loser = cluster.wait_ready("a")
-    assert "higher priority than 10" in loser["message"]
+    eventually(lambda: "higher priority than 10" in cluster.wait_ready("a")["message"])
+    cluster.wait_ready("c")
     for model, name in (*zip("abc", "abc", strict=True), ("base:default", None)):
         assert cluster.complete(model, PROMPT).text == references[name].text(PROMPT, 8)
     winner.unlink()

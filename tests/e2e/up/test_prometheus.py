@@ -21,9 +21,10 @@ def test_prometheus_finds_the_agents_and_promtool_passes_all_three_services(
         cluster.complete("base:default", [1, 2], 3)
         with Prometheus(tmp_path, yaml.safe_load(text) | {"global": often}) as prometheus:
             prometheus.wait_for_scrapes(2)
+            # A scrape has only its interval to answer in, and one that fails hides the series.
             for name in ("output_tokens_total", "agent_output_tokens_total"):
-                assert prometheus.values(f"sum(lorakeet_{name})") == [3]
-            assert prometheus.values("lorakeet_operator_agents_up") == [1]
+                eventually(lambda name=name: prometheus.values(f"sum(lorakeet_{name})") == [3])
+            eventually(lambda: prometheus.values("lorakeet_operator_agents_up") == [1])
             for target in prometheus.api("targets")["activeTargets"]:
                 promtool("check", "metrics", text=cluster.http.get(target["scrapeUrl"]).text)
 
@@ -31,6 +32,9 @@ def test_prometheus_finds_the_agents_and_promtool_passes_all_three_services(
                 alerts = (alert["labels"] for alert in prometheus.api("alerts")["alerts"])
                 return [(alert["alertname"], alert.get("adapter")) for alert in alerts]
 
+            def healths():
+                (group,) = prometheus.api("rules")["groups"]
+                return {rule["health"] for rule in group["rules"]}
+
             eventually(lambda: raised() == [("LorakeetPinUnmet", "default/lost")])
-            (group,) = prometheus.api("rules")["groups"]
-            assert {rule["health"] for rule in group["rules"]} == {"ok"}
+            eventually(lambda: healths() == {"ok"})

@@ -5,6 +5,8 @@ import os
 import shutil
 import signal
 import subprocess
+import time
+from collections import Counter
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -74,12 +76,12 @@ def apply(rig, digests):
 
 
 def load(cluster, model):
-    """Send the prompts in turn. Each result is a prompt's number, with its reply."""
+    """Send the prompts in turn. Each result is when one was sent, its number and its reply."""
     numbers = itertools.cycle(range(len(PROMPTS)))
 
     def send():
         number = next(numbers)
-        return number, cluster.complete(model, PROMPTS[number])
+        return time.monotonic(), number, cluster.complete(model, PROMPTS[number])
 
     return steady_load(send)
 
@@ -87,11 +89,15 @@ def load(cluster, model):
 def test_update_canary_promote_and_roll_back_under_load(
     rig, apply, s3, tiny_adapters, references, digests
 ):
+    def replies_since(moment):
+        return [(number, reply) for sent, number, reply in results if sent > moment]
+
     def next_replies():
-        """Wait for replies to requests that begin from now on, and return them."""
-        start = len(replies) + 3
-        eventually(lambda: len(replies) > start + 2 * len(PROMPTS))
-        return replies[start:]
+        """Wait for two replies to each prompt, of requests that begin from now on."""
+        now = time.monotonic()
+        twice = Counter([*range(len(PROMPTS))] * 2)
+        eventually(lambda: Counter(number for number, _ in replies_since(now)) >= twice)
+        return replies_since(now)
 
     def retrain(name):
         s3.erase("team/sql")
@@ -101,7 +107,7 @@ def test_update_canary_promote_and_roll_back_under_load(
     uri = retrain("a")
     common = {"pinned": True}
     apply("sql", uri, "1", serves="a", **common)
-    with load(cluster, "sql") as replies:
+    with load(cluster, "sql") as results:
         assert {reply.revision for _, reply in next_replies()} == {digests["a"]}
         apply("sql", retrain("b"), "2", serves="b", **common)
 
@@ -123,10 +129,10 @@ def test_update_canary_promote_and_roll_back_under_load(
             labels = f'adapter="default/sql",outcome="ok",side="{side}"'
             assert f"canary_requests_total{{{labels}}}" in metrics
 
-        before = len(replies)
+        before = time.monotonic()
         assert apply("sql", uri, "3", serves="c", **common)["pinnedReplicas"] == 1
         assert {reply.revision for _, reply in next_replies()} == {digests["c"]}
-        met_since = {reply.revision for number, reply in replies[before:] if number == on_canary}
+        met_since = {reply.revision for n, reply in replies_since(before) if n == on_canary}
         assert met_since == {digests["c"]}
         assert "side=" not in cluster.metrics()
 
@@ -139,9 +145,8 @@ def test_update_canary_promote_and_roll_back_under_load(
         for number, prompt in enumerate(PROMPTS)
         for name in "abc"
     }
-    assert [reply.text for _, reply in replies] == [
-        texts[n, reply.revision] for n, reply in replies
-    ]
+    for _, number, reply in results:
+        assert reply.text == texts[number, reply.revision]
 
 
 def test_a_promotion_keeps_the_canarys_warm_kv(rig, apply, tiny_adapters):

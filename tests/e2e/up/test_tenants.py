@@ -5,24 +5,15 @@ import contextlib
 import json
 import os
 import random
+import signal
 import subprocess
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
-import psutil
 import pytest
 
-from support.cluster import (
-    LORAKEET,
-    Cluster,
-    adapter_yaml,
-    eventually,
-    failure,
-    key_yaml,
-    suspended,
-)
+from support.cluster import LORAKEET, Cluster, adapter_yaml, eventually, failure, key_yaml
 from support.models import random_prompt
 
 ADMIN = {"LORAKEET_ADMIN_TOKEN": "hush-admin"}
@@ -46,7 +37,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny_model, tiny_adapters, folder):
+def cluster(tiny_model, tiny_adapters, folder, brake):
     documents = [key_yaml(f"{tenant}/keys", ci=key) for tenant, key in KEYS.items()] + [
         adapter_yaml("a/sql", tiny_adapters["a"], aliases=["Org/Sql v2", "open"]),
         adapter_yaml("a/open", tiny_adapters["c"], sharedWith=["b", "c"]),
@@ -58,7 +49,7 @@ def cluster(tiny_model, tiny_adapters, folder):
     (folder / "settings").write_text(LIMITS)
     flags = ["--config", folder / "settings", "--usage-log", folder / "usage"]
     flags += ["--state-dir", folder / ".state"]
-    with Cluster(folder, "--model", tiny_model, *flags, env=ADMIN) as cluster:
+    with Cluster(folder, "--model", tiny_model, *flags, env=ADMIN | brake.env) as cluster:
         yield cluster
     written = [folder / "usage", *(folder / ".state").rglob("*.json")]
     assert "hush" not in cluster.output + "".join(path.read_text() for path in written)
@@ -181,7 +172,7 @@ def test_usage_lines_and_counters_say_who_used_what(cluster, folder):
 
 async def begin(cluster, tenant, model, prompt, stream=True):
     """Ask for a long reply on a connection of its own, and return that."""
-    body = {"model": model, "prompt": prompt, "max_tokens": 9000, "ignore_eos": True}
+    body = {"model": model, "prompt": prompt, "max_tokens": 16000, "ignore_eos": True}
     content = json.dumps(body | {"stream": stream})
     reader, writer = await asyncio.open_connection("127.0.0.1", int(cluster.url.split(":")[2]))
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEYS[tenant]}\r\n"
@@ -189,12 +180,13 @@ async def begin(cluster, tenant, model, prompt, stream=True):
     return reader, writer
 
 
-async def test_waiting_is_bounded_and_so_are_requests_at_once(cluster):
-    _, own = await begin(cluster, "single", "base:default", [5])
-    eventually(lambda: any(agent["running"] for agent in cluster.agents().values()))
-    assert "requests at once: 1" in ask(cluster, "single").text
-    own.close()
-    await own.wait_closed()
+async def test_waiting_is_bounded_and_so_are_requests_at_once(cluster, brake):
+    with brake.applied():
+        reply, own = await begin(cluster, "single", "base:default", [5])
+        await reply.readuntil(b"data:")
+        assert "requests at once: 1" in ask(cluster, "single").text
+        own.close()
+        await own.wait_closed()
     eventually(cluster.is_idle)
     # Its adapter is in no slot, and a load takes longer than it may wait.
     response = ask(cluster, "hasty", "own", stream=True)
@@ -237,7 +229,9 @@ async def test_a_thousand_aborted_requests_leave_nothing_held(cluster, folder, r
     assert reply.text == references["b"].text(prompt, 8)
 
 
-def test_twenty_streams_outlive_an_agent_with_the_text_of_an_undisturbed_run(cluster, folder):
+def test_twenty_streams_outlive_an_agent_with_the_text_of_an_undisturbed_run(
+    cluster, folder, brake
+):
     client = cluster.client.with_options(api_key=KEYS["a"])
     count = 300
 
@@ -257,11 +251,7 @@ def test_twenty_streams_outlive_an_agent_with_the_text_of_an_undisturbed_run(clu
         assert choices[-1].finish_reason == "length"
         return "".join(choice.text for choice in choices)
 
-    def run_briefly_and_find_one_with_eight():
-        for agent in agents.values():
-            agent.resume()
-            time.sleep(0.01)
-            agent.suspend()
+    def agent_with_eight_begun():
         begun = [stream.result().response for stream in beginning if stream.done()]
         counts = Counter(response.headers["x-lorakeet-agent"] for response in begun)
         return next((name for name in counts if counts[name] >= 8), None)
@@ -270,15 +260,13 @@ def test_twenty_streams_outlive_an_agent_with_the_text_of_an_undisturbed_run(clu
     with ThreadPoolExecutor(20) as threads:
         undisturbed = list(threads.map(lambda n: text_of(begin_stream(n)), range(20)))
         before = cluster.metric("failovers_total")
-        agents = {name: psutil.Process(agent["pid"]) for name, agent in cluster.agents().items()}
-        # Left to run, they could end most replies before the test has sent the rest.
-        with suspended(agents.values()):
+        with brake.applied():
             beginning = [threads.submit(begin_stream, number) for number in range(20)]
-            eventually(lambda: cluster.metric('tenant_requests_in_flight{tenant="a"}') == 20)
-            agents[eventually(run_briefly_and_find_one_with_eight)].kill()
+            busy = eventually(agent_with_eight_begun)
+            os.kill(cluster.agents()[busy]["pid"], signal.SIGKILL)
         streams = [stream.result() for stream in beginning]
         assert list(threads.map(text_of, streams)) == undisturbed
-    assert cluster.metric("failovers_total") - before >= 5
+    assert cluster.metric("failovers_total") - before >= 8
     for stream in streams:
         line = usage_of(folder, stream.response.headers["x-request-id"])
         assert (line["outcome"], line["promptTokens"], line["outputTokens"]) == ("ok", 30, count)

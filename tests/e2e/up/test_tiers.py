@@ -50,6 +50,7 @@ def test_conversations_come_back_from_disk_on_the_agent_that_has_them(up, refere
 
     # This run has no state folder of the last, and has the adapters in other slots.
     with up("dcba", "kv.ram.enabled=false") as cluster:
+        eventually(lambda: total(cluster, "fast", "bytes") == sum(f.stat().st_size for f in files))
         assert_all_come_back(cluster, "dcba")
         eventually(lambda: total(cluster, "fast", "hitTokens") == 4 * CACHED)
         assert total(cluster, "fast", "bytes") == sum(file.stat().st_size for file in files)

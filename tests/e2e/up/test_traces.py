@@ -22,7 +22,7 @@ SKEW_NS = 50_000_000
 
 
 @pytest.fixture(scope="module")
-def run(tiny_model, tiny_adapters, tmp_path_factory):
+def run(tiny_model, tiny_adapters, tmp_path_factory, brake):
     folder = tmp_path_factory.mktemp("traces")
     documents = [key_yaml(f"{tenant}/keys", ci=f"hush-{tenant}") for tenant in ("a", "hasty")]
     documents.append(adapter_yaml("a/sql", tiny_adapters["a"], sharedWith=["hasty"]))
@@ -38,13 +38,13 @@ def run(tiny_model, tiny_adapters, tmp_path_factory):
             "LORAKEET_ADMIN_TOKEN": "hush-admin",
         }
         flags = ["--model", tiny_model, "--agents", 1, "--config", folder / "settings"]
-        with Cluster(folder, *flags, env=env) as cluster:
-            ids = send_requests(cluster)
+        with Cluster(folder, *flags, env=env | brake.env) as cluster:
+            ids = send_requests(cluster, brake)
     logs = [json.loads(line) for line in cluster.output.splitlines() if line.startswith("{")]
     return SimpleNamespace(ids=ids, logs=logs, output=cluster.output, **vars(seen))
 
 
-def send_requests(cluster):
+def send_requests(cluster, brake):
     ids = {}
 
     @contextlib.contextmanager
@@ -71,12 +71,12 @@ def send_requests(cluster):
     finish("malformed", traceparent="00-hush-01")
     finish("invalid", 400, temperature="hush")
     finish("bad_key", 401, key="hush-wrong")
-    with ask("aborted", stream=True, max_tokens=16000):
+    with brake.applied(), ask("aborted", stream=True, max_tokens=16000):
         finish("timed_out", 429, key="hush-hasty")
     eventually(cluster.is_idle)
-    with ask("cut", stream=True, max_tokens=16000):
+    with brake.applied(), ask("cut", stream=True, max_tokens=16000):
         cluster.process.terminate()
-        assert cluster.process.wait(20) == 0
+        assert cluster.process.wait(60) == 0
     return ids
 
 

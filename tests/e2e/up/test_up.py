@@ -26,13 +26,14 @@ PROMPT = random_prompt(20)
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_no_process_outlives_it(tiny_model, tmp_path, how):
-    with Cluster(tmp_path, "--model", tiny_model, env={"TMPDIR": str(tmp_path)}) as cluster:
+def test_no_process_outlives_it(tiny_model, tmp_path, brake, how):
+    env = brake.env | {"TMPDIR": str(tmp_path)}
+    with Cluster(tmp_path, "--model", tiny_model, env=env) as cluster:
         agents = cluster.children()
         assert len(agents) == 2
         for process in (*agents, psutil.Process(cluster.process.pid)):
             assert {c.laddr.ip for c in process.net_connections()} == {"127.0.0.1"}
-        with cluster.stream("base:default", PROMPT, 16000) as (pieces, _):
+        with brake.applied(), cluster.stream("base:default", PROMPT, 16000) as (pieces, _):
             code = cluster.stop(how)
             if how != signal.SIGKILL:
                 with pytest.raises(openai.APIError, match="shutting down"):

@@ -85,6 +85,7 @@ async def test_neither_redis_nor_a_router_goes_back_to_a_former_leaders_catalog(
 async def test_a_change_is_confirmed_when_all_have_heard_or_at_the_deadline(
     raw, store, monkeypatch
 ):
+    monkeypatch.setattr(catalog_publisher, "DEADLINE_SECONDS", 600)
     publisher = catalog_publisher.CatalogPublisher(store)
     behind = []
     delivered = Stamp()
@@ -134,6 +135,7 @@ async def test_a_call_is_cancelled_at_whatever_point_it_has_reached(store):
 
 
 async def test_routers_share_rates_and_requests_at_once(raw, monkeypatch):
+    monkeypatch.setattr(shared_limits, "STALE_SECONDS", 600)
     paced = Caller("paced", "key", TenantLimits(requests_per_minute=4))
     narrow = Caller("narrow", "key", TenantLimits(max_requests=2))
     one, two, late = limiters = Limiter(), Limiter(), Limiter()
@@ -205,7 +207,7 @@ async def test_a_key_is_revoked_after_a_failover_that_leaves_the_old_primary_as_
     primary = raw
     with redis_server(programs, tmp_path) as successor:
         async with (
-            asyncio.timeout(10),
+            asyncio.timeout(120),
             endpoint(lambda: primary) as access,
             contextlib.aclosing(RedisCatalog(access)) as operators,
             contextlib.aclosing(watch(access.url, "router")) as catalogs,

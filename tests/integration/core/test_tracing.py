@@ -1,15 +1,16 @@
 """OpenTelemetry's standard variables, and a collector that does not answer."""
 
 import logging
-import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from lorakeet_core.errors import SetupError
 from lorakeet_core.telemetry import tracing as tracing_module
 from lorakeet_core.telemetry.tracing import trace_id_of, tracing
+from support.cluster import eventually
 from support.collector import collector
 
 
@@ -18,6 +19,7 @@ def configure(monkeypatch):
     library = logging.getLogger("opentelemetry")
     monkeypatch.setattr(library, "handlers", [])
     monkeypatch.setattr(library, "propagate", True)
+    monkeypatch.setattr(tracing_module, "LAST_EXPORT_SECONDS", 60)
 
     def configure(**variables):
         for name, value in variables.items():
@@ -85,14 +87,18 @@ def test_the_environment_names_the_service_and_chooses_the_sampler(configure, ca
 
 def test_a_collector_that_never_answers_holds_up_nothing(configure, caplog, monkeypatch):
     monkeypatch.setattr(tracing_module, "LAST_EXPORT_SECONDS", 0.05)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        configure(EXPORTER_OTLP_ENDPOINT=url, EXPORTER_OTLP_TIMEOUT="20")
+    with collector() as seen:
+        threads = set(threading.enumerate())
+        seen.answers.clear()
+        configure(EXPORTER_OTLP_ENDPOINT=seen.url, EXPORTER_OTLP_TIMEOUT="60")
         configure(BSP_MAX_QUEUE_SIZE="4", BSP_MAX_EXPORT_BATCH_SIZE="4")
         with tracing("service", "one") as tracer:
             for _ in range(100):
                 tracer.start_span("span").end()
         full, last = caplog.messages
+        # An exporter that went on trying would write in the logs of later tests.
+        seen.answers.set()
+        eventually(lambda: set(threading.enumerate()) <= threads)
     assert "full" in full and "has not taken the last spans" in last
 
 

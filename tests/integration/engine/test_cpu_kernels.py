@@ -70,6 +70,7 @@ def random_step(rng):
 def test_any_step_of_any_shape_equals_the_reference(narrow_model, monkeypatch, flags):
     monkeypatch.setenv("LORAKEET_CXXFLAGS", flags)
     rng = random.Random(0)
+    torch.manual_seed(0)
     for threads in (1, 2, 3, 7):
         kernels = compiled(narrow_model, threads)
         assert kernels.name == "c++" and kernels.sample is not sample

@@ -1,5 +1,6 @@
 """Each target on its seeds, and on one input of each kind that it has failed on."""
 
+import gc
 import math
 import os
 from dataclasses import replace
@@ -20,6 +21,12 @@ from lorakeet_node_agent.kv.disk.directory import BUDGET_STATE_FILE, Folder
 from lorakeet_node_agent.kv.file_format import pack_header
 
 TARGETS = kv_files.TARGETS | streams.TARGETS | uris.TARGETS
+
+
+@pytest.fixture(autouse=True)
+def _no_old_garbage():
+    """Keep the cost of collecting earlier tests' objects out of an input's CPU time."""
+    gc.freeze()
 
 
 @pytest.mark.parametrize("name", TARGETS)

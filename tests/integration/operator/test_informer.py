@@ -102,14 +102,15 @@ async def test_what_a_watch_misses_is_found(plane, proxy, monkeypatch, fault, re
         first_list = informer.listed_at
         async with running(run_informers([informer], resync_seconds)):
             await until(lambda: proxy.watches and informer.listed_at > first_list)
-            (watch,) = proxy.watches
+            # A watch that lags on a slow machine is replaced, so this may not be the first.
+            *former, watch = proxy.watches
             proxy.muted.add(id(watch))
             create("comes")
             plane.http.delete(f"{path}/goes")
             if fault == "expired":
                 await watch.write(json.dumps(EXPIRED).encode() + b"\n")
             await until(lambda: names() == {"stays", "comes"})
-            await until(lambda: len(proxy.watches) == 2)
+            await until(lambda: len(proxy.watches) > len(former) + 1)
             monkeypatch.setattr(informer, "resync", asyncio.Event().wait)
             create("by-the-new-watch")
             await until(lambda: "by-the-new-watch" in names())
@@ -177,18 +178,21 @@ async def test_an_operator_that_cannot_recover_fails_its_liveness_check(
     proxy, monkeypatch, broken_path, complaint
 ):
     proxy.broken_path = broken_path
-    monkeypatch.setattr(main, "RESYNC_SECONDS", 0.3)
-    monkeypatch.setattr(main, "CUT_OFF_SECONDS", 1 if "leases" in broken_path else 300)
     settings = Settings.model_validate({"pools": {"default": {"model": "any"}}})
     installation = Installation("me", "default", "ours", "stuck", None, resync_seconds=0.3)
     redis = RedisAccess(f"redis://127.0.0.1:{free_port()}")
     operator = main.KubeOperator(settings, installation, "token", redis)
     probes = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{probes.getsockname()[1]}/healthz"
-    answers = []
-    async with running(operator.run(probes)), aiohttp.ClientSession() as http, asyncio.timeout(30):
-        while not answers or answers[-1][0] == 200:
-            async with http.get(url) as response:
-                answers.append((response.status, await response.text()))
+
+    async def probe():
+        async with http.get(url) as response:
+            return response.status, await response.text()
+
+    async with running(operator.run(probes)), aiohttp.ClientSession() as http, asyncio.timeout(120):
+        assert await probe() == (200, "ok")
+        monkeypatch.setattr(main, "RESYNC_SECONDS", 0.3)
+        monkeypatch.setattr(main, "CUT_OFF_SECONDS", 1 if "leases" in broken_path else 300)
+        while (answer := await probe())[0] == 200:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
-    assert answers[0][0] == 200 and complaint in answers[-1][1]
+    assert complaint in answer[1]

@@ -30,7 +30,7 @@ from support.text import encode_text
 
 GAUGES = Gauges(rates=Rates(prefill_token=0.001))
 # With `verify`, each client would read every CA's certificate.
-PLAIN_HTTP = {"timeout": 30, "trust_env": False, "verify": False}
+PLAIN_HTTP = {"timeout": 120, "trust_env": False, "verify": False}
 
 
 @pytest.fixture
@@ -43,6 +43,15 @@ def route(tiny_model, chat_template, monkeypatch):
     """Each call to any agent runs the next script, which gets a function that sends text."""
     monkeypatch.setattr(dispatcher, "LOSS_NOTICE_SECONDS", 0.01)
     monkeypatch.setattr(fleet, "AGENT_WAIT_SECONDS", 0.01)
+    # These agents send no heartbeats, and none is to be given up on because the machine is slow.
+    for limit in (
+        "lorakeet_core.client.agent.SILENCE_SECONDS",
+        "lorakeet_core.client.generate.SILENCE_SECONDS",
+        "lorakeet_router.inference.dispatcher.ACCEPT_SECONDS",
+        "lorakeet_router.inference.suspects.TURN_WAIT_SECONDS",
+        "lorakeet_router.routing.agent.SUSPECT_SECONDS",
+    ):
+        monkeypatch.setattr(limit, 600)
     bundle = read_base_tokenizer(tiny_model, chat_template).bundle
     # The second agent is of another release, or has another chatTemplate.
     bundles = {"1": replace(bundle, chat_template="{{ messages }}")}

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import time
+from unittest import mock
 
 import pytest
 
@@ -86,13 +87,13 @@ async def test_pipelining_is_bounded_and_hides_no_hang_up(route):
 
 async def test_slow_bodies_take_bounded_memory_and_time_out(route, monkeypatch):
     monkeypatch.setattr(body_limits, "TENANT_BUDGET_BYTES", 1000)
-    monkeypatch.setattr(exchange, "BODY_SECONDS", 2)
     unfinished = HEAD + b"Content-Length: 999\r\n\r\n" + b" " * 990
     async with route(answers) as http, sending(http, unfinished) as (reader, _):
         held = http.seen.router._handler._bodies._held
         await until(lambda: held)
         assert (await http.post("/v1/completions", json=BODY)).status_code == 429
-        assert b"did not arrive" in await reader.readuntil(b"}}")
+        with mock.patch.object(exchange, "BODY_SECONDS", 0):
+            assert b"did not arrive" in await reader.readuntil(b"}}")
         assert (await http.post("/v1/completions", json=BODY)).status_code == 200
     assert not held
 

@@ -5,6 +5,7 @@ import contextlib
 import json
 import time
 from collections import defaultdict
+from operator import attrgetter
 from unittest import mock
 
 import openai
@@ -23,6 +24,7 @@ from lorakeet_router.fleet import fleet
 from lorakeet_router.http import exchange
 from lorakeet_router.inference import dispatcher, suspects
 from lorakeet_router.routing import agent as agent_view
+from lorakeet_router.routing import pool
 from lorakeet_router.tenants.auth import Caller
 from support.waiting import until
 
@@ -330,12 +332,15 @@ def test_one_that_may_have_killed_two_agents_is_not_sent_to_the_last():
 
 async def test_an_agent_that_takes_no_calls_is_ejected_after_the_first(route, monkeypatch):
     monkeypatch.setattr(dispatcher, "ACCEPT_SECONDS", 0.5)
-    monkeypatch.setattr(agent_view, "SUSPECT_SECONDS", 600)
     monkeypatch.setattr(agent_view, "FIRST_EJECTION_SECONDS", 600)
-    async with route(*[answers] * 200, agents=2, deaf="0") as http:
-        for _ in range(200):
+    # Every request would go to the deaf agent, if it were not ejected.
+    monkeypatch.setattr(
+        pool, "choose", lambda context: min(context.candidates, key=attrgetter("agent"))
+    )
+    async with route(*[answers] * 5, agents=2, deaf="0") as http:
+        for _ in range(5):
             assert text_of(events(await http.post("/v1/completions", json=BODY))) == "fine"
-    assert [name for name, _ in http.seen.calls].count("0") == 1
+    assert [name for name, _ in http.seen.calls] == ["0", *"1" * 5]
 
 
 async def test_a_waiting_stream_gets_keep_alives_that_the_openai_client_passes_over(

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from kubernetes.utils import parse_quantity
 
-POD_SITE = Path(__file__).with_name("pod_site")
 # Pods inherit what the hub client needs to reach its server, and what conftest.py sets.
 INHERITED = ("HF_HUB_", "HF_ENDPOINT", "SSL_CERT_", "REQUESTS_CA_", "HTTPS_PROXY", "https_proxy")
 INHERITED += ("AWS_EC2_METADATA_DISABLED", "OMP_WAIT_POLICY")
@@ -46,12 +45,11 @@ class Container:
         self._local_names |= {path: str(folder) for path, folder in folders.items()}
         environment = {
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.defpath]),
-            # The tests' own path is added, so that pods run the code that the tests import.
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(POD_SITE), os.getenv("PYTHONPATH")])),
             "TMPDIR": str(tmp),
             "HOME": str(tmp),
             "XDG_CACHE_HOME": str(shared),
         } | {key: value for key, value in os.environ.items() if key.startswith(INHERITED)}
+        environment |= self._plane.brake.env
         for path, folder in folders.items():
             for name, content in self._files_of(mounts[path]).items():
                 (folder / name).write_text(content)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 
+from support.brake import Brake
 from support.cluster import eventually
 from support.ports import free_port
 from support.programs import find_programs
@@ -31,6 +32,7 @@ class ControlPlane:
         self.url = f"https://127.0.0.1:{self.port}"
         self.ca = folder / "certs/apiserver.crt"
         self.kubeconfig = folder / "kubeconfig"
+        self.brake = Brake(folder / "brake")
         self._key = folder / "accounts.key"
         self._etcd = f"http://127.0.0.1:{free_port()}"
         self._processes = {}

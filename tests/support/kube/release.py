@@ -84,7 +84,7 @@ class Release:
         self.plane.kubectl("delete", "lease", "-n", NAMESPACE, "--all")
         self.plane.kubectl("delete", "pvc", "-n", NAMESPACE, "-l", "lorakeet.dev/pool")
         assert "Traceback" not in self.logs(), self.logs()
-        # Python reports a failure of pod_site/sitecustomize.py without a traceback, and goes on.
+        # Python reports a failure of startup/sitecustomize.py without a traceback, and goes on.
         assert "Error in sitecustomize" not in self.logs(), self.logs()
 
     def with_volume(self, name, folder):
@@ -163,7 +163,7 @@ class Release:
 
     def delete(self, name):
         namespace, name = name.split("/")
-        self.plane.kubectl("delete", "adapter", "-n", namespace, name, "--timeout=30s")
+        self.plane.kubectl("delete", "adapter", "-n", namespace, name, "--timeout=90s")
 
     def delete_adapters(self):
         for namespace in {body["metadata"]["namespace"] for body in self.objects()}:
@@ -215,8 +215,8 @@ class Release:
         return Reply(response)
 
     @contextlib.contextmanager
-    def long_reply(self, model, count, agent=None):
-        """Begin a stream, on `agent` if given, and yield its pod. The reply must end whole."""
+    def long_reply(self, model, count, agent=None, tenant=None):
+        """Yield the id of a stream, on `agent` if given. It outlasts the block, and ends whole."""
 
         def begin():
             events = client.completions.create(
@@ -232,8 +232,10 @@ class Release:
             events.close()
             return None
 
-        with self.client(tenant_of(model)) as client, eventually(begin) as events:
-            yield self.pod(events.response.headers["x-lorakeet-agent"])
+        with self.client(tenant or tenant_of(model)) as client:
+            with self.plane.brake.applied():
+                events = eventually(begin)
+                yield events.response.headers["x-request-id"]
             assert list(events)[-1].usage.completion_tokens == count
 
     def agents(self):

@@ -58,6 +58,7 @@ def test_requests_at_once_count_those_on_other_routers():
 
 def test_a_usage_log_that_is_not_read_holds_up_nothing_and_tears_no_line(monkeypatch):
     monkeypatch.setattr(logs, "MAX_UNWRITTEN_BYTES", 200_000)
+    monkeypatch.setattr(logs, "CLOSE_SECONDS", 60)
     reading, writing = os.pipe()
     log = logs.UsageLog(writing)
     lines = []

@@ -1,10 +1,12 @@
-"""Runs first in each Python pod, to do what a container's mounts or a GPU would.
+"""Runs first in each Python pod, and in a cluster that has a brake.
 
+It does what a container's mounts or a GPU would, and lets tests pass on a slow machine.
 `patch` fails on a name that has gone, where an assignment would silently change nothing.
 """
 
 import os
 import sys
+import time
 from unittest.mock import patch
 
 if folder := os.environ.get("SERVICE_ACCOUNT_FOLDER"):
@@ -19,6 +21,20 @@ if "--require-gpu" in sys.orig_argv:
 
 if "agent" in sys.orig_argv:
     patch("lorakeet_node_agent.sources.base.SETTLE_SECONDS", 1.0).start()
+
+if {"agent", "lorakeet_node_agent"} & set(sys.orig_argv):
+    from lorakeet_node_agent.engines.step_timer import StepTimer
+
+    def record_and_brake(*arguments, record=StepTimer.record):
+        record(*arguments)
+        if os.access(os.environ["BRAKE_FILE"], os.F_OK):
+            time.sleep(0.1)
+
+    # The engine's thread calls this after each step, and importing it does not import torch.
+    patch.object(StepTimer, "record", record_and_brake).start()
+
+if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT"):
+    patch("lorakeet_core.telemetry.tracing.LAST_EXPORT_SECONDS", 30).start()
 
 if os.environ.get("STAND_IN_ENGINE"):
     import stand_in_engine
