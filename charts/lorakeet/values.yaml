@@ -59,7 +59,8 @@ agent:
   # claim of each agent's own, which in a DaemonSet lasts only as long as the pod.
   volumes: {}
   resources:  # An agent runs as many threads as its CPU limit, or else its request.
-    requests: {cpu: "1", memory: 4Gi}
+    # On both engines, its memory holds kv.ram.size and adapters.ramSize.
+    requests: {cpu: "1", memory: 6Gi}
   env: []  # Such as HF_TOKEN. A vLLM container gets them too.
   nodeSelector: {}
   tolerations: []
@@ -76,7 +77,7 @@ agent:
       tag: v0.32.0
       digest: ""
       pullPolicy: IfNotPresent
-    resources:  # Its memory must also hold kv.ram.size, if kv.ram is on.
+    resources:
       requests: {cpu: "2", memory: 8Gi}
     env: []  # For vLLM alone. One replaces its namesake in `env` above.
 

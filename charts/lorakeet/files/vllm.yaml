@@ -17,6 +17,7 @@ arguments:
 - --structured-outputs-config={"backend":"guidance"}
 - --kv-events-config={"enable_kv_cache_events":true,"endpoint":"ipc://${sockets}/events","replay_endpoint":"ipc://${sockets}/replay"}
 - --kv-cache-memory-bytes=${device_bytes}
+- --kv-transfer-config={"kv_connector":"LorakeetConnector","kv_connector_module_path":"lorakeet_connector.connector","kv_role":"kv_both","kv_load_failure_policy":"recompute","kv_connector_extra_config":{"sockets":"${kv_sockets}"}}
 cpuDeviceBytes: 2147483648
 defaults:
   dtype: auto

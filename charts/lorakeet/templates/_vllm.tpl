@@ -49,7 +49,13 @@
 {{- add (mul (substr 0 $point $digits | atoi) $unit) $carry -}}
 {{- end }}
 
-{{/* (facts, a pool's values, whether it has no GPU): the model, then the facts' arguments, filled in. */}}
+{{/* (a pool's settings): not empty if its vLLM gets the KV connector. */}}
+{{- define "lorakeet.hasTiers" -}}
+{{- $kv := .kv | default dict -}}
+{{- if or (ne (toString ($kv.ram).enabled) "false") ($kv.fast).path ($kv.cold).path }}yes{{ end -}}
+{{- end }}
+
+{{/* (facts, a pool's settings, whether it has no GPU): the model, then the facts' arguments, filled in. */}}
 {{- define "lorakeet.vllmArguments" -}}
 {{- $facts := index . 0 -}}
 {{- $pool := mergeOverwrite (deepCopy $facts.defaults) (deepCopy (index . 1)) -}}
@@ -57,6 +63,7 @@
 {{- $rank := 0 -}}
 {{- range reverse $facts.loraRanks }}{{ if ge (int .) (int $pool.maxRank) }}{{ $rank = int . }}{{ end }}{{ end -}}
 {{- $device := include "lorakeet.bytes" ($pool.kv.device.size | default 0) | atoi -}}
+{{- $sockets := "/run/lorakeet/sockets" -}}
 {{- /* These are the values of server_arguments in Python. A test compares the two. */ -}}
 {{- $values := dict
   "port" 8200
@@ -66,7 +73,8 @@
   "max_num_seqs" (add $pool.maxSeqs $pool.slots)
   "slots" (int $pool.slots)
   "rank" $rank
-  "sockets" "/run/lorakeet/sockets"
+  "sockets" $sockets
+  "kv_sockets" (and (include "lorakeet.hasTiers" $pool) $sockets)
   "device_bytes" ($device | default ($onCpu | ternary (int $facts.cpuDeviceBytes) 0))
 -}}
 {{- $arguments := concat (list $pool.model) $pool.vllm.extraArgs -}}
@@ -124,6 +132,7 @@ second is vLLM, which as a sidecar stops only after the agent has drained.
 {{- $root := index . 0 -}}
 {{- $own := index . 2 -}}
 {{- $facts := $root.Files.Get "files/vllm.yaml" | fromYaml -}}
+{{- $settings := include "lorakeet.poolSettings" . | fromYaml -}}
 - name: connector
   {{- include "lorakeet.container" (list $root $own.image $own.resources) | nindent 2 }}
   command: [lorakeet, connector, /run/lorakeet]
@@ -140,7 +149,7 @@ second is vLLM, which as a sidecar stops only after the agent has drained.
     - rm -f /run/lorakeet/hung; export PYTHONPATH="/run/lorakeet${PYTHONPATH:+:$PYTHONPATH}"; exec vllm serve "$@"
     - sh
   args:
-    {{- include "lorakeet.vllmArguments" (list $facts (index . 1) (include "lorakeet.asksForGpu" $own.vllm | empty)) | nindent 4 }}
+    {{- include "lorakeet.vllmArguments" (list $facts $settings (include "lorakeet.asksForGpu" $own.vllm | empty)) | nindent 4 }}
   env:
     {{- include "lorakeet.vllmEnv" (list $facts $own) | nindent 4 }}
   startupProbe:
@@ -174,6 +183,27 @@ second is vLLM, which as a sidecar stops only after the agent has drained.
   {{- if ne (toJson $value) (toJson $default) -}}
     {{- fail (printf "%s.%s is refused: %s" (index $ 0) $key (index $ 3)) -}}
   {{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* (where, facts, a pool's values, agent values): fails at what its tiers cannot run with. */}}
+{{- define "lorakeet.checkTiers" -}}
+{{- $at := index . 0 -}}
+{{- $pool := index . 2 -}}
+{{- $own := index . 3 -}}
+{{- $flags := ($pool.vllm).extraArgs | default list | join " " | replace "_" "-" -}}
+{{- range include "lorakeet.vllmEnv" (list (index . 1) $own) | fromYamlArray -}}
+  {{- if and (eq (toString .name) "PYTORCH_CUDA_ALLOC_CONF") (contains "expandable_segments:True" (toString .value)) -}}
+    {{- if not (regexMatch "--enable-(cumem|sleep)" $flags) -}}
+      {{- fail (printf "%s: vLLM takes no KV connector with expandable_segments:True: drop that from PYTORCH_CUDA_ALLOC_CONF, or add --enable-cumem-allocator to vllm.extraArgs" $at) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- $ram := ($pool.kv).ram | default dict -}}
+{{- $limit := include "lorakeet.bytes" ((($own.resources).limits).memory | default 0) | atoi -}}
+{{- $size := include "lorakeet.bytes" ($ram.size | default 0) | atoi -}}
+{{- if and $limit (ge $size $limit) (ne (toString $ram.enabled) "false") -}}
+  {{- fail (printf "%s.kv.ram.size does not fit resources.limits.memory: the RAM tier is the agent's memory, and not vLLM's" $at) -}}
 {{- end -}}
 {{- end }}
 
@@ -219,6 +249,9 @@ second is vLLM, which as a sidecar stops only after the agent has drained.
   {{- $own := include "lorakeet.agentValues" (list $root $pool) | fromYaml -}}
   {{- if and (eq (toString $pool.dtype) "float32") (include "lorakeet.asksForGpu" $own.vllm) -}}
     {{- fail (printf "%s.%s" $at $facts.noFloat32) -}}
+  {{- end -}}
+  {{- if include "lorakeet.hasTiers" (include "lorakeet.poolSettings" (list $root $pool) | fromYaml) -}}
+    {{- include "lorakeet.checkTiers" (list $at $facts $pool $own) -}}
   {{- end -}}
   {{- $split := int $vllm.tensorParallelSize -}}
   {{- if and (gt $gpus 1) (lt $gpus $split) -}}

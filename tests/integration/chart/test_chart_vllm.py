@@ -16,11 +16,17 @@ from pydantic import ValidationError
 
 from lorakeet_core.config.settings import PoolSettings, Settings
 from lorakeet_core.validation import explain
-from lorakeet_node_agent.engines.vllm.arguments import ENVIRONMENT, server_arguments
+from lorakeet_node_agent.engines.vllm.arguments import (
+    ENVIRONMENT,
+    connector_argument,
+    server_arguments,
+)
 from support.kube.release import CHART, yaml_blocks
 from support.vllm.sidecar import Sidecar
 
 GPU = "nvidia.com/gpu"
+NO_RAM = {"ram": {"enabled": False, "size": "8Gi"}}
+SEGMENTS = [{"name": "PYTORCH_CUDA_ALLOC_CONF", "value": "a:1,expandable_segments:True"}]
 TEXTS = ["--x=$(POD_IP)", "$$(HOME) $", '{"a": "<b> # c"}', "two\nlines\n", "", "no", "1e3", "é🦜"]
 SIZES = ["1.5Gi", "10G", 4 * 10**9, 1536.9, "0.1Gi", "010Mi", ".5k", "7.", "1.25e+3Ki", "2E3"]
 SIZES += ["0.99999999999999999999Gi", "6.9Ei", "1E"]
@@ -29,6 +35,8 @@ POOLS = {
     "cpu": {"gpus": 0, "maxRank": 1, "kv": {"device": {"size": 0}, "ram": {"enabled": True}}},
     "half": {"gpus": 0, "dtype": "float16", "vllm": {"tensorParallelSize": 2}},
     "mig": {"gpus": 0, "vllm": {"resources": {"limits": {"nvidia.com/mig-3g.40gb": 1}}}},
+    "disk": {"kv": NO_RAM, "resources": {"limits": {"memory": "4Gi"}}},
+    "cumem": {"env": SEGMENTS, "vllm": {"extraArgs": ["--enable_cumem_allocator"]}},
     "split": {
         "slots": 3,
         "maxRank": 257,
@@ -141,6 +149,14 @@ def test_vllm_gets_the_arguments_that_python_would_give_it(objects):
         _, vllm, agent = pod_of(objects, name)
         assert [expanded(each) for each in vllm["args"]] == [pool.model, *wanted], name
         assert "--vllm-url=http://127.0.0.1:8200" in agent["args"]
+
+
+def test_a_pool_with_no_lower_tier_gets_no_connector_and_any_allocator(render, objects):
+    pool = {"engine": "vllm", "kv": NO_RAM, "env": SEGMENTS}
+    _, without, _ = pod_of(parse(render({"pools": {"default": pool}})), "default")
+    _, with_a_disk, _ = pod_of(objects, "disk")
+    added = set(with_a_disk["args"][1:]) - set(without["args"])
+    assert added == {connector_argument("/run/lorakeet/sockets")}
 
 
 def test_vllm_gets_the_pools_variables_and_no_token(objects):
@@ -330,6 +346,8 @@ def test_helm_refuses_what_the_services_would_and_in_their_words(render, pool):
         ({"kv": {"device": {"size": "8Ei"}}}, "8Ei is too large"),
         ({"dtype": "float32"}, "pools.default.dtype float32 is refused: on a GPU"),
         (POOLS["mig"] | {"dtype": "float32"}, "dtype float32 is refused"),
+        ({"env": SEGMENTS}, "vLLM takes no KV connector with expandable_segments:True"),
+        (POOLS["disk"] | {"kv": {"ram": {"size": "4Gi"}}}, "the RAM tier is the agent's memory"),
         ({"engine": "torch", "gpus": 2}, "gpus: 2, but an agent on torch uses one"),
         ({"engine": "torch", "vllm": {"image": {"tag": "a"}}}, "vllm.image is refused: it needs"),
     ],

@@ -11,6 +11,7 @@ import pytest
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.errors import EngineHung, EngineLost, SetupError
 from lorakeet_node_agent.engines.vllm import launch, probe
+from lorakeet_node_agent.engines.vllm.arguments import connector_argument, server_arguments
 from lorakeet_node_agent.engines.vllm.engine import VllmEngine
 from lorakeet_node_agent.launch import Launch
 from lorakeet_node_agent.main import open_engine
@@ -84,7 +85,15 @@ async def test_vllm_gets_the_connector_and_no_variable_that_undoes_a_setting(sta
     assert not {"VLLM_CPU_KVCACHE_SPACE", "CUDA_VISIBLE_DEVICES"} & environment.keys()
     shared = Path(connector).parents[1]
     assert environment["PYTHONPATH"] == f"{shared}:{os.environ['PYTHONPATH']}"
-    assert not shared.exists()
+    assert connector_argument(shared / "sockets") in arguments and not shared.exists()
+
+
+@pytest.mark.parametrize("disk", [{}, {"enabled": False, "path": "/kv"}])
+def test_with_ram_off_vllm_gets_the_connector_only_for_a_disk_that_could_be_switched_on(disk):
+    kv = {"ram": {"enabled": False}, "cold": disk}
+    pool = PoolSettings.model_validate({"model": "a", "engine": "vllm", "kv": kv})
+    arguments = server_arguments(pool, 8000, Path("/sockets"), on_cpu=True)
+    assert ("--kv-transfer-config" in " ".join(arguments)) == bool(disk)
 
 
 async def test_vllm_says_whether_there_are_gpus_and_not_our_torch(start):

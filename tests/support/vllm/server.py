@@ -12,6 +12,7 @@ import httpx
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_node_agent.engines.vllm import reaper
 from lorakeet_node_agent.engines.vllm.arguments import ENVIRONMENT, server_arguments
+from lorakeet_node_agent.engines.vllm.connector_folder import install_connector
 from lorakeet_node_agent.engines.vllm.launch import SERVER_MODULE
 from support.cluster import eventually
 from support.ports import free_port
@@ -28,8 +29,8 @@ def real_vllm(model, settings, *more, without=(), port=None, env=ONE_THREAD | QU
     """Yields its URL. `without` has the starts of the arguments and variables to leave out."""
     pool = PoolSettings.model_validate({"model": str(model), "engine": "vllm"} | settings)
     port = port or free_port()
-    with tempfile.TemporaryDirectory() as sockets, tempfile.TemporaryFile("a+") as log:
-        usual = server_arguments(pool, port, Path(sockets), on_cpu=True)
+    with tempfile.TemporaryDirectory() as shared, tempfile.TemporaryFile("a+") as log:
+        usual = server_arguments(pool, port, install_connector(Path(shared)), on_cpu=True)
         arguments = [each for each in usual if not each.startswith(without)]
         variables = {name: v for name, v in ENVIRONMENT.items() if not name.startswith(without)}
         command = [PYTHON, "-m", SERVER_MODULE, f"--model={model}", *arguments, *more]
@@ -38,7 +39,7 @@ def real_vllm(model, settings, *more, without=(), port=None, env=ONE_THREAD | QU
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            env=os.environ | variables | env,
+            env=os.environ | variables | {"PYTHONPATH": shared} | env,
         ) as process:
             url = f"http://127.0.0.1:{port}"
             eventually(lambda: process.poll() is not None or _is_healthy(url), 600)

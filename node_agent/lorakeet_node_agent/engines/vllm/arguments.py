@@ -46,11 +46,14 @@ ARGUMENTS = [
     '--kv-events-config={"enable_kv_cache_events":true,'
     '"endpoint":"ipc://${sockets}/events","replay_endpoint":"ipc://${sockets}/replay"}',
     "--kv-cache-memory-bytes=${device_bytes}",
+    _CONNECTOR,
 ]
 
 
 def server_arguments(pool: PoolSettings, port: int, sockets: Path, *, on_cpu: bool) -> list[str]:
     """Return all of the server's arguments but the model."""
+    # A disk that is off may be switched on live, if it has a path.
+    has_tiers = pool.kv.ram.enabled or pool.kv.fast.path or pool.kv.cold.path
     values = {
         "port": port,
         "dtype": pool.dtype.replace("auto", "float32") if on_cpu else pool.dtype,
@@ -62,6 +65,7 @@ def server_arguments(pool: PoolSettings, port: int, sockets: Path, *, on_cpu: bo
         "rank": min(rank for rank in LORA_RANKS if rank >= pool.max_rank),
         "sockets": _inside_json(sockets),
         "device_bytes": pool.kv.device.size or (DEFAULT_DEVICE_BYTES if on_cpu else 0),
+        "kv_sockets": _inside_json(sockets) if has_tiers else 0,
     }
     wanted = (t for t in map(Template, ARGUMENTS) if all(values[v] for v in t.get_identifiers()))
     return [*pool.vllm.extra_args, *(template.substitute(values) for template in wanted)]
