@@ -7,9 +7,9 @@ prompts. All processes share the cores, and Lorakeet is suspended in the direct 
 - 8 adapters: 8 at once, with 128 tokens in and 16 out, for 15 rounds.
 - 16 adapters: 16 at once, with 32 tokens in and 16 out, for 9 rounds.
 
-In the last, every second request needs a load, from files on both sides. Called directly, vLLM
-loads within a step. So that pins hold, the agent writes the files and asks for each load itself,
-and its calls wait for the end of a step.
+In the last, every second request needs a load. vLLM has been told of each adapter before, on both
+sides, and reads its files within a step. Called directly, it has the next request in its own queue,
+while the agent sends one only once a slot is free. No adapter is pinned, since vLLM cannot pin.
 """
 
 import argparse

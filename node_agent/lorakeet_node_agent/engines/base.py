@@ -135,6 +135,9 @@ class Engine(Protocol):
     def unload_adapter(self, slot: int) -> None:
         """Free what memory an unused slot can give back. A load may follow at once."""
 
+    def pin_slots(self, slots: frozenset[int]) -> None:
+        """Name the slots whose adapters must stay on the device. Some may have yet to be loaded."""
+
     def can_resume(self, sampling: SamplingParams) -> bool:
         """Return whether a paused reply, resubmitted as a prompt, goes on with the same tokens."""
 

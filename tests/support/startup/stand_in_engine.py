@@ -39,3 +39,6 @@ class NativeEngine:
 
     def unload_adapter(self, slot):
         pass
+
+    def pin_slots(self, slots):
+        pass

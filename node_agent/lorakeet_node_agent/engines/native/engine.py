@@ -139,6 +139,9 @@ class NativeEngine:
         with suppress(RuntimeError):  # The engine has stopped.
             self._copier.submit(unload)
 
+    def pin_slots(self, slots: frozenset[int]) -> None:
+        """Do nothing, since this engine never empties a slot by itself."""
+
     def can_resume(self, sampling: SamplingParams) -> bool:
         return True
 

@@ -128,7 +128,7 @@ class VllmEngine:
         self._on_crash = on_crash
         if self._tiers:
             self._tiers.start(self._take_tiers, self._lose)
-        for watch in (self._watch_health(), self._watch_events()):
+        for watch in (self._watch_health(), self._watch_events(), self._slots.maintain()):
             self._watchers.append(asyncio.create_task(self._until_lost(watch)))
         self._report_soon()
 
@@ -173,7 +173,10 @@ class VllmEngine:
             self._stalled_checks = 0
 
     def unload_adapter(self, slot: int) -> None:
-        """Do nothing, since vLLM's slots have a fixed size and are emptied only by a load."""
+        self._slots.unload(slot)
+
+    def pin_slots(self, slots: frozenset[int]) -> None:
+        self._slots.pin(slots)
 
     def can_resume(self, sampling: SamplingParams) -> bool:
         return can_resume(sampling)

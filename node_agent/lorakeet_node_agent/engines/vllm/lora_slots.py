@@ -1,21 +1,28 @@
-"""Makes vLLM's adapter slots hold just what ours do.
+"""Keeps pinned adapters in vLLM's slots, and swaps the others with as few calls as it can.
 
 vLLM has no route to pin or to evict. A load pushes out the adapter that ran longest ago, and an
-unload only forgets a name. So before each load, the one that is to go is made the oldest: every
-other that is not known to have run since then runs for one token. Each such call waits
-for a step of vLLM's, so loads that are asked for together are made together.
+unload only forgets a name. So before an adapter takes a victim's place, every pin that is not
+proven to have run since the victim did runs for one token. Only the residents have then run since
+the pin, and they fit in the slots, so it is never the oldest.
+
+For the other adapters a good guess is enough, since vLLM reads one that it has pushed out again
+within the step that needs it. That is also the quickest way to load, as a call waits for the end
+of a step. So a victim keeps its name and files for a while, and needs no call if it comes back.
 """
 
 import asyncio
 import itertools
+import logging
 import shutil
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Hashable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorakeet_core.errors import AdapterRefused
+from lorakeet_core.errors import AdapterRefused, Unreachable
+from lorakeet_core.protocol.digests import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.vllm.adapters import PlainLora
 from lorakeet_node_agent.engines.vllm.client import (
@@ -27,6 +34,13 @@ from lorakeet_node_agent.engines.vllm.client import (
 
 # vLLM gets this long to notice a closed connection, so that the abort precedes our next call.
 ABORT_SECONDS = 0.25
+# Victims' files are kept up to this size in all, and for this long.
+EVICTED_BYTES = 1024**3
+EVICTED_SECONDS = 300.0
+_MAINTAIN_SECONDS = 30.0
+_NEVER = -1
+
+log = logging.getLogger(__name__)
 
 
 class BatchGate:
@@ -67,15 +81,26 @@ class BatchGate:
 
 @dataclass(eq=False)
 class _Resident:
-    """An adapter in one of vLLM's slots."""
+    """An adapter that vLLM may run, and so may have in a slot."""
 
     name: str | None
     """The name, or None for a load that failed and may have taken a slot all the same."""
+    nbytes: int
     ran_after: int
     idle_since: int
     """These two are ticks. vLLM last ran the adapter between them, unless it is in use."""
+    users: int = 0
+    has_served: bool = False
     may_linger: bool = False
     """Whether a request was aborted. vLLM does not say when it has dropped one."""
+
+
+@dataclass(frozen=True)
+class _Evicted:
+    """A victim whose name vLLM still knows, and whose files are still there."""
+
+    nbytes: int
+    expires: float
 
 
 @dataclass(eq=False)
@@ -107,26 +132,56 @@ class LoraSlots:
         self._residents: list[_Resident] = []
         self._slots: dict[int, _Resident] = {}
         """The adapter in each of our slots. Two adapters of one digest share one of vLLM's."""
+        self._pinned: frozenset[int] = frozenset()
+        self._evicted: dict[str, _Evicted] = {}
         self._tick = itertools.count().__next__
+        self._victims_idle_since = _NEVER
+        """No victim has run after this tick."""
         self._loads: list[_PendingLoad] = []
         self._loading = asyncio.Lock()
+        self._is_maintenance_due = asyncio.Event()
 
     async def load(self, slot: int, adapter: PlainLora) -> None:
-        self._slots.pop(slot, None)
+        self.unload(slot)
         load = _PendingLoad(slot, adapter)
         self._loads.append(load)
         try:
             async with self._loading:
                 if self._is_pending(load):
                     await self._run_loads()
+                if slot in self._pinned and not load.failure:
+                    await self._run_all(self._pins_at_risk())
         finally:
             self._loads.remove(load)
         if load.failure:
             raise load.failure
 
+    def unload(self, slot: int) -> None:
+        """Let the slot's adapter be the next victim."""
+        self._slots.pop(slot, None)
+
+    def pin(self, slots: frozenset[int]) -> None:
+        if slots - self._pinned:
+            self._is_maintenance_due.set()
+        self._pinned = slots
+
     def use(self, slot: int | None) -> AbstractAsyncContextManager[SlotUse]:
         """Return the context in which a request runs. A slot of None is the base model."""
         return self._use(None if slot is None else self._slots[slot])
+
+    async def maintain(self) -> None:
+        """Bring back any new pin that vLLM had pushed out, and erase victims' files in time."""
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_MAINTAIN_SECONDS):
+                    await self._is_maintenance_due.wait()
+            async with self._loading:
+                self._is_maintenance_due.clear()
+                try:
+                    await self._run_all(self._pins_at_risk())
+                    await self._trim_evicted(EVICTED_BYTES)
+                except (VllmError, Unreachable) as error:
+                    log.warning("vLLM's adapters cannot be put in order just now: %s", error)
 
     @asynccontextmanager
     async def _use(self, resident: _Resident | None) -> AsyncIterator[SlotUse]:
@@ -136,12 +191,16 @@ class LoraSlots:
         def note_token() -> None:
             if resident:
                 resident.ran_after = max(resident.ran_after, sent)
+                resident.has_served = True
 
         use = SlotUse((resident.name or "") if resident else self._base_model, note_token)
+        if resident:
+            resident.users += 1
         try:
             yield use
         finally:
             if resident:
+                resident.users -= 1
                 resident.idle_since = self._tick()
                 resident.may_linger |= not use.has_finished
             if use.has_finished:
@@ -153,23 +212,23 @@ class LoraSlots:
         return not load.failure and load.slot not in self._slots
 
     async def _run_loads(self) -> None:
-        written: dict[str, None] = {}
+        """Make the pending loads together, since each call waits for the end of a step."""
+        ready: dict[str, PlainLora] = {}
         # Replies that end in one step free their slots a moment apart, so this looks again.
         while load := next(
-            (x for x in self._remaining_loads() if x.adapter.name not in written), None
+            (x for x in self._remaining_loads() if x.adapter.name not in ready), None
         ):
-            name = load.adapter.name
             try:
-                await asyncio.to_thread(load.adapter.write, self._folder / name)
-                written[name] = None
+                await self._write(load.adapter)
+                ready[load.adapter.name] = load.adapter
             except Exception as error:
-                await self._fail(name, error)
+                await self._fail(load.adapter.name, error)
         try:
-            await self._make_room(len(self._residents) + len(written) - self._capacity)
+            await self._make_room(len(self._residents) + len(ready) - self._capacity)
         except Exception as error:
-            await asyncio.gather(*(self._fail(name, error) for name in written))
+            await asyncio.gather(*(self._fail(name, error) for name in ready))
         else:
-            await asyncio.gather(*map(self._add, written))
+            await asyncio.gather(*map(self._add, ready.values()))
 
     def _remaining_loads(self) -> list[_PendingLoad]:
         """Give slots to the loads of what vLLM already has, and return the loads that remain."""
@@ -179,11 +238,26 @@ class LoraSlots:
                 self._slots[load.slot] = resident
         return list(filter(self._is_pending, self._loads))
 
-    async def _add(self, name: str) -> None:
-        resident = _Resident(None, self._tick(), 0)
+    async def _write(self, adapter: PlainLora) -> None:
+        folder = self._folder / adapter.name
+        # A file that is missing within a step would end vLLM, so a victim's are looked for.
+        files = (folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS))
+        if adapter.name in self._evicted and all(map(Path.exists, files)):
+            return
+        try:
+            await asyncio.to_thread(adapter.write, folder)
+        except OSError:
+            await self._trim_evicted(0)
+            await asyncio.to_thread(adapter.write, folder)
+
+    async def _add(self, adapter: PlainLora) -> None:
+        name = adapter.name
+        resident = _Resident(None, adapter.nbytes, _NEVER, _NEVER)
         self._residents.append(resident)
         try:
-            await self._client.load(name, self._folder / name)
+            if not self._evicted.pop(name, None):
+                resident.ran_after = self._tick()
+                await self._client.load(name, self._folder / name)
             resident.name = name
             self._remaining_loads()
         except VllmError as refusal:
@@ -203,7 +277,6 @@ class LoraSlots:
         if count <= 0:
             return
         spare = (each for each in self._residents if each not in self._slots.values())
-        # One without a name cannot be run, so it has to be the first to go.
         victims = sorted(spare, key=lambda each: (bool(each.name), each.idle_since))[:count]
         if lingering := [victim for victim in victims if victim.may_linger]:
             # vLLM takes calls in order, so the aborts have gone before this one. Where the base
@@ -212,20 +285,42 @@ class LoraSlots:
             for victim in lingering:
                 victim.idle_since = self._tick()
                 victim.may_linger = False
-        # Several failed loads may have slots, and all of them must be older than the others.
-        since = max(r.idle_since for r in self._residents if r in victims or not r.name)
-        older = [r for r in self._residents if r not in victims and r.name and r.ran_after < since]
-        await asyncio.gather(*map(self._run, older))
+        since = max(victim.idle_since for victim in victims)
+        self._victims_idle_since = max(self._victims_idle_since, since)
+        # An adapter that is in use runs in nearly every step, so it is newer than the victims.
+        idle = (each for each in self._slots.values() if not each.users)
+        await self._run_all([*self._pins_at_risk(), *(r for r in idle if r.idle_since < since)])
         for victim in victims:
-            if name := victim.name:
-                try:
-                    await self._client.unload(name)
-                except VllmError as refusal:
-                    if refusal.status != 404:
-                        raise
-                victim.name = None
-                await _remove(self._folder / name)
-        self._residents = [each for each in self._residents if each not in victims]
+            self._residents.remove(victim)
+            if victim.name:
+                # One that was only tried must not take the room of those that are swapped.
+                expires = time.monotonic() + (EVICTED_SECONDS if victim.has_served else 0)
+                self._evicted[victim.name] = _Evicted(victim.nbytes, expires)
+        self._is_maintenance_due.set()
+
+    def _pins_at_risk(self) -> list[_Resident]:
+        """Return the pins that may be older than a victim, or may not be in vLLM's slots at all."""
+        pins = (resident for slot, resident in self._slots.items() if slot in self._pinned)
+        return [pin for pin in pins if pin.ran_after <= self._victims_idle_since]
+
+    async def _trim_evicted(self, room: int) -> None:
+        """Make vLLM forget the victims that have expired, and the oldest that exceed `room`."""
+        for name, evicted in reversed(list(self._evicted.items())):
+            if any(load.adapter.name == name for load in self._loads):
+                continue
+            if evicted.expires > time.monotonic() and evicted.nbytes <= room:
+                room -= evicted.nbytes
+                continue
+            try:
+                await self._client.unload(name)
+            except VllmError as refusal:
+                if refusal.status != 404:
+                    raise
+            del self._evicted[name]
+            await _remove(self._folder / name)
+
+    async def _run_all(self, residents: list[_Resident]) -> None:
+        await asyncio.gather(*map(self._run, dict.fromkeys(residents)))
 
     async def _run(self, resident: _Resident | None) -> None:
         async with self._use(resident) as use:
