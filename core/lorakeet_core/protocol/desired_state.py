@@ -84,7 +84,7 @@ class DesiredState:
     revisions: tuple[KnownRevision, ...] = ()
     pin: tuple[RevisionId, ...] = ()
     warm: tuple[RevisionId, ...] = ()
-    """The revisions to load once, unpinned, since each is about to take over a pin."""
+    """The revisions to load once, unpinned, before they take traffic."""
     resolve: tuple[ResolveRequest, ...] = ()
     peers: dict[str, str] = field(default_factory=dict)
     """The URL of each other agent, those of its own pool first."""
@@ -103,6 +103,8 @@ class DesiredState:
     """The digests of deleted Adapters that may come back. Their files stay while there is room."""
     fatal_files: FatalFiles = ()
     """The files that any agent of the pool has reported as fatal."""
+    trials: tuple[RevisionId, ...] = ()
+    """Those in `warm` that will take over no pin. Each gives its slot back once it has loaded."""
 
 
 @dataclass(frozen=True)

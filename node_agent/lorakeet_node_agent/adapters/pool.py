@@ -61,6 +61,7 @@ class AdapterPool:
         self._retired_at: dict[RevisionId, float] = {}
         self._failures: dict[RevisionId, Failure] = {}
         self._warmed: dict[RevisionId, None] = {}
+        self._trials: set[RevisionId] = set()
         self._leases: Counter[RevisionId | None] = Counter()
         self._admissions: dict[Ticket, asyncio.Future[int | Unavailable | None]] = {}
         self._next_pass: asyncio.TimerHandle | None = None
@@ -68,7 +69,9 @@ class AdapterPool:
     def desire(self, revisions: Iterable[KnownRevision], state: DesiredState) -> None:
         """Accept these revisions, retire the others, and take the pins from `state`."""
         # A canary or a former revision may have left its slot before it is warmed again.
-        self._warmed = {revision: None for revision in self._warmed if revision in state.warm}
+        warm = set(state.warm)
+        self._warmed = {revision: None for revision in self._warmed if revision in warm}
+        self._trials = set(state.trials)
         desired = {revision.id: revision for revision in revisions}
         now = time.monotonic()
         self._retired_at = {
@@ -87,7 +90,8 @@ class AdapterPool:
         """Tell admission which pins can be loaded now, and make a pass over the queue."""
         pins = list(filter(self._is_local, self._pins))
         slots = self.admission.slots
-        slots.set_policy(self._priorities, pins, filter(self._is_local, self._warmed))
+        future_pins = (revision for revision in self._warmed if revision not in self._trials)
+        slots.set_policy(self._priorities, pins, filter(self._is_local, future_pins))
         unpinnable = {pin for pin in pins if pin not in slots.pins}
         for pin in unpinnable - self.unpinnable:
             log.warning("%s is not pinned: pins' trained embeddings fill their memory", pin.name)
@@ -249,13 +253,15 @@ class AdapterPool:
             ticket.on_pause()
         for slot in moves.unloads:
             self.engine.unload_adapter(slot)
+        self.engine.pin_slots(self.admission.slots.protected_indices)
         if self.engine.info.has_extras_in_ram and (moves.loads or moves.unloads):
             self.loader.ram.reserve(self.admission.slots.extras_bytes)
         for load in moves.loads:
             spawn(self._load(load, self.known[load.revision]))
         if moves.unloads:
             self.on_change()
-        if self._next_pass is None and (self.admission.waiting or self.admission.is_contended):
+        is_waited_on = self.admission.waiting or self.admission.trials.pending
+        if self._next_pass is None and (is_waited_on or self.admission.is_contended):
             loop = asyncio.get_running_loop()
             self._next_pass = loop.call_later(_PASS_SECONDS, self._pass_again)
 
@@ -272,7 +278,7 @@ class AdapterPool:
         log.debug("loading %s into slot %d: %s", revision.id.name, load.slot, load.reason)
         origin = self._origin(revision.id)
         try:
-            adapter = await self.loader.get(revision, in_demand=True)
+            adapter = await self.loader.get(revision, in_demand=revision.id not in self._trials)
             started = time.monotonic()
             await self.engine.load_adapter(load.slot, adapter)
         except Exception as error:  # Whatever went wrong, the slot must not stay half taken.

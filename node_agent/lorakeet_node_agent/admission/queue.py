@@ -10,6 +10,7 @@ from lorakeet_node_agent.admission.fair_order import AGEING_SECONDS, TokenUsage,
 from lorakeet_node_agent.admission.slot_claims import SlotClaims
 from lorakeet_node_agent.admission.slot_table import ExtrasMemory, Moves, SlotTable
 from lorakeet_node_agent.admission.ticket import TIME_SLICE_SECONDS, Ticket
+from lorakeet_node_agent.admission.trials import TrialQueue
 from lorakeet_node_agent.stats import Wait
 
 # Later requests may keep every slot busy for this long, before one is drained for an earlier one.
@@ -32,6 +33,7 @@ class Admission:
         self.slots = SlotTable(slots, idle_after, extras or ExtrasMemory())
         self.waiting: list[Ticket] = []
         self.running: dict[Ticket, None] = {}
+        self.trials = TrialQueue()
         self.pauses = 0
         self.is_shared = False
         """Whether a second tenant has ever been seen, by a request or by an adapter."""
@@ -45,7 +47,7 @@ class Admission:
     @property
     def is_contended(self) -> bool:
         """Say whether more than one tenant has requests here."""
-        return len({ticket.owner for ticket in (*self.running, *self.waiting)}) > 1
+        return len({t.owner for t in (*self.running, *self.waiting) if not t.is_trial}) > 1
 
     def note_tenant(self, owner: str) -> None:
         if self._first_owner is None:
@@ -54,7 +56,10 @@ class Admission:
 
     def enqueue(self, ticket: Ticket) -> None:
         self.note_tenant(ticket.owner)
-        self.waiting.append(ticket)
+        if ticket.is_trial:
+            self.trials.pending[ticket] = None
+        else:
+            self.waiting.append(ticket)
 
     def requeue(self, ticket: Ticket, now: float) -> None:
         """Queue a paused request again, after `leave`."""
@@ -67,6 +72,7 @@ class Admission:
             del self.running[ticket]
         elif ticket in self.waiting:
             self.waiting.remove(ticket)
+        self.trials.pending.pop(ticket, None)
         if (slot := self.slots.find(ticket.revision)) and ticket in slot.users:
             slot.users.remove(ticket)
             slot.last_used = now
@@ -83,6 +89,7 @@ class Admission:
         """Make one pass over the queue: serve pins first, then requests in their fair order."""
         moves = Moves()
         self.slots.unload_retired(self.waiting, moves)
+        self._advance_trials(now, moves)
         for ticket in self.running:
             self._charge_output(ticket)
         batch = BatchCapacity(
@@ -107,6 +114,24 @@ class Admission:
         counts = Counter(ticket.owner for ticket in self.waiting)
         self.backlogged = {owner for owner, count in counts.items() if count >= _BACKLOG}
         return moves
+
+    def _advance_trials(self, now: float, moves: Moves) -> None:
+        """End each trial whose adapter has loaded or failed, and queue the next in its place."""
+        trials = self.trials
+        if self.running or any(not ticket.is_trial for ticket in self.waiting):
+            trials.note_requests(now)
+        while True:
+            if ticket := trials.start_next(now):
+                self.waiting.append(ticket)
+            if (ticket := trials.current) is None:
+                return
+            if ticket in self.waiting:
+                if (slot := self.slots.find(ticket.revision)) is None or slot.loading:
+                    return
+                self.waiting.remove(ticket)
+                moves.admitted.append((ticket, None))
+                self.slots.unload_tried(slot, self.waiting, moves)
+            trials.end_current(now)
 
     def _claim_ahead(self, claims: SlotClaims, now: float) -> None:
         """Claim some slots first, since the fair order alone could load them back and forth."""
@@ -144,6 +169,10 @@ class Admission:
         """Admit the request if it can run, and return what it waits for next."""
         is_overdue = now - ticket.waiting_since >= DRAIN_AFTER_SECONDS
         wait = claims.take(ticket, is_overdue=is_overdue)
+        if ticket.is_trial:
+            if wait == "adapter_load":
+                self.trials.note_loading(now)
+            return wait or "queue"
         may_preempt = wait == "slot_wait" and batch.is_contended and claims.may_make_room(ticket)
         if wait and not may_preempt:
             # With no place in the batch, it would be waiting even if its adapter were ready.

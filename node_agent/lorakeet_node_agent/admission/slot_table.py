@@ -104,6 +104,10 @@ class SlotTable:
         return [slot for slot in self._slots if slot.revision not in self.protected]
 
     @property
+    def protected_indices(self) -> frozenset[int]:
+        return frozenset(slot.index for slot in map(self.find, self.protected) if slot)
+
+    @property
     def extras_bytes(self) -> int:
         return sum(slot.extras_bytes for slot in self._slots)
 
@@ -156,6 +160,12 @@ class SlotTable:
             is_retired = revision not in self.priorities and self._is_spare(slot)
             if is_retired and all(ticket.revision != revision for ticket in waiting):
                 moves.unloads[slot.index] = self.empty(slot)
+
+    def unload_tried(self, slot: Slot, waiting: Iterable[Ticket], moves: Moves) -> None:
+        """Empty a slot that only a trial has used, so that the next load evicts nothing."""
+        is_wanted = any(ticket.revision == slot.revision for ticket in waiting)
+        if slot.is_unused and self._is_spare(slot) and not is_wanted:
+            moves.unloads[slot.index] = self.empty(slot)
 
     def empty(self, slot: Slot) -> RevisionId:
         revision = slot.revision

@@ -33,6 +33,8 @@ class Ticket:
     is_resumable: bool = True
     """Whether its engine can resume half a reply, and go on with the same tokens."""
     on_pause: Callable[[], None] = lambda: None
+    is_trial: bool = False
+    """Whether it only has its adapter loaded. It then pauses nobody, and is granted no slot."""
 
     is_charged: bool = False
     """Whether it has ever been admitted, which charges its expected tokens to its tenant."""

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -41,6 +42,8 @@ RETRY_SECONDS = 60.0
 FORGET_FAILURES_TICKS = 300
 # Going through every revision takes the model's time, so it is rare unless something has changed.
 SWEEP_TICKS = 30
+# Admission paces trials. It gets only a few of each namespace, so none waits behind another's all.
+QUEUED_TRIALS = 16
 
 log = logging.getLogger(__name__)
 
@@ -65,10 +68,12 @@ class Reconciler:
         self._held: list[RevisionId] = []
         self._storing = TaskSet(self._store)
         self._warming = TaskSet(self._warm)
+        self._trying = TaskSet(self._try)
         self._saving = asyncio.Lock()
         # Background work is narrow, so that it leaves the disk and the cores to requests.
         self.pacer = Pacer()
         self._store_throttle = Throttle(1, self.pacer)
+        self._trial_throttle = Throttle(QUEUED_TRIALS)
         self.resolver = Resolver(
             self.pool, self.access, self.tokenizers, self.pacer, self.on_change
         )
@@ -172,7 +177,7 @@ class Reconciler:
             self._store_what_is_missing()
 
     def close(self) -> None:
-        for tasks in (self._storing, self._warming):
+        for tasks in (self._storing, self._warming, self._trying):
             tasks.set_keys(())
         self.resolver.follow(())
         self.prefetcher.follow(())
@@ -202,7 +207,9 @@ class Reconciler:
         self._held = [r for r in (*desired.pin, *held) if r in self.pool.known]
         self.resolver.follow(desired.resolve)
         self.prefetcher.follow(desired.revisions)
-        self._warming.set_keys(desired.warm)
+        trials = set(desired.trials)
+        self._warming.set_keys(revision for revision in desired.warm if revision not in trials)
+        self._trying.set_keys(desired.trials)
         self._store_what_is_missing()
         self.on_change()
 
@@ -245,10 +252,28 @@ class Reconciler:
             await self.access.pause(location, access_state, pause)
 
     async def _warm(self, revision: RevisionId) -> None:
-        while True:
-            with suppress(Unavailable, WaitedTooLong):
-                no_tokens = RequestProgress(0, SamplingParams(max_tokens=0))
-                ticket = Ticket(revision, time.monotonic(), no_tokens)
-                async with self.pool.lease(ticket, DEFAULT_MAX_WAIT_SECONDS):
-                    return self.pool.note_warmed(revision)
+        while not await self._load_once(revision, is_trial=False):  # noqa: ASYNC110
             await asyncio.sleep(5 * TICK_SECONDS)
+
+    async def _try(self, revision: RevisionId) -> None:
+        """Have the engine load a revision, once `_store` has brought its files at its own pace.
+
+        No token is run. Every adapter runs on the same kernels and buffers, so one would show
+        nothing more, and an error within a step would end vLLM and every reply in it.
+        """
+        while True:
+            if self.pool.is_stored(revision):
+                async with self._trial_throttle.take(revision.name):
+                    if await self._load_once(revision, is_trial=True):
+                        return
+            await asyncio.sleep(TICK_SECONDS)
+
+    async def _load_once(self, revision: RevisionId, *, is_trial: bool) -> bool:
+        no_tokens = RequestProgress(0, SamplingParams(max_tokens=0))
+        ticket = Ticket(revision, time.monotonic(), no_tokens, is_trial=is_trial)
+        max_wait = math.inf if is_trial else DEFAULT_MAX_WAIT_SECONDS
+        with suppress(Unavailable, WaitedTooLong):
+            async with self.pool.lease(ticket, max_wait):
+                self.pool.note_warmed(revision)
+                return True
+        return False

@@ -20,7 +20,7 @@ from lorakeet_operator.planner.claims import rank_of
 from lorakeet_operator.planner.model import Agents, Record, Revision, Rollout, Snapshot, Track
 from lorakeet_operator.planner.placement import handover_pins
 from lorakeet_operator.planner.policy import NamespacePolicy
-from lorakeet_operator.planner.rollout import agents_to_warm
+from lorakeet_operator.planner.rollout import agents_to_warm, pins_to_take_over
 
 _AWAITED = ("SourceNotFound", "SourceChanging")
 
@@ -84,6 +84,7 @@ class DesiredStateBuilder:
         self._pin: dict[str, list[RevisionId]] = defaultdict(list)
         self._handovers: dict[str, list[RevisionId]] = defaultdict(list)
         self._warm: dict[str, list[RevisionId]] = defaultdict(list)
+        self._trials: dict[str, list[RevisionId]] = defaultdict(list)
         self._resolve: dict[str, list[ResolveRequest]] = defaultdict(list)
         # These former holders have files or pins that no other agent has taken over yet.
         self._needed: set[str] = set()
@@ -117,6 +118,7 @@ class DesiredStateBuilder:
                 lingering=lingering,
                 shelved=deleted_digests,
                 fatal_files=tuple(sorted(fatal_files)),
+                trials=tuple(self._trials[address.name]),
             )
             for address in everyone
             if address.pool == self.pool
@@ -162,6 +164,8 @@ class DesiredStateBuilder:
             elif revision is record.candidate or revision is record.canary.candidate:
                 for agent in agents_to_warm(name, record, revision, self.agents, self._engine):
                     self._warm[agent].append(key)
+                    if agent not in pins_to_take_over(record, revision):
+                        self._trials[agent].append(key)
 
     def _request_reads(self, name: str, record: Record) -> None:
         sources = record.spec.sources if record.spec else ()

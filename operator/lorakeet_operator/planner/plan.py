@@ -201,6 +201,9 @@ class _Pass:
             # The fault is the adapter's, not the agents'. It takes no slot from one that works.
             pinned = False
             failed = {}
+        elif not pinned and revisions[0] is not record.serving:
+            # Otherwise files that vLLM refuses would move on, until every agent had tried them.
+            failed = {a: f for a, f in failed.items() if f.code != "EngineRefused"}
         if (canary := record.canary.serving) and self._has_copy(pool, canary.id(name)):
             failed = self._failures.get((pool, name, canary.digest), {}) | failed
         return Claim(

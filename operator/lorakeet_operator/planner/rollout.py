@@ -184,7 +184,12 @@ def _choose_resolver(name: str, rollout: Rollout, agents: Agents, holders: Conta
     able = [agent for agent, state in agents.items() if state.copies.get(digest)] or list(agents)
     # On any other agent the first copy would be a spare one, which may go before it is passed on.
     choice = [agent for agent in able if agent in holders] or able
-    return choice[zlib.crc32(name.encode()) % len(choice)]
+    return _spread(name, choice)
+
+
+def _spread(name: str, agents: list[str]) -> str:
+    """Choose the same agent for an adapter in every pass, and other agents for other adapters."""
+    return agents[zlib.crc32(name.encode()) % len(agents)]
 
 
 def _apply_resolution(rollout: Rollout, found: Resolution) -> Rollout:
@@ -216,14 +221,23 @@ def agents_to_warm(
     name: str, record: Record, candidate: Revision, agents: Agents, engine: str
 ) -> tuple[str, ...]:
     """Return the agents that load a candidate into a slot before it takes traffic."""
-    placement = record.placement(candidate)
-    pins = placement.pins if candidate is record.candidate else ()
-    if engine != "vllm" or not record.serving:
+    pins = pins_to_take_over(record, candidate)
+    if engine != "vllm":
         return pins
     # vLLM judges an adapter only when it loads it, so one agent must try before a switch.
-    holdings = {agent: agents[agent].holding(candidate.id(name)) for agent in placement.holders}
+    holders = record.placement(candidate).holders
+    holdings = {agent: agents[agent].holding(candidate.id(name)) for agent in holders}
     able = [agent for agent, held in holdings.items() if not held.failure or engine_refusal([held])]
-    return pins if any(agent in able for agent in pins) else (*pins, *able[:1])
+    if not able or any(agent in able for agent in pins):
+        return pins
+    tried = [a for a in able if holdings[a].warmed or holdings[a].failure]
+    # A resolver has the files already, so it can try them while the others are copying.
+    resolvers = [rollout.resolver for rollout in record.rollouts if rollout.revision is candidate]
+    return *pins, _spread(name, tried or [agent for agent in able if agent in resolvers] or able)
+
+
+def pins_to_take_over(record: Record, candidate: Revision) -> tuple[str, ...]:
+    return record.placement(candidate).pins if candidate is record.candidate else ()
 
 
 def is_placed(

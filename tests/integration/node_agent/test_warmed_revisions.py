@@ -1,4 +1,6 @@
-"""A pinned adapter's next revision keeps a slot between its load and the switch."""
+"""A pinned adapter's next revision keeps a slot between its load and the switch. No other does."""
+
+from dataclasses import replace
 
 import pytest
 
@@ -27,3 +29,14 @@ async def test_it_gives_up_its_slot_if_the_rollout_is_called_off(start, known):
         for other in others:
             await one.generate(other)
         await until(lambda: set(one.state.resident) == {old.id, *(other.id for other in others)})
+
+
+async def test_trials_leave_the_pin_and_no_slot_taken(start, known):
+    pin, *others = known.values()
+    trials = tuple(other.id for other in others)
+    holders = [replace(each, holders=("one",)) for each in known.values()]
+    async with start(slots=2, maxPinned=1) as one:
+        await one.desire(*holders, pin=(pin.id,), warm=trials, trials=trials)
+        await until(lambda: all(one.state.holding(each).warmed for each in trials))
+        await until(lambda: one.state.holding(pin.id).pinned)
+        assert set(one.state.resident) == {pin.id}

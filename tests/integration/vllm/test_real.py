@@ -10,6 +10,7 @@ import httpx
 import psutil
 import pytest
 
+from lorakeet_core.protocol.digests import revision_digest
 from support.cluster import Cluster, adapter_yaml, eventually, failure, has_ended, key_yaml
 from support.ports import free_port
 from support.reference import Reference
@@ -116,13 +117,14 @@ def test_a_pin_survives_50_adapters_and_a_restart_of_vllm(model, adapters, refer
         settings = flags("engine=vllm", f"vllm.url={url}", "slots=4")
         with Cluster(file, "--model", model, "--state-dir", state, *settings) as cluster:
             # If vLLM pushes the pin out, it reads these files again, and the reply shows it.
-            (copy,) = (state / "agents/default-0/vllm").iterdir()
+            name = "lorakeet-" + revision_digest(adapters["a"]).replace(":", "-")
+            copy = state / "agents/default-0/vllm" / name
             shutil.copy(adapters["b"] / "adapter_model.safetensors", copy)
             with ThreadPoolExecutor(6) as threads:
                 texts = list(threads.map(lambda n: cluster.complete(n, prompt).text, others))
             assert texts == [Reference(model, path).text(prompt, 8) for path in others.values()]
             assert cluster.complete("pin", prompt).text == pinned
-            assert cluster.agents_metric("adapter_loads_total") == 51
+            assert cluster.agents_metric("adapter_loads_total") == 51 + len(others)  # Trials.
 
             # Without the agent's care, four loads are enough.
             for name in list(others)[:4]:

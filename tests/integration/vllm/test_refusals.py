@@ -48,13 +48,13 @@ def test_a_pinned_adapter_has_the_cause_at_once(cluster, apply):
     assert cluster.wait_refused("pin", CAUSE)["reason"] == "EngineRefused"
 
 
-def test_another_has_it_after_its_first_call(cluster, apply):
+def test_so_has_an_unpinned_one_which_takes_no_traffic(cluster, apply):
     apply("loose", "rslora")
-    cluster.wait_ready("loose")
+    status = cluster.wait_refused("loose", CAUSE)
+    assert (status["reason"], status["revision"]) == ("EngineRefused", None)
     body = {"model": "loose", "prompt": [5], "max_tokens": 1}
     response = cluster.http.post(f"{cluster.url}/v1/completions", json=body)
     assert response.status_code == 503 and CAUSE in response.text
-    assert cluster.wait_refused("loose", CAUSE)["reason"] == "EngineRefused"
 
 
 def test_a_refused_revision_does_not_replace_a_pinned_one(cluster, apply):

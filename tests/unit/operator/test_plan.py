@@ -42,8 +42,8 @@ def test_a_new_revision_loads_unpinned_and_takes_the_pin_at_the_switch():
 class OnVllm(World):
     """Its engine refuses "unloadable", but only once it is told to load it."""
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, agents="xy"):
+        super().__init__(agents)
         self.configure(pools={"default": {"model": "one", "engine": "vllm"}})
 
     def _holding(self, agent, revision, desired):
@@ -58,11 +58,7 @@ def test_on_vllm_an_unpinned_update_is_loaded_once_before_it_takes_over(full):
     world = OnVllm()
     world.cannot_store = set(full)
     world.write("v1")
-    for _ in range(4):
-        status = world.plan()
-        assert not world.all_desired("warm"), "a first revision replaces nothing"
-        world.sync_agents()
-    assert status.ready.holds
+    assert world.settle().ready.holds
     world.write("unloadable")
     status = world.settle()
     assert (status.revision, status.serving.holds) == ("v1", True)
@@ -71,6 +67,50 @@ def test_on_vllm_an_unpinned_update_is_loaded_once_before_it_takes_over(full):
     world.write("v2")
     status = world.settle()
     assert (status.revision, status.ready.holds, world.all_desired("warm")) == ("v2", True, [])
+
+
+@pytest.mark.parametrize("agents", ["x", "xy", "wxyz"])
+def test_on_vllm_a_refused_first_revision_is_never_ready_and_stays_on_one_agent(agents):
+    world = OnVllm(agents)
+    world.write("unloadable")
+    reasons = []
+    tried_on = set()
+    for _ in range(8):
+        status = world.plan()
+        assert (status.revision, status.ready.holds, status.serving.holds) == (None, False, False)
+        reasons.append(status.ready.reason)
+        tried_on |= {agent for agent in agents if world.desired_of(agent).trials}
+        world.sync_agents()
+    assert reasons == ["Resolving", "Placing", *["EngineRefused"] * 6]
+    assert len(tried_on) == 1
+
+
+def test_on_vllm_first_revisions_are_tried_once_each_all_over_the_pool():
+    world = OnVllm("wxyz")
+    for number in range(200):
+        world.write(f"v{number}", name=f"default/n{number}")
+    world.write("pin", pinned=True)
+    world.plan()
+    world.sync_agents()
+    world.plan()
+    trials = world.all_desired("trials")
+    assert len(trials) == len(set(trials)) == 200
+    assert set(world.all_desired("warm")) == {*trials, RevisionId(NAME, "pin")}
+    assert all(len(world.desired_of(agent).trials) > 30 for agent in "wxyz")
+    world.settle()
+    assert all(status.ready.holds for status in world.last.statuses.values())
+    assert not world.all_desired("warm")
+
+
+def test_on_vllm_a_revision_that_serves_untried_stays_ready():
+    before = World()
+    before.write("v1")
+    before.settle()
+    world = OnVllm()
+    world.adapters = before.adapters
+    world.records = before.records
+    world.agents = before.agents
+    assert world.plan().ready.holds and not world.all_desired("warm")
 
 
 @pytest.mark.parametrize("pinned", [False, True])
