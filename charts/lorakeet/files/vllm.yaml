@@ -86,6 +86,7 @@ refusedArguments:
   enable-lora: the agent depends on how it is set
   enable-prefix-caching: the agent depends on how it is set
   enable-prompt-embeds: the router makes prompts and reads replies, so it would have no effect
+  enable-prompt-token-ids: the router makes prompts and reads replies, so it would have no effect
   enable-prompt-tokens-details: the agent depends on how it is set
   exclude-tools-when-tool-choice-none: the router makes prompts and reads replies, so it would have no effect
   generation-config: the router sends every sampling field, so it would have no effect
@@ -114,6 +115,7 @@ refusedArguments:
   override-generation-config: the router sends every sampling field, so it would have no effect
   port: only the agent calls vLLM, over plain HTTP on loopback
   reasoning-config: the router makes prompts and reads replies, so it would have no effect
+  reasoning-effort-map: the router makes prompts and reads replies, so it would have no effect
   reasoning-parser: the router makes prompts and reads replies, so it would have no effect
   reasoning-parser-plugin: the router makes prompts and reads replies, so it would have no effect
   response-role: the router makes prompts and reads replies, so it would have no effect

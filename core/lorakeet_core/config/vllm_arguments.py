@@ -13,7 +13,8 @@ _BY_REASON = {
         "response-role enable-auto-tool-choice exclude-tools-when-tool-choice-none "
         "tool-call-parser tool-parser-plugin tool-strict-level tool-server reasoning-parser "
         "reasoning-parser-plugin reasoning-config enable-prompt-embeds "
-        "return-tokens-as-token-ids enable-force-include-usage"
+        "return-tokens-as-token-ids enable-force-include-usage reasoning-effort-map "
+        "enable-prompt-token-ids"
     ),
     "the router reads the tokenizer and the config from the pool's model": (
         "model tokenizer tokenizer-revision revision hf-config-path skip-tokenizer-init tokens-only"

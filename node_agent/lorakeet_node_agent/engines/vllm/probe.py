@@ -23,7 +23,7 @@ from lorakeet_node_agent.model.config import ModelShapes
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf")
 OLDEST = (0, 32)
-NEWEST_KNOWN = (0, 35)
+NEWEST_KNOWN = (0, 36)
 # vLLM's first requests may compile kernels.
 PROBE_SECONDS = 600.0
 _EVENTS_FLAG = "--kv-events-config with enable_kv_cache_events and an endpoint"
