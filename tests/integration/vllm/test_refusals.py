@@ -24,7 +24,8 @@ def folder(request, tmp_path_factory):
 def cluster(model, adapters, folder):
     folder, agents = folder
     (python := folder / "python").write_text(
-        f'#!/bin/sh\ncd "{TESTS}" && exec "{sys.executable}" -m support.vllm.refusing "$@"\n'
+        '#!/bin/sh\n[ "$2" = -c ] && exec echo "devices: cpu:0"\n'
+        f'cd "{TESTS}" && exec "{sys.executable}" -m support.vllm.refusing "$@"\n'
     )
     python.chmod(0o755)
     settings = SETTINGS | {"engine": "vllm", "vllm.python": python}
