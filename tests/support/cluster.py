@@ -277,6 +277,7 @@ class Reply:
         body = response.json()
         self.text = body["choices"][0]["text"]
         self.finish = body["choices"][0]["finish_reason"]
+        self.logprobs = body["choices"][0].get("logprobs")
         self.usage = body["usage"]
         self.cached = body["usage"]["prompt_tokens_details"]["cached_tokens"]
         self.id = response.headers["x-request-id"]

@@ -167,6 +167,23 @@ def test_each_tier_adds_what_its_landmarks_show_beyond_the_nearer_ones(
     assert (hits[0], restores.get(0, 0)) == pytest.approx((blocks, weighted * 16e-4))
 
 
+@pytest.mark.parametrize(
+    ("block_tokens", "held", "blocks"), [(16, 5, 4), (128, 8, 8), (128, 40, 32), (48, 99, 96)]
+)
+def test_an_engine_with_larger_blocks_is_found_by_the_landmarks_that_end_them(
+    block_tokens, held, blocks
+):
+    pool = FedPool(["other"])
+    keys = chain("k", 100)
+    with_tiers(pool, "other", {"ram": 1e-5}, {"ram": 2}, keys)
+    pool.start("x", replace(INFO, block_tokens=block_tokens))
+    span = block_tokens // 16
+    ends = set(keys[span - 1 : held : span])
+    marks = tuple(key for key in landmarks_of(keys) if key in ends)
+    pool.report("x", {"tiers": {"ram": TierStats(restore_token=1e-5)}}, landmarks={"ram": marks})
+    assert (pool.ask(keys, to="x"), pool.ask(keys, to="other")) == (("x", blocks), ("other", 2))
+
+
 def test_an_agent_that_cannot_load_the_adapter_or_is_closed_gets_nothing():
     pool = FedPool("xyz")
     pool.report("x", blocks=tuple(P), holdings=(RevisionState(ADAPTER, failure=Failure("No", "")),))
