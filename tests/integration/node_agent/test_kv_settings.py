@@ -117,6 +117,15 @@ async def test_overrides_are_applied_or_refused_and_can_be_reset(start, disk, ca
     assert "kv.ram.size goes from 1Mi to 4Gi, as configured" in caplog.messages
 
 
+async def test_an_engine_without_lower_tiers_refuses_overrides_with_the_cause(start):
+    async with start() as running:
+        running.engine.info = replace(running.engine.info, no_tiers_because="it has no connector")
+        await running.desire(overrides={"kv.ram.size": "1Mi"})
+        await until(lambda: running.state.tuning.refusals)
+        assert running.state.tuning.applied == {}
+        assert "it has no connector" in running.state.tuning.refusals["kv.ram.size"]
+
+
 async def test_routers_learn_where_a_demoted_prefix_went(start, disk):
     async with start(kv_bytes=40 * BLOCK_BYTES, **disk) as running:
         tokens, _ = await running.generate(None, prompt=PROMPT)
