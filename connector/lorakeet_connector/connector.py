@@ -61,14 +61,16 @@ class LorakeetConnector(KVConnectorBase_V1, SupportsHMA):
         if request.request_id in self._loaded or request.num_preemptions:
             return 0, False
         tokens = _stored_tokens(request) - num_computed_tokens
-        return (tokens, True) if tokens > 0 else (0, False)
+        # A load takes a step or two, which a part of one block is not worth.
+        return (tokens, True) if tokens >= self._block_tokens else (0, False)
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         if num_external_tokens:
-            end = _stored_tokens(request) // self._block_tokens
-            start = end - num_external_tokens // self._block_tokens
+            stored = _stored_tokens(request)
+            start = (stored - num_external_tokens) // self._block_tokens
+            end = -(-stored // self._block_tokens)
             targets = blocks.get_block_ids()[0][start:end]
             ticket = request.kv_transfer_params[TICKET]
             self._transfers.append(Load(request.request_id, ticket, targets, start))

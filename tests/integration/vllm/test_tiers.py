@@ -93,6 +93,16 @@ async def test_a_hit_in_each_tier_equals_a_hit_on_the_device(rig, tier):
         assert not driver.crashes
 
 
+async def test_a_prompt_that_ends_with_a_block_runs_at_least_its_last_token(rig):
+    async with rig.agent() as driver:
+        expected = await ask(driver, PROMPT[:STORED])
+        await flood(driver)
+        reply = await ask(driver, PROMPT[:STORED])
+        assert hits(reply) == {"ram": STORED - (1 if rig.url else 16)}
+        assert_close(reply, expected)
+        assert list(hits(await ask(driver, PROMPT[:STORED]))) == ["device"]
+
+
 async def test_a_conversation_and_its_reply_outlive_a_restart(rig):
     async with rig.agent(fast={}) as driver:
         opening = PROMPT[:370]

@@ -166,6 +166,7 @@ class Engine:
         self._users.update(request.blocks)
         blocks = SimpleNamespace(get_block_ids=lambda: (request.blocks,))
         self._scheduler.update_state_after_alloc(request, blocks, external)
+        assert local + external < request.num_tokens
         self.loads += is_async
         request.cached = local + external
         request.num_computed_tokens = request.cached

@@ -42,7 +42,10 @@ class Ticket:
     def hit_tokens(self, otherwise_on_device: int) -> dict[str, int]:
         """Return the cached tokens by tier. They are settled once the first token has come."""
         on_device = otherwise_on_device if self.device_tokens is None else self.device_tokens
-        return {DEVICE: on_device, **self.loaded_tokens} if on_device else {**self.loaded_tokens}
+        hits = Counter({DEVICE: on_device}) + self.loaded_tokens
+        if hits.total() == len(self.request.prompt):
+            hits[next(reversed(hits))] -= 1  # The last token ran again.
+        return dict(hits)
 
 
 @dataclass(eq=False)
@@ -67,14 +70,13 @@ class Transfers:
         """Return how many of the prompt's tokens can be loaded, or None if no tier wants it."""
         request = ticket.request
         ticket.keys = self._keys(request.root_key, request.prompt)
-        # The last token must run, to give logits.
-        reusable = ticket.keys[: (len(request.prompt) - 1) // self._block_tokens]
-        load = self.store.look_up(reusable, 0)
+        load = self.store.look_up(ticket.keys, 0)
         most = (len(request.prompt) + request.sampling.max_tokens) // self._block_tokens
         if not (load or any(t.is_on and not t.is_too_short(most) for t in self.store.tiers)):
             return None
         self._tickets[ticket.name] = ticket
-        return load.end * self._block_tokens if load else 0
+        # The last token must run, to give logits, though the rest of its block can be loaded.
+        return min(load.end * self._block_tokens, len(request.prompt) - 1) if load else 0
 
     def end(self, ticket: Ticket, has_replied: bool) -> None:
         """Note that a request has ended. vLLM will save it only if it has drawn a token."""

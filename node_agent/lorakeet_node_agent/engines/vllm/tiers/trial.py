@@ -11,6 +11,7 @@ from contextlib import ExitStack, asynccontextmanager
 from lorakeet_connector.messages import SOCKETS
 from lorakeet_core.errors import EngineLost, SetupError, Unreachable
 from lorakeet_core.protocol.generate import LogitsParams, SamplingParams
+from lorakeet_core.quantities import format_size
 from lorakeet_core.types import Json
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.vllm.client import (
@@ -39,15 +40,23 @@ async def open_tiers(
 ) -> AsyncIterator[TierService | NoTiers]:
     """Yield the tiers, or the reason why this vLLM runs without them."""
     try:
-        ranks = await _connect(client, server, vocab_size)
+        ranks: Ranks | NoTiers = await _connect(client, server, vocab_size)
     except NoTiers as cause:
-        is_wanted = options.ram.size or any(disk.size for disk in options.disks)
-        level = logging.WARNING if is_wanted else logging.DEBUG
-        log.log(level, "this agent has no KV tiers below the device: %s", cause)
-        yield cause
-        return
+        ranks = cause
     except (VllmError, Unreachable, EngineLost) as error:
         raise SetupError(f"vLLM failed in the trial of the KV connector: {error}") from None
+    if isinstance(ranks, NoTiers):
+        is_wanted = options.ram.size or any(disk.size for disk in options.disks)
+        level = logging.WARNING if is_wanted else logging.DEBUG
+        log.log(level, "this agent has no KV tiers below the device: %s", ranks)
+        yield ranks
+        return
+    if 0 < options.ram.size <= (on_device := server.blocks * ranks.block_bytes):
+        log.warning(
+            "kv.ram.size is no more than vLLM's %s of KV, and RAM also holds what the device does, "
+            "so it will seldom be hit",
+            format_size(on_device),
+        )
     with ExitStack() as stack:
         tiers = TierService(ranks, identity, options)
         stack.callback(tiers.stop)
