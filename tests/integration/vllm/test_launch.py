@@ -12,7 +12,9 @@ from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.errors import EngineHung, EngineLost, SetupError
 from lorakeet_node_agent.engines.vllm import launch, probe
 from lorakeet_node_agent.engines.vllm.arguments import connector_argument, server_arguments
+from lorakeet_node_agent.engines.vllm.client import VllmClient
 from lorakeet_node_agent.engines.vllm.engine import VllmEngine
+from lorakeet_node_agent.engines.vllm.tiers import trial
 from lorakeet_node_agent.launch import Launch
 from lorakeet_node_agent.main import open_engine
 from support.vllm.driver import DEVICE_SIZE, SETTINGS
@@ -148,7 +150,11 @@ async def test_a_vllm_that_works_loses_its_mark_and_only_a_hang_leaves_one(
 
 @pytest.mark.parametrize(
     ("module", "owner", "step"),
-    [(probe, probe.Handshake, "_run"), (launch, VllmEngine, "calibrate")],
+    [
+        (probe, probe.Handshake, "_run"),
+        (trial, VllmClient, "complete_at_once"),
+        (launch, VllmEngine, "calibrate"),
+    ],
 )
 async def test_a_hang_at_start_leaves_a_mark_that_keeps_its_first_time(
     open_sidecar, hang_file, monkeypatch, module, owner, step
@@ -159,7 +165,7 @@ async def test_a_hang_at_start_leaves_a_mark_that_keeps_its_first_time(
                 pass
 
     monkeypatch.setattr(module, "PROBE_SECONDS", 0.01)
-    monkeypatch.setattr(owner, step, lambda _: asyncio.Event().wait())
+    monkeypatch.setattr(owner, step, lambda *_: asyncio.Event().wait())
     await start()
     os.utime(hang_file, (0, 0))
     await start()

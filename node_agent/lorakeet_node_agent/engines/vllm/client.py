@@ -1,5 +1,6 @@
 """A client of vLLM's HTTP routes, and the translation of requests and outputs for them."""
 
+import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -10,7 +11,7 @@ from typing import Any
 import aiohttp
 
 from lorakeet_core.client.sse import EventParser
-from lorakeet_core.errors import BadRequest, LorakeetError, Unavailable, Unreachable
+from lorakeet_core.errors import BadRequest, EngineHung, LorakeetError, Unavailable, Unreachable
 from lorakeet_core.protocol.generate import LogitsParams, Logprobs, Output, SamplingParams
 from lorakeet_core.types import Json
 
@@ -107,6 +108,16 @@ class VllmClient:
             raise Unreachable(f"no connection can be made: {error.strerror}") from error
         except aiohttp.ClientError as error:
             raise Unreachable("the connection broke") from error
+
+
+@asynccontextmanager
+async def hang_deadline(seconds: float) -> AsyncIterator[None]:
+    """Limit the short requests of an agent's start, when nothing else watches for a hang."""
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise EngineHung(f"vLLM has not answered a few short requests in {seconds:g} s") from None
 
 
 def check_sampling(sampling: SamplingParams) -> None:

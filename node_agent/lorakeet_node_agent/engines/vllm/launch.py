@@ -20,7 +20,7 @@ from lorakeet_core.names import LOOPBACK, http_url
 from lorakeet_core.runtime.tasks import run_in_daemon_thread
 from lorakeet_node_agent.engines.vllm import reaper
 from lorakeet_node_agent.engines.vllm.arguments import ENVIRONMENT, server_arguments
-from lorakeet_node_agent.engines.vllm.client import VllmClient, VllmError
+from lorakeet_node_agent.engines.vllm.client import VllmClient, VllmError, hang_deadline
 from lorakeet_node_agent.engines.vllm.connector_folder import install_connector
 from lorakeet_node_agent.engines.vllm.devices import ANSWER, QUESTION, Devices
 from lorakeet_node_agent.engines.vllm.engine import VllmEngine
@@ -70,7 +70,8 @@ async def open_vllm(
         tiers = await stack.enter_async_context(opening)
         engine = VllmEngine(client, server, pool, shapes, identity, folder, tiers)
         stack.callback(engine.stop)
-        await _calibrate(engine)
+        async with hang_deadline(PROBE_SECONDS):
+            await engine.calibrate()
         if hang_file:
             hang_file.unlink(missing_ok=True)  # vLLM works after all, so it was only slow.
         yield engine
@@ -86,14 +87,6 @@ def _marking_a_hang(hang_file: Path) -> Iterator[None]:
         with suppress(FileExistsError):
             hang_file.touch(exist_ok=False)
         raise
-
-
-async def _calibrate(engine: VllmEngine) -> None:
-    try:
-        async with asyncio.timeout(PROBE_SECONDS):
-            await engine.calibrate()
-    except TimeoutError:
-        raise EngineHung(f"vLLM has not run a few requests in {PROBE_SECONDS:g} s") from None
 
 
 async def _until_healthy(client: VllmClient, has_exited: Callable[[], bool]) -> bool:

@@ -12,11 +12,11 @@ from yarl import URL
 
 from lorakeet_core.config.base_models import check_base_model
 from lorakeet_core.config.settings import PoolSettings
-from lorakeet_core.errors import EngineHung, SetupError, Unreachable, quoted
+from lorakeet_core.errors import SetupError, Unreachable, quoted
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_core.protocol.digests import digest_fields, hash_file
 from lorakeet_node_agent.engines.vllm.adapters import NAME_PREFIX
-from lorakeet_node_agent.engines.vllm.client import VllmClient, VllmError
+from lorakeet_node_agent.engines.vllm.client import VllmClient, VllmError, hang_deadline
 from lorakeet_node_agent.engines.vllm.kv_events import KvEvents
 from lorakeet_node_agent.engines.vllm.trials import Trials
 from lorakeet_node_agent.model.config import ModelShapes
@@ -63,7 +63,7 @@ class Handshake:
     async def run(self) -> ServerInfo:
         """Probe the server, or raise a SetupError that names every missing flag that was found."""
         try:
-            async with asyncio.timeout(PROBE_SECONDS):
+            async with hang_deadline(PROBE_SECONDS):
                 return await self._run()
         except (SetupError, Unreachable) as error:
             cause = str(error)
@@ -71,8 +71,6 @@ class Handshake:
             cause = f"it answered {refusal.status}: {refusal}"
             if refusal.status == 401:
                 cause = "it has an API key: start it without one, on loopback"
-        except TimeoutError:
-            raise EngineHung(f"vLLM has not answered its trials in {PROBE_SECONDS:g} s") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             cause = f"its answers are not those of vLLM ({error!r})"
         raise SetupError(f"the vLLM at {self._client.url} cannot be used: {cause}")

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 
 from lorakeet_connector.messages import SOCKETS
-from lorakeet_core.errors import EngineLost, SetupError, Unreachable
+from lorakeet_core.errors import EngineHung, EngineLost, SetupError, Unreachable
 from lorakeet_core.protocol.generate import LogitsParams, SamplingParams
 from lorakeet_core.quantities import format_size
 from lorakeet_core.types import Json
@@ -18,9 +18,10 @@ from lorakeet_node_agent.engines.vllm.client import (
     VllmClient,
     VllmError,
     completion_body,
+    hang_deadline,
     whole_reply,
 )
-from lorakeet_node_agent.engines.vllm.probe import ServerInfo
+from lorakeet_node_agent.engines.vllm.probe import PROBE_SECONDS, ServerInfo
 from lorakeet_node_agent.engines.vllm.tiers.ranks import NoTiers, Ranks
 from lorakeet_node_agent.engines.vllm.tiers.service import TierService
 from lorakeet_node_agent.engines.vllm.tiers.transfers import Ticket
@@ -43,6 +44,8 @@ async def open_tiers(
         ranks: Ranks | NoTiers = await _connect(client, server, vocab_size)
     except NoTiers as cause:
         ranks = cause
+    except EngineHung:
+        raise
     except (VllmError, Unreachable, EngineLost) as error:
         raise SetupError(f"vLLM failed in the trial of the KV connector: {error}") from None
     if isinstance(ranks, NoTiers):
@@ -68,7 +71,8 @@ async def open_tiers(
 async def _connect(client: VllmClient, server: ServerInfo, vocab_size: int) -> Ranks:
     """Return vLLM's ranks once they have passed the trial, or raise NoTiers."""
     body = {"model": server.base_model, "prompt": [0], "max_tokens": 1}
-    reply = await client.complete_at_once(body | {"kv_transfer_params": {SOCKETS: True}})
+    async with hang_deadline(PROBE_SECONDS):
+        reply = await client.complete_at_once(body | {"kv_transfer_params": {SOCKETS: True}})
     if not (paths := (reply.get("kv_transfer_params") or {}).get(SOCKETS)):
         raise NoTiers(
             "vLLM was started without the connector: run `lorakeet connector FOLDER`, "
