@@ -126,8 +126,11 @@ def main() -> None:
     environment = vllm_cpu.environment(Path(PYTHON).parents[1])
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         adapters = make_adapters(Path(folder), REQUESTS)
-        url = stack.enter_context(real_vllm(model, SIZES, env=environment))
-        settings = ["engine=vllm", f"vllm.url={url}", *(f"{k}={v}" for k, v in SIZES.items())]
+        # With no tiers the server has no connector, so the direct turns run on plain vLLM.
+        no_tiers = {"kv": {"ram": {"enabled": False}}}
+        url = stack.enter_context(real_vllm(model, SIZES | no_tiers, env=environment))
+        settings = ["engine=vllm", f"vllm.url={url}", "kv.ram.enabled=false"]
+        settings += [f"{name}={value}" for name, value in SIZES.items()]
         ours = stack.enter_context(lorakeet.start(adapters, settings))
         contestants = [Direct(url, model, adapters), ours]
         for workload in workloads:
