@@ -60,12 +60,12 @@ def test_vllm_holds_no_block_or_memory_of_an_agent_that_is_killed(model, tmp_pat
     sizes = SETTINGS | {"maxModelLen": 4096, "kv": {"device": {"size": "8Mi"}}}
     prompts = [prompt_of(CACHED + 20, seed) for seed in range(6)]
     with real_vllm(model, sizes, QUICK_ARGUMENT) as url:
-        (engine,) = (p for p in psutil.Process().children(True) if "EngineCor" in p.name())
+        workers = [p for p in psutil.Process().children(True) if p.name().startswith("VLLM::")]
         settings = ["engine=vllm", f"vllm.url={url}", "slots=4", "kv.restore=always"]
         flags = [f"--set={each}" for each in settings]
 
         def shared_files():
-            maps = Path(f"/proc/{engine.pid}/maps").read_text().splitlines()
+            maps = "".join(Path(f"/proc/{p.pid}/maps").read_text() for p in workers).splitlines()
             return {line.split()[4] for line in maps if "lorakeet-kv" in line}
 
         def held_share():
