@@ -4,27 +4,43 @@ The agent looks a prompt up before it sends it, so the scheduler waits for nobod
 each load and save to the ranks, which announce them to the agent and copy what it says.
 """
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 import torch
-from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
-    KVConnectorRole,
     SupportsHMA,
 )
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks
-from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import KVConnectorOutput
-from vllm.v1.request import Request, RequestStatus
 
 from lorakeet_connector import layout
 from lorakeet_connector.copier import Copier
 from lorakeet_connector.link import AgentLink
-from lorakeet_connector.messages import SOCKETS, STORED_TOKENS, TICKET, VERSION, Hello, Load, Save
+from lorakeet_connector.messages import (
+    DESCRIBE,
+    STORED_TOKENS,
+    TICKET,
+    VERSION,
+    Description,
+    Hello,
+    Load,
+    Save,
+)
+
+# A name that a later vLLM moves would otherwise keep it from starting.
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+    from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.outputs import KVConnectorOutput
+    from vllm.v1.request import Request
 
 
 @dataclass
@@ -39,9 +55,11 @@ class LorakeetConnector(KVConnectorBase_V1, SupportsHMA):
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        folder = Path(vllm_config.kv_transfer_config.kv_connector_extra_config["sockets"])
+        transfer = vllm_config.kv_transfer_config
+        folder = Path(transfer.kv_connector_extra_config["sockets"]).absolute()
         ranks = range(vllm_config.parallel_config.world_size)
-        self._sockets = [folder.absolute() / f"kv-{rank}" for rank in ranks]
+        # Several servers on one machine may share the folder.
+        self._sockets = [folder / f"kv-{transfer.engine_id[:8]}-{rank}" for rank in ranks]
         self._transfers: list[Load | Save] = []
         self._loaded: set[str] = set()
         self._saving: set[str] = set()
@@ -60,15 +78,15 @@ class LorakeetConnector(KVConnectorBase_V1, SupportsHMA):
         # vLLM asks again after a load that failed, and a second offer would make that a loop.
         if request.request_id in self._loaded or request.num_preemptions:
             return 0, False
-        tokens = _stored_tokens(request) - num_computed_tokens
+        tokens = self._stored_tokens(request) - num_computed_tokens
         # A load takes a step or two, which a part of one block is not worth.
-        return (tokens, True) if tokens >= self._block_tokens else (0, False)
+        return (tokens, True) if tokens >= max(self._block_tokens, 1) else (0, False)
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         if num_external_tokens:
-            stored = _stored_tokens(request)
+            stored = self._stored_tokens(request)
             start = (stored - num_external_tokens) // self._block_tokens
             end = -(-stored // self._block_tokens)
             targets = blocks.get_block_ids()[0][start:end]
@@ -81,13 +99,13 @@ class LorakeetConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[bool, dict[str, Any] | None]:
         self._loaded.discard(request.request_id)
         params = request.kv_transfer_params or {}
-        if SOCKETS in params:
-            return False, {SOCKETS: list(map(str, self._sockets))}
+        if DESCRIBE in params:
+            return False, {DESCRIBE: msgspec.to_builtins(self._description)}
         # A request with no token yet may still be loading, and vLLM frees it when that ends.
-        if TICKET not in params or not request.num_output_tokens:
+        if not self._has_ticket(request) or not request.num_output_tokens:
             return False, None
         computed = request.num_computed_tokens - request.num_in_flight_tokens
-        if request.status == RequestStatus.FINISHED_ERROR:
+        if request.status.name == "FINISHED_ERROR":
             computed = 0
         full = max(min(computed, request.num_tokens - 1), 0) // self._block_tokens
         reply = list(request.output_token_ids)
@@ -109,7 +127,25 @@ class LorakeetConnector(KVConnectorBase_V1, SupportsHMA):
 
     @property
     def _block_tokens(self) -> int:
-        return int(self._kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size)
+        return self._description.block_tokens
+
+    @cached_property
+    def _description(self) -> Description:
+        try:
+            managers = self._kv_cache_manager.coordinator.single_type_managers
+            layout.check(self._vllm_config, managers)
+            return Description(list(map(str, self._sockets)), managers[0].block_size)
+        except Exception as error:  # vLLM serves all the same, and the agent reports the cause.
+            return Description(fault=layout.cause_of(error))
+
+    def _has_ticket(self, request: Request) -> bool:
+        ticket = (request.kv_transfer_params or {}).get(TICKET)
+        return isinstance(ticket, str) and not self._description.fault
+
+    def _stored_tokens(self, request: Request) -> int:
+        """Return the request's claim, or 0 for one that would fail an assertion of vLLM's."""
+        tokens = self._has_ticket(request) and request.kv_transfer_params.get(STORED_TOKENS)
+        return tokens if type(tokens) is int and tokens < request.num_prompt_tokens else 0
 
     # Each rank calls these.
 
@@ -117,16 +153,13 @@ class LorakeetConnector(KVConnectorBase_V1, SupportsHMA):
         config = self._vllm_config
         cache = self._kv_cache_config
         try:
-            layout.check(config, cache)
             views = layout.block_views(cache, kv_caches)
             copier = Copier(views)
             identity = layout.describe(config, cache, views)
-            hello = Hello(VERSION, self._block_tokens, copier.block_bytes, identity)
-        except Exception as error:  # vLLM serves all the same, and the agent reports the cause.
-            is_known = isinstance(error, layout.UnsupportedCache)
-            fault = str(error) if is_known else f"the connector does not fit this vLLM: {error!r}"
+            hello = Hello(VERSION, copier.block_bytes, identity)
+        except Exception as error:
             copier = Copier([])
-            hello = Hello(VERSION, fault=fault)
+            hello = Hello(VERSION, fault=layout.cause_of(error))
         self._link = AgentLink(self._sockets[config.parallel_config.rank], hello, copier)
 
     def bind_connector_metadata(self, connector_metadata: Transfers) -> None:
@@ -163,7 +196,3 @@ class LorakeetConnector(KVConnectorBase_V1, SupportsHMA):
 
     def wait_for_save(self) -> None:
         pass
-
-
-def _stored_tokens(request: Request) -> int:
-    return int((request.kv_transfer_params or {}).get(STORED_TOKENS, 0))

@@ -23,6 +23,12 @@ class Copier:
         event.record(torch.cuda.current_stream(self._stream.device))
         return event.synchronize
 
+    def prepare_thread(self) -> None:
+        """Choose the rank's GPU. Otherwise a new thread would take memory on the first one."""
+        if self._stream is not None:
+            torch.cuda.set_device(self._stream.device)
+            torch.cuda.set_stream(self._stream)
+
     @torch.inference_mode()
     def copy(self, copy: Copy, memory: torch.Tensor) -> None:
         """Return once the copy has ended."""
@@ -35,13 +41,12 @@ class Copier:
                     self._copy(on_device, on_host)
                 else:
                     self._copy(on_host, on_device)
+        if self._stream is not None:
+            self._stream.synchronize()
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         if self._stream is None:
             # torch would start a second team of threads, on the cores that the step is using.
             numpy.copyto(target.numpy(), source.numpy())
-            return
-        # The memory is not pinned, since the agent may give any of it back to the kernel.
-        with torch.cuda.stream(self._stream):
+        else:
             target.copy_(source)
-        self._stream.synchronize()

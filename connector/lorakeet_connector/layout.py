@@ -1,35 +1,36 @@
 """Finds out whether the tiers can hold vLLM's KV cache, and what a block's bytes depend on."""
 
 import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 import vllm
-from vllm.config import VllmConfig
-from vllm.v1.kv_cache_interface import (
-    FullAttentionSpec,
-    KVCacheConfig,
-    MambaSpec,
-    iter_layer_specs,
-)
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheConfig
 
 
 class UnsupportedCache(Exception):
     pass
 
 
-def check(config: VllmConfig, cache: KVCacheConfig) -> None:
-    """Raise UnsupportedCache unless a block has every layer's KV for all of its tokens."""
-    groups = [group.kv_cache_spec for group in cache.kv_cache_groups]
-    specs = [spec for group in groups for spec in iter_layer_specs(group)]
-    if any(isinstance(spec, MambaSpec) for spec in specs):
+def check(config: "VllmConfig", managers: Sequence[object]) -> None:
+    """Raise UnsupportedCache unless a block has every layer's KV for all of its tokens.
+
+    `managers` allocate each group's blocks. Their classes change less than the layers' specs do.
+    """
+    kinds = [type(manager).__name__ for manager in managers]
+    if "MambaManager" in kinds:
         raise UnsupportedCache("the model has state-space or linear-attention layers")
-    if len(groups) > 1:
+    if len(kinds) > 1:
         raise UnsupportedCache(
             "vLLM drops the KV outside some layers' windows: to keep it, which takes more of the "
             "device's memory, give vLLM --disable-hybrid-kv-cache-manager"
         )
-    if other := {type(spec).__name__ for spec in specs if not isinstance(spec, FullAttentionSpec)}:
-        raise UnsupportedCache(f"vLLM does not keep every token's KV in a {min(other)}")
+    if kinds != ["FullAttentionManager"]:
+        raise UnsupportedCache(f"vLLM does not keep every token's KV in its {kinds[0]}")
     transfer = config.kv_transfer_config
     if (transfer.kv_role, transfer.kv_load_failure_policy) != ("kv_both", "recompute"):
         raise UnsupportedCache("--kv-transfer-config is not as `lorakeet connector` prints it")
@@ -38,7 +39,13 @@ def check(config: VllmConfig, cache: KVCacheConfig) -> None:
         raise UnsupportedCache("vLLM is context parallel")
 
 
-def block_views(cache: KVCacheConfig, layers: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+def cause_of(error: Exception) -> str:
+    if isinstance(error, UnsupportedCache):
+        return str(error)
+    return f"the connector does not fit this vLLM: {error!r}"
+
+
+def block_views(cache: "KVCacheConfig", layers: dict[str, torch.Tensor]) -> list[torch.Tensor]:
     """Return the cache as bytes, in few tensors whose first dimension is the block."""
     views = []
     for tensor in cache.kv_cache_tensors:
@@ -59,7 +66,7 @@ def block_views(cache: KVCacheConfig, layers: dict[str, torch.Tensor]) -> list[t
     return views
 
 
-def describe(config: VllmConfig, cache: KVCacheConfig, views: list[torch.Tensor]) -> str:
+def describe(config: "VllmConfig", cache: "KVCacheConfig", views: list[torch.Tensor]) -> str:
     """Return the layout's identity. A block saved under another one is never loaded."""
     model = config.model_config
     layers = config.compilation_config.static_forward_context
@@ -70,6 +77,8 @@ def describe(config: VllmConfig, cache: KVCacheConfig, views: list[torch.Tensor]
         hardware = str(torch.cuda.get_device_capability(device))
     else:
         hardware = f"{torch.backends.cpu.get_cpu_capability()} {torch.cpu._is_amx_tile_supported()}"
+    # LongRoPE picks its factors, for every position, by the longest context.
+    rope = str(getattr(model.hf_text_config, "rope_parameters", None))
     facts = {
         "vllm": vllm.__version__,
         "hardware": hardware,
@@ -78,6 +87,7 @@ def describe(config: VllmConfig, cache: KVCacheConfig, views: list[torch.Tensor]
         "shapes": [[size for size in view.shape[1:] if size > 1] for view in views],
         "dtype": [model.dtype, config.cache_config.cache_dtype],
         "quantization": model.quantization,
+        "context": model.max_model_len if "longrope" in rope else None,
         "overrides": model.hf_overrides,
     }
     return json.dumps(facts, default=str, sort_keys=True)

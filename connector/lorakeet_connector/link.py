@@ -29,7 +29,7 @@ class AgentLink:
         self._channel: Channel | None = None
         self._pending: dict[str, Load | Save] = {}
         self._lock = threading.Lock()
-        self._announcer = ThreadPoolExecutor(1, "lorakeet-announce")
+        self._announcer = ThreadPoolExecutor(1, "lorakeet-announce", copier.prepare_thread)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
         self._listener = socket.socket(socket.AF_UNIX)
@@ -53,6 +53,7 @@ class AgentLink:
             channel.send(transfer)
 
     def _accept(self) -> None:
+        self._copier.prepare_thread()
         while True:
             channel = Channel(self._listener.accept()[0])
             try:

@@ -19,10 +19,20 @@ TICKET = "lorakeet_ticket"
 """The agent's name for the request. The connector leaves alone a request that has none."""
 STORED_TOKENS = "lorakeet_stored_tokens"
 """How many leading tokens the tiers held when the request was sent."""
-SOCKETS = "lorakeet_sockets"
-"""Asks for the path of each rank's socket, which the reply gives under the same key."""
+DESCRIBE = "lorakeet_describe"
+"""Asks for a `Description`, which the reply gives under the same key."""
 
 _LENGTH = struct.Struct("<I")
+
+
+class Description(msgspec.Struct):
+    """What vLLM's scheduler knows, and tells the agent over HTTP."""
+
+    sockets: list[str] = []
+    """The path of each rank's socket."""
+    block_tokens: int = 0
+    fault: str = ""
+    """Why the tiers cannot hold this cache, if they cannot."""
 
 
 class Message(msgspec.Struct, tag=True):
@@ -31,13 +41,12 @@ class Message(msgspec.Struct, tag=True):
 
 class Hello(Message):
     version: int
-    block_tokens: int = 0
     block_bytes: int = 0
     """The bytes of this rank's part of a block."""
     layout: str = ""
     """All that gives those bytes their meaning, other than the model's weights."""
     fault: str = ""
-    """Why the tiers cannot hold this cache, if they cannot."""
+    """Why this rank's blocks cannot be copied, if they cannot."""
 
 
 class Load(Message):

@@ -62,7 +62,8 @@ class Load:
 
     def cancel(self) -> None:
         """End the load now. No device block is written after this returns."""
-        for task in self.tasks:
+        # Cancelling waits for a copy under way, so the queued ones go first, or each would start.
+        for task in reversed(self.tasks):
             task.cancel()
 
 

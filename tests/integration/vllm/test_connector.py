@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from lorakeet_connector.messages import SOCKETS, STORED_TOKENS, TICKET
+from lorakeet_connector.messages import DESCRIBE, STORED_TOKENS, TICKET
 from lorakeet_core.errors import EngineLost
 from support.vllm.stand_in import BLOCK_BYTES, open_stand_in, stand_in_vllm
 from support.vllm.tiers import NO_RAM, PROMPT, STORED, Rig, ask, device_hit, flood, hits, stats
@@ -61,7 +61,13 @@ async def test_blocks_come_back_whole_in_each_of_vllms_layouts(rig, shape):
 
 @pytest.mark.parametrize(
     ("shape", "cached"),
-    [({}, STORED), ({"ranks": 1}, 0), ({"order": "LBNHC"}, 0), ({"backend": "ANOTHER"}, 0)],
+    [
+        ({"max_model_len": 999}, STORED),
+        ({"ranks": 1}, 0),
+        ({"order": "LBNHC"}, 0),
+        ({"backend": "ANOTHER"}, 0),
+        ({"rope": "longrope"}, 0),
+    ],
     ids=str,
 )
 async def test_files_are_loaded_only_under_the_layout_that_wrote_them(rig, shape, cached):
@@ -77,9 +83,13 @@ async def test_files_are_loaded_only_under_the_layout_that_wrote_them(rig, shape
     ("shape", "cause"),
     [
         ({"has_connector": False}, "run `lorakeet connector FOLDER`"),
-        ({"specs": ["FullAttentionSpec", "MambaSpec"]}, "state-space"),
-        ({"specs": ["FullAttentionSpec", "SlidingWindowSpec"]}, "--disable-hybrid-kv-cache"),
-        ({"specs": ["SlidingWindowSpec"]}, "every token's KV in a SlidingWindowSpec"),
+        ({"managers": ["FullAttentionManager", "MambaManager"]}, "state-space"),
+        (
+            {"managers": ["FullAttentionManager", "SlidingWindowManager"]},
+            "--disable-hybrid-kv-cache",
+        ),
+        ({"managers": ["SlidingWindowManager"]}, "every token's KV in its SlidingWindowManager"),
+        ({"managers": ["RSWAManager"]}, "every token's KV in its RSWAManager"),
         ({"on_failure": "fail"}, "--kv-transfer-config is not as"),
         ({"hides_a_layer": True}, "a loaded block moved log-probabilities"),
     ],
@@ -109,14 +119,24 @@ async def test_a_load_that_fails_from_its_first_block_is_not_tried_again(rig):
 
 async def test_another_client_of_vllm_can_neither_load_nor_save(rig):
     async with rig.agent() as driver:
-        params = {TICKET: "guess.0", STORED_TOKENS: STORED}
-        body = {"prompt": list(PROMPT), "max_tokens": 1, "kv_transfer_params": params}
-        await asyncio.to_thread(post, rig, "/v1/completions", body)
+        claims = [
+            ("guess", STORED),
+            ("guess", 10**6),
+            ("guess", "all"),
+            (7, STORED),
+            (None, STORED),
+        ]
+        for salt, (ticket, tokens) in enumerate(claims):
+            params = {TICKET: ticket, STORED_TOKENS: tokens}
+            body = {"prompt": PROMPT, "max_tokens": 1, "cache_salt": salt}
+            await asyncio.to_thread(
+                post, rig, "/v1/completions", body | {"kv_transfer_params": params}
+            )
         await rig.until_no_block_is_held(driver)
         await driver.engine.flush()
-        assert stats(driver, "ram").bytes == 0
-        body |= {"kv_transfer_params": {SOCKETS: True}}
-        paths = post(rig, "/v1/completions", body).json()["kv_transfer_params"][SOCKETS]
+        assert (stats(driver, "ram").bytes, driver.crashes) == (0, [])
+        body |= {"kv_transfer_params": {DESCRIBE: True}}
+        paths = post(rig, "/v1/completions", body).json()["kv_transfer_params"][DESCRIBE]["sockets"]
         assert {os.stat(path).st_mode & 0o777 for path in paths} == {0o600}  # noqa: PTH116
 
 

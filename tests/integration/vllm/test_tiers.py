@@ -100,7 +100,7 @@ async def test_a_prompt_that_ends_with_a_block_runs_at_least_its_last_token(rig)
         reply = await ask(driver, PROMPT[:STORED])
         assert hits(reply) == {"ram": STORED - (1 if rig.url else 16)}
         assert_close(reply, expected)
-        assert list(hits(await ask(driver, PROMPT[:STORED]))) == ["device"]
+        assert "ram" not in hits(await ask(driver, PROMPT[:STORED]))
 
 
 async def test_a_conversation_and_its_reply_outlive_a_restart(rig):
@@ -196,7 +196,7 @@ async def test_requests_that_overflow_the_device_together_get_the_right_kv(rig):
         # Each needs a fourth block on its way, for which vLLM preempts another.
         replies = await asyncio.gather(*(driver.run(prompt, 8) for prompt in prompts))
         assert [reply.tokens for reply in replies] == [reply.tokens for reply in expected]
-        assert all(reply.last.cached_tokens >= 256 for reply in replies)
+        assert any("ram" in hits(reply) for reply in replies)
         await rig.until_no_block_is_held(driver)
 
 

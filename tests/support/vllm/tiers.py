@@ -49,6 +49,9 @@ class Rig:
         settings = attached_to(self.url) | {"kv": kv} if self.url else own
         async with driving(self.model, self.folder / "state", settings, self.open_engine) as driver:
             await driver.engine.set_tiers(self.options(**tiers))
+            # Tests read the tiers' statistics from the last report.
+            has_tiers = not driver.engine.info.no_tiers_because
+            await until(lambda: driver.reports and has_tiers == ("ram" in driver.reports[-1].tiers))
             yield driver
 
     def files(self, tier="fast"):

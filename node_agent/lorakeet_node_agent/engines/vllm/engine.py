@@ -247,10 +247,13 @@ class VllmEngine:
             async with aclosing(generate(self._client, body, expected)) as outputs:
                 async for output in outputs:
                     self._stalled_checks = 0
-                    # vLLM counts all that it was offered as cached, even if the load then failed.
-                    hits = ticket.hit_tokens(otherwise_on_device=output.cached_tokens)
-                    on_device = hits.get(DEVICE, 0)
-                    output = replace(output, cached_tokens=sum(hits.values()))
+                    if not has_replied or output.is_last:
+                        # vLLM counts all that it was offered as cached, even if the load failed.
+                        hits = ticket.hit_tokens(otherwise_on_device=output.cached_tokens)
+                        on_device = hits.get(DEVICE, 0)
+                        cached = sum(hits.values())
+                    if output.cached_tokens != cached:
+                        output = replace(output, cached_tokens=cached)
                     if has_replied:
                         self._meter.note_tokens(running, len(output.tokens), time.monotonic())
                     else:

@@ -5,9 +5,11 @@ A token's KV is a hash of its prefix, and a score is a hash of all the KV, so on
 
 import asyncio
 import pickle
+import uuid
 import zlib
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import Enum
 from types import SimpleNamespace
 
 import numpy
@@ -15,9 +17,9 @@ import torch
 
 from lorakeet_connector.connector import LorakeetConnector
 from support.vllm.stand_in import BLOCK_BYTES, BLOCK_TOKENS, BLOCKS
-from support.vllm.stand_in.modules import SPECS
 
 LAYERS = ["first", "second"]
+Status = Enum("Status", "waiting loading running finished")
 
 
 @dataclass
@@ -27,8 +29,10 @@ class Shape:
     """The order in memory of layer, block, head, token and content."""
     kernel_blocks: int = 1
     """How many of its own blocks a kernel makes of each."""
-    specs: tuple[str, ...] = ("FullAttentionSpec",)
+    managers: tuple[str, ...] = ("FullAttentionManager",)
     backend: str = "ONE"
+    rope: str = "default"
+    max_model_len: int = 512
     on_failure: str = "recompute"
     hides_a_layer: bool = False
     """Whether the model keeps some of its KV where the connector does not see it."""
@@ -45,7 +49,7 @@ class Request:
     outputs: asyncio.Queue = field(default_factory=asyncio.Queue)
     output_token_ids: list[int] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)
-    status: str = "waiting"
+    status: Status = Status.waiting
     cached: int = 0
     num_computed_tokens: int = 0
     num_in_flight_tokens: int = 0
@@ -55,6 +59,10 @@ class Request:
     @property
     def num_tokens(self):
         return len(self.tokens)
+
+    @property
+    def num_prompt_tokens(self):
+        return self.num_tokens - self.num_output_tokens
 
     @property
     def num_output_tokens(self):
@@ -69,12 +77,16 @@ class Engine:
         self.shape = shape
         self.requests = {}
         self.loads = 0
+        self._id = uuid.uuid4().hex
         self._users = Counter()
         self._free = list(range(BLOCKS))
         self._cached = {}
         self._reports = Counter()
         self._memories = [self._allocate() for _ in range(shape.ranks)]
         self._scheduler = self._connector(sockets, 0)
+        managers = [type(name, (), {"block_size": BLOCK_TOKENS})() for name in shape.managers]
+        coordinator = SimpleNamespace(single_type_managers=managers)
+        self._scheduler.bind_kv_cache_manager(SimpleNamespace(coordinator=coordinator))
         self._ranks = [self._connector(sockets, rank) for rank in range(shape.ranks)]
         for connector, memory in zip(self._ranks, self._memories, strict=True):
             connector.register_kv_caches(dict(zip(LAYERS, memory, strict=True)))
@@ -85,22 +97,22 @@ class Engine:
 
     def step(self):
         for request in list(self.requests.values()):
-            if request.status == "waiting":
+            if request.status == Status.waiting:
                 self._admit(request)
         metadata = pickle.dumps(self._scheduler.build_connector_meta(None))
         for rank in self._ranks:
             rank.bind_connector_metadata(pickle.loads(metadata))
         for request in list(self.requests.values()):
-            if request.status == "running":
+            if request.status == Status.running:
                 self._run(request)
         for rank in self._ranks:
             self._take_results(rank)
 
     def finish(self, request):
-        if request.status == "finished":
+        if request.status == Status.finished:
             return
-        is_loading = request.status == "loading"
-        request.status = "finished"
+        is_loading = request.status == Status.loading
+        request.status = Status.finished
         holds, params = self._scheduler.request_finished_all_groups(request, (request.blocks,))
         assert not (holds and is_loading), "vLLM would free its blocks twice"
         request.reply_params = params if self.shape.has_connector else None
@@ -121,6 +133,7 @@ class Engine:
         config = SimpleNamespace(
             kv_transfer_config=SimpleNamespace(
                 kv_connector_extra_config={"sockets": sockets},
+                engine_id=self._id,
                 kv_role="kv_both",
                 kv_load_failure_policy=shape.on_failure,
             ),
@@ -130,7 +143,13 @@ class Engine:
                 decode_context_parallel_size=1,
                 prefill_context_parallel_size=1,
             ),
-            model_config=SimpleNamespace(dtype="float32", quantization=None, hf_overrides={}),
+            model_config=SimpleNamespace(
+                dtype="float32",
+                quantization=None,
+                hf_overrides={},
+                hf_text_config=SimpleNamespace(rope_parameters={"rope_type": shape.rope}),
+                max_model_len=shape.max_model_len,
+            ),
             cache_config=SimpleNamespace(cache_dtype="auto"),
             compilation_config=SimpleNamespace(static_forward_context=dict.fromkeys(LAYERS, layer)),
         )
@@ -140,10 +159,7 @@ class Engine:
             num_blocks=BLOCKS,
             kv_cache_layout=shape.order,
             kv_cache_tensors=[SimpleNamespace(layers=seen, layer_stride=stride)],
-            kv_cache_groups=[
-                SimpleNamespace(layer_names=LAYERS, kv_cache_spec=SPECS[name](BLOCK_TOKENS))
-                for name in shape.specs
-            ],
+            kv_cache_groups=[SimpleNamespace(layer_names=LAYERS)],
         )
         return LorakeetConnector(config, None, cache)
 
@@ -170,7 +186,7 @@ class Engine:
         self.loads += is_async
         request.cached = local + external
         request.num_computed_tokens = request.cached
-        request.status = "loading" if is_async else "running"
+        request.status = Status.loading if is_async else Status.running
 
     def _run(self, request):
         prefix = numpy.array(request.tokens, numpy.int32).cumsum()
@@ -201,7 +217,7 @@ class Engine:
         invalid = rank.get_block_ids_with_load_errors()
         for request in self.requests.values():
             bad = [at * BLOCK_TOKENS for at, b in enumerate(request.blocks) if b in invalid]
-            if bad and request.status == "loading":
+            if bad and request.status == Status.loading:
                 request.num_computed_tokens = min(request.num_computed_tokens, *bad)
         for name in (*saved, *loaded):
             request = self.requests[name]  # An unknown one ends vLLM's engine too.
@@ -212,13 +228,13 @@ class Engine:
             self._scheduler.update_connector_output(
                 SimpleNamespace(finished_sending=saved & {name})
             )
-            if request.status == "finished":
+            if request.status == Status.finished:
                 self._remove(request)
             elif request.num_computed_tokens:
-                request.status = "running"
+                request.status = Status.running
             else:
                 self._release(request)
-                request.status = "waiting"
+                request.status = Status.waiting
 
     def _release(self, request):
         self._users.subtract(request.blocks)

@@ -47,7 +47,7 @@ class _Rank:
 
 
 class Ranks:
-    def __init__(self, paths: Sequence[str]) -> None:
+    def __init__(self, paths: Sequence[str], block_tokens: int) -> None:
         """Connect to each rank's socket, or raise NoTiers."""
         self.on_transfer: Callable[[Load | Save], None] = self.finish
         """Called on some thread, once every rank has announced a transfer."""
@@ -56,6 +56,7 @@ class Ranks:
         self.session = secrets.token_hex(16)
         """Every ticket begins with this, so that no other client of vLLM can make one up."""
         self.block_bytes = 0
+        self.block_tokens = block_tokens
         self._ranks: list[_Rank] = []
         self._announcements: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -69,7 +70,6 @@ class Ranks:
             for rank in self._ranks:
                 socket.send_fds(rank.channel.socket, [b"\0"], [self.memory.descriptor])
             stack.pop_all()
-        self.block_tokens = self._ranks[0].hello.block_tokens
         self.layouts = [rank.hello.layout for rank in self._ranks]
         for rank in self._ranks:
             threading.Thread(target=self._read, args=(rank,), name="kv-rank", daemon=True).start()
@@ -162,7 +162,7 @@ class Ranks:
                 copy.set_exception(_lost())
 
     def _note(self, rank: _Rank, transfer: Load | Save) -> None:
-        if not str(transfer.ticket).startswith(self.session):
+        if not transfer.ticket.startswith(self.session):
             # It is an earlier agent's, which the other ranks may have ended already.
             rank.channel.send(Done(transfer.request))
             return

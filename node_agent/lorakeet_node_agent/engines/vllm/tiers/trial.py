@@ -8,7 +8,9 @@ import secrets
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 
-from lorakeet_connector.messages import SOCKETS
+import msgspec
+
+from lorakeet_connector.messages import DESCRIBE, Description
 from lorakeet_core.errors import EngineHung, EngineLost, SetupError, Unreachable
 from lorakeet_core.protocol.generate import LogitsParams, SamplingParams
 from lorakeet_core.quantities import format_size
@@ -72,16 +74,19 @@ async def _connect(client: VllmClient, server: ServerInfo, vocab_size: int) -> R
     """Return vLLM's ranks once they have passed the trial, or raise NoTiers."""
     body = {"model": server.base_model, "prompt": [0], "max_tokens": 1}
     async with hang_deadline(PROBE_SECONDS):
-        reply = await client.complete_at_once(body | {"kv_transfer_params": {SOCKETS: True}})
-    if not (paths := (reply.get("kv_transfer_params") or {}).get(SOCKETS)):
+        reply = await client.complete_at_once(body | {"kv_transfer_params": {DESCRIBE: True}})
+    if not (fields := (reply.get("kv_transfer_params") or {}).get(DESCRIBE)):
         raise NoTiers(
             "vLLM was started without the connector: run `lorakeet connector FOLDER`, "
             "and start vLLM with the variable and the flag that it prints"
         )
-    ranks = await asyncio.to_thread(Ranks, paths)
+    description = msgspec.convert(fields, Description)
+    if description.fault:
+        raise NoTiers(description.fault)
+    if description.block_tokens != server.block_tokens:
+        raise NoTiers("vLLM's KV events and its cache have blocks of different sizes")
+    ranks = await asyncio.to_thread(Ranks, description.sockets, description.block_tokens)
     try:
-        if ranks.block_tokens != server.block_tokens:
-            raise NoTiers("vLLM's KV events and its cache have blocks of different sizes")
         await _try_round_trip(client, server, ranks, vocab_size)
     except BaseException:
         ranks.close()
@@ -98,14 +103,14 @@ async def _try_round_trip(
     options = TierOptions(RamOptions(8 * aligned(ranks.block_bytes)), always_restore=True)
     tiers = TierService(ranks, "trial", options)
 
-    async def scores(salt: str, extra: Json) -> list[float]:
+    async def scores(salt: str, extra: Json) -> tuple[list[float], int]:
         body = completion_body(server.base_model, prompt, _SAMPLING, salt) | extra
         (output,) = await whole_reply(client, body)
-        return [value for _, value in output.logprobs[0].top]
+        return [value for _, value in output.logprobs[0].top], output.cached_tokens
 
     async def through_tiers(salt: str) -> tuple[list[float], int]:
         ticket = Ticket(request)
-        values = await scores(salt, await tiers.begin(ticket))
+        values, _ = await scores(salt, await tiers.begin(ticket))
         tiers.end(ticket, has_replied=True)
         await tiers.flush()
         return values, ticket.loaded_tokens.total()
@@ -113,12 +118,14 @@ async def _try_round_trip(
     async def compare() -> None:
         salt = secrets.token_hex(8)
         await through_tiers(salt)
-        on_device = await scores(salt, {})
+        on_device, cached = await scores(salt, {})
+        # With a draft model vLLM computes the last block again, which rounds in another way.
+        tolerance = TOLERANCE if cached else 10 * TOLERANCE
         # vLLM shares no block between two salts, so this one can only hit in RAM.
         from_ram, loaded = await through_tiers(secrets.token_hex(8))
         if loaded != server.block_tokens:
             raise NoTiers("in a trial, vLLM did not load the block that it had saved")
-        if not (error := math.dist(on_device, from_ram)) <= TOLERANCE:
+        if not (error := math.dist(on_device, from_ram)) <= tolerance:
             raise NoTiers(f"in a trial, a loaded block moved log-probabilities by {error:.2g}")
 
     trial = asyncio.create_task(compare())
