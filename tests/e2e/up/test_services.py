@@ -1,6 +1,8 @@
 """The operator, router and agent commands: what they need installed, and how they fail to start."""
 
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +25,9 @@ def test_the_slim_image_has_the_operator_and_the_router_and_no_torch(stages, tmp
     subprocess.run([programs / "python", "-c", imports], check=True, cwd=tmp_path)
     agent = ["agent", config, "--name=me", f"--state-dir={tmp_path}"]
     assert "torch is missing" in failure(*agent, command=programs / "lorakeet")
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own is too long for sockets.
+        subprocess.run([programs / "lorakeet", "connector", folder], check=True)
+        assert Path(folder, "lorakeet_connector/connector.py").is_file()
 
 
 @pytest.mark.parametrize(
@@ -47,3 +52,11 @@ def test_a_service_that_cannot_start_says_why(
         "agent": ["agent", config, "--name=me", "--pool=big", f"--state-dir={tmp_path}"],
     }
     assert cause in failure(*arguments[service], env=CREDENTIALS | changes)
+
+
+def test_a_hang_file_that_could_not_be_made_is_refused_at_start(tmp_path):
+    (config := tmp_path / "settings.yaml").write_text("pools: {default: {model: a, engine: vllm}}")
+    agent = ["agent", f"--config={config}", "--name=me", f"--state-dir={tmp_path}"]
+    agent.append(f"--vllm-hang-file={tmp_path}/missing/hung")
+    assert "needs --vllm-url" in failure(*agent, env=CREDENTIALS)
+    assert "cannot write to" in failure(*agent, "--vllm-url=http://127.0.0.1:1", env=CREDENTIALS)

@@ -363,8 +363,9 @@ def test_values_that_are_reused_from_the_first_chart_render_the_same(render, tmp
     turned_on = {key: {"enabled": True} for key in switches}
     turned_on["tracing"] = {"endpoint": "http://collector:4318"}
     turned_on["pools"] = {"second": {"model": "org/second", "engine": "vllm"}}
+    changed_default = {"agent": {"resources": {"requests": {"memory": "6Gi"}}}}
     for own in ({}, turned_on):
-        assert render(own, chart=chart) == render(own)
+        assert render(own | changed_default, chart=chart) == render(own)
 
 
 @pytest.mark.parametrize("auth", [None, {"requireKeys": None}])
