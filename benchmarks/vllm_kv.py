@@ -107,7 +107,6 @@ def first_token(client: Client, setup: Setup, ours: LorakeetFleet, peer: PeerFle
     report("cold, with LMCache", [answer.seconds for answer in cold[peer]], "s")
     from_disk = defaultdict(list)
     for turn in range(CYCLES * PROMPTS):
-        peer.caches[0].empty_ram()
         for fleet in sides[:: -1 if turn % 2 else 1]:
             from_disk[fleet].append(restore(fleet, turn % PROMPTS))
     # The first two are read from the disk into RAM.

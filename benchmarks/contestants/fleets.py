@@ -210,13 +210,13 @@ class PeerFleet(Fleet):
         self, url: str, router: Server, replicas: list[_Replica], caches: list[LmCache]
     ) -> None:
         self.url = url
-        self.caches = caches
+        self._caches = caches
         self._router = router
         self._replicas = replicas
 
     def trees(self) -> list[ProcessTree]:
         servers = [self._router, *(each.vllm for each in self._replicas)]
-        return [server.tree for server in [*servers, *(each.server for each in self.caches)]]
+        return [server.tree for server in [*servers, *(each.server for each in self._caches)]]
 
     def restart(self, replica: int) -> None:
         """Take a replica out of the router, let its requests end, and start it afresh."""
@@ -237,9 +237,7 @@ class PeerFleet(Fleet):
 
 
 @contextmanager
-def vllm_router(
-    setup: Setup, policy: Sequence[str], *, caches: int = 0, chunk_tokens: int = BLOCK_TOKENS
-) -> Iterator[PeerFleet]:
+def vllm_router(setup: Setup, policy: Sequence[str], *, caches: int = 0) -> Iterator[PeerFleet]:
     """With `caches` LMCache servers, which divide the RAM and disk of all replicas among them."""
     with ExitStack() as stack:
         lmcaches = []
@@ -247,7 +245,7 @@ def vllm_router(
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=setup.folder)))
             ram = setup.bytes_of(setup.ram) * setup.replicas // caches
             disk = setup.bytes_of(setup.disk) * setup.replicas // caches
-            lmcaches.append(LmCache(VENV, ram, disk, folder, chunk_tokens))
+            lmcaches.append(LmCache(VENV, ram, disk, folder, BLOCK_TOKENS))
             stack.enter_context(lmcaches[-1].server)
         replicas = []
         for index in range(setup.replicas):

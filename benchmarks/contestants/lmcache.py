@@ -3,13 +3,11 @@
 import json
 from pathlib import Path
 
-import httpx
-
 from contestants.processes import HOST, Server
 from support.ports import free_port
 
 GIB = 1024**3
-# Its defaults leave a fifth of each tier empty, and then evict another fifth at once.
+# Its defaults leave a fifth of the disk empty, and then evict another fifth at once.
 WATERMARK = 0.95
 EVICTED_SHARE = 0.05
 
@@ -20,7 +18,7 @@ class LmCache:
     def __init__(self, venv: Path, ram: int, disk: int, folder: Path, chunk_tokens: int) -> None:
         self._port = free_port()
         http_port = free_port()
-        self._url = f"http://{HOST}:{http_port}"
+        health_url = f"http://{HOST}:{http_port}/healthcheck"
         self.environment = {
             "PYTHONPATH": str(venv / "lmcache"),
             "LMCACHE_TRACK_USAGE": "false",
@@ -47,9 +45,11 @@ class LmCache:
             *(f"--chunk-size={chunk_tokens}", "--max-workers=2", "--disable-observability"),
             *(f"--l1-size-gb={ram / GIB}", "--no-l1-use-lazy", "--eviction-policy=LRU"),
             f"--l2-adapter={json.dumps(files)}",
-            *__import__("os").environ.get("LMX", "").split(),
+            # RAM then only stages what the disk reads and writes. By default it keeps copies, and
+            # whatever arrives while it is full is neither stored nor restored.
+            "--l2-store-policy=skip_l1",
         ]
-        self.server = Server(command, self.environment, f"{self._url}/healthcheck")
+        self.server = Server(command, self.environment, health_url)
 
     def vllm_argument(self) -> str:
         config = {
@@ -67,6 +67,3 @@ class LmCache:
             },
         }
         return f"--kv-transfer-config={json.dumps(config)}"
-
-    def empty_ram(self) -> None:
-        httpx.post(f"{self._url}/cache/clear", trust_env=False).raise_for_status()
