@@ -164,6 +164,7 @@ def describe_agent(agent: AgentAddress, state: AgentState | None) -> Json:
         "waiting": gauges.waiting,
         "stepTokens": state.info.step_tokens if state else 0,
         "rates": {to_camel(name): seconds for name, seconds in asdict(gauges.rates).items()},
+        "noTiersBecause": state.info.no_tiers_because if state else None,
         "tiers": {tier: _tier(tier, gauges) for tier in TIERS},
     }
 

@@ -19,9 +19,15 @@ export function agentNotices(agents) {
         notice("warn", `${title} has spent its write budget`, `on ${names(spent)}.`),
     ];
   };
+  const withoutTiers = (cause) => {
+    const having = agents.filter((agent) => agent.noTiersBecause === cause);
+    return notice("info", "No KV tiers below the device", `on ${names(having)}, since ${cause}.`);
+  };
+  const causes = new Set(agents.map((agent) => agent.noTiersBecause).filter(Boolean));
   return [
     down.length > 0 && notice("bad", `${plural(down.length, "agent")} not ready:`, names(down)),
     Object.entries(TIER_NAMES).map(ofTier),
+    [...causes].map(withoutTiers),
   ];
 }
 

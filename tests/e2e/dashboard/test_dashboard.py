@@ -246,6 +246,13 @@ def test_names_messages_and_replies_stay_text(page, cluster, declare):
         visit(page, cluster, address)
         assert_is_text(where)
 
+    # Only an agent on vLLM can lack its lower tiers, so the router's answer is replaced.
+    shown = fleet(cluster)
+    shown["agents"][0]["noTiersBecause"] = HOSTILE
+    page.route("**/admin/fleet", lambda route: route.fulfill(json=shown))
+    visit(page, cluster, f"agents/{shown['agents'][0]['name']}")
+    assert_is_text(".notice:has-text('No KV tiers')")
+
     # The tiny model cannot be made to say the markup, so its reply is replaced.
     chunk = {"choices": [{"delta": {"content": HOSTILE}, "finish_reason": "stop"}]}
     page.route("**/admin/chat", lambda route: route.fulfill(body=f"data: {json.dumps(chunk)}\n\n"))

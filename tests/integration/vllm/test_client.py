@@ -25,7 +25,6 @@ FIRST_KEYS = [block_keys(root_of("root"), prompt)[0] for prompt in PROMPTS]
 @pytest.fixture
 def player(model, monkeypatch):
     monkeypatch.setattr(engine, "HEALTH_SECONDS", 0.02)
-    monkeypatch.setattr(trials, "EVENT_SECONDS", 0.05)
     with Player("contract", model) as player:
         yield player
 
@@ -81,7 +80,11 @@ async def test_every_missing_flag_is_named_at_once(model, tmp_path):
         ),
     ],
 )
-async def test_an_unfit_server_is_named_at_start(player, model, tmp_path, path, change, cause):
+async def test_an_unfit_server_is_named_at_start(
+    player, model, tmp_path, monkeypatch, path, change, cause
+):
+    if cause == "no KV events come":
+        monkeypatch.setattr(trials, "EVENT_SECONDS", 0.05)
     player.overrides[path] = change
     assert cause in await refusal(model, tmp_path, attached_to(player.url))
 

@@ -51,6 +51,12 @@ def test_the_router_predicts_the_cached_tokens_that_vllm_reports(cluster, refere
         assert reply.cached == cluster.predicted_hits(reply) == cached
 
 
+def test_a_server_without_the_connector_is_told_what_to_add(cluster):
+    (agent,) = cluster.agents().values()
+    assert "lorakeet connector FOLDER" in agent["noTiersBecause"]
+    assert agent["noTiersBecause"] in cluster.output
+
+
 @pytest.mark.taped
 def test_replies_keep_to_a_schema_and_tools_are_called_with_the_models_own_token(cluster):
     form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}

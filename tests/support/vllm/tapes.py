@@ -34,6 +34,8 @@ def taped_vllm(name, model, settings, *more, **options):
         with Player(name, model) as player:
             yield player.url
         return
+    # A tape cannot hold the connector's sockets, so this is a server that was started without it.
+    settings = settings | {"kv": settings["kv"] | {"ram": {"enabled": False}}}
     with real_vllm(model, settings, QUICK_ARGUMENT, *more, **options) as url:
         if os.environ.get("LORAKEET_RECORD_VLLM"):
             with Recorder(name, model, url) as recorder:

@@ -51,10 +51,11 @@ async def open_tiers(
     except (VllmError, Unreachable, EngineLost) as error:
         raise SetupError(f"vLLM failed in the trial of the KV connector: {error}") from None
     if isinstance(ranks, NoTiers):
-        is_wanted = options.ram.size or any(disk.size for disk in options.disks)
-        level = logging.WARNING if is_wanted else logging.DEBUG
-        log.log(level, "this agent has no KV tiers below the device: %s", ranks)
-        yield ranks
+        if options.ram.size or options.disks:
+            log.warning("this agent has no KV tiers below the device: %s", ranks)
+            yield ranks
+        else:
+            yield NoTiers("its pool was started with kv.ram off and no disk")
         return
     if 0 < options.ram.size <= (on_device := server.blocks * ranks.block_bytes):
         log.warning(
