@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from gpu_check.limits import DEVICE
-from lorakeet_node_agent.model.config import layer_path
+from lorakeet_node_agent.model.layout import layer_path
 from support.models import ALL_PROJECTIONS
 
 RANK = 16

@@ -28,6 +28,7 @@ _OPTIONAL_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
     "generation_config.json",
     WEIGHTS_INDEX,

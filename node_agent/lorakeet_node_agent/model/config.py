@@ -4,12 +4,13 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lorakeet_core.config.user_files import read_json_object
 from lorakeet_core.errors import SetupError, quoted
+from lorakeet_node_agent.model.layout import Layout, layer_path, read_layout
 
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -42,6 +43,31 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
+_GEMMA = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "tie_word_embeddings": True,
+}
+_GEMMA4 = _GEMMA | {"vocab_size": 262144, "num_hidden_layers": 30, "attention_k_eq_v": False}
+# Likewise for families that only vLLM runs. Gemma 3's checkpoints leave out most of their sizes.
+_OTHER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gemma3_text": _GEMMA | {"vocab_size": 262208, "num_hidden_layers": 26},
+    "gemma4_text": _GEMMA4 | {"hidden_size_per_layer_input": 256},
+    "gemma4_unified_text": _GEMMA4,
+}
+# The multimodal families whose text part is served, each with that part's usual type.
+_TEXT_TYPES = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "llama4": "llama4_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
 _REQUIRED_VALUES = {"hidden_act": "silu", "rope_interleaved": False}
 _OR_VLLM = " (or try engine: vllm)"
 
@@ -71,10 +97,11 @@ class ModelShapes:
     biased: frozenset[str]
     """The fused projections that have a bias."""
     has_head_norms: bool
+    layout: Layout = field(compare=False, repr=False)
 
     @property
     def projection_shapes(self) -> dict[str, tuple[int, int]]:
-        """The (outputs, inputs) of each linear module of a layer."""
+        """The (outputs, inputs) of each linear module of a layer that is like Llama's."""
         queries = self.heads * self.head_size
         keys = self.kv_heads * self.head_size
         return {
@@ -118,6 +145,8 @@ def read_model_config(folder: Path) -> ModelConfig:
     with _config_json(folder) as raw:
         _refuse_unsupported(raw)
         shapes = _shapes(raw)
+        if not shapes.intermediate_size:
+            raise KeyError("intermediate_size")
         rope = _read_rope(raw, shapes.head_size)
         return ModelConfig(
             **vars(shapes),
@@ -129,12 +158,17 @@ def read_model_config(folder: Path) -> ModelConfig:
 
 
 def read_model_shapes(folder: Path) -> ModelShapes:
-    """Read the shapes of any text decoder, even one that only vLLM can run."""
+    """Read the shapes of any text decoder or text part, even one that only vLLM can run."""
     with _config_json(folder) as raw:
-        if parts := sorted(raw.keys() & {"text_config", "vision_config", "audio_config"}):
-            raise SetupError(f"it has a {parts[-1]}, and only text models are served")
-        # A mixture of experts may have no MLP of this kind.
-        return _shapes(raw | {"intermediate_size": raw.get("intermediate_size") or 1})
+        if (kind := str(raw.get("model_type"))) in _TEXT_TYPES:
+            text = {"model_type": _TEXT_TYPES[kind]} | raw["text_config"]
+            return _shapes(_with_defaults(text), is_multimodal=True)
+        if raw.get("text_config") or raw.get("vision_config") or raw.get("audio_config"):
+            raise SetupError(
+                f"its model_type, {quoted(kind)}, is multimodal, and the text part is served "
+                f"only of these: {', '.join(_TEXT_TYPES)}"
+            )
+        return _shapes(raw)
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -150,31 +184,27 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
-def layer_path(layer: int, module: str) -> str:
-    return f"model.layers.{layer}.{module}"
-
-
-def module_name(path: str) -> str:
-    return path.rpartition(".")[2]
-
-
 @contextmanager
 def _config_json(folder: Path) -> Iterator[dict[str, Any]]:
     try:
-        raw = read_json_object(folder / "config.json")
-        yield _FAMILY_DEFAULTS.get(str(raw.get("model_type")), {}) | raw
+        yield _with_defaults(read_json_object(folder / "config.json"))
     except KeyError as error:
         raise SetupError(f"config.json lacks {error}") from None
-    except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
+    except (ValueError, TypeError, AttributeError, ArithmeticError, IndexError) as error:
         raise SetupError(str(error)) from None
 
 
-def _shapes(raw: dict[str, Any]) -> ModelShapes:
+def _with_defaults(raw: dict[str, Any]) -> dict[str, Any]:
+    return (_FAMILY_DEFAULTS | _OTHER_DEFAULTS).get(str(raw.get("model_type")), {}) | raw
+
+
+def _shapes(raw: dict[str, Any], *, is_multimodal: bool = False) -> ModelShapes:
     heads = int(raw["num_attention_heads"])
     return ModelShapes(
         vocab_size=int(raw["vocab_size"]),
         hidden_size=int(raw["hidden_size"]),
-        intermediate_size=int(raw["intermediate_size"]),
+        # A mixture of experts may have no MLP of this kind.
+        intermediate_size=int(raw.get("intermediate_size") or 0),
         layers=int(raw["num_hidden_layers"]),
         heads=heads,
         kv_heads=int(raw.get("num_key_value_heads") or heads),
@@ -182,6 +212,7 @@ def _shapes(raw: dict[str, Any]) -> ModelShapes:
         tied_embeddings=bool(raw.get("tie_word_embeddings", False)),
         biased=_biased(raw),
         has_head_norms=raw["model_type"] == "qwen3",
+        layout=read_layout(raw, is_multimodal=is_multimodal),
     )
 
 

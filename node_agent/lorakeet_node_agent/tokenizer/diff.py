@@ -131,7 +131,9 @@ class Comparer:
             return self._spec, added, options, False
         is_slow = not (folder / files.TOKENIZER).is_file()
         kind = files.class_of(options, spec)
-        if is_slow and (kind is None or (kind == files.LLAMA) == _has_merges(folder)):
+        if is_slow and (
+            kind is None or (kind in (files.LLAMA, files.GEMMA)) == _has_merges(folder)
+        ):
             raise ValueError(f"it has no {files.TOKENIZER}: save a fast tokenizer")
         options = files.with_default_tokens(kind, options)
         added = files.added_tokens(folder, options, spec.get("added_tokens", []), kept=kind is None)

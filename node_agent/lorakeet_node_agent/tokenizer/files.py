@@ -1,6 +1,6 @@
 """Reads a folder's tokenizer files as transformers 5 does, which is how adapters saw text.
 
-Three of its tokenizer classes keep the vocabulary of tokenizer.json and replace the rest.
+Five of its tokenizer classes keep the vocabulary of tokenizer.json and replace the rest.
 """
 
 import json
@@ -26,15 +26,35 @@ _USUAL_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", 
 GPT2 = "GPT2Tokenizer"
 LLAMA = "LlamaTokenizer"
 QWEN = "Qwen2Tokenizer"
+QWEN3_5 = "Qwen3_5Tokenizer"
+GEMMA = "GemmaTokenizer"
 _END = "<|endoftext|>"
 _DEFAULT_TOKENS = {
     GPT2: {"bos_token": _END, "eos_token": _END, "unk_token": _END},
     LLAMA: {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     QWEN: {"eos_token": _END, "unk_token": _END, "pad_token": _END},
+    QWEN3_5: {"eos_token": _END, "unk_token": _END, "pad_token": _END},
+    GEMMA: {f"{kind}_token": f"<{kind}>" for kind in ("bos", "eos", "unk", "pad", "mask")},
 }
+# For these types of model, transformers takes its own class whichever the files name.
+_FORCED_CLASSES = {"qwen2": QWEN} | dict.fromkeys(
+    ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), QWEN3_5
+)
+# For these, it does so if the files name none.
+_DEFAULT_CLASSES = {
+    **dict.fromkeys(("qwen3", "qwen2_moe", "qwen3_moe"), QWEN),
+    **dict.fromkeys(("gemma3", "gemma3_text"), GEMMA),
+    "qwen3_5_text": QWEN3_5,
+}
+# For these, it takes tokenizer.json as it is.
+_KEPT_TYPES = ("mistral", "mistral3", "ministral", "ministral3", "mixtral")
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Qwen3.5 keeps combining marks in their words.
+_QWEN3_5_WORDS = _QWEN_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(
+    r"[^\s\p{L}", r"[^\s\p{L}\p{M}"
 )
 _BYTES = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True}
 _UNMARK = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
@@ -125,7 +145,12 @@ def as_default_branch(template: str) -> str:
 
 def read_stop_tokens(folder: Path) -> set[int] | None:
     for file in ("generation_config.json", "config.json"):
-        if (named := _optional(folder / file).get("eos_token_id")) is not None:
+        config = _optional(folder / file)
+        if (named := config.get("eos_token_id")) is None and type(
+            config.get("text_config")
+        ) is dict:
+            named = config["text_config"].get("eos_token_id")
+        if named is not None:
             ids = named if isinstance(named, list) else [named]
             if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
                 raise ValueError(f"eos_token_id in {file} is not a token id or a list of them")
@@ -196,10 +221,11 @@ def _optional(path: Path) -> Json:
 def class_of(options: Json, spec: Json, model_type: object = None) -> str | None:
     """Return the class that rewrites the file, if any. Only a base model has a `model_type`."""
     named = str(options.get("tokenizer_class") or "").removesuffix("Fast")
-    if model_type == "qwen2" or (model_type == "qwen3" and not named):
-        return QWEN
+    if forced := _FORCED_CLASSES.get(str(model_type)):
+        return forced
+    named = named or _DEFAULT_CLASSES.get(str(model_type), "")
     is_misnamed = named == LLAMA and '"ByteLevel"' in json.dumps(spec.get("decoder"))
-    is_kept = model_type == "mistral" or is_misnamed or "merges" not in spec["model"]
+    is_kept = model_type in _KEPT_TYPES or is_misnamed or "merges" not in spec["model"]
     return named if named in _DEFAULT_TOKENS and not is_kept else None
 
 
@@ -217,11 +243,20 @@ def as_class(kind: str | None, spec: Json, options: Json) -> Json:
     normalizer: Json | None = None
     splitter: Json = _BYTES | {"add_prefix_space": bool(prefix_space)}
     decoder: Json = _BYTES
-    if kind == QWEN:
-        words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated"}
+    if kind in (QWEN, QWEN3_5):
+        pattern = _QWEN_WORDS if kind == QWEN else _QWEN3_5_WORDS
+        words = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
         steps: list[Json] = [words | {"invert": False}, splitter | {"use_regex": False}]
         normalizer = {"type": "NFC"}
         splitter = {"type": "Sequence", "pretokenizers": steps}
+    elif kind == GEMMA:
+        unknown = special_tokens(options).get("unk_token")
+        model |= {"fuse_unk": True, "byte_fallback": True, "unk_token": unknown and unknown.content}
+        normalizer = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+        splitter = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"}
+        splitter |= {"invert": False}
+        steps = [_UNMARK, {"type": "ByteFallback"}, {"type": "Fuse"}]
+        decoder = {"type": "Sequence", "decoders": steps}
     elif kind == LLAMA:
         model |= {"fuse_unk": True, "byte_fallback": True}
         scheme = "always" if options.get("legacy") else "first"

@@ -18,6 +18,7 @@ from lorakeet_node_agent.engines.native.llama import Llama
 from lorakeet_node_agent.engines.native.lora import LoraSlots, LoraWeights
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Sequence, blocks_for
 from lorakeet_node_agent.model.config import MODULES, ModelConfig, Rope
+from lorakeet_node_agent.model.layout import Layout
 
 pytest.importorskip("triton")
 
@@ -46,6 +47,7 @@ def shaped(head_size=16, windows=(None,), **changes):
         tied_embeddings=False,
         biased=frozenset(),
         has_head_norms=False,
+        layout=Layout(),
         windows=windows,
     )
     return replace(config, **changes)

@@ -20,7 +20,8 @@ from integration.gpu.rigs import (
 from lorakeet_node_agent.engines.native.kernels.base import KernelsUnusable
 from lorakeet_node_agent.engines.native.kernels.triton.cuda_graphs import batch_sizes
 from lorakeet_node_agent.engines.native.lora import Extras
-from lorakeet_node_agent.model.config import FINAL_NORM, HEAD, layer_path
+from lorakeet_node_agent.model.config import FINAL_NORM, HEAD
+from lorakeet_node_agent.model.layout import layer_path
 
 MAX_SEQS, MAX_MODEL_LEN = (40, 256) if HAS_GPU else (4, 48)
 

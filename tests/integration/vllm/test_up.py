@@ -109,8 +109,8 @@ def test_vllm_takes_text_models_that_the_torch_engine_cannot(model, tmp_path):
     assert find_model(str(tmp_path), "vllm") == tmp_path
     with pytest.raises(SetupError, match="try engine: vllm"):
         find_model(str(tmp_path), "torch")
-    (tmp_path / "config.json").write_text(json.dumps(config | {"vision_config": {}}))
-    with pytest.raises(SetupError, match="only text models"):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"vision_config": {"depth": 1}}))
+    with pytest.raises(SetupError, match="is multimodal"):
         find_model(str(tmp_path), "vllm")
 
 

@@ -6,7 +6,8 @@ import numpy
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from lorakeet_node_agent.model.config import layer_path, read_model_shapes
+from lorakeet_node_agent.model.config import read_model_shapes
+from lorakeet_node_agent.model.layout import layer_path
 from support.models import ALL_PROJECTIONS, random_prompt
 from support.tool_templates import HERMES
 

@@ -14,8 +14,8 @@ from lorakeet_node_agent.model.config import (
     FUSED_PROJECTIONS,
     HEAD,
     ModelConfig,
-    layer_path,
 )
+from lorakeet_node_agent.model.layout import layer_path
 
 
 class Weights(Protocol):

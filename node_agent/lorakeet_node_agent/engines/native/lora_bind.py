@@ -11,7 +11,8 @@ from lorakeet_core.runtime.free_memory import free_memory
 from lorakeet_node_agent.engines.native.host_memory import contiguous_zeros
 from lorakeet_node_agent.engines.native.llama import Llama
 from lorakeet_node_agent.engines.native.lora import Extras, LoraWeights
-from lorakeet_node_agent.model.config import EMBEDDING, FUSED_PROJECTIONS, HEAD, layer_path
+from lorakeet_node_agent.model.config import EMBEDDING, FUSED_PROJECTIONS, HEAD
+from lorakeet_node_agent.model.layout import layer_path
 from lorakeet_node_agent.model.peft.adapter import Lora, PeftAdapter
 from lorakeet_node_agent.model.peft.embeddings import EmbeddingTable
 from lorakeet_node_agent.model.peft.tensors import PIECE_ELEMENTS, refuse_unless_finite

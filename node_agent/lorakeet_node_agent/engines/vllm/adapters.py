@@ -15,15 +15,16 @@ from torch.nn.functional import pad
 
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.protocol.digests import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from lorakeet_node_agent.model.config import MODULES, ModelShapes, module_name
+from lorakeet_node_agent.engines.vllm.lora_layout import in_vllm_layout
+from lorakeet_node_agent.model.config import ModelShapes
+from lorakeet_node_agent.model.layout import Layout, module_name
 from lorakeet_node_agent.model.peft.adapter import Lora, PeftAdapter, adapted_modules, features
 
 NAME_PREFIX = "lorakeet-"
-PROJECTIONS = tuple(map(module_name, MODULES))
 # These only choose modules, ranks and scales, which the rewritten files spell out.
 _APPLIED_FEATURES = {
     *("use_rslora", "rank_pattern", "alpha_pattern", "exclude_modules", "layers_to_transform"),
-    "ensure_weight_tying",
+    *("ensure_weight_tying", "target_parameters"),
 }
 
 
@@ -54,37 +55,56 @@ class PlainLora:
 
 
 def refuse_unless_plain(
-    adapter: PeftAdapter, model: ModelShapes, modules: Collection[str] = PROJECTIONS
+    adapter: PeftAdapter, model: ModelShapes, modules: Collection[str] | None = None
 ) -> None:
-    """Refuse an adapter that vLLM would apply only in part. It applies LoRA on `modules`."""
+    """Refuse an adapter that vLLM would apply only in part.
+
+    It applies LoRA on `modules`, or on all of the model's layers if no trial has shown otherwise.
+    """
+    layout = model.layout
+    if modules is None:
+        modules = set(map(module_name, layout.linears | layout.stacked_experts))
+    applied = {*modules, *_separate_experts(layout, modules)}
     faults = [name for name in features(adapter, model) if name not in _APPLIED_FEATURES]
-    faults += [f"LoRA on {m}" for m in adapted_modules(adapter) if m not in modules]
+    faults += [f"LoRA on {m}" for m in adapted_modules(adapter) if m not in applied]
     if faults:
         raise AdapterRefused(
             "UnsupportedOption",
             f"it uses {', '.join(faults)}, which this pool's vLLM does not apply: "
-            "train without that, or use a pool with engine: torch",
+            "train without that, or use a pool with engine: torch if that runs the model",
         )
 
 
+def _separate_experts(layout: Layout, modules: Collection[str]) -> set[str]:
+    """Return the names of single experts' modules, if `modules` has both of the stacked weights."""
+    if not all(module_name(path) in modules for path in layout.stacked_experts):
+        return set()
+    return {f"experts.{name}" for experts in layout.experts.values() for name in experts.names}
+
+
 def plain_lora(
-    digest: str, loras: Mapping[str, Lora], vocab_size: int, base_model: str | None = None
+    digest: str, loras: Mapping[str, Lora], model: ModelShapes, base_model: str | None = None
 ) -> PlainLora:
     """Give all modules one rank and one scale: zeros pad the ranks, and B takes any other scale."""
-    rank = max(len(lora.a) for lora in loras.values())
+    rank = max(lora.rank for lora in loras.values())
     scales = {x.scale for x in loras.values()}
     scale = min(scales) if len(scales) == 1 else 1.0
     tensors: dict[str, torch.Tensor] = {}
-    for path, lora in loras.items():
+    modules = set()
+    for path, lora in in_vllm_layout(loras, model):
+        modules.add(path.rpartition(".")[2])
         b = lora.b if lora.scale == scale else lora.b.float() * lora.scale
         # `pad` copies, and a pickle's tensors may share memory, which safetensors refuses.
-        halves = pad(lora.a, (0, 0, 0, rank - len(lora.a))), pad(b, (0, rank - len(lora.a)))
+        halves = pad(lora.a, (0, 0, 0, rank - lora.rank)), pad(b, (0, rank - lora.rank))
+        if lora.a.ndim == 3:
+            # Stacked experts go back into the order in which PEFT saves them.
+            halves = halves[0].flatten(0, 1), halves[1].permute(1, 2, 0).flatten(1)
         for half, tensor in zip("AB", halves, strict=True):
             tensors[f"base_model.model.{path}.lora_{half}.weight"] = tensor.contiguous()
     config = {
         "peft_type": "LORA",
         "r": rank,
         "lora_alpha": scale * rank,
-        "target_modules": sorted(set(map(module_name, loras))),
+        "target_modules": sorted(modules),
     }
-    return PlainLora(digest, json.dumps(config), save(tensors), vocab_size, base_model)
+    return PlainLora(digest, json.dumps(config), save(tensors), model.vocab_size, base_model)

@@ -146,7 +146,7 @@ class VllmEngine:
             refuse_unless_plain(adapter, self._shapes, self._server.modules)
             digest = revision_digest(folder)
             base_model = adapter.config.base_model
-            return plain_lora(digest, adapter.loras, adapter.vocab_size, base_model)
+            return plain_lora(digest, adapter.loras, self._shapes, base_model)
 
         adapter = await asyncio.wrap_future(self._reader.submit(read))
         now = time.monotonic()

@@ -4,7 +4,7 @@ import asyncio
 import math
 import secrets
 import shutil
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,8 @@ from lorakeet_node_agent.engines.vllm.client import (
     whole_reply,
 )
 from lorakeet_node_agent.engines.vllm.kv_events import KvEvents
-from lorakeet_node_agent.model.config import ModelShapes, layer_path, module_name
+from lorakeet_node_agent.model.config import ModelShapes
+from lorakeet_node_agent.model.layout import module_name
 from lorakeet_node_agent.model.peft.adapter import Lora
 
 EVENT_TRIES = 10
@@ -41,18 +42,19 @@ class Trials:
 
     async def load_rank(self, rank: int) -> None:
         """Load and run an adapter of this rank, or raise `VllmError`."""
-        async with self._adapter("rank", "self_attn.q_proj", rank, layers=[0]) as name:
+        async with self._adapter("rank", "q_proj", rank, layers=1) as name:
             await self._scores(name)
 
     async def applied_modules(self) -> frozenset[str]:
         """Return the modules where LoRA has an effect. vLLM loads it on others, and ignores it."""
         unadapted = await self._scores(self._base)
         applied = set()
-        for path in self._shapes.projection_shapes:
+        layout = self._shapes.layout
+        for module in dict.fromkeys(map(module_name, layout.linears | layout.stacked_experts)):
             with suppress(VllmError):
-                async with self._adapter(module_name(path), path) as name:
+                async with self._adapter(module, module) as name:
                     if await self._scores(name) != unadapted:
-                        applied.add(module_name(path))
+                        applied.add(module)
         return frozenset(applied)
 
     async def reports_cached_tokens(self) -> bool:
@@ -69,7 +71,7 @@ class Trials:
         unadapted = await self._scores(self._base)
         async with AsyncExitStack() as loaded:
             for slot in range(slots):
-                adapter = self._adapter(f"slot-{slot}", "self_attn.q_proj", strength=1.0)
+                adapter = self._adapter(f"slot-{slot}", "q_proj", strength=1.0)
                 name = await loaded.enter_async_context(adapter)
             adapted = await self._scores(name)
             sampling = SamplingParams(min(_LONG_REPLY, max_model_len - len(_PROMPT)))
@@ -109,17 +111,22 @@ class Trials:
         label: str,
         module: str,
         rank: int = 1,
-        layers: Iterable[int] = (),
+        layers: int | None = None,
         strength: float = 0.05,
     ) -> AsyncIterator[str]:
-        """Load a random adapter, by default on every layer, and yield its name."""
-        outputs, inputs = self._shapes.projection_shapes[module]
-        noise = torch.Generator().manual_seed(0)
-        a = torch.randn(rank, inputs, generator=noise) / inputs**0.5
-        b = torch.randn(outputs, rank, generator=noise) * strength / rank**0.5
-        paths = (layer_path(layer, module) for layer in layers or range(self._shapes.layers))
-        loras = dict.fromkeys(paths, Lora(a, b, 1.0, None, None))
-        adapter = plain_lora(f"trial:{label}", loras, self._shapes.vocab_size)
+        """Load a random adapter on the first `layers` that have the module, and yield its name."""
+        layout = self._shapes.layout
+        shapes = layout.linears | layout.stacked_experts
+        loras = {}
+        for path in [path for path in shapes if module_name(path) == module][:layers]:
+            outputs, inputs = shapes[path]
+            experts = layout.experts.get(path.rpartition(".")[0])
+            stack = (experts.number,) if experts else ()
+            noise = torch.Generator().manual_seed(0)
+            a = torch.randn(*stack, rank, inputs, generator=noise) / inputs**0.5
+            b = torch.randn(*stack, outputs, rank, generator=noise) * strength / rank**0.5
+            loras[path] = Lora(a, b, 1.0, None, None)
+        adapter = await asyncio.to_thread(plain_lora, f"trial:{label}", loras, self._shapes)
         folder = self._folder / adapter.name
         await asyncio.to_thread(adapter.write, folder)
         try:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from lorakeet_core.errors import AdapterRefused
-from lorakeet_node_agent.model.config import (
-    EMBEDDING,
-    FUSED_PROJECTIONS,
-    HEAD,
-    ModelShapes,
+from lorakeet_node_agent.model.config import EMBEDDING, FUSED_PROJECTIONS, HEAD, ModelShapes
+from lorakeet_node_agent.model.layout import (
+    STACKED_DOWN,
+    STACKED_GATE_UP,
+    Layout,
+    Modules,
     layer_path,
     module_name,
 )
@@ -23,7 +24,10 @@ from lorakeet_node_agent.model.peft.tensors import Tensors, read_tensors, refuse
 
 @dataclass(frozen=True)
 class Lora:
-    """One module's LoRA weights. Only DoRA has a `magnitude`."""
+    """One module's LoRA weights. Only DoRA has a `magnitude`.
+
+    For stacked experts, both matrices have a first axis more, which is the expert.
+    """
 
     a: Tensor
     """The matrix A, as [rank, inputs]. The embedding's inputs are the tokens."""
@@ -32,6 +36,10 @@ class Lora:
     scale: float
     bias: Tensor | None
     magnitude: Tensor | None
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[-2]
 
 
 @dataclass(frozen=True)
@@ -50,19 +58,23 @@ class PeftAdapter:
 def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtype) -> PeftAdapter:
     """Read an adapter's folder, or raise AdapterRefused. Values are read only once shapes pass."""
     config = read_peft_config(folder)
-    tensors = Tensors(read_tensors(folder), dtype)
-    selection = select(config, model, max_rank, tensors.trainer_paths)
-    _refuse_whole_model(tensors, model)
+    layout = model.layout
+    separate_experts = layout.separate_experts
+    tensors = Tensors(read_tensors(folder, more=2 * len(separate_experts)), dtype)
+    tensors.take_untrained(layout.unused)
+    shapes = dict(layout.linears)
+    # transformers 4 has a module for each expert, which target_modules then selects.
+    if not tensors.paths.isdisjoint(separate_experts):
+        shapes |= separate_experts
+    selection = select(config, model, shapes, max_rank, tensors.trainer_paths)
+    _refuse_whole_model(tensors, layout)
     vocab_size = read_vocab_size(tensors, selection, model)
-    shapes = {
-        layer_path(layer, module): shape
-        for layer in range(model.layers)
-        for module, shape in model.projection_shapes.items()
-    }
     shapes |= {EMBEDDING: (model.hidden_size, vocab_size), HEAD: (vocab_size, model.hidden_size)}
-    tensors.refuse_unless_in({*shapes, *model.norm_sizes})
+    tensors.refuse_unless_in({*shapes, *layout.experts, *model.norm_sizes})
     loras = {
-        path: _read_lora(tensors, config, selection, path, shapes[path])
+        path: _read_lora(tensors, config, selection, path, shapes)
+        if path in shapes
+        else _read_stacked(tensors, selection, path, layout)
         for path in selection.adapted
     }
     if selection.tied and EMBEDDING in loras and HEAD in loras:
@@ -80,16 +92,16 @@ def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtyp
     tensors.refuse_leftovers()
     tensors.check_values()
     for path, lora in loras.items():
-        a, b = (tensors.peaks[_key(path, half)] for half in "AB")
+        a, b = (tensors.peaks[_key(path, half, selection)] for half in "AB")
         factor = lora.scale * max(a, 1)
         if not b * abs(factor) <= torch.finfo(dtype).max:
             refuse_unless_finite(f"the update to {path}", lora.b, dtype, factor)
     return adapter
 
 
-def _refuse_whole_model(tensors: Tensors, model: ModelShapes) -> None:
+def _refuse_whole_model(tensors: Tensors, layout: Layout) -> None:
     """Name this common slip, which would otherwise be reported as a missing tensor."""
-    paths = [layer_path(0, module) for module in model.projection_shapes]
+    paths = [path for path in layout.linears if path.startswith(layer_path(0, ""))]
     if all(f"{path}.weight" in tensors or f"{path}.base_layer.weight" in tensors for path in paths):
         raise AdapterRefused(
             "UnusedTensor",
@@ -99,21 +111,40 @@ def _refuse_whole_model(tensors: Tensors, model: ModelShapes) -> None:
 
 
 def _read_lora(
-    tensors: Tensors, config: PeftConfig, selection: Selection, path: str, shape: tuple[int, int]
+    tensors: Tensors, config: PeftConfig, selection: Selection, path: str, shapes: Modules
 ) -> Lora:
     rank, scale = selection.adapted[path]
-    outputs, inputs = shape
+    outputs, inputs = shapes[path]
     return Lora(
-        tensors.take(_key(path, "A"), rank, inputs),
-        tensors.take(_key(path, "B"), outputs, rank),
+        tensors.take(_key(path, "A", selection), rank, inputs),
+        tensors.take(_key(path, "B", selection), outputs, rank),
         scale,
         tensors.take(f"{path}.lora_B.bias", outputs) if config.lora_bias else None,
         tensors.take(f"{path}.lora_magnitude_vector", outputs) if config.use_dora else None,
     )
 
 
-def _key(path: str, half: str) -> str:
-    return f"{path}.lora_embedding_{half}" if path == EMBEDDING else f"{path}.lora_{half}.weight"
+def _read_stacked(tensors: Tensors, selection: Selection, path: str, layout: Layout) -> Lora:
+    """Read the LoRA of stacked experts. A's rows go by expert first, and B's columns by rank."""
+    rank, scale = selection.adapted[path]
+    owner, _, name = path.rpartition(".")
+    experts = layout.experts[owner]
+    outputs, inputs = experts.stacked[name]
+    a = tensors.take(_key(path, "A", selection), experts.number * rank, inputs)
+    b = tensors.take(_key(path, "B", selection), outputs, rank * experts.number)
+    b = b.unflatten(1, (rank, experts.number)).permute(2, 0, 1)
+    return Lora(a.unflatten(0, (experts.number, rank)), b, scale, None, None)
+
+
+def _key(path: str, half: str, selection: Selection) -> str:
+    if path == EMBEDDING:
+        return f"{path}.lora_embedding_{half}"
+    owner, _, name = path.rpartition(".")
+    if owner.endswith(".experts"):
+        # The key omits the weight's name. With both weights, down_proj's wrapper is the outer one.
+        is_inner = name == STACKED_GATE_UP and f"{owner}.{STACKED_DOWN}" in selection.adapted
+        path = f"{owner}.base_layer" if is_inner else owner
+    return f"{path}.lora_{half}.weight"
 
 
 def _read_norms(tensors: Tensors, selection: Selection, model: ModelShapes) -> dict[str, Tensor]:
@@ -142,7 +173,7 @@ def adapted_modules(adapter: PeftAdapter) -> list[str]:
 
 
 def highest_rank(adapter: PeftAdapter) -> int:
-    return max(len(lora.a) for lora in adapter.loras.values())
+    return max(lora.rank for lora in adapter.loras.values())
 
 
 def features(adapter: PeftAdapter, model: ModelShapes) -> list[str]:
@@ -154,6 +185,7 @@ def features(adapter: PeftAdapter, model: ModelShapes) -> list[str]:
         "use_dora": config.use_dora,
         "lora_bias": config.lora_bias,
         "bias": adapter.biases,
+        "target_parameters": config.parameters,
         "rank_pattern": config.rank_pattern,
         "alpha_pattern": config.alpha_pattern,
         "exclude_modules": config.excluded,

@@ -29,6 +29,7 @@ _APPLIED = {
     "r",
     "rank_pattern",
     "target_modules",
+    "target_parameters",
     "trainable_token_indices",
     "use_dora",
     "use_rslora",
@@ -74,6 +75,7 @@ class PeftConfig:
     rank_pattern: dict[str, int]
     alpha_pattern: dict[str, float]
     targets: Names
+    parameters: tuple[str, ...]
     excluded: Names
     layers: frozenset[int]
     layers_patterns: tuple[str, ...]
@@ -99,13 +101,15 @@ def read_peft_config(folder: Path) -> PeftConfig:
         raise AdapterRefused("InvalidConfig", "PEFT does not allow use_dora with lora_bias")
     tokens = raw.get("trainable_token_indices")
     base_model = _text("base_model_name_or_path", raw.get("base_model_name_or_path") or "")
+    parameters = _texts("target_parameters", raw.get("target_parameters") or [])
     return PeftConfig(
         rank=_rank("r", raw.get("r", 8)),
         alpha=_alpha("lora_alpha", raw.get("lora_alpha", 8)),
         rank_pattern=_mapping("rank_pattern", raw.get("rank_pattern"), _rank),
         alpha_pattern=_mapping("alpha_pattern", raw.get("alpha_pattern"), _alpha),
         # This is PEFT's default for every family that we run.
-        targets=_names("target_modules", raw, default=["q_proj", "v_proj"]),
+        targets=_names("target_modules", raw, default=[] if parameters else ["q_proj", "v_proj"]),
+        parameters=parameters,
         excluded=_names("exclude_modules", raw, default=[]),
         layers=frozenset(_indices("layers_to_transform", _listed(raw.get("layers_to_transform")))),
         layers_patterns=_texts("layers_pattern", _listed(raw.get("layers_pattern") or None)),

@@ -171,9 +171,9 @@ def _checked(content: Any, file_size: int) -> dict[str, View]:
     return views
 
 
-def check_names(names: list[str]) -> None:
-    if len(names) > MAX_TENSORS:
-        raise _Refusal(f"has over {MAX_TENSORS:,} tensors: save only the adapter")
+def check_names(names: list[str], most: int = MAX_TENSORS) -> None:
+    if len(names) > most:
+        raise _Refusal(f"has over {most:,} tensors: save only the adapter")
     if max(map(len, names), default=0) > MAX_NAME_CHARACTERS:
         raise _Refusal(f"has a tensor whose name is over {MAX_NAME_CHARACTERS} characters")
 

@@ -1,17 +1,20 @@
 """Works out which modules a config selects, and the rank and scale of each, by PEFT's rules."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 from lorakeet_core.errors import AdapterRefused, quoted
-from lorakeet_node_agent.model.config import EMBEDDING, HEAD, ModelShapes, layer_path, module_name
+from lorakeet_node_agent.model.config import EMBEDDING, HEAD, ModelShapes
+from lorakeet_node_agent.model.layout import Layout
 from lorakeet_node_agent.model.peft.config import Names, PeftConfig
 from lorakeet_node_agent.model.peft.patterns import match_paths
 
 TABLES = (EMBEDDING, HEAD)
 _TABLE_NAMES = ("embed_tokens", HEAD)
+_LAYER = re.compile(r"\.layers\.(\d+)\.")
 
 T = TypeVar("T")
 
@@ -28,17 +31,16 @@ class Selection:
 
 
 def select(
-    config: PeftConfig, model: ModelShapes, max_rank: int, trainer_paths: Mapping[str, str]
+    config: PeftConfig,
+    model: ModelShapes,
+    linears: Collection[str],
+    max_rank: int,
+    trainer_paths: Mapping[str, str],
 ) -> Selection:
     """Select the modules. `trainer_paths` maps a module's path to the trainer's, if they differ."""
-    layer_of = {
-        layer_path(layer, module): layer
-        for layer in range(model.layers)
-        for module in model.projection_shapes
-    }
-    modules = _Modules([*layer_of, *TABLES], trainer_paths)
-    saved = _saved(config, model, layer_of, trainer_paths)
-    targets = _targets(config, modules, layer_of)
+    modules = _Modules([*linears, *TABLES], trainer_paths)
+    saved = _saved(config, model, linears, trainer_paths)
+    targets = _targets(config, modules, linears)
     is_tying = config.ensure_weight_tying and model.tied_embeddings
     ties_copy = is_tying and bool(saved.intersection(TABLES))
     ties_lora = is_tying and not ties_copy and _names_a_table(config.targets)
@@ -47,12 +49,15 @@ def select(
     targets -= saved | modules.named("exclude_modules", config.excluded)
     if ties_lora:
         targets.update(TABLES)
-    ranks = modules.first_matches("rank_pattern", config.rank_pattern)
-    alphas = modules.first_matches("alpha_pattern", config.alpha_pattern)
+    keys = {path: path for path in modules.paths if path in targets}
+    keys |= _parameters(config, model.layout, trainer_paths)
+    patterned = _Modules(keys.values(), _with_parameters(model.layout, trainer_paths))
+    ranks = patterned.first_matches("rank_pattern", config.rank_pattern)
+    alphas = patterned.first_matches("alpha_pattern", config.alpha_pattern)
     adapted = {}
-    for path in filter(targets.__contains__, modules.paths):
-        rank = ranks.get(path, config.rank)
-        alpha = alphas.get(path, config.alpha)
+    for path, key in keys.items():
+        rank = ranks.get(key, config.rank)
+        alpha = alphas.get(key, config.alpha)
         if rank > max_rank:
             raise AdapterRefused(
                 "RankTooHigh",
@@ -99,9 +104,9 @@ class _Modules:
         return first
 
 
-def _targets(config: PeftConfig, modules: _Modules, layer_of: Mapping[str, int]) -> set[str]:
+def _targets(config: PeftConfig, modules: _Modules, linears: Collection[str]) -> set[str]:
     if isinstance(config.targets, str) and config.targets.lower() == "all-linear":
-        return set(layer_of)
+        return set(linears)
     targets = modules.named("target_modules", config.targets)
     if isinstance(config.targets, str) or not config.layers:
         return targets
@@ -111,14 +116,48 @@ def _targets(config: PeftConfig, modules: _Modules, layer_of: Mapping[str, int])
             path for paths in modules.matching("layers_pattern", patterns) for path in paths
         }
     # The choice of layers does not apply to a whole path.
-    in_layers = {path for path in targets if layer_of.get(path) in config.layers}
+    in_layers = {path for path in targets if _layer_of(path) in config.layers}
     return in_layers | modules.exactly(config.targets)
+
+
+def _layer_of(path: str) -> int | None:
+    return int(found[1]) if (found := _LAYER.search(path)) else None
+
+
+def _parameters(
+    config: PeftConfig, layout: Layout, trainer_paths: Mapping[str, str]
+) -> dict[str, str]:
+    """Return the paths that target_parameters selects, each with the path of its parameter."""
+    if not config.parameters:
+        return {}
+    owners = {f"{path}.weight": path for path in layout.linears}
+    owners |= {path: path for path in layout.stacked_experts}
+    parameters = _Modules(owners, _with_parameters(layout, trainer_paths))
+    chosen: set[str] = set()
+    for name in config.parameters:
+        if not (named := parameters.named("target_parameters", (name,))):
+            raise AdapterRefused(
+                "UnsupportedOption",
+                f"target_parameters names {quoted(name)}, and no LoRA is applied to such a "
+                f"weight of a {layout.model_type} model: train without it",
+            )
+        chosen |= named
+    return {path: key for key, path in owners.items() if key in chosen}
+
+
+def _with_parameters(layout: Layout, trainer_paths: Mapping[str, str]) -> dict[str, str]:
+    """Add the trainer's paths for the parameters of those modules."""
+    paths = dict(trainer_paths)
+    for ours, theirs in trainer_paths.items():
+        for name in layout.experts[ours].stacked if ours in layout.experts else ["weight"]:
+            paths[f"{ours}.{name}"] = f"{theirs}.{name}"
+    return paths
 
 
 def _names_a_table(targets: Names) -> bool:
     if isinstance(targets, str):
         return any(match_paths("target_modules", {targets: targets}, _TABLE_NAMES))
-    return any(module_name(target) in _TABLE_NAMES for target in targets)
+    return any(target.rpartition(".")[2] in _TABLE_NAMES for target in targets)
 
 
 def _saved(

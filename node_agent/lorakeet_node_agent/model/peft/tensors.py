@@ -19,6 +19,7 @@ from lorakeet_node_agent.model.config import HEAD
 from lorakeet_node_agent.model.out_of_memory import is_out_of_memory
 from lorakeet_node_agent.model.peft.pickle_index import (
     MAX_INDEX_BYTES,
+    MAX_TENSORS,
     View,
     check_names,
     damaged,
@@ -42,15 +43,20 @@ INDEX_CPU_SECONDS = 2.0
 INDEX_MEMORY_BYTES = 128 * 1024**2
 
 
-def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """Map a folder's weights file. Only its index is read, so its size costs nothing."""
+def read_tensors(folder: Path, more: int = 0) -> dict[str, Tensor]:
+    """Map a folder's weights file. Only its index is read, so its size costs nothing.
+
+    A safetensors file may have `more` tensors than the usual limit, for a model's many experts.
+    """
     path = adapter_weights(folder)
     try:
         refuse_lfs_pointer(path)
     except ValueError as error:
         raise AdapterRefused("InvalidWeights", str(error)) from None
     try:
-        return _map_safetensors(path) if path.name == ADAPTER_WEIGHTS else _map_pickled(path)
+        if path.name == ADAPTER_WEIGHTS:
+            return _map_safetensors(path, MAX_TENSORS + more)
+        return _map_pickled(path)
     except ValueError as error:
         fault = str(error)
     except OverLimit as error:
@@ -77,6 +83,7 @@ class Tensors:
         self._dtype = dtype
         self._taken: dict[str, Tensor] = {}
         self._copies: list[tuple[str, Tensor, str, Tensor]] = []
+        self._untrained: dict[str, Tensor] = {}
         self._paths: dict[str, str] = {}
         self._unread: dict[str, tuple[str, Tensor]] = {}
         for written, tensor in saved.items():
@@ -94,6 +101,11 @@ class Tensors:
 
     def __contains__(self, key: str) -> bool:
         return key in self._unread
+
+    @property
+    def paths(self) -> set[str]:
+        """The modules of which the file has any tensor."""
+        return set(self._paths.values())
 
     def shape(self, key: str) -> tuple[int, ...]:
         return tuple(self._unread[key][1].shape)
@@ -130,12 +142,28 @@ class Tensors:
         found = self.take_any(keys, *shape)
         return self.take(keys[0], *shape) if found is None else found
 
+    def take_untrained(self, modules: tuple[str, ...]) -> None:
+        """Take the LoRA in modules that no text passes through, whose B must still be zero.
+
+        A name such as q_proj selects a vision tower's modules too, and text leaves them untrained.
+        """
+        starts = tuple(f"{module}." for module in modules)
+        for key in [key for key in self._unread if key.startswith(starts)]:
+            written, tensor = self._unread.pop(key)
+            if not key.endswith((".lora_A.weight", ".lora_B.weight")):
+                raise _not_for_text(written)
+            if key.endswith(".lora_B.weight"):
+                self._untrained[written] = tensor
+
     def expect_copy(self, key: str, tensor: Tensor, original_key: str, original: Tensor) -> None:
         """Have `check_values` refuse the adapter unless the two tensors are equal."""
         if tensor is not original:
             self._copies.append((key, tensor, original_key, original))
 
     def check_values(self) -> None:
+        for written, tensor in self._untrained.items():
+            if tensor.dtype not in _FILE_DTYPES or tensor.any():
+                raise _not_for_text(written)
         for key, tensor in self._taken.items():
             self.peaks[key] = refuse_unless_finite(key, tensor, self._dtype)
         for key, tensor, original_key, original in self._copies:
@@ -187,6 +215,14 @@ def refuse_unless_finite(name: str, tensor: Tensor, dtype: torch.dtype, scale: f
     return peak
 
 
+def _not_for_text(written: str) -> AdapterRefused:
+    return AdapterRefused(
+        "UnusedTensor",
+        f"{quoted(written, 200)} is trained, but only text is served, and none passes through that "
+        "module: remove its tensors, or train with exclude_modules",
+    )
+
+
 def _split(key: str) -> tuple[str, str, str]:
     """Return the trainer's path for a key's module, our path, and the parameter's name."""
     unwrapped = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
@@ -194,7 +230,8 @@ def _split(key: str) -> tuple[str, str, str]:
     module, parameter = (unwrapped[: cut.start()], unwrapped[cut.end() :]) if cut else (key, "")
     parts = module.split(".")
     inner = next((index for index, part in enumerate(parts) if part not in _OUTER), 0)
-    path = ".".join(parts[inner:])
+    # transformers 5 renamed this module of Mixtral.
+    path = ".".join(parts[inner:]).replace(".block_sparse_moe.", ".mlp.")
     parameter = ".".join(part for part in parameter.split(".") if part != "default")
     return (
         module.rpartition("base_model.model.")[2],
@@ -203,14 +240,15 @@ def _split(key: str) -> tuple[str, str, str]:
     )
 
 
-def _map_safetensors(path: Path) -> dict[str, Tensor]:
+def _map_safetensors(path: Path, most: int) -> dict[str, Tensor]:
+    most_bytes = MAX_INDEX_BYTES * most // MAX_TENSORS
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
     # A header that is longer than the file is damage, which the library names.
-    if MAX_INDEX_BYTES < header_bytes < path.stat().st_size:
-        raise ValueError(f"has a header of over {format_size(MAX_INDEX_BYTES)}")
+    if most_bytes < header_bytes < path.stat().st_size:
+        raise ValueError(f"has a header of over {format_size(most_bytes)}")
     with safe_open(path, "pt") as opened:
-        check_names(names := opened.keys())
+        check_names(names := opened.keys(), most)
         return {name: opened.get_tensor(name) for name in names}
 
 

@@ -16,7 +16,8 @@ from lorakeet_node_agent.engines.native.lora import Extras, LoraWeights
 from lorakeet_node_agent.engines.native.model_runner import ModelRunner
 from lorakeet_node_agent.engines.native.sampler import AddNoise, Sampler, sample
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Sequence, blocks_for
-from lorakeet_node_agent.model.config import FUSED_PROJECTIONS, HEAD, ModelConfig, layer_path
+from lorakeet_node_agent.model.config import FUSED_PROJECTIONS, HEAD, ModelConfig
+from lorakeet_node_agent.model.layout import layer_path
 
 # Each case adds one kernel to those before it. A chunk is (slot, start, end).
 _CASES: dict[str, list[tuple[int | None, int, int]]] = {

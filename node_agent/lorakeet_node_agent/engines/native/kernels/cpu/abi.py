@@ -6,13 +6,8 @@ from ctypes import CDLL, Structure, c_double, c_long, c_void_p
 
 from torch import Tensor
 
-from lorakeet_node_agent.model.config import (
-    ATTENTION_NORM,
-    KEY_NORM,
-    MLP_NORM,
-    QUERY_NORM,
-    layer_path,
-)
+from lorakeet_node_agent.model.config import ATTENTION_NORM, KEY_NORM, MLP_NORM, QUERY_NORM
+from lorakeet_node_agent.model.layout import layer_path
 
 NORMS = (ATTENTION_NORM, MLP_NORM, QUERY_NORM, KEY_NORM)
 Addresses = tuple[int | None, ...]

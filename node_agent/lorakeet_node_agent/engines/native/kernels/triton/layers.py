@@ -24,8 +24,8 @@ from lorakeet_node_agent.model.config import (
     KEY_NORM,
     MLP_NORM,
     QUERY_NORM,
-    layer_path,
 )
+from lorakeet_node_agent.model.layout import layer_path
 
 
 class TritonLayers:
