@@ -49,12 +49,12 @@ def make_tiny_model(
         elif name.endswith("bias"):
             weight.data.normal_(std=0.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-    _tiny_tokenizer().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
     return folder
 
 
 @functools.cache
-def _tiny_tokenizer():
+def tiny_tokenizer():
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
