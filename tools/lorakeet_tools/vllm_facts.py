@@ -8,7 +8,7 @@ from lorakeet_core.config.vllm_arguments import (
     WHOLE_NAMES,
 )
 from lorakeet_core.types import Json
-from lorakeet_node_agent.engines.vllm.arguments import ARGUMENTS, ENVIRONMENT
+from lorakeet_node_agent.engines.vllm.arguments import ARGUMENTS, DEFAULT_ARGUMENTS, ENVIRONMENT
 from lorakeet_node_agent.kv.options import DEFAULT_DEVICE_BYTES
 
 _DEFAULTS_USED = {"vllm", "dtype", "kernels", "slots", "max_rank", "max_seqs", "kv"}
@@ -19,6 +19,7 @@ def vllm_facts() -> Json:
     return {
         "defaults": pool.model_dump(include=_DEFAULTS_USED, by_alias=True, exclude_none=True),
         "arguments": ARGUMENTS,
+        "defaultArguments": DEFAULT_ARGUMENTS,
         "cpuDeviceBytes": DEFAULT_DEVICE_BYTES,
         "diskSize": pool.adapters.disk_size,
         "environment": ENVIRONMENT,

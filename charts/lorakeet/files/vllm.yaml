@@ -19,6 +19,11 @@ arguments:
 - --kv-cache-memory-bytes=${device_bytes}
 - --kv-transfer-config={"kv_connector":"LorakeetConnector","kv_connector_module_path":"lorakeet_connector.connector","kv_role":"kv_both","kv_load_failure_policy":"recompute","kv_connector_extra_config":{"sockets":"${kv_sockets}"}}
 cpuDeviceBytes: 2147483648
+defaultArguments:
+- --language-model-only
+- --tokenizer-mode=hf
+- --config-format=hf
+- --load-format=hf
 defaults:
   dtype: auto
   kernels: auto

@@ -77,7 +77,7 @@
   "kv_sockets" (and (include "lorakeet.hasTiers" $pool) $sockets)
   "device_bytes" ($device | default ($onCpu | ternary (int $facts.cpuDeviceBytes) 0))
 -}}
-{{- $arguments := concat (list $pool.model) $pool.vllm.extraArgs -}}
+{{- $arguments := concat (list $pool.model) $facts.defaultArguments $pool.vllm.extraArgs -}}
 {{- range $argument := $facts.arguments -}}
   {{- range $name, $value := $values -}}
     {{- $placeholder := printf "${%s}" $name -}}

@@ -78,6 +78,9 @@ class Layout:
 
     @property
     def separate_experts(self) -> Modules:
+        """Each expert's own modules, in the families that transformers 4 has."""
+        if self.model_type not in ("mixtral", "qwen2_moe", "qwen3_moe"):
+            return {}
         return {
             f"{path}.{name}": shape
             for path, experts in self.experts.items()

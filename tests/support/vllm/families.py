@@ -45,6 +45,8 @@ _GEMMA4 = {
 # What the small models have, as well as the values that the large ones take from k_proj.
 _GEMMA4_DENSE = _GEMMA4 | {
     "num_hidden_layers": 4,
+    # vLLM then makes the global layers' blocks twice as long as the others.
+    "num_key_value_heads": 4,
     "layer_types": 2 * _ALTERNATING,
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,

@@ -26,6 +26,17 @@ _CONNECTOR = (
     '"kv_load_failure_policy":"recompute","kv_connector_extra_config":{"sockets":"${kv_sockets}"}}'
 )
 
+# These come before the pool's extra arguments, which may override them.
+DEFAULT_ARGUMENTS = [
+    # A vision tower then takes no memory, and needs no processor.
+    "--language-model-only",
+    # Mistral's repositories also have its own format, which vLLM would prefer. Guidance refuses
+    # that tokenizer, and that model has other module names than adapters do.
+    "--tokenizer-mode=hf",
+    "--config-format=hf",
+    "--load-format=hf",
+]
+
 # `server_arguments` and the chart's `_vllm.tpl` fill these in, and omit one whose value is 0.
 ARGUMENTS = [
     f"--host={LOOPBACK}",
@@ -68,7 +79,8 @@ def server_arguments(pool: PoolSettings, port: int, sockets: Path, *, on_cpu: bo
         "kv_sockets": _inside_json(sockets) if has_tiers else 0,
     }
     wanted = (t for t in map(Template, ARGUMENTS) if all(values[v] for v in t.get_identifiers()))
-    return [*pool.vllm.extra_args, *(template.substitute(values) for template in wanted)]
+    fixed = (template.substitute(values) for template in wanted)
+    return [*DEFAULT_ARGUMENTS, *pool.vllm.extra_args, *fixed]
 
 
 def connector_argument(sockets: Path | str) -> str:

@@ -234,6 +234,7 @@ class VllmEngine:
         expected = self._index.hit_tokens(request.root_key, request.prompt)
         salt = self._index.salt(request.root_key)
         body = completion_body(use.model, request.prompt, request.sampling, salt)
+        body |= self._index.tag(request.root_key, request.prompt)
         running = self._meter.begin(len(request.prompt), time.monotonic())
         ticket = Ticket(request)
         # The calibration comes before the start, and leaves nothing in the tiers.

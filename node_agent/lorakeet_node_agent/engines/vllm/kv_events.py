@@ -1,12 +1,12 @@
 """Reads vLLM's KV events, and turns them into Lorakeet's block keys."""
 
 import asyncio
+import itertools
 import re
 import secrets
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
 
 import msgpack
 import zmq
@@ -20,6 +20,8 @@ from lorakeet_core.types import Json
 
 REPLAY_SECONDS = 2.0
 _ANY_ADDRESS = re.compile(r"^tcp://(\*|0\.0\.0\.0|\[::\]|::):")
+# An event may come after its reply, so a tagged prompt is kept until so many more have come.
+_TAGGED_PROMPTS = 512
 _DEVICE_MEDIA = (None, "GPU")
 
 Hash = int | bytes
@@ -110,6 +112,8 @@ def _events(payload: bytes) -> list[Json]:
 class _Block:
     keys: list[bytes]
     """Our keys, of which one of vLLM's blocks may have several."""
+    is_in_window: bool = False
+    """Whether it is part of a long prompt's last window, where `keys` are not its own."""
     copies: int = 0
     """Two requests may each compute a block, and both are reported."""
 
@@ -130,10 +134,28 @@ class BlockKeyMap:
         # Blocks that begin alike share their first keys.
         self._holders: dict[bytes, int] = {}
         self._changes: dict[bytes, bool] = {}
+        self._window: int | None = None
+        self._tagged: dict[str, list[bytes]] = {}
+        self._tags = itertools.count()
 
     def salt(self, root_key: bytes) -> str:
         """Return a cache salt. vLLM repeats it in events, and shares no block between two salts."""
         return f"{root_key.hex()}.{self._epoch}"
+
+    def tag(self, root_key: bytes, prompt: list[int]) -> Json:
+        """Return the fields that a request needs besides its salt, for its events to be read.
+
+        If every layer has a sliding window, vLLM keeps only the blocks of a prompt's last window.
+        Their events lack the salt and a known parent, but they repeat the request's session.
+        """
+        if self._window is None or len(prompt) <= self._window:
+            return {}
+        session = f"{next(self._tags)}.{self._epoch}"
+        reusable = (len(prompt) - 1) // self._block_tokens * self._block_tokens
+        self._tagged[session] = block_keys(root_key, prompt[:reusable])
+        if len(self._tagged) > _TAGGED_PROMPTS:
+            del self._tagged[next(iter(self._tagged))]
+        return {"session_id": session}
 
     def apply(self, events: Iterable[Json]) -> None:
         for event in events:
@@ -154,6 +176,7 @@ class BlockKeyMap:
         self._changes.update(dict.fromkeys(self._holders, False))
         self._holders.clear()
         self._blocks.clear()
+        self._tagged.clear()
         self.held = 0
 
     def take_changes(self) -> dict[str, dict[bytes, bool]]:
@@ -164,16 +187,25 @@ class BlockKeyMap:
     def hit_tokens(self, root_key: bytes, prompt: list[int]) -> int:
         """Return how many of a prompt's tokens are cached on the device."""
         keys = block_keys(root_key, prompt[: reusable_blocks(len(prompt)) * BLOCK_TOKENS])
-        found = len(list(takewhile(self._holders.__contains__, keys))) * BLOCK_TOKENS
+        found = len(list(itertools.takewhile(self._holders.__contains__, keys))) * BLOCK_TOKENS
         return found - found % self._block_tokens
 
     def _learn(self, event: Json) -> None:
         """Compute the keys of new blocks."""
-        hashes = event["block_hashes"]
-        tokens = event["token_ids"]
-        if not hashes or len(tokens) != len(hashes) * self._block_tokens:
+        if event.get("kv_cache_spec_kind") == "sliding_window":
+            self._window = event["kv_cache_spec_sliding_window"]
+        if not (hashes := event["block_hashes"]):
             return
-        if parent := self._blocks.get(event["parent_block_hash"]):
+        if prompt_keys := self._tagged.get(event.get("session_id", "")):
+            self._learn_window(hashes, prompt_keys)
+            return
+        length = len(hashes) * self._block_tokens
+        # A window omits the block that ends with the prompt, since no hit can include that.
+        if len(event["token_ids"]) not in (length, length + self._block_tokens * bool(self._window)):
+            return
+        tokens = event["token_ids"][:length]
+        parent = self._blocks.get(event["parent_block_hash"])
+        if parent and not parent.is_in_window:
             start = parent.keys[-1]
         elif event["parent_block_hash"] is None and (root := self._root_of(event)):
             start = root
@@ -183,6 +215,12 @@ class BlockKeyMap:
         each = self._block_tokens // BLOCK_TOKENS
         for at, block_hash in zip(range(0, len(keys), each), hashes, strict=True):
             self._blocks.setdefault(block_hash, _Block(keys[at : at + each]))
+
+    def _learn_window(self, hashes: list[Hash], prompt_keys: list[bytes]) -> None:
+        """Let the last block stand for the whole prompt. It goes first, and the hit goes with it."""
+        self._blocks.setdefault(hashes[-1], _Block(prompt_keys, is_in_window=True))
+        for block_hash in hashes[:-1]:
+            self._blocks.setdefault(block_hash, _Block([], is_in_window=True))
 
     def _root_of(self, event: Json) -> bytes | None:
         for extra in (event.get("extra_keys") or [None])[0] or ():

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from lorakeet_core.errors import SetupError
 from lorakeet_core.protocol.generate import LogitsParams, SamplingParams
 from lorakeet_core.types import Json
 from lorakeet_node_agent.engines.vllm.adapters import plain_lora
@@ -55,6 +56,11 @@ class Trials:
                 async with self._adapter(module, module) as name:
                     if await self._scores(name) != unadapted:
                         applied.add(module)
+        if not applied:
+            raise SetupError(
+                "it loads adapters and applies none: start it with --config-format=hf, "
+                "and with no override of the model's architecture"
+            )
         return frozenset(applied)
 
     async def reports_cached_tokens(self) -> bool:
@@ -89,20 +95,29 @@ class Trials:
         return has_shared and math.dist(mixed, adapted) >= math.dist(unadapted, adapted) / 3
 
     async def stored_event(self, events: KvEvents, block_tokens: int) -> Json | None:
-        """Cause and return a BlockStored event. Tries before the subscription arrives are lost."""
+        """Cause and return a BlockStored event, of full attention if the model has any."""
         async with aclosing(events.batches()) as batches:
-            stored = asyncio.create_task(_first_stored(batches))
-            try:
-                for _ in range(EVENT_TRIES):
-                    prompt = [0] * (block_tokens + 1)
-                    salt = f"{_SALT}.{secrets.token_hex(8)}"
-                    body = completion_body(self._base, prompt, SamplingParams(max_tokens=1), salt)
-                    await whole_reply(self._client, body)
-                    if (await asyncio.wait([stored], timeout=EVENT_SECONDS))[0]:
-                        return stored.result()
-            finally:
-                stored.cancel()
-                await asyncio.wait([stored])
+            stored = await self._store(batches, block_tokens)
+            if stored and not _is_full_attention(stored):
+                # Layers with fewer bytes for each token get longer blocks, as Gemma 4's global ones.
+                with suppress(VllmError):
+                    stored = await self._store(batches, 4 * block_tokens) or stored
+        return stored
+
+    async def _store(self, batches: AsyncIterator[list[Json] | None], tokens: int) -> Json | None:
+        """Have so many tokens stored. Tries before the subscription arrives are lost."""
+        stored = asyncio.create_task(_first_stored(batches, tokens))
+        try:
+            for _ in range(EVENT_TRIES):
+                prompt = [0] * (tokens + 1)
+                salt = f"{_SALT}.{secrets.token_hex(8)}"
+                body = completion_body(self._base, prompt, SamplingParams(max_tokens=1), salt)
+                await whole_reply(self._client, body)
+                if (await asyncio.wait([stored], timeout=EVENT_SECONDS))[0]:
+                    return stored.result()
+        finally:
+            stored.cancel()
+            await asyncio.wait([stored])
         return None
 
     @asynccontextmanager
@@ -149,9 +164,15 @@ async def _read_out(outputs: AsyncIterator[object]) -> None:
         pass
 
 
-async def _first_stored(batches: AsyncIterator[list[Json] | None]) -> Json:
+async def _first_stored(batches: AsyncIterator[list[Json] | None], tokens: int) -> Json:
+    """Return an event of the first batch that stores so many tokens, and not of a shorter trial."""
     while True:
         batch = await anext(batches) or ()
-        if stored := [e for e in batch if e["type"] == "BlockStored" and e["block_size"]]:
+        stored = [e for e in batch if e["type"] == "BlockStored" and e["block_size"]]
+        if any(len(event["token_ids"]) >= tokens for event in stored):
             # A sliding window drops blocks that a hit does not need, so it is followed last.
-            return min(stored, key=lambda e: e.get("kv_cache_spec_kind") != "full_attention")
+            return max(stored, key=_is_full_attention)
+
+
+def _is_full_attention(event: Json) -> bool:
+    return event.get("kv_cache_spec_kind") in (None, "full_attention")

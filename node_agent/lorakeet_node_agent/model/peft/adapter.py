@@ -64,13 +64,14 @@ def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtyp
     tensors.take_untrained(layout.unused)
     shapes = dict(layout.linears)
     # transformers 4 has a module for each expert, which target_modules then selects.
-    if not tensors.paths.isdisjoint(separate_experts):
+    is_stacked = tensors.paths.isdisjoint(separate_experts)
+    if not is_stacked:
         shapes |= separate_experts
     selection = select(config, model, shapes, max_rank, tensors.trainer_paths)
     _refuse_whole_model(tensors, layout)
     vocab_size = read_vocab_size(tensors, selection, model)
     shapes |= {EMBEDDING: (model.hidden_size, vocab_size), HEAD: (vocab_size, model.hidden_size)}
-    tensors.refuse_unless_in({*shapes, *layout.experts, *model.norm_sizes})
+    tensors.refuse_unless_in({*shapes, *(layout.experts if is_stacked else ()), *model.norm_sizes})
     loras = {
         path: _read_lora(tensors, config, selection, path, shapes)
         if path in shapes

@@ -1,0 +1,110 @@
+"""Each family on real vLLM, against transformers + PEFT. Only `make test-vllm` runs these.
+
+With LoRA on, vLLM runs routed experts in a GPU kernel, for which `cpu_experts` stands in.
+"""
+
+import json
+import os
+
+import pytest
+import torch
+from safetensors import safe_open
+
+from lorakeet_core.errors import AdapterRefused
+from lorakeet_core.protocol.block_keys import block_keys
+from lorakeet_core.protocol.common import DEVICE
+from lorakeet_core.protocol.generate import LogitsParams
+from support.models import random_prompt
+from support.paths import ROOT
+from support.vllm.driver import driving, root_of
+from support.vllm.families import FAMILIES, adapt, make_family, text_only
+from support.vllm.server import PYTHON, QUICK_ARGUMENT, QUICK_ENVIRONMENT
+from support.waiting import until
+
+pytestmark = [
+    pytest.mark.skipif(not PYTHON, reason="it needs real vLLM: run `make test-vllm`"),
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning"),
+]
+
+# It is longer than the sliding windows and Llama 4's chunks.
+PROMPT = random_prompt(300)
+SCORED = LogitsParams(logprobs=5)
+TOLERANCE = 2e-3
+WITH_EXPERTS = ("llama4", "gemma4_moe", "qwen3_5_moe", "qwen3_moe", "qwen2_moe", "mixtral")
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+    for name, value in QUICK_ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+
+    def serve(family, *arguments):
+        arguments = [QUICK_ARGUMENT, *arguments]
+        if family in WITH_EXPERTS:
+            arguments.append("--worker-extension-cls=support.vllm.cpu_experts.Extension")
+        settings = {
+            "engine": "vllm",
+            "vllm": {"python": PYTHON, "extraArgs": arguments},
+            "maxModelLen": 2048,
+            "kv": {"device": {"size": "128Mi"}, "ram": {"size": "64Mi"}},
+        }
+        return driving(tmp_path / "model", tmp_path / "agent", settings)
+
+    return serve
+
+
+@torch.inference_mode()
+def gap(reply, prompt, model):
+    """Return how far a reply's log-probabilities are from the model's, at most."""
+    tokens = torch.tensor([[*prompt, *reply.tokens[:-1]]])
+    rows = model(input_ids=tokens).logits[0, len(prompt) - 1 :].log_softmax(-1)
+    return max(
+        abs(value - float(row[token]))
+        for row, scores in zip(rows, reply.logprobs, strict=True)
+        for token, value in scores.top
+    )
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "mistral"])
+async def test_a_family_equals_peft(serve, tmp_path, family, subtests):
+    base = make_family(family, tmp_path / "model")
+    forms = {"all-linear": (base, {})}
+    if FAMILIES[family][2]:
+        forms["text-only class"] = text_only(base), {"seed": 1}
+    if family in WITH_EXPERTS and family != "llama4":
+        both = ["experts.gate_up_proj", "experts.down_proj"]
+        for chosen in both, both[:1], both[1:]:
+            forms[" ".join(chosen)] = base, {"target_modules": [], "target_parameters": chosen}
+    if family == "mistral3":
+        add_mistrals_own_files(tmp_path / "model")
+    async with serve(family) as driver:
+        reply = await driver.run(PROMPT, 4, logits_params=SCORED)
+        assert gap(reply, PROMPT, base) < TOLERANCE
+        for name, (trained_on, options) in forms.items():
+            with subtests.test(name):
+                adapted = adapt(trained_on, tmp_path / name, **options)
+                await driver.load(0, tmp_path / name)
+                reply = await driver.run(PROMPT, 4, 0, name, logits_params=SCORED)
+                assert gap(reply, PROMPT, adapted) < TOLERANCE
+                assert gap(reply, PROMPT, base) > 10 * TOLERANCE
+        await assert_hits_are_predicted(driver)
+        assert not driver.crashes
+
+
+def add_mistrals_own_files(folder):
+    """vLLM would take these, and fail on them, unless it is told to take transformers' files."""
+    for name in ("params.json", "tekken.json", "consolidated.safetensors"):
+        (folder / name).write_text("{}")
+    with safe_open(folder / "model.safetensors", "pt") as weights:
+        index = {"weight_map": dict.fromkeys(weights.keys(), "model.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+async def assert_hits_are_predicted(driver, length=1100):
+    prompt = random_prompt(length, seed=length)
+    await driver.run(prompt, 1)
+    await until(lambda: block_keys(root_of("root"), prompt)[0] in driver.blocks[DEVICE])
+    again = await driver.run(prompt, 1)
+    announced = driver.blocks[DEVICE].intersection(block_keys(root_of("root"), prompt[:-1]))
+    assert 16 * len(announced) == again.last.cached_tokens > length // 2
