@@ -25,7 +25,7 @@ test-quick: .venv/.dev
 soak: .venv/.dev
 	LORAKEET_SOAK_SECONDS=$${LORAKEET_SOAK_SECONDS:-1200} $(BIN)/pytest -s tests/e2e/soak/test_soak.py $(ARGS)
 
-test-vllm: .venv/.dev .venv/vllm/.installed
+test-vllm: .venv/.dev .venv/vllm/.installed .venv/torchvision/.installed
 	LORAKEET_TEST_VLLM=$(VLLM_PYTHON) $(BIN)/pytest --timeout=900 $(or $(ARGS),tests/integration/vllm)
 
 # This records again the exchanges that stand in for vLLM in `make test`.
@@ -116,6 +116,13 @@ $(BIN)/pip:
 	.venv/vllm/bin/pip install --no-deps --upgrade --target $(@D) lmcache==0.5.7.post1 \
 		aiofile==3.14.0 aiofiles==25.1.0 caio==1.0.1 nvtx==0.2.17 redis==8.2.1 \
 		sortedcontainers==2.4.0 opentelemetry-exporter-prometheus==0.67b2
+	@touch $@
+
+# vLLM's multimodal models import torchvision, even for text. PyPI's build has operators only for
+# CUDA's torch, and its Python part works once it stops looking for them.
+.venv/torchvision/.installed: | $(BIN)/pip
+	$(BIN)/pip install --no-deps --upgrade --target $(@D) torchvision==0.28.0
+	: > $(@D)/torchvision/_meta_registrations.py
 	@touch $@
 
 # Packaged builds lack this CPU's kernels, so it is built from the source inside llama-cpp-python.

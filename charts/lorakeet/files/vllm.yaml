@@ -24,6 +24,7 @@ defaultArguments:
 - --tokenizer-mode=hf
 - --config-format=hf
 - --load-format=hf
+- --enable-mixed-moe-lora-format
 defaults:
   dtype: auto
   kernels: auto

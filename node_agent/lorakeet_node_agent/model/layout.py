@@ -69,6 +69,10 @@ class Layout:
     """The paths of modules that a trainer's model may have, and that no text passes through."""
 
     @property
+    def has_linear_attention(self) -> bool:
+        return any(".linear_attn." in path for path in self.linears)
+
+    @property
     def stacked_experts(self) -> Modules:
         return {
             f"{path}.{name}": shape

@@ -201,3 +201,39 @@ async def test_a_named_template_for_tools(pipeline_for, tiny_model, tmp_path, as
     (copy := tmp_path / "adapter").mkdir()
     (copy / "chat_template.jinja").write_text(TEMPLATE + "\n")
     assert not (await pipeline.checker.read(copy)).differences
+
+
+@pytest.mark.parametrize(
+    ("model_type", "named"),
+    [
+        ("gemma3", "GemmaTokenizer"),
+        ("gemma4", "GemmaTokenizer"),
+        ("mistral3", "LlamaTokenizerFast"),
+        ("qwen3_5", "Qwen2Tokenizer"),
+        ("qwen3_moe", "Qwen2Tokenizer"),
+        ("llama4", "PreTrainedTokenizer"),
+    ],
+)
+async def test_the_families_that_only_vllm_runs(
+    sentencepiece, qwen, pipeline_for, tmp_path, model_type, named
+):
+    is_byte_level = model_type.startswith(("qwen", "llama"))
+    model = shutil.copytree(qwen if is_byte_level else sentencepiece, tmp_path / "model")
+    edit_json(model / "tokenizer_config.json", lambda saved: saved.update(tokenizer_class=named))
+    if is_byte_level:
+        edit_json(model / "tokenizer.json", merge_a_letter_with_a_mark)
+    config = {"model_type": model_type, "text_config": {"eos_token_id": 7}}
+    (model / "config.json").write_text(json.dumps(config))
+    pipeline = pipeline_for(model)
+    theirs = AutoTokenizer.from_pretrained(model)
+    await assert_equals_transformers(pipeline.base, theirs)
+    assert await encode_text(pipeline.base, "q\u0301", 99) == theirs.encode("q\u0301")
+    assert 7 in pipeline.base.stop_tokens
+    theirs.save_pretrained(tmp_path / "adapter")
+    assert not (await pipeline.checker.read(tmp_path / "adapter")).differences
+
+
+def merge_a_letter_with_a_mark(spec):
+    """The merge applies only if the two are in one word, as they are for Qwen3.5."""
+    spec["model"]["vocab"]["qÌ"] = len(spec["model"]["vocab"])
+    spec["model"]["merges"].append(["q", "Ì"])

@@ -9,12 +9,12 @@ import os
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 
-from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.protocol.block_keys import block_keys
 from lorakeet_core.protocol.common import DEVICE
-from lorakeet_core.protocol.generate import LogitsParams
-from support.models import random_prompt
+from lorakeet_core.protocol.generate import Grammar, LogitsParams
+from support.models import random_prompt, tiny_tokenizer
 from support.paths import ROOT
 from support.vllm.driver import driving, root_of
 from support.vllm.families import FAMILIES, adapt, make_family, text_only
@@ -29,13 +29,13 @@ pytestmark = [
 # It is longer than the sliding windows and Llama 4's chunks.
 PROMPT = random_prompt(300)
 SCORED = LogitsParams(logprobs=5)
-TOLERANCE = 2e-3
 WITH_EXPERTS = ("llama4", "gemma4_moe", "qwen3_5_moe", "qwen3_moe", "qwen2_moe", "mixtral")
 
 
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+    for folder in (ROOT / "tests", ROOT / ".venv/torchvision"):
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     for name, value in QUICK_ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
 
@@ -69,6 +69,8 @@ def gap(reply, prompt, model):
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "mistral"])
 async def test_a_family_equals_peft(serve, tmp_path, family, subtests):
     base = make_family(family, tmp_path / "model")
+    # The CPU runs linear attention only in bfloat16.
+    tolerance = 0.25 if family.startswith("qwen3_5") else 1e-3
     forms = {"all-linear": (base, {})}
     if FAMILIES[family][2]:
         forms["text-only class"] = text_only(base), {"seed": 1}
@@ -76,35 +78,62 @@ async def test_a_family_equals_peft(serve, tmp_path, family, subtests):
         both = ["experts.gate_up_proj", "experts.down_proj"]
         for chosen in both, both[:1], both[1:]:
             forms[" ".join(chosen)] = base, {"target_modules": [], "target_parameters": chosen}
+    if family == "qwen3_5":
+        halves = {"target_modules": ["in_proj_z", "in_proj_a"], "lora_alpha": 32}
+        forms["half of each fused module"] = base, halves
     if family == "mistral3":
         add_mistrals_own_files(tmp_path / "model")
     async with serve(family) as driver:
         reply = await driver.run(PROMPT, 4, logits_params=SCORED)
-        assert gap(reply, PROMPT, base) < TOLERANCE
+        assert gap(reply, PROMPT, base) < tolerance
         for name, (trained_on, options) in forms.items():
             with subtests.test(name):
                 adapted = adapt(trained_on, tmp_path / name, **options)
                 await driver.load(0, tmp_path / name)
                 reply = await driver.run(PROMPT, 4, 0, name, logits_params=SCORED)
-                assert gap(reply, PROMPT, adapted) < TOLERANCE
-                assert gap(reply, PROMPT, base) > 10 * TOLERANCE
-        await assert_hits_are_predicted(driver)
+                assert gap(reply, PROMPT, adapted) < tolerance
+                assert gap(reply, PROMPT, base) > max(2 * tolerance, 0.1)
+        if family.startswith("qwen3_5"):
+            # vLLM may keep a linear layer's state only once it has seen the prefix again.
+            for _ in range(2):
+                await driver.run(random_prompt(1100, seed=1100), 1)
+        await assert_hits_are_predicted(driver, 1100)
+        only_x = LogitsParams(grammar=Grammar('start: "x"', (1,)))
+        reply = await driver.run(PROMPT, 1, logits_params=only_x)
+        assert reply.tokens == tiny_tokenizer().encode("x")
         assert not driver.crashes
 
 
 def add_mistrals_own_files(folder):
     """vLLM would take these, and fail on them, unless it is told to take transformers' files."""
-    for name in ("params.json", "tekken.json", "consolidated.safetensors"):
+    for name in ("params.json", "tekken.json"):
         (folder / name).write_text("{}")
+    save_file({"tok_embeddings.weight": torch.ones(1)}, folder / "consolidated.safetensors")
     with safe_open(folder / "model.safetensors", "pt") as weights:
         index = {"weight_map": dict.fromkeys(weights.keys(), "model.safetensors")}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
-async def assert_hits_are_predicted(driver, length=1100):
+async def assert_hits_are_predicted(driver, length):
     prompt = random_prompt(length, seed=length)
     await driver.run(prompt, 1)
     await until(lambda: block_keys(root_of("root"), prompt)[0] in driver.blocks[DEVICE])
     again = await driver.run(prompt, 1)
     announced = driver.blocks[DEVICE].intersection(block_keys(root_of("root"), prompt[:-1]))
-    assert 16 * len(announced) == again.last.cached_tokens > length // 2
+    assert 16 * len(announced) == again.last.cached_tokens >= length // 2
+
+
+@pytest.mark.parametrize(
+    ("family", "arguments"),
+    [
+        ("mistral", []),
+        ("mistral", ["--max-num-batched-tokens=384", "--disable-hybrid-kv-cache-manager"]),
+        ("gemma3", ["--disable-hybrid-kv-cache-manager"]),
+    ],
+    ids=["all layers", "all layers, in chunks", "one cache for both kinds of layer"],
+)
+async def test_hits_past_a_sliding_window_are_predicted(serve, tmp_path, family, arguments):
+    make_family(family, tmp_path / "model")
+    async with serve(family, *arguments) as driver:
+        for length in (1100, 1024, 256, 150):
+            await assert_hits_are_predicted(driver, length)

@@ -96,9 +96,6 @@ def plain_lora(
         b = lora.b if lora.scale == scale else lora.b.float() * lora.scale
         # `pad` copies, and a pickle's tensors may share memory, which safetensors refuses.
         halves = pad(lora.a, (0, 0, 0, rank - lora.rank)), pad(b, (0, rank - lora.rank))
-        if lora.a.ndim == 3:
-            # Stacked experts go back into the order in which PEFT saves them.
-            halves = halves[0].flatten(0, 1), halves[1].permute(1, 2, 0).flatten(1)
         for half, tensor in zip("AB", halves, strict=True):
             tensors[f"base_model.model.{path}.lora_{half}.weight"] = tensor.contiguous()
     config = {

@@ -35,6 +35,8 @@ DEFAULT_ARGUMENTS = [
     "--tokenizer-mode=hf",
     "--config-format=hf",
     "--load-format=hf",
+    # Every mixture of experts then takes LoRA for each expert apart, as the agent writes it.
+    "--enable-mixed-moe-lora-format",
 ]
 
 # `server_arguments` and the chart's `_vllm.tpl` fill these in, and omit one whose value is 0.

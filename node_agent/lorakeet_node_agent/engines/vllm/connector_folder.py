@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import lorakeet_connector
+from lorakeet_connector.plugin import ENTRY_POINTS
 from lorakeet_core.errors import SetupError
 
 SOCKETS = "sockets"
@@ -23,6 +24,7 @@ def install_connector(folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         _make_private(sockets)
         _copy_package(folder / lorakeet_connector.__name__)
+        _declare_plugin(folder)
     except OSError as error:
         raise SetupError(f"cannot write {error.filename or folder}: {error.strerror}") from None
     return sockets
@@ -34,6 +36,15 @@ def _make_private(sockets: Path) -> None:
     if sockets.is_symlink() or sockets.stat().st_uid != os.geteuid():
         raise SetupError(f"{sockets} is a link, or another user's: choose another folder")
     sockets.chmod(0o700)
+
+
+def _declare_plugin(folder: Path) -> None:
+    """Write the metadata of an installed package, in which vLLM looks for plugins."""
+    name = lorakeet_connector.__name__
+    metadata = folder / f"{name}-0.dist-info"
+    metadata.mkdir(exist_ok=True)
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(ENTRY_POINTS)
 
 
 def _copy_package(target: Path) -> None:

@@ -201,7 +201,10 @@ class BlockKeyMap:
             return
         length = len(hashes) * self._block_tokens
         # A window omits the block that ends with the prompt, since no hit can include that.
-        if len(event["token_ids"]) not in (length, length + self._block_tokens * bool(self._window)):
+        if len(event["token_ids"]) not in (
+            length,
+            length + self._block_tokens * bool(self._window),
+        ):
             return
         tokens = event["token_ids"][:length]
         parent = self._blocks.get(event["parent_block_hash"])

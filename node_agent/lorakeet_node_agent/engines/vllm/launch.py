@@ -108,6 +108,9 @@ async def run_vllm(pool: PoolSettings, launch: Launch) -> AsyncIterator[VllmClie
         environment.pop("VLLM_CPU_KVCACHE_SPACE", None)  # It would win over the argument.
     devices = await _find_devices(python, environment, log_file)
     devices.check(pool)
+    layout = read_model_shapes(Path(launch.model_dir)).layout
+    if devices.is_cpu and pool.dtype == "auto" and layout.has_linear_attention:
+        pool = pool.model_copy(update={"dtype": "bfloat16"})  # Its CPU kernel takes nothing else.
     environment |= devices.environment(pool, launch)
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]

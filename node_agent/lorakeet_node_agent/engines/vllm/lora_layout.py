@@ -46,24 +46,22 @@ def _linears(loras: Mapping[str, Lora], model: ModelShapes) -> Placed:
         if name == "k_proj" and f"{owner}.v_proj" not in layout.linears:
             # Some of Gemma 4's layers take their values from k_proj, of which vLLM makes a copy.
             yield f"{owner}.v_proj", lora
+        if name == "in_proj_z" and (first := f"{owner}.in_proj_qkv") not in loras:
+            # vLLM fuses these two of Qwen3.5's, and cannot place the second without the first.
+            yield first, _zero(lora, layout.linears[first])
 
 
 def _experts(loras: Mapping[str, Lora], layout: Layout) -> Placed:
     """Yield LoRA for all the experts of a layer that has any, since vLLM takes no fewer."""
-    takes_stacked = layout.is_multimodal and layout.model_type == "qwen3_5_moe_text"
     for owner, experts in layout.experts.items():
         start = f"{owner}."
         own = {path.removeprefix(start): x for path, x in loras.items() if path.startswith(start)}
         if not own:
             continue
         like = next(iter(own.values()))
-        if takes_stacked:
-            for name, path in (STACKED_GATE_UP, f"{owner}.base_layer"), (STACKED_DOWN, owner):
-                yield path, own.get(name) or _zero(like, experts.stacked[name], experts.number)
-        else:
-            own |= _unstacked(own, experts)
-            for name, shape in experts.separate.items():
-                yield start + name, own.get(name) or _zero(like, shape)
+        own |= _unstacked(own, experts)
+        for name, shape in experts.separate.items():
+            yield start + name, own.get(name) or _zero(like, shape)
 
 
 def _unstacked(loras: Mapping[str, Lora], experts: Experts) -> dict[str, Lora]:
@@ -81,7 +79,7 @@ def _unstacked(loras: Mapping[str, Lora], experts: Experts) -> dict[str, Lora]:
     }
 
 
-def _zero(like: Lora, shape: Shape, *experts: int) -> Lora:
+def _zero(like: Lora, shape: Shape) -> Lora:
     outputs, inputs = shape
-    a = torch.zeros(*experts, 1, inputs, dtype=like.a.dtype)
-    return replace(like, a=a, b=a.new_zeros(*experts, outputs, 1))
+    a = torch.zeros(1, inputs, dtype=like.a.dtype)
+    return replace(like, a=a, b=a.new_zeros(outputs, 1))

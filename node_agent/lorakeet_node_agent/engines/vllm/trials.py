@@ -95,29 +95,22 @@ class Trials:
         return has_shared and math.dist(mixed, adapted) >= math.dist(unadapted, adapted) / 3
 
     async def stored_event(self, events: KvEvents, block_tokens: int) -> Json | None:
-        """Cause and return a BlockStored event, of full attention if the model has any."""
+        """Cause and return a BlockStored event. Tries before the subscription arrives are lost."""
+        # Gemma 4's layers differ in their bytes for a token, so some get blocks twice as long.
+        blocks = 2 if self._shapes.layout.model_type.startswith("gemma4") else 1
+        prompt = [0] * (blocks * block_tokens + 1)
         async with aclosing(events.batches()) as batches:
-            stored = await self._store(batches, block_tokens)
-            if stored and not _is_full_attention(stored):
-                # Layers with fewer bytes for each token get longer blocks, as Gemma 4's global ones.
-                with suppress(VllmError):
-                    stored = await self._store(batches, 4 * block_tokens) or stored
-        return stored
-
-    async def _store(self, batches: AsyncIterator[list[Json] | None], tokens: int) -> Json | None:
-        """Have so many tokens stored. Tries before the subscription arrives are lost."""
-        stored = asyncio.create_task(_first_stored(batches, tokens))
-        try:
-            for _ in range(EVENT_TRIES):
-                prompt = [0] * (tokens + 1)
-                salt = f"{_SALT}.{secrets.token_hex(8)}"
-                body = completion_body(self._base, prompt, SamplingParams(max_tokens=1), salt)
-                await whole_reply(self._client, body)
-                if (await asyncio.wait([stored], timeout=EVENT_SECONDS))[0]:
-                    return stored.result()
-        finally:
-            stored.cancel()
-            await asyncio.wait([stored])
+            stored = asyncio.create_task(_first_stored(batches))
+            try:
+                for _ in range(EVENT_TRIES):
+                    salt = f"{_SALT}.{secrets.token_hex(8)}"
+                    body = completion_body(self._base, prompt, SamplingParams(max_tokens=1), salt)
+                    await whole_reply(self._client, body)
+                    if (await asyncio.wait([stored], timeout=EVENT_SECONDS))[0]:
+                        return stored.result()
+            finally:
+                stored.cancel()
+                await asyncio.wait([stored])
         return None
 
     @asynccontextmanager
@@ -164,15 +157,9 @@ async def _read_out(outputs: AsyncIterator[object]) -> None:
         pass
 
 
-async def _first_stored(batches: AsyncIterator[list[Json] | None], tokens: int) -> Json:
-    """Return an event of the first batch that stores so many tokens, and not of a shorter trial."""
+async def _first_stored(batches: AsyncIterator[list[Json] | None]) -> Json:
     while True:
         batch = await anext(batches) or ()
-        stored = [e for e in batch if e["type"] == "BlockStored" and e["block_size"]]
-        if any(len(event["token_ids"]) >= tokens for event in stored):
+        if stored := [e for e in batch if e["type"] == "BlockStored" and e["block_size"]]:
             # A sliding window drops blocks that a hit does not need, so it is followed last.
-            return max(stored, key=_is_full_attention)
-
-
-def _is_full_attention(event: Json) -> bool:
-    return event.get("kv_cache_spec_kind") in (None, "full_attention")
+            return min(stored, key=lambda e: e.get("kv_cache_spec_kind") != "full_attention")

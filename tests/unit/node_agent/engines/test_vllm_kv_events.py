@@ -76,6 +76,34 @@ def test_blocks_that_are_not_ours_are_passed_over():
     assert not index.take_changes()
 
 
+def in_window(index, tokens, blocks, start=0, **more):
+    """As when every layer has a sliding window: all the tokens, and the hashes of only `blocks`."""
+    whole = stored(index, tokens)
+    event = stored(index, tokens, start, **more)
+    event |= {key: whole[key][blocks] for key in ("block_hashes", "extra_keys")}
+    return event | {"kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window": 128}
+
+
+def test_a_prompt_longer_than_the_window_is_held_as_long_as_its_last_block():
+    index = BlockKeyMap(SIZE)
+    tokens = list(range(512))
+    assert not index.tag(ROOT, tokens)
+    index.apply([in_window(index, [7] * 128, slice(1))])
+    assert index.hit_tokens(ROOT, [7] * 129) == 64 and not index.tag(ROOT, [7] * 128)
+    tag = index.tag(ROOT, tokens)
+    last = in_window(index, tokens, slice(5, 7), start=4, **tag)
+    index.apply([in_window(index, tokens[:256], slice(0), **tag), last])
+    assert index.hit_tokens(ROOT, [*tokens, 0]) == 448 and index.held == 3
+    assert not index.hit_tokens(b"\1" * 32, tokens)
+    # The next turn's window stands for the first turn's tokens too.
+    longer = list(range(700))
+    index.apply([in_window(index, longer, slice(8, 10), start=7, **index.tag(ROOT, longer))])
+    index.apply(map(removed, last["block_hashes"]))
+    assert index.hit_tokens(ROOT, longer) == 640
+    index.apply([removed(stored(index, longer)["block_hashes"][-1])])
+    assert not index.hit_tokens(ROOT, longer)
+
+
 def test_a_cleared_cache_takes_back_every_key_and_changes_the_salt():
     index = BlockKeyMap(SIZE)
     tokens = list(range(64))

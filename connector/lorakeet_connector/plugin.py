@@ -1,0 +1,71 @@
+"""A vLLM plugin that mends three slips which would keep some models or adapters from being served.
+
+Each is left alone in a vLLM that lacks the code in question, so that later releases still start.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+ENTRY_POINTS = f"[vllm.general_plugins]\nlorakeet = {__name__}:register\n"
+
+
+def register() -> None:
+    """vLLM calls this once in each of its processes, before it reads its config."""
+    for mend in (_stay_text_only, _adapt_routers, _take_one_token_prompts):
+        with suppress(ImportError, AttributeError):
+            mend()
+
+
+def _stay_text_only() -> None:
+    """Keep to --language-model-only, as 0.36 does.
+
+    With any KV connector, 0.32 accepts images' embeddings again, and so needs the processor.
+    """
+    from vllm.config import VllmConfig
+
+    original = VllmConfig._resolve_mm_embedding_inputs
+
+    def resolve(config: Any) -> None:
+        multimodal = getattr(config.model_config, "multimodal_config", None)
+        if not getattr(multimodal, "language_model_only", False):
+            original(config)
+
+    VllmConfig._resolve_mm_embedding_inputs = resolve
+
+
+def _adapt_routers() -> None:
+    """Apply LoRA on the routers of Qwen's mixtures of experts, which `all-linear` selects.
+
+    vLLM means to hand the adapted router to the layer that calls it, but hands it to that layer's
+    LoRA wrapper. An agent's trial shows whether it has an effect, with or without this.
+    """
+    from torch import nn
+    from vllm.lora.layers.fused_moe import FusedMoEWithLoRA
+
+    def set_attribute(wrapper: nn.Module, name: str, value: nn.Module) -> None:
+        owner = wrapper.get_submodule("base_layer") if name == "gate" else wrapper
+        nn.Module.__setattr__(owner, name, value)
+
+    FusedMoEWithLoRA.__setattr__ = set_attribute
+
+
+def _take_one_token_prompts() -> None:
+    """Keep the CPU build alive on a prompt of one token, if the model has linear attention.
+
+    The kernel checks a stride that torch's `contiguous` leaves as it is for a single row.
+    """
+    import torch
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cpu():
+        return
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+
+    original = gdn_attention._causal_conv1d_fwd_cpu
+
+    def convolve(x: torch.Tensor, **options: Any) -> Any:
+        if x.shape[1] == 1:
+            x = x.T.clone(memory_format=torch.contiguous_format).T
+        return original(x=x, **options)
+
+    gdn_attention._causal_conv1d_fwd_cpu = convolve
