@@ -220,7 +220,7 @@ class BlockKeyMap:
             self._blocks.setdefault(block_hash, _Block(keys[at : at + each]))
 
     def _learn_window(self, hashes: list[Hash], prompt_keys: list[bytes]) -> None:
-        """Let the last block stand for the whole prompt. It goes first, and the hit goes with it."""
+        """Let the last block stand for the whole prompt. It is evicted first, ending the hit."""
         self._blocks.setdefault(hashes[-1], _Block(prompt_keys, is_in_window=True))
         for block_hash in hashes[:-1]:
             self._blocks.setdefault(block_hash, _Block([], is_in_window=True))
