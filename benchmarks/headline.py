@@ -175,7 +175,7 @@ def rolling_restart(fleet: Fleet, traffic: Traffic) -> Step:
 def measure(stack: Stack, setup: Setup, options: argparse.Namespace) -> Result:
     started = time.monotonic()
     policy = stack.policy and (options.policy or stack.policy)
-    print(f"{stack.title} {policy}", flush=True)
+    print(f"{stack.title} {policy}".strip(), flush=True)
     with stack.start(setup, policy.split()) as fleet:
         traffic = Traffic(fleet.url, list(setup.adapters), options.seed)
         ready = time.monotonic()
@@ -209,7 +209,7 @@ def summarise(results: dict[str, Result]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench-headline ARGS=", description=__doc__)
     parser.add_argument("--stacks", nargs="+", choices=STACKS, default=USUAL_STACKS)
-    parser.add_argument("--requests", type=int, default=96, help="in each step")
+    parser.add_argument("--requests", type=int, default=80, help="in each step")
     parser.add_argument("--seed", type=int, default=0, help="of the traffic")
     parser.add_argument("--restart", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--policy", help="other flags for vllm-router, as one string")

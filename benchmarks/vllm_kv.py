@@ -1,6 +1,6 @@
 """`make bench-vllm-kv`: how soon the tiers under vLLM restore a prompt, and what they cost.
 
-It takes about 5 minutes on two cores. docs/reference/benchmarks.md has the method.
+It takes about 4 minutes on two cores. docs/reference/benchmarks.md has the method.
 """
 
 import argparse
