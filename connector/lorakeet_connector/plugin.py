@@ -6,12 +6,10 @@ Each is left alone in a vLLM that lacks the code in question, so that later rele
 from contextlib import suppress
 from typing import Any
 
-ENTRY_POINTS = f"[vllm.general_plugins]\nlorakeet = {__name__}:register\n"
-
 
 def register() -> None:
     """vLLM calls this once in each of its processes, before it reads its config."""
-    for mend in (_stay_text_only, _adapt_routers, _take_one_token_prompts):
+    for mend in (_stay_text_only, _adapt_gates, _take_one_token_prompts):
         with suppress(ImportError, AttributeError):
             mend()
 
@@ -33,20 +31,25 @@ def _stay_text_only() -> None:
     VllmConfig._resolve_mm_embedding_inputs = resolve
 
 
-def _adapt_routers() -> None:
-    """Apply LoRA on the routers of Qwen's mixtures of experts, which `all-linear` selects.
+def _adapt_gates() -> None:
+    """Apply LoRA on the router and the shared expert's gate, in Qwen's mixtures of experts.
 
-    vLLM means to hand the adapted router to the layer that calls it, but hands it to that layer's
-    LoRA wrapper. An agent's trial shows whether it has an effect, with or without this.
+    vLLM wraps both for LoRA, but the layers that call them keep their references to the plain
+    ones. An agent's trial shows whether each has an effect, with or without this.
     """
-    from torch import nn
-    from vllm.lora.layers.fused_moe import FusedMoEWithLoRA
+    from vllm.lora.model_manager import LoRAModelManager
 
-    def set_attribute(wrapper: nn.Module, name: str, value: nn.Module) -> None:
-        owner = wrapper.get_submodule("base_layer") if name == "gate" else wrapper
-        nn.Module.__setattr__(owner, name, value)
+    original = LoRAModelManager._create_lora_modules
 
-    FusedMoEWithLoRA.__setattr__ = set_attribute
+    def create(manager: Any) -> None:
+        original(manager)
+        wrappers = {getattr(each, "base_layer", each): each for each in manager.modules.values()}
+        for caller in list(manager.model.modules()):
+            for name, child in list(caller.named_children()):
+                if name in ("gate", "expert_gate") and child in wrappers:
+                    setattr(caller, name, wrappers[child])
+
+    LoRAModelManager._create_lora_modules = create
 
 
 def _take_one_token_prompts() -> None:

@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from lorakeet_core.protocol.block_keys import block_keys
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, block_keys
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.generate import Grammar, LogitsParams
 from support.models import random_prompt, tiny_tokenizer
@@ -77,7 +77,8 @@ async def test_a_family_equals_peft(serve, tmp_path, family, subtests):
     if family in WITH_EXPERTS and family != "llama4":
         both = ["experts.gate_up_proj", "experts.down_proj"]
         for chosen in both, both[:1], both[1:]:
-            forms[" ".join(chosen)] = base, {"target_modules": [], "target_parameters": chosen}
+            options = {"target_modules": [], "target_parameters": chosen, "lora_alpha": 24}
+            forms[" ".join(chosen)] = base, options
     if family == "qwen3_5":
         halves = {"target_modules": ["in_proj_z", "in_proj_a"], "lora_alpha": 32}
         forms["half of each fused module"] = base, halves
@@ -119,8 +120,10 @@ async def assert_hits_are_predicted(driver, length):
     await driver.run(prompt, 1)
     await until(lambda: block_keys(root_of("root"), prompt)[0] in driver.blocks[DEVICE])
     again = await driver.run(prompt, 1)
-    announced = driver.blocks[DEVICE].intersection(block_keys(root_of("root"), prompt[:-1]))
-    assert 16 * len(announced) == again.last.cached_tokens >= length // 2
+    # A hit leaves a token to run, and the CPU's blocks are multiples of 128 tokens.
+    reusable = block_keys(root_of("root"), prompt[: (length - 1) // 128 * 128])
+    announced = driver.blocks[DEVICE].intersection(reusable)
+    assert BLOCK_TOKENS * len(announced) == again.last.cached_tokens >= length // 2
 
 
 @pytest.mark.parametrize(

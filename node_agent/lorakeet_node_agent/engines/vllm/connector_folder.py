@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import lorakeet_connector
-from lorakeet_connector.plugin import ENTRY_POINTS
 from lorakeet_core.errors import SetupError
 
 SOCKETS = "sockets"
@@ -44,7 +43,8 @@ def _declare_plugin(folder: Path) -> None:
     metadata = folder / f"{name}-0.dist-info"
     metadata.mkdir(exist_ok=True)
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text(ENTRY_POINTS)
+    entry_point = f"lorakeet = {name}.plugin:register"
+    (metadata / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{entry_point}\n")
 
 
 def _copy_package(target: Path) -> None:

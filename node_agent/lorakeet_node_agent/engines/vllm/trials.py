@@ -132,7 +132,9 @@ class Trials:
             stack = (experts.number,) if experts else ()
             noise = torch.Generator().manual_seed(0)
             a = torch.randn(*stack, rank, inputs, generator=noise) / inputs**0.5
-            b = torch.randn(*stack, outputs, rank, generator=noise) * strength / rank**0.5
+            # A gate has few outputs, and rounding to 16 bits would hide a weak change in them.
+            size = strength * max(1, 8 / outputs**0.5) / rank**0.5
+            b = torch.randn(*stack, outputs, rank, generator=noise) * size
             loras[path] = Lora(a, b, 1.0, None, None)
         adapter = await asyncio.to_thread(plain_lora, f"trial:{label}", loras, self._shapes)
         folder = self._folder / adapter.name
