@@ -99,6 +99,12 @@ async def test_a_family_equals_peft(serve, tmp_path, family, subtests):
             for _ in range(2):
                 await driver.run(random_prompt(1100, seed=1100), 1)
         await assert_hits_are_predicted(driver, 1100)
+        if family.startswith(("gemma", "llama4")):
+            assert "--disable-hybrid-kv-cache-manager" in driver.engine.info.no_tiers_because
+        elif family.startswith("qwen3_5"):
+            assert "linear-attention" in driver.engine.info.no_tiers_because
+        else:
+            await assert_ram_equals_the_device(driver)
         only_x = LogitsParams(grammar=Grammar('start: "x"', (1,)))
         reply = await driver.run(PROMPT, 1, logits_params=only_x)
         assert reply.tokens == tiny_tokenizer().encode("x")
@@ -126,6 +132,17 @@ async def assert_hits_are_predicted(driver, length):
     assert BLOCK_TOKENS * len(announced) == again.last.cached_tokens >= length // 2
 
 
+async def assert_ram_equals_the_device(driver):
+    prompt = random_prompt(1100, seed=26)
+    await driver.run(prompt, 1)
+    expected = await driver.run(prompt, 4, logits_params=SCORED)
+    await driver.engine.flush()
+    driver.engine._index.reset()  # The salts change, so vLLM finds nothing on its device.
+    reply = await driver.run(prompt, 4, logits_params=SCORED)
+    assert reply.outputs[0].timings.hit_tokens == {"ram": 1024}
+    assert reply.logprobs == expected.logprobs
+
+
 @pytest.mark.parametrize(
     ("family", "arguments"),
     [
@@ -140,3 +157,7 @@ async def test_hits_past_a_sliding_window_are_predicted(serve, tmp_path, family,
     async with serve(family, *arguments) as driver:
         for length in (1100, 1024, 256, 150):
             await assert_hits_are_predicted(driver, length)
+        if family == "gemma3":
+            await assert_ram_equals_the_device(driver)
+        else:
+            assert "does not keep every token's KV" in driver.engine.info.no_tiers_because

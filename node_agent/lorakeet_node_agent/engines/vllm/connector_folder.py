@@ -9,7 +9,7 @@ from lorakeet_core.errors import SetupError
 
 SOCKETS = "sockets"
 # A Unix socket's path has at most 107 bytes, and this leaves room for its name.
-_MAX_SOCKETS_BYTES = 95
+_MAX_SOCKETS_BYTES = 92
 
 
 def install_connector(folder: Path) -> Path:
