@@ -14,7 +14,7 @@ from lorakeet_core.errors import AdapterRefused, Failure
 from lorakeet_core.protocol.desired_state import Credentials, SourcePolicy
 from lorakeet_core.protocol.digests import revision_digest, tokenizer_files
 from lorakeet_node_agent.adapters.store import Need, RevisionStore, folder_size
-from lorakeet_node_agent.engines.vllm.adapters import refuse_unless_plain
+from lorakeet_node_agent.engines.vllm.adapters import refuse_huge_padding, refuse_unless_plain
 from lorakeet_node_agent.model.config import read_model_shapes
 from lorakeet_node_agent.model.peft import adapter
 from lorakeet_node_agent.sources.access import SourceAccess, SourceLocation
@@ -95,4 +95,5 @@ def _check_weights(report: Report, folder: Path, model_dir: Path, pool: PoolSett
     report.vocab_size = weights.vocab_size
     if pool.engine == "vllm":
         refuse_unless_plain(weights, model)
+        refuse_huge_padding(weights, model, pool.adapters.ram_size)
     return weights.vocab_size

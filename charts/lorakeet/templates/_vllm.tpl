@@ -199,6 +199,9 @@ second is vLLM, which as a sidecar stops only after the agent has drained.
     {{- end -}}
   {{- end -}}
 {{- end -}}
+{{- if contains "--use-replayssm" $flags -}}
+  {{- fail (printf "%s: vLLM takes no KV connector with --use-replayssm: drop that, or set kv.ram.enabled: false" $at) -}}
+{{- end -}}
 {{- $ram := ($pool.kv).ram | default dict -}}
 {{- $limit := include "lorakeet.bytes" ((($own.resources).limits).memory | default 0) | atoi -}}
 {{- $size := include "lorakeet.bytes" ($ram.size | default 0) | atoi -}}

@@ -81,6 +81,10 @@ class Layout:
         }
 
     @property
+    def modules(self) -> Modules:
+        return self.linears | self.stacked_experts
+
+    @property
     def separate_experts(self) -> Modules:
         """Each expert's own modules, in the families that transformers 4 has."""
         if self.model_type not in ("mixtral", "qwen2_moe", "qwen3_moe"):
@@ -207,8 +211,8 @@ def _feed_forward(text: Json, layer: int) -> Iterator[tuple[str, Shape | Experts
             width = int(text["shared_expert_intermediate_size"])
             yield from _mlp("mlp.shared_expert.", hidden, width).items()
             yield "mlp.shared_expert_gate", (1, hidden)
-    elif family in _QWEN_MOE or not number:
-        # Some other mixture of experts may have no MLP of this kind.
+    else:
+        # An unknown mixture of experts may have dense layers too. The agent's trial shows that.
         yield from _mlp("mlp.", hidden, int(text.get("intermediate_size") or 1)).items()
 
 

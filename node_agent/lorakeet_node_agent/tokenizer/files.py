@@ -146,10 +146,9 @@ def as_default_branch(template: str) -> str:
 def read_stop_tokens(folder: Path) -> set[int] | None:
     for file in ("generation_config.json", "config.json"):
         config = _optional(folder / file)
-        if (named := config.get("eos_token_id")) is None and type(
-            config.get("text_config")
-        ) is dict:
-            named = config["text_config"].get("eos_token_id")
+        named = config.get("eos_token_id")
+        if named is None and isinstance(text := config.get("text_config"), dict):
+            named = text.get("eos_token_id")
         if named is not None:
             ids = named if isinstance(named, list) else [named]
             if not all(type(token) is int and 0 <= token < 2**31 for token in ids):

@@ -347,6 +347,7 @@ def test_helm_refuses_what_the_services_would_and_in_their_words(render, pool):
         ({"dtype": "float32"}, "pools.default.dtype float32 is refused: on a GPU"),
         (POOLS["mig"] | {"dtype": "float32"}, "dtype float32 is refused"),
         ({"env": SEGMENTS}, "vLLM takes no KV connector with expandable_segments:True"),
+        ({"vllm": {"extraArgs": ["--use_replayssm"]}}, "no KV connector with --use-replayssm"),
         (POOLS["disk"] | {"kv": {"ram": {"size": "4Gi"}}}, "the RAM tier is the agent's memory"),
         ({"engine": "torch", "gpus": 2}, "gpus: 2, but an agent on torch uses one"),
         ({"engine": "torch", "vllm": {"image": {"tag": "a"}}}, "vllm.image is refused: it needs"),

@@ -11,7 +11,7 @@ import pytest
 from lorakeet_connector.messages import DESCRIBE, STORED_TOKENS, TICKET
 from lorakeet_core.errors import EngineLost
 from support.vllm.stand_in import BLOCK_BYTES, open_stand_in, stand_in_vllm
-from support.vllm.tiers import NO_RAM, PROMPT, STORED, Rig, ask, device_hit, flood, hits, stats
+from support.vllm.tiers import NO_RAM, PROMPT, STORED, Rig, ask, be_patient, device_hit, hits, stats
 from support.waiting import until
 
 
@@ -23,8 +23,7 @@ def server():
 
 @pytest.fixture
 def rig(server, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("lorakeet_node_agent.kv.disk.io.READ_DEADLINE_SECONDS", 300)
-    monkeypatch.setattr("lorakeet_node_agent.engines.vllm.tiers.ranks.HELLO_SECONDS", 300)
+    be_patient(monkeypatch)
     rig = Rig(model, tmp_path, server.url, open_stand_in)
     post(rig, "/restart", {})
     return rig
@@ -53,7 +52,7 @@ async def test_blocks_come_back_whole_in_each_of_vllms_layouts(rig, shape):
     post(rig, "/restart", shape)
     async with rig.agent() as driver:
         expected = await device_hit(driver)
-        await flood(driver)
+        await rig.flood(driver)
         reply = await ask(driver)
         assert (hits(reply), reply.logprobs) == ({"ram": STORED}, expected.logprobs)
         assert stats(driver, "ram").block_bytes == BLOCK_BYTES
@@ -109,7 +108,7 @@ async def test_where_tiers_cannot_work_it_serves_without_them_and_says_why(
 async def test_a_load_that_fails_from_its_first_block_is_not_tried_again(rig):
     async with rig.agent(ram=NO_RAM, fast={}) as driver:
         await ask(driver)
-        await flood(driver)
+        await rig.flood(driver)
         await driver.engine.flush()
         rig.files()[0].unlink()
         before = rig.metric("loads")
@@ -144,7 +143,7 @@ async def test_another_client_of_vllm_can_neither_load_nor_save(rig):
 async def test_an_agent_that_goes_during_a_copy_leaves_nothing_behind(rig, server, copy):
     async with rig.agent() as driver:
         expected = await device_hit(driver)
-        await flood(driver)
+        await rig.flood(driver)
         assert maps_shared_memory(server.process.pid)
         post(rig, "/copies", False)
         driver.submit(PROMPT, 1, root="root" if copy == "load" else "new")
@@ -158,7 +157,10 @@ async def test_an_agent_that_goes_during_a_copy_leaves_nothing_behind(rig, serve
         assert (await device_hit(driver)).logprobs == expected.logprobs
 
 
-async def test_a_gone_agents_memory_is_unmapped_and_a_killed_vllm_spoils_no_file(model, tmp_path):
+async def test_a_gone_agents_memory_is_unmapped_and_a_killed_vllm_spoils_no_file(
+    model, tmp_path, monkeypatch
+):
+    be_patient(monkeypatch)
     with stand_in_vllm() as server:
         rig = Rig(model, tmp_path, server.url, open_stand_in)
         async with rig.agent() as driver:

@@ -17,7 +17,7 @@ from support.vllm.driver import DEVICE_SIZE, SETTINGS, root_of
 from support.vllm.models import prompt_of
 from support.vllm.server import PYTHON, QUICK_ARGUMENT, real_vllm
 from support.vllm.stand_in import open_stand_in, stand_in_vllm
-from support.vllm.tiers import NO_RAM, PROMPT, STORED, Rig, ask, device_hit, flood, hits, stats
+from support.vllm.tiers import NO_RAM, PROMPT, STORED, Rig, ask, be_patient, device_hit, hits, stats
 from support.waiting import until
 
 ENGINES = ["torch", "vllm", "vllm with two ranks"] if PYTHON else ["torch", "stand-in"]
@@ -43,7 +43,7 @@ def engine(request, model):
 
 @pytest.fixture
 def rig(engine, model, tmp_path, monkeypatch):
-    monkeypatch.setattr(READ_DEADLINE, 300)  # A busy machine must not pass for a hung disk.
+    be_patient(monkeypatch)
     return Rig(model, tmp_path, **engine)
 
 
@@ -78,7 +78,7 @@ async def test_a_hit_in_each_tier_equals_a_hit_on_the_device(rig, tier):
     tiers = {} if tier == "ram" else {"ram": NO_RAM, tier: {}}
     async with rig.agent(**tiers) as driver:
         expected = await device_hit(driver)
-        await flood(driver)
+        await rig.flood(driver)
         await driver.engine.flush()
         keys = block_keys(root_of("root"), PROMPT)
         span = driver.engine.info.block_tokens // 16
@@ -96,7 +96,7 @@ async def test_a_hit_in_each_tier_equals_a_hit_on_the_device(rig, tier):
 async def test_a_prompt_that_ends_with_a_block_runs_at_least_its_last_token(rig):
     async with rig.agent() as driver:
         expected = await ask(driver, PROMPT[:STORED])
-        await flood(driver)
+        await rig.flood(driver)
         reply = await ask(driver, PROMPT[:STORED])
         assert hits(reply) == {"ram": STORED - (1 if rig.url else 16)}
         assert_close(reply, expected)
@@ -120,7 +120,7 @@ async def test_a_conversation_and_its_reply_outlive_a_restart(rig):
 async def test_a_bad_file_is_a_miss_and_is_counted_as_one(rig, fault):
     async with rig.agent(ram=NO_RAM, fast={}) as driver:
         expected = await device_hit(driver)
-        await flood(driver)
+        await rig.flood(driver)
         await driver.engine.flush()
         (file,) = rig.files()
         data = bytearray(file.read_bytes())
@@ -156,7 +156,7 @@ async def test_the_cold_disk_makes_up_for_a_bad_file_on_the_fast_one(rig):
 async def test_a_disk_that_hangs_holds_up_nobody_else_and_ends_as_a_miss(rig, monkeypatch):
     async with rig.agent(ram=NO_RAM, fast={}) as driver:
         expected = await device_hit(driver)
-        await flood(driver)
+        await rig.flood(driver)
         await driver.engine.flush()
         with hanging_reads(monkeypatch) as begun:
             waiting = asyncio.create_task(ask(driver))
@@ -176,7 +176,7 @@ async def test_a_disk_that_hangs_holds_up_nobody_else_and_ends_as_a_miss(rig, mo
 async def test_an_abort_during_a_load_frees_its_blocks(rig, monkeypatch):
     async with rig.agent(ram=NO_RAM, fast={}) as driver:
         expected = await device_hit(driver)
-        await flood(driver)
+        await rig.flood(driver)
         await driver.engine.flush()
         with hanging_reads(monkeypatch) as begun:
             aborted = driver.submit(PROMPT, 100)
@@ -192,7 +192,7 @@ async def test_requests_that_overflow_the_device_together_get_the_right_kv(rig):
     async with rig.agent() as driver:
         prompts = [prompt_of(380, seed) for seed in range(6)]
         expected = [await driver.run(prompt, 8) for prompt in prompts]
-        await flood(driver)
+        await rig.flood(driver)
         # Each needs a fourth block on its way, for which vLLM preempts another.
         replies = await asyncio.gather(*(driver.run(prompt, 8) for prompt in prompts))
         assert [reply.tokens for reply in replies] == [reply.tokens for reply in expected]
@@ -228,7 +228,7 @@ async def test_a_higher_priority_outlasts_newer_conversations(rig):
             await driver.run(prompt_of(230), 1, root=f"short {_}", revision=KEPT)
         for seed in range(6):
             await ask(driver, prompt_of(390, seed), revision=OTHER)
-        await flood(driver)
+        await rig.flood(driver)
         assert hits(await ask(driver, root="high", revision=KEPT)) == {"ram": STORED}
         assert (await ask(driver, root="low", revision=OTHER)).last.cached_tokens == 0
 
@@ -237,7 +237,7 @@ async def test_a_deleted_revisions_blocks_are_erased(rig):
     async with rig.agent(fast={}) as driver:
         for revision in (KEPT, OTHER):
             await ask(driver, root=revision.name, revision=revision)
-        await flood(driver)
+        await rig.flood(driver)
         await driver.engine.flush()
         driver.engine.set_cache_policy(CachePolicy(known=frozenset([KEPT])))
         span = driver.engine.info.block_tokens // 16
@@ -250,7 +250,7 @@ async def test_a_deleted_revisions_blocks_are_erased(rig):
 async def test_ram_that_is_switched_off_moves_to_a_disk_that_is_switched_on(rig):
     async with rig.agent(fast={"enabled": False}) as driver:
         expected = await device_hit(driver)
-        await flood(driver)
+        await rig.flood(driver)
         await driver.engine.set_tiers(rig.options(ram=NO_RAM, fast={}))
         await until(lambda: stats(driver, "fast").bytes and not stats(driver, "ram").bytes)
         reply = await ask(driver)

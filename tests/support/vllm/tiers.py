@@ -61,6 +61,12 @@ class Rig:
         text = httpx.get(f"{self.url}/metrics", trust_env=False, timeout=60).text
         return float(re.search(rf"^{name}\S* (\S+)", text, re.MULTILINE)[1])
 
+    async def flood(self, driver):
+        """Push everything off the device, with prompts too short for any tier."""
+        await self.until_no_block_is_held(driver)
+        for _ in range(14):
+            await driver.run(prompt_of(230, next(_FLOODS)), 1)
+
     async def until_no_block_is_held(self, driver):
         if self.url:
             await until(lambda: self.metric("vllm:kv_cache_usage_perc") == 0)
@@ -88,7 +94,15 @@ async def device_hit(driver, prompt=PROMPT, **options):
     return reply
 
 
-async def flood(driver):
-    """Push everything off the device, with prompts too short for any tier."""
-    for _ in range(14):
-        await driver.run(prompt_of(230, next(_FLOODS)), 1)
+def be_patient(monkeypatch):
+    """Keep a busy machine from passing for a hung disk, thread or connector."""
+    agent = "lorakeet_node_agent"
+    for constant in (
+        "kv.disk.io.READ_DEADLINE_SECONDS",
+        "kv.disk.io.WRITE_DEADLINE_SECONDS",
+        "kv.local_io.CLOSE_SECONDS",
+        "kv.store.DISK_OPEN_SECONDS",
+        "engines.vllm.tiers.ranks.HELLO_SECONDS",
+        "engines.vllm.tiers.service.CLOSE_SECONDS",
+    ):
+        monkeypatch.setattr(f"{agent}.{constant}", 100)

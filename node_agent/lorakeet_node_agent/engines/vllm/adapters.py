@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.protocol.digests import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from lorakeet_core.quantities import format_size
 from lorakeet_node_agent.engines.vllm.lora_layout import in_vllm_layout
 from lorakeet_node_agent.model.config import ModelShapes
 from lorakeet_node_agent.model.layout import Layout, module_name
@@ -41,7 +42,7 @@ class PlainLora:
     @property
     def name(self) -> str:
         """The name for vLLM, which keys its cache by name, so other weights must never share it."""
-        return NAME_PREFIX + self.digest.replace(":", "-")
+        return vllm_name(self.digest)
 
     @property
     def nbytes(self) -> int:
@@ -54,6 +55,10 @@ class PlainLora:
         (folder / ADAPTER_CONFIG).write_text(self.config)
 
 
+def vllm_name(digest: str) -> str:
+    return NAME_PREFIX + digest.replace(":", "-")
+
+
 def refuse_unless_plain(
     adapter: PeftAdapter, model: ModelShapes, modules: Collection[str] | None = None
 ) -> None:
@@ -63,8 +68,8 @@ def refuse_unless_plain(
     """
     layout = model.layout
     if modules is None:
-        modules = set(map(module_name, layout.linears | layout.stacked_experts))
-    applied = {*modules, *_separate_experts(layout, modules)}
+        modules = set(map(module_name, layout.modules))
+    applied = {*modules, *_expert_module_names(layout, modules)}
     faults = [name for name in features(adapter, model) if name not in _APPLIED_FEATURES]
     faults += [f"LoRA on {m}" for m in adapted_modules(adapter) if m not in applied]
     if faults:
@@ -75,11 +80,28 @@ def refuse_unless_plain(
         )
 
 
-def _separate_experts(layout: Layout, modules: Collection[str]) -> set[str]:
+def _expert_module_names(layout: Layout, modules: Collection[str]) -> set[str]:
     """Return the names of single experts' modules, if `modules` has both of the stacked weights."""
     if not all(module_name(path) in modules for path in layout.stacked_experts):
         return set()
     return {f"experts.{name}" for experts in layout.experts.values() for name in experts.names}
+
+
+def refuse_huge_padding(adapter: PeftAdapter, model: ModelShapes, ram_size: int) -> None:
+    """Refuse a small adapter that one rank for all modules, and all experts, would make huge."""
+    loras = adapter.loras
+    rank = max(lora.rank for lora in loras.values())
+    own = sum(lora.a.nbytes + lora.b.nbytes for lora in loras.values())
+    padded = sum(
+        rank * (lora.a.shape[-1] + len(lora.b)) * lora.a.element_size()
+        for _, lora in in_vllm_layout(loras, model)
+    )
+    if padded > 2 * own + ram_size:
+        raise AdapterRefused(
+            "OutOfMemory",
+            f"vLLM needs one rank for all modules and all of a layer's experts, which makes it "
+            f"{format_size(padded)}: train with one rank, or raise the pool's adapters.ramSize",
+        )
 
 
 def plain_lora(

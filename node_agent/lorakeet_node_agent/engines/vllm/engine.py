@@ -35,7 +35,12 @@ from lorakeet_node_agent.engines.base import (
     HostAdapter,
 )
 from lorakeet_node_agent.engines.threads import side_threads
-from lorakeet_node_agent.engines.vllm.adapters import PlainLora, plain_lora, refuse_unless_plain
+from lorakeet_node_agent.engines.vllm.adapters import (
+    PlainLora,
+    plain_lora,
+    refuse_huge_padding,
+    refuse_unless_plain,
+)
 from lorakeet_node_agent.engines.vllm.client import (
     VllmClient,
     VllmError,
@@ -144,6 +149,7 @@ class VllmEngine:
             dtype = getattr(torch, self._pool.dtype.replace("auto", "float32"))
             adapter = read_peft(folder, self._shapes, self._server.max_rank, dtype)
             refuse_unless_plain(adapter, self._shapes, self._server.modules)
+            refuse_huge_padding(adapter, self._shapes, self._pool.adapters.ram_size)
             digest = revision_digest(folder)
             base_model = adapter.config.base_model
             return plain_lora(digest, adapter.loras, self._shapes, base_model)
@@ -201,6 +207,8 @@ class VllmEngine:
 
     def set_cache_policy(self, policy: CachePolicy) -> None:
         """Apply it below the device. On the device, vLLM evicts by last use alone."""
+        if policy.known is not None:
+            self._slots.keep_only(revision.digest for revision in policy.known)
         if self._tiers:
             self._tiers.set_policy(policy)
 

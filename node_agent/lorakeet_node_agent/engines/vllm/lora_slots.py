@@ -16,7 +16,7 @@ import logging
 import shutil
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,7 @@ from pathlib import Path
 from lorakeet_core.errors import AdapterRefused, Unreachable
 from lorakeet_core.protocol.digests import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lorakeet_core.protocol.generate import SamplingParams
-from lorakeet_node_agent.engines.vllm.adapters import PlainLora
+from lorakeet_node_agent.engines.vllm.adapters import PlainLora, vllm_name
 from lorakeet_node_agent.engines.vllm.client import (
     VllmClient,
     VllmError,
@@ -84,7 +84,7 @@ class _Resident:
     """An adapter that vLLM may run, and so may have in a slot."""
 
     name: str | None
-    """The name, or None for a load that failed and may have taken a slot all the same."""
+    """The name, or None for one that was erased or failed to load, and may still take a slot."""
     nbytes: int
     ran_after: int
     idle_since: int
@@ -134,6 +134,8 @@ class LoraSlots:
         """The adapter in each of our slots. Two adapters of one digest share one of vLLM's."""
         self._pinned: frozenset[int] = frozenset()
         self._evicted: dict[str, _Evicted] = {}
+        self._wanted: frozenset[str] | None = None
+        """The names of the revisions that still exist, once those are known."""
         self._tick = itertools.count().__next__
         self._victims_idle_since = _NEVER
         """No victim has run after this tick."""
@@ -165,6 +167,11 @@ class LoraSlots:
             self._is_maintenance_due.set()
         self._pinned = slots
 
+    def keep_only(self, digests: Iterable[str]) -> None:
+        """Erase the files of every other revision, as soon as it has no slot."""
+        self._wanted = frozenset(map(vllm_name, digests))
+        self._is_maintenance_due.set()
+
     def use(self, slot: int | None) -> AbstractAsyncContextManager[SlotUse]:
         """Return the context in which a request runs. A slot of None is the base model."""
         return self._use(None if slot is None else self._slots[slot])
@@ -179,6 +186,7 @@ class LoraSlots:
                 self._is_maintenance_due.clear()
                 try:
                     await self._run_all(self._pins_at_risk())
+                    self._expire_unwanted()
                     await self._trim_evicted(EVICTED_BYTES)
                 except (VllmError, Unreachable) as error:
                     log.warning("vLLM's adapters cannot be put in order just now: %s", error)
@@ -302,6 +310,18 @@ class LoraSlots:
         """Return the pins that may be older than a victim, or may not be in vLLM's slots at all."""
         pins = (resident for slot, resident in self._slots.items() if slot in self._pinned)
         return [pin for pin in pins if pin.ran_after <= self._victims_idle_since]
+
+    def _expire_unwanted(self) -> None:
+        if (wanted := self._wanted) is None:
+            return
+        gone = [name for name in self._evicted if name not in wanted]
+        for each in self._residents:
+            if each.name and each.name not in wanted and each not in self._slots.values():
+                gone.append(each.name)
+                # It keeps its place in vLLM's slots until a load pushes it out.
+                each.name = None
+                each.may_linger = False
+        self._evicted.update(dict.fromkeys(gone, _Evicted(0, expires=0)))
 
     async def _trim_evicted(self, room: int) -> None:
         """Make vLLM forget the victims that have expired, and the oldest that exceed `room`."""

@@ -51,7 +51,7 @@ class Trials:
         unadapted = await self._scores(self._base)
         applied = set()
         layout = self._shapes.layout
-        for module in dict.fromkeys(map(module_name, layout.linears | layout.stacked_experts)):
+        for module in dict.fromkeys(map(module_name, layout.modules)):
             with suppress(VllmError):
                 async with self._adapter(module, module) as name:
                     if await self._scores(name) != unadapted:
@@ -124,7 +124,7 @@ class Trials:
     ) -> AsyncIterator[str]:
         """Load a random adapter on the first `layers` that have the module, and yield its name."""
         layout = self._shapes.layout
-        shapes = layout.linears | layout.stacked_experts
+        shapes = layout.modules
         loras = {}
         for path in [path for path in shapes if module_name(path) == module][:layers]:
             outputs, inputs = shapes[path]

@@ -14,7 +14,8 @@ MEMORY_BYTES = 128 * 1024**2
 _CACHED_CHARACTERS = 256 * 1024
 
 # The child uses Python's `re`, as PEFT does. It prints a line for each pattern, which shows where
-# it got stuck. A line has a bit for each path, so that it is small whatever matches.
+# it got stuck. A line has a bit for each path, so that it is small whatever matches. It is in
+# hex, since Python limits the digits of a decimal number.
 _MATCHER = f"""
 import json, re, resource, signal, sys
 resource.setrlimit(resource.RLIMIT_AS, ({MEMORY_BYTES}, resource.getrlimit(resource.RLIMIT_AS)[1]))
@@ -23,7 +24,7 @@ patterns, paths = json.load(sys.stdin)
 for pattern in patterns:
     try:
         matches = map(re.compile(pattern).fullmatch, paths)
-        found = sum(1 << index for index, match in enumerate(matches) if match)
+        found = [hex(sum(1 << index for index, match in enumerate(matches) if match))]
     except Exception as error:
         found = getattr(error, "msg", type(error).__name__)[:100]
     print(json.dumps(found), flush=True)
@@ -67,7 +68,7 @@ def _match(payload: str, count: int) -> list[int]:
             raise _BadPattern(index, f"is not a regular expression ({found})")
     if len(results) < count:
         raise _BadPattern(len(results), f"is still matching after {CPU_SECONDS} s")
-    return results
+    return [int(mask, 16) for (mask,) in results]
 
 
 _cached_match = functools.lru_cache(maxsize=64)(_match)

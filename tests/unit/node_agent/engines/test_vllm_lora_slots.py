@@ -157,6 +157,23 @@ async def test_only_an_adapter_that_would_be_pushed_out_is_run(tmp_path, pinned)
     assert +vllm.calls == {"lorakeet-pin": 10}
 
 
+async def test_a_deleted_revisions_files_go_and_no_pin_with_them(tmp_path, maintained):
+    vllm = Lru(random.Random(0), SLOTS)
+    slots = maintained(vllm)
+    slots.pin(frozenset([0]))
+    for slot, name in [(0, "pin"), (1, "victim"), (2, "spare"), (3, "kept"), (1, "in-slot")]:
+        await swap_in(slots, vllm, slot, name)
+    slots.unload(2)
+    slots.keep_only(["pin", "kept"])
+    await until(lambda: on_disk(tmp_path) == {"pin", "kept", "in-slot"})
+    assert {name.removeprefix("lorakeet-") for name in vllm.ids} == on_disk(tmp_path)
+    slots.keep_only(["pin", *"abcdef"])
+    for name in "abcdef":
+        await swap_in(slots, vllm, 2, name)
+    await serve(slots, vllm, 0)
+    assert not vllm.reloads["lorakeet-pin"]
+
+
 async def test_a_full_disk_keeps_no_part_of_an_adapter(tmp_path, monkeypatch):
     def fail(*_):
         raise OSError("No space left on device")

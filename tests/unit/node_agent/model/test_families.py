@@ -17,6 +17,7 @@ from lorakeet_node_agent.engines.vllm.adapters import plain_lora, refuse_unless_
 from lorakeet_node_agent.model.config import read_model_shapes
 from lorakeet_node_agent.model.layout import module_name
 from lorakeet_node_agent.model.peft.adapter import read_peft
+from lorakeet_node_agent.model.peft.patterns import match_paths
 from support.vllm.families import FAMILIES, adapt, make_family, text_only
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -155,6 +156,36 @@ def test_an_adapter_of_transformers_4_has_a_module_for_each_expert(
     save_file(tensors | {stacked: torch.ones(8, width)}, tmp_path / WEIGHTS)
     with pytest.raises(AdapterRefused, match="would go unused"):
         rewritten(folder, tmp_path)
+
+
+async def test_a_small_adapter_that_padding_would_make_huge_is_refused(family, tmp_path):
+    folder, _ = family("qwen3_moe")
+    sizes = {"mlp.experts.0.gate_proj": 1, "self_attn.k_proj": 16}
+    layout = read_model_shapes(folder).layout
+    tensors = {}
+    for module, rank in sizes.items():
+        path = f"model.layers.0.{module}"
+        outputs, inputs = (layout.linears | layout.separate_experts)[path]
+        tensors[f"base_model.model.{path}.lora_A.weight"] = torch.ones(rank, inputs)
+        tensors[f"base_model.model.{path}.lora_B.weight"] = torch.ones(outputs, rank)
+    save_file(tensors, tmp_path / WEIGHTS)
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "rank_pattern": {"k_proj": 16}}
+    config["target_modules"] = [f"layers.0.{module}" for module in sizes]
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    refusals = []
+    for size in ("1Mi", "16Ki"):
+        pool = PoolSettings(model=str(folder), engine="vllm", adapters={"ramSize": size})
+        report = await check_source(
+            tmp_path.as_uri(), None, folder, pool, 2**30, own_tokenizer=True
+        )
+        refusals.append(report.refusal and report.refusal.code)
+    assert refusals == [None, "OutOfMemory"]
+
+
+def test_a_pattern_is_matched_against_all_the_experts_of_a_large_model():
+    paths = tuple(f"experts.{number}.up_proj" for number in range(18_432))
+    (matched,) = match_paths("target_modules", {"last": r".*18431\.up_proj"}, paths)
+    assert matched == [paths[-1]]
 
 
 def test_a_file_may_have_more_tensors_only_for_a_model_with_that_many_experts(family, tmp_path):
