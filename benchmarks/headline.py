@@ -85,7 +85,7 @@ STACKS = {
     ),
     "router-device": Stack("vllm-router, device only", fleets.vllm_router, BALANCED),
 }
-USUAL_STACKS = ["router", "lmcache", "lorakeet", "no-tiers", "least-loaded"]
+USUAL_STACKS = ["lorakeet", "router", "lmcache", "lmcache-each", "no-tiers", "least-loaded"]
 
 
 class Step:
