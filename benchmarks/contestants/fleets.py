@@ -277,7 +277,7 @@ def _vllm(setup: Setup, cache: LmCache | None, stack: ExitStack) -> tuple[str, S
         *(PYTHON, "-P", "-m", SERVER_MODULE, f"--model={setup.model}"),
         *server_arguments(pool, port, sockets, on_cpu=True),
         # Every adapter stays in RAM, as it does in an agent.
-        f"--max-cpu-loras={max(len(setup.adapters), pool.slots)}",
+        f"--max-cpu-loras={max(len(setup.adapters), pool.fixed_slots or 8)}",
         *("--lora-modules", *(f"{name}={path}" for name, path in setup.adapters.items())),
         "--enable-server-load-tracking",
     ]

@@ -12,11 +12,11 @@ from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Rates
 from lorakeet_core.text.vocabulary import bundle_digest
 from lorakeet_node_agent.adapters.crash_log import CrashLog
 from lorakeet_node_agent.adapters.fetcher import Fetcher, PeerClient
-from lorakeet_node_agent.adapters.loader import AdapterLoader, HostCache
+from lorakeet_node_agent.adapters.host_cache import HostCache
+from lorakeet_node_agent.adapters.loader import AdapterLoader
 from lorakeet_node_agent.adapters.pool import AdapterPool
 from lorakeet_node_agent.adapters.store import RevisionStore
 from lorakeet_node_agent.admission.queue import Admission
-from lorakeet_node_agent.admission.slot_table import ExtrasMemory
 from lorakeet_node_agent.engines.base import Engine, EngineReport
 from lorakeet_node_agent.engines.watchdog import Watchdog
 from lorakeet_node_agent.reconcile.kv_settings import CachePolicyFeed, OverrideApplier
@@ -64,13 +64,17 @@ class Agent:
         loader = AdapterLoader(
             engine, self.store, ram, fetcher, crash_log, on_change=lambda: self.pool.refresh()
         )
-        extras = ExtrasMemory(engine.info.extras_bytes, loader.extras_bytes)
+        memory = engine.info.adapter_memory
+        pin_room = memory.pin_room(settings.max_pinned, counts_slots=settings.slots != "auto")
         admission = Admission(
-            settings.slots, settings.max_seqs, settings.idle_after, engine.info.kv_tokens, extras
+            memory,
+            engine.info.max_seqs,
+            settings.idle_after,
+            engine.info.kv_tokens,
+            loader.footprint,
+            pin_room,
         )
-        self.pool: AdapterPool = AdapterPool(
-            engine, loader, admission, settings.pin_limit, self._adapters_changed
-        )
+        self.pool: AdapterPool = AdapterPool(engine, loader, admission, self._adapters_changed)
         checker = TokenizerChecker(tokenizer, state_dir / "tokenizers", crash_log)
         self.tokenizers = RevisionTokenizers(checker, self.pool, loader)
 
@@ -83,9 +87,9 @@ class Agent:
             tokenizer=bundle_digest(tokenizer.bundle),
             vocab_size=engine.info.vocab_size,
             max_model_len=engine.info.max_model_len,
-            max_seqs=settings.max_seqs,
-            slots=settings.slots,
-            max_pinned=settings.pin_limit,
+            max_seqs=engine.info.max_seqs,
+            slots=memory.room.slots,
+            max_pinned=pin_room.slots,
             name=name,
             device_bytes=engine.info.device_bytes,
             block_tokens=engine.info.block_tokens,
@@ -94,6 +98,8 @@ class Agent:
             runs_short_first=engine.info.runs_short_first,
             no_tiers_because=engine.info.no_tiers_because,
             fatal_files=crash_log.fatal_files,
+            adapter_room=memory.room,
+            pin_room=pin_room,
         )
         self.feed: StateFeed = StateFeed(self.info, self.gauges, self._list_adapters)
 
@@ -203,7 +209,8 @@ class Agent:
         return Gauges(
             running=self.requests.running,
             waiting=self.requests.waiting,
-            spare_slots=slots.spare_count,
+            spare_slots=slots.available.slots,
+            spare_bytes=slots.available.bytes,
             load=self.requests.load_by_router(),
             rates=replace(
                 self._last_report.rates,
@@ -215,6 +222,6 @@ class Agent:
             leaving=self._leaving,
             closed=self._closed,
             checking_for=loader.crash_log.checking_for,
-            in_use=tuple({s.revision.name for s in slots if s.users and s.revision}),
+            in_use=tuple({s.revision.name for s in (*slots.pinned, *slots.busy) if s.users}),
             retired_in_use=self.reconciler.retired_in_use,
         )

@@ -77,10 +77,11 @@ def open_engine(settings: PoolSettings, launch: Launch) -> AbstractAsyncContextM
         return open_vllm(settings, launch, tiers)
     options = NativeOptions(
         kv_bytes=settings.kv.device.size,
-        slots=settings.slots,
+        slots=settings.fixed_slots,
         max_rank=settings.max_rank,
         max_model_len=settings.max_model_len,
-        max_seqs=settings.max_seqs,
+        max_seqs=settings.fixed_max_seqs,
+        adapter_device_bytes=settings.adapters.device_size,
         adapter_ram_bytes=settings.adapters.ram_size,
         dtype=settings.dtype,
         kernels=settings.kernels,

@@ -137,7 +137,8 @@ def _slots_by_state(admission: Admission) -> Mapping[str, int]:
         elif slot.users or slot.loading:
             states["in_use"] += 1
         else:
-            states["idle" if slot.revision else "empty"] += 1
+            states["idle"] += 1
+    states["empty"] = admission.slots.memory.room.slots - admission.slots.used.slots
     return states
 
 

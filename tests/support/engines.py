@@ -95,7 +95,7 @@ class Driver:
             return sample(logits, draws)
 
         def recording_forward(tokens, chunks):
-            self.batches.append([chunk.sequence.request.slot for chunk in chunks])
+            self.batches.append([chunk.slot for chunk in chunks])
             return forward(tokens, chunks)
 
         with contextlib.ExitStack() as patches:

@@ -17,6 +17,7 @@ from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.common import DEVICE, AdapterLocation
 from lorakeet_core.protocol.desired_state import DesiredState
+from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
 from lorakeet_core.protocol.load import RequestProgress
 from lorakeet_core.protocol.state_stream import (
     AgentInfo,
@@ -26,8 +27,9 @@ from lorakeet_core.protocol.state_stream import (
     StateUpdate,
 )
 from lorakeet_core.quantities import format_size
-from lorakeet_node_agent.adapters.loader import HostCache
+from lorakeet_node_agent.adapters.host_cache import HostCache
 from lorakeet_node_agent.adapters.throttle import LONG_REST
+from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.admission.ticket import Ticket
 from lorakeet_node_agent.engines.base import EngineRequest
@@ -45,7 +47,8 @@ class DiskTooSmall(SetupError):
 @dataclass(frozen=True)
 class _Weights:
     nbytes: int
-    extras_bytes: int = 0
+    footprint: Footprint = ONE_SLOT
+    invocation: tuple[int, ...] = ()
     vocab_size: int = 0
     base_model: str | None = None
 
@@ -63,7 +66,11 @@ class SimulatedAdapters:
     def __post_init__(self) -> None:
         pool = self.scenario.pool
         self._profile = self.scenario.profile
-        self.admission = Admission(pool.slots, pool.max_seqs, pool.idle_after)
+        self.admission = Admission(
+            AdapterMemory.of_slots(pool.fixed_slots or 8),
+            pool.fixed_max_seqs or 32,
+            pool.idle_after,
+        )
         self._weights = _Weights(self._profile.adapter_bytes)
         self._ram = HostCache(self.scenario.adapter_ram_bytes)
         self._disk_copies = self.scenario.adapter_disk_bytes // self._weights.nbytes
@@ -254,7 +261,7 @@ class SimulatedAgent:
         dropped = keys_by_tier(changes, cached=False)
         loads = {"fetch": profile.adapter_fetch, "read": profile.adapter_read}
         gauges = Gauges(
-            spare_slots=self._adapters.admission.slots.spare_count,
+            spare_slots=self._adapters.admission.slots.available.slots,
             rates=replace(self._engine.rates, copy=profile.adapter_copy, **loads),
             tiers=kv_cache.store.stats(),
         )
@@ -277,5 +284,11 @@ class SimulatedAgent:
     def _info(self) -> AgentInfo:
         pool = self._scenario.pool
         longest = self._scenario.longest_request
-        sizes = longest, pool.max_seqs, pool.slots, pool.pin_limit
+        slots = pool.fixed_slots or 8
+        sizes = (
+            longest,
+            pool.fixed_max_seqs or 32,
+            slots,
+            slots // 2 if pool.max_pinned is None else pool.max_pinned,
+        )
         return AgentInfo(0, MODEL_IDENTITY, "", 0, *sizes, self.address.name, runs_short_first=True)

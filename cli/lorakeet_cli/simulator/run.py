@@ -138,7 +138,9 @@ def _dimension(what: str, first: Trial) -> _Dimension:
     if what == "slots":
         pool = scenario.pool
         fewest = (pool.max_pinned or 0) + 1
-        return _Dimension(pool.slots, fewest, max(pool.slots, 256), setting(1), int)
+        return _Dimension(
+            pool.fixed_slots or 8, fewest, max(pool.fixed_slots or 8, 256), setting(1), int
+        )
     if what == "kv.ram.size":
         if not scenario.pool.kv.ram.enabled:
             raise SetupError("--find kv.ram.size needs kv.ram.enabled")

@@ -4,7 +4,16 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WithJsonSchema,
+    WrapValidator,
+    model_validator,
+)
 
 from lorakeet_core.config.vllm_arguments import LORA_RANKS, check_argument
 from lorakeet_core.errors import SetupError, quoted
@@ -36,6 +45,21 @@ def _text_like(pattern: str, example: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _count_or_auto(value: object, check: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return check(value)
+    except ValidationError:
+        raise ValueError(f"should be auto, or a whole number from 1 to {MAX_COUNT}") from None
+
+
+MAX_COUNT = 4096
+CountOrAuto = Annotated[
+    Annotated[int, Field(ge=1, le=MAX_COUNT)] | Literal["auto"],
+    WrapValidator(_count_or_auto),
+    WithJsonSchema(
+        {"type": ["integer", "string"], "minimum": 1, "maximum": MAX_COUNT, "pattern": "^auto$"}
+    ),
+]
 Endpoint = Annotated[
     str,
     _text_like(ENDPOINT_PATTERN, "https://HOST:PORT"),
@@ -69,6 +93,8 @@ _ALREADY_RUNNING = "the vLLM at vllm.url is running already, so set it there"
 
 
 class AdapterCacheSettings(Schema):
+    device_size: Size | None = None
+    """Device memory for the adapters in slots. By default, it follows from the device."""
     ram_size: Size = 1 * GIB
     """Host RAM for adapters, so that loading one into a slot reads no file."""
     disk_size: Size = 20 * GIB
@@ -188,16 +214,16 @@ class PoolSettings(Schema):
     """`auto` is float32 on a CPU and bfloat16 on CUDA."""
     kernels: Literal["auto", "torch"] = "auto"
     """`auto` is C++ on a CPU and Triton on CUDA, if they pass a check. `torch` is far slower."""
-    slots: int = Field(default=8, ge=1, le=4096)
-    """Adapters that fit on the device at once. The base model takes no slot."""
+    slots: CountOrAuto = "auto"
+    """Adapters on the device at once. `auto` is as many as fit in its memory for adapters."""
     max_pinned: int | None = Field(default=None, ge=0)
-    """Slots that pins may take: by default half, and at most all but one."""
+    """Slots that pins may take, at most all but one. By default, half of them or of the memory."""
     idle_after: Seconds = 300.0
     """An adapter unused for this long is evicted first, whatever its priority."""
     max_rank: int = Field(default=64, ge=1, le=1024)
     """The highest LoRA rank that a slot holds."""
-    max_seqs: int = Field(default=32, ge=1, le=4096)
-    """Requests in the running batch."""
+    max_seqs: CountOrAuto = "auto"
+    """Requests in the running batch. `auto` is 32 on a CPU, and 256 on a GPU."""
     max_model_len: int | None = Field(default=None, ge=2)
     """Prompt plus reply, in tokens. By default, what both the model and the KV cache allow."""
     adapters: AdapterCacheSettings = AdapterCacheSettings()
@@ -228,7 +254,7 @@ class PoolSettings(Schema):
 
     @model_validator(mode="after")
     def _leave_a_slot_unpinned(self) -> Self:
-        if self.pin_limit >= self.slots:
+        if self.slots != "auto" and (self.max_pinned or 0) >= self.slots:
             raise ValueError(
                 f"maxPinned ({self.max_pinned}) must be below slots ({self.slots}), "
                 "so that unpinned adapters can be served"
@@ -236,8 +262,12 @@ class PoolSettings(Schema):
         return self
 
     @property
-    def pin_limit(self) -> int:
-        return self.slots // 2 if self.max_pinned is None else self.max_pinned
+    def fixed_slots(self) -> int | None:
+        return None if self.slots == "auto" else self.slots
+
+    @property
+    def fixed_max_seqs(self) -> int | None:
+        return None if self.max_seqs == "auto" else self.max_seqs
 
     @property
     def base_names(self) -> tuple[str, ...]:

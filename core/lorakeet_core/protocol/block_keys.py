@@ -29,10 +29,43 @@ class RevisionId:
             raise ValueError("a revision needs an adapter name and a digest")
 
 
+@dataclass(frozen=True)
+class Activation:
+    """Where an activated LoRA adapter comes on. Earlier tokens have the base model's KV."""
+
+    revision: RevisionId
+    position: int
+
+    def fork(self, parent: bytes) -> bytes:
+        """Return what stands for the parent key of the block in which the adapter comes on."""
+        fields = [
+            ("adapter", self.revision.name),
+            ("revision", self.revision.digest),
+            ("activated-at", str(self.position)),
+        ]
+        return hash_fields([("parent", parent), *((name, text.encode()) for name, text in fields)])
+
+
+def find_activation(
+    revision: RevisionId, invocation: Sequence[int], packed_prompt: bytes
+) -> Activation | None:
+    """Return the start of the prompt's last invocation, or None if it has none."""
+    wanted = pack_tokens(invocation)
+    end = len(packed_prompt)
+    while (start := packed_prompt.rfind(wanted, 0, end)) >= 0:
+        if start % TOKEN_BYTES == 0:
+            return Activation(revision, start // TOKEN_BYTES)
+        end = start + len(wanted) - 1  # These bytes straddle tokens.
+    return None
+
+
 def root_key(
     model_identity: str, revision: RevisionId | None, tenant: str, salt: str | None = None
 ) -> bytes:
-    """Return the parent key of a sequence's first block. The base model has no `revision`."""
+    """Return the parent key of a sequence's first block.
+
+    The base model has no `revision` here, and neither has an activated adapter.
+    """
     fields = [("lorakeet-block-key", str(KEY_VERSION)), ("model", model_identity)]
     if revision is None:
         fields.append(("no-adapter", ""))
@@ -51,12 +84,23 @@ def unpack_tokens(packed: bytes) -> list[int]:
     return list(struct.unpack_from(f"<{len(packed) // TOKEN_BYTES}I", packed))
 
 
-def block_keys(parent: bytes, tokens: Sequence[int]) -> list[bytes]:
-    """Return a key for each whole block of `tokens`, chained from a root or an earlier key."""
-    return packed_block_keys(parent, pack_tokens(tokens))
+def block_keys(
+    parent: bytes, tokens: Sequence[int], activation: Activation | None = None, first: int = 0
+) -> list[bytes]:
+    """Return a key for each whole block of `tokens`, chained from a root or an earlier key.
+
+    The tokens begin with the sequence's block number `first`, which only an activation needs.
+    """
+    return packed_block_keys(parent, pack_tokens(tokens), activation, first)
 
 
-def packed_block_keys(parent: bytes, packed: bytes) -> list[bytes]:
+def packed_block_keys(
+    parent: bytes, packed: bytes, activation: Activation | None = None, first: int = 0
+) -> list[bytes]:
+    if activation and (shared := activation.position // BLOCK_TOKENS - first) >= 0:
+        keys = packed_block_keys(parent, packed[: shared * _BLOCK_BYTES])
+        fork = activation.fork(keys[-1] if keys else parent)
+        return keys + packed_block_keys(fork, packed[shared * _BLOCK_BYTES :])
     return [
         parent := sha256(parent + packed[start : start + _BLOCK_BYTES]).digest()
         for start in range(0, len(packed) - _BLOCK_BYTES + 1, _BLOCK_BYTES)

@@ -85,6 +85,8 @@ class GenerateRequest:
     """The prompt as routers send it, from `pack_tokens`. The agent unpacks it into `prompt`."""
     traceparent: str = ""
     """The W3C context of the router's span for this call, if it has one."""
+    reply_tokens: int = 0
+    """How many of the prompt's last tokens are a reply that another agent began."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.protocol.common import AdapterLocation, FatalFiles, Overrides, Positive, Seconds
+from lorakeet_core.protocol.footprint import ONE_SLOT, UNLIMITED, Footprint
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class AgentInfo:
     no_tiers_because: str | None = None
     """Why the agent has no KV tiers below its device, if its engine rules them out."""
     fatal_files: FatalFiles = ()
+    adapter_room: Footprint | None = None
+    """The device's room for adapters. With None, only `slots` limits them."""
+    pin_room: Footprint | None = None
+    """The part of that room which pins may take. With None, only `max_pinned` limits them."""
     # Protocol 1 reads a missing flag as false, and a peer would then use the wrong tokenizer or
     # drop an adapter's history. Nothing here reads these two, and they go with that version.
     serves_own_tokenizers: bool = True
@@ -53,6 +58,10 @@ class RevisionState:
     tokenizer: str | None = None
     """The digest of its `AdapterTokenizer`. This and `vocab_size` are None until they are known."""
     tokenizer_failure: Failure | None = None
+    footprint: Footprint = ONE_SLOT
+    """What it takes of this agent's device. This and the next are known when `vocab_size` is."""
+    invocation: tuple[int, ...] = ()
+    """The tokens that turn it on, if it is an activated adapter."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +102,8 @@ class Rates:
     decode_token: Seconds = 0.0
     """The time that each further sequence adds to a step."""
     prefill_token: Seconds = 0.0
+    adapter_byte: Seconds = 0.0
+    """The time that a step takes to read each byte of the distinct adapters in its batch."""
     fetch: Seconds = 0.0
     """The time to bring an adapter from a peer or its source to the disk store."""
     read: Seconds = 0.0
@@ -137,6 +148,8 @@ class Gauges:
     waiting: int = 0
     spare_slots: int = 0
     """Slots that are empty, or that could be emptied at once."""
+    spare_bytes: int = UNLIMITED
+    """The adapters' memory that is free, or that could be freed at once."""
     load: dict[str, Load] = field(default_factory=dict)
     """The load by the router that sent it, since a router knows its own sooner than it is told."""
     rates: Rates = Rates()

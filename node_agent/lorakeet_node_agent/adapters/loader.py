@@ -14,10 +14,11 @@ from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.desired_state import KnownRevision
 from lorakeet_core.protocol.digests import adapter_weights, tokenizer_files
-from lorakeet_core.runtime.fair_cache import FairLru
+from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
 from lorakeet_core.runtime.tasks import SingleFlight
 from lorakeet_node_agent.adapters.crash_log import CrashLog
 from lorakeet_node_agent.adapters.fetcher import Fetcher
+from lorakeet_node_agent.adapters.host_cache import HostCache
 from lorakeet_node_agent.adapters.store import Draft, Need, RevisionStore
 from lorakeet_node_agent.engines.base import Engine, HostAdapter
 from lorakeet_node_agent.stats import MovingRate
@@ -28,60 +29,14 @@ READS_AT_ONCE = 2
 log = logging.getLogger(__name__)
 
 
-class HostCache:
-    """Checked adapters in host RAM, by digest. A tenant that is over its share is evicted first."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self._reserved = 0
-        self._adapters: dict[str, HostAdapter] = {}
-        self._order: FairLru[str] = FairLru()
-
-    def __contains__(self, digest: str) -> bool:
-        return digest in self._adapters
-
-    @property
-    def bytes(self) -> int:
-        return self._order.size
-
-    def digests(self) -> list[str]:
-        """List the digests, the least recently used first."""
-        return list(self._order)
-
-    def get(self, digest: str) -> HostAdapter | None:
-        self._order.touch(digest)
-        return self._adapters.get(digest)
-
-    def put(self, digest: str, adapter: HostAdapter, tenant: str = "", *, in_demand: bool) -> None:
-        """Cache an adapter. One that no request has asked for takes only free room."""
-        self.remove(digest)
-        if adapter.nbytes > self.limit - self._reserved:
-            return
-        self._adapters[digest] = adapter
-        self._order.put(digest, tenant, adapter.nbytes, is_used=in_demand)
-        self._trim()
-
-    def reserve(self, nbytes: int) -> None:
-        """Set how much of the limit is taken by the adapters in slots."""
-        self._reserved = nbytes
-        self._trim()
-
-    def remove(self, digest: str) -> None:
-        self._adapters.pop(digest, None)
-        self._order.discard(digest)
-
-    def _trim(self) -> None:
-        while victim := self._order.victim(self.limit - self._reserved):
-            self.remove(victim)
-
-
 @dataclass(frozen=True)
 class CheckedRevision:
     """What stays known of a checked revision when its weights leave RAM."""
 
     vocab_size: int
     has_tokenizer_files: bool
-    extras_bytes: int
+    footprint: Footprint
+    invocation: tuple[int, ...]
 
 
 @dataclass(eq=False)
@@ -102,9 +57,9 @@ class AdapterLoader:
         self._read_limit = asyncio.Semaphore(READS_AT_ONCE)
         self._tenant_limits: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
-    def extras_bytes(self, revision: RevisionId) -> int:
+    def footprint(self, revision: RevisionId) -> Footprint:
         checked = self.checked.get(revision.digest)
-        return checked.extras_bytes if checked else 0
+        return checked.footprint if checked else ONE_SLOT
 
     def has(self, digest: str) -> bool:
         """Say whether the revision is in the store, and this process has found it fit to serve."""
@@ -176,7 +131,9 @@ class AdapterLoader:
 
     def _note_checked(self, digest: str, adapter: HostAdapter, tenant: str) -> None:
         has_files = bool(tokenizer_files(self.store.path(digest)))
-        self.checked[digest] = CheckedRevision(adapter.vocab_size, has_files, adapter.extras_bytes)
+        self.checked[digest] = CheckedRevision(
+            adapter.vocab_size, has_files, adapter.footprint, adapter.invocation
+        )
         if digest not in self.ram:
             self.ram.put(digest, adapter, tenant, in_demand=False)
         self.on_change()

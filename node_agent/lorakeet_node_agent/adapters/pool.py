@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Container, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import get_args
@@ -22,18 +22,21 @@ from lorakeet_core.protocol.common import AdapterLocation
 from lorakeet_core.protocol.desired_state import DesiredState, KnownRevision
 from lorakeet_core.protocol.state_stream import RevisionState
 from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
+from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.tasks import spawn
 from lorakeet_node_agent.adapters.loader import AdapterLoader, refusal_for
 from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.admission.slot_table import SlotLoad
 from lorakeet_node_agent.admission.ticket import Ticket
-from lorakeet_node_agent.engines.base import Engine
+from lorakeet_node_agent.engines.base import Engine, HostAdapter
 from lorakeet_node_agent.stats import MovingRate
 
 # A retired revision is still accepted for this long, for routers that lag.
 RETIRED_GRACE_SECONDS = 30.0
 # Time slices end and replies grow with no event, so the queue also gets a pass this often.
 _PASS_SECONDS = 0.25
+
+OnChecked = Callable[[tuple[int, ...]], Awaitable[None]]
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +46,6 @@ class AdapterPool:
     engine: Engine
     loader: AdapterLoader
     admission: Admission
-    max_pinned: int
     on_change: Callable[[], None]
     """This is called when `holdings` may have changed."""
 
@@ -51,7 +53,7 @@ class AdapterPool:
         self.known: dict[RevisionId, KnownRevision] = {}
         """These are the desired revisions, and the retired ones that are still accepted."""
         self.unpinnable: set[RevisionId] = set()
-        """These pins load on demand, since their extras do not fit beside the earlier pins'."""
+        """These pins load on demand, since they do not fit beside the earlier pins."""
         self.copy_time = MovingRate()
         self.loads_by_origin: Counter[AdapterLocation] = Counter()
         self.load_failures = 0
@@ -83,7 +85,8 @@ class AdapterPool:
         for namespace in {namespace_of(revision.name) for revision in desired}:
             self.admission.note_tenant(namespace)
         self._priorities = {revision.id: revision.priority for revision in desired.values()}
-        self._pins = [pin for pin in state.pin if pin in desired][: self.max_pinned]
+        max_pinned = self.admission.slots.pin_room.slots
+        self._pins = [pin for pin in state.pin if pin in desired][:max_pinned]
         self.refresh()
 
     def refresh(self) -> None:
@@ -94,7 +97,7 @@ class AdapterPool:
         slots.set_policy(self._priorities, pins, filter(self._is_local, future_pins))
         unpinnable = {pin for pin in pins if pin not in slots.pins}
         for pin in unpinnable - self.unpinnable:
-            log.warning("%s is not pinned: pins' trained embeddings fill their memory", pin.name)
+            log.warning("%s is not pinned: the pins' memory has no room for it", pin.name)
         self.unpinnable = unpinnable
         self._refuse_unloadable(list(self.admission.waiting))
         self._advance()
@@ -133,7 +136,7 @@ class AdapterPool:
     def holdings(self) -> dict[RevisionId, RevisionState]:
         """Describe each revision that is here in any form, or that failed to get here."""
         holdings = {}
-        in_slots = (slot.revision for slot in self.admission.slots if slot.revision)
+        in_slots = (slot.revision for slot in self.admission.slots)
         # Most of a large pool's revisions are elsewhere, and a digest is the quickest to look up.
         here = {*self.loader.store.digests(), *(r.digest for r in (*in_slots, *self._failures))}
         for revision in (revision for revision in self.known if revision.digest in here):
@@ -147,6 +150,8 @@ class AdapterPool:
                     warmed=revision in self._warmed,
                     vocab_size=checked.vocab_size if checked else None,
                     tokenizer=BASE_TOKENIZER if uses_base else None,
+                    footprint=self.loader.footprint(revision),
+                    invocation=checked.invocation if checked else (),
                 )
             elif failure := self._failures.get(revision):
                 holdings[revision] = RevisionState(revision, failure=failure)
@@ -159,24 +164,33 @@ class AdapterPool:
     def is_stored(self, revision: RevisionId) -> bool:
         return self.loader.has(revision.digest) and revision not in self._failures
 
-    async def store(self, revision: RevisionId, *, in_demand: bool) -> None:
+    async def store(self, revision: RevisionId, *, in_demand: bool) -> HostAdapter:
         """Have the revision checked on disk. Raises Unavailable, and reports the failure."""
         try:
-            await self.loader.get(self.known[revision], in_demand=in_demand)
+            adapter = await self.loader.get(self.known[revision], in_demand=in_demand)
         except Exception as error:
             raise self._record_failure(revision, error) from None
         if self._failures.pop(revision, None):
             self.refresh()
+        return adapter
 
     @asynccontextmanager
-    async def lease(self, ticket: Ticket, max_wait: float) -> AsyncIterator[int | None]:
-        """Wait for a place in the batch and for the revision's slot, and hold both."""
+    async def lease(
+        self,
+        ticket: Ticket,
+        max_wait: float,
+        on_checked: OnChecked | None = None,
+    ) -> AsyncIterator[int | None]:
+        """Wait for a place in the batch and for the revision's slot, and hold both.
+
+        Before the ticket is queued, `on_checked` gets its adapter's invocation, and may change it.
+        """
         if (revision := ticket.revision) is not None:
             self.require_known(revision)
             ticket.adapter_location = self._files_location(revision)
         self._leases[revision] += 1
         try:
-            yield await self._fetch_and_queue(ticket, max_wait)
+            yield await self._fetch_and_queue(ticket, max_wait, on_checked)
         finally:
             self._leases -= Counter([revision])
             self._admissions.pop(ticket, None)
@@ -195,18 +209,26 @@ class AdapterPool:
         self.admission.requeue(ticket, time.monotonic())
         return await self._until_admitted(ticket)
 
-    async def _fetch_and_queue(self, ticket: Ticket, max_wait: float) -> int | None:
-        revision = ticket.revision
+    async def _fetch_and_queue(
+        self, ticket: Ticket, max_wait: float, on_checked: OnChecked | None
+    ) -> int | None:
         try:
             async with asyncio.timeout(max_wait):
                 # Files come first, so that a slow fetch holds no slot.
-                if revision and not self._is_local(revision):
-                    ticket.timeline.switch_to("adapter_load", time.monotonic())
-                    await self.store(revision, in_demand=True)
+                invocation = await self._check(ticket, ticket.revision) if ticket.revision else ()
+                if on_checked:
+                    await on_checked(invocation)
                 self.admission.enqueue(ticket)
                 return await self._until_admitted(ticket)
         except TimeoutError:
             raise WaitedTooLong(f"waited {max_wait:g} s for a turn") from None
+
+    async def _check(self, ticket: Ticket, revision: RevisionId) -> tuple[int, ...]:
+        """Have the revision's files here and checked, and return its invocation."""
+        if (checked := self.loader.checked.get(revision.digest)) and self._is_local(revision):
+            return checked.invocation
+        ticket.timeline.switch_to("adapter_load", time.monotonic())
+        return (await self.store(revision, in_demand=True)).invocation
 
     async def _until_admitted(self, ticket: Ticket) -> int | None:
         self._admissions[ticket] = asyncio.get_running_loop().create_future()
@@ -223,9 +245,10 @@ class AdapterPool:
         for ticket in tickets:
             if ticket.revision and not self.admission.slots.could_ever_load(ticket.revision):
                 self.admission.leave(ticket, time.monotonic())
+                size = format_size(self.loader.footprint(ticket.revision).bytes)
                 cause = (
-                    f"the trained embeddings of {ticket.revision.name} do not fit in this agent's "
-                    "memory beside those of its pinned adapters"
+                    f"{ticket.revision.name} takes {size}, which does not fit on this agent's "
+                    "device beside its pinned adapters"
                 )
                 self._answer(ticket, Unavailable(cause))
 
@@ -253,15 +276,13 @@ class AdapterPool:
             ticket.on_pause()
         for slot in moves.unloads:
             self.engine.unload_adapter(slot)
-        self.engine.pin_slots(self.admission.slots.protected_indices)
-        if self.engine.info.has_extras_in_ram and (moves.loads or moves.unloads):
-            self.loader.ram.reserve(self.admission.slots.extras_bytes)
+            self.loader.ram.release(slot)
+        self.engine.pin_slots(frozenset(slot.index for slot in self.admission.slots.pinned))
         for load in moves.loads:
             spawn(self._load(load, self.known[load.revision]))
         if moves.unloads:
             self.on_change()
-        is_waited_on = self.admission.waiting or self.admission.trials.pending
-        if self._next_pass is None and (is_waited_on or self.admission.is_contended):
+        if self._next_pass is None and self.admission.needs_timed_passes:
             loop = asyncio.get_running_loop()
             self._next_pass = loop.call_later(_PASS_SECONDS, self._pass_again)
 
@@ -275,10 +296,17 @@ class AdapterPool:
             future.set_result(outcome)
 
     async def _load(self, load: SlotLoad, revision: KnownRevision) -> None:
-        log.debug("loading %s into slot %d: %s", revision.id.name, load.slot, load.reason)
+        evicted = [each.name for each in load.evicted]
+        log.debug("loading %s into slot %d, and evicting %s", revision.id.name, load.slot, evicted)
+        slots = self.admission.slots
         origin = self._origin(revision.id)
         try:
             adapter = await self.loader.get(revision, in_demand=revision.id not in self._trials)
+            if adapter.footprint != slots[load.slot].footprint:
+                # Its files had to be checked again, so its room was reserved without its size.
+                slots.empty(slots[load.slot])
+                self.refresh()
+                return
             started = time.monotonic()
             await self.engine.load_adapter(load.slot, adapter)
         except Exception as error:  # Whatever went wrong, the slot must not stay half taken.
@@ -292,7 +320,11 @@ class AdapterPool:
         self.copy_time.add(time.monotonic() - started)
         self.loads_by_origin[origin] += 1
         self.vocab_size_by_slot[load.slot] = adapter.vocab_size
-        self.admission.slots.loaded(load.slot, time.monotonic())
+        if slots.memory.is_host_ram:
+            self.loader.ram.hold(
+                load.slot, revision.id.digest, adapter, namespace_of(revision.id.name)
+            )
+        slots.loaded(load.slot, time.monotonic())
         self._advance()
         self.on_change()
 

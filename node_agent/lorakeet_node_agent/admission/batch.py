@@ -85,6 +85,11 @@ class BatchCapacity:
             return []
         return overflow_victims(self._count_kv().allocations(), self._kv_limit, self.now)
 
+    def kv_shortfall(self, kv_tokens: float) -> float:
+        """Return how many tokens a cache of this size would lack, with room for replies to grow."""
+        room = kv_tokens - self.kv_tokens * _GROWTH_PART
+        return self._count_kv().tokens - room if self._summed_kv > room else 0
+
     def has_place_for(self, ticket: Ticket) -> bool:
         """Say whether a place in the batch is free, or another request would give one up."""
         return self._victims_for_place(ticket) is not None

@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from lorakeet_core.names import namespace_of
+from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
+from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_node_agent.admission.batch import BatchCapacity
 from lorakeet_node_agent.admission.fair_order import AGEING_SECONDS, TokenUsage, fair_order
 from lorakeet_node_agent.admission.slot_claims import SlotClaims
-from lorakeet_node_agent.admission.slot_table import ExtrasMemory, Moves, SlotTable
+from lorakeet_node_agent.admission.slot_table import FootprintOf, Moves, SlotTable
 from lorakeet_node_agent.admission.ticket import TIME_SLICE_SECONDS, Ticket
 from lorakeet_node_agent.admission.trials import TrialQueue
 from lorakeet_node_agent.stats import Wait
@@ -24,13 +26,16 @@ class Admission:
 
     def __init__(
         self,
-        slots: int,
+        memory: AdapterMemory,
         max_seqs: int,
         idle_after: float,
         kv_tokens: float = math.inf,
-        extras: ExtrasMemory | None = None,
+        footprint_of: FootprintOf = lambda _: ONE_SLOT,
+        pin_room: Footprint | None = None,
     ) -> None:
-        self.slots = SlotTable(slots, idle_after, extras or ExtrasMemory())
+        """`kv_tokens` includes any memory that the KV cache shares with adapters."""
+        pin_room = pin_room or memory.pin_room(memory.room.slots - 1, counts_slots=True)
+        self.slots = SlotTable(memory, pin_room, idle_after, footprint_of)
         self.waiting: list[Ticket] = []
         self.running: dict[Ticket, None] = {}
         self.trials = TrialQueue()
@@ -48,6 +53,12 @@ class Admission:
     def is_contended(self) -> bool:
         """Say whether more than one tenant has requests here."""
         return len({t.owner for t in (*self.running, *self.waiting) if not t.is_trial}) > 1
+
+    @property
+    def needs_timed_passes(self) -> bool:
+        """Say whether time alone can change a decision: slices end, and replies grow."""
+        could_free_kv = self.slots.memory.kv_token_bytes and self.running and self.slots.spare
+        return bool(self.waiting or self.trials.pending or could_free_kv) or self.is_contended
 
     def note_tenant(self, owner: str) -> None:
         if self._first_owner is None:
@@ -74,9 +85,7 @@ class Admission:
             self.waiting.remove(ticket)
         self.trials.pending.pop(ticket, None)
         if (slot := self.slots.find(ticket.revision)) and ticket in slot.users:
-            slot.users.remove(ticket)
-            slot.last_used = now
-            slot.last_owner = ticket.owner
+            self.slots.remove_user(slot, ticket, now)
 
     def load_failed(self, index: int) -> list[Ticket]:
         """Free the slot, and return the tickets that were waiting for it."""
@@ -92,12 +101,13 @@ class Admission:
         self._advance_trials(now, moves)
         for ticket in self.running:
             self._charge_output(ticket)
+        kv_tokens = self._kv_beside(self.slots.used.minus(self.slots.spare.footprint))
         batch = BatchCapacity(
-            self.running, self._max_seqs, self._kv_tokens, now, self.is_contended, self.is_shared
+            self.running, self._max_seqs, kv_tokens, now, self.is_contended, self.is_shared
         )
-        claims = SlotClaims(self.slots, self.running, now, moves)
+        claims = SlotClaims(self.slots, self.running, now, moves, is_shared=self.is_shared)
         self._pause(batch.overflow_victims(), batch, now, moves)
-        for revision in self.slots.protected:
+        for revision in self.slots.unloaded_pins:
             claims.find(revision, namespace_of(revision.name), is_overdue=True)
         self._claim_ahead(claims, now)
         unplaced: Counter[str] = Counter()
@@ -113,7 +123,22 @@ class Admission:
         self.waiting = [ticket for ticket in self.waiting if ticket not in self.running]
         counts = Counter(ticket.owner for ticket in self.waiting)
         self.backlogged = {owner for owner, count in counts.items() if count >= _BACKLOG}
+        self._give_memory_back(batch, now, moves)
         return moves
+
+    def _kv_beside(self, adapters: Footprint) -> float:
+        token_bytes = self.slots.memory.kv_token_bytes
+        return self._kv_tokens - (adapters.lora_bytes / token_bytes if token_bytes else 0)
+
+    def _give_memory_back(self, batch: BatchCapacity, now: float, moves: Moves) -> None:
+        """Unload spare adapters whose memory has a better use."""
+        slots = self.slots
+        excess = slots.used.bytes - slots.memory.idle_bytes
+        if slots.memory.kv_token_bytes and slots.spare:
+            slots.unload_idle(self.waiting, now, moves)
+            excess = batch.kv_shortfall(self._kv_beside(slots.used)) * slots.memory.kv_token_bytes
+        if excess > 0:
+            slots.trim(excess, self.waiting, now, moves)
 
     def _advance_trials(self, now: float, moves: Moves) -> None:
         """End each trial whose adapter has loaded or failed, and queue the next in its place."""
@@ -138,8 +163,7 @@ class Admission:
         for ticket in self.waiting:
             if ticket.has_made_room:
                 claims.take(ticket, is_overdue=True)
-        unused = {s.revision for s in self.slots if s.is_unused}
-        loaded_for = [t for t in self.waiting if t.revision in unused] if unused else []
+        loaded_for = [t for t in self.waiting if (s := self.slots.find(t.revision)) and s.is_unused]
         for ticket in loaded_for:
             if now - ticket.waiting_since >= TIME_SLICE_SECONDS:
                 claims.take(ticket, is_overdue=True)
@@ -195,7 +219,7 @@ class Admission:
         ticket.note_admitted(now)
         batch.add(ticket)
         if slot := self.slots.find(ticket.revision):
-            slot.users.add(ticket)
+            self.slots.add_user(slot, ticket)
         moves.admitted.append((ticket, slot.index if slot else None))
         return "queue"
 

@@ -1,9 +1,12 @@
 """Which slot each waiting request gets or waits for, in one pass over the queue."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterable
+from functools import cached_property
+from itertools import chain
 
 from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
 from lorakeet_node_agent.admission.pausing import Allocation, Preemption
 from lorakeet_node_agent.admission.slot_table import Moves, Slot, SlotTable
 from lorakeet_node_agent.admission.ticket import TIME_SLICE_SECONDS, Ticket
@@ -12,12 +15,19 @@ from lorakeet_node_agent.stats import Wait
 
 class SlotClaims:
     def __init__(
-        self, table: SlotTable, running: Container[Ticket], now: float, moves: Moves
+        self,
+        table: SlotTable,
+        running: Container[Ticket],
+        now: float,
+        moves: Moves,
+        *,
+        is_shared: bool,
     ) -> None:
         self._table = table
         self._running = running
         self._now = now
         self._moves = moves
+        self._is_shared = is_shared
         self._claimed: dict[Slot, set[Ticket]] = {}
         """No later request may evict these slots."""
         self._closed: set[tuple[Slot, str | None]] = set()
@@ -26,38 +36,34 @@ class SlotClaims:
         """These slots are for paused replies. Not even requests that waited for a load may join."""
         self._drained_all: set[str] = set()
         self._starved: set[RevisionId] = set()
-        self._awaiting_memory: set[str] = set()
-        """These tenants have a request that lacks memory, which their later ones may not take."""
+        self._awaited: dict[str | None, Footprint] = defaultdict(Footprint)
+        """Memory comes free in pieces, which a tenant's later loads (None is any) may not take."""
         self._have_preempted: set[str] = set()
-        self._without_spare: set[str] = set()
-        """No slot can be emptied for these tenants in this pass."""
-        self._unpausable: dict[Slot, set[str]] = defaultdict(set)
-        """This maps each unpinned slot to the tenants whose replies on it cannot be paused."""
-        self._unpinned = table.unpinned
-        for slot in self._unpinned:
-            for user in slot.users:
-                self._note_user(slot, user)
+        self._refused: dict[str, Footprint] = {}
+        """No room can be made in this pass for a tenant's adapter that is at least this large."""
 
     def find(self, revision: RevisionId, owner: str, *, is_overdue: bool) -> Slot | None:
-        """Return its slot, perhaps starting a load. Failing that, drain one if it is overdue."""
-        slot = self._table.find(revision)
-        needs_memory = slot is None and self._table.extras.needed_by(revision) > 0
-        is_behind_own = needs_memory and owner in self._awaiting_memory
-        if slot is None and owner not in self._without_spare and not is_behind_own:
-            taken = {*self._claimed, *self._warm_for_others(owner)}
-            slot = self._table.start_load(revision, taken, self._now, self._moves)
-            self._unpinned = self._table.unpinned
-            if slot is None and not needs_memory:
-                self._without_spare.add(owner)
-        if slot is None and is_overdue and revision not in self._starved:
+        """Return its slot, perhaps starting a load. Failing that, drain some if it is overdue."""
+        table = self._table
+        if slot := table.find(revision):
+            return slot
+        need = table.footprint_of(revision)
+        is_starving = is_overdue and revision not in self._starved
+        if need.overlaps(self._awaited[owner]) or need.overlaps(self._awaited[None]):
+            shortfall = need
+        elif not is_starving and owner in self._refused and self._refused[owner].fits_in(need):
+            return None
+        else:
+            kept = self._kept_from(owner, need)
+            if not any(shortfall := table.shortfall(need, kept)):
+                return table.start_load(revision, kept, self._now, self._moves)
+            self._refused[owner] = need
+            if is_starving:
+                self._await_memory(None if revision in table.protected else owner, shortfall)
+        if is_starving:
             self._starved.add(revision)
-            if needs_memory and self._table.extras_shortfall(revision, self._claimed):
-                self._awaiting_memory.add(owner)
-                in_the_way = [each for each in self._unpinned if each.extras_bytes]
-                self._closed.update(_drain_targets(in_the_way, owner))
-            else:
-                self._drain_one(self._unpinned, owner)
-        return slot
+            self._drain(chain(table.busy, table.spare), owner, shortfall)
+        return None
 
     def take(self, ticket: Ticket, *, is_overdue: bool) -> Wait | None:
         """Claim the request's slot. Return what it waits for, or None if its adapter is ready."""
@@ -66,7 +72,7 @@ class SlotClaims:
         if not ticket.is_resumable and self._would_take_the_last(ticket, revision):
             if is_overdue and revision not in self._starved:
                 self._starved.add(revision)
-                self._drain_one(list(self._unpausable), ticket.owner)
+                self._drain(list(self._unpausable), ticket.owner, ONE_SLOT)
             return "queue"
         slot = self.find(revision, ticket.owner, is_overdue=is_overdue)
         if slot is None and ticket.is_charged:
@@ -82,7 +88,8 @@ class SlotClaims:
             if is_closed and ticket.waiting_since > slot.loaded_at:
                 return "slot_wait"
             self._claimed.setdefault(slot, set()).add(ticket)
-            self._note_user(slot, ticket)
+            if not (ticket.is_resumable or slot.is_protected):
+                self._unpausable[slot].add(ticket.owner)
         return "adapter_load" if slot.loading else None
 
     def may_make_room(self, ticket: Ticket) -> bool:
@@ -90,84 +97,120 @@ class SlotClaims:
         return self._table.lacks_slot(ticket) and ticket.owner not in self._have_preempted
 
     def make_room(self, ticket: Ticket) -> list[Ticket]:
-        """Return the requests to pause so that its adapter gets a slot, and memory for extras."""
-        table = self._table
+        """Return the requests to pause so that its adapter gets a slot and memory."""
         revision = ticket.revision
         assert revision is not None
         self._have_preempted.add(ticket.owner)
-        if ticket.has_made_room and any(map(self._is_being_vacated, table.unpinned)):
+        if ticket.has_made_room and any(map(self._is_being_vacated, self._table.busy)):
             return []
         victims = self._choose_victims(ticket, revision)
         ticket.has_made_room = bool(victims)
-        self._without_spare.discard(ticket.owner)
+        self._refused.pop(ticket.owner, None)
         # Those that were only waiting on a slot lose their claim to it.
         self._claimed = {slot: by for slot, by in self._claimed.items() if by.isdisjoint(victims)}
         return [victim for victim in victims if victim in self._running]
 
+    @cached_property
+    def _unpausable(self) -> dict[Slot, set[str]]:
+        """Map each unpinned slot to the tenants whose replies on it cannot be paused."""
+        owners = defaultdict(set)
+        for slot in self._table.busy:
+            for user in slot.users:
+                if not user.is_resumable:
+                    owners[slot].add(user.owner)
+        return owners
+
     def _choose_victims(self, ticket: Ticket, revision: RevisionId) -> list[Ticket]:
         table = self._table
-        holders = {slot: slot.users or self._claimed.get(slot) for slot in table.unpinned}
-        held = {slot: tickets for slot, tickets in holders.items() if tickets}
-        if shortfall := table.extras_shortfall(revision, self._claimed):
-            allocations = [Allocation(held[s], s.extras_bytes) for s in held if s.extras_bytes]
-            need = table.extras.needed_by(revision)
-            size = table.unpinned_extras_size
-            preemption = Preemption(allocations, size, ticket, need, self._now)
-            ticket.is_oversize |= preemption.is_oversize_slice
-            return preemption.victims(shortfall)
-        allocations = [Allocation(tickets, 1) for tickets in held.values()]
-        return Preemption(allocations, len(holders), ticket, 1, self._now).victims(1)
+        need = table.footprint_of(revision)
+        if not any(shortfall := table.shortfall(need, self._claimed)):
+            return []
+        holders = {slot: slot.users or self._claimed.get(slot) for slot in self._in_use()}
+        scarce = self._scarcest(shortfall)
+        allocations = [
+            Allocation(tickets, slot.footprint[scarce])
+            for slot, tickets in holders.items()
+            if tickets and slot.footprint[scarce]
+        ]
+        capacity = table.unpinned_room[scarce]
+        preemption = Preemption(allocations, capacity, ticket, need[scarce], self._now)
+        ticket.is_oversize |= preemption.is_oversize_slice
+        return preemption.victims(shortfall[scarce])
+
+    def _in_use(self) -> list[Slot]:
+        """List the unpinned slots that are busy or claimed."""
+        table = self._table
+        return [*table.busy, *(slot for slot in self._claimed if slot in table.spare)]
+
+    def _scarcest(self, lacking: Footprint) -> int:
+        """Return the index of the resource of which the largest part is lacking."""
+        room = self._table.memory.room
+        return max(range(len(room)), key=lambda index: lacking[index] / max(room[index], 1))
 
     def _is_being_vacated(self, slot: Slot) -> bool:
         """Say whether all of the slot's users are paused, but the engine has yet to drop them."""
         is_paused = bool(slot.users) and not any(user in self._running for user in slot.users)
-        return is_paused and slot.revision not in self._table.protected
+        return is_paused and not slot.is_protected
 
-    def _warm_for_others(self, owner: str) -> list[Slot]:
-        """Return the idle slots that others have just used, if `owner` already has its share.
+    def _kept_from(self, owner: str, need: Footprint) -> set[Slot]:
+        """Return the slots that a tenant's load may not evict, though they may be spare.
 
-        It must leave those alone, or each of their requests would pay for a pause and a load.
+        If it already has its share, it must leave alone those that others have just used, or each
+        of their requests would pay for a pause and a load.
         """
+        table = self._table
+        if not self._is_shared or not any(lacking := table.lacking(need)):
+            return set(self._claimed)
         since = self._now - TIME_SLICE_SECONDS
-        warm = [s for s in self._unpinned if s.revision and not s.users and s.last_used > since]
-        if not (warm := [slot for slot in warm if slot.last_owner not in ("", owner)]):
-            return []
-        held = Counter(slot.last_owner for slot in warm)
-        for slot in self._unpinned:
-            held.update({user.owner for user in slot.users})
-        share = max(len(self._unpinned) / len({owner, *held}), 1)
-        return [slot for slot in warm if held[slot.last_owner] <= share <= held[owner]]
-
-    def _note_user(self, slot: Slot, ticket: Ticket) -> None:
-        if not ticket.is_resumable and slot.revision not in self._table.protected:
-            self._unpausable[slot].add(ticket.owner)
+        warm = [s for s in table.spare if s.last_used > since and s.last_owner not in ("", owner)]
+        scarce = self._scarcest(lacking)
+        held: Counter[str] = Counter()
+        for slot in warm:
+            held[slot.last_owner] += slot.footprint[scarce]
+        for slot in table.busy if warm else ():
+            held.update(dict.fromkeys((user.owner for user in slot.users), slot.footprint[scarce]))
+        share = max(table.unpinned_room[scarce] / len({owner, *held}), 1)
+        return {*self._claimed, *(s for s in warm if held[s.last_owner] <= share <= held[owner])}
 
     def _would_take_the_last(self, ticket: Ticket, revision: RevisionId) -> bool:
         """Say whether a tenant's second or later unpausable reply would take the last slot."""
+        table = self._table
         unpausable = self._unpausable
-        if revision in self._table.protected or self._table.find(revision) in unpausable:
+        if revision in table.protected or table.find(revision) in unpausable:
             return False
-        is_last = len(unpausable) >= len(self._unpinned) - 1
+        is_last = len(unpausable) >= table.memory.room.slots - len(table.pinned) - 1
         return is_last and any(ticket.owner in owners for owners in unpausable.values())
 
     def _reserve_for_paused(self, revision: RevisionId, owner: str) -> None:
         """Put a paused reply ahead of its tenant's requests that have not begun."""
         if revision not in self._reserved:
-            own = (s for s in self._unpinned if s.users and all(u.owner == owner for u in s.users))
+            busy = self._table.busy
+            own = (s for s in busy if s.users and all(user.owner == owner for user in s.users))
             if slots := [slot for slot in own if (slot, owner) not in self._reserved.values()]:
                 self._reserved[revision] = min(slots, key=self._time_to_drain), owner
+
+    def _await_memory(self, owner: str | None, shortfall: Footprint) -> None:
+        """Keep what memory is spare now, or comes free, from the tenant's later requests."""
+        memory = shortfall._replace(slots=0)
+        self._awaited[owner] = self._awaited[owner].plus(memory)
+        counted_on = (slot for slot in self._table.spare if slot.footprint.overlaps(memory))
+        self._closed.update((slot, owner) for slot in counted_on if slot not in self._claimed)
 
     def _time_to_drain(self, slot: Slot) -> tuple[bool, int]:
         tokens = (ticket.progress.most_tokens_left for ticket in slot.users)
         return slot.loading or slot in self._claimed, max(tokens, default=0)
 
-    def _drain_one(self, slots: list[Slot], owner: str) -> None:
+    def _drain(self, slots: Iterable[Slot], owner: str, wanted: Footprint) -> None:
+        """Close the slots that will be unused soonest, until they make up what is wanted."""
         if owner in self._drained_all:
             return
-        if left := [each for each in _drain_targets(slots, owner) if each not in self._closed]:
-            self._closed.add(min(left, key=lambda target: self._time_to_drain(target[0])))
-        else:
-            self._drained_all.add(owner)
+        useful = [slot for slot in slots if slot.footprint.overlaps(wanted)]
+        left = [target for target in _drain_targets(useful, owner) if target not in self._closed]
+        for slot, closed_to in sorted(left, key=lambda target: self._time_to_drain(target[0])):
+            self._closed.add((slot, closed_to))
+            if not any(wanted := wanted.minus(slot.footprint)):
+                return
+        self._drained_all.add(owner)
 
 
 def _drain_targets(slots: list[Slot], owner: str) -> list[tuple[Slot, str | None]]:

@@ -1,22 +1,32 @@
-"""Which adapter is in which slot, and which one is evicted for the next."""
+"""Which adapter is in which slot, and which ones are evicted to make room for the next."""
 
+import heapq
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.footprint import Footprint
+from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_node_agent.admission.ticket import Ticket
+
+FootprintOf = Callable[[RevisionId], Footprint]
 
 
 @dataclass(eq=False)
 class Slot:
+    """One adapter's stay on the device, from the start of its load until it is evicted."""
+
     index: int
-    revision: RevisionId | None = None
-    loading: bool = False
+    revision: RevisionId
+    footprint: Footprint
+    priority: float
+    """The priority of a retired revision is minus infinity."""
+    is_protected: bool
+    loading: bool = True
     loaded_at: float = math.inf
     last_used: float = 0.0
     last_owner: str = ""
-    extras_bytes: int = 0
     users: set[Ticket] = field(default_factory=set)
 
     @property
@@ -29,7 +39,7 @@ class Slot:
 class SlotLoad:
     slot: int
     revision: RevisionId
-    reason: str
+    evicted: tuple[RevisionId, ...]
 
 
 @dataclass
@@ -44,28 +54,63 @@ class Moves:
     """Each of these has lost its place in the batch, and keeps its slot until it leaves."""
 
 
-@dataclass(frozen=True)
-class ExtrasMemory:
-    """The memory for trained embeddings and whatever else a slot holds besides LoRA matrices."""
+class SlotGroup:
+    """A set of slots, in the order in which they joined, with their total footprint."""
 
-    size: float = math.inf
-    needed_by: Callable[[RevisionId], int] = lambda _: 0
+    def __init__(self) -> None:
+        self.footprint = Footprint()
+        self._slots: dict[Slot, None] = {}
+
+    def __iter__(self) -> Iterator[Slot]:
+        return iter(self._slots)
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def __contains__(self, slot: object) -> bool:
+        return slot in self._slots
+
+    def set(self, slot: Slot, *, is_member: bool) -> None:
+        if is_member and slot not in self._slots:
+            self._slots[slot] = None
+            self.footprint = self.footprint.plus(slot.footprint)
+        elif not is_member and slot in self._slots:
+            del self._slots[slot]
+            self.footprint = self.footprint.minus(slot.footprint)
 
 
 class SlotTable:
-    def __init__(self, count: int, idle_after: float, extras: ExtrasMemory) -> None:
-        self.extras = extras
+    """Thousands of adapters may be idle, so only an eviction or a new policy looks at them all."""
+
+    def __init__(
+        self,
+        memory: AdapterMemory,
+        pin_room: Footprint,
+        idle_after: float,
+        footprint_of: FootprintOf,
+    ) -> None:
+        self.memory = memory
+        self.pin_room = pin_room
+        self.footprint_of = footprint_of
         self.priorities: Mapping[RevisionId, int] = {}
         self.pins: dict[RevisionId, None] = {}
         self.protected: dict[RevisionId, None] = {}
         """These are never evicted: the pins, then the warmed revisions that will take one over."""
+        self.unpinned_room = memory.room
         self.evictions = 0
-        self._slots = [Slot(index) for index in range(count)]
+        # Each slot is in one of these three.
+        self.pinned = SlotGroup()
+        self.busy = SlotGroup()
+        self.spare = SlotGroup()
+        self.used = Footprint()
+        self._slots: dict[int, Slot] = {}
         self._slot_of: dict[RevisionId, Slot] = {}
+        self._retired: list[Slot] = []
+        self._free_indices = list(range(memory.room.slots))
         self._idle_after = idle_after
 
     def __iter__(self) -> Iterator[Slot]:
-        return iter(self._slots)
+        return iter(self._slots.values())
 
     def __getitem__(self, index: int) -> Slot:
         return self._slots[index]
@@ -78,13 +123,21 @@ class SlotTable:
     ) -> None:
         """Set what stays. A revision with no priority is retired, and leaves once it is unused.
 
-        Warmed revisions keep their slots until they are pinned, but never the last unpinned slot.
+        Warmed revisions keep their slots until they are pinned, but never the last unpinned room.
         """
+        self.pins = self._fitting(pins, self.pin_room)
+        protected = self._fitting([*self.pins, *warmed], self.memory.protected_room(self.pin_room))
+        if priorities is self.priorities and list(protected) == list(self.protected):
+            return
         self.priorities = priorities
-        self.pins = self._within_pins_memory(pins)
-        room = max(len(self._slots) - 1 - len(self.pins), 0)
-        warmed = [revision for revision in warmed if revision not in self.pins][:room]
-        self.protected = self._within_pins_memory([*self.pins, *warmed])
+        self.protected = protected
+        taken = Footprint.total(map(self.footprint_of, protected))
+        self.unpinned_room = self.memory.room.minus(taken)
+        for slot in self:
+            slot.priority = priorities.get(slot.revision, -math.inf)
+            slot.is_protected = slot.revision in protected
+            self._regroup(slot)
+        self._retired = [slot for slot in self if slot.priority == -math.inf]
 
     def find(self, revision: RevisionId | None) -> Slot | None:
         return self._slot_of.get(revision) if revision else None
@@ -93,60 +146,52 @@ class SlotTable:
         return ticket.revision is not None and ticket.revision not in self._slot_of
 
     def is_resident(self, revision: RevisionId) -> bool:
-        return revision in self._slot_of and not self._slot_of[revision].loading
+        return (slot := self._slot_of.get(revision)) is not None and not slot.loading
 
     @property
-    def spare_count(self) -> int:
-        return sum(map(self._is_spare, self._slots))
+    def unloaded_pins(self) -> list[RevisionId]:
+        if len(self.pinned) == len(self.protected):
+            return []
+        return [revision for revision in self.protected if revision not in self._slot_of]
 
     @property
-    def unpinned(self) -> list[Slot]:
-        return [slot for slot in self._slots if slot.revision not in self.protected]
-
-    @property
-    def protected_indices(self) -> frozenset[int]:
-        return frozenset(slot.index for slot in map(self.find, self.protected) if slot)
-
-    @property
-    def extras_bytes(self) -> int:
-        return sum(slot.extras_bytes for slot in self._slots)
-
-    @property
-    def unpinned_extras_size(self) -> float:
-        return self.extras.size - sum(map(self.extras.needed_by, self.protected))
+    def available(self) -> Footprint:
+        """The room that is free, or that could be freed at once."""
+        return self.memory.room.minus(self.used).plus(self.spare.footprint)
 
     def could_ever_load(self, revision: RevisionId) -> bool:
-        """Say whether the revision's extras fit beside the present pins."""
-        needed = self.extras.needed_by(revision)
-        return not needed or revision in self.protected or needed <= self.unpinned_extras_size
+        """Say whether the revision fits beside the present pins."""
+        return revision in self.protected or self.footprint_of(revision).fits_in(self.unpinned_room)
 
-    def extras_shortfall(self, revision: RevisionId, claimed: Container[Slot]) -> float:
-        """Return the bytes that its extras would lack even if every spare slot were emptied."""
-        busy = (slot for slot in self._slots if slot in claimed or not self._is_spare(slot))
-        held = sum(slot.extras_bytes for slot in busy)
-        return max(held + self.extras.needed_by(revision) - self.extras.size, 0)
+    def lacking(self, need: Footprint) -> Footprint:
+        """Return what would have to be evicted to make this much room."""
+        return self.used.plus(need).minus(self.memory.room)
+
+    def shortfall(self, need: Footprint, kept: Collection[Slot]) -> Footprint:
+        """Return what would still be lacking if every spare slot but those kept were emptied."""
+        held = Footprint.total(slot.footprint for slot in kept if slot in self.spare)
+        return need.plus(held).minus(self.available)
 
     def start_load(
-        self, revision: RevisionId, claimed: Container[Slot], now: float, moves: Moves
-    ) -> Slot | None:
-        """Give the revision a slot, or return None if it must wait for one or for memory."""
-        spare = [slot for slot in self._slots if self._is_spare(slot) and slot not in claimed]
-        needed = self.extras.needed_by(revision)
-        if not spare or (needed and self.extras_shortfall(revision, claimed)):
-            return None
-        spare.sort(key=lambda slot: self._eviction_order(slot, now))
-        reason = "the slot was empty"
-        for slot in spare:
-            if slot.extras_bytes and self.extras_bytes + needed > self.extras.size:
-                reason = f"it needs the memory of {self._evict(slot, moves).name}"
-        slot = min(spare, key=lambda slot: self._eviction_order(slot, now))
-        if slot.revision is not None:
-            reason = f"{self._evict(slot, moves).name} had the lowest priority, then the oldest use"
-        slot.revision = revision
-        slot.loading = True
-        slot.extras_bytes = needed
+        self, revision: RevisionId, kept: Collection[Slot], now: float, moves: Moves
+    ) -> Slot:
+        """Give the revision a slot, evicting as need be. It must have no `shortfall`."""
+        need = self.footprint_of(revision)
+        evicted = []
+        spare = self._in_eviction_order(kept, now)
+        while any(lacking := self.lacking(need)):
+            if (slot := next(spare)).footprint.overlaps(lacking):
+                evicted.append(self._evict(slot, moves))
+        priority = self.priorities.get(revision, -math.inf)
+        index = heapq.heappop(self._free_indices)
+        slot = Slot(index, revision, need, priority, revision in self.protected)
+        self._slots[index] = slot
         self._slot_of[revision] = slot
-        moves.loads.append(SlotLoad(slot.index, revision, reason))
+        self.used = self.used.plus(need)
+        self._regroup(slot)
+        if priority == -math.inf:
+            self._retired.append(slot)
+        moves.loads.append(SlotLoad(index, revision, tuple(evicted)))
         return slot
 
     def loaded(self, index: int, now: float) -> None:
@@ -154,51 +199,91 @@ class SlotTable:
         slot.loading = False
         slot.loaded_at = now
         slot.last_used = now
+        self._regroup(slot)
+
+    def add_user(self, slot: Slot, ticket: Ticket) -> None:
+        slot.users.add(ticket)
+        self._regroup(slot)
+
+    def remove_user(self, slot: Slot, ticket: Ticket, now: float) -> None:
+        slot.users.remove(ticket)
+        slot.last_used = now
+        slot.last_owner = ticket.owner
+        self._regroup(slot)
 
     def unload_retired(self, waiting: Iterable[Ticket], moves: Moves) -> None:
-        for revision, slot in list(self._slot_of.items()):
-            is_retired = revision not in self.priorities and self._is_spare(slot)
-            if is_retired and all(ticket.revision != revision for ticket in waiting):
-                moves.unloads[slot.index] = self.empty(slot)
+        if spare := [slot for slot in self._retired if slot in self.spare]:
+            wanted = {ticket.revision for ticket in waiting}
+            for slot in spare:
+                if slot.revision not in wanted:
+                    moves.unloads[slot.index] = self.empty(slot)
 
     def unload_tried(self, slot: Slot, waiting: Iterable[Ticket], moves: Moves) -> None:
         """Empty a slot that only a trial has used, so that the next load evicts nothing."""
         is_wanted = any(ticket.revision == slot.revision for ticket in waiting)
-        if slot.is_unused and self._is_spare(slot) and not is_wanted:
+        if slot.is_unused and slot in self.spare and not is_wanted:
             moves.unloads[slot.index] = self.empty(slot)
 
+    def unload_idle(self, waiting: Iterable[Ticket], now: float, moves: Moves) -> None:
+        """Empty the slots that nobody has used for a long time."""
+        idle = []
+        for slot in self.spare:
+            if now - slot.last_used < self._idle_after:
+                break
+            idle.append(slot)
+        wanted = {ticket.revision for ticket in waiting} if idle else ()
+        for slot in idle:
+            if slot.revision not in wanted:
+                moves.unloads[slot.index] = self.empty(slot)
+
+    def trim(self, excess: float, waiting: Iterable[Ticket], now: float, moves: Moves) -> None:
+        """Evict spare adapters until this many bytes are freed, or none is left."""
+        limit = self.used.bytes - excess
+        spare = self._in_eviction_order({self.find(ticket.revision) for ticket in waiting}, now)
+        while self.used.bytes > limit and (slot := next(spare, None)):
+            self._evict(slot, moves)
+
     def empty(self, slot: Slot) -> RevisionId:
-        revision = slot.revision
-        assert revision is not None
-        slot.revision = None
-        slot.loading = False
-        slot.loaded_at = math.inf
-        slot.last_owner = ""
-        slot.extras_bytes = 0
-        del self._slot_of[revision]
-        return revision
+        del self._slots[slot.index], self._slot_of[slot.revision]
+        heapq.heappush(self._free_indices, slot.index)
+        self.used = self.used.minus(slot.footprint)
+        for group in (self.pinned, self.busy, self.spare):
+            group.set(slot, is_member=False)
+        if slot.priority == -math.inf:
+            self._retired.remove(slot)
+        return slot.revision
+
+    def _in_eviction_order(self, kept: Container[Slot | None], now: float) -> Iterator[Slot]:
+        """Yield spare slots: idle ones, then by priority, and within each the oldest use first."""
+        idle_since = now - self._idle_after
+        heap = [
+            (
+                slot.priority if slot.last_used > idle_since else -math.inf,
+                slot.last_used,
+                slot.index,
+            )
+            for slot in self.spare
+            if slot not in kept
+        ]
+        heapq.heapify(heap)
+        while heap:
+            yield self._slots[heapq.heappop(heap)[-1]]
 
     def _evict(self, slot: Slot, moves: Moves) -> RevisionId:
         self.evictions += 1
         moves.unloads[slot.index] = self.empty(slot)
-        return moves.unloads[slot.index]
+        return slot.revision
 
-    def _within_pins_memory(self, revisions: Iterable[RevisionId]) -> dict[RevisionId, None]:
-        """Keep those that fit in half of the extras' memory. The rest is for unpinned adapters."""
-        room = self.extras.size / 2
+    def _regroup(self, slot: Slot) -> None:
+        is_busy = bool(slot.users) or slot.loading
+        self.pinned.set(slot, is_member=slot.is_protected)
+        self.busy.set(slot, is_member=is_busy and not slot.is_protected)
+        self.spare.set(slot, is_member=not is_busy and not slot.is_protected)
+
+    def _fitting(self, revisions: Iterable[RevisionId], room: Footprint) -> dict[RevisionId, None]:
         fitting: dict[RevisionId, None] = {}
         for revision in revisions:
-            if (needed := self.extras.needed_by(revision)) <= room:
+            if revision not in fitting and (need := self.footprint_of(revision)).fits_in(room):
                 fitting[revision] = None
-                room -= needed
+                room = room.minus(need)
         return fitting
-
-    def _eviction_order(self, slot: Slot, now: float) -> tuple[bool, float, float]:
-        if slot.revision is None:
-            return False, 0, 0
-        is_idle = now - slot.last_used >= self._idle_after
-        priority = -math.inf if is_idle else self.priorities.get(slot.revision, -math.inf)
-        return True, priority, slot.last_used
-
-    def _is_spare(self, slot: Slot) -> bool:
-        return not (slot.users or slot.loading or slot.revision in self.protected)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 
 from lorakeet_core.names import namespace_of
-from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId, pack_tokens
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, Activation, RevisionId, pack_tokens
 from lorakeet_core.protocol.common import AdapterLocation
 from lorakeet_core.protocol.load import RequestProgress
 from lorakeet_node_agent.stats import WaitTimeline
@@ -30,6 +30,7 @@ class Ticket:
 
     prompt: Sequence[int] = ()
     root_key: bytes = b""
+    activation: Activation | None = None
     is_resumable: bool = True
     """Whether its engine can resume half a reply, and go on with the same tokens."""
     on_pause: Callable[[], None] = lambda: None
@@ -74,7 +75,10 @@ class Ticket:
         keys = [self.root_key]
         for start in range(0, len(self.prompt) - PREFIX_CHUNK_TOKENS + 1, PREFIX_CHUNK_TOKENS):
             chunk = pack_tokens(self.prompt[start : start + PREFIX_CHUNK_TOKENS])
-            keys.append(sha256(keys[-1] + chunk).digest())
+            parent = keys[-1]
+            if self.activation and 0 <= self.activation.position - start < PREFIX_CHUNK_TOKENS:
+                parent = self.activation.fork(parent)
+            keys.append(sha256(parent + chunk).digest())
         return keys[1:]
 
     def can_pause(self, now: float) -> bool:

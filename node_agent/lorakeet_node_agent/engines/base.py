@@ -11,9 +11,11 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Protocol
 
-from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, Activation, RevisionId
+from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.generate import Output, SamplingParams
 from lorakeet_core.protocol.state_stream import Rates, TierStats
+from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_node_agent.kv.options import TierOptions
 
 
@@ -24,6 +26,8 @@ class EngineInfo:
     model_identity: str
     vocab_size: int
     max_model_len: int
+    max_seqs: int
+    adapter_memory: AdapterMemory
     device_bytes: int = 0
     """The size of the KV cache on the device."""
     block_tokens: int = BLOCK_TOKENS
@@ -33,11 +37,7 @@ class EngineInfo:
     """The most prompt tokens that one step prefills, or 0 if that is unknown."""
     runs_short_first: bool = False
     kv_tokens: float = math.inf
-    """How many tokens the KV cache on the device holds."""
-    extras_bytes: float = math.inf
-    """The memory for the trained embeddings and other extras of the adapters in slots."""
-    has_extras_in_ram: bool = False
-    """Whether extras count against the adapters' host RAM, and not a GPU's memory."""
+    """How many tokens the KV cache on the device holds, while no adapter is loaded."""
     no_tiers_because: str | None = None
     """Why the engine has no KV tiers below its device, if it has none."""
 
@@ -55,6 +55,8 @@ class EngineRequest:
     tenant: str = ""
     masks: SimpleQueue[bytes] | None = None
     """A grammar's mask for each token in turn: a bit for each allowed id, lowest id first."""
+    activation: Activation | None = None
+    """With this, the slot's adapter applies only from that position of the prompt on."""
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,12 @@ class HostAdapter(Protocol):
     def nbytes(self) -> int: ...
 
     @property
-    def extras_bytes(self) -> int:
-        """The memory that a slot needs for this adapter besides its LoRA matrices."""
+    def footprint(self) -> Footprint:
+        """What it takes of `EngineInfo.adapter_memory` while it is in a slot."""
+
+    @property
+    def invocation(self) -> tuple[int, ...]:
+        """The tokens that turn on an activated adapter. Any other adapter has none."""
 
     @property
     def vocab_size(self) -> int:
@@ -130,7 +136,7 @@ class Engine(Protocol):
         """Read PEFT files into host RAM. Raise AdapterRefused unless all of them can apply."""
 
     async def load_adapter(self, slot: int, adapter: HostAdapter) -> None:
-        """Replace the adapter in a slot. The caller ensures that no request is using the slot."""
+        """Replace the adapter in a slot. The caller ensures that it is unused, and has the room."""
 
     def unload_adapter(self, slot: int) -> None:
         """Free what memory an unused slot can give back. A load may follow at once."""

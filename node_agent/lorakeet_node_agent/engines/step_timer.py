@@ -10,8 +10,11 @@ class StepTimer:
         self._decode_token = MovingRate()
         self._prefill_token = MovingRate()
 
-    def record(self, tokens: int, decoding: int, seconds: float) -> None:
-        """Record a step that ran `tokens` in all, of which `decoding` were decode tokens."""
+    def record(self, tokens: int, decoding: int, seconds: float, adapter_bytes: int = 0) -> None:
+        """Record a step that ran `tokens` in all, of which `decoding` were decode tokens.
+
+        `adapter_bytes` is the size of the distinct adapters in its batch.
+        """
         if prefill := tokens - decoding:
             self._prefill_token.add(seconds * prefill / tokens, prefill)
         elif decoding == 1:

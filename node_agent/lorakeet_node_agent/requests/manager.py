@@ -19,7 +19,7 @@ from lorakeet_core.errors import (
     UnknownRevision,
     error_from,
 )
-from lorakeet_core.protocol.block_keys import root_key, unpack_tokens
+from lorakeet_core.protocol.block_keys import find_activation, pack_tokens, root_key, unpack_tokens
 from lorakeet_core.protocol.generate import GenerateRequest, Output, Timings
 from lorakeet_core.protocol.load import RequestProgress, total_load
 from lorakeet_core.protocol.state_stream import Load
@@ -54,6 +54,8 @@ class ActiveRequest:
     grammar: GrammarSession | None = None
     fault: RequestError | None = None
     """This is why the agent aborted the request itself, if it did."""
+    expected: EngineRequest | None = None
+    """This is what the engine has last been told to expect."""
     reply: list[int] = field(default_factory=list)
     in_engine: bool = False
     left_engine: asyncio.Event = field(default_factory=asyncio.Event)
@@ -209,22 +211,35 @@ class RequestManager:
 
     async def _run(self, active: ActiveRequest) -> None:
         try:
-            engine_request = await self._prepare(active)
-            async with self.pool.lease(active.ticket, active.request.max_wait) as slot:
+            begin = partial(self._begin, active)
+            async with self.pool.lease(active.ticket, active.request.max_wait, begin) as slot:
                 if slot is not None:
                     check_tokens(active.request, self.pool.vocab_size_by_slot[slot])
-                await self._generate(active, replace(engine_request, slot=slot))
+                await self._generate(active, slot)
                 while not active.has_ended:
                     self.pool.release_paused(active.ticket)
-                    engine_request = await self._prepare(active)
-                    slot = await self.pool.resume(active.ticket)
-                    await self._generate(active, replace(engine_request, slot=slot))
+                    await self._prepare(active)
+                    await self._generate(active, await self.pool.resume(active.ticket))
         except RequestError as error:
             _end(active, Output(failure=error.failure))
         finally:
             self._withdraw(active)
 
-    async def _prepare(self, active: ActiveRequest) -> EngineRequest:
+    async def _begin(self, active: ActiveRequest, invocation: tuple[int, ...]) -> None:
+        """Find where an activated adapter comes on, if it does, and prepare the request."""
+        request = active.request
+        ticket = active.ticket
+        if request.revision and invocation:
+            # An invocation in a reply that was moved here turns nothing on.
+            prompt = pack_tokens(request.prompt[: len(request.prompt) - request.reply_tokens])
+            ticket.root_key = root_key(request.model_identity, None, request.tenant, request.salt)
+            ticket.activation = find_activation(request.revision, invocation, prompt)
+            if ticket.activation is None:
+                ticket.revision = None
+            check_tokens(request, self.engine.info.vocab_size)
+        await self._prepare(active)
+
+    async def _prepare(self, active: ActiveRequest) -> None:
         """Tell the engine to expect the rest of the request, and get its grammar's first mask."""
         request = active.request
         prompt = request.prompt
@@ -233,32 +248,39 @@ class RequestManager:
             active.is_resumed = True
             prompt = prompt + active.reply
             sampling = sampling.after(len(active.reply))
-        root = active.ticket.root_key
-        engine_request = EngineRequest(
-            active.id, prompt, sampling, root, revision=request.revision, tenant=request.tenant
+        ticket = active.ticket
+        active.expected = EngineRequest(
+            active.id,
+            prompt,
+            sampling,
+            ticket.root_key,
+            revision=ticket.revision,
+            tenant=request.tenant,
+            activation=ticket.activation,
         )
         active.left_engine.clear()
-        self.engine.expect(engine_request)
+        self.engine.expect(active.expected)
         if not (sampling.logits_params and sampling.logits_params.grammar):
-            return engine_request
+            return
         on_fault = partial(self._fail, active)
         active.grammar = self.grammars.new(active.request, self.engine.wake, on_fault, active.reply)
         if self.engine.info.takes_masks:
             await active.grammar.begin()
-            return replace(engine_request, masks=active.grammar.masks)
-        await active.grammar.check_only()
-        active.grammar = None
-        return engine_request
+            active.expected = replace(active.expected, masks=active.grammar.masks)
+        else:
+            await active.grammar.check_only()
+            active.grammar = None
 
-    async def _generate(self, active: ActiveRequest, engine_request: EngineRequest) -> None:
+    async def _generate(self, active: ActiveRequest, slot: int | None) -> None:
         """Run the request in the engine until it ends or is paused."""
+        assert active.expected
         if not active.is_pausing:
             if active not in self._started:
                 self._started.add(active)
                 self._backlog.remove(active.request, active.ticket.progress)
                 active.submitted_at = time.monotonic()
             active.in_engine = True
-            self.engine.submit(engine_request)
+            self.engine.submit(replace(active.expected, slot=slot))
             self.on_change()
             await active.left_engine.wait()
         if not active.has_ended:
@@ -276,7 +298,7 @@ class RequestManager:
         if active.grammar:
             active.grammar.close()
             active.grammar = None
-        if not active.left_engine.is_set():
+        if active.expected and not active.left_engine.is_set():
             self.engine.abort(active.id)
 
     def _fail(self, active: ActiveRequest, error: RequestError) -> None:

@@ -15,7 +15,7 @@ def check_request(request: GenerateRequest, engine: EngineInfo) -> None:
         raise Unavailable("the agent now runs another base model")
     # An adapter may add tokens, and how many is known once it is in a slot.
     check_tokens(request, MAX_VOCAB_SIZE if request.revision else engine.vocab_size)
-    if not _is_in_range(sampling, len(prompt)):
+    if not (_is_in_range(sampling, len(prompt)) and 0 <= request.reply_tokens < len(prompt)):
         raise BadRequest("the sampling settings are out of range")
     if len(prompt) + sampling.max_tokens > engine.max_model_len:
         raise ContextTooLong(f"prompt and reply exceed the {engine.max_model_len}-token context")

@@ -39,16 +39,18 @@ def demand_of(pool: PoolSettings, agents: Collection[Gauges], pins: Mapping[str,
         for agent in agents
         for load in agent.load.values()
     )
-    pins = pins if pool.pin_limit else {}
+    slots = pool.fixed_slots or 8
+    pin_limit = slots // 2 if pool.max_pinned is None else pool.max_pinned
+    pins = pins if pin_limit else {}
     # Each adapter counts once, since a busy one spreads over as many agents as there are.
     unpinned = {name for agent in agents for name in agent.in_use} - pins.keys()
     return Demand(
-        seats=requests / pool.max_seqs,
+        seats=requests / (pool.fixed_max_seqs or 32),
         # No second agent can help with one long prompt.
         prefill=min(prefill / PREFILL_SECONDS, requests),
-        slots=(sum(pins.values()) + len(unpinned)) / pool.slots,
+        slots=(sum(pins.values()) + len(unpinned)) / slots,
         # An adapter's replicas are each on an agent of their own.
-        pins=max(sum(pins.values()) / pool.pin_limit, *pins.values()) if pins else 0,
+        pins=max(sum(pins.values()) / pin_limit, *pins.values()) if pins else 0,
     )
 
 

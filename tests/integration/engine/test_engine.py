@@ -15,9 +15,9 @@ from lorakeet_node_agent.engines.native.kernels.reference import attention
 from lorakeet_node_agent.engines.native.kernels.reference.layers import ReferenceLayers
 from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks
 from lorakeet_node_agent.engines.native.llama import Llama
-from lorakeet_node_agent.engines.native.lora import LoraSlots
 from lorakeet_node_agent.engines.native.lora_bind import bind
 from lorakeet_node_agent.engines.native.model_runner import ModelRunner
+from lorakeet_node_agent.engines.native.slots import PageLayout, with_own_pages
 from lorakeet_node_agent.model.config import read_model_config
 from lorakeet_node_agent.model.peft.adapter import read_peft
 from support.engines import run_engine
@@ -224,7 +224,9 @@ def test_a_step_keeps_every_tensor_on_its_device(tiny_model, tmp_path):
     config = read_model_config(tiny_model)
     place = (torch.bfloat16, torch.device("meta"))
     model = Llama(config, Checkpoint(tiny_model, *place))
-    parts = model, allocate_blocks(config, 16, *place), LoraSlots(config, 1, 4, *place)
+    layout = PageLayout.around(config, 1024)
+    slots = with_own_pages(layout, 1, 4, layout.most_pages(4), *place)
+    parts = model, allocate_blocks(config, 16, *place), slots
     runner = ModelRunner(*parts, ReferenceLayers(*parts))
     on_cpu = Llama(config, Checkpoint(tiny_model, torch.bfloat16, torch.device("cpu")))
     runner.slots.load(0, bind(read_peft(tmp_path, config, 4, torch.bfloat16), on_cpu))

@@ -1,6 +1,7 @@
 """Small models on the GPU if there is one, and otherwise in Triton's interpreter."""
 
 import contextlib
+import math
 import random
 from dataclasses import replace
 from unittest import mock
@@ -12,11 +13,12 @@ from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.kernels.reference.layers import ReferenceLayers
 from lorakeet_node_agent.engines.native.kernels.self_check import TOLERANCE, RandomWeights
-from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks
+from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks, block_shape
 from lorakeet_node_agent.engines.native.layers import row_order
 from lorakeet_node_agent.engines.native.llama import Llama
-from lorakeet_node_agent.engines.native.lora import LoraSlots, LoraWeights
+from lorakeet_node_agent.engines.native.lora import LoraWeights
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Sequence, blocks_for
+from lorakeet_node_agent.engines.native.slots import PageLayout, with_own_pages
 from lorakeet_node_agent.model.config import MODULES, ModelConfig, Rope
 from lorakeet_node_agent.model.layout import Layout
 
@@ -76,14 +78,18 @@ def graphed(layers, max_seqs, max_model_len):
 
 
 def spoiled_slots(config, count, max_rank, dtype):
-    slots = LoraSlots(config, count, max_rank, dtype, DEVICE)
-    spoil(slots, slice(None))
+    layout = PageLayout.around(config, math.prod(block_shape(config)))
+    pages = count * layout.most_pages(max_rank)
+    slots = with_own_pages(layout, count, max_rank, pages, dtype, DEVICE)
+    slots.free = shuffled(pages)
+    spoil(slots, 0)
     return slots
 
 
-def spoil(slots, which):
-    for tensor in (*slots.shrink.values(), *slots.expand.values()):
-        tensor[which].fill_(torch.nan)
+def spoil(slots, slot):
+    """Empty a slot, and fill every free page with NaN."""
+    slots.unload(slot)
+    slots.pages[slots.free] = torch.nan
     if HAS_GPU:
         torch.cuda.synchronize()  # Adapters may load on another stream.
 

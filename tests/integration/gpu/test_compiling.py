@@ -1,5 +1,6 @@
 """Every kernel compiles for an A100, an L4 and an H100, as Llama-3-8B launches it."""
 
+import math
 import os
 import re
 import subprocess
@@ -13,11 +14,11 @@ import torch
 
 from integration.gpu.rigs import HAS_GPU, LLAMA_3_8B_LAYERS, TritonLayers, sequence_of
 from lorakeet_node_agent.engines.native.kernels.triton.elementwise import add_noise
-from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks
+from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks, block_shape
 from lorakeet_node_agent.engines.native.layers import row_order
 from lorakeet_node_agent.engines.native.llama import Llama
-from lorakeet_node_agent.engines.native.lora import LoraSlots
 from lorakeet_node_agent.engines.native.scheduler import Chunk
+from lorakeet_node_agent.engines.native.slots import PageLayout, with_own_pages
 from support.paths import ROOT
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the other tests compile for the GPU at hand")
@@ -63,7 +64,8 @@ def no_projection(weight, bias):
 
 def launch_steps(config, dtype, max_rank):
     model = Llama(config, NoWeights(dtype), no_projection)
-    slots = LoraSlots(config, 3, max_rank, dtype, CPU)
+    layout = PageLayout.around(config, math.prod(block_shape(config)))
+    slots = with_own_pages(layout, 3, max_rank, 1, dtype, CPU)
     layers = TritonLayers(model, allocate_blocks(config, 1, dtype, CPU), slots)
     for spans in STEPS:
         chunks = [Chunk(sequence_of([0] * e, slot, [0] * e), s, e) for slot, s, e in spans]

@@ -38,7 +38,7 @@ def rig(kernels):
         LLAMA_3_8B_LAYERS if HAS_GPU else shaped(), HALF, blocks=MAX_SEQS * MAX_MODEL_LEN // 16
     )
     rig.graphs = graphed(rig.layers, MAX_SEQS, MAX_MODEL_LEN)
-    assert not rig.slots.rank_table.any(), "the check of the replays leaves no adapter behind"
+    assert not rig.slots.rows, "the check of the replays leaves no adapter behind"
     rig.load(0, [8] * 7)
     rig.load(1, (3, 0, 17, 8, 0, 1, 5))
     return rig

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from integration.gpu.rigs import DEVICE, HALF, HAS_GPU, LLAMA_3_8B_LAYERS, needs_gpu
+from integration.gpu.rigs import DEVICE, HALF, HAS_GPU, LLAMA_3_8B_LAYERS, needs_gpu, spoiled_slots
 from lorakeet_node_agent.engines.native import host_memory
 from lorakeet_node_agent.engines.native.device import DeviceEvent
 from lorakeet_node_agent.engines.native.host_memory import contiguous_zeros
-from lorakeet_node_agent.engines.native.lora import LoraSlots, LoraWeights
+from lorakeet_node_agent.engines.native.lora import LoraWeights
 
 MODULE = "mlp.up_proj"
 
@@ -43,7 +43,7 @@ def test_an_allocation_is_pinned_once_and_for_as_long_as_its_adapter_lives(monke
 
 @needs_gpu
 def test_a_load_is_only_queued_and_arrives_whole():
-    slots = LoraSlots(LLAMA_3_8B_LAYERS, 2, 128, HALF, DEVICE)
+    slots = spoiled_slots(LLAMA_3_8B_LAYERS, 2, 128, HALF)
     adapter = large_adapter()
     slots.load(0, adapter)
     torch.cuda.synchronize()
@@ -52,7 +52,7 @@ def test_a_load_is_only_queued_and_arrives_whole():
     awake = torch.cuda.current_stream().record_event()
     slots.load(1, adapter)
     assert not awake.query(), "the load waited for the device"
-    assert torch.equal(slots.expand[MODULE][1, :, :64].cpu(), adapter.expand[MODULE])
+    assert torch.equal(slots.matrices(1, MODULE, 1)[1].cpu(), adapter.expand[MODULE][1])
 
 
 @needs_gpu

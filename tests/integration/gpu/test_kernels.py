@@ -64,7 +64,7 @@ def test_an_adapter_that_overflows_spoils_no_other_row():
         rig.load(slot, [4] * 7)
     hidden, chunks = rig.step([(None, 3, 4), (0, 5, 6), (1, 7, 8)])
     healthy = rig.layers.run(hidden.clone(), chunks)
-    rig.slots.shrink["qkv"][0].fill_(torch.nan)
+    rig.slots.matrices(0, "self_attn.q_proj", 0)[0].fill_(torch.nan)
     spoiled = rig.layers.run(hidden, chunks)
     assert spoiled[1].isnan().all() and torch.equal(spoiled[::2], healthy[::2])
 
@@ -85,20 +85,16 @@ def test_a_block_beyond_two_billion_elements():
     assert torch.equal(TritonLayers(rig.model, blocks, rig.slots).run(hidden, chunks), expected)
 
 
-def test_a_slot_beyond_two_billion_elements():
-    rig = Rig(shaped(intermediate_size=48), HALF, slots=1, max_rank=1024)
-    module = "mlp.down_proj"
-    # Only the last projection is adapted, so only its tensors need that many slots.
-    rig.load(0, [0] * 6 + [4])
+def test_a_page_beyond_two_billion_elements():
+    rig = Rig(shaped(), HALF, slots=1)
+    rig.load(0, [4] * 7)
     hidden, chunks = rig.step([(0, 0, 1)])
     expected = rig.layers.run(hidden.clone(), chunks)
     slots = rig.slots
-    count = 2**31 // slots.expand[module].numel() + 2
-    slots.shrink["down"] = far_copy(slots.shrink["down"], count)
-    slots.expand[module] = far_copy(slots.expand[module], count)
-    slots.rank_table = far_copy(slots.rank_table, count)
-    slots.extras = [None] * count
-    _, chunks = rig.step([(count - 1, 0, 1)])
+    near = slots.pages
+    slots.pages = far_copy(near, 2**31 // near.shape[1] + 1 + len(near))
+    slots.pages[-len(near) :] = near
+    slots.page_table += len(slots.pages) - len(near)
     assert torch.equal(TritonLayers(rig.model, rig.blocks, slots).run(hidden, chunks), expected)
 
 

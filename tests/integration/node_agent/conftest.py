@@ -34,10 +34,18 @@ def start(tiny_model, tmp_path, monkeypatch):
     async def start(name="one", kv_bytes=2**24, **options):
         settings = PoolSettings.model_validate({"model": "tiny", "slots": 2} | options)
         tiers = tier_options(settings, name)
-        sizes = {"adapter_ram_bytes": settings.adapters.ram_size, "tiers": tiers}
-        engine = NativeEngine(
-            tiny_model, NativeOptions(kv_bytes, settings.slots, 16, dtype="float32", **sizes)
+        engine_options = NativeOptions(
+            kv_bytes,
+            settings.fixed_slots,
+            16,
+            max_seqs=settings.fixed_max_seqs,
+            adapter_device_bytes=settings.adapters.device_size,
+            adapter_ram_bytes=settings.adapters.ram_size,
+            dtype="float32",
+            kernels=settings.kernels,
+            tiers=tiers,
         )
+        engine = NativeEngine(tiny_model, engine_options)
         async with contextlib.aclosing(AgentClient(TOKEN)) as client:
             agent = Agent(
                 name, settings, engine, read_base_tokenizer(tiny_model), tmp_path / name, client

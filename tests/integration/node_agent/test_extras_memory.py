@@ -9,7 +9,7 @@ from lorakeet_core.errors import Unavailable
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.desired_state import KnownRevision
 from lorakeet_core.protocol.digests import revision_digest
-from lorakeet_node_agent.engines.native import loader
+from lorakeet_node_agent.engines.native import memory_plan
 from support.agents import PROMPT
 from support.models import VOCABULARY, make_adapter
 from support.reference import Reference
@@ -34,7 +34,7 @@ def trained(tiny_model, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_least_memory(monkeypatch):
-    monkeypatch.setattr(loader, "_MIN_EXTRAS_BYTES", 0)
+    monkeypatch.setattr(memory_plan, "_MIN_EXTRAS_BYTES", 0)
 
 
 def with_room_for(adapters):
@@ -51,7 +51,7 @@ async def test_they_wait_for_room_and_give_it_back_when_deleted(start, trained, 
         def watched_load(slot, weights):
             load(slot, weights)
             alive.update(weights.extras.token_rows.values())
-            in_slots.append(sum(extras.nbytes for extras in slots.extras if extras))
+            in_slots.append(sum(extras.nbytes for extras in slots.extras.values()))
 
         slots.load = watched_load
         await one.desire(*trained)
@@ -60,7 +60,7 @@ async def test_they_wait_for_room_and_give_it_back_when_deleted(start, trained, 
             await one.agent.pool.store(known.id, in_demand=True)
         replies = await asyncio.gather(*(one.generate(known) for known in trained))
         assert max(in_slots) == 2 * EXTRAS_BYTES and len(in_slots) == 8
-        assert not one.agent.pool.loader.ram.bytes
+        assert len(one.agent.pool.loader.ram.digests()) == 2, "RAM has only what the slots hold"
         await until(lambda: len(alive) == 4)
         await one.desire()
         await until(lambda: not alive)
@@ -100,6 +100,6 @@ async def test_a_waiting_request_is_sent_elsewhere_if_a_pin_takes_its_room(
         waiting = asyncio.create_task(one.generate(large))
         await until(lambda: one.agent.pool.admission.waiting)
         await one.desire(large, pin, pin=(pin.id,))
-        with pytest.raises(Unavailable, match="beside those of its pinned adapters"):
+        with pytest.raises(Unavailable, match="beside its pinned adapters"):
             await waiting
         ahead.cancel()

@@ -4,13 +4,15 @@ import asyncio
 import os
 from types import SimpleNamespace
 
+from lorakeet_core.protocol.footprint import ONE_SLOT
+from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_node_agent.engines.base import EngineInfo
 
 
 class NativeEngine:
-    info = EngineInfo("stand-in", vocab_size=1, max_model_len=2, device_bytes=2**31)
-
     def __init__(self, folder, options):
+        memory = AdapterMemory.of_slots(options.slots or 8)
+        self.info = EngineInfo("stand-in", 1, 2, options.max_seqs or 32, memory, device_bytes=2**31)
         self._load_seconds = float(os.environ["STAND_IN_ENGINE"])
 
     def start(self, on_report, on_crash):
@@ -29,7 +31,9 @@ class NativeEngine:
         pass
 
     async def read_adapter(self, folder):
-        return SimpleNamespace(nbytes=1, extras_bytes=0, vocab_size=1, base_model=None)
+        return SimpleNamespace(
+            nbytes=1, footprint=ONE_SLOT, invocation=(), vocab_size=1, base_model=None
+        )
 
     async def load_adapter(self, slot, adapter):
         await asyncio.sleep(self._load_seconds)

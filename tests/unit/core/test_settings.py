@@ -20,7 +20,7 @@ def build(document="", *assignments, model=None):
 
 def test_defaults():
     pool = build().pools["default"]
-    assert (pool.model, pool.base_names, pool.slots, pool.pin_limit) == ("usual", ("usual",), 8, 4)
+    assert (pool.model, pool.base_names, pool.slots) == ("usual", ("usual",), "auto")
 
 
 def test_flags_override_the_file_and_a_bare_key_means_the_default_pool():
@@ -48,9 +48,13 @@ def test_named_pools_bring_no_default_pool():
         ("", "max_rank=4", "did you mean 'maxRank'"),
         ("", "kv.device.sise=1Gi", "pools.default.kv.device: .*did you mean 'size'"),
         ("pool: {}", "slots=1", "did you mean 'pools'"),
-        ("", "slots=0", "pools.default.slots"),
+        ("", "slots=0", "pools.default.slots: should be auto, or a whole number from 1 to 4096"),
         ("", "slots=true", "pools.default.slots"),
-        ("", "maxPinned=8", r"maxPinned \(8\) must be below slots \(8\)"),
+        (
+            "pools: {default: {slots: 8}}",
+            "maxPinned=8",
+            r"maxPinned \(8\) must be below slots \(8\)",
+        ),
         ("", "kv.device.size=2GB", "not a size"),
         ("", "kv.device.size=-1", "not a size"),
         ("", "idleAfter=soon", "not a duration"),

@@ -8,7 +8,7 @@ from lorakeet_node_agent.kv.eviction import BlockUse, Chain, EvictionOrder, Evic
 
 
 class BlockAllocator:
-    """Each block is in use, idle (cached, and free to take) or empty.
+    """Each block is in use, idle (cached, and free to take), empty, or lent to an adapter.
 
     Sequences release their blocks from the leaf up, so a block is always evicted before its
     parent. Routers rely on that: the cached part of any chain of keys is a prefix of it.
@@ -16,8 +16,8 @@ class BlockAllocator:
 
     def __init__(self, count: int, policy: EvictionPolicy) -> None:
         self.count = count
-        self.cap = count
-        """The limit that idle blocks are evicted to stay within. Blocks in use may exceed it."""
+        """The blocks that are not lent."""
+        self.limit = count
         self.evictions = 0
         self.stores = 0
         self.before_evicting: Callable[[int], None] = lambda _: None
@@ -33,6 +33,11 @@ class BlockAllocator:
         # These are evicted but not yet overwritten, as a long prompt takes blocks ahead of use.
         self._evicted_block_of: dict[bytes, int] = {}
         self._evicted_key_of: dict[int, bytes] = {}
+
+    @property
+    def cap(self) -> int:
+        """The limit that idle blocks are evicted to stay within. Blocks in use may exceed it."""
+        return min(self.limit, self.count)
 
     @property
     def available(self) -> int:
@@ -83,6 +88,19 @@ class BlockAllocator:
         for block in taken:
             self._users[block] = 1
         return [*cached, *taken]
+
+    def lend(self, count: int) -> list[int] | None:
+        """Give up some blocks, evicting if need be. With no room, only return None."""
+        if count > self.available:
+            return None
+        blocks = [self._empty.pop() for _ in range(min(count, len(self._empty)))]
+        blocks += self._evict_next(count - len(blocks))
+        self.count -= count
+        return blocks
+
+    def take_back(self, blocks: Sequence[int]) -> None:
+        self._empty += blocks
+        self.count += len(blocks)
 
     def trim(self, blocks: int) -> None:
         self._empty += self._evict_next(blocks)

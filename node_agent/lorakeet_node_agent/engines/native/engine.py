@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from lorakeet_core.errors import AdapterRefused, SetupError, SourceFault
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_core.protocol.common import DEVICE
+from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.generate import Output, SamplingParams
 from lorakeet_core.protocol.state_stream import TierStats
 from lorakeet_core.quantities import format_size
@@ -33,10 +35,12 @@ from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.engines.native.pipeline import Outputs, Pipeline
 from lorakeet_node_agent.engines.native.prefix_cache import TieredKVCache
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Scheduler
+from lorakeet_node_agent.engines.native.slots import PagedSlots
 from lorakeet_node_agent.engines.step_timer import StepTimer
 from lorakeet_node_agent.engines.threads import set_torch_threads, side_threads
 from lorakeet_node_agent.kv.local_io import LocalTierIO
 from lorakeet_node_agent.kv.options import TierOptions
+from lorakeet_node_agent.kv.tasks import Task
 from lorakeet_node_agent.model.config import read_model_config
 from lorakeet_node_agent.model.out_of_memory import if_out_of_memory
 from lorakeet_node_agent.model.peft.adapter import read_peft
@@ -75,12 +79,12 @@ class NativeEngine:
             identity.result(),
             config.vocab_size,
             loaded.max_model_len,
+            loaded.max_seqs,
+            loaded.adapter_memory,
             size,
             step_tokens=self._step_tokens,
             runs_short_first=True,
             kv_tokens=len(self.runner.blocks) * BLOCK_TOKENS,
-            extras_bytes=loaded.extras_bytes,
-            has_extras_in_ram=device.type == "cpu",
         )
         self._tier_io: LocalTierIO = LocalTierIO(
             self.info.model_identity, copier, wake=lambda: self._commands.put(self._tier_io.settle)
@@ -117,27 +121,26 @@ class NativeEngine:
             adapter = read_peft(folder, model.config, self._max_rank, model.dtype)
             with if_out_of_memory(_no_room_for_adapter()):
                 weights = bind(adapter, model)
-            self._refuse_unless_extras_fit(weights)
-            return weights
+            footprint = self.runner.slots.footprint_of(weights)
+            self._refuse_unless_it_fits(footprint)
+            return replace(weights, invocation=adapter.config.invocation, footprint=footprint)
 
         return await asyncio.wrap_future(self._reader.submit(read))
 
     async def load_adapter(self, slot: int, adapter: HostAdapter) -> None:
-        def copy() -> None:
-            assert isinstance(adapter, LoraWeights)
-            # The slot's last request may have ended with a step still on the GPU.
-            with if_out_of_memory(_no_room_for_adapter()), between_steps(self.runner.model.device):
-                self.runner.slots.load(slot, adapter)
-
-        await asyncio.wrap_future(self._copier.submit(copy))
+        assert isinstance(adapter, LoraWeights)
+        pages: list[int] = []
+        copies: set[Task] = set()
+        if slots := self._slots_in_kv_cache():
+            # Earlier unloads must give their pages back first, or there might be none to take.
+            await asyncio.wrap_future(self._copier.submit(self._unload, slot))
+            count = slots.pages_for(adapter)
+            pages, copies = await self._commands.call(lambda: self._borrow_pages(count))
+        await asyncio.wrap_future(self._copier.submit(self._load, slot, adapter, pages, copies))
 
     def unload_adapter(self, slot: int) -> None:
-        def unload() -> None:
-            with between_steps(self.runner.model.device):
-                self.runner.slots.unload(slot)
-
         with suppress(RuntimeError):  # The engine has stopped.
-            self._copier.submit(unload)
+            self._copier.submit(self._unload, slot)
 
     def pin_slots(self, slots: frozenset[int]) -> None:
         """Do nothing, since this engine never empties a slot by itself."""
@@ -170,15 +173,54 @@ class NativeEngine:
     async def flush(self) -> None:
         await self._commands.until_done(self.kv_cache.flush)
 
-    def _refuse_unless_extras_fit(self, weights: LoraWeights) -> None:
-        if weights.extras_bytes > self.info.extras_bytes:
-            on_cpu = self.info.has_extras_in_ram
-            raise AdapterRefused(
-                "OutOfMemory",
-                f"its trained embeddings and other extras take {format_size(weights.extras_bytes)}"
-                f", and an agent has {format_size(self.info.extras_bytes)} for those: the pool "
-                f"needs {'a larger adapters.ramSize' if on_cpu else 'a smaller kv.device.size'}",
-            )
+    def _slots_in_kv_cache(self) -> PagedSlots | None:
+        slots = self.runner.slots
+        is_shared = self.info.adapter_memory.kv_token_bytes
+        return slots if is_shared and isinstance(slots, PagedSlots) else None
+
+    def _borrow_pages(self, count: int) -> tuple[list[int], set[Task]]:
+        """Take blocks from the KV cache. Return them, and the copies that must end first."""
+        blocks = self.scheduler.lend_blocks(count)
+        return blocks, self.kv_cache.before_overwriting(blocks)
+
+    def _load(self, slot: int, adapter: LoraWeights, pages: list[int], copies: set[Task]) -> None:
+        for copy in copies:
+            copy.finished.wait()
+        if slots := self._slots_in_kv_cache():
+            slots.free += pages
+        try:
+            # A step that is still on the GPU may be using the slot, or these pages as KV.
+            with if_out_of_memory(_no_room_for_adapter()), between_steps(self.runner.model.device):
+                self.runner.slots.load(slot, adapter)
+        except Exception:
+            self._unload(slot)
+            raise
+
+    def _unload(self, slot: int) -> None:
+        with between_steps(self.runner.model.device):
+            self.runner.slots.unload(slot)
+        if (slots := self._slots_in_kv_cache()) and (pages := slots.take_free()):
+            self._commands.put(lambda: self.kv_cache.device.take_back(pages))
+
+    def _refuse_unless_it_fits(self, footprint: Footprint) -> None:
+        room = self.info.adapter_memory.room
+        if footprint.fits_in(room):
+            return
+        what = "it takes"
+        size = footprint.bytes
+        limit = min(room.bytes, room.lora_bytes + footprint.extras_bytes)
+        remedy = "a larger adapters.deviceSize"
+        if room.extras_bytes < min(footprint.extras_bytes, room.bytes):
+            what = "its trained embeddings and other extras take"
+            size = footprint.extras_bytes
+            limit = room.extras_bytes
+            on_cpu = self.runner.model.device.type == "cpu"
+            remedy = "a larger adapters.ramSize" if on_cpu else "a smaller kv.device.size"
+        raise AdapterRefused(
+            "OutOfMemory",
+            f"{what} {format_size(size)}, and an agent has {format_size(limit)} for that on its "
+            f"device: the pool needs {remedy}",
+        )
 
     def _serve(
         self, on_report: Callable[[EngineReport], None], on_crash: Callable[[Exception], None]

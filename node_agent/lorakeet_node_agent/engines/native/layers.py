@@ -20,14 +20,13 @@ class Layers(Protocol):
 
 def row_order(chunk: Chunk) -> tuple[bool, int]:
     """Sort one-token chunks first, then by slot, so that adapters apply to long runs of rows."""
-    slot = chunk.sequence.request.slot
-    return chunk.size > 1, -1 if slot is None else slot
+    return chunk.size > 1, -1 if chunk.slot is None else chunk.slot
 
 
 def slot_spans(chunks: Iterable[Chunk], *, one_row_each: bool = False) -> Iterator[tuple[int, ...]]:
     """Yield (slot, first row, rows) for each run of neighbouring chunks that use one adapter."""
     row = 0
-    for slot, neighbours in groupby(chunks, key=lambda chunk: chunk.sequence.request.slot):
+    for slot, neighbours in groupby(chunks, key=lambda chunk: chunk.slot):
         rows = sum([1 if one_row_each else chunk.size for chunk in neighbours])
         if slot is not None:
             yield slot, row, rows

@@ -1,24 +1,15 @@
-"""An adapter's weights in host RAM, and the slots that hold them on the device."""
+"""An adapter's weights in host RAM."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lorakeet_node_agent.engines.native.device import upload
-from lorakeet_node_agent.engines.native.host_memory import pin_while_alive
-from lorakeet_node_agent.engines.native.layers import slot_spans
-from lorakeet_node_agent.engines.native.scheduler import Chunk
-from lorakeet_node_agent.model.config import (
-    EMBEDDING,
-    FUSED_PROJECTIONS,
-    HEAD,
-    MODULES,
-    ModelConfig,
-)
+from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
+from lorakeet_node_agent.model.config import EMBEDDING, HEAD
 
 Product = Callable[[Tensor, Tensor], Tensor]
 """A function that multiplies inputs by a transposed matrix."""
@@ -131,6 +122,9 @@ class LoraWeights:
     extras: Extras | None
     vocab_size: int
     base_model: str | None
+    invocation: tuple[int, ...] = ()
+    footprint: Footprint = ONE_SLOT
+    """The engine sets this, since it depends on the kind of slot."""
 
     def rank_of(self, module: str) -> int:
         return self.shrink[module].shape[1] if module in self.shrink else 0
@@ -143,82 +137,6 @@ class LoraWeights:
     def extras_bytes(self) -> int:
         return self.extras.nbytes if self.extras else 0
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors())
-
-
-class Slots(ABC):
-    """The adapters that a batch can use, by slot number."""
-
-    def __init__(self, count: int) -> None:
-        self.extras: list[Extras | None] = [None] * count
-
-    @abstractmethod
-    def load(self, slot: int, weights: LoraWeights) -> None: ...
-
-    def unload(self, slot: int) -> None:
-        self.extras[slot] = None
-
-    def extras_of(self, chunks: Iterable[Chunk], *, one_row_each: bool = False) -> list[ExtrasSpan]:
-        """Return where extras apply among the rows of the chunks' tokens, or of their logits."""
-        if not any(self.extras):
-            return []
-        return [
-            (extras, slice(first_row, first_row + rows))
-            for slot, first_row, rows in slot_spans(chunks, one_row_each=one_row_each)
-            if (extras := self.extras[slot])
-        ]
-
-
-class LoraSlots(Slots):
-    """Slots that are allocated once, so their addresses stay valid in captured CUDA graphs.
-
-    An adapter fills only the leading rows of its slot, and nothing reads the rest: it pays for its
-    own rank and modules, not for `max_rank`. Extras take their memory when they are loaded, since
-    few adapters have any.
-    """
-
-    def __init__(
-        self,
-        config: ModelConfig,
-        count: int,
-        max_rank: int,
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> None:
-        def allocate(rows: int, width: int) -> Tensor:
-            return torch.empty((count, config.layers, rows, width), dtype=dtype, device=device)
-
-        super().__init__(count)
-        shapes = config.projection_shapes
-        self.max_rank = max_rank
-        self.shrink = {
-            fused: allocate(len(modules) * max_rank, shapes[modules[0]][1])
-            for fused, modules in FUSED_PROJECTIONS.items()
-        }
-        """LoRA A by fused projection. Each module's rows follow the last one's, with no gap."""
-        self.expand = {module: allocate(max_rank, shape[0]) for module, shape in shapes.items()}
-        self.ranks = [dict.fromkeys(MODULES, 0)] * count
-        self.rank_table = torch.zeros((count, len(MODULES)), dtype=torch.int32, device=device)
-        """A copy of `ranks` on the device, for kernels to read."""
-
-    def load(self, slot: int, weights: LoraWeights) -> None:
-        """Copy an adapter in. A GPU only queues the copies, so keep `weights` until they end."""
-        device = self.rank_table.device
-        self.extras[slot] = None  # The old extras are freed first, to make room.
-        if device.type == "cuda":
-            # The weights stay pinned while cached, so that only the first load pays for pinning.
-            pin_while_alive(weights, weights.tensors())
-        ranks = {module: weights.rank_of(module) for module in MODULES}
-        for fused, modules in FUSED_PROJECTIONS.items():
-            row = 0
-            for module in filter(ranks.get, modules):
-                rank = ranks[module]
-                shrink = self.shrink[fused][slot, :, row : row + rank]
-                shrink.copy_(weights.shrink[module], non_blocking=True)
-                self.expand[module][slot, :, :rank].copy_(weights.expand[module], non_blocking=True)
-                row += rank
-        self.ranks[slot] = ranks
-        self.rank_table[slot].copy_(upload(list(ranks.values()), device, torch.int32))
-        self.extras[slot] = weights.extras and weights.extras.to(device)

@@ -10,9 +10,9 @@ from lorakeet_node_agent.engines.native.device import DeviceEvent, upload
 from lorakeet_node_agent.engines.native.layers import Layers, row_order, sampling_rows
 from lorakeet_node_agent.engines.native.llama import Llama
 from lorakeet_node_agent.engines.native.logits_processors import LogitsProcessor, LogitsState
-from lorakeet_node_agent.engines.native.lora import Slots
 from lorakeet_node_agent.engines.native.sampler import NO_TOKEN, Sampler, sample
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Sequence
+from lorakeet_node_agent.engines.native.slots import Slots
 
 
 @dataclass(eq=False)

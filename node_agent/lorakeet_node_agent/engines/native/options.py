@@ -9,10 +9,12 @@ from lorakeet_node_agent.kv.options import TierOptions
 class NativeOptions:
     kv_bytes: int | None
     """The KV cache's size. With None, a GPU's is sized from its free memory."""
-    slots: int
+    slots: int | None
+    """With None, as many adapters as fit in their memory."""
     max_rank: int
     max_model_len: int | None = None
-    max_seqs: int = 32
+    max_seqs: int | None = None
+    adapter_device_bytes: int | None = None
     adapter_ram_bytes: int = 1024**3
     dtype: str = "auto"
     kernels: str = "auto"

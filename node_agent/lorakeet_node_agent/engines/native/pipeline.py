@@ -162,7 +162,8 @@ class Pipeline:
         logprobs = step.logprobs()
         self.stopwatch.note_step(step.chunks)
         sizes = [chunk.size for chunk in step.chunks]
-        self.timer.record(sum(sizes), sizes.count(1), step.seconds)
+        adapter_bytes = self.runner.slots.bytes_read_by(step.chunks)
+        self.timer.record(sum(sizes), sizes.count(1), step.seconds, adapter_bytes)
         return [
             (sequence.request.id, self._extend(sequence, token, logprobs.get(sequence)))
             for chunk, token in sampled

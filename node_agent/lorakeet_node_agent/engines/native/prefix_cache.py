@@ -1,6 +1,7 @@
 """The built-in engine's KV cache: the device's blocks, with the tier store below them."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 
 from lorakeet_core.protocol.block_keys import RevisionId
@@ -105,5 +106,4 @@ class TieredKVCache:
 
     def _cap_device(self) -> None:
         size = self.store.options.device_size
-        blocks = self.device.count if size is None else size // self._block_bytes
-        self.device.cap = min(blocks, self.device.count)
+        self.device.limit = sys.maxsize if size is None else size // self._block_bytes

@@ -13,6 +13,7 @@ from lorakeet_node_agent.admission.fair_order import TokenUsage
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.prefix_cache import TieredKVCache
 from lorakeet_node_agent.engines.native.prefix_restore import PrefixHold
+from lorakeet_node_agent.engines.native.step_budget import prompt_budget
 from lorakeet_node_agent.stats import WaitTimeline
 
 # This many waiting requests may have their prefixes restored ahead of their turn.
@@ -38,7 +39,9 @@ class Sequence:
     def __init__(self, request: EngineRequest) -> None:
         self.request = request
         self.tokens = list(request.prompt)
-        self.keys = block_keys(request.root_key, self.tokens)
+        self.keys = block_keys(request.root_key, self.tokens, request.activation)
+        self.adapter_start = request.activation.position if request.activation else 0
+        """Tokens before this position run on the base model, whenever they are computed."""
         self.blocks = array("i")
         """The block table. It is an array, since each step copies it whole."""
         self.computed = 0
@@ -86,12 +89,16 @@ class Sequence:
         self.tokens.append(token)
         if len(self.tokens) % BLOCK_TOKENS == 0:
             parent = self.keys[-1] if self.keys else self.request.root_key
-            self.keys += block_keys(parent, self.tokens[-BLOCK_TOKENS:])
+            block = self.tokens[-BLOCK_TOKENS:]
+            self.keys += block_keys(parent, block, self.request.activation, len(self.keys))
 
 
 @dataclass(slots=True)
 class Chunk:
-    """The positions of one sequence, from `start` up to `end`, that run in one step."""
+    """The positions of one sequence, from `start` up to `end`, that run in one step.
+
+    They all lie on one side of the sequence's `adapter_start`.
+    """
 
     sequence: Sequence
     start: int
@@ -100,6 +107,11 @@ class Chunk:
     @property
     def size(self) -> int:
         return self.end - self.start
+
+    @property
+    def slot(self) -> int | None:
+        sequence = self.sequence
+        return sequence.request.slot if self.start >= sequence.adapter_start else None
 
     @property
     def samples(self) -> bool:
@@ -167,7 +179,7 @@ class Scheduler:
         decoding = (s for s in self.running if s.uncomputed == 1 and not s.awaits_mask)
         chunks = [Chunk(s, s.computed, s.computed + 1) for s in decoding]
         tokens = Counter([chunk.sequence.request.tenant for chunk in chunks])
-        prefill = self._prefill()
+        prefill = self._prefill(prompt_budget(self._step_tokens, len(chunks)))
         self._skipped_tenant = self._tenant_to_skip(tokens, prefill)
         if self._skipped_tenant is not None:
             del tokens[self._skipped_tenant]
@@ -181,6 +193,12 @@ class Scheduler:
         self._restore_ahead()
         self._kv_cache.work_ahead()
         return chunks + prefill
+
+    def lend_blocks(self, count: int) -> list[int]:
+        """Take blocks for an adapter's pages. Within their budget, adapters come before KV."""
+        while (blocks := self.allocator.lend(count)) is None:
+            self._make_room()
+        return blocks
 
     def count_decoding(self, steps: int) -> None:
         self._work_done += steps * self._step_tokens * _DECODING_SHARE
@@ -216,19 +234,24 @@ class Scheduler:
                 index += 1
             elif (fresh := self.allocator.acquire((), missing)) is not None:
                 sequence.blocks.extend(fresh)
-            elif not self._release_prefix_holds():
-                # Its full blocks stay cached, so it may resume without running them again.
-                newest = self.running.pop()
-                self._release(newest)
-                newest.prefix_hold = newest.new_prefix_hold()
-                self.waiting.appendleft(newest)
-                self.preemptions += 1
+            else:
+                self._make_room()
 
-    def _prefill(self) -> list[Chunk]:
+    def _make_room(self) -> None:
+        """Free the blocks that waiting requests hold, or else preempt the newest sequence."""
+        if not self._release_prefix_holds():
+            # Its full blocks stay cached, so it may resume without running them again.
+            newest = self.running.pop()
+            self._release(newest)
+            newest.prefix_hold = newest.new_prefix_hold()
+            self.waiting.appendleft(newest)
+            self.preemptions += 1
+
+    def _prefill(self, step_budget: int) -> list[Chunk]:
         """Share the step's token budget among the prompts, and start those that get blocks."""
         prefilling = [sequence for sequence in self.running if sequence.uncomputed > 1]
         chunks: list[Chunk] = []
-        budget = self._step_tokens
+        budget = step_budget
         is_full = False
         self.restoring = []
         for sequence in self._prefill_order([*prefilling, *self.waiting]):
@@ -236,7 +259,7 @@ class Scheduler:
                 continue
             if self._is_heavy(sequence):
                 if not chunks:
-                    budget = -(-self._step_tokens // _HEAVY_STEP_DIVISOR)
+                    budget = min(-(-self._step_tokens // _HEAVY_STEP_DIVISOR), step_budget)
                 elif not self._is_heavy(chunks[0].sequence):
                     break  # This prompt would delay a light tenant's first token.
             if not sequence.blocks:
@@ -249,6 +272,8 @@ class Scheduler:
                     continue
                 prefilling.append(sequence)
             size = min(sequence.uncomputed, budget)
+            if sequence.computed < sequence.adapter_start:
+                size = min(size, sequence.adapter_start - sequence.computed)
             chunks.append(Chunk(sequence, sequence.computed, sequence.computed + size))
             if sequence.uncomputed > 1:
                 budget -= size

@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.protocol.digests import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
 from lorakeet_core.quantities import format_size
 from lorakeet_node_agent.engines.vllm.lora_layout import in_vllm_layout
 from lorakeet_node_agent.model.config import ModelShapes
@@ -37,7 +38,8 @@ class PlainLora:
     weights: bytes
     vocab_size: int
     base_model: str | None = None
-    extras_bytes: int = 0
+    footprint: Footprint = ONE_SLOT
+    invocation: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:

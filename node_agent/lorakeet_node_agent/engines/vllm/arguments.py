@@ -73,8 +73,8 @@ def server_arguments(pool: PoolSettings, port: int, sockets: Path, *, on_cpu: bo
         "tensor_parallel_size": pool.vllm.tensor_parallel_size,
         "max_model_len": pool.max_model_len or "auto",
         # The extra sequences are for the requests that keep adapters in their slots.
-        "max_num_seqs": pool.max_seqs + pool.slots,
-        "slots": pool.slots,
+        "max_num_seqs": (pool.fixed_max_seqs or 32) + (pool.fixed_slots or 8),
+        "slots": pool.fixed_slots or 8,
         "rank": min(rank for rank in LORA_RANKS if rank >= pool.max_rank),
         "sockets": _inside_json(sockets),
         "device_bytes": pool.kv.device.size or (DEFAULT_DEVICE_BYTES if on_cpu else 0),

@@ -27,6 +27,7 @@ from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.digests import revision_digest
 from lorakeet_core.protocol.generate import Output, SamplingParams
 from lorakeet_core.protocol.state_stream import TierStats
+from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_node_agent.engines.base import (
     CachePolicy,
     EngineInfo,
@@ -85,6 +86,8 @@ class VllmEngine:
             identity,
             shapes.vocab_size,
             server.max_model_len,
+            pool.fixed_max_seqs or 32,
+            AdapterMemory.of_slots(pool.fixed_slots or 8),
             server.blocks * server.block_bytes,
             server.block_tokens,
             takes_masks=False,
@@ -96,7 +99,7 @@ class VllmEngine:
         self._pool = pool
         self._shapes = shapes
         self._slots = LoraSlots(
-            client, server.base_model, pool.slots, folder, can_mix=server.can_mix
+            client, server.base_model, pool.fixed_slots or 8, folder, can_mix=server.can_mix
         )
         self._index = BlockKeyMap(server.block_tokens, server.cache_group)
         self._reader = side_threads(2, "adapter-read", torch.device("cpu"))
@@ -119,7 +122,7 @@ class VllmEngine:
     async def calibrate(self) -> None:
         """Time a little work, so that routers have rates from the first request on."""
         longest = min(_CALIBRATION_TOKENS, self.info.max_model_len - 4)
-        for prompts in ([[0] * longest], [[0]] * min(4, self._pool.max_seqs)):
+        for prompts in ([[0] * longest], [[0]] * min(4, self.info.max_seqs)):
             for number, prompt in enumerate(prompts):
                 self.submit(EngineRequest(str(number), prompt, SamplingParams(max_tokens=4), b""))
             await asyncio.wait(self._tasks.values())

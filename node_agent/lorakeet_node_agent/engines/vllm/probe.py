@@ -207,7 +207,7 @@ class Handshake:
             return {}, 0
         if cache["enable_prefix_caching"] != "True":
             self._missing_flags.append("--enable-prefix-caching")
-        slots = self._pool.slots
+        slots = self._pool.fixed_slots or 8
         has = int(labels.get("vllm:lora_requests_info", {}).get("max_lora", slots))
         if has < slots:
             self._missing_flags.append(f"--max-loras={slots} (or set slots={has})")

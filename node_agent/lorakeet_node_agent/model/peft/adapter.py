@@ -182,6 +182,7 @@ def features(adapter: PeftAdapter, model: ModelShapes) -> list[str]:
     config = adapter.config
     tables = adapter.tables.values()
     used = {
+        "alora_invocation_tokens": config.invocation,
         "use_rslora": config.use_rslora,
         "use_dora": config.use_dora,
         "lora_bias": config.lora_bias,

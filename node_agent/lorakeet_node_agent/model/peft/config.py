@@ -17,6 +17,7 @@ MAX_BASE_MODEL_CHARACTERS = 1024
 T = TypeVar("T")
 
 _APPLIED = {
+    "alora_invocation_tokens",
     "alpha_pattern",
     "base_model_name_or_path",
     "ensure_weight_tying",
@@ -86,6 +87,8 @@ class PeftConfig:
     lora_bias: bool
     ensure_weight_tying: bool
     base_model: str | None
+    invocation: tuple[int, ...]
+    """The tokens that turn on an activated adapter. Any other adapter has none."""
 
 
 def read_peft_config(folder: Path) -> PeftConfig:
@@ -124,6 +127,7 @@ def read_peft_config(folder: Path) -> PeftConfig:
         lora_bias=bool(raw.get("lora_bias")),
         ensure_weight_tying=bool(raw.get("ensure_weight_tying")),
         base_model=base_model[:MAX_BASE_MODEL_CHARACTERS] or None,
+        invocation=_indices("alora_invocation_tokens", raw.get("alora_invocation_tokens") or []),
     )
 
 

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from lorakeet_core.runtime import fair_cache
-from lorakeet_node_agent.adapters.loader import HostCache
+from lorakeet_node_agent.adapters.host_cache import HostCache
 
 
 def use(ram, tenant, names):
@@ -23,13 +23,19 @@ def test_room_is_taken_from_the_tenant_over_its_share_or_from_an_idle_one(monkey
     assert use(ram, "greedy", "klmn") == "klmn"
 
 
-def test_what_slots_reserve_is_given_up_fairly_and_comes_back():
+def test_what_slots_hold_counts_once_is_given_up_fairly_and_comes_back():
     ram = HostCache(4)
     use(ram, "modest", "X")
     use(ram, "greedy", "abc")
-    ram.reserve(2)
-    assert ram.digests() == ["X", "c"]
-    ram.reserve(5)
-    assert use(ram, "greedy", "d") == ""
-    ram.reserve(0)
-    assert use(ram, "greedy", "efgh") == "efgh"
+    for slot in (0, 1):
+        ram.hold(slot, "a", ram.get("a"), "greedy")
+    assert (sorted(ram.digests()), ram.bytes) == (["X", "a", "b", "c"], 4)
+    ram.hold(2, "d", SimpleNamespace(nbytes=1), "greedy")
+    assert ram.digests() == ["X", "c", "a", "d"]
+    ram.hold(3, "large", SimpleNamespace(nbytes=5), "greedy")
+    assert use(ram, "greedy", "e") == "adlarge"
+    for slot in (3, 2, 1):
+        ram.release(slot)
+    assert use(ram, "greedy", "efgh") == "fgha"
+    ram.release(0)
+    assert use(ram, "greedy", "ijkl") == "ijkl"

@@ -7,6 +7,7 @@ from lorakeet_core.protocol.common import HEARTBEAT_SECONDS
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.load import RequestProgress
 from lorakeet_core.protocol.state_stream import Rates
+from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_node_agent.admission.fair_order import AGEING_SECONDS, TokenUsage, fair_order
 from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.admission.ticket import Ticket
@@ -28,7 +29,7 @@ def serve(admission, count):
 
 
 def test_tenants_get_equal_tokens_whatever_the_size_and_number_of_their_requests():
-    admission = Admission(1, 1, 300)
+    admission = Admission(AdapterMemory.of_slots(1), 1, 300)
     for tenant, tokens, count in [("small", 10, 900), ("large", 100, 90), ("flood", 50, 1000)]:
         for _ in range(count):
             admission.enqueue(ticket(tenant, tokens))
@@ -39,7 +40,7 @@ def test_tenants_get_equal_tokens_whatever_the_size_and_number_of_their_requests
 
 
 def test_replies_that_run_long_count_in_full():
-    admission = Admission(1, 8, 300)
+    admission = Admission(AdapterMemory.of_slots(1), 8, 300)
     admission.enqueue(ticket("quiet", 8000))
     next(serve(admission, 1))
     for _ in range(50):
@@ -57,7 +58,7 @@ def test_replies_that_run_long_count_in_full():
 def test_a_lighter_tenant_cannot_keep_the_only_slot_from_a_heavier_one():
     x = RevisionId("a/x", "1")
     y = RevisionId("b/y", "2")
-    admission = Admission(1, 16, 300)
+    admission = Admission(AdapterMemory.of_slots(1), 16, 300)
     last = None
     admission.slots.set_policy({x: 0, y: 0}, [])
     admission.enqueue(ticket("a", 16_000))

@@ -7,10 +7,11 @@ from collections import Counter
 import pytest
 
 from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.load import RequestProgress
+from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_node_agent.admission.queue import Admission
-from lorakeet_node_agent.admission.slot_table import ExtrasMemory
 from lorakeet_node_agent.admission.ticket import OVERSIZE_WAIT_SLICES, TIME_SLICE_SECONDS, Ticket
 
 STEP_SECONDS = 0.25
@@ -22,8 +23,11 @@ class Pool:
     """Loads and pauses take no time, and each step gives every running request a token."""
 
     def __init__(self, slots=8, max_seqs=32, kv_tokens=10**9, extras=None, pins=()):
-        memory = ExtrasMemory(100, lambda revision: (extras or {}).get(revision.name, 0))
-        self.admission = Admission(slots, max_seqs, 300, kv_tokens, memory)
+        def footprint(revision):
+            return Footprint.of_adapter(1, (extras or {}).get(revision.name, 0))
+
+        memory = AdapterMemory(Footprint(slots + 100, slots, 100, slots), largest_bytes=1)
+        self.admission = Admission(memory, max_seqs, 300, kv_tokens, footprint)
         self.now = 0.0
         self._pins = [RevisionId(name, name) for name in pins]
         self._known = dict.fromkeys(self._pins, 0)
@@ -238,7 +242,7 @@ def test_trained_embeddings_wait_for_memory_and_give_way_too():
     pool.run(2)
     assert pool.places == {"greedy": 3} and pool.runs(pool.start("greedy", "plain"))
     assert pool.runs(pool.start("other", "a")) and pool.admission.pauses == 2
-    assert pool.admission.slots.extras_bytes == 75
+    assert pool.admission.slots.used.extras_bytes == 75
 
 
 def test_pins_take_only_half_of_that_memory():

@@ -5,22 +5,26 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.load import RequestProgress
+from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_node_agent.admission.queue import DRAIN_AFTER_SECONDS, Admission
-from lorakeet_node_agent.admission.slot_table import ExtrasMemory
 from lorakeet_node_agent.admission.ticket import Ticket
 
 REVISIONS = {name: RevisionId(f"default/{name}", name) for name in "abcdef"}
-EXTRAS = {"d": 30, "e": 45, "f": 50}
-EXTRAS_SIZE = 100
+SIZES = {"a": (1, 0), "b": (2, 0), "c": (8, 0), "d": (3, 30), "e": (1, 45), "f": (5, 50)}
+
+
+def footprint(revision):
+    return Footprint.of_adapter(*SIZES[revision.digest])
 
 
 class Pool:
     """Admission with instant loads."""
 
     def __init__(self, slots, priorities=None, pins="", max_seqs=100):
-        self.admission = Admission(slots, max_seqs, idle_after=300)
+        self.admission = Admission(AdapterMemory.of_slots(slots), max_seqs, idle_after=300)
         self.now = 0.0
         self.set_policy(dict.fromkeys(REVISIONS, 0) | (priorities or {}), pins)
 
@@ -149,11 +153,17 @@ class AdmissionMachine(RuleBasedStateMachine):
     """`device` is what each slot really holds: nothing, while a load is under way."""
 
     @initialize(
-        slots=st.integers(1, 4), max_seqs=st.integers(1, 5), kv=st.sampled_from([700, 10**6])
+        slots=st.integers(1, 6),
+        lora_bytes=st.sampled_from([16, 16, 48]),
+        max_seqs=st.integers(1, 5),
+        kv=st.sampled_from([700, 10**6]),
+        kv_token_bytes=st.sampled_from([0, 1]),
     )
-    def start(self, slots, max_seqs, kv):
-        extras = ExtrasMemory(EXTRAS_SIZE, lambda revision: EXTRAS.get(revision.digest, 0))
-        self.admission = Admission(slots, max_seqs, idle_after=5, kv_tokens=kv, extras=extras)
+    def start(self, slots, lora_bytes, max_seqs, kv, kv_token_bytes):
+        self.room = Footprint(110, lora_bytes, 100, slots)
+        memory = AdapterMemory(self.room, 8, kv_token_bytes)
+        pin_room = memory.pin_room(None, counts_slots=False)._replace(slots=slots - 1)
+        self.admission = Admission(memory, max_seqs, 5, kv, footprint, pin_room)
         self.max_seqs = max_seqs
         self.device = [None] * slots
         self.loading = {}
@@ -254,9 +264,11 @@ class AdmissionMachine(RuleBasedStateMachine):
             assert ticket.revision == (None if slot is None else self.device[slot])
 
     @invariant()
-    def extras_fit_their_memory(self):
-        held = filter(None, (*self.device, *self.loading.values()))
-        assert sum(EXTRAS.get(revision.digest, 0) for revision in held) <= EXTRAS_SIZE
+    def the_adapters_are_within_their_budget_and_all_counted(self):
+        held = Footprint.total(map(footprint, filter(None, (*self.device, *self.loading.values()))))
+        slots = self.admission.slots
+        assert held.fits_in(self.room) and held == slots.used
+        assert held == Footprint.total(g.footprint for g in (slots.pinned, slots.busy, slots.spare))
 
     @invariant()
     def nobody_waits_on_an_idle_agent(self):

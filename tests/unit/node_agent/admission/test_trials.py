@@ -5,6 +5,7 @@ from collections import Counter
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.load import RequestProgress
+from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.admission.ticket import Ticket
 
@@ -17,7 +18,7 @@ class Agent:
     """It has four slots, and one pin. A load takes one tick."""
 
     def __init__(self):
-        self.admission = Admission(4, 3, idle_after=300)
+        self.admission = Admission(AdapterMemory.of_slots(4), 3, idle_after=300)
         self.admission.slots.set_policy(dict.fromkeys((PIN, *BUSY, *NEW), 0), [PIN])
         self.now = 0.0
         self.loads = Counter()

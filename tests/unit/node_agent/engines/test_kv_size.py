@@ -1,6 +1,6 @@
 import pytest
 
-from lorakeet_node_agent.engines.native.loader import spare_bytes
+from lorakeet_node_agent.engines.native.memory_plan import spare_bytes
 
 GIB = 2**30
 

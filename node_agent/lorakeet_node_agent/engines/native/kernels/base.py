@@ -11,8 +11,8 @@ from lorakeet_node_agent.engines.native.kernels.reference.layers import Referenc
 from lorakeet_node_agent.engines.native.layers import Layers
 from lorakeet_node_agent.engines.native.linear import Linear, MakeProjection
 from lorakeet_node_agent.engines.native.llama import Llama
-from lorakeet_node_agent.engines.native.lora import LoraSlots, Slots
 from lorakeet_node_agent.engines.native.sampler import Sampler, sample
+from lorakeet_node_agent.engines.native.slots import Slots
 from lorakeet_node_agent.model.config import ModelConfig
 
 
@@ -24,8 +24,9 @@ class KernelsUnusable(Exception):
 class Kernels:
     name: str
     layers: Callable[[Llama, Tensor, Any], Layers]
-    """Builds the layers from the model, the KV blocks, and what `slots` built."""
-    slots: Callable[[ModelConfig, int, int, torch.dtype, torch.device], Slots] = LoraSlots
+    """Builds the layers from the model, the KV blocks, and the slots."""
+    host_slots: Callable[[ModelConfig], Slots] | None = None
+    """Builds slots that point at adapters in host RAM. Other kernels read `PagedSlots`."""
     projection: MakeProjection = Linear
     matrix_dtype: torch.dtype | None = None
     """The type of the base model's matrices, if they are stored narrower than the arithmetic."""

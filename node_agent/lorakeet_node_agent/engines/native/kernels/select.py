@@ -80,7 +80,7 @@ def _for_cpu(config: ModelConfig, checkpoint: Checkpoint, options: NativeOptions
     kernels = Kernels(
         "c++",
         layers=partial(CompiledLayers, pool),
-        slots=lambda config, count, *_: SharedSlots(config, count),
+        host_slots=SharedSlots,
         projection=WeightPacker(pool, dtype),
         matrix_dtype=matrix_dtype,
         sample=_sampler(pool),

@@ -1,5 +1,7 @@
 """Compares a set of kernels with the reference, on a small random model, before they serve."""
 
+import math
+import random
 from dataclasses import replace
 from itertools import product
 
@@ -9,13 +11,14 @@ from torch import Tensor
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.kernels.base import REFERENCE, Kernels, KernelsUnusable
-from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks
+from lorakeet_node_agent.engines.native.kv_cache import allocate_blocks, block_shape
 from lorakeet_node_agent.engines.native.layers import row_order
 from lorakeet_node_agent.engines.native.llama import Llama
 from lorakeet_node_agent.engines.native.lora import Extras, LoraWeights
 from lorakeet_node_agent.engines.native.model_runner import ModelRunner
 from lorakeet_node_agent.engines.native.sampler import AddNoise, Sampler, sample
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Sequence, blocks_for
+from lorakeet_node_agent.engines.native.slots import PageLayout, Slots, with_own_pages
 from lorakeet_node_agent.model.config import FUSED_PROJECTIONS, HEAD, ModelConfig
 from lorakeet_node_agent.model.layout import layer_path
 
@@ -112,7 +115,14 @@ def random_runner(
     """Return a model runner with the same model and three adapters, whatever the kernels."""
     weights = RandomWeights(dtype, device, kernels.matrix_dtype or dtype)
     model = Llama(config, weights, kernels.projection)
-    slots = kernels.slots(config, 3, max_rank, dtype, device)
+    slots: Slots
+    if kernels.host_slots:
+        slots = kernels.host_slots(config)
+    else:
+        layout = PageLayout.around(config, math.prod(block_shape(config)))
+        slots = with_own_pages(layout, 3, max_rank, 3 * layout.most_pages(max_rank), dtype, device)
+        # In service, an adapter's pages are in no order.
+        random.Random(0).shuffle(slots.free)
     for slot in range(3):
         slots.load(slot, random_adapter(config, weights, max_rank, slot))
     blocks = allocate_blocks(config, block_count, dtype, device)

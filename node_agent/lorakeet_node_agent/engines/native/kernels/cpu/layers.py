@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_node_agent.engines.native.device import upload
 from lorakeet_node_agent.engines.native.host_memory import HugePages
 from lorakeet_node_agent.engines.native.kernels.cpu import abi
@@ -17,9 +18,10 @@ from lorakeet_node_agent.engines.native.kernels.cpu.abi import ThreadPool, addre
 from lorakeet_node_agent.engines.native.layers import row_positions
 from lorakeet_node_agent.engines.native.linear import Projection
 from lorakeet_node_agent.engines.native.llama import Llama
-from lorakeet_node_agent.engines.native.lora import LoraWeights, Slots
+from lorakeet_node_agent.engines.native.lora import LoraWeights
 from lorakeet_node_agent.engines.native.sampler import Draw, noise_seed, top_k_of
 from lorakeet_node_agent.engines.native.scheduler import Chunk
+from lorakeet_node_agent.engines.native.slots import Slots
 from lorakeet_node_agent.model.config import FUSED_PROJECTIONS, MODULES, ModelConfig
 
 _SLAB_BYTES = 2**30
@@ -118,14 +120,20 @@ class AdapterHandle:
 class SharedSlots(Slots):
     """Slots that point at adapters in host RAM, so a load copies and allocates nothing."""
 
-    def __init__(self, config: ModelConfig, count: int) -> None:
-        super().__init__(count)
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
         self._layers = config.layers
         self._handles: dict[int, AdapterHandle] = {}
 
+    def footprint_of(self, weights: LoraWeights) -> Footprint:
+        return Footprint.of_adapter(weights.nbytes - weights.extras_bytes, weights.extras_bytes)
+
     def load(self, slot: int, weights: LoraWeights) -> None:
+        self.unload(slot)
         self._handles[slot] = AdapterHandle(weights, self._layers)
-        self.extras[slot] = weights.extras
+        self.sizes[slot] = weights.nbytes
+        if weights.extras:
+            self.extras[slot] = weights.extras
 
     def unload(self, slot: int) -> None:
         super().unload(slot)
@@ -160,7 +168,7 @@ class CompiledLayers:
         weakref.finalize(self, pool.library.delete_forward, self._forward).atexit = False
 
     def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
-        adapters = [self._slots.adapter_in(chunk.sequence.request.slot) for chunk in chunks]
+        adapters = [self._slots.adapter_in(chunk.slot) for chunk in chunks]
         described = (abi.ChunkStruct * len(chunks))(*map(_describe_chunk, chunks, adapters))
         rotation = self._model.rotation(upload(row_positions(chunks), hidden.device))
         state, cos, sin = (tensor.float().contiguous() for tensor in (hidden, *rotation))

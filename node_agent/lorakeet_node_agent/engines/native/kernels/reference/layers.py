@@ -1,7 +1,6 @@
 """The decoder layers in plain torch, over the flat rows of a mixed batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,8 +10,8 @@ from lorakeet_node_agent.engines.native.device import upload
 from lorakeet_node_agent.engines.native.kernels.reference.attention import Attention
 from lorakeet_node_agent.engines.native.layers import row_positions, sampling_rows, slot_spans
 from lorakeet_node_agent.engines.native.llama import Llama
-from lorakeet_node_agent.engines.native.lora import LoraSlots
 from lorakeet_node_agent.engines.native.scheduler import Chunk
+from lorakeet_node_agent.engines.native.slots import PagedSlots
 from lorakeet_node_agent.model.config import (
     ATTENTION_NORM,
     FUSED_PROJECTIONS,
@@ -24,7 +23,7 @@ from lorakeet_node_agent.model.layout import layer_path
 
 
 class ReferenceLayers:
-    def __init__(self, model: Llama, blocks: Tensor, slots: LoraSlots) -> None:
+    def __init__(self, model: Llama, blocks: Tensor, slots: PagedSlots) -> None:
         self._model = model
         self._slots = slots
         self._attention = Attention(model.config, blocks)
@@ -32,14 +31,14 @@ class ReferenceLayers:
     def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
         model = self._model
         config = self._model.config
-        runs = _plan_runs(self._slots, chunks)
+        spans = list(slot_spans(chunks))
         extras_spans = self._slots.extras_of(chunks)
         plan = self._attention.prepare(chunks)
         rotated_heads = config.heads + config.kv_heads
 
         def project(inputs: Tensor, index: int, fused: str) -> Tensor:
             outputs = model.layers[index][fused](inputs)
-            _add_lora(outputs, inputs, self._slots, index, fused, runs)
+            _add_lora(outputs, inputs, self._slots, index, fused, spans)
             for extras, rows in extras_spans:
                 extras.adjust(layer_path(index, fused), outputs[rows])
             return outputs
@@ -71,50 +70,19 @@ class ReferenceLayers:
         return hidden[upload(sampling_rows(chunks), model.device)]
 
 
-@dataclass
-class _SlotRun:
-    """Neighbouring slots of equal ranks and row counts, which share one batched product."""
-
-    ranks: dict[str, int]
-    first_slot: int
-    first_row: int
-    rows_each: int
-    slots: int = 1
-
-
-def _plan_runs(slots: LoraSlots, chunks: Sequence[Chunk]) -> list[_SlotRun]:
-    runs: list[_SlotRun] = []
-    for slot, first_row, rows in slot_spans(chunks):
-        run = _SlotRun(slots.ranks[slot], slot, first_row, rows)
-        if runs and _continues(runs[-1], run):
-            runs[-1].slots += 1
-        else:
-            runs.append(run)
-    return runs
-
-
 def _add_lora(
-    outputs: Tensor, inputs: Tensor, slots: LoraSlots, layer: int, fused: str, runs: list[_SlotRun]
+    outputs: Tensor,
+    inputs: Tensor,
+    slots: PagedSlots,
+    layer: int,
+    fused: str,
+    spans: list[tuple[int, ...]],
 ) -> None:
     modules = FUSED_PROJECTIONS[fused]
-    widths = [slots.expand[module].shape[-1] for module in modules]
-    for run in runs:
-        if not any(ranks := [run.ranks[module] for module in modules]):
-            continue
-        own = slice(run.first_slot, run.first_slot + run.slots)
-        rows = slice(run.first_row, run.first_row + run.slots * run.rows_each)
-        shape = (run.slots, run.rows_each, -1)
-        shrink = slots.shrink[fused][own, layer, : sum(ranks)]
-        shrunk = torch.bmm(inputs[rows].view(shape), shrink.mT).split(ranks, -1)
-        targets = outputs[rows].view(shape).split(widths, -1)
-        for module, rank, part, target in zip(modules, ranks, shrunk, targets, strict=True):
-            if rank:
-                target.add_(torch.bmm(part, slots.expand[module][own, layer, :rank]))
-
-
-def _continues(run: _SlotRun, after: _SlotRun) -> bool:
-    return (
-        (after.ranks, after.rows_each) == (run.ranks, run.rows_each)
-        and after.first_slot == run.first_slot + run.slots
-        and after.first_row == run.first_row + run.slots * run.rows_each
-    )
+    widths = [slots.layout.config.projection_shapes[module][0] for module in modules]
+    for slot, first_row, row_count in spans:
+        rows = slice(first_row, first_row + row_count)
+        for module, target in zip(modules, outputs[rows].split(widths, -1), strict=True):
+            if slots.rows[slot][module].rank:
+                shrink, expand = slots.matrices(slot, module, layer)
+                target.addmm_(inputs[rows] @ shrink.T, expand)

@@ -19,7 +19,7 @@ from lorakeet_node_agent.engines.native.kernels.self_check import (
 )
 from lorakeet_node_agent.engines.native.kernels.triton.layers import TritonLayers
 from lorakeet_node_agent.engines.native.kernels.triton.plan import PackedPlan
-from lorakeet_node_agent.engines.native.lora import Extras, LoraWeights
+from lorakeet_node_agent.engines.native.lora import Extras
 from lorakeet_node_agent.engines.native.scheduler import Chunk, blocks_for
 from lorakeet_node_agent.model.config import EMBEDDING, FINAL_NORM, HEAD
 
@@ -43,7 +43,10 @@ class GraphedLayers:
         max_model_len: int,
         capture: Capture | None = None,
     ) -> None:
-        """Capture graphs while no block or slot is in use. Raise KernelsUnusable if one errs."""
+        """Capture graphs while no block or slot is in use. Raise KernelsUnusable if one errs.
+
+        The check needs pages for an adapter of rank 1. They may be any blocks but the first ones.
+        """
         self._layers = layers
         self._max_model_len = max_model_len
         blocks = layers.blocks
@@ -60,7 +63,7 @@ class GraphedLayers:
             self._replays = {
                 (rows, with_lora): self._capture(capture, rows, with_lora)
                 for rows in reversed(self._sizes)
-                for with_lora in ((True, False) if layers.slots.ranks else (False,))
+                for with_lora in (True, False)
             }
             _check_replays(layers, self._replay, list(self._replays))
 
@@ -70,14 +73,13 @@ class GraphedLayers:
         return self._layers.run(hidden, chunks)
 
     def _fits_a_graph(self, chunk: Chunk) -> bool:
-        slot = chunk.sequence.request.slot
-        extras = None if slot is None else self._layers.slots.extras[slot]
+        extras = None if chunk.slot is None else self._layers.slots.extras.get(chunk.slot)
         return chunk.size == 1 and chunk.end <= self._max_model_len and not _changes_layers(extras)
 
     @torch.inference_mode()
     def _replay(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
         rows = self._sizes[bisect_left(self._sizes, len(chunks))]
-        with_lora = any(chunk.sequence.request.slot is not None for chunk in chunks)
+        with_lora = any(chunk.slot is not None for chunk in chunks)
         packed = PackedPlan(chunks, rows)
         with torch.cuda.device_of(self._indices):
             self._send(packed)
@@ -144,9 +146,8 @@ def _check_replays(
 
     # This compiles the prefill kernel, so that the first request does not wait for that.
     layers.run(embed(2), [dummy_chunk([0], None, 0, 2)])
-    if slots.ranks:
-        weights = RandomWeights(model.dtype, model.device, model.dtype)
-        slots.load(0, random_adapter(model.config, weights, max_rank=1, slot=0))
+    weights = RandomWeights(model.dtype, model.device, model.dtype)
+    slots.load(0, random_adapter(model.config, weights, max_rank=1, slot=0))
     try:
         for rows, with_lora in graphs:
             layers.blocks[:rows].normal_(generator=generator)
@@ -162,8 +163,7 @@ def _check_replays(
                     f"LoRA differs from its kernels by {error:.2%}"
                 )
     finally:
-        if slots.ranks:
-            slots.load(0, LoraWeights({}, {}, None, model.config.vocab_size, None))
+        slots.unload(0)
 
 
 def batch_sizes(max_seqs: int) -> list[int]:

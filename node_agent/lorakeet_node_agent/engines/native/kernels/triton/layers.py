@@ -16,8 +16,9 @@ from lorakeet_node_agent.engines.native.kernels.triton.elementwise import (
 from lorakeet_node_agent.engines.native.kernels.triton.lora import FusedLora
 from lorakeet_node_agent.engines.native.kernels.triton.plan import PackedPlan, StepPlan
 from lorakeet_node_agent.engines.native.llama import Llama
-from lorakeet_node_agent.engines.native.lora import ExtrasSpan, LoraSlots
+from lorakeet_node_agent.engines.native.lora import ExtrasSpan
 from lorakeet_node_agent.engines.native.scheduler import Chunk
+from lorakeet_node_agent.engines.native.slots import PagedSlots
 from lorakeet_node_agent.model.config import (
     ATTENTION_NORM,
     FUSED_PROJECTIONS,
@@ -29,7 +30,7 @@ from lorakeet_node_agent.model.layout import layer_path
 
 
 class TritonLayers:
-    def __init__(self, model: Llama, blocks: Tensor, slots: LoraSlots) -> None:
+    def __init__(self, model: Llama, blocks: Tensor, slots: PagedSlots) -> None:
         self.model = model
         self.blocks = blocks
         self.slots = slots
