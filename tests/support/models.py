@@ -12,6 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALL_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 VOCABULARY = 384
+# No `random_prompt` has token 0, so none has this by chance.
+INVOCATION = (0, 7, 9)
 # Of the tiny model, in float32.
 BLOCK_BYTES = 2 * 2 * 16 * 2 * 16 * 4
 CHAT_TEMPLATE = (
@@ -102,6 +104,15 @@ def make_adapter(
             weight.data.add_(torch.randn_like(weight), alpha=strength)
     adapted.save_pretrained(folder, save_embedding_layers=save)
     return folder
+
+
+def make_activated_adapter(model, folder, seed, invocation=INVOCATION, **options):
+    return make_adapter(model, folder, seed, alora_invocation_tokens=list(invocation), **options)
+
+
+def invoking_prompt(position, after=0, seed=0, invocation=INVOCATION):
+    """The invocation starts at `position`. Prompts with one seed have the same tokens before it."""
+    return [*random_prompt(position, seed), *invocation, *random_prompt(after, seed + 1)]
 
 
 def random_prompt(length, seed=0, vocabulary=VOCABULARY):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel
+from peft.tuners.lora.variants import get_alora_offsets_for_generate
 from transformers import AutoTokenizer
 
 from support.models import load_base
@@ -28,7 +29,16 @@ class Reference:
     def logits(self, prompt, reply):
         """The logits from which each token of the reply is chosen, with no cache."""
         tokens = torch.tensor([[*prompt, *reply[:-1]]])
-        return self.model(tokens, use_cache=False, logits_to_keep=len(reply)).logits[0]
+        options = self._activation(prompt, tokens.shape[1] - len(prompt))
+        return self.model(tokens, use_cache=False, logits_to_keep=len(reply), **options).logits[0]
+
+    def _activation(self, prompt, more):
+        """Where `generate` turns on an activated adapter. `forward` would search the reply too."""
+        if not isinstance(self.model, PeftModel):
+            return {}
+        found = get_alora_offsets_for_generate(self.model, torch.tensor([prompt]))
+        # An offset counts back from the last token, and is None if there is no invocation.
+        return {name: [offset and offset + more] for name, (offset,) in found.items()}
 
     def assert_greedy(self, prompt, reply):
         """Each token is the reference's best, or nearly ties with it."""
