@@ -16,6 +16,7 @@ from lorakeet_node_agent.model.layout import (
     layer_path,
     module_name,
 )
+from lorakeet_node_agent.model.peft.activation import refuse_unless_activatable
 from lorakeet_node_agent.model.peft.config import PeftConfig, read_peft_config
 from lorakeet_node_agent.model.peft.embeddings import EmbeddingTable, read_tables, read_vocab_size
 from lorakeet_node_agent.model.peft.selection import Selection, select
@@ -91,6 +92,8 @@ def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtyp
         _read_biases(tensors, selection, model),
     )
     tensors.refuse_leftovers()
+    if config.invocation:
+        refuse_unless_activatable(adapter, model)
     tensors.check_values()
     for path, lora in loras.items():
         a, b = (tensors.peaks[_key(path, half, selection)] for half in "AB")

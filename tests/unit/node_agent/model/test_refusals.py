@@ -45,7 +45,6 @@ def refusal(tiny_model):
         ({"modules_to_save": ["o_proj"]}, "a whole copy of model.layers.0.self_attn.o_proj"),
         ({"init_lora_weights": "pissa"}, "path_initial_model_for_weight_conversion"),
         ({"init_lora_weights": "olora"}, "path_initial_model_for_weight_conversion"),
-        ({"alora_invocation_tokens": [3]}, "sets alora_invocation_tokens"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "sets layer_replication"),
         ({"vocab_size": 386, "target_modules": ["embed_tokens"]}, "384 has no row in lm_head"),
         (
