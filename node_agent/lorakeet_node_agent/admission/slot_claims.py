@@ -191,7 +191,9 @@ class SlotClaims:
 
     def _await_memory(self, owner: str | None, shortfall: Footprint) -> None:
         """Keep what memory is spare now, or comes free, from the tenant's later requests."""
-        memory = shortfall._replace(slots=0)
+        # What frees a part frees the whole too, so plain adapters need not wait behind extras.
+        whole = max(shortfall.bytes - shortfall.lora_bytes - shortfall.extras_bytes, 0)
+        memory = shortfall._replace(bytes=whole, slots=0)
         self._awaited[owner] = self._awaited[owner].plus(memory)
         counted_on = (slot for slot in self._table.spare if slot.footprint.overlaps(memory))
         self._closed.update((slot, owner) for slot in counted_on if slot not in self._claimed)

@@ -30,10 +30,10 @@ class Ticket:
 
     prompt: Sequence[int] = ()
     root_key: bytes = b""
-    activation: Activation | None = None
     is_resumable: bool = True
     """Whether its engine can resume half a reply, and go on with the same tokens."""
     on_pause: Callable[[], None] = lambda: None
+    activation: Activation | None = None
     is_trial: bool = False
     """Whether it only has its adapter loaded. It then pauses nobody, and is granted no slot."""
 

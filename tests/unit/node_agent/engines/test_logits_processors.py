@@ -23,6 +23,7 @@ from support.tensor_operations import TensorOperations
 
 # The second is that of an adapter which adds tokens.
 WIDTHS = {None: 21, 0: 30}
+NO_SLOTS = SimpleNamespace(bytes_read_by=lambda chunks: 0)
 END = 3
 
 
@@ -38,7 +39,7 @@ class RandomRunner(ModelRunner):
     """Each block holds its tokens in place of KV, and the logits follow from all of them."""
 
     def __init__(self):
-        super().__init__(SimpleNamespace(device=torch.device("cpu")), None, None, None)
+        super().__init__(SimpleNamespace(device=torch.device("cpu")), None, NO_SLOTS, None)
         self.memory = {}
 
     def forward(self, tokens, chunks):
@@ -168,7 +169,7 @@ def test_a_larger_batch_takes_no_more_tensor_operations():
     ]
 
     def operations_in_each_step(rows):
-        runner = ModelRunner(SimpleNamespace(device=torch.device("cpu")), None, None, None)
+        runner = ModelRunner(SimpleNamespace(device=torch.device("cpu")), None, NO_SLOTS, None)
         runner.forward = lambda tokens, chunks: [torch.ones(len(chunks), 21)]
         # On a GPU, the noise is one launch.
         runner.sample = partial(sample, add_noise=lambda scores, seeds: scores.add_(1))
