@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import queue
+import threading
 import time
 from dataclasses import dataclass, field
 from unittest import mock
@@ -68,6 +69,16 @@ class Driver:
         for request in requests:
             del self._logits[id(request.sampling)]
         return results
+
+    @contextlib.contextmanager
+    def between_steps(self):
+        """Hold the engine's thread, so that all that the body submits starts in one step."""
+        released = threading.Event()
+        self.engine._commands.put(released.wait)
+        try:
+            yield
+        finally:
+            released.set()
 
     def until(self, done):
         deadline = time.monotonic() + 120

@@ -45,6 +45,12 @@ def _text_like(pattern: str, example: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _above_zero(size: int) -> int:
+    if not size:
+        raise ValueError("a size of 0 would let no adapter load")
+    return size
+
+
 def _count_or_auto(value: object, check: ValidatorFunctionWrapHandler) -> object:
     try:
         return check(value)
@@ -93,7 +99,7 @@ _ALREADY_RUNNING = "the vLLM at vllm.url is running already, so set it there"
 
 
 class AdapterCacheSettings(Schema):
-    device_size: Size | None = None
+    device_size: Annotated[Size, AfterValidator(_above_zero)] | None = None
     """Device memory for the adapters in slots. By default, it follows from the device."""
     ram_size: Size = 1 * GIB
     """Host RAM for adapters, so that loading one into a slot reads no file."""

@@ -45,8 +45,9 @@ class AdapterMemory:
 
     def protected_room(self, pin_room: Footprint) -> Footprint:
         """Return the room for the pins with their successors. It leaves some for other adapters."""
-        left = self.room.minus(Footprint.of_adapter(self.largest_bytes))
-        return Footprint(*map(max, left._replace(extras_bytes=0), pin_room))
+        unpinned_extras = self.room.extras_bytes - pin_room.extras_bytes
+        left = self.room.minus(Footprint.of_adapter(self.largest_bytes, unpinned_extras))
+        return Footprint(*map(max, left, pin_room))
 
 
 def shared_lora_bytes(memory: int, largest_bytes: int, context_bytes: int) -> int:

@@ -29,7 +29,8 @@ class HashingRunner(ModelRunner):
     """Each block holds its tokens in place of KV, and the next token is a hash of all it reads."""
 
     def __init__(self):
-        super().__init__(SimpleNamespace(device=torch.device("cpu")), None, None, None)
+        slots = SimpleNamespace(bytes_read_by=lambda chunks: 0)
+        super().__init__(SimpleNamespace(device=torch.device("cpu")), None, slots, None)
         self.memory = {}
         self.overflows = OVERFLOWS
 

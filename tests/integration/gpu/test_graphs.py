@@ -109,7 +109,7 @@ def test_other_steps_run_eagerly(rig, spans):
 def test_only_extras_inside_the_layers_rule_out_a_graph(rig, group, path, is_eager):
     extras = Extras(rig.config.vocab_size, **{group: {path: torch.ones(1)}})
     with (
-        mock.patch.object(rig.slots, "extras", [None, extras]),
+        mock.patch.object(rig.slots, "extras", {1: extras}),
         mock.patch.object(rig.layers, "run") as eager,
     ):
         rig.graphs.run(*rig.step([(1, 0, 1)]))
@@ -121,8 +121,8 @@ def test_a_graph_that_goes_wrong_is_refused():
         GraphedLayers(Rig(shaped()).layers, 1, 16, capture=lambda work: lambda: None)
 
 
-def test_a_cache_of_one_block_and_no_slots():
-    rig = Rig(shaped(), slots=0, blocks=1)
+def test_a_cache_of_one_block():
+    rig = Rig(shaped(), blocks=1)
     rig.graphs = graphed(rig.layers, 32, 16)
     assert_replays(rig, [(None, 15, 16)])
 

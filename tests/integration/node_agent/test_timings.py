@@ -119,6 +119,7 @@ class PaperEngine:
         stopwatch = Stopwatch(self.machine.now)
         self.pipeline = Pipeline(self, self.scheduler, StepTimer(), overlaps, stopwatch=stopwatch)
         self.logits_processor = LogitsProcessor()
+        self.slots = SimpleNamespace(bytes_read_by=lambda chunks: 0)
         self.timings = {}
         self.during_step = lambda: None
 

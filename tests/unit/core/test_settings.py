@@ -57,6 +57,8 @@ def test_named_pools_bring_no_default_pool():
         ),
         ("", "kv.device.size=2GB", "not a size"),
         ("", "kv.device.size=-1", "not a size"),
+        ("", "maxSeqs=many", "maxSeqs: should be auto, or a whole number"),
+        ("", "adapters.deviceSize=0", "deviceSize: a size of 0 would let no adapter load"),
         ("", "idleAfter=soon", "not a duration"),
         ("", "engine=sglang", "pools.default.engine"),
         ("", "vllm.tensorParallelSize=2", "vllm.tensorParallelSize is refused: it needs engine"),

@@ -160,7 +160,7 @@ class AdmissionMachine(RuleBasedStateMachine):
         kv_token_bytes=st.sampled_from([0, 1]),
     )
     def start(self, slots, lora_bytes, max_seqs, kv, kv_token_bytes):
-        self.room = Footprint(110, lora_bytes, 100, slots)
+        self.room = Footprint(116, lora_bytes, 100, slots)
         memory = AdapterMemory(self.room, 8, kv_token_bytes)
         pin_room = memory.pin_room(None, counts_slots=False)._replace(slots=slots - 1)
         self.admission = Admission(memory, max_seqs, 5, kv, footprint, pin_room)
