@@ -15,14 +15,15 @@ from typing import NamedTuple
 from figures import ratios, report
 from lorakeet_cli.host import usable_cores
 from lorakeet_cli.options import read_settings
-from lorakeet_cli.simulator.run import Bound, Trial, find, run_once
-from lorakeet_cli.simulator.scenario import Profile, Scenario
+from lorakeet_cli.simulator.profile import Profile
+from lorakeet_cli.simulator.run import Bound, Limits, Trial, find, run_once
+from lorakeet_cli.simulator.scenario import Scenario
 from lorakeet_cli.traffic.traces import read_trace
 from lorakeet_cli.traffic.workloads import DEFAULT_ZIPF, with_adapters
 from lorakeet_node_agent.engines.native import scheduler
 
 ADAPTERS = 1000
-P90_SECONDS = 2.0
+LIMITS = Limits(first_token=2.0)
 WITHIN = 0.01
 OURS = "lorakeet"
 IN_ORDER = ", in order"
@@ -72,11 +73,11 @@ class Case:
         return Trial(trace.part(len(trace.requests) // 2, None), scenario, self.speedup)
 
     def holds(self) -> bool:
-        bound = Bound(P90_SECONDS)
+        bound = Bound(LIMITS)
         return bound.holds(run_once(self.trial(), bound=bound))
 
     def capacity(self) -> Capacity:
-        trial, outcome, speedup = find("speedup", P90_SECONDS, self.trial(), WITHIN)
+        trial, outcome, speedup = find("speedup", LIMITS, self.trial(), WITHIN)
         rate = outcome.requests / trial.trace.seconds * speedup
         return Capacity(speedup, rate, outcome.as_json()["hitRate"], self.settings[-1])
 

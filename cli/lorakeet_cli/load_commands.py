@@ -1,5 +1,6 @@
 """The commands `lorakeet bench` and `lorakeet simulate`, which share their options for traffic."""
 
+import math
 import os
 from collections.abc import Sequence
 from enum import StrEnum
@@ -16,9 +17,24 @@ from lorakeet_cli.options import (
     number,
     read_settings,
 )
-from lorakeet_cli.traffic.traces import MAX_IDS, MAX_REQUESTS, MAX_TOKENS, Trace, read_trace
-from lorakeet_cli.traffic.workloads import DEFAULT_ZIPF, Shape, make_trace, with_adapters
-from lorakeet_core.errors import SetupError
+from lorakeet_cli.traffic.traces import (
+    MAX_IDS,
+    MAX_RANK,
+    MAX_REQUESTS,
+    MAX_TOKENS,
+    Trace,
+    read_trace,
+)
+from lorakeet_cli.traffic.workloads import (
+    DEFAULT_ZIPF,
+    Shape,
+    make_trace,
+    with_activation,
+    with_adapters,
+    with_adapters_by_turn,
+    with_ranks,
+)
+from lorakeet_core.errors import SetupError, quoted
 from lorakeet_core.names import CLIENT_PORT, LOOPBACK, http_url
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 
@@ -131,6 +147,20 @@ def simulate(
         typer.Option(min=0, max=10**5, help="Synthetic ones.", show_default="the trace's, if any"),
     ] = None,
     zipf: Zipf = DEFAULT_ZIPF,
+    by_turn: Annotated[
+        bool, typer.Option("--by-turn", help="Draw --adapters by request, not by conversation.")
+    ] = False,
+    ranks: Annotated[
+        str | None,
+        typer.Option(
+            help="Each adapter draws one of these, such as 4,16,64.",
+            show_default="the trace's, or the profile's",
+        ),
+    ] = None,
+    activated: Annotated[
+        int | None,
+        typer.Option(min=1, help="Adapters come on only for this many last tokens of a prompt."),
+    ] = None,
     pinned: Annotated[int, typer.Option(min=0, help="Pin the busiest adapters.")] = 0,
     requests: Annotated[int | None, typer.Option(min=1, show_default="all")] = None,
     skip: Skip = 0,
@@ -140,6 +170,9 @@ def simulate(
         SearchVariable | None, typer.Option(help="Search for what just meets --p90.")
     ] = None,
     p90: Annotated[float, duration("For --find: the bound on time to first token.", 1e-3)] = 2,
+    tpot: Annotated[
+        float | None, duration("For --find: a bound on the median reply's time a token.", 1e-3)
+    ] = None,
     exact: Annotated[
         bool, typer.Option("--exact", help="Keep 16-token blocks, and not the trace's. It is slow.")
     ] = False,
@@ -148,28 +181,50 @@ def simulate(
 ) -> None:
     """Predict latency and hit rate for a trace, or find the cluster that it needs."""
     from lorakeet_cli.simulator import run
-    from lorakeet_cli.simulator.scenario import Profile, Scenario, read_profile
+    from lorakeet_cli.simulator.profile import Profile, read_profile
+    from lorakeet_cli.simulator.scenario import Scenario
 
+    if by_turn and adapters is None:
+        raise SetupError("--by-turn needs --adapters")
+    if tpot and not find:
+        raise SetupError("--tpot needs --find")
     if policy:
         assignments = [*(assignments or ()), f"routing.policy={policy}"]
     settings = read_settings(config, assignments)
     rates = read_profile(profile) if profile else Profile()
     played = _read_part(trace, skip, requests)
     if adapters is not None:
-        played = with_adapters(played, [f"adapter-{n}" for n in range(adapters)], zipf, seed)
+        draw = with_adapters_by_turn if by_turn else with_adapters
+        played = draw(played, [f"adapter-{n}" for n in range(adapters)], zipf, seed)
+    if (ranks is not None or activated) and not played.adapters:
+        raise SetupError("--ranks and --activated need adapters: give --adapters")
+    if ranks is not None:
+        played = with_ranks(played, _read_ranks(ranks), seed)
+    if activated:
+        played = with_activation(played, activated)
     block = BLOCK_TOKENS if exact else played.block_tokens
     pins = tuple(played.adapters[:pinned])
     trial = run.Trial(
         played, Scenario(settings, rates, agents, block, state_delay, pins, seed), speedup
     )
     if find:
-        trial, outcome, value = run.find(find.value, p90, trial)
-        found = {"found": {"what": find.value, "p90": p90, "value": value}}
+        trial, outcome, value = run.find(find.value, run.Limits(p90, tpot or math.inf), trial)
+        found = {"found": {"what": find.value, "p90": p90, "tpot": tpot, "value": value}}
     else:
         outcome = run.run_once(trial)
         found = {}
     name = f"from {profile}" if profile else "an estimate for Llama-3-8B on an H100"
     run.show(run.describe(trial, outcome) | found, name, as_json=as_json)
+
+
+def _read_ranks(text: str) -> list[int]:
+    try:
+        ranks = [int(part) for part in text.split(",")]
+    except ValueError:
+        ranks = []
+    if not ranks or not all(1 <= rank <= MAX_RANK for rank in ranks):
+        raise SetupError(f"--ranks {quoted(text)} should be like 4,16,64, each up to {MAX_RANK}")
+    return ranks
 
 
 def _read_part(path: Path, skip: int, count: int | None) -> Trace:

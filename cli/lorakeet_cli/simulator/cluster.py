@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
@@ -12,14 +12,16 @@ from lorakeet_cli.simulator.agent import SimulatedAgent
 from lorakeet_cli.simulator.fakes import TENANT, Clock, SimulatedRequest
 from lorakeet_cli.simulator.scenario import Scenario, coarsened
 from lorakeet_cli.traffic.traces import Request, Trace
-from lorakeet_cli.traffic.workloads import percentiles
-from lorakeet_core.errors import SetupError
+from lorakeet_cli.traffic.workloads import percentiles, percentiles_of_counts
+from lorakeet_core.errors import SetupError, quoted
 from lorakeet_core.protocol.adapter import AdapterSpec
 from lorakeet_core.protocol.agent_state import AgentState, apply_update
 from lorakeet_core.protocol.block_keys import RevisionId, block_keys
 from lorakeet_core.protocol.catalog import AgentAddress, Routing
 from lorakeet_core.protocol.common import TIERS
+from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.state_stream import StateUpdate
+from lorakeet_core.quantities import format_size
 from lorakeet_operator.planner.model import DesiredAdapter, Snapshot
 from lorakeet_operator.planner.plan import Plan, make_plan
 from lorakeet_router.fleet.fleet import TICK_SECONDS
@@ -40,6 +42,8 @@ class Outcome:
     first_tokens: list[float] = field(default_factory=list)
     gaps: list[float] = field(default_factory=list)
     """These are the mean gaps between tokens, one for each reply."""
+    token_gaps: Counter[float] = field(default_factory=Counter)
+    """This counts the tokens by how long each came after the one before."""
 
     def note_first_token(self, sent: SimulatedRequest, overhead: float) -> None:
         self.first_tokens.append(sent.first_token_at - sent.sent_at + overhead)
@@ -59,6 +63,7 @@ class Outcome:
             "hitRate": self.hit_tokens.total() / tokens,
             "hitRateByTier": {tier: self.hit_tokens[tier] / tokens for tier in TIERS},
             "ttft": percentiles(self.first_tokens),
+            "tbt": percentiles_of_counts(self.token_gaps),
             "tpot": percentiles(self.gaps),
         }
 
@@ -68,7 +73,7 @@ class SimulatedOperator:
         self,
         clock: Clock,
         scenario: Scenario,
-        adapters: Sequence[str],
+        revisions: Mapping[str, RevisionId],
         agents: Mapping[str, SimulatedAgent],
         states: Mapping[AgentAddress, AgentState],
     ) -> None:
@@ -76,10 +81,10 @@ class SimulatedOperator:
         self._scenario = scenario
         self._agents = agents
         self._states = states
-        # Adapters are numbered, since a trace's names need not be valid in Kubernetes.
-        names = {adapter: f"{TENANT}/{number}" for number, adapter in enumerate(adapters)}
-        self.revisions = {a: RevisionId(name, _digest_of(name)) for a, name in names.items()}
-        self._adapters = {name: _adapter(name, a in scenario.pinned) for a, name in names.items()}
+        self._adapters = {
+            revision.name: _adapter(revision.name, adapter in scenario.pinned)
+            for adapter, revision in revisions.items()
+        }
         self._plan = Plan({}, {}, {})
         self._planned_at = 0.0
         self._used: set[str] = set()
@@ -130,6 +135,27 @@ def _digest_of(name: str) -> str:
     return f"sha256:{sha256(name.encode()).hexdigest()}"
 
 
+def _revisions_of(trace: Trace) -> dict[str, RevisionId]:
+    """Number the adapters, since a trace's names need not be valid in Kubernetes."""
+    names = {adapter: f"{TENANT}/{number}" for number, adapter in enumerate(trace.adapters)}
+    return {adapter: RevisionId(name, _digest_of(name)) for adapter, name in names.items()}
+
+
+def _footprint_of(adapter: str, trace: Trace, scenario: Scenario) -> Footprint:
+    """Return what an adapter takes, unless the agents would refuse it."""
+    max_rank = scenario.pool.max_rank
+    rank = trace.ranks.get(adapter) or min(scenario.profile.adapter_rank, max_rank)
+    if rank > max_rank:
+        raise SetupError(f"{quoted(adapter)} has rank {rank}, and maxRank is {max_rank}")
+    size = scenario.profile.bytes_at(rank)
+    if size > (room := scenario.memory.adapters.room.bytes):
+        raise SetupError(
+            f"{quoted(adapter)} takes {format_size(size)}, and an agent has {format_size(room)} "
+            "for adapters: raise adapters.deviceSize"
+        )
+    return Footprint.of_adapter(size)
+
+
 def simulate(
     trace: Trace, scenario: Scenario, go_on: Callable[[Outcome], bool] = lambda _: True
 ) -> Outcome:
@@ -151,10 +177,16 @@ class _Cluster:
         self._in_flight: dict[SimulatedRequest, InFlight] = {}
         self._is_stopped = False
         self._ticked_at = 0.0
+        self._revisions = _revisions_of(trace)
+        self.footprints: Mapping[RevisionId, Footprint] = {
+            revision: _footprint_of(adapter, trace, scenario)
+            for adapter, revision in self._revisions.items()
+        }
+        self.gaps = self._outcome.token_gaps
         names = (f"agent-{number}" for number in range(scenario.agents))
         self._agents = {name: SimulatedAgent(name, self._clock, scenario, self) for name in names}
         self._operator = SimulatedOperator(
-            self._clock, scenario, trace.adapters, self._agents, self._states
+            self._clock, scenario, self._revisions, self._agents, self._states
         )
 
     def run(self) -> Outcome:
@@ -162,7 +194,8 @@ class _Cluster:
         self._outcome.pins_without_slot = self._operator.pins_without_slot
         self._await_next(enumerate(self._trace.requests), self._clock.now)
         self._clock.run(until=lambda: self._is_stopped)
-        assert self._is_stopped or not self._in_flight, "the simulation has left requests waiting"
+        if self._in_flight and not self._is_stopped:
+            self._refuse_unloadable()
         return self._outcome
 
     def note_update(self, agent: AgentAddress, update: StateUpdate) -> None:
@@ -177,6 +210,15 @@ class _Cluster:
     def note_end(self, sent: SimulatedRequest) -> None:
         self._view.release(self._in_flight.pop(sent), self._clock.now)
         self._outcome.note_end(sent, self._clock.now)
+
+    def _refuse_unloadable(self) -> None:
+        """Name an adapter whose requests were left waiting, which only its size can cause."""
+        sent = max(self._in_flight, key=lambda each: each.adapter_bytes)
+        assert self._scenario.pinned, "the simulation has left requests waiting"
+        raise SetupError(
+            f"{quoted(sent.request.adapter or '')} does not fit beside the pinned adapters: "
+            "pin fewer, or raise adapters.deviceSize"
+        )
 
     def _apply(self, agent: AgentAddress, update: StateUpdate) -> None:
         self._states[agent] = apply_update(self._states.get(agent), update)
@@ -199,11 +241,12 @@ class _Cluster:
         if now - self._ticked_at >= TICK_SECONDS:
             self._ticked_at = now
             view.tick(now)
-        if revision := self._operator.revisions.get(request.adapter or ""):
+        if revision := self._revisions.get(request.adapter or ""):
             self._operator.note_request(revision)
-        sent = SimulatedRequest(number, request, revision, now)
+        size = self.footprints[revision].bytes if revision else 0
+        sent = SimulatedRequest(number, request, revision, size, now)
         engine_request = sent.engine_request(self._trace.block_tokens, self._scenario.grain)
-        keys = block_keys(engine_request.root_key, engine_request.prompt)
+        keys = block_keys(engine_request.root_key, engine_request.prompt, engine_request.activation)
         work = Work(
             revision, TENANT, len(engine_request.prompt), engine_request.sampling, lambda _: keys
         )

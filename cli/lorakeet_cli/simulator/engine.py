@@ -1,6 +1,7 @@
 """The built-in engine's scheduler and tiers. A step takes the profile's time, and runs nothing."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +9,7 @@ from functools import partial
 from lorakeet_cli.simulator.fakes import Clock, SimulatedRequest, TimedTierIO
 from lorakeet_cli.simulator.scenario import Scenario
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
-from lorakeet_core.protocol.state_stream import Rates
+from lorakeet_core.protocol.state_stream import Rates, TierStats
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.prefix_cache import TieredKVCache
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Scheduler, Sequence
@@ -33,9 +34,18 @@ class SimulatedEngine:
         self,
         clock: Clock,
         scenario: Scenario,
+        gaps: Counter[float],
         on_report: Callable[[list[SimulatedRequest], list[SimulatedRequest]], None],
     ) -> None:
-        """`on_report` is told which requests have had their first token, and which their last."""
+        """`on_report` is told which requests have had their first token, and which their last.
+
+        `gaps` counts the tokens by how long each came after the one before.
+        """
+        self._gaps = gaps
+        self._block_bytes = scenario.block_bytes
+        self._lent: list[int] = []
+        self._adapter_bytes = 0
+        self._borrowers: list[Callable[[], None]] = []
         self._clock = clock
         self._profile = scenario.profile
         self._grain = scenario.grain
@@ -47,9 +57,9 @@ class SimulatedEngine:
         self._requests: dict[str, SimulatedRequest] = {}
         self._steps: _Steps | None = None
         self._is_due = False
-        self._time(512, 512**2 / 2, 0, 0)
+        self._time(512, 512**2 / 2, 0, 0, 0)
         for decoding in (1, 8):
-            self._time(0, 0, decoding, 0)
+            self._time(0, 0, decoding, 0, 0)
         self._wake()
 
     @property
@@ -57,6 +67,21 @@ class SimulatedEngine:
         """Return the rates, with prefill by the simulated token and decoding by the real one."""
         rates = self._timer.rates
         return replace(rates, prefill_token=rates.prefill_token * self._grain)
+
+    @property
+    def device_stats(self) -> TierStats:
+        device = self.kv_cache.device
+        held = device.count - device.available
+        return TierStats(size=device.cap * self._block_bytes, held_bytes=held * self._block_bytes)
+
+    def lend(self, adapter_bytes: int, borrowers: list[Callable[[], None]]) -> None:
+        """Have the KV cache lend this much in all, between two steps, and then call the borrowers.
+
+        A simulated block is about as large as an adapter, so only the total is rounded up.
+        """
+        self._adapter_bytes = adapter_bytes
+        self._borrowers += borrowers
+        self._wake()
 
     def expect(self, request: EngineRequest) -> None:
         self._scheduler.expect(request)
@@ -81,6 +106,7 @@ class SimulatedEngine:
         self._is_due = True
         self._io.settle()
         self.kv_cache.store.loader.prefill_seconds_per_token = self.rates.prefill_token
+        self._settle_loan()
         self.kv_cache.tick()
         chunks = self._scheduler.schedule()
         self._is_due = False
@@ -91,13 +117,34 @@ class SimulatedEngine:
             if self._scheduler.has_work:
                 self._clock.after(_RETRY_SECONDS, self._wake)
 
+    def _settle_loan(self) -> None:
+        ready_at = self._clock.now
+        wanted = -(-self._adapter_bytes // self._block_bytes)
+        if wanted > len(self._lent):
+            blocks = self._scheduler.lend_blocks(wanted - len(self._lent))
+            self._lent += blocks
+            ready_at = self._writable_at(blocks)
+        elif wanted < len(self._lent):
+            self.kv_cache.device.take_back(self._lent[wanted:])
+            del self._lent[wanted:]
+        for borrower in self._borrowers:
+            self._clock.at(ready_at, borrower)
+        self._borrowers = []
+
+    def _writable_at(self, blocks: list[int]) -> float:
+        copies = self.kv_cache.before_overwriting(blocks)
+        return max((self._clock.now, *(copy.finished_at for copy in copies)))
+
     def _begin(self, chunks: list[Chunk]) -> None:
         grain = self._grain
         prefill = []
         decoding = []
         context = 0
+        adapters: dict[int, int] = {}
         for chunk in chunks:
             sent = self._requests[chunk.sequence.request.id]
+            if (slot := chunk.slot) is not None:
+                adapters[slot] = sent.adapter_bytes
             if sent.generated and chunk.sequence.uncomputed == 1:
                 decoding.append((chunk.sequence, sent))
                 context += chunk.end * grain
@@ -105,16 +152,14 @@ class SimulatedEngine:
                 prefill.append(chunk)
         tokens = sum(chunk.size for chunk in prefill) * grain
         pairs = sum(chunk.size * (chunk.start + chunk.end) / 2 for chunk in prefill) * grain**2
-        seconds = self._time(tokens, pairs, len(decoding), context)
-        written = [block for chunk in chunks for block in chunk.written_blocks]
-        copies = self.kv_cache.before_overwriting(written)
-        start = max((self._clock.now, *(copy.finished_at for copy in copies)))
+        seconds = self._time(tokens, pairs, len(decoding), context, sum(adapters.values()))
+        start = self._writable_at([block for chunk in chunks for block in chunk.written_blocks])
         count = 1 if prefill else min(self._steps_alike(*each) for each in decoding)
         self._run(_Steps(prefill, decoding, start, seconds, count))
 
-    def _time(self, prefill: int, pairs: float, decoding: int, context: int) -> float:
-        seconds = self._profile.step_seconds(prefill, pairs, decoding, context)
-        self._timer.record(prefill + decoding, decoding, seconds)
+    def _time(self, prefill: int, pairs: float, decoding: int, context: int, read: int) -> float:
+        seconds = self._profile.step_seconds(prefill, pairs, decoding, context, read)
+        self._timer.record(prefill + decoding, decoding, seconds, read)
         return seconds
 
     def _steps_alike(self, sequence: Sequence, sent: SimulatedRequest) -> int:
@@ -132,7 +177,11 @@ class SimulatedEngine:
         begun = []
         advanced = list(steps.decoding)
         scheduler.count_decoding(steps.count - 1)  # It has counted the one that it scheduled.
+        now = self._clock.now
+        self._gaps[steps.seconds_each] += (steps.count - 1) * len(steps.decoding)
         for sequence, sent in steps.decoding:
+            self._gaps[steps.start - sent.last_token_at + steps.seconds_each] += 1
+            sent.last_token_at = now
             sent.generated += steps.count
             due = len(sequence.request.prompt) - (-sent.generated // self._grain)
             if len(sequence.tokens) < due:
@@ -146,6 +195,9 @@ class SimulatedEngine:
                 sequence = chunk.sequence
                 sent = self._requests[sequence.request.id]
                 sequence.append(sent.reply_token)
+                if sent.generated:
+                    self._gaps[now - sent.last_token_at] += 1
+                sent.last_token_at = now
                 sent.generated += 1
                 advanced.append((sequence, sent))
                 if sent.generated == 1:

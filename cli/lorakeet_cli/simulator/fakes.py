@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from lorakeet_cli.simulator.scenario import Profile
+from lorakeet_cli.simulator.profile import Profile
 from lorakeet_cli.simulator.tier_io import MODEL_IDENTITY, FakeHardware
 from lorakeet_cli.traffic.traces import Request
 from lorakeet_core.names import DEFAULT_NAMESPACE
-from lorakeet_core.protocol.block_keys import RevisionId, root_key
+from lorakeet_core.protocol.block_keys import Activation, RevisionId, root_key
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.kv.tasks import Task
@@ -45,12 +45,14 @@ class SimulatedRequest:
     number: int
     request: Request
     revision: RevisionId | None
+    adapter_bytes: int
     sent_at: float
     expected_hit_tokens: int = 0
     generated: int = 0
     """This and `hit_tokens` count real tokens. `expected_hit_tokens` counts simulated ones."""
     hit_tokens: dict[str, int] = field(default_factory=dict)
     first_token_at: float = 0.0
+    last_token_at: float = 0.0
 
     @property
     def reply_token(self) -> int:
@@ -62,9 +64,19 @@ class SimulatedRequest:
         for block in self.request.blocks:
             prompt += [block] * (trace_block_tokens // grain)
         del prompt[-(-self.request.input_length // grain) :]
-        root = root_key(MODEL_IDENTITY, self.revision, TENANT)
+        revision = self.revision
+        activation = None
+        if revision and (start := self.request.invocation_start) is not None:
+            activation = Activation(revision, start // grain)
+        root = root_key(MODEL_IDENTITY, None if activation else revision, TENANT)
         return EngineRequest(
-            str(self.number), prompt, OPEN_ENDED, root, None, self.revision, TENANT
+            str(self.number),
+            prompt,
+            OPEN_ENDED,
+            root,
+            revision=revision,
+            tenant=TENANT,
+            activation=activation,
         )
 
 

@@ -1,6 +1,7 @@
 """Runs one simulation, or searches over several, and shows the figures."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from rich.console import Console, RenderableType
 
 from lorakeet_cli.console import line, percentile_table, progress
-from lorakeet_cli.simulator.agent import DiskTooSmall
+from lorakeet_cli.simulator.adapters import DiskTooSmall
 from lorakeet_cli.simulator.cluster import Outcome, simulate
 from lorakeet_cli.simulator.scenario import Scenario
 from lorakeet_cli.traffic.traces import Trace
@@ -17,24 +18,38 @@ from lorakeet_core.config.settings import GIB
 from lorakeet_core.errors import SetupError
 from lorakeet_core.quantities import format_seconds, format_size
 from lorakeet_core.types import Json
+from lorakeet_node_agent.admission.adapter_memory import MIN_AUTO_SLOTS
 
 _FIRST_STRIDE = 1.15
 MAX_AGENTS = 1024
+_MAX_SLOTS = 256
 _SPEEDUP_STEPS = 2**20
 
 
-class Bound:
-    """A bound on P90 time to first token. It ends one simulation once too many have been slow."""
+@dataclass(frozen=True)
+class Limits:
+    first_token: float
+    """The P90 of the time to the first token."""
+    token: float = math.inf
+    """The median of replies' mean times for each later token."""
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+
+class Bound:
+    """Holds one simulation to the limits, and ends it once too many requests have been slow."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self._slow = 0
 
     def may_hold(self, outcome: Outcome) -> bool:
-        self._slow += outcome.first_tokens[-1] > self._seconds
-        return self.holds(outcome)
+        self._slow += outcome.first_tokens[-1] > self._limits.first_token
+        return self._has_few_slow(outcome)
 
     def holds(self, outcome: Outcome) -> bool:
+        slow_replies = sum(gap > self._limits.token for gap in outcome.gaps)
+        return self._has_few_slow(outcome) and slow_replies <= len(outcome.gaps) // 2
+
+    def _has_few_slow(self, outcome: Outcome) -> bool:
         return self._slow + outcome.too_long <= outcome.requests // 10
 
 
@@ -95,15 +110,15 @@ def run_once(trial: Trial, title: str = "Simulating", bound: Bound | None = None
 
 
 def find(
-    what: str, seconds: float, first: Trial, within: float = 0.02
+    what: str, limits: Limits, first: Trial, within: float = 0.02
 ) -> tuple[Trial, Outcome, float]:
-    """Find the least of `what` that keeps P90 within `seconds`, or the highest speed-up."""
+    """Find the least of `what` that keeps within the limits, or the highest speed-up."""
     dimension = _dimension(what, first)
     outcomes = {}
 
     def holds(steps: int) -> bool:
         title = f"Trying {what} {dimension.shown(dimension.value(steps))}"
-        bound = Bound(seconds)
+        bound = Bound(limits)
         try:
             outcomes[steps] = run_once(dimension.trial(steps), title, bound)
         except DiskTooSmall:
@@ -114,10 +129,13 @@ def find(
 
     if (steps := least(holds, dimension.start, dimension.low, dimension.high, within)) is None:
         most = dimension.shown(dimension.value(dimension.high))
-        raise SetupError(
+        cause = (
             f"even with {what} at {most}, over a tenth of the requests are too long "
-            f"or take more than {format_seconds(seconds)}"
+            f"or take more than {format_seconds(limits.first_token)}"
         )
+        if limits.token < math.inf:
+            cause += f", or most replies take more than {format_seconds(limits.token)} a token"
+        raise SetupError(cause)
     return dimension.trial(steps), outcomes[steps], dimension.value(steps)
 
 
@@ -138,9 +156,13 @@ def _dimension(what: str, first: Trial) -> _Dimension:
     if what == "slots":
         pool = scenario.pool
         fewest = (pool.max_pinned or 0) + 1
-        return _Dimension(
-            pool.fixed_slots or 8, fewest, max(pool.fixed_slots or 8, 256), setting(1), int
-        )
+        start = pool.fixed_slots or MIN_AUTO_SLOTS
+        most = _MAX_SLOTS
+        if not (pool.kv.device.size or pool.adapters.device_size or scenario.profile.adapter_room):
+            # Slots take their memory from KV, so too many would make requests slower again.
+            half = scenario.profile.total_bytes // 2
+            most = min(most, half // scenario.memory.adapters.largest_bytes)
+        return _Dimension(start, fewest, max(start, fewest, most), setting(1), int)
     if what == "kv.ram.size":
         if not scenario.pool.kv.ram.enabled:
             raise SetupError("--find kv.ram.size needs kv.ram.enabled")
@@ -174,6 +196,9 @@ def describe(trial: Trial, outcome: Outcome) -> Json:
         "agents": scenario.agents,
         "adapters": len(trace.adapters),
         "slots": scenario.pool.slots,
+        "maxSeqs": scenario.max_seqs,
+        "adapterRoom": scenario.memory.adapters.room.bytes,
+        "lendsKv": scenario.memory.is_shared,
         "kvBytes": sizes | {disk.name: disk.size for disk in tiers.disks},
         "stateDelay": scenario.state_delay,
         "profile": scenario.profile.model_dump(by_alias=True),
@@ -193,17 +218,21 @@ def _report(figures: Json, profile_name: str) -> Iterator[RenderableType]:
         value = format_size(value) if found["what"] == "kv.ram.size" else f"{value:.4g}"
         most = "highest" if found["what"] == "speedup" else "least"
         bound = format_seconds(found["p90"])
+        if found["tpot"] is not None:
+            bound += f" and a median token within {format_seconds(found['tpot'])}"
         yield line(f"The {most} {found['what']} for a P90 within {bound}: {value}", "bold")
     yield line(
         f"Simulated: {figures['requests']:,} requests in {format_seconds(figures['seconds'])}, "
         f"{figures['adapters']:,} adapters, policy {figures['policy']}"
     )
     sizes = ", ".join(f"{format_size(size)} {tier}" for tier, size in figures["kvBytes"].items())
-    yield line(
-        f"{figures['agents']} agent(s), each with {figures['slots']} slots and KV of {sizes}"
-    )
+    yield line(f"{figures['agents']} agent(s), each with KV of {sizes}")
+    room = format_size(figures["adapterRoom"])
+    lent = ", which the device's KV lends" if figures["lendsKv"] else ""
+    yield line(f"Slots: {figures['slots']}, in {room}{lent}. Batches of {figures['maxSeqs']}")
     yield line(f"Rates: {profile_name}. State comes {format_seconds(figures['stateDelay'])} late")
-    yield percentile_table({"First token": figures["ttft"], "Each later one": figures["tpot"]})
+    rows = {"First token": "ttft", "Each later one": "tpot", "Between tokens": "tbt"}
+    yield percentile_table({title: figures[key] for title, key in rows.items()})
     shares = (f"{rate:.1%} {tier}" for tier, rate in figures["hitRateByTier"].items() if rate)
     yield line(
         f"Hit rate  {figures['hitRate']:.1%} ({', '.join(shares) or 'none'}); "

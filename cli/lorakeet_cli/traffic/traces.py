@@ -7,8 +7,8 @@ import json
 import math
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from lorakeet_core.errors import SetupError, quoted
 MAX_REQUESTS = 2_000_000
 MAX_IDS = 50_000_000
 MAX_TOKENS = 2**24
+MAX_RANK = 1024
 
 MAX_LINE_CHARACTERS = 32 * 1024**2
 # Mooncake's block size comes first. A trace's lengths and numbers of ids show which one it has.
@@ -33,6 +34,8 @@ class Request:
     blocks: tuple[int, ...]
     """An id for each block of the prompt. The last block may be partly full."""
     adapter: str | None = None
+    invocation_start: int | None = None
+    """The position in the prompt where the adapter comes on, if it is an activated one."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Trace:
 
     requests: list[Request]
     block_tokens: int
+    ranks: Mapping[str, int] = field(default_factory=dict)
+    """The ranks of the adapters, where they are known."""
 
     @property
     def seconds(self) -> float:
@@ -65,13 +70,16 @@ class Trace:
         numbers = itertools.count()
         hits = 0
         for request in self.requests:
-            parent: object = request.adapter
-            for block in request.blocks[: (request.input_length - 1) // self.block_tokens]:
-                if (parent, block) in seen:
+            start = request.invocation_start
+            parent: object = request.adapter if start is None else None
+            reusable = (request.input_length - 1) // self.block_tokens
+            whole = request.blocks[: request.input_length // self.block_tokens]
+            for index, block in enumerate(whole):
+                if start is not None and index == start // self.block_tokens:
+                    parent = parent, request.adapter, start
+                if index < reusable and (parent, block) in seen:
                     hits += 1
                 parent = seen.setdefault((parent, block), next(numbers))
-            if len(request.blocks) * self.block_tokens == request.input_length:
-                seen.setdefault((parent, request.blocks[-1]), next(numbers))
         return hits * self.block_tokens / sum(each.input_length for each in self.requests)
 
 
@@ -100,6 +108,10 @@ def write_trace(trace: Trace, path: Path) -> None:
                     "hash_ids": each.blocks,
                     "adapter": each.adapter,
                 }
+                if each.adapter in trace.ranks:
+                    line["rank"] = trace.ranks[each.adapter]
+                if each.invocation_start is not None:
+                    line["invocation_start"] = each.invocation_start
                 print(json.dumps(line), file=file)
     except OSError as error:
         raise SetupError(f"{quoted(str(path))} cannot be written: {error.strerror}") from None
@@ -109,6 +121,7 @@ def _read(path: Path) -> Trace:
     fresh = itertools.count()
     numbers: dict[int | str, int] = defaultdict(fresh.__next__)
     requests: list[Request] = []
+    ranks: dict[str, int] = {}
     sizes = list(BLOCK_SIZES)
     ids = 0
     for number, line in _parsed_lines(path):
@@ -127,16 +140,30 @@ def _read(path: Path) -> Trace:
         blocks = tuple(numbers[each] for each in line.hash_ids)
         # A request that got no token had its prefill all the same.
         reply = max(line.output_length, 1)
-        requests.append(Request(line.timestamp, tokens, reply, blocks, line.adapter or None))
+        _check_adapter(number, line, ranks)
+        adapter = line.adapter or None
+        start = line.invocation_start
+        requests.append(Request(line.timestamp, tokens, reply, blocks, adapter, start))
     if not requests:
         raise ValueError("it has no requests")
     requests.sort(key=lambda each: each.at)
     size = sizes[0]
-    start = requests[0].at
+    first_at = requests[0].at
     for index, each in enumerate(requests):
         rest = (next(fresh),) if len(each.blocks) * size < each.input_length else ()
-        requests[index] = replace(each, at=(each.at - start) / 1000, blocks=each.blocks + rest)
-    return Trace(requests, size)
+        requests[index] = replace(each, at=(each.at - first_at) / 1000, blocks=each.blocks + rest)
+    return Trace(requests, size, ranks)
+
+
+def _check_adapter(number: int, line: Any, ranks: dict[str, int]) -> None:
+    """Check what a line says of its adapter, and add its rank to `ranks`."""
+    start = line.invocation_start
+    if not line.adapter and (line.rank or start is not None):
+        raise ValueError(f"line {number} has a rank or an invocation_start, but no adapter")
+    if start is not None and start >= line.input_length:
+        raise ValueError(f"line {number}: invocation_start must be less than input_length")
+    if line.rank and (known := ranks.setdefault(line.adapter, line.rank)) != line.rank:
+        raise ValueError(f"line {number}: {quoted(line.adapter)} had rank {known} until here")
 
 
 def _parsed_lines(path: Path) -> Iterator[tuple[int, Any]]:
@@ -149,6 +176,8 @@ def _parsed_lines(path: Path) -> Iterator[tuple[int, Any]]:
         output_length: int = Field(ge=0, le=MAX_TOKENS)
         hash_ids: list[StrictInt | StrictStr]
         adapter: str | None = Field(default=None, max_length=512)
+        rank: int | None = Field(default=None, ge=1, le=MAX_RANK)
+        invocation_start: int | None = Field(default=None, ge=0)
 
     for number, text in _lines(path):
         if text.startswith("version https://git-lfs"):

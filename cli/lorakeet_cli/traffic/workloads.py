@@ -3,8 +3,9 @@
 import itertools
 import math
 import random
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from lorakeet_cli.traffic.traces import Request, Trace
@@ -35,6 +36,28 @@ def with_adapters(trace: Trace, adapters: Sequence[str], zipf: float, seed: int)
         if own not in chosen:
             chosen[own] = next(draws)
         requests.append(replace(each, adapter=chosen[own]))
+    return replace(trace, requests=requests, ranks={})
+
+
+def with_adapters_by_turn(trace: Trace, adapters: Sequence[str], zipf: float, seed: int) -> Trace:
+    """Draw an adapter for each request, so that a conversation moves between them."""
+    draws = _zipf_draws(adapters, zipf, random.Random(seed))
+    requests = [replace(each, adapter=next(draws)) for each in trace.requests]
+    return replace(trace, requests=requests, ranks={})
+
+
+def with_ranks(trace: Trace, ranks: Sequence[int], seed: int) -> Trace:
+    """Draw one of the ranks for each adapter."""
+    rng = random.Random(f"ranks {seed}")
+    return replace(trace, ranks={name: rng.choice(ranks) for name in sorted(trace.adapters)})
+
+
+def with_activation(trace: Trace, tokens: int) -> Trace:
+    """Make every adapter an activated one, which comes on for a prompt's last tokens."""
+    requests = [
+        replace(each, invocation_start=max(each.input_length - tokens, 0)) if each.adapter else each
+        for each in trace.requests
+    ]
     return replace(trace, requests=requests)
 
 
@@ -127,8 +150,15 @@ def make_trace(workload: str, shape: Shape) -> Trace:
 
 def percentiles(values: Iterable[float]) -> dict[str, float | None]:
     """Return P50, P90 and P99 by nearest rank, for measured and simulated figures alike."""
-    ranked = sorted(values)
-    return {
-        f"p{percent}": ranked[math.ceil(percent * len(ranked) / 100) - 1] if ranked else None
-        for percent in (50, 90, 99)
-    }
+    return percentiles_of_counts(Counter(values))
+
+
+def percentiles_of_counts(counts: Mapping[float, int]) -> dict[str, float | None]:
+    """Return the same for values that each come as often as their count says."""
+    ranked = sorted(value for value, count in counts.items() if count)
+    totals = list(itertools.accumulate(counts[value] for value in ranked))
+
+    def at(percent: int) -> float:
+        return ranked[bisect_left(totals, math.ceil(percent * totals[-1] / 100))]
+
+    return {f"p{percent}": at(percent) if ranked else None for percent in (50, 90, 99)}

@@ -128,7 +128,7 @@ def test_it_finds_the_fewest_agents_and_the_highest_load(simulate):
     speedup = simulate(steady, "--find=speedup", "--p90=0.55")["speedup"]
     assert speedup == pytest.approx(1 / 0.544, rel=0.03)
     with pytest.raises(SetupError, match="even with slots at 256"):
-        simulate(steady, "--find=slots", "--p90=0.1")
+        simulate(steady, "--find=slots", "--p90=0.1", "--set=maxRank=1")
 
 
 def test_a_search_for_agents_passes_those_too_few_to_hold_the_adapters(simulate):
