@@ -59,7 +59,8 @@ agent:
   # claim of each agent's own, which in a DaemonSet lasts only as long as the pod.
   volumes: {}
   resources:  # An agent runs as many threads as its CPU limit, or else its request.
-    # On both engines, its memory holds kv.ram.size and adapters.ramSize.
+    # On both engines, its memory holds kv.ram.size and adapters.ramSize. With no GPU, the
+    # engine's container also holds adapters.deviceSize.
     requests: {cpu: "1", memory: 6Gi}
   env: []  # Such as HF_TOKEN. A vLLM container gets them too.
   nodeSelector: {}

@@ -22,6 +22,16 @@ STORED_TOKENS = "lorakeet_stored_tokens"
 DESCRIBE = "lorakeet_describe"
 """Asks for a `Description`, which the reply gives under the same key."""
 
+# These are variables of vLLM's environment, for the plugin.
+SLOT_MEMORY = "LORAKEET_SLOT_MEMORY"
+"""The bytes that LoRA slots may take, or `auto` for a share of the device's."""
+MORE_SEQS = "LORAKEET_MORE_SEQS"
+"""The most sequences that may be added to the batch on a GPU."""
+
+# The plugin adds these labels to the metric `vllm:cache_config_info`.
+MAX_SEQS_LABEL = "lorakeet_max_num_seqs"
+ON_GPU_LABEL = "lorakeet_on_gpu"
+
 _LENGTH = struct.Struct("<I")
 
 

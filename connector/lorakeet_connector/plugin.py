@@ -1,15 +1,17 @@
-"""A vLLM plugin that mends three slips which would keep some models or adapters from being served.
+"""A vLLM plugin that sizes the server, and mends slips that keep models from being served.
 
-Each is left alone in a vLLM that lacks the code in question, so that later releases still start.
+Each part is left out in a vLLM that lacks the code in question, so later releases still start.
 """
 
 from contextlib import suppress
 from typing import Any
 
+from lorakeet_connector.sizing import size_at_start
+
 
 def register() -> None:
     """vLLM calls this once in each of its processes, before it reads its config."""
-    for mend in (_stay_text_only, _adapt_gates, _take_one_token_prompts):
+    for mend in (size_at_start, _stay_text_only, _adapt_gates, _take_one_token_prompts):
         with suppress(ImportError, AttributeError):
             mend()
 

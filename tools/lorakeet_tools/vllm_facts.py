@@ -1,5 +1,6 @@
 """What the chart's templates take from the Python code, through files/vllm.yaml."""
 
+from lorakeet_connector.messages import MORE_SEQS, SLOT_MEMORY
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.config.vllm_arguments import (
     LORA_RANKS,
@@ -8,10 +9,12 @@ from lorakeet_core.config.vllm_arguments import (
     WHOLE_NAMES,
 )
 from lorakeet_core.types import Json
+from lorakeet_node_agent.admission.adapter_memory import MIN_AUTO_SLOTS
 from lorakeet_node_agent.engines.vllm.arguments import ARGUMENTS, DEFAULT_ARGUMENTS, ENVIRONMENT
+from lorakeet_node_agent.engines.vllm.sizes import LEAST_AUTO_SEQS, MORE_AUTO_SEQS
 from lorakeet_node_agent.kv.options import DEFAULT_DEVICE_BYTES
 
-_DEFAULTS_USED = {"vllm", "dtype", "kernels", "slots", "max_rank", "max_seqs", "kv"}
+_DEFAULTS_USED = {"vllm", "dtype", "kernels", "max_rank", "kv"}
 
 
 def vllm_facts() -> Json:
@@ -23,6 +26,13 @@ def vllm_facts() -> Json:
         "cpuDeviceBytes": DEFAULT_DEVICE_BYTES,
         "diskSize": pool.adapters.disk_size,
         "environment": ENVIRONMENT,
+        "leastAutoSlots": MIN_AUTO_SLOTS,
+        "leastAutoSeqs": LEAST_AUTO_SEQS,
+        "sizing": {
+            "slotMemory": SLOT_MEMORY,
+            "moreSeqs": MORE_SEQS,
+            "moreAutoSeqs": MORE_AUTO_SEQS,
+        },
         "loraRanks": list(LORA_RANKS),
         "noFloat32": NO_FLOAT32,
         "refusedArguments": REFUSED_ARGUMENTS,

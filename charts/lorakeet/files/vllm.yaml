@@ -46,8 +46,6 @@ defaults:
       slots: 4096
     restore: auto
   maxRank: 64
-  maxSeqs: 32
-  slots: 8
   vllm:
     extraArgs: []
     tensorParallelSize: 1
@@ -59,6 +57,8 @@ environment:
   VLLM_API_KEY: ''
   VLLM_HOST_IP: 127.0.0.1
   VLLM_NO_USAGE_STATS: '1'
+leastAutoSeqs: 32
+leastAutoSlots: 8
 loraRanks:
 - 1
 - 8
@@ -147,6 +147,10 @@ refusedArguments:
   trust-request-chat-template: the router makes prompts and reads replies, so it would have no effect
   uds: only the agent calls vLLM, over plain HTTP on loopback
   watermark-config: replies would not be what the API promises
+sizing:
+  moreAutoSeqs: 224
+  moreSeqs: LORAKEET_MORE_SEQS
+  slotMemory: LORAKEET_SLOT_MEMORY
 wholeNames:
 - r
 - sc

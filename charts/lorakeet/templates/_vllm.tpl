@@ -64,14 +64,17 @@
 {{- range reverse $facts.loraRanks }}{{ if ge (int .) (int $pool.maxRank) }}{{ $rank = int . }}{{ end }}{{ end -}}
 {{- $device := include "lorakeet.bytes" ($pool.kv.device.size | default 0) | atoi -}}
 {{- $sockets := "/run/lorakeet/sockets" -}}
+{{- /* `int` makes 0 of auto. The plugin may raise these two, once it sees the model and the GPU. */ -}}
+{{- $slots := int $pool.slots | default (max $facts.leastAutoSlots (add1 (int $pool.maxPinned))) -}}
+{{- $seqs := int $pool.maxSeqs | default $facts.leastAutoSeqs -}}
 {{- /* These are the values of server_arguments in Python. A test compares the two. */ -}}
 {{- $values := dict
   "port" 8200
   "dtype" ($onCpu | ternary (replace "auto" "float32" $pool.dtype) $pool.dtype)
   "tensor_parallel_size" (int $pool.vllm.tensorParallelSize)
   "max_model_len" (int $pool.maxModelLen | default "auto")
-  "max_num_seqs" (add $pool.maxSeqs $pool.slots)
-  "slots" (int $pool.slots)
+  "max_num_seqs" (add $seqs $slots)
+  "slots" $slots
   "rank" $rank
   "sockets" $sockets
   "kv_sockets" (and (include "lorakeet.hasTiers" $pool) $sockets)
@@ -92,7 +95,7 @@
 {{- toYaml $escaped -}}
 {{- end }}
 
-{{/* (facts, agent values). The last of each name wins: a server-side apply refuses two. */}}
+{{/* (facts, agent values, a pool's settings). The last of each name wins: a server-side apply refuses two. */}}
 {{- define "lorakeet.vllmEnv" -}}
 {{- $own := index . 1 -}}
 {{- /* These three are for a variable of the pool that refers to them. */ -}}
@@ -103,7 +106,15 @@
   {{- $all = append $all (dict "name" $name "value" $value) -}}
 {{- end -}}
 {{- $all = concat $all ($own.env | default list) ($own.vllm.env | default list) -}}
-{{- range $name, $value := (index . 0).environment -}}
+{{- /* These are the values of sizing_environment in Python. */ -}}
+{{- $pool := index . 2 -}}
+{{- $sizing := (index . 0).sizing -}}
+{{- $memory := include "lorakeet.bytes" (($pool.adapters).deviceSize | default 0) | atoi | default "auto" -}}
+{{- $sizes := dict
+  $sizing.slotMemory (int $pool.slots | empty | ternary (toString $memory) "")
+  $sizing.moreSeqs (int $pool.maxSeqs | empty | ternary (toString $sizing.moreAutoSeqs) "")
+-}}
+{{- range $name, $value := merge $sizes (index . 0).environment -}}
   {{- $all = append $all (dict "name" $name "value" $value) -}}
 {{- end -}}
 {{- $seen := dict -}}
@@ -151,7 +162,7 @@ second is vLLM, which as a sidecar stops only after the agent has drained.
   args:
     {{- include "lorakeet.vllmArguments" (list $facts $settings (include "lorakeet.asksForGpu" $own.vllm | empty)) | nindent 4 }}
   env:
-    {{- include "lorakeet.vllmEnv" (list $facts $own) | nindent 4 }}
+    {{- include "lorakeet.vllmEnv" (list $facts $own $settings) | nindent 4 }}
   startupProbe:
     {{- include "lorakeet.vllmProbe" (list $root) | nindent 4 }}
     periodSeconds: 5
@@ -192,7 +203,7 @@ second is vLLM, which as a sidecar stops only after the agent has drained.
 {{- $pool := index . 2 -}}
 {{- $own := index . 3 -}}
 {{- $flags := ($pool.vllm).extraArgs | default list | join " " | replace "_" "-" -}}
-{{- range include "lorakeet.vllmEnv" (list (index . 1) $own) | fromYamlArray -}}
+{{- range include "lorakeet.vllmEnv" (list (index . 1) $own $pool) | fromYamlArray -}}
   {{- if and (eq (toString .name) "PYTORCH_CUDA_ALLOC_CONF") (contains "expandable_segments:True" (toString .value)) -}}
     {{- if not (regexMatch "--enable-(cumem|sleep)" $flags) -}}
       {{- fail (printf "%s: vLLM takes no KV connector with expandable_segments:True: drop that from PYTORCH_CUDA_ALLOC_CONF, or add --enable-cumem-allocator to vllm.extraArgs" $at) -}}
@@ -207,6 +218,15 @@ second is vLLM, which as a sidecar stops only after the agent has drained.
 {{- $size := include "lorakeet.bytes" ($ram.size | default 0) | atoi -}}
 {{- if and $limit (ge $size $limit) (ne (toString $ram.enabled) "false") -}}
   {{- fail (printf "%s.kv.ram.size does not fit resources.limits.memory: the RAM tier is the agent's memory, and not vLLM's" $at) -}}
+{{- end -}}
+{{- end }}
+
+{{/* (where, a pool's values, the keys of its container with no GPU, their name): fails if slots cannot fit. */}}
+{{- define "lorakeet.checkAdapterMemory" -}}
+{{- $limit := include "lorakeet.bytes" ((((index . 2).resources).limits).memory | default 0) | atoi -}}
+{{- $size := include "lorakeet.bytes" (((index . 1).adapters).deviceSize | default 0) | atoi -}}
+{{- if and $limit (ge $size $limit) -}}
+  {{- fail (printf "%s.adapters.deviceSize does not fit %s.limits.memory: with no GPU, it is RAM" (index . 0) (index . 3)) -}}
 {{- end -}}
 {{- end }}
 
@@ -225,6 +245,10 @@ second is vLLM, which as a sidecar stops only after the agent has drained.
   {{- include "lorakeet.refuseChanges" (list (printf "%s.vllm" $at) (merge $vllm $container) (merge $common $defaults.vllm) "it needs engine: vllm") -}}
   {{- if gt $gpus 1 -}}
     {{- fail (printf "%s has gpus: %d, but an agent on torch uses one: add replicas, or set engine: vllm" $at $gpus) -}}
+  {{- end -}}
+  {{- $own := include "lorakeet.agentValues" (list $root $pool) | fromYaml -}}
+  {{- if not (include "lorakeet.asksForGpu" $own) -}}
+    {{- include "lorakeet.checkAdapterMemory" (list $at $pool $own "resources") -}}
   {{- end -}}
 {{- else -}}
   {{- include "lorakeet.refuseChanges" (list $at (pick $pool "kernels") $defaults "vLLM has no such setting") -}}
@@ -252,6 +276,9 @@ second is vLLM, which as a sidecar stops only after the agent has drained.
   {{- $own := include "lorakeet.agentValues" (list $root $pool) | fromYaml -}}
   {{- if and (eq (toString $pool.dtype) "float32") (include "lorakeet.asksForGpu" $own.vllm) -}}
     {{- fail (printf "%s.%s" $at $facts.noFloat32) -}}
+  {{- end -}}
+  {{- if not (include "lorakeet.asksForGpu" $own.vllm) -}}
+    {{- include "lorakeet.checkAdapterMemory" (list $at $pool $own.vllm "vllm.resources") -}}
   {{- end -}}
   {{- if include "lorakeet.hasTiers" (include "lorakeet.poolSettings" (list $root $pool) | fromYaml) -}}
     {{- include "lorakeet.checkTiers" (list $at $facts $pool $own) -}}

@@ -1,10 +1,10 @@
 {{/* What the values schema cannot say. Otherwise it would show only as a pod that does not start. */}}
-{{- $defaults := (.Files.Get "files/vllm.yaml" | fromYaml).defaults }}
 {{- $owners := dict }}
 {{- range $name, $pool := .Values.pools }}
   {{- include "lorakeet.checkEngine" (list $ $name $pool) }}
-  {{- $slots := $pool.slots | default $defaults.slots | int }}
-  {{- if ge ($pool.maxPinned | default 0 | int) $slots }}
+  {{- /* `int` makes 0 of auto. */}}
+  {{- $slots := int $pool.slots }}
+  {{- if and $slots (ge (int $pool.maxPinned) $slots) }}
     {{- fail (printf "pools.%s.maxPinned must be below slots (%d), so that unpinned adapters can be served" $name $slots) }}
   {{- end }}
   {{- range append ($pool.servedNames | default (list $pool.model)) (printf "base:%s" $name) | uniq }}

@@ -421,7 +421,7 @@ def test_routes_suit_long_streams_and_the_monitor_finds_the_admin_port(render):
         ("pools.default.kv.cold.path=kv", "kv.cold.path must be an absolute path"),
         ("pools.default.kv.fast.dailyBudget=1Ti", "dailyBudget"),
         ("pools.default.idleAfter=soon", "idleAfter"),
-        ("pools.default.maxPinned=8", "maxPinned must be below slots (8)"),
+        ("pools.default.slots=8,pools.default.maxPinned=8", "maxPinned must be below slots (8)"),
         ("pools.default.kind=Deployment", "kind"),
         ("pools.default=null", "pools"),
         ("pools.big.slots=4", "model"),

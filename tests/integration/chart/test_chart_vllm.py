@@ -21,11 +21,14 @@ from lorakeet_node_agent.engines.vllm.arguments import (
     connector_argument,
     server_arguments,
 )
+from lorakeet_node_agent.engines.vllm.sizes import sizing_environment
 from support.kube.release import CHART, yaml_blocks
 from support.vllm.sidecar import Sidecar
 
 GPU = "nvidia.com/gpu"
 NO_RAM = {"ram": {"enabled": False, "size": "8Gi"}}
+BIG_SLOTS = {"gpus": 0, "adapters": {"deviceSize": "8Gi"}}
+SMALL = {"resources": {"limits": {"memory": "8Gi"}}}
 SEGMENTS = [{"name": "PYTORCH_CUDA_ALLOC_CONF", "value": "a:1,expandable_segments:True"}]
 TEXTS = ["--x=$(POD_IP)", "$$(HOME) $", '{"a": "<b> # c"}', "two\nlines\n", "", "no", "1e3", "é🦜"]
 SIZES = ["1.5Gi", "10G", 4 * 10**9, 1536.9, "0.1Gi", "010Mi", ".5k", "7.", "1.25e+3Ki", "2E3"]
@@ -45,6 +48,8 @@ POOLS = {
         "kv": {"ram": {"enabled": True, "size": 0}},
         "vllm": {"tensorParallelSize": 4},
     },
+    "pinned": {"slots": "auto", "maxSeqs": "auto", "maxPinned": 40},
+    "budget": {"maxSeqs": 7, "adapters": {"deviceSize": "20.5Gi"}},
     "piped": {"gpus": 4, "maxRank": 512, "vllm": {"tensorParallelSize": 2, "extraArgs": ["-pp=2"]}},
     "texts": {"model": "/mnt/weights/$(POD_NAME): #", "vllm": {"extraArgs": [*TEXTS, "port"]}},
     "neutral": {
@@ -148,6 +153,8 @@ def test_vllm_gets_the_arguments_that_python_would_give_it(objects):
         wanted = server_arguments(pool, 8200, Path("/run/lorakeet/sockets"), on_cpu=on_cpu)
         _, vllm, agent = pod_of(objects, name)
         assert [expanded(each) for each in vllm["args"]] == [pool.model, *wanted], name
+        variables = {each["name"]: each.get("value") for each in vllm["env"]}
+        assert variables.items() >= sizing_environment(pool).items(), name
         assert "--vllm-url=http://127.0.0.1:8200" in agent["args"]
 
 
@@ -164,6 +171,7 @@ def test_vllm_gets_the_pools_variables_and_no_token(objects):
         return {name: each.get("value") for name, each in named(container["env"]).items()}
 
     common = ENVIRONMENT | dict.fromkeys(["POD_NAME", "POD_IP", "NODE_NAME"])
+    common |= {"LORAKEET_SLOT_MEMORY": "auto", "LORAKEET_MORE_SEQS": "224"}
     common |= {"HOME": "/tmp", "USER": "lorakeet", "HF_HOME": "/mnt/model", "HF_TOKEN": "common"}
     assert variables(pod_of(objects, "default")[1]) == common | {"A": "1"}
     pod, vllm, agent = pod_of(objects, "own")
@@ -349,6 +357,9 @@ def test_helm_refuses_what_the_services_would_and_in_their_words(render, pool):
         ({"env": SEGMENTS}, "vLLM takes no KV connector with expandable_segments:True"),
         ({"vllm": {"extraArgs": ["--use_replayssm"]}}, "no KV connector with --use-replayssm"),
         (POOLS["disk"] | {"kv": {"ram": {"size": "4Gi"}}}, "the RAM tier is the agent's memory"),
+        (BIG_SLOTS | {"vllm": SMALL}, "deviceSize does not fit vllm.resources.limits.memory"),
+        (BIG_SLOTS | SMALL | {"engine": "torch"}, "deviceSize does not fit resources.limits"),
+        ({"slots": "many"}, "slots"),
         ({"engine": "torch", "gpus": 2}, "gpus: 2, but an agent on torch uses one"),
         ({"engine": "torch", "vllm": {"image": {"tag": "a"}}}, "vllm.image is refused: it needs"),
     ],

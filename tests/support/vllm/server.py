@@ -14,6 +14,7 @@ from lorakeet_node_agent.engines.vllm import reaper
 from lorakeet_node_agent.engines.vllm.arguments import ENVIRONMENT, server_arguments
 from lorakeet_node_agent.engines.vllm.connector_folder import install_connector
 from lorakeet_node_agent.engines.vllm.launch import SERVER_MODULE
+from lorakeet_node_agent.engines.vllm.sizes import sizing_environment
 from support.cluster import eventually
 from support.ports import free_port
 
@@ -39,7 +40,7 @@ def real_vllm(model, settings, *more, without=(), port=None, env=ONE_THREAD | QU
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            env=os.environ | variables | {"PYTHONPATH": shared} | env,
+            env=os.environ | variables | sizing_environment(pool) | {"PYTHONPATH": shared} | env,
         ) as process:
             url = f"http://127.0.0.1:{port}"
             eventually(lambda: process.poll() is not None or _is_healthy(url), 600)

@@ -5,8 +5,8 @@ from pathlib import Path
 from string import Template
 
 from lorakeet_core.config.settings import PoolSettings
-from lorakeet_core.config.vllm_arguments import LORA_RANKS
 from lorakeet_core.names import LOOPBACK
+from lorakeet_node_agent.engines.vllm.sizes import LEAST_AUTO_SEQS, least_slots, slot_rank
 from lorakeet_node_agent.kv.options import DEFAULT_DEVICE_BYTES
 
 ENVIRONMENT = {
@@ -64,7 +64,7 @@ ARGUMENTS = [
 
 
 def server_arguments(pool: PoolSettings, port: int, sockets: Path, *, on_cpu: bool) -> list[str]:
-    """Return all of the server's arguments but the model."""
+    """Return all of the server's arguments but the model. The plugin may raise what is `auto`."""
     # A disk that is off may be switched on live, if it has a path.
     has_tiers = pool.kv.ram.enabled or pool.kv.fast.path or pool.kv.cold.path
     values = {
@@ -73,9 +73,9 @@ def server_arguments(pool: PoolSettings, port: int, sockets: Path, *, on_cpu: bo
         "tensor_parallel_size": pool.vllm.tensor_parallel_size,
         "max_model_len": pool.max_model_len or "auto",
         # The extra sequences are for the requests that keep adapters in their slots.
-        "max_num_seqs": (pool.fixed_max_seqs or 32) + (pool.fixed_slots or 8),
-        "slots": pool.fixed_slots or 8,
-        "rank": min(rank for rank in LORA_RANKS if rank >= pool.max_rank),
+        "max_num_seqs": (pool.fixed_max_seqs or LEAST_AUTO_SEQS) + least_slots(pool),
+        "slots": least_slots(pool),
+        "rank": slot_rank(pool.max_rank),
         "sockets": _inside_json(sockets),
         "device_bytes": pool.kv.device.size or (DEFAULT_DEVICE_BYTES if on_cpu else 0),
         "kv_sockets": _inside_json(sockets) if has_tiers else 0,

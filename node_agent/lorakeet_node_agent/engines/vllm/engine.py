@@ -25,6 +25,7 @@ from lorakeet_core.errors import (
 )
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.digests import revision_digest
+from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.generate import Output, SamplingParams
 from lorakeet_core.protocol.state_stream import TierStats
 from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
@@ -86,8 +87,8 @@ class VllmEngine:
             identity,
             shapes.vocab_size,
             server.max_model_len,
-            pool.fixed_max_seqs or 32,
-            AdapterMemory.of_slots(pool.fixed_slots or 8),
+            server.max_seqs,
+            AdapterMemory.of_slots(server.slots, server.slot_bytes),
             server.blocks * server.block_bytes,
             server.block_tokens,
             takes_masks=False,
@@ -99,7 +100,7 @@ class VllmEngine:
         self._pool = pool
         self._shapes = shapes
         self._slots = LoraSlots(
-            client, server.base_model, pool.fixed_slots or 8, folder, can_mix=server.can_mix
+            client, server.base_model, server.slots, folder, can_mix=server.can_mix
         )
         self._index = BlockKeyMap(server.block_tokens, server.cache_group)
         self._reader = side_threads(2, "adapter-read", torch.device("cpu"))
@@ -155,7 +156,8 @@ class VllmEngine:
             refuse_huge_padding(adapter, self._shapes, self._pool.adapters.ram_size)
             digest = revision_digest(folder)
             base_model = adapter.config.base_model
-            return plain_lora(digest, adapter.loras, self._shapes, base_model)
+            plain = plain_lora(digest, adapter.loras, self._shapes, base_model)
+            return replace(plain, footprint=Footprint.of_adapter(self._server.slot_bytes))
 
         adapter = await asyncio.wrap_future(self._reader.submit(read))
         now = time.monotonic()

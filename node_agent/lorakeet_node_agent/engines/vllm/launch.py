@@ -25,6 +25,7 @@ from lorakeet_node_agent.engines.vllm.connector_folder import install_connector
 from lorakeet_node_agent.engines.vllm.devices import ANSWER, QUESTION, Devices
 from lorakeet_node_agent.engines.vllm.engine import VllmEngine
 from lorakeet_node_agent.engines.vllm.probe import PROBE_SECONDS, Handshake, model_identity
+from lorakeet_node_agent.engines.vllm.sizes import sizing_environment
 from lorakeet_node_agent.engines.vllm.tiers.trial import open_tiers
 from lorakeet_node_agent.kv.options import TierOptions
 from lorakeet_node_agent.launch import VLLM_LOG, Launch
@@ -103,7 +104,7 @@ async def run_vllm(pool: PoolSettings, launch: Launch) -> AsyncIterator[VllmClie
     """Start a vLLM of the agent's own, where no pod does, and yield its client once it serves."""
     python = find_python(pool)
     log_file = Path(launch.state_dir, VLLM_LOG)
-    environment = os.environ | ENVIRONMENT
+    environment = os.environ | ENVIRONMENT | sizing_environment(pool)
     if pool.kv.device.size:
         environment.pop("VLLM_CPU_KVCACHE_SPACE", None)  # It would win over the argument.
     devices = await _find_devices(python, environment, log_file)

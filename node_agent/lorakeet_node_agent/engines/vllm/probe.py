@@ -10,14 +10,17 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
+from lorakeet_connector.messages import ON_GPU_LABEL
 from lorakeet_core.config.base_models import check_base_model
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.errors import SetupError, Unreachable, quoted
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_core.protocol.digests import digest_fields, hash_file
+from lorakeet_node_agent.admission.adapter_memory import MAX_SLOTS
 from lorakeet_node_agent.engines.vllm.adapters import NAME_PREFIX
 from lorakeet_node_agent.engines.vllm.client import VllmClient, VllmError, hang_deadline
 from lorakeet_node_agent.engines.vllm.kv_events import KvEvents
+from lorakeet_node_agent.engines.vllm.sizes import least_slots, max_seqs, slot_bytes
 from lorakeet_node_agent.engines.vllm.trials import Trials
 from lorakeet_node_agent.model.config import ModelShapes
 
@@ -38,7 +41,11 @@ class ServerInfo:
     base_model: str
     """vLLM's name for the base model."""
     max_model_len: int
+    max_seqs: int
     max_rank: int
+    slots: int
+    """How many of vLLM's LoRA slots the agent uses."""
+    slot_bytes: int
     modules: frozenset[str]
     """The modules on which vLLM applies LoRA."""
     can_mix: bool
@@ -102,10 +109,14 @@ class Handshake:
             if (block_tokens := stored["block_size"]) % BLOCK_TOKENS:
                 raise SetupError(f"start it with a --block-size that {BLOCK_TOKENS} divides")
             blocks = int(cache["num_gpu_blocks"])
+            used_slots = self._pool.fixed_slots or min(slots, MAX_SLOTS)
             return ServerInfo(
                 base_model=base,
                 max_model_len=longest,
+                max_seqs=max_seqs(self._pool, cache, used_slots),
                 max_rank=max_rank,
+                slots=used_slots,
+                slot_bytes=slot_bytes(self._shapes, max_rank, self._value_bytes(cache)),
                 modules=modules,
                 can_mix=can_mix,
                 block_tokens=block_tokens,
@@ -207,18 +218,26 @@ class Handshake:
             return {}, 0
         if cache["enable_prefix_caching"] != "True":
             self._missing_flags.append("--enable-prefix-caching")
-        slots = self._pool.fixed_slots or 8
-        has = int(labels.get("vllm:lora_requests_info", {}).get("max_lora", slots))
-        if has < slots:
+        pool = self._pool
+        has = int(labels.get("vllm:lora_requests_info", {}).get("max_lora", least_slots(pool)))
+        if has < (slots := pool.fixed_slots or 0):
             self._missing_flags.append(f"--max-loras={slots} (or set slots={has})")
+        elif has <= (pins := pool.max_pinned or 0):
+            self._missing_flags.append(f"--max-loras={pins + 1} (or set maxPinned={has - 1})")
         return cache, has
+
+    def _value_bytes(self, cache: dict[str, str]) -> int:
+        """Return the size of a weight. An attached vLLM is taken to have the usual dtype."""
+        dtype = self._pool.dtype
+        is_on_cpu = cache.get(ON_GPU_LABEL) == "False"
+        is_16_bit = self._shapes.layout.has_linear_attention or not is_on_cpu
+        return 4 if dtype == "float32" or (dtype == "auto" and not is_16_bit) else 2
 
     def _block_bytes(self, cache: dict[str, str], blocks: int, block_tokens: int) -> int:
         """Return a block's bytes on one GPU if vLLM was given a size, or else estimate for all."""
         if (size := cache.get("kv_cache_memory_bytes", "")).isdigit():
             return int(size) // blocks
-        width = 4 if self._pool.dtype == "float32" else 2
-        width = 1 if "8" in cache.get("cache_dtype", "") else width
+        width = 1 if "8" in cache.get("cache_dtype", "") else self._value_bytes(cache)
         shapes = self._shapes
         return 2 * shapes.layers * shapes.kv_heads * shapes.head_size * block_tokens * width
 

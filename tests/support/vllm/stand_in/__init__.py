@@ -58,7 +58,10 @@ async def open_stand_in(pool, launch):
         server = ServerInfo(
             base_model="base",
             max_model_len=pool.max_model_len,
+            max_seqs=pool.max_seqs,
             max_rank=pool.max_rank,
+            slots=pool.slots,
+            slot_bytes=1024,
             modules=frozenset(),
             can_mix=True,
             block_tokens=BLOCK_TOKENS,
