@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from lorakeet_node_agent.admission.fair_order import AGEING_SECONDS
-from lorakeet_node_agent.admission.pausing import Allocation, Preemption, overflow_victims
+from lorakeet_node_agent.admission.pausing import Allocation, Holdings, Preemption, overflow_victims
 from lorakeet_node_agent.admission.ticket import PREFIX_CHUNK_TOKENS, Ticket
 
 # Replies that cannot be paused leave this part of the batch and of the KV to others.
@@ -22,6 +22,7 @@ class KvUsage:
         self.tokens = 0
         self._tickets: set[Ticket] = set()
         self._sharers: Counter[bytes] = Counter()
+        self._holdings: Holdings | None = None
         for ticket in running:
             self.add(ticket)
 
@@ -32,16 +33,17 @@ class KvUsage:
     def add(self, ticket: Ticket) -> None:
         self.tokens += self.need_of(ticket)
         self._tickets.add(ticket)
+        self._holdings = None
         self._sharers.update(ticket.prefix_keys)
 
-    def allocations(self) -> list[Allocation]:
-        """Return each request's KV, with an equal part of any prefix that it shares."""
-        allocations = []
-        for ticket in self._tickets:
-            others_part = sum(1 - 1 / self._sharers[key] for key in ticket.prefix_keys)
-            tokens = ticket.kv_tokens - int(others_part * PREFIX_CHUNK_TOKENS)
-            allocations.append(Allocation([ticket], tokens))
-        return allocations
+    def holdings(self) -> Holdings:
+        self._holdings = self._holdings or Holdings(list(map(self._allocation, self._tickets)))
+        return self._holdings
+
+    def _allocation(self, ticket: Ticket) -> Allocation:
+        """Return a request's KV, with an equal part of any prefix that it shares."""
+        others_part = sum(1 - 1 / self._sharers[key] for key in ticket.prefix_keys)
+        return Allocation([ticket], ticket.kv_tokens - int(others_part * PREFIX_CHUNK_TOKENS))
 
 
 @dataclass
@@ -62,6 +64,7 @@ class BatchCapacity:
         self._summed_kv = sum(ticket.kv_tokens for ticket in self.running)
         self._kv_usage: KvUsage | None = None
         self._place_victims: dict[str, list[Ticket]] = {}
+        self._places: Holdings | None = None
         self._out_of_kv: set[str] = set()
         self._closed_to: set[str] = set()
         self._no_more_unpausable: set[str] = set()
@@ -70,6 +73,7 @@ class BatchCapacity:
     def add(self, ticket: Ticket) -> None:
         self.running[ticket] = None
         self._place_victims.clear()
+        self._places = None
         self._summed_kv += ticket.kv_tokens
         if self._kv_usage:
             self._kv_usage.add(ticket)
@@ -77,13 +81,14 @@ class BatchCapacity:
     def remove(self, ticket: Ticket) -> None:
         del self.running[ticket]
         self._place_victims.clear()
+        self._places = None
         self._summed_kv -= ticket.kv_tokens
         self._kv_usage = None
 
     def overflow_victims(self) -> list[Ticket]:
         if self._summed_kv <= self._kv_limit:
             return []
-        return overflow_victims(self._count_kv().allocations(), self._kv_limit, self.now)
+        return overflow_victims(self._count_kv().holdings().allocations, self._kv_limit, self.now)
 
     def kv_shortfall(self, kv_tokens: float) -> float:
         """Return how many tokens a cache of this size would lack, with room for replies to grow."""
@@ -112,8 +117,8 @@ class BatchCapacity:
         if len(self.running) < self.max_seqs:
             return []
         if owner not in self._place_victims:
-            allocations = [Allocation([each], 1) for each in self.running]
-            preemption = Preemption(allocations, self.max_seqs, ticket, 1, self.now)
+            self._places = self._places or Holdings([Allocation([t], 1) for t in self.running])
+            preemption = Preemption(self._places, self.max_seqs, ticket, 1, self.now)
             self._place_victims[owner] = preemption.victims(1)
         return self._place_victims[owner] or None
 
@@ -126,7 +131,7 @@ class BatchCapacity:
         if (shortfall := min(usage.tokens + need - room, usage.tokens)) <= 0:
             return []
         if ticket.owner not in self._out_of_kv:
-            preemption = Preemption(usage.allocations(), room, ticket, need, self.now)
+            preemption = Preemption(usage.holdings(), room, ticket, need, self.now)
             ticket.is_oversize |= preemption.is_oversize_slice
             if victims := preemption.victims(shortfall):
                 return victims

@@ -7,21 +7,17 @@ none, and has waited, takes a time slice from those that have used theirs.
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
 
 from lorakeet_node_agent.admission.ticket import Ticket
 
 
-@dataclass(frozen=True, eq=False)
 class Allocation:
     """The amount of a resource that comes free if all of these requests are paused."""
 
-    tickets: Collection[Ticket]
-    amount: int
-
-    @property
-    def owners(self) -> set[str]:
-        return {ticket.owner for ticket in self.tickets}
+    def __init__(self, tickets: Collection[Ticket], amount: int) -> None:
+        self.tickets = tickets
+        self.amount = amount
+        self.owners = {ticket.owner for ticket in tickets}
 
     @property
     def since(self) -> float:
@@ -31,18 +27,29 @@ class Allocation:
         return all(ticket.can_pause(now) for ticket in self.tickets)
 
 
+class Holdings:
+    """Who holds one resource. Every waiting tenant looks at it, so it is counted once."""
+
+    def __init__(self, allocations: list[Allocation]) -> None:
+        self.allocations = allocations
+        self.by_owner: Counter[str] = Counter()
+        for each in allocations:
+            for owner in each.owners:
+                self.by_owner[owner] += each.amount
+
+
 class Preemption:
     """Decides what one waiting request may take of one resource from those who hold it."""
 
     def __init__(
-        self, in_use: list[Allocation], capacity: float, waiter: Ticket, need: float, now: float
+        self, holdings: Holdings, capacity: float, waiter: Ticket, need: float, now: float
     ) -> None:
-        self._of_others = [each for each in in_use if waiter.owner not in each.owners]
+        self._holdings = holdings
+        self._owner = waiter.owner
         self._now = now
-        self._held = _held_by_owner(in_use)
         # Places in the batch and slots come whole, so no share is less than one.
-        self._share = max(capacity / len({waiter.owner, *self._held}), 1)
-        own = self._held[waiter.owner]
+        self._share = max(capacity / len({waiter.owner, *holdings.by_owner}), 1)
+        own = holdings.by_owner[waiter.owner]
         self.is_within_share = own + need <= self._share
         has_waited = waiter.is_due_a_slice(now, is_within_share=self.is_within_share)
         self.is_slice_due = not own and has_waited
@@ -50,8 +57,12 @@ class Preemption:
 
     def victims(self, shortfall: float) -> list[Ticket]:
         """Return the requests to pause, or none if they would not make up the whole shortfall."""
-        held = self._held.copy()
-        left = [each for each in self._of_others if each.can_pause(self._now)]
+        held = self._holdings.by_owner.copy()
+        is_any_over = max(held.values(), default=0) > self._share
+        if not (self.is_slice_due or (self.is_within_share and is_any_over)):
+            return []
+        of_others = (each for each in self._holdings.allocations if self._owner not in each.owners)
+        left = [each for each in of_others if each.can_pause(self._now)]
         chosen: list[Ticket] = []
         while shortfall > 0:
             if (victim := self._next_victim(left, held)) is None:
@@ -66,18 +77,18 @@ class Preemption:
         def weight(each: Allocation) -> float:
             return min(held[owner] for owner in each.owners)
 
-        over = [each for each in allocations if weight(each) > self._share]
-        if over and (self.is_within_share or self.is_slice_due):
+        over_share = {owner for owner, amount in held.items() if amount > self._share}
+        if over := [each for each in allocations if each.owners <= over_share]:
             return max(over, key=lambda each: (weight(each), -len(each.tickets), each.since))
-        served = [a for a in allocations if any(t.has_used_slice(self._now) for t in a.tickets)]
-        if served and self.is_slice_due:
-            return min(served, key=lambda each: each.since)
-        return None
+        if not self.is_slice_due:
+            return None
+        served = (a for a in allocations if any(t.has_used_slice(self._now) for t in a.tickets))
+        return min(served, key=lambda each: each.since, default=None)
 
 
 def overflow_victims(allocations: list[Allocation], capacity: float, now: float) -> list[Ticket]:
     """Replies grow, so return the largest holders' newest ones to pause, until the rest fit."""
-    held = _held_by_owner(allocations)
+    held = Holdings(allocations).by_owner
     excess = sum(each.amount for each in allocations) - capacity
     left = [each for each in allocations if each.can_pause(now)]
     chosen: list[Ticket] = []
@@ -93,10 +104,3 @@ def overflow_victims(allocations: list[Allocation], capacity: float, now: float)
         excess -= victim.amount
         chosen += victim.tickets
     return chosen
-
-
-def _held_by_owner(allocations: list[Allocation]) -> Counter[str]:
-    held: Counter[str] = Counter()
-    for each in allocations:
-        held.update(dict.fromkeys(each.owners, each.amount))
-    return held

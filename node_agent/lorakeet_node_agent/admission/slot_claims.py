@@ -1,13 +1,14 @@
 """Which slot each waiting request gets or waits for, in one pass over the queue."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from functools import cached_property
 from itertools import chain
 
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
-from lorakeet_node_agent.admission.pausing import Allocation, Preemption
+from lorakeet_core.protocol.footprint import Footprint
+from lorakeet_node_agent.admission.pausing import Allocation, Holdings, Preemption
+from lorakeet_node_agent.admission.slot_draining import SlotDraining
 from lorakeet_node_agent.admission.slot_table import Moves, Slot, SlotTable
 from lorakeet_node_agent.admission.ticket import TIME_SLICE_SECONDS, Ticket
 from lorakeet_node_agent.stats import Wait
@@ -30,11 +31,9 @@ class SlotClaims:
         self._is_shared = is_shared
         self._claimed: dict[Slot, set[Ticket]] = {}
         """No later request may evict these slots."""
-        self._closed: set[tuple[Slot, str | None]] = set()
-        """These slots are draining. No later request of that tenant (None is any) may join them."""
-        self._reserved: dict[RevisionId, tuple[Slot, str]] = {}
-        """These slots are for paused replies. Not even requests that waited for a load may join."""
-        self._drained_all: set[str] = set()
+        self._draining = SlotDraining(table, lambda slot: slot in self._claimed)
+        self._holdings: dict[int, Holdings] = {}
+        """Who holds each resource, by its index in a footprint. A new claim outdates it."""
         self._starved: set[RevisionId] = set()
         self._awaited: dict[str | None, Footprint] = defaultdict(Footprint)
         """Memory comes free in pieces, which a tenant's later loads (None is any) may not take."""
@@ -54,15 +53,16 @@ class SlotClaims:
         elif not is_starving and owner in self._refused and self._refused[owner].fits_in(need):
             return None
         else:
-            kept = self._kept_from(owner, need)
-            if not any(shortfall := table.shortfall(need, kept)):
-                return table.start_load(revision, kept, self._now, self._moves)
+            if not any(shortfall := table.shortfall(need, self._claimed.keys())):
+                kept = self._claimed.keys() | self._warm_for_others(owner, need)
+                if not any(shortfall := table.shortfall(need, kept)):
+                    return table.start_load(revision, kept, self._now, self._moves)
             self._refused[owner] = need
             if is_starving:
                 self._await_memory(None if revision in table.protected else owner, shortfall)
         if is_starving:
             self._starved.add(revision)
-            self._drain(chain(table.busy, table.spare), owner, shortfall)
+            self._draining.drain(owner, shortfall)
         return None
 
     def take(self, ticket: Ticket, *, is_overdue: bool) -> Wait | None:
@@ -72,22 +72,23 @@ class SlotClaims:
         if not ticket.is_resumable and self._would_take_the_last(ticket, revision):
             if is_overdue and revision not in self._starved:
                 self._starved.add(revision)
-                self._drain(list(self._unpausable), ticket.owner, ONE_SLOT)
+                self._draining.drain_one_of(self._unpausable, ticket.owner)
             return "queue"
         slot = self.find(revision, ticket.owner, is_overdue=is_overdue)
         if slot is None and ticket.is_charged:
-            self._reserve_for_paused(revision, ticket.owner)
+            self._draining.reserve_for_paused(revision, ticket.owner)
         if slot is None or self._is_being_vacated(slot):
             return "slot_wait"
-        is_reserved = (slot, ticket.owner) in self._reserved.values()
+        is_reserved = self._draining.is_reserved(slot, ticket.owner)
         if is_reserved and not (ticket.is_charged or ticket.has_made_room):
             return "slot_wait"
         if ticket not in self._claimed.get(slot, ()):
             # All requests that waited for a load may use it, or each would need its own load.
-            is_closed = (slot, ticket.owner) in self._closed or (slot, None) in self._closed
+            is_closed = self._draining.is_closed(slot, ticket.owner)
             if is_closed and ticket.waiting_since > slot.loaded_at:
                 return "slot_wait"
             self._claimed.setdefault(slot, set()).add(ticket)
+            self._holdings.clear()
             if not (ticket.is_resumable or slot.is_protected):
                 self._unpausable[slot].add(ticket.owner)
         return "adapter_load" if slot.loading else None
@@ -106,8 +107,10 @@ class SlotClaims:
         victims = self._choose_victims(ticket, revision)
         ticket.has_made_room = bool(victims)
         self._refused.pop(ticket.owner, None)
-        # Those that were only waiting on a slot lose their claim to it.
-        self._claimed = {slot: by for slot, by in self._claimed.items() if by.isdisjoint(victims)}
+        if victims:
+            # Those that were only waiting on a slot lose their claim to it.
+            self._claimed = {s: by for s, by in self._claimed.items() if by.isdisjoint(victims)}
+            self._holdings.clear()
         return [victim for victim in victims if victim in self._running]
 
     @cached_property
@@ -123,24 +126,27 @@ class SlotClaims:
     def _choose_victims(self, ticket: Ticket, revision: RevisionId) -> list[Ticket]:
         table = self._table
         need = table.footprint_of(revision)
-        if not any(shortfall := table.shortfall(need, self._claimed)):
+        if not any(shortfall := table.shortfall(need, self._claimed.keys())):
             return []
-        holders = {slot: slot.users or self._claimed.get(slot) for slot in self._in_use()}
         scarce = self._scarcest(shortfall)
-        allocations = [
-            Allocation(tickets, slot.footprint[scarce])
-            for slot, tickets in holders.items()
-            if tickets and slot.footprint[scarce]
-        ]
         capacity = table.unpinned_room[scarce]
-        preemption = Preemption(allocations, capacity, ticket, need[scarce], self._now)
+        preemption = Preemption(
+            self._holdings_of(scarce), capacity, ticket, need[scarce], self._now
+        )
         ticket.is_oversize |= preemption.is_oversize_slice
         return preemption.victims(shortfall[scarce])
 
-    def _in_use(self) -> list[Slot]:
-        """List the unpinned slots that are busy or claimed."""
-        table = self._table
-        return [*table.busy, *(slot for slot in self._claimed if slot in table.spare)]
+    def _holdings_of(self, resource: int) -> Holdings:
+        """Return who holds a resource, by using or having claimed an unpinned slot."""
+        if resource not in self._holdings:
+            slots = chain(self._table.busy, filter(self._table.spare.__contains__, self._claimed))
+            allocations = [
+                Allocation(tickets, slot.footprint[resource])
+                for slot in slots
+                if slot.footprint[resource] and (tickets := slot.users or self._claimed.get(slot))
+            ]
+            self._holdings[resource] = Holdings(allocations)
+        return self._holdings[resource]
 
     def _scarcest(self, lacking: Footprint) -> int:
         """Return the index of the resource of which the largest part is lacking."""
@@ -152,15 +158,14 @@ class SlotClaims:
         is_paused = bool(slot.users) and not any(user in self._running for user in slot.users)
         return is_paused and not slot.is_protected
 
-    def _kept_from(self, owner: str, need: Footprint) -> set[Slot]:
-        """Return the slots that a tenant's load may not evict, though they may be spare.
+    def _warm_for_others(self, owner: str, need: Footprint) -> list[Slot]:
+        """Return the spare slots that others have just used, if `owner` already has its share.
 
-        If it already has its share, it must leave alone those that others have just used, or each
-        of their requests would pay for a pause and a load.
+        It must leave those alone, or each of their requests would pay for a pause and a load.
         """
         table = self._table
-        if not self._is_shared or not any(lacking := table.lacking(need)):
-            return set(self._claimed)
+        if not (self._is_shared and any(lacking := table.lacking(need))):
+            return []
         since = self._now - TIME_SLICE_SECONDS
         warm = [s for s in table.spare if s.last_used > since and s.last_owner not in ("", owner)]
         scarce = self._scarcest(lacking)
@@ -168,9 +173,10 @@ class SlotClaims:
         for slot in warm:
             held[slot.last_owner] += slot.footprint[scarce]
         for slot in table.busy if warm else ():
-            held.update(dict.fromkeys((user.owner for user in slot.users), slot.footprint[scarce]))
+            for tenant in {user.owner for user in slot.users}:
+                held[tenant] += slot.footprint[scarce]
         share = max(table.unpinned_room[scarce] / len({owner, *held}), 1)
-        return {*self._claimed, *(s for s in warm if held[s.last_owner] <= share <= held[owner])}
+        return [slot for slot in warm if held[slot.last_owner] <= share <= held[owner]]
 
     def _would_take_the_last(self, ticket: Ticket, revision: RevisionId) -> bool:
         """Say whether a tenant's second or later unpausable reply would take the last slot."""
@@ -181,14 +187,6 @@ class SlotClaims:
         is_last = len(unpausable) >= table.memory.room.slots - len(table.pinned) - 1
         return is_last and any(ticket.owner in owners for owners in unpausable.values())
 
-    def _reserve_for_paused(self, revision: RevisionId, owner: str) -> None:
-        """Put a paused reply ahead of its tenant's requests that have not begun."""
-        if revision not in self._reserved:
-            busy = self._table.busy
-            own = (s for s in busy if s.users and all(user.owner == owner for user in s.users))
-            if slots := [slot for slot in own if (slot, owner) not in self._reserved.values()]:
-                self._reserved[revision] = min(slots, key=self._time_to_drain), owner
-
     def _await_memory(self, owner: str | None, shortfall: Footprint) -> None:
         """Keep what memory is spare now, or comes free, from the tenant's later requests."""
         # What frees a part frees the whole too, so plain adapters need not wait behind extras.
@@ -196,26 +194,4 @@ class SlotClaims:
         memory = shortfall._replace(bytes=whole, slots=0)
         self._awaited[owner] = self._awaited[owner].plus(memory)
         counted_on = (slot for slot in self._table.spare if slot.footprint.overlaps(memory))
-        self._closed.update((slot, owner) for slot in counted_on if slot not in self._claimed)
-
-    def _time_to_drain(self, slot: Slot) -> tuple[bool, int]:
-        tokens = (ticket.progress.most_tokens_left for ticket in slot.users)
-        return slot.loading or slot in self._claimed, max(tokens, default=0)
-
-    def _drain(self, slots: Iterable[Slot], owner: str, wanted: Footprint) -> None:
-        """Close the slots that will be unused soonest, until they make up what is wanted."""
-        if owner in self._drained_all:
-            return
-        useful = [slot for slot in slots if slot.footprint.overlaps(wanted)]
-        left = [target for target in _drain_targets(useful, owner) if target not in self._closed]
-        for slot, closed_to in sorted(left, key=lambda target: self._time_to_drain(target[0])):
-            self._closed.add((slot, closed_to))
-            if not any(wanted := wanted.minus(slot.footprint)):
-                return
-        self._drained_all.add(owner)
-
-
-def _drain_targets(slots: list[Slot], owner: str) -> list[tuple[Slot, str | None]]:
-    """List what to drain. A tenant with slots closes only those, and only to its own requests."""
-    own = [slot for slot in slots if any(user.owner == owner for user in slot.users)]
-    return [(slot, owner if own else None) for slot in own or slots]
+        self._draining.close((slot for slot in counted_on if slot not in self._claimed), owner)

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 
 from lorakeet_core.protocol.block_keys import RevisionId
@@ -69,6 +69,9 @@ class SlotGroup:
 
     def __contains__(self, slot: object) -> bool:
         return slot in self._slots
+
+    def among(self, slots: Set[Slot]) -> Set[Slot]:
+        return self._slots.keys() & slots
 
     def set(self, slot: Slot, *, is_member: bool) -> None:
         if is_member and slot not in self._slots:
@@ -167,14 +170,12 @@ class SlotTable:
         """Return what would have to be evicted to make this much room."""
         return self.used.plus(need).minus(self.memory.room)
 
-    def shortfall(self, need: Footprint, kept: Collection[Slot]) -> Footprint:
+    def shortfall(self, need: Footprint, kept: Set[Slot]) -> Footprint:
         """Return what would still be lacking if every spare slot but those kept were emptied."""
-        held = Footprint.total(slot.footprint for slot in kept if slot in self.spare)
+        held = Footprint.total(slot.footprint for slot in self.spare.among(kept))
         return need.plus(held).minus(self.available)
 
-    def start_load(
-        self, revision: RevisionId, kept: Collection[Slot], now: float, moves: Moves
-    ) -> Slot:
+    def start_load(self, revision: RevisionId, kept: Set[Slot], now: float, moves: Moves) -> Slot:
         """Give the revision a slot, evicting as need be. It must have no `shortfall`."""
         need = self.footprint_of(revision)
         evicted = []
