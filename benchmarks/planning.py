@@ -1,12 +1,15 @@
 """The planner alone, on simulated agents that do at once whatever they are told."""
 
 import time
+import zlib
 from collections import defaultdict
+from dataclasses import replace
 
 from lorakeet_core.config.settings import Settings
 from lorakeet_core.protocol.adapter import AdapterSpec
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.catalog import AgentAddress
+from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
 from lorakeet_core.protocol.state_stream import AgentInfo, Resolution, RevisionState
 from lorakeet_operator.planner.model import DesiredAdapter, Record, Site, Snapshot
 from lorakeet_operator.planner.plan import Plan, make_plan
@@ -19,6 +22,10 @@ ROUNDS = 5
 ZONES = "abbcc"  # Zones of unequal size are the harder case.
 WIDE = 4
 WIDE_REPLICAS = 150
+# By size, fewer agents have room for hundreds of pins each, of ranks 4 to 64.
+SIZED_AGENTS = 16
+RANK_BYTES = 5 * 2**20
+PIN_ROOM = Footprint(*[4000 * RANK_BYTES] * 3, 2048)
 SETTINGS = Settings.model_validate(
     {
         "pools": {"default": {"model": "any"}},
@@ -29,12 +36,13 @@ SETTINGS = Settings.model_validate(
 
 
 class Simulation:
-    def __init__(self) -> None:
+    def __init__(self, *, by_size: bool) -> None:
+        self.by_size = by_size
         self.adapters = dict(map(_adapter, range(ADAPTERS)))
         self.records: dict[str, Record] = {}
         self.agents: dict[AgentAddress, AgentState] = {}
         self.sites: dict[str, Site] = {}
-        for _ in range(AGENTS):
+        for _ in range(SIZED_AGENTS if by_size else AGENTS):
             self.add_agent()
 
     def add_agent(self) -> None:
@@ -42,6 +50,8 @@ class Simulation:
         name = f"agent-{number}"
         node = number // 4
         info = AgentInfo(1, "model", "tokenizer", 1, 2, 1, 2 * MAX_PINNED, MAX_PINNED)
+        if self.by_size:
+            info = replace(info, adapter_room=PIN_ROOM.plus(PIN_ROOM), pin_room=PIN_ROOM)
         self.agents[AgentAddress(name, "default", f"http://{name}")] = AgentState(info)
         self.sites[name] = Site(f"node-{node}", ZONES[node % len(ZONES)])
 
@@ -72,8 +82,15 @@ class Simulation:
             warm = set(desired.warm)
             state.resolutions = {o.id: Resolution(o.id, o.uri) for o in desired.resolve}
             state.holdings = {
-                r: RevisionState(r, "disk", r in pins, r in warm) for r in held[agent.name]
+                r: RevisionState(
+                    r, "disk", r in pins, r in warm, vocab_size=1, footprint=self._size(r.name)
+                )
+                for r in held[agent.name]
             }
+
+    def _size(self, name: str) -> Footprint:
+        rank = (4, 8, 8, 8, 16, 16, 32, 64)[zlib.crc32(name.encode()) % 8]
+        return Footprint.of_adapter(rank * RANK_BYTES) if self.by_size else ONE_SLOT
 
 
 def _adapter(number: int) -> tuple[str, DesiredAdapter]:
@@ -91,10 +108,15 @@ def _adapter(number: int) -> tuple[str, DesiredAdapter]:
 
 
 def measure_planning() -> dict[str, list[float]]:
+    by_size = {f"{label}, by size": times for label, times in _measure(by_size=True).items()}
+    return _measure(by_size=False) | by_size
+
+
+def _measure(*, by_size: bool) -> dict[str, list[float]]:
     seconds = defaultdict(list)
     for _ in range(ROUNDS):
-        world = Simulation()
-        seconds["The slowest pass, all new at once"].append(max(world.step() for _ in range(5)))
+        world = Simulation(by_size=by_size)
+        seconds["The slowest pass, all new at once"].append(max(world.step() for _ in range(6)))
         assert all(status.ready.holds for status in world.statuses.values())
         seconds["A pass with nothing to change"].append(world.step())
         before = {field: world.places(field) for field in ("pins", "holders")}
@@ -102,10 +124,11 @@ def measure_planning() -> dict[str, list[float]]:
         seconds["The slowest pass after adding an agent"].append(
             max(world.step() for _ in range(5))
         )
-    print(f"Planning {ADAPTERS} Adapters on {AGENTS} simulated agents. Adding an agent:")
+    agents = len(world.agents)
+    print(f"Planning {ADAPTERS} Adapters on {agents - 1} simulated agents. Adding an agent:")
     for field, old in before.items():
         new = world.places(field)
-        share = len(new) / (AGENTS + 1)
+        share = len(new) / agents
         print(
             f"  {field}: {len(new - old)} placed, {len(old - new)} left; its share is {share:.1f}"
         )

@@ -60,6 +60,10 @@ spec:
       type: integer
       jsonPath: .status.canary.percent
       priority: 1
+    - name: Device bytes
+      type: integer
+      jsonPath: .status.deviceBytes
+      priority: 1
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -293,6 +297,18 @@ spec:
                 - uri
                 type: object
                 description: Where the served revision came from.
+              deviceBytes:
+                type: integer
+                description: What the served revision takes of an agent's device, if its engine counts
+                  that.
+                format: int64
+              extrasBytes:
+                type: integer
+                description: The part of that which is trained embeddings and other extras.
+                format: int64
+              activated:
+                type: boolean
+                description: Whether it is an activated adapter.
               candidate:
                 properties:
                   revision:

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from lorakeet_core.config.settings import Settings
 from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.catalog import Catalog
+from lorakeet_core.protocol.footprint import ONE_SLOT
 from lorakeet_core.telemetry.metrics import gauges
 from lorakeet_operator.planner.claims import rank_of
 from lorakeet_operator.planner.demand import Demand, demand_of, grantable
@@ -102,11 +103,18 @@ def _demand(
         for name in wanted
         if (entry := catalog.adapters[name]).pool == pool and entry.status.revision
     )
-    own = {name: wanted[name] for *_, name in ranks}
+    capacity = reconciler.capacity_of(pool)
+    sizes = {
+        name: record.serving.footprint
+        for name, record in reconciler.plan.records.items()
+        if record.serving and record.serving.footprint
+    }
+    # No number of agents would hold a pin that is too large for one.
+    own = {n: wanted[n] for *_, n in ranks if sizes.get(n, ONE_SLOT).fits_in(capacity.pins)}
     namespaces = {namespace_of(name) for name in own}
     caps = {namespace: settings.tenant(namespace).max_pins for namespace in namespaces}
     agents = [state.gauges for agent, state in live.items() if agent.pool == pool]
-    return demand_of(settings.pools[pool], agents, grantable(own, caps))
+    return demand_of(capacity, agents, grantable(own, caps), sizes)
 
 
 def _pool_label(pool: str, settings: Settings) -> str:

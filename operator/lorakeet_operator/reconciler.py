@@ -22,6 +22,7 @@ from lorakeet_operator.agent_sync import AgentProcess, AgentSync
 from lorakeet_operator.archive_gc import ArchiveGC
 from lorakeet_operator.overrides import OverrideManager, OverrideStore, PoolAgents
 from lorakeet_operator.planner.catalog import make_access, make_catalog
+from lorakeet_operator.planner.demand import Capacity
 from lorakeet_operator.planner.desired_state import source_policy
 from lorakeet_operator.planner.model import DesiredAdapter, Record, Site, Snapshot, Tombstone
 from lorakeet_operator.planner.plan import Plan, make_plan
@@ -113,6 +114,7 @@ class Reconciler:
         self._archive_gc = ArchiveGC(self._open_archive) if settings.sources.archive_uri else None
         self._due = asyncio.Event()
         self._agents_changed = Notifier()
+        self._capacities = {name: Capacity.of_settings(p) for name, p in settings.pools.items()}
 
     def restore(self, state: OperatorState) -> None:
         self.plan = Plan(state.records, {}, {}, tombstones=state.shelf)
@@ -131,6 +133,13 @@ class Reconciler:
 
     def is_up(self, agent: AgentAddress) -> bool:
         return agent in self.agent_watch.live
+
+    def capacity_of(self, pool: str) -> Capacity:
+        """Return what an agent of the pool can take. With none up, the last answer stands."""
+        live = self.agent_watch.live
+        if infos := [state.info for agent, state in live.items() if agent.pool == pool]:
+            self._capacities[pool] = Capacity.of_agents(infos)
+        return self._capacities[pool]
 
     async def wait_for_all_agents(self) -> None:
         while not self.inputs.agents or not all(map(self.is_up, self.inputs.agents)):

@@ -7,7 +7,10 @@ from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.adapter import AdapterSpec
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.catalog import AgentAddress
+from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Resolution, RevisionState
+from lorakeet_node_agent.admission.adapter_memory import MAX_SLOTS, AdapterMemory
+from lorakeet_node_agent.admission.slot_table import SlotTable
 from lorakeet_operator.planner.model import DesiredAdapter, Snapshot
 from lorakeet_operator.planner.plan import Plan, make_plan
 from support.cluster import source
@@ -16,9 +19,15 @@ NAME = "default/a"
 
 
 class World:
-    """Adapters and agents. A source's digest is its uri, except for those that `resolve` names."""
+    """Adapters and agents. A source's digest is its uri, except for those that `resolve` names.
 
-    def __init__(self, agents="xy"):
+    With `pin_bytes`, memory limits the pins, and the files at the uri "30 bytes" take that much.
+    """
+
+    def __init__(self, agents="xy", pin_bytes=None):
+        self.pin_bytes = pin_bytes
+        self.overheads = {}
+        """The bytes that an agent's kernels add to every adapter."""
         self.adapters = {}
         self.records = {}
         self.agents = {}
@@ -57,7 +66,11 @@ class World:
             slots=3,
             max_pinned=max_pinned,
         )
-        self.agents[AgentAddress(name, pool, f"http://{name}")] = AgentState(info)
+        if self.pin_bytes:
+            memory = AdapterMemory(Footprint(*[2 * self.pin_bytes] * 3, MAX_SLOTS))
+            pin_room = memory.pin_room(None, counts_slots=False)
+            info = replace(info, adapter_room=memory.room, pin_room=pin_room)
+        self.agents[AgentAddress(name, pool, f"http://{name}")] = AgentState(info, epoch=name)
 
     def kill(self, name):
         self.agents = {agent: state for agent, state in self.agents.items() if agent.name != name}
@@ -126,7 +139,26 @@ class World:
             return RevisionState(revision, failure=Failure("StoreFull", "no room"))
         pinned = revision in desired.pin
         loaded = pinned or revision in desired.warm
-        return RevisionState(revision, "slot" if loaded else "disk", pinned, loaded)
+        held = RevisionState(revision, "slot" if loaded else "disk", pinned, loaded)
+        if not self.pin_bytes:
+            return held
+
+        def footprint_of(revision):
+            size = int(revision.digest.split()[0])
+            return Footprint.of_adapter(size + self.overheads.get(agent.name, 0))
+
+        # The real agent's table decides which of the desired pins hold.
+        info = self.agents[agent].info
+        table = SlotTable(AdapterMemory(info.adapter_room), info.pin_room, 0, footprint_of)
+        table.set_policy({}, desired.pin)
+        can_load = loaded and table.could_ever_load(revision)
+        return replace(
+            held,
+            pinned=revision in table.pins,
+            warmed=can_load,
+            vocab_size=100,
+            footprint=footprint_of(revision),
+        )
 
     def settle(self):
         for _ in range(5):

@@ -17,6 +17,7 @@ _COLUMNS = [
     ("Reason", "string", '.status.conditions[?(@.type=="Ready")].reason', 0),
     ("Age", "date", ".metadata.creationTimestamp", 0),
     ("Canary", "integer", ".status.canary.percent", 1),
+    ("Device bytes", "integer", ".status.deviceBytes", 1),
     ("Message", "string", '.status.conditions[?(@.type=="Ready")].message', 1),
     ("Pin message", "string", '.status.conditions[?(@.type=="Pinned")].message', 1),
 ]

@@ -184,6 +184,10 @@ class AdapterStatus:
     canary_revision: str | None = None
     history_copies: tuple[int, ...] = ()
     """For each entry of the history, how many of the adapter's agents have its files."""
+    device_bytes: int | None = None
+    """What the revision takes of a device, if that is known and its engine counts it."""
+    activated: bool = False
+    """Whether the revision is an activated adapter."""
 
     @property
     def conditions(self) -> dict[str, Condition]:

@@ -1,10 +1,13 @@
 """What adapters take of a device. Agents admit by it, and the operator pins by it."""
 
+import math
 import operator
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 UNLIMITED = 2**62
+
+T = TypeVar("T")
 
 
 class Footprint(NamedTuple):
@@ -33,12 +36,22 @@ class Footprint(NamedTuple):
     def total(cls, footprints: Iterable["Footprint"]) -> "Footprint":
         return cls(*map(sum, zip(*footprints, strict=True)))
 
+    @classmethod
+    def most(cls, footprints: Iterable["Footprint"]) -> "Footprint":
+        """Return the largest amount of each resource."""
+        return cls(*map(max, zip(*footprints, strict=True)))
+
+    @classmethod
+    def least(cls, footprints: Iterable["Footprint"]) -> "Footprint":
+        return cls(*map(min, zip(*footprints, strict=True)))
+
     def plus(self, other: "Footprint") -> "Footprint":
-        return Footprint(*map(operator.add, self, other))
+        return Footprint._make(map(operator.add, self, other))
 
     def minus(self, other: "Footprint") -> "Footprint":
         """Return the difference, which is never below nothing."""
-        return Footprint(*[max(ours - theirs, 0) for ours, theirs in zip(self, other, strict=True)])
+        difference = Footprint._make(map(operator.sub, self, other))
+        return difference if min(difference) >= 0 else Footprint(*[max(n, 0) for n in difference])
 
     def fits_in(self, room: "Footprint") -> bool:
         return all(map(operator.le, self, room))
@@ -47,6 +60,36 @@ class Footprint(NamedTuple):
         """Say whether both have some of one resource."""
         return any(map(operator.mul, self, other))
 
+    def share_of(self, room: "Footprint") -> float:
+        """Return the largest share that this takes of any resource of the room."""
+        if all(room):
+            return float(max(map(operator.truediv, self, room)))
+        pairs = zip(self, room, strict=True)
+        return max(ours / size if size else math.inf if ours else 0.0 for ours, size in pairs)
+
+    def times_in(self, room: "Footprint") -> int:
+        """Return how many adapters of this footprint fit in the room."""
+        return min(size // ours for ours, size in zip(self, room, strict=True) if ours)
+
+    @property
+    def limits_memory(self) -> bool:
+        # Pins get half of a room, and half of no limit is still none.
+        return min(self.bytes, self.lora_bytes, self.extras_bytes) < UNLIMITED // 4
+
+    def usable_bytes(self, taken: "Footprint") -> int:
+        """Return this room's size. The part that only extras can use counts as far as they do."""
+        return min(self.bytes, self.lora_bytes + taken.extras_bytes)
+
 
 ONE_SLOT = Footprint.of_adapter()
 """An adapter whose size is not known yet."""
+
+
+def fitting(items: Iterable[T], room: Footprint, size: Callable[[T], Footprint]) -> list[T]:
+    """Take each item in turn that fits in what the earlier ones have left, as agents take pins."""
+    taken = []
+    for item in items:
+        if (need := size(item)).fits_in(room):
+            taken.append(item)
+            room = room.minus(need)
+    return taken

@@ -43,6 +43,14 @@ class AgentInfo:
     serves_own_tokenizers: bool = True
     keeps_history: bool = True
 
+    @property
+    def room_for_adapters(self) -> Footprint:
+        return self.adapter_room or Footprint.room_for(self.slots)
+
+    @property
+    def room_for_pins(self) -> Footprint:
+        return self.pin_room or Footprint.room_for(self.max_pinned)
+
 
 @dataclass(frozen=True)
 class RevisionState:

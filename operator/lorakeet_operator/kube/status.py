@@ -14,6 +14,7 @@ from lorakeet_core.names import adapter_name
 from lorakeet_core.protocol.adapter import AdapterSpec, AdapterStatus, Condition, PastRevision
 from lorakeet_core.protocol.catalog import CatalogEntry
 from lorakeet_core.protocol.digests import short_digest
+from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
 from lorakeet_core.types import Json
 from lorakeet_core.validation import explain
 from lorakeet_operator.kube.status_schema import (
@@ -78,7 +79,9 @@ def status_fields(record: Record, status: AdapterStatus, old: StatusFields) -> S
     fields["agents"] = sorted(status.agents)
     fields["pinned_agents"] = sorted(status.pinned_agents)
     fields["replicas"] = min(len(status.agents), record.spec.replicas if record.spec else 1)
+    fields["activated"] = status.activated or None
     if record.serving:
+        fields["extras_bytes"] = (record.serving.footprint or ONE_SLOT).extras_bytes or None
         fields["short_revision"] = short_digest(record.serving.digest)
         fields["outranked_by"] = record.placement(record.serving).outranked_by
     canary = _store_revision(record.canary.serving) | _store_rollout(record.canary)
@@ -141,7 +144,11 @@ def restore_record(adapter: AdapterObject) -> Record:
     serving = None
     placements = {}
     if status.revision and status.source:
-        serving = _restore_revision(status.revision, status.source)
+        serving = replace(
+            _restore_revision(status.revision, status.source),
+            footprint=_restore_footprint(status),
+            is_activated=bool(status.activated),
+        )
         placements[status.source.pool] = Placement(
             tuple(status.agents), tuple(status.pinned_agents), outranked_by=status.outranked_by
         )
@@ -178,6 +185,13 @@ def _restore_revision(digest: str, source: SourceFields) -> Revision:
         Origin(source.pool, named_by.uri, named_by.version, digest) if named_by else None,
         source.secret,
     )
+
+
+def _restore_footprint(status: StatusFields) -> Footprint | None:
+    if not status.device_bytes:
+        return None
+    extras = status.extras_bytes or 0
+    return Footprint.of_adapter(status.device_bytes - extras, extras)
 
 
 def _restore_rollout(

@@ -133,6 +133,12 @@ class StatusFields(Fields):
     """The start of that digest, for tables."""
     source: SourceFields | None = None
     """Where the served revision came from."""
+    device_bytes: int | None = Field(default=None, json_schema_extra={"format": "int64"})
+    """What the served revision takes of an agent's device, if its engine counts that."""
+    extras_bytes: int | None = Field(default=None, json_schema_extra={"format": "int64"})
+    """The part of that which is trained embeddings and other extras."""
+    activated: bool | None = None
+    """Whether it is an activated adapter."""
     candidate: CandidateFields | None = None
     """A new revision that is being placed, to take over from any served one."""
     first_read: FirstReadFields | None = None

@@ -7,6 +7,7 @@ from operator import countOf
 
 from lorakeet_core.errors import Failure
 from lorakeet_core.names import namespace_of
+from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
 from lorakeet_operator.planner.model import Placement, Site
 
 
@@ -29,6 +30,10 @@ class Claim:
     """Whether its files are being copied, in which case it is not moved to rebalance the pool."""
     failed_on: Mapping[str, Failure] = field(default_factory=dict)
     """The agents that have failed to load it, though another has."""
+    footprint: Footprint = ONE_SLOT
+    """What each of its pins takes."""
+    awaits_size: bool = False
+    """Whether that is yet to be reported, so that it keeps the pins it has and gets no others."""
 
     @property
     def rank(self) -> tuple[int, float, str]:

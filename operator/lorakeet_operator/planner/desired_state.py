@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lorakeet_core.config.settings import Settings
 from lorakeet_core.names import namespace_of
@@ -15,6 +16,7 @@ from lorakeet_core.protocol.desired_state import (
     ResolveRequest,
     SourcePolicy,
 )
+from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint, fitting
 from lorakeet_core.source_uris import public_uri
 from lorakeet_operator.planner.claims import rank_of
 from lorakeet_operator.planner.model import Agents, Record, Revision, Rollout, Snapshot, Track
@@ -42,6 +44,12 @@ def source_policy(settings: Settings, namespace: str, installation: str) -> Sour
 def _secret_key(adapter: str, secret: str | None) -> str | None:
     # An Adapter reaches only the Secrets of its own namespace.
     return f"{namespace_of(adapter)}/{secret}" if secret else None
+
+
+class _Pin(NamedTuple):
+    rank: tuple[int, float, str]
+    revision: RevisionId
+    footprint: Footprint
 
 
 class _CredentialGrants:
@@ -81,8 +89,8 @@ class DesiredStateBuilder:
         self._engine = self.snapshot.settings.pools[self.pool].engine
         self._credentials = _CredentialGrants(self.snapshot)
         self._known: list[KnownRevision] = []
-        self._pin: dict[str, list[RevisionId]] = defaultdict(list)
-        self._handovers: dict[str, list[RevisionId]] = defaultdict(list)
+        self._pin: dict[str, list[_Pin]] = defaultdict(list)
+        self._handovers: dict[str, list[_Pin]] = defaultdict(list)
         self._warm: dict[str, list[RevisionId]] = defaultdict(list)
         self._trials: dict[str, list[RevisionId]] = defaultdict(list)
         self._resolve: dict[str, list[ResolveRequest]] = defaultdict(list)
@@ -98,7 +106,6 @@ class DesiredStateBuilder:
                 self._pin_or_warm(name, record, here)
             if record.has_rollout:
                 self._request_reads(name, record)
-        self._keep_handovers(records)
         revisions = tuple(self._known)
         in_use = {r for state in self.agents.values() for r in state.gauges.retired_in_use}
         lingering = tuple(sorted(in_use, key=lambda revision: (revision.name, revision.digest)))
@@ -108,7 +115,7 @@ class DesiredStateBuilder:
         return {
             address: DesiredState(
                 revisions=revisions,
-                pin=tuple(self._pin[address.name]),
+                pin=self._pins_of(address.name),
                 warm=tuple(self._warm[address.name]),
                 resolve=tuple(self._resolve[address.name]),
                 peers={peer.name: peer.url for peer in everyone if peer != address},
@@ -157,10 +164,12 @@ class DesiredStateBuilder:
         for revision in here:
             key = revision.id(name)
             if revision is record.serving:
+                rank = rank_of(name, self.policy_of(name).priority(record.spec), record.created)
+                pin = _Pin(rank, key, revision.footprint or ONE_SLOT)
                 for agent in placement.pins:
-                    self._pin[agent].append(key)
+                    self._pin[agent].append(pin)
                 for agent in handover_pins(placement, key, self.agents):
-                    self._handovers[agent].append(key)
+                    self._handovers[agent].append(pin)
             elif revision is record.candidate or revision is record.canary.candidate:
                 for agent in agents_to_warm(name, record, revision, self.agents, self._engine):
                     self._warm[agent].append(key)
@@ -199,13 +208,13 @@ class DesiredStateBuilder:
         )
         self._credentials.grant(rollout.resolver, name, record, wanted.uri, secret)
 
-    def _keep_handovers(self, records: Mapping[str, Record]) -> None:
-        """Let a pin that is being handed over keep its slot against a new one of lower rank."""
+    def _pins_of(self, agent: str) -> tuple[RevisionId, ...]:
+        """List the pins by rank, so that an agent that finds them too large leaves out the weakest.
 
-        def rank(key: RevisionId) -> tuple[int, float, str]:
-            record = records[key.name]
-            return rank_of(key.name, self.policy_of(key.name).priority(record.spec), record.created)
-
-        for agent, outgoing in self._handovers.items():
-            limit = self.agents[agent].info.max_pinned
-            self._pin[agent] = sorted(self._pin[agent] + outgoing, key=rank)[:limit]
+        One that is being handed over keeps its room against a new one of lower rank.
+        """
+        outgoing = self._handovers[agent]
+        pins = sorted(self._pin[agent] + outgoing, key=lambda pin: pin.rank)
+        if outgoing:
+            pins = fitting(pins, self.agents[agent].info.room_for_pins, lambda pin: pin.footprint)
+        return tuple([pin.revision for pin in pins])

@@ -12,6 +12,7 @@ from lorakeet_core.protocol.adapter import AdapterSpec, PastRevision, Source
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
+from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.source_uris import public_uri
 
 
@@ -69,6 +70,11 @@ class Revision:
     named_by: Origin | None = None
     """The spec's source, if that has a digest."""
     secret: str | None = None
+    footprint: Footprint | None = None
+    """What it takes of a device, by the agents' last reports, or None before the first."""
+    sized_by: str | None = None
+    """If agents have disagreed on that, the epoch of the one whose larger figure counts."""
+    is_activated: bool = False
 
     @property
     def requested(self) -> Origin:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_operator.planner.claims import Claim, Topology
 from lorakeet_operator.planner.model import Agents, Placement, Record, Site
 from lorakeet_operator.planner.pins import PinScheduler
@@ -18,13 +19,13 @@ FILLED = 0.9
 
 
 def place(
-    claims: Iterable[Claim], pin_limits: Mapping[str, int], sites: Mapping[str, Site]
+    claims: Iterable[Claim], pin_rooms: Mapping[str, Footprint], sites: Mapping[str, Site]
 ) -> dict[str, Placement]:
-    """Return each claim's placement on the schedulable agents, which `pin_limits` names."""
+    """Return each claim's placement on the schedulable agents, which `pin_rooms` names."""
     ranked = sorted(claims, key=lambda claim: claim.rank)
-    limits = dict(sorted(pin_limits.items()))
-    topology = Topology(limits, sites)
-    pins = PinScheduler([claim for claim in ranked if claim.pinned], limits, topology)
+    rooms = dict(sorted(pin_rooms.items()))
+    topology = Topology(rooms, sites)
+    pins = PinScheduler([claim for claim in ranked if claim.pinned], rooms, topology)
     holders = _choose_holders(ranked, pins.agents_of, topology)
     return {
         claim.name: Placement(

@@ -13,6 +13,7 @@ from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.desired_state import DesiredState
+from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
 from lorakeet_operator.planner import rollout
 from lorakeet_operator.planner.claims import Claim
 from lorakeet_operator.planner.desired_state import DesiredStateBuilder
@@ -20,6 +21,7 @@ from lorakeet_operator.planner.history import update_history
 from lorakeet_operator.planner.model import NOWHERE, Placement, Record, Snapshot, Tombstone, Track
 from lorakeet_operator.planner.placement import place, with_leaving
 from lorakeet_operator.planner.policy import NamespacePolicy, grant_aliases
+from lorakeet_operator.planner.sizes import SizeReports
 from lorakeet_operator.planner.status import StatusBuilder
 from lorakeet_operator.planner.tombstones import next_tombstones, resume, tombstone_digests
 
@@ -75,7 +77,8 @@ class _Pass:
 
     def plan(self) -> Plan:
         snapshot = self._snapshot
-        records = {name: self._advance(name) for name in sorted(snapshot.adapters)}
+        sizes = SizeReports(self._agents)
+        records = {name: sizes.apply(self._advance(name)) for name in sorted(snapshot.adapters)}
         placed = {pool: self._place(pool, records) for pool in self._agents}
         aliases, refused_aliases = grant_aliases(records, snapshot.settings.base_models)
         statuses = {}
@@ -170,9 +173,10 @@ class _Pass:
         return rollout.is_placed(name, record, candidate, self._agents[pool], engine, history)
 
     def _place(self, pool: str, records: Mapping[str, Record]) -> dict[str, Placement]:
-        claims = [claim for item in records.items() if (claim := self._claim(pool, *item))]
-        limits = {name: state.info.max_pinned for name, state in self._schedulable[pool].items()}
-        placed = place(claims, limits, self._snapshot.sites)
+        rooms = {name: state.info.room_for_pins for name, state in self._schedulable[pool].items()}
+        by_size = any(room.slots and room.limits_memory for room in rooms.values())
+        claims = [claim for item in records.items() if (claim := self._claim(pool, *item, by_size))]
+        placed = place(claims, rooms, self._snapshot.sites)
         agents = self._agents[pool]
         for claim in claims:
             name = claim.name
@@ -180,7 +184,7 @@ class _Pass:
                 placed[name] = with_leaving(claim, placed[name], records[name], agents)
         return placed
 
-    def _claim(self, pool: str, name: str, record: Record) -> Claim | None:
+    def _claim(self, pool: str, name: str, record: Record, by_size: bool) -> Claim | None:
         revisions = [revision for revision in record.revisions if revision.origin.pool == pool]
         if not revisions:
             return None
@@ -206,6 +210,7 @@ class _Pass:
             failed = {a: f for a, f in failed.items() if f.code != "EngineRefused"}
         if (canary := record.canary.serving) and self._has_copy(pool, canary.id(name)):
             failed = self._failures.get((pool, name, canary.digest), {}) | failed
+        footprint = self._pin_size(pool, name, record) if pinned else None
         return Claim(
             name,
             policy.priority(spec),
@@ -216,7 +221,22 @@ class _Pass:
             policy.max_pins,
             is_moving=record.has_rollout or bool(previous.leaving),
             failed_on=failed,
+            footprint=footprint or ONE_SLOT,
+            awaits_size=by_size and footprint is None,
         )
+
+    def _pin_size(self, pool: str, name: str, record: Record) -> Footprint | None:
+        """Return the room for a pin. In a rollout, it is enough for either revision."""
+        serving = record.serving
+        size = serving.footprint if serving and serving.origin.pool == pool else None
+        candidate = record.candidate
+        if not candidate or not candidate.footprint or candidate.origin.pool != pool:
+            return size
+        if size is None:
+            return candidate.footprint
+        # Files that no agent has cannot take over, so they cost nobody a pin.
+        is_coming = self._has_copy(pool, candidate.id(name))
+        return Footprint.most([size, candidate.footprint]) if is_coming else size
 
     def _has_copy(self, pool: str, revision: RevisionId) -> bool:
         states = self._agents[pool].values()

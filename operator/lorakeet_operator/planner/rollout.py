@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.adapter import AdapterSpec, PastRevision, Source
-from lorakeet_core.protocol.state_stream import Resolution, RevisionState
+from lorakeet_core.protocol.footprint import Footprint
+from lorakeet_core.protocol.state_stream import AgentInfo, Resolution, RevisionState
 from lorakeet_operator.planner.model import (
     NO_TRACK,
     Agents,
@@ -222,6 +223,9 @@ def agents_to_warm(
 ) -> tuple[str, ...]:
     """Return the agents that load a candidate into a slot before it takes traffic."""
     pins = pins_to_take_over(record, candidate)
+    if size := candidate.footprint:
+        # One that may never fit beside the pins is loaded after the switch, as a pin.
+        pins = tuple(agent for agent in pins if size.fits_in(_unpinned_room(agents[agent].info)))
     if engine != "vllm":
         return pins
     # vLLM judges an adapter only when it loads it, so one agent must try before a switch.
@@ -234,6 +238,10 @@ def agents_to_warm(
     # A resolver has the files already, so it can try them while the others are copying.
     resolvers = [rollout.resolver for rollout in record.rollouts if rollout.revision is candidate]
     return *pins, _spread(name, tried or [agent for agent in able if agent in resolvers] or able)
+
+
+def _unpinned_room(info: AgentInfo) -> Footprint:
+    return info.room_for_adapters.minus(info.room_for_pins)
 
 
 def pins_to_take_over(record: Record, candidate: Revision) -> tuple[str, ...]:

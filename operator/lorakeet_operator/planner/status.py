@@ -15,7 +15,14 @@ from lorakeet_operator.planner.rollout import engine_refusal
 # These reasons of `Ready` pass by themselves.
 PENDING = {"NoAgents", "Resolving", "Placing", "Pinning", "Publishing"}
 # These reasons of `Pinned` say why a pin was not granted.
-PIN_SHORTFALLS = ("PinFailed", "Outranked", "NamespaceCap", "TooFewAgents", "PinsDisabled")
+PIN_SHORTFALLS = (
+    "PinFailed",
+    "Outranked",
+    "TooLargeToPin",
+    "NamespaceCap",
+    "TooFewAgents",
+    "PinsDisabled",
+)
 _READY = Condition(True, "Ready")
 _NOT_REQUESTED = Condition(False, "NotRequested")
 _CANARY_IS_STABLE = Failure(
@@ -70,6 +77,10 @@ class StatusBuilder:
             pinned_agents=pinned_on,
             canary_revision=self._live_canary() if record.has_canary else None,
             history_copies=self._history_copies(),
+            device_bytes=(serving.footprint.bytes or None)
+            if serving and serving.footprint
+            else None,
+            activated=serving is not None and serving.is_activated,
         )
 
     def _blocker(self, denial: Failure | None, holdings: Holdings) -> Failure | None:

@@ -69,7 +69,26 @@ def test_adapters_pins_and_agents_are_counted_and_nothing_that_a_tenant_wrote_is
         ("agents_up", "default"): 2,
         ("override_active", "kv.ram.size", "other"): 1,
         ("problems",): 1,
-        ("lorakeet_pool_demand", "default"): 3,
-        ("demand", "default", "pins"): 3,
-        ("demand", "default", "slots"): 0.5,
+        ("lorakeet_pool_demand", "default"): 4,
+        ("demand", "default", "pins"): 4,
+        ("demand", "default", "slots"): 4 / 3,
     }
+
+
+def test_demand_goes_by_size_while_agents_are_up_and_after_and_leaves_out_what_none_could_pin():
+    world = World("x", pin_bytes=100)
+    for number, size in enumerate((50, 50, 50, 50, 101)):
+        world.write(f"{size} bytes", name=f"default/{number}", pinned=True)
+    world.settle()
+    reconciler = Reconciler(world.settings, SimpleNamespace(), 1, None, None)
+    reconciler.plan = world.last
+    reconciler.published = make_catalog(
+        world.last, world.settings, (), (), Access(), with_history=False
+    )
+    assert scrape(reconciler)["demand", "default", "pins"] == 1, "a first agent will tell the room"
+    reconciler.agent_watch.live.update(world.agents)
+    for _ in range(2):
+        samples = scrape(reconciler)
+        assert samples["demand", "default", "pins"] == 2
+        assert samples["pins_unmet", "default", "TooLargeToPin"] == 1
+        reconciler.agent_watch.live.clear()

@@ -6,13 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorakeet_core.errors import Failure
+from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_operator.planner import placement as placing
 from lorakeet_operator.planner.claims import Claim
 from lorakeet_operator.planner.model import Placement, Site
 
 
 def place(claims, limits, sites=None):
-    return placing.place(claims, limits, sites or {})
+    rooms = {agent: Footprint.room_for(limit) for agent, limit in limits.items()}
+    return placing.place(claims, rooms, sites or {})
 
 
 def claim(name, priority=0, on="", replicas=1, created=0.0, pinned=True):

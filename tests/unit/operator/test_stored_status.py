@@ -22,8 +22,8 @@ from support.planning import NAME, World
 class Stored(World):
     """The Adapter is a Kubernetes object, whose status is written only on request."""
 
-    def __init__(self):
-        super().__init__("xyz")
+    def __init__(self, pin_bytes=None):
+        super().__init__("xyz", pin_bytes)
         self.saved_candidates = {}
         self.events = []
         metadata = {"namespace": "default", "name": "a", "uid": "u", "resourceVersion": "1"}
@@ -51,6 +51,17 @@ class Stored(World):
 
     def change_leader(self):
         self.records = {NAME: restore_record(parse_adapter(self.body))}
+
+
+def test_a_new_leader_knows_a_size_before_any_agent_reports_it():
+    world = Stored(pin_bytes=100)
+    world.edit("101 bytes", pinned=True)
+    assert world.settle_and_store().device_bytes == 101
+    assert world.events == ["NotPinned"]
+    world.change_leader()
+    for state in world.agents.values():
+        state.holdings = {}
+    assert world.plan().pinned.reason == "TooLargeToPin"
 
 
 @pytest.mark.parametrize(
