@@ -1,7 +1,7 @@
 """`make bench-adapters`: what adapters and tokenizers cost.
 
-It takes about half an hour, and `ARGS=tokens`, `vocabularies` or `registered` runs one part. The
-adapters are of rank 4, on two projections. The baseline is Lorakeet itself.
+It takes about 40 minutes, and `ARGS=tokens`, `vocabularies`, `registered` or `spread` runs one
+part. But for `spread`, the adapters are of rank 4, on two projections. The baseline is Lorakeet.
 
 In `tokens`, each of 100 adapters has its own template and added token. In `vocabularies`, each also
 has its own vocabulary. Two agents have `slots` 50 and `maxSeqs` 32. In a round, 8 clients call each
@@ -14,8 +14,15 @@ than 5%, since queueing varies more than a tokenizer costs.
 In `registered`, 15 concurrent requests on 5 adapters have 32 tokens in and 32 out. Two instances of
 `lorakeet up --agents 1`, with 2,000 and 5 adapters, take turns for 31 rounds. Each is suspended
 while the other runs, so its operator and router count against its own cores.
+
+In `spread`, one `lorakeet up --agents 1` with default settings has 2,000 adapters of PEFT's default
+rank, 8, on all seven projections. Each has its own 9.8 MB file in the store, so this needs 20 GB of
+disk. In a round, 32 clients send 64 requests that are not cached, either on 5 adapters or on the
+next 64 of all 2,000 in a shuffled order. The sides take turns for 8 rounds, at the request sizes of
+`registered` and of `make bench`.
 """
 
+import itertools
 import json
 import random
 import signal
@@ -30,9 +37,11 @@ import psutil
 from transformers import AutoTokenizer
 
 import small_cache
-from figures import machine, ratios, report
+from figures import machine, ratios, report, report_mean
 from support.cluster import Cluster, adapter_yaml, suspended
-from support.models import CORPUS, SMOLLM, load_base, make_adapter, random_prompt
+from support.models import ALL_PROJECTIONS, CORPUS, SMOLLM, load_base, make_adapter, random_prompt
+from workload import TOKENS_IN
+from workload import TOKENS_OUT as REPLY_TOKENS
 
 VOCABULARY = 49_152
 SPARE_ROWS = 128
@@ -45,15 +54,17 @@ REGISTERED = 2000
 IN_USE = 5
 BATCH = 15
 REGISTERED_ROUNDS = 31
+SPREAD_CLIENTS = 32
+SPREAD_REQUESTS = 64
+SPREAD_ROUNDS = 8
+SPREAD_SIZES = ((32, 32), (TOKENS_IN, REPLY_TOKENS))
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 WORDS = " ".join(CORPUS[:2]).split()
 
 
-def copies(model, folder, count):
+def copies(model, folder, count, rank=4, modules=("q_proj", "v_proj")):
     """Each has another alpha, so that each is a revision of its own."""
-    original = make_adapter(
-        model, folder / "original", 0, 4, 0.02, target_modules=["q_proj", "v_proj"]
-    )
+    original = make_adapter(model, folder / "original", 0, rank, 0.02, target_modules=list(modules))
     config = json.loads((original / "adapter_config.json").read_text())
     for index in range(count):
         (copy := folder / f"a{index}").mkdir()
@@ -164,17 +175,22 @@ def paused(cluster):
     return suspended([psutil.Process(cluster.process.pid), *cluster.children()])
 
 
-def throughput(cluster, seed):
+def throughput(cluster, names, seed, clients=BATCH, tokens_in=32, tokens_out=32):
+    """Send one request for each name, and return the output tokens a second."""
     salt = str(time.time_ns())
 
-    def ask(index):
-        prompt = random_prompt(32, f"{seed} {index}", VOCABULARY)
-        cluster.complete(f"a{index % IN_USE}", prompt, 32, cache_salt=salt)
+    def ask(index, name):
+        prompt = random_prompt(tokens_in, f"{seed} {index}", VOCABULARY)
+        cluster.complete(name, prompt, tokens_out, cache_salt=salt)
 
     started = time.perf_counter()
-    with ThreadPoolExecutor(BATCH) as threads:
-        list(threads.map(ask, range(BATCH)))
-    return BATCH * 32 / (time.perf_counter() - started)
+    with ThreadPoolExecutor(clients) as threads:
+        list(threads.map(ask, itertools.count(), names))
+    return len(names) * tokens_out / (time.perf_counter() - started)
+
+
+def few_names(count):
+    return [f"a{index % IN_USE}" for index in range(count)]
 
 
 def registered(folder):
@@ -192,7 +208,7 @@ def registered(folder):
             # Strictly in turn, so that neither is paused until its agent counts as lost.
             for cluster, other in ((many, few), (few, many)):
                 with paused(other):
-                    speeds[cluster].append(throughput(cluster, round_))
+                    speeds[cluster].append(throughput(cluster, few_names(BATCH), round_))
     (_, *with_many), (_, *with_few) = speeds.values()
     report(f"{REGISTERED} registered", with_many, "tok/s")
     report(f"{IN_USE} registered", with_few, "tok/s")
@@ -201,10 +217,45 @@ def registered(folder):
     print(f"  {overall:.3f} x over all rounds")
 
 
+def spread_against_few(cluster, order, size, rounds):
+    many = []
+    few = []
+    loads = cluster.agents_metric("adapter_loads_total", origin="disk")
+    for round_ in range(rounds):
+        sides = [
+            (many, list(itertools.islice(order, SPREAD_REQUESTS))),
+            (few, few_names(SPREAD_REQUESTS)),
+        ]
+        for speeds, names in sides[:: -1 if round_ % 2 else 1]:
+            if speeds is few:  # The other side has pushed them out of their slots.
+                throughput(cluster, few_names(IN_USE), round_, IN_USE, 1, 1)
+            speeds.append(throughput(cluster, names, round_, SPREAD_CLIENTS, *size))
+    loads = cluster.agents_metric("adapter_loads_total", origin="disk") - loads
+    print("Output tokens/s, with {} tokens in and {} out".format(*size))
+    report(f"over {REGISTERED} adapters", many, "tok/s")
+    report(f"over {IN_USE}", few, "tok/s")
+    report("ratio", ratios(many, few), "x")
+    report_mean(ratios(many, few))
+    print(f"  {loads:.0f} loads from disk, for {rounds * SPREAD_REQUESTS} spread requests")
+
+
+def spread(folder):
+    sources = list(copies(SMOLLM, folder, REGISTERED, 8, ALL_PROJECTIONS))
+    file = declare(folder / "adapters.yaml", sources)
+    order = itertools.cycle(random.Random(0).sample([path.name for path in sources], REGISTERED))
+    with Cluster(file, "--model", SMOLLM, "--agents", 1, env=ON_THE_CPU) as cluster:
+        assert sum(adapter["ready"] for adapter in cluster.state()["adapters"]) == REGISTERED
+        # This fills the adapters' memory, so that every later load evicts.
+        throughput(cluster, list(itertools.islice(order, 2 * SPREAD_REQUESTS)), "warm-up")
+        for size in SPREAD_SIZES:
+            spread_against_few(cluster, order, size, SPREAD_ROUNDS)
+
+
 PARTS = {
     "tokens": lambda folder: tokenizers(folder, own_vocabulary=False),
     "vocabularies": lambda folder: tokenizers(folder, own_vocabulary=True),
     "registered": registered,
+    "spread": spread,
 }
 
 if __name__ == "__main__":

@@ -29,20 +29,24 @@ def model(scratch, config):
 
 
 def adapter(scratch, config, index):
-    def write(folder):
-        generator = torch.Generator(DEVICE).manual_seed(index)
-        tensors = {}
-        for layer in range(config.layers):
-            for module, (outputs, inputs) in config.projection_shapes.items():
-                for half, shape in {"A": (RANK, inputs), "B": (outputs, RANK)}.items():
-                    weight = torch.empty(shape, dtype=torch.bfloat16, device=DEVICE)
-                    key = f"base_model.model.{layer_path(layer, module)}.lora_{half}.weight"
-                    tensors[key] = weight.normal_(std=ADAPTER_DEVIATION, generator=generator).cpu()
-        settings = LoraConfig(r=RANK, target_modules=ALL_PROJECTIONS, task_type="CAUSAL_LM")
-        settings.save_pretrained(folder)
-        save_file(tensors, folder / "adapter_model.safetensors")
+    return _once(scratch / f"adapter-{index}", lambda folder: write_adapter(folder, config, index))
 
-    return _once(scratch / f"adapter-{index}", write)
+
+def write_adapter(folder, config, seed, dtype=torch.bfloat16, use_dora=False):
+    generator = torch.Generator(DEVICE).manual_seed(seed)
+    tensors = {}
+    for layer in range(config.layers):
+        for module, (outputs, inputs) in config.projection_shapes.items():
+            shapes = {"A.weight": (RANK, inputs), "B.weight": (outputs, RANK)}
+            if use_dora:
+                shapes["magnitude_vector"] = (outputs,)
+            for name, shape in shapes.items():
+                weight = torch.empty(shape, dtype=dtype, device=DEVICE)
+                key = f"base_model.model.{layer_path(layer, module)}.lora_{name}"
+                tensors[key] = weight.normal_(std=ADAPTER_DEVIATION, generator=generator).cpu()
+    options = {"target_modules": ALL_PROJECTIONS, "task_type": "CAUSAL_LM", "use_dora": use_dora}
+    LoraConfig(r=RANK, **options).save_pretrained(folder)
+    save_file(tensors, folder / "adapter_model.safetensors")
 
 
 def _once(folder, write):

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Set
+from collections.abc import AsyncIterator, Callable, Set
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from lorakeet_core.runtime.tasks import SingleFlight
 from lorakeet_node_agent.adapters.crash_log import CrashLog
 from lorakeet_node_agent.adapters.fetcher import Fetcher
 from lorakeet_node_agent.adapters.host_cache import HostCache
+from lorakeet_node_agent.adapters.read_plans import ReadPlans
 from lorakeet_node_agent.adapters.store import Draft, Need, RevisionStore
 from lorakeet_node_agent.engines.base import Engine, HostAdapter
 from lorakeet_node_agent.stats import MovingRate
@@ -52,6 +54,7 @@ class AdapterLoader:
         self.fetch_time = MovingRate()
         self.read_time = MovingRate()
         self.checked: dict[str, CheckedRevision] = {}
+        self._plans = ReadPlans()
         self._reads: SingleFlight[str, HostAdapter] = SingleFlight()
         self._checks: SingleFlight[Path, HostAdapter] = SingleFlight()
         self._read_limit = asyncio.Semaphore(READS_AT_ONCE)
@@ -94,6 +97,7 @@ class AdapterLoader:
     def invalidate(self, digest: str) -> None:
         """Make the revision pass the engine's check again before it counts as stored."""
         self.checked.pop(digest, None)
+        self._plans.remove(digest)
         self.ram.remove(digest)
 
     def keep_only(self, digests: Set[str], on_disk_only: Set[str]) -> None:
@@ -102,38 +106,55 @@ class AdapterLoader:
         for digest in set(self.store.digests()) - digests - on_disk_only - self.busy_digests:
             self.store.remove(digest)
         self.checked = {d: found for d, found in self.checked.items() if d in digests}
+        self._plans.keep_only(self.checked)
 
     async def _read(self, revision: KnownRevision) -> HostAdapter:
         digest = revision.id.digest
         tenant = namespace_of(revision.id.name)
         started = time.monotonic()
         try:
-            if not await self.store.verify(digest):
-                await self.fetcher.fetch(revision, Need.SERVED)
-                self.fetch_time.add(time.monotonic() - started)
-                started = time.monotonic()
-            adapter = await self._check(self.store.path(digest), digest, tenant)
+            if (adapter := await self._read_by_plan(digest, tenant)) is None:
+                if not await self.store.verify(digest):
+                    await self.fetcher.fetch(revision, Need.SERVED)
+                    self.fetch_time.add(time.monotonic() - started)
+                    started = time.monotonic()
+                adapter = await self._check(self.store.path(digest), digest, tenant)
         except AdapterRefused:
             self.checked.pop(digest, None)
+            self._plans.remove(digest)
             self.on_change()
             raise
         self.read_time.add(time.monotonic() - started)
         self._note_checked(digest, adapter, tenant)
         return adapter
 
+    async def _read_by_plan(self, digest: str, tenant: str) -> HostAdapter | None:
+        """Read files that this process has checked. The plan's checksum stands for the digest."""
+        if not self.has(digest) or (plan := self._plans.get(digest)) is None:
+            return None
+        folder = self.store.path(digest)
+        async with self._turn_to_read(folder, digest, tenant):
+            return await plan.read(folder)
+
     async def _check(self, folder: Path, digest: str, tenant: str) -> HostAdapter:
-        """Have the engine read the files. Each tenant queues few, so no other waits behind all."""
+        async with self._turn_to_read(folder, digest, tenant):
+            return await self.engine.read_adapter(folder)
+
+    @asynccontextmanager
+    async def _turn_to_read(self, folder: Path, digest: str, tenant: str) -> AsyncIterator[None]:
+        """Each tenant queues few reads, so no other waits behind all of them."""
         own_limit = self._tenant_limits.setdefault(tenant, asyncio.Semaphore(READS_AT_ONCE))
         what = f"its {adapter_weights(folder).name}"
         watch = self.crash_log.watch(digest, what, tenant, is_new=digest not in self.checked)
         async with own_limit, self._read_limit, watch:
-            return await self.engine.read_adapter(folder)
+            yield
 
     def _note_checked(self, digest: str, adapter: HostAdapter, tenant: str) -> None:
         has_files = bool(tokenizer_files(self.store.path(digest)))
         self.checked[digest] = CheckedRevision(
             adapter.vocab_size, has_files, adapter.footprint, adapter.invocation
         )
+        self._plans.note(digest, adapter, tenant)
         if digest not in self.ram:
             self.ram.put(digest, adapter, tenant, in_demand=False)
         self.on_change()

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 
+from xxhash import xxh3_128
+
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.protocol.digests import (
     digest_from_hex,
@@ -22,6 +24,7 @@ from lorakeet_core.protocol.digests import (
 from lorakeet_core.quantities import format_size
 
 LAYOUT = "v1"
+_READ_BYTES = 4 * 1024**2
 
 
 class Need(IntEnum):
@@ -97,6 +100,7 @@ class RevisionStore:
         self._drafts: list[Draft] = []
         # The tenant that fetched a revision pays for it until the desired state names its owner.
         self._fetched_by: dict[str, str] = {}
+        self._checksums: dict[str, list[tuple[str, bytes]]] = {}
         self._revisions = self.root / LAYOUT
         self._incoming = self.root / "incoming"
         shutil.rmtree(self._incoming, ignore_errors=True)
@@ -129,8 +133,15 @@ class RevisionStore:
         """Say whether a sound copy is here, and remove a damaged one."""
         if digest not in self:
             return False
+        folder = self.path(digest)
         with suppress(OSError):
-            if await asyncio.to_thread(revision_digest, self.path(digest)) == digest:
+            # Only a disk's faults can change a copy, and a checksum finds those at far less cost.
+            checksum = await asyncio.to_thread(_checksum, folder)
+            if checksum == self._checksums.get(digest):
+                return True
+            if await asyncio.to_thread(revision_digest, folder) == digest:
+                if digest in self:
+                    self._checksums[digest] = checksum
                 return True
         self.remove(digest)
         return False
@@ -165,6 +176,7 @@ class RevisionStore:
         if digest in self:
             self.bytes -= self._sizes.pop(digest)
             self._fetched_by.pop(digest, None)
+            self._checksums.pop(digest, None)
             self.on_change()
 
     def take_evicted(self) -> set[str]:
@@ -280,6 +292,18 @@ def _full_disk_refused() -> Iterator[None]:
                 raise AdapterRefused("StoreFull", message) from None
             cause = cause.__context__
         raise
+
+
+def _checksum(folder: Path) -> list[tuple[str, bytes]]:
+    buffer = memoryview(bytearray(_READ_BYTES))
+    checksums = []
+    for path in revision_files(folder):
+        checksum = xxh3_128()
+        with path.open("rb", buffering=0) as file:
+            while size := file.readinto(buffer):
+                checksum.update(buffer[:size])
+        checksums.append((path.name, checksum.digest()))
+    return checksums
 
 
 def folder_size(folder: Path) -> int:

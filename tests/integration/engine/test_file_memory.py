@@ -198,5 +198,5 @@ def test_a_pickle_is_read_as_torch_reads_it(tmp_path):
     saved["marked"] = torch.nn.Parameter(whole.clone())
     saved["marked"]._is_hf_initialized = True
     torch.save(saved, tmp_path / PICKLED)
-    read = weight_files.read_tensors(tmp_path)
+    read = weight_files.read_tensors(tmp_path).tensors
     torch.testing.assert_close(read, dict(torch.load(tmp_path / PICKLED)), rtol=0, atol=0)

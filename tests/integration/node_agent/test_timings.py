@@ -9,6 +9,7 @@ import pytest
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.logits_processors import LogitsProcessor, LogitsState
+from lorakeet_node_agent.engines.native.lora import LoraReadPlan
 from lorakeet_node_agent.engines.native.pipeline import Pipeline, Stopwatch
 from lorakeet_node_agent.engines.native.prefix_cache import TieredKVCache
 from lorakeet_node_agent.engines.native.scheduler import Scheduler
@@ -48,6 +49,7 @@ async def test_a_fetch_a_read_and_a_copy_are_the_adapters_load(start, known, clo
         monkeypatch.setattr(loader.fetcher, "fetch", slow(loader.fetcher.fetch))
         for step in ("read_adapter", "load_adapter"):
             monkeypatch.setattr(one.engine, step, slow(getattr(one.engine, step)))
+        monkeypatch.setattr(LoraReadPlan, "read", slow(LoraReadPlan.read))
         seen = []
         for name in "aabcab":
             if len(seen) == 5:

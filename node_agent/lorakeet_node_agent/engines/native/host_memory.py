@@ -37,13 +37,20 @@ class HugePages:
         self._mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def contiguous_zeros(shapes: list[tuple[int, ...]], dtype: torch.dtype) -> list[torch.Tensor]:
-    """Return zeroed tensors that share one allocation, in huge pages if it is large enough."""
-    counts = [math.prod(shape) for shape in shapes]
-    size = sum(counts) * dtype.itemsize
-    memory = HugePages(size).bytes if size >= _HUGE_PAGE else torch.zeros(size, dtype=torch.uint8)
-    parts = memory.view(dtype).split(counts)
+def zeroed_bytes(size: int) -> Tensor:
+    """Return zeroed memory, in huge pages if it is large enough."""
+    return HugePages(size).bytes if size >= _HUGE_PAGE else torch.zeros(size, dtype=torch.uint8)
+
+
+def carve(numbers: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+    """Return views of these shapes, which lie end to end and cover `numbers`."""
+    parts = numbers.split_with_sizes([math.prod(shape) for shape in shapes])
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def contiguous_zeros(shapes: list[tuple[int, ...]], dtype: torch.dtype) -> list[Tensor]:
+    """Return zeroed tensors that share one allocation."""
+    return carve(zeroed_bytes(sum(map(math.prod, shapes)) * dtype.itemsize).view(dtype), shapes)
 
 
 def pin(memory: Tensor) -> bool:

@@ -1,15 +1,25 @@
-"""An adapter's weights in host RAM."""
+"""An adapter's weights in host RAM, and the plan by which they are read again."""
 
+import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lorakeet_core.protocol.digests import adapter_weights
 from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
+from lorakeet_node_agent.engines.native.lora_stacks import StackLayout
+from lorakeet_node_agent.engines.threads import side_threads
 from lorakeet_node_agent.model.config import EMBEDDING, HEAD
+from lorakeet_node_agent.model.out_of_memory import is_out_of_memory
+
+# A tensor takes about this much besides its numbers.
+_TENSOR_BYTES = 512
 
 Product = Callable[[Tensor, Tensor], Tensor]
 """A function that multiplies inputs by a transposed matrix."""
@@ -125,6 +135,15 @@ class LoraWeights:
     invocation: tuple[int, ...] = ()
     footprint: Footprint = ONE_SLOT
     """The engine sets this, since it depends on the kind of slot."""
+    origin: tuple[StackLayout, bytes] | None = None
+    """Where the matrices are in the adapter's file, and the checksum of their bytes there."""
+
+    def read_plan(self) -> "LoraReadPlan | None":
+        # A plan keeps the extras, and those of the embedding and the head may be any size.
+        has_tables = self.extras and (self.extras.token_rows or self.extras.shrink)
+        if self.origin is None or has_tables:
+            return None
+        return LoraReadPlan(*self.origin, replace(self, shrink={}, expand={}))
 
     def rank_of(self, module: str) -> int:
         return self.shrink[module].shape[1] if module in self.shrink else 0
@@ -140,3 +159,37 @@ class LoraWeights:
     @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors())
+
+
+@dataclass(frozen=True)
+class LoraReadPlan:
+    """Implements `ReadPlan`. It keeps the extras, such as DoRA's factors, and reads all else."""
+
+    layout: StackLayout
+    checksum: bytes
+    rest: LoraWeights
+
+    @property
+    def nbytes(self) -> int:
+        rest = self.rest
+        overhead = _TENSOR_BYTES * (len(rest.tensors()) + 4) + 40 * len(rest.invocation)
+        return self.layout.nbytes + rest.nbytes + overhead
+
+    async def read(self, folder: Path) -> LoraWeights | None:
+        return await asyncio.wrap_future(_readers().submit(self._read, folder))
+
+    def _read(self, folder: Path) -> LoraWeights | None:
+        try:
+            stacks, checksum = self.layout.read(adapter_weights(folder))
+        except Exception as error:
+            if isinstance(error, OSError) or is_out_of_memory(error):
+                return None  # The whole check follows, and names the fault.
+            raise
+        if checksum != self.checksum:
+            return None
+        return replace(self.rest, shrink=stacks.shrink, expand=stacks.expand)
+
+
+@cache
+def _readers() -> ThreadPoolExecutor:
+    return side_threads(2, "adapter-reread", torch.device("cpu"))

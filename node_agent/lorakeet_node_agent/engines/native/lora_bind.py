@@ -8,17 +8,17 @@ from torch import Tensor
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.free_memory import free_memory
+from lorakeet_node_agent.engines.native.dora import dora_gains
 from lorakeet_node_agent.engines.native.host_memory import contiguous_zeros
 from lorakeet_node_agent.engines.native.llama import Llama
 from lorakeet_node_agent.engines.native.lora import Extras, LoraWeights
+from lorakeet_node_agent.engines.native.lora_stacks import StackLayout
 from lorakeet_node_agent.model.config import EMBEDDING, FUSED_PROJECTIONS, HEAD
 from lorakeet_node_agent.model.layout import layer_path
 from lorakeet_node_agent.model.peft.adapter import Lora, PeftAdapter
 from lorakeet_node_agent.model.peft.embeddings import EmbeddingTable
 from lorakeet_node_agent.model.peft.tensors import PIECE_ELEMENTS, refuse_unless_finite
 
-# This bounds the float32 copy that DoRA's norms make on the device.
-_DORA_PIECE_ELEMENTS = 2**24
 # Two adapters may be read at once, and running requests need memory too.
 _SHARE_OF_FREE_MEMORY = 0.4
 
@@ -27,7 +27,8 @@ def bind(adapter: PeftAdapter, base: Llama) -> LoraWeights:
     """Return an adapter's weights for a slot. All are copies, since its file may be mapped."""
     model = base.config
     dtype = base.dtype
-    shrink, expand = _stack_layers(adapter, base)
+    layout = StackLayout.of(adapter, model, dtype)
+    stacks, checksum = layout.gather(adapter.loras)
     extras = Extras(adapter.vocab_size)
     extras.norms.update({path: _copy(norm, dtype) for path, norm in adapter.norms.items()})
     if adapter.config.use_dora or adapter.config.lora_bias or adapter.biases:
@@ -41,29 +42,13 @@ def bind(adapter: PeftAdapter, base: Llama) -> LoraWeights:
         refuse_unless_finite(f"DoRA's factor or the bias of {path}", factors, dtype)
     is_plain = not extras.nbytes and adapter.vocab_size == model.vocab_size
     return LoraWeights(
-        shrink, expand, None if is_plain else extras, adapter.vocab_size, adapter.config.base_model
+        stacks.shrink,
+        stacks.expand,
+        None if is_plain else extras,
+        adapter.vocab_size,
+        adapter.config.base_model,
+        origin=(layout, checksum) if layout.can_read else None,
     )
-
-
-def _stack_layers(adapter: PeftAdapter, base: Llama) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Return each adapted module's A and B, stacked over the layers."""
-    model = base.config
-    adapted: dict[str, dict[int, Lora]] = {}
-    shapes: list[tuple[int, ...]] = []
-    for module, (outputs, inputs) in model.projection_shapes.items():
-        paths = enumerate(layer_path(layer, module) for layer in range(model.layers))
-        if loras := {layer: adapter.loras[path] for layer, path in paths if path in adapter.loras}:
-            adapted[module] = loras
-            rank = max(len(lora.a) for lora in loras.values())
-            shapes += [(model.layers, rank, inputs), (model.layers, rank, outputs)]
-    halves = contiguous_zeros(shapes, base.dtype) if shapes else []
-    shrink = dict(zip(adapted, halves[0::2], strict=True))
-    expand = dict(zip(adapted, halves[1::2], strict=True))
-    for module, loras in adapted.items():
-        for layer, lora in loras.items():
-            shrink[module][layer, : len(lora.a)] = lora.a
-            expand[module][layer, : len(lora.a)] = _scaled(lora)
-    return shrink, expand
 
 
 def _bind_projection(
@@ -76,7 +61,7 @@ def _bind_projection(
     base_bias = torch.zeros(width) if projection.bias is None else projection.bias.float().cpu()
     gain = torch.ones(width)
     bias = base_bias.clone()
-    weight = None
+    with_dora = []
     columns = slice(0, 0)
     for module in FUSED_PROJECTIONS[fused]:
         columns = slice(columns.stop, columns.stop + shapes[module][0])
@@ -85,10 +70,10 @@ def _bind_projection(
         if (lora := adapter.loras.get(path)) and lora.bias is not None:
             bias[columns] += lora.bias.float() * lora.scale
         if lora and lora.magnitude is not None:
-            weight = projection.dense_weight() if weight is None else weight
-            gain[columns] = _dora_gain(weight[columns], lora)
+            with_dora.append((columns, lora))
     dtype = base.dtype
-    if weight is not None:
+    if with_dora:
+        dora_gains(projection, with_dora, gain)
         extras.gains[layer_path(layer, fused)] = (gain - 1).to(dtype)
     if (offset := bias - gain * base_bias).any():
         extras.offsets[layer_path(layer, fused)] = offset.to(dtype)
@@ -112,18 +97,6 @@ def _bind_table(
         extras.token_rows[path] = rows.copy(ids, extras.token_rows.get(HEAD))
     if lora and uses_dora:
         extras.gains[path] = (rows.dora_gain(lora) - 1).to(dtype)
-
-
-def _dora_gain(weight: Tensor, lora: Lora) -> Tensor:
-    """Return each output's magnitude, divided by the norm of its row of W + sBA."""
-    assert lora.magnitude is not None
-    a, b = (half.to(weight.device, torch.float32) for half in (lora.a, lora.b))
-    step = max(_DORA_PIECE_ELEMENTS // weight.shape[1], 1)
-    lengths = [
-        torch.addmm(rows.float(), b_rows, a, alpha=lora.scale).norm(dim=1)
-        for rows, b_rows in zip(weight.split(step), b.split(step), strict=True)
-    ]
-    return lora.magnitude.float() / torch.cat(lengths).cpu()
 
 
 def _scaled(lora: Lora) -> Tensor:

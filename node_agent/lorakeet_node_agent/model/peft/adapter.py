@@ -54,6 +54,8 @@ class PeftAdapter:
     norms: dict[str, Tensor]
     biases: dict[str, Tensor]
     """The biases that replace the base model's, as `norms` replace its norms."""
+    offsets: dict[Tensor, int]
+    """Where tensors start in the weights file."""
 
 
 def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtype) -> PeftAdapter:
@@ -61,7 +63,8 @@ def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtyp
     config = read_peft_config(folder)
     layout = model.layout
     separate_experts = layout.separate_experts
-    tensors = Tensors(read_tensors(folder, more=2 * len(separate_experts)), dtype)
+    file = read_tensors(folder, more=2 * len(separate_experts))
+    tensors = Tensors(file.tensors, dtype)
     tensors.take_untrained(layout.unused)
     shapes = dict(layout.linears)
     # transformers 4 has a module for each expert, which target_modules then selects.
@@ -90,10 +93,11 @@ def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtyp
         read_tables(tensors, selection, model, vocab_size),
         _read_norms(tensors, selection, model),
         _read_biases(tensors, selection, model),
+        file.offsets,
     )
     tensors.refuse_leftovers()
     if config.invocation:
-        refuse_unless_activatable(adapter, model)
+        refuse_unless_activatable(config.invocation, features(adapter, model), loras, model)
     tensors.check_values()
     for path, lora in loras.items():
         a, b = (tensors.peaks[_key(path, half, selection)] for half in "AB")

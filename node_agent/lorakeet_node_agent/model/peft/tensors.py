@@ -1,10 +1,12 @@
 """Maps an adapter's weights file, and hands out its tensors under the base model's names."""
 
+import json
 import math
 import mmap
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -43,7 +45,13 @@ INDEX_CPU_SECONDS = 2.0
 INDEX_MEMORY_BYTES = 128 * 1024**2
 
 
-def read_tensors(folder: Path, more: int = 0) -> dict[str, Tensor]:
+class WeightsFile(NamedTuple):
+    tensors: dict[str, Tensor]
+    offsets: dict[Tensor, int]
+    """Where each tensor starts in the file, if it lies there in one piece and in order."""
+
+
+def read_tensors(folder: Path, more: int = 0) -> WeightsFile:
     """Map a folder's weights file. Only its index is read, so its size costs nothing.
 
     A safetensors file may have `more` tensors than the usual limit, for a model's many experts.
@@ -240,7 +248,7 @@ def _split(key: str) -> tuple[str, str, str]:
     )
 
 
-def _map_safetensors(path: Path, most: int) -> dict[str, Tensor]:
+def _map_safetensors(path: Path, most: int) -> WeightsFile:
     most_bytes = MAX_INDEX_BYTES * most // MAX_TENSORS
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
@@ -249,19 +257,30 @@ def _map_safetensors(path: Path, most: int) -> dict[str, Tensor]:
         raise ValueError(f"has a header of over {format_size(most_bytes)}")
     with safe_open(path, "pt") as opened:
         check_names(names := opened.keys(), most)
-        return {name: opened.get_tensor(name) for name in names}
+        tensors = {name: opened.get_tensor(name) for name in names}
+    # The library has checked the header, but does not tell the offsets.
+    with path.open("rb") as file:
+        header = json.loads(file.read(8 + header_bytes)[8:])
+    starts = (8 + header_bytes + header[name]["data_offsets"][0] for name in tensors)
+    return WeightsFile(tensors, dict(zip(tensors.values(), starts, strict=True)))
 
 
-def _map_pickled(path: Path) -> dict[str, Tensor]:
+def _map_pickled(path: Path) -> WeightsFile:
     views = run_in_worker(
         read_index, path, memory=INDEX_MEMORY_BYTES, cpu_seconds=INDEX_CPU_SECONDS
     )
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     try:
-        return {name: _tensor(mapping, view) for name, view in views.items()}
+        tensors = {name: _tensor(mapping, view) for name, view in views.items()}
     except ValueError as error:
         raise ValueError(damaged(error)) from None
+    offsets = {
+        tensor: view.storage[1] + view.offset * tensor.itemsize
+        for tensor, view in zip(tensors.values(), views.values(), strict=True)
+        if tensor.is_contiguous()
+    }
+    return WeightsFile(tensors, offsets)
 
 
 def _tensor(mapping: mmap.mmap, view: View) -> Tensor:

@@ -56,7 +56,7 @@ def test_what_peft_turns_off_is_accepted(tiny_model, tmp_path, options):
         ({"modules_to_save": ["norm"]}, "modules_to_save"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"trainable_token_indices": [5]}, "trainable_token_indices"),
-        ({"vocab_size": VOCABULARY + 2, "save": True}, "a resized vocabulary"),
+        ({"vocab_size": VOCABULARY + 2, "save": True}, "resized vocabulary"),
         (WITH_HEAD, "saved embeddings"),
     ],
 )

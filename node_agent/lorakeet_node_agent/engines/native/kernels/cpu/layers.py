@@ -76,6 +76,19 @@ class PackedLinear(Projection):
         product = product[:, : self._outputs]
         return (product if self.bias is None else product + self.bias).to(self._dtype)
 
+    def multiply_alone(self, inputs: Tensor, outputs: slice) -> Tensor:
+        """Return some outputs in float32, with no bias. Any thread may call this, amid a step."""
+        wide = inputs.float().contiguous()
+        rows, depth = wide.shape
+        panel = self.panels.shape[2]
+        first, skipped = divmod(outputs.start, panel)
+        panels = self.panels[first : -(-outputs.stop // panel)]
+        product = wide.new_empty((rows, len(panels) * panel))
+        self._pool.library.run_projection(
+            None, address(product), address(wide), rows, address(panels), product.shape[1], depth
+        )
+        return product[:, skipped : skipped + outputs.stop - outputs.start]
+
     def with_weight(self, inputs: Tensor, weight: Tensor) -> Tensor:
         assert weight.dtype == self._dtype
         pool = self._pool

@@ -19,10 +19,11 @@ void run_layers(Forward* forward, const Chunk* chunks, long count, float* hidden
   forward->run(chunks, count, hidden, cosines, sines);
 }
 
-// `outputs` is a whole number of panels.
+// `outputs` is a whole number of panels. With no pool, the calling thread does it all.
 void run_projection(ThreadPool* pool, float* out, float* in, long rows, const Weight* panels,
                     long outputs, long inputs) {
-  multiply(*pool, {out, outputs}, {in, inputs}, rows, {panels, outputs, inputs});
+  ThreadPool alone(1);
+  multiply(pool ? *pool : alone, {out, outputs}, {in, inputs}, rows, {panels, outputs, inputs});
 }
 
 void run_unpacked(ThreadPool* pool, float* out, float* in, long rows, const Stored* matrix,
