@@ -36,6 +36,10 @@ class Activation:
     revision: RevisionId
     position: int
 
+    def shared_blocks(self, block_tokens: int = BLOCK_TOKENS) -> int:
+        """Return how many leading blocks are the base model's."""
+        return self.position // block_tokens
+
     def fork(self, parent: bytes) -> bytes:
         """Return what stands for the parent key of the block in which the adapter comes on."""
         fields = [
@@ -97,7 +101,7 @@ def block_keys(
 def packed_block_keys(
     parent: bytes, packed: bytes, activation: Activation | None = None, first: int = 0
 ) -> list[bytes]:
-    if activation and (shared := activation.position // BLOCK_TOKENS - first) >= 0:
+    if activation and (shared := activation.shared_blocks() - first) >= 0:
         keys = packed_block_keys(parent, packed[: shared * _BLOCK_BYTES])
         fork = activation.fork(keys[-1] if keys else parent)
         return keys + packed_block_keys(fork, packed[shared * _BLOCK_BYTES :])

@@ -27,6 +27,17 @@ class BlockUse:
     superseded: bool = False
     """Whether the next turn has come. Blocks that keep this label are a reply that it left out."""
     left_device: bool = False
+    shared_blocks: int = 0
+    """This many leading blocks are the base model's, if the owner is an activated adapter."""
+    _base: "BlockUse | None" = None
+
+    def of_block(self, position: int) -> "BlockUse":
+        """Return a block's label. A shared one gets the base model's, and outlives the owner."""
+        if position >= self.shared_blocks:
+            return self
+        if self._base is None:
+            self._base = BlockUse(None, self.at, self.promise)
+        return self._base
 
 
 @dataclass(frozen=True)
@@ -51,9 +62,13 @@ class EvictionPolicy:
     def rank(self, owner: RevisionId | None) -> int:
         return self.ranks.get(owner, 0) if owner else 0
 
+    def rank_of_use(self, use: BlockUse) -> int:
+        """Blocks that hang from the base model's have its rank, or their parents could go first."""
+        return self.rank(None if use.shared_blocks else use.owner)
+
     def eviction_key(self, use: BlockUse) -> tuple[float, float]:
         is_idle = self.now - use.at >= self.idle_after
-        return (-math.inf if is_idle else self.rank(use.owner)), use.at
+        return (-math.inf if is_idle else self.rank_of_use(use)), use.at
 
 
 class EvictionOrder(Generic[T]):
@@ -90,7 +105,7 @@ class EvictionOrder(Generic[T]):
     def add(self, item: T) -> None:
         """Make the item the most recent one, whether or not it is new."""
         self.discard(item)
-        rank = self._policy.rank(self._use_of(item).owner)
+        rank = self._policy.rank_of_use(self._use_of(item))
         if (queue := self._queues.get(rank)) is None:
             queue = OrderedDict()
             self._queues[rank] = queue
@@ -120,7 +135,12 @@ class History:
         self._by_last_key: OrderedDict[bytes, _Prompt] = OrderedDict()
 
     def record(
-        self, keys: Sequence[bytes], prompt: Sequence[int], owner: RevisionId | None, now: float
+        self,
+        keys: Sequence[bytes],
+        prompt: Sequence[int],
+        owner: RevisionId | None,
+        now: float,
+        shared_blocks: int = 0,
     ) -> BlockUse:
         keys = keys[: len(prompt) // self._block_tokens]
         turn = 1
@@ -130,16 +150,18 @@ class History:
             known = earlier.blocks
             # A prompt that many continue is a shared preamble, and does not count as a turn.
             turn = earlier.turn if earlier.was_continued else earlier.turn + 1
-            if known < len(keys):
+            if known == len(keys):
+                was_continued = earlier.was_continued
+            # An activated adapter branches off the base model's chat, which may still go on.
+            elif not shared_blocks or earlier.use.owner == owner:
                 earlier.was_continued = True
                 # Two users' prompts may differ in their last few tokens alone.
                 rest = prompt[known * self._block_tokens :][: len(earlier.rest)]
                 earlier.use.superseded |= rest == earlier.rest
-            else:
-                was_continued = earlier.was_continued
         new_tokens = (len(keys) - known) * self._block_tokens
-        use = BlockUse(owner, now, promise(turn, new_tokens // BLOCK_TOKENS))
-        if keys:
+        score = promise(turn, new_tokens // BLOCK_TOKENS)
+        use = BlockUse(owner, now, score, shared_blocks=shared_blocks)
+        if len(keys) > shared_blocks:
             rest = prompt[len(keys) * self._block_tokens :][: self._block_tokens]
             self._by_last_key[keys[-1]] = _Prompt(use, len(keys), rest, turn, was_continued)
             self._by_last_key.move_to_end(keys[-1])

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from lorakeet_core.errors import SetupError
-from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.block_keys import Activation, RevisionId
 from lorakeet_core.protocol.state_stream import TierStats
 from lorakeet_core.quantities import format_size
 from lorakeet_node_agent.kv.disk.io import SETUP_ERRORS
@@ -112,10 +112,15 @@ class TierStore:
             self._offloader.offer(chain, tiers)
 
     def note_use(
-        self, keys: Sequence[bytes], prompt: Sequence[int], owner: RevisionId | None
+        self,
+        keys: Sequence[bytes],
+        prompt: Sequence[int],
+        owner: RevisionId | None,
+        activation: Activation | None = None,
     ) -> BlockUse:
         """Note that a request has ended with these blocks, which renews the tiers' copies."""
-        use = self._history.record(keys, prompt, owner, self.policy.now)
+        shared = activation.shared_blocks(self._context.io.block_tokens) if activation else 0
+        use = self._history.record(keys, prompt, owner, self.policy.now, shared)
         for tier in self.tiers:
             tier.touch(keys, use)
         self._offloader.make_room(self.ram)

@@ -233,13 +233,17 @@ class Tier:
     def plan(self, chain: Chain) -> list[Run]:
         """Return new runs for the blocks that the tier does not have yet."""
         keys = chain.keys
-        most = self._run_blocks
-        return [
-            Run(keys[at : min(at + most, end)], at, keys[at - 1] if at else None, chain.use)
-            for run, start, end in self.spans(keys)
-            if run is None
-            for at in range(start, end, most)
-        ]
+        use = chain.use
+        runs = []
+        for run, start, end in self.spans(keys):
+            while run is None and start < end:
+                stop = min(start + self._run_blocks, end)
+                if start < use.shared_blocks:
+                    stop = min(stop, use.shared_blocks)  # A run has one owner.
+                parent = keys[start - 1] if start else None
+                runs.append(Run(keys[start:stop], start, parent, use.of_block(start)))
+                start = stop
+        return runs
 
     def within_budget(self, runs: list[Run], *, urgent: bool) -> list[Run]:
         """Return the leading runs that the write budget allows."""
@@ -251,7 +255,7 @@ class Tier:
         for run, _, _ in reversed(list(self.spans(keys))):
             if run is not None:
                 if use and use.at >= run.use.at:
-                    self._relabel(run, use)
+                    self._relabel(run, use.of_block(run.start))
                 self.runs.add(run)
 
     def add(self, run: Run) -> None:

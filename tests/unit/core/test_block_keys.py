@@ -8,7 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorakeet_core.protocol.block_keys import RevisionId, block_keys, root_key
+from lorakeet_core.protocol.block_keys import (
+    Activation,
+    RevisionId,
+    block_keys,
+    find_activation,
+    pack_tokens,
+    root_key,
+)
 from lorakeet_core.protocol.digests import revision_digest
 
 MODEL = "sha256:" + "11" * 32
@@ -32,6 +39,48 @@ GOLDEN_REVISION = "sha256:a97e5b2de4258d4ffdd7cf10e69dbd7b89a51c85d91dbe3fc1623f
 @pytest.mark.parametrize(("identity", "expected"), GOLDEN.items())
 def test_golden_vectors(identity, expected):
     assert [key.hex() for key in block_keys(root_key(MODEL, *identity), TOKENS)] == expected
+
+
+def test_an_activated_adapters_vectors_are_the_base_models_up_to_a_fork():
+    shared, _ = map(bytes.fromhex, GOLDEN[None, "default", "sél"])
+    parts = [b"parent", shared, b"adapter", SQL.name.encode(), b"revision", SQL.digest.encode()]
+    parts += [b"activated-at", b"19"]
+    fork = hashlib.sha256(b"".join(len(p).to_bytes(8, "little") + p for p in parts)).digest()
+    own = hashlib.sha256(fork + pack_tokens(TOKENS[16:32])).digest()
+    root = root_key(MODEL, None, "default", "sél")
+    assert block_keys(root, TOKENS, Activation(SQL, 19)) == [shared, own]
+
+
+@given(st.integers(0, 70), st.integers(0, 70), st.integers(0, 4))
+def test_keys_cover_the_activation_from_its_block_on(position, other, cut):
+    tokens = list(range(70))
+    activation = Activation(SQL, position)
+    keys = block_keys(b"root", tokens, activation)
+    shared = position // 16
+    rivals = [None, Activation(RevisionId("team-a/other", SQL.digest), position)]
+    for rival in rivals:
+        same = [a == b for a, b in zip(keys, block_keys(b"root", tokens, rival), strict=True)]
+        assert same == [block < shared for block in range(4)]
+    if other != position:
+        assert not {*keys[shared:]} & {*block_keys(b"root", tokens, Activation(SQL, other))}
+    parent = [b"root", *keys][cut]
+    assert block_keys(parent, tokens[cut * 16 :], activation, cut) == keys[cut:]
+
+
+# The bytes of these ids also match when they are shifted by part of a token.
+SHIFTING_IDS = st.sampled_from([0, 1, 256, 65536])
+
+
+@given(st.lists(SHIFTING_IDS, min_size=1, max_size=3), st.lists(SHIFTING_IDS, max_size=12))
+def test_the_activation_is_where_peft_has_it(invocation, prompt):
+    import torch
+    from peft import LoraConfig
+    from peft.tuners.lora.variants import calculate_alora_offsets
+
+    config = LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=invocation)
+    (offset,) = calculate_alora_offsets({"a": config}, "a", torch.tensor([prompt]))
+    expected = offset and Activation(SQL, len(prompt) - offset)
+    assert find_activation(SQL, invocation, pack_tokens(prompt)) == expected
 
 
 def test_the_vectors_follow_from_the_documented_definition():

@@ -227,11 +227,16 @@ class DiskTier(Tier):
             self.counters.faults["damaged"] += 1
         for file in sorted(contents.files, key=lambda file: file.last_used):
             self._adopt(file, min(file.last_used, now))
-        # A crash may have left a parent looking older than its children.
         deepest_first = sorted(self.runs, key=lambda run: -run.start)
+        # An activated adapter's files are known by the base model's that they hang from.
+        for run in reversed(deepest_first):
+            if run.parent and (parent := self.find(run.parent)):
+                is_fork = run.use.owner != parent.use.owner
+                run.use.shared_blocks = run.start if is_fork else parent.use.shared_blocks
+        # A crash may have left a parent looking older than its children.
         for run in deepest_first:
             if run.parent and (parent := self.find(run.parent)) and parent.use.at <= run.use.at:
-                parent.use = run.use
+                parent.use = run.use.of_block(parent.start)
         for run in sorted(deepest_first, key=lambda run: run.use.at):
             self.runs.add(run)
         self._found_bytes = self.used
