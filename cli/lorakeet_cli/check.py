@@ -79,6 +79,7 @@ def _as_json(report: "Report") -> Json:
         "alpha": report.alpha,
         "modules": report.modules,
         "uses": report.uses,
+        "invocation": report.invocation,
         "vocabSize": report.vocab_size,
         "tokenizerDiffers": None if differences is None else bool({*differences} - {_TEMPLATE}),
         "templateDiffers": None if differences is None else _TEMPLATE in differences,
@@ -98,6 +99,9 @@ def _lines(report: "Report", model: str, *, own_tokenizer: bool) -> list[tuple[s
             ("LoRA", f"rank {report.rank}, alpha {report.alpha:g}, on {', '.join(report.modules)}"),
             ("Also uses", ", ".join(report.uses or ["nothing"])),
         ]
+    if report.invocation:
+        text = json.dumps(report.invocation_text, ensure_ascii=False)
+        lines.append(("Comes on at", f"the prompt's last {text}, tokens {report.invocation}"))
     if report.differences is not None:
         unused = "" if own_tokenizer else ", not used"
         parts = ", ".join(part for part in report.differences if part != _TEMPLATE)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from tokenizers import Tokenizer
 
 from lorakeet_core.config.base_models import check_base_model
 from lorakeet_core.config.secrets import Secret
@@ -35,6 +36,9 @@ class Report:
     alpha: float | None = None
     modules: list[str] | None = None
     uses: list[str] | None = None
+    invocation: list[int] | None = None
+    """The tokens that turn on an activated adapter. Any other adapter has none."""
+    invocation_text: str | None = None
     vocab_size: int | None = None
     differences: list[str] | None = None
     warnings: list[Failure] = field(default_factory=list)
@@ -92,6 +96,10 @@ def _check_weights(report: Report, folder: Path, model_dir: Path, pool: PoolSett
     report.rank = adapter.highest_rank(weights)
     report.modules = adapter.adapted_modules(weights)
     report.uses = adapter.features(weights, model)
+    report.invocation = list(weights.config.invocation)
+    if report.invocation:
+        tokenizer = Tokenizer.from_str(read_base_tokenizer(model_dir).bundle.tokenizer_json)
+        report.invocation_text = tokenizer.decode(report.invocation, skip_special_tokens=False)
     report.vocab_size = weights.vocab_size
     if pool.engine == "vllm":
         refuse_unless_plain(weights, model)

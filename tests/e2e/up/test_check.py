@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from lorakeet_cli.main import app
 from lorakeet_core.protocol.digests import revision_digest
 from support.cluster import LORAKEET, failure, secret_yaml
-from support.models import make_adapter
+from support.models import make_activated_adapter, make_adapter, tiny_tokenizer
 from support.sites import Hub, Site, tar_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -52,6 +52,7 @@ def test_the_report(model, tiny_model, adapter):
         "alpha": 8,
         "modules": ["v_proj"],
         "uses": ["use_dora", "rank_pattern", "saved embeddings", "resized vocabulary"],
+        "invocation": [],
         "vocabSize": 386,
         "tokenizerDiffers": False,
         "templateDiffers": True,
@@ -59,6 +60,14 @@ def test_the_report(model, tiny_model, adapter):
         "warnings": [],
         "refusal": None,
     }
+
+
+def test_it_tells_of_an_activated_adapters_invocation(model, tiny_model, tmp_path):
+    tokens = tiny_tokenizer().encode("<|start|>judge\n")
+    folder = make_activated_adapter(tiny_model, tmp_path, 0, tokens)
+    assert check(folder, "--model", model)["invocation"] == tokens
+    shown = CliRunner().invoke(app, ["check", str(folder), "--model", str(model)]).stdout
+    assert f'Comes on at    the prompt\'s last "<|start|>judge\\n", tokens {tokens}' in shown
 
 
 @pytest.mark.parametrize(

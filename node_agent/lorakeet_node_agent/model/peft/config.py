@@ -13,6 +13,8 @@ from lorakeet_node_agent.model.config import EMBEDDING
 MAX_CONFIG_BYTES = 2 * 1024**2
 MAX_NAMES = 4096
 MAX_BASE_MODEL_CHARACTERS = 1024
+# Every prompt is searched for an invocation, and every router is sent it.
+MAX_INVOCATION_TOKENS = 256
 
 T = TypeVar("T")
 
@@ -127,8 +129,21 @@ def read_peft_config(folder: Path) -> PeftConfig:
         lora_bias=bool(raw.get("lora_bias")),
         ensure_weight_tying=bool(raw.get("ensure_weight_tying")),
         base_model=base_model[:MAX_BASE_MODEL_CHARACTERS] or None,
-        invocation=_indices("alora_invocation_tokens", raw.get("alora_invocation_tokens") or []),
+        invocation=_invocation("alora_invocation_tokens", raw),
     )
+
+
+def _invocation(key: str, raw: dict[str, Any]) -> tuple[int, ...]:
+    if (value := raw.get(key)) is None:
+        return ()
+    if not 0 < len(tokens := _indices(key, value)) <= MAX_INVOCATION_TOKENS:
+        raise _invalid(key, f"null or a list of 1 to {MAX_INVOCATION_TOKENS} token ids", value)
+    if raw.get("task_type") is None:
+        raise AdapterRefused(
+            "InvalidConfig",
+            f"{key} needs task_type CAUSAL_LM, without which PEFT never turns the adapter on",
+        )
+    return tokens
 
 
 def _refuse_unless_applied(key: str, value: Any) -> None:

@@ -92,6 +92,13 @@ def test_peft_options_that_are_not_applied(tiny_model, tmp_path, refusal, option
         ({"trainable_token_indices": [2**30]}, "1073741825 embedding rows"),
         ({"trainable_token_indices": {"q_proj": [3]}}, "names 'q_proj'"),
         ({"init_lora_weights": "loftq"}, "merge it into the base model"),
+        ({"alora_invocation_tokens": []}, "alora_invocation_tokens should be null or a list of 1"),
+        ({"alora_invocation_tokens": [5] * 257}, "a list of 1 to 256 token ids"),
+        *(
+            ({"alora_invocation_tokens": value}, "alora_invocation_tokens should be a list of")
+            for value in ([1.0], [True], [-1], ["5"], [[5]], 0, False, "", "<|judge|>", {})
+        ),
+        ({"alora_invocation_tokens": [5], "task_type": None}, "needs task_type CAUSAL_LM"),
         ({"base_model_name_or_path": 7}, "base_model_name_or_path should be text"),
     ],
 )
