@@ -5,6 +5,7 @@ import random
 import secrets
 import time
 from collections import defaultdict
+from collections.abc import Callable
 
 from lorakeet_core.catalog.store import CatalogFeed
 from lorakeet_core.client.agent import AgentClient
@@ -35,6 +36,8 @@ class Fleet:
         self.pools: dict[str, PoolView] = defaultdict(
             lambda: PoolView(self.router_id, random.Random())
         )
+        self.observers: list[Callable[[AgentAddress, StateUpdate | None], None]] = []
+        """These get each update of an agent's state stream, and None when it ends."""
         self._directory: Directory | None = None
         self._catalogs = catalogs
         self._watch = AgentWatch(client, self._apply_update, serving=True)
@@ -101,4 +104,6 @@ class Fleet:
             self.pools[agent.pool].remove(agent.name)
         else:
             self.pools[agent.pool].apply(agent, self.live[agent], update, time.monotonic())
+        for observe in self.observers:
+            observe(agent, update)
         self.changed.notify()

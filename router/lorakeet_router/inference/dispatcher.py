@@ -48,6 +48,8 @@ class InferenceJob:
     """The prompt was made with this agent's tokenizer, and its keys with this model identity."""
     prompt: Prompt
     sampling: SamplingParams
+    is_activated: bool = False
+    """Whether the target is an activated adapter, whose keys start from the base model's root."""
     is_recorded: bool = True
     """Of a request's choices, only the first has its attempts in the record."""
     preferred_agent: str = ""
@@ -88,15 +90,20 @@ class InferenceJob:
         if model_identity == self.base.model_identity:
             return self.prompt.keys
         if model_identity not in self._keys:
-            root = root_key(model_identity, self.target.revision, self.caller.tenant, self.salt)
-            self._keys[model_identity] = packed_block_keys(root, self.prompt.packed)
+            owner = None if self.is_activated else self.target.revision
+            root = root_key(model_identity, owner, self.caller.tenant, self.salt)
+            prompt = self.prompt
+            self._keys[model_identity] = packed_block_keys(root, prompt.packed, prompt.activation)
         return self._keys[model_identity]
 
     def remaining_work(self) -> Work:
         """Return what routing needs to know of the tokens that are still to come."""
         # Sampling depends only on the seed and the position, so a resumed reply is the same.
         sampling = self.sampling.after(len(self.generated)) if self.generated else self.sampling
-        return Work(self.target.revision, self.caller.tenant, len(self.prompt), sampling, self.keys)
+        # An activated adapter that the prompt does not invoke needs no slot.
+        is_off = self.is_activated and self.prompt.activation is None
+        revision = None if is_off else self.target.revision
+        return Work(revision, self.caller.tenant, len(self.prompt), sampling, self.keys)
 
 
 class Dispatcher:
@@ -219,4 +226,5 @@ class Dispatcher:
             max_wait=DEFAULT_MAX_WAIT_SECONDS if job.generated else job.caller.limits.max_wait,
             packed_prompt=job.prompt.packed + pack_tokens(job.generated),
             traceparent=job.traceparent,
+            reply_tokens=len(job.generated),
         )

@@ -15,6 +15,7 @@ from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
 from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_router.fleet.directory import Target
 from lorakeet_router.fleet.fleet import LOSS_NOTICE_SECONDS, MAX_ATTEMPTS, MAX_SYNC_WAITS, Fleet
+from lorakeet_router.inference.own_tokenizers import OwnTokenizerIndex
 from lorakeet_router.routing.agent import AgentView
 from lorakeet_router.text.tokenizer import Tokenizer
 from lorakeet_router.text.tokenizer_cache import TokenizerCache
@@ -36,6 +37,8 @@ class ServedModel:
     tokenizer: Tokenizer
     vocab_size: int
     sandbox: TemplateSandbox
+    invocation: tuple[int, ...] = ()
+    """The tokens that turn on an activated adapter. They are known once any agent has read it."""
 
 
 class Models:
@@ -43,6 +46,8 @@ class Models:
         self.cache = TokenizerCache(client, self._capacity, self._residents)
         self._fleet = fleet
         self._client = client
+        self._own_tokenizers = OwnTokenizerIndex()
+        fleet.observers.append(self._own_tokenizers.apply)
 
     async def get(self, target: Target) -> ServedModel:
         pauses = 0
@@ -82,7 +87,10 @@ class Models:
         holdings = self._holdings(target.pool, revision, info.tokenizer)
         sizes = (held.vocab_size for held in holdings.values() if held.vocab_size)
         # If no agent has read the adapter yet, the one that does checks the prompt's ids.
-        return ServedModel(target, info, tokenizer, next(sizes, MAX_VOCAB_SIZE), self.cache.sandbox)
+        vocab_size = next(sizes, MAX_VOCAB_SIZE)
+        everywhere = self._fleet.pools[target.pool].holders(revision).values()
+        invocation = next((held.invocation for held in everywhere if held.invocation), ())
+        return ServedModel(target, info, tokenizer, vocab_size, self.cache.sandbox, invocation)
 
     async def _ask_for_digest(self, revision: RevisionId, agents: Agents) -> tuple[str, list[str]]:
         errors = []
@@ -101,8 +109,8 @@ class Models:
         return {a: held for a, held in holders.items() if a.state.info.tokenizer == base_tokenizer}
 
     def _capacity(self) -> int:
-        """Return how many tokenizers to keep: each slot or running request may have its own."""
-        return sum(max(s.info.slots, s.info.max_seqs) for s in self._fleet.live.values())
+        """Return how many tokenizers to keep: one for each resident adapter or running request."""
+        return sum(max(len(s.resident), s.info.max_seqs) for s in self._fleet.live.values())
 
     def _groups(self) -> Mapping[tuple[str, str], Agents]:
         """Return the live agents, by pool and base tokenizer."""
@@ -115,13 +123,20 @@ class Models:
     def _residents(self) -> dict[str, tuple[Target, Agents]]:
         """Map the digest of each tokenizer of an adapter in a slot to a way of loading it."""
         entries = self._fleet.catalog.adapters if self._fleet.catalog else {}
+        groups = self._groups()
         residents = {}
-        for (pool, base), agents in self._groups().items():
-            for revision in set().union(*(agent.state.resident for agent in agents)):
+        for digest, holdings in self._own_tokenizers.by_digest.items():
+            for reporter, revision in holdings:
                 entry = entries.get(revision.name)
-                digest, _ = _reported(self._holdings(pool, revision, base)) or (BASE_TOKENIZER, [])
-                if digest != BASE_TOKENIZER and entry and entry.tokenizer == "adapter":
-                    residents[digest] = Target(pool, revision, own_tokenizer=True), agents
+                if not entry or entry.tokenizer != "adapter":
+                    continue
+                pool = reporter.pool
+                base = self._fleet.live[reporter].info.tokenizer
+                holders = self._holdings(pool, revision, base).values()
+                if any(held.level == "slot" for held in holders):
+                    target = Target(pool, revision, own_tokenizer=True)
+                    residents[digest] = target, groups[pool, base]
+                    break
         return residents
 
     async def _preload_bases(self) -> None:

@@ -8,6 +8,9 @@ from functools import partial
 from lorakeet_core.protocol.block_keys import (
     BLOCK_TOKENS,
     TOKEN_BYTES,
+    Activation,
+    RevisionId,
+    find_activation,
     pack_tokens,
     packed_block_keys,
     unpack_tokens,
@@ -37,12 +40,22 @@ class Prompt:
     packed: bytes
     keys: list[bytes]
     highest_token: int
+    activation: Activation | None = None
 
     def __len__(self) -> int:
         return len(self.packed) // TOKEN_BYTES
 
     def last_tokens(self, count: int) -> list[int]:
         return unpack_tokens(self.packed[-count * TOKEN_BYTES :])
+
+    def activated(self, root: bytes, revision: RevisionId, invocation: Sequence[int]) -> "Prompt":
+        """Return this prompt of the base model as an activated adapter has it."""
+        if (activation := find_activation(revision, invocation, self.packed)) is None:
+            return self
+        keys = self.keys[: activation.shared_blocks()]
+        rest = self.packed[len(keys) * BLOCK_TOKENS * TOKEN_BYTES :]
+        keys += packed_block_keys(keys[-1] if keys else root, rest, activation, len(keys))
+        return Prompt(self.packed, keys, self.highest_token, activation)
 
 
 class PromptCache:

@@ -51,7 +51,9 @@ class Converter:
     ) -> None:
         self._model = model
         self._caller = caller
-        root = _root_key(model.base.model_identity, model.target.revision, caller.tenant, salt)
+        # An activated adapter's prompt is the base model's at first, so they share the cache.
+        owner = None if model.invocation else model.target.revision
+        root = _root_key(model.base.model_identity, owner, caller.tenant, salt)
         self._scope = PromptScope(cache, root, caller.tenant, model.base.max_model_len)
 
     async def jobs(
@@ -64,8 +66,11 @@ class Converter:
         target = self._model.target
         job = partial(InferenceJob, record, target, self._caller, body.cache_salt, self._model.base)
         jobs: list[InferenceJob] = []
+        is_activated = bool(self._model.invocation)
         for prompt in prompts:
-            jobs.append(job(prompt, self._sampling(body, prompt, grammar), is_recorded=not jobs))
+            sampling = self._sampling(body, prompt, grammar)
+            keyed = await self._activate(prompt) if is_activated else prompt
+            jobs.append(job(keyed, sampling, is_activated, is_recorded=not jobs))
         return jobs, tools
 
     async def count_tokens(self, body: TokenizeBody) -> Json:
@@ -107,6 +112,14 @@ class Converter:
             self._check_length(len(prompt), param)
             self._check_id(prompt.highest_token, param)
         return prompts
+
+    async def _activate(self, prompt: Prompt) -> Prompt:
+        revision = self._model.target.revision
+        assert revision is not None
+        activate = partial(prompt.activated, self._scope.root, revision, self._model.invocation)
+        if len(prompt) <= _INLINE_IDS:
+            return activate()
+        return await off_loop(self._caller.tenant, activate)
 
     async def _encode_chat(self, body: Conversation) -> Prompt:
         tokenizer = self._model.tokenizer
