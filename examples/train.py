@@ -118,8 +118,10 @@ def train(name: str, tokenizer: Any, pairs: list[tuple[str, str]]) -> None:
         optimizer.zero_grad()
         if step % 20 == 0:
             print(f"{name}: step {step}, loss {loss.item():.3f}", flush=True)
+    save(model, OUTPUT / name)
 
-    folder = OUTPUT / name
+
+def save(model: Any, folder: Path) -> None:
     model.save_pretrained(str(folder))
     (folder / "README.md").unlink(missing_ok=True)
     weights = folder / "adapter_model.safetensors"

@@ -24,3 +24,28 @@ metadata:
 spec:
   source:
     uri: ./json
+---
+# These are activated adapters, which judge a support ticket. examples/train_judges.py made them.
+apiVersion: lorakeet.dev/v1alpha1
+kind: Adapter
+metadata:
+  name: topic
+spec:
+  source:
+    uri: ./topic
+---
+apiVersion: lorakeet.dev/v1alpha1
+kind: Adapter
+metadata:
+  name: mood
+spec:
+  source:
+    uri: ./mood
+---
+apiVersion: lorakeet.dev/v1alpha1
+kind: Adapter
+metadata:
+  name: urgency
+spec:
+  source:
+    uri: ./urgency

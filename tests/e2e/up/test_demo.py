@@ -1,8 +1,10 @@
 """SmolLM2 and the packaged examples, installed as in the agent image."""
 
 import json
+import os
 import re
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,6 +20,7 @@ from support.reference import Reference
 
 EXAMPLES = ROOT / "examples" / "lorakeet_examples"
 NAMES = ["pirate", "cheer", "json"]
+JUDGES = ["topic", "mood", "urgency"]
 QUESTION = [{"role": "user", "content": "What is the capital of Germany?"}]
 
 
@@ -72,6 +75,16 @@ def test_a_second_turn_reaches_the_agent_that_holds_the_first(demo):
     assert cached == (usage.total_tokens - 1) // 16 * 16 > usage.prompt_tokens
 
 
+def test_the_judges_do_what_the_docs_say(demo):
+    page = (ROOT / "docs/reference/peft.md").read_text()
+    code, shown = re.search(r"(?s)```python\n(.*?)```\s*```text\n(.*?)```", page).groups()
+    command = [sys.executable, "-c", code.replace("http://127.0.0.1:8000", demo.url)]
+    printed = subprocess.check_output(command, env=os.environ | {"no_proxy": "*"}, text=True)
+    assert printed.split()[::2] == shown.split()[::2]
+    # Whichever agents they go to, two of the three judges meet.
+    assert max(map(int, printed.split()[1::2])) == int(shown.split()[-1])
+
+
 def test_the_installed_package_compiles_its_kernels(demo, image):
     (package,) = image.glob("venv/lib/*/site-packages/lorakeet_node_agent")
     assert list(package.glob("engines/native/kernels/cpu/source/*.cpp"))
@@ -91,7 +104,7 @@ def test_the_example_for_kubernetes_names_files_that_the_image_has(image):
 
 
 def test_each_example_is_under_a_megabyte():
-    for name in NAMES:
+    for name in NAMES + JUDGES:
         assert 0 < sum(path.stat().st_size for path in (EXAMPLES / name).iterdir()) < 10**6
 
 
