@@ -25,6 +25,7 @@ from lorakeet_node_agent.engines.native import scheduler
 ADAPTERS = 1000
 LIMITS = Limits(first_token=2.0)
 WITHIN = 0.01
+POOL = ("slots=32", "maxSeqs=32", "kv.device.size=50Gi")
 OURS = "lorakeet"
 IN_ORDER = ", in order"
 IMBALANCES = [f"routing.maxImbalance={seconds}" for seconds in (8, 4, 16, 2, 1, 0.5)]
@@ -120,7 +121,7 @@ def main() -> None:
     print("Simulated. Median (lowest to highest)")
     with ProcessPoolExecutor(usable_cores()) as workers:
         for agents in options.agents:
-            settings = ("slots=32", *options.set)
+            settings = (*POOL, *options.set)
             compare(Case(options.trace, agents, settings, speedup=agents / 3), options, workers)
 
 
