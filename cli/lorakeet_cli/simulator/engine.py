@@ -159,7 +159,7 @@ class SimulatedEngine:
 
     def _time(self, prefill: int, pairs: float, decoding: int, context: int, read: int) -> float:
         seconds = self._profile.step_seconds(prefill, pairs, decoding, context, read)
-        self._timer.record(prefill + decoding, decoding, seconds, read)
+        self._timer.record(prefill + decoding, decoding, seconds, read, context)
         return seconds
 
     def _steps_alike(self, sequence: Sequence, sent: SimulatedRequest) -> int:

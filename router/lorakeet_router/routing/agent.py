@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
-from lorakeet_core.protocol.common import HEARTBEAT_SECONDS
+from lorakeet_core.protocol.common import DEVICE, HEARTBEAT_SECONDS
 from lorakeet_core.protocol.load import TYPICAL_REPLY_TOKENS, RequestProgress, total_load
-from lorakeet_core.protocol.state_stream import Load, Rates
-from lorakeet_router.routing.cost import Backlog, CostModel
+from lorakeet_core.protocol.state_stream import Load, Rates, RevisionState
+from lorakeet_router.routing.cost import NO_SLOT, Backlog, CostModel
 
 # An agent that has missed two heartbeats is passed over, well before it is given up on.
 SUSPECT_SECONDS = 2.5 * HEARTBEAT_SECONDS
@@ -39,6 +39,15 @@ class AgentView:
         self.revisions: dict[RevisionId, int] = {}
         self.by_tenant: dict[str, set[RequestProgress]] = {}
         self.provisional: dict[bytes, int] = {}
+        # These are the adapters of running requests, while other routers have any there.
+        self.in_use: frozenset[str] = frozenset()
+        # These are the sizes of those `revisions` that are not in a slot yet.
+        self._unloaded: dict[RevisionId, int] = {}
+        self._unloaded_bytes = 0
+        self._seats = state.info.max_seqs
+        # Part of the room is only for extras, which few adapters have.
+        room = state.info.adapter_room
+        self._extras_room = room.bytes - room.lora_bytes if room else 0
         self._others = Load()
         self._next_ejection = FIRST_EJECTION_SECONDS
 
@@ -52,6 +61,29 @@ class AgentView:
         }
         loads = self.state.gauges.load
         self._others = total_load((), (load for sender, load in loads.items() if sender != router))
+        self.in_use = frozenset(self.state.gauges.in_use if self._others.requests else ())
+        self._seats = self._count_seats()
+
+    def note_sent(self, revision: RevisionId, size: int) -> None:
+        count = self.revisions.get(revision, 0)
+        self.revisions[revision] = count + 1
+        if not count and revision not in self.state.resident:
+            self._await_load(revision, size)
+
+    def note_ended(self, revision: RevisionId) -> bool:
+        """Count one request less on an adapter, and return whether it was the last."""
+        if others := self.revisions.pop(revision) - 1:
+            self.revisions[revision] = others
+        else:
+            self._unloaded_bytes -= self._unloaded.pop(revision, 0)
+        return not others
+
+    def note_holding(self, holding: RevisionState) -> None:
+        if holding.id in self.revisions:
+            known = self._unloaded.pop(holding.id, 0)
+            self._unloaded_bytes -= known
+            if holding.level != "slot":
+                self._await_load(holding.id, holding.footprint.lora_bytes or known)
 
     def note_lost_call(self, now: float) -> None:
         if now >= self.ejected_until:
@@ -78,7 +110,6 @@ class AgentView:
             max_seqs * TYPICAL_REPLY_TOKENS,
             Rates(prefill_token=costs.prefill_token, decode_token=costs.decode_token),
             max_seqs,
-            has_spare_slot=True,
         )
 
     def update_backlog(self, costs: CostModel) -> None:
@@ -86,17 +117,34 @@ class AgentView:
         state = self.state
         others = self._others
         self.has_room = self.requests < state.info.max_seqs
-        spare = state.gauges.spare_slots
-        sent = self.revisions
+        spare_bytes = NO_SLOT
+        if state.gauges.spare_slots > len(self._unloaded):
+            taken = self._extras_room + self._unloaded_bytes
+            spare_bytes = max(state.gauges.spare_bytes - taken, 0)
         self.backlog = costs.backlog(
             self.requests + others.requests,
             self.prefill_tokens + others.prefill_tokens,
             self.decode_tokens + others.decode_tokens,
             state.gauges.rates,
-            state.info.max_seqs,
-            has_spare_slot=spare > len(sent) or spare > len(sent.keys() - state.resident),
+            self._seats,
+            spare_bytes=spare_bytes,
             passable=self.prompts + others.prompts if state.info.runs_short_first else 0,
         )
+
+    def _await_load(self, revision: RevisionId, size: int) -> None:
+        self._unloaded[revision] = size
+        self._unloaded_bytes += size
+
+    def _count_seats(self) -> int:
+        """Return how many requests like its present ones fit in both its batch and its KV."""
+        max_seqs = self.state.info.max_seqs
+        device = self.state.gauges.tiers.get(DEVICE)
+        requests = self.requests + self._others.requests
+        if not (device and device.held_bytes and requests):
+            return max_seqs
+        # Of the requests that have had no token, usually only one holds KV.
+        holders = min(requests - self.prompts - self._others.prompts + 1, requests)
+        return min(max(holders * device.size // device.held_bytes, holders, 1), max_seqs)
 
 
 def healthy_of(agents: Iterable[AgentView], now: float) -> list[AgentView]:

@@ -4,12 +4,15 @@ from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 from statistics import fmean
 
+from lorakeet_core.protocol.footprint import UNLIMITED
 from lorakeet_core.protocol.state_stream import Rates
 
 # A load serves later requests too, so only this much of it counts as added work.
 LOAD_CHARGE_LIMIT = 0.3
 # A higher limit keeps long prompts further from short ones, which gains no capacity and raises P99.
 STALL_WEIGHT_LIMIT = 0.5
+# With no slot to spare, not even an adapter of unknown size can be loaded.
+NO_SLOT = -1
 
 
 @dataclass(slots=True)
@@ -19,13 +22,14 @@ class Backlog:
     requests: int = 0
     queue: float = 0.0
     slot_wait: float = 0.0
-    """Only a request whose adapter is not in a slot waits this long."""
+    """A request waits this long if its adapter is not in a slot, and is over `spare_bytes`."""
     passable: int = 0
     """This counts the waiting prompts that a shorter one would pass."""
     passable_seconds: float = 0.0
     """This is their part of `queue`."""
     stall_weight: float = 0.0
     """A stalled reply keeps its place and its KV longer, which matters as the batch fills."""
+    spare_bytes: int = NO_SLOT
 
     def queue_for(self, prefill: float) -> float:
         """Return a prompt's wait. It waits for a passable one only as long as the shorter takes."""
@@ -45,6 +49,9 @@ class Candidate:
     """It takes this many seconds to restore the hits that lie below the device."""
     adapter_level: str = "slot"
     """This is slot, ram, disk or absent. The base model counts as in a slot."""
+    adapter_bytes: int = 0
+    adapter_reads: float = 0.0
+    """The reply's steps take this many seconds to read an adapter that no other one there uses."""
 
 
 @dataclass(slots=True)
@@ -71,6 +78,7 @@ class CostModel:
         mean = Rates(*(fmean([rate for rate in column if rate] or [0.0]) for column in columns))
         self.prefill_token = mean.prefill_token
         self.decode_token = mean.decode_token
+        self.adapter_byte = mean.adapter_byte
         self._load = {
             "ram": mean.copy,
             "disk": mean.copy + mean.read,
@@ -84,23 +92,26 @@ class CostModel:
         prefill_tokens: int,
         decode_tokens: int,
         own: Rates,
-        max_seqs: int,
+        seats: int,
         *,
-        has_spare_slot: bool,
+        spare_bytes: int = UNLIMITED,
         passable: int = 0,
     ) -> Backlog:
+        """Price an agent's work. `seats` is how many such requests its batch and its KV hold."""
         steps = decode_tokens / max(requests, 1) * own.step
         # This rate is the small difference of two timings. Taken alone, its noise skews a burst.
         decoding = decode_tokens * (own.decode_token + self.decode_token) / 2
         # A batch with room delays a new request little; a full one, by all the work it holds.
         prefill = prefill_tokens * own.prefill_token
-        fullness = requests / max_seqs
+        fullness = requests / seats
         queue = prefill + decoding * min(fullness, 1.0)
-        queue += steps * (requests // max_seqs)
-        slot_wait = 0.0 if has_spare_slot else steps + decoding
+        queue += steps * (requests // seats)
+        slot_wait = steps + decoding
         stall_weight = min(fullness, STALL_WEIGHT_LIMIT)
         passable_seconds = prefill if passable else 0.0
-        return Backlog(requests, queue, slot_wait, passable, passable_seconds, stall_weight)
+        return Backlog(
+            requests, queue, slot_wait, passable, passable_seconds, stall_weight, spare_bytes
+        )
 
     def cost(self, candidate: Candidate, prompt_tokens: int, added_work_weight: float) -> float:
         """Return the time to the first token, plus a charge for the work that the choice adds.
@@ -112,9 +123,12 @@ class CostModel:
         backlog = candidate.backlog
         wait = candidate.restore
         prefill = (prompt_tokens - candidate.hit_tokens) * self.prefill_token
-        added = prefill
+        added = prefill + candidate.adapter_reads
         if (level := candidate.adapter_level) != "slot":
-            if (loaded := backlog.slot_wait + self._load[level]) > wait:
+            loaded = self._load[level]
+            if candidate.adapter_bytes > backlog.spare_bytes:
+                loaded += backlog.slot_wait
+            if loaded > wait:
                 wait = loaded
             added += self._load_charge[level]
         if (queue := backlog.queue_for(prefill)) > wait:
@@ -128,11 +142,12 @@ class CostModel:
         level = candidate.adapter_level
         prefill = (prompt_tokens - candidate.hit_tokens) * self.prefill_token
         queue = backlog.queue_for(prefill)
-        added = prefill + self._load_charge.get(level, 0.0)
+        added = prefill + candidate.adapter_reads + self._load_charge.get(level, 0.0)
+        lacks_room = level != "slot" and candidate.adapter_bytes > backlog.spare_bytes
         stalls = added * backlog.requests + backlog.queue - queue
         return Terms(
             queue,
-            0.0 if level == "slot" else backlog.slot_wait,
+            backlog.slot_wait if lacks_room else 0.0,
             self._load.get(level, 0.0),
             candidate.restore,
             prefill,

@@ -3,14 +3,14 @@
 import itertools
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId, reusable_blocks
 from lorakeet_core.protocol.catalog import AgentAddress, Routing
 from lorakeet_core.protocol.generate import SamplingParams
-from lorakeet_core.protocol.load import RequestProgress
+from lorakeet_core.protocol.load import TYPICAL_REPLY_TOKENS, RequestProgress
 from lorakeet_core.protocol.state_stream import RevisionState, StateUpdate
 from lorakeet_router.routing.agent import AgentView
 from lorakeet_router.routing.cost import Candidate, CostModel
@@ -85,7 +85,9 @@ class PoolView:
             self._list_agents()
         for revision in update.dropped_holdings:
             self._drop_holding(revision, agent)
+            agent.note_holding(RevisionState(revision))
         for holding in update.holdings:
+            agent.note_holding(holding)
             self._holdings.setdefault(holding.id, {})[agent] = holding
         self.prefix_index.apply(update, agent)
         agent.note_report(self._router, self.costs, now)
@@ -136,7 +138,7 @@ class PoolView:
         agent.prefill_tokens += progress.prefill_tokens
         agent.decode_tokens += progress.likely_tokens_left
         if revision:
-            agent.revisions[revision] = agent.revisions.get(revision, 0) + 1
+            agent.note_sent(revision, best.adapter_bytes)
             self._sent_to.setdefault(revision, set()).add(agent)
         agent.update_backlog(self.costs)
         return InFlight(work, agent, context, best, progress, provisional)
@@ -172,9 +174,7 @@ class PoolView:
             agent.prompts -= 1
             agent.prefill_tokens -= progress.prefill_tokens
             self.prefix_index.remove_provisional(call.provisional_keys, agent)
-        if revision and (others := agent.revisions.pop(revision) - 1):
-            agent.revisions[revision] = others
-        elif revision:
+        if revision and agent.note_ended(revision):
             self._sent_to[revision].remove(agent)
             if not self._sent_to[revision]:
                 del self._sent_to[revision]
@@ -191,14 +191,23 @@ class PoolView:
             blocks |= hits
             restores |= seconds
         levels: dict[AgentView, str] = {}
+        sent_to: Collection[AgentView] = ()
+        name = ""
+        size = 0
         if revision := work.revision:
+            name = revision.name
             holders = self.holders(revision)
+            sent_to = self._sent_to.get(revision, ())
+            # An agent that has not read its files yet does not know its size.
+            size = next(filter(None, (held.footprint.lora_bytes for held in holders.values())), 0)
             levels = {agent: held.level for agent, held in holders.items()}
             # An adapter that we have just asked for there is as good as loaded.
-            levels |= dict.fromkeys(self._sent_to.get(revision, ()), "slot")
+            levels |= dict.fromkeys(sent_to, "slot")
             if unable := {agent for agent, held in holders.items() if held.failure}:
                 agents = [agent for agent in agents if agent not in unable] or agents
         otherwise = "absent" if revision else "slot"
+        steps = min(work.sampling.max_tokens, TYPICAL_REPLY_TOKENS)
+        reads = steps * size * self.costs.adapter_byte
         # The list starts at random, so that ties spread new conversations over the agents' caches.
         start = self._rng.randrange(len(agents))
         candidates = []
@@ -210,7 +219,10 @@ class PoolView:
             tokens -= tokens % agent.block_tokens
             restore = restores.get(agent.number, 0.0)
             level = levels.get(agent, otherwise)
-            candidates.append(Candidate(agent.name, backlog, tokens, restore, level))
+            # A step reads an adapter once, however many of its sequences use it.
+            is_read = level == "slot" and (agent in sent_to or name in agent.in_use)
+            added = 0.0 if is_read else reads
+            candidates.append(Candidate(agent.name, backlog, tokens, restore, level, size, added))
         return candidates
 
     def _expire_provisional(self, now: float) -> None:

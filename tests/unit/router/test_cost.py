@@ -3,16 +3,17 @@ from dataclasses import replace
 import pytest
 
 from lorakeet_core.protocol.codec import decode, encode
+from lorakeet_core.protocol.footprint import UNLIMITED
 from lorakeet_core.protocol.state_stream import Load, Rates
-from lorakeet_router.routing.cost import Candidate, CostModel
+from lorakeet_router.routing.cost import NO_SLOT, Candidate, CostModel
 from support.fleets import RATES
 
 
-def cost(load=None, rates=RATES, max_seqs=32, has_spare_slot=True, weight=1, **fields):
+def cost(load=None, rates=RATES, max_seqs=32, spare_bytes=UNLIMITED, weight=1, **fields):
     """Of a 1,000-token prompt."""
     costs = CostModel([RATES, rates])
     *work, prompts = vars(load or Load()).values()
-    backlog = costs.backlog(*work, rates, max_seqs, has_spare_slot=has_spare_slot, passable=prompts)
+    backlog = costs.backlog(*work, rates, max_seqs, spare_bytes=spare_bytes, passable=prompts)
     return costs.cost(Candidate("it", backlog, **fields), 1000, weight)
 
 
@@ -39,7 +40,7 @@ def test_one_running_reply_does_not_push_a_short_conversation_away():
 
 def test_noise_in_measured_rates_does_not_outweigh_a_hit():
     costs = CostModel([RATES, slow := replace(RATES, prefill_token=0.003)])
-    idle, slower = (costs.backlog(0, 0, 0, r, 32, has_spare_slot=True) for r in (RATES, slow))
+    idle, slower = (costs.backlog(0, 0, 0, r, 32) for r in (RATES, slow))
     assert costs.cost(Candidate("", slower, 16), 1000, 1) < costs.cost(Candidate("", idle), 1000, 1)
 
 
@@ -51,7 +52,9 @@ def test_the_nearer_an_adapter_is_the_better():
 def test_waiting_for_a_slot_or_for_room_in_the_batch_counts():
     busy = {"hit_tokens": 320, "load": Load(2, decode_tokens=200), "adapter_level": "ram"}
     assert wins(**busy)
-    assert not wins(**busy, has_spare_slot=False)
+    assert not wins(**busy, spare_bytes=NO_SLOT)
+    assert wins(**busy, spare_bytes=100, adapter_bytes=100)
+    assert not wins(**busy, spare_bytes=100, adapter_bytes=101)
     assert not wins(**busy, max_seqs=2)
 
 

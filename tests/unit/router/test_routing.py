@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.state_stream import Load, RevisionState, TierStats
 from lorakeet_router.routing.agent import FIRST_EJECTION_SECONDS, SUSPECT_SECONDS
 from lorakeet_router.routing.pool import PROVISIONAL_SECONDS
@@ -233,4 +234,66 @@ def test_consistent_hash_moves_only_a_lost_agents_adapters_and_bounds_a_hot_one(
 def test_longest_prefix_gives_way_past_its_imbalance(queued_tokens, chosen):
     pool = FedPool("xy", policy="longest-prefix", max_imbalance=3)
     pool.report("x", {"load": {"them": Load(1, queued_tokens, 0)}}, blocks=tuple(P[:1]))
+    assert pool.ask(P)[0] == chosen
+
+
+def held(revision, level, size=1000):
+    return RevisionState(revision, level, footprint=Footprint.of_adapter(size))
+
+
+@pytest.mark.parametrize("sender", ["us", "them"])
+@pytest.mark.parametrize(("adapter_byte", "chosen"), [(1e-6, "x"), (0, "y")])
+def test_a_rare_adapter_joins_the_batch_that_reads_it_already(sender, adapter_byte, chosen):
+    pool = FedPool("xy")
+    for name in "xy":
+        rates = replace(RATES, adapter_byte=adapter_byte)
+        pool.report(name, {"rates": rates}, holdings=(held(ADAPTER, "slot"),))
+    pool.view.tick(0)
+    if sender == "us":
+        pool.view.advance(pool.assign(chain("first", 1), ADAPTER, to="x"), 1)
+    else:
+        pool.report("x", {"load": {"them": Load(1, 0, 200)}, "in_use": (ADAPTER.name,)})
+    call = pool.assign(chain("second", 1), ADAPTER)
+    assert call.agent.name == chosen
+    for candidate in call.context.candidates:
+        terms = call.context.terms(candidate)
+        cost = pool.view.costs.cost(candidate, 17, pool.routing.added_work_weight)
+        assert terms.first_token + terms.added_work == pytest.approx(cost)
+    # A hot one spreads all the same.
+    sent = shares(pool.assign(chain(n, 1), ADAPTER) for n in range(40))
+    assert min(sent["x"], sent["y"]) >= 15
+
+
+def test_a_load_waits_for_memory_that_earlier_ones_will_take():
+    first, second, small = (RevisionId(f"team/{name}", name) for name in "bcd")
+    pool = FedPool("")
+    pool.start("x", replace(INFO, adapter_room=Footprint(2500, 1500, 1000, 8)))
+    holdings = held(first, "ram"), held(second, "ram"), held(small, "ram", 500)
+    pool.report("x", {"spare_bytes": 2500}, holdings=holdings)
+
+    def waits(revision):
+        call = pool.assign(Q, revision)
+        pool.view.release(call, 0)
+        return call.context.terms(call.chosen).slot_wait > 0
+
+    running = pool.assign(P, first)
+    assert [waits(each) for each in (first, second, small)] == [False, True, False]
+    # Once it is loaded, the agent counts it, and the router no longer does.
+    pool.report("x", {"spare_bytes": 1500}, holdings=(held(first, "slot"),))
+    assert [waits(each) for each in (second, small)] == [True, False]
+    pool.report("x", {"spare_bytes": 2500}, dropped_holdings=(first,))
+    pool.view.release(running, 0)
+    pool.assign(P)
+    assert not waits(second)
+
+
+@pytest.mark.parametrize(("held_bytes", "chosen"), [(10, "x"), (990, "y")])
+def test_a_batch_that_fills_its_kv_is_full_whatever_its_seats(held_bytes, chosen):
+    pool = FedPool("")
+    for name in "xy":
+        pool.start(name, replace(INFO, max_seqs=256))
+    for n in range(4):
+        pool.view.advance(pool.assign(chain(n, 1), to="x"), 1)
+    device = TierStats(size=1000, held_bytes=held_bytes)
+    pool.report("x", {"tiers": {"device": device}}, blocks=tuple(P[:20]))
     assert pool.ask(P)[0] == chosen
