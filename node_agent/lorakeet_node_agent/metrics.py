@@ -9,11 +9,12 @@ from prometheus_client.registry import Collector
 
 from lorakeet_core import errors
 from lorakeet_core.protocol.common import DEVICE, AdapterLocation
+from lorakeet_core.protocol.footprint import UNLIMITED, Footprint
 from lorakeet_core.protocol.generate import Output
 from lorakeet_core.protocol.state_stream import TierStats
 from lorakeet_core.telemetry import metrics
 from lorakeet_core.telemetry.metrics import tier_families
-from lorakeet_node_agent.admission.queue import Admission
+from lorakeet_node_agent.admission.slot_table import SlotTable
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.requests.manager import ActiveRequest
 from lorakeet_node_agent.stats import WAITS
@@ -116,8 +117,7 @@ def _state_metrics(agent: Agent) -> Iterator[Metric]:
         ("adapter_load_failures", "Failed tries to fetch, read or load.", pool.load_failures),
     ):
         yield CounterMetricFamily(f"{PREFIX}_{name}", text, value)
-    slots = (([state], count) for state, count in _slots_by_state(pool.admission).items())
-    yield metrics.gauges(f"{PREFIX}_slots", "Adapter slots, by state.", ["state"], slots)
+    yield from _adapter_memory(slot_table)
     yield metrics.counters(
         f"{PREFIX}_adapter_loads",
         "Loads into a slot, by where the adapter was when it was needed.",
@@ -128,18 +128,49 @@ def _state_metrics(agent: Agent) -> Iterator[Metric]:
     yield from tier_families(f"{PREFIX}_kv", ["tier"], tiers)
 
 
-def _slots_by_state(admission: Admission) -> Mapping[str, int]:
-    """Count each slot in the first state that fits it, so that the counts add up."""
-    states = dict.fromkeys(("pinned", "in_use", "idle", "empty"), 0)
-    for slot in admission.slots:
-        if slot.revision in admission.slots.pins:
-            states["pinned"] += 1
+def _adapter_memory(table: SlotTable) -> Iterator[Metric]:
+    taken = _taken_by_state(table)
+    slots = {state: each.slots for state, each in taken.items()} | {"empty": _empty_slots(table)}
+    yield metrics.gauges(
+        f"{PREFIX}_slots",
+        "Adapter slots, by state. Only those that the free memory could fill count as empty.",
+        ["state"],
+        (([state], count) for state, count in slots.items()),
+    )
+    size = table.memory.room.usable_bytes(table.used)
+    if size >= UNLIMITED:
+        return
+    name = f"{PREFIX}_adapter_memory"
+    sizes = {state: each.bytes for state, each in taken.items()} | {"free": size - table.used.bytes}
+    yield metrics.gauges(
+        f"{name}_bytes",
+        "The device's memory for adapters, by state.",
+        ["state"],
+        (([state], count) for state, count in sizes.items()),
+    )
+    yield GaugeMetricFamily(f"{name}_size_bytes", "The most that adapters may take.", size)
+    pin_size = table.pin_room.usable_bytes(taken["pinned"]) if table.pin_room.slots else 0
+    yield GaugeMetricFamily(f"{name}_pin_size_bytes", "The most that pins may take.", pin_size)
+
+
+def _taken_by_state(table: SlotTable) -> Mapping[str, Footprint]:
+    """Count each slot in the first state that fits it, so that the states add up."""
+    states: dict[str, list[Footprint]] = {"pinned": [], "in_use": [], "idle": []}
+    for slot in table:
+        if slot.revision in table.pins:
+            states["pinned"].append(slot.footprint)
         elif slot.users or slot.loading:
-            states["in_use"] += 1
+            states["in_use"].append(slot.footprint)
         else:
-            states["idle"] += 1
-    states["empty"] = admission.slots.memory.room.slots - admission.slots.used.slots
-    return states
+            states["idle"].append(slot.footprint)
+    return {state: Footprint.total(footprints) for state, footprints in states.items()}
+
+
+def _empty_slots(table: SlotTable) -> int:
+    """Return how many more adapters would fit, if their matrices were like the loaded ones'."""
+    used = table.used
+    typical = used.lora_bytes // used.slots if used.slots else table.memory.largest_bytes
+    return Footprint.of_adapter(typical).times_in(table.memory.room.minus(used))
 
 
 def _from_zero(tier: str, stats: TierStats) -> TierStats:

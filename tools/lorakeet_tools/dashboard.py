@@ -222,7 +222,10 @@ def tiers() -> list[Line]:
                 stacked=True,
             ),
             graph(
-                "How full", "Of all agents.", "percentunit", {"{{tier}}": f"{held} / ({size} > 0)"}
+                "How full",
+                "Of all agents. The device's size leaves out what adapters have borrowed.",
+                "percentunit",
+                {"{{tier}}": f"{held} / ({size} > 0)"},
             ),
             graph(
                 "Blocks dropped",
@@ -237,11 +240,20 @@ def tiers() -> list[Line]:
 def adapters() -> list[Line]:
     buckets = unpooled("canary_time_to_first_token_seconds_bucket")
     canaries = quantile(0.9, buckets, "le, adapter, side")
+    pinned = pooled("agent_adapter_memory_bytes", 'state="pinned"')
+    pin_size = pooled("agent_adapter_memory_pin_size_bytes")
     return [
         [
             graph(
+                "Adapter memory",
+                "Of all agents' devices. Where KV shares it, what is free serves KV.",
+                "bytes",
+                {"{{state}}": f"sum by (state) ({pooled('agent_adapter_memory_bytes')})"},
+                stacked=True,
+            ),
+            graph(
                 "Slots",
-                "Of all agents.",
+                "Of all agents. Empty ones are as many more adapters as would fit.",
                 "none",
                 {"{{state}}": f"sum by (state) ({pooled('agent_slots')})"},
                 stacked=True,
@@ -270,6 +282,12 @@ def adapters() -> list[Line]:
                 "In replicas.",
                 "none",
                 {f"{{{{pool}}}} {kind}": of_leader(f"pins_{kind}") for kind in ("wanted", "held")},
+            ),
+            graph(
+                "Pins' memory",
+                "The share that pins have of what they may take.",
+                "percentunit",
+                {"{{pool}}": f"sum by (pool) ({pinned}) / (sum by (pool) ({pin_size}) > 0)"},
             ),
             table(
                 "Adapters that are not pinned as they ask",

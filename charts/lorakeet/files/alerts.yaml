@@ -25,7 +25,8 @@ groups:
           summary: Adapters keep evicting each other in pool {{ $labels.pool }}
           description: >-
             A request waits {{ $value | humanizeDuration }} on average for its adapter.
-            Raise `slots` or `adapters.ramSize`, pin fewer adapters, or add agents.
+            Raise `adapters.deviceSize`, `adapters.ramSize` or any number in `slots`, pin fewer
+            adapters, or add agents.
 
       - alert: LorakeetWriteBudgetSpent
         expr: |

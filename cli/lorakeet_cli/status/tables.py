@@ -14,9 +14,11 @@ from lorakeet_core.types import Json
 
 _TRAFFIC_HEADERS = ["Requests", "Errors", "Hit rate", "First token P50", "P90"]
 
-_AGENT_HEADERS = ["Agent", "Up", "Running", "Waiting", "KV", "Slots", "Resident (* pinned)"]
-_ADAPTER_HEADERS = ["Adapter", "Ready", "Pins", "Priority", "Revision", "Message"]
+_AGENT_HEADERS = ["Agent", "Up", "Running", "Waiting", "KV", "Adapters", "Resident (* pinned)"]
+_ADAPTER_HEADERS = ["Adapter", "Ready", "Pins", "Priority", "Revision", "Size", "Message"]
 _TIER_HEADERS = ["Tier", "Holds", "Of", "Hit tokens", "Saved", "Read back", "Written", "Notes"]
+# An agent may hold hundreds of adapters, and its row names this many.
+_MOST_RESIDENT = 8
 
 _TERMS = {
     "router": "Router",
@@ -76,8 +78,16 @@ def _adapter_row(adapter: Json) -> Sequence[object]:
         adapter["pinnedReplicas"],
         adapter["priority"],
         short_digest(adapter["revision"] or "-") + canary_share,
+        ", ".join(_traits(adapter)),
         adapter["message"],
     )
+
+
+def _traits(adapter: Json) -> Iterator[str]:
+    if adapter["deviceBytes"]:
+        yield format_size(adapter["deviceBytes"])
+    if adapter["activated"]:
+        yield "activated"
 
 
 def _agent_row(agent: Json) -> Sequence[object]:
@@ -88,14 +98,32 @@ def _agent_row(agent: Json) -> Sequence[object]:
         agent["running"],
         agent["waiting"],
         ", ".join(tiers) if tiers else format_size(agent["tiers"]["device"]["bytes"]),
-        f"{len(agent['resident'])}/{agent['slots']}",
-        " ".join(_resident(name, agent) for name in agent["resident"]),
+        _adapter_room(agent),
+        _residents(agent),
     )
 
 
-def _resident(name: str, agent: Json) -> str:
-    pin = "*" if name in agent["pinned"] else ""
-    return f"{name}{pin} (in use)" if name in agent.get("inUse", ()) else name + pin
+def _adapter_room(agent: Json) -> str:
+    count = len(agent["resident"])
+    if agent["fixedSlots"]:
+        return f"{count}/{agent['slots']} slots"
+    memory = agent["adapterMemory"]
+    used = format_size(memory["size"] - memory["free"])
+    return f"{count} in {used} of {format_size(memory['size'])}"
+
+
+def _residents(agent: Json) -> str:
+    """Name the first few, led by those in use and then the pins."""
+    pinned = set(agent["pinned"])
+    in_use = set(agent["inUse"])
+    names = sorted(agent["resident"], key=lambda name: (name not in in_use, name not in pinned))
+    words = [
+        name + ("*" if name in pinned else "") + (" (in use)" if name in in_use else "")
+        for name in names[:_MOST_RESIDENT]
+    ]
+    if len(names) > _MOST_RESIDENT:
+        words.append(f"and {len(names) - _MOST_RESIDENT:,} more")
+    return " ".join(words)
 
 
 def _held(name: str, tier: Json) -> str:
@@ -152,7 +180,7 @@ def _spelled(value: object) -> str:
 
 
 def adapter_detail(adapter: Json) -> Iterator[RenderableType]:
-    facts = [f"pool {adapter['pool']}", f"priority {adapter['priority']}"]
+    facts = [f"pool {adapter['pool']}", f"priority {adapter['priority']}", *_traits(adapter)]
     for label, key in (("also called", "aliases"), ("shared with", "sharedWith")):
         if adapter[key]:
             facts.append(f"{label} {', '.join(adapter[key])}")

@@ -71,11 +71,6 @@ class Footprint(NamedTuple):
         """Return how many adapters of this footprint fit in the room."""
         return min(size // ours for ours, size in zip(self, room, strict=True) if ours)
 
-    @property
-    def limits_memory(self) -> bool:
-        # Pins get half of a room, and half of no limit is still none.
-        return min(self.bytes, self.lora_bytes, self.extras_bytes) < UNLIMITED // 4
-
     def usable_bytes(self, taken: "Footprint") -> int:
         """Return this room's size. The part that only extras can use counts as far as they do."""
         return min(self.bytes, self.lora_bytes + taken.extras_bytes)

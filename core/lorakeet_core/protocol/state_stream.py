@@ -44,12 +44,17 @@ class AgentInfo:
     keeps_history: bool = True
 
     @property
+    def counts_sizes(self) -> bool:
+        """Whether each adapter takes its own size. Slots that are all alike never limit extras."""
+        return self.adapter_room is not None and self.adapter_room.extras_bytes < UNLIMITED
+
+    @property
     def room_for_adapters(self) -> Footprint:
-        return self.adapter_room or Footprint.room_for(self.slots)
+        return (self.counts_sizes and self.adapter_room) or Footprint.room_for(self.slots)
 
     @property
     def room_for_pins(self) -> Footprint:
-        return self.pin_room or Footprint.room_for(self.max_pinned)
+        return (self.counts_sizes and self.pin_room) or Footprint.room_for(self.max_pinned)
 
 
 @dataclass(frozen=True)

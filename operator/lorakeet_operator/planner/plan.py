@@ -173,8 +173,9 @@ class _Pass:
         return rollout.is_placed(name, record, candidate, self._agents[pool], engine, history)
 
     def _place(self, pool: str, records: Mapping[str, Record]) -> dict[str, Placement]:
-        rooms = {name: state.info.room_for_pins for name, state in self._schedulable[pool].items()}
-        by_size = any(room.slots and room.limits_memory for room in rooms.values())
+        infos = {name: state.info for name, state in self._schedulable[pool].items()}
+        rooms = {name: info.room_for_pins for name, info in infos.items()}
+        by_size = any(info.max_pinned and info.counts_sizes for info in infos.values())
         claims = [claim for item in records.items() if (claim := self._claim(pool, *item, by_size))]
         placed = place(claims, rooms, self._snapshot.sites)
         agents = self._agents[pool]

@@ -3,13 +3,16 @@
 So a size is known while agents restart, and to the next operator.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from lorakeet_core.protocol.footprint import Footprint
-from lorakeet_core.protocol.state_stream import RevisionState
+from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
 from lorakeet_core.quantities import format_size
 from lorakeet_operator.planner.model import Agents, Record, Revision, Track
+
+_Report = tuple[Footprint, bool, str | None]
+"""A revision's `footprint`, `is_activated` and `sized_by`."""
 
 
 class SizeReports:
@@ -17,31 +20,17 @@ class SizeReports:
 
     def __init__(self, pools: Mapping[str, Agents]) -> None:
         self._epochs = {state.epoch for agents in pools.values() for state in agents.values()}
-        self._largest: dict[str, dict[str, RevisionState]] = {}
-        # For files that agents disagree on, this is the epoch of the one that gives the largest.
-        self._disputed: dict[tuple[str, str], str] = {}
-        for pool, agents in pools.items():
-            largest = self._largest[pool] = {}
-            disputed = set()
-            for state in agents.values():
-                for held in state.holdings.values():
-                    if held.vocab_size is None:
-                        continue
-                    other = largest.setdefault(held.id.digest, held)
-                    if other.footprint != held.footprint:
-                        disputed.add(held.id)
-                        largest[held.id.digest] = max(other, held, key=lambda h: h.footprint)
-            for digest in {revision.digest for revision in disputed}:
-                held = largest[digest]
-                epochs = (s.epoch for s in agents.values() if s.holdings.get(held.id) is held)
-                self._disputed[pool, digest] = next(epochs)
+        self._reports = defaultdict(dict, {pool: _gather(own) for pool, own in pools.items()})
 
     def apply(self, record: Record) -> Record:
         """Return the record with the size of each revision that an agent reports."""
-        if all(self._sized(revision) is revision for revision in record.revisions):
-            return record
-        record = record.with_stable(self._sized_track(record.stable))
-        return replace(record, canary=self._sized_track(record.canary))
+        for revision in record.revisions:
+            if self._sized(revision) is not revision:
+                record = record.with_stable(self._sized_track(record.stable))
+                if record.has_canary:
+                    return replace(record, canary=self._sized_track(record.canary))
+                break
+        return record
 
     def _sized_track(self, track: Track) -> Track:
         rollout = track.rollout
@@ -50,25 +39,36 @@ class SizeReports:
         return Track(self._sized(track.serving) if track.serving else None, rollout)
 
     def _sized(self, revision: Revision) -> Revision:
-        pool = revision.origin.pool
-        reports = self._largest.get(pool)
-        if not reports or (held := reports.get(revision.digest)) is None:
-            return revision
         known = revision.footprint
+        report = self._reports[revision.origin.pool].get(revision.digest)
+        if report is None or report == (known, revision.is_activated, revision.sized_by):
+            return revision
+        footprint, is_activated, sized_by = report
         # If the larger size went with that agent's copy, a pin would move there and back for ever.
-        if known and held.footprint <= known and revision.sized_by in self._epochs:
+        if known and footprint <= known and revision.sized_by in self._epochs:
             return revision
-        sized_by = self._disputed.get((pool, revision.digest)) if self._disputed else None
-        is_activated = bool(held.invocation)
-        if (held.footprint, sized_by, is_activated) == (
-            known,
-            revision.sized_by,
-            revision.is_activated,
-        ):
-            return revision
-        return replace(
-            revision, footprint=held.footprint, sized_by=sized_by, is_activated=is_activated
-        )
+        return replace(revision, footprint=footprint, is_activated=is_activated, sized_by=sized_by)
+
+
+def _gather(agents: Agents) -> dict[str, _Report]:
+    """Return a report for each digest. Where agents disagree, the largest size counts."""
+    reports: dict[str, _Report] = {}
+    reporters: dict[str, str] = {}
+    for state in agents.values():
+        # The size of a fixed slot says nothing of the adapter, and changes with `maxRank`.
+        counts_sizes = state.info.counts_sizes
+        for held in state.holdings.values():
+            if held.vocab_size is None:
+                continue
+            digest = held.id.digest
+            size = held.footprint if counts_sizes else ONE_SLOT
+            other = reports.get(digest)
+            if other is None or size > other[0]:
+                reports[digest] = size, bool(held.invocation), state.epoch if other else None
+                reporters[digest] = state.epoch
+            elif size < other[0]:
+                reports[digest] = other[0], other[1], reporters[digest]
+    return reports
 
 
 def why_too_large(need: Footprint, pin_room: Footprint) -> str:

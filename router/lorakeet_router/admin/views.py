@@ -9,6 +9,7 @@ from functools import cached_property
 from pydantic.alias_generators import to_camel
 from pydantic_core import to_json
 
+from lorakeet_core.config.settings import MAX_COUNT
 from lorakeet_core.errors import NotFound, quoted
 from lorakeet_core.names import DEFAULT_NAMESPACE
 from lorakeet_core.protocol.adapter import PastRevision
@@ -16,7 +17,8 @@ from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress, Catalog, CatalogEntry
 from lorakeet_core.protocol.common import TIERS
-from lorakeet_core.protocol.state_stream import Gauges, TierStats
+from lorakeet_core.protocol.footprint import Footprint
+from lorakeet_core.protocol.state_stream import Gauges, RevisionState, TierStats
 from lorakeet_core.types import Json
 from lorakeet_router.fleet.directory import CANARY, STABLE
 from lorakeet_router.fleet.fleet import Fleet
@@ -130,6 +132,8 @@ def _row(name: str, entry: CatalogEntry) -> Json:
         "message": status.notes,
         "pin": status.pin_state,
         "pinnedReplicas": status.pinned_replicas,
+        "deviceBytes": status.device_bytes,
+        "activated": status.activated,
         "canary": canary and {"revision": canary.revision, "percent": canary.percent},
     }
 
@@ -147,6 +151,8 @@ def _past(past: PastRevision, copies: int) -> Json:
 def describe_agent(agent: AgentAddress, state: AgentState | None) -> Json:
     gauges = state.gauges if state else Gauges()
     resident = [state.holdings[revision] for revision in state.resident] if state else []
+    resident.sort(key=lambda holding: (holding.id.name, not holding.pinned))
+    counts_sizes = state is not None and state.info.counts_sizes
     return {
         "name": agent.name,
         "pool": agent.pool,
@@ -156,8 +162,12 @@ def describe_agent(agent: AgentAddress, state: AgentState | None) -> Json:
         "slots": state.info.slots if state else 0,
         "maxPinned": state.info.max_pinned if state else 0,
         "maxSeqs": state.info.max_seqs if state else 0,
-        "resident": sorted(holding.id.name for holding in resident),
-        "pinned": sorted(holding.id.name for holding in resident if holding.pinned),
+        "fixedSlots": not (state and counts_sizes and state.info.slots >= MAX_COUNT),
+        "adapterMemory": _adapter_memory(state, resident) if state and counts_sizes else None,
+        "resident": [holding.id.name for holding in resident],
+        "residentBytes": [held.footprint.bytes if counts_sizes else None for held in resident],
+        "pinned": [holding.id.name for holding in resident if holding.pinned],
+        "activated": [holding.id.name for holding in resident if holding.invocation],
         "inUse": sorted(gauges.in_use),
         "spareSlots": gauges.spare_slots,
         "running": gauges.running,
@@ -166,6 +176,22 @@ def describe_agent(agent: AgentAddress, state: AgentState | None) -> Json:
         "rates": {to_camel(name): seconds for name, seconds in asdict(gauges.rates).items()},
         "noTiersBecause": state.info.no_tiers_because if state else None,
         "tiers": {tier: _tier(tier, gauges) for tier in TIERS},
+    }
+
+
+def _adapter_memory(state: AgentState, resident: list[RevisionState]) -> Json:
+    names_in_use = set(state.gauges.in_use)
+    taken = Footprint.total(held.footprint for held in resident)
+    pinned = Footprint.total(held.footprint for held in resident if held.pinned)
+    in_use = sum(h.footprint.bytes for h in resident if h.id.name in names_in_use and not h.pinned)
+    size = state.info.room_for_adapters.usable_bytes(taken)
+    return {
+        "size": size,
+        "pinSize": state.info.room_for_pins.usable_bytes(pinned) if state.info.max_pinned else 0,
+        "pinned": pinned.bytes,
+        "inUse": in_use,
+        "idle": taken.bytes - pinned.bytes - in_use,
+        "free": size - taken.bytes,
     }
 
 

@@ -1,7 +1,7 @@
 import { pinBadge, readyBadge, readyTone } from "./adapter-state.js";
 import { json } from "./api.js";
 import { h } from "./dom.js";
-import { LEVEL_NAMES, clock, count, dateAndClock, percent, seconds } from "./format.js";
+import { LEVEL_NAMES, bytes, clock, count, dateAndClock, percent, seconds } from "./format.js";
 import { escapePath, withQuery } from "./links.js";
 import {
   agentLink, badge, card, digest, empty, facts, heading, link, missingRouters, notice, table,
@@ -9,7 +9,9 @@ import {
 import { RequestList } from "./request-list.js";
 
 const PIN_REMEDIES = {
-  Outranked: "Raise its priority, or the pool's maxPinned, or add an agent.",
+  Outranked:
+    "Raise its priority, add an agent, or raise the pool's maxPinned (for slots) or " +
+    "adapters.deviceSize (for memory).",
   NamespaceCap: "Raise the namespace's maxPins, or unpin another of its adapters.",
   TooFewAgents: "Lower its replicas, or add agents.",
   PinsDisabled: "Raise the pool's maxPinned.",
@@ -122,6 +124,8 @@ export function adapterPage({ name }) {
       facts(
         ["Pool", adapter.pool],
         ["Priority", String(adapter.priority)],
+        ["Size on a device", adapter.deviceBytes && bytes(adapter.deviceBytes)],
+        ["Kind", adapter.activated && "Activated: it shares the base model's KV until invoked"],
         ["Aliases", adapter.aliases.join(", ")],
         ["Shared with", adapter.sharedWith.join(", ")],
         ["Revision", adapter.revision && h("code", adapter.revision)],

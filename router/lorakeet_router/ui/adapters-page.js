@@ -1,7 +1,7 @@
 import { pinBadge, readyBadge } from "./adapter-state.js";
 import { listAdapters } from "./api.js";
 import { h } from "./dom.js";
-import { count } from "./format.js";
+import { bytes, count } from "./format.js";
 import { rememberQuery } from "./links.js";
 import { button, choice, digest, empty, heading, modelLink, searchBox, table } from "./parts.js";
 import { matching } from "./search.js";
@@ -13,7 +13,9 @@ const FILTERS = new Map([
   ["unmet", ["Pin unmet", (adapter) => adapter.pin === "unmet"]],
   ["pinned", ["Pinned", (adapter) => adapter.pin === "pinned"]],
   ["canary", ["Canary", (adapter) => adapter.canary]],
+  ["activated", ["Activated", (adapter) => adapter.activated]],
 ]);
+const ACTIVATED = h("div.note", "activated");
 const COLUMNS = [
   { title: "Adapter", class: "lead name", cell: (row) => modelLink(row.name) },
   { title: "State", cell: readyBadge },
@@ -24,6 +26,11 @@ const COLUMNS = [
     title: "Canary",
     class: "tight",
     cell: ({ canary }) => canary && [digest(canary.revision), ` at ${canary.percent}%`],
+  },
+  {
+    title: "Size",
+    class: "number",
+    cell: (row) => [row.deviceBytes && bytes(row.deviceBytes), row.activated && ACTIVATED],
   },
   { title: "Priority", class: "number", cell: (row) => row.priority },
   { title: "Pool", class: "tight", cell: (row) => row.pool },

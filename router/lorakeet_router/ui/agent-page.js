@@ -2,15 +2,40 @@ import { agentState } from "./agent-row.js";
 import { json } from "./api.js";
 import { h } from "./dom.js";
 import { agentNotices } from "./fleet-notices.js";
-import { count } from "./format.js";
-import { card, empty, figures, heading, missingRouters } from "./parts.js";
+import { bytes, count } from "./format.js";
+import { button, card, empty, figures, heading, missingRouters } from "./parts.js";
 import { slots } from "./slots.js";
 import { tierTable } from "./tier-table.js";
 import { Traffic } from "./traffic.js";
 
+const FEW_ADAPTERS = 48;
+
+function room({ fixedSlots, slots: total, maxPinned, adapterMemory: memory }) {
+  if (!fixedSlots) return `${bytes(memory.size)}, of which pins may take ${bytes(memory.pinSize)}`;
+  const used = memory ? ` · ${bytes(memory.size - memory.free)} of ${bytes(memory.size)} used` : "";
+  return `${count(total)}, of which pins may take ${count(maxPinned)}${used}`;
+}
+
 export function agentPage({ name, redraw }) {
   const traffic = new Traffic(redraw);
   let agent;
+  let showsAll = false;
+
+  function toggleAll() {
+    showsAll = !showsAll;
+    redraw();
+  }
+
+  function adapters() {
+    const total = agent.resident.length;
+    const toggle = showsAll ? "Show fewer" : `Show all ${count(total)}`;
+    return card(
+      agent.fixedSlots ? "Slots" : "Adapter memory",
+      [room(agent), total > FEW_ADAPTERS && button(toggle, toggleAll, { "aria-expanded": showsAll })],
+      h("div.body", slots(agent, showsAll ? Infinity : FEW_ADAPTERS)),
+    );
+  }
+
   return {
     title: name,
     async load() {
@@ -31,17 +56,10 @@ export function agentPage({ name, redraw }) {
         figures(
           ...traffic.headlines(name),
           ["Running", count(agent.running), `of at most ${count(agent.maxSeqs)}`],
-          ["Waiting", count(agent.waiting), "for a slot, or a place in the batch"],
+          ["Waiting", count(agent.waiting), "for room for an adapter, or in the batch"],
         ),
         traffic.charts(name),
-        agent.ready && [
-          card(
-            "Slots",
-            `${count(agent.slots)}, of which pins may take ${count(agent.maxPinned)}`,
-            h("div.body", slots(agent, Infinity)),
-          ),
-          tierTable("KV tiers", [agent]),
-        ],
+        agent.ready && [adapters(), tierTable("KV tiers", [agent])],
       ];
     },
   };

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { TIER_NAMES, bytes, count } from "./format.js";
 import { agentLink, badge, bar } from "./parts.js";
-import { slots } from "./slots.js";
+import { briefSlots } from "./slots.js";
 
 export function agentState({ ready, leaving }) {
   if (!ready) return badge("bad", "Not ready");
@@ -36,7 +36,7 @@ export function agentRow(agent, { showsPool, mostNamed, trends }) {
       h("div.note", showsPool && `${agent.pool} · `, agent.ready ? load : "Starting, or lost"),
     ),
     agent.ready && [
-      slots(agent, mostNamed),
+      briefSlots(agent, mostNamed),
       h("div.gauges", Object.entries(TIER_NAMES).map(gauge)),
       h("div.gauges", trends(agent.name)),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from urllib.parse import quote
 
 import pytest
@@ -9,7 +10,14 @@ import yaml
 from playwright.sync_api import expect
 
 from lorakeet_core.config.overrides import LIVE_SETTINGS
+from lorakeet_core.protocol.agent_state import AgentState
+from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.catalog import AgentAddress
+from lorakeet_core.protocol.footprint import Footprint
+from lorakeet_core.protocol.state_stream import RevisionState
+from lorakeet_router.admin.views import describe_agent
 from support.cluster import Cluster, adapter_yaml, eventually, source, steady_load
+from support.fleets import INFO
 from support.models import BLOCK_BYTES, random_prompt
 from support.sites import Answer, Site
 
@@ -340,6 +348,34 @@ def test_2000_adapters_are_searched_and_drawn_a_page_at_a_time(page, cluster, de
     expect(names).to_have_text(found)
     page.reload()
     expect(names).to_have_text(found)
+
+
+def test_hundreds_of_adapters_on_an_agent_are_summed_up_by_size(page, cluster):
+    # The cluster has fixed slots, so the router's answer is that for a made-up agent.
+    room = Footprint(2**30, 2**30, 2**30, 4096)
+    state = AgentState(replace(INFO, slots=room.slots, adapter_room=room, pin_room=room))
+    for number in range(500):
+        key = RevisionId(f"many/n{number}", "digest")
+        size = Footprint.of_adapter(2**20 if number else 2**23)
+        invocation = () if number else (1,)
+        state.holdings[key] = RevisionState(
+            key, "slot", number < 10, footprint=size, invocation=invocation
+        )
+        state.resident.add(key)
+    agents = [describe_agent(AgentAddress("full", "default"), state)]
+    shown = fleet(cluster) | {"agents": agents}
+    page.route("**/admin/fleet", lambda route: route.fulfill(json=shown))
+    visit(page, cluster, "")
+    expect(card(page, "Agents")).to_contain_text(
+        re.compile("10 pinned, 17 MiB.*490 idle, 490 MiB.*517 MiB free")
+    )
+    chips = page.locator(".slot")
+    expect(chips).to_have_count(0)
+    page.get_by_role("link", name="full", exact=True).click()
+    expect(chips).to_have_count(48)
+    expect(chips.first).to_have_text("many/n0pinned · 8 MiB · activated")
+    press(page, "Show all 500")
+    expect(chips).to_have_count(500)
 
 
 def test_a_locked_router_asks_for_its_token_and_a_lost_one_is_marked(page, tiny_model, tmp_path):

@@ -11,7 +11,7 @@ import subprocess
 import pytest
 
 from support.cluster import LORAKEET, Cluster, adapter_yaml, eventually, failure, source
-from support.models import BLOCK_BYTES, random_prompt
+from support.models import BLOCK_BYTES, make_adapter, random_prompt
 
 CACHED = 1024
 PROMPTS = [random_prompt(CACHED + 4, seed) for seed in range(3)]
@@ -24,9 +24,11 @@ def up(tiny_model, tiny_adapters, tmp_path_factory):
     documents = [
         adapter_yaml("a", tiny_adapters["a"], pinned=True, priority=1, canary=canary),
         adapter_yaml("team/c", tiny_adapters["c"], pinned=True),
+        adapter_yaml("team/large", make_adapter(tiny_model, folder / "large", 0, 64), pinned=True),
     ]
     (folder / "adapters.yaml").write_text("---\n".join(documents))
-    settings = ["slots=3", f"kv.device.size={70 * BLOCK_BYTES}", "kv.restore=always"]
+    settings = ["maxPinned=1", "adapters.deviceSize=600Ki"]
+    settings += [f"kv.device.size={70 * BLOCK_BYTES}", "kv.restore=always"]
     settings += [f"kv.fast.path={folder / 'kv'}"]
     common = ["--model", tiny_model, "--agents=1", *(f"--set={each}" for each in settings)]
     return lambda *more: Cluster(folder / "adapters.yaml", *common, *more)
@@ -103,13 +105,22 @@ def test_one_adapter_says_why_it_is_not_pinned_and_how_its_canary_does(cluster):
     assert re.search(r"canary +10% +\w+ +2 +0 ", shown)
     assert re.search(r"stable +slot +pinned", shown)
     listed = admin(cluster, "adapters")
-    assert [each["pin"] for each in listed.json()["adapters"]] == ["pinned", "unmet"]
+    assert [each["pin"] for each in listed.json()["adapters"]] == ["pinned", "unmet", "unmet"]
 
     def is_unchanged():
         known = {"If-None-Match": admin(cluster, "adapters").headers["etag"]}
         return admin(cluster, "adapters", headers=known).status_code == 304
 
     eventually(is_unchanged)
+
+
+def test_an_adapter_too_large_to_pin_says_so_and_is_still_served(cluster):
+    shown = status(cluster, "team/large")
+    assert re.search(r"TooLargeToPin .*takes \d+ KiB.* may take 300 KiB.*deviceSize", shown)
+    assert cluster.complete("team/large", [1, 2]).text
+    size = cluster.adapter("team/large")["deviceBytes"]
+    eventually(lambda: size in cluster.agents()["default-0"]["residentBytes"])
+    assert re.search(r"default-0 .* \d in \d+ KiB of 600 KiB", status(cluster))
 
 
 @pytest.mark.parametrize(
@@ -139,7 +150,7 @@ def test_watching_in_a_terminal_shows_a_change_and_ends_at_ctrl_c(cluster):
     command = ["env", "--default-signal=INT", *command]
     with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=env) as watching:
         try:
-            eventually(lambda: shows("2 of 2 adapters are ready"))
+            eventually(lambda: shows("3 of 3 adapters are ready"))
             cluster.change_settings({"kv.ram.slots": 7})
             eventually(lambda: shows("kv.ram.slots is overridden to 7"))
         finally:

@@ -92,3 +92,21 @@ async def test_slots_loads_evictions_and_failures(start, known):
     assert (values["adapter_evictions_total"], values["adapter_load_failures_total"]) == (3, 1)
     for place in ("store", "ram"):
         assert 0 < values[f"adapter_{place}_bytes"] < values[f"adapter_{place}_size_bytes"]
+
+
+async def test_memory_is_counted_by_state_and_leaves_only_so_many_slots_empty(start, known):
+    pinned = replace(known["a"], holders=("one",))
+    size = 2**20
+    async with start(slots="auto", adapters={"deviceSize": size}) as one:
+        await one.desire(pinned, known["c"], pin=(pinned.id,))
+        await one.generate(known["c"])
+        await until(lambda: one.state.holding(pinned.id).pinned and not len(one.agent.requests))
+        await until(lambda: one.state.holding(known["c"].id).level == "slot")
+        a, c = (one.state.holding(known[name].id).footprint.bytes for name in "ac")
+        values, _ = await scrape(one)
+    free = size - a - c
+    assert 0 < a < c
+    assert values["adapter_memory_bytes"] == {"pinned": a, "in_use": 0, "idle": c, "free": free}
+    assert values["adapter_memory_size_bytes"] == size
+    assert values["adapter_memory_pin_size_bytes"] == size / 2
+    assert values["slots"]["empty"] == free // ((a + c) // 2)

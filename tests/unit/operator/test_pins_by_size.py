@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from lorakeet_core.protocol.footprint import Footprint
+from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_operator.planner.claims import Claim
 from lorakeet_operator.planner.model import Placement, Site
 from lorakeet_operator.planner.placement import place
@@ -225,6 +226,19 @@ def test_a_pin_does_not_go_back_and_forth_to_an_agent_where_it_is_larger():
     for _ in range(3):
         world.settle()
     assert len({(*(world.desired_of(a).pin for a in "xyz"),) for _ in passes(world)}) == 1
+
+
+def test_fixed_slots_hold_their_pins_while_agents_with_larger_slots_take_over():
+    world = World("xy", pin_bytes=100)
+    for (agent, state), slot_bytes in zip(world.agents.items(), (10, 40), strict=True):
+        memory = AdapterMemory.of_slots(4, slot_bytes)
+        pin_room = memory.pin_room(None, counts_slots=True)
+        state.info = replace(state.info, adapter_room=memory.room, pin_room=pin_room, max_pinned=2)
+        world.overheads[agent.name] = slot_bytes
+    for number in range(4):
+        world.write("0 bytes", name=f"default/{number}", pinned=True)
+    list(passes(world))
+    assert len(pinned(world)) == 4
 
 
 def test_pins_that_move_to_a_new_agent_hold_throughout():
