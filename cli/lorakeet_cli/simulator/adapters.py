@@ -2,18 +2,18 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 
 from lorakeet_cli.simulator.engine import SimulatedEngine
-from lorakeet_cli.simulator.fakes import Clock
+from lorakeet_cli.simulator.fakes import VOCAB_SIZE, Clock
 from lorakeet_cli.simulator.scenario import Scenario
 from lorakeet_core.errors import SetupError
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.protocol.common import AdapterLocation
 from lorakeet_core.protocol.desired_state import DesiredState
-from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
+from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.state_stream import RevisionState
 from lorakeet_core.quantities import format_size
 from lorakeet_node_agent.adapters.host_cache import HostCache
@@ -35,7 +35,7 @@ class _Weights:
     nbytes: int
     footprint: Footprint
     invocation: tuple[int, ...] = ()
-    vocab_size: int = 0
+    vocab_size: int = VOCAB_SIZE
     base_model: str | None = None
 
 
@@ -117,17 +117,18 @@ class SimulatedAdapters:
         self._advance()
 
     def take_changes(self) -> tuple[RevisionState, ...]:
-        states = []
-        for revision in self._changed:
-            location = self._location(revision)
-            is_pinned = location == "slot" and revision in self.admission.slots.pins
-            is_warmed = revision in self._warmed
-            footprint = ONE_SLOT if location == "absent" else self.footprints[revision]
-            states.append(
-                RevisionState(revision, location, is_pinned, is_warmed, footprint=footprint)
-            )
+        states = tuple(map(self._state_of, self._changed))
         self._changed = {}
-        return tuple(states)
+        return states
+
+    def _state_of(self, revision: RevisionId) -> RevisionState:
+        location = self._location(revision)
+        is_pinned = location == "slot" and revision in self.admission.slots.pins
+        state = RevisionState(revision, location, is_pinned, revision in self._warmed)
+        if location == "absent":
+            return state
+        # An agent that has read the files knows both, and the planner pins nothing until then.
+        return replace(state, vocab_size=VOCAB_SIZE, footprint=self.footprints[revision])
 
     def _advance(self) -> None:
         moves = self.admission.advance(self.clock.now)

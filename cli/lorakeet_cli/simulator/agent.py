@@ -8,7 +8,7 @@ from typing import Protocol
 
 from lorakeet_cli.simulator.adapters import SimulatedAdapters
 from lorakeet_cli.simulator.engine import SimulatedEngine
-from lorakeet_cli.simulator.fakes import TENANT, Clock, SimulatedRequest
+from lorakeet_cli.simulator.fakes import TENANT, VOCAB_SIZE, Clock, SimulatedRequest
 from lorakeet_cli.simulator.scenario import Scenario
 from lorakeet_cli.simulator.tier_io import MODEL_IDENTITY
 from lorakeet_core.names import DEFAULT_POOL
@@ -163,7 +163,7 @@ class SimulatedAgent:
             pid=0,
             model_identity=MODEL_IDENTITY,
             tokenizer="",
-            vocab_size=0,
+            vocab_size=VOCAB_SIZE,
             max_model_len=self._scenario.longest_request,
             max_seqs=self._scenario.max_seqs,
             slots=slots.memory.room.slots,

@@ -19,6 +19,7 @@ TENANT = DEFAULT_NAMESPACE
 # As with a real chat, nobody is told how long the reply will be.
 OPEN_ENDED = SamplingParams(2**30, stop_tokens=(-1,))
 _FIRST_REPLY_TOKEN = 2**31
+VOCAB_SIZE = 2**32
 
 
 class Clock:

@@ -13,17 +13,24 @@ class StepTimer:
         self._reads = AdapterReads()
 
     def record(
-        self, tokens: int, decoding: int, seconds: float, adapter_bytes: int = 0, context: int = 0
+        self,
+        tokens: int,
+        decoding: int,
+        seconds: float,
+        adapter_bytes: int = 0,
+        context: int | None = None,
     ) -> None:
         """Record a step that ran `tokens` in all, of which `decoding` were decode tokens.
 
         `adapter_bytes` is the size of the distinct adapters in its batch, and `context` the number
-        of tokens that its sequences attend to.
+        of tokens that its sequences attend to. Without that, long contexts would pass for adapters,
+        so their read is not measured.
         """
         if prefill := tokens - decoding:
             self._prefill_token.add(seconds * prefill / tokens, prefill)
             return
-        self._reads.add(DecodeStep(decoding, context, adapter_bytes, seconds))
+        if context is not None:
+            self._reads.add(DecodeStep(decoding, context, adapter_bytes, seconds))
         if decoding == 1:
             self._step.add(seconds)
         else:

@@ -90,6 +90,93 @@ def test_an_adapter_waits_for_its_load_unless_it_is_pinned(simulate):
     assert (pinned["ttft"]["p50"], pinned["ttft"]["p90"]) == pytest.approx((0.032, 1.032))
 
 
+def test_a_step_reads_each_distinct_adapter_once_and_a_load_goes_by_size(simulate):
+    profile = PROFILE | {"adapterStep": 0.001, "prefillToken": 1e-6}
+
+    def figures(*adapters):
+        requests = [Request(0, 32, 2001, (n,), name) for n, name in enumerate(adapters)]
+        trace = Trace(requests, 512, {"a": 16, "b": 16, "large": 64})
+        return simulate(trace, "--set=slots=4", profile=profile)
+
+    for adapters, step in [("aa", 0.011), ("ab", 0.012), ([None], 0.01), (["large"], 0.014)]:
+        assert figures(*adapters)["tbt"]["p50"] == pytest.approx(step)
+    assert figures("large")["ttft"]["p50"] == pytest.approx(4 + 0.014)
+
+
+def test_a_profiles_own_decode_rate_includes_its_adapter_unless_it_says(simulate):
+    def adapter_step(profile):
+        return simulate([ask(0, 1)], profile=profile)["profile"]["adapterStep"]
+
+    assert adapter_step({"decodeToken": 1e-4}) == 0 < adapter_step({"step": 0.01})
+
+
+def test_small_adapters_fit_where_fixed_slots_would_make_them_wait(simulate):
+    requests = [ask(0, reply=1000, adapter=f"a{n}") for n in range(8)]
+    memory = "--set=adapters.deviceSize=640Mi"
+    assert simulate(requests, memory)["ttft"]["p99"] < 2
+    for fewer in ("--set=slots=2", "--ranks=64"):
+        assert simulate(requests, memory, fewer)["ttft"]["p99"] > 30
+
+
+@pytest.mark.parametrize("settings", [["slots=8"], ["slots=10"], [], ["adapters.deviceSize=1Gi"]])
+def test_the_device_has_the_same_memory_however_it_is_divided(simulate, settings):
+    figures = simulate([ask(0, 1)], *(f"--set={each}" for each in settings))
+    apart = 0 if figures["lendsKv"] else figures["adapterRoom"]
+    assert figures["kvBytes"]["device"] + apart == (1024 + 8 * 320) * 2**20
+
+
+def test_adapters_take_their_memory_from_cached_kv_and_give_it_back_to_replies(simulate):
+    # The device has 42 blocks, and each adapter of rank 64 takes 4 of them.
+    profile = PROFILE | {"deviceBytes": "20Mi", "adapterBytes": "2Mi"}
+    flags = "--ranks=64", "--set=kv.ram.enabled=false"
+
+    def figures(adapters, later):
+        earlier = [ask(10 * n, *range(10 * n, 10 * n + 8)) for n in range(3)]
+        loads = [ask(30 + 2 * n, adapter=f"a{n}") for n in range(adapters)]
+        return simulate([*earlier, *loads, *later], *flags, profile=profile)
+
+    again = [ask(100, *range(8))]
+    assert figures(1, again)["hitRate"] > figures(8, again)["hitRate"] == 0
+    # Four replies at once need more than the 10 blocks that eight adapters would leave.
+    replies = [ask(100 + n / 100, *range(100 + 4 * n, 104 + 4 * n), reply=3000) for n in range(4)]
+    assert figures(8, replies)["ttft"]["p99"] < 10
+
+
+@pytest.mark.parametrize("flags", [[], ["--exact"]])
+def test_activated_adapters_share_the_blocks_before_their_invocation(simulate, flags):
+    def hits(starts):
+        requests = [
+            Request(10 * n, 2080, 2, (1, 2, 3, 4, 5), adapter, start)
+            for n, (adapter, start) in enumerate(zip([None, "a", "b", "b"], starts, strict=True))
+        ]
+        figures = simulate(requests, *flags)
+        assert flags or figures["hitRate"] == figures["bestHitRate"]
+        return round(figures["hitRate"] * 4 * 2080)
+
+    own = 2064 if flags else 2048
+    assert hits([None] * 4) == own
+    assert hits([None, 1024, 1536, 1536]) == 1024 + 1536 + own
+    assert hits([None, 0, 1024, 1536]) == 1024 + 1536
+
+
+def test_turns_on_several_adapters_keep_their_hits_only_if_those_are_activated(simulate):
+    one, plain, activated = (
+        simulate(CHATS, "--adapters=4", *flags)["hitRate"]
+        for flags in ([], ["--by-turn"], ["--by-turn", "--activated=8"])
+    )
+    assert plain < 0.7 * one and activated > 0.9 * one
+
+
+def test_a_search_also_holds_the_time_a_token(simulate):
+    profile = PROFILE | {"decodeToken": 0.01, "prefillToken": 1e-6}
+    requests = [ask(n / 100, reply=400) for n in range(12)]
+    flags = "--find=agents", "--policy=round-robin"
+    assert simulate(requests, *flags, profile=profile)["agents"] == 1
+    assert simulate(requests, *flags, "--tpot=35ms", profile=profile)["agents"] == 4
+    with pytest.raises(SetupError, match="more than 5 ms a token"):
+        simulate(requests, "--find=speedup", "--tpot=5ms", profile=profile)
+
+
 def test_only_the_planners_holders_have_an_adapters_files(simulate):
     requests = [ask(10 * turn, adapter="a") for turn in range(3)]
     figures = simulate(requests, "--agents=3", "--policy=round-robin")
@@ -166,6 +253,13 @@ def test_its_defaults_are_stated_and_its_table_says_that_it_is_simulated(simulat
         (["--set=slot=3"], {}, "did you mean 'slots'"),
         (["--set=kv.device.size=1Mi"], {}, "kv.device.size must hold"),
         (["--adapters=1", "--set=adapters.diskSize=1Mi"], {}, "adapters.diskSize is too small"),
+        (["--set=slots=12"], {}, "adapters would take 3.75 GiB.*lower slots or maxRank"),
+        (["--adapters=1", "--ranks=128"], {}, "'adapter-0' has rank 128, and maxRank is 64"),
+        (["--adapters=1", "--set=adapters.deviceSize=1Mi"], {}, "'adapter-0' takes 80 MiB"),
+        (["--adapters=1", "--ranks=4,x"], {}, "should be like 4,16,64"),
+        (["--activated=8"], {}, "need adapters"),
+        (["--by-turn"], {}, "--by-turn needs --adapters"),
+        (["--tpot=1"], {}, "--tpot needs --find"),
         (["--skip=1"], {}, "--skip leaves nothing"),
         ([], {"steps": 1}, "did you mean 'step'"),
         ([], {"step": float("nan")}, "step: Input should"),

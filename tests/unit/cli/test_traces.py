@@ -36,6 +36,29 @@ def test_a_trace_is_read_however_it_was_saved(tmp_path, data):
     assert read(tmp_path, data) == Trace(requests, 512)
 
 
+def test_ranks_and_invocations_are_read_and_saved(tmp_path):
+    line = FIRST | {"adapter": "a", "rank": 8, "invocation_start": 0}
+    trace = read(tmp_path, json.dumps(line).encode())
+    assert trace == Trace([Request(0, 600, 5, (0, 1), "a", 0)], 512, {"a": 8})
+    write_trace(trace, tmp_path / "saved")
+    assert read_trace(tmp_path / "saved") == trace
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"rank": 0}, "line 2: rank: Input should be greater"),
+        ({"rank": 16}, "line 2: 'a' had rank 8"),
+        ({"invocation_start": 600}, "line 2: invocation_start must be less"),
+        ({"adapter": None}, "line 2 has a rank or an invocation_start, but no adapter"),
+    ],
+)
+def test_a_wrong_rank_or_invocation_is_named(tmp_path, fields, cause):
+    line = FIRST | {"adapter": "a", "rank": 8}
+    with pytest.raises(SetupError, match=cause):
+        read(tmp_path, f"{json.dumps(line)}\n{json.dumps(line | fields)}".encode())
+
+
 def test_requests_are_put_in_order_of_arrival(tmp_path):
     trace = read(tmp_path, "\n".join(reversed(TEXT.splitlines())).encode())
     assert [(each.at, each.input_length) for each in trace.requests] == [(0, 600), (2.5, 1100)]
