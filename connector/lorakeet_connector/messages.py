@@ -22,6 +22,9 @@ STORED_TOKENS = "lorakeet_stored_tokens"
 DESCRIBE = "lorakeet_describe"
 """Asks for a `Description`, which the reply gives under the same key."""
 
+ACTIVATION = "lorakeet_activation"
+"""In a request's `vllm_xargs`: where its adapter comes on, and the revision's name and digest."""
+
 # These are variables of vLLM's environment, for the plugin.
 SLOT_MEMORY = "LORAKEET_SLOT_MEMORY"
 """The bytes that LoRA slots may take, or `auto` for a share of the device's."""

@@ -1,19 +1,62 @@
-"""A vLLM plugin that sizes the server, and mends slips that keep models from being served.
+"""A vLLM plugin that sizes the server, runs activated LoRA, and mends a few slips.
 
 Each part is left out in a vLLM that lacks the code in question, so later releases still start.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from lorakeet_connector import activation
 from lorakeet_connector.sizing import size_at_start
 
 
 def register() -> None:
     """vLLM calls this once in each of its processes, before it reads its config."""
-    for mend in (size_at_start, _stay_text_only, _adapt_gates, _take_one_token_prompts):
+    for part in (
+        size_at_start,
+        activation.share_base_blocks,
+        activation.follow_steps,
+        activation.mask_in_first_runner,
+        activation.mask_in_second_runner,
+        _skip_tokens_with_no_adapter,
+        _stay_text_only,
+        _adapt_gates,
+        _take_one_token_prompts,
+    ):
         with suppress(ImportError, AttributeError):
-            mend()
+            part()
+
+
+def _skip_tokens_with_no_adapter() -> None:
+    """Keep the CPU build's LoRA off the tokens whose slot is -1, which it takes for the last."""
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cpu():
+        return
+    from vllm.lora.ops.torch_ops import lora_ops
+    from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+
+    def skipping(kernel: Callable[..., None]) -> Callable[..., None]:
+        def run(inputs: Any, weights: Any, output: Any, slots: Any, *args: Any, **kw: Any) -> None:
+            if slots.numpy().min(initial=0) == 0:
+                kernel(inputs, weights, output, slots, *args, **kw)
+            elif len(rows := (slots >= 0).nonzero().flatten()):
+                part = output[rows]
+                kernel(inputs[rows], weights, part, slots[rows], *args, **kw)
+                output[rows] = part
+
+        return run
+
+    original = PunicaWrapperCPU.__init__
+
+    def create(wrapper: Any, tokens: int, max_batches: int, *args: Any, **kw: Any) -> None:
+        # It has a table of the runs of tokens with one slot, and an activated request has two.
+        original(wrapper, tokens, 2 * max_batches, *args, **kw)
+
+    PunicaWrapperCPU.__init__ = create
+    for name in ("bgmv_shrink", "bgmv_expand", "bgmv_expand_slice"):
+        setattr(lora_ops, name, skipping(getattr(lora_ops, name)))
 
 
 def _stay_text_only() -> None:

@@ -1,5 +1,6 @@
 import pytest
 
+from support.models import INVOCATION
 from support.vllm.models import make_adapter, make_model
 from support.vllm.server import PYTHON
 
@@ -23,6 +24,8 @@ def adapters(model):
         "one-module": {"r": 1, "modules": ["v_proj"], "lora_alpha": 8},
         "patterns": {"rank_pattern": {"k_proj": 2, "up_proj": 8}, "alpha_pattern": {"o_proj": 3}},
         "rank-32": {"r": 32},
+        "judge": {"alora_invocation_tokens": INVOCATION, "task_type": "CAUSAL_LM"},
+        "critic": {"r": 8, "alora_invocation_tokens": INVOCATION, "task_type": "CAUSAL_LM"},
     }
     return {
         name: make_adapter(model, model.parent / name, seed, **form)

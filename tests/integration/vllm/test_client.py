@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from lorakeet_core.errors import BadRequest, EngineLost, SetupError, Unavailable
+from lorakeet_connector.messages import ACTIVATION
+from lorakeet_core.errors import AdapterRefused, BadRequest, EngineLost, SetupError, Unavailable
 from lorakeet_core.protocol.block_keys import block_keys
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.generate import Grammar, LogitsParams, SamplingParams
@@ -87,6 +88,40 @@ async def test_an_unfit_server_is_named_at_start(
         monkeypatch.setattr(trials, "EVENT_SECONDS", 0.05)
     player.overrides[path] = change
     assert cause in await refusal(model, tmp_path, attached_to(player.url))
+
+
+async def test_auto_takes_the_slots_that_an_attached_server_has(player, model, adapters, tmp_path):
+    auto = attached_to(player.url) | {"slots": "auto", "maxSeqs": "auto"}
+    async with driving(model, tmp_path, auto) as driver:
+        info = driver.engine.info
+        footprint = (await driver.engine.read_adapter(adapters["one-module"])).footprint
+    room = info.adapter_memory.room
+    assert (room.slots, room.bytes, info.max_seqs) == (4, 4 * footprint.bytes, 32)
+    cause = await refusal(model, tmp_path, auto | {"maxPinned": 4})
+    assert "--max-loras=5 (or set maxPinned=3)" in cause
+
+
+@pytest.mark.parametrize(
+    ("salt", "position", "cause"), [("never", 128, "before its"), ("last", 129, "did not apply")]
+)
+async def test_activated_adapters_are_refused_if_vllm_misplaces_the_position(
+    player, model, adapters, tmp_path, monkeypatch, salt, position, cause
+):
+    """The trial's request for one position gets the answer that was recorded for the other."""
+    whole_reply = trials.whole_reply
+    other = {"never": "last", "last": "never"}[salt]
+
+    async def misplacing(client, body):
+        if "vllm_xargs" in body and salt in body["cache_salt"]:
+            body["vllm_xargs"][ACTIVATION][0] = position
+            body["cache_salt"] = body["cache_salt"].replace(salt, other)
+        return await whole_reply(client, body)
+
+    monkeypatch.setattr(trials, "whole_reply", misplacing)
+    async with driving(model, tmp_path, attached_to(player.url)) as driver:
+        await driver.engine.read_adapter(adapters["a"])
+        with pytest.raises(AdapterRefused, match=f"alora_invocation_tokens.*{cause}"):
+            await driver.engine.read_adapter(adapters["judge"])
 
 
 async def test_another_model_in_a_folder_of_the_same_name_is_named(player, model, tmp_path):

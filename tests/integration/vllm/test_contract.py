@@ -11,6 +11,7 @@ from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, block_keys
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.generate import LogitsParams
+from support.vllm.activated import activation_of, assert_scores_match, invoking, judge, load_judges
 from support.vllm.driver import DEVICE_SIZE, SETTINGS, attached_to, driving, root_of
 from support.vllm.models import make_adapter, prompt_of
 from support.vllm.tapes import taped_vllm
@@ -30,15 +31,6 @@ async def driver(request, model, tmp_path_factory):
         async with driving(model, tmp_path_factory.mktemp("agent"), settings) as driver:
             yield driver
             assert not driver.crashes
-
-
-def assert_scores_match(reply, prompt, reference):
-    expected = reference.logits(prompt, reply.tokens).log_softmax(-1)
-    for row, token, scores in zip(expected, reply.tokens, reply.logprobs, strict=True):
-        assert scores.chosen == pytest.approx(float(row[token]), abs=1e-3)
-        values, tokens = row.topk(len(scores.top))
-        assert [token for token, _ in scores.top] == tokens.tolist()
-        assert [value for _, value in scores.top] == pytest.approx(values.tolist(), abs=1e-3)
 
 
 async def test_it_tells_its_limits_and_rates_before_any_request(driver):
@@ -93,6 +85,26 @@ async def test_it_announces_our_keys_and_reuses_just_those_blocks(driver, refere
     assert cached == [0, len(keys) * BLOCK_TOKENS, 0] and cached[1] == 256
     assert second.outputs[0].timings.hit_tokens == {DEVICE: 256}
     reference(None).assert_greedy(second_turn, second.tokens)
+
+
+async def test_activated_adapters_share_the_base_models_blocks(driver, adapters, reference):
+    await load_judges(driver, adapters)
+    step = driver.engine.info.block_tokens
+    prompt = invoking(150, after=102)
+    first = await judge(driver, "judge", prompt, "judged")
+    assert_scores_match(first, prompt, reference("judge"))
+    # The second block is filled by the reply, so it has a KV event of its own.
+    keys = block_keys(root_of("judged"), prompt + first.tokens, activation_of("judge", prompt))
+    await until(lambda: driver.blocks[DEVICE] >= set(keys))
+    other = await judge(driver, "critic", prompt, "judged")
+    assert_scores_match(other, prompt, reference("critic"))
+    base = await driver.run(prompt, 2, root="judged", logits_params=LogitsParams(logprobs=2))
+    assert_scores_match(base, prompt, reference(None))
+    resumed = await judge(driver, "judge", prompt, "judged", reply=first.tokens)
+    assert_scores_match(resumed, prompt, reference("judge"), earlier=first.tokens)
+    shared = 150 // step * step
+    cached = [reply.outputs[0].cached_tokens for reply in (first, other, base, resumed)]
+    assert cached == [0, shared, shared, 256]
 
 
 async def test_it_takes_back_the_keys_that_it_evicts(driver):

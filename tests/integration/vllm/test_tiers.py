@@ -13,6 +13,7 @@ from lorakeet_core.protocol.block_keys import RevisionId, block_keys, landmarks
 from lorakeet_node_agent.engines.base import CachePolicy
 from lorakeet_node_agent.kv.disk.directory import Folder
 from lorakeet_node_agent.kv.file_format import file_name
+from support.vllm.activated import assert_scores_match, invoking, judge, load_judges
 from support.vllm.driver import DEVICE_SIZE, SETTINGS, root_of
 from support.vllm.models import prompt_of
 from support.vllm.server import PYTHON, QUICK_ARGUMENT, real_vllm
@@ -136,6 +137,49 @@ async def test_a_bad_file_is_a_miss_and_is_counted_as_one(rig, fault):
         assert_close(reply, expected)
         await until(lambda: sum(stats(driver, "fast").faults.values()) == 1)
         await rig.until_no_block_is_held(driver)
+
+
+@pytest.mark.parametrize("damaged", [None, "first", "last"])
+async def test_an_activated_adapter_loads_the_base_models_kv_or_computes_it_as_that_model(
+    rig, adapters, reference, damaged
+):
+    prompt = invoking(STORED + 5)
+    async with rig.agent(ram=NO_RAM, fast={}) as driver:
+        await load_judges(driver, adapters)
+        await judge(driver, "judge", prompt, "shared")
+        await rig.flood(driver)
+        await driver.engine.flush()
+        (file,) = rig.files()
+        data = bytearray(file.read_bytes())
+        if damaged:
+            data[4096 if damaged == "first" else -1] ^= 1
+            file.write_bytes(data)
+        reply = await judge(driver, "critic", prompt, "shared")
+        step = driver.engine.info.block_tokens
+        assert (
+            reply.last.cached_tokens == {None: STORED, "first": 0, "last": STORED - step}[damaged]
+        )
+        base = await ask(driver, prompt, root="shared")
+        assert hits(base) == {"device": STORED}
+        assert_close(base, await ask(driver, prompt, root="base alone"))
+        assert_close(reply, await judge(driver, "critic", prompt, "critic alone"))
+        assert reply.logprobs[0].chosen != pytest.approx(base.logprobs[0].chosen, abs=1e-2)
+        if rig.open_engine is not open_stand_in:
+            assert_scores_match(reply, prompt, reference("critic"))
+
+
+async def test_blocks_from_the_invocation_on_are_loaded_only_for_their_adapter(rig, adapters):
+    prompt = invoking(200, after=175)
+    async with rig.agent() as driver:
+        await load_judges(driver, adapters)
+        first = await judge(driver, "judge", prompt, "own", count=10)
+        expected = await judge(driver, "judge", prompt, "own", reply=first.tokens)
+        await rig.flood(driver)
+        other = await judge(driver, "critic", prompt, "own")
+        assert hits(other) == {"ram": 200 - 200 % driver.engine.info.block_tokens}
+        await rig.flood(driver)
+        reply = await judge(driver, "judge", prompt, "own", reply=first.tokens)
+        assert (hits(reply), reply.logprobs) == ({"ram": STORED}, expected.logprobs)
 
 
 async def test_the_cold_disk_makes_up_for_a_bad_file_on_the_fast_one(rig):

@@ -61,9 +61,13 @@ class Driver:
     async def load(self, slot, folder):
         await self.engine.load_adapter(slot, await self.engine.read_adapter(folder))
 
-    def submit(self, prompt, count, slot=None, root="root", revision=None, **sampling):
+    def submit(
+        self, prompt, count, slot=None, root="root", revision=None, activation=None, **sampling
+    ):
         how = SamplingParams(count, **sampling)
-        request = EngineRequest(next(self._ids), prompt, how, root_of(root), slot, revision)
+        request = EngineRequest(
+            next(self._ids), prompt, how, root_of(root), slot, revision, activation=activation
+        )
         self.engine.expect(request)
         reply = self._replies[request.id] = Reply(request.id)
         self.engine.submit(request)

@@ -23,10 +23,12 @@ from lorakeet_node_agent.model.layout import Layout, module_name
 from lorakeet_node_agent.model.peft.adapter import Lora, PeftAdapter, adapted_modules, features
 
 NAME_PREFIX = "lorakeet-"
-# These only choose modules, ranks and scales, which the rewritten files spell out.
+# These only choose modules, ranks and scales, which the rewritten files spell out. The last is
+# left out of the files, and each request says where the adapter comes on.
 _APPLIED_FEATURES = {
     *("use_rslora", "rank_pattern", "alpha_pattern", "exclude_modules", "layers_to_transform"),
     *("ensure_weight_tying", "target_parameters"),
+    "alora_invocation_tokens",
 }
 
 

@@ -37,6 +37,7 @@ from lorakeet_node_agent.engines.base import (
     HostAdapter,
 )
 from lorakeet_node_agent.engines.threads import side_threads
+from lorakeet_node_agent.engines.vllm.activation import activation_fields
 from lorakeet_node_agent.engines.vllm.adapters import (
     PlainLora,
     plain_lora,
@@ -153,11 +154,18 @@ class VllmEngine:
             dtype = getattr(torch, self._pool.dtype.replace("auto", "float32"))
             adapter = read_peft(folder, self._shapes, self._server.max_rank, dtype)
             refuse_unless_plain(adapter, self._shapes, self._server.modules)
+            invocation = adapter.config.invocation
+            if invocation and (cause := self._server.no_activation_because):
+                raise AdapterRefused(
+                    "UnsupportedOption",
+                    f"it uses alora_invocation_tokens, which this vLLM cannot apply: {cause}",
+                )
             refuse_huge_padding(adapter, self._shapes, self._pool.adapters.ram_size)
             digest = revision_digest(folder)
             base_model = adapter.config.base_model
             plain = plain_lora(digest, adapter.loras, self._shapes, base_model)
-            return replace(plain, footprint=Footprint.of_adapter(self._server.slot_bytes))
+            footprint = Footprint.of_adapter(self._server.slot_bytes)
+            return replace(plain, footprint=footprint, invocation=invocation)
 
         adapter = await asyncio.wrap_future(self._reader.submit(read))
         now = time.monotonic()
@@ -244,10 +252,11 @@ class VllmEngine:
             return Output(failure=Unavailable("vLLM's answer cannot be read").failure)
 
     async def _generate(self, request: EngineRequest, use: SlotUse) -> Output:
-        expected = self._index.hit_tokens(request.root_key, request.prompt)
+        expected = self._index.hit_tokens(request.root_key, request.prompt, request.activation)
         salt = self._index.salt(request.root_key)
         body = completion_body(use.model, request.prompt, request.sampling, salt)
-        body |= self._index.tag(request.root_key, request.prompt)
+        body |= self._index.tag(request.root_key, request.prompt, request.activation)
+        body |= activation_fields(request.activation)
         running = self._meter.begin(len(request.prompt), time.monotonic())
         ticket = Ticket(request)
         # The calibration comes before the start, and leaves nothing in the tiers.

@@ -14,9 +14,10 @@ import zmq.asyncio
 
 from lorakeet_core.errors import SetupError, Unreachable, quoted
 from lorakeet_core.names import LOOPBACK
-from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, block_keys, reusable_blocks
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, Activation, block_keys, reusable_blocks
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.types import Json
+from lorakeet_node_agent.engines.vllm.activation import find_fork
 
 REPLAY_SECONDS = 2.0
 _ANY_ADDRESS = re.compile(r"^tcp://(\*|0\.0\.0\.0|\[::\]|::):")
@@ -142,7 +143,7 @@ class BlockKeyMap:
         """Return a cache salt. vLLM repeats it in events, and shares no block between two salts."""
         return f"{root_key.hex()}.{self._epoch}"
 
-    def tag(self, root_key: bytes, prompt: list[int]) -> Json:
+    def tag(self, root_key: bytes, prompt: list[int], activation: Activation | None = None) -> Json:
         """Return the fields that a request needs besides its salt, for its events to be read.
 
         If every layer has a sliding window, vLLM keeps only the blocks of a prompt's last window.
@@ -152,7 +153,7 @@ class BlockKeyMap:
             return {}
         session = f"{next(self._tags)}.{self._epoch}"
         reusable = (len(prompt) - 1) // self._block_tokens * self._block_tokens
-        self._tagged[session] = block_keys(root_key, prompt[:reusable])
+        self._tagged[session] = block_keys(root_key, prompt[:reusable], activation)
         if len(self._tagged) > _TAGGED_PROMPTS:
             del self._tagged[next(iter(self._tagged))]
         return {"session_id": session}
@@ -184,9 +185,12 @@ class BlockKeyMap:
         self._changes = {}
         return {DEVICE: changes} if changes else {}
 
-    def hit_tokens(self, root_key: bytes, prompt: list[int]) -> int:
+    def hit_tokens(
+        self, root_key: bytes, prompt: list[int], activation: Activation | None = None
+    ) -> int:
         """Return how many of a prompt's tokens are cached on the device."""
-        keys = block_keys(root_key, prompt[: reusable_blocks(len(prompt)) * BLOCK_TOKENS])
+        reusable = prompt[: reusable_blocks(len(prompt)) * BLOCK_TOKENS]
+        keys = block_keys(root_key, reusable, activation)
         found = len(list(itertools.takewhile(self._holders.__contains__, keys))) * BLOCK_TOKENS
         return found - found % self._block_tokens
 
@@ -214,8 +218,10 @@ class BlockKeyMap:
             start = root
         else:
             return
-        keys = block_keys(start, tokens)
         each = self._block_tokens // BLOCK_TOKENS
+        activation, fork = find_fork(event)
+        first = activation.position // self._block_tokens - fork if activation else 0
+        keys = block_keys(start, tokens, activation, first * each)
         for at, block_hash in zip(range(0, len(keys), each), hashes, strict=True):
             self._blocks.setdefault(block_hash, _Block(keys[at : at + each]))
 

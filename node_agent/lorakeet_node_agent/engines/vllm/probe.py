@@ -50,6 +50,8 @@ class ServerInfo:
     """The modules on which vLLM applies LoRA."""
     can_mix: bool
     """Whether the base model may share a batch with adapters."""
+    no_activation_because: str | None
+    """Why activated adapters are refused, if they are."""
     block_tokens: int
     blocks: int
     block_bytes: int
@@ -109,6 +111,8 @@ class Handshake:
             if (block_tokens := stored["block_size"]) % BLOCK_TOKENS:
                 raise SetupError(f"start it with a --block-size that {BLOCK_TOKENS} divides")
             blocks = int(cache["num_gpu_blocks"])
+            if fault := await trials.activation_fault(modules, block_tokens, can_mix=can_mix):
+                log.warning("this agent refuses activated adapters: %s", fault)
             used_slots = self._pool.fixed_slots or min(slots, MAX_SLOTS)
             return ServerInfo(
                 base_model=base,
@@ -119,6 +123,7 @@ class Handshake:
                 slot_bytes=slot_bytes(self._shapes, max_rank, self._value_bytes(cache)),
                 modules=modules,
                 can_mix=can_mix,
+                no_activation_because=fault,
                 block_tokens=block_tokens,
                 blocks=blocks,
                 block_bytes=self._block_bytes(cache, blocks, block_tokens),

@@ -4,7 +4,7 @@ import asyncio
 import math
 import secrets
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +12,10 @@ from pathlib import Path
 import torch
 
 from lorakeet_core.errors import SetupError
-from lorakeet_core.protocol.generate import LogitsParams, SamplingParams
+from lorakeet_core.protocol.block_keys import Activation, RevisionId
+from lorakeet_core.protocol.generate import LogitsParams, Output, SamplingParams
 from lorakeet_core.types import Json
+from lorakeet_node_agent.engines.vllm.activation import activation_fields
 from lorakeet_node_agent.engines.vllm.adapters import plain_lora
 from lorakeet_node_agent.engines.vllm.client import (
     VllmClient,
@@ -32,6 +34,8 @@ EVENT_SECONDS = 0.5
 _PROMPT = list(range(8))
 _SALT = "lorakeet"
 _LONG_REPLY = 500
+_SCORED = SamplingParams(max_tokens=1, logits_params=LogitsParams(logprobs=5))
+_LEAST_EFFECT = 0.02
 
 
 @dataclass(eq=False)
@@ -72,7 +76,8 @@ class Trials:
     async def can_mix(self, slots: int, max_model_len: int) -> bool:
         """Return whether the base model may share a batch with adapters.
 
-        The CPU build gives it the adapter of the last slot, so every slot is given the same one.
+        Without the plugin, the CPU build gives it the adapter of the last slot,
+        so every slot is given the same one.
         """
         unadapted = await self._scores(self._base)
         async with AsyncExitStack() as loaded:
@@ -93,6 +98,51 @@ class Trials:
                     await asyncio.wait([ending])
             await self._scores(name)  # By now the other has been dropped, and its files may go.
         return has_shared and math.dist(mixed, adapted) >= math.dist(unadapted, adapted) / 3
+
+    async def activation_fault(
+        self, modules: Collection[str], block_tokens: int, *, can_mix: bool
+    ) -> str | None:
+        """Return why this vLLM cannot run activated adapters, or None if it is shown to."""
+        prompt = [_PROMPT[at % len(_PROMPT)] for at in range(block_tokens + 1)]
+        # LoRA on the values shows in every layer's KV.
+        module = "v_proj" if "v_proj" in modules else min(modules)
+        session = secrets.token_hex(8)
+
+        async def run(salt: str, position: int | None) -> Output:
+            model = self._base if position is None else name
+            body = completion_body(model, prompt, _SCORED, f"{_SALT}-{salt}.{session}")
+            if position is not None:
+                body |= activation_fields(Activation(RevisionId("trial", "trial"), position))
+            (output,) = await whole_reply(self._client, body)
+            return output
+
+        async def scores(salt: str, position: int | None) -> list[float]:
+            return _top_scores(await run(salt, position))
+
+        async def find_fault() -> str | None:
+            base = await scores("base", None)
+            on_last = await scores("last", block_tokens)
+            # Rounding differs between batches, by far less than the adapter's effect.
+            if not (effect := math.dist(base, on_last)) > _LEAST_EFFECT:
+                return "did not apply an adapter from its position on"
+            pairs = [
+                (await scores("never", len(prompt)), base),
+                # Each of these two finds the other kind's block in the cache.
+                (await scores("last", None), base),
+                (await scores("base", block_tokens), on_last),
+            ]
+            if not can_mix or not all(math.dist(*pair) < effect / 3 for pair in pairs):
+                return "applied an adapter before its position"
+            if any([(await run("base", position)).cached_tokens for position in (1, 2)]):
+                return "reused a block in which an adapter came on elsewhere"
+            return None
+
+        async with self._adapter("activated", module, strength=1.0) as name:
+            fault = await find_fault()
+        return fault and (
+            f"in a trial, vLLM {fault}: it needs the plugin that `lorakeet connector` writes, "
+            "and a release that the plugin fits"
+        )
 
     async def stored_event(self, events: KvEvents, block_tokens: int) -> Json | None:
         """Cause and return a BlockStored event. Tries before the subscription arrives are lost."""
@@ -147,11 +197,12 @@ class Trials:
             await asyncio.to_thread(shutil.rmtree, folder)
 
     async def _scores(self, model: str) -> list[float]:
-        sampling = SamplingParams(max_tokens=1, logits_params=LogitsParams(logprobs=5))
-        (output,) = await whole_reply(
-            self._client, completion_body(model, _PROMPT, sampling, _SALT)
-        )
-        return [value for _, value in output.logprobs[0].top]
+        (output,) = await whole_reply(self._client, completion_body(model, _PROMPT, _SCORED, _SALT))
+        return _top_scores(output)
+
+
+def _top_scores(output: Output) -> list[float]:
+    return [value for _, value in output.logprobs[0].top]
 
 
 async def _read_out(outputs: AsyncIterator[object]) -> None:

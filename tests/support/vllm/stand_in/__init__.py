@@ -1,4 +1,4 @@
-"""A stand-in for vLLM's side of the connector, in a process of its own. It has no adapters."""
+"""A stand-in for vLLM's side of the connector, in a process of its own."""
 
 import contextlib
 import json
@@ -16,6 +16,7 @@ from lorakeet_node_agent.engines.vllm.probe import ServerInfo
 from lorakeet_node_agent.engines.vllm.tiers.trial import open_tiers
 from lorakeet_node_agent.model.config import read_model_shapes
 from lorakeet_node_agent.reconcile.kv_settings import tier_options
+from support.models import ALL_PROJECTIONS
 
 # These are what real vLLM has for the tiny model.
 BLOCKS = 12
@@ -62,8 +63,9 @@ async def open_stand_in(pool, launch):
             max_rank=pool.max_rank,
             slots=pool.slots,
             slot_bytes=1024,
-            modules=frozenset(),
+            modules=frozenset(ALL_PROJECTIONS),
             can_mix=True,
+            no_activation_because=None,
             block_tokens=BLOCK_TOKENS,
             blocks=BLOCKS,
             block_bytes=BLOCK_BYTES,

@@ -1,6 +1,7 @@
 """Calls the connector's hooks as vLLM's scheduler and ranks do, over a model that only hashes.
 
-A token's KV is a hash of its prefix, and a score is a hash of all the KV, so one wrong byte shows.
+A token's KV is a hash of its prefix and its adapter. A score is a hash of all the KV, so one wrong
+byte shows.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from types import SimpleNamespace
 import numpy
 import torch
 
+from lorakeet_connector.activation import TokenMask, activation_of, block_extra_keys
 from lorakeet_connector.connector import LorakeetConnector
 from support.vllm.stand_in import BLOCK_BYTES, BLOCK_TOKENS, BLOCKS
 
@@ -55,6 +57,12 @@ class Request:
     num_in_flight_tokens: int = 0
     num_preemptions: int = 0
     reply_params: dict | None = None
+    adapter: int = 0
+    sampling_params: SimpleNamespace = field(default_factory=SimpleNamespace)
+
+    @property
+    def req_id(self):
+        return self.request_id
 
     @property
     def num_tokens(self):
@@ -69,7 +77,19 @@ class Request:
         return len(self.output_token_ids)
 
     def block_hash(self, index):
-        return self.salt, tuple(self.tokens[: (index + 1) * BLOCK_TOKENS])
+        end = (index + 1) * BLOCK_TOKENS
+        keys = (("lora", self.adapter),) if self.adapter else None
+        if activation := activation_of(self):
+            keys = block_extra_keys(keys, activation, 0, end)
+        return self.salt, keys, tuple(self.tokens[:end])
+
+    def adapters_of_step(self):
+        mask = TokenMask()
+        none = SimpleNamespace(req_ids=[], num_computed_tokens=[])
+        step = {"finished_req_ids": [], "scheduled_new_reqs": [self], "scheduled_cached_reqs": none}
+        mask.begin_step(SimpleNamespace(**step))
+        count = self.num_tokens - self.num_computed_tokens
+        return mask.apply((self.adapter,) * count, [self.req_id], [count])
 
 
 class Engine:
@@ -195,6 +215,7 @@ class Engine:
         slots = numpy.array(request.blocks)[tokens // BLOCK_TOKENS] * BLOCK_TOKENS
         blocks, offsets = divmod(slots + tokens % BLOCK_TOKENS, kernel_tokens)
         new = slice(request.num_computed_tokens, None)
+        prefix[new] += request.adapters_of_step()
         score = 0
         for rank, memory in enumerate(self._memories):
             by_token = memory.numpy().transpose(1, 3, 0, 2, 4)

@@ -5,6 +5,7 @@ import itertools
 import json
 import sys
 import threading
+import zlib
 
 from aiohttp import web
 
@@ -40,6 +41,7 @@ class Server:
         app.router.add_get("/health", self._metrics)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/v1/load_lora_adapter", self._metrics)
         app.router.add_post("/restart", self._restart)
         app.router.add_post("/copies", self._allow_copies)
         runner = web.AppRunner(app, handler_cancellation=True)
@@ -72,6 +74,10 @@ class Server:
         params = body.get("kv_transfer_params")
         salt = body.get("cache_salt")
         request = Request(next(self._ids), body["prompt"], salt, body["max_tokens"], params)
+        request.adapter = (
+            0 if body["model"] == "base" else 1 + zlib.crc32(body["model"].encode()) % 999
+        )
+        request.sampling_params.extra_args = body.get("vllm_xargs")
         engine = self._engine
         engine.requests[request.request_id] = request
         self._has_work.set()

@@ -69,7 +69,7 @@ class Transfers:
     def begin(self, ticket: Ticket) -> int | None:
         """Return how many of the prompt's tokens can be loaded, or None if no tier wants it."""
         request = ticket.request
-        ticket.keys = self._keys(request.root_key, request.prompt)
+        ticket.keys = self._keys(request, request.root_key, request.prompt)
         load = self.store.look_up(ticket.keys, 0)
         most = (len(request.prompt) + request.sampling.max_tokens) // self._block_tokens
         if not (load or any(t.is_on and not t.is_too_short(most) for t in self.store.tiers)):
@@ -136,7 +136,9 @@ class Transfers:
         request = ticket.request
         rest = request.prompt[len(ticket.keys) * self._block_tokens :] + save.reply
         parent = ticket.keys[-1] if ticket.keys else request.root_key
-        keys = [*ticket.keys, *self._keys(parent, rest)][: len(save.blocks)]
+        keys = [*ticket.keys, *self._keys(request, parent, rest, len(ticket.keys))][
+            : len(save.blocks)
+        ]
         deadline = self.store.policy.now + SAVE_SECONDS
         self._saving.append(_Saving(save, dict(zip(keys, save.blocks, strict=True)), deadline))
         if keys:
@@ -153,7 +155,9 @@ class Transfers:
     def _find_on_device(self, key: bytes) -> int | None:
         return next((s.block_of[key] for s in self._saving if key in s.block_of), None)
 
-    def _keys(self, parent: bytes, tokens: list[int]) -> list[bytes]:
-        """Return a key for each of vLLM's blocks, which is the last of our keys in it."""
+    def _keys(
+        self, request: EngineRequest, parent: bytes, tokens: list[int], first: int = 0
+    ) -> list[bytes]:
+        """Return a key for each of vLLM's blocks from `first` on: the last of our keys in it."""
         span = self._block_tokens // BLOCK_TOKENS
-        return block_keys(parent, tokens)[span - 1 :: span]
+        return block_keys(parent, tokens, request.activation, first * span)[span - 1 :: span]
