@@ -93,6 +93,7 @@ class Recorder(Site):
         super().__init__(name, model)
         self._real_url = real_url
         self._lines = []
+        self._reading = asyncio.Lock()
 
     async def prepare(self):
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True))
@@ -124,8 +125,10 @@ class Recorder(Site):
                     line["reply"] += self.with_placeholders(text.decode())
                 await response.write(text)
         line["was_aborted"] = False
-        while request.path == "/v1/completions" and await self._events.poll(50):
-            line["batches"].append(msgpack.unpackb((await self._events.recv_multipart())[-1]))
+        # Two replies that end together would both see one batch, and one would wait for ever.
+        async with self._reading:
+            while request.path == "/v1/completions" and await self._events.poll(50):
+                line["batches"].append(msgpack.unpackb((await self._events.recv_multipart())[-1]))
         return response
 
 

@@ -142,7 +142,7 @@ class Transfers:
         deadline = self.store.policy.now + SAVE_SECONDS
         self._saving.append(_Saving(save, dict(zip(keys, save.blocks, strict=True)), deadline))
         if keys:
-            use = self.store.note_use(keys, request.prompt, request.revision)
+            use = self.store.note_use(keys, request.prompt, request.revision, request.activation)
             self.store.save(Chain(keys, use, own=len(keys)))
 
     def _is_over(self, saving: _Saving) -> bool:
