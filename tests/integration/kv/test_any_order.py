@@ -9,11 +9,12 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId, is_landmark
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, Activation, RevisionId, is_landmark
 from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.prefix_cache import TieredKVCache
@@ -26,7 +27,10 @@ from support.fake_tier_io import START, PaperTierIO
 BLOCKS = 14
 BLOCK_BYTES = 96
 PAGE = 4096
-OWNERS = [None, RevisionId("a/a", "1"), RevisionId("a/b", "1")]
+JUDGES = [RevisionId("a/judge", "1"), RevisionId("a/other-judge", "1")]
+OWNERS = [None, RevisionId("a/a", "1"), RevisionId("a/b", "1"), *JUDGES]
+# Activated adapters come on at these in turn, which include a first block and a block's start.
+POSITIONS = [40, 5, 96, 149, 70]
 TOTALS = ("hit_tokens", "written_bytes", "read_bytes", "spills", "dropped")
 SEEN = Counter()
 
@@ -133,6 +137,7 @@ class Tiers(RuleBasedStateMachine):
             slab_bytes=4 * PAGE,
         )
         self.count = 0
+        self.owner_of = {}
         self.written = Counter()
         self.laggard = None
         self.has_done_harm = False
@@ -162,8 +167,12 @@ class Tiers(RuleBasedStateMachine):
     def arrive(self, owner, parts, reply, how):
         self.count += 1
         prompt = [part for part in parts for _ in range(50)]
-        root = f"{self.io.model_identity} {owner}".encode()
-        request = EngineRequest(str(self.count), prompt, SamplingParams(reply), root, None, owner)
+        position = min(POSITIONS[self.count % len(POSITIONS)], len(prompt) - 1)
+        activation = Activation(owner, position) if owner in JUDGES else None
+        root = f"{self.io.model_identity} {None if activation else owner}".encode()
+        request = EngineRequest(
+            str(self.count), prompt, SamplingParams(reply), root, None, owner, activation=activation
+        )
         self.requests[request.id] = request
         self.scheduler.expect(request)
         if how != "expected":
@@ -252,11 +261,31 @@ class Tiers(RuleBasedStateMachine):
         self.io.clock += 1
         self.step()
 
-    @rule(ranked=st.sampled_from(OWNERS[1:]), known=st.sampled_from([None, OWNERS[:2]]))
-    def change_policy(self, ranked, known):
-        self.kv_cache.store.set_policy({ranked: 5}, lambda owner: owner in (known or OWNERS))
-        for tier in self.kv_cache.store.tiers if known else ():
-            assert all(run.use.owner in known for run in tier.runs)
+    @rule(
+        ranked=st.sampled_from(OWNERS[1:]),
+        rank=st.sampled_from([5, -5]),
+        deleted=st.sampled_from([(), OWNERS[2:3], JUDGES[:1], OWNERS[2:]]),
+    )
+    def change_policy(self, ranked, rank, deleted):
+        store = self.kv_cache.store
+
+        def held():
+            return {(tier, key) for tier in store.tiers for run in tier.runs for key in run.keys}
+
+        before = held()
+        store.set_policy({ranked: rank}, lambda owner: owner not in deleted)
+        erased = {(tier, key) for tier, key in before if self.owner_of[key] in deleted}
+        assert held() == before - erased
+        SEEN.update(f"{tier.name} lost a judge" for tier, k in erased if self.owner_of[k] in JUDGES)
+
+    @rule(owners=st.permutations([None, *JUDGES]), rank=st.sampled_from([5, -5]))
+    def share_contexts_and_delete_a_judge(self, owners, rank):
+        self.change_policy(JUDGES[0], rank, ())
+        for parts in ([0, 0, 1], [1, 0, 0]):
+            for owner in owners:
+                self.arrive(owner, parts, 1, "served")
+                self.no_parent_goes_before_its_child()
+        self.change_policy(JUDGES[0], rank, JUDGES[1:])
 
     @rule(ram=mostly(rams), waits=st.booleans())
     def change_ram(self, ram, waits):
@@ -343,6 +372,9 @@ class Tiers(RuleBasedStateMachine):
             found = [io.device[block] for block in sequence.blocks[:full]]
             assert found == [content(key) for key in sequence.keys[:full]]
             scheduler.commit(chunk)
+            for index, key in enumerate(sequence.keys[:full]):
+                is_base = (index + 1) * BLOCK_TOKENS <= sequence.adapter_start
+                self.owner_of[key] = None if is_base else sequence.request.revision
         for chunk in [chunk for chunk in chunks if chunk.samples]:
             if scheduler.extend(chunk.sequence, 2).is_last:
                 del self.requests[chunk.sequence.request.id]
@@ -357,6 +389,29 @@ class Tiers(RuleBasedStateMachine):
     def every_cached_block_is_right(self):
         for key, block in self.kv_cache.device._block_of.items():
             assert self.io.device[block] == content(key)
+
+    @invariant()
+    def every_block_is_labelled_with_its_owner(self):
+        device = self.kv_cache.device
+        for block in device._idle:
+            assert device._use_of[block].owner == self.owner_of[device._key_of[block]]
+        for tier in self.kv_cache.store.tiers:
+            for run in tier.runs:
+                owners = {run.use.owner, run.file.owner} if run.file else {run.use.owner}
+                assert owners == {self.owner_of[key] for key in run.keys}
+
+    @invariant()
+    def no_parent_goes_before_its_child(self):
+        device = self.kv_cache.device
+        gone = set()
+        for key in map(device._key_of.get, device._idle):
+            assert device._parent_of[key] not in gone
+            gone.add(key)
+        for tier in self.kv_cache.store.tiers:
+            gone = set()
+            for run in tier.runs:
+                assert run.parent not in gone
+                gone.update(run.keys)
 
     @invariant()
     def disks_are_within_their_size(self):
@@ -456,6 +511,7 @@ def test_no_limit_is_exceeded_no_block_is_wrong_and_nothing_leaks():
     Tiers.TestCase().runTest()
     reached = {"ram hit", "fast hit", "cold hit", "queue", "budget", "damaged", "timeout", "memory"}
     reached |= {"ram shrank", "fast shrank", "cold shrank", "compacted"}
+    reached |= {"ram lost a judge", "fast lost a judge"}
     assert reached <= set(SEEN)
 
 
@@ -478,6 +534,28 @@ def test_a_restore_waits_for_blocks_that_are_still_on_their_way_to_ram():
     tiers.laggard = "kv-copy-out"
     tiers.arrive(None, [0, 0, 1], 1, "served")
     assert tiers.kv_cache.store.stats()["ram"].hit_tokens == 144
+    tiers.teardown()
+
+
+@pytest.mark.parametrize("rank", [5, -5])
+def test_after_a_restart_a_judges_files_keep_their_place_and_go_alone(rank):
+    tiers = Tiers()
+    tiers.configure(None, {"size": 200 * PAGE}, None, queue=50)
+    for judge in JUDGES * 3:
+        tiers.io.clock += 1
+        tiers.arrive(judge, [0, 0, 1], 1, "served")
+    tiers.restart(graceful=True, identity="model", loses_a_disk=False)
+    (fast, _) = tiers.kv_cache.store.disks
+    tiers.change_policy(JUDGES[1], rank, ())
+    tiers.no_parent_goes_before_its_child()
+    tiers.every_block_is_labelled_with_its_owner()
+    assert {run.use.owner for run in fast.runs} == {None, *JUDGES}
+    tiers.change_policy(JUDGES[0], rank, JUDGES[1:])
+    tiers.restart(graceful=True, identity="model", loses_a_disk=False)
+    (fast, _) = tiers.kv_cache.store.disks
+    assert {run.use.owner for run in fast.runs} == {None, JUDGES[0]}
+    tiers.arrive(None, [0, 0, 1], 1, "served")
+    assert fast.counters.hit_tokens == 144
     tiers.teardown()
 
 

@@ -125,12 +125,12 @@ class BlockAllocator:
         return block
 
     def release(self, blocks: Sequence[int], use: BlockUse) -> None:
-        for block in reversed(blocks):
+        for position, block in reversed(list(enumerate(blocks))):
             self._users[block] -= 1
             if self._users[block]:
                 continue
             if block in self._key_of:
-                self._use_of[block] = use
+                self._use_of[block] = use.of_block(position)
                 self._idle.add(block)
             else:
                 self._empty.append(block)

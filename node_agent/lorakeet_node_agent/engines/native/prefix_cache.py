@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 
-from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.block_keys import Activation, RevisionId
 from lorakeet_node_agent.engines.native.block_allocator import BlockAllocator
 from lorakeet_node_agent.engines.native.prefix_restore import Restorer
 from lorakeet_node_agent.kv.io import TierIO
@@ -50,9 +50,10 @@ class TieredKVCache:
         blocks: Sequence[int],
         prompt: Sequence[int],
         owner: RevisionId | None,
+        activation: Activation | None = None,
     ) -> None:
         """Release a request's blocks. `keys` are those of the full ones."""
-        self.device.release(blocks, self.store.note_use(keys, prompt, owner))
+        self.device.release(blocks, self.store.note_use(keys, prompt, owner, activation))
         self._releases += len(blocks)
         self._longest = max(self._longest, len(keys))
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.block_keys import Activation, RevisionId
 from lorakeet_node_agent.engines.native.block_allocator import BlockAllocator
 from lorakeet_node_agent.kv.disk.io import READ_DEADLINE_SECONDS
 from lorakeet_node_agent.kv.eviction import BlockUse
@@ -19,6 +19,7 @@ class PrefixHold:
 
     keys: Sequence[bytes]
     owner: RevisionId | None
+    activation: Activation | None = None
     blocks: list[int] = field(default_factory=list)
     restored_by_tier: Counter[str] = field(default_factory=Counter)
     """How many blocks came from each tier, by its name."""
@@ -93,5 +94,8 @@ class Restorer:
             hold.attempts = MAX_ATTEMPTS
 
     def _release(self, hold: PrefixHold, keep: int) -> None:
-        self._device.release(hold.blocks[keep:], BlockUse(hold.owner, self._store.policy.now))
+        shared = hold.activation.shared_blocks() if hold.activation else 0
+        use = BlockUse(hold.owner, self._store.policy.now, shared_blocks=shared)
+        # Only cached blocks are labelled, and those are released only with all before them.
+        self._device.release(hold.blocks[keep:], use)
         hold.blocks = hold.blocks[:keep]

@@ -74,7 +74,8 @@ class Sequence:
         return self.needs_mask and self.request.masks is not None and self.request.masks.empty()
 
     def new_prefix_hold(self) -> PrefixHold:
-        return PrefixHold(self.keys[: reusable_blocks(len(self.tokens))], self.request.revision)
+        keys = self.keys[: reusable_blocks(len(self.tokens))]
+        return PrefixHold(keys, self.request.revision, self.request.activation)
 
     def await_token(self) -> None:
         """Append a placeholder for the token being sampled, unless the reply ends with it."""
@@ -373,7 +374,9 @@ class Scheduler:
         if sequence.blocks:
             request = sequence.request
             keys = sequence.keys[: sequence.computed // BLOCK_TOKENS]
-            self._kv_cache.release(keys, sequence.blocks, request.prompt, request.revision)
+            self._kv_cache.release(
+                keys, sequence.blocks, request.prompt, request.revision, request.activation
+            )
         sequence.blocks = array("i")
         sequence.computed = 0
 
