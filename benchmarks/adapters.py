@@ -38,6 +38,7 @@ from transformers import AutoTokenizer
 
 import small_cache
 from figures import machine, ratios, report, report_mean
+from gpu_check.random_files import variants
 from support.cluster import Cluster, adapter_yaml, suspended
 from support.models import ALL_PROJECTIONS, CORPUS, SMOLLM, load_base, make_adapter, random_prompt
 from workload import TOKENS_IN
@@ -63,15 +64,8 @@ WORDS = " ".join(CORPUS[:2]).split()
 
 
 def copies(model, folder, count, rank=4, modules=("q_proj", "v_proj")):
-    """Each has another alpha, so that each is a revision of its own."""
     original = make_adapter(model, folder / "original", 0, rank, 0.02, target_modules=list(modules))
-    config = json.loads((original / "adapter_config.json").read_text())
-    for index in range(count):
-        (copy := folder / f"a{index}").mkdir()
-        (copy / "adapter_model.safetensors").hardlink_to(original / "adapter_model.safetensors")
-        changed = config | {"lora_alpha": 8 + index / count}
-        (copy / "adapter_config.json").write_text(json.dumps(changed))
-        yield copy
+    return variants(original, folder, count)
 
 
 def declare(file, sources, **spec):

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from figures import machine
-from gpu_check import accuracy, against_peft, serving, speeds, tiers
+from gpu_check import accuracy, against_peft, serving, speeds, tiers, zipf
 from gpu_check.limits import DEVICE
 from gpu_check.setup import LLAMA_3_8B, TINY, Setup
 from lorakeet_node_agent.engines.native.device import device_name
@@ -27,6 +27,7 @@ ON_ONE_ENGINE = {
 }
 ON_THEIR_OWN = {
     "serving": serving.through_the_router,
+    "zipf": zipf.against_eight_slots,
     "ram": tiers.from_ram,
     "disk": tiers.from_disk,
     "accuracy": accuracy.against_float32,

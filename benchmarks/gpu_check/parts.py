@@ -31,6 +31,7 @@ SANITIZERS = ("memcheck", "racecheck")
 BENCHMARK_GROUPS = (
     ("decode", "adapters", "batch", "sampling", "loading", "prefill", "profile"),
     ("serving",),
+    ("zipf",),
     ("ram", "disk"),
     ("accuracy",),
     ("first-token", "batch-peft", "mixed"),

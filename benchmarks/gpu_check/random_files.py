@@ -1,5 +1,6 @@
 """A model and adapters with random weights. They are written once, and later parts find them."""
 
+import json
 import shutil
 
 import torch
@@ -32,11 +33,26 @@ def adapter(scratch, config, index):
     return _once(scratch / f"adapter-{index}", lambda folder: write_adapter(folder, config, index))
 
 
-def write_adapter(folder, config, seed, dtype=torch.bfloat16, use_dora=False):
+def variants(original, folder, count):
+    """Yield adapters that link to the original's weights. Each has its own alpha, and so digest."""
+    config = json.loads((original / "adapter_config.json").read_text())
+    for index in range(count):
+        (copy := folder / f"a{index}").mkdir()
+        (copy / "adapter_model.safetensors").hardlink_to(original / "adapter_model.safetensors")
+        changed = config | {"lora_alpha": 8 + index / count}
+        (copy / "adapter_config.json").write_text(json.dumps(changed))
+        yield copy
+
+
+def write_adapter(
+    folder, config, seed, dtype=torch.bfloat16, use_dora=False, modules=ALL_PROJECTIONS
+):
     generator = torch.Generator(DEVICE).manual_seed(seed)
     tensors = {}
     for layer in range(config.layers):
         for module, (outputs, inputs) in config.projection_shapes.items():
+            if module.rpartition(".")[2] not in modules:
+                continue
             shapes = {"A.weight": (RANK, inputs), "B.weight": (outputs, RANK)}
             if use_dora:
                 shapes["magnitude_vector"] = (outputs,)
@@ -44,7 +60,7 @@ def write_adapter(folder, config, seed, dtype=torch.bfloat16, use_dora=False):
                 weight = torch.empty(shape, dtype=dtype, device=DEVICE)
                 key = f"base_model.model.{layer_path(layer, module)}.lora_{name}"
                 tensors[key] = weight.normal_(std=ADAPTER_DEVIATION, generator=generator).cpu()
-    options = {"target_modules": ALL_PROJECTIONS, "task_type": "CAUSAL_LM", "use_dora": use_dora}
+    options = {"target_modules": modules, "task_type": "CAUSAL_LM", "use_dora": use_dora}
     LoraConfig(r=RANK, **options).save_pretrained(folder)
     save_file(tensors, folder / "adapter_model.safetensors")
 

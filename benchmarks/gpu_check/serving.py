@@ -1,5 +1,6 @@
 """Many streams through `lorakeet up`, against the same requests given to the engine directly."""
 
+import contextlib
 import sys
 import tempfile
 import time
@@ -40,7 +41,6 @@ def served_rates(setup, reply, kv_tokens):
         "kernels": setup.kernels,
         "kv.device.size": kv_tokens * setup.kv_bytes_per_token,
     }
-    flags = [f"--set={key}={value}" for key, value in settings.items()]
     names = [f"adapter-{index}" for index in range(shape.adapters)]
 
     def measure():
@@ -52,18 +52,26 @@ def served_rates(setup, reply, kv_tokens):
         replies = stream_all(cluster.url, requests, fields)
         return shape.streams * reply / max(each.arrivals[-1] for each in replies)
 
+    sources = {name: setup.adapter(index) for index, name in enumerate(names)}
+    with serving(setup, sources, settings) as cluster:
+        return after_warming(setup, measure)
+
+
+@contextlib.contextmanager
+def serving(setup, sources, settings, *flags):
+    """Run `lorakeet up` with one agent, and wait until every adapter is ready."""
+    flags = [*flags, *(f"--set={key}={value}" for key, value in settings.items())]
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
-        documents = (adapter_yaml(name, setup.adapter(index)) for index, name in enumerate(names))
-        file.write("---\n".join(documents))
+        file.write("---\n".join(adapter_yaml(*pair) for pair in sources.items()))
         file.flush()
         arguments = (file.name, "--model", setup.model, "--agents", 1, *flags)
         with Cluster(*arguments, command=LORAKEET) as cluster:
             eventually(
-                lambda: sum(a["ready"] for a in cluster.state()["adapters"]) == len(names), 300
+                lambda: sum(a["ready"] for a in cluster.state()["adapters"]) == len(sources), 300
             )
             # An agent that does without its kernels or its graphs says so.
             print(*(line for line in cluster.output.splitlines() if "slower" in line), sep="\n")
-            return after_warming(setup, measure)
+            yield cluster
 
 
 def direct_rates(setup, reply, kv_tokens):

@@ -27,6 +27,7 @@ class Shape:
     name: str
     model: LlamaConfig
     adapters: int
+    zipf_adapters: int
     streams: int
     reply: int
     context: int
@@ -51,6 +52,7 @@ LLAMA_3_8B = Shape(
         rope_theta=500_000.0,
     ),
     adapters=64,
+    zipf_adapters=1000,
     streams=256,
     reply=128,
     context=1024,
@@ -71,6 +73,7 @@ TINY = Shape(
         max_position_embeddings=4096,
     ),
     adapters=4,
+    zipf_adapters=100,
     streams=8,
     reply=256,
     context=512,
