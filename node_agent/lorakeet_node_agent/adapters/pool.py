@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 from lorakeet_core.errors import (
     AdapterRefused,
@@ -24,6 +24,7 @@ from lorakeet_core.protocol.state_stream import RevisionState
 from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.tasks import spawn
+from lorakeet_node_agent.adapters.holdings import Holdings, HoldingsCache
 from lorakeet_node_agent.adapters.loader import AdapterLoader, refusal_for
 from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.admission.slot_table import SlotLoad
@@ -63,6 +64,7 @@ class AdapterPool:
         self._retired_at: dict[RevisionId, float] = {}
         self._failures: dict[RevisionId, Failure] = {}
         self._warmed: dict[RevisionId, None] = {}
+        self._holdings = HoldingsCache(self._describe)
         self._trials: set[RevisionId] = set()
         self._leases: Counter[RevisionId | None] = Counter()
         self._admissions: dict[Ticket, asyncio.Future[int | Unavailable | None]] = {}
@@ -133,29 +135,19 @@ class AdapterPool:
     def leased(self) -> list[RevisionId]:
         return [revision for revision in self._leases if revision]
 
-    def holdings(self) -> dict[RevisionId, RevisionState]:
+    def holdings(self) -> Holdings:
         """Describe each revision that is here in any form, or that failed to get here."""
-        holdings = {}
-        in_slots = (slot.revision for slot in self.admission.slots)
-        # Most of a large pool's revisions are elsewhere, and a digest is the quickest to look up.
-        here = {*self.loader.store.digests(), *(r.digest for r in (*in_slots, *self._failures))}
-        for revision in (revision for revision in self.known if revision.digest in here):
-            if (location := self._location(revision)) != "absent":
-                checked = self.loader.checked.get(revision.digest)
-                uses_base = checked and not checked.has_tokenizer_files
-                holdings[revision] = RevisionState(
-                    revision,
-                    location,
-                    pinned=location == "slot" and revision in self.admission.slots.pins,
-                    warmed=revision in self._warmed,
-                    vocab_size=checked.vocab_size if checked else None,
-                    tokenizer=BASE_TOKENIZER if uses_base else None,
-                    footprint=self.loader.footprint(revision),
-                    invocation=checked.invocation if checked else (),
-                )
-            elif failure := self._failures.get(revision):
-                holdings[revision] = RevisionState(revision, failure=failure)
-        return holdings
+        slots = self.admission.slots
+        facts: list[dict[Any, Any]] = [
+            dict.fromkeys(self.loader.store.digests()),
+            dict.fromkeys(self.loader.ram.digests()),
+            self.loader.checked.copy(),
+            {slot.revision: slot.loading for slot in slots},
+            slots.pins.copy(),
+            self._warmed.copy(),
+            self._failures.copy(),
+        ]
+        return self._holdings.update(set(self.known), facts)
 
     def require_known(self, revision: RevisionId) -> None:
         if revision not in self.known:
@@ -251,6 +243,24 @@ class AdapterPool:
                     "device beside its pinned adapters"
                 )
                 self._answer(ticket, Unavailable(cause))
+
+    def _describe(self, revision: RevisionId) -> RevisionState | None:
+        """Whatever this reads must be among the facts that `holdings` lists."""
+        if (location := self._location(revision)) == "absent":
+            failure = self._failures.get(revision)
+            return RevisionState(revision, failure=failure) if failure else None
+        checked = self.loader.checked.get(revision.digest)
+        uses_base = checked and not checked.has_tokenizer_files
+        return RevisionState(
+            revision,
+            location,
+            pinned=location == "slot" and revision in self.admission.slots.pins,
+            warmed=revision in self._warmed,
+            vocab_size=checked.vocab_size if checked else None,
+            tokenizer=BASE_TOKENIZER if uses_base else None,
+            footprint=self.loader.footprint(revision),
+            invocation=checked.invocation if checked else (),
+        )
 
     def _location(self, revision: RevisionId) -> AdapterLocation:
         if self.admission.slots.is_resident(revision):

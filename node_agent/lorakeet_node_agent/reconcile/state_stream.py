@@ -5,9 +5,8 @@ import itertools
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.state_stream import (
     AgentInfo,
@@ -17,15 +16,20 @@ from lorakeet_core.protocol.state_stream import (
     RevisionState,
     StateUpdate,
 )
+from lorakeet_node_agent.adapters.holdings import Holdings, changes_between
 
 # Listing the adapters takes time in proportion to their number, so a burst of changes shares one.
 REST_FACTOR = 100
 LONGEST_REST_SECONDS = 0.1
+# The operator plans for every adapter at each report, and a move between disk, RAM and a slot only
+# tells it of demand. So with many adapters, such moves wait this long for other news.
+MOVES_WAIT_SECONDS = 10.0
+MANY_ADAPTERS = 256
 
 
 @dataclass(frozen=True)
 class AdapterListing:
-    holdings: Mapping[RevisionId, RevisionState]
+    holdings: Holdings
     resolutions: Mapping[str, Resolution]
     copies: Mapping[str, bool]
 
@@ -41,6 +45,7 @@ class _Reader:
     blocks: dict[str, dict[bytes, bool]] = field(default_factory=dict)
     """These are unsent changes by tier. They merge, so a slow reader costs a snapshot or two."""
     sent_overrides: OverrideStatus | None = None
+    moves_due_at: float = 0.0
 
 
 @dataclass(eq=False)
@@ -110,6 +115,8 @@ class StateFeed:
                     await asyncio.sleep(rest)
                 reader.due.clear()
                 current = self._adapters or self._list_adapters()
+                if sequence and not serving and current is not sent:
+                    current = self._for_operator(reader, sent, current)
                 yield self._update(sequence, reader, sent, current)
                 sent = current
                 await reader.due.wait()
@@ -122,6 +129,17 @@ class StateFeed:
         rest = min(REST_FACTOR * (time.thread_time() - started), LONGEST_REST_SECONDS)
         self._next_listing_at = time.monotonic() + rest
         return self._adapters
+
+    def _for_operator(
+        self, reader: _Reader, sent: AdapterListing, current: AdapterListing
+    ) -> AdapterListing:
+        """Return `sent` again if the only news is of moves that can wait. A heartbeat follows."""
+        now = time.monotonic()
+        may_wait = len(current.holdings) >= MANY_ADAPTERS and now < reader.moves_due_at
+        if may_wait and _has_only_moves(sent, current):
+            return sent
+        reader.moves_due_at = now + MOVES_WAIT_SECONDS
+        return current
 
     def _update(
         self, sequence: int, reader: _Reader, sent: AdapterListing, current: AdapterListing
@@ -136,16 +154,15 @@ class StateFeed:
             current = _EMPTY
         copies = {} if reader.serving else current.copies
         sent_copies = {} if reader.serving else sent.copies
-        old = sent.holdings
-        new = current.holdings
+        changed, gone = changes_between(sent.holdings, current.holdings)
         resolutions = current.resolutions
         return StateUpdate(
             self._epoch,
             sequence,
             self.read_gauges(),
             info=None if sequence else self.info,
-            holdings=tuple(held for held in new.values() if old.get(held.id) != held),
-            dropped_holdings=tuple(old.keys() - new.keys()),
+            holdings=tuple(changed),
+            dropped_holdings=tuple(gone),
             resolutions=None if resolutions == sent.resolutions else tuple(resolutions.values()),
             blocks=added.pop(DEVICE, ()),
             dropped_blocks=dropped.pop(DEVICE, ()),
@@ -155,6 +172,19 @@ class StateFeed:
             dropped_copies=tuple(sent_copies.keys() - copies.keys()),
             tuning=overrides,
         )
+
+
+def _has_only_moves(old: AdapterListing, new: AdapterListing) -> bool:
+    changed, gone = changes_between(old.holdings, new.holdings)
+    if gone or (old.resolutions, old.copies) != (new.resolutions, new.copies):
+        return False
+    return all(_is_move(old.holdings.get(held.id), held) for held in changed)
+
+
+def _is_move(old: RevisionState | None, new: RevisionState) -> bool:
+    if old is None or "absent" in (old.level, new.level):
+        return False
+    return replace(old, level=new.level) == new
 
 
 def keys_by_tier(

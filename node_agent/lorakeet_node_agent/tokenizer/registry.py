@@ -38,6 +38,7 @@ from lorakeet_core.runtime.tasks import KeyedSerialExecutor, SingleFlight, TaskS
 from lorakeet_core.runtime.worker import OutOfMemory, Worker
 from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_node_agent.adapters.crash_log import CrashLog
+from lorakeet_node_agent.adapters.holdings import Holdings, changes_between
 from lorakeet_node_agent.adapters.loader import AdapterLoader
 from lorakeet_node_agent.adapters.pool import AdapterPool
 from lorakeet_node_agent.tokenizer.diff import Comparer, Comparison
@@ -223,13 +224,27 @@ class RevisionTokenizers:
         self._pool = pool
         self._loader = loader
         self._reports: dict[str, TokenizerReport] = {}
+        # `holdings` last saw the first two of these, and made the third of them.
+        self._listed_reports: dict[str, TokenizerReport] = {}
+        self._pools_holdings: Holdings = {}
+        self._holdings: dict[RevisionId, RevisionState] = {}
         self._reading = TaskSet(self._read_in_turn)
         # Each tenant has one read ahead at a time, so that a router's request waits behind few.
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    def holdings(self) -> dict[RevisionId, RevisionState]:
+    def holdings(self) -> Holdings:
         """Return the pool's holdings, with what is known of their tokenizers."""
-        return {id_: self._with_tokenizer(held) for id_, held in self._pool.holdings().items()}
+        if self._reports != self._listed_reports:
+            self._listed_reports = self._reports.copy()
+            self._pools_holdings = {}
+            self._holdings = {}
+        current = self._pool.holdings()
+        changed, dropped = changes_between(self._pools_holdings, current)
+        self._pools_holdings = current
+        self._holdings.update((held.id, self._with_tokenizer(held)) for held in changed)
+        for revision in dropped:
+            del self._holdings[revision]
+        return self._holdings.copy()
 
     async def find(self, revision: RevisionId) -> str:
         """Return the digest of a revision's tokenizer, fetching and checking it if need be."""
