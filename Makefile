@@ -11,7 +11,7 @@ FROM_SOURCE := HF_HUB_OFFLINE=1 PYTHONPATH="$(SOURCES)$(if $(PYTHONPATH),:$(PYTH
 # The tests start hundreds of processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick soak test-vllm record-vllm check-gpu test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-flood bench-kv bench-gpu bench-host bench-operator bench-vllm bench-vllm-kv bench-headline bench-capacity
+.PHONY: demo test test-quick soak test-vllm record-vllm check-gpu test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-flood bench-kv bench-gpu bench-host bench-operator bench-vllm bench-vllm-kv bench-headline bench-capacity bench-adapter-capacity bench-activated bench-loads
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
@@ -82,6 +82,15 @@ bench-headline: .venv/.dev .venv/lmcache/.installed .venv/peer/bin/vllm-router
 
 bench-capacity: .venv/.dev
 	$(BIN)/python benchmarks/capacity.py $(TRACE) $(ARGS)
+
+bench-adapter-capacity: .venv/.dev
+	$(BIN)/python benchmarks/adapter_capacity.py $(TRACE) $(ARGS)
+
+bench-activated: .venv/.dev $(if $(findstring vllm,$(ARGS)),.venv/vllm/.installed)
+	PYTHONPATH=tests $(BIN)/python benchmarks/activated.py $(ARGS)
+
+bench-loads: .venv/.dev
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=tests $(BIN)/python benchmarks/cold_loads.py
 
 bench-host: .venv/.dev
 	CUDA_VISIBLE_DEVICES= PYTHONPATH=tests $(BIN)/python benchmarks/host_step.py

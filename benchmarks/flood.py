@@ -3,7 +3,7 @@
 Three rounds take 11 minutes. The baseline is the same cluster when quiet, and is measured in each
 round, since a shared host's speed drifts.
 
-Two agents have default settings and no tenant limits. Their capacity is the rate at which they
+Two agents have 8 slots each and no tenant limits. Their capacity is the rate at which they
 serve requests of 256 uncached tokens in and 16 out on four adapters: 6.3 a second on two cores.
 One tenant sends ten times as much, to 32 adapters. The other sends 0.15 times as much, to its own
 unpinned adapter: 25 requests a round, at the same Poisson times as when quiet. The router, the
@@ -185,7 +185,7 @@ def main():
                 files = make_adapter(model, Path(scratch, f"{tenant}{n}"), len(documents), 8, 0.02)
                 documents.append(adapter_yaml(f"{tenant}/a{n}", files))
         Path(scratch, "all.yaml").write_text("---\n".join(documents))
-        with Cluster(scratch, env={"CUDA_VISIBLE_DEVICES": ""}) as cluster:
+        with Cluster(scratch, "--set=slots=8", env={"CUDA_VISIBLE_DEVICES": ""}) as cluster:
             for tenant, count in ADAPTERS.items():
                 for n in range(count):
                     cluster.wait_ready(f"{tenant}/a{n}")

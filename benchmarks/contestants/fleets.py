@@ -38,6 +38,7 @@ PYTHON = VENV / "vllm/bin/python"
 CORES = 2
 RANK = 8
 # This is the smallest block that vLLM's CPU kernels take, which gives the most hits.
+SLOTS = 8
 BLOCK_TOKENS = 32
 FLOAT32_BYTES = 4
 
@@ -69,6 +70,7 @@ class Setup:
             "engine": "vllm",
             "vllm": {"python": str(PYTHON), "extraArgs": extra},
             "dtype": "float32",
+            "slots": SLOTS,
             "maxRank": RANK,
             "maxModelLen": self.context,
             "kv": {"device": {"size": self.bytes_of(self.device)}, "ram": {"enabled": False}},
@@ -277,7 +279,7 @@ def _vllm(setup: Setup, cache: LmCache | None, stack: ExitStack) -> tuple[str, S
         *(PYTHON, "-P", "-m", SERVER_MODULE, f"--model={setup.model}"),
         *server_arguments(pool, port, sockets, on_cpu=True),
         # Every adapter stays in RAM, as it does in an agent.
-        f"--max-cpu-loras={max(len(setup.adapters), pool.fixed_slots or 8)}",
+        f"--max-cpu-loras={max(len(setup.adapters), SLOTS)}",
         *("--lora-modules", *(f"{name}={path}" for name, path in setup.adapters.items())),
         "--enable-server-load-tracking",
     ]

@@ -4,8 +4,10 @@ Only vLLM's own process sees both the model and the device. The arguments have t
 so a vLLM that cannot be sized starts with those. The agent reads the outcome from the metrics.
 """
 
+import copy
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -147,13 +149,12 @@ def _measure(arguments: Any) -> Memory:
 
 def _parameter_shapes(config: Any) -> list[Any]:
     """Return the shapes of the model's weights, from transformers' model with no memory."""
-    import copy
-
     import torch
     from transformers import AutoModel
 
+    create: Callable[..., Any] = AutoModel.from_config
     with torch.device("meta"):
-        model = AutoModel.from_config(copy.deepcopy(config), trust_remote_code=False)
+        model = create(copy.deepcopy(config), trust_remote_code=False)
     head = model.get_input_embeddings().weight.shape
     return [head, *(weight.shape for weight in model.parameters())]
 

@@ -108,7 +108,7 @@ def write_trace(trace: Trace, path: Path) -> None:
                     "hash_ids": each.blocks,
                     "adapter": each.adapter,
                 }
-                if each.adapter in trace.ranks:
+                if each.adapter and each.adapter in trace.ranks:
                     line["rank"] = trace.ranks[each.adapter]
                 if each.invocation_start is not None:
                     line["invocation_start"] = each.invocation_start

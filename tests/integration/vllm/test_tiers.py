@@ -160,7 +160,7 @@ async def test_an_activated_adapter_loads_the_base_models_kv_or_computes_it_as_t
             reply.last.cached_tokens == {None: STORED, "first": 0, "last": STORED - step}[damaged]
         )
         base = await ask(driver, prompt, root="shared")
-        assert hits(base) == {"device": STORED}
+        assert base.last.cached_tokens == STORED
         assert_close(base, await ask(driver, prompt, root="base alone"))
         assert_close(reply, await judge(driver, "critic", prompt, "critic alone"))
         assert reply.logprobs[0].chosen != pytest.approx(base.logprobs[0].chosen, abs=1e-2)

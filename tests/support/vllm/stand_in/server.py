@@ -74,9 +74,8 @@ class Server:
         params = body.get("kv_transfer_params")
         salt = body.get("cache_salt")
         request = Request(next(self._ids), body["prompt"], salt, body["max_tokens"], params)
-        request.adapter = (
-            0 if body["model"] == "base" else 1 + zlib.crc32(body["model"].encode()) % 999
-        )
+        if (model := body.get("model", "base")) != "base":
+            request.adapter = 1 + zlib.crc32(model.encode()) % 999
         request.sampling_params.extra_args = body.get("vllm_xargs")
         engine = self._engine
         engine.requests[request.request_id] = request
