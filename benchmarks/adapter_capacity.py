@@ -127,10 +127,9 @@ def compare_activated(cases: list[Case], options: argparse.Namespace) -> None:
     plain = [replace(c, trace=with_adapters_by_turn(c.trace, JUDGES, 0, c.seed)) for c in cases]
     activated = [replace(c, trace=with_activation(c.trace, INVOCATION_TOKENS)) for c in plain]
     ours = measure("Each turn on one of four activated adapters", activated, options.speedup, [()])
-    theirs = measure("On one of four plain ones", plain, ours[0].speedup / 2, [()])
-    report_lead(ours, theirs)
-    print("The activated ones, at the plain ones' load:")
-    trials = (case.trial(each.speedup) for case, each in zip(activated, theirs, strict=True))
+    # With long contexts, plain adapters may miss the limits at any load, so theirs is not sought.
+    print("On one of four plain ones, at that load:")
+    trials = (case.trial(each.speedup) for case, each in zip(plain, ours, strict=True))
     report_figures([run_once(trial).as_json() for trial in trials])
 
 
