@@ -204,12 +204,17 @@ class AdapterPool:
     async def _fetch_and_queue(
         self, ticket: Ticket, max_wait: float, on_checked: OnChecked | None
     ) -> int | None:
+        now = asyncio.get_running_loop().time
+        deadline = now() + max_wait
         try:
-            async with asyncio.timeout(max_wait):
+            async with asyncio.timeout_at(deadline):
                 # Files come first, so that a slow fetch holds no slot.
                 invocation = await self._check(ticket, ticket.revision) if ticket.revision else ()
-                if on_checked:
-                    await on_checked(invocation)
+            left = deadline - now()
+            if on_checked:
+                # This may compile a grammar, which is no wait for a turn.
+                await on_checked(invocation)
+            async with asyncio.timeout(left):
                 self.admission.enqueue(ticket)
                 return await self._until_admitted(ticket)
         except TimeoutError:

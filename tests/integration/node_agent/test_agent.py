@@ -24,7 +24,7 @@ from lorakeet_core.protocol.codec import decode
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.protocol.desired_state import DesiredState
 from lorakeet_core.protocol.digests import revision_digest
-from lorakeet_core.protocol.generate import SamplingParams
+from lorakeet_core.protocol.generate import Grammar, LogitsParams, SamplingParams
 from lorakeet_core.protocol.tokenizer import AdapterTokenizer
 from lorakeet_node_agent import agent
 from lorakeet_node_agent.adapters.pool import RETIRED_GRACE_SECONDS
@@ -130,6 +130,14 @@ async def test_a_full_queue_and_a_long_wait_both_end_in_an_error(start, monkeypa
             await one.generate(None, tenant="another, for whom there is room", max_wait=0.01)
         waiting.cancel()
         running.cancel()
+
+
+async def test_compiling_a_grammar_is_no_wait_for_a_turn(start):
+    grammar = Grammar('%llguidance {"no_forcing": true}\nstart: /[a-d]+/', (1,))
+    sampling = SamplingParams(1, logits_params=LogitsParams(grammar=grammar))
+    async with start() as one:
+        tokens, _ = await one.generate(None, sampling=sampling, max_wait=1e-6)
+    assert len(tokens) == 1
 
 
 async def test_a_revision_comes_from_a_peer_and_never_from_an_overwritten_source(
