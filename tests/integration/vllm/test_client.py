@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -122,6 +123,34 @@ async def test_activated_adapters_are_refused_if_vllm_misplaces_the_position(
         await driver.engine.read_adapter(adapters["a"])
         with pytest.raises(AdapterRefused, match=f"alora_invocation_tokens.*{cause}"):
             await driver.engine.read_adapter(adapters["judge"])
+
+
+async def test_a_vllm_that_fails_an_activated_request_still_serves_plain_adapters(
+    player, model, adapters, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(trials, "activation_fields", lambda _: {"vllm_xargs": "not on the tape"})
+    async with driving(model, tmp_path, attached_to(player.url)) as driver:
+        await driver.engine.read_adapter(adapters["a"])
+        with pytest.raises(AdapterRefused, match=r"alora_invocation_tokens.*answered 418"):
+            await driver.engine.read_adapter(adapters["judge"])
+
+
+async def test_an_adapter_that_favours_other_tokens_by_as_much_passes_the_trial(
+    player, model, adapters, tmp_path, monkeypatch
+):
+    whole_reply = trials.whole_reply
+
+    async def equally_sure(client, body):
+        outputs = await whole_reply(client, body)
+        if len(body["prompt"]) != 129 or "logprobs" not in body:
+            return outputs
+        (scores,) = outputs[0].logprobs
+        top = tuple((token, -1.0 - place) for place, (token, _) in enumerate(scores.top))
+        return [replace(outputs[0], logprobs=(replace(scores, top=top),))]
+
+    monkeypatch.setattr(trials, "whole_reply", equally_sure)
+    async with driving(model, tmp_path, attached_to(player.url)) as driver:
+        assert (await driver.engine.read_adapter(adapters["judge"])).invocation
 
 
 async def test_another_model_in_a_folder_of_the_same_name_is_named(player, model, tmp_path):

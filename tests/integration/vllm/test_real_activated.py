@@ -8,15 +8,18 @@ import pytest
 
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.protocol.generate import LogitsParams
+from lorakeet_node_agent.engines.vllm import trials
 from lorakeet_node_agent.engines.vllm.connector_folder import install_connector
 from support.cluster import Cluster, adapter_yaml
 from support.models import INVOCATION
+from support.paths import ROOT
 from support.vllm.activated import JUDGES, assert_scores_match, invoking, judge, load_judges
 from support.vllm.driver import DEVICE_SIZE, SETTINGS, attached_to, driving
 from support.vllm.models import prompt_of
 from support.vllm.server import ONE_THREAD, PYTHON, QUICK_ARGUMENT, QUICK_ENVIRONMENT, real_vllm
 from support.vllm.tiers import Rig
 
+EXAMPLES = ROOT / "examples/lorakeet_examples"
 SCORED = LogitsParams(logprobs=2)
 # The GPUs' model runner cannot run here, but the part of it that the plugin wraps can.
 SECOND_RUNNER = """
@@ -97,6 +100,17 @@ async def test_a_vllm_without_the_plugin_refuses_them_by_name(model, adapters, t
             await driver.load(0, adapters["a"])
             with pytest.raises(AdapterRefused, match=r"alora_invocation_tokens.*needs the plugin"):
                 await driver.engine.read_adapter(adapters["judge"])
+
+
+async def test_a_real_model_passes_the_trial_by_far_more_than_rounding(
+    smollm, tmp_path, monkeypatch
+):
+    # In bfloat16, one step of a logit is 0.125.
+    monkeypatch.setattr(trials, "_LEAST_EFFECT", 2.0)
+    settings = {"dtype": "bfloat16", "kv": {"device": {"size": "64Mi"}}}
+    with real_vllm(smollm, SETTINGS | settings, QUICK_ARGUMENT, "--block-size=32") as url:
+        async with driving(smollm, tmp_path, attached_to(url)) as driver:
+            assert (await driver.engine.read_adapter(EXAMPLES / "mood")).invocation
 
 
 def test_the_gpus_model_runner_gets_the_same_mask(tmp_path_factory):

@@ -36,6 +36,8 @@ _SALT = "lorakeet"
 _LONG_REPLY = 500
 _SCORED = SamplingParams(max_tokens=1, logits_params=LogitsParams(logprobs=5))
 _LEAST_EFFECT = 0.02
+# In bfloat16, rounding moves a real model's scores as much as a weak adapter on one token does.
+_ACTIVATED_STRENGTH = 8.0
 
 
 @dataclass(eq=False)
@@ -103,46 +105,50 @@ class Trials:
         self, modules: Collection[str], block_tokens: int, *, can_mix: bool
     ) -> str | None:
         """Return why this vLLM cannot run activated adapters, or None if it is shown to."""
-        prompt = [_PROMPT[at % len(_PROMPT)] for at in range(block_tokens + 1)]
         # LoRA on the values shows in every layer's KV.
         module = "v_proj" if "v_proj" in modules else min(modules)
+        async with self._adapter("activated", module, strength=_ACTIVATED_STRENGTH) as name:
+            try:
+                fault = await self._misplacement(name, block_tokens)
+            except VllmError as refusal:
+                # Plain adapters can still be served.
+                return f"in a trial, vLLM answered {refusal.status}: {refusal}"
+        if not (fault or can_mix):
+            fault = "did not show that it keeps an adapter off a batch's other tokens"
+        return fault and (
+            f"in a trial, vLLM {fault}: it needs the plugin that `lorakeet connector` writes, "
+            "and a release that the plugin fits"
+        )
+
+    async def _misplacement(self, adapter: str, block_tokens: int) -> str | None:
+        """Run a block and one more token with the adapter on from several positions, or off."""
+        prompt = [_PROMPT[at % len(_PROMPT)] for at in range(block_tokens + 1)]
         session = secrets.token_hex(8)
 
         async def run(salt: str, position: int | None) -> Output:
-            model = self._base if position is None else name
+            model = self._base if position is None else adapter
             body = completion_body(model, prompt, _SCORED, f"{_SALT}-{salt}.{session}")
             if position is not None:
                 body |= activation_fields(Activation(RevisionId("trial", "trial"), position))
             (output,) = await whole_reply(self._client, body)
             return output
 
-        async def scores(salt: str, position: int | None) -> list[float]:
-            return _top_scores(await run(salt, position))
-
-        async def find_fault() -> str | None:
-            base = await scores("base", None)
-            on_last = await scores("last", block_tokens)
-            # Rounding differs between batches, by far less than the adapter's effect.
-            if not (effect := math.dist(base, on_last)) > _LEAST_EFFECT:
-                return "did not apply an adapter from its position on"
-            pairs = [
-                (await scores("never", len(prompt)), base),
-                # Each of these two finds the other kind's block in the cache.
-                (await scores("last", None), base),
-                (await scores("base", block_tokens), on_last),
-            ]
-            if not can_mix or not all(math.dist(*pair) < effect / 3 for pair in pairs):
-                return "applied an adapter before its position"
-            if any([(await run("base", position)).cached_tokens for position in (1, 2)]):
-                return "reused a block in which an adapter came on elsewhere"
-            return None
-
-        async with self._adapter("activated", module, strength=1.0) as name:
-            fault = await find_fault()
-        return fault and (
-            f"in a trial, vLLM {fault}: it needs the plugin that `lorakeet connector` writes, "
-            "and a release that the plugin fits"
-        )
+        base = await run("base", None)
+        on_last = await run("last", block_tokens)
+        if not (effect := _distance(base, on_last)) > _LEAST_EFFECT:
+            return "did not apply an adapter from its position on"
+        pairs = [
+            (await run("never", len(prompt)), base),
+            # Each of these two finds the other kind's block in the cache.
+            (await run("last", None), base),
+            (await run("base", block_tokens), on_last),
+        ]
+        # Rounding differs between batches, by far less than the adapter's effect.
+        if not all(_distance(*pair) < effect / 3 for pair in pairs):
+            return "applied an adapter before its position"
+        if any([(await run("base", position)).cached_tokens for position in (1, 2)]):
+            return "reused a block in which an adapter came on elsewhere"
+        return None
 
     async def stored_event(self, events: KvEvents, block_tokens: int) -> Json | None:
         """Cause and return a BlockStored event. Tries before the subscription arrives are lost."""
@@ -198,11 +204,14 @@ class Trials:
 
     async def _scores(self, model: str) -> list[float]:
         (output,) = await whole_reply(self._client, completion_body(model, _PROMPT, _SCORED, _SALT))
-        return _top_scores(output)
+        return [value for _, value in output.logprobs[0].top]
 
 
-def _top_scores(output: Output) -> list[float]:
-    return [value for _, value in output.logprobs[0].top]
+def _distance(one: Output, other: Output) -> float:
+    """Compare the scores token by token. One that a reply does not list counts as its lowest."""
+    tops = [dict(output.logprobs[0].top) for output in (one, other)]
+    tokens = tops[0] | tops[1]
+    return math.dist(*([top.get(token, min(top.values())) for token in tokens] for top in tops))
 
 
 async def _read_out(outputs: AsyncIterator[object]) -> None:
