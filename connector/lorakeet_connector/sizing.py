@@ -48,6 +48,8 @@ class Memory:
     """What a running sequence takes besides its KV."""
     ranks: int = 1
     on_gpu: bool = True
+    has_state: bool = False
+    """Whether each sequence keeps the state of linear or state-space layers in the KV cache."""
 
     def more_slots(self, slots: int) -> int:
         """Return how many slots may be added. Each rank keeps a copy of each in RAM as well."""
@@ -74,7 +76,12 @@ class Memory:
 
 def grow(arguments: Any, memory: Memory, slot_memory: str, more_seqs: int) -> None:
     """Raise the numbers in vLLM's arguments. The last two are as the environment gives them."""
-    room = max((arguments.max_num_batched_tokens or _STEP_TOKENS) - arguments.max_num_seqs, 0)
+    most = arguments.max_num_batched_tokens or _STEP_TOKENS
+    if memory.has_state and memory.on_gpu and arguments.kv_cache_memory_bytes:
+        # vLLM does not start unless the cache has a block for each sequence's state.
+        most = min(most, memory.kv // _STATE_SPACE_BYTES)
+    # Each added slot comes with a sequence.
+    room = max(most - arguments.max_num_seqs, 0)
     if slot_memory == "auto":
         slots = memory.more_slots(arguments.max_loras)
     else:
@@ -144,6 +151,7 @@ def _measure(arguments: Any) -> Memory:
         sequence=model.get_vocab_size() * _BYTES_PER_LOGIT + has_state * _STATE_SPACE_BYTES,
         ranks=ranks,
         on_gpu=on_gpu,
+        has_state=has_state,
     )
 
 

@@ -15,8 +15,9 @@ MIB = 1024**2
 ROOMY = Memory(72 * GIB, 256 * GIB, 15 * GIB, 16 * GIB, slot=352 * MIB, sequence=4 * MIB)
 
 
-def grown(memory, slot_memory="auto", more_seqs=224, step_tokens=None):
+def grown(memory, slot_memory="auto", more_seqs=224, step_tokens=None, is_kv_given=False):
     arguments = SimpleNamespace(max_loras=8, max_num_seqs=40, max_num_batched_tokens=step_tokens)
+    arguments.kv_cache_memory_bytes = memory.kv if is_kv_given else None
     grow(arguments, memory, slot_memory, more_seqs)
     assert arguments.max_cpu_loras == arguments.max_loras
     return arguments.max_loras, arguments.max_num_seqs - arguments.max_loras
@@ -45,6 +46,13 @@ def test_settings_limit_what_is_added():
     assert grown(ROOMY, slot_memory=str(100 * ROOMY.slot + 1)) == (100, 92)
     assert grown(ROOMY, slot_memory="1") == (8, 256)
     assert sum(grown(ROOMY, step_tokens=100)) == 100
+
+
+@pytest.mark.parametrize(("kv", "sequences"), [(2 * GIB, 40), (16 * GIB, 64)])
+def test_a_cache_of_a_given_size_has_room_for_every_sequences_state(kv, sequences):
+    memory = replace(ROOMY, kv=kv, sequence=260 * MIB, has_state=True)
+    assert sum(grown(memory, is_kv_given=True)) == sequences
+    assert sum(grown(memory)) > 100
 
 
 @pytest.mark.parametrize(("limit", "free"), [("max", 5 * GIB), (str(GIB), GIB)])
