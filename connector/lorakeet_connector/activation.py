@@ -11,6 +11,7 @@ from typing import Any
 from lorakeet_connector.messages import ACTIVATION
 
 _NO_ADAPTER = 0
+_NO_SLOT = -1
 ExtraKeys = tuple[Any, ...] | None
 
 
@@ -123,3 +124,21 @@ def mask_in_second_runner() -> None:
         return samples, _mask.apply(tokens, req_ids, num_scheduled_tokens), *rest
 
     LoraState.make_lora_inputs = inputs
+
+
+def clear_stale_slots() -> None:
+    """Keep an earlier step's adapters off a step whose tokens are all masked.
+
+    vLLM does not write its kernels' table of tokens' slots if no token has one. But it picks a CUDA
+    graph by the requests' adapters, and in that graph the experts' kernel reads the table.
+    """
+    from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
+
+    original = PunicaWrapperBase._update_base_metadata
+
+    def update(wrapper: Any, mapping: Any, *args: Any, **kwargs: Any) -> None:
+        original(wrapper, mapping, *args, **kwargs)
+        if hasattr(wrapper, "token_mapping_meta") and not any(mapping.index_mapping):
+            wrapper.token_mapping_meta.token_lora_mapping.fill_(_NO_SLOT)
+
+    PunicaWrapperBase._update_base_metadata = update

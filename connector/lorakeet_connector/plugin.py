@@ -19,6 +19,7 @@ def register() -> None:
         activation.follow_steps,
         activation.mask_in_first_runner,
         activation.mask_in_second_runner,
+        activation.clear_stale_slots,
         _skip_tokens_with_no_adapter,
         _stay_text_only,
         _adapt_gates,

@@ -44,6 +44,24 @@ WorkerWrapperBase.execute_model(worker, step)
 _, tokens, _ = state.make_lora_inputs(["plain", "on"], numpy.array([1, 0]), numpy.array([2, 4]))
 print(*tokens)
 """
+# So can the tables that the GPUs' kernels read, whose package needs Triton only for the kernels.
+KERNEL_TABLES = """
+import runpy
+from types import SimpleNamespace as Fields
+import vllm
+from vllm.lora.layers import LoRAMapping
+from vllm.lora.punica_wrapper import punica_gpu
+from vllm.plugins import load_general_plugins
+
+load_general_plugins()
+file = f"{vllm.__path__[0]}/lora/ops/triton_ops/lora_kernel_metadata.py"
+punica_gpu.LoRAKernelMeta = runpy.run_path(file)["LoRAKernelMeta"]
+config = Fields(max_loras=2, specialize_active_lora=False)
+wrapper = punica_gpu.PunicaWrapperGPU(3, 1, "cpu", lora_config=config)
+for tokens in (0, 7, 7), (0, 0, 0):
+    wrapper.update_metadata(LoRAMapping(tokens, (7,)), [None, 7], 3, 100)
+    print(*wrapper.token_mapping_meta.token_lora_mapping.tolist())
+"""
 
 
 @pytest.fixture(scope="module", params=["with the connector", "with no tiers, in small steps"])
@@ -113,11 +131,18 @@ async def test_a_real_model_passes_the_trial_by_far_more_than_rounding(
             assert (await driver.engine.read_adapter(EXAMPLES / "mood")).invocation
 
 
-def test_the_gpus_model_runner_gets_the_same_mask(tmp_path_factory):
-    install_connector(folder := tmp_path_factory.mktemp("v"))
+def printed_by(script, folder):
+    install_connector(folder)
     env = os.environ | {"PYTHONPATH": str(folder)}
-    told = subprocess.check_output([PYTHON, "-c", SECOND_RUNNER], env=env, text=True)
-    assert told.splitlines()[-1] == "2 2 0 0 1 1"
+    return subprocess.check_output([PYTHON, "-c", script], env=env, text=True).splitlines()
+
+
+def test_the_gpus_model_runner_gets_the_same_mask(tmp_path_factory):
+    assert printed_by(SECOND_RUNNER, tmp_path_factory.mktemp("v"))[-1] == "2 2 0 0 1 1"
+
+
+def test_the_gpus_kernels_see_no_earlier_adapter_in_a_step_that_is_all_masked(tmp_path_factory):
+    assert printed_by(KERNEL_TABLES, tmp_path_factory.mktemp("v"))[-2:] == ["-1 1 1", "-1 -1 -1"]
 
 
 async def test_auto_gives_a_launched_vllm_the_slots_that_fit(model, adapters, tmp_path):
