@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, block_keys
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, Activation, RevisionId, block_keys
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.generate import Grammar, LogitsParams
 from support.models import random_prompt, tiny_tokenizer
@@ -94,6 +94,8 @@ async def test_a_family_equals_peft(serve, tmp_path, family, subtests):
                 reply = await driver.run(PROMPT, 4, 0, name, logits_params=SCORED)
                 assert gap(reply, PROMPT, adapted) < tolerance
                 assert gap(reply, PROMPT, base) > max(2 * tolerance, 0.1)
+        with subtests.test("activated"):
+            await assert_activated_equals_peft(driver, base, tmp_path / "activated", tolerance)
         if family.startswith("qwen3_5"):
             # vLLM may keep a linear layer's state only once it has seen the prefix again.
             for _ in range(2):
@@ -109,6 +111,24 @@ async def test_a_family_equals_peft(serve, tmp_path, family, subtests):
         reply = await driver.run(PROMPT, 1, logits_params=only_x)
         assert reply.tokens == tiny_tokenizer().encode("x")
         assert not driver.crashes
+
+
+async def assert_activated_equals_peft(driver, base, folder, tolerance):
+    """The base model then runs on whatever blocks and state the adapter's request has left."""
+    prompt = random_prompt(1100, seed=27)
+    activation = Activation(RevisionId("a/judge", "1"), 1070)
+    # These are in the text part of every family, and one of them shows in the KV or the state.
+    modules = r"(?!.*vis).*\.([qkvo]_proj|in_proj_qkv)"
+    options = {"target_modules": modules, "lora_alpha": 32}
+    adapted = adapt(base, folder, alora_invocation_tokens=prompt[1070:1074], **options)
+    await driver.load(0, folder)
+    for _ in range(2):
+        reply = await driver.run(prompt, 4, 0, "shared", None, activation, logits_params=SCORED)
+        assert gap(reply, prompt, adapted) < tolerance
+        assert gap(reply, prompt, base) > max(2 * tolerance, 0.1)
+    reply = await driver.run(prompt, 4, root="shared", logits_params=SCORED)
+    assert reply.last.cached_tokens >= len(prompt) // 2
+    assert gap(reply, prompt, base) < tolerance
 
 
 def add_mistrals_own_files(folder):

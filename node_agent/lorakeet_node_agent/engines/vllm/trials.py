@@ -37,7 +37,7 @@ _LONG_REPLY = 500
 _SCORED = SamplingParams(max_tokens=1, logits_params=LogitsParams(logprobs=5))
 _LEAST_EFFECT = 0.02
 # In bfloat16, rounding moves a real model's scores as much as a weak adapter on one token does.
-_ACTIVATED_STRENGTH = 8.0
+_ACTIVATED_STRENGTH = 4.0
 
 
 @dataclass(eq=False)
@@ -49,7 +49,7 @@ class Trials:
 
     async def load_rank(self, rank: int) -> None:
         """Load and run an adapter of this rank, or raise `VllmError`."""
-        async with self._adapter("rank", "q_proj", rank, layers=1) as name:
+        async with self._adapter("rank", ["q_proj"], rank, layers=1) as name:
             await self._scores(name)
 
     async def applied_modules(self) -> frozenset[str]:
@@ -59,7 +59,7 @@ class Trials:
         layout = self._shapes.layout
         for module in dict.fromkeys(map(module_name, layout.modules)):
             with suppress(VllmError):
-                async with self._adapter(module, module) as name:
+                async with self._adapter(module, [module]) as name:
                     if await self._scores(name) != unadapted:
                         applied.add(module)
         if not applied:
@@ -84,7 +84,7 @@ class Trials:
         unadapted = await self._scores(self._base)
         async with AsyncExitStack() as loaded:
             for slot in range(slots):
-                adapter = self._adapter(f"slot-{slot}", "q_proj", strength=1.0)
+                adapter = self._adapter(f"slot-{slot}", ["q_proj"], strength=1.0)
                 name = await loaded.enter_async_context(adapter)
             adapted = await self._scores(name)
             sampling = SamplingParams(min(_LONG_REPLY, max_model_len - len(_PROMPT)))
@@ -105,9 +105,10 @@ class Trials:
         self, modules: Collection[str], block_tokens: int, *, can_mix: bool
     ) -> str | None:
         """Return why this vLLM cannot run activated adapters, or None if it is shown to."""
-        # LoRA on the values shows in every layer's KV.
-        module = "v_proj" if "v_proj" in modules else min(modules)
-        async with self._adapter("activated", module, strength=_ACTIVATED_STRENGTH) as name:
+        # LoRA on the values shows in the KV, but one token's are lost among a long block's.
+        # On the output, it shows in that token's own scores.
+        chosen = {"v_proj", "o_proj"}.intersection(modules) or modules
+        async with self._adapter("activated", chosen, strength=_ACTIVATED_STRENGTH) as name:
             try:
                 fault = await self._misplacement(name, block_tokens)
             except VllmError as refusal:
@@ -134,16 +135,13 @@ class Trials:
             return output
 
         base = await run("base", None)
-        on_last = await run("last", block_tokens)
-        if not (effect := _distance(base, on_last)) > _LEAST_EFFECT:
+        if not (effect := _distance(base, await run("last", block_tokens))) > _LEAST_EFFECT:
             return "did not apply an adapter from its position on"
-        pairs = [
-            (await run("never", len(prompt)), base),
-            # Each of these two finds the other kind's block in the cache.
-            (await run("last", None), base),
-            (await run("base", block_tokens), on_last),
-        ]
-        # Rounding differs between batches, by far less than the adapter's effect.
+        pairs = [(await run("never", len(prompt)), base)]
+        # Each kind of request now runs on the block that each kind has cached. A hit is compared
+        # only with a hit, since in bfloat16 a whole prompt may round quite differently.
+        for position in (None, block_tokens):
+            pairs.append((await run("base", position), await run("last", position)))
         if not all(_distance(*pair) < effect / 3 for pair in pairs):
             return "applied an adapter before its position"
         if any([(await run("base", position)).cached_tokens for position in (1, 2)]):
@@ -173,16 +171,16 @@ class Trials:
     async def _adapter(
         self,
         label: str,
-        module: str,
+        modules: Collection[str],
         rank: int = 1,
         layers: int | None = None,
         strength: float = 0.05,
     ) -> AsyncIterator[str]:
-        """Load a random adapter on the first `layers` that have the module, and yield its name."""
+        """Load a random adapter on the modules, or the first `layers` of them, and yield its name."""
         layout = self._shapes.layout
         shapes = layout.modules
         loras = {}
-        for path in [path for path in shapes if module_name(path) == module][:layers]:
+        for path in [path for path in shapes if module_name(path) in modules][:layers]:
             outputs, inputs = shapes[path]
             experts = layout.experts.get(path.rpartition(".")[0])
             stack = (experts.number,) if experts else ()
