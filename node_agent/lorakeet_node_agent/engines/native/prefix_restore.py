@@ -96,6 +96,7 @@ class Restorer:
     def _release(self, hold: PrefixHold, keep: int) -> None:
         shared = hold.activation.shared_blocks() if hold.activation else 0
         use = BlockUse(hold.owner, self._store.policy.now, shared_blocks=shared)
-        # Only cached blocks are labelled, and those are released only with all before them.
+        # Labels go by position from the first block. If any are kept, the rest were never filled,
+        # and so get no label.
         self._device.release(hold.blocks[keep:], use)
         hold.blocks = hold.blocks[:keep]

@@ -176,7 +176,7 @@ class Trials:
         layers: int | None = None,
         strength: float = 0.05,
     ) -> AsyncIterator[str]:
-        """Load a random adapter on the modules, or the first `layers` of them, and yield its name."""
+        """Load a random adapter on these modules, or on the first `layers`, and yield its name."""
         layout = self._shapes.layout
         shapes = layout.modules
         loras = {}

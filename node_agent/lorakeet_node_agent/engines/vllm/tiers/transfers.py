@@ -136,9 +136,8 @@ class Transfers:
         request = ticket.request
         rest = request.prompt[len(ticket.keys) * self._block_tokens :] + save.reply
         parent = ticket.keys[-1] if ticket.keys else request.root_key
-        keys = [*ticket.keys, *self._keys(request, parent, rest, len(ticket.keys))][
-            : len(save.blocks)
-        ]
+        later_keys = self._keys(request, parent, rest, len(ticket.keys))
+        keys = [*ticket.keys, *later_keys][: len(save.blocks)]
         deadline = self.store.policy.now + SAVE_SECONDS
         self._saving.append(_Saving(save, dict(zip(keys, save.blocks, strict=True)), deadline))
         if keys:
