@@ -56,14 +56,14 @@ class Stager:
             found = (self._find(above, key, at) for at, key in enumerate(run.keys, run.start))
             sources = [source for source in found if source is not None]
             if len(sources) < len(run.keys):
-                tier.remove(run, "queue")  # It was overwritten while it waited for room.
+                tier.drop_planned(run, "queue")  # It was overwritten while it waited for room.
             elif self._make_room(tier, sum(not isinstance(s, HostBlock) for s in sources)):
                 copies += self._fill(tier, run, sources)
                 tier.staged(run)
             elif any(disk.writer.queued_blocks for disk in self._disks):
                 break
             else:
-                tier.remove(run, "memory")
+                tier.drop_planned(run, "memory")
         # Leaves are copied first, since the device overwrites those first.
         for task, blocks in reversed(copies):
             self._copy_of.update(dict.fromkeys(blocks, self.lane.submit(task)))

@@ -278,6 +278,14 @@ class Tier:
         if reason:
             self.counters.drop(reason, len(run.keys))
 
+    def drop_planned(self, root: Run, reason: str) -> None:
+        """Remove a planned run with those that continue it, which no request could reach."""
+        gone: set[bytes] = set()
+        for run in list(self.backlog):
+            if run is root or run.parent in gone:
+                gone.update(run.keys)
+                self.remove(run, reason)
+
     def staged(self, run: Run) -> None:
         """Note that a planned run has been given its host blocks."""
         del self.backlog[run]

@@ -353,3 +353,13 @@ def test_free_memory_is_the_least_of_the_machines_and_each_cgroups(tmp_path, own
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert free_memory(tmp_path) == free
+
+
+def test_a_run_that_finds_no_memory_takes_its_shorter_child_with_it(monkeypatch):
+    paper = tiers({"size": 32})
+    store = paper.kv_cache.store
+    monkeypatch.setattr(store.pool, "has_room", lambda blocks: blocks <= 2)
+    paper.serve(conversation("a", 6))
+    paper.evict_device()
+    assert held(paper, "a") == {}
+    assert not store.ram.used
