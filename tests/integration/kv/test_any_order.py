@@ -450,7 +450,9 @@ class Tiers(RuleBasedStateMachine):
         counts = Counter()
         for name, stats in self.kv_cache.store.stats().items():
             totals = {total: getattr(stats, total) for total in TOTALS}
-            counts.update({(name, k): n for k, n in (totals | stats.drops | stats.faults).items()})
+            # Both the drops and the faults have a count that is called damaged.
+            for kind, each in enumerate((totals, stats.drops, stats.faults)):
+                counts.update({(name, kind, key): count for key, count in each.items()})
         assert counts >= self.counts
         self.counts = counts
 
