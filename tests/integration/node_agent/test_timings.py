@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -124,6 +125,7 @@ class PaperEngine:
         self.slots = SimpleNamespace(bytes_read_by=lambda chunks: 0)
         self.timings = {}
         self.during_step = lambda: None
+        self.seconds_of = lambda chunks: 1
 
     def launch(self, chunks, _):
         def wait():
@@ -137,13 +139,13 @@ class PaperEngine:
             chunks=chunks,
             sampling=sampling,
             wait=wait,
-            seconds=1,
+            seconds=self.seconds_of(chunks),
             logits_state=LogitsState(),
             logprobs=dict,
         )
 
-    def add(self, name, prompt, count=1):
-        self.scheduler.add(EngineRequest(name, prompt, SamplingParams(count), b""))
+    def add(self, name, prompt, count=1, slot=None):
+        self.scheduler.add(EngineRequest(name, prompt, SamplingParams(count), b"", slot))
 
     def step(self, but=None):
         self.machine.finish(self.kv_cache, but)
@@ -166,6 +168,25 @@ def test_anothers_prefill_is_queue_even_in_a_shared_step(overlaps):
     engine.run()
     assert engine.waits("long") == {"prefill": 90, "queue": 4}
     assert engine.waits("short") == {"prefill": 4, "queue": 28}
+
+
+def test_the_engine_measures_what_reading_adapters_adds_to_its_steps():
+    def bytes_read_by(chunks):
+        return 1000 * len({chunk.slot for chunk in chunks})
+
+    def seconds_of(chunks):
+        context = sum(chunk.end for chunk in chunks)
+        return 1 + 0.01 * len(chunks) + 1e-4 * context + 2e-5 * bytes_read_by(chunks)
+
+    engine = PaperEngine()
+    engine.slots.bytes_read_by = bytes_read_by
+    engine.seconds_of = seconds_of
+    rng = random.Random(0)
+    for number in range(60):
+        engine.add(str(number), [1] * rng.randint(2, 9), rng.randint(5, 30), rng.randrange(6))
+        for _ in range(3):
+            engine.step()
+    assert engine.pipeline.timer.rates.adapter_byte == pytest.approx(2e-5)
 
 
 def test_a_full_device_is_queue():

@@ -163,7 +163,8 @@ class Pipeline:
         self.stopwatch.note_step(step.chunks)
         sizes = [chunk.size for chunk in step.chunks]
         adapter_bytes = self.runner.slots.bytes_read_by(step.chunks)
-        self.timer.record(sum(sizes), sizes.count(1), step.seconds, adapter_bytes)
+        context = sum(chunk.end for chunk in step.chunks)
+        self.timer.record(sum(sizes), sizes.count(1), step.seconds, adapter_bytes, context)
         return [
             (sequence.request.id, self._extend(sequence, token, logprobs.get(sequence)))
             for chunk, token in sampled
