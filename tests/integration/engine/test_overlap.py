@@ -13,6 +13,7 @@ from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.kv_copier import KvCopier
 from lorakeet_node_agent.engines.native.model_runner import ModelRunner
 from lorakeet_node_agent.engines.native.pipeline import Pipeline
+from lorakeet_node_agent.engines.native.running_steps import RunningSteps
 from lorakeet_node_agent.engines.step_timer import StepTimer
 from support.fake_tier_io import device_only
 
@@ -158,13 +159,14 @@ def test_the_next_step_is_launched_before_the_last_is_reported():
 
 
 def test_a_copy_waits_only_for_the_running_steps_that_use_its_blocks():
-    copier = KvCopier(torch.zeros((8, 4)))
+    running = RunningSteps(8)
+    copier = KvCopier(torch.zeros((8, 4)), running)
     waited = []
     slab = copier.new_slab(1)
     for number, blocks in enumerate(array("i", pair) for pair in ([0, 1], [1, 2], [2, 3])):
         event = SimpleNamespace(wait=lambda number=number: waited.append(number))
-        chunk = SimpleNamespace(sequence=SimpleNamespace(blocks=blocks))
-        copier.note_step(SimpleNamespace(chunks=[chunk], end=event))
+        chunk = SimpleNamespace(sequence=SimpleNamespace(blocks=blocks), slot=None)
+        running.note(SimpleNamespace(chunks=[chunk], end=event))
         del blocks[:]  # As when the sequence ends.
     host = [SimpleNamespace(slab=slab, index=0)]
     for block, steps in {0: [], 1: [1], 2: [1, 2], 7: []}.items():

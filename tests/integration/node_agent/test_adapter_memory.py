@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+from array import array
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -138,6 +140,38 @@ async def test_replies_give_way_to_a_load_and_a_spare_adapter_gives_way_to_repli
         await until(lambda: scheduler.allocator.count == KV_BLOCKS + ADAPTER_BLOCKS)
         scheduler.schedule = schedule
         await asyncio.gather(*long)
+
+
+async def test_pages_change_hands_only_after_the_steps_that_use_them(start, mixed):
+    async with start(**SHARED) as one:
+        engine = one.engine
+        slots = engine.runner.slots
+        known = next(iter(mixed))
+        await one.desire(known)
+        adapter = await one.agent.pool.store(known.id, in_demand=True)
+        waits = []
+
+        def leave_running(blocks, slot):
+            """Act as a GPU that has not ended a step. Each wait notes which slots are loaded."""
+            chunk = SimpleNamespace(sequence=SimpleNamespace(blocks=array("i", blocks)), slot=slot)
+            end = SimpleNamespace(wait=lambda: waits.append(set(slots.rows)))
+            for chunks in ([], [chunk]):
+                engine._running_steps.note(SimpleNamespace(chunks=chunks, end=end))
+
+        async def unload(slot):
+            count = engine.kv_cache.device.count
+            engine.unload_adapter(slot)
+            await until(lambda: engine.kv_cache.device.count > count)
+
+        leave_running(range(KV_BLOCKS + ADAPTER_BLOCKS), None)
+        await engine.load_adapter(0, adapter)
+        assert waits == [set()]
+        leave_running([], 0)
+        await engine.load_adapter(1, adapter)
+        await unload(1)
+        assert waits == [set()], "that step uses neither this slot nor its pages"
+        await unload(0)
+        assert waits == [set(), {0}]
 
 
 async def test_a_load_that_fails_gives_its_pages_back(start, mixed, monkeypatch):

@@ -2,8 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy
 import torch
@@ -87,17 +86,6 @@ class DeviceEvent:
 
 def wait_for_own_stream(device: torch.device) -> None:
     DeviceEvent(device).wait()
-
-
-@contextmanager
-def between_steps(device: torch.device) -> Iterator[None]:
-    """Run the body's work after the steps launched so far, and wait for it on exit."""
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).wait_stream(torch.cuda.default_stream(device))
-    try:
-        yield
-    finally:
-        wait_for_own_stream(device)
 
 
 def upload(

@@ -26,7 +26,7 @@ from lorakeet_node_agent.engines.base import (
 )
 from lorakeet_node_agent.engines.commands import CommandQueue
 from lorakeet_node_agent.engines.native.checkpoint import model_identity
-from lorakeet_node_agent.engines.native.device import between_steps, choose_device
+from lorakeet_node_agent.engines.native.device import choose_device, wait_for_own_stream
 from lorakeet_node_agent.engines.native.kv_copier import KvCopier
 from lorakeet_node_agent.engines.native.loader import load, too_little_memory
 from lorakeet_node_agent.engines.native.lora import LoraWeights
@@ -34,6 +34,7 @@ from lorakeet_node_agent.engines.native.lora_bind import bind
 from lorakeet_node_agent.engines.native.options import NativeOptions
 from lorakeet_node_agent.engines.native.pipeline import Outputs, Pipeline
 from lorakeet_node_agent.engines.native.prefix_cache import TieredKVCache
+from lorakeet_node_agent.engines.native.running_steps import RunningSteps
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Scheduler
 from lorakeet_node_agent.engines.native.slots import PagedSlots
 from lorakeet_node_agent.engines.step_timer import StepTimer
@@ -72,7 +73,8 @@ class NativeEngine:
         loaded = self._compute.submit(load, folder, config, options, dtype, device).result()
         self.runner = loaded.runner
         self.kernels = loaded.kernels
-        copier = KvCopier(self.runner.blocks)
+        self._running_steps = RunningSteps(len(self.runner.blocks))
+        copier = KvCopier(self.runner.blocks, self._running_steps)
         self._block_bytes = copier.block_bytes
         size = options.kv_bytes or _round_size(len(self.runner.blocks), copier.block_bytes)
         self.info = EngineInfo(
@@ -96,7 +98,7 @@ class NativeEngine:
         self.kv_cache.store.loader.prefill_seconds_per_token = self._timer.rates.prefill_token
         overlaps = device.type == "cuda" if options.overlaps is None else options.overlaps
         self._pipeline = Pipeline(
-            self.runner, self.scheduler, self._timer, overlaps, copier.note_step
+            self.runner, self.scheduler, self._timer, overlaps, self._running_steps.note
         )
         try:
             self.kv_cache.store.open_disks(lambda: self._commands.run(_IDLE_SECONDS))
@@ -186,19 +188,28 @@ class NativeEngine:
     def _load(self, slot: int, adapter: LoraWeights, pages: list[int], copies: set[Task]) -> None:
         for copy in copies:
             copy.finished.wait()
+        # A step that is still on the GPU may be using the slot, or these pages as KV.
+        self._running_steps.wait_for_slot(slot)
         if slots := self._slots_in_kv_cache():
+            self._running_steps.wait_for_blocks(pages)
             slots.free += pages
         try:
-            # A step that is still on the GPU may be using the slot, or these pages as KV.
-            with if_out_of_memory(_no_room_for_adapter()), between_steps(self.runner.model.device):
-                self.runner.slots.load(slot, adapter)
+            self._copy_in(slot, adapter)
         except Exception:
             self._unload(slot)
             raise
 
+    def _copy_in(self, slot: int, adapter: LoraWeights) -> None:
+        with if_out_of_memory(_no_room_for_adapter()):
+            try:
+                self.runner.slots.load(slot, adapter)
+            finally:
+                # Even a load that fails may have queued copies into its pages.
+                wait_for_own_stream(self.runner.model.device)
+
     def _unload(self, slot: int) -> None:
-        with between_steps(self.runner.model.device):
-            self.runner.slots.unload(slot)
+        self._running_steps.wait_for_slot(slot)
+        self.runner.slots.unload(slot)
         if (slots := self._slots_in_kv_cache()) and (pages := slots.take_free()):
             self._commands.put(lambda: self.kv_cache.device.take_back(pages))
 

@@ -5,15 +5,13 @@ import weakref
 from collections.abc import Sequence
 from typing import cast
 
-import numpy
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
-from lorakeet_node_agent.engines.native.device import DeviceEvent, wait_for_own_stream
+from lorakeet_node_agent.engines.native.device import wait_for_own_stream
 from lorakeet_node_agent.engines.native.host_memory import HugePages, pin, unpin
-from lorakeet_node_agent.engines.native.model_runner import Step
+from lorakeet_node_agent.engines.native.running_steps import RunningSteps
 from lorakeet_node_agent.engines.threads import prepare_side_thread
 from lorakeet_node_agent.kv.host_pool import HostBlock
 from lorakeet_node_agent.kv.options import aligned
@@ -52,20 +50,14 @@ class HostSlab:
 
 
 class KvCopier:
-    def __init__(self, blocks: Tensor) -> None:
+    def __init__(self, blocks: Tensor, steps: RunningSteps) -> None:
         self._blocks = blocks.flatten(1).view(torch.uint8)
         self.block_bytes = self._blocks.shape[1]
         self.block_tokens = BLOCK_TOKENS
-        self._steps: tuple[tuple[DeviceEvent, NDArray[numpy.int32]], ...] = ()
+        self._steps = steps
 
     def prepare_thread(self) -> None:
         prepare_side_thread(self._blocks.device)
-
-    def note_step(self, step: Step) -> None:
-        """Remember a launched step's blocks, which a GPU may use after the scheduler frees them."""
-        block_tables = b"".join([chunk.sequence.blocks for chunk in step.chunks])
-        # At most two steps are running at once.
-        self._steps = (*self._steps[-1:], (step.end, numpy.frombuffer(block_tables, numpy.int32)))
 
     def new_slab(self, blocks: int) -> HostSlab:
         return HostSlab(blocks, self.block_bytes, pinned=self._blocks.is_cuda)
@@ -81,11 +73,7 @@ class KvCopier:
 
     def _when_idle(self, blocks: Sequence[int]) -> list[Tensor]:
         """Return the blocks' memory, once no running step uses any of them."""
-        is_copied = numpy.zeros(len(self._blocks), bool)
-        is_copied[list(blocks)] = True
-        for end, in_use in self._steps:
-            if is_copied[in_use].any():
-                end.wait()
+        self._steps.wait_for_blocks(blocks)
         return [self._blocks[block] for block in blocks]
 
     def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
