@@ -101,7 +101,7 @@ class Admission:
         self._advance_trials(now, moves)
         for ticket in self.running:
             self._charge_output(ticket)
-        kv_tokens = self._kv_beside(self.slots.used.minus(self.slots.spare.footprint))
+        kv_tokens = self._kv_for_requests()
         batch = BatchCapacity(
             self.running, self._max_seqs, kv_tokens, now, self.is_contended, self.is_shared
         )
@@ -125,6 +125,14 @@ class Admission:
         self.backlogged = {owner for owner, count in counts.items() if count >= _BACKLOG}
         self._give_memory_back(batch, now, moves)
         return moves
+
+    def _kv_for_requests(self) -> float:
+        """Return the KV that requests could have, if the adapters that none wants were evicted."""
+        slots = self.slots
+        if not slots.memory.kv_token_bytes:
+            return self._kv_tokens
+        wanted = {slot for ticket in self.waiting if (slot := slots.find(ticket.revision))}
+        return self._kv_beside(slots.used.minus(slots.evictable(kept=wanted)))
 
     def _kv_beside(self, adapters: Footprint) -> float:
         token_bytes = self.slots.memory.kv_token_bytes

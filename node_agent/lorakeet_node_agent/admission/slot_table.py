@@ -172,8 +172,12 @@ class SlotTable:
 
     def shortfall(self, need: Footprint, kept: Set[Slot]) -> Footprint:
         """Return what would still be lacking if every spare slot but those kept were emptied."""
+        return self.lacking(need).minus(self.evictable(kept))
+
+    def evictable(self, kept: Set[Slot]) -> Footprint:
+        """Return what the spare slots take, but for those kept."""
         held = Footprint.total(slot.footprint for slot in self.spare.among(kept))
-        return need.plus(held).minus(self.available)
+        return self.spare.footprint.minus(held)
 
     def start_load(self, revision: RevisionId, kept: Set[Slot], now: float, moves: Moves) -> Slot:
         """Give the revision a slot, evicting as need be. It must have no `shortfall`."""

@@ -140,6 +140,15 @@ def test_spare_adapters_leave_when_replies_need_their_memory_but_not_for_a_share
     assert pool.resident == set("456789")
 
 
+def test_adapters_that_are_loaded_for_waiting_requests_leave_less_kv_to_share():
+    pool = Pool(kv_tokens=4000, kv_token_bytes=1 / 16)
+    for number in range(20):
+        pool.start(f"flood/{number}", 5, prompt=[number] * 384)
+    assert pool.runs(pool.start("quiet", prompt=[99] * 384))
+    left_by_adapters = 4000 - 16 * pool.table.used.bytes
+    assert sum(ticket.kv_tokens for ticket in pool.admission.running) <= left_by_adapters
+
+
 @pytest.mark.parametrize(("kv_token_bytes", "left"), [(1, {"new"}), (0, {"old", "new"})])
 def test_an_idle_adapter_leaves_if_kv_could_use_its_memory(kv_token_bytes, left):
     pool = Pool(kv_token_bytes=kv_token_bytes)
