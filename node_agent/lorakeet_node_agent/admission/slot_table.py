@@ -2,9 +2,13 @@
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
 
+from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
@@ -28,6 +32,10 @@ class Slot:
     last_used: float = 0.0
     last_owner: str = ""
     users: set[Ticket] = field(default_factory=set)
+
+    @cached_property
+    def namespace(self) -> str:
+        return namespace_of(self.revision.name)
 
     @property
     def is_unused(self) -> bool:
@@ -108,6 +116,7 @@ class SlotTable:
         self.used = Footprint()
         self._slots: dict[int, Slot] = {}
         self._slot_of: dict[RevisionId, Slot] = {}
+        self._bytes_by_namespace: Counter[str] = Counter()
         self._retired: list[Slot] = []
         self._free_indices = list(range(memory.room.slots))
         self._idle_after = idle_after
@@ -183,7 +192,7 @@ class SlotTable:
         """Give the revision a slot, evicting as need be. It must have no `shortfall`."""
         need = self.footprint_of(revision)
         evicted = []
-        spare = self._in_eviction_order(kept, now)
+        spare = chain(self._over_shares(kept, now), self._in_eviction_order(kept, now))
         while any(lacking := self.lacking(need)):
             if (slot := next(spare)).footprint.overlaps(lacking):
                 evicted.append(self._evict(slot, moves))
@@ -193,6 +202,7 @@ class SlotTable:
         self._slots[index] = slot
         self._slot_of[revision] = slot
         self.used = self.used.plus(need)
+        self._bytes_by_namespace[slot.namespace] += need.bytes
         self._regroup(slot)
         if priority == -math.inf:
             self._retired.append(slot)
@@ -244,7 +254,7 @@ class SlotTable:
     def trim(self, excess: float, waiting: Iterable[Ticket], now: float, moves: Moves) -> None:
         """Evict spare adapters until this many bytes are freed, or none is left."""
         limit = self.used.bytes - excess
-        spare = self._in_eviction_order({self.find(ticket.revision) for ticket in waiting}, now)
+        spare = self._over_shares({self.find(ticket.revision) for ticket in waiting}, now)
         while self.used.bytes > limit and (slot := next(spare, None)):
             self._evict(slot, moves)
 
@@ -252,11 +262,27 @@ class SlotTable:
         del self._slots[slot.index], self._slot_of[slot.revision]
         heapq.heappush(self._free_indices, slot.index)
         self.used = self.used.minus(slot.footprint)
+        self._bytes_by_namespace[slot.namespace] -= slot.footprint.bytes
+        if not self._bytes_by_namespace[slot.namespace]:
+            del self._bytes_by_namespace[slot.namespace]
         for group in (self.pinned, self.busy, self.spare):
             group.set(slot, is_member=False)
         if slot.priority == -math.inf:
             self._retired.remove(slot)
         return slot.revision
+
+    def _over_shares(self, kept: Set[Slot | None], now: float) -> Iterator[Slot]:
+        """Yield in eviction order, but pass over a tenant within its share of `idle_bytes`.
+
+        There the slots are the cache in RAM, so no lower cache would keep that tenant's adapters.
+        """
+        held = self._bytes_by_namespace
+        if self.memory.idle_bytes < math.inf and len(held) > 1:
+            share = self.memory.idle_bytes / len(held)
+            idle_since = now - self._idle_after
+            within = (slot for slot in self.spare if held[slot.namespace] <= share)
+            kept = {*kept, *(slot for slot in within if slot.last_used > idle_since)}
+        yield from self._in_eviction_order(kept, now)
 
     def _in_eviction_order(self, kept: Container[Slot | None], now: float) -> Iterator[Slot]:
         """Yield spare slots: idle ones, then by priority, and within each the oldest use first."""

@@ -166,6 +166,30 @@ def test_on_a_cpu_only_adapters_in_use_may_exceed_the_ram_for_adapters():
     assert pool.resident == {"8", "9"}
 
 
+@pytest.mark.parametrize("ram", [50, 100])
+def test_on_a_cpu_a_tenant_within_its_share_of_the_ram_keeps_its_adapters_until_idle(ram):
+    pool = Pool(idle_bytes=ram)
+    pool.finish(pool.start("quiet/own", 20))
+
+    def sweep():
+        pool.now += 200
+        for number in range(12):
+            pool.finish(pool.start(f"sweep/{number}", 10))
+        assert pool.table.used.bytes == ram
+
+    sweep()
+    assert "own" in pool.resident
+    sweep()
+    assert "own" not in pool.resident
+
+
+def test_on_a_cpu_a_tenants_share_of_the_ram_holds_up_no_load():
+    pool = Pool(idle_bytes=100)
+    pool.finish(pool.start("quiet/own", 40))
+    pool.now += 10
+    assert all(pool.runs(pool.start(f"busy/{number}", 40)) for number in range(2))
+
+
 @pytest.mark.parametrize(
     ("slots", "max_pinned", "pins"),
     [(8, None, 4), (8, 7, 7), (8, 0, 0), (None, 7, 7), (1, None, 0)],
