@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import get_args
 
 from lorakeet_core.errors import (
     AdapterRefused,
@@ -20,11 +20,9 @@ from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.common import AdapterLocation
 from lorakeet_core.protocol.desired_state import DesiredState, KnownRevision
-from lorakeet_core.protocol.state_stream import RevisionState
-from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.tasks import spawn
-from lorakeet_node_agent.adapters.holdings import Holdings, HoldingsCache
+from lorakeet_node_agent.adapters.holdings import Holdings, HoldingsCache, Inventory
 from lorakeet_node_agent.adapters.loader import AdapterLoader, refusal_for
 from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.admission.slot_table import SlotLoad
@@ -64,7 +62,7 @@ class AdapterPool:
         self._retired_at: dict[RevisionId, float] = {}
         self._failures: dict[RevisionId, Failure] = {}
         self._warmed: dict[RevisionId, None] = {}
-        self._holdings = HoldingsCache(self._describe)
+        self._holdings = HoldingsCache()
         self._trials: set[RevisionId] = set()
         self._leases: Counter[RevisionId | None] = Counter()
         self._admissions: dict[Ticket, asyncio.Future[int | Unavailable | None]] = {}
@@ -138,16 +136,17 @@ class AdapterPool:
     def holdings(self) -> Holdings:
         """Describe each revision that is here in any form, or that failed to get here."""
         slots = self.admission.slots
-        facts: list[dict[Any, Any]] = [
-            dict.fromkeys(self.loader.store.digests()),
-            dict.fromkeys(self.loader.ram.digests()),
-            self.loader.checked.copy(),
-            {slot.revision: slot.loading for slot in slots},
-            slots.pins.copy(),
-            self._warmed.copy(),
-            self._failures.copy(),
-        ]
-        return self._holdings.update(set(self.known), facts)
+        inventory = Inventory(
+            known=set(self.known),
+            resident={slot.revision for slot in slots if not slot.loading},
+            pins=set(slots.pins),
+            warmed=set(self._warmed),
+            failures=self._failures.copy(),
+            on_disk=set(self.loader.store.digests()),
+            in_ram=set(self.loader.ram.digests()),
+            checked=self.loader.checked.copy(),
+        )
+        return self._holdings.update(inventory)
 
     def require_known(self, revision: RevisionId) -> None:
         if revision not in self.known:
@@ -249,35 +248,13 @@ class AdapterPool:
                 )
                 self._answer(ticket, Unavailable(cause))
 
-    def _describe(self, revision: RevisionId) -> RevisionState | None:
-        """Whatever this reads must be among the facts that `holdings` lists."""
-        if (location := self._location(revision)) == "absent":
-            failure = self._failures.get(revision)
-            return RevisionState(revision, failure=failure) if failure else None
-        checked = self.loader.checked.get(revision.digest)
-        uses_base = checked and not checked.has_tokenizer_files
-        return RevisionState(
-            revision,
-            location,
-            pinned=location == "slot" and revision in self.admission.slots.pins,
-            warmed=revision in self._warmed,
-            vocab_size=checked.vocab_size if checked else None,
-            tokenizer=BASE_TOKENIZER if uses_base else None,
-            footprint=self.loader.footprint(revision),
-            invocation=checked.invocation if checked else (),
-        )
-
-    def _location(self, revision: RevisionId) -> AdapterLocation:
+    def _files_location(self, revision: RevisionId) -> AdapterLocation:
+        """Return where a revision is. Files that have yet to be checked count as on disk."""
         if self.admission.slots.is_resident(revision):
             return "slot"
-        if not self.is_stored(revision):
-            return "absent"
-        return "ram" if revision.digest in self.loader.ram else "disk"
-
-    def _files_location(self, revision: RevisionId) -> AdapterLocation:
-        """Return `_location`, but count files that have yet to be checked as on disk."""
-        location = self._location(revision)
-        return "disk" if location == "absent" and revision.digest in self.loader.store else location
+        if self.is_stored(revision) and revision.digest in self.loader.ram:
+            return "ram"
+        return "disk" if revision.digest in self.loader.store else "absent"
 
     def _is_local(self, revision: RevisionId) -> bool:
         return self.admission.slots.is_resident(revision) or self.is_stored(revision)

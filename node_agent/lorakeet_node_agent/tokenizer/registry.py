@@ -224,10 +224,10 @@ class RevisionTokenizers:
         self._pool = pool
         self._loader = loader
         self._reports: dict[str, TokenizerReport] = {}
-        # `holdings` last saw the first two of these, and made the third of them.
+        self._holdings: dict[RevisionId, RevisionState] = {}
+        # The holdings were last made from these, so only what differs from them is made again.
         self._listed_reports: dict[str, TokenizerReport] = {}
         self._pools_holdings: Holdings = {}
-        self._holdings: dict[RevisionId, RevisionState] = {}
         self._reading = TaskSet(self._read_in_turn)
         # Each tenant has one read ahead at a time, so that a router's request waits behind few.
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()

@@ -11,6 +11,7 @@ import pytest
 from lorakeet_core.errors import Unavailable
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_node_agent.adapters import store
+from lorakeet_node_agent.adapters.holdings import HoldingsCache
 from lorakeet_node_agent.reconcile import state_stream
 from support.agents import PROMPT
 from support.waiting import until
@@ -53,7 +54,8 @@ async def test_holdings_follow_each_change_and_describe_only_what_it_moved(start
         pool = one.agent.pool
 
         def assert_up_to_date():
-            fresh = {id_: held for id_ in pool.known if (held := pool._describe(id_))}
+            with mock.patch.object(pool, "_holdings", HoldingsCache()):
+                fresh = pool.holdings()
             assert one.agent.tokenizers.holdings() == fresh
 
         await one.desire(*revisions)
