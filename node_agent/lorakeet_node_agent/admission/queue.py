@@ -108,7 +108,7 @@ class Admission:
         claims = SlotClaims(self.slots, self.running, now, moves, is_shared=self.is_shared)
         self._pause(batch.overflow_victims(), batch, now, moves)
         for revision in self.slots.unloaded_pins:
-            claims.find(revision, namespace_of(revision.name), is_overdue=True)
+            claims.find(revision, namespace_of(revision.name), is_overdue=True, goes_first=True)
         self._claim_ahead(claims, now)
         unplaced: Counter[str] = Counter()
         for ticket in self._in_order(now):
@@ -169,7 +169,7 @@ class Admission:
     def _claim_ahead(self, claims: SlotClaims, now: float) -> None:
         """Claim some slots first, since the fair order alone could load them back and forth."""
         for ticket in self.waiting:
-            if ticket.has_made_room:
+            if claims.has_turn(ticket):
                 claims.take(ticket, is_overdue=True)
         loaded_for = [t for t in self.waiting if (s := self.slots.find(t.revision)) and s.is_unused]
         for ticket in loaded_for:

@@ -1,7 +1,7 @@
 """Which slot each waiting request gets or waits for, in one pass over the queue."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container
+from collections.abc import Collection
 from functools import cached_property
 from itertools import chain
 
@@ -18,7 +18,7 @@ class SlotClaims:
     def __init__(
         self,
         table: SlotTable,
-        running: Container[Ticket],
+        running: Collection[Ticket],
         now: float,
         moves: Moves,
         *,
@@ -41,8 +41,13 @@ class SlotClaims:
         self._refused: dict[str, Footprint] = {}
         """No room can be made in this pass for a tenant's adapter that is at least this large."""
 
-    def find(self, revision: RevisionId, owner: str, *, is_overdue: bool) -> Slot | None:
-        """Return its slot, perhaps starting a load. Failing that, drain some if it is overdue."""
+    def find(
+        self, revision: RevisionId, owner: str, *, is_overdue: bool, goes_first: bool = False
+    ) -> Slot | None:
+        """Return its slot, perhaps starting a load. Failing that, drain some if it is overdue.
+
+        If it `goes_first`, no other tenant's load may take the memory that comes free for it.
+        """
         table = self._table
         if slot := table.find(revision):
             return slot
@@ -59,7 +64,7 @@ class SlotClaims:
                     return table.start_load(revision, kept, self._now, self._moves)
             self._refused[owner] = need
             if is_starving:
-                self._await_memory(None if revision in table.protected else owner, shortfall)
+                self._await_memory(None if goes_first else owner, shortfall)
         if is_starving:
             self._starved.add(revision)
             self._draining.drain(owner, shortfall)
@@ -74,7 +79,8 @@ class SlotClaims:
                 self._starved.add(revision)
                 self._draining.drain_one_of(self._unpausable, ticket.owner)
             return "queue"
-        slot = self.find(revision, ticket.owner, is_overdue=is_overdue)
+        goes_first = self.has_turn(ticket) or revision in self._table.protected
+        slot = self.find(revision, ticket.owner, is_overdue=is_overdue, goes_first=goes_first)
         if slot is None and ticket.is_charged:
             self._draining.reserve_for_paused(revision, ticket.owner)
         if slot is None or self._is_being_vacated(slot):
@@ -92,6 +98,10 @@ class SlotClaims:
             if not (ticket.is_resumable or slot.is_protected):
                 self._unpausable[slot].add(ticket.owner)
         return "adapter_load" if slot.loading else None
+
+    def has_turn(self, ticket: Ticket) -> bool:
+        """Say whether others were paused for it, or its tenant is due a time slice for it."""
+        return ticket.has_made_room or self._awaits_slice(ticket)
 
     def may_make_room(self, ticket: Ticket) -> bool:
         """Allow each tenant to preempt for one adapter a pass, to count its share correctly."""
@@ -111,7 +121,18 @@ class SlotClaims:
             # Those that were only waiting on a slot lose their claim to it.
             self._claimed = {s: by for s, by in self._claimed.items() if by.isdisjoint(victims)}
             self._holdings.clear()
+        for victim in victims:
+            # Otherwise a large adapter could lose its slot each time that it had been loaded.
+            if victim.owner not in self._served:
+                victim.is_oversize |= victim.is_due_a_slice(self._now, is_within_share=False)
         return [victim for victim in victims if victim in self._running]
+
+    @cached_property
+    def _served(self) -> set[str]:
+        return {ticket.owner for ticket in self._running}
+
+    def _awaits_slice(self, ticket: Ticket) -> bool:
+        return ticket.is_oversize and ticket.owner not in self._served
 
     @cached_property
     def _unpausable(self) -> dict[Slot, set[str]]:
@@ -137,13 +158,14 @@ class SlotClaims:
         return preemption.victims(shortfall[scarce])
 
     def _holdings_of(self, resource: int) -> Holdings:
-        """Return who holds a resource, by using or having claimed an unpinned slot."""
+        """Return who holds a resource, by using an unpinned slot or by a claim that may be lost."""
         if resource not in self._holdings:
             slots = chain(self._table.busy, filter(self._table.spare.__contains__, self._claimed))
             allocations = [
                 Allocation(tickets, slot.footprint[resource])
                 for slot in slots
                 if slot.footprint[resource] and (tickets := slot.users or self._claimed.get(slot))
+                if not any(map(self._awaits_slice, tickets))
             ]
             self._holdings[resource] = Holdings(allocations)
         return self._holdings[resource]
@@ -151,7 +173,9 @@ class SlotClaims:
     def _scarcest(self, lacking: Footprint) -> int:
         """Return the index of the resource of which the largest part is lacking."""
         room = self._table.memory.room
-        return max(range(len(room)), key=lambda index: lacking[index] / max(room[index], 1))
+        # Slots come last and win a tie, since a share of them is never less than a whole adapter.
+        indices = reversed(range(len(room)))
+        return max(indices, key=lambda index: lacking[index] / max(room[index], 1))
 
     def _is_being_vacated(self, slot: Slot) -> bool:
         """Say whether all of the slot's users are paused, but the engine has yet to drop them."""

@@ -1,5 +1,7 @@
 """Adapters of different sizes share one budget, on a virtual clock."""
 
+from unittest import mock
+
 import pytest
 
 from lorakeet_core.protocol.block_keys import RevisionId
@@ -8,7 +10,7 @@ from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_core.protocol.load import RequestProgress
 from lorakeet_node_agent.admission.adapter_memory import MAX_SLOTS, AdapterMemory
 from lorakeet_node_agent.admission.queue import DRAIN_AFTER_SECONDS, Admission
-from lorakeet_node_agent.admission.ticket import Ticket
+from lorakeet_node_agent.admission.ticket import OVERSIZE_WAIT_SLICES, TIME_SLICE_SECONDS, Ticket
 
 ROOM = Footprint(100, 100, 0, MAX_SLOTS)
 
@@ -23,8 +25,8 @@ class Known(dict):
 class Pool:
     """An adapter is named `tenant/name`, and its revision's digest is its size."""
 
-    def __init__(self, kv_tokens=10**9, **memory):
-        memory = AdapterMemory(ROOM, 40, **memory)
+    def __init__(self, kv_tokens=10**9, room=ROOM, **memory):
+        memory = AdapterMemory(room, 40, **memory)
         pin_room = memory.pin_room(None, counts_slots=False)
         self.admission = Admission(
             memory, 256, 300, kv_tokens, lambda r: Footprint.of_adapter(int(r.digest)), pin_room
@@ -119,6 +121,53 @@ def test_a_tenants_share_is_of_the_memory_however_few_its_adapters():
     modest = [pool.start(f"modest/{number}", 1) for number in range(30)]
     assert all(map(pool.runs, modest)) and sum(map(pool.runs, greedy)) == 2
     assert not pool.runs(pool.start("modest/large", 40)), "that would take it over its share"
+
+
+def test_tenants_take_turns_at_a_number_of_slots_though_each_adapter_fills_one():
+    pool = Pool(room=Footprint(80, 80, 0, 2))
+    *_, last = (pool.start(f"{tenant}/a", 40) for tenant in "xyz")
+    pool.now += TIME_SLICE_SECONDS
+    pool.settle()
+    assert pool.runs(last)
+
+
+def test_other_tenants_short_requests_cannot_starve_an_adapter_larger_than_a_share():
+    pool = Pool()
+    running = [pool.start(f"busy/{number}", 10) for number in range(10)]
+    large = pool.start("large/a", 60)
+    for number in range(10, 10 + 4 * (OVERSIZE_WAIT_SLICES + 1) * int(TIME_SLICE_SECONDS)):
+        pool.now += 0.25
+        running.append(pool.start(f"busy/{number}", 10))
+        pool.finish(running.pop(0))
+    assert pool.runs(large)
+
+
+def test_an_adapter_that_is_due_a_time_slice_keeps_the_slot_that_it_was_loading_into():
+    pool = Pool()
+    with mock.patch.object(pool, "settle"):
+        large = pool.start("large/a", 80)
+        (load,) = pool.admission.advance(pool.now).loads
+        pool.now += OVERSIZE_WAIT_SLICES * TIME_SLICE_SECONDS
+        small = pool.start("small/a", 30)
+        pool.admission.advance(pool.now)
+    pool.table.loaded(load.slot, pool.now)
+    pool.settle()
+    assert pool.runs(large) and not pool.runs(small)
+    pool.now += TIME_SLICE_SECONDS
+    pool.settle()
+    assert pool.runs(small)
+
+
+def test_a_tenant_with_a_reply_under_way_holds_up_no_other_tenants_loads():
+    pool = Pool()
+    running = [pool.start(f"busy/{number}", 10) for number in range(10)]
+    pool.start("large", tokens=1000)
+    large = pool.start("large/a", 60)
+    pool.now += OVERSIZE_WAIT_SLICES * TIME_SLICE_SECONDS
+    for ticket in running:
+        ticket.admitted_at = pool.now  # None can be paused for a time slice yet.
+    pool.finish(running[0])
+    assert large.is_oversize and pool.runs(pool.start("busy/new", 10))
 
 
 def test_pins_take_half_of_the_memory_and_their_successors_leave_room_for_the_largest():
