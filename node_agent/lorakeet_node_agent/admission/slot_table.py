@@ -10,7 +10,7 @@ from itertools import chain
 
 from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_core.protocol.footprint import Footprint
+from lorakeet_core.protocol.footprint import Footprint, fitting
 from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_node_agent.admission.ticket import Ticket
 
@@ -141,11 +141,14 @@ class SlotTable:
         protected = self._fitting([*self.pins, *warmed], self.memory.protected_room(self.pin_room))
         if priorities is self.priorities and list(protected) == list(self.protected):
             return
+        changed: Iterable[Slot] = self
+        if priorities is self.priorities:
+            changed = filter(None, map(self.find, sorted(set(protected) ^ set(self.protected))))
         self.priorities = priorities
         self.protected = protected
         taken = Footprint.total(map(self.footprint_of, protected))
         self.unpinned_room = self.memory.room.minus(taken)
-        for slot in self:
+        for slot in changed:
             slot.priority = priorities.get(slot.revision, -math.inf)
             slot.is_protected = slot.revision in protected
             self._regroup(slot)
@@ -312,9 +315,8 @@ class SlotTable:
         self.spare.set(slot, is_member=not is_busy and not slot.is_protected)
 
     def _fitting(self, revisions: Iterable[RevisionId], room: Footprint) -> dict[RevisionId, None]:
-        fitting: dict[RevisionId, None] = {}
-        for revision in revisions:
-            if revision not in fitting and (need := self.footprint_of(revision)).fits_in(room):
-                fitting[revision] = None
-                room = room.minus(need)
-        return fitting
+        distinct = dict.fromkeys(revisions)
+        # Each read of an adapter comes here, and summing hundreds of pins is far quicker.
+        if Footprint.total(map(self.footprint_of, distinct)).fits_in(room):
+            return distinct
+        return dict.fromkeys(fitting(distinct, room, self.footprint_of))
