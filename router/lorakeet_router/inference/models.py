@@ -121,22 +121,22 @@ class Models:
         return groups
 
     def _residents(self) -> dict[str, tuple[Target, Agents]]:
-        """Map the digest of each tokenizer of an adapter in a slot to a way of loading it."""
+        """Map the digest of each tokenizer that stays loaded to a way of loading it."""
         entries = self._fleet.catalog.adapters if self._fleet.catalog else {}
         groups = self._groups()
         residents = {}
-        for digest, holdings in self._own_tokenizers.by_digest.items():
-            for reporter, revision in holdings:
+        for agent, state in self._fleet.live.items():
+            pool = agent.pool
+            base = state.info.tokenizer
+            for revision in self._own_tokenizers.to_keep(agent, state):
                 entry = entries.get(revision.name)
                 if not entry or entry.tokenizer != "adapter":
                     continue
-                pool = reporter.pool
-                base = self._fleet.live[reporter].info.tokenizer
-                holders = self._holdings(pool, revision, base).values()
-                if any(held.level == "slot" for held in holders):
+                # Another agent may have read the tokenizer, though this one has not.
+                reported = _reported(self._holdings(pool, revision, base))
+                if reported and (digest := reported[0]) != BASE_TOKENIZER:
                     target = Target(pool, revision, own_tokenizer=True)
                     residents[digest] = target, groups[pool, base]
-                    break
         return residents
 
     async def _preload_bases(self) -> None:

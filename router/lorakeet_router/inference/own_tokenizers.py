@@ -1,43 +1,42 @@
-"""Tracks which revisions have a tokenizer of their own, so that no one scans the many without."""
+"""Tracks the adapters in slots that may have a tokenizer of their own, which most have not."""
 
-from collections.abc import Collection, Mapping
-
+from lorakeet_core.config.settings import MAX_COUNT
+from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
-from lorakeet_core.protocol.state_stream import StateUpdate
+from lorakeet_core.protocol.state_stream import RevisionState, StateUpdate
 from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
 
-Holding = tuple[AgentAddress, RevisionId]
+# With `slots: auto`, thousands may be idle in slots, and each vocabulary takes a process here.
+NEWEST_KEPT = 8
 
 
 class OwnTokenizerIndex:
     def __init__(self) -> None:
-        self._digests: dict[AgentAddress, dict[RevisionId, str]] = {}
-        self._holdings: dict[str, set[Holding]] = {}
-
-    @property
-    def by_digest(self) -> Mapping[str, Collection[Holding]]:
-        """The holdings that report each tokenizer."""
-        return self._holdings
+        self._in_slots: dict[AgentAddress, dict[RevisionId, RevisionState]] = {}
+        """Each agent's holdings are in the order in which they got their slots."""
 
     def apply(self, agent: AgentAddress, update: StateUpdate | None) -> None:
         """Apply an update from an agent's state stream. None means that the stream has ended."""
         if update is None or update.info:
-            for revision in list(self._digests.get(agent, ())):
-                self._remove(agent, revision)
-            self._digests.pop(agent, None)
+            self._in_slots.pop(agent, None)
         if update is None:
             return
+        in_slots = self._in_slots.setdefault(agent, {})
         for revision in update.dropped_holdings:
-            self._remove(agent, revision)
+            in_slots.pop(revision, None)
         for holding in update.holdings:
-            self._remove(agent, holding.id)
-            if holding.tokenizer is not None and holding.tokenizer != BASE_TOKENIZER:
-                self._digests.setdefault(agent, {})[holding.id] = holding.tokenizer
-                self._holdings.setdefault(holding.tokenizer, set()).add((agent, holding.id))
+            if holding.level == "slot" and holding.tokenizer != BASE_TOKENIZER:
+                in_slots[holding.id] = holding
+            else:
+                in_slots.pop(holding.id, None)
 
-    def _remove(self, agent: AgentAddress, revision: RevisionId) -> None:
-        if digest := self._digests.get(agent, {}).pop(revision, None):
-            self._holdings[digest].remove((agent, revision))
-            if not self._holdings[digest]:
-                del self._holdings[digest]
+    def to_keep(self, agent: AgentAddress, state: AgentState) -> list[RevisionId]:
+        """Return the agent's revisions whose tokenizers are loaded ahead, and never evicted."""
+        in_slots = self._in_slots.get(agent, {})
+        if state.info.slots < MAX_COUNT:
+            return list(in_slots)
+        holdings = list(in_slots.values())
+        in_use = set(state.gauges.in_use)
+        older = (h for h in holdings[:-NEWEST_KEPT] if h.pinned or h.id.name in in_use)
+        return [held.id for held in (*older, *holdings[-NEWEST_KEPT:])]

@@ -21,7 +21,7 @@ from lorakeet_core.text.vocabulary import bundle_digest
 from lorakeet_router.text.tokenizer import Tokenizer
 from lorakeet_router.text.vocabulary import OwnVocabulary, SharedVocabulary, Vocabulary
 
-# This limits the vocabularies of adapters that are in no slot. The others are never evicted.
+# This limits the vocabularies that are not resident. The others are never evicted.
 SPARE_VOCABULARY_BYTES = 512 * 1024**2
 WORKER_MEMORY_BYTES = 4 * 1024**3
 # An interpreter and its libraries take about this much address space, most of it never touched.

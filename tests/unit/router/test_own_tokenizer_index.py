@@ -1,30 +1,48 @@
+from types import SimpleNamespace
+
+from lorakeet_core.config.settings import MAX_COUNT
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, RevisionState, StateUpdate
 from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
-from lorakeet_router.inference.own_tokenizers import OwnTokenizerIndex
+from lorakeet_router.inference.own_tokenizers import NEWEST_KEPT, OwnTokenizerIndex
 
-ONE = AgentAddress("one", "default", "http://one")
-TWO = AgentAddress("two", "default", "http://two")
-A = RevisionId("t/a", "1")
-B = RevisionId("t/b", "1")
+AGENT = AgentAddress("one", "default", "http://one")
+REVISIONS = [RevisionId(f"t/{number}", "1") for number in range(30)]
 
 
-def reporting(tokenizers, **fields):
-    holdings = tuple(RevisionState(r, "slot", tokenizer=t) for r, t in tokenizers.items())
+def held(revision, level="slot", tokenizer="own", **fields):
+    return RevisionState(revision, level, tokenizer=tokenizer, **fields)
+
+
+def reporting(*holdings, **fields):
     return StateUpdate("epoch", 1, Gauges(), holdings=holdings, **fields)
 
 
-def test_it_has_exactly_the_holdings_that_report_an_own_tokenizer_now():
+def kept(index, slots, in_use=()):
+    state = SimpleNamespace(info=SimpleNamespace(slots=slots), gauges=Gauges(in_use=in_use))
+    return index.to_keep(AGENT, state)
+
+
+def test_it_follows_the_adapters_in_slots_that_may_have_their_own():
+    a, b, c, d, *_ = REVISIONS
     index = OwnTokenizerIndex()
-    index.apply(ONE, reporting({A: None, B: BASE_TOKENIZER}))
-    assert index.by_digest == {}
-    index.apply(ONE, reporting({A: "x"}))
-    index.apply(TWO, reporting({A: "x", B: "y"}))
-    assert index.by_digest == {"x": {(ONE, A), (TWO, A)}, "y": {(TWO, B)}}
-    index.apply(TWO, reporting({B: None}, dropped_holdings=(A,)))
-    assert index.by_digest == {"x": {(ONE, A)}}
-    index.apply(ONE, reporting({B: "y"}, info=AgentInfo(1, "model", "base", 384, 100, 4, 2, 1)))
-    assert index.by_digest == {"y": {(ONE, B)}}
-    index.apply(ONE, None)
-    assert index.by_digest == {}
+    index.apply(AGENT, reporting(held(a, tokenizer=None), held(b), held(c), held(d, "ram")))
+    assert kept(index, 4) == [a, b, c]
+    index.apply(AGENT, reporting(held(a, tokenizer=BASE_TOKENIZER), held(b, "disk"), held(d)))
+    assert kept(index, 4) == [c, d]
+    index.apply(AGENT, reporting(dropped_holdings=(c,)))
+    assert kept(index, 4) == [d]
+    index.apply(AGENT, reporting(held(b), info=AgentInfo(1, "model", "base", 384, 100, 4, 2, 1)))
+    assert kept(index, 4) == [b]
+    index.apply(AGENT, None)
+    assert kept(index, 4) == []
+
+
+def test_with_automatic_slots_only_pins_those_in_use_and_the_newest_are_kept():
+    pin, busy, *others = REVISIONS
+    index = OwnTokenizerIndex()
+    index.apply(AGENT, reporting(*map(held, REVISIONS)))
+    index.apply(AGENT, reporting(held(pin, pinned=True)))
+    assert kept(index, MAX_COUNT, in_use=(busy.name,)) == [pin, busy, *others[-NEWEST_KEPT:]]
+    assert kept(index, len(REVISIONS)) == REVISIONS
