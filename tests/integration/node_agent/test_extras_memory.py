@@ -41,6 +41,7 @@ def with_room_for(adapters):
     return {"slots": 8, "adapters": {"ramSize": int(adapters * EXTRAS_BYTES)}}
 
 
+@pytest.mark.usefixtures("no_grace")
 async def test_they_wait_for_room_and_give_it_back_when_deleted(start, trained, tiny_model):
     alive = weakref.WeakSet()
     in_slots = []
