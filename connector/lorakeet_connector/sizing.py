@@ -22,6 +22,8 @@ DEVICE_SHARE = 0.25
 HOST_SHARE = 0.125
 # Each LoRA kernel launches programs for every slot, in use or not.
 MOST_SLOTS = 128
+# The kernels find a slot in a module's stack of matrices with a signed 32-bit offset.
+_MOST_ELEMENTS = 2**31 - 1
 # vLLM needs about this much for itself on each GPU, and of RAM for each rank.
 _DEVICE_RESERVE = 6 * GIB
 _HOST_RESERVE = 8 * GIB
@@ -50,6 +52,8 @@ class Memory:
     on_gpu: bool = True
     has_state: bool = False
     """Whether each sequence keeps the state of linear or state-space layers in the KV cache."""
+    largest_matrix: int = 1
+    """The elements in a slot's largest matrix."""
 
     def more_slots(self, slots: int) -> int:
         """Return how many slots may be added. Each rank keeps a copy of each in RAM as well."""
@@ -86,7 +90,8 @@ def grow(arguments: Any, memory: Memory, slot_memory: str, more_seqs: int) -> No
         slots = memory.more_slots(arguments.max_loras)
     else:
         slots = max(int(slot_memory or 0) // memory.slot - arguments.max_loras, 0)
-    slots = min(slots, room)
+    addressable = max(_MOST_ELEMENTS // memory.largest_matrix - arguments.max_loras, 0)
+    slots = min(slots, room, addressable)
     arguments.max_loras += slots
     arguments.max_cpu_loras = arguments.max_loras
     sequences = min(more_seqs, memory.more_sequences(arguments.max_loras), room - slots)
@@ -152,6 +157,7 @@ def _measure(arguments: Any) -> Memory:
         ranks=ranks,
         on_gpu=on_gpu,
         has_state=has_state,
+        largest_matrix=arguments.max_lora_rank * max(max(shape) for shape in matrices),
     )
 
 

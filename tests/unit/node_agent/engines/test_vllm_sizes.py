@@ -28,6 +28,7 @@ def grown(memory, slot_memory="auto", more_seqs=224, step_tokens=None, is_kv_giv
     [
         ({}, (41, 256)),
         ({"slot": 20 * MIB}, (128, 256)),
+        ({"slot": 20 * MIB, "largest_matrix": 64 * 262_144}, (127, 256)),
         ({"device": 22 * GIB}, (8, 32)),
         ({"kv": 47 * GIB}, (11, 77)),
         ({"host": 16 * GIB}, (10, 256)),
