@@ -100,6 +100,7 @@ class Agent:
             fatal_files=crash_log.fatal_files,
             adapter_room=memory.room,
             pin_room=pin_room,
+            auto_slots=settings.slots == "auto",
         )
         self.feed: StateFeed = StateFeed(self.info, self.gauges, self._list_adapters)
 

@@ -1,6 +1,5 @@
 """Tracks the adapters in slots that may have a tokenizer of their own, which most have not."""
 
-from lorakeet_core.config.settings import MAX_COUNT
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
@@ -34,7 +33,7 @@ class OwnTokenizerIndex:
     def to_keep(self, agent: AgentAddress, state: AgentState) -> list[RevisionId]:
         """Return the agent's revisions whose tokenizers are loaded ahead, and never evicted."""
         in_slots = self._in_slots.get(agent, {})
-        if state.info.slots < MAX_COUNT:
+        if not state.info.auto_slots:
             return list(in_slots)
         holdings = list(in_slots.values())
         in_use = set(state.gauges.in_use)

@@ -1,6 +1,5 @@
 from types import SimpleNamespace
 
-from lorakeet_core.config.settings import MAX_COUNT
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, RevisionState, StateUpdate
@@ -19,8 +18,9 @@ def reporting(*holdings, **fields):
     return StateUpdate("epoch", 1, Gauges(), holdings=holdings, **fields)
 
 
-def kept(index, slots, in_use=()):
-    state = SimpleNamespace(info=SimpleNamespace(slots=slots), gauges=Gauges(in_use=in_use))
+def kept(index, auto_slots=False, in_use=()):
+    info = SimpleNamespace(auto_slots=auto_slots)
+    state = SimpleNamespace(info=info, gauges=Gauges(in_use=in_use))
     return index.to_keep(AGENT, state)
 
 
@@ -28,15 +28,15 @@ def test_it_follows_the_adapters_in_slots_that_may_have_their_own():
     a, b, c, d, *_ = REVISIONS
     index = OwnTokenizerIndex()
     index.apply(AGENT, reporting(held(a, tokenizer=None), held(b), held(c), held(d, "ram")))
-    assert kept(index, 4) == [a, b, c]
+    assert kept(index) == [a, b, c]
     index.apply(AGENT, reporting(held(a, tokenizer=BASE_TOKENIZER), held(b, "disk"), held(d)))
-    assert kept(index, 4) == [c, d]
+    assert kept(index) == [c, d]
     index.apply(AGENT, reporting(dropped_holdings=(c,)))
-    assert kept(index, 4) == [d]
+    assert kept(index) == [d]
     index.apply(AGENT, reporting(held(b), info=AgentInfo(1, "model", "base", 384, 100, 4, 2, 1)))
-    assert kept(index, 4) == [b]
+    assert kept(index) == [b]
     index.apply(AGENT, None)
-    assert kept(index, 4) == []
+    assert kept(index) == []
 
 
 def test_with_automatic_slots_only_pins_those_in_use_and_the_newest_are_kept():
@@ -44,5 +44,6 @@ def test_with_automatic_slots_only_pins_those_in_use_and_the_newest_are_kept():
     index = OwnTokenizerIndex()
     index.apply(AGENT, reporting(*map(held, REVISIONS)))
     index.apply(AGENT, reporting(held(pin, pinned=True)))
-    assert kept(index, MAX_COUNT, in_use=(busy.name,)) == [pin, busy, *others[-NEWEST_KEPT:]]
-    assert kept(index, len(REVISIONS)) == REVISIONS
+    newest = others[-NEWEST_KEPT:]
+    assert kept(index, auto_slots=True, in_use=(busy.name,)) == [pin, busy, *newest]
+    assert kept(index) == REVISIONS
