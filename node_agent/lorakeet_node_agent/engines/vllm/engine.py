@@ -3,11 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -138,7 +137,7 @@ class VllmEngine:
         self._on_crash = on_crash
         if self._tiers:
             self._tiers.start(self._take_tiers, self._lose)
-        for watch in (self._watch_health(), self._watch_events(), self._slots.maintain()):
+        for watch in (self._watch_health, self._watch_events, self._slots.maintain):
             self._watchers.append(asyncio.create_task(self._until_lost(watch)))
         self._report_soon()
 
@@ -306,9 +305,9 @@ class VllmEngine:
         restore = WaitSpan("restore", ticket.load_began, ticket.load_ended)
         return restore, WaitSpan("queue", ticket.load_ended, prefill.start), prefill
 
-    async def _until_lost(self, watch: Coroutine[Any, Any, None]) -> None:
+    async def _until_lost(self, watch: Callable[[], Awaitable[None]]) -> None:
         try:
-            await watch
+            await watch()
         except (VllmError, Unreachable) as error:
             self._lose(EngineLost(f"vLLM is lost: {error}"))
         except Exception as error:
