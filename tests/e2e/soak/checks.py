@@ -14,6 +14,8 @@ WARM_UP = 0.4
 GROWTH_BYTES = 8 * MIB
 GROWTH_BYTES_IF_SHORT = 64 * MIB
 AGENT_OUTAGES = ("kill_agent", "pause_agent", "hang_agent")
+# A router tries a silent agent again at intervals, so the operator may hear of it this much sooner.
+HEARING_SECONDS = 1
 
 
 def is_long(seconds):
@@ -99,6 +101,13 @@ def _had_no_room_for(name, sample, history):
     )
 
 
+def _was_handed_over(name, sample, history):
+    """Return whether an agent that the router could not hear had the pin just after."""
+    unheard = [agent for agent, pins in sample.pins.items() if pins is None]
+    soon = (s for s in history.pins if 0 < s.asked - sample.asked <= HEARING_SECONDS)
+    return any(name in (later.pins.get(agent) or ()) for later in soon for agent in unheard)
+
+
 def lost_pins(history, replicas):
     lost = []
     for sample in judged_pin_samples(history):
@@ -107,6 +116,8 @@ def lost_pins(history, replicas):
             held = sum(name in (pins or ()) for pins in sample.pins.values())
             is_struck = any(name in fault.pins for fault in outages)
             excused = 1 if is_struck or _had_no_room_for(name, sample, history) else 0
+            if held < wanted and not excused and _was_handed_over(name, sample, history):
+                held += 1
             if held < wanted - excused:
                 lost.append((name, sample))
     return lost

@@ -140,6 +140,19 @@ def test_only_a_struck_agents_own_pins_may_be_missing(time, x, y, lost):
     assert [name for name, _ in found] == lost
 
 
+@pytest.mark.parametrize(
+    ("heard", "x", "y", "is_lost"),
+    [(15.2, set(), {"pin"}, False), (17, set(), {"pin"}, True), (15.2, {"pin"}, set(), True)],
+)
+def test_a_pin_may_go_to_a_restarted_agent_just_before_a_router_hears_it(heard, x, y, is_lost):
+    samples = [
+        PinSample(15, 15, {"x": set(), "y": None}),
+        PinSample(heard, heard, {"x": x, "y": y}),
+    ]
+    history = History(faults=[Fault("kill_agent", 10, 20, "y")], pins=samples)
+    assert bool(checks.lost_pins(history, {"pin": 1})) == is_lost
+
+
 def test_a_pins_gap_runs_until_any_agent_has_it():
     held = [{"a", "b"}, {"b"}, {"b"}, {"a"}, {"a", "b"}]
     history = History(pins=[PinSample(t, t, {"x": pins}) for t, pins in enumerate(held)])
