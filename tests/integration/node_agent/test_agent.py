@@ -273,3 +273,10 @@ async def test_an_agent_whose_engine_hangs_exits_and_an_idle_one_does_not(start,
             await until(lambda: exits)
         finally:
             release.set()
+
+
+@pytest.mark.parametrize(("slots", "is_auto"), [("auto", True), (3, False)])
+async def test_it_tells_routers_whether_it_chose_its_slots(start, slots, is_auto):
+    async with start(slots=slots) as one:
+        await until(lambda: one.state.info)
+        assert one.state.info.auto_slots is is_auto
