@@ -295,13 +295,12 @@ def _full_disk_refused() -> Iterator[None]:
 
 
 def _checksum(folder: Path) -> list[tuple[str, bytes]]:
-    buffer = memoryview(bytearray(_READ_BYTES))
     checksums = []
     for path in revision_files(folder):
         checksum = xxh3_128()
         with path.open("rb", buffering=0) as file:
-            while size := file.readinto(buffer):
-                checksum.update(buffer[:size])
+            while chunk := file.read(_READ_BYTES):
+                checksum.update(chunk)
         checksums.append((path.name, checksum.digest()))
     return checksums
 
