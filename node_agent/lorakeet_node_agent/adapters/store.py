@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import mmap
 import shutil
 import tempfile
 from collections import defaultdict
@@ -295,12 +296,14 @@ def _full_disk_refused() -> Iterator[None]:
 
 
 def _checksum(folder: Path) -> list[tuple[str, bytes]]:
+    # Unlike a bytearray, a mapping takes only the pages that are used, and no thread keeps them.
+    buffer = memoryview(mmap.mmap(-1, _READ_BYTES, mmap.MAP_PRIVATE))
     checksums = []
     for path in revision_files(folder):
         checksum = xxh3_128()
         with path.open("rb", buffering=0) as file:
-            while chunk := file.read(_READ_BYTES):
-                checksum.update(chunk)
+            while size := file.readinto(buffer):
+                checksum.update(buffer[:size])
         checksums.append((path.name, checksum.digest()))
     return checksums
 
