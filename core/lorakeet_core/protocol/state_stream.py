@@ -39,7 +39,7 @@ class AgentInfo:
     pin_room: Footprint | None = None
     """The part of that room which pins may take. With None, only `max_pinned` limits them."""
     auto_slots: bool = False
-    """Whether the agent chose `slots` itself, so that no one has planned for that many."""
+    """Whether the setting is `slots: auto`. Routers then keep only some slots' tokenizers."""
     # Protocol 1 reads a missing flag as false, and a peer would then use the wrong tokenizer or
     # drop an adapter's history. Nothing here reads these two, and they go with that version.
     serves_own_tokenizers: bool = True
