@@ -40,6 +40,14 @@ class LogitsParams:
     grammar: Grammar | None = None
     continued: int = 0
     """How many of the prompt's last tokens belong to the reply, which was interrupted."""
+    allowed_tokens: tuple[int, ...] = ()
+    """If there are any, no other token may be drawn."""
+    bad_sequences: tuple[tuple[int, ...], ...] = ()
+    """The reply may complete none of these runs of tokens."""
+    bad_words: tuple[str, ...] = ()
+    """The words that `bad_sequences` spell, if the base model's tokenizer spells them so too."""
+    prompt_logprobs: int | None = None
+    """How many of the likeliest tokens to report at each place of the prompt, beside its own."""
 
 
 class SamplingParams(msgspec.Struct, frozen=True):
@@ -62,7 +70,10 @@ class SamplingParams(msgspec.Struct, frozen=True):
         """Return the settings for the rest of a reply, once `tokens` of it are in the prompt."""
         logits_params = self.logits_params
         if logits_params:
-            logits_params = replace(logits_params, continued=logits_params.continued + tokens)
+            continued = logits_params.continued + tokens
+            # The prompt's scores came with the first token.
+            scores = None if tokens else logits_params.prompt_logprobs
+            logits_params = replace(logits_params, continued=continued, prompt_logprobs=scores)
         return msgspec.structs.replace(
             self, max_tokens=self.max_tokens - tokens, logits_params=logits_params
         )
@@ -87,6 +98,8 @@ class GenerateRequest:
     """The W3C context of the router's span for this call, if it has one."""
     reply_tokens: int = 0
     """How many of the prompt's last tokens are a reply that another agent began."""
+    priority: int = 0
+    """Among one tenant's requests, a lower one runs sooner, as in vLLM."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +124,8 @@ class Logprobs:
 
     chosen: float
     top: tuple[tuple[int, float], ...] = ()
+    rank: int = 0
+    """For a token of the prompt, this is its place among all tokens. The likeliest has 1."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +141,8 @@ class Output:
     """The timings come with the first token only."""
     logprobs: tuple[Logprobs, ...] = ()
     """There is an entry for each of `tokens`, if the request asked for them."""
+    prompt_logprobs: tuple[Logprobs, ...] = ()
+    """If asked for, these come with the first token: one for each prompt token but the first."""
 
     @property
     def is_last(self) -> bool:

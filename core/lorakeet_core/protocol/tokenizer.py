@@ -17,6 +17,17 @@ class TokenizerBundle:
 
 
 @dataclass(frozen=True)
+class SamplingDefaults:
+    """What a generation_config.json gives to a request that leaves these fields out."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+@dataclass(frozen=True)
 class AddedTokenSpec:
     """One of tokenizer.json's added tokens."""
 

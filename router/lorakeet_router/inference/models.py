@@ -11,7 +11,7 @@ from lorakeet_core.errors import RequestError, Unavailable, UnknownRevision
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.common import MAX_VOCAB_SIZE
 from lorakeet_core.protocol.state_stream import AgentInfo, RevisionState
-from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
+from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER, SamplingDefaults
 from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_router.fleet.directory import Target
 from lorakeet_router.fleet.fleet import LOSS_NOTICE_SECONDS, MAX_ATTEMPTS, MAX_SYNC_WAITS, Fleet
@@ -21,6 +21,7 @@ from lorakeet_router.text.tokenizer import Tokenizer
 from lorakeet_router.text.tokenizer_cache import TokenizerCache
 
 PRELOAD_SECONDS = 0.25
+_NO_DEFAULTS = SamplingDefaults()
 
 Agents = Sequence[AgentView]
 Holdings = Mapping[AgentView, RevisionState]
@@ -39,6 +40,7 @@ class ServedModel:
     sandbox: TemplateSandbox
     invocation: tuple[int, ...] = ()
     """The tokens that turn on an activated adapter. They are known once any agent has read it."""
+    sampling_defaults: SamplingDefaults = _NO_DEFAULTS
 
 
 class Models:
