@@ -13,4 +13,5 @@ async def encode_text(tokenizer, text, limit):
 
 async def encode_chat(tokenizer, messages, limit, owner=""):
     scope = PromptScope(PromptCache(), b"", "", limit)
-    return unpack_tokens((await tokenizer.encode_chat(messages, scope, owner)).packed)
+    text = await tokenizer.render_chat(messages, scope, owner)
+    return unpack_tokens((await tokenizer.encode_text(text, scope, framed=False)).packed)

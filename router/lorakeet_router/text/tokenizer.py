@@ -32,7 +32,7 @@ class PromptScope:
     limit: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tokenizer:
     vocabulary: Vocabulary
     frame: PromptFrame
@@ -54,14 +54,14 @@ class Tokenizer:
     def special_tokens(self) -> set[int]:
         return self.vocabulary.special_tokens
 
-    async def encode_chat(
+    async def render_chat(
         self,
         messages: Messages,
         scope: PromptScope,
         owner: str = "",
         variables: Variables | None = None,
-    ) -> Prompt:
-        """Render and tokenise a chat. Time in the sandbox counts against the namespace `owner`."""
+    ) -> str:
+        """Render a chat. Time in the sandbox counts against the namespace `owner`."""
         if self.template is None:
             raise BadRequest("this model has no chat template: use /v1/completions", param="model")
         given = {**self.template_tokens, **variables} if variables else self.template_tokens
@@ -73,7 +73,7 @@ class Tokenizer:
             text = await off_loop(scope.tenant, _TRUSTED.render, *arguments)
         else:
             text = _TRUSTED.render(*arguments)
-        return await self._encode(text, _NO_FRAME, scope)  # A template writes BOS and EOS itself.
+        return text
 
     async def encode_text(self, text: str, scope: PromptScope, *, framed: bool = True) -> Prompt:
         return await self._encode(text, self.frame if framed else _NO_FRAME, scope)

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from lorakeet_core.protocol.generate import LogitsParams, Logprobs, Output, SamplingParams
 from lorakeet_core.protocol.tokenizer import AddedTokenSpec
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
-from lorakeet_router.inference.output import ChoiceDecoder, joined
+from lorakeet_router.replies.decoder import ChoiceDecoder, joined
 from lorakeet_router.text.tokenizer import Tokenizer
-from lorakeet_router.tools.parser import HERMES, LLAMA, ToolCall, ToolSet
+from lorakeet_router.replies.parser import HERMES, LLAMA, ToolCall, ToolSet
 
 MARKUP = ["<tool_call>", "</tool_call>", "<|python_tag|>"]
 SCORED = SamplingParams(10_000, logits_params=LogitsParams(logprobs=0))

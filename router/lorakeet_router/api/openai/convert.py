@@ -23,9 +23,9 @@ from lorakeet_router.tenants.auth import Caller
 from lorakeet_router.text.prompt_cache import Prompt, PromptCache
 from lorakeet_router.text.tokenizer import PromptScope
 from lorakeet_router.text.vocabulary import off_loop
-from lorakeet_router.tools.grammars import grammar_for
-from lorakeet_router.tools.messages import adapt_messages, is_plain, with_default_keys
-from lorakeet_router.tools.parser import ToolSet, traits_of
+from lorakeet_router.replies.grammars import grammar_for
+from lorakeet_router.templates.messages import adapt_messages, is_plain, with_default_keys
+from lorakeet_router.replies.parser import ToolSet, traits_of
 
 # This is OpenAI's default on /v1/completions. A chat may fill the context.
 COMPLETION_MAX_TOKENS = 16

@@ -12,11 +12,11 @@ from lorakeet_router.api.openai.responses import ResponseBuilder, with_usage
 from lorakeet_router.api.openai.tool_fields import schema_of
 from lorakeet_router.http.exchange import Exchange
 from lorakeet_router.inference.dispatcher import Dispatcher, InferenceJob
-from lorakeet_router.inference.output import ChoiceDecoder, ChoiceDelta, joined
+from lorakeet_router.replies.decoder import ChoiceDecoder, ChoiceDelta, joined
 from lorakeet_router.text.detokenizer import CONTEXT_TOKENS
 from lorakeet_router.text.tokenizer import Tokenizer
 from lorakeet_router.text.vocabulary import off_loop
-from lorakeet_router.tools.parser import ToolSet
+from lorakeet_router.replies.parser import ToolSet
 
 CHOICES_AT_ONCE = 64
 MAX_UNSTREAMED_LOGPROBS = 500_000

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lorakeet_core.types import Json
-from lorakeet_router.inference.output import ChoiceDelta, TokenLogprobs
+from lorakeet_router.replies.decoder import ChoiceDelta, TokenLogprobs
 from lorakeet_router.inference.request_record import Usage
 from lorakeet_router.text.vocabulary import Vocabulary
-from lorakeet_router.tools.parser import ToolCall
+from lorakeet_router.replies.parser import ToolCall
 
 # JSON has no infinity, so OpenAI gives this to a token that cannot be chosen.
 LOWEST_LOGPROB = -9999.0

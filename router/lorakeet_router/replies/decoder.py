@@ -2,30 +2,14 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from lorakeet_core.protocol.generate import Logprobs, Output, SamplingParams
+from lorakeet_core.protocol.generate import Output, SamplingParams
+from lorakeet_router.replies.form import ReplyForm
+from lorakeet_router.replies.options import TextOptions
+from lorakeet_router.replies.parser import ToolCall, ToolCallParser
+from lorakeet_router.replies.parts import ChoiceDelta, Part, TokenLogprobs
 from lorakeet_router.text.detokenizer import Detokenizer, StopStrings
 from lorakeet_router.text.tokenizer import Tokenizer
-from lorakeet_router.tools.parser import ToolCall, ToolSet
-
-
-@dataclass(slots=True)
-class TokenLogprobs:
-    token: int
-    logprobs: Logprobs
-    offset: int
-    """The token's text starts at this character of the reply."""
-
-
-@dataclass(slots=True)
-class ChoiceDelta:
-    """The part of a choice that has just become certain, or a whole choice."""
-
-    text: str
-    finish: str | None
-    calls: Sequence[ToolCall] = ()
-    logprobs: Sequence[TokenLogprobs] | None = None
 
 
 class ChoiceDecoder:
@@ -36,17 +20,19 @@ class ChoiceDecoder:
         tokenizer: Tokenizer,
         context: Sequence[int],
         sampling: SamplingParams,
-        stops: Sequence[str],
-        tools: ToolSet | None,
-        min_tokens: int = 0,
+        options: TextOptions,
+        form: ReplyForm | None,
     ) -> None:
         self.tokens = 0
         logits_params = sampling.logits_params
         self._stop_tokens = sampling.stop_tokens
-        self._min_tokens = min_tokens
+        self._min_tokens = options.min_tokens
         self._detokenizer = Detokenizer(tokenizer, context)
-        self._stops = StopStrings(stops)
-        self._parser = tools.new_parser() if tools else None
+        self._stops = StopStrings(options.stops)
+        self._parser = None
+        if (tools := form and form.tools) and form and form.syntax:
+            most = None if tools.allows_several else 1
+            self._parser = ToolCallParser(form.syntax, tools.functions, most)
         has_markup = tools or (logits_params and logits_params.grammar)
         self._markup = tokenizer.vocabulary.markup if has_markup else {}
         wants_logprobs = logits_params and logits_params.logprobs is not None
@@ -56,7 +42,8 @@ class ChoiceDecoder:
         self._passed = 0
 
     def decode(self, output: Output) -> ChoiceDelta:
-        delta = ChoiceDelta("", output.finish)
+        delta = ChoiceDelta([], "stop" if output.finish == "abort" else output.finish)
+        before = self.tokens
         for index, token in enumerate(output.tokens):
             self.tokens += 1
             if token not in self._stop_tokens:
@@ -67,6 +54,7 @@ class ChoiceDecoder:
         else:
             if output.finish and not self._pass_on(self._detokenizer.finish(), delta):
                 self._read(self._stops.finish(), delta)
+        delta.tokens = output.tokens[: self.tokens - before]
         if self._parser and delta.finish:
             _add(self._parser.finish(), delta)
             if self._parser.is_done or (self._parser.calls and delta.finish == "stop"):
@@ -87,8 +75,8 @@ class ChoiceDecoder:
         self._passed += len(text)
         if self._parser:
             _add(self._parser.add(text), delta)
-        else:
-            delta.text += text
+        elif text:
+            delta.parts.append(Part("text", text))
 
     def _release(self, unsent: deque[TokenLogprobs], delta: ChoiceDelta) -> list[TokenLogprobs]:
         """Return the tokens whose text has been passed on, so a stop string's are never sent."""
@@ -99,16 +87,9 @@ class ChoiceDecoder:
         return released
 
 
-def joined(deltas: Sequence[ChoiceDelta]) -> ChoiceDelta:
-    if len(deltas) == 1:
-        return deltas[0]
-    calls = [call for delta in deltas for call in delta.calls]
-    whole = ChoiceDelta("".join([delta.text for delta in deltas]), deltas[-1].finish, calls)
-    if deltas[-1].logprobs is not None:
-        whole.logprobs = [each for delta in deltas for each in delta.logprobs or ()]
-    return whole
-
-
 def _add(found: Sequence[str | ToolCall], delta: ChoiceDelta) -> None:
-    delta.text += "".join(each for each in found if isinstance(each, str))
-    delta.calls = [*delta.calls, *(each for each in found if isinstance(each, ToolCall))]
+    for each in found:
+        if isinstance(each, str):
+            delta.parts.append(Part("text", each))
+        else:
+            delta.parts += Part("call", each.name), Part("arguments", each.arguments)

@@ -7,7 +7,6 @@ import functools
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 from pydantic_core import from_json
@@ -242,20 +241,3 @@ def _call_in(text: str, names: Collection[str]) -> ToolCall | None:
     is_whole = fields.keys() <= {"name", key, "type", "id"}
     is_call = is_object and is_whole and isinstance(name, str) and name in names
     return ToolCall(name, arguments) if is_call else None
-
-
-@dataclass(frozen=True)
-class ToolSet:
-    """The tools that one reply may call, and whether it must."""
-
-    syntax: CallSyntax
-    functions: dict[str, dict[str, Any]]
-    is_required: bool
-    allows_several: bool
-
-    @property
-    def is_strict(self) -> bool:
-        return any(function.get("strict") for function in self.functions.values())
-
-    def new_parser(self) -> ToolCallParser:
-        return ToolCallParser(self.syntax, self.functions, None if self.allows_several else 1)

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from lorakeet_core.errors import BadSchema, quoted
 from lorakeet_core.types import Json
-from lorakeet_router.tools.parser import ToolSet
+from lorakeet_router.replies.form import ReplyForm
+from lorakeet_router.replies.options import Constraint
 
 # This allows indentation. With no bound, a confused model writes spaces to the end of its context.
 WHITESPACE = r"\x20|\n[\x20\t]{0,24}"
@@ -15,16 +16,16 @@ _ANY_TEXT = "/(?s:.*)/"
 
 
 def grammar_for(
-    schema: Json | None, tools: ToolSet | None, tags: Mapping[str, int] | None = None
+    constraint: Constraint | None, form: ReplyForm | None, tags: Mapping[str, int] | None = None
 ) -> str | None:
     """Return a Lark grammar, or None if any reply will do. The engine knows `tags` only by id."""
-    if tools is None:
+    schema = constraint.value if constraint and isinstance(constraint.value, dict) else None
+    if form is None or (tools := form.tools) is None or (syntax := form.syntax) is None:
         if schema is None:
             return None
         return f"{_OPTIONS}\nstart: {_json_rule(schema, 'response_format')}"
     if schema is None and not tools.is_required and not tools.is_strict:
         return None
-    syntax = tools.syntax
     rules = [_OPTIONS]
     tags = dict(tags or {})
     opener_token = tags.pop(syntax.opener, None)

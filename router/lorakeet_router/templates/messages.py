@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from lorakeet_core.text.vocabulary import TOOL_CALL, TOOL_CALL_END
 from lorakeet_core.types import Json
-from lorakeet_router.tools.parser import LLAMA, TemplateTraits
+from lorakeet_router.replies.parser import LLAMA, TemplateTraits
 
 _INSTRUCTIONS = (
     "You can call these functions:\n<tools>\n{}\n</tools>\n"

@@ -1,0 +1,1 @@
+"""From tokens to a reply: its reasoning, text and tool calls, and the grammars that bind them."""
