@@ -16,7 +16,7 @@ from lorakeet_router.admin.app import admin_app
 from lorakeet_router.admin.auth import AdminAuth
 from lorakeet_router.admin.settings import Operator
 from lorakeet_router.api.app import client_app
-from lorakeet_router.api.openai.handler import GenerationHandler
+from lorakeet_router.api.handler import GenerationHandler
 from lorakeet_router.fleet.fleet import Fleet
 from lorakeet_router.http.server import HttpServer
 from lorakeet_router.inference.dispatcher import Dispatcher

@@ -14,6 +14,8 @@ spec:
   rules:
     - matches:
         - path: {type: PathPrefix, value: /v1}
+        - path: {type: Exact, value: /tokenize}
+        - path: {type: Exact, value: /detokenize}
       backendRefs:
         - {name: {{ include "lorakeet.name" $ }}, port: 8000}
       # Gateways often cut a reply after 15 s.

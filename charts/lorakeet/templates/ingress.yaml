@@ -25,10 +25,12 @@ spec:
   rules:
     - http:
         paths:
-          - path: /v1
-            pathType: Prefix
+          {{- range $path := list "/v1" "/tokenize" "/detokenize" }}
+          - path: {{ $path }}
+            pathType: {{ eq $path "/v1" | ternary "Prefix" "Exact" }}
             backend:
               service: {name: {{ include "lorakeet.name" $ }}, port: {name: http}}
+          {{- end }}
       {{- with .host }}
       host: {{ quote . }}
       {{- end }}

@@ -19,6 +19,7 @@ from lorakeet_router.telemetry.request_history import (
     HistoryResult,
     Listing,
     RequestHistory,
+    own_id_in,
 )
 from lorakeet_router.telemetry.traffic_stats import TrafficCounts, total
 
@@ -70,12 +71,12 @@ class Traffic:
         return {"requests": requests[::-1][: listing.limit], "missingRouters": missing}
 
     async def explain(self, request_id: str) -> Json:
-        """Explain a request by its id, or by its reply's, which has a prefix."""
-        query = HistoryQuery(request_id=request_id.strip().rpartition("-")[2])
-        results, missing = await self._ask_all(query)
-        for result in results:
-            if result.explanation:
-                return result.explanation
+        """Explain a request by its own id, by its reply's, or by the one that its client gave."""
+        results, missing = await self._ask_all(HistoryQuery(request_id=request_id.strip()))
+        own = own_id_in(request_id.strip())
+        if found := [result.explanation for result in results if result.explanation]:
+            # A client may have named its request after another's.
+            return max(found, key=lambda each: (each["id"] == own, each["time"]))
         silent = f", and {', '.join(missing)} did not answer" if missing else ""
         raise NotFound(
             f"no router remembers a request {quoted(request_id)}: each keeps its latest, "

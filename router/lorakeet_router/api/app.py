@@ -1,9 +1,10 @@
 """The routes of the client port. A chat takes this path from its socket to an agent and back:
 
-1. `api/openai/handler.py` checks the key and the limits, parses the body and resolves the model.
-2. `api/openai/convert.py` makes an `InferenceJob`: token ids, block keys and sampling parameters.
-3. `inference/dispatcher.py` has `routing/pool.py` pick an agent, calls it, and fails over.
-4. `api/openai/reply.py` has `inference/output.py` decode the tokens, and sends the text on.
+1. `api/handler.py` checks the key and the limits, parses the body and resolves the model.
+2. The body, of whichever dialect, makes the `GenerationRequest` of `api/bodies/request.py`.
+3. `api/convert.py` makes an `InferenceJob`: token ids, block keys and sampling parameters.
+4. `inference/dispatcher.py` has `routing/pool.py` pick an agent, calls it, and fails over.
+5. `api/reply.py` has `replies/decoder.py` read the tokens, and the dialect's encoder write them.
 """
 
 from collections.abc import Callable
@@ -12,10 +13,12 @@ from fastapi import Request
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lorakeet_core.errors import Unavailable
+from lorakeet_core.errors import NotFound, Unavailable
 from lorakeet_core.types import Json
-from lorakeet_router.api.openai.handler import BODIES, GenerationHandler
-from lorakeet_router.api.openai.openapi import document
+from lorakeet_router.api.bodies.fields import NO_STATE
+from lorakeet_router.api.handler import GenerationHandler
+from lorakeet_router.api.openapi import document
+from lorakeet_router.api.routes import ROUTES, error_body_at
 from lorakeet_router.fleet.fleet import Fleet
 from lorakeet_router.http.errors import new_app
 from lorakeet_router.tenants.auth import Caller, identify
@@ -24,14 +27,13 @@ from lorakeet_router.tenants.auth import Caller, identify
 def client_app(
     fleet: Fleet, handler: GenerationHandler, not_ready_because: Callable[[], str | None]
 ) -> ASGIApp:
-    app = new_app()
-    for path in BODIES:
+    app = new_app(error_body_at)
+    for path in ROUTES:
         # These never serve a POST, but they let FastAPI answer another method with a 405.
         app.add_route(path, handler, ["POST"])  # type: ignore[arg-type]
 
     def caller_of(request: Request) -> Caller:
-        authorization = dict(request.scope["headers"]).get(b"authorization")
-        return identify(fleet.directory.catalog.access, authorization)
+        return identify(fleet.directory.catalog.access, dict(request.scope["headers"]))
 
     @app.get("/v1/models")
     async def models(request: Request) -> JSONResponse:
@@ -41,6 +43,10 @@ def client_app(
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> JSONResponse:
         return JSONResponse(_model(name, *fleet.directory.describe(name, caller_of(request))))
+
+    @app.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
+    async def stored_response() -> None:
+        raise NotFound(f"only POST /v1/responses is supported ({NO_STATE})")
 
     @app.get("/openapi.json")
     async def description() -> JSONResponse:
@@ -59,7 +65,7 @@ def client_app(
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
         """Send generation requests straight to the handler, past FastAPI's middleware."""
-        is_generation = scope.get("method") == "POST" and scope["path"] in BODIES
+        is_generation = scope.get("method") == "POST" and scope["path"] in ROUTES
         await (handler if is_generation else app)(scope, receive, send)
 
     return route

@@ -1,6 +1,6 @@
 """Resolves a model name for a caller: to a pool, and to an adapter's stable or canary revision."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lorakeet_core import errors
@@ -81,9 +81,15 @@ class Directory:
         for name, entry in self.catalog.adapters.items():
             if entry.status.revision and _may_call(caller, name, entry):
                 owner = namespace_of(name)
-                aliases = entry.aliases if owner == caller.tenant else ()
-                for each in dict.fromkeys((name, *aliases)):
+                short_names = self._short_names(name, entry) if owner == caller.tenant else ()
+                for each in dict.fromkeys((name, *short_names)):
                     yield each, entry.created, owner
+
+    def _short_names(self, name: str, entry: CatalogEntry) -> Sequence[str]:
+        """Return an adapter's aliases, and its bare name unless that means another model."""
+        owner, _, bare = name.partition("/")
+        is_taken = bare in self.catalog.base_models or (owner, bare) in self._aliases
+        return entry.aliases if is_taken else (bare, *entry.aliases)
 
 
 def parse_side(value: bytes | None) -> str | None:

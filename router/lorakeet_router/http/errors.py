@@ -1,6 +1,7 @@
 """Turns errors into responses of OpenAI's shape."""
 
 import math
+from collections.abc import Callable
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -30,13 +31,16 @@ def error_headers(error: RequestError) -> dict[str, str]:
     return {"www-authenticate": "Bearer"} if error.status == 401 else {}
 
 
-def new_app() -> FastAPI:
-    """Return a FastAPI app whose every error has OpenAI's shape."""
+def new_app(
+    body_at: Callable[[str, RequestError], Json] = lambda _, error: error_body(error),
+) -> FastAPI:
+    """Return a FastAPI app whose every error has the shape that `body_at` gives for its path."""
     app = FastAPI(openapi_url=None)
 
     @app.exception_handler(RequestError)
-    async def request_error(_: Request, error: RequestError) -> JSONResponse:
-        return JSONResponse(error_body(error), error.status, error_headers(error))
+    async def request_error(request: Request, error: RequestError) -> JSONResponse:
+        body = body_at(request.scope["path"], error)
+        return JSONResponse(body, error.status, error_headers(error))
 
     @app.exception_handler(RequestValidationError)
     async def bad_query(request: Request, error: RequestValidationError) -> JSONResponse:
@@ -48,6 +52,7 @@ def new_app() -> FastAPI:
     async def unrouted(request: Request, error: HTTPException) -> JSONResponse:
         kind = NotFound if error.status_code == NotFound.status else BadRequest
         message = f"{error.detail}: {request.method} {quoted(request.scope['path'])}"
-        return JSONResponse(error_body(kind(message)), error.status_code, error.headers)
+        body = body_at(request.scope["path"], kind(message))
+        return JSONResponse(body, error.status_code, error.headers)
 
     return app

@@ -11,7 +11,7 @@ from lorakeet_core.errors import BadRequest, BodyTooLarge, RequestError
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.tasks import spawn
 from lorakeet_core.types import Json
-from lorakeet_router.http.errors import error_body, error_headers
+from lorakeet_router.http.errors import error_headers
 
 MAX_BODY_BYTES = 16 * 1024**2
 BODY_SECONDS = 60.0
@@ -42,6 +42,7 @@ class Exchange:
         self._hangup: asyncio.Future[Message] | None = None
         self._interruption: Exception | None = None
         self._before_keep_alive: Callable[[], None] | None = None
+        self._error_events: Callable[[RequestError], bytes] | None = None
         self._keeping_alive: asyncio.Task[None] | None = None
         self._quiet_seconds = 0.0
 
@@ -86,9 +87,12 @@ class Exchange:
                 return b"".join(parts)
         raise BodyTooLarge(f"the body is larger than {format_size(MAX_BODY_BYTES)}")
 
-    def keep_alive(self, before: Callable[[], None]) -> None:
+    def expect_events(
+        self, before: Callable[[], None], error_events: Callable[[RequestError], bytes]
+    ) -> None:
         """Break long silences with an SSE comment, which may start the stream after `before`."""
         self._before_keep_alive = before
+        self._error_events = error_events
 
     def tick(self, seconds: float) -> None:
         """Note that time has passed: time out a slow body, or send a keep-alive."""
@@ -98,7 +102,7 @@ class Exchange:
         is_sending = self._keeping_alive and not self._keeping_alive.done()
         if self._before_keep_alive and self._quiet_seconds >= KEEP_ALIVE_SECONDS and not is_sending:
             self._before_keep_alive()
-            self._keeping_alive = spawn(self._send_in_stream(b": keep-alive\n\n"))
+            self._keeping_alive = spawn(self.send_events(b": keep-alive\n\n"))
 
     async def send_json(self, content: Json, status: int = 200) -> None:
         body = to_json(content)
@@ -106,21 +110,17 @@ class Exchange:
         await self._start(status, headers)
         await self._write(body, more=False)
 
-    async def send_event(self, content: Json) -> None:
-        await self._send_in_stream(b"data: %s\n\n" % to_json(content))
+    async def end_events(self, events: bytes) -> None:
+        await self._write(events, more=False)
 
-    async def end_events(self) -> None:
-        await self._write(b"data: [DONE]\n\n", more=False)
-
-    async def send_error(self, error: RequestError) -> None:
-        if self.streaming:
-            await self.send_event(error_body(error))
-            await self.end_events()
+    async def send_error(self, error: RequestError, body: Json) -> None:
+        if self.streaming and self._error_events:
+            await self.end_events(self._error_events(error))
         else:
             self.headers |= error_headers(error)
-            await self.send_json(error_body(error), error.status)
+            await self.send_json(body, error.status)
 
-    async def _send_in_stream(self, data: bytes) -> None:
+    async def send_events(self, data: bytes) -> None:
         self._quiet_seconds = 0.0
         if not self.streaming:
             self.streaming = True

@@ -48,6 +48,7 @@ class InferenceJob:
     """The prompt was made with this agent's tokenizer, and its keys with this model identity."""
     prompt: Prompt
     sampling: SamplingParams
+    priority: int = 0
     is_activated: bool = False
     """Whether the target is an activated adapter, whose keys start from the base model's root."""
     is_recorded: bool = True
@@ -63,7 +64,11 @@ class InferenceJob:
 
     def sibling(self, number: int) -> "InferenceJob":
         """Return another choice of the same prompt, which prefers the agent that has its KV."""
-        sampling = structs.replace(self.sampling, seed=(self.sampling.seed + number) % 2**64)
+        seed = (self.sampling.seed + number) % 2**64
+        params = self.sampling.logits_params
+        # The first choice has scored the prompt.
+        unscored = replace(params, prompt_logprobs=None) if params else None
+        sampling = structs.replace(self.sampling, seed=seed, logits_params=unscored)
         return replace(
             self,
             sampling=sampling,
@@ -227,4 +232,5 @@ class Dispatcher:
             packed_prompt=job.prompt.packed + pack_tokens(job.generated),
             traceparent=job.traceparent,
             reply_tokens=len(job.generated),
+            priority=job.priority,
         )

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.errors import RequestError, Unavailable, UnknownRevision
@@ -19,6 +20,7 @@ from lorakeet_router.inference.own_tokenizers import OwnTokenizerIndex
 from lorakeet_router.routing.agent import AgentView
 from lorakeet_router.text.tokenizer import Tokenizer
 from lorakeet_router.text.tokenizer_cache import TokenizerCache
+from lorakeet_router.text.vocabulary import Vocabulary
 
 PRELOAD_SECONDS = 0.25
 _NO_DEFAULTS = SamplingDefaults()
@@ -35,6 +37,7 @@ class ServedModel:
 
     target: Target
     base: AgentInfo
+    base_vocabulary: Vocabulary
     tokenizer: Tokenizer
     vocab_size: int
     sandbox: TemplateSandbox
@@ -79,8 +82,9 @@ class Models:
         info = agents[0].state.info
         alike = [agent for agent in agents if agent.state.info.tokenizer == info.tokenizer]
         tokenizer = await self.cache.of_base(info.tokenizer, [agent.address.url for agent in alike])
+        served = partial(ServedModel, target, info, tokenizer.vocabulary)
         if (revision := target.revision) is None:
-            return ServedModel(target, info, tokenizer, info.vocab_size, self.cache.sandbox)
+            return served(tokenizer, info.vocab_size, self.cache.sandbox)
         if target.own_tokenizer:
             reported = _reported(self._holdings(target.pool, revision, info.tokenizer))
             digest, urls = reported or await self._ask_for_digest(revision, alike)
@@ -92,7 +96,7 @@ class Models:
         vocab_size = next(sizes, MAX_VOCAB_SIZE)
         everywhere = self._fleet.pools[target.pool].holders(revision).values()
         invocation = next((held.invocation for held in everywhere if held.invocation), ())
-        return ServedModel(target, info, tokenizer, vocab_size, self.cache.sandbox, invocation)
+        return served(tokenizer, vocab_size, self.cache.sandbox, invocation)
 
     async def _ask_for_digest(self, revision: RevisionId, agents: Agents) -> tuple[str, list[str]]:
         errors = []

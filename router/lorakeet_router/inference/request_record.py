@@ -17,6 +17,8 @@ class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    """These are among the completion's."""
 
 
 @dataclass(slots=True)
@@ -44,6 +46,8 @@ class RequestRecord:
 
     id: str
     route: str = ""
+    client_id: str | None = None
+    """The caller's own `x-request-id`. Unlike `id`, it need not be unique."""
     caller: Caller | None = None
     target: Target | None = None
     outcome: str = "aborted"
@@ -105,6 +109,9 @@ class RequestRecord:
     def note_trace(self, trace_id: str) -> None:
         self.trace_id = trace_id
 
+    def note_client_id(self, client_id: str) -> None:
+        self.client_id = client_id
+
     def note_caller(self, caller: Caller) -> None:
         self.caller = caller
 
@@ -119,10 +126,13 @@ class RequestRecord:
         self.timings = output.timings
         self.answered = self.deciding_attempt
 
-    def note_tokens(self, *, prompt: int = 0, cached: int = 0, completion: int = 0) -> None:
+    def note_tokens(
+        self, *, prompt: int = 0, cached: int = 0, completion: int = 0, reasoning: int = 0
+    ) -> None:
         self.usage.prompt_tokens += prompt
         self.usage.cached_tokens += cached
         self.usage.completion_tokens += completion
+        self.usage.reasoning_tokens += reasoning
 
     def note_error(self, error: RequestError, shown: RequestError) -> None:
         """Note the true error, with the outcome of the one that the client is `shown`."""

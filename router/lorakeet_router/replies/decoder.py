@@ -24,6 +24,7 @@ class ChoiceDecoder:
         form: ReplyForm | None,
     ) -> None:
         self.tokens = 0
+        self.reasoning_tokens = 0
         logits_params = sampling.logits_params
         self._stop_tokens = sampling.stop_tokens
         self._min_tokens = options.min_tokens

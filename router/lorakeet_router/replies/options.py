@@ -15,6 +15,8 @@ class TextOptions:
     skip_special_tokens: bool = True
     includes_stop: bool = False
     """Whether the text keeps the stop string or token that ended it, as in vLLM."""
+    scores_every_token: bool = False
+    """Whether end tokens and stop strings have log-probabilities too."""
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ def explanation(record: RequestRecord, router: str) -> Json:
     attempt = record.deciding_attempt
     facts = summary(record, router) | {
         "error": record.error,
+        "clientRequestId": record.client_id,
         "traceId": record.trace_id,
         "attempts": [_attempt(each, record.started) for each in record.attempts],
         "predicted": _candidate(attempt.chosen, attempt) if attempt else None,

@@ -92,6 +92,7 @@ def _usage_line(record: RequestRecord) -> bytes:
         "version": USAGE_LOG_VERSION,
         "time": datetime.now(UTC),
         "requestId": record.id,
+        "clientRequestId": record.client_id,
         "caller": record.tenant,
         "keyId": record.caller.key_id if record.caller else None,
         "owner": namespace_of(adapter.name) if adapter else None,

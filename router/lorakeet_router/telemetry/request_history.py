@@ -116,7 +116,12 @@ class RecordStore:
             self._keep_if_slowest(record, period=now // SLOWEST_PERIOD_SECONDS)
 
     def find(self, request_id: str) -> RequestRecord | None:
-        return next((records[request_id] for records in self._all if request_id in records), None)
+        """Find a request by its own id or its reply's, or else the latest that a client gave it."""
+        own = own_id_in(request_id)
+        if found := next((records[own] for records in self._all if own in records), None):
+            return found
+        named = (r for records in self._all for r in records.values() if r.client_id == request_id)
+        return max(named, key=attrgetter("time"), default=None)
 
     def select(self, show: Show, model: str | None, limit: int) -> list[RequestRecord]:
         found: dict[str, RequestRecord] = {}
@@ -152,6 +157,11 @@ class _BoundedRecords(OrderedDict[str, RequestRecord]):
     def discard(self, record: RequestRecord) -> None:
         if self.pop(record.id, None):
             self._room += _weight(record)
+
+
+def own_id_in(text: str) -> str:
+    """Return the request's id in a reply's id, which has a prefix."""
+    return text.replace("_", "-").rpartition("-")[2]
 
 
 def _weight(record: RequestRecord) -> int:

@@ -1,5 +1,6 @@
 """Identifies the tenant of a request by its API key."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lorakeet_core.catalog.api_keys import hash_key
@@ -18,12 +19,15 @@ class Caller:
     limits: TenantLimits
 
 
-def identify(access: Access, authorization: bytes | None) -> Caller:
+def identify(access: Access, headers: Mapping[bytes, bytes]) -> Caller:
     tenant = DEFAULT_NAMESPACE
     key_id = None
     if access.requires_keys:
-        if not (offered := bearer_of(authorization)):
-            raise Unauthorized("an API key is needed, in the header `Authorization: Bearer KEY`")
+        offered = bearer_of(headers.get(b"authorization")) or headers.get(b"x-api-key")
+        if not offered:
+            raise Unauthorized(
+                "an API key is needed, in the header `Authorization: Bearer KEY` or `x-api-key`"
+            )
         if (key := access.keys.get(hash_key(offered))) is None:
             raise Unauthorized("this API key is not known, or has been revoked")
         tenant = key.tenant

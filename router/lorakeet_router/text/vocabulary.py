@@ -78,6 +78,10 @@ class Vocabulary(ABC):
         """Return the text of `tokens`, without the special ones."""
 
     @abstractmethod
+    def decode_all(self, tokens: Sequence[int]) -> str:
+        """Return the text of `tokens`, with the special ones."""
+
+    @abstractmethod
     def piece_of(self, token: int) -> str:
         """Return a token as the vocabulary spells it."""
 
@@ -112,6 +116,11 @@ class SharedVocabulary(Vocabulary):
     def decode(self, tokens: Sequence[int]) -> str:
         text: str = self._backend.decode(tokens, skip_special_tokens=True)
         return text
+
+    def decode_all(self, tokens: Sequence[int]) -> str:
+        # Unlike `decode`, the batch form releases the GIL.
+        texts: list[str] = self._backend.decode_batch([tokens], skip_special_tokens=False)
+        return texts[0]
 
     def piece_of(self, token: int) -> str:
         return self._backend.id_to_token(token) or ""
@@ -177,6 +186,10 @@ class OwnVocabulary(Vocabulary):
     def decode(self, tokens: Sequence[int]) -> str:
         pieces = (self._table.text_of(t) for t in tokens if t not in self.special_tokens)
         text: str = self._decoder.decode(list(filter(None, pieces)))
+        return text
+
+    def decode_all(self, tokens: Sequence[int]) -> str:
+        text: str = self._decoder.decode(list(filter(None, map(self._table.text_of, tokens))))
         return text
 
     def piece_of(self, token: int) -> str:

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from lorakeet_router.api import body_limits
+from lorakeet_router.api.bodies import limits as body_limits
 from lorakeet_router.http import exchange, server
 from support.waiting import until
 

@@ -19,7 +19,7 @@ from lorakeet_core.protocol.block_keys import block_keys, root_key
 from lorakeet_core.protocol.catalog import Access, ApiKey, CatalogEntry, TenantLimits
 from lorakeet_core.protocol.generate import DEFAULT_MAX_WAIT_SECONDS
 from lorakeet_core.protocol.state_stream import Gauges, Load, StateUpdate
-from lorakeet_router.api.openai import handler
+from lorakeet_router.api import handler
 from lorakeet_router.fleet import fleet
 from lorakeet_router.http import exchange
 from lorakeet_router.inference import dispatcher, suspects

@@ -8,7 +8,7 @@ import pytest
 
 from lorakeet_core.client.generate import Link
 from lorakeet_router import router
-from lorakeet_router.api.openai import handler
+from lorakeet_router.api import handler
 from lorakeet_router.http.exchange import Exchange
 from support.waiting import until
 

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import CanaryEntry
-from lorakeet_router.api.openai.requests import ChatBody
+from lorakeet_router.api.completions.requests import ChatBody
 from lorakeet_router.fleet.directory import Target, side_of
 from lorakeet_router.inference.request_record import RequestRecord, Usage
 from lorakeet_router.telemetry import request_metrics

@@ -7,9 +7,9 @@ from tokenizers import AddedToken, Tokenizer
 from lorakeet_core.protocol.generate import Grammar
 from lorakeet_node_agent.requests import grammar_worker
 from lorakeet_node_agent.requests.grammar_worker import GrammarRules, GrammarVocabulary, Matchers
-from lorakeet_router.text.vocabulary import SharedVocabulary
 from lorakeet_router.replies.grammars import grammar_for
 from lorakeet_router.replies.parser import HERMES, LLAMA, ToolSet
+from lorakeet_router.text.vocabulary import SharedVocabulary
 
 END = 1
 CALL = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'

@@ -10,8 +10,8 @@ from lorakeet_core.protocol.generate import LogitsParams, Logprobs, Output, Samp
 from lorakeet_core.protocol.tokenizer import AddedTokenSpec
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
 from lorakeet_router.replies.decoder import ChoiceDecoder, joined
-from lorakeet_router.text.tokenizer import Tokenizer
 from lorakeet_router.replies.parser import HERMES, LLAMA, ToolCall, ToolSet
+from lorakeet_router.text.tokenizer import Tokenizer
 
 MARKUP = ["<tool_call>", "</tool_call>", "<|python_tag|>"]
 SCORED = SamplingParams(10_000, logits_params=LogitsParams(logprobs=0))

@@ -169,17 +169,17 @@ async def test_a_vocabulary_in_a_worker_and_a_long_prompt_take_the_same_way(tiny
 
 
 async def test_a_flood_evicts_only_its_own_prompts(tiny):
+    async def encode(messages, scope):
+        return await tiny.encode_text(await tiny.render_chat(messages, scope), scope)
+
     cache = PromptCache(100_000)
     quiet = PromptScope(cache, b"quiet", "quiet", 8000)
-    tokens = await tiny.encode_chat(chat(4), quiet)
-    flood = [
-        tiny.encode_chat(chat(15, n // 2), PromptScope(cache, b"f", "flood", 8000))
-        for n in range(40)
-    ]
+    tokens = await encode(chat(4), quiet)
+    flood = [encode(chat(15, n // 2), PromptScope(cache, b"f", "flood", 8000)) for n in range(40)]
     await asyncio.gather(*flood)
     assert 50_000 < cache.size <= 100_000
     before = cache.reused_tokens
-    await tiny.encode_chat(chat(4), quiet)
+    await encode(chat(4), quiet)
     assert cache.reused_tokens - before == len(tokens)
 
 

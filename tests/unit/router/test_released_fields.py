@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from lorakeet_router.api.fields import parse_body
-from lorakeet_router.api.openai.requests import ChatBody, CompletionBody
+from lorakeet_router.api.bodies.fields import parse_body
+from lorakeet_router.api.completions.requests import ChatBody, CompletionBody
 
 ZERO = ("frequency_penalty", "min_p", "min_tokens", "presence_penalty", "top_logprobs")
 NUMBERS = dict.fromkeys(ZERO, 0) | dict.fromkeys(("best_of", "n", "repetition_penalty"), 1)
@@ -27,4 +27,6 @@ TURNS = [
 def test_they_are_still_accepted(kind, given, number):
     numbers = {key: number(value) for key, value in NUMBERS.items()}
     body = parse_body(kind, json.dumps({"model": "a"} | given | numbers | OTHERS).encode())
-    assert (body.n, body.min_tokens, body.repetition_penalty, body.logprob_count) == (1, 0, 1, None)
+    request = body.request()
+    assert (request.n, request.logprobs, request.tools, request.constraint) == (1, None, None, None)
+    assert (body.min_tokens, body.repetition_penalty) == (0, 1)

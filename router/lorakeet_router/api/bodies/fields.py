@@ -2,15 +2,28 @@
 
 import functools
 import json
+from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    GetJsonSchemaHandler,
+    ValidationError,
+    model_validator,
+)
 from pydantic.json_schema import JsonSchemaValue
-from pydantic_core import CoreSchema, PydanticCustomError, from_json
+from pydantic_core import CoreSchema, PydanticCustomError, from_json, to_json
 
 from lorakeet_core.errors import BadRequest, quoted
+from lorakeet_core.quantities import format_size
 from lorakeet_core.validation import did_you_mean, explain
 
+MAX_SCHEMA_BYTES = 1024**2
 NO_EFFECT = (
     *("metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     *("request_id", "safety_identifier", "service_tier", "store", "user"),
@@ -19,9 +32,13 @@ NO_EFFECT = (
 _NEUTRAL_VALUES: dict[str, object] = {
     "add_special_tokens": False,
     "annotations": [],
+    "background": False,
     "bad_words": [],
     "best_of": 1,
     "continue_final_message": False,
+    "defer_loading": False,
+    "disable_additional_properties": False,
+    "disable_any_whitespace": False,
     "echo": False,
     "frequency_penalty": 0,
     "functions": [],
@@ -49,8 +66,14 @@ _NEUTRAL_VALUES: dict[str, object] = {
     "tools": [],
     "top_logprobs": 0,
     "use_beam_search": False,
+    "verbosity": "medium",
 }
-_INSTEAD = dict.fromkeys(("guided_json", "structured_outputs"), "use response_format")
+NO_STATE = "Lorakeet stores no replies, so send the whole conversation as input"
+_INSTEAD = {
+    "guided_json": "use response_format",
+    **dict.fromkeys(("guided_choice", "guided_grammar", "guided_regex"), "use structured_outputs"),
+    **dict.fromkeys(("conversation", "previous_response_id"), NO_STATE),
+}
 
 
 class Fields(BaseModel):
@@ -69,11 +92,11 @@ class Fields(BaseModel):
             if key not in known and value is not None and not _is_neutral(key, value):
                 context = {"key": key[:100], "refusal": cls._refusal(key)}
                 raise PydanticCustomError("unsupported", "{refusal}", context)
-        # Some encoders write every number as a float, and `n: 1.0` asks for nothing.
+        # Some encoders write every number as a float, as in `n: 1.0`.
         return {
-            key: value
+            key: int(value) if type(value) is float and _is_neutral(key, value) else value
             for key, value in data.items()
-            if value is not None and not (type(value) is float and _is_neutral(key, value))
+            if value is not None
         }
 
     @classmethod
@@ -115,6 +138,11 @@ class Body(Fields):
     """A whole request."""
 
     model: str
+    cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
+
+    @abstractmethod
+    def opening(self) -> Iterator[tuple[str, str]]:
+        """Yield the labelled texts that decide the side of an adapter's canary."""
 
 
 def _is_neutral(key: str, value: object) -> bool:
@@ -146,3 +174,33 @@ def parse_body(kind: type[B], data: bytes) -> B:
 def refusal(key: str, cause: str) -> PydanticCustomError:
     """Return the error for fields that conflict. `key` is the one that the client should change."""
     return PydanticCustomError("conflict", "{key}: {cause}", {"key": key, "cause": cause})
+
+
+def _small(value: Any) -> Any:
+    if len(to_json(value)) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"should be at most {format_size(MAX_SCHEMA_BYTES)} of JSON")
+    return value
+
+
+SMALL = AfterValidator(_small)
+
+
+def by_type(param: str, *supported: str, default: str | None = None) -> Discriminator:
+    """Tell the members of a union by their `type`, and refuse any other type by its name."""
+
+    def type_of(value: Any) -> str | None:
+        if not isinstance(value, dict):
+            return None
+        if (kind := value.get("type") or default) not in supported:
+            cause = NO_STATE if kind == "item_reference" else f"use {' or '.join(supported)}"
+            message = f"{param}: the type {quoted(kind)} is not supported ({cause})"
+            raise BadRequest(message, param=param)
+        return kind
+
+    return Discriminator(
+        type_of, custom_error_type="not_object", custom_error_message="should be an object"
+    )
+
+
+TEXT_OR_LIST = Discriminator(lambda value: "text" if isinstance(value, str) else "list")
+"""With this, an error tells only of the member that the client meant."""

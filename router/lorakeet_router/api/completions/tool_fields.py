@@ -2,48 +2,22 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Discriminator, Field, PlainValidator, Tag
-from pydantic_core import to_json
+from pydantic import Discriminator, Field, PlainValidator, Tag
 
-from lorakeet_core.quantities import format_size
-from lorakeet_router.api.fields import Fields
-
-MAX_TOOLS = 512
-MAX_SCHEMA_BYTES = 1024**2
-
-
-def size_of(value: object) -> int:
-    """Return the size of `value` as JSON. Raise ValueError if it is too large."""
-    if (size := len(to_json(value))) > MAX_SCHEMA_BYTES:
-        raise ValueError(f"should be at most {format_size(MAX_SCHEMA_BYTES)} of JSON")
-    return size
-
-
-def _small(value: Any) -> Any:
-    size_of(value)
-    return value
-
-
-SMALL = AfterValidator(_small)
-
-
-class _Function(Fields):
-    name: str = Field(pattern=r"^[^\x00-\x1f\"\\]{1,128}$")
-    description: str = ""
-    parameters: dict[str, Any] = {}  # noqa: RUF012
-    strict: bool = False
+from lorakeet_router.api.bodies.fields import Fields
+from lorakeet_router.api.bodies.sampling import Schema, json_constraint
+from lorakeet_router.api.bodies.tools import MAX_TOOLS, Function, ToolMode, as_tool
+from lorakeet_router.replies.options import Constraint
 
 
 class Tool(Fields):
     type: Literal["function"] = "function"
-    function: _Function
+    function: Function
 
 
 def _as_sent(tool: Any) -> Any:
-    """Validate a tool, but keep its keys in the client's order, since a template writes it out."""
     Tool.model_validate(tool)
-    function = {key: value for key, value in tool["function"].items() if value is not None}
-    return {"type": "function", "function": function}
+    return as_tool(tool["function"])
 
 
 ToolDict = Annotated[dict[str, Any], PlainValidator(_as_sent, json_schema_input_type=Tool)]
@@ -79,7 +53,7 @@ def _kind_of_choice(choice: Any) -> str:
 
 
 ToolChoice = Annotated[
-    Annotated[Literal["none", "auto", "required"], Tag("mode")]
+    Annotated[ToolMode, Tag("mode")]
     | Annotated[NamedTool, Tag("function")]
     | Annotated[AllowedTools, Tag("allowed_tools")],
     Discriminator(_kind_of_choice),
@@ -89,7 +63,7 @@ ToolChoice = Annotated[
 class _JsonSchema(Fields):
     ignored = ("name", "description", "strict")
 
-    definition: Annotated[dict[str, Any], SMALL] = Field({"type": "object"}, alias="schema")
+    definition: Schema | None = Field(None, alias="schema")
 
 
 class PlainFormat(Fields):
@@ -107,7 +81,8 @@ ResponseFormat = Annotated[
 ]
 
 
-def schema_of(form: PlainFormat | SchemaFormat | None) -> dict[str, Any] | None:
-    if isinstance(form, SchemaFormat):
-        return form.json_schema.definition
-    return {"type": "object"} if form and form.type == "json_object" else None
+def constraint_of(form: PlainFormat | SchemaFormat | None) -> Constraint | None:
+    if form is None or form.type == "text":
+        return None
+    schema = form.json_schema.definition if isinstance(form, SchemaFormat) else None
+    return json_constraint(schema, "response_format")

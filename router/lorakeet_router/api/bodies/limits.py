@@ -7,7 +7,7 @@ from lorakeet_core.errors import BadRequest, OverLimit, Overloaded
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.tasks import KeyedSerialExecutor
 from lorakeet_core.runtime.worker import Worker
-from lorakeet_router.api.fields import B, parse_body
+from lorakeet_router.api.bodies.fields import B, parse_body
 
 TENANT_BUDGET_BYTES = 256 * 1024**2
 MAX_CONTAINERS = 200_000

@@ -1,4 +1,4 @@
-"""Handles the generation routes and /tokenize in plain ASGI, since every token passes through."""
+"""Handles the routes that take a body in plain ASGI, since every token passes through."""
 
 import asyncio
 import logging
@@ -10,15 +10,18 @@ from starlette.types import Receive, Scope, Send
 
 from lorakeet_core.errors import RequestError, Unavailable
 from lorakeet_core.types import Json
-from lorakeet_router.api.body_limits import BodyParser
-from lorakeet_router.api.openai.convert import Converter
-from lorakeet_router.api.openai.reply import Reply
-from lorakeet_router.api.openai.requests import ChatBody, CompletionBody, TokenizeBody
+from lorakeet_router.api.bodies.limits import BodyParser
+from lorakeet_router.api.bodies.request import GenerationBody, TokensBody
+from lorakeet_router.api.convert import jobs_for
+from lorakeet_router.api.encoding.encoder import ReplyContext
+from lorakeet_router.api.reply import Reply
+from lorakeet_router.api.routes import ROUTES, error_body_at
 from lorakeet_router.fleet.directory import SIDE_HEADER, as_shown_to, parse_side
 from lorakeet_router.fleet.fleet import Fleet
 from lorakeet_router.http.exchange import ClientGone, Exchange
 from lorakeet_router.inference.dispatcher import Dispatcher
 from lorakeet_router.inference.models import Models
+from lorakeet_router.inference.prompts import PromptEncoder
 from lorakeet_router.inference.request_record import RequestRecord
 from lorakeet_router.telemetry.logs import log_fields
 from lorakeet_router.telemetry.observer import RequestObserver
@@ -26,12 +29,7 @@ from lorakeet_router.tenants.auth import Caller, identify
 from lorakeet_router.tenants.limits import Limiter
 from lorakeet_router.text.prompt_cache import PromptCache
 
-AnyBody = ChatBody | CompletionBody | TokenizeBody
-BODIES: dict[str, type[AnyBody]] = {
-    "/v1/chat/completions": ChatBody,
-    "/v1/completions": CompletionBody,
-    "/tokenize": TokenizeBody,
-}
+MAX_CLIENT_ID_BYTES = 256
 TICK_SECONDS = 1.0
 _SHUTTING_DOWN = "Lorakeet is shutting down"
 
@@ -55,17 +53,22 @@ class GenerationHandler:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
         record = RequestRecord(f"{random.getrandbits(128):032x}", scope["path"])
+        route = ROUTES[record.route]
+        if client_id := exchange.request_headers.get(b"x-request-id"):
+            record.note_client_id(client_id[:MAX_CLIENT_ID_BYTES].decode(errors="replace"))
         # In metrics and logs, /tokenize would look like a reply of no tokens.
-        is_observed = BODIES[record.route] is not TokenizeBody
+        is_observed = route.generates
         if is_observed:
             self.observer.begin(record, exchange.request_headers)
-        exchange.headers["x-request-id"] = record.id
+        exchange.headers = dict.fromkeys(route.id_headers, record.id)
         self._exchanges.add(exchange)
         is_complete = False
         try:
             with exchange.interruptible():
-                whole = await self._serve(exchange, record)
-            await (exchange.end_events() if whole is None else exchange.send_json(whole))
+                rest = await self._serve(exchange, record)
+            await (
+                exchange.end_events(rest) if isinstance(rest, bytes) else exchange.send_json(rest)
+            )
             is_complete = True
         except ClientGone:
             pass
@@ -80,12 +83,12 @@ class GenerationHandler:
             if is_observed:
                 self.observer.end(record)
 
-    async def _serve(self, exchange: Exchange, record: RequestRecord) -> Json | None:
-        """Serve a request within its tenant's limits. Return the reply, or None if it streamed."""
+    async def _serve(self, exchange: Exchange, record: RequestRecord) -> Json | bytes:
+        """Serve a request within its tenant's limits. Return the reply, or its stream's end."""
         if not self._is_running:
             raise Unavailable(_SHUTTING_DOWN)
         access = self.fleet.directory.catalog.access
-        caller = identify(access, exchange.request_headers.get(b"authorization"))
+        caller = identify(access, exchange.request_headers)
         record.note_caller(caller)
 
         def charge(tokens: int) -> None:
@@ -116,18 +119,22 @@ class GenerationHandler:
     ) -> Reply | Json:
         """Read and tokenise the body. Return the reply to generate, or the answer to /tokenize."""
         data = await exchange.read_body(lambda size: self._bodies.hold(caller.tenant, size))
-        body: AnyBody = await self._bodies.parse(BODIES[record.route], data, caller.tenant)
+        body = await self._bodies.parse(ROUTES[record.route].body, data, caller.tenant)
         side = parse_side(exchange.request_headers.get(SIDE_HEADER.encode()))
         target = self.fleet.directory.resolve(body.model, caller, body.opening(), side)
         record.note_target(target)
         if target.revision:
             exchange.headers[SIDE_HEADER] = target.side
         model = await self.models.get(target)
-        converter = Converter(model, caller, body.cache_salt, self.prompts)
-        if isinstance(body, TokenizeBody):
-            return await converter.count_tokens(body)
-        jobs, tools = await converter.jobs(body, record)
-        return Reply(body, jobs, model.tokenizer, tools, exchange, self.dispatcher)
+        prompts = PromptEncoder(model, caller.tenant, body.cache_salt, self.prompts)
+        if isinstance(body, TokensBody):
+            return await body.answer(prompts)
+        assert isinstance(body, GenerationBody)
+        request = body.request()
+        jobs, form = await jobs_for(request, prompts, caller, record)
+        context = ReplyContext(record, model.tokenizer, jobs[0].sampling, [j.prompt for j in jobs])
+        encoder = body.encoder(context)
+        return Reply(request, jobs, form, context, encoder, exchange, self.dispatcher)
 
     async def run(self) -> None:
         """Keep waiting streams alive. Once this is cancelled, every request ends with an error."""
@@ -150,4 +157,4 @@ async def _send_error(error: RequestError, exchange: Exchange, record: RequestRe
     # This is a separate function to avoid a reference cycle through the error's traceback.
     shown = as_shown_to(record.caller, record.target, error)
     record.note_error(error, shown)
-    await exchange.send_error(shown)
+    await exchange.send_error(shown, error_body_at(record.route, shown))

@@ -1,0 +1,1 @@
+"""OpenAI's chat completions and text completions, with vLLM's further fields."""

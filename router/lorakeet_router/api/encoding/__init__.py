@@ -1,0 +1,1 @@
+"""What the dialects share in writing replies."""

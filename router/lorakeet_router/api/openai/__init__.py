@@ -1,1 +1,0 @@
-"""OpenAI's request and response formats, and the handler that serves them."""

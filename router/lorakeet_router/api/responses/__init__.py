@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, without stored state or hosted tools."""
