@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from support import tool_templates
 from support.cluster import Cluster, adapter_yaml
 from support.models import VOCABULARY, make_adapter
+from support.parrot import make_parrot
 
 
 @pytest.fixture(scope="package")
@@ -27,6 +28,7 @@ def adapters(tiny_model, tiny_adapters, sentencepiece, tmp_path_factory):
         tokenizer = AutoTokenizer.from_pretrained(tiny_model, chat_template=template)
         tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<|python_tag|>"], special_tokens=True)
         tokenizer.save_pretrained(folder / name)
+    make_parrot(tiny_model, folder / "parrot")
     names = [path.name for path in folder.iterdir()]
     (folder / "all.yaml").write_text("---\n".join(adapter_yaml(name, name) for name in names))
     return folder

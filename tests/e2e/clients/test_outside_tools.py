@@ -10,6 +10,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from lorakeet_router.api.routes import ROUTES
+
 BIN = Path(sys.executable).parent
 PARTS = ["status_code", "content_type", "response_headers", "response_schema"]
 # Without these, Schemathesis would guess no model's name, and get no further than a 404.
@@ -24,6 +26,8 @@ def before_call(context, case, kwargs):
             body["prompt"] = "x"
         if "completions" in case.path and body.get("max_tokens") is None:
             body["max_tokens"] = 4
+        if "responses" in case.path and body.get("max_output_tokens") is None:
+            body["max_output_tokens"] = 4
 
 @schemathesis.hook
 def after_call(context, case, response):
@@ -70,20 +74,28 @@ def test_schemathesis_finds_no_500_and_no_reply_that_the_document_lacks(cluster,
         cwd=tmp_path,
     )
     served = (tmp_path / "served").read_text().split()
-    assert min(map(served.count, ("/v1/completions", "/v1/chat/completions", "/tokenize"))) > 30
+    assert min(map(served.count, ROUTES)) > 10
 
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 2}
-TOOL = {"function": {"name": "f"}}
+TOOL = {"function": {"name": "weather"}}
+CHOICES = {"max_tokens": 99, "n": 2, "stream_options": {"include_usage": True}}
+SCORED = CHOICES | {"echo": True, "prompt_logprobs": 1, "return_token_ids": True, "stop": "e"}
+INPUT = {"input": "Hi", "max_output_tokens": 99, "top_logprobs": 1}
+MESSAGE = {"messages": CHAT["messages"], "max_tokens": 99}
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("path", "body"),
     [
-        ("/v1/chat/completions", CHAT),
-        ("/v1/chat/completions", CHAT | {"tools": [TOOL], "tool_choice": TOOL}),
-        ("/v1/completions", {"prompt": ["a", [5]], "logprobs": 2}),
+        ("/v1/chat/completions", CHAT | SCORED),
+        ("/v1/chat/completions", CHAT | CHOICES | {"tools": [TOOL]}),
+        ("/v1/completions", {"prompt": ["a", [5]], "logprobs": 2} | SCORED),
+        ("/v1/responses", INPUT),
+        ("/v1/responses", INPUT | {"tools": [TOOL["function"]]}),
+        ("/v1/messages", MESSAGE),
+        ("/v1/messages", MESSAGE | {"tools": [TOOL["function"] | {"input_schema": {}}]}),
     ],
 )
 def test_the_document_has_every_key_of_a_reply(cluster, path, body, stream):
@@ -92,8 +104,7 @@ def test_the_document_has_every_key_of_a_reply(cluster, path, body, stream):
         return {"additionalProperties": False} | schema if is_ours else schema
 
     document = json.loads(cluster.http.get(f"{cluster.url}/openapi.json").text, object_hook=closed)
-    body = body | {"model": "hermes", "max_tokens": 99, "n": 2, "seed": 0, "stream": stream}
-    body |= {"stream_options": {"include_usage": True}}
+    body = body | {"model": "parrot", "seed": 0, "stream": stream}
     response = cluster.http.post(cluster.url + path, json=body)
     operation = document["paths"][path]["post"]
     replies = [response.text]
@@ -102,7 +113,7 @@ def test_the_document_has_every_key_of_a_reply(cluster, path, body, stream):
     if stream:
         schema = schema["properties"]["data"]["anyOf"][1]["contentSchema"]
         replies = re.findall(r"(?m)^data: (\{.*)", response.text)
-    assert replies and ("tools" in body) == ("tool_calls" in response.text)
+    assert replies and ("tools" in body) == ("Best look" in response.text)
     sent = operation["requestBody"]["content"]["application/json"]["schema"]
     for value, own in [(body, sent), *((json.loads(reply), schema) for reply in replies)]:
         jsonschema.Draft202012Validator(document | own).validate(value)
