@@ -1,6 +1,7 @@
 """Puts a chat into the form that its model's template expects."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -8,7 +9,6 @@ from pydantic_core import from_json
 
 from lorakeet_core.text.vocabulary import TOOL_CALL, TOOL_CALL_END
 from lorakeet_core.types import Json
-from lorakeet_router.replies.parser import LLAMA, TemplateTraits
 
 _INSTRUCTIONS = (
     "You can call these functions:\n<tools>\n{}\n</tools>\n"
@@ -18,17 +18,19 @@ _INSTRUCTIONS = (
 )
 
 
+def knows_tools(template: str) -> bool:
+    return bool(re.search(r"\btools(?: is | if |\s{0,9}(?:\||[-+]?%\}|-?\}\}))", template))
+
+
 def is_plain(messages: Sequence[Json]) -> bool:
     return all(len(m) == 2 and m["role"] not in ("developer", "tool") for m in messages)
 
 
-def adapt_messages(
-    messages: Sequence[Json], tools: Sequence[Json], template: TemplateTraits
-) -> list[Json]:
+def adapt_messages(messages: Sequence[Json], tools: Sequence[Json], template: str) -> list[Json]:
     turns = [_turn(message, template) for message in messages]
-    if not template.knows_tools:
+    if not knows_tools(template):
         return _in_words(turns, tools)
-    return list(_one_call_a_turn(turns)) if template.syntax is LLAMA else turns
+    return list(_one_call_a_turn(turns)) if "ipython" in template else turns
 
 
 def with_default_keys(tools: Sequence[Json]) -> list[Json]:
@@ -37,8 +39,8 @@ def with_default_keys(tools: Sequence[Json]) -> list[Json]:
     return [tool | {"function": nothing | tool["function"]} for tool in tools]
 
 
-def _turn(message: Json, template: TemplateTraits) -> Json:
-    if message["role"] == "developer" and not template.knows_developer:
+def _turn(message: Json, template: str) -> Json:
+    if message["role"] == "developer" and "developer" not in template:
         return message | {"role": "system"}
     if calls := message.get("tool_calls"):
         return message | {"tool_calls": list(map(_with_parsed_arguments, calls))}

@@ -6,9 +6,13 @@ from pydantic_core import to_json
 
 from lorakeet_core.errors import BadRequest
 from lorakeet_core.text.template_sandbox import TemplateSandbox
-from lorakeet_router.replies.parser import traits_of
 from lorakeet_router.templates.conversation import Conversation
-from lorakeet_router.templates.messages import adapt_messages, is_plain, with_default_keys
+from lorakeet_router.templates.messages import (
+    adapt_messages,
+    is_plain,
+    knows_tools,
+    with_default_keys,
+)
 from lorakeet_router.text.tokenizer import PromptScope, Tokenizer
 
 _INLINE_VARIABLE_BYTES = 4096
@@ -30,9 +34,8 @@ class ChatRenderer:
         tools = conversation.tools
         variables = dict(conversation.variables or ())
         if tokenizer.template and (tools or not is_plain(messages)):
-            traits = traits_of(tokenizer.template)
-            messages = adapt_messages(messages, tools or (), traits)
-            if tools and traits.knows_tools:
+            messages = adapt_messages(messages, tools or (), tokenizer.template)
+            if tools and knows_tools(tokenizer.template):
                 variables["tools"] = tools
         size = len(to_json(variables)) if variables else 0
         if not conversation.add_generation_prompt:
