@@ -24,6 +24,10 @@ _TRIAL_ROLES = (["user"], ["system", "user"], ["user", "assistant", "user"])
 _MOST_GROWTH = 100_000
 
 
+class TemplateRefusal(BadRequest):
+    """A template raised an error, as it will whenever it gets the same input."""
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks replies for trainers. Its body renders as it is."""
 
@@ -66,7 +70,21 @@ _ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals["raise_exception"] = _refuse
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 _ENVIRONMENT.globals.update(add_generation_prompt=True, tools=None, documents=None)
-RESERVED_VARIABLES = frozenset(_ENVIRONMENT.globals) - {"documents"} | {"messages"}
+# transformers' `apply_chat_template` takes these for itself, and no template sees them.
+_OPTIONS = {
+    "chat_template",
+    "conversation",
+    "max_length",
+    "padding",
+    "return_assistant_tokens_mask",
+    "return_dict",
+    "return_tensors",
+    "sanitize_control_tokens",
+    "tokenize",
+    "tokenizer_kwargs",
+    "truncation",
+}
+RESERVED_VARIABLES = frozenset(_ENVIRONMENT.globals) - {"documents"} | {"messages"} | _OPTIONS
 
 
 def _compile(source: str) -> jinja2.Template:
@@ -92,7 +110,7 @@ class Templates:
             raise
         except Exception as error:
             message = f"the model's chat template refused these messages: {quoted(str(error), 300)}"
-            raise BadRequest(message, param="messages") from None
+            raise TemplateRefusal(message, param="messages") from None
 
     def find_fault(self, source: str, special_tokens: Mapping[str, str]) -> str | None:
         """Say what is wrong with a template whatever the messages, as far as short chats show."""

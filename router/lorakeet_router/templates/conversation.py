@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lorakeet_core.errors import BadRequest
 from lorakeet_core.types import Json
 
 
@@ -20,3 +21,23 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     reasoning_effort: str | None = None
+
+    def template_variables(self) -> Json:
+        """Return what the template gets besides the messages, tools and special tokens."""
+        variables = dict(self.variables) if self.variables else {}
+        if variables and not _are_documents(variables.get("documents")):
+            raise BadRequest(
+                "chat_template_kwargs: documents should be a list of objects",
+                param="chat_template_kwargs",
+            )
+        if self.continue_final_message or not self.add_generation_prompt:
+            variables["add_generation_prompt"] = False
+        if self.reasoning_effort is not None:
+            variables["reasoning_effort"] = self.reasoning_effort
+            # As in vLLM, this reaches the templates that only switch thinking on and off.
+            variables.setdefault("enable_thinking", self.reasoning_effort != "none")
+        return variables
+
+
+def _are_documents(value: object) -> bool:
+    return value is None or (isinstance(value, list) and all(isinstance(d, dict) for d in value))

@@ -65,7 +65,7 @@ class Tokenizer:
         if self.template is None:
             raise BadRequest("this model has no chat template: use /v1/completions", param="model")
         given = {**self.template_tokens, **variables} if variables else self.template_tokens
-        arguments = self.template, given, messages, self._max_characters(scope)
+        arguments = self.template, given, messages, self.max_characters(scope)
         if sandbox := self.sandbox:
             caller = scope.tenant, owner, self.template
             text = await _RENDERS.run(caller, lambda: sandbox.render(owner, *arguments))
@@ -81,11 +81,11 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return self.vocabulary.decode(tokens)
 
-    def _max_characters(self, scope: PromptScope) -> int:
+    def max_characters(self, scope: PromptScope) -> int:
         return min(scope.limit * self.vocabulary.longest_token, MAX_PROMPT_CHARACTERS)
 
     async def _encode(self, text: str, frame: PromptFrame, scope: PromptScope) -> Prompt:
-        if len(text) > (most := self._max_characters(scope)):
+        if len(text) > (most := self.max_characters(scope)):
             raise ContextTooLong(
                 f"a prompt of over {most} characters cannot fit the {scope.limit}-token context"
             )
