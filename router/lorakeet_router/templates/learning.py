@@ -92,7 +92,7 @@ async def _learn_calls(render: Render, style: Style) -> Style:
             if outcome.shows("tool_calls"):
                 found = tried
                 # A template that prints an object as Python does was written for a string.
-                if f"{{'{ARGUMENT}':" not in (outcome.text or ""):
+                if f"{{'{ARGUMENT}': '" not in (outcome.text or ""):
                     break
         if found:
             any_ids = replace(found, needs_short_ids=False)

@@ -38,7 +38,9 @@ def with_end_marked(turns: Sequence[Json]) -> list[Json]:
     return [*turns[:-1], turns[-1] | {"content": content}]
 
 
-def up_to_mark(text: str) -> str:
-    """Return what comes before the mark, which is nothing if the template left the mark out."""
-    before, _, after = text.rpartition(_END.rstrip())
+def up_to_mark(text: str) -> str | None:
+    """Return what comes before the mark, or None if the template left the mark out."""
+    before, mark, after = text.rpartition(_END.rstrip())
+    if not mark:
+        return None
     return before if after.startswith(" ") else before.rstrip()

@@ -22,9 +22,10 @@ def rewrites_for(style: Style) -> list[Rewrite]:
     return [
         *in_words,
         _one_system_turn,
+        _one_question_at_a_time,
+        _answer_after_results,
         _one_call_a_turn,
         _text_before_calls,
-        _one_question_at_a_time,
         _one_answer_a_question,
         _system_in_user_turn,
         _without_reasoning,
@@ -35,6 +36,22 @@ def _one_system_turn(turns: Sequence[Json]) -> Iterator[Json]:
     if system := [turn for turn in turns if turn["role"] in _SYSTEM_ROLES]:
         yield _joined(system) | {"role": system[0]["role"]}
     yield from (turn for turn in turns if turn["role"] not in _SYSTEM_ROLES)
+
+
+def _one_question_at_a_time(turns: Sequence[Json]) -> Iterator[Json]:
+    for role, group in groupby(turns, lambda turn: turn["role"]):
+        run = list(group)
+        yield from [_joined(run)] if role == "user" else run
+
+
+def _answer_after_results(turns: Sequence[Json]) -> Iterator[Json]:
+    """Put in an empty answer where a user spoke before the assistant could give one."""
+    is_answered = True
+    for turn in turns:
+        if turn["role"] == "user" and not is_answered:
+            yield {"role": "assistant", "content": ""}
+        is_answered = _is_answer(turn) or (is_answered and turn["role"] != "user")
+        yield turn
 
 
 def _one_call_a_turn(turns: Sequence[Json]) -> Iterator[Json]:
@@ -65,11 +82,6 @@ def _text_before_calls(turns: Sequence[Json]) -> Iterator[Json]:
             yield turn | {"content": ""}
         else:
             yield turn
-
-
-def _one_question_at_a_time(turns: Sequence[Json]) -> Iterator[Json]:
-    for role, run in groupby(turns, lambda turn: turn["role"]):
-        yield from [_joined(list(run))] if role == "user" else run
 
 
 def _one_answer_a_question(turns: Sequence[Json]) -> Iterator[Json]:

@@ -74,7 +74,7 @@ def _abridge(shape: str) -> tuple[str, Sequence[int]]:
     last_question = shape.rfind("u")
     letters = ""
     places: list[int] = []
-    pairs = set()
+    pairs: set[str] = set()
     fixed = 0
     for place, letter in enumerate(shape):
         if place == last_question:

@@ -33,7 +33,8 @@ async def trial(render: Render, sample: Sample, plan: Plan, *, continues: bool =
         text = await render(messages, tools, sample.variables)
     except TemplateRefusal:
         return Outcome(None, sample.missing_from(""))
-    return Outcome(text, sample.missing_from(up_to_mark(text) if continues else text))
+    prompt = up_to_mark(text) if continues else text
+    return Outcome(text, sample.missing_from(prompt or ""))
 
 
 async def find_plan(

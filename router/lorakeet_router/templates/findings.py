@@ -1,0 +1,151 @@
+"""Keeps what trials have shown of each template, and runs the trials that a chat still needs."""
+
+import hashlib
+from collections.abc import Callable, Coroutine, Hashable, Sequence
+from typing import Any, Protocol, TypeVar
+from weakref import WeakKeyDictionary
+
+from pydantic_core import to_json
+
+from lorakeet_core.errors import BadRequest
+from lorakeet_core.runtime.tasks import SingleFlight
+from lorakeet_core.types import Json
+from lorakeet_router.templates.checks import left_out
+from lorakeet_router.templates.conversation import Conversation
+from lorakeet_router.templates.learning import LONG_CHAT, learn_plain_style, learn_whole_style
+from lorakeet_router.templates.plan import Plan
+from lorakeet_router.templates.samples import Piece, Sample
+from lorakeet_router.templates.shapes import abridged, shape_of
+from lorakeet_router.templates.style import Style, as_turns
+from lorakeet_router.templates.trials import find_plan
+from lorakeet_router.text.tokenizer import PromptScope, Tokenizer
+
+_MOST_PLANS = 256
+_SAMPLED_KEYS = frozenset({"role", "content", "reasoning", "tool_calls", "tool_call_id"})
+
+T = TypeVar("T")
+
+
+class Caller(Protocol):
+    """Whose request needs a trial. The trial counts against that caller's limits."""
+
+    scope: PromptScope
+    owner: str
+
+    async def render_sample(
+        self, messages: Sequence[Json], tools: Sequence[Json] | None, variables: Json
+    ) -> str: ...
+
+
+class Findings:
+    """Only successes are kept, so a trial that failed runs again for the next request."""
+
+    def __init__(self) -> None:
+        self._plain_style: Style | None = None
+        self._whole_style: Style | None = None
+        self._plans: dict[Hashable, Plan] = {}
+        self._under_way: SingleFlight[Hashable, Any] = SingleFlight()
+
+    def takes_as_it_is(self, plain_shape: str) -> bool:
+        """Say whether a plain chat with no variables is known to need no change."""
+        if (style := self._plain_style) is None or style.content:
+            return False
+        plan = self._plans.get(abridged(plain_shape)[0] if style.keeps_history else plain_shape)
+        return plan is not None and not plan.rewrites
+
+    async def turns_and_style(
+        self, caller: Caller, messages: Sequence[Json], *, is_plain: bool
+    ) -> tuple[Sequence[Json], Style]:
+        plain = self._plain_style = self._plain_style or await self._once(
+            caller, "plain style", lambda: learn_plain_style(caller.render_sample)
+        )
+        if is_plain:
+            return messages, plain
+        whole = self._whole_style = self._whole_style or await self._once(
+            caller, "whole style", lambda: learn_whole_style(caller.render_sample, plain)
+        )
+        return as_turns(messages, whole), whole
+
+    async def plan(
+        self,
+        caller: Caller,
+        chat: Conversation,
+        variables: Json,
+        turns: Sequence[Json],
+        style: Style,
+        plain_shape: str | None,
+    ) -> Plan | None:
+        """Return the plan for a chat, or None if the template refuses every sample of it."""
+        shape, places = _sampled(plain_shape or shape_of(turns), style)
+        continues = chat.continue_final_message
+        has_bad_arguments = False
+        extra_keys: list[Json] = []
+        key: Hashable = shape
+        if not plain_shape:
+            has_bad_arguments = style.parses_arguments and _has_bad_arguments(turns)
+            extra_keys = [{k: turns[p][k] for k in turns[p].keys() - _SAMPLED_KEYS} for p in places]
+            # The values of a client's own keys vary, so a plan that saw some is its tenant's alone.
+            own = _digest([caller.scope.tenant, *map(sorted, extra_keys)]) if any(extra_keys) else 0
+            key = shape, bool(chat.tools), has_bad_arguments, own
+        if variables:
+            key = key, continues, _digest(_as_sampled(variables))
+        if plan := self._plans.get(key):
+            return plan
+        sample = Sample(
+            shape,
+            style,
+            has_tools=bool(chat.tools),
+            has_bad_arguments=has_bad_arguments,
+            extra_keys=extra_keys,
+            variables=variables,
+        )
+        found = await self._once(
+            caller, key, lambda: find_plan(caller.render_sample, sample, style, continues=continues)
+        )
+        if isinstance(found, Piece):
+            place = None if found.place is None else places[found.place]
+            raise left_out(Piece(found.field, place), turns)
+        if found:
+            self._plans[key] = found
+            if len(self._plans) > _MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+        return found
+
+    async def _once(
+        self, caller: Caller, key: Hashable, work: Callable[[], Coroutine[Any, Any, T]]
+    ) -> T:
+        """Share trials within a tenant only, since they wait in that tenant's queue."""
+        result: T = await self._under_way.run((key, caller.scope.tenant, caller.owner), work)
+        return result
+
+
+_FINDINGS: WeakKeyDictionary[Tokenizer, Findings] = WeakKeyDictionary()
+
+
+def findings_of(tokenizer: Tokenizer) -> Findings:
+    return _FINDINGS.get(tokenizer) or _FINDINGS.setdefault(tokenizer, Findings())
+
+
+def _sampled(shape: str, style: Style) -> tuple[str, Sequence[int]]:
+    """Return the shape of a chat's sample, and the chat's message that each letter stands for."""
+    if style.keeps_history:
+        return abridged(shape)
+    if len(shape) > len(style.opening + LONG_CHAT):
+        message = "messages: the model's chat template leaves out some of a chat this long"
+        raise BadRequest(message, param="messages")
+    return shape, range(len(shape))
+
+
+def _has_bad_arguments(turns: Sequence[Json]) -> bool:
+    calls = [call for turn in turns if "tool_calls" in turn for call in turn["tool_calls"]]
+    return any(type(call["function"]["arguments"]) is not dict for call in calls)
+
+
+def _as_sampled(variables: Json) -> Json:
+    """Leave out the documents' texts, as a sample does."""
+    documents = variables.get("documents")
+    return variables | {"documents": [list(documents[0])]} if documents else variables
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(to_json(value)).digest()
