@@ -1,17 +1,27 @@
-"""Renders a conversation with a model's chat template."""
+"""Renders a conversation so that all of it reaches the prompt, or refuses it."""
 
+import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pydantic_core import to_json
 
 from lorakeet_core.errors import BadRequest
+from lorakeet_core.text.chat_template import TemplateRefusal
 from lorakeet_core.text.template_sandbox import TemplateSandbox
-from lorakeet_router.replies.parser import traits_of
+from lorakeet_core.types import Json
+from lorakeet_router.templates.checks import continued, require_verbatim
 from lorakeet_router.templates.conversation import Conversation
-from lorakeet_router.templates.messages import adapt_messages, is_plain, with_default_keys
+from lorakeet_router.templates.findings import findings_of
+from lorakeet_router.templates.plan import Plan, with_end_marked
+from lorakeet_router.templates.shapes import plain_shape
+from lorakeet_router.templates.style import with_default_keys
 from lorakeet_router.text.tokenizer import PromptScope, Tokenizer
 
 _INLINE_VARIABLE_BYTES = 4096
+# A sample's prompt is searched on the event loop, so it may be only so much longer than the sample.
+_SAMPLE_GROWTH = 8
+_SAMPLE_CHARACTERS = 400_000
 
 
 @dataclass(slots=True)
@@ -24,28 +34,59 @@ class ChatRenderer:
     owner: str
 
     async def render(self, conversation: Conversation) -> str:
+        known = findings_of(self.tokenizer)
+        messages = conversation.messages
+        tools = conversation.tools or None
+        variables = conversation.template_variables()
+        shape = None if tools else plain_shape(messages)
+        if shape and not variables and known.takes_as_it_is(shape):
+            return await self.tokenizer.render_chat(messages, self.scope, self.owner)
+        if not messages:
+            raise BadRequest("messages: there should be at least one", param="messages")
+        turns, style = await known.turns_and_style(self, messages, is_plain=bool(shape))
+        plan = await known.plan(self, conversation, variables, turns, style, shape)
+        marked = with_end_marked(turns) if conversation.continue_final_message else turns
+        text = await self._render_chat(*(plan or Plan(style)).apply(marked, tools), variables)
+        if len(text) > self.tokenizer.max_characters(self.scope):
+            return text  # It was cut short, and encoding it will say that it is too long.
+        if conversation.continue_final_message:
+            text = continued(text, turns[-1])
+        if plan is None:
+            require_verbatim(text, turns, tools)
+        return text
+
+    async def render_sample(
+        self, messages: Sequence[Json], tools: Sequence[Json] | None, variables: Json
+    ) -> str:
+        """Render messages as they are, whatever the caller's context can hold."""
+        await asyncio.sleep(0)  # Other requests get their turn between trials.
+        characters = _SAMPLE_CHARACTERS + _SAMPLE_GROWTH * len(to_json([messages, variables]))
+        scope = replace(self.scope, limit=characters // self.tokenizer.vocabulary.longest_token + 1)
+        return await self._render(messages, tools, variables, scope)
+
+    async def _render_chat(
+        self, messages: Sequence[Json], tools: Sequence[Json] | None, variables: Json
+    ) -> str:
+        try:
+            return await self._render(messages, tools, variables, self.scope)
+        except TemplateRefusal:
+            if not tools or (complete := list(map(with_default_keys, tools))) == list(tools):
+                raise
+        return await self._render(messages, complete, variables, self.scope)
+
+    async def _render(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None,
+        variables: Json,
+        scope: PromptScope,
+    ) -> str:
         tokenizer = self.tokenizer
         owner = self.owner
-        messages = conversation.messages
-        tools = conversation.tools
-        variables = dict(conversation.variables or ())
-        if tokenizer.template and (tools or not is_plain(messages)):
-            traits = traits_of(tokenizer.template)
-            messages = adapt_messages(messages, tools or (), traits)
-            if tools and traits.knows_tools:
-                variables["tools"] = tools
-        size = len(to_json(variables)) if variables else 0
-        if not conversation.add_generation_prompt:
-            variables["add_generation_prompt"] = False
-        if size > _INLINE_VARIABLE_BYTES and not tokenizer.sandbox:
+        if tools:
+            variables = variables | {"tools": tools}
+        if variables and not tokenizer.sandbox and len(to_json(variables)) > _INLINE_VARIABLE_BYTES:
             # Even a trusted template may take long over large variables, as when it indents them.
             tokenizer = replace(tokenizer, sandbox=self.sandbox)
-            owner = self.scope.tenant
-        try:
-            return await tokenizer.render_chat(messages, self.scope, owner, variables)
-        except BadRequest:
-            given = variables.get("tools", [])
-            variables["tools"] = with_default_keys(given)
-            if variables["tools"] == given:
-                raise
-        return await tokenizer.render_chat(messages, self.scope, owner, variables)
+            owner = scope.tenant
+        return await tokenizer.render_chat(messages, scope, owner, variables)
