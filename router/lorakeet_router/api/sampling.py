@@ -97,6 +97,8 @@ def _max_tokens(request: GenerationRequest, prompt_tokens: int, context: int) ->
     if (max_tokens := request.max_tokens) is None:
         is_chat = isinstance(request.prompts, Conversation)
         max_tokens = room if is_chat else min(max(COMPLETION_MAX_TOKENS, min_tokens), room)
+    elif request.may_lower_max_tokens:
+        max_tokens = min(max_tokens, room)
     if max_tokens > room:
         param = request.max_tokens_param
         raise ContextTooLong(

@@ -64,18 +64,16 @@ def test_the_openai_clients_responses_helpers(is_streamed):
     assert respond().output_parsed == Report(**REPORT)
 
 
-@pytest.mark.parametrize("is_streamed", [False, True])
-async def test_the_openai_agents_sdk(weather, is_streamed):
+async def test_the_openai_agents_sdk(weather):
     tools = [agents.function_tool(weather)]
     agent = agents.Agent(
         "guide", instructions="Help.", model="parrot", tools=tools, output_type=Report
     )
-    if is_streamed:
-        result = agents.Runner.run_streamed(agent, QUESTION)
-        assert [event async for event in result.stream_events()]
-    else:
-        result = await agents.Runner.run(agent, QUESTION)
-    assert (weather.asked, result.final_output) == (["Oslo"], Report(**REPORT))
+    whole = await agents.Runner.run(agent, QUESTION)
+    streamed = agents.Runner.run_streamed(agent, QUESTION)
+    assert [event async for event in streamed.stream_events()]
+    assert whole.final_output == streamed.final_output == Report(**REPORT)
+    assert weather.asked == ["Oslo", "Oslo"]
 
 
 @pytest.mark.parametrize("provider", ["openai", "openai-chat", "anthropic"])

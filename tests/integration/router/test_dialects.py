@@ -182,6 +182,14 @@ async def test_a_reply_that_is_cut_or_stopped_says_so(clients):
         assert (await read_response(client, [], False))[0] == [("message", "")]
 
 
+async def test_a_message_may_ask_for_more_tokens_than_the_context_holds(clients):
+    async with clients(says("x", finish="length")) as client:
+        message = await client.messages.create(**BODIES["/v1/messages"] | {"max_tokens": 8192})
+    ((_, call),) = client.calls
+    assert len(call.prompt) + call.sampling.max_tokens == 4000
+    assert message.stop_reason == "model_context_window_exceeded"
+
+
 async def test_one_conversation_makes_one_prompt_in_every_dialect(
     clients, chat_template, tiny_model
 ):

@@ -23,10 +23,14 @@ _SIGNATURE = "lorakeet"
 
 
 class MessageEncoder(Encoder):
-    def __init__(self, context: ReplyContext, model: str, shows_thinking: bool) -> None:
+    def __init__(
+        self, context: ReplyContext, model: str, shows_thinking: bool, *, ends_with_context: bool
+    ) -> None:
+        """With `ends_with_context`, the context is full before the reply has `max_tokens`."""
         self._record = context.record
         self._model = model
         self._shows_thinking = shows_thinking
+        self._ends_with_context = ends_with_context
         self._last: ChoiceDelta | None = None
         self._index = -1
         self._open_kind: PartKind | None = None
@@ -41,7 +45,7 @@ class MessageEncoder(Encoder):
                     blocks[-1]["input"] = from_json(text, allow_partial=True)
             else:
                 blocks.append(_block(kind, text, _SIGNATURE))
-        return self._message(blocks) | _ending(deltas[-1])
+        return self._message(blocks) | self._ending(deltas[-1])
 
     def events(self, index: int, delta: ChoiceDelta) -> bytes:
         events = b""
@@ -60,7 +64,11 @@ class MessageEncoder(Encoder):
 
     def last_events(self) -> bytes:
         assert self._last
-        ending = {"type": "message_delta", "delta": _ending(self._last), "usage": self._usage()}
+        ending = {
+            "type": "message_delta",
+            "delta": self._ending(self._last),
+            "usage": self._usage(),
+        }
         return self._stop_block() + named_event(ending) + named_event({"type": "message_stop"})
 
     def error_events(self, error: RequestError) -> bytes:
@@ -99,6 +107,14 @@ class MessageEncoder(Encoder):
             "usage": self._usage(),
         }
 
+    def _ending(self, last: ChoiceDelta) -> Json:
+        if last.finish == "stop" and isinstance(last.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
+        reason = _STOP_REASONS[last.finish or "stop"]
+        if last.finish == "length" and self._ends_with_context:
+            reason = "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": None}
+
     def _usage(self) -> Json:
         usage = self._record.usage
         return {
@@ -116,9 +132,3 @@ def _block(kind: PartKind, text: str, signature: str = "") -> Json:
     if kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": signature}
     return {"type": "text", "text": text}
-
-
-def _ending(last: ChoiceDelta) -> Json:
-    if last.finish == "stop" and isinstance(last.stop_reason, str):
-        return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
-    return {"stop_reason": _STOP_REASONS[last.finish or "stop"], "stop_sequence": None}

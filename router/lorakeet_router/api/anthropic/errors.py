@@ -1,6 +1,6 @@
 """Errors in Anthropic's shape."""
 
-from lorakeet_core.errors import RequestError
+from lorakeet_core.errors import BadRequest, RequestError
 from lorakeet_core.types import Json
 
 _TYPES = {
@@ -15,6 +15,13 @@ _TYPES = {
 }
 
 
+class ThreadUnsupported(BadRequest):
+    """On this code, Anthropic's tool runner sends the whole conversation instead."""
+
+    code = "thread_unsupported_request"
+
+
 def error_body(error: RequestError) -> Json:
     kind = _TYPES.get(error.status, "api_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error), "code": error.code}}
+    cause = {"type": kind, "message": str(error), "details": {"error_code": error.code}}
+    return {"type": "error", "error": cause}

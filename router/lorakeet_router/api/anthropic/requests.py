@@ -2,12 +2,19 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PlainValidator, field_validator, model_validator
+from pydantic import (
+    Field,
+    ModelWrapValidatorHandler,
+    PlainValidator,
+    field_validator,
+    model_validator,
+)
 
 from lorakeet_core.errors import quoted
 from lorakeet_core.types import Json
 from lorakeet_router.api.anthropic.blocks import Messages, System
 from lorakeet_router.api.anthropic.encoder import MessageEncoder
+from lorakeet_router.api.anthropic.errors import ThreadUnsupported
 from lorakeet_router.api.bodies.chat import ChatFields, Effort
 from lorakeet_router.api.bodies.fields import NO_EFFECT, SMALL, Fields
 from lorakeet_router.api.bodies.request import GenerationBody, GenerationRequest, TokensBody
@@ -71,6 +78,17 @@ class OutputConfig(Fields):
     format: OutputFormat | None = None
 
 
+class _KeptThinking(Fields):
+    type: Literal["clear_thinking_20251015"]
+    keep: Literal["all"]
+
+
+class ContextManagement(Fields):
+    """Only an edit that changes nothing is supported."""
+
+    edits: list[_KeptThinking] = Field([], fail_fast=True)
+
+
 class _PromptFields(ChatFields):
     ignored = (*NO_EFFECT, "cache_control")
 
@@ -80,6 +98,7 @@ class _PromptFields(ChatFields):
     tool_choice: ToolUseChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
+    context_management: ContextManagement | None = None
 
     def conversation(self) -> Conversation:
         messages = self.messages
@@ -118,13 +137,16 @@ class MessageBody(_PromptFields, GenerationBody):
             self.stop_sequences or (),
             self._constraint(json_constraint(form.definition, "output_config") if form else None),
             "messages",
+            # The field is required, so clients send a large number whatever the model.
+            may_lower_max_tokens=True,
             tools=self._tool_set(),
             truncate_to=self.truncate_prompt_tokens,
         )
 
     def encoder(self, context: ReplyContext) -> Encoder:
         shows_thinking = self.thinking is None or self.thinking.display != "omitted"
-        return MessageEncoder(context, self.model, shows_thinking)
+        is_lowered = context.sampling.max_tokens < self.max_tokens
+        return MessageEncoder(context, self.model, shows_thinking, ends_with_context=is_lowered)
 
     def _tool_set(self) -> ToolSet | None:
         if (choice := self.tool_choice) is None:
@@ -133,6 +155,14 @@ class MessageBody(_PromptFields, GenerationBody):
             return tool_set(self.tools, "required", [choice.name], allows_several=False)
         several = not choice.disable_parallel_tool_use
         return tool_set(self.tools, _MODES[choice.type], (), allows_several=several)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _refuse_thread(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if isinstance(data, dict) and data.get("thread") is not None:
+            message = "'thread' is not supported (Lorakeet stores no replies)"
+            raise ThreadUnsupported(message, param="thread")
+        return validate(data)
 
     @field_validator("stop")
     @classmethod

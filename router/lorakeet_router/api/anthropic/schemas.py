@@ -4,7 +4,9 @@ from typing import Any, Literal
 
 from lorakeet_router.api.encoding.described import Described
 
-StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+StopReason = Literal[
+    "end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"
+]
 
 
 class TextContent(Described):
@@ -65,7 +67,7 @@ class TokenCount(Described):
 class MessageCause(Described):
     type: str
     message: str
-    code: str
+    details: dict[Literal["error_code"], str]
 
 
 class MessageError(Described):

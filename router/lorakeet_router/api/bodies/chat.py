@@ -11,6 +11,7 @@ from lorakeet_core.text.chat_template import RESERVED_VARIABLES
 from lorakeet_core.types import Json
 from lorakeet_router.api.bodies.fields import SMALL, Body
 from lorakeet_router.templates.conversation import Conversation
+from lorakeet_router.templates.style import text_of
 
 MAX_MESSAGES = 10_000
 MAX_PAST_CALLS = 10_000
@@ -30,7 +31,7 @@ class ChatFields(Body):
     def opening(self) -> Iterator[tuple[str, str]]:
         """Yield the messages up to the first user turn, which all of a chat's requests share."""
         for message in self.conversation().messages:
-            yield message["role"], text_of(message)
+            yield message["role"], text_of(message["content"])
             if message["role"] == "user":
                 return
 
@@ -62,11 +63,6 @@ class ChatFields(Body):
             raise BadRequest(f"{param}: add_generation_prompt must be false with it", param=param)
         effort = variables.pop("reasoning_effort", None)
         return Conversation(messages, tools or None, variables, opens_turn, continues, effort)
-
-
-def text_of(message: Json) -> str:
-    content: str | list[Json] = message["content"]
-    return content if isinstance(content, str) else "\n".join([part["text"] for part in content])
 
 
 def content_of(texts: Sequence[str]) -> str | list[Json]:

@@ -24,6 +24,8 @@ class GenerationRequest:
     prompt_param: str
     """This and the next field have the dialect's own names, for errors."""
     max_tokens_param: str = "max_tokens"
+    may_lower_max_tokens: bool = False
+    """Whether a `max_tokens` that the context cannot hold is lowered, and not refused."""
     tools: ToolSet | None = None
     n: int = 1
     logprobs: int | None = None

@@ -10,7 +10,6 @@ from lorakeet_router.api.bodies.chat import (
     ChatFields,
     Effort,
     limit_past_calls,
-    text_of,
 )
 from lorakeet_router.api.bodies.fields import SMALL, Fields, refusal
 from lorakeet_router.api.bodies.request import GenerationBody, GenerationRequest
@@ -29,6 +28,7 @@ from lorakeet_router.api.completions.tool_fields import (
 from lorakeet_router.api.encoding.encoder import Encoder, ReplyContext
 from lorakeet_router.replies.options import ToolSet
 from lorakeet_router.templates.conversation import Conversation
+from lorakeet_router.templates.style import text_of
 
 MAX_N = 128
 MAX_CHOICES = 1024
@@ -121,7 +121,7 @@ class ChatBody(MessagesFields, _ChoicesBody):
 
     def encoder(self, context: ReplyContext) -> Encoder:
         last = self.messages[-1]
-        echoed = text_of(last) if self.echo and last["role"] == "assistant" else ""
+        echoed = text_of(last["content"]) if self.echo and last["role"] == "assistant" else ""
         extras = self._extras(lists_prompt_scores=self._prompt_count() is not None)
         return ChatEncoder(context, self.model, self.n, extras, echoed, self.include_reasoning)
 
