@@ -14,6 +14,7 @@ from huggingface_hub.errors import (
 
 from lorakeet_cli.console import say
 from lorakeet_core.errors import SetupError, quoted
+from lorakeet_core.protocol.digests import GENERATION_CONFIG, TOOLS_TEMPLATE
 from lorakeet_node_agent.model.config import (
     WEIGHTS_INDEX,
     read_model_config,
@@ -29,8 +30,8 @@ _OPTIONAL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    "additional_chat_templates/tool_use.jinja",
-    "generation_config.json",
+    TOOLS_TEMPLATE,
+    GENERATION_CONFIG,
     WEIGHTS_INDEX,
 )
 

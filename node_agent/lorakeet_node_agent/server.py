@@ -59,7 +59,7 @@ async def start_server(
     app.router.add_post(TOKENIZERS_PATH, routes.tokenizer_of)
     app.router.add_get(TOKENIZERS_PATH + "/{digest}", routes.tokenizer)
     app.router.add_get(REVISIONS_PATH + "/{digest}", routes.revision)
-    app.router.add_get(REVISIONS_PATH + "/{digest}/{file}", routes.revision_file)
+    app.router.add_get(REVISIONS_PATH + "/{digest}/{file:.+}", routes.revision_file)
     # Cancelling a handler when its caller hangs up is what aborts a request.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
@@ -137,7 +137,7 @@ class _Routes:
         store = self._agent.store
         if digest not in store:
             raise NotFound("the agent has no such revision")
-        return {path.name: path for path in revision_files(store.path(digest))}
+        return revision_files(store.path(digest))
 
 
 def _reply(message: object, status: int = 200) -> web.Response:

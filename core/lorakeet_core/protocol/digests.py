@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shutil
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -9,11 +10,15 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PICKLED_WEIGHTS = "adapter_model.bin"
 DIGEST_PATTERN = "sha256:[0-9a-f]{64}"
+GENERATION_CONFIG = "generation_config.json"
+TEMPLATES_FOLDER = "additional_chat_templates"
+TOOLS_TEMPLATE = f"{TEMPLATES_FOLDER}/tool_use.jinja"
 TOKENIZER_FILES = (
     "added_tokens.json",
+    TOOLS_TEMPLATE,
     "chat_template.jinja",
     "chat_template.json",
-    "generation_config.json",
+    GENERATION_CONFIG,
     "merges.txt",
     "special_tokens_map.json",
     "tokenizer.json",
@@ -52,14 +57,14 @@ def adapter_weights(folder: Path) -> Path:
     return folder / (ADAPTER_WEIGHTS if (folder / ADAPTER_WEIGHTS).is_file() else PICKLED_WEIGHTS)
 
 
-def tokenizer_files(folder: Path) -> list[Path]:
-    return [folder / name for name in TOKENIZER_FILES if (folder / name).is_file()]
+def tokenizer_files(folder: Path) -> dict[str, Path]:
+    return {name: path for name in TOKENIZER_FILES if (path := folder / name).is_file()}
 
 
-def revision_files(folder: Path) -> list[Path]:
-    """Return the files of an adapter folder that affect inference, sorted by name."""
+def revision_files(folder: Path) -> dict[str, Path]:
+    """Return the files of an adapter folder that affect inference, by their sorted names in it."""
     present = [name for name in REVISION_FILES if (folder / name).is_file()]
-    return [folder / name for name in sorted(revision_file_names(present))]
+    return {name: folder / name for name in sorted(revision_file_names(present))}
 
 
 def revision_file_names(names: Collection[str]) -> list[str]:
@@ -68,9 +73,36 @@ def revision_file_names(names: Collection[str]) -> list[str]:
     return [name for name in (ADAPTER_CONFIG, weights, *TOKENIZER_FILES) if name in names]
 
 
+def path_to_write(folder: Path, name: str) -> Path:
+    """Return where one of `REVISION_FILES` goes in a new copy, and make its subfolder."""
+    if name == TOOLS_TEMPLATE:
+        (folder / TEMPLATES_FOLDER).mkdir(exist_ok=True)
+    return folder / name
+
+
 def revision_digest(folder: Path) -> str:
-    files = [(path.name, hash_file(path)) for path in revision_files(folder)]
-    return digest_fields([("lorakeet-revision", b"1"), *files])
+    return _digest_of_revision(_hashes(folder))
+
+
+def trim_to_digest(copy: Path, wanted: str | None) -> str:
+    """Return the digest of a new copy, and erase its template for tools if `wanted` leaves it out.
+
+    A revision that was first read without that file must still be found in the same source.
+    """
+    hashes = _hashes(copy)
+    digest = _digest_of_revision(hashes)
+    if hashes.pop(TOOLS_TEMPLATE, None) and _digest_of_revision(hashes) == wanted:
+        shutil.rmtree(copy / TEMPLATES_FOLDER)
+        return wanted
+    return digest
+
+
+def _hashes(folder: Path) -> dict[str, bytes]:
+    return {name: hash_file(path) for name, path in revision_files(folder).items()}
+
+
+def _digest_of_revision(hashes: dict[str, bytes]) -> str:
+    return digest_fields([("lorakeet-revision", b"1"), *hashes.items()])
 
 
 def is_digest(text: str) -> bool:

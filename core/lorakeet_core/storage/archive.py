@@ -77,8 +77,10 @@ class Archive:
         there = await self._sizes(prefix)
         was_missing = False
         # The config is written last, so that it marks a whole copy.
-        for path in sorted(revision_files(folder), key=lambda path: path.name == ADAPTER_CONFIG):
-            key = f"{prefix}/{path.name}"
+        files = revision_files(folder)
+        for name in sorted(files, key=lambda name: name == ADAPTER_CONFIG):
+            key = f"{prefix}/{name}"
+            path = files[name]
             if there.get(key) != path.stat().st_size:
                 was_missing = True
                 with bucket_errors(self.uri):
@@ -99,7 +101,7 @@ class Archive:
             async for page in obstore.list(self.bucket, root, chunk_size=1000):
                 for stored in page:
                     match stored["path"].removeprefix(f"{root}/").split("/"):
-                        case [namespace, name, folder, _] if is_digest(digest_from_hex(folder)):
+                        case [namespace, name, folder, _, *_] if is_digest(digest_from_hex(folder)):
                             found.add(RevisionId(f"{namespace}/{name}", digest_from_hex(folder)))
         return found
 
@@ -128,5 +130,5 @@ class Archive:
 
     async def _sizes(self, folder: str) -> dict[str, int]:
         with bucket_errors(self.uri):
-            listing = await obstore.list_with_delimiter_async(self.bucket, folder)
-        return {stored["path"]: stored["size"] for stored in listing["objects"]}
+            listing = await obstore.list(self.bucket, folder).collect_async()
+        return {stored["path"]: stored["size"] for stored in listing}

@@ -12,7 +12,12 @@ from lorakeet_core.errors import AdapterRefused, LorakeetError
 from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.desired_state import KnownRevision
-from lorakeet_core.protocol.digests import REVISION_FILES, revision_digest, short_digest
+from lorakeet_core.protocol.digests import (
+    REVISION_FILES,
+    path_to_write,
+    revision_digest,
+    short_digest,
+)
 from lorakeet_node_agent.adapters.store import Draft, Need, RevisionStore
 from lorakeet_node_agent.adapters.throttle import Throttle
 
@@ -107,7 +112,7 @@ class Fetcher:
         sizes = await self._client.revision_files(url, digest)
         draft.reserve(sum(sizes.values()))
         for name in sizes.keys() & REVISION_FILES:
-            with (draft.folder / name).open("wb") as file:
+            with path_to_write(draft.folder, name).open("wb") as file:
                 async with aclosing(self._client.revision_file(url, digest, name)) as chunks:
                     async for chunk in chunks:
                         await asyncio.to_thread(file.write, chunk)

@@ -299,14 +299,14 @@ def _checksum(folder: Path) -> list[tuple[str, bytes]]:
     # Unlike a bytearray, a mapping takes only the pages that are used, and no thread keeps them.
     buffer = memoryview(mmap.mmap(-1, _READ_BYTES, mmap.MAP_PRIVATE))
     checksums = []
-    for path in revision_files(folder):
+    for name, path in revision_files(folder).items():
         checksum = xxh3_128()
         with path.open("rb", buffering=0) as file:
             while size := file.readinto(buffer):
                 checksum.update(buffer[:size])
-        checksums.append((path.name, checksum.digest()))
+        checksums.append((name, checksum.digest()))
     return checksums
 
 
 def folder_size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in revision_files(folder))
+    return sum(path.stat().st_size for path in revision_files(folder).values())

@@ -10,7 +10,7 @@ from lorakeet_core.errors import AdapterRefused, Failure
 from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.desired_state import KnownRevision, ResolveRequest
-from lorakeet_core.protocol.digests import revision_digest
+from lorakeet_core.protocol.digests import revision_digest, trim_to_digest
 from lorakeet_core.protocol.state_stream import Resolution
 from lorakeet_core.runtime.backoff import backoff
 from lorakeet_core.runtime.tasks import TaskSet
@@ -134,7 +134,8 @@ class Resolver:
                     settling.require_settled(listing)
                 with self._store.draft(Need.SERVED, tenant) as draft:
                     await source.copy(listing, draft)
-                    digest = await asyncio.to_thread(revision_digest, draft.folder)
+                    expected = wanted or self._first_digests.get(request.id)
+                    digest = await asyncio.to_thread(trim_to_digest, draft.folder, expected)
                     self._check_digest(request, digest)
                     tokenizer = await self.tokenizers.checker.read(draft.folder, tenant)
                     self._digests[request.id] = digest

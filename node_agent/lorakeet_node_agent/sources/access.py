@@ -13,7 +13,7 @@ from lorakeet_core.config.secrets import HTTPS_KEYS, HUB_KEYS, S3_KEYS, Secret, 
 from lorakeet_core.errors import AdapterRefused, quoted
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.desired_state import Credentials, KnownRevision, SourcePolicy
-from lorakeet_core.protocol.digests import revision_digest
+from lorakeet_core.protocol.digests import trim_to_digest
 from lorakeet_core.runtime.tasks import Notifier
 from lorakeet_core.source_uris import (
     HTTPS,
@@ -115,7 +115,8 @@ class SourceAccess:
             seen = self._overwritten.get(revision.id)
             if not seen or seen[0] != listing:
                 await source.copy(listing, draft)
-                if await asyncio.to_thread(revision_digest, draft.folder) == revision.id.digest:
+                wanted = revision.id.digest
+                if await asyncio.to_thread(trim_to_digest, draft.folder, wanted) == wanted:
                     return
                 if not local_path(revision.uri):
                     self._overwritten[revision.id] = listing, now + REREAD_REMOTE_SECONDS

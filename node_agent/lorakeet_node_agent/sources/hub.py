@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from yarl import URL
 
 from lorakeet_core.errors import AdapterRefused, SourceFault
-from lorakeet_core.protocol.digests import hash_file
+from lorakeet_core.protocol.digests import TEMPLATES_FOLDER, hash_file, path_to_write
 from lorakeet_core.source_uris import HUB, HUB_URI, is_under
 from lorakeet_node_agent.adapters.store import Draft
 from lorakeet_node_agent.sources.base import FileInfo, Listing, choose_files, limit_listing, reserve
@@ -73,10 +73,14 @@ class HubSource:
     async def list_files(self) -> Listing:
         """List the files. Each tag holds the commit, so that a push meanwhile cannot mix two."""
         api = f"api/models/{self._repo}"
+        folder = quote(self._folder)
         try:
             url = self._url(api, "revision", quote(self._revision, safe=""))
             commit = _Commit.model_validate((await self._http.json(url, self._uri))[0]).sha
-            entries = await self._list(self._url(api, "tree", commit, quote(self._folder)))
+            named = await self._list(self._url(api, "tree", commit, folder))
+            if (found := named.get(TEMPLATES_FOLDER)) and found.type == "directory":
+                inner = await self._list(self._url(api, "tree", commit, folder, TEMPLATES_FOLDER))
+                named |= {f"{TEMPLATES_FOLDER}/{name}": entry for name, entry in inner.items()}
         except AdapterRefused as error:
             if error.reason == "SourceNotFound" and self._folder.startswith(("tree/", "blob/")):
                 raise AdapterRefused(error.reason, f"{error}: write /tree/NAME as @NAME") from None
@@ -84,7 +88,6 @@ class HubSource:
         except ValidationError:
             message = f"{self._uri} is not listed as on a hub"
             raise SourceFault("SourceUnavailable", message) from None
-        named = {entry.path.rpartition("/")[2]: entry for entry in entries}
         listing = {
             name: FileInfo(entry.size, f"{commit} {entry.lfs.oid if entry.lfs else ''}")
             for name, entry in named.items()
@@ -95,23 +98,23 @@ class HubSource:
     async def copy(self, listing: Listing, draft: Draft) -> None:
         reserve(draft, listing, self._max_size)
         for name, info in listing.items():
-            await self._download(info, draft.folder / name)
+            await self._download(name, info, path_to_write(draft.folder, name))
 
-    async def _list(self, first: URL) -> list[_Entry]:
+    async def _list(self, first: URL) -> dict[str, _Entry]:
         entries: list[_Entry] = []
         url: URL | None = first
         for _ in range(MAX_PAGES):
             if url is None:
-                return entries
+                return {entry.path.rpartition("/")[2]: entry for entry in entries}
             page, url = await self._http.json(url, self._uri)
             entries += _Page.validate_python(page)
             limit_listing(self._uri, len(entries))
         raise AdapterRefused("SourceTooLarge", f"the listing of {self._uri} has no end")
 
-    async def _download(self, info: FileInfo, target: Path) -> None:
+    async def _download(self, name: str, info: FileInfo, target: Path) -> None:
         commit, _, checksum = info.tag.partition(" ")
-        label = f"{target.name} of {self._uri}"
-        url = self._url(self._repo, "resolve", commit, quote(self._folder), target.name)
+        label = f"{name} of {self._uri}"
+        url = self._url(self._repo, "resolve", commit, quote(self._folder), name)
         message = f"{label} came with the wrong checksum or size"
         damaged = AdapterRefused("SourceUnavailable", message)
 

@@ -13,7 +13,9 @@ from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.protocol.digests import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    TEMPLATES_FOLDER,
     TOKENIZER_FILES,
+    path_to_write,
     revision_files,
 )
 from lorakeet_core.source_uris import local_path
@@ -45,24 +47,26 @@ class FolderSource:
             raise AdapterRefused("SourceNotFound", f"{folder} is a file: name the adapter's folder")
         if not folder.is_dir():
             raise AdapterRefused("SourceNotFound", f"there is no folder {folder}")
-        for file in (folder / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES)):
+        for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, TEMPLATES_FOLDER, *TOKENIZER_FILES):
+            file = folder / name
             if file.is_symlink() and not file.exists():
                 self._confine(file, file)
                 raise AdapterRefused(
                     "SourceNotFound", f"{file} is a broken link: copy the folder with `cp -rL`"
                 )
-        stats = {path.name: path.stat() for path in revision_files(folder)}
+        stats = {name: path.stat() for name, path in revision_files(folder).items()}
         listing = {name: FileInfo(s.st_size, str(s.st_ctime_ns)) for name, s in stats.items()}
         inner = () if ADAPTER_CONFIG in listing else islice(folder.glob(f"*/{ADAPTER_CONFIG}"), 100)
         return choose_files(str(folder), listing, [config.parent.name for config in inner])
 
     def _copy(self, listing: Listing, target: Path) -> bool:
-        for path in (self._folder / name for name in listing):
+        for name in listing:
+            path = self._folder / name
             with path.open("rb") as file:
                 # The open file is what is checked, since a link may be swapped meanwhile.
                 opened = path if self._prefixes is None else Path(f"/proc/self/fd/{file.fileno()}")
                 self._confine(path, opened)
-                shutil.copyfile(opened, target / path.name)
+                shutil.copyfile(opened, path_to_write(target, name))
         return self._list() == listing
 
     def _confine(self, named: Path, actual: Path) -> None:

@@ -8,6 +8,7 @@ import obstore
 from obstore.store import S3Store
 
 from lorakeet_core.errors import AdapterRefused, SourceFault
+from lorakeet_core.protocol.digests import TEMPLATES_FOLDER, path_to_write
 from lorakeet_core.storage.s3 import bucket_errors, split_bucket_uri
 from lorakeet_node_agent.adapters.store import Draft
 from lorakeet_node_agent.sources.base import FileInfo, Listing, choose_files, limit_listing, reserve
@@ -30,38 +31,48 @@ class BucketSource:
     async def copy(self, listing: Listing, draft: Draft) -> None:
         reserve(draft, listing, self._max_size)
         for name, info in listing.items():
-            await with_retries(partial(self._download, info, draft.folder / name))
+            target = path_to_write(draft.folder, name)
+            await with_retries(partial(self._download, name, info, target))
         # An upload that has begun may have replaced one file and not yet the next.
         if await self.list_files() != listing:
             raise AdapterRefused("SourceChanging", f"{self._uri} changed while it was read")
 
     async def _list(self) -> Listing:
+        listing, subfolders = await self._list_folder(self._folder)
+        if not listing and not subfolders:
+            raise AdapterRefused(
+                "SourceNotFound",
+                f"there are no objects under {self._uri}/: name the adapter's folder, not a file",
+            )
+        if TEMPLATES_FOLDER in subfolders:
+            inner, _ = await self._list_folder(self._key(TEMPLATES_FOLDER))
+            listing |= {f"{TEMPLATES_FOLDER}/{name}": info for name, info in inner.items()}
+        return choose_files(self._uri, listing, subfolders)
+
+    async def _list_folder(self, folder: str) -> tuple[dict[str, FileInfo], list[str]]:
+        """Return the files and the subfolders that are directly in a folder."""
         try:
             async with asyncio.timeout(LISTING_SECONDS):
                 with bucket_errors(self._uri):
-                    found = await obstore.list_with_delimiter_async(self._bucket, self._folder)
+                    found = await obstore.list_with_delimiter_async(self._bucket, folder)
         except TimeoutError:
             raise SourceFault("SourceUnavailable", f"listing {self._uri} takes too long") from None
         limit_listing(self._uri, len(found["objects"]))
         listing = {
             stored["path"].rpartition("/")[2]: FileInfo(stored["size"], stored["e_tag"] or "")
             for stored in found["objects"]
-            if stored["path"] != self._folder  # Consoles make such an object to show a folder.
+            if stored["path"] != folder  # Consoles make such an object to show a folder.
         }
-        subfolders = [prefix.rpartition("/")[2] for prefix in found["common_prefixes"]]
-        if not listing and not subfolders:
-            raise AdapterRefused(
-                "SourceNotFound",
-                f"there are no objects under {self._uri}/: name the adapter's folder, not a file",
-            )
-        return choose_files(self._uri, listing, subfolders)
+        return listing, [prefix.rpartition("/")[2] for prefix in found["common_prefixes"]]
 
-    async def _download(self, info: FileInfo, target: Path) -> None:
-        label = f"{self._uri}/{target.name}"
+    def _key(self, name: str) -> str:
+        return f"{self._folder}/{name}".lstrip("/")
+
+    async def _download(self, name: str, info: FileInfo, target: Path) -> None:
+        label = f"{self._uri}/{name}"
         written = 0
         with target.open("wb") as file, bucket_errors(label):
-            key = f"{self._folder}/{target.name}".lstrip("/")
-            reply = await obstore.get_async(self._bucket, key)
+            reply = await obstore.get_async(self._bucket, self._key(name))
             if reply.meta["size"] != info.size:
                 raise AdapterRefused("SourceChanging", f"{label} changed while it was read")
             async for chunk in reply.stream(CHUNK_BYTES):

@@ -18,6 +18,9 @@ from lorakeet_core.protocol.digests import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     PICKLED_WEIGHTS,
+    TEMPLATES_FOLDER,
+    TOOLS_TEMPLATE,
+    path_to_write,
     revision_file_names,
 )
 
@@ -68,7 +71,7 @@ class Unpacker:
         for name, member in sorted(self._chosen.items(), key=lambda item: item[1].position):
             content = member.open and member.open()
             assert content
-            with content, (target / name).open("wb") as file:
+            with content, path_to_write(target, name).open("wb") as file:
                 shutil.copyfileobj(content, file, 1024**2)
         return 0, 0
 
@@ -133,6 +136,11 @@ def _choose(members: dict[str, _Member], folder: str) -> dict[str, _Member]:
     here = {posixpath.basename(path): path for path in members if posixpath.dirname(path) == root}
     if ADAPTER_WEIGHTS not in here and PICKLED_WEIGHTS not in here:
         raise AdapterRefused("InvalidArchive", f"has no {ADAPTER_WEIGHTS} or {PICKLED_WEIGHTS}")
+    templates = posixpath.join(root, TEMPLATES_FOLDER)
+    if (subfolder := members.get(templates)) and subfolder.link:
+        templates = subfolder.link
+    if (for_tools := posixpath.join(templates, posixpath.basename(TOOLS_TEMPLATE))) in members:
+        here[TOOLS_TEMPLATE] = for_tools
     return {name: _plain_file(members, here[name]) for name in revision_file_names(here)}
 
 

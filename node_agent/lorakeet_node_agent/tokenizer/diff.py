@@ -10,7 +10,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from lorakeet_core.config.user_files import read_json_object, refuse_lfs_pointer
-from lorakeet_core.protocol.digests import content_digest, hash_file
+from lorakeet_core.protocol.digests import TOOLS_TEMPLATE, content_digest, hash_file
 from lorakeet_core.protocol.tokenizer import AdapterTokenizer, AddedTokenSpec, PromptFrame
 from lorakeet_core.runtime.worker_main import limit_cpu
 from lorakeet_core.text.vocabulary import (
@@ -25,6 +25,7 @@ from lorakeet_core.text.vocabulary import (
 from lorakeet_core.types import Json
 from lorakeet_node_agent.tokenizer import files
 from lorakeet_node_agent.tokenizer.files import BaseTokenizer
+from lorakeet_node_agent.tokenizer.templates import read_chat_templates
 
 MAX_TEMPLATE_CHARACTERS = 256 * 1024
 MAX_TOKEN_CHARACTERS = 1024
@@ -46,6 +47,8 @@ class Comparison:
     differences: tuple[str, ...]
     last_token: tuple[int, str | None]
     """The highest id that is not the base's, and its text."""
+    tools_template: str | None
+    """The adapter's file for chats with tools, which is part of `own.chat_template` too."""
 
 
 class Comparer:
@@ -67,8 +70,8 @@ class Comparer:
         added = _added(tokenizer)
         named = {name: token.content for name, token in files.special_tokens(options).items()}
         frame = _frame_from(options, named, tokenizer) if is_slow else frame_of(tokenizer)
-        template = files.read_chat_template(folder)
-        template = None if _is_same_template(template, base.chat_template) else template
+        templates = read_chat_templates(folder).changes_to(self._base.templates)
+        template = templates.joined()
         used = _used_by(template or base.chat_template, named)
         used_by_base = _used_by(template or base.chat_template, base.special_tokens)
         stop_tokens = self._stop_tokens(folder, named, tokenizer)
@@ -95,7 +98,8 @@ class Comparer:
             content_digest(vocabulary) if vocabulary else None,
         )
         found = tuple(name for name, differs in differences.items() if differs)
-        return Comparison(own, vocabulary, found, (last, tokenizer.id_to_token(last)))
+        for_tools = templates.for_tools if (folder / TOOLS_TEMPLATE).is_file() else None
+        return Comparison(own, vocabulary, found, (last, tokenizer.id_to_token(last)), for_tools)
 
     def _build(self, spec: Json, added: list[AddedTokenSpec], *, is_shared: bool) -> Tokenizer:
         if is_shared:
@@ -213,13 +217,6 @@ def _frame_from(options: Json, named: dict[str, str], tokenizer: Tokenizer) -> P
         for name in ("bos_token", "eos_token")
     )
     return PromptFrame(before, after)
-
-
-def _is_same_template(own: str | None, base: str | None) -> bool:
-    # Jinja reads every kind of line ending as one.
-    own, base = ((text or "").replace("\r\n", "\n") for text in (own, base))
-    # A revision has no subfolder, so its copy of the base's templates lacks the one for tools.
-    return own in ("", base) or base.endswith(files.as_default_branch(own))
 
 
 def _used_by(template: str | None, named: dict[str, str]) -> dict[str, str]:

@@ -11,15 +11,15 @@ from tokenizers import Tokenizer
 
 from lorakeet_core.config.user_files import read_json_object, read_user_text
 from lorakeet_core.errors import SetupError
-from lorakeet_core.protocol.digests import hash_file
+from lorakeet_core.protocol.digests import GENERATION_CONFIG, hash_file
 from lorakeet_core.protocol.tokenizer import AddedTokenSpec, TokenizerBundle
 from lorakeet_core.text.vocabulary import add_tokens, frame_of, ids_of
 from lorakeet_core.types import Json
+from lorakeet_node_agent.tokenizer.templates import ChatTemplates, read_chat_templates
 
 TOKENIZER = "tokenizer.json"
 OPTIONS = "tokenizer_config.json"
 SENTENCEPIECE = "tokenizer.model"
-TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 MAX_TOKENIZER_BYTES = 128 * 1024**2
 _USUAL_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
@@ -68,6 +68,7 @@ class BaseTokenizer:
     """The options that fill in for an adapter that has only some of a tokenizer's files."""
     sentencepiece: bytes | None
     """The hash of the base model's tokenizer.model."""
+    templates: ChatTemplates
 
 
 def read_base_tokenizer(folder: Path, chat_template: str | None = None) -> BaseTokenizer:
@@ -93,14 +94,15 @@ def _read(folder: Path, chat_template: str | None) -> BaseTokenizer:
     named = {name: token.content for name, token in special_tokens(options).items()}
     stop_tokens = read_stop_tokens(folder) or set()
     stop_tokens.update(ids_of(tokenizer, named.get("eos_token")))
-    template = chat_template or read_chat_template(folder)
+    templates = ChatTemplates(chat_template) if chat_template else read_chat_templates(folder)
     sentencepiece = folder / SENTENCEPIECE
     return BaseTokenizer(
-        TokenizerBundle(tokenizer.to_str(), template, named, tuple(sorted(stop_tokens))),
+        TokenizerBundle(tokenizer.to_str(), templates.joined(), named, tuple(sorted(stop_tokens))),
         {key: options[key] for key in ("add_prefix_space", "legacy") if key in options}
         | named
         | {"tokenizer_class": kind},
         hash_file(sentencepiece) if sentencepiece.is_file() else None,
+        templates,
     )
 
 
@@ -111,40 +113,8 @@ def read_options(folder: Path) -> Json:
     return options | _optional(folder / "special_tokens_map.json")
 
 
-def read_chat_template(folder: Path) -> str | None:
-    if (file := folder / "chat_template.jinja").is_file():
-        if (tools_file := folder / TOOLS_TEMPLATE).is_file():
-            return _join_templates(read_user_text(tools_file), read_user_text(file))
-        return read_user_text(file)
-    template = _optional(folder / OPTIONS).get("chat_template")
-    template = template or _optional(folder / "chat_template.json").get("chat_template")
-    if isinstance(template, list):
-        template = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
-    if isinstance(template, dict):
-        if "default" not in template:
-            raise ValueError(f"none of the chat templates in {OPTIONS} is named default")
-        for_tools = template.get("tool_use")
-        template = template["default"]
-        if isinstance(template, str) and isinstance(for_tools, str):
-            return _join_templates(for_tools, template)
-    if template is not None and not isinstance(template, str):
-        raise ValueError(f"chat_template in {OPTIONS} is not text")
-    return template
-
-
-def _join_templates(for_tools: str, default: str) -> str:
-    """Return one template that renders as transformers would with either of the two."""
-    # Jinja drops a template's last line break, and `+` keeps it from trimming any more.
-    return "{% if tools +%}" + for_tools.removesuffix("\n") + as_default_branch(default)
-
-
-def as_default_branch(template: str) -> str:
-    """Return how a joined template ends, if this is its template for chats with no tools."""
-    return "{%+ else +%}" + template.removesuffix("\n") + "{%+ endif %}"
-
-
 def read_stop_tokens(folder: Path) -> set[int] | None:
-    for file in ("generation_config.json", "config.json"):
+    for file in (GENERATION_CONFIG, "config.json"):
         config = _optional(folder / file)
         named = config.get("eos_token_id")
         if named is None and isinstance(text := config.get("text_config"), dict):

@@ -24,6 +24,7 @@ from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.codec import encode
 from lorakeet_core.protocol.digests import (
+    TOOLS_TEMPLATE,
     content_digest,
     digest_fields,
     hash_file,
@@ -51,6 +52,11 @@ MEMORY_BYTES = 4 * 1024**3
 IDLE_SECONDS = 30.0
 RETRY_SECONDS = 10.0
 _REMEDY = "or set `tokenizer: base` to serve it with the base model's"
+_WITH_A_TOOL = (
+    "{% set tools = [{'type': 'function', 'function': {'name': 'greet', 'description': 'Greet.', "
+    "'parameters': {'type': 'object', 'required': ['who'], "
+    "'properties': {'who': {'type': 'string', 'description': 'A name.'} } } } }] %}"
+)
 
 log = logging.getLogger(__name__)
 
@@ -191,13 +197,14 @@ class TokenizerChecker:
     async def _check_template(
         self, source: str, comparison: Comparison
     ) -> tuple[TokenizerReport, list[bytes]]:
-        """Try the chat template. Return the report, and the files that routers will fetch."""
+        """Try the chat templates. Return the report, and the files that routers will fetch."""
         own = comparison.own
         report = TokenizerReport(source, comparison.differences, last_token=comparison.last_token)
-        template = own.chat_template
-        if template and (fault := await self._sandbox.find_fault(template, own.special_tokens)):
-            message = f"its chat template {fault}. Mend it, {_REMEDY}"
-            return replace(report, fault=Failure("InvalidTemplate", message)), []
+        for_tools = comparison.tools_template and _WITH_A_TOOL + comparison.tools_template
+        for what, template in ((TOOLS_TEMPLATE, for_tools), ("chat template", own.chat_template)):
+            if template and (fault := await self._sandbox.find_fault(template, own.special_tokens)):
+                message = f"its {what} {fault}. Mend it, {_REMEDY}"
+                return replace(report, fault=Failure("InvalidTemplate", message)), []
         contents = [encode(own), comparison.vocabulary] if comparison.differences else []
         return report, [data for data in contents if data]
 
@@ -213,7 +220,7 @@ class TokenizerChecker:
 
 
 def _digest_of_files(folder: Path) -> str:
-    return digest_fields((path.name, hash_file(path)) for path in tokenizer_files(folder))
+    return digest_fields((name, hash_file(path)) for name, path in tokenizer_files(folder).items())
 
 
 class RevisionTokenizers:
