@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from lorakeet_cli.models import find_model
 from lorakeet_core.config.secrets import SELECTOR, Secret
 from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import AdapterRefused, Failure, SetupError
+from lorakeet_core.protocol.tokenizer import SamplingDefaults
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.gc import gc_paused
 from lorakeet_core.source_uris import absolute_uri
@@ -84,9 +86,16 @@ def _as_json(report: "Report") -> Json:
         "tokenizerDiffers": None if differences is None else bool({*differences} - {_TEMPLATE}),
         "templateDiffers": None if differences is None else _TEMPLATE in differences,
         "differences": differences,
+        "samplingDefaults": report.sampling_defaults and _unusual(report.sampling_defaults),
         "warnings": list(map(failure, report.warnings)),
         "refusal": failure(report.refusal) if report.refusal else None,
     }
+
+
+def _unusual(defaults: SamplingDefaults) -> Json:
+    """Return the fields that differ from the API's own defaults."""
+    usual = asdict(SamplingDefaults())
+    return {key: value for key, value in asdict(defaults).items() if value != usual[key]}
 
 
 def _lines(report: "Report", model: str, *, own_tokenizer: bool) -> list[tuple[str, str]]:
@@ -110,5 +119,7 @@ def _lines(report: "Report", model: str, *, own_tokenizer: bool) -> list[tuple[s
             ("Tokenizer", f"differs: its own {parts}{unused}" if parts else "the base model's"),
             ("Chat template", f"differs: its own{unused}" if has_template else "the base model's"),
         ]
+    if report.sampling_defaults and (defaults := _unusual(report.sampling_defaults)):
+        lines.append(("Defaults", ", ".join(f"{key} {value}" for key, value in defaults.items())))
     lines += [("Warning", warning.message) for warning in report.warnings]
     return lines if report.refusal else [*lines, ("Verdict", "it can be served")]

@@ -49,6 +49,8 @@ class Agent:
         self._has_been_ready = False
         self._last_report = EngineReport([], {}, {}, Rates())
         self._watchdog = Watchdog()
+        for warning in tokenizer.generation_config.warnings:
+            log.warning("the base model: %s", warning)
 
         # An adapter goes from a source or a peer to the store, then to RAM, then to a slot.
         access = SourceAccess()
@@ -62,7 +64,13 @@ class Agent:
         ram = HostCache(settings.adapters.ram_size)
         crash_log = CrashLog(self.store.root, on_change=lambda: self.feed.gauges_changed())
         loader = AdapterLoader(
-            engine, self.store, ram, fetcher, crash_log, on_change=lambda: self.pool.refresh()
+            engine,
+            self.store,
+            ram,
+            fetcher,
+            crash_log,
+            on_change=lambda: self.pool.refresh(),
+            base_generation_config=tokenizer.generation_config,
         )
         memory = engine.info.adapter_memory
         pin_room = memory.pin_room(settings.max_pinned, counts_slots=settings.slots != "auto")
@@ -101,6 +109,7 @@ class Agent:
             adapter_room=memory.room,
             pin_room=pin_room,
             auto_slots=settings.slots == "auto",
+            sampling_defaults=tokenizer.generation_config.sampling_defaults(),
         )
         self.feed: StateFeed = StateFeed(self.info, self.gauges, self._list_adapters)
 

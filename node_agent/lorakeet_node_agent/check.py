@@ -14,9 +14,11 @@ from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.errors import AdapterRefused, Failure
 from lorakeet_core.protocol.desired_state import Credentials, SourcePolicy
 from lorakeet_core.protocol.digests import revision_digest, tokenizer_files
+from lorakeet_core.protocol.tokenizer import SamplingDefaults
 from lorakeet_node_agent.adapters.store import Need, RevisionStore, folder_size
 from lorakeet_node_agent.engines.vllm.adapters import refuse_huge_padding, refuse_unless_plain
 from lorakeet_node_agent.model.config import read_model_shapes
+from lorakeet_node_agent.model.generation_config import read_generation_config
 from lorakeet_node_agent.model.peft import adapter
 from lorakeet_node_agent.sources.access import SourceAccess, SourceLocation
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
@@ -41,6 +43,7 @@ class Report:
     invocation_text: str | None = None
     vocab_size: int | None = None
     differences: list[str] | None = None
+    sampling_defaults: SamplingDefaults | None = None
     warnings: list[Failure] = field(default_factory=list)
     refusal: Failure | None = None
 
@@ -70,6 +73,7 @@ async def check_source(
                 report.digest = revision_digest(draft)
                 report.size = folder_size(draft)
                 vocab_size = await asyncio.to_thread(_check_weights, report, draft, model_dir, pool)
+                _check_sampling_defaults(report, draft, model_dir)
                 report.differences = []
                 fault = None
                 if tokenizer_files(draft):
@@ -84,6 +88,12 @@ async def check_source(
     report.warnings += filter(None, [verdict.warning])
     report.refusal = verdict.refusal or fault
     return report
+
+
+def _check_sampling_defaults(report: Report, folder: Path, model_dir: Path) -> None:
+    config = read_generation_config(folder).over(read_generation_config(model_dir))
+    report.sampling_defaults = config.sampling_defaults()
+    report.warnings += [Failure("DefaultNotApplied", warning) for warning in config.warnings]
 
 
 def _check_weights(report: Report, folder: Path, model_dir: Path, pool: PoolSettings) -> int:

@@ -106,6 +106,13 @@ def make_adapter(
     return folder
 
 
+def add_tools_template(folder, template="{{ tools | length }} tools"):
+    """Save a template for chats with tools, where transformers does."""
+    (folder / "additional_chat_templates").mkdir(exist_ok=True)
+    (folder / "additional_chat_templates/tool_use.jinja").write_text(template)
+    return folder
+
+
 def make_activated_adapter(model, folder, seed, invocation=INVOCATION, **options):
     return make_adapter(model, folder, seed, alora_invocation_tokens=list(invocation), **options)
 

@@ -97,8 +97,8 @@ class S3Server:
     def upload(self, prefix, folder, bucket=BUCKET):
         """Upload a folder's files under `prefix`, and return their uri."""
         store = self._store(bucket)
-        for path in Path(folder).iterdir():
-            obstore.put(store, f"{prefix}/{path.name}", path)
+        for path in filter(Path.is_file, Path(folder).rglob("*")):
+            obstore.put(store, f"{prefix}/{path.relative_to(folder)}", path)
         return f"s3://{bucket}/{prefix}"
 
     def keys(self, prefix):

@@ -143,9 +143,10 @@ class Hub(Site):
         """Commit `folders`, keyed by their path in the repository, and return the commit's id."""
         commit = f"{len(self._commits):040x}"
         self._commits[repo, commit] = {
-            f"{inside}/{path.name}".lstrip("/"): path.read_bytes()
+            f"{inside}/{path.relative_to(folder)}".lstrip("/"): path.read_bytes()
             for inside, folder in folders.items()
-            for path in Path(folder).iterdir()
+            for path in Path(folder).rglob("*")
+            if path.is_file()
         }
         self._branches[repo, branch] = commit
         return commit

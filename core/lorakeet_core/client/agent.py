@@ -16,6 +16,7 @@ from lorakeet_core.protocol.common import (
     GENERATE_PATH,
     OVERRIDES_PATH,
     REVISIONS_PATH,
+    SAMPLING_DEFAULTS_PATH,
     SILENCE_SECONDS,
     STATE_PATH,
     TOKENIZERS_PATH,
@@ -28,7 +29,7 @@ from lorakeet_core.protocol.desired_state import (
 )
 from lorakeet_core.protocol.generate import GenerateRequest, Output
 from lorakeet_core.protocol.state_stream import StateUpdate
-from lorakeet_core.protocol.tokenizer import TokenizerBundle
+from lorakeet_core.protocol.tokenizer import SamplingDefaults, TokenizerBundle
 
 _ACCEPTED = Output()
 _NO_CAUSE = Unavailable("the agent refused the call, and gave no cause").failure
@@ -74,6 +75,12 @@ class AgentClient:
         """Return an encoded `AdapterTokenizer`, or the vocabulary that one names."""
         async with self._call("GET", f"{url}{TOKENIZERS_PATH}/{digest}") as response:
             return await response.read()
+
+    async def sampling_defaults(self, url: str, revision: RevisionId) -> SamplingDefaults:
+        """Return a revision's defaults. The agent fetches the revision first, if it has to."""
+        url += SAMPLING_DEFAULTS_PATH
+        async with self._call("POST", url, data=encode(revision)) as response:
+            return decode(SamplingDefaults, await response.read())
 
     async def revision_files(self, url: str, digest: str) -> dict[str, int]:
         """Return the size of each file of a revision that the agent has."""

@@ -9,6 +9,7 @@ DESIRED_PATH = "/v1/desired"
 GENERATE_PATH = "/v1/generate"
 STATE_PATH = "/v1/state"
 TOKENIZERS_PATH = "/v1/tokenizers"
+SAMPLING_DEFAULTS_PATH = "/v1/sampling-defaults"
 REVISIONS_PATH = "/v1/revisions"
 OVERRIDES_PATH = "/v1/overrides"
 

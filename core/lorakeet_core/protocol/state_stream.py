@@ -6,6 +6,7 @@ from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.protocol.common import AdapterLocation, FatalFiles, Overrides, Positive, Seconds
 from lorakeet_core.protocol.footprint import ONE_SLOT, UNLIMITED, Footprint
+from lorakeet_core.protocol.tokenizer import SamplingDefaults
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class AgentInfo:
     """The part of that room which pins may take. With None, only `max_pinned` limits them."""
     auto_slots: bool = False
     """Whether the setting is `slots: auto`. Routers then keep only some slots' tokenizers."""
+    sampling_defaults: SamplingDefaults | None = None
+    """The base model's. An agent that leaves them out reports no adapter's either."""
     # Protocol 1 reads a missing flag as false, and a peer would then use the wrong tokenizer or
     # drop an adapter's history. Nothing here reads these two, and they go with that version.
     serves_own_tokenizers: bool = True
@@ -74,9 +77,11 @@ class RevisionState:
     """The digest of its `AdapterTokenizer`. This and `vocab_size` are None until they are known."""
     tokenizer_failure: Failure | None = None
     footprint: Footprint = ONE_SLOT
-    """What it takes of this agent's device. This and the next are known when `vocab_size` is."""
+    """What it takes of this agent's device. This and the rest are known when `vocab_size` is."""
     invocation: tuple[int, ...] = ()
     """The tokens that turn it on, if it is an activated adapter."""
+    sampling_defaults: SamplingDefaults | None = None
+    """Its own, or None if it has the base model's."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,10 @@ class SamplingDefaults:
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    max_tokens: int | None = None
+    """Where a reply ends if its request sets no limit, and the context has room for that many."""
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class Inventory:
             tokenizer=BASE_TOKENIZER if uses_base else None,
             footprint=checked.footprint if checked else ONE_SLOT,
             invocation=checked.invocation if checked else (),
+            sampling_defaults=checked.sampling_defaults if checked else None,
         )
 
     def revisions_changed_since(self, old: "Inventory") -> set[RevisionId]:

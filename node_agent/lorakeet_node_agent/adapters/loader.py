@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Set
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -14,8 +14,9 @@ from lorakeet_core.errors import AdapterRefused, Failure, Unavailable
 from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.desired_state import KnownRevision
-from lorakeet_core.protocol.digests import adapter_weights, tokenizer_files
+from lorakeet_core.protocol.digests import adapter_weights, short_digest, tokenizer_files
 from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
+from lorakeet_core.protocol.tokenizer import SamplingDefaults
 from lorakeet_core.runtime.tasks import SingleFlight
 from lorakeet_node_agent.adapters.crash_log import CrashLog
 from lorakeet_node_agent.adapters.fetcher import Fetcher
@@ -23,6 +24,7 @@ from lorakeet_node_agent.adapters.host_cache import HostCache
 from lorakeet_node_agent.adapters.read_plans import ReadPlans
 from lorakeet_node_agent.adapters.store import Draft, Need, RevisionStore
 from lorakeet_node_agent.engines.base import Engine, HostAdapter
+from lorakeet_node_agent.model.generation_config import GenerationConfig, read_generation_config
 from lorakeet_node_agent.stats import MovingRate
 
 # An engine has threads for this many. The limit bounds the memory that reading takes.
@@ -39,6 +41,8 @@ class CheckedRevision:
     has_tokenizer_files: bool
     footprint: Footprint
     invocation: tuple[int, ...]
+    sampling_defaults: SamplingDefaults | None = None
+    """Its own, or None if it has the base model's."""
 
 
 @dataclass(eq=False)
@@ -49,6 +53,7 @@ class AdapterLoader:
     fetcher: Fetcher
     crash_log: CrashLog
     on_change: Callable[[], None]
+    base_generation_config: GenerationConfig = field(default_factory=GenerationConfig)
 
     def __post_init__(self) -> None:
         self.fetch_time = MovingRate()
@@ -151,13 +156,24 @@ class AdapterLoader:
 
     def _note_checked(self, digest: str, adapter: HostAdapter, tenant: str) -> None:
         has_files = bool(tokenizer_files(self.store.path(digest)))
+        defaults = self._own_sampling_defaults(digest) if has_files else None
         self.checked[digest] = CheckedRevision(
-            adapter.vocab_size, has_files, adapter.footprint, adapter.invocation
+            adapter.vocab_size, has_files, adapter.footprint, adapter.invocation, defaults
         )
         self._plans.note(digest, adapter, tenant)
         if digest not in self.ram:
             self.ram.put(digest, adapter, tenant, in_demand=False)
         self.on_change()
+
+    def _own_sampling_defaults(self, digest: str) -> SamplingDefaults | None:
+        if checked := self.checked.get(digest):
+            return checked.sampling_defaults
+        base = self.base_generation_config
+        config = read_generation_config(self.store.path(digest)).over(base)
+        for warning in config.warnings:
+            log.warning("revision %s: %s", short_digest(digest), warning)
+        defaults = config.sampling_defaults()
+        return None if defaults == base.sampling_defaults() else defaults
 
 
 def refusal_for(error: Exception) -> Failure:

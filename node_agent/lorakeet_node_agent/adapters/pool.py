@@ -23,7 +23,7 @@ from lorakeet_core.protocol.desired_state import DesiredState, KnownRevision
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.tasks import spawn
 from lorakeet_node_agent.adapters.holdings import Holdings, HoldingsCache, Inventory
-from lorakeet_node_agent.adapters.loader import AdapterLoader, refusal_for
+from lorakeet_node_agent.adapters.loader import AdapterLoader, CheckedRevision, refusal_for
 from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.admission.slot_table import SlotLoad
 from lorakeet_node_agent.admission.ticket import Ticket
@@ -164,6 +164,13 @@ class AdapterPool:
         if self._failures.pop(revision, None):
             self.refresh()
         return adapter
+
+    async def checked(self, revision: RevisionId) -> CheckedRevision:
+        """Return what is known of a revision, fetching and checking it if need be."""
+        self.require_known(revision)
+        if not self.is_stored(revision):
+            await self.store(revision, in_demand=True)
+        return self.loader.checked[revision.digest]
 
     @asynccontextmanager
     async def lease(

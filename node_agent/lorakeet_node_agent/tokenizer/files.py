@@ -15,6 +15,7 @@ from lorakeet_core.protocol.digests import GENERATION_CONFIG, hash_file
 from lorakeet_core.protocol.tokenizer import AddedTokenSpec, TokenizerBundle
 from lorakeet_core.text.vocabulary import add_tokens, frame_of, ids_of
 from lorakeet_core.types import Json
+from lorakeet_node_agent.model.generation_config import GenerationConfig, read_generation_config
 from lorakeet_node_agent.tokenizer.templates import ChatTemplates, read_chat_templates
 
 TOKENIZER = "tokenizer.json"
@@ -69,6 +70,7 @@ class BaseTokenizer:
     sentencepiece: bytes | None
     """The hash of the base model's tokenizer.model."""
     templates: ChatTemplates
+    generation_config: GenerationConfig
 
 
 def read_base_tokenizer(folder: Path, chat_template: str | None = None) -> BaseTokenizer:
@@ -103,6 +105,7 @@ def _read(folder: Path, chat_template: str | None) -> BaseTokenizer:
         | {"tokenizer_class": kind},
         hash_file(sentencepiece) if sentencepiece.is_file() else None,
         templates,
+        read_generation_config(folder),
     )
 
 

@@ -255,10 +255,7 @@ class RevisionTokenizers:
 
     async def find(self, revision: RevisionId) -> str:
         """Return the digest of a revision's tokenizer, fetching and checking it if need be."""
-        self._pool.require_known(revision)
-        if not self._pool.is_stored(revision):
-            await self._pool.store(revision, in_demand=True)
-        if not (traits := self._loader.checked[revision.digest]).has_tokenizer_files:
+        if not (traits := await self._pool.checked(revision)).has_tokenizer_files:
             return BASE_TOKENIZER
         report = self._reports.get(revision.digest) or await self._read(revision)
         if refusal := report.refusal(traits.vocab_size):

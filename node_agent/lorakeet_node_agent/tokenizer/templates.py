@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lorakeet_core.config.user_files import read_json_object, read_user_text
 from lorakeet_core.protocol.digests import TOOLS_TEMPLATE
+from lorakeet_core.types import Json
 
 _CONFIGS = ("tokenizer_config.json", "chat_template.json")
 _ONLY_FOR_TOOLS = "{{ raise_exception('its only template is for chats with tools') }}"
@@ -50,7 +51,7 @@ def read_chat_templates(folder: Path) -> ChatTemplates:
 def _from_config(saved: object, file: str) -> ChatTemplates:
     if isinstance(saved, list):
         saved = {t.get("name"): t.get("template") for t in saved if isinstance(t, dict)}
-    named = saved if isinstance(saved, dict) else {"default": saved}
+    named: Json = saved if isinstance(saved, dict) else {"default": saved}
     default = named.get("default")
     for_tools = named["tool_use"] if isinstance(named.get("tool_use"), str) else None
     if "default" not in named and not for_tools:

@@ -1,4 +1,4 @@
-"""Finds each model's tokenizer and limits, from what agents report."""
+"""Finds each model's tokenizer, limits and sampling defaults, from what agents report."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.errors import RequestError, Unavailable, UnknownRevision
@@ -27,6 +28,8 @@ _NO_DEFAULTS = SamplingDefaults()
 
 Agents = Sequence[AgentView]
 Holdings = Mapping[AgentView, RevisionState]
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -84,31 +87,27 @@ class Models:
         tokenizer = await self.cache.of_base(info.tokenizer, [agent.address.url for agent in alike])
         served = partial(ServedModel, target, info, tokenizer.vocabulary)
         if (revision := target.revision) is None:
-            return served(tokenizer, info.vocab_size, self.cache.sandbox)
+            defaults = info.sampling_defaults or _NO_DEFAULTS
+            return served(tokenizer, info.vocab_size, self.cache.sandbox, (), defaults)
         if target.own_tokenizer:
             reported = _reported(self._holdings(target.pool, revision, info.tokenizer))
-            digest, urls = reported or await self._ask_for_digest(revision, alike)
+            digest, urls = reported or await _ask(self._client.tokenizer_of, revision, alike)
             if digest != BASE_TOKENIZER:
                 tokenizer = await self.cache.of_adapter(digest, tokenizer, revision.name, urls)
         holdings = self._holdings(target.pool, revision, info.tokenizer)
+        defaults = _reported_defaults(holdings) or await self._ask_for_defaults(revision, alike)
         sizes = (held.vocab_size for held in holdings.values() if held.vocab_size)
         # If no agent has read the adapter yet, the one that does checks the prompt's ids.
         vocab_size = next(sizes, MAX_VOCAB_SIZE)
         everywhere = self._fleet.pools[target.pool].holders(revision).values()
         invocation = next((held.invocation for held in everywhere if held.invocation), ())
-        return served(tokenizer, vocab_size, self.cache.sandbox, invocation)
+        return served(tokenizer, vocab_size, self.cache.sandbox, invocation, defaults)
 
-    async def _ask_for_digest(self, revision: RevisionId, agents: Agents) -> tuple[str, list[str]]:
-        errors = []
-        for agent in sorted(agents, key=lambda a: a.state.holding(revision).level == "absent"):
-            try:
-                url = agent.address.url
-                return await self._client.tokenizer_of(url, revision), [url]
-            except RequestError as error:
-                errors.append(error)
-            if len(errors) == MAX_ATTEMPTS:
-                break
-        raise errors[0]
+    async def _ask_for_defaults(self, revision: RevisionId, agents: Agents) -> SamplingDefaults:
+        if not (able := [agent for agent in agents if agent.state.info.sampling_defaults]):
+            return _NO_DEFAULTS
+        defaults, _ = await _ask(self._client.sampling_defaults, revision, able)
+        return defaults
 
     def _holdings(self, pool: str, revision: RevisionId, base_tokenizer: str) -> Holdings:
         holders = self._fleet.pools[pool].holders(revision)
@@ -172,6 +171,29 @@ async def _repeat(work: Callable[[], Awaitable[None]]) -> None:
         except Exception:
             log.exception("loading a tokenizer ahead of demand failed")
         await asyncio.sleep(PRELOAD_SECONDS)
+
+
+async def _ask(
+    call: Callable[[str, RevisionId], Awaitable[T]], revision: RevisionId, agents: Agents
+) -> tuple[T, list[str]]:
+    """Ask for what no agent has reported of a revision. Also return the URL that answered."""
+    errors = []
+    for agent in sorted(agents, key=lambda a: a.state.holding(revision).level == "absent"):
+        try:
+            url = agent.address.url
+            return await call(url, revision), [url]
+        except RequestError as error:
+            errors.append(error)
+        if len(errors) == MAX_ATTEMPTS:
+            break
+    raise errors[0]
+
+
+def _reported_defaults(holdings: Holdings) -> SamplingDefaults | None:
+    for agent, held in holdings.items():
+        if held.vocab_size and (of_base := agent.state.info.sampling_defaults):
+            return held.sampling_defaults or of_base
+    return None
 
 
 def _reported(holdings: Holdings) -> tuple[str, list[str]] | None:

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from lorakeet_cli.main import app
 from lorakeet_core.protocol.digests import revision_digest
 from support.cluster import LORAKEET, failure, secret_yaml
-from support.models import make_activated_adapter, make_adapter, tiny_tokenizer
+from support.models import add_tools_template, make_activated_adapter, make_adapter, tiny_tokenizer
 from support.sites import Hub, Site, tar_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -57,9 +57,26 @@ def test_the_report(model, tiny_model, adapter):
         "tokenizerDiffers": False,
         "templateDiffers": True,
         "differences": ["chat template"],
+        "samplingDefaults": {},
         "warnings": [],
         "refusal": None,
     }
+
+
+def test_it_tells_of_sampling_defaults_and_of_those_it_cannot_use(model, adapter):
+    (adapter / "generation_config.json").write_text('{"top_k": 5, "temperature": "warm"}')
+    report = check(adapter, "--model", model)
+    assert report["ok"] and report["samplingDefaults"] == {"top_k": 5}
+    assert report["differences"] == ["chat template"]
+    shown = CliRunner().invoke(app, ["check", str(adapter), "--model", str(model)]).stdout
+    assert "Defaults       top_k 5" in shown
+    assert "Warning        temperature in generation_config.json is not applied" in shown
+
+
+def test_it_tries_the_template_for_tools(model, adapter):
+    report = check(add_tools_template(adapter, "\n{% if tools %}"), "--model", model)
+    assert report["digest"] == revision_digest(adapter)
+    assert "tool_use.jinja is not valid Jinja (line 2" in report["refusal"]["message"]
 
 
 def test_it_tells_of_an_activated_adapters_invocation(model, tiny_model, tmp_path):

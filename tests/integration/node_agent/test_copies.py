@@ -17,6 +17,7 @@ from lorakeet_node_agent.reconcile import prefetch, resolver
 from lorakeet_node_agent.sources import base, http
 from lorakeet_node_agent.sources.access import SourceAccess
 from support.agents import PROMPT
+from support.models import add_tools_template
 from support.sites import HANG, Hub, S3Front, Site
 from support.waiting import until
 
@@ -409,6 +410,51 @@ async def test_a_resolve_request_takes_only_the_files_that_an_earlier_agent_firs
         assert known["b"].id.digest not in one.agent.store
 
 
+async def test_a_template_for_tools_comes_from_a_peer_and_from_the_archive(
+    start, known, s3, tmp_path
+):
+    folder = add_tools_template(tmp_path / "sources/a")
+    a = replace(known["a"], id=replace(known["a"].id, digest=revision_digest(folder)))
+    archive = {
+        "sources": SourcePolicy(10**9, None, "s3://adapters/for-tools", "home/s3"),
+        "credentials": Credentials({"home/s3": s3.secret()}),
+    }
+
+    async def assert_fetches(agent, **places):
+        await agent.desire(a, **places)
+        digest = await agent.client.tokenizer_of(agent.url, a.id)
+        assert b"tools | length" in await agent.client.tokenizer_part(agent.url, digest)
+
+    async with start() as one, start("two") as two, start("three") as three:
+        found = await resolution(one, ResolveRequest("o", a.uri, name=a.id.name), **archive)
+        assert (found.digest, found.own_tokenizer) == (a.id.digest, "its own chat template")
+        shutil.rmtree(folder)
+        await assert_fetches(two, peers={"one": one.url})
+        await assert_fetches(three, **archive)
+
+
+@pytest.mark.parametrize("held_by", ["digest", "first_digest", "recall", "serving"])
+async def test_a_revision_that_was_read_without_its_template_for_tools_is_found_in_its_source(
+    start, known, references, tmp_path, held_by
+):
+    a = known["a"]
+    digest = a.id.digest
+    assert revision_digest(add_tools_template(tmp_path / "sources/a")) != digest
+    fields = {
+        "digest": {"digest": digest},
+        "first_digest": {"first_digest": digest, "once": True},
+        "recall": {"digest": digest, "recall": True},
+    }
+    async with start() as one:
+        if held_by in fields:
+            found = await resolution(one, ResolveRequest("o", a.uri, **fields[held_by]))
+            assert (found.digest, found.own_tokenizer, found.failure) == (digest, None, None)
+        await one.desire(a)
+        references["a"].assert_greedy(PROMPT, (await one.generate(a))[0])
+        assert revision_digest(one.agent.store.path(digest)) == digest
+    assert (tmp_path / "sources/a/additional_chat_templates/tool_use.jinja").exists()
+
+
 @pytest.mark.parametrize("has_restarted", [False, True])
 async def test_a_folder_that_was_awaited_is_read_only_when_it_has_settled(
     start, tiny_adapters, tmp_path, monkeypatch, has_restarted
@@ -424,6 +470,7 @@ async def test_a_folder_that_was_awaited_is_read_only_when_it_has_settled(
         shutil.copytree(tiny_adapters["a"], folder)
         await resolution(one, request)
         await until(lambda: "held still" in str(one.state.resolutions["o"].failure))
+        add_tools_template(folder)
         (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
         monkeypatch.setattr(base, "SETTLE_SECONDS", 0.05)
         await until(lambda: one.state.resolutions["o"].digest)

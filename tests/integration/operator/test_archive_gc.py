@@ -1,9 +1,11 @@
 """What is erased from the archive, on SeaweedFS and a virtual clock."""
 
 import asyncio
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
+import obstore
 import pytest
 
 from lorakeet_core.protocol.block_keys import RevisionId
@@ -11,6 +13,7 @@ from lorakeet_core.protocol.desired_state import SourcePolicy
 from lorakeet_core.storage.archive import Archive
 from lorakeet_operator import archive_gc
 from lorakeet_operator.archive_gc import DROPPED_SECONDS, ORPHAN_SECONDS, ArchiveGC
+from support.models import add_tools_template
 from support.planning import NAME, World
 from support.waiting import until
 
@@ -31,6 +34,22 @@ async def archive(s3, tiny_adapters):
 
 def archived(s3):
     return {key.split("/")[-2][-1] for key in s3.keys("tidy/v1/default")}
+
+
+async def test_a_template_for_tools_is_archived_once_and_erased_with_its_revision(
+    s3, archive, tiny_adapters, tmp_path
+):
+    folder = add_tools_template(shutil.copytree(tiny_adapters["d"], tmp_path / "d"))
+    revision = RevisionId("team/tools", D[0])
+    assert await archive.write(revision, folder)
+    assert not await archive.write(revision, folder)
+    *others, template = sorted(s3.keys("tidy/v1/team"), key=len)
+    assert template.endswith("0/additional_chat_templates/tool_use.jinja")
+    for key in others:
+        await obstore.delete_async(archive.bucket, key)
+    assert revision in await archive.revisions(), "what an erasure left behind is still found"
+    await archive.erase(revision)
+    assert not s3.keys("tidy/v1/team")
 
 
 class Collected(World):

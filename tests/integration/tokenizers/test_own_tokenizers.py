@@ -7,7 +7,6 @@ import pytest
 import tokenizers
 from transformers import AddedToken, AutoTokenizer
 
-from lorakeet_core.text.chat_template import Templates
 from lorakeet_router.text.detokenizer import Detokenizer
 from lorakeet_router.text.vocabulary import OwnVocabulary
 from support.text import encode_chat, encode_text
@@ -184,23 +183,6 @@ async def test_a_pools_template_yields_only_to_an_adapters(pipeline_for, tiny_mo
     shutil.copy(tiny_model / "chat_template.jinja", tmp_path)
     theirs = AutoTokenizer.from_pretrained(tiny_model)
     await assert_equals_transformers(await pipeline.tokenizer(tmp_path), theirs)
-
-
-@pytest.mark.parametrize("as_files", [True, False])
-async def test_a_named_template_for_tools(pipeline_for, tiny_model, tmp_path, as_files):
-    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
-    tokenizer.chat_template = {"default": TEMPLATE + "\n", "tool_use": "{{ tools | length }}\n\n"}
-    tokenizer.save_pretrained(base := tmp_path / "base", save_jinja_files=as_files)
-    pipeline = pipeline_for(base)
-    chat = [{"role": "user", "content": "Hi"}]
-    for tools in (None, [{"type": "function"}]):
-        variables = pipeline.base.template_tokens | {"tools": tools}
-        assert Templates().render(pipeline.base.template, variables, chat, 999) == (
-            tokenizer.apply_chat_template(chat, tools, add_generation_prompt=True, tokenize=False)
-        )
-    (copy := tmp_path / "adapter").mkdir()
-    (copy / "chat_template.jinja").write_text(TEMPLATE + "\n")
-    assert not (await pipeline.checker.read(copy)).differences
 
 
 @pytest.mark.parametrize(

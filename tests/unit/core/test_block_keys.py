@@ -164,10 +164,13 @@ def test_a_revision_digest_covers_what_affects_inference_and_nothing_else(tmp_pa
     (tmp_path / "adapter_model.safetensors").write_text("weights")
     assert revision_digest(tmp_path) == GOLDEN_REVISION
     (tmp_path / "README.md").write_text("a model card")
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/rag.jinja").write_text("never chosen")
     os.utime(tmp_path / "adapter_config.json", (0, 0))
     seen = {revision_digest(tmp_path)}
     assert seen == {GOLDEN_REVISION}
-    for name in ("adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"):
+    templates = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
+    for name in ("adapter_config.json", "adapter_model.safetensors", *templates):
         (tmp_path / name).write_text("changed")
         seen.add(revision_digest(tmp_path))
-    assert len(seen) == 4
+    assert len(seen) == 5
