@@ -7,10 +7,10 @@ import signal
 
 import openai
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from support.cluster import Cluster, adapter_yaml, eventually
-from support.models import VOCABULARY, make_adapter
+from support.models import VOCABULARY, make_adapter, random_prompt
 from support.reference import Reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -107,6 +107,47 @@ def test_a_reply_ends_at_the_adapters_stop_token(cluster, folder, tiny_model, tm
     answer = ask(cluster, "stops")
     assert answer.choices[0].finish_reason == "stop"
     assert answer.usage.completion_tokens == reply.index(reply[-1]) + 1
+
+
+def test_a_chat_with_tools_gets_the_adapters_template_for_them(
+    cluster, folder, tiny_model, tiny_adapters, tmp_path
+):
+    source = shutil.copytree(tiny_adapters["a"], tmp_path / "tools")
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    for_tools = "You may call {{ tools | tojson }} in <tool_call> tags." + POOLS
+    tokenizer.chat_template = {"default": OWN, "tool_use": for_tools}
+    tokenizer.save_pretrained(source)
+    (folder / "tools.yaml").write_text(adapter_yaml("tools", source))
+    cluster.wait_ready("tools")
+    reference = Reference(tiny_model, source)
+    assert_answers_as(cluster, "tools", reference)
+    function = {"name": "unlock", "parameters": {"type": "object", "properties": {}}}
+    tools = [{"type": "function", "function": function}]
+    prompt = reference.tokenizer.apply_chat_template(
+        CHAT, tools, add_generation_prompt=True, return_dict=False
+    )
+    body = {"model": "tools", "messages": CHAT, "tools": tools}
+    assert cluster.http.post(f"{cluster.url}/tokenize", json=body).json()["tokens"] == prompt
+
+
+def test_fields_that_a_request_leaves_out_come_from_generation_config(
+    cluster, folder, tiny_model, tiny_adapters, tmp_path
+):
+    source = shutil.copytree(tiny_adapters["b"], tmp_path / "penalised")
+    GenerationConfig(do_sample=False, repetition_penalty=1.1).save_pretrained(source)
+    (folder / "penalised.yaml").write_text(adapter_yaml("penalised", source))
+    cluster.wait_ready("penalised")
+    reference = Reference(tiny_model, source)
+    prompts = [random_prompt(60, seed) for seed in range(5)]
+    plain = [reference.text(prompt, 16, ignore_eos=False) for prompt in prompts]
+    reference.model.generation_config = GenerationConfig.from_pretrained(source)
+    penalised = [reference.text(prompt, 16, ignore_eos=False) for prompt in prompts]
+    assert plain != penalised
+    for fields, expected in (({}, penalised), ({"repetition_penalty": 1}, plain)):
+        reply = cluster.client.completions.create(
+            model="penalised", prompt=prompts, max_tokens=16, extra_body=fields
+        )
+        assert [choice.text for choice in reply.choices] == expected
 
 
 def test_a_deleted_adapters_tokenizer_is_freed(cluster, folder, tiny_model, tmp_path):

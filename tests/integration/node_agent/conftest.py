@@ -31,7 +31,7 @@ def start(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(reconciler, "TICK_SECONDS", 0.02)
 
     @contextlib.asynccontextmanager
-    async def start(name="one", kv_bytes=2**24, **options):
+    async def start(name="one", kv_bytes=2**24, model=tiny_model, **options):
         settings = PoolSettings.model_validate({"model": "tiny", "slots": 2} | options)
         tiers = tier_options(settings, name)
         engine_options = NativeOptions(
@@ -45,10 +45,10 @@ def start(tiny_model, tmp_path, monkeypatch):
             kernels=settings.kernels,
             tiers=tiers,
         )
-        engine = NativeEngine(tiny_model, engine_options)
+        engine = NativeEngine(model, engine_options)
         async with contextlib.aclosing(AgentClient(TOKEN)) as client:
             agent = Agent(
-                name, settings, engine, read_base_tokenizer(tiny_model), tmp_path / name, client
+                name, settings, engine, read_base_tokenizer(model), tmp_path / name, client
             )
             task = asyncio.create_task(agent.run())
             server = await start_server(agent, TOKEN, "127.0.0.1", 0)

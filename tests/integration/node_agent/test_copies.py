@@ -447,7 +447,8 @@ async def test_a_revision_that_was_read_without_its_template_for_tools_is_found_
     }
     async with start() as one:
         if held_by in fields:
-            found = await resolution(one, ResolveRequest("o", a.uri, **fields[held_by]))
+            request = ResolveRequest("o", a.uri, name=a.id.name, **fields[held_by])
+            found = await resolution(one, request)
             assert (found.digest, found.own_tokenizer, found.failure) == (digest, None, None)
         await one.desire(a)
         references["a"].assert_greedy(PROMPT, (await one.generate(a))[0])
