@@ -28,7 +28,7 @@ class SamplingDefaults:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     max_tokens: int | None = None
-    """Where a reply ends if its request sets no limit, and the context has room for that many."""
+    """Where a chat's reply ends if its request sets no limit, and the context has room for that many."""
 
 
 @dataclass(frozen=True)

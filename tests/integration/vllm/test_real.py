@@ -64,6 +64,21 @@ def test_new_weights_under_an_old_name_answer_at_once(launched, folder, adapters
     assert (after.text, after.cached) == (new, 0) and new != old
 
 
+def test_an_adapters_generation_config_fills_in_a_request(
+    launched, folder, model, adapters, reference, tmp_path
+):
+    source = shutil.copytree(adapters["b"], tmp_path / "penalised")
+    (source / "generation_config.json").write_text('{"do_sample": false, "repetition_penalty": 2}')
+    (folder / "penalised.yaml").write_text(adapter_yaml("penalised", source))
+    launched.wait_ready("penalised")
+    reply = launched.client.completions.create(model="penalised", prompt=PROMPT, max_tokens=8)
+    (folder / "penalised.yaml").unlink()
+    penalised = Reference(model, source)
+    penalised.model.generation_config.repetition_penalty = 2.0
+    expected = penalised.text(PROMPT, 8, ignore_eos=False)
+    assert reply.choices[0].text == expected != reference("b").text(PROMPT, 8, ignore_eos=False)
+
+
 def test_a_second_turn_goes_to_its_holder_with_the_predicted_hit(launched, reference):
     prompts = [prompt_of(200 + 30 * seed, seed) for seed in range(1, 9)]
     with ThreadPoolExecutor(len(prompts)) as threads:
