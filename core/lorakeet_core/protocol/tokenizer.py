@@ -28,7 +28,7 @@ class SamplingDefaults:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     max_tokens: int | None = None
-    """Where a chat's reply ends if its request sets no limit, and the context has room for that many."""
+    """The limit of a chat's reply if its request sets none, as far as the context has room."""
 
 
 @dataclass(frozen=True)
