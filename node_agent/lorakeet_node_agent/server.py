@@ -16,6 +16,7 @@ from lorakeet_core.protocol.common import (
     DESIRED_PATH,
     GENERATE_PATH,
     REVISIONS_PATH,
+    SAMPLING_DEFAULTS_PATH,
     STATE_PATH,
     TOKENIZERS_PATH,
 )
@@ -58,8 +59,9 @@ async def start_server(
     app.router.add_get(STATE_PATH, routes.state)
     app.router.add_post(TOKENIZERS_PATH, routes.tokenizer_of)
     app.router.add_get(TOKENIZERS_PATH + "/{digest}", routes.tokenizer)
+    app.router.add_post(SAMPLING_DEFAULTS_PATH, routes.sampling_defaults)
     app.router.add_get(REVISIONS_PATH + "/{digest}", routes.revision)
-    app.router.add_get(REVISIONS_PATH + "/{digest}/{file}", routes.revision_file)
+    app.router.add_get(REVISIONS_PATH + "/{digest}/{file:.+}", routes.revision_file)
     # Cancelling a handler when its caller hangs up is what aborts a request.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
@@ -124,6 +126,10 @@ class _Routes:
             raise NotFound("the agent has no such tokenizer")
         return web.FileResponse(path)
 
+    async def sampling_defaults(self, request: web.Request) -> web.Response:
+        checked = await self._agent.pool.checked(decode(RevisionId, await request.read()))
+        return _reply(checked.sampling_defaults or self._agent.info.sampling_defaults)
+
     async def revision(self, request: web.Request) -> web.Response:
         return _reply({name: path.stat().st_size for name, path in self._files(request).items()})
 
@@ -137,7 +143,7 @@ class _Routes:
         store = self._agent.store
         if digest not in store:
             raise NotFound("the agent has no such revision")
-        return {path.name: path for path in revision_files(store.path(digest))}
+        return revision_files(store.path(digest))
 
 
 def _reply(message: object, status: int = 200) -> web.Response:

@@ -25,6 +25,10 @@ class SamplingDefaults:
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    max_tokens: int | None = None
+    """The limit of a chat's reply if its request sets none, as far as the context has room."""
 
 
 @dataclass(frozen=True)
