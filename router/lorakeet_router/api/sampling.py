@@ -33,7 +33,8 @@ async def logits_params_of(
     defaults = model.sampling_defaults
     grammar = _grammar(request, form, model)
     is_scored = request.logprobs is not None or request.prompt_logprobs is not None
-    has_defaults = defaults.repetition_penalty != 1 or defaults.min_p
+    has_penalty = defaults.presence_penalty or defaults.frequency_penalty
+    has_defaults = has_penalty or defaults.repetition_penalty != 1 or defaults.min_p
     is_asked = not _LOGITS_PARAMS_FIELDS.isdisjoint(fields.model_fields_set)
     if not (grammar or is_scored or has_defaults or is_asked):
         return None
@@ -42,11 +43,13 @@ async def logits_params_of(
     allowed = tuple(set(fields.allowed_token_ids or ()))
     prompts.check_id(max(allowed, default=0), "allowed_token_ids")
     bad_words, bad_sequences = await _bad_words(fields.bad_words or [], prompts)
+    presence = fields.presence_penalty
+    frequency = fields.frequency_penalty
     logits_params = LogitsParams(
         logit_bias=tuple(biases.items()),
         repetition_penalty=fields.repetition_penalty or defaults.repetition_penalty,
-        presence_penalty=fields.presence_penalty,
-        frequency_penalty=fields.frequency_penalty,
+        presence_penalty=defaults.presence_penalty if presence is None else presence,
+        frequency_penalty=defaults.frequency_penalty if frequency is None else frequency,
         min_p=defaults.min_p if fields.min_p is None else fields.min_p,
         min_tokens=fields.min_tokens,
         logprobs=request.logprobs,
@@ -69,7 +72,7 @@ def sampling_of(
     model = prompts.model
     defaults = model.sampling_defaults
     # An engine gives at least one token, which a reply of none leaves out.
-    max_tokens = max(_max_tokens(request, prompt_tokens, model.base.max_model_len), 1)
+    max_tokens = max(_max_tokens(request, prompt_tokens, model), 1)
     stop_tokens = model.tokenizer.stop_tokens
     if fields.ignore_eos and logits_params and logits_params.grammar:
         # A grammar must end somewhere, so `ignore_eos` only puts the end token off.
@@ -91,12 +94,14 @@ def sampling_of(
     )
 
 
-def _max_tokens(request: GenerationRequest, prompt_tokens: int, context: int) -> int:
+def _max_tokens(request: GenerationRequest, prompt_tokens: int, model: ServedModel) -> int:
+    context = model.base.max_model_len
     room = context - prompt_tokens
     min_tokens = request.sampling.min_tokens
     if (max_tokens := request.max_tokens) is None:
         is_chat = isinstance(request.prompts, Conversation)
-        max_tokens = room if is_chat else min(max(COMPLETION_MAX_TOKENS, min_tokens), room)
+        usual = (model.sampling_defaults.max_tokens or room) if is_chat else COMPLETION_MAX_TOKENS
+        max_tokens = min(max(usual, min_tokens), room)
     elif request.may_lower_max_tokens:
         max_tokens = min(max_tokens, room)
     if max_tokens > room:
