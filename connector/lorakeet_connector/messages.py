@@ -24,6 +24,12 @@ DESCRIBE = "lorakeet_describe"
 
 ACTIVATION = "lorakeet_activation"
 """In a request's `vllm_xargs`: where its adapter comes on, and the revision's name and digest."""
+SCORES = "lorakeet_scores"
+"""In a request's `vllm_xargs`, it asks for the prompt's scores as two arrays in base64.
+
+The reply's `kv_transfer_params` has them under the same key. Each row of the first, in float32, has
+a token's logprob and the likeliest tokens'. The second, in int32, has its rank and their ids.
+"""
 
 # These are variables of vLLM's environment, for the plugin.
 SLOT_MEMORY = "LORAKEET_SLOT_MEMORY"
@@ -34,6 +40,7 @@ MORE_SEQS = "LORAKEET_MORE_SEQS"
 # The plugin adds these labels to the metric `vllm:cache_config_info`.
 MAX_SEQS_LABEL = "lorakeet_max_num_seqs"
 ON_GPU_LABEL = "lorakeet_on_gpu"
+SCORES_LABEL = "lorakeet_scores_prompts"
 
 _LENGTH = struct.Struct("<I")
 

@@ -1,4 +1,4 @@
-"""A vLLM plugin that sizes the server, runs activated LoRA, and mends a few slips.
+"""A vLLM plugin that sizes the server, runs activated LoRA, scores prompts, and mends a few slips.
 
 Each part is left out in a vLLM that lacks the code in question, so later releases still start.
 """
@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from lorakeet_connector import activation
+from lorakeet_connector.scoring import score_prompts
 from lorakeet_connector.sizing import size_at_start
 
 
@@ -20,6 +21,8 @@ def register() -> None:
         activation.mask_in_first_runner,
         activation.mask_in_second_runner,
         activation.clear_stale_slots,
+        score_prompts,
+        _refuse_long_bad_words,
         _skip_tokens_with_no_adapter,
         _stay_text_only,
         _adapt_gates,
@@ -27,6 +30,26 @@ def register() -> None:
     ):
         with suppress(ImportError, AttributeError):
             part()
+
+
+def _refuse_long_bad_words() -> None:
+    """Refuse more tokens than the GPUs' model runner takes, since it would raise inside a step.
+
+    The agent counts them too, but only vLLM knows for certain how it spells the words.
+    """
+    from vllm import envs
+    from vllm.exceptions import VLLMValidationError
+    from vllm.sampling_params import SamplingParams
+
+    most = envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS
+    original = SamplingParams.update_from_tokenizer
+
+    def spell(params: Any, *args: Any, **kwargs: Any) -> None:
+        original(params, *args, **kwargs)
+        if sum(map(len, params.bad_words_token_ids or ())) > most:
+            raise VLLMValidationError(f"bad_words may have at most {most} tokens in all")
+
+    SamplingParams.update_from_tokenizer = spell
 
 
 def _skip_tokens_with_no_adapter() -> None:

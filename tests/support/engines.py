@@ -22,6 +22,7 @@ class Result:
     prompt: list
     tokens: list = field(default_factory=list)
     logits: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
     cached: int = 0
     last: object = None
 
@@ -90,6 +91,8 @@ class Driver:
             for request_id, output in report.outputs:
                 result = self._results[request_id]
                 assert result.last is None, "an output came after the last"
+                assert not output.prompt_logprobs or (output.tokens and not result.tokens)
+                result.scores += output.prompt_logprobs
                 result.tokens += output.tokens
                 result.cached = output.cached_tokens
                 result.last = output if output.is_last else None

@@ -32,6 +32,19 @@ class Reference:
         options = self._activation(prompt, tokens.shape[1] - len(prompt))
         return self.model(tokens, use_cache=False, logits_to_keep=len(reply), **options).logits[0]
 
+    @torch.inference_mode()
+    def assert_scores(self, prompt, scores, count, tolerance=1e-3):
+        """`scores` has `Logprobs` for each token of the prompt but the first."""
+        logits = self.model(torch.tensor([prompt]), use_cache=False, **self._activation(prompt, 0))
+        rows = logits.logits[0, :-1].log_softmax(-1)
+        for row, token, each in zip(rows, prompt[1:], scores, strict=True):
+            own = row[token]
+            assert abs(each.chosen - own) < tolerance
+            assert (row > own + tolerance).sum() < each.rank <= (row >= own - tolerance).sum()
+            assert len(dict(each.top)) == count
+            for (other, value), expected in zip(each.top, row.topk(count).values, strict=True):
+                assert abs(value - expected) < tolerance > abs(value - row[other])
+
     def _activation(self, prompt, more):
         """Where `generate` turns on an activated adapter. `forward` would search the reply too."""
         if not isinstance(self.model, PeftModel):

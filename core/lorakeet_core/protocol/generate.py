@@ -10,6 +10,8 @@ from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.common import AdapterLocation
 
 DEFAULT_MAX_WAIT_SECONDS = 600.0
+# As in vLLM, this stands for anything lower in a prompt's scores, since JSON has no infinity.
+LOWEST_LOGPROB = -9999.0
 # Below this, dividing by the temperature overflows, and the result is greedy anyway.
 _GREEDY_BELOW = 1e-5
 
@@ -49,6 +51,10 @@ class LogitsParams:
     prompt_logprobs: int | None = None
     """How many of the likeliest tokens to report at each place of the prompt, beside its own."""
 
+    @property
+    def has_bans(self) -> bool:
+        return bool(self.allowed_tokens or self.bad_sequences)
+
 
 class SamplingParams(msgspec.Struct, frozen=True):
     max_tokens: int
@@ -65,6 +71,10 @@ class SamplingParams(msgspec.Struct, frozen=True):
     @property
     def is_greedy(self) -> bool:
         return self.temperature < _GREEDY_BELOW
+
+    @property
+    def prompt_logprobs(self) -> int | None:
+        return self.logits_params.prompt_logprobs if self.logits_params else None
 
     def after(self, tokens: int) -> "SamplingParams":
         """Return the settings for the rest of a reply, once `tokens` of it are in the prompt."""

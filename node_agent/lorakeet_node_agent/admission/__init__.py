@@ -6,6 +6,7 @@ The tenant that has had the fewest tokens lately goes next (`fair_order`). A ten
 may take everything. Otherwise each has an equal share of each resource, and one that is within its
 share pauses the replies of one that is over it. Where shares cannot serve everyone, tenants take
 time slices (`pausing`). A slot is drained for a request that has waited too long (`slot_draining`).
-New revisions are tried in a slot, one at a time (`trials`).
+Within a tenant, a request with a lower `priority` goes first, and pauses its less urgent replies
+(`priorities`). New revisions are tried in a slot, one at a time (`trials`).
 Start reading at `Admission.advance` in `queue`.
 """

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from lorakeet_node_agent.admission.fair_order import AGEING_SECONDS
 from lorakeet_node_agent.admission.pausing import Allocation, Holdings, Preemption, overflow_victims
+from lorakeet_node_agent.admission.priorities import Priorities, own_victims
 from lorakeet_node_agent.admission.ticket import PREFIX_CHUNK_TOKENS, Ticket
 
 # Replies that cannot be paused leave this part of the batch and of the KV to others.
@@ -56,17 +57,21 @@ class BatchCapacity:
     now: float
     is_contended: bool
     is_shared: bool
+    priorities: Priorities
 
     def __post_init__(self) -> None:
         self._reserved_places = min(math.ceil(self.max_seqs * _RESERVED_PART), self.max_seqs - 1)
-        # A tenant that is alone leaves the sharing of KV to its engine.
-        self._kv_limit = self.kv_tokens if self.is_contended else math.inf
+        # A tenant that is alone, with one priority, leaves the sharing of KV to its engine.
+        shares_kv = self.is_contended or self.priorities.are_mixed
+        self._kv_limit = self.kv_tokens if shares_kv else math.inf
         self._summed_kv = sum(ticket.kv_tokens for ticket in self.running)
         self._kv_usage: KvUsage | None = None
-        self._place_victims: dict[str, list[Ticket]] = {}
+        self._place_victims: dict[tuple[str, int], list[Ticket]] = {}
         self._places: Holdings | None = None
         self._out_of_kv: set[str] = set()
         self._closed_to: set[str] = set()
+        self._awaiting_kv: dict[str, Ticket] = {}
+        """Each tenant's less urgent requests may not take the KV that this one waits for."""
         self._no_more_unpausable: set[str] = set()
         self._is_draining = False
 
@@ -114,13 +119,22 @@ class BatchCapacity:
         owner = ticket.owner
         if self._is_draining or owner in self._closed_to:
             return None
+        if owner in self._awaiting_kv and self._awaiting_kv[owner].outranks(ticket):
+            return None
         if len(self.running) < self.max_seqs:
             return []
-        if owner not in self._place_victims:
+        kind = owner, ticket.priority
+        if kind not in self._place_victims:
             self._places = self._places or Holdings([Allocation([t], 1) for t in self.running])
             preemption = Preemption(self._places, self.max_seqs, ticket, 1, self.now)
-            self._place_victims[owner] = preemption.victims(1)
-        return self._place_victims[owner] or None
+            victims = preemption.victims(1) or self._own_victims(self._places, ticket, 1)
+            self._place_victims[kind] = victims
+        return self._place_victims[kind] or None
+
+    def _own_victims(self, holdings: Holdings, ticket: Ticket, shortfall: float) -> list[Ticket]:
+        if not self.priorities.outranks_any(ticket):
+            return []
+        return own_victims(holdings.allocations, ticket, shortfall, self.now)
 
     def _victims_for_kv(self, ticket: Ticket) -> list[Ticket] | None:
         room = self._kv_limit * (1 - _GROWTH_PART)
@@ -133,12 +147,14 @@ class BatchCapacity:
         if ticket.owner not in self._out_of_kv:
             preemption = Preemption(usage.holdings(), room, ticket, need, self.now)
             ticket.is_oversize |= preemption.is_oversize_slice
-            if victims := preemption.victims(shortfall):
+            victims = preemption.victims(shortfall)
+            if victims := victims or self._own_victims(usage.holdings(), ticket, shortfall):
                 return victims
             can_all_pause = all(each.is_resumable for each in self.running)
             if preemption.is_within_share and not can_all_pause:
                 return []  # The engine has a queue of its own, and may find room sooner.
             self._out_of_kv.add(ticket.owner)
+            self._awaiting_kv[ticket.owner] = ticket
             # Short requests never use up a time slice, so room is made by admitting no more.
             self._is_draining = preemption.is_slice_due and can_all_pause
         if self.now - ticket.waiting_since >= AGEING_SECONDS:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from lorakeet_node_agent.admission.ticket import Ticket
 
 _HEAVY_OVER_MEAN = 1.25
-# After this long, no later request of the same tenant goes first, whatever its priority.
+# After this long, no later request of the same tenant goes first for its adapter's priority.
 AGEING_SECONDS = 10.0
 
 
@@ -41,10 +41,11 @@ def fair_order(
 ) -> Iterator[Ticket]:
     """Serve the tenant that has had the fewest tokens next, with its most urgent request."""
 
-    def urgency(ticket: Ticket) -> tuple[bool, int, float]:
+    def urgency(ticket: Ticket) -> tuple[int, bool, int, float]:
+        # A request's own priority does not age, or a long backlog of batch work would come first.
         if now - ticket.arrived < AGEING_SECONDS:
-            return True, -priority(ticket), ticket.arrived
-        return False, 0, ticket.arrived
+            return ticket.priority, True, -priority(ticket), ticket.arrived
+        return ticket.priority, False, 0, ticket.arrived
 
     queues: dict[str, list[Ticket]] = defaultdict(list)
     for ticket in sorted(tickets, key=urgency):

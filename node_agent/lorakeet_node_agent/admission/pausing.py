@@ -23,6 +23,17 @@ class Allocation:
     def since(self) -> float:
         return min(ticket.admitted_at for ticket in self.tickets)
 
+    @property
+    def priority(self) -> int:
+        return min(ticket.priority for ticket in self.tickets)
+
+    def or_less_urgent(self, others: list["Allocation"]) -> "Allocation":
+        """Return what its tenant would rather lose. Priorities never choose between tenants."""
+        if len(self.owners) > 1:
+            return self
+        own = (each for each in others if each.owners == self.owners)
+        return max([self, *sorted(own, key=lambda each: -each.since)], key=lambda e: e.priority)
+
     def can_pause(self, now: float) -> bool:
         return all(ticket.can_pause(now) for ticket in self.tickets)
 
@@ -79,26 +90,30 @@ class Preemption:
 
         over_share = {owner for owner, amount in held.items() if amount > self._share}
         if over := [each for each in allocations if each.owners <= over_share]:
-            return max(over, key=lambda each: (weight(each), -len(each.tickets), each.since))
+            victim = max(over, key=lambda each: (weight(each), -len(each.tickets), each.since))
+            return victim.or_less_urgent(over)
         if not self.is_slice_due:
             return None
-        served = (a for a in allocations if any(t.has_used_slice(self._now) for t in a.tickets))
-        return min(served, key=lambda each: each.since, default=None)
+        served = [a for a in allocations if any(t.has_used_slice(self._now) for t in a.tickets)]
+        return min(served, key=lambda each: each.since).or_less_urgent(served) if served else None
 
 
 def overflow_victims(allocations: list[Allocation], capacity: float, now: float) -> list[Ticket]:
-    """Replies grow, so return the largest holders' newest ones to pause, until the rest fit."""
+    """Replies grow, so return the largest holders' least urgent and newest, until the rest fit."""
     held = Holdings(allocations).by_owner
     excess = sum(each.amount for each in allocations) - capacity
     left = [each for each in allocations if each.can_pause(now)]
     chosen: list[Ticket] = []
-    # A tenant that is alone may keep more than fits: its engine lets those wait.
-    while excess > 0 and len(owners := [owner for owner in held if held[owner] >= 1]) > 1:
+    while excess > 0 and (owners := [owner for owner in held if held[owner] >= 1]):
         largest = max(owners, key=held.__getitem__)
         own = [each for each in left if largest in each.owners]
+        if len(owners) == 1:
+            # A tenant that is alone keeps all of its most urgent: its engine lets those wait.
+            first = min(each.priority for each in allocations if largest in each.owners)
+            own = [each for each in own if each.priority > first]
         if not own:
             break
-        victim = max(own, key=lambda each: each.since)
+        victim = max(own, key=lambda each: (each.priority, each.since))
         left.remove(victim)
         held[largest] -= victim.amount
         excess -= victim.amount

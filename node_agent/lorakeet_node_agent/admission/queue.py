@@ -9,6 +9,7 @@ from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
 from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_node_agent.admission.batch import BatchCapacity
 from lorakeet_node_agent.admission.fair_order import AGEING_SECONDS, TokenUsage, fair_order
+from lorakeet_node_agent.admission.priorities import Priorities
 from lorakeet_node_agent.admission.slot_claims import SlotClaims
 from lorakeet_node_agent.admission.slot_table import FootprintOf, Moves, SlotTable
 from lorakeet_node_agent.admission.ticket import TIME_SLICE_SECONDS, Ticket
@@ -42,8 +43,11 @@ class Admission:
         self.pauses = 0
         self.is_shared = False
         """Whether a second tenant has ever been seen, by a request or by an adapter."""
-        self.backlogged: set[str] = set()
-        """These tenants have so many requests waiting that one more needs no pass of its own."""
+        self.backlogged: dict[str, int] = {}
+        """These tenants have so many waiting that one more needs no pass, from this priority on."""
+        self._has_priorities = False
+        """Whether any request has ever had one. Until then, no pass looks at them."""
+        self._priorities = Priorities()
         self._first_owner: str | None = None
         self._max_seqs = max_seqs
         self._kv_tokens = kv_tokens
@@ -58,7 +62,8 @@ class Admission:
     def needs_timed_passes(self) -> bool:
         """Say whether time alone can change a decision: slices end, and replies grow."""
         could_free_kv = self.slots.memory.kv_token_bytes and self.running and self.slots.spare
-        return bool(self.waiting or self.trials.pending or could_free_kv) or self.is_contended
+        has_work = self.waiting or self.trials.pending or could_free_kv
+        return bool(has_work) or self._priorities.are_mixed or self.is_contended
 
     def note_tenant(self, owner: str) -> None:
         if self._first_owner is None:
@@ -67,6 +72,9 @@ class Admission:
 
     def enqueue(self, ticket: Ticket) -> None:
         self.note_tenant(ticket.owner)
+        self._has_priorities |= ticket.priority != 0
+        if ticket.priority < self.backlogged.get(ticket.owner, ticket.priority):
+            del self.backlogged[ticket.owner]
         if ticket.is_trial:
             self.trials.pending[ticket] = None
         else:
@@ -102,8 +110,16 @@ class Admission:
         for ticket in self.running:
             self._charge_output(ticket)
         kv_tokens = self._kv_for_requests()
+        if self._has_priorities:
+            self._priorities = Priorities((*self.running, *self.waiting))
         batch = BatchCapacity(
-            self.running, self._max_seqs, kv_tokens, now, self.is_contended, self.is_shared
+            self.running,
+            self._max_seqs,
+            kv_tokens,
+            now,
+            self.is_contended,
+            self.is_shared,
+            self._priorities,
         )
         claims = SlotClaims(self.slots, self.running, now, moves, is_shared=self.is_shared)
         self._pause(batch.overflow_victims(), batch, now, moves)
@@ -122,9 +138,23 @@ class Admission:
                 ticket.timeline.switch_to(wait, now)
         self.waiting = [ticket for ticket in self.waiting if ticket not in self.running]
         counts = Counter(ticket.owner for ticket in self.waiting)
-        self.backlogged = {owner for owner, count in counts.items() if count >= _BACKLOG}
+        backlogged = (owner for owner, count in counts.items() if count >= _BACKLOG)
+        self.backlogged = {owner: self._backlog_priority(owner) for owner in backlogged}
         self._give_memory_back(batch, now, moves)
         return moves
+
+    def _backlog_priority(self, owner: str) -> int:
+        """Return the priority from which a new request would be behind the tenant's backlog."""
+        if not self._has_priorities:
+            return 0
+        return sorted(each.priority for each in self.waiting if each.owner == owner)[_BACKLOG - 1]
+
+    def _foremost(self) -> list[Ticket]:
+        """Return the waiting requests that no other waiting request outranks."""
+        if not self._priorities.are_mixed:
+            return self.waiting
+        priorities = Priorities(self.waiting)
+        return [ticket for ticket in self.waiting if not priorities.is_outranked(ticket)]
 
     def _kv_for_requests(self) -> float:
         """Return the KV that requests could have, if the adapters that none wants were evicted."""
@@ -171,12 +201,13 @@ class Admission:
         for ticket in self.waiting:
             if claims.has_turn(ticket):
                 claims.take(ticket, is_overdue=True)
-        loaded_for = [t for t in self.waiting if (s := self.slots.find(t.revision)) and s.is_unused]
+        foremost = self._foremost()
+        loaded_for = [t for t in foremost if (s := self.slots.find(t.revision)) and s.is_unused]
         for ticket in loaded_for:
             if now - ticket.waiting_since >= TIME_SLICE_SECONDS:
                 claims.take(ticket, is_overdue=True)
         # Otherwise lighter tenants could keep every slot busy, and leave the batch empty.
-        aged = self._longest_waiting(now)
+        aged = self._longest_waiting(foremost, now)
         if aged and aged.revision and (self.slots.find(aged.revision) or not loaded_for):
             claims.take(aged, is_overdue=True)
 
@@ -185,7 +216,7 @@ class Admission:
         first = dict.fromkeys(ticket for ticket in self.waiting if ticket.has_made_room)
         served = {ticket.owner for ticket in (*self.running, *first)}
         if self.is_contended:
-            unserved = (ticket for ticket in self.waiting if ticket.owner not in served)
+            unserved = (ticket for ticket in self._foremost() if ticket.owner not in served)
             due = [each for each in unserved if now - each.waiting_since >= TIME_SLICE_SECONDS]
             for ticket in sorted(due, key=self.slots.lacks_slot):
                 if ticket.owner not in served:
@@ -205,7 +236,9 @@ class Admission:
             if wait == "adapter_load":
                 self.trials.note_loading(now)
             return wait or "queue"
-        may_preempt = wait == "slot_wait" and batch.is_contended and claims.may_make_room(ticket)
+        outranks_any = self._priorities.outranks_any(ticket)
+        has_rivals = batch.is_contended or outranks_any
+        may_preempt = wait == "slot_wait" and has_rivals and claims.may_make_room(ticket)
         if wait and not may_preempt:
             # With no place in the batch, it would be waiting even if its adapter were ready.
             return wait if batch.has_place_for(ticket) else "queue"
@@ -213,9 +246,12 @@ class Admission:
             ticket.has_made_room = False
             return "queue"
         if wait:
-            self._pause(claims.make_room(ticket), batch, now, moves)
-            return claims.take(ticket, is_overdue=is_overdue) or wait
+            victims = claims.make_room(ticket, outranks_any=outranks_any)
+        if outranks_any:
+            ticket.take_over_from(victims)
         self._pause(victims, batch, now, moves)
+        if wait:
+            return claims.take(ticket, is_overdue=is_overdue) or wait
         if not ticket.is_charged:
             ticket.is_charged = True
             ticket.charged_output = ticket.progress.likely_tokens_left
@@ -241,9 +277,9 @@ class Admission:
             self.pauses += 1
             moves.paused.append(ticket)
 
-    def _longest_waiting(self, now: float) -> Ticket | None:
+    def _longest_waiting(self, tickets: list[Ticket], now: float) -> Ticket | None:
         """Return the oldest request that needs a slot, if it has waited `AGEING_SECONDS`."""
-        needing = (ticket for ticket in self.waiting if ticket.revision)
+        needing = (ticket for ticket in tickets if ticket.revision)
         oldest = min(needing, key=lambda ticket: ticket.waiting_since, default=None)
         return oldest if oldest and now - oldest.waiting_since >= AGEING_SECONDS else None
 

@@ -1,5 +1,6 @@
 """Which slot each waiting request gets or waits for, in one pass over the queue."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from functools import cached_property
@@ -8,6 +9,7 @@ from itertools import chain
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_node_agent.admission.pausing import Allocation, Holdings, Preemption
+from lorakeet_node_agent.admission.priorities import own_victims
 from lorakeet_node_agent.admission.slot_draining import SlotDraining
 from lorakeet_node_agent.admission.slot_table import Moves, Slot, SlotTable
 from lorakeet_node_agent.admission.ticket import TIME_SLICE_SECONDS, Ticket
@@ -38,6 +40,8 @@ class SlotClaims:
         self._awaited: dict[str | None, Footprint] = defaultdict(Footprint)
         """Memory comes free in pieces, which a tenant's later loads (None is any) may not take."""
         self._have_preempted: set[str] = set()
+        self._swapping: set[str] = set()
+        """These tenants have emptied a slot for a more urgent request, and it counts as theirs."""
         self._refused: dict[str, Footprint] = {}
         """No room can be made in this pass for a tenant's adapter that is at least this large."""
 
@@ -80,6 +84,8 @@ class SlotClaims:
                 self._draining.drain_one_of(self._unpausable, ticket.owner)
             return "queue"
         goes_first = self.has_turn(ticket) or revision in self._table.protected
+        if ticket.has_made_room and ticket.replaces_since < math.inf:
+            self._swapping.add(ticket.owner)
         slot = self.find(revision, ticket.owner, is_overdue=is_overdue, goes_first=goes_first)
         if slot is None and ticket.is_charged:
             self._draining.reserve_for_paused(revision, ticket.owner)
@@ -107,7 +113,7 @@ class SlotClaims:
         """Allow each tenant to preempt for one adapter a pass, to count its share correctly."""
         return self._table.lacks_slot(ticket) and ticket.owner not in self._have_preempted
 
-    def make_room(self, ticket: Ticket) -> list[Ticket]:
+    def make_room(self, ticket: Ticket, *, outranks_any: bool) -> list[Ticket]:
         """Return the requests to pause so that its adapter gets a slot and memory."""
         revision = ticket.revision
         assert revision is not None
@@ -115,6 +121,8 @@ class SlotClaims:
         if ticket.has_made_room and any(map(self._is_being_vacated, self._table.busy)):
             return []
         victims = self._choose_victims(ticket, revision)
+        if outranks_any and not victims:
+            victims = self._choose_own_victims(ticket, revision)
         ticket.has_made_room = bool(victims)
         self._refused.pop(ticket.owner, None)
         if victims:
@@ -156,6 +164,15 @@ class SlotClaims:
         )
         ticket.is_oversize |= preemption.is_oversize_slice
         return preemption.victims(shortfall[scarce])
+
+    def _choose_own_victims(self, ticket: Ticket, revision: RevisionId) -> list[Ticket]:
+        need = self._table.footprint_of(revision)
+        kept = self._claimed.keys() | self._warm_for_others(ticket.owner, need)
+        if not any(shortfall := self._table.shortfall(need, kept)):
+            return []
+        scarce = self._scarcest(shortfall)
+        allocations = self._holdings_of(scarce).allocations
+        return own_victims(allocations, ticket, shortfall[scarce], self._now)
 
     def _holdings_of(self, resource: int) -> Holdings:
         """Return who holds a resource, by using an unpinned slot or by a claim that may be lost."""
@@ -200,7 +217,8 @@ class SlotClaims:
             for tenant in {user.owner for user in slot.users}:
                 held[tenant] += slot.footprint[scarce]
         share = max(table.unpinned_room[scarce] / len({owner, *held}), 1)
-        return [slot for slot in warm if held[slot.last_owner] <= share <= held[owner]]
+        has_share = share <= held[owner] or owner in self._swapping
+        return [slot for slot in warm if has_share and held[slot.last_owner] <= share]
 
     def _would_take_the_last(self, ticket: Ticket, revision: RevisionId) -> bool:
         """Say whether a tenant's second or later unpausable reply would take the last slot."""

@@ -36,6 +36,8 @@ class Ticket:
     activation: Activation | None = None
     is_trial: bool = False
     """Whether it only has its adapter loaded. It then pauses nobody, and is granted no slot."""
+    priority: int = 0
+    """The request's own, which counts only within its tenant. A lower one is more urgent."""
 
     is_charged: bool = False
     """Whether it has ever been admitted, which charges its expected tokens to its tenant."""
@@ -47,6 +49,8 @@ class Ticket:
     admitted_at: float = math.inf
     has_made_room: bool = False
     """Others were paused for its adapter, so it has the first claim to a slot."""
+    replaces_since: float = math.inf
+    """If its tenant's own replies were paused for it, this is when their time slice began."""
     is_oversize: bool = False
     """It is due a time slice with more than its share, which must not be taken back at once."""
     protected_until: float = -math.inf
@@ -81,6 +85,14 @@ class Ticket:
             keys.append(sha256(parent + chunk).digest())
         return keys[1:]
 
+    def outranks(self, other: "Ticket") -> bool:
+        return self.priority < other.priority and self.tenant == other.tenant
+
+    def take_over_from(self, victims: list["Ticket"]) -> None:
+        """Continue the time slice of its tenant's own victims, or priorities could renew one."""
+        own = (victim.admitted_at for victim in victims if victim.tenant == self.tenant)
+        self.replaces_since = min([self.replaces_since, *own])
+
     def can_pause(self, now: float) -> bool:
         return (self.is_resumable or not self.progress.generated) and now >= self.protected_until
 
@@ -100,7 +112,8 @@ class Ticket:
         self.next_oversize_slice_at = now + (1 + OVERSIZE_WAIT_SLICES) * oversize._slice_seconds
 
     def note_admitted(self, now: float) -> None:
-        self.admitted_at = now
+        self.admitted_at = min(now, self.replaces_since)
+        self.replaces_since = math.inf
         self.protected_until = now + self._slice_seconds if self.is_oversize else now
         self.has_made_room = False
         self.is_oversize = False

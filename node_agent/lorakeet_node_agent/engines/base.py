@@ -11,12 +11,15 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Protocol
 
+from lorakeet_core.errors import RequestError
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, Activation, RevisionId
 from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.generate import Output, SamplingParams
 from lorakeet_core.protocol.state_stream import Rates, TierStats
 from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_node_agent.kv.options import TierOptions
+
+NOT_FINITE = RequestError("the model's logits are not finite: its weights overflow").failure
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class EngineRequest:
     """A grammar's mask for each token in turn: a bit for each allowed id, lowest id first."""
     activation: Activation | None = None
     """With this, the slot's adapter applies only from that position of the prompt on."""
+    priority: int = 0
+    """Among one tenant's prompts, an engine that can choose runs a lower one sooner."""
 
 
 @dataclass(frozen=True)

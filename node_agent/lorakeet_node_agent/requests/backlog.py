@@ -16,11 +16,16 @@ class PendingLoad:
     def __init__(self) -> None:
         self.by_router: dict[str, Load] = {}
         self.by_tenant: Counter[str] = Counter()
+        self._priorities: dict[str, Counter[int]] = {}
 
     def add(self, request: GenerateRequest, progress: RequestProgress) -> None:
         before = self.by_router.get(request.router, Load())
         self.by_router[request.router] = total_load([progress], [before])
         self.by_tenant[request.tenant] += 1
+        self._priorities.setdefault(request.tenant, Counter())[request.priority] += 1
+
+    def has_less_urgent(self, request: GenerateRequest) -> bool:
+        return any(each > request.priority for each in self._priorities.get(request.tenant, ()))
 
     def remove(self, request: GenerateRequest, progress: RequestProgress) -> None:
         """Subtract a request, whose progress must not have changed since it was added."""
@@ -30,3 +35,9 @@ class PendingLoad:
         if not self.by_router[request.router].requests:
             del self.by_router[request.router]
         self.by_tenant -= Counter([request.tenant])
+        priorities = self._priorities[request.tenant]
+        priorities[request.priority] -= 1
+        if not priorities[request.priority]:
+            del priorities[request.priority]
+        if not priorities:
+            del self._priorities[request.tenant]

@@ -122,9 +122,9 @@ class RequestManager:
         arrived = time.monotonic()
         if packed := request.packed_prompt:
             request = replace(request, prompt=unpack_tokens(packed), packed_prompt=b"")
-        progress = RequestProgress(
-            len(request.prompt) - request.expected_hit_tokens, request.sampling
-        )
+        # A prompt that is to be scored runs whole, whatever is cached.
+        hits = request.expected_hit_tokens if request.sampling.prompt_logprobs is None else 0
+        progress = RequestProgress(len(request.prompt) - hits, request.sampling)
         root = root_key(request.model_identity, request.revision, request.tenant, request.salt)
         ticket = Ticket(
             request.revision,
@@ -135,13 +135,14 @@ class RequestManager:
             root,
             is_resumable=self.engine.can_resume(request.sampling),
             on_pause=lambda: self._pause(active),
+            priority=request.priority,
         )
         active: ActiveRequest = ActiveRequest(next(self._ids), request, ticket)
         ticket.timeline.switch_to("queue", arrived)
         try:
             check_request(request, self.engine.info)
             if len(self._active) >= MAX_WAITING:
-                self._require_room(request.tenant)
+                self._require_room(active)
         except RequestError as error:
             _end(active, Output(failure=error.failure))
             self._report_end(active)
@@ -184,11 +185,21 @@ class RequestManager:
             if active.outputs.empty():
                 active.outputs.put_nowait(Output())
 
-    def _require_room(self, tenant: str) -> None:
-        """Raise Overloaded if the queue is full, unless the tenant has less than its share."""
+    def _require_room(self, new: ActiveRequest) -> None:
+        """If the queue is full and the tenant has its share, refuse its least urgent request."""
         waiting = self._backlog.by_tenant
-        if waiting.total() >= MAX_WAITING and waiting[tenant] * len(waiting) >= MAX_WAITING:
-            raise Overloaded(f"{MAX_WAITING} requests are already waiting on this agent")
+        own = waiting[new.request.tenant]
+        if waiting.total() < MAX_WAITING or own * len(waiting) < MAX_WAITING:
+            return
+        error = Overloaded(f"{MAX_WAITING} requests are already waiting on this agent")
+        if not self._backlog.has_less_urgent(new.request):
+            raise error
+        queued = (each for each, _ in self._active.values() if each not in self._started)
+        outranked = (e for e in queued if new.ticket.outranks(e.ticket) and not e.is_cancelled)
+        last = max(outranked, key=lambda e: (e.ticket.priority, e.ticket.arrived), default=None)
+        if last is None:
+            raise error
+        self._fail(last, error)
 
     def _forward(self, active: ActiveRequest, output: Output) -> None:
         if active.is_resumed:
@@ -257,6 +268,7 @@ class RequestManager:
             revision=ticket.revision,
             tenant=request.tenant,
             activation=ticket.activation,
+            priority=request.priority,
         )
         active.left_engine.clear()
         self.engine.expect(active.expected)

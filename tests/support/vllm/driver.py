@@ -37,6 +37,12 @@ class Reply:
         return [token for output in self.outputs for token in output.tokens]
 
     @property
+    def scores(self):
+        first, *later = self.outputs
+        assert not any(output.prompt_logprobs for output in later)
+        return first.prompt_logprobs
+
+    @property
     def logprobs(self):
         return [each for output in self.outputs for each in output.logprobs]
 

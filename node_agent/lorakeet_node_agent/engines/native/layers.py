@@ -11,7 +11,7 @@ from lorakeet_node_agent.engines.native.scheduler import Chunk
 
 class Layers(Protocol):
     def run(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
-        """Run the layers, store the KV, and return each sampling chunk's last row, not yet normed.
+        """Run the layers, store the KV, and return each chunk's `kept_rows`, not yet normed.
 
         `hidden` has the embeddings of the chunks' tokens, and may be overwritten. The chunks are
         sorted by `row_order`.
@@ -37,6 +37,15 @@ def row_positions(chunks: Sequence[Chunk]) -> list[int]:
     return [position for chunk in chunks for position in range(chunk.start, chunk.end)]
 
 
-def sampling_rows(chunks: Sequence[Chunk]) -> list[int]:
-    ends = accumulate(chunk.size for chunk in chunks)
+def kept_rows(chunks: Sequence[Chunk]) -> list[int]:
+    rows: list[int] = []
+    end = 0
+    for chunk in chunks:
+        end += chunk.size
+        rows += range(end - chunk.kept_rows, end)
+    return rows
+
+
+def sampling_rows(chunks: Sequence[Chunk], *, among_kept: bool = False) -> list[int]:
+    ends = accumulate(chunk.kept_rows if among_kept else chunk.size for chunk in chunks)
     return [end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.samples]

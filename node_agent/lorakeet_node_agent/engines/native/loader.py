@@ -79,7 +79,7 @@ def load(
         format_size(adapters.room.lora_bytes),
         " of it" if adapters.kv_token_bytes else "",
     )
-    runner = ModelRunner(model, memory.blocks, memory.slots, layers, kernels.sample)
+    runner = ModelRunner(model, memory.blocks, memory.slots, layers, kernels.sample, kernels.score)
     return LoadedModel(runner, name, max_model_len, max_seqs, adapters)
 
 

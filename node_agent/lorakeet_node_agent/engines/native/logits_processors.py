@@ -1,4 +1,4 @@
-"""Logits processors: biases, penalties and grammar masks before sampling, and logprobs after.
+"""Logits processors: biases, penalties, grammar masks and bans before sampling, and logprobs after.
 
 Each takes a fixed number of tensor operations, however many rows use it. As in the sampler, nothing
 here reads a result, so on a GPU the host never waits.
@@ -18,8 +18,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lorakeet_core.protocol.generate import LogitsParams, Logprobs
+from lorakeet_node_agent.engines.bans import Bans
 from lorakeet_node_agent.engines.native.device import upload
-from lorakeet_node_agent.engines.native.sampler import Sampler
+from lorakeet_node_agent.engines.native.sampler import ALL_BANNED, Sampler
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Sequence
 
 # This logit is finite, so that a reply whose grammar allows nothing more can still end.
@@ -73,12 +74,15 @@ class LogitsProcessor:
         self._counts: dict[tuple[int, bool], TokenCounts] = {}
         """The counts, by the vocabulary's width and by whether prompt tokens are counted."""
         self._biases: dict[Sequence, NDArray[numpy.float64]] = {}
+        self._bans: dict[Sequence, tuple[Bans, bytes]] = {}
+        """Each sequence's bans, and the mask of those that always hold."""
 
     def forget_ended(self) -> None:
         for counts in self._counts.values():
             counts.forget_ended()
         self._counts = {kind: counts for kind, counts in self._counts.items() if counts.entries}
         self._biases = {s: pairs for s, pairs in self._biases.items() if s.blocks}
+        self._bans = {s: bans for s, bans in self._bans.items() if s.blocks}
 
     def process_and_sample(
         self,
@@ -102,8 +106,11 @@ class LogitsProcessor:
         self._penalise_frequency(logits, rows, last_tokens)
         _apply_min_tokens(logits, rows)
         _apply_masks(logits, rows, state.masks)
+        is_stuck = self._apply_bans(logits, rows, last_tokens)
         _apply_min_p(logits, rows)
         tokens = sample(logits, draws)
+        if is_stuck is not None:
+            tokens.masked_fill_(is_stuck, ALL_BANNED)
         if scored:
             wanted = {row.chunk.sequence: row.params.logprobs or 0 for row in scored}
             state.logprobs.append(PendingLogprobs(logprobs, tokens[scored_numbers], wanted))
@@ -146,6 +153,31 @@ class LogitsProcessor:
         with _editing(logits, rows) as own:
             own.addcmul_(counts, frequency, value=-1)
             own.addcmul_(counts.sign_(), presence, value=-1)
+
+    def _apply_bans(self, logits: Tensor, rows: list[_Row], last_tokens: Tensor) -> Tensor | None:
+        """Apply any bans, and return whether they have taken each row's last token away."""
+        if not (rows := [row for row in rows if row.params.has_bans]):
+            return None
+        width = logits.shape[1]
+        masks = {}
+        cells: list[tuple[int, int, int]] = []
+        for number, chunk, params in rows:
+            sequence = chunk.sequence
+            if sequence not in self._bans:
+                bans = Bans(params)
+                self._bans[sequence] = bans, _mask_of(params.allowed_tokens, bans.always, width)
+            bans, masks[sequence] = self._bans[sequence]
+            if chunk.end > sequence.reply_start:
+                endings = bans.endings(sequence.tokens, sequence.reply_start, chunk.end - 1)
+                cells += [(number, last, banned) for last, banned in endings if banned < width]
+        before = logits.amax(1)
+        _apply_masks(logits, rows, masks)
+        if cells:
+            numbers, lasts, banned = upload(numpy.array(cells), logits.device).T
+            offsets = torch.where(last_tokens[numbers] == lasts, -math.inf, 0.0)
+            logits.view(-1).index_add_(0, numbers * width + banned, offsets)
+        after = logits.amax(1)
+        return (after < before) & (after.isneginf() | (after == _SUPPRESSED))
 
     def _count(
         self, rows: list[_Row], last_tokens: Tensor, logits: Tensor, *, with_prompt: bool
@@ -267,6 +299,14 @@ def _apply_masks(logits: Tensor, rows: list[_Row], masks: dict[Sequence, bytes])
     offsets = _offsets_by_byte(logits.device).index_select(0, packed.int())
     with _editing(logits, rows) as own:
         own += offsets.view(len(rows), -1)[:, :width]
+
+
+def _mask_of(allowed: tuple[int, ...], banned: set[int], width: int) -> bytes:
+    bits = numpy.full(width, not allowed)
+    for tokens, is_allowed in ((allowed, True), (banned, False)):
+        ids = numpy.fromiter(tokens, numpy.int64)
+        bits[ids[ids < width]] = is_allowed
+    return numpy.packbits(bits, bitorder="little").tobytes()
 
 
 def _apply_min_p(logits: Tensor, rows: list[_Row]) -> None:

@@ -14,17 +14,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from lorakeet_core.errors import RequestError, Unavailable
+from lorakeet_core.errors import Failure, Unavailable
 from lorakeet_core.protocol.generate import Logprobs, Output
+from lorakeet_node_agent.engines.bans import NO_TOKEN_LEFT
+from lorakeet_node_agent.engines.base import NOT_FINITE
 from lorakeet_node_agent.engines.native.device import wait_for_own_stream
 from lorakeet_node_agent.engines.native.model_runner import ModelRunner, Step
+from lorakeet_node_agent.engines.native.prompt_scores import PendingScores
+from lorakeet_node_agent.engines.native.sampler import ALL_BANNED
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Scheduler, Sequence
 from lorakeet_node_agent.engines.step_timer import StepTimer
 from lorakeet_node_agent.kv.tasks import Task
 from lorakeet_node_agent.model.out_of_memory import is_out_of_memory
 from lorakeet_node_agent.stats import EngineTimings
 
-_NOT_FINITE = RequestError("the model's logits are not finite: its weights overflow").failure
 _OUT_OF_MEMORY = Unavailable("the agent's device has run out of memory").failure
 _WARNING_SECONDS = 60.0
 
@@ -144,8 +147,7 @@ class Pipeline:
         (chunk,) = chunks
         if chunk.size > 1:
             return self.advance([replace(chunk, end=chunk.start + chunk.size // 2)])
-        self.scheduler.remove(chunk.sequence.request.id)
-        return [(chunk.sequence.request.id, Output(failure=_OUT_OF_MEMORY))]
+        return [(chunk.sequence.request.id, self._fail(chunk.sequence, _OUT_OF_MEMORY))]
 
     def _commit(self, step: Step) -> None:
         for chunk in step.chunks:
@@ -165,15 +167,32 @@ class Pipeline:
         adapter_bytes = self.runner.slots.bytes_read_by(step.chunks)
         context = sum(chunk.end for chunk in step.chunks)
         self.timer.record(sum(sizes), sizes.count(1), step.seconds, adapter_bytes, context)
-        return [
+        failures = self._keep_scores(step.prompt_scores) if step.prompt_scores else []
+        return failures + [
             (sequence.request.id, self._extend(sequence, token, logprobs.get(sequence)))
             for chunk, token in sampled
             if not (sequence := chunk.sequence).has_ended
         ]
 
-    def _extend(self, sequence: Sequence, token: int | None, logprobs: Logprobs | None) -> Output:
-        if token is None:
-            self.scheduler.remove(sequence.request.id)
-            return Output(failure=_NOT_FINITE)
+    def _keep_scores(self, pending: PendingScores) -> Outputs:
+        """Keep each prompt's new scores for its first output, and return any failures."""
+        failures = []
+        for sequence, scores in pending.read():
+            if scores is not None:
+                sequence.scores += scores
+            elif not sequence.has_ended:
+                failures.append((sequence.request.id, self._fail(sequence, NOT_FINITE)))
+        return failures
+
+    def _extend(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> Output:
+        if token < 0:
+            return self._fail(sequence, NO_TOKEN_LEFT if token == ALL_BANNED else NOT_FINITE)
         output = self.scheduler.extend(sequence, token, (logprobs,) if logprobs else ())
+        if sequence.scores:
+            output = replace(output, prompt_logprobs=tuple(sequence.scores))
+            sequence.scores = []
         return self.stopwatch.stamp(sequence, output) if sequence.timeline else output
+
+    def _fail(self, sequence: Sequence, failure: Failure) -> Output:
+        self.scheduler.remove(sequence.request.id)
+        return Output(failure=failure)

@@ -17,6 +17,8 @@ from lorakeet_core.protocol.generate import SamplingParams
 from lorakeet_node_agent.engines.native.device import upload
 
 NO_TOKEN = -1
+# The logits processors put this in place of the token of a row whose every token is banned.
+ALL_BANNED = -2
 # A group of rows has at most this many scores, to fit a CPU's cache or a GPU's spare memory.
 _CPU_GROUP_SCORES = 2**17
 _GPU_GROUP_SCORES = 2**26

@@ -51,6 +51,10 @@ class Sequence:
         """The cached tokens, by the tier that they came from."""
         self.timeline: WaitTimeline | None = WaitTimeline()
         """What the sequence has waited for. It becomes None at the first token."""
+        is_scored = request.sampling.prompt_logprobs is not None
+        self.unscored = range(len(self.tokens) - 1 if is_scored else 0)
+        """The positions whose logits have yet to score the prompt's next token."""
+        self.scores: list[Logprobs] = []
         self.prefix_hold = self.new_prefix_hold()
         self.work_at_arrival = 0.0
         """How much work the engine had done when the sequence arrived, in prompt tokens."""
@@ -74,7 +78,9 @@ class Sequence:
         return self.needs_mask and self.request.masks is not None and self.request.masks.empty()
 
     def new_prefix_hold(self) -> PrefixHold:
-        keys = self.keys[: reusable_blocks(len(self.tokens))]
+        # KV alone gives no logits, so a position that is to be scored must run, cached or not.
+        needed = self.unscored.start + 1 if self.unscored else len(self.tokens)
+        keys = self.keys[: reusable_blocks(needed)]
         return PrefixHold(keys, self.request.revision, self.request.activation)
 
     def await_token(self) -> None:
@@ -117,6 +123,17 @@ class Chunk:
     @property
     def samples(self) -> bool:
         return self.end == len(self.sequence.tokens)
+
+    @property
+    def scored(self) -> range:
+        unscored = self.sequence.unscored
+        return range(max(self.start, unscored.start), min(self.end, unscored.stop))
+
+    @property
+    def kept_rows(self) -> int:
+        """How many of its last rows the layers return, for their logits."""
+        sequence = self.sequence
+        return self.size if sequence.unscored else self.end == len(sequence.tokens)
 
     @property
     def written_blocks(self) -> "array[int]":
@@ -208,6 +225,8 @@ class Scheduler:
         """Record that a chunk has run, and offer the blocks that it filled for reuse."""
         sequence = chunk.sequence
         sequence.computed = chunk.end
+        if sequence.unscored and chunk.scored:
+            sequence.unscored = range(chunk.end, sequence.unscored.stop)
         for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
             block = sequence.blocks[index]
             sequence.blocks[index] = self.allocator.publish(block, sequence.keys, index)
@@ -295,20 +314,30 @@ class Scheduler:
         return tenant if has_most and self._shares.is_heavy(tenant) else None
 
     def _prefill_order(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Sort prompts for prefill: the least served tenant first, then the shortest prompt."""
+        """Sort prompts: the least served tenant first, then its most urgent, then the shortest."""
         ranks = {s: self._kv_cache.store.policy.rank(s.request.revision) for s in sequences}
         lowest: dict[str, int] = {}
+        most_urgent: dict[str, int] = {}
         for sequence, rank in ranks.items():
-            lowest[sequence.request.tenant] = min(rank, lowest.get(sequence.request.tenant, rank))
+            tenant = sequence.request.tenant
+            priority = sequence.request.priority
+            lowest[tenant] = min(rank, lowest.get(tenant, rank))
+            most_urgent[tenant] = min(priority, most_urgent.get(tenant, priority))
 
-        def order(sequence: Sequence) -> tuple[float, float]:
+        def order(sequence: Sequence) -> tuple[float, int, float]:
             tenant = sequence.request.tenant
             left = sequence.uncomputed
             if ranks[sequence] > lowest[tenant]:
                 left = 0  # Otherwise a later, shorter prompt of lower priority could overtake it.
             elif not sequence.blocks:
                 left -= self.allocator.count_cached(sequence.prefix_hold.keys) * BLOCK_TOKENS
-            return self._shares.of(tenant), sequence.work_at_arrival + OVERTAKE_FACTOR * left
+            # Counted from the tenant's own most urgent, a priority can only move a prompt back.
+            behind = sequence.request.priority - most_urgent[tenant]
+            return (
+                self._shares.of(tenant),
+                behind,
+                sequence.work_at_arrival + OVERTAKE_FACTOR * left,
+            )
 
         return sorted(sequences, key=order)
 

@@ -142,7 +142,11 @@ def check_sampling(sampling: SamplingParams) -> None:
 def can_resume(sampling: SamplingParams) -> bool:
     """Return whether half a reply can go on. vLLM's seed starts afresh with each call."""
     follows_seed = sampling.seed_is_given and not sampling.is_greedy
-    return not (follows_seed or (sampling.logits_params and _counts_reply(sampling.logits_params)))
+    if (params := sampling.logits_params) is None:
+        return not follows_seed
+    # A pause could fall inside such a word, and vLLM would then let the reply complete it.
+    has_long_words = any(len(sequence) > 1 for sequence in params.bad_sequences)
+    return not (follows_seed or has_long_words or _counts_reply(params))
 
 
 def _counts_reply(logits_params: LogitsParams) -> bool:
@@ -181,6 +185,10 @@ def completion_body(model: str, prompt: list[int], sampling: SamplingParams, sal
         body["min_tokens"] = logits_params.min_tokens - logits_params.continued
     if logits_params.logit_bias:
         body["logit_bias"] = {str(token): bias for token, bias in logits_params.logit_bias}
+    if logits_params.allowed_tokens:
+        body["allowed_token_ids"] = sorted(set(logits_params.allowed_tokens))
+    if logits_params.bad_words:
+        body["bad_words"] = list(logits_params.bad_words)
     if logits_params.logprobs is not None:
         body |= {"logprobs": logits_params.logprobs, "return_tokens_as_token_ids": True}
     if logits_params.grammar:
@@ -194,7 +202,7 @@ async def generate(client: VllmClient, body: Json, cached: int = 0) -> AsyncGene
     async with aclosing(client.complete(body)) as events:
         async for event in events:
             if event["choices"]:
-                output = _output(event["choices"][0], body.get("logprobs"), cached)
+                output = output_of(event["choices"][0], body.get("logprobs"), cached)
                 if output.finish:
                     last = output
                 elif output.tokens:
@@ -210,7 +218,7 @@ async def whole_reply(client: VllmClient, body: Json) -> list[Output]:
     return [output async for output in generate(client, body)]
 
 
-def _output(choice: Json, top_count: int | None, cached: int) -> Output:
+def output_of(choice: Json, top_count: int | None, cached: int) -> Output:
     if (finish := choice.get("finish_reason")) not in (None, "stop", "length"):
         raise VllmError(500, f"it ended the reply with the reason {finish}".encode())
     logprobs: tuple[Logprobs, ...] = ()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +27,7 @@ from lorakeet_core.protocol.digests import revision_digest
 from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.generate import Output, SamplingParams
 from lorakeet_core.protocol.state_stream import TierStats
+from lorakeet_core.types import Json
 from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_node_agent.engines.base import (
     CachePolicy,
@@ -43,6 +44,7 @@ from lorakeet_node_agent.engines.vllm.adapters import (
     refuse_huge_padding,
     refuse_unless_plain,
 )
+from lorakeet_node_agent.engines.vllm.bans import check_bans, within_bans
 from lorakeet_node_agent.engines.vllm.client import (
     VllmClient,
     VllmError,
@@ -54,6 +56,7 @@ from lorakeet_node_agent.engines.vllm.client import (
 from lorakeet_node_agent.engines.vllm.kv_events import BlockKeyMap
 from lorakeet_node_agent.engines.vllm.lora_slots import LoraSlots, SlotUse
 from lorakeet_node_agent.engines.vllm.probe import ServerInfo
+from lorakeet_node_agent.engines.vllm.scoring import generate_with_scores
 from lorakeet_node_agent.engines.vllm.tiers.ranks import NoTiers
 from lorakeet_node_agent.engines.vllm.tiers.service import TierService
 from lorakeet_node_agent.engines.vllm.tiers.transfers import Ticket
@@ -201,6 +204,14 @@ class VllmEngine:
 
     def expect(self, request: EngineRequest) -> None:
         check_sampling(request.sampling)
+        if (params := request.sampling.logits_params) is None:
+            return
+        check_bans(params, request.prompt)
+        if params.prompt_logprobs is not None and not self._server.scores_prompts:
+            raise BadRequest(
+                "this pool's engine, vLLM, scores a prompt only with the plugin that "
+                "`lorakeet connector` writes, and in a release that the plugin fits"
+            )
 
     def submit(self, request: EngineRequest) -> None:
         def end(task: asyncio.Task[Output]) -> None:
@@ -251,7 +262,6 @@ class VllmEngine:
             return Output(failure=Unavailable("vLLM's answer cannot be read").failure)
 
     async def _generate(self, request: EngineRequest, use: SlotUse) -> Output:
-        expected = self._index.hit_tokens(request.root_key, request.prompt, request.activation)
         salt = self._index.salt(request.root_key)
         body = completion_body(use.model, request.prompt, request.sampling, salt)
         body |= self._index.tag(request.root_key, request.prompt, request.activation)
@@ -266,9 +276,11 @@ class VllmEngine:
         try:
             if tiers:
                 body |= await tiers.begin(ticket, self._meter.rates.prefill_token)
-            async with aclosing(generate(self._client, body, expected)) as outputs:
+            async with aclosing(self._reply(request, body)) as outputs:
                 async for output in outputs:
                     self._stalled_checks = 0
+                    if output.failure:
+                        break
                     if not has_replied or output.is_last:
                         # vLLM counts all that it was offered as cached, even if the load failed.
                         hits = ticket.hit_tokens(otherwise_on_device=output.cached_tokens)
@@ -294,6 +306,15 @@ class VllmEngine:
             self._meter.end(running)
             self._hit_tokens += on_device
             self._device_stats = None
+
+    def _reply(self, request: EngineRequest, body: Json) -> AsyncGenerator[Output, None]:
+        params = request.sampling.logits_params
+        if params and params.prompt_logprobs is not None and len(request.prompt) > 1:
+            outputs = generate_with_scores(self._client, body, params.prompt_logprobs)
+        else:
+            expected = self._index.hit_tokens(request.root_key, request.prompt, request.activation)
+            outputs = generate(self._client, body, expected)
+        return within_bans(outputs, request) if params and params.has_bans else outputs
 
     def _time_first_token(
         self, running: RunningRequest, ticket: Ticket, cached_tokens: int

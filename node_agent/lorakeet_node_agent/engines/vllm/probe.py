@@ -10,7 +10,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
-from lorakeet_connector.messages import ON_GPU_LABEL
+from lorakeet_connector.messages import ON_GPU_LABEL, SCORES_LABEL
 from lorakeet_core.config.base_models import check_base_model
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.errors import SetupError, Unreachable, quoted
@@ -57,6 +57,8 @@ class ServerInfo:
     block_bytes: int
     cache_group: int | None
     events: KvEvents
+    scores_prompts: bool = False
+    """Whether it has the plugin, without which scoring a prompt could end it."""
 
 
 @dataclass(eq=False)
@@ -129,6 +131,7 @@ class Handshake:
                 block_bytes=self._block_bytes(cache, blocks, block_tokens),
                 cache_group=stored.get("group_idx"),
                 events=events,
+                scores_prompts=SCORES_LABEL in cache,
             )
         except BaseException:
             events.close()

@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from msgspec import structs
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor
 
 from lorakeet_core.protocol.generate import LogitsParams, SamplingParams
+from lorakeet_node_agent.engines.bans import NO_TOKEN_LEFT
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.model_runner import ModelRunner
 from lorakeet_node_agent.engines.native.pipeline import Pipeline
@@ -74,6 +76,14 @@ def expected_token(request, context):
         logits[END] = -1e30
     if request.masks:
         logits[sorted(set(range(width)) - set(allowed_after(context, width)))] = -math.inf
+    could_go_on = logits.max() > -1e29
+    for token in range(width):
+        completed = (bad for bad in logits_params.bad_sequences if bad[-1] == token)
+        is_bad = any((*reply, token)[-len(bad) :] == bad for bad in completed)
+        if is_bad or token not in (logits_params.allowed_tokens or [token]):
+            logits[token] = -math.inf
+    if logits.max() == -math.inf or (could_go_on and logits.max() < -1e29):
+        return None
     if not params.is_greedy:
         cut = MinPLogitsWarper(logits_params.min_p)(None, logits[None] / params.temperature)[
             0
@@ -98,6 +108,13 @@ def random_request(rng, name):
         logprobs=sometimes(0, 2, 99, otherwise=None),
         continued=sometimes(3),
     )
+    if rng.random() < 0.4:
+        # Among few tokens, long sequences come up too.
+        few = (END, *rng.sample(range(20), 2), 33)
+        bad = [tuple(rng.choices(few, k=rng.choice([1, 2, 3, 3, 4, 4]))) for _ in range(6)]
+        bad += [(*prompt[-size:], few[1]) for size in (1, 3, 4) if rng.random() < 0.3]
+        allowed = rng.choice([few, few, (), (END,)])
+        logits_params = replace(logits_params, allowed_tokens=allowed, bad_sequences=tuple(bad))
     masks = sometimes(SimpleQueue(), otherwise=None)
     params = SamplingParams(
         rng.choice([1, 9, 30]), sometimes(0.8), seed=int(name), stop_tokens=(END,)
@@ -143,7 +160,9 @@ def test_any_mix_of_settings_preemptions_and_late_masks(overlaps, failing):
             request.masks.put(bits.to_bytes(rng.choice([3, 9]), "little"))
         for name, output in pipeline.advance(scheduler.schedule()):
             request, context = open_requests[name]
-            if not output.failure:
+            if output.failure == NO_TOKEN_LEFT:
+                assert expected_token(request, context) is None
+            elif not output.failure:
                 assert output.tokens == (expected_token(request, context),)
                 assert_logprobs(output, request, context)
                 context += output.tokens
@@ -154,6 +173,7 @@ def test_any_mix_of_settings_preemptions_and_late_masks(overlaps, failing):
                 owed.append(name)
     assert not open_requests and scheduler.preemptions
     assert endings["stop"] > 10 < endings["length"]
+    assert endings[NO_TOKEN_LEFT.code] > 5
     assert endings["unavailable"] <= operations.failures / 3
     assert (operations.failures > 30) == failing
     assert not runner.logits_processor._counts
@@ -161,6 +181,7 @@ def test_any_mix_of_settings_preemptions_and_late_masks(overlaps, failing):
 
 def test_a_larger_batch_takes_no_more_tensor_operations():
     everything = LogitsParams(((2, 1.0),), 1.2, 0.5, 0.5, min_p=0.1, min_tokens=5, logprobs=3)
+    everything = replace(everything, allowed_tokens=(2, 4, 7), bad_sequences=((4,), (2, 2)))
     kinds = [
         SamplingParams(9),
         SamplingParams(9, 0.7),

@@ -11,6 +11,7 @@ from lorakeet_node_agent.engines.native.kernels.reference.layers import Referenc
 from lorakeet_node_agent.engines.native.layers import Layers
 from lorakeet_node_agent.engines.native.linear import Linear, MakeProjection
 from lorakeet_node_agent.engines.native.llama import Llama
+from lorakeet_node_agent.engines.native.prompt_scores import Scorer, score
 from lorakeet_node_agent.engines.native.sampler import Sampler, sample
 from lorakeet_node_agent.engines.native.slots import Slots
 from lorakeet_node_agent.model.config import ModelConfig
@@ -31,6 +32,7 @@ class Kernels:
     matrix_dtype: torch.dtype | None = None
     """The type of the base model's matrices, if they are stored narrower than the arithmetic."""
     sample: Sampler = sample
+    score: Scorer = score
     has_own_threads: bool = False
     takes_graphs: bool = False
     """Whether decode steps can be captured as CUDA graphs."""

@@ -14,11 +14,13 @@ from lorakeet_node_agent.engines.native.kernels.cpu.layers import (
     SharedSlots,
     WeightPacker,
     sample_on,
+    score_on,
 )
 from lorakeet_node_agent.engines.native.kernels.self_check import (
     check_kernels,
     check_noise,
     check_sampler,
+    check_scorer,
 )
 from lorakeet_node_agent.engines.native.layers import Layers
 from lorakeet_node_agent.engines.native.options import NativeOptions
@@ -84,8 +86,10 @@ def _for_cpu(config: ModelConfig, checkpoint: Checkpoint, options: NativeOptions
         projection=WeightPacker(pool, dtype),
         matrix_dtype=matrix_dtype,
         sample=_sampler(pool),
+        score=partial(score_on, pool),
         has_own_threads=True,
     )
+    check_scorer(kernels.score)
     # The code is the same at any size, and the reference is slow at the real one.
     small = replace(config, hidden_size=80, intermediate_size=112)
     check_kernels(kernels, small, min(options.max_rank, 20), dtype, checkpoint.device)

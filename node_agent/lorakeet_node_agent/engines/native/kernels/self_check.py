@@ -16,6 +16,7 @@ from lorakeet_node_agent.engines.native.layers import row_order
 from lorakeet_node_agent.engines.native.llama import Llama
 from lorakeet_node_agent.engines.native.lora import Extras, LoraWeights
 from lorakeet_node_agent.engines.native.model_runner import ModelRunner
+from lorakeet_node_agent.engines.native.prompt_scores import Scorer, score
 from lorakeet_node_agent.engines.native.sampler import AddNoise, Sampler, sample
 from lorakeet_node_agent.engines.native.scheduler import Chunk, Sequence, blocks_for
 from lorakeet_node_agent.engines.native.slots import PageLayout, Slots, with_own_pages
@@ -65,6 +66,16 @@ def check_sampler(tested: Sampler) -> None:
     ]
     if not torch.equal(tested(logits, draws), sample(logits, draws)):
         raise KernelsUnusable("sampling differs from plain torch")
+
+
+def check_scorer(tested: Scorer) -> None:
+    # No two are equal, since either order of a tie would be right.
+    logits = torch.randperm(3003, generator=torch.Generator().manual_seed(0)).view(3, -1) / 500
+    tokens = torch.tensor([0, 1000, 1001])
+    values, numbers = tested(logits, tokens, 3)
+    expected_values, expected_numbers = score(logits, tokens, 3)
+    if not (values.allclose(expected_values, atol=1e-4) and numbers.equal(expected_numbers)):
+        raise KernelsUnusable("scoring differs from plain torch")
 
 
 def check_noise(add_noise: AddNoise, device: torch.device) -> None:

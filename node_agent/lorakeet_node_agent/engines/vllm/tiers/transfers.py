@@ -70,7 +70,9 @@ class Transfers:
         """Return how many of the prompt's tokens can be loaded, or None if no tier wants it."""
         request = ticket.request
         ticket.keys = self._keys(request, request.root_key, request.prompt)
-        load = self.store.look_up(ticket.keys, 0)
+        # KV alone gives no logits, so a prompt that is to be scored runs whole.
+        is_scored = request.sampling.prompt_logprobs is not None
+        load = None if is_scored else self.store.look_up(ticket.keys, 0)
         most = (len(request.prompt) + request.sampling.max_tokens) // self._block_tokens
         if not (load or any(t.is_on and not t.is_too_short(most) for t in self.store.tiers)):
             return None

@@ -52,7 +52,7 @@ class ChunkStruct(Structure):
     _fields_ = (
         ("start", c_long),
         ("end", c_long),
-        ("samples", c_long),
+        ("kept_rows", c_long),
         ("blocks", c_void_p),
         ("adapter", c_void_p),
     )
@@ -77,6 +77,7 @@ _SIGNATURES = {
     "run_projection": (None, [c_void_p, c_void_p, c_void_p, c_long, c_void_p, c_long, c_long]),
     "run_unpacked": (None, [c_void_p, c_void_p, c_void_p, c_long, c_void_p, c_long, c_long]),
     "run_sampler": (None, [c_void_p, c_void_p, c_void_p, c_long, c_long, c_void_p, c_long]),
+    "run_scorer": (None, [c_void_p] * 5 + [c_long] * 4),
 }
 
 

@@ -188,14 +188,14 @@ class CompiledLayers:
         self._pool.library.run_layers(
             self._forward, described, len(chunks), address(state), address(cos), address(sin)
         )
-        return state[: sum(chunk.samples for chunk in chunks)].to(hidden.dtype)
+        return state[: sum(chunk.kept_rows for chunk in chunks)].to(hidden.dtype)
 
 
 def _describe_chunk(chunk: Chunk, adapter: AdapterHandle | None) -> abi.ChunkStruct:
     return abi.ChunkStruct(
         start=chunk.start,
         end=chunk.end,
-        samples=chunk.samples,
+        kept_rows=chunk.kept_rows,
         blocks=chunk.sequence.blocks.buffer_info()[0],
         adapter=adapter and addressof(adapter.description),
     )
@@ -228,3 +228,15 @@ def sample_on(pool: ThreadPool, logits: Tensor, draws: Sequence[Draw]) -> Tensor
         pool.handle, tokens.data_ptr(), wide.data_ptr(), wide.stride(0), width, described, rows
     )
     return tokens
+
+
+def score_on(pool: ThreadPool, logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Do what `prompt_scores.score` does, on all the pool's threads."""
+    wide = logits.float()
+    rows, width = logits.shape
+    assert wide.stride(1) == 1 and rows == len(tokens) and count <= width
+    values = wide.new_empty((rows, count + 1))
+    numbers = tokens.new_empty((rows, count + 1))
+    addresses = address(values), address(numbers), address(tokens), wide.data_ptr()
+    pool.library.run_scorer(pool.handle, *addresses, wide.stride(0), width, count, rows)
+    return values, numbers

@@ -8,7 +8,7 @@ from torch.nn.functional import silu
 
 from lorakeet_node_agent.engines.native.device import upload
 from lorakeet_node_agent.engines.native.kernels.reference.attention import Attention
-from lorakeet_node_agent.engines.native.layers import row_positions, sampling_rows, slot_spans
+from lorakeet_node_agent.engines.native.layers import kept_rows, row_positions, slot_spans
 from lorakeet_node_agent.engines.native.llama import Llama
 from lorakeet_node_agent.engines.native.scheduler import Chunk
 from lorakeet_node_agent.engines.native.slots import PagedSlots
@@ -67,7 +67,7 @@ class ReferenceLayers:
             hidden += project(attended, index, "out")
             gate, up = project(norm(hidden, index, MLP_NORM), index, "gate_up").chunk(2, -1)
             hidden += project(silu(gate).mul_(up), index, "down")
-        return hidden[upload(sampling_rows(chunks), model.device)]
+        return hidden[upload(kept_rows(chunks), model.device)]
 
 
 def _add_lora(

@@ -85,9 +85,9 @@ class GraphedLayers:
             self._send(packed)
             self._inputs[: len(hidden)].copy_(hidden)
             self._replays[rows, with_lora]()
-            count = sum(chunk.samples for chunk in chunks)
+            count = sum(chunk.kept_rows for chunk in chunks)
             # The rows are copied, since the next replay overwrites the outputs.
-            return self._outputs.index_select(0, packed.over(self._indices).sampling_rows[:count])
+            return self._outputs.index_select(0, packed.over(self._indices).kept_rows[:count])
 
     def _capture(self, capture: Capture, rows: int, with_lora: bool) -> Work:
         only_padding = PackedPlan([], rows)

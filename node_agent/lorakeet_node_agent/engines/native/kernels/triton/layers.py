@@ -42,7 +42,7 @@ class TritonLayers:
         # Triton launches on the thread's current device, wherever the tensors are.
         with torch.cuda.device_of(self.blocks):
             plan = packed.over(upload(packed.numbers, self.blocks.device, torch.int32))
-            return self.forward(hidden, plan, extras_spans).index_select(0, plan.sampling_rows)
+            return self.forward(hidden, plan, extras_spans).index_select(0, plan.kept_rows)
 
     def forward(self, hidden: Tensor, plan: StepPlan, extras_spans: list[ExtrasSpan]) -> Tensor:
         """Return every row's result. The launches depend on the plan's sizes, not its values."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lorakeet_node_agent.engines.native.layers import sampling_rows, slot_spans
+from lorakeet_node_agent.engines.native.layers import kept_rows, slot_spans
 from lorakeet_node_agent.engines.native.scheduler import Chunk, blocks_for
 
 PROMPT_TILE_ROWS = 64
@@ -29,7 +29,7 @@ class StepPlan:
     """Pairs of (first row, rows), each within one chunk."""
     lora_tiles: Tensor
     """Triples of (slot, first row, rows). Padding has no rows."""
-    sampling_rows: Tensor
+    kept_rows: Tensor
     block_tables: Tensor
 
 
@@ -60,7 +60,7 @@ class PackedPlan:
             self._append(table_starts, padded_rows),
             self._append(prompt_tiles, 0),
             self._append(_lora_tiles(chunks), 3 * padded_rows),
-            self._append(sampling_rows(chunks), padded_rows),
+            self._append(kept_rows(chunks), padded_rows),
             slice(len(self.numbers), None),
         ]
         self.numbers += block_tables

@@ -35,7 +35,7 @@ class Forward {
  public:
   Forward(ThreadPool& pool, const Model& model) : pool(pool), model(model) {}
 
-  // Leaves the last row of each chunk that samples at the start of `state`.
+  // Leaves each chunk's last `kept_rows` at the start of `state`.
   void run(const Chunk* chunks, long count, float* state, const float* cosines,
            const float* sines) {
     plan(chunks, count);
@@ -48,13 +48,15 @@ class Forward {
       for (long row = pieces[i].first; row < pieces[i].first + pieces[i].rows; row++)
         norm_input(pieces[i], row, 0, ATTENTION_NORM);
     });
+    bool scores_prompt = false;
+    for (long i = 0; i < count; i++) scores_prompt |= chunks[i].kept_rows > 1;
     const long half = HEAD_SIZE / 2;
     for (long layer = 0; layer < model.layer_count; layer++) {
       const bool is_last = layer + 1 == model.layer_count;
       project(layer, QKV, [&](const Piece& piece, long row) {
         prepare_heads(piece, row, layer, cosines + row * half, sines + row * half);
       });
-      if (is_last) keep_sampling_rows(chunks, count);
+      if (is_last && !scores_prompt) keep_sampling_rows(chunks, count);
       attention.attend(pool, model, layer, outputs, inputs);
       project(layer, OUT, [&](const Piece& piece, long row) {
         add_row(hidden[row], outputs[row], model.hidden);
@@ -68,6 +70,7 @@ class Forward {
         if (!is_last) norm_input(piece, row, layer + 1, ATTENTION_NORM);
       });
     }
+    if (scores_prompt) move_kept_rows(chunks, count);
   }
 
  private:
@@ -88,10 +91,20 @@ class Forward {
     long row = -1;
     for (const Chunk* chunk = chunks; chunk < chunks + count; chunk++) {
       row += chunk->end - chunk->start;
-      if (!chunk->samples) continue;
+      if (!chunk->kept_rows) continue;
       attention.add_token(*chunk, chunk->end - 1, row, rows);
       memmove(hidden[rows], hidden[row], model.hidden * sizeof(float));
       add_to_pieces(*chunk);
+    }
+  }
+
+  void move_kept_rows(const Chunk* chunks, long count) {
+    long end = 0, kept = 0;
+    for (const Chunk* chunk = chunks; chunk < chunks + count; chunk++) {
+      end += chunk->end - chunk->start;
+      memmove(hidden[kept], hidden[end - chunk->kept_rows],
+              chunk->kept_rows * model.hidden * sizeof(float));
+      kept += chunk->kept_rows;
     }
   }
 

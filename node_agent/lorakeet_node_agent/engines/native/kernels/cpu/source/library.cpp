@@ -2,6 +2,7 @@
 
 #include "forward.h"
 #include "sampler.h"
+#include "scorer.h"
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -40,6 +41,14 @@ void run_sampler(ThreadPool* pool, long* tokens, const float* logits, long strid
                  const Draw* draws, long rows) {
   pool->run(rows, [&](long row) {
     tokens[row] = Sampler(width).pick(logits + row * stride, draws[row]);
+  });
+}
+
+void run_scorer(ThreadPool* pool, float* values, long* numbers, const long* tokens,
+                const float* logits, long stride, long width, long count, long rows) {
+  pool->run(rows, [&](long row) {
+    const long first = row * (count + 1);
+    Scorer(logits + row * stride, width, count).score(tokens[row], values + first, numbers + first);
   });
 }
 }

@@ -64,7 +64,7 @@ struct Model {
 
 // The positions from `start` up to `end` of one sequence.
 struct Chunk {
-  long start, end, samples;
+  long start, end, kept_rows;
   const int32_t* blocks;
   const Adapter* adapter;
 };
