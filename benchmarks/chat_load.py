@@ -14,13 +14,22 @@ CONVERSATIONS = 256
 TURNS = 7
 TURN_CHARACTERS = 480
 ADDED_CHARACTERS = 200
+CHAT_ROUTE = "/v1/chat/completions"
+# Each route has its keys for the messages and their limit, and what marks a token in its stream.
+ROUTES = {
+    CHAT_ROUTE: ("messages", "max_tokens", b'"content":'),
+    "/v1/responses": ("input", "max_output_tokens", b'"delta":'),
+    "/v1/messages": ("messages", "max_tokens", b'"text_delta"'),
+}
 _PROSE = " ".join(" ".join(topics.values()).split())
 
 
 class Chats:
     """Each request is one of the conversations, with a reply and a question that are new."""
 
-    def __init__(self):
+    def __init__(self, route=CHAT_ROUTE):
+        self._route = route
+        self._messages_key, self._limit_key, self._token_mark = ROUTES[route]
         self._rng = random.Random(0)
         self._numbers = itertools.count()
         roles = ("user", "assistant")
@@ -42,13 +51,16 @@ class Chats:
         added = [
             {"role": r, "content": self._text(ADDED_CHARACTERS)} for r in ("assistant", "user")
         ]
-        options = f'"max_tokens":{tokens},"stream":{json.dumps(tokens > 1)}'
+        options = f'"{self._limit_key}":{tokens},"stream":{json.dumps(tokens > 1)}'
         messages = f"{self._rng.choice(self._known)},{json.dumps(added)[1:]}"
-        body = f'{{"model":"chat",{options},"messages":{messages}}}'
+        body = f'{{"model":"chat",{options},"{self._messages_key}":{messages}}}'
         return (
-            f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
+            f"POST {self._route} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
         ).encode()
+
+    def tokens_in(self, reply, *, is_streamed):
+        return reply.count(self._token_mark if is_streamed else b'"content":')
 
 
 class _Client(asyncio.Protocol):
@@ -76,7 +88,8 @@ class _Client(asyncio.Protocol):
 
     def on_message_complete(self):
         self._times.append((now := time.perf_counter()) - self._sent)
-        if (body := b"".join(self._parts)).count(b'"content":') != self._tokens:
+        body = b"".join(self._parts)
+        if self._chats.tokens_in(body, is_streamed=self._tokens > 1) != self._tokens:
             self.done.set_exception(ValueError(f"a wrong reply: {body[:300]}"))
         elif now < self._until:
             return self._send()

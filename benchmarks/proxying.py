@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import uvloop
 
-from chat_load import Chats, run_load
+from chat_load import CHAT_ROUTE, ROUTES, Chats, run_load
 from figures import machine, ratios, report
 from instant_backend import Backend
 from router_rig import CONNECTIONS, STREAMED_TOKENS, Rig, cpu_seconds, once_it_works
@@ -60,6 +60,24 @@ async def compare(options, rig):
         for name in routers:
             report(name, found[name, label], "")
         report("Ratio", ratios(*(found[name, label] for name in routers)), "x")
+    await compare_routes(options, ours)
+
+
+async def compare_routes(options, router):
+    """Report the router's CPU time for a request on each route, against the same chat's."""
+    chats = {route: Chats(route) for route in ROUTES}
+    for label, tokens in (("whole", 1), ("streamed", STREAMED_TOKENS)):
+        costs = defaultdict(list)
+        for _ in range(options.rounds):
+            for route, each in chats.items():
+                before = cpu_seconds(router)
+                times, _ = await run_load(
+                    router.port, each, CONNECTIONS, tokens, options.seconds / 2
+                )
+                costs[route].append((cpu_seconds(router) - before) / len(times))
+        print(f"CPU time against a chat's, {label}")
+        for route in list(ROUTES)[1:]:
+            report(route, ratios(costs[route], costs[CHAT_ROUTE]), "x")
 
 
 def main():

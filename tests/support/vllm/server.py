@@ -30,23 +30,43 @@ def real_vllm(model, settings, *more, without=(), port=None, env=ONE_THREAD | QU
     """Yields its URL. `without` has the starts of the arguments and variables to leave out."""
     pool = PoolSettings.model_validate({"model": str(model), "engine": "vllm"} | settings)
     port = port or free_port()
-    with tempfile.TemporaryDirectory() as shared, tempfile.TemporaryFile("a+") as log:
+    with tempfile.TemporaryDirectory() as shared:
         usual = server_arguments(pool, port, install_connector(Path(shared)), on_cpu=True)
         arguments = [each for each in usual if not each.startswith(without)]
         variables = {name: v for name, v in ENVIRONMENT.items() if not name.startswith(without)}
-        command = [PYTHON, "-m", SERVER_MODULE, f"--model={model}", *arguments, *more]
-        with subprocess.Popen(
+        variables |= sizing_environment(pool) | {"PYTHONPATH": shared} | env
+        with _served(model, port, [*arguments, *more], variables) as url:
+            yield url
+
+
+def plain_vllm(model, *arguments):
+    """Like `real_vllm`, but with nothing of Lorakeet's."""
+    port = free_port()
+    usual = ["--host=127.0.0.1", f"--port={port}", "--dtype=float32", QUICK_ARGUMENT]
+    usual.append(f"--kv-cache-memory-bytes={2**26}")
+    # The rest of the environment keeps vLLM on loopback, and turns its telemetry off.
+    variables = {name: value for name, value in ENVIRONMENT.items() if "LORA" not in name}
+    return _served(model, port, [*usual, *arguments], variables | ONE_THREAD | QUICK_ENVIRONMENT)
+
+
+@contextlib.contextmanager
+def _served(model, port, arguments, variables):
+    command = [PYTHON, "-m", SERVER_MODULE, f"--model={model}", *arguments]
+    with (
+        tempfile.TemporaryFile("a+") as log,
+        subprocess.Popen(
             [sys.executable, "-I", reaper.__file__, *command],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            env=os.environ | variables | sizing_environment(pool) | {"PYTHONPATH": shared} | env,
-        ) as process:
-            url = f"http://127.0.0.1:{port}"
-            eventually(lambda: process.poll() is not None or _is_healthy(url), 600)
-            log.seek(0)
-            assert process.poll() is None, log.read()[-5000:]
-            yield url
+            env=os.environ | variables,
+        ) as process,
+    ):
+        url = f"http://127.0.0.1:{port}"
+        eventually(lambda: process.poll() is not None or _is_healthy(url), 600)
+        log.seek(0)
+        assert process.poll() is None, log.read()[-5000:]
+        yield url
 
 
 def _is_healthy(url):
