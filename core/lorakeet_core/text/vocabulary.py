@@ -16,9 +16,6 @@ _NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 
 TOOL_CALL = "<tool_call>"
 TOOL_CALL_END = "</tool_call>"
-PYTHON_TAG = "<|python_tag|>"
-TOOL_CALL_TAGS = (TOOL_CALL, TOOL_CALL_END, PYTHON_TAG)
-"""Under tools or a grammar these tags count as text, even where they are special tokens."""
 
 TokenToBytes = Callable[[str], bytes]
 """Gives the bytes that a token adds to a reply, which may be only part of a character."""

@@ -7,22 +7,28 @@ the GIL, and so every other reply, for up to a second.
 import asyncio
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from queue import SimpleQueue
+from typing import Any
+
+from msgspec import structs
 
 from lorakeet_core.errors import BadSchema, OverLimit, RequestError, Unavailable
 from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.codec import decode
-from lorakeet_core.protocol.generate import GenerateRequest
+from lorakeet_core.protocol.generate import GenerateRequest, Grammar, SamplingParams
 from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER, AdapterTokenizer, TokenizerBundle
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.tasks import KeyedSerialExecutor, spawn
 from lorakeet_core.runtime.worker import OutOfMemory, Worker
+from lorakeet_core.text.client_grammar import has_client_grammar
 from lorakeet_node_agent.requests.grammar_worker import (
     COMPILE_SECONDS,
     GrammarRules,
     GrammarVocabulary,
     Matchers,
+    subject_of,
 )
 from lorakeet_node_agent.tokenizer.registry import RevisionTokenizers
 from lorakeet_node_agent.tokenizer.worker_memory import AMPLE_BYTES, worker_memory
@@ -86,15 +92,24 @@ class GrammarSession:
         if mask := await self.worker.begin(self, rules, tokens):
             self.put_mask(mask)
 
-    async def check_only(self) -> None:
-        """Check the grammar, for an engine that follows grammars but compiles without limits."""
+    async def check_only(self, sampling: SamplingParams) -> SamplingParams:
+        """Check the grammar, for an engine that follows grammars but compiles without limits.
+
+        Return `sampling` with the grammar as such an engine takes it.
+        """
         if await self._vocabulary() != GrammarVocabulary():
             raise BadSchema(
                 "this pool's engine keeps to a schema only with the base model's vocabulary, "
                 "and the adapter has its own"
             )
         await self.begin()
+        if sampling.logits_params and has_client_grammar(self._grammar.lark):
+            lark = await self.worker.expand(self.request.tenant, self._grammar)
+            grammar = replace(self._grammar, lark=lark)
+            logits_params = replace(sampling.logits_params, grammar=grammar)
+            sampling = structs.replace(sampling, logits_params=logits_params)
         self.close()
+        return sampling
 
     def follow(self, tokens: Sequence[int]) -> None:
         self.worker.request_mask(self, tokens)
@@ -152,26 +167,18 @@ class _WorkerClient:
             if session not in self.sessions:
                 return None
             self._has_own_vocabulary |= rules.vocabulary != GrammarVocabulary()
-            # A running worker that fails is started again, with this limit.
-            memory = worker_memory(MEMORY_BYTES)
-            self._worker.memory = memory
-            try:
-                mask: bytes = await self._worker.call(
-                    "begin", session.number, rules, tokens, cpu_seconds=_VOCABULARY_SECONDS
-                )
-            except (OverLimit, ValueError) as error:
-                if isinstance(error, OutOfMemory) and memory < min(MEMORY_BYTES, AMPLE_BYTES):
-                    raise Unavailable(
-                        f"following the schema takes over {format_size(memory)}, "
-                        "which is all the memory that the agent can spare"
-                    ) from None
-                raise BadSchema(
-                    f"the schema is too intricate: it is nested too deeply, or takes over "
-                    f"{COMPILE_SECONDS:g} s or too much memory to compile"
-                ) from None
+            arguments = session.number, rules, tokens
+            mask: bytes = await self._compile(
+                rules.grammar, _VOCABULARY_SECONDS, "begin", *arguments
+            )
             return mask
 
         return await self._tenant_queue.run(rules.tenant, call)
+
+    async def expand(self, tenant: str, grammar: Grammar) -> str:
+        call = partial(self._compile, grammar, COMPILE_SECONDS, "expand", grammar.lark)
+        lark: str = await self._tenant_queue.run(tenant, call)
+        return lark
 
     def request_mask(self, session: GrammarSession, tokens: Sequence[int]) -> None:
         self._new_tokens[session] = tokens
@@ -187,6 +194,27 @@ class _WorkerClient:
                 self._idle_timer.cancel()
             loop = asyncio.get_running_loop()
             self._idle_timer = loop.call_later(IDLE_SECONDS, self._stop_if_idle)
+
+    async def _compile(
+        self, grammar: Grammar, seconds: float, method: str, *arguments: object
+    ) -> Any:
+        """Call the worker, and blame the grammar if the call goes over a limit."""
+        # A running worker that fails is started again, with this limit.
+        memory = worker_memory(MEMORY_BYTES)
+        self._worker.memory = memory
+        try:
+            return await self._worker.call(method, *arguments, cpu_seconds=seconds)
+        except (OverLimit, ValueError) as error:
+            subject = subject_of(grammar)
+            if isinstance(error, OutOfMemory) and memory < min(MEMORY_BYTES, AMPLE_BYTES):
+                raise Unavailable(
+                    f"following the {subject} takes over {format_size(memory)}, "
+                    "which is all the memory that the agent can spare"
+                ) from None
+            raise BadSchema(
+                f"the {subject} is too intricate: it is nested too deeply, or takes over "
+                f"{COMPILE_SECONDS:g} s or too much memory to compile"
+            ) from None
 
     def _stop_if_idle(self) -> None:
         if not self.sessions:

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.gbnf_to_lark import any_to_lark
 from tokenizers import Tokenizer
 
 from lorakeet_core.errors import BadSchema, Unavailable
@@ -14,12 +15,8 @@ from lorakeet_core.protocol.generate import Grammar
 from lorakeet_core.protocol.tokenizer import AddedTokenSpec
 from lorakeet_core.runtime.fair_cache import FairLru
 from lorakeet_core.runtime.worker_main import limit_cpu
-from lorakeet_core.text.vocabulary import (
-    TOOL_CALL_TAGS,
-    decoder_of,
-    make_token_to_bytes,
-    with_other_tokens,
-)
+from lorakeet_core.text.client_grammar import split_client_grammar
+from lorakeet_core.text.vocabulary import decoder_of, make_token_to_bytes, with_other_tokens
 
 COMPILE_SECONDS = 2.0
 _VOCABULARIES_KEPT = 8
@@ -89,6 +86,25 @@ class Matchers:
                 masks.append(None)
         return masks
 
+    def expand(self, lark: str) -> str:
+        """Return a grammar that llguidance takes, with any grammar of the client's nested in it."""
+        outer, written = split_client_grammar(lark)
+        if written is None:
+            return outer
+        try:
+            inner = any_to_lark(written)
+        except MemoryError:
+            raise
+        except Exception as error:  # The converter has no class for all of its errors.
+            cause = _cause(str(error))
+            raise BadSchema(
+                f"the grammar has no `start:` rule of Lark, nor is it GBNF: {cause}"
+            ) from None
+        # What is a whole grammar by itself cannot close the braces that it is put in.
+        if error_text := LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(inner)):
+            raise BadSchema(f"the grammar is invalid or not supported: {_cause(error_text)}")
+        return f"{outer}%lark {{\n{inner}\n}}"
+
     def _trim(self) -> None:
         while tokenizer_key := self._tokenizers_order.victim(_VOCABULARIES_KEPT):
             self._tokenizers_order.discard(tokenizer_key)
@@ -108,7 +124,8 @@ class Matchers:
         matcher.consume_tokens(list(tokens))
         mask = bytearray(matcher.compute_bitmask())
         if matcher.is_error():
-            raise BadSchema(f"the schema cannot be followed: {_error_of(matcher)}")
+            cause = _cause(matcher.get_error())
+            raise BadSchema(f"the {subject_of(grammar)} cannot be followed: {cause}")
         if not matcher.is_accepting():
             for token in grammar.end_tokens:  # An end token may be ordinary text as well.
                 mask[token // 8] &= ~(1 << token % 8)
@@ -119,9 +136,11 @@ class Matchers:
     def _compile(self, rules: GrammarRules) -> LLMatcher:
         tokens = self._tokenizers[rules.tokenizer_key]
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(tokens, rules.grammar.lark, log_level=0, limits=limits)
+        lark = self.expand(rules.grammar.lark)
+        matcher = LLMatcher(tokens, lark, log_level=0, limits=limits)
         if matcher.is_error():
-            raise BadSchema(f"the schema is invalid or not supported: {_error_of(matcher)}")
+            cause = _cause(matcher.get_error())
+            raise BadSchema(f"the {subject_of(rules.grammar)} is invalid or not supported: {cause}")
         return matcher
 
     def _read_tokens(
@@ -136,9 +155,7 @@ class Matchers:
         added = tokenizer.get_added_tokens_decoder().items()
         described = SimpleNamespace(
             tokens=[spell(piece or "") for piece in pieces],
-            special_token_ids=[
-                t for t, each in added if each.special and pieces[t] not in TOOL_CALL_TAGS
-            ],
+            special_token_ids=[token for token, each in added if each.special],
             eos_token_id=end_tokens[0],
             bos_token_id=None,
         )
@@ -155,7 +172,12 @@ class Matchers:
         return self._base if added is None else with_other_tokens(self._base, added)
 
 
-def _error_of(matcher: LLMatcher) -> str:
-    """Return the start of the matcher's error. The rest quotes a grammar the client never saw."""
-    line = matcher.get_error().partition("\n")[0]
+def subject_of(grammar: Grammar) -> str:
+    """Return what an error calls the grammar, which the client may know only as a schema."""
+    return "schema" if "%json {" in grammar.lark else "grammar"
+
+
+def _cause(error: str) -> str:
+    """Return the start of llguidance's error. The rest quotes a grammar the client never saw."""
+    line = error.partition("\n")[0]
     return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", line)[:300]

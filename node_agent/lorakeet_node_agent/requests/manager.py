@@ -268,7 +268,8 @@ class RequestManager:
             await active.grammar.begin()
             active.expected = replace(active.expected, masks=active.grammar.masks)
         else:
-            await active.grammar.check_only()
+            sampling = await active.grammar.check_only(active.expected.sampling)
+            active.expected = replace(active.expected, sampling=sampling)
             active.grammar = None
 
     async def _generate(self, active: ActiveRequest, slot: int | None) -> None:

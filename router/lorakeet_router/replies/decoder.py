@@ -1,4 +1,4 @@
-"""Turns the tokens of one choice into its text, tool calls and log-probabilities."""
+"""Turns the tokens of one choice into its reasoning, text, tool calls and log-probabilities."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from lorakeet_core.protocol.generate import Output, SamplingParams
 from lorakeet_router.replies.form import ReplyForm
 from lorakeet_router.replies.options import TextOptions
-from lorakeet_router.replies.parser import ToolCall, ToolCallParser
-from lorakeet_router.replies.parts import ChoiceDelta, Part, TokenLogprobs
+from lorakeet_router.replies.parts import ChoiceDelta, TokenLogprobs
+from lorakeet_router.replies.reader import ReplyReader
 from lorakeet_router.text.detokenizer import Detokenizer, StopStrings
 from lorakeet_router.text.tokenizer import Tokenizer
 
 
 class ChoiceDecoder:
-    """Decodes one choice. It holds back text that may begin a stop string or a tool call."""
+    """Decodes one choice. Stop strings and the reader see special tokens, which are dropped last."""
 
     def __init__(
         self,
@@ -25,21 +25,21 @@ class ChoiceDecoder:
     ) -> None:
         self.tokens = 0
         self.reasoning_tokens = 0
+        """These are the tokens from the one that opened a thought to the one that closed it."""
         logits_params = sampling.logits_params
+        grammar = logits_params and logits_params.grammar
+        self._tokenizer = tokenizer
         self._stop_tokens = sampling.stop_tokens
-        self._min_tokens = options.min_tokens
-        self._detokenizer = Detokenizer(tokenizer, context)
-        self._stops = StopStrings(options.stops)
-        self._parser = None
-        if (tools := form and form.tools) and form and form.syntax:
-            most = None if tools.allows_several else 1
-            self._parser = ToolCallParser(form.syntax, tools.functions, most)
-        has_markup = tools or (logits_params and logits_params.grammar)
-        self._markup = tokenizer.vocabulary.markup if has_markup else {}
+        self._options = options
+        self._detokenizer = Detokenizer(tokenizer, context, options.skip_special_tokens)
+        self._stops = StopStrings(options.stops, options.includes_stop)
+        self._reader = ReplyReader(form, grammar.lark if grammar else None)
         wants_logprobs = logits_params and logits_params.logprobs is not None
-        self._unsent: deque[TokenLogprobs] | None = deque() if wants_logprobs else None
-        # These count all decoded characters, and those known to be part of no stop string.
+        # Each token is kept with the number of characters that had been decoded before it.
+        self._unsent: deque[tuple[int, TokenLogprobs]] | None = deque() if wants_logprobs else None
+        # These count the characters that are decoded, of special tokens, and past the stop strings.
         self._decoded = 0
+        self._hidden = 0
         self._passed = 0
 
     def decode(self, output: Output) -> ChoiceDelta:
@@ -47,50 +47,67 @@ class ChoiceDecoder:
         before = self.tokens
         for index, token in enumerate(output.tokens):
             self.tokens += 1
-            if token not in self._stop_tokens:
-                if self._unsent is not None:
-                    self._unsent.append(TokenLogprobs(token, output.logprobs[index], self._decoded))
-                if self._pass_on(self._detokenizer.add(token) + self._markup.get(token, ""), delta):
-                    break
+            if token in self._stop_tokens:
+                if token not in self._tokenizer.stop_tokens:
+                    delta.stop_reason = token
+                if not self._options.includes_stop:
+                    continue
+            if self._unsent is not None:
+                scored = TokenLogprobs(token, output.logprobs[index], self._decoded - self._hidden)
+                self._unsent.append((self._decoded, scored))
+            if self._add_token(token, delta):
+                break
         else:
-            if output.finish and not self._pass_on(self._detokenizer.finish(), delta):
+            if output.finish and not self._add_text(self._detokenizer.finish(), False, delta):
                 self._read(self._stops.finish(), delta)
         delta.tokens = output.tokens[: self.tokens - before]
-        if self._parser and delta.finish:
-            _add(self._parser.finish(), delta)
-            if self._parser.is_done or (self._parser.calls and delta.finish == "stop"):
+        if delta.finish:
+            reader = self._reader
+            is_stopped = delta.finish == "stop"
+            reader.finish(delta.parts)
+            if is_stopped and reader.has_only_whole_calls:
                 delta.finish = "tool_calls"
         if self._unsent is not None:
             delta.logprobs = self._release(self._unsent, delta)
         return delta
 
-    def _pass_on(self, text: str, delta: ChoiceDelta) -> bool:
-        """Pass text through the stop strings and the tool parser. Return whether the reply ends."""
-        self._decoded += len(text)
-        self._read(self._stops.add(text) if self.tokens > self._min_tokens else text, delta)
-        if has_ended := self._stops.stopped or bool(self._parser and self._parser.is_done):
-            delta.finish = "stop"
+    def _add_token(self, token: int, delta: ChoiceDelta) -> bool:
+        """Return whether the reply ends with this token."""
+        reader = self._reader
+        was_thinking = reader.is_thinking
+        if token in self._detokenizer.skipped:
+            text = self._tokenizer.vocabulary.piece_of(token)
+            reader.scanner.hide(self._decoded, self._decoded + len(text))
+            self._hidden += len(text)
+            has_ended = self._add_text(text, True, delta)
+        else:
+            has_ended = self._add_text(self._detokenizer.add(token), False, delta)
+        if was_thinking or reader.is_thinking:
+            self.reasoning_tokens += 1
         return has_ended
+
+    def _add_text(self, text: str, is_special: bool, delta: ChoiceDelta) -> bool:
+        """Pass text through the stop strings and the reader. Return whether the reply ends."""
+        self._decoded += len(text)
+        if self._options.stops and self.tokens > self._options.min_tokens:
+            text = self._stops.add(text, is_special)
+        self._read(text, delta)
+        if self._reader.is_done or self._stops.found is not None:
+            delta.finish = "stop"
+            delta.stop_reason = None if self._reader.is_done else self._stops.found
+            return True
+        return False
 
     def _read(self, text: str, delta: ChoiceDelta) -> None:
         self._passed += len(text)
-        if self._parser:
-            _add(self._parser.add(text), delta)
-        elif text:
-            delta.parts.append(Part("text", text))
+        self._reader.add(text, delta.parts)
 
-    def _release(self, unsent: deque[TokenLogprobs], delta: ChoiceDelta) -> list[TokenLogprobs]:
+    def _release(
+        self, unsent: deque[tuple[int, TokenLogprobs]], delta: ChoiceDelta
+    ) -> list[TokenLogprobs]:
         """Return the tokens whose text has been passed on, so a stop string's are never sent."""
         released = []
-        is_whole = delta.finish and not self._stops.stopped
-        while unsent and (is_whole or unsent[0].offset < self._passed):
-            released.append(unsent.popleft())
+        is_whole = delta.finish and self._stops.found is None
+        while unsent and (is_whole or unsent[0][0] < self._passed):
+            released.append(unsent.popleft()[1])
         return released
-
-
-def _add(found: Sequence[str | ToolCall], delta: ChoiceDelta) -> None:
-    for each in found:
-        if isinstance(each, str):
-            delta.parts.append(Part("text", each))
-        else:
-            delta.parts += Part("call", each.name), Part("arguments", each.arguments)

@@ -1,19 +1,28 @@
-"""Learns how a model writes its reasoning and its tool calls."""
+"""Works out how the reply to one chat is written: its reasoning and its tool calls."""
 
 from dataclasses import dataclass
 
 from lorakeet_core.errors import BadRequest
+from lorakeet_router.replies import harmony
 from lorakeet_router.replies.options import ToolSet
-from lorakeet_router.replies.parser import CallSyntax, traits_of
+from lorakeet_router.replies.thoughts import Stage, ThoughtTags, stage_of
+from lorakeet_router.replies.trials import CallForm, Thinking, call_form_of, thinking_of
 from lorakeet_router.templates.conversation import Conversation
 from lorakeet_router.templates.renderer import ChatRenderer
+from lorakeet_router.text.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ReplyForm:
     """How to read the reply to one chat. A completion has none, and is only text."""
 
-    syntax: CallSyntax | None
+    tokenizer: Tokenizer
+    thinking: Thinking
+    stage: Stage
+    thought: ThoughtTags | None
+    """The tags of the thought that is open, or of the one that a grammar lets the model open."""
+    is_continued: bool
+    calls: CallForm | None
     tools: ToolSet | None
 
 
@@ -21,7 +30,23 @@ async def reply_form(
     renderer: ChatRenderer, conversation: Conversation, prompt: str, tools: ToolSet | None
 ) -> ReplyForm:
     """Return the form of the reply to `prompt`, which is `conversation` as it was rendered."""
-    syntax = traits_of(renderer.tokenizer.template or "").syntax
-    if tools and syntax is None:
-        raise BadRequest("tools: this model's form of calls is not known", param="tools")
-    return ReplyForm(syntax, tools)
+    thinking = await thinking_of(renderer)
+    calls = await call_form_of(renderer) if tools else None
+    if tools and calls is None:
+        message = "tools: this model's chat template writes calls in a form that cannot be read"
+        raise BadRequest(message, param="tools")
+    stage, thought = await stage_of(renderer, conversation, prompt, thinking.known)
+    if thinking.is_harmony and stage != "thought":
+        is_in_message = conversation.continue_final_message or prompt.endswith(harmony.MESSAGE)
+        stage = "answer" if is_in_message else "start"
+    if stage == "start" and thinking.own and not _turns_thinking_off(conversation):
+        thought = thinking.own
+    is_continued = conversation.continue_final_message
+    return ReplyForm(renderer.tokenizer, thinking, stage, thought, is_continued, calls, tools)
+
+
+def _turns_thinking_off(conversation: Conversation) -> bool:
+    """Return whether the client asks for no thought, which not every prompt's end shows."""
+    variables = conversation.variables or {}
+    switch = variables.get("enable_thinking", variables.get("thinking"))
+    return switch is False or (switch is None and conversation.reasoning_effort == "none")

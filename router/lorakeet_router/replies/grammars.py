@@ -1,87 +1,112 @@
-"""Writes the grammar of a reply that must be JSON, or whose tool calls must fit their schemas."""
+"""Writes the grammar of a reply whose answer or tool calls must have a shape. A thought is free."""
 
-import json
 from collections.abc import Mapping
 
-from lorakeet_core.errors import BadSchema, quoted
-from lorakeet_core.types import Json
+from lorakeet_core.errors import BadSchema
+from lorakeet_core.text.client_grammar import CLIENT_RULE, with_client_grammar
+from lorakeet_router.replies import harmony
+from lorakeet_router.replies.calls.json_bodies import JsonBody
+from lorakeet_router.replies.calls.layout import CallLayout
 from lorakeet_router.replies.form import ReplyForm
-from lorakeet_router.replies.options import Constraint
+from lorakeet_router.replies.lark import Lark, dumped, json_options, literal, regex
+from lorakeet_router.replies.options import Constraint, ToolSet
+from lorakeet_router.replies.scanner import words_of
 
-# This allows indentation. With no bound, a confused model writes spaces to the end of its context.
-WHITESPACE = r"\x20|\n[\x20\t]{0,24}"
-# Forcing would pick each token of a fixed text for the model, by a tokenizer that it is not given.
-_OPTIONS = '%llguidance {"no_forcing": true}'
-_ANY_TEXT = "/(?s:.*)/"
+_ANSWER_RULE = "answer"
 
 
 def grammar_for(
     constraint: Constraint | None, form: ReplyForm | None, tags: Mapping[str, int] | None = None
 ) -> str | None:
     """Return a Lark grammar, or None if any reply will do. The engine knows `tags` only by id."""
-    schema = constraint.value if constraint and isinstance(constraint.value, dict) else None
-    if form is None or (tools := form.tools) is None or (syntax := form.syntax) is None:
-        if schema is None:
-            return None
-        return f"{_OPTIONS}\nstart: {_json_rule(schema, 'response_format')}"
-    if schema is None and not tools.is_required and not tools.is_strict:
+    tools = form.tools if form else None
+    if tools and tools.is_required:
+        constraint = None
+    elif constraint is None and not (tools and tools.is_strict):
         return None
-    rules = [_OPTIONS]
-    tags = dict(tags or {})
-    opener_token = tags.pop(syntax.opener, None)
-    closer_token = tags.pop(syntax.closer, None)
-    opener = _literal(syntax.opener)
-    opening = _either(syntax.opener, opener_token)
-    for number, (name, function) in enumerate(tools.functions.items()):
-        head = _literal(f'{{"name": "{name}", "{syntax.arguments_key}": ')
-        rules.append(f'tool{number}: {head} {_arguments_rule(name, function)} "}}"')
-    rules.append("call: " + " | ".join(f"tool{number}" for number in range(len(tools.functions))))
-    if syntax.is_opener_optional:
-        more = f" ({_literal(syntax.separator)} call)*"
-        rules.append(f"rest: call{more}" if tools.allows_several else "rest: call")
-        # Text that starts like a call must be one.
-        free = f"/[ \\t\\r\\n]*([^{{ \\t\\r\\n](?s:.*))?/ & ~({_ANY_TEXT} {opener} {_ANY_TEXT})"
-        rules += [f"calls: {opening} rest | rest", f"TEXT: {free}"]
-    else:
-        rules.append(f'body: "\\n" call "\\n" {_either(syntax.closer, closer_token)}')
-        more = f" ({_literal(syntax.separator)} {opening} body)*"
-        rules.append(f"rest: body{more}" if tools.allows_several else "rest: body")
-        free = f"{_ANY_TEXT} & ~({_ANY_TEXT} {opener} {_ANY_TEXT})"
-        rules += [f"calls: {opening} rest", f"TEXT: {free}"]
-    if tools.is_required:
-        rules.append("start: calls")
-    elif schema is not None:
-        rules += ["start: calls | answer", f"answer: {_json_rule(schema, 'response_format')}"]
-    else:
-        rules.append(f"lead[lazy]: TEXT {opener}")
-        ends = "TEXT | lead rest"
-        if opener_token is not None:
-            ends += f" | TEXT <[{opener_token}]> rest"
-        if tags:  # Text may have other tags, such as <think>.
-            ends = f"(TEXT <[{','.join(map(str, tags.values()))}]>)* ({ends})"
-        rules.append(f"start: {ends} | rest" if syntax.is_opener_optional else f"start: {ends}")
-    return "\n".join(rules)
+    lark = _new_lark(form, tags or {})
+    answer = lark.rule(_constraint_rule(lark, constraint), _ANSWER_RULE) if constraint else ""
+    text = lark.text(_reply_rule(lark, form, answer) if form else answer)
+    if constraint and constraint.kind == "grammar":
+        return with_client_grammar(text, str(constraint.value))
+    return text
 
 
-def _arguments_rule(name: str, function: Json) -> str:
-    schema = function.get("parameters") or {"additionalProperties": False}
-    if schema.get("type", "object") != "object":
-        raise BadSchema(f"the parameters of {quoted(name)} should be of type object", param="tools")
-    return _json_rule(schema | {"type": "object"}, "tools", lenient=not function.get("strict"))
+def binds_answer(lark: str) -> bool:
+    """Return whether a grammar from `grammar_for` has a constraint on the answer."""
+    return f"\n{_ANSWER_RULE}" in lark
 
 
-def _json_rule(schema: Json, param: str, *, lenient: bool = False) -> str:
-    """Return the rule for a schema. If `lenient`, keywords that cannot be enforced are ignored."""
-    options = {"whitespace_pattern": WHITESPACE, "lenient": lenient}
+def _new_lark(form: ReplyForm | None, tags: Mapping[str, int]) -> Lark:
+    if form is None:
+        return Lark({}, (), ())
+    vocabulary = form.tokenizer.vocabulary
+    free = list(tags.values())
+    if isinstance(layout := form.calls, CallLayout):  # A thought may mention a call.
+        words = [*layout.openers, *words_of(layout.after)]
+        ids = [vocabulary.added[word] for word in words if word in vocabulary.added]
+        free += vocabulary.special_tokens.intersection(ids)
+    return Lark(vocabulary.added, form.tokenizer.stop_tokens, free)
+
+
+def _constraint_rule(lark: Lark, constraint: Constraint) -> str:
+    value = constraint.value
+    if isinstance(value, dict):
+        return "%json " + dumped(value | json_options(lenient=False), constraint.param)
+    if constraint.kind == "choice":
+        # As one terminal, a choice that is the start of another cannot mislead the lexer.
+        return lark.rule(" | ".join(map(literal, value)), "CHOICE")
+    if constraint.kind == "grammar":
+        return CLIENT_RULE
     try:
-        return "%json " + json.dumps(schema | {"x-guidance": options}, allow_nan=False)
-    except ValueError:
-        raise BadSchema("the schema has a number that is too large", param=param) from None
+        return regex(str(value))
+    except ValueError as error:
+        raise BadSchema(str(error), param=constraint.param) from None
 
 
-def _either(text: str, token: int | None) -> str:
-    return _literal(text) if token is None else f"({_literal(text)} | <[{token}]>)"
+def _reply_rule(lark: Lark, form: ReplyForm, answer: str) -> str:
+    """Return the expression for a chat's reply. `answer` is empty if it has no constraint."""
+    tools = form.tools
+    is_free = not answer and not (tools and tools.is_required)
+    calls = ""
+    if tools and isinstance(form.calls, CallLayout):
+        answer = _answer_or_calls(lark, form, form.calls, tools, answer)
+    elif tools:
+        rules = [lark.rule(harmony.call_rule(lark, *each)) for each in tools.functions.items()]
+        calls = " | ".join(rules)
+        if is_free:  # No message may follow the final one, or a call in it would not be bound.
+            answer = lark.free_text(dict.fromkeys(harmony.MESSAGE_ENDS))
+    if form.thinking.is_harmony:
+        return harmony.reply_rule(lark, form.stage, answer, calls, is_free)
+    if (tags := form.thought) is None:
+        return answer
+    thought = f"{lark.text_until(tags.closer)} {lark.spell(tags.gap)}"
+    if form.stage == "start":
+        thought = f"({lark.opening(tags.opener, tags.lead)} {thought})?"
+    return f"{thought} {answer}"
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _answer_or_calls(
+    lark: Lark, form: ReplyForm, layout: CallLayout, tools: ToolSet, answer: str
+) -> str:
+    body = layout.body
+    if answer and isinstance(body, JsonBody) and body.may_be_answer:
+        rules = [body.rule_beside_json(*each) for each in tools.functions.items()]
+    else:
+        rules = [body.rule(lark, *each) for each in tools.functions.items()]
+    call = lark.rule(" | ".join(map(lark.rule, rules)))
+    more = f"({lark.spell(layout.between)} {call})*" if tools.allows_several else ""
+    before = layout.before if layout.is_bare else layout.before.removeprefix(layout.openers[0])
+    rest = lark.rule(f"{lark.spell(before)} {call} {more} {lark.spell(layout.after)}")
+    starts = [rest] if layout.is_bare else []
+    if answer or tools.is_required:
+        added = form.tokenizer.vocabulary.added
+        openers = [opener for opener in layout.openers if opener in added or not layout.is_bare]
+        starts += [f"{lark.opening(opener)} {rest}" for opener in openers]
+        return lark.rule(" | ".join(filter(None, [*starts, answer])))
+    text = lark.free_text(
+        dict.fromkeys(layout.openers, rest),
+        banned=[form.thought.opener] if form.thought else [],
+        bad_start=(layout.before.strip() or "{") if layout.is_bare else "",
+    )
+    return lark.rule(" | ".join([*starts, text]))

@@ -1,6 +1,6 @@
 """Streams the same text that decoding all tokens at once would give, up to a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from lorakeet_router.text.tokenizer import Tokenizer
 
@@ -13,10 +13,13 @@ _LONGEST_WINDOW = 4
 class Detokenizer:
     """Decodes each token with the ones before it, since its text depends on its neighbours."""
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int] = (), skip_special_tokens: bool = True
+    ) -> None:
         """`context` is what the text continues, which decides whether it starts with a space."""
-        self._tokenizer = tokenizer
-        self._window = [t for t in context[-CONTEXT_TOKENS:] if t not in tokenizer.special_tokens]
+        self.skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
+        self._decode = tokenizer.vocabulary.decode
+        self._window = [token for token in context[-CONTEXT_TOKENS:] if token not in self.skipped]
         # With byte fallback, one stray byte spoils the whole run of bytes that it starts.
         while (text := self._text()).startswith(_UNFINISHED):
             del self._window[0]
@@ -27,7 +30,7 @@ class Detokenizer:
         self._sent = len(text)
 
     def add(self, token: int) -> str:
-        if token in self._tokenizer.special_tokens:
+        if token in self.skipped:
             return ""
         self._window.append(token)
         text = self._text()
@@ -45,33 +48,55 @@ class Detokenizer:
         return self._text()[self._sent :]
 
     def _text(self) -> str:
-        return self._tokenizer.decode(self._window) if self._window else ""
+        return self._decode(self._window, False) if self._window else ""
 
 
 class StopStrings:
-    """Cuts a stream of text at a stop string, without ever letting a part of one through."""
+    """Cuts a stream of text at the stop string that ends first, and lets no part of one through."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+    def __init__(self, stops: Sequence[str], includes_stop: bool = False) -> None:
+        self.found: str | None = None
         self._stops = stops
+        self._includes_stop = includes_stop
         self._held = ""
+        self._passed = 0
+        self._within_specials: set[int] = set()
 
-    def add(self, text: str) -> str:
-        """Return the text that is now certain to be part of the reply."""
+    def add(self, text: str, is_special: bool = False) -> str:
+        """Return the text that is now certain to be part of the reply.
+
+        A stop string takes in a special token whole or not at all, so "end" misses "<|end|>".
+        """
         if not self._stops:
             return text
+        if is_special:
+            start = self._passed + len(self._held)
+            self._within_specials.update(range(start + 1, start + len(text)))
         text = self._held + text
         self._held = ""
-        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
+        if matches := [
+            match for stop in self._stops if stop in text for match in self._find(stop, text)
+        ]:
+            end, start = min(matches)
+            self.found = text[start:end]
+            return text[: end if self._includes_stop else start]
         for start in range(len(text)):
             tail = text[start:]
             if any(stop.startswith(tail) for stop in self._stops):
                 self._held = tail
-                return text[:start]
+                text = text[:start]
+                break
+        self._passed += len(text)
         return text
 
     def finish(self) -> str:
         """Return what was held back for a stop string that never came."""
         return self._held
+
+    def _find(self, stop: str, text: str) -> Iterator[tuple[int, int]]:
+        """Yield the end and the start of each match."""
+        start = -1
+        while (start := text.find(stop, start + 1)) >= 0:
+            end = start + len(stop)
+            if self._within_specials.isdisjoint((self._passed + start, self._passed + end)):
+                yield end, start

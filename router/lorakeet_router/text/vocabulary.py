@@ -16,7 +16,6 @@ from lorakeet_core.protocol.tokenizer import AddedTokenSpec
 from lorakeet_core.runtime.tasks import KeyedSerialExecutor
 from lorakeet_core.runtime.worker import OutOfMemory, Worker
 from lorakeet_core.text.vocabulary import (
-    TOOL_CALL_TAGS,
     decoder_of,
     make_token_to_bytes,
     with_other_tokens,
@@ -59,13 +58,14 @@ class Vocabulary(ABC):
     markers: Markers
     splits_into_words = False
 
-    def __init__(self, special: dict[int, str], decoder: dict[str, Any] | None) -> None:
-        self.special_tokens = set(special)
+    def __init__(
+        self, added: dict[str, int], special: set[int], decoder: dict[str, Any] | None
+    ) -> None:
+        self.added = added
+        self.special_tokens = special
         # A cache keys on this number, so that it does not keep the vocabulary alive.
         self.serial = next(_serials)
-        # These special tokens are part of a tool call, so their text is not dropped.
-        self.markup = {token: text for token, text in special.items() if text in TOOL_CALL_TAGS}
-        # These added tokens in angle brackets may be part of a reply. Only vLLM needs their ids.
+        # These added tokens in angle brackets are ordinary text, but vLLM knows them only by id.
         self.tags: dict[str, int] = {}
         self._spell = make_token_to_bytes(decoder) or str.encode
 
@@ -74,8 +74,8 @@ class Vocabulary(ABC):
         """Return each piece's tokens, or raise ContextTooLong if there are over `limit` in all."""
 
     @abstractmethod
-    def decode(self, tokens: Sequence[int]) -> str:
-        """Return the text of `tokens`, without the special ones."""
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        """Return the text of `tokens`."""
 
     @abstractmethod
     def decode_all(self, tokens: Sequence[int]) -> str:
@@ -94,16 +94,16 @@ class SharedVocabulary(Vocabulary):
 
     def __init__(self, backend: tokenizers.Tokenizer, longest_token: int) -> None:
         added = backend.get_added_tokens_decoder()
-        special = {token: details.content for token, details in added.items() if details.special}
-        super().__init__(special, decoder_of(backend))
+        ids = {details.content: token for token, details in added.items()}
+        special = {token for token, details in added.items() if details.special}
+        super().__init__(ids, special, decoder_of(backend))
         self.longest_token = max([longest_token, *(len(t.content) for t in added.values())])
         self.markers = Markers(added.values())
         self.splits_into_words = splits_into_words(backend)
         self._backend = backend
-        for token, details in added.items():
-            is_tag = details.content.startswith("<") and details.content.endswith(">")
-            if is_tag and (token in self.markup or not details.special):
-                self.tags[details.content] = token
+        for text, token in ids.items():
+            if text.startswith("<") and text.endswith(">") and token not in special:
+                self.tags[text] = token
 
     def with_tokens(self, added: Iterable[AddedTokenSpec]) -> "SharedVocabulary":
         return SharedVocabulary(with_other_tokens(self._backend, added), self.longest_token)
@@ -113,8 +113,8 @@ class SharedVocabulary(Vocabulary):
             return self._encode(pieces, limit)
         return await off_loop(tenant, self._encode, pieces, limit)
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        text: str = self._backend.decode(tokens, skip_special_tokens=True)
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        text: str = self._backend.decode(tokens, skip_special_tokens)
         return text
 
     def decode_all(self, tokens: Sequence[int]) -> str:
@@ -138,7 +138,7 @@ class OwnVocabulary(Vocabulary):
     """A tenant's vocabulary, in a worker: loading holds the GIL, and its patterns may never end."""
 
     def __init__(self, worker: Worker, table: TokenTable, nbytes: int) -> None:
-        super().__init__({t: table.text_of(t) for t in table.special_tokens}, table.decoder)
+        super().__init__(table.added, table.special_tokens, table.decoder)
         self.nbytes = nbytes
         """This is the memory that it takes, in its worker and in this process."""
         self.is_retired = False
@@ -183,8 +183,9 @@ class OwnVocabulary(Vocabulary):
                 self._worker.stop_if_idle()
         return ids
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        pieces = (self._table.text_of(t) for t in tokens if t not in self.special_tokens)
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        skipped = self.special_tokens if skip_special_tokens else ()
+        pieces = (self._table.text_of(t) for t in tokens if t not in skipped)
         text: str = self._decoder.decode(list(filter(None, pieces)))
         return text
 

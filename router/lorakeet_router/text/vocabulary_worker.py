@@ -94,6 +94,7 @@ class TokenTable:
 
     texts: str
     starts: Sequence[int]
+    added: dict[str, int]
     special_tokens: set[int]
     longest_token: int
     decoder: dict[str, Any] | None
@@ -116,6 +117,7 @@ class TokenizerWorker:
         return TokenTable(
             "".join(texts),
             array("I", accumulate(map(len, texts), initial=0)),
+            {details.content: token for token, details in added.items()},
             {token for token, details in added.items() if details.special},
             max(map(len, texts)),
             decoder_of(tokenizer),

@@ -1,0 +1,74 @@
+"""Calls in Python's syntax, as Llama 4 and LFM write them: `unlock(gate="north")`."""
+
+import re
+from dataclasses import dataclass
+
+from lorakeet_core.errors import quoted
+from lorakeet_core.types import Json
+from lorakeet_router.replies.calls.body import (
+    SAMPLE_KEY,
+    SAMPLE_TOOL,
+    SAMPLE_VALUE,
+    CallBody,
+    CallWriter,
+)
+from lorakeet_router.replies.calls.parameters import Parameters
+from lorakeet_router.replies.calls.values import ValueReader
+from lorakeet_router.replies.lark import Lark, literal
+from lorakeet_router.replies.scanner import SPACE, Garbled, Steps
+
+_KEY = re.compile(r"""[^\s=(),"']*""")
+_SAMPLE = re.compile(rf"""{SAMPLE_TOOL}\({SAMPLE_KEY} ?= ?["']?{SAMPLE_VALUE}["']?\)""")
+
+
+@dataclass(frozen=True)
+class PythonBody(CallBody):
+    @property
+    def sample(self) -> re.Pattern[str]:
+        return _SAMPLE
+
+    def read(self, call: CallWriter) -> Steps[None]:
+        scanner = call.scanner
+        name = yield from scanner.expect(*call.functions)
+        yield from scanner.expect("(")
+        call.begin(name)
+        yield from scanner.run(SPACE)
+        while not (yield from scanner.accept(")")):
+            if not (key := (yield from scanner.run(_KEY))):
+                raise Garbled
+            yield from scanner.expect_each("=")
+            call.write_key(key)
+            yield from scanner.run(SPACE)
+            yield from ValueReader(scanner, call.write, is_python=True).value()
+            yield from scanner.run(SPACE)
+            if (yield from scanner.peek()) != ")":
+                yield from scanner.expect(",")
+                yield from scanner.run(SPACE)
+        call.end()
+
+    def rule(self, lark: Lark, name: str, function: Json) -> str:
+        parameters = Parameters(name, function)
+        # From the last key back, these allow the keys so far: as the first ones, and after others.
+        first = ""
+        later = ""
+        for key, is_required in reversed(parameters.keys().items()):
+            if not key or not _KEY.fullmatch(key):
+                raise parameters.refusal(f"have {quoted(key)}, which cannot be a keyword in Python")
+            item = f"{literal(key + '=')} {_value_rule(lark, parameters, key)}"
+            first = lark.rule(f"{item} {later}" if is_required else f"{item} {later} | {first}")
+            later = lark.rule(f'(", " {item}){"" if is_required else "?"} {later}')
+        if parameters.takes_any_key:
+            item = f"/[A-Za-z_][A-Za-z0-9_]*=/ {lark.rule(parameters.value_rule(''))}"
+            first = f'({item} (", " {item})*)?'
+        return f'{literal(name + "(")} {first} ")"'
+
+
+def _value_rule(lark: Lark, parameters: Parameters, key: str) -> str:
+    """Allow JSON, which is Python but for three words, and those words where a type is plain."""
+    kind = parameters.type_of(key)
+    options = [parameters.value_rule(key)]
+    if kind.is_plain and "null" in kind.kinds:
+        options.append('"None"')
+    if kind.is_plain and kind.is_only("boolean") and kind.choices is None:
+        options += '"True"', '"False"'
+    return lark.rule(" | ".join(options))

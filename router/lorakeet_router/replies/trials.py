@@ -1,0 +1,168 @@
+"""Learns how a model writes thoughts and calls, by having its template render samples of them."""
+
+import asyncio
+import json
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, Literal, TypeVar
+from weakref import WeakKeyDictionary
+
+from lorakeet_core.errors import BadRequest
+from lorakeet_core.text.vocabulary import TOOL_CALL
+from lorakeet_core.types import Json
+from lorakeet_router.replies import harmony
+from lorakeet_router.replies.calls.body import SAMPLE_IDS, SAMPLE_KEY, SAMPLE_TOOL, SAMPLE_VALUE
+from lorakeet_router.replies.calls.layout import HERMES, CallLayout, layout_of
+from lorakeet_router.replies.scanner import words_of
+from lorakeet_router.replies.thoughts import (
+    KNOWN_TAGS,
+    ThoughtTags,
+    shared_start,
+    tags_in,
+    without_lead,
+)
+from lorakeet_router.templates.conversation import Conversation
+from lorakeet_router.templates.renderer import ChatRenderer
+from lorakeet_router.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+CallForm = CallLayout | Literal["harmony"]
+
+_QUESTION = "lorakeetquestion"
+_THOUGHT = "lorakeetthought"
+_ANSWER = "lorakeetanswer"
+_ASKED = {"role": "user", "content": _QUESTION}
+_ANSWERED = {"role": "assistant", "content": _ANSWER}
+_PARAMETERS = {
+    "type": "object",
+    "properties": {SAMPLE_KEY: {"type": "string", "description": "Which one."}},
+    "required": [SAMPLE_KEY],
+}
+_FUNCTION = {"name": SAMPLE_TOOL, "description": "Unlocks it.", "parameters": _PARAMETERS}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+_CALLED = {"name": SAMPLE_TOOL, "arguments": json.dumps({SAMPLE_KEY: SAMPLE_VALUE})}
+_CALLS = [{"id": id_, "type": "function", "function": _CALLED} for id_ in SAMPLE_IDS]
+# A sample need not fit the context of the model, which would cut its rendering short.
+_SAMPLE_TOKENS = 16_384
+# A tenant's template may write anything, so only this much of a turn is examined.
+_LONGEST_TURN = 2048
+_HERMES_CALL = re.compile(rf'{TOOL_CALL}\s*\{{[^<]{{0,200}}"name":\s?"{SAMPLE_TOOL}"')
+
+
+@dataclass(frozen=True)
+class Thinking:
+    own: ThoughtTags | None
+    """These are the model's tags, if its template or vocabulary shows that it thinks."""
+    known: tuple[ThoughtTags, ...]
+    """A thought is recognised in any of these, since an adapter may have been taught to think."""
+    is_harmony: bool = False
+
+
+class Trial(Generic[T]):
+    """Runs once for each tokenizer, however many requests wait for it. No failure is kept."""
+
+    def __init__(self, learn: Callable[[ChatRenderer], Awaitable[T]]) -> None:
+        self._learn = learn
+        self._results: WeakKeyDictionary[Tokenizer, T] = WeakKeyDictionary()
+        self._running: dict[Tokenizer, asyncio.Task[T]] = {}
+
+    async def __call__(self, renderer: ChatRenderer) -> T:
+        tokenizer = renderer.tokenizer
+        try:
+            return self._results[tokenizer]
+        except KeyError:
+            pass
+        if (task := self._running.get(tokenizer)) is None:
+            task = asyncio.create_task(self._run(renderer))
+            task.add_done_callback(lambda done: self._forget(tokenizer, done))
+            self._running[tokenizer] = task
+        return await asyncio.shield(task)
+
+    async def _run(self, renderer: ChatRenderer) -> T:
+        roomy = replace(renderer, scope=replace(renderer.scope, limit=_SAMPLE_TOKENS))
+        result = await self._learn(roomy)
+        self._results[renderer.tokenizer] = result
+        return result
+
+    def _forget(self, tokenizer: Tokenizer, task: asyncio.Task[T]) -> None:
+        del self._running[tokenizer]
+        if not task.cancelled():
+            task.exception()  # Every request that waited for it may have left.
+
+
+@Trial
+async def thinking_of(renderer: ChatRenderer) -> Thinking:
+    added = renderer.tokenizer.vocabulary.added
+    plain = await _render(renderer, _ANSWERED)
+    if harmony.FINAL in plain or (harmony.CHANNEL in added and harmony.MESSAGE in added):
+        return Thinking(harmony.ANALYSIS, (harmony.ANALYSIS,), is_harmony=True)
+    pondered = await _render(renderer, _ANSWERED | {"reasoning": _THOUGHT})
+    prompts = [
+        await _render(renderer, None, variables={"enable_thinking": is_on, "thinking": is_on})
+        for is_on in (True, False)
+    ]
+    before, _, rest = _turn_of(pondered).partition(_THOUGHT)
+    between, answer, _ = rest.partition(_ANSWER)
+    own = tags_in(before, between, _turn_of(plain).partition(_ANSWER)[0]) if answer else None
+    if own:
+        own = without_lead(own, prompts[0].removesuffix(own.opener))
+        return Thinking(own, (own, *(tags for tags in KNOWN_TAGS if tags.opener != own.opener)))
+    shown = "".join([plain, *prompts])
+    for tags in KNOWN_TAGS:
+        if tags.opener in shown or tags.closer in shown:
+            return Thinking(tags, KNOWN_TAGS)
+    as_tokens = (t for t in KNOWN_TAGS if words_of(t.opener)[0] in added and t.closer in added)
+    return Thinking(next(as_tokens, None), KNOWN_TAGS)
+
+
+@Trial
+async def call_form_of(renderer: ChatRenderer) -> CallForm | None:
+    plain = await _render(renderer, _ANSWERED, _TOOLS)
+    calling = {"role": "assistant", "content": ""}
+    called = await _render(renderer, calling | {"tool_calls": _CALLS}, _TOOLS)
+    turn = _turn_of(called)
+    if SAMPLE_VALUE not in turn:
+        called = await _render(renderer, calling | {"tool_calls": _CALLS[:1]}, _TOOLS)
+        turn = _turn_of(called)
+    thinking = await thinking_of(renderer)
+    if thinking.is_harmony and harmony.RECIPIENT + SAMPLE_TOOL in turn:
+        return "harmony"
+    if layout := layout_of(_calls_in(turn, _turn_of(plain), thinking, renderer.tokenizer)):
+        return layout
+    # Some templates describe Hermes's form to the model, but render past calls badly or not at all.
+    prompt = plain or await _render(renderer, None, _TOOLS)
+    is_described = TOOL_CALL in prompt and TOOL_CALL not in turn
+    return HERMES if is_described or _HERMES_CALL.search(turn) else None
+
+
+async def _render(
+    renderer: ChatRenderer,
+    reply: Json | None,
+    tools: Sequence[Json] | None = None,
+    variables: Json | None = None,
+) -> str:
+    """Render a question with its reply, or else as a prompt. Return nothing if it is refused."""
+    messages = [_ASKED, reply] if reply else [_ASKED]
+    try:
+        return await renderer.render(Conversation(messages, tools, variables, reply is None))
+    except BadRequest:
+        return ""
+
+
+def _turn_of(rendered: str) -> str:
+    return rendered.partition(_QUESTION)[2][:_LONGEST_TURN]
+
+
+def _calls_in(turn: str, plain: str, thinking: Thinking, tokenizer: Tokenizer) -> str:
+    """Cut a turn with calls down to what a model writes, by comparing it with a `plain` one."""
+    head, _, ending = plain.partition(_ANSWER)
+    turn = turn[len(shared_start(turn, head)) :]
+    if thinking.own:
+        turn = turn.partition(thinking.own.closer)[2] or turn
+    ends = [*words_of(ending)[:1], *map(tokenizer.vocabulary.piece_of, tokenizer.stop_tokens)]
+    after_value = turn.find(SAMPLE_VALUE)
+    for end in filter(None, [*ends, "<|eom_id|>"]):
+        if (at := turn.find(end, after_value)) >= 0:
+            turn = turn[:at]
+    return turn
