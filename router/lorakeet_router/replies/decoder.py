@@ -13,7 +13,7 @@ from lorakeet_router.text.tokenizer import Tokenizer
 
 
 class ChoiceDecoder:
-    """Decodes one choice. Stop strings and the reader see special tokens, which are dropped last."""
+    """Decodes one choice. Special tokens are dropped last, after all else has seen them."""
 
     def __init__(
         self,
@@ -44,28 +44,25 @@ class ChoiceDecoder:
 
     def decode(self, output: Output) -> ChoiceDelta:
         delta = ChoiceDelta([], "stop" if output.finish == "abort" else output.finish)
+        options = self._options
         before = self.tokens
         for index, token in enumerate(output.tokens):
             self.tokens += 1
-            if token in self._stop_tokens:
-                if token not in self._tokenizer.stop_tokens:
-                    delta.stop_reason = token
-                if not self._options.includes_stop:
-                    continue
-            if self._unsent is not None:
+            is_text = token not in self._stop_tokens or options.includes_stop
+            if token in self._stop_tokens and token not in self._tokenizer.stop_tokens:
+                delta.stop_reason = token
+            if self._unsent is not None and (is_text or options.scores_every_token):
                 scored = TokenLogprobs(token, output.logprobs[index], self._decoded - self._hidden)
                 self._unsent.append((self._decoded, scored))
-            if self._add_token(token, delta):
+            if is_text and self._add_token(token, delta):
                 break
         else:
             if output.finish and not self._add_text(self._detokenizer.finish(), False, delta):
                 self._read(self._stops.finish(), delta)
         delta.tokens = output.tokens[: self.tokens - before]
         if delta.finish:
-            reader = self._reader
-            is_stopped = delta.finish == "stop"
-            reader.finish(delta.parts)
-            if is_stopped and reader.has_only_whole_calls:
+            self._reader.finish(delta.parts)
+            if delta.finish == "stop" and self._reader.has_only_whole_calls:
                 delta.finish = "tool_calls"
         if self._unsent is not None:
             delta.logprobs = self._release(self._unsent, delta)
@@ -107,7 +104,7 @@ class ChoiceDecoder:
     ) -> list[TokenLogprobs]:
         """Return the tokens whose text has been passed on, so a stop string's are never sent."""
         released = []
-        is_whole = delta.finish and self._stops.found is None
+        is_whole = delta.finish and (self._stops.found is None or self._options.scores_every_token)
         while unsent and (is_whole or unsent[0][0] < self._passed):
             released.append(unsent.popleft()[1])
         return released

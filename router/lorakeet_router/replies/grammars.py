@@ -74,8 +74,8 @@ def _reply_rule(lark: Lark, form: ReplyForm, answer: str) -> str:
     elif tools:
         rules = [lark.rule(harmony.call_rule(lark, *each)) for each in tools.functions.items()]
         calls = " | ".join(rules)
-        if is_free:  # No message may follow the final one, or a call in it would not be bound.
-            answer = lark.free_text(dict.fromkeys(harmony.MESSAGE_ENDS))
+        if is_free:
+            answer = lark.free_text({})
     if form.thinking.is_harmony:
         return harmony.reply_rule(lark, form.stage, answer, calls, is_free)
     if (tags := form.thought) is None:
@@ -106,7 +106,7 @@ def _answer_or_calls(
         return lark.rule(" | ".join(filter(None, [*starts, answer])))
     text = lark.free_text(
         dict.fromkeys(layout.openers, rest),
-        banned=[form.thought.opener] if form.thought else [],
+        banned=form.thought.opener if form.thought else "",
         bad_start=(layout.before.strip() or "{") if layout.is_bare else "",
     )
     return lark.rule(" | ".join([*starts, text]))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
 
 from lorakeet_core.errors import BadSchema
@@ -16,6 +16,7 @@ MAX_CHARACTERS = 8 * 1024**2
 # Forcing would pick each token of a fixed text for the model, by a tokenizer that it is not given.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _ANY = "/(?s:.*)/"
+_SPACES = re.compile(r"(\s)")
 _TAGS = re.compile(f"({TAG})")
 
 
@@ -49,7 +50,9 @@ class Lark:
 
     def spell(self, markup: str) -> str:
         """Return the expression for a template's markup, whose tags may be tokens."""
-        return " ".join(self._either(literal(piece), piece) for piece in self._pieces(markup))
+        # The lexer never goes back, so markups that start with the same space must share a terminal.
+        pieces = [piece for word in _SPACES.split(markup) for piece in self._pieces(word)]
+        return " ".join(self._either(literal(piece), piece) for piece in pieces)
 
     def opening(self, markup: str, lead: str = "") -> str:
         """As `spell`, but text that starts with the markup can be nothing else."""
@@ -64,32 +67,28 @@ class Lark:
 
     def free_text(
         self,
-        endings: Mapping[str, str | None],
+        endings: Mapping[str, str],
         *,
         may_end: bool = True,
-        banned: Sequence[str] = (),
+        banned: str = "",
         bad_start: str = "",
     ) -> str:
         """Return the rule for any text, in which each marker of `endings` leads to its expression.
 
-        It has no marker whose expression is None, and no token of the markup in `banned`. It does
-        not start with `bad_start`.
+        The text has no token of the markup `banned`, and does not start with `bad_start`.
         """
-        firsts = [self._pieces(marker)[0] for marker in endings]
-        shapes = [_ANY, *(f"~({_ANY} {literal(first)} {_ANY})" for first in firsts)]
-        if bad_start:
-            shapes.append(rf"~(/[ \t\r\n]*/ {literal(bad_start)} {_ANY})")
-        text = self.rule(" & ".join(shapes), "TEXT")
+        shape = rf"{_ANY} & ~(/[ \t\r\n]*/ {literal(bad_start)} {_ANY})" if bad_start else _ANY
+        text = self.rule(shape, "TEXT")
         ends = [text] if may_end else []
+        taken = self._pieces(banned)
         for marker, following in endings.items():
-            if following is None:
-                continue
             first, *rest = self._pieces(marker)
+            taken.append(first)
+            # A lazy terminal ends as soon as it matches, and so does the text that it competes with.
             spelled = self.rule(f"{text} {literal(first)}", options="[lazy]")
             reached = self._either(spelled, first, f"{text} ")
             ends.append(" ".join([reached, *map(self.spell, rest), following]))
-        pieces = [piece for markup in banned for piece in self._pieces(markup)]
-        others = self._tags.difference(map(self._added.get, [*firsts, *pieces]))
+        others = self._tags.difference(map(self._added.get, taken))
         before = f"({text} <[{_ranges(others)}]>)* " if others else ""
         return self.rule(f"{before}({' | '.join(ends)})")
 

@@ -25,6 +25,7 @@ class ReplyReader:
         self.is_done = False
         """Whether the reply has made the one call that it may."""
         self._is_bound = grammar is not None
+        self._must_call = bool(form and form.tools and form.tools.is_required)
         # If so, the reply is either calls or an answer, and no tag within the answer counts.
         self._is_answer_bound = grammar is not None and binds_answer(grammar)
         self._tools = form.tools if form else None
@@ -134,40 +135,32 @@ class ReplyReader:
     def _messages(self, form: ReplyForm) -> Steps[None]:
         """Read a reply in Harmony."""
         scanner = self.scanner
-        if form.stage == "thought":
-            yield from self._thought(harmony.MESSAGE_ENDS, not form.is_continued)
-        # A prompt that ends within a message, or a model that writes no header, gives text first.
-        is_in_text = form.stage == "answer"
-        while not self.is_done:
-            if is_in_text:
-                if self._is_answer_bound:
-                    return
+        # A grammar knows only this end of a message, so the others are text under one.
+        ends = (harmony.END,) if self._is_bound else harmony.MESSAGE_ENDS
+        header = harmony.OPEN_HEADERS.get(form.stage)
+        is_fresh = not form.is_continued
+        while True:
+            name = (
+                header.tool_of(self._call.functions) if header and form.calls == "harmony" else ""
+            )
+            if name:
+                self._call.begin(name)
+                yield from self._calls(read_object(self._call))
+            elif header and header.channel == "analysis":
+                yield from self._thought(ends, is_fresh)
+            elif header:
+                is_last = self._is_bound and header.channel == "final" and not self._must_call
                 if isinstance(form.calls, CallLayout):
-                    yield from self._answer(form.calls, harmony.MESSAGE_ENDS)
-                else:
-                    yield from scanner.show_until(harmony.MESSAGE_ENDS, "text")
+                    yield from self._answer(form.calls, () if is_last else ends)
+                elif not is_last:
+                    yield from scanner.show_until(ends, "text")
+                if is_last:
+                    return
                 if not self.is_done:
                     scanner.show("text")
-                is_in_text = False
-                continue
-            yield from scanner.run(SPACE)
-            if not (yield from scanner.peek()):
+            if self.is_done:
                 return
-            if (yield from scanner.sees(*harmony.HEADER_STARTS)):
-                is_in_text = yield from self._message(form)
-            elif (yield from scanner.accept(*harmony.MESSAGE_ENDS)):
-                scanner.discard()
-            else:
-                is_in_text = True
-
-    def _message(self, form: ReplyForm) -> Steps[bool]:
-        """Read a header, and its message if that is a call or a thought. Return if it is text."""
-        if (header := (yield from harmony.read_header(self.scanner))) is None:
-            return False
-        names = self._call.functions if form.calls == "harmony" and header.addressee else ()
-        if name := max(filter(header.calls, names), key=len, default=""):
-            self._call.begin(name)
-            return not (yield from self._calls(read_object(self._call)))
-        if header.is_thought:
-            yield from self._thought(harmony.MESSAGE_ENDS)
-        return not header.is_thought
+            is_fresh = True
+            header = yield from harmony.read_header(scanner)
+            if header is None:
+                return

@@ -75,7 +75,7 @@ def shared_start(one: str, other: str) -> str:
 async def stage_of(
     renderer: ChatRenderer, conversation: Conversation, prompt: str, known: Sequence[ThoughtTags]
 ) -> tuple[Stage, ThoughtTags | None]:
-    """Return where the reply to a prompt begins, and the tags of the thought if it is inside one."""
+    """Return where the reply to a prompt begins, and the tags of any thought that is open."""
     last = conversation.messages[-1]
     if conversation.continue_final_message:
         return _stage_within(last, prompt, known)

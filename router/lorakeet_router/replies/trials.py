@@ -1,14 +1,15 @@
 """Learns how a model writes thoughts and calls, by having its template render samples of them."""
 
-import asyncio
 import json
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Generic, Literal, TypeVar
 from weakref import WeakKeyDictionary
 
 from lorakeet_core.errors import BadRequest
+from lorakeet_core.runtime.tasks import SingleFlight
 from lorakeet_core.text.vocabulary import TOOL_CALL
 from lorakeet_core.types import Json
 from lorakeet_router.replies import harmony
@@ -60,35 +61,24 @@ class Thinking:
 
 
 class Trial(Generic[T]):
-    """Runs once for each tokenizer, however many requests wait for it. No failure is kept."""
+    """Keeps what `learn` finds for each tokenizer. A failure is not kept, so it is tried again."""
 
     def __init__(self, learn: Callable[[ChatRenderer], Awaitable[T]]) -> None:
         self._learn = learn
         self._results: WeakKeyDictionary[Tokenizer, T] = WeakKeyDictionary()
-        self._running: dict[Tokenizer, asyncio.Task[T]] = {}
+        self._under_way: SingleFlight[Hashable, T] = SingleFlight()
 
     async def __call__(self, renderer: ChatRenderer) -> T:
-        tokenizer = renderer.tokenizer
         try:
-            return self._results[tokenizer]
+            return self._results[renderer.tokenizer]
         except KeyError:
-            pass
-        if (task := self._running.get(tokenizer)) is None:
-            task = asyncio.create_task(self._run(renderer))
-            task.add_done_callback(lambda done: self._forget(tokenizer, done))
-            self._running[tokenizer] = task
-        return await asyncio.shield(task)
+            # A trial waits in its caller's queues, so other tenants do not wait for it.
+            key = renderer.tokenizer, renderer.scope.tenant, renderer.owner
+        return await self._under_way.run(key, partial(self._run, renderer))
 
     async def _run(self, renderer: ChatRenderer) -> T:
         roomy = replace(renderer, scope=replace(renderer.scope, limit=_SAMPLE_TOKENS))
-        result = await self._learn(roomy)
-        self._results[renderer.tokenizer] = result
-        return result
-
-    def _forget(self, tokenizer: Tokenizer, task: asyncio.Task[T]) -> None:
-        del self._running[tokenizer]
-        if not task.cancelled():
-            task.exception()  # Every request that waited for it may have left.
+        return self._results.setdefault(renderer.tokenizer, await self._learn(roomy))
 
 
 @Trial

@@ -79,7 +79,7 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def decode_all(self, tokens: Sequence[int]) -> str:
-        """Return the text of `tokens`, with the special ones."""
+        """Return the text of any number of `tokens`, with the special ones."""
 
     @abstractmethod
     def piece_of(self, token: int) -> str:
@@ -190,8 +190,7 @@ class OwnVocabulary(Vocabulary):
         return text
 
     def decode_all(self, tokens: Sequence[int]) -> str:
-        text: str = self._decoder.decode(list(filter(None, map(self._table.text_of, tokens))))
-        return text
+        return self.decode(tokens, skip_special_tokens=False)
 
     def piece_of(self, token: int) -> str:
         return self._table.text_of(token)

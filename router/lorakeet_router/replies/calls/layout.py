@@ -111,6 +111,8 @@ def _layout(body: CallBody, markup: list[str]) -> CallLayout | None:
         between = ", "
     else:
         between = f"{after}\n{before}"
+    if (body, before.strip(), after.strip()) == (HERMES.body, TOOL_CALL, TOOL_CALL_END):
+        return HERMES
     layout = CallLayout(body, before, between, after)
     if not layout.is_bare:
         return layout

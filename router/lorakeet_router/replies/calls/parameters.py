@@ -80,7 +80,7 @@ class Parameters:
         return ValueType(frozenset(kinds), is_plain, tuple(choices) if is_listed else None)
 
     def keys(self) -> dict[str, bool]:
-        """Return each key that a call may have, and whether it must. Raise if that cannot be said."""
+        """Return each key that a call may have, and whether it must, or raise BadSchema."""
         required = self._object.get("required", [])
         is_valid = isinstance(self._object.get("properties", {}), dict) and (
             isinstance(required, list) and all(isinstance(key, str) for key in required)
@@ -112,7 +112,7 @@ class Parameters:
         return self._rule(dumped({"allOf": [schema]}, "tools"))
 
     def object_rule(self, before: Json | None = None, key: str = "") -> str:
-        """Return the rule for all arguments as one object, or for `before` with them under `key`."""
+        """Return the rule for the arguments as an object, or for `before` with them at `key`."""
         if self._root.get("type", "object") != "object":
             raise self.refusal("should be of type object")
         if before is None:
@@ -153,7 +153,7 @@ class Parameters:
         types = schema.get("type")
         names = types[: len(_TYPES) + 1] if isinstance(types, list) else [types]
         if all(isinstance(name, str) and name in _TYPES for name in names):
-            return frozenset(_TYPES[name] for name in names)
+            return frozenset(_TYPES[str(name)] for name in names)
         return frozenset()
 
 
