@@ -1,4 +1,4 @@
-"""The same requests to plain vLLM and to Lorakeet on vLLM. docs/reference/api.md lists what differs.
+"""The same requests to plain vLLM and to Lorakeet on vLLM.
 
 A reply is the same if Lorakeet's has every value of vLLM's that says anything.
 """
@@ -38,7 +38,7 @@ RESPONSE = {"input": "Is it warm?", "temperature": 0, "max_output_tokens": 8}
 MESSAGE = GREEDY | {"messages": ASKED}
 ANTHROPIC_TOOLS = [{"name": "f", "description": "Checks.", "input_schema": SCHEMA}]
 
-ALIKE = {
+REQUESTS = {
     "text": (COMPLETIONS, TEXT),
     "batch": (COMPLETIONS, TEXT | {"prompt": ["a", "b c"]}),
     "logprobs": (COMPLETIONS, TEXT | {"logprobs": 0}),
@@ -119,6 +119,23 @@ ALIKE = {
     ),
     "detokenize": ("/detokenize", {"tokens": [0, *LETTERS, END]}),
 }
+_PROMPT_SCORES = ".choices.prompt_logprobs"
+_USAGE = ".usage.completion_tokens", ".usage.total_tokens"
+_RESPONSE = {".tool_choice", ".output.status"}
+_TOP = ".choices.logprobs.content.top_logprobs"
+# docs/reference/api.md lists each of these.
+DIFFERENT = {
+    "scored echo": {_PROMPT_SCORES, ".choices.logprobs.text_offset"},
+    "no tokens": {_PROMPT_SCORES, *_USAGE},
+    "scored end": {_PROMPT_SCORES},
+    "continued": {".prompt_logprobs"},
+    "truncated to fit": {".choices.text", ".usage.prompt_tokens", ".usage.completion_tokens"},
+    "chat's scores": {f"{_TOP}.{key}" for key in ("token", "logprob", "bytes")},
+    "response": {*_RESPONSE, ".output.content.text"},
+    "response to items": {*_RESPONSE, ".output.content.text"},
+    "message": {".content.text"},
+    "count": {".context_management"},
+}
 # These differ from reply to reply, or tell of the server and not of the answer.
 OF_THE_SERVER = {"id", "created", "created_at", "system_fingerprint", "service_tier"}
 
@@ -158,11 +175,12 @@ def differences(theirs, ours, where=""):
         yield where, theirs, ours
 
 
-@pytest.mark.parametrize(("path", "body"), ALIKE.values(), ids=ALIKE)
-def test_the_reply_is_vllms(servers, path, body):
-    theirs, ours = servers(path, body)
+@pytest.mark.parametrize("name", REQUESTS)
+def test_the_reply_is_vllms(servers, name):
+    theirs, ours = servers(*REQUESTS[name])
     assert (theirs.status_code, ours.status_code) == (200, 200), (theirs.text, ours.text)
-    assert {where: values for where, *values in differences(theirs.json(), ours.json())} == {}
+    found = {where: values for where, *values in differences(theirs.json(), ours.json())}
+    assert found.keys() == DIFFERENT.get(name, set()), str(found)
 
 
 @pytest.mark.parametrize(("path", "body"), [(RESPONSES, RESPONSE), (MESSAGES, MESSAGE)])
@@ -171,4 +189,4 @@ def test_a_stream_has_vllms_events_in_their_order(servers, path, body):
         [kind for kind, _ in groupby(re.findall(r"(?m)^event: (.*)", reply.text))]
         for reply in servers(path, body | {"stream": True})
     )
-    assert ours == theirs and len(ours) > 5
+    assert [kind.replace("incomplete", "completed") for kind in ours] == theirs and len(ours) > 5

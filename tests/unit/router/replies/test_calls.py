@@ -187,7 +187,7 @@ async def test_numbers_keep_their_digits():
 )
 async def test_a_python_literal_means_what_it_does_to_python(value):
     choice = (await chat_in("python")).read(f"[f(x={value})]")
-    assert calls_of(choice) == [("f", {"x": json.loads(json.dumps(eval(value)))})]  # noqa: S307
+    assert calls_of(choice) == [("f", {"x": json.loads(json.dumps(eval(value)))})]
 
 
 @pytest.mark.parametrize("form", ["qwen-xml", "glm-xml"])
