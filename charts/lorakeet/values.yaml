@@ -180,7 +180,7 @@ grafanaDashboard:
   labels: {}  # By default, {grafana_dashboard: "1"}.
   annotations: {}  # Such as the sidecar's folder.
 
-# Both publish /v1 only.
+# Both publish only /v1, /tokenize and /detokenize.
 ingress:
   enabled: false
   className: ""
