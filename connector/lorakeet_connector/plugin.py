@@ -5,6 +5,7 @@ Each part is left out in a vLLM that lacks the code in question, so later releas
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from lorakeet_connector import activation
@@ -27,6 +28,7 @@ def register() -> None:
         _stay_text_only,
         _adapt_gates,
         _take_one_token_prompts,
+        _seed_chunked_prompts,
     ):
         with suppress(ImportError, AttributeError):
             part()
@@ -119,6 +121,36 @@ def _adapt_gates() -> None:
                     setattr(caller, name, wrappers[child])
 
     LoRAModelManager._create_lora_modules = create
+
+
+def _seed_chunked_prompts() -> None:
+    """Keep the CPU build alive on a request with a seed whose prompt takes several steps.
+
+    vLLM draws for such a row and then winds its generator back, which only a GPU's can do.
+    """
+    from vllm.platforms import current_platform
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    if not current_platform.is_cpu():
+        return
+    original = WorkerWrapperBase.init_device
+
+    def init_device(wrapper: Any) -> None:
+        original(wrapper)
+        runner = wrapper.worker.model_runner
+        if hasattr(runner, "discard_request_mask"):
+            runner.sample_tokens = partial(sample, runner, runner.sample_tokens)
+
+    def sample(runner: Any, sample_tokens: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        generators = runner.input_batch.generators
+        prefilling = [row for row in generators if runner.discard_request_mask.np[row]]
+        hidden = {row: generators.pop(row) for row in prefilling}
+        try:
+            return sample_tokens(*args, **kw)
+        finally:
+            generators.update(hidden)
+
+    WorkerWrapperBase.init_device = init_device
 
 
 def _take_one_token_prompts() -> None:

@@ -35,6 +35,8 @@ from support.agents import PROMPT
 from support.models import random_prompt
 from support.waiting import until
 
+LETTERS = Grammar('%llguidance {"no_forcing": true}\nstart: /[a-d]+/', (1,))
+
 
 async def test_only_the_token_and_the_newest_desired_state_are_accepted(start):
     async with start() as one, contextlib.aclosing(AgentClient("wrong")) as stranger:
@@ -132,9 +134,30 @@ async def test_a_full_queue_and_a_long_wait_both_end_in_an_error(start, monkeypa
         running.cancel()
 
 
+@pytest.mark.parametrize(
+    ("params", "cause"),
+    [
+        (LogitsParams(allowed_tokens=(4, 384)), "allowed_token_ids: token ids must be from 0 to"),
+        (LogitsParams(bad_sequences=((4, -1),)), "bad_words: token ids must be from 0 to"),
+        (LogitsParams(bad_sequences=((),)), "out of range"),
+        (LogitsParams(bad_sequences=((4,) * 257,) * 256), "at most 65536 tokens"),
+        (LogitsParams(prompt_logprobs=-1), "out of range"),
+        (LogitsParams(allowed_tokens=(4,), bad_sequences=((4, 4, 4),)), "no token to go on with"),
+        (LogitsParams(allowed_tokens=(1,), min_tokens=2), "no token to go on with"),
+        (LogitsParams(allowed_tokens=(2,), grammar=LETTERS), "no token to go"),
+    ],
+)
+async def test_bans_that_cannot_be_kept_fail_their_own_request(start, references, params, cause):
+    sampling = SamplingParams(8, stop_tokens=(1,), logits_params=params)
+    async with start() as one:
+        other = asyncio.create_task(one.generate(None, 40))
+        with pytest.raises(BadRequest, match=cause):
+            await one.generate(None, sampling=sampling)
+        references[None].assert_greedy(PROMPT, (await other)[0])
+
+
 async def test_compiling_a_grammar_is_no_wait_for_a_turn(start):
-    grammar = Grammar('%llguidance {"no_forcing": true}\nstart: /[a-d]+/', (1,))
-    sampling = SamplingParams(1, logits_params=LogitsParams(grammar=grammar))
+    sampling = SamplingParams(1, logits_params=LogitsParams(grammar=LETTERS))
     async with start() as one:
         tokens, _ = await one.generate(None, sampling=sampling, max_wait=1e-6)
     assert len(tokens) == 1

@@ -8,9 +8,11 @@ import pytest
 import torch
 from msgspec import structs
 
+from lorakeet_core.errors import Overloaded
 from lorakeet_core.protocol.generate import Grammar, LogitsParams, SamplingParams
 from lorakeet_node_agent.admission import slot_claims
 from lorakeet_node_agent.engines.native.sampler import add_torch_noise, noise_seed
+from lorakeet_node_agent.requests import manager
 from support.agents import PROMPT
 from support.models import BLOCK_BYTES, random_prompt
 from support.reference import NEAR_TIE
@@ -141,6 +143,60 @@ async def test_a_prompt_that_fills_the_device(start, references):
     references[None].assert_greedy(PROMPT * 3, tokens)
     references[None].assert_greedy(prompt, greedy.tokens)
     assert len(greedy.tokens) == 5
+
+
+@pytest.mark.parametrize("limit", [{"maxSeqs": 2}, {}], ids=["seats", "slots"])
+async def test_a_tenants_batch_work_yields_to_its_chats(start, known, references, limit):
+    async with start(**limit) as one:
+        await one.desire(*known.values())
+        streams = [Stream(one, known[name], tenant="other", priority=1) for name in "ac"]
+        await interrupt(one, streams, known["b"], references["b"])
+    for name, stream in zip("ac", streams, strict=True):
+        assert_as_if_never_paused(stream, references[name])
+
+
+async def test_a_full_queue_refuses_batch_work_in_place_of_a_chat(start, references, monkeypatch):
+    monkeypatch.setattr(manager, "MAX_WAITING", 2)
+    async with start(maxSeqs=1) as one:
+        batch = []
+        for priority in (1, 2, 1):
+            batch.append(Stream(one, None, tenant="t", priority=priority))
+            await until(lambda: len(one.agent.requests) == len(batch))
+        with pytest.raises(Overloaded):
+            await one.generate(None, priority=2)
+        tokens, _ = await one.generate(None)
+        with pytest.raises(Overloaded):
+            await batch.pop(1).task
+        await hang_up(one, batch)
+    references[None].assert_greedy(PROMPT, tokens)
+
+
+async def test_a_scored_reply_with_bans_that_is_paused_in_its_prompt_and_after(start, references):
+    prompt = random_prompt(1200)
+    # The only way on is 4, 4, 5, 4, 4, 5 and so on, which needs the reply's last two tokens.
+    bad = ((4, 4, 4), (5, 5), (5, 4, 5))
+    params = LogitsParams(allowed_tokens=(4, 5), bad_sequences=bad, prompt_logprobs=2)
+    how = SamplingParams(ENDLESS - len(prompt), logits_params=params)
+    async with start(maxSeqs=1) as one:
+        run = one.engine.runner.layers.run
+        starts = []
+
+        def slowly(hidden, chunks):
+            starts.append(chunks[0].start)
+            if len(starts) == 2:
+                asyncio.run(until(lambda: one.agent.pool.admission.pauses))
+            return run(hidden, chunks)
+
+        one.engine.runner.layers.run = slowly
+        stream = Stream(one, None, tenant="other", priority=1, prompt=prompt, sampling=how)
+        await until(lambda: len(starts) == 2)
+        await one.generate(None, tenant="other")
+        await interrupt(one, [stream], None, references[None], times=6)
+    first, *later = stream.outputs
+    references[None].assert_scores(prompt, first.prompt_logprobs, 2)
+    assert not any(output.prompt_logprobs for output in later)
+    cycle = stream.tokens[stream.tokens.index(5) :]
+    assert cycle == ([5, 4, 4] * len(cycle))[: len(cycle)]
 
 
 async def test_clients_that_leave_while_they_are_paused_hold_nothing(start, known):

@@ -12,6 +12,7 @@ from lorakeet_core.protocol.block_keys import block_keys
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.generate import Grammar, LogitsParams, SamplingParams
 from lorakeet_node_agent.engines.vllm import engine, trials
+from lorakeet_node_agent.engines.vllm.bans import check_bans
 from lorakeet_node_agent.engines.vllm.client import can_resume, check_sampling
 from support.ports import free_port
 from support.vllm.driver import DEVICE_SIZE, attached_to, driving, root_of
@@ -236,6 +237,25 @@ def test_what_vllm_would_get_wrong_is_refused(logits_params, stops, error, cause
 
 
 @pytest.mark.parametrize(
+    ("bans", "error", "cause"),
+    [
+        ({"allowed_tokens": tuple(range(1025))}, BadRequest, "allowed_token_ids: .* vLLM"),
+        ({"bad_sequences": ((4,),) * 129}, BadRequest, "at most 128 spellings"),
+        ({"bad_sequences": ((4,) * 513,) * 2}, BadRequest, "1024 tokens in all"),
+        ({"bad_sequences": ((4,),), "bad_words": ()}, BadRequest, "the adapter has its own"),
+        ({"bad_sequences": ((5, 6, 7),), "continued": 2}, Unavailable, "inside one of its"),
+    ],
+)
+def test_bans_that_vllm_would_die_of_or_get_wrong_are_refused(bans, error, cause):
+    with pytest.raises(error, match=cause):
+        check_bans(LogitsParams(**{"bad_words": ("word",)} | bans), [4, 5, 6])
+
+
+def test_a_reply_that_stopped_outside_its_bad_words_may_go_on():
+    check_bans(LogitsParams(bad_sequences=((5, 6, 7),), bad_words=("w",), continued=1), [4, 5, 6])
+
+
+@pytest.mark.parametrize(
     ("how", "is_resumable"),
     [
         (SamplingParams(9), True),
@@ -245,6 +265,8 @@ def test_what_vllm_would_get_wrong_is_refused(logits_params, stops, error, cause
             ),
             True,
         ),
+        (SamplingParams(9, logits_params=LogitsParams(bad_sequences=((4,), (5,)))), True),
+        (SamplingParams(9, logits_params=LogitsParams(bad_sequences=((4, 5),))), False),
         (SamplingParams(9, 0.7), False),
         (SamplingParams(9, logits_params=LogitsParams(presence_penalty=1)), False),
         (SamplingParams(9, logits_params=LogitsParams(frequency_penalty=1)), False),

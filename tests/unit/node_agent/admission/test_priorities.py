@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from lorakeet_node_agent.admission.slot_table import Moves
-from lorakeet_node_agent.admission.ticket import TIME_SLICE_SECONDS
+from lorakeet_node_agent.admission.slot_table import Moves, Slot
+from lorakeet_node_agent.admission.ticket import TIME_SLICE_SECONDS, Ticket
 from support.admission import Pool
 
 BATCH = 10
@@ -135,7 +135,10 @@ def history(seed, priority_of):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_one_priority_for_each_tenant_changes_nothing_and_with_any_mix_every_reply_ends(seed):
+def test_one_priority_a_tenant_changes_nothing_and_with_any_mix_all_replies_end(seed, monkeypatch):
+    # Ties fall in the order of sets, which would differ from run to run.
+    monkeypatch.setattr(Ticket, "__hash__", lambda ticket: ticket.prompt[0])
+    monkeypatch.setattr(Slot, "__hash__", lambda slot: slot.index)
     assert history(seed, {"a": -9, "b": 0, "c": 9}.get) == history(seed, lambda _: 0)
     rng = random.Random(seed)
     history(seed, lambda _: rng.randint(-2, 2))
