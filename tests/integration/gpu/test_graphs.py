@@ -12,12 +12,15 @@ from integration.gpu.rigs import (
     LLAMA_3_8B_LAYERS,
     GraphedLayers,
     Rig,
+    assert_near,
     graphed,
     needs_gpu,
     running_kernels,
     shaped,
 )
 from lorakeet_node_agent.engines.native.kernels.base import KernelsUnusable
+from lorakeet_node_agent.engines.native.kernels.reference.layers import ReferenceLayers
+from lorakeet_node_agent.engines.native.kernels.self_check import TOLERANCE
 from lorakeet_node_agent.engines.native.kernels.triton.cuda_graphs import batch_sizes
 from lorakeet_node_agent.engines.native.lora import Extras
 from lorakeet_node_agent.model.config import FINAL_NORM, HEAD
@@ -61,6 +64,16 @@ def test_padding_keeps_nothing_of_a_fuller_step(rig):
     assert_replays(rig, [(row % 2, MAX_MODEL_LEN - 1, MAX_MODEL_LEN) for row in range(MAX_SEQS)])
     assert_replays(rig, [((None, 1)[row % 2], row, row + 1) for row in range(MAX_SEQS - 1)])
     assert_replays(rig, [(None, 16, 17)] * 3)
+
+
+@pytest.mark.parametrize("size", [1, 5], ids=["replayed", "eager"])
+def test_every_row_of_a_scored_prompt_comes_back(rig, size):
+    hidden, chunks = rig.step([(None, 3, 4), (0, 7, 8), (1, 20, 20 + size)], unfinished={1, 2})
+    chunks[2].sequence.unscored = range(20 + size)
+    reference = ReferenceLayers(rig.model, rig.blocks.nan_to_num(), rig.slots)
+    expected = reference.run(hidden.clone(), chunks)
+    assert len(expected) == 1 + size
+    assert_near(rig.graphs.run(hidden, chunks), expected, TOLERANCE[HALF])
 
 
 def test_only_the_rows_that_sample_come_back(rig):

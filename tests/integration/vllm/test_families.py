@@ -94,6 +94,11 @@ async def test_a_family_equals_peft(serve, tmp_path, family, subtests):
                 reply = await driver.run(PROMPT, 4, 0, name, logits_params=SCORED)
                 assert gap(reply, PROMPT, adapted) < tolerance
                 assert gap(reply, PROMPT, base) > max(2 * tolerance, 0.1)
+        with subtests.test("a cached prompt's scores"), torch.inference_mode():
+            reply = await driver.run(PROMPT, 2, logits_params=LogitsParams(prompt_logprobs=0))
+            rows = base(input_ids=torch.tensor([PROMPT])).logits[0].log_softmax(-1)
+            expected = rows[range(len(PROMPT) - 1), PROMPT[1:]].tolist()
+            assert [each.chosen for each in reply.scores] == pytest.approx(expected, abs=tolerance)
         with subtests.test("activated"):
             await assert_activated_equals_peft(driver, base, tmp_path / "activated", tolerance)
         if family.startswith("qwen3_5"):

@@ -211,3 +211,13 @@ def test_a_short_prompt_does_not_pass_one_of_higher_priority():
     step(scheduler)
     scheduler.add(EngineRequest("short", [2] * 20, SamplingParams(1), b""))
     assert step(scheduler) == {"long": 32}
+
+
+def test_a_priority_orders_only_its_own_tenants_prompts():
+    scheduler = device_only(100, 400)
+    for tenant, priority, length in [("t", -1, 20), ("t", -9, 90), ("other", 5, 30)]:
+        prompt = [length] * length
+        scheduler.add(
+            EngineRequest(tenant, prompt, SamplingParams(1), b"", tenant=tenant, priority=priority)
+        )
+    assert [chunk.size for chunk in scheduler.schedule()] == [30, 90, 20]
