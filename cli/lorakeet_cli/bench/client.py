@@ -91,7 +91,9 @@ class Endpoint:
             cards = json.loads(b"".join(chunks))["data"]
             adapters = [card for card in cards if card.get("parent")]
             if not adapters:
-                adapters = [card for card in cards if card.get("owned_by") != "lorakeet"]
+                # Lorakeet lists an adapter under each of its names.
+                named = (card for card in cards if card.get("root", card["id"]) == card["id"])
+                adapters = [card for card in named if card.get("owned_by") != "lorakeet"]
             if names := sorted(str(card["id"]) for card in adapters or cards[:1]):
                 return names
             cause = "it lists none"

@@ -19,6 +19,7 @@ from lorakeet_router.api.bodies.fields import NO_STATE
 from lorakeet_router.api.handler import GenerationHandler
 from lorakeet_router.api.openapi import document
 from lorakeet_router.api.routes import ROUTES, error_body_at
+from lorakeet_router.fleet.directory import ModelCard
 from lorakeet_router.fleet.fleet import Fleet
 from lorakeet_router.http.errors import new_app
 from lorakeet_router.tenants.auth import Caller, identify
@@ -37,12 +38,12 @@ def client_app(
 
     @app.get("/v1/models")
     async def models(request: Request) -> JSONResponse:
-        listed = [_model(*model) for model in fleet.directory.models(caller_of(request))]
+        listed = list(map(_model, fleet.directory.models(caller_of(request))))
         return JSONResponse({"object": "list", "data": listed})
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> JSONResponse:
-        return JSONResponse(_model(name, *fleet.directory.describe(name, caller_of(request))))
+        return JSONResponse(_model(fleet.directory.describe(name, caller_of(request))))
 
     @app.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
     async def stored_response() -> None:
@@ -71,5 +72,6 @@ def client_app(
     return route
 
 
-def _model(name: str, created: float, owner: str) -> Json:
-    return {"id": name, "object": "model", "created": int(created), "owned_by": owner}
+def _model(card: ModelCard) -> Json:
+    name, root, created, owner = card
+    return {"id": name, "object": "model", "created": int(created), "owned_by": owner, "root": root}

@@ -53,6 +53,8 @@ class Model(Described):
     object: Literal["model"]
     created: int
     owned_by: str
+    root: str
+    """An adapter's full name, under whichever name it is listed."""
 
 
 class ModelList(Described):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lorakeet_core import errors
 from lorakeet_core.errors import RequestError, quoted
@@ -15,8 +16,13 @@ SIDE_HEADER = "x-lorakeet-side"
 STABLE = "stable"
 CANARY = "canary"
 
-# This is a base model's time of creation and its owner.
-_BASE_MODEL = 0, "lorakeet"
+
+class ModelCard(NamedTuple):
+    name: str
+    root: str
+    """An adapter's full name, which tells its other names from other adapters."""
+    created: float = 0
+    owner: str = "lorakeet"
 
 
 @dataclass(frozen=True)
@@ -67,23 +73,24 @@ class Directory:
         revision = RevisionId(name, entry.status.revision)
         return Target(entry.pool, revision, entry.tokenizer == "adapter")
 
-    def describe(self, model: str, caller: Caller) -> tuple[float, str]:
-        """Return a model's time of creation and its owner, or raise what a call to it would."""
+    def describe(self, model: str, caller: Caller) -> ModelCard:
+        """Describe a model, or raise what a call to it would."""
         if revision := self.resolve(model, caller, (), STABLE).revision:
-            return self.catalog.adapters[revision.name].created, namespace_of(revision.name)
-        return _BASE_MODEL
+            name = revision.name
+            return ModelCard(model, name, self.catalog.adapters[name].created, namespace_of(name))
+        return ModelCard(model, model)
 
-    def models(self, caller: Caller) -> Iterator[tuple[str, float, str]]:
-        """Yield the name, time of creation and owner of each model that the caller may call."""
+    def models(self, caller: Caller) -> Iterator[ModelCard]:
+        """Describe each model that the caller may call, under each of its names."""
         for name, pool in self.catalog.base_models.items():
             if _may_use(caller, pool):
-                yield name, *_BASE_MODEL
+                yield ModelCard(name, name)
         for name, entry in self.catalog.adapters.items():
             if entry.status.revision and _may_call(caller, name, entry):
                 owner = namespace_of(name)
                 short_names = self._short_names(name, entry) if owner == caller.tenant else ()
                 for each in dict.fromkeys((name, *short_names)):
-                    yield each, entry.created, owner
+                    yield ModelCard(each, name, entry.created, owner)
 
     def _short_names(self, name: str, entry: CatalogEntry) -> Sequence[str]:
         """Return an adapter's aliases, and its bare name unless that means another model."""

@@ -113,7 +113,9 @@ def test_the_document_has_every_key_of_a_reply(cluster, path, body, stream):
     if stream:
         schema = schema["properties"]["data"]["anyOf"][1]["contentSchema"]
         replies = re.findall(r"(?m)^data: (\{.*)", response.text)
-    assert replies and ("tools" in body) == ("weather" in re.findall(r'"name":"(\w+)', response.text))
+    assert replies and ("tools" in body) == (
+        "weather" in re.findall(r'"name":"(\w+)', response.text)
+    )
     sent = operation["requestBody"]["content"]["application/json"]["schema"]
     for value, own in [(body, sent), *((json.loads(reply), schema) for reply in replies)]:
         jsonschema.Draft202012Validator(document | own).validate(value)

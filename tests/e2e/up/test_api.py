@@ -31,9 +31,11 @@ def cluster(tiny_model, tiny_adapters, tmp_path_factory):
 
 
 def test_models_lists_what_can_be_called(cluster):
-    listed = {model.id for model in cluster.client.models.list()}
+    listed = {model.id: model.root for model in cluster.client.models.list()}
     adapters = {"default/a", "default/c", "default/tiny", "team-a/sql", "team-b/sql"}
-    assert listed == {"tiny", "base:default", *adapters}
+    # The bare name `tiny` means the base model.
+    bare = {"a": "default/a", "c": "default/c"}
+    assert listed == {name: name for name in ("tiny", "base:default", *adapters)} | bare
 
 
 def test_an_adapter_named_like_the_base_model_is_pointed_out(cluster):
@@ -161,7 +163,7 @@ BAD_BODIES = [
     ({"messages": [{"role": "wizard", "content": ""}]}, 400, "messages.0.role"),
     ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "surrogate"),
     ({"messages": [{"role": "user", "content": "\x01" * 17_000}]}, 400, "16384-token context"),
-    ({"max_tokens": 0}, 400, "max_tokens"),
+    ({"max_tokens": -1}, 400, "max_tokens"),
     ({"max_tokens": 10**30}, 400, "max_tokens can be at most"),
     ({"temperature": -1}, 400, "temperature"),
     ({"temperature": float("nan")}, 400, "not valid JSON"),
@@ -180,7 +182,7 @@ BAD_BODIES = [
     ({"top_logprobs": 3}, 400, "needs logprobs"),
     ({"logprobs": True, "top_logprobs": 21}, 400, "top_logprobs"),
     ({"modalities": ["audio"]}, 400, "'modalities' is supported here only as"),
-    ({"reasoning_effort": "low"}, 400, "'reasoning_effort' is not supported"),
+    ({"prediction": {"type": "content"}}, 400, "'prediction' is not supported"),
     ({"chat_template_kwargs": {"messages": []}}, 400, "messages cannot be set"),
     ({"tools": [{"type": "function"}]}, 400, "tools.0.function"),
     ({"tools": [{"type": "custom", "custom": {}}]}, 400, "tools.0"),
@@ -207,7 +209,7 @@ BAD_BODIES = [
     ({"prompt": ["one", ""]}, 400, "empty"),
     ({"prompt": ["one"] * 1025}, 400, "at most 1024 prompts"),
     ({"prompt": ["one"] * 9, "n": 128}, 400, "times the number of prompts"),
-    ({"prompt": "x", "echo": True}, 400, "'echo'"),
+    ({"prompt": "x", "suffix": "y"}, 400, "'suffix'"),
 ]
 
 

@@ -59,9 +59,10 @@ def bearer(tenant):
     return {"Authorization": f"Bearer {KEYS.get(tenant, tenant)}".encode()}
 
 
-def ask(cluster, tenant, model="base:default", **more):
+def ask(cluster, tenant, model="base:default", headers=None, **more):
     body = {"model": model, "prompt": [5] * 20, "max_tokens": 12, "ignore_eos": True} | more
-    return cluster.http.post(f"{cluster.url}/v1/completions", json=body, headers=bearer(tenant))
+    headers = bearer(tenant) | (headers or {})
+    return cluster.http.post(f"{cluster.url}/v1/completions", json=body, headers=headers)
 
 
 def usage_lines(folder):
@@ -79,8 +80,8 @@ def test_each_tenant_lists_and_calls_only_its_own_and_what_is_shared(cluster, re
         client = cluster.client.with_options(api_key=KEYS[tenant])
         return {model.id for model in client.models.list() if model.owned_by != "lorakeet"}
 
-    assert listed("a") == {"a/sql", "Org/Sql v2", "a/open"}
-    assert (listed("b"), listed("c"), listed("paced")) == ({"b/sql", "a/open"}, set(), set())
+    assert listed("a") == {"a/sql", "Org/Sql v2", "a/open", "sql", "open"}
+    assert (listed("b"), listed("c"), listed("paced")) == ({"b/sql", "sql", "a/open"}, set(), set())
     prompt = random_prompt(20)
     for tenant, model, weights in [
         ("a", "Org/Sql v2", "a"),
@@ -148,12 +149,13 @@ def test_usage_lines_and_counters_say_who_used_what(cluster, folder):
     names = [f'tenant_{kind}_tokens_total{{tenant="b"}}' for kind in ("prompt", "cached", "output")]
     ask(cluster, "b", "a/open")
     before = [cluster.metric(name) for name in names]
-    reply = ask(cluster, "b", "a/open")
+    reply = ask(cluster, "b", "a/open", headers={"x-request-id": 'trip "7"'})
     line = usage_of(folder, reply.headers["x-request-id"])
     assert line.pop("time").endswith("Z") and line.pop("seconds") > 0
     assert line == {
         "version": 1,
         "requestId": reply.headers["x-request-id"],
+        "clientRequestId": 'trip "7"',
         "caller": "b",
         "keyId": "keys/ci",
         "owner": "a",

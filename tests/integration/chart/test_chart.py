@@ -397,6 +397,9 @@ def test_routes_suit_long_streams_and_the_monitor_finds_the_admin_port(render):
     nginx = {key.split("/")[1]: value for key, value in ingress["metadata"]["annotations"].items()}
     assert (nginx["proxy-buffering"], nginx["proxy-read-timeout"]) == ("off", "900")
     assert route["spec"]["rules"][0]["timeouts"] == {"request": "900s"}
+    published = ["/v1", "/tokenize", "/detokenize"]
+    assert [path["path"] for path in ingress["spec"]["rules"][0]["http"]["paths"]] == published
+    assert [match["path"]["value"] for match in route["spec"]["rules"][0]["matches"]] == published
     wanted = monitor["spec"]["selector"]["matchLabels"].items()
     (service,) = (
         s for s in objects_of(text, "Service") if wanted <= s["metadata"]["labels"].items()
