@@ -50,7 +50,7 @@ class Lark:
 
     def spell(self, markup: str) -> str:
         """Return the expression for a template's markup, whose tags may be tokens."""
-        # The lexer never goes back, so markups that start with the same space must share a terminal.
+        # The lexer never goes back, so markups that start with the same space share a terminal.
         pieces = [piece for word in _SPACES.split(markup) for piece in self._pieces(word)]
         return " ".join(self._either(literal(piece), piece) for piece in pieces)
 
@@ -84,7 +84,7 @@ class Lark:
         for marker, following in endings.items():
             first, *rest = self._pieces(marker)
             taken.append(first)
-            # A lazy terminal ends as soon as it matches, and so does the text that it competes with.
+            # A lazy terminal ends as soon as it matches, and so does the text that it rivals.
             spelled = self.rule(f"{text} {literal(first)}", options="[lazy]")
             reached = self._either(spelled, first, f"{text} ")
             ends.append(" ".join([reached, *map(self.spell, rest), following]))

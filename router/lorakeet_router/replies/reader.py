@@ -108,7 +108,7 @@ class ReplyReader:
             if not (yield from scanner.sees(*layout.openers, *first)):
                 if follows_call and not (yield from scanner.peek()):
                     scanner.discard()
-                if self._is_answer_bound:
+                if self._is_answer_bound and not ends:
                     return
                 if (yield from scanner.show_until([*layout.openers, *ends], "text")) in ("", *ends):
                     return
@@ -116,7 +116,7 @@ class ReplyReader:
             follows_call = yield from self._calls(
                 layout.read(self._call, self._tools.allows_several)
             )
-            if self.is_done or (self._is_answer_bound and not follows_call):
+            if self.is_done or (self._is_answer_bound and not follows_call and not ends):
                 return
             if not follows_call:
                 first = ()

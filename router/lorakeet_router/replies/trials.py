@@ -118,12 +118,19 @@ async def call_form_of(renderer: ChatRenderer) -> CallForm | None:
     thinking = await thinking_of(renderer)
     if thinking.is_harmony and harmony.RECIPIENT + SAMPLE_TOOL in turn:
         return "harmony"
-    if layout := layout_of(_calls_in(turn, _turn_of(plain), thinking, renderer.tokenizer)):
-        return layout
+    layout = layout_of(_calls_in(turn, _turn_of(plain), thinking, renderer.tokenizer))
+    is_described = TOOL_CALL in (plain or await _render(renderer, None, _TOOLS))
+    if (
+        layout == HERMES
+        and not is_described
+        and TOOL_CALL not in (renderer.tokenizer.template or "")
+    ):
+        return (
+            None  # The renderer wrote these calls itself, and nothing tells the model their form.
+        )
     # Some templates describe Hermes's form to the model, but render past calls badly or not at all.
-    prompt = plain or await _render(renderer, None, _TOOLS)
-    is_described = TOOL_CALL in prompt and TOOL_CALL not in turn
-    return HERMES if is_described or _HERMES_CALL.search(turn) else None
+    is_hermes = _HERMES_CALL.search(turn) or (is_described and TOOL_CALL not in turn)
+    return layout or (HERMES if is_hermes else None)
 
 
 async def _render(

@@ -147,10 +147,10 @@ async def test_tool_choice_none_and_one_call_at_a_time(chat):
     assert (cities(one.message), one.finish_reason) == (["Köln"], "tool_calls")
 
 
-@pytest.mark.parametrize("chat_template", ["{% if tools %}[TOOL_CALLS]{% endif %}{{ messages }}"])
+@pytest.mark.parametrize("chat_template", ["{{ tools }}{{ messages }}"])
 async def test_a_form_of_calls_that_we_cannot_read_is_refused(chat):
     async with chat() as (completions, _):
-        with pytest.raises(openai.BadRequestError, match="neither the Hermes nor"):
+        with pytest.raises(openai.BadRequestError, match="form that cannot be read"):
             await completions.create(model="base", messages=ASKED, tools=[WEATHER])
 
 
@@ -202,15 +202,29 @@ async def test_one_choice_that_fails_ends_them_all(chat):
             await completions.create(model="base", messages=ASKED, n=2)
 
 
-async def test_a_call_that_is_only_pondered_is_text(chat):
-    thought = f"\n<think>Maybe {REPLIES[None]}? Just one.</think>"
-    call = REPLIES[None].split("\n<tool_call>")[0]
-    async with chat(says(thought + call)) as (completions, _):
+@pytest.mark.parametrize("chat_template", [tool_templates.OPENS_THOUGHT], ids=[""])
+async def test_a_call_that_is_only_pondered_is_reasoning(chat):
+    thought = f"Maybe {REPLIES[None]}? No."
+    async with chat(says(f"{thought}\n</think>\n\nKöln.")) as (completions, _):
         reply = await completions.create(model="base", messages=ASKED, tools=[WEATHER])
-    assert (reply.choices[0].message.content, cities(reply.choices[0].message)) == (
-        thought,
-        ["Köln"],
-    )
+    (choice,) = reply.choices
+    assert (choice.message.reasoning, choice.message.content) == (thought, "Köln.")
+    assert (choice.message.tool_calls, choice.finish_reason) == (None, "stop")
+    assert reply.usage.completion_tokens_details.reasoning_tokens > len(thought)
+
+
+@pytest.mark.parametrize("chat_template", [tool_templates.PYTHON], ids=[""])
+async def test_arguments_come_in_pieces_and_a_broken_call_stays_unfinished(chat):
+    ask = {"model": "base", "messages": ASKED, "tools": [WEATHER]}
+    scripts = says('[weather(city="Köln")]'), says('[weather(city="Köln"]')
+    async with chat(*scripts) as (completions, _):
+        chunks = [chunk.choices[0] async for chunk in await completions.create(**ask, stream=True)]
+        (broken,) = (await completions.create(**ask)).choices
+    pieces = [call.function.arguments for each in chunks for call in each.delta.tool_calls or ()]
+    assert ("".join(pieces), chunks[-1].finish_reason) == ('{"city": "Köln"}', "tool_calls")
+    assert "ö" in pieces
+    (call,) = broken.message.tool_calls
+    assert (call.function.arguments, broken.finish_reason) == ('{"city": "Köln"', "stop")
 
 
 @pytest.mark.parametrize(

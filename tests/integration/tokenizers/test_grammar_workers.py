@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from llguidance import LLMatcher
 
 from lorakeet_core.errors import BadSchema, Unavailable
 from lorakeet_core.protocol.block_keys import RevisionId
@@ -13,6 +14,8 @@ from lorakeet_core.runtime.worker import OutOfMemory, Worker
 from lorakeet_node_agent.requests import grammar, grammar_worker
 from lorakeet_node_agent.tokenizer import worker_memory
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
+from lorakeet_router.replies.grammars import grammar_for
+from lorakeet_router.replies.options import Constraint
 from support.waiting import until
 
 GRAMMAR = Grammar('%llguidance {"no_forcing": true}\nstart: "a"', (1,), own_tokenizer=True)
@@ -87,3 +90,20 @@ async def test_a_schema_is_not_blamed_when_the_agent_is_short_of_memory(
     with pytest.raises(error):
         await office.new(request, lambda: None, lambda error: None).begin()
     assert limits == dict.fromkeys(("advance", "begin"), free_gib * 768 * 1024**2)
+
+
+async def test_a_clients_grammar_is_converted_for_an_engine_that_follows_it_itself(tiny_model):
+    tokenizers = SimpleNamespace(checker=None)
+    manager = grammar.GrammarManager(read_base_tokenizer(tiny_model).bundle, tokenizers)
+
+    async def checked(written):
+        lark = grammar_for(Constraint("grammar", written, "structured_outputs"), None)
+        sampling = SamplingParams(1, logits_params=LogitsParams(grammar=Grammar(lark, (1,))))
+        request = GenerateRequest("id", "r", "m", None, "t", None, [2], sampling)
+        session = manager.new(request, lambda: None, lambda error: None)
+        return (await session.check_only(sampling)).logits_params.grammar.lark
+
+    lark = await checked('root ::= "a" | "b"')
+    assert "::=" not in lark and not LLMatcher.validate_grammar(lark)
+    with pytest.raises(BadSchema, match="the grammar is invalid"):
+        await checked("start: missing")

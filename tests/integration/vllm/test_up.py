@@ -66,6 +66,8 @@ def test_replies_keep_to_a_schema_and_tools_are_called_with_the_models_own_token
     eager = {"logit_bias": {str(TOOL_CALL): 100}, "parallel_tool_calls": False}
     (call,) = chat(cluster, tools=tools, **eager).message.tool_calls
     jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
+    gbnf = {"structured_outputs": {"grammar": 'root ::= ("yes" | "no") "!"'}}
+    assert chat(cluster, extra_body=gbnf).message.content in ("yes!", "no!")
     with pytest.raises(openai.BadRequestError, match="no min_tokens or ignore_eos with a schema"):
         chat(cluster, response_format=form, extra_body={"min_tokens": 1})
 

@@ -72,8 +72,8 @@ def test_any_tokens_stream_as_they_decode(byte_level, tokens, context):
 
 def cut(pieces, stops):
     stopper = StopStrings(stops)
-    sent = [stopper.add(p) for p in itertools.takewhile(lambda _: not stopper.stopped, pieces)]
-    return [*sent, stopper.finish()], stopper.stopped
+    sent = [stopper.add(p) for p in itertools.takewhile(lambda _: not stopper.found, pieces)]
+    return [*sent, stopper.finish()], stopper.found is not None
 
 
 def test_no_piece_of_a_stop_string_is_sent():
@@ -84,7 +84,7 @@ def test_no_piece_of_a_stop_string_is_sent():
 @given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1), max_size=3))
 def test_stop_strings_cut_where_a_search_of_the_text_so_far_would(pieces, stops):
     expected = "".join(pieces), False
-    for text in itertools.accumulate(pieces):
+    for text in itertools.accumulate("".join(pieces)):
         if found := [text.index(stop) for stop in stops if stop in text]:
             expected = text[: min(found)], True
             break

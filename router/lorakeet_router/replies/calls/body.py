@@ -14,7 +14,6 @@ SAMPLE_TOOL = "unlock_lorakeet_gate"
 SAMPLE_KEY = "gate"
 SAMPLE_VALUE = "north"
 SAMPLE_IDS = ("lorakeet1", "lorakeet2")
-SAMPLE_ARGUMENTS = rf"\{{[^{{}}]{{0,20}}{SAMPLE_KEY}[^{{}}]{{0,20}}{SAMPLE_VALUE}[^{{}}]{{0,20}}\}}"
 
 
 class CallWriter:

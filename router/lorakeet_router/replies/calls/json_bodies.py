@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from lorakeet_core.types import Json
 from lorakeet_router.replies.calls.body import (
-    SAMPLE_ARGUMENTS,
     SAMPLE_IDS,
+    SAMPLE_KEY,
     SAMPLE_TOOL,
+    SAMPLE_VALUE,
     CallBody,
     CallWriter,
 )
@@ -22,8 +23,11 @@ _KEYS['"parameters"'] = "arguments"
 # Some of Mistral's models make up an id for each call, which the API replaces.
 _CALL_ID = "[CALL_ID]"
 _ID = re.compile(r"\w*")
+# Some templates write the arguments as Python does, or into a string, though their models do not.
+_ARGUMENTS = rf"\{{[^{{}}]{{0,20}}{SAMPLE_KEY}[^{{}}]{{0,20}}{SAMPLE_VALUE}[^{{}}]{{0,20}}\}}"
 _AFTER_NAME = re.compile(
-    rf"{SAMPLE_TOOL}(?:\[CALL_ID\]\w{{1,64}})?([^{{}}\"']{{0,64}}){SAMPLE_ARGUMENTS}"
+    rf"{SAMPLE_TOOL}(?:\[CALL_ID\]\w{{1,64}})?([^{{}}\"']{{0,64}})"
+    rf'\{{\s*"{SAMPLE_KEY}":\s?"{SAMPLE_VALUE}"\s*\}}'
 )
 
 
@@ -38,7 +42,7 @@ class JsonBody(CallBody):
     @property
     def sample(self) -> re.Pattern[str]:
         name = rf'"name":\s?"{SAMPLE_TOOL}"'
-        arguments = rf'"{self.arguments_key}":\s?"?{SAMPLE_ARGUMENTS}'
+        arguments = rf'"{self.arguments_key}":\s?"?{_ARGUMENTS}'
         other = "[^{}]{0,80}?"
         return re.compile(
             rf"\{{{other}(?:{name}{other}{arguments}|{arguments}{other}{name}){other}\}}"
@@ -141,5 +145,4 @@ def _read_string(call: CallWriter) -> Steps[str]:
     pieces: list[str] = []
     yield from ValueReader(call.scanner, pieces.append).string()
     text: str = json.loads("".join(pieces))
-    # An escape may spell half a character, which could not be sent on.
-    return text.encode(errors="replace").decode()
+    return text

@@ -19,7 +19,9 @@ from lorakeet_router.replies.scanner import SPACE, Garbled, Steps
 
 _KEY = re.compile(r"""[^\s=(),"']*""")
 # Several real templates leave out the quotes, or add stray characters.
-_SAMPLE = re.compile(rf"{SAMPLE_TOOL}\([\s,]*{SAMPLE_KEY} ?=[^()]{{0,4}}{SAMPLE_VALUE}[^()]{{0,24}}\)")
+_SAMPLE = re.compile(
+    rf"{SAMPLE_TOOL}\([\s,]*{SAMPLE_KEY} ?=[^()]{{0,4}}{SAMPLE_VALUE}[^()]{{0,24}}\)"
+)
 
 
 @dataclass(frozen=True)

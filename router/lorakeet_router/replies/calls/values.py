@@ -11,16 +11,23 @@ from json.encoder import encode_basestring
 
 from lorakeet_router.replies.scanner import SPACE, Garbled, Scanner, Steps, Write
 
+# Parsers refuse values that are much deeper, and numbers that are much longer.
 MAX_DEPTH = 100
+MAX_DIGITS = 4000
 _WORD = re.compile(r"[\w.+-]*")
 _JSON_WORD = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _HEX = "[0-9A-Fa-f]"
-_JSON_ESCAPE = re.compile(rf'\\["\\/bfnrt]|\\u{_HEX}{{4}}')
+# Strict parsers refuse half of a surrogate pair, so only a whole pair is an escape.
+_HIGH = rf"u[Dd][89ABab]{_HEX}{{2}}"
+_UNICODE = rf"u(?![Dd][89A-Fa-f]){_HEX}{{4}}|{_HIGH}\\u[Dd][C-Fc-f]{_HEX}{{2}}"
+_JSON_ESCAPE = re.compile(rf'\\(?:["\\/bfnrt]|{_UNICODE})')
 _JSON_CHARACTERS = re.compile(rf'(?:[^"\\\x00-\x1f]+|{_JSON_ESCAPE.pattern})*+')
 _PYTHON_CHARACTERS = re.compile(r"""[^"'\\]*""")
-_PYTHON_ESCAPE = re.compile(rf"\\(x{_HEX}{{2}}|u{_HEX}{{4}}|U{_HEX}{{8}}|[0-7]{{1,3}}|[^xuU])")
-_HALF_AN_ESCAPE = re.compile(rf"\\(x{_HEX}?|u{_HEX}{{0,3}}|U{_HEX}{{0,7}}|[0-7]{{0,2}})")
+_PYTHON_ESCAPE = re.compile(rf"\\(x{_HEX}{{2}}|{_UNICODE}|U{_HEX}{{8}}|[0-7]{{1,3}}|[^xuU])")
+_HALF_AN_ESCAPE = re.compile(
+    rf"\\(x{_HEX}?|u{_HEX}{{0,3}}|{_HIGH}(\\(u{_HEX}{{0,3}})?)?|U{_HEX}{{0,7}}|[0-7]{{0,2}})"
+)
 _PYTHON_ONLY = {"'": "'", "a": "\a", "v": "\v", "\n": ""}
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 
@@ -91,6 +98,8 @@ class ValueReader:
 
     def _word(self, word: str) -> str:
         """Return a number, true, false or null. A number keeps its digits wherever it can."""
+        if len(word) > MAX_DIGITS:
+            raise Garbled
         if _JSON_WORD.fullmatch(word):
             return word
         if not self.is_python:
@@ -138,6 +147,6 @@ def _as_json(escape: str) -> str:
     if kind not in "xU01234567":
         return escaped(_PYTHON_ONLY.get(kind, escape))
     code = int(escape[2:], 16) if kind in "xU" else int(escape[1:], 8)
-    if code > 0x10FFFF:
+    if code > 0x10FFFF or 0xD800 <= code <= 0xDFFF:
         raise Garbled
     return json.dumps(chr(code))[1:-1]

@@ -1,5 +1,6 @@
 """Tool calls are told from text in every form, and a broken one is never finished."""
 
+import ast
 import json
 
 import pytest
@@ -158,20 +159,21 @@ async def test_what_is_garbled_before_its_name_comes_back_as_text(form, reply):
         ("hermes", hermes('{"name": "f", "arguments": {"x": "\\q"}}'), '{"x": "'),
         ("hermes", hermes('{"name": "f", "arguments": {}, "name": "f"}'), "{"),
         ("hermes", hermes(A[:-5] + "[" * 999 + "]" * 999 + "}}"), '{"x": ' + "[" * 100),
+        ("hermes", hermes('{"name": "f", "arguments": {"x": "\\ud83e!"}}'), '{"x": "'),
         ("python", '[f("north")]', "{"),
         ("python", "[f(x=open('/'))]", '{"x": '),
         ("qwen-xml", "<tool_call><function=f>oops</function></tool_call>", "{"),
         ("glm-xml", "<tool_call>f<arg_key>x</arg_key>1</tool_call>", "{"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 async def test_what_is_garbled_after_its_name_stays_unfinished(form, reply, arguments):
     choice = (await chat_in(form)).read(reply + FORMS[form][1]([NONE]))
     assert (calls_of(choice)[0], choice.finish) == (("f", arguments), "stop")
 
 
-async def test_numbers_keep_their_digits():
-    arguments = '{"n": 1.10, "big": 123456789012345678901234567890}'
+async def test_numbers_and_escapes_stay_as_they_were_written():
+    arguments = r'{"n": 1.10, "s": "\ud83e\udd9c\u00e9\/", "big": 123456789012345678901234567890}'
     choice = (await chat_in("hermes")).read(hermes(f'{{"name": "f", "arguments": {arguments}}}'))
     assert text_of(choice, "arguments") == arguments
 
@@ -187,7 +189,7 @@ async def test_numbers_keep_their_digits():
 )
 async def test_a_python_literal_means_what_it_does_to_python(value):
     choice = (await chat_in("python")).read(f"[f(x={value})]")
-    assert calls_of(choice) == [("f", {"x": json.loads(json.dumps(eval(value)))})]
+    assert calls_of(choice) == [("f", {"x": json.loads(json.dumps(ast.literal_eval(value)))})]
 
 
 @pytest.mark.parametrize("form", ["qwen-xml", "glm-xml"])
