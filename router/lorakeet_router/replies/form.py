@@ -1,9 +1,11 @@
 """Works out how the reply to one chat is written: its reasoning and its tool calls."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lorakeet_core.errors import BadRequest
 from lorakeet_router.replies import harmony
+from lorakeet_router.replies.calls.layout import CallLayout
 from lorakeet_router.replies.options import ToolSet
 from lorakeet_router.replies.thoughts import Stage, ThoughtTags, stage_of
 from lorakeet_router.replies.trials import CallForm, Thinking, call_form_of, thinking_of
@@ -20,10 +22,20 @@ class ReplyForm:
     thinking: Thinking
     stage: Stage
     thought: ThoughtTags | None
-    """The tags of the thought that is open, or of the one that a grammar lets the model open."""
+    """The tags of the thought that is open, or of one that may come before a bound answer."""
     is_continued: bool
     calls: CallForm | None
     tools: ToolSet | None
+
+    def thoughts(self, is_answer_free: bool) -> Sequence[ThoughtTags]:
+        """Return the tags of each thought that the reply may begin with, or begins within."""
+        if self.stage != "start" or not is_answer_free:
+            return [self.thought] if self.thought else []
+        if isinstance(self.calls, CallLayout) and self.calls.bare_start == "[":
+            # A grammar that allowed `[THINK]` would rule out a call that starts with `[T`.
+            known = self.thinking.known
+            return [tags for tags in known if tags.opener[0] != "[" or tags == self.thinking.own]
+        return self.thinking.known
 
 
 async def reply_form(

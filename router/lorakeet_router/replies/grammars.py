@@ -8,7 +8,7 @@ from lorakeet_router.replies import harmony
 from lorakeet_router.replies.calls.json_bodies import JsonBody
 from lorakeet_router.replies.calls.layout import CallLayout
 from lorakeet_router.replies.form import ReplyForm
-from lorakeet_router.replies.lark import Lark, dumped, json_options, literal, regex
+from lorakeet_router.replies.lark import ANY_SPACE, Lark, dumped, json_options, literal, regex
 from lorakeet_router.replies.options import Constraint, ToolSet
 from lorakeet_router.replies.scanner import words_of
 
@@ -78,12 +78,14 @@ def _reply_rule(lark: Lark, form: ReplyForm, answer: str) -> str:
             answer = lark.free_text({})
     if form.thinking.is_harmony:
         return harmony.reply_rule(lark, form.stage, answer, calls, is_free)
-    if (tags := form.thought) is None:
+    thoughts = []
+    for tags in form.thoughts(is_free):
+        lead = ANY_SPACE if is_free else tags.lead and literal(tags.lead)
+        opener = lark.opening(tags.opener, lead) if form.stage == "start" else ""
+        thoughts.append(f"{opener} {lark.text_until(tags.closer)} {lark.spell(tags.gap)}")
+    if not thoughts:
         return answer
-    thought = f"{lark.text_until(tags.closer)} {lark.spell(tags.gap)}"
-    if form.stage == "start":
-        thought = f"({lark.opening(tags.opener, tags.lead)} {thought})?"
-    return f"{thought} {answer}"
+    return f"({' | '.join(thoughts)}){'?' if form.stage == 'start' else ''} {answer}"
 
 
 def _answer_or_calls(
@@ -106,7 +108,7 @@ def _answer_or_calls(
         return lark.rule(" | ".join(filter(None, [*starts, answer])))
     text = lark.free_text(
         dict.fromkeys(layout.openers, rest),
-        banned=form.thought.opener if form.thought else "",
-        bad_start=(layout.before.strip() or "{") if layout.is_bare else "",
+        banned=[tags.opener for tags in form.thoughts(is_answer_free=True)],
+        bad_start=layout.bare_start,
     )
     return lark.rule(" | ".join([*starts, text]))

@@ -15,6 +15,7 @@ MAX_RULES = 8192
 MAX_CHARACTERS = 8 * 1024**2
 # Forcing would pick each token of a fixed text for the model, by a tokenizer that it is not given.
 _OPTIONS = '%llguidance {"no_forcing": true}'
+ANY_SPACE = r"/[ \t\r\n]+/"
 _ANY = "/(?s:.*)/"
 _SPACES = re.compile(r"(\s)")
 _TAGS = re.compile(f"({TAG})")
@@ -55,9 +56,9 @@ class Lark:
         return " ".join(self._either(literal(piece), piece) for piece in pieces)
 
     def opening(self, markup: str, lead: str = "") -> str:
-        """As `spell`, but text that starts with the markup can be nothing else."""
+        """As `spell`, but text that starts so can be nothing else. `lead` may come before it."""
         first, *rest = self._pieces(markup)
-        space = f"{literal(lead)}? " if lead else ""
+        space = f"{lead}? " if lead else ""
         spelled = self.rule(space + literal(first), options="[lazy]")
         return " ".join([self._either(spelled, first, space), *map(self.spell, rest)])
 
@@ -70,17 +71,17 @@ class Lark:
         endings: Mapping[str, str],
         *,
         may_end: bool = True,
-        banned: str = "",
+        banned: Iterable[str] = (),
         bad_start: str = "",
     ) -> str:
         """Return the rule for any text, in which each marker of `endings` leads to its expression.
 
-        The text has no token of the markup `banned`, and does not start with `bad_start`.
+        The text has no token of the markup in `banned`, and does not start with `bad_start`.
         """
-        shape = rf"{_ANY} & ~(/[ \t\r\n]*/ {literal(bad_start)} {_ANY})" if bad_start else _ANY
+        shape = f"{_ANY} & ~({ANY_SPACE}? {literal(bad_start)} {_ANY})" if bad_start else _ANY
         text = self.rule(shape, "TEXT")
         ends = [text] if may_end else []
-        taken = self._pieces(banned)
+        taken = [piece for markup in banned for piece in self._pieces(markup)]
         for marker, following in endings.items():
             first, *rest = self._pieces(marker)
             taken.append(first)

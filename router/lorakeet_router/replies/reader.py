@@ -28,6 +28,7 @@ class ReplyReader:
         self._must_call = bool(form and form.tools and form.tools.is_required)
         # If so, the reply is either calls or an answer, and no tag within the answer counts.
         self._is_answer_bound = grammar is not None and binds_answer(grammar)
+        self._is_answer_free = not (self._must_call or self._is_answer_bound)
         self._tools = form.tools if form else None
         functions = self._tools.functions if self._tools else {}
         self._call = CallWriter(self.scanner, functions, self._is_bound)
@@ -65,7 +66,8 @@ class ReplyReader:
         if tags:
             is_fresh = form.stage == "start" or not form.is_continued
             yield from self._thought([tags.closer], is_fresh)
-            if not self._is_bound:
+            yield from self.scanner.accept(tags.closer)
+            if self._is_answer_free:
                 yield from self.scanner.run(_LINE_BREAKS)
             else:
                 yield from self.scanner.accept(tags.gap)
@@ -75,51 +77,45 @@ class ReplyReader:
 
     def _opener(self, form: ReplyForm) -> Steps[ThoughtTags | None]:
         """Read the tag that opens a thought, if the reply starts with one."""
-        if not self._is_bound:
+        openers = {tags.opener: tags for tags in form.thoughts(self._is_answer_free)}
+        if self._is_answer_free:
             yield from self.scanner.run(SPACE)
-            openers = {tags.opener: tags for tags in form.thinking.known}
-        elif own := form.thought:
-            openers = dict.fromkeys((own.opener, own.lead + own.opener), own)
         else:
-            return None
+            openers |= {tags.lead + opener: tags for opener, tags in openers.items()}
         return openers.get((yield from self.scanner.accept(*openers)))
 
     def _thought(self, closers: Sequence[str], is_fresh: bool = True) -> Steps[None]:
-        """Read a thought with its closer. The space at both of its ends is dropped."""
+        """Read a thought up to its closer. The space at both of its ends is dropped."""
         self.is_thinking = True
         if is_fresh:
             yield from self.scanner.run(SPACE)
             self.scanner.discard()
-        closer = yield from self.scanner.show_until(closers, "reasoning")
-        if not closer:  # The thought may be continued, so its last space matters.
-            self.scanner.show("reasoning")
-        if closer != harmony.START:  # That one is part of the next header.
-            yield from self.scanner.accept(closer)
+        if not (yield from self.scanner.show_until(closers, "reasoning")):
+            self.scanner.show("reasoning")  # It may be continued, so its last space matters.
         self.scanner.discard()
         self.is_thinking = False
 
     def _answer(self, layout: CallLayout, ends: Sequence[str] = ()) -> Steps[None]:
         """Read text and calls, up to one of `ends`. The space next to calls is dropped."""
         scanner = self.scanner
-        first = (layout.before.strip() or "{",) if layout.is_bare else ()
+        tools = self._tools
+        assert tools
+        bare_start = layout.bare_start
         follows_call = False
         while True:
             yield from scanner.run(SPACE)
-            if not (yield from scanner.sees(*layout.openers, *first)):
+            if not (yield from scanner.sees(*layout.openers, bare_start)):
                 if follows_call and not (yield from scanner.peek()):
                     scanner.discard()
                 if self._is_answer_bound and not ends:
                     return
                 if (yield from scanner.show_until([*layout.openers, *ends], "text")) in ("", *ends):
                     return
-            assert self._tools
-            follows_call = yield from self._calls(
-                layout.read(self._call, self._tools.allows_several)
-            )
+            follows_call = yield from self._calls(layout.read(self._call, tools.allows_several))
             if self.is_done or (self._is_answer_bound and not follows_call and not ends):
                 return
             if not follows_call:
-                first = ()
+                bare_start = ""
 
     def _calls(self, steps: Steps[None]) -> Steps[bool]:
         """Read calls, and return whether all went well."""
@@ -137,13 +133,11 @@ class ReplyReader:
         scanner = self.scanner
         # A grammar knows only this end of a message, so the others are text under one.
         ends = (harmony.END,) if self._is_bound else harmony.MESSAGE_ENDS
+        names = self._call.functions if form.calls == "harmony" else ()
         header = harmony.OPEN_HEADERS.get(form.stage)
         is_fresh = not form.is_continued
         while True:
-            name = (
-                header.tool_of(self._call.functions) if header and form.calls == "harmony" else ""
-            )
-            if name:
+            if header and (name := header.tool_of(names)):
                 self._call.begin(name)
                 yield from self._calls(read_object(self._call))
             elif header and header.channel == "analysis":

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from os.path import commonprefix
 from typing import Literal
 
 from lorakeet_core.types import Json
@@ -38,8 +39,9 @@ _LAST_TAG = re.compile(rf"(?:{TAG})\w*\s*\Z")
 
 
 def tags_in(before: str, between: str, plain_before: str) -> ThoughtTags | None:
-    """Learn the tags from a rendered turn: what is `before` its thought, and then `between` it and
-    the answer. `plain_before` is what comes before the answer of a turn without a thought.
+    """Learn the tags from what a turn has `before` its thought, and `between` that and its answer.
+
+    `plain_before` is what comes before the answer in a turn that has no thought.
     """
     shared = shared_start(before, plain_before)
     opener = before[len(shared) :].strip()
@@ -64,12 +66,8 @@ def without_lead(tags: ThoughtTags, prompt: str) -> ThoughtTags:
 
 def shared_start(one: str, other: str) -> str:
     """Return what two texts start with, short of any tag in which they part."""
-    size = next(
-        (at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1]), None
-    )
-    if size is None:
-        return min(one, other, key=len)
-    return re.sub(r"<[^<>\s]*\Z|\[[^\[\]\s]*\Z", "", one[:size])
+    shared = commonprefix([one, other])  # noqa: RUF071
+    return re.sub(r"<[^<>\s]*\Z|\[[^\[\]\s]*\Z", "", shared)
 
 
 async def stage_of(
@@ -107,9 +105,8 @@ def _stage_within(
 ) -> tuple[Stage, ThoughtTags | None]:
     """Return how far a message that is to be continued has come."""
     said = _text_of(message).strip()
-    head = (
-        prompt.rstrip().removesuffix(said or str(message.get("reasoning") or "").strip()).rstrip()
-    )
+    written = said or str(message.get("reasoning") or "").strip()
+    head = prompt.rstrip().removesuffix(written).rstrip()
     for tags in known:
         is_opened = said.startswith(tags.opener) or head.endswith(tags.opener)
         if is_opened and tags.closer not in said:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import takewhile
+from os.path import commonprefix
 
 from lorakeet_core.text.vocabulary import TOOL_CALL, TOOL_CALL_END
 from lorakeet_router.replies.calls.body import SAMPLE_IDS, SAMPLE_TOOL, CallBody, CallWriter
@@ -33,6 +33,11 @@ class CallLayout:
         return self.before.strip() in ("", "[")
 
     @cached_property
+    def bare_start(self) -> str:
+        """An answer that starts with this may be calls, if they are bare."""
+        return (self.before.strip() or "{") if self.is_bare else ""
+
+    @cached_property
     def openers(self) -> tuple[str, ...]:
         """Any of these starts calls in the middle of an answer."""
         return _PYTHON_OPENERS if self.is_bare else (words_of(self.before)[0],)
@@ -42,9 +47,7 @@ class CallLayout:
         """The words that follow every body, those that then lead to another, and the last ones."""
         between = words_of(self.between)
         after = words_of(self.after)
-        shared = len(
-            list(takewhile(lambda pair: pair[0] == pair[1], zip(between, after, strict=False)))
-        )
+        shared = len(commonprefix([between, after]))  # noqa: RUF071
         return after[:shared], between[shared:], after[shared:]
 
     def read(self, call: CallWriter, allows_several: bool) -> Steps[None]:
@@ -60,18 +63,7 @@ class CallLayout:
             yield from _skip(call, closing)
             if not allows_several:
                 return
-            yield from scanner.run(SPACE)
-            if leading in ([","], [";"]):
-                has_more = yield from _skip(call, leading)
-                yield from scanner.run(SPACE)
-                has_more &= (yield from scanner.peek()) not in ("", "]", "<")
-            else:
-                has_more = not leading or bool((yield from scanner.sees(leading[0])))
-                has_more &= bool((yield from scanner.peek()))
-                has_more &= not (yield from scanner.sees(*ending[:1]))
-                if has_more:
-                    yield from scanner.expect_each(leading)
-            if not has_more:
+            if not (yield from _leads_on(call, leading, ending)):
                 yield from _skip(call, [*ending, _PYTHON_CLOSER] if self.is_bare else ending)
                 return
 
@@ -119,6 +111,22 @@ def _layout(body: CallBody, markup: list[str]) -> CallLayout | None:
     if isinstance(body, JsonBody):
         return replace(layout, body=replace(body, may_be_answer=True))
     return layout if before else None  # Nothing would tell a call from a sentence.
+
+
+def _leads_on(call: CallWriter, leading: list[str], ending: list[str]) -> Steps[bool]:
+    """Read the words that lead to another call, and return whether one follows."""
+    scanner = call.scanner
+    if leading in ([","], [";"]):  # Models write these after the last call too.
+        has_separator = yield from _skip(call, leading)
+        yield from scanner.run(SPACE)
+        return has_separator and (yield from scanner.peek()) not in ("", "]", "<")
+    yield from scanner.run(SPACE)
+    if not (yield from scanner.peek()) or (yield from scanner.sees(*ending[:1])):
+        return False
+    if leading and not (yield from scanner.sees(leading[0])):
+        return False
+    yield from scanner.expect_each(leading)
+    return True
 
 
 def _skip(call: CallWriter, words: list[str]) -> Steps[bool]:

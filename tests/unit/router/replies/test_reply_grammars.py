@@ -183,6 +183,26 @@ async def test_a_grammar_binds_after_the_thought(engine, kind, template, opener,
         assert not bound.allows(thought + closer + "<tool_call>Hello")
 
 
+@pytest.mark.parametrize("form", ["hermes", "llama"])
+async def test_a_strict_tool_lets_any_model_think(engine, form):
+    """An adapter may have been taught to think, with no sign of it in its template or tokens."""
+    template, write = FORMS[form]
+    bound = engine(await Model(template, "plain").chat(functions=FUNCTIONS))
+    reply = f"\n<think><tool_call>oops {write([GOOD])}</think>\n\n{write([('f_now', {})])}"
+    assert bound.allows(reply) and not bound.allows("<think>Hm.")
+    assert calls_of(bound.chat.read(reply, lark=bound.lark)) == [("f_now", {})]
+
+
+@every_form
+@pytest.mark.parametrize("name", ["Translate", "think", "a.b-c"])
+async def test_a_tools_name_may_look_like_markup(engine, form, name):
+    template, write = FORMS[form]
+    bound = engine(await Model(template, "plain").chat(functions=[{"name": name, "strict": True}]))
+    reply = write([(name, {})])
+    assert bound.allows(reply)
+    assert calls_of(bound.chat.read(reply, lark=bound.lark)) == [(name, {})]
+
+
 @every_kind
 async def test_a_grammar_binds_the_final_channel(engine, kind):
     bound = engine(await Model(HARMONY, kind).chat(), OBJECT)
