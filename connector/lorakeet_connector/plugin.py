@@ -29,6 +29,7 @@ def register() -> None:
         _adapt_gates,
         _take_one_token_prompts,
         _seed_chunked_prompts,
+        _zero_reused_blocks,
     ):
         with suppress(ImportError, AttributeError):
             part()
@@ -121,6 +122,18 @@ def _adapt_gates() -> None:
                     setattr(caller, name, wrappers[child])
 
     LoRAModelManager._create_lora_modules = create
+
+
+def _zero_reused_blocks() -> None:
+    """Keep an adapter that overflows from spoiling whoever gets its blocks next, on a CPU.
+
+    The kernel weighs the unused end of a block by zero, which does not cancel a NaN there.
+    """
+    from vllm.platforms import current_platform
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+
+    if current_platform.is_cpu():
+        KVCacheConfig.needs_kv_cache_zeroing = True
 
 
 def _seed_chunked_prompts() -> None:

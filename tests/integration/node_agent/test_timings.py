@@ -141,6 +141,7 @@ class PaperEngine:
             wait=wait,
             seconds=self.seconds_of(chunks),
             logits_state=LogitsState(),
+            prompt_scores=None,
             logprobs=dict,
         )
 

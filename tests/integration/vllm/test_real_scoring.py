@@ -100,6 +100,12 @@ async def test_weights_that_overflow_fail_their_own_request(rig, reference, tmp_
         broken = [driver.submit(PROMPT, n, 0, "huge", logits_params=scored(2)) for n in (1, 3)]
         sound = await driver.run(PROMPT, 1, logits_params=scored(2))
         await until(lambda: all(reply.last for reply in broken))
+        # Then every block has held KV that is not finite.
+        for seed in range(4):
+            await driver.run(prompt_of(500, seed), 1, 0, "huge")
+        for length in (3, 9, 131):
+            later = await driver.run(prompt_of(length), 5, logits_params=scored(1, logprobs=1))
+            assert_scores_match(later, prompt_of(length), reference(None))
     assert [reply.last.failure for reply in broken] == [NOT_FINITE] * 2
     reference(None).assert_scores(PROMPT, sound.scores, 2)
 
