@@ -26,6 +26,7 @@ KINDS = ("plain", "added", "special")
 THINK_TAGS = ("<think>", "</think>")
 CALL_TAGS = ("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]")
 CALL_TAGS += ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<|calls|>", "<|done|>")
+CALL_TAGS += ("<|tool_call>", "<tool_call|>", '<|"|>')
 HARMONY_TAGS = ("<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|call|>")
 ASKED = ({"role": "user", "content": "Hello."},)
 END = 0
@@ -194,6 +195,14 @@ def _python(calls):
     return "[" + ", ".join(f"{c[0]}({k})" for c, k in zip(calls, keywords, strict=True)) + "]"
 
 
+def _gemma(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_gemma(value[key])}" for key in sorted(value)) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_gemma, value)) + "]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else _json(value)
+
+
 def _harmony(calls):
     header = "<|channel|>commentary to=functions.{} <|constrain|>json<|message|>{}"
     return "<|call|><|start|>assistant".join(header.format(n, _json(a)) for n, a in calls)
@@ -214,6 +223,10 @@ FORMS = {
     "glm-xml": (tool_templates.GLM_XML, lambda calls: _tagged(calls, _glm)),
     "python": (tool_templates.PYTHON, _python),
     "tagged-python": (tool_templates.TAGGED_PYTHON, lambda c: f"<|calls|>{_python(c)}<|done|>"),
+    "gemma": (
+        tool_templates.GEMMA,
+        lambda calls: "".join(f"<|tool_call>call:{n}{_gemma(a)}<tool_call|>" for n, a in calls),
+    ),
     "harmony": (tool_templates.HARMONY, _harmony),
 }
 """Each form's template, and how its models write a list of names with arguments."""

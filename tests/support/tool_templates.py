@@ -85,6 +85,13 @@ GLM_XML = _template(
 PYTHON = _template(_PYTHON, tool_role="ipython")
 # LFM's puts the same between tags.
 TAGGED_PYTHON = _template(f"<|calls|>{_PYTHON}<|done|>")
+GEMMA = (
+    '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}'
+    "{{ '{' }}{% for k, each in v | dictsort %}{{ k }}:{{ value(each) }}"
+    "{{ '' if loop.last else ',' }}{% endfor %}}{% elif v is sequence %}[{% for each in v %}"
+    "{{ value(each) }}{{ '' if loop.last else ',' }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+) + _template(_each_call("<|tool_call>call:{{ c.name }}{{ value(c.arguments) }}<tool_call|>"))
 
 HARMONY = (
     "{% if tools %}<|start|>developer<|message|>{{ tools | tojson }}<|end|>{% endif %}"

@@ -54,8 +54,7 @@ def _constraint_rule(lark: Lark, constraint: Constraint) -> str:
     if isinstance(value, dict):
         return "%json " + dumped(value | json_options(lenient=False), constraint.param)
     if constraint.kind == "choice":
-        # As one terminal, a choice that is the start of another cannot mislead the lexer.
-        return lark.rule(" | ".join(map(literal, value)), "CHOICE")
+        return lark.choice(value)
     if constraint.kind == "grammar":
         return CLIENT_RULE
     try:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby
 
 from lorakeet_core.errors import BadSchema
@@ -61,6 +61,26 @@ class Lark:
         space = f"{lead}? " if lead else ""
         spelled = self.rule(space + literal(first), options="[lazy]")
         return " ".join([self._either(spelled, first, space), *map(self.spell, rest)])
+
+    def choice(self, texts: Iterable[str]) -> str:
+        """As one terminal, a text that is the start of another cannot mislead the lexer."""
+        return self.rule(" | ".join(map(literal, texts)), "CHOICE")
+
+    def listed(self, items: Sequence[tuple[str, bool]], separator: str) -> str:
+        """Return the rule for items in their order. Each comes with whether it must be there."""
+        # From the last item back, these allow the items so far: as the first, and after others.
+        first = ""
+        later = ""
+        for item, is_required in reversed(items):
+            first = self.rule(f"{item} {later}" if is_required else f"{item} {later} | {first}")
+            later = self.rule(f"({literal(separator)} {item}){'' if is_required else '?'} {later}")
+        return first
+
+    def repeated(self, item: str, separator: str, least: int = 0, most: int | None = None) -> str:
+        """Return the expression for from `least` to `most` items, where `most` is at least one."""
+        counts = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+        more = f"({literal(separator)} {item}){counts}" if most != 1 else ""
+        return f"({item} {more}){'' if least else '?'}"
 
     def text_until(self, marker: str) -> str:
         """Return the rule for any text, up to and with `marker`."""

@@ -7,6 +7,7 @@ from os.path import commonprefix
 
 from lorakeet_core.text.vocabulary import TOOL_CALL, TOOL_CALL_END
 from lorakeet_router.replies.calls.body import SAMPLE_IDS, SAMPLE_TOOL, CallBody, CallWriter
+from lorakeet_router.replies.calls.gemma_body import GemmaBody
 from lorakeet_router.replies.calls.json_bodies import JsonBody, NamedBody
 from lorakeet_router.replies.calls.python_body import PythonBody
 from lorakeet_router.replies.calls.xml_body import XML_BODIES
@@ -83,7 +84,7 @@ def layout_of(turn: str) -> CallLayout | None:
 
 
 def _bodies(turn: str) -> Iterator[CallBody]:
-    yield from (JsonBody(), JsonBody("parameters"), *XML_BODIES, PythonBody())
+    yield from (JsonBody(), JsonBody("parameters"), *XML_BODIES, PythonBody(), GemmaBody())
     if named := NamedBody.shown_in(turn):
         yield named
 

@@ -51,27 +51,13 @@ class PythonBody(CallBody):
 
     def rule(self, lark: Lark, name: str, function: Json) -> str:
         parameters = Parameters(name, function)
-        # From the last key back, these allow the keys so far: as the first ones, and after others.
-        first = ""
-        later = ""
-        for key, is_required in reversed(parameters.keys().items()):
+        items = []
+        for key, is_required in parameters.keys().items():
             if not key or not _KEY.fullmatch(key):
                 raise parameters.refusal(f"have {quoted(key)}, which cannot be a keyword in Python")
-            item = f"{literal(key + '=')} {_value_rule(lark, parameters, key)}"
-            first = lark.rule(f"{item} {later}" if is_required else f"{item} {later} | {first}")
-            later = lark.rule(f'(", " {item}){"" if is_required else "?"} {later}')
+            items.append((f"{literal(key + '=')} {parameters.value_rule(lark, key)}", is_required))
+        listed = lark.listed(items, ", ")
         if parameters.takes_any_key:
-            item = f"/[A-Za-z_][A-Za-z0-9_]*=/ {lark.rule(parameters.value_rule(''))}"
-            first = f'({item} (", " {item})*)?'
-        return f'{literal(name + "(")} {first} ")"'
-
-
-def _value_rule(lark: Lark, parameters: Parameters, key: str) -> str:
-    """Allow JSON, which is Python but for three words, and those words where a type is plain."""
-    kind = parameters.type_of(key)
-    options = [parameters.value_rule(key)]
-    if kind.is_plain and "null" in kind.kinds:
-        options.append('"None"')
-    if kind.is_plain and kind.is_only("boolean") and kind.choices is None:
-        options += '"True"', '"False"'
-    return lark.rule(" | ".join(options))
+            value = parameters.value_rule(lark, "")
+            listed = lark.repeated(f"/[A-Za-z_][A-Za-z0-9_]*=/ {value}", ", ")
+        return f'{literal(name + "(")} {listed} ")"'

@@ -64,7 +64,7 @@ class ValueReader:
                 return
             self.write(comma + space)
             if closer == "}":
-                yield from self.string()
+                yield from self.key()
                 yield from scanner.expect_each(":")
                 self.write(":" + (yield from scanner.run(SPACE)))
             yield from self.value(depth)
@@ -73,6 +73,9 @@ class ValueReader:
             if comma == closer:
                 return
 
+    def key(self) -> Steps[None]:
+        return self.string()
+
     def string(self) -> Steps[None]:
         scanner = self.scanner
         quotes = ('"', "'", '"""', "'''") if self.is_python else ('"',)
@@ -80,7 +83,7 @@ class ValueReader:
         self.write('"')
         while True:
             if self.is_python:
-                yield from scanner.copy_run(_PYTHON_CHARACTERS, self._write_escaped)
+                yield from scanner.copy_run(_PYTHON_CHARACTERS, self.write_escaped)
             else:
                 yield from scanner.copy_run(_JSON_CHARACTERS, self.write)
             if (yield from scanner.accept(quote)):
@@ -88,12 +91,12 @@ class ValueReader:
             if not self.is_python:
                 self.write((yield from scanner.match(_JSON_ESCAPE, _HALF_AN_ESCAPE)))
             elif other_quote := (yield from scanner.accept('"', "'")):
-                self._write_escaped(other_quote)
+                self.write_escaped(other_quote)
             else:
                 self.write(_as_json((yield from scanner.match(_PYTHON_ESCAPE, _HALF_AN_ESCAPE))))
         self.write('"')
 
-    def _write_escaped(self, text: str) -> None:
+    def write_escaped(self, text: str) -> None:
         self.write(escaped(text))
 
     def _word(self, word: str) -> str:

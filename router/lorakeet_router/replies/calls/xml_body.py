@@ -13,7 +13,7 @@ from lorakeet_router.replies.calls.body import (
     CallBody,
     CallWriter,
 )
-from lorakeet_router.replies.calls.parameters import Parameters, ValueType
+from lorakeet_router.replies.calls.parameters import MARKUP, Parameters, ValueType
 from lorakeet_router.replies.calls.values import ValueReader, escaped, whole_value
 from lorakeet_router.replies.lark import Lark, literal
 from lorakeet_router.replies.scanner import SPACE, Garbled, Steps, words_of
@@ -21,7 +21,6 @@ from lorakeet_router.replies.scanner import SPACE, Garbled, Steps, words_of
 _NULLS = ("null", "None")
 _KIND_BY_START = {'"': "string", "{": "object", "[": "array", "n": "null"}
 _KIND_BY_START |= dict.fromkeys("tf", "boolean")
-_MARKUP = re.compile("[<>\n]")
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class XmlBody(CallBody):
             yield from scanner.expect_each(after_key)
             call.write_key(key)
             yield from scanner.accept(self.padding)
-            yield from self._read_value(call, parameters.type_of(key))
+            yield from self._read_value(call, parameters.type_of(parameters.schema_of(key)))
             yield from scanner.expect_each([self.after_value])
             yield from scanner.run(SPACE)
         call.end()
@@ -67,8 +66,8 @@ class XmlBody(CallBody):
     def _read_value(self, call: CallWriter, kind: ValueType) -> Steps[None]:
         scanner = call.scanner
         ends = self.padding + self.after_value, self.after_value
-        if call.is_bound and not _is_bare(kind):
-            yield from ValueReader(scanner, call.write).value()
+        if call.is_bound and not kind.is_bare_text:
+            yield from ValueReader(scanner, call.write, is_python=True).value()
         elif kind.is_only("string"):
             nulls = [null + end for null in _NULLS for end in ends if "null" in kind.kinds]
             if (yield from scanner.sees(*nulls)):
@@ -90,32 +89,26 @@ class XmlBody(CallBody):
         after_key = lark.spell(self.after_key + self.padding)
         after_value = lark.spell(self.padding + self.after_value)
         any_text = lark.text_until(self.after_value)
+
+        def value_of(key: str) -> str:
+            kind = parameters.type_of(parameters.schema_of(key))
+            if not kind.is_bare_text:
+                return f"{parameters.value_rule(lark, key)} {after_value}"
+            if kind.choices is None:
+                return any_text
+            choices = [*kind.choices, *(_NULLS if "null" in kind.kinds else ())]
+            return f"{lark.choice(choices)} {after_value}"
+
         items = []
         for key, is_required in parameters.keys().items():
-            if _MARKUP.search(key):
+            if MARKUP.search(key):
                 raise parameters.refusal(f"have {quoted(key)}, which cannot be a key in XML")
-            kind = parameters.type_of(key)
-            if not _is_bare(kind):
-                value = f"{lark.rule(parameters.value_rule(key))} {after_value}"
-            elif kind.choices is None:
-                value = any_text
-            else:
-                choices = [*kind.choices, *(_NULLS if "null" in kind.kinds else ())]
-                value = f"({' | '.join(map(literal, choices))}) {after_value}"
-            item = lark.rule(f"{before_key} {literal(key)} {after_key} {value}")
+            item = lark.rule(f"{before_key} {literal(key)} {after_key} {value_of(key)}")
             items.append(item if is_required else f"{item}?")
         if parameters.takes_any_key:
-            value = f"{lark.rule(parameters.value_rule(''))} {after_value}"
-            value = any_text if _is_bare(parameters.type_of("")) else value
-            items.append(f"({before_key} /[A-Za-z0-9_.-]+/ {after_key} {value})*")
+            items.append(f"({before_key} /[A-Za-z0-9_.-]+/ {after_key} {value_of('')})*")
         head = f"{lark.spell(self.before_name)} {literal(name)} {lark.spell(self.after_name)}"
         return " ".join([head, *items, lark.spell(self.end)])
-
-
-def _is_bare(kind: ValueType) -> bool:
-    """Return whether a grammar lets a value be bare text. Any other is JSON, to fit its schema."""
-    has_markup = any(_MARKUP.search(str(choice)) for choice in kind.choices or ())
-    return kind.is_plain and kind.is_only("string") and not has_markup
 
 
 def _guessed(text: str, kind: ValueType) -> str:

@@ -147,7 +147,7 @@ async def test_whatever_a_grammar_allows_is_read_as_calls_that_fit(engine, form,
     rng = random.Random(form + kind)
     model = Model(FORMS[form][0], kind)
     bound = engine(await model.chat(functions=FUNCTIONS, required=True))
-    words = ['"', "\n</parameter>", "</arg_value>", "<|end|>", "null", "None", "\\", "\n"]
+    words = ['"', '<|"|>', "\n</parameter>", "</arg_value>", "<|end|>", "null", "None", "\\", "\n"]
     markup = [[END], *map(model.spell, words)]
     choices = [bound.wander(rng, markup) for _ in range(6)]
     assert {choice.finish for choice in choices} - {"length"} == {"tool_calls"}
@@ -281,13 +281,39 @@ def test_a_bad_constraint_is_refused_with_its_cause(engine, kind, value, cause):
         engine(COMPLETION, Constraint(kind, value, "structured_outputs"))
 
 
-@pytest.mark.parametrize("form", ["qwen-xml", "glm-xml", "python"])
+@pytest.mark.parametrize("form", ["qwen-xml", "glm-xml", "python", "gemma"])
 async def test_a_tool_that_names_no_keys_takes_any(engine, form):
     template, write = FORMS[form]
     functions = [{"name": "f", "parameters": {"additionalProperties": {"type": "integer"}}}]
     bound = engine(await Model(template).chat(functions=functions, required=True))
     assert bound.allows(write([("f", {"a": 1, "b": 2})]))
     assert not bound.allows(write([("f", {"a": "x"})]))
+
+
+@pytest.mark.parametrize("form", ["qwen-xml", "glm-xml", "python"])
+async def test_a_model_may_write_a_boolean_as_its_template_does(engine, form):
+    template, write = FORMS[form]
+    bound = engine(await Model(template).chat(functions=FUNCTIONS, required=True))
+    reply = write([GOOD]).replace("true", "True")
+    assert bound.allows(reply) and calls_of(bound.chat.read(reply, lark=bound.lark)) == [GOOD]
+
+
+async def test_gemmas_own_syntax_holds_within_objects_and_lists(engine):
+    template, write = FORMS["gemma"]
+    kids = {"type": "array", "items": {"$ref": "#/$defs/Node"}, "minItems": 1, "maxItems": 2}
+    properties = {"name": {"type": "string"}, "kids": {"anyOf": [kids, {"type": "null"}]}}
+    node = {"type": "object", "properties": properties, "required": ["name"]}
+    properties = {"root": {"$ref": "#/$defs/Node"}, "a:b": {"type": "string", "maxLength": 1}}
+    functions = [{"name": "f", "parameters": {"properties": properties, "$defs": {"Node": node}}}]
+    bound = engine(await Model(template).chat(functions=functions, required=True))
+    leaf = {"name": "", "kids": None}
+    trees = [{"name": '"},', "kids": [leaf] * count} for count in range(4)]
+    replies = [write([("f", {"root": tree})]) for tree in [*trees, {"name": 1}, {"kids": None}]]
+    assert list(map(bound.allows, replies)) == [False, True, True, False, False, False]
+    assert calls_of(bound.chat.read(replies[2], lark=bound.lark)) == [("f", {"root": trees[2]})]
+    as_json = '<|tool_call>call:f{"a:b":"x"}<tool_call|>'
+    assert bound.allows(as_json) and not bound.allows(as_json.replace("x", "xx"))
+    assert calls_of(bound.chat.read(as_json, lark=bound.lark)) == [("f", {"a:b": "x"})]
 
 
 @pytest.mark.parametrize("form", ["qwen-xml", "python"])
