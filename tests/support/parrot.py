@@ -5,6 +5,7 @@ through the tool `final_result` if there is one.
 """
 
 import json
+from collections import defaultdict
 from itertools import pairwise
 
 import torch
@@ -49,19 +50,33 @@ _TEMPLATE = """\
 def make_parrot(model, folder):
     tokenizer = AutoTokenizer.from_pretrained(model, chat_template=_TEMPLATE)
     tokenizer.add_tokens([text for line in _LINES for text in line[:-1]])
+    return make_scripted(model, folder, tokenizer, _LINES)
+
+
+def make_scripted(model, folder, tokenizer, lines):
     saved = ["embed_tokens", "lm_head"]
     make_adapter(model, folder, 0, vocab_size=len(tokenizer), modules_to_save=saved)
     tokenizer.save_pretrained(folder)
     weights = load_file(file := folder / "adapter_model.safetensors")
-    steps = [pair for line in _LINES for pair in pairwise(tokenizer.convert_tokens_to_ids(line))]
+    write_script(weights, model, tokenizer, lines)
+    save_file(weights, file)
+    return folder
+
+
+def write_script(weights, model, tokenizer, lines):
+    """Have each token lead to the next in its line. In a later line, that is its second choice."""
+    norm = load_file(model / "model.safetensors")["model.norm.weight"]
+    choices = defaultdict(list)
+    for line in lines:
+        for token, following in pairwise(tokenizer.convert_tokens_to_ids(line)):
+            choices[token].append(following)
     for name, matrix in weights.items():
         if "lm_head" in name:
             matrix.zero_()
         # A huge embedding drowns what the layers add, so the head sees only the last token.
-        for axis, (token, following) in enumerate(steps):
+        for axis, (token, followers) in enumerate(choices.items()):
             if "embed_tokens" in name:
-                matrix[token] = 1e4 * torch.eye(matrix.shape[1])[axis]
+                matrix[token] = 1e4 * torch.eye(len(norm))[axis]
             elif "lm_head" in name:
-                matrix[following, axis] = 20
-    save_file(weights, file)
-    return folder
+                logits = 100 - torch.arange(len(followers))
+                matrix[followers, axis] = logits / (norm[axis] * len(norm) ** 0.5)

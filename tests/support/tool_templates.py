@@ -23,7 +23,7 @@ LLAMA = """\
 {% endif %}"""
 
 
-def _template(calls="", thought="", prompt="", tool_role="tool"):
+def template(calls="", thought="", prompt="", tool_role="tool"):
     """Return a template that writes `calls` after a message's text, and `thought` before it."""
     return (
         "{% if tools %}<|start|>system\n{{ tools | tojson }}<|end|>{% endif %}"
@@ -46,34 +46,33 @@ def _each_argument(body):
 
 _JSON = '{"name": "{{ c.name }}", "arguments": {{ c.arguments | tojson }}}'
 _BARE = "{{ value if value is string else value | tojson }}"
-_TAGGED = _each_call(f"<tool_call>\n{_JSON}\n</tool_call>", "\n")
+TAGGED = _each_call(f"<tool_call>\n{_JSON}\n</tool_call>", "\n")
 _KEYWORDS = _each_argument("{{ key }}={{ value | tojson }}{{ '' if loop.last else ', ' }}")
 _PYTHON = "[" + _each_call(f"{{{{ c.name }}}}({_KEYWORDS})", ", ") + "]"
 
 
 def thinker(opener="<think>\n", closer="\n</think>\n\n", prompt=""):
     """Return a template that shows past reasoning, and may end its generation prompt otherwise."""
-    return _template(_TAGGED, opener + "{{ m.reasoning or m.reasoning_content }}" + closer, prompt)
+    return template(TAGGED, opener + "{{ m.reasoning or m.reasoning_content }}" + closer, prompt)
 
 
 # Qwen3's lets the model open its thought, and closes one for it when thinking is off.
 THINKER = thinker(prompt="{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}")
 # QwQ's opens the thought itself, and shows no past one.
-OPENS_THOUGHT = _template(_TAGGED, prompt="<think>\n")
+OPENS_THOUGHT = template(TAGGED, prompt="<think>\n")
 
-MISTRAL_LIST = _template(
+MISTRAL_LIST = template(
     "[TOOL_CALLS][" + _each_call(_JSON[:-1] + ', "id": "abcdefghi"}', ", ") + "]"
 )
-MISTRAL_ARGS = _template(_each_call("[TOOL_CALLS]{{ c.name }}[ARGS]{{ c.arguments | tojson }}"))
-QWEN_XML = _template(
-    _each_call(
-        "<tool_call>\n<function={{ c.name }}>\n"
-        + _each_argument(f"<parameter={{{{ key }}}}>\n{_BARE}\n</parameter>\n")
-        + "</function>\n</tool_call>",
-        "\n",
-    )
+MISTRAL_ARGS = template(_each_call("[TOOL_CALLS]{{ c.name }}[ARGS]{{ c.arguments | tojson }}"))
+QWEN_CALLS = _each_call(
+    "<tool_call>\n<function={{ c.name }}>\n"
+    + _each_argument(f"<parameter={{{{ key }}}}>\n{_BARE}\n</parameter>\n")
+    + "</function>\n</tool_call>",
+    "\n",
 )
-GLM_XML = _template(
+QWEN_XML = template(QWEN_CALLS)
+GLM_XML = template(
     _each_call(
         "<tool_call>{{ c.name }}\n"
         + _each_argument(f"<arg_key>{{{{ key }}}}</arg_key>\n<arg_value>{_BARE}</arg_value>\n")
@@ -82,16 +81,16 @@ GLM_XML = _template(
     )
 )
 # Llama 4's has the role that Llama 3's has too, but another form of call.
-PYTHON = _template(_PYTHON, tool_role="ipython")
+PYTHON = template(_PYTHON, tool_role="ipython")
 # LFM's puts the same between tags.
-TAGGED_PYTHON = _template(f"<|calls|>{_PYTHON}<|done|>")
+TAGGED_PYTHON = template(f"<|calls|>{_PYTHON}<|done|>")
 GEMMA = (
     '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}'
     "{{ '{' }}{% for k, each in v | dictsort %}{{ k }}:{{ value(each) }}"
     "{{ '' if loop.last else ',' }}{% endfor %}}{% elif v is sequence %}[{% for each in v %}"
     "{{ value(each) }}{{ '' if loop.last else ',' }}{% endfor %}]"
     "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
-) + _template(_each_call("<|tool_call>call:{{ c.name }}{{ value(c.arguments) }}<tool_call|>"))
+) + template(_each_call("<|tool_call>call:{{ c.name }}{{ value(c.arguments) }}<tool_call|>"))
 
 HARMONY = (
     "{% if tools %}<|start|>developer<|message|>{{ tools | tojson }}<|end|>{% endif %}"

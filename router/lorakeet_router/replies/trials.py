@@ -85,7 +85,7 @@ class Trial(Generic[T]):
 async def thinking_of(renderer: ChatRenderer) -> Thinking:
     added = renderer.tokenizer.vocabulary.added
     plain = await _render(renderer, _ANSWERED)
-    if harmony.FINAL in plain or (harmony.CHANNEL in added and harmony.MESSAGE in added):
+    if harmony.FINAL in plain or (harmony.MESSAGE in plain and harmony.CHANNEL in added):
         return Thinking(harmony.ANALYSIS, (harmony.ANALYSIS,), is_harmony=True)
     pondered = await _render(renderer, _ANSWERED | {"reasoning": _THOUGHT})
     prompts = [

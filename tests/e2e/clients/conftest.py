@@ -8,10 +8,10 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from support import tool_templates
+from support import thinkers, tool_templates
 from support.cluster import Cluster, adapter_yaml
 from support.models import VOCABULARY, make_adapter
-from support.parrot import make_parrot
+from support.parrot import make_parrot, make_scripted
 
 
 @pytest.fixture(scope="package")
@@ -29,6 +29,11 @@ def adapters(tiny_model, tiny_adapters, sentencepiece, tmp_path_factory):
         tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<|python_tag|>"], special_tokens=True)
         tokenizer.save_pretrained(folder / name)
     make_parrot(tiny_model, folder / "parrot")
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    thinkers.add_tokens(tokenizer)
+    thinker = tmp_path_factory.mktemp("thinker")
+    make_scripted(tiny_model, thinker, tokenizer, thinkers.LINES)
+    thinkers.copy_with_templates(thinker, tokenizer, folder)
     names = [path.name for path in folder.iterdir()]
     (folder / "all.yaml").write_text("---\n".join(adapter_yaml(name, name) for name in names))
     return folder
