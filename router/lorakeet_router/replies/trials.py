@@ -60,6 +60,9 @@ class Thinking:
     is_harmony: bool = False
 
 
+_IN_HARMONY = Thinking(harmony.ANALYSIS, (harmony.ANALYSIS,), is_harmony=True)
+
+
 class Trial(Generic[T]):
     """Keeps what `learn` finds for each tokenizer. A failure is not kept, so it is tried again."""
 
@@ -85,8 +88,8 @@ class Trial(Generic[T]):
 async def thinking_of(renderer: ChatRenderer) -> Thinking:
     added = renderer.tokenizer.vocabulary.added
     plain = await _render(renderer, _ANSWERED)
-    if harmony.FINAL in plain or (harmony.MESSAGE in plain and harmony.CHANNEL in added):
-        return Thinking(harmony.ANALYSIS, (harmony.ANALYSIS,), is_harmony=True)
+    if harmony.FINAL in plain:
+        return _IN_HARMONY
     pondered = await _render(renderer, _ANSWERED | {"reasoning": _THOUGHT})
     prompts = [
         await _render(renderer, None, variables={"enable_thinking": is_on, "thinking": is_on})
@@ -102,6 +105,8 @@ async def thinking_of(renderer: ChatRenderer) -> Thinking:
     for tags in KNOWN_TAGS:
         if tags.opener in shown or tags.closer in shown:
             return Thinking(tags, KNOWN_TAGS)
+    if harmony.CHANNEL in added and harmony.MESSAGE in added:
+        return _IN_HARMONY
     as_tokens = (t for t in KNOWN_TAGS if words_of(t.opener)[0] in added and t.closer in added)
     return Thinking(next(as_tokens, None), KNOWN_TAGS)
 
