@@ -13,6 +13,7 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
+from pydantic_core import from_json
 from transformers import AutoTokenizer
 
 from lorakeet_core.catalog.api_keys import hash_key
@@ -126,6 +127,9 @@ async def read_message(client, stop, is_streamed):
         message = await client.messages.create(**body)
     anthropic.types.Message.model_validate(message.to_dict())
     blocks = [block.model_dump(exclude={"id"}, exclude_none=True) for block in message.content]
+    for block in blocks:  # The client's stream helper parses as much of half a call as it can.
+        if unfinished := block.get("input", {}).get("INVALID_JSON"):
+            block["input"] = from_json(unfinished, allow_partial=True)
     return blocks, message.stop_reason, message.stop_sequence
 
 

@@ -1,7 +1,6 @@
 """Writes a message of Anthropic's, and its events."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from pydantic_core import from_json
 
@@ -41,8 +40,7 @@ class MessageEncoder(Encoder):
         blocks: list[Json] = []
         for kind, text in whole.parts:
             if kind == "arguments":
-                with suppress(ValueError):  # A cut call keeps what its stream would have given.
-                    blocks[-1]["input"] = from_json(text, allow_partial=True)
+                blocks[-1]["input"] = _input_of(text)
             else:
                 blocks.append(_block(kind, text, _SIGNATURE))
         return self._message(blocks) | self._ending(deltas[-1])
@@ -124,6 +122,14 @@ class MessageEncoder(Encoder):
             "cache_read_input_tokens": usage.cached_tokens,
             "output_tokens": usage.completion_tokens,
         }
+
+
+def _input_of(arguments: str) -> object:
+    """Wrap half a call, or a client would run it with defaults for the arguments that it lacks."""
+    try:
+        return from_json(arguments)
+    except ValueError:
+        return {"INVALID_JSON": arguments}
 
 
 def _block(kind: PartKind, text: str, signature: str = "") -> Json:
