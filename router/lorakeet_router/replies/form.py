@@ -54,6 +54,8 @@ async def reply_form(
     if stage == "start" and thinking.own and not _turns_thinking_off(conversation):
         thought = thinking.own
     is_continued = conversation.continue_final_message
+    if stage == "answer" and not (is_continued or thinking.is_harmony):
+        stage = "start"  # The template has closed an empty thought, but the model may open another.
     return ReplyForm(renderer.tokenizer, thinking, stage, thought, is_continued, calls, tools)
 
 
