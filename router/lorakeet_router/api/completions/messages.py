@@ -9,6 +9,8 @@ from lorakeet_core.types import Json
 from lorakeet_router.api.bodies.chat import content_of
 from lorakeet_router.api.bodies.fields import Fields
 
+# A message is copied for each trial of a template, on the event loop.
+MAX_KEYS = 32
 # Clients and gateways send past reasoning under any of these names, often under several at once.
 _REASONING_KEYS = (
     *("reasoning", "reasoning_content", "reasoning_text", "thinking"),
@@ -125,6 +127,8 @@ def _as_dict(message: Any) -> Json:
     ):
         return {"role": role, "content": message["content"]}
     checked = Message.model_validate(message)
+    if len(message) > MAX_KEYS:
+        raise ValueError(f"a message should have at most {MAX_KEYS} keys")
     texts, thoughts = _texts_and_thoughts(checked)
     turn: Json = {"role": checked.role, "content": content_of(texts)}
     named = (_thought_in(message[key]) for key in _REASONING_KEYS if key in message)
