@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pydantic_core import to_json
 
-from lorakeet_core.errors import RequestError
+from lorakeet_core.errors import BadRequest, RequestError
 from lorakeet_core.protocol.block_keys import unpack_tokens
 from lorakeet_core.types import Json
 from lorakeet_router.api.encoding.encoder import Encoder, ReplyContext, new_id
@@ -14,6 +14,8 @@ from lorakeet_router.api.encoding.logprobs import LogprobsWriter
 from lorakeet_router.http.errors import error_body
 from lorakeet_router.replies.parts import ChoiceDelta, joined
 
+# A count of tokens does not bound these: a token may be long, and a prompt may be truncated.
+MAX_ECHOED_CHARACTERS = 32_000_000
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -43,6 +45,7 @@ class _ChoicesEncoder(Encoder):
         vocabulary = context.tokenizer.vocabulary
         self._logprobs = LogprobsWriter(vocabulary, as_ids=extras.names_tokens_by_id)
         self._begun: set[int] = set()
+        self._echoed_characters = 0
 
     @abstractmethod
     def _content(self, index: int, delta: ChoiceDelta, *, is_first: bool, is_whole: bool) -> Json:
@@ -110,6 +113,12 @@ class _ChoicesEncoder(Encoder):
                 reply["usage"]["completion_tokens_details"] = details
         return reply
 
+    def _count_echo(self, text: str) -> None:
+        self._echoed_characters += len(text) * self._n
+        if self._echoed_characters > MAX_ECHOED_CHARACTERS:
+            message = f"echo: the reply would repeat over {MAX_ECHOED_CHARACTERS} characters"
+            raise BadRequest(f"{message}: send fewer prompts, or lower n", param="echo")
+
     def _prompt_tokens(self, number: int) -> list[int]:
         return unpack_tokens(self._context.prompts[number].packed)
 
@@ -140,6 +149,7 @@ class ChatEncoder(_ChoicesEncoder):
         shows_reasoning: bool,
     ) -> None:
         super().__init__(context, model, n, extras)
+        self._count_echo(echoed)
         self._echoed = echoed
         self._shows_reasoning = shows_reasoning
         self._calls_sent = [0] * n
@@ -208,6 +218,8 @@ class TextEncoder(_ChoicesEncoder):
     ) -> None:
         """`echoed` has each prompt's text, or None for one that must be decoded from its tokens."""
         super().__init__(context, model, n, extras)
+        for text in filter(None, echoed or ()):
+            self._count_echo(text)
         self._echoed = echoed
 
     def _content(self, index: int, delta: ChoiceDelta, *, is_first: bool, is_whole: bool) -> Json:
@@ -231,6 +243,7 @@ class TextEncoder(_ChoicesEncoder):
             return ""
         if (text := self._echoed[number]) is None:
             text = self._context.tokenizer.vocabulary.decode_all(self._prompt_tokens(number))
+            self._count_echo(text)
             self._echoed[number] = text
         return text
 
