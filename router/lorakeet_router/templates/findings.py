@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from pydantic_core import to_json
 
 from lorakeet_core.errors import BadRequest
+from lorakeet_core.runtime.fair_cache import FairLru
 from lorakeet_core.runtime.tasks import SingleFlight
 from lorakeet_core.types import Json
 from lorakeet_router.templates.checks import left_out
@@ -44,6 +45,7 @@ class Findings:
         self._plain_style: Style | None = None
         self._whole_style: Style | None = None
         self._plans: dict[Hashable, Plan] = {}
+        self._plans_order: FairLru[Hashable] = FairLru()
         self._under_way: SingleFlight[Hashable, Any] = SingleFlight()
 
     def takes_as_it_is(self, plain_shape: str) -> bool:
@@ -88,7 +90,8 @@ class Findings:
             own = _digest([caller.scope.tenant, *map(sorted, extra_keys)]) if any(extra_keys) else 0
             key = shape, bool(chat.tools), has_bad_arguments, own
         if variables:
-            key = key, continues, _digest(_as_sampled(variables))
+            # Were this plan shared, a quick reply would confirm a guess at another's variables.
+            key = key, continues, caller.scope.tenant, _digest(_as_sampled(variables))
         if plan := self._plans.get(key):
             return plan
         sample = Sample(
@@ -107,8 +110,10 @@ class Findings:
             raise left_out(Piece(found.field, place), turns)
         if found:
             self._plans[key] = found
-            if len(self._plans) > _MOST_PLANS:
-                del self._plans[next(iter(self._plans))]
+            self._plans_order.put(key, caller.scope.tenant)
+            if victim := self._plans_order.victim(_MOST_PLANS):
+                self._plans_order.discard(victim)
+                del self._plans[victim]
         return found
 
     async def _once(
