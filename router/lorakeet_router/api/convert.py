@@ -76,8 +76,7 @@ async def _truncated(
     """Cut one end off a prompt. As in transformers, the tokens that frame a text are kept."""
     size = request.truncate_to or 0
     if size == -1:
-        reply = request.max_tokens or COMPLETION_MAX_TOKENS
-        size = encoder.model.base.max_model_len - reply
+        size = _room_for_prompt(request, encoder.model.base.max_model_len)
     if len(prompt) <= size:
         return prompt
     frame = encoder.model.tokenizer.frame
@@ -88,6 +87,17 @@ async def _truncated(
     tokens = unpack_tokens(prompt.packed)[len(before) : len(prompt) - len(after)]
     tokens = tokens[-kept:] if request.sampling.truncation_side == "left" else tokens[:kept]
     return await encoder.encode([*before, *tokens, *after], request.prompt_param, framed=False)
+
+
+def _room_for_prompt(request: GenerationRequest, context: int) -> int:
+    reply = COMPLETION_MAX_TOKENS if request.max_tokens is None else request.max_tokens
+    if request.may_lower_max_tokens:
+        reply = min(reply, COMPLETION_MAX_TOKENS)
+    if reply >= context:
+        param = request.max_tokens_param
+        message = f"{param}: it leaves no room for a prompt in the {context}-token context"
+        raise ContextTooLong(message, param=param)
+    return context - max(reply, 1)
 
 
 def _check_length(tokens: int, context: int, param: str) -> None:
