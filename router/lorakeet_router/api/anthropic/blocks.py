@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 
 from lorakeet_core.errors import quoted
 from lorakeet_core.types import Json
-from lorakeet_router.api.bodies.chat import MAX_MESSAGES, Turns, content_of
+from lorakeet_router.api.bodies.chat import MAX_MESSAGES, Turns, content_of, refuse_chat_keys
 from lorakeet_router.api.bodies.fields import TEXT_OR_LIST, by_type
 
 # Chat templates have no place for `is_error`, so the text says it.
@@ -118,6 +118,7 @@ def _system_content(given: str | list[Json]) -> str | list[Json]:
     return content_of(_texts(given))
 
 
-_Given = Annotated[list[InputTurn], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+_Turn = Annotated[InputTurn, BeforeValidator(refuse_chat_keys)]
+_Given = Annotated[list[_Turn], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 Messages = Annotated[list[Json], ValidateAs(_Given, _messages_of)]
 System = Annotated[str | list[Json], ValidateAs(_Texts, _system_content)]

@@ -83,6 +83,14 @@ def limit_past_calls(messages: list[Json]) -> list[Json]:
     return messages
 
 
+def refuse_chat_keys(message: Any) -> Any:
+    """Refuse a chat completion's calls and reasoning in a dialect that would drop them."""
+    for key in ("tool_calls", "function_call", "reasoning", "reasoning_content"):
+        if isinstance(message, dict) and message.get(key):
+            raise ValueError(f"a message has {key!r} only in a chat completion")
+    return message
+
+
 class Turns:
     """Gathers messages from a dialect that lists a turn's thoughts, texts and calls one by one."""
 

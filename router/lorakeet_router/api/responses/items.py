@@ -6,11 +6,11 @@ Clients send back whole items as they got them, so keys such as `id` have no eff
 from dataclasses import dataclass
 from typing import Annotated, Literal, NotRequired
 
-from pydantic import Field, Tag, ValidateAs
+from pydantic import BeforeValidator, Field, Tag, ValidateAs
 from typing_extensions import TypedDict
 
 from lorakeet_core.types import Json
-from lorakeet_router.api.bodies.chat import Turns
+from lorakeet_router.api.bodies.chat import Turns, refuse_chat_keys
 from lorakeet_router.api.bodies.fields import TEXT_OR_LIST, by_type
 
 
@@ -75,7 +75,7 @@ class PastReasoning(TypedDict):
 
 
 Item = Annotated[
-    Annotated[InputMessage, Tag("message")]
+    Annotated[InputMessage, BeforeValidator(refuse_chat_keys), Tag("message")]
     | Annotated[PastCall, Tag("function_call")]
     | Annotated[CallOutput, Tag("function_call_output")]
     | Annotated[PastReasoning, Tag("reasoning")],
