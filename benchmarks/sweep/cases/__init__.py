@@ -1,0 +1,1 @@
+"""The tables of cases. Each module has a list named `CASES`."""
