@@ -3,11 +3,11 @@
 import copy
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from lorakeet_core.errors import BadSchema, quoted
 from lorakeet_core.types import Json
+from lorakeet_router.replies.calls.references import References
 from lorakeet_router.replies.lark import Lark, dumped, json_options
 
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
@@ -49,6 +49,7 @@ class Parameters:
         self._is_strict = bool(function.get("strict"))
         self._root: Json = function.get("parameters") or {"additionalProperties": False}
         self._object = self._target(self._root.get("$ref")) or self._root
+        self._references = References(self._root)
         self._is_nested = False
 
     def within(self, schema: Json) -> "Parameters":
@@ -166,15 +167,10 @@ class Parameters:
     def _options(self) -> Json:
         return json_options(lenient=not self._is_strict)
 
-    @cached_property
-    def _as_definition(self) -> str:
-        return _moved(dumped({k: v for k, v in self._root.items() if k != "$id"}, "tools"))
-
     def _rule(self, schema: str) -> str:
         """Return the rule for a schema in JSON, whose references point into the tool's schema."""
-        moved = _moved(schema)
-        root = "" if moved == schema else f', "$defs": {{"tool": {self._as_definition}}}'
-        return f"%json {moved[:-1]}{root}, {dumped(self._options, 'tools')[1:]}"
+        whole = self._references.standing_alone(schema)
+        return f"%json {whole[:-1]}, {dumped(self._options, 'tools')[1:]}"
 
     def _target(self, reference: object) -> Json | None:
         if not isinstance(reference, str) or not reference.startswith("#/"):
@@ -201,8 +197,3 @@ def keywords_of(schema: Json) -> set[str]:
 
 def kind_of(value: object) -> str:
     return _KINDS[type(value)]
-
-
-def _moved(schema: str) -> str:
-    # Within a JSON string the quotes would be escaped, so this finds only keys.
-    return schema.replace('"$ref": "#', '"$ref": "#/$defs/tool')

@@ -316,6 +316,45 @@ async def test_gemmas_own_syntax_holds_within_objects_and_lists(engine):
     assert calls_of(bound.chat.read(as_json, lark=bound.lark)) == [("f", {"a:b": "x"})]
 
 
+@pytest.mark.parametrize("form", ["qwen-xml", "python", "gemma"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "#/$defs/Chain",
+        "#/definitions/Old",
+        "#/$defs/Box/properties/inner",
+        "#/$defs/a~1b",
+        "#/$defs/a%20b",
+        "#/$defs/Outward",
+        "#/properties/plain",
+    ],
+)
+async def test_a_parameter_keeps_to_what_its_reference_leads_to(engine, form, target):
+    template, write = FORMS[form]
+    small = {"type": "integer", "maximum": 5}
+    definitions = {"Small": small, "a/b": small, "a b": small, "a~1b": {}, "a%20b": {}}
+    definitions["Chain"] = {"$ref": "#/definitions/Old"}
+    definitions["Box"] = {"properties": {"inner": {"$ref": "#/$defs/Small"}}}
+    definitions["Outward"] = {"$ref": "#/properties/plain"}
+    parameters = {"properties": {"n": {"$ref": target, "minimum": 2}, "plain": small}}
+    parameters |= {"$defs": definitions, "definitions": {"Old": {"$ref": "#/$defs/Small"}}}
+    functions = [{"name": "f", "parameters": parameters, "strict": True}]
+    bound = engine(await Model(template).chat(functions=functions, required=True))
+    assert [bound.allows(write([("f", {"n": n})])) for n in (1, 3, 6)] == [False, True, False]
+
+
+@every_form
+async def test_a_grammar_grows_no_faster_than_the_definitions(form):
+    async def length(count):
+        properties = {f"p{n}": {"$ref": f"#/$defs/D{n}"} for n in range(count)}
+        definitions = {f"D{n}": {"type": "integer", "maximum": n} for n in range(count)}
+        functions = [{"name": "f", "parameters": {"properties": properties, "$defs": definitions}}]
+        chat = await Model(FORMS[form][0]).chat(functions=functions, required=True)
+        return len(grammar_for(None, chat.form))
+
+    assert await length(200) < 12 * await length(20)
+
+
 @pytest.mark.parametrize("form", ["qwen-xml", "python"])
 @pytest.mark.parametrize(
     ("parameters", "cause"),
