@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,16 @@ MAX_DEPTH = 64
 # YAML would read `version: 1.10` as 1.1, and `name: no` as false.
 _TEXT_KEYS = {"name", "namespace", "pool", "uri", "version"}
 _NULL_TAG, _STR_TAG, _MERGE_TAG = (f"tag:yaml.org,2002:{tag}" for tag in ("null", "str", "merge"))
+# PyYAML's wheels have libyaml, but a build from source may not.
+_LibyamlLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class YamlError(LorakeetError):
     """A file or a document is not valid YAML."""
 
 
-class _Loader(yaml.SafeLoader):
-    """A safe loader that also refuses deep nesting and repeated keys, and keeps names as text."""
+class _Composer(yaml.composer.Composer):
+    """Refuses deep nesting and repeated keys, and keeps names as text."""
 
     depth = 0
 
@@ -47,6 +50,18 @@ class _Loader(yaml.SafeLoader):
             if is_text and value.tag != _NULL_TAG:
                 value.tag = _STR_TAG
         return node
+
+
+class _Loader(_Composer, yaml.SafeLoader):
+    """This has PyYAML's own parser, whose errors say the most."""
+
+
+class _FastLoader(_Composer, _LibyamlLoader):  # type: ignore[misc]
+    """This has libyaml's parser, but not its composer, which deep nesting would crash."""
+
+    def __init__(self, text: str) -> None:
+        _LibyamlLoader.__init__(self, text)
+        _Composer.__init__(self)
 
 
 class _Decoder(yaml.reader.Reader):
@@ -82,6 +97,8 @@ def split_documents(text: str) -> Iterator[tuple[int, str]]:
 
 
 def load_document(text: str, first_line: int = 1) -> Any:
+    with suppress(Exception):  # The slower parser then reads the text, or explains its fault.
+        return yaml.load(text, _FastLoader)
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

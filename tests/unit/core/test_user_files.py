@@ -46,3 +46,12 @@ def test_a_control_character_spoils_only_its_own_yaml_document(tmp_path):
     assert load_document(good) == {"b": 2}
     with pytest.raises(YamlError, match="special characters"):
         load_document(bad)
+
+
+def test_yaml_is_read_alike_by_both_parsers():
+    # Only libyaml takes a tab after a colon, and only PyYAML's own parser takes YAML 1.3.
+    wanted = {"name": "no", "version": "1.10", "pinned": True}
+    assert load_document("name:\tno\nversion: 1.10\npinned: yes") == wanted
+    assert load_document("%YAML 1.3\n---\nname: no\nversion: 1.10\npinned: yes") == wanted
+    with pytest.raises(YamlError, match="nested more than"):
+        load_document("[" * 100_000 + "]" * 100_000)
