@@ -2,28 +2,18 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Column, Table
 from rich.text import Text
 
+from lorakeet_cli.table import Table
 from lorakeet_core.quantities import format_seconds
 from lorakeet_core.telemetry.logs import one_line
 
 _LINE_SECONDS = 10.0
-
-
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    columns = [Column(header, no_wrap=True) for header in headers[:-1]]
-    last = Column(headers[-1], overflow="fold")
-    whole = Table(*columns, last, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for row in rows:
-        whole.add_row(*(line("-" if cell is None else str(cell)) for cell in row))
-    return whole
 
 
 def line(text: str, style: str = "") -> Text:
@@ -38,7 +28,7 @@ def seconds(value: float | None) -> str | None:
 
 def percentile_table(rows: Mapping[str, Mapping[str, float | None]]) -> Table:
     cells = ([name, *map(seconds, times.values())] for name, times in rows.items())
-    return table(["", "P50", "P90", "P99"], cells)
+    return Table(["", "P50", "P90", "P99"], cells)
 
 
 def say(text: str) -> None:

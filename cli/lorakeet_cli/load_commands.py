@@ -37,6 +37,7 @@ from lorakeet_cli.traffic.workloads import (
 from lorakeet_core.errors import SetupError, quoted
 from lorakeet_core.names import CLIENT_PORT, LOOPBACK, http_url
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
+from lorakeet_core.runtime.gc import gc_paused
 
 _SYNTHETIC = "Synthetic traffic"
 _TRACE_HELP = "Requests in Mooncake's format, gzipped or not."
@@ -95,8 +96,9 @@ def bench(
     save_trace: Annotated[Path | None, typer.Option(help="For `lorakeet simulate`.")] = None,
 ) -> None:
     """Send load to any OpenAI endpoint, and time its replies."""
-    from lorakeet_cli.bench.report import Targets
-    from lorakeet_cli.bench.run import BenchOptions, Traffic, run_bench
+    with gc_paused():
+        from lorakeet_cli.bench.report import Targets
+        from lorakeet_cli.bench.run import BenchOptions, Traffic, run_bench
 
     if model and not all(model):
         raise SetupError("--model is empty")
@@ -180,9 +182,10 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Predict latency and hit rate for a trace, or find the cluster that it needs."""
-    from lorakeet_cli.simulator import run
-    from lorakeet_cli.simulator.profile import Profile, read_profile
-    from lorakeet_cli.simulator.scenario import Scenario
+    with gc_paused():
+        from lorakeet_cli.simulator import run
+        from lorakeet_cli.simulator.profile import Profile, read_profile
+        from lorakeet_cli.simulator.scenario import Scenario
 
     if by_turn and adapters is None:
         raise SetupError("--by-turn needs --adapters")

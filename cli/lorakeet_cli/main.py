@@ -1,7 +1,6 @@
 """The `lorakeet` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
 from enum import StrEnum
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
@@ -40,6 +39,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"lorakeet {version('lorakeet')}")
         raise typer.Exit
 
@@ -135,7 +136,8 @@ def status(
     ] = ADMIN_PORT,
 ) -> None:
     """Show the adapters, agents and requests of a running Lorakeet."""
-    from lorakeet_cli.status.command import Subject, show_status
+    with gc_paused():
+        from lorakeet_cli.status.command import Subject, show_status
 
     subject = Subject(adapter, request, requests.value if requests else None, history)
     show_status(admin_port, subject, as_json=as_json, watch=watch)
@@ -146,7 +148,8 @@ def connector(
     folder: Annotated[Path, typer.Argument(help="Where to put it, and its sockets.")],
 ) -> None:
     """Copy out the KV connector for a vLLM that you run, and print how to start vLLM with it."""
-    from lorakeet_cli.connector import run_connector
+    with gc_paused():
+        from lorakeet_cli.connector import run_connector
 
     run_connector(folder)
 

@@ -1,5 +1,6 @@
 """Reads a router's admin port."""
 
+import ssl
 from typing import Any
 from urllib.parse import quote
 
@@ -15,7 +16,9 @@ class AdminPort:
     def __init__(self, port: int) -> None:
         self._url = http_url(LOOPBACK, port)
         headers = {"Authorization": f"Bearer {token}"} if (token := admin_token()) else {}
-        self._http = httpx.Client(headers=headers, timeout=10, trust_env=False)
+        # The port speaks plain HTTP. By default httpx would read every root certificate even so.
+        no_roots = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._http = httpx.Client(headers=headers, timeout=10, trust_env=False, verify=no_roots)
 
     def close(self) -> None:
         self._http.close()

@@ -6,8 +6,9 @@ from datetime import datetime
 from rich.console import RenderableType
 from rich.text import Text
 
-from lorakeet_cli.console import line, seconds, table
+from lorakeet_cli.console import line, seconds
 from lorakeet_cli.status.client import AdminPort
+from lorakeet_cli.table import Table
 from lorakeet_core.protocol.digests import short_digest
 from lorakeet_core.quantities import format_size
 from lorakeet_core.types import Json
@@ -56,8 +57,8 @@ def overview(admin: AdminPort, most_adapters: int | None) -> Iterator[Renderable
         return
     adapters = fleet["adapters"]
     if most_adapters is None:
-        yield table(_ADAPTER_HEADERS, map(_adapter_row, adapters))
-    yield table(_AGENT_HEADERS, map(_agent_row, fleet["agents"]))
+        yield Table(_ADAPTER_HEADERS, map(_adapter_row, adapters))
+    yield Table(_AGENT_HEADERS, map(_agent_row, fleet["agents"]))
     yield from details
     for problem in fleet["problems"]:
         yield line(f"{problem['where']}: {problem['message']}", "yellow")
@@ -66,7 +67,7 @@ def overview(admin: AdminPort, most_adapters: int | None) -> Iterator[Renderable
         yield line(
             f"{sum(each['ready'] for each in adapters)} of {len(adapters)} adapters are ready."
         )
-        yield table(_ADAPTER_HEADERS, map(_adapter_row, worst[:most_adapters]))
+        yield Table(_ADAPTER_HEADERS, map(_adapter_row, worst[:most_adapters]))
 
 
 def _adapter_row(adapter: Json) -> Sequence[object]:
@@ -134,7 +135,7 @@ def _tiers(agents: Sequence[Json]) -> Iterator[RenderableType]:
     names = dict.fromkeys(name for agent in agents for name in agent["tiers"])
     tiers = {name: [agent["tiers"][name] for agent in agents] for name in names}
     if rows := [_tier_row(name, own) for name, own in tiers.items() if any(t["size"] for t in own)]:
-        yield table(_TIER_HEADERS, rows)
+        yield Table(_TIER_HEADERS, rows)
 
 
 def _tier_row(name: str, tiers: Sequence[Json]) -> Sequence[object]:
@@ -159,7 +160,7 @@ def _traffic(traffic: Json) -> Iterator[RenderableType]:
         rows = (
             [name, *_traffic_cells(own)] for name, own in (("all", total), *total["agents"].items())
         )
-        yield table(["Last 15 min", *_TRAFFIC_HEADERS], rows)
+        yield Table(["Last 15 min", *_TRAFFIC_HEADERS], rows)
     yield from _missing_routers(traffic)
 
 
@@ -187,11 +188,11 @@ def adapter_detail(adapter: Json) -> Iterator[RenderableType]:
     yield line(f"{adapter['name']}: {'; '.join(facts)}", "bold")
     keys = ("type", "status", "reason", "message")
     rows = ([condition[key] for key in keys] for condition in adapter["conditions"])
-    yield table(["Condition", "Holds", "Reason", "Message"], rows)
+    yield Table(["Condition", "Holds", "Reason", "Message"], rows)
     if adapter["holdings"]:
-        yield table(["Agent", "Side", "Where", "State"], map(_holding_row, adapter["holdings"]))
+        yield Table(["Agent", "Side", "Where", "State"], map(_holding_row, adapter["holdings"]))
     if adapter["revision"]:
-        yield table(["Side", "Share", "Revision", *_TRAFFIC_HEADERS], _side_rows(adapter))
+        yield Table(["Side", "Share", "Revision", *_TRAFFIC_HEADERS], _side_rows(adapter))
     yield from _missing_routers(adapter)
 
 
@@ -201,7 +202,7 @@ def history(adapters: Iterable[Json]) -> RenderableType:
         for each in adapters
         for p in each.get("history", ())
     )
-    return table(["Adapter", "Digest", "Since", "Copies", "Version", "Uri"], rows)
+    return Table(["Adapter", "Digest", "Since", "Copies", "Version", "Uri"], rows)
 
 
 def _holding_row(held: Json) -> list[object]:
@@ -232,7 +233,7 @@ def request_list(answer: Json) -> Iterator[RenderableType]:
         )
         for request in answer["requests"]
     )
-    yield table(["Request", "Time", "First token", "Outcome", "Model"], rows)
+    yield Table(["Request", "Time", "First token", "Outcome", "Model"], rows)
     yield from _missing_routers(answer)
 
 
@@ -254,11 +255,11 @@ def request_detail(request: Json) -> Iterator[RenderableType]:
             hits += f" ({tiers})"
         rows.append(("Cached tokens", predicted["hitTokens"], hits))
         rows.append(("Adapter was in", predicted["adapterLevel"], actual["adapterLevel"]))
-        yield table(["", "Predicted", "Actual"], rows)
+        yield Table(["", "Predicted", "Actual"], rows)
     if request["choice"]:
         yield line(request["choice"])
     for attempt in request["attempts"]:
-        yield table(
+        yield Table(
             ["Agent (* chosen)", "Hits", *_COSTS.values()], map(_costs, attempt["candidates"])
         )
         if attempt["failure"]:
