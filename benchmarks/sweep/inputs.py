@@ -31,6 +31,11 @@ class Inputs(random.Random):
         words = (self.choices(self.choice(_SCRIPTS), k=4) for _ in range(characters // 5 + 1))
         return " ".join("".join(map(chr, word)) for word in words)
 
+    def code(self, lines):
+        """Return source code, which is full of what a string must escape."""
+        shape = """\t{}["{}"] = split('\\{}')\n"""
+        return "".join(shape.format(*self.words(3)) for _ in range(lines)).strip()
+
     def ids(self, count, below=49_000):
         return self.choices(range(20, below), k=count)
 

@@ -106,6 +106,11 @@ class Lab(ExitStack):
                 folder = shutil.copytree(self.adapter, self.new_folder() / name)
                 (folder / "chat_template.jinja").write_text(template)
                 documents.append(adapter_yaml(name, folder))
+            for name, tokenizer in self._own_tokenizers().items():
+                folder = shutil.copytree(self.adapter, self.new_folder() / name)
+                tokenizer.save(str(folder / "tokenizer.json"))
+                shutil.copy(self.tiny / "tokenizer_config.json", folder)
+                documents.append(adapter_yaml(name, folder))
             self._sites["scripted"] = self._start_scripted(documents)
         return self._sites["scripted"]
 
@@ -156,6 +161,14 @@ class Lab(ExitStack):
         config["eos_token_id"] = self.tokenizer.token_to_id(_END)
         (folder / "config.json").write_text(json.dumps(config))
         return folder
+
+    def _own_tokenizers(self):
+        """Return one that only adds tokens to the base model's, and one with other merges."""
+        described = json.loads(self.tokenizer.to_str())
+        added = Tokenizer.from_str(json.dumps(described))
+        added.add_tokens([f"<extra_{number}>" for number in range(8)])
+        del described["model"]["merges"][-100:]
+        return {"added": added, "own": Tokenizer.from_str(json.dumps(described))}
 
     def _start_scripted(self, documents, key="any"):
         here = Path(__file__).parent

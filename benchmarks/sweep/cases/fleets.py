@@ -9,7 +9,7 @@ from support.cluster import adapter_yaml, eventually
 from sweep.case import Case
 from sweep.lab import ADAPTERS_OF_A_TENANT
 
-ADAPTERS = 50
+ADAPTERS = 300
 _CHAT = {"model": "adapter-0", "messages": [{"role": "user", "content": "Hello."}]}
 
 ROUTES = {

@@ -6,6 +6,7 @@ has the fields that differ in an earlier request, which is not measured.
 """
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from support.replies import FORMS
@@ -26,6 +27,22 @@ def _next_turn(messages, draw, **fields):
 def _agent_history(draw, calls):
     tools = draw.tools(10)
     return {"messages": draw.tool_turns(calls, tools), "tools": tools}
+
+
+def _in_parts(draw, count):
+    parts = [{"type": "text", "text": draw.prose(20)} for _ in range(count)]
+    return [{"role": "user", "content": parts}]
+
+
+def _pondered(draw, count):
+    return [
+        message | {"reasoning": draw.prose(50)} if message["role"] == "assistant" else message
+        for message in draw.turns(count)
+    ]
+
+
+def _enum(values):
+    return {"schema": {"enum": values}, "reply": json.dumps(values[0])}
 
 
 def _calls(form, calls, **fields):
@@ -84,7 +101,14 @@ REPLY_OPTIONS = [
 ]
 """These go through both kinds of completion, whole and streamed."""
 
-SCORED_CHATS = [
+OTHER_CHATS = [
+    ("many-parts:parts", 100, lambda d, n: {"messages": _in_parts(d, n)}),
+    ("past-thoughts:messages", 50, lambda d, n: {"model": "thinker", "messages": _pondered(d, n)}),
+    ("added-tokens:tokens", 5000, lambda d, n: {"model": "added", "messages": d.ask(n)}),
+    ("own-vocabulary:tokens", 2000, lambda d, n: {"model": "own", "messages": d.ask(n)}),
+    ("own-vocabulary-reply:tokens", 300, lambda d, n: {"model": "own", "reply": d.prose(n)}),
+    ("blank-reply:characters", 500, lambda d, n: _thought("a" + " \n" * (n // 2) + "b")),
+    ("enum:values", 300, lambda d, n: _enum(d.names(n))),
     (
         "logprobs:tokens",
         100,
@@ -124,10 +148,10 @@ WHOLE_COMPLETIONS = [
 ]
 
 FORMS_OF_CALL = [
-    ("long-call:tokens", 300, lambda form, d, n: _calls(form, [{"text": d.prose(n)}])),
+    ("code-call:lines", 20, lambda form, d, n: _calls(form, [{"text": d.code(n)}])),
     ("nested-call:records", 20, lambda form, d, n: _calls(form, [{"rows": d.records(n)}])),
     ("required:tools", 12, lambda form, d, n: _choice_of(form, d.tools(n))),
-    ("required:references", 10, lambda form, d, n: _choice_of(form, d.tools(1, n, True))),
+    ("required:references", 30, lambda form, d, n: _choice_of(form, d.tools(1, n, True))),
 ]
 """These go through each form of call."""
 
@@ -149,12 +173,21 @@ _APIS = DIALECTS | {"completions": Dialect("/v1/completions", dict, {})}
 def _generate(api, stream, make, lab, draw, size):
     dialect = _APIS[api]
     fields = {"prompt": draw.prose(20)} if api == "completions" else {"messages": draw.ask()}
-    fields |= {"model": "hermes", "stream": stream, "max_tokens": CONTEXT // 4} | make(draw, size)
+    fields |= {"model": "hermes", "stream": stream, "max_tokens": CONTEXT // 8} | make(draw, size)
     lab.script(fields.pop("reply", "Yes."))
     sign = dialect.signs[fields.pop("sign")] if "sign" in fields else ""
     if before := fields.pop("before", None):
         lab.scripted().send(dialect.path, dialect.body(**fields | before))
     return lab.scripted().measure(dialect.path, dialect.body(**fields), sign)
+
+
+def _streams_at_once(lab, draw, count):
+    lab.script(draw.prose(50))
+    site = lab.scripted()
+    bodies = [{"model": "hermes", "messages": draw.ask(), "stream": True} for _ in range(count)]
+    send = partial(site.send, "/v1/chat/completions")
+    with ThreadPoolExecutor(count) as clients:
+        return site.meter.during(lambda: list(clients.map(send, bodies)))
 
 
 def _count(path, make, lab, draw, size):
@@ -180,10 +213,11 @@ _EACH_FORM.append(("harmony/long-thought:tokens", 300, lambda d, n: _harmony_tho
 CASES = [
     *_through(DIALECTS, CHATS),
     *_through(["chat", "completions"], REPLY_OPTIONS),
-    *_through(["chat"], SCORED_CHATS),
+    *_through(["chat"], OTHER_CHATS),
     *_through(["completions"], COMPLETIONS),
     *_through(["completions"], WHOLE_COMPLETIONS, [False]),
     *_through(["chat"], _EACH_FORM, [True]),
+    Case("chat-stream/at-once:clients", 8, _streams_at_once),
     *(
         Case(name, size, partial(_count, "/" + name.rpartition("/")[0], make))
         for name, size, make in TOKENS
