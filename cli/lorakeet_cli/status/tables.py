@@ -6,9 +6,8 @@ from datetime import datetime
 from rich.console import RenderableType
 from rich.text import Text
 
-from lorakeet_cli.console import line, seconds
+from lorakeet_cli.console import Table, line, seconds
 from lorakeet_cli.status.client import AdminPort
-from lorakeet_cli.table import Table
 from lorakeet_core.protocol.digests import short_digest
 from lorakeet_core.quantities import format_size
 from lorakeet_core.types import Json

@@ -6,7 +6,7 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from lorakeet_cli.table import Table
+from lorakeet_cli.console import Table
 
 HEADERS = ["Adapter", "Pins", "Message"]
 ROWS = [["team/日本語", 2, None], ["team/a-long-name", 0, "its [red]rank[/] is\x1b too high"]]
