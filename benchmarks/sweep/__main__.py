@@ -20,6 +20,8 @@ import argparse
 import re
 import sys
 
+import httpx
+
 from sweep.case import FACTOR, MOST_GROWTH, measure
 from sweep.cases import commands, engines, fleets, requests
 from sweep.lab import Lab
@@ -67,7 +69,7 @@ def _sweep(tables, options):
             for case in table:
                 try:
                     result = measure(case, lab, options.seed, options.scale, options.seconds)
-                except AssertionError as error:
+                except (AssertionError, httpx.HTTPError) as error:
                     print(f"{case.name:<54}FAILED: {error}", flush=True)
                 else:
                     print(_line(result), flush=True)

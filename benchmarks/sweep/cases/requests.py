@@ -5,9 +5,11 @@ Beside those, `reply` is what the engine says, `sign` is what the response must 
 has the fields that differ in an earlier request, which is not measured.
 """
 
+import asyncio
 import json
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+
+import aiohttp
 
 from support.replies import FORMS
 from sweep.case import Case
@@ -185,9 +187,18 @@ def _streams_at_once(lab, draw, count):
     lab.script(draw.prose(50))
     site = lab.scripted()
     bodies = [{"model": "hermes", "messages": draw.ask(), "stream": True} for _ in range(count)]
-    send = partial(site.send, "/v1/chat/completions")
-    with ThreadPoolExecutor(count) as clients:
-        return site.meter.during(lambda: list(clients.map(send, bodies)))
+
+    async def send(session, body):
+        async with session.post("/v1/chat/completions", json=body) as response:
+            text = await response.text()
+        assert '"finish_reason":"stop"' in text, text[-500:]
+
+    async def send_all():
+        connector = aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(site.cluster.url, connector=connector) as session:
+            await asyncio.gather(*(send(session, body) for body in bodies))
+
+    return site.meter.during(lambda: asyncio.run(send_all()))
 
 
 def _count(path, make, lab, draw, size):
