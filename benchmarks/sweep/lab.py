@@ -172,7 +172,8 @@ class Lab(ExitStack):
 
     def _start_scripted(self, documents, key="any"):
         here = Path(__file__).parent
-        path = [here / "startup", here.parent, *os.environ["PYTHONPATH"].split(os.pathsep)]
+        path = [here / "startup", here.parent, here.parents[1] / "tests"]
+        path += filter(None, [os.getenv("PYTHONPATH")])
         env = {
             "PYTHONPATH": os.pathsep.join(map(str, path)),
             "STAND_IN_ENGINE": "0",
