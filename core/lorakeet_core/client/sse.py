@@ -8,13 +8,16 @@ class EventParser:
     """Unlike aiohttp's line reader, this takes a line of any length, such as an echoed prompt."""
 
     def __init__(self) -> None:
-        self.partial_line = b""
+        self.partial_line = bytearray()
         self._event = b""
 
     def feed(self, chunk: bytes) -> Iterator[tuple[bytes, bytes]]:
         """Yield the type and the data of each event that the chunk completes."""
-        lines = (self.partial_line + chunk).split(b"\n")
-        self.partial_line = lines.pop()
+        *lines, rest = chunk.split(b"\n")
+        if lines:
+            lines[0] = b"".join([self.partial_line, lines[0]])
+            self.partial_line.clear()
+        self.partial_line += rest
         for line in lines:
             name, colon, value = line.removeprefix(codecs.BOM_UTF8).strip().partition(b":")
             value = value.strip()

@@ -1,7 +1,7 @@
 """The identity of a KV block, the same in every tier, process and machine."""
 
 import math
-import struct
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -80,12 +80,18 @@ def root_key(
     return hash_fields((label, value.encode()) for label, value in fields)
 
 
+def token_array(tokens: Sequence[int] | bytes) -> "array[int]":
+    """Return a new array of ids, or of packed ones. Copying an array makes no object for each."""
+    return array("I", tokens)
+
+
 def pack_tokens(tokens: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(tokens)}I", *tokens)
+    """Return four bytes for each id. They are little-endian, as is every CPU that torch runs on."""
+    return token_array(tokens).tobytes()
 
 
 def unpack_tokens(packed: bytes) -> list[int]:
-    return list(struct.unpack_from(f"<{len(packed) // TOKEN_BYTES}I", packed))
+    return token_array(packed).tolist()
 
 
 def block_keys(

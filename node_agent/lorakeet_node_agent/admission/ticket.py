@@ -4,12 +4,12 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from hashlib import sha256
 
 from lorakeet_core.names import namespace_of
-from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, Activation, RevisionId, pack_tokens
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, Activation, RevisionId
 from lorakeet_core.protocol.common import AdapterLocation
 from lorakeet_core.protocol.load import RequestProgress
+from lorakeet_node_agent.kv.prompt_keys import prompt_keys
 from lorakeet_node_agent.stats import WaitTimeline
 
 # Tenants wait this long, and then run this long, when they cannot all have a share at once.
@@ -75,15 +75,9 @@ class Ticket:
 
     @functools.cached_property
     def prefix_keys(self) -> list[bytes]:
-        """Hash the prompt like block keys, but coarser. Requests with a common key share its KV."""
-        keys = [self.root_key]
-        for start in range(0, len(self.prompt) - PREFIX_CHUNK_TOKENS + 1, PREFIX_CHUNK_TOKENS):
-            chunk = pack_tokens(self.prompt[start : start + PREFIX_CHUNK_TOKENS])
-            parent = keys[-1]
-            if self.activation and 0 <= self.activation.position - start < PREFIX_CHUNK_TOKENS:
-                parent = self.activation.fork(parent)
-            keys.append(sha256(parent + chunk).digest())
-        return keys[1:]
+        """Return the last block key of each chunk. Requests with a common key share its KV."""
+        blocks = PREFIX_CHUNK_TOKENS // BLOCK_TOKENS
+        return prompt_keys(self.root_key, self.prompt, self.activation)[blocks - 1 :: blocks]
 
     def outranks(self, other: "Ticket") -> bool:
         return self.priority < other.priority and self.tenant == other.tenant

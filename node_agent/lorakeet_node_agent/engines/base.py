@@ -5,7 +5,7 @@ a vLLM sidecar both implement it. Start reading at `Engine`, at the end of the f
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
@@ -48,7 +48,7 @@ class EngineInfo:
 @dataclass(frozen=True)
 class EngineRequest:
     id: str
-    prompt: list[int]
+    prompt: Sequence[int]
     sampling: SamplingParams
     root_key: bytes
     """The key from which the prompt's block keys are chained."""

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -105,16 +105,25 @@ class EvictionOrder(Generic[T]):
     def add(self, item: T) -> None:
         """Make the item the most recent one, whether or not it is new."""
         self.discard(item)
-        rank = self._policy.rank_of_use(self._use_of(item))
+        self.add_new([item], self._use_of(item))
+
+    def add_new(self, items: Iterable[T], use: BlockUse) -> None:
+        """Add items that are absent and all have this label. The last becomes the most recent."""
+        rank = self._policy.rank_of_use(use)
         if (queue := self._queues.get(rank)) is None:
             queue = OrderedDict()
             self._queues[rank] = queue
-        queue[item] = None
-        self._queue_of[item] = queue
+        for item in items:
+            queue[item] = None
+            self._queue_of[item] = queue
 
     def discard(self, item: T) -> None:
-        if (queue := self._queue_of.pop(item, None)) is not None:
-            del queue[item]
+        self.discard_all([item])
+
+    def discard_all(self, items: Iterable[T]) -> None:
+        for item in items:
+            if (queue := self._queue_of.pop(item, None)) is not None:
+                del queue[item]
 
 
 @dataclass(slots=True)

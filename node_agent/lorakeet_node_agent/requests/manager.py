@@ -19,7 +19,7 @@ from lorakeet_core.errors import (
     UnknownRevision,
     error_from,
 )
-from lorakeet_core.protocol.block_keys import find_activation, pack_tokens, root_key, unpack_tokens
+from lorakeet_core.protocol.block_keys import find_activation, pack_tokens, root_key, token_array
 from lorakeet_core.protocol.generate import GenerateRequest, Output, Timings
 from lorakeet_core.protocol.load import RequestProgress, total_load
 from lorakeet_core.protocol.state_stream import Load
@@ -121,7 +121,7 @@ class RequestManager:
     def submit(self, request: GenerateRequest) -> ActiveRequest:
         arrived = time.monotonic()
         if packed := request.packed_prompt:
-            request = replace(request, prompt=unpack_tokens(packed), packed_prompt=b"")
+            request = replace(request, prompt=token_array(packed), packed_prompt=b"")
         # A prompt that is to be scored runs whole, whatever is cached.
         hits = request.expected_hit_tokens if request.sampling.prompt_logprobs is None else 0
         progress = RequestProgress(len(request.prompt) - hits, request.sampling)
@@ -257,7 +257,7 @@ class RequestManager:
         sampling = request.sampling
         if active.reply:
             active.is_resumed = True
-            prompt = prompt + active.reply
+            prompt = token_array(prompt) + token_array(active.reply)
             sampling = sampling.after(len(active.reply))
         ticket = active.ticket
         active.expected = EngineRequest(

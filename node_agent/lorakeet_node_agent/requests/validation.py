@@ -3,6 +3,8 @@
 import math
 from itertools import chain
 
+import numpy
+
 from lorakeet_core.errors import BadRequest, ContextTooLong, Unavailable
 from lorakeet_core.protocol.common import MAX_VOCAB_SIZE
 from lorakeet_core.protocol.generate import GenerateRequest, SamplingParams
@@ -29,9 +31,9 @@ def check_request(request: GenerateRequest, engine: EngineInfo) -> None:
 
 
 def check_tokens(request: GenerateRequest, vocab_size: int) -> None:
-    prompt = request.prompt
+    prompt = numpy.asarray(request.prompt)
     logits_params = request.sampling.logits_params
-    if not prompt or min(prompt) < 0 or max(prompt) >= vocab_size:
+    if not prompt.size or prompt.min() < 0 or prompt.max() >= vocab_size:
         raise BadRequest(f"a prompt is one or more token ids from 0 to {vocab_size - 1}")
     if logits_params is None:
         return

@@ -71,17 +71,17 @@ class BlockAllocator:
 
     def match(self, keys: Sequence[bytes]) -> list[int]:
         """Return the blocks of the longest cached prefix, valid until the next `acquire`."""
-        return [self._block_of[key] for key in keys[: self.count_cached(keys)]]
+        return list(map(self._block_of.__getitem__, keys[: self.count_cached(keys)]))
 
     def has_room(self, cached: Sequence[int], fresh: int) -> bool:
-        return fresh <= self.available - sum(block in self._idle for block in cached)
+        spare = self.available - fresh
+        return spare >= len(cached) or spare >= sum(not self._users[block] for block in cached)
 
     def acquire(self, cached: Sequence[int], fresh: int) -> list[int] | None:
         """Return the cached blocks and then fresh ones. With no room, only return None."""
         if not self.has_room(cached, fresh):
             return None
-        for block in cached:
-            self._use(block)
+        self._use(cached)
         empty = min(fresh, max(self.cap - self.occupied, fresh - len(self._idle), 0))
         taken = [self._empty.pop() for _ in range(empty)]
         taken += self._evict_next(fresh - empty)
@@ -113,7 +113,7 @@ class BlockAllocator:
         """Make a full block findable. Return it, or an equal block that is cached already."""
         key = keys[index]
         if (equal := self._block_of.get(key)) is not None:
-            self._use(equal)
+            self._use([equal])
             self._users[block] = 0
             self._empty.append(block)
             return equal
@@ -125,15 +125,9 @@ class BlockAllocator:
         return block
 
     def release(self, blocks: Sequence[int], use: BlockUse) -> None:
-        for position, block in reversed(list(enumerate(blocks))):
-            self._users[block] -= 1
-            if self._users[block]:
-                continue
-            if block in self._key_of:
-                self._use_of[block] = use.of_block(position)
-                self._idle.add(block)
-            else:
-                self._empty.append(block)
+        self._release(blocks[use.shared_blocks :], use)
+        if use.shared_blocks:
+            self._release(blocks[: use.shared_blocks], use.of_block(0))
 
     def idle_leaves(self, blocks: int) -> Iterator[tuple[bytes, BlockUse]]:
         """Yield the last key of each conversation that has some of the next `blocks` to go."""
@@ -158,22 +152,40 @@ class BlockAllocator:
         self._changes = {}
         return changes
 
-    def _use(self, block: int) -> None:
-        self._idle.discard(block)
-        self._users[block] += 1
+    def _use(self, blocks: Sequence[int]) -> None:
+        self._idle.discard_all(blocks)
+        users = self._users
+        for block in blocks:
+            users[block] += 1
+
+    def _release(self, blocks: Sequence[int], use: BlockUse) -> None:
+        users = self._users
+        idle = []
+        for block in reversed(blocks):
+            users[block] -= 1
+            if users[block]:
+                continue
+            if block in self._key_of:
+                self._use_of[block] = use
+                idle.append(block)
+            else:
+                self._empty.append(block)
+        self._idle.add_new(idle, use)
 
     def _evict_next(self, blocks: int) -> list[int]:
         if not blocks:
             return []
         self.before_evicting(blocks)
-        return [self._evict(block) for block in list(islice(self._idle, blocks))]
+        evicted = list(islice(self._idle, blocks))
+        self._idle.discard_all(evicted)
+        for block in evicted:
+            self._forget(block)
+        return evicted
 
-    def _evict(self, block: int) -> int:
-        self._idle.discard(block)
+    def _forget(self, block: int) -> None:
         key = self._key_of.pop(block)
         del self._block_of[key], self._parent_of[key], self._use_of[block]
         self._evicted_block_of[key] = block
         self._evicted_key_of[block] = key
         self._changes[key] = False
         self.evictions += 1
-        return block

@@ -28,6 +28,7 @@ from lorakeet_node_agent.engines.commands import CommandQueue
 from lorakeet_node_agent.engines.native.checkpoint import model_identity
 from lorakeet_node_agent.engines.native.device import choose_device, wait_for_own_stream
 from lorakeet_node_agent.engines.native.kv_copier import KvCopier
+from lorakeet_node_agent.engines.native.last_blocks import LastBlocks
 from lorakeet_node_agent.engines.native.loader import load, too_little_memory
 from lorakeet_node_agent.engines.native.lora import LoraWeights
 from lorakeet_node_agent.engines.native.lora_bind import bind
@@ -92,11 +93,14 @@ class NativeEngine:
             self.info.model_identity, copier, wake=lambda: self._commands.put(self._tier_io.settle)
         )
         self.kv_cache = TieredKVCache(len(self.runner.blocks), options.tiers, self._tier_io)
-        self.scheduler = Scheduler(self.kv_cache, self._step_tokens)
+        overlaps = device.type == "cuda" if options.overlaps is None else options.overlaps
+        # A GPU runs a block's tokens as fast as one.
+        is_worth_it = device.type == "cpu" and not overlaps
+        last_blocks = LastBlocks(self.runner.blocks, self._before_writing) if is_worth_it else None
+        self.scheduler = Scheduler(self.kv_cache, self._step_tokens, last_blocks)
         with if_out_of_memory(too_little_memory(device)):
             self._timer = self._compute.submit(self._calibrate).result()
         self.kv_cache.store.loader.prefill_seconds_per_token = self._timer.rates.prefill_token
-        overlaps = device.type == "cuda" if options.overlaps is None else options.overlaps
         self._pipeline = Pipeline(
             self.runner, self.scheduler, self._timer, overlaps, self._running_steps.note
         )
@@ -253,13 +257,15 @@ class NativeEngine:
             on_crash(error)
 
     def _step(self, chunks: list[Chunk]) -> Outputs:
-        written = [block for chunk in chunks for block in chunk.written_blocks]
-        # This seldom waits, since blocks are copied out well ahead of their eviction.
-        for copy in self.kv_cache.before_overwriting(written):
-            copy.finished.wait()
+        self._before_writing([block for chunk in chunks for block in chunk.written_blocks])
         outputs = self._pipeline.advance(chunks)
         self.kv_cache.store.loader.prefill_seconds_per_token = self._timer.rates.prefill_token
         return outputs
+
+    def _before_writing(self, blocks: list[int]) -> None:
+        # This seldom waits, since blocks are copied out well ahead of their eviction.
+        for copy in self.kv_cache.before_overwriting(blocks):
+            copy.finished.wait()
 
     def _report(self, outputs: Outputs) -> EngineReport:
         kv_cache = self.kv_cache

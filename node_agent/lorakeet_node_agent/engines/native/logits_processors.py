@@ -254,7 +254,7 @@ def _backlog(chunks: list[Chunk], entries: list[_Entry], width: int) -> list[NDA
     cells = []
     for entry, chunk in zip(entries, chunks, strict=True):
         if entry.counted < chunk.end - 1:
-            tokens = numpy.array(chunk.sequence.tokens[entry.counted : chunk.end - 1])
+            tokens = numpy.array(chunk.sequence.tokens[entry.counted : chunk.end - 1], numpy.int64)
             cells.append(tokens[tokens < width] + entry.row * width)
     return cells
 

@@ -2,11 +2,12 @@
 
 from array import array
 from collections import Counter, deque
+from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Literal
+from typing import Literal, Protocol
 
-from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, block_keys, reusable_blocks
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, block_keys, reusable_blocks, token_array
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.generate import Logprobs, Output
 from lorakeet_node_agent.admission.fair_order import TokenUsage
@@ -14,6 +15,7 @@ from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.prefix_cache import TieredKVCache
 from lorakeet_node_agent.engines.native.prefix_restore import PrefixHold
 from lorakeet_node_agent.engines.native.step_budget import prompt_budget
+from lorakeet_node_agent.kv.prompt_keys import prompt_keys
 from lorakeet_node_agent.stats import WaitTimeline
 
 # This many waiting requests may have their prefixes restored ahead of their turn.
@@ -38,8 +40,8 @@ class Sequence:
 
     def __init__(self, request: EngineRequest) -> None:
         self.request = request
-        self.tokens = list(request.prompt)
-        self.keys = block_keys(request.root_key, self.tokens, request.activation)
+        self.tokens = token_array(request.prompt)
+        self.keys = prompt_keys(request.root_key, self.tokens, request.activation)
         self.adapter_start = request.activation.position if request.activation else 0
         """Tokens before this position run on the base model, whenever they are computed."""
         self.blocks = array("i")
@@ -82,6 +84,13 @@ class Sequence:
         needed = self.unscored.start + 1 if self.unscored else len(self.tokens)
         keys = self.keys[: reusable_blocks(needed)]
         return PrefixHold(keys, self.request.revision, self.request.activation)
+
+    def last_block_key(self) -> Hashable:
+        """Return what identifies the KV of the block that has the prompt's last token."""
+        request = self.request
+        index = reusable_blocks(len(request.prompt))
+        parent = self.keys[index - 1] if index else request.root_key
+        return parent, request.activation, *request.prompt[index * BLOCK_TOKENS :]
 
     def await_token(self) -> None:
         """Append a placeholder for the token being sampled, unless the reply ends with it."""
@@ -140,10 +149,19 @@ class Chunk:
         return self.sequence.blocks[self.start // BLOCK_TOKENS : blocks_for(self.end)]
 
 
+class BlockCopies(Protocol):
+    def save(self, key: Hashable, block: int) -> None: ...
+
+    def restore(self, key: Hashable, block: int) -> bool:
+        """Fill the block with what was saved under this key. Return False if nothing was."""
+
+
 class Scheduler:
     """Chooses which tokens of which sequences run in each step, and gives them KV blocks."""
 
-    def __init__(self, kv_cache: TieredKVCache, step_tokens: int) -> None:
+    def __init__(
+        self, kv_cache: TieredKVCache, step_tokens: int, last_blocks: BlockCopies | None = None
+    ) -> None:
         """`step_tokens` bounds the prompt tokens of a step, and so the pause in other replies."""
         self.allocator = kv_cache.device
         self.hit_tokens = 0
@@ -157,6 +175,7 @@ class Scheduler:
         """The sequences that the last step skipped because their prefixes are being restored."""
         self._kv_cache = kv_cache
         self._restorer = kv_cache.restorer
+        self._last_blocks = last_blocks
         self._step_tokens = step_tokens
         self._work_done = 0.0
         self._skipped_tenant: str | None = None
@@ -230,6 +249,9 @@ class Scheduler:
         for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
             block = sequence.blocks[index]
             sequence.blocks[index] = self.allocator.publish(block, sequence.keys, index)
+        if self._last_blocks and chunk.size > 1 and chunk.end == len(sequence.request.prompt):
+            last = sequence.blocks[reusable_blocks(chunk.end)]
+            self._last_blocks.save(sequence.last_block_key(), last)
 
     def extend(self, sequence: Sequence, token: int, logprobs: tuple[Logprobs, ...] = ()) -> Output:
         """Append a sampled token, end the sequence if it is done, and return its output."""
@@ -373,9 +395,18 @@ class Scheduler:
             sequence.cached_tokens = sequence.computed
             sequence.hit_tokens = _hit_tokens(prefix_hold, hits)
             self.hit_tokens += sequence.hit_tokens.get(DEVICE, 0)
+        self._restore_last_block(sequence, hits)
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True
+
+    def _restore_last_block(self, sequence: Sequence, hits: int) -> None:
+        """Leave only the last token to run, if this very prompt has run lately."""
+        length = len(sequence.request.prompt)
+        if not self._last_blocks or sequence.unscored or hits != reusable_blocks(length):
+            return
+        if self._last_blocks.restore(sequence.last_block_key(), sequence.blocks[hits]):
+            sequence.computed = length - 1
 
     def _restore_ahead(self) -> None:
         """Restore the next requests' prefixes, for as many as the device could hold together."""

@@ -1,6 +1,6 @@
 """Checks `allowed_token_ids` and `bad_words` for vLLM, and checks that vLLM could keep to them."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from lorakeet_core.errors import BadRequest, Unavailable
@@ -17,7 +17,7 @@ MAX_BAD_TOKENS = 1024
 _GRAMMAR_BROKEN = "Internal server error"
 
 
-def check_bans(params: LogitsParams, prompt: list[int]) -> None:
+def check_bans(params: LogitsParams, prompt: Sequence[int]) -> None:
     """Refuse bans that vLLM cannot apply."""
     sequences = params.bad_sequences
     if len(set(params.allowed_tokens)) > MAX_ALLOWED_TOKENS:
@@ -51,7 +51,7 @@ async def within_bans(
     assert params
     bans = Bans(params)
     allowed = set(params.allowed_tokens)
-    reply = request.prompt[len(request.prompt) - params.continued :]
+    reply = list(request.prompt[len(request.prompt) - params.continued :])
 
     def is_banned(token: int) -> bool:
         if token in bans.always or (allowed and token not in allowed):

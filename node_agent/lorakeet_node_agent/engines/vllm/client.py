@@ -2,13 +2,15 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator
+from array import array
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import aiohttp
+import msgspec
 
 from lorakeet_core.client.sse import EventParser
 from lorakeet_core.errors import BadRequest, EngineHung, LorakeetError, Unavailable, Unreachable
@@ -19,10 +21,29 @@ CALL_SECONDS = 10.0
 # This is below the 5 s after which vLLM closes an idle connection.
 _KEEP_ALIVE_SECONDS = 2.0
 _MESSAGE_CHARACTERS = 500
+_JSON = "application/json"
 
 # Above these, vLLM's GPU runner raises inside a step, which ends the engine. It adds stop tokens.
 MAX_BIASES = 1024
 MAX_STOP_TOKENS = 100
+
+
+class _Choice(TypedDict, total=False):
+    """The rest is skipped, since a reply's first event repeats the whole prompt."""
+
+    token_ids: Any
+    finish_reason: Any
+    logprobs: Any
+
+
+class _Event(TypedDict, total=False):
+    choices: list[_Choice]
+    usage: Any
+    error: Any
+
+
+_read_event: Callable[[bytes], Any] = msgspec.json.Decoder(_Event).decode
+_encode = msgspec.json.Encoder(enc_hook=array.tolist).encode
 
 
 class VllmError(LorakeetError):
@@ -70,7 +91,7 @@ class VllmClient:
             async for chunk in response.content.iter_any():
                 for _, data in parser.feed(chunk):
                     if data.startswith(b"{"):
-                        event = json.loads(data)
+                        event = _read_event(data)
                         if error := event.get("error"):
                             raise VllmError(error.get("code") or 500, data)
                         yield event
@@ -87,10 +108,12 @@ class VllmClient:
     async def _call(
         self, method: str, path: str, body: Json | None, seconds: float | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        data = None if body is None else aiohttp.BytesPayload(_encode(body), content_type=_JSON)
+
         async def send() -> aiohttp.ClientResponse:
             timeout = aiohttp.ClientTimeout(total=seconds)
             return await self._session.request(
-                method, self.url + path, json=body, timeout=timeout, allow_redirects=False
+                method, self.url + path, data=data, timeout=timeout, allow_redirects=False
             )
 
         try:
@@ -156,7 +179,7 @@ def _counts_reply(logits_params: LogitsParams) -> bool:
     )
 
 
-def completion_body(model: str, prompt: list[int], sampling: SamplingParams, salt: str) -> Json:
+def completion_body(model: str, prompt: Sequence[int], sampling: SamplingParams, salt: str) -> Json:
     """Return a request with every sampling field, or vLLM would take the model's own defaults."""
     logits_params = sampling.logits_params or LogitsParams()
     is_greedy = sampling.is_greedy or not sampling.top_p

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import re
 import secrets
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,6 +18,7 @@ from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, Activation, block_ke
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.types import Json
 from lorakeet_node_agent.engines.vllm.activation import find_fork
+from lorakeet_node_agent.kv.prompt_keys import prompt_keys
 
 REPLAY_SECONDS = 2.0
 _ANY_ADDRESS = re.compile(r"^tcp://(\*|0\.0\.0\.0|\[::\]|::):")
@@ -143,7 +144,9 @@ class BlockKeyMap:
         """Return a cache salt. vLLM repeats it in events, and shares no block between two salts."""
         return f"{root_key.hex()}.{self._epoch}"
 
-    def tag(self, root_key: bytes, prompt: list[int], activation: Activation | None = None) -> Json:
+    def tag(
+        self, root_key: bytes, prompt: Sequence[int], activation: Activation | None = None
+    ) -> Json:
         """Return the fields that a request needs besides its salt, for its events to be read.
 
         If every layer has a sliding window, vLLM keeps only the blocks of a prompt's last window.
@@ -153,7 +156,7 @@ class BlockKeyMap:
             return {}
         session = f"{next(self._tags)}.{self._epoch}"
         reusable = (len(prompt) - 1) // self._block_tokens * self._block_tokens
-        self._tagged[session] = block_keys(root_key, prompt[:reusable], activation)
+        self._tagged[session] = prompt_keys(root_key, prompt[:reusable], activation)
         if len(self._tagged) > _TAGGED_PROMPTS:
             del self._tagged[next(iter(self._tagged))]
         return {"session_id": session}
@@ -186,11 +189,11 @@ class BlockKeyMap:
         return {DEVICE: changes} if changes else {}
 
     def hit_tokens(
-        self, root_key: bytes, prompt: list[int], activation: Activation | None = None
+        self, root_key: bytes, prompt: Sequence[int], activation: Activation | None = None
     ) -> int:
         """Return how many of a prompt's tokens are cached on the device."""
         reusable = prompt[: reusable_blocks(len(prompt)) * BLOCK_TOKENS]
-        keys = block_keys(root_key, reusable, activation)
+        keys = prompt_keys(root_key, reusable, activation)
         found = len(list(itertools.takewhile(self._holders.__contains__, keys))) * BLOCK_TOKENS
         return found - found % self._block_tokens
 
@@ -200,8 +203,8 @@ class BlockKeyMap:
             self._window = event["kv_cache_spec_sliding_window"]
         if not (hashes := event["block_hashes"]):
             return
-        if prompt_keys := self._tagged.get(event.get("session_id", "")):
-            self._learn_window(hashes, prompt_keys)
+        if tagged := self._tagged.get(event.get("session_id", "")):
+            self._learn_window(hashes, tagged)
             return
         length = len(hashes) * self._block_tokens
         # A window omits the block that ends with the prompt, since no hit can include that.
@@ -225,9 +228,9 @@ class BlockKeyMap:
         for at, block_hash in zip(range(0, len(keys), each), hashes, strict=True):
             self._blocks.setdefault(block_hash, _Block(keys[at : at + each]))
 
-    def _learn_window(self, hashes: list[Hash], prompt_keys: list[bytes]) -> None:
+    def _learn_window(self, hashes: list[Hash], keys: list[bytes]) -> None:
         """Let the last block stand for the whole prompt. It is evicted first, ending the hit."""
-        self._blocks.setdefault(hashes[-1], _Block(prompt_keys, is_in_window=True))
+        self._blocks.setdefault(hashes[-1], _Block(keys, is_in_window=True))
         for block_hash in hashes[:-1]:
             self._blocks.setdefault(block_hash, _Block([], is_in_window=True))
 

@@ -2,17 +2,18 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from lorakeet_connector import messages
-from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, block_keys
+from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, token_array
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.kv.eviction import Chain
 from lorakeet_node_agent.kv.io import TierIO
 from lorakeet_node_agent.kv.load import MAX_ATTEMPTS, Load
 from lorakeet_node_agent.kv.options import TierOptions
+from lorakeet_node_agent.kv.prompt_keys import prompt_keys
 from lorakeet_node_agent.kv.store import TierStore
 
 # vLLM's blocks wait this long for room in a slow disk's queue. What is left then is dropped.
@@ -69,7 +70,7 @@ class Transfers:
     def begin(self, ticket: Ticket) -> int | None:
         """Return how many of the prompt's tokens can be loaded, or None if no tier wants it."""
         request = ticket.request
-        ticket.keys = self._keys(request, request.root_key, request.prompt)
+        ticket.keys = self._keys(request, request.prompt)
         # KV alone gives no logits, so a prompt that is to be scored runs whole.
         is_scored = request.sampling.prompt_logprobs is not None
         load = None if is_scored else self.store.look_up(ticket.keys, 0)
@@ -136,10 +137,8 @@ class Transfers:
 
     def _save(self, ticket: Ticket, save: messages.Save) -> None:
         request = ticket.request
-        rest = request.prompt[len(ticket.keys) * self._block_tokens :] + save.reply
-        parent = ticket.keys[-1] if ticket.keys else request.root_key
-        later_keys = self._keys(request, parent, rest, len(ticket.keys))
-        keys = [*ticket.keys, *later_keys][: len(save.blocks)]
+        tokens = token_array(request.prompt) + token_array(save.reply)
+        keys = self._keys(request, tokens)[: len(save.blocks)]
         deadline = self.store.policy.now + SAVE_SECONDS
         self._saving.append(_Saving(save, dict(zip(keys, save.blocks, strict=True)), deadline))
         if keys:
@@ -156,9 +155,7 @@ class Transfers:
     def _find_on_device(self, key: bytes) -> int | None:
         return next((s.block_of[key] for s in self._saving if key in s.block_of), None)
 
-    def _keys(
-        self, request: EngineRequest, parent: bytes, tokens: list[int], first: int = 0
-    ) -> list[bytes]:
-        """Return a key for each of vLLM's blocks from `first` on: the last of our keys in it."""
+    def _keys(self, request: EngineRequest, tokens: Sequence[int]) -> list[bytes]:
+        """Return a key for each of vLLM's full blocks: the last of our keys in it."""
         span = self._block_tokens // BLOCK_TOKENS
-        return block_keys(parent, tokens, request.activation, first * span)[span - 1 :: span]
+        return prompt_keys(request.root_key, tokens, request.activation)[span - 1 :: span]
