@@ -37,6 +37,8 @@ class Driver:
         self.engine = engine
         self.batches = []
         """The slots of the chunks of each forward pass."""
+        self.sizes = []
+        """The number of tokens in each forward pass."""
         self.tiers = {}
         self._reports = queue.SimpleQueue()
         self._ids = map(str, itertools.count())
@@ -110,6 +112,7 @@ class Driver:
 
         def recording_forward(tokens, chunks):
             self.batches.append([chunk.slot for chunk in chunks])
+            self.sizes.append(len(tokens))
             return forward(tokens, chunks)
 
         with contextlib.ExitStack() as patches:
