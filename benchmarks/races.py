@@ -2,8 +2,7 @@
 
 The mixed batch is 16 greedy requests at once over 8 adapters, with 256 tokens in and 64 out. Its
 time includes prefill. The first token is that of a 1,024-token prompt on an adapter. When that is
-cached, Lorakeet runs its last block of 16 tokens again, and llama.cpp one token. Decoding follows
-256 tokens of prompt.
+cached, Lorakeet and llama.cpp each run its last token again. Decoding follows 256 tokens of prompt.
 """
 
 from abc import ABC, abstractmethod
