@@ -11,7 +11,7 @@ FROM_SOURCE := HF_HUB_OFFLINE=1 PYTHONPATH="$(SOURCES)$(if $(PYTHONPATH),:$(PYTH
 # The tests start hundreds of processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick soak test-vllm record-vllm check-gpu test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-flood bench-kv bench-gpu bench-host bench-operator bench-vllm bench-vllm-kv bench-headline bench-capacity bench-adapter-capacity bench-activated bench-loads bench-agent
+.PHONY: demo test test-quick soak test-vllm record-vllm check-gpu test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-flood bench-kv bench-gpu bench-host bench-operator bench-vllm bench-vllm-kv bench-headline bench-capacity bench-adapter-capacity bench-activated bench-loads bench-agent bench-sweep
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
@@ -97,6 +97,9 @@ bench-host: .venv/.dev
 
 bench-agent: .venv/.dev $(if $(findstring vllm,$(ARGS)),.venv/vllm/.installed)
 	CUDA_VISIBLE_DEVICES= PYTHONPATH=tests $(BIN)/python benchmarks/agent_turn.py $(ARGS)
+
+bench-sweep: .venv/.dev
+	PYTHONPATH=tests:benchmarks $(BIN)/python -m sweep $(ARGS)
 
 bench-operator: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/control_plane.py
