@@ -15,8 +15,6 @@ MAX_DEPTH = 64
 # YAML would read `version: 1.10` as 1.1, and `name: no` as false.
 _TEXT_KEYS = {"name", "namespace", "pool", "uri", "version"}
 _NULL_TAG, _STR_TAG, _MERGE_TAG = (f"tag:yaml.org,2002:{tag}" for tag in ("null", "str", "merge"))
-# PyYAML's wheels have libyaml, but a build from source may not.
-_LibyamlLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class YamlError(LorakeetError):
@@ -56,11 +54,11 @@ class _Loader(_Composer, yaml.SafeLoader):
     """This has PyYAML's own parser, whose errors say the most."""
 
 
-class _FastLoader(_Composer, _LibyamlLoader):  # type: ignore[misc]
+class _FastLoader(_Composer, yaml.CSafeLoader):
     """This has libyaml's parser, but not its composer, which deep nesting would crash."""
 
     def __init__(self, text: str) -> None:
-        _LibyamlLoader.__init__(self, text)
+        yaml.CSafeLoader.__init__(self, text)
         _Composer.__init__(self)
 
 
