@@ -8,8 +8,6 @@ import contextlib
 import gc
 import multiprocessing
 import queue
-import selectors
-import socket
 import tempfile
 import time
 from functools import partial
@@ -21,9 +19,6 @@ import torch
 from figures import machine, report
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.config.settings import PoolSettings
-from lorakeet_core.protocol.auth import authorization
-from lorakeet_core.protocol.codec import encode
-from lorakeet_core.protocol.common import GENERATE_PATH
 from lorakeet_core.protocol.generate import GenerateRequest, LogitsParams, SamplingParams
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.engines.base import EngineRequest
@@ -133,20 +128,15 @@ def milliseconds_a_step(model, context, settings):
     ]
 
 
-def read_streams(port, bodies):
+def read_streams(port, requests):
     """In a process of its own, like a router. It only drains the replies."""
-    selector = selectors.DefaultSelector()
-    for body in bodies:
-        stream = socket.create_connection(("127.0.0.1", port))
-        head = (
-            f"POST {GENERATE_PATH} HTTP/1.1\r\nHost: agent\r\n"
-            f"Authorization: {authorization('token')}\r\nContent-Length: {len(body)}\r\n\r\n"
-        )
-        stream.sendall(head.encode() + body)
-        selector.register(stream, selectors.EVENT_READ)
-    while True:
-        for key, _ in selector.select():
-            key.fileobj.recv(65536)
+
+    async def read():
+        client = AgentClient("token")
+        url = f"http://127.0.0.1:{port}"
+        await asyncio.gather(*(client.generate(url, each, lambda _: None) for each in requests))
+
+    asyncio.run(read())
 
 
 async def behind_an_agent(model, state_dir, step_seconds):
@@ -158,9 +148,9 @@ async def behind_an_agent(model, state_dir, step_seconds):
             agent = Agent("one", settings, engine, read_base_tokenizer(model), state_dir, peers)
             running = asyncio.create_task(agent.run())
             server = await start_server(agent, "token", "127.0.0.1", 0)
-            bodies = [request_body(agent, number) for number in range(SEQUENCES)]
+            requests = [new_request(agent, number) for number in range(SEQUENCES)]
             reader = multiprocessing.get_context("spawn").Process(
-                target=read_streams, args=(server.addresses[0][1], bodies)
+                target=read_streams, args=(server.addresses[0][1], requests)
             )
             reader.start()
             try:
@@ -174,11 +164,11 @@ async def behind_an_agent(model, state_dir, step_seconds):
     return zip(*rounds, strict=True)
 
 
-def request_body(agent, number):
+def new_request(agent, number):
     prompt = random_prompt(128, number, VOCABULARY)
     sampling = SamplingParams(REPLY_TOKENS, temperature=0.7, seed=number)
     identity = agent.info.model_identity
-    return encode(GenerateRequest("id", "r", identity, None, "t", None, prompt, sampling))
+    return GenerateRequest("id", "r", identity, None, "t", None, prompt, sampling)
 
 
 async def watch(gpu):

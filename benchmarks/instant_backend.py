@@ -4,13 +4,13 @@ import asyncio
 import itertools
 import json
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import httptools
-import msgpack
 
 from lorakeet_core.protocol.block_keys import RevisionId, packed_block_keys, root_key
 from lorakeet_core.protocol.codec import encode
-from lorakeet_core.protocol.common import DEVICE, GENERATE_PATH, STATE_PATH, TIERS, TOKENIZERS_PATH
+from lorakeet_core.protocol.common import DEVICE, LINK_PATH, STATE_PATH, TIERS, TOKENIZERS_PATH
 from lorakeet_core.protocol.generate import Output, Timings
 from lorakeet_core.protocol.state_stream import (
     AgentInfo,
@@ -22,6 +22,7 @@ from lorakeet_core.protocol.state_stream import (
 )
 from lorakeet_core.protocol.tokenizer import BASE_TOKENIZER
 from lorakeet_core.text.vocabulary import bundle_digest
+from lorakeet_node_agent.requests.link import RouterLink
 
 REVISION = RevisionId("team/chat", "sha256:" + "0" * 64)
 STEP_SECONDS = 0.01
@@ -56,24 +57,20 @@ EVENTS = [
 ]
 TIMINGS = Timings(1e-3, 0.0, 0.0, 0.0, 1e-2, "slot", {DEVICE: 800})
 LAST_EVENT = EVENTS[0] + chunk(b"data: [DONE]\n\n") + END
-
-
-def outputs():
-    """Return the first output, those in between, the last, and one that is both first and last."""
-
-    def output(token=260, **fields):
-        return chunk(encode(Output((token,), **fields)))
-
-    last, only = (output(timings=timings, finish="length") + END for timings in (None, TIMINGS))
-    return output(timings=TIMINGS), list(map(output, WORDS)), last, only
+OUTPUTS = [Output((token,)) for token in WORDS]
 
 
 class Backend:
-    """Like a real agent, it reports the blocks of what it is sent, once a step."""
+    """Like a real agent, it reports the blocks of what it is sent, once a step.
 
-    def __init__(self, bundle):
+    A reply's first token comes at once. Then each step gives a token to every stream, whichever
+    router it is for. With no `step_seconds`, a step is a turn of the event loop.
+    """
+
+    def __init__(self, bundle, step_seconds=0):
         self.bundle = bundle
-        self.outputs = outputs()
+        self._step_seconds = step_seconds
+        self._streams = []
         self.info = AgentInfo(0, "model", bundle_digest(bundle), 49152, 8192, 64, 8, 4)
         self.root = root_key("model", REVISION, "team")
         self.blocks = OrderedDict()
@@ -83,6 +80,21 @@ class Backend:
         loop = asyncio.get_running_loop()
         self.server = await loop.create_server(lambda: _Connection(self), "127.0.0.1", 0)
         return f"http://127.0.0.1:{self.server.sockets[0].getsockname()[1]}"
+
+    def start(self, stream):
+        """Run a generator up to its first `yield` now, and on to the next one in each step."""
+        if next(stream, False):
+            if not self._streams:
+                self._step_later()
+            self._streams.append(stream)
+
+    def _step_later(self):
+        asyncio.get_running_loop().call_later(self._step_seconds, self._step)
+
+    def _step(self):
+        self._streams = [stream for stream in self._streams if next(stream, False)]
+        if self._streams:
+            self._step_later()
 
     def take(self, prompt):
         for key in reversed(packed_block_keys(self.root, prompt)):
@@ -111,6 +123,52 @@ class Backend:
             transport.write(chunk(encode(update)))
 
 
+class _Link(RouterLink):
+    """The agent's own end of a link, with nothing behind it."""
+
+    def __init__(self, backend):
+        super().__init__(self)
+        self._backend = backend
+        self._new = []
+
+    def submit(self, request):
+        call = SimpleNamespace(request=request, is_aborted=False)
+        self._new.append(call)
+        return call
+
+    def cancel(self, call):
+        call.is_aborted = True
+
+    def flush(self, **options):
+        """Send a first token with its call's acceptance, as the peer gets one with its head."""
+        new = self._new
+        self._new = []
+        for call in new:
+            self._backend.start(_outputs(call))
+        super().flush(**options)
+        for call in new:
+            self._backend.take(call.request.packed_prompt)
+
+
+def _outputs(call):
+    timings = TIMINGS
+    for left in range(call.request.sampling.max_tokens, 1, -1):
+        call.send(Output((260,), timings=timings) if timings else OUTPUTS[left % len(OUTPUTS)])
+        timings = None
+        yield not call.is_aborted
+    call.send(Output((260,), finish="length", timings=timings))
+
+
+def _events(transport, count):
+    start = head(b"text/event-stream")
+    for left in range(count, 0, -1):
+        if transport.is_closing():
+            return
+        transport.write(start + (EVENTS[left % len(EVENTS)] if left > 1 else LAST_EVENT))
+        start = b""
+        yield left > 1
+
+
 class _Connection(asyncio.Protocol):
     def __init__(self, backend):
         self._backend = backend
@@ -120,7 +178,10 @@ class _Connection(asyncio.Protocol):
         self._transport = transport
 
     def data_received(self, data):
-        self._parser.feed_data(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade:
+            _Link(self._backend).take_over(self._transport)
 
     def on_url(self, url):
         self._path = url.decode()
@@ -130,30 +191,16 @@ class _Connection(asyncio.Protocol):
         self._body += body
 
     def on_message_complete(self):
-        if self._path == GENERATE_PATH:
-            _, request = msgpack.unpackb(self._body)
-            count = request["sampling"]["max_tokens"]
-            first, middle, last, only = self._backend.outputs
-            self._transport.write(head(b"application/msgpack") + (first if count > 1 else only))
-            if count > 1:
-                self._stream(b"", middle, last, count - 1)
-            self._backend.take(request["packed_prompt"])
-        elif self._path.startswith(STATE_PATH):
+        if self._path == LINK_PATH:
+            return
+        if self._path.startswith(STATE_PATH):
             self._reporting = asyncio.create_task(self._backend.report(self._transport))
         elif self._path.startswith(TOKENIZERS_PATH):
             self._whole(encode(self._backend.bundle))
         elif self._body and (request := json.loads(self._body)).get("stream"):
-            self._stream(head(b"text/event-stream"), EVENTS, LAST_EVENT, request["max_tokens"])
+            self._backend.start(_events(self._transport, request["max_tokens"]))
         else:
             self._whole(WHOLE)
 
     def _whole(self, body):
         self._transport.write(head(b"application/json", len(body)) + body)
-
-    def _stream(self, start, pieces, last, left):
-        """Write each token by itself, taking turns with the other streams."""
-        if self._transport.is_closing():
-            return
-        self._transport.write(start + (pieces[left % len(pieces)] if left > 1 else last))
-        if left > 1:
-            asyncio.get_running_loop().call_soon(self._stream, b"", pieces, last, left - 1)

@@ -14,6 +14,9 @@ from router_rig import CONNECTIONS, STREAMED_TOKENS, Rig, cpu_seconds, once_it_w
 from support.ports import free_port
 
 BACKENDS = 4
+STREAMS = 256
+# Either router keeps up with this, so each token is a write of its own, as it is behind a GPU.
+STEP_SECONDS = 0.02
 
 
 async def measure(port, process, chats, seconds):
@@ -23,7 +26,7 @@ async def measure(port, process, chats, seconds):
         return times, elapsed, cpu_seconds(process) - before
 
     many, elapsed, busy = await load(CONNECTIONS, 1)
-    streams, _, streaming = await load(CONNECTIONS, STREAMED_TOKENS)
+    streams, _, streaming = await load(STREAMS, STREAMED_TOKENS)
     return {
         "Requests/s": len(many) / elapsed,
         "Share of its core": busy / elapsed,
@@ -33,7 +36,7 @@ async def measure(port, process, chats, seconds):
 
 
 async def compare(options, rig):
-    urls = [await Backend(rig.bundle).serve() for _ in range(BACKENDS)]
+    urls = [await Backend(rig.bundle, STEP_SECONDS).serve() for _ in range(BACKENDS)]
     ours = await rig.start_router(urls)
     theirs = free_port()
     peer = [options.peer, "--host=127.0.0.1", f"--port={theirs}", "--policy=cache_aware"]
@@ -66,14 +69,12 @@ async def compare(options, rig):
 async def compare_routes(options, router):
     """Report the router's CPU time for a request on each route, against the same chat's."""
     chats = {route: Chats(route) for route in ROUTES}
-    for label, tokens in (("whole", 1), ("streamed", STREAMED_TOKENS)):
+    for label, *shape in (("whole", CONNECTIONS, 1), ("streamed", STREAMS, STREAMED_TOKENS)):
         costs = defaultdict(list)
         for _ in range(options.rounds):
             for route, each in chats.items():
                 before = cpu_seconds(router)
-                times, _ = await run_load(
-                    router.port, each, CONNECTIONS, tokens, options.seconds / 2
-                )
+                times, _ = await run_load(router.port, each, *shape, options.seconds / 2)
                 costs[route].append((cpu_seconds(router) - before) / len(times))
         print(f"CPU time against a chat's, {label}")
         for route in list(ROUTES)[1:]:

@@ -180,7 +180,6 @@ class Agent:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self.feed.send_heartbeats()
-            self.requests.send_heartbeats()
             self._watchdog.note_beat()
             if self._watchdog.has_hung:
                 log.error("the engine has hung for %g s: exiting", self._watchdog.silent_seconds)

@@ -1,7 +1,9 @@
 """The agent's HTTP routes. Bodies are the messages of `lorakeet_core.protocol`."""
 
+import asyncio
 from contextlib import aclosing, suppress
 from pathlib import Path
+from typing import NoReturn
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -14,7 +16,7 @@ from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.codec import MAX_MESSAGE_BYTES, decode, encode
 from lorakeet_core.protocol.common import (
     DESIRED_PATH,
-    GENERATE_PATH,
+    LINK_PATH,
     REVISIONS_PATH,
     SAMPLING_DEFAULTS_PATH,
     STATE_PATH,
@@ -22,9 +24,10 @@ from lorakeet_core.protocol.common import (
 )
 from lorakeet_core.protocol.desired_state import DesiredChange, DesiredState
 from lorakeet_core.protocol.digests import revision_files
-from lorakeet_core.protocol.generate import GenerateRequest
+from lorakeet_core.protocol.link import UPGRADE
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.metrics import AgentMetrics
+from lorakeet_node_agent.requests.link import RouterLink
 
 CONTENT_TYPE = "application/msgpack"
 LIVENESS_PATH = "/healthz"
@@ -55,18 +58,30 @@ async def start_server(
     app.router.add_get(METRICS_PATH, routes.metrics)
     app.router.add_put(DESIRED_PATH, routes.desired)
     app.router.add_patch(DESIRED_PATH, routes.desired_change)
-    app.router.add_post(GENERATE_PATH, routes.generate)
+    app.router.add_get(LINK_PATH, routes.link, allow_head=False)
     app.router.add_get(STATE_PATH, routes.state)
     app.router.add_post(TOKENIZERS_PATH, routes.tokenizer_of)
     app.router.add_get(TOKENIZERS_PATH + "/{digest}", routes.tokenizer)
     app.router.add_post(SAMPLING_DEFAULTS_PATH, routes.sampling_defaults)
     app.router.add_get(REVISIONS_PATH + "/{digest}", routes.revision)
     app.router.add_get(REVISIONS_PATH + "/{digest}/{file:.+}", routes.revision_file)
-    # Cancelling a handler when its caller hangs up is what aborts a request.
+    # Cancelling a handler when its caller hangs up is what ends a stream or a link.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
     await web.TCPSite(runner, host, port, backlog=2048).start()
     return runner
+
+
+async def serve_link(request: web.Request, link: RouterLink) -> NoReturn:
+    """Give the request's connection to `link`, until the router hangs up or the server stops."""
+    if request.headers.get("Upgrade") != UPGRADE or request.transport is None:
+        raise BadRequest(f"a link is opened with the header Upgrade: {UPGRADE}")
+    link.take_over(request.transport)
+    try:
+        while True:
+            await asyncio.Future()
+    finally:
+        link.close()
 
 
 class _Routes:
@@ -93,18 +108,8 @@ class _Routes:
         await self._agent.reconciler.apply_change(decode(DesiredChange, await request.read()))
         return web.Response(status=204)
 
-    async def generate(self, request: web.Request) -> web.StreamResponse:
-        active = self._agent.requests.submit(decode(GenerateRequest, await request.read()))
-        response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE})
-        try:
-            with suppress(ConnectionError):
-                await response.prepare(request)
-                while not (output := await active.outputs.get()).is_last:
-                    await response.write(encode(output))
-                await response.write_eof(encode(output))
-        finally:
-            self._agent.requests.cancel(active)
-        return response
+    async def link(self, request: web.Request) -> web.StreamResponse:
+        return await serve_link(request, RouterLink(self._agent.requests))
 
     async def state(self, request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE})

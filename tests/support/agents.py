@@ -1,6 +1,6 @@
 """A real agent in this process, called over its own protocol."""
 
-import contextlib
+import asyncio
 from collections import defaultdict
 from dataclasses import replace
 from unittest import mock
@@ -48,10 +48,21 @@ class Running:
         )
         return replace(request, **changes)
 
+    async def outputs(self, request):
+        """Yield a call's outputs. Closing the generator aborts the call."""
+        arrived = asyncio.Queue()
+        call = asyncio.create_task(self.client.generate(self.url, request, arrived.put_nowait))
+        call.add_done_callback(lambda _: arrived.put_nowait(None))
+        try:
+            while output := await arrived.get():
+                yield output
+            await call
+        finally:
+            call.cancel()
+
     async def generate(self, known, count=8, **changes):
-        outputs = self.client.generate(self.url, self.request(known, count, **changes))
-        async with contextlib.aclosing(outputs):
-            outputs = [output async for output in outputs]
+        outputs = []
+        await self.client.generate(self.url, self.request(known, count, **changes), outputs.append)
         return [token for output in outputs for token in output.tokens], outputs[-1].cached_tokens
 
     async def desire(self, *revisions, **more):

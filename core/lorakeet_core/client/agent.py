@@ -6,14 +6,14 @@ from typing import Any
 
 import aiohttp
 
-from lorakeet_core.client.generate import CONNECT_SECONDS, LOST, SILENT, LinkPool
+from lorakeet_core.client.generate import Receiver
+from lorakeet_core.client.link import CONNECT_SECONDS, LOST, SILENT, AgentLink
 from lorakeet_core.errors import Failure, ProtocolError, Unavailable, error_from
 from lorakeet_core.protocol.auth import authorization
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.codec import decode, decode_stream, encode
 from lorakeet_core.protocol.common import (
     DESIRED_PATH,
-    GENERATE_PATH,
     OVERRIDES_PATH,
     REVISIONS_PATH,
     SAMPLING_DEFAULTS_PATH,
@@ -27,17 +27,15 @@ from lorakeet_core.protocol.desired_state import (
     OverrideRequest,
     OverrideResponse,
 )
-from lorakeet_core.protocol.generate import GenerateRequest, Output
+from lorakeet_core.protocol.generate import GenerateRequest
 from lorakeet_core.protocol.state_stream import StateUpdate
 from lorakeet_core.protocol.tokenizer import SamplingDefaults, TokenizerBundle
-
-_ACCEPTED = Output()
-_NO_CAUSE = Unavailable("the agent refused the call, and gave no cause").failure
 
 
 class AgentClient:
     def __init__(self, token: str) -> None:
-        self._links = LinkPool(token)
+        self._token = token
+        self._links: dict[str, AgentLink] = {}
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers={"Authorization": authorization(token)},
@@ -46,7 +44,8 @@ class AgentClient:
         )
 
     async def aclose(self) -> None:
-        self._links.close()
+        for link in list(self._links.values()):
+            link.close()
         await self._session.close()
 
     async def put_desired(self, url: str, desired: DesiredState) -> None:
@@ -100,36 +99,19 @@ class AgentClient:
                 yield update
 
     async def generate(
-        self, url: str, request: GenerateRequest, accept_seconds: float | None = None
-    ) -> AsyncGenerator[Output, None]:
-        """Yield an empty output once the agent has accepted the request, then the reply's outputs.
+        self,
+        url: str,
+        request: GenerateRequest,
+        receive: Receiver,
+        accept_seconds: float | None = None,
+    ) -> None:
+        """Give `receive` an empty output once the agent has accepted the request, then the reply's.
 
-        Closing the generator early aborts the request.
+        Cancelling this aborts the request, and so does an error in `receive`.
         """
-        url += GENERATE_PATH
-        link = await self._links.post(url, encode(request), accept_seconds)
-        is_read = False
-        try:
-            while not link.status or (link.status >= 300 and not link.is_complete):
-                await link.more_data()
-            if link.status >= 300:
-                is_read = True  # Under overload, each refusal would otherwise cost a connection.
-                raise error_from(link.messages.take(Failure) or _NO_CAUSE)
-            yield _ACCEPTED
-            while not is_read:
-                if (output := link.messages.take(Output)) is None:
-                    if link.is_complete:
-                        raise Unavailable("the agent ended a reply before its last token")
-                    await link.more_data()
-                elif output.failure:
-                    raise error_from(output.failure)
-                elif output.tokens or output.finish:
-                    is_read = output.finish is not None
-                    yield output
-        except ProtocolError as error:
-            raise Unavailable(str(error)) from error
-        finally:
-            self._links.release(url, link, is_read=is_read)
+        if url not in self._links:
+            self._links[url] = AgentLink(url, self._token, lambda: self._links.pop(url))
+        await self._links[url].call(request, receive, accept_seconds)
 
     @asynccontextmanager
     async def _call(

@@ -1,138 +1,100 @@
-"""Keep-alive HTTP connections for the generate call, which every request makes.
-
-With aiohttp's client, that call took a quarter of a router's time.
-"""
+"""One generate call on a link, which hands each output on as soon as its frame is read."""
 
 import asyncio
-import time
-from collections import defaultdict
-from typing import cast
-from urllib.parse import urlsplit
+import math
+from collections import deque
+from collections.abc import Awaitable, Callable
 
-import httptools
+from lorakeet_core.errors import Failure, ProtocolError, Unavailable, error_from
+from lorakeet_core.protocol.codec import decode
+from lorakeet_core.protocol.generate import Logprobs, Output
+from lorakeet_core.protocol.link import Item
 
-from lorakeet_core.errors import AgentLost
-from lorakeet_core.protocol.auth import authorization
-from lorakeet_core.protocol.codec import StreamDecoder
-from lorakeet_core.protocol.common import SILENCE_SECONDS
+Wait = Callable[[], Awaitable[None]]
+Receiver = Callable[[Output], Wait | None]
+"""Takes a call's next output. It runs within the link's read, since waking a task costs more.
 
-CONNECT_SECONDS = 5.0
-LOST = "the connection to the agent was lost"
-SILENT = "the agent stopped answering"
-_CHECK_SECONDS = 0.25
+If it must wait, as for a slow client, it returns a function for the call's own task to await. The
+call's later outputs are held until then. If it raises, the call ends with that error.
+"""
+
+_ACCEPTED = Output()
 
 
-class Link(asyncio.Protocol):
-    """A connection to an agent, for one call at a time. It buffers all that the agent sends."""
-
-    def __init__(self) -> None:
-        self.status = 0
-        self.messages = StreamDecoder()
-        self.is_complete = False
-        self.fault: str | None = None
-        self.deadline = time.monotonic() + SILENCE_SECONDS
-        self._parser = httptools.HttpResponseParser(self)
+class Call:
+    def __init__(self, receive: Receiver, accept_by: float) -> None:
+        self.accept_by = accept_by
+        """This is infinite once the agent has answered."""
+        self.is_over = False
+        """Whether the agent has sent its last output."""
+        self._receive = receive
+        self._cached_tokens = 0
+        self._scores: list[Logprobs] = []
+        self._is_held = False
+        # What is held stays as it came, which is smallest. `max_tokens` bounds it.
+        self._held: deque[Item | Failure] = deque()
+        self._wait: Wait | None = None
+        self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
-        self.keeps_alive = False
 
-    def send(self, request: bytes, accept_seconds: float | None) -> None:
-        self.status = 0
-        self.is_complete = False
-        self.deadline = time.monotonic() + (accept_seconds or SILENCE_SECONDS)
-        self._transport.write(request)
-
-    def more_data(self) -> asyncio.Future[None]:
-        """Return a future that is done when more has arrived. Raises AgentLost if nothing will."""
-        if self.fault:
-            raise AgentLost(self.fault)
-        self._waiter = asyncio.get_running_loop().create_future()
-        return self._waiter
-
-    def abort(self, fault: str = LOST) -> None:
-        self.fault = self.fault or fault
-        self._transport.abort()
-        self._wake()
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
-    def connection_lost(self, _: Exception | None) -> None:
-        self.fault = self.fault or LOST
-        del self._parser  # This breaks a cycle, so that the buffers are freed at once.
-        self._wake()
-
-    def data_received(self, data: bytes) -> None:
-        self.deadline = time.monotonic() + SILENCE_SECONDS
+    def deliver(self, item: Item | Failure) -> None:
+        """Take the call's next item, or the failure of its link. This never raises."""
+        if self._is_held:
+            self._held.append(item)
+            return
         try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.abort()
-        self._wake()
-
-    def on_headers_complete(self) -> None:
-        self.status = self._parser.get_status_code()
-        self.keeps_alive = self._parser.should_keep_alive()
-
-    def on_body(self, body: bytes) -> None:
-        self.messages.feed(body)
-
-    def on_message_complete(self) -> None:
-        self.is_complete = True
-
-    def _wake(self) -> None:
+            if type(item) is int:
+                wait = self._receive(Output((item,), self._cached_tokens))
+            else:
+                wait = self._read(item)
+            if wait is None and not self.is_over:
+                return
+            self._wait = wait
+        except Exception as error:
+            self._error = error
+        self._is_held = True
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-
-class LinkPool:
-    def __init__(self, token: str) -> None:
-        self._head = f" HTTP/1.1\r\nHost: agent\r\nAuthorization: {authorization(token)}\r\n"
-        self._idle: dict[str, list[Link]] = defaultdict(list)
-        self._open: set[Link] = set()
-        self._timer: asyncio.TimerHandle | None = None
-
-    async def post(self, url: str, body: bytes, accept_seconds: float | None) -> Link:
-        """Send a request on an idle or new link. The caller must `release` the link."""
-        idle = self._idle[url]
-        while idle and idle[-1].fault:
-            idle.pop()
-        link = idle.pop() if idle else await self._connect(url)
-        head = f"POST {urlsplit(url).path}{self._head}Content-Length: {len(body)}\r\n\r\n"
-        link.send(head.encode() + body, accept_seconds)
-        return link
-
-    def release(self, url: str, link: Link, *, is_read: bool) -> None:
-        if is_read and link.is_complete and link.keeps_alive and not link.fault:
-            self._idle[url].append(link)
-        else:
-            link.abort()
-
-    def close(self) -> None:
-        for link in self._open:
-            link.abort()
-
-    async def _connect(self, url: str) -> Link:
-        loop = asyncio.get_running_loop()
-        parts = urlsplit(url)
+    async def run(self) -> None:
+        """Return once the receiver has had the last output."""
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                _, link = await loop.create_connection(Link, parts.hostname or "", parts.port or 80)
-        except OSError as error:
-            raise AgentLost(SILENT if isinstance(error, TimeoutError) else LOST) from None
-        self._open.add(link)
-        self._timer = self._timer or loop.call_later(_CHECK_SECONDS, self._abort_silent)
-        return link
+            while True:
+                if not self._is_held:
+                    self._waiter = asyncio.get_running_loop().create_future()
+                    await self._waiter
+                if self._error:
+                    raise self._error
+                if self._wait:
+                    await self._wait()
+                if self.is_over:
+                    return
+                self._is_held = False
+                while self._held and not self._is_held:
+                    self.deliver(self._held.popleft())
+        finally:
+            self._error = None  # Its traceback refers to this object.
 
-    def _abort_silent(self) -> None:
-        """Abort silent links. Idle ones go too, before an agent could close one under a call."""
-        now = time.monotonic()
-        if ended := [link for link in self._open if link.fault or now > link.deadline]:
-            for link in ended:
-                link.abort(SILENT)
-            self._open.difference_update(ended)
-            for url, idle in list(self._idle.items()):
-                idle[:] = [link for link in idle if not link.fault]
-                if not idle:
-                    del self._idle[url]
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(_CHECK_SECONDS, self._abort_silent) if self._open else None
+    def _read(self, item: Item | Failure) -> Wait | None:
+        self.accept_by = math.inf
+        if item is None:
+            return self._receive(_ACCEPTED)
+        if isinstance(item, Failure):
+            raise error_from(item)
+        if not isinstance(item, bytes):
+            raise Unavailable("the agent sent something other than an output")
+        try:
+            output = decode(Output, item)
+        except ProtocolError as error:
+            raise Unavailable(str(error)) from error
+        self.is_over = output.is_last
+        if output.failure:
+            raise error_from(output.failure)
+        if not (output.tokens or output.finish):
+            self._scores += output.prompt_logprobs
+            return None
+        if self._scores:
+            output.prompt_logprobs = (*self._scores, *output.prompt_logprobs)
+            self._scores = []
+        self._cached_tokens = output.cached_tokens
+        return self._receive(output)

@@ -14,7 +14,7 @@ import msgspec
 
 from lorakeet_core.errors import ProtocolError, ProtocolMismatch
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_MESSAGE_BYTES = 256 * 1024**2
 _PAIR = 0x92
 _MAX_ONE_BYTE_INT = 0x7F
@@ -34,7 +34,7 @@ def encode(message: object) -> bytes:
         return escaped
 
 
-def decode(kind: type[T], data: bytes) -> T:
+def decode(kind: type[T], data: bytes | bytearray) -> T:
     stream = StreamDecoder()
     stream.feed(data)
     message = stream.take(kind)
@@ -55,7 +55,7 @@ class StreamDecoder:
         self._framer = msgpack.Unpacker(max_buffer_size=MAX_MESSAGE_BYTES, read_size=4096)
         self._consumed = 0
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: bytes | bytearray) -> None:
         if len(self.buffer) + len(data) > MAX_MESSAGE_BYTES:
             raise ProtocolError("a message is too large")
         self.buffer += data

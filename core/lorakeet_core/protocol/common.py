@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 DESIRED_PATH = "/v1/desired"
-GENERATE_PATH = "/v1/generate"
+LINK_PATH = "/v1/link"
 STATE_PATH = "/v1/state"
 TOKENIZERS_PATH = "/v1/tokenizers"
 SAMPLING_DEFAULTS_PATH = "/v1/sampling-defaults"

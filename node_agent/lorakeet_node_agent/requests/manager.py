@@ -34,6 +34,8 @@ from lorakeet_node_agent.requests.validation import check_request, check_tokens
 from lorakeet_node_agent.stats import EngineTimings, seconds_by_wait
 
 MAX_WAITING = 1024
+# Observers hear of a reply's first token at once, and then of this many at a time.
+OBSERVED_TOKENS = 32
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,8 @@ class ActiveRequest:
     id: str
     request: GenerateRequest
     ticket: Ticket
-    outputs: asyncio.Queue[Output] = field(default_factory=asyncio.Queue)
+    send: Callable[[Output], None] = field(default=lambda _: None)
+    """The caller sets this as soon as `submit` returns. It gets every output, up to a last one."""
     timings: Timings | None = None
     cached_tokens: int = 0
     submitted_at: float | None = None
@@ -57,6 +60,8 @@ class ActiveRequest:
     expected: EngineRequest | None = None
     """This is what the engine has last been told to expect."""
     reply: list[int] = field(default_factory=list)
+    observed: int = 0
+    """Observers have heard of this many of the reply's tokens."""
     in_engine: bool = False
     left_engine: asyncio.Event = field(default_factory=asyncio.Event)
     is_pausing: bool = False
@@ -171,19 +176,14 @@ class RequestManager:
             if request_id not in self._active:
                 continue  # This happens only while the agent shuts down.
             active, _ = self._active[request_id]
-            if output.is_last:
+            if is_last := output.is_last:
                 active.in_engine = False
                 active.left_engine.set()
             # Tokens that the engine made after a pause are dropped, and are made again later.
             if not active.is_pausing or output.failure:
-                self._forward(active, output)
-            elif output.is_last and active.is_cancelled:
-                self._forward(active, Output(finish="abort"))
-
-    def send_heartbeats(self) -> None:
-        for active, _ in self._active.values():
-            if active.outputs.empty():
-                active.outputs.put_nowait(Output())
+                self._forward(active, output, is_last)
+            elif is_last and active.is_cancelled:
+                self._forward(active, Output(finish="abort"), is_last)
 
     def _require_room(self, new: ActiveRequest) -> None:
         """If the queue is full and the tenant has its share, refuse its least urgent request."""
@@ -201,24 +201,26 @@ class RequestManager:
             raise error
         self._fail(last, error)
 
-    def _forward(self, active: ActiveRequest, output: Output) -> None:
+    def _forward(self, active: ActiveRequest, output: Output, is_last: bool) -> None:
         if active.is_resumed:
             output = replace(output, cached_tokens=active.cached_tokens, timings=None)
         if output.tokens:
+            active.cached_tokens = output.cached_tokens
+            active.reply += output.tokens
+            generated = len(active.reply)
+            active.ticket.progress.generated = generated
             if active.timings is None:
                 active.timings = _time_first_token(active, output)
                 output = replace(output, timings=active.timings)
-            active.cached_tokens = output.cached_tokens
-            active.reply += output.tokens
-            active.ticket.progress.generated += len(output.tokens)
-            for observer in self.observers:
-                observer.note_tokens(active, output)
-        if output.is_last:
+                self._report_tokens(active, active.timings)
+            elif generated - active.observed >= OBSERVED_TOKENS:
+                self._report_tokens(active)
+        if is_last:
             _end(active, Output(failure=active.fault.failure) if active.fault else output)
         else:
             if active.grammar:
                 active.grammar.follow(output.tokens)
-            active.outputs.put_nowait(output)
+            active.send(output)
 
     async def _run(self, active: ActiveRequest) -> None:
         try:
@@ -333,7 +335,15 @@ class RequestManager:
         self.on_change()
         self._report_end(active)
 
+    def _report_tokens(self, active: ActiveRequest, timings: Timings | None = None) -> None:
+        output = Output(tuple(active.reply[active.observed :]), timings=timings)
+        active.observed = len(active.reply)
+        for observer in self.observers:
+            observer.note_tokens(active, output)
+
     def _report_end(self, active: ActiveRequest) -> None:
+        if active.observed < len(active.reply):
+            self._report_tokens(active)
         request = active.request
         failure = active.last.failure
         ids = {"request_id": request.id, "trace_id": trace_id_of(request.traceparent)}
@@ -350,7 +360,7 @@ class RequestManager:
 def _end(active: ActiveRequest, last: Output) -> None:
     active.last = last
     active.ended_at = time.monotonic()
-    active.outputs.put_nowait(last)
+    active.send(last)
 
 
 def _time_first_token(active: ActiveRequest, output: Output) -> Timings:

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import aclosing
+from functools import partial
 
+from lorakeet_core.client.generate import Wait
 from lorakeet_core.errors import BadRequest, BadSchema, Unavailable
 from lorakeet_core.protocol.generate import Output
 from lorakeet_core.types import Json
@@ -21,7 +22,13 @@ from lorakeet_router.text.vocabulary import off_loop
 
 CHOICES_AT_ONCE = 64
 MAX_UNSTREAMED_LOGPROBS = 500_000
+# A tenant is charged for a choice's first token at once, then for this many at a time.
+CHARGED_TOKENS = 16
 _INLINE_LOGPROBS = 2000
+
+
+class _Finished(Exception):
+    """The router has ended a choice before its agent did, so the call is to be aborted."""
 
 
 class Reply:
@@ -125,39 +132,65 @@ class Reply:
         context = job.prompt.last_tokens(CONTEXT_TOKENS) if self._continues_text else ()
         decoder = ChoiceDecoder(tokenizer, context, job.sampling, self._text_options, self._form)
         record = self._record
-        deltas = []
+        deltas: list[ChoiceDelta] = []
         # A prompt's cached tokens count once: for its first choice, on that choice's first agent.
         is_first_choice = index % self._n == 0
         first_agent = ""
         first_cached = 0
-        async with aclosing(self._dispatcher.run(job)) as outputs:
-            async for output in outputs:
-                if is_opening := not first_agent:
-                    first_agent = job.agent
-                    first_cached = output.cached_tokens
-                    if is_first_choice:
-                        self._begin_prompt(index // self._n, output)
-                elif output.finish and is_first_choice and job.agent == first_agent:
-                    record.note_tokens(cached=output.cached_tokens - first_cached)
-                if (delta := self._empty) is None:
-                    on_tokens(len(output.tokens))
-                    delta = decoder.decode(output)
-                    record.note_tokens(completion=len(delta.tokens))
-                if delta.finish:
-                    record.note_tokens(reasoning=decoder.reasoning_tokens)
-                if not self._is_streamed:
-                    deltas.append(delta)
-                    if output.logprobs:
-                        self._hold_logprobs(output)
-                elif is_opening and self._repeats_much:
-                    events = await off_loop(job.caller.tenant, self._encoder.events, index, delta)
-                    await self._exchange.send_events(events)
-                elif events := self._encoder.events(index, delta):
-                    await self._exchange.send_events(events)
-                if is_opening and prefilled:
+        uncharged = 0
+
+        def receive(output: Output) -> Wait | None:
+            nonlocal first_agent, first_cached, uncharged
+            if is_opening := not first_agent:
+                first_agent = job.agent
+                first_cached = output.cached_tokens
+                if is_first_choice:
+                    self._begin_prompt(index // self._n, output)
+            elif output.finish and is_first_choice and job.agent == first_agent:
+                record.note_tokens(cached=output.cached_tokens - first_cached)
+            if (delta := self._empty) is None:
+                uncharged += len(output.tokens)
+                if is_opening or uncharged >= CHARGED_TOKENS:
+                    on_tokens(uncharged)
+                    uncharged = 0
+                delta = decoder.decode(output)
+                record.note_tokens(completion=len(delta.tokens))
+            if delta.finish:
+                record.note_tokens(reasoning=decoder.reasoning_tokens)
+            is_cut = delta.finish is not None and not output.finish
+            if not self._is_streamed:
+                deltas.append(delta)
+                if output.logprobs:
+                    self._hold_logprobs(output)
+                if prefilled:
                     prefilled.set()
-                if delta.finish and not output.finish:
-                    break  # Closing the call aborts the agent's work.
+                if is_cut:
+                    raise _Finished
+            elif is_opening or is_cut:
+                return partial(send_in_task, delta, is_opening, is_cut)
+            elif events := self._encoder.events(index, delta):
+                return self._exchange.write_events(events)
+            return None
+
+        async def send_in_task(delta: ChoiceDelta, is_opening: bool, is_cut: bool) -> None:
+            if is_opening and self._repeats_much:
+                events = await off_loop(job.caller.tenant, self._encoder.events, index, delta)
+            else:
+                events = self._encoder.events(index, delta)
+            if events:
+                await self._exchange.send_events(events)
+            if prefilled:
+                prefilled.set()
+            if is_cut:
+                raise _Finished
+
+        try:
+            await self._dispatcher.run(job, receive)
+        except _Finished:
+            pass
+        finally:
+            if uncharged:
+                on_tokens(uncharged)
         self._finished[index] = deltas
 
     def _begin_prompt(self, number: int, output: Output) -> None:
@@ -165,7 +198,9 @@ class Reply:
         self._record.note_tokens(cached=output.cached_tokens)
         if self._scores_prompts:
             if len(output.prompt_logprobs) != len(self._jobs[number].prompt) - 1:
-                raise Unavailable("the agent did not score the prompt")
+                error = Unavailable("the agent did not score the prompt")
+                error.retryable = False  # Another agent would go on from the first token.
+                raise error
             self._context.prompt_scores[number] = output.prompt_logprobs
         if number == 0:
             self._record.note_first_token(output)

@@ -1,12 +1,15 @@
-"""One HTTP exchange over plain ASGI: a bounded body in, JSON or server-sent events out."""
+"""One HTTP exchange on uvicorn: a bounded body in, JSON or server-sent events out."""
 
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from pydantic_core import to_json
 from starlette.types import Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
+from lorakeet_core.client.generate import Wait
 from lorakeet_core.errors import BadRequest, BodyTooLarge, RequestError
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.tasks import spawn
@@ -45,6 +48,8 @@ class Exchange:
         self._error_events: Callable[[RequestError], bytes] | None = None
         self._keeping_alive: asyncio.Task[None] | None = None
         self._quiet_seconds = 0.0
+        # This is uvicorn's side of the exchange, once that has begun a chunked body.
+        self._chunked: RequestResponseCycle | None = None
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -120,11 +125,27 @@ class Exchange:
             self.headers |= error_headers(error)
             await self.send_json(body, error.status)
 
+    def write_events(self, data: bytes) -> Wait | None:
+        """Write straight to the socket if that can take more. If not, return the wait that sends.
+
+        ASGI has only an asynchronous `send`, and waking a task costs more than all else that a
+        token does.
+        """
+        cycle = self._chunked
+        if cycle is None or cycle.flow.write_paused or cycle.transport.is_closing():
+            return partial(self.send_events, data)
+        self._quiet_seconds = 0.0
+        cycle.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return None
+
     async def send_events(self, data: bytes) -> None:
         self._quiet_seconds = 0.0
         if not self.streaming:
             self.streaming = True
             await self._start(200, _STREAM_HEADERS)
+            cycle = getattr(self._receive, "__self__", None)
+            if isinstance(cycle, RequestResponseCycle) and cycle.chunked_encoding:
+                self._chunked = cycle
         await self._write(data, more=True)
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:

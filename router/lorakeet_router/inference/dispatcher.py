@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
 from lorakeet_core.client.agent import AgentClient
+from lorakeet_core.client.generate import Receiver, Wait
 from lorakeet_core.errors import AgentLost, RequestError, Unavailable, UnknownRevision
 from lorakeet_core.protocol.block_keys import pack_tokens, packed_block_keys, root_key
 from lorakeet_core.protocol.digests import hash_fields
@@ -32,6 +32,8 @@ from lorakeet_router.text.prompt_cache import Prompt
 ACCEPT_SECONDS = 5.0
 # A reply that ran this long on an agent has all its tries again, so it outlasts a rolling upgrade.
 STEADY_SECONDS = 30.0
+# Once a reply is under way, its agent's load is brought up to date after this many tokens.
+LOAD_TOKENS = 16
 
 Trace = Callable[[RequestRecord, Attempt], str]
 
@@ -111,6 +113,49 @@ class InferenceJob:
         return Work(revision, self.caller.tenant, len(self.prompt), sampling, self.keys)
 
 
+class _Relay:
+    """Passes on the outputs of one call, and notes how far they have brought its job."""
+
+    def __init__(
+        self,
+        job: InferenceJob,
+        pool: PoolView,
+        call: InFlight,
+        suspects: SuspectTracker,
+        suspect: Suspect,
+        receive: Receiver,
+    ) -> None:
+        self.is_accepted = False
+        self.is_proven = False
+        self._generated = job.generated
+        self._pool = pool
+        self._call = call
+        self._suspects = suspects
+        self._suspect = suspect
+        self._receive = receive
+        self._noted = len(job.generated)
+        self._next_note = self._noted
+        self._proven_at = self._noted + PROOF_TOKENS
+
+    def receive(self, output: Output) -> Wait | None:
+        self._generated += output.tokens
+        if len(self._generated) >= self._next_note or output.finish:
+            self.is_accepted = True
+            if not (output.tokens or output.finish):
+                return None
+            self._note_progress(output)
+        return self._receive(output)
+
+    def _note_progress(self, output: Output) -> None:
+        count = len(self._generated)
+        self._pool.advance(self._call, count - self._noted)
+        self._noted = count
+        self.is_proven = count >= self._proven_at
+        if self.is_proven or output.finish:
+            self._suspects.note_progress(self._suspect)
+            self._next_note = count + LOAD_TOKENS
+
+
 class Dispatcher:
     """Runs jobs on agents. `trace` starts the span of a call, and returns its `traceparent`."""
 
@@ -121,8 +166,8 @@ class Dispatcher:
         self._trace = trace
         self._suspects = SuspectTracker(fleet.router_id)
 
-    async def run(self, job: InferenceJob) -> AsyncGenerator[Output, None]:
-        """Yield a job's outputs, failing over as needed. Closing the generator aborts the work."""
+    async def run(self, job: InferenceJob, receive: Receiver) -> None:
+        """Give `receive` a job's outputs, failing over as needed. Cancelling aborts the work."""
         failed: dict[AgentView, RequestError] = {}
         attempts = 0
         pool = self._fleet.pools[job.target.pool]
@@ -137,33 +182,25 @@ class Dispatcher:
             call, accept_seconds = self._pick(job, pool, agents)
             attempt = self._record_attempt(job, call)
             request = self._request(job, call)
-            outputs = self._client.generate(call.agent.address.url, request, accept_seconds)
             if failed:
                 self.failovers += 1
             self._suspects.note_sent(suspect, call.agent)
-            is_accepted = False
-            proven_at = len(job.generated) + PROOF_TOKENS
+            relay = _Relay(job, pool, call, self._suspects, suspect, receive)
             try:
-                async with aclosing(outputs):
-                    async for output in outputs:
-                        is_accepted = True
-                        if output.tokens or output.finish:
-                            pool.advance(call, len(output.tokens))
-                            job.generated += output.tokens
-                            if output.finish or len(job.generated) >= proven_at:
-                                self._suspects.note_progress(suspect)
-                            yield output
+                url = call.agent.address.url
+                await self._client.generate(url, request, relay.receive, accept_seconds)
                 return
             except RequestError as error:
                 now = time.monotonic()
-                if len(job.generated) >= proven_at and now - attempt.sent >= STEADY_SECONDS:
+                if relay.is_proven and now - attempt.sent >= STEADY_SECONDS:
                     failed.clear()
                     attempts = 0
                     job.agent_waits = 0
                 attempt.failure = str(error)
                 if isinstance(error, AgentLost):
                     call.agent.note_lost_call(now)
-                    if is_accepted and (verdict := self._suspects.judge_loss(suspect, call.agent)):
+                    verdict = relay.is_accepted and self._suspects.judge_loss(suspect, call.agent)
+                    if verdict:
                         raise verdict from None
                     error = Unavailable(str(error))
                 failed[call.agent] = error

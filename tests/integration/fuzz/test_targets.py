@@ -74,7 +74,7 @@ def test_a_pipe_in_place_of_the_ledger_or_its_draft_blocks_nothing(tmp_path):
     [
         b"\xdc\x08\x00" * 1000,
         b"\x92" + b"\x91" * 1020 + b"\x00\x00",
-        msgpack.packb([1, {"tokens": ["9" * 400]}]),
+        msgpack.packb([codec.PROTOCOL_VERSION, {"tokens": ["9" * 400]}]),
     ],
     ids=["announces much at each depth", "deep version", "digits as text"],
 )

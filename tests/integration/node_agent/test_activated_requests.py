@@ -28,7 +28,7 @@ def judge(tiny_model, tmp_path_factory):
 
 
 async def read(one, request, into):
-    async with contextlib.aclosing(one.client.generate(one.url, request)) as outputs:
+    async with contextlib.aclosing(one.outputs(request)) as outputs:
         async for output in outputs:
             into += [output] * bool(output.tokens)
     return into

@@ -49,7 +49,7 @@ def small_device(monkeypatch):
 async def assert_equals_peft(one, known, reference, prompt, count, tenant):
     sampling = SamplingParams(count, logits_params=LogitsParams(logprobs=0))
     request = one.request(known, prompt=prompt, sampling=sampling, tenant=tenant)
-    outputs = [output async for output in one.client.generate(one.url, request)]
+    outputs = [output async for output in one.outputs(request)]
     reply = [token for output in outputs for token in output.tokens]
     chosen = [each.chosen for output in outputs for each in output.logprobs]
     expected = reference.logits(prompt, reply).log_softmax(-1)[range(count), reply]

@@ -34,7 +34,7 @@ class Stream:
         return [token for output in self.outputs for token in output.tokens]
 
     async def _read(self, one):
-        async with contextlib.aclosing(one.client.generate(one.url, self.request)) as outputs:
+        async with contextlib.aclosing(one.outputs(self.request)) as outputs:
             async for output in outputs:
                 self.outputs += [output] * bool(output.tokens)
 

@@ -24,7 +24,7 @@ JUMP = 200
 
 
 async def timings_of(running, known, **changes):
-    outputs = running.client.generate(running.url, running.request(known, 3, **changes))
+    outputs = running.outputs(running.request(known, 3, **changes))
     async with contextlib.aclosing(outputs):
         first, *others = [output async for output in outputs if output.tokens]
     assert others and not any(output.timings for output in others)

@@ -13,13 +13,17 @@ from aiohttp import web
 from lorakeet_cli.host import listen
 from lorakeet_core.catalog.store import LocalCatalogStore
 from lorakeet_core.client.agent import AgentClient
+from lorakeet_core.errors import Unavailable
 from lorakeet_core.protocol.block_keys import unpack_tokens
 from lorakeet_core.protocol.catalog import Access, AgentAddress, Catalog
-from lorakeet_core.protocol.codec import decode, encode
-from lorakeet_core.protocol.common import GENERATE_PATH, STATE_PATH, TOKENIZERS_PATH
-from lorakeet_core.protocol.generate import GenerateRequest, Output
+from lorakeet_core.protocol.codec import encode
+from lorakeet_core.protocol.common import LINK_PATH, STATE_PATH, TOKENIZERS_PATH
+from lorakeet_core.protocol.generate import Output
 from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Rates, StateUpdate
+from lorakeet_core.runtime.tasks import spawn
 from lorakeet_core.text.vocabulary import bundle_digest
+from lorakeet_node_agent.requests.link import RouterLink
+from lorakeet_node_agent.server import serve_link
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
 from lorakeet_router.fleet import fleet
 from lorakeet_router.http import server as http_server
@@ -43,10 +47,10 @@ def route(tiny_model, chat_template, monkeypatch):
     """Each call to any agent runs the next script, which gets a function that sends text."""
     monkeypatch.setattr(dispatcher, "LOSS_NOTICE_SECONDS", 0.01)
     monkeypatch.setattr(fleet, "AGENT_WAIT_SECONDS", 0.01)
-    # These agents send no heartbeats, and none is to be given up on because the machine is slow.
+    # State streams get no heartbeats here, and a slow machine is no reason to give up on an agent.
     for limit in (
         "lorakeet_core.client.agent.SILENCE_SECONDS",
-        "lorakeet_core.client.generate.SILENCE_SECONDS",
+        "lorakeet_core.client.link.SILENCE_SECONDS",
         "lorakeet_router.inference.dispatcher.ACCEPT_SECONDS",
         "lorakeet_router.inference.suspects.TURN_WAIT_SECONDS",
         "lorakeet_router.routing.agent.SUSPECT_SECONDS",
@@ -81,29 +85,43 @@ def route(tiny_model, chat_template, monkeypatch):
         calls = []
         told.update(info)
 
-        async def generate(request):
-            name = request.match_info["agent"]
-            asked = decode(GenerateRequest, await request.read())
-            asked = replace(asked, prompt=unpack_tokens(asked.packed_prompt))
-            calls.append((name, asked))
-            if name in deaf:
-                await asyncio.Event().wait()
-            response = web.StreamResponse()
-            await response.prepare(request)
-
+        async def run_script(active, asked, transport):
             async def send(text="", **fields):
                 tokens = await encode_text(Tokenizer.of_base(bundle), text, 1000)
-                await response.write(encode(Output(tuple(tokens), **fields)))
+                active.send(Output(tuple(tokens), **fields))
 
-            send.die = request.transport.abort
+            send.die = transport.abort
             send.request = asked
+            send.output = active.send
             await scripts.pop(0)(send)
-            return response
+            await send(failure=Unavailable("the agent dropped it").failure)
+
+        async def link(request):
+            name = request.match_info["agent"]
+            transport = request.transport
+
+            def submit(asked):
+                asked = replace(asked, prompt=unpack_tokens(asked.packed_prompt))
+                calls.append((name, asked))
+                active = SimpleNamespace(task=None)
+                if name not in deaf:
+                    active.task = spawn(run_script(active, asked, transport))
+                return active
+
+            def cancel(active):
+                if active.task:
+                    # A script that has yet to start must still be taken from the list.
+                    asyncio.get_running_loop().call_soon(active.task.cancel)
+
+            end = RouterLink(SimpleNamespace(submit=submit, cancel=cancel))
+            if name in deaf:
+                end.send = lambda *_: None
+            await serve_link(request, end)
 
         app = web.Application()
         app.router.add_get("/{agent}" + STATE_PATH, state)
         app.router.add_get("/{agent}" + TOKENIZERS_PATH + "/{digest}", tokenizer)
-        app.router.add_post("/{agent}" + GENERATE_PATH, generate)
+        app.router.add_get("/{agent}" + LINK_PATH, link)
         server = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await server.setup()
         await web.TCPSite(server, "127.0.0.1", 0).start()

@@ -110,7 +110,8 @@ async def test_agents_that_have_no_desired_state_yet_use_up_no_tries(route):
 
 
 async def test_an_agent_that_goes_silent_is_given_up_on(route, monkeypatch):
-    monkeypatch.setattr("lorakeet_core.client.generate.SILENCE_SECONDS", 1.0)
+    monkeypatch.setattr("lorakeet_core.client.link.SILENCE_SECONDS", 1.0)
+    monkeypatch.setattr("lorakeet_node_agent.requests.link.HEARTBEAT_SECONDS", 600)
 
     async def hangs(send):
         await asyncio.Event().wait()

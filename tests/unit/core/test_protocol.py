@@ -15,7 +15,7 @@ from lorakeet_core.protocol.codec import (
     encode,
 )
 from lorakeet_core.protocol.common import Stamp
-from lorakeet_core.protocol.generate import LogitsParams, Output, SamplingParams, Timings
+from lorakeet_core.protocol.generate import Output, Timings
 from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, RevisionState, StateUpdate
 from lorakeet_core.storage.state_files import load_state, write_state
 
@@ -55,20 +55,14 @@ def test_another_version_is_refused(version):
         decode(Output, msgpack.packb([version, {}]))
 
 
-def test_names_whose_absence_would_change_a_reply_stay_in_protocol_1():
-    version, info = msgpack.unpackb(encode(INFO))
-    assert version == 1 and info["serves_own_tokenizers"] and info["keeps_history"]
-    _, sampling = msgpack.unpackb(encode(SamplingParams(1, logits_params=LogitsParams(min_p=0.5))))
-    assert sampling["steering"]["min_p"] == 0.5
-
-
 def test_text_that_is_not_unicode_is_escaped():
     failure = errors.Failure("Refused", "bad \udcff name")
     assert decode(errors.Failure, encode(failure)).message == "bad \\udcff name"
 
 
 @pytest.mark.parametrize(
-    "data", [b"", b"<html>", b"\x91" * 5000, msgpack.packb([1, {"tokens": "x"}]), b"\x01"]
+    "data",
+    [b"", b"<html>", b"\x91" * 5000, msgpack.packb([PROTOCOL_VERSION, {"tokens": "x"}]), b"\x01"],
 )
 def test_garbage_is_a_protocol_error(data):
     with pytest.raises(ProtocolError):

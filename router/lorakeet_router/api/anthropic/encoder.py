@@ -3,13 +3,20 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from lorakeet_core.errors import RequestError
 from lorakeet_core.types import Json
 from lorakeet_router.api.anthropic.errors import error_body
-from lorakeet_router.api.encoding.encoder import Encoder, ReplyContext, named_event, new_id
-from lorakeet_router.replies.parts import ChoiceDelta, Part, PartKind, joined
+from lorakeet_router.api.encoding.encoder import (
+    BLANK,
+    Encoder,
+    ReplyContext,
+    named_event,
+    new_id,
+    stencil_of,
+)
+from lorakeet_router.replies.parts import ChoiceDelta, PartKind, joined
 
 # For each kind of part, these are the type of its deltas and the key of their text.
 _DELTAS = {
@@ -29,15 +36,17 @@ class MessageEncoder(Encoder):
         """With `ends_with_context`, the context is full before the reply has `max_tokens`."""
         self._record = context.record
         self._model = model
-        self._shows_thinking = shows_thinking
+        self._hidden = None if shows_thinking else "reasoning"
         self._ends_with_context = ends_with_context
         self._last: ChoiceDelta | None = None
         self._index = -1
         self._open_kind: PartKind | None = None
+        self._stencil: list[bytes] = []
 
     def whole(self, choices: Sequence[Sequence[ChoiceDelta]]) -> Json:
         (deltas,) = choices
-        whole = joined([ChoiceDelta(self._shown(joined(deltas).parts))])
+        parts = [part for delta in deltas for part in delta.parts if part.kind != self._hidden]
+        whole = joined([ChoiceDelta(parts)])
         blocks: list[Json] = []
         for kind, text in whole.parts:
             if kind == "arguments":
@@ -52,14 +61,15 @@ class MessageEncoder(Encoder):
         if self._last is None:
             events = named_event({"type": "message_start", "message": self._message([])})
         self._last = delta
-        for kind, text in self._shown(delta.parts):
+        for kind, text in delta.parts:
+            if kind == self._hidden:
+                continue
             if kind == "call":
                 events += self._start_block(_block(kind, text), "arguments")
                 continue
             if kind != self._open_kind:
                 events += self._start_block(_block(kind, ""), kind)
-            name, key = _DELTAS[kind]
-            events += self._block_delta({"type": name, key: text})
+            events += to_json(text).join(self._stencil)
         return events
 
     def last_events(self) -> bytes:
@@ -74,13 +84,12 @@ class MessageEncoder(Encoder):
     def error_events(self, error: RequestError) -> bytes:
         return named_event(error_body(error))
 
-    def _shown(self, parts: list[Part]) -> list[Part]:
-        return parts if self._shows_thinking else [p for p in parts if p.kind != "reasoning"]
-
     def _start_block(self, block: Json, kind: PartKind) -> bytes:
         events = self._stop_block()
         self._index += 1
         self._open_kind = kind
+        name, key = _DELTAS[kind]
+        self._stencil = stencil_of(self._block_delta({"type": name, key: BLANK}))
         start = {"type": "content_block_start", "index": self._index, "content_block": block}
         return events + named_event(start)
 

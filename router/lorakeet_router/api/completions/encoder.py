@@ -9,12 +9,13 @@ from pydantic_core import to_json
 from lorakeet_core.errors import RequestError
 from lorakeet_core.protocol.block_keys import unpack_tokens
 from lorakeet_core.types import Json
-from lorakeet_router.api.encoding.encoder import Encoder, ReplyContext, new_id
+from lorakeet_router.api.encoding.encoder import BLANK, Encoder, ReplyContext, new_id, stencil_of
 from lorakeet_router.api.encoding.logprobs import LogprobsWriter
 from lorakeet_router.http.errors import error_body
-from lorakeet_router.replies.parts import ChoiceDelta, joined
+from lorakeet_router.replies.parts import ChoiceDelta, Part, PartKind, joined
 
 _DONE = b"data: [DONE]\n\n"
+_NO_STENCIL: tuple[None, list[bytes]] = None, []
 
 
 @dataclass(slots=True)
@@ -43,6 +44,8 @@ class _ChoicesEncoder(Encoder):
         vocabulary = context.tokenizer.vocabulary
         self._logprobs = LogprobsWriter(vocabulary, as_ids=extras.names_tokens_by_id)
         self._begun: set[int] = set()
+        self._chunks_are_alike = not (extras.lists_token_ids or extras.repeats_usage)
+        self._stencils: dict[int, tuple[PartKind, list[bytes]]] = {}
 
     @abstractmethod
     def _content(self, index: int, delta: ChoiceDelta, *, is_first: bool, is_whole: bool) -> Json:
@@ -57,7 +60,17 @@ class _ChoicesEncoder(Encoder):
 
     def events(self, index: int, delta: ChoiceDelta) -> bytes:
         if index not in self._begun:
-            return _event(self._first_chunk(index, delta))
+            return self._first_events(index, delta)
+        is_plain = self._chunks_are_alike and not delta.finish and delta.logprobs is None
+        if is_plain and len(delta.parts) == 1 and (part := delta.parts[0]).kind != "call":
+            kind, stencil = self._stencils.get(index, _NO_STENCIL)
+            if kind != part.kind:
+                blank = ChoiceDelta([Part(part.kind, BLANK)])
+                stencil = stencil_of(_event(self._chunk(index, blank, is_first=False)))
+                self._stencils[index] = part.kind, stencil
+            return to_json(part.text).join(stencil)
+        if delta.parts:
+            self._stencils.pop(index, None)  # That of arguments names a call, which may end here.
         if delta.parts or delta.finish or delta.logprobs or self._extras.lists_token_ids:
             return _event(self._chunk(index, delta, is_first=False))
         return b""
@@ -69,6 +82,9 @@ class _ChoicesEncoder(Encoder):
 
     def error_events(self, error: RequestError) -> bytes:
         return _event(error_body(error)) + _DONE
+
+    def _first_events(self, index: int, delta: ChoiceDelta) -> bytes:
+        return _event(self._first_chunk(index, delta))
 
     def _first_chunk(self, index: int, delta: ChoiceDelta) -> Json:
         self._begun.add(index)
@@ -147,9 +163,7 @@ class ChatEncoder(_ChoicesEncoder):
     def whole(self, choices: Sequence[Sequence[ChoiceDelta]]) -> Json:
         return super().whole(choices) | self._prompt_fields(0)
 
-    def events(self, index: int, delta: ChoiceDelta) -> bytes:
-        if self._begun:
-            return super().events(index, delta)
+    def _first_events(self, index: int, delta: ChoiceDelta) -> bytes:
         # The stream helper of OpenAI's client fails unless it first meets the choices in order.
         nothing = ChoiceDelta([])
         chunks = [self._first_chunk(i, delta if i == index else nothing) for i in range(self._n)]

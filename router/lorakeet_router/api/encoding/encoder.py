@@ -1,6 +1,7 @@
 """How a dialect writes the parts of a reply, whole or as server-sent events."""
 
 import random
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,10 @@ from lorakeet_router.inference.request_record import RequestRecord
 from lorakeet_router.replies.parts import ChoiceDelta
 from lorakeet_router.text.prompt_cache import Prompt
 from lorakeet_router.text.tokenizer import Tokenizer
+
+# No client ever sees this, so nothing that one sends can be mistaken for it.
+BLANK = secrets.token_hex(16)
+_WRITTEN_BLANK = to_json(BLANK)
 
 
 @dataclass(slots=True)
@@ -48,6 +53,15 @@ class Encoder(ABC):
 
 def named_event(content: Json) -> bytes:
     return b"event: %s\ndata: %s\n\n" % (content["type"].encode(), to_json(content))
+
+
+def stencil_of(event: bytes) -> list[bytes]:
+    """Cut an event at each value that is `BLANK`.
+
+    A run of tokens has events that differ only there. So an encoder builds the event once, and
+    for each token joins these pieces with the JSON of its text.
+    """
+    return event.split(_WRITTEN_BLANK)
 
 
 def new_id(prefix: str) -> str:

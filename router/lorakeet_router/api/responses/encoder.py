@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from lorakeet_core.errors import RequestError
 from lorakeet_core.types import Json
 from lorakeet_router.api.encoding.encoder import (
+    BLANK,
     Encoder,
     ReplyContext,
     named_event,
     new_id,
+    stencil_of,
 )
 from lorakeet_router.api.encoding.logprobs import LogprobsWriter
 from lorakeet_router.http.errors import error_body
@@ -35,6 +37,12 @@ class _Item:
     call: Json = field(default_factory=dict)
     pieces: list[str] = field(default_factory=list)
     logprobs: list[Json] = field(default_factory=list)
+    stencil: list[bytes] = field(default_factory=list)
+    """This is for a delta with no log-probabilities. Its blanks are the text and the number."""
+
+    def delta(self, text: str, scores: list[Json]) -> Json:
+        event = {"type": _EVENTS[self.kind] + ".delta", "delta": text, **self.place}
+        return event | {"logprobs": scores} if self.kind == "text" else event
 
     def content(self) -> Json:
         text = "".join(self.pieces)
@@ -118,12 +126,15 @@ class ResponseEncoder(Encoder):
                 if item is None or item.kind != kind:
                     item = self._open(kind, {})
                 item.pieces.append(text)
-                event = {"type": _EVENTS[kind] + ".delta", "delta": text, **item.place}
-                if kind == "text":
-                    event["logprobs"] = scores
+                if scores and kind == "text":
+                    self._emit(item.delta(text, scores))
                     item.logprobs += scores
                     scores = []
-                self._emit(event)
+                elif self._is_streamed:
+                    start, middle, end = item.stencil
+                    number = self._sequence_number
+                    self._sequence_number += 1
+                    self._unsent.append(b"%b%b%b%d%b" % (start, to_json(text), middle, number, end))
         self._finish = delta.finish
 
     def _open(self, kind: PartKind, call: Json) -> _Item:
@@ -134,6 +145,8 @@ class ResponseEncoder(Encoder):
         self._item = item
         self._has_answer |= kind != "reasoning"
         if self._is_streamed:
+            blank = item.delta(BLANK, []) | {"sequence_number": BLANK}
+            item.stencil = stencil_of(named_event(blank))
             added = item.written("in_progress", [])
             self._emit({"type": "response.output_item.added", "output_index": index, "item": added})
             if not call:
