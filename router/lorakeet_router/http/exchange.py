@@ -20,6 +20,7 @@ MAX_BODY_BYTES = 16 * 1024**2
 BODY_SECONDS = 60.0
 # Well within the 30 to 60 s after which proxies cut an idle connection.
 KEEP_ALIVE_SECONDS = 15.0
+_MAX_UNSENT_BYTES = 32 * 1024
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     # Both ask proxies to pass each event on at once.
@@ -50,6 +51,8 @@ class Exchange:
         self._quiet_seconds = 0.0
         # This is uvicorn's side of the exchange, once that has begun a chunked body.
         self._chunked: RequestResponseCycle | None = None
+        self._unsent = b""
+        self._loop = asyncio.get_running_loop()
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -126,16 +129,17 @@ class Exchange:
             await self.send_json(body, error.status)
 
     def write_events(self, data: bytes) -> Wait | None:
-        """Write straight to the socket if that can take more. If not, return the wait that sends.
+        """Write to the socket in this turn of the loop. If it is full, return the wait that sends.
 
-        ASGI has only an asynchronous `send`, and waking a task costs more than all else that a
-        token does.
+        This goes round ASGI, whose `send` needs a task to be woken for each token. A router that
+        has fallen behind reads several steps at once, and catches up by writing them as one.
         """
         cycle = self._chunked
-        if cycle is None or cycle.flow.write_paused or cycle.transport.is_closing():
+        if cycle is None or cycle.flow.write_paused or len(self._unsent) > _MAX_UNSENT_BYTES:
             return partial(self.send_events, data)
-        self._quiet_seconds = 0.0
-        cycle.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        if not self._unsent:
+            self._loop.call_soon(self._flush, cycle.transport)
+        self._unsent += data
         return None
 
     async def send_events(self, data: bytes) -> None:
@@ -148,9 +152,18 @@ class Exchange:
                 self._chunked = cycle
         await self._write(data, more=True)
 
+    def _flush(self, transport: asyncio.Transport) -> None:
+        data = self._unsent
+        self._unsent = b""
+        self._quiet_seconds = 0.0
+        if data and not transport.is_closing():
+            transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+
     async def _start(self, status: int, headers: dict[str, str]) -> None:
         pairs = [(key.encode(), value.encode()) for key, value in (self.headers | headers).items()]
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
     async def _write(self, body: bytes, *, more: bool) -> None:
+        body = self._unsent + body
+        self._unsent = b""
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
