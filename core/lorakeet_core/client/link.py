@@ -51,11 +51,7 @@ class AgentLink(LinkEnd):
         self, request: GenerateRequest, receive: Receiver, accept_seconds: float | None
     ) -> None:
         number = next(self._numbers)
-        if len(message := encode(request)) <= PIECE_BYTES:
-            self.send(number, message)
-        else:
-            self.send_long(number, _pieces(message))
-        del message  # It would otherwise be kept for as long as the reply runs.
+        self.send_parts(number, _pieces(encode(request)))
         call = Call(receive, time.monotonic() + (accept_seconds or SILENCE_SECONDS))
         self._calls[number] = call
         try:
@@ -63,7 +59,7 @@ class AgentLink(LinkEnd):
         finally:
             del self._calls[number]
             self._used_at = time.monotonic()
-            self.drop_long(number)
+            self.drop_parts(number)
             if not call.is_over:
                 self.send(number, None)
 

@@ -25,6 +25,8 @@ from lorakeet_core.protocol.codec import StreamDecoder, encode
 
 UPGRADE = "lorakeet"
 UPGRADE_HEADERS = f"Connection: upgrade\r\nUpgrade: {UPGRADE}\r\n"
+# A frame takes no further part of any message once it has this much of them.
+FRAME_BYTES = 64 * 1024
 
 
 class Piece(msgspec.Struct):
@@ -47,8 +49,8 @@ class LinkEnd(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._frames = StreamDecoder()
         self._items: list[tuple[int, Item]] = []
-        # For each call that is sending a long message, this has the rest and the items behind it.
-        self._long: dict[int, tuple[Iterator[bytes | Piece], list[Item]]] = {}
+        # For each call that is sending parts, this has the rest of them and the items behind them.
+        self._parts: dict[int, tuple[Iterator[bytes | Piece], list[Item]]] = {}
         self._is_full = False
         self._is_flush_due = False
 
@@ -60,32 +62,32 @@ class LinkEnd(asyncio.Protocol):
         raise NotImplementedError
 
     def send(self, call: int, item: Item) -> None:
-        if call in self._long:
-            self._long[call][1].append(item)
+        if call in self._parts:
+            self._parts[call][1].append(item)
             return
         self._items.append((call, item))
         if not self._is_flush_due:
             self._flush_soon()
 
-    def send_long(self, call: int, parts: Iterator[bytes | Piece]) -> None:
-        """Send a part in each frame, while the socket has room, so that no other call waits."""
-        self._long[call] = parts, []
+    def send_parts(self, call: int, parts: Iterator[bytes | Piece]) -> None:
+        """Send what may be long. Calls take turns with their parts, while the socket has room."""
+        self._parts[call] = parts, []
         self._flush_soon()
 
-    def drop_long(self, call: int) -> None:
-        self._long.pop(call, None)
+    def drop_parts(self, call: int) -> None:
+        self._parts.pop(call, None)
 
     def flush(self, *, even_empty: bool = False) -> None:
         self._is_flush_due = False
         if self._transport is None or self._transport.is_closing():
             return
-        if self._long and not self._is_full:
-            self._add_long_part()
+        if self._parts and not self._is_full:
+            self._add_parts()
         if self._items or even_empty:
             frame = Frame(self._items)
             self._items = []
             self._transport.write(encode(frame))
-        if self._long and not self._is_full:
+        if self._parts and not self._is_full:
             self._flush_soon()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -112,12 +114,14 @@ class LinkEnd(asyncio.Protocol):
             self._is_flush_due = True
             self._loop.call_soon(self.flush)
 
-    def _add_long_part(self) -> None:
-        """Take a part of the long message whose turn it is."""
-        call = next(iter(self._long))
-        parts, behind = self._long.pop(call)
-        if (part := next(parts, None)) is None:
-            self._items += [(call, item) for item in behind]
-        else:
-            self._items.append((call, part))
-            self._long[call] = parts, behind
+    def _add_parts(self) -> None:
+        room = FRAME_BYTES
+        while self._parts and room > 0:
+            call = next(iter(self._parts))
+            parts, behind = self._parts.pop(call)
+            if (part := next(parts, None)) is None:
+                self._items += [(call, item) for item in behind]
+            else:
+                self._items.append((call, part))
+                self._parts[call] = parts, behind
+                room -= len(part.data if isinstance(part, Piece) else part)

@@ -58,7 +58,8 @@ class RouterLink(LinkEnd):
 
     def break_off(self, error: ProtocolError) -> None:
         log.warning("closing a router's link: %s", error)
-        self.close()
+        if self._transport:
+            self._transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._heartbeat.cancel()
@@ -74,7 +75,7 @@ class RouterLink(LinkEnd):
         if output.is_last:
             del self._calls[call]
         if output.prompt_logprobs:
-            self.send_long(call, _in_slices(output))
+            self.send_parts(call, _in_slices(output))
         else:
             self.send(call, encode(output))
 
@@ -97,7 +98,7 @@ class RouterLink(LinkEnd):
 
     def _abort(self, call: int) -> None:
         self._arriving.pop(call, None)
-        self.drop_long(call)
+        self.drop_parts(call)
         if active := self._calls.pop(call, None):
             self._requests.cancel(active)
 

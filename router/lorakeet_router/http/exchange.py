@@ -7,20 +7,19 @@ from functools import partial
 
 from pydantic_core import to_json
 from starlette.types import Message, Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from lorakeet_core.client.generate import Wait
 from lorakeet_core.errors import BadRequest, BodyTooLarge, RequestError
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.tasks import spawn
 from lorakeet_core.types import Json
+from lorakeet_router.http.client_socket import ClientSocket
 from lorakeet_router.http.errors import error_headers
 
 MAX_BODY_BYTES = 16 * 1024**2
 BODY_SECONDS = 60.0
 # Well within the 30 to 60 s after which proxies cut an idle connection.
 KEEP_ALIVE_SECONDS = 15.0
-_MAX_UNSENT_BYTES = 32 * 1024
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     # Both ask proxies to pass each event on at once.
@@ -41,7 +40,7 @@ class Exchange:
         self.request_headers: dict[bytes, bytes] = dict(scope["headers"])
         self.body_bytes = 0
         self._receive = receive
-        self._send = send
+        self._socket = ClientSocket(receive, send)
         self._task: asyncio.Task[object] | None = None
         self._hangup: asyncio.Future[Message] | None = None
         self._interruption: Exception | None = None
@@ -49,10 +48,6 @@ class Exchange:
         self._error_events: Callable[[RequestError], bytes] | None = None
         self._keeping_alive: asyncio.Task[None] | None = None
         self._quiet_seconds = 0.0
-        # This is uvicorn's side of the exchange, once that has begun a chunked body.
-        self._chunked: RequestResponseCycle | None = None
-        self._unsent = b""
-        self._loop = asyncio.get_running_loop()
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -115,11 +110,10 @@ class Exchange:
     async def send_json(self, content: Json, status: int = 200) -> None:
         body = to_json(content)
         headers = {"content-type": "application/json", "content-length": str(len(body))}
-        await self._start(status, headers)
-        await self._write(body, more=False)
+        await self._socket.begin(self._head(status, headers), body, more=False)
 
     async def end_events(self, events: bytes) -> None:
-        await self._write(events, more=False)
+        await self._socket.send(events, more=False)
 
     async def send_error(self, error: RequestError, body: Json) -> None:
         if self.streaming and self._error_events:
@@ -129,41 +123,18 @@ class Exchange:
             await self.send_json(body, error.status)
 
     def write_events(self, data: bytes) -> Wait | None:
-        """Write to the socket in this turn of the loop. If it is full, return the wait that sends.
-
-        This goes round ASGI, whose `send` needs a task to be woken for each token. A router that
-        has fallen behind reads several steps at once, and catches up by writing them as one.
-        """
-        cycle = self._chunked
-        if cycle is None or cycle.flow.write_paused or len(self._unsent) > _MAX_UNSENT_BYTES:
-            return partial(self.send_events, data)
-        if not self._unsent:
-            self._loop.call_soon(self._flush, cycle.transport)
-        self._unsent += data
-        return None
+        """Send events at once if the stream has begun and has room, or return the wait to do so."""
+        self._quiet_seconds = 0.0
+        return None if self._socket.try_send(data) else partial(self.send_events, data)
 
     async def send_events(self, data: bytes) -> None:
         self._quiet_seconds = 0.0
-        if not self.streaming:
+        if self.streaming:
+            await self._socket.send(data, more=True)
+        else:
             self.streaming = True
-            await self._start(200, _STREAM_HEADERS)
-            cycle = getattr(self._receive, "__self__", None)
-            if isinstance(cycle, RequestResponseCycle) and cycle.chunked_encoding:
-                self._chunked = cycle
-        await self._write(data, more=True)
+            await self._socket.begin(self._head(200, _STREAM_HEADERS), data, more=True)
 
-    def _flush(self, transport: asyncio.Transport) -> None:
-        data = self._unsent
-        self._unsent = b""
-        self._quiet_seconds = 0.0
-        if data and not transport.is_closing():
-            transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-
-    async def _start(self, status: int, headers: dict[str, str]) -> None:
+    def _head(self, status: int, headers: dict[str, str]) -> Message:
         pairs = [(key.encode(), value.encode()) for key, value in (self.headers | headers).items()]
-        await self._send({"type": "http.response.start", "status": status, "headers": pairs})
-
-    async def _write(self, body: bytes, *, more: bool) -> None:
-        body = self._unsent + body
-        self._unsent = b""
-        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        return {"type": "http.response.start", "status": status, "headers": pairs}

@@ -32,7 +32,7 @@ class ChoiceDecoder:
         self._stop_tokens = sampling.stop_tokens
         self._options = options
         self._detokenizer = Detokenizer(tokenizer, context, options.skip_special_tokens)
-        self._stops = StopStrings(options.stops, options.includes_stop)
+        self._stops = StopStrings(options.stops, options.includes_stop) if options.stops else None
         self._reader = ReplyReader(form, grammar.lark if grammar else None)
         wants_logprobs = logits_params and logits_params.logprobs is not None
         # Each token is kept with the number of characters that had been decoded before it.
@@ -43,68 +43,75 @@ class ChoiceDecoder:
         self._passed = 0
 
     def decode(self, output: Output) -> ChoiceDelta:
-        delta = ChoiceDelta([], "stop" if output.finish == "abort" else output.finish)
-        options = self._options
-        before = self.tokens
-        for index, token in enumerate(output.tokens):
+        delta = ChoiceDelta(
+            [], "stop" if output.finish == "abort" else output.finish, output.tokens
+        )
+        reader = self._reader
+        index = 0
+        for token in output.tokens:
             self.tokens += 1
-            is_text = token not in self._stop_tokens or options.includes_stop
-            if token in self._stop_tokens and token not in self._tokenizer.stop_tokens:
-                delta.stop_reason = token
-            if self._unsent is not None and (is_text or options.scores_every_token):
+            is_text = token not in self._stop_tokens or self._note_stop_token(token, delta)
+            if self._unsent is not None and (is_text or self._options.scores_every_token):
                 scored = TokenLogprobs(token, output.logprobs[index], self._decoded - self._hidden)
                 self._unsent.append((self._decoded, scored))
-            if is_text and self._add_token(token, delta):
+            index += 1
+            if not is_text:
+                continue
+            was_thinking = reader.is_thinking
+            if token in self._detokenizer.skipped:
+                has_ended = self._add_special(token, delta)
+            else:
+                has_ended = self._add_text(self._detokenizer.add(token), False, delta)
+            if was_thinking or reader.is_thinking:
+                self.reasoning_tokens += 1
+            if has_ended:
+                delta.tokens = output.tokens[:index]
                 break
         else:
             if output.finish and not self._add_text(self._detokenizer.finish(), False, delta):
-                self._read(self._stops.finish(), delta)
-        delta.tokens = output.tokens[: self.tokens - before]
+                reader.add(self._stops.finish() if self._stops else "", delta.parts)
         if delta.finish:
-            self._reader.finish(delta.parts)
-            if delta.finish == "stop" and self._reader.has_only_whole_calls:
+            reader.finish(delta.parts)
+            if delta.finish == "stop" and reader.has_only_whole_calls:
                 delta.finish = "tool_calls"
         if self._unsent is not None:
             delta.logprobs = self._release(self._unsent, delta)
         return delta
 
-    def _add_token(self, token: int, delta: ChoiceDelta) -> bool:
-        """Return whether the reply ends with this token."""
-        reader = self._reader
-        was_thinking = reader.is_thinking
-        if token in self._detokenizer.skipped:
-            text = self._tokenizer.vocabulary.piece_of(token)
-            reader.scanner.hide(self._decoded, self._decoded + len(text))
-            self._hidden += len(text)
-            has_ended = self._add_text(text, True, delta)
-        else:
-            has_ended = self._add_text(self._detokenizer.add(token), False, delta)
-        if was_thinking or reader.is_thinking:
-            self.reasoning_tokens += 1
-        return has_ended
+    def _note_stop_token(self, token: int, delta: ChoiceDelta) -> bool:
+        """Return whether the token is part of the text too."""
+        if token not in self._tokenizer.stop_tokens:
+            delta.stop_reason = token
+        return self._options.includes_stop
+
+    def _add_special(self, token: int, delta: ChoiceDelta) -> bool:
+        text = self._tokenizer.vocabulary.piece_of(token)
+        self._reader.scanner.hide(self._decoded, self._decoded + len(text))
+        self._hidden += len(text)
+        return self._add_text(text, True, delta)
 
     def _add_text(self, text: str, is_special: bool, delta: ChoiceDelta) -> bool:
         """Pass text through the stop strings and the reader. Return whether the reply ends."""
         self._decoded += len(text)
-        if self._options.stops and self.tokens > self._options.min_tokens:
+        found = None
+        if self._stops and self.tokens > self._options.min_tokens:
             text = self._stops.add(text, is_special)
-        self._read(text, delta)
-        if self._reader.is_done or self._stops.found is not None:
-            delta.finish = "stop"
-            delta.stop_reason = None if self._reader.is_done else self._stops.found
-            return True
-        return False
-
-    def _read(self, text: str, delta: ChoiceDelta) -> None:
+            found = self._stops.found
         self._passed += len(text)
         self._reader.add(text, delta.parts)
+        if self._reader.is_done or found is not None:
+            delta.finish = "stop"
+            delta.stop_reason = None if self._reader.is_done else found
+            return True
+        return False
 
     def _release(
         self, unsent: deque[tuple[int, TokenLogprobs]], delta: ChoiceDelta
     ) -> list[TokenLogprobs]:
         """Return the tokens whose text has been passed on, so a stop string's are never sent."""
         released = []
-        is_whole = delta.finish and (self._stops.found is None or self._options.scores_every_token)
+        is_cut = self._stops is not None and self._stops.found is not None
+        is_whole = delta.finish and (not is_cut or self._options.scores_every_token)
         while unsent and (is_whole or unsent[0][0] < self._passed):
             released.append(unsent.popleft()[1])
         return released

@@ -6,6 +6,8 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from lorakeet_core.protocol.generate import Logprobs
 
 PartKind = Literal["text", "reasoning", "call", "arguments"]
@@ -31,8 +33,7 @@ class TokenLogprobs:
     """The token's text starts at this character of the reply."""
 
 
-@dataclass(slots=True)
-class ChoiceDelta:
+class ChoiceDelta(msgspec.Struct):
     """The part of a choice that has just become certain, or a whole choice."""
 
     parts: list[Part]

@@ -32,15 +32,17 @@ class Detokenizer:
     def add(self, token: int) -> str:
         if token in self.skipped:
             return ""
-        self._window.append(token)
-        text = self._text()
-        fresh = text.rstrip(_UNFINISHED)[self._sent :]
+        window = self._window
+        window.append(token)
+        text = self._decode(window, False)
+        finished = text.rstrip(_UNFINISHED)
+        fresh = finished[self._sent :]
         self._sent += len(fresh)
-        if fresh and not text.endswith(_UNFINISHED):
-            if len(self._window) > _LONGEST_WINDOW:
-                del self._window[: self._settled_tokens]
-                self._sent = len(self._text())
-            self._settled_tokens = len(self._window)
+        if fresh and finished == text:
+            if len(window) > _LONGEST_WINDOW:
+                del window[: self._settled_tokens]
+                self._sent = len(self._decode(window, False))
+            self._settled_tokens = len(window)
         return fresh
 
     def finish(self) -> str:
@@ -57,6 +59,7 @@ class StopStrings:
     def __init__(self, stops: Sequence[str], includes_stop: bool = False) -> None:
         self.found: str | None = None
         self._stops = stops
+        self._initials = {stop[0] for stop in stops}
         self._includes_stop = includes_stop
         self._held = ""
         self._passed = 0
@@ -67,7 +70,8 @@ class StopStrings:
 
         A stop string takes in a special token whole or not at all, so "end" misses "<|end|>".
         """
-        if not self._stops:
+        if not self._held and self._initials.isdisjoint(text):
+            self._passed += len(text)
             return text
         if is_special:
             start = self._passed + len(self._held)
@@ -80,10 +84,9 @@ class StopStrings:
             end, start = min(matches)
             self.found = text[start:end]
             return text[: end if self._includes_stop else start]
-        for start in range(len(text)):
-            tail = text[start:]
-            if any(stop.startswith(tail) for stop in self._stops):
-                self._held = tail
+        for start, character in enumerate(text):
+            if character in self._initials and self._may_begin_with(text[start:]):
+                self._held = text[start:]
                 text = text[:start]
                 break
         self._passed += len(text)
@@ -92,6 +95,9 @@ class StopStrings:
     def finish(self) -> str:
         """Return what was held back for a stop string that never came."""
         return self._held
+
+    def _may_begin_with(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)
 
     def _find(self, stop: str, text: str) -> Iterator[tuple[int, int]]:
         """Yield the end and the start of each match."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from integration.fuzz.mutations import mutate_messages
 from integration.fuzz.target import Target, bounded
+from lorakeet_core.client.generate import Call
 from lorakeet_core.errors import Failure, ProtocolError, RequestError, Unavailable, error_from
 from lorakeet_core.protocol import codec
 from lorakeet_core.protocol.agent_state import apply_update
@@ -15,6 +16,7 @@ from lorakeet_core.protocol.catalog import AgentAddress, Routing
 from lorakeet_core.protocol.codec import StreamDecoder, decode, encode
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.generate import Logprobs, Output, SamplingParams, Timings
+from lorakeet_core.protocol.link import Frame, Piece
 from lorakeet_core.protocol.state_stream import (
     AgentInfo,
     Gauges,
@@ -84,12 +86,17 @@ def _read_in_pieces(kind: type, data: bytes, size: int) -> list:
 def check_reply(data: bytes) -> bool:
     outputs = read_messages(Output, data)
     refusals = read_messages(Failure, data)
+    frames = read_messages(Frame, data)
+    for frame in frames:
+        call = Call(outputs.append, math.inf)
+        for _, item in frame.items:
+            call.deliver(item)
     for output in outputs:
         assert encode(decode(Output, encode(output))) == encode(output)
     for failure in filter(None, (*refusals, *(output.failure for output in outputs))):
         error = error_from(failure)
         assert isinstance(error, RequestError) and str(error) == failure.message
-    return bool(outputs or refusals)
+    return bool(outputs or refusals or frames)
 
 
 def check_state(data: bytes) -> bool:
@@ -175,7 +182,7 @@ _REPLY = (
     Output((6,), 16, "stop", logprobs=(Logprobs(-0.5, ((6, -0.5), (7, -math.inf))),)),
 )
 # The decoders are built now, or the first input would be charged with their memory.
-for _kind in (Output, StateUpdate, Failure):
+for _kind in (Output, StateUpdate, Failure, Frame):
     codec._decoder(_kind)
 TARGETS = {
     "state_stream": Target(
@@ -193,6 +200,7 @@ TARGETS = {
             b"".join(map(encode, _REPLY)),
             encode(Output(failure=FAILURE)),
             encode(FAILURE),
+            encode(Frame([(0, None), (0, encode(_REPLY[1])), (0, 6), (0, Piece(b"x"))])),
         ],
         mutate_messages,
     ),

@@ -92,7 +92,6 @@ def route(tiny_model, chat_template, monkeypatch):
 
             send.die = transport.abort
             send.request = asked
-            send.output = active.send
             await scripts.pop(0)(send)
             await send(failure=Unavailable("the agent dropped it").failure)
 

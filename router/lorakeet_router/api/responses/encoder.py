@@ -73,7 +73,7 @@ class ResponseEncoder(Encoder):
         self._has_answer = False
         self._finish: Finish | None = None
         self._is_streamed = True
-        self._unsent: list[bytes] = []
+        self._unsent = b""
         self._sequence_number = 0
 
     def whole(self, choices: Sequence[Sequence[ChoiceDelta]]) -> Json:
@@ -134,7 +134,7 @@ class ResponseEncoder(Encoder):
                     start, middle, end = item.stencil
                     number = self._sequence_number
                     self._sequence_number += 1
-                    self._unsent.append(b"%b%b%b%d%b" % (start, to_json(text), middle, number, end))
+                    self._unsent += b"%b%b%b%d%b" % (start, to_json(text), middle, number, end)
         self._finish = delta.finish
 
     def _open(self, kind: PartKind, call: Json) -> _Item:
@@ -210,11 +210,11 @@ class ResponseEncoder(Encoder):
         if self._is_streamed:
             event["sequence_number"] = self._sequence_number
             self._sequence_number += 1
-            self._unsent.append(named_event(event))
+            self._unsent += named_event(event)
 
     def _take_events(self) -> bytes:
-        events = b"".join(self._unsent)
-        self._unsent.clear()
+        events = self._unsent
+        self._unsent = b""
         return events
 
 
