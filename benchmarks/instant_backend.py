@@ -69,7 +69,7 @@ class Backend:
 
     def __init__(self, bundle, step_seconds=0):
         self.bundle = bundle
-        self._step_seconds = step_seconds
+        self.step_seconds = step_seconds
         self._streams = []
         self.info = AgentInfo(0, "model", bundle_digest(bundle), 49152, 8192, 64, 8, 4)
         self.root = root_key("model", REVISION, "team")
@@ -89,7 +89,7 @@ class Backend:
             self._streams.append(stream)
 
     def _step_later(self):
-        asyncio.get_running_loop().call_later(self._step_seconds, self._step)
+        asyncio.get_running_loop().call_later(self.step_seconds, self._step)
 
     def _step(self):
         self._streams = [stream for stream in self._streams if next(stream, False)]

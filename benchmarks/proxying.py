@@ -15,28 +15,36 @@ from support.ports import free_port
 
 BACKENDS = 4
 STREAMS = 256
-# Either router keeps up with this, so each token is a write of its own, as it is behind a GPU.
+# With no pause between steps, a router falls behind and may write several tokens at once. With
+# this one, either router keeps up, so each token is a write of its own.
 STEP_SECONDS = 0.02
 
 
-async def measure(port, process, chats, seconds):
+async def measure(port, process, backends, chats, seconds):
     async def load(*shape):
         before = cpu_seconds(process)
         times, elapsed = await run_load(port, chats, *shape, seconds)
         return times, elapsed, cpu_seconds(process) - before
 
+    async def tokens_a_cpu_second(step_seconds):
+        for backend in backends:
+            backend.step_seconds = step_seconds
+        streams, _, busy = await load(STREAMS, STREAMED_TOKENS)
+        return len(streams) * STREAMED_TOKENS / busy
+
     many, elapsed, busy = await load(CONNECTIONS, 1)
-    streams, _, streaming = await load(STREAMS, STREAMED_TOKENS)
     return {
         "Requests/s": len(many) / elapsed,
         "Share of its core": busy / elapsed,
         "Median alone, ms": 1000 * statistics.median((await load(1, 1))[0]),
-        "Tokens/CPU second": len(streams) * STREAMED_TOKENS / streaming,
+        "Tokens/CPU second, keeping up": await tokens_a_cpu_second(STEP_SECONDS),
+        "Tokens/CPU second, flat out": await tokens_a_cpu_second(0),
     }
 
 
 async def compare(options, rig):
-    urls = [await Backend(rig.bundle, STEP_SECONDS).serve() for _ in range(BACKENDS)]
+    backends = [Backend(rig.bundle) for _ in range(BACKENDS)]
+    urls = [await backend.serve() for backend in backends]
     ours = await rig.start_router(urls)
     theirs = free_port()
     peer = [options.peer, "--host=127.0.0.1", f"--port={theirs}", "--policy=cache_aware"]
@@ -53,7 +61,7 @@ async def compare(options, rig):
     for _ in range(options.rounds):
         direct, _ = await run_load(int(urls[0].rpartition(":")[2]), chats, 1, 1, 1)
         for name, (port, process) in routers.items():
-            figures = await measure(port, process, chats, options.seconds)
+            figures = await measure(port, process, backends, chats, options.seconds)
             alone = figures.pop("Median alone, ms")
             figures["Added, ms"] = alone - 1000 * statistics.median(direct)
             for label, value in figures.items():
