@@ -22,6 +22,19 @@ _ACCEPTED = Output()
 
 
 class Call:
+    __slots__ = (
+        "_cached_tokens",
+        "_error",
+        "_held",
+        "_is_held",
+        "_receive",
+        "_scores",
+        "_wait",
+        "_waiter",
+        "accept_by",
+        "is_over",
+    )
+
     def __init__(self, receive: Receiver, accept_by: float) -> None:
         self.accept_by = accept_by
         """This is infinite once the agent has answered."""

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from lorakeet_core.client.generate import Wait
 from lorakeet_core.errors import BadRequest, BadSchema, Unavailable
 from lorakeet_core.protocol.generate import Output
 from lorakeet_core.types import Json
 from lorakeet_router.api.bodies.request import GenerationRequest
+from lorakeet_router.api.choice import Choice
 from lorakeet_router.api.encoding.encoder import Encoder, ReplyContext
 from lorakeet_router.http.exchange import Exchange
 from lorakeet_router.inference.dispatcher import Dispatcher, InferenceJob
@@ -22,13 +22,7 @@ from lorakeet_router.text.vocabulary import off_loop
 
 CHOICES_AT_ONCE = 64
 MAX_UNSTREAMED_LOGPROBS = 500_000
-# A tenant is charged for a choice's first token at once, then for this many at a time.
-CHARGED_TOKENS = 16
 _INLINE_LOGPROBS = 2000
-
-
-class _Finished(Exception):
-    """The router has ended a choice before its agent did, so the call is to be aborted."""
 
 
 class Reply:
@@ -130,68 +124,23 @@ class Reply:
     ) -> None:
         tokenizer = self._context.tokenizer
         context = job.prompt.last_tokens(CONTEXT_TOKENS) if self._continues_text else ()
-        decoder = ChoiceDecoder(tokenizer, context, job.sampling, self._text_options, self._form)
-        record = self._record
-        deltas: list[ChoiceDelta] = []
-        # A prompt's cached tokens count once: for its first choice, on that choice's first agent.
-        is_first_choice = index % self._n == 0
-        first_agent = ""
-        first_cached = 0
-        uncharged = 0
-
-        def receive(output: Output) -> Wait | None:
-            nonlocal first_agent, first_cached, uncharged
-            if is_opening := not first_agent:
-                first_agent = job.agent
-                first_cached = output.cached_tokens
-                if is_first_choice:
-                    self._begin_prompt(index // self._n, output)
-            elif output.finish and is_first_choice and job.agent == first_agent:
-                record.note_tokens(cached=output.cached_tokens - first_cached)
-            if (delta := self._empty) is None:
-                uncharged += len(output.tokens)
-                if is_opening or uncharged >= CHARGED_TOKENS:
-                    on_tokens(uncharged)
-                    uncharged = 0
-                delta = decoder.decode(output)
-                record.note_tokens(completion=len(delta.tokens))
-            if delta.finish:
-                record.note_tokens(reasoning=decoder.reasoning_tokens)
-            is_cut = delta.finish is not None and not output.finish
-            if not self._is_streamed:
-                deltas.append(delta)
-                if output.logprobs:
-                    self._hold_logprobs(output)
-                if prefilled:
-                    prefilled.set()
-                if is_cut:
-                    raise _Finished
-            elif is_opening or is_cut:
-                return partial(send_in_task, delta, is_opening, is_cut)
-            elif events := self._encoder.events(index, delta):
-                return self._exchange.write_events(events)
-            return None
-
-        async def send_in_task(delta: ChoiceDelta, is_opening: bool, is_cut: bool) -> None:
-            if is_opening and self._repeats_much:
-                events = await off_loop(job.caller.tenant, self._encoder.events, index, delta)
-            else:
-                events = self._encoder.events(index, delta)
-            if events:
-                await self._exchange.send_events(events)
-            if prefilled:
-                prefilled.set()
-            if is_cut:
-                raise _Finished
-
-        try:
-            await self._dispatcher.run(job, receive)
-        except _Finished:
-            pass
-        finally:
-            if uncharged:
-                on_tokens(uncharged)
-        self._finished[index] = deltas
+        prompt, number = divmod(index, self._n)
+        choice = Choice(
+            index,
+            job,
+            self._record,
+            ChoiceDecoder(tokenizer, context, job.sampling, self._text_options, self._form),
+            self._encoder,
+            stream=self._exchange if self._is_streamed else None,
+            charge=on_tokens,
+            begin_prompt=None if number else partial(self._begin_prompt, prompt),
+            hold_logprobs=self._hold_logprobs,
+            prefilled=prefilled,
+            fixed=self._empty,
+            starts_large=self._repeats_much,
+        )
+        await choice.run(self._dispatcher)
+        self._finished[index] = choice.deltas
 
     def _begin_prompt(self, number: int, output: Output) -> None:
         """Handle the first token of a prompt's first choice."""

@@ -5,20 +5,27 @@ ASGI's `send` needs a task to be woken for each token, and makes a system call f
 
 import asyncio
 from typing import cast
+from weakref import WeakKeyDictionary
 
 from starlette.types import Message, Receive, Send
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 _MAX_UNSENT_BYTES = 32 * 1024
+# Each loop has one callback for all the sockets that have something unsent.
+_due_by_loop: WeakKeyDictionary[asyncio.AbstractEventLoop, list["ClientSocket"]] = (
+    WeakKeyDictionary()
+)
 
 
 class ClientSocket:
+    __slots__ = ("_cycle", "_due", "_send", "_unsent")
+
     def __init__(self, receive: Receive, send: Send) -> None:
         cycle = getattr(receive, "__self__", None)
         # Behind a middleware that has wrapped `receive`, everything takes ASGI's way.
         self._cycle = cycle if isinstance(cycle, RequestResponseCycle) else None
         self._send = send
-        self._loop = asyncio.get_running_loop()
+        self._due = _due_by_loop.setdefault(asyncio.get_running_loop(), [])
         self._unsent = b""
 
     async def begin(self, head: Message, body: bytes, *, more: bool) -> None:
@@ -55,11 +62,19 @@ class ClientSocket:
         if cycle is None or not cycle.chunked_encoding or cycle.flow.write_paused:
             return False
         if not self._unsent:
-            self._loop.call_soon(self._flush)
+            if not self._due:
+                asyncio.get_running_loop().call_soon(self._flush_all)
+            self._due.append(self)
         elif len(self._unsent) > _MAX_UNSENT_BYTES:
             return False
         self._unsent += body
         return True
+
+    def _flush_all(self) -> None:
+        sockets = self._due.copy()
+        self._due.clear()
+        for each in sockets:
+            each._flush()
 
     def _flush(self) -> None:
         body = self._unsent

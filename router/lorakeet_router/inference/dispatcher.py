@@ -113,47 +113,37 @@ class InferenceJob:
         return Work(revision, self.caller.tenant, len(self.prompt), sampling, self.keys)
 
 
+@dataclass(slots=True, eq=False)
 class _Relay:
     """Passes on the outputs of one call, and notes how far they have brought its job."""
 
-    def __init__(
-        self,
-        job: InferenceJob,
-        pool: PoolView,
-        call: InFlight,
-        suspects: SuspectTracker,
-        suspect: Suspect,
-        receive: Receiver,
-    ) -> None:
-        self.is_accepted = False
-        self.is_proven = False
-        self._generated = job.generated
-        self._pool = pool
-        self._call = call
-        self._suspects = suspects
-        self._suspect = suspect
-        self._receive = receive
-        self._noted = len(job.generated)
-        self._next_note = self._noted
-        self._proven_at = self._noted + PROOF_TOKENS
+    generated: list[int]
+    pool: PoolView
+    call: InFlight
+    suspects: SuspectTracker
+    suspect: Suspect
+    pass_on: Receiver
+    is_accepted: bool = False
+    is_proven: bool = False
+    _tokens: int = 0
+    _next_note: int = 0
 
     def receive(self, output: Output) -> Wait | None:
-        self._generated += output.tokens
-        if len(self._generated) >= self._next_note or output.finish:
+        self.generated += output.tokens
+        self._tokens += len(output.tokens)
+        if self._tokens >= self._next_note or output.finish:
             self.is_accepted = True
             if not (output.tokens or output.finish):
                 return None
             self._note_progress(output)
-        return self._receive(output)
+        return self.pass_on(output)
 
     def _note_progress(self, output: Output) -> None:
-        count = len(self._generated)
-        self._pool.advance(self._call, count - self._noted)
-        self._noted = count
-        self.is_proven = count >= self._proven_at
+        self.pool.advance(self.call, self._tokens - self.call.progress.generated)
+        self.is_proven = self._tokens >= PROOF_TOKENS
         if self.is_proven or output.finish:
-            self._suspects.note_progress(self._suspect)
-            self._next_note = count + LOAD_TOKENS
+            self.suspects.note_progress(self.suspect)
+            self._next_note = self._tokens + LOAD_TOKENS
 
 
 class Dispatcher:
@@ -185,7 +175,7 @@ class Dispatcher:
             if failed:
                 self.failovers += 1
             self._suspects.note_sent(suspect, call.agent)
-            relay = _Relay(job, pool, call, self._suspects, suspect, receive)
+            relay = _Relay(job.generated, pool, call, self._suspects, suspect, receive)
             try:
                 url = call.agent.address.url
                 await self._client.generate(url, request, relay.receive, accept_seconds)

@@ -15,6 +15,21 @@ from lorakeet_router.text.tokenizer import Tokenizer
 class ChoiceDecoder:
     """Decodes one choice. Special tokens are dropped last, after all else has seen them."""
 
+    __slots__ = (
+        "_decoded",
+        "_detokenizer",
+        "_hidden",
+        "_options",
+        "_passed",
+        "_reader",
+        "_stop_tokens",
+        "_stops",
+        "_tokenizer",
+        "_unsent",
+        "reasoning_tokens",
+        "tokens",
+    )
+
     def __init__(
         self,
         tokenizer: Tokenizer,

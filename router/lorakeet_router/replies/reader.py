@@ -19,6 +19,19 @@ _LINE_BREAKS = re.compile(r"[\r\n]*")
 class ReplyReader:
     """Under a grammar, it reads just as the grammar does, so that the answer that it finds fits."""
 
+    __slots__ = (
+        "_call",
+        "_is_answer_bound",
+        "_is_answer_free",
+        "_is_bound",
+        "_must_call",
+        "_steps",
+        "_tools",
+        "is_done",
+        "is_thinking",
+        "scanner",
+    )
+
     def __init__(self, form: ReplyForm | None, grammar: str | None) -> None:
         self.scanner = Scanner()
         self.is_thinking = bool(form and form.stage == "thought")

@@ -33,6 +33,8 @@ class Garbled(Exception):
 class Scanner:
     """Text that has been read is held, until it is shown as a part or discarded as markup."""
 
+    __slots__ = ("_at", "_earlier", "_hidden", "_mark", "_offset", "_text", "is_over", "parts")
+
     def __init__(self) -> None:
         self.parts: list[Part] = []
         self.is_over = False

@@ -13,6 +13,8 @@ _LONGEST_WINDOW = 4
 class Detokenizer:
     """Decodes each token with the ones before it, since its text depends on its neighbours."""
 
+    __slots__ = ("_decode", "_sent", "_settled_tokens", "_window", "skipped")
+
     def __init__(
         self, tokenizer: Tokenizer, context: Sequence[int] = (), skip_special_tokens: bool = True
     ) -> None:
