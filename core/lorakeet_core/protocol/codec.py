@@ -14,7 +14,8 @@ import msgspec
 
 from lorakeet_core.errors import ProtocolError, ProtocolMismatch
 
-PROTOCOL_VERSION = 2
+# There is no 2, since the programs of version 1 would accept it.
+PROTOCOL_VERSION = 3
 MAX_MESSAGE_BYTES = 256 * 1024**2
 _PAIR = 0x92
 _MAX_ONE_BYTE_INT = 0x7F

@@ -6,9 +6,9 @@ import weakref
 
 import pytest
 
-from lorakeet_core.client.generate import Call
 from lorakeet_router import router
 from lorakeet_router.api import handler
+from lorakeet_router.api.reply import Reply
 from lorakeet_router.http.exchange import Exchange
 from support.waiting import until
 
@@ -21,7 +21,7 @@ def no_collections():
 
 
 @pytest.mark.parametrize("ticks", [False, True], ids=["before a tick", "after a tick"])
-async def test_a_hang_up_frees_its_request_and_its_call_at_once(route, monkeypatch, ticks):
+async def test_a_hang_up_frees_its_request_and_its_reply_at_once(route, monkeypatch, ticks):
     monkeypatch.setattr(handler, "TICK_SECONDS", 0.01 if ticks else 60)
 
     async def endless(send):
@@ -29,14 +29,14 @@ async def test_a_hang_up_frees_its_request_and_its_call_at_once(route, monkeypat
         await asyncio.Event().wait()
 
     def alive():
-        return {weakref.ref(each) for each in gc.get_objects() if type(each) in (Exchange, Call)}
+        return {weakref.ref(each) for each in gc.get_objects() if type(each) in (Exchange, Reply)}
 
     body = {"model": "base", "prompt": "Hi", "stream": True}
     async with route(endless) as http:
         before = alive()
         async with http.stream("POST", "/v1/completions", json=body):
             made = alive() - before
-            assert {type(each()) for each in made} == {Exchange, Call}
+            assert {type(each()) for each in made} == {Exchange, Reply}
             if ticks:
                 await until(lambda: any(getattr(each(), "_quiet_seconds", 0) for each in made))
         await until(lambda: not any(each() for each in made))
