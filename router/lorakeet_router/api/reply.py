@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import aclosing
+from functools import partial
 
 from lorakeet_core.errors import BadRequest, BadSchema, Unavailable
 from lorakeet_core.protocol.generate import Output
 from lorakeet_core.types import Json
 from lorakeet_router.api.bodies.request import GenerationRequest
+from lorakeet_router.api.choice import Choice
 from lorakeet_router.api.encoding.encoder import Encoder, ReplyContext
 from lorakeet_router.http.exchange import Exchange
 from lorakeet_router.inference.dispatcher import Dispatcher, InferenceJob
@@ -123,49 +124,32 @@ class Reply:
     ) -> None:
         tokenizer = self._context.tokenizer
         context = job.prompt.last_tokens(CONTEXT_TOKENS) if self._continues_text else ()
-        decoder = ChoiceDecoder(tokenizer, context, job.sampling, self._text_options, self._form)
-        record = self._record
-        deltas = []
-        # A prompt's cached tokens count once: for its first choice, on that choice's first agent.
-        is_first_choice = index % self._n == 0
-        first_agent = ""
-        first_cached = 0
-        async with aclosing(self._dispatcher.run(job)) as outputs:
-            async for output in outputs:
-                if is_opening := not first_agent:
-                    first_agent = job.agent
-                    first_cached = output.cached_tokens
-                    if is_first_choice:
-                        self._begin_prompt(index // self._n, output)
-                elif output.finish and is_first_choice and job.agent == first_agent:
-                    record.note_tokens(cached=output.cached_tokens - first_cached)
-                if (delta := self._empty) is None:
-                    on_tokens(len(output.tokens))
-                    delta = decoder.decode(output)
-                    record.note_tokens(completion=len(delta.tokens))
-                if delta.finish:
-                    record.note_tokens(reasoning=decoder.reasoning_tokens)
-                if not self._is_streamed:
-                    deltas.append(delta)
-                    if output.logprobs:
-                        self._hold_logprobs(output)
-                elif is_opening and self._repeats_much:
-                    events = await off_loop(job.caller.tenant, self._encoder.events, index, delta)
-                    await self._exchange.send_events(events)
-                elif events := self._encoder.events(index, delta):
-                    await self._exchange.send_events(events)
-                if is_opening and prefilled:
-                    prefilled.set()
-                if delta.finish and not output.finish:
-                    break  # Closing the call aborts the agent's work.
-        self._finished[index] = deltas
+        prompt, number = divmod(index, self._n)
+        choice = Choice(
+            index,
+            job,
+            self._record,
+            ChoiceDecoder(tokenizer, context, job.sampling, self._text_options, self._form),
+            self._encoder,
+            stream=self._exchange if self._is_streamed else None,
+            charge=on_tokens,
+            begin_prompt=None if number else partial(self._begin_prompt, prompt),
+            hold_logprobs=self._hold_logprobs,
+            prefilled=prefilled,
+            fixed=self._empty,
+            starts_large=self._repeats_much,
+        )
+        await choice.run(self._dispatcher)
+        self._finished[index] = choice.deltas
 
     def _begin_prompt(self, number: int, output: Output) -> None:
         """Handle the first token of a prompt's first choice."""
         self._record.note_tokens(cached=output.cached_tokens)
         if self._scores_prompts:
             if len(output.prompt_logprobs) != len(self._jobs[number].prompt) - 1:
-                raise Unavailable("the agent did not score the prompt")
+                error = Unavailable("the agent did not score the prompt")
+                error.retryable = False  # Another agent would go on from the first token.
+                raise error
             self._context.prompt_scores[number] = output.prompt_logprobs
         if number == 0:
             self._record.note_first_token(output)

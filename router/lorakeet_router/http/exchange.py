@@ -1,16 +1,19 @@
-"""One HTTP exchange over plain ASGI: a bounded body in, JSON or server-sent events out."""
+"""One HTTP exchange on uvicorn: a bounded body in, JSON or server-sent events out."""
 
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from pydantic_core import to_json
 from starlette.types import Message, Receive, Scope, Send
 
+from lorakeet_core.client.generate import Wait
 from lorakeet_core.errors import BadRequest, BodyTooLarge, RequestError
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.tasks import spawn
 from lorakeet_core.types import Json
+from lorakeet_router.http.client_socket import ClientSocket
 from lorakeet_router.http.errors import error_headers
 
 MAX_BODY_BYTES = 16 * 1024**2
@@ -37,7 +40,7 @@ class Exchange:
         self.request_headers: dict[bytes, bytes] = dict(scope["headers"])
         self.body_bytes = 0
         self._receive = receive
-        self._send = send
+        self._socket = ClientSocket(receive, send)
         self._task: asyncio.Task[object] | None = None
         self._hangup: asyncio.Future[Message] | None = None
         self._interruption: Exception | None = None
@@ -107,11 +110,10 @@ class Exchange:
     async def send_json(self, content: Json, status: int = 200) -> None:
         body = to_json(content)
         headers = {"content-type": "application/json", "content-length": str(len(body))}
-        await self._start(status, headers)
-        await self._write(body, more=False)
+        await self._socket.begin(self._head(status, headers), body, more=False)
 
     async def end_events(self, events: bytes) -> None:
-        await self._write(events, more=False)
+        await self._socket.send(events, more=False)
 
     async def send_error(self, error: RequestError, body: Json) -> None:
         if self.streaming and self._error_events:
@@ -120,16 +122,19 @@ class Exchange:
             self.headers |= error_headers(error)
             await self.send_json(body, error.status)
 
+    def write_events(self, data: bytes) -> Wait | None:
+        """Send events at once if the stream has begun and has room, or return the wait to do so."""
+        self._quiet_seconds = 0.0
+        return None if self._socket.try_send(data) else partial(self.send_events, data)
+
     async def send_events(self, data: bytes) -> None:
         self._quiet_seconds = 0.0
-        if not self.streaming:
+        if self.streaming:
+            await self._socket.send(data, more=True)
+        else:
             self.streaming = True
-            await self._start(200, _STREAM_HEADERS)
-        await self._write(data, more=True)
+            await self._socket.begin(self._head(200, _STREAM_HEADERS), data, more=True)
 
-    async def _start(self, status: int, headers: dict[str, str]) -> None:
+    def _head(self, status: int, headers: dict[str, str]) -> Message:
         pairs = [(key.encode(), value.encode()) for key, value in (self.headers | headers).items()]
-        await self._send({"type": "http.response.start", "status": status, "headers": pairs})
-
-    async def _write(self, body: bytes, *, more: bool) -> None:
-        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        return {"type": "http.response.start", "status": status, "headers": pairs}
