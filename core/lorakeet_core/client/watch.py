@@ -54,7 +54,8 @@ class AgentWatch:
                         if update.info and update.info.name not in ("", agent.name):
                             break  # Its pod is gone, and another agent has the address.
                         self.live[agent] = apply_update(self.live.get(agent), update)
-                        self.mismatched.pop(agent, None)
+                        if update.info:
+                            self.mismatched.pop(agent, None)
                         self._on_update(agent, update)
             except LorakeetError as error:
                 log.debug("state stream of %s: %s", agent.name, error)

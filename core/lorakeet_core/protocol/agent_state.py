@@ -44,9 +44,13 @@ def apply_update(state: AgentState | None, update: StateUpdate) -> AgentState:
     state.gauges = update.gauges
     for revision in update.dropped_holdings:
         state.holdings.pop(revision, None)
-    state.holdings.update((holding.id, holding) for holding in update.holdings)
-    state.resident.difference_update(update.dropped_holdings, (h.id for h in update.holdings))
-    state.resident.update(holding.id for holding in update.holdings if holding.level == "slot")
+        state.resident.discard(revision)
+    for holding in update.holdings:
+        state.holdings[holding.id] = holding
+        if holding.level == "slot":
+            state.resident.add(holding.id)
+        else:
+            state.resident.discard(holding.id)
     if update.resolutions is not None:
         state.resolutions = {resolution.order: resolution for resolution in update.resolutions}
     for digest in update.dropped_copies:

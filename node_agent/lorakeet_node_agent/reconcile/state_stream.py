@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
@@ -16,6 +17,7 @@ from lorakeet_core.protocol.state_stream import (
     RevisionState,
     StateUpdate,
 )
+from lorakeet_core.runtime.tasks import wait_for_event
 from lorakeet_node_agent.adapters.holdings import Holdings, changes_between
 
 # Listing the adapters takes time in proportion to their number, so a burst of changes shares one.
@@ -25,6 +27,11 @@ LONGEST_REST_SECONDS = 0.1
 # tells it of demand. So with many adapters, such moves wait this long for other news.
 MOVES_WAIT_SECONDS = 10.0
 MANY_ADAPTERS = 256
+# Every router pays for every update of every agent, and a busy agent has news at each step. So
+# after a burst, news of load and blocks shares one update in each interval. The interval must be
+# well below the time for which a router keeps a request's blocks as provisional.
+BURST_UPDATES = 20
+BUSY_INTERVAL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -42,10 +49,22 @@ class _Reader:
     serving: bool
     """Whether the reader is a router. The operator gets the store's copies, and no blocks."""
     due: asyncio.Event = field(default_factory=asyncio.Event)
+    urgent: asyncio.Event = field(default_factory=asyncio.Event)
     blocks: dict[str, dict[bytes, bool]] = field(default_factory=dict)
     """These are unsent changes by tier. They merge, so a slow reader costs a snapshot or two."""
     sent_overrides: OverrideStatus | None = None
     moves_due_at: float = 0.0
+    next_free_at: float = -math.inf
+    """From this time on, the reader's token bucket has an update to spend."""
+
+    async def wait_for_news(self) -> None:
+        """Spend a token on the last update, and wait for news that is urgent or has a token."""
+        now = time.monotonic()
+        full = now - (BURST_UPDATES - 1) * BUSY_INTERVAL_SECONDS
+        self.next_free_at = min(max(self.next_free_at, full), now) + BUSY_INTERVAL_SECONDS
+        if self.next_free_at > now:
+            await wait_for_event(self.urgent, self.next_free_at - now)
+        await self.due.wait()
 
 
 @dataclass(eq=False)
@@ -97,7 +116,9 @@ class StateFeed:
         self.send_heartbeats()
 
     def send_heartbeats(self) -> None:
+        """Send every reader an update at once, however busy the agent is."""
         for reader in self._readers:
+            reader.urgent.set()
             reader.due.set()
 
     async def updates(self, *, serving: bool) -> AsyncGenerator[StateUpdate, None]:
@@ -114,12 +135,13 @@ class StateFeed:
                 ):
                     await asyncio.sleep(rest)
                 reader.due.clear()
+                reader.urgent.clear()
                 current = self._adapters or self._list_adapters()
                 if sequence and not serving and current is not sent:
                     current = self._for_operator(reader, sent, current)
                 yield self._update(sequence, reader, sent, current)
                 sent = current
-                await reader.due.wait()
+                await reader.wait_for_news()
         finally:
             self._readers.remove(reader)
 

@@ -9,11 +9,12 @@ from lorakeet_core.protocol.common import DEVICE, TIERS
 from lorakeet_core.protocol.state_stream import StateUpdate
 from lorakeet_router.routing.agent import AgentView
 
-SHARDS = 256
+# With more shards, changes miss the CPU's caches more often. With fewer, each step takes longer.
+SHARDS = 64
 # 60 bits of a key's hash make an int a third of the key's size. A clash only misleads a guess.
 _DROPPED_BITS = 4
-# This shift leaves the top 8 bits. They are signed, which indexes the shards from both ends.
-_SHARD_SHIFT = 52
+# This shift leaves the top 6 bits. They are signed, which indexes the shards from both ends.
+_SHARD_SHIFT = 54
 
 
 class BlockIndex:
@@ -140,15 +141,18 @@ class PrefixIndex:
         self, keys: Sequence[bytes], reusable: int, among: int, agents: Mapping[int, AgentView]
     ) -> tuple[dict[int, int], dict[int, float]]:
         """Return, by agent number, the blocks that would hit and the seconds to restore them."""
-        holders = self._device.holders
-        provisional = self._provisional.get
         blocks: dict[int, int] = {}
         restores: dict[int, float] = {}
+        holders = self._device.holders
+        provisional = self._provisional.get
         on_device = prefixes(
             lambda at: holders(keys[at]) | provisional(keys[at], 0), reusable, among
         )
         for group, count in on_device:
-            blocks |= dict.fromkeys(numbers(group), count)
+            for number in numbers(group):
+                blocks[number] = count
+        if not self._agents_by_span:
+            return blocks, restores
         # As on the agent, each tier adds only what the nearer ones lack.
         for tier in TIERS[1:]:
             for group, end in self._match_tier(tier, keys, among):
