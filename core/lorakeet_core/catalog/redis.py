@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from redis.asyncio import Redis
@@ -12,7 +13,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError, ResponseError
 
-from lorakeet_core.catalog.store import CatalogUnpacker, pack
+from lorakeet_core.catalog.store import BODY, CatalogUnpacker, pack
 from lorakeet_core.errors import ProtocolError, SetupError, Unreachable
 from lorakeet_core.protocol.catalog import Catalog
 from lorakeet_core.protocol.common import Stamp
@@ -30,9 +31,23 @@ RECEIPT_SECONDS = 60
 _PUBLISH_IF_NEWER = """
 local held = redis.call('HGET', KEYS[1], 'stamp')
 if held and held >= ARGV[1] then return 0 end
-redis.call('HSET', KEYS[1], 'stamp', ARGV[1], 'body', ARGV[2])
-redis.call('PUBLISH', ARGV[3], ARGV[1])
+local unwanted = {}
+for _, name in ipairs(redis.call('HKEYS', KEYS[1])) do unwanted[name] = true end
+redis.call('HSET', KEYS[1], 'stamp', ARGV[1], unpack(ARGV, 3))
+unwanted['stamp'] = nil
+for i = 3, #ARGV, 2 do unwanted[ARGV[i]] = nil end
+for name in pairs(unwanted) do redis.call('HDEL', KEYS[1], name) end
+redis.call('PUBLISH', ARGV[2], ARGV[1])
 return 1
+"""
+# One script reads all the fields, so that they are of one catalog.
+_READ_ALL_BUT = """
+local known, found = {}, {}
+for _, name in ipairs(ARGV) do known[name] = true end
+for _, name in ipairs(redis.call('HKEYS', KEYS[1])) do
+  if not known[name] then table.insert(found, {name, redis.call('HGET', KEYS[1], name)}) end
+end
+return found
 """
 
 log = logging.getLogger(__name__)
@@ -92,7 +107,8 @@ class RedisCatalog:
 
     async def publish(self, catalog: Catalog) -> bool:
         """Store the catalog, or return False if Redis already holds one that is as new."""
-        arguments = (CATALOG_KEY, _to_text(catalog.stamp), pack(catalog), CHANNEL)
+        fields = chain.from_iterable(pack(catalog).items())
+        arguments = (CATALOG_KEY, _to_text(catalog.stamp), CHANNEL, *fields)
         async with redis_call(self._redis):
             return bool(await self._redis.eval(_PUBLISH_IF_NEWER, 1, *arguments))
 
@@ -135,9 +151,10 @@ class RedisCatalog:
     async def _newer_than(self, known: Stamp) -> Catalog | None:
         if await self.stamp() <= known:
             return None
+        arguments = (CATALOG_KEY, *self._unpacker.known_fields)
         async with redis_call(self._redis):
-            body = await self._redis.hget(CATALOG_KEY, "body")
-        catalog = await self._unpacker.unpack(body) if body else None
+            fields = dict(await self._redis.eval(_READ_ALL_BUT, 1, *arguments))
+        catalog = await self._unpacker.unpack(fields) if BODY in fields else None
         return catalog if catalog and catalog.stamp > known else None
 
 

@@ -1,19 +1,26 @@
-"""The catalog's store for one process, and the catalog as the bytes that Redis holds."""
+"""The catalog's store for one process, and the catalog as the fields of a Redis hash."""
 
 import asyncio
-import functools
 import zlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
-from typing import Protocol
+from hashlib import sha256
+from typing import Protocol, TypeVar
 
+from lorakeet_core.errors import ProtocolError
 from lorakeet_core.protocol.catalog import Access, Catalog, CatalogEntry
 from lorakeet_core.protocol.codec import decode, encode
+from lorakeet_core.runtime.batches import batches
 from lorakeet_core.runtime.tasks import Notifier
 
 SHARDS = 256
+BODY = b"body"
+_ENTRIES_AT_A_TIME = 500
 
 Entries = dict[str, CatalogEntry]
+Fields = dict[bytes, bytes]
+
+T = TypeVar("T")
 
 
 class CatalogFeed(Protocol):
@@ -46,36 +53,84 @@ class LocalCatalogStore:
 
 
 @dataclass(frozen=True)
-class _Packed:
+class _Body:
+    """A catalog without its adapters and access, and the names of the fields that hold those."""
+
     rest: Catalog
     shards: list[bytes]
     access: bytes
 
 
-def pack(catalog: Catalog) -> bytes:
-    """Encode a catalog with its adapters in shards, so that a router decodes only what changed."""
+def pack(catalog: Catalog) -> Fields:
+    """Encode a catalog in parts named by their hash, so that a router reads only what changed."""
+    fields: Fields = {}
+
+    def store(part: object) -> bytes:
+        data = encode(part)
+        name = sha256(data).hexdigest().encode()
+        fields[name] = data
+        return name
+
     shards: list[Entries] = [{} for _ in range(SHARDS)]
     for name, entry in catalog.adapters.items():
         shards[zlib.crc32(name.encode()) % SHARDS][name] = entry
     rest = replace(catalog, adapters={}, access=Access())
-    return encode(_Packed(rest, list(map(encode, filter(None, shards))), encode(catalog.access)))
+    body = _Body(rest, [store(shard) for shard in shards if shard], store(catalog.access))
+    return fields | {BODY: encode(body)}
 
 
 class CatalogUnpacker:
-    def __init__(self) -> None:
-        self._decoded: dict[bytes, Entries] = {}
-        self._decode_access = functools.lru_cache(maxsize=1)(functools.partial(decode, Access))
+    """Decodes each catalog as a change to the last one, in short turns of the event loop."""
 
-    async def unpack(self, data: bytes) -> Catalog:
-        packed = decode(_Packed, data)
-        decoded = {}
-        adapters: Entries = {}
-        for shard in packed.shards:
-            if (entries := self._decoded.get(shard)) is None:
-                entries = decode(Entries, shard)
-                await asyncio.sleep(0)  # This lets the router stream tokens between shards.
-            decoded[shard] = entries
-            adapters |= entries
-        self._decoded = decoded
-        adapters = {name: adapters[name] for name in sorted(adapters)}
-        return replace(packed.rest, adapters=adapters, access=self._decode_access(packed.access))
+    def __init__(self) -> None:
+        self._shards: dict[bytes, Entries] = {}
+        self._adapters: Entries = {}
+        self._access: dict[bytes, Access] = {}
+
+    @property
+    def known_fields(self) -> list[bytes]:
+        """The next call of `unpack` does not need these."""
+        return [*self._shards, *self._access]
+
+    async def unpack(self, fields: Fields) -> Catalog:
+        body = _read(_Body, fields, BODY)
+        access = self._access.get(body.access) or _read(Access, fields, body.access)
+        shards = {}
+        changed: Entries = {}
+        async for (name,) in batches(body.shards, 1):
+            if (entries := self._shards.get(name)) is None:
+                entries = _read(Entries, fields, name)
+                changed |= entries
+            shards[name] = entries
+        outdated = [entries for name, entries in self._shards.items() if name not in shards]
+        self._adapters = await _updated(self._adapters, outdated, changed)
+        self._shards = shards
+        self._access = {body.access: access}
+        return replace(body.rest, adapters=self._adapters, access=access)
+
+
+def _read(kind: type[T], fields: Fields, name: bytes) -> T:
+    if name not in fields:
+        raise ProtocolError("a part of the catalog is missing")
+    return decode(kind, fields[name])
+
+
+async def _updated(old: Entries, outdated: list[Entries], changed: Entries) -> Entries:
+    """Return `old` with the entries of its outdated shards replaced, in the order of names."""
+    adapters = old.copy()
+    await asyncio.sleep(0)
+    async for (shard,) in batches(outdated, 1):
+        for name in shard:
+            if name not in changed:
+                del adapters[name]
+    kept = len(adapters)
+    async for entries in batches(changed.items(), _ENTRIES_AT_A_TIME):
+        adapters.update(entries)
+    await asyncio.sleep(0)
+    if len(adapters) == kept:
+        return adapters
+    ordered: Entries = {}
+    # Sorting is quick, since only the new names are out of order.
+    async for names in batches(sorted(adapters), _ENTRIES_AT_A_TIME):
+        ordered |= {name: adapters[name] for name in names}
+    return ordered

@@ -258,6 +258,6 @@ def test_keys_and_limits_hold_on_every_router(release):
         eventually(lambda: statuses(key_of("team-c")) == {429})
     eventually(lambda: 200 in statuses(key_of("team-c")))
     with release.redis() as store:
-        assert b"hush" not in store.hget("lorakeet:catalog", "body")
+        assert b"hush" not in b"".join(store.hvals("lorakeet:catalog"))
     assert "hush" not in release.logs()
     eventually(lambda: f'"{request_id}","caller":"team-c","keyId":"keys/ci"' in release.logs())

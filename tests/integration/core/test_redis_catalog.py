@@ -10,8 +10,10 @@ import redis
 
 from lorakeet_core.catalog import redis as redis_catalog
 from lorakeet_core.catalog.redis import RedisAccess, RedisCatalog
+from lorakeet_core.catalog.store import SHARDS, CatalogUnpacker, pack
 from lorakeet_core.errors import RateLimited, SetupError
-from lorakeet_core.protocol.catalog import Access, ApiKey, Catalog, TenantLimits
+from lorakeet_core.protocol.adapter import AdapterStatus, Condition
+from lorakeet_core.protocol.catalog import Access, ApiKey, Catalog, CatalogEntry, TenantLimits
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_operator.kube import catalog_publisher
 from lorakeet_router.tenants import shared_limits
@@ -80,6 +82,28 @@ async def test_neither_redis_nor_a_router_goes_back_to_a_former_leaders_catalog(
         raw.flushall()
         await store.publish(later)
         assert await following == later
+
+
+async def test_redis_keeps_only_the_newest_parts_and_a_router_reads_only_new_ones(
+    raw, store, monkeypatch
+):
+    def catalog(sequence, priorities):
+        status = AdapterStatus(*[Condition(True, "Yes")] * 3)
+        entries = (CatalogEntry("default", priority, 1.0, status) for priority in priorities)
+        return Catalog(Stamp(1, sequence), adapters={f"a/{n}": e for n, e in enumerate(entries)})
+
+    async def unpack(unpacker, fields):
+        read.append(len(fields))
+        return await real(unpacker, fields)
+
+    read = []
+    real = CatalogUnpacker.unpack
+    monkeypatch.setattr(CatalogUnpacker, "unpack", unpack)
+    for each in (catalog(1, [0] * 2000), catalog(2, [1] + [0] * 1999), catalog(3, [])):
+        await store.publish(each)
+        assert set(raw.hkeys("lorakeet:catalog")) == {b"stamp", *pack(each)}
+        assert await store.newest() == each
+    assert read == [SHARDS + 3, 3, 2]
 
 
 async def test_a_change_is_confirmed_when_all_have_heard_or_at_the_deadline(
