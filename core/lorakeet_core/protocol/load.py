@@ -11,7 +11,7 @@ from lorakeet_core.protocol.state_stream import Load
 TYPICAL_REPLY_TOKENS = 128
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class RequestProgress:
     """How far one request has come, from which its share of an agent's load follows."""
 
@@ -26,9 +26,10 @@ class RequestProgress:
 
     @property
     def likely_tokens_left(self) -> int:
-        if self.sampling.stop_tokens:
-            return min(self.most_tokens_left, TYPICAL_REPLY_TOKENS)
-        return self.most_tokens_left
+        left = self.sampling.max_tokens - self.generated
+        if left > TYPICAL_REPLY_TOKENS and self.sampling.stop_tokens:
+            return TYPICAL_REPLY_TOKENS
+        return left
 
 
 def total_load(requests: Iterable[RequestProgress], others: Iterable[Load] = ()) -> Load:

@@ -4,8 +4,9 @@ import asyncio
 import math
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -16,10 +17,9 @@ from lorakeet_core.runtime.tasks import spawn
 MAX_HEAD_BYTES = 64 * 1024
 MAX_PIPELINED = 16
 _HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-length: 0\r\n\r\n"
-# Clients and load balancers keep an idle connection for less than this, so they close it first.
-KEEP_ALIVE_SECONDS = 75
 # A client is cut off if it takes this long to send a request's head, or to read on in its reply.
-STALL_SECONDS = KEEP_ALIVE_SECONDS + 5.0
+# Clients and load balancers keep an idle connection for less than this, so they close it first.
+STALL_SECONDS = 80.0
 # At shutdown, each request has this long to send its error. A slow reader is then cut off.
 SHUTDOWN_GRACE_SECONDS = 0.2
 
@@ -56,6 +56,13 @@ class _Connection(HttpToolsProtocol):
         if not self._is_refused:
             super().on_body(body)
 
+    def on_response_complete(self) -> None:
+        if self.pipeline:
+            super().on_response_complete()
+        elif not self.transport.is_closing():
+            # uvicorn would start a timer too, but an idle connection is cut as a stalled one.
+            self.flow.resume_reading()
+
     def resume_writing(self) -> None:
         self._waiting_since = math.inf
         super().resume_writing()
@@ -87,7 +94,6 @@ class HttpServer:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         self._server = _Server(config)
 
@@ -120,13 +126,15 @@ class HttpServer:
             if isinstance(each, _Connection) and each.seconds_stalled(now) > STALL_SECONDS:
                 each.transport.abort()
 
-    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_and_close(message: Message) -> None:
-            if "headers" in message:
-                message["headers"] = [*message["headers"], (b"connection", b"close")]
-            await send(message)
+    def _handle(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return self._app(scope, receive, send if self.keeps_connections else partial(_close, send))
 
-        await self._app(scope, receive, send if self.keeps_connections else send_and_close)
+
+async def _close(send: Send, message: Message) -> None:
+    """Send a message, and if it is a response's head, have it close the connection."""
+    if "headers" in message:
+        message["headers"] = [*message["headers"], (b"connection", b"close")]
+    await send(message)
 
 
 class _Server(uvicorn.Server):

@@ -1,7 +1,8 @@
 """The record of one request, from which its metrics, logs, spans and explanation are made."""
 
-from dataclasses import dataclass, field
 from time import monotonic, time
+
+from msgspec import Struct, field
 
 from lorakeet_core.errors import BadRequest, RequestError
 from lorakeet_core.names import BASE_MODEL_PREFIX
@@ -12,8 +13,7 @@ from lorakeet_router.routing.policies import RoutingContext
 from lorakeet_router.tenants.auth import Caller
 
 
-@dataclass(slots=True)
-class Usage:
+class Usage(Struct, gc=False):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
@@ -21,8 +21,7 @@ class Usage:
     """These are among the completion's."""
 
 
-@dataclass(slots=True)
-class Attempt:
+class Attempt(Struct):
     """One call to an agent. The dispatcher fills in how it ended."""
 
     context: RoutingContext
@@ -36,8 +35,7 @@ class Attempt:
         return self.context.terms(self.chosen).first_token
 
 
-@dataclass(slots=True)
-class RequestRecord:
+class RequestRecord(Struct):
     """What became of one request. It is kept for a while, so it holds none of the request's text.
 
     Only the `note_` methods change it. The handler notes the caller, the target, the prompt and

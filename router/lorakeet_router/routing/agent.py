@@ -64,11 +64,13 @@ class AgentView:
         self.in_use = frozenset(self.state.gauges.in_use if self._others.requests else ())
         self._seats = self._count_seats()
 
-    def note_sent(self, revision: RevisionId, size: int) -> None:
+    def note_sent(self, revision: RevisionId, size: int) -> bool:
+        """Count one request more on an adapter, and return whether it is the only one."""
         count = self.revisions.get(revision, 0)
         self.revisions[revision] = count + 1
         if not count and revision not in self.state.resident:
             self._await_load(revision, size)
+        return not count
 
     def note_ended(self, revision: RevisionId) -> bool:
         """Count one request less on an adapter, and return whether it was the last."""

@@ -1,8 +1,11 @@
 """Predicts, in seconds, what a request would cost on an agent."""
 
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import fields
+from operator import attrgetter
 from statistics import fmean
+
+from msgspec import Struct
 
 from lorakeet_core.protocol.footprint import UNLIMITED
 from lorakeet_core.protocol.state_stream import Rates
@@ -14,9 +17,11 @@ STALL_WEIGHT_LIMIT = 0.5
 # With no slot to spare, not even an adapter of unknown size can be loaded.
 NO_SLOT = -1
 
+_each_rate = attrgetter(*(rate.name for rate in fields(Rates)))
 
-@dataclass(slots=True)
-class Backlog:
+
+# Requests' records keep thousands of these, so the garbage collector is spared them.
+class Backlog(Struct, gc=False):
     """What an agent's present work would cost a new request, in seconds."""
 
     requests: int = 0
@@ -37,8 +42,7 @@ class Backlog:
         return self.queue - passed if passed > 0 else self.queue
 
 
-@dataclass(slots=True)
-class Candidate:
+class Candidate(Struct, gc=False):
     """An agent that could take a request, and what it holds of that request."""
 
     agent: str
@@ -54,8 +58,7 @@ class Candidate:
     """The reply's steps take this many seconds to read an adapter that no other one there uses."""
 
 
-@dataclass(slots=True)
-class Terms:
+class Terms(Struct, gc=False):
     """The parts of a cost, in seconds."""
 
     queue: float
@@ -74,7 +77,7 @@ class CostModel:
     """Prices new work at the pool's mean rates, so that noise in timings never outweighs a hit."""
 
     def __init__(self, measured: Iterable[Rates] = ()) -> None:
-        columns = zip(*map(astuple, measured), strict=True)
+        columns = zip(*map(_each_rate, measured), strict=True)
         mean = Rates(*(fmean([rate for rate in column if rate] or [0.0]) for column in columns))
         self.prefill_token = mean.prefill_token
         self.decode_token = mean.decode_token

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from hashlib import sha256
+
+from msgspec import Struct
 
 from lorakeet_core.protocol.catalog import Routing
 from lorakeet_router.routing.cost import Candidate, CostModel, Terms
 
 
-@dataclass(slots=True)
-class RoutingContext:
+class RoutingContext(Struct):
     """All that a policy knows when it picks an agent. It is kept to explain the choice."""
 
     candidates: Sequence[Candidate]

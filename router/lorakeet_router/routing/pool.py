@@ -4,7 +4,8 @@ import itertools
 import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId, reusable_blocks
@@ -21,8 +22,7 @@ from lorakeet_router.routing.prefix_index import PrefixIndex
 PROVISIONAL_SECONDS = 0.25
 
 
-@dataclass(slots=True)
-class Work:
+class Work(Struct):
     """What routing needs to know of a request."""
 
     revision: RevisionId | None
@@ -33,8 +33,7 @@ class Work:
     """This returns the prompt's block keys under a model identity."""
 
 
-@dataclass(slots=True)
-class InFlight:
+class InFlight(Struct):
     """Work that counts as an agent's load, until the pool is told that it has ended."""
 
     work: Work
@@ -137,8 +136,7 @@ class PoolView:
         agent.prompts += 1
         agent.prefill_tokens += progress.prefill_tokens
         agent.decode_tokens += progress.likely_tokens_left
-        if revision:
-            agent.note_sent(revision, best.adapter_bytes)
+        if revision and agent.note_sent(revision, best.adapter_bytes):
             self._sent_to.setdefault(revision, set()).add(agent)
         agent.update_backlog(self.costs)
         return InFlight(work, agent, context, best, progress, provisional)
@@ -198,12 +196,17 @@ class PoolView:
             name = revision.name
             holders = self.holders(revision)
             sent_to = self._sent_to.get(revision, ())
-            # An agent that has not read its files yet does not know its size.
-            size = next(filter(None, (held.footprint.lora_bytes for held in holders.values())), 0)
-            levels = {agent: held.level for agent, held in holders.items()}
+            unable = set()
+            for agent, held in holders.items():
+                levels[agent] = held.level
+                # An agent that has not read its files yet does not know its size.
+                size = size or held.footprint.lora_bytes
+                if held.failure:
+                    unable.add(agent)
             # An adapter that we have just asked for there is as good as loaded.
-            levels |= dict.fromkeys(sent_to, "slot")
-            if unable := {agent for agent, held in holders.items() if held.failure}:
+            for agent in sent_to:
+                levels[agent] = "slot"
+            if unable:
                 agents = [agent for agent in agents if agent not in unable] or agents
         otherwise = "absent" if revision else "slot"
         steps = min(work.sampling.max_tokens, TYPICAL_REPLY_TOKENS)

@@ -1,7 +1,8 @@
 """Identifies the tenant of a request by its API key."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from lorakeet_core.catalog.api_keys import hash_key
 from lorakeet_core.errors import Unauthorized
@@ -11,8 +12,7 @@ from lorakeet_core.protocol.catalog import Access, TenantLimits
 _NO_LIMITS = TenantLimits()
 
 
-@dataclass(slots=True)
-class Caller:
+class Caller(Struct, gc=False):
     tenant: str
     key_id: str | None
     """This is None if API keys are not required."""

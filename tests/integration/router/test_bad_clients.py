@@ -45,6 +45,18 @@ async def test_a_head_that_never_ends_is_cut_off(route, monkeypatch, start):
                 await asyncio.sleep(0.02)
 
 
+async def test_an_idle_connection_is_kept_for_a_while_and_then_closed(route):
+    probe = b"GET /healthz HTTP/1.1\r\n\r\n"
+    async with route() as http, sending(http, b"") as (reader, writer), asyncio.timeout(30):
+        cut_stalled = http.seen.router._client_server._cut_stalled
+        for idle in (server.STALL_SECONDS - 20, server.STALL_SECONDS + 1):
+            writer.write(probe)
+            await reader.readuntil(b'"ok"}')
+            cut_stalled(now := time.monotonic())
+            cut_stalled(now + idle)
+        assert await until_cut(reader) == b""
+
+
 async def test_a_reply_that_is_slow_in_coming_is_not_the_clients_fault(route):
     async def is_slow(send):
         for now in (0, 2 * server.STALL_SECONDS):
