@@ -77,8 +77,10 @@ class Catalogs:
         self.newest = replace(self.newest, stamp=stamp, **changes)
         await self._store.publish(self.newest)
         async with asyncio.timeout(60):
-            while await self._store.receipts(["bench"]) != [stamp]:
+            while True:
                 await asyncio.sleep(0.02)
+                if await self._store.receipts(["bench"]) == [stamp]:
+                    return
 
     async def change(self, count):
         """Give the first `count` adapters a new priority."""
@@ -103,7 +105,9 @@ async def keep_stepping(agents, steps):
     """Step the agents in turn, as they would on machines of their own, and list each step."""
     started = time.monotonic()
     for number, agent in enumerate(itertools.cycle(agents)):
-        await asyncio.sleep(max(started + number * STEP_SECONDS / len(agents) - time.monotonic(), 0))
+        await asyncio.sleep(
+            max(started + number * STEP_SECONDS / len(agents) - time.monotonic(), 0)
+        )
         agent.step()
         steps.append(number)
 

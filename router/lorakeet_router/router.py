@@ -1,7 +1,6 @@
 """Wires the router's parts together, and serves them on the client port and the admin port."""
 
 import asyncio
-import gc
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +11,8 @@ from prometheus_client.registry import Collector
 from lorakeet_core.catalog.store import CatalogFeed
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.protocol.desired_state import OverrideRequest, OverrideResponse
-from lorakeet_router.admin.app import admin_app
+from lorakeet_core.runtime.gc import collect_garbage
+from lorakeet_router.admin.app import admin_app, prepare_pages
 from lorakeet_router.admin.auth import AdminAuth
 from lorakeet_router.admin.settings import Operator
 from lorakeet_router.api.app import client_app
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
 # A Service goes on sending connections to a stopping pod until every node has heard.
 ENDPOINT_REMOVAL_SECONDS = 5.0
-GC_SECONDS = 60.0
 
 
 class Router:
@@ -93,7 +92,8 @@ class Router:
             tasks.create_task(self.fleet.run())
             tasks.create_task(self.models.run())
             tasks.create_task(self._handler.run())
-            tasks.create_task(_collect_garbage())
+            tasks.create_task(prepare_pages())
+            tasks.create_task(collect_garbage())
             if self._shared_limits:
                 tasks.create_task(self._shared_limits.run(self._has_limits))
             tasks.create_task(self._client_server.serve(client_sockets))
@@ -122,10 +122,3 @@ class Router:
     def _has_limits(self) -> bool:
         limits = self.fleet.catalog.access.limits.values() if self.fleet.catalog else ()
         return any(t.requests_per_minute or t.tokens_per_minute or t.max_requests for t in limits)
-
-
-async def _collect_garbage() -> None:
-    """Collect on a timer: failed calls leave cycles, and Python counts objects, not bytes."""
-    while True:
-        await asyncio.sleep(GC_SECONDS)
-        gc.collect()

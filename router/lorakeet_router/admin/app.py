@@ -1,36 +1,43 @@
 """The admin port's routes. docs/guides/dashboard.md says what each returns."""
 
+import mimetypes
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
+from weakref import WeakKeyDictionary
 
 from fastapi import Depends, FastAPI, Query, Request, Response
 from fastapi.responses import RedirectResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
+from starlette.concurrency import run_in_threadpool
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lorakeet_core.errors import BadRequest, BodyTooLarge, Unauthorized
-from lorakeet_core.protocol.catalog import Catalog
+from lorakeet_core.protocol.catalog import AgentAddress, Catalog
 from lorakeet_core.quantities import format_size
+from lorakeet_core.runtime.batches import batches
 from lorakeet_core.types import Json
 from lorakeet_core.validation import validator
 from lorakeet_router.admin import views
+from lorakeet_router.admin.adapter_index import AdapterIndex
 from lorakeet_router.admin.auth import AdminAuth
 from lorakeet_router.admin.settings import Operator, change_settings, describe_settings
-from lorakeet_router.admin.traffic import PEER_PATH, Traffic
+from lorakeet_router.admin.traffic import PEER_PATH, Traffic, lines_for_peer
+from lorakeet_router.fleet.directory import Directory
 from lorakeet_router.fleet.fleet import Fleet
 from lorakeet_router.http.errors import new_app
+from lorakeet_router.http.large_json import PiecesResponse, encode_each, object_pieces
 from lorakeet_router.telemetry.observer import RequestObserver
-from lorakeet_router.telemetry.request_history import HistoryQuery, HistoryResult, Listing, Show
-from lorakeet_router.telemetry.scrape import render
+from lorakeet_router.telemetry.request_history import HistoryQuery, Listing, Show
 
 FOLDER = Path(__file__).parent.with_name("ui")
 KEY_HEADER = b"x-lorakeet-api-key"
 MAX_BODY_BYTES = 64 * 1024
 MAX_LISTED = 200
+_NO_STORE = {"cache-control": "no-store"}
 _PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'",
@@ -51,54 +58,58 @@ def admin_app(
 ) -> FastAPI:
     guard = replace(guard, requires_keys=lambda: fleet.directory.catalog.access.requires_keys)
     traffic = Traffic(fleet, observer.history, guard.token)
-    newest_index = views.AdapterIndex(Catalog())
+    indexes: WeakKeyDictionary[Directory, AdapterIndex] = WeakKeyDictionary()
     app = new_app()
     app.router.dependencies.append(Depends(guard.for_reading))
     _add_pages(app)
     app.add_route("/admin/chat", _Playground(generation, guard), ["POST"])  # type: ignore[arg-type]
 
-    def index() -> views.AdapterIndex:
-        nonlocal newest_index
-        if fleet.catalog and fleet.catalog is not newest_index.catalog:
-            newest_index = views.AdapterIndex(fleet.catalog)
-        return newest_index
+    def index() -> AdapterIndex:
+        directory = fleet.directory if fleet.catalog else Directory(Catalog())
+        if directory not in indexes:
+            indexes[directory] = AdapterIndex(directory)
+        return indexes[directory]
 
-    def common_state(catalog: Catalog) -> Json:
+    def describe_agent(agent: AgentAddress) -> Json:
+        return views.describe_agent(agent, fleet.live.get(agent))
+
+    async def common_state(catalog: Catalog) -> Json:
         return {
             "ready": not_ready_because() is None,
-            "agents": [views.describe_agent(a, fleet.live.get(a)) for a in catalog.agents],
-            "problems": [vars(problem) for problem in catalog.problems],
+            "agents": await encode_each(batches(catalog.agents, 1), describe_agent),
+            "problems": await encode_each(batches(catalog.problems, 100), vars),
         }
 
     @app.get("/admin/state")
     async def state() -> Response:
-        catalog = index().catalog
-        adapters = [views.describe_adapter(name, entry) for name, entry in catalog.adapters.items()]
-        return _json(common_state(catalog) | {"adapters": adapters})
+        now = index()
+        return _json(await common_state(now.catalog) | {"adapters": await now.descriptions})
 
     @app.get("/admin/fleet")
     async def overview() -> Response:
-        catalog = index().catalog
+        now = index()
+        catalog = now.catalog
         figures = {
             "notReadyBecause": not_ready_because(),
             "requiresKeys": catalog.access.requires_keys,
             "baseModels": list(catalog.base_models),
-            "adapters": index().counts,
             "overrides": sum(len(tiers.overrides) for tiers in catalog.tiers.values()),
         }
-        return _json(common_state(catalog) | figures)
+        return _json(await common_state(catalog) | figures | {"adapters": await now.counts})
 
     @app.get("/admin/adapters")
     async def list_adapters(request: Request) -> Response:
-        headers = {"etag": index().etag, "cache-control": "no-store"}
-        if request.headers.get("if-none-match") == index().etag:
+        now = index()
+        headers = _NO_STORE | {"etag": now.etag}
+        if request.headers.get("if-none-match") == now.etag:
             return Response(status_code=304, headers=headers)
-        return Response(index().body, headers=headers, media_type="application/json")
+        return PiecesResponse(object_pieces({"adapters": await now.rows}), headers)
 
     @app.get("/admin/adapters/{name:path}")
     async def get_adapter(name: str) -> Response:
-        name = index().require(name)
-        entry = index().catalog.adapters[name]
+        now = index()
+        name = await now.require(name)
+        entry = now.catalog.adapters[name]
         sides = views.sides_of(name, entry)
         held = {"holdings": views.holdings(sides, fleet)}
         return _json(views.describe_adapter(name, entry) | held | await traffic.by_side(sides))
@@ -125,10 +136,10 @@ def admin_app(
     async def answer_peer(request: Request) -> Response:
         try:
             query = validator(HistoryQuery).validate_json(await _small_body(request))
-            result = observer.history.answer(query)
+            result = await observer.history.answer(query)
         except (ValueError, OverflowError):
             raise BadRequest("this route is for other routers") from None
-        return Response(validator(HistoryResult).dump_json(result), media_type="application/json")
+        return PiecesResponse(await lines_for_peer(result), media_type="application/x-ndjson")
 
     @app.get("/admin/settings")
     async def get_settings() -> Response:
@@ -141,12 +152,13 @@ def admin_app(
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(await render(observer.registry), media_type=CONTENT_TYPE_LATEST)
+        return PiecesResponse(await observer.scrape(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/admin/targets")
     async def scrape_targets() -> Response:
         agents = index().catalog.agents
-        return _json([{"targets": [a.url.removeprefix("http://") for a in agents if a.url]}])
+        targets = [agent.url.removeprefix("http://") for agent in agents if agent.url]
+        return PiecesResponse([to_json([{"targets": targets}])], _NO_STORE)
 
     return app
 
@@ -164,6 +176,11 @@ def _add_pages(app: FastAPI) -> None:
     app.add_route("/", lambda _: RedirectResponse("/ui"))
     app.add_route("/ui", page)
     app.add_route("/ui/{name:path}", page)
+
+
+async def prepare_pages() -> None:
+    """Load the media types and Starlette's thread pool, which the first page would wait for."""
+    await run_in_threadpool(mimetypes.init)
 
 
 class _AdminTokenNeeded(Unauthorized):
@@ -200,7 +217,6 @@ async def _small_body(request: Request) -> bytes:
     return body
 
 
-def _json(content: object) -> Response:
+def _json(content: Json) -> Response:
     """Encode a reply. FastAPI's encoder takes ten times as long, and holds up every stream."""
-    headers = {"cache-control": "no-store"}
-    return Response(to_json(content), media_type="application/json", headers=headers)
+    return PiecesResponse(object_pieces(content), _NO_STORE)

@@ -1,18 +1,22 @@
 """Puts together the traffic of all routers, since each knows only the requests that it served."""
 
 import asyncio
+import io
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 import aiohttp
 
 from lorakeet_core.errors import NotFound, quoted
 from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.runtime.batches import batches
 from lorakeet_core.types import Json
 from lorakeet_core.validation import validator
 from lorakeet_router.fleet.directory import CANARY, STABLE
 from lorakeet_router.fleet.fleet import Fleet
+from lorakeet_router.http.large_json import EncodedArray
 from lorakeet_router.telemetry.request_history import (
     STEP_SECONDS,
     HistoryQuery,
@@ -35,16 +39,16 @@ class Traffic:
 
     async def over_time(self, since: float) -> Json:
         results, missing = await self._ask_all(HistoryQuery(traffic_since=since))
-        points: list[Json] = []
+        points = EncodedArray()
         overall: dict[str, TrafficCounts] = defaultdict(TrafficCounts)
-        for start in sorted({start for result in results for start in result.traffic}):
-            shares = [result.traffic[start] for result in results if start in result.traffic]
+        starts = sorted({start for result in results for start in result.traffic})
+        async for (start,) in batches(starts, 1):
+            shares = [result.traffic.pop(start) for result in results if start in result.traffic]
             agents = {agent for share in shares for agent in share}
             step = {a: total(share[a] for share in shares if a in share) for a in sorted(agents)}
-            points.append({"time": start} | _by_agent(step))
+            points.extend([{"time": start} | _by_agent(step)])
             for agent, counts in step.items():
-                overall[agent] = total((overall[agent], counts))
-            await asyncio.sleep(0)  # Clients' tokens flow meanwhile.
+                overall[agent].include(counts)
         return {
             "now": time.time(),
             "step": STEP_SECONDS,
@@ -85,7 +89,7 @@ class Traffic:
 
     async def _ask_all(self, query: HistoryQuery) -> tuple[list[HistoryResult], list[str]]:
         """Return the routers' results, and the names of those that did not answer."""
-        own = self._history.answer(query)
+        own = await self._history.answer(query)
         others = dict(self._fleet.catalog.routers) if self._fleet.catalog else {}
         others.pop(self._history.router, None)
         if own.explanation or not others:
@@ -98,12 +102,30 @@ class Traffic:
         return [own, *filter(None, answers)], sorted(silent)
 
 
+async def lines_for_peer(result: HistoryResult) -> list[bytes]:
+    """Encode a result as lines of JSON: all but its traffic, and then each step of that."""
+    encode = validator(HistoryResult).dump_json
+    lines = [encode(replace(result, traffic={})) + b"\n"]
+    async for step in batches(result.traffic.items(), 1):
+        lines.append(encode(HistoryResult(dict(step))) + b"\n")
+    return lines
+
+
+async def read_peer_lines(body: bytes) -> HistoryResult:
+    decode = validator(HistoryResult).validate_json
+    lines = io.BytesIO(body)
+    result: HistoryResult = decode(lines.readline())
+    async for (line,) in batches(lines, 1):
+        result.traffic |= decode(line).traffic
+    return result
+
+
 async def _ask(session: aiohttp.ClientSession, url: str, body: bytes) -> HistoryResult | None:
     try:
         async with session.post(url + PEER_PATH, data=body, allow_redirects=False) as response:
             if response.status != 200:
                 return None
-            return validator(HistoryResult).validate_json(await response.read())
+            return await read_peer_lines(await response.read())
     except (aiohttp.ClientError, TimeoutError, ValueError):
         return None
 

@@ -1,92 +1,28 @@
 """Describes adapters and agents as the admin port's JSON."""
 
-import difflib
-from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import fields
 from datetime import UTC, datetime
-from functools import cached_property
 
 from pydantic.alias_generators import to_camel
-from pydantic_core import to_json
 
 from lorakeet_core.config.settings import MAX_COUNT
-from lorakeet_core.errors import NotFound, quoted
-from lorakeet_core.names import DEFAULT_NAMESPACE
 from lorakeet_core.protocol.adapter import PastRevision
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.block_keys import RevisionId
-from lorakeet_core.protocol.catalog import AgentAddress, Catalog, CatalogEntry
+from lorakeet_core.protocol.catalog import AgentAddress, CatalogEntry
 from lorakeet_core.protocol.common import TIERS
 from lorakeet_core.protocol.footprint import Footprint
-from lorakeet_core.protocol.state_stream import Gauges, RevisionState, TierStats
+from lorakeet_core.protocol.state_stream import Gauges, Rates, RevisionState, TierStats
 from lorakeet_core.types import Json
 from lorakeet_router.fleet.directory import CANARY, STABLE
 from lorakeet_router.fleet.fleet import Fleet
 
-# Comparing a misspelt name with more adapters than this would hold up every stream.
-MAX_COMPARED = 200
-
-
-class AdapterIndex:
-    """What the admin port derives from one catalog. It is cached, since a dashboard polls it."""
-
-    def __init__(self, catalog: Catalog) -> None:
-        self.catalog = catalog
-        self.etag = f'"{catalog.stamp.term}-{catalog.stamp.sequence}"'
-
-    @cached_property
-    def body(self) -> bytes:
-        return to_json({"adapters": [_row(*each) for each in self.catalog.adapters.items()]})
-
-    @cached_property
-    def counts(self) -> Json:
-        entries = self.catalog.adapters.values()
-        return {
-            "total": len(entries),
-            "ready": sum(entry.status.ready.holds for entry in entries),
-            "pinsUnmet": sum(entry.status.pin_state == "unmet" for entry in entries),
-            "canaries": sum(entry.canary is not None for entry in entries),
-        }
-
-    @cached_property
-    def _meanings(self) -> dict[str, dict[str, str]]:
-        """Map each short name or alias, and then each namespace, to an adapter's full name."""
-        meanings: dict[str, dict[str, str]] = defaultdict(dict)
-        for name, entry in self.catalog.adapters.items():
-            namespace, _, short = name.partition("/")
-            for each in (short, *entry.aliases):
-                meanings[each][namespace] = name
-        return meanings
-
-    def resolve(self, name: str) -> str | None:
-        """Return the adapter for a name, a `namespace/alias`, or an alias in the default one."""
-        if name in self.catalog.adapters:
-            return name
-        namespace, _, short = name.partition("/")
-        own = self._meanings.get(short, {}).get(namespace)
-        return own or self._meanings.get(name, {}).get(DEFAULT_NAMESPACE)
-
-    def require(self, name: str) -> str:
-        if found := self.resolve(name):
-            return found
-        hint = f" (did you mean {near!r}?)" if (near := self._nearest(name)) else ""
-        raise NotFound(f"there is no adapter {quoted(name)}{hint}")
-
-    def _nearest(self, name: str) -> str | None:
-        """Find a similar name, ignoring the namespace, which makes all short names look alike."""
-        namespace, _, short = name.partition("/")
-        close = [each for each in (short, name) if each in self._meanings]
-        if not close and len(self.catalog.adapters) <= MAX_COMPARED:
-            close = difflib.get_close_matches((short or name)[:100], self._meanings, 1, 0.65)
-        if not close:
-            return None
-        meanings = self._meanings[close[0]]
-        return meanings.get(namespace) or min(meanings.values())
+_RATES = {to_camel(rate.name): rate.name for rate in fields(Rates)}
 
 
 def describe_adapter(name: str, entry: CatalogEntry) -> Json:
     status = entry.status
-    return _row(name, entry) | {
+    return adapter_row(name, entry) | {
         "agents": status.agents,
         "aliases": entry.aliases,
         "sharedWith": entry.shared_with,
@@ -119,7 +55,7 @@ def holdings(sides: dict[str, RevisionId], fleet: Fleet) -> list[Json]:
     ]
 
 
-def _row(name: str, entry: CatalogEntry) -> Json:
+def adapter_row(name: str, entry: CatalogEntry) -> Json:
     status = entry.status
     canary = entry.canary
     return {
@@ -150,7 +86,7 @@ def _past(past: PastRevision, copies: int) -> Json:
 
 def describe_agent(agent: AgentAddress, state: AgentState | None) -> Json:
     gauges = state.gauges if state else Gauges()
-    resident = [state.holdings[revision] for revision in state.resident] if state else []
+    resident = [held for held in state.holdings.values() if held.level == "slot"] if state else []
     resident.sort(key=lambda holding: (holding.id.name, not holding.pinned))
     counts_sizes = state is not None and state.info.counts_sizes
     return {
@@ -173,7 +109,7 @@ def describe_agent(agent: AgentAddress, state: AgentState | None) -> Json:
         "running": gauges.running,
         "waiting": gauges.waiting,
         "stepTokens": state.info.step_tokens if state else 0,
-        "rates": {to_camel(name): seconds for name, seconds in asdict(gauges.rates).items()},
+        "rates": {key: getattr(gauges.rates, name) for key, name in _RATES.items()},
         "noTiersBecause": state.info.no_tiers_because if state else None,
         "tiers": {tier: _tier(tier, gauges) for tier in TIERS},
     }

@@ -7,10 +7,11 @@
 5. `api/reply.py` has `replies/decoder.py` read the tokens, and the dialect's encoder write them.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
-from fastapi import Request
+from fastapi import Request, Response
 from fastapi.responses import JSONResponse
+from pydantic_core import to_json
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lorakeet_core.errors import NotFound, Unavailable
@@ -22,6 +23,7 @@ from lorakeet_router.api.routes import ROUTES, error_body_at
 from lorakeet_router.fleet.directory import ModelCard
 from lorakeet_router.fleet.fleet import Fleet
 from lorakeet_router.http.errors import new_app
+from lorakeet_router.http.large_json import PiecesResponse, encode_each, object_pieces
 from lorakeet_router.tenants.auth import Caller, identify
 
 
@@ -37,9 +39,9 @@ def client_app(
         return identify(fleet.directory.catalog.access, dict(request.scope["headers"]))
 
     @app.get("/v1/models")
-    async def models(request: Request) -> JSONResponse:
-        listed = list(map(_model, fleet.directory.models(caller_of(request))))
-        return JSONResponse({"object": "list", "data": listed})
+    async def models(request: Request) -> Response:
+        listed = await encode_each(fleet.directory.models(caller_of(request)), _model)
+        return PiecesResponse(object_pieces({"object": "list", "data": listed}))
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> JSONResponse:
@@ -49,9 +51,12 @@ def client_app(
     async def stored_response() -> None:
         raise NotFound(f"only POST /v1/responses is supported ({NO_STATE})")
 
+    # This takes tens of milliseconds, so it is done before there is any stream to hold up.
+    described = to_json(document())
+
     @app.get("/openapi.json")
-    async def description() -> JSONResponse:
-        return JSONResponse(document())
+    async def description() -> Response:
+        return Response(described, media_type="application/json")
 
     @app.get("/health")  # This is vLLM's path.
     @app.get("/healthz")
@@ -64,10 +69,10 @@ def client_app(
             raise Unavailable(cause)
         return {"status": "ready"}
 
-    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+    def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """Send generation requests straight to the handler, past FastAPI's middleware."""
         is_generation = scope.get("method") == "POST" and scope["path"] in ROUTES
-        await (handler if is_generation else app)(scope, receive, send)
+        return (handler if is_generation else app)(scope, receive, send)
 
     return route
 

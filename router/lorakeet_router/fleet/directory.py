@@ -1,8 +1,10 @@
 """Resolves a model name for a caller: to a pool, and to an adapter's stable or canary revision."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from lorakeet_core import errors
 from lorakeet_core.errors import RequestError, quoted
@@ -10,11 +12,13 @@ from lorakeet_core.names import EVERY_TENANT, namespace_of
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import Catalog, CatalogEntry
 from lorakeet_core.protocol.digests import hash_fields
+from lorakeet_core.runtime.batches import batches
 from lorakeet_router.tenants.auth import Caller
 
 SIDE_HEADER = "x-lorakeet-side"
 STABLE = "stable"
 CANARY = "canary"
+ADAPTERS_AT_A_TIME = 50
 
 
 class ModelCard(NamedTuple):
@@ -25,8 +29,7 @@ class ModelCard(NamedTuple):
     owner: str = "lorakeet"
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(Struct, frozen=True, gc=False):
     """What a model name means at one moment. A request keeps it to its last token."""
 
     pool: str
@@ -43,11 +46,18 @@ class Target:
 class Directory:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
-        self._aliases = {
+        self.aliases = {
             (namespace_of(name), alias): name
             for name, entry in catalog.adapters.items()
+            if entry.aliases
             for alias in entry.aliases
         }
+
+    @cached_property
+    def first_unsettled(self) -> str | None:
+        """The first adapter that is neither ready nor refused, if there is any."""
+        adapters = self.catalog.adapters
+        return next((name for name, entry in adapters.items() if not entry.status.settled), None)
 
     def resolve(
         self, model: str, caller: Caller, opening: Iterable[tuple[str, str]], side: str | None
@@ -56,7 +66,7 @@ class Directory:
         if (pool := self.catalog.base_models.get(model)) and _may_use(caller, pool):
             return Target(pool, None)
         tenant = caller.tenant
-        name = self._aliases.get((tenant, model), model if "/" in model else f"{tenant}/{model}")
+        name = self.aliases.get((tenant, model), model if "/" in model else f"{tenant}/{model}")
         # Another tenant's adapter looks just like one that does not exist.
         if (entry := self.catalog.adapters.get(name)) is None or not _may_call(caller, name, entry):
             raise errors.ModelNotFound(
@@ -80,12 +90,17 @@ class Directory:
             return ModelCard(model, name, self.catalog.adapters[name].created, namespace_of(name))
         return ModelCard(model, model)
 
-    def models(self, caller: Caller) -> Iterator[ModelCard]:
-        """Describe each model that the caller may call, under each of its names."""
-        for name, pool in self.catalog.base_models.items():
-            if _may_use(caller, pool):
-                yield ModelCard(name, name)
-        for name, entry in self.catalog.adapters.items():
+    async def models(self, caller: Caller) -> AsyncIterator[Iterable[ModelCard]]:
+        """Describe each model that the caller may call, under each of its names, in batches."""
+        bases = self.catalog.base_models
+        yield [ModelCard(name, name) for name, pool in bases.items() if _may_use(caller, pool)]
+        async for adapters in batches(self.catalog.adapters.items(), ADAPTERS_AT_A_TIME):
+            yield self._cards(adapters, caller)
+
+    def _cards(
+        self, adapters: Iterable[tuple[str, CatalogEntry]], caller: Caller
+    ) -> Iterator[ModelCard]:
+        for name, entry in adapters:
             if entry.status.revision and _may_call(caller, name, entry):
                 owner = namespace_of(name)
                 short_names = self._short_names(name, entry) if owner == caller.tenant else ()
@@ -95,7 +110,7 @@ class Directory:
     def _short_names(self, name: str, entry: CatalogEntry) -> Sequence[str]:
         """Return an adapter's aliases, and its bare name unless that means another model."""
         owner, _, bare = name.partition("/")
-        is_taken = bare in self.catalog.base_models or (owner, bare) in self._aliases
+        is_taken = bare in self.catalog.base_models or (owner, bare) in self.aliases
         return entry.aliases if is_taken else (bare, *entry.aliases)
 
 

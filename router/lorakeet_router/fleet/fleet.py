@@ -14,8 +14,9 @@ from lorakeet_core.errors import Unavailable
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.catalog import AgentAddress, Catalog
 from lorakeet_core.protocol.state_stream import StateUpdate
+from lorakeet_core.runtime.batches import batches
 from lorakeet_core.runtime.tasks import Notifier
-from lorakeet_router.fleet.directory import Directory
+from lorakeet_router.fleet.directory import ADAPTERS_AT_A_TIME, Directory
 from lorakeet_router.routing.agent import AgentView
 from lorakeet_router.routing.pool import PoolView
 
@@ -80,16 +81,21 @@ class Fleet:
         for agent in self.catalog.agents:
             if agent not in self.live:
                 return f"{agent.name} is not up"
-        for name, entry in self.catalog.adapters.items():
-            if not entry.status.settled:
-                return f"{name} is not ready: {entry.status.ready.message}"
+        if name := self.directory.first_unsettled:
+            return f"{name} is not ready: {self.catalog.adapters[name].status.ready.message}"
         return None
 
     async def _follow_catalogs(self) -> None:
         async for catalog in self._catalogs.watch():
+            former = list(self.catalog.adapters.values()) if self.catalog else []
+            await asyncio.sleep(0)
             self._directory = Directory(catalog)
             self._watch.follow(catalog.agents)
             self.changed.notify()
+            await asyncio.sleep(0)
+            # Freeing thousands of entries all at once would hold up every stream.
+            async for some in batches(range(len(former)), ADAPTERS_AT_A_TIME):
+                del former[-len(some) :]
 
     async def _tick_pools(self) -> None:
         while True:

@@ -1,6 +1,5 @@
 """Prometheus gauges that are read at each scrape: agents, adapters, KV tiers and tokenizers."""
 
-import heapq
 import time
 from collections.abc import Iterator
 
@@ -8,7 +7,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from lorakeet_core.protocol.catalog import Catalog
+from lorakeet_core.runtime.batches import batches
 from lorakeet_core.telemetry.metrics import gauges, tier_families
+from lorakeet_router.fleet.directory import ADAPTERS_AT_A_TIME
 from lorakeet_router.fleet.fleet import Fleet
 from lorakeet_router.text.tokenizer_cache import TokenizerCache
 
@@ -23,10 +24,6 @@ class FleetMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         catalog = self._fleet.catalog or Catalog()
         yield from self._agents(catalog)
-        ready = sum(entry.status.ready.holds for entry in catalog.adapters.values())
-        states = (["ready"], ready), (["not_ready"], len(catalog.adapters) - ready)
-        yield gauges("lorakeet_adapters", "Adapters, by state.", ["state"], states)
-        yield _unmet_pins(catalog)
         tiers = [
             ([agent.pool, agent.name, tier], stats)
             for agent, state in self._fleet.live.items()
@@ -58,15 +55,19 @@ class FleetMetrics(Collector):
         return up, in_flight, ejected
 
 
-def _unmet_pins(catalog: Catalog) -> Metric:
-    unmet = (
-        (-entry.priority, name, entry.pool, entry.status.pinned.reason)
-        for name, entry in catalog.adapters.items()
-        if entry.status.pin_state == "unmet"
-    )
-    return gauges(
-        "lorakeet_adapter_pin_unmet",
-        f"An adapter with fewer pins than it asks for: the {MAX_UNMET_PINS} of highest priority.",
-        ["adapter", "pool", "reason"],
-        ((values, 1) for _, *values in heapq.nsmallest(MAX_UNMET_PINS, unmet)),
-    )
+async def adapter_families(catalog: Catalog) -> list[Metric]:
+    ready = 0
+    unmet: list[tuple[int, str, str, str]] = []
+    async for adapters in batches(catalog.adapters.items(), ADAPTERS_AT_A_TIME):
+        for name, entry in adapters:
+            ready += entry.status.ready.holds
+            if entry.status.pin_state == "unmet":
+                unmet.append((-entry.priority, name, entry.pool, entry.status.pinned.reason))
+        unmet = sorted(unmet)[:MAX_UNMET_PINS]
+    states = (["ready"], ready), (["not_ready"], len(catalog.adapters) - ready)
+    text = f"An adapter with fewer pins than it asks for: the {MAX_UNMET_PINS} of highest priority."
+    pins = ((pin[1:], 1) for pin in unmet)
+    return [
+        gauges("lorakeet_adapters", "Adapters, by state.", ["state"], states),
+        gauges("lorakeet_adapter_pin_unmet", text, ["adapter", "pool", "reason"], pins),
+    ]

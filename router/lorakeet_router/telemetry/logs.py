@@ -29,9 +29,9 @@ class FailureLog:
         self._written = 0
 
     def observe(self, record: RequestRecord) -> None:
-        fields = log_fields(record)
         if record.status < 500 and len(record.attempts) < 2:
-            log.debug("request %s: %s", record.id, record.outcome, extra=fields)
+            if log.isEnabledFor(logging.DEBUG):
+                log.debug("request %s: %s", record.id, record.outcome, extra=log_fields(record))
             return
         if (second := int(record.ended or 0)) != self._second:
             self._second = second
@@ -40,6 +40,7 @@ class FailureLog:
             self._written += 1
             causes = [f"on {a.chosen.agent}, {a.failure}" for a in record.attempts if a.failure]
             cause = "; ".join(causes) or record.error
+            fields = log_fields(record)
             log.warning("request %s ended %s: %s", record.id, record.outcome, cause, extra=fields)
 
 

@@ -2,18 +2,20 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily
 
+from lorakeet_core.protocol.catalog import Catalog
 from lorakeet_router.fleet.fleet import Fleet
 from lorakeet_router.inference.request_record import RequestRecord
-from lorakeet_router.telemetry.fleet_metrics import FleetMetrics
+from lorakeet_router.telemetry.fleet_metrics import FleetMetrics, adapter_families
 from lorakeet_router.telemetry.logs import FailureLog, UsageLog
 from lorakeet_router.telemetry.request_history import RequestHistory
 from lorakeet_router.telemetry.request_metrics import CanaryMetrics, PoolMetrics, TenantMetrics
-from lorakeet_router.telemetry.scrape import FunctionCollector
+from lorakeet_router.telemetry.scrape import FunctionCollector, render
 from lorakeet_router.tenants.limits import Limiter
 from lorakeet_router.text.tokenizer_cache import TokenizerCache
 
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
 
 log = logging.getLogger(__name__)
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
 class RequestObserver:
@@ -38,6 +42,7 @@ class RequestObserver:
         self.history = RequestHistory(router)
         self.registry = CollectorRegistry()
         self.spans = None
+        self._fleet = fleet
         self._on_end = [self.history.observe, FailureLog().observe]
         for metrics in (PoolMetrics(fleet), TenantMetrics(fleet, limiter), CanaryMetrics(fleet)):
             self.registry.register(metrics)
@@ -66,6 +71,11 @@ class RequestObserver:
                 failure = failure or error
         if failure:
             log.error("the request %s could not be counted", record.id, exc_info=failure)
+
+    async def scrape(self) -> list[bytes]:
+        """Return the metrics page, in pieces."""
+        adapters = await adapter_families(self._fleet.catalog or Catalog())
+        return await render(chain(self.registry.collect(), adapters))
 
     def export_counter(self, name: str, text: str, read: Callable[[], float]) -> None:
         """Export a count that another part of the router keeps."""

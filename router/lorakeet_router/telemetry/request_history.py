@@ -1,14 +1,14 @@
 """Keeps one router's recent requests and traffic, and answers the admin port's queries on them."""
 
-import heapq
 import time
 from collections import OrderedDict
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
-from itertools import islice
 from operator import attrgetter
 from typing import Literal
 
 from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.runtime.batches import batches
 from lorakeet_core.types import Json
 from lorakeet_router.inference.request_record import RequestRecord
 from lorakeet_router.telemetry.explain import explanation, summary
@@ -23,6 +23,7 @@ SLOWEST_PERIOD_SECONDS = 5
 STEP_SECONDS = 5
 # There may be thousands of revisions, so their steps are few.
 REVISION_STEP_SECONDS = 300
+RECORDS_AT_A_TIME = 500
 
 Show = Literal["recent", "slowest", "failed"]
 
@@ -72,7 +73,7 @@ class RequestHistory:
         if (target := record.target) and target.revision:
             self.by_revision.counts(_key(target.side, target.revision), now).add(record)
 
-    def answer(self, query: HistoryQuery) -> HistoryResult:
+    async def answer(self, query: HistoryQuery) -> HistoryResult:
         now = time.time()
         result = HistoryResult()
         if query.traffic_since is not None:
@@ -82,9 +83,9 @@ class RequestHistory:
             steps = self.by_revision.since(0, now).values()
             result.sides[side] = total(step[key] for step in steps if key in step)
         if listing := query.listing:
-            records = self._records.select(listing.show, listing.model, listing.limit)
+            records = await self._records.select(listing.show, listing.model, listing.limit)
             result.requests = [summary(record, self.router) for record in records]
-        if query.request_id and (record := self._records.find(query.request_id)):
+        if query.request_id and (record := await self._records.find(query.request_id)):
             result.explanation = explanation(record, self.router)
         return result
 
@@ -115,22 +116,26 @@ class RecordStore:
         if record.attempts:
             self._keep_if_slowest(record, period=now // SLOWEST_PERIOD_SECONDS)
 
-    def find(self, request_id: str) -> RequestRecord | None:
+    async def find(self, request_id: str) -> RequestRecord | None:
         """Find a request by its own id or its reply's, or else the latest that a client gave it."""
         own = own_id_in(request_id)
         if found := next((records[own] for records in self._all if own in records), None):
             return found
-        named = (r for records in self._all for r in records.values() if r.client_id == request_id)
+        named = []
+        async for records in _newest_first(self._all):
+            named += [record for record in records if record.client_id == request_id]
         return max(named, key=attrgetter("time"), default=None)
 
-    def select(self, show: Show, model: str | None, limit: int) -> list[RequestRecord]:
-        found: dict[str, RequestRecord] = {}
-        for records in (self._failed, self._refused) if show == "failed" else self._all:
-            # The newest come first, so that the heap seldom changes.
-            matches = (r for r in reversed(records.values()) if model is None or r.model == model)
-            found |= {r.id: r for r in islice(matches, None if show == "slowest" else limit)}
+    async def select(self, show: Show, model: str | None, limit: int) -> list[RequestRecord]:
         rank = attrgetter("waited_seconds" if show == "slowest" else "time")
-        return heapq.nlargest(limit, found.values(), key=rank)
+        best: list[RequestRecord] = []
+        kinds = (self._failed, self._refused) if show == "failed" else self._all
+        async for records in _newest_first(kinds):
+            matches = [record for record in records if model is None or record.model == model]
+            # A slow request is also among those of another kind.
+            distinct = {record.id: record for record in best + matches}
+            best = sorted(distinct.values(), key=rank, reverse=True)[:limit]
+        return best
 
     def _keep_if_slowest(self, record: RequestRecord, period: float) -> None:
         if self._slowest and self._slowest[0] == period:
@@ -159,13 +164,21 @@ class _BoundedRecords(OrderedDict[str, RequestRecord]):
             self._room += _weight(record)
 
 
+def _newest_first(kinds: Iterable[dict[str, RequestRecord]]) -> AsyncIterator[list[RequestRecord]]:
+    """Yield batches of the records that are kept now, whichever come and go meanwhile."""
+    kept = [record for records in kinds for record in reversed(records.values())]
+    return batches(kept, RECORDS_AT_A_TIME)
+
+
 def own_id_in(text: str) -> str:
     """Return the request's id in a reply's id, which has a prefix."""
     return text.replace("_", "-").rpartition("-")[2]
 
 
 def _weight(record: RequestRecord) -> int:
-    candidates = sum([len(attempt.context.candidates) for attempt in record.attempts])
+    candidates = 0
+    for attempt in record.attempts:
+        candidates += len(attempt.context.candidates)
     return max(candidates, CANDIDATES_PER_RECORD)
 
 

@@ -3,9 +3,8 @@
 import time
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
-from typing import TypeVar
 
-from prometheus_client import Counter, Histogram, Metric, disable_created_metrics
+from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
 from lorakeet_core.errors import RequestError
@@ -14,6 +13,7 @@ from lorakeet_core.telemetry.metrics import gauges
 from lorakeet_router.fleet.directory import CANARY, STABLE
 from lorakeet_router.fleet.fleet import Fleet
 from lorakeet_router.inference.request_record import RequestRecord
+from lorakeet_router.telemetry.series import Counters, Histograms
 from lorakeet_router.tenants.limits import Limiter
 
 MAX_CANARIES = 500
@@ -29,20 +29,6 @@ _TOKEN_BUCKETS = (0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0
 _RATIO_BUCKETS = (0.125, 0.25, 0.5, 0.8, 1, 1.25, 2, 4, 8, 16)
 _FIRST_TOKEN_HELP = "From a request's arrival to its first token."
 
-M = TypeVar("M", Counter, Histogram)
-
-disable_created_metrics()  # type: ignore[no-untyped-call]
-
-
-class _Children(dict[tuple[str, ...], M]):
-    """Caches a metric's children by their label values, since `labels` is slow."""
-
-    def __init__(self, metric: M) -> None:
-        self.metric: M = metric
-
-    def __missing__(self, labels: tuple[str, ...]) -> M:
-        return self.setdefault(labels, self.metric.labels(*labels))
-
 
 class _Group(Collector):
     """Metrics that share their first labels. Every group counts requests by outcome."""
@@ -50,40 +36,42 @@ class _Group(Collector):
     def __init__(self, prefix: str, *labels: str) -> None:
         self._prefix = prefix
         self._labels = labels
-        self._metrics: list[_Children[Counter] | _Children[Histogram]] = []
-        self._requests = self._counter(
-            "requests", "Generation requests that have ended.", "outcome"
+        self._requests = Counters(
+            f"{prefix}_requests", "Generation requests that have ended.", (*labels, "outcome")
         )
+        self._counters: list[Counters] = []
+        self._histograms: list[Histograms] = []
 
     def collect(self) -> Iterator[Metric]:
-        for children in self._metrics:
-            yield from children.metric.collect()
+        for metric in self._metrics():
+            yield from metric.parts()
 
-    def _counter(self, name: str, text: str, *more_labels: str) -> _Children[Counter]:
-        metric = Counter(name, text, self._labels + more_labels, self._prefix, registry=None)
-        self._metrics.append(children := _Children(metric))
-        return children
+    def _metrics(self) -> tuple[Counters | Histograms, ...]:
+        return self._requests, *self._counters, *self._histograms
 
-    def _histogram(self, name: str, text: str, buckets: Sequence[float]) -> _Children[Histogram]:
-        metric = Histogram(name, text, self._labels, self._prefix, registry=None, buckets=buckets)
-        self._metrics.append(children := _Children(metric))
-        return children
+    def _counter(self, name: str, text: str) -> Counters:
+        self._counters.append(Counters(f"{self._prefix}_{name}", text, self._labels))
+        return self._counters[-1]
+
+    def _histogram(self, name: str, text: str, buckets: Sequence[float]) -> Histograms:
+        self._histograms.append(Histograms(f"{self._prefix}_{name}", text, self._labels, buckets))
+        return self._histograms[-1]
 
     def _start_series(self, *labels: str, outcomes: Sequence[str] = ()) -> None:
         """Start series at 0, since `rate` cannot see the rise with which a series appears."""
         for outcome in outcomes:
-            self._requests[*labels, outcome]
-        for children in self._metrics:
-            # Requests with no pool or tenant have no first token, so they need no histograms.
-            if children is not self._requests and (labels[0] or type(children.metric) is Counter):
-                children[labels]
+            self._requests.series[*labels, outcome] += 0
+        for counter in self._counters:
+            counter.series[labels] += 0
+        # Requests with no pool or tenant have no first token, so they need no histograms.
+        for histogram in self._histograms if labels[0] else ():
+            histogram.series[labels]
 
     def _remove_series(self, names: Container[str]) -> None:
         """Remove every series whose first label is one of `names`."""
-        for children in self._metrics:
-            for labels in [labels for labels in children if labels[0] in names]:
-                children.metric.remove(*labels)
-                del children[labels]
+        for metric in self._metrics():
+            for labels in [labels for labels in metric.series if labels[0] in names]:
+                del metric.series[labels]
 
 
 class _UsageGroup(_Group):
@@ -96,10 +84,12 @@ class _UsageGroup(_Group):
         self._output = self._counter("output_tokens", "Tokens generated.")
 
     def _count(self, name: str, record: RequestRecord) -> None:
-        self._requests[name, record.outcome].inc()
-        self._prompt[(name,)].inc(record.usage.prompt_tokens)
-        self._cached[(name,)].inc(record.usage.cached_tokens)
-        self._output[(name,)].inc(record.usage.completion_tokens)
+        labels = (name,)
+        usage = record.usage
+        self._requests.series[name, record.outcome] += 1
+        self._prompt.series[labels] += usage.prompt_tokens
+        self._cached.series[labels] += usage.cached_tokens
+        self._output.series[labels] += usage.completion_tokens
 
 
 class PoolMetrics(_UsageGroup):
@@ -138,14 +128,15 @@ class PoolMetrics(_UsageGroup):
         if (first_token := record.first_token_seconds) is None:
             return
         labels = (pool,)
-        self._first_token[labels].observe(first_token)
+        self._first_token.observe(labels, first_token)
         if predicted := record.predicted_seconds:
-            self._predicted[labels].observe(predicted)
-            self._ratio[labels].observe(first_token / predicted)
+            self._predicted.observe(labels, predicted)
+            self._ratio.observe(labels, first_token / predicted)
         if record.outcome == "ok":
-            self._duration[labels].observe(record.seconds)
+            seconds = record.seconds
+            self._duration.observe(labels, seconds)
             if (later_tokens := record.usage.completion_tokens - 1) > 0:
-                self._per_token[labels].observe((record.seconds - first_token) / later_tokens)
+                self._per_token.observe(labels, (seconds - first_token) / later_tokens)
 
     def collect(self) -> Iterator[Metric]:
         listed = self._fleet.catalog.base_models.values() if self._fleet.catalog else ()
@@ -238,10 +229,10 @@ class CanaryMetrics(_Group):
             self._digests[name] = canary.revision
             self._start_series(name, STABLE, outcomes=["ok"])
             self._start_series(name, CANARY, outcomes=["ok"])
-        self._requests[name, side, record.outcome].inc()
-        self._output[name, side].inc(record.usage.completion_tokens)
+        self._requests.series[name, side, record.outcome] += 1
+        self._output.series[name, side] += record.usage.completion_tokens
         if record.first_token_seconds is not None:
-            self._first_token[name, side].observe(record.first_token_seconds)
+            self._first_token.observe((name, side), record.first_token_seconds)
 
     def collect(self) -> Iterator[Metric]:
         percents = {

@@ -1,13 +1,15 @@
 """Renders the metrics page without holding up the event loop."""
 
-import asyncio
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
-SAMPLES_AT_A_TIME = 250
+from lorakeet_core.runtime.batches import batches
+
+SAMPLES_AT_A_TIME = 100
 
 
 class FunctionCollector(Collector):
@@ -20,19 +22,21 @@ class FunctionCollector(Collector):
         yield self._family()
 
 
-async def render(registry: Collector) -> bytes:
-    """Return what `generate_latest` would, a little at a time, so that streams keep flowing."""
+async def render(families: Iterable[Metric]) -> list[bytes]:
+    """Return in pieces what `generate_latest` would. A family may come in consecutive parts."""
     pieces = []
-    for family in registry.collect():
+    last_name = None
+    async for (part,) in batches(_short_parts(families), 1):
+        text = generate_latest(FunctionCollector(partial(copy.copy, part)))
+        # Only a family's first piece keeps the lines HELP and TYPE.
+        pieces.append(text.split(b"\n", 2)[2] if part.name == last_name else text)
+        last_name = part.name
+    return pieces
+
+
+def _short_parts(families: Iterable[Metric]) -> Iterator[Metric]:
+    for family in families:
         for start in range(0, len(family.samples) or 1, SAMPLES_AT_A_TIME):
-            await asyncio.sleep(0)
-            text = _render_samples(family, start)
-            # Only the first piece keeps the lines HELP and TYPE.
-            pieces.append(text.split(b"\n", 2)[2] if start else text)
-    return b"".join(pieces)
-
-
-def _render_samples(family: Metric, start: int) -> bytes:
-    part = copy.copy(family)
-    part.samples = family.samples[start : start + SAMPLES_AT_A_TIME]
-    return generate_latest(FunctionCollector(lambda: part))
+            part = copy.copy(family)
+            part.samples = family.samples[start : start + SAMPLES_AT_A_TIME]
+            yield part

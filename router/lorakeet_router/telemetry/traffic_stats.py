@@ -36,6 +36,15 @@ class TrafficCounts:
             bucket = round(math.log2(seconds) * _BUCKETS_PER_DOUBLING)
             self.first_tokens[bucket] = self.first_tokens.get(bucket, 0) + 1
 
+    def include(self, other: "TrafficCounts") -> None:
+        self.requests += other.requests
+        self.errors += other.errors
+        self.prompt_tokens += other.prompt_tokens
+        self.cached_tokens += other.cached_tokens
+        self.output_tokens += other.output_tokens
+        for bucket, count in other.first_tokens.items():
+            self.first_tokens[bucket] = self.first_tokens.get(bucket, 0) + count
+
     def to_json(self) -> Json:
         return {
             "requests": self.requests,
@@ -60,13 +69,7 @@ class TrafficCounts:
 def total(parts: Iterable[TrafficCounts]) -> TrafficCounts:
     whole = TrafficCounts()
     for part in parts:
-        whole.requests += part.requests
-        whole.errors += part.errors
-        whole.prompt_tokens += part.prompt_tokens
-        whole.cached_tokens += part.cached_tokens
-        whole.output_tokens += part.output_tokens
-        for bucket, count in part.first_tokens.items():
-            whole.first_tokens[bucket] = whole.first_tokens.get(bucket, 0) + count
+        whole.include(part)
     return whole
 
 

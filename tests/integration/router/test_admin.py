@@ -1,6 +1,7 @@
 """The admin port of a real router, in front of scripted agents."""
 
 import asyncio
+import json
 import re
 from dataclasses import replace
 from importlib.resources import files
@@ -11,11 +12,13 @@ from lorakeet_core.catalog.api_keys import hash_key
 from lorakeet_core.protocol.adapter import AdapterStatus, Condition
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.catalog import Access, AgentAddress, ApiKey, CatalogEntry
+from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.protocol.generate import Timings
 from lorakeet_core.protocol.state_stream import Gauges, Rates, TierStats
+from lorakeet_core.runtime import batches
 from lorakeet_router.admin import settings
 from lorakeet_router.admin.auth import AdminAuth
-from lorakeet_router.admin.views import describe_agent
+from lorakeet_router.admin.views import describe_adapter, describe_agent
 from support.fleets import INFO
 from support.waiting import until
 
@@ -164,6 +167,31 @@ async def test_an_alias_names_its_adapter_and_a_hint_ignores_the_namespace(route
         await http.post("/v1/completions", json=BODY | {"model": "nick"})
         (listed,) = (await http.admin.get("/admin/requests?model=default/nick")).json()["requests"]
     assert listed["model"] == "default/sql"
+
+
+async def test_long_listings_come_whole_and_follow_the_catalog(route, monkeypatch):
+    monkeypatch.setattr(batches, "TURN_SECONDS", 0)
+    ready = Condition(True, "Yes")
+    # The first ones fill whole batches that /v1/models has nothing to say of.
+    statuses = [AdapterStatus(ready, ready, ready, revision=r) for r in [None] * 120 + ["d"] * 130]
+    adapters = {f"team/{n:03}": CatalogEntry("default", n, 0, s) for n, s in enumerate(statuses)}
+    async with route(adapters=adapters) as http:
+        fleet = http.seen.router.fleet
+        for sequence, count in enumerate([250, 0, 130], 1):
+            kept = dict(list(adapters.items())[:count])
+            catalog = replace(fleet.catalog, stamp=Stamp(1, sequence), adapters=kept)
+            await fleet._catalogs.publish(catalog)
+            await until(lambda catalog=catalog: fleet.catalog is catalog)
+            paths = "/admin/state", "/admin/state", "/admin/adapters", "/admin/fleet"
+            responses = await asyncio.gather(http.get("/v1/models"), *map(http.admin.get, paths))
+            models, state, again, rows, overview = (each.json() for each in responses)
+            assert [model["id"] for model in models["data"]] == ["base", *list(kept)[120:]]
+            plain = [describe_adapter(*each) for each in kept.items()]
+            assert state == again and state["adapters"] == json.loads(json.dumps(plain))
+            assert [row["name"] for row in rows["adapters"]] == list(kept)
+            assert overview["adapters"]["ready"] == overview["adapters"]["total"] == count
+            hint = (await http.admin.get("/admin/adapters/other/007")).text
+            assert ("did you mean 'team/007'" in hint) == bool(count)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import weakref
 import pytest
 
 from lorakeet_core.client.generate import Link
-from lorakeet_router import router
+from lorakeet_core.runtime import gc as collector
 from lorakeet_router.api import handler
 from lorakeet_router.http.exchange import Exchange
 from support.waiting import until
@@ -43,7 +43,7 @@ async def test_a_hang_up_frees_its_request_and_its_link_at_once(route, monkeypat
 
 
 async def test_a_quiet_router_still_collects_cycles(route, monkeypatch):
-    monkeypatch.setattr(router, "GC_SECONDS", 0.01)
+    monkeypatch.setattr(collector, "LONGEST_FULL_SECONDS", 0.01)
 
     class Cycle:
         def __init__(self):

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import aiohttp
 import pytest
-from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lorakeet_core.protocol.adapter import AdapterStatus, Condition
@@ -22,13 +21,14 @@ from lorakeet_core.protocol.catalog import (
     CatalogEntry,
     TenantLimits,
 )
+from lorakeet_core.runtime import batches
 from lorakeet_router.fleet.directory import Directory, Target
 from lorakeet_router.inference.request_record import RequestRecord, Usage
 from lorakeet_router.telemetry import request_metrics
 from lorakeet_router.telemetry.fleet_metrics import MAX_UNMET_PINS
 from lorakeet_router.telemetry.observer import RequestObserver
 from lorakeet_router.telemetry.request_metrics import MAX_CANARIES
-from lorakeet_router.telemetry.scrape import SAMPLES_AT_A_TIME, render
+from lorakeet_router.telemetry.scrape import SAMPLES_AT_A_TIME
 from lorakeet_router.tenants.auth import Caller
 from lorakeet_router.tenants.limits import Limiter
 
@@ -73,13 +73,10 @@ def bare():
         observer.begin(record, {})
         observer.end(record)
 
-    return SimpleNamespace(
-        fleet=fleet,
-        limiter=limiter,
-        registry=observer.registry,
-        end=end,
-        scrape=lambda: samples_in(generate_latest(observer.registry)),
-    )
+    async def scrape():
+        return samples_in(b"".join(await observer.scrape()))
+
+    return SimpleNamespace(fleet=fleet, limiter=limiter, observer=observer, end=end, scrape=scrape)
 
 
 async def test_unknown_models_add_no_series_and_those_of_deleted_adapters_go(route):
@@ -129,7 +126,8 @@ async def test_unknown_models_add_no_series_and_those_of_deleted_adapters_go(rou
         }
 
 
-async def test_a_scrape_of_ten_thousand_adapters_is_capped_and_shares_the_loop(bare):
+async def test_a_scrape_of_ten_thousand_adapters_is_capped_and_shares_the_loop(bare, monkeypatch):
+    monkeypatch.setattr(batches, "TURN_SECONDS", 0)
     names = [f"t{number % 5000}/a{number}" for number in range(10_000)]
     adapters = {name: entry(name, priority=number // 10) for number, name in enumerate(names)}
     bare.fleet.catalog = replace(bare.fleet.catalog, adapters=adapters)
@@ -137,13 +135,12 @@ async def test_a_scrape_of_ten_thousand_adapters_is_capped_and_shares_the_loop(b
         bare.end(name.partition("/")[0], name, first_token_seconds=0.1)
 
     turns = 0
-    scrape = asyncio.create_task(render(bare.registry))
+    scrape = asyncio.create_task(bare.observer.scrape())
     while not scrape.done():
         turns += 1
         await asyncio.sleep(0)
-    page = scrape.result()
-    steady = re.compile(rb"(?m)^lorakeet_router_process.*")
-    assert steady.sub(b"", page) == steady.sub(b"", generate_latest(bare.registry))
+    page = b"".join(scrape.result())
+    assert set(Counter(re.findall(rb"(?m)^# TYPE .*", page)).values()) == {1}
     samples = samples_in(page)
     assert turns > len(samples) / SAMPLES_AT_A_TIME and len(samples) < 26_000
     assert owners(samples, "lorakeet_adapter_pin_unmet") == set(names[-MAX_UNMET_PINS:])
@@ -153,31 +150,31 @@ async def test_a_scrape_of_ten_thousand_adapters_is_capped_and_shares_the_loop(b
     assert (tokens["t0"], tokens["_other"], sum(tokens.values())) == (6, 24_000, 30_000)
 
 
-def test_an_idle_tenant_is_forgotten_only_for_room_or_with_its_last_key(bare, monkeypatch):
-    def tenants():
-        return owners(bare.scrape(), "lorakeet_tenant_prompt_tokens_total") - {"", "_other"}
+async def test_an_idle_tenant_is_forgotten_only_for_room_or_with_its_last_key(bare, monkeypatch):
+    async def tenants():
+        return owners(await bare.scrape(), "lorakeet_tenant_prompt_tokens_total") - {"", "_other"}
 
     monkeypatch.setattr(request_metrics, "MAX_TENANTS", 4)
     long_ago = -2 * request_metrics.IDLE_SECONDS
     for tenant in ("idle", "gone", "running"):
         bare.end(tenant, started=long_ago)
     bare.limiter.running["running"] = 2
-    assert tenants() == {"idle", "gone", "running"}
+    assert await tenants() == {"idle", "gone", "running"}
     access = Access(requires_keys=True, keys={"hash": ApiKey("idle", "keys/one")})
     bare.fleet.catalog = replace(bare.fleet.catalog, access=access)
-    assert tenants() == {"idle", "running"}
+    assert await tenants() == {"idle", "running"}
     for tenant in ("third", "fourth", "fifth"):
         bare.end(tenant)
-    assert tenants() == {"running", "third", "fourth"}
+    assert await tenants() == {"running", "third", "fourth"}
     bare.end("fifth")
     bare.limiter.running.update(sixth=1, seventh=2)
-    samples = bare.scrape()
+    samples = await bare.scrape()
     in_flight = "lorakeet_tenant_requests_in_flight"
     assert [samples[in_flight, tenant] for tenant in ("running", "fifth", "_other")] == [2, 0, 3]
 
 
-def test_a_reply_is_timed_against_its_prediction_and_a_cut_one_only_to_its_first_token(bare):
-    assert bare.scrape()["lorakeet_requests_total", "agent_lost", "default"] == 0
+async def test_a_reply_is_timed_against_its_prediction_and_a_cut_one_only_to_its_first_token(bare):
+    assert (await bare.scrape())["lorakeet_requests_total", "agent_lost", "default"] == 0
     chosen = SimpleNamespace(agent="a")
     context = SimpleNamespace(candidates=[])
     attempts = [SimpleNamespace(predicted_seconds=0.25, chosen=chosen, context=context)]
@@ -185,7 +182,7 @@ def test_a_reply_is_timed_against_its_prediction_and_a_cut_one_only_to_its_first
         times = {"started": 100.0, "first_token_seconds": 0.5, "ended": 102.5}
         bare.end(outcome=outcome, attempts=attempts, **times)
     bare.end(outcome="overloaded", attempts=attempts, usage=Usage())
-    samples = bare.scrape()
+    samples = await bare.scrape()
     for name, count, total in (
         ("time_to_first_token_seconds", 2, 1.0),
         ("predicted_time_to_first_token_seconds", 2, 0.5),

@@ -1,5 +1,6 @@
 """What a router remembers of its requests, and what it says of them."""
 
+import asyncio
 import itertools
 import math
 import random
@@ -13,12 +14,14 @@ from lorakeet_core.errors import ModelNotFound, Unavailable
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.generate import Output, Timings
 from lorakeet_core.protocol.state_stream import Load, RevisionState
+from lorakeet_core.runtime import batches
+from lorakeet_router.admin.traffic import lines_for_peer, read_peer_lines
 from lorakeet_router.inference.request_record import Attempt, RequestRecord, Usage
 from lorakeet_router.routing.cost import Backlog, Candidate, CostModel
 from lorakeet_router.telemetry import request_history
 from lorakeet_router.telemetry.explain import explanation
 from lorakeet_router.telemetry.observer import RequestObserver
-from lorakeet_router.telemetry.request_history import HistoryQuery, RecordStore
+from lorakeet_router.telemetry.request_history import HistoryQuery, HistoryResult, RecordStore
 from lorakeet_router.telemetry.traffic_stats import (
     KEPT_SECONDS,
     TrafficCounts,
@@ -115,7 +118,7 @@ def test_only_a_busy_agent_is_said_to_have_others_ahead():
     assert "waiting behind other requests" in explanation(record, "r")["verdict"]
 
 
-def test_a_record_that_cannot_be_counted_takes_no_other_with_it(caplog):
+async def test_a_record_that_cannot_be_counted_takes_no_other_with_it(caplog):
     observer = RequestObserver("r", SimpleNamespace(catalog=None), None, Limiter())
     call = pool_of(1).assign([])
     bad = served(call)
@@ -124,7 +127,7 @@ def test_a_record_that_cannot_be_counted_takes_no_other_with_it(caplog):
     for record in (bad, good):
         observer.begin(record, {})
         observer.end(record)
-    found = observer.history.answer(HistoryQuery(traffic_since=0, request_id=good.id))
+    found = await observer.history.answer(HistoryQuery(traffic_since=0, request_id=good.id))
     assert found.explanation and found.traffic and not observer.history._records._running
     assert caplog.messages == [f"the request {bad.id} could not be counted"]
 
@@ -151,7 +154,7 @@ def test_old_steps_go():
 
 
 @pytest.mark.parametrize("agents", [2, 64])
-def test_a_flood_evicts_neither_the_slow_nor_the_failed_and_takes_bounded_room(agents):
+async def test_a_flood_evicts_neither_the_slow_nor_the_failed_and_takes_bounded_room(agents):
     kept = RecordStore()
     call = pool_of(agents).assign([])
 
@@ -168,9 +171,36 @@ def test_a_flood_evicts_neither_the_slow_nor_the_failed_and_takes_bounded_room(a
     for _ in range(request_history.MAX_SERVED + 1):
         last = add(served(call, 0.1))
         add(RequestRecord(next(IDS), ended=1), ModelNotFound("none"))
-    assert kept.find(quick.id) is None
+    assert await kept.find(quick.id) is None
     for record in (slow, failed, last):
-        assert explanation(kept.find(record.id), "r") == explanation(record, "r")
-    assert [r.id for r in kept.select("slowest", None, 2)] == [slow.id, failed.id]
+        assert explanation(await kept.find(record.id), "r") == explanation(record, "r")
+    assert [r.id for r in await kept.select("slowest", None, 2)] == [slow.id, failed.id]
     room = request_history.MAX_SERVED * 16 // max(agents, 16)
-    assert len(kept.select("recent", None, 10**6)) == room + request_history.MAX_OF_OTHER_KINDS + 2
+    recent = await kept.select("recent", None, 10**6)
+    assert len(recent) == room + request_history.MAX_OF_OTHER_KINDS + 2
+
+
+async def test_a_listing_is_of_one_moment_though_requests_end_meanwhile(monkeypatch):
+    monkeypatch.setattr(batches, "TURN_SECONDS", 0)
+    monkeypatch.setattr(request_history, "RECORDS_AT_A_TIME", 7)
+    rng = random.Random(0)
+    kept = RecordStore()
+    call = pool_of(1).assign([])
+    records = [served(call, rng.random()) for _ in range(200)]
+    for record in records:
+        kept.begin(record)
+    listing = asyncio.create_task(kept.select("slowest", None, 20))
+    for number, record in enumerate(records):
+        await asyncio.sleep(0)
+        kept.end(record, number)
+    slowest = sorted(records, key=lambda record: -record.first_token_seconds)[:20]
+    assert await listing == slowest == await kept.select("slowest", None, 20)
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+async def test_a_peer_gets_the_whole_result_in_a_line_for_each_step(steps):
+    counts = TrafficCounts(2, 1, first_tokens={-40: 2})
+    traffic = {5 * step: {"": TrafficCounts(step), "agent": counts} for step in range(steps)}
+    result = HistoryResult(traffic, {"stable": counts}, [{"error": "two\nlines"}], {"id": "a"})
+    lines = await lines_for_peer(result)
+    assert len(lines) == steps + 1 and await read_peer_lines(b"".join(lines)) == result
