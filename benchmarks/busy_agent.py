@@ -1,8 +1,9 @@
 """An agent that reports what a busy H100 would, through the real state feed, and serves nothing.
 
-Busy means an 8B model with a full device, and a batch of 64 that takes a step every 15 ms. It
-prefills 12,000 tokens a second and decodes 4,300, so each second about 1,000 blocks come and as
-many go, with their landmarks in RAM. Two other routers send it the requests.
+Busy means an 8B model with a full device, and a batch of 64 that takes a step every 15 ms. So it
+decodes 4,300 tokens a second, and by default prefills 4,000, as for chats whose earlier turns are
+cached. Each second about 530 blocks come and as many go, with their landmarks in RAM. Two other
+routers send it the requests.
 """
 
 import random
@@ -28,15 +29,15 @@ from lorakeet_node_agent.reconcile.state_stream import AdapterListing, StateFeed
 
 STEP_SECONDS = 0.015
 BATCH = 64
-PREFILL_TOKENS_PER_SECOND = 12_000
-BLOCKS_PER_STEP = round((PREFILL_TOKENS_PER_SECOND * STEP_SECONDS + BATCH) / BLOCK_TOKENS)
+PREFILL_TOKENS_PER_SECOND = 4000
 BLOCK_BYTES = 2 * 1024**2
 KEYS_HELD = {DEVICE: 25_000, "ram": 100_000 // LANDMARK_SPACING}
 SLOTS = 64
 
 
 class BusyAgent:
-    def __init__(self, bundle, revisions, seed):
+    def __init__(self, bundle, revisions, seed, prefill_rate):
+        self._blocks_per_step = round((prefill_rate * STEP_SECONDS + BATCH) / BLOCK_TOKENS)
         self._bundle = bundle
         self._rng = random.Random(seed)
         self._steps = 0
@@ -63,10 +64,14 @@ class BusyAgent:
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         return f"http://127.0.0.1:{runner.addresses[0][1]}"
 
+    @property
+    def is_followed(self):
+        return self._feed.reaches_a_router
+
     def step(self):
         self._steps += 1
-        self._store(DEVICE, BLOCKS_PER_STEP)
-        if self._rng.random() < BLOCKS_PER_STEP / LANDMARK_SPACING:
+        self._store(DEVICE, self._blocks_per_step)
+        if self._rng.random() < self._blocks_per_step / LANDMARK_SPACING:
             self._store("ram", 1)
 
     def _store(self, tier, count):
@@ -78,8 +83,8 @@ class BusyAgent:
 
     def _gauges(self):
         noise = self._rng.uniform(0.9, 1.1)
-        load = Load(BATCH // 2, int(1000 * noise), int(4000 * noise), 1)
-        moved = self._steps * BLOCKS_PER_STEP
+        load = Load(BATCH // 2, int(1000 * noise), int(4000 * noise))
+        moved = self._steps * self._blocks_per_step
         size = KEYS_HELD[DEVICE] * BLOCK_BYTES
         stats = TierStats(
             bytes=size,
@@ -94,7 +99,7 @@ class BusyAgent:
             running=BATCH,
             spare_slots=SLOTS // 2,
             load={"a" * 16: load, "b" * 16: load},
-            rates=Rates(0.007 * noise, 1e-4 * noise, 3e-5 * noise, 1e-12, 1.0, 0.1, 0.01),
+            rates=Rates(step=0.007 * noise, decode_token=1e-4 * noise, prefill_token=3e-5 * noise),
             tiers=dict.fromkeys(TIERS, stats),
             in_use=self._in_use,
         )

@@ -18,7 +18,7 @@ import aiohttp
 import uvloop
 
 import loop_probe
-from busy_agent import STEP_SECONDS, BusyAgent
+from busy_agent import PREFILL_TOKENS_PER_SECOND, STEP_SECONDS, BusyAgent
 from chat_load import KEY, Chats, run_load
 from figures import machine, report
 from instant_backend import Backend
@@ -127,6 +127,7 @@ async def measure_following(options, router, agents):
         shares.append(100 * (cpu_seconds(router) - before) / elapsed)
         rates.append(len(steps) / len(agents) / elapsed)
     stepping.cancel()
+    assert all(agent.is_followed for agent in agents)
     print(f"Following {len(agents)} busy agents")
     report("Share of a core", shares, "%")
     report("Steps of each", rates, "a second")
@@ -166,7 +167,10 @@ async def measure(options, rig):
     for name, entry in adapters.items():
         for holder in entry.status.agents:
             held[holder].append(RevisionId(name, entry.status.revision))
-    agents = {name: BusyAgent(rig.bundle, revisions, name) for name, revisions in held.items()}
+    agents = {
+        name: BusyAgent(rig.bundle, revisions, name, options.prefill)
+        for name, revisions in held.items()
+    }
     router = await rig.start_router([await Backend(rig.bundle).serve()])
     async with AsyncExitStack() as stack:
         store = await stack.enter_async_context(aclosing(RedisCatalog(rig.redis)))
@@ -194,6 +198,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--agents", type=int, default=32)
     parser.add_argument("--adapters", type=int, default=5000)
+    parser.add_argument("--prefill", type=int, default=PREFILL_TOKENS_PER_SECOND, help="tokens/s")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--only", choices=["following", "pauses"])

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 # Python starts a collection by the objects made less those freed, which says little of how many
 # are young. So a timer collects them too.
 YOUNG_SECONDS = 0.25
-YOUNG_OBJECTS = 10_000
+YOUNG_OBJECTS = 5000
 FEW_OBJECTS = 3000
 # A full collection visits every object, which takes 0.1 s with 10,000 adapters. So it waits for
 # a sign of old garbage: that the process has grown since the last one.

@@ -31,19 +31,21 @@ class BlockIndex:
         return self._shards[short >> _SHARD_SHIFT].get(short, 0)
 
     def add(self, keys: Iterable[bytes], agent: int) -> None:
-        for key in keys:
-            short = hash(key) >> _DROPPED_BITS
-            shard = self._shards[short >> _SHARD_SHIFT]
+        shards = self._shards
+        for whole in map(hash, keys):
+            short = whole >> _DROPPED_BITS
+            shard = shards[short >> _SHARD_SHIFT]
             # Most blocks have one holder, and then share its int.
             if (others := shard.setdefault(short, agent)) != agent:
                 shard[short] = others | agent
 
     def drop(self, keys: Iterable[bytes], agent: int) -> None:
-        for key in keys:
-            short = hash(key) >> _DROPPED_BITS
-            shard = self._shards[short >> _SHARD_SHIFT]
-            if others := shard.pop(short, 0) & ~agent:
-                shard[short] = others
+        shards = self._shards
+        for whole in map(hash, keys):
+            short = whole >> _DROPPED_BITS
+            shard = shards[short >> _SHARD_SHIFT]
+            if (held := shard.pop(short, agent)) != agent:
+                shard[short] = held & ~agent
 
     def sweep(self, agents: int) -> Iterator[None]:
         """Drop all that `agents` hold, yielding after each shard."""
