@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from lorakeet_router import router
+from lorakeet_core.runtime import gc as collector
 from lorakeet_router.api import handler
 from lorakeet_router.api.reply import Reply
 from lorakeet_router.http.exchange import Exchange
@@ -43,7 +43,7 @@ async def test_a_hang_up_frees_its_request_and_its_reply_at_once(route, monkeypa
 
 
 async def test_a_quiet_router_still_collects_cycles(route, monkeypatch):
-    monkeypatch.setattr(router, "GC_SECONDS", 0.01)
+    monkeypatch.setattr(collector, "LONGEST_FULL_SECONDS", 0.01)
 
     class Cycle:
         def __init__(self):
