@@ -3,18 +3,19 @@
 import functools
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+import msgspec
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.nodes import Getattr, Node
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lorakeet_core.errors import BadRequest, quoted
+from lorakeet_core.text.jinja_environment import Environment
 
 Messages = Sequence[Mapping[str, Any]]
 Variables = Mapping[str, object]
@@ -22,6 +23,7 @@ Variables = Mapping[str, object]
 
 _TRIAL_ROLES = (["user"], ["system", "user"], ["user", "assistant", "user"])
 _MOST_GROWTH = 100_000
+_one_line = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 class TemplateRefusal(BadRequest):
@@ -44,26 +46,16 @@ def _refuse(message: str) -> NoReturn:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     # Jinja's own filter escapes HTML, which a model never saw in training.
+    if not options and not ensure_ascii:
+        return _one_line(value)
+    if options.keys() == {"indent"} and type(indent := options["indent"]) is int and indent > 0:
+        # Python indents slowly. This moves only the space between values, and refuses NaN.
+        with suppress(ValueError, OverflowError):
+            return msgspec.json.format(_to_json(value, ensure_ascii), indent=indent)
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-class _Environment(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """Get an attribute as Jinja does, with a fast path for common ones that are known safe."""
-        if attribute in ("first", "last", "index", "index0") and type(obj) is LoopContext:
-            return getattr(obj, attribute)
-        if attribute in ("role", "content") and type(obj) is dict and attribute in obj:
-            return obj[attribute]
-        return super().getattr(obj, attribute)
-
-    def unsafe_undefined(self, obj: Any, attribute: str) -> jinja2.Undefined:
-        # Jinja would render it as nothing, and say so only if it were used further.
-        if attribute.startswith("_"):
-            raise SecurityError(f"access to attribute {attribute!r} is unsafe")
-        return super().unsafe_undefined(obj, attribute)
-
-
-_ENVIRONMENT = _Environment(
+_ENVIRONMENT = Environment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
 )
 _ENVIRONMENT.filters["tojson"] = _to_json
@@ -140,12 +132,14 @@ class Templates:
         pieces = []
         size = 0
         for piece in self._compiled(source).generate(variables, messages=messages):
-            pieces.append(piece[: max_chars + 1])
             size += len(piece)
             if size > max_chars:
+                pieces.append(piece[: max_chars + 1])
                 break
+            pieces.append(piece)
         text = "".join(pieces)
-        text.encode()  # A template can write half a character, which no tokenizer takes.
+        if not text.isascii():
+            text.encode()  # A template can write half a character, which no tokenizer takes.
         return text
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import msgspec
 from pydantic_core import to_json
 
 from lorakeet_core.errors import BadRequest
@@ -18,7 +19,9 @@ from lorakeet_router.templates.shapes import plain_shape
 from lorakeet_router.templates.style import with_default_keys
 from lorakeet_router.text.tokenizer import PromptScope, Tokenizer
 
-_INLINE_VARIABLE_BYTES = 4096
+# A trusted template gets variables up to this size on the event loop, and up to the next on a thread.
+_INLINE_VARIABLE_BYTES = 8192
+_UNLIMITED_VARIABLE_BYTES = 512 * 1024
 # A sample's prompt is searched on the event loop, so it may be only so much longer than the sample.
 _SAMPLE_GROWTH = 8
 _SAMPLE_CHARACTERS = 400_000
@@ -85,8 +88,18 @@ class ChatRenderer:
         owner = self.owner
         if tools:
             variables = variables | {"tools": tools}
-        if variables and not tokenizer.sandbox and len(to_json(variables)) > _INLINE_VARIABLE_BYTES:
+        size = _indented_size(variables) if variables and not tokenizer.sandbox else 0
+        if size > _UNLIMITED_VARIABLE_BYTES:
             # Even a trusted template may take long over large variables, as when it indents them.
             tokenizer = replace(tokenizer, sandbox=self.sandbox)
             owner = scope.tenant
-        return await tokenizer.render_chat(messages, scope, owner, variables)
+        is_long = size > _INLINE_VARIABLE_BYTES
+        return await tokenizer.render_chat(messages, scope, owner, variables, is_long=is_long)
+
+
+def _indented_size(variables: Json) -> int:
+    """Measure variables so that depth counts. Those that are too large anyway are not indented."""
+    flat = msgspec.json.encode(variables)
+    if len(flat) > _UNLIMITED_VARIABLE_BYTES // 4:
+        return 4 * len(flat)
+    return len(msgspec.json.format(flat, indent=1))

@@ -3,7 +3,6 @@
 import hashlib
 from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -52,8 +51,10 @@ def text_of(content: str | Sequence[Json]) -> str:
 def parsed(arguments: object) -> object:
     """Parse a call's arguments. Invalid ones stay text."""
     if isinstance(arguments, str):
-        with suppress(ValueError):
-            return from_json(arguments.strip() or "{}", allow_inf_nan=False)
+        try:
+            return from_json(arguments.strip() or "{}", allow_inf_nan=False, cache_strings=False)
+        except ValueError:
+            return arguments
     return arguments
 
 
@@ -62,14 +63,19 @@ def as_turns(messages: Sequence[Json], style: Style) -> list[Json]:
     turns = []
     names: dict[str | None, str] = {}
     unanswered: deque[Json] = deque()
+    links_results = style.needs_short_ids or style.needs_result_names
     for place, message in enumerate(messages):
-        turn = {key: value for key, value in message.items() if value is not None}
+        if None in message.values():
+            turn = {key: value for key, value in message.items() if value is not None}
+        else:
+            turn = message.copy()
         turn.setdefault("content", "")
         if calls := turn.pop("tool_calls", None):
-            turn["tool_calls"] = [_call(c, f"{place}.{n}", style) for n, c in enumerate(calls)]
-            unanswered = deque(turn["tool_calls"])
-            names.update({call.get("id"): call["function"]["name"] for call in unanswered})
-        elif turn["role"] == "tool":
+            turn["tool_calls"] = [_call(c, place, n, style) for n, c in enumerate(calls)]
+            if links_results:
+                unanswered = deque(turn["tool_calls"])
+                names.update({call.get("id"): call["function"]["name"] for call in unanswered})
+        elif links_results and turn["role"] == "tool":
             _link_result(turn, unanswered.popleft() if unanswered else None, names, style)
         elif turn["role"] == "developer" and not style.knows_developer:
             turn["role"] = "system"
@@ -77,11 +83,13 @@ def as_turns(messages: Sequence[Json], style: Style) -> list[Json]:
     return turns
 
 
-def _call(call: Json, place: str, style: Style) -> Json:
+def _call(call: Json, place: int, number: int, style: Style) -> Json:
     if style.parses_arguments:
         function = call["function"]
         call = call | {"function": function | {"arguments": parsed(function["arguments"])}}
-    return call | {"id": _short_id(call.get("id") or place)} if style.needs_short_ids else call
+    if style.needs_short_ids:
+        call = call | {"id": _short_id(call.get("id") or f"{place}.{number}")}
+    return call
 
 
 def _link_result(
@@ -109,9 +117,9 @@ def _short_id(call_id: str) -> str:
 def with_styled_content(turn: Json, style: Style) -> Json:
     """Return a turn with its text and its reasoning where the template looks for them."""
     content = turn["content"]
-    form = style.content.get(turn["role"], Content.TEXT)
+    form = style.content.get(turn["role"])
     reasoning = turn.get("reasoning")
-    if form is Content.TEXT:
+    if form is None:
         if reasoning is None and content and isinstance(content, str):
             return turn
         content = text_of(content)

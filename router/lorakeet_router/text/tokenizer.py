@@ -13,6 +13,7 @@ from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_core.text.vocabulary import frame_of
 from lorakeet_router.text.prompt_cache import Prompt, PromptCache
 from lorakeet_router.text.vocabulary import SharedVocabulary, Vocabulary, off_loop
+from lorakeet_router.text.word_ends import word_ends_of
 
 # This bounds what a template can make of a request, whatever the context.
 MAX_PROMPT_CHARACTERS = 16 * 1024**2
@@ -45,7 +46,8 @@ class Tokenizer:
     @classmethod
     def of_base(cls, bundle: TokenizerBundle) -> "Tokenizer":
         backend = tokenizers.Tokenizer.from_str(bundle.tokenizer_json)
-        vocabulary = SharedVocabulary(backend, max(map(len, backend.get_vocab())))
+        longest_token = max(map(len, backend.get_vocab()))
+        vocabulary = SharedVocabulary(backend, longest_token, word_ends_of(backend))
         template = bundle.chat_template
         template_tokens = bundle.special_tokens
         return cls(vocabulary, frame_of(backend), bundle.stop_tokens, template, template_tokens)
@@ -60,8 +62,13 @@ class Tokenizer:
         scope: PromptScope,
         owner: str = "",
         variables: Variables | None = None,
+        *,
+        is_long: bool = False,
     ) -> str:
-        """Render a chat. Time in the sandbox counts against the namespace `owner`."""
+        """Render a chat. Time in the sandbox counts against the namespace `owner`.
+
+        One that `is_long` for its variables is rendered off the event loop.
+        """
         if self.template is None:
             raise BadRequest("this model has no chat template: use /v1/completions", param="model")
         given = {**self.template_tokens, **variables} if variables else self.template_tokens
@@ -69,7 +76,7 @@ class Tokenizer:
         if sandbox := self.sandbox:
             caller = scope.tenant, owner, self.template
             text = await _RENDERS.run(caller, lambda: sandbox.render(owner, *arguments))
-        elif _turns_and_calls(messages) > _INLINE_MESSAGES:
+        elif is_long or _turns_and_calls(messages) > _INLINE_MESSAGES:
             text = await off_loop(scope.tenant, _TRUSTED.render, *arguments)
         else:
             text = _TRUSTED.render(*arguments)

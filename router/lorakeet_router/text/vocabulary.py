@@ -22,12 +22,13 @@ from lorakeet_core.text.vocabulary import (
     without_vocabulary,
 )
 from lorakeet_router.text.vocabulary_worker import (
-    Markers,
     TokenizerWorker,
     TokenTable,
     encode_pieces,
 )
-from lorakeet_router.text.word_cache import splits_into_words
+from lorakeet_router.text.word_cache import stay_within_words
+from lorakeet_router.text.word_ends import WordEnds
+from lorakeet_router.text.cuts import Cuts
 
 THREADS_PER_TENANT = 2
 # This is about 2 ms of work. Longer text is tokenised on a thread, so that streams keep flowing.
@@ -55,7 +56,7 @@ async def off_loop(tenant: str, work: Callable[[*Arguments], T], *arguments: *Ar
 
 class Vocabulary(ABC):
     longest_token: int
-    markers: Markers
+    cuts: Cuts
     splits_into_words = False
 
     def __init__(
@@ -92,21 +93,23 @@ class Vocabulary(ABC):
 class SharedVocabulary(Vocabulary):
     """A base model's vocabulary, perhaps with an adapter's added tokens, in this process."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, longest_token: int) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, longest_token: int, word_ends: WordEnds) -> None:
         added = backend.get_added_tokens_decoder()
         ids = {details.content: token for token, details in added.items()}
         special = {token for token, details in added.items() if details.special}
         super().__init__(ids, special, decoder_of(backend))
         self.longest_token = max([longest_token, *(len(t.content) for t in added.values())])
-        self.markers = Markers(added.values())
-        self.splits_into_words = splits_into_words(backend)
+        self.cuts = Cuts(added.values(), word_ends)
+        self.splits_into_words = word_ends is WordEnds.ALL and stay_within_words(added.values())
+        self._word_ends = word_ends
         self._backend = backend
         for text, token in ids.items():
             if text.startswith("<") and text.endswith(">") and token not in special:
                 self.tags[text] = token
 
     def with_tokens(self, added: Iterable[AddedTokenSpec]) -> "SharedVocabulary":
-        return SharedVocabulary(with_other_tokens(self._backend, added), self.longest_token)
+        backend = with_other_tokens(self._backend, added)
+        return SharedVocabulary(backend, self.longest_token, self._word_ends)
 
     async def encode(self, pieces: Sequence[str], limit: int, tenant: str) -> list[list[int]]:
         if sum(map(len, pieces)) <= _INLINE_CHARACTERS:
@@ -143,7 +146,7 @@ class OwnVocabulary(Vocabulary):
         """This is the memory that it takes, in its worker and in this process."""
         self.is_retired = False
         self.longest_token = table.longest_token
-        self.markers = table.markers
+        self.cuts = table.cuts
         self._worker = worker
         self._table = table
         self._turns = KeyedSerialExecutor()

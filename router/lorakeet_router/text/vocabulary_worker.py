@@ -1,65 +1,24 @@
-"""The worker that runs a tenant's own tokenizer, and the cutting of text that it shares with us."""
+"""The worker that runs a tenant's own tokenizer, and the tokenising that it shares with us."""
 
-import re
 import resource
 import sys
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 from lorakeet_core.errors import ContextTooLong
 from lorakeet_core.text.vocabulary import decoder_of
+from lorakeet_router.text.cuts import Cuts
+from lorakeet_router.text.word_ends import word_ends_of
 
-# Each piece costs a look-up, so short ones are not worth it.
-MIN_PIECE_CHARACTERS = 48
-_SHAPES = {"<": r"<[^<>\[\s]{1,64}>", "[": r"\[[^\[\]<\s]{1,64}\]"}
-_ANY_SHAPE = re.compile("|".join(_SHAPES.values()))
 _SLICE_CHARACTERS = 65_536
 _TOKENS_LOST_AT_A_CUT = 256
 _USUAL_CHARACTERS_A_TOKEN = 8
-
-
-class Markers:
-    """Cuts text where a tokenizer would anyway, so that the pieces' tokens are those of the whole.
-
-    A tokenizer first splits text at its added tokens, so a cut is safe before a marker: an added
-    token that is found wherever its text stands. Each piece but the first starts with its marker,
-    since some tokenizers treat the very start of a text otherwise.
-    """
-
-    def __init__(self, added: Iterable[AddedToken]) -> None:
-        found = set()
-        openers = set(_SHAPES)
-        for token in added:
-            if token.normalized:
-                continue  # These are looked for later, within the parts.
-            text = token.content
-            # This token might be found across a marker's start, or in a marker's place.
-            openers -= set(text[1:])
-            if match := _ANY_SHAPE.match(text):
-                if match.end() < len(text):
-                    openers.discard(text[0])
-                elif not (token.lstrip or token.single_word):
-                    found.add(text)
-        self.texts = frozenset(marker for marker in found if marker[0] in openers)
-        # One shape alone is found several times faster.
-        self._shape = re.compile("|".join({_SHAPES[marker[0]] for marker in self.texts}))
-
-    def cut(self, text: str) -> list[str]:
-        """Return the pieces of a text. Adding to the text changes none of them but the last."""
-        pieces = []
-        start = 0
-        for match in self._shape.finditer(text) if self.texts else ():
-            if (at := match.start()) - start >= MIN_PIECE_CHARACTERS and match[0] in self.texts:
-                pieces.append(text[start:at])
-                start = at
-        pieces.append(text[start:])
-        return pieces
 
 
 def encode_pieces(backend: Tokenizer, pieces: Sequence[str], limit: int) -> list[list[int]]:
@@ -98,7 +57,7 @@ class TokenTable:
     special_tokens: set[int]
     longest_token: int
     decoder: dict[str, Any] | None
-    markers: Markers
+    cuts: Cuts
 
     def text_of(self, token: int) -> str:
         is_known = token + 1 < len(self.starts)
@@ -121,7 +80,7 @@ class TokenizerWorker:
             {token for token, details in added.items() if details.special},
             max(map(len, texts)),
             decoder_of(tokenizer),
-            Markers(added.values()),
+            Cuts(added.values(), word_ends_of(tokenizer)),
         )
 
     def memory(self) -> int:

@@ -74,11 +74,11 @@ def content_of(texts: Sequence[str]) -> str | list[Json]:
 
 def limit_past_calls(messages: list[Json]) -> list[Json]:
     """Limit past calls' arguments: they are JSON in a string, which the body's limits skip."""
-    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    calls = [call for each in messages if "tool_calls" in each for call in each["tool_calls"]]
     if len(calls) > MAX_PAST_CALLS:
         raise ValueError(f"they have over {MAX_PAST_CALLS} tool calls")
-    values = sum(call["function"]["arguments"].count(mark) for call in calls for mark in ",[{")
-    if values + len(calls) > MAX_ARGUMENT_VALUES:
+    arguments = "".join([call["function"]["arguments"] for call in calls])
+    if sum(map(arguments.count, ",[{")) + len(calls) > MAX_ARGUMENT_VALUES:
         raise ValueError(f"their tool calls have over {MAX_ARGUMENT_VALUES} values")
     return messages
 

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
 
+import msgspec
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -17,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 from pydantic.json_schema import JsonSchemaValue
-from pydantic_core import CoreSchema, PydanticCustomError, from_json, to_json
+from pydantic_core import CoreSchema, PydanticCustomError, from_json
 
 from lorakeet_core.errors import BadRequest, quoted
 from lorakeet_core.quantities import format_size
@@ -68,6 +69,7 @@ _NEUTRAL_VALUES: dict[str, object] = {
     "use_beam_search": False,
     "verbosity": "medium",
 }
+_AMENDED_TYPES = frozenset({type(None), float})
 NO_STATE = "Lorakeet stores no replies, so send the whole conversation as input"
 _INSTEAD = {
     "guided_json": "use response_format",
@@ -88,6 +90,8 @@ class Fields(BaseModel):
         if not isinstance(data, dict):
             return data
         known = cls._names()
+        if known.issuperset(data) and _AMENDED_TYPES.isdisjoint(map(type, data.values())):
+            return data
         for key, value in data.items():
             if key not in known and value is not None and not _is_neutral(key, value):
                 context = {"key": key[:100], "refusal": cls._refusal(key)}
@@ -177,7 +181,7 @@ def refusal(key: str, cause: str) -> PydanticCustomError:
 
 
 def _small(value: Any) -> Any:
-    if len(to_json(value)) > MAX_SCHEMA_BYTES:
+    if len(msgspec.json.encode(value)) > MAX_SCHEMA_BYTES:
         raise ValueError(f"should be at most {format_size(MAX_SCHEMA_BYTES)} of JSON")
     return value
 

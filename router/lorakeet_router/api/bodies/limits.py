@@ -39,10 +39,7 @@ class BodyParser:
             self._held[tenant] = left
 
     async def parse(self, kind: type[B], data: bytes, tenant: str) -> B:
-        if len(data) <= _INLINE_VALUES or (
-            len(data) <= _INLINE_BYTES
-            and sum(map(data.count, (b",", b"[", b"{"))) <= _INLINE_VALUES
-        ):
+        if len(data) <= _INLINE_VALUES or (len(data) <= _INLINE_BYTES and _has_few_values(data)):
             return parse_body(kind, data)
         try:
             body: B = await self._turns.run(
@@ -52,6 +49,12 @@ class BodyParser:
         except (OverLimit, ValueError):  # The parser panics when it runs out of memory.
             raise BadRequest("the body has too many values to be read") from None
         return body
+
+
+def _has_few_values(data: bytes) -> bool:
+    # `replace` finds a byte several times faster than `count` does, and can stop early.
+    rests = (data.replace(mark, b"", _INLINE_VALUES + 1) for mark in (b",", b"[", b"{"))
+    return sum(len(data) - len(rest) for rest in rests) <= _INLINE_VALUES
 
 
 class _ParserWorker:

@@ -23,12 +23,15 @@ class Function(Fields):
     strict: bool = False
 
 
+_FUNCTION_KEYS = frozenset(Function.model_fields)
+
+
 def as_tool(function: Json) -> Json:
     """Keep a function's keys in the client's order, since a template writes them out."""
     given = {
         key: value
         for key, value in function.items()
-        if value is not None and key in Function.__pydantic_fields__
+        if value is not None and key in _FUNCTION_KEYS
     }
     return {"type": "function", "function": given}
 

@@ -1,8 +1,9 @@
 """The messages of a chat request."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, TypeAdapter, with_config
+from typing_extensions import TypedDict
 
 from lorakeet_core.errors import quoted
 from lorakeet_core.types import Json
@@ -69,54 +70,48 @@ _BY_ROLE: list[Any] = [
 ]
 
 
-class Message(BaseModel):
+def _check_parts(content: object) -> object:
+    if content is None or isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise ValueError("should be a text or a list of parts")
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        has_text = kind in ("text", "refusal") and isinstance(part.get(kind), str)
+        if not has_text and kind not in _THOUGHT_PARTS:
+            raise ValueError(f"only parts with text are supported, not this {quoted(kind)} part")
+    return content
+
+
+_GivenContent = str | list[TextPart | RefusalPart | ThoughtPart] | None
+_Content = Annotated[Any, PlainValidator(_check_parts, json_schema_input_type=_GivenContent)]
+
+
+# A long chat has hundreds, and a model for each would take most of the parsing time.
+@with_config(
+    ConfigDict(strict=True, use_attribute_docstrings=True, json_schema_extra={"anyOf": _BY_ROLE})
+)
+class Message(TypedDict):
     """Any other key goes to the chat template, as in transformers."""
 
-    model_config = ConfigDict(
-        strict=True, use_attribute_docstrings=True, json_schema_extra={"anyOf": _BY_ROLE}
-    )
-
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Any] | None = None
+    content: NotRequired[_Content]
     """Only an assistant's may be left out."""
-    name: str | None = None
-    refusal: str | None = None
-    reasoning: str | None = None
+    name: NotRequired[str | None]
+    refusal: NotRequired[str | None]
+    reasoning: NotRequired[str | None]
     """It may also be named `reasoning_content`."""
-    tool_calls: list[PastToolCall] | None = Field(None, fail_fast=True)
-    tool_call_id: str | None = None
+    tool_calls: NotRequired[Annotated[list[PastToolCall], Field(fail_fast=True)] | None]
+    tool_call_id: NotRequired[str | None]
 
-    @field_validator(
-        "content",
-        mode="plain",
-        json_schema_input_type=str | list[TextPart | RefusalPart | ThoughtPart] | None,
-    )
-    @classmethod
-    def _check_parts(cls, content: object) -> object:
-        if not isinstance(content, str | list | None):
-            raise ValueError("should be a text or a list of parts")
-        for part in content if isinstance(content, list) else ():
-            kind = part.get("type") if isinstance(part, dict) else None
-            has_text = kind in ("text", "refusal") and isinstance(part.get(kind), str)
-            if not has_text and kind not in _THOUGHT_PARTS:
-                raise ValueError(
-                    f"only parts with text are supported, not this {quoted(kind)} part"
-                )
-        return content
 
-    @model_validator(mode="after")
-    def _fits_its_role(self) -> Self:
-        if self.role != "assistant" and self.content is None:
-            raise ValueError(f"a message of the role {self.role} needs content")
-        if self.role != "assistant" and self.tool_calls:
-            raise ValueError("only an assistant's message can have tool_calls")
-        if self.role != "tool" and self.tool_call_id is not None:
-            raise ValueError("only a tool's message can have a tool_call_id")
-        return self
+_validate = TypeAdapter(Message).validator.validate_python
+_NOT_PASSED_ON = {"role", "content", "refusal", "tool_calls", *_REASONING_KEYS, *_DROPPED_KEYS}
+_TEXT_KEYS = frozenset({"refusal", *_REASONING_KEYS})
 
 
 def _as_dict(message: Any) -> Json:
-    """Validate a message. Plain ones skip the model, which would take most of the parsing time."""
+    """Validate a message, and bring it to the one shape that templates get."""
     if (
         type(message) is dict
         and len(message) == 2
@@ -124,35 +119,54 @@ def _as_dict(message: Any) -> Json:
         and (role := message.get("role")) in ("user", "assistant", "system")
     ):
         return {"role": role, "content": message["content"]}
-    checked = Message.model_validate(message)
-    texts, thoughts = _texts_and_thoughts(checked)
-    turn: Json = {"role": checked.role, "content": content_of(texts)}
-    named = (_thought_in(message[key]) for key in _REASONING_KEYS if key in message)
-    if reasoning := _thought_in(thoughts) or next(filter(None, named), None):
-        turn["reasoning"] = reasoning
-    if checked.tool_calls:
-        turn["tool_calls"] = [call.model_dump(exclude_none=True) for call in checked.tool_calls]
+    checked: Message = _validate(message)
+    _fits_its_role(checked)
+    content = checked.get("content") or ""
+    turn: Json = {"role": checked["role"], "content": content}
+    if type(content) is list or not _TEXT_KEYS.isdisjoint(message):
+        turn |= _text_and_reasoning(message)
+    if calls := checked.get("tool_calls"):
+        turn["tool_calls"] = list(map(_call_as_dict, calls))
     for key, value in message.items():
-        if key in _REFUSED_KEYS and value is not None:
-            raise ValueError(f"{key!r} is not supported")
         # Templates test whether a key is present, so empty ones are left out.
-        if value is not None and key not in _NOT_PASSED_ON:
+        if key not in _NOT_PASSED_ON and value is not None:
+            if key in _REFUSED_KEYS:
+                raise ValueError(f"{key!r} is not supported")
             turn[key] = value
     return turn
 
 
-_NOT_PASSED_ON = {"role", "content", "refusal", "tool_calls", *_REASONING_KEYS, *_DROPPED_KEYS}
+def _fits_its_role(message: Message) -> None:
+    role = message["role"]
+    if role != "assistant" and message.get("content") is None:
+        raise ValueError(f"a message of the role {role} needs content")
+    if role != "assistant" and message.get("tool_calls"):
+        raise ValueError("only an assistant's message can have tool_calls")
+    if role != "tool" and message.get("tool_call_id") is not None:
+        raise ValueError("only a tool's message can have a tool_call_id")
 
 
-def _texts_and_thoughts(message: Message) -> tuple[list[str], list[Json]]:
-    refusal = [message.refusal] if message.refusal else []
-    if not isinstance(parts := message.content, list):
-        return [parts, *refusal] if parts else refusal, []
-    texts = [part[part["type"]] for part in parts if part["type"] not in _THOUGHT_PARTS]
-    thoughts = [part for part in parts if part["type"] in _THOUGHT_PARTS]
-    if thoughts and message.role != "assistant":
+def _call_as_dict(call: PastToolCall) -> Json:
+    function = {"name": call.function.name, "arguments": call.function.arguments}
+    rest = {"type": "function", "function": function}
+    return rest if call.id is None else {"id": call.id, **rest}
+
+
+def _text_and_reasoning(message: Json) -> Json:
+    thoughts = []
+    if isinstance(parts := message.get("content"), list):
+        texts = [part[part["type"]] for part in parts if part["type"] not in _THOUGHT_PARTS]
+        thoughts = [part for part in parts if part["type"] in _THOUGHT_PARTS]
+    else:
+        texts = [parts] if parts else []
+    if thoughts and message["role"] != "assistant":
         raise ValueError("only an assistant's message can have a part with reasoning")
-    return texts + refusal, thoughts
+    if refusal := message.get("refusal"):
+        texts.append(refusal)
+    for given in (thoughts, *map(message.get, _REASONING_KEYS)):
+        if given and (reasoning := _thought_in(given)):
+            return {"content": content_of(texts), "reasoning": reasoning}
+    return {"content": content_of(texts)}
 
 
 def _thought_in(value: object) -> str:

@@ -1,0 +1,100 @@
+"""Jinja's sandbox, made cheap for the plain data that chat templates read.
+
+The sandbox examines each attribute and call as it happens, which takes most of a render. Its
+verdict on a built-in type depends only on the type and the name, so it is asked once, ahead of time.
+Anything else takes the sandbox's own way.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from jinja2 import Undefined, nodes
+from jinja2.compiler import CodeGenerator, Frame, optimizeconst
+from jinja2.exceptions import SecurityError
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+_STOCK = ImmutableSandboxedEnvironment()
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset({"first", "last", "index", "index0", "length", "revindex", "revindex0"})
+_PLAIN_TYPES = frozenset({bool, int, str, list, dict, type(None)})
+
+
+def _allowed_methods(example: object) -> dict[str, str]:
+    """Map each method that the sandbox hands over as it is to the name of the example's type."""
+    return {
+        name: type(example).__name__
+        for name in dir(example)
+        if not name.startswith("_") and _STOCK.getattr(example, name) == getattr(example, name)
+    }
+
+
+_METHODS = _allowed_methods("") | _allowed_methods({})
+
+
+class _Generator(CodeGenerator):
+    """Writes the usual case of a look-up in line. `_of` holds its object, which is evaluated once."""
+
+    @optimizeconst
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        name = node.attr
+        if name in _LOOP_COUNTERS:
+            self._write_if_type(f"_of.{name}", node.node, "LoopContext", frame)
+        elif name not in _DICT_ATTRIBUTES:  # An attribute comes before a key of the same name.
+            self._write_if_type(f"_of[{name!r}]", node.node, f"dict and {name!r} in _of", frame)
+        else:
+            return super().visit_Getattr(node, frame)
+        return self.write(f"environment.getattr(_of, {name!r}))")
+
+    @optimizeconst
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        if not isinstance(node.arg, nodes.Const) or type(key := node.arg.value) is not str:
+            return super().visit_Getitem(node, frame)
+        self._write_if_type(f"_of[{key!r}]", node.node, f"dict and {key!r} in _of", frame)
+        return self.write(f"environment.getkey(_of, {key!r}))")
+
+    def visit_Call(self, node: nodes.Call, frame: Frame, forward_caller: bool = False) -> None:
+        method = node.node
+        if forward_caller or not isinstance(method, nodes.Getattr) or method.attr not in _METHODS:
+            return super().visit_Call(node, frame, forward_caller=forward_caller)
+        name = method.attr
+        self._write_if_type(f"_of.{name}", method.node, _METHODS[name], frame)
+        self.write(f"environment.checked_method(context, _of, {name!r}))(*()")
+        self.signature(node, frame)  # It writes a comma before each argument.
+        return self.write(")")
+
+    def _write_if_type(self, value: str, of: nodes.Expr, condition: str, frame: Frame) -> None:
+        self.write(f"({value} if type(_of := ")
+        self.visit(of, frame)
+        self.write(f") is {condition} else ")
+
+
+class Environment(ImmutableSandboxedEnvironment):
+    code_generator_class = _Generator
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else Undefined(None, obj, attribute)
+        if kind is Namespace and not attribute.startswith("_"):
+            value = getattr(obj, attribute, _STOCK)
+            if type(value) in _PLAIN_TYPES:
+                return value
+        return super().getattr(obj, attribute)
+
+    def getkey(self, obj: Any, key: str) -> Any:
+        """Get a constant key that is not a dict's own. Failing in `getitem` costs two exceptions."""
+        if type(obj) is dict and key not in _DICT_ATTRIBUTES:
+            return Undefined(None, obj, key)
+        return self.getitem(obj, key)
+
+    def checked_method(self, context: Context, obj: Any, name: str) -> Callable[..., Any]:
+        return partial(self.call, context, self.getattr(obj, name))
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
+        # Jinja would render it as nothing, and say so only if it were used further.
+        if attribute.startswith("_"):
+            raise SecurityError(f"access to attribute {attribute!r} is unsafe")
+        return super().unsafe_undefined(obj, attribute)
