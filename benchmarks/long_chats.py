@@ -150,7 +150,9 @@ class LongChat:
             rng = self._rng
             arguments = {"option_0": prose(rng, 40), "option_1": prose(rng, 80)}
             name = f"tool_{rng.randrange(TOOLS)}"
-            self._add(dialect.calls(f"call_{rng.getrandbits(64)}", name, arguments, self._text(3400)))
+            self._add(
+                dialect.calls(f"call_{rng.getrandbits(64)}", name, arguments, self._text(3400))
+            )
             self._add(self._says("assistant", 1000) + self._says("user", 300))
 
     def next_body(self):

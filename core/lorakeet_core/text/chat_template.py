@@ -2,9 +2,12 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import islice
 from typing import Any, NoReturn
 
 import jinja2
@@ -23,6 +26,7 @@ Variables = Mapping[str, object]
 
 _TRIAL_ROLES = (["user"], ["system", "user"], ["user", "assistant", "user"])
 _MOST_GROWTH = 100_000
+_PIECES_AT_ONCE = 32
 _one_line = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
@@ -85,6 +89,54 @@ def _compile(source: str) -> jinja2.Template:
     return template
 
 
+def _refusal(error: Exception) -> Exception:
+    if isinstance(error, MemoryError):
+        return error
+    message = f"the model's chat template refused these messages: {quoted(str(error), 300)}"
+    return TemplateRefusal(message, param="messages")
+
+
+class Rendering:
+    """A template that is running. One thread may begin it, and another finish it."""
+
+    def __init__(self, output: Iterator[str], max_chars: int) -> None:
+        self._output = output
+        self._max_chars = max_chars
+        self._pieces: list[str] = []
+        self._size = 0
+
+    def run_for(self, seconds: float) -> bool:
+        """Run for about this long, and return whether the text is complete."""
+        deadline = time.perf_counter() + seconds
+        try:
+            while self._take_some():
+                if time.perf_counter() > deadline:
+                    return False
+        except Exception as error:
+            raise _refusal(error) from None
+        self._output = iter(())
+        return True
+
+    def finish(self) -> str:
+        self.run_for(math.inf)
+        return "".join(self._pieces)
+
+    def _take_some(self) -> bool:
+        """Take the next few pieces of text, and return whether more may follow."""
+        pieces = self._pieces
+        size = self._size
+        most = self._max_chars
+        wanted = len(pieces) + _PIECES_AT_ONCE
+        for piece in islice(self._output, _PIECES_AT_ONCE):
+            size += len(piece)
+            if size > most:
+                pieces.append(piece[: most + 1])
+                return False
+            pieces.append(piece)
+        self._size = size
+        return len(pieces) == wanted
+
+
 class Templates:
     """Compiles and renders templates, with no limit on time or memory. Tenants' run in a worker."""
 
@@ -94,15 +146,26 @@ class Templates:
     def prepare(self, source: str) -> None:
         self._compiled(source)
 
-    def render(self, source: str, variables: Variables, messages: Messages, max_chars: int) -> str:
-        """Render a chat, and stop soon after `max_chars` characters."""
+    def start(
+        self, source: str, variables: Variables, messages: Messages, max_chars: int
+    ) -> Rendering:
+        """Begin to render a chat. It stops soon after `max_chars` characters."""
         try:
-            return self._render(source, variables, messages, max_chars)
-        except MemoryError:
-            raise
+            template = self._compiled(source)
         except Exception as error:
-            message = f"the model's chat template refused these messages: {quoted(str(error), 300)}"
-            raise TemplateRefusal(message, param="messages") from None
+            raise _refusal(error) from None
+        # This is `generate`, without its copies of the variables and its rewriting of tracebacks.
+        names = {**template.globals, **variables, "messages": messages}
+        return Rendering(template.root_render_func(template.new_context(names, True)), max_chars)
+
+    def render(self, source: str, variables: Variables, messages: Messages, max_chars: int) -> str:
+        """Render all of a chat, for a template that is not trusted."""
+        text = self.start(source, variables, messages, max_chars).finish()
+        try:
+            text.encode()  # A template can write half a character, which no tokenizer takes.
+        except UnicodeError as error:
+            raise _refusal(error) from None
+        return text
 
     def find_fault(self, source: str, special_tokens: Mapping[str, str]) -> str | None:
         """Say what is wrong with a template whatever the messages, as far as short chats show."""
@@ -113,34 +176,18 @@ class Templates:
         for roles in _TRIAL_ROLES:
             messages = [{"role": role, "content": "Hello."} for role in roles]
             try:
-                text = self._render(source, special_tokens, messages, max_chars)
-            except SecurityError as error:
-                return f"reaches for Python objects ({quoted(str(error))})"
-            except (RecursionError, OverflowError):
-                return "loops or grows without end"
-            except MemoryError:
-                raise
-            except Exception as error:
+                text = self.render(source, special_tokens, messages, max_chars)
+            except TemplateRefusal as refusal:
+                if isinstance(error := refusal.__context__, SecurityError):
+                    return f"reaches for Python objects ({quoted(str(error))})"
+                if isinstance(error, RecursionError | OverflowError):
+                    return "loops or grows without end"
                 errors.append(error)  # The template may insist on other roles.
                 continue
             if len(text) > max_chars:
                 return f"grows by over {_MOST_GROWTH} characters on a short chat"
         is_useless = len(errors) == len(_TRIAL_ROLES)
         return f"fails on every plain chat ({quoted(str(errors[0]))})" if is_useless else None
-
-    def _render(self, source: str, variables: Variables, messages: Messages, max_chars: int) -> str:
-        pieces = []
-        size = 0
-        for piece in self._compiled(source).generate(variables, messages=messages):
-            size += len(piece)
-            if size > max_chars:
-                pieces.append(piece[: max_chars + 1])
-                break
-            pieces.append(piece)
-        text = "".join(pieces)
-        if not text.isascii():
-            text.encode()  # A template can write half a character, which no tokenizer takes.
-        return text
 
 
 def is_jinja(text: str) -> bool:

@@ -1,7 +1,7 @@
 """Jinja's sandbox, made cheap for the plain data that chat templates read.
 
 The sandbox examines each attribute and call as it happens, which takes most of a render. Its
-verdict on a built-in type depends only on the type and the name, so it is asked once, ahead of time.
+verdict on a built-in type depends only on the type and the name, so it is asked just once.
 Anything else takes the sandbox's own way.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 from jinja2 import Undefined, nodes
 from jinja2.compiler import CodeGenerator, Frame, optimizeconst
 from jinja2.exceptions import SecurityError
-from jinja2.runtime import Context
+from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -35,7 +35,7 @@ _METHODS = _allowed_methods("") | _allowed_methods({})
 
 
 class _Generator(CodeGenerator):
-    """Writes the usual case of a look-up in line. `_of` holds its object, which is evaluated once."""
+    """Writes the usual case of a look-up in line. `_of` holds its object, evaluated once."""
 
     @optimizeconst
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
@@ -78,17 +78,24 @@ class Environment(ImmutableSandboxedEnvironment):
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else Undefined(None, obj, attribute)
-        if kind is Namespace and not attribute.startswith("_"):
+        if kind is Namespace and attribute[:1] != "_":
             value = getattr(obj, attribute, _STOCK)
             if type(value) in _PLAIN_TYPES:
                 return value
         return super().getattr(obj, attribute)
 
     def getkey(self, obj: Any, key: str) -> Any:
-        """Get a constant key that is not a dict's own. Failing in `getitem` costs two exceptions."""
+        """Get a key that is not in a dict. Failing in `getitem` would cost two exceptions."""
         if type(obj) is dict and key not in _DICT_ATTRIBUTES:
             return Undefined(None, obj, key)
         return self.getitem(obj, key)
+
+    def call(self, context: Context, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(callee) is not Macro:
+            return super().call(context, callee, *args, **kwargs)
+        kwargs.pop("_loop_vars", None)
+        kwargs.pop("_block_vars", None)
+        return callee(context.eval_ctx, *args, **kwargs)
 
     def checked_method(self, context: Context, obj: Any, name: str) -> Callable[..., Any]:
         return partial(self.call, context, self.getattr(obj, name))

@@ -2,14 +2,11 @@
 
 import json
 import re
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Generic, Literal, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Literal, TypeVar
 
 from lorakeet_core.errors import BadRequest
-from lorakeet_core.runtime.tasks import SingleFlight
 from lorakeet_core.text.vocabulary import TOOL_CALL
 from lorakeet_core.types import Json
 from lorakeet_router.replies import harmony
@@ -24,10 +21,12 @@ from lorakeet_router.replies.thoughts import (
     without_lead,
 )
 from lorakeet_router.templates.conversation import Conversation
+from lorakeet_router.templates.learnt import Learnt
 from lorakeet_router.templates.renderer import ChatRenderer
 from lorakeet_router.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
+_Learn = Callable[[ChatRenderer], Awaitable[T]]
 CallForm = CallLayout | Literal["harmony"]
 
 _QUESTION = "lorakeetquestion"
@@ -63,28 +62,17 @@ class Thinking:
 _IN_HARMONY = Thinking(harmony.ANALYSIS, (harmony.ANALYSIS,), is_harmony=True)
 
 
-class Trial(Generic[T]):
-    """Keeps what `learn` finds for each tokenizer. A failure is not kept, so it is tried again."""
+def _once(learn: _Learn[T]) -> _Learn[T]:
+    """Keep what `learn` finds for each tokenizer."""
+    learnt: Learnt[T] = Learnt()
 
-    def __init__(self, learn: Callable[[ChatRenderer], Awaitable[T]]) -> None:
-        self._learn = learn
-        self._results: WeakKeyDictionary[Tokenizer, T] = WeakKeyDictionary()
-        self._under_way: SingleFlight[Hashable, T] = SingleFlight()
+    def with_room(renderer: ChatRenderer) -> Awaitable[T]:
+        return learn(replace(renderer, scope=replace(renderer.scope, limit=_SAMPLE_TOKENS)))
 
-    async def __call__(self, renderer: ChatRenderer) -> T:
-        try:
-            return self._results[renderer.tokenizer]
-        except KeyError:
-            # A trial waits in its caller's queues, so other tenants do not wait for it.
-            key = renderer.tokenizer, renderer.scope.tenant, renderer.owner
-        return await self._under_way.run(key, partial(self._run, renderer))
-
-    async def _run(self, renderer: ChatRenderer) -> T:
-        roomy = replace(renderer, scope=replace(renderer.scope, limit=_SAMPLE_TOKENS))
-        return self._results.setdefault(renderer.tokenizer, await self._learn(roomy))
+    return lambda renderer: learnt.get(renderer, lambda: with_room(renderer))
 
 
-@Trial
+@_once
 async def thinking_of(renderer: ChatRenderer) -> Thinking:
     added = renderer.tokenizer.vocabulary.added
     plain = await _render(renderer, _ANSWERED)
@@ -111,7 +99,7 @@ async def thinking_of(renderer: ChatRenderer) -> Thinking:
     return Thinking(next(as_tokens, None), KNOWN_TAGS)
 
 
-@Trial
+@_once
 async def call_form_of(renderer: ChatRenderer) -> CallForm | None:
     plain = await _render(renderer, _ANSWERED, _TOOLS)
     calling = {"role": "assistant", "content": ""}

@@ -1,96 +1,71 @@
-"""Keeps what trials have shown of each template, and runs the trials that a chat still needs."""
+"""Finds the style and the plan for a chat, and runs the trials that it still needs."""
 
 import hashlib
-from collections.abc import Callable, Coroutine, Hashable, Sequence
-from typing import Any, Protocol, TypeVar
-from weakref import WeakKeyDictionary
+from collections.abc import Awaitable, Hashable, Sequence
 
 from pydantic_core import to_json
 
 from lorakeet_core.errors import BadRequest
-from lorakeet_core.runtime.tasks import SingleFlight
 from lorakeet_core.types import Json
 from lorakeet_router.templates.checks import left_out
 from lorakeet_router.templates.conversation import Conversation
 from lorakeet_router.templates.learning import LONG_CHAT, learn_plain_style, learn_whole_style
+from lorakeet_router.templates.learnt import Caller, Learnt
 from lorakeet_router.templates.plan import Plan
 from lorakeet_router.templates.samples import Piece, Sample
 from lorakeet_router.templates.shapes import abridged, shape_of
 from lorakeet_router.templates.style import Style, as_turns
 from lorakeet_router.templates.trials import find_plan
-from lorakeet_router.text.tokenizer import PromptScope, Tokenizer
+from lorakeet_router.text.tokenizer import Tokenizer
 
-_MOST_PLANS = 256
 _SAMPLED_KEYS = frozenset({"role", "content", "reasoning", "tool_calls", "tool_call_id"})
-
-T = TypeVar("T")
-
-
-class Caller(Protocol):
-    """Whose request needs a trial. The trial counts against that caller's limits."""
-
-    scope: PromptScope
-    owner: str
-
-    async def render_sample(
-        self, messages: Sequence[Json], tools: Sequence[Json] | None, variables: Json
-    ) -> str: ...
+_PLAIN_STYLES: Learnt[Style] = Learnt()
+_WHOLE_STYLES: Learnt[Style] = Learnt()
+_PLANS: Learnt[Plan | Piece | None] = Learnt(lambda found: isinstance(found, Plan))
 
 
-class Findings:
-    """Only successes are kept, so a trial that failed runs again for the next request."""
+def takes_as_it_is(tokenizer: Tokenizer, plain_shape: str) -> bool:
+    """Say whether a plain chat with no variables is known to need no change."""
+    if (style := _PLAIN_STYLES.peek(tokenizer)) is None or style.content:
+        return False
+    plan = _PLANS.peek(tokenizer, abridged(plain_shape)[0] if style.keeps_history else plain_shape)
+    return isinstance(plan, Plan) and not plan.rewrites
 
-    def __init__(self) -> None:
-        self._plain_style: Style | None = None
-        self._whole_style: Style | None = None
-        self._plans: dict[Hashable, Plan] = {}
-        self._under_way: SingleFlight[Hashable, Any] = SingleFlight()
 
-    def takes_as_it_is(self, plain_shape: str) -> bool:
-        """Say whether a plain chat with no variables is known to need no change."""
-        if (style := self._plain_style) is None or style.content:
-            return False
-        plan = self._plans.get(abridged(plain_shape)[0] if style.keeps_history else plain_shape)
-        return plan is not None and not plan.rewrites
+async def turns_and_style(
+    caller: Caller, messages: Sequence[Json], *, is_plain: bool
+) -> tuple[Sequence[Json], Style]:
+    plain = await _PLAIN_STYLES.get(caller, lambda: learn_plain_style(caller.render_sample))
+    if is_plain:
+        return messages, plain
+    whole = await _WHOLE_STYLES.get(caller, lambda: learn_whole_style(caller.render_sample, plain))
+    return as_turns(messages, whole), whole
 
-    async def turns_and_style(
-        self, caller: Caller, messages: Sequence[Json], *, is_plain: bool
-    ) -> tuple[Sequence[Json], Style]:
-        plain = self._plain_style = self._plain_style or await self._once(
-            caller, "plain style", lambda: learn_plain_style(caller.render_sample)
-        )
-        if is_plain:
-            return messages, plain
-        whole = self._whole_style = self._whole_style or await self._once(
-            caller, "whole style", lambda: learn_whole_style(caller.render_sample, plain)
-        )
-        return as_turns(messages, whole), whole
 
-    async def plan(
-        self,
-        caller: Caller,
-        chat: Conversation,
-        variables: Json,
-        turns: Sequence[Json],
-        style: Style,
-        plain_shape: str | None,
-    ) -> Plan | None:
-        """Return the plan for a chat, or None if the template refuses every sample of it."""
-        shape, places = _sampled(plain_shape or shape_of(turns), style)
-        continues = chat.continue_final_message
-        has_bad_arguments = False
-        extra_keys: list[Json] = []
-        key: Hashable = shape
-        if not plain_shape:
-            has_bad_arguments = style.parses_arguments and _has_bad_arguments(turns)
-            extra_keys = [{k: turns[p][k] for k in turns[p].keys() - _SAMPLED_KEYS} for p in places]
-            # The values of a client's own keys vary, so a plan that saw some is its tenant's alone.
-            own = _digest([caller.scope.tenant, *map(sorted, extra_keys)]) if any(extra_keys) else 0
-            key = shape, bool(chat.tools), has_bad_arguments, own
-        if variables:
-            key = key, continues, _digest(_as_sampled(variables))
-        if plan := self._plans.get(key):
-            return plan
+async def plan_for(
+    caller: Caller,
+    chat: Conversation,
+    variables: Json,
+    turns: Sequence[Json],
+    style: Style,
+    plain_shape: str | None,
+) -> Plan | None:
+    """Return the plan for a chat, or None if the template refuses every sample of it."""
+    shape, places = _sampled(plain_shape or shape_of(turns), style)
+    continues = chat.continue_final_message
+    has_bad_arguments = False
+    extra_keys: list[Json] = []
+    key: Hashable = shape
+    if not plain_shape:
+        has_bad_arguments = style.parses_arguments and _has_bad_arguments(turns)
+        extra_keys = [{k: turns[p][k] for k in turns[p].keys() - _SAMPLED_KEYS} for p in places]
+        # The values of a client's own keys vary, so a plan that saw some is its tenant's alone.
+        own = _digest([caller.scope.tenant, *map(sorted, extra_keys)]) if any(extra_keys) else 0
+        key = shape, bool(chat.tools), has_bad_arguments, own
+    if variables:
+        key = key, continues, _digest(_as_sampled(variables))
+
+    def learn() -> Awaitable[Plan | Piece | None]:
         sample = Sample(
             shape,
             style,
@@ -99,31 +74,13 @@ class Findings:
             extra_keys=extra_keys,
             variables=variables,
         )
-        found = await self._once(
-            caller, key, lambda: find_plan(caller.render_sample, sample, style, continues=continues)
-        )
-        if isinstance(found, Piece):
-            place = None if found.place is None else places[found.place]
-            raise left_out(Piece(found.field, place), turns)
-        if found:
-            self._plans[key] = found
-            if len(self._plans) > _MOST_PLANS:
-                del self._plans[next(iter(self._plans))]
-        return found
+        return find_plan(caller.render_sample, sample, style, continues=continues)
 
-    async def _once(
-        self, caller: Caller, key: Hashable, work: Callable[[], Coroutine[Any, Any, T]]
-    ) -> T:
-        """Share trials within a tenant only, since they wait in that tenant's queue."""
-        result: T = await self._under_way.run((key, caller.scope.tenant, caller.owner), work)
-        return result
-
-
-_FINDINGS: WeakKeyDictionary[Tokenizer, Findings] = WeakKeyDictionary()
-
-
-def findings_of(tokenizer: Tokenizer) -> Findings:
-    return _FINDINGS.get(tokenizer) or _FINDINGS.setdefault(tokenizer, Findings())
+    found = await _PLANS.get(caller, learn, key)
+    if isinstance(found, Piece):
+        place = None if found.place is None else places[found.place]
+        raise left_out(Piece(found.field, place), turns)
+    return found
 
 
 def _sampled(shape: str, style: Style) -> tuple[str, Sequence[int]]:

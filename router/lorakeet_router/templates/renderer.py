@@ -13,14 +13,14 @@ from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_core.types import Json
 from lorakeet_router.templates.checks import continued, require_verbatim
 from lorakeet_router.templates.conversation import Conversation
-from lorakeet_router.templates.findings import findings_of
+from lorakeet_router.templates.findings import plan_for, takes_as_it_is, turns_and_style
 from lorakeet_router.templates.plan import Plan, with_end_marked
 from lorakeet_router.templates.shapes import plain_shape
 from lorakeet_router.templates.style import with_default_keys
 from lorakeet_router.text.tokenizer import PromptScope, Tokenizer
 
-# A trusted template gets variables up to this size on the event loop, and up to the next on a thread.
-_INLINE_VARIABLE_BYTES = 8192
+# A trusted template gets this much in variables on the event loop, and the next on a thread.
+_INLINE_VARIABLE_BYTES = 64 * 1024
 _UNLIMITED_VARIABLE_BYTES = 512 * 1024
 # A sample's prompt is searched on the event loop, so it may be only so much longer than the sample.
 _SAMPLE_GROWTH = 8
@@ -37,17 +37,16 @@ class ChatRenderer:
     owner: str
 
     async def render(self, conversation: Conversation) -> str:
-        known = findings_of(self.tokenizer)
         messages = conversation.messages
         tools = conversation.tools or None
         variables = conversation.template_variables()
         shape = None if tools else plain_shape(messages)
-        if shape and not variables and known.takes_as_it_is(shape):
+        if shape and not variables and takes_as_it_is(self.tokenizer, shape):
             return await self.tokenizer.render_chat(messages, self.scope, self.owner)
         if not messages:
             raise BadRequest("messages: there should be at least one", param="messages")
-        turns, style = await known.turns_and_style(self, messages, is_plain=bool(shape))
-        plan = await known.plan(self, conversation, variables, turns, style, shape)
+        turns, style = await turns_and_style(self, messages, is_plain=bool(shape))
+        plan = await plan_for(self, conversation, variables, turns, style, shape)
         marked = with_end_marked(turns) if conversation.continue_final_message else turns
         text = await self._render_chat(*(plan or Plan(style)).apply(marked, tools), variables)
         if len(text) > self.tokenizer.max_characters(self.scope):

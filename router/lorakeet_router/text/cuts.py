@@ -1,13 +1,15 @@
 """Cuts text where a tokenizer would anyway, so that the pieces' tokens are those of the whole."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from itertools import islice
 
 from tokenizers import AddedToken
 
 from lorakeet_router.text.word_ends import WordEnds
 
-SEARCH_BYTES = 1024
+_SEARCH_BYTES = 1024
+_MOST_LOOKALIKES = 32
 _LONGEST_MARKER_BYTES = 2 + 64 * 4
 _SHAPES = {"<": r"<[^<>\[\s]{1,%d}>", "[": r"\[[^\[\]<\s]{1,%d}\]"}
 _ANY_SHAPE = re.compile("|".join(shape % 64 for shape in _SHAPES.values()))
@@ -40,23 +42,28 @@ class Cuts:
         if self.word_end and any(_may_cross(self.word_end, token) for token in added):
             self.word_end = None
 
-    def find(self, data: bytes, least: int, start: int, end: int) -> Iterator[int | None]:
-        """Yield cuts between `start` and `end`, each `least` bytes or more after the one before.
+    def find(self, data: bytes, least: int, start: int, end: int) -> list[int]:
+        """Return cuts between `start` and `end`, each `least` bytes or more after the one before.
 
-        Adding to a text changes none of its cuts. None follows each search that found nothing, so
-        that the caller can let other work run.
+        Adding to a text changes none of its cuts.
         """
+        cuts = []
         at = start + least
         while at < end:
-            stop = min(at + SEARCH_BYTES, end)
+            stop = at + _SEARCH_BYTES if at + _SEARCH_BYTES < end else end
             # A marker is preferred, since the next turn of a chat starts with one.
             match = self._shape.search(data, at, stop) if self._shape else None
-            while match and match[0] not in self.markers:
-                match = match.re.search(data, match.end(), stop)
+            if match and match[0] not in self.markers:
+                others = islice(match.re.finditer(data, match.end(), stop), _MOST_LOOKALIKES)
+                match = next((each for each in others if each[0] in self.markers), None)
             if not match and self.word_end and stop < end:
-                match = self.word_end.search(data, stop - SEARCH_BYTES // 2, stop)
-            yield match.start() if match else None
-            at = match.start() + least if match else stop
+                match = self.word_end.search(data, stop - _SEARCH_BYTES // 2, stop)
+            if match:
+                cuts.append(cut := match.start())
+                at = cut + least
+            else:
+                at = stop
+        return cuts
 
 
 def _markers(added: Collection[AddedToken]) -> list[str]:

@@ -1,11 +1,11 @@
 """Holds the pieces of recent prompts within a budget, and chooses which to evict."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 # This is what Python spends on an entry and on the note of an evicted one, apart from their data.
-ENTRY_BYTES = 640
+ENTRY_BYTES = 800
 
 # It is a plain tuple, which the garbage collector learns to pass over.
 Entry = tuple[bytes, bytes, int]
@@ -49,8 +49,11 @@ class PieceStore:
         self._shelves: dict[str, _Shelf] = defaultdict(_Shelf)
         self._now = 0
 
-    def entries(self, tenant: str) -> Mapping[bytes, Entry]:
-        return shelf.entries if (shelf := self._shelves.get(tenant)) else {}
+    def leading(self, tenant: str, keys: Sequence[bytes]) -> list[Entry]:
+        """Return the entries of a prompt's pieces, up to the first that is missing."""
+        if not keys or (shelf := self._shelves.get(tenant)) is None:
+            return []
+        return list(iter(map(shelf.entries.get, keys).__next__, None))
 
     def keep(self, tenant: str, keys: Sequence[bytes], entries: Sequence[Entry]) -> None:
         """Note the use of a prompt's pieces, which are in order, and add those that are new."""

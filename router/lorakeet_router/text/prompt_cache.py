@@ -2,8 +2,8 @@
 
 import asyncio
 import struct
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
 from itertools import pairwise
@@ -19,7 +19,6 @@ from lorakeet_core.protocol.block_keys import (
     unpack_tokens,
 )
 from lorakeet_core.protocol.tokenizer import PromptFrame
-from lorakeet_router.text.cuts import Cuts
 from lorakeet_router.text.piece_store import Entry, PieceStore
 from lorakeet_router.text.vocabulary import Vocabulary, off_loop
 from lorakeet_router.text.word_cache import WordCache
@@ -30,13 +29,13 @@ CAPACITY_BYTES = 160 * 1024**2
 # that the next turn finds nearly all of it.
 LONG_PIECE_BYTES = 8192
 SHORT_PIECE_BYTES = 48
-# Each of these is about a millisecond's work, or less.
-_SEARCHES_AT_ONCE = 48
+# Cutting, hashing blocks and going word by word each take about a millisecond for this much.
+_CUT_AT_ONCE_BYTES = 131_072
 _INLINE_BYTES = 65_536
-_WORDWISE_BYTES = 16_384
+_WORDWISE_BYTES = 20_000
 _BLOCK_BYTES = BLOCK_TOKENS * TOKEN_BYTES
 _KEY_BYTES = 32
-_KEY_SPLITTERS = [struct.Struct(f"{_KEY_BYTES}s" * count) for count in range(129)]
+_KEY_SPLITTERS = [struct.Struct(f"{_KEY_BYTES}s" * count) for count in range(65)]
 
 
 @dataclass(slots=True)
@@ -62,42 +61,8 @@ class Prompt:
         return Prompt(self.packed, keys, self.highest_token, activation)
 
 
-@dataclass(slots=True)
-class _Chain:
-    """The pieces of a text. A piece's key is a hash of its text and of the key before it."""
-
-    root: bytes
-    bounds: list[int]
-    keys: list[bytes] = field(default_factory=list)
-    entries: list[Entry] = field(default_factory=list)
-    """These belong to the leading pieces."""
-
-    async def cut(self, data: bytes, cuts: Cuts, least: int, end: int) -> None:
-        for searches, at in enumerate(cuts.find(data, least, self.bounds[-1], end), 1):
-            if at is not None:
-                self.add(data, at)
-            if searches % _SEARCHES_AT_ONCE == 0:
-                await asyncio.sleep(0)  # Other requests' tokens flow meanwhile.
-
-    def add(self, data: bytes, end: int) -> None:
-        self.keys.append(sha256(self.key_before(len(self.keys)) + data[self.bounds[-1] : end]).digest())
-        self.bounds.append(end)
-
-    def key_before(self, piece: int) -> bytes:
-        return self.keys[piece - 1] if piece else self.root
-
-    def look_up(self, cached: Mapping[bytes, Entry]) -> None:
-        for key in self.keys:
-            if (entry := cached.get(key)) is None:
-                break
-            self.entries.append(entry)
-
-    def missing(self) -> list[tuple[int, int]]:
-        return list(pairwise(self.bounds[len(self.entries) :]))
-
-
 class PromptCache:
-    """Entries chain from a root key of the tenant and salt, so timing reveals no other's prompt."""
+    """Keys chain from a root key of the tenant and salt, so timing reveals no other's prompt."""
 
     def __init__(self, capacity: int = CAPACITY_BYTES) -> None:
         self.reused_tokens = 0
@@ -118,69 +83,62 @@ class PromptCache:
         limit: int,
     ) -> Prompt:
         data = text.encode()
-        start = sha256(b"%b %d %b" % (root, vocabulary.serial, pack_tokens(frame.before))).digest()
-        long = _Chain(start, [0])
-        await long.cut(data, vocabulary.cuts, LONG_PIECE_BYTES, len(data))
-        long.look_up(self._store.entries(tenant))
-        known = len(long.entries)
-        # The first long piece that is missing may have been an earlier prompt's end.
-        bounds = [*long.bounds[known:], len(data)]
-        short = await _short_pieces(data, vocabulary.cuts, long.key_before(known), *bounds[:2])
-        short.look_up(self._store.entries(tenant))
-        found = long.entries + short.entries
-        self.reused_tokens += sum([len(entry[0]) for entry in found]) // TOKEN_BYTES
-
-        spans = short.missing()
-        completing = len(spans)
-        end = short
-        if known < len(long.keys):
-            end = await _short_pieces(data, vocabulary.cuts, long.keys[-1], *bounds[-2:])
-            spans += [*pairwise(bounds[1:-1]), *end.missing()]
-        tokens = _Tokens(root)
-        tokens.add([pack_tokens(frame.before)])
-        tokens.reuse(found)
-        added = await self._extend(tokens, data, spans, vocabulary, tenant, limit)
-        if end is short:
-            short.entries += added
+        # A piece's key is a hash of its text and of the key before it. These are the long ones'.
+        keys = [b"%b %d %a" % (root, vocabulary.serial, frame.before)]
+        starts = [0]
+        for at in range(0, len(data) - LONG_PIECE_BYTES, _CUT_AT_ONCE_BYTES):
+            if at:
+                await asyncio.sleep(0)  # Other requests' tokens flow meanwhile.
+            end = min(at + _CUT_AT_ONCE_BYTES, len(data))
+            cuts = vocabulary.cuts.find(data, LONG_PIECE_BYTES, at, end)
+            keys += _keys(keys[-1], data, [starts[-1], *cuts])
+            starts += cuts
+        long = self._store.leading(tenant, keys[1:])
+        known = len(long)
+        last = _short_bounds(data, vocabulary, starts[-1], len(data))
+        last_keys = _keys(keys[-1], data, last)
+        if lacks_long := known + 1 < len(starts):
+            # The first that is missing may have been an earlier prompt's end, in short pieces.
+            first = _short_bounds(data, vocabulary, starts[known], starts[known + 1])
+            short = self._store.leading(tenant, _keys(keys[known], data, first))
+            bounds = [*first[len(short) : -1], *starts[known + 1 : -1], *last]
         else:
-            first_short = len(added) - len(end.keys)
-            long.entries.append(_merged(short.entries + added[:completing]))
-            long.entries += added[completing:first_short]
-            end.entries = added[first_short:]
-        self._store.keep(tenant, long.keys + end.keys, long.entries + end.entries)
+            short = self._store.leading(tenant, last_keys)
+            bounds = last[len(short) :]
+
+        tokens = _Tokens(root)
+        if frame.before:
+            tokens.add([pack_tokens(frame.before)])
+        self.reused_tokens += tokens.reuse(long + short)
+        if texts := [data[start:end].decode() for start, end in pairwise(bounds)]:
+            size = len(data) - bounds[0]
+            runs = await self._tokenize(texts, size, vocabulary, tenant, limit)
+            is_long = size > _INLINE_BYTES
+            short += await off_loop(tenant, tokens.add, runs) if is_long else tokens.add(runs)
+        if lacks_long:
+            short[: len(first) - 1] = [_merged(short[: len(first) - 1])]
+        self._store.keep(tenant, keys[1:] + last_keys, long + short)
         if frame.after:
             tokens.add([pack_tokens(frame.after)])
         return tokens.prompt()
 
-    async def _extend(
-        self,
-        tokens: "_Tokens",
-        data: bytes,
-        spans: Sequence[tuple[int, int]],
-        vocabulary: Vocabulary,
-        tenant: str,
-        limit: int,
-    ) -> list[Entry]:
-        """Tokenise some spans of a text, add them to `tokens`, and return their entries."""
-        if not spans:
-            return []
-        size = spans[-1][1] - spans[0][0]
-        pieces = [data[start:end].decode() for start, end in spans]
+    async def _tokenize(
+        self, texts: Sequence[str], size: int, vocabulary: Vocabulary, tenant: str, limit: int
+    ) -> Iterable[bytes]:
         tokenize = partial(vocabulary.encode, limit=limit, tenant=tenant)
-        runs: Iterable[bytes]
         if vocabulary.splits_into_words and size <= _WORDWISE_BYTES:
-            runs = await self._words.encode(pieces, tenant, vocabulary.serial, tokenize)
-        else:
-            runs = map(pack_tokens, await tokenize(pieces))
-        return await off_loop(tenant, tokens.add, runs) if size > _INLINE_BYTES else tokens.add(runs)
+            return await self._words.encode(texts, tenant, vocabulary.serial, tokenize)
+        return map(pack_tokens, await tokenize(texts))
 
 
-async def _short_pieces(data: bytes, cuts: Cuts, root: bytes, start: int, end: int) -> _Chain:
-    """Cut one long piece. A key stands for the same tokens whichever chain it was made for."""
-    chain = _Chain(root, [start])
-    await chain.cut(data, cuts, SHORT_PIECE_BYTES, min(end, start + 2 * LONG_PIECE_BYTES))
-    chain.add(data, end)
-    return chain
+def _short_bounds(data: bytes, vocabulary: Vocabulary, start: int, end: int) -> list[int]:
+    """Cut up a long piece. One that is far longer than usual has no more cuts to find."""
+    reach = min(end, start + 3 * LONG_PIECE_BYTES)
+    return [start, *vocabulary.cuts.find(data, SHORT_PIECE_BYTES, start, reach), end]
+
+
+def _keys(key: bytes, data: bytes, bounds: Sequence[int]) -> list[bytes]:
+    return [key := sha256(key + data[start:end]).digest() for start, end in pairwise(bounds)]
 
 
 class _Tokens:
@@ -191,12 +149,15 @@ class _Tokens:
         self._keys = [root]
         self._highest = 0
 
-    def reuse(self, entries: Sequence[Entry]) -> None:
-        if entries:
-            packed, keys, highest = zip(*entries, strict=True)
-            self._packed = b"".join([self._packed, *packed])
-            self._keys += _split_keys(b"".join(keys))
-            self._highest = max(self._highest, *highest)
+    def reuse(self, entries: Sequence[Entry]) -> int:
+        """Add cached entries, and return how many tokens they have."""
+        if not entries:
+            return 0
+        packed, keys, highest = _merged(entries)
+        self._packed += packed
+        self._keys += _split_keys(keys)
+        self._highest = max(self._highest, highest)
+        return len(packed) // TOKEN_BYTES
 
     def add(self, runs: Iterable[bytes]) -> list[Entry]:
         """Add runs of packed tokens, and return an entry for each."""
@@ -207,11 +168,12 @@ class _Tokens:
             loose += packed
             keys = packed_block_keys(self._keys[-1], loose)
             loose = loose[len(keys) * _BLOCK_BYTES :]
-            highest = max(unpack_tokens(packed), default=0)
+            highest = max(unpack_tokens(packed)) if packed else 0
             entries.append((packed, b"".join(keys), highest))
             parts.append(packed)
             self._keys += keys
-            self._highest = max(self._highest, highest)
+            if highest > self._highest:
+                self._highest = highest
         self._packed = b"".join(parts)
         return entries
 

@@ -17,7 +17,10 @@ from lorakeet_router.text.word_ends import word_ends_of
 
 # This bounds what a template can make of a request, whatever the context.
 MAX_PROMPT_CHARACTERS = 16 * 1024**2
-_INLINE_MESSAGES = 200
+# A render leaves the event loop after this time. One of more messages does not begin there, since
+# many templates read them all before they write any.
+_INLINE_SECONDS = 0.002
+_INLINE_MESSAGES = 512
 _TRUSTED = Templates()
 _NO_FRAME = PromptFrame()
 _RENDERS = KeyedSerialExecutor()
@@ -75,30 +78,28 @@ class Tokenizer:
         arguments = self.template, given, messages, self.max_characters(scope)
         if sandbox := self.sandbox:
             caller = scope.tenant, owner, self.template
-            text = await _RENDERS.run(caller, lambda: sandbox.render(owner, *arguments))
-        elif is_long or _turns_and_calls(messages) > _INLINE_MESSAGES:
-            text = await off_loop(scope.tenant, _TRUSTED.render, *arguments)
-        else:
-            text = _TRUSTED.render(*arguments)
-        return text
+            return await _RENDERS.run(caller, lambda: sandbox.render(owner, *arguments))
+        rendering = _TRUSTED.start(*arguments)
+        is_short = not is_long and _turns_and_calls(messages) <= _INLINE_MESSAGES
+        if is_short and rendering.run_for(_INLINE_SECONDS):
+            return rendering.finish()
+        return await off_loop(scope.tenant, rendering.finish)
 
     async def encode_text(self, text: str, scope: PromptScope, *, framed: bool = True) -> Prompt:
-        return await self._encode(text, self.frame if framed else _NO_FRAME, scope)
+        if len(text) > (most := self.max_characters(scope)):
+            raise ContextTooLong(
+                f"a prompt of over {most} characters cannot fit the {scope.limit}-token context"
+            )
+        frame = self.frame if framed else _NO_FRAME
+        return await scope.cache.encode(
+            text, self.vocabulary, frame, scope.root, scope.tenant, scope.limit
+        )
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.vocabulary.decode(tokens)
 
     def max_characters(self, scope: PromptScope) -> int:
         return min(scope.limit * self.vocabulary.longest_token, MAX_PROMPT_CHARACTERS)
-
-    async def _encode(self, text: str, frame: PromptFrame, scope: PromptScope) -> Prompt:
-        if len(text) > (most := self.max_characters(scope)):
-            raise ContextTooLong(
-                f"a prompt of over {most} characters cannot fit the {scope.limit}-token context"
-            )
-        return await scope.cache.encode(
-            text, self.vocabulary, frame, scope.root, scope.tenant, scope.limit
-        )
 
 
 def _turns_and_calls(messages: Messages) -> int:

@@ -21,6 +21,7 @@ from lorakeet_core.text.vocabulary import (
     with_other_tokens,
     without_vocabulary,
 )
+from lorakeet_router.text.cuts import Cuts
 from lorakeet_router.text.vocabulary_worker import (
     TokenizerWorker,
     TokenTable,
@@ -28,7 +29,6 @@ from lorakeet_router.text.vocabulary_worker import (
 )
 from lorakeet_router.text.word_cache import stay_within_words
 from lorakeet_router.text.word_ends import WordEnds
-from lorakeet_router.text.cuts import Cuts
 
 THREADS_PER_TENANT = 2
 # This is about 2 ms of work. Longer text is tokenised on a thread, so that streams keep flowing.
@@ -93,7 +93,9 @@ class Vocabulary(ABC):
 class SharedVocabulary(Vocabulary):
     """A base model's vocabulary, perhaps with an adapter's added tokens, in this process."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, longest_token: int, word_ends: WordEnds) -> None:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, longest_token: int, word_ends: WordEnds
+    ) -> None:
         added = backend.get_added_tokens_decoder()
         ids = {details.content: token for token, details in added.items()}
         special = {token for token, details in added.items() if details.special}

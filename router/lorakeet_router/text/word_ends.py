@@ -49,12 +49,12 @@ def word_ends_of(backend: Tokenizer) -> WordEnds:
         return WordEnds.ALL
     if not normalizers and len(splits) == 1 and splits[0].get("replacement") == _MARK:
         # Metaspace puts no further mark before a piece that starts with a space.
-        is_split = splits[0]["split"]
-    elif normalizers == [_MARKS_SPACES] and all(s.get("pattern") == {"String": " "} and not s["invert"] for s in splits):
-        is_split = False  # No space is left to split at.
+        stops = splits[0]["split"] or _merges_stop_at_marks(backend)
     else:
-        return WordEnds.UNKNOWN
-    return WordEnds.AFTER_LETTERS if is_split or _merges_stop_at_marks(backend) else WordEnds.UNKNOWN
+        # Gemma's splits at spaces, but only after it has replaced them all.
+        is_idle = all(s.get("pattern") == {"String": " "} and not s["invert"] for s in splits)
+        stops = normalizers == [_MARKS_SPACES] and is_idle and _merges_stop_at_marks(backend)
+    return WordEnds.AFTER_LETTERS if stops else WordEnds.UNKNOWN
 
 
 def _splits_bytes_into_words(*steps: dict[str, Any]) -> bool:

@@ -1,21 +1,23 @@
 """Tokenising only what was added gives what tokenising it all would."""
 
 import asyncio
-import json
+import random
+import string
 import threading
-from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import tokenizers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from lorakeet_core.errors import ContextTooLong
-from lorakeet_core.protocol.block_keys import block_keys, unpack_tokens
-from lorakeet_core.protocol.tokenizer import AddedTokenSpec, PromptFrame
+from lorakeet_core.protocol.block_keys import block_keys, pack_tokens, unpack_tokens
+from lorakeet_core.protocol.tokenizer import AddedTokenSpec, PromptFrame, TokenizerBundle
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
+from lorakeet_router.text import cuts, prompt_cache, word_cache
 from lorakeet_router.text import vocabulary as vocabulary_module
-from lorakeet_router.text import vocabulary_worker, word_cache
 from lorakeet_router.text.prompt_cache import PromptCache
 from lorakeet_router.text.tokenizer import PromptScope, Tokenizer
 from lorakeet_router.text.vocabulary import (
@@ -24,12 +26,27 @@ from lorakeet_router.text.vocabulary import (
     SharedVocabulary,
     off_loop,
 )
+from lorakeet_router.text.word_ends import PATTERNS, WordEnds
 
 ROOT = b"root"
 PARTS = [*" \n\tabx<>[]|/_1", "the", "e\u0301", "🦜", "  ", "<m>", "[M]", "<s>", "</s>", "<|end|>"]
 PARTS += [*"\r\xa0\x85\x1c\u2003\u0301.'S日", "'ll", " 1234", " the", " \n", "r\n"]
 PARTS += ["<|start|>", "<|im_start|>", "<|im_end|>", "<|im_"]
-TURNS = st.lists(st.lists(st.sampled_from(PARTS), max_size=12).map("".join), max_size=6)
+PARTS += [
+    "a ",
+    "the b",
+    "x  t",
+    "é ",
+    "語。",
+    "語、a",
+    "▁",
+    "a▁",
+    "\u3000 ",
+    "ﬁ ",
+    "A\n/",
+    "\u1100 ",
+]
+TURNS = st.lists(st.lists(st.sampled_from(PARTS), max_size=16).map("".join), max_size=6)
 FLAGS = dict.fromkeys(("special", "normalized", "single_word", "lstrip", "rstrip"), st.booleans())
 CONTENTS = [
     "<m>",
@@ -45,23 +62,78 @@ CONTENTS = [
     "]<",
     " <",
     "a b",
+    "a▁",
+    " t",
+    "語。",
+    "e\u0301 ",
 ]
 ADDED = st.lists(st.builds(AddedTokenSpec, st.sampled_from(CONTENTS), **FLAGS), max_size=3)
 
 
-@pytest.fixture(
-    scope="module", params=["tiny_model", "smollm", "sentencepiece", "mistral", "qwen", "llama3"]
-)
-def base(request):
-    if request.param == "llama3":
-        bundle = read_base_tokenizer(request.getfixturevalue("smollm")).bundle
-        qwen = json.loads(
-            read_base_tokenizer(request.getfixturevalue("qwen")).bundle.tokenizer_json
-        )
-        steps = json.loads(json.dumps(qwen["pre_tokenizer"]).replace("p{N}|", "p{N}{1,3}|"))
-        spec = json.loads(bundle.tokenizer_json) | {"pre_tokenizer": steps}
-        return Tokenizer.of_base(replace(bundle, tokenizer_json=json.dumps(spec)))
-    return Tokenizer.of_base(read_base_tokenizer(request.getfixturevalue(request.param)).bundle)
+FIXTURES = ["tiny_model", "smollm", "sentencepiece", "mistral", "qwen"]
+MARKS = normalizers.Replace(" ", "▁")
+BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+
+
+def metaspace(scheme, split=False):
+    return pre_tokenizers.Metaspace(prepend_scheme=scheme, split=split)
+
+
+def by_pattern(pattern):
+    split = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    return pre_tokenizers.Sequence([split, BYTES])
+
+
+# Each has its normaliser and pre-tokenizer, and the one it is trained with if that is another.
+# What is trained with no splitting has tokens that span words.
+WORDS = metaspace("never", split=True)
+CUT_AT_WORDS = {
+    **{family: (normalizers.NFC(), by_pattern(each), BYTES) for family, each in PATTERNS.items()},
+    "split first": (None, metaspace("first", split=True), metaspace("never")),
+    "split always": (None, metaspace("always", split=True), metaspace("never")),
+    "unsplit": (None, metaspace("first"), WORDS),
+    "gemma": (MARKS, pre_tokenizers.Split(" ", "merged_with_previous"), WORDS),
+    "unigram": (None, metaspace("always", split=True), WORDS),
+}
+NOT_CUT_AT_WORDS = {
+    "phrases": (None, metaspace("first"), metaspace("never")),
+    "gemma's phrases": (MARKS, None, metaspace("never")),
+    "prepended": (normalizers.Sequence([normalizers.Prepend("▁"), MARKS]), None, WORDS),
+    "stripped": (normalizers.Strip(), by_pattern(PATTERNS["Qwen"]), BYTES),
+    "folded": (normalizers.NFKC(), by_pattern(PATTERNS["Qwen"]), BYTES),
+    "another pattern": (None, by_pattern(r"\S+\s*|\s+"), BYTES),
+    "prefixed": (None, pre_tokenizers.ByteLevel(add_prefix_space=True), BYTES),
+}
+
+
+def trained(kind):
+    normalizer, pre_tokenizer, while_learning = (CUT_AT_WORDS | NOT_CUT_AT_WORDS)[kind]
+    options = {"special_tokens": ["<unk>", "<s>", "</s>"], "show_progress": False}
+    options |= {"vocab_size": 900, "initial_alphabet": list(string.ascii_letters)}
+    if kind == "unigram":
+        backend = tokenizers.Tokenizer(models.Unigram())
+        trainer = trainers.UnigramTrainer(unk_token="<unk>", **options)
+    else:
+        backend = tokenizers.Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True))
+        trainer = trainers.BpeTrainer(**options)
+    rng = random.Random(0)
+    backend.pre_tokenizer = while_learning
+    backend.train_from_iterator(("".join(rng.choices(PARTS, k=12)) for _ in range(1000)), trainer)
+    backend.normalizer = normalizer
+    backend.pre_tokenizer = pre_tokenizer
+    return Tokenizer.of_base(TokenizerBundle(backend.to_str(), None, {}, ()))
+
+
+@pytest.fixture(scope="module", params=[*FIXTURES, *CUT_AT_WORDS, *NOT_CUT_AT_WORDS])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def base(request, kind):
+    if kind not in FIXTURES:
+        return trained(kind)
+    return Tokenizer.of_base(read_base_tokenizer(request.getfixturevalue(kind)).bundle)
 
 
 @pytest.fixture(scope="module")
@@ -69,14 +141,17 @@ def tiny(tiny_model):
     return Tokenizer.of_base(read_base_tokenizer(tiny_model).bundle)
 
 
+@settings(max_examples=60)
 @given(
     TURNS,
     TURNS,
     ADDED,
-    st.sampled_from([PromptFrame(), PromptFrame((1, 2), (3,))]),
-    st.integers(600, 20_000),
+    st.sampled_from([PromptFrame(), PromptFrame((1, 2), (3,)), PromptFrame((1,) * 17)]),
+    st.integers(600, 60_000),
+    st.integers(1, 40),
+    st.sampled_from([4, 8, 16]),
 )
-def test_incremental_equals_whole(base, turns, branch, added, frame, capacity):
+def test_incremental_equals_whole(base, turns, branch, added, frame, capacity, long, search):
     backend = base.vocabulary._backend
     kept = [
         AddedTokenSpec(t.content, t.special) for t in backend.get_added_tokens_decoder().values()
@@ -102,8 +177,23 @@ def test_incremental_equals_whole(base, turns, branch, added, frame, capacity):
             assert cache.size <= capacity
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(vocabulary_worker, "MIN_PIECE_CHARACTERS", 1)
+        patch.setattr(prompt_cache, "SHORT_PIECE_BYTES", 1)
+        patch.setattr(prompt_cache, "LONG_PIECE_BYTES", long)
+        patch.setattr(prompt_cache, "_CUT_AT_ONCE_BYTES", 100)
+        patch.setattr(prompt_cache, "_WORDWISE_BYTES", 50)
+        patch.setattr(cuts, "_SEARCH_BYTES", search)
         asyncio.run(check())
+
+
+def test_every_word_end_is_a_tokens_end(base, kind):
+    backend = base.vocabulary._backend
+    word_end = base.vocabulary.cuts.word_end
+    assert (word_end is None) == (kind in (*NOT_CUT_AT_WORDS, "sentencepiece", "mistral"))
+    data = "".join(random.Random(1).choices(PARTS, k=20_000)).encode()
+    places = [match.start() for match in word_end.finditer(data)] if word_end else []
+    pieces = [data[start:end].decode() for start, end in pairwise([0, *places, len(data)])]
+    whole, *parts = backend.encode_batch_fast([data.decode(), *pieces], add_special_tokens=False)
+    assert [token for part in parts for token in part.ids] == whole.ids
 
 
 def chat(turns, topic="foxes"):
@@ -122,15 +212,30 @@ async def test_a_turn_tokenises_only_itself_and_nothing_is_shared_across_roots(b
 
     monkeypatch.setattr(base.vocabulary, "encode", counting)
     monkeypatch.setattr(base.vocabulary, "splits_into_words", False)
-    marker = min(base.vocabulary.markers.texts)
+    marker = min(base.vocabulary.cuts.markers).decode()
     texts = [marker.join(message["content"] for message in chat(turns)) for turns in (8, 9)]
     for text, root in [(texts[0], ROOT), (texts[1], ROOT), (texts[1], b"another")]:
         await base.encode_text(text, PromptScope(cache, root, "tenant", 8000))
     assert lengths == [len(texts[0]), len(marker + chat(9)[-1]["content"]), len(texts[1])]
 
 
-def test_byte_level_tokenizers_go_word_by_word(base):
-    is_byte_level = "ByteLevel" in base.vocabulary._backend.to_str()
+@pytest.mark.parametrize("sentence", ["The {}th fox. ", "Лиса номер {}-я идёт ", "第{}隻狐狸。"])
+async def test_a_text_with_no_marker_is_tokenised_once_as_it_grows(tiny, sentence):
+    cache = PromptCache()
+    scope = PromptScope(cache, ROOT, "tenant", 500_000)
+    text = "".join(map(sentence.format, range(9000)))
+    await tiny.encode_text(text, scope)
+    for _ in range(12):
+        text += sentence * 50
+        before = cache.reused_tokens
+        prompt = await tiny.encode_text(text, scope)
+        assert len(prompt) - (cache.reused_tokens - before) < 4000
+    assert unpack_tokens(prompt.packed) == tiny.vocabulary._backend.encode(text).ids
+    assert prompt.keys == block_keys(ROOT, unpack_tokens(prompt.packed))
+
+
+def test_byte_level_tokenizers_go_word_by_word(base, kind):
+    is_byte_level = kind in ("tiny_model", "smollm", "qwen", *PATTERNS)
     assert base.vocabulary.splits_into_words == is_byte_level
 
 
@@ -150,7 +255,8 @@ async def test_words_are_each_tenants_own_and_bounded(monkeypatch):
         ("c", "1 2 3 4"),
         ("b", "x y"),
     ]:
-        assert await cache.encode([text], tenant, 0, encode) == [[1] + [2] * text.count(" ")]
+        expected = pack_tokens([1] + [2] * text.count(" "))
+        assert await cache.encode([text], tenant, 0, encode) == [expected]
     assert asked == ["x y", " z", "x", "1 2 3 4", " y"] and cache._count == 5
 
 
@@ -198,8 +304,9 @@ async def test_text_far_beyond_the_context_is_not_tokenised_whole(tiny):
             return {}
 
     backend = Counting()
+    vocabulary = SharedVocabulary(backend, 100, WordEnds.UNKNOWN)
     with pytest.raises(ContextTooLong, match="10000000 characters"):
-        await SharedVocabulary(backend, 100).encode(["\x01" * 10_000_000], 100_000, "tenant")
+        await vocabulary.encode(["\x01" * 10_000_000], 100_000, "tenant")
     assert backend.characters < 200_000
 
 

@@ -161,7 +161,7 @@ B = TypeVar("B", bound=Body)
 def parse_body(kind: type[B], data: bytes) -> B:
     try:
         # This parser bounds nesting, and refuses lone surrogates.
-        content = from_json(data, allow_inf_nan=False, cache_strings=False)
+        content = from_json(data, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         hint = " (is half a surrogate pair missing?)" if "hex escape" in str(error) else ""
         raise BadRequest(f"the body is not valid JSON: {error}{hint}") from None

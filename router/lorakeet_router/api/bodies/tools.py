@@ -29,9 +29,7 @@ _FUNCTION_KEYS = frozenset(Function.model_fields)
 def as_tool(function: Json) -> Json:
     """Keep a function's keys in the client's order, since a template writes them out."""
     given = {
-        key: value
-        for key, value in function.items()
-        if value is not None and key in _FUNCTION_KEYS
+        key: value for key, value in function.items() if value is not None and key in _FUNCTION_KEYS
     }
     return {"type": "function", "function": given}
 

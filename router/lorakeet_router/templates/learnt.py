@@ -1,0 +1,59 @@
+"""Keeps what trials have shown of each tokenizer's template, for as long as the tokenizer lives."""
+
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from typing import Generic, Protocol, TypeVar
+from weakref import WeakKeyDictionary
+
+from lorakeet_core.runtime.tasks import SingleFlight
+from lorakeet_core.types import Json
+from lorakeet_router.text.tokenizer import PromptScope, Tokenizer
+
+MOST_RESULTS = 256
+
+T = TypeVar("T")
+
+
+class Caller(Protocol):
+    """Whose request needs a trial. The trial counts against that caller's limits."""
+
+    tokenizer: Tokenizer
+    scope: PromptScope
+    owner: str
+
+    async def render_sample(
+        self, messages: Sequence[Json], tools: Sequence[Json] | None, variables: Json
+    ) -> str: ...
+
+
+class Learnt(Generic[T]):
+    """The results of one kind of trial. One that raises runs again for the next request."""
+
+    def __init__(self, is_worth_keeping: Callable[[T], bool] = lambda _: True) -> None:
+        self._is_worth_keeping = is_worth_keeping
+        self._results: WeakKeyDictionary[Tokenizer, dict[Hashable, T]] = WeakKeyDictionary()
+        self._under_way: SingleFlight[Hashable, T] = SingleFlight()
+
+    def peek(self, tokenizer: Tokenizer, key: Hashable = None) -> T | None:
+        results = self._results.get(tokenizer)
+        return results.get(key) if results else None
+
+    async def get(
+        self, caller: Caller, learn: Callable[[], Awaitable[T]], key: Hashable = None
+    ) -> T:
+        results = self._results.get(caller.tokenizer)
+        if results is None:
+            results = self._results[caller.tokenizer] = {}
+        elif key in results:
+            return results[key]
+
+        async def learn_and_keep() -> T:
+            result = await learn()
+            if self._is_worth_keeping(result):
+                results[key] = result
+                if len(results) > MOST_RESULTS:
+                    del results[next(iter(results))]
+            return result
+
+        # A trial waits in its caller's queues, so other tenants do not wait for it.
+        flight = caller.tokenizer, key, caller.scope.tenant, caller.owner
+        return await self._under_way.run(flight, learn_and_keep)
