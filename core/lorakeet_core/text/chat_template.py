@@ -5,7 +5,6 @@ import json
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime
 from itertools import islice
 from typing import Any, NoReturn
@@ -26,8 +25,8 @@ Variables = Mapping[str, object]
 
 _TRIAL_ROLES = (["user"], ["system", "user"], ["user", "assistant", "user"])
 _MOST_GROWTH = 100_000
-_PIECES_AT_ONCE = 32
-_one_line = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+_PIECES_AT_ONCE = 64
+_read_without_floats = msgspec.json.Decoder(float_hook=lambda _: None).decode
 
 
 class TemplateRefusal(BadRequest):
@@ -48,14 +47,22 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _flat_json(value: object, ensure_ascii: bool) -> bytes:
+    """msgspec is faster, and writes as Python does whatever comes back the same and is no float."""
+    if not ensure_ascii and _read_without_floats(flat := msgspec.json.encode(value)) == value:
+        return flat
+    return json.dumps(value, ensure_ascii=ensure_ascii).encode()
+
+
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     # Jinja's own filter escapes HTML, which a model never saw in training.
-    if not options and not ensure_ascii:
-        return _one_line(value)
-    if options.keys() == {"indent"} and type(indent := options["indent"]) is int and indent > 0:
-        # Python indents slowly. This moves only the space between values, and refuses NaN.
-        with suppress(ValueError, OverflowError):
-            return msgspec.json.format(_to_json(value, ensure_ascii), indent=indent)
+    indent = options.get("indent", 0)
+    if not options or (len(options) == 1 and type(indent) is int and indent > 0):
+        try:
+            # This moves only the space between values. Python's own indenting is very slow.
+            return msgspec.json.format(_flat_json(value, ensure_ascii), indent=indent).decode()
+        except (TypeError, ValueError, OverflowError):
+            pass  # It has a NaN, half a character, or what is not JSON at all.
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -104,21 +111,23 @@ class Rendering:
         self._max_chars = max_chars
         self._pieces: list[str] = []
         self._size = 0
+        self._is_done = False
 
     def run_for(self, seconds: float) -> bool:
-        """Run for about this long, and return whether the text is complete."""
-        deadline = time.perf_counter() + seconds
+        """Run for about this much CPU time, and return whether the text is complete."""
+        deadline = time.thread_time() + seconds
         try:
             while self._take_some():
-                if time.perf_counter() > deadline:
+                if time.thread_time() > deadline:
                     return False
         except Exception as error:
             raise _refusal(error) from None
-        self._output = iter(())
+        self._is_done = True
         return True
 
     def finish(self) -> str:
-        self.run_for(math.inf)
+        if not self._is_done:
+            self.run_for(math.inf)
         return "".join(self._pieces)
 
     def _take_some(self) -> bool:

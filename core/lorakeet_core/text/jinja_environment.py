@@ -6,7 +6,7 @@ Anything else takes the sandbox's own way.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from jinja2 import Undefined, nodes
@@ -34,61 +34,69 @@ def _allowed_methods(example: object) -> dict[str, str]:
 _METHODS = _allowed_methods("") | _allowed_methods({})
 
 
+def _key_of_dict(key: str) -> str:
+    return f"(_of[{key!r}] if {key!r} in _of else environment.absent_key({key!r}))"
+
+
 class _Generator(CodeGenerator):
     """Writes the usual case of a look-up in line. `_of` holds its object, evaluated once."""
 
     @optimizeconst
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
         name = node.attr
+        if name in _DICT_ATTRIBUTES:  # An attribute comes before a key of the same name.
+            super().visit_Getattr(node, frame)
+            return
         if name in _LOOP_COUNTERS:
             self._write_if_type(f"_of.{name}", node.node, "LoopContext", frame)
-        elif name not in _DICT_ATTRIBUTES:  # An attribute comes before a key of the same name.
-            self._write_if_type(f"_of[{name!r}]", node.node, f"dict and {name!r} in _of", frame)
         else:
-            return super().visit_Getattr(node, frame)
-        return self.write(f"environment.getattr(_of, {name!r}))")
+            self._write_if_type(_key_of_dict(name), node.node, "dict", frame)
+        self.write(f"environment.getattr(_of, {name!r}))")
 
     @optimizeconst
     def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
-        if not isinstance(node.arg, nodes.Const) or type(key := node.arg.value) is not str:
-            return super().visit_Getitem(node, frame)
-        self._write_if_type(f"_of[{key!r}]", node.node, f"dict and {key!r} in _of", frame)
-        return self.write(f"environment.getkey(_of, {key!r}))")
+        key = node.arg.value if isinstance(node.arg, nodes.Const) else None
+        if type(key) is not str or key in _DICT_ATTRIBUTES:
+            super().visit_Getitem(node, frame)
+            return
+        self._write_if_type(_key_of_dict(key), node.node, "dict", frame)
+        self.write(f"environment.getitem(_of, {key!r}))")
 
     def visit_Call(self, node: nodes.Call, frame: Frame, forward_caller: bool = False) -> None:
         method = node.node
         if forward_caller or not isinstance(method, nodes.Getattr) or method.attr not in _METHODS:
-            return super().visit_Call(node, frame, forward_caller=forward_caller)
+            super().visit_Call(node, frame, forward_caller=forward_caller)
+            return
         name = method.attr
         self._write_if_type(f"_of.{name}", method.node, _METHODS[name], frame)
         self.write(f"environment.checked_method(context, _of, {name!r}))(*()")
         self.signature(node, frame)  # It writes a comma before each argument.
-        return self.write(")")
+        self.write(")")
 
-    def _write_if_type(self, value: str, of: nodes.Expr, condition: str, frame: Frame) -> None:
+    def _write_if_type(self, value: str, of: nodes.Expr, kind: str, frame: Frame) -> None:
         self.write(f"({value} if type(_of := ")
         self.visit(of, frame)
-        self.write(f") is {condition} else ")
+        self.write(f") is {kind} else ")
 
 
 class Environment(ImmutableSandboxedEnvironment):
     code_generator_class = _Generator
 
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def absent_key(key: str) -> Undefined:
+        """Only a template's own constants come here. An error names just the object's type."""
+        return Undefined(obj={}, name=key)
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else Undefined(None, obj, attribute)
-        if kind is Namespace and attribute[:1] != "_":
-            value = getattr(obj, attribute, _STOCK)
+        if kind is Namespace and not attribute.startswith("_"):
+            value = object.__getattribute__(obj, "_Namespace__attrs").get(attribute, obj)
             if type(value) in _PLAIN_TYPES:
                 return value
+        elif kind is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
         return super().getattr(obj, attribute)
-
-    def getkey(self, obj: Any, key: str) -> Any:
-        """Get a key that is not in a dict. Failing in `getitem` would cost two exceptions."""
-        if type(obj) is dict and key not in _DICT_ATTRIBUTES:
-            return Undefined(None, obj, key)
-        return self.getitem(obj, key)
 
     def call(self, context: Context, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(callee) is not Macro:

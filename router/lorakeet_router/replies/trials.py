@@ -62,7 +62,7 @@ class Thinking:
 _IN_HARMONY = Thinking(harmony.ANALYSIS, (harmony.ANALYSIS,), is_harmony=True)
 
 
-def _once(learn: _Learn[T]) -> _Learn[T]:
+def once_per_tokenizer(learn: _Learn[T]) -> _Learn[T]:
     """Keep what `learn` finds for each tokenizer."""
     learnt: Learnt[T] = Learnt()
 
@@ -72,7 +72,7 @@ def _once(learn: _Learn[T]) -> _Learn[T]:
     return lambda renderer: learnt.get(renderer, lambda: with_room(renderer))
 
 
-@_once
+@once_per_tokenizer
 async def thinking_of(renderer: ChatRenderer) -> Thinking:
     added = renderer.tokenizer.vocabulary.added
     plain = await _render(renderer, _ANSWERED)
@@ -99,7 +99,7 @@ async def thinking_of(renderer: ChatRenderer) -> Thinking:
     return Thinking(next(as_tokens, None), KNOWN_TAGS)
 
 
-@_once
+@once_per_tokenizer
 async def call_form_of(renderer: ChatRenderer) -> CallForm | None:
     plain = await _render(renderer, _ANSWERED, _TOOLS)
     calling = {"role": "assistant", "content": ""}

@@ -13,13 +13,12 @@ from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_core.text.vocabulary import frame_of
 from lorakeet_router.text.prompt_cache import Prompt, PromptCache
 from lorakeet_router.text.vocabulary import SharedVocabulary, Vocabulary, off_loop
-from lorakeet_router.text.word_ends import word_ends_of
 
 # This bounds what a template can make of a request, whatever the context.
 MAX_PROMPT_CHARACTERS = 16 * 1024**2
 # A render leaves the event loop after this time. One of more messages does not begin there, since
 # many templates read them all before they write any.
-_INLINE_SECONDS = 0.002
+_INLINE_SECONDS = 0.003
 _INLINE_MESSAGES = 512
 _TRUSTED = Templates()
 _NO_FRAME = PromptFrame()
@@ -49,8 +48,7 @@ class Tokenizer:
     @classmethod
     def of_base(cls, bundle: TokenizerBundle) -> "Tokenizer":
         backend = tokenizers.Tokenizer.from_str(bundle.tokenizer_json)
-        longest_token = max(map(len, backend.get_vocab()))
-        vocabulary = SharedVocabulary(backend, longest_token, word_ends_of(backend))
+        vocabulary = SharedVocabulary(backend, max(map(len, backend.get_vocab())))
         template = bundle.chat_template
         template_tokens = bundle.special_tokens
         return cls(vocabulary, frame_of(backend), bundle.stop_tokens, template, template_tokens)

@@ -28,7 +28,7 @@ from lorakeet_router.text.vocabulary_worker import (
     encode_pieces,
 )
 from lorakeet_router.text.word_cache import stay_within_words
-from lorakeet_router.text.word_ends import WordEnds
+from lorakeet_router.text.word_ends import WordEnds, word_ends_of
 
 THREADS_PER_TENANT = 2
 # This is about 2 ms of work. Longer text is tokenised on a thread, so that streams keep flowing.
@@ -94,8 +94,10 @@ class SharedVocabulary(Vocabulary):
     """A base model's vocabulary, perhaps with an adapter's added tokens, in this process."""
 
     def __init__(
-        self, backend: tokenizers.Tokenizer, longest_token: int, word_ends: WordEnds
+        self, backend: tokenizers.Tokenizer, longest_token: int, word_ends: WordEnds | None = None
     ) -> None:
+        """Give `word_ends` if they are known, since finding them may read the whole vocabulary."""
+        word_ends = word_ends or word_ends_of(backend)
         added = backend.get_added_tokens_decoder()
         ids = {details.content: token for token, details in added.items()}
         special = {token for token, details in added.items() if details.special}

@@ -38,6 +38,7 @@ STEPS = st.one_of(
 PLACES = [
     "{{ X if X is not callable }}",
     "{{ X is defined }}",
+    "{{ X + 1 }}",
     "{% for each in X %}{{ each }}{% endfor %}",
     "{% for each in texts if X %}{{ loop.index }}{% endfor %}",
     "{% macro inner(given=X) %}{{ given is string }}{% endmacro %}{{ inner() }}",

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from lorakeet_core.errors import BadRequest, Unavailable
-from lorakeet_router.replies.trials import Trial, call_form_of
+from lorakeet_router.replies.trials import call_form_of, once_per_tokenizer
 from support import tool_templates
 from support.replies import Model, calls_of, renderer_of, text_of
 
@@ -80,7 +80,7 @@ async def test_a_small_context_does_not_cut_the_sample():
 async def test_a_trial_is_shared_and_kept_but_its_failure_is_not():
     outcomes = [Unavailable("a worker ended"), "learnt"]
 
-    @Trial
+    @once_per_tokenizer
     async def trial(renderer):
         await asyncio.sleep(0)
         if isinstance(outcome := outcomes.pop(0), Exception):
