@@ -20,6 +20,7 @@ from router_rig import Rig, once_it_works
 
 CONTEXT = 2**18
 ROUNDS = 75
+TURNS = 8
 COMPLETION_CHARACTERS = 420_000
 # One wide character makes Python store all of a text in four bytes a character.
 NOT_ASCII = " Grüße, 日本語 🦜"
@@ -53,12 +54,15 @@ class Client:
         cycles = list(map(itertools.cycle, groups))
         for _ in range(self._options.samples):
             for group, chats, costs in zip(groups, cycles, found, strict=True):
-                turns = max(self._options.turns, len(group) // self._options.samples)
-                before = await self._cpu_seconds()
-                for chat in itertools.islice(chats, turns):
-                    await self.send(chat)
-                costs.append(1000 * (await self._cpu_seconds() - before) / turns)
+                turns = self._options.turns or max(len(group), TURNS)
+                costs.append(await self.sample(list(itertools.islice(chats, turns))))
         return found
+
+    async def sample(self, chats):
+        before = await self._cpu_seconds()
+        for chat in chats:
+            await self.send(chat)
+        return 1000 * (await self._cpu_seconds() - before) / len(chats)
 
     async def _cpu_seconds(self):
         """Count the router's workers too, and its reading of what the back ends report."""
@@ -87,7 +91,7 @@ async def measure(client, options):
             chats = [chat(flourish=flourish) for _ in range(count)]
             report(f"{count} open{label}", *await client.costs(chats), "ms")
     if options.dialects:
-        print("Against a chat's")
+        print("CPU time against a chat's")
         own, *others = await client.costs(*([chat(each)] for each in (None, *OTHER_DIALECTS)))
         for dialect, costs in zip(OTHER_DIALECTS, others, strict=True):
             report(dialect.route.removeprefix("/v1"), ratios(costs, own), "x")
@@ -106,9 +110,9 @@ async def run(options, rig):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--open", type=int, nargs="*", default=[200, 300, 400], help="chats")
+    parser.add_argument("--open", type=int, nargs="*", default=[200, 300], help="chats")
     parser.add_argument("--samples", type=int, default=5)
-    parser.add_argument("--turns", type=int, default=8, help="the fewest in a sample")
+    parser.add_argument("--turns", type=int, help="in a sample; by default, each chat has one")
     parser.add_argument("--template", type=Path, help="a chat template's file")
     parser.add_argument("--dialects", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()

@@ -25,7 +25,7 @@ Variables = Mapping[str, object]
 
 _TRIAL_ROLES = (["user"], ["system", "user"], ["user", "assistant", "user"])
 _MOST_GROWTH = 100_000
-_PIECES_AT_ONCE = 64
+_PIECES_AT_ONCE = 128
 _read_without_floats = msgspec.json.Decoder(float_hook=lambda _: None).decode
 
 
