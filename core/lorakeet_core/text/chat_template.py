@@ -2,8 +2,6 @@
 
 import functools
 import json
-import math
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import islice
@@ -111,39 +109,30 @@ class Rendering:
         self._max_chars = max_chars
         self._pieces: list[str] = []
         self._size = 0
-        self._is_done = False
 
-    def run_for(self, seconds: float) -> bool:
-        """Run for about this much CPU time, and return whether the text is complete."""
-        deadline = time.thread_time() + seconds
-        try:
-            while self._take_some():
-                if time.thread_time() > deadline:
-                    return False
-        except Exception as error:
-            raise _refusal(error) from None
-        self._is_done = True
-        return True
-
-    def finish(self) -> str:
-        if not self._is_done:
-            self.run_for(math.inf)
-        return "".join(self._pieces)
-
-    def _take_some(self) -> bool:
+    def advance(self) -> bool:
         """Take the next few pieces of text, and return whether more may follow."""
         pieces = self._pieces
         size = self._size
         most = self._max_chars
         wanted = len(pieces) + _PIECES_AT_ONCE
-        for piece in islice(self._output, _PIECES_AT_ONCE):
-            size += len(piece)
-            if size > most:
-                pieces.append(piece[: most + 1])
-                return False
-            pieces.append(piece)
+        try:
+            for piece in islice(self._output, _PIECES_AT_ONCE):
+                size += len(piece)
+                if size > most:
+                    pieces.append(piece[: most + 1])
+                    self._output = iter(())
+                    break
+                pieces.append(piece)
+        except Exception as error:
+            raise _refusal(error) from None
         self._size = size
         return len(pieces) == wanted
+
+    def finish(self) -> str:
+        while self.advance():
+            pass
+        return "".join(self._pieces)
 
 
 class Templates:

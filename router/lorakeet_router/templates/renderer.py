@@ -22,6 +22,7 @@ from lorakeet_router.text.tokenizer import PromptScope, Tokenizer
 # A trusted template gets this much in variables on the event loop, and the next on a thread.
 _INLINE_VARIABLE_BYTES = 64 * 1024
 _UNLIMITED_VARIABLE_BYTES = 512 * 1024
+_MESSAGES_AT_ONCE = 256
 # A sample's prompt is searched on the event loop, so it may be only so much longer than the sample.
 _SAMPLE_GROWTH = 8
 _SAMPLE_CHARACTERS = 400_000
@@ -45,7 +46,9 @@ class ChatRenderer:
             return await self.tokenizer.render_chat(messages, self.scope, self.owner)
         if not messages:
             raise BadRequest("messages: there should be at least one", param="messages")
+        await _pause_if_long(messages)
         turns, style = await turns_and_style(self, messages, is_plain=bool(shape))
+        await _pause_if_long(messages)
         plan = await plan_for(self, conversation, variables, turns, style, shape)
         marked = with_end_marked(turns) if conversation.continue_final_message else turns
         text = await self._render_chat(*(plan or Plan(style)).apply(marked, tools), variables)
@@ -94,6 +97,12 @@ class ChatRenderer:
             owner = scope.tenant
         is_long = size > _INLINE_VARIABLE_BYTES
         return await tokenizer.render_chat(messages, scope, owner, variables, is_long=is_long)
+
+
+async def _pause_if_long(messages: Sequence[Json]) -> None:
+    """Let other requests' tokens flow between the passes over a chat."""
+    if len(messages) > _MESSAGES_AT_ONCE:
+        await asyncio.sleep(0)
 
 
 def _indented_size(variables: Json) -> int:

@@ -1,8 +1,11 @@
 """Holds the pieces of recent prompts within a budget, and chooses which to evict."""
 
+import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+from lorakeet_core.runtime.fair_cache import IDLE_SECONDS
 
 # This is what Python spends on an entry and on the note of an evicted one, apart from their data.
 ENTRY_BYTES = 800
@@ -14,7 +17,7 @@ Entry = tuple[bytes, bytes, int]
 
 @dataclass(slots=True)
 class _Shelf:
-    """One tenant's pieces. Time is counted in prompts."""
+    """One tenant's pieces. Times are in nanoseconds, and no two prompts have the same."""
 
     entries: dict[bytes, Entry] = field(default_factory=dict)
     used_at: OrderedDict[bytes, int] = field(default_factory=OrderedDict)
@@ -37,7 +40,7 @@ class _Shelf:
 
 
 class PieceStore:
-    """Evicts from the tenant that has the most, and there the least recently used.
+    """Evicts what is long idle, and then the least recently used of the tenant that has the most.
 
     When more chats take turns than fit, that alone would evict each just before its turn. So a
     chat that returns displaces only those that have been idle for all of its absence, as in LIRS.
@@ -57,7 +60,7 @@ class PieceStore:
 
     def keep(self, tenant: str, keys: Sequence[bytes], entries: Sequence[Entry]) -> None:
         """Note the use of a prompt's pieces, which are in order, and add those that are new."""
-        self._now = now = self._now + 1
+        self._now = now = max(time.monotonic_ns(), self._now + 1)
         shelf = self._shelves[tenant]
         used_at = shelf.used_at
         last_seen = now
@@ -78,6 +81,7 @@ class PieceStore:
     def _trim(self, own: _Shelf, added: list[bytes], last_seen: int) -> None:
         """Free a little more than is needed, so that the tenants are seldom compared."""
         goal = self._capacity - self._capacity // 1024
+        self._evict_idle(goal)
         while self.size > goal:
             tenant = max(self._shelves, key=lambda each: self._shelves[each].size)
             shelf = self._shelves[tenant]
@@ -87,6 +91,15 @@ class PieceStore:
                     key = added.pop()
                 self.size -= shelf.evict(key)
             if not shelf.entries:
+                del self._shelves[tenant]
+
+    def _evict_idle(self, goal: int) -> None:
+        idle_since = self._now - IDLE_SECONDS * 1e9
+        for tenant, shelf in list(self._shelves.items()):
+            used_at = shelf.used_at
+            while self.size > goal and used_at and used_at[key := next(iter(used_at))] < idle_since:
+                self.size -= shelf.evict(key)
+            if not used_at:
                 del self._shelves[tenant]
 
 

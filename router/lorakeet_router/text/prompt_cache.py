@@ -106,6 +106,7 @@ class PromptCache:
             short = self._store.leading(tenant, last_keys)
             bounds = last[len(short) :]
 
+        # What lies between `bounds` is new.
         tokens = _Tokens(root)
         if frame.before:
             tokens.add([pack_tokens(frame.before)])
@@ -115,7 +116,7 @@ class PromptCache:
             runs = await self._tokenize(texts, size, vocabulary, tenant, limit)
             is_long = size > _INLINE_BYTES
             short += await off_loop(tenant, tokens.add, runs) if is_long else tokens.add(runs)
-        if lacks_long:
+        if lacks_long:  # Its short pieces have now made it up.
             short[: len(first) - 1] = [_merged(short[: len(first) - 1])]
         self._store.keep(tenant, keys[1:] + last_keys, long + short)
         if frame.after:

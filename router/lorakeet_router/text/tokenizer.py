@@ -1,6 +1,8 @@
 """A model's tokenizer and chat template: from messages or text to token ids, and back."""
 
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import tokenizers
@@ -8,7 +10,7 @@ import tokenizers
 from lorakeet_core.errors import BadRequest, ContextTooLong
 from lorakeet_core.protocol.tokenizer import PromptFrame, TokenizerBundle
 from lorakeet_core.runtime.tasks import KeyedSerialExecutor
-from lorakeet_core.text.chat_template import Messages, Templates, Variables
+from lorakeet_core.text.chat_template import Messages, Rendering, Templates, Variables
 from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_core.text.vocabulary import frame_of
 from lorakeet_router.text.prompt_cache import Prompt, PromptCache
@@ -18,7 +20,7 @@ from lorakeet_router.text.vocabulary import SharedVocabulary, Vocabulary, off_lo
 MAX_PROMPT_CHARACTERS = 16 * 1024**2
 # A render leaves the event loop after this time. One of more messages does not begin there, since
 # many templates read them all before they write any.
-_INLINE_SECONDS = 0.003
+_INLINE_SECONDS = 0.002
 _INLINE_MESSAGES = 512
 _TRUSTED = Templates()
 _NO_FRAME = PromptFrame()
@@ -50,6 +52,10 @@ class Tokenizer:
         backend = tokenizers.Tokenizer.from_str(bundle.tokenizer_json)
         vocabulary = SharedVocabulary(backend, max(map(len, backend.get_vocab())))
         template = bundle.chat_template
+        if template:
+            # Compiling takes up to 100 ms. If it fails, the first chat will say why.
+            with suppress(Exception):
+                _TRUSTED.prepare(template)
         template_tokens = bundle.special_tokens
         return cls(vocabulary, frame_of(backend), bundle.stop_tokens, template, template_tokens)
 
@@ -79,7 +85,7 @@ class Tokenizer:
             return await _RENDERS.run(caller, lambda: sandbox.render(owner, *arguments))
         rendering = _TRUSTED.start(*arguments)
         is_short = not is_long and _turns_and_calls(messages) <= _INLINE_MESSAGES
-        if is_short and rendering.run_for(_INLINE_SECONDS):
+        if is_short and _ends_soon(rendering):
             return rendering.finish()
         return await off_loop(scope.tenant, rendering.finish)
 
@@ -98,6 +104,17 @@ class Tokenizer:
 
     def max_characters(self, scope: PromptScope) -> int:
         return min(scope.limit * self.vocabulary.longest_token, MAX_PROMPT_CHARACTERS)
+
+
+def _ends_soon(rendering: Rendering) -> bool:
+    """Run a template briefly, and return whether it has ended. Most have at the first step."""
+    if not rendering.advance():
+        return True
+    deadline = time.thread_time() + _INLINE_SECONDS
+    while rendering.advance():
+        if time.thread_time() > deadline:
+            return False
+    return True
 
 
 def _turns_and_calls(messages: Messages) -> int:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import chain, compress
 from operator import not_
+from typing import Any
 
 from tokenizers import AddedToken
 
@@ -36,12 +37,13 @@ class WordCache:
         owner = tenant, vocabulary
         known = self._known.get(owner, {})
         split = [_WORD.findall(piece) for piece in pieces]
-        found = [list(map(known.get, words)) for words in split]
+        found: list[list[Any]] = [list(map(known.get, words)) for words in split]
         unknown = compress(chain.from_iterable(split), map(not_, chain.from_iterable(found)))
         learnt: dict[str, bytes] = {}
         if new := list(dict.fromkeys(unknown)):
             learnt = dict(zip(new, map(pack_tokens, await encode(new)), strict=True))
             self._keep(owner, learnt)
+        # Each word is now either learnt or found.
         return [b"".join(map(learnt.get, *pair)) for pair in zip(split, found, strict=True)]
 
     def _keep(self, owner: tuple[str, int], learnt: dict[str, bytes]) -> None:

@@ -95,12 +95,12 @@ def test_json_is_written_as_python_writes_it(value, options):
     assert written == json.dumps(value, **{"ensure_ascii": False} | options)
 
 
-@pytest.mark.parametrize("max_chars", [0, 100, 10_000])
+@pytest.mark.parametrize("max_chars", [0, 1000, 10_000])
 def test_a_render_that_is_paused_gives_the_same_text(max_chars):
     arguments = "{% for m in messages %}{{ m }},{% endfor %}", {}, range(500), max_chars
     rendering = Templates().start(*arguments)
     pauses = 0
-    while not rendering.run_for(-1):
+    while rendering.advance():
         pauses += 1
     whole = "".join(f"{number}," for number in range(500))
     text = rendering.finish()

@@ -1,11 +1,13 @@
 """The prompt cache keeps what is worth most when more chats are open than fit."""
 
 import random
+import time
 import tracemalloc
 from hashlib import sha256
 
 import pytest
 
+from lorakeet_core.runtime.fair_cache import IDLE_SECONDS
 from lorakeet_router.text.piece_store import ENTRY_BYTES, PieceStore
 
 ENTRY = b"t" * 300, b"k" * 60, 0
@@ -69,6 +71,17 @@ def test_every_piece_can_be_reached_and_is_counted():
 def test_a_tenant_finds_none_of_anothers_pieces():
     store = PieceStore(CAPACITY)
     assert [visit(store, 0, tenant=tenant) for tenant in "aba"] == [0, 0, PIECES]
+
+
+def test_a_tenant_keeps_its_share_until_it_has_long_been_idle(monkeypatch):
+    store = PieceStore(CAPACITY)
+    for chat in range(10):
+        visit(store, chat, tenant="quiet")
+    assert [hit_rate(store, range(FITTING)) for _ in range(3)][-1] < 0.85
+    assert len(store.leading("quiet", keys_of(0))) == PIECES
+    later = time.monotonic_ns() + int(2 * IDLE_SECONDS * 1e9)
+    monkeypatch.setattr(time, "monotonic_ns", lambda: later)
+    assert [hit_rate(store, range(FITTING)) for _ in range(4)][-1] == 1
 
 
 def test_the_budget_covers_what_python_spends():

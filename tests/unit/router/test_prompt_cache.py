@@ -4,6 +4,7 @@ import asyncio
 import random
 import string
 import threading
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -16,6 +17,8 @@ from lorakeet_core.errors import ContextTooLong
 from lorakeet_core.protocol.block_keys import block_keys, pack_tokens, unpack_tokens
 from lorakeet_core.protocol.tokenizer import AddedTokenSpec, PromptFrame, TokenizerBundle
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
+from lorakeet_router.templates.conversation import Conversation
+from lorakeet_router.templates.renderer import ChatRenderer
 from lorakeet_router.text import cuts, prompt_cache, word_cache
 from lorakeet_router.text import vocabulary as vocabulary_module
 from lorakeet_router.text.prompt_cache import PromptCache
@@ -27,6 +30,7 @@ from lorakeet_router.text.vocabulary import (
     off_loop,
 )
 from lorakeet_router.text.word_ends import PATTERNS, WordEnds
+from support import chat_templates as templates
 
 ROOT = b"root"
 PARTS = [*" \n\tabx<>[]|/_1", "the", "e\u0301", "🦜", "  ", "<m>", "[M]", "<s>", "</s>", "<|end|>"]
@@ -272,6 +276,26 @@ async def test_a_vocabulary_in_a_worker_and_a_long_prompt_take_the_same_way(tiny
             assert unpack_tokens(prompt.packed) == backend.encode(text).ids
             assert prompt.keys == block_keys(ROOT, unpack_tokens(prompt.packed))
             assert (cache.reused_tokens > before) == (turns == 151)
+
+
+@pytest.mark.parametrize("template", templates.ALL.values(), ids=templates.ALL)
+async def test_a_chat_that_grows_has_the_tokens_of_a_fresh_one(tiny, template, monkeypatch):
+    """Several of these templates rewrite earlier turns, and some only write markup, not markers."""
+    monkeypatch.setattr(prompt_cache, "LONG_PIECE_BYTES", 300)
+    monkeypatch.setattr(cuts, "_SEARCH_BYTES", 64)
+    tokenizer = replace(tiny, template=template)
+    scope = PromptScope(PromptCache(), ROOT, "tenant", 16_000)
+    renderer = ChatRenderer(tokenizer, scope, None, "")
+    messages = [{"role": "system", "content": "Be brief."}]
+    for place, message in enumerate(chat(7)):
+        thought = {"reasoning": f"Thought {place}."} if message["role"] == "assistant" else {}
+        messages.append(message | thought)
+        if not thought:
+            text = await renderer.render(Conversation(messages))
+            prompt = await tokenizer.encode_text(text, scope)
+            expected = tiny.vocabulary._backend.encode(text).ids
+            assert unpack_tokens(prompt.packed) == expected
+            assert prompt.keys == block_keys(ROOT, expected)
 
 
 async def test_a_flood_evicts_only_its_own_prompts(tiny):

@@ -118,6 +118,16 @@ def test_a_template_that_fails_is_a_bad_request(source, cause):
         Templates().render(source, {}, [], 1000)
 
 
+async def test_a_render_that_leaves_the_event_loop_is_whole(byte_level, monkeypatch):
+    chat = [{"role": "user", "content": str(number)} for number in range(300)]
+    expected = await encode_chat(byte_level, chat, 10_000)
+    monkeypatch.setattr("lorakeet_router.text.tokenizer._INLINE_SECONDS", -1)
+    assert await encode_chat(byte_level, chat, 10_000) == expected
+    late = replace(byte_level, template=byte_level.template + "{{ raise_exception('too late') }}")
+    with pytest.raises(BadRequest, match="too late"):
+        await encode_chat(late, chat, 10_000)
+
+
 async def test_a_model_with_no_template_takes_no_chat(byte_level):
     with pytest.raises(BadRequest, match="no chat template"):
         await encode_chat(replace(byte_level, template=None), [], 10)

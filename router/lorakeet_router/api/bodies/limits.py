@@ -39,7 +39,9 @@ class BodyParser:
             self._held[tenant] = left
 
     async def parse(self, kind: type[B], data: bytes, tenant: str) -> B:
-        if len(data) <= _INLINE_VALUES or (len(data) <= _INLINE_BYTES and _has_few_values(data)):
+        if len(data) <= _INLINE_VALUES or (
+            len(data) <= _INLINE_BYTES and _has_at_most(_INLINE_VALUES, b",[{", data)
+        ):
             return parse_body(kind, data)
         try:
             body: B = await self._turns.run(
@@ -51,19 +53,23 @@ class BodyParser:
         return body
 
 
-def _has_few_values(data: bytes) -> bool:
+def _has_at_most(most: int, marks: bytes, data: bytes) -> bool:
     # `replace` finds a byte several times faster than `count` does, and can stop early.
-    rests = (data.replace(mark, b"", _INLINE_VALUES + 1) for mark in (b",", b"[", b"{"))
-    return sum(len(data) - len(rest) for rest in rests) <= _INLINE_VALUES
+    rests = (data.replace(bytes([mark]), b"", most + 1) for mark in marks)
+    return sum(len(data) - len(rest) for rest in rests) <= most
 
 
 class _ParserWorker:
     """Runs in the worker process, where it counts a body's values before it parses them."""
 
     def parse(self, kind: type[B], data: bytes) -> B:
-        structure = _STRING.sub(b"", data)
-        if structure.count(b"[") + structure.count(b"{") > MAX_CONTAINERS:
-            raise BadRequest(f"the body has over {MAX_CONTAINERS} lists and objects")
-        if structure.count(b",") > MAX_VALUES:
-            raise BadRequest(f"the body has over {MAX_VALUES} values")
+        # Taking the strings out is slow, and is needed only if their text might tip a count.
+        if _excess(data) and (excess := _excess(_STRING.sub(b"", data))):
+            raise BadRequest(f"the body has over {excess}")
         return parse_body(kind, data)
+
+
+def _excess(data: bytes) -> str | None:
+    if not _has_at_most(MAX_CONTAINERS, b"[{", data):
+        return f"{MAX_CONTAINERS} lists and objects"
+    return None if _has_at_most(MAX_VALUES, b",", data) else f"{MAX_VALUES} values"
