@@ -65,7 +65,7 @@ async def _prompts(
             is_framed = request.add_special_tokens and isinstance(each, str)
             prompt = await _truncated(prompt, request, encoder, is_framed=is_framed)
         _check_length(len(prompt), encoder.model.base.max_model_len, param)
-        encoder.check_id(prompt.highest_token, param)
+        encoder.check_tokens(prompt, param)
         prompts.append(prompt)
     return prompts, form
 

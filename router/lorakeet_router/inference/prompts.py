@@ -75,17 +75,21 @@ class PromptEncoder:
             return self._decode(tokens, param)
         return await off_loop(self.tenant, self._decode, tokens, param)
 
+    def check_tokens(self, prompt: Prompt, param: str) -> None:
+        """Refuse a token that the model lacks. Few tokenizers have any."""
+        if self.model.tokenizer.vocabulary.size > self.model.vocab_size:
+            self.check_id(max(block_keys.unpack_tokens(prompt.packed)), param)
+
     def check_id(self, token: int, param: str) -> None:
         last = self.model.vocab_size - 1
         if not 0 <= token <= last:
             raise BadRequest(f"{param}: token ids must be from 0 to {last}", param=param)
 
     def _hash_ids(self, ids: list[int], param: str) -> Prompt:
-        highest = max(ids, default=0)
         self.check_id(min(ids, default=0), param)
-        self.check_id(highest, param)
+        self.check_id(max(ids, default=0), param)
         packed = block_keys.pack_tokens(ids)
-        return Prompt(packed, block_keys.packed_block_keys(self._scope.root, packed), highest)
+        return Prompt(packed, block_keys.packed_block_keys(self._scope.root, packed))
 
     def _decode(self, tokens: Sequence[int], param: str) -> str:
         vocabulary = self.model.tokenizer.vocabulary

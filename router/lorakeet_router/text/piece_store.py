@@ -11,8 +11,8 @@ from lorakeet_core.runtime.fair_cache import IDLE_SECONDS
 ENTRY_BYTES = 800
 
 # It is a plain tuple, which the garbage collector learns to pass over.
-Entry = tuple[bytes, bytes, int]
-"""A piece of text has packed tokens, the joined keys of the blocks ending in it, and a top id."""
+Entry = tuple[bytes, bytes]
+"""A piece of text has packed tokens, and the joined keys of the blocks that end in it."""
 
 
 @dataclass(slots=True)

@@ -35,6 +35,7 @@ _INLINE_BYTES = 65_536
 _WORDWISE_BYTES = 20_000
 _BLOCK_BYTES = BLOCK_TOKENS * TOKEN_BYTES
 _KEY_BYTES = 32
+_NOTHING = b"", b""
 _KEY_SPLITTERS = [struct.Struct(f"{_KEY_BYTES}s" * count) for count in range(65)]
 
 
@@ -42,7 +43,6 @@ _KEY_SPLITTERS = [struct.Struct(f"{_KEY_BYTES}s" * count) for count in range(65)
 class Prompt:
     packed: bytes
     keys: list[bytes]
-    highest_token: int
     activation: Activation | None = None
 
     def __len__(self) -> int:
@@ -58,7 +58,7 @@ class Prompt:
         keys = self.keys[: activation.shared_blocks()]
         rest = self.packed[len(keys) * BLOCK_TOKENS * TOKEN_BYTES :]
         keys += packed_block_keys(keys[-1] if keys else root, rest, activation, len(keys))
-        return Prompt(self.packed, keys, self.highest_token, activation)
+        return Prompt(self.packed, keys, activation)
 
 
 class PromptCache:
@@ -106,22 +106,25 @@ class PromptCache:
             short = self._store.leading(tenant, last_keys)
             bounds = last[len(short) :]
 
+        before = _hashed(root, _NOTHING, [pack_tokens(frame.before)]) if frame.before else []
+        whole = _merged(before + long + short)
+        self.reused_tokens += len(whole[0]) // TOKEN_BYTES - len(frame.before)
         # What lies between `bounds` is new.
-        tokens = _Tokens(root)
-        if frame.before:
-            tokens.add([pack_tokens(frame.before)])
-        self.reused_tokens += tokens.reuse(long + short)
         if texts := [data[start:end].decode() for start, end in pairwise(bounds)]:
             size = len(data) - bounds[0]
             runs = await self._tokenize(texts, size, vocabulary, tenant, limit)
-            is_long = size > _INLINE_BYTES
-            short += await off_loop(tenant, tokens.add, runs) if is_long else tokens.add(runs)
+            if size > _INLINE_BYTES:
+                new = await off_loop(tenant, _hashed, root, whole, runs)
+            else:
+                new = _hashed(root, whole, runs)
+            whole = _merged([whole, *new])
+            short += new
         if lacks_long:  # Its short pieces have now made it up.
             short[: len(first) - 1] = [_merged(short[: len(first) - 1])]
         self._store.keep(tenant, keys[1:] + last_keys, long + short)
         if frame.after:
-            tokens.add([pack_tokens(frame.after)])
-        return tokens.prompt()
+            whole = _merged([whole, *_hashed(root, whole, [pack_tokens(frame.after)])])
+        return Prompt(whole[0], _split_keys(whole[1]))
 
     async def _tokenize(
         self, texts: Sequence[str], size: int, vocabulary: Vocabulary, tenant: str, limit: int
@@ -142,50 +145,23 @@ def _keys(key: bytes, data: bytes, bounds: Sequence[int]) -> list[bytes]:
     return [key := sha256(key + data[start:end]).digest() for start, end in pairwise(bounds)]
 
 
-class _Tokens:
-    """Gathers a prompt's tokens, and hashes the blocks of those that are new."""
-
-    def __init__(self, root: bytes) -> None:
-        self._packed = b""
-        self._keys = [root]
-        self._highest = 0
-
-    def reuse(self, entries: Sequence[Entry]) -> int:
-        """Add cached entries, and return how many tokens they have."""
-        if not entries:
-            return 0
-        packed, keys, highest = _merged(entries)
-        self._packed += packed
-        self._keys += _split_keys(keys)
-        self._highest = max(self._highest, highest)
-        return len(packed) // TOKEN_BYTES
-
-    def add(self, runs: Iterable[bytes]) -> list[Entry]:
-        """Add runs of packed tokens, and return an entry for each."""
-        entries = []
-        parts = [self._packed]
-        loose = self._packed[(len(self._keys) - 1) * _BLOCK_BYTES :]
-        for packed in runs:
-            loose += packed
-            keys = packed_block_keys(self._keys[-1], loose)
-            loose = loose[len(keys) * _BLOCK_BYTES :]
-            highest = max(unpack_tokens(packed)) if packed else 0
-            entries.append((packed, b"".join(keys), highest))
-            parts.append(packed)
-            self._keys += keys
-            if highest > self._highest:
-                self._highest = highest
-        self._packed = b"".join(parts)
-        return entries
-
-    def prompt(self) -> Prompt:
-        del self._keys[0]
-        return Prompt(self._packed, self._keys, self._highest)
+def _hashed(root: bytes, earlier: Entry, runs: Iterable[bytes]) -> list[Entry]:
+    """Return an entry for each run of packed tokens, which go on from the `earlier` ones."""
+    packed, joined = earlier
+    runs = list(runs)
+    loose = packed[len(joined) // _KEY_BYTES * _BLOCK_BYTES :]
+    keys = packed_block_keys(joined[-_KEY_BYTES:] or root, b"".join([loose, *runs]))
+    entries = []
+    size = len(loose)
+    for run in runs:
+        first = size // _BLOCK_BYTES
+        size += len(run)
+        entries.append((run, b"".join(keys[first : size // _BLOCK_BYTES])))
+    return entries
 
 
 def _merged(entries: Sequence[Entry]) -> Entry:
-    packed, keys, highest = zip(*entries, strict=True)
-    return b"".join(packed), b"".join(keys), max(highest)
+    return b"".join([packed for packed, _ in entries]), b"".join([keys for _, keys in entries])
 
 
 def _split_keys(joined: bytes) -> list[bytes]:

@@ -55,6 +55,8 @@ async def off_loop(tenant: str, work: Callable[[*Arguments], T], *arguments: *Ar
 
 
 class Vocabulary(ABC):
+    size: int
+    """This counts the token ids, with the added ones."""
     longest_token: int
     cuts: Cuts
     splits_into_words = False
@@ -103,6 +105,7 @@ class SharedVocabulary(Vocabulary):
         special = {token for token, details in added.items() if details.special}
         super().__init__(ids, special, decoder_of(backend))
         self.longest_token = max([longest_token, *(len(t.content) for t in added.values())])
+        self.size = max(backend.get_vocab_size(False), max(added, default=0) + 1)
         self.cuts = Cuts(added.values(), word_ends)
         self.splits_into_words = word_ends is WordEnds.ALL and stay_within_words(added.values())
         self._word_ends = word_ends
@@ -150,6 +153,7 @@ class OwnVocabulary(Vocabulary):
         """This is the memory that it takes, in its worker and in this process."""
         self.is_retired = False
         self.longest_token = table.longest_token
+        self.size = len(table.starts) - 1
         self.cuts = table.cuts
         self._worker = worker
         self._table = table

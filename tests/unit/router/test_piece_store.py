@@ -10,7 +10,7 @@ import pytest
 from lorakeet_core.runtime.fair_cache import IDLE_SECONDS
 from lorakeet_router.text.piece_store import ENTRY_BYTES, PieceStore
 
-ENTRY = b"t" * 300, b"k" * 60, 0
+ENTRY = b"t" * 300, b"k" * 60
 PIECES = 20
 FITTING = 40
 CAPACITY = FITTING * PIECES * (ENTRY_BYTES + 360)
@@ -90,7 +90,7 @@ def test_the_budget_covers_what_python_spends():
         store = PieceStore(2**20)
         for number in range(10_000):
             key = sha256(b"%d" % number).digest()
-            store.keep("a", [key], [(key * 2, key[1:], number)])
+            store.keep("a", [key], [(key * 2, key[1:])])
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

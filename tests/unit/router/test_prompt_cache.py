@@ -177,7 +177,7 @@ def test_incremental_equals_whole(base, turns, branch, added, frame, capacity, l
                 expected,
                 block_keys(ROOT, expected),
             )
-            assert prompt.highest_token == max(expected, default=0)
+            assert max(whole.ids, default=0) < vocabulary.size
             assert cache.size <= capacity
 
     with pytest.MonkeyPatch.context() as patch:
@@ -326,6 +326,9 @@ async def test_text_far_beyond_the_context_is_not_tokenised_whole(tiny):
 
         def get_added_tokens_decoder(self):
             return {}
+
+        def get_vocab_size(self, with_added_tokens):
+            return 1
 
     backend = Counting()
     vocabulary = SharedVocabulary(backend, 100, WordEnds.UNKNOWN)

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -9,9 +10,14 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from lorakeet_core.errors import BadRequest, ContextTooLong
+from lorakeet_core.protocol.tokenizer import AddedTokenSpec
 from lorakeet_core.text.chat_template import Templates
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
+from lorakeet_router.fleet.directory import Target
+from lorakeet_router.inference.models import ServedModel
+from lorakeet_router.inference.prompts import PromptEncoder
 from lorakeet_router.text.detokenizer import Detokenizer, StopStrings
+from lorakeet_router.text.prompt_cache import PromptCache
 from lorakeet_router.text.tokenizer import Tokenizer
 from support.models import VOCABULARY
 from support.text import encode_chat, encode_text
@@ -126,6 +132,19 @@ async def test_a_render_that_leaves_the_event_loop_is_whole(byte_level, monkeypa
     late = replace(byte_level, template=byte_level.template + "{{ raise_exception('too late') }}")
     with pytest.raises(BadRequest, match="too late"):
         await encode_chat(late, chat, 10_000)
+
+
+async def test_a_token_that_the_model_lacks_is_refused(byte_level):
+    vocabulary = byte_level.vocabulary.with_tokens([AddedTokenSpec("<image>", True)])
+    base = SimpleNamespace(model_identity="model", max_model_len=100)
+    tokenizer = replace(byte_level, vocabulary=vocabulary)
+    model = ServedModel(Target("pool", None), base, vocabulary, tokenizer, VOCABULARY, None)
+    prompts = PromptEncoder(model, "tenant", None, PromptCache())
+    prompts.check_tokens(await prompts.encode("a fox", "prompt", framed=False), "prompt")
+    for _ in ("afresh", "from the cache"):
+        prompt = await prompts.encode("an <image>", "prompt", framed=False)
+        with pytest.raises(BadRequest, match=f"from 0 to {VOCABULARY - 1}"):
+            prompts.check_tokens(prompt, "prompt")
 
 
 async def test_a_model_with_no_template_takes_no_chat(byte_level):
