@@ -150,12 +150,12 @@ def tiny(tiny_model):
     TURNS,
     TURNS,
     ADDED,
-    st.sampled_from([PromptFrame(), PromptFrame((1, 2), (3,)), PromptFrame((1,) * 17)]),
+    st.permutations([PromptFrame(), PromptFrame((1, 2), (3,)), PromptFrame((1,) * 17)]),
     st.integers(600, 60_000),
     st.integers(1, 40),
     st.sampled_from([4, 8, 16]),
 )
-def test_incremental_equals_whole(base, turns, branch, added, frame, capacity, long, search):
+def test_incremental_equals_whole(base, turns, branch, added, frames, capacity, long, search):
     backend = base.vocabulary._backend
     kept = [
         AddedTokenSpec(t.content, t.special) for t in backend.get_added_tokens_decoder().values()
@@ -166,7 +166,7 @@ def test_incremental_equals_whole(base, turns, branch, added, frame, capacity, l
     texts += [texts[len(texts) // 2] + "".join(branch), texts[-1]]
 
     async def check():
-        for text in texts:
+        for text, frame in [*((text, frames[0]) for text in texts), (texts[-1], frames[1])]:
             try:
                 (whole,) = vocabulary._backend.encode_batch_fast([text], add_special_tokens=False)
             except BaseException:  # The library panics on some added tokens that overlap.
@@ -203,6 +203,24 @@ def test_every_word_end_is_a_tokens_end(base, kind):
 def chat(turns, topic="foxes"):
     roles = ("user", "assistant")
     return [{"role": roles[n % 2], "content": f"{n} on {topic}. " * 40} for n in range(turns)]
+
+
+@pytest.mark.parametrize("content", CONTENTS)
+@pytest.mark.parametrize("kind", ["Qwen", "unsplit", "gemma"], scope="module")
+def test_no_added_token_is_cut_or_changed_by_a_cut(base, content):
+    rng = random.Random(content)
+    text = "".join(rng.choices([*PARTS, *[content] * 20, *" a" * 10], k=400))
+    data = text.encode()
+    for flag in (None, "lstrip", "rstrip", "single_word"):
+        for is_normalized in (False, True):
+            flags = dict.fromkeys(FLAGS, False) | {"normalized": is_normalized}
+            token = AddedTokenSpec(content, **flags | ({flag: True} if flag else {}))
+            vocabulary = base.vocabulary.with_tokens([token])
+            word_end = vocabulary.cuts.word_end
+            places = [match.start() for match in word_end.finditer(data)] if word_end else []
+            pieces = [data[start:end].decode() for start, end in pairwise([0, *places, len(data)])]
+            whole, *parts = vocabulary._backend.encode_batch_fast([text, *pieces])
+            assert [token for part in parts for token in part.ids] == whole.ids, token
 
 
 async def test_a_turn_tokenises_only_itself_and_nothing_is_shared_across_roots(base, monkeypatch):
