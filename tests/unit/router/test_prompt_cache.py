@@ -1,6 +1,7 @@
 """Tokenising only what was added gives what tokenising it all would."""
 
 import asyncio
+import functools
 import random
 import string
 import threading
@@ -110,6 +111,7 @@ NOT_CUT_AT_WORDS = {
 }
 
 
+@functools.cache
 def trained(kind):
     normalizer, pre_tokenizer, while_learning = (CUT_AT_WORDS | NOT_CUT_AT_WORDS)[kind]
     options = {"special_tokens": ["<unk>", "<s>", "</s>"], "show_progress": False}
@@ -206,8 +208,9 @@ def chat(turns, topic="foxes"):
 
 
 @pytest.mark.parametrize("content", CONTENTS)
-@pytest.mark.parametrize("kind", ["Qwen", "unsplit", "gemma"], scope="module")
-def test_no_added_token_is_cut_or_changed_by_a_cut(base, content):
+@pytest.mark.parametrize("family", ["Qwen", "unsplit", "gemma"])
+def test_no_added_token_is_cut_or_changed_by_a_cut(family, content):
+    base = trained(family)
     rng = random.Random(content)
     text = "".join(rng.choices([*PARTS, *[content] * 20, *" a" * 10], k=400))
     data = text.encode()
