@@ -2,19 +2,20 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from itertools import islice
 from typing import Any, NoReturn
 
 import jinja2
+import msgspec
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.nodes import Getattr, Node
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lorakeet_core.errors import BadRequest, quoted
+from lorakeet_core.text.jinja_environment import Environment
 
 Messages = Sequence[Mapping[str, Any]]
 Variables = Mapping[str, object]
@@ -22,6 +23,8 @@ Variables = Mapping[str, object]
 
 _TRIAL_ROLES = (["user"], ["system", "user"], ["user", "assistant", "user"])
 _MOST_GROWTH = 100_000
+_PIECES_AT_ONCE = 128
+_read_without_floats = msgspec.json.Decoder(float_hook=lambda _: None).decode
 
 
 class TemplateRefusal(BadRequest):
@@ -42,28 +45,26 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _flat_json(value: object, ensure_ascii: bool) -> bytes:
+    """msgspec is faster, and writes as Python does whatever comes back the same and is no float."""
+    if not ensure_ascii and _read_without_floats(flat := msgspec.json.encode(value)) == value:
+        return flat
+    return json.dumps(value, ensure_ascii=ensure_ascii).encode()
+
+
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     # Jinja's own filter escapes HTML, which a model never saw in training.
+    indent = options.get("indent", 0)
+    if not options or (len(options) == 1 and type(indent) is int and indent > 0):
+        try:
+            # This moves only the space between values. Python's own indenting is very slow.
+            return msgspec.json.format(_flat_json(value, ensure_ascii), indent=indent).decode()
+        except (TypeError, ValueError, OverflowError):
+            pass  # It has a NaN, half a character, or what is not JSON at all.
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-class _Environment(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """Get an attribute as Jinja does, with a fast path for common ones that are known safe."""
-        if attribute in ("first", "last", "index", "index0") and type(obj) is LoopContext:
-            return getattr(obj, attribute)
-        if attribute in ("role", "content") and type(obj) is dict and attribute in obj:
-            return obj[attribute]
-        return super().getattr(obj, attribute)
-
-    def unsafe_undefined(self, obj: Any, attribute: str) -> jinja2.Undefined:
-        # Jinja would render it as nothing, and say so only if it were used further.
-        if attribute.startswith("_"):
-            raise SecurityError(f"access to attribute {attribute!r} is unsafe")
-        return super().unsafe_undefined(obj, attribute)
-
-
-_ENVIRONMENT = _Environment(
+_ENVIRONMENT = Environment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
 )
 _ENVIRONMENT.filters["tojson"] = _to_json
@@ -93,6 +94,47 @@ def _compile(source: str) -> jinja2.Template:
     return template
 
 
+def _refusal(error: Exception) -> Exception:
+    if isinstance(error, MemoryError):
+        return error
+    message = f"the model's chat template refused these messages: {quoted(str(error), 300)}"
+    return TemplateRefusal(message, param="messages")
+
+
+class Rendering:
+    """A template that is running. One thread may begin it, and another finish it."""
+
+    def __init__(self, output: Iterator[str], max_chars: int) -> None:
+        self._output = output
+        self._max_chars = max_chars
+        self._pieces: list[str] = []
+        self._size = 0
+
+    def advance(self) -> bool:
+        """Take the next few pieces of text, and return whether more may follow."""
+        pieces = self._pieces
+        size = self._size
+        most = self._max_chars
+        wanted = len(pieces) + _PIECES_AT_ONCE
+        try:
+            for piece in islice(self._output, _PIECES_AT_ONCE):
+                size += len(piece)
+                if size > most:
+                    pieces.append(piece[: most + 1])
+                    self._output = iter(())
+                    break
+                pieces.append(piece)
+        except Exception as error:
+            raise _refusal(error) from None
+        self._size = size
+        return len(pieces) == wanted
+
+    def finish(self) -> str:
+        while self.advance():
+            pass
+        return "".join(self._pieces)
+
+
 class Templates:
     """Compiles and renders templates, with no limit on time or memory. Tenants' run in a worker."""
 
@@ -102,15 +144,26 @@ class Templates:
     def prepare(self, source: str) -> None:
         self._compiled(source)
 
-    def render(self, source: str, variables: Variables, messages: Messages, max_chars: int) -> str:
-        """Render a chat, and stop soon after `max_chars` characters."""
+    def start(
+        self, source: str, variables: Variables, messages: Messages, max_chars: int
+    ) -> Rendering:
+        """Begin to render a chat. It stops soon after `max_chars` characters."""
         try:
-            return self._render(source, variables, messages, max_chars)
-        except MemoryError:
-            raise
+            template = self._compiled(source)
         except Exception as error:
-            message = f"the model's chat template refused these messages: {quoted(str(error), 300)}"
-            raise TemplateRefusal(message, param="messages") from None
+            raise _refusal(error) from None
+        # This is `generate`, without its copies of the variables and its rewriting of tracebacks.
+        names = {**template.globals, **variables, "messages": messages}
+        return Rendering(template.root_render_func(template.new_context(names, True)), max_chars)
+
+    def render(self, source: str, variables: Variables, messages: Messages, max_chars: int) -> str:
+        """Render all of a chat, for a template that is not trusted."""
+        text = self.start(source, variables, messages, max_chars).finish()
+        try:
+            text.encode()  # A template can write half a character, which no tokenizer takes.
+        except UnicodeError as error:
+            raise _refusal(error) from None
+        return text
 
     def find_fault(self, source: str, special_tokens: Mapping[str, str]) -> str | None:
         """Say what is wrong with a template whatever the messages, as far as short chats show."""
@@ -121,32 +174,18 @@ class Templates:
         for roles in _TRIAL_ROLES:
             messages = [{"role": role, "content": "Hello."} for role in roles]
             try:
-                text = self._render(source, special_tokens, messages, max_chars)
-            except SecurityError as error:
-                return f"reaches for Python objects ({quoted(str(error))})"
-            except (RecursionError, OverflowError):
-                return "loops or grows without end"
-            except MemoryError:
-                raise
-            except Exception as error:
+                text = self.render(source, special_tokens, messages, max_chars)
+            except TemplateRefusal as refusal:
+                if isinstance(error := refusal.__context__, SecurityError):
+                    return f"reaches for Python objects ({quoted(str(error))})"
+                if isinstance(error, RecursionError | OverflowError):
+                    return "loops or grows without end"
                 errors.append(error)  # The template may insist on other roles.
                 continue
             if len(text) > max_chars:
                 return f"grows by over {_MOST_GROWTH} characters on a short chat"
         is_useless = len(errors) == len(_TRIAL_ROLES)
         return f"fails on every plain chat ({quoted(str(errors[0]))})" if is_useless else None
-
-    def _render(self, source: str, variables: Variables, messages: Messages, max_chars: int) -> str:
-        pieces = []
-        size = 0
-        for piece in self._compiled(source).generate(variables, messages=messages):
-            pieces.append(piece[: max_chars + 1])
-            size += len(piece)
-            if size > max_chars:
-                break
-        text = "".join(pieces)
-        text.encode()  # A template can write half a character, which no tokenizer takes.
-        return text
 
 
 def is_jinja(text: str) -> bool:

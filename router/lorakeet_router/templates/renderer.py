@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import msgspec
 from pydantic_core import to_json
 
 from lorakeet_core.errors import BadRequest
@@ -12,13 +13,16 @@ from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_core.types import Json
 from lorakeet_router.templates.checks import continued, require_verbatim
 from lorakeet_router.templates.conversation import Conversation
-from lorakeet_router.templates.findings import findings_of
+from lorakeet_router.templates.findings import plan_for, takes_as_it_is, turns_and_style
 from lorakeet_router.templates.plan import Plan, with_end_marked
 from lorakeet_router.templates.shapes import plain_shape
 from lorakeet_router.templates.style import with_default_keys
 from lorakeet_router.text.tokenizer import PromptScope, Tokenizer
 
-_INLINE_VARIABLE_BYTES = 4096
+# A trusted template gets this much in variables on the event loop, and the next on a thread.
+_INLINE_VARIABLE_BYTES = 64 * 1024
+_UNLIMITED_VARIABLE_BYTES = 512 * 1024
+_MESSAGES_AT_ONCE = 256
 # A sample's prompt is searched on the event loop, so it may be only so much longer than the sample.
 _SAMPLE_GROWTH = 8
 _SAMPLE_CHARACTERS = 400_000
@@ -34,17 +38,18 @@ class ChatRenderer:
     owner: str
 
     async def render(self, conversation: Conversation) -> str:
-        known = findings_of(self.tokenizer)
         messages = conversation.messages
         tools = conversation.tools or None
         variables = conversation.template_variables()
         shape = None if tools else plain_shape(messages)
-        if shape and not variables and known.takes_as_it_is(shape):
+        if shape and not variables and takes_as_it_is(self.tokenizer, shape):
             return await self.tokenizer.render_chat(messages, self.scope, self.owner)
         if not messages:
             raise BadRequest("messages: there should be at least one", param="messages")
-        turns, style = await known.turns_and_style(self, messages, is_plain=bool(shape))
-        plan = await known.plan(self, conversation, variables, turns, style, shape)
+        await _pause_if_long(messages)
+        turns, style = await turns_and_style(self, messages, is_plain=bool(shape))
+        await _pause_if_long(messages)
+        plan = await plan_for(self, conversation, variables, turns, style, shape)
         marked = with_end_marked(turns) if conversation.continue_final_message else turns
         text = await self._render_chat(*(plan or Plan(style)).apply(marked, tools), variables)
         if len(text) > self.tokenizer.max_characters(self.scope):
@@ -85,8 +90,24 @@ class ChatRenderer:
         owner = self.owner
         if tools:
             variables = variables | {"tools": tools}
-        if variables and not tokenizer.sandbox and len(to_json(variables)) > _INLINE_VARIABLE_BYTES:
+        size = _indented_size(variables) if variables and not tokenizer.sandbox else 0
+        if size > _UNLIMITED_VARIABLE_BYTES:
             # Even a trusted template may take long over large variables, as when it indents them.
             tokenizer = replace(tokenizer, sandbox=self.sandbox)
             owner = scope.tenant
-        return await tokenizer.render_chat(messages, scope, owner, variables)
+        is_long = size > _INLINE_VARIABLE_BYTES
+        return await tokenizer.render_chat(messages, scope, owner, variables, is_long=is_long)
+
+
+async def _pause_if_long(messages: Sequence[Json]) -> None:
+    """Let other requests' tokens flow between the passes over a chat."""
+    if len(messages) > _MESSAGES_AT_ONCE:
+        await asyncio.sleep(0)
+
+
+def _indented_size(variables: Json) -> int:
+    """Measure variables so that depth counts. Those that are too large anyway are not indented."""
+    flat = msgspec.json.encode(variables)
+    if len(flat) > _UNLIMITED_VARIABLE_BYTES // 4:
+        return 4 * len(flat)
+    return len(msgspec.json.format(flat, indent=1))

@@ -1,9 +1,12 @@
 """Caches the tokens and block keys of recent prompts, so a chat's turn costs only its new text."""
 
-from collections import Counter, OrderedDict, defaultdict
+import asyncio
+import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from hashlib import sha256
+from itertools import pairwise
 
 from lorakeet_core.protocol.block_keys import (
     BLOCK_TOKENS,
@@ -16,30 +19,30 @@ from lorakeet_core.protocol.block_keys import (
     unpack_tokens,
 )
 from lorakeet_core.protocol.tokenizer import PromptFrame
+from lorakeet_router.text.piece_store import Entry, PieceStore
 from lorakeet_router.text.vocabulary import Vocabulary, off_loop
 from lorakeet_router.text.word_cache import WordCache
 
-CAPACITY_BYTES = 128 * 1024**2
-# Cutting and hashing more than this would hold the event loop for over a millisecond.
-_INLINE_CHARACTERS = 65_536
-_WORDWISE_CHARACTERS = 16_384
-_ENTRY_BYTES = 560
-_KEY_BYTES = 88
-
-# These are plain tuples, which the garbage collector learns to pass over.
-State = tuple[bytes, bytes]
-"""The last block key and the packed tokens after its block stand for all the text so far."""
-Entry = tuple[bytes, tuple[bytes, ...], int, State]
-"""A piece of text has packed tokens, keys of the blocks ending in it, a highest id and a state."""
-EntryKey = tuple[int, State, str]
-"""An entry is found by its vocabulary's serial number, the state before it, and its text."""
+# This holds about 25 million tokens.
+CAPACITY_BYTES = 160 * 1024**2
+# Each piece costs a look-up, so a prompt is kept in long ones. Only its end is in short ones, so
+# that the next turn finds nearly all of it.
+LONG_PIECE_BYTES = 8192
+SHORT_PIECE_BYTES = 48
+# Cutting, hashing blocks and going word by word each take about a millisecond for this much.
+_CUT_AT_ONCE_BYTES = 131_072
+_INLINE_BYTES = 65_536
+_WORDWISE_BYTES = 20_000
+_BLOCK_BYTES = BLOCK_TOKENS * TOKEN_BYTES
+_KEY_BYTES = 32
+_NOTHING = b"", b""
+_KEY_SPLITTERS = [struct.Struct(f"{_KEY_BYTES}s" * count) for count in range(65)]
 
 
 @dataclass(slots=True)
 class Prompt:
     packed: bytes
     keys: list[bytes]
-    highest_token: int
     activation: Activation | None = None
 
     def __len__(self) -> int:
@@ -55,19 +58,20 @@ class Prompt:
         keys = self.keys[: activation.shared_blocks()]
         rest = self.packed[len(keys) * BLOCK_TOKENS * TOKEN_BYTES :]
         keys += packed_block_keys(keys[-1] if keys else root, rest, activation, len(keys))
-        return Prompt(self.packed, keys, self.highest_token, activation)
+        return Prompt(self.packed, keys, activation)
 
 
 class PromptCache:
-    """Entries chain from a root key of the tenant and salt, so timing reveals no other's prompt."""
+    """Keys chain from a root key of the tenant and salt, so timing reveals no other's prompt."""
 
     def __init__(self, capacity: int = CAPACITY_BYTES) -> None:
-        self.size = 0
         self.reused_tokens = 0
-        self._capacity = capacity
-        self._by_tenant: dict[str, OrderedDict[EntryKey, Entry]] = defaultdict(OrderedDict)
-        self._sizes: Counter[str] = Counter()
+        self._store = PieceStore(capacity)
         self._words = WordCache()
+
+    @property
+    def size(self) -> int:
+        return self._store.size
 
     async def encode(
         self,
@@ -78,83 +82,94 @@ class PromptCache:
         tenant: str,
         limit: int,
     ) -> Prompt:
-        cut = vocabulary.markers.cut
-        pieces = await off_loop(tenant, cut, text) if len(text) > _INLINE_CHARACTERS else cut(text)
-        entries = _chain((root, b""), [frame.before])
-        known = self._extend_from_cache(entries, tenant, vocabulary.serial, pieces)
-        if new := pieces[known:]:
-            length = sum(map(len, new))
-            state = entries[-1][-1]
-            tokenize = partial(vocabulary.encode, limit=limit, tenant=tenant)
-            if vocabulary.splits_into_words and length <= _WORDWISE_CHARACTERS:
-                runs = await self._words.encode(new, tenant, vocabulary.serial, tokenize)
+        data = text.encode()
+        # A piece's key is a hash of its text and of the key before it. These are the long ones'.
+        keys = [b"%b %d %a" % (root, vocabulary.serial, frame.before)]
+        starts = [0]
+        for at in range(0, len(data) - LONG_PIECE_BYTES, _CUT_AT_ONCE_BYTES):
+            if at:
+                await asyncio.sleep(0)  # Other requests' tokens flow meanwhile.
+            end = min(at + _CUT_AT_ONCE_BYTES, len(data))
+            cuts = vocabulary.cuts.find(data, LONG_PIECE_BYTES, at, end)
+            keys += _keys(keys[-1], data, [starts[-1], *cuts])
+            starts += cuts
+        long = self._store.leading(tenant, keys[1:])
+        known = len(long)
+        last = _short_bounds(data, vocabulary, starts[-1], len(data))
+        last_keys = _keys(keys[-1], data, last)
+        if lacks_long := known + 1 < len(starts):
+            # The first that is missing may have been an earlier prompt's end, in short pieces.
+            first = _short_bounds(data, vocabulary, starts[known], starts[known + 1])
+            short = self._store.leading(tenant, _keys(keys[known], data, first))
+            bounds = [*first[len(short) : -1], *starts[known + 1 : -1], *last]
+        else:
+            short = self._store.leading(tenant, last_keys)
+            bounds = last[len(short) :]
+
+        before = _hashed(root, _NOTHING, [pack_tokens(frame.before)]) if frame.before else []
+        whole = _merged(before + long + short)
+        self.reused_tokens += len(whole[0]) // TOKEN_BYTES - len(frame.before)
+        # What lies between `bounds` is new.
+        if texts := [data[start:end].decode() for start, end in pairwise(bounds)]:
+            size = len(data) - bounds[0]
+            runs = await self._tokenize(texts, size, vocabulary, tenant, limit)
+            if size > _INLINE_BYTES:
+                new = await off_loop(tenant, _hashed, root, whole, runs)
             else:
-                runs = await tokenize(new)
-            is_long = length > _INLINE_CHARACTERS
-            added = await off_loop(tenant, _chain, state, runs) if is_long else _chain(state, runs)
-            self._store(tenant, vocabulary.serial, state, zip(new, added, strict=True))
-            entries += added
+                new = _hashed(root, whole, runs)
+            whole = _merged([whole, *new])
+            short += new
+        if lacks_long:  # Its short pieces have now made it up.
+            short[: len(first) - 1] = [_merged(short[: len(first) - 1])]
+        self._store.keep(tenant, keys[1:] + last_keys, long + short)
         if frame.after:
-            entries += _chain(entries[-1][-1], [frame.after])
-        packed, keys, highest, _ = zip(*entries, strict=True)
-        return Prompt(b"".join(packed), [key for some in keys for key in some], max(highest))
+            whole = _merged([whole, *_hashed(root, whole, [pack_tokens(frame.after)])])
+        return Prompt(whole[0], _split_keys(whole[1]))
 
-    def _extend_from_cache(
-        self, entries: list[Entry], tenant: str, serial: int, pieces: Iterable[str]
-    ) -> int:
-        """Append the entries of the leading pieces that are cached, and return their number."""
-        if cached := self._by_tenant.get(tenant):
-            for piece in pieces:
-                key = serial, entries[-1][-1], piece
-                if (entry := cached.get(key)) is None:
-                    break
-                cached.move_to_end(key)
-                entries.append(entry)
-                self.reused_tokens += len(entry[0]) // TOKEN_BYTES
-        return len(entries) - 1
-
-    def _store(
-        self, tenant: str, serial: int, state: State, added: Iterable[tuple[str, Entry]]
-    ) -> None:
-        size = 0
-        for piece, entry in added:
-            if self._by_tenant[tenant].setdefault((serial, state, piece), entry) is entry:
-                size += _size(piece, entry)
-            state = entry[-1]
-        self._sizes[tenant] += size
-        self.size += size
-        if self.size > self._capacity:
-            self._trim()
-
-    def _trim(self) -> None:
-        """Evict from the tenant that has the most, with a little extra so that this is rare."""
-        goal = self._capacity - self._capacity // 1024
-        while self.size > goal:
-            tenant = max(self._sizes, key=self._sizes.__getitem__)
-            cached = self._by_tenant[tenant]
-            before = self.size
-            while cached and self.size > goal:
-                key, entry = cached.popitem(last=False)
-                self.size -= _size(key[-1], entry)
-            self._sizes[tenant] -= before - self.size
-            if not cached:
-                del self._by_tenant[tenant], self._sizes[tenant]
+    async def _tokenize(
+        self, texts: Sequence[str], size: int, vocabulary: Vocabulary, tenant: str, limit: int
+    ) -> Iterable[bytes]:
+        tokenize = partial(vocabulary.encode, limit=limit, tenant=tenant)
+        if vocabulary.splits_into_words and size <= _WORDWISE_BYTES:
+            return await self._words.encode(texts, tenant, vocabulary.serial, tokenize)
+        return map(pack_tokens, await tokenize(texts))
 
 
-def _chain(state: State, runs: Iterable[Sequence[int]]) -> list[Entry]:
-    """Return an entry for each run of tokens, hashing on from `state`."""
-    last_key, loose = state
+def _short_bounds(data: bytes, vocabulary: Vocabulary, start: int, end: int) -> list[int]:
+    """Cut up a long piece. One that is far longer than usual has no more cuts to find."""
+    reach = min(end, start + 3 * LONG_PIECE_BYTES)
+    return [start, *vocabulary.cuts.find(data, SHORT_PIECE_BYTES, start, reach), end]
+
+
+def _keys(key: bytes, data: bytes, bounds: Sequence[int]) -> list[bytes]:
+    return [key := sha256(key + data[start:end]).digest() for start, end in pairwise(bounds)]
+
+
+def _hashed(root: bytes, earlier: Entry, runs: Iterable[bytes]) -> list[Entry]:
+    """Return an entry for each run of packed tokens, which go on from the `earlier` ones."""
+    packed, joined = earlier
+    runs = list(runs)
+    loose = packed[len(joined) // _KEY_BYTES * _BLOCK_BYTES :]
+    keys = packed_block_keys(joined[-_KEY_BYTES:] or root, b"".join([loose, *runs]))
     entries = []
-    for tokens in runs:
-        packed = pack_tokens(tokens)
-        loose += packed
-        if keys := packed_block_keys(last_key, loose):
-            last_key = keys[-1]
-            loose = loose[len(keys) * BLOCK_TOKENS * TOKEN_BYTES :]
-        entries.append((packed, tuple(keys), max(tokens) if tokens else 0, (last_key, loose)))
+    size = len(loose)
+    for run in runs:
+        first = size // _BLOCK_BYTES
+        size += len(run)
+        entries.append((run, b"".join(keys[first : size // _BLOCK_BYTES])))
     return entries
 
 
-def _size(piece: str, entry: Entry) -> int:
-    text = len(piece) * (1 if piece.isascii() else 8)
-    return _ENTRY_BYTES + text + len(entry[0]) + _KEY_BYTES * len(entry[1])
+def _merged(entries: Sequence[Entry]) -> Entry:
+    return b"".join([packed for packed, _ in entries]), b"".join([keys for _, keys in entries])
+
+
+def _split_keys(joined: bytes) -> list[bytes]:
+    """Split keys many at a time. As objects of their own, they would take 2.7 times the room."""
+    many = _KEY_SPLITTERS[-1]
+    count, rest = divmod(len(joined), many.size)
+    keys: list[bytes] = []
+    for number in range(count):
+        keys += many.unpack_from(joined, number * many.size)
+    keys += _KEY_SPLITTERS[rest // _KEY_BYTES].unpack_from(joined, count * many.size)
+    return keys

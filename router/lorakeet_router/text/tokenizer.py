@@ -1,6 +1,8 @@
 """A model's tokenizer and chat template: from messages or text to token ids, and back."""
 
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import tokenizers
@@ -8,7 +10,7 @@ import tokenizers
 from lorakeet_core.errors import BadRequest, ContextTooLong
 from lorakeet_core.protocol.tokenizer import PromptFrame, TokenizerBundle
 from lorakeet_core.runtime.tasks import KeyedSerialExecutor
-from lorakeet_core.text.chat_template import Messages, Templates, Variables
+from lorakeet_core.text.chat_template import Messages, Rendering, Templates, Variables
 from lorakeet_core.text.template_sandbox import TemplateSandbox
 from lorakeet_core.text.vocabulary import frame_of
 from lorakeet_router.text.prompt_cache import Prompt, PromptCache
@@ -16,7 +18,10 @@ from lorakeet_router.text.vocabulary import SharedVocabulary, Vocabulary, off_lo
 
 # This bounds what a template can make of a request, whatever the context.
 MAX_PROMPT_CHARACTERS = 16 * 1024**2
-_INLINE_MESSAGES = 200
+# A render leaves the event loop after this time. One of more messages does not begin there, since
+# many templates read them all before they write any.
+_INLINE_SECONDS = 0.002
+_INLINE_MESSAGES = 512
 _TRUSTED = Templates()
 _NO_FRAME = PromptFrame()
 _RENDERS = KeyedSerialExecutor()
@@ -47,6 +52,10 @@ class Tokenizer:
         backend = tokenizers.Tokenizer.from_str(bundle.tokenizer_json)
         vocabulary = SharedVocabulary(backend, max(map(len, backend.get_vocab())))
         template = bundle.chat_template
+        if template:
+            # Compiling takes up to 100 ms. If it fails, the first chat will say why.
+            with suppress(Exception):
+                _TRUSTED.prepare(template)
         template_tokens = bundle.special_tokens
         return cls(vocabulary, frame_of(backend), bundle.stop_tokens, template, template_tokens)
 
@@ -60,23 +69,35 @@ class Tokenizer:
         scope: PromptScope,
         owner: str = "",
         variables: Variables | None = None,
+        *,
+        is_long: bool = False,
     ) -> str:
-        """Render a chat. Time in the sandbox counts against the namespace `owner`."""
+        """Render a chat. Time in the sandbox counts against the namespace `owner`.
+
+        One that `is_long` for its variables is rendered off the event loop.
+        """
         if self.template is None:
             raise BadRequest("this model has no chat template: use /v1/completions", param="model")
         given = {**self.template_tokens, **variables} if variables else self.template_tokens
         arguments = self.template, given, messages, self.max_characters(scope)
         if sandbox := self.sandbox:
             caller = scope.tenant, owner, self.template
-            text = await _RENDERS.run(caller, lambda: sandbox.render(owner, *arguments))
-        elif _turns_and_calls(messages) > _INLINE_MESSAGES:
-            text = await off_loop(scope.tenant, _TRUSTED.render, *arguments)
-        else:
-            text = _TRUSTED.render(*arguments)
-        return text
+            return await _RENDERS.run(caller, lambda: sandbox.render(owner, *arguments))
+        rendering = _TRUSTED.start(*arguments)
+        is_short = not is_long and _turns_and_calls(messages) <= _INLINE_MESSAGES
+        if is_short and _ends_soon(rendering):
+            return rendering.finish()
+        return await off_loop(scope.tenant, rendering.finish)
 
     async def encode_text(self, text: str, scope: PromptScope, *, framed: bool = True) -> Prompt:
-        return await self._encode(text, self.frame if framed else _NO_FRAME, scope)
+        if len(text) > (most := self.max_characters(scope)):
+            raise ContextTooLong(
+                f"a prompt of over {most} characters cannot fit the {scope.limit}-token context"
+            )
+        frame = self.frame if framed else _NO_FRAME
+        return await scope.cache.encode(
+            text, self.vocabulary, frame, scope.root, scope.tenant, scope.limit
+        )
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.vocabulary.decode(tokens)
@@ -84,14 +105,16 @@ class Tokenizer:
     def max_characters(self, scope: PromptScope) -> int:
         return min(scope.limit * self.vocabulary.longest_token, MAX_PROMPT_CHARACTERS)
 
-    async def _encode(self, text: str, frame: PromptFrame, scope: PromptScope) -> Prompt:
-        if len(text) > (most := self.max_characters(scope)):
-            raise ContextTooLong(
-                f"a prompt of over {most} characters cannot fit the {scope.limit}-token context"
-            )
-        return await scope.cache.encode(
-            text, self.vocabulary, frame, scope.root, scope.tenant, scope.limit
-        )
+
+def _ends_soon(rendering: Rendering) -> bool:
+    """Run a template briefly, and return whether it has ended. Most have at the first step."""
+    if not rendering.advance():
+        return True
+    deadline = time.thread_time() + _INLINE_SECONDS
+    while rendering.advance():
+        if time.thread_time() > deadline:
+            return False
+    return True
 
 
 def _turns_and_calls(messages: Messages) -> int:
