@@ -13,7 +13,7 @@ _LONGEST_WINDOW = 4
 class Detokenizer:
     """Decodes each token with the ones before it, since its text depends on its neighbours."""
 
-    __slots__ = ("_decode", "_sent", "_settled_tokens", "_window", "skipped")
+    __slots__ = ("_decode", "_needs_context", "_sent", "_settled_tokens", "_window", "skipped")
 
     def __init__(
         self, tokenizer: Tokenizer, context: Sequence[int] = (), skip_special_tokens: bool = True
@@ -21,6 +21,7 @@ class Detokenizer:
         """`context` is what the text continues, which decides whether it starts with a space."""
         self.skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
         self._decode = tokenizer.vocabulary.decode
+        self._needs_context = not tokenizer.vocabulary.is_byte_level
         self._window = [token for token in context[-CONTEXT_TOKENS:] if token not in self.skipped]
         # With byte fallback, one stray byte spoils the whole run of bytes that it starts.
         while (text := self._text()).startswith(_UNFINISHED):
@@ -41,7 +42,10 @@ class Detokenizer:
         fresh = finished[self._sent :]
         self._sent += len(fresh)
         if fresh and finished == text:
-            if len(window) > _LONGEST_WINDOW:
+            if not self._needs_context:
+                window.clear()
+                self._sent = 0
+            elif len(window) > _LONGEST_WINDOW:
                 del window[: self._settled_tokens]
                 self._sent = len(self._decode(window, False))
             self._settled_tokens = len(window)

@@ -70,6 +70,8 @@ class Vocabulary(ABC):
         self.serial = next(_serials)
         # These added tokens in angle brackets are ordinary text, but vLLM knows them only by id.
         self.tags: dict[str, int] = {}
+        # If so, the text after a whole character does not depend on the tokens before it.
+        self.is_byte_level = decoder is not None and decoder["type"] == "ByteLevel"
         self._spell = make_token_to_bytes(decoder) or str.encode
 
     @abstractmethod
