@@ -15,6 +15,7 @@ from lorakeet_core.runtime.tasks import spawn
 from lorakeet_core.types import Json
 from lorakeet_router.http.client_socket import ClientSocket
 from lorakeet_router.http.errors import error_headers
+from lorakeet_router.http.server import ON_HANGUP
 
 MAX_BODY_BYTES = 16 * 1024**2
 BODY_SECONDS = 60.0
@@ -42,7 +43,8 @@ class Exchange:
         self._receive = receive
         self._socket = ClientSocket(receive, send)
         self._task: asyncio.Task[object] | None = None
-        self._hangup: asyncio.Future[Message] | None = None
+        self._state = scope["state"]
+        self._has_body = False
         self._interruption: Exception | None = None
         self._before_keep_alive: Callable[[], None] | None = None
         self._error_events: Callable[[RequestError], bytes] | None = None
@@ -64,9 +66,9 @@ class Exchange:
             self._task = None
             self._before_keep_alive = None
             self._interruption = None
-            for helper in (self._hangup, self._keeping_alive):
-                if helper:
-                    helper.cancel()
+            self._state.pop(ON_HANGUP, None)
+            if self._keeping_alive:
+                self._keeping_alive.cancel()
 
     def interrupt(self, error: Exception) -> None:
         if self._task and not self._interruption:
@@ -85,8 +87,8 @@ class Exchange:
             self.body_bytes += len(part)
             on_bytes(len(part))
             if not message.get("more_body") and self.body_bytes <= MAX_BODY_BYTES:
-                self._hangup = asyncio.ensure_future(self._receive())
-                self._hangup.add_done_callback(lambda _: self.interrupt(ClientGone()))
+                self._has_body = True
+                self._state[ON_HANGUP] = lambda: self.interrupt(ClientGone())
                 return b"".join(parts)
         raise BodyTooLarge(f"the body is larger than {format_size(MAX_BODY_BYTES)}")
 
@@ -100,7 +102,7 @@ class Exchange:
     def tick(self, seconds: float) -> None:
         """Note that time has passed: time out a slow body, or send a keep-alive."""
         self._quiet_seconds += seconds
-        if self._hangup is None and self._quiet_seconds > BODY_SECONDS:
+        if not self._has_body and self._quiet_seconds > BODY_SECONDS:
             self.interrupt(BadRequest(f"the body did not arrive within {BODY_SECONDS:g} s"))
         is_sending = self._keeping_alive and not self._keeping_alive.done()
         if self._before_keep_alive and self._quiet_seconds >= KEEP_ALIVE_SECONDS and not is_sending:

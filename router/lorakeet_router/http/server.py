@@ -22,6 +22,9 @@ _HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-leng
 STALL_SECONDS = 80.0
 # At shutdown, each request has this long to send its error. A slow reader is then cut off.
 SHUTDOWN_GRACE_SECONDS = 0.2
+# An app may leave a function under this key of its scope's state, to be called at a hang-up.
+# ASGI's own way needs a second task for each request.
+ON_HANGUP = "lorakeet.on_hangup"
 
 
 class _Connection(HttpToolsProtocol):
@@ -55,6 +58,16 @@ class _Connection(HttpToolsProtocol):
         self._head_bytes = 0
         if not self._is_refused:
             super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        if not self.pipeline:
+            self.flow.resume_reading()  # A large body pauses reading, which would hide a hang-up.
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self.cycle and (on_hangup := self.cycle.scope["state"].get(ON_HANGUP)):
+            on_hangup()
 
     def on_response_complete(self) -> None:
         if self.pipeline:

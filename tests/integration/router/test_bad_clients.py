@@ -97,6 +97,31 @@ async def test_pipelining_is_bounded_and_hides_no_hang_up(route):
             await aborted.wait()
 
 
+@pytest.mark.parametrize("padding", [0, 70_000, 1_000_000])
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/admin/chat"])
+async def test_a_hang_up_aborts_the_work_whatever_the_size_of_the_body(route, path, padding):
+    begun = asyncio.Event()
+    aborted = asyncio.Event()
+
+    async def waits(send):
+        try:
+            begun.set()
+            await asyncio.Event().wait()
+        finally:
+            aborted.set()
+
+    body = json.dumps({"model": "base", "messages": [{"role": "user", "content": "Hi"}]})
+    headers = {"content-type": "application/json"}
+    async with route(waits) as http, asyncio.timeout(30):
+        client = http.admin if path.startswith("/admin") else http
+        asking = asyncio.create_task(
+            client.post(path, content=body + " " * padding, headers=headers)
+        )
+        await begun.wait()
+        asking.cancel()
+        await aborted.wait()
+
+
 async def test_slow_bodies_take_bounded_memory_and_time_out(route, monkeypatch):
     monkeypatch.setattr(body_limits, "TENANT_BUDGET_BYTES", 1000)
     unfinished = HEAD + b"Content-Length: 999\r\n\r\n" + b" " * 990
