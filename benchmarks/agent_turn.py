@@ -77,7 +77,8 @@ async def running_agent(model, state_dir, engine_name):
             request = GenerateRequest(
                 "id", "r", identity, None, "t", None, [], SamplingParams(1), packed_prompt=packed
             )
-            outputs = [output async for output in client.generate(url, request)]
+            outputs = []
+            await client.generate(url, request, outputs.append)
             return outputs[-1].cached_tokens
 
         try:

@@ -62,7 +62,7 @@ class Agent:
         )
         fetcher = Fetcher(self.store, peers, access)
         ram = HostCache(settings.adapters.ram_size)
-        crash_log = CrashLog(self.store.root, on_change=lambda: self.feed.gauges_changed())
+        crash_log = CrashLog(self.store.root, on_change=lambda: self.feed.send_heartbeats())
         loader = AdapterLoader(
             engine,
             self.store,

@@ -75,8 +75,6 @@ def run_router(
             await router.drain(drain_seconds)
             running.cancel()
 
-    # Requests free what they make as they end, so frequent collections would only find it in use.
     gc.freeze()
-    gc.set_threshold(50_000)
     with usage_log(usage_path) as usage, tracing("lorakeet-router", name) as tracer:
         uvloop.run(run())

@@ -30,7 +30,8 @@ _CHECK_SECONDS = 0.25
 _MAX_REFUSAL_BYTES = 64 * 1024
 _LOST = AgentLost(LOST).failure
 _SILENT = AgentLost(SILENT).failure
-_NO_CAUSE = Unavailable("the agent refused the call, and gave no cause").failure
+# Such an agent can take no call, so routers avoid it as they do a lost one.
+_NO_CAUSE = AgentLost("the agent opens no link: it may be of another release").failure
 
 
 class AgentLink(LinkEnd):

@@ -14,8 +14,9 @@ import msgspec
 
 from lorakeet_core.errors import ProtocolError, ProtocolMismatch
 
-# There is no 2, since the programs of version 1 would accept it.
-PROTOCOL_VERSION = 3
+# Agents of two versions cannot hand their files over, so raising this can lose revisions. A change
+# to the generate call alone takes a new LINK_PATH instead.
+PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 256 * 1024**2
 _PAIR = 0x92
 _MAX_ONE_BYTE_INT = 0x7F

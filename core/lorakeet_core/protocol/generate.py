@@ -1,5 +1,6 @@
 """The request that a router sends an agent, in token ids, and the outputs that stream back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -96,7 +97,7 @@ class GenerateRequest:
     revision: RevisionId | None
     tenant: str
     salt: str | None
-    prompt: list[int]
+    prompt: Sequence[int]
     sampling: SamplingParams
     expected_hit_tokens: int = 0
     max_wait: float = DEFAULT_MAX_WAIT_SECONDS

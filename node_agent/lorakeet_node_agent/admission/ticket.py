@@ -9,7 +9,7 @@ from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, Activation, RevisionId
 from lorakeet_core.protocol.common import AdapterLocation
 from lorakeet_core.protocol.load import RequestProgress
-from lorakeet_node_agent.kv.prompt_keys import prompt_keys
+from lorakeet_node_agent.prompt_keys import prompt_keys
 from lorakeet_node_agent.stats import WaitTimeline
 
 # Tenants wait this long, and then run this long, when they cannot all have a share at once.

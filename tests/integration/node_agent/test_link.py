@@ -307,7 +307,7 @@ async def test_a_link_closes_once_it_is_idle_and_not_before(wire, monkeypatch):
 
 async def test_a_server_with_no_link_refuses_the_call(wire):
     wire.url += "/elsewhere"
-    with pytest.raises(Unavailable, match="gave no cause"):
+    with pytest.raises(AgentLost, match="opens no link"):
         await wire.begin("lost")
 
 

@@ -55,6 +55,11 @@ def test_another_version_is_refused(version):
         decode(Output, msgpack.packb([version, {}]))
 
 
+def test_names_whose_absence_would_lose_a_history_or_a_tokenizer_stay_in_protocol_1():
+    version, info = msgpack.unpackb(encode(INFO))
+    assert version == 1 and info["serves_own_tokenizers"] and info["keeps_history"]
+
+
 def test_text_that_is_not_unicode_is_escaped():
     failure = errors.Failure("Refused", "bad \udcff name")
     assert decode(errors.Failure, encode(failure)).message == "bad \\udcff name"

@@ -15,7 +15,7 @@ from lorakeet_node_agent.engines.base import EngineRequest
 from lorakeet_node_agent.engines.native.prefix_cache import TieredKVCache
 from lorakeet_node_agent.engines.native.prefix_restore import PrefixHold
 from lorakeet_node_agent.engines.native.step_budget import prompt_budget
-from lorakeet_node_agent.kv.prompt_keys import prompt_keys
+from lorakeet_node_agent.prompt_keys import prompt_keys
 from lorakeet_node_agent.stats import WaitTimeline
 
 # This many waiting requests may have their prefixes restored ahead of their turn.

@@ -18,7 +18,7 @@ from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, Activation, block_ke
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.types import Json
 from lorakeet_node_agent.engines.vllm.activation import find_fork
-from lorakeet_node_agent.kv.prompt_keys import prompt_keys
+from lorakeet_node_agent.prompt_keys import prompt_keys
 
 REPLAY_SECONDS = 2.0
 _ANY_ADDRESS = re.compile(r"^tcp://(\*|0\.0\.0\.0|\[::\]|::):")

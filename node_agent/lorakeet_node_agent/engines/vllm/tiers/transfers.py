@@ -13,8 +13,8 @@ from lorakeet_node_agent.kv.eviction import Chain
 from lorakeet_node_agent.kv.io import TierIO
 from lorakeet_node_agent.kv.load import MAX_ATTEMPTS, Load
 from lorakeet_node_agent.kv.options import TierOptions
-from lorakeet_node_agent.kv.prompt_keys import prompt_keys
 from lorakeet_node_agent.kv.store import TierStore
+from lorakeet_node_agent.prompt_keys import prompt_keys
 
 # vLLM's blocks wait this long for room in a slow disk's queue. What is left then is dropped.
 SAVE_SECONDS = 2.0

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from lorakeet_core.protocol import block_keys as keying
 from lorakeet_core.protocol.block_keys import Activation, RevisionId, block_keys, token_array
-from lorakeet_node_agent.kv.prompt_keys import prompt_keys
+from lorakeet_node_agent.prompt_keys import prompt_keys
 
 TOKENS = list(range(4200))
 # Spans have 1,024 tokens, so these lie on both sides of their ends and of a block's.
