@@ -11,6 +11,7 @@ from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import Problem
 from lorakeet_core.storage.archive import FOREIGN, Archive
 from lorakeet_core.telemetry.logs import OutageLog
+from lorakeet_operator.planner.changes import changed_keys
 from lorakeet_operator.planner.model import Record
 
 TICK_SECONDS = 5.0
@@ -40,11 +41,11 @@ class ArchiveGC:
     def update(self, before: Mapping[str, Record], records: Mapping[str, Record]) -> None:
         """Take the records of a new plan, and schedule the erasure of what they have dropped."""
         due = time.monotonic() + DROPPED_SECONDS
-        for name, old in before.items():
-            if (new := records.get(name)) is not old:
-                for digest in _digests(old) - _digests(new):
-                    self._due[RevisionId(name, digest)] = due
-        if deleted := before.keys() - records.keys():
+        changed = changed_keys(before, records)
+        for name in changed:
+            for digest in _digests(before.get(name)) - _digests(records.get(name)):
+                self._due[RevisionId(name, digest)] = due
+        if deleted := {name for name in changed if name not in records}:
             known = (*self._due, *self._orphans)
             self._due |= {revision: due for revision in known if revision.name in deleted}
         self._records = records

@@ -34,7 +34,7 @@ class ReconcilerMetrics(Collector):
             return
         yield SummaryMetricFamily(
             f"{PREFIX}_reconcile_seconds",
-            "Passes over every adapter, since it began to lead.",
+            "Passes of the planner, since it began to lead.",
             reconciler.passes,
             reconciler.pass_seconds,
         )

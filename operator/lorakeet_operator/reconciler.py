@@ -14,18 +14,18 @@ from lorakeet_core.errors import Failure, NotFound, SetupError, Unavailable, Unr
 from lorakeet_core.names import DEFAULT_NAMESPACE
 from lorakeet_core.protocol.catalog import Access, AgentAddress, Catalog, Problem
 from lorakeet_core.protocol.common import Stamp
-from lorakeet_core.protocol.desired_state import DesiredState, OverrideRequest, OverrideResponse
+from lorakeet_core.protocol.desired_state import OverrideRequest, OverrideResponse
 from lorakeet_core.protocol.state_stream import StateUpdate
 from lorakeet_core.runtime.tasks import Notifier, spawn, wait_for_event
 from lorakeet_core.storage.archive import Archive
-from lorakeet_operator.agent_sync import AgentProcess, AgentSync
+from lorakeet_operator.agent_sync import AgentSync
 from lorakeet_operator.archive_gc import ArchiveGC
 from lorakeet_operator.overrides import OverrideManager, OverrideStore, PoolAgents
-from lorakeet_operator.planner.catalog import make_access, make_catalog
+from lorakeet_operator.planner.catalog import CatalogEntries, make_access, make_catalog
 from lorakeet_operator.planner.demand import Capacity
 from lorakeet_operator.planner.desired_state import source_policy
 from lorakeet_operator.planner.model import DesiredAdapter, Record, Site, Snapshot, Tombstone
-from lorakeet_operator.planner.plan import Plan, make_plan
+from lorakeet_operator.planner.plan import Plan, Planner
 
 RESYNC_SECONDS = 10.0
 SAVE_RETRY_SECONDS = 0.5
@@ -102,6 +102,10 @@ class Reconciler:
         """Says of each retried task whether it is failing just now. The owner may add more."""
         if save:
             self.failing["save_state"] = lambda: self._save_failure is not None
+        self._planner = Planner()
+        self._entries = CatalogEntries(with_history=bool(save))
+        self._quiet: set[AgentAddress] = set()
+        """The agents that have said nothing of adapters since the last plan."""
         self._publish = publish
         self._save = save
         self._namespace = namespace
@@ -186,32 +190,36 @@ class Reconciler:
             self.agent_sync.send({}, self._stamp)
 
     async def reconcile(self) -> None:
-        """Make one pass over every adapter."""
+        """Make one pass, over the adapters for which something has changed."""
         if (keys := self.inputs.keys) != self._keys_in_access:
             self._access, self._key_problems = make_access(self.settings, keys, self._access)
             self._keys_in_access = dict(keys)
-        plan, desired = self._make_plan(save_failure=None)
+        plan = self._make_plan(save_failure=None)
+        epochs = self._epochs()
         self._save_failure = await self._save_state(plan)
         if self._save_failure:
             # Agents, keys and deletions are still followed, but no revision may take over.
-            plan, desired = self._make_plan(self._save_failure)
+            plan = self._make_plan(self._save_failure)
+            epochs = self._epochs()
         catalog = self._make_catalog(plan)
         stamp = replace(self._stamp, sequence=self._stamp.sequence + 1)
         if catalog != self.published:
             await self._publish(replace(catalog, stamp=stamp))
             self.published = catalog
             self.catalog_stamp = stamp
-        if self._archive_gc:
+        is_same = plan.records is self.plan.records and plan.tombstones is self.plan.tombstones
+        if self._archive_gc and not is_same:
             self._archive_gc.update(self.plan.records_with_deleted, plan.records_with_deleted)
         self.plan = plan
         self._stamp = stamp
         self.planned_at = time.monotonic()
-        self.agent_sync.send(desired, stamp)
+        self.agent_sync.send({(a, epochs[a]): state for a, state in plan.desired.items()}, stamp)
         self.planned.notify()
 
-    def _make_plan(
-        self, save_failure: Failure | None
-    ) -> tuple[Plan, dict[AgentProcess, DesiredState]]:
+    def _epochs(self) -> dict[AgentAddress, str]:
+        return {agent: state.epoch for agent, state in self.agent_watch.live.items()}
+
+    def _make_plan(self, save_failure: Failure | None) -> Plan:
         live = self.agent_watch.live
         snapshot = Snapshot(
             adapters=self.inputs.adapters,
@@ -226,17 +234,12 @@ class Reconciler:
             tombstones=self.plan.tombstones if self._save else None,
             save_failure=save_failure,
             installation=self._saved.installation,
+            overrides=self.overrides.for_agents if self.overrides.are_known else None,
+            routers_behind=self.inputs.routers_behind,
+            quiet=self._quiet,
         )
-        plan = make_plan(snapshot, time.time())
-        return plan, {
-            (agent, live[agent].epoch): replace(
-                desired,
-                keep_retired=self.inputs.routers_behind,
-                overrides=self.overrides.for_agents[agent.pool],
-                overrides_unknown=not self.overrides.are_known,
-            )
-            for agent, desired in plan.desired.items()
-        }
+        self._quiet = set(live)
+        return self._planner.plan(snapshot, time.time())
 
     async def _save_state(self, plan: Plan) -> Failure | None:
         state = replace(
@@ -268,7 +271,7 @@ class Reconciler:
         if self._archive_gc and self._archive_gc.problem:
             problems.append(self._archive_gc.problem)
         catalog = make_catalog(
-            plan, self.settings, inputs.agents, problems, access, with_history=bool(self._save)
+            self._entries.of(plan), self.settings, inputs.agents, problems, access
         )
         tiers = self.overrides.tiers
         return replace(catalog, tiers=tiers, operator=inputs.operator_url, routers=inputs.routers)
@@ -283,8 +286,9 @@ class Reconciler:
         live = self.agent_watch.live
         return [live.get(agent) for agent in self.inputs.agents if agent.pool == pool]
 
-    def _on_agent_report(self, _: AgentAddress, update: StateUpdate | None) -> None:
+    def _on_agent_report(self, agent: AgentAddress, update: StateUpdate | None) -> None:
         if update is None or update.concerns_operator:
+            self._quiet.discard(agent)
             self.enqueue()
             self._agents_changed.notify()
 

@@ -56,6 +56,8 @@ class Up(World):
         operator = self.operator
         operator.set_inputs(operator.folder.read(self.now))
         operator.reconciler.agent_watch.live.update(self.agents)
+        for agent in self.agents:
+            operator.reconciler._on_agent_report(agent, None)
         clock = SimpleNamespace(time=lambda: self.now, monotonic=lambda: self.now)
         with mock.patch.object(reconciler, "time", clock):
             self._runner.run(operator.reconciler.reconcile())

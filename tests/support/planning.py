@@ -11,8 +11,10 @@ from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Resolution, RevisionState
 from lorakeet_node_agent.admission.adapter_memory import MAX_SLOTS, AdapterMemory
 from lorakeet_node_agent.admission.slot_table import SlotTable
+from lorakeet_operator.planner.catalog import CatalogEntries
 from lorakeet_operator.planner.model import DesiredAdapter, Snapshot
-from lorakeet_operator.planner.plan import Plan, make_plan
+from lorakeet_operator.planner.placement import Placer
+from lorakeet_operator.planner.plan import Plan, Planner, make_plan
 from support.cluster import source
 
 NAME = "default/a"
@@ -36,7 +38,13 @@ class World:
         """Agents that can store nothing, and digests that none can."""
         self.saved_candidates = None
         self.secrets = {}
+        self.sites = {}
+        self.more = {}
+        """Further fields of the snapshot."""
         self.last = Plan({}, {}, {})
+        self.entries = {}
+        self._planner = Planner()
+        self._entries = CatalogEntries(with_history=False)
         self.overwritten = {}
         """The digest that a uri has now, if not its own."""
         self.configure()
@@ -80,19 +88,25 @@ class World:
         self.adapters[name] = DesiredAdapter(AdapterSpec.model_validate(spec))
 
     def plan(self):
+        """Plan what has changed, and check that planning everything comes to the same."""
         self.now += 1
         snapshot = Snapshot(
             self.adapters,
             self.records,
             self.settings,
             self.agents,
-            {},
+            self.sites,
             self.saved_candidates,
             self.secrets,
             "home",
             self.last.demand,
+            **self.more,
         )
-        self.last = make_plan(snapshot, self.now)
+        self.last = self._planner.plan(snapshot, self.now)
+        self.entries = self._entries.of(self.last)
+        afresh = make_plan(snapshot, self.now)
+        assert self.last == afresh
+        assert self.entries == CatalogEntries(with_history=False).of(afresh)
         self.records = self.last.records
         return self.last.statuses.get(NAME)
 
@@ -182,3 +196,9 @@ def resolve(request):
             request.id, request.uri, "its own chat template", tokenizer_failure=failure
         )
     return Resolution(request.id, request.uri, base_model=request.uri.partition("for ")[2] or None)
+
+
+def place(claims, pin_rooms, sites):
+    placer = Placer(pin_rooms, sites)
+    placer.update({claim.name: claim for claim in claims})
+    return {claim.name: placer.placement(claim.name) for claim in claims}

@@ -19,6 +19,7 @@ from lorakeet_operator.kube.informer import Cache
 from lorakeet_operator.kube.status import AdapterObject, parse_adapter, status_fields
 from lorakeet_operator.kube.status_schema import StatusFields
 from lorakeet_operator.planner.model import Record
+from lorakeet_operator.planner.plan import Plan
 from lorakeet_operator.reconciler import Reconciler
 
 WORKERS = 8
@@ -83,20 +84,20 @@ class StatusWriter:
                 tasks.create_task(self._work())
 
     async def _follow_plans(self) -> None:
+        last = Plan({}, {}, {})
         while True:
             plan = self.reconciler.plan
-            for name in self._planned.keys() - plan.statuses.keys():
-                del self._planned[name]
-            for name, status in plan.statuses.items():
-                record = plan.records[name]
-                old = self._planned.get(name)
-                if old and old.record is record and old.status == status:
+            for name in sorted(plan.changed_since(last)):
+                old = self._planned.pop(name, None)
+                if (status := plan.statuses.get(name)) is None:
                     continue
+                record = plan.records[name]
                 stamp = self.reconciler.catalog_stamp
                 if old and _readiness(old.record, old.status) == _readiness(record, status):
                     stamp = old.published_in
                 self._planned[name] = _Planned(record, status, stamp)
                 self.enqueue(name)
+            last = plan
             await self.reconciler.planned.wait()
 
     async def _schedule(self) -> None:

@@ -17,20 +17,37 @@ from lorakeet_core.protocol.catalog import (
 )
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.protocol.generate import DEFAULT_MAX_WAIT_SECONDS
+from lorakeet_operator.planner.changes import changed_keys, updated
 from lorakeet_operator.planner.plan import Plan
 
 
+class CatalogEntries:
+    """Each adapter's entry in the catalog. One is built again only if its plan has changed."""
+
+    def __init__(self, *, with_history: bool) -> None:
+        self._with_history = with_history
+        self._plan = Plan({}, {}, {})
+        self._entries: dict[str, CatalogEntry] = {}
+
+    def of(self, plan: Plan) -> dict[str, CatalogEntry]:
+        names = plan.changed_since(self._plan) | changed_keys(self._plan.aliases, plan.aliases)
+        changes = {
+            name: _entry(plan, name, self._with_history) if name in plan.records else None
+            for name in names
+        }
+        self._plan = plan
+        self._entries = updated(self._entries, changes)
+        return self._entries
+
+
 def make_catalog(
-    plan: Plan,
+    adapters: dict[str, CatalogEntry],
     settings: Settings,
     agents: tuple[AgentAddress, ...],
     problems: Sequence[Problem],
     access: Access,
-    *,
-    with_history: bool,
 ) -> Catalog:
     base_models = settings.base_models
-    adapters = {name: _entry(plan, name, with_history) for name in plan.records}
     shadowed = (
         Problem(name, f"requests for the model {served!r} go to a base model, not to this")
         for served in base_models

@@ -1,30 +1,25 @@
-"""Turns records into each agent's desired state."""
+"""Gathers the adapters' orders into each agent's desired state."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import chain
+from typing import Any
 
+from lorakeet_core.config.secrets import Secret
 from lorakeet_core.config.settings import Settings
-from lorakeet_core.names import namespace_of
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.desired_state import (
     Credentials,
     DesiredState,
     KnownRevision,
-    ResolveRequest,
     SourcePolicy,
 )
-from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint, fitting
-from lorakeet_core.source_uris import public_uri
-from lorakeet_operator.planner.claims import rank_of
-from lorakeet_operator.planner.model import Agents, Record, Revision, Rollout, Snapshot, Track
-from lorakeet_operator.planner.placement import handover_pins
-from lorakeet_operator.planner.policy import NamespacePolicy
-from lorakeet_operator.planner.rollout import agents_to_warm, pins_to_take_over
-
-_AWAITED = ("SourceNotFound", "SourceChanging")
+from lorakeet_core.protocol.footprint import Footprint, fitting
+from lorakeet_operator.planner.changes import updated
+from lorakeet_operator.planner.model import Agents, Snapshot
+from lorakeet_operator.planner.orders import Orders, OrdersBuilder
 
 
 def source_policy(settings: Settings, namespace: str, installation: str) -> SourcePolicy:
@@ -41,180 +36,109 @@ def source_policy(settings: Settings, namespace: str, installation: str) -> Sour
     )
 
 
-def _secret_key(adapter: str, secret: str | None) -> str | None:
-    # An Adapter reaches only the Secrets of its own namespace.
-    return f"{namespace_of(adapter)}/{secret}" if secret else None
+class DesiredStates:
+    """The desired states of one pool's agents. One that has not changed stays the same object."""
 
+    def __init__(self, pool: str, snapshot: Snapshot) -> None:
+        self._pool = pool
+        self._policy = source_policy(snapshot.settings, snapshot.namespace, snapshot.installation)
+        self._everyone = sorted(snapshot.agents, key=lambda a: (a.pool != pool, a.name))
+        self._known: dict[str, list[KnownRevision]] = {}
+        self._revisions: tuple[KnownRevision, ...] = ()
+        self._orders: dict[str, dict[str, Orders]] = defaultdict(dict)
+        """Each agent's orders, by adapter."""
+        self._ordered: dict[str, tuple[str, ...]] = {}
+        """The agents that each adapter has orders for."""
+        self._secrets: dict[str, Secret] = {}
+        self._shared: dict[str, Any] = {}
+        self._own: dict[AgentAddress, DesiredState] = {}
+        self._states: dict[AgentAddress, DesiredState] = {}
 
-class _Pin(NamedTuple):
-    rank: tuple[int, float, str]
-    revision: RevisionId
-    footprint: Footprint
-
-
-class _CredentialGrants:
-    """Gives each agent only the credentials for the sources that it may be about to read."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.policy = source_policy(snapshot.settings, snapshot.namespace, snapshot.installation)
-        self._secrets = snapshot.secrets
-        self._grants: dict[str, Credentials] = defaultdict(Credentials)
-
-    def grant(self, agent: str, adapter: str, record: Record, uri: str, key: str | None) -> None:
-        self._grant_secret(agent, key)
-        for source in record.spec.sources if record.spec else ():
-            if source.uri != uri and public_uri(source.uri) == uri:
-                self._grants[agent].uris[f"{adapter} {uri}"] = source.uri
-
-    def for_agent(self, agent: str) -> Credentials:
-        self._grant_secret(agent, self.policy.archive_secret)
-        return self._grants[agent]
-
-    def _grant_secret(self, agent: str, key: str | None) -> None:
-        if key and key in self._secrets:
-            self._grants[agent].secrets[key] = self._secrets[key]
-
-
-@dataclass
-class DesiredStateBuilder:
-    """Builds the desired states of one pool's agents."""
-
-    pool: str
-    agents: Agents
-    snapshot: Snapshot
-    policy_of: Callable[[str], NamespacePolicy]
-    in_demand: Container[str]
-
-    def __post_init__(self) -> None:
-        self._engine = self.snapshot.settings.pools[self.pool].engine
-        self._credentials = _CredentialGrants(self.snapshot)
-        self._known: list[KnownRevision] = []
-        self._pin: dict[str, list[_Pin]] = defaultdict(list)
-        self._handovers: dict[str, list[_Pin]] = defaultdict(list)
-        self._warm: dict[str, list[RevisionId]] = defaultdict(list)
-        self._trials: dict[str, list[RevisionId]] = defaultdict(list)
-        self._resolve: dict[str, list[ResolveRequest]] = defaultdict(list)
-        # These former holders have files or pins that no other agent has taken over yet.
-        self._needed: set[str] = set()
-
-    def build(
-        self, records: Mapping[str, Record], deleted_digests: tuple[str, ...]
+    def update(
+        self,
+        snapshot: Snapshot,
+        agents: Agents,
+        adapters: Mapping[str, OrdersBuilder | None],
+        deleted_digests: tuple[str, ...],
     ) -> dict[AgentAddress, DesiredState]:
-        for name, record in records.items():
-            if here := [r for r in record.revisions if r.origin.pool == self.pool]:
-                self._add_known(name, record, here)
-                self._pin_or_warm(name, record, here)
-            if record.has_rollout:
-                self._request_reads(name, record)
-        revisions = tuple(self._known)
-        in_use = {r for state in self.agents.values() for r in state.gauges.retired_in_use}
-        lingering = tuple(sorted(in_use, key=lambda revision: (revision.name, revision.digest)))
-        fatal_files = {each for state in self.agents.values() for each in state.info.fatal_files}
-        leaving = {name for name, state in self.agents.items() if state.gauges.leaving}
-        everyone = sorted(self.snapshot.agents, key=lambda a: (a.pool != self.pool, a.name))
+        """Take these adapters' orders, where None withdraws them, and return every state."""
+        stale = self._take(adapters)
+        if self._secrets != snapshot.secrets:
+            self._secrets = dict(snapshot.secrets)
+            stale = set(agents)
+        before = self._shared
+        self._shared = self._shared_fields(snapshot, agents, deleted_digests)
+        is_shared_new = self._shared != before
+        for address in self._everyone[: len(agents)]:
+            if is_own_new := address.name in stale or not before:
+                self._own[address] = self._own_state(address, agents)
+            if is_own_new or is_shared_new:
+                self._states[address] = replace(self._own[address], **self._shared)
+        return self._states
+
+    def _take(self, adapters: Mapping[str, OrdersBuilder | None]) -> set[str]:
+        """Return the agents whose own orders have changed."""
+        lists = {name: (built and built.known) or None for name, built in adapters.items()}
+        if (known := updated(self._known, lists)) is not self._known:
+            self._known = known
+            self._revisions = tuple(chain.from_iterable(known.values()))
+        stale = set()
+        for name, built in adapters.items():
+            orders = built.orders if built else {}
+            for agent in {*self._ordered.pop(name, ()), *orders}:
+                if self._orders[agent].pop(name, None) != orders.get(agent):
+                    stale.add(agent)
+                if agent in orders:
+                    self._orders[agent][name] = orders[agent]
+            if orders:
+                self._ordered[name] = tuple(orders)
+        return stale
+
+    def _shared_fields(
+        self, snapshot: Snapshot, agents: Agents, deleted_digests: tuple[str, ...]
+    ) -> dict[str, Any]:
+        in_use = {r for state in agents.values() for r in state.gauges.retired_in_use}
+        fatal_files = {each for state in agents.values() for each in state.info.fatal_files}
         return {
-            address: DesiredState(
-                revisions=revisions,
-                pin=self._pins_of(address.name),
-                warm=tuple(self._warm[address.name]),
-                resolve=tuple(self._resolve[address.name]),
-                peers={peer.name: peer.url for peer in everyone if peer != address},
-                released=address.name in leaving and address.name not in self._needed,
-                sources=self._credentials.policy,
-                credentials=self._credentials.for_agent(address.name),
-                lingering=lingering,
-                shelved=deleted_digests,
-                fatal_files=tuple(sorted(fatal_files)),
-                trials=tuple(self._trials[address.name]),
-            )
-            for address in everyone
-            if address.pool == self.pool
+            "revisions": self._revisions,
+            "keep_retired": snapshot.routers_behind,
+            "overrides": dict((snapshot.overrides or {}).get(self._pool, {})),
+            "overrides_unknown": snapshot.overrides is None,
+            "lingering": tuple(sorted(in_use)),
+            "shelved": deleted_digests,
+            "fatal_files": tuple(sorted(fatal_files)),
         }
 
-    def _add_known(self, name: str, record: Record, here: list[Revision]) -> None:
-        policy = self.policy_of(name)
-        placement = record.placement(here[0])
-        priority = policy.priority(record.spec)
-        holders = placement.agents
-        # The same files under two sources are one revision.
-        distinct = {revision.digest: revision for revision in here}
-        history = tuple([digest for digest in record.kept_digests if digest not in distinct])
-        in_demand = len(holders) < len(self.agents) and name in self.in_demand
-        for revision in distinct.values():
-            key = revision.id(name)
-            uri = revision.origin.uri
-            secret = _secret_key(name, revision.secret)
-            self._known.append(
-                KnownRevision(
-                    key, uri, priority, holders, policy.prefixes, secret, history, in_demand
-                )
-            )
-            history = ()  # Only an adapter's first revision carries its history.
-            if secret or "?" in uri:
-                for agent in holders:
-                    if self.agents[agent].holding(key).level == "absent":
-                        self._credentials.grant(agent, name, record, uri, secret)
-        if placement.holders:
-            self._needed.update(placement.leaving)
-
-    def _pin_or_warm(self, name: str, record: Record, here: list[Revision]) -> None:
-        placement = record.placement(here[0])
-        if not (placement.pins or record.has_rollout):
-            return
-        for revision in here:
-            key = revision.id(name)
-            if revision is record.serving:
-                rank = rank_of(name, self.policy_of(name).priority(record.spec), record.created)
-                pin = _Pin(rank, key, revision.footprint or ONE_SLOT)
-                for agent in placement.pins:
-                    self._pin[agent].append(pin)
-                for agent in handover_pins(placement, key, self.agents):
-                    self._handovers[agent].append(pin)
-            elif revision is record.candidate or revision is record.canary.candidate:
-                for agent in agents_to_warm(name, record, revision, self.agents, self._engine):
-                    self._warm[agent].append(key)
-                    if agent not in pins_to_take_over(record, revision):
-                        self._trials[agent].append(key)
-
-    def _request_reads(self, name: str, record: Record) -> None:
-        sources = record.spec.sources if record.spec else ()
-        for track, source in zip((record.stable, record.canary), sources, strict=False):
-            # A refused request stays, so that the agent keeps watching the source or its files.
-            rollout = track.rollout
-            if rollout and rollout.origin.pool == self.pool and not track.candidate:
-                self._request_read(name, record, track, rollout)
-                if fallback := rollout.fallback(source):
-                    self._request_read(name, record, track, fallback)
-
-    def _request_read(self, name: str, record: Record, track: Track, rollout: Rollout) -> None:
-        if not rollout.resolver or (rollout.is_final and not rollout.first_digest):
-            return
-        wanted = rollout.recall or rollout.origin
-        secret = _secret_key(name, rollout.secret)
-        self._resolve[rollout.resolver].append(
-            ResolveRequest(
-                rollout.order,
-                wanted.uri,
-                self.policy_of(name).prefixes,
-                name,
-                secret,
-                wanted.digest,
-                recall=bool(rollout.recall),
-                once=bool(record.serving) and not wanted.digest,
-                first_digest=rollout.first_digest,
-                is_awaited=rollout.refusal is not None and rollout.refusal.code in _AWAITED,
-                may_be_archived=bool(wanted.digest) and not track.serving,
-            )
+    def _own_state(self, address: AgentAddress, agents: Agents) -> DesiredState:
+        state = agents[address.name]
+        by_adapter = self._orders[address.name]
+        orders = [by_adapter[name] for name in sorted(by_adapter)]
+        # An agent gets only the credentials that it needs just now.
+        keys = [*(key for each in orders for key in each.secrets), self._policy.archive_secret]
+        credentials = Credentials(
+            {key: self._secrets[key] for key in keys if key and key in self._secrets},
+            {key: uri for each in orders for key, uri in each.uris.items()},
         )
-        self._credentials.grant(rollout.resolver, name, record, wanted.uri, secret)
+        return DesiredState(
+            pin=_pins_of(orders, state.info.room_for_pins),
+            warm=tuple([revision for each in orders for revision in each.warm]),
+            resolve=tuple([request for each in orders for request in each.resolve]),
+            peers={peer.name: peer.url for peer in self._everyone if peer is not address},
+            released=state.gauges.leaving and not any(each.is_needed for each in orders),
+            sources=self._policy,
+            credentials=credentials,
+            trials=tuple([revision for each in orders for revision in each.trials]),
+        )
 
-    def _pins_of(self, agent: str) -> tuple[RevisionId, ...]:
-        """List the pins by rank, so that an agent that finds them too large leaves out the weakest.
 
-        One that is being handed over keeps its room against a new one of lower rank.
-        """
-        outgoing = self._handovers[agent]
-        pins = sorted(self._pin[agent] + outgoing, key=lambda pin: pin.rank)
-        if outgoing:
-            pins = fitting(pins, self.agents[agent].info.room_for_pins, lambda pin: pin.footprint)
-        return tuple([pin.revision for pin in pins])
+def _pins_of(orders: list[Orders], room: Footprint) -> tuple[RevisionId, ...]:
+    """List the pins by rank, so that an agent that finds them too large leaves out the weakest.
+
+    One that is being handed over keeps its room against a new one of lower rank.
+    """
+    outgoing = [pin for each in orders for pin in each.handovers]
+    pins = [pin for each in orders for pin in each.pins]
+    pins = sorted(pins + outgoing, key=lambda pin: pin.rank)
+    if outgoing:
+        pins = fitting(pins, room, lambda pin: pin.footprint)
+    return tuple([pin.revision for pin in pins])

@@ -1,6 +1,6 @@
 """The planner's input and records. The fields in a `Record` are the format of operator.json."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -12,6 +12,7 @@ from lorakeet_core.protocol.adapter import AdapterSpec, PastRevision, Source
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
+from lorakeet_core.protocol.common import Overrides
 from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.source_uris import public_uri
 
@@ -117,11 +118,15 @@ class Rollout:
         known = self.revision or self.recall
         return known.digest if known else None
 
+    @property
+    def fallback_order(self) -> str:
+        return f"{self.order}@uri"
+
     def fallback(self, source: Source) -> "Rollout | None":
         """Return a second rollout that tries the spec's uri, while a digest's files are lost."""
         is_lost = self.refusal and self.refusal.code == "RevisionLost"
         if is_lost and self.origin.digest and self.recall and self.recall.uri != self.origin.uri:
-            return replace(self, order=f"{self.order}@uri", recall=None, secret=secret_name(source))
+            return replace(self, order=self.fallback_order, recall=None, secret=secret_name(source))
         return None
 
 
@@ -279,3 +284,9 @@ class Snapshot:
     """Why the records cannot be saved just now. No revision takes traffic until they can."""
     installation: str = ""
     """The id by which the archive knows its owner."""
+    overrides: Mapping[str, Overrides] | None = None
+    """Each pool's live settings, or None until they have been read."""
+    routers_behind: bool = False
+    """Whether some router may have an old catalog, and so may ask for a retired revision."""
+    quiet: Container[AgentAddress] = ()
+    """Agents that have said nothing of adapters since the last pass, which saves comparing."""

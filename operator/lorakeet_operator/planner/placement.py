@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.footprint import Footprint
+from lorakeet_operator.planner.changes import changed_keys
 from lorakeet_operator.planner.claims import Claim, Topology
-from lorakeet_operator.planner.model import Agents, Placement, Record, Site
+from lorakeet_operator.planner.model import NOWHERE, Agents, Placement, Record, Site
 from lorakeet_operator.planner.pins import PinScheduler
 
 # With two copies, losing an agent loses no revision, even if its source was overwritten.
@@ -18,56 +19,129 @@ SPARSE = 0.75
 FILLED = 0.9
 
 
-def place(
-    claims: Iterable[Claim], pin_rooms: Mapping[str, Footprint], sites: Mapping[str, Site]
-) -> dict[str, Placement]:
-    """Return each claim's placement on the schedulable agents, which `pin_rooms` names."""
-    ranked = sorted(claims, key=lambda claim: claim.rank)
-    rooms = dict(sorted(pin_rooms.items()))
-    topology = Topology(rooms, sites)
-    pins = PinScheduler([claim for claim in ranked if claim.pinned], rooms, topology)
-    holders = _choose_holders(ranked, pins.agents_of, topology)
-    return {
-        claim.name: Placement(
-            tuple(sorted(holders[claim.name])),
-            tuple(sorted(pins.agents_of.get(claim.name, ()))),
-            pins.shortfalls.get(claim.name),
-            pins.outranked_by.get(claim.name),
-        )
-        for claim in ranked
-    }
+class Placer:
+    """Places one pool's claims on its schedulable agents, which `pin_rooms` names.
 
+    A claim mostly stays where it is, which depends on no other claim, so that part is remembered.
+    """
 
-def _choose_holders(
-    claims: list[Claim], pins: Mapping[str, list[str]], topology: Topology
-) -> dict[str, list[str]]:
-    node = topology.node
-    counts = dict.fromkeys(node, 0)
-    holders = {}
-    lacking = []
-    for claim in claims:
-        wanted = min(len(node), max(claim.replicas, MIN_HOLDERS))
-        pinned = pins.get(claim.name, [])
+    def __init__(self, pin_rooms: Mapping[str, Footprint], sites: Mapping[str, Site]) -> None:
+        self.claims: dict[str, Claim] = {}
+        self._rooms = dict(sorted(pin_rooms.items()))
+        self._topology = Topology(self._rooms, sites)
+        self._pinned: dict[str, Claim] = {}
+        self._pins: dict[str, Placement] = {}
+        """The pins of each pinned claim, and why it has no more."""
+        self._staying: dict[str, tuple[str, ...]] = {}
+        self._counts = dict.fromkeys(self._rooms, 0)
+        """How many claims stay on each agent."""
+        self._lacking: set[str] = set()
+        self._moved: dict[str, list[str]] = {}
+        """The holders of the claims that have others than those that stay."""
+
+    def update(self, claims: Mapping[str, Claim | None]) -> set[str]:
+        """Take these claims, where None withdraws one. Return whose placement may have changed."""
+        changed = {name for name, claim in claims.items() if claim != self.claims.get(name)}
+        if not changed:
+            return changed
+        had_pins = not self._pinned.keys().isdisjoint(changed)
+        for name in changed:
+            self.claims.pop(name, None)
+            self._pinned.pop(name, None)
+            if claim := claims[name]:
+                self.claims[name] = claim
+                if claim.pinned:
+                    self._pinned[name] = claim
+        if had_pins or not self._pinned.keys().isdisjoint(changed):
+            changed |= self._schedule_pins()
+        for name in changed:
+            self._keep_holders(name)
+        before = self._moved
+        self._move_files()
+        return changed | changed_keys(before, self._moved)
+
+    def placement(self, name: str) -> Placement:
+        holders = tuple(sorted(self._moved.get(name, self._staying[name])))
+        own = self._pins.get(name, NOWHERE)
+        return Placement(holders, tuple(sorted(own.pins)), own.shortfall, own.outranked_by)
+
+    def _schedule_pins(self) -> set[str]:
+        scheduler = PinScheduler(_ranked(self._pinned.values()), self._rooms, self._topology)
+        before = self._pins
+        self._pins = {
+            name: Placement(
+                (), tuple(agents), scheduler.shortfalls.get(name), scheduler.outranked_by.get(name)
+            )
+            for name, agents in scheduler.agents_of.items()
+        }
+        return changed_keys(before, self._pins)
+
+    def _wanted(self, claim: Claim) -> int:
+        return min(len(self._rooms), max(claim.replicas, MIN_HOLDERS))
+
+    def _keep_holders(self, name: str) -> None:
+        """Work out which agents keep a claim's files, whatever becomes of other claims' files."""
+        for agent in self._staying.pop(name, ()):
+            self._counts[agent] -= 1
+        self._lacking.discard(name)
+        if (claim := self.claims.get(name)) is None:
+            return
+        node = self._topology.node
+        wanted = self._wanted(claim)
+        pinned = self._pins.get(name, NOWHERE).pins
         staying = dict.fromkeys([*pinned, *claim.previous.holders])
         mine = [agent for agent in staying if agent in node][:wanted]
-        holders[claim.name] = mine
         if claim.failed_on:
             spare = len(node.keys() - mine - claim.failed_on.keys())
             for agent in [agent for agent in mine if agent in claim.failed_on][:spare]:
                 mine.remove(agent)
         has_unpinned_copy = len(mine) == wanted > len(pinned)
-        if has_unpinned_copy and _node_to_avoid(claim, mine, topology):
-            mine.pop()  # It is placed again below, on another node.
+        if has_unpinned_copy and _node_to_avoid(claim, mine, self._topology):
+            mine.pop()  # It is placed again, on another node.
+        self._staying[name] = tuple(mine)
         for agent in mine:
-            counts[agent] += 1
-        lacking += [claim] * (wanted - len(mine))
-    emptiest = sorted((count, agent) for agent, count in counts.items())
-    for claim in lacking:
-        agent = _take_emptiest(emptiest, claim, holders[claim.name], topology)
-        holders[claim.name].append(agent)
-        counts[agent] += 1
-    _rebalance(claims, holders, pins, counts, node)
-    return holders
+            self._counts[agent] += 1
+        if len(mine) < wanted:
+            self._lacking.add(name)
+
+    def _move_files(self) -> None:
+        self._moved = {}
+        counts = self._counts.copy()
+        emptiest = sorted((count, agent) for agent, count in counts.items())
+        for claim in _ranked(self.claims[name] for name in self._lacking):
+            mine = list(self._staying[claim.name])
+            while len(mine) < self._wanted(claim):
+                mine.append(_take_emptiest(emptiest, claim, mine, self._topology))
+                counts[mine[-1]] += 1
+            self._moved[claim.name] = mine
+        self._rebalance(counts)
+
+    def _rebalance(self, counts: dict[str, int]) -> None:
+        """Give a new agent most of its share of files, from those that have more than theirs."""
+        node = self._topology.node
+        share = sum(counts.values()) // max(len(counts), 1)
+        sparse = [agent for agent, count in counts.items() if count < SPARSE * share]
+        for claim in reversed(_ranked(self.claims.values() if sparse else ())):
+            if not sparse:
+                return
+            mine = list(self._moved.get(claim.name, self._staying[claim.name]))
+            pinned = self._pins.get(claim.name, NOWHERE).pins
+            for donor in [] if claim.is_moving else [a for a in mine if a not in pinned]:
+                taken = {node[agent] for agent in mine if agent != donor}
+                fitting = (
+                    a for a in sparse if a not in (*mine, *claim.failed_on) and node[a] not in taken
+                )
+                if counts[donor] > share and (taker := next(fitting, None)):
+                    mine[mine.index(donor)] = taker
+                    self._moved[claim.name] = mine
+                    counts[donor] -= 1
+                    counts[taker] += 1
+                    if counts[taker] >= FILLED * share:
+                        sparse.remove(taker)
+
+
+def _ranked(claims: Iterable[Claim]) -> list[Claim]:
+    return sorted(claims, key=lambda claim: claim.rank)
 
 
 def _node_to_avoid(claim: Claim, mine: list[str], topology: Topology) -> str | None:
@@ -96,34 +170,6 @@ def _take_emptiest(
     for entry in passed:
         heapq.heappush(emptiest, entry)
     return agent
-
-
-def _rebalance(
-    claims: list[Claim],
-    holders: Mapping[str, list[str]],
-    pins: Mapping[str, list[str]],
-    counts: dict[str, int],
-    node: Mapping[str, str],
-) -> None:
-    """Give a new agent most of its share of files, from the agents that have more than theirs."""
-    share = sum(counts.values()) // max(len(counts), 1)
-    sparse = [agent for agent, count in counts.items() if count < SPARSE * share]
-    for claim in reversed(claims):
-        if not sparse:
-            return
-        mine = holders[claim.name]
-        pinned = pins.get(claim.name, ())
-        for donor in [] if claim.is_moving else [agent for agent in mine if agent not in pinned]:
-            taken = {node[agent] for agent in mine if agent != donor}
-            fitting = (
-                a for a in sparse if a not in (*mine, *claim.failed_on) and node[a] not in taken
-            )
-            if counts[donor] > share and (taker := next(fitting, None)):
-                mine[mine.index(donor)] = taker
-                counts[donor] -= 1
-                counts[taker] += 1
-                if counts[taker] >= FILLED * share:
-                    sparse.remove(taker)
 
 
 def with_leaving(claim: Claim, target: Placement, record: Record, agents: Agents) -> Placement:

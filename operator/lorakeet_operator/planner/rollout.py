@@ -181,6 +181,9 @@ def resolve(
 
 
 def _choose_resolver(name: str, rollout: Rollout, agents: Agents, holders: Container[str]) -> str:
+    # An agent that has answered the last leader need not read again.
+    if answered := [agent for agent, state in agents.items() if rollout.order in state.resolutions]:
+        return answered[0]
     digest = rollout.recall.digest if rollout.recall else ""
     able = [agent for agent, state in agents.items() if state.copies.get(digest)] or list(agents)
     # On any other agent the first copy would be a spare one, which may go before it is passed on.

@@ -4,23 +4,73 @@ So a size is known while agents restart, and to the next operator.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Container
 from dataclasses import replace
+from typing import NamedTuple
 
+from lorakeet_core.protocol.agent_state import AgentState
+from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
+from lorakeet_core.protocol.state_stream import RevisionState
 from lorakeet_core.quantities import format_size
-from lorakeet_operator.planner.model import Agents, Record, Revision, Track
+from lorakeet_operator.planner.model import Record, Revision, Track
 
 _Report = tuple[Footprint, bool, str | None]
 """A revision's `footprint`, `is_activated` and `sized_by`."""
+_Files = tuple[str, str]
+"""A pool and a digest."""
+
+
+class _Measure(NamedTuple):
+    agent: str
+    epoch: str
+    footprint: Footprint
+    is_activated: bool
 
 
 class SizeReports:
     """What the live agents of each pool report of the files that they have checked."""
 
-    def __init__(self, pools: Mapping[str, Agents]) -> None:
-        self._epochs = {state.epoch for agents in pools.values() for state in agents.values()}
-        self._reports = defaultdict(dict, {pool: _gather(own) for pool, own in pools.items()})
+    def __init__(self, epochs: Container[str]) -> None:
+        self._epochs = epochs
+        # Adapters may share files, so an agent may report one measure many times.
+        self._measures: dict[_Files, dict[_Measure, int]] = defaultdict(dict)
+        self._reports: dict[_Files, _Report] = {}
+        self._stale: set[_Files] = set()
+
+    def replace(
+        self,
+        agent: AgentAddress,
+        state: AgentState,
+        old: RevisionState | None,
+        new: RevisionState | None,
+    ) -> None:
+        """Note that one of an agent's holdings has changed. It counts after `settle`."""
+        for held, step in ((old, -1), (new, 1)):
+            if held is None or held.vocab_size is None:
+                continue
+            # The size of a fixed slot says nothing of the adapter, and changes with `maxRank`.
+            size = held.footprint if state.info.counts_sizes else ONE_SLOT
+            measure = _Measure(agent.name, state.epoch, size, bool(held.invocation))
+            files = agent.pool, held.id.digest
+            counts = self._measures[files]
+            if count := counts.pop(measure, 0) + step:
+                counts[measure] = count
+            self._stale.add(files)
+
+    def settle(self) -> set[str]:
+        """Bring the reports up to date, and return the digests whose report has changed."""
+        changed = set()
+        for files in self._stale:
+            before = self._reports.pop(files, None)
+            if measures := self._measures[files]:
+                self._reports[files] = _largest(measures)
+            else:
+                del self._measures[files]
+            if self._reports.get(files) != before:
+                changed.add(files[1])
+        self._stale = set()
+        return changed
 
     def apply(self, record: Record) -> Record:
         """Return the record with the size of each revision that an agent reports."""
@@ -40,7 +90,7 @@ class SizeReports:
 
     def _sized(self, revision: Revision) -> Revision:
         known = revision.footprint
-        report = self._reports[revision.origin.pool].get(revision.digest)
+        report = self._reports.get((revision.origin.pool, revision.digest))
         if report is None or report == (known, revision.is_activated, revision.sized_by):
             return revision
         footprint, is_activated, sized_by = report
@@ -50,25 +100,11 @@ class SizeReports:
         return replace(revision, footprint=footprint, is_activated=is_activated, sized_by=sized_by)
 
 
-def _gather(agents: Agents) -> dict[str, _Report]:
-    """Return a report for each digest. Where agents disagree, the largest size counts."""
-    reports: dict[str, _Report] = {}
-    reporters: dict[str, str] = {}
-    for state in agents.values():
-        # The size of a fixed slot says nothing of the adapter, and changes with `maxRank`.
-        counts_sizes = state.info.counts_sizes
-        for held in state.holdings.values():
-            if held.vocab_size is None:
-                continue
-            digest = held.id.digest
-            size = held.footprint if counts_sizes else ONE_SLOT
-            other = reports.get(digest)
-            if other is None or size > other[0]:
-                reports[digest] = size, bool(held.invocation), state.epoch if other else None
-                reporters[digest] = state.epoch
-            elif size < other[0]:
-                reports[digest] = other[0], other[1], reporters[digest]
-    return reports
+def _largest(measures: Collection[_Measure]) -> _Report:
+    """Where agents disagree, the largest size counts, as the first of them by name reports it."""
+    largest = max(sorted(measures), key=lambda measure: measure.footprint)
+    is_agreed = all(measure.footprint == largest.footprint for measure in measures)
+    return largest.footprint, largest.is_activated, None if is_agreed else largest.epoch
 
 
 def why_too_large(need: Footprint, pin_room: Footprint) -> str:

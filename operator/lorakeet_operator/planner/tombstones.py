@@ -1,6 +1,6 @@
 """Keeps the records of Adapters that have left the YAML files, in case that was an accident."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from lorakeet_operator.planner.model import DesiredAdapter, Origin, Record, Snapshot, Tombstone
 
@@ -15,17 +15,16 @@ def resume(deleted: Record, desired: DesiredAdapter, record: Record | None, now:
 
 
 def next_tombstones(
-    snapshot: Snapshot, records: Mapping[str, Record], now: float
+    snapshot: Snapshot, records: Mapping[str, Record], gone: Iterable[str], now: float
 ) -> dict[str, Tombstone]:
+    """Return the tombstones after a pass. `gone` names at least the Adapters that it has lost."""
     if snapshot.tombstones is None:
         return {}
     kept = {n: t for n, t in snapshot.tombstones.items() if now - t.since < TOMBSTONE_SECONDS}
     for name in kept.keys() & records.keys():
         if records[name].serving or _has_same_source(kept[name].record, snapshot.adapters[name]):
             del kept[name]
-    deleted = {
-        n: Tombstone(snapshot.records[n], now) for n in snapshot.records.keys() - records.keys()
-    }
+    deleted = {n: Tombstone(snapshot.records[n], now) for n in gone if n in snapshot.records}
     # A later Adapter of the same name does not replace the tombstone of one that served.
     return deleted | {n: t for n, t in kept.items() if t.record.serving or n not in deleted}
 

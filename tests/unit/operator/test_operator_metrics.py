@@ -46,9 +46,7 @@ def test_adapters_pins_and_agents_are_counted_and_nothing_that_a_tenant_wrote_is
     agents = (*world.agents, AgentAddress("z", "default"))
     problems = (Problem("hush", "hush"),)
     reconciler.plan = world.last
-    reconciler.published = make_catalog(
-        world.last, world.settings, agents, problems, Access(), with_history=False
-    )
+    reconciler.published = make_catalog(world.entries, world.settings, agents, problems, Access())
     reconciler.overrides.tiers["other"].overrides["kv.ram.size"] = "1Gi"
 
     samples = scrape(reconciler)
@@ -82,9 +80,7 @@ def test_demand_goes_by_size_while_agents_are_up_and_after_and_leaves_out_what_n
     world.settle()
     reconciler = Reconciler(world.settings, SimpleNamespace(), 1, None, None)
     reconciler.plan = world.last
-    reconciler.published = make_catalog(
-        world.last, world.settings, (), (), Access(), with_history=False
-    )
+    reconciler.published = make_catalog(world.entries, world.settings, (), (), Access())
     assert scrape(reconciler)["demand", "default", "pins"] == 1, "a first agent will tell the room"
     reconciler.agent_watch.live.update(world.agents)
     for _ in range(2):

@@ -10,8 +10,7 @@ from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_operator.planner.claims import Claim
 from lorakeet_operator.planner.model import Placement, Site
-from lorakeet_operator.planner.placement import place
-from support.planning import NAME, World
+from support.planning import NAME, World, place
 
 MIB = 2**20
 

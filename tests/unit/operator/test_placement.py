@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 
 from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.footprint import Footprint
-from lorakeet_operator.planner import placement as placing
 from lorakeet_operator.planner.claims import Claim
 from lorakeet_operator.planner.model import Placement, Site
+from support import planning
 
 
 def place(claims, limits, sites=None):
     rooms = {agent: Footprint.room_for(limit) for agent, limit in limits.items()}
-    return placing.place(claims, rooms, sites or {})
+    return planning.place(claims, rooms, sites or {})
 
 
 def claim(name, priority=0, on="", replicas=1, created=0.0, pinned=True):

@@ -36,9 +36,7 @@ class Nightly(World):
 
     @property
     def entry(self):
-        return make_catalog(
-            self.last, self.settings, (), (), Access(), with_history=False
-        ).adapters[NAME]
+        return make_catalog(self.entries, self.settings, (), (), Access()).adapters[NAME]
 
     @property
     def canary(self):

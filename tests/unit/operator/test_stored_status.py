@@ -108,7 +108,7 @@ def test_an_edit_between_two_leaders_leaves_serving_what_the_catalog_named(side,
     world.store_status()
     if has_switched:
         world.settle()
-    catalog = make_catalog(world.last, world.settings, (), (), Access(), with_history=False)
+    catalog = make_catalog(world.entries, world.settings, (), (), Access())
     edit("bad")
     world.change_leader()
     world.records[NAME] = with_last_switch(world.records[NAME], catalog.adapters[NAME])
