@@ -3,18 +3,24 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import compress
+from operator import is_not
 
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.errors import RequestError
-from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.protocol.desired_state import DesiredChange, DesiredState, KnownRevision
-from lorakeet_core.runtime.tasks import Notifier, TaskSet
+from lorakeet_core.runtime.tasks import TaskSet, wait_for_event
 
 RESEND_SECONDS = 0.5
+# The more revisions one update changes, the more are on their way, so the next waits for them.
+REST_SECONDS_EACH = 0.025
+# An agent goes through all its revisions at each update. So news of demand alone, which only
+# starts spare copies, waits this long for each of them after the last update.
+DEMAND_SECONDS_EACH = 0.0001
 
 AgentProcess = tuple[AgentAddress, str]
 """An agent's address and epoch. A restart is a new process, which may have forgotten everything."""
@@ -26,9 +32,37 @@ log = logging.getLogger(__name__)
 class _RevisionDiff:
     def __init__(self, old: Revisions, new: Revisions) -> None:
         self._compared = old, new  # Holding both keeps their ids, our cache key, from being reused.
-        before: dict[RevisionId, KnownRevision] = {known.id: known for known in old}
-        self.changed = tuple(known for known in new if before.pop(known.id, None) != known)
-        self.dropped = tuple(before)
+        # A revision that is unchanged is nearly always the very same object.
+        before = {known.id: known for known in _objects_not_in(new, old)}
+        after = {known.id: known for known in _objects_not_in(old, new)}
+        self.changed = tuple(known for key, known in after.items() if before.get(key) != known)
+        self.dropped = tuple(key for key in before if key not in after)
+        self.is_only_demand = not self.dropped and all(
+            before.get(known.id) == replace(known, in_demand=not known.in_demand)
+            for known in self.changed
+        )
+
+
+def _objects_not_in(others: Revisions, revisions: Revisions) -> Iterable[KnownRevision]:
+    if others is revisions:
+        return ()
+    if len(others) == len(revisions):
+        # One that has only changed its place is then named on both sides, and found equal.
+        return compress(revisions, map(is_not, revisions, others))
+    ids = set(map(id, others))
+    return [known for known in revisions if id(known) not in ids]
+
+
+@dataclass
+class _Link:
+    """How far one agent's process has been synced."""
+
+    due: asyncio.Event = field(default_factory=asyncio.Event)
+    held: DesiredState | None = None
+    sent_at: float = 0.0
+    served: DesiredState | None = None
+    """The last state that was given to `send` and that the agent can serve by."""
+    delivered: Stamp = field(default_factory=Stamp)
 
 
 class AgentSync:
@@ -38,63 +72,84 @@ class AgentSync:
         self._client = client
         self._stamp = Stamp()
         self._desired: Mapping[AgentProcess, DesiredState] = {}
-        self._delivered: dict[AgentProcess, Stamp] = {}
+        self._links: dict[AgentProcess, _Link] = {}
         self._diffs: dict[tuple[int, int], _RevisionDiff] = {}
-        self._changed = Notifier()
         self._senders = TaskSet(self._keep_synced)
 
     def send(self, desired: Mapping[AgentProcess, DesiredState], stamp: Stamp) -> None:
         self._desired = desired
         self._stamp = stamp
         self._diffs = {}
-        self._delivered = {process: self._delivered.get(process, Stamp()) for process in desired}
+        self._links = {process: self._links.get(process) or _Link() for process in desired}
         self._senders.set_keys(desired)
-        self._changed.notify()
+        for process, link in self._links.items():
+            if link.served is desired[process]:
+                link.delivered = stamp
+            else:
+                link.due.set()
 
     @property
     def delivered(self) -> Stamp:
         """The newest stamp that every live agent's desired state has reached."""
-        return min(self._delivered.values(), default=self._stamp)
+        return min((link.delivered for link in self._links.values()), default=self._stamp)
 
     async def _keep_synced(self, process: AgentProcess) -> None:
         agent, _ = process
-        held: DesiredState | None = None
+        link = self._links[process]
         last_error = ""
         while True:
-            desired = replace(self._desired[process], stamp=self._stamp)
-            started = time.monotonic()
+            link.due.clear()
+            link.served = None
+            state = self._desired[process]
+            stamp = self._stamp
             try:
-                held = await self._update(agent.url, held, desired)
+                rest, postponed = await self._update(agent.url, link, replace(state, stamp=stamp))
             except RequestError as error:
                 # An agent that did not take a change is sent the whole state at once.
-                if held is None:
+                if link.held is None:
                     if not error.retryable and error.code != last_error:
                         log.warning("%s did not take its orders: %s", agent.name, error)
                     last_error = error.code
                     await asyncio.sleep(RESEND_SECONDS)
-                held = None
+                link.held = None
                 continue
             last_error = ""
-            self._delivered[process] = desired.stamp
-            # An agent that is slow to answer gets fewer updates, and keeps time to act on them.
-            await asyncio.sleep(min(4 * (time.monotonic() - started), RESEND_SECONDS))
-            if desired.stamp == self._stamp:
-                await self._changed.wait()
+            link.served = state
+            link.delivered = self._stamp if state is self._desired[process] else stamp
+            if postponed:
+                await wait_for_event(link.due, rest)
+            else:
+                await asyncio.sleep(min(rest, RESEND_SECONDS))
+                await link.due.wait()
 
-    async def _update(
-        self, url: str, held: DesiredState | None, desired: DesiredState
-    ) -> DesiredState:
-        """Send an agent what it lacks, and return the state that it now holds."""
-        if held is None:
+    async def _update(self, url: str, link: _Link, desired: DesiredState) -> tuple[float, bool]:
+        """Send an agent what it lacks. Return how long to rest, and whether some news waits."""
+        started = time.monotonic()
+        changes = 0
+        if (held := link.held) is None:
             await self._client.put_desired(url, desired)
-            return desired
+        else:
+            diff = self._diff(held.revisions, desired.revisions)
+            changes = len(diff.changed)
+            change = replace(desired, revisions=diff.changed)
+            if diff.is_only_demand and change == replace(
+                held, stamp=desired.stamp, revisions=diff.changed
+            ):
+                if not changes:
+                    link.held = replace(desired, stamp=held.stamp)
+                    return 0.0, False
+                due_at = link.sent_at + DEMAND_SECONDS_EACH * len(desired.revisions)
+                if started < due_at:
+                    return due_at - started, True
+            await self._client.change_desired(url, DesiredChange(held.stamp, change, diff.dropped))
+        link.held = desired
+        link.sent_at = time.monotonic()
+        # An agent that is slow to answer gets fewer updates, and keeps time to act on them.
+        return 4 * (link.sent_at - started) + REST_SECONDS_EACH * max(changes - 1, 0), False
+
+    def _diff(self, old: Revisions, new: Revisions) -> _RevisionDiff:
         # A pool's agents share one long list of revisions, so it is compared once for them all.
-        key = id(held.revisions), id(desired.revisions)
+        key = id(old), id(new)
         if key not in self._diffs:
-            self._diffs[key] = _RevisionDiff(held.revisions, desired.revisions)
-        diff = self._diffs[key]
-        change = replace(desired, revisions=diff.changed)
-        if not diff.dropped and change == replace(held, stamp=desired.stamp, revisions=()):
-            return replace(desired, stamp=held.stamp)
-        await self._client.change_desired(url, DesiredChange(held.stamp, change, diff.dropped))
-        return desired
+            self._diffs[key] = _RevisionDiff(old, new)
+        return self._diffs[key]

@@ -7,6 +7,7 @@ from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.adapter import AdapterSpec
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.catalog import AgentAddress
+from lorakeet_core.protocol.codec import encode
 from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Resolution, RevisionState
 from lorakeet_node_agent.admission.adapter_memory import MAX_SLOTS, AdapterMemory
@@ -106,6 +107,8 @@ class World:
         self.entries = self._entries.of(self.last)
         afresh = make_plan(snapshot, self.now)
         assert self.last == afresh
+        # Some fields of a resolve request do not count when it is compared.
+        assert encode([*self.last.desired.values()]) == encode([*afresh.desired.values()])
         assert self.entries == CatalogEntries(with_history=False).of(afresh)
         self.records = self.last.records
         return self.last.statuses.get(NAME)
@@ -116,7 +119,10 @@ class World:
             if agent not in self.agents or (names is not None and agent.name not in names):
                 continue
             state = self.agents[agent]
-            state.resolutions = {request.id: self._resolve(request) for request in desired.resolve}
+            kept = {
+                id: found for id, found in state.resolutions.items() if id in desired.unrecorded
+            }
+            state.resolutions = kept | {each.id: self._resolve(each) for each in desired.resolve}
             held = [known for known in desired.revisions if agent.name in known.holders]
             state.copies = {
                 digest: not self.cannot_store & {agent.name, digest}

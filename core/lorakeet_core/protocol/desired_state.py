@@ -105,6 +105,8 @@ class DesiredState:
     """The files that any agent of the pool has reported as fatal."""
     trials: tuple[RevisionId, ...] = ()
     """Those in `warm` that will take over no pin. Each gives its slot back once it has loaded."""
+    unrecorded: tuple[str, ...] = ()
+    """The ids of answered requests that no status records yet. A next leader needs the answers."""
 
 
 @dataclass(frozen=True)

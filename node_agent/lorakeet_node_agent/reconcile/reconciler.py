@@ -205,7 +205,7 @@ class Reconciler:
         self.access.update(desired.sources, desired.credentials)
         self.pool.desire((*lingering, *desired.revisions), desired)
         self._held = [r for r in (*desired.pin, *held) if r in self.pool.known]
-        self.resolver.follow(desired.resolve)
+        self.resolver.follow(desired.resolve, desired.unrecorded)
         self.prefetcher.follow(desired.revisions)
         trials = set(desired.trials)
         self._warming.set_keys(revision for revision in desired.warm if revision not in trials)

@@ -67,9 +67,10 @@ class Resolver:
         """Return the digests of the files that were read, which the operator may soon place."""
         return set(self._digests.values())
 
-    def follow(self, requests: Sequence[ResolveRequest]) -> None:
+    def follow(self, requests: Sequence[ResolveRequest], unrecorded: Sequence[str] = ()) -> None:
+        """Work on these requests. Keep their answers, and those that `unrecorded` names."""
         self._tasks.set_keys(requests)
-        ids = {request.id for request in requests}
+        ids = {request.id for request in requests}.union(unrecorded)
         self.resolutions = {key: found for key, found in self.resolutions.items() if key in ids}
         self._digests = {key: digest for key, digest in self._digests.items() if key in ids}
         self._first_digests = {

@@ -16,6 +16,9 @@ from lorakeet_core.telemetry.logs import OutageLog
 RECEIPT_POLL_SECONDS = 0.02
 # One stuck router or agent holds Ready up for this long. Agents keep a retired revision longer.
 DEADLINE_SECONDS = 10.0
+# We and each router go through a catalog's every adapter, so a long one waits for more changes.
+REST_SECONDS_EACH = 0.0001
+LONGEST_REST_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +33,7 @@ class CatalogPublisher:
         self._routers: list[str] = []
         self._newest: Catalog | None = None
         self._published = Stamp()
+        self._rest_until = 0.0
         self._overdue = Stamp()
         self._unconfirmed: deque[tuple[Stamp, float]] = deque()
         self._outage = OutageLog(log, "publishing the catalog")
@@ -60,10 +64,12 @@ class CatalogPublisher:
         while True:
             is_waiting = self._unconfirmed and self._routers and not self._outage.is_on
             await wait_for_event(self._due, RECEIPT_POLL_SECONDS if is_waiting else POLL_SECONDS)
-            if (catalog := self._newest) is None:
+            if self._newest is None:
                 continue
+            if self._newest.stamp > self._published:
+                await asyncio.sleep(max(self._rest_until - time.monotonic(), 0))
             try:
-                await self._put(catalog)
+                await self._put(self._newest)
                 receipts = await self._store.receipts(self._routers)
             except Unreachable as error:
                 self._outage.begins(error)
@@ -81,6 +87,8 @@ class CatalogPublisher:
             raise Unreachable("Redis holds the catalog of a later leader")
         if held < catalog.stamp:
             await self._store.publish(catalog)
+            rest = min(REST_SECONDS_EACH * len(catalog.adapters), LONGEST_REST_SECONDS)
+            self._rest_until = time.monotonic() + rest
         if catalog.stamp > self._published:
             self._published = catalog.stamp
             if not self._routers:

@@ -1,12 +1,12 @@
 """Calls to the API server, in plain JSON. Each has a time limit, and fails with Unreachable."""
 
 import asyncio
-import json
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 import aiohttp
+import msgspec
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, ApiException, Configuration
 
@@ -97,6 +97,19 @@ class Api:
         query: Mapping[str, str] | None = None,
         seconds: float = CALL_SECONDS,
     ) -> Json:
+        answer: Json = await self.call_for(dict, method, path, body, query, seconds)
+        return answer
+
+    async def call_for(
+        self,
+        kind: type[T],
+        method: str,
+        path: str,
+        body: Json | None = None,
+        query: Mapping[str, str] | None = None,
+        seconds: float = CALL_SECONDS,
+    ) -> T:
+        """Make a call, and decode only what `kind` has of its answer."""
         try:
             request = await self._client.param_serialize(
                 method,
@@ -112,12 +125,12 @@ class Api:
         except (aiohttp.ClientError, ApiException, OSError) as error:
             raise Unreachable(f"the API server: {str(error) or 'no answer'}") from None
         try:
-            answer: Json = json.loads(content)
-        except ValueError:
+            if response.status < 300:
+                return msgspec.json.decode(content, type=kind)
+            refusal = msgspec.json.decode(content, type=dict)
+        except msgspec.DecodeError:
             raise ApiError(response.status, "not JSON") from None
-        if response.status >= 300:
-            raise ApiError(response.status, answer.get("message", ""))
-        return answer
+        raise ApiError(response.status, refusal.get("message", ""))
 
     async def get(self, path: str) -> Json | None:
         """Return the object at the path, or None if it does not exist."""

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import kopf
+import msgspec
 
 from lorakeet_core.runtime.tasks import wait_for_event
 from lorakeet_core.telemetry.logs import OutageLog
@@ -31,6 +32,21 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 # kopf logs every retry as an error. An outage is logged once, by the calls that we make ourselves.
 logging.getLogger("kopf").setLevel(logging.CRITICAL)
+
+
+class _Metadata(msgspec.Struct, rename="camel"):
+    resource_version: str
+    namespace: str = ""
+    name: str = ""
+    next_page: str = msgspec.field(default="", name="continue")
+
+
+class _Header(msgspec.Struct):
+    metadata: _Metadata
+
+
+class _Page(_Header):
+    items: list[msgspec.Raw]
 
 
 class Cache(Generic[T]):
@@ -59,12 +75,14 @@ class Cache(Generic[T]):
     def begin_list(self) -> None:
         self._updated_during_list = set()
 
-    def parse_listed(self, body: Json) -> tuple[int, T]:
-        """Return a listed object's version and value. It is parsed only if it has changed."""
-        key = _key_of(body)
-        version = _version_of(body)
+    def parse_listed(self, text: msgspec.Raw) -> tuple[str, tuple[int, T]]:
+        """Return a listed object's key, version and value. It is parsed only if it has changed."""
+        metadata = msgspec.json.decode(text, type=_Header).metadata
+        key = f"{metadata.namespace}/{metadata.name}"
+        version = int(metadata.resource_version)
         is_cached = key in self.objects and self._versions[key] == version
-        return version, self.objects[key] if is_cached else self._parse(body)
+        value = self.objects[key] if is_cached else self._parse(msgspec.json.decode(text))
+        return key, (version, value)
 
     def end_list(self, listed: Mapping[str, tuple[int, T]], list_version: int) -> bool:
         """Replace the contents with a whole list, and return whether that changed anything."""
@@ -135,11 +153,11 @@ class Informer:
         listed: dict[str, tuple[int, Any]] = {}
         self.cache.begin_list()
         while True:
-            page = await self.api.call("GET", path, query=query, seconds=PAGE_SECONDS)
-            listed |= {_key_of(body): self.cache.parse_listed(body) for body in page["items"]}
-            if not page["metadata"].get("continue"):
-                return self.cache.end_list(listed, _version_of(page))
-            query["continue"] = page["metadata"]["continue"]
+            page = await self.api.call_for(_Page, "GET", path, query=query, seconds=PAGE_SECONDS)
+            listed.update(map(self.cache.parse_listed, page.items))
+            if not page.metadata.next_page:
+                return self.cache.end_list(listed, int(page.metadata.resource_version))
+            query["continue"] = page.metadata.next_page
 
 
 async def run_informers(informers: Sequence[Informer], resync_seconds: float) -> None:
@@ -191,6 +209,8 @@ class Watch:
         settings = kopf.OperatorSettings()
         settings.scanning.disabled = True  # Scanning needs the right to read every CRD.
         settings.posting.enabled = False
+        settings.persistence.diffbase_storage = _NoDiffs()
+        settings.persistence.progress_storage = kopf.MultiProgressStorage([])
         settings.process.ultimate_exiting_timeout = None
         settings.queueing.idle_timeout = 0.5
         settings.networking.error_backoffs = [1, 1, 1]
@@ -216,6 +236,19 @@ class Watch:
     async def _forward(self, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
         """Pass an event to its informer, which kopf gives as `param`, in the caller's loop."""
         self._caller_loop.call_soon_threadsafe(param.on_event, event["type"], dict(event["object"]))
+
+
+class _NoDiffs(kopf.DiffBaseStorage):
+    """Spares kopf the deep copies that it makes at each event, for handlers that we do not have."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        pass
 
 
 def _report_unless_from_closing(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

@@ -25,6 +25,9 @@ from lorakeet_operator.reconciler import Reconciler
 WORKERS = 8
 TICK_SECONDS = 0.02
 TRANSIENT_SECONDS = 1.0
+# In a burst each Adapter waits for the others, and writing that down would only prolong it.
+TRANSIENT_SECONDS_EACH = 0.05
+MOST_TRANSIENT_SECONDS = 15.0
 MAX_RETRY_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
@@ -104,6 +107,8 @@ class StatusWriter:
         while True:
             await wait_for_event(self._pending_added, 0 if self._pending else MAX_RETRY_SECONDS)
             now = time.monotonic()
+            patience = TRANSIENT_SECONDS_EACH * len(self._pending)
+            patience = min(max(patience, TRANSIENT_SECONDS), MOST_TRANSIENT_SECONDS)
             urgent = []
             transient = []
             for name, write in self._pending.items():
@@ -111,7 +116,7 @@ class StatusWriter:
                     continue
                 if self._is_urgent(name):
                     urgent.append(name)
-                elif now - write.since >= TRANSIENT_SECONDS:
+                elif now - write.since >= patience:
                     transient.append(name)
             self._queue = (urgent + transient)[::-1]
             self._queue_filled.notify()
@@ -123,8 +128,9 @@ class StatusWriter:
         if planned is None or stored is None:
             return True
         # The planner does not switch to a candidate until it is stored.
-        if planned.record.candidate or planned.record.canary.candidate:
-            return True
+        for candidate in (planned.record.candidate, planned.record.canary.candidate):
+            if candidate and candidate.digest not in stored.status.candidate_digests:
+                return True
         return planned.status.settled and not self._is_publishing(planned, stored.status)
 
     def _is_publishing(self, planned: _Planned, stored: StatusFields) -> bool:

@@ -86,7 +86,9 @@ class DesiredStates:
         for name, built in adapters.items():
             orders = built.orders if built else {}
             for agent in {*self._ordered.pop(name, ()), *orders}:
-                if self._orders[agent].pop(name, None) != orders.get(agent):
+                before = self._orders[agent].pop(name, None)
+                # Requests that compare as equal may still differ in what they pass on.
+                if before != orders.get(agent) or (before and before.resolve):
                     stale.add(agent)
                 if agent in orders:
                     self._orders[agent][name] = orders[agent]
@@ -128,6 +130,7 @@ class DesiredStates:
             sources=self._policy,
             credentials=credentials,
             trials=tuple([revision for each in orders for revision in each.trials]),
+            unrecorded=tuple([order for each in orders for order in each.unrecorded]),
         )
 
 

@@ -34,6 +34,7 @@ class Orders:
     warm: list[RevisionId] = field(default_factory=list)
     trials: list[RevisionId] = field(default_factory=list)
     resolve: list[ResolveRequest] = field(default_factory=list)
+    unrecorded: list[str] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)
     """This and `uris` are the credentials for the sources that it may be about to read."""
     uris: dict[str, str] = field(default_factory=dict, repr=False)
@@ -113,17 +114,18 @@ class OrdersBuilder:
         record = self.record
         sources = record.spec.sources if record.spec else ()
         for track, source in zip((record.stable, record.canary), sources, strict=False):
-            # A refused request stays, so that the agent keeps watching the source or its files.
             rollout = track.rollout
-            if rollout and rollout.origin.pool == self.pool and not self._is_recorded(track):
+            if rollout is None or rollout.origin.pool != self.pool:
+                continue
+            if (candidate := track.candidate) is None:
+                # A refused request stays, so that the agent keeps watching the source or its files.
                 self._request_read(track, rollout)
                 if fallback := rollout.fallback(source):
                     self._request_read(track, fallback)
+            elif rollout.resolver and not self._is_saved(candidate):
+                self.orders[rollout.resolver].unrecorded.append(rollout.order)
 
-    def _is_recorded(self, track: Track) -> bool:
-        """Say whether a next leader would know the candidate. Until then, its resolver must."""
-        if (candidate := track.candidate) is None:
-            return False
+    def _is_saved(self, candidate: Revision) -> bool:
         return self.saved_candidates is None or candidate.digest in self.saved_candidates
 
     def _request_read(self, track: Track, rollout: Rollout) -> None:
