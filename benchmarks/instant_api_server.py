@@ -2,10 +2,10 @@
 
 import asyncio
 import itertools
-import json
 from collections import defaultdict
 from typing import Any
 
+import msgspec
 from aiohttp import web
 
 Json = dict[str, Any]
@@ -18,7 +18,7 @@ TIME = "2026-01-01T00:00:00Z"
 class InstantApiServer:
     def __init__(self) -> None:
         self.writes = 0
-        self._objects: dict[str, dict[str, Json]] = defaultdict(dict)
+        self._objects: dict[str, dict[str, msgspec.Raw]] = defaultdict(dict)
         self._events: dict[str, list[bytes]] = defaultdict(list)
         self._versions: dict[str, list[int]] = defaultdict(list)
         self._version = 0
@@ -31,7 +31,7 @@ class InstantApiServer:
         return [
             _constant("/api", {"versions": ["v1"]}),
             _constant("/apis", {"groups": [group]}),
-            _constant("/api/v1", _resources("Pod")),
+            _constant("/api/v1", _resources("Namespace", "Pod")),
             _constant(ADAPTERS, _resources("Adapter")),
             web.get(ADAPTERS + "/{kind}", self._list),
             web.get("/api/v1/namespaces/{namespace}/{kind}", self._list),
@@ -51,9 +51,10 @@ class InstantApiServer:
         metadata["resourceVersion"] = str(self._version)
         # A real server lists the owner of every field, which about doubles an object's size.
         metadata["managedFields"] = [{"fieldsV1": _fields(body.get(p))} for p in ("spec", "status")]
-        event = {"type": "MODIFIED" if key in self._objects[kind] else "ADDED", "object": body}
-        self._objects[kind][key] = body
-        self._events[kind].append(json.dumps(event).encode() + b"\n")
+        text = msgspec.Raw(msgspec.json.encode(body))
+        event = {"type": "MODIFIED" if key in self._objects[kind] else "ADDED", "object": text}
+        self._objects[kind][key] = text
+        self._events[kind].append(msgspec.json.encode(event) + b"\n")
         self._versions[kind].append(self._version)
         self._changed.set()
         self._changed.clear()
@@ -69,7 +70,7 @@ class InstantApiServer:
         if end < len(objects):
             metadata["continue"] = str(end)
         items = list(itertools.islice(objects.values(), start, end))
-        return web.json_response({"metadata": metadata, "items": items})
+        return web.json_response(body=msgspec.json.encode({"metadata": metadata, "items": items}))
 
     async def _watch(self, request: web.Request, kind: str) -> web.StreamResponse:
         response = web.StreamResponse()
@@ -83,7 +84,8 @@ class InstantApiServer:
             sent += 1
 
     def _adapter(self, request: web.Request) -> Json:
-        return self._objects["adapters"]["{namespace}/{name}".format_map(request.match_info)]
+        key = "{namespace}/{name}".format_map(request.match_info)
+        return msgspec.json.decode(self._objects["adapters"][key], type=dict)
 
     async def _get(self, request: web.Request) -> web.Response:
         return web.json_response(self._adapter(request))
@@ -101,9 +103,9 @@ def _fields(value: object) -> Json:
     return {f"f:{k}": _fields(v) for k, v in value.items()} if isinstance(value, dict) else {}
 
 
-def _resources(kind: str) -> Json:
-    names = {"name": f"{kind.lower()}s", "singularName": kind.lower(), "kind": kind}
-    return {"resources": [names | {"namespaced": True, "verbs": ["list", "watch", "patch"]}]}
+def _resources(*kinds: str) -> Json:
+    common = {"namespaced": True, "singularName": "", "verbs": ["list", "watch", "patch"]}
+    return {"resources": [common | {"name": f"{kind.lower()}s", "kind": kind} for kind in kinds]}
 
 
 def _constant(path: str, body: Json) -> web.RouteDef:

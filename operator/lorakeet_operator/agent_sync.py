@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from operator import is_not
@@ -32,9 +32,7 @@ log = logging.getLogger(__name__)
 class _RevisionDiff:
     def __init__(self, old: Revisions, new: Revisions) -> None:
         self._compared = old, new  # Holding both keeps their ids, our cache key, from being reused.
-        # A revision that is unchanged is nearly always the very same object.
-        before = {known.id: known for known in _objects_not_in(new, old)}
-        after = {known.id: known for known in _objects_not_in(old, new)}
+        before, after = ({known.id: known for known in own} for own in _unshared(old, new))
         self.changed = tuple(known for key, known in after.items() if before.get(key) != known)
         self.dropped = tuple(key for key in before if key not in after)
         self.is_only_demand = not self.dropped and all(
@@ -43,14 +41,15 @@ class _RevisionDiff:
         )
 
 
-def _objects_not_in(others: Revisions, revisions: Revisions) -> Iterable[KnownRevision]:
-    if others is revisions:
-        return ()
-    if len(others) == len(revisions):
-        # One that has only changed its place is then named on both sides, and found equal.
-        return compress(revisions, map(is_not, revisions, others))
-    ids = set(map(id, others))
-    return [known for known in revisions if id(known) not in ids]
+def _unshared(old: Revisions, new: Revisions) -> tuple[list[KnownRevision], list[KnownRevision]]:
+    """Leave out of each what is the very same object in the other, as nearly all the rest are."""
+    if old is new:
+        return [], []
+    if len(old) == len(new):
+        places = list(compress(range(len(new)), map(is_not, old, new)))
+        return [old[place] for place in places], [new[place] for place in places]
+    shared = set(map(id, old)).intersection(map(id, new))
+    return [k for k in old if id(k) not in shared], [k for k in new if id(k) not in shared]
 
 
 @dataclass
@@ -79,7 +78,8 @@ class AgentSync:
     def send(self, desired: Mapping[AgentProcess, DesiredState], stamp: Stamp) -> None:
         self._desired = desired
         self._stamp = stamp
-        self._diffs = {}
+        current = {id(state.revisions) for state in desired.values()}
+        self._diffs = {key: diff for key, diff in self._diffs.items() if key[1] in current}
         self._links = {process: self._links.get(process) or _Link() for process in desired}
         self._senders.set_keys(desired)
         for process, link in self._links.items():

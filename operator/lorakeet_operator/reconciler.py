@@ -106,6 +106,7 @@ class Reconciler:
         self._entries = CatalogEntries(with_history=bool(save))
         self._quiet: set[AgentAddress] = set()
         """The agents that have said nothing of adapters since the last plan."""
+        self._is_unedited = False
         self._publish = publish
         self._save = save
         self._namespace = namespace
@@ -127,6 +128,7 @@ class Reconciler:
 
     def enqueue(self) -> None:
         """Ask for a pass. Any number of calls before it begins share that pass."""
+        self._is_unedited = False
         self._due.set()
 
     def set_agents(self, agents: Iterable[AgentAddress]) -> None:
@@ -237,7 +239,9 @@ class Reconciler:
             overrides=self.overrides.for_agents if self.overrides.are_known else None,
             routers_behind=self.inputs.routers_behind,
             quiet=self._quiet,
+            is_unedited=self._is_unedited,
         )
+        self._is_unedited = True
         self._quiet = set(live)
         return self._planner.plan(snapshot, time.time())
 
@@ -289,7 +293,7 @@ class Reconciler:
     def _on_agent_report(self, agent: AgentAddress, update: StateUpdate | None) -> None:
         if update is None or update.concerns_operator:
             self._quiet.discard(agent)
-            self.enqueue()
+            self._due.set()
             self._agents_changed.notify()
 
     async def _open_archive(self) -> Archive:

@@ -1,9 +1,10 @@
 """Gathers the adapters' orders into each agent's desired state."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from lorakeet_core.config.secrets import Secret
@@ -17,9 +18,10 @@ from lorakeet_core.protocol.desired_state import (
     SourcePolicy,
 )
 from lorakeet_core.protocol.footprint import Footprint, fitting
-from lorakeet_operator.planner.changes import updated
 from lorakeet_operator.planner.model import Agents, Snapshot
 from lorakeet_operator.planner.orders import Orders, OrdersBuilder
+
+_name_of = attrgetter("id.name")
 
 
 def source_policy(settings: Settings, namespace: str, installation: str) -> SourcePolicy:
@@ -43,7 +45,8 @@ class DesiredStates:
         self._pool = pool
         self._policy = source_policy(snapshot.settings, snapshot.namespace, snapshot.installation)
         self._everyone = sorted(snapshot.agents, key=lambda a: (a.pool != pool, a.name))
-        self._known: dict[str, list[KnownRevision]] = {}
+        self._known: list[KnownRevision] = []
+        """The pool's revisions, in the order of their adapters' names."""
         self._revisions: tuple[KnownRevision, ...] = ()
         self._orders: dict[str, dict[str, Orders]] = defaultdict(dict)
         """Each agent's orders, by adapter."""
@@ -62,7 +65,8 @@ class DesiredStates:
         deleted_digests: tuple[str, ...],
     ) -> dict[AgentAddress, DesiredState]:
         """Take these adapters' orders, where None withdraws them, and return every state."""
-        stale = self._take(adapters)
+        self._list_revisions(adapters)
+        stale = self._take_orders(adapters)
         if self._secrets != snapshot.secrets:
             self._secrets = dict(snapshot.secrets)
             stale = set(agents)
@@ -76,12 +80,21 @@ class DesiredStates:
                 self._states[address] = replace(self._own[address], **self._shared)
         return self._states
 
-    def _take(self, adapters: Mapping[str, OrdersBuilder | None]) -> set[str]:
+    def _list_revisions(self, adapters: Mapping[str, OrdersBuilder | None]) -> None:
+        known = self._known
+        has_changed = False
+        for name in sorted(adapters):
+            start = bisect_left(known, name, key=_name_of)
+            own = slice(start, bisect_right(known, name, start, key=_name_of))
+            revisions = built.known if (built := adapters[name]) else []
+            if known[own] != revisions:
+                known[own] = revisions
+                has_changed = True
+        if has_changed:
+            self._revisions = tuple(known)
+
+    def _take_orders(self, adapters: Mapping[str, OrdersBuilder | None]) -> set[str]:
         """Return the agents whose own orders have changed."""
-        lists = {name: (built and built.known) or None for name, built in adapters.items()}
-        if (known := updated(self._known, lists)) is not self._known:
-            self._known = known
-            self._revisions = tuple(chain.from_iterable(known.values()))
         stale = set()
         for name, built in adapters.items():
             orders = built.orders if built else {}

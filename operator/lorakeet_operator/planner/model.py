@@ -290,3 +290,5 @@ class Snapshot:
     """Whether some router may have an old catalog, and so may ask for a retired revision."""
     quiet: Container[AgentAddress] = ()
     """Agents that have said nothing of adapters since the last pass, which saves comparing."""
+    is_unedited: bool = False
+    """Whether `adapters` and `saved_candidates` are sure to be as they were in the last pass."""

@@ -142,18 +142,20 @@ class _Memory:
         """Return the adapters for which any input of their own differs from the last pass's."""
         is_first = not self._placers
         news = self._fleet.update(snapshot.agents, () if is_first else snapshot.quiet)
-        if edited := changed_keys(self._adapters, snapshot.adapters):
-            self._adapters = dict(snapshot.adapters)
-        if saved := changed_keys(self._saved_candidates, snapshot.saved_candidates or {}):
-            self._saved_candidates = dict(snapshot.saved_candidates or {})
         return self._unsettled.union(
-            edited,
-            saved,
+            () if snapshot.is_unedited and not is_first else self._edited_adapters(snapshot),
             news.names,
             self._dependents.of(news.keys),
             changed_keys(self._last.records, snapshot.records),
             changed_keys(self._last.tombstones, snapshot.tombstones or {}),
         )
+
+    def _edited_adapters(self, snapshot: Snapshot) -> set[str]:
+        if edited := changed_keys(self._adapters, snapshot.adapters):
+            self._adapters = dict(snapshot.adapters)
+        if saved := changed_keys(self._saved_candidates, snapshot.saved_candidates or {}):
+            self._saved_candidates = dict(snapshot.saved_candidates or {})
+        return edited | saved
 
     def _advance(self, steps: Steps, names: set[str], gone: set[str]) -> bool:
         """Advance these adapters, and return whether that may change who gets which alias."""

@@ -55,6 +55,44 @@ async def test_the_operator_sends_changes_and_falls_back_on_the_whole_state(star
         agent_sync.send({}, Stamp())
 
 
+async def test_news_of_demand_waits_for_other_news_or_for_its_time(start, known, monkeypatch):
+    monkeypatch.setattr("lorakeet_operator.agent_sync.DEMAND_SECONDS_EACH", 3600)
+    a, b = (replace(known[name], in_demand=True) for name in "ab")
+    async with start() as one:
+        agent_sync = AgentSync(one.client)
+        process = AgentAddress("one", "default", one.url), "epoch"
+
+        async def send(sequence, *revisions, **more):
+            state = DesiredState(revisions=revisions, **more)
+            agent_sync.send({process: state}, Stamp(1, sequence))
+            await until(lambda: agent_sync.delivered == Stamp(1, sequence))
+            return in_demand()
+
+        def in_demand():
+            return {each for each in one.agent.reconciler.received.revisions if each.in_demand}
+
+        await send(1, known["a"], known["b"])
+        assert not await send(2, a, known["b"])
+        assert await send(3, a, known["b"], pin=(a.id,)) == {a}
+        monkeypatch.setattr("lorakeet_operator.agent_sync.DEMAND_SECONDS_EACH", 0.2)
+        await send(4, a, b, pin=(a.id,))
+        await until(lambda: in_demand() == {a, b})
+        agent_sync.send({}, Stamp())
+
+
+async def test_an_answer_and_its_files_are_kept_until_a_status_records_it(start, known):
+    digest = known["a"].id.digest
+    async with start() as one:
+        await one.desire(resolve=(ResolveRequest("first", known["a"].uri),))
+        await until(lambda: "first" in one.state.resolutions)
+        await one.desire(unrecorded=("first",))
+        await one.sweep()
+        assert one.agent.reconciler.resolver.resolutions["first"].digest == digest
+        assert digest in one.agent.store
+        await one.desire()
+        await until(lambda: not one.state.resolutions)
+
+
 async def test_retired_revisions_stay_while_a_router_is_behind(start, known, clock):
     async with start() as one:
         await one.desire(known["a"])

@@ -272,3 +272,26 @@ def test_no_restart_lets_a_later_upload_take_the_place_of_refused_files(files, s
             world.start(agent)
         assert world.settle_and_store() == refused
         world.change_leader()
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("rounds", [1, 2, 3])
+def test_a_new_leader_has_no_source_read_again_and_no_files_copied_again(rounds, is_stored):
+    world = Stored()
+    world.edit("v1", pinned=True)
+    world.plan()
+    for _ in range(rounds):
+        world.sync_agents()
+        world.plan()
+    world.sync_agents()
+    if is_stored:
+        world.store_status()
+    before = world.records[NAME].placements
+    world.change_leader()
+    # With other agents up, it would choose another to read the source, and others to keep it.
+    for name in "abcd":
+        world.start(name)
+    world.plan()
+    assert not world.all_desired("resolve")
+    assert world.records[NAME].placements == before
+    assert world.settle_and_store().revision == "v1" and not world.all_desired("unrecorded")
