@@ -1,5 +1,6 @@
 """The operator's figures in docs/reference/benchmarks.md. Run it alone: `make bench-operator`."""
 
+import asyncio
 import contextlib
 import functools
 import json
@@ -17,6 +18,7 @@ from typing import Any
 import psutil
 import yaml
 
+import operator_load
 from planning import measure_planning
 from support.cluster import adapter_yaml, eventually
 from support.kube.control_plane import ControlPlane
@@ -167,6 +169,8 @@ def main() -> None:
             pool = {"model": MODEL, "replicas": AGENTS}
             with install({"pools": {"default": pool}, "agent": stand_in_agents()}) as release:
                 measure_bursts(release, adapter)
+    for mode in operator_load.MODES:
+        asyncio.run(operator_load.measure(mode, operator_load.ADAPTERS, operator_load.SECONDS))
     for label, seconds in measure_planning().items():
         print(f"{label}: {spread(seconds, 's')}")
 

@@ -12,7 +12,7 @@ from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
 from lorakeet_core.protocol.state_stream import AgentInfo, Resolution, RevisionState
 from lorakeet_operator.planner.model import DesiredAdapter, Record, Site, Snapshot
-from lorakeet_operator.planner.plan import Plan, make_plan
+from lorakeet_operator.planner.plan import Plan, Planner
 
 ADAPTERS = 10_000
 AGENTS = 200
@@ -38,6 +38,7 @@ SETTINGS = Settings.model_validate(
 class Simulation:
     def __init__(self, *, by_size: bool) -> None:
         self.by_size = by_size
+        self.planner = Planner()
         self.adapters = dict(map(_adapter, range(ADAPTERS)))
         self.records: dict[str, Record] = {}
         self.agents: dict[AgentAddress, AgentState] = {}
@@ -58,7 +59,7 @@ class Simulation:
     def step(self) -> float:
         """Plan once, and return the seconds that the pass took."""
         start = time.perf_counter()
-        plan = make_plan(
+        plan = self.planner.plan(
             Snapshot(self.adapters, self.records, SETTINGS, self.agents, self.sites), 0
         )
         seconds = time.perf_counter() - start
@@ -119,6 +120,8 @@ def _measure(*, by_size: bool) -> dict[str, list[float]]:
         seconds["The slowest pass, all new at once"].append(max(world.step() for _ in range(6)))
         assert all(status.ready.holds for status in world.statuses.values())
         seconds["A pass with nothing to change"].append(world.step())
+        world.planner = Planner()
+        seconds["The same with nothing remembered"].append(world.step())
         before = {field: world.places(field) for field in ("pins", "holders")}
         world.add_agent()
         seconds["The slowest pass after adding an agent"].append(

@@ -156,6 +156,8 @@ class StatusWriter:
                 write.retry_at = time.monotonic() + next(write.pauses)
             write.is_in_flight = False
             write.since = time.monotonic()
+            # A new leader finds thousands with nothing to write, and must still renew its Lease.
+            await asyncio.sleep(0)
 
     async def _sync(self, name: str) -> bool:
         """Write one status if it differs, and return whether nothing is left to write."""
