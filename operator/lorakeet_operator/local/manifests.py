@@ -37,8 +37,13 @@ class Manifest:
     """The text of its whole YAML document."""
 
 
-def read_manifests(path: Path) -> list[Manifest]:
-    manifests = _read_documents(path)
+Documents = dict[str, list[Manifest]]
+"""The manifests of each of a file's faultless documents, by its text."""
+
+
+def read_manifests(path: Path, parsed: Documents | None = None) -> list[Manifest]:
+    """Read a file. What is in `parsed` is not parsed again, and `parsed` is brought up to date."""
+    manifests = _read_documents(path, {} if parsed is None else parsed)
     if key_hints.is_named_for_keys(path.name) and not any(
         m.name or m.keys is not None for m in manifests
     ):
@@ -48,7 +53,7 @@ def read_manifests(path: Path) -> list[Manifest]:
     return manifests
 
 
-def _read_documents(path: Path) -> list[Manifest]:
+def _read_documents(path: Path, parsed: Documents) -> list[Manifest]:
     try:
         text = read_text(path)
     except YamlError as error:
@@ -58,15 +63,23 @@ def _read_documents(path: Path) -> list[Manifest]:
             )
         ]
     manifests = []
+    before = parsed.copy()
+    parsed.clear()
     for line, document in split_documents(text):
-        try:
-            content = load_document(document, line)
-        except YamlError as error:
-            manifests.append(_unparsed(document, line, error))
-        else:
-            found = (_manifest(item, path.parent, line) for item in _resources(content))
-            manifests += [replace(manifest, text=document) for manifest in found]
+        found = before.get(document) or _parse_document(document, path.parent, line)
+        manifests += found
+        # A problem names its line, which may move.
+        if not any(manifest.problem for manifest in found):
+            parsed[document] = found
     return manifests
+
+
+def _parse_document(document: str, folder: Path, line: int) -> list[Manifest]:
+    try:
+        content = load_document(document, line)
+    except YamlError as error:
+        return [_unparsed(document, line, error)]
+    return [replace(_manifest(item, folder, line), text=document) for item in _resources(content)]
 
 
 def read_misnamed(path: Path) -> list[Manifest]:

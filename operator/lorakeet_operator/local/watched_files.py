@@ -15,7 +15,13 @@ from lorakeet_core.protocol.adapter import AdapterSpec
 from lorakeet_core.protocol.catalog import Problem
 from lorakeet_core.protocol.digests import ADAPTER_CONFIG
 from lorakeet_operator.local.key_hints import may_be_misnamed_keys
-from lorakeet_operator.local.manifests import Manifest, public_spec, read_manifests, read_misnamed
+from lorakeet_operator.local.manifests import (
+    Documents,
+    Manifest,
+    public_spec,
+    read_manifests,
+    read_misnamed,
+)
 from lorakeet_operator.planner.model import DesiredAdapter, Record, Tombstone
 
 POLL_SECONDS = 0.2
@@ -160,6 +166,7 @@ class _ManifestFiles:
         self._truncated_at: dict[Path, tuple[FileStamp, float]] = {}
         # A slow writer's earlier pauses must not make us forget what the whole file said.
         self._last_defined: dict[Path, dict[str | None, Manifest]] = {}
+        self._documents: dict[Path, Documents] = defaultdict(dict)
         self._root_folders = {root for root in self._roots if root.is_dir()}
         self._parsed_at: dict[Path, FileStamp] = {}
         self._last_scan: dict[Path, FileStamp] | None = None
@@ -184,6 +191,7 @@ class _ManifestFiles:
                 del self.manifests[path], self._parsed_at[path]
                 self._truncated_at.pop(path, None)
                 self._last_defined.pop(path, None)
+                self._documents.pop(path, None)
         self._last_scan = scan
         return (self._parsed_at, self.unreadable) != before
 
@@ -201,7 +209,7 @@ class _ManifestFiles:
         if seen == stamp and now - since < TRUNCATED_SECONDS:
             return
         is_read = path in self._roots or _is_yaml(path.name)
-        manifests = read_manifests(path) if is_read else read_misnamed(path)
+        manifests = read_manifests(path, self._documents[path]) if is_read else read_misnamed(path)
         defined = self._last_defined.setdefault(path, {})
         if seen != stamp and _is_truncated(manifests, defined.values()):
             self._truncated_at[path] = stamp, now
