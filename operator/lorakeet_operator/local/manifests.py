@@ -68,10 +68,15 @@ def _read_documents(path: Path, parsed: Documents) -> list[Manifest]:
     for line, document in split_documents(text):
         found = before.get(document) or _parse_document(document, path.parent, line)
         manifests += found
-        # A problem names its line, which may move.
-        if not any(manifest.problem for manifest in found):
+        if all(map(_follows_from_its_text, found)):
             parsed[document] = found
     return manifests
+
+
+def _follows_from_its_text(manifest: Manifest) -> bool:
+    # A problem names its line, and what looks like a mistyped URI may yet turn out to be a folder.
+    sources = manifest.spec.sources if manifest.spec else ()
+    return not manifest.problem and all("://" in source.uri for source in sources)
 
 
 def _parse_document(document: str, folder: Path, line: int) -> list[Manifest]:
