@@ -64,11 +64,11 @@ class InstantApiServer:
         if "watch" in request.query:
             return await self._watch(request, kind)
         objects = self._objects[kind]
-        start = int(request.query.get("continue", 0))
+        version, start = map(int, request.query.get("continue", f"{self._version} 0").split())
         end = start + int(request.query.get("limit", len(objects)))
-        metadata = {"resourceVersion": str(self._version)}
+        metadata = {"resourceVersion": str(version)}
         if end < len(objects):
-            metadata["continue"] = str(end)
+            metadata["continue"] = f"{version} {end}"
         items = list(itertools.islice(objects.values(), start, end))
         return web.json_response(body=msgspec.json.encode({"metadata": metadata, "items": items}))
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import get_args
@@ -68,23 +68,21 @@ class AdapterPool:
         self._admissions: dict[Ticket, asyncio.Future[int | Unavailable | None]] = {}
         self._next_pass: asyncio.TimerHandle | None = None
 
-    def desire(self, revisions: Iterable[KnownRevision], state: DesiredState) -> None:
+    def desire(self, desired: dict[RevisionId, KnownRevision], state: DesiredState) -> None:
         """Accept these revisions, retire the others, and take the pins from `state`."""
         # A canary or a former revision may have left its slot before it is warmed again.
         warm = set(state.warm)
         self._warmed = {revision: None for revision in self._warmed if revision in warm}
         self._trials = set(state.trials)
-        desired = {revision.id: revision for revision in revisions}
+        # A set made from a dict has its hashes, so this is quick however many revisions there are.
+        before = set(self.known)
+        wanted = set(desired)
         now = time.monotonic()
-        self._retired_at = {
-            revision: self._retired_at.get(revision, now)
-            for revision in self.known
-            if revision not in desired
-        }
+        self._retired_at = {r: self._retired_at.get(r, now) for r in before - wanted}
         self.known |= desired
-        for namespace in {namespace_of(revision.name) for revision in desired}:
+        for namespace in {namespace_of(revision.name) for revision in wanted - before}:
             self.admission.note_tenant(namespace)
-        self._priorities = {revision.id: revision.priority for revision in desired.values()}
+        self._priorities = {revision: known.priority for revision, known in desired.items()}
         max_pinned = self.admission.slots.pin_room.slots
         self._pins = [pin for pin in state.pin if pin in desired][:max_pinned]
         self.refresh()

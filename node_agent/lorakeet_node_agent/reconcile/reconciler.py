@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -64,7 +64,7 @@ class Reconciler:
         self._desired: DesiredState | None = None
         self._loader = self.pool.loader
         self._is_sweep_due = True
-        self._listed: set[RevisionId] = set()
+        self._listed: dict[RevisionId, KnownRevision] = {}
         self._held: list[RevisionId] = []
         self._storing = TaskSet(self._store)
         self._warming = TaskSet(self._warm)
@@ -90,7 +90,7 @@ class Reconciler:
             log.warning("%s cannot be read, so this agent waits for the operator's orders", path)
             return
         if saved:
-            self._adopt(saved)
+            self._adopt(saved, _by_id(saved.revisions))
 
     @property
     def overrides(self) -> Overrides | None:
@@ -103,12 +103,15 @@ class Reconciler:
         return tuple(revision for revision in self.pool.leased if revision not in self._listed)
 
     async def apply(self, desired: DesiredState) -> None:
+        await self._apply(desired, _by_id(desired.revisions))
+
+    async def _apply(self, desired: DesiredState, listed: dict[RevisionId, KnownRevision]) -> None:
         if self._desired and desired.stamp < self._desired.stamp:
             raise StaleDesiredState(f"this agent already follows {self._desired.stamp}")
         if desired.overrides_unknown and (own := self.overrides) is not None:
             desired = replace(desired, overrides=own, overrides_unknown=False)
         self.received = desired
-        self._adopt(desired)
+        self._adopt(desired, listed)
         async with self._saving:
             assert self._desired
             # Credentials stay in memory, and a source is not read without them.
@@ -121,10 +124,10 @@ class Reconciler:
     async def apply_change(self, change: DesiredChange) -> None:
         if self.received is None or self.received.stamp != change.base:
             raise StaleDesiredState(f"this agent does not hold {change.base}")
-        revisions = {each.id: each for each in (*self.received.revisions, *change.state.revisions)}
+        revisions = self._listed | _by_id(change.state.revisions)
         for revision in change.dropped:
             revisions.pop(revision, None)
-        await self.apply(replace(change.state, revisions=tuple(revisions.values())))
+        await self._apply(replace(change.state, revisions=tuple(revisions.values())), revisions)
 
     def has_caught_up(self) -> bool:
         """Say whether each pin and file that the agent was told to hold is here, or has failed."""
@@ -191,9 +194,9 @@ class Reconciler:
         history = {digest for each in self.pool.known.values() for digest in each.history}
         self._loader.keep_only(known | self.resolver.digests, history.union(self.received.shelved))
 
-    def _adopt(self, desired: DesiredState) -> None:
+    def _adopt(self, desired: DesiredState, listed: dict[RevisionId, KnownRevision]) -> None:
         self._desired = desired
-        self._listed = {known.id for known in desired.revisions}
+        self._listed = listed
         # A revision that this process never knew has no source, only peers and the archive.
         lingering = [
             self.pool.known.get(revision) or KnownRevision(revision, uri="")
@@ -203,7 +206,7 @@ class Reconciler:
         self._loader.fetcher.peers = desired.peers
         self._loader.crash_log.adopt(desired.fatal_files)
         self.access.update(desired.sources, desired.credentials)
-        self.pool.desire((*lingering, *desired.revisions), desired)
+        self.pool.desire(_by_id(lingering) | listed, desired)
         self._held = [r for r in (*desired.pin, *held) if r in self.pool.known]
         self.resolver.follow(desired.resolve, desired.unrecorded)
         self.prefetcher.follow(desired.revisions)
@@ -277,3 +280,7 @@ class Reconciler:
                 self.pool.note_warmed(revision)
                 return True
         return False
+
+
+def _by_id(revisions: Iterable[KnownRevision]) -> dict[RevisionId, KnownRevision]:
+    return {known.id: known for known in revisions}
