@@ -58,6 +58,8 @@ class _Link:
 
     due: asyncio.Event = field(default_factory=asyncio.Event)
     held: DesiredState | None = None
+    """What the agent has, but for its stamp, which is `sent`."""
+    sent: Stamp = field(default_factory=Stamp)
     sent_at: float = 0.0
     served: DesiredState | None = None
     """The last state that was given to `send` and that the agent can serve by."""
@@ -103,7 +105,7 @@ class AgentSync:
             state = self._desired[process]
             stamp = self._stamp
             try:
-                rest, postponed = await self._update(agent.url, link, replace(state, stamp=stamp))
+                rest, postponed = await self._update(agent.url, link, state, stamp)
             except RequestError as error:
                 # An agent that did not take a change is sent the whole state at once.
                 if link.held is None:
@@ -122,27 +124,28 @@ class AgentSync:
                 await asyncio.sleep(min(rest, RESEND_SECONDS))
                 await link.due.wait()
 
-    async def _update(self, url: str, link: _Link, desired: DesiredState) -> tuple[float, bool]:
+    async def _update(
+        self, url: str, link: _Link, desired: DesiredState, stamp: Stamp
+    ) -> tuple[float, bool]:
         """Send an agent what it lacks. Return how long to rest, and whether some news waits."""
         started = time.monotonic()
         changes = 0
         if (held := link.held) is None:
-            await self._client.put_desired(url, desired)
+            await self._client.put_desired(url, replace(desired, stamp=stamp))
         else:
             diff = self._diff(held.revisions, desired.revisions)
             changes = len(diff.changed)
-            change = replace(desired, revisions=diff.changed)
-            if diff.is_only_demand and change == replace(
-                held, stamp=desired.stamp, revisions=diff.changed
-            ):
+            if diff.is_only_demand and replace(desired, revisions=held.revisions) == held:
                 if not changes:
-                    link.held = replace(desired, stamp=held.stamp)
+                    link.held = desired
                     return 0.0, False
                 due_at = link.sent_at + DEMAND_SECONDS_EACH * len(desired.revisions)
                 if started < due_at:
                     return due_at - started, True
-            await self._client.change_desired(url, DesiredChange(held.stamp, change, diff.dropped))
+            change = replace(desired, stamp=stamp, revisions=diff.changed)
+            await self._client.change_desired(url, DesiredChange(link.sent, change, diff.dropped))
         link.held = desired
+        link.sent = stamp
         link.sent_at = time.monotonic()
         # An agent that is slow to answer gets fewer updates, and keeps time to act on them.
         return 4 * (link.sent_at - started) + REST_SECONDS_EACH * max(changes - 1, 0), False

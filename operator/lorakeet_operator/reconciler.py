@@ -1,6 +1,7 @@
 """The reconcile loop: plan from the inputs, then save, publish the catalog and sync the agents."""
 
 import asyncio
+import gc
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -170,6 +171,8 @@ class Reconciler:
         return OverrideResponse(self.catalog_stamp)
 
     async def run(self) -> None:
+        # By default, planning for thousands of Adapters has the whole heap searched too often.
+        gc.set_threshold(50_000)
         tasks = [spawn(self._resync_overrides())]
         if self._archive_gc:
             tasks.append(spawn(self._archive_gc.run()))

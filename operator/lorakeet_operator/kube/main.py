@@ -1,7 +1,6 @@
 """One operator process: it stands by, leads while it holds the Lease, and serves its port."""
 
 import asyncio
-import gc
 import logging
 import socket
 import time
@@ -58,8 +57,6 @@ class KubeOperator:
         self._leader: Leader | None = None
 
     async def run(self, probe_socket: socket.socket) -> None:
-        # By default, taking in thousands of Adapters has the whole heap searched again and again.
-        gc.set_threshold(50_000)
         app = web.Application()
         app.router.add_get("/healthz", self._liveness)
         app.router.add_get("/readyz", self._readiness)
