@@ -19,11 +19,15 @@ from lorakeet_operator.kube.informer import Cache
 from lorakeet_operator.kube.status import AdapterObject, parse_adapter, status_fields
 from lorakeet_operator.kube.status_schema import StatusFields
 from lorakeet_operator.planner.model import Record
+from lorakeet_operator.planner.plan import Plan
 from lorakeet_operator.reconciler import Reconciler
 
 WORKERS = 8
 TICK_SECONDS = 0.02
 TRANSIENT_SECONDS = 1.0
+# In a burst each Adapter waits for the others, and writing that down would only prolong it.
+TRANSIENT_SECONDS_EACH = 0.05
+MOST_TRANSIENT_SECONDS = 15.0
 MAX_RETRY_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
@@ -83,26 +87,28 @@ class StatusWriter:
                 tasks.create_task(self._work())
 
     async def _follow_plans(self) -> None:
+        last = Plan({}, {}, {})
         while True:
             plan = self.reconciler.plan
-            for name in self._planned.keys() - plan.statuses.keys():
-                del self._planned[name]
-            for name, status in plan.statuses.items():
-                record = plan.records[name]
-                old = self._planned.get(name)
-                if old and old.record is record and old.status == status:
+            for name in sorted(plan.changed_since(last)):
+                old = self._planned.pop(name, None)
+                if (status := plan.statuses.get(name)) is None:
                     continue
+                record = plan.records[name]
                 stamp = self.reconciler.catalog_stamp
                 if old and _readiness(old.record, old.status) == _readiness(record, status):
                     stamp = old.published_in
                 self._planned[name] = _Planned(record, status, stamp)
                 self.enqueue(name)
+            last = plan
             await self.reconciler.planned.wait()
 
     async def _schedule(self) -> None:
         while True:
             await wait_for_event(self._pending_added, 0 if self._pending else MAX_RETRY_SECONDS)
             now = time.monotonic()
+            patience = TRANSIENT_SECONDS_EACH * len(self._pending)
+            patience = min(max(patience, TRANSIENT_SECONDS), MOST_TRANSIENT_SECONDS)
             urgent = []
             transient = []
             for name, write in self._pending.items():
@@ -110,7 +116,7 @@ class StatusWriter:
                     continue
                 if self._is_urgent(name):
                     urgent.append(name)
-                elif now - write.since >= TRANSIENT_SECONDS:
+                elif now - write.since >= patience:
                     transient.append(name)
             self._queue = (urgent + transient)[::-1]
             self._queue_filled.notify()
@@ -122,8 +128,9 @@ class StatusWriter:
         if planned is None or stored is None:
             return True
         # The planner does not switch to a candidate until it is stored.
-        if planned.record.candidate or planned.record.canary.candidate:
-            return True
+        for candidate in (planned.record.candidate, planned.record.canary.candidate):
+            if candidate and candidate.digest not in stored.status.candidate_digests:
+                return True
         return planned.status.settled and not self._is_publishing(planned, stored.status)
 
     def _is_publishing(self, planned: _Planned, stored: StatusFields) -> bool:
@@ -149,6 +156,8 @@ class StatusWriter:
                 write.retry_at = time.monotonic() + next(write.pauses)
             write.is_in_flight = False
             write.since = time.monotonic()
+            # A new leader finds thousands with nothing to write, and must still renew its Lease.
+            await asyncio.sleep(0)
 
     async def _sync(self, name: str) -> bool:
         """Write one status if it differs, and return whether nothing is left to write."""
