@@ -11,7 +11,7 @@ FROM_SOURCE := HF_HUB_OFFLINE=1 PYTHONPATH="$(SOURCES)$(if $(PYTHONPATH),:$(PYTH
 # The tests start hundreds of processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick soak test-vllm record-vllm check-gpu test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-flood bench-kv bench-gpu bench-host bench-operator bench-vllm bench-vllm-kv bench-headline bench-capacity bench-adapter-capacity bench-activated bench-loads bench-agent bench-sweep
+.PHONY: demo test test-quick soak test-vllm record-vllm check-gpu test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-flood bench-kv bench-gpu bench-host bench-operator bench-vllm bench-vllm-kv bench-headline bench-capacity bench-adapter-capacity bench-activated bench-loads bench-agent bench-sweep bench-prompts bench-fleet
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
@@ -100,6 +100,12 @@ bench-agent: .venv/.dev $(if $(findstring vllm,$(ARGS)),.venv/vllm/.installed)
 
 bench-sweep: .venv/.dev
 	PYTHONPATH=tests:benchmarks $(BIN)/python -m sweep $(ARGS)
+
+bench-prompts: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/long_prompts.py $(ARGS)
+
+bench-fleet: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/large_fleet.py $(ARGS)
 
 bench-operator: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/control_plane.py
