@@ -30,6 +30,9 @@ from lorakeet_operator.planner.plan import Plan, Planner
 
 RESYNC_SECONDS = 10.0
 SAVE_RETRY_SECONDS = 0.5
+# Each adapter that is on its way will soon be reported on, so the next pass waits for more of them.
+REST_SECONDS_EACH = 0.00025
+LONGEST_REST_SECONDS = 0.25
 
 
 @dataclass
@@ -104,6 +107,7 @@ class Reconciler:
         if save:
             self.failing["save_state"] = lambda: self._save_failure is not None
         self._planner = Planner()
+        self._on_their_way = 0
         self._entries = CatalogEntries(with_history=bool(save))
         self._quiet: set[AgentAddress] = set()
         """The agents that have said nothing of adapters since the last plan."""
@@ -137,6 +141,11 @@ class Reconciler:
         self.inputs.agents = tuple(agents)
         self.agent_watch.follow(self.inputs.agents)
         self.enqueue()
+
+    @property
+    def rest_seconds(self) -> float:
+        """How long it is worth waiting for more news, before acting on a change in a burst."""
+        return min(REST_SECONDS_EACH * self._on_their_way, LONGEST_REST_SECONDS)
 
     def is_up(self, agent: AgentAddress) -> bool:
         return agent in self.agent_watch.live
@@ -187,7 +196,7 @@ class Reconciler:
                     self.passes += 1
                     self.pass_seconds += seconds
                     # The pause lets a burst of reports share a pass, and other tasks run.
-                    await asyncio.sleep(min(2 * seconds, 1.0))
+                    await asyncio.sleep(max(min(2 * seconds, 1.0), self.rest_seconds))
         finally:
             for task in tasks:
                 task.cancel()
@@ -215,6 +224,8 @@ class Reconciler:
         is_same = plan.records is self.plan.records and plan.tombstones is self.plan.tombstones
         if self._archive_gc and not is_same:
             self._archive_gc.update(self.plan.records_with_deleted, plan.records_with_deleted)
+        if plan.statuses is not self.plan.statuses:
+            self._on_their_way = sum(not status.settled for status in plan.statuses.values())
         self.plan = plan
         self._stamp = stamp
         self.planned_at = time.monotonic()

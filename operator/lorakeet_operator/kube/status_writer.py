@@ -120,7 +120,8 @@ class StatusWriter:
                     transient.append(name)
             self._queue = (urgent + transient)[::-1]
             self._queue_filled.notify()
-            await asyncio.sleep(max(TICK_SECONDS, 10 * (time.monotonic() - now)))
+            rest = max(TICK_SECONDS, self.reconciler.rest_seconds, 10 * (time.monotonic() - now))
+            await asyncio.sleep(rest)
 
     def _is_urgent(self, name: str) -> bool:
         planned = self._planned.get(name)
