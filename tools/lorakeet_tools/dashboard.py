@@ -386,7 +386,7 @@ def services() -> list[Line]:
             ),
             graph(
                 "Reconcile time",
-                "The mean of a pass over every adapter.",
+                "The mean of a pass of the planner.",
                 "s",
                 {"a pass": "{} / ({} > 0)".format(*passes)},
             ),

@@ -23,8 +23,8 @@ from lorakeet_node_agent.adapters.holdings import Holdings, changes_between
 # Listing the adapters takes time in proportion to their number, so a burst of changes shares one.
 REST_FACTOR = 100
 LONGEST_REST_SECONDS = 0.1
-# The operator plans for every adapter at each report, and a move between disk, RAM and a slot only
-# tells it of demand. So with many adapters, such moves wait this long for other news.
+# The operator makes a pass at each report, and a move between disk, RAM and a slot only tells it
+# of demand. So with many adapters, such moves wait this long for other news.
 MOVES_WAIT_SECONDS = 10.0
 MANY_ADAPTERS = 256
 # Every router pays for every update of every agent, and a busy agent has news at each step. So
