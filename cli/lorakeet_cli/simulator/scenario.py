@@ -133,7 +133,8 @@ def coarsened(grain: int) -> Iterator[None]:
     """Scale the constants that count blocks or tokens, so that they mean what they did."""
     spacing = max(block_keys.LANDMARK_SPACING // grain, 1)
     early = tuple(at for at in block_keys.EARLY_LANDMARKS if at + 1 < spacing)
-    chunk = max(ticket.PREFIX_CHUNK_TOKENS // grain, 1)
+    blocks = max(ticket.PREFIX_CHUNK_TOKENS // block_keys.BLOCK_TOKENS // grain, 1)
+    chunk = blocks * block_keys.BLOCK_TOKENS
     with (
         patch.multiple(block_keys, LANDMARK_SPACING=spacing, EARLY_LANDMARKS=early),
         patch.object(eviction, "LARGE_ADDITION_BLOCKS", eviction.LARGE_ADDITION_BLOCKS / grain),

@@ -260,4 +260,5 @@ def test_keys_and_limits_hold_on_every_router(release):
     with release.redis() as store:
         assert b"hush" not in b"".join(store.hvals("lorakeet:catalog"))
     assert "hush" not in release.logs()
-    eventually(lambda: f'"{request_id}","caller":"team-c","keyId":"keys/ci"' in release.logs())
+    usage = f'"{request_id}","clientRequestId":null,"caller":"team-c","keyId":"keys/ci"'
+    eventually(lambda: usage in release.logs())

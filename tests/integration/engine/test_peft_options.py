@@ -175,7 +175,7 @@ def rich(tiny_model, tmp_path_factory):
 
 def assert_serves(driver, folder, reference):
     driver.load(0, folder)
-    request = driver.request(random_prompt(10), 3, 0)
+    request = driver.request(random_prompt(10), 3, 0, root=bytes(folder))
     driver.run(request)[0].assert_matches(reference)
 
 

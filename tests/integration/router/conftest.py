@@ -85,12 +85,12 @@ def route(tiny_model, chat_template, monkeypatch):
         calls = []
         told.update(info)
 
-        async def run_script(active, asked, transport):
+        async def run_script(active, asked, die):
             async def send(text="", **fields):
                 tokens = await encode_text(Tokenizer.of_base(bundle), text, 1000)
                 active.send(Output(tuple(tokens), **fields))
 
-            send.die = transport.abort
+            send.die = die
             send.request = asked
             await scripts.pop(0)(send)
             await send(failure=Unavailable("the agent dropped it").failure)
@@ -99,12 +99,16 @@ def route(tiny_model, chat_template, monkeypatch):
             name = request.match_info["agent"]
             transport = request.transport
 
+            def die():
+                end.flush()
+                transport.abort()
+
             def submit(asked):
                 asked = replace(asked, prompt=unpack_tokens(asked.packed_prompt))
                 calls.append((name, asked))
                 active = SimpleNamespace(task=None)
                 if name not in deaf:
-                    active.task = spawn(run_script(active, asked, transport))
+                    active.task = spawn(run_script(active, asked, die))
                 return active
 
             def cancel(active):

@@ -11,6 +11,7 @@ import pytest
 
 from lorakeet_core.protocol.block_keys import RevisionId, block_keys, landmarks
 from lorakeet_node_agent.engines.base import CachePolicy
+from lorakeet_node_agent.engines.native import last_blocks
 from lorakeet_node_agent.kv.disk.directory import Folder
 from lorakeet_node_agent.kv.file_format import file_name
 from support.vllm.activated import assert_scores_match, invoking, judge, load_judges
@@ -45,6 +46,8 @@ def engine(request, model):
 @pytest.fixture
 def rig(engine, model, tmp_path, monkeypatch):
     be_patient(monkeypatch)
+    # Replies are compared bit for bit, so each must run as many of its prompt's tokens.
+    monkeypatch.setattr(last_blocks, "_MAX_BLOCKS", 0)
     return Rig(model, tmp_path, **engine)
 
 
