@@ -29,7 +29,7 @@ class PromptEncoder:
         # An activated adapter's prompt is the base model's at first, so they share the cache.
         owner = None if model.invocation else model.target.revision
         root = _root_key(model.base.model_identity, owner, tenant, salt)
-        self._scope = PromptScope(cache, root, tenant, model.base.max_model_len)
+        self._scope = PromptScope(cache, root, tenant, model.base.max_model_len, salt is not None)
 
     def renderer(self) -> ChatRenderer:
         model = self.model

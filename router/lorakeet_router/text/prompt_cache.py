@@ -81,6 +81,7 @@ class PromptCache:
         root: bytes,
         tenant: str,
         limit: int,
+        is_salted: bool = False,
     ) -> Prompt:
         data = text.encode()
         # A piece's key is a hash of its text and of the key before it. These are the long ones'.
@@ -112,7 +113,9 @@ class PromptCache:
         # What lies between `bounds` is new.
         if texts := [data[start:end].decode() for start, end in pairwise(bounds)]:
             size = len(data) - bounds[0]
-            runs = await self._tokenize(texts, size, vocabulary, tenant, limit)
+            # A tenant's prompts share their words, and a salt is there to keep prompts apart.
+            by_word = vocabulary.splits_into_words and size <= _WORDWISE_BYTES and not is_salted
+            runs = await self._tokenize(texts, by_word, vocabulary, tenant, limit)
             if size > _INLINE_BYTES:
                 new = await off_loop(tenant, _hashed, root, whole, runs)
             else:
@@ -127,10 +130,10 @@ class PromptCache:
         return Prompt(whole[0], _split_keys(whole[1]))
 
     async def _tokenize(
-        self, texts: Sequence[str], size: int, vocabulary: Vocabulary, tenant: str, limit: int
+        self, texts: Sequence[str], by_word: bool, vocabulary: Vocabulary, tenant: str, limit: int
     ) -> Iterable[bytes]:
         tokenize = partial(vocabulary.encode, limit=limit, tenant=tenant)
-        if vocabulary.splits_into_words and size <= _WORDWISE_BYTES:
+        if by_word:
             return await self._words.encode(texts, tenant, vocabulary.serial, tokenize)
         return map(pack_tokens, await tokenize(texts))
 

@@ -35,6 +35,7 @@ class PromptScope:
     root: bytes
     tenant: str
     limit: int
+    is_salted: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +97,7 @@ class Tokenizer:
             )
         frame = self.frame if framed else _NO_FRAME
         return await scope.cache.encode(
-            text, self.vocabulary, frame, scope.root, scope.tenant, scope.limit
+            text, self.vocabulary, frame, scope.root, scope.tenant, scope.limit, scope.is_salted
         )
 
     def decode(self, tokens: Sequence[int]) -> str:

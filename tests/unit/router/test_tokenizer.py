@@ -147,6 +147,24 @@ async def test_a_token_that_the_model_lacks_is_refused(byte_level):
             prompts.check_tokens(prompt, "prompt")
 
 
+async def test_a_salted_prompt_shares_no_words_with_its_tenants_others(byte_level, monkeypatch):
+    vocabulary = byte_level.vocabulary
+    encode = vocabulary.encode
+    tokenised = []
+
+    async def noting(pieces, **more):
+        tokenised.append("".join(pieces))
+        return await encode(pieces, **more)
+
+    monkeypatch.setattr(vocabulary, "encode", noting)
+    base = SimpleNamespace(model_identity="model", max_model_len=100)
+    model = ServedModel(Target("pool", None), base, vocabulary, byte_level, VOCABULARY, None)
+    cache = PromptCache()
+    for salt, text in [("x", "a fox"), (None, "my fox"), ("y", "no fox"), (None, "one fox")]:
+        await PromptEncoder(model, "tenant", salt, cache).encode(text, "prompt", framed=False)
+    assert tokenised == ["a fox", "my fox", "no fox", "one"]
+
+
 async def test_a_model_with_no_template_takes_no_chat(byte_level):
     with pytest.raises(BadRequest, match="no chat template"):
         await encode_chat(replace(byte_level, template=None), [], 10)
