@@ -44,6 +44,7 @@ class AgentLink(LinkEnd):
         self._numbers = itertools.count()
         self._heard_at = time.monotonic()
         self._used_at = self._heard_at
+        self._checked_at = self._heard_at
         self._socket: asyncio.Transport | None = None
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)
         self._opening = spawn(self._open(url, token))
@@ -109,11 +110,16 @@ class AgentLink(LinkEnd):
 
     def _check(self) -> None:
         now = time.monotonic()
+        # While this process was held up, the agent could be neither called nor heard.
+        held_up = max(now - self._checked_at - _CHECK_SECONDS, 0)
+        self._checked_at = now
+        self._heard_at = min(self._heard_at + held_up, now)
         is_idle = not self._calls and now > self._used_at + IDLE_SECONDS
         if is_idle or now > self._heard_at + SILENCE_SECONDS:
             self.close(_SILENT)
             return
         for call in self._calls.values():
+            call.accept_by += held_up
             if now > call.accept_by:
                 call.deliver(_SILENT)
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)

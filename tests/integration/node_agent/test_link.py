@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -292,6 +293,21 @@ async def test_heartbeats_go_on_while_a_call_waits_and_silence_ends_it(wire, mon
     with pytest.raises(AgentLost, match="stopped answering"):
         await call.task
     await until(lambda: wire.cancelled)
+
+
+async def test_a_routers_own_pause_is_not_its_agents_silence(wire, monkeypatch):
+    monkeypatch.setattr(agent_end, "HEARTBEAT_SECONDS", 0.01)
+    call = await wire.call("running")
+    monkeypatch.setattr(router_end, "SILENCE_SECONDS", 1)
+    outputs = []
+    unsent = wire.begin("unsent", outputs.append, accept_seconds=1)
+    await asyncio.sleep(0)
+    time.sleep(1.3)
+    await until(lambda: outputs or unsent.done())
+    call.send(LAST)
+    wire.submitted["unsent"].send(LAST)
+    await asyncio.gather(call.task, unsent)
+    assert call.outputs == [LAST] and len(wire.ends) == 1
 
 
 async def test_a_link_closes_once_it_is_idle_and_not_before(wire, monkeypatch):
