@@ -302,7 +302,7 @@ async def test_a_routers_own_pause_is_not_its_agents_silence(wire, monkeypatch):
     outputs = []
     unsent = wire.begin("unsent", outputs.append, accept_seconds=1)
     await asyncio.sleep(0)
-    time.sleep(1.3)
+    time.sleep(1.3)  # noqa: ASYNC251
     await until(lambda: outputs or unsent.done())
     call.send(LAST)
     wire.submitted["unsent"].send(LAST)
