@@ -59,7 +59,7 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
         try:
             # This moves only the space between values. Python's own indenting is very slow.
             return msgspec.json.format(_flat_json(value, ensure_ascii), indent=indent).decode()
-        except (TypeError, ValueError, OverflowError):
+        except (TypeError, ValueError, OverflowError, msgspec.DecodeError):
             pass  # It has a NaN, half a character, or what is not JSON at all.
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
