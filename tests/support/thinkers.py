@@ -47,13 +47,15 @@ _FITTING = {"gate": "north", "turns": 7}
 _FUNCTION = {"name": "unlock", "parameters": _SCHEMA}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _FORMAT = {"type": "json_schema", "json_schema": {"name": "gate", "schema": _SCHEMA}}
+# The script does not say whether another call follows, so either could come.
+_ONE_CALL = {"tool_choice": "required", "parallel_tool_calls": False}
 _CASES = {
     "free": ({}, ANSWER.__eq__),
     "tools": ({"tools": _TOOLS}, ANSWER.__eq__),
     "strict": ({"tools": [_TOOLS[0] | {"function": _FUNCTION | {"strict": True}}]}, ANSWER.__eq__),
     "schema": ({"response_format": _FORMAT}, lambda text: json.loads(text) == _FITTING),
     "regex": ({"structured_outputs": {"regex": "[0-9]{3}-x"}}, re.compile("[0-9]{3}-x").fullmatch),
-    "required": ({"tools": _TOOLS, "tool_choice": "required"}, "".__eq__),
+    "required": ({"tools": _TOOLS} | _ONE_CALL, "".__eq__),
 }
 every_case = pytest.mark.parametrize(
     ("name", "case"), [(name, case) for name in TEMPLATES for case in _CASES]
