@@ -158,7 +158,7 @@ class Rig:
         for number in range(NAMESPACES):
             self.write_file(f"team-{number}", bodies[number::NAMESPACES])
         hosts = json.dumps({agent.name: agent.host for agent in self.agents})
-        return self.spawn(sys.executable, sys.argv[0], "--local-operator", self.folder, hosts)
+        return self.spawn(sys.executable, __file__, "--local-operator", self.folder, hosts)
 
     def write_file(self, name: str, bodies: list[Json]) -> None:
         text = "\n---\n".join(map(json.dumps, bodies))
