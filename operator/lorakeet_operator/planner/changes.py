@@ -1,4 +1,4 @@
-"""Finds and applies a few changes among many entries, with no Python step for the others."""
+"""Compares and updates large dicts, so that their unchanged entries cost next to nothing."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping

@@ -14,7 +14,7 @@ _MAX_BYTES = 32 * 1024**2
 
 
 class LastBlocks:
-    """Holds copies, which the allocator knows nothing of. The caller runs no step meanwhile."""
+    """Copies blocks out of the KV cache and back in. Call it only between steps."""
 
     def __init__(self, blocks: Tensor, before_writing: Callable[[list[int]], None]) -> None:
         self._blocks = blocks

@@ -29,7 +29,7 @@ MAX_STOP_TOKENS = 100
 
 
 class _Choice(TypedDict, total=False):
-    """The rest is skipped, since a reply's first event repeats the whole prompt."""
+    """The fields that we read. Others are skipped, since one of them repeats the whole prompt."""
 
     token_ids: Any
     finish_reason: Any
