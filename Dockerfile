@@ -13,9 +13,19 @@ FROM base AS wheel
 COPY . /src
 RUN python -m pip wheel --no-deps --wheel-dir /wheels /src
 
+# The libraries have layers of their own, so a node pulls a few megabytes when only Lorakeet changes.
+FROM base AS requirements
+COPY pyproject.toml /
+RUN python -c "import tomllib; \
+project = tomllib.load(open('/pyproject.toml', 'rb'))['project']; \
+print(*project['dependencies'], sep='\n', file=open('/slim.txt', 'w')); \
+print(*project['optional-dependencies']['engine'], sep='\n', file=open('/engine.txt', 'w'))"
+
 FROM base AS slim
+COPY --from=requirements /slim.txt /src/
+RUN python -m pip install --requirement /src/slim.txt
 COPY --from=wheel /wheels /wheels
-RUN python -m pip install /wheels/lorakeet-*.whl
+RUN python -m pip install --no-index /wheels/lorakeet-*.whl
 USER 65532:65532
 
 FROM base AS compilers
@@ -29,11 +39,12 @@ ARG TORCH_INDEX=
 # container toolkit mounts the parts of the driver that the image names.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
-# torch has a layer of its own, so that a change to Lorakeet does not download it again.
 COPY constraints.txt /src/constraints.txt
 RUN python -m pip install --constraint /src/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
+COPY --from=requirements /slim.txt /engine.txt /src/
+RUN python -m pip install --requirement /src/slim.txt --requirement /src/engine.txt
 COPY --from=wheel /wheels /wheels
-RUN python -m pip install "$(echo /wheels/lorakeet-*.whl)[engine]"
+RUN python -m pip install --no-index "$(echo /wheels/lorakeet-*.whl)[engine]"
 # The examples are there for a trial. The chart's adapter volume is mounted over them.
 COPY examples/lorakeet_examples /adapters/default
 RUN chmod -R a+rX /adapters

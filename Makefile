@@ -11,7 +11,7 @@ FROM_SOURCE := HF_HUB_OFFLINE=1 PYTHONPATH="$(SOURCES)$(if $(PYTHONPATH),:$(PYTH
 # The tests start hundreds of processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick soak test-vllm record-vllm check-gpu test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-flood bench-kv bench-gpu bench-host bench-operator bench-vllm bench-vllm-kv bench-headline bench-capacity bench-adapter-capacity bench-activated bench-loads bench-agent bench-sweep bench-prompts bench-fleet
+.PHONY: demo test test-quick soak test-kubelet test-vllm record-vllm check-gpu test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-flood bench-kv bench-gpu bench-host bench-operator bench-vllm bench-vllm-kv bench-headline bench-capacity bench-adapter-capacity bench-activated bench-loads bench-agent bench-sweep bench-prompts bench-fleet
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
@@ -24,6 +24,13 @@ test-quick: .venv/.dev
 
 soak: .venv/.dev
 	LORAKEET_SOAK_SECONDS=$${LORAKEET_SOAK_SECONDS:-1200} $(BIN)/pytest -s tests/e2e/soak/test_soak.py $(ARGS)
+
+# The tests get a network with no way out, and every process of theirs ends with them.
+test-kubelet: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python -m support.guest
+	LORAKEET_TEST_KUBELET=1 LORAKEET_TEST_PATIENCE=10 HF_HUB_OFFLINE=1 \
+		unshare --net --pid --mount-proc --kill-child $(BIN)/pytest -m kubelet --timeout=3600 \
+		--basetemp=/var/cache/lorakeet-kubelet/run $(or $(ARGS),tests/e2e/kubelet tests/e2e/kubernetes)
 
 test-vllm: .venv/.dev .venv/vllm/.installed .venv/torchvision/.installed
 	LORAKEET_TEST_VLLM=$(VLLM_PYTHON) $(BIN)/pytest --timeout=900 $(or $(ARGS),tests/integration/vllm)

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import shutil
 from pathlib import Path
 
 import pytest
@@ -18,6 +17,10 @@ SLOWEST_FIRST = (
     "integration/node_agent",
     "integration",
 )
+
+# `make test-kubelet` sets this, and pods then run on a real kubelet and not as local processes.
+ON_KUBELET = bool(os.environ.get("LORAKEET_TEST_KUBELET"))
+collect_ignore = [] if ON_KUBELET else ["e2e/kubelet"]
 
 settings.register_profile(
     "seeded",
@@ -68,8 +71,6 @@ def _rank_of(item):
 def _group_of(item):
     """Name the tests that one xdist worker runs together, so that a costly fixture starts once."""
     uses = set(item.fixturenames)
-    if "stages" in uses:
-        return "images"
     # One worker with every test of the control plane would end long after the others.
     if _is_in(item, "e2e") and "plane" in uses and "s3" not in uses:
         return "kubernetes"
@@ -163,14 +164,6 @@ def qwen(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def stages(tmp_path_factory):
-    """A folder for the Dockerfile's stages."""
-    folder = tmp_path_factory.mktemp("stages")
-    yield folder
-    shutil.rmtree(folder)  # torch is large.
-
-
-@pytest.fixture(scope="session")
 def programs():
     from support.programs import MissingPrograms, find_programs
 
@@ -198,19 +191,22 @@ def authority():
 
 @pytest.fixture(scope="session")
 def plane(programs, tmp_path_factory):
+    from support.guest.cluster import GuestPlane
     from support.kube.control_plane import ControlPlane
 
-    with ControlPlane(tmp_path_factory.mktemp("control-plane")) as plane:
+    with (GuestPlane if ON_KUBELET else ControlPlane)(tmp_path_factory.mktemp("plane")) as plane:
         yield plane
 
 
 @pytest.fixture(scope="session")
 def install(plane, tiny_model, tmp_path_factory):
     """A function that makes a Release from layers of values. Logs are in pytest's `pods` folder."""
+    from support.guest.cluster import GuestKubelet
     from support.kube.kubelet import Kubelet
     from support.kube.release import Release
 
-    with Kubelet(plane, tmp_path_factory.mktemp("pods")) as kubelet:
+    folder = tmp_path_factory.mktemp("pods")
+    with (GuestKubelet if ON_KUBELET else Kubelet)(plane, folder) as kubelet:
 
         def install(*values, model=tiny_model):
             return Release(kubelet, tmp_path_factory.mktemp("release"), model, *values)

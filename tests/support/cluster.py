@@ -20,11 +20,13 @@ from prometheus_client.parser import text_string_to_metric_families as parse_met
 
 LORAKEET = str(Path(sys.executable).with_name("lorakeet"))
 FREE_PORTS = ["--port", "0", "--admin-port", "0"]
+# Waits are this many times as long, for an emulated machine.
+PATIENCE = int(os.environ.get("LORAKEET_TEST_PATIENCE", 1))
 
 
 def eventually(check, seconds=120, interval=0.03):
     """Call `check` until it returns a true value, and return that."""
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds * PATIENCE
     while not (value := check()):
         assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
         time.sleep(interval)

@@ -1,46 +1,37 @@
 """From `helm install` to `helm uninstall`."""
 
-import re
 import shutil
 
+import pytest
+
 from support.cluster import eventually
-from support.kube.release import CHART, NAME, NAMESPACE, SMALL_POOL, key_of, tenant_of
+from support.kube.pod import Pod
+from support.kube.release import CHART, NAME, NAMESPACE, SMALL_POOL, answer, key_of
 from support.kube.traffic import Traffic
 from support.models import random_prompt
-from support.paths import ROOT
 
 CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/adapters.lorakeet.dev"
-QUESTION = [{"role": "user", "content": "What is a rainbow?"}]
 
 
-def chat(release, model):
-    with release.client(tenant_of(model)) as client:
-        reply = client.chat.completions.create(
-            model=model, messages=QUESTION, temperature=0, max_tokens=12
-        )
-    return reply.choices[0].message.content
-
-
-def answer(reference):
-    return reference.text(reference.chat_prompt(QUESTION), 12, ignore_eos=False)
-
-
+@pytest.mark.kubelet
 def test_install_apply_chat_update_delete_upgrade_uninstall(
     install, plane, tiny_adapters, references, tmp_path
 ):
-    disk = {"kv": {"cold": {"path": "/mnt/models/kv", "minTokens": 0}, "restore": "always"}}
+    disk = {"kv": {"cold": {"enabled": True, "size": "1Gi", "minTokens": 0}, "restore": "always"}}
+    disk["volumes"] = {"cold": {"claim": {"size": "2Gi"}}}
     last_defaults = {"agent": {"volumes": {"store": {"emptyDir": {}}}}}
     pools = {"pools": {"default": SMALL_POOL}}, {"pools": {"default": disk}}
     with install(*pools, last_defaults) as release:
-        nodes = [pod.body["spec"]["nodeName"] for pod in release.kubelet.pods("agent")]
-        assert len(set(nodes)) == 2, "each node has one GPU"
-        assert all(pod.passes("liveness") for pod in release.kubelet.pods())
+        if isinstance(release.kubelet.pods()[0], Pod):
+            nodes = [pod.body["spec"]["nodeName"] for pod in release.kubelet.pods("agent")]
+            assert len(set(nodes)) == 2, "each node has one GPU"
+            assert all(pod.passes("liveness") for pod in release.kubelet.pods())
 
         # Two namespaces use one name.
         release.apply("team-a/sql", tiny_adapters["a"], pinned=True, priority=7)
-        assert chat(release, "team-a/sql") == answer(references["a"])
+        assert release.chat("team-a/sql") == answer(references["a"])
         release.apply("team-b/sql", tiny_adapters["b"], replicas=2)
-        assert chat(release, "team-b/sql") == answer(references["b"]) != answer(references["a"])
+        assert release.chat("team-b/sql") == answer(references["b"]) != answer(references["a"])
         prompt = random_prompt(40)
         assert release.request("sql", prompt, key=key_of("default")).status_code == 404
         first = release.complete("team-a/sql", prompt)
@@ -66,15 +57,15 @@ def test_install_apply_chat_update_delete_upgrade_uninstall(
             release.delete("team-b/sql")
             eventually(lambda: release.request("team-b/sql", prompt, 1).status_code == 404)
             assert sum(agent["running"] for agent in release.agents().values())
-        assert chat(release, "team-a/sql") == answer(references["c"])
+        assert release.chat("team-a/sql") == answer(references["c"])
 
         # An upgrade changes the CRD and replaces every pod but Redis. The revision outlives
         # both of the agents that had it, and its source.
         shutil.rmtree(release.adapters / "team-a/sql")
-        chart = shutil.copytree(CHART, tmp_path / "chart")
+        release.chart = shutil.copytree(CHART, tmp_path / "chart")
         for path, old, new in [
-            (chart / "files/adapters.yaml", "A LoRA adapter", "An upgraded adapter"),
-            (chart / "Chart.yaml", "appVersion: ", "appVersion: 1"),
+            (release.chart / "files/adapters.yaml", "A LoRA adapter", "An upgraded adapter"),
+            (release.chart / "Chart.yaml", "appVersion: ", "appVersion: 1"),
         ]:
             path.write_text(path.read_text().replace(old, new))
         long_prompt = random_prompt(260, seed=1)
@@ -86,19 +77,17 @@ def test_install_apply_chat_update_delete_upgrade_uninstall(
         ):
             # The store becomes a claim, by the steps that the changelog gives.
             last_defaults.clear()
-            changelog = (ROOT / "CHANGELOG.md").read_text()
-            before_helm, after_helm = re.findall(r"(?s)```sh\n(.*?)```", changelog)[-2:]
-            plane.shell(before_helm)
-            release.helm("upgrade", chart=chart)
-            plane.shell(after_helm)
-            release.wait_for_rollout()
+            release.upgrade_by_the_changelog()
             # The next upgrade is an ordinary one, in which the StatefulSet replaces its pods.
             before += release.kubelet.pods("agent")
-            release.helm("upgrade", {"pools": {"default": {"slots": 4}}}, chart=chart)
+            release.helm("upgrade", {"pools": {"default": {"slots": 4}}})
             release.wait_for_rollout()
-        assert all(pod.store.name.startswith("pvc-") for pod in release.kubelet.pods("agent"))
+        for pod in release.kubelet.pods("agent"):
+            (store,) = (each for each in pod.body["spec"]["volumes"] if each["name"] == "store")
+            assert store["persistentVolumeClaim"]["claimName"] == f"store-{pod.name}"
         kept = [pod for pod in before if not pod.is_gone]
         assert kept == release.kubelet.pods("redis")
+        assert not any(pod.restarts for pod in before + release.kubelet.pods())
         assert {pod.exit_code for pod in before if pod not in kept} == {0}
         assert [agent["slots"] for agent in release.agents().values()] == [4, 4]
         assert release.secret("token") == token

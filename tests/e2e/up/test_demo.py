@@ -1,4 +1,4 @@
-"""SmolLM2 and the packaged examples, installed as in the agent image."""
+"""SmolLM2 and the packaged examples."""
 
 import json
 import os
@@ -8,12 +8,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import yaml
 
-from lorakeet_core.protocol.digests import revision_digest
 from support.cluster import Cluster
 from support.engines import run_engine
-from support.images import build_stage
 from support.models import SMOLLM, make_adapter, random_prompt
 from support.paths import ROOT
 from support.reference import Reference
@@ -25,14 +22,8 @@ QUESTION = [{"role": "user", "content": "What is the capital of Germany?"}]
 
 
 @pytest.fixture(scope="module")
-def image(stages):
-    """The agent image. It resolves dependencies afresh, since the test libraries hold some back."""
-    return build_stage("agent", stages)
-
-
-@pytest.fixture(scope="module")
-def demo(smollm, image):
-    with Cluster(command=image / "venv/bin/lorakeet", cwd=image) as cluster:
+def demo(smollm):
+    with Cluster() as cluster:
         yield cluster
 
 
@@ -85,9 +76,7 @@ def test_the_judges_do_what_the_docs_say(demo):
     assert max(map(int, printed.split()[1::2])) == int(shown.split()[-1])
 
 
-def test_the_installed_package_compiles_its_kernels(demo, image):
-    (package,) = image.glob("venv/lib/*/site-packages/lorakeet_node_agent")
-    assert list(package.glob("engines/native/kernels/cpu/source/*.cpp"))
+def test_the_kernels_are_compiled(demo):
     assert "plain torch" not in demo.output
 
 
@@ -95,12 +84,6 @@ def test_the_ready_line_gives_a_request_that_works(demo):
     command = re.search(r"curl .*\\\n.*", demo.output)[0]
     reply = json.loads(subprocess.check_output(["sh", "-c", f"{command} -s --noproxy '*'"]))
     assert reply["choices"][0]["message"]["content"].startswith("Arr")
-
-
-def test_the_example_for_kubernetes_names_files_that_the_image_has(image):
-    adapter = yaml.safe_load((ROOT / "examples/kubernetes/adapter.yaml").read_text())
-    folder = image / adapter["spec"]["source"]["uri"].removeprefix("file:///")
-    assert revision_digest(folder) == revision_digest(EXAMPLES / "pirate")
 
 
 def test_each_example_is_under_a_megabyte():

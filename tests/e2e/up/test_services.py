@@ -1,13 +1,8 @@
-"""The operator, router and agent commands: what they need installed, and how they fail to start."""
-
-import subprocess
-import tempfile
-from pathlib import Path
+"""The operator, router and agent commands: how they fail to start."""
 
 import pytest
 
 from support.cluster import failure
-from support.images import build_stage
 
 CREDENTIALS = {"LORAKEET_TOKEN": "token", "LORAKEET_REDIS_URL": "redis://127.0.0.1:1"}
 OPERATOR = ["operator", "--name=me", "--namespace=here", "--selector=a=b", "--port=0"]
@@ -17,17 +12,6 @@ OPERATOR = ["operator", "--name=me", "--namespace=here", "--selector=a=b", "--po
 def config(tmp_path):
     (tmp_path / "settings.yaml").write_text("pools: {default: {model: any}}")
     return f"--config={tmp_path / 'settings.yaml'}"
-
-
-def test_the_slim_image_has_the_operator_and_the_router_and_no_torch(stages, tmp_path, config):
-    programs = build_stage("slim", stages) / "venv/bin"
-    imports = "import lorakeet_cli.services.operator, lorakeet_cli.services.router"
-    subprocess.run([programs / "python", "-c", imports], check=True, cwd=tmp_path)
-    agent = ["agent", config, "--name=me", f"--state-dir={tmp_path}"]
-    assert "torch is missing" in failure(*agent, command=programs / "lorakeet")
-    with tempfile.TemporaryDirectory() as folder:  # pytest's own is too long for sockets.
-        subprocess.run([programs / "lorakeet", "connector", folder], check=True)
-        assert Path(folder, "lorakeet_connector/connector.py").is_file()
 
 
 @pytest.mark.parametrize(

@@ -12,24 +12,27 @@ from pathlib import Path
 import httpx
 
 from support.brake import Brake
-from support.cluster import eventually
+from support.cluster import PATIENCE, eventually
 from support.ports import free_port
 from support.programs import find_programs
 
 ZONES = {"east-1": "east", "east-2": "east", "west-1": "west"}
 # This is less than pytest's limit, so that a command that hangs is named in the failure.
-COMMAND_SECONDS = 180
+COMMAND_SECONDS = 180 * PATIENCE
 
 
 class ControlPlane:
     """A cluster with the nodes of `ZONES`. Each program's log is in `folder`."""
+
+    address = "127.0.0.1"
+    zones = tuple(ZONES.items())
 
     def __init__(self, folder):
         self.folder = folder
         self.programs = find_programs()
         self.port = free_port()
         self.token = secrets.token_hex(16)
-        self.url = f"https://127.0.0.1:{self.port}"
+        self.url = f"https://{self.address}:{self.port}"
         self.ca = folder / "certs/apiserver.crt"
         self.kubeconfig = folder / "kubeconfig"
         self.brake = Brake(folder / "brake")
@@ -72,7 +75,7 @@ class ControlPlane:
             # No node sends heartbeats here.
             "--controllers=*,-node-lifecycle-controller",
         )
-        for node, zone in ZONES.items():
+        for node, zone in self.zones:
             self._add_node(node, zone)
         eventually(lambda: self.get("/api/v1/namespaces/default/serviceaccounts/default"))
 
@@ -93,9 +96,11 @@ class ControlPlane:
             "kube-apiserver",
             f"--etcd-servers={self._etcd}",
             f"--cert-dir={self.ca.parent}",
-            "--bind-address=127.0.0.1",
-            "--advertise-address=127.0.0.1",
-            "--endpoint-reconciler-type=none",
+            f"--bind-address={self.address}",
+            f"--advertise-address={self.address}",
+            # Loopback cannot be a Service's endpoint.
+            f"--endpoint-reconciler-type={'none' if self.address == '127.0.0.1' else 'lease'}",
+            "--kubelet-preferred-address-types=InternalIP",
             f"--secure-port={self.port}",
             "--service-cluster-ip-range=10.96.0.0/24",
             f"--service-account-key-file={self._key}",
@@ -186,7 +191,8 @@ class ControlPlane:
         """Run a shell script against this cluster, as a user runs a block of the docs."""
         path = os.pathsep.join([str(Path(self.programs["kubectl"]).parent), os.environ["PATH"]])
         own = {"PATH": path, "KUBECONFIG": str(self.kubeconfig), "HOME": str(self.folder)}
-        subprocess.run(["bash", "-ec", script], env=own | variables, check=True, timeout=150)
+        command = ["bash", "-ec", script]
+        subprocess.run(command, env=own | variables, check=True, timeout=COMMAND_SECONDS)
 
     def kubectl(self, *arguments, **options):
         return self.run("kubectl", *arguments, **options)

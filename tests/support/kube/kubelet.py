@@ -13,9 +13,15 @@ from support.kube.pod import Pod
 from support.kube.provisioner import Provisioner
 from support.ports import loopback_network
 
+# A Service still sends to a pod for a moment after it has begun to stop.
+UNLISTING_SECONDS = 2
+
 
 class Kubelet:
     """Runs every scheduled pod. `history` has all that it has ever started, in order."""
+
+    # The layers of values that every release on this kubelet starts from.
+    values = ()
 
     def __init__(self, plane, folder):
         self.plane = plane
@@ -49,6 +55,20 @@ class Kubelet:
         chosen = [pod for pod in live if component in (None, pod.labels.get(label))]
         return sorted(chosen, key=lambda pod: pod.name)
 
+    def service(self):
+        """Return what a client of the routers' Service connects to."""
+        return next(pod for pod in self.pods("router") if pod.ready)
+
+    def endpoints(self):
+        """Return the routers to which their Service would send a new connection."""
+
+        def is_listed(pod):
+            if pod.stopping_since:
+                return time.monotonic() - pod.stopping_since < UNLISTING_SECONDS
+            return pod.ready
+
+        return list(filter(is_listed, self.pods("router")))
+
     def service_addresses(self, namespace):
         with self._lock:
             return {name: self._services[name] for name in self._selectors(namespace)}
@@ -64,6 +84,9 @@ class Kubelet:
             if selector.items() <= metadata["labels"].items() and self._services[name] not in taken:
                 return self._services[name]
         return self._new_address()
+
+    def _new_pod(self, body):
+        return Pod(self, body, self._address_for(body["metadata"]))
 
     def _follow(self):
         while not self._is_closed:
@@ -89,7 +112,7 @@ class Kubelet:
                 if kind == "DELETED":
                     self._pods.pop(uid).is_gone = True
             elif kind != "DELETED" and body["spec"].get("nodeName") and not self._is_closed:
-                pod = Pod(self, body, self._address_for(body["metadata"]))
+                pod = self._new_pod(body)
                 self._pods[uid] = pod
                 self.history.append(pod)
                 pod.thread.start()

@@ -38,8 +38,10 @@ class Provisioner:
             "accessModes": spec["accessModes"],
             "capacity": spec["resources"]["requests"],
             "claimRef": {key: metadata[key] for key in ("namespace", "name", "uid")},
-            "hostPath": {"path": str(self._folder / name)},
         }
         # The answer is ignored, since it is a conflict if the volume exists and is not yet bound.
-        body = {"metadata": {"name": name}, "spec": volume}
+        body = {"metadata": {"name": name}, "spec": volume | self._source(name)}
         self._plane.http.post("/api/v1/persistentvolumes", json=body)
+
+    def _source(self, name):
+        return {"hostPath": {"path": str(self._folder / name)}}

@@ -6,12 +6,13 @@ import json
 import re
 import secrets
 import shutil
+import subprocess
 
 import httpx
 import openai
 import redis
 
-from support.cluster import Reply, adapter_yaml, eventually, key_yaml
+from support.cluster import PATIENCE, Reply, adapter_yaml, eventually, key_yaml
 from support.paths import ROOT
 
 CHART = ROOT / "charts/lorakeet"
@@ -23,6 +24,12 @@ MODEL = "/mnt/models/tiny"
 SMALL_POOL = {"model": MODEL, "slots": 3, "maxRank": 16, "kv": {"device": {"size": "16Mi"}}}
 # The test adapters name the folder that the model was made in, not where it is mounted.
 SMALL_POOL["acceptedBaseModels"] = ["*/tiny-model*"]
+QUESTION = [{"role": "user", "content": "What is a rainbow?"}]
+
+
+def answer(reference):
+    """Return what `Release.chat` should."""
+    return reference.text(reference.chat_prompt(QUESTION), 12, ignore_eos=False)
 
 
 def key_of(tenant):
@@ -39,6 +46,17 @@ def stand_in_agents(load_seconds=0):
     return {"gpus": 0, "env": [{"name": "STAND_IN_ENGINE", "value": str(load_seconds)}]}
 
 
+def copy_for_all(original, folder):
+    """Copy a folder so that a pod's user may read it, as docs/guides/install.md asks."""
+    shutil.copytree(original, folder, dirs_exist_ok=True)
+    subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
+    return folder
+
+
+def _timeout(seconds):
+    return f"--timeout={seconds * PATIENCE}s"
+
+
 def yaml_blocks(page):
     return re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs" / page).read_text())
 
@@ -50,22 +68,24 @@ class Release:
         self.kubelet = kubelet
         self.plane = kubelet.plane
         self.folder = folder
+        self.chart = CHART
         self.adapters = folder / "adapters"
-        self.http = httpx.Client(timeout=120, trust_env=False)
+        self.http = httpx.Client(timeout=120 * PATIENCE, trust_env=False)
         self._first_pod = len(kubelet.history)
         for namespace in (NAMESPACE, *TENANTS):
             self.plane.ensure_namespace(namespace)
         self.plane.apply("---\n".join(key_yaml(f"{n}/keys", ci=key_of(n)) for n in TENANTS))
-        shutil.copytree(model, folder / "models/tiny")
+        copy_for_all(model, folder / "models/tiny")
         self.adapters.mkdir()
         # Adapter objects name this path, and there are no mounts to put it anywhere else.
         volume = {"mountPath": str(self.adapters), "source": self._claim(self.adapters)}
         volumes = {"models": self._claim(folder / "models")}
-        self._values = [{"adapterVolume": volume, "agent": {"volumes": volumes}}, *values]
+        own = {"adapterVolume": volume, "agent": {"volumes": volumes}}
+        self._values = [*kubelet.values, own, *values]
 
     def __enter__(self):
         try:
-            self.helm("install")
+            self.notes = self.helm("install")
             self.wait_for_rollout()
             self._admin_token = self._read_admin_token()
         except BaseException:
@@ -107,18 +127,27 @@ class Release:
         self.plane.post(claims, {"metadata": {"name": name}, "spec": claim})
         return {"persistentVolumeClaim": {"claimName": name, "readOnly": True}}
 
-    def helm(self, verb, *values, chart=CHART):
+    def helm(self, verb, *values):
         """Run `helm install` or `helm upgrade`, with `values` laid over those given before."""
         self._values += values
         options = []
         for index, layer in enumerate(self._values):
             (path := self.folder / f"values-{index}.json").write_text(json.dumps(layer))
             options += ["--values", path]
-        return self.plane.run("helm", verb, NAME, chart, "-n", NAMESPACE, *options)
+        return self.plane.run("helm", verb, NAME, self.chart, "-n", NAMESPACE, *options)
+
+    def upgrade_by_the_changelog(self, *values):
+        """Upgrade with the commands that the changelog gives for before and after Helm's."""
+        changelog = (ROOT / "CHANGELOG.md").read_text()
+        before_helm, after_helm = re.findall(r"(?s)```sh\n(.*?)```", changelog)[-2:]
+        self.plane.shell(before_helm)
+        self.helm("upgrade", *values)
+        self.plane.shell(after_helm)
+        self.wait_for_rollout()
 
     def wait_for_rollout(self):
         names = self.plane.kubectl("get", "deploy,sts,ds", "-n", NAMESPACE, "-o", "name").split()
-        self.plane.kubectl("rollout", "status", "-n", NAMESPACE, "--timeout=150s", *names)
+        self.plane.kubectl("rollout", "status", "-n", NAMESPACE, _timeout(150), *names)
         eventually(lambda: all(pod.ready and not pod.stopping_since for pod in self.kubelet.pods()))
 
     def pod(self, name):
@@ -147,7 +176,7 @@ class Release:
 
     def put_files(self, path, original):
         """Copy the folder `original` to `path` in the adapter volume, and return its uri."""
-        return shutil.copytree(original, self.adapters / path, dirs_exist_ok=True).as_uri()
+        return copy_for_all(original, self.adapters / path).as_uri()
 
     def apply(self, name, original=None, *, wait=True, **spec):
         """Apply the Adapter `namespace/name`, after copying in the files of `original` if given."""
@@ -159,11 +188,11 @@ class Release:
     def wait(self, name, condition="Ready"):
         namespace, name = name.split("/")
         wanted = f"--for=condition={condition}"
-        self.plane.kubectl("wait", wanted, "-n", namespace, f"adapter/{name}", "--timeout=90s")
+        self.plane.kubectl("wait", wanted, "-n", namespace, f"adapter/{name}", _timeout(90))
 
     def delete(self, name):
         namespace, name = name.split("/")
-        self.plane.kubectl("delete", "adapter", "-n", namespace, name, "--timeout=90s")
+        self.plane.kubectl("delete", "adapter", "-n", namespace, name, _timeout(90))
 
     def delete_adapters(self):
         for namespace in {body["metadata"]["namespace"] for body in self.objects()}:
@@ -200,7 +229,7 @@ class Release:
         return [pod for pod in self.kubelet.pods("router") if pod.ready]
 
     def client(self, tenant="team-a"):
-        url = f"http://{self.routers()[0].ip}:8000/v1"
+        url = f"http://{self.kubelet.service().ip}:8000/v1"
         return openai.OpenAI(base_url=url, api_key=key_of(tenant), max_retries=0)
 
     def request(self, model, prompt, count=8, router=None, key=None, headers=None):
@@ -208,6 +237,13 @@ class Release:
         url = f"http://{(router or self.routers()[0]).ip}:8000/v1/completions"
         headers = {"Authorization": f"Bearer {key or key_of(tenant_of(model))}"} | (headers or {})
         return self.http.post(url, json=body | {"ignore_eos": True}, headers=headers)
+
+    def chat(self, model):
+        with self.client(tenant_of(model)) as client:
+            reply = client.chat.completions.create(
+                model=model, messages=QUESTION, temperature=0, max_tokens=12
+            )
+        return reply.choices[0].message.content
 
     def complete(self, *arguments, **options):
         response = self.request(*arguments, **options)

@@ -9,8 +9,6 @@ from support.models import random_prompt
 
 PROMPT = random_prompt(40)
 TOKENS = 24
-# A Service still sends to a pod for a moment after it has begun to stop.
-UNLISTING_SECONDS = 2
 
 
 class Traffic:
@@ -47,20 +45,12 @@ class Traffic:
         wanted = len(self.replies) + replies
         eventually(lambda: self.failures or len(self.replies) >= wanted)
 
-    def _endpoints(self):
-        def is_listed(pod):
-            if pod.stopping_since:
-                return time.monotonic() - pod.stopping_since < UNLISTING_SECONDS
-            return pod.ready
-
-        return list(filter(is_listed, self._release.kubelet.pods("router")))
-
     def _call(self, model):
         for turn in itertools.count():
             if self._stop.wait(0.1):
                 return
             try:
-                routers = self._endpoints()
+                routers = self._release.kubelet.endpoints()
                 router = routers[turn % len(routers)]
                 reply = self._release.complete(model, PROMPT, TOKENS, router=router)
                 assert reply.text in self._right[model], "the reply is not the reference's"
