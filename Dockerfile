@@ -40,7 +40,9 @@ ARG TORCH_INDEX=
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY constraints.txt /src/constraints.txt
-RUN python -m pip install --constraint /src/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
+# torch's test programs and C++ headers take up to 145 MB, and the engine uses neither.
+RUN python -m pip install --constraint /src/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch && \
+    cd "$(python -c 'import site; print(site.getsitepackages()[0])')" && rm -rf torch/test torch/include
 COPY --from=requirements /slim.txt /engine.txt /src/
 RUN python -m pip install --requirement /src/slim.txt --requirement /src/engine.txt
 COPY --from=wheel /wheels /wheels

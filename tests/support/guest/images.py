@@ -13,12 +13,12 @@ from support.paths import ROOT
 
 RELEASE = "1b6cf5a"
 RELEASED_SOURCE = CACHE / RELEASE
-LAYOUT = CACHE / "images"
+IMAGES = CACHE / "images"
 BASE = "localhost/base"
 
 
 def build_images():
-    """Write today's images and the last release's to `LAYOUT`, an OCI image layout."""
+    """Write today's images and the last release's to a folder each, in `IMAGES`."""
     if not RELEASED_SOURCE.exists():
         run("git", "archive", "--output", CACHE / "release.tar", RELEASE, cwd=ROOT)
         shutil.unpack_archive(CACHE / "release.tar", RELEASED_SOURCE)
@@ -29,8 +29,10 @@ def build_images():
         for name, target in [("lorakeet", "slim"), ("lorakeet-agent", "agent")]:
             _build(source, target, prefix + name)
             names.append(prefix + name)
+    IMAGES.mkdir(exist_ok=True)
     for name in names:
-        _buildah("push", f"localhost/{name}", f"oci:{LAYOUT}:{name}")
+        # This form is not compressed, which spares the emulated CPU minutes.
+        _buildah("push", f"localhost/{name}", f"dir:{IMAGES / name}")
 
 
 def _build_stand_ins():

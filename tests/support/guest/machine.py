@@ -48,7 +48,9 @@ class Machine:
         variables |= {"HOST": HOST, "GUEST": GUEST, "PODS": PODS, "REGISTRY": REGISTRY}
         line = "root=/dev/vda init=/sbin/guest-init console=ttyS0 panic=-1 quiet net.ifnames=0"
         line += " mitigations=off" + "".join(f" {k}={v}" for k, v in variables.items())
-        command = ["qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", "max", "-smp", "2"]
+        command = ["qemu-system-x86_64", "-accel", "tcg,thread=multi", "-smp", "2"]
+        # Programs use AVX where they find it, and emulating that is slower than doing without.
+        command += ["-cpu", "Westmere"]
         command += ["-m", MEMORY, "-nodefaults", "-display", "none", "-serial", "stdio"]
         command += ["-no-reboot", "-kernel", KERNEL, "-initrd", INITRD, "-append", line]
         command += ["-drive", f"file={DISK},format=raw,if=virtio,cache=unsafe"]

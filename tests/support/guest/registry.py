@@ -1,12 +1,12 @@
 """Serves the built images, so that the guest pulls only the layers that its disk lacks."""
 
 import contextlib
-import json
+import hashlib
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from support.guest.images import LAYOUT
+from support.guest.images import IMAGES
 from support.guest.machine import HOST, REGISTRY_PORT
 
 
@@ -15,13 +15,12 @@ class _Pulls(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         _, _, name, kind, digest = self.path.partition("?")[0].split("/")
+        self.blob = IMAGES / name / digest.removeprefix("sha256:")
         media_type = "application/octet-stream"
         if kind == "manifests":
-            manifests = json.loads((LAYOUT / "index.json").read_text())["manifests"]
-            (manifest,) = (m for m in manifests if name in m.get("annotations", {}).values())
-            digest = manifest["digest"]
-            media_type = manifest["mediaType"]
-        self.blob = LAYOUT / "blobs/sha256" / digest.removeprefix("sha256:")
+            self.blob = IMAGES / name / "manifest.json"
+            digest = f"sha256:{hashlib.sha256(self.blob.read_bytes()).hexdigest()}"
+            media_type = "application/vnd.oci.image.manifest.v1+json"
         self.send_response(200)
         self.send_header("Content-Type", media_type)
         self.send_header("Content-Length", str(self.blob.stat().st_size))
