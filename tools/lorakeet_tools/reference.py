@@ -12,7 +12,7 @@ from lorakeet_core.config.settings import (
     TenantSettings,
 )
 from lorakeet_core.protocol.adapter import AdapterSpec
-from lorakeet_core.quantities import DURATION_PATTERN, SIZE_PATTERN, duration_text, size_text
+from lorakeet_core.quantities import duration_text, size_text
 from lorakeet_core.types import Json
 from lorakeet_tools.json_schema import plain_schema
 
@@ -77,10 +77,8 @@ def _default(node: Json) -> str:
     value = node.get("default", "")
     if value == "" or isinstance(value, dict):
         return ""
-    if node.get("pattern") == f"^{SIZE_PATTERN}$":
-        return f"`{size_text(value)}`"
-    if node.get("pattern") == f"^{DURATION_PATTERN}$":
-        return f"`{duration_text(value)}`"
+    if quantity := node.get("quantity"):
+        return f"`{size_text(value) if quantity['kind'] == 'size' else duration_text(value)}`"
     return f"`{str(value).lower()}`"
 
 

@@ -203,6 +203,7 @@ def values_schema() -> Json:
         """Refuse unknown keys, and leave defaults to values.yaml and the services."""
         node.pop("default", None)
         node.pop("required", None)
+        node.pop("quantity", None)
         return node | {"additionalProperties": False} if "properties" in node else node
 
     schema: Json = plain_schema(Values, close) | {"required": ["pools"]}

@@ -25,3 +25,75 @@
 {{- $auth := dict "requireKeys" (not (empty (include "lorakeet.requiresKeys" .))) -}}
 {{- dict "pools" $pools "sources" $sources "tenants" (.Values.tenants | default dict) "routing" (.Values.routing | default dict) "auth" $auth | toYaml -}}
 {{- end }}
+
+{{/* (a value): its text. toString would give a large number an exponent. */}}
+{{- define "lorakeet.scalarText" -}}
+{{- kindIs "string" . | ternary . (toJson .) | trim -}}
+{{- end }}
+
+{{/* (its key or nothing, a value, "size" or "duration"): fails unless the value is one. */}}
+{{- define "lorakeet.checkSpelling" -}}
+{{- $spellings := include (printf "lorakeet.%sSpellings" (index . 2)) . | fromJson -}}
+{{- $text := include "lorakeet.scalarText" (index . 1) -}}
+{{- if not (regexMatch $spellings.pattern $text) -}}
+  {{- fail (list (index . 0) (printf "'%s' %s" $text $spellings.fault) | compact | join ": ") -}}
+{{- end -}}
+{{- end }}
+
+{{/* (a size): its bytes, as parse_size gives them. A float would round, so this uses integers. */}}
+{{- define "lorakeet.bytes" -}}
+{{- include "lorakeet.checkSpelling" (list "" . "size") -}}
+{{- $spellings := include "lorakeet.sizeSpellings" . | fromJson -}}
+{{- $text := include "lorakeet.scalarText" . -}}
+{{- $number := regexReplaceAll $spellings.pattern $text "${1}" | lower -}}
+{{- $unit := regexReplaceAll $spellings.pattern $text "${2}" | get $spellings.units | int64 -}}
+{{- if ge (mulf $number $unit) 9e18 }}{{ fail (printf "%s is too large a size" $text) }}{{ end -}}
+{{- $parts := split "e" $number -}}
+{{- $halves := split "." $parts._0 -}}
+{{- $shift := $parts._1 | default "0" | atoi -}}
+{{- $digits := printf "%s%s%s" $halves._0 ($halves._1 | default "") (repeat $shift "0") -}}
+{{- $point := add (len $halves._0) $shift | int -}}
+{{- $carry := 0 -}}
+{{- range substr $point (len $digits) $digits | splitList "" | reverse -}}
+  {{- /* (digit * unit + carry) / 10, in two parts so that Ei does not overflow. */ -}}
+  {{- $carry = add (mul . (div $unit 10)) (div (add (mul . (mod $unit 10)) $carry) 10) -}}
+{{- end -}}
+{{- add (mul (substr 0 $point $digits | atoi) $unit) $carry -}}
+{{- end }}
+
+{{/* (a size): as a Kubernetes quantity. */}}
+{{- define "lorakeet.quantity" -}}
+{{- $text := include "lorakeet.scalarText" . -}}
+{{- $bytes := include "lorakeet.bytes" . -}}
+{{- $units := (include "lorakeet.sizeSpellings" . | fromJson).kubernetesUnits -}}
+{{- has (regexReplaceAll "^[0-9.]+" $text "") $units | ternary $text $bytes -}}
+{{- end }}
+
+{{/* (a duration): its seconds, as parse_duration gives them. */}}
+{{- define "lorakeet.seconds" -}}
+{{- include "lorakeet.checkSpelling" (list "" . "duration") -}}
+{{- $spellings := include "lorakeet.durationSpellings" . | fromJson -}}
+{{- $text := include "lorakeet.scalarText" . -}}
+{{- /* This is 0 unless the text is a bare number. */ -}}
+{{- $seconds := float64 $text -}}
+{{- range regexFindAll $spellings.part $text -1 -}}
+  {{- $unit := regexReplaceAll $spellings.part . "${2}" | get $spellings.units -}}
+  {{- $seconds = regexReplaceAll $spellings.part . "${1}" | mulf $unit | addf $seconds -}}
+{{- end -}}
+{{- toJson $seconds -}}
+{{- end }}
+
+{{/* (a place in the values, its key, the rest of a key of quantityKeys, its rule): checks what is there. */}}
+{{- define "lorakeet.checkQuantity" -}}
+{{- $value := index . 0 -}}
+{{- $key := index . 1 -}}
+{{- $rest := index . 2 -}}
+{{- $rule := index . 3 -}}
+{{- if and $rest (kindIs "map" $value) -}}
+  {{- range $name, $child := eq (first $rest) "*" | ternary $value (pick $value (first $rest)) -}}
+    {{- include "lorakeet.checkQuantity" (list $child (append $key $name) (rest $rest) $rule) -}}
+  {{- end -}}
+{{- else if not (or $rest (kindIs "invalid" $value)) -}}
+  {{- include "lorakeet.checkSpelling" (list (join "." $key) $value $rule.kind) -}}
+{{- end -}}
+{{- end }}

@@ -1,4 +1,7 @@
 {{/* What the values schema cannot say. Otherwise it would show only as a pod that does not start. */}}
+{{- range $key, $rule := include "lorakeet.quantityKeys" . | fromJson }}
+  {{- include "lorakeet.checkQuantity" (list $.Values list (splitList "." $key) $rule) }}
+{{- end }}
 {{- $owners := dict }}
 {{- range $name, $pool := .Values.pools }}
   {{- include "lorakeet.checkEngine" (list $ $name $pool) }}
@@ -15,7 +18,8 @@
   {{- end }}
 {{- end }}
 {{- range $name, $tenant := .Values.tenants }}
-  {{- if regexMatch "^[0.a-z]+$" (dig "maxWait" "1" ($tenant | default dict) | toString | replace "<nil>" "1") }}
+  {{- $maxWait := ($tenant | default dict).maxWait }}
+  {{- if and (not (kindIs "invalid" $maxWait)) (eq (include "lorakeet.seconds" $maxWait) "0") }}
     {{- fail (printf "tenants.%s.maxWait of 0 would let no adapter load" $name) }}
   {{- end }}
   {{- range $tenant.pools }}

@@ -76,7 +76,9 @@ class LiveSetting:
             case "size":
                 return size_text(_at_most(parse_size(value), MAX_SIZE, "1Ei"))
             case "duration":
-                return duration_text(_at_most(parse_duration(value), MAX_SECONDS, "100 years"))
+                seconds = _at_most(parse_duration(value), MAX_SECONDS, "100 years")
+                # Version 1 of the stored overrides has no unit above hours.
+                return duration_text(seconds, days=False)
         if not (text := str(value).strip()).isascii() or not text.isdigit():
             raise ValueError(f"{quoted(value)} is not a whole number such as 256")
         if len(text) > _MOST_DIGITS:

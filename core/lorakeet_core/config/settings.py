@@ -21,7 +21,7 @@ from lorakeet_core.names import BASE_MODEL_PREFIX, EVERY_TENANT
 from lorakeet_core.protocol.adapter import Label, Priority, SecretRef, Tenants
 from lorakeet_core.protocol.catalog import Policy, Routing
 from lorakeet_core.protocol.desired_state import DEFAULT_MAX_SOURCE_BYTES
-from lorakeet_core.quantities import DURATION_PATTERN, SIZE_PATTERN, parse_duration, parse_size
+from lorakeet_core.quantities import parse_duration, parse_size
 from lorakeet_core.source_uris import (
     ARCHIVE_URI_PATTERN,
     ENDPOINT_PATTERN,
@@ -32,8 +32,9 @@ from lorakeet_core.text.chat_template import syntax_fault
 from lorakeet_core.validation import Schema
 
 
-def _number_or_text(pattern: str) -> WithJsonSchema:
-    return WithJsonSchema({"type": ["number", "string"], "minimum": 0, "pattern": f"^{pattern}$"})
+def quantity_schema(kind: Literal["size", "duration"], **more: int) -> WithJsonSchema:
+    """Mark a value for the chart's own check, since Helm would show a pattern in its errors."""
+    return WithJsonSchema({"type": ["number", "string"], "quantity": {"kind": kind, **more}})
 
 
 def _text_like(pattern: str, example: str) -> AfterValidator:
@@ -76,8 +77,8 @@ BucketUri = Annotated[
     _text_like(ARCHIVE_URI_PATTERN, "s3://BUCKET/PREFIX"),
     WithJsonSchema({"type": "string", "pattern": f"^{ARCHIVE_URI_PATTERN}$"}),
 ]
-Size = Annotated[int, BeforeValidator(parse_size), _number_or_text(SIZE_PATTERN)]
-Seconds = Annotated[float, BeforeValidator(parse_duration), _number_or_text(DURATION_PATTERN)]
+Size = Annotated[int, BeforeValidator(parse_size), quantity_schema("size")]
+Seconds = Annotated[float, BeforeValidator(parse_duration), quantity_schema("duration")]
 Prefix = Annotated[
     str, AfterValidator(check_prefix), WithJsonSchema({"type": "string", "pattern": PREFIX_PATTERN})
 ]
