@@ -1,5 +1,6 @@
 """The options that several commands share, and the settings that `--config` and `--set` give."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -27,22 +28,31 @@ def number(help: str, low: float, high: float, **more: Any) -> Any:
     return typer.Option(parser=_within(float, low, high), metavar="NUMBER", help=help, **more)
 
 
-def duration(help: str, low: float = 0.0) -> Any:
-    parser = _within(parse_duration, low, 86_400)
+def duration(help: str, low: float = 0.0, high: float = 86_400) -> Any:
+    parser = _within(parse_duration, low, high, " s")
     return typer.Option(parser=parser, metavar="DURATION", help=help)
 
 
-def _within(parse: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+def _within(
+    parse: Callable[[str], float], low: float, high: float, unit: str = ""
+) -> Callable[[str], float]:
     def checked(text: str) -> float:
         try:
             value = parse(text)
         except ValueError as error:
             raise typer.BadParameter(str(error)) from None
         if not low <= value <= high:
-            raise typer.BadParameter(f"it should be from {low:g} to {high:g}")
+            limits = f"from {low:g} to {high:g}" if high < math.inf else f"at least {low:g}"
+            raise typer.BadParameter(f"it should be {limits}{unit}")
         return value
 
     return checked
+
+
+DrainSeconds = Annotated[float, duration("How long it may go on after SIGTERM.", high=math.inf)]
+ResyncSeconds = Annotated[
+    float, duration("How often to list everything, in case a watch missed it.", 1, math.inf)
+]
 
 
 def read_settings(

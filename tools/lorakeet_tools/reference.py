@@ -27,10 +27,25 @@ _SETTINGS_HEADING = """\
 # Settings
 
 Give these to [`lorakeet up`](../guides/running.md#settings) or [the chart](../guides/install.md).
-Sizes are Kubernetes quantities. An unknown key is an error.
+An unknown key is an error.
 
 Some defaults differ: the chart sets `allowedPrefixes` and `requireKeys`, and `lorakeet up` has a
 default `model`. `idleAfter` also applies to cached KV.
+
+## Sizes and durations
+
+Files, flags, Helm values and the dashboard all read these alike. A space may come before a unit.
+
+|Kind|Examples|Units|
+|---|---|---|
+|Size, in powers of 1000|`300GB`, `1.5 tb`, `10G`|`B`, `kB` to `EB`, `k` to `E`|
+|Size, in powers of 1024|`20 GiB`, `512mib`, `1.5Gi`|`KiB` to `EiB`, `Ki` to `Ei`|
+|Duration|`7d`, `1h 30m`, `90 seconds`|`ns`, `us`, `ms`, `s`, `m`, `h`, `d`, `w`, `y` (365 days)|
+
+A bare number is bytes or seconds, except on the Settings page, which asks for a unit. The sizes
+`5m`, `4g`, `8K` and `1Gb`, and the duration `1M`, are refused as ambiguous. In Helm, these
+spellings also work in `resources`, a claim's `size`, an emptyDir's `sizeLimit`, the scrape
+`interval`, and the values whose names end in `Seconds`.
 """
 _ADAPTER_HEADING = """\
 # Adapter fields

@@ -11,6 +11,7 @@ from lorakeet_core.config.settings import (
     SourceSettings,
     TenantSettings,
     VllmSettings,
+    quantity_schema,
 )
 from lorakeet_core.names import LABEL_PATTERN
 from lorakeet_core.types import Json
@@ -22,7 +23,7 @@ Object = dict[str, Any]
 Objects = list[Object]
 Texts = dict[str, str]
 Count = Annotated[int, Field(ge=0)]
-GraceSeconds = Annotated[int, Field(ge=10)]
+GraceSeconds = Annotated[int, quantity_schema("duration", least=10)]
 
 
 class Image(Schema):
@@ -46,7 +47,7 @@ class Workload(Schema):
 
 class Operator(Workload):
     replicas: Count
-    resync_seconds: Annotated[int, Field(ge=1)]
+    resync_seconds: Annotated[int, quantity_schema("duration", least=1)]
     read_secrets: bool
 
 
@@ -75,7 +76,7 @@ class Agent(Workload):
     autoscaled: bool
     gpus: Count
     runtime_class_name: str
-    startup_seconds: Annotated[int, Field(ge=10)]
+    startup_seconds: Annotated[int, quantity_schema("duration", least=10)]
     termination_grace_period_seconds: GraceSeconds
     max_unavailable: Count
     volumes: dict[str, Object]
@@ -194,7 +195,7 @@ class Values(Schema):
     grafana_dashboard: GrafanaDashboard
     ingress: Ingress
     http_route: HttpRoute
-    stream_timeout_seconds: Annotated[int, Field(ge=1, le=99_999)]
+    stream_timeout_seconds: Annotated[int, quantity_schema("duration", least=1, most=99_999)]
     global_values: Object = Field(alias="global")
 
 

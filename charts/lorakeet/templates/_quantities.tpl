@@ -30,8 +30,15 @@
   "pools.*.kv.cold.size": {"kind": "size"},
   "pools.*.kv.cold.dailyWriteBudget": {"kind": "size"},
   "pools.*.kv.cold.ttl": {"kind": "duration"},
+  "pools.*.startupSeconds": {"kind": "duration", "least": 10},
+  "pools.*.terminationGracePeriodSeconds": {"kind": "duration", "least": 10},
   "sources.maxSize": {"kind": "size"},
   "tenants.*.maxWait": {"kind": "duration"},
-  "routing.maxImbalance": {"kind": "duration"}
+  "routing.maxImbalance": {"kind": "duration"},
+  "agent.startupSeconds": {"kind": "duration", "least": 10},
+  "agent.terminationGracePeriodSeconds": {"kind": "duration", "least": 10},
+  "router.terminationGracePeriodSeconds": {"kind": "duration", "least": 10},
+  "operator.resyncSeconds": {"kind": "duration", "least": 1},
+  "streamTimeoutSeconds": {"kind": "duration", "least": 1, "most": 99999}
 }
 {{- end }}

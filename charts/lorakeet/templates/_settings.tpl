@@ -69,6 +69,33 @@
 {{- has (regexReplaceAll "^[0-9.]+" $text "") $units | ternary $text $bytes -}}
 {{- end }}
 
+{{/* (a container's resources): the same, with each size as a Kubernetes quantity. */}}
+{{- define "lorakeet.resources" -}}
+{{- $resources := deepCopy (. | default dict) -}}
+{{- range $amounts := pick $resources "requests" "limits" -}}
+  {{- range $name, $size := $amounts -}}
+    {{- if and $size (regexMatch "^(memory|ephemeral-storage|hugepages-.*)$" $name) -}}
+      {{- /* Kubernetes prints 1.2Gi in thousandths of a byte, and people copy that. */ -}}
+      {{- $size = regexReplaceAll "^([0-9]{7,})[0-9]{3}m$" (include "lorakeet.scalarText" $size) "${1}" -}}
+      {{- include "lorakeet.checkSpelling" (list (printf "a container's %s" $name) $size "size") -}}
+      {{- $_ := set $amounts $name (include "lorakeet.quantity" $size) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- toYaml $resources -}}
+{{- end }}
+
+{{/* (an agent's volumes): the same, with each emptyDir's limit as a Kubernetes quantity. */}}
+{{- define "lorakeet.volumes" -}}
+{{- $volumes := deepCopy . -}}
+{{- range $volume := values $volumes | compact -}}
+  {{- with ($volume.emptyDir).sizeLimit -}}
+    {{- $_ := set $volume.emptyDir "sizeLimit" (include "lorakeet.quantity" .) -}}
+  {{- end -}}
+{{- end -}}
+{{- toYaml $volumes -}}
+{{- end }}
+
 {{/* (a duration): its seconds, as parse_duration gives them. */}}
 {{- define "lorakeet.seconds" -}}
 {{- include "lorakeet.checkSpelling" (list "" . "duration") -}}
@@ -83,6 +110,14 @@
 {{- toJson $seconds -}}
 {{- end }}
 
+{{/* (a duration, or nothing for Prometheus's default): as Prometheus reads it. */}}
+{{- define "lorakeet.prometheusDuration" -}}
+{{- with . -}}
+  {{- $milliseconds := round (include "lorakeet.seconds" . | mulf 1000) 0 | int -}}
+  {{- if mod $milliseconds 1000 }}{{ $milliseconds }}ms{{ else }}{{ div $milliseconds 1000 }}s{{ end -}}
+{{- end -}}
+{{- end }}
+
 {{/* (a place in the values, its key, the rest of a key of quantityKeys, its rule): checks what is there. */}}
 {{- define "lorakeet.checkQuantity" -}}
 {{- $value := index . 0 -}}
@@ -95,5 +130,12 @@
   {{- end -}}
 {{- else if not (or $rest (kindIs "invalid" $value)) -}}
   {{- include "lorakeet.checkSpelling" (list (join "." $key) $value $rule.kind) -}}
+  {{- if $rule.least -}}
+    {{- $seconds := include "lorakeet.seconds" $value | float64 -}}
+    {{- if or (lt $seconds $rule.least) (gt $seconds ($rule.most | default $seconds)) (ne $seconds (floor $seconds)) -}}
+      {{- $most := empty $rule.most | ternary "" (printf " and at most %v" $rule.most) -}}
+      {{- fail (printf "%s: '%v' should be whole seconds, at least %v%s" (join "." $key) $value $rule.least $most) -}}
+    {{- end -}}
+  {{- end -}}
 {{- end -}}
 {{- end }}

@@ -4,16 +4,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from lorakeet_core.config.settings import GIB, MAX_COUNT, Size
 from lorakeet_core.config.user_files import read_json_object
 from lorakeet_core.errors import SetupError, quoted
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
+from lorakeet_core.quantities import parse_duration
 from lorakeet_core.validation import Schema, explain
 from lorakeet_node_agent.admission.adapter_memory import MIN_AUTO_SLOTS, auto_max_seqs
 
-Seconds = Annotated[float, Field(ge=0, le=3600)]
+Seconds = Annotated[float, Field(ge=0, le=3600), BeforeValidator(parse_duration)]
 Bytes = Annotated[Size, Field(ge=1)]
 _ADAPTER_RATES = {"adapterFetch": "fetch", "adapterRead": "read", "adapterCopy": "copy"}
 # A profile's `deviceBytes` is the KV that fits beside this many adapters of this rank.

@@ -32,9 +32,9 @@ from lorakeet_core.text.chat_template import syntax_fault
 from lorakeet_core.validation import Schema
 
 
-def quantity_schema(kind: Literal["size", "duration"], **more: int) -> WithJsonSchema:
+def quantity_schema(kind: Literal["size", "duration"], **limits: int) -> WithJsonSchema:
     """Mark a value for the chart's own check, since Helm would show a pattern in its errors."""
-    return WithJsonSchema({"type": ["number", "string"], "quantity": {"kind": kind, **more}})
+    return WithJsonSchema({"type": ["number", "string"], "quantity": {"kind": kind, **limits}})
 
 
 def _text_like(pattern: str, example: str) -> AfterValidator:

@@ -55,7 +55,7 @@ def test_named_pools_bring_no_default_pool():
             "maxPinned=8",
             r"maxPinned \(8\) must be below slots \(8\)",
         ),
-        ("", "kv.device.size=2GB", "not a size"),
+        ("", "kv.device.size=2Gb", "ambiguous"),
         ("", "kv.device.size=-1", "not a size"),
         ("", "maxSeqs=many", "maxSeqs: should be auto, or a whole number"),
         ("", "adapters.deviceSize=0", "deviceSize: a size of 0 would let no adapter load"),
