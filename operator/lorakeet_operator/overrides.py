@@ -78,10 +78,11 @@ class OverrideManager:
 
     async def change(self, request: OverrideRequest, agents: PoolAgents) -> dict[str, str]:
         """Make every change or none. Return the refusals by setting, or raise the store's error."""
+        resettable = LIVE_SETTINGS.keys() | self.tiers[request.pool].ignored
         wanted = {
             key: value
             for key, value in request.changes.items()
-            if value is not None or key not in LIVE_SETTINGS
+            if value is not None or key not in resettable
         }
         usable, refusals = validate_overrides(self._pools[request.pool], wanted)
         own = self.tiers[request.pool].configured
@@ -103,7 +104,7 @@ class OverrideManager:
             changed = {pool: own for pool, own in left.items() if own != self.for_agents[pool]}
             try:
                 if changed and await self._store.read() == self._saved:
-                    await self._save(changed)
+                    await self._save({p: self.tiers[p].ignored | own for p, own in changed.items()})
             except (SetupError, Unreachable) as error:
                 self._outage.begins(error)
 
@@ -117,7 +118,9 @@ class OverrideManager:
     async def _replace(self, pool: str, keys: Container[str], changed: Overrides) -> None:
         async with self._lock:
             await self._read()
-            kept = {key: value for key, value in self.for_agents[pool].items() if key not in keys}
+            # An override that cannot apply now may do so after a rollback, so only a reset ends it.
+            saved = self.tiers[pool].ignored | self.for_agents[pool]
+            kept = {key: value for key, value in saved.items() if key not in keys}
             await self._save({pool: kept | changed})
         log.info("pool %s now overrides %s", pool, self.for_agents[pool] or "nothing")
 
@@ -133,6 +136,8 @@ class OverrideManager:
         pools = {**self._saved.pools, **changed}
         saved = SavedOverrides({pool: pools[pool] for pool in self._pools if pools.get(pool)})
         await self._store.write(saved)
+        for pool in sorted(pools.keys() - self._pools):
+            log.warning("pool %s is gone, and so are its overrides: %s", pool, pools[pool])
         self._apply(saved)
 
     def _apply(self, saved: SavedOverrides, *problems: Problem) -> None:
@@ -142,13 +147,14 @@ class OverrideManager:
         self.tiers = {}
         for pool, settings in self._pools.items():
             own = configured(settings)
-            self.for_agents[pool], refusals = validate_overrides(
-                settings, saved.pools.get(pool, {})
-            )
+            stored = saved.pools.get(pool, {})
+            self.for_agents[pool], refusals = validate_overrides(settings, stored)
             active = {
                 key: value for key, value in self.for_agents[pool].items() if own[key] != value
             }
-            self.tiers[pool] = PoolTiers(own, active)
+            self.tiers[pool] = PoolTiers(
+                own, active, {key: stored[key] for key in refusals}, refusals
+            )
             self.problems += (
                 Problem(f"pool {pool}", f"the override of {quoted(key)} is ignored: {cause}")
                 for key, cause in refusals.items()

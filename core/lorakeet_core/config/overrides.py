@@ -85,6 +85,10 @@ class LiveSetting:
             raise ValueError(f"should be at most {MAX_COUNT:,}, in at most {_MOST_DIGITS} digits")
         return _at_most(int(text), MAX_COUNT, f"{MAX_COUNT:,}")
 
+    def as_written(self, value: SettingValue) -> SettingValue:
+        """Return a normalised value as people write it, which is `7d` for `168h`."""
+        return duration_text(parse_duration(value)) if self.kind == "duration" else value
+
 
 def _live_settings() -> dict[str, LiveSetting]:
     found = {}
@@ -129,7 +133,7 @@ def as_settings(overrides: Overrides) -> dict[str, dict[str, SettingValue | None
     for key, setting in LIVE_SETTINGS.items():
         if (value := overrides.get(key)) is not None:
             tier = tiers.setdefault(setting.tier, {})
-            tier[setting.name] = None if value == setting.unset else value
+            tier[setting.name] = None if value == setting.unset else setting.as_written(value)
     return tiers
 
 

@@ -40,7 +40,8 @@ def describe_settings(fleet: Fleet) -> Json:
         states = {a.name: fleet.live.get(a) for a in catalog.agents if a.pool == pool}
         agents = [_agent(name, state, tiers) for name, state in states.items()]
         lines = _config_snippets(pool, tiers.overrides, states.values())
-        pools.append({"name": pool, "settings": _settings(tiers), **lines, "agents": agents})
+        settings = {"settings": _settings(tiers), "ignored": _ignored(tiers)}
+        pools.append({"name": pool, **settings, **lines, "agents": agents})
     return {"pools": pools}
 
 
@@ -75,6 +76,7 @@ def _scalar(value: JsonValue) -> SettingValue | None:
 
 
 def _settings(tiers: PoolTiers) -> list[Json]:
+    values = tiers.configured | tiers.overrides
     return [
         {
             "key": key,
@@ -85,10 +87,21 @@ def _settings(tiers: PoolTiers) -> list[Json]:
             "unset": setting.unset,
             "configured": tiers.configured[key],
             "override": tiers.overrides.get(key),
-            "value": tiers.overrides.get(key, tiers.configured[key]),
+            "value": values[key],
+            "written": {
+                "configured": setting.as_written(tiers.configured[key]),
+                "value": setting.as_written(values[key]),
+            },
         }
         for key, setting in LIVE_SETTINGS.items()
         if key in tiers.configured
+    ]
+
+
+def _ignored(tiers: PoolTiers) -> list[Json]:
+    return [
+        {"key": key, "value": value, "cause": tiers.ignored_because[key]}
+        for key, value in tiers.ignored.items()
     ]
 
 

@@ -39,7 +39,13 @@ def test_a_spelling_reads_back_exactly(size, milliseconds):
 @pytest.mark.parametrize(
     ("key", "typed", "spelled"),
     [
-        ("kv.ram.size", " 1.5Gi ", "1536Mi"),
+        ("kv.ram.size", " 1536 MiB ", "1.5Gi"),
+        ("kv.ram.size", "1.1Gi", "1.1Gi"),
+        ("kv.ram.size", "1181116006", "1.1Gi"),
+        ("kv.ram.size", "8", "8"),
+        ("kv.fast.dailyWriteBudget", "300GB", "300G"),
+        ("kv.fast.ttl", "7d", "168h"),
+        ("kv.fast.ttl", "7", "7s"),
         ("kv.ram.size", 2**30, "1Gi"),
         ("kv.ram.size", "10G", "10G"),
         ("kv.ram.slots", "12", 12),
@@ -56,7 +62,7 @@ def test_a_value_has_one_spelling(key, typed, spelled):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("kv.ram.size", "4GB", "'4GB' is not a size such as 512Mi"),
+        ("kv.ram.size", "4Gb", "'4Gb' is ambiguous: write 4GB or 4GiB"),
         ("kv.ram.size", "-1", "is not a size"),
         ("kv.ram.size", "1e30", "at most 1Ei"),
         ("kv.ram.size", "none", "is not a size"),
@@ -68,7 +74,7 @@ def test_a_value_has_one_spelling(key, typed, spelled):
         ("kv.ram.slots", "0" * 19 + "12", "at most 20 digits"),
         ("kv.ram.enabled", "yes", "true or false"),
         ("kv.fast.ttl", "0.0001", "a ttl of 0 would keep nothing"),
-        ("kv.fast.ttl", "7d", "is not a duration"),
+        ("kv.fast.ttl", "soon", "is not a duration"),
         ("kv.cold.enabled", True, "set kv.cold.path"),
         ("kv.fast.path", "/etc", "no setting that can change live"),
         ("kv.ram.sise", "1Gi", "did you mean 'kv.ram.size'"),

@@ -123,8 +123,24 @@ async def test_one_that_no_longer_fits_is_named_and_the_rest_hold(start, tmp_pat
     (problem,) = manager.problems
     assert "'kv.fast.enabled' is ignored: this disk has no folder" in problem.message
     assert manager.for_agents["a"] == {"kv.ram.size": "1Gi"}
-    await change(manager, {})
-    assert not manager.problems
+    assert manager.tiers["a"].ignored == {"kv.fast.enabled": True}
+
+
+async def test_one_that_cannot_apply_is_kept_until_it_is_reset(start, tmp_path):
+    (tmp_path / "overrides.json").write_text(SAVED.replace('"a":{', '"a":{"kv.later":1,'))
+    manager = await start(ram={"size": "1Gi"})
+    await change(manager, {"kv.ram.slots": 2})
+    await manager.drop_needless({"a": [agent("kv.ram.size")]})
+    with_folder = await start(fast={"path": "/kv", "enabled": False})
+    assert with_folder.for_agents["a"] == {"kv.fast.enabled": True, "kv.ram.slots": 2}
+    assert not await change(manager, {"kv.fast.enabled": None, "kv.later": None})
+    assert not manager.problems and not (await start()).problems
+
+
+async def test_the_log_has_the_overrides_of_a_pool_that_is_gone(start, tmp_path, caplog):
+    (tmp_path / "overrides.json").write_text(SAVED.replace('"a"', '"old"'))
+    await change(await start(), {"kv.ram.slots": 2})
+    assert "pool old is gone, and so are its overrides: {'kv.ram.size': '1Gi'" in caplog.text
 
 
 @pytest.mark.parametrize(
