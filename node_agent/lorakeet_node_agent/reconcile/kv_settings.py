@@ -92,7 +92,9 @@ class OverrideApplier:
             self._is_due.clear()
             status = self._check(self._wanted or {})
             settings = overridden(self.settings, status.applied)
-            await self.engine.set_tiers(live_tier_options(settings, self.kv_folder))
+            options = live_tier_options(settings, self.kv_folder)
+            max_model_len = self.engine.info.max_model_len
+            await self.engine.set_tiers(replace(options, max_model_len=max_model_len))
             self._log(status)
             self._status = status
             self.on_change(status)
