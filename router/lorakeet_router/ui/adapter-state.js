@@ -2,15 +2,23 @@
 
 import { badge } from "./parts.js";
 
-const ON_ITS_WAY = ["Resolving", "Placing", "Pinning", "Publishing", "NoAgents"];
+const ON_ITS_WAY = ["Resolving", "Placing", "Pinning", "Publishing"];
 
 export function readyTone({ ready, reason }) {
   if (ready) return "good";
+  // Agents may be starting, or may all be lost.
+  if (reason === "NoAgents") return "warn";
   return ON_ITS_WAY.includes(reason) ? "info" : "bad";
 }
 
 export function readyBadge(adapter) {
   return badge(readyTone(adapter), adapter.ready ? "Ready" : adapter.reason);
+}
+
+/** For the revision that requests go to, which serves only while some agent can. */
+export function currentRevisionBadge({ conditions }) {
+  const serves = conditions.some(({ type, status }) => type === "Serving" && status === "True");
+  return serves ? badge("good", "Serving") : badge("plain", "Current");
 }
 
 export function pinBadge({ pin, pinnedReplicas }) {

@@ -2,7 +2,7 @@ import { agentState } from "./agent-row.js";
 import { json } from "./api.js";
 import { h } from "./dom.js";
 import { agentNotices } from "./fleet-notices.js";
-import { bytes, count } from "./format.js";
+import { UNKNOWN, bytes, count } from "./format.js";
 import { button, card, empty, figures, heading, missingRouters } from "./parts.js";
 import { slots } from "./slots.js";
 import { tierTable } from "./tier-table.js";
@@ -44,6 +44,7 @@ export function agentPage({ name, redraw }) {
     },
     view() {
       if (!agent) return [heading(name), empty("Not found", "No such agent is in the fleet now.")];
+      const load = (amount, note) => (agent.ready ? [count(amount), note] : [UNKNOWN, "not known"]);
       return [
         heading(
           name,
@@ -55,8 +56,8 @@ export function agentPage({ name, redraw }) {
         missingRouters(traffic.missingRouters),
         figures(
           ...traffic.headlines(name),
-          ["Running", count(agent.running), `of at most ${count(agent.maxSeqs)}`],
-          ["Waiting", count(agent.waiting), "for room for an adapter, or in the batch"],
+          ["Running", ...load(agent.running, `of at most ${count(agent.maxSeqs)}`)],
+          ["Waiting", ...load(agent.waiting, "for room for an adapter, or in the batch")],
         ),
         traffic.charts(name),
         agent.ready && [adapters(), tierTable("KV tiers", [agent])],

@@ -4,23 +4,25 @@ import { h } from "./dom.js";
 import { TIER_NAMES, bytes, count } from "./format.js";
 import { agentLink, badge, bar } from "./parts.js";
 import { briefSlots } from "./slots.js";
+import { hasBrokenTier } from "./tier-table.js";
 
 export function agentState({ ready, leaving }) {
   if (!ready) return badge("bad", "Not ready");
   return leaving ? badge("warn", "Leaving") : badge("good", "Ready");
 }
 
-export function isTroubled({ ready, leaving, tiers }) {
-  return !ready || leaving || Object.values(tiers).some((tier) => tier.failing);
+export function isTroubled(agent) {
+  return !agent.ready || agent.leaving || hasBrokenTier(agent);
 }
 
-function tierGauge(title, { bytes: used, size, failing }) {
-  const state = failing ? h("b.error", "failing") : size ? h("b", bytes(used)) : "off";
+function tierGauge(title, { bytes: used, size, failing, stoppedBecause }) {
+  const fault = failing ? "failing" : stoppedBecause && "stopped";
+  const state = fault ? h("b.error", fault) : size ? h("b", bytes(used)) : "off";
   return h(
     "div.gauge",
     h("div.label", title),
-    bar(size, [failing ? "bad" : "tier", used]),
-    h("div.note", state, size > 0 && [" ", h("span", `of ${bytes(size)}`)]),
+    bar(size, [fault ? "bad" : "tier", used]),
+    h("div.note", state, !fault && size > 0 && [" ", h("span", `of ${bytes(size)}`)]),
   );
 }
 

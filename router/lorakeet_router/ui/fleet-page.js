@@ -25,7 +25,7 @@ export function fleetPage({ redraw }) {
     const agents = fleet.agents.toSorted(
       (a, b) => isTroubled(b) - isTroubled(a) || byName(a.name, b.name),
     );
-    if (!agents.length) return card("Agents", null, empty("No agents", "None has joined yet."));
+    if (!agents.length) return card("Agents", null, empty("No agents", "No pool has one now."));
     const areMany = agents.length > FEW_AGENTS;
     const options = { showsPool, mostNamed: areMany ? 0 : FEW_SLOTS, trends: traffic.trends() };
     const shown = showsAll ? agents : agents.slice(0, FEW_AGENTS);

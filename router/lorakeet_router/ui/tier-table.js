@@ -1,8 +1,10 @@
 // What each KV tier has earned, summed over some agents.
 
 import { h } from "./dom.js";
-import { TIER_NAMES, UNKNOWN, bytes, compact, percent, rounded, seconds, sum } from "./format.js";
-import { badge, bar, card, table } from "./parts.js";
+import {
+  TIER_NAMES, UNKNOWN, bytes, compact, percent, plural, rounded, seconds, sum,
+} from "./format.js";
+import { badge, bar, card, empty, table } from "./parts.js";
 
 const GIB = 1024 ** 3;
 const SUMMED = ["bytes", "size", "hitTokens", "writtenBytes", "readBytes", "savedSeconds"];
@@ -23,6 +25,10 @@ function merged(counts) {
   return [...totals].filter(([, n]) => n > 0).sort((a, b) => b[1] - a[1]);
 }
 
+export function hasBrokenTier({ tiers }) {
+  return Object.values(tiers).some((tier) => tier.failing || tier.stoppedBecause);
+}
+
 export function tierTotal(agents, tier) {
   const each = agents.map((agent) => agent.tiers[tier]);
   const budgets = each.filter((one) => one.budgetLeft != null);
@@ -31,14 +37,17 @@ export function tierTotal(agents, tier) {
     tier,
     isDisk: tier === "fast" || tier === "cold",
     failing: each.some((one) => one.failing),
+    isStopped: each.some((one) => one.stoppedBecause),
     budgetLeft: budgets.length ? sum(budgets, (one) => one.budgetLeft) : null,
     drops: merged(each.map((one) => one.drops)),
     faults: merged(each.map((one) => one.faults)),
   };
 }
 
-function verdict({ tier, failing, size, hitTokens, readBytes, writtenBytes, savedSeconds }) {
+function verdict(total) {
+  const { tier, failing, isStopped, size, hitTokens, readBytes, writtenBytes, savedSeconds } = total;
   if (failing) return badge("bad", "Failing");
+  if (isStopped) return badge("bad", "Stopped");
   if (!size) return badge("plain", "Off");
   if (savedSeconds < 0) return badge("warn", "Costs time");
   if (!hitTokens) return badge("plain", writtenBytes ? "No hits yet" : "Not used yet");
@@ -105,7 +114,11 @@ const COLUMNS = [
 ];
 
 export function tierTable(title, agents) {
-  const rows = Object.keys(TIER_NAMES).map((tier) => tierTotal(agents, tier));
+  // An agent that is down has no figures, which is not to say that its tiers are off.
+  const ready = agents.filter((agent) => agent.ready);
+  if (!ready.length) return card(title, null, empty("Not known", "No agent is ready to say."));
+  const rows = Object.keys(TIER_NAMES).map((tier) => tierTotal(ready, tier));
+  const whose = ready.length < agents.length ? `, on ${plural(ready.length, "ready agent")}` : "";
   const aside = "Prefill avoided, less the time to restore. Counted since each agent started";
-  return card(title, aside, table(COLUMNS, rows));
+  return card(title, aside + whose, table(COLUMNS, rows));
 }
