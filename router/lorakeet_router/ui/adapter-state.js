@@ -15,12 +15,6 @@ export function readyBadge(adapter) {
   return badge(readyTone(adapter), adapter.ready ? "Ready" : adapter.reason);
 }
 
-/** For the revision that requests go to, which serves only while some agent can. */
-export function currentRevisionBadge({ conditions }) {
-  const serves = conditions.some(({ type, status }) => type === "Serving" && status === "True");
-  return serves ? badge("good", "Serving") : badge("plain", "Current");
-}
-
 export function pinBadge({ pin, pinnedReplicas }) {
   if (pin === "pinned") return badge("good", `Pinned ×${pinnedReplicas}`);
   if (pin === "pending") return badge("info", "Pin pending");
