@@ -7,7 +7,15 @@ from typing import Annotated
 import typer
 
 from lorakeet_cli import load_commands
-from lorakeet_cli.options import DEFAULT_MODEL, AsJson, Assignments, OptionalConfig, read_settings
+from lorakeet_cli.options import (
+    DEFAULT_MODEL,
+    AsJson,
+    Assignments,
+    DrainSeconds,
+    OptionalConfig,
+    ResyncSeconds,
+    read_settings,
+)
 from lorakeet_core.errors import LorakeetError
 from lorakeet_core.names import (
     ADMIN_PORT,
@@ -30,7 +38,6 @@ Name = Annotated[str, typer.Option(help="Its pod's name.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535)]
 USAGE_HELP = "A file to which each request adds a JSON line, or - for standard output."
-DrainSeconds = Annotated[float, typer.Option(min=0, help="How long it may go on after SIGTERM.")]
 Tokenizer = StrEnum("Tokenizer", ["adapter", "base"])
 RequestFilter = StrEnum("RequestFilter", ["recent", "slowest", "failed"])
 
@@ -171,9 +178,7 @@ def operator(
             help="A Secret in which to generate the credentials that the environment lacks."
         ),
     ] = None,
-    resync_seconds: Annotated[
-        float, typer.Option(min=1, help="How often to list everything, in case a watch missed it.")
-    ] = 60,
+    resync_seconds: ResyncSeconds = 60,
     read_secrets: Annotated[
         bool,
         typer.Option("--read-secrets", help="Follow the Secrets that are labelled for Lorakeet."),

@@ -26,7 +26,11 @@
 {{- end -}}
 {{- $_ := set $own "kvMounts" $kvMounts -}}
 {{- $_ = set $own "image" $image -}}
-{{- $_ = set $own "volumes" $volumes -}}
+{{- $_ = set $own "resources" (include "lorakeet.resources" $own.resources | fromYaml) -}}
+{{- range $key := list "startupSeconds" "terminationGracePeriodSeconds" -}}
+  {{- $_ = set $own $key (include "lorakeet.seconds" (get $own $key) | int) -}}
+{{- end -}}
+{{- $_ = set $own "volumes" (include "lorakeet.volumes" $volumes | fromYaml) -}}
 {{- $gpuUser := $own -}}
 {{- if include "lorakeet.onVllm" $pool -}}
   {{- $gpuUser = include "lorakeet.vllmValues" . | fromYaml -}}
@@ -102,7 +106,7 @@ emptyDir: {}
 accessModes: [ReadWriteOnce]
 resources:
   requests:
-    storage: {{ required "a volume's claim needs a size" .size | toJson }}
+    storage: {{ required "a volume's claim needs a size" .size | include "lorakeet.quantity" | quote }}
 {{- if hasKey . "storageClassName" }}
 storageClassName: {{ .storageClassName | quote }}
 {{- end }}

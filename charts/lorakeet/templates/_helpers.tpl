@@ -91,7 +91,7 @@ topologySpreadConstraints:
 image: {{ printf "%s:%s%s" $image.repository $tag (empty $image.digest | ternary "" (printf "@%s" $image.digest)) | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 resources:
-  {{- toYaml (index . 2 | default dict) | nindent 2 }}
+  {{- include "lorakeet.resources" (index . 2) | nindent 2 }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
   allowPrivilegeEscalation: false

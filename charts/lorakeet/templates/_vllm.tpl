@@ -18,35 +18,8 @@
   {{- range $key, $value := pick $layer "resources" "env" }}{{ $_ := set $own $key $value }}{{ end -}}
   {{- range $key, $value := $layer.image }}{{ $_ := set $image $key $value }}{{ end -}}
 {{- end -}}
+{{- $_ := set $own "resources" (include "lorakeet.resources" $own.resources | fromYaml) -}}
 {{- set $own "image" $image | toYaml -}}
-{{- end }}
-
-{{/* (a size): its bytes, as parse_size gives them. A float would round, so this uses integers. */}}
-{{- define "lorakeet.bytes" -}}
-{{- $text := kindIs "string" . | ternary . (toJson .) -}}
-{{- $units := dict "" 1 -}}
-{{- $decimal := 1 -}}
-{{- $binary := 1 -}}
-{{- range splitList "" "KMGTPE" -}}
-  {{- $decimal = mul $decimal 1000 -}}
-  {{- $binary = mul $binary 1024 -}}
-  {{- $_ := set (set $units (replace "K" "k" .) $decimal) (printf "%si" .) $binary -}}
-{{- end -}}
-{{- $suffix := regexFind "[a-zA-Z]*$" $text -}}
-{{- $unit := get $units $suffix -}}
-{{- $number := trimSuffix $suffix $text | lower -}}
-{{- if ge (mulf $number $unit) 9e18 }}{{ fail (printf "%s is too large a size" $text) }}{{ end -}}
-{{- $parts := split "e" $number -}}
-{{- $halves := split "." $parts._0 -}}
-{{- $shift := $parts._1 | default "0" | atoi -}}
-{{- $digits := printf "%s%s%s" $halves._0 ($halves._1 | default "") (repeat $shift "0") -}}
-{{- $point := add (len $halves._0) $shift | int -}}
-{{- $carry := 0 -}}
-{{- range substr $point (len $digits) $digits | splitList "" | reverse -}}
-  {{- /* (digit * unit + carry) / 10, in two parts so that Ei does not overflow. */ -}}
-  {{- $carry = add (mul . (div $unit 10)) (div (add (mul . (mod $unit 10)) $carry) 10) -}}
-{{- end -}}
-{{- add (mul (substr 0 $point $digits | atoi) $unit) $carry -}}
 {{- end }}
 
 {{/* (a pool's settings): not empty if its vLLM gets the KV connector. */}}

@@ -20,6 +20,6 @@ spec:
         - {name: {{ include "lorakeet.name" $ }}, port: 8000}
       # Gateways often cut a reply after 15 s.
       timeouts:
-        request: {{ $.Values.streamTimeoutSeconds | int }}s
+        request: {{ include "lorakeet.seconds" $.Values.streamTimeoutSeconds }}s
 {{- end }}
 {{- end }}

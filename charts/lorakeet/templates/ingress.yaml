@@ -1,6 +1,6 @@
 {{- with .Values.ingress }}
 {{- if .enabled }}
-{{- $seconds := $.Values.streamTimeoutSeconds | int | toString }}
+{{- $seconds := include "lorakeet.seconds" $.Values.streamTimeoutSeconds }}
 {{- $annotations := deepCopy (.annotations | default dict) }}
 {{- range $key, $value := dict "proxy-buffering" "off" "proxy-read-timeout" $seconds "proxy-send-timeout" $seconds "proxy-body-size" "16m" }}
 {{- $annotations = merge $annotations (dict (printf "nginx.ingress.kubernetes.io/%s" $key) $value) }}

@@ -43,7 +43,7 @@ spec:
             - --selector=app.kubernetes.io/name=lorakeet,app.kubernetes.io/instance={{ .Release.Name }}
             - --lease={{ $name }}
             - --overrides={{ $name }}-overrides
-            - --resync-seconds={{ $own.resyncSeconds | int }}
+            - --resync-seconds={{ include "lorakeet.seconds" $own.resyncSeconds }}
             {{- if $own.readSecrets }}
             - --read-secrets
             {{- end }}

@@ -19,7 +19,7 @@ spec:
     spec:
       {{- include "lorakeet.pod" (list . $own $selector) | nindent 6 }}
       serviceAccountName: {{ include "lorakeet.name" . }}-router
-      terminationGracePeriodSeconds: {{ $own.terminationGracePeriodSeconds | int }}
+      terminationGracePeriodSeconds: {{ include "lorakeet.seconds" $own.terminationGracePeriodSeconds }}
       containers:
         - name: router
           {{- include "lorakeet.container" (list . .Values.image $own.resources) | nindent 10 }}
@@ -29,7 +29,7 @@ spec:
             - --host=$(POD_IP)
             # `kubectl port-forward` connects to the pod's loopback.
             - --host=127.0.0.1
-            - --drain-seconds={{ sub $own.terminationGracePeriodSeconds 2 }}
+            - --drain-seconds={{ sub (include "lorakeet.seconds" $own.terminationGracePeriodSeconds) 2 }}
           env:
             {{- include "lorakeet.podEnv" . | nindent 12 }}
             {{- include "lorakeet.tokenEnv" . | nindent 12 }}

@@ -32,7 +32,7 @@ spec:
   endpoints:
     - port: {{ $port }}
       path: /metrics
-      interval: {{ $.Values.serviceMonitor.interval | quote }}
+      interval: {{ include "lorakeet.prometheusDuration" $.Values.serviceMonitor.interval | quote }}
       {{- if eq $component "admin" }}
       authorization:
         credentials: {{ include "lorakeet.adminToken" $ }}

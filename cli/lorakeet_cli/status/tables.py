@@ -142,6 +142,8 @@ def _tier_row(name: str, tiers: Sequence[Json]) -> Sequence[object]:
         return float(sum(tier[key] or 0 for tier in tiers))
 
     notes = [f"failing on {total('failing'):g}"] if total("failing") else []
+    causes = dict.fromkeys(tier["stoppedBecause"] for tier in tiers)
+    notes += (f"stopped: {cause}" for cause in causes if cause)
     if any(tier["budgetLeft"] is not None for tier in tiers):
         notes.append(f"{format_size(total('budgetLeft'))} of budget left")
     return (

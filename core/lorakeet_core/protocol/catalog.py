@@ -91,6 +91,9 @@ class PoolTiers:
     """The value of each live KV setting in the pool's settings."""
     overrides: Overrides
     """The live KV settings that have been changed from their configured value."""
+    ignored: Overrides = field(default_factory=dict)
+    """The saved overrides that the pool cannot take as it is configured now."""
+    ignored_because: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

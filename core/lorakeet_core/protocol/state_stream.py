@@ -158,6 +158,8 @@ class TierStats:
     """The time spent on restores, failed ones too. It is None for the device."""
     block_bytes: int = 0
     """The size of one block once it is restored to the device. Only lower tiers report it."""
+    stopped_because: str | None = None
+    """Why the tier, though it is on, can take no conversation."""
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class TierOptions:
     always_restore: bool = False
     device_size: int | None = None
     """The most that stays cached on the device, if that is less than the device has."""
+    max_model_len: float = math.inf
+    """The tokens of the longest conversation, once the engine has said."""
     is_provisional: bool = False
     """Whether an override may yet raise a size or a ttl. If so, disks keep the files they find."""
     queue_bytes: int = 1024 * MIB

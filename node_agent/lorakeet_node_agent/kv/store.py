@@ -17,6 +17,7 @@ from lorakeet_node_agent.kv.maintenance import Demoter, Flush, Leaf, Sweeper
 from lorakeet_node_agent.kv.offload import FindOnDevice, Offloader, Stager
 from lorakeet_node_agent.kv.options import TierOptions, aligned
 from lorakeet_node_agent.kv.ram import Compactor, RamTier
+from lorakeet_node_agent.kv.stoppage import stopped_because
 from lorakeet_node_agent.kv.tier import Context, Tier
 
 # An agent's start waits this long for its disks. A slow or failing one joins when it can.
@@ -202,6 +203,7 @@ class TierStore:
             drops=dict(counters.drops),
             faults=dict(counters.faults),
             failing=tier.is_on and tier.is_failing and not (disk and disk.is_opening),
+            stopped_because=stopped_because(tier, self._context),
             restore_token=token_seconds if is_read else None,
             budget_left=disk.budget_left if disk else None,
             restore_seconds=counters.restore_seconds,

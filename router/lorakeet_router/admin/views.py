@@ -146,6 +146,7 @@ def _tier(name: str, gauges: Gauges) -> Json:
         "drops": stats.drops,
         "faults": stats.faults,
         "failing": stats.failing,
+        "stoppedBecause": stats.stopped_because,
         "heldBytes": stats.held_bytes,
         "restoreToken": stats.restore_token,
         "blockBytes": stats.block_bytes,

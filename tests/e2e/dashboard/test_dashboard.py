@@ -210,6 +210,7 @@ def test_a_change_asks_for_the_token_until_it_is_right(page, cluster):
     press(page, "Continue")
     expect(setting(page, "kv.ram.slots")).to_contain_text("Overridden")
     press(page, "Reset all")
+    press(page, "Reset 1 override")
     expect(page.get_by_text("Everything is as configured")).to_be_visible()
 
 

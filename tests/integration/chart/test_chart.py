@@ -420,7 +420,7 @@ def test_routes_suit_long_streams_and_the_monitor_finds_the_admin_port(render):
     [
         ("pools.default.slot=4", "slot"),
         ("pools.default.slots=0", "slots"),
-        ("pools.default.kv.device.size=2GB", "size"),
+        ("pools.default.kv.device.size=2Gb", "size"),
         ("pools.default.kv.cold.path=kv", "kv.cold.path must be an absolute path"),
         ("pools.default.kv.fast.dailyBudget=1Ti", "dailyBudget"),
         ("pools.default.idleAfter=soon", "idleAfter"),
