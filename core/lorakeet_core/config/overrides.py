@@ -76,12 +76,18 @@ class LiveSetting:
             case "size":
                 return size_text(_at_most(parse_size(value), MAX_SIZE, "1Ei"))
             case "duration":
-                return duration_text(_at_most(parse_duration(value), MAX_SECONDS, "100 years"))
+                seconds = _at_most(parse_duration(value), MAX_SECONDS, "100 years")
+                # Version 1 of the stored overrides has no unit above hours.
+                return duration_text(seconds, days=False)
         if not (text := str(value).strip()).isascii() or not text.isdigit():
             raise ValueError(f"{quoted(value)} is not a whole number such as 256")
         if len(text) > _MOST_DIGITS:
             raise ValueError(f"should be at most {MAX_COUNT:,}, in at most {_MOST_DIGITS} digits")
         return _at_most(int(text), MAX_COUNT, f"{MAX_COUNT:,}")
+
+    def as_written(self, value: SettingValue) -> SettingValue:
+        """Return a normalised value as people write it, which is `7d` for `168h`."""
+        return duration_text(parse_duration(value)) if self.kind == "duration" else value
 
 
 def _live_settings() -> dict[str, LiveSetting]:
@@ -127,7 +133,7 @@ def as_settings(overrides: Overrides) -> dict[str, dict[str, SettingValue | None
     for key, setting in LIVE_SETTINGS.items():
         if (value := overrides.get(key)) is not None:
             tier = tiers.setdefault(setting.tier, {})
-            tier[setting.name] = None if value == setting.unset else value
+            tier[setting.name] = None if value == setting.unset else setting.as_written(value)
     return tiers
 
 

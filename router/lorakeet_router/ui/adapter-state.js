@@ -2,10 +2,12 @@
 
 import { badge } from "./parts.js";
 
-const ON_ITS_WAY = ["Resolving", "Placing", "Pinning", "Publishing", "NoAgents"];
+const ON_ITS_WAY = ["Resolving", "Placing", "Pinning", "Publishing"];
 
 export function readyTone({ ready, reason }) {
   if (ready) return "good";
+  // Agents may be starting, or may all be lost.
+  if (reason === "NoAgents") return "warn";
   return ON_ITS_WAY.includes(reason) ? "info" : "bad";
 }
 
