@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 
 import aiohttp
 
@@ -14,31 +15,36 @@ from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.runtime.batches import batches
 from lorakeet_core.types import Json
 from lorakeet_core.validation import validator
-from lorakeet_router.fleet.directory import CANARY, STABLE
+from lorakeet_router.fleet.directory import ADAPTERS_AT_A_TIME, CANARY, STABLE
 from lorakeet_router.fleet.fleet import Fleet
-from lorakeet_router.http.large_json import EncodedArray
+from lorakeet_router.http.large_json import EncodedArray, encode_each
+from lorakeet_router.telemetry.adapter_usage import counted_since
 from lorakeet_router.telemetry.request_history import (
     STEP_SECONDS,
+    TENANT_STEP_SECONDS,
     HistoryQuery,
     HistoryResult,
     Listing,
     RequestHistory,
+    closeness,
     own_id_in,
 )
 from lorakeet_router.telemetry.traffic_stats import TrafficCounts, total
 
-PEER_PATH = "/admin/peer/v1"
+PEER_PATH = "/admin/peer/v2"
 PEER_TIMEOUT_SECONDS = 2.0
 
 
 class Traffic:
+    """Given a `tenant`, each method counts, lists and finds only requests made with its keys."""
+
     def __init__(self, fleet: Fleet, history: RequestHistory, token: str | None) -> None:
         self._fleet = fleet
         self._history = history
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
 
-    async def over_time(self, since: float) -> Json:
-        results, missing = await self._ask_all(HistoryQuery(traffic_since=since))
+    async def over_time(self, since: float, tenant: str | None = None) -> Json:
+        results, missing = await self._ask_all(HistoryQuery(traffic_since=since, tenant=tenant))
         points = EncodedArray()
         overall: dict[str, TrafficCounts] = defaultdict(TrafficCounts)
         starts = sorted({start for result in results for start in result.traffic})
@@ -51,36 +57,64 @@ class Traffic:
                 overall[agent].include(counts)
         return {
             "now": time.time(),
-            "step": STEP_SECONDS,
+            "step": STEP_SECONDS if tenant is None else TENANT_STEP_SECONDS,
             "points": points,
             "total": _by_agent(overall),
             "missingRouters": missing,
         }
 
-    async def by_side(self, sides: dict[str, RevisionId]) -> Json:
-        results, missing = await self._ask_all(HistoryQuery(sides=sides))
-        since = self._history.by_revision.oldest(time.time())
+    async def by_side(self, sides: dict[str, RevisionId], tenant: str | None = None) -> Json:
+        results, missing = await self._ask_all(HistoryQuery(sides=sides, tenant=tenant))
+        since = _counted_since(results)
+        if CANARY in sides:
+            since = min((r.sides_since for r in results if r.sides_since), default=time.time())
         traffic: Json = {"since": since, STABLE: TrafficCounts().to_json(), CANARY: None}
         for side in sides:
             traffic[side] = total(r.sides[side] for r in results if side in r.sides).to_json()
         return {"traffic": traffic, "missingRouters": missing}
 
-    async def requests(self, listing: Listing) -> Json:
+    async def by_adapter(self, tenant: str | None = None) -> Json:
+        """List the figures of each adapter that some router has had a request for."""
+        results, missing = await self._ask_all(HistoryQuery(adapters=True, tenant=tenant))
+
+        def describe(name: str) -> Json:
+            # Taking the figures out frees them a few at a time.
+            whole, *others = (r.adapters.pop(name) for r in results if name in r.adapters)
+            for figures in others:
+                whole.include(figures)
+            return {"name": name, "lastUsed": whole.last_used} | whole.counts.to_json()
+
+        names = dict.fromkeys(chain.from_iterable(result.adapters for result in results))
+        return {
+            "now": time.time(),
+            "since": _counted_since(results),
+            "completeSince": max(result.started for result in results),
+            "adapters": await encode_each(batches(names, ADAPTERS_AT_A_TIME), describe),
+            "missingRouters": missing,
+        }
+
+    async def requests(self, listing: Listing, tenant: str | None = None) -> Json:
         def rank(request: Json) -> float:
             waited: float = request["firstTokenSeconds"] or request["seconds"]
             return waited if listing.show == "slowest" else float(request["time"])
 
-        results, missing = await self._ask_all(HistoryQuery(listing=listing))
+        one_more = replace(listing, limit=listing.limit + 1)
+        results, missing = await self._ask_all(HistoryQuery(listing=one_more, tenant=tenant))
         requests = sorted((each for result in results for each in result.requests), key=rank)
-        return {"requests": requests[::-1][: listing.limit], "missingRouters": missing}
+        return {
+            "requests": requests[::-1][: listing.limit],
+            "hasMore": len(requests) > listing.limit,
+            "missingRouters": missing,
+        }
 
-    async def explain(self, request_id: str) -> Json:
-        """Explain a request by its own id, by its reply's, or by the one that its client gave."""
-        results, missing = await self._ask_all(HistoryQuery(request_id=request_id.strip()))
-        own = own_id_in(request_id.strip())
+    async def explain(self, request_id: str, tenant: str | None = None) -> Json:
+        """Explain a request by its own id or its reply's, their start, or its client's id."""
+        text = request_id.strip()
+        results, missing = await self._ask_all(HistoryQuery(request_id=text, tenant=tenant))
         if found := [result.explanation for result in results if result.explanation]:
-            # A client may have named its request after another's.
-            return max(found, key=lambda each: (each["id"] == own, each["time"]))
+            return max(
+                found, key=lambda r: (closeness(text, r["id"], r["clientRequestId"]), r["time"])
+            )
         silent = f", and {', '.join(missing)} did not answer" if missing else ""
         raise NotFound(
             f"no router remembers a request {quoted(request_id)}: each keeps its latest, "
@@ -92,7 +126,8 @@ class Traffic:
         own = await self._history.answer(query)
         others = dict(self._fleet.catalog.routers) if self._fleet.catalog else {}
         others.pop(self._history.router, None)
-        if own.explanation or not others:
+        is_found = own.explanation and own.explanation["id"] == own_id_in(query.request_id or "")
+        if is_found or not others:
             return [own], []
         body = validator(HistoryQuery).dump_json(query)
         timeout = aiohttp.ClientTimeout(PEER_TIMEOUT_SECONDS)
@@ -103,11 +138,13 @@ class Traffic:
 
 
 async def lines_for_peer(result: HistoryResult) -> list[bytes]:
-    """Encode a result as lines of JSON: all but its traffic, and then each step of that."""
+    """Encode a result as lines of JSON: first what is small, then its steps and its adapters."""
     encode = validator(HistoryResult).dump_json
-    lines = [encode(replace(result, traffic={})) + b"\n"]
+    lines = [encode(replace(result, traffic={}, adapters={})) + b"\n"]
     async for step in batches(result.traffic.items(), 1):
         lines.append(encode(HistoryResult(dict(step))) + b"\n")
+    async for some in batches(result.adapters.items(), ADAPTERS_AT_A_TIME):
+        lines.append(encode(HistoryResult(adapters=dict(some))) + b"\n")
     return lines
 
 
@@ -116,7 +153,9 @@ async def read_peer_lines(body: bytes) -> HistoryResult:
     lines = io.BytesIO(body)
     result: HistoryResult = decode(lines.readline())
     async for (line,) in batches(lines, 1):
-        result.traffic |= decode(line).traffic
+        part = decode(line)
+        result.traffic |= part.traffic
+        result.adapters |= part.adapters
     return result
 
 
@@ -128,6 +167,11 @@ async def _ask(session: aiohttp.ClientSession, url: str, body: bytes) -> History
             return await read_peer_lines(await response.read())
     except (aiohttp.ClientError, TimeoutError, ValueError):
         return None
+
+
+def _counted_since(results: list[HistoryResult]) -> float:
+    """Return the time from which adapters' requests are counted."""
+    return max(counted_since(time.time()), min(result.started for result in results))
 
 
 def _by_agent(counts: Mapping[str, TrafficCounts]) -> Json:

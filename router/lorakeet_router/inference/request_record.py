@@ -7,10 +7,13 @@ from msgspec import Struct, field
 from lorakeet_core.errors import BadRequest, RequestError
 from lorakeet_core.names import BASE_MODEL_PREFIX
 from lorakeet_core.protocol.generate import Output, Timings
+from lorakeet_core.text.chat_template import TemplateRefusal
 from lorakeet_router.fleet.directory import Target
 from lorakeet_router.routing.cost import Candidate
 from lorakeet_router.routing.policies import RoutingContext
 from lorakeet_router.tenants.auth import Caller
+
+TEMPLATE_REFUSAL = "template_refusal"
 
 
 class Usage(Struct, gc=False):
@@ -48,10 +51,14 @@ class RequestRecord(Struct):
     """The caller's own `x-request-id`. Unlike `id`, it need not be unique."""
     caller: Caller | None = None
     target: Target | None = None
+    refusing_adapter: str | None = None
+    """An adapter that cannot be served now gives the request no target."""
     outcome: str = "aborted"
     status: int = 0
     """This is the HTTP status of the error, or 0 if there was none."""
     error: str | None = None
+    cause: str = ""
+    """This is a failed request's outcome, or `TEMPLATE_REFUSAL`, which has no code of its own."""
     usage: Usage = field(default_factory=Usage)
     time: float = field(default_factory=time)
     """This is the arrival by the wall clock. The other times are monotonic."""
@@ -68,6 +75,11 @@ class RequestRecord(Struct):
         return self.caller.tenant if self.caller else None
 
     @property
+    def key_tenant(self) -> str | None:
+        """Return the tenant whose API key made the request, if a key did."""
+        return self.caller.tenant if self.caller and self.caller.key_id else None
+
+    @property
     def pool(self) -> str | None:
         return self.target.pool if self.target else None
 
@@ -76,10 +88,13 @@ class RequestRecord(Struct):
         return self.target.revision.digest if self.target and self.target.revision else None
 
     @property
+    def adapter(self) -> str | None:
+        target = self.target
+        return target.revision.name if target and target.revision else self.refusing_adapter
+
+    @property
     def model(self) -> str | None:
-        if (target := self.target) is None:
-            return None
-        return target.revision.name if target.revision else BASE_MODEL_PREFIX + target.pool
+        return self.adapter or (BASE_MODEL_PREFIX + self.target.pool if self.target else None)
 
     @property
     def seconds(self) -> float:
@@ -116,6 +131,9 @@ class RequestRecord(Struct):
     def note_target(self, target: Target) -> None:
         self.target = target
 
+    def note_refusing_adapter(self, name: str) -> None:
+        self.refusing_adapter = name
+
     def note_attempt(self, attempt: Attempt) -> None:
         self.attempts.append(attempt)
 
@@ -135,9 +153,14 @@ class RequestRecord(Struct):
     def note_error(self, error: RequestError, shown: RequestError) -> None:
         """Note the true error, with the outcome of the one that the client is `shown`."""
         self.outcome = shown.code
+        self.cause = shown.code
         self.status = error.status
         self.error = str(error)
-        if error.code == BadRequest.code:  # The message may quote the body.
+        # The messages of these two may quote the body.
+        if isinstance(error, TemplateRefusal):
+            self.cause = TEMPLATE_REFUSAL
+            self.error = "the chat template refused its messages, and only its client was told why"
+        elif error.code == BadRequest.code:
             self.error = "the request was not valid, and only its client was told why"
 
     def note_end(self, *, is_complete: bool) -> None:

@@ -39,7 +39,9 @@ class RequestObserver:
         usage: UsageLog | None = None,
         tracer: "Tracer | None" = None,
     ) -> None:
-        self.history = RequestHistory(router)
+        self.history = RequestHistory(
+            router, lambda: fleet.catalog.adapters if fleet.catalog else {}
+        )
         self.registry = CollectorRegistry()
         self.spans = None
         self._fleet = fleet

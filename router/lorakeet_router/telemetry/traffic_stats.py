@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import TypeVar
 
 from lorakeet_core.types import Json
 from lorakeet_router.inference.request_record import RequestRecord
@@ -13,6 +14,10 @@ from lorakeet_router.inference.request_record import RequestRecord
 KEPT_SECONDS = 900
 # With buckets this fine, a percentile is within 2.2% of a real time.
 _BUCKETS_PER_DOUBLING = 16
+# Usual times then have the buckets 0 to 256, numbers that take Python no memory.
+_BUCKET_ZERO_SECONDS = 0.001
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -24,31 +29,42 @@ class TrafficCounts:
     output_tokens: int = 0
     first_tokens: dict[int, int] = field(default_factory=dict)
     """This is a histogram of the time to the first token, in logarithmic buckets."""
+    refused: int = 0
+    """These got a status below 500 that is not 429. The rest that failed are `errors`."""
+    causes: dict[str, int] = field(default_factory=dict)
+    """This counts the errors and the refusals by cause."""
 
     def add(self, record: RequestRecord) -> None:
         self.requests += 1
-        if record.status == 429 or record.status >= 500:
-            self.errors += 1
+        if status := record.status:
+            if status == 429 or status >= 500:
+                self.errors += 1
+            else:
+                self.refused += 1
+            self.causes[record.cause] = self.causes.get(record.cause, 0) + 1
         if seconds := record.first_token_seconds:
             self.prompt_tokens += record.usage.prompt_tokens
             self.cached_tokens += record.usage.cached_tokens
             self.output_tokens += record.usage.completion_tokens
-            bucket = round(math.log2(seconds) * _BUCKETS_PER_DOUBLING)
+            bucket = round(math.log2(seconds / _BUCKET_ZERO_SECONDS) * _BUCKETS_PER_DOUBLING)
             self.first_tokens[bucket] = self.first_tokens.get(bucket, 0) + 1
 
     def include(self, other: "TrafficCounts") -> None:
         self.requests += other.requests
         self.errors += other.errors
+        self.refused += other.refused
         self.prompt_tokens += other.prompt_tokens
         self.cached_tokens += other.cached_tokens
         self.output_tokens += other.output_tokens
-        for bucket, count in other.first_tokens.items():
-            self.first_tokens[bucket] = self.first_tokens.get(bucket, 0) + count
+        _add_counts(self.first_tokens, other.first_tokens)
+        _add_counts(self.causes, other.causes)
 
     def to_json(self) -> Json:
         return {
             "requests": self.requests,
             "errors": self.errors,
+            "refused": self.refused,
+            "causes": dict(self.causes),
             "promptTokens": self.prompt_tokens,
             "cachedTokens": self.cached_tokens,
             "outputTokens": self.output_tokens,
@@ -62,8 +78,18 @@ class TrafficCounts:
         found = {}
         for percent in (50, 90, 99):
             bucket = buckets[bisect_left(cumulative, percent * cumulative[-1] / 100)]
-            found[f"p{percent}"] = round(2 ** (bucket / _BUCKETS_PER_DOUBLING), 6)
+            found[f"p{percent}"] = round(
+                _BUCKET_ZERO_SECONDS * 2 ** (bucket / _BUCKETS_PER_DOUBLING), 6
+            )
         return found
+
+
+def _add_counts(counts: dict[T, int], more: dict[T, int]) -> None:
+    if not counts:
+        counts.update(more)
+        return
+    for key, count in more.items():
+        counts[key] = counts.get(key, 0) + count
 
 
 def total(parts: Iterable[TrafficCounts]) -> TrafficCounts:
