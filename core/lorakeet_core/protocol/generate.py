@@ -153,6 +153,8 @@ class Output:
     """There is an entry for each of `tokens`, if the request asked for them."""
     prompt_logprobs: tuple[Logprobs, ...] = ()
     """If asked for, these come with the first token: one for each prompt token but the first."""
+    device_seconds: float = field(default=0.0, compare=False)
+    """The call's share of the device's time so far. The first, the last and some others have it."""
 
     @property
     def is_last(self) -> bool:

@@ -122,6 +122,7 @@ class _Outputs:
             or output.finish
             or output.failure
             or output.timings
+            or output.device_seconds
             or output.logprobs
             or output.prompt_logprobs
         ):

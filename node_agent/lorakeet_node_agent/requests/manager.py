@@ -28,13 +28,14 @@ from lorakeet_core.telemetry.tracing import trace_id_of
 from lorakeet_node_agent.adapters.pool import AdapterPool
 from lorakeet_node_agent.admission.ticket import Ticket
 from lorakeet_node_agent.engines.base import Engine, EngineRequest
+from lorakeet_node_agent.engines.device_time import DeviceTime
 from lorakeet_node_agent.requests.backlog import PendingLoad
 from lorakeet_node_agent.requests.grammar import GrammarManager, GrammarSession
 from lorakeet_node_agent.requests.validation import check_request, check_tokens
 from lorakeet_node_agent.stats import EngineTimings, seconds_by_wait
 
 MAX_WAITING = 1024
-# Observers hear of a reply's first token at once, and then of this many at a time.
+# Observers hear of a reply's tokens, and routers of its device time, at most this many tokens late.
 OBSERVED_TOKENS = 32
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,9 @@ class ActiveRequest:
     reply: list[int] = field(default_factory=list)
     observed: int = 0
     """Observers have heard of this many of the reply's tokens."""
+    report_at: int = 0
+    """The next report is due when the reply has this many tokens."""
+    device_time: DeviceTime = field(default_factory=DeviceTime)
     in_engine: bool = False
     left_engine: asyncio.Event = field(default_factory=asyncio.Event)
     is_pausing: bool = False
@@ -212,10 +216,13 @@ class RequestManager:
             if active.timings is None:
                 active.timings = _time_first_token(active, output)
                 output = replace(output, timings=active.timings)
-                self._report_tokens(active, active.timings)
-            elif generated - active.observed >= OBSERVED_TOKENS:
-                self._report_tokens(active)
+            if generated >= active.report_at:
+                # A router that cuts a reply short gets no last output, so early reports are closer.
+                active.report_at = min(4 * generated, generated + OBSERVED_TOKENS)
+                output.device_seconds = active.device_time.seconds
+                self._report_tokens(active, None if active.observed else active.timings)
         if is_last:
+            output.device_seconds = active.device_time.seconds
             _end(active, Output(failure=active.fault.failure) if active.fault else output)
         else:
             if active.grammar:

@@ -22,6 +22,26 @@ class Usage(Struct, gc=False):
     completion_tokens: int = 0
     reasoning_tokens: int = 0
     """These are among the completion's."""
+    device_seconds: float = 0.0
+
+
+class DeviceReports(Struct, gc=False):
+    """What an agent has said of one call's device time."""
+
+    seconds: float = 0.0
+    tokens: int = 0
+    token_seconds: float = 0.0
+    """This is what a token took between the last two reports."""
+
+    def note(self, seconds: float, tokens: int) -> None:
+        if 0 < self.tokens < tokens:
+            self.token_seconds = (seconds - self.seconds) / (tokens - self.tokens)
+        self.seconds = seconds
+        self.tokens = tokens
+
+    def seconds_at(self, tokens: int) -> float:
+        """Return the time of a call that ended after `tokens`, perhaps with no last report."""
+        return self.seconds + (tokens - self.tokens) * self.token_seconds
 
 
 class Attempt(Struct):
@@ -149,6 +169,9 @@ class RequestRecord(Struct):
         self.usage.cached_tokens += cached
         self.usage.completion_tokens += completion
         self.usage.reasoning_tokens += reasoning
+
+    def note_device_time(self, seconds: float) -> None:
+        self.usage.device_seconds += seconds
 
     def note_error(self, error: RequestError, shown: RequestError) -> None:
         """Note the true error, with the outcome of the one that the client is `shown`."""

@@ -88,7 +88,7 @@ class UsageLog:
 
 
 def _usage_line(record: RequestRecord) -> bytes:
-    adapter = record.target.revision if record.target else None
+    adapter = record.adapter
     fields = {
         "version": USAGE_LOG_VERSION,
         "time": datetime.now(UTC),
@@ -96,8 +96,8 @@ def _usage_line(record: RequestRecord) -> bytes:
         "clientRequestId": record.client_id,
         "caller": record.tenant,
         "keyId": record.caller.key_id if record.caller else None,
-        "owner": namespace_of(adapter.name) if adapter else None,
-        "adapter": adapter.name if adapter else None,
+        "owner": namespace_of(adapter) if adapter else None,
+        "adapter": adapter,
         "pool": record.pool,
         "revision": record.digest,
         "outcome": record.outcome,
@@ -105,5 +105,6 @@ def _usage_line(record: RequestRecord) -> bytes:
         "cachedTokens": record.usage.cached_tokens,
         "outputTokens": record.usage.completion_tokens,
         "seconds": round(record.seconds, 4),
+        "deviceSeconds": round(record.usage.device_seconds, 6),
     }
     return to_json(fields) + b"\n"
