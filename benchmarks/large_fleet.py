@@ -42,6 +42,7 @@ ADMIN_ROUTES = (
     "/admin/adapters/team/adapter-1",
     "/admin/adapters/misspelt",
     "/admin/traffic",
+    "/admin/usage",
     "/admin/requests?limit=200",
     "/admin/requests?show=slowest",
     "/admin/requests?model=nickname-1",

@@ -240,6 +240,9 @@ def tiers() -> list[Line]:
 def adapters() -> list[Line]:
     buckets = unpooled("canary_time_to_first_token_seconds_bucket")
     canaries = quantile(0.9, buckets, "le, adapter, side")
+    failing = rate(unpooled("adapter_requests_total", 'outcome!~"ok|aborted"'), "adapter, outcome")
+    slow = quantile(0.9, unpooled("adapter_time_to_first_token_seconds_bucket"), "le, adapter")
+    device = rate(unpooled("adapter_device_seconds_total"), "adapter")
     pinned = pooled("agent_adapter_memory_bytes", 'state="pinned"')
     pin_size = pooled("agent_adapter_memory_pin_size_bytes")
     return [
@@ -300,6 +303,26 @@ def adapters() -> list[Line]:
                 "The 20 slowest sides, of all pools.",
                 "s",
                 {"{{adapter}} {{side}}": f"topk(20, {canaries})"},
+            ),
+        ],
+        [
+            graph(
+                "Adapters that fail most",
+                "Errors and refusals, in all pools.",
+                "reqps",
+                {"{{adapter}} {{outcome}}": f"topk(10, {failing} > 0)"},
+            ),
+            graph(
+                "Slowest adapters: first token, p90",
+                "From few buckets. `lorakeet status --usage slowest` is more exact.",
+                "s",
+                {"{{adapter}}": f"topk(10, {slow})"},
+            ),
+            graph(
+                "Adapters that take most device time",
+                "In devices, of all pools.",
+                "none",
+                {"{{adapter}}": f"topk(10, {device} > 0)"},
             ),
         ],
     ]

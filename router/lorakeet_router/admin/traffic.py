@@ -3,8 +3,7 @@
 import asyncio
 import io
 import time
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -44,30 +43,26 @@ class Traffic:
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
 
     async def over_time(self, since: float, tenant: str | None = None) -> Json:
+        """Return the points from `since` on, and the total of all that are kept."""
         results, missing = await self._ask_all(HistoryQuery(traffic_since=since, tenant=tenant))
         points = EncodedArray()
-        overall: dict[str, TrafficCounts] = defaultdict(TrafficCounts)
         starts = sorted({start for result in results for start in result.traffic})
         async for (start,) in batches(starts, 1):
             shares = [result.traffic.pop(start) for result in results if start in result.traffic]
-            agents = {agent for share in shares for agent in share}
-            step = {a: total(share[a] for share in shares if a in share) for a in sorted(agents)}
-            points.extend([{"time": start} | _by_agent(step)])
-            for agent, counts in step.items():
-                overall[agent].include(counts)
+            points.extend([{"time": start} | _by_agent(shares)])
         return {
             "now": time.time(),
             "step": STEP_SECONDS if tenant is None else TENANT_STEP_SECONDS,
             "points": points,
-            "total": _by_agent(overall),
+            "total": _by_agent([result.totals for result in results]),
             "missingRouters": missing,
         }
 
     async def by_side(self, sides: dict[str, RevisionId], tenant: str | None = None) -> Json:
         results, missing = await self._ask_all(HistoryQuery(sides=sides, tenant=tenant))
-        since = _counted_since(results)
+        since: float | None = _counted_since(results)
         if CANARY in sides:
-            since = min((r.sides_since for r in results if r.sides_since), default=time.time())
+            since = min((r.sides_since for r in results if r.sides_since), default=None)
         traffic: Json = {"since": since, STABLE: TrafficCounts().to_json(), CANARY: None}
         for side in sides:
             traffic[side] = total(r.sides[side] for r in results if side in r.sides).to_json()
@@ -174,6 +169,9 @@ def _counted_since(results: list[HistoryResult]) -> float:
     return max(counted_since(time.time()), min(result.started for result in results))
 
 
-def _by_agent(counts: Mapping[str, TrafficCounts]) -> Json:
+def _by_agent(shares: Sequence[Mapping[str, TrafficCounts]]) -> Json:
+    """Add up the routers' shares, in all and for each agent."""
+    names = sorted({agent for share in shares for agent in share})
+    counts = {name: total(share[name] for share in shares if name in share) for name in names}
     agents = {agent: own.to_json() for agent, own in counts.items() if agent}
     return total(counts.values()).to_json() | {"agents": agents}

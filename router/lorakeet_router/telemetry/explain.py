@@ -14,11 +14,14 @@ _PLACES = {"slot": "in a slot", "ram": "in RAM"}
 _TERMS = {
     to_camel(term): term for term in ("queue", "slot_wait", "adapter_load", "restore", "prefill")
 }
+# These waits run side by side, so only the longest delays the first token.
+_WAITS = ("queue",), ("slotWait", "adapterLoad"), ("restore",)
 
 
 def summary(record: RequestRecord, router: str) -> Json:
     return {
         "id": record.id,
+        "clientRequestId": record.client_id,
         "time": record.time,
         "router": router,
         "tenant": record.tenant,
@@ -27,6 +30,7 @@ def summary(record: RequestRecord, router: str) -> Json:
         "side": record.target.side if record.target and record.target.revision else None,
         "revision": record.digest,
         "agent": record.agent,
+        "lastAgent": record.attempts[-1].chosen.agent if record.attempts else None,
         "outcome": "running" if record.ended is None else record.outcome,
         "promptTokens": record.usage.prompt_tokens,
         "cachedTokens": record.usage.cached_tokens,
@@ -41,14 +45,14 @@ def explanation(record: RequestRecord, router: str) -> Json:
     attempt = record.deciding_attempt
     facts = summary(record, router) | {
         "error": record.error,
-        "clientRequestId": record.client_id,
+        "deviceSeconds": record.usage.device_seconds,
         "traceId": record.trace_id,
         "attempts": [_attempt(each, record.started) for each in record.attempts],
         "predicted": _candidate(attempt.chosen, attempt) if attempt else None,
         "actual": _actual(record),
     }
     choice = _why_chosen(_attempt(attempt, record.started)) if attempt else None
-    return facts | {"verdict": _verdict(facts), "choice": choice}
+    return facts | {"verdict": _verdict(facts, _losses(record)), "choice": choice}
 
 
 def _attempt(attempt: Attempt, started: float) -> Json:
@@ -99,7 +103,20 @@ def _actual(record: RequestRecord) -> Json | None:
     }
 
 
-def _verdict(request: Json) -> str:
+def _losses(record: RequestRecord) -> str:
+    """Tell of the agents that failed a reply which had begun, if another then took it up."""
+    attempts = record.attempts
+    first = next((n for n, each in enumerate(attempts) if each is record.answered), len(attempts))
+    if len(attempts) - first < 2:
+        return ""
+    lost, *others, last = attempts[first:]
+    when = format_seconds((lost.ended or last.sent) - record.started)
+    also = "".join(f", and so did {each.chosen.agent}" for each in others)
+    did = "finished it" if record.outcome == "ok" else "took it over"
+    return f"After {when}, {lost.chosen.agent} lost the reply{also}. {last.chosen.agent} {did}."
+
+
+def _verdict(request: Json, losses: str) -> str:
     """Say in plain sentences how the request went."""
     lasted = format_seconds(request["seconds"])
     outcome = request["outcome"]
@@ -113,10 +130,11 @@ def _verdict(request: Json) -> str:
         ending = f"It ended with {outcome} after {lasted}: {request['error']}."
     elif (more := request["outputTokens"] - 1) > 0 and actual:
         rest = format_seconds(request["seconds"] - actual["firstToken"])
-        ending = f"The rest of the reply, {_tokens(more)}, took {rest}."
+        moved = ", which includes the move" if losses else ""
+        ending = f"The rest of the reply, {_tokens(more)}, took {rest}{moved}."
     else:
         ending = ""
-    return f"{_first_token(request)} {ending}".strip() if actual else ending
+    return " ".join(filter(None, (losses, actual and _first_token(request), ending)))
 
 
 def _why_chosen(attempt: Json) -> str:
@@ -137,11 +155,20 @@ def _why_chosen(attempt: Json) -> str:
         "restore": "it had less KV to restore",
         "prefill": f"it held {_tokens(chosen['hitTokens'])} of the prompt",
     }
-    term = max(advantages, key=lambda term: rival[term] - chosen[term])
+    # A wait that a longer one hid on the rival's side added nothing to its cost.
+    waits = max(_WAITS, key=lambda terms: _seconds(rival, terms))
+    sooner = _seconds(rival, waits) - max(_seconds(chosen, terms) for terms in _WAITS)
+    term = max(waits, key=lambda term: rival[term] - chosen[term])
+    if rival["prefill"] - chosen["prefill"] > sooner:
+        term = "prefill"
     # Added work follows the other terms, so it is the cause only if they do not explain the choice.
     is_sooner = chosen["firstToken"] < rival["firstToken"]
     cause = advantages[term] if is_sooner else "it added less to the time of other requests"
     return f"{name} cost least, {costs} on {rival['agent']}: {cause}."
+
+
+def _seconds(candidate: Json, terms: tuple[str, ...]) -> float:
+    return float(sum(candidate[term] for term in terms))
 
 
 def _first_token(request: Json) -> str:

@@ -14,7 +14,12 @@ from lorakeet_router.inference.request_record import RequestRecord
 from lorakeet_router.telemetry.fleet_metrics import FleetMetrics, adapter_families
 from lorakeet_router.telemetry.logs import FailureLog, UsageLog
 from lorakeet_router.telemetry.request_history import RequestHistory
-from lorakeet_router.telemetry.request_metrics import CanaryMetrics, PoolMetrics, TenantMetrics
+from lorakeet_router.telemetry.request_metrics import (
+    AdapterMetrics,
+    CanaryMetrics,
+    PoolMetrics,
+    TenantMetrics,
+)
 from lorakeet_router.telemetry.scrape import FunctionCollector, render
 from lorakeet_router.tenants.limits import Limiter
 from lorakeet_router.text.tokenizer_cache import TokenizerCache
@@ -46,7 +51,12 @@ class RequestObserver:
         self.spans = None
         self._fleet = fleet
         self._on_end = [self.history.observe, FailureLog().observe]
-        for metrics in (PoolMetrics(fleet), TenantMetrics(fleet, limiter), CanaryMetrics(fleet)):
+        for metrics in (
+            PoolMetrics(fleet),
+            TenantMetrics(fleet, limiter),
+            AdapterMetrics(fleet),
+            CanaryMetrics(fleet),
+        ):
             self.registry.register(metrics)
             self._on_end.append(metrics.observe)
         self.registry.register(FleetMetrics(fleet, tokenizers))

@@ -13,7 +13,12 @@ from lorakeet_core.types import Json
 from lorakeet_router.inference.request_record import RequestRecord
 from lorakeet_router.telemetry.adapter_usage import AdapterFigures, Adapters, AdapterUsage
 from lorakeet_router.telemetry.explain import explanation, summary
-from lorakeet_router.telemetry.traffic_stats import Steps, TrafficCounts, TrafficTimeline
+from lorakeet_router.telemetry.traffic_stats import (
+    Steps,
+    TrafficCounts,
+    TrafficTimeline,
+    totals_by_key,
+)
 
 MAX_SERVED = 5000
 # This limits each of the refused, the failed and the slow requests.
@@ -66,6 +71,8 @@ class HistoryResult:
     adapters: dict[str, AdapterFigures] = field(default_factory=dict)
     sides_since: float | None = None
     """This is when the first of the requests in `sides` arrived."""
+    totals: dict[str, TrafficCounts] = field(default_factory=dict)
+    """These are by agent too, and cover every step that is kept, however few were asked for."""
     started: float = 0.0
     """The router knows of no request before this time."""
 
@@ -96,6 +103,7 @@ class RequestHistory:
         result = HistoryResult(started=self._started)
         if query.traffic_since is not None:
             result.traffic = self._traffic(query.traffic_since, tenant, now)
+            result.totals = await totals_by_key(self._traffic(0, tenant, now))
         if query.sides:
             result.sides, result.sides_since = self._by_adapter.by_side(query.sides, tenant, now)
         if query.adapters:

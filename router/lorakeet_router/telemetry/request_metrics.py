@@ -1,4 +1,4 @@
-"""Prometheus metrics of the requests that have ended: by pool, by tenant and by canary."""
+"""Prometheus metrics of the requests that have ended: by pool, tenant, adapter and canary."""
 
 import time
 from collections import defaultdict
@@ -13,17 +13,20 @@ from lorakeet_core.telemetry.metrics import gauges
 from lorakeet_router.fleet.directory import CANARY, STABLE
 from lorakeet_router.fleet.fleet import Fleet
 from lorakeet_router.inference.request_record import RequestRecord
-from lorakeet_router.telemetry.series import Counters, Histograms
+from lorakeet_router.telemetry.series import Counters, Gauges, Histograms
 from lorakeet_router.tenants.limits import Limiter
 
+MAX_ADAPTERS = 1000
 MAX_CANARIES = 500
 MAX_TENANTS = 1000
 IDLE_SECONDS = 3600.0
-# No namespace can have either of these names.
+# No namespace or adapter can have either of these names.
 NO_TENANT = ""
-OTHER_TENANTS = "_other"
+OTHERS = "_other"
 
 _FIRST_TOKEN_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+# Each bucket is a series for every adapter.
+_ADAPTER_BUCKETS = (0.1, 0.5, 2.5, 10)
 _DURATION_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600, 1800)
 _TOKEN_BUCKETS = (0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
 _RATIO_BUCKETS = (0.125, 0.25, 0.5, 0.8, 1, 1.25, 2, 4, 8, 16)
@@ -82,6 +85,7 @@ class _UsageGroup(_Group):
         self._prompt = self._counter("prompt_tokens", "Prompt tokens, cached or not.")
         self._cached = self._counter("cached_tokens", "Prompt tokens served from a cache.")
         self._output = self._counter("output_tokens", "Tokens generated.")
+        self._device = self._counter("device_seconds", "Their share of the devices' time.")
 
     def _count(self, name: str, record: RequestRecord) -> None:
         labels = (name,)
@@ -90,6 +94,7 @@ class _UsageGroup(_Group):
         self._prompt.series[labels] += usage.prompt_tokens
         self._cached.series[labels] += usage.cached_tokens
         self._output.series[labels] += usage.completion_tokens
+        self._device.series[labels] += usage.device_seconds
 
 
 class PoolMetrics(_UsageGroup):
@@ -145,23 +150,54 @@ class PoolMetrics(_UsageGroup):
         return super().collect()
 
 
-class TenantMetrics(_UsageGroup):
-    """Requests by tenant. Tenants beyond `MAX_TENANTS` share the series of `OTHER_TENANTS`."""
+class _CappedGroup(_UsageGroup):
+    """A group in which the first names to come get series, and the rest share those of `OTHERS`."""
+
+    def __init__(self, prefix: str, label: str) -> None:
+        super().__init__(prefix, label)
+        # This has each name with series of its own, and the time of its last request.
+        self._last_seen: dict[str, float] = {}
+
+    def _has_room(self) -> bool:
+        raise NotImplementedError
+
+    def _label_of(self, name: str) -> str:
+        """Return a name's label, after giving it series of its own if there is room."""
+        if name not in self._last_seen:
+            if not self._has_room():
+                return OTHERS
+            self._last_seen[name] = time.monotonic()
+            self._start_series(name)
+        return name
+
+    def _count(self, name: str, record: RequestRecord) -> None:
+        if name in self._last_seen:
+            self._last_seen[name] = record.started
+        super()._count(name, record)
+
+    def _idle(self) -> set[str]:
+        since = time.monotonic() - IDLE_SECONDS
+        return {name for name, at in self._last_seen.items() if at < since}
+
+    def _forget(self, names: set[str]) -> None:
+        if names:
+            self._remove_series(names)
+        for name in names:
+            del self._last_seen[name]
+
+
+class TenantMetrics(_CappedGroup):
+    """Requests by tenant, for up to `MAX_TENANTS`."""
 
     def __init__(self, fleet: Fleet, limiter: Limiter) -> None:
         super().__init__("lorakeet_tenant", "tenant")
         self._fleet = fleet
         self._limiter = limiter
-        # This has each tenant with series of its own, and the time of its last request.
-        self._last_seen: dict[str, float] = {}
         self._start_series(NO_TENANT)
-        self._start_series(OTHER_TENANTS)
+        self._start_series(OTHERS)
 
     def observe(self, record: RequestRecord) -> None:
-        label = self._label_of(record.caller.tenant) if record.caller else NO_TENANT
-        if label in self._last_seen:
-            self._last_seen[label] = record.started
-        self._count(label, record)
+        self._count(self._label_of(record.caller.tenant) if record.caller else NO_TENANT, record)
 
     def collect(self) -> Iterator[Metric]:
         self._forget_idle()
@@ -172,32 +208,60 @@ class TenantMetrics(_UsageGroup):
             "lorakeet_tenant_requests_in_flight",
             "Its requests on this router.",
             ["tenant"],
-            (([label], running[label]) for label in (*self._last_seen, NO_TENANT, OTHER_TENANTS)),
+            (([label], running[label]) for label in (*self._last_seen, NO_TENANT, OTHERS)),
         )
         yield from super().collect()
 
-    def _label_of(self, tenant: str) -> str:
-        """Return a tenant's label, after giving it series of its own if there is room."""
-        if tenant not in self._last_seen:
-            if len(self._last_seen) >= MAX_TENANTS:
-                return OTHER_TENANTS
-            self._last_seen[tenant] = time.monotonic()
-            self._start_series(tenant)
-        return tenant
+    def _has_room(self) -> bool:
+        return len(self._last_seen) < MAX_TENANTS
 
     def _forget_idle(self) -> None:
         """Remove an idle tenant's series, but only to make room or if it has no key left."""
-        since = time.monotonic() - IDLE_SECONDS
-        running = self._limiter.running
-        idle = {name for name, at in self._last_seen.items() if at < since and not running[name]}
+        idle = {name for name in self._idle() if not self._limiter.running[name]}
         # Prometheus misses the first rise of a series that returns, so idleness is not enough.
-        if idle and len(self._last_seen) < MAX_TENANTS and (catalog := self._fleet.catalog):
+        if idle and self._has_room() and (catalog := self._fleet.catalog):
             if not catalog.access.requires_keys:
                 return
             idle -= {key.tenant for key in catalog.access.keys.values()}
-        self._remove_series(idle)
-        for tenant in idle:
-            del self._last_seen[tenant]
+        self._forget(idle)
+
+
+class AdapterMetrics(_CappedGroup):
+    """Requests by adapter, for up to `MAX_ADAPTERS`. An idle one goes only to make room."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        super().__init__("lorakeet_adapter", "adapter")
+        self._fleet = fleet
+        self._first_token = self._histogram(
+            "time_to_first_token_seconds", _FIRST_TOKEN_HELP, _ADAPTER_BUCKETS
+        )
+        self._last_used = Gauges(
+            "lorakeet_adapter_last_used_timestamp_seconds",
+            "When its last request on this router ended.",
+            self._labels,
+        )
+        self._start_series(OTHERS)
+
+    def observe(self, record: RequestRecord) -> None:
+        if name := record.adapter:
+            label = self._label_of(name)
+            self._count(label, record)
+            self._last_used.series[(label,)] = record.time + record.seconds
+            if record.first_token_seconds is not None:
+                self._first_token.observe((label,), record.first_token_seconds)
+
+    def collect(self) -> Iterator[Metric]:
+        adapters = self._fleet.catalog.adapters if self._fleet.catalog else {}
+        self._forget({name for name in self._last_seen if name not in adapters})
+        if not self._has_room():
+            self._forget(self._idle())
+        return super().collect()
+
+    def _metrics(self) -> tuple[Counters | Histograms, ...]:
+        return *super()._metrics(), self._last_used
+
+    def _has_room(self) -> bool:
+        return len(self._last_seen) < MAX_ADAPTERS
 
 
 class CanaryMetrics(_Group):

@@ -1,4 +1,4 @@
-"""Counters and histograms as plain numbers, for code that runs only on the event loop.
+"""Counters, gauges and histograms as plain numbers, for code that runs only on the event loop.
 
 prometheus_client's own take a lock at each update, and list all their samples in one go.
 """
@@ -13,7 +13,7 @@ from typing import TypeVar
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.utils import INF, floatToGoString
 
-from lorakeet_core.telemetry.metrics import counters
+from lorakeet_core.telemetry.metrics import counters, gauges
 from lorakeet_router.telemetry.scrape import SAMPLES_AT_A_TIME
 
 Labels = tuple[str, ...]
@@ -22,14 +22,20 @@ T = TypeVar("T")
 
 
 class Counters:
+    _make_family = staticmethod(counters)
+
     def __init__(self, name: str, text: str, labels: Labels) -> None:
-        self.series: defaultdict[Labels, int] = defaultdict(int)
+        self.series: defaultdict[Labels, float] = defaultdict(int)
         self._family = name, text, labels
 
     def parts(self) -> Iterator[Metric]:
         """Yield the family in the parts that `render` joins."""
         for some in _split(self.series, SAMPLES_AT_A_TIME):
-            yield counters(*self._family, some)
+            yield self._make_family(*self._family, some)
+
+
+class Gauges(Counters):
+    _make_family = staticmethod(gauges)
 
 
 @dataclass(slots=True)

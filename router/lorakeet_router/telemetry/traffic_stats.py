@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import TypeVar
 
+from lorakeet_core.runtime.batches import batches
 from lorakeet_core.types import Json
 from lorakeet_router.inference.request_record import RequestRecord
 
@@ -33,6 +34,7 @@ class TrafficCounts:
     """These got a status below 500 that is not 429. The rest that failed are `errors`."""
     causes: dict[str, int] = field(default_factory=dict)
     """This counts the errors and the refusals by cause."""
+    device_seconds: float = 0.0
 
     def add(self, record: RequestRecord) -> None:
         self.requests += 1
@@ -46,6 +48,7 @@ class TrafficCounts:
             self.prompt_tokens += record.usage.prompt_tokens
             self.cached_tokens += record.usage.cached_tokens
             self.output_tokens += record.usage.completion_tokens
+            self.device_seconds += record.usage.device_seconds
             bucket = round(math.log2(seconds / _BUCKET_ZERO_SECONDS) * _BUCKETS_PER_DOUBLING)
             self.first_tokens[bucket] = self.first_tokens.get(bucket, 0) + 1
 
@@ -56,6 +59,7 @@ class TrafficCounts:
         self.prompt_tokens += other.prompt_tokens
         self.cached_tokens += other.cached_tokens
         self.output_tokens += other.output_tokens
+        self.device_seconds += other.device_seconds
         _add_counts(self.first_tokens, other.first_tokens)
         _add_counts(self.causes, other.causes)
 
@@ -68,6 +72,7 @@ class TrafficCounts:
             "promptTokens": self.prompt_tokens,
             "cachedTokens": self.cached_tokens,
             "outputTokens": self.output_tokens,
+            "deviceSeconds": round(self.device_seconds, 6),
             "hitRate": self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None,
             "firstToken": self._percentiles() if self.first_tokens else None,
         }
@@ -101,6 +106,14 @@ def total(parts: Iterable[TrafficCounts]) -> TrafficCounts:
 
 Steps = dict[int, dict[str, TrafficCounts]]
 """Maps the time at which each step begins to its counts by key."""
+
+
+async def totals_by_key(steps: Steps) -> dict[str, TrafficCounts]:
+    totals: dict[str, TrafficCounts] = defaultdict(TrafficCounts)
+    async for (step,) in batches(steps.values(), 1):
+        for key, counts in step.items():
+            totals[key].include(counts)
+    return totals
 
 
 class TrafficTimeline:

@@ -142,12 +142,30 @@ async def test_a_scrape_of_ten_thousand_adapters_is_capped_and_shares_the_loop(b
     page = b"".join(scrape.result())
     assert set(Counter(re.findall(rb"(?m)^# TYPE .*", page)).values()) == {1}
     samples = samples_in(page)
-    assert turns > len(samples) / SAMPLES_AT_A_TIME and len(samples) < 26_000
+    assert turns > len(samples) / SAMPLES_AT_A_TIME and len(samples) < 40_000
     assert owners(samples, "lorakeet_adapter_pin_unmet") == set(names[-MAX_UNMET_PINS:])
     assert len(owners(samples, "lorakeet_canary_percent")) == MAX_CANARIES
     tokens = {k[1]: n for k, n in samples.items() if k[0] == "lorakeet_tenant_output_tokens_total"}
     assert len(tokens) == request_metrics.MAX_TENANTS + 2
     assert (tokens["t0"], tokens["_other"], sum(tokens.values())) == (6, 24_000, 30_000)
+    tokens = {k[1]: n for k, n in samples.items() if k[0] == "lorakeet_adapter_output_tokens_total"}
+    assert tokens == dict.fromkeys(names[: request_metrics.MAX_ADAPTERS], 3) | {"_other": 27_000}
+
+
+async def test_an_idle_adapter_gives_up_its_series_only_for_room(bare, monkeypatch):
+    async def adapters():
+        return owners(await bare.scrape(), "lorakeet_adapter_last_used_timestamp_seconds")
+
+    monkeypatch.setattr(request_metrics, "MAX_ADAPTERS", 2)
+    names = "t/idle", "t/busy", "t/late"
+    bare.fleet.catalog = replace(bare.fleet.catalog, adapters={n: entry(n) for n in names})
+    bare.end(adapter="t/idle", started=-2 * request_metrics.IDLE_SECONDS)
+    assert await adapters() == {"t/idle"}
+    bare.end(adapter="t/busy")
+    bare.end(adapter="t/late")
+    assert await adapters() == {"t/busy", "_other"}
+    bare.end(adapter="t/late")
+    assert await adapters() == {"t/busy", "t/late", "_other"}
 
 
 async def test_an_idle_tenant_is_forgotten_only_for_room_or_with_its_last_key(bare, monkeypatch):

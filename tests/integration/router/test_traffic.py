@@ -13,9 +13,11 @@ from lorakeet_core.protocol.adapter import AdapterStatus, Condition
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.catalog import Access, ApiKey, CatalogEntry
 from lorakeet_core.protocol.common import Stamp
+from lorakeet_core.protocol.generate import Timings
 from lorakeet_router.admin.auth import AdminAuth
 from lorakeet_router.admin.traffic import Traffic
 from lorakeet_router.http.large_json import object_pieces
+from lorakeet_router.telemetry import request_history
 from lorakeet_router.telemetry.request_history import Listing
 from support.waiting import until
 
@@ -119,3 +121,41 @@ async def test_the_start_of_an_id_finds_its_request_unless_a_client_gave_that_id
         for limit, has_more in ((1, True), (2, False)):
             listed = await traffic.requests(Listing("recent", None, limit))
             assert (len(listed["requests"]), listed["hasMore"]) == (limit, has_more)
+
+
+async def test_a_polls_total_covers_the_steps_that_it_did_not_ask_for(two_routers):
+    async with two_routers(1, 1) as (traffic, first, second):
+        for http in (first, second):
+            await ask(http, "a", "base")
+        later = time.time() + 2 * request_history.TENANT_STEP_SECONDS
+        for tenant in (None, "a"):
+            polled = await decoded(traffic.over_time(later, tenant))
+            assert (polled["points"], polled["total"]["requests"]) == ([], 2)
+
+
+async def test_an_adapter_that_is_not_ready_has_the_errors_of_those_who_may_call_it(route):
+    no = Condition(False, "SourceNotFound")
+    adapters = {"a/broken": CatalogEntry("default", 0, 0, AdapterStatus(no, no, no))}
+    async with route(adapters=adapters, access=ACCESS) as http:
+        await ask(http, "a", "broken")
+        await ask(http, "b", "a/broken")
+        (row,) = (await http.admin.get("/admin/usage")).json()["adapters"]
+    assert (row["name"], row["causes"]) == ("a/broken", {"model_not_ready": 1})
+
+
+async def test_a_lost_reply_says_who_finished_and_has_the_device_time_of_both(route):
+    async def dies(send):
+        await send("a", timings=Timings(prefill=1e-5), device_seconds=1)
+        await send("bc", device_seconds=1.5)
+        await send("d")
+        send.die()
+
+    async def finishes(send):
+        await send("e", finish="length", device_seconds=10)
+
+    async with route(dies, finishes, agents=2) as http:
+        told = (await http.admin.get(f"/admin/requests/{await ask(http, 'a', 'base')}")).json()
+    lost, last = (name for name, _ in http.seen.calls)
+    assert f", {lost} lost the reply. {last} finished it. The first token" in told["verdict"]
+    assert told["verdict"].endswith("which includes the move.")
+    assert (told["agent"], told["lastAgent"], told["deviceSeconds"]) == (lost, last, 11.75)
