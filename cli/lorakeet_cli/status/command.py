@@ -12,6 +12,7 @@ from rich.live import Live
 from lorakeet_cli.console import line
 from lorakeet_cli.status import tables
 from lorakeet_cli.status.client import AdminPort
+from lorakeet_cli.status.usage import usage_table
 from lorakeet_core.errors import LorakeetError, SetupError
 from lorakeet_core.names import BASE_MODEL_PREFIX, DEFAULT_NAMESPACE
 from lorakeet_core.types import Json
@@ -27,16 +28,24 @@ class Subject:
     requests: str | None
     """Which requests to list: recent, slowest or failed."""
     history: bool
+    usage: str | None = None
+    """The order in which to list the adapters' usage."""
 
     def __post_init__(self) -> None:
         if self.request is not None and (self.adapter or self.requests or self.history):
             raise SetupError("--request goes with no ADAPTER, --requests or --history")
         if self.requests and self.history:
             raise SetupError("--requests and --history are two different lists: choose one")
+        if self.usage and (
+            self.adapter or self.request is not None or self.requests or self.history
+        ):
+            raise SetupError("--usage goes with no ADAPTER, --request, --requests or --history")
 
     def fetch(self, admin: AdminPort) -> Json:
         if self.request is not None:
             return admin.get("requests", self.request)
+        if self.usage:
+            return admin.get("usage")
         name = self.adapter
         if name and "/" not in name and not name.startswith(BASE_MODEL_PREFIX):
             name = f"{DEFAULT_NAMESPACE}/{name}"
@@ -52,6 +61,9 @@ class Subject:
             return tables.request_detail(self.fetch(admin))
         if self.requests:
             return tables.request_list(self.fetch(admin))
+        if self.usage:
+            adapters = admin.get("adapters")["adapters"]
+            return usage_table(self.fetch(admin), adapters, self.usage, most_adapters)
         if self.history:
             found = self.fetch(admin)
             return [tables.history([found] if self.adapter else found["adapters"])]

@@ -12,7 +12,7 @@ from lorakeet_core.protocol.digests import short_digest
 from lorakeet_core.quantities import format_size
 from lorakeet_core.types import Json
 
-_TRAFFIC_HEADERS = ["Requests", "Errors", "Hit rate", "First token P50", "P90"]
+_TRAFFIC_HEADERS = ["Requests", "Failed", "Hit rate", "First token P50", "P90"]
 
 _AGENT_HEADERS = ["Agent", "Up", "Running", "Waiting", "KV", "Adapters", "Resident (* pinned)"]
 _ADAPTER_HEADERS = ["Adapter", "Ready", "Pins", "Priority", "Revision", "Size", "Message"]
@@ -35,14 +35,23 @@ _COSTS = {key: _TERMS[key] for key in ("queue", "slotWait", "adapterLoad", "rest
 _COSTS |= {"addedWork": "Added", "cost": "Cost"}
 
 
+def failed(traffic: Json) -> int:
+    return int(traffic["errors"] + traffic["refused"])
+
+
+def causes(traffic: Json) -> str:
+    commonest = sorted(traffic["causes"].items(), key=lambda each: -each[1])
+    return ", ".join(f"{count:,} {cause}" for cause, count in commonest)
+
+
 def _traffic_cells(traffic: Json) -> list[object]:
     rate = traffic["hitRate"]
     times = traffic["firstToken"] or {}
-    counts = traffic["requests"], traffic["errors"], None if rate is None else f"{rate:.0%}"
+    counts = traffic["requests"], failed(traffic), None if rate is None else f"{rate:.0%}"
     return [*counts, seconds(times.get("p50")), seconds(times.get("p90"))]
 
 
-def _missing_routers(answer: Json) -> Iterator[Text]:
+def missing_routers(answer: Json) -> Iterator[Text]:
     if missing := answer["missingRouters"]:
         yield line(f"No answer from {', '.join(missing)}, whose requests are left out.", "yellow")
 
@@ -160,7 +169,9 @@ def _traffic(traffic: Json) -> Iterator[RenderableType]:
             [name, *_traffic_cells(own)] for name, own in (("all", total), *total["agents"].items())
         )
         yield Table(["Last 15 min", *_TRAFFIC_HEADERS], rows)
-    yield from _missing_routers(traffic)
+        if failed(total):
+            yield line(f"Failed: {causes(total)}. `--usage failed` names the adapters.")
+    yield from missing_routers(traffic)
 
 
 def _overrides(admin: AdminPort) -> Iterator[RenderableType]:
@@ -192,7 +203,13 @@ def adapter_detail(adapter: Json) -> Iterator[RenderableType]:
         yield Table(["Agent", "Side", "Where", "State"], map(_holding_row, adapter["holdings"]))
     if adapter["revision"]:
         yield Table(["Side", "Share", "Revision", *_TRAFFIC_HEADERS], _side_rows(adapter))
-    yield from _missing_routers(adapter)
+        traffic = adapter["traffic"]
+        if since := traffic["since"]:
+            yield line(f"Requests since {datetime.fromtimestamp(since):%H:%M:%S}.", "dim")
+        for side in ("stable", "canary"):
+            if traffic[side] and failed(traffic[side]):
+                yield line(f"Failed on the {side} side: {causes(traffic[side])}", "yellow")
+    yield from missing_routers(adapter)
 
 
 def history(adapters: Iterable[Json]) -> RenderableType:
@@ -222,6 +239,10 @@ def _side_rows(adapter: Json) -> Iterator[list[object]]:
 
 
 def request_list(answer: Json) -> Iterator[RenderableType]:
+    requests = answer["requests"]
+    headers = ["Request", "Time", "First token", "Outcome", "Model"]
+    if any(request["clientRequestId"] for request in requests):
+        headers.append("Client id")
     rows = (
         (
             request["id"],
@@ -229,15 +250,20 @@ def request_list(answer: Json) -> Iterator[RenderableType]:
             seconds(request["firstTokenSeconds"]),
             request["outcome"],
             request["model"],
-        )
-        for request in answer["requests"]
+            request["clientRequestId"],
+        )[: len(headers)]
+        for request in requests
     )
-    yield Table(["Request", "Time", "First token", "Outcome", "Model"], rows)
-    yield from _missing_routers(answer)
+    yield Table(headers, rows)
+    if answer["hasMore"]:
+        yield line(f"Only these {len(requests)} are shown. --request ID finds any other.", "dim")
+    yield from missing_routers(answer)
 
 
 def request_detail(request: Json) -> Iterator[RenderableType]:
-    facts = {key: request[key] for key in ("model", "side", "tenant", "router", "traceId")}
+    keys = "clientRequestId", "model", "side", "tenant", "router", "traceId"
+    facts = {key: request[key] for key in keys}
+    facts["device time"] = seconds(request["deviceSeconds"] or None)
     yield line(f"Request {request['id']}: {request['outcome']}", "bold")
     yield line(", ".join(f"{key} {value}" for key, value in facts.items() if value), "dim")
     yield line(request["verdict"])

@@ -7,6 +7,7 @@ import {
   agentLink, badge, card, digest, empty, facts, heading, link, missingRouters, notice, table,
 } from "./parts.js";
 import { RequestList } from "./request-list.js";
+import { causes, failed } from "./usage.js";
 
 const PIN_REMEDIES = {
   Outranked:
@@ -18,12 +19,17 @@ const PIN_REMEDIES = {
 };
 const MEASURES = [
   ["Requests", (tally) => count(tally.requests)],
-  ["Errors", (tally) => percent(tally.requests ? tally.errors / tally.requests : null)],
+  ["Failed", (tally) => percent(tally.requests ? failed(tally) / tally.requests : null)],
   ["First token, p50", (tally) => seconds(tally.firstToken?.p50)],
   ["First token, p90", (tally) => seconds(tally.firstToken?.p90)],
   ["Hit rate", (tally) => percent(tally.hitRate)],
-  ["Tokens a reply", (tally) => count(tally.requests ? tally.outputTokens / tally.requests : null)],
+  ["Tokens a reply", tokensEach],
 ];
+
+function tokensEach(tally) {
+  const replies = tally.requests - failed(tally);
+  return count(replies ? tally.outputTokens / replies : null);
+}
 
 function troubles(adapter) {
   const [ready, serving, pinned] = ["Ready", "Serving", "Pinned"].map((type) =>
@@ -77,14 +83,16 @@ function sides({ revision, canary, traffic }) {
     { title: "Side", class: "lead", cell: (row) => h("b", row.side) },
     { title: "Revision", cell: (row) => digest(row.revision) },
     canary && { title: "Share", class: "number", cell: (row) => `${row.share}%` },
-    ...MEASURES.map(([title, of]) => ({
-      title,
-      class: "number",
-      cell: (row) => of(row.tally ?? { requests: 0 }),
-    })),
+    ...MEASURES.map(([title, of]) => ({ title, class: "number", cell: (row) => of(row.tally) })),
+    rows.some((row) => failed(row.tally)) && {
+      title: "Causes of failure",
+      class: "prose",
+      cell: (row) => causes(row.tally),
+    },
   ];
   const title = canary ? "Canary against stable" : "Traffic";
-  return card(title, traffic.since > 0 && `Since ${clock(traffic.since)}`, table(columns, rows));
+  const since = traffic.since ? `Since ${clock(traffic.since)}` : "No recent requests to compare";
+  return card(title, since, table(columns, rows));
 }
 
 function history(adapter) {

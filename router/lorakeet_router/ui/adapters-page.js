@@ -1,10 +1,13 @@
 import { pinBadge, readyBadge } from "./adapter-state.js";
 import { listAdapters } from "./api.js";
 import { h } from "./dom.js";
-import { bytes, count } from "./format.js";
+import { bytes, count, some } from "./format.js";
 import { rememberQuery } from "./links.js";
-import { button, choice, digest, empty, heading, modelLink, searchBox, table } from "./parts.js";
+import {
+  button, choice, digest, empty, heading, missingRouters, modelLink, searchBox, table,
+} from "./parts.js";
 import { matching } from "./search.js";
+import { ORDERS, Usage } from "./usage.js";
 
 const PAGE_ROWS = 50;
 const FILTERS = new Map([
@@ -16,8 +19,8 @@ const FILTERS = new Map([
   ["activated", ["Activated", (adapter) => adapter.activated]],
 ]);
 const ACTIVATED = h("div.note", "activated");
-const COLUMNS = [
-  { title: "Adapter", class: "lead name", cell: (row) => modelLink(row.name) },
+const VIEWS = [["status", "Status"], ["usage", "Usage"]];
+const STATUS_COLUMNS = [
   { title: "State", cell: readyBadge },
   { title: "Pin", cell: pinBadge },
   { title: "Why", class: "wide prose", cell: (row) => row.message },
@@ -39,21 +42,64 @@ const COLUMNS = [
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 const urgency = (adapter) => (adapter.ready ? Number(adapter.pin === "unmet") : 2);
 const searchable = (row) =>
-  [row.name, row.pool, row.reason, row.message, row.revision, row.canary?.revision].join(" ");
+  [
+    row.name, row.aliases?.join(" "), row.pool, row.reason, row.pinReason, row.message,
+    row.revision, row.canary?.revision,
+  ].join(" ");
 
-export function adaptersPage({ query, redraw }) {
+export function adaptersPage({ query, redraw, reload }) {
   const state = {
     q: query.get("q") ?? "",
     show: FILTERS.has(query.get("show")) ? query.get("show") : "",
+    // With an order, the page shows each adapter's usage in place of its status.
+    sort: ORDERS.has(query.get("sort")) ? query.get("sort") : "",
     page: Math.max(Number.parseInt(query.get("page")) || 1, 1),
   };
+  const usage = new Usage();
   let listed, sorted, found;
+
+  function find() {
+    found = matching(sorted, state.q, searchable);
+    if (state.sort) found = usage.sorted(found, state.sort);
+  }
 
   function change(changes) {
     Object.assign(state, { page: 1 }, changes);
-    found = matching(sorted, state.q, searchable);
+    find();
     rememberQuery({ ...state, page: state.page > 1 && state.page });
     redraw();
+  }
+
+  function changeView(view) {
+    change({ sort: view === "usage" ? state.sort || "requests" : "" });
+    reload();
+  }
+
+  function name(row) {
+    const aliases = state.q.trim() ? matching(row.aliases ?? [], state.q, String) : [];
+    return [modelLink(row.name), aliases.length > 0 && h("div.note", `also ${some(aliases)}`)];
+  }
+
+  function list(rows) {
+    if (state.sort && !usage.isLoaded) return h("p.loading", "Loading…");
+    const columns = [
+      { title: "Adapter", class: "lead name", cell: name },
+      ...(state.sort ? usage.columns() : STATUS_COLUMNS),
+    ];
+    return table(columns, rows, (row) => ({ key: row.name }));
+  }
+
+  function usageControls() {
+    const orders = [...ORDERS].map(([order, [label]]) => [order, label]);
+    return [
+      h(
+        "div.row",
+        h("span.muted", "Sort by"),
+        choice("Sort by", orders, state.sort, (sort) => change({ sort })),
+        usage.isLoaded && usage.note(),
+      ),
+      missingRouters(usage.missingRouters),
+    ];
   }
 
   function pager(page, total) {
@@ -79,11 +125,12 @@ export function adaptersPage({ query, redraw }) {
   return {
     title: "Adapters",
     async load() {
-      const latest = await listAdapters();
-      if (latest === listed) return;
+      const [latest, hasNewUsage] = await Promise.all([listAdapters(), state.sort && usage.load()]);
+      if (latest !== listed) {
+        sorted = latest.toSorted((a, b) => urgency(b) - urgency(a) || byName(a.name, b.name));
+      }
+      if (latest !== listed || hasNewUsage) find();
       listed = latest;
-      sorted = latest.toSorted((a, b) => urgency(b) - urgency(a) || byName(a.name, b.name));
-      found = matching(sorted, state.q, searchable);
     },
     shown() {
       if (query.has("search")) document.querySelector("input[type=search]").focus();
@@ -97,7 +144,11 @@ export function adaptersPage({ query, redraw }) {
         [text, " ", h("small", count(found.filter(holds).length))],
       ];
       return [
-        heading("Adapters", h("span.muted", "Those that need attention come first")),
+        heading(
+          "Adapters",
+          choice("View", VIEWS, state.sort ? "usage" : "status", changeView),
+          !state.sort && h("span.muted", "Those that need attention come first"),
+        ),
         h(
           "div.row",
           searchBox("Search adapters", {
@@ -107,7 +158,8 @@ export function adaptersPage({ query, redraw }) {
           choice("Show", [...FILTERS].map(option), state.show, (show) => change({ show })),
           pager(page, rows.length),
         ),
-        h("div.card", rows.length ? table(COLUMNS, shown, (row) => ({ key: row.name })) : nothing()),
+        state.sort && usageControls(),
+        h("div.card", rows.length ? list(shown) : nothing()),
       ];
     },
   };

@@ -17,6 +17,11 @@ export const outcomeBadge = (outcome) => badge(...(OUTCOMES.get(outcome) ?? ["ba
 export const cachedShare = ({ cachedTokens, promptTokens }) =>
   percent(promptTokens ? cachedTokens / promptTokens : null);
 
+/** The agent that gave the first token, and the one that took over if that one was lost. */
+export function agents({ agent, lastAgent }) {
+  return [agentLink(agent), lastAgent && lastAgent !== agent && [" → ", agentLink(lastAgent)]];
+}
+
 function isBeingRead() {
   const rows = document.querySelector(".requests tbody");
   return Boolean(rows && (rows.matches(":hover, :focus-within") || isSelected(rows)));
@@ -28,6 +33,7 @@ export class RequestList {
   #rows = [];
   #isHeld = false;
   missingRouters = [];
+  hasMore = false;
 
   constructor({ showsModel = true } = {}) {
     this.#showsModel = showsModel;
@@ -35,7 +41,7 @@ export class RequestList {
 
   async load(query) {
     const path = withQuery("requests", query);
-    const { requests, missingRouters } = await json(path);
+    const { requests, hasMore, missingRouters } = await json(path);
     // On a busy router, every row would be gone before it could be clicked.
     const latest = new Map(requests.map((row) => [row.id, row]));
     const hasMoved = requests.some((row, at) => row.id !== this.#rows[at]?.id);
@@ -43,6 +49,7 @@ export class RequestList {
     this.#rows = this.#isHeld ? this.#rows.map((row) => latest.get(row.id) ?? row) : requests;
     this.#path = path;
     this.missingRouters = missingRouters;
+    this.hasMore = hasMore;
   }
 
   heldNote() {
@@ -59,12 +66,15 @@ export class RequestList {
       this.#showsModel ? modelLink(row.model) : row.side !== "canary" && "stable",
       row.side === "canary" && [" ", badge("plain", "canary")],
     ];
-    const id = (row) => link(toRequest(row.id), h("code.id", { title: row.id }, row.id));
+    const id = ({ id, clientRequestId: theirs }) => [
+      link(toRequest(id), h("code.id", { title: id }, id)),
+      theirs && h("code.id.muted", { title: `The client's id: ${theirs}` }, theirs),
+    ];
     const columns = [
       { title: "Request", class: "lead tight", cell: id },
       { title: "Time", cell: (row) => clock(row.time) },
       { title: this.#showsModel ? "Model" : "Side", class: "name", cell: model },
-      { title: "Agent", class: "tight", cell: (row) => agentLink(row.agent) },
+      { title: "Agent", class: "tight", cell: agents },
       { title: "Outcome", cell: (row) => outcomeBadge(row.outcome) },
       { title: "First token", cell: firstToken },
       { title: "Predicted", class: "number", cell: (row) => seconds(row.predictedSeconds) },

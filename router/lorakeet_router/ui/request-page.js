@@ -3,9 +3,9 @@ import { TERM_NAMES, candidateLegend, candidateTable, predictedTerm } from "./ca
 import { h } from "./dom.js";
 import { LEVEL_NAMES, TIER_NAMES, count, dateAndClock, seconds, sentence } from "./format.js";
 import {
-  agentLink, bar, button, card, digest, facts, figures, heading, modelLink, notice, swatch, table,
+  bar, button, card, digest, facts, figures, heading, modelLink, notice, swatch, table,
 } from "./parts.js";
-import { cachedShare, outcomeBadge } from "./request-list.js";
+import { agents, cachedShare, outcomeBadge } from "./request-list.js";
 
 const FEW_CANDIDATES = 6;
 const STEPS = {
@@ -33,7 +33,7 @@ function headlines(request) {
       [cachedShare(request), h("small", ` of ${count(request.promptTokens)} tokens`)],
       [...from, expected].filter(Boolean).join(" · "),
     ],
-    ["Agent", agentLink(request.agent), request.revision && level && `the adapter was ${level}`],
+    ["Agent", agents(request), request.revision && level && `the adapter was ${level}`],
   );
 }
 
@@ -103,7 +103,7 @@ export function requestPage({ name: id, redraw }) {
     title: "Request",
     async load() {
       try {
-        request = await json(`requests/${encodeURIComponent(id)}`);
+        request = await json(`requests/${encodeURIComponent(request?.id ?? id)}`);
       } catch (failure) {
         isForgotten = failure instanceof Refusal && failure.status === 404;
         throw failure;
@@ -122,11 +122,13 @@ export function requestPage({ name: id, redraw }) {
           h("p.error", sentence(request.error)),
       ),
       facts(
+        ["Client id", request.clientRequestId && h("code", request.clientRequestId)],
         ["Model", request.model && modelLink(request.model)],
         ["Revision", request.revision && digest(request.revision)],
         ["Side", request.side],
         ["Tenant", request.tenant],
         ["Pool", request.pool],
+        ["Device time", request.deviceSeconds > 0 && seconds(request.deviceSeconds)],
         ["Arrived", dateAndClock(request.time)],
         ["Router", request.router],
         ["Trace", request.traceId && h("code", request.traceId)],

@@ -3,7 +3,7 @@
 import { json } from "./api.js";
 import { chart, roundTop, sparkline } from "./chart.js";
 import { h } from "./dom.js";
-import { compact, percent, plural, rounded, seconds, sum } from "./format.js";
+import { compact, count, percent, plural, rounded, seconds, sum } from "./format.js";
 import { link, card } from "./parts.js";
 
 const KEPT_SECONDS = 900;
@@ -65,13 +65,16 @@ export class Traffic {
     const { p50, p90, p99 } = total.firstToken ?? {};
     const lastMinute = this.#pointsOf(agent).filter(({ time }) => time >= this.#latest.now - 60);
     const perMinute = sum(lastMinute, (point) => point.requests);
-    const errors = link("#/requests?show=failed", plural(total.errors, "error"));
+    const failures = [
+      total.errors > 0 && plural(total.errors, "error"),
+      total.refused > 0 && `${count(total.refused)} refused`,
+    ].map((text) => text && [" · ", h("a.tight", { href: "#/requests?show=failed" }, text)]);
     const cached = `${compact(total.cachedTokens ?? 0)} of ${compact(total.promptTokens ?? 0)}`;
     return [
       [
         "Requests",
-        compact(total.requests ?? 0),
-        [`${rounded(perMinute)} in the last minute`, total.errors > 0 && [" · ", errors]],
+        count(total.requests ?? 0),
+        [`${rounded(perMinute)} in the last minute`, failures],
       ],
       ["First token, p50", seconds(p50), `p90 ${seconds(p90)} · p99 ${seconds(p99)}`],
       ["Hit rate", percent(total.hitRate), `${cached} prompt tokens`],
