@@ -78,7 +78,9 @@ def prometheus(release, tiny_adapters, tmp_path_factory):
         first, second = release.routers()
         # A rate needs its series to be there before they rise.
         release.complete(TRIED, [1], TOKENS, router=first)
+        assert release.request(TRIED, [1], 10**6, router=first).status_code == 400
         prometheus.wait_for_scrapes(sum(TARGETS.values()))
+        assert release.request(TRIED, [1], 10**6, router=first).status_code == 400
         release.complete(TRIED, [1], TOKENS, router=first)
         release.apply(WIDE, tiny_adapters["a"], pinned=True, replicas=2)
         assert release.request("unknown", [1], router=first).status_code == 404
@@ -188,7 +190,7 @@ def test_figures_are_right_with_two_routers_and_two_operators(release, prometheu
         "prompt_tokens_total": 2 + 5 * len(PROMPTS[0]),
         "output_tokens_total": 7 * TOKENS,
     }.items():
-        for prefix in ("lorakeet", "lorakeet_tenant", "lorakeet_agent"):
+        for prefix in ("lorakeet", "lorakeet_tenant", "lorakeet_adapter", "lorakeet_agent"):
             assert prometheus.values(f"sum({prefix}_{name})") == [total], (prefix, name)
     hits = 'kv_hit_tokens_total{tier="fast"}'
     assert prometheus.values(f"lorakeet_agent_{hits}") == [disk(release)["hitTokens"]]
