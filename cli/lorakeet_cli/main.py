@@ -33,6 +33,7 @@ USAGE_HELP = "A file to which each request adds a JSON line, or - for standard o
 DrainSeconds = Annotated[float, typer.Option(min=0, help="How long it may go on after SIGTERM.")]
 Tokenizer = StrEnum("Tokenizer", ["adapter", "base"])
 RequestFilter = StrEnum("RequestFilter", ["recent", "slowest", "failed"])
+UsageOrder = StrEnum("UsageOrder", ["requests", "failed", "slowest", "tokens", "device", "unused"])
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -126,6 +127,9 @@ def status(
         str | None, typer.Option(metavar="ID", help="Explain one request, by its x-request-id.")
     ] = None,
     requests: Annotated[RequestFilter | None, typer.Option(help="List requests.")] = None,
+    usage: Annotated[
+        UsageOrder | None, typer.Option(help="List every adapter's last hour, in this order.")
+    ] = None,
     history: Annotated[
         bool, typer.Option("--history", help="List the revisions that `lorakeet up` keeps.")
     ] = False,
@@ -139,7 +143,7 @@ def status(
     with gc_paused():
         from lorakeet_cli.status.command import Subject, show_status
 
-    subject = Subject(adapter, request, requests.value if requests else None, history)
+    subject = Subject(adapter, request, requests.value if requests else None, history, usage)
     show_status(admin_port, subject, as_json=as_json, watch=watch)
 
 

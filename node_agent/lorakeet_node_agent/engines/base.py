@@ -17,6 +17,7 @@ from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.generate import Output, SamplingParams
 from lorakeet_core.protocol.state_stream import Rates, TierStats
 from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
+from lorakeet_node_agent.engines.device_time import DeviceTime
 from lorakeet_node_agent.kv.options import TierOptions
 
 NOT_FINITE = RequestError("the model's logits are not finite: its weights overflow").failure
@@ -62,6 +63,8 @@ class EngineRequest:
     """With this, the slot's adapter applies only from that position of the prompt on."""
     priority: int = 0
     """Among one tenant's prompts, an engine that can choose runs a lower one sooner."""
+    device_time: DeviceTime = field(default_factory=DeviceTime, compare=False)
+    """The engine adds the request's share of each step to this, before the step's output."""
 
 
 @dataclass(frozen=True)

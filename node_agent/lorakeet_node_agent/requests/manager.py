@@ -277,6 +277,7 @@ class RequestManager:
             revision=ticket.revision,
             tenant=request.tenant,
             activation=ticket.activation,
+            device_time=active.device_time,
             priority=request.priority,
         )
         active.left_engine.clear()

@@ -118,6 +118,10 @@ def admin_app(
     async def over_time(since: Annotated[float, Query(allow_inf_nan=False)] = 0) -> Response:
         return _json(await traffic.over_time(since))
 
+    @app.get("/admin/usage")
+    async def by_adapter() -> Response:
+        return _json(await traffic.by_adapter())
+
     @app.get("/admin/requests")
     async def list_requests(
         show: Show = "recent",

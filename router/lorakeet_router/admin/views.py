@@ -24,7 +24,6 @@ def describe_adapter(name: str, entry: CatalogEntry) -> Json:
     status = entry.status
     return adapter_row(name, entry) | {
         "agents": status.agents,
-        "aliases": entry.aliases,
         "sharedWith": entry.shared_with,
         "history": list(map(_past, entry.history, status.history_copies)),
         "conditions": [
@@ -66,7 +65,9 @@ def adapter_row(name: str, entry: CatalogEntry) -> Json:
         "ready": status.ready.holds,
         "reason": status.ready.reason,
         "message": status.notes,
+        "aliases": entry.aliases,
         "pin": status.pin_state,
+        "pinReason": status.pinned.reason,
         "pinnedReplicas": status.pinned_replicas,
         "deviceBytes": status.device_bytes,
         "activated": status.activated,

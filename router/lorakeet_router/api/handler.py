@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from starlette.types import Receive, Scope, Send
 
-from lorakeet_core.errors import RequestError, Unavailable
+from lorakeet_core.errors import ModelNotFound, RequestError, Unavailable
 from lorakeet_core.types import Json
 from lorakeet_router.api.bodies.limits import BodyParser
 from lorakeet_router.api.bodies.request import GenerationBody, TokensBody
@@ -121,7 +121,13 @@ class GenerationHandler:
         data = await exchange.read_body(lambda size: self._bodies.hold(caller.tenant, size))
         body = await self._bodies.parse(ROUTES[record.route].body, data, caller.tenant)
         side = parse_side(exchange.request_headers.get(SIDE_HEADER.encode()))
-        target = self.fleet.directory.resolve(body.model, caller, body.opening(), side)
+        directory = self.fleet.directory
+        try:
+            target = directory.resolve(body.model, caller, body.opening(), side)
+        except RequestError as error:
+            if not isinstance(error, ModelNotFound):
+                record.note_refusing_adapter(directory.full_name(body.model, caller.tenant))
+            raise
         record.note_target(target)
         if target.revision:
             exchange.headers[SIDE_HEADER] = target.side

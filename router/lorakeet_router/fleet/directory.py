@@ -66,7 +66,7 @@ class Directory:
         if (pool := self.catalog.base_models.get(model)) and _may_use(caller, pool):
             return Target(pool, None)
         tenant = caller.tenant
-        name = self.aliases.get((tenant, model), model if "/" in model else f"{tenant}/{model}")
+        name = self.full_name(model, tenant)
         # Another tenant's adapter looks just like one that does not exist.
         if (entry := self.catalog.adapters.get(name)) is None or not _may_call(caller, name, entry):
             raise errors.ModelNotFound(
@@ -82,6 +82,9 @@ class Directory:
             return Target(canary.pool, revision, canary.tokenizer == "adapter", CANARY)
         revision = RevisionId(name, entry.status.revision)
         return Target(entry.pool, revision, entry.tokenizer == "adapter")
+
+    def full_name(self, model: str, tenant: str) -> str:
+        return self.aliases.get((tenant, model), model if "/" in model else f"{tenant}/{model}")
 
     def describe(self, model: str, caller: Caller) -> ModelCard:
         """Describe a model, or raise what a call to it would."""

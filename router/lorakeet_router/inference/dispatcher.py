@@ -21,7 +21,7 @@ from lorakeet_core.protocol.generate import (
 from lorakeet_core.protocol.state_stream import AgentInfo
 from lorakeet_router.fleet.directory import Target
 from lorakeet_router.fleet.fleet import LOSS_NOTICE_SECONDS, MAX_ATTEMPTS, MAX_SYNC_WAITS, Fleet
-from lorakeet_router.inference.request_record import Attempt, RequestRecord
+from lorakeet_router.inference.request_record import Attempt, DeviceReports, RequestRecord
 from lorakeet_router.inference.suspects import PROOF_TOKENS, Suspect, SuspectTracker
 from lorakeet_router.routing.agent import AgentView, healthy_of
 from lorakeet_router.routing.pool import InFlight, PoolView, Work
@@ -125,12 +125,19 @@ class _Relay:
     pass_on: Receiver
     is_accepted: bool = False
     is_proven: bool = False
+    _device: DeviceReports = field(default_factory=DeviceReports)
     _tokens: int = 0
     _next_note: int = 0
+
+    @property
+    def device_seconds(self) -> float:
+        return self._device.seconds_at(self._tokens)
 
     def receive(self, output: Output) -> Wait | None:
         self.generated += output.tokens
         self._tokens += len(output.tokens)
+        if output.device_seconds:
+            self._device.note(output.device_seconds, self._tokens)
         if self._tokens >= self._next_note or output.finish:
             self.is_accepted = True
             if not (output.tokens or output.finish):
@@ -202,6 +209,7 @@ class Dispatcher:
             finally:
                 self._suspects.note_ended(suspect)
                 attempt.ended = time.monotonic()
+                job.record.note_device_time(relay.device_seconds)
                 pool.release(call, attempt.ended)
 
     async def _untried_agents(

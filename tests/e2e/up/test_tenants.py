@@ -151,7 +151,7 @@ def test_usage_lines_and_counters_say_who_used_what(cluster, folder):
     before = [cluster.metric(name) for name in names]
     reply = ask(cluster, "b", "a/open", headers={"x-request-id": 'trip "7"'})
     line = usage_of(folder, reply.headers["x-request-id"])
-    assert line.pop("time").endswith("Z") and line.pop("seconds") > 0
+    assert line.pop("time").endswith("Z") and line.pop("seconds") > line.pop("deviceSeconds") > 0
     assert line == {
         "version": 1,
         "requestId": reply.headers["x-request-id"],

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from dataclasses import replace
 
 import pytest
@@ -48,8 +49,11 @@ async def test_a_mixed_batch_gives_the_references_replies(driver, adapters, refe
     for slot, name in enumerate(names):
         await driver.load(slot, adapters[name])
     slots = dict(zip(names, range(3), strict=True)) | {None: None}
+    started = time.monotonic()
     replies = {name: driver.submit(PROMPT, 6, slot, str(name)) for name, slot in slots.items()}
     await until(lambda: all(reply.last for reply in replies.values()))
+    shares = [reply.device_time.seconds for reply in replies.values()]
+    assert min(shares) > 0 and sum(shares) < time.monotonic() - started
     for name, reply in replies.items():
         reference(name).assert_greedy(PROMPT, reply.tokens)
         assert (len(reply.tokens), reply.last.finish) == (6, "length")

@@ -26,6 +26,7 @@ def root_of(name):
 @dataclass
 class Reply:
     id: str
+    device_time: object
     outputs: list = field(default_factory=list)
 
     @property
@@ -75,7 +76,7 @@ class Driver:
             next(self._ids), prompt, how, root_of(root), slot, revision, activation=activation
         )
         self.engine.expect(request)
-        reply = self._replies[request.id] = Reply(request.id)
+        reply = self._replies[request.id] = Reply(request.id, request.device_time)
         self.engine.submit(request)
         return reply
 

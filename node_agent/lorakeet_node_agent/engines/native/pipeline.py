@@ -18,6 +18,7 @@ from lorakeet_core.errors import Failure, Unavailable
 from lorakeet_core.protocol.generate import Logprobs, Output
 from lorakeet_node_agent.engines.bans import NO_TOKEN_LEFT
 from lorakeet_node_agent.engines.base import NOT_FINITE
+from lorakeet_node_agent.engines.device_time import share_step
 from lorakeet_node_agent.engines.native.device import wait_for_own_stream
 from lorakeet_node_agent.engines.native.model_runner import ModelRunner, Step
 from lorakeet_node_agent.engines.native.prompt_scores import PendingScores
@@ -167,6 +168,13 @@ class Pipeline:
         adapter_bytes = self.runner.slots.bytes_read_by(step.chunks)
         context = sum(chunk.end for chunk in step.chunks)
         self.timer.record(sum(sizes), sizes.count(1), step.seconds, adapter_bytes, context)
+        # With overlap, a step may include a request that has had its last output.
+        tokens = [
+            (chunk.sequence.request.device_time, size)
+            for chunk, size in zip(step.chunks, sizes, strict=True)
+            if not chunk.sequence.has_ended
+        ]
+        share_step(step.seconds, tokens)
         failures = self._keep_scores(step.prompt_scores) if step.prompt_scores else []
         return failures + [
             (sequence.request.id, self._extend(sequence, token, logprobs.get(sequence)))

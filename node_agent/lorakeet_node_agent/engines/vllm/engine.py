@@ -266,7 +266,7 @@ class VllmEngine:
         body = completion_body(use.model, request.prompt, request.sampling, salt)
         body |= self._index.tag(request.root_key, request.prompt, request.activation)
         body |= activation_fields(request.activation)
-        running = self._meter.begin(len(request.prompt), time.monotonic())
+        running = self._meter.begin(len(request.prompt), request.device_time, time.monotonic())
         ticket = Ticket(request)
         # The calibration comes before the start, and leaves nothing in the tiers.
         tiers = self._tiers if self._on_crash else None
@@ -303,7 +303,7 @@ class VllmEngine:
         finally:
             if tiers:
                 tiers.end(ticket, has_replied=has_replied)
-            self._meter.end(running)
+            self._meter.end(running, time.monotonic())
             self._hit_tokens += on_device
             self._device_stats = None
 
