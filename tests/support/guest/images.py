@@ -31,8 +31,8 @@ def build_images():
             names.append(prefix + name)
     IMAGES.mkdir(exist_ok=True)
     for name in names:
-        # This form is not compressed, which spares the emulated CPU minutes.
-        _buildah("push", f"localhost/{name}", f"dir:{IMAGES / name}")
+        # Unpacking gzip would take the emulated CPU minutes.
+        _buildah("push", "--disable-compression", f"localhost/{name}", f"dir:{IMAGES / name}")
 
 
 def _build_stand_ins():
