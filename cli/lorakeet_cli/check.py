@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from lorakeet_cli.host import require_engine
 from lorakeet_cli.models import find_model
-from lorakeet_core.config.secrets import SELECTOR, Secret
-from lorakeet_core.config.settings import Settings
+from lorakeet_core.config.secrets import SELECTOR
+from lorakeet_core.config.settings import PoolSettings, Settings
 from lorakeet_core.errors import AdapterRefused, Failure, SetupError
 from lorakeet_core.protocol.tokenizer import SamplingDefaults
 from lorakeet_core.quantities import format_size
@@ -18,7 +18,7 @@ from lorakeet_core.runtime.gc import gc_paused
 from lorakeet_core.source_uris import absolute_uri
 from lorakeet_core.telemetry.logs import one_line
 from lorakeet_core.types import Json
-from lorakeet_operator.local.manifests import read_manifests
+from lorakeet_operator.local.manifests import Manifest, read_manifests
 
 if TYPE_CHECKING:
     from lorakeet_node_agent.check import Report
@@ -37,10 +37,8 @@ def run_check(
 ) -> None:
     """Print the report on a source, and then raise AdapterRefused if it is refused."""
     pool = settings.pool(pool_name)
-    secret = _read_secret(secret_file) if secret_file else None
-    require_engine()
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    model_dir = find_model(pool.model, pool.engine, weights=False)
+    secret = read_secret_file(secret_file).secret if secret_file else None
+    model_dir = find_model_to_check(pool)
     with gc_paused():
         from lorakeet_node_agent.check import check_source
 
@@ -57,9 +55,15 @@ def run_check(
         raise AdapterRefused(refusal.code, f"refused ({refusal.code}): {refusal.message}")
 
 
-def _read_secret(path: Path) -> Secret:
+def find_model_to_check(pool: PoolSettings) -> Path:
+    require_engine()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    return find_model(pool.model, pool.engine, weights=False)
+
+
+def read_secret_file(path: Path) -> Manifest:
     try:
-        secrets = [found.secret for found in read_manifests(path) if found.secret is not None]
+        secrets = [found for found in read_manifests(path) if found.secret is not None]
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}") from None
     if len(secrets) != 1:

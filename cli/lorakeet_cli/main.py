@@ -32,6 +32,11 @@ Port = Annotated[int, typer.Option(min=0, max=65535)]
 USAGE_HELP = "A file to which each request adds a JSON line, or - for standard output."
 DrainSeconds = Annotated[float, typer.Option(min=0, help="How long it may go on after SIGTERM.")]
 Tokenizer = StrEnum("Tokenizer", ["adapter", "base"])
+WhoseTokenizer = Annotated[Tokenizer, typer.Option(help="As in the Adapter's spec.")]
+Pool = Annotated[str, typer.Option(help="Which pool of the settings it is for.")]
+SecretFile = Annotated[
+    Path | None, typer.Option(help="A Secret's YAML file.", show_default="your own credentials")
+]
 RequestFilter = StrEnum("RequestFilter", ["recent", "slowest", "failed"])
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -60,7 +65,7 @@ def up(
         list[Path] | None,
         typer.Argument(
             metavar="[PATH]...",
-            help="Adapter YAML files, or folders of them, followed as they change.",
+            help="Adapter YAML, or folders of it or of adapters, followed as they change.",
             show_default="the packaged examples",
         ),
     ] = None,
@@ -99,14 +104,9 @@ def check(
     model: Model = None,
     config: OptionalConfig = None,
     assignments: Assignments = None,
-    pool: Annotated[str, typer.Option(help="Which pool of the settings it is for.")] = DEFAULT_POOL,
-    tokenizer: Annotated[
-        Tokenizer, typer.Option(help="As in the Adapter's spec.")
-    ] = Tokenizer.adapter,
-    secret: Annotated[
-        Path | None,
-        typer.Option(help="A Secret's YAML file.", show_default="your own credentials"),
-    ] = None,
+    pool: Pool = DEFAULT_POOL,
+    tokenizer: WhoseTokenizer = Tokenizer.adapter,
+    secret: SecretFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Say whether an adapter can be served, and what it uses. Exits 1 if it is refused."""
@@ -115,6 +115,44 @@ def check(
 
     settings = read_settings(config, assignments, model, pool=pool)
     run_check(source, secret, settings, pool, own_tokenizer=tokenizer == "adapter", as_json=as_json)
+
+
+@app.command("import")
+def import_adapters(
+    folder: Annotated[
+        str | None,
+        typer.Argument(metavar="DIR", help="A folder or an s3:// prefix, searched at any depth."),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The base model: a Hugging Face name, or a folder.")
+    ] = None,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="The Adapters' namespace.")
+    ] = None,
+    uri: Annotated[
+        str | None, typer.Option(help="Where agents will see DIR.", show_default="where it is")
+    ] = None,
+    vllm: Annotated[
+        str | None,
+        typer.Option(metavar="COMMAND", help="Your vLLM command line, or - for standard input."),
+    ] = None,
+    write_settings: Annotated[
+        Path | None, typer.Option(help="A file for the settings, for `up --config` or `helm -f`.")
+    ] = None,
+    config: OptionalConfig = None,
+    assignments: Assignments = None,
+    pool: Pool = DEFAULT_POOL,
+    tokenizer: WhoseTokenizer = Tokenizer.adapter,
+    secret: SecretFile = None,
+) -> None:
+    """Check every adapter in a folder, and print their Adapter YAML. Exits 1 if any is refused."""
+    with gc_paused():
+        from lorakeet_cli.importing.command import run_import
+        from lorakeet_cli.importing.pool_settings import plan_settings
+        from lorakeet_cli.importing.resources import Destination
+
+    plan = plan_settings(vllm, config, assignments or [], model, pool)
+    run_import(folder, uri, plan, Destination(namespace, pool, tokenizer), secret, write_settings)
 
 
 @app.command()

@@ -113,6 +113,8 @@ async def _run(
     guard = AdminAuth(given or secrets.token_urlsafe(24), reads_are_open=given is None)
     async with aclosing(AgentClient(token)) as client, asyncio.TaskGroup() as group:
         operator = LocalOperator(settings, paths, state, new_installation, client, catalogs)
+        for root in operator.folder.plain.roots:
+            say(f"{root} has no Adapter YAML, so every adapter in it is served")
         reconciler = operator.reconciler
         router = Router(
             client,

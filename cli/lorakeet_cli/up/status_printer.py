@@ -52,7 +52,7 @@ async def print_banner_when_ready(
     catalog = router.fleet.directory.catalog
     ready = sum(entry.status.ready.holds for entry in catalog.adapters.values())
     if not catalog.adapters:
-        say("Found no Adapter YAML. PATH holds Adapter resources, and each names a PEFT folder.")
+        say("Found no adapter. PATH holds Adapter YAML, or else folders that PEFT saved.")
     command = "lorakeet" if shutil.which("lorakeet") == sys.argv[0] else shlex.quote(sys.argv[0])
     key = ""
     if catalog.access.requires_keys:

@@ -25,6 +25,7 @@ from lorakeet_node_agent.adapters.read_plans import ReadPlans
 from lorakeet_node_agent.adapters.store import Draft, Need, RevisionStore
 from lorakeet_node_agent.engines.base import Engine, HostAdapter
 from lorakeet_node_agent.model.generation_config import GenerationConfig, read_generation_config
+from lorakeet_node_agent.model.misfit import naming_both_models
 from lorakeet_node_agent.stats import MovingRate
 
 # An engine has threads for this many. The limit bounds the memory that reading takes.
@@ -54,6 +55,7 @@ class AdapterLoader:
     crash_log: CrashLog
     on_change: Callable[[], None]
     base_generation_config: GenerationConfig = field(default_factory=GenerationConfig)
+    model_name: str = ""
 
     def __post_init__(self) -> None:
         self.fetch_time = MovingRate()
@@ -143,7 +145,8 @@ class AdapterLoader:
 
     async def _check(self, folder: Path, digest: str, tenant: str) -> HostAdapter:
         async with self._turn_to_read(folder, digest, tenant):
-            return await self.engine.read_adapter(folder)
+            with naming_both_models(self.model_name):
+                return await self.engine.read_adapter(folder)
 
     @asynccontextmanager
     async def _turn_to_read(self, folder: Path, digest: str, tenant: str) -> AsyncIterator[None]:

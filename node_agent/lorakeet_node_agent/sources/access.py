@@ -32,6 +32,7 @@ from lorakeet_node_agent.sources.base import Listing, SourceReader
 from lorakeet_node_agent.sources.http import new_session
 from lorakeet_node_agent.sources.hub import HubSource, ambient_token
 from lorakeet_node_agent.sources.local import FolderSource
+from lorakeet_node_agent.sources.rate_limits import RateLimits
 from lorakeet_node_agent.sources.s3 import BucketSource
 from lorakeet_node_agent.sources.tar_zip import PackedSource
 
@@ -60,6 +61,7 @@ class SourceAccess:
         self.policy = SourcePolicy()
         self._credentials = Credentials()
         self._changed = Notifier()
+        self._hub_limits = RateLimits()
         self._overwritten: dict[RevisionId, tuple[Listing, float]] = {}
 
     def update(self, policy: SourcePolicy, credentials: Credentials) -> None:
@@ -165,7 +167,7 @@ class SourceAccess:
             if token and prefixes is not None:
                 # A moved repository must not take our token to where only public reads are allowed.
                 prefixes = tuple(prefix for prefix in prefixes if prefix != HUB)
-        return HubSource(session, uri, token, prefixes, max_size)
+        return HubSource(session, uri, token, prefixes, max_size, self._hub_limits)
 
     def _whole_uri(self, location: SourceLocation) -> str | None:
         if not has_hidden_part(location.uri):

@@ -15,6 +15,7 @@ from lorakeet_core.protocol.digests import (
 )
 from lorakeet_core.quantities import format_size
 from lorakeet_node_agent.adapters.store import Draft
+from lorakeet_node_agent.model.other_formats import why_no_weights
 
 MAX_LISTED = 100_000
 
@@ -41,7 +42,10 @@ class SourceReader(Protocol):
     async def copy(self, listing: Listing, draft: Draft) -> None: ...
 
 
-def choose_files(label: str, listing: Listing, subfolders: Collection[str] = ()) -> Listing:
+def choose_files(
+    label: str, listing: Listing, subfolders: Collection[str] = (), others: Collection[str] = ()
+) -> Listing:
+    """Return a revision's files. The names of `subfolders` and `others` help explain a refusal."""
     if ADAPTER_CONFIG not in listing:
         likeliest = max(subfolders, key=lambda s: ("checkpoint" in s, len(s), s), default=None)
         such_as = f", such as {quoted(likeliest)} in it" if likeliest else ""
@@ -50,9 +54,8 @@ def choose_files(label: str, listing: Listing, subfolders: Collection[str] = ())
             f"{label} has no {ADAPTER_CONFIG}: name a folder that PEFT saved{such_as}",
         )
     if ADAPTER_WEIGHTS not in listing and PICKLED_WEIGHTS not in listing:
-        raise AdapterRefused(
-            "SourceNotFound", f"{label} has no {ADAPTER_WEIGHTS} or {PICKLED_WEIGHTS}"
-        )
+        cause = why_no_weights([*listing, *subfolders, *others])
+        raise AdapterRefused("SourceNotFound", f"{label} {cause}")
     return {name: listing[name] for name in revision_file_names(listing)}
 
 

@@ -17,6 +17,7 @@ from yarl import URL
 
 from lorakeet_core.errors import AdapterRefused, SourceFault
 from lorakeet_core.runtime.backoff import backoff
+from lorakeet_node_agent.sources.rate_limits import RateLimits
 
 T = TypeVar("T")
 
@@ -39,6 +40,7 @@ class HttpClient:
     _home: URL
     _authorization: str | None
     _may_follow: Callable[[URL], bool]
+    _rate_limits: RateLimits | None = None
 
     def is_home(self, url: URL) -> bool:
         home = self._home
@@ -108,6 +110,9 @@ class HttpClient:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         for _ in range(MAX_REDIRECTS + 1):
             own = self._authorization if self.is_home(url) else None
+            limits = self._rate_limits if self.is_home(url) else None
+            if limits:
+                limits.refuse_if_used_up(own, label)
             try:
                 async with self._session.request(
                     method,
@@ -119,6 +124,9 @@ class HttpClient:
                     if response.status in _REDIRECTS and "Location" in response.headers:
                         url = self._next(url, response.headers["Location"], label)
                         continue
+                    if limits and response.status == 429:
+                        limits.note(own, response.headers.get("RateLimit", ""))
+                        limits.refuse_if_used_up(own, label)
                     _refuse_unless_ok(response, label)
                     yield response
                     return

@@ -16,6 +16,7 @@ from lorakeet_core.source_uris import HUB, HUB_URI, is_under
 from lorakeet_node_agent.adapters.store import Draft
 from lorakeet_node_agent.sources.base import FileInfo, Listing, choose_files, limit_listing, reserve
 from lorakeet_node_agent.sources.http import HttpClient, parse_url
+from lorakeet_node_agent.sources.rate_limits import RateLimits
 
 DEFAULT_ENDPOINT = "https://huggingface.co"
 MAX_PAGES = 1000
@@ -54,6 +55,7 @@ class HubSource:
         token: str | None,
         prefixes: tuple[str, ...] | None,
         max_size: int,
+        rate_limits: RateLimits | None = None,
     ) -> None:
         parts = HUB_URI.fullmatch(uri)
         if not parts or {".", ".."} & set(re.split("[/@]", unquote(uri))):
@@ -68,7 +70,8 @@ class HubSource:
         self._after_repo = uri[parts.end("repo") :]
         self._folder = (parts["folder"] or "").strip("/")
         self._hub = parse_url((os.environ.get("HF_ENDPOINT") or DEFAULT_ENDPOINT).rstrip("/"))
-        self._http = HttpClient(session, self._hub, token and f"Bearer {token}", self._may_follow)
+        authorization = token and f"Bearer {token}"
+        self._http = HttpClient(session, self._hub, authorization, self._may_follow, rate_limits)
 
     async def list_files(self) -> Listing:
         """List the files. Each tag holds the commit, so that a push meanwhile cannot mix two."""

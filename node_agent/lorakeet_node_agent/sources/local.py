@@ -13,6 +13,7 @@ from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.protocol.digests import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    PICKLED_WEIGHTS,
     TEMPLATES_FOLDER,
     TOKENIZER_FILES,
     path_to_write,
@@ -40,6 +41,14 @@ class FolderSource:
         if not is_unchanged:
             raise AdapterRefused("SourceChanging", f"{self._folder} changed while it was read")
 
+    def link(self, listing: Listing, draft: Draft) -> None:
+        """Give the draft links in place of copies, for a check that keeps nothing."""
+        reserve(draft, listing, self._max_size)
+        with _file_errors():
+            for name in listing:
+                (self._folder / name).open("rb").close()  # An agent's copy would fail here too.
+                path_to_write(draft.folder, name).symlink_to(self._folder / name)
+
     def _list(self) -> Listing:
         folder = self._folder
         self._confine(folder, folder)
@@ -57,7 +66,10 @@ class FolderSource:
         stats = {name: path.stat() for name, path in revision_files(folder).items()}
         listing = {name: FileInfo(s.st_size, str(s.st_ctime_ns)) for name, s in stats.items()}
         inner = () if ADAPTER_CONFIG in listing else islice(folder.glob(f"*/{ADAPTER_CONFIG}"), 100)
-        return choose_files(str(folder), listing, [config.parent.name for config in inner])
+        subfolders = [config.parent.name for config in inner]
+        has_weights = ADAPTER_WEIGHTS in listing or PICKLED_WEIGHTS in listing
+        others = () if has_weights else islice(folder.glob("*"), 1000)
+        return choose_files(str(folder), listing, subfolders, [path.name for path in others])
 
     def _copy(self, listing: Listing, target: Path) -> bool:
         for name in listing:

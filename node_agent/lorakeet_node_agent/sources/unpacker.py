@@ -23,6 +23,7 @@ from lorakeet_core.protocol.digests import (
     path_to_write,
     revision_file_names,
 )
+from lorakeet_node_agent.model.other_formats import why_no_weights
 
 MAX_MEMBERS = 100_000
 _ZSTD = b"\x28\xb5\x2f\xfd"
@@ -135,7 +136,7 @@ def _choose(members: dict[str, _Member], folder: str) -> dict[str, _Member]:
     root = _find_root(members, folder)
     here = {posixpath.basename(path): path for path in members if posixpath.dirname(path) == root}
     if ADAPTER_WEIGHTS not in here and PICKLED_WEIGHTS not in here:
-        raise AdapterRefused("InvalidArchive", f"has no {ADAPTER_WEIGHTS} or {PICKLED_WEIGHTS}")
+        raise AdapterRefused("InvalidArchive", why_no_weights(here))
     templates = posixpath.join(root, TEMPLATES_FOLDER)
     if (subfolder := members.get(templates)) and subfolder.link:
         templates = subfolder.link

@@ -1,11 +1,9 @@
 """Follows the YAML files under some paths. In doubt, an Adapter is kept rather than deleted."""
 
 import asyncio
-import os
-import stat
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,26 +12,19 @@ from lorakeet_core.config.secrets import Secret
 from lorakeet_core.protocol.adapter import AdapterSpec
 from lorakeet_core.protocol.catalog import Problem
 from lorakeet_core.protocol.digests import ADAPTER_CONFIG
-from lorakeet_operator.local.key_hints import may_be_misnamed_keys
+from lorakeet_operator.local.folder_search import search_folder
+from lorakeet_operator.local.manifest_files import ManifestFiles
 from lorakeet_operator.local.manifests import (
-    Documents,
-    Manifest,
     public_spec,
-    read_manifests,
-    read_misnamed,
 )
+from lorakeet_operator.local.plain_folders import PlainFolderOptions, PlainFolders, printable
 from lorakeet_operator.planner.model import DesiredAdapter, Record, Tombstone
 
 POLL_SECONDS = 0.2
-# A file that ends halfway through an Adapter is most likely still being written.
-TRUNCATED_SECONDS = 10.0
 # Editors and tools often save by emptying or removing a file first.
 DELETE_DELAY_SECONDS = 1.0
 # `generate > adapters.yaml` leaves the file empty for as long as it runs.
 EMPTY_FILE_DELAY_SECONDS = 10.0
-
-FileStamp = tuple[int, int, int]
-"""A file's inode, size and change time."""
 
 
 @dataclass
@@ -49,10 +40,18 @@ class FolderInput:
     """Reads Adapters and Secrets from files. It starts from the records of the last run."""
 
     def __init__(
-        self, paths: Sequence[Path], records: Mapping[str, Record], deleted: Mapping[str, Tombstone]
+        self,
+        paths: Sequence[Path],
+        records: Mapping[str, Record],
+        deleted: Mapping[str, Tombstone],
+        options: PlainFolderOptions | None = None,
     ) -> None:
         known = [*((name, each.record) for name, each in deleted.items()), *records.items()]
-        self._files = _ManifestFiles(paths, [record.file for _, record in known])
+        former_files = [record.file for _, record in known]
+        self._files = ManifestFiles(paths, former_files)
+        plain_roots = _plain_roots(self._files, former_files)
+        self.plain = PlainFolders(plain_roots, options or PlainFolderOptions())
+        self._search_seconds = 0.0
         self._contents = FolderContents()
         for name, record in records.items():
             unread = DesiredAdapter(None, "its file cannot be read", record.file)
@@ -75,11 +74,16 @@ class FolderInput:
             if contents != last:
                 last = contents
                 yield contents
+            scan_seconds = self._files.scan_seconds + self._search_seconds
             # A large tree is looked at less often, so that looking stays a small share of a core.
-            await asyncio.sleep(max(POLL_SECONDS, 40 * self._files.scan_seconds))
+            await asyncio.sleep(max(POLL_SECONDS, 40 * scan_seconds))
 
     def read(self, now: float) -> FolderContents:
-        if not self._files.refresh(now) and self._has_read and not self._missing_since:
+        started = time.thread_time()
+        has_changed = self.plain.refresh(now)
+        self._search_seconds = time.thread_time() - started
+        has_changed |= self._files.refresh(now)
+        if not has_changed and self._has_read and not self._missing_since:
             return self._contents
         contents, broken_files = self._collect()
         missing_since = {}
@@ -107,11 +111,12 @@ class FolderInput:
     def _collect(self) -> tuple[FolderContents, dict[str, str]]:
         """Return what the manifests define, and the problem of each file that may define more."""
         definitions: dict[str, list[DesiredAdapter]] = defaultdict(list)
-        problems = [Problem(_printable(p), why) for p, why in self._files.unreadable.items()]
+        places = dict.fromkeys([*self._files.unreadable.items(), *self.plain.problems])
+        problems = [Problem(printable(place), why) for place, why in places]
         contents = FolderContents(problems=problems, may_hide_keys=bool(self._files.never_read))
         broken_files: dict[str, str] = {}
         for path, manifests in self._files.manifests.items():
-            file = _printable(path)
+            file = printable(path)
             for manifest in manifests:
                 problem = f"{file}: {manifest.problem}" if manifest.problem else ""
                 if not (manifest.name and manifest.parsed):
@@ -126,6 +131,8 @@ class FolderInput:
                     definitions[manifest.name].append(DesiredAdapter(manifest.spec, problem, file))
                 else:
                     problems.append(Problem(file, manifest.problem))
+        for name, adapter in self.plain.adapters.items():
+            definitions.setdefault(name, [adapter])  # YAML that is added later wins.
         before = self._contents.adapters
         for name, candidates in definitions.items():
             # A stray copy of a file must not take an adapter over.
@@ -154,107 +161,18 @@ class FolderInput:
         return DesiredAdapter(None, adapter.problem or problem, record.file)
 
 
-class _ManifestFiles:
-    """The manifests of each file under some paths. A file is parsed again when it has changed."""
+def _plain_roots(files: ManifestFiles, former_files: Iterable[str]) -> list[Path]:
+    """Return the paths that have adapters, and show no sign that YAML chooses among them.
 
-    def __init__(self, paths: Sequence[Path], former_files: Iterable[str]) -> None:
-        self.manifests: dict[Path, list[Manifest]] = {}
-        self.unreadable: dict[Path, str] = {}
-        """Files and folders that may well be there, with the error that hides them."""
-        self.scan_seconds = 0.0
-        self._roots = _with_former_spelling(paths, former_files)
-        self._truncated_at: dict[Path, tuple[FileStamp, float]] = {}
-        # A slow writer's earlier pauses must not make us forget what the whole file said.
-        self._last_defined: dict[Path, dict[str | None, Manifest]] = {}
-        self._documents: dict[Path, Documents] = defaultdict(dict)
-        self._root_folders = {root for root in self._roots if root.is_dir()}
-        self._parsed_at: dict[Path, FileStamp] = {}
-        self._last_scan: dict[Path, FileStamp] | None = None
-
-    def refresh(self, now: float) -> bool:
-        """Scan the files, and return whether `manifests` or `unreadable` has changed."""
-        before = dict(self._parsed_at), self.unreadable
-        self.unreadable = {}
-        started = time.thread_time()
-        scan = dict(found for root in self._roots for found in self._scan(root))
-        self.scan_seconds = time.thread_time() - started
-        for path, stamp in scan.items():
-            # Half a file may be valid, so a changed one must hold still for two scans.
-            is_still = self._last_scan is None or self._last_scan.get(path) == stamp
-            if is_still and self._parsed_at.get(path) != stamp:
-                try:
-                    self._parse(path, stamp, now)
-                except OSError as error:
-                    self._record_error(error, path)
-        for path in self.manifests.keys() - scan.keys():
-            if not self._is_hidden(path):
-                del self.manifests[path], self._parsed_at[path]
-                self._truncated_at.pop(path, None)
-                self._last_defined.pop(path, None)
-                self._documents.pop(path, None)
-        self._last_scan = scan
-        return (self._parsed_at, self.unreadable) != before
-
-    @property
-    def never_read(self) -> list[Path]:
-        """The unreadable files and folders of which nothing is known."""
-        return [
-            place
-            for place in self.unreadable
-            if not any(path.is_relative_to(place) for path in self.manifests)
-        ]
-
-    def _parse(self, path: Path, stamp: FileStamp, now: float) -> None:
-        seen, since = self._truncated_at.get(path, (None, now))
-        if seen == stamp and now - since < TRUNCATED_SECONDS:
-            return
-        is_read = path in self._roots or _is_yaml(path.name)
-        manifests = read_manifests(path, self._documents[path]) if is_read else read_misnamed(path)
-        defined = self._last_defined.setdefault(path, {})
-        if seen != stamp and _is_truncated(manifests, defined.values()):
-            self._truncated_at[path] = stamp, now
-            return
-        self._truncated_at.pop(path, None)
-        defined.update({manifest.name: manifest for manifest in manifests if manifest.spec})
-        self.manifests[path] = manifests
-        self._parsed_at[path] = stamp
-
-    def follows(self, path: Path) -> bool:
-        return any(path.is_relative_to(root) for root in self._roots)
-
-    def may_hold_more(self, path: Path) -> bool:
-        """Return whether the file may hold more than `manifests` says."""
-        seen = (self._last_scan or {}).get(path)
-        return seen != self._parsed_at.get(path) or self._is_hidden(path)
-
-    def _is_hidden(self, path: Path) -> bool:
-        return any(path.is_relative_to(unreadable) for unreadable in self.unreadable)
-
-    def _scan(self, root: Path) -> Iterator[tuple[Path, FileStamp]]:
-        yield from self._stamp(root)
-        for folder, subfolders, files in os.walk(root, onerror=self._record_error):
-            # Hidden folders hold editors' and Git's copies, and an adapter's its trainer's files.
-            visible = sorted(name for name in subfolders if _is_visible(name))
-            subfolders[:] = [] if ADAPTER_CONFIG in files else visible
-            for name in sorted(files):
-                if _is_visible(name) and (_is_yaml(name) or may_be_misnamed_keys(name)):
-                    yield from self._stamp(Path(folder, name))
-
-    def _stamp(self, path: Path) -> Iterator[tuple[Path, FileStamp]]:
-        try:
-            found = path.stat()
-        except OSError as error:
-            self._record_error(error, path)
-            return
-        if stat.S_ISREG(found.st_mode):
-            yield path, (found.st_ino, found.st_size, found.st_ctime_ns)
-
-    def _record_error(self, error: OSError, path: Path | None = None) -> None:
-        path = path or Path(error.filename)
-        # A whole folder that we were told to follow is more likely unmounted than deleted.
-        is_gone = isinstance(error, FileNotFoundError | NotADirectoryError)
-        if not is_gone or path in self._root_folders:
-            self.unreadable[path] = f"cannot be read: {error.strerror}"
+    This is decided once, so that deleting an Adapter's YAML never brings its folder into service.
+    """
+    known = {*map(Path, set(former_files)), *files.may_define_adapters()}
+    roots = []
+    for root in files.roots:
+        names = {path.name for path in known if path.is_relative_to(root)}
+        if names == {ADAPTER_CONFIG} or (not names and search_folder(root).adapters):
+            roots.append(root)
+    return roots
 
 
 def _add_keys(
@@ -265,46 +183,3 @@ def _add_keys(
         return []
     keys[name] = dict(known.items() & entries.items())
     return [Problem(file, f"the Secret {name} is defined twice, so only keys that both have work")]
-
-
-def _printable(path: Path) -> str:
-    return os.fsencode(path).decode(errors="replace")
-
-
-def _is_yaml(name: str) -> bool:
-    return name.lower().endswith((".yaml", ".yml"))
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name != "lost+found"
-
-
-def _is_truncated(manifests: list[Manifest], before: Iterable[Manifest]) -> bool:
-    """Return whether the last Adapter has a new source only because its text ends early."""
-    if not manifests or (spec := manifests[-1].spec) is None:
-        return False
-    last = manifests[-1]
-    return any(
-        old.name == last.name
-        and old.spec
-        and old.spec.sources != spec.sources
-        and old.text.startswith(last.text)
-        for old in before
-    )
-
-
-def _with_former_spelling(paths: Sequence[Path], former_files: Iterable[str]) -> list[Path]:
-    # A relative source begins with its file's path, so a new spelling would look like an edit.
-    files = {Path(file) for file in former_files if file}
-    places = files.union(*(file.parents for file in files))
-    # Of two spellings of one place, the longer is the one that a file's path goes through last.
-    by_length = sorted(places, key=lambda place: (len(place.parts), place))
-    spellings = {_identity(place): place for place in by_length}
-    return [spellings.get(_identity(path), path.absolute()) for path in paths]
-
-
-def _identity(path: Path) -> str:
-    # A link to a file is not followed, since sources are relative to where the link lies.
-    if os.path.isdir(path):  # noqa: PTH112 (Path's form may raise)
-        return os.path.realpath(path)
-    return str(Path(os.path.realpath(path.parent), path.name))

@@ -1,6 +1,6 @@
 """Reads and checks a whole adapter. It needs the base model's config, but not its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -16,6 +16,7 @@ from lorakeet_node_agent.model.layout import (
     layer_path,
     module_name,
 )
+from lorakeet_node_agent.model.misfit import Misfit
 from lorakeet_node_agent.model.peft.activation import refuse_unless_activatable
 from lorakeet_node_agent.model.peft.config import PeftConfig, read_peft_config
 from lorakeet_node_agent.model.peft.embeddings import EmbeddingTable, read_tables, read_vocab_size
@@ -56,16 +57,29 @@ class PeftAdapter:
     """The biases that replace the base model's, as `norms` replace its norms."""
     offsets: dict[Tensor, int]
     """Where tensors start in the weights file."""
+    has_no_effect: bool = False
+    """Whether its weights are sure to leave the base model's output as it is."""
 
 
 def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtype) -> PeftAdapter:
     """Read an adapter's folder, or raise AdapterRefused. Values are read only once shapes pass."""
     config = read_peft_config(folder)
+    try:
+        return _read_weights(folder, config, model, max_rank, dtype)
+    except Misfit as misfit:
+        misfit.named_base = config.base_model
+        raise
+
+
+def _read_weights(
+    folder: Path, config: PeftConfig, model: ModelShapes, max_rank: int, dtype: torch.dtype
+) -> PeftAdapter:
     layout = model.layout
     separate_experts = layout.separate_experts
     file = read_tensors(folder, more=2 * len(separate_experts))
     tensors = Tensors(file.tensors, dtype)
     tensors.take_untrained(layout.unused)
+    tensors.refuse_ungathered()
     shapes = dict(layout.linears)
     # transformers 4 has a module for each expert, which target_modules then selects.
     is_stacked = tensors.paths.isdisjoint(separate_experts)
@@ -99,12 +113,21 @@ def read_peft(folder: Path, model: ModelShapes, max_rank: int, dtype: torch.dtyp
     if config.invocation:
         refuse_unless_activatable(config.invocation, features(adapter, model), loras, model)
     tensors.check_values()
+    has_effect = _may_differ_beyond_lora(adapter)
     for path, lora in loras.items():
         a, b = (tensors.peaks[_key(path, half, selection)] for half in "AB")
+        has_effect |= bool(a and b and lora.scale)
         factor = lora.scale * max(a, 1)
         if not b * abs(factor) <= torch.finfo(dtype).max:
             refuse_unless_finite(f"the update to {path}", lora.b, dtype, factor)
-    return adapter
+    return replace(adapter, has_no_effect=not has_effect)
+
+
+def _may_differ_beyond_lora(adapter: PeftAdapter) -> bool:
+    """Only the base weights could show that saved weights or DoRA's magnitudes change nothing."""
+    has_rows = any(table.matrix is not None or table.token_ids for table in adapter.tables.values())
+    has_bias = any(lora.bias is not None and lora.bias.any() for lora in adapter.loras.values())
+    return bool(has_rows or has_bias or adapter.config.use_dora or adapter.norms or adapter.biases)
 
 
 def _refuse_whole_model(tensors: Tensors, layout: Layout) -> None:

@@ -9,6 +9,7 @@ from lorakeet_core.config.user_files import read_json_object
 from lorakeet_core.errors import AdapterRefused, quoted
 from lorakeet_core.protocol.digests import ADAPTER_CONFIG
 from lorakeet_node_agent.model.config import EMBEDDING
+from lorakeet_node_agent.model.other_formats import FROM_MLX
 
 MAX_CONFIG_BYTES = 2 * 1024**2
 MAX_NAMES = 4096
@@ -98,6 +99,8 @@ def read_peft_config(folder: Path) -> PeftConfig:
         raw = read_json_object(folder / ADAPTER_CONFIG, MAX_CONFIG_BYTES)
     except ValueError as error:
         raise AdapterRefused("InvalidConfig", str(error)) from None
+    if raw.get("lora_parameters"):
+        raise AdapterRefused("InvalidConfig", f"{ADAPTER_CONFIG} {FROM_MLX}")
     if "peft_type" not in raw:
         raise AdapterRefused("InvalidConfig", f"{ADAPTER_CONFIG} has no peft_type")
     for key, value in raw.items():

@@ -8,8 +8,9 @@ from torch import Tensor
 from lorakeet_core.errors import AdapterRefused
 from lorakeet_core.protocol.common import MAX_VOCAB_SIZE
 from lorakeet_node_agent.model.config import EMBEDDING, HEAD, ModelShapes
+from lorakeet_node_agent.model.misfit import Misfit
 from lorakeet_node_agent.model.peft.selection import TABLES, Selection
-from lorakeet_node_agent.model.peft.tensors import OTHER_BASE, Tensors
+from lorakeet_node_agent.model.peft.tensors import Tensors
 
 _OWN_COPY = ("weight", "modules_to_save.weight")
 _WRAPPED = ("base_layer.weight", "original_module.weight", "token_adapter.base_layer.weight")
@@ -37,9 +38,8 @@ def read_vocab_size(tensors: Tensors, selection: Selection, model: ModelShapes) 
     size = max([model.vocab_size, *trained]) if size is None else size
     # Trimming a padded vocabulary to the tokenizer's size is common, and takes off little.
     if not model.vocab_size // 2 <= size <= MAX_VOCAB_SIZE:
-        raise AdapterRefused(
-            "WrongShape",
-            f"it has {size} embedding rows, and the base model {model.vocab_size}. {OTHER_BASE}",
+        raise Misfit(
+            "WrongShape", f"it has {size} embedding rows, and the base model {model.vocab_size}"
         )
     return size
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 from lorakeet_core.errors import AdapterRefused, quoted
 from lorakeet_node_agent.model.config import EMBEDDING, HEAD, ModelShapes
 from lorakeet_node_agent.model.layout import Layout
+from lorakeet_node_agent.model.misfit import Misfit
 from lorakeet_node_agent.model.peft.config import Names, PeftConfig
 from lorakeet_node_agent.model.peft.patterns import match_paths
 
@@ -68,10 +69,7 @@ def select(
     if ties_lora and EMBEDDING in adapted:
         adapted[HEAD] = adapted[EMBEDDING][0], adapted[HEAD][1]
     if not adapted:
-        raise AdapterRefused(
-            "InvalidConfig",
-            "target_modules names no module of the base model. Was it trained on another?",
-        )
+        raise Misfit("InvalidConfig", "target_modules names no module of the base model")
     return Selection(
         adapted, saved, _trainable_tokens(config, trainer_paths), ties_copy or ties_lora
     )

@@ -18,6 +18,8 @@ from lorakeet_core.protocol.digests import ADAPTER_WEIGHTS, adapter_weights
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.worker import run_in_worker
 from lorakeet_node_agent.model.config import HEAD
+from lorakeet_node_agent.model.misfit import Misfit
+from lorakeet_node_agent.model.other_formats import GATHER_SHARDS
 from lorakeet_node_agent.model.out_of_memory import is_out_of_memory
 from lorakeet_node_agent.model.peft.pickle_index import (
     MAX_INDEX_BYTES,
@@ -28,7 +30,6 @@ from lorakeet_node_agent.model.peft.pickle_index import (
     read_index,
 )
 
-OTHER_BASE = "Was it trained on another base model?"
 # Whatever goes through a large tensor does so in pieces, since each step may copy its input.
 PIECE_ELEMENTS = 2**20
 
@@ -37,6 +38,7 @@ _FILE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 # PEFT, DDP, a value head, and a bare or multimodal model put these at the start of a key.
 _OUTER = {"base_model", "model", "module", "pretrained_model", "language_model"}
+_MATRICES = (".lora_A.weight", ".lora_B.weight")
 _PARAMETER = re.compile(
     r"\.(?=lora_|base_layer\.|token_adapter\.|modules_to_save\.|original_module\.|(weight|bias)$)"
 )
@@ -120,15 +122,13 @@ class Tensors:
 
     def take(self, key: str, *shape: int) -> Tensor:
         if key not in self._unread:
-            raise AdapterRefused(
-                "MissingTensor", f"the weights lack {key}, which the config selects. {OTHER_BASE}"
-            )
+            raise Misfit("MissingTensor", f"the weights lack {key}, which the config selects")
         _, tensor = self._unread.pop(key)
         if tensor.shape != shape:
-            raise AdapterRefused(
+            raise Misfit(
                 "WrongShape",
                 f"{key} has shape {quoted(list(tensor.shape))}, and its config and the base model "
-                f"call for {list(shape)}. {OTHER_BASE}",
+                f"call for {list(shape)}",
             )
         if tensor.dtype not in _FILE_DTYPES:
             raise AdapterRefused(
@@ -158,7 +158,7 @@ class Tensors:
         starts = tuple(f"{module}." for module in modules)
         for key in [key for key in self._unread if key.startswith(starts)]:
             written, tensor = self._unread.pop(key)
-            if not key.endswith((".lora_A.weight", ".lora_B.weight")):
+            if not key.endswith(_MATRICES):
                 raise _not_for_text(written)
             if key.endswith(".lora_B.weight"):
                 self._untrained[written] = tensor
@@ -186,6 +186,18 @@ class Tensors:
                     "ensure_weight_tying",
                 )
 
+    def refuse_ungathered(self) -> None:
+        """Refuse what one rank of sharded training saves: no tensors, or empty or flat ones."""
+        faults = [] if self._paths else ["its weights file has no tensors"]
+        faults += [
+            f"{quoted(written)} has shape {list(tensor.shape)}"
+            for key, (written, tensor) in self._unread.items()
+            if key.endswith(_MATRICES) and (tensor.dim() == 1 or not tensor.numel())
+        ]
+        if faults:
+            message = f"{faults[0]}, as when sharded training saves one rank's part"
+            raise AdapterRefused("InvalidWeights", f"{message}: {GATHER_SHARDS}")
+
     def refuse_unless_in(self, paths: set[str]) -> None:
         """Refuse tensors of other modules. Call it first: a stray key says more than a lack."""
         self._refuse([key for key in self._unread if self._paths[key] not in paths])
@@ -195,11 +207,11 @@ class Tensors:
 
     def _refuse(self, keys: list[str]) -> None:
         if keys:
-            raise AdapterRefused(
+            raise Misfit(
                 "UnusedTensor",
                 f"{len(keys)} tensor(s) would go unused, such as "
                 f"{quoted(self._unread[min(keys)][0])}: the base model has no such weight, or the "
-                f"config does not select it. Remove what is no part of the adapter. {OTHER_BASE}",
+                "config does not select it. Remove what is no part of the adapter",
             )
 
 

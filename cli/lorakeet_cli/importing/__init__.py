@@ -1,0 +1,1 @@
+"""`lorakeet import`: from a folder of adapters, and a vLLM command line, to YAML."""
