@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import yaml
-
 from lorakeet_cli.importing.command_line import parse_command_line
 from lorakeet_cli.importing.vllm_flags import translate
+from lorakeet_cli.importing.yaml_text import yaml_text
 from lorakeet_core.config.layers import build_settings, read_config_file
 from lorakeet_core.config.settings import Settings
 from lorakeet_core.config.user_files import decode_text
@@ -27,7 +26,7 @@ class SettingsPlan:
 
     def as_yaml(self) -> str:
         given = self.settings.model_dump(by_alias=True, exclude_unset=True)
-        return yaml.safe_dump(given, sort_keys=False)
+        return yaml_text(given)
 
 
 def plan_settings(

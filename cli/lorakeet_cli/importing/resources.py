@@ -1,10 +1,8 @@
-"""Writes Adapter resources as YAML that `lorakeet up` and kubectl read alike."""
+"""Writes the Adapter resource of one imported adapter."""
 
-import math
 from dataclasses import dataclass
 
-import yaml
-
+from lorakeet_cli.importing.yaml_text import yaml_text
 from lorakeet_core.names import DEFAULT_POOL
 from lorakeet_core.protocol.adapter import GROUP, VERSION, Adapter
 from lorakeet_core.source_uris import S3
@@ -22,44 +20,25 @@ class Destination:
     tokenizer: str
 
 
-class _Quoted(str):
-    """kubectl would read a bare `1e5` or `y` as a number or a boolean, though PyYAML does not."""
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_quoted(self, text: _Quoted) -> yaml.Node:
-        return self.represent_scalar("tag:yaml.org,2002:str", str(text), style='"')
-
-
-_Dumper.add_representer(_Quoted, _Dumper.represent_quoted)
-
-
 def adapter_document(
     naming: Naming, uri: str, version: str, secret: str | None, destination: Destination
 ) -> str:
     """Return one YAML document. Raises ValidationError or AdapterRefused for an unusable uri."""
     if uri.startswith(S3):
         split_bucket_uri(uri)
-    metadata = {"name": _Quoted(naming.name)}
+    metadata = {"name": naming.name}
     if destination.namespace:
-        metadata["namespace"] = _Quoted(destination.namespace)
-    spec: Json = {"source": {"uri": _Quoted(uri), "version": _Quoted(version)}}
+        metadata["namespace"] = destination.namespace
+    spec: Json = {"source": {"uri": uri, "version": version}}
     if secret and not uri.startswith("file:"):
-        spec["source"]["secretRef"] = {"name": _Quoted(secret)}
+        spec["source"]["secretRef"] = {"name": secret}
     if naming.aliases:
-        spec["aliases"] = list(map(_Quoted, naming.aliases))
+        spec["aliases"] = naming.aliases
     if destination.pool != DEFAULT_POOL:
-        spec["pool"] = _Quoted(destination.pool)
+        spec["pool"] = destination.pool
     if destination.tokenizer == "base":
         spec["tokenizer"] = "base"
     resource = {"apiVersion": f"{GROUP}/{VERSION}", "kind": "Adapter"}
     document = resource | {"metadata": metadata, "spec": spec}
     Adapter.model_validate(document)
-    return yaml.dump(
-        document,
-        Dumper=_Dumper,
-        allow_unicode=True,
-        explicit_start=True,
-        sort_keys=False,
-        width=math.inf,
-    )
+    return f"---\n{yaml_text(document)}"

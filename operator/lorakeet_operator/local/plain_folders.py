@@ -64,8 +64,8 @@ class PlainFolders:
         return True
 
     def _search(self) -> dict[Path, str]:
-        old_names = {}
-        faults = {}
+        old_names: dict[Path, str] = {}
+        faults: dict[Path, str] = {}
         for root in self.roots:
             found = search_folder(root)
             own_name = Path(os.path.abspath(root)).name  # noqa: PTH100 (it must resolve `..`)

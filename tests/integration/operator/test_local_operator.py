@@ -245,7 +245,7 @@ def test_other_secrets_are_no_attempt(up, content):
 def test_a_file_that_cannot_be_opened_locks_strangers_out_only_until_it_can(up):
     up.put("", "locked.yaml")
     denied = OSError(errno.EACCES, "Permission denied")
-    with mock.patch("lorakeet_operator.local.watched_files.read_manifests", side_effect=denied):
+    with mock.patch("lorakeet_operator.local.manifest_files.read_manifests", side_effect=denied):
         up.wait(1)
     assert up.catalog.access.requires_keys
     up.wait(1)

@@ -99,3 +99,8 @@ def test_vllms_config_file_gives_way_to_its_command_line(tmp_path):
 def test_a_line_that_cannot_be_read(text, cause):
     with pytest.raises(SetupError, match=cause):
         plan_settings(text, None, [], None, "default")
+
+
+def test_names_that_helm_would_read_as_other_types_are_quoted():
+    plan = plan_settings("vllm serve m --served-model-name 1e5 y", None, [], None, "default")
+    assert '- "1e5"' in plan.as_yaml() and '- "y"' in plan.as_yaml()

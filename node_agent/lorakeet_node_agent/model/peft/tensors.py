@@ -188,15 +188,13 @@ class Tensors:
 
     def refuse_ungathered(self) -> None:
         """Refuse what one rank of sharded training saves: no tensors, or empty or flat ones."""
-        faults = [] if self._paths else ["its weights file has no tensors"]
-        faults += [
-            f"{quoted(written)} has shape {list(tensor.shape)}"
-            for key, (written, tensor) in self._unread.items()
-            if key.endswith(_MATRICES) and (tensor.dim() == 1 or not tensor.numel())
-        ]
-        if faults:
-            message = f"{faults[0]}, as when sharded training saves one rank's part"
-            raise AdapterRefused("InvalidWeights", f"{message}: {GATHER_SHARDS}")
+        cause = f"as when sharded training saves one rank's part: {GATHER_SHARDS}"
+        if not self._paths:
+            raise AdapterRefused("MissingTensor", f"its weights file has no tensors, {cause}")
+        for key, (_, tensor) in self._unread.items():
+            if key.endswith(_MATRICES) and (tensor.dim() == 1 or not tensor.numel()):
+                shape = quoted(list(tensor.shape))
+                raise AdapterRefused("WrongShape", f"{quoted(key)} has shape {shape}, {cause}")
 
     def refuse_unless_in(self, paths: set[str]) -> None:
         """Refuse tensors of other modules. Call it first: a stray key says more than a lack."""
