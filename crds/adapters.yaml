@@ -292,6 +292,9 @@ spec:
                     - uri
                     type: object
                     description: The source whose digest names it, if one does.
+                  hasNoEffect:
+                    type: boolean
+                    description: Whether its weights leave the base model's output as it is.
                 required: &id006
                 - pool
                 - uri
@@ -360,6 +363,9 @@ spec:
                         required: *id005
                         type: object
                         description: The source whose digest names it, if one does.
+                      hasNoEffect:
+                        type: boolean
+                        description: Whether its weights leave the base model's output as it is.
                     required: *id006
                     type: object
                     description: Where it came from.
@@ -499,6 +505,9 @@ spec:
                         required: *id005
                         type: object
                         description: The source whose digest names it, if one does.
+                      hasNoEffect:
+                        type: boolean
+                        description: Whether its weights leave the base model's output as it is.
                     required: *id006
                     type: object
                     description: Where it came from.
@@ -556,6 +565,9 @@ spec:
                             required: *id005
                             type: object
                             description: The source whose digest names it, if one does.
+                          hasNoEffect:
+                            type: boolean
+                            description: Whether its weights leave the base model's output as it is.
                         required: *id006
                         type: object
                         description: Where it came from.
@@ -618,6 +630,9 @@ spec:
                         required: *id005
                         type: object
                         description: The source whose digest names it, if one does.
+                      hasNoEffect:
+                        type: boolean
+                        description: Whether its weights leave the base model's output as it is.
                     required: *id006
                     type: object
                     description: Where it came from.

@@ -71,6 +71,7 @@ class Agent:
             crash_log,
             on_change=lambda: self.pool.refresh(),
             base_generation_config=tokenizer.generation_config,
+            model_name=settings.model,
         )
         memory = engine.info.adapter_memory
         pin_room = memory.pin_room(settings.max_pinned, counts_slots=settings.slots != "auto")

@@ -196,6 +196,8 @@ def resolve(request):
         return Resolution(request.id, failure=Failure("InvalidArchive", "it cannot be unpacked"))
     if request.uri == "bad":
         return Resolution(request.id, failure=Failure("WrongShape", "it does not fit"))
+    if request.uri == "zero":
+        return Resolution(request.id, request.uri, has_no_effect=True)
     if request.uri in ("own", "loops"):
         failure = Failure("InvalidTemplate", "it loops") if request.uri == "loops" else None
         return Resolution(

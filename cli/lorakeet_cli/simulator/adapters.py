@@ -37,6 +37,7 @@ class _Weights:
     invocation: tuple[int, ...] = ()
     vocab_size: int = VOCAB_SIZE
     base_model: str | None = None
+    has_no_effect: bool = False
 
 
 @dataclass(eq=False)

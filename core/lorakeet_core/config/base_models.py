@@ -8,6 +8,11 @@ from fnmatch import fnmatchcase
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.errors import Failure, quoted
 
+NO_EFFECT = Failure(
+    "NoEffect",
+    "its weights change nothing, since every lora_B, lora_A or lora_alpha is zero: was it saved "
+    "before training, or by sharded training that did not gather the weights?",
+)
 _IN_HUB_CACHE = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/")
 
 

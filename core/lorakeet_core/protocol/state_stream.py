@@ -100,6 +100,7 @@ class Resolution:
     """This is as in `ResolveRequest`, once the agent knows it."""
     is_final: bool = False
     """Whether the files themselves are refused, so that the source will not be read again."""
+    has_no_effect: bool = False
 
 
 @dataclass(frozen=True)

@@ -114,6 +114,10 @@ class HostAdapter(Protocol):
     def base_model(self) -> str | None:
         """The model that the adapter's config says it was trained on."""
 
+    @property
+    def has_no_effect(self) -> bool:
+        """Whether its weights are sure to leave the base model's output as it is."""
+
 
 class Engine(Protocol):
     """Runs one base model, with LoRA adapters in numbered slots.

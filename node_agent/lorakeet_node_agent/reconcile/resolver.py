@@ -205,6 +205,7 @@ class Resolver:
             tokenizer.summary,
             tokenizer_failure=tokenizer.refusal(adapter.vocab_size),
             base_model=adapter.base_model,
+            has_no_effect=adapter.has_no_effect,
         )
 
     async def _archive(

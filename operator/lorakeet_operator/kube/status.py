@@ -106,6 +106,7 @@ def _store_revision(revision: Revision | None) -> Json:
         return {"revision": None}
     source = vars(revision) | vars(revision.origin)
     source["tokenizer_refusal"] = revision.tokenizer_failure
+    source["has_no_effect"] = revision.has_no_effect or None
     return {"revision": revision.digest, "source": source}
 
 
@@ -184,6 +185,7 @@ def _restore_revision(digest: str, source: SourceFields) -> Revision:
         source.tokenizer,
         Origin(source.pool, named_by.uri, named_by.version, digest) if named_by else None,
         source.secret,
+        has_no_effect=bool(source.has_no_effect),
     )
 
 

@@ -52,6 +52,8 @@ class SourceFields(Fields):
     """The Secret for reading that uri."""
     named_by: NamedByFields | None = None
     """The source whose digest names it, if one does."""
+    has_no_effect: bool | None = None
+    """Whether its weights leave the base model's output as it is."""
 
 
 class CandidateFields(Fields):

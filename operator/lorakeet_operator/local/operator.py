@@ -12,6 +12,7 @@ from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import SetupError, Unreachable
 from lorakeet_core.storage.state_files import load_state, write_state
 from lorakeet_operator.local.manifests import public_spec
+from lorakeet_operator.local.plain_folders import PlainFolderOptions
 from lorakeet_operator.local.watched_files import FolderContents, FolderInput
 from lorakeet_operator.overrides import SavedOverrides
 from lorakeet_operator.planner.model import Record
@@ -32,7 +33,8 @@ class LocalOperator:
     ) -> None:
         self._state_file = state_dir / "operator.json"
         state = _begin_term(self._state_file, new_installation)
-        self.folder = FolderInput(paths, state.records, state.shelf)
+        options = PlainFolderOptions.of(settings)
+        self.folder = FolderInput(paths, state.records, state.shelf, options)
         overrides = OverrideFile(state_dir / "overrides.json")
         self.reconciler = Reconciler(
             settings, client, state.term, catalogs.publish, overrides, self._save

@@ -76,6 +76,7 @@ class Revision:
     sized_by: str | None = None
     """If agents have disagreed on that, the epoch of the one whose larger figure counts."""
     is_activated: bool = False
+    has_no_effect: bool = False
 
     @property
     def requested(self) -> Origin:

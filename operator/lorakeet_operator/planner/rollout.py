@@ -217,6 +217,7 @@ def _apply_resolution(rollout: Rollout, found: Resolution) -> Rollout:
         found.base_model,
         named_by=requested if requested.digest else None,
         secret=rollout.secret,
+        has_no_effect=found.has_no_effect,
     )
     return replace(rollout, revision=revision, refusal=None)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from lorakeet_core.config.base_models import NO_EFFECT
 from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.adapter import AdapterSpec, AdapterStatus, Condition, Source
 from lorakeet_core.protocol.digests import short_digest
@@ -145,10 +146,14 @@ class StatusBuilder:
         history = self.record.history
         base_warning = self.policy.base_warning(serving)
         warnings = [digest_warning("source", serving, history)] if serving.named_by else []
+        if serving.has_no_effect:
+            warnings.append(NO_EFFECT)
         if canary := self.record.canary.serving:
             warnings.append(digest_warning("canary.source", canary, history))
             if canary.digest == serving.digest:
                 warnings.append(_CANARY_IS_STABLE)
+            elif canary.has_no_effect:
+                warnings.append(_of_canary(NO_EFFECT))
             if (warning := self.policy.base_warning(canary)) and warning != base_warning:
                 warnings.append(_of_canary(warning))
         if (priority := self.policy.priority(spec)) < spec.priority:

@@ -11,8 +11,9 @@ from lorakeet_core.protocol.codec import encode
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.protocol.desired_state import DesiredState
 from lorakeet_operator.planner.status import PENDING
+from support.awkward import make_awkward_folders, run_import
 from support.cluster import adapter_yaml, eventually
-from support.kube.release import API, NAMESPACE, SMALL_POOL, yaml_blocks
+from support.kube.release import API, NAMESPACE, SMALL_POOL, key_of, yaml_blocks
 from support.models import random_prompt
 
 PROMPT = random_prompt(20)
@@ -307,3 +308,21 @@ def test_a_status_that_cannot_be_written_delays_no_other(release, tiny_adapters)
     assert "status" not in release.object("team-a/vetoed-0")
     plane.kubectl("delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", "veto")
     release.wait("team-a/vetoed-0")
+
+
+def test_300_imported_folders_answer_under_their_old_names(
+    release, tiny_model, tiny_adapters, tmp_path
+):
+    digests = make_awkward_folders(tiny_adapters["d"], tmp_path)
+    uri = release.put_files("team-c/imported", tmp_path)
+    result = run_import(tmp_path, "--model", tiny_model, "--namespace", "team-c", "--uri", uri)
+    release.plane.apply(result.stdout)
+
+    def all_are_ready():
+        conditions = [each.get("status", {}).get("conditions", []) for each in release.objects()]
+        ready = [c["status"] for each in conditions for c in each if c["type"] == "Ready"]
+        return ready == ["True"] * 300
+
+    eventually(all_are_ready, interval=1)
+    key = key_of("team-c")
+    assert {n: release.complete(n, PROMPT, 1, key=key).revision for n in digests} == digests

@@ -32,7 +32,12 @@ class NativeEngine:
 
     async def read_adapter(self, folder):
         return SimpleNamespace(
-            nbytes=1, footprint=ONE_SLOT, invocation=(), vocab_size=1, base_model=None
+            nbytes=1,
+            footprint=ONE_SLOT,
+            invocation=(),
+            vocab_size=1,
+            base_model=None,
+            has_no_effect=False,
         )
 
     async def load_adapter(self, slot, adapter):

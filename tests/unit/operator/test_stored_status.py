@@ -163,12 +163,17 @@ def test_a_spec_or_a_status_that_cannot_be_read_is_only_that_adapters_trouble():
 
 def test_a_next_leader_knows_the_tokenizer_and_the_base_of_a_revision():
     world = Stored()
-    for uri, spec in (("own", {}), ("loops", {"tokenizer": "base"}), ("for three", {})):
+    for uri, spec in (
+        ("own", {}),
+        ("loops", {"tokenizer": "base"}),
+        ("for three", {}),
+        ("zero", {}),
+    ):
         world.edit(uri, **spec)
         world.settle_and_store()
         serving = restore_record(parse_adapter(world.body)).serving
         assert serving == world.records[NAME].serving and serving.digest == uri
-    assert "OtherBaseModel" in world.events
+    assert "OtherBaseModel" in world.events and "NoEffect" in world.events
 
 
 D1, D2, D3 = (f"sha256:{n:064}" for n in (1, 2, 3))

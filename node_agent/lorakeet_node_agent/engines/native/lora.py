@@ -137,6 +137,7 @@ class LoraWeights:
     """The engine sets this, since it depends on the kind of slot."""
     origin: tuple[StackLayout, bytes] | None = None
     """Where the matrices are in the adapter's file, and the checksum of their bytes there."""
+    has_no_effect: bool = False
 
     def read_plan(self) -> "LoraReadPlan | None":
         # A plan keeps the extras, and those of the embedding and the head may be any size.

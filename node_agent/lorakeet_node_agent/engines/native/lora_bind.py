@@ -48,6 +48,7 @@ def bind(adapter: PeftAdapter, base: Llama) -> LoraWeights:
         adapter.vocab_size,
         adapter.config.base_model,
         origin=(layout, checksum) if layout.can_read else None,
+        has_no_effect=adapter.has_no_effect,
     )
 
 

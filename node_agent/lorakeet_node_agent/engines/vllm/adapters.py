@@ -42,6 +42,7 @@ class PlainLora:
     base_model: str | None = None
     footprint: Footprint = ONE_SLOT
     invocation: tuple[int, ...] = ()
+    has_no_effect: bool = False
 
     @property
     def name(self) -> str:

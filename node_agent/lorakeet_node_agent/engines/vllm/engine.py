@@ -166,6 +166,7 @@ class VllmEngine:
             digest = revision_digest(folder)
             base_model = adapter.config.base_model
             plain = plain_lora(digest, adapter.loras, self._shapes, base_model)
+            plain = replace(plain, has_no_effect=adapter.has_no_effect)
             footprint = Footprint.of_adapter(self._server.slot_bytes)
             return replace(plain, footprint=footprint, invocation=invocation)
 
