@@ -3,17 +3,17 @@ pools:
   default:
     slots: 4
     maxRank: 16
-    kv: {device: {size: 512Mi}}
 
 agent:
   gpus: 0
-  resources:
-    requests: {cpu: 250m, memory: 1Gi}
+  resources:  # The caches shrink to fit the limit.
+    requests: {cpu: 250m}
+    limits: {memory: 2560Mi}
 
 router:
   replicas: 1
   resources:
-    requests: {cpu: 100m, memory: 256Mi}
+    requests: {cpu: 100m, memory: 512Mi}
 
 operator:
   replicas: 1

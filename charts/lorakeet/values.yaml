@@ -57,11 +57,16 @@ agent:
   # is a DaemonSet's `store`. Other volumes may hold a model folder.
   # An entry is any volume source, or {claim: {size: 100Gi, storageClassName: fast}} for a
   # claim of each agent's own, which in a DaemonSet lasts only as long as the pod.
+  # An emptyDir with no sizeLimit gets one that fits what it holds.
   volumes: {}
-  resources:  # An agent runs as many threads as its CPU limit, or else its request.
-    # On both engines, its memory holds kv.ram.size and adapters.ramSize. With no GPU, the
-    # engine's container also holds adapters.deviceSize.
-    requests: {cpu: "1", memory: 6Gi}
+  # What the model's files take, such as 16Gi. It is requested as disk if `model` is an emptyDir,
+  # and as memory if there is no GPU. With 0, a CPU is given 1Gi for the weights.
+  modelSize: 0
+  # An agent runs as many threads as its CPU limit, or else its request. Its memory request follows
+  # from the pool's sizes: by default 9Gi with a GPU, 12Gi with none, and 8Gi beside vLLM. Under a
+  # memory limit, the sizes that are not set shrink to fit. docs/guides/memory.md has the sums.
+  resources:
+    requests: {cpu: "1"}
   env: []  # Such as HF_TOKEN. A vLLM container gets them too.
   nodeSelector: {}
   tolerations: []
@@ -78,8 +83,8 @@ agent:
       tag: v0.32.0
       digest: ""
       pullPolicy: IfNotPresent
-    resources:
-      requests: {cpu: "2", memory: 8Gi}
+    resources:  # Its memory request follows from the pool too: by default 16Gi for each GPU.
+      requests: {cpu: "2"}
     env: []  # For vLLM alone. One replaces its namesake in `env` above.
 
 # `router`, `operator` and `redis` also take the keys from `resources` to `podLabels` above.
@@ -90,8 +95,8 @@ router:
   service:
     type: ClusterIP
     annotations: {}
-  resources:
-    requests: {cpu: 250m, memory: 512Mi}
+  resources:  # With its cache of prompts full and 300 long chats open, a router takes 500Mi.
+    requests: {cpu: 250m, memory: 1Gi}
 
 operator:
   replicas: 2  # One leads.

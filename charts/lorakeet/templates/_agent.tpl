@@ -1,4 +1,4 @@
-{{/* (root, a pool's values): its Kubernetes keys, over those of `agent`. */}}
+{{/* (root, a pool's values): its Kubernetes keys, over those of `agent`, with what follows from its sizes. */}}
 {{- define "lorakeet.agentValues" -}}
 {{- $common := (index . 0).Values.agent -}}
 {{- $pool := index . 1 -}}
@@ -45,6 +45,12 @@
   {{- $toleration := dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule" -}}
   {{- $_ = set $own "tolerations" (append ($own.tolerations | default list) $toleration) -}}
 {{- end -}}
+{{- $facts := (index . 0).Files.Get "files/vllm.yaml" | fromYaml -}}
+{{- $sizing := list $facts $pool $own (include "lorakeet.kvDisks" . | fromYamlArray) -}}
+{{- $_ = set $own "sizes" dict -}}
+{{- $_ = set $own "shortfalls" list -}}
+{{- include "lorakeet.sizeMemory" $sizing -}}
+{{- include "lorakeet.sizeScratch" $sizing -}}
 {{- toYaml $own -}}
 {{- end }}
 

@@ -113,6 +113,7 @@
 {{- $sizes := dict
   $sizing.slotMemory (int $pool.slots | empty | ternary (toString $memory) "")
   $sizing.moreSeqs (int $pool.maxSeqs | empty | ternary (toString $sizing.moreAutoSeqs) "")
+  $sizing.hostMemory (include "lorakeet.vllmMemory" $own)
 -}}
 {{- range $name, $value := merge $sizes (index . 0).environment -}}
   {{- $all = append $all (dict "name" $name "value" $value) -}}
@@ -181,10 +182,11 @@ second is vLLM, which as a sidecar stops only after the agent has drained.
     {{- end }}
 {{- end }}
 
+{{/* (a pool's values, agent values). Each rank compiles into /tmp, and /dev/shm is part of vLLM's memory. */}}
 {{- define "lorakeet.vllmVolumes" -}}
-- {name: lorakeet-shared, emptyDir: {}}
-- {name: lorakeet-vllm-tmp, emptyDir: {}}
-- {name: lorakeet-vllm-shm, emptyDir: {medium: Memory}}
+- {name: lorakeet-shared, emptyDir: {sizeLimit: 256Mi}}
+- {name: lorakeet-vllm-tmp, emptyDir: {sizeLimit: {{ mul 32 (include "lorakeet.vllmRanks" .) }}Gi}}
+- {name: lorakeet-vllm-shm, emptyDir: {medium: Memory, sizeLimit: {{ include "lorakeet.vllmMemory" (index . 1) | quote }}}}
 {{- end }}
 
 {{/* (where, values, their defaults, why): fails at the first value that is not its default. */}}
@@ -213,21 +215,6 @@ second is vLLM, which as a sidecar stops only after the agent has drained.
 {{- if contains "--use-replayssm" $flags -}}
   {{- fail (printf "%s: vLLM takes no KV connector with --use-replayssm: drop that, or set kv.ram.enabled: false" $at) -}}
 {{- end -}}
-{{- $ram := ($pool.kv).ram | default dict -}}
-{{- $limit := include "lorakeet.bytes" ((($own.resources).limits).memory | default 0) | atoi -}}
-{{- $size := include "lorakeet.bytes" ($ram.size | default 0) | atoi -}}
-{{- if and $limit (ge $size $limit) (ne (toString $ram.enabled) "false") -}}
-  {{- fail (printf "%s.kv.ram.size does not fit resources.limits.memory: the RAM tier is the agent's memory, and not vLLM's" $at) -}}
-{{- end -}}
-{{- end }}
-
-{{/* (where, a pool's values, the keys of its container with no GPU, their name): fails if slots cannot fit. */}}
-{{- define "lorakeet.checkAdapterMemory" -}}
-{{- $limit := include "lorakeet.bytes" ((((index . 2).resources).limits).memory | default 0) | atoi -}}
-{{- $size := include "lorakeet.bytes" (((index . 1).adapters).deviceSize | default 0) | atoi -}}
-{{- if and $limit (ge $size $limit) -}}
-  {{- fail (printf "%s.adapters.deviceSize does not fit %s.limits.memory: with no GPU, it is RAM" (index . 0) (index . 3)) -}}
-{{- end -}}
 {{- end }}
 
 {{/* (root, a pool's name, its values): fails at what its engine would refuse or ignore. */}}
@@ -240,15 +227,15 @@ second is vLLM, which as a sidecar stops only after the agent has drained.
 {{- $gpus := dig "gpus" $root.Values.agent.gpus $pool | int -}}
 {{- $vllm := include "lorakeet.vllmSettings" $pool | fromYaml -}}
 {{- $container := include "lorakeet.vllmValues" (list $root $pool) | fromYaml -}}
+{{- $own := include "lorakeet.agentValues" (list $root $pool) | fromYaml -}}
+{{- range $own.shortfalls -}}
+  {{- with .limits }}{{ fail (printf "%s: %s. Raise the limit, or lower a size" $at .) }}{{ end -}}
+{{- end -}}
 {{- if not (include "lorakeet.onVllm" $pool) -}}
   {{- $common := include "lorakeet.vllmValues" (list $root dict) | fromYaml -}}
   {{- include "lorakeet.refuseChanges" (list (printf "%s.vllm" $at) (merge $vllm $container) (merge $common $defaults.vllm) "it needs engine: vllm") -}}
   {{- if gt $gpus 1 -}}
     {{- fail (printf "%s has gpus: %d, but an agent on torch uses one: add replicas, or set engine: vllm" $at $gpus) -}}
-  {{- end -}}
-  {{- $own := include "lorakeet.agentValues" (list $root $pool) | fromYaml -}}
-  {{- if not (include "lorakeet.asksForGpu" $own) -}}
-    {{- include "lorakeet.checkAdapterMemory" (list $at $pool $own "resources") -}}
   {{- end -}}
 {{- else -}}
   {{- include "lorakeet.refuseChanges" (list $at (pick $pool "kernels") $defaults "vLLM has no such setting") -}}
@@ -273,12 +260,8 @@ second is vLLM, which as a sidecar stops only after the agent has drained.
     {{- end -}}
   {{- end -}}
   {{- if not $container.image.tag }}{{ fail (printf "%s.vllm.image needs a tag" $at) }}{{ end -}}
-  {{- $own := include "lorakeet.agentValues" (list $root $pool) | fromYaml -}}
   {{- if and (eq (toString $pool.dtype) "float32") (include "lorakeet.asksForGpu" $own.vllm) -}}
     {{- fail (printf "%s.%s" $at $facts.noFloat32) -}}
-  {{- end -}}
-  {{- if not (include "lorakeet.asksForGpu" $own.vllm) -}}
-    {{- include "lorakeet.checkAdapterMemory" (list $at $pool $own.vllm "vllm.resources") -}}
   {{- end -}}
   {{- if include "lorakeet.hasTiers" (include "lorakeet.poolSettings" (list $root $pool) | fromYaml) -}}
     {{- include "lorakeet.checkTiers" (list $at $facts $pool $own) -}}

@@ -114,9 +114,9 @@ spec:
             {{- end }}
       volumes:
         - {name: lorakeet-settings, configMap: {name: {{ $name }}}}
-        - {name: lorakeet-tmp, emptyDir: {}}
+        - {name: lorakeet-tmp, emptyDir: {{ toJson $own.tmp.emptyDir }}}
         {{- if $onVllm }}
-        {{- include "lorakeet.vllmVolumes" $ | nindent 8 }}
+        {{- include "lorakeet.vllmVolumes" (list $values $own) | nindent 8 }}
         {{- end }}
         {{- with $.Values.adapterVolume.source }}
         - name: lorakeet-adapters
@@ -126,7 +126,7 @@ spec:
         {{- range $volume, $source := $own.volumes }}
         {{- if not (hasKey $source "claim") }}
         - name: {{ $volume | quote }}
-          {{- toYaml ($source | default (dict "emptyDir" dict)) | nindent 10 }}
+          {{- toYaml $source | nindent 10 }}
         {{- else if $isSet }}
         {{- $_ := set $claims $volume $source.claim }}
         {{- else }}

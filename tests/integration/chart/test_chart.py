@@ -91,9 +91,10 @@ def pools_of(text):
         ({}, [f"--values={CHART / 'values-kind.yaml'}"], "trial"),
         (yaml.safe_load(yaml_blocks("guides/install.md")[0]), [], "lorakeet"),
         (yaml.safe_load(yaml_blocks("guides/kv.md")[0]), [], "lorakeet"),
+        (yaml.safe_load(yaml_blocks("guides/memory.md")[0]), [], "lorakeet"),
         (EVERYTHING, [], "9.a-release-with-the-longest-name-that-helm-will-take"),
     ],
-    ids=["defaults", "kind", "the manual's", "the tiers' page", "everything"],
+    ids=["defaults", "kind", "the manual's", "the tiers' page", "the memory page", "everything"],
 )
 def test_renders_are_identical_and_the_api_server_takes_them(
     plane, render, values, options, release
@@ -117,6 +118,8 @@ def test_nothing_depends_on_the_cluster_or_on_chance(plane):
 def test_settings_reach_the_services_as_they_were_written(render):
     configs = {c["metadata"]["name"]: c for c in objects_of(render(EVERYTHING), "ConfigMap")}
     settings = yaml.safe_load(configs["lorakeet-operator"]["data"]["settings.yaml"])
+    (daemons,) = (pool for pool in settings["pools"].values() if "cold" in pool.get("kv", {}))
+    assert daemons["kv"]["cold"].pop("maxSize") == "40Gi", "it lies on an emptyDir"
     setting_keys = {field.alias for field in PoolSettings.model_fields.values()}
     for name, pool in EVERYTHING["pools"].items():
         written = {key: value for key, value in pool.items() if key in setting_keys}
@@ -150,7 +153,7 @@ def test_pools_get_their_gpus_volumes_and_replicas(render):
     volumes = {volume.pop("name"): volume for volume in cpu_pod["volumes"]}
     assert volumes[mounts["/adapters"]["name"]] == EVERYTHING["adapterVolume"]["source"]
     assert mounts["/adapters"]["readOnly"] and "ephemeral" in volumes["fast"]
-    assert volumes["store"] == {"emptyDir": {}}
+    assert volumes["store"] == {"emptyDir": {"sizeLimit": "51Gi"}}
 
 
 def test_a_store_is_a_claim_that_fits_it_and_an_agent_that_asks_for_a_gpu_needs_one(render):
@@ -363,9 +366,12 @@ def test_values_that_are_reused_from_the_first_chart_render_the_same(render, tmp
     turned_on = {key: {"enabled": True} for key in switches}
     turned_on["tracing"] = {"endpoint": "http://collector:4318"}
     turned_on["pools"] = {"second": {"model": "org/second", "engine": "vllm"}}
-    changed_default = {"agent": {"resources": {"requests": {"memory": "6Gi"}}}}
+    old_requests = (
+        "--set=agent.resources.requests.memory=4Gi,agent.vllm.resources.requests.memory=8Gi,"
+        "router.resources.requests.memory=512Mi"
+    )
     for own in ({}, turned_on):
-        assert render(own | changed_default, chart=chart) == render(own)
+        assert render(own, chart=chart) == render(own, old_requests)
 
 
 @pytest.mark.parametrize("auth", [None, {"requireKeys": None}])

@@ -173,9 +173,14 @@ def test_vllm_gets_the_pools_variables_and_no_token(objects):
     common = ENVIRONMENT | dict.fromkeys(["POD_NAME", "POD_IP", "NODE_NAME"])
     common |= {"LORAKEET_SLOT_MEMORY": "auto", "LORAKEET_MORE_SEQS": "224"}
     common |= {"HOME": "/tmp", "USER": "lorakeet", "HF_HOME": "/mnt/model", "HF_TOKEN": "common"}
-    assert variables(pod_of(objects, "default")[1]) == common | {"A": "1"}
+    host = "LORAKEET_HOST_MEMORY"
+    assert variables(pod_of(objects, "default")[1]) == common | {"A": "1", host: str(16 * 2**30)}
     pod, vllm, agent = pod_of(objects, "own")
-    assert variables(vllm) == common | {"HF_TOKEN": "own", "HOME": "/mnt/model"}
+    assert variables(vllm) == common | {
+        "HF_TOKEN": "own",
+        "HOME": "/mnt/model",
+        host: str(9 * 2**30),
+    }
     assert variables(agent)["HF_TOKEN"] == "common" and "HOME" not in variables(agent)
     accounts = {b["metadata"]["name"]: b for b in objects if b["kind"] == "ServiceAccount"}
     assert accounts[pod["serviceAccountName"]]["automountServiceAccountToken"] is False
@@ -202,10 +207,12 @@ def test_a_pools_own_keys_replace_the_common_ones(objects):
     _, common, _ = pod_of(objects, "default")
     _, own, agent = pod_of(objects, "own")
     assert (common["image"], own["image"]) == ("mirror/vllm:v0.32.0", "mirror/vllm:mine")
-    assert common["resources"]["requests"] == {"cpu": "2", "memory": "8Gi"}
+    assert common["resources"]["requests"] == {"cpu": "2", "memory": "16Gi"}
     assert own["resources"] == {"limits": {"memory": "9Gi", GPU: 1}}
     assert agent["image"].startswith("lorakeet-agent:")
-    assert agent["resources"] == {"limits": {"cpu": 1}}
+    assert (
+        agent["resources"]["limits"] == {"cpu": 1} and "cpu" not in agent["resources"]["requests"]
+    )
     assert own["startupProbe"]["periodSeconds"] * own["startupProbe"]["failureThreshold"] == 65
 
 
@@ -223,9 +230,9 @@ def test_the_containers_share_only_the_volumes_and_the_sockets(objects):
     assert [m["mountPath"] for m in vllm["volumeMounts"] if m.get("readOnly")] == ["/mnt/store"]
     volumes = named(pod["volumes"])
     assert {"store", *volumes} == {*of_vllm.values(), *of_agent.values()}
-    assert volumes[of_vllm["/dev/shm"]]["emptyDir"] == {"medium": "Memory"}
-    assert volumes[of_vllm["/tmp"]]["emptyDir"] == {}
-    assert volumes[of_vllm["/run/lorakeet"]]["emptyDir"] == {}
+    assert volumes[of_vllm["/dev/shm"]]["emptyDir"]["medium"] == "Memory"
+    assert "medium" not in volumes[of_vllm["/tmp"]]["emptyDir"]
+    assert "medium" not in volumes[of_vllm["/run/lorakeet"]]["emptyDir"]
 
 
 def test_a_common_kv_volume_is_a_kv_disk_on_both_engines(objects):
@@ -356,9 +363,12 @@ def test_helm_refuses_what_the_services_would_and_in_their_words(render, pool):
         (POOLS["mig"] | {"dtype": "float32"}, "dtype float32 is refused"),
         ({"env": SEGMENTS}, "vLLM takes no KV connector with expandable_segments:True"),
         ({"vllm": {"extraArgs": ["--use_replayssm"]}}, "no KV connector with --use-replayssm"),
-        (POOLS["disk"] | {"kv": {"ram": {"size": "4Gi"}}}, "the RAM tier is the agent's memory"),
-        (BIG_SLOTS | {"vllm": SMALL}, "deviceSize does not fit vllm.resources.limits.memory"),
-        (BIG_SLOTS | SMALL | {"engine": "torch"}, "deviceSize does not fit resources.limits"),
+        (
+            POOLS["disk"] | {"kv": {"ram": {"size": "4Gi"}}},
+            ": resources.limits.memory is 4Gi",
+        ),
+        (BIG_SLOTS | {"vllm": SMALL}, "vllm.resources.limits.memory is 8Gi, and must hold"),
+        (BIG_SLOTS | SMALL | {"engine": "torch"}, "8Gi for adapters.deviceSize"),
         ({"slots": "many"}, "slots"),
         ({"engine": "torch", "gpus": 2}, "gpus: 2, but an agent on torch uses one"),
         ({"engine": "torch", "vllm": {"image": {"tag": "a"}}}, "vllm.image is refused: it needs"),
