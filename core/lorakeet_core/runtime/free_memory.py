@@ -14,9 +14,15 @@ _NO_LIMIT = 2**62
 
 
 def free_memory(root: Path = Path("/")) -> int:
-    free = [sys.maxsize]
+    free = [free_in_container(root)]
     with suppress(OSError, LookupError, ValueError):
         free.append(_figures(root / "proc/meminfo")["MemAvailable:"] * 1024)
+    return min(free)
+
+
+def free_in_container(root: Path = Path("/")) -> int:
+    """Return what this process may take before a memory limit kills it, if it has one."""
+    free = [sys.maxsize]
     with suppress(OSError, ValueError):
         free += _free_in_cgroups(root)
     return min(free)
