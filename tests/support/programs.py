@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 PACKAGES = {
+    "actionlint": "actionlint",
     "etcd": "etcd",
     "helm": "kubernetes-helm=4",
     "kube-apiserver": "kubernetes-server=1.34",
@@ -19,6 +20,7 @@ PACKAGES = {
     "kubectl": "kubernetes-client=1.34",
     "openssl": "openssl",
     "redis-server": "redis-server",
+    "traefik": "traefik=3.7",
     "weed": "seaweedfs",
 }
 PREFIX = Path(sys.prefix) / "cluster-programs"
@@ -82,9 +84,10 @@ def _find_or_install():
                 "or micromamba or conda to install them"
             )
         options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
-        packages = sorted(set(PACKAGES.values()))
-        verb = "install" if (PREFIX / "conda-meta").exists() else "create"
-        subprocess.run([installer, verb, "--prefix", PREFIX, *options, *packages], check=True)
+        packages = sorted({PACKAGES[name] for name in missing})
+        # What is installed already stays at its version, since another run may be using it.
+        verb = ["install", "--freeze-installed"] if (PREFIX / "conda-meta").exists() else ["create"]
+        subprocess.run([installer, *verb, "--prefix", PREFIX, *options, *packages], check=True)
     return find()
 
 
