@@ -34,6 +34,8 @@ a token's logprob and the likeliest tokens'. The second, in int32, has its rank 
 # These are variables of vLLM's environment, for the plugin.
 SLOT_MEMORY = "LORAKEET_SLOT_MEMORY"
 """The bytes that LoRA slots may take, or `auto` for a share of the device's."""
+HOST_MEMORY = "LORAKEET_HOST_MEMORY"
+"""The bytes of RAM that are set aside for the server, such as its container's request."""
 MORE_SEQS = "LORAKEET_MORE_SEQS"
 """The most sequences that may be added to the batch on a GPU."""
 

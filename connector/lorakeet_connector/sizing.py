@@ -13,7 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorakeet_connector.messages import MAX_SEQS_LABEL, MORE_SEQS, ON_GPU_LABEL, SLOT_MEMORY
+from lorakeet_connector.messages import (
+    HOST_MEMORY,
+    MAX_SEQS_LABEL,
+    MORE_SEQS,
+    ON_GPU_LABEL,
+    SLOT_MEMORY,
+)
 
 GIB = 1024**3
 # Slots may take this much of the device's memory that the weights leave.
@@ -26,7 +32,7 @@ MOST_SLOTS = 128
 _MOST_ELEMENTS = 2**31 - 1
 # vLLM needs about this much for itself on each GPU, and of RAM for each rank.
 _DEVICE_RESERVE = 6 * GIB
-_HOST_RESERVE = 8 * GIB
+HOST_RESERVE = 8 * GIB
 # vLLM refuses more sequences than a step has tokens, and a step has at least this many by default.
 _STEP_TOKENS = 2048
 # Sampling holds several copies of a sequence's logits, in float32.
@@ -54,18 +60,21 @@ class Memory:
     """Whether each sequence keeps the state of linear or state-space layers in the KV cache."""
     largest_matrix: int = 1
     """The elements in a slot's largest matrix."""
+    requested: int = 0
+    """The RAM that is set aside for the server, if any. A pod that takes more may be evicted."""
 
     def more_slots(self, slots: int) -> int:
         """Return how many slots may be added. Each rank keeps a copy of each in RAM as well."""
-        host = self.host - self.ranks * _HOST_RESERVE
+        taken = self.ranks * HOST_RESERVE
         copies = self.ranks
         if not self.on_gpu:
-            host -= self.ranks * (self.weights + self.kv)
+            taken += self.ranks * (self.weights + self.kv)
             copies *= 2
+        host = min(int(HOST_SHARE * (self.host - taken)), (self.requested or self.host) - taken)
         limits = (
             int(DEVICE_SHARE * (self.device - self.weights)) // self.slot - slots,
             self._spare(slots) // (self.slot + self.sequence),
-            int(HOST_SHARE * host) // (copies * self.slot),
+            host // (copies * self.slot),
             MOST_SLOTS - slots,
         )
         return max(min(limits), 0)
@@ -158,6 +167,7 @@ def _measure(arguments: Any) -> Memory:
         on_gpu=on_gpu,
         has_state=has_state,
         largest_matrix=arguments.max_lora_rank * max(max(shape) for shape in matrices),
+        requested=int(os.environ.get(HOST_MEMORY) or 0),
     )
 
 

@@ -8,6 +8,7 @@ from lorakeet_core.config.settings import (
     AuthSettings,
     PoolSettings,
     RoutingSettings,
+    Size,
     SourceSettings,
     TenantSettings,
     VllmSettings,
@@ -80,6 +81,7 @@ class Agent(Workload):
     termination_grace_period_seconds: GraceSeconds
     max_unavailable: Count
     volumes: dict[str, Object]
+    model_size: Size
     vllm: VllmContainer
 
 

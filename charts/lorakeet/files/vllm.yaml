@@ -1,4 +1,5 @@
 # Written by `make generate`. Do not edit.
+adapterRamSize: 1073741824
 arguments:
 - --host=127.0.0.1
 - --port=${port}
@@ -70,6 +71,7 @@ loraRanks:
 - 320
 - 512
 noFloat32: 'dtype float32 is refused: on a GPU, vLLM''s LoRA kernels take only 16 bits'
+queueBytes: 1073741824
 refusedArguments:
   allow-credentials: only the agent calls vLLM, over plain HTTP on loopback
   allowed-headers: only the agent calls vLLM, over plain HTTP on loopback
@@ -148,8 +150,10 @@ refusedArguments:
   uds: only the agent calls vLLM, over plain HTTP on loopback
   watermark-config: replies would not be what the API promises
 sizing:
+  hostMemory: LORAKEET_HOST_MEMORY
   moreAutoSeqs: 224
   moreSeqs: LORAKEET_MORE_SEQS
+  rankBytes: 8589934592
   slotMemory: LORAKEET_SLOT_MEMORY
 wholeNames:
 - r

@@ -194,7 +194,7 @@ securityContext:
 {{- end }}
 
 {{- define "lorakeet.redisVolumes" -}}
-- {name: tmp, emptyDir: {}}
+- {name: tmp, emptyDir: {sizeLimit: 1Gi}}
 {{- with .Values.redis.caSecret }}
 {{- if .name }}
 - name: redis-ca

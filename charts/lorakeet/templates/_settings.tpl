@@ -7,6 +7,7 @@
 {{- if not .isOn }}{{ $_ := set $disk "enabled" false }}{{ end -}}
 {{- $_ := set $pool "kv" (set $kv .tier $disk) -}}
 {{- end -}}
+{{- $pool = mergeOverwrite (omit $pool "modelSize") (include "lorakeet.agentValues" . | fromYaml).sizes -}}
 {{- $_ := unset $pool "vllm" -}}
 {{- with include "lorakeet.vllmSettings" (index . 1) | fromYaml }}{{ $_ := set $pool "vllm" . }}{{ end -}}
 {{- omit $pool "image" "kind" "replicas" "autoscaled" "gpus" "runtimeClassName" "startupSeconds" "terminationGracePeriodSeconds" "maxUnavailable" "volumes" "resources" "env" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "podAnnotations" "podLabels" | toYaml -}}

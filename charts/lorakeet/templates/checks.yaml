@@ -1,7 +1,4 @@
 {{/* What the values schema cannot say. Otherwise it would show only as a pod that does not start. */}}
-{{- range $key, $rule := include "lorakeet.quantityKeys" . | fromJson }}
-  {{- include "lorakeet.checkQuantity" (list $.Values list (splitList "." $key) $rule) }}
-{{- end }}
 {{- $owners := dict }}
 {{- range $name, $pool := .Values.pools }}
   {{- include "lorakeet.checkEngine" (list $ $name $pool) }}

@@ -133,6 +133,8 @@ class DiskTierSettings(Schema):
     """A folder, in which each agent makes its own."""
     size: Size = 20 * GIB
     """The most that an agent's files take."""
+    max_size: Size | None = None
+    """The most that `size` may be raised to live. On an emptyDir, the chart makes it twice that."""
     min_tokens: int = Field(default=512, ge=0)
     """A shorter conversation passes this tier by."""
     daily_write_budget: Size | None = None
@@ -144,6 +146,8 @@ class DiskTierSettings(Schema):
     def _can_keep_something(self) -> Self:
         if self.enabled and self.path is None:
             raise ValueError("it is enabled, and needs a path")
+        if self.max_size and self.size > self.max_size:
+            raise ValueError("its size is over its maxSize: configure a larger one, and restart")
         if not self.ttl:
             raise ValueError("a ttl of 0 would keep nothing: set a longer one")
         return self

@@ -128,6 +128,7 @@ class ControlPlane:
         labels = {"kubernetes.io/hostname": name, "topology.kubernetes.io/zone": zone}
         self.post("/api/v1/nodes", {"metadata": {"name": name, "labels": labels}})
         room = {"cpu": "64", "memory": "512Gi", "pods": "110", "nvidia.com/gpu": "1"}
+        room["ephemeral-storage"] = "1Ti"
         ready = {"type": "Ready", "status": "True"}
         status = {"capacity": room, "allocatable": room, "conditions": [ready]}
         self.patch(f"/api/v1/nodes/{name}/status", {"status": status})

@@ -25,7 +25,8 @@ POOL = PoolSettings.model_validate({"model": "m", "kv": KV})
 
 def test_every_tier_setting_but_a_path_is_live_and_has_help():
     tiers = KvSettings().model_dump(by_alias=True, exclude={"restore"})
-    keys = {f"kv.{tier}.{name}" for tier, own in tiers.items() for name in own if name != "path"}
+    fixed = {"path", "maxSize"}
+    keys = {f"kv.{tier}.{name}" for tier, own in tiers.items() for name in own.keys() - fixed}
     assert LIVE_SETTINGS.keys() == keys
     assert all(setting.help for setting in LIVE_SETTINGS.values())
 

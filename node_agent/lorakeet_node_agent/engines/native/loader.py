@@ -11,6 +11,10 @@ from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_core.quantities import format_size
 from lorakeet_node_agent.admission.adapter_memory import AdapterMemory, auto_max_seqs
 from lorakeet_node_agent.engines.native.checkpoint import Checkpoint
+from lorakeet_node_agent.engines.native.container_memory import (
+    require_room_in_container,
+    warn_if_over_limit,
+)
 from lorakeet_node_agent.engines.native.device import device_name
 from lorakeet_node_agent.engines.native.kernels.base import REFERENCE
 from lorakeet_node_agent.engines.native.kernels.select import choose_kernels, with_graphs
@@ -52,6 +56,8 @@ def load(
     _require_room_for_weights(checkpoint)
     kernels = choose_kernels(config, checkpoint, options)
     checkpoint.matrix_dtype = kernels.matrix_dtype or dtype
+    if device.type == "cpu":
+        require_room_in_container(_weight_bytes(checkpoint))
     with if_out_of_memory(_weights_do_not_fit(checkpoint, "ran out of memory")):
         model = Llama(config, checkpoint, kernels.projection)
     checkpoint.refuse_leftovers()
@@ -71,6 +77,8 @@ def load(
                 layers = graphed
                 name += "+graphs"
     adapters = memory.for_adapters(options)
+    if device.type == "cpu":
+        warn_if_over_limit(memory.kv_bytes, max(adapters.room.bytes, options.adapter_ram_bytes))
     log.info(
         "kernels: %s on %s; the KV cache holds %d tokens, and adapters may take %s%s",
         name,
