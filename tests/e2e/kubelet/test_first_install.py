@@ -19,7 +19,7 @@ PASSING_WARNINGS = {"Unhealthy", "FailedScheduling"}
 @pytest.fixture(scope="module")
 def release(install):
     kind = yaml.safe_load((ROOT / "charts/lorakeet/values-kind.yaml").read_text())
-    with install(kind, {"pools": {"default": SMALL_POOL}}) as release:
+    with install(kind, {"pools": {"default": SMALL_POOL | {"kernels": "auto"}}}) as release:
         yield release
 
 
@@ -74,7 +74,7 @@ def test_the_slim_image_has_the_connector_and_no_torch(release):
 
 def test_the_agent_image_compiles_its_kernels_and_has_the_example(release):
     agent = release.kubelet.pods("agent")[0]
-    assert agent.output and "plain torch" not in agent.output
+    assert "kernels: " in agent.output and "plain torch" not in agent.output
     adapter = yaml.safe_load((ROOT / "examples/kubernetes/adapter.yaml").read_text())
     folder = adapter["spec"]["source"]["uri"].removeprefix("file://")
     pirate = ROOT / "examples/lorakeet_examples/pirate"

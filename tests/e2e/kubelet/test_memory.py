@@ -13,11 +13,12 @@ from support.kube.release import MODEL
 from support.models import make_adapter, make_tiny_model, random_prompt
 from support.reference import Reference
 
-LIMIT = "1536Mi"
+LIMIT = "1Gi"
 DISK = {"enabled": True, "size": "64Mi", "minTokens": 0}
 # The sizes of the device's and RAM's tiers are left to follow from the limit.
 POOL = {"model": MODEL, "replicas": 1, "maxRank": 16, "kv": {"fast": DISK, "cold": DISK}}
-POOL["resources"] = {"requests": {"cpu": "1"}, "limits": {"memory": LIMIT}}
+POOL |= {"kernels": "auto", "modelSize": "16Mi"}
+POOL["resources"] = {"requests": {"cpu": "500m"}, "limits": {"memory": LIMIT}}
 # A token has 32 KiB of KV and costs little work, so an emulated CPU can fill the tiers.
 WIDE_KV = {"hidden_size": 16, "num_hidden_layers": 4, "max_position_embeddings": 256}
 WIDE_KV |= {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}

@@ -60,6 +60,10 @@ start() { "$@" >"$FOLDER/$1.log" 2>&1 & }
 start containerd
 until ctr version >/dev/null 2>&1; do sleep 1; done
 ctr -n k8s.io containers list -q | xargs -r ctr -n k8s.io containers delete
+# The first pull takes longer than a Deployment waits.
+for image in lorakeet lorakeet-agent released-lorakeet released-lorakeet-agent; do
+  ctr -n k8s.io images pull --plain-http "$REGISTRY/$image:kept" >/dev/null
+done
 start kubelet --config=/etc/kubelet.yaml --kubeconfig="$FOLDER/kubeconfig" --node-ip="$GUEST"
 start kube-proxy --kubeconfig="$FOLDER/kubeconfig" --cluster-cidr="$PODS"
 start coredns -conf /etc/Corefile

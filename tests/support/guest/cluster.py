@@ -16,6 +16,18 @@ from support.kube.kubelet import Kubelet
 from support.kube.provisioner import Provisioner
 from support.kube.release import NAME, NAMESPACE
 
+# The guest has two slow cores and no GPU. Routers get more of them than agents that are starting,
+# and agents compile no kernels unless a test asks.
+SLOW_NODE = {
+    "agent": {
+        "gpus": 0,
+        "resources": {"requests": {"cpu": "100m", "memory": "2Gi"}, "limits": {"memory": "2Gi"}},
+    },
+    "pools": {"default": {"kernels": "torch"}},
+    "router": {"resources": {"requests": {"cpu": "250m"}}},
+    "operator": {"resources": {"requests": {"cpu": "250m"}}},
+}
+
 
 def images(prefix=""):
     """Return the chart's values for the built images. A tag stays while its image changes."""
@@ -45,7 +57,7 @@ class GuestPlane(ControlPlane):
         super()._start()
         self._parts.enter_context(registry())
         self._parts.enter_context(self._machine)
-        eventually(self._has_node, interval=1)
+        eventually(self._has_node, 300, interval=1)
         # The controller that would lift `not-ready` is off, since a slow guest would look dead.
         self.patch(f"/api/v1/nodes/{NODE}", {"spec": {"taints": None}})
 
@@ -139,9 +151,7 @@ class GuestProvisioner(Provisioner):
 class GuestKubelet(Kubelet):
     """Follows the pods that the real kubelet runs."""
 
-    # The guest has two cores and no GPU.
-    _small = {"resources": {"requests": {"cpu": "100m"}}}  # noqa: RUF012
-    values = (images(), {"agent": {"gpus": 0} | _small, "router": _small})
+    values = (images(), SLOW_NODE)
 
     def __init__(self, plane, folder):
         super().__init__(plane, folder)
