@@ -5,12 +5,14 @@ import difflib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from hashlib import sha256
 
 from lorakeet_core.errors import NotFound, quoted
-from lorakeet_core.names import DEFAULT_NAMESPACE
-from lorakeet_core.protocol.catalog import CatalogEntry
+from lorakeet_core.names import DEFAULT_NAMESPACE, namespace_of
+from lorakeet_core.protocol.catalog import Catalog, CatalogEntry
 from lorakeet_core.runtime.batches import batches
 from lorakeet_core.types import Json
+from lorakeet_router.admin import tenant_view
 from lorakeet_router.admin.views import adapter_row, describe_adapter
 from lorakeet_router.fleet.directory import ADAPTERS_AT_A_TIME, Directory
 from lorakeet_router.http.large_json import EncodedArray, encode_each
@@ -23,10 +25,25 @@ _COMPARED_AT_A_TIME = 4
 class AdapterIndex:
     """Each listing is made by one task, when first asked for, and shared by all who poll it."""
 
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: Directory, tenant: str | None = None) -> None:
+        self.catalog = directory.catalog
         self._aliases = directory.aliases
-        self.catalog = catalog = directory.catalog
-        self.etag = f'"{catalog.stamp.term}-{catalog.stamp.sequence}"'
+        self._namespace = tenant or DEFAULT_NAMESPACE
+        self._fields = tenant_view.ADAPTER if tenant else None
+        self._of_tenants: dict[str, AdapterIndex] = {}
+
+    async def of_tenant(self, tenant: str) -> "AdapterIndex":
+        """Return an index that knows only a tenant's adapters, so that it can tell of no other."""
+        owned = await self._by_namespace
+        if tenant not in self._of_tenants:
+            directory = Directory(Catalog(adapters=owned.get(tenant, {})))
+            self._of_tenants[tenant] = AdapterIndex(directory, tenant)
+        return self._of_tenants[tenant]
+
+    @cached_property
+    def etag(self) -> asyncio.Task[str]:
+        """A digest of the rows. The catalog's stamp would tell a tenant of the others' changes."""
+        return asyncio.create_task(self._digest())
 
     @cached_property
     def rows(self) -> asyncio.Task[EncodedArray]:
@@ -40,14 +57,18 @@ class AdapterIndex:
     def counts(self) -> asyncio.Task[Json]:
         return asyncio.create_task(self._count())
 
+    @cached_property
+    def _by_namespace(self) -> asyncio.Task[dict[str, dict[str, CatalogEntry]]]:
+        return asyncio.create_task(self._group())
+
     def resolve(self, name: str) -> str | None:
-        """Return the adapter for a name, a `namespace/alias`, or an alias in the default one."""
+        """Return the adapter for a name, a `namespace/alias`, or an alias in the viewer's own."""
         namespace, _, short = name.partition("/")
         meanings = (
             name,
             self._aliases.get((namespace, short)),
-            self._aliases.get((DEFAULT_NAMESPACE, name)),
-            f"{DEFAULT_NAMESPACE}/{name}",
+            self._aliases.get((self._namespace, name)),
+            f"{self._namespace}/{name}",
         )
         return next((each for each in meanings if each in self.catalog.adapters), None)
 
@@ -58,8 +79,24 @@ class AdapterIndex:
         raise NotFound(f"there is no adapter {quoted(name)}{hint}")
 
     def _encode(self, describe: Callable[[str, CatalogEntry], Json]) -> asyncio.Task[EncodedArray]:
+        def shown(adapter: tuple[str, CatalogEntry]) -> object:
+            return tenant_view.keep(describe(*adapter), self._fields)
+
         adapters = batches(self.catalog.adapters.items(), ADAPTERS_AT_A_TIME)
-        return asyncio.create_task(encode_each(adapters, lambda each: describe(*each)))
+        return asyncio.create_task(encode_each(adapters, shown))
+
+    async def _digest(self) -> str:
+        digest = sha256()
+        async for (piece,) in batches((await self.rows).pieces, 1):
+            digest.update(piece)
+        return f'"{digest.hexdigest()[:32]}"'
+
+    async def _group(self) -> dict[str, dict[str, CatalogEntry]]:
+        owned: dict[str, dict[str, CatalogEntry]] = defaultdict(dict)
+        async for adapters in batches(self.catalog.adapters.items(), ADAPTERS_AT_A_TIME):
+            for name, entry in adapters:
+                owned[namespace_of(name)][name] = tenant_view.without_rivals(entry)
+        return owned
 
     async def _count(self) -> Json:
         counts = dict.fromkeys(("total", "ready", "pinsUnmet", "canaries"), 0)

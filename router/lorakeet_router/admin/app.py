@@ -2,7 +2,7 @@
 
 import mimetypes
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 from weakref import WeakKeyDictionary
@@ -13,17 +13,24 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 from starlette.staticfiles import StaticFiles
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
-from lorakeet_core.errors import BadRequest, BodyTooLarge, Unauthorized
-from lorakeet_core.protocol.catalog import AgentAddress, Catalog
+from lorakeet_core.errors import BadRequest, BodyTooLarge
+from lorakeet_core.protocol.catalog import Access, AgentAddress, Catalog
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.batches import batches
 from lorakeet_core.types import Json
 from lorakeet_core.validation import validator
-from lorakeet_router.admin import views
+from lorakeet_router.admin import tenant_view, views
 from lorakeet_router.admin.adapter_index import AdapterIndex
-from lorakeet_router.admin.auth import AdminAuth
+from lorakeet_router.admin.auth import (
+    AdminAuth,
+    Admitted,
+    Viewer,
+    readers_may_call,
+    tenants_may_call,
+)
+from lorakeet_router.admin.playground import Playground
 from lorakeet_router.admin.settings import Operator, change_settings, describe_settings
 from lorakeet_router.admin.traffic import PEER_PATH, Traffic, lines_for_peer
 from lorakeet_router.fleet.directory import Directory
@@ -34,9 +41,9 @@ from lorakeet_router.telemetry.observer import RequestObserver
 from lorakeet_router.telemetry.request_history import HistoryQuery, Listing, Show
 
 FOLDER = Path(__file__).parent.with_name("ui")
-KEY_HEADER = b"x-lorakeet-api-key"
 MAX_BODY_BYTES = 64 * 1024
 MAX_LISTED = 200
+PROBLEMS_ON_EVERY_PAGE = 3
 _NO_STORE = {"cache-control": "no-store"}
 _PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
@@ -56,19 +63,29 @@ def admin_app(
     not_ready_because: Callable[[], str | None],
     guard: AdminAuth,
 ) -> FastAPI:
-    guard = replace(guard, requires_keys=lambda: fleet.directory.catalog.access.requires_keys)
+    def access() -> Access:
+        # Until there is a catalog, nobody knows whether a port that opens without keys is open.
+        if fleet.catalog is None and not guard.reads_are_open:
+            return Access()
+        return fleet.directory.catalog.access
+
+    guard = replace(guard, access=access)
+    playground = Playground(generation, guard)
     traffic = Traffic(fleet, observer.history, guard.token)
     indexes: WeakKeyDictionary[Directory, AdapterIndex] = WeakKeyDictionary()
     app = new_app()
-    app.router.dependencies.append(Depends(guard.for_reading))
+    app.router.dependencies.append(Depends(guard.admit))
     _add_pages(app)
-    app.add_route("/admin/chat", _Playground(generation, guard), ["POST"])  # type: ignore[arg-type]
+    app.add_route("/admin/chat", playground, ["POST"])  # type: ignore[arg-type]
 
     def index() -> AdapterIndex:
         directory = fleet.directory if fleet.catalog else Directory(Catalog())
         if directory not in indexes:
             indexes[directory] = AdapterIndex(directory)
         return indexes[directory]
+
+    async def index_for(viewer: Viewer) -> AdapterIndex:
+        return await index().of_tenant(viewer.tenant) if viewer.tenant else index()
 
     def describe_agent(agent: AgentAddress) -> Json:
         return views.describe_agent(agent, fleet.live.get(agent))
@@ -80,12 +97,36 @@ def admin_app(
             "problems": await encode_each(batches(catalog.problems, 100), vars),
         }
 
+    @app.get("/admin/viewer")
+    @tenants_may_call
+    async def describe_viewer(viewer: Admitted) -> Response:
+        """Tell every page whose view it is, and what is wrong that would show on no other."""
+        catalog = index().catalog
+        problems = () if viewer.tenant else catalog.problems
+        return _json(
+            {
+                "role": viewer.role,
+                "tenant": viewer.tenant,
+                "requiresKeys": catalog.access.requires_keys,
+                "problems": problems[:PROBLEMS_ON_EVERY_PAGE],
+                "problemCount": len(problems),
+            }
+        )
+
+    @app.get("/admin/models")
+    @tenants_may_call
+    async def list_models(request: Request) -> Response:
+        return _json(await playground.models(request, fleet.directory))
+
     @app.get("/admin/state")
-    async def state() -> Response:
-        now = index()
-        return _json(await common_state(now.catalog) | {"adapters": await now.descriptions})
+    @tenants_may_call
+    async def state(viewer: Admitted) -> Response:
+        now = await index_for(viewer)
+        common = {} if viewer.tenant else await common_state(now.catalog)
+        return _json(common | {"adapters": await now.descriptions})
 
     @app.get("/admin/fleet")
+    @readers_may_call
     async def overview() -> Response:
         now = index()
         catalog = now.catalog
@@ -98,41 +139,59 @@ def admin_app(
         return _json(await common_state(catalog) | figures | {"adapters": await now.counts})
 
     @app.get("/admin/adapters")
-    async def list_adapters(request: Request) -> Response:
-        now = index()
-        headers = _NO_STORE | {"etag": now.etag}
-        if request.headers.get("if-none-match") == now.etag:
+    @tenants_may_call
+    async def list_adapters(viewer: Admitted, request: Request) -> Response:
+        now = await index_for(viewer)
+        headers = _NO_STORE | {"etag": await now.etag}
+        if request.headers.get("if-none-match") == headers["etag"]:
             return Response(status_code=304, headers=headers)
         return PiecesResponse(object_pieces({"adapters": await now.rows}), headers)
 
     @app.get("/admin/adapters/{name:path}")
-    async def get_adapter(name: str) -> Response:
-        now = index()
+    @tenants_may_call
+    async def get_adapter(viewer: Admitted, name: str) -> Response:
+        now = await index_for(viewer)
         name = await now.require(name)
         entry = now.catalog.adapters[name]
         sides = views.sides_of(name, entry)
         held = {"holdings": views.holdings(sides, fleet)}
-        return _json(views.describe_adapter(name, entry) | held | await traffic.by_side(sides))
+        counted = await traffic.by_side(sides, viewer.tenant)
+        whole = views.describe_adapter(name, entry) | held | counted
+        return _json_for(viewer, whole, tenant_view.ADAPTER)
 
     @app.get("/admin/traffic")
-    async def over_time(since: Annotated[float, Query(allow_inf_nan=False)] = 0) -> Response:
-        return _json(await traffic.over_time(since))
+    @tenants_may_call
+    async def over_time(
+        viewer: Admitted, since: Annotated[float, Query(allow_inf_nan=False)] = 0
+    ) -> Response:
+        return _json_for(viewer, await traffic.over_time(since, viewer.tenant), tenant_view.TRAFFIC)
+
+    @app.get("/admin/usage")
+    @tenants_may_call
+    async def by_adapter(viewer: Admitted) -> Response:
+        return _json_for(viewer, await traffic.by_adapter(viewer.tenant), tenant_view.USAGE)
 
     @app.get("/admin/requests")
+    @tenants_may_call
     async def list_requests(
+        viewer: Admitted,
         show: Show = "recent",
         model: str | None = None,
         limit: Annotated[int, Query(ge=1, le=MAX_LISTED)] = 50,
     ) -> Response:
         # An unknown name is kept, since a deleted adapter's requests are still remembered.
-        name = (index().resolve(model) or model) if model else None
-        return _json(await traffic.requests(Listing(show, name, limit)))
+        name = ((await index_for(viewer)).resolve(model) or model) if model else None
+        whole = await traffic.requests(Listing(show, name, limit), viewer.tenant)
+        return _json_for(viewer, whole, tenant_view.REQUESTS)
 
     @app.get("/admin/requests/{request_id:path}")
-    async def explain_request(request_id: str) -> Response:
-        return _json(await traffic.explain(request_id))
+    @tenants_may_call
+    async def explain_request(viewer: Admitted, request_id: str) -> Response:
+        whole = await traffic.explain(request_id, viewer.tenant)
+        return _json(tenant_view.explanation(whole) if viewer.tenant else whole)
 
     @app.post(PEER_PATH)
+    @readers_may_call
     async def answer_peer(request: Request) -> Response:
         try:
             query = validator(HistoryQuery).validate_json(await _small_body(request))
@@ -142,6 +201,7 @@ def admin_app(
         return PiecesResponse(await lines_for_peer(result), media_type="application/x-ndjson")
 
     @app.get("/admin/settings")
+    @readers_may_call
     async def get_settings() -> Response:
         return _json(describe_settings(fleet))
 
@@ -151,10 +211,12 @@ def admin_app(
         return _json(describe_settings(fleet))
 
     @app.get("/metrics")
+    @readers_may_call
     async def metrics() -> Response:
         return PiecesResponse(await observer.scrape(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/admin/targets")
+    @readers_may_call
     async def scrape_targets() -> Response:
         agents = index().catalog.agents
         targets = [agent.url.removeprefix("http://") for agent in agents if agent.url]
@@ -183,31 +245,6 @@ async def prepare_pages() -> None:
     await run_in_threadpool(mimetypes.init)
 
 
-class _AdminTokenNeeded(Unauthorized):
-    """Tells the playground to ask for the admin token, and not for an API key."""
-
-    code = "admin_token_needed"
-
-
-@dataclass
-class _Playground:
-    """Serves a chat on the admin port, which is all that the dashboard's page can reach."""
-
-    generation: ASGIApp
-    guard: AdminAuth
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self.guard.for_reading(Request(scope))
-        except Unauthorized as error:
-            raise _AdminTokenNeeded(str(error)) from None
-        # Prometheus has the admin token too, so that gives no right to call a tenant's adapter.
-        headers = dict(scope["headers"])
-        headers[b"authorization"] = b"Bearer " + headers.pop(KEY_HEADER, b"")
-        chat = {**scope, "path": "/v1/chat/completions", "headers": list(headers.items())}
-        await self.generation(chat, receive, send)
-
-
 async def _small_body(request: Request) -> bytes:
     body = b""
     async for part in request.stream():
@@ -215,6 +252,10 @@ async def _small_body(request: Request) -> bytes:
         if len(body) > MAX_BODY_BYTES:
             raise BodyTooLarge(f"the body is larger than {format_size(MAX_BODY_BYTES)}")
     return body
+
+
+def _json_for(viewer: Viewer, whole: Json, for_tenants: tenant_view.Fields) -> Response:
+    return _json(tenant_view.keep(whole, for_tenants) if viewer.tenant else whole)
 
 
 def _json(content: Json) -> Response:

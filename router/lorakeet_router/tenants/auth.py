@@ -7,7 +7,7 @@ from msgspec import Struct
 from lorakeet_core.catalog.api_keys import hash_key
 from lorakeet_core.errors import Unauthorized
 from lorakeet_core.names import DEFAULT_NAMESPACE, EVERY_TENANT
-from lorakeet_core.protocol.catalog import Access, TenantLimits
+from lorakeet_core.protocol.catalog import Access, ApiKey, TenantLimits
 
 _NO_LIMITS = TenantLimits()
 
@@ -28,12 +28,16 @@ def identify(access: Access, headers: Mapping[bytes, bytes]) -> Caller:
             raise Unauthorized(
                 "an API key is needed, in the header `Authorization: Bearer KEY` or `x-api-key`"
             )
-        if (key := access.keys.get(hash_key(offered))) is None:
+        if (key := key_of(access, offered)) is None:
             raise Unauthorized("this API key is not known, or has been revoked")
         tenant = key.tenant
         key_id = key.id
     limits = access.limits.get(tenant) or access.limits.get(EVERY_TENANT, _NO_LIMITS)
     return Caller(tenant, key_id, limits)
+
+
+def key_of(access: Access, offered: bytes) -> ApiKey | None:
+    return access.keys.get(hash_key(offered))
 
 
 def bearer_of(authorization: bytes | None) -> bytes:

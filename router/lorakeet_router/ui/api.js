@@ -1,7 +1,7 @@
 // Calls to the router's admin port.
 
 import { sentence } from "./format.js";
-import { askForToken, token } from "./token.js";
+import { askForToken, forHeader, token } from "./token.js";
 
 const TIMEOUT_MS = 10_000;
 // The router may wait 30 s for the operator, and its answer says more than a timeout would.
@@ -12,9 +12,9 @@ export class Refusal extends Error {
   constructor(response, error) {
     super(error?.message ?? `The router answered with status ${response.status}.`);
     this.status = response.status;
-    // A chat's 401 may be about its API key.
-    const isChat = response.url.endsWith("/admin/chat");
-    this.needsToken = isChat ? error?.code === "admin_token_needed" : this.status === 401;
+    // The playground's 401 may be about its API key.
+    const takesKey = /^\/admin\/(chat|models)$/.test(new URL(response.url).pathname);
+    this.needsToken = takesKey ? error?.code === "admin_token_needed" : this.status === 401;
     this.fields = error?.fields;
     this.requestId = response.headers.get("x-request-id");
   }
@@ -32,7 +32,7 @@ export async function call(path, { method = "GET", body, headers, signal } = {})
       headers: {
         ...headers,
         ...(body && { "content-type": "application/json" }),
-        ...(bearer && { authorization: `Bearer ${bearer}` }),
+        ...(bearer && { authorization: `Bearer ${forHeader(bearer)}` }),
       },
     });
     if (response.ok || response.status === 304) return response;
@@ -40,6 +40,7 @@ export async function call(path, { method = "GET", body, headers, signal } = {})
     if (!needsToken(refusal)) throw refusal;
     const hasNewToken = token() && token() !== bearer;
     if (!hasNewToken && !(await askForToken())) throw refusal;
+    if (path !== "viewer") await identify();
   }
 }
 
@@ -47,6 +48,24 @@ export const needsToken = (error) => Boolean(error?.needsToken);
 
 export async function json(path, options) {
   return (await call(path, options)).json();
+}
+
+let known = null;
+
+/** {role, tenant, requiresKeys, problems, problemCount}, or null until the router has said. */
+export const viewer = () => known;
+export const isTenant = () => known?.role === "tenant";
+export const isReader = () => known?.role === "reader";
+
+/** Asks the router whose view this is. */
+export async function identify() {
+  const latest = await json("viewer");
+  if (known && known.tenant !== latest.tenant) {
+    // Pages remember chats, drafts and lists, and none of them may pass to another tenant.
+    location.reload();
+    await new Promise(() => {});
+  }
+  known = latest;
 }
 
 let adapters = { tag: null, rows: null };

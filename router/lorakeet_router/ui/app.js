@@ -7,12 +7,14 @@
 import { adapterPage } from "./adapter-page.js";
 import { adaptersPage } from "./adapters-page.js";
 import { agentPage } from "./agent-page.js";
-import { Refusal, describeFailure, needsToken } from "./api.js";
+import { Refusal, describeFailure, identify, isReader, isTenant, needsToken } from "./api.js";
 import { announce, h, render } from "./dom.js";
 import { fleetPage } from "./fleet-page.js";
 import { clock } from "./format.js";
-import { parseAddress } from "./links.js";
-import { button, empty, heading } from "./parts.js";
+import { drawFrame } from "./frame.js";
+import { mayOpen, parseAddress } from "./links.js";
+import { overviewPage } from "./overview-page.js";
+import { button, empty, heading, notice } from "./parts.js";
 import { playgroundPage } from "./playground-page.js";
 import { Poller } from "./poller.js";
 import { requestPage } from "./request-page.js";
@@ -25,40 +27,49 @@ const SECTIONS = new Map([
   ["agents", { all: fleetPage, one: agentPage, tab: "" }],
   ["adapters", { all: adaptersPage, one: adapterPage }],
   ["requests", { all: requestsPage, one: requestPage }],
-  ["settings", { all: settingsPage }],
+  ["settings", { all: settingsPage, makesChanges: true }],
   ["playground", { all: playgroundPage }],
 ]);
 const main = document.getElementById("page");
 let visit = null;
 
-function lostPage() {
-  return {
-    title: "Not found",
+function fixedPage(title, text) {
+  return () => ({
+    title,
     load: async () => {},
     isFinal: () => true,
-    view: () => [heading("Not found"), empty("The dashboard has no page at this address.")],
-  };
+    view: () => [heading(title), empty(text)],
+  });
 }
 
-function navigate() {
+const lostPage = fixedPage("Not found", "The dashboard has no page at this address.");
+const closedPage = fixedPage("Not in this view", "This page needs another token or API key.");
+
+function pageAt({ section, name }) {
+  const pages = SECTIONS.get(section);
+  const open = name ? pages?.one : pages?.all;
+  if (!open) return lostPage;
+  // The router tells a tenant that there is no such adapter, and suggests one of its own.
+  if (section !== "adapters" && !mayOpen(location.hash)) return closedPage;
+  return open === fleetPage && isTenant() ? overviewPage : open;
+}
+
+function navigate(event) {
   takeTokenFromAddress();
   const { section, name, query } = parseAddress();
-  const pages = SECTIONS.get(section);
-  const open = (name ? pages?.one : pages?.all) ?? lostPage;
+  const open = pageAt({ section, name });
   const poller = new Poller(() => refresh(next));
   const page = open({ name, query, redraw: draw, reload: () => poller.now() });
-  const next = { page, poller, loadedAt: null, failure: null, scroll: history.state?.scroll ?? 0 };
+  const scroll = history.state?.scroll ?? 0;
+  const next = { section, name, open, page, poller, loadedAt: null, failure: null, scroll };
 
   visit?.poller.stop();
-  if (visit) {
+  if (event) {
     main.focus({ preventScroll: true });
     announce(page.title);
   }
   visit = next;
   document.title = `${page.title} · Lorakeet`;
-  for (const link of document.querySelectorAll("#top nav a")) {
-    link.ariaCurrent = link.hash === `#/${pages?.tab ?? section}` ? "page" : null;
-  }
   draw();
   poller.now();
 }
@@ -66,6 +77,13 @@ function navigate() {
 async function refresh(polled) {
   const isFirst = !polled.loadedAt;
   try {
+    await identify();
+    if (polled !== visit) return false;
+    // The page was chosen before it was known who is looking.
+    if (pageAt(polled) !== polled.open) {
+      navigate();
+      return false;
+    }
     await polled.page.load();
     Object.assign(polled, { loadedAt: Date.now() / 1000, failure: null });
   } catch (failure) {
@@ -81,13 +99,15 @@ async function refresh(polled) {
 }
 
 function draw() {
-  const { page, loadedAt, failure } = visit;
+  const { section, open, page, loadedAt, failure } = visit;
+  const { tab = section, makesChanges } = SECTIONS.get(section) ?? {};
   const isMissing = failure instanceof Refusal && failure.status === 404;
   const outage = failure && !isMissing;
   let content = [heading(page.title), !failure && h("p.loading", "Loading…")];
   if (isMissing) content = [heading(page.title), empty("Not found", describeFailure(failure))];
   else if (loadedAt) content = page.view();
-  render(main, content);
+  render(main, makesChanges && isReader() ? readOnly(content) : content);
+  drawFrame({ tab, showsProblems: open !== fleetPage });
 
   let pulse = !isMissing && loadedAt && !page.isFinal?.() && h("span.live", "Live");
   if (outage) pulse = h("span.offline", needsToken(failure) ? "Locked" : "Offline");
@@ -95,9 +115,14 @@ function draw() {
   render(document.getElementById("outage"), outage && h("p", describeOutage(visit)));
 }
 
+function readOnly([title, ...rest]) {
+  const why = notice("info", "Read-only.", "Sign in with the admin token to change a setting.");
+  return [title, why, h("fieldset.read-only", { disabled: true }, rest)];
+}
+
 function describeOutage({ failure, loadedAt, poller }) {
   if (needsToken(failure)) {
-    return ["The router needs its admin token. ", button("Enter the token", () => poller.now())];
+    return ["The router needs a token or an API key. ", button("Enter the token", () => poller.now())];
   }
   return [
     describeFailure(failure),

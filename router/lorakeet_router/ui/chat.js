@@ -1,7 +1,10 @@
 // A conversation through the router, as a client would have it.
 
 import { call, describeFailure, json } from "./api.js";
-import { fitsInHeader } from "./token.js";
+import { forHeader } from "./token.js";
+
+/** The header that says which tenant the playground calls as. */
+export const keyHeader = (apiKey) => ({ "x-lorakeet-api-key": forHeader(apiKey.trim()) });
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -73,10 +76,10 @@ async function stream(turn, messages, options, signal, changed) {
     signal,
     headers: {
       ...(side && { "x-lorakeet-side": side }),
-      ...(fitsInHeader(apiKey) && { "x-lorakeet-api-key": apiKey }),
+      ...keyHeader(apiKey),
     },
     body: {
-      model,
+      model: model ?? "",
       messages,
       temperature: temperature === "" ? null : Number(temperature),
       max_tokens: maxTokens === "" ? null : Number(maxTokens),

@@ -11,9 +11,10 @@ export function modelPicker(redraw, choose) {
   let typed = null;
   let isOpen = false;
   let active = 0;
+  let hasMoved = false;
 
   function open(text = null) {
-    [typed, isOpen, active] = [text, true, 0];
+    [typed, isOpen, active, hasMoved] = [text, true, 0, false];
     redraw();
   }
 
@@ -26,16 +27,21 @@ export function modelPicker(redraw, choose) {
   return (names, chosen) => {
     const found = isOpen ? matching(names, typed ?? "", (name) => name) : [];
     // A whole name must win over the longer ones that contain it.
-    const options = found.toSorted((a, b) => (b === typed) - (a === typed)).slice(0, MOST_OPTIONS);
+    const wanted = typed?.trim();
+    const rank = (name) => (name === wanted ? 2 : Number(name.endsWith(`/${wanted}`)));
+    const options = found.toSorted((a, b) => rank(b) - rank(a)).slice(0, MOST_OPTIONS);
+    // A name that matches nothing is kept, since it may be an alias.
+    const match = options[active] ?? wanted;
 
     function onkeydown(event) {
       const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
       if (step && !isOpen) open();
       else if (step) {
         active = (active + step + options.length) % options.length || 0;
+        hasMoved = true;
         redraw();
         document.getElementById(`model-${active}`)?.scrollIntoView({ block: "nearest" });
-      } else if (event.key === "Enter" && isOpen) close(options[active]);
+      } else if (event.key === "Enter" && isOpen) close(match);
       else if (event.key === "Escape") close();
       else return;
       event.preventDefault();
@@ -62,7 +68,7 @@ export function modelPicker(redraw, choose) {
         event.target.select();
         open();
       },
-      onblur: () => isOpen && close(names.includes(typed) && typed),
+      onblur: () => isOpen && close((wanted || hasMoved) && match),
       onkeydown,
     });
     const rest = found.length - options.length;

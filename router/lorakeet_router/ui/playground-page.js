@@ -1,8 +1,8 @@
-import { json, listAdapters } from "./api.js";
-import { Chat } from "./chat.js";
+import { Refusal, describeFailure, isTenant, json, listAdapters, needsToken, viewer } from "./api.js";
+import { Chat, keyHeader } from "./chat.js";
 import { announce, h } from "./dom.js";
 import { count, seconds } from "./format.js";
-import { rememberQuery, toRequest } from "./links.js";
+import { parseAddress, rememberQuery, toRequest } from "./links.js";
 import { modelPicker } from "./model-picker.js";
 import { agentLink, badge, button, choice, digest, empty, heading, link } from "./parts.js";
 
@@ -10,6 +10,7 @@ import { agentLink, badge, button, choice, digest, empty, heading, link } from "
 const chat = new Chat();
 const options = { model: null, temperature: "0.7", maxTokens: "256", side: "", apiKey: "" };
 let draft = "";
+let listedFor = null;
 
 const SIDES = [["", "By share"], ["stable", "Stable"], ["canary", "Canary"]];
 const FINISHES = { stopped: "Stopped", length: "Reached max tokens" };
@@ -43,14 +44,37 @@ function exchange(turn) {
   ];
 }
 
-export function playgroundPage({ query, redraw }) {
-  let fleet, adapters, names;
+const needsKey = () => viewer().requiresKeys && !isTenant();
+
+/** The models that a key may call, its tenant's own first, or why the key calls none. */
+async function modelsOf(apiKey) {
+  if (needsKey() && !apiKey.trim()) return { names: [] };
+  try {
+    const { tenant, models } = await json("models", { headers: keyHeader(apiKey) });
+    const isOwn = (name) => name.startsWith(`${tenant}/`);
+    return { names: models.toSorted((a, b) => isOwn(b) - isOwn(a)) };
+  } catch (failure) {
+    const isAboutKey = failure instanceof Refusal && failure.status === 401 && !needsToken(failure);
+    if (!isAboutKey) throw failure;
+    return { names: [], keyError: describeFailure(failure) };
+  }
+}
+
+/** Enter in any box would submit the form, and send a message that is not finished. */
+function ignoreEnter(event) {
+  if (event.key === "Enter" && event.target.matches("input")) event.preventDefault();
+}
+
+export function playgroundPage({ query, redraw, reload }) {
+  let adapters, names, keyError;
   options.model = query.get("model") ?? options.model;
 
-  const picker = modelPicker(redraw, (model) => {
+  function chooseModel(model) {
     options.model = model;
-    rememberQuery({ model });
-  });
+    if (parseAddress().section === "playground") rememberQuery({ model });
+  }
+
+  const picker = modelPicker(redraw, chooseModel);
   const hasCanary = () => adapters.some((one) => one.name === options.model && one.canary);
   const transcript = () => document.querySelector(".transcript");
   const showEnd = () => transcript()?.scrollTo(0, transcript().scrollHeight);
@@ -72,6 +96,10 @@ export function playgroundPage({ query, redraw }) {
     document.getElementById("message").focus();
     showEnd();
     const turn = await chat.send(prompt, { ...options, side: hasCanary() && options.side }, follow);
+    if (turn.error && !turn.reply) {
+      draft = [prompt, draft].filter(Boolean).join("\n");
+      redraw();
+    }
     announce(turn.error ?? turn.reply);
   }
 
@@ -87,6 +115,20 @@ export function playgroundPage({ query, redraw }) {
     return h("label.field", label, h("input", { value: options[name], oninput, ...attributes }));
   }
 
+  function keyField() {
+    const oninput = (event) => {
+      options.apiKey = event.target.value;
+      reload();
+    };
+    const attributes = { type: "password", autocomplete: "off", required: true, oninput };
+    return h(
+      "div.field",
+      option("API key", "apiKey", { ...attributes, "aria-invalid": Boolean(keyError) }),
+      keyError && h("p.error", keyError),
+      h("p.note", "The admin token calls no model. A tenant's key lists its own, and is not stored."),
+    );
+  }
+
   function controls() {
     const chooseSide = (side) => {
       options.side = side;
@@ -98,6 +140,8 @@ export function playgroundPage({ query, redraw }) {
     };
     return h(
       "div.card.body.stack.controls",
+      { onkeydown: ignoreEnter },
+      needsKey() && keyField(),
       picker(names, options.model),
       hasCanary() && h("div.field", "Side", choice("Side", SIDES, options.side, chooseSide)),
       h(
@@ -105,10 +149,6 @@ export function playgroundPage({ query, redraw }) {
         option("Temperature", "temperature", { type: "number", min: 0, max: 2, step: "any" }),
         option("Max tokens", "maxTokens", { type: "number", min: 1 }),
       ),
-      fleet.requiresKeys && [
-        option("API key", "apiKey", { type: "password", autocomplete: "off", required: true }),
-        h("p.note", "A tenant's key: the admin token cannot call a model. It is not stored."),
-      ],
       button("New chat", clear),
     );
   }
@@ -135,9 +175,12 @@ export function playgroundPage({ query, redraw }) {
           oninput: (event) => (draft = event.target.value),
           onkeydown,
         }),
-        chat.isBusy
-          ? button("Stop", () => chat.stop(), { "aria-keyshortcuts": "Escape" })
-          : h("button.primary", "Send"),
+        // One button for both would send the draft if the reply ended just before the click.
+        h("button.primary", { "aria-disabled": chat.isBusy }, "Send"),
+        button("Stop", () => chat.stop(), {
+          "aria-disabled": !chat.isBusy,
+          "aria-keyshortcuts": "Escape",
+        }),
       ),
     );
   }
@@ -145,10 +188,13 @@ export function playgroundPage({ query, redraw }) {
   return {
     title: "Playground",
     async load() {
-      [fleet, adapters] = await Promise.all([json("fleet"), listAdapters()]);
-      const served = adapters.filter((one) => one.revision);
-      names = [...fleet.baseModels, ...served.map((one) => one.name)];
-      options.model ??= served[0]?.name ?? names[0];
+      const { apiKey } = options;
+      [adapters, { names, keyError }] = await Promise.all([listAdapters(), modelsOf(apiKey)]);
+      if (!names.length) return;
+      // What was chosen before the key was given may be another tenant's.
+      const isNewKey = needsKey() && apiKey !== listedFor;
+      if (!options.model || (isNewKey && !names.includes(options.model))) chooseModel(names[0]);
+      listedFor = apiKey;
     },
     shown: showEnd,
     view: () => [

@@ -1,4 +1,4 @@
-// The admin token: where it comes from, and where it is kept.
+// The token or API key that opens the dashboard: where it comes from, and where it is kept.
 
 const KEY = "lorakeet.token";
 const dialog = document.getElementById("sign-in");
@@ -6,14 +6,23 @@ let asking = null;
 
 export const token = () => sessionStorage.getItem(KEY);
 
-/** `fetch` throws on other characters, which would look like an outage. */
-export const fitsInHeader = (text) => /^[ -~]+$/.test(text);
+/** As UTF-8, without control characters. `fetch` would throw, which looks like an outage. */
+export function forHeader(text) {
+  return String.fromCharCode(...new TextEncoder().encode(text.replace(/\p{Cc}/gu, "")));
+}
+
+/** Loads the page again, so that nothing of what the token showed is left in it. */
+export function signOut() {
+  sessionStorage.removeItem(KEY);
+  history.replaceState(null, "", "#/");
+  location.reload();
+}
 
 export function takeTokenFromAddress() {
   if (!location.hash.startsWith("#token=")) return;
   // To URLSearchParams a bare plus is a space.
   const given = new URLSearchParams(location.hash.slice(1).replaceAll("+", "%2B")).get("token");
-  if (fitsInHeader(given)) sessionStorage.setItem(KEY, given);
+  if (given) sessionStorage.setItem(KEY, given);
   history.replaceState(null, "", "#/");
 }
 
