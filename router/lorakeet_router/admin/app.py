@@ -64,9 +64,9 @@ def admin_app(
     guard: AdminAuth,
 ) -> FastAPI:
     def access() -> Access:
-        # Until there is a catalog, nobody knows whether a port that opens without keys is open.
         if fleet.catalog is None and not guard.reads_are_open:
             return Access()
+        # With no catalog yet this raises, so a port that keys would close is never open.
         return fleet.directory.catalog.access
 
     guard = replace(guard, access=access)

@@ -23,7 +23,7 @@ def _fields(names: str, **within: Fields) -> Fields:
 
 ADAPTER = _fields(
     "name pool priority revision ready reason message pin pinnedReplicas deviceBytes activated "
-    "agents aliases sharedWith missingRouters",
+    "pinReason agents aliases sharedWith missingRouters",
     canary=_fields("revision percent"),
     history=_fields("digest uri version time copies"),
     conditions=_fields("type status reason message"),
@@ -37,10 +37,10 @@ USAGE = _fields("now since completeSince adapters missingRouters")
 # Predictions and candidates are left out, since they are made from everyone's load.
 _SUMMARY = _fields(
     "id time router tenant model pool side revision agent outcome promptTokens cachedTokens "
-    "outputTokens firstTokenSeconds seconds"
+    "outputTokens firstTokenSeconds seconds clientRequestId lastAgent"
 )
 REQUESTS = _fields("hasMore missingRouters", requests=_SUMMARY)
-_EXPLANATION = {**_SUMMARY, **_fields("error clientRequestId traceId")}
+_EXPLANATION = {**_SUMMARY, **_fields("error deviceSeconds traceId")}
 _ACTUAL = _fields("router retries network restore prefill firstToken hitTokens hitsByTier")
 
 # The messages of the other reasons for `Pinned` may name a rival, or give its priority.
