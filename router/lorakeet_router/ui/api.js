@@ -1,7 +1,7 @@
 // Calls to the router's admin port.
 
 import { sentence } from "./format.js";
-import { askForToken, forHeader, token } from "./token.js";
+import { askForToken, forHeader, startAfresh, token } from "./token.js";
 
 const TIMEOUT_MS = 10_000;
 // The router may wait 30 s for the operator, and its answer says more than a timeout would.
@@ -61,9 +61,8 @@ export const isReader = () => known?.role === "reader";
 export async function identify() {
   const latest = await json("viewer");
   if (known && known.tenant !== latest.tenant) {
-    // Pages remember chats, drafts and lists, and none of them may pass to another tenant.
-    location.reload();
-    await new Promise(() => {});
+    startAfresh();
+    await new Promise(() => {}); // Nothing more is drawn until the page has gone.
   }
   known = latest;
 }

@@ -11,11 +11,15 @@ export function forHeader(text) {
   return String.fromCharCode(...new TextEncoder().encode(text.replace(/\p{Cc}/gu, "")));
 }
 
-/** Loads the page again, so that nothing of what the token showed is left in it. */
-export function signOut() {
-  sessionStorage.removeItem(KEY);
+/** Pages remember chats, drafts and lists, and none of them may pass to the next viewer. */
+export function startAfresh() {
   history.replaceState(null, "", "#/");
   location.reload();
+}
+
+export function signOut() {
+  sessionStorage.removeItem(KEY);
+  startAfresh();
 }
 
 export function takeTokenFromAddress() {

@@ -128,6 +128,8 @@ def test_nothing_of_a_tenant_outlasts_its_key(page, folder, visit):
     (folder / "spare.yaml").unlink()
     expect(page.get_by_text("The router refused that token.")).to_be_visible()
     sign_in(page, KEYS["rival"])
+    expect(page.locator("#viewer")).to_contain_text("Tenant rival")
+    page.get_by_role("link", name="Playground").click()
     expect(model_box(page)).to_have_value("rival/chat")
     assert not re.search("A secret|team", page.inner_text("body"))
 
