@@ -47,6 +47,8 @@ _ACTUAL = _fields("router retries network restore prefill firstToken hitTokens h
 _OWN_PIN_REASONS = {
     "Pinned",
     "NotRequested",
+    "Suspended",
+    "NoAgents",
     "NoRevision",
     "Pinning",
     "PinFailed",
@@ -116,6 +118,8 @@ def _verdict(request: Json) -> str:
             term = max(_CAUSES, key=lambda term: actual.get(term, 0))
             part = format_seconds(actual[term])
             sentences.append(f"The largest part, {part}, went to {_CAUSES[term]}.")
+        if request["lastAgent"] != request["agent"]:
+            sentences.append(f"{request['agent']} lost it, and {request['lastAgent']} took over.")
     lasted = format_seconds(request["seconds"])
     outcome = request["outcome"]
     endings = {

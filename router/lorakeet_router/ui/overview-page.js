@@ -24,7 +24,7 @@ export function overviewPage({ redraw }) {
     },
     view() {
       const having = (holds) => adapters.filter(holds).length;
-      const unready = having((adapter) => !adapter.ready);
+      const unready = having((adapter) => !adapter.ready && adapter.reason !== "Suspended");
       const unmet = having((adapter) => adapter.pin === "unmet");
       return [
         heading(
@@ -41,7 +41,7 @@ export function overviewPage({ redraw }) {
         missingRouters(traffic.missingRouters),
         figures(...traffic.headlines(), [
           "Adapters ready",
-          [count(adapters.length - unready), h("small", ` of ${count(adapters.length)}`)],
+          [count(having((adapter) => adapter.ready)), h("small", ` of ${count(adapters.length)}`)],
           `${count(having((adapter) => adapter.pin === "pinned"))} pinned`,
         ]),
         traffic.charts(),

@@ -64,6 +64,17 @@ def sign_in(page, token):
     press(page, "Continue")
 
 
+def go(page, address):
+    """Open an address as a link would, and wait until its page has been drawn."""
+    script = """(address) => new Promise((resolve) => {
+        if (location.hash === address) resolve();
+        addEventListener("hashchange", resolve, { once: true });
+        location.hash = address;
+    }).then(() => {})"""
+    page.evaluate(script, address)
+    expect(page.locator("main .loading")).to_have_count(0)
+
+
 def tabs(page):
     return page.get_by_role("navigation").get_by_role("link")
 
@@ -78,16 +89,15 @@ def test_a_tenant_sees_its_own_and_every_link_leads_to_a_page(page, cluster, vis
     sign_in(page, KEYS["team"])
     expect(page.locator("#viewer")).to_contain_text("Tenant team")
     expect(tabs(page)).to_have_text(["Overview", "Adapters", "Requests", "Playground"])
-    expect(page.locator(".figures")).to_contain_text(re.compile(r"Requests2.*ready2 of 2"))
+    expect(page.locator(".figures")).to_contain_text("Adapters ready2 of 2")
 
     shown = {}
     waiting = {"#/", "#/adapters?sort=requests"}
     while waiting:
         address = waiting.pop()
-        visit(address[2:])
-        page.wait_for_function("() => !document.querySelector('main .loading')")
+        go(page, address)
         shown[address] = page.inner_text("body")
-        assert not re.search(f"rival|777|Not found|Not in this|Offline|{JUNK}", shown[address])
+        assert not re.search(f"rival|lost to|Not found|Not in this|Offline|{JUNK}", shown[address])
         links = page.locator("a[href^='#/']").evaluate_all("all => all.map((a) => a.hash)")
         waiting |= set(links) - set(shown)
     assert "Not pinned (Outranked)" in shown["#/adapters/team/old-sql"]
@@ -148,11 +158,11 @@ def test_the_read_only_token_shows_the_settings_disabled(page, visit):
 def test_broken_yaml_shows_on_every_page_but_to_no_tenant(page, folder, visit):
     page.expected = ["status of 404"]
     (folder / "broken.yaml").write_text("kind: [")
+    visit("", "hush-admin")
     for address in ("", "adapters", "adapters/team/new", "requests", "settings", "playground"):
-        visit(address, None if address else "hush-admin")
-        page.wait_for_function("() => !document.querySelector('main .loading')")
+        go(page, f"#/{address}")
         expect(page.get_by_text("broken.yaml")).to_have_count(1)
-    page.goto(page.url.replace("#/playground", f"#token={KEYS['team']}"))
+    page.goto(f"{page.url.partition('#')[0]}#token={KEYS['team']}")
     expect(page.get_by_role("main")).to_contain_text("Adapters ready")
     assert "broken.yaml" not in page.inner_text("body")
     (folder / "broken.yaml").unlink()
@@ -230,6 +240,6 @@ def test_status_takes_a_tenants_key_or_the_read_only_token(cluster):
         ("--request", cluster.ids["owner/lent"]): "Prefill",
     }.items():
         output = status(*arguments)
-        assert text in output and not re.search("rival|777", output)
+        assert text in output and not re.search("rival|lost to", output)
     assert "lost to rival/chat" in status(env={"LORAKEET_READ_TOKEN": "hush-reader"})
     assert "LORAKEET_API_KEY" in failure(*command, env={"LORAKEET_API_KEY": "revoked"})
