@@ -293,3 +293,14 @@ async def test_a_tenant_chats_as_itself_and_its_listing_follows_its_own_changes(
 def test_a_read_only_token_that_would_limit_nothing_is_refused(admin_token):
     with pytest.raises(SetupError, match="LORAKEET_READ_TOKEN needs a LORAKEET_ADMIN_TOKEN"):
         AdminAuth(admin_token, read_token="hush")
+
+
+async def test_a_tenant_is_told_that_another_agent_took_its_reply_over(route):
+    async def begins(send):
+        await send("fi", timings=Timings(prefill=1e-5))
+
+    async with route(begins, answers, agents=2, access=Access(True, KEYS), guard=GUARD) as http:
+        url = f"/admin/requests/{await chat(http, 'team', 'base')}"
+        told = (await http.admin.get(url, headers=bearer("team"))).json()
+    first, last = (name for name, _ in http.seen.calls)
+    assert f"{first} lost it, and {last} took over" in told["verdict"]
