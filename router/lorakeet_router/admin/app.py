@@ -171,10 +171,6 @@ def admin_app(
     async def by_adapter(viewer: Admitted) -> Response:
         return _json_for(viewer, await traffic.by_adapter(viewer.tenant), tenant_view.USAGE)
 
-    @app.get("/admin/usage")
-    async def by_adapter() -> Response:
-        return _json(await traffic.by_adapter())
-
     @app.get("/admin/requests")
     @tenants_may_call
     async def list_requests(

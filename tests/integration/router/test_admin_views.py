@@ -142,12 +142,12 @@ def app_of(http):
 
 def cases_of(http):
     """Yield the method, url and case of each route that the app has."""
-    routes = {
+    routes = [
         f"{method} {route.path}"
         for route in app_of(http).routes
         for method in route.methods - {"HEAD"}
-    }
-    assert routes == set(CASES)
+    ]
+    assert sorted(routes) == sorted(CASES)
     for name, case in CASES.items():
         method, path = name.split()
         yield method, case.url or path, case
