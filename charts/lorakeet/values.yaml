@@ -23,6 +23,8 @@ auth:
   requireKeys: true
   # The admin port's token. With no name, the operator generates one.
   adminTokenSecret: {name: "", key: token}
+  # Its read-only token, which Prometheus gets. It must differ from the admin token.
+  readTokenSecret: {name: "", key: token}
 
 # The adapters' files, mounted read-only in every agent.
 adapterVolume:

@@ -97,6 +97,7 @@ class SecretKey(Schema):
 
 class Auth(AuthSettings):
     admin_token_secret: SecretKey
+    read_token_secret: SecretKey
 
 
 class Redis(Workload):

@@ -143,7 +143,7 @@ securityContext:
 
 {{/* Not empty if the operator has a token or a Redis password to generate. */}}
 {{- define "lorakeet.generates" -}}
-{{- if not (and .Values.existingSecret .Values.redis.url ((.Values.auth).adminTokenSecret).name) }}yes{{ end -}}
+{{- if not (and .Values.existingSecret .Values.redis.url ((.Values.auth).adminTokenSecret).name ((.Values.auth).readTokenSecret).name) }}yes{{ end -}}
 {{- end }}
 
 {{/* Not empty unless keys are turned off. A null in the values must not turn them off. */}}
@@ -158,6 +158,16 @@ securityContext:
 {{- dict "name" $own.name "key" ($own.key | default "token") | toJson -}}
 {{- else -}}
 {{- dict "name" (include "lorakeet.secretName" .) "key" "admin-token" | toJson -}}
+{{- end -}}
+{{- end }}
+
+{{/* The same for the read-only token. */}}
+{{- define "lorakeet.readToken" -}}
+{{- $own := (.Values.auth).readTokenSecret -}}
+{{- if $own.name -}}
+{{- dict "name" $own.name "key" ($own.key | default "token") | toJson -}}
+{{- else -}}
+{{- dict "name" (include "lorakeet.secretName" .) "key" "read-token" | toJson -}}
 {{- end -}}
 {{- end }}
 

@@ -36,6 +36,9 @@ spec:
             - name: LORAKEET_ADMIN_TOKEN
               valueFrom:
                 secretKeyRef: {{ include "lorakeet.adminToken" . }}
+            - name: LORAKEET_READ_TOKEN
+              valueFrom:
+                secretKeyRef: {{ include "lorakeet.readToken" . }}
             {{- include "lorakeet.redisEnv" . | nindent 12 }}
             {{- if not .Values.redis.url }}
             {{- include "lorakeet.bundledRedisPasswordEnv" . | nindent 12 }}

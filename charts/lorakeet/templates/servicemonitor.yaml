@@ -35,7 +35,7 @@ spec:
       interval: {{ $.Values.serviceMonitor.interval | quote }}
       {{- if eq $component "admin" }}
       authorization:
-        credentials: {{ include "lorakeet.adminToken" $ }}
+        credentials: {{ include "lorakeet.readToken" $ }}
       {{- end }}
       relabelings:
         - {action: replace, targetLabel: installation, replacement: {{ include "lorakeet.installation" $ | quote }}}

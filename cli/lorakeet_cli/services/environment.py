@@ -15,6 +15,7 @@ from lorakeet_core.telemetry.logs import log_as_service, one_line
 # Tokens are not flags, since any process can read another's arguments.
 TOKEN = "LORAKEET_TOKEN"
 ADMIN_TOKEN = "LORAKEET_ADMIN_TOKEN"
+READ_TOKEN = "LORAKEET_READ_TOKEN"
 _SERVICES = ("operator", "router", "agent")
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,10 @@ def required(variable: str) -> str:
 def admin_token() -> str | None:
     """Return the admin token, if set. An empty one is an error, so that it opens no port."""
     return required(ADMIN_TOKEN) if ADMIN_TOKEN in os.environ else None
+
+
+def read_token() -> str | None:
+    return required(READ_TOKEN) if READ_TOKEN in os.environ else None
 
 
 def optional(variable: str) -> str | None:

@@ -54,7 +54,7 @@ def run_router(
     catalogs = RedisCatalog(redis, name)
     if (admin_token := environment.admin_token()) is None:
         log.warning("%s is not set, so the admin port is open", environment.ADMIN_TOKEN)
-    guard = AdminAuth(admin_token)
+    guard = AdminAuth(admin_token, read_token=environment.read_token())
     client_sockets = [listen(port, "--port", host) for host in hosts]
     admin_sockets = [listen(admin_port, "--admin-port", host) for host in hosts]
 

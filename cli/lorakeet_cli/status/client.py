@@ -1,21 +1,26 @@
 """Reads a router's admin port."""
 
+import os
 import ssl
+from functools import cached_property
 from typing import Any
 from urllib.parse import quote
 
 import httpx
 
-from lorakeet_cli.services.environment import ADMIN_TOKEN, admin_token
+from lorakeet_cli.services.environment import ADMIN_TOKEN, READ_TOKEN, admin_token, read_token
 from lorakeet_core.errors import NotFound, SetupError
 from lorakeet_core.names import LOOPBACK, http_url
 from lorakeet_core.types import Json
+
+API_KEY = "LORAKEET_API_KEY"
 
 
 class AdminPort:
     def __init__(self, port: int) -> None:
         self._url = http_url(LOOPBACK, port)
-        headers = {"Authorization": f"Bearer {token}"} if (token := admin_token()) else {}
+        token = admin_token() or read_token() or _api_key()
+        headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
         # The port speaks plain HTTP. By default httpx would read every root certificate even so.
         no_roots = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._http = httpx.Client(headers=headers, timeout=10, trust_env=False, verify=no_roots)
@@ -23,9 +28,14 @@ class AdminPort:
     def close(self) -> None:
         self._http.close()
 
+    @cached_property
+    def tenant(self) -> str | None:
+        """The tenant whose view this is, if an API key opened it."""
+        return self._get("viewer")[1].get("tenant")
+
     def state(self) -> Json:
         state = self._get("state")[1]
-        if "agents" not in state:
+        if "adapters" not in state:
             raise SetupError(f"{self._url} is not Lorakeet's admin port: see --admin-port")
         return state
 
@@ -46,7 +56,10 @@ class AdminPort:
         try:
             response = self._http.get(f"{self._url}/admin/{path}", params=query)
             if response.status_code == httpx.codes.UNAUTHORIZED:
-                raise SetupError(f"{self._url} needs its token: set {ADMIN_TOKEN} to it")
+                raise SetupError(
+                    f"{self._url} needs a token or key that it knows: "
+                    f"set {ADMIN_TOKEN}, {READ_TOKEN} or {API_KEY}"
+                )
             answer = response.json()
         except httpx.InvalidURL:
             raise NotFound("that name is too long") from None
@@ -55,3 +68,9 @@ class AdminPort:
         except ValueError:
             answer = None
         return response.status_code, answer if isinstance(answer, dict) else {}
+
+
+def _api_key() -> str:
+    if not (key := os.environ.get(API_KEY, "").strip()).isprintable():
+        raise SetupError(f"{API_KEY} should be one line of text")
+    return key

@@ -48,7 +48,7 @@ class Subject:
             return admin.get("usage")
         name = self.adapter
         if name and "/" not in name and not name.startswith(BASE_MODEL_PREFIX):
-            name = f"{DEFAULT_NAMESPACE}/{name}"
+            name = f"{admin.tenant or DEFAULT_NAMESPACE}/{name}"
         if self.requests:
             found = admin.get("requests", show=self.requests, model=name or "", limit=20)
             if name and not found["requests"] and not name.startswith(BASE_MODEL_PREFIX):
@@ -69,6 +69,8 @@ class Subject:
             return [tables.history([found] if self.adapter else found["adapters"])]
         if self.adapter:
             return tables.adapter_detail(self.fetch(admin))
+        if admin.tenant:
+            return tables.tenant_overview(admin, most_adapters)
         return tables.overview(admin, most_adapters)
 
 

@@ -24,6 +24,7 @@ _TERMS = {
     "router": "Router",
     "retries": "Failed tries",
     "network": "Network",
+    "wait": "Wait",
     "queue": "Queue",
     "slotWait": "Slot",
     "adapterLoad": "Adapter",
@@ -76,6 +77,14 @@ def overview(admin: AdminPort, most_adapters: int | None) -> Iterator[Renderable
             f"{sum(each['ready'] for each in adapters)} of {len(adapters)} adapters are ready."
         )
         yield Table(_ADAPTER_HEADERS, map(_adapter_row, worst[:most_adapters]))
+
+
+def tenant_overview(admin: AdminPort, most_adapters: int | None) -> Iterator[RenderableType]:
+    adapters = admin.get("adapters")["adapters"]
+    adapters.sort(key=lambda each: (each["ready"], not each["message"]))
+    yield line(f"The adapters and requests of tenant {admin.tenant}.", "bold")
+    yield from _traffic(admin.get("traffic"))
+    yield Table(_ADAPTER_HEADERS, map(_adapter_row, adapters[:most_adapters]))
 
 
 def _adapter_row(adapter: Json) -> Sequence[object]:
@@ -222,7 +231,7 @@ def history(adapters: Iterable[Json]) -> RenderableType:
 
 
 def _holding_row(held: Json) -> list[object]:
-    states = [label for label, key in (("pinned", "pinned"), ("in use", "inUse")) if held[key]]
+    states = [label for label, key in (("pinned", "pinned"), ("in use", "inUse")) if held.get(key)]
     if held["failure"]:
         states.append(held["failure"])
     return [held["agent"], held["side"], held["level"], ", ".join(states)]
@@ -268,22 +277,23 @@ def request_detail(request: Json) -> Iterator[RenderableType]:
     yield line(", ".join(f"{key} {value}" for key, value in facts.items() if value), "dim")
     yield line(request["verdict"])
     if actual := request["actual"]:
-        predicted = request["predicted"]
+        # A tenant is told of no prediction, and of fewer terms.
+        predicted = request.get("predicted", {})
         rows = [
             (label, seconds(predicted.get(key)), seconds(actual[key]))
             for key, label in _TERMS.items()
-            if key != "retries" or actual[key]
+            if key in actual and (key != "retries" or actual[key])
         ]
         tiers = ", ".join(f"{count} {tier}" for tier, count in actual["hitsByTier"].items())
         hits = f"{actual['hitTokens']} of {request['promptTokens']}"
         if tiers:
             hits += f" ({tiers})"
-        rows.append(("Cached tokens", predicted["hitTokens"], hits))
-        rows.append(("Adapter was in", predicted["adapterLevel"], actual["adapterLevel"]))
+        rows.append(("Cached tokens", predicted.get("hitTokens"), hits))
+        rows.append(("Adapter was in", predicted.get("adapterLevel"), actual.get("adapterLevel")))
         yield Table(["", "Predicted", "Actual"], rows)
-    if request["choice"]:
+    if request.get("choice"):
         yield line(request["choice"])
-    for attempt in request["attempts"]:
+    for attempt in request.get("attempts", ()):
         yield Table(
             ["Agent (* chosen)", "Hits", *_COSTS.values()], map(_costs, attempt["candidates"])
         )

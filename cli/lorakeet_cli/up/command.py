@@ -25,7 +25,7 @@ from lorakeet_cli.host import (
     usable_cores,
 )
 from lorakeet_cli.models import find_model
-from lorakeet_cli.services.environment import admin_token, stop_signal
+from lorakeet_cli.services.environment import admin_token, read_token, stop_signal
 from lorakeet_cli.services.router import usage_log
 from lorakeet_cli.up.status_printer import print_banner_when_ready, print_status_changes
 from lorakeet_cli.up.supervisor import Supervisor
@@ -110,7 +110,7 @@ async def _run(
     client_url = http_url(LOOPBACK, client_socket.getsockname()[1])
     # The admin port is open to read until a token or an API key is given. A change needs a token.
     given = admin_token()
-    guard = AdminAuth(given or secrets.token_urlsafe(24), reads_are_open=given is None)
+    guard = AdminAuth(given or secrets.token_urlsafe(24), given is None, read_token())
     async with aclosing(AgentClient(token)) as client, asyncio.TaskGroup() as group:
         operator = LocalOperator(settings, paths, state, new_installation, client, catalogs)
         reconciler = operator.reconciler

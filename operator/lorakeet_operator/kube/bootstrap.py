@@ -14,6 +14,7 @@ from lorakeet_operator.kube.client import RETRY_SECONDS, SECRETS, Api, has_statu
 TOKEN_KEY = "token"
 REDIS_PASSWORD_KEY = "redis-password"
 ADMIN_TOKEN_KEY = "admin-token"
+READ_TOKEN_KEY = "read-token"
 # A forced upgrade empties the Secret and starts a new operator, while the other pods go on with the
 # old values. So a running operator puts them back quickly, and a new one gives it time to.
 CHECK_SECONDS = 2.0

@@ -25,6 +25,7 @@ from lorakeet_core.protocol.common import OVERRIDES_PATH
 from lorakeet_core.protocol.desired_state import OverrideRequest, OverrideResponse
 from lorakeet_operator.kube.bootstrap import (
     ADMIN_TOKEN_KEY,
+    READ_TOKEN_KEY,
     REDIS_PASSWORD_KEY,
     TOKEN_KEY,
     GeneratedSecret,
@@ -88,7 +89,8 @@ class KubeOperator:
         if not self._installation.secret:
             return None
         given = {TOKEN_KEY: self._token, REDIS_PASSWORD_KEY: self._redis.password}
-        keys = [key for key, value in given.items() if value is None] + [ADMIN_TOKEN_KEY]
+        keys = [key for key, value in given.items() if value is None]
+        keys += [ADMIN_TOKEN_KEY, READ_TOKEN_KEY]
         secret = GeneratedSecret(api, self._installation.namespace, self._installation.secret, keys)
         await secret.adopt(lease.has_holder)
         values = given | secret.values

@@ -1,5 +1,5 @@
 import { pinBadge, readyBadge, readyTone } from "./adapter-state.js";
-import { json } from "./api.js";
+import { isReader, json } from "./api.js";
 import { h } from "./dom.js";
 import { LEVEL_NAMES, bytes, clock, count, dateAndClock, percent, seconds } from "./format.js";
 import { escapePath, withQuery } from "./links.js";
@@ -125,6 +125,7 @@ export function adapterPage({ name }) {
         readyBadge(adapter),
         pinBadge(adapter),
         adapter.revision &&
+          !isReader() &&
           h("a.end", { href: withQuery("#/playground", { model: name }) }, "Chat with it"),
       ),
       troubles(adapter),

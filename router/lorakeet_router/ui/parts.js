@@ -2,7 +2,7 @@
 
 import { announce, h } from "./dom.js";
 import { UNKNOWN, shortDigest, some } from "./format.js";
-import { toAdapter, toAgent } from "./links.js";
+import { mayOpen, toAdapter, toAgent } from "./links.js";
 
 export function heading(title, ...beside) {
   return h("div.heading", h("h1", title), beside);
@@ -17,7 +17,7 @@ export function card(title, aside, ...content) {
   );
 }
 
-export const link = (href, text) => h("a", { href }, text);
+export const link = (href, text) => (mayOpen(href) ? h("a", { href }, text) : h("span", text));
 export const badge = (tone, text) => h("span.badge", { class: tone }, text);
 export const empty = (title, ...more) => h("div.empty", h("strong", title), h("p", more));
 export const agentLink = (name) => (name ? link(toAgent(name), name) : UNKNOWN);

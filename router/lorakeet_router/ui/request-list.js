@@ -1,6 +1,6 @@
 // A live table of requests.
 
-import { json } from "./api.js";
+import { isTenant, json } from "./api.js";
 import { h, isSelected } from "./dom.js";
 import { clock, count, percent, seconds } from "./format.js";
 import { toRequest, withQuery } from "./links.js";
@@ -70,6 +70,7 @@ export class RequestList {
       link(toRequest(id), h("code.id", { title: id }, id)),
       theirs && h("code.id.muted", { title: `The client's id: ${theirs}` }, theirs),
     ];
+    const predicted = (row) => seconds(row.predictedSeconds);
     const columns = [
       { title: "Request", class: "lead tight", cell: id },
       { title: "Time", cell: (row) => clock(row.time) },
@@ -77,7 +78,7 @@ export class RequestList {
       { title: "Agent", class: "tight", cell: agents },
       { title: "Outcome", cell: (row) => outcomeBadge(row.outcome) },
       { title: "First token", cell: firstToken },
-      { title: "Predicted", class: "number", cell: (row) => seconds(row.predictedSeconds) },
+      !isTenant() && { title: "Predicted", class: "number", cell: predicted },
       { title: "Prompt", class: "number", cell: (row) => count(row.promptTokens) },
       { title: "Cached", class: "number", cell: cachedShare },
       { title: "Output", class: "number", cell: (row) => count(row.outputTokens) },

@@ -12,6 +12,7 @@ const STEPS = {
   router: ["Router", "Reading and tokenising"],
   retries: ["Retries", "Attempts that failed"],
   network: ["Network", "And all else between router and agent"],
+  wait: ["Wait", "On the agent, until it could begin"],
   queue: [TERM_NAMES.queue, "For a place in the batch, and its turn in the engine"],
   slotWait: [TERM_NAMES.slotWait, "For a device slot to come free"],
   adapterLoad: [TERM_NAMES.adapterLoad, "Bringing the adapter to its slot"],
@@ -26,7 +27,7 @@ function headlines(request) {
   const expected = request.predicted && `predicted ${count(request.predicted.hitTokens)}`;
   const level = LEVEL_NAMES[actual?.adapterLevel];
   return figures(
-    ["First token", seconds(request.firstTokenSeconds), `predicted ${seconds(predicted)}`],
+    ["First token", seconds(request.firstTokenSeconds), expected && `predicted ${seconds(predicted)}`],
     ["In all", seconds(request.seconds), `${count(request.outputTokens)} output tokens`],
     [
       "Cached",
@@ -38,7 +39,9 @@ function headlines(request) {
 }
 
 function breakdown({ predicted, actual }) {
-  const steps = Object.keys(STEPS).filter((step) => step !== "retries" || actual.retries > 0);
+  // A tenant is told of no prediction, and of fewer terms.
+  const isShown = (step) => (step === "retries" ? actual.retries > 0 : step in actual);
+  const steps = Object.keys(STEPS).filter(isShown);
   const longest = Math.max(...steps.flatMap((step) => [actual[step] ?? 0, predicted?.[step] ?? 0]));
   const [worst] = steps.toSorted((a, b) => actual[b] - actual[a]);
   const isPredicted = (step) => predicted?.[step] != null;
@@ -48,7 +51,11 @@ function breakdown({ predicted, actual }) {
   };
   const bars = (step) =>
     step !== "firstToken" &&
-    h("div.against", bar(longest, [step, actual[step]]), bar(longest, ["idle", predicted?.[step]]));
+    h(
+      "div.against",
+      bar(longest, [step, actual[step]]),
+      predicted && bar(longest, ["idle", predicted[step]]),
+    );
   const difference = (step) => {
     if (!isPredicted(step) || actual[step] == null) return null;
     const over = actual[step] - predicted[step];
@@ -56,18 +63,18 @@ function breakdown({ predicted, actual }) {
   };
   const columns = [
     { title: "Term", class: "lead tight", cell: name },
-    { title: "Actual, over predicted", class: "wide", cell: bars },
+    { title: predicted ? "Actual, over predicted" : "Share", class: "wide", cell: bars },
     { title: "Actual", class: "number", cell: (step) => h("b", seconds(actual[step])) },
-    {
+    predicted && {
       title: "Predicted",
       class: "number",
       cell: (step) => isPredicted(step) && predictedTerm(step, predicted),
     },
-    { title: "Difference", class: "number", cell: difference },
+    predicted && { title: "Difference", class: "number", cell: difference },
   ];
   const rowAttributes = (step) => ({ class: step === worst && "chosen" });
   return card(
-    "Predicted against actual",
+    predicted ? "Predicted against actual" : "Time to the first token",
     actual.prefill == null && "This agent's release does not report its terms",
     table(columns, [...steps, "firstToken"], rowAttributes),
   );
@@ -133,9 +140,9 @@ export function requestPage({ name: id, redraw }) {
         ["Router", request.router],
         ["Trace", request.traceId && h("code", request.traceId)],
       ),
-      request.attempts.length > 0 && headlines(request),
+      request.agent && headlines(request),
       request.actual && breakdown(request),
-      request.attempts.map(attempt),
+      request.attempts?.map(attempt),
     ],
   };
 }

@@ -50,12 +50,16 @@ def installed(install, plane, own_redis):
     url, certificate = own_redis
     plane.ensure_namespace(NAMESPACE)
     data = ["--from-literal=token=made by echo\n", f"--from-literal=password={PASSWORD}"]
+    data += ["--from-literal=reader=hush-reader"]
     secret = ["secret", "generic", "own", "-n", NAMESPACE]
     plane.kubectl("create", *secret, *data, f"--from-file=ca.crt={certificate}")
     east = {"topology.kubernetes.io/zone": "east"}
     values = {
         "existingSecret": "own",
-        "auth": {"adminTokenSecret": {"name": "own", "key": "password"}},
+        "auth": {
+            "adminTokenSecret": {"name": "own", "key": "password"},
+            "readTokenSecret": {"name": "own", "key": "reader"},
+        },
         "redis": {"url": url, "passwordSecret": {"name": "own"}, "caSecret": {"name": "own"}},
         "agent": stand_in_agents(load_seconds=0.3),
         "operator": {"replicas": 1},

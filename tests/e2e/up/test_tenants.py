@@ -126,10 +126,10 @@ def test_a_key_works_while_its_secret_has_it(cluster, folder):
     assert cluster.http.get(f"{cluster.url}/readyz").status_code == 200
 
 
-def test_the_admin_port_takes_only_its_own_token(cluster):
-    for path in ("/metrics", "/admin/state"):
-        for headers in ({}, bearer("a")):
-            assert cluster.http.get(cluster.admin_url + path, headers=headers).status_code == 401
+def test_the_whole_fleet_is_shown_only_for_the_admin_ports_token(cluster):
+    for path in ("/metrics", "/admin/fleet"):
+        for headers, code in (({}, 401), (bearer("a"), 403)):
+            assert cluster.http.get(cluster.admin_url + path, headers=headers).status_code == code
     status = ["status", "--admin-port", cluster.admin_port]
     assert "set LORAKEET_ADMIN_TOKEN" in failure(*status)
     assert b"a/sql" in subprocess.check_output([LORAKEET, *status], env=os.environ | ADMIN)

@@ -411,7 +411,7 @@ def test_routes_suit_long_streams_and_the_monitor_finds_the_admin_port(render):
     token = monitor["spec"]["endpoints"][0]["authorization"]["credentials"]
     assert token == {
         "name": objects_of(text, "Secret")[0]["metadata"]["name"],
-        "key": "admin-token",
+        "key": "read-token",
     }
 
 
