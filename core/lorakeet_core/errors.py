@@ -111,6 +111,10 @@ class Forbidden(RequestError):
     code = "forbidden"
 
 
+class ModelSuspended(Forbidden):
+    code = "model_suspended"
+
+
 class NotFound(RequestError):
     status = 404
     code = "not_found"

@@ -10,9 +10,12 @@ spec:
     apiVersion: apps/v1
     kind: StatefulSet
     name: lorakeet-agent-default
-  # Never 0: requests that find no agent add no demand. Two keep the pool up through an upgrade.
-  minReplicaCount: 2
+  # At 0, a request waits for a node and the model. Set 2 to keep the pool up, through upgrades too.
+  minReplicaCount: 0
   maxReplicaCount: 8
+  pollingInterval: 10
+  # The last agent goes when every trigger has been 0 for this long. A pinned adapter keeps it.
+  cooldownPeriod: 1800
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
@@ -31,16 +34,28 @@ spec:
       metricType: AverageValue
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
-        query: max(avg_over_time(lorakeet_operator_demand{installation="lorakeet/lorakeet", pool="default", term!="pins"}[2m]))
+        query: max(avg_over_time(lorakeet_operator_demand{installation="lorakeet/lorakeet", pool="default", term!~"pins|rollouts"}[2m]))
         threshold: "0.75"
         # With no leader there is no series. That must hold the agents as they are, not count as 0.
         ignoreNullValues: "false"
     - type: prometheus
-      # Pins take an exact number of agents, and need no headroom. Whoever may write an Adapter can
-      # ask for any number, so cap them with the tenants' maxPins.
+      # Pins and rollouts take an exact number of agents, and need no headroom. Whoever may write an
+      # Adapter can ask for any number, so cap them with the tenants' maxPins.
       metricType: AverageValue
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
-        query: max(lorakeet_operator_demand{installation="lorakeet/lorakeet", pool="default", term="pins"})
+        query: max(lorakeet_operator_demand{installation="lorakeet/lorakeet", pool="default", term=~"pins|rollouts"})
+        threshold: "1"
+        ignoreNullValues: "false"
+    - type: prometheus
+      # Any request asks for one agent: one that waits for it, or one that came and went between two
+      # scrapes. Once an agent is up, the requests are in its queue, where the first trigger sees them.
+      metricType: AverageValue
+      metadata:
+        serverAddress: http://prometheus-operated.monitoring.svc:9090
+        query: >-
+          sum(lorakeet_requests_awaiting_agent{installation="lorakeet/lorakeet", pool="default"})
+          + sum(increase(lorakeet_requests_total{installation="lorakeet/lorakeet", pool="default"}[5m]))
+          > bool 0
         threshold: "1"
         ignoreNullValues: "false"

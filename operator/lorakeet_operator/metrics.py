@@ -2,17 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from prometheus_client.core import GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
 from lorakeet_core.config.settings import Settings
 from lorakeet_core.names import namespace_of
+from lorakeet_core.protocol.adapter import AdapterStatus
 from lorakeet_core.protocol.catalog import Catalog
 from lorakeet_core.protocol.footprint import ONE_SLOT
 from lorakeet_core.telemetry.metrics import gauges
 from lorakeet_operator.planner.claims import rank_of
 from lorakeet_operator.planner.demand import Demand, demand_of, grantable
+from lorakeet_operator.planner.plan import Plan
 from lorakeet_operator.planner.status import PIN_SHORTFALLS
 from lorakeet_operator.reconciler import Reconciler
 
@@ -53,7 +56,7 @@ def _fleet(reconciler: Reconciler, catalog: Catalog) -> Iterator[Metric]:
     wanted = {
         name: record.spec.replicas
         for name, record in reconciler.plan.records.items()
-        if record.spec and record.spec.pinned and name in catalog.adapters
+        if record.spec and record.wants_pins and name in catalog.adapters
     }
     yield _adapters(catalog, settings)
     yield from _pins(catalog, settings, wanted)
@@ -114,7 +117,17 @@ def _demand(
     namespaces = {namespace_of(name) for name in own}
     caps = {namespace: settings.tenant(namespace).max_pins for namespace in namespaces}
     agents = [state.gauges for agent, state in live.items() if agent.pool == pool]
-    return demand_of(capacity, agents, grantable(own, caps), sizes)
+    demand = demand_of(capacity, agents, grantable(own, caps), sizes)
+    return replace(demand, rollouts=float(_is_rolling_out(reconciler.plan, pool)))
+
+
+def _is_rolling_out(plan: Plan, pool: str) -> bool:
+    return any(
+        rollout.origin.pool == pool
+        for name, status in plan.statuses.items()
+        if not status.settled
+        for rollout in plan.records[name].rollouts
+    )
 
 
 def _pool_label(pool: str, settings: Settings) -> str:
@@ -122,13 +135,19 @@ def _pool_label(pool: str, settings: Settings) -> str:
     return pool if pool in settings.pools else ""
 
 
+def _state(status: AdapterStatus) -> str:
+    if status.ready.holds:
+        return "ready"
+    if status.is_suspended:
+        return "suspended"
+    return "refused" if status.settled else "pending"
+
+
 def _adapters(catalog: Catalog, settings: Settings) -> Metric:
     counts = Counter({(pool, "ready", "Ready"): 0 for pool in settings.pools})
     for entry in catalog.adapters.values():
         status = entry.status
-        unready = "refused" if status.settled else "pending"
-        state = "ready" if status.ready.holds else unready
-        counts[_pool_label(entry.pool, settings), state, status.ready.reason] += 1
+        counts[_pool_label(entry.pool, settings), _state(status), status.ready.reason] += 1
     return gauges(
         f"{PREFIX}_adapters",
         "Adapters, by the reason of their condition Ready.",

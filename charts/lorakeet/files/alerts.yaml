@@ -3,7 +3,10 @@ groups:
   - name: lorakeet
     rules:
       - alert: LorakeetPinUnmet
-        expr: max by (installation, pool, adapter, reason) (lorakeet_adapter_pin_unmet{installation=~".*"})
+        # A pool with no pods has been scaled to zero.
+        expr: |
+          max by (installation, pool, adapter, reason) (lorakeet_adapter_pin_unmet{installation=~".*"})
+          unless on (installation, pool) lorakeet_operator_agents_expected{installation=~".*"} == 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -67,12 +70,21 @@ groups:
             See its pod's Events and log.
 
       - alert: LorakeetPoolDown
-        expr: max by (installation, pool) (lorakeet_agent_up{installation=~".*"}) == 0
+        # A pool at zero is down only if requests keep waiting, and one that leaves zero has 15 minutes to start.
+        expr: |
+          max by (installation, pool) (lorakeet_agent_up{installation=~".*"}) == 0
+            unless on (installation, pool) min_over_time(lorakeet_operator_agents_expected{installation=~".*"}[15m]) == 0
+          or max by (installation, pool) (
+            min_over_time(lorakeet_requests_awaiting_agent{installation=~".*"}[15m]) > 0
+            and lorakeet_requests_awaiting_agent{installation=~".*"} offset 15m
+          )
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: No agent of pool {{ $labels.pool }} is up
-          description: Its requests wait 30 s and get a 503. See the agents' Events and logs.
+          description: >-
+            Its requests wait for their tenant's maxWait, and get a 503. See the agents' Events and
+            logs, or the autoscaler if there are no pods.
 
       - alert: LorakeetRequestsFailing
         expr: |

@@ -22,6 +22,9 @@ from lorakeet_core.validation import Schema
 GROUP = "lorakeet.dev"
 VERSION = "v1alpha1"
 MAX_URI_LENGTH = 4096
+LOWEST_PRIORITY = -1000
+# The reason of each condition that `spec.suspend` makes false.
+SUSPENDED = "Suspended"
 _OTHER_METADATA = {
     "annotations",
     "creationTimestamp",
@@ -54,7 +57,7 @@ Tenants = Annotated[str, AfterValidator(check_tenants), _text_schema(63, rf"(\*|
 ObjectName = Annotated[str, AfterValidator(check_object_name), _text_schema(253, SUBDOMAIN_PATTERN)]
 Digest = Annotated[str, AfterValidator(_check_digest), _text_schema(71, DIGEST_PATTERN)]
 Alias = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]*$")]
-Priority = Annotated[int, Field(ge=-1000, le=1000)]
+Priority = Annotated[int, Field(ge=LOWEST_PRIORITY, le=1000)]
 
 
 class SecretRef(Schema):
@@ -99,6 +102,8 @@ class AdapterSpec(Schema):
     """More model names for it, for callers of this namespace."""
     shared_with: list[Tenants] = Field(default_factory=list, max_length=256)
     """Other namespaces that may call it, as NAMESPACE/NAME, or "*" for all."""
+    suspend: bool = False
+    """Answer its requests with a 403, and give up its pins. It keeps its revision and history."""
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -190,6 +195,10 @@ class AdapterStatus:
     """Whether the revision is an activated adapter."""
 
     @property
+    def is_suspended(self) -> bool:
+        return self.serving.reason == SUSPENDED
+
+    @property
     def conditions(self) -> dict[str, Condition]:
         return {"Ready": self.ready, "Serving": self.serving, "Pinned": self.pinned}
 
@@ -198,7 +207,7 @@ class AdapterStatus:
         pin = self.pinned
         if pin.holds:
             return "pinned"
-        if pin.reason == "NotRequested":
+        if pin.reason in ("NotRequested", SUSPENDED):
             return "none"
         is_under_way = pin.reason == "Pinning" or (pin.reason == "NoRevision" and not self.settled)
         return "pending" if is_under_way else "unmet"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from lorakeet_core.errors import Unreachable
+from lorakeet_core.protocol.adapter import SUSPENDED
 from lorakeet_core.protocol.digests import short_digest
 from lorakeet_core.types import Json
 from lorakeet_operator.kube.client import API_VERSION, EVENTS, Api
@@ -26,11 +27,15 @@ def transitions(old: StatusFields, new: StatusFields) -> Iterator[tuple[str, str
     was_ready = old.condition("Ready")
     was_pinned = old.condition("Pinned")
     assert ready and pinned
+    if new.is_suspended and not old.is_suspended:
+        yield "Normal", SUSPENDED, "its requests get a 403"
+    elif old.is_suspended and not new.is_suspended:
+        yield "Normal", "Resumed", "it is no longer suspended"
     is_new_reason = not was_ready or was_ready.reason != ready.reason
     if ready.status == "True":
         if is_new_reason and ready.message:
             yield "Warning", ready.reason, ready.message
-    elif ready.reason not in PENDING and (
+    elif ready.reason not in (*PENDING, SUSPENDED) and (
         is_new_reason or old.observed_generation != new.observed_generation
     ):
         yield "Warning", "Refused", f"{ready.reason}: {ready.message}"

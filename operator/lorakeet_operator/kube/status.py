@@ -170,6 +170,7 @@ def restore_record(adapter: AdapterObject) -> Record:
             PastRevision(past.digest, past.uri, past.version, past.secret, past.time.timestamp())
             for past in status.history
         ),
+        is_suspended=status.is_suspended,
     )
 
 

@@ -5,6 +5,8 @@ from typing import Literal
 from pydantic import AliasChoices, AwareDatetime, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
+from lorakeet_core.protocol.adapter import SUSPENDED
+
 
 class Fields(BaseModel):
     """Unknown keys are passed over, since a newer operator may have written them."""
@@ -173,6 +175,11 @@ class StatusFields(Fields):
         next_canary = self.canary.candidate if self.canary else None
         candidates = self.candidate, self.canary_candidate, next_canary
         return tuple(candidate.revision for candidate in candidates if candidate)
+
+    @property
+    def is_suspended(self) -> bool:
+        serving = self.condition("Serving")
+        return serving is not None and serving.reason == SUSPENDED
 
     def condition(self, kind: str) -> ConditionFields | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)

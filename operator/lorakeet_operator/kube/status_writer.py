@@ -135,10 +135,12 @@ class StatusWriter:
         return planned.status.settled and not self._is_publishing(planned, stored.status)
 
     def _is_publishing(self, planned: _Planned, stored: StatusFields) -> bool:
-        """Return whether an adapter is newly Ready, but a router or an agent may not know yet."""
+        """Return whether an adapter is newly Ready or suspended, but some may not know yet."""
         status = planned.status
-        if not status.ready.holds or planned.published_in <= self.publisher.confirmed:
+        if planned.published_in <= self.publisher.confirmed:
             return False
+        if not status.ready.holds:
+            return status.is_suspended and not stored.is_suspended
         reported = stored.observed_generation, stored.revision, stored.holds("Ready")
         return reported != (status.observed_generation, status.revision, True)
 
@@ -171,9 +173,11 @@ class StatusWriter:
         if (planned.record.uid, status.observed_generation) != (desired.uid, desired.generation):
             return True
         if is_publishing := self._is_publishing(planned, stored.status):
-            status = replace(
-                status, ready=Condition(False, "Publishing", self.publisher.wait_reason)
-            )
+            waiting = Condition(False, "Publishing", self.publisher.wait_reason)
+            status = replace(status, ready=waiting)
+            if status.is_suspended:  # A router that has not heard goes on serving it.
+                serving = replace(waiting, holds=stored.status.holds("Serving"))
+                status = replace(status, serving=serving)
         fields = status_fields(planned.record, status, stored.status)
         if fields != stored.status:
             if not await self._put(stored, fields):

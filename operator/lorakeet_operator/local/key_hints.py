@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from lorakeet_core.config.secrets import LABEL, SOURCE
+from lorakeet_core.config.secrets import SOURCE
 from lorakeet_core.config.user_files import MAX_CONFIG_BYTES
 
 _API_KEY = re.compile(r"(?i)api\W?_?key")
 _SECRET = re.compile(r"(?i)kind\W+secret|stringData")
-_LABEL_VALUE = re.compile(rf"{re.escape(LABEL)}\W+([-\w]*)")
+# This also takes the label's key with another domain, or in the plural.
+_LABEL_VALUE = re.compile(r"(?i)lorakeet(?:\.\w+)?/secrets?[^\w/]+([-\w]*)")
 # Notepad adds .txt to a name, and kubectl also writes JSON.
 _MISNAMED = re.compile(r"(?i).*(\.ya?ml\.txt|(key|secret).*\.json)")
 _NAMED_FOR_KEYS = re.compile(r"(?i)(?<![a-z])(api)?keys(?![a-z])")

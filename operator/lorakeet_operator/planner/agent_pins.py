@@ -46,6 +46,15 @@ class AgentPins:
         """Say whether a new pin would displace none."""
         return need.fits_in(self._free)
 
+    def rival(self, need: Footprint) -> Claim | None:
+        """Return the granted claim that a new pin must outrank, if the agent could ever hold it."""
+        left = self.left
+        for claim in sorted(self.granted.values(), key=lambda claim: claim.rank, reverse=True):
+            left = left.plus(claim.footprint)
+            if need.fits_in(left):
+                return claim
+        return None
+
     def harm(self, need: Footprint) -> tuple[float, ...]:
         """Score a new pin by the best incumbent that it displaces. Empty is none, or no fit."""
         if need not in self._harms:

@@ -64,10 +64,12 @@ class Demand:
     """This is the room for adapters, whether slots or memory run out first."""
     pins: float
     """Pins are an exact need and not a load, so an autoscaler should add no headroom to them."""
+    rollouts: float = 0.0
+    """A new revision needs one agent to check it, and takes no request that could ask for one."""
 
     @property
     def agents(self) -> float:
-        return max(self.seats, self.prefill, self.kv, self.slots, self.pins)
+        return max(self.seats, self.prefill, self.kv, self.slots, self.pins, self.rollouts)
 
 
 def demand_of(

@@ -196,6 +196,12 @@ class Record:
     canary: Track = NO_TRACK
     canary_percent: int = 0
     history: tuple[PastRevision, ...] = ()
+    is_suspended: bool = False
+    """What the last readable spec said, which a new leader may know only from the status."""
+
+    @property
+    def wants_pins(self) -> bool:
+        return self.spec is not None and self.spec.pinned and not self.is_suspended
 
     @property
     def stable(self) -> Track:
@@ -288,6 +294,8 @@ class Snapshot:
     """Each pool's live settings, or None until they have been read."""
     routers_behind: bool = False
     """Whether some router may have an old catalog, and so may ask for a retired revision."""
+    start_failures: Mapping[str, str] = field(default_factory=dict)
+    """For each pool that has an agent which cannot start, that agent's name and its cause."""
     quiet: Container[AgentAddress] = ()
     """Agents that have said nothing of adapters since the last pass, which saves comparing."""
     is_unedited: bool = False

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lorakeet_core.names import namespace_of
+from lorakeet_core.protocol.adapter import LOWEST_PRIORITY
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.desired_state import KnownRevision, ResolveRequest
 from lorakeet_core.protocol.footprint import ONE_SLOT, Footprint
@@ -67,7 +68,8 @@ class OrdersBuilder:
     def _add_known(self, here: list[Revision]) -> None:
         record = self.record
         placement = record.placement(here[0])
-        priority = self.policy.priority(record.spec)
+        # Agents evict by priority, so a suspended adapter would otherwise keep its slot and KV.
+        priority = LOWEST_PRIORITY if record.is_suspended else self.policy.priority(record.spec)
         prefixes = self.policy.prefixes
         holders = placement.agents
         # The same files under two sources are one revision.

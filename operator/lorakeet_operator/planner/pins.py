@@ -39,6 +39,8 @@ class PinScheduler:
         # No room could be made for these sizes, so none is sought for larger ones of lower rank.
         self._hopeless: list[Footprint] = []
         self._winners: dict[str, Claim] = {}
+        # For a size, this has the priority to beat on each agent, lowest first, until a pin moves.
+        self._rivals: dict[Footprint, list[tuple[int, str]]] = {}
         self._namespace_pins: Counter[str] = Counter()
         for agent in rooms:
             self._rescore(agent)
@@ -85,6 +87,7 @@ class PinScheduler:
             self._grant(claim, chosen)
 
     def _rescore(self, agent: str) -> None:
+        self._rivals.clear()
         pins = self._agents[agent]
         if self._smallest.fits_in(pins.left):
             self._open[agent] = pins.load
@@ -247,7 +250,9 @@ class PinScheduler:
                 f"{granted}: namespace {claim.namespace} may hold {claim.max_pins} pin(s) in this "
                 "pool, which go to its highest priorities",
             )
-        if self._agents and not self._rooms:
+        if not self._agents:
+            return Failure("NoAgents", f"{granted}: no agent of the pool is up to take one")
+        if not self._rooms:
             return Failure("PinsDisabled", f"{granted}: the pool's maxPinned is 0")
         if failed_on := sorted(
             agent
@@ -269,11 +274,22 @@ class PinScheduler:
             cause = (
                 f"leave less than the {format_size(need.bytes)} that it needs of the pins' memory"
             )
-        return Failure(
-            "Outranked",
-            f"{granted}: it lost to {winner.name}, priority {winner.priority}. Adapters of higher "
-            f"priority than {claim.priority}, or equal and older, {cause}",
+        message = (
+            f"{granted}: it lost to {winner.name}. Adapters of higher priority than "
+            f"{claim.priority}, or equal and older, {cause}"
         )
+        if (to_beat := self._priority_to_beat(claim)) is not None:
+            message += f". A priority above {to_beat} would win {'another' if count else 'a'} pin"
+        return Failure("Outranked", message)
+
+    def _priority_to_beat(self, claim: Claim) -> int | None:
+        """Return the lowest that stands in its way on some agent. The winner's may be higher."""
+        need = claim.footprint
+        if need not in self._rivals:
+            rivals = ((pins.rival(need), agent) for agent, pins in self._agents.items())
+            self._rivals[need] = sorted((rival.priority, agent) for rival, agent in rivals if rival)
+        barred = {*self.agents_of[claim.name], *claim.failed_on}
+        return next((each for each, agent in self._rivals[need] if agent not in barred), None)
 
     def _has_slot_for(self, claim: Claim) -> bool:
         """Say whether it is memory that the claim lacks, and not a slot."""

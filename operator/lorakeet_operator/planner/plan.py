@@ -81,6 +81,7 @@ def make_plan(snapshot: Snapshot, now: float) -> Plan:
 
 def _basis_of(snapshot: Snapshot) -> object:
     """Return what every adapter's plan depends on. When that changes, all is forgotten."""
+    up = {agent.pool for agent in snapshot.agents}
     return (
         snapshot.settings,
         [(agent, s.epoch, s.info, s.gauges.leaving) for agent, s in snapshot.agents.items()],
@@ -89,6 +90,7 @@ def _basis_of(snapshot: Snapshot) -> object:
         snapshot.installation,
         snapshot.save_failure,
         snapshot.saved_candidates is None,
+        {pool: cause for pool, cause in snapshot.start_failures.items() if pool not in up},
     )
 
 

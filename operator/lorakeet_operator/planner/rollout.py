@@ -53,7 +53,10 @@ def apply_edit(name: str, desired: DesiredAdapter, record: Record | None, now: f
         is_held = any(revision.named_by for revision in stable.revisions)
         other = NO_TRACK if is_held and not source.digest else stable
         canary = _retarget(canary, spec.pool, source, f"{request_id}@canary", other, history)
-    return replace(record.with_stable(new_stable), spec=spec, generation=generation, canary=canary)
+    record = record.with_stable(new_stable)
+    return replace(
+        record, spec=spec, generation=generation, canary=canary, is_suspended=spec.suspend
+    )
 
 
 def resolve_request_id(name: str, generation: int, uid: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lorakeet_core.errors import Failure
-from lorakeet_core.protocol.adapter import AdapterSpec, AdapterStatus, Condition, Source
+from lorakeet_core.protocol.adapter import SUSPENDED, AdapterSpec, AdapterStatus, Condition, Source
 from lorakeet_core.protocol.digests import short_digest
 from lorakeet_core.protocol.state_stream import RevisionState
 from lorakeet_operator.planner.history import digest_warning, explain_refusal
@@ -21,10 +21,12 @@ PIN_SHORTFALLS = (
     "TooLargeToPin",
     "NamespaceCap",
     "TooFewAgents",
+    "NoAgents",
     "PinsDisabled",
 )
 _READY = Condition(True, "Ready")
 _NOT_REQUESTED = Condition(False, "NotRequested")
+_SUSPENDED = Condition(False, SUSPENDED, "it is suspended: remove spec.suspend to resume it")
 _CANARY_IS_STABLE = Failure(
     "CanaryIsStable", "the canary has the stable side's files: a new version reads its source again"
 )
@@ -51,14 +53,12 @@ class StatusBuilder:
         stored_on = tuple([agent for agent, held in holdings.items() if held.level != "absent"])
         pinned_on = tuple([agent for agent, held in holdings.items() if held.pinned])
         denial = self.policy.revision_denial(serving) if serving else None
-        if denial:
-            answers = Condition(False, denial.code, denial.message)
-        elif stored_on and serving:
-            answers = Condition(True, "Serving", f"revision {short_digest(serving.digest)} answers")
-        else:
-            answers = Condition(False, "NoRevision", "no agent has a revision of it")
+        answers = self._serving(denial, is_stored=bool(stored_on))
+        blocker = self._blocker(denial, holdings)
         ready = _READY
-        if blocker := self._blocker(denial, holdings):
+        if record.is_suspended:
+            ready = _ready_while_suspended(blocker)
+        elif blocker:
             still = f"; {answers.message} meanwhile" if answers.holds else ""
             ready = Condition(False, blocker.code, blocker.message + still)
         elif warnings := self._warnings() + refused_aliases + _lone_copy(holdings):
@@ -82,6 +82,19 @@ class StatusBuilder:
             else None,
             activated=serving is not None and serving.is_activated,
         )
+
+    def _serving(self, denial: Failure | None, *, is_stored: bool) -> Condition:
+        serving = self.record.serving
+        if self.record.is_suspended:
+            return _SUSPENDED
+        if denial:
+            return Condition(False, denial.code, denial.message)
+        if serving and is_stored:
+            return Condition(True, "Serving", f"revision {short_digest(serving.digest)} answers")
+        if serving and not self.pools.get(serving.origin.pool):
+            waiting = f"its requests wait for an agent of pool {serving.origin.pool}"
+            return Condition(False, "NoAgents", waiting)
+        return Condition(False, "NoRevision", "no agent has a revision of it")
 
     def _blocker(self, denial: Failure | None, holdings: Holdings) -> Failure | None:
         """Return what keeps the adapter from being Ready, or None if nothing does."""
@@ -112,7 +125,9 @@ class StatusBuilder:
         if track.rollout and track.rollout.refusal:
             return explain_refusal(track.rollout.refusal, track.rollout, record)
         if not self.pools[spec.pool]:
-            return Failure("NoAgents", f"no agent of pool {spec.pool} is up")
+            down = f"no agent of pool {spec.pool} is up"
+            cause = self.snapshot.start_failures.get(spec.pool)
+            return Failure("NoAgents", f"{down}: {cause}" if cause else down)
         if track.candidate:
             holdings = self._holdings(track.candidate)
             refusal = engine_refusal(holdings.values()) or _too_few_copies(holdings, spec)
@@ -180,6 +195,15 @@ class StatusBuilder:
         return {name: agents[name].holding(key) for name in self.record.placement(revision).agents}
 
 
+def _ready_while_suspended(blocker: Failure | None) -> Condition:
+    """Also say what would keep it from being Ready, since it may be mended while suspended."""
+    if blocker is None:
+        return _SUSPENDED
+    if blocker.code == "InvalidSpec":  # The edit that was meant to resume it may be the bad one.
+        return Condition(False, blocker.code, f"{blocker.message}; it stays suspended meanwhile")
+    return Condition(False, SUSPENDED, f"{_SUSPENDED.message}. Besides, {blocker.message}")
+
+
 def _of_canary(failure: Failure) -> Failure:
     return Failure(failure.code, f"canary: {failure.message}")
 
@@ -206,6 +230,8 @@ def _too_few_copies(holdings: Holdings, spec: AdapterSpec) -> Failure | None:
 def _pinned(record: Record, serving: Revision | None, holdings: Holdings) -> Condition:
     if record.spec is None or not record.spec.pinned:
         return _NOT_REQUESTED
+    if record.is_suspended:
+        return _SUSPENDED
     if serving is None:
         return Condition(False, "NoRevision", "there is no revision to pin")
     placement = record.placement(serving)

@@ -61,7 +61,7 @@ class Steps:
             return Claim(name, 0, record.created, 1, False, previous)
         policy = self._policy_of(name)
         # A denied revision keeps its files, in case the denial is a mistake, but no slot.
-        pinned = spec.pinned and any(
+        pinned = record.wants_pins and any(
             revision.origin.pool == pool and not policy.revision_denial(revision)
             for revision in record.stable.revisions
         )

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import random
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from starlette.types import Receive, Scope, Send
 
-from lorakeet_core.errors import RequestError, Unavailable
+from lorakeet_core.errors import RequestError, Unavailable, UnknownRevision
 from lorakeet_core.types import Json
 from lorakeet_router.api.bodies.limits import BodyParser
 from lorakeet_router.api.bodies.request import GenerationBody, TokensBody
@@ -16,13 +17,14 @@ from lorakeet_router.api.convert import jobs_for
 from lorakeet_router.api.encoding.encoder import ReplyContext
 from lorakeet_router.api.reply import Reply
 from lorakeet_router.api.routes import ROUTES, error_body_at
-from lorakeet_router.fleet.directory import SIDE_HEADER, as_shown_to, parse_side
+from lorakeet_router.fleet.directory import SIDE_HEADER, Target, as_shown_to, parse_side
 from lorakeet_router.fleet.fleet import Fleet
 from lorakeet_router.http.exchange import ClientGone, Exchange
 from lorakeet_router.inference.dispatcher import Dispatcher
 from lorakeet_router.inference.models import Models
 from lorakeet_router.inference.prompts import PromptEncoder
 from lorakeet_router.inference.request_record import RequestRecord
+from lorakeet_router.inference.waiting_room import WaitingRoom
 from lorakeet_router.telemetry.logs import log_fields
 from lorakeet_router.telemetry.observer import RequestObserver
 from lorakeet_router.tenants.auth import Caller, identify
@@ -47,6 +49,7 @@ class GenerationHandler:
     limiter: Limiter
     observer: RequestObserver
     _bodies: BodyParser = field(default_factory=BodyParser)
+    _waiting: WaitingRoom = field(default_factory=WaitingRoom)
     _exchanges: set[Exchange] = field(default_factory=set)
     _is_running: bool = True
 
@@ -119,13 +122,18 @@ class GenerationHandler:
     ) -> Reply | Json:
         """Read and tokenise the body. Return the reply to generate, or the answer to /tokenize."""
         data = await exchange.read_body(lambda size: self._bodies.hold(caller.tenant, size))
-        body = await self._bodies.parse(ROUTES[record.route].body, data, caller.tenant)
-        side = parse_side(exchange.request_headers.get(SIDE_HEADER.encode()))
-        target = self.fleet.directory.resolve(body.model, caller, body.opening(), side)
-        record.note_target(target)
-        if target.revision:
-            exchange.headers[SIDE_HEADER] = target.side
-        model = await self.models.get(target)
+        body, target = await self._resolve(data, caller, exchange, record)
+        deadline = time.monotonic() + caller.limits.max_wait
+        if not self.fleet.pools[target.pool].open or self.fleet.directory.is_unplaced(target):
+            del body  # It may take many times the memory of its text.
+            # Meanwhile the adapter may be changed, suspended or deleted, so it is resolved again.
+            with (
+                self._waiting.seat(target.pool, caller.tenant, len(data)),
+                suppress(UnknownRevision),
+            ):
+                await self.models.get(target, deadline)
+            body, target = await self._resolve(data, caller, exchange, record)
+        model = await self.models.get(target, deadline)
         prompts = PromptEncoder(model, caller.tenant, body.cache_salt, self.prompts)
         if isinstance(body, TokensBody):
             return await body.answer(prompts)
@@ -135,6 +143,17 @@ class GenerationHandler:
         context = ReplyContext(record, model.tokenizer, jobs[0].sampling, [j.prompt for j in jobs])
         encoder = body.encoder(context)
         return Reply(request, jobs, form, context, encoder, exchange, self.dispatcher)
+
+    async def _resolve(
+        self, data: bytes, caller: Caller, exchange: Exchange, record: RequestRecord
+    ) -> tuple[GenerationBody | TokensBody, Target]:
+        body = await self._bodies.parse(ROUTES[record.route].body, data, caller.tenant)
+        side = parse_side(exchange.request_headers.get(SIDE_HEADER.encode()))
+        target = self.fleet.directory.resolve(body.model, caller, body.opening(), side)
+        record.note_target(target)
+        if target.revision:
+            exchange.headers[SIDE_HEADER] = target.side
+        return body, target
 
     async def run(self) -> None:
         """Keep waiting streams alive. Once this is cancelled, every request ends with an error."""

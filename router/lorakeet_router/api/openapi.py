@@ -22,6 +22,7 @@ _SCHEMAS = "#/components/schemas/{model}"
 _ERRORS = {
     400: "A field is invalid or not supported, or the context is too short.",
     401: "There is no API key, or it is unknown.",
+    403: "The adapter is suspended.",
     404: "The model is unknown, or another tenant's.",
     413: "The body is too large.",
     429: "A limit is reached, or the queues are full.",

@@ -72,6 +72,9 @@ class Directory:
             raise errors.ModelNotFound(
                 f"there is no model {quoted(model)}; /v1/models lists them", param="model"
             )
+        if entry.status.is_suspended:
+            remedy = ": remove spec.suspend to resume it" if _owns(caller, name) else ""
+            raise errors.ModelSuspended(f"{name} is suspended{remedy}", param="model")
         if entry.status.revision is None:
             cause = f": {entry.status.ready.message}" if _owns(caller, name) else ""
             raise errors.ModelNotReady(f"{name} is not ready{cause}", param="model")
@@ -82,6 +85,11 @@ class Directory:
             return Target(canary.pool, revision, canary.tokenizer == "adapter", CANARY)
         revision = RevisionId(name, entry.status.revision)
         return Target(entry.pool, revision, entry.tokenizer == "adapter")
+
+    def is_unplaced(self, target: Target) -> bool:
+        """Return whether no agent has the target's adapter, as when its pool has just started."""
+        entry = self.catalog.adapters.get(target.revision.name) if target.revision else None
+        return bool(entry and entry.status.revision and not entry.status.serving.holds)
 
     def describe(self, model: str, caller: Caller) -> ModelCard:
         """Describe a model, or raise what a call to it would."""
@@ -101,7 +109,8 @@ class Directory:
         self, adapters: Iterable[tuple[str, CatalogEntry]], caller: Caller
     ) -> Iterator[ModelCard]:
         for name, entry in adapters:
-            if entry.status.revision and _may_call(caller, name, entry):
+            status = entry.status
+            if status.revision and not status.is_suspended and _may_call(caller, name, entry):
                 owner = namespace_of(name)
                 short_names = self._short_names(name, entry) if owner == caller.tenant else ()
                 for each in dict.fromkeys((name, *short_names)):

@@ -4,7 +4,7 @@ import asyncio
 import random
 import secrets
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from lorakeet_core.catalog.store import CatalogFeed
@@ -21,8 +21,6 @@ from lorakeet_router.routing.agent import AgentView
 from lorakeet_router.routing.pool import PoolView
 
 MAX_ATTEMPTS = 3
-# With no agent of a pool up, requests wait this long for one to restart.
-AGENT_WAIT_SECONDS = 30.0
 # Within this time, the state stream shows that an agent which failed a call is gone.
 LOSS_NOTICE_SECONDS = 0.5
 # If no other agent is left, a new one gets this many such pauses to receive its desired state.
@@ -39,6 +37,9 @@ class Fleet:
         )
         self.observers: list[Callable[[AgentAddress, StateUpdate | None], None]] = []
         """These get each update of an agent's state stream, and None when it ends."""
+        self.awaiting_agent: Counter[str] = Counter()
+        """How many requests wait for each pool to have an agent, which autoscalers follow."""
+        self._opened: dict[str, Notifier] = defaultdict(Notifier)
         self._directory: Directory | None = None
         self._catalogs = catalogs
         self._watch = AgentWatch(client, self._apply_update, serving=True)
@@ -57,16 +58,20 @@ class Fleet:
             raise Unavailable("Lorakeet is still starting")
         return self._directory
 
-    async def wait_for_agents(self, name: str) -> list[AgentView]:
+    async def wait_for_agents(self, name: str, seconds: float) -> list[AgentView]:
         """Return the agents of a pool that take requests, once there is at least one."""
         pool = self.pools[name]
         if not pool.open:
+            self.awaiting_agent[name] += 1
             try:
-                async with asyncio.timeout(AGENT_WAIT_SECONDS):
+                async with asyncio.timeout(seconds):
                     while not pool.open:
-                        await self.changed.wait()
+                        await self._opened[name].wait()
             except TimeoutError:
-                raise Unavailable(f"no agent of pool {name} is up") from None
+                message = f"no agent of pool {name} is up, and none came within maxWait"
+                raise Unavailable(message) from None
+            finally:
+                self.awaiting_agent[name] -= 1
         return pool.open
 
     async def run(self) -> None:
@@ -110,6 +115,8 @@ class Fleet:
             self.pools[agent.pool].remove(agent.name)
         else:
             self.pools[agent.pool].apply(agent, self.live[agent], update, time.monotonic())
+        if self.awaiting_agent[agent.pool] and self.pools[agent.pool].open:
+            self._opened[agent.pool].notify()
         for observe in self.observers:
             observe(agent, update)
         self.changed.notify()

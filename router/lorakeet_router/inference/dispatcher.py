@@ -80,6 +80,11 @@ class InferenceJob:
             agent_waits=0,
         )
 
+    @property
+    def max_wait(self) -> float:
+        # A client can retry a refused request but not half a reply, so that one waits longer.
+        return DEFAULT_MAX_WAIT_SECONDS if self.generated else self.caller.limits.max_wait
+
     def fits(self, agent: AgentInfo) -> bool:
         """Return whether the job's token ids mean the same on `agent`."""
         if self.generated:
@@ -215,7 +220,7 @@ class Dispatcher:
                 for agent, error in list(failed.items()):
                     if isinstance(error, UnknownRevision) and job.agent_waits <= MAX_SYNC_WAITS:
                         del failed[agent]
-            up = await self._fleet.wait_for_agents(job.target.pool)
+            up = await self._fleet.wait_for_agents(job.target.pool, job.max_wait)
             if agents := [a for a in up if a not in failed and job.fits(a.state.info)]:
                 return agents
         raise next(iter(failed.values()), Unavailable("the pool's tokenizer has changed"))
@@ -254,8 +259,7 @@ class Dispatcher:
             prompt=[],
             sampling=call.work.sampling,
             expected_hit_tokens=call.hit_tokens,
-            # A client can retry a refused request but not half a reply, so that one waits longer.
-            max_wait=DEFAULT_MAX_WAIT_SECONDS if job.generated else job.caller.limits.max_wait,
+            max_wait=job.max_wait,
             packed_prompt=job.prompt.packed + pack_tokens(job.generated),
             traceparent=job.traceparent,
             reply_tokens=len(job.generated),

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from functools import partial
 from typing import TypeVar
 
 from lorakeet_core.client.agent import AgentClient
+from lorakeet_core.client.link import SILENT
 from lorakeet_core.errors import RequestError, Unavailable, UnknownRevision
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.common import MAX_VOCAB_SIZE
@@ -57,15 +60,21 @@ class Models:
         self._own_tokenizers = OwnTokenizerIndex()
         fleet.observers.append(self._own_tokenizers.apply)
 
-    async def get(self, target: Target) -> ServedModel:
+    async def get(self, target: Target, deadline: float = math.inf) -> ServedModel:
+        """Until `deadline`, wait for the pool to have an agent, and for that to get the adapter."""
         pauses = 0
         while True:
-            agents = await self._fleet.wait_for_agents(target.pool)
+            agents = await self._fleet.wait_for_agents(target.pool, deadline - time.monotonic())
             try:
                 return await self._model(target, agents)
             except Unavailable as error:
-                pauses += 1
-                if pauses > (MAX_SYNC_WAITS if isinstance(error, UnknownRevision) else 1):
+                is_unknown = isinstance(error, UnknownRevision)
+                # A new agent must hear from the operator, and is then silent while it fetches.
+                is_early = is_unknown or str(error) == SILENT
+                is_coming = is_early and self._fleet.directory.is_unplaced(target)
+                if not is_coming or time.monotonic() >= deadline:
+                    pauses += 1
+                if pauses > (MAX_SYNC_WAITS if is_unknown else 1):
                     raise
             await asyncio.sleep(LOSS_NOTICE_SECONDS)
 

@@ -129,7 +129,8 @@ def test_a_higher_priority_takes_the_lowest_pin_until_room_returns(
     low_on, mid_on = (release.status(f"team-a/{name}")["pinnedAgents"] for name in ("low", "mid"))
     release.apply("team-a/high", tiny_adapters["c"], pinned=True, priority=30)
     loser = release.wait_reason("team-a/low", "Pinned", "Outranked")
-    assert "lost to team-a/high, priority 30" in loser["Pinned"]["message"]
+    assert "lost to team-a/high." in loser["Pinned"]["message"]
+    assert "A priority above 20 would win a pin" in loser["Pinned"]["message"]
     assert (loser["Ready"]["status"], loser["outrankedBy"]) == ("True", "team-a/high")
     pins = [release.pinned_on(f"team-a/{name}") for name in ("low", "mid", "high")]
     assert pins == [[], mid_on, low_on]
@@ -279,10 +280,11 @@ def test_the_documented_argo_cd_health_check(release, tiny_adapters):
     edited = good | {"metadata": {"generation": 2}}
     new = {"metadata": {"generation": 1}}
     passing = [json.dumps(bad).replace("SourceNotFound", reason) for reason in PENDING]
+    suspended = json.dumps(bad).replace("SourceNotFound", "Suspended")
     with release.redis() as lua:
-        bodies = [*map(json.dumps, (good, bad, edited, new)), *passing]
+        bodies = [suspended, *map(json.dumps, (good, bad, edited, new)), *passing]
         healths = [lua.eval(script, 0, body).decode() for body in bodies]
-    assert healths == ["Healthy", "Degraded"] + ["Progressing"] * (2 + len(PENDING))
+    assert healths == ["Suspended", "Healthy", "Degraded"] + ["Progressing"] * (2 + len(PENDING))
 
 
 def test_a_status_that_cannot_be_written_delays_no_other(release, tiny_adapters):

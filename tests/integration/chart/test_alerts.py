@@ -75,14 +75,25 @@ def operators(*values):
     return [*own, *of_routers("adapters", {"state": "ready"}, always(3))]
 
 
+def pods(count):
+    return [("operator_agents_expected", POOL, count)]
+
+
+def waiting(*values):
+    return of_routers("requests_awaiting_agent", POOL, *values)
+
+
 ON = always(1)
 OFF = always(0)
 # For each alert: its labels, the cases that fire it, and those that fire none.
 CASES = {
     "PinUnmet": (
         PIN,
-        [of_routers("adapter_pin_unmet", PIN, ON, ON)],
-        [of_routers("adapter_pin_unmet", PIN, lately("_", 1, 5))],
+        [of_routers("adapter_pin_unmet", PIN, ON, ON) + pods(ON)],
+        [
+            of_routers("adapter_pin_unmet", PIN, lately("_", 1, 5)),
+            of_routers("adapter_pin_unmet", PIN, ON) + pods(OFF),
+        ],
     ),
     "AdapterThrash": (POOL, [thrash(20, 10)], [thrash(10, 600), thrash(600, 1)]),
     "WriteBudgetSpent": (
@@ -108,8 +119,22 @@ CASES = {
     ),
     "PoolDown": (
         POOL,
-        [of_routers("agent_up", AGENT, OFF, OFF)],
-        [of_routers("agent_up", AGENT, OFF, ON)],
+        [
+            of_routers("agent_up", AGENT, OFF, OFF),
+            of_routers("agent_up", AGENT, lately(1, 0, 4)) + pods(ON) + waiting(lately(0, 3, 4)),
+            # It has left zero and does not start, or nothing scales it up.
+            of_routers("agent_up", AGENT, lately("_", 0, 20)) + pods(lately(0, 1, 20)),
+            pods(OFF) + waiting(OFF, lately(0, 2, 20)),
+        ],
+        [
+            of_routers("agent_up", AGENT, OFF, ON),
+            # It is at zero, is starting from there, or is asked to by a router that is new.
+            pods(OFF) + waiting(OFF, OFF),
+            of_routers("agent_up", AGENT, lately("_", 0, 12))
+            + pods(lately(0, 1, 12))
+            + waiting(lately(0, 1, 13)),
+            pods(OFF) + waiting(lately("_", 1, 5)),
+        ],
     ),
     "RequestsFailing": (
         POOL,

@@ -197,8 +197,8 @@ def test_figures_are_right_with_two_routers_and_two_operators(release, prometheu
         assert prometheus.values(panels[title, title]) == [wanted], title
     # The two replicas of the pin need an agent each.
     assert prometheus.values("lorakeet_pool_demand") == [2]
-    (load,), (pins,) = map(prometheus.values, keda_queries())
-    assert 0 < load < pins == 2
+    (load,), (pins,), (in_use,) = map(prometheus.values, keda_queries())
+    assert 0 < load < pins == 2 and in_use == 1
 
 
 def in_code(markdown):

@@ -15,7 +15,7 @@ from lorakeet_core.catalog.store import LocalCatalogStore
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.errors import Unavailable
 from lorakeet_core.protocol.block_keys import unpack_tokens
-from lorakeet_core.protocol.catalog import Access, AgentAddress, Catalog
+from lorakeet_core.protocol.catalog import Access, AgentAddress, Catalog, TenantLimits
 from lorakeet_core.protocol.codec import encode
 from lorakeet_core.protocol.common import LINK_PATH, STATE_PATH, TOKENIZERS_PATH
 from lorakeet_core.protocol.generate import Output
@@ -25,7 +25,6 @@ from lorakeet_core.text.vocabulary import bundle_digest
 from lorakeet_node_agent.requests.link import RouterLink
 from lorakeet_node_agent.server import serve_link
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
-from lorakeet_router.fleet import fleet
 from lorakeet_router.http import server as http_server
 from lorakeet_router.inference import dispatcher
 from lorakeet_router.router import Router
@@ -46,7 +45,6 @@ def chat_template():
 def route(tiny_model, chat_template, monkeypatch):
     """Each call to any agent runs the next script, which gets a function that sends text."""
     monkeypatch.setattr(dispatcher, "LOSS_NOTICE_SECONDS", 0.01)
-    monkeypatch.setattr(fleet, "AGENT_WAIT_SECONDS", 0.01)
     # State streams get no heartbeats here, and a slow machine is no reason to give up on an agent.
     for limit in (
         "lorakeet_core.client.agent.SILENCE_SECONDS",
@@ -136,7 +134,7 @@ def route(tiny_model, chat_template, monkeypatch):
                 base_models={"base": "default"},
                 agents=addresses,
                 adapters=adapters or {},
-                access=access or Access(),
+                access=access or Access(limits={"*": TenantLimits(max_wait=0.01)}),
             )
         )
         sockets = listen(0, ""), listen(0, "")
@@ -153,6 +151,7 @@ def route(tiny_model, chat_template, monkeypatch):
             http.seen = SimpleNamespace(
                 router=router, calls=calls, held=held, updates=updates, snapshots=snapshots
             )
+            http.catalogs = catalogs
             try:
                 yield http
             finally:

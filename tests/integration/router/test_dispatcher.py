@@ -116,8 +116,7 @@ async def test_an_agent_that_goes_silent_is_given_up_on(route, monkeypatch):
     async def hangs(send):
         await asyncio.Event().wait()
 
-    async with route(hangs, answers, agents=2) as http:
-        monkeypatch.setattr(fleet, "AGENT_WAIT_SECONDS", 30)
+    async with route(hangs, answers, agents=2, access=Access()) as http:
         monkeypatch.setattr(dispatcher, "LOSS_NOTICE_SECONDS", 0.5)
         assert text_of(events(await http.post("/v1/completions", json=BODY))) == "fine"
 
@@ -283,12 +282,12 @@ async def test_those_that_wait_for_an_agent_still_go_one_at_a_time(route, in_ord
     wait_for_agents = fleet.Fleet.wait_for_agents
     waiting = set()
 
-    async def is_down_until_all_wait(self, name):
+    async def is_down_until_all_wait(self, name, seconds):
         if killer.deaths:
             waiting.add(asyncio.current_task())
             if len(waiting) < 3:
                 await until(lambda: len(waiting) >= 3)
-        return await wait_for_agents(self, name)
+        return await wait_for_agents(self, name, seconds)
 
     async with route(*[lambda send: killer.script(send)] * 6, agents=4) as http:
         killer = Killer(http, lambda deaths: 0 if deaths else 2)

@@ -50,9 +50,9 @@ def test_the_example_autoscaler_adds_headroom_to_load_and_none_to_pins(agents, p
     example = ROOT / "examples/kubernetes/keda.yaml"
     terms = vars(demand_of(POOL, agents, pins, {}))
     counts = []
-    for trigger in yaml.safe_load(example.read_text())["spec"]["triggers"]:
-        negation, named = re.search(r'term(!?)="(\w+)"', trigger["metadata"]["query"]).groups()
-        value = max(n for term, n in terms.items() if (term == named) != bool(negation))
+    for trigger in yaml.safe_load(example.read_text())["spec"]["triggers"][:2]:
+        sign, named = re.search(r'term([!=])~"([\w|]+)"', trigger["metadata"]["query"]).groups()
+        value = max(n for term, n in terms.items() if (term in named.split("|")) == (sign == "="))
         counts.append(math.ceil(value / float(trigger["metadata"]["threshold"])))
     assert max(counts) == wanted
 

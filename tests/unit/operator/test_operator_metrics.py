@@ -68,6 +68,8 @@ def test_adapters_pins_and_agents_are_counted_and_nothing_that_a_tenant_wrote_is
         ("override_active", "kv.ram.size", "other"): 1,
         ("problems",): 1,
         ("lorakeet_pool_demand", "default"): 4,
+        ("lorakeet_pool_demand", "other"): 1,
+        ("demand", "other", "rollouts"): 1,
         ("demand", "default", "pins"): 4,
         ("demand", "default", "slots"): 4 / 3,
     }

@@ -73,10 +73,10 @@ def test_pins(claims, limits, expected):
 @pytest.mark.parametrize(
     ("limits", "reason", "words"),
     [
-        ({"x": 1}, "Outranked", "lost to winner, priority 30"),
+        ({"x": 1}, "Outranked", "A priority above 30 would win a pin"),
         ({"x": 0}, "PinsDisabled", "maxPinned is 0"),
         ({"x": 5}, "TooFewAgents", "1 of 2 replicas"),
-        ({}, "TooFewAgents", "0 agent(s)"),
+        ({}, "NoAgents", "no agent of the pool is up"),
     ],
 )
 def test_an_unmet_pin_says_why(limits, reason, words):
@@ -153,7 +153,7 @@ def test_the_loser_names_the_one_that_took_its_pin_for_as_long_as_that_holds_one
     limits = {"x": 1, "y": 1}
     claims = [claim("urgent", 90), claim("mid", 20, "x"), claim("low", 10, "y")]
     for _ in range(2):
-        assert "lost to urgent, priority 90" in place(claims, limits)["low"].shortfall.message
+        assert "lost to urgent." in place(claims, limits)["low"].shortfall.message
         claims = settled(claims, limits)
     assert place([*claims[1:], claim("next", 50)], limits)["low"].outranked_by == "mid"
 
