@@ -15,7 +15,8 @@ spec:
   maxReplicaCount: 8
   pollingInterval: 10
   # The last agent goes when every trigger has been 0 for this long. A pinned adapter keeps it.
-  cooldownPeriod: 1800
+  # An hour lets the others go first, one by one, and hand their files over.
+  cooldownPeriod: 3600
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:

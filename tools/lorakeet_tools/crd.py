@@ -81,6 +81,8 @@ def _spec() -> Json:
 
     spec = plain_schema(AdapterSpec, add_range_rule)
     fields = spec["properties"]
+    # With a default, the API server would add the field to Adapters that were stored without it.
+    del fields["suspend"]["default"]
     for source in (fields["source"], fields["canary"]["properties"]["source"]):
         source["properties"]["uri"][_RULES] = [
             {

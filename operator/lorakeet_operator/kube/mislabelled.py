@@ -1,7 +1,7 @@
 """Finds Secrets that seem meant for Lorakeet, but whose label keeps them from being read.
 
-No Secret's data is fetched. Nor is the metadata of one without a label of ours, since
-`kubectl apply` copies the data into an annotation. Of those, only the names are listed.
+Only metadata is asked for, and only of Secrets that have a label of ours. Of any others, only the
+names are listed, since `kubectl apply` copies a Secret's data into an annotation.
 """
 
 import asyncio

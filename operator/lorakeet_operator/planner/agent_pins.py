@@ -18,12 +18,15 @@ class AgentPins:
         self._incumbents = incumbents
         self._next = 0
         self._harms: dict[Footprint, tuple[float, ...]] = {}
+        self._weakest_first: list[Claim] = []
+        """The granted claims, or empty if they have changed since they were last sorted."""
         self._plan(Footprint.total(claim.footprint for claim in incumbents))
 
     def settle_incumbent(self, *, may_stay: bool) -> bool:
         """Give the best of the incumbents its turn, and return whether it keeps its pin."""
         claim = self._incumbents[self._next]
         self._next += 1
+        self._weakest_first = []
         self._harms.clear()
         if may_stay and claim.footprint.fits_in(self.left):
             self.granted[claim.name] = claim
@@ -48,8 +51,10 @@ class AgentPins:
 
     def rival(self, need: Footprint) -> Claim | None:
         """Return the granted claim that a new pin must outrank, if the agent could ever hold it."""
+        if not self._weakest_first:
+            self._weakest_first = sorted(self.granted.values(), key=lambda c: c.rank, reverse=True)
         left = self.left
-        for claim in sorted(self.granted.values(), key=lambda claim: claim.rank, reverse=True):
+        for claim in self._weakest_first:
             left = left.plus(claim.footprint)
             if need.fits_in(left):
                 return claim
@@ -82,4 +87,5 @@ class AgentPins:
         self.planned = planned
         self.load = planned.share_of(self.room)
         self._free = self.room.minus(planned)
+        self._weakest_first = []
         self._harms.clear()
