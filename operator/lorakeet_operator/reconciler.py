@@ -51,6 +51,8 @@ class Inputs:
     """Whether some file, which may hold API keys, has never been readable."""
     agents: tuple[AgentAddress, ...] = ()
     sites: dict[str, Site] = field(default_factory=dict)
+    start_failures: dict[str, str] = field(default_factory=dict)
+    """For each pool that has an agent which cannot start, that agent's name and its cause."""
     operator_url: str = ""
     routers: dict[str, str] = field(default_factory=dict)
     routers_behind: bool = False
@@ -252,6 +254,7 @@ class Reconciler:
             installation=self._saved.installation,
             overrides=self.overrides.for_agents if self.overrides.are_known else None,
             routers_behind=self.inputs.routers_behind,
+            start_failures=self.inputs.start_failures,
             quiet=self._quiet,
             is_unedited=self._is_unedited,
         )

@@ -225,6 +225,10 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+              suspend:
+                description: Answer its requests with a 403, and give up its pins. It keeps its revision
+                  and history.
+                type: boolean
             required:
             - source
             type: object

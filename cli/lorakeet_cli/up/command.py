@@ -126,7 +126,8 @@ async def _run(
 
         async def run_agents() -> None:
             launches = await _launches(settings, agents, state, token)
-            await Supervisor(launches, reconciler.set_agents, reconciler.is_up).run()
+            failures = reconciler.inputs.start_failures
+            await Supervisor(launches, reconciler.set_agents, reconciler.is_up, failures).run()
 
         parts = [
             router.run([client_socket], [admin_socket]),

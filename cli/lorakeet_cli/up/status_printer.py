@@ -92,6 +92,6 @@ def _describe(entry: CatalogEntry) -> str:
 
 
 def _model_to_try(catalog: Catalog) -> str:
-    serving = [name for name, entry in catalog.adapters.items() if entry.status.revision]
+    serving = [name for name, entry in catalog.adapters.items() if entry.status.serving.holds]
     by_priority = sorted(serving, key=lambda name: -catalog.adapters[name].priority)
     return next(iter([*by_priority, *catalog.base_models]))

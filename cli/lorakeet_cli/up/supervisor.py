@@ -31,7 +31,10 @@ class Supervisor:
         launches: Mapping[AgentAddress, Launch],
         on_change: Callable[[list[AgentAddress]], None],
         is_answering: Callable[[AgentAddress], bool],
+        start_failures: dict[str, str] | None = None,
     ) -> None:
+        """Before it calls `on_change`, it notes in `start_failures` why a pool's agent is down."""
+        self._start_failures = {} if start_failures is None else start_failures
         self._launches = launches
         self._on_change = on_change
         self._is_answering = is_answering
@@ -55,6 +58,7 @@ class Supervisor:
                 if not has_run:
                     raise SetupError(f"{agent.name} cannot start: {error}") from None
                 ending = f"cannot start: {error}"
+                self._start_failures[agent.pool] = f"{agent.name} {ending}"
             self._set_url(agent, "")
             if time.monotonic() - started > STABLE_SECONDS:
                 pauses = _restart_pauses()
@@ -85,6 +89,7 @@ class Supervisor:
                 f"{agent.name} is up after {time.monotonic() - started:.1f} s "
                 f"(pid {process.pid}, {launch.threads} thread{'s' if launch.threads > 1 else ''})"
             )
+            self._start_failures.pop(agent.pool, None)
             self._set_url(agent, launched.url)
             try:
                 return await self._watch(process, replace(agent, url=launched.url))

@@ -323,7 +323,7 @@ class TenantSettings(Schema):
     max_requests: Limit | None = None
     """Requests at once, running or waiting."""
     max_wait: Seconds | None = None
-    """How long a request waits for its turn on an agent. By default, 10m."""
+    """How long a request waits for its pool to have an agent, and for its turn. By default, 10m."""
 
     @model_validator(mode="after")
     def _can_wait(self) -> Self:

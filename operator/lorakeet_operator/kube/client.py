@@ -108,6 +108,7 @@ class Api:
         body: Json | None = None,
         query: Mapping[str, str] | None = None,
         seconds: float = CALL_SECONDS,
+        accept: str = "application/json",
     ) -> T:
         """Make a call, and decode only what `kind` has of its answer."""
         try:
@@ -115,7 +116,7 @@ class Api:
                 method,
                 path,
                 query_params=dict(query or {}),
-                header_params={"Accept": "application/json"},
+                header_params={"Accept": accept},
                 body=body,
                 auth_settings=["BearerToken"],
             )

@@ -21,8 +21,9 @@ from lorakeet_operator.kube.catalog_publisher import CatalogPublisher
 from lorakeet_operator.kube.client import ADAPTERS, CRDS, PODS, RETRY_SECONDS, SECRETS, Api, retry
 from lorakeet_operator.kube.events import EventRecorder
 from lorakeet_operator.kube.informer import Cache, Informer, run_informers
+from lorakeet_operator.kube.mislabelled import report_mislabelled
 from lorakeet_operator.kube.override_store import OverrideConfigMap
-from lorakeet_operator.kube.pods import NodeZones, Pod, parse_pod
+from lorakeet_operator.kube.pods import NodeZones, Pod, parse_pod, start_failures
 from lorakeet_operator.kube.status import parse_adapter, restore_record, with_last_switch
 from lorakeet_operator.kube.status_writer import StatusWriter
 from lorakeet_operator.reconciler import OperatorState, Reconciler
@@ -133,6 +134,9 @@ class Leader:
             reconciler.enqueue()
             tasks.create_task(self._statuses.run())
             tasks.create_task(self._events.run())
+            if self._installation.reads_secrets:
+                period = self._installation.resync_seconds
+                tasks.create_task(report_mislabelled(self._api, reconciler, period))
             await self._publisher.run(lambda: reconciler.agent_sync.delivered, self._on_routers)
 
     async def _installation_id(self) -> str:
@@ -201,6 +205,7 @@ class Leader:
         self._inputs.routers = {pod.name: http_url(pod.ip, ADMIN_PORT) for pod in routers}
         self.reconciler.enqueue()
         agents = self._agent_pods()
+        self._inputs.start_failures = start_failures(agents)
         self._inputs.sites = await self._zones.sites_of(agents)
         self.reconciler.set_agents(pod.address for pod in agents)
 

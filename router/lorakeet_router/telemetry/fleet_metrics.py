@@ -24,6 +24,10 @@ class FleetMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         catalog = self._fleet.catalog or Catalog()
         yield from self._agents(catalog)
+        pools = sorted(set(catalog.base_models.values()))
+        waiting = (([pool], self._fleet.awaiting_agent[pool]) for pool in pools)
+        text = "Requests that wait for their pool to have an agent."
+        yield gauges("lorakeet_requests_awaiting_agent", text, ["pool"], waiting)
         tiers = [
             ([agent.pool, agent.name, tier], stats)
             for agent, state in self._fleet.live.items()

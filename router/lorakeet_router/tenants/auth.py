@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from lorakeet_core.catalog.api_keys import hash_key
+from lorakeet_core.catalog.api_keys import SELECTOR, hash_key
 from lorakeet_core.errors import Unauthorized
 from lorakeet_core.names import DEFAULT_NAMESPACE, EVERY_TENANT
 from lorakeet_core.protocol.catalog import Access, TenantLimits
@@ -29,7 +29,10 @@ def identify(access: Access, headers: Mapping[bytes, bytes]) -> Caller:
                 "an API key is needed, in the header `Authorization: Bearer KEY` or `x-api-key`"
             )
         if (key := access.keys.get(hash_key(offered))) is None:
-            raise Unauthorized("this API key is not known, or has been revoked")
+            raise Unauthorized(
+                "this API key is not known, or has been revoked. "
+                f"Its Secret needs the label {SELECTOR}"
+            )
         tenant = key.tenant
         key_id = key.id
     limits = access.limits.get(tenant) or access.limits.get(EVERY_TENANT, _NO_LIMITS)

@@ -13,7 +13,8 @@ const PIN_REMEDIES = {
     "Raise its priority, add an agent, or raise the pool's maxPinned (for slots) or " +
     "adapters.deviceSize (for memory).",
   NamespaceCap: "Raise the namespace's maxPins, or unpin another of its adapters.",
-  TooFewAgents: "Lower its replicas, or add agents.",
+  TooFewAgents: "Bring back any agent that is down, add agents, or lower its replicas.",
+  NoAgents: "Start the pool's agents, or see why they are down.",
   PinsDisabled: "Raise the pool's maxPinned.",
 };
 const MEASURES = [
@@ -88,9 +89,11 @@ function sides({ revision, canary, traffic }) {
 }
 
 function history(adapter) {
+  const serves = adapter.conditions.some((c) => c.type === "Serving" && c.status === "True");
+  const current = () => (serves ? badge("good", "Serving") : badge("plain", "Current"));
   const revision = (row) => [
     digest(row.digest),
-    row.digest === adapter.revision && [" ", badge("good", "Serving")],
+    row.digest === adapter.revision && [" ", current()],
   ];
   const columns = [
     { title: "Revision", class: "lead tight", cell: revision },

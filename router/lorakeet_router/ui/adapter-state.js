@@ -6,6 +6,7 @@ const ON_ITS_WAY = ["Resolving", "Placing", "Pinning", "Publishing", "NoAgents"]
 
 export function readyTone({ ready, reason }) {
   if (ready) return "good";
+  if (reason === "Suspended") return "warn";
   return ON_ITS_WAY.includes(reason) ? "info" : "bad";
 }
 

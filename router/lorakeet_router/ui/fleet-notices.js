@@ -34,7 +34,7 @@ export function agentNotices(agents) {
 export function fleetNotices({ ready, notReadyBecause, adapters, overrides, problems, agents }) {
   const problem = ({ where, message }) => notice("bad", `${where}:`, message);
   const hidden = problems.slice(MOST_PROBLEMS);
-  const unready = adapters.total - adapters.ready;
+  const unready = adapters.total - adapters.ready - adapters.suspended;
   const brief = (tone, amount, text, href) =>
     amount > 0 && notice(tone, text, null, link(href, tone === "info" ? "Review" : "See why"));
   return [

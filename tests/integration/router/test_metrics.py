@@ -60,7 +60,7 @@ def owners(samples, name):
 def bare():
     """Metrics with no router around them."""
     catalog = Catalog(base_models={"base": "default"})
-    fleet = SimpleNamespace(catalog=catalog, pools={}, live={})
+    fleet = SimpleNamespace(catalog=catalog, pools={}, live={}, awaiting_agent=Counter())
     limiter = Limiter()
     tokenizers = SimpleNamespace(own={}, capacity=lambda: 1, loads=0, evictions=0)
     observer = RequestObserver("r", fleet, tokenizers, limiter)

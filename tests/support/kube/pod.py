@@ -39,6 +39,7 @@ class Pod:
         self._log.touch()
         (self._spec,) = body["spec"]["containers"]
         self._reported = None
+        self._ending = None
         self.mounts = {}
         self.thread = threading.Thread(target=self._run, daemon=True)
 
@@ -118,6 +119,11 @@ class Pod:
         self.mounts = container.mounts
         if self.process:
             self.restarts += 1
+            # The chart's containers have the terminationMessagePolicy FallbackToLogsOnError.
+            self._ending = {
+                "exitCode": abs(self.process.returncode),
+                "message": self.output[-2048:],
+            }
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
                 command, env=environment, cwd=self._folder, stdout=log, stderr=log
@@ -133,16 +139,19 @@ class Pod:
             self._next_probe = time.monotonic() + (1 if self.ready else TICK_SECONDS)
 
     def _report(self):
-        if self._reported != (ready := self.ready):
+        ready = self.ready
+        if self._reported != (state := (ready, self.restarts)):
             now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
             conditions = [{"type": "Ready", "status": str(ready), "lastTransitionTime": now}]
             status = {"phase": "Running", "podIP": self.ip, "conditions": conditions}
+            container = {"name": self._spec["name"], "image": self._spec["image"], "ready": ready}
+            status["containerStatuses"] = [container | {"lastState": {"terminated": self._ending}}]
             response = self._plane.http.patch(
                 f"{self._path}/status",
                 json={"metadata": {"uid": self.body["metadata"]["uid"]}, "status": status},
                 headers={"Content-Type": "application/strategic-merge-patch+json"},
             )
-            self._reported = ready if response.is_success else None
+            self._reported = state if response.is_success else None
 
     def _finish(self):
         """Remove the object of a deleted pod whose process has ended."""
