@@ -98,9 +98,10 @@ function sides({ revision, canary, traffic }) {
 
 function history(adapter) {
   const serves = adapter.conditions.some((c) => c.type === "Serving" && c.status === "True");
+  const current = () => (serves ? badge("good", "Serving") : badge("plain", "Current"));
   const revision = (row) => [
     digest(row.digest),
-    row.digest === adapter.revision && [" ", serves ? badge("good", "Serving") : badge("plain", "Current")],
+    row.digest === adapter.revision && [" ", current()],
   ];
   const columns = [
     { title: "Revision", class: "lead tight", cell: revision },

@@ -7,7 +7,7 @@ const ON_ITS_WAY = ["Resolving", "Placing", "Pinning", "Publishing"];
 export function readyTone({ ready, reason }) {
   if (ready) return "good";
   // Agents may be starting, or may all be lost.
-  if (reason === "NoAgents") return "warn";
+  if (reason === "NoAgents" || reason === "Suspended") return "warn";
   return ON_ITS_WAY.includes(reason) ? "info" : "bad";
 }
 

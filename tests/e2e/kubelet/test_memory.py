@@ -60,7 +60,9 @@ def test_full_tiers_and_a_whole_model_as_an_adapter_do_not_kill_it(install, tmp_
 
         eventually(lambda: "holds a whole model" in refusal())
         prompt = random_prompt(33)
-        assert release.complete("team-a/good", prompt).text == Reference(model, good).text(prompt, 8)
+        assert release.complete("team-a/good", prompt).text == Reference(model, good).text(
+            prompt, 8
+        )
         print(agent.run("sh", "-c", "cd /sys/fs/cgroup; grep -w 'anon\\|shmem' memory.stat"))
         # This counts the agent's workers too, which a container outlives.
         assert "oom_kill 0" in agent.run("cat", "/sys/fs/cgroup/memory.events").splitlines()
