@@ -30,6 +30,8 @@ SCORES = "lorakeet_scores"
 The reply's `kv_transfer_params` has them under the same key. Each row of the first, in float32, has
 a token's logprob and the likeliest tokens'. The second, in int32, has its rank and their ids.
 """
+PURGE = "lorakeet_purge"
+"""In a request's `vllm_xargs`: the present tag of each tenant whose other blocks are to go."""
 
 # These are variables of vLLM's environment, for the plugin.
 SLOT_MEMORY = "LORAKEET_SLOT_MEMORY"
@@ -41,8 +43,15 @@ MORE_SEQS = "LORAKEET_MORE_SEQS"
 MAX_SEQS_LABEL = "lorakeet_max_num_seqs"
 ON_GPU_LABEL = "lorakeet_on_gpu"
 SCORES_LABEL = "lorakeet_scores_prompts"
+PURGES_LABEL = "lorakeet_purges"
 
 _LENGTH = struct.Struct("<I")
+
+
+def tag_in(salt: str | None) -> str:
+    """Return the `TENANT-PURGE` that follows the last colon of a cache salt, or else nothing."""
+    _, colon, tag = (salt or "").rpartition(":")
+    return tag if colon else ""
 
 
 class Description(msgspec.Struct):

@@ -1,4 +1,4 @@
-"""A vLLM plugin that sizes the server, runs activated LoRA, scores prompts, and mends a few slips.
+"""A vLLM plugin that sizes the server, runs activated LoRA, scores, purges, and mends a few slips.
 
 Each part is left out in a vLLM that lacks the code in question, so later releases still start.
 """
@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from lorakeet_connector import activation
+from lorakeet_connector.purging import evict_on_purge
 from lorakeet_connector.scoring import score_prompts
 from lorakeet_connector.sizing import size_at_start
 
@@ -23,6 +24,7 @@ def register() -> None:
         activation.mask_in_second_runner,
         activation.clear_stale_slots,
         score_prompts,
+        evict_on_purge,
         _refuse_long_bad_words,
         _skip_tokens_with_no_adapter,
         _stay_text_only,

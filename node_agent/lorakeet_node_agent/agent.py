@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.protocol.common import HEARTBEAT_SECONDS
+from lorakeet_core.protocol.generate import Output
 from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, Rates
 from lorakeet_core.text.vocabulary import bundle_digest
 from lorakeet_node_agent.adapters.crash_log import CrashLog
@@ -20,15 +21,27 @@ from lorakeet_node_agent.admission.queue import Admission
 from lorakeet_node_agent.engines.base import Engine, EngineReport
 from lorakeet_node_agent.engines.watchdog import Watchdog
 from lorakeet_node_agent.reconcile.kv_settings import CachePolicyFeed, OverrideApplier
+from lorakeet_node_agent.reconcile.purger import Purger
 from lorakeet_node_agent.reconcile.reconciler import Reconciler
 from lorakeet_node_agent.reconcile.state_stream import AdapterListing, StateFeed
 from lorakeet_node_agent.requests.grammar import GrammarManager
-from lorakeet_node_agent.requests.manager import RequestManager
+from lorakeet_node_agent.requests.manager import ActiveRequest, RequestManager
 from lorakeet_node_agent.sources.access import SourceAccess
 from lorakeet_node_agent.tokenizer.files import BaseTokenizer
 from lorakeet_node_agent.tokenizer.registry import RevisionTokenizers, TokenizerChecker
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class _PurgeObserver:
+    purger: Purger
+
+    def note_tokens(self, active: ActiveRequest, output: Output) -> None:
+        """Do nothing, since a request's blocks can go only at its end."""
+
+    def note_end(self, active: ActiveRequest) -> None:
+        self.purger.note_end(active.request)
 
 
 class Agent:
@@ -122,6 +135,14 @@ class Agent:
         self._override_applier = OverrideApplier(
             engine, settings, kv_folder or name, self.feed.overrides_changed
         )
+        self._purger = Purger(
+            engine,
+            self.reconciler,
+            self.requests.unfinished,
+            grammars.forget,
+            self.feed.purging_changed,
+        )
+        self.requests.observers.append(_PurgeObserver(self._purger))
         self.reconciler.restore()
 
     async def run(self) -> None:
@@ -143,6 +164,7 @@ class Agent:
                 self.reconciler.prefetcher.fill_archive(),
                 self._cache_policy.run(),
                 self._override_applier.run(),
+                self._purger.run(),
                 self._send_heartbeats(),
             )
         finally:
@@ -187,6 +209,7 @@ class Agent:
 
     def _reconciler_changed(self) -> None:
         self._override_applier.follow(self.reconciler.overrides)
+        self._purger.follow(self.reconciler.purges)
         self._adapters_changed()
 
     def _adapters_changed(self) -> None:

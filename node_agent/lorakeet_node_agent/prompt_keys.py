@@ -20,6 +20,11 @@ _SPANS = 2048
 _remembered_keys = lru_cache(maxsize=_SPANS)(packed_block_keys)
 
 
+def forget_prompts() -> None:
+    """Drop every tenant's spans, which hold its tokens. The next turns hash theirs again."""
+    _remembered_keys.cache_clear()
+
+
 def prompt_keys(root: bytes, prompt: Sequence[int], activation: Activation | None) -> list[bytes]:
     """Return the key of each of a prompt's full blocks."""
     packed = pack_tokens(prompt)

@@ -39,11 +39,11 @@ class PaperKVCache:
         self.io.clock += seconds
         self.io.finish(self.kv_cache)
 
-    def serve(self, keys, prompt_blocks=None, owner=None, activation=None):
+    def serve(self, keys, prompt_blocks=None, owner=None, activation=None, tenancy=None):
         """Serve one conversation, and return how many of its blocks were cached."""
         kv_cache = self.kv_cache
         device = self.kv_cache.device
-        claim = PrefixHold(keys, owner, activation)
+        claim = PrefixHold(keys, owner, activation, tenancy)
         while kv_cache.restorer.start_restore(claim):
             self.pass_time(0)
         cached = device.match(keys)
@@ -53,7 +53,7 @@ class PaperKVCache:
         for index in range(len(cached), len(keys)):
             device.publish(blocks[index], keys, index)
         prompt = bytes(BLOCK_TOKENS * (len(keys) if prompt_blocks is None else prompt_blocks))
-        kv_cache.release(keys, blocks, prompt, owner, activation)
+        kv_cache.release(keys, blocks, prompt, owner, activation, tenancy)
         kv_cache.work_ahead()
         self.pass_time(0)
         return len(cached)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
+from lorakeet_core.protocol.purges import Purges
 from lorakeet_node_agent.kv.file_format import Contents, FoundFile, Header
 from lorakeet_node_agent.kv.host_pool import HostBlock
 from lorakeet_node_agent.kv.options import DiskOptions
@@ -39,6 +40,10 @@ class FakeDisk:
 
     def delete(self, file: FoundFile | Header) -> None:
         """Do nothing, since the disk has no files."""
+
+    def finish_deleting(self) -> None: ...
+
+    def purge_unlisted(self, purges: Purges, *, is_listed: bool) -> None: ...
 
     def save_metadata(self, last_used: Mapping[str, float], budget_state: bytes) -> None: ...
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from lorakeet_core.errors import ProtocolError
 from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.purges import PurgeStatus
 from lorakeet_core.protocol.state_stream import (
     AgentInfo,
     Gauges,
@@ -29,6 +30,7 @@ class AgentState:
     resolutions: dict[str, Resolution] = field(default_factory=dict)
     copies: dict[str, bool] = field(default_factory=dict)
     tuning: OverrideStatus = field(default_factory=OverrideStatus)
+    purging: PurgeStatus = field(default_factory=PurgeStatus)
 
     def holding(self, revision: RevisionId) -> RevisionState:
         return self.holdings.get(revision) or RevisionState(revision)
@@ -57,4 +59,5 @@ def apply_update(state: AgentState | None, update: StateUpdate) -> AgentState:
         state.copies.pop(digest, None)
     state.copies |= update.copies
     state.tuning = update.tuning or state.tuning
+    state.purging = update.purging or state.purging
     return state

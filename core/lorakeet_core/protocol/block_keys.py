@@ -64,11 +64,16 @@ def find_activation(
 
 
 def root_key(
-    model_identity: str, revision: RevisionId | None, tenant: str, salt: str | None = None
+    model_identity: str,
+    revision: RevisionId | None,
+    tenant: str,
+    salt: str | None = None,
+    purge: str = "",
 ) -> bytes:
     """Return the parent key of a sequence's first block.
 
-    The base model has no `revision` here, and neither has an activated adapter.
+    The base model has no `revision` here, and neither has an activated adapter. `purge` is the id
+    of the tenant's last purge, if it has had one.
     """
     fields = [("lorakeet-block-key", str(KEY_VERSION)), ("model", model_identity)]
     if revision is None:
@@ -77,6 +82,8 @@ def root_key(
         fields += [("adapter", revision.name), ("revision", revision.digest)]
     fields.append(("tenant", tenant))
     fields.append(("no-salt", "") if salt is None else ("salt", salt))
+    if purge:
+        fields.append(("purge", purge))
     return hash_fields((label, value.encode()) for label, value in fields)
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 from lorakeet_core.protocol.adapter import AdapterStatus, PastRevision
 from lorakeet_core.protocol.common import Overrides, Stamp
 from lorakeet_core.protocol.generate import DEFAULT_MAX_WAIT_SECONDS
+from lorakeet_core.protocol.purges import Purges
 
 Policy = Literal["lorakeet", "round-robin", "least-loaded", "consistent-hash", "longest-prefix"]
 
@@ -109,3 +110,5 @@ class Catalog:
     """The URL of the leading operator, which made this catalog."""
     routers: dict[str, str] = field(default_factory=dict)
     """The URL of each router's admin port, by the router's name."""
+    purges: Purges | None = None
+    """With None, the operator cannot read them, and a router keeps those that it has."""

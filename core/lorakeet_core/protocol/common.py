@@ -12,6 +12,7 @@ TOKENIZERS_PATH = "/v1/tokenizers"
 SAMPLING_DEFAULTS_PATH = "/v1/sampling-defaults"
 REVISIONS_PATH = "/v1/revisions"
 OVERRIDES_PATH = "/v1/overrides"
+PURGES_PATH = "/v1/purges"
 
 MAX_VOCAB_SIZE = 2**20
 

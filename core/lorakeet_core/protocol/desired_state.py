@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.common import FatalFiles, Overrides, SettingValue, Stamp
+from lorakeet_core.protocol.purges import Purges
 
 DEFAULT_MAX_SOURCE_BYTES = 10 * 1024**3
 
@@ -107,6 +108,8 @@ class DesiredState:
     """Those in `warm` that will take over no pin. Each gives its slot back once it has loaded."""
     unrecorded: tuple[str, ...] = ()
     """The ids of answered requests that no status records yet. A next leader needs the answers."""
+    purges: Purges | None = None
+    """With None, the operator cannot read them, and the agent keeps those that it has."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from lorakeet_core.errors import Failure
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
 from lorakeet_core.protocol.common import AdapterLocation, FatalFiles, Overrides, Positive, Seconds
 from lorakeet_core.protocol.footprint import ONE_SLOT, UNLIMITED, Footprint
+from lorakeet_core.protocol.purges import PurgeStatus
 from lorakeet_core.protocol.tokenizer import SamplingDefaults
 
 
@@ -221,6 +222,8 @@ class StateUpdate:
     dropped_copies: tuple[str, ...] = ()
     tuning: OverrideStatus | None = None
     """What the agent has made of the overrides, or None if that has not changed."""
+    purging: PurgeStatus | None = None
+    """Tells the operator how far the purges have got, or is None if that has not changed."""
 
     @property
     def concerns_operator(self) -> bool:

@@ -46,6 +46,9 @@ class FairLru(Generic[K]):
             if not self._held[entry.tenant]:
                 del self._held[entry.tenant]
 
+    def keys_of(self, tenants: Container[str]) -> list[K]:
+        return [key for key, entry in self._entries.items() if entry.tenant in tenants]
+
     def is_idle(self, key: K) -> bool:
         return self._entries[key].used_at <= time.monotonic() - IDLE_SECONDS
 

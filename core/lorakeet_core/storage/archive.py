@@ -94,11 +94,12 @@ class Archive:
             with bucket_errors(self.uri), suppress(FileNotFoundError):
                 await obstore.delete_async(self.bucket, key)
 
-    async def revisions(self) -> set[RevisionId]:
+    async def revisions(self, only_namespace: str | None = None) -> set[RevisionId]:
         root = split_bucket_uri(archive_folder(self.uri))[1]
+        prefix = f"{root}/{only_namespace}" if only_namespace else root
         found = set()
         with bucket_errors(self.uri):
-            async for page in obstore.list(self.bucket, root, chunk_size=1000):
+            async for page in obstore.list(self.bucket, prefix, chunk_size=1000):
                 for stored in page:
                     match stored["path"].removeprefix(f"{root}/").split("/"):
                         case [namespace, name, folder, _, *_] if is_digest(digest_from_hex(folder)):

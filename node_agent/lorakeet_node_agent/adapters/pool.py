@@ -105,12 +105,12 @@ class AdapterPool:
         self._warmed[revision] = None
         self.refresh()
 
-    def forget_retired(self, *, restart_grace: bool) -> None:
+    def forget_retired(self, *, restart_grace: bool, at_once: Container[RevisionId] = ()) -> None:
         if restart_grace:
             self._retired_at = dict.fromkeys(self._retired_at, time.monotonic())
         expiry = time.monotonic() - RETIRED_GRACE_SECONDS
         for revision, since in list(self._retired_at.items()):
-            if since <= expiry and not self._leases[revision]:
+            if (since <= expiry or revision in at_once) and not self._leases[revision]:
                 del self._retired_at[revision], self.known[revision]
                 self._failures.pop(revision, None)
                 self.on_change()

@@ -5,7 +5,7 @@ a vLLM sidecar both implement it. Start reading at `Engine`, at the end of the f
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
@@ -15,6 +15,7 @@ from lorakeet_core.errors import RequestError
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, Activation, RevisionId
 from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.generate import Output, SamplingParams
+from lorakeet_core.protocol.purges import Purges, Tenancy
 from lorakeet_core.protocol.state_stream import Rates, TierStats
 from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
 from lorakeet_node_agent.kv.options import TierOptions
@@ -43,6 +44,8 @@ class EngineInfo:
     """How many tokens the KV cache on the device holds, while no adapter is loaded."""
     no_tiers_because: str | None = None
     """Why the engine has no KV tiers below its device, if it has none."""
+    purge_caveat: str = ""
+    """What a purge cannot erase on this engine."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,12 @@ class EngineRequest:
     """With this, the slot's adapter applies only from that position of the prompt on."""
     priority: int = 0
     """Among one tenant's prompts, an engine that can choose runs a lower one sooner."""
+    purge: str = ""
+    """The id of the tenant's last purge before this request."""
+
+    @property
+    def tenancy(self) -> Tenancy:
+        return Tenancy(self.tenant, self.purge)
 
 
 @dataclass(frozen=True)
@@ -172,6 +181,13 @@ class Engine(Protocol):
 
     async def set_tiers(self, tiers: TierOptions) -> None:
         """Return once new KV tier settings are in force. What no longer fits moves down later."""
+
+    async def purge(self, purges: Purges, digests: Set[str]) -> str | None:
+        """Erase the KV that the purges cover, and the engine's files of all but these revisions.
+
+        Return what that still waits for, in which case the caller tries again. It also does when
+        a request that the purges cover has ended, since its blocks were in use until then.
+        """
 
     async def flush(self) -> None:
         """Save the KV that is worth keeping across a restart. The caller sets the deadline."""

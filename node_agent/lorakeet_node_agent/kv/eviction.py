@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from lorakeet_core.protocol.block_keys import BLOCK_TOKENS, RevisionId
+from lorakeet_core.protocol.purges import Purges, Tenancy
 
 T = TypeVar("T", bound=Hashable)
 
@@ -29,6 +30,8 @@ class BlockUse:
     left_device: bool = False
     shared_blocks: int = 0
     """This many leading blocks are the base model's, if the owner is an activated adapter."""
+    tenancy: Tenancy | None = None
+    """Whose request it was. A file of version 1 does not say."""
     _base: "BlockUse | None" = None
 
     def of_block(self, position: int) -> "BlockUse":
@@ -36,7 +39,7 @@ class BlockUse:
         if position >= self.shared_blocks:
             return self
         if self._base is None:
-            self._base = BlockUse(None, self.at, self.promise)
+            self._base = BlockUse(None, self.at, self.promise, tenancy=self.tenancy)
         return self._base
 
 
@@ -150,6 +153,7 @@ class History:
         owner: RevisionId | None,
         now: float,
         shared_blocks: int = 0,
+        tenancy: Tenancy | None = None,
     ) -> BlockUse:
         keys = keys[: len(prompt) // self._block_tokens]
         turn = 1
@@ -169,7 +173,7 @@ class History:
                 earlier.use.superseded |= rest == earlier.rest
         new_tokens = (len(keys) - known) * self._block_tokens
         score = promise(turn, new_tokens // BLOCK_TOKENS)
-        use = BlockUse(owner, now, score, shared_blocks=shared_blocks)
+        use = BlockUse(owner, now, score, shared_blocks=shared_blocks, tenancy=tenancy)
         if len(keys) > shared_blocks:
             rest = prompt[len(keys) * self._block_tokens :][: self._block_tokens]
             self._by_last_key[keys[-1]] = _Prompt(use, len(keys), rest, turn, was_continued)
@@ -177,6 +181,11 @@ class History:
             if len(self._by_last_key) > REMEMBERED_PROMPTS:
                 self._by_last_key.popitem(last=False)
         return use
+
+    def purge(self, purges: Purges) -> None:
+        for key, prompt in list(self._by_last_key.items()):
+            if purges.covers(prompt.use.tenancy):
+                del self._by_last_key[key]
 
 
 def promise(turn: int, new_blocks: int) -> float:

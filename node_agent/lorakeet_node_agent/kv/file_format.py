@@ -12,10 +12,13 @@ import msgpack
 import xxhash
 
 from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.purges import Tenancy
 from lorakeet_node_agent.kv.options import aligned
 
 MAGIC = b"LORAKEET"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# This version names no tenant. Its blocks keep it when they move to another disk.
+UNLABELLED_VERSION = 1
 MAX_BLOCKS = 256
 SUFFIX = ".lkv"
 DRAFT_SUFFIX = ".lkv-draft"
@@ -44,6 +47,7 @@ class Header:
     promise: float
     keys: list[bytes]
     checksums: bytes = b""
+    tenancy: Tenancy | None = None
 
     @property
     def name(self) -> str:
@@ -67,7 +71,11 @@ class FoundFile:
     size: int
     last_used: float
     header: Header | None
-    """The header, or None if the file is in another version of the format."""
+    """The header, or None if the file is in an unknown version of the format."""
+
+    @property
+    def tenancy(self) -> Tenancy | None:
+        return self.header.tenancy if self.header else None
 
 
 @dataclass
@@ -105,6 +113,8 @@ def checksum(key: bytes, block: memoryview) -> bytes:
 
 
 def pack_header(header: Header) -> bytes:
+    tenancy = header.tenancy
+    version = FORMAT_VERSION if tenancy else UNLABELLED_VERSION
     fields: bytes = msgpack.packb(
         {
             "model": header.model,
@@ -116,26 +126,35 @@ def pack_header(header: Header) -> bytes:
             "keys": b"".join(header.keys),
             "checksums": header.checksums,
         }
+        | ({"tenant": tenancy.tenant, "purge": tenancy.purge} if tenancy else {})
     )
-    preamble = _PREAMBLE.pack(MAGIC, FORMAT_VERSION, len(fields), xxhash.xxh3_64_intdigest(fields))
+    preamble = _PREAMBLE.pack(MAGIC, version, len(fields), xxhash.xxh3_64_intdigest(fields))
     return preamble + fields
 
 
 def read_header(read: Callable[[int], bytes]) -> Header | None:
-    """Return the header, or None for another version of the format. Raise DamagedHeader."""
+    """Return the header, or None for an unknown version of the format. Raise DamagedHeader."""
     try:
         magic, version, length, expected = _PREAMBLE.unpack(read(_PREAMBLE.size))
-        if magic == MAGIC and version != FORMAT_VERSION:
+        if magic == MAGIC and version not in (UNLABELLED_VERSION, FORMAT_VERSION):
             return None
         packed = read(min(length, header_bytes(MAX_BLOCKS)))
         if magic != MAGIC or xxhash.xxh3_64_intdigest(packed) != expected:
             raise ValueError("wrong checksum")
-        return _header_from(msgpack.unpackb(packed, max_array_len=MAX_BLOCKS))
+        fields = msgpack.unpackb(packed, max_array_len=MAX_BLOCKS)
+        return _header_from(fields, _tenancy_from(fields) if version == FORMAT_VERSION else None)
     except (ValueError, TypeError, struct.error, msgpack.UnpackException) as error:
         raise DamagedHeader(str(error)) from None
 
 
-def _header_from(fields: object) -> Header:
+def _tenancy_from(fields: object) -> Tenancy:
+    match fields:
+        case {"tenant": str(tenant), "purge": str(purge)}:
+            return Tenancy(tenant, purge)
+    raise ValueError("the tenant is missing")
+
+
+def _header_from(fields: object, tenancy: Tenancy | None) -> Header:
     match fields:
         case {
             "model": str(model),
@@ -149,7 +168,7 @@ def _header_from(fields: object) -> Header:
         }:
             owner = RevisionId(*adapter) if isinstance(adapter, Sequence) else None
             split = [keys[at : at + _KEY_BYTES] for at in range(0, len(keys), _KEY_BYTES)]
-            header = Header(model, owner, stride, start, parent, promise, split, checksums)
+            header = Header(model, owner, stride, start, parent, promise, split, checksums, tenancy)
             if _is_sound(header):
                 return header
     raise ValueError("a field is missing or impossible")

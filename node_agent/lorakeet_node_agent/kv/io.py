@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from lorakeet_core.protocol.purges import Purges
 from lorakeet_node_agent.kv.file_format import Contents, FoundFile, Header
 from lorakeet_node_agent.kv.host_pool import HostBlock, Slab
 from lorakeet_node_agent.kv.options import DiskOptions
@@ -28,6 +29,12 @@ class Disk(Protocol):
 
     def delete(self, file: FoundFile | Header) -> None:
         """Delete a file. A failed deletion is retried, and no write succeeds until it has."""
+
+    def finish_deleting(self) -> None:
+        """Try the failed deletions again."""
+
+    def purge_unlisted(self, purges: Purges, *, is_listed: bool) -> None:
+        """Delete the covered files of departed agents, and unless they are listed, our own."""
 
     def save_metadata(self, last_used: Mapping[str, float], budget_state: bytes) -> None: ...
 

@@ -146,7 +146,7 @@ class Flush:
 
 
 class Sweeper:
-    """Drops blocks for the memory floor or an owner that is gone, and finds expired files."""
+    """Drops blocks for the memory floor, a purge or an owner that is gone. Finds expired files."""
 
     def __init__(self, offloader: Offloader, ram: RamTier, disks: Sequence[DiskTier]) -> None:
         self._offloader = offloader
@@ -171,13 +171,13 @@ class Sweeper:
                 disk.find_expired()
 
     def erase_unwanted(self) -> None:
-        is_wanted = self._offloader.is_wanted
+        may_keep = self._offloader.may_keep
         for tier in self._offloader.tiers:
-            for run in [run for run in tier.runs if not is_wanted(run.use.owner)]:
+            for run in [run for run in tier.runs if not may_keep(run.use.owner, run.use.tenancy)]:
                 tier.remove(run, "deleted")
         for disk in self._disks:
             for file in list(disk.foreign_files.values()):
-                if file.header and not is_wanted(file.header.owner):
+                if not may_keep(file.header.owner if file.header else None, file.tenancy):
                     disk.remove_foreign(file, "deleted")
 
     def _keep_memory_floor(self) -> None:

@@ -1,12 +1,13 @@
 """Offloading: which lower tier takes a conversation, and how its data gets there."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
 from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.purges import Purges, Tenancy
 from lorakeet_node_agent.kv.disk.tier import DiskTier
 from lorakeet_node_agent.kv.eviction import Chain
 from lorakeet_node_agent.kv.host_pool import HostBlock
@@ -152,6 +153,7 @@ class Offloader:
     stager: Stager
     context: Context
     is_wanted: Callable[[RevisionId | None], bool] = lambda _: True
+    purges: Purges = field(default_factory=Purges)
 
     def offer(self, chain: Chain, tiers: Sequence[Tier], *, urgent: bool = False) -> None:
         """Give the chain to the first of the tiers that takes it, or count it as dropped."""
@@ -194,12 +196,15 @@ class Offloader:
         first = self.tiers.index(tier) + 1 if tier else 0
         return [lower for lower in self.tiers[first:] if lower.is_on]
 
+    def may_keep(self, owner: RevisionId | None, tenancy: Tenancy | None) -> bool:
+        return self.is_wanted(owner) and not self.purges.covers(tenancy)
+
     def can_take(self, tiers: Sequence[Tier]) -> bool:
         """Return whether to offer early. A chain is offered only once, so trouble is waited out."""
         return bool(tiers) and not tiers[0].is_failing and self.context.pool.headroom >= 0
 
     def _drop_reason(self, chain: Chain) -> str | None:
-        if not self.is_wanted(chain.use.owner):
+        if not self.may_keep(chain.use.owner, chain.use.tenancy):
             return "deleted"
         if chain.use.superseded:
             return "superseded"

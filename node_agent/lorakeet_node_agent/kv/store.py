@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from lorakeet_core.errors import SetupError
 from lorakeet_core.protocol.block_keys import Activation, RevisionId
+from lorakeet_core.protocol.purges import Purges, Tenancy
 from lorakeet_core.protocol.state_stream import TierStats
 from lorakeet_core.quantities import format_size
 from lorakeet_node_agent.kv.disk.io import SETUP_ERRORS
@@ -57,6 +58,10 @@ class TierStore:
     @property
     def options(self) -> TierOptions:
         return self._context.options
+
+    @property
+    def purges(self) -> Purges:
+        return self._offloader.purges
 
     @property
     def is_on(self) -> bool:
@@ -117,10 +122,11 @@ class TierStore:
         prompt: Sequence[int],
         owner: RevisionId | None,
         activation: Activation | None = None,
+        tenancy: Tenancy | None = None,
     ) -> BlockUse:
         """Note that a request has ended with these blocks, which renews the tiers' copies."""
         shared = activation.shared_blocks(self._context.io.block_tokens) if activation else 0
-        use = self._history.record(keys, prompt, owner, self.policy.now, shared)
+        use = self._history.record(keys, prompt, owner, self.policy.now, shared, tenancy)
         for tier in self.tiers:
             tier.touch(keys, use)
         self._offloader.make_room(self.ram)
@@ -155,6 +161,15 @@ class TierStore:
             self.policy.ranks = ranks
         self._offloader.is_wanted = is_wanted
         self._sweeper.erase_unwanted()
+
+    def purge(self, purges: Purges) -> str | None:
+        """Erase what the purges cover, and keep it out. Return what a disk still waits for."""
+        self._history.purge(purges)
+        if purges != self.purges:
+            self._offloader.purges = purges
+            self._sweeper.erase_unwanted()
+        causes = [disk.purger.advance(purges, is_listed=disk.is_open) for disk in self.disks]
+        return next(filter(None, causes), None)
 
     def flush(self, on_done: Callable[[], None], on_device: Iterable[Leaf] = ()) -> None:
         """Write RAM's conversations, and those on the device, to the disks."""

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +24,7 @@ from lorakeet_core.protocol.desired_state import (
 from lorakeet_core.protocol.digests import hex_of
 from lorakeet_core.protocol.generate import DEFAULT_MAX_WAIT_SECONDS, SamplingParams
 from lorakeet_core.protocol.load import RequestProgress
+from lorakeet_core.protocol.purges import Purges
 from lorakeet_core.runtime.backoff import backoff
 from lorakeet_core.runtime.tasks import TaskSet
 from lorakeet_core.storage.state_files import load_state, write_state
@@ -99,6 +100,10 @@ class Reconciler:
         return desired.overrides if desired and not desired.overrides_unknown else None
 
     @property
+    def purges(self) -> Purges | None:
+        return self._desired.purges if self._desired else None
+
+    @property
     def retired_in_use(self) -> tuple[RevisionId, ...]:
         return tuple(revision for revision in self.pool.leased if revision not in self._listed)
 
@@ -110,6 +115,8 @@ class Reconciler:
             raise StaleDesiredState(f"this agent already follows {self._desired.stamp}")
         if desired.overrides_unknown and (own := self.overrides) is not None:
             desired = replace(desired, overrides=own, overrides_unknown=False)
+        if desired.purges is None:
+            desired = replace(desired, purges=self.purges)
         self.received = desired
         self._adopt(desired, listed)
         async with self._saving:
@@ -143,6 +150,24 @@ class Reconciler:
 
     def sweep_soon(self) -> None:
         self._is_sweep_due = True
+
+    def erase_deleted(self, namespaces: Set[str]) -> str | None:
+        """Erase the files of these namespaces' deleted Adapters. Return what that waits for."""
+        if self.received is None:
+            return "the operator, which has not reached it"
+        live = {revision.name for revision in self._listed}
+        deleted = {
+            revision
+            for revision in self.pool.known
+            if namespace_of(revision.name) in namespaces and revision.name not in live
+        }
+        self.pool.forget_retired(restart_grace=False, at_once=deleted)
+        self._erase_unwanted()
+        self.tokenizers.sync(self._held)
+        if not deleted.isdisjoint(self.pool.known):
+            return "replies that run on a deleted Adapter"
+        known = {revision.digest for revision in self.pool.known}
+        return None if self._loader.busy_digests <= known else "the read of a deleted Adapter"
 
     def store_needs(self) -> Needs:
         desired = self._desired or DesiredState()

@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from lorakeet_core.protocol.common import DEVICE
+from lorakeet_core.protocol.purges import PurgeStatus
 from lorakeet_core.protocol.state_stream import (
     AgentInfo,
     Gauges,
@@ -53,6 +54,7 @@ class _Reader:
     blocks: dict[str, dict[bytes, bool]] = field(default_factory=dict)
     """These are unsent changes by tier. They merge, so a slow reader costs a snapshot or two."""
     sent_overrides: OverrideStatus | None = None
+    sent_purging: PurgeStatus | None = None
     moves_due_at: float = 0.0
     next_free_at: float = -math.inf
     """From this time on, the reader's token bucket has an update to spend."""
@@ -78,6 +80,7 @@ class StateFeed:
         self._blocks: dict[str, set[bytes]] = {}
         self._adapters: AdapterListing | None = None
         self._overrides = OverrideStatus()
+        self._purging: PurgeStatus | None = None
         self._next_listing_at = 0.0
         self._readers: set[_Reader] = set()
 
@@ -113,6 +116,10 @@ class StateFeed:
 
     def overrides_changed(self, status: OverrideStatus) -> None:
         self._overrides = status
+        self.send_heartbeats()
+
+    def purging_changed(self, status: PurgeStatus) -> None:
+        self._purging = status
         self.send_heartbeats()
 
     def send_heartbeats(self) -> None:
@@ -171,6 +178,8 @@ class StateFeed:
         reader.blocks = {}
         overrides = None if self._overrides == reader.sent_overrides else self._overrides
         reader.sent_overrides = self._overrides
+        purging = None if reader.serving or self._purging is reader.sent_purging else self._purging
+        reader.sent_purging = self._purging
         if sent is current:
             sent = _EMPTY
             current = _EMPTY
@@ -193,6 +202,7 @@ class StateFeed:
             copies=dict(copies.items() - sent_copies.items()),
             dropped_copies=tuple(sent_copies.keys() - copies.keys()),
             tuning=overrides,
+            purging=purging,
         )
 
 

@@ -5,15 +5,17 @@ Wrong KV often gives the same tokens, so these compare log-probabilities.
 
 import asyncio
 import contextlib
+import io
 import threading
 
 import pytest
 
 from lorakeet_core.protocol.block_keys import RevisionId, block_keys, landmarks
+from lorakeet_core.protocol.purges import Purges
 from lorakeet_node_agent.engines.base import CachePolicy
 from lorakeet_node_agent.engines.native import last_blocks
 from lorakeet_node_agent.kv.disk.directory import Folder
-from lorakeet_node_agent.kv.file_format import file_name
+from lorakeet_node_agent.kv.file_format import file_name, read_header
 from support.vllm.activated import assert_scores_match, invoking, judge, load_judges
 from support.vllm.driver import DEVICE_SIZE, SETTINGS, root_of
 from support.vllm.models import prompt_of
@@ -302,3 +304,40 @@ async def test_ram_that_is_switched_off_moves_to_a_disk_that_is_switched_on(rig)
         await until(lambda: stats(driver, "fast").bytes and not stats(driver, "ram").bytes)
         reply = await ask(driver)
         assert (hits(reply), reply.logprobs) == ({"fast": STORED}, expected.logprobs)
+
+
+async def test_a_purge_empties_every_tier_of_one_tenant_and_spares_its_newer_kv(rig):
+    purges = Purges({"gone": "1"})
+    # The root stays the same, so a miss shows that blocks are erased and not just out of reach.
+    gone = {"root": "gone", "tenancy": ("gone", "")}
+    kept = {"root": "kept", "tenancy": ("kept", "")}
+    newer = {"root": "newer", "tenancy": ("gone", "1")}
+
+    async def purge(driver):
+        while await driver.engine.purge(purges, set()):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+    def labels():
+        headers = (read_header(io.BytesIO(path.read_bytes()).read) for path in rig.files())
+        return {header.tenancy for header in headers}
+
+    async with rig.agent(fast={}) as driver:
+        for caller in (newer, kept, gone):
+            await ask(driver, **caller)
+        await driver.engine.flush()
+        assert labels() == {("gone", ""), ("kept", ""), ("gone", "1")}
+        await purge(driver)
+        assert labels() == {("kept", ""), ("gone", "1")}
+        reply = await ask(driver, **kept)
+        assert reply.last.cached_tokens == STORED and set(hits(reply)) <= {"device"}
+        assert (await ask(driver, **gone)).last.cached_tokens == 0
+        # That request was from before the purge, so its blocks get no further than the device.
+        await rig.flood(driver)
+        await driver.engine.flush()
+        assert labels() == {("kept", ""), ("gone", "1")}
+    async with rig.agent(fast={}) as driver:
+        await purge(driver)
+        for caller in (kept, newer):
+            assert hits(await ask(driver, **caller)) == {"fast": STORED}
+        assert (await ask(driver, **gone)).last.cached_tokens == 0
+        assert not driver.crashes

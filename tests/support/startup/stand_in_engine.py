@@ -27,6 +27,9 @@ class NativeEngine:
     async def set_tiers(self, tiers):
         pass
 
+    async def purge(self, purges, digests):
+        pass
+
     async def flush(self):
         pass
 

@@ -68,11 +68,28 @@ class Driver:
         await self.engine.load_adapter(slot, await self.engine.read_adapter(folder))
 
     def submit(
-        self, prompt, count, slot=None, root="root", revision=None, activation=None, **sampling
+        self,
+        prompt,
+        count,
+        slot=None,
+        root="root",
+        revision=None,
+        activation=None,
+        tenancy=("", ""),
+        **sampling,
     ):
+        tenant, purge = tenancy
         how = SamplingParams(count, **sampling)
         request = EngineRequest(
-            next(self._ids), prompt, how, root_of(root), slot, revision, activation=activation
+            next(self._ids),
+            prompt,
+            how,
+            root_of(root),
+            slot,
+            revision,
+            activation=activation,
+            tenant=tenant,
+            purge=purge,
         )
         self.engine.expect(request)
         reply = self._replies[request.id] = Reply(request.id)

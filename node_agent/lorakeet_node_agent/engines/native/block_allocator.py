@@ -105,6 +105,13 @@ class BlockAllocator:
     def trim(self, blocks: int) -> None:
         self._empty += self._evict_next(blocks)
 
+    def erase(self, is_unwanted: Callable[[BlockUse], bool]) -> None:
+        """Empty the idle blocks that have such a label, without saving them."""
+        blocks = [block for block in self._idle if is_unwanted(self._use_of[block])]
+        self._forget(blocks)
+        self.overwrite(blocks)
+        self._empty += blocks
+
     def forget_offers(self) -> None:
         for use in self._use_of.values():
             use.left_device = False
@@ -177,15 +184,15 @@ class BlockAllocator:
             return []
         self.before_evicting(blocks)
         evicted = list(islice(self._idle, blocks))
-        self._idle.discard_all(evicted)
-        for block in evicted:
-            self._forget(block)
+        self._forget(evicted)
+        self.evictions += len(evicted)
         return evicted
 
-    def _forget(self, block: int) -> None:
-        key = self._key_of.pop(block)
-        del self._block_of[key], self._parent_of[key], self._use_of[block]
-        self._evicted_block_of[key] = block
-        self._evicted_key_of[block] = key
-        self._changes[key] = False
-        self.evictions += 1
+    def _forget(self, blocks: Sequence[int]) -> None:
+        self._idle.discard_all(blocks)
+        for block in blocks:
+            key = self._key_of.pop(block)
+            del self._block_of[key], self._parent_of[key], self._use_of[block]
+            self._evicted_block_of[key] = block
+            self._evicted_key_of[block] = key
+            self._changes[key] = False

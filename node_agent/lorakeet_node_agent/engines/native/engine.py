@@ -1,7 +1,7 @@
 """The built-in engine. One thread runs the agent's commands, schedules a step, and runs it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +14,7 @@ from lorakeet_core.protocol.block_keys import BLOCK_TOKENS
 from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.generate import Output, SamplingParams
+from lorakeet_core.protocol.purges import Purges
 from lorakeet_core.protocol.state_stream import TierStats
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.tasks import run_in_daemon_thread
@@ -97,6 +98,7 @@ class NativeEngine:
         # A GPU runs a block's tokens as fast as one.
         is_worth_it = device.type == "cpu" and not overlaps
         last_blocks = LastBlocks(self.runner.blocks, self._before_writing) if is_worth_it else None
+        self._last_blocks = last_blocks
         self.scheduler = Scheduler(self.kv_cache, self._step_tokens, last_blocks)
         with if_out_of_memory(too_little_memory(device)):
             self._timer = self._compute.submit(self._calibrate).result()
@@ -175,6 +177,14 @@ class NativeEngine:
 
     async def set_tiers(self, tiers: TierOptions) -> None:
         await self._commands.call(lambda: self.kv_cache.configure(tiers))
+
+    async def purge(self, purges: Purges, digests: Set[str]) -> str | None:
+        def purge() -> str | None:
+            if self._last_blocks:
+                self._last_blocks.clear()
+            return self.kv_cache.purge(purges)
+
+        return await self._commands.call(purge)
 
     async def flush(self) -> None:
         await self._commands.until_done(self.kv_cache.flush)

@@ -29,6 +29,9 @@ class LastBlocks:
         if len(self._copies) > self._capacity:
             self._copies.popitem(last=False)
 
+    def clear(self) -> None:
+        self._copies.clear()
+
     def restore(self, key: Hashable, block: int) -> bool:
         if (copy := self._copies.get(key)) is None:
             return False

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from lorakeet_core.protocol.block_keys import Activation, RevisionId
+from lorakeet_core.protocol.purges import Purges, Tenancy
 from lorakeet_node_agent.engines.native.block_allocator import BlockAllocator
 from lorakeet_node_agent.engines.native.prefix_restore import Restorer
 from lorakeet_node_agent.kv.io import TierIO
@@ -51,9 +52,10 @@ class TieredKVCache:
         prompt: Sequence[int],
         owner: RevisionId | None,
         activation: Activation | None = None,
+        tenancy: Tenancy | None = None,
     ) -> None:
         """Release a request's blocks. `keys` are those of the full ones."""
-        self.device.release(blocks, self.store.note_use(keys, prompt, owner, activation))
+        self.device.release(blocks, self.store.note_use(keys, prompt, owner, activation, tenancy))
         self._releases += len(blocks)
         self._longest = max(self._longest, len(keys))
 
@@ -61,6 +63,11 @@ class TieredKVCache:
         """Stop copying from these device blocks, and return the copies that must end first."""
         self.device.overwrite(blocks)
         return self.store.stager.copies_from(blocks)
+
+    def purge(self, purges: Purges) -> str | None:
+        """Erase the idle blocks that the purges cover. Return what a disk still waits for."""
+        self.device.erase(lambda use: purges.covers(use.tenancy))
+        return self.store.purge(purges)
 
     def flush(self, on_done: Callable[[], None]) -> None:
         idle = self.device.idle_leaves(self.device.count)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lorakeet_core.protocol.block_keys import Activation, RevisionId
+from lorakeet_core.protocol.purges import Tenancy
 from lorakeet_node_agent.engines.native.block_allocator import BlockAllocator
 from lorakeet_node_agent.kv.disk.io import READ_DEADLINE_SECONDS
 from lorakeet_node_agent.kv.eviction import BlockUse
@@ -20,6 +21,7 @@ class PrefixHold:
     keys: Sequence[bytes]
     owner: RevisionId | None
     activation: Activation | None = None
+    tenancy: Tenancy | None = None
     blocks: list[int] = field(default_factory=list)
     restored_by_tier: Counter[str] = field(default_factory=Counter)
     """How many blocks came from each tier, by its name."""
@@ -95,7 +97,9 @@ class Restorer:
 
     def _release(self, hold: PrefixHold, keep: int) -> None:
         shared = hold.activation.shared_blocks() if hold.activation else 0
-        use = BlockUse(hold.owner, self._store.policy.now, shared_blocks=shared)
+        use = BlockUse(
+            hold.owner, self._store.policy.now, shared_blocks=shared, tenancy=hold.tenancy
+        )
         # Labels go by position from the first block. If any are kept, the rest were never filled,
         # and so get no label.
         self._device.release(hold.blocks[keep:], use)

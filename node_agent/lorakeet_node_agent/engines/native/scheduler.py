@@ -83,7 +83,8 @@ class Sequence:
         # KV alone gives no logits, so a position that is to be scored must run, cached or not.
         needed = self.unscored.start + 1 if self.unscored else len(self.tokens)
         keys = self.keys[: reusable_blocks(needed)]
-        return PrefixHold(keys, self.request.revision, self.request.activation)
+        request = self.request
+        return PrefixHold(keys, request.revision, request.activation, request.tenancy)
 
     def last_block_key(self) -> Hashable:
         """Return what identifies the KV of the block that has the prompt's last token."""
@@ -435,7 +436,12 @@ class Scheduler:
             request = sequence.request
             keys = sequence.keys[: sequence.computed // BLOCK_TOKENS]
             self._kv_cache.release(
-                keys, sequence.blocks, request.prompt, request.revision, request.activation
+                keys,
+                sequence.blocks,
+                request.prompt,
+                request.revision,
+                request.activation,
+                request.tenancy,
             )
         sequence.blocks = array("i")
         sequence.computed = 0

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Set
 from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +26,7 @@ from lorakeet_core.protocol.common import DEVICE
 from lorakeet_core.protocol.digests import revision_digest
 from lorakeet_core.protocol.footprint import Footprint
 from lorakeet_core.protocol.generate import Output, SamplingParams
+from lorakeet_core.protocol.purges import Purges
 from lorakeet_core.protocol.state_stream import TierStats
 from lorakeet_core.types import Json
 from lorakeet_node_agent.admission.adapter_memory import AdapterMemory
@@ -52,10 +53,12 @@ from lorakeet_node_agent.engines.vllm.client import (
     check_sampling,
     completion_body,
     generate,
+    whole_reply,
 )
 from lorakeet_node_agent.engines.vllm.kv_events import BlockKeyMap
 from lorakeet_node_agent.engines.vllm.lora_slots import LoraSlots, SlotUse
 from lorakeet_node_agent.engines.vllm.probe import ServerInfo
+from lorakeet_node_agent.engines.vllm.purging import NO_PLUGIN, purge_body, tag_of
 from lorakeet_node_agent.engines.vllm.scoring import generate_with_scores
 from lorakeet_node_agent.engines.vllm.tiers.ranks import NoTiers
 from lorakeet_node_agent.engines.vllm.tiers.service import TierService
@@ -97,6 +100,7 @@ class VllmEngine:
             takes_masks=False,
             kv_tokens=server.blocks * server.block_tokens,
             no_tiers_because=str(tiers) if isinstance(tiers, NoTiers) else None,
+            purge_caveat="" if server.evicts_on_purge else NO_PLUGIN,
         )
         self._client = client
         self._server = server
@@ -239,6 +243,19 @@ class VllmEngine:
         if self._tiers:
             await self._tiers.configure(tiers)
 
+    async def purge(self, purges: Purges, digests: Set[str]) -> str | None:
+        self._slots.keep_only(digests)
+        has_files = self._slots.has_unwanted
+        disks = await self._tiers.purge(purges) if self._tiers else None
+        if self._server.evicts_on_purge:
+            try:
+                async with self._slots.use(None) as use:
+                    await whole_reply(self._client, purge_body(use.model, purges))
+                    use.has_finished = True
+            except (VllmError, Unreachable) as error:
+                return f"vLLM, which fails: {error}"
+        return "vLLM to unload deleted adapters" if has_files else disks
+
     async def flush(self) -> None:
         if self._tiers:
             await self._tiers.flush()
@@ -263,6 +280,8 @@ class VllmEngine:
 
     async def _generate(self, request: EngineRequest, use: SlotUse) -> Output:
         salt = self._index.salt(request.root_key)
+        if self._server.evicts_on_purge:
+            salt += f":{tag_of(request.tenancy)}"
         body = completion_body(use.model, request.prompt, request.sampling, salt)
         body |= self._index.tag(request.root_key, request.prompt, request.activation)
         body |= activation_fields(request.activation)

@@ -236,7 +236,7 @@ class BlockKeyMap:
 
     def _root_of(self, event: Json) -> bytes | None:
         for extra in (event.get("extra_keys") or [None])[0] or ():
-            root, _, epoch = str(extra).partition(".")
+            root, _, epoch = str(extra).partition(":")[0].partition(".")
             if epoch == self._epoch:
                 return bytes.fromhex(root)
         return None

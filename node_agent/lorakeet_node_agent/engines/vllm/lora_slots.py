@@ -172,6 +172,12 @@ class LoraSlots:
         self._wanted = frozenset(map(vllm_name, digests))
         self._is_maintenance_due.set()
 
+    @property
+    def has_unwanted(self) -> bool:
+        """Whether some files are yet to be erased after `keep_only`."""
+        names = {*self._evicted, *(each.name for each in self._residents if each.name)}
+        return self._wanted is not None and not names <= self._wanted
+
     def use(self, slot: int | None) -> AbstractAsyncContextManager[SlotUse]:
         """Return the context in which a request runs. A slot of None is the base model."""
         return self._use(None if slot is None else self._slots[slot])
@@ -336,8 +342,8 @@ class LoraSlots:
             except VllmError as refusal:
                 if refusal.status != 404:
                     raise
-            del self._evicted[name]
             await _remove(self._folder / name)
+            del self._evicted[name]
 
     async def _run_all(self, residents: list[_Resident]) -> None:
         await asyncio.gather(*map(self._run, dict.fromkeys(residents)))

@@ -10,7 +10,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
-from lorakeet_connector.messages import ON_GPU_LABEL, SCORES_LABEL
+from lorakeet_connector.messages import ON_GPU_LABEL, PURGES_LABEL, SCORES_LABEL
 from lorakeet_core.config.base_models import check_base_model
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.errors import SetupError, Unreachable, quoted
@@ -59,6 +59,8 @@ class ServerInfo:
     events: KvEvents
     scores_prompts: bool = False
     """Whether it has the plugin, without which scoring a prompt could end it."""
+    evicts_on_purge: bool = False
+    """Whether it has the plugin, without which one tenant's blocks cannot be evicted."""
 
 
 @dataclass(eq=False)
@@ -132,6 +134,7 @@ class Handshake:
                 cache_group=stored.get("group_idx"),
                 events=events,
                 scores_prompts=SCORES_LABEL in cache,
+                evicts_on_purge=PURGES_LABEL in cache,
             )
         except BaseException:
             events.close()

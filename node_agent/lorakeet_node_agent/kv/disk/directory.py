@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from lorakeet_core.protocol.purges import Purges
 from lorakeet_node_agent.kv.file_format import (
     DRAFT_SUFFIX,
     SAFE_OPEN_FLAGS,
@@ -59,12 +60,12 @@ class Folder:
         for entry in own_files(self._path):
             if not entry.name.endswith(DRAFT_SUFFIX):
                 with suppress(OSError, DamagedHeader):
-                    contents.files.append(self._inspect(entry))
+                    contents.files.append(_inspect(entry))
                     continue
                 contents.damaged += 1
             self._undeleted.add(entry.name)
         with suppress(OSError):  # A read-only disk is still worth reading.
-            self._finish_deleting()
+            self.finish_deleting()
         return contents
 
     def close(self) -> None:
@@ -76,7 +77,7 @@ class Folder:
         self, header: Header, blocks: Sequence[memoryview], budget_state: bytes | None
     ) -> Header:
         self._hold_lock()
-        self._finish_deleting()
+        self.finish_deleting()
         if budget_state is not None:
             self._save(budget_state)  # It goes first, so that a crash leaves no write uncharged.
         header = replace(header, checksums=b"".join(map(checksum, header.keys, blocks)))
@@ -95,7 +96,7 @@ class Folder:
         except OSError:
             self._undeleted.add(draft.name)
             with suppress(OSError):
-                self._finish_deleting()
+                self.finish_deleting()
             raise
         return header
 
@@ -110,13 +111,24 @@ class Folder:
         self._undeleted.add(file.name)
         self._unlink(file.name)
 
+    def finish_deleting(self) -> None:
+        for name in list(self._undeleted):
+            self._unlink(name)
+
+    def purge_unlisted(self, purges: Purges, *, is_listed: bool) -> None:
+        """This shares nothing with the other calls, so it may run on a thread of its own."""
+        if not is_listed:
+            _purge_folder(self._path, purges)
+        for folder, _ in _abandoned_folders(self._path):
+            _purge_folder(folder, purges)
+
     def save_metadata(self, last_used: Mapping[str, float], budget_state: bytes) -> None:
         """Save the budget's state, and each file's last use as its mtime, for the next start."""
         self._hold_lock()
         for name, at in last_used.items():
             with suppress(FileNotFoundError):
                 os.utime(self._path / name, (at, at), follow_symlinks=False)
-        self._finish_deleting()
+        self.finish_deleting()
         if budget_state != self._budget_state or not (self._path / BUDGET_STATE_FILE).exists():
             self._save(budget_state)
         if time.monotonic() - self._swept_at >= SWEEP_EVERY_SECONDS:
@@ -149,21 +161,6 @@ class Folder:
         draft.write_bytes(budget_state)
         draft.replace(self._path / BUDGET_STATE_FILE)
         self._budget_state = budget_state
-
-    def _inspect(self, entry: os.DirEntry[str]) -> FoundFile:
-        with _opened(Path(entry.path), os.O_RDONLY) as file:
-            if hasattr(os, "posix_fadvise"):
-                # Otherwise the kernel reads ahead into the blocks.
-                os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
-            header = read_header(lambda size: os.read(file, size))
-            status = os.fstat(file)
-        if header and (header.name, header.size) != (entry.name, status.st_size):
-            raise DamagedHeader("it is another file's, or the file is cut short")
-        return FoundFile(entry.name, status.st_size, status.st_mtime, header)
-
-    def _finish_deleting(self) -> None:
-        for name in list(self._undeleted):
-            self._unlink(name)
 
     def _unlink(self, name: str) -> None:
         with suppress(FileNotFoundError, IsADirectoryError):
@@ -228,30 +225,63 @@ def try_lock(folder: Path) -> int | None:
 
 
 def expire_abandoned(own: Path) -> None:
-    """Expire the files of agents that are gone, as after scaling in on a shared disk.
-
-    `own` is `<path>/<agent>/<tier>`. Each folder is judged by the ttl in its lock file.
-    """
+    """Expire departed agents' files. Each folder is judged by the ttl in its lock file."""
     deadline = time.monotonic() + MAX_SWEEP_SECONDS
     with suppress(OSError):
-        for agent in own.parent.parent.iterdir():
-            if agent != own.parent and not agent.is_symlink():
-                with suppress(OSError, ValueError):
-                    _expire(agent / own.name, deadline)
+        for folder, ttl in _abandoned_folders(own):
+            with suppress(OSError, ValueError):
+                _expire(folder, float(ttl), deadline)
 
 
-def _expire(folder: Path, deadline: float) -> None:
-    if folder.is_symlink() or not (folder / LOCK).is_file() or (lock := try_lock(folder)) is None:
-        return
-    try:
-        ttl = float(os.read(lock, 64))
-    finally:
-        os.close(lock)  # It is released at once, since its agent may be starting.
+def _abandoned_folders(own: Path) -> Iterator[tuple[Path, bytes]]:
+    """Yield the folders of agents that are gone, as after scaling in on a shared disk.
+
+    `own` is `<path>/<agent>/<tier>`. Each folder comes with the text of its lock file.
+    """
+    agents = []
+    with suppress(FileNotFoundError):
+        agents = list(own.parent.parent.iterdir())
+    for agent in agents:
+        folder = agent / own.name
+        with suppress(OSError):
+            if agent == own.parent or agent.is_symlink() or folder.is_symlink():
+                continue
+            if (folder / LOCK).is_file() and (lock := try_lock(folder)) is not None:
+                try:
+                    text = os.read(lock, 64)
+                finally:
+                    os.close(lock)  # It is released at once, since its agent may be starting.
+                yield folder, text
+
+
+def _expire(folder: Path, ttl: float, deadline: float) -> None:
     for entry in own_files(folder):
         if time.monotonic() > deadline:
             return
         if time.time() - entry.stat().st_mtime >= ttl:
             Path(entry.path).unlink()
+
+
+def _purge_folder(folder: Path, purges: Purges) -> None:
+    with suppress(FileNotFoundError):  # A disk that has never been on has no folder.
+        for entry in own_files(folder):
+            # A draft or a damaged file may be anyone's, and is of use to nobody.
+            with suppress(FileNotFoundError, DamagedHeader):
+                if not purges.covers(_inspect(entry).tenancy):
+                    continue
+            Path(entry.path).unlink(missing_ok=True)
+
+
+def _inspect(entry: os.DirEntry[str]) -> FoundFile:
+    with _opened(Path(entry.path), os.O_RDONLY) as file:
+        if hasattr(os, "posix_fadvise"):
+            # Otherwise the kernel reads ahead into the blocks.
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
+        header = read_header(lambda size: os.read(file, size))
+        status = os.fstat(file)
+    if header and (header.name, header.size) != (entry.name, status.st_size):
+        raise DamagedHeader("it is another file's, or the file is cut short")
+    return FoundFile(entry.name, status.st_size, status.st_mtime, header)
 
 
 @contextmanager

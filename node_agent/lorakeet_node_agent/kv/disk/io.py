@@ -182,7 +182,7 @@ class DiskWriter:
         self.queued_blocks = 0
         self._writes: dict[Run, _Write] = {}
         self._lane = self._context.new_lane(f"{name}-write")
-        self._waiting: deque[_Write | _Deletion] = deque()
+        self._waiting: deque[_Write | _Deletion | Task] = deque()
 
     @property
     def is_idle(self) -> bool:
@@ -202,7 +202,16 @@ class DiskWriter:
         model = self._context.io.model_identity
         use = run.use
         stride = self._context.stride
-        header = Header(model, use.owner, stride, run.start, run.parent, use.promise, run.keys)
+        header = Header(
+            model,
+            use.owner,
+            stride,
+            run.start,
+            run.parent,
+            use.promise,
+            run.keys,
+            tenancy=use.tenancy,
+        )
         self._writes[run] = _Write(run, header, budget_state)
         self.queued_blocks += len(run.keys)
         self._waiting.append(self._writes[run])
@@ -222,6 +231,10 @@ class DiskWriter:
     def delete(self, file: FoundFile | Header, run: Run | None = None) -> None:
         self._waiting.append(_Deletion(file, run))
 
+    def queue(self, task: Task) -> None:
+        """Run a task after every write and deletion that has been asked for so far."""
+        self._waiting.append(task)
+
     def submit(self, call: Callable[[], None]) -> None:
         def work(task: Task) -> None:
             with task.at_disk():
@@ -236,6 +249,8 @@ class DiskWriter:
                     if run and run.readers:
                         return
                     self.submit(partial(self._disk.delete, file))
+                case Task() as task:
+                    self._lane.submit(task)
                 case write if self._writes.get(write.run) is write:
                     if write.run.unfilled:
                         return

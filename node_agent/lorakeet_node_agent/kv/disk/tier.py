@@ -9,6 +9,7 @@ from functools import partial
 from itertools import accumulate
 
 from lorakeet_node_agent.kv.disk.io import DiskReader, DiskWriter
+from lorakeet_node_agent.kv.disk.purge import DiskPurger
 from lorakeet_node_agent.kv.disk.write_budget import WriteBudget
 from lorakeet_node_agent.kv.eviction import BlockUse, Chain
 from lorakeet_node_agent.kv.file_format import Contents, FoundFile, file_bytes, file_name
@@ -36,6 +37,7 @@ class DiskTier(Tier):
         now = context.now
         self.reader = DiskReader(self, self._disk, context)
         self.writer = DiskWriter(self, self._disk, context, self._written, self._squeeze)
+        self.purger = DiskPurger(options.name, self._disk, self.writer, context)
         self.is_open = False
         self.open_error: Exception | None = None
         self.foreign_files: dict[str, FoundFile] = {}
@@ -233,6 +235,8 @@ class DiskTier(Tier):
             if run.parent and (parent := self.find(run.parent)):
                 is_fork = run.use.owner != parent.use.owner
                 run.use.shared_blocks = run.start if is_fork else parent.use.shared_blocks
+                # A conversation has one tenant, though its files of version 1 do not name it.
+                run.use.tenancy = run.use.tenancy or parent.use.tenancy
         # A crash may have left a parent looking older than its children.
         for run in deepest_first:
             if run.parent and (parent := self.find(run.parent)) and parent.use.at <= run.use.at:
@@ -255,5 +259,5 @@ class DiskTier(Tier):
         elif any(map(self.find, header.keys)):
             self.writer.delete(file)  # A crash undid its deletion.
         else:
-            use = BlockUse(header.owner, last_used, header.promise)
+            use = BlockUse(header.owner, last_used, header.promise, tenancy=header.tenancy)
             self.add(Run(header.keys, header.start, header.parent, use, file=header))

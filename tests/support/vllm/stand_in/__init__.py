@@ -71,6 +71,7 @@ async def open_stand_in(pool, launch):
             block_bytes=BLOCK_BYTES,
             cache_group=None,
             events=events,
+            evicts_on_purge=True,
         )
         opening = open_tiers(client, server, shapes.vocab_size, "stand-in", options)
         tiers = await stack.enter_async_context(opening)

@@ -18,6 +18,7 @@ import torch
 
 from lorakeet_connector.activation import TokenMask, activation_of, block_extra_keys
 from lorakeet_connector.connector import LorakeetConnector
+from lorakeet_connector.purging import BlockTags
 from support.vllm.stand_in import BLOCK_BYTES, BLOCK_TOKENS, BLOCKS
 
 LAYERS = ["first", "second"]
@@ -65,6 +66,10 @@ class Request:
         return self.request_id
 
     @property
+    def cache_salt(self):
+        return self.salt
+
+    @property
     def num_tokens(self):
         return len(self.tokens)
 
@@ -101,6 +106,7 @@ class Engine:
         self._users = Counter()
         self._free = list(range(BLOCKS))
         self._cached = {}
+        self._tags = BlockTags()
         self._reports = Counter()
         self._memories = [self._allocate() for _ in range(shape.ranks)]
         self._scheduler = self._connector(sockets, 0)
@@ -114,6 +120,10 @@ class Engine:
     @property
     def usage(self):
         return 1 - len(self._free) / BLOCKS
+
+    def add(self, request):
+        self._evict(self._tags.note_arrival(request, self.requests.values()))
+        self.requests[request.request_id] = request
 
     def step(self):
         for request in list(self.requests.values()):
@@ -138,6 +148,9 @@ class Engine:
         request.reply_params = params if self.shape.has_connector else None
         if not (holds or is_loading):
             self._remove(request)
+
+    def _evict(self, blocks):
+        self._cached = {key: b for key, b in self._cached.items() if b not in blocks}
 
     def _allocate(self):
         split = self.shape.kernel_blocks
@@ -198,7 +211,7 @@ class Engine:
             return
         request.blocks = hits + spare[:fresh]
         self._free = spare[fresh:]
-        self._cached = {key: b for key, b in self._cached.items() if b not in spare[:fresh]}
+        self._evict(spare[:fresh])
         self._users.update(request.blocks)
         blocks = SimpleNamespace(get_block_ids=lambda: (request.blocks,))
         self._scheduler.update_state_after_alloc(request, blocks, external)
@@ -226,6 +239,8 @@ class Engine:
         request.num_computed_tokens = request.num_tokens
         for index in range(request.num_tokens // BLOCK_TOKENS):
             self._cached.setdefault(request.block_hash(index), request.blocks[index])
+        full = request.blocks[: request.num_tokens // BLOCK_TOKENS]
+        self._evict(self._tags.note_cached(request, full))
         token = 2 + score % 250
         request.tokens.append(token)
         request.output_token_ids.append(token)

@@ -78,7 +78,7 @@ class Server:
             request.adapter = 1 + zlib.crc32(model.encode()) % 999
         request.sampling_params.extra_args = body.get("vllm_xargs")
         engine = self._engine
-        engine.requests[request.request_id] = request
+        engine.add(request)
         self._has_work.set()
         try:
             if not body.get("stream"):

@@ -8,6 +8,7 @@ from functools import partial
 
 from lorakeet_connector.messages import STORED_TOKENS, TICKET
 from lorakeet_core.protocol.digests import digest_fields
+from lorakeet_core.protocol.purges import Purges
 from lorakeet_core.protocol.state_stream import TierStats
 from lorakeet_core.types import Json
 from lorakeet_node_agent.engines.base import CachePolicy
@@ -79,6 +80,9 @@ class TierService:
 
     async def configure(self, options: TierOptions) -> None:
         await self._commands.call(partial(self._store.configure, options))
+
+    async def purge(self, purges: Purges) -> str | None:
+        return await self._commands.call(partial(self._store.purge, purges))
 
     async def flush(self) -> None:
         await self._commands.until_done(self._transfers.flush)

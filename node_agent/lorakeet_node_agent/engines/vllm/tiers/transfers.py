@@ -137,12 +137,17 @@ class Transfers:
 
     def _save(self, ticket: Ticket, save: messages.Save) -> None:
         request = ticket.request
+        if self.store.purges.covers(request.tenancy):
+            self._finish(save, 0)
+            return
         tokens = token_array(request.prompt) + token_array(save.reply)
         keys = self._keys(request, tokens)[: len(save.blocks)]
         deadline = self.store.policy.now + SAVE_SECONDS
         self._saving.append(_Saving(save, dict(zip(keys, save.blocks, strict=True)), deadline))
         if keys:
-            use = self.store.note_use(keys, request.prompt, request.revision, request.activation)
+            use = self.store.note_use(
+                keys, request.prompt, request.revision, request.activation, request.tenancy
+            )
             self.store.save(Chain(keys, use, own=len(keys)))
 
     def _is_over(self, saving: _Saving) -> bool:
