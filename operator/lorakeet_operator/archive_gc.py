@@ -78,6 +78,25 @@ class ArchiveGC:
             if is_ours:
                 await self._erase(due)
 
+    async def purge(self, namespace: str) -> None:
+        """Erase the revisions of a namespace's deleted Adapters now. Raises AdapterRefused."""
+        assert self._has_records
+        archive = await self._open()
+        deleted = list(filter(self._is_deleted, await archive.revisions(namespace)))
+        if deleted and not await archive.is_ours():
+            raise AdapterRefused(FOREIGN, "this installation has yet to claim it")
+        # An Adapter may come back while the others are erased.
+        for revision in filter(self._is_deleted, deleted):
+            await archive.erase(revision)
+
+    def _is_deleted(self, revision: RevisionId) -> bool:
+        name = revision.name
+        if name not in self._records:
+            return True
+        # Another Adapter may have taken the name since.
+        is_dropped = revision in self._due and not self._is_referenced(revision)
+        return is_dropped and not self._is_resolving(name)
+
     async def _find_orphans(self) -> None:
         if time.monotonic() - self._listed_at > LISTING_SECONDS:
             for revision in await (await self._open()).revisions():

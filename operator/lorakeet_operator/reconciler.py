@@ -12,10 +12,11 @@ from lorakeet_core.client.watch import AgentWatch
 from lorakeet_core.config.secrets import Secret
 from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import Failure, NotFound, SetupError, Unavailable, Unreachable, quoted
-from lorakeet_core.names import DEFAULT_NAMESPACE
+from lorakeet_core.names import DEFAULT_NAMESPACE, namespace_of
 from lorakeet_core.protocol.catalog import Access, AgentAddress, Catalog, Problem
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.protocol.desired_state import OverrideRequest, OverrideResponse
+from lorakeet_core.protocol.purges import PurgeReport, PurgeRequest
 from lorakeet_core.protocol.state_stream import StateUpdate
 from lorakeet_core.runtime.tasks import Notifier, spawn, wait_for_event
 from lorakeet_core.storage.archive import Archive
@@ -27,6 +28,8 @@ from lorakeet_operator.planner.demand import Capacity
 from lorakeet_operator.planner.desired_state import source_policy
 from lorakeet_operator.planner.model import DesiredAdapter, Record, Site, Snapshot, Tombstone
 from lorakeet_operator.planner.plan import Plan, Planner
+from lorakeet_operator.purges import PurgeRecord, PurgeStore, SavedPurges
+from lorakeet_operator.purging import Purging, without_purged
 
 RESYNC_SECONDS = 10.0
 SAVE_RETRY_SECONDS = 0.5
@@ -49,6 +52,8 @@ class Inputs:
     keys: dict[str, KeySecret] = field(default_factory=dict)
     may_hide_keys: bool = False
     """Whether some file, which may hold API keys, has never been readable."""
+    reads_keys: bool = True
+    """Whether the operator may read the Secrets of API keys at all."""
     agents: tuple[AgentAddress, ...] = ()
     sites: dict[str, Site] = field(default_factory=dict)
     operator_url: str = ""
@@ -72,9 +77,9 @@ class OperatorState:
 class Reconciler:
     """Runs the planner whenever an input or an agent changes, and carries out its plan.
 
-    Before setting `inputs.has_synced`, its owner calls `restore`, and refreshes `overrides` so that
-    agents get them with their first desired state. `save` is for an operator that has no Adapter
-    objects to keep its state in, and raises Unreachable if it fails.
+    Before setting `inputs.has_synced`, its owner calls `restore`, and refreshes `overrides` and
+    `purges` so that agents get them with their first desired state. `save` is for an operator that
+    has no Adapter objects to keep its state in, and raises Unreachable if it fails.
     """
 
     def __init__(
@@ -86,6 +91,7 @@ class Reconciler:
         overrides: OverrideStore,
         save: Callable[[OperatorState], Awaitable[None]] | None = None,
         namespace: str = DEFAULT_NAMESPACE,
+        purges: PurgeStore | None = None,
     ) -> None:
         self.settings = settings
         self.inputs = Inputs()
@@ -122,6 +128,8 @@ class Reconciler:
         self._keys_in_access: dict[str, KeySecret] | None = None
         self._key_problems: list[Problem] = []
         self._archive_gc = ArchiveGC(self._open_archive) if settings.sources.archive_uri else None
+        self.purges = PurgeRecord(purges, self.enqueue)
+        self.purging = Purging(self.purges, self._archive_gc)
         self._due = asyncio.Event()
         self._agents_changed = Notifier()
         self._capacities = {name: Capacity.of_settings(p) for name, p in settings.pools.items()}
@@ -179,10 +187,44 @@ class Reconciler:
             await self.planned.wait()
         return OverrideResponse(self.catalog_stamp)
 
+    async def purge(self, request: PurgeRequest) -> PurgeReport:
+        """Begin a purge if asked to, and say who has confirmed the last. Raises RequestError."""
+        if not self.inputs.has_synced:
+            raise Unavailable("the operator is still starting")
+        namespace = request.namespace
+        names = {*self.inputs.adapters, *self.plan.records_with_deleted}
+        adapters = sum(namespace_of(name) == namespace for name in names)
+        if request.begins:
+            with_keys = map(namespace_of, self.inputs.keys)
+            known = {DEFAULT_NAMESPACE, *self.settings.tenants, *with_keys}
+            try:
+                await self.purges.begin(namespace, is_known=bool(adapters) or namespace in known)
+            except (SetupError, Unreachable) as error:
+                raise Unavailable(f"the purge cannot be saved: {error}") from None
+        if (purge := self.purges.saved.purges.get(namespace)) is None:
+            raise NotFound(f"no purge of namespace {namespace} is on record")
+        agents = {agent: self.agent_watch.live.get(agent) for agent in self.inputs.agents}
+        parties = tuple(self.purging.confirmations(namespace, self.settings.pools.keys(), agents))
+        return PurgeReport(
+            namespace, purge.id, purge.time, purge.is_known, purge.is_automatic, adapters, parties
+        )
+
+    def callers(self) -> set[str] | None:
+        """Return the namespaces that count as having a key, or None if keys may be hidden."""
+        # A file with a fault may hold anyone's keys. Kubernetes has no such faults.
+        has_bad_file = self.inputs.may_hide_keys or (self._save and self.inputs.problems)
+        if self.published is None or has_bad_file:
+            return None
+        if not self._access.requires_keys:
+            return {DEFAULT_NAMESPACE, *self.purges.saved.tenants}
+        if not self.inputs.reads_keys:
+            return None
+        return {namespace_of(name) for name, entries in self.inputs.keys.items() if entries}
+
     async def run(self) -> None:
         # By default, planning for thousands of Adapters has the whole heap searched too often.
         gc.set_threshold(50_000)
-        tasks = [spawn(self._resync_overrides())]
+        tasks = [spawn(self._resync_overrides()), spawn(self.purging.run(self.callers))]
         if self._archive_gc:
             tasks.append(spawn(self._archive_gc.run()))
         try:
@@ -208,14 +250,17 @@ class Reconciler:
         if (keys := self.inputs.keys) != self._keys_in_access:
             self._access, self._key_problems = make_access(self.settings, keys, self._access)
             self._keys_in_access = dict(keys)
-        plan = self._make_plan(save_failure=None)
+            self.purging.note_keys_changed()
+        purges = self.purges.saved
+        orders = self.purges.orders
+        plan = self._make_plan(purges, save_failure=None)
         epochs = self._epochs()
         self._save_failure = await self._save_state(plan)
         if self._save_failure:
             # Agents, keys and deletions are still followed, but no revision may take over.
-            plan = self._make_plan(self._save_failure)
+            plan = self._make_plan(purges, self._save_failure)
             epochs = self._epochs()
-        catalog = self._make_catalog(plan)
+        catalog = replace(self._make_catalog(plan), purges=orders)
         stamp = replace(self._stamp, sequence=self._stamp.sequence + 1)
         if catalog != self.published:
             await self._publish(replace(catalog, stamp=stamp))
@@ -229,13 +274,15 @@ class Reconciler:
         self.plan = plan
         self._stamp = stamp
         self.planned_at = time.monotonic()
-        self.agent_sync.send({(a, epochs[a]): state for a, state in plan.desired.items()}, stamp)
+        desired = self.purging.with_orders(plan.desired, orders)
+        self.agent_sync.send({(a, epochs[a]): state for a, state in desired.items()}, stamp)
+        self.purging.note_pass(purges, self.catalog_stamp, is_state_saved=not self._save_failure)
         self.planned.notify()
 
     def _epochs(self) -> dict[AgentAddress, str]:
         return {agent: state.epoch for agent, state in self.agent_watch.live.items()}
 
-    def _make_plan(self, save_failure: Failure | None) -> Plan:
+    def _make_plan(self, purges: SavedPurges, save_failure: Failure | None) -> Plan:
         live = self.agent_watch.live
         snapshot = Snapshot(
             adapters=self.inputs.adapters,
@@ -247,7 +294,7 @@ class Reconciler:
             secrets=self.inputs.secrets,
             namespace=self._namespace,
             demand=self.plan.demand,
-            tombstones=self.plan.tombstones if self._save else None,
+            tombstones=without_purged(self.plan.tombstones, purges) if self._save else None,
             save_failure=save_failure,
             installation=self._saved.installation,
             overrides=self.overrides.for_agents if self.overrides.are_known else None,

@@ -29,6 +29,8 @@ class CatalogPublisher:
     def __init__(self, store: RedisCatalog) -> None:
         self.confirmed = Stamp()
         """The newest catalog for whose adapters a request would succeed."""
+        self.receipts: dict[str, Stamp] = {}
+        """The newest catalog that each router was last seen to have acknowledged."""
         self._store = store
         self._routers: list[str] = []
         self._newest: Catalog | None = None
@@ -70,12 +72,14 @@ class CatalogPublisher:
                 await asyncio.sleep(max(self._rest_until - time.monotonic(), 0))
             try:
                 await self._put(self._newest)
-                receipts = await self._store.receipts(self._routers)
+                routers = self._routers
+                receipts = await self._store.receipts(routers)
             except Unreachable as error:
                 self._outage.begins(error)
                 on_behind(True)
                 continue
             self._outage.ends()
+            self.receipts = dict(zip(routers, receipts, strict=True))
             if receipts:
                 self._confirm(min(*receipts, delivered()))
             on_behind(min(receipts, default=Stamp()) < self._overdue or not receipts)

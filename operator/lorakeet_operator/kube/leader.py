@@ -14,6 +14,7 @@ from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import ProtocolError, Unreachable
 from lorakeet_core.names import ADMIN_PORT, http_url
 from lorakeet_core.protocol.adapter import GROUP
+from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.runtime.tasks import wait_for_event
 from lorakeet_core.telemetry.logs import OutageLog
 from lorakeet_core.types import Json
@@ -21,10 +22,12 @@ from lorakeet_operator.kube.catalog_publisher import CatalogPublisher
 from lorakeet_operator.kube.client import ADAPTERS, CRDS, PODS, RETRY_SECONDS, SECRETS, Api, retry
 from lorakeet_operator.kube.events import EventRecorder
 from lorakeet_operator.kube.informer import Cache, Informer, run_informers
-from lorakeet_operator.kube.override_store import OverrideConfigMap
+from lorakeet_operator.kube.override_store import ConfigMapEntry
 from lorakeet_operator.kube.pods import NodeZones, Pod, parse_pod
 from lorakeet_operator.kube.status import parse_adapter, restore_record, with_last_switch
 from lorakeet_operator.kube.status_writer import StatusWriter
+from lorakeet_operator.overrides import SavedOverrides
+from lorakeet_operator.purges import SavedPurges
 from lorakeet_operator.reconciler import OperatorState, Reconciler
 
 # The first plan waits this long for ready agents, since it would move the pins of one it missed.
@@ -47,7 +50,7 @@ class Installation:
     reads_secrets: bool = False
     """Whether the operator may read labelled Secrets in every namespace."""
     overrides: str | None = None
-    """The name of the ConfigMap that stores the overrides."""
+    """The name of the ConfigMap that stores the overrides and the purges."""
 
 
 class Leader:
@@ -88,12 +91,22 @@ class Leader:
         self._informers = [*self._cluster_informers, self._pod_informer]
 
         self._publisher = CatalogPublisher(store)
-        overrides = OverrideConfigMap(api, namespace, installation.overrides)
+        config_map = api, namespace, installation.overrides
+        overrides = ConfigMapEntry(*config_map, "overrides.json", SavedOverrides)
+        purges = ConfigMapEntry(*config_map, "purges.json", SavedPurges)
         self.reconciler = Reconciler(
-            settings, client, term, self._publisher.publish, overrides, namespace=namespace
+            settings,
+            client,
+            term,
+            self._publisher.publish,
+            overrides,
+            namespace=namespace,
+            purges=purges,
         )
         self._inputs = self.reconciler.inputs
         self._inputs.saved_candidates = self._saved_candidates
+        self._inputs.reads_keys = installation.reads_secrets
+        self.reconciler.purging.router_stamps = self._router_stamps
         self._events = EventRecorder(api, installation.identity)
         self._statuses = StatusWriter(
             api, self._adapters, self.reconciler, self._publisher, self._events
@@ -118,8 +131,9 @@ class Leader:
             # Pods need a watch of their own, since RBAC allows them in one namespace only.
             for informers in (self._cluster_informers, [self._pod_informer]):
                 tasks.create_task(run_informers(informers, self._installation.resync_seconds))
-            while not await reconciler.overrides.refresh():  # noqa: ASYNC110
-                await asyncio.sleep(RETRY_SECONDS)
+            for saved in (reconciler.overrides, reconciler.purges):
+                while not await saved.refresh():  # noqa: ASYNC110
+                    await asyncio.sleep(RETRY_SECONDS)
             installation_id = await self._installation_id()
             tasks.create_task(reconciler.run())
             await self._sync_pods()
@@ -203,6 +217,10 @@ class Leader:
         agents = self._agent_pods()
         self._inputs.sites = await self._zones.sites_of(agents)
         self.reconciler.set_agents(pod.address for pod in agents)
+
+    def _router_stamps(self) -> dict[str, Stamp]:
+        receipts = self._publisher.receipts
+        return {name: receipts.get(name, Stamp()) for name in self._inputs.routers}
 
     def _agent_pods(self) -> list[Pod]:
         pools = self.reconciler.settings.pools

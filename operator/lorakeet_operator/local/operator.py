@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from lorakeet_core.catalog.store import LocalCatalogStore
 from lorakeet_core.client.agent import AgentClient
@@ -15,7 +16,10 @@ from lorakeet_operator.local.manifests import public_spec
 from lorakeet_operator.local.watched_files import FolderContents, FolderInput
 from lorakeet_operator.overrides import SavedOverrides
 from lorakeet_operator.planner.model import Record
+from lorakeet_operator.purges import SavedPurges
 from lorakeet_operator.reconciler import OperatorState, Reconciler
+
+T = TypeVar("T")
 
 
 class LocalOperator:
@@ -33,14 +37,16 @@ class LocalOperator:
         self._state_file = state_dir / "operator.json"
         state = _begin_term(self._state_file, new_installation)
         self.folder = FolderInput(paths, state.records, state.shelf)
-        overrides = OverrideFile(state_dir / "overrides.json")
+        overrides = StateFile(state_dir / "overrides.json", SavedOverrides)
+        purges = StateFile(state_dir / "purges.json", SavedPurges)
         self.reconciler = Reconciler(
-            settings, client, state.term, catalogs.publish, overrides, self._save
+            settings, client, state.term, catalogs.publish, overrides, self._save, purges=purges
         )
         self.reconciler.restore(state)
 
     async def run(self) -> None:
         await self.reconciler.overrides.refresh()
+        await self.reconciler.purges.refresh()
         await asyncio.gather(self.reconciler.run(), self._follow_files())
 
     def set_inputs(self, contents: FolderContents) -> None:
@@ -63,17 +69,17 @@ class LocalOperator:
         await asyncio.to_thread(_write_operator_state, self._state_file, state)
 
 
-class OverrideFile:
-    """Stores overrides in a file that only this process writes. A damaged one raises SetupError."""
+class StateFile(Generic[T]):
+    """Stores state in a file that only this process writes. A damaged one raises SetupError."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, kind: type[T]) -> None:
         self._path = path
-        self._saved = load_state(path, SavedOverrides) or SavedOverrides()
+        self._saved = load_state(path, kind) or kind()
 
-    async def read(self) -> SavedOverrides:
+    async def read(self) -> T:
         return self._saved
 
-    async def write(self, saved: SavedOverrides) -> None:
+    async def write(self, saved: T) -> None:
         await asyncio.to_thread(_write, self._path, saved)
         self._saved = saved
 

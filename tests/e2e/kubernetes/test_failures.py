@@ -212,6 +212,29 @@ def test_any_router_explains_the_requests_of_all(release):
     assert of_both > of_one > Counter()
 
 
+def test_a_purge_outlives_the_operator_and_waits_for_an_agent_that_is_away(release):
+    def report(router, method="GET"):
+        headers = {"Authorization": f"Bearer {release.secret('admin-token')}"}
+        url = f"http://{router.ip}:8001/admin/purges/team-c"
+        return release.http.request(method, url, json={}, headers=headers).json()
+
+    def unconfirmed():
+        parties = report(second).get("parties")
+        return parties and [party["name"] for party in parties if not party["confirmed"]]
+
+    first, second = release.routers()
+    away, _ = release.kubelet.pods("agent")
+    away.kill(hold_down=True)
+    begun = report(first, "POST")
+    kinds = Counter(party["kind"] for party in begun["parties"])
+    assert begun["known"] and kinds == {"agent": 2, "router": 2, "operator": 1}
+    release.leader().kill()
+    eventually(lambda: unconfirmed() == [away.name])
+    away.is_held_down = False
+    eventually(lambda: unconfirmed() == [])
+    assert report(first)["id"] == begun["id"]
+
+
 def test_an_override_outlives_the_operator_and_an_upgrade(release):
     def ram_sizes():
         return {agent["tiers"]["ram"]["size"] for agent in release.agents().values()}

@@ -118,3 +118,17 @@ async def test_an_installation_erases_nothing_from_the_archive_of_another(s3, ar
     await replace(archive, installation="second", adopts="ours").claim()
     await until(lambda: not archived(s3) and not world.gc.problem)
     running.cancel()
+
+
+async def test_a_purge_erases_its_namespaces_deleted_adapters_at_once(
+    s3, archive, monkeypatch, tiny_adapters
+):
+    for name in ("default/deleted", "default-too/deleted"):
+        await archive.write(RevisionId(name, D[0]), tiny_adapters["d"])
+    world = Collected(archive, monkeypatch)
+    world.write(D[1])
+    world.settle()
+    await world.gc.purge("default")
+    names = {revision.name for revision in await archive.revisions()}
+    assert names == {NAME, "default-too/deleted"}
+    assert len(await archive.revisions("default")) == len(D)

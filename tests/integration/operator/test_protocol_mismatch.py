@@ -12,7 +12,8 @@ from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.codec import PROTOCOL_VERSION, encode
 from lorakeet_core.protocol.common import DESIRED_PATH, STATE_PATH
 from lorakeet_core.protocol.state_stream import AgentInfo, Gauges, StateUpdate
-from lorakeet_operator.local.operator import OverrideFile
+from lorakeet_operator.local.operator import StateFile
+from lorakeet_operator.overrides import SavedOverrides
 from lorakeet_operator.reconciler import Reconciler
 from support.waiting import until
 
@@ -48,7 +49,8 @@ async def test_it_gets_no_desired_state_until_it_is_replaced(tmp_path):
     settings = Settings.model_validate({"pools": {"default": {"model": "any"}}})
     async with contextlib.aclosing(AgentClient("token")) as client:
         publish = LocalCatalogStore().publish
-        reconciler = Reconciler(settings, client, 1, publish, OverrideFile(tmp_path / "overrides"))
+        overrides = StateFile(tmp_path / "overrides", SavedOverrides)
+        reconciler = Reconciler(settings, client, 1, publish, overrides)
         url = f"http://127.0.0.1:{server.addresses[0][1]}"
         reconciler.set_agents([AgentAddress("newer", "default", url)])
         reconciler.inputs.has_synced = True

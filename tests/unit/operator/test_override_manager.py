@@ -9,7 +9,7 @@ from lorakeet_core.errors import SetupError, Unreachable
 from lorakeet_core.protocol.agent_state import AgentState
 from lorakeet_core.protocol.desired_state import OverrideRequest
 from lorakeet_core.protocol.state_stream import Gauges, OverrideStatus, TierStats
-from lorakeet_operator.local.operator import OverrideFile
+from lorakeet_operator.local.operator import StateFile
 from lorakeet_operator.overrides import OverrideManager, SavedOverrides
 from lorakeet_operator.reconciler import Reconciler
 from support.fleets import INFO
@@ -23,7 +23,7 @@ SAVED = '{"version": 1, "state": {"pools":{"a":{"kv.ram.size":"1Gi","kv.fast.ena
 def start(tmp_path):
     async def start(**kv):
         pools = {"a": {"model": "a", "kv": kv}, "b": {"model": "b"}}
-        store = OverrideFile(tmp_path / "overrides.json")
+        store = StateFile(tmp_path / "overrides.json", SavedOverrides)
         manager = OverrideManager(Settings.model_validate({"pools": pools}), store, lambda: None)
         assert await manager.refresh()
         return manager
