@@ -1,8 +1,8 @@
 """Keeps what trials have shown of each tokenizer's template, for as long as the tokenizer lives."""
 
-from collections.abc import Awaitable, Callable, Hashable, Sequence
-from typing import Generic, Protocol, TypeVar
-from weakref import WeakKeyDictionary
+from collections.abc import Awaitable, Callable, Hashable, Sequence, Set
+from typing import Any, Generic, Protocol, TypeVar
+from weakref import WeakKeyDictionary, WeakSet
 
 from lorakeet_core.runtime.fair_cache import FairLru
 from lorakeet_core.runtime.tasks import SingleFlight
@@ -12,6 +12,7 @@ from lorakeet_router.text.tokenizer import PromptScope, Tokenizer
 MOST_RESULTS = 256
 
 T = TypeVar("T")
+_EVERY_KIND: "WeakSet[Learnt[Any]]" = WeakSet()
 
 
 class Caller(Protocol):
@@ -39,6 +40,11 @@ class _Results(dict[Hashable, T]):
             self._order.discard(victim)
             del self[victim]
 
+    def forget(self, tenants: Set[str]) -> None:
+        for key in self._order.keys_of(tenants):
+            self._order.discard(key)
+            del self[key]
+
 
 class Learnt(Generic[T]):
     """The results of one kind of trial. One that raises runs again for the next request."""
@@ -47,6 +53,11 @@ class Learnt(Generic[T]):
         self._is_worth_keeping = is_worth_keeping
         self._results: WeakKeyDictionary[Tokenizer, _Results[T]] = WeakKeyDictionary()
         self._under_way: SingleFlight[Hashable, T] = SingleFlight()
+        _EVERY_KIND.add(self)
+
+    def forget(self, tenants: Set[str]) -> None:
+        for results in self._results.values():
+            results.forget(tenants)
 
     def peek(self, tokenizer: Tokenizer, key: Hashable = None) -> T | None:
         results = self._results.get(tokenizer)
@@ -71,3 +82,9 @@ class Learnt(Generic[T]):
         # A trial waits in its caller's queues, so other tenants do not wait for it.
         flight = caller.tokenizer, key, caller.scope.tenant, caller.owner
         return await self._under_way.run(flight, learn_and_keep)
+
+
+def forget_learnt(tenants: Set[str]) -> None:
+    """Drop what these tenants' requests have taught. Whoever needs it next runs the trial again."""
+    for learnt in _EVERY_KIND:
+        learnt.forget(tenants)

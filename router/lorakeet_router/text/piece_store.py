@@ -78,6 +78,10 @@ class PieceStore:
         if self.size > self._capacity:
             self._trim(shelf, added[::-1], last_seen)
 
+    def forget(self, tenant: str) -> None:
+        if shelf := self._shelves.pop(tenant, None):
+            self.size -= shelf.size
+
     def _trim(self, own: _Shelf, added: list[bytes], last_seen: int) -> None:
         """Free a little more than is needed, so that the tenants are seldom compared."""
         goal = self._capacity - self._capacity // 1024

@@ -18,6 +18,7 @@ from lorakeet_core.protocol.block_keys import (
     packed_block_keys,
     unpack_tokens,
 )
+from lorakeet_core.protocol.purges import Purges, Tenancy
 from lorakeet_core.protocol.tokenizer import PromptFrame
 from lorakeet_router.text.piece_store import Entry, PieceStore
 from lorakeet_router.text.vocabulary import Vocabulary, off_loop
@@ -66,12 +67,18 @@ class PromptCache:
 
     def __init__(self, capacity: int = CAPACITY_BYTES) -> None:
         self.reused_tokens = 0
+        self.purges = Purges()
         self._store = PieceStore(capacity)
         self._words = WordCache()
 
     @property
     def size(self) -> int:
         return self._store.size
+
+    def purge(self, purges: Purges) -> None:
+        for tenant in purges.missing_from(self.purges):
+            self._forget(tenant)
+        self.purges = purges
 
     async def encode(
         self,
@@ -82,6 +89,7 @@ class PromptCache:
         tenant: str,
         limit: int,
         is_salted: bool = False,
+        purge: str = "",
     ) -> Prompt:
         data = text.encode()
         # A piece's key is a hash of its text and of the key before it. These are the long ones'.
@@ -125,9 +133,15 @@ class PromptCache:
         if lacks_long:  # Its short pieces have now made it up.
             short[: len(first) - 1] = [_merged(short[: len(first) - 1])]
         self._store.keep(tenant, keys[1:] + last_keys, long + short)
+        if self.purges.covers(Tenancy(tenant, purge)):  # A purge has overtaken the request.
+            self._forget(tenant)
         if frame.after:
             whole = _merged([whole, *_hashed(root, whole, [pack_tokens(frame.after)])])
         return Prompt(whole[0], _split_keys(whole[1]))
+
+    def _forget(self, tenant: str) -> None:
+        self._store.forget(tenant)
+        self._words.forget(tenant)
 
     async def _tokenize(
         self, texts: Sequence[str], by_word: bool, vocabulary: Vocabulary, tenant: str, limit: int

@@ -36,6 +36,8 @@ class PromptScope:
     tenant: str
     limit: int
     is_salted: bool = False
+    purge: str = ""
+    """The id of the tenant's last purge, which `root` covers."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +99,14 @@ class Tokenizer:
             )
         frame = self.frame if framed else _NO_FRAME
         return await scope.cache.encode(
-            text, self.vocabulary, frame, scope.root, scope.tenant, scope.limit, scope.is_salted
+            text,
+            self.vocabulary,
+            frame,
+            scope.root,
+            scope.tenant,
+            scope.limit,
+            scope.is_salted,
+            scope.purge,
         )
 
     def decode(self, tokens: Sequence[int]) -> str:

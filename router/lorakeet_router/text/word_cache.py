@@ -46,6 +46,10 @@ class WordCache:
         # Each word is now either learnt or found.
         return [b"".join(map(learnt.get, *pair)) for pair in zip(split, found, strict=True)]
 
+    def forget(self, tenant: str) -> None:
+        for owner in [owner for owner in self._known if owner[0] == tenant]:
+            self._count -= len(self._known.pop(owner))
+
     def _keep(self, owner: tuple[str, int], learnt: dict[str, bytes]) -> None:
         short = {
             word: tokens
