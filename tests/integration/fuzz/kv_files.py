@@ -14,6 +14,7 @@ import xxhash
 from integration.fuzz.mutations import mutate_json, mutate_messages
 from integration.fuzz.target import Target, bounded
 from lorakeet_core.protocol.block_keys import RevisionId
+from lorakeet_core.protocol.purges import Tenancy
 from lorakeet_node_agent.kv import file_format
 from lorakeet_node_agent.kv.disk.directory import Folder
 from lorakeet_node_agent.kv.disk.write_budget import DAY, WriteBudget
@@ -27,9 +28,11 @@ PREAMBLE = struct.Struct("<8sIIQ")
 STEP = struct.Struct("<BBHH")
 KEYS = [sha256(bytes([number])).digest() for number in range(5)]
 BLOCKS = {key: shake_128(key).digest(STRIDE) for key in KEYS}
+TENANCY = Tenancy("team", "1f")
+REVISION = RevisionId("team/sql", "sha256:1")
 HEADERS = (
-    Header("model", None, STRIDE, 0, None, 1.0, KEYS[:2]),
-    Header("model", RevisionId("team/sql", "sha256:1"), STRIDE, 2, KEYS[1], 0.5, KEYS[2:]),
+    Header("model", None, STRIDE, 0, None, 1.0, KEYS[:2], tenancy=TENANCY),
+    Header("model", REVISION, STRIDE, 2, KEYS[1], 0.5, KEYS[2:], tenancy=TENANCY),
 )
 
 

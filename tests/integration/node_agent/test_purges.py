@@ -6,6 +6,7 @@ import threading
 
 from lorakeet_core.client.watch import AgentWatch
 from lorakeet_core.protocol.catalog import AgentAddress
+from lorakeet_core.protocol.generate import Grammar, LogitsParams, SamplingParams
 from lorakeet_core.protocol.purges import Purges
 from support.waiting import until
 
@@ -71,3 +72,15 @@ async def test_a_deleted_adapter_leaves_the_store_ram_and_its_slot_with_no_grace
         loader = one.agent.pool.loader
         assert loader.store.digests() == loader.ram.digests() == [kept.id.digest]
         assert [slot.revision for slot in one.agent.pool.admission.slots] == [kept.id]
+
+
+async def test_only_the_tenants_compiled_grammars_go(start):
+    sampling = SamplingParams(2, logits_params=LogitsParams(grammar=Grammar("start: /.+/", (1,))))
+    async with start() as one, operators_view(one) as status:
+        for tenant in ("t", "other"):
+            await one.generate(None, tenant=tenant, sampling=sampling)
+        await one.desire(purges=PURGES)
+        await until(lambda: status().done == PURGES)
+        worker = one.agent.requests.grammars._workers[0]._worker
+        compiled = await worker.call("__getattribute__", "_compiled_order", cpu_seconds=10)
+        assert [rules.tenant for rules in compiled] == ["other"]
