@@ -1,28 +1,17 @@
 """Erases what a router holds of purged tenants."""
 
-from collections.abc import AsyncIterator, Callable, Container
-from dataclasses import dataclass
-
-from lorakeet_core.catalog.store import CatalogFeed
 from lorakeet_core.protocol.catalog import Catalog
 from lorakeet_router.inference.prompts import forget_salts
 from lorakeet_router.templates.learnt import forget_learnt
 from lorakeet_router.text.prompt_cache import PromptCache
+from lorakeet_router.text.tokenizer_cache import TokenizerCache
 
 
-@dataclass
-class PurgingFeed:
-    """Carries out each catalog's purges before passing it on, so its receipt confirms them."""
-
-    catalogs: CatalogFeed
-    prompts: PromptCache
-    keep_tokenizers_of: Callable[[Container[str]], None]
-
-    async def watch(self) -> AsyncIterator[Catalog]:
-        async for catalog in self.catalogs.watch():
-            if catalog.purges is not None and catalog.purges != self.prompts.purges:
-                forget_learnt(catalog.purges.missing_from(self.prompts.purges))
-                forget_salts()
-                self.prompts.purge(catalog.purges)
-                self.keep_tokenizers_of(catalog.adapters)
-            yield catalog
+def apply_purges(prompts: PromptCache, tokenizers: TokenizerCache, catalog: Catalog) -> None:
+    """Call this before the catalog is acknowledged, since its receipt confirms its purges."""
+    if catalog.purges is None or catalog.purges == prompts.purges:
+        return
+    forget_learnt(catalog.purges.missing_from(prompts.purges))
+    forget_salts()
+    prompts.purge(catalog.purges)
+    tokenizers.keep_only(catalog.adapters)

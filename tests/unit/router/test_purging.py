@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from lorakeet_core.catalog.store import LocalCatalogStore
 from lorakeet_core.protocol.catalog import Catalog
 from lorakeet_core.protocol.purges import Purges
 from lorakeet_node_agent.tokenizer.files import read_base_tokenizer
-from lorakeet_router.inference.purging import PurgingFeed
+from lorakeet_router.inference.purging import apply_purges
 from lorakeet_router.templates.learnt import Learnt
 from lorakeet_router.text.prompt_cache import PromptCache
 from lorakeet_router.text.tokenizer import PromptScope, Tokenizer
+from lorakeet_router.text.tokenizer_cache import TokenizerCache
 
 TEXT = "some words that are private " * 20
 
@@ -27,10 +27,8 @@ def holders(cache):
     return set(cache._store._shelves), {tenant for tenant, _ in cache._words._known}
 
 
-async def publish(cache, purges):
-    catalogs = LocalCatalogStore()
-    await catalogs.publish(Catalog(purges=purges))
-    await anext(PurgingFeed(catalogs, cache, lambda _: None).watch())
+def publish(cache, purges):
+    apply_purges(cache, TokenizerCache(None, lambda: 0, set), Catalog(purges=purges))
 
 
 async def test_only_the_tenants_prompts_words_and_trials_go_and_only_once(tokenizer):
@@ -43,7 +41,7 @@ async def test_only_the_tenants_prompts_words_and_trials_go_and_only_once(tokeni
         await learnt.get(caller, lambda: asyncio.sleep(0, "found"), tenant)
     size = cache.size
     assert holders(cache) == ({"a", "b"},) * 2
-    await publish(cache, Purges({"a": "1"}))
+    publish(cache, Purges({"a": "1"}))
     assert holders(cache) == ({"b"},) * 2 and cache.size == size / 2
     assert [learnt.peek(tokenizer, tenant) for tenant in "ab"] == [None, "found"]
 
@@ -51,5 +49,5 @@ async def test_only_the_tenants_prompts_words_and_trials_go_and_only_once(tokeni
     assert holders(cache) == ({"b"},) * 2, "that request came before the purge"
     await tokenizer.encode_text(TEXT, PromptScope(cache, b"a1", "a", 4096, purge="1"))
     for purges in (None, Purges({"a": "1", "c": "2"})):
-        await publish(cache, purges)
+        publish(cache, purges)
         assert holders(cache) == ({"a", "b"},) * 2
