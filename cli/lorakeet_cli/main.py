@@ -144,6 +144,28 @@ def status(
 
 
 @app.command()
+def purge(
+    namespace: Annotated[str, typer.Argument(help="The tenant's namespace.")],
+    status: Annotated[
+        bool, typer.Option("--status", help="Report on its last purge, and begin none.")
+    ] = False,
+    wait_seconds: Annotated[
+        int, typer.Option(min=0, max=86400, help="How long to wait for confirmations.")
+    ] = 60,
+    as_json: Annotated[bool, typer.Option("--json", help="Print what the router said.")] = False,
+    admin_port: Annotated[
+        int, typer.Option(min=1, max=65535, help="The admin port on this machine.")
+    ] = ADMIN_PORT,
+) -> None:
+    """Erase a tenant's KV, cached prompts and deleted Adapters. Exits 3 unless all confirm."""
+    with gc_paused():
+        from lorakeet_cli.purge import run_purge
+
+    code = run_purge(namespace, admin_port, wait_seconds, begins=not status, as_json=as_json)
+    raise typer.Exit(code)
+
+
+@app.command()
 def connector(
     folder: Annotated[Path, typer.Argument(help="Where to put it, and its sockets.")],
 ) -> None:

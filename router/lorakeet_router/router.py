@@ -11,9 +11,11 @@ from prometheus_client.registry import Collector
 from lorakeet_core.catalog.store import CatalogFeed
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.protocol.desired_state import OverrideRequest, OverrideResponse
+from lorakeet_core.protocol.purges import PurgeReport, PurgeRequest
 from lorakeet_core.runtime.gc import collect_garbage
 from lorakeet_router.admin.app import admin_app, prepare_pages
 from lorakeet_router.admin.auth import AdminAuth
+from lorakeet_router.admin.purges import PurgeOperator, PurgeRoutes
 from lorakeet_router.admin.settings import Operator
 from lorakeet_router.api.app import client_app
 from lorakeet_router.api.handler import GenerationHandler
@@ -21,6 +23,7 @@ from lorakeet_router.fleet.fleet import Fleet
 from lorakeet_router.http.server import HttpServer
 from lorakeet_router.inference.dispatcher import Dispatcher
 from lorakeet_router.inference.models import Models
+from lorakeet_router.inference.purging import apply_purges
 from lorakeet_router.telemetry.logs import UsageLog
 from lorakeet_router.telemetry.observer import RequestObserver
 from lorakeet_router.tenants.limits import Limiter
@@ -49,9 +52,10 @@ class Router:
         usage: UsageLog | None = None,
         tracer: "Tracer | None" = None,
         operator: Operator | None = None,
+        purge_operator: PurgeOperator | None = None,
         collectors: Sequence[Collector] = (),
     ) -> None:
-        """Give `redis` to one of several routers, and the last two for an in-process operator."""
+        """Give `redis` to one of several routers, and the last three for an in-process operator."""
         self.fleet = Fleet(client, catalogs)
         self.models = Models(self.fleet, client)
         self.limiter = Limiter()
@@ -66,6 +70,7 @@ class Router:
         trace = observer.spans.begin_call if observer.spans else None
         dispatcher = Dispatcher(self.fleet, client, trace)
         prompts = PromptCache()
+        self.fleet.on_catalog = lambda catalog: apply_purges(prompts, self.models.cache, catalog)
         for collector in collectors:
             observer.registry.register(collector)
         export = observer.export_counter
@@ -77,11 +82,18 @@ class Router:
             self.fleet, self.models, prompts, dispatcher, self.limiter, observer
         )
         operator = operator or self._ask_operator
+        purges = PurgeRoutes(name, purge_operator or self._ask_to_purge, lambda: prompts.purges)
         not_ready = self.not_ready_because
         self._client_server = HttpServer(client_app(self.fleet, self._handler, not_ready))
         self._admin_server = HttpServer(
             admin_app(
-                self.fleet, observer, self._handler, operator, not_ready, guard or AdminAuth()
+                self.fleet,
+                observer,
+                self._handler,
+                operator,
+                not_ready,
+                guard or AdminAuth(),
+                purges,
             )
         )
 
@@ -118,6 +130,9 @@ class Router:
 
     async def _ask_operator(self, change: OverrideRequest) -> OverrideResponse:
         return await self._client.change_overrides(self.fleet.directory.catalog.operator, change)
+
+    async def _ask_to_purge(self, request: PurgeRequest) -> PurgeReport:
+        return await self._client.purge(self.fleet.directory.catalog.operator, request)
 
     def _has_limits(self) -> bool:
         limits = self.fleet.catalog.access.limits.values() if self.fleet.catalog else ()

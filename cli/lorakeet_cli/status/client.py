@@ -43,8 +43,12 @@ class AdminPort:
         raise SetupError(f"the router at {self._url} answered /admin/{route} with status {status}")
 
     def _get(self, path: str, **query: Any) -> tuple[int, Json]:
+        return self.call("GET", path, params=query)
+
+    def call(self, method: str, path: str, **options: Any) -> tuple[int, Json]:
+        """Return the status and the answer, even of a refusal."""
         try:
-            response = self._http.get(f"{self._url}/admin/{path}", params=query)
+            response = self._http.request(method, f"{self._url}/admin/{path}", **options)
             if response.status_code == httpx.codes.UNAUTHORIZED:
                 raise SetupError(f"{self._url} needs its token: set {ADMIN_TOKEN} to it")
             answer = response.json()

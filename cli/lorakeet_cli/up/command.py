@@ -121,6 +121,7 @@ async def _run(
             usage=usage,
             tracer=tracer,
             operator=reconciler.change_overrides,
+            purge_operator=reconciler.purge,
             collectors=[ReconcilerMetrics(reconciler)],
         )
 

@@ -15,6 +15,7 @@ from lorakeet_core.protocol.codec import decode, decode_stream, encode
 from lorakeet_core.protocol.common import (
     DESIRED_PATH,
     OVERRIDES_PATH,
+    PURGES_PATH,
     REVISIONS_PATH,
     SAMPLING_DEFAULTS_PATH,
     SILENCE_SECONDS,
@@ -28,6 +29,7 @@ from lorakeet_core.protocol.desired_state import (
     OverrideResponse,
 )
 from lorakeet_core.protocol.generate import GenerateRequest
+from lorakeet_core.protocol.purges import PurgeReport, PurgeRequest
 from lorakeet_core.protocol.state_stream import StateUpdate
 from lorakeet_core.protocol.tokenizer import SamplingDefaults, TokenizerBundle
 
@@ -57,9 +59,13 @@ class AgentClient:
             pass
 
     async def change_overrides(self, url: str, request: OverrideRequest) -> OverrideResponse:
-        """Change live settings. This is the one call that goes to the operator."""
+        """Change live settings. This call and the next go to the operator."""
         async with self._call("POST", url + OVERRIDES_PATH, data=encode(request)) as response:
             return decode(OverrideResponse, await response.read())
+
+    async def purge(self, url: str, request: PurgeRequest) -> PurgeReport:
+        async with self._call("POST", url + PURGES_PATH, data=encode(request)) as response:
+            return decode(PurgeReport, await response.read())
 
     async def tokenizer(self, url: str, digest: str) -> TokenizerBundle:
         async with self._call("GET", f"{url}{TOKENIZERS_PATH}/{digest}") as response:

@@ -110,6 +110,8 @@ class GenerateRequest:
     """How many of the prompt's last tokens are a reply that another agent began."""
     priority: int = 0
     """Among one tenant's requests, a lower one runs sooner, as in vLLM."""
+    purge: str = ""
+    """The id of the tenant's last purge, as the router knew it when the request came."""
 
 
 @dataclass(frozen=True)

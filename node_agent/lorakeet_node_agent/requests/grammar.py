@@ -6,7 +6,8 @@ the GIL, and so every other reply, for up to a second.
 
 import asyncio
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from queue import SimpleQueue
@@ -62,6 +63,11 @@ class GrammarManager:
 
         worker = min(self._workers, key=rank)
         return GrammarSession(request, reply, self._tokenizers, worker, on_mask, on_fault)
+
+    async def forget(self, tenants: Set[str]) -> None:
+        """Drop these tenants' compiled grammars, and their adapters' vocabularies."""
+        for worker in self._workers:
+            await worker.forget_tenants(tenants)
 
 
 @dataclass(eq=False)
@@ -194,6 +200,11 @@ class _WorkerClient:
                 self._idle_timer.cancel()
             loop = asyncio.get_running_loop()
             self._idle_timer = loop.call_later(IDLE_SECONDS, self._stop_if_idle)
+
+    async def forget_tenants(self, tenants: Set[str]) -> None:
+        if self._worker.is_running:
+            with suppress(OverLimit, Unavailable):  # It has died, with all that it held.
+                await self._worker.call("forget", tenants, cpu_seconds=_STEP_SECONDS)
 
     async def _compile(
         self, grammar: Grammar, seconds: float, method: str, *arguments: object

@@ -1,7 +1,7 @@
 """Works out which tokens a grammar allows next, in a worker process."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -104,6 +104,14 @@ class Matchers:
         if error_text := LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(inner)):
             raise BadSchema(f"the grammar is invalid or not supported: {_cause(error_text)}")
         return f"{outer}%lark {{\n{inner}\n}}"
+
+    def forget(self, tenants: Set[str]) -> None:
+        for rules in self._compiled_order.keys_of(tenants):
+            self._drop_compiled(rules)
+        for tokenizer_key in self._tokenizers_order.keys_of(tenants):
+            self._tokenizers_order.discard(tokenizer_key)
+            del self._tokenizers[tokenizer_key]
+        self._trim()
 
     def _trim(self) -> None:
         while tokenizer_key := self._tokenizers_order.victim(_VOCABULARIES_KEPT):

@@ -114,6 +114,9 @@ class RequestManager:
     def waiting(self) -> int:
         return len(self._active) - self.running
 
+    def unfinished(self) -> list[GenerateRequest]:
+        return [active.request for active, _ in self._active.values()]
+
     def load_by_router(self) -> dict[str, Load]:
         started = defaultdict(list)
         for active in self._started:
@@ -130,7 +133,9 @@ class RequestManager:
         # A prompt that is to be scored runs whole, whatever is cached.
         hits = request.expected_hit_tokens if request.sampling.prompt_logprobs is None else 0
         progress = RequestProgress(len(request.prompt) - hits, request.sampling)
-        root = root_key(request.model_identity, request.revision, request.tenant, request.salt)
+        root = root_key(
+            request.model_identity, request.revision, request.tenant, request.salt, request.purge
+        )
         ticket = Ticket(
             request.revision,
             arrived,
@@ -245,7 +250,9 @@ class RequestManager:
         if request.revision and invocation:
             # An invocation in a reply that was moved here turns nothing on.
             prompt = pack_tokens(request.prompt[: len(request.prompt) - request.reply_tokens])
-            ticket.root_key = root_key(request.model_identity, None, request.tenant, request.salt)
+            ticket.root_key = root_key(
+                request.model_identity, None, request.tenant, request.salt, request.purge
+            )
             ticket.activation = find_activation(request.revision, invocation, prompt)
             if ticket.activation is None:
                 ticket.revision = None
@@ -270,6 +277,7 @@ class RequestManager:
             revision=ticket.revision,
             tenant=request.tenant,
             activation=ticket.activation,
+            purge=request.purge,
             priority=request.priority,
         )
         active.left_engine.clear()

@@ -21,8 +21,9 @@ from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import BadRequest, ProtocolError, RequestError, Unavailable
 from lorakeet_core.protocol.auth import require_token
 from lorakeet_core.protocol.codec import decode, encode
-from lorakeet_core.protocol.common import OVERRIDES_PATH
+from lorakeet_core.protocol.common import OVERRIDES_PATH, PURGES_PATH
 from lorakeet_core.protocol.desired_state import OverrideRequest, OverrideResponse
+from lorakeet_core.protocol.purges import PurgeRequest
 from lorakeet_operator.kube.bootstrap import (
     ADMIN_TOKEN_KEY,
     REDIS_PASSWORD_KEY,
@@ -62,6 +63,7 @@ class KubeOperator:
         app.router.add_get("/readyz", self._readiness)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_post(OVERRIDES_PATH, self._change_overrides)
+        app.router.add_post(PURGES_PATH, self._purge)
         probes = web.AppRunner(
             app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1
         )
@@ -125,9 +127,18 @@ class KubeOperator:
                 taking_over = Unavailable("another operator is taking over")
                 answer = OverrideResponse(failure=taking_over.failure)
         except (ProtocolError, RequestError) as error:
-            refusal = error if isinstance(error, RequestError) else BadRequest(str(error))
-            return web.Response(body=encode(refusal.failure), status=refusal.status)
+            return _refusal(error)
         return web.Response(body=encode(answer))
+
+    async def _purge(self, request: web.Request) -> web.Response:
+        try:
+            require_token(request.headers, self._token, "the operator")
+            order = decode(PurgeRequest, await request.read())
+            if self._leader is None:
+                raise Unavailable("another operator is taking over")
+            return web.Response(body=encode(await self._leader.reconciler.purge(order)))
+        except (ProtocolError, RequestError) as error:
+            return _refusal(error)
 
     async def _metrics(self, _: web.Request) -> web.Response:
         registry = CollectorRegistry()
@@ -149,3 +160,8 @@ class KubeOperator:
         if self._lease is None or self._lease.last_contact is None:
             return web.Response(text="it has not reached the API server", status=503)
         return web.Response(text="leading" if self._leader else "standing by")
+
+
+def _refusal(error: ProtocolError | RequestError) -> web.Response:
+    refusal = error if isinstance(error, RequestError) else BadRequest(str(error))
+    return web.Response(body=encode(refusal.failure), status=refusal.status)

@@ -24,6 +24,7 @@ from lorakeet_core.validation import validator
 from lorakeet_router.admin import views
 from lorakeet_router.admin.adapter_index import AdapterIndex
 from lorakeet_router.admin.auth import AdminAuth
+from lorakeet_router.admin.purges import PurgeRoutes
 from lorakeet_router.admin.settings import Operator, change_settings, describe_settings
 from lorakeet_router.admin.traffic import PEER_PATH, Traffic, lines_for_peer
 from lorakeet_router.fleet.directory import Directory
@@ -55,6 +56,7 @@ def admin_app(
     operator: Operator,
     not_ready_because: Callable[[], str | None],
     guard: AdminAuth,
+    purges: PurgeRoutes,
 ) -> FastAPI:
     guard = replace(guard, requires_keys=lambda: fleet.directory.catalog.access.requires_keys)
     traffic = Traffic(fleet, observer.history, guard.token)
@@ -62,6 +64,7 @@ def admin_app(
     app = new_app()
     app.router.dependencies.append(Depends(guard.for_reading))
     _add_pages(app)
+    purges.add_to(app, guard)
     app.add_route("/admin/chat", _Playground(generation, guard), ["POST"])  # type: ignore[arg-type]
 
     def index() -> AdapterIndex:

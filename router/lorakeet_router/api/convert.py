@@ -34,6 +34,7 @@ async def jobs_for(
     model = encoder.model
     fields = request.sampling
     job = partial(InferenceJob, record, model.target, caller, fields.cache_salt, model.base)
+    job = partial(job, purge=encoder.purge)
     jobs: list[InferenceJob] = []
     is_activated = bool(model.invocation)
     for prompt in prompts:

@@ -39,6 +39,8 @@ class Fleet:
         )
         self.observers: list[Callable[[AgentAddress, StateUpdate | None], None]] = []
         """These get each update of an agent's state stream, and None when it ends."""
+        self.on_catalog: Callable[[Catalog], None] = lambda _: None
+        """This gets each catalog as it comes into force, and before it is acknowledged."""
         self._directory: Directory | None = None
         self._catalogs = catalogs
         self._watch = AgentWatch(client, self._apply_update, serving=True)
@@ -90,6 +92,7 @@ class Fleet:
             former = list(self.catalog.adapters.values()) if self.catalog else []
             await asyncio.sleep(0)
             self._directory = Directory(catalog)
+            self.on_catalog(catalog)
             self._watch.follow(catalog.agents)
             self.changed.notify()
             await asyncio.sleep(0)

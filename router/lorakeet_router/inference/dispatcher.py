@@ -55,6 +55,8 @@ class InferenceJob:
     """Whether the target is an activated adapter, whose keys start from the base model's root."""
     is_recorded: bool = True
     """Of a request's choices, only the first has its attempts in the record."""
+    purge: str = ""
+    """The id of the tenant's last purge, which the prompt's keys cover."""
     preferred_agent: str = ""
     traceparent: str = ""
     agent: str = ""
@@ -98,7 +100,7 @@ class InferenceJob:
             return self.prompt.keys
         if model_identity not in self._keys:
             owner = None if self.is_activated else self.target.revision
-            root = root_key(model_identity, owner, self.caller.tenant, self.salt)
+            root = root_key(model_identity, owner, self.caller.tenant, self.salt, self.purge)
             prompt = self.prompt
             self._keys[model_identity] = packed_block_keys(root, prompt.packed, prompt.activation)
         return self._keys[model_identity]
@@ -251,6 +253,7 @@ class Dispatcher:
             revision=job.target.revision,
             tenant=job.caller.tenant,
             salt=job.salt,
+            purge=job.purge,
             prompt=[],
             sampling=call.work.sampling,
             expected_hit_tokens=call.hit_tokens,

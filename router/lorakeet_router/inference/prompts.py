@@ -20,16 +20,23 @@ _INLINE_DECODED_IDS = 1024
 _root_key = lru_cache(maxsize=4096)(block_keys.root_key)
 
 
+def forget_salts() -> None:
+    _root_key.cache_clear()
+
+
 class PromptEncoder:
     def __init__(
         self, model: ServedModel, tenant: str, salt: str | None, cache: PromptCache
     ) -> None:
         self.model = model
         self.tenant = tenant
+        self.purge = cache.purges.current(tenant).purge
         # An activated adapter's prompt is the base model's at first, so they share the cache.
         owner = None if model.invocation else model.target.revision
-        root = _root_key(model.base.model_identity, owner, tenant, salt)
-        self._scope = PromptScope(cache, root, tenant, model.base.max_model_len, salt is not None)
+        root = _root_key(model.base.model_identity, owner, tenant, salt, self.purge)
+        self._scope = PromptScope(
+            cache, root, tenant, model.base.max_model_len, salt is not None, self.purge
+        )
 
     def renderer(self) -> ChatRenderer:
         model = self.model
