@@ -118,6 +118,9 @@ class RequestManager:
     def waiting(self) -> int:
         return len(self._active) - self.running
 
+    def unfinished(self) -> list[GenerateRequest]:
+        return [active.request for active, _ in self._active.values()]
+
     def load_by_router(self) -> dict[str, Load]:
         started = defaultdict(list)
         for active in self._started:
@@ -134,7 +137,9 @@ class RequestManager:
         # A prompt that is to be scored runs whole, whatever is cached.
         hits = request.expected_hit_tokens if request.sampling.prompt_logprobs is None else 0
         progress = RequestProgress(len(request.prompt) - hits, request.sampling)
-        root = root_key(request.model_identity, request.revision, request.tenant, request.salt)
+        root = root_key(
+            request.model_identity, request.revision, request.tenant, request.salt, request.purge
+        )
         ticket = Ticket(
             request.revision,
             arrived,
@@ -252,7 +257,9 @@ class RequestManager:
         if request.revision and invocation:
             # An invocation in a reply that was moved here turns nothing on.
             prompt = pack_tokens(request.prompt[: len(request.prompt) - request.reply_tokens])
-            ticket.root_key = root_key(request.model_identity, None, request.tenant, request.salt)
+            ticket.root_key = root_key(
+                request.model_identity, None, request.tenant, request.salt, request.purge
+            )
             ticket.activation = find_activation(request.revision, invocation, prompt)
             if ticket.activation is None:
                 ticket.revision = None
@@ -278,6 +285,7 @@ class RequestManager:
             tenant=request.tenant,
             activation=ticket.activation,
             device_time=active.device_time,
+            purge=request.purge,
             priority=request.priority,
         )
         active.left_engine.clear()

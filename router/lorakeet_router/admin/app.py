@@ -31,6 +31,7 @@ from lorakeet_router.admin.auth import (
     tenants_may_call,
 )
 from lorakeet_router.admin.playground import Playground
+from lorakeet_router.admin.purges import PurgeRoutes
 from lorakeet_router.admin.settings import Operator, change_settings, describe_settings
 from lorakeet_router.admin.traffic import PEER_PATH, Traffic, lines_for_peer
 from lorakeet_router.fleet.directory import Directory
@@ -62,6 +63,7 @@ def admin_app(
     operator: Operator,
     not_ready_because: Callable[[], str | None],
     guard: AdminAuth,
+    purges: PurgeRoutes,
 ) -> FastAPI:
     def access() -> Access:
         if fleet.catalog is None and not guard.reads_are_open:
@@ -76,6 +78,7 @@ def admin_app(
     app = new_app()
     app.router.dependencies.append(Depends(guard.admit))
     _add_pages(app)
+    purges.add_to(app, guard)
     app.add_route("/admin/chat", playground, ["POST"])  # type: ignore[arg-type]
 
     def index() -> AdapterIndex:

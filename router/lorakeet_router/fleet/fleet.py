@@ -40,6 +40,8 @@ class Fleet:
         self.awaiting_agent: Counter[str] = Counter()
         """How many requests wait for each pool to have an agent, which autoscalers follow."""
         self._opened: dict[str, Notifier] = defaultdict(Notifier)
+        self.on_catalog: Callable[[Catalog], None] = lambda _: None
+        """This gets each catalog as it comes into force, and before it is acknowledged."""
         self._directory: Directory | None = None
         self._catalogs = catalogs
         self._watch = AgentWatch(client, self._apply_update, serving=True)
@@ -95,6 +97,7 @@ class Fleet:
             former = list(self.catalog.adapters.values()) if self.catalog else []
             await asyncio.sleep(0)
             self._directory = Directory(catalog)
+            self.on_catalog(catalog)
             self._watch.follow(catalog.agents)
             self.changed.notify()
             await asyncio.sleep(0)
