@@ -78,7 +78,7 @@ def admin_app(
     app = new_app()
     app.router.dependencies.append(Depends(guard.admit))
     _add_pages(app)
-    purges.add_to(app, guard)
+    purges.add_to(app)
     app.add_route("/admin/chat", playground, ["POST"])  # type: ignore[arg-type]
 
     def index() -> AdapterIndex:

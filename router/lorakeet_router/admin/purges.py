@@ -4,14 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from fastapi import Depends, FastAPI, Response
+from fastapi import FastAPI, Response
 from fastapi.responses import JSONResponse
 
 from lorakeet_core.errors import BadRequest, Unavailable
 from lorakeet_core.names import check_label
 from lorakeet_core.protocol.purges import NOT_HEARD, Confirmation, PurgeReport, PurgeRequest, Purges
 from lorakeet_core.types import Json
-from lorakeet_router.admin.auth import AdminAuth
 
 PATH = "/admin/purges/{namespace:path}"
 # This is less than the command waits for an answer.
@@ -26,14 +25,14 @@ class PurgeRoutes:
     operator: PurgeOperator
     done_here: Callable[[], Purges]
 
-    def add_to(self, app: FastAPI, guard: AdminAuth) -> None:
-        full_token = [Depends(guard.for_changing)]
+    def add_to(self, app: FastAPI) -> None:
+        """Add the routes. Neither is marked for another role, so both need the admin token."""
 
-        @app.post(PATH, dependencies=full_token)
+        @app.post(PATH)
         async def begin_purge(namespace: str) -> Response:
             return await self._answer(PurgeRequest(namespace, begins=True))
 
-        @app.get(PATH, dependencies=full_token)
+        @app.get(PATH)
         async def get_purge(namespace: str) -> Response:
             return await self._answer(PurgeRequest(namespace))
 

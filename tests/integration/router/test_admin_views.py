@@ -72,6 +72,8 @@ CASES = {
         probes=("/admin/requests/{theirs}", "/admin/requests/{theirs:.8}"),
     ),
     "GET /admin/models": Case(200, 403),
+    "POST /admin/purges/{namespace:path}": Case(403, 403, "/admin/purges/team", {}),
+    "GET /admin/purges/{namespace:path}": Case(403, 403, "/admin/purges/team"),
     "POST /admin/chat": Case(404, 403, body=CHAT | {"model": "rival/chat"}),
     "GET /admin/fleet": Case(403, 200),
     "GET /admin/settings": Case(403, 200),
