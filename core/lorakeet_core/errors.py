@@ -165,6 +165,12 @@ class AgentLost(Unavailable):
     code = "agent_lost"
 
 
+class TlsRefused(AgentLost):
+    """A pod's certificate was refused, or only one end of a call has TLS on."""
+
+    code = "tls_refused"
+
+
 class SuspectRequest(Unavailable):
     code = "suspect_request"
     retryable = False

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.config.settings import PoolSettings
 from lorakeet_core.names import http_url
+from lorakeet_core.protocol.auth import ClusterToken
 from lorakeet_core.runtime.tasks import cancelling_new_tasks, spawn
 from lorakeet_core.telemetry.tracing import tracing
+from lorakeet_core.transport.tls import Tls
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.engines.base import Engine
 from lorakeet_node_agent.engines.native.engine import NativeEngine
@@ -34,19 +36,30 @@ LINGER_SECONDS = 0.3
 log = logging.getLogger(__name__)
 
 
-def serve(launch: Launch, on_listening: Callable[[str], None]) -> None:
+def serve(
+    launch: Launch,
+    on_listening: Callable[[str], None],
+    token: ClusterToken | None = None,
+    tls: Tls | None = None,
+) -> None:
+    """A `token` that may change takes the place of the launch's."""
+    token = token or ClusterToken(launch.token)
     # Tracing outlives the loop, since the loop's end is what ends the last requests' spans.
     with tracing("lorakeet-agent", launch.name) as tracer:
-        asyncio.run(_serve(launch, on_listening, tracer))
+        asyncio.run(_serve(launch, on_listening, tracer, token, tls))
 
 
 async def _serve(
-    launch: Launch, on_listening: Callable[[str], None], tracer: "Tracer | None"
+    launch: Launch,
+    on_listening: Callable[[str], None],
+    tracer: "Tracer | None",
+    token: ClusterToken,
+    tls: Tls | None,
 ) -> None:
     settings = PoolSettings.model_validate(launch.settings)
     tokenizer = read_base_tokenizer(Path(launch.model_dir), settings.chat_template)
     state_dir = Path(launch.state_dir)
-    peers = AgentClient(launch.token)
+    peers = AgentClient(token, tls)
     # A vLLM takes seconds to end, and no task of the agent may call it meanwhile.
     async with aclosing(peers), open_engine(settings, launch) as engine, cancelling_new_tasks():
         # Otherwise each full collection would scan all of torch's objects, and stall the batch.
@@ -58,7 +71,7 @@ async def _serve(
             agent.requests.observers.append(RequestSpans(tracer))
         running = asyncio.create_task(agent.run())
         stopped = asyncio.create_task(_until_stopped(agent, launch.drain_seconds))
-        server = await start_server(agent, launch.token, launch.host, launch.port, launch.pool)
+        server = await start_server(agent, token, launch.host, launch.port, launch.pool, tls)
         try:
             on_listening(http_url(launch.host, server.addresses[0][1]))
             done, _ = await asyncio.wait([running, stopped], return_when=asyncio.FIRST_COMPLETED)

@@ -1,6 +1,7 @@
 """The agent's HTTP routes. Bodies are the messages of `lorakeet_core.protocol`."""
 
 import asyncio
+import socket
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import NoReturn
@@ -11,7 +12,7 @@ from prometheus_client.exposition import choose_encoder
 
 from lorakeet_core.errors import BadRequest, NotFound, ProtocolError, RequestError
 from lorakeet_core.names import DEFAULT_POOL
-from lorakeet_core.protocol.auth import require_token
+from lorakeet_core.protocol.auth import ClusterToken, as_token
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.codec import MAX_MESSAGE_BYTES, decode, encode
 from lorakeet_core.protocol.common import (
@@ -25,6 +26,8 @@ from lorakeet_core.protocol.common import (
 from lorakeet_core.protocol.desired_state import DesiredChange, DesiredState
 from lorakeet_core.protocol.digests import revision_files
 from lorakeet_core.protocol.link import UPGRADE
+from lorakeet_core.transport.site import require_member, start_site
+from lorakeet_core.transport.tls import Tls
 from lorakeet_node_agent.agent import Agent
 from lorakeet_node_agent.metrics import AgentMetrics
 from lorakeet_node_agent.requests.link import RouterLink
@@ -33,18 +36,22 @@ CONTENT_TYPE = "application/msgpack"
 LIVENESS_PATH = "/healthz"
 READINESS_PATH = "/readyz"
 METRICS_PATH = "/metrics"
-# The kubelet and Prometheus have no token.
-_OPEN_PATHS = (LIVENESS_PATH, READINESS_PATH, METRICS_PATH)
 
 
 async def start_server(
-    agent: Agent, token: str, host: str, port: int, pool: str = DEFAULT_POOL
+    agent: Agent,
+    token: ClusterToken | str,
+    host: str,
+    port: int,
+    pool: str = DEFAULT_POOL,
+    tls: Tls | None = None,
 ) -> web.AppRunner:
+    accepted = as_token(token)
+
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            if request.path not in _OPEN_PATHS:
-                require_token(request.headers, token, "an agent")
+            require_member(request, accepted, tls, "an agent")
             return await handler(request)
         except ProtocolError as error:
             return _reply(BadRequest(str(error)).failure, BadRequest.status)
@@ -68,7 +75,8 @@ async def start_server(
     # Cancelling a handler when its caller hangs up is what ends a stream or a link.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
-    await web.TCPSite(runner, host, port, backlog=2048).start()
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    await start_site(runner, socket.create_server((host, port), family=family), tls)
     return runner
 
 

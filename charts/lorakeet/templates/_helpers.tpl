@@ -106,14 +106,6 @@ securityContext:
   valueFrom: {fieldRef: {fieldPath: status.podIP}}
 {{- end }}
 
-{{- define "lorakeet.tokenEnv" -}}
-- name: LORAKEET_TOKEN
-  valueFrom:
-    secretKeyRef:
-      name: {{ .Values.existingSecret | default (include "lorakeet.secretName" .) | quote }}
-      key: token
-{{- end }}
-
 {{/* Empty for the services' defaults, so that a variable under `env` meets no second one. */}}
 {{- define "lorakeet.logEnv" -}}
 {{- range $key, $value := .Values.logs }}
@@ -170,8 +162,9 @@ securityContext:
 {{/* All but the bundled Redis's password, which the operator generates and the others read. */}}
 {{- define "lorakeet.redisEnv" -}}
 {{- $redis := .Values.redis -}}
+{{- $scheme := empty (include "lorakeet.usesTls" .) | ternary "redis" "rediss" -}}
 - name: LORAKEET_REDIS_URL
-  value: {{ $redis.url | default (printf "redis://%s-redis:6379" (include "lorakeet.name" .)) | quote }}
+  value: {{ $redis.url | default (printf "%s://%s-redis:6379" $scheme (include "lorakeet.name" .)) | quote }}
 {{- if $redis.url }}
 - name: LORAKEET_REDIS_PASSWORD
   {{- if $redis.passwordSecret.name }}
@@ -180,6 +173,8 @@ securityContext:
   {{- else }}
   value: ""
   {{- end }}
+{{- else if include "lorakeet.usesTls" . }}
+- {name: LORAKEET_REDIS_SHARES_TLS, value: "true"}
 {{- end }}
 {{- if $redis.caSecret.name }}
 - {name: LORAKEET_REDIS_CA_FILE, value: /etc/lorakeet-redis/ca.crt}

@@ -2,6 +2,8 @@
 {{- $own := .Values.operator }}
 {{- $selector := include "lorakeet.selector" (list . "operator") }}
 {{- $settings := include "lorakeet.settings" . }}
+{{- /* It reads what it generates from the API server, and mounts only the user's Secrets. */}}
+{{- $mountsTls := and (include "lorakeet.usesTls" .) (not (include "lorakeet.generatesTls" .)) }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -56,6 +58,13 @@ spec:
             {{- if .Values.existingSecret }}
             {{- include "lorakeet.tokenEnv" . | nindent 12 }}
             {{- end }}
+            {{- if $mountsTls }}
+            {{- include "lorakeet.tlsEnv" . | nindent 12 }}
+            {{- else if include "lorakeet.generatesTls" . }}
+            - {name: LORAKEET_TLS_NAME, value: {{ include "lorakeet.tlsName" . }}}
+            - {name: LORAKEET_TLS_SECRET, value: {{ $name }}-tls}
+            - {name: LORAKEET_CA_SECRET, value: {{ $name }}-ca}
+            {{- end }}
             {{- with include "lorakeet.logEnv" . | trim }}{{ . | nindent 12 }}{{ end }}
             {{- with $own.env }}
             {{- toYaml . | nindent 12 }}
@@ -77,7 +86,11 @@ spec:
           volumeMounts:
             - {name: settings, mountPath: /etc/lorakeet, readOnly: true}
             {{- include "lorakeet.redisMounts" . | nindent 12 }}
+            {{- if .Values.existingSecret }}{{ include "lorakeet.tokenMount" . | nindent 12 }}{{ end }}
+            {{- if $mountsTls }}{{ include "lorakeet.tlsMount" . | nindent 12 }}{{ end }}
       volumes:
+        {{- if .Values.existingSecret }}{{ include "lorakeet.tokenVolume" . | nindent 8 }}{{ end }}
+        {{- if $mountsTls }}{{ include "lorakeet.tlsVolume" . | nindent 8 }}{{ end }}
         - {name: settings, configMap: {name: {{ $name }}-operator}}
         {{- include "lorakeet.redisVolumes" . | nindent 8 }}
 ---

@@ -57,10 +57,10 @@ rules:
     resources: [configmaps]
     resourceNames: [{{ $name }}-overrides]
     verbs: [get, update]
-  {{- if include "lorakeet.generates" . }}
+  {{- with include "lorakeet.generatedSecrets" . | fromJsonArray }}
   - apiGroups: [""]
     resources: [secrets]
-    resourceNames: [{{ include "lorakeet.secretName" . }}]
+    resourceNames: [{{ range . }}{{ $name }}-{{ . }}, {{ end }}]
     verbs: [get, update]
   {{- end }}
 ---

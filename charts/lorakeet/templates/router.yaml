@@ -1,5 +1,13 @@
 {{- $own := .Values.router }}
 {{- $selector := include "lorakeet.selector" (list . "router") }}
+{{- $tls := .Values.tls | default dict }}
+{{- $portSecrets := dict "client" $tls.clientPortSecret "admin" $tls.adminPortSecret }}
+{{- $scheme := empty $tls.clientPortSecret | ternary "HTTP" "HTTPS" }}
+{{- /* The keys of the generated Secret that a router reads. */}}
+{{- $generated := list }}
+{{- if not .Values.existingSecret }}{{ $generated = append $generated "token" }}{{ end }}
+{{- if not ((.Values.auth).adminTokenSecret).name }}{{ $generated = append $generated "admin-token" }}{{ end }}
+{{- if not .Values.redis.url }}{{ $generated = append $generated "redis-password" }}{{ end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -20,6 +28,7 @@ spec:
       {{- include "lorakeet.pod" (list . $own $selector) | nindent 6 }}
       serviceAccountName: {{ include "lorakeet.name" . }}-router
       terminationGracePeriodSeconds: {{ $own.terminationGracePeriodSeconds | int }}
+      {{- with include "lorakeet.waitForOperator" (list . .Values.image $own.resources $generated) }}{{ . | nindent 6 }}{{ end }}
       containers:
         - name: router
           {{- include "lorakeet.container" (list . .Values.image $own.resources) | nindent 10 }}
@@ -32,7 +41,12 @@ spec:
             - --drain-seconds={{ sub $own.terminationGracePeriodSeconds 2 }}
           env:
             {{- include "lorakeet.podEnv" . | nindent 12 }}
-            {{- include "lorakeet.tokenEnv" . | nindent 12 }}
+            {{- include "lorakeet.credentialEnv" . | nindent 12 }}
+            {{- range $port, $secret := $portSecrets }}
+            {{- if $secret }}
+            - {name: LORAKEET_{{ upper $port }}_TLS_DIR, value: /etc/lorakeet-{{ $port }}-port}
+            {{- end }}
+            {{- end }}
             - name: LORAKEET_ADMIN_TOKEN
               valueFrom:
                 secretKeyRef: {{ include "lorakeet.adminToken" . }}
@@ -49,20 +63,33 @@ spec:
             - {name: http, containerPort: 8000}
             - {name: admin, containerPort: 8001}
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 1
             failureThreshold: 120
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 2
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             timeoutSeconds: 5
             failureThreshold: 6
           volumeMounts:
             {{- include "lorakeet.redisMounts" . | nindent 12 }}
+            {{- include "lorakeet.credentialMounts" . | nindent 12 }}
+            {{- range $port, $secret := $portSecrets }}
+            {{- if $secret }}
+            - {name: {{ $port }}-port, mountPath: /etc/lorakeet-{{ $port }}-port, readOnly: true}
+            {{- end }}
+            {{- end }}
       volumes:
+        {{- include "lorakeet.credentialVolumes" . | nindent 8 }}
+        {{- with include "lorakeet.generatedVolume" (list . $generated) }}{{ . | nindent 8 }}{{ end }}
+        {{- range $port, $secret := $portSecrets }}
+        {{- if $secret }}
+        - {name: {{ $port }}-port, secret: {secretName: {{ quote $secret }}}}
+        {{- end }}
+        {{- end }}
         {{- include "lorakeet.redisVolumes" . | nindent 8 }}
 ---
 apiVersion: v1

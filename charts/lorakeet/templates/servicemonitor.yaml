@@ -36,6 +36,18 @@ spec:
       {{- if eq $component "admin" }}
       authorization:
         credentials: {{ include "lorakeet.adminToken" $ }}
+      {{- /* This scrape carries a token. */}}
+      {{- if include "lorakeet.usesTls" $ }}
+      scheme: https
+      tlsConfig:
+        serverName: {{ include "lorakeet.tlsName" $ }}
+        ca: {secret: {name: {{ include "lorakeet.tlsSecret" $ | quote }}, key: ca.crt}}
+      {{- else if ($.Values.tls).adminPortSecret }}
+      scheme: https
+      tlsConfig:
+        serverName: {{ include "lorakeet.name" $ }}-admin.{{ $.Release.Namespace }}.svc
+        ca: {secret: {name: {{ $.Values.tls.adminPortSecret | quote }}, key: ca.crt}}
+      {{- end }}
       {{- end }}
       relabelings:
         - {action: replace, targetLabel: installation, replacement: {{ include "lorakeet.installation" $ | quote }}}

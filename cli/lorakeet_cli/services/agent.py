@@ -9,6 +9,7 @@ from pathlib import Path
 from lorakeet_cli.host import listen, require_engine, state_folder, usable_cores
 from lorakeet_cli.models import find_model
 from lorakeet_cli.services import environment
+from lorakeet_cli.services.credentials import Mounts
 from lorakeet_core.config.settings import PoolSettings, Settings
 from lorakeet_core.errors import SetupError
 from lorakeet_core.runtime.gc import gc_paused
@@ -35,7 +36,9 @@ def run_agent(
 ) -> None:
     environment.prepare_process()
     require_engine()
-    token = environment.required(environment.TOKEN)
+    mounts = Mounts()
+    token = mounts.token()
+    tls = mounts.cluster_tls()
     pool_settings = settings.pool(pool)
     if vllm_url and (pool_settings.engine != "vllm" or pool_settings.vllm.url):
         raise SetupError("--vllm-url is for a pool that has engine: vllm and no vllm.url")
@@ -58,8 +61,8 @@ def run_agent(
             pool_settings.model_dump(by_alias=True),
             str(find_model(pool_settings.model, pool_settings.engine)),
             str(state),
-            token,
-            min(threads or usable_cores(), usable_cores()),
+            token="",
+            threads=min(threads or usable_cores(), usable_cores()),
             host=host,
             port=port,
             drain_seconds=drain_seconds,
@@ -71,7 +74,9 @@ def run_agent(
         with gc_paused():
             from lorakeet_node_agent.main import serve
 
-        serve(launch, lambda url: log.info("listening at %s", url))
+        # This comes last, so that a first install fetches the model while it waits.
+        mounts.wait()
+        serve(launch, lambda url: log.info("listening at %s", url), token, tls)
 
 
 def _require_gpu(pool: PoolSettings) -> None:

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
+import ssl
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from redis.asyncio import Redis
+from redis.asyncio import Redis, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError, ResponseError
@@ -18,6 +19,7 @@ from lorakeet_core.errors import ProtocolError, SetupError, Unreachable
 from lorakeet_core.protocol.catalog import Catalog
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.telemetry.logs import OutageLog
+from lorakeet_core.transport.tls import Tls
 
 CALL_SECONDS = 5.0
 
@@ -58,16 +60,18 @@ class RedisAccess:
     url: str = field(repr=False)
     password: str | None = field(default=None, repr=False)
     ca_file: str | None = None
+    tls: Tls | None = None
+    """This is set if Redis serves the certificate of the installation's pods."""
 
 
 def connect(access: RedisAccess) -> Any:
     options: dict[str, Any] = {"password": access.password or None}
+    if (access.ca_file or access.tls) and not access.url.startswith("rediss://"):
+        raise SetupError("a CA for Redis needs a rediss:// URL")
     if access.ca_file:
-        if not access.url.startswith("rediss://"):
-            raise SetupError("a CA for Redis needs a rediss:// URL")
         options["ssl_ca_certs"] = access.ca_file
     try:
-        return Redis.from_url(
+        redis = Redis.from_url(
             access.url,
             # This timeout can swallow a cancellation on Python 3.11, so `redis_call` sets its own.
             socket_timeout=None,
@@ -78,6 +82,25 @@ def connect(access: RedisAccess) -> Any:
     except ValueError:
         # Neither the URL nor the parser's quote of it is shown: it may hold a password.
         raise SetupError("the Redis URL should be redis://HOST:PORT or rediss://…") from None
+    if access.tls:
+        redis.connection_pool.connection_class = _connection_with(access.tls)
+    return redis
+
+
+def _connection_with(tls: Tls) -> type[SSLConnection]:
+    """redis-py has no option for a server's name, nor for CAs that change."""
+
+    class Connection(SSLConnection):
+        def _connection_arguments(self) -> Mapping[str, Any]:
+            address = {"host": self.host, "port": self.port}
+            return address | {"ssl": tls.client, "server_hostname": tls.name}
+
+        def _error_message(self, error: BaseException) -> str:
+            if isinstance(error, ssl.SSLError):
+                return tls.refusal(error)
+            return super()._error_message(error)
+
+    return Connection
 
 
 @asynccontextmanager

@@ -1,5 +1,6 @@
 """Calls agents with the cluster's token. Each call has a time limit, and raises RequestError."""
 
+import ssl
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -8,8 +9,8 @@ import aiohttp
 
 from lorakeet_core.client.generate import Receiver
 from lorakeet_core.client.link import CONNECT_SECONDS, LOST, SILENT, AgentLink
-from lorakeet_core.errors import Failure, ProtocolError, Unavailable, error_from
-from lorakeet_core.protocol.auth import authorization
+from lorakeet_core.errors import Failure, ProtocolError, TlsRefused, Unavailable, error_from
+from lorakeet_core.protocol.auth import ClusterToken, as_token
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.protocol.codec import decode, decode_stream, encode
 from lorakeet_core.protocol.common import (
@@ -30,15 +31,16 @@ from lorakeet_core.protocol.desired_state import (
 from lorakeet_core.protocol.generate import GenerateRequest
 from lorakeet_core.protocol.state_stream import StateUpdate
 from lorakeet_core.protocol.tokenizer import SamplingDefaults, TokenizerBundle
+from lorakeet_core.transport.tls import Tls, request_options
 
 
 class AgentClient:
-    def __init__(self, token: str) -> None:
-        self._token = token
+    def __init__(self, token: ClusterToken | str, tls: Tls | None = None) -> None:
+        self.tls = tls
+        self._token = as_token(token)
         self._links: dict[str, AgentLink] = {}
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
-            headers={"Authorization": authorization(token)},
             # There is no total limit, since a stream may last for as long as the agent writes.
             timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS),
         )
@@ -110,16 +112,17 @@ class AgentClient:
         Cancelling this aborts the request, and so does an error in `receive`.
         """
         if url not in self._links:
-            self._links[url] = AgentLink(url, self._token, lambda: self._links.pop(url))
+            self._links[url] = AgentLink(url, self._token, self.tls, lambda: self._links.pop(url))
         await self._links[url].call(request, receive, accept_seconds)
 
     @asynccontextmanager
     async def _call(
         self, method: str, url: str, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        options |= request_options(url, self.tls)
         try:
             async with self._session.request(
-                method, url, allow_redirects=False, **options
+                method, headers=self._token.headers, allow_redirects=False, **options
             ) as response:
                 if response.status >= 300:
                     raise error_from(decode(Failure, await response.read()))
@@ -127,6 +130,8 @@ class AgentClient:
         except TimeoutError:
             raise Unavailable(SILENT) from None
         except aiohttp.ClientError as error:
+            if self.tls and isinstance(error.__cause__, ssl.SSLError):
+                raise TlsRefused(self.tls.refusal(error.__cause__)) from error
             raise Unavailable(LOST) from error
         except ProtocolError as error:
             raise Unavailable(str(error)) from error

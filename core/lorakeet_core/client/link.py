@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import ssl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,13 +12,15 @@ from urllib.parse import urlsplit
 import httptools
 
 from lorakeet_core.client.generate import Call, Receiver
-from lorakeet_core.errors import AgentLost, Failure, ProtocolError, Unavailable
-from lorakeet_core.protocol.auth import authorization
+from lorakeet_core.errors import AgentLost, Failure, ProtocolError, TlsRefused, Unavailable
+from lorakeet_core.protocol.auth import ClusterToken
 from lorakeet_core.protocol.codec import decode, encode
 from lorakeet_core.protocol.common import LINK_PATH, SILENCE_SECONDS
 from lorakeet_core.protocol.generate import GenerateRequest
 from lorakeet_core.protocol.link import UPGRADE_HEADERS, Frame, LinkEnd, Piece
 from lorakeet_core.runtime.tasks import spawn
+from lorakeet_core.transport.listener import WRITE_BUFFER_BYTES
+from lorakeet_core.transport.tls import Tls
 
 CONNECT_SECONDS = 5.0
 # Nothing says when an agent has left the catalog, so a link with no calls closes after this long.
@@ -37,7 +40,9 @@ _NO_CAUSE = AgentLost("the agent opens no link: it may be of another release").f
 class AgentLink(LinkEnd):
     """Takes calls at once, and sends them when it has opened. Once closed, it stays closed."""
 
-    def __init__(self, url: str, token: str, on_closed: Callable[[], object]) -> None:
+    def __init__(
+        self, url: str, token: ClusterToken, tls: Tls | None, on_closed: Callable[[], object]
+    ) -> None:
         super().__init__()
         self._on_closed: Callable[[], object] | None = on_closed
         self._calls: dict[int, Call] = {}
@@ -47,7 +52,7 @@ class AgentLink(LinkEnd):
         self._checked_at = self._heard_at
         self._socket: asyncio.Transport | None = None
         self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)
-        self._opening = spawn(self._open(url, token))
+        self._opening = spawn(self._open(url, token, tls))
 
     async def call(
         self, request: GenerateRequest, receive: Receiver, accept_seconds: float | None
@@ -95,18 +100,26 @@ class AgentLink(LinkEnd):
     def connection_lost(self, _: Exception | None) -> None:
         self.close()
 
-    async def _open(self, url: str, token: str) -> None:
+    async def _open(self, url: str, token: ClusterToken, tls: Tls | None) -> None:
         parts = urlsplit(url)
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 self._socket, _ = await self._loop.create_connection(
-                    lambda: _Upgrade(self), parts.hostname or "", parts.port or 80
+                    lambda: _Upgrade(self),
+                    parts.hostname or "",
+                    parts.port or 80,
+                    ssl=tls.client if tls else None,
+                    server_hostname=tls.name if tls else None,
                 )
         except OSError as error:
+            if tls and isinstance(error, ssl.SSLError):
+                self.close(TlsRefused(tls.refusal(error)).failure)
             self.close(_SILENT if isinstance(error, TimeoutError) else _LOST)
             return
+        self._socket.set_write_buffer_limits(WRITE_BUFFER_BYTES)
         head = f"GET {parts.path}{LINK_PATH} HTTP/1.1\r\nHost: agent\r\n{UPGRADE_HEADERS}"
-        self._socket.write(f"{head}Authorization: {authorization(token)}\r\n\r\n".encode())
+        head += "".join(f"{name}: {value}\r\n" for name, value in token.headers.items())
+        self._socket.write(f"{head}\r\n".encode())
 
     def _check(self) -> None:
         now = time.monotonic()

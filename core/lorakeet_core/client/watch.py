@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import aclosing
 
 from lorakeet_core.client.agent import AgentClient
-from lorakeet_core.errors import LorakeetError, ProtocolMismatch
+from lorakeet_core.errors import LorakeetError, ProtocolMismatch, TlsRefused
 from lorakeet_core.protocol.agent_state import AgentState, apply_update
 from lorakeet_core.protocol.catalog import AgentAddress
 from lorakeet_core.protocol.state_stream import StateUpdate
@@ -29,7 +29,7 @@ class AgentWatch:
         self.live: dict[AgentAddress, AgentState] = {}
         """The agents whose stream is open."""
         self.mismatched: dict[AgentAddress, str] = {}
-        """The agents that speak another protocol version, each with the reason to show."""
+        """The agents with another protocol version or a refused certificate, and the reasons."""
         self._client = client
         self._on_update = on_update
         self._serving = serving
@@ -59,11 +59,13 @@ class AgentWatch:
                         self._on_update(agent, update)
             except LorakeetError as error:
                 log.debug("state stream of %s: %s", agent.name, error)
-                if isinstance(error.__cause__, ProtocolMismatch):
+                if isinstance(error, TlsRefused) or isinstance(error.__cause__, ProtocolMismatch):
                     mismatch = f"{error}, so it gets no requests and no desired state"
             is_new_mismatch = self.mismatched.pop(agent, None) != mismatch
             if mismatch:
                 self.mismatched[agent] = mismatch
+                if is_new_mismatch:
+                    log.warning("agent %s: %s", agent.name, mismatch)
             if self.live.pop(agent, None) or is_new_mismatch:
                 self._on_update(agent, None)
             await asyncio.sleep(RECONNECT_SECONDS)

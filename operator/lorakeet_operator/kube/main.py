@@ -8,6 +8,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
     CollectorRegistry,
@@ -19,15 +20,21 @@ from lorakeet_core.catalog.redis import RedisAccess, RedisCatalog
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.config.settings import Settings
 from lorakeet_core.errors import BadRequest, ProtocolError, RequestError, Unavailable
-from lorakeet_core.protocol.auth import require_token
+from lorakeet_core.protocol.auth import TOKEN_KEY, ClusterToken, as_token
+from lorakeet_core.protocol.catalog import Problem
 from lorakeet_core.protocol.codec import decode, encode
 from lorakeet_core.protocol.common import OVERRIDES_PATH
 from lorakeet_core.protocol.desired_state import OverrideRequest, OverrideResponse
+from lorakeet_core.transport.site import require_member, start_site
+from lorakeet_core.transport.tls import Tls
 from lorakeet_operator.kube.bootstrap import (
     ADMIN_TOKEN_KEY,
+    CHECK_SECONDS,
     REDIS_PASSWORD_KEY,
-    TOKEN_KEY,
+    GeneratedCertificate,
     GeneratedSecret,
+    KeptSecret,
+    TlsSecrets,
 )
 from lorakeet_operator.kube.client import Api, load_credentials
 from lorakeet_operator.kube.election import Lease
@@ -46,18 +53,28 @@ class KubeOperator:
     """The operator's process. If the token or Redis's password is None, it is generated."""
 
     def __init__(
-        self, settings: Settings, installation: Installation, token: str | None, redis: RedisAccess
+        self,
+        settings: Settings,
+        installation: Installation,
+        token: ClusterToken | str | None,
+        redis: RedisAccess,
+        tls: Tls | None = None,
+        tls_secrets: TlsSecrets | None = None,
     ) -> None:
+        """With `tls_secrets`, it is the operator that issues the certificate for `tls`."""
         self._settings = settings
         self._installation = installation
-        self._token = token
+        self._generates_token = token is None
+        self._token = as_token(token)
+        self._tls = tls
+        self._tls_secrets = tls_secrets
         self._redis = redis
         self._started = time.monotonic()
         self._lease: Lease | None = None
         self._leader: Leader | None = None
 
     async def run(self, probe_socket: socket.socket) -> None:
-        app = web.Application()
+        app = web.Application(middlewares=[self._guard])
         app.router.add_get("/healthz", self._liveness)
         app.router.add_get("/readyz", self._readiness)
         app.router.add_get("/metrics", self._metrics)
@@ -66,35 +83,53 @@ class KubeOperator:
             app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1
         )
         await probes.setup()
-        await web.SockSite(probes, probe_socket).start()
+        await start_site(probes, probe_socket, self._tls)
         try:
             async with aclosing(Api(await load_credentials())) as api:
                 names = self._installation
                 lease = Lease(api, names.namespace, names.lease, names.identity)
                 self._lease = lease
-                secret = await self._generate_credentials(api, lease)
+                secrets = await self._generate_credentials(api, lease)
                 async with (
-                    aclosing(AgentClient(self._token or "")) as client,
+                    aclosing(AgentClient(self._token, self._tls)) as client,
                     aclosing(RedisCatalog(self._redis)) as store,
                     asyncio.TaskGroup() as tasks,
                 ):
-                    if secret:
+                    for secret in secrets:
                         tasks.create_task(secret.keep_filled())
+                    if self._tls:
+                        tasks.create_task(self._report_certificate(self._tls))
                     await self._campaign(lease, api, client, store, probe_socket.getsockname()[1])
         finally:
             await probes.cleanup()
 
-    async def _generate_credentials(self, api: Api, lease: Lease) -> GeneratedSecret | None:
-        if not self._installation.secret:
-            return None
-        given = {TOKEN_KEY: self._token, REDIS_PASSWORD_KEY: self._redis.password}
-        keys = [key for key, value in given.items() if value is None] + [ADMIN_TOKEN_KEY]
-        secret = GeneratedSecret(api, self._installation.namespace, self._installation.secret, keys)
-        await secret.adopt(lease.has_holder)
-        values = given | secret.values
-        self._token = values[TOKEN_KEY]
-        self._redis = replace(self._redis, password=values[REDIS_PASSWORD_KEY])
-        return secret
+    async def _generate_credentials(self, api: Api, lease: Lease) -> list[KeptSecret]:
+        namespace = self._installation.namespace
+        started = time.monotonic()
+        kept: list[KeptSecret] = []
+        if name := self._installation.secret:
+            keys = [ADMIN_TOKEN_KEY]
+            keys += [TOKEN_KEY] if self._generates_token else []
+            keys += [REDIS_PASSWORD_KEY] if self._redis.password is None else []
+            secret = GeneratedSecret(api, namespace, name, keys, self._token)
+            await secret.adopt(lease.has_holder, started)
+            password = secret.values.get(REDIS_PASSWORD_KEY, self._redis.password)
+            self._redis = replace(self._redis, password=password)
+            kept.append(secret)
+        if self._tls and self._tls_secrets:
+            certificate = GeneratedCertificate(api, namespace, self._tls_secrets, self._tls)
+            await certificate.adopt(lease.has_holder, started)
+            kept.append(certificate)
+        return kept
+
+    async def _report_certificate(self, tls: Tls) -> None:
+        """Show a refused certificate in the status. The other pods mount the same one."""
+        while True:
+            problems = [Problem("the pods' certificate", tls.problem)] if tls.problem else []
+            if self._leader and list(self._leader.reconciler.inputs.problems) != problems:
+                self._leader.reconciler.inputs.problems = problems
+                self._leader.reconciler.enqueue()
+            await asyncio.sleep(CHECK_SECONDS)
 
     async def _campaign(
         self, lease: Lease, api: Api, client: AgentClient, store: RedisCatalog, port: int
@@ -115,18 +150,22 @@ class KubeOperator:
         finally:
             await lease.release()
 
-    async def _change_overrides(self, request: web.Request) -> web.Response:
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            require_token(request.headers, self._token, "the operator")
-            change = decode(OverrideRequest, await request.read())
-            if self._leader and self._leader.reconciler.inputs.has_synced:
-                answer = await self._leader.reconciler.change_overrides(change)
-            else:
-                taking_over = Unavailable("another operator is taking over")
-                answer = OverrideResponse(failure=taking_over.failure)
+            require_member(request, self._token, self._tls, "the operator")
+            return await handler(request)
         except (ProtocolError, RequestError) as error:
             refusal = error if isinstance(error, RequestError) else BadRequest(str(error))
             return web.Response(body=encode(refusal.failure), status=refusal.status)
+
+    async def _change_overrides(self, request: web.Request) -> web.Response:
+        change = decode(OverrideRequest, await request.read())
+        if self._leader and self._leader.reconciler.inputs.has_synced:
+            answer = await self._leader.reconciler.change_overrides(change)
+        else:
+            taking_over = Unavailable("another operator is taking over")
+            answer = OverrideResponse(failure=taking_over.failure)
         return web.Response(body=encode(answer))
 
     async def _metrics(self, _: web.Request) -> web.Response:
@@ -148,4 +187,6 @@ class KubeOperator:
     async def _readiness(self, _: web.Request) -> web.Response:
         if self._lease is None or self._lease.last_contact is None:
             return web.Response(text="it has not reached the API server", status=503)
+        if self._tls and self._tls.server is None:
+            return web.Response(text=f"its certificate is refused: {self._tls.problem}", status=503)
         return web.Response(text="leading" if self._leader else "standing by")

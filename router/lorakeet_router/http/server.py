@@ -6,13 +6,17 @@ import socket
 import time
 from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from lorakeet_core.names import LOOPBACK
 from lorakeet_core.runtime.tasks import spawn
+from lorakeet_core.transport.listener import Listener, PortTls
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_PIPELINED = 16
@@ -110,8 +114,9 @@ class HttpServer:
         )
         self._server = _Server(config)
 
-    async def serve(self, listeners: Sequence[socket.socket]) -> None:
+    async def serve(self, listeners: Sequence[socket.socket], tls: PortTls | None = None) -> None:
         server = self._server
+        server.tls = tls
         watchdog = spawn(self._watch_for_stalls())
         try:
             await server.serve(list(listeners))
@@ -151,6 +156,19 @@ async def _close(send: Send, message: Message) -> None:
 
 
 class _Server(uvicorn.Server):
+    tls: PortTls | None = None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([] if self.tls else sockets)
+        if self.tls is None:
+            return
+        new_connection = partial(_Connection, self.config, self.server_state, self.lifespan.state)
+        for each in sockets or ():
+            # `kubectl port-forward` comes by the pod's loopback, which no network carries.
+            is_local = each.getsockname()[0] == LOOPBACK
+            tls = replace(self.tls, takes_plain=True) if is_local else self.tls
+            self.servers.append(cast(asyncio.Server, Listener(each, new_connection, tls)))
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # Signals belong to the process, which has more than one server to stop.

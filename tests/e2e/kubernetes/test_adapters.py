@@ -254,15 +254,17 @@ def test_nothing_is_written_while_idle_and_a_spoiled_status_is_mended(release, t
 
 
 def test_an_agent_refuses_a_call_without_the_token_and_a_former_leaders_state(release):
-    url = f"http://{release.kubelet.pods('agent')[0].ip}:8100/v1"
+    agent = release.kubelet.pods("agent")[0]
     term = release.term()
 
     def put_desired(term, token):
         body = encode(DesiredState(Stamp(term, 10**6)))
         headers = {"Authorization": f"Bearer {token}"}
-        return release.http.put(f"{url}/desired", content=body, headers=headers).status_code
+        return release.call(
+            "PUT", agent, 8100, "/v1/desired", content=body, headers=headers
+        ).status_code
 
-    assert release.http.get(f"{url}/state").status_code == httpx.codes.UNAUTHORIZED
+    assert release.call("GET", agent, 8100, "/v1/state").status_code == httpx.codes.UNAUTHORIZED
     assert put_desired(term + 1, "guess") == httpx.codes.UNAUTHORIZED
     assert put_desired(term - 1, release.secret("token")) == httpx.codes.CONFLICT
 

@@ -21,6 +21,8 @@ class Kubelet:
         self.plane = plane
         self.folder = folder
         self.history = []
+        self.secrets = {}
+        """The data of each Secret, by namespace and name. A kubelet watches them too."""
         self._pods = {}
         addresses = itertools.cycle(f"{loopback_network()}.1.{n}" for n in range(1, 255))
         self._new_address = addresses.__next__
@@ -30,7 +32,11 @@ class Kubelet:
         self._provisioner = Provisioner(plane, folder)
 
     def __enter__(self):
-        threading.Thread(target=self._follow, daemon=True).start()
+        for arguments in (
+            ("/api/v1/pods", self._on_pods, self._on_pod),
+            ("/api/v1/secrets", self._on_secrets, self._on_secret),
+        ):
+            threading.Thread(target=self._follow, args=arguments, daemon=True).start()
         self._provisioner.__enter__()
         return self
 
@@ -65,23 +71,34 @@ class Kubelet:
                 return self._services[name]
         return self._new_address()
 
-    def _follow(self):
+    def _follow(self, path, on_listing, on_event):
         while not self._is_closed:
             with contextlib.suppress(httpx.HTTPError):
-                listing = self.plane.http.get("/api/v1/pods").raise_for_status().json()
-                present = {body["metadata"]["uid"] for body in listing["items"]}
-                for uid in self._pods.keys() - present:
-                    self._pods.pop(uid).is_gone = True
-                for body in listing["items"]:
-                    self._on_event("ADDED", body)
+                listing = self.plane.http.get(path).raise_for_status().json()
+                on_listing(listing["items"])
                 query = {"watch": "1", "resourceVersion": listing["metadata"]["resourceVersion"]}
-                with self.plane.http.stream("GET", "/api/v1/pods", params=query) as response:
+                with self.plane.http.stream("GET", path, params=query) as response:
                     for event in map(json.loads, response.raise_for_status().iter_lines()):
                         if event["type"] != "ERROR":
-                            self._on_event(event["type"], event["object"])
+                            on_event(event["type"], event["object"])
             time.sleep(0.1)
 
-    def _on_event(self, kind, body):
+    def _on_secrets(self, bodies):
+        self.secrets = {_name_of(body): body.get("data", {}) for body in bodies}
+
+    def _on_secret(self, kind, body):
+        if kind == "DELETED":
+            self.secrets.pop(_name_of(body), None)
+        else:
+            self.secrets[_name_of(body)] = body.get("data", {})
+
+    def _on_pods(self, bodies):
+        for uid in self._pods.keys() - {body["metadata"]["uid"] for body in bodies}:
+            self._pods.pop(uid).is_gone = True
+        for body in bodies:
+            self._on_pod("ADDED", body)
+
+    def _on_pod(self, kind, body):
         uid = body["metadata"]["uid"]
         with self._lock:
             if uid in self._pods:
@@ -93,3 +110,7 @@ class Kubelet:
                 self._pods[uid] = pod
                 self.history.append(pod)
                 pod.thread.start()
+
+
+def _name_of(body):
+    return body["metadata"]["namespace"], body["metadata"]["name"]

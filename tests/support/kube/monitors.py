@@ -55,6 +55,10 @@ def _job(release, monitor, endpoint):
     }
     if secret := endpoint.get("authorization", {}).get("credentials"):
         job["authorization"] = {"credentials": release.secret(**secret)}
+    if tls := endpoint.get("tlsConfig"):
+        (ca := release.folder / "scrape-ca.crt").write_text(release.secret(**tls["ca"]["secret"]))
+        job["scheme"] = endpoint["scheme"]
+        job["tls_config"] = {"ca_file": str(ca), "server_name": tls["serverName"]}
     return job
 
 

@@ -4,15 +4,20 @@ import contextlib
 import http.client
 import signal
 import socket
+import ssl
 import subprocess
 import threading
 import time
 
 import httpx
 
-from support.kube.container import Container, MissingObject
+from support.kube.container import Container, MissingKey, MissingObject
 
 TICK_SECONDS = 0.1
+# A kubelet's probes do not check certificates.
+UNCHECKED = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+UNCHECKED.check_hostname = False
+UNCHECKED.verify_mode = ssl.CERT_NONE
 
 
 class Pod:
@@ -28,6 +33,9 @@ class Pod:
         self.restarts = 0
         self.is_held_down = False
         self.is_gone = False
+        self.is_behind = False
+        """While this is set, its mounted Secrets stay as they are, as between a kubelet's syncs."""
+        self.warnings = set()
         self.stopping_since = None
         self.exit_code = None
         self._kubelet = kubelet
@@ -38,6 +46,8 @@ class Pod:
         self._log = self._folder / "log"
         self._log.touch()
         (self._spec,) = body["spec"]["containers"]
+        self._to_init = list(body["spec"].get("initContainers", []))
+        self._container = None
         self._reported = None
         self.mounts = {}
         self.thread = threading.Thread(target=self._run, daemon=True)
@@ -67,17 +77,33 @@ class Pod:
     def passes(self, kind):
         """Return whether the pod passes its `startup`, `readiness` or `liveness` probe."""
         probe = self._spec[f"{kind}Probe"]
+        seconds = probe["timeoutSeconds"]
+        if "exec" in probe:
+            return self._succeeds(probe["exec"]["command"], seconds)
         target = probe.get("httpGet") or probe["tcpSocket"]
         ports = {port["name"]: port["containerPort"] for port in self._spec["ports"]}
         address = (self.ip, ports[target["port"]])
-        seconds = probe["timeoutSeconds"]
         with contextlib.suppress(OSError, http.client.HTTPException):
             if "tcpSocket" in probe:
                 socket.create_connection(address, seconds).close()
                 return True
-            with contextlib.closing(http.client.HTTPConnection(*address, seconds)) as connection:
+            if target["scheme"] == "HTTPS":
+                connection = http.client.HTTPSConnection(
+                    *address, timeout=seconds, context=UNCHECKED
+                )
+            else:
+                connection = http.client.HTTPConnection(*address, seconds)
+            with contextlib.closing(connection):
                 connection.request("GET", target["path"])
                 return connection.getresponse().status == 200
+        return False
+
+    def _succeeds(self, words, seconds):
+        container = self._container
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            command = container.local_command(words)
+            options = {"env": container.environment, "capture_output": True, "timeout": seconds}
+            return subprocess.run(command, **options).returncode == 0
         return False
 
     def _run(self):
@@ -104,6 +130,7 @@ class Pod:
             elif time.monotonic() - self.stopping_since > grace:
                 self.kill()
         if is_running:
+            self._sync_secrets()
             self._probe()
         else:
             self.ready = False
@@ -112,18 +139,45 @@ class Pod:
         self._report()
 
     def _start(self):
-        services = self._kubelet.service_addresses(self.body["metadata"]["namespace"])
-        container = Container(self._plane, self.body, self.ip, self._folder, services)
-        command, environment = container.prepare()
-        self.mounts = container.mounts
+        while self._to_init:
+            if not self._run_to_its_end(self._to_init[0]):
+                return
+            del self._to_init[0]
+        process = self._spawn(self._spec)
+        self.mounts = self._container.mounts
         if self.process:
             self.restarts += 1
-        with self._log.open("a") as log:
-            self.process = subprocess.Popen(
-                command, env=environment, cwd=self._folder, stdout=log, stderr=log
-            )
+        self.process = process
         self._has_started = "startupProbe" not in self._spec
         self._next_probe = 0
+
+    def _spawn(self, spec):
+        container = Container(self._kubelet, self.body, spec, self.ip, self._folder)
+        try:
+            command = container.prepare()
+        except MissingKey as warning:
+            self.warnings.add(str(warning))
+            raise
+        self._container = container
+        with self._log.open("a") as log:
+            return subprocess.Popen(
+                command, env=container.environment, cwd=self._folder, stdout=log, stderr=log
+            )
+
+    def _run_to_its_end(self, spec):
+        """Run an init container, and return whether it succeeded."""
+        with self._spawn(spec) as process:
+            while process.poll() is None:
+                if self.is_gone or "deletionTimestamp" in self.body["metadata"]:
+                    process.kill()
+                self._sync_secrets()
+                time.sleep(TICK_SECONDS)
+        return process.returncode == 0
+
+    def _sync_secrets(self):
+        with contextlib.suppress(MissingObject):
+            if not self.is_behind:
+                self._container.sync_secrets()
 
     def _probe(self):
         """Probe more often than a kubelet does, so that tests wait less."""

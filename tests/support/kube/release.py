@@ -6,6 +6,7 @@ import json
 import re
 import secrets
 import shutil
+import ssl
 
 import httpx
 import openai
@@ -17,6 +18,7 @@ from support.paths import ROOT
 CHART = ROOT / "charts/lorakeet"
 NAME = "lorakeet"
 NAMESPACE = "lorakeet"
+TLS_NAME = f"{NAME}-internal.{NAMESPACE}.svc"
 TENANTS = ("default", "team-a", "team-b", "team-c")
 API = "/apis/lorakeet.dev/v1alpha1"
 MODEL = "/mnt/models/tiny"
@@ -83,6 +85,7 @@ class Release:
         # An operator that still ran could create the Lease again.
         self.plane.kubectl("delete", "lease", "-n", NAMESPACE, "--all")
         self.plane.kubectl("delete", "pvc", "-n", NAMESPACE, "-l", "lorakeet.dev/pool")
+        assert not any(pod.warnings for pod in self.kubelet.history[self._first_pod :])
         assert "Traceback" not in self.logs(), self.logs()
         # Python reports a failure of startup/sitecustomize.py without a traceback, and goes on.
         assert "Error in sitecustomize" not in self.logs(), self.logs()
@@ -134,7 +137,19 @@ class Release:
         return self.secret(**variable["valueFrom"]["secretKeyRef"])
 
     def redis(self):
-        return redis.Redis(self.kubelet.pods("redis")[0].ip, password=self.secret("redis-password"))
+        tls = {"ssl": True, "ssl_ca_data": self.authorities(), "ssl_check_hostname": False}
+        (pod,) = self.kubelet.pods("redis")
+        return redis.Redis(pod.ip, password=self.secret("redis-password"), **tls)
+
+    def authorities(self):
+        return self.secret("ca.crt", f"{NAME}-tls")
+
+    def call(self, method, pod, port, path, **options):
+        """Call a pod over TLS, as another pod does."""
+        trust = ssl.create_default_context(cadata=self.authorities())
+        with httpx.Client(verify=trust, timeout=120, trust_env=False) as http:
+            url = f"https://{pod.ip}:{port}{path}"
+            return http.request(method, url, extensions={"sni_hostname": TLS_NAME}, **options)
 
     def lease(self):
         return self.plane.get(f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases/{NAME}")

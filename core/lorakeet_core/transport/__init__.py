@@ -1,0 +1,1 @@
+"""TLS between the services: their certificates, and ports that take it beside plain HTTP."""
