@@ -76,9 +76,9 @@ class Backend:
         self.blocks = OrderedDict()
         self.fresh = []
 
-    async def serve(self):
+    async def serve(self, tls=None):
         loop = asyncio.get_running_loop()
-        self.server = await loop.create_server(lambda: _Connection(self), "127.0.0.1", 0)
+        self.server = await loop.create_server(lambda: _Connection(self), "127.0.0.1", 0, ssl=tls)
         return f"http://127.0.0.1:{self.server.sockets[0].getsockname()[1]}"
 
     def start(self, stream):

@@ -54,7 +54,7 @@ class Rig(ExitStack):
         self.callback(process.kill)
         return process
 
-    async def start_router(self, agents):
+    async def start_router(self, agents, env=None):
         """Start a router and its Redis, and return the router's process with its `port`."""
         redis_port = free_port()
         port = free_port()
@@ -71,7 +71,7 @@ class Rig(ExitStack):
             "LORAKEET_REDIS_URL": redis,
         }
         process = self.start(
-            [LORAKEET, "router", *options, f"--usage-log=usage-{port}"], env=secrets
+            [LORAKEET, "router", *options, f"--usage-log=usage-{port}"], env=secrets | (env or {})
         )
         process.port = port
         return process

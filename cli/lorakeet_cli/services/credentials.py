@@ -26,6 +26,10 @@ class Mounts:
 
     def __init__(self) -> None:
         self._loaded: list[threading.Event] = []
+        self._is_closed = threading.Event()
+
+    def close(self) -> None:
+        self._is_closed.set()
 
     def token(self) -> ClusterToken:
         if TOKEN_DIR not in os.environ:
@@ -58,8 +62,7 @@ class Mounts:
     ) -> None:
         def follow(last: Mapping[str, bytes]) -> None:
             checked_at = time.monotonic()
-            while True:
-                time.sleep(POLL_SECONDS)
+            while not self._is_closed.wait(POLL_SECONDS):
                 files = read_secret_folder(folder, names)
                 if files != last or time.monotonic() - checked_at > RECHECK_SECONDS:
                     last = files

@@ -91,8 +91,8 @@ def _read(entries: Entries) -> _Pair | None:
     with suppress(*_UNREADABLE):
         certificate = x509.load_pem_x509_certificate(entries[CERTIFICATE])
         key = serialization.load_pem_private_key(entries[KEY], None)
-        is_ours = isinstance(key, ec.EllipticCurvePrivateKey)
-        if is_ours and key.public_key() == certificate.public_key():
+        is_pair = key.public_key() == certificate.public_key()
+        if is_pair and isinstance(key, ec.EllipticCurvePrivateKey):
             return _Pair(certificate, key)
     return None
 

@@ -1,7 +1,11 @@
 """Each part fails in turn, under steady requests that are all checked against the reference."""
 
+import itertools
 import json
+import re
 import shutil
+import socket
+import ssl
 import time
 from collections import Counter
 
@@ -9,18 +13,21 @@ import pytest
 
 from lorakeet_router.telemetry.request_history import STEP_SECONDS
 from support.cluster import eventually, key_yaml
-from support.kube.release import NAMESPACE, SMALL_POOL, key_of
+from support.kube.capture import overheard, source_prefix
+from support.kube.release import NAMESPACE, SMALL_POOL, TLS_NAME, key_of
 from support.kube.traffic import PROMPT, Traffic
+from support.paths import ROOT
 
 PINNED = "team-a/pinned"
 OTHER = "team-b/other"
+SECRETS = f"/api/v1/namespaces/{NAMESPACE}/secrets"
+PRIORITIES = itertools.count(2)
 
 
 @pytest.fixture(scope="module")
 def release(install, tiny_adapters):
-    with install(
-        {"pools": {"default": SMALL_POOL}, "tenants": {"team-c": {"maxRequests": 1}}}
-    ) as release:
+    team_c = {"maxRequests": 1, "allowedPrefixes": [source_prefix()]}
+    with install({"pools": {"default": SMALL_POOL}, "tenants": {"team-c": team_c}}) as release:
         release.apply(PINNED, tiny_adapters["a"], pinned=True)
         release.apply(OTHER, tiny_adapters["b"])
         # With the source gone, a revision that is forgotten or lost cannot be read again unnoticed.
@@ -160,18 +167,20 @@ def test_a_router_is_drained(release):
 def test_the_secret_is_emptied_as_a_new_operator_starts(release):
     """A forced upgrade does this. The new operator must not be the first to fill the Secret."""
     token = release.secret("token")
+    authorities = release.authorities()
     leader = release.leader()
     (standby,) = set(release.kubelet.pods("operator")) - {leader}
     with leader.paused():
         standby.kill(hold_down=True)
-        path = f"/api/v1/namespaces/{NAMESPACE}/secrets/lorakeet-generated"
-        release.plane.patch(path, {"data": None})
+        paths = [f"{SECRETS}/lorakeet-{suffix}" for suffix in ("generated", "tls")]
+        for path in paths:
+            release.plane.patch(path, {"data": None})
         standby.is_held_down = False
         eventually(lambda: standby.passes("liveness"))
         # The new operator has decided what to do with its first read once it reads again.
         release.plane.wait_for_requests(2, "GET", "secrets")
-    eventually(lambda: "data" in release.plane.get(path))
-    assert release.secret("token") == token
+    eventually(lambda: all("data" in release.plane.get(path) for path in paths))
+    assert (release.secret("token"), release.authorities()) == (token, authorities)
 
 
 def admin(release, router, route, changes=None):
@@ -262,3 +271,96 @@ def test_keys_and_limits_hold_on_every_router(release):
     assert "hush" not in release.logs()
     usage = f'"{request_id}","clientRequestId":null,"caller":"team-c","keyId":"keys/ci"'
     eventually(lambda: usage in release.logs())
+
+
+def test_a_capture_holds_no_secret(release, tiny_adapters, tmp_path):
+    """test_without_tls.py shows that the same capture otherwise finds each of them."""
+    # Other tests have left the agents with this adapter's files, unless its digest is new.
+    adapter = shutil.copytree(tiny_adapters["c"], tmp_path / "adapter")
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    (adapter / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": 3}))
+    assert overheard(release, adapter) == set()
+
+
+def assert_new_calls_work(release):
+    """Open connections would hide a fault, so Redis's are cut, and routers' peer calls are new."""
+    with release.redis() as redis:
+        redis.client_kill_filter(_type="normal", skipme=True)
+    for router in release.routers():
+        eventually(lambda r=router: not admin(release, r, "traffic").json()["missingRouters"])
+        assert admin(release, router, "settings/default", {}).is_success
+    release.apply(OTHER, version="2", priority=next(PRIORITIES), replicas=2)
+
+
+def served_certificate(pod, caller):
+    """Return the certificate that a pod serves, if the CAs that `caller` has mounted accept it."""
+    (container,) = pod.body["spec"]["containers"]
+    address = pod.ip, container["ports"][-1]["containerPort"]
+    trust = ssl.create_default_context(cafile=caller.mounts["/etc/lorakeet-tls"] / "ca.crt")
+    with trust.wrap_socket(socket.create_connection(address), server_hostname=TLS_NAME) as tls:
+        return ssl.DER_cert_to_PEM_cert(tls.getpeercert(binary_form=True))
+
+
+def test_the_ca_and_the_certificate_are_replaced_while_pods_lag(release):
+    def entry(key):
+        return release.secret(key, "lorakeet-tls")
+
+    def wait_for_pods(pods):
+        for pod in pods:
+            if folder := pod.mounts.get("/etc/lorakeet-tls"):
+                eventually(lambda f=folder: (f / "changed-at").read_text() == entry("changed-at"))
+            eventually(lambda p=pod: served_certificate(p, late[0]) == entry("tls.crt"))
+
+    pods = release.kubelet.pods()
+    processes = [pod.process for pod in pods]
+    late = [release.kubelet.pods(component)[0] for component in ("router", "agent", "redis")]
+    first_ca = entry("ca.crt")
+    # After the guide's command, each further step would come ten minutes later.
+    time_passes = {"stringData": {"changed-at": "2020-01-01T00:00:00+00:00"}}
+    for step in range(3):
+        for pod in late:
+            pod.is_behind = True
+        before = entry("tls.crt"), entry("ca.crt")
+        if step:
+            release.plane.patch(f"{SECRETS}/lorakeet-tls", time_passes)
+        else:
+            release.plane.shell(trust_commands("lorakeet-ca")[0])
+        eventually(lambda b=before: (entry("tls.crt"), entry("ca.crt")) != b)
+        wait_for_pods(set(pods) - set(late))
+        assert all(served_certificate(pod, caller) for pod in pods for caller in release.routers())
+        assert_new_calls_work(release)
+        for pod in late:
+            pod.is_behind = False
+        wait_for_pods(late)
+    assert first_ca not in entry("ca.crt") and entry("ca.crt").count("BEGIN") == 1
+    assert [pod.process for pod in release.kubelet.pods()] == processes
+    assert "its certificate" not in release.logs(), "no handshake has failed"
+
+
+def trust_commands(word):
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/guides/trust.md").read_text())
+    return [block for block in blocks if word in block]
+
+
+def test_the_token_is_changed_while_pods_lag(release):
+    def statuses(token):
+        headers = {"Authorization": f"Bearer {token}"}
+        callees = [(pod, 8100) for pod in release.kubelet.pods("agent")]
+        callees += [(pod, 8080) for pod in release.kubelet.pods("operator")]
+        return [release.call("GET", *c, "/none", headers=headers).status_code for c in callees]
+
+    old = release.secret("token")
+    late = [release.kubelet.pods(component)[0] for component in ("router", "agent")]
+    add_new, drop_old = trust_commands("previous-token")
+    for pod in late:
+        pod.is_behind = True
+    release.plane.shell(add_new)
+    new = release.secret("token")
+    eventually(lambda: statuses(new) == [401, 404, 404, 404])
+    assert_new_calls_work(release)
+    for pod in late:
+        pod.is_behind = False
+    eventually(lambda: all("token has changed" in pod.output for pod in late))
+    release.plane.shell(drop_old)
+    eventually(lambda: statuses(old) == [401] * 4)
+    assert statuses(new) == [404] * 4

@@ -7,9 +7,10 @@ import time
 import pytest
 import redis
 
-from support.cluster import eventually
+from support.certificates import issued
+from support.cluster import eventually, secret_yaml
 from support.kube.control_plane import ZONES
-from support.kube.release import MODEL, NAMESPACE, stand_in_agents
+from support.kube.release import MODEL, NAMESPACE, TLS_NAME, stand_in_agents
 from support.ports import free_port
 
 SET = "lorakeet-agent-default"
@@ -45,6 +46,10 @@ def own_redis(plane, tmp_path_factory):
             server.kill()
 
 
+def certificate_yaml(files):
+    return secret_yaml(f"{NAMESPACE}/own-tls", {k: v.decode() for k, v in files.items()}, {})
+
+
 @pytest.fixture(scope="module")
 def installed(install, plane, own_redis):
     url, certificate = own_redis
@@ -52,9 +57,11 @@ def installed(install, plane, own_redis):
     data = ["--from-literal=token=made by echo\n", f"--from-literal=password={PASSWORD}"]
     secret = ["secret", "generic", "own", "-n", NAMESPACE]
     plane.kubectl("create", *secret, *data, f"--from-file=ca.crt={certificate}")
+    plane.apply(certificate_yaml(issued(TLS_NAME)))
     east = {"topology.kubernetes.io/zone": "east"}
     values = {
         "existingSecret": "own",
+        "tls": {"existingSecret": "own-tls"},
         "auth": {"adminTokenSecret": {"name": "own", "key": "password"}},
         "redis": {"url": url, "passwordSecret": {"name": "own"}, "caSecret": {"name": "own"}},
         "agent": stand_in_agents(load_seconds=0.3),
@@ -72,7 +79,7 @@ def installed(install, plane, own_redis):
     }
     with install(values) as release:
         yield release
-    plane.kubectl("delete", "secret", "own", "-n", NAMESPACE)
+    plane.kubectl("delete", "secret", "own", "own-tls", "-n", NAMESPACE)
 
 
 @pytest.fixture
@@ -95,6 +102,18 @@ def test_the_users_token_and_redis_are_the_only_ones(release, own_redis):
     objects = release.plane.kubectl("get", "secrets,roles", "-n", NAMESPACE, "-oyaml")
     assert "generated" not in objects
     assert PASSWORD not in release.logs() and "made by echo" not in release.logs()
+
+
+def test_an_expired_certificate_of_the_users_is_refused_and_named(release):
+    def problems():
+        return release.forwarded(release.routers()[0], "GET", "state").json()["problems"]
+
+    release.plane.apply(certificate_yaml(issued(TLS_NAME, days_old=91)))
+    assert eventually(problems) == [{"where": "the pods' certificate", "message": "it has expired"}]
+    eventually(lambda: all("refused: it has expired" in p.output for p in release.kubelet.pods()))
+    assert release.forwarded(release.routers()[0], "PATCH", "settings/default", json={}).is_success
+    release.plane.apply(certificate_yaml(issued(TLS_NAME)))
+    eventually(lambda: not problems())
 
 
 def test_replicas_spread_over_zones_then_nodes(release, tiny_adapters):

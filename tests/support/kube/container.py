@@ -17,6 +17,11 @@ INHERITED = ("HF_HUB_", "HF_ENDPOINT", "SSL_CERT_", "REQUESTS_CA_", "HTTPS_PROXY
 INHERITED += ("AWS_EC2_METADATA_DISABLED", "OMP_WAIT_POLICY")
 
 
+def loopback_of(ip):
+    """Return what stands for 127.0.0.1 in the pod with this address."""
+    return re.sub(r"\.1(\.\d+)$", r".2\1", ip)
+
+
 class MissingObject(Exception):
     """A Secret, ConfigMap or claim that the pod needs is not there yet, so it starts later."""
 
@@ -39,8 +44,7 @@ class Container:
         self._fields = pod | {"status": {"podIP": ip}}
         self._namespace = f"/api/v1/namespaces/{pod['metadata']['namespace']}"
         self._spec = spec
-        # Each pod has a loopback of its own.
-        self._local_names = {"127.0.0.1": re.sub(r"\.1(\.\d+)$", r".2\1", ip)}
+        self._local_names = {"127.0.0.1": loopback_of(ip)}
 
     def prepare(self):
         """Write the volumes' files, set `environment`, and return the command."""

@@ -13,6 +13,7 @@ import openai
 import redis
 
 from support.cluster import Reply, adapter_yaml, eventually, key_yaml
+from support.kube.container import loopback_of
 from support.paths import ROOT
 
 CHART = ROOT / "charts/lorakeet"
@@ -137,9 +138,17 @@ class Release:
         return self.secret(**variable["valueFrom"]["secretKeyRef"])
 
     def redis(self):
-        tls = {"ssl": True, "ssl_ca_data": self.authorities(), "ssl_check_hostname": False}
         (pod,) = self.kubelet.pods("redis")
-        return redis.Redis(pod.ip, password=self.secret("redis-password"), **tls)
+        options = {"password": self.secret("redis-password")}
+        if "/etc/lorakeet-tls" in pod.mounts:
+            options |= {"ssl": True, "ssl_ca_data": self.authorities(), "ssl_check_hostname": False}
+        return redis.Redis(loopback_of(pod.ip), **options)
+
+    def forwarded(self, router, method, route, **options):
+        """Call the admin port by the pod's loopback, as `kubectl port-forward` does."""
+        url = f"http://{loopback_of(router.ip)}:8001/admin/{route}"
+        headers = {"Authorization": f"Bearer {self._admin_token}"}
+        return self.http.request(method, url, headers=headers, **options)
 
     def authorities(self):
         return self.secret("ca.crt", f"{NAME}-tls")
