@@ -47,6 +47,10 @@ class Unreachable(LorakeetError):
     """Redis, the API server or vLLM failed a call."""
 
 
+class HandshakeFailed(Unreachable):
+    """No TLS connection to Redis could be made, as when its certificate is refused."""
+
+
 class EngineLost(LorakeetError):
     """vLLM has died or restarted, and its agent must start again."""
 

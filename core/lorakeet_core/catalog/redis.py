@@ -15,7 +15,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import RedisError, ResponseError
 
 from lorakeet_core.catalog.store import BODY, CatalogUnpacker, pack
-from lorakeet_core.errors import ProtocolError, SetupError, Unreachable
+from lorakeet_core.errors import HandshakeFailed, ProtocolError, SetupError, Unreachable
 from lorakeet_core.protocol.catalog import Catalog
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.telemetry.logs import OutageLog
@@ -114,7 +114,8 @@ async def redis_call(redis: Any) -> AsyncIterator[None]:
             # After a failover, an open connection still leads to the old primary, now a replica.
             with suppress(RedisError, OSError):
                 await redis.connection_pool.disconnect(inuse_connections=False)
-        raise Unreachable(f"Redis: {str(error) or 'no answer'}") from None
+        kind = HandshakeFailed if isinstance(error.__context__, ssl.SSLError) else Unreachable
+        raise kind(f"Redis: {str(error) or 'no answer'}") from None
 
 
 class RedisCatalog:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from lorakeet_core.catalog.redis import POLL_SECONDS, RedisCatalog
-from lorakeet_core.errors import Unreachable
+from lorakeet_core.errors import HandshakeFailed, Unreachable
 from lorakeet_core.protocol.catalog import Catalog
 from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.runtime.tasks import wait_for_event
@@ -36,6 +36,7 @@ class CatalogPublisher:
         self._rest_until = 0.0
         self._overdue = Stamp()
         self._unconfirmed: deque[tuple[Stamp, float]] = deque()
+        self._cause = ""
         self._outage = OutageLog(log, "publishing the catalog")
         self._due = asyncio.Event()
 
@@ -56,7 +57,7 @@ class CatalogPublisher:
     def wait_reason(self) -> str:
         """Why a catalog is unconfirmed, as the message of the reason `Publishing`."""
         if self.is_failing:
-            return "routers cannot be told of it, since the operator cannot write to Redis"
+            return f"routers cannot be told of it, since {self._cause}"
         return "routers have yet to hear of it" if self._routers else "no router is ready"
 
     async def run(self, delivered: Callable[[], Stamp], on_behind: Callable[[bool], None]) -> None:
@@ -73,6 +74,9 @@ class CatalogPublisher:
                 receipts = await self._store.receipts(self._routers)
             except Unreachable as error:
                 self._outage.begins(error)
+                # Other errors would show tenants where Redis is, and help them little.
+                shown = error if isinstance(error, HandshakeFailed) else "Redis"
+                self._cause = f"the operator cannot write to {shown}"
                 on_behind(True)
                 continue
             self._outage.ends()
