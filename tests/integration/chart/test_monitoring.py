@@ -96,7 +96,9 @@ def pages(release, prometheus):
     """Return each pod's metrics page, by service."""
     pages = defaultdict(list)
     for target in prometheus.api("targets")["activeTargets"]:
-        page = as_admin(release, "GET", target["scrapeUrl"]).raise_for_status().text
+        # Prometheus takes TLS to routers, but a scraper of one's own need not.
+        url = target["scrapeUrl"].replace("https://", "http://")
+        page = as_admin(release, "GET", url).raise_for_status().text
         pages[target["labels"]["container"]].append(page)
     return pages
 
