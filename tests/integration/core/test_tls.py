@@ -15,15 +15,17 @@ from lorakeet_core.catalog.redis import RedisAccess, RedisCatalog
 from lorakeet_core.catalog.store import LocalCatalogStore
 from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.config.settings import Settings
-from lorakeet_core.errors import RequestError, SetupError, TlsRefused, Unauthorized, Unreachable
+from lorakeet_core.errors import RequestError, SetupError, TlsRefused, Unauthorized
 from lorakeet_core.protocol.auth import ClusterToken
-from lorakeet_core.protocol.catalog import AgentAddress
+from lorakeet_core.protocol.catalog import AgentAddress, Catalog
 from lorakeet_core.protocol.codec import encode
+from lorakeet_core.protocol.common import Stamp
 from lorakeet_core.protocol.desired_state import DesiredState
 from lorakeet_core.protocol.generate import GenerateRequest, SamplingParams
 from lorakeet_core.transport import listener
 from lorakeet_core.transport.site import require_member, start_site
 from lorakeet_core.transport.tls import Tls, _server_context
+from lorakeet_operator.kube.catalog_publisher import CatalogPublisher
 from lorakeet_operator.local.operator import OverrideFile
 from lorakeet_operator.reconciler import Reconciler
 from lorakeet_router.http.ports import port_tls
@@ -100,7 +102,7 @@ async def test_an_agent_with_a_bad_certificate_is_refused_and_named(tls, cause, 
     assert caplog.text.count(f"agent odd: {cause}") == 1
 
 
-async def test_a_redis_with_an_expired_certificate_is_refused_and_named(programs, tmp_path):
+async def test_a_redis_with_an_expired_certificate_is_refused_and_named(programs, tmp_path, caplog):
     def is_up():
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", number)) == 0
@@ -115,10 +117,16 @@ async def test_a_redis_with_an_expired_certificate_is_refused_and_named(programs
         try:
             await until(is_up)
             async with contextlib.aclosing(RedisCatalog(access)) as store:
-                with pytest.raises(Unreachable, match="Redis: its certificate has expired"):
-                    await store.stamp()
+                publisher = CatalogPublisher(store)
+                running = asyncio.create_task(publisher.run(Stamp, lambda _: None))
+                await publisher.publish(Catalog(Stamp(1, 1)))
+                await until(lambda: publisher.is_failing)
+                running.cancel()
+                await asyncio.wait([running])
         finally:
             server.kill()
+    assert publisher.wait_reason.endswith("Redis: its certificate has expired")
+    assert "Redis: its certificate has expired" in caplog.text
 
 
 async def test_plain_http_gets_only_probes_and_metrics(monkeypatch):
