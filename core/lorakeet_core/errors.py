@@ -47,6 +47,10 @@ class Unreachable(LorakeetError):
     """Redis, the API server or vLLM failed a call."""
 
 
+class HandshakeFailed(Unreachable):
+    """No TLS connection to Redis could be made, as when its certificate is refused."""
+
+
 class EngineLost(LorakeetError):
     """vLLM has died or restarted, and its agent must start again."""
 
@@ -167,6 +171,12 @@ class AgentLost(Unavailable):
     """The call to an agent broke or fell silent, and the agent gave no cause."""
 
     code = "agent_lost"
+
+
+class TlsRefused(AgentLost):
+    """A pod's certificate was refused, or only one end of a call has TLS on."""
+
+    code = "tls_refused"
 
 
 class SuspectRequest(Unavailable):
