@@ -11,7 +11,7 @@ FROM_SOURCE := HF_HUB_OFFLINE=1 PYTHONPATH="$(SOURCES)$(if $(PYTHONPATH),:$(PYTH
 # The tests start hundreds of processes, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick soak test-kubelet test-vllm record-vllm check-gpu test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-flood bench-kv bench-gpu bench-host bench-operator bench-vllm bench-vllm-kv bench-headline bench-capacity bench-adapter-capacity bench-activated bench-loads bench-agent bench-sweep bench-prompts bench-fleet
+.PHONY: demo test test-quick soak test-kubelet test-vllm record-vllm check-gpu test-gpu fuzz lint generate bench bench-adapters bench-rollouts bench-router bench-tls bench-flood bench-kv bench-gpu bench-host bench-operator bench-vllm bench-vllm-kv bench-headline bench-capacity bench-adapter-capacity bench-activated bench-loads bench-agent bench-sweep bench-prompts bench-fleet
 
 demo: .venv/.engine
 	exec $(BIN)/lorakeet up $(ARGS)
@@ -68,6 +68,9 @@ bench-rollouts: .venv/.dev
 
 bench-router: .venv/.dev .venv/peer/bin/vllm-router
 	PYTHONPATH=tests $(BIN)/python benchmarks/proxying.py .venv/peer/bin/vllm-router $(ARGS)
+
+bench-tls: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/tls_cost.py $(ARGS)
 
 bench-flood: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/flood.py $(ARGS)

@@ -135,6 +135,15 @@ imagePullSecrets: []
 # generates one.
 existingSecret: ""
 
+tls:
+  enabled: true  # Between the pods, and to the bundled Redis. Turn it off under a service mesh.
+  # A Secret with tls.crt, tls.key and ca.crt, for the name lorakeet-internal.NAMESPACE.svc, where
+  # `lorakeet` is the name of the API's Service. With none, the operator keeps a CA.
+  existingSecret: ""
+  # Secrets with tls.crt and tls.key. With one, that port of the routers takes only HTTPS.
+  clientPortSecret: ""
+  adminPortSecret: ""
+
 # For ambient cloud credentials, such as {eks.amazonaws.com/role-arn: ...}. Agents read sources and
 # write the archive. The operator only lists the archive, and erases from it.
 serviceAccountAnnotations:

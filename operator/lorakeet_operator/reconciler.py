@@ -48,6 +48,7 @@ class Inputs:
     saved_candidates: dict[str, tuple[str, ...]] | None = None
     """The digests of the candidates in each Adapter's stored status. Files have no status."""
     problems: Sequence[Problem] = ()
+    certificate_problems: list[Problem] = field(default_factory=list)
     secrets: dict[str, Secret] = field(default_factory=dict, repr=False)
     keys: dict[str, KeySecret] = field(default_factory=dict)
     may_hide_keys: bool = False
@@ -331,7 +332,8 @@ class Reconciler:
         if inputs.may_hide_keys and not access.requires_keys:
             # This is not saved, since it ends when the files turn out to hold no keys.
             access, key_problems = make_access(self.settings, {}, Access(requires_keys=True))
-        problems = [*inputs.problems, *key_problems, *self.overrides.problems]
+        problems = [*inputs.problems, *inputs.certificate_problems, *key_problems]
+        problems += self.overrides.problems
         for agent, reason in self.agent_watch.mismatched.items():
             problems.append(Problem(f"agent {agent.name}", reason))
         if self._save_failure:

@@ -13,6 +13,7 @@ from lorakeet_core.client.agent import AgentClient
 from lorakeet_core.protocol.desired_state import OverrideRequest, OverrideResponse
 from lorakeet_core.protocol.purges import PurgeReport, PurgeRequest
 from lorakeet_core.runtime.gc import collect_garbage
+from lorakeet_core.transport.listener import PortTls
 from lorakeet_router.admin.app import admin_app, prepare_pages
 from lorakeet_router.admin.auth import AdminAuth
 from lorakeet_router.admin.purges import PurgeOperator, PurgeRoutes
@@ -94,11 +95,16 @@ class Router:
                 not_ready,
                 guard or AdminAuth(),
                 purges,
+                client.tls,
             )
         )
 
     async def run(
-        self, client_sockets: Sequence[socket.socket], admin_sockets: Sequence[socket.socket]
+        self,
+        client_sockets: Sequence[socket.socket],
+        admin_sockets: Sequence[socket.socket],
+        client_tls: PortTls | None = None,
+        admin_tls: PortTls | None = None,
     ) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.fleet.run())
@@ -108,8 +114,8 @@ class Router:
             tasks.create_task(collect_garbage())
             if self._shared_limits:
                 tasks.create_task(self._shared_limits.run(self._has_limits))
-            tasks.create_task(self._client_server.serve(client_sockets))
-            tasks.create_task(self._admin_server.serve(admin_sockets))
+            tasks.create_task(self._client_server.serve(client_sockets, client_tls))
+            tasks.create_task(self._admin_server.serve(admin_sockets, admin_tls))
 
     async def drain(self, seconds: float) -> None:
         """Wait up to `seconds` for clients to go elsewhere and for their requests to finish."""

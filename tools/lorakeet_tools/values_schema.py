@@ -110,6 +110,13 @@ class Redis(Workload):
     image: Image
 
 
+class Tls(Schema):
+    enabled: bool
+    existing_secret: str
+    client_port_secret: str
+    admin_port_secret: str
+
+
 class AdapterVolume(Schema):
     mount_path: Annotated[str, Field(pattern="^(/[-\\w.]+)+$")]
     source: Object
@@ -187,6 +194,7 @@ class Values(Schema):
     image: Image
     image_pull_secrets: Objects
     existing_secret: str
+    tls: Tls
     service_account_annotations: ServiceAccountAnnotations
     pod_security_context: Object
     crd: Crd

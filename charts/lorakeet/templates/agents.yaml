@@ -76,7 +76,7 @@ spec:
                 resourceFieldRef:
                   resource: {{ dig "resources" "limits" "cpu" "" $own | empty | ternary "requests" "limits" }}.cpu
                   divisor: "1"
-            {{- include "lorakeet.tokenEnv" $ | nindent 12 }}
+            {{- include "lorakeet.credentialEnv" $ | nindent 12 }}
             - {name: HF_HOME, value: /mnt/model}
             {{- with include "lorakeet.logEnv" $ | trim }}{{ . | nindent 12 }}{{ end }}
             {{- with include "lorakeet.tracingEnv" $ }}{{ . | nindent 12 }}{{ end }}
@@ -100,6 +100,7 @@ spec:
           volumeMounts:
             - {name: lorakeet-settings, mountPath: /etc/lorakeet, readOnly: true}
             - {name: lorakeet-tmp, mountPath: /tmp}
+            {{- include "lorakeet.credentialMounts" $ | nindent 12 }}
             {{- if $onVllm }}
             - {name: lorakeet-shared, mountPath: /run/lorakeet}
             {{- end }}
@@ -114,6 +115,7 @@ spec:
             {{- end }}
       volumes:
         - {name: lorakeet-settings, configMap: {name: {{ $name }}}}
+        {{- include "lorakeet.credentialVolumes" $ | nindent 8 }}
         - {name: lorakeet-tmp, emptyDir: {{ toJson $own.tmp.emptyDir }}}
         {{- if $onVllm }}
         {{- include "lorakeet.vllmVolumes" (list $values $own) | nindent 8 }}

@@ -7,6 +7,7 @@
 {{- $generated := list }}
 {{- if not .Values.existingSecret }}{{ $generated = append $generated "token" }}{{ end }}
 {{- if not ((.Values.auth).adminTokenSecret).name }}{{ $generated = append $generated "admin-token" }}{{ end }}
+{{- if not ((.Values.auth).readTokenSecret).name }}{{ $generated = append $generated "read-token" }}{{ end }}
 {{- if not .Values.redis.url }}{{ $generated = append $generated "redis-password" }}{{ end }}
 apiVersion: apps/v1
 kind: Deployment

@@ -129,8 +129,8 @@ class KubeOperator:
         """Show a refused certificate in the status. The other pods mount the same one."""
         while True:
             problems = [Problem("the pods' certificate", tls.problem)] if tls.problem else []
-            if self._leader and list(self._leader.reconciler.inputs.problems) != problems:
-                self._leader.reconciler.inputs.problems = problems
+            if self._leader and self._leader.reconciler.inputs.certificate_problems != problems:
+                self._leader.reconciler.inputs.certificate_problems = problems
                 self._leader.reconciler.enqueue()
             await asyncio.sleep(CHECK_SECONDS)
 

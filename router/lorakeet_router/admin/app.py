@@ -19,6 +19,7 @@ from lorakeet_core.errors import BadRequest, BodyTooLarge
 from lorakeet_core.protocol.catalog import Access, AgentAddress, Catalog
 from lorakeet_core.quantities import format_size
 from lorakeet_core.runtime.batches import batches
+from lorakeet_core.transport.tls import Tls
 from lorakeet_core.types import Json
 from lorakeet_core.validation import validator
 from lorakeet_router.admin import tenant_view, views
@@ -64,6 +65,7 @@ def admin_app(
     not_ready_because: Callable[[], str | None],
     guard: AdminAuth,
     purges: PurgeRoutes,
+    tls: Tls | None = None,
 ) -> FastAPI:
     def access() -> Access:
         if fleet.catalog is None and not guard.reads_are_open:
@@ -73,7 +75,7 @@ def admin_app(
 
     guard = replace(guard, access=access)
     playground = Playground(generation, guard)
-    traffic = Traffic(fleet, observer.history, guard.token)
+    traffic = Traffic(fleet, observer.history, guard.token, tls)
     indexes: WeakKeyDictionary[Directory, AdapterIndex] = WeakKeyDictionary()
     app = new_app()
     app.router.dependencies.append(Depends(guard.admit))

@@ -12,6 +12,7 @@ import aiohttp
 from lorakeet_core.errors import NotFound, quoted
 from lorakeet_core.protocol.block_keys import RevisionId
 from lorakeet_core.runtime.batches import batches
+from lorakeet_core.transport.tls import Tls, request_options
 from lorakeet_core.types import Json
 from lorakeet_core.validation import validator
 from lorakeet_router.fleet.directory import ADAPTERS_AT_A_TIME, CANARY, STABLE
@@ -37,7 +38,10 @@ PEER_TIMEOUT_SECONDS = 2.0
 class Traffic:
     """Given a `tenant`, each method counts, lists and finds only requests made with its keys."""
 
-    def __init__(self, fleet: Fleet, history: RequestHistory, token: str | None) -> None:
+    def __init__(
+        self, fleet: Fleet, history: RequestHistory, token: str | None, tls: Tls | None = None
+    ) -> None:
+        self._tls = tls
         self._fleet = fleet
         self._history = history
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
@@ -127,7 +131,8 @@ class Traffic:
         body = validator(HistoryQuery).dump_json(query)
         timeout = aiohttp.ClientTimeout(PEER_TIMEOUT_SECONDS)
         async with aiohttp.ClientSession(headers=self._headers, timeout=timeout) as session:
-            answers = await asyncio.gather(*(_ask(session, url, body) for url in others.values()))
+            calls = [request_options(url + PEER_PATH, self._tls) for url in others.values()]
+            answers = await asyncio.gather(*(_ask(session, call, body) for call in calls))
         silent = [name for name, answer in zip(others, answers, strict=True) if answer is None]
         return [own, *filter(None, answers)], sorted(silent)
 
@@ -154,9 +159,9 @@ async def read_peer_lines(body: bytes) -> HistoryResult:
     return result
 
 
-async def _ask(session: aiohttp.ClientSession, url: str, body: bytes) -> HistoryResult | None:
+async def _ask(session: aiohttp.ClientSession, call: Json, body: bytes) -> HistoryResult | None:
     try:
-        async with session.post(url + PEER_PATH, data=body, allow_redirects=False) as response:
+        async with session.post(**call, data=body, allow_redirects=False) as response:
             if response.status != 200:
                 return None
             return await read_peer_lines(await response.read())

@@ -37,12 +37,12 @@ def test_adapters_histories_and_kv_outlive_the_upgrade(install, tiny_adapters, r
         # With the sources gone, a revision that is lost cannot be read again unnoticed.
         for name in served:
             shutil.rmtree(release.adapters / name)
-        old_pods = [
-            pod for pod in release.kubelet.pods() if pod not in release.kubelet.pods("redis")
-        ]
+        old_pods = release.kubelet.pods()
 
         release.chart = CHART
-        release.upgrade_by_the_changelog(images())
+        release.upgrade_by_the_changelog(images(), {"tls": {"enabled": False}})
+        release.helm("upgrade", {"tls": {"enabled": True}})
+        release.wait_for_rollout()
 
         assert all(pod.is_gone for pod in old_pods)
         eventually(lambda: len(release.pinned_on("team-a/sql")) == 2)
