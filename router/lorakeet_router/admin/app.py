@@ -26,6 +26,7 @@ from lorakeet_router.admin.adapter_index import AdapterIndex
 from lorakeet_router.admin.auth import (
     AdminAuth,
     Admitted,
+    TenantReads,
     Viewer,
     readers_may_call,
     tenants_may_call,
@@ -76,7 +77,7 @@ def admin_app(
     traffic = Traffic(fleet, observer.history, guard.token)
     indexes: WeakKeyDictionary[Directory, AdapterIndex] = WeakKeyDictionary()
     app = new_app()
-    app.router.dependencies.append(Depends(guard.admit))
+    app.router.dependencies += [Depends(guard.admit), Depends(TenantReads().count)]
     _add_pages(app)
     purges.add_to(app)
     app.add_route("/admin/chat", playground, ["POST"])  # type: ignore[arg-type]
@@ -198,6 +199,9 @@ def admin_app(
     async def answer_peer(request: Request) -> Response:
         try:
             query = validator(HistoryQuery).validate_json(await _small_body(request))
+            # Other routers ask for one more than they list, to tell whether there are more.
+            if query.listing and not 0 < query.listing.limit <= MAX_LISTED + 1:
+                raise ValueError("no router asks for this many")
             result = await observer.history.answer(query)
         except (ValueError, OverflowError):
             raise BadRequest("this route is for other routers") from None

@@ -4,13 +4,14 @@ A route is for the admin alone, unless it is marked with `readers_may_call` or `
 """
 
 import hmac
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Annotated, Literal, TypeVar
 
 from fastapi import Depends, Request
 
-from lorakeet_core.errors import BadRequest, Forbidden, SetupError, Unauthorized
+from lorakeet_core.errors import BadRequest, Forbidden, RateLimited, SetupError, Unauthorized
 from lorakeet_core.protocol.catalog import Access
 from lorakeet_router.tenants.auth import bearer_of, key_of
 
@@ -18,6 +19,9 @@ Role = Literal["admin", "reader", "tenant", "anonymous"]
 """The anonymous have no token, and are let in only while the port is open."""
 
 Endpoint = TypeVar("Endpoint")
+
+# A page of the dashboard makes only a few at once.
+MAX_TENANT_READS = 16
 
 _OWN_SITE = (None, "same-origin", "none")
 _NEEDS_TOKEN = "the admin port needs its token, as `Authorization: Bearer TOKEN`"
@@ -106,6 +110,31 @@ class AdminAuth:
         if access.requires_keys:
             raise Unauthorized(f"{_NEEDS_TOKEN}, or an API key that has not been revoked")
         raise Unauthorized(_NEEDS_TOKEN)
+
+
+class TenantReads:
+    """Limits the reads that each tenant has under way.
+
+    A read goes through every tenant's records on every router, and takes a turn of the event loop
+    between any two tokens. So very many at once would stall all the replies.
+    """
+
+    def __init__(self) -> None:
+        self._under_way: Counter[str] = Counter()
+
+    async def count(self, viewer: Admitted) -> AsyncIterator[None]:
+        if (tenant := viewer.tenant) is None:
+            yield
+            return
+        if self._under_way[tenant] >= MAX_TENANT_READS:
+            raise RateLimited(f"tenant {tenant} already has {MAX_TENANT_READS} reads under way")
+        self._under_way[tenant] += 1
+        try:
+            yield
+        finally:
+            self._under_way[tenant] -= 1
+            if not self._under_way[tenant]:
+                del self._under_way[tenant]
 
 
 def _is_token(offered: bytes, token: str | None) -> bool:

@@ -58,7 +58,7 @@ _OWN_PIN_REASONS = {
     "PinsDisabled",
 }
 _CAUSES = {
-    "router": "the router",
+    "router": "the router, which reads and tokenises it, and waits if no agent is up",
     "retries": "agents that failed it",
     "network": "the way between router and agent",
     "wait": "waiting on its agent",

@@ -259,7 +259,7 @@ def test_an_override_outlives_the_operator_and_an_upgrade(release):
 
     release.plane.patch(path, {"data": {"overrides.json": saved["overrides.json"][:30]}})
     assert "is damaged" in admin(release, first, "settings/default", {"kv.ram.slots": 6}).text
-    release.plane.patch(path, {"data": None})
+    release.plane.patch(path, {"data": {"overrides.json": None}})
     assert admin(release, first, "settings/default", {}).is_success
     eventually(lambda: ram_sizes() == {4 * 1024**3})
 

@@ -3,6 +3,7 @@
 A new route needs a line in `CASES`, or these tests fail.
 """
 
+import asyncio
 import re
 from dataclasses import dataclass, replace
 
@@ -19,7 +20,7 @@ from lorakeet_core.protocol.desired_state import OverrideResponse
 from lorakeet_core.protocol.generate import Timings
 from lorakeet_core.protocol.state_stream import Gauges, RevisionState, StateUpdate
 from lorakeet_router.admin import tenant_view, views
-from lorakeet_router.admin.auth import AdminAuth
+from lorakeet_router.admin.auth import MAX_TENANT_READS, AdminAuth
 from lorakeet_router.admin.traffic import PEER_PATH
 from support.waiting import until
 
@@ -229,6 +230,39 @@ async def test_the_read_only_token_changes_nothing(shared, monkeypatch):
         assert len(changes) == 1
         refused = await http.post("/v1/chat/completions", json=CHAT, headers=bearer("reader"))
         assert refused.status_code == 401
+
+
+async def test_a_tenant_has_only_so_many_reads_under_way_and_holds_up_no_other(shared, monkeypatch):
+    may_answer = asyncio.Event()
+    asked = []
+
+    async def answer_slowly(query):
+        asked.append(query)
+        await may_answer.wait()
+        return await answer(query)
+
+    def read(who, path="requests/unknown"):
+        return asyncio.create_task(http.admin.get(f"/admin/{path}", headers=bearer(who)))
+
+    async with shared() as http:
+        history = http.seen.router._handler.observer.history
+        answer = history.answer
+        monkeypatch.setattr(history, "answer", answer_slowly)
+        reads = [read(who) for who in ("team", "reader") for _ in range(MAX_TENANT_READS)]
+        await until(lambda: len(asked) == len(reads))
+        for who, status in {"team": 429, "rival": 200, "reader": 200}.items():
+            assert (await read(who, "adapters")).status_code == status
+        may_answer.set()
+        assert {each.status_code for each in await asyncio.gather(*reads)} == {404}
+        assert (await read("team", "adapters")).is_success
+
+
+async def test_the_route_for_peers_lists_no_more_than_a_router_asks_for(shared):
+    async with shared() as http:
+        for limit, status in {201: 200, 202: 400, -1: 400}.items():
+            query = {"listing": {"show": "recent", "model": None, "limit": limit}}
+            response = await http.admin.post(PEER_PATH, json=query, headers=bearer("reader"))
+            assert response.status_code == status
 
 
 async def test_a_revoked_key_opens_nothing(shared):

@@ -96,6 +96,25 @@ async def test_a_tenant_gets_only_the_requests_of_its_keys_from_every_router(two
         assert (await decoded(traffic.over_time(0)))["total"]["requests"] == 7
 
 
+async def test_a_tenants_key_opens_its_narrow_view_of_another_routers_requests(two_routers):
+    async def get(path):
+        return await first.admin.get(f"/admin/{path}", headers={"Authorization": "Bearer a"})
+
+    async with two_routers(0, 3) as (_, first, second):
+        own = await ask(second, "a", "shared")
+        theirs = [await ask(second, "b", model) for model in ("a/shared", "own")]
+        (listed,) = (await get("requests")).json()["requests"]
+        told = (await get(f"requests/{own}")).json()
+        assert listed["id"] == told["id"] == own
+        assert "predictedSeconds" not in listed and "attempts" not in told
+        for other in theirs:
+            assert (await get(f"requests/{other}")).status_code == 404
+        (used,) = (await get("usage")).json()["adapters"]
+        stable = (await get("adapters/shared")).json()["traffic"]["stable"]
+        total = (await get("traffic")).json()["total"]
+        assert [each["requests"] for each in (used, stable, total)] == [1, 1, 1]
+
+
 async def test_an_adapters_figures_are_summed_and_say_since_when_they_are_complete(two_routers):
     async with two_routers(1, 1) as (traffic, first, second):
         await ask(first, "a", "shared")
