@@ -5,9 +5,10 @@ import time
 from contextlib import closing, suppress
 from http import HTTPStatus
 
+from lorakeet_cli.services.environment import ADMIN_TOKEN, admin_token
 from lorakeet_cli.status.client import AdminPort
 from lorakeet_core.errors import SetupError
-from lorakeet_core.names import check_label
+from lorakeet_core.names import DEFAULT_NAMESPACE, check_label
 from lorakeet_core.types import Json
 
 POLL_SECONDS = 0.25
@@ -21,6 +22,8 @@ def run_purge(namespace: str, admin_port: int, seconds: int, *, begins: bool, as
         check_label(namespace)
     except ValueError as error:
         raise SetupError(f"the namespace {error}") from None
+    if admin_token() is None:
+        raise SetupError(f"a purge needs the admin token: set {ADMIN_TOKEN} to it")
     deadline = time.monotonic() + seconds
     with closing(AdminPort(admin_port)) as admin:
         report = _ask(admin, "POST" if begins else "GET", namespace)
@@ -68,6 +71,12 @@ def _lines(report: Json) -> list[str]:
         lines.append(
             f"Lorakeet knows no namespace {namespace}: it has no key and no Adapter. "
             "Only what bears that name is erased, so other tenants lose nothing."
+        )
+    elif not report["requiresKeys"] and namespace != DEFAULT_NAMESPACE:
+        lines.append(
+            f"API keys are off, so requests belong to {DEFAULT_NAMESPACE} even if they call "
+            f"adapters of {namespace}, and their KV and cached prompts are NOT erased. "
+            f"To erase those of every request: lorakeet purge {DEFAULT_NAMESPACE}"
         )
     if count := report["keptAdapters"]:
         lines.append(

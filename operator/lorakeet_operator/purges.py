@@ -44,7 +44,7 @@ class SavedPurges:
     def with_purge(self, namespace: str, purge: Purge) -> "SavedPurges":
         purges = {name: each for name, each in self.purges.items() if name != namespace}
         if len(purges) >= MAX_PURGES:
-            # Mistyped names go first, so that no number of them pushes a real purge out.
+            # Mistyped names go first, so any number of them push out at most one real purge.
             del purges[min(purges, key=lambda name: purges[name].is_known)]
         return replace(self, purges=purges | {namespace: purge})
 

@@ -208,7 +208,14 @@ class Reconciler:
         agents = {agent: self.agent_watch.live.get(agent) for agent in self.inputs.agents}
         parties = tuple(self.purging.confirmations(namespace, self.settings.pools.keys(), agents))
         return PurgeReport(
-            namespace, purge.id, purge.time, purge.is_known, purge.is_automatic, adapters, parties
+            namespace,
+            purge.id,
+            purge.time,
+            is_known=purge.is_known,
+            is_automatic=purge.is_automatic,
+            kept_adapters=adapters,
+            parties=parties,
+            requires_keys=self._access.requires_keys,
         )
 
     def callers(self) -> set[str] | None:

@@ -78,3 +78,5 @@ class PurgeReport:
     kept_adapters: int
     """How many of its Adapters keep their files, since they had not been deleted."""
     parties: tuple[Confirmation, ...]
+    requires_keys: bool
+    """If this is False, every request's KV is the default namespace's, whatever it calls."""

@@ -62,6 +62,7 @@ class PurgeRoutes:
             "known": report.is_known,
             "automatic": report.is_automatic,
             "keptAdapters": report.kept_adapters,
+            "requiresKeys": report.requires_keys,
             "confirmed": all(each.is_confirmed for each in parties),
             "parties": list(map(_describe_party, parties)),
         }

@@ -146,6 +146,14 @@ def test_a_namespace_whose_keys_are_gone_is_still_known(up):
     assert up.purge("a").is_known
 
 
+def test_the_report_says_whether_keys_are_on(up):
+    assert up.purge("a").requires_keys
+    up.configure(auth={"requireKeys": False})
+    up.restart()
+    up.tick()
+    assert not up.purge("a").requires_keys
+
+
 def test_the_record_fits_a_config_map_and_typos_push_out_no_real_purge():
     longest = [f"{number:063}" for number in range(MAX_TENANTS + 1)]
     saved = SavedPurges().with_purge("real", Purge("1", 0.0))
