@@ -54,6 +54,12 @@ cluster.local {
     kubeconfig $FOLDER/kubeconfig test
   }
 }
+. {
+  bind $GUEST
+  template ANY ANY {
+    rcode NXDOMAIN
+  }
+}
 END
 
 start() { "$@" >"$FOLDER/$1.log" 2>&1 & }

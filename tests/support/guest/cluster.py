@@ -25,7 +25,8 @@ SLOW_NODE = {
     },
     "pools": {"default": {"kernels": "torch"}},
     "router": {"resources": {"requests": {"cpu": "250m"}}},
-    "operator": {"resources": {"requests": {"cpu": "250m"}}},
+    "operator": {"resources": {"requests": {"cpu": "200m"}}},
+    "redis": {"resources": {"requests": {"cpu": "300m"}}},
 }
 
 
