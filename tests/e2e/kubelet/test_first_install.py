@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from lorakeet_router.admin.app import FOLDER
-from support.kube.release import NAMESPACE, QUESTION, SMALL_POOL, answer
+from support.kube.release import QUESTION, SMALL_POOL, answer
 from support.paths import ROOT
 
 pytestmark = pytest.mark.kubelet
@@ -24,10 +24,7 @@ def release(install):
 
 
 def test_the_install_is_quiet(release):
-    path = f"/api/v1/namespaces/{NAMESPACE}/events"
-    events = release.plane.get(path)["items"]
-    own = {pod.body["metadata"]["uid"] for pod in release.kubelet.pods()}
-    events = [each for each in events if each["involvedObject"].get("uid") in own]
+    events = [event for pod in release.kubelet.pods() for event in pod.events]
     assert "Pulled" in {each["reason"] for each in events}
     warnings = [each for each in events if each["type"] == "Warning"]
     assert [each["message"] for each in warnings if each["reason"] not in PASSING_WARNINGS] == []

@@ -111,6 +111,16 @@ class GuestPod:
         return self._container.get("state", {}).get("terminated", {}).get("exitCode")
 
     @property
+    def events(self):
+        selector = f"involvedObject.uid={self.body['metadata']['uid']}"
+        return self._plane.get("/api/v1/events", fieldSelector=selector)["items"]
+
+    @property
+    def warnings(self):
+        """Say why a container could not be made, as for a Secret that lacks a key."""
+        return [event["message"] for event in self.events if event["reason"] == "Failed"]
+
+    @property
     def output(self):
         return self._log.read_text()
 
