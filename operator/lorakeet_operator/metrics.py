@@ -136,10 +136,8 @@ def _pool_label(pool: str, settings: Settings) -> str:
 
 
 def _state(status: AdapterStatus) -> str:
-    if status.ready.holds:
-        return "ready"
-    if status.is_suspended:
-        return "suspended"
+    if status.readiness != "not_ready":
+        return status.readiness
     return "refused" if status.settled else "pending"
 
 

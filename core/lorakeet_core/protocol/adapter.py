@@ -199,6 +199,13 @@ class AdapterStatus:
         return self.serving.reason == SUSPENDED
 
     @property
+    def readiness(self) -> Literal["ready", "suspended", "not_ready"]:
+        """A suspended adapter needs no attention, unless its spec cannot be read."""
+        if self.ready.holds:
+            return "ready"
+        return "suspended" if self.ready.reason == SUSPENDED else "not_ready"
+
+    @property
     def conditions(self) -> dict[str, Condition]:
         return {"Ready": self.ready, "Serving": self.serving, "Pinned": self.pinned}
 

@@ -73,7 +73,7 @@ class StatusBuilder:
             agents=stored_on,
             # A pin that is moving is on two agents for a moment.
             pinned_replicas=min(len(pinned_on), spec.replicas if spec else 1),
-            settled=ready.reason not in PENDING,
+            settled=blocker is None or blocker.code not in PENDING,
             priority=self.policy.priority(spec),
             pinned_agents=pinned_on,
             canary_revision=self._live_canary() if record.has_canary else None,

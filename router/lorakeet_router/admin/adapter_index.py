@@ -103,7 +103,7 @@ class AdapterIndex:
         async for entries in batches(self.catalog.adapters.values(), ADAPTERS_AT_A_TIME):
             counts["total"] += len(entries)
             counts["ready"] += sum(entry.status.ready.holds for entry in entries)
-            counts["suspended"] += sum(entry.status.is_suspended for entry in entries)
+            counts["suspended"] += sum(entry.status.readiness == "suspended" for entry in entries)
             counts["pinsUnmet"] += sum(entry.status.pin_state == "unmet" for entry in entries)
             counts["canaries"] += sum(entry.canary is not None for entry in entries)
         return counts

@@ -60,15 +60,15 @@ class FleetMetrics(Collector):
 
 
 async def adapter_families(catalog: Catalog) -> list[Metric]:
-    ready = 0
+    counts = dict.fromkeys(("ready", "suspended", "not_ready"), 0)
     unmet: list[tuple[int, str, str, str]] = []
     async for adapters in batches(catalog.adapters.items(), ADAPTERS_AT_A_TIME):
         for name, entry in adapters:
-            ready += entry.status.ready.holds
+            counts[entry.status.readiness] += 1
             if entry.status.pin_state == "unmet":
                 unmet.append((-entry.priority, name, entry.pool, entry.status.pinned.reason))
         unmet = sorted(unmet)[:MAX_UNMET_PINS]
-    states = (["ready"], ready), (["not_ready"], len(catalog.adapters) - ready)
+    states = (([state], count) for state, count in counts.items())
     text = f"An adapter with fewer pins than it asks for: the {MAX_UNMET_PINS} of highest priority."
     pins = ((pin[1:], 1) for pin in unmet)
     return [

@@ -1,11 +1,9 @@
 """Prometheus metrics of the requests that have ended: by pool, tenant, adapter and canary."""
 
-import time
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator
 
 from prometheus_client import Metric
-from prometheus_client.registry import Collector
 
 from lorakeet_core.errors import RequestError
 from lorakeet_core.protocol.catalog import CanaryEntry
@@ -13,16 +11,15 @@ from lorakeet_core.telemetry.metrics import gauges
 from lorakeet_router.fleet.directory import CANARY, STABLE
 from lorakeet_router.fleet.fleet import Fleet
 from lorakeet_router.inference.request_record import RequestRecord
+from lorakeet_router.telemetry.metric_groups import OTHERS, CappedGroup, Group, UsageGroup
 from lorakeet_router.telemetry.series import Counters, Gauges, Histograms
 from lorakeet_router.tenants.limits import Limiter
 
 MAX_ADAPTERS = 1000
 MAX_CANARIES = 500
 MAX_TENANTS = 1000
-IDLE_SECONDS = 3600.0
-# No namespace or adapter can have either of these names.
+# No namespace can have this name.
 NO_TENANT = ""
-OTHERS = "_other"
 
 _FIRST_TOKEN_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 # Each bucket is a series for every adapter.
@@ -33,71 +30,7 @@ _RATIO_BUCKETS = (0.125, 0.25, 0.5, 0.8, 1, 1.25, 2, 4, 8, 16)
 _FIRST_TOKEN_HELP = "From a request's arrival to its first token."
 
 
-class _Group(Collector):
-    """Metrics that share their first labels. Every group counts requests by outcome."""
-
-    def __init__(self, prefix: str, *labels: str) -> None:
-        self._prefix = prefix
-        self._labels = labels
-        self._requests = Counters(
-            f"{prefix}_requests", "Generation requests that have ended.", (*labels, "outcome")
-        )
-        self._counters: list[Counters] = []
-        self._histograms: list[Histograms] = []
-
-    def collect(self) -> Iterator[Metric]:
-        for metric in self._metrics():
-            yield from metric.parts()
-
-    def _metrics(self) -> tuple[Counters | Histograms, ...]:
-        return self._requests, *self._counters, *self._histograms
-
-    def _counter(self, name: str, text: str) -> Counters:
-        self._counters.append(Counters(f"{self._prefix}_{name}", text, self._labels))
-        return self._counters[-1]
-
-    def _histogram(self, name: str, text: str, buckets: Sequence[float]) -> Histograms:
-        self._histograms.append(Histograms(f"{self._prefix}_{name}", text, self._labels, buckets))
-        return self._histograms[-1]
-
-    def _start_series(self, *labels: str, outcomes: Sequence[str] = ()) -> None:
-        """Start series at 0, since `rate` cannot see the rise with which a series appears."""
-        for outcome in outcomes:
-            self._requests.series[*labels, outcome] += 0
-        for counter in self._counters:
-            counter.series[labels] += 0
-        # Requests with no pool or tenant have no first token, so they need no histograms.
-        for histogram in self._histograms if labels[0] else ():
-            histogram.series[labels]
-
-    def _remove_series(self, names: Container[str]) -> None:
-        """Remove every series whose first label is one of `names`."""
-        for metric in self._metrics():
-            for labels in [labels for labels in metric.series if labels[0] in names]:
-                del metric.series[labels]
-
-
-class _UsageGroup(_Group):
-    """A group that also counts tokens."""
-
-    def __init__(self, prefix: str, label: str) -> None:
-        super().__init__(prefix, label)
-        self._prompt = self._counter("prompt_tokens", "Prompt tokens, cached or not.")
-        self._cached = self._counter("cached_tokens", "Prompt tokens served from a cache.")
-        self._output = self._counter("output_tokens", "Tokens generated.")
-        self._device = self._counter("device_seconds", "Their share of the devices' time.")
-
-    def _count(self, name: str, record: RequestRecord) -> None:
-        labels = (name,)
-        usage = record.usage
-        self._requests.series[name, record.outcome] += 1
-        self._prompt.series[labels] += usage.prompt_tokens
-        self._cached.series[labels] += usage.cached_tokens
-        self._output.series[labels] += usage.completion_tokens
-        self._device.series[labels] += usage.device_seconds
-
-
-class PoolMetrics(_UsageGroup):
+class PoolMetrics(UsageGroup):
     """Requests by pool. One that is refused before its model is known has the pool ""."""
 
     def __init__(self, fleet: Fleet) -> None:
@@ -150,43 +83,7 @@ class PoolMetrics(_UsageGroup):
         return super().collect()
 
 
-class _CappedGroup(_UsageGroup):
-    """A group in which the first names to come get series, and the rest share those of `OTHERS`."""
-
-    def __init__(self, prefix: str, label: str) -> None:
-        super().__init__(prefix, label)
-        # This has each name with series of its own, and the time of its last request.
-        self._last_seen: dict[str, float] = {}
-
-    def _has_room(self) -> bool:
-        raise NotImplementedError
-
-    def _label_of(self, name: str) -> str:
-        """Return a name's label, after giving it series of its own if there is room."""
-        if name not in self._last_seen:
-            if not self._has_room():
-                return OTHERS
-            self._last_seen[name] = time.monotonic()
-            self._start_series(name)
-        return name
-
-    def _count(self, name: str, record: RequestRecord) -> None:
-        if name in self._last_seen:
-            self._last_seen[name] = record.started
-        super()._count(name, record)
-
-    def _idle(self) -> set[str]:
-        since = time.monotonic() - IDLE_SECONDS
-        return {name for name, at in self._last_seen.items() if at < since}
-
-    def _forget(self, names: set[str]) -> None:
-        if names:
-            self._remove_series(names)
-        for name in names:
-            del self._last_seen[name]
-
-
-class TenantMetrics(_CappedGroup):
+class TenantMetrics(CappedGroup):
     """Requests by tenant, for up to `MAX_TENANTS`."""
 
     def __init__(self, fleet: Fleet, limiter: Limiter) -> None:
@@ -226,7 +123,7 @@ class TenantMetrics(_CappedGroup):
         self._forget(idle)
 
 
-class AdapterMetrics(_CappedGroup):
+class AdapterMetrics(CappedGroup):
     """Requests by adapter, for up to `MAX_ADAPTERS`. An idle one goes only to make room."""
 
     def __init__(self, fleet: Fleet) -> None:
@@ -264,7 +161,7 @@ class AdapterMetrics(_CappedGroup):
         return len(self._last_seen) < MAX_ADAPTERS
 
 
-class CanaryMetrics(_Group):
+class CanaryMetrics(Group):
     """Requests by adapter and side, for up to `MAX_CANARIES` adapters while they have a canary."""
 
     def __init__(self, fleet: Fleet) -> None:

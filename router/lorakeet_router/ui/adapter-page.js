@@ -1,4 +1,4 @@
-import { pinBadge, readyBadge, readyTone } from "./adapter-state.js";
+import { isSuspended, pinBadge, readyBadge, readyTone } from "./adapter-state.js";
 import { isReader, json } from "./api.js";
 import { h } from "./dom.js";
 import { LEVEL_NAMES, bytes, clock, count, dateAndClock, percent, seconds } from "./format.js";
@@ -38,9 +38,9 @@ function troubles(adapter) {
   );
   const because = ({ message }, more) => [message, more && h("span.remedy", more)];
   const stillServes = serving.status === "True" && "Its last good revision still answers.";
+  const title = isSuspended(adapter) ? "Its requests get a 403:" : `Not ready (${ready.reason}):`;
   return [
-    !adapter.ready &&
-      notice(readyTone(adapter), `Not ready (${ready.reason}):`, because(ready, stillServes)),
+    !adapter.ready && notice(readyTone(adapter), title, because(ready, stillServes)),
     adapter.pin === "unmet" &&
       notice("warn", `Not pinned (${pinned.reason}):`, because(pinned, PIN_REMEDIES[pinned.reason])),
   ];
@@ -128,6 +128,7 @@ export function adapterPage({ name }) {
         readyBadge(adapter),
         pinBadge(adapter),
         adapter.revision &&
+          !isSuspended(adapter) &&
           !isReader() &&
           h("a.end", { href: withQuery("#/playground", { model: name }) }, "Chat with it"),
       ),

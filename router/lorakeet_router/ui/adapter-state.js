@@ -4,11 +4,15 @@ import { badge } from "./parts.js";
 
 const ON_ITS_WAY = ["Resolving", "Placing", "Pinning", "Publishing"];
 
-export function readyTone({ ready, reason }) {
-  if (ready) return "good";
+export const isSuspended = (adapter) => adapter.reason === "Suspended";
+/** A suspended adapter is as its owner wants it, so it does not count. */
+export const isUnready = (adapter) => !adapter.ready && !isSuspended(adapter);
+
+export function readyTone(adapter) {
+  if (adapter.ready) return "good";
   // Agents may be starting, or may all be lost.
-  if (reason === "NoAgents" || reason === "Suspended") return "warn";
-  return ON_ITS_WAY.includes(reason) ? "info" : "bad";
+  if (adapter.reason === "NoAgents" || isSuspended(adapter)) return "warn";
+  return ON_ITS_WAY.includes(adapter.reason) ? "info" : "bad";
 }
 
 export function readyBadge(adapter) {

@@ -1,4 +1,4 @@
-import { pinBadge, readyBadge } from "./adapter-state.js";
+import { isSuspended, isUnready, pinBadge, readyBadge } from "./adapter-state.js";
 import { listAdapters } from "./api.js";
 import { h } from "./dom.js";
 import { bytes, count, some } from "./format.js";
@@ -12,7 +12,8 @@ import { ORDERS, Usage } from "./usage.js";
 const PAGE_ROWS = 50;
 const FILTERS = new Map([
   ["", ["All", () => true]],
-  ["unready", ["Not ready", (adapter) => !adapter.ready]],
+  ["unready", ["Not ready", isUnready]],
+  ["suspended", ["Suspended", isSuspended]],
   ["unmet", ["Pin unmet", (adapter) => adapter.pin === "unmet"]],
   ["pinned", ["Pinned", (adapter) => adapter.pin === "pinned"]],
   ["canary", ["Canary", (adapter) => adapter.canary]],
@@ -40,7 +41,7 @@ const STATUS_COLUMNS = [
 ];
 
 const byName = new Intl.Collator("en", { numeric: true }).compare;
-const urgency = (adapter) => (adapter.ready ? Number(adapter.pin === "unmet") : 2);
+const urgency = (adapter) => (isUnready(adapter) ? 2 : Number(adapter.pin === "unmet"));
 const searchable = (row) =>
   [
     row.name, row.aliases?.join(" "), row.pool, row.reason, row.pinReason, row.message,

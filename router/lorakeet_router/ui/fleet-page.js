@@ -42,7 +42,8 @@ export function fleetPage({ redraw }) {
     const outOf = (part, whole) => [count(part), h("small", ` of ${count(whole)}`)];
     const total = (name) => count(sum(agents, (agent) => agent[name]));
     const loaded = new Set(agents.flatMap((agent) => agent.resident)).size;
-    const canaries = link("#/adapters?show=canary", `${count(adapters.canaries)} with a canary`);
+    const also = (amount, text, filter) =>
+      amount > 0 && [" · ", link(`#/adapters?show=${filter}`, `${count(amount)} ${text}`)];
     return figures(
       ...traffic.headlines(),
       [
@@ -53,7 +54,11 @@ export function fleetPage({ redraw }) {
       [
         "Adapters ready",
         outOf(adapters.ready, adapters.total),
-        [`${count(loaded)} in a slot`, adapters.canaries > 0 && [" · ", canaries]],
+        [
+          `${count(loaded)} in a slot`,
+          also(adapters.canaries, "with a canary", "canary"),
+          also(adapters.suspended, "suspended", "suspended"),
+        ],
       ],
     );
   }

@@ -1,5 +1,6 @@
 // A tenant's first page, in the place of Fleet.
 
+import { isUnready } from "./adapter-state.js";
 import { listAdapters, viewer } from "./api.js";
 import { h } from "./dom.js";
 import { count, plural } from "./format.js";
@@ -24,7 +25,7 @@ export function overviewPage({ redraw }) {
     },
     view() {
       const having = (holds) => adapters.filter(holds).length;
-      const unready = having((adapter) => !adapter.ready && adapter.reason !== "Suspended");
+      const unready = having(isUnready);
       const unmet = having((adapter) => adapter.pin === "unmet");
       return [
         heading(

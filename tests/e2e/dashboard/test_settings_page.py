@@ -1,4 +1,4 @@
-"""What the dashboard says of settings, tiers and slots, in Chromium, against `lorakeet up`."""
+"""What the dashboard says of settings, tiers, slots and suspension, in Chromium."""
 
 import json
 import re
@@ -10,12 +10,14 @@ from playwright.sync_api import expect
 from support.cluster import Cluster, adapter_yaml, eventually, suspended
 
 NAMES = ["customer-support/refunds-german-v2", "customer-support/refunds-german-v3"]
+PAUSED = "team/paused"
 
 
 @pytest.fixture(scope="module")
 def cluster(browser, tiny_model, tiny_adapters, tmp_path_factory):
     folder, state, disk = map(tmp_path_factory.mktemp, ("declared", "state", "kv"))
-    documents = (adapter_yaml(name, tiny_adapters["a"], pinned=True) for name in NAMES)
+    documents = [adapter_yaml(name, tiny_adapters["a"], pinned=True) for name in NAMES]
+    documents.append(adapter_yaml(PAUSED, tiny_adapters["b"], pinned=True, suspend=True))
     (folder / "adapters.yaml").write_text("---\n".join(documents))
     # The cold disk has no path, so this cannot apply.
     saved = {"version": 1, "state": {"pools": {"default": {"kv.cold.enabled": True}}}}
@@ -156,6 +158,21 @@ def test_a_slot_shows_its_whole_name(page, cluster):
             assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
+def test_a_suspended_adapter_is_shown_as_such_and_not_as_a_fault(page, cluster):
+    visit(page, cluster, "")
+    expect(page.locator(".figures")).to_contain_text("2 of 3")
+    assert not re.search("not ready|unmet", page.inner_text("main"))
+    page.get_by_role("link", name="1 suspended").click()
+    expect(page.locator("td.name")).to_have_text([PAUSED])
+    expect(page.get_by_role("button", name="Not ready")).to_have_text("Not ready 0")
+    page.get_by_role("link", name=PAUSED).click()
+    expect(page.locator(".notice")).to_contain_text(re.compile("403.*remove spec.suspend"))
+    expect(card(page, "History").locator(".badge")).to_have_text("Current")
+    expect(page.get_by_role("link", name="Chat with it")).to_have_count(0)
+    visit(page, cluster, f"adapters/{NAMES[0]}")
+    expect(card(page, "History").locator(".badge")).to_have_text("Serving")
+
+
 def test_with_every_agent_down_no_page_says_off_or_serving(page, cluster):
     """This comes last, since it does not wait for the agent to be back."""
     before = set(cluster.children())
@@ -177,4 +194,4 @@ def test_with_every_agent_down_no_page_says_off_or_serving(page, cluster):
             visit(page, cluster, address)
             expect(page.get_by_role("main")).to_contain_text(text)
             assert not re.search(r"\bOff\b|at most 0|Lower its", page.inner_text("main")), address
-        expect(card(page, "History")).not_to_contain_text("Serving")
+        expect(card(page, "History").locator(".badge")).to_have_text("Current")

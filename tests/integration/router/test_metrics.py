@@ -26,6 +26,7 @@ from lorakeet_router.fleet.directory import Directory, Target
 from lorakeet_router.inference.request_record import RequestRecord, Usage
 from lorakeet_router.telemetry import request_metrics
 from lorakeet_router.telemetry.fleet_metrics import MAX_UNMET_PINS
+from lorakeet_router.telemetry.metric_groups import IDLE_SECONDS
 from lorakeet_router.telemetry.observer import RequestObserver
 from lorakeet_router.telemetry.request_metrics import MAX_CANARIES
 from lorakeet_router.telemetry.scrape import SAMPLES_AT_A_TIME
@@ -152,6 +153,19 @@ async def test_a_scrape_of_ten_thousand_adapters_is_capped_and_shares_the_loop(b
     assert tokens == dict.fromkeys(names[: request_metrics.MAX_ADAPTERS], 3) | {"_other": 27_000}
 
 
+async def test_a_suspended_adapter_has_a_state_of_its_own(bare):
+    reasons = "Ready", "Suspended", "Suspended", "WrongShape"
+    conditions = [Condition(reason == "Ready", reason) for reason in reasons]
+    adapters = {
+        f"t/{number}": CatalogEntry("default", 0, 0.0, AdapterStatus(*[condition] * 3))
+        for number, condition in enumerate(conditions)
+    }
+    bare.fleet.catalog = replace(bare.fleet.catalog, adapters=adapters)
+    samples = await bare.scrape()
+    states = {key[1]: count for key, count in samples.items() if key[0] == "lorakeet_adapters"}
+    assert states == {"ready": 1, "suspended": 2, "not_ready": 1}
+
+
 async def test_an_idle_adapter_gives_up_its_series_only_for_room(bare, monkeypatch):
     async def adapters():
         return owners(await bare.scrape(), "lorakeet_adapter_last_used_timestamp_seconds")
@@ -159,7 +173,7 @@ async def test_an_idle_adapter_gives_up_its_series_only_for_room(bare, monkeypat
     monkeypatch.setattr(request_metrics, "MAX_ADAPTERS", 2)
     names = "t/idle", "t/busy", "t/late"
     bare.fleet.catalog = replace(bare.fleet.catalog, adapters={n: entry(n) for n in names})
-    bare.end(adapter="t/idle", started=-2 * request_metrics.IDLE_SECONDS)
+    bare.end(adapter="t/idle", started=-2 * IDLE_SECONDS)
     assert await adapters() == {"t/idle"}
     bare.end(adapter="t/busy")
     bare.end(adapter="t/late")
@@ -173,7 +187,7 @@ async def test_an_idle_tenant_is_forgotten_only_for_room_or_with_its_last_key(ba
         return owners(await bare.scrape(), "lorakeet_tenant_prompt_tokens_total") - {"", "_other"}
 
     monkeypatch.setattr(request_metrics, "MAX_TENANTS", 4)
-    long_ago = -2 * request_metrics.IDLE_SECONDS
+    long_ago = -2 * IDLE_SECONDS
     for tenant in ("idle", "gone", "running"):
         bare.end(tenant, started=long_ago)
     bare.limiter.running["running"] = 2

@@ -64,6 +64,7 @@ def test_a_spec_that_cannot_be_read_does_not_resume_it_even_under_a_new_leader()
     for _ in range(2):
         status = world.settle()
         assert status.is_suspended and status.ready.reason == "InvalidSpec"
+        assert status.readiness == "not_ready"
         world.store_status()
         world.change_leader()
 
@@ -80,17 +81,38 @@ def test_it_can_be_mended_while_it_is_suspended():
     assert (status.revision, status.is_suspended) == ("two", True)
 
 
-def test_it_is_not_counted_as_refused_and_asks_for_no_pin_and_no_agent():
-    world = World()
-    world.write("one", pinned=True, replicas=2, suspend=True)
-    world.settle()
+def raised_series(world):
+    """Return the labels of each of a pool's series that is above 0."""
     reconciler = Reconciler(world.settings, SimpleNamespace(), 1, None, None)
     reconciler.plan = world.last
     reconciler.published = make_catalog(world.entries, world.settings, (), (), Access())
     samples = (s for family in ReconcilerMetrics(reconciler).collect() for s in family.samples)
-    assert [sample.labels for sample in samples if sample.value and "pool" in sample.labels] == [
+    return [sample.labels for sample in samples if sample.value and "pool" in sample.labels]
+
+
+def test_it_is_not_counted_as_refused_and_asks_for_no_pin_and_no_agent():
+    world = World()
+    world.write("one", pinned=True, replicas=2, suspend=True)
+    world.settle()
+    assert raised_series(world) == [
         {"pool": "default", "state": "suspended", "reason": "Suspended"}
     ]
+
+
+def test_mending_it_wakes_a_pool_at_zero():
+    rollouts = {"pool": "default", "term": "rollouts"}
+    world = World("x")
+    world.write("one", suspend=True)
+    world.settle()
+    world.kill("x")
+    world.settle()
+    assert rollouts not in raised_series(world)
+    world.write("two", suspend=True)
+    world.settle()
+    assert rollouts in raised_series(world)
+    world.start("x")
+    assert world.settle().revision == "two"
+    assert rollouts not in raised_series(world)
 
 
 async def test_the_status_says_that_it_serves_until_every_router_has_heard():
