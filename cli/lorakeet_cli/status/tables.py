@@ -8,6 +8,7 @@ from rich.text import Text
 
 from lorakeet_cli.console import Table, line, seconds
 from lorakeet_cli.status.client import AdminPort
+from lorakeet_core.protocol.adapter import SUSPENDED
 from lorakeet_core.protocol.digests import short_digest
 from lorakeet_core.quantities import format_size
 from lorakeet_core.types import Json
@@ -61,18 +62,21 @@ def overview(admin: AdminPort, most_adapters: int | None) -> Iterator[Renderable
     """Yield the fleet's tables. With a limit, adapters come last, led by those in trouble."""
     fleet = admin.get("fleet") | admin.get("adapters")
     details = [*_tiers(fleet["agents"]), *_traffic(admin.get("traffic")), *_overrides(admin)]
-    if not fleet["agents"]:
+    if not (fleet["agents"] or fleet["ready"]):
         yield line("Lorakeet is starting.")
         return
     adapters = fleet["adapters"]
     if most_adapters is None:
         yield Table(_ADAPTER_HEADERS, map(_adapter_row, adapters))
-    yield Table(_AGENT_HEADERS, map(_agent_row, fleet["agents"]))
+    if fleet["agents"]:
+        yield Table(_AGENT_HEADERS, map(_agent_row, fleet["agents"]))
+    else:
+        yield line("No pool has an agent now, so requests wait for one.", "yellow")
     yield from details
     for problem in fleet["problems"]:
         yield line(f"{problem['where']}: {problem['message']}", "yellow")
     if most_adapters is not None:
-        worst = sorted(adapters, key=lambda each: (each["ready"], not each["message"]))
+        worst = sorted(adapters, key=_troubled_first)
         yield line(
             f"{sum(each['ready'] for each in adapters)} of {len(adapters)} adapters are ready."
         )
@@ -81,10 +85,14 @@ def overview(admin: AdminPort, most_adapters: int | None) -> Iterator[Renderable
 
 def tenant_overview(admin: AdminPort, most_adapters: int | None) -> Iterator[RenderableType]:
     adapters = admin.get("adapters")["adapters"]
-    adapters.sort(key=lambda each: (each["ready"], not each["message"]))
+    adapters.sort(key=_troubled_first)
     yield line(f"The adapters and requests of tenant {admin.tenant}.", "bold")
     yield from _traffic(admin.get("traffic"))
     yield Table(_ADAPTER_HEADERS, map(_adapter_row, adapters[:most_adapters]))
+
+
+def _troubled_first(adapter: Json) -> tuple[bool, bool]:
+    return adapter["ready"] or adapter["reason"] == SUSPENDED, not adapter["message"]
 
 
 def _adapter_row(adapter: Json) -> Sequence[object]:

@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+from rich.console import Console, Group
 
+from lorakeet_cli.status.tables import overview
 from lorakeet_core.client.link import SILENT
 from lorakeet_core.errors import Overloaded, Unavailable, UnknownRevision
 from lorakeet_core.protocol.adapter import SUSPENDED, AdapterStatus, Condition
@@ -146,3 +149,12 @@ def test_the_room_is_bounded_in_number_and_bytes_and_no_tenant_keeps_another_out
             assert fill("large", "a", ROOM_BYTES // 4) == 4
             counts = [fill("small", tenant, 1) for tenant in "abcdefgh"]
             assert counts[:2] == [1024, 512] and sum(counts) == 2048
+
+
+async def test_status_lists_the_adapters_of_an_installation_at_zero(route, capsys):
+    async with route(agents=0, adapters=adapters()) as http:
+        routes = "fleet", "adapters", "traffic", "settings"
+        told = {name: (await http.admin.get(f"/admin/{name}")).json() for name in routes}
+    Console(width=200).print(Group(*overview(SimpleNamespace(get=told.get), None)))
+    shown = capsys.readouterr().out
+    assert "default/a" in shown and "requests wait" in shown and "starting" not in shown
