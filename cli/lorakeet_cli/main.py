@@ -14,6 +14,7 @@ from lorakeet_cli.options import (
     DrainSeconds,
     OptionalConfig,
     ResyncSeconds,
+    duration,
     read_settings,
 )
 from lorakeet_core.errors import LorakeetError
@@ -198,9 +199,7 @@ def purge(
     status: Annotated[
         bool, typer.Option("--status", help="Report on its last purge, and begin none.")
     ] = False,
-    wait_seconds: Annotated[
-        int, typer.Option(min=0, max=86400, help="How long to wait for confirmations.")
-    ] = 60,
+    wait_seconds: Annotated[float, duration("How long to wait for confirmations.")] = 60,
     as_json: Annotated[bool, typer.Option("--json", help="Print what the router said.")] = False,
     admin_port: Annotated[
         int, typer.Option(min=1, max=65535, help="The admin port on this machine.")

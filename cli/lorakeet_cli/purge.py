@@ -16,7 +16,9 @@ POLL_SECONDS = 0.25
 UNCONFIRMED = 3
 
 
-def run_purge(namespace: str, admin_port: int, seconds: int, *, begins: bool, as_json: bool) -> int:
+def run_purge(
+    namespace: str, admin_port: int, seconds: float, *, begins: bool, as_json: bool
+) -> int:
     """Return the exit status."""
     try:
         check_label(namespace)

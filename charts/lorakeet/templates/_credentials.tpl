@@ -102,7 +102,7 @@ initContainers:
         trap 'exit 1' TERM
         for file in {{ join " " $files }}; do
           echo "waiting for $file"
-          until [ -s "$file" ]; do sleep 0.2; done
+          until [ -s "$file" ]; do sleep 0.5; done
         done
     volumeMounts:
       {{- if index . 3 }}

@@ -74,7 +74,7 @@ spec:
           startupProbe:
             httpGet: {path: /healthz, port: probes}
             periodSeconds: 1
-            failureThreshold: 120
+            failureThreshold: 300
           readinessProbe:
             httpGet: {path: /readyz, port: probes}
             periodSeconds: 2

@@ -50,11 +50,12 @@ spec:
             exec: {command: [{{ $cli }}, config, set, tls-cert-file, /etc/lorakeet-tls/tls.crt]}
             initialDelaySeconds: 1
             periodSeconds: 5
-            timeoutSeconds: 5
+            timeoutSeconds: 30  # Starting a program takes a busy node far longer than a connection.
           livenessProbe:
             exec: {command: [{{ $cli }}, ping]}
             initialDelaySeconds: 10
-            timeoutSeconds: 5
+            periodSeconds: 20
+            timeoutSeconds: 20
             failureThreshold: 6
           volumeMounts:
             {{- include "lorakeet.tlsMount" . | nindent 12 }}

@@ -69,7 +69,7 @@ spec:
           startupProbe:
             httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 1
-            failureThreshold: 120
+            failureThreshold: 300
           readinessProbe:
             httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 2

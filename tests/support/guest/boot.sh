@@ -70,7 +70,8 @@ ctr -n k8s.io containers list -q | xargs -r ctr -n k8s.io containers delete
 for image in lorakeet lorakeet-agent released-lorakeet released-lorakeet-agent; do
   ctr -n k8s.io images pull --plain-http "$REGISTRY/$image:kept" >/dev/null
 done
-start kubelet --config=/etc/kubelet.yaml --kubeconfig="$FOLDER/kubeconfig" --node-ip="$GUEST"
+start kubelet --config=/etc/kubelet.yaml --kubeconfig="$FOLDER/kubeconfig" --node-ip="$GUEST" \
+  --housekeeping-interval=60s
 start kube-proxy --kubeconfig="$FOLDER/kubeconfig" --cluster-cidr="$PODS"
 start coredns -conf /etc/Corefile
 

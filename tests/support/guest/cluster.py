@@ -16,16 +16,16 @@ from support.kube.kubelet import Kubelet
 from support.kube.provisioner import Provisioner
 from support.kube.release import NAME, NAMESPACE
 
-# The guest has two slow cores and no GPU. Routers get more of them than agents that are starting,
-# and agents compile no kernels unless a test asks.
+# The guest has two slow cores and no GPU. Agents that are starting get the least of them, and
+# compile no kernels unless a test asks.
 SLOW_NODE = {
     "agent": {
         "gpus": 0,
         "resources": {"requests": {"cpu": "100m", "memory": "2Gi"}, "limits": {"memory": "2Gi"}},
     },
     "pools": {"default": {"kernels": "torch"}},
-    "router": {"resources": {"requests": {"cpu": "250m"}}},
-    "operator": {"resources": {"requests": {"cpu": "200m"}}},
+    "router": {"replicas": 1, "resources": {"requests": {"cpu": "250m"}}},
+    "operator": {"replicas": 1, "resources": {"requests": {"cpu": "200m"}}},
     "redis": {"resources": {"requests": {"cpu": "300m"}}},
 }
 
