@@ -16,8 +16,8 @@ from support.reference import Reference
 LIMIT = "1Gi"
 DISK = {"enabled": True, "size": "64Mi", "minTokens": 0}
 # The sizes of the device's and RAM's tiers are left to follow from the limit.
-POOL = {"model": MODEL, "replicas": 1, "maxRank": 16, "kv": {"fast": DISK, "cold": DISK}}
-POOL |= {"kernels": "auto", "modelSize": "16Mi"}
+POOL = {"model": MODEL, "modelSize": "16Mi", "replicas": 1, "maxRank": 16}
+POOL["kv"] = {"ram": {"minTokens": 0}, "fast": DISK, "cold": DISK}
 POOL["resources"] = {"requests": {"cpu": "500m"}, "limits": {"memory": LIMIT}}
 # A token has 32 KiB of KV and costs little work, so an emulated CPU can fill the tiers.
 WIDE_KV = {"hidden_size": 16, "num_hidden_layers": 4, "max_position_embeddings": 256}
@@ -31,7 +31,6 @@ def test_full_tiers_and_a_whole_model_as_an_adapter_do_not_kill_it(install, tmp_
         list(threads.map(lambda prompt: release.complete("team-a/good", prompt, 1), prompts))
         assert not agent.restarts
         (state,) = release.agents().values()
-        print({name: (tier["bytes"], tier["size"]) for name, tier in state["tiers"].items()})
         tiers = state["tiers"].values()
         return len(tiers) == 4 and all(tier["bytes"] > 0.8 * tier["size"] > 0 for tier in tiers)
 
@@ -50,7 +49,7 @@ def test_full_tiers_and_a_whole_model_as_an_adapter_do_not_kill_it(install, tmp_
         (agent,) = release.kubelet.pods("agent")
         assert int(agent.run("cat", "/sys/fs/cgroup/memory.max")) == parse_size(LIMIT)
         release.apply("team-a/good", good)
-        eventually(fill_some, 180)
+        eventually(fill_some, 60)
 
         release.apply("team-b/whole", whole, wait=False)
 
@@ -63,7 +62,6 @@ def test_full_tiers_and_a_whole_model_as_an_adapter_do_not_kill_it(install, tmp_
         assert release.complete("team-a/good", prompt).text == Reference(model, good).text(
             prompt, 8
         )
-        print(agent.run("sh", "-c", "cd /sys/fs/cgroup; grep -w 'anon\\|shmem' memory.stat"))
         # This counts the agent's workers too, which a container outlives.
         assert "oom_kill 0" in agent.run("cat", "/sys/fs/cgroup/memory.events").splitlines()
         assert release.kubelet.pods("agent") == [agent] and not agent.restarts
