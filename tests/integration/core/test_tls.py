@@ -26,7 +26,8 @@ from lorakeet_core.transport import listener
 from lorakeet_core.transport.site import require_member, start_site
 from lorakeet_core.transport.tls import Tls, _server_context
 from lorakeet_operator.kube.catalog_publisher import CatalogPublisher
-from lorakeet_operator.local.operator import OverrideFile
+from lorakeet_operator.local.operator import StateFile
+from lorakeet_operator.overrides import SavedOverrides
 from lorakeet_operator.reconciler import Reconciler
 from lorakeet_router.http.ports import port_tls
 from lorakeet_router.http.server import HttpServer
@@ -90,7 +91,9 @@ async def test_an_agent_with_a_bad_certificate_is_refused_and_named(tls, cause, 
         with pytest.raises(TlsRefused, match=cause):
             await client.generate(url, REQUEST, print)
         publish = LocalCatalogStore().publish
-        reconciler = Reconciler(settings, client, 1, publish, OverrideFile(tmp_path / "overrides"))
+        reconciler = Reconciler(
+            settings, client, 1, publish, StateFile(tmp_path / "overrides", SavedOverrides)
+        )
         reconciler.set_agents([AgentAddress("odd", "default", url)])
         reconciler.inputs.has_synced = True
         running = asyncio.create_task(reconciler.run())
