@@ -67,7 +67,7 @@ class GuestPlane(ControlPlane):
             super().__exit__(*failure)
 
     def _has_node(self):
-        assert self._machine.process.poll() is None, self._machine.console.read_text()[-3000:]
+        self._machine.keep_booting()
         node = self.get(f"/api/v1/nodes/{NODE}")
         return node and is_ready(node)
 

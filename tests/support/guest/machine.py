@@ -43,11 +43,23 @@ class Machine:
         self._folder = folder
 
     def __enter__(self):
+        self._boot()
+        return self
+
+    def keep_booting(self):
+        """Boot again after a lockup. QEMU 7 may cause one as the kernel patches its own code."""
+        if self.process.poll() is not None:
+            console = self.console.read_text()
+            assert "soft lockup" in console, console[-3000:]
+            self._boot()
+
+    def _boot(self):
         shutil.copy(Path(__file__).with_name("boot.sh"), self._folder)
         variables = {"SHARE": self._share, "FOLDER": self._folder}
         variables |= {"HOST": HOST, "GUEST": GUEST, "PODS": PODS, "REGISTRY": REGISTRY}
         line = "root=/dev/vda init=/sbin/guest-init console=ttyS0 panic=-1 quiet net.ifnames=0"
-        line += " mitigations=off" + "".join(f" {k}={v}" for k, v in variables.items())
+        line += " softlockup_panic=1 mitigations=off"
+        line += "".join(f" {k}={v}" for k, v in variables.items())
         command = ["qemu-system-x86_64", "-accel", "tcg,thread=multi", "-smp", "2"]
         # Programs use AVX where they find it, and emulating that is slower than doing without.
         command += ["-cpu", "Westmere"]
@@ -60,7 +72,6 @@ class Machine:
         self.console = self._folder / "console.log"
         with self.console.open("w") as log:
             self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
-        return self
 
     def __exit__(self, *failure):
         try:
