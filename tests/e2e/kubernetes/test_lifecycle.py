@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from support.cluster import eventually
+from support.cluster import PATIENCE, eventually
 from support.kube.pod import Pod
 from support.kube.release import CHART, NAME, NAMESPACE, SMALL_POOL, answer, key_of
 from support.kube.traffic import Traffic
@@ -53,7 +53,7 @@ def test_install_apply_chat_update_delete_upgrade_uninstall(
             assert reply.revision == release.status("team-a/sql")["revision"] != first.revision
 
         # A deleted Adapter's request finishes, and its namesake goes on.
-        with release.long_reply("team-b/sql", 2000):
+        with release.long_reply("team-b/sql", 2000 // PATIENCE):
             release.delete("team-b/sql")
             eventually(lambda: release.request("team-b/sql", prompt, 1).status_code == 404)
             assert sum(agent["running"] for agent in release.agents().values())
