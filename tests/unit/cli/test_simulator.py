@@ -262,7 +262,7 @@ def test_its_defaults_are_stated_and_its_table_says_that_it_is_simulated(simulat
         (["--tpot=1"], {}, "--tpot needs --find"),
         (["--skip=1"], {}, "--skip leaves nothing"),
         ([], {"steps": 1}, "did you mean 'step'"),
-        ([], {"step": float("nan")}, "step: Input should"),
+        ([], {"step": float("nan")}, "step: nan is not a duration"),
         ([], {"agents": [{"ready": True}]}, "not the state of this release"),
     ],
 )
