@@ -47,3 +47,22 @@
 {{- if and .Values.httpRoute.enabled (not .Values.httpRoute.parentRefs) }}
   {{- fail "httpRoute.parentRefs must name a Gateway" }}
 {{- end }}
+{{- if and (.Values.tls).adminPortSecret (not (include "lorakeet.usesTls" .)) }}
+  {{- fail "tls.adminPortSecret needs tls.enabled, or routers could not call each other's admin port" }}
+{{- end }}
+{{- /* Agents with different certificates hand no files over. This finds no pod in `helm template`. */}}
+{{- if not (.Values.sources).archiveUri }}
+  {{- $wanted := empty (include "lorakeet.usesTls" .) | ternary "" (include "lorakeet.tlsSecret" .) }}
+  {{- $selector := include "lorakeet.selector" (list . "agent") | fromYaml }}
+  {{- range $pod := (lookup "v1" "Pod" .Release.Namespace "").items }}
+    {{- $labels := pick ($pod.metadata.labels | default dict) "app.kubernetes.io/name" "app.kubernetes.io/instance" "app.kubernetes.io/component" }}
+    {{- $volumes := dict }}
+    {{- range $pod.spec.volumes }}{{ $_ := set $volumes .name . }}{{ end }}
+    {{- $present := dig "lorakeet-tls" "secret" "secretName" "" $volumes }}
+    {{- $isAgent := and (deepEqual $labels $selector) (not $pod.metadata.deletionTimestamp) }}
+    {{- if and $isAgent (ne $present $wanted) (hasKey (get $volumes "store" | default dict) "emptyDir") }}
+      {{- $keep := empty $present | ternary "tls.enabled=false" "tls as it is" }}
+      {{- fail (printf "this changes TLS, so %s could not hand over the revisions in its store, which is an emptyDir. First upgrade with %s and a store that outlives its pod, or sources.archiveUri" $pod.metadata.name $keep) }}
+    {{- end }}
+  {{- end }}
+{{- end }}

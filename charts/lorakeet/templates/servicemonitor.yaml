@@ -42,11 +42,6 @@ spec:
       tlsConfig:
         serverName: {{ include "lorakeet.tlsName" $ }}
         ca: {secret: {name: {{ include "lorakeet.tlsSecret" $ | quote }}, key: ca.crt}}
-      {{- else if ($.Values.tls).adminPortSecret }}
-      scheme: https
-      tlsConfig:
-        serverName: {{ include "lorakeet.name" $ }}-admin.{{ $.Release.Namespace }}.svc
-        ca: {secret: {name: {{ $.Values.tls.adminPortSecret | quote }}, key: ca.crt}}
       {{- end }}
       {{- end }}
       relabelings:

@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from support.cluster import eventually
 from support.kube.release import CHART
 
 OWN = {"existingSecret": "own", "clientPortSecret": "public", "adminPortSecret": "admins"}
@@ -59,3 +60,34 @@ def test_the_users_certificates_take_the_place_of_the_operators(render):
 @pytest.mark.parametrize("tls", [None, {"enabled": None}])
 def test_a_null_in_the_values_does_not_turn_tls_off(render, tls):
     assert render({"tls": tls}) == render({})
+
+
+def test_an_admin_certificate_needs_tls_between_routers(plane):
+    values = "--set=tls.enabled=false,tls.adminPortSecret=admins"
+    assert "needs tls.enabled" in plane.run("helm", "template", CHART, values, fails=True)
+
+
+def test_tls_is_not_changed_while_that_would_lose_revisions(plane):
+    def upgrade(*values, **options):
+        arguments = ["guarded", CHART, "--install", "-n", "guarded", "--dry-run=server"]
+        return plane.run(
+            "helm", "upgrade", *arguments, "--set=crd.install=false", *values, **options
+        )
+
+    names = {"name": "lorakeet", "instance": "guarded", "component": "agent"}
+    labels = {f"app.kubernetes.io/{key}": value for key, value in names.items()}
+    # This is an agent of the last release. The gate keeps it off every node.
+    spec = {"containers": [{"name": "agent", "image": "old"}], "schedulingGates": [{"name": "no"}]}
+    spec["volumes"] = [{"name": "store", "emptyDir": {}}]
+    plane.post("/api/v1/namespaces", {"metadata": {"name": "guarded"}})
+    eventually(lambda: plane.get("/api/v1/namespaces/guarded/serviceaccounts/default"))
+    pods = "/api/v1/namespaces/guarded/pods"
+    plane.post(pods, {"metadata": {"name": "old-0", "labels": labels}, "spec": spec})
+    try:
+        refusal = upgrade(fails=True)
+        assert "old-0 could not hand over" in refusal and "tls.enabled=false" in refusal
+        upgrade("--set=tls.enabled=false")
+        upgrade("--set=sources.archiveUri=s3://bucket/archive")
+    finally:
+        plane.http.delete(f"{pods}/old-0")
+    upgrade()
