@@ -90,3 +90,25 @@ def test_a_service_that_cannot_start_logs_why_unless_the_log_is_what_is_wrong(tm
     assert failure(*agent, env={"LORAKEET_LOG_LEVEL": "loud"}) == (
         "lorakeet: LORAKEET_LOG_LEVEL should be one of debug, info, warning, error, not 'loud'"
     )
+
+
+def test_a_tls_peer_that_leaves_during_a_write_is_no_error():
+    script = """
+import asyncio, socket, uvloop
+log_as_service("operator")
+async def main():
+    loop = asyncio.get_running_loop()
+    transport, _ = await loop.connect_accepted_socket(asyncio.Protocol, socket.socketpair()[0])
+    transport.abort()
+    await asyncio.sleep(0)
+    try:
+        transport.write(b"late")
+    except RuntimeError as error:
+        for message in ("Fatal error on SSL protocol", "Exception in callback"):
+            loop.call_exception_handler({"message": message, "exception": error})
+    loop.call_exception_handler({"message": "Fatal error on SSL protocol", "exception": KeyError()})
+uvloop.run(main())
+"""
+    callback, other = map(json.loads, logged(script))
+    assert callback["message"] == "Exception in callback"
+    assert other["exception"] == "KeyError"
