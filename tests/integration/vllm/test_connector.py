@@ -127,7 +127,7 @@ async def test_another_client_of_vllm_can_neither_load_nor_save(rig):
         ]
         for salt, (ticket, tokens) in enumerate(claims):
             params = {TICKET: ticket, STORED_TOKENS: tokens}
-            body = {"prompt": PROMPT, "max_tokens": 1, "cache_salt": salt}
+            body = {"prompt": PROMPT, "max_tokens": 1, "cache_salt": f"other-{salt}"}
             await asyncio.to_thread(
                 post, rig, "/v1/completions", body | {"kv_transfer_params": params}
             )
