@@ -121,10 +121,11 @@ class AdapterLoader:
         started = time.monotonic()
         try:
             if (adapter := await self._read_by_plan(digest, tenant)) is None:
-                if not await self.store.verify(digest):
-                    await self.fetcher.fetch(revision, Need.SERVED)
-                    self.fetch_time.add(time.monotonic() - started)
-                    started = time.monotonic()
+                adapter = await self._read_sound_copy(digest, tenant)
+            if adapter is None:
+                await self.fetcher.fetch(revision, Need.SERVED)
+                self.fetch_time.add(time.monotonic() - started)
+                started = time.monotonic()
                 adapter = await self._check(self.store.path(digest), digest, tenant)
         except AdapterRefused:
             self.checked.pop(digest, None)
@@ -142,6 +143,18 @@ class AdapterLoader:
         folder = self.store.path(digest)
         async with self._turn_to_read(folder, digest, tenant):
             return await plan.read(folder)
+
+    async def _read_sound_copy(self, digest: str, tenant: str) -> HostAdapter | None:
+        """Read the store's copy, or return None if that is missing or damaged."""
+        if not await self.store.verify(digest):
+            return None
+        try:
+            return await self._check(self.store.path(digest), digest, tenant)
+        except AdapterRefused:
+            # The copy may have been damaged while it waited for its turn.
+            if await self.store.verify(digest):
+                raise
+            return None
 
     async def _check(self, folder: Path, digest: str, tenant: str) -> HostAdapter:
         async with self._turn_to_read(folder, digest, tenant):

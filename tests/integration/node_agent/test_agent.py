@@ -5,6 +5,7 @@ import contextlib
 import shutil
 import threading
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -187,6 +188,30 @@ async def test_a_damaged_copy_in_the_store_is_fetched_again(start, known, refere
         weights = one.agent.store.path(known["a"].id.digest) / "adapter_model.safetensors"
         weights.write_bytes(weights.read_bytes()[:-4000] + bytes(4000))
         reply, _ = await one.generate(known["a"], salt="cold")
+        assert reply == references["a"].greedy(PROMPT, 8)
+
+
+@pytest.mark.parametrize("damage", [lambda file: file.write_bytes(b"cut"), Path.unlink])
+async def test_a_copy_that_is_damaged_after_its_check_is_fetched_again(
+    start, known, references, monkeypatch, damage
+):
+    async def verify_and_damage(digest):
+        monkeypatch.undo()
+        assert await store.verify(digest)
+        damage(store.path(digest) / "adapter_model.safetensors")
+        damaged.append(digest)
+        return True
+
+    damaged = []
+    async with start() as one:
+        store = one.agent.store
+        await one.desire(*known.values())
+        for name in "abc":
+            await one.generate(known[name])
+        one.agent.pool.loader.invalidate(known["a"].id.digest)
+        monkeypatch.setattr(store, "verify", verify_and_damage)
+        reply, _ = await one.generate(known["a"], salt="cold")
+        assert damaged == [known["a"].id.digest]
         assert reply == references["a"].greedy(PROMPT, 8)
 
 
