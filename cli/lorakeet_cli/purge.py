@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from http import HTTPStatus
 
 from lorakeet_cli.services.environment import ADMIN_TOKEN, admin_token
-from lorakeet_cli.status.client import AdminPort
+from lorakeet_cli.status.client import AdminPort, refusal_in
 from lorakeet_core.errors import SetupError
 from lorakeet_core.names import DEFAULT_NAMESPACE, check_label
 from lorakeet_core.types import Json
@@ -43,9 +43,7 @@ def _ask(admin: AdminPort, method: str, namespace: str) -> Json:
     status, answer = admin.call(method, f"purges/{namespace}", json=body)
     if status == HTTPStatus.OK and "parties" in answer:
         return answer
-    error = answer.get("error")
-    message = str(error.get("message", "")) if isinstance(error, dict) else ""
-    if message and not message.startswith("Not Found"):
+    if message := refusal_in(answer):
         raise SetupError(message)
     admin.state()  # This raises a better error if the port is not Lorakeet's.
     raise SetupError(f"the router answered /admin/purges with status {status}")

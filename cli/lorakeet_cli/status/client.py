@@ -45,9 +45,7 @@ class AdminPort:
         status, answer = self._get(path, **query)
         if status == httpx.codes.OK and answer:
             return answer
-        error = answer.get("error")
-        message = str(error.get("message", "")) if isinstance(error, dict) else ""
-        if message and not message.startswith("Not Found"):
+        if message := refusal_in(answer):
             raise NotFound(message)
         self.state()  # This raises a better error if the port is not Lorakeet's.
         raise SetupError(f"the router at {self._url} answered /admin/{route} with status {status}")
@@ -72,6 +70,13 @@ class AdminPort:
         except ValueError:
             answer = None
         return response.status_code, answer if isinstance(answer, dict) else {}
+
+
+def refusal_in(answer: Json) -> str:
+    """Return the router's reason for refusing a call, or "" if it gave none or lacks the route."""
+    error = answer.get("error")
+    message = str(error.get("message", "")) if isinstance(error, dict) else ""
+    return "" if message.startswith("Not Found") else message
 
 
 def _api_key() -> str:
