@@ -39,7 +39,7 @@ class _Connection(HttpToolsProtocol):
     _waiting_since = math.inf
     _last_seen: object = None
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._head_bytes += len(data)
         super().data_received(data)
         if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():

@@ -13,6 +13,7 @@ from lorakeet_router.http import exchange, server
 from support.waiting import until
 
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n"
+PROBE = b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n"
 BODY = {"model": "base", "prompt": "hello"}
 
 
@@ -34,7 +35,7 @@ async def until_cut(reader):
     return b""
 
 
-@pytest.mark.parametrize("start", [b"", HEAD, b"GET /healthz HTTP/1.1\r\n\r\n" + HEAD])
+@pytest.mark.parametrize("start", [b"", HEAD, PROBE + HEAD])
 async def test_a_head_that_never_ends_is_cut_off(route, monkeypatch, start):
     monkeypatch.setattr(server, "STALL_SECONDS", 0.2)
     async with route() as http, sending(http, start) as (reader, writer):
@@ -46,11 +47,10 @@ async def test_a_head_that_never_ends_is_cut_off(route, monkeypatch, start):
 
 
 async def test_an_idle_connection_is_kept_for_a_while_and_then_closed(route):
-    probe = b"GET /healthz HTTP/1.1\r\n\r\n"
     async with route() as http, sending(http, b"") as (reader, writer), asyncio.timeout(30):
         cut_stalled = http.seen.router._client_server._cut_stalled
         for idle in (server.STALL_SECONDS - 20, server.STALL_SECONDS + 1):
-            writer.write(probe)
+            writer.write(PROBE)
             await reader.readuntil(b'"ok"}')
             cut_stalled(now := time.monotonic())
             cut_stalled(now + idle)
@@ -73,22 +73,21 @@ async def test_a_head_over_the_limit_is_a_431(route):
 
 
 async def test_pipelining_is_bounded_and_hides_no_hang_up(route):
-    probe = b"GET /healthz HTTP/1.1\r\n\r\n"
     aborted = asyncio.Event()
 
     async def waits(send):
         try:
-            writer.write(probe)
+            writer.write(PROBE)
             await asyncio.Event().wait()
         finally:
             aborted.set()
 
     body = json.dumps(BODY).encode()
     async with route(waits) as http, asyncio.timeout(30):
-        async with sending(http, probe * 3) as (reader, _):
+        async with sending(http, PROBE * 3) as (reader, _):
             for _ in range(3):
                 await reader.readuntil(b'"ok"')
-        async with sending(http, probe * 1000) as (reader, _):
+        async with sending(http, PROBE * 1000) as (reader, _):
             assert (await until_cut(reader)).count(b'"ok"') < 20
         async with sending(http, HEAD + b"Content-Length: %d\r\n\r\n%s" % (len(body), body)) as (
             _,

@@ -39,13 +39,13 @@ async def test_a_client_that_stops_reading_delays_no_other_and_loses_nothing(rou
         await send(".", finish="length")
 
     body = json.dumps(BODY | {"model": model}).encode()
-    request = b"POST /v1/completions HTTP/1.1\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\n"
     async with route(floods, answers) as http:
         router = http.seen.router
         router.fleet.catalog.base_models[model] = "default"
         reader, writer = await asyncio.open_connection("127.0.0.1", http.base_url.port)
         with contextlib.closing(writer):
-            writer.write(request % len(body) + body)
+            writer.write(head + b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
             connections = router._client_server._server.server_state.connections
             await until(lambda: any(each.flow.write_paused for each in connections))
             (stalled,) = connections
