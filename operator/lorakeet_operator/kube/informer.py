@@ -191,7 +191,7 @@ class Watch:
         self._loop.call_soon_threadsafe(self._stop.set)
 
     def _run(self) -> None:
-        self._loop.set_exception_handler(_report_unless_from_closing)
+        self._loop.set_exception_handler(_report_unless_left_behind)
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._keep_watching())
 
@@ -251,9 +251,10 @@ class _NoDiffs(kopf.DiffBaseStorage):
         pass
 
 
-def _report_unless_from_closing(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+def _report_unless_left_behind(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     # kopf may leave nested generators open, which fail if the loop closes the inner one first.
-    if "asyncgen" not in context:
+    # It also abandons a task that fails while it stops, as after `helm uninstall`.
+    if "asyncgen" not in context and "future" not in context:
         loop.default_exception_handler(context)
 
 

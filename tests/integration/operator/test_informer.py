@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import socket
 import threading
 
 import aiohttp
+import kopf
 import pytest
 from aiohttp import web
 from kopf._cogs.aiokits.aiotasks import Scheduler
@@ -28,12 +30,15 @@ class Proxy:
         self.watches = []
         self.muted = set()
         self.broken_path = None
+        self.is_revoked = False
         self._plane = plane
         self._session = session
 
     async def handle(self, request):
         if self.broken_path and request.path.endswith(self.broken_path):
             return web.json_response({"message": "broken on purpose"}, status=500)
+        if self.is_revoked:
+            return web.json_response({"message": "Unauthorized"}, status=401)
         url = self._plane.url + request.raw_path
         headers = {"Content-Type": "application/json"}
         data = await request.read()
@@ -168,6 +173,44 @@ async def test_a_watch_that_is_stopped_amid_an_event_ends_quietly(
         watch.close()
     await until(lambda: not any(thread.is_alive() for thread in stalled))
     assert cancellations and "Traceback" not in caplog.text
+
+
+async def test_a_revoked_account_is_one_warning_and_the_watch_comes_back(plane, proxy, caplog):
+    """`helm uninstall` deletes the ServiceAccount while the operator still runs."""
+    plane.ensure_namespace("revoked")
+    informers = [
+        Informer(None, kind, Cache(dict, lambda _: None), namespace="revoked")
+        for kind in (CONFIG_MAPS, SECRETS)
+    ]
+    with contextlib.closing(Watch(informers)):
+        await until(lambda: len(proxy.watches) == 2)
+        proxy.is_revoked = True
+        for watch in proxy.watches:
+            await watch.write(json.dumps(EXPIRED).encode() + b"\n")
+        await until(lambda: "will be tried again" in caplog.text)
+        proxy.is_revoked = False
+        plane.post(SECRETS.path("revoked"), {"metadata": {"name": "later"}})
+        await until(lambda: "revoked/later" in informers[1].cache.objects)
+    assert [record.levelname for record in caplog.records] == ["WARNING"], caplog.text
+
+
+async def test_a_watch_that_fails_as_it_is_stopped_ends_quietly(proxy, monkeypatch, caplog):
+    threads = []
+
+    async def watcher(*, resource, **_):
+        threads.append(threading.current_thread())
+        try:
+            await asyncio.Event().wait()
+        finally:
+            if resource.plural == "secrets":
+                raise kopf.LoginError("the account is gone")
+
+    monkeypatch.setattr("kopf._core.reactor.queueing.watcher", watcher)
+    with contextlib.closing(Watch([Informer(None, SECRETS, Cache(dict, lambda _: None))])):
+        await until(lambda: threads)
+    await until(lambda: not threads[0].is_alive())
+    gc.collect()
+    assert "Traceback" not in caplog.text
 
 
 @pytest.mark.parametrize(
