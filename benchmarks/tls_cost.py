@@ -61,8 +61,8 @@ async def compare(options, rig):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--rounds", type=int, default=24)
+    parser.add_argument("--seconds", type=float, default=1)
     options = parser.parse_args()
     print(machine())
     with Rig() as rig:
