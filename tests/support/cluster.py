@@ -26,10 +26,12 @@ PATIENCE = int(os.environ.get("LORAKEET_TEST_PATIENCE", 1))
 
 def eventually(check, seconds=120, interval=0.03):
     """Call `check` until it returns a true value, and return that."""
-    deadline = time.monotonic() + seconds * PATIENCE
+    began = time.monotonic()
     while not (value := check()):
-        assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
-        time.sleep(interval)
+        waited = time.monotonic() - began
+        assert waited < seconds * PATIENCE, f"still {value!r} after {seconds} s"
+        # A long wait looks less often, since each look takes CPU time from what it waits for.
+        time.sleep(max(interval, min(waited / 10, 0.15)))
     return value
 
 

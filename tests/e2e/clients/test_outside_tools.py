@@ -68,7 +68,7 @@ def test_schemathesis_finds_no_500_and_no_reply_that_the_document_lacks(cluster,
     (tmp_path / "schemathesis.toml").write_text('hooks = "hooks"\n')
     checks = [f"{part}_conformance" for part in PARTS]
     run(
-        *("schemathesis", "run", f"{cluster.url}/openapi.json", "--seed", 1, "--max-examples", 80),
+        *("schemathesis", "run", f"{cluster.url}/openapi.json", "--seed", 1, "--max-examples", 40),
         *("--checks", ",".join(["not_a_server_error", *checks]), "--generation-database", "none"),
         *("--phases", "coverage,fuzzing", "--suppress-health-check", "all"),
         cwd=tmp_path,

@@ -59,6 +59,7 @@ class ControlPlane:
         self._spawn(
             "etcd",
             f"--data-dir={folder / 'etcd'}",
+            "--unsafe-no-fsync",
             f"--listen-client-urls={self._etcd}",
             f"--advertise-client-urls={self._etcd}",
             f"--listen-peer-urls=http://127.0.0.1:{free_port()}",
@@ -176,10 +177,11 @@ class ControlPlane:
     def run(self, program, *arguments, text=None, fails=False):
         """Run a program against this cluster only. Return its output, with `fails` errors too."""
         own = {"KUBECONFIG": str(self.kubeconfig), "HOME": str(self.folder)}
+        inherited = {name: os.environ[name] for name in os.environ.keys() & {"PATH", "GOGC"}}
         done = subprocess.run(
             [self.programs[program], *map(str, arguments)],
             input=text,
-            env={"PATH": os.environ["PATH"]} | own,
+            env=inherited | own,
             capture_output=True,
             text=True,
             timeout=COMMAND_SECONDS,

@@ -154,7 +154,6 @@ class Pod:
                 "message": self.output[-2048:],
             }
         self.process = process
-        self.process = process
         self._has_started = "startupProbe" not in self._spec
         self._next_probe = 0
 

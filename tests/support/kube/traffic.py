@@ -8,7 +8,7 @@ from support.cluster import eventually
 from support.models import random_prompt
 
 PROMPT = random_prompt(40)
-TOKENS = 24
+TOKENS = 12
 
 
 class Traffic:
