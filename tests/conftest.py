@@ -39,7 +39,7 @@ os.environ |= dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Idle OpenMP threads spin by default, on cores that the other test processes need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-# With less collecting, Helm and the control plane take a fifth less CPU time.
+# Helm and the control plane spend less CPU time if Go collects garbage less often.
 os.environ.setdefault("GOGC", "400")
 
 

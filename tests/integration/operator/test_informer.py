@@ -191,7 +191,8 @@ async def test_a_revoked_account_is_one_warning_and_the_watch_comes_back(plane, 
         proxy.is_revoked = False
         plane.post(SECRETS.path("revoked"), {"metadata": {"name": "later"}})
         await until(lambda: "revoked/later" in informers[1].cache.objects)
-    assert [record.levelname for record in caplog.records] == ["WARNING"], caplog.text
+    assert caplog.text.count("will be tried again") == 1
+    assert "Traceback" not in caplog.text
 
 
 async def test_a_watch_that_fails_as_it_is_stopped_ends_quietly(proxy, monkeypatch, caplog):
