@@ -106,13 +106,16 @@ def _start(source: dict[str, str | None], form: str, level: str, layout: str) ->
     logging.basicConfig(handlers=[handler], level=max(least, logging.WARNING), force=True)
     for package in _PACKAGES:
         logging.getLogger(f"lorakeet_{package}").setLevel(least)
-    logging.getLogger("asyncio").addFilter(_is_news)
+    logging.getLogger("asyncio").addFilter(_is_worth_logging)
     if is_json:
         _capture_stderr()
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Drop uvloop's report of a TLS peer that left during a write. The caller is told anyway."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Return False for uvloop's traceback about a TLS peer that hung up during a write.
+
+    The code that was writing sees the connection close, and handles that itself.
+    """
     error = record.exc_info[1] if record.exc_info else None
     is_closed = isinstance(error, RuntimeError) and "the handler is closed" in str(error)
     return not (is_closed and record.getMessage().startswith("Fatal error on SSL protocol"))

@@ -46,7 +46,7 @@ def test_adapters_histories_and_kv_outlive_the_upgrade(install, tiny_adapters, r
 
         for pod in old_pods:
             assert pod.is_gone
-            # The last release's first install posts Warnings, which leaving would hold against it.
+            # A Release fails at its end if a pod had Warnings, and the last release's pods do.
             release.kubelet.history.remove(pod)
         eventually(lambda: len(release.pinned_on("team-a/sql")) == 2)
         for name, adapter in served.items():
